@@ -1,0 +1,1 @@
+"""A compiled trading simulator: `load_bars`, `backtest` and the Gymnasium env `tradesim/Trading-v0`."""

@@ -1,0 +1,85 @@
+"""What all settings share: strict parsing, layering, and TOML in and out."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
+
+from tradesim.errors import InputError, suggest
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(cls, *layers: Mapping[str, Any]) -> Self:
+        """Build from layers of names and values; later layers win. `a.b` and `{"a": {"b": ...}}` are the same."""
+        try:
+            return cls.model_validate(merge(*layers))
+        except ValidationError as error:
+            raise InputError(" ".join(cls._explain(problem) for problem in error.errors()[:3])) from None
+
+    @classmethod
+    def take(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Remove this class's settings from `given`, and return them."""
+        return {name: given.pop(name) for name in list(given) if name.partition(".")[0] in cls.model_fields}
+
+    @classmethod
+    def leaves(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+        """Every setting, by its dotted name."""
+        for name, field in cls.model_fields.items():
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                yield from field.annotation.leaves(f"{prefix}{name}.")
+            else:
+                yield prefix + name, field
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        if problem["type"] == "extra_forbidden":
+            known = [leaf for leaf, _ in cls.leaves()]
+            hint = suggest(name, known) or suggest(problem["loc"][-1], known)
+            return f"Unknown setting {name!r}.{hint or ' The settings are listed in docs/settings.md.'}"
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if not name or isinstance(problem["input"], dict):
+            return f"{reason}."
+        return f"Bad setting {name} = {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON and TOML hold it. A setting that is off (None) is left out, since TOML has no null."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def toml(self) -> str:
+        return tomli_w.dumps(self.plain())
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            head, dot, rest = name.partition(".")
+            if dot:
+                # Only the last dot of the rest splits, so that a symbol may hold dots: per_symbol.BRK.B.fee_bps.
+                middle, dot, last = rest.rpartition(".")
+                value = {middle: {last: value}} if dot else {last: value}
+            merged[head] = _overlay(merged.get(head), value)
+    return merged
+
+
+def _overlay(old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {**old, **{name: _overlay(old.get(name), value) for name, value in new.items()}}
+    return new
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None

@@ -1,0 +1,1 @@
+"""The Gymnasium envs. Only the torch and Stable-Baselines3 adapters load torch."""

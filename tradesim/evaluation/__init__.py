@@ -1,0 +1,1 @@
+"""Saved runs and policies, backtests and their statistics. Nothing here loads torch."""

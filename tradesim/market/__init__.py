@@ -1,0 +1,1 @@
+"""Bars in: reading, checking, features, splits and synthetic markets."""
