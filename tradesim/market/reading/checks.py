@@ -1,0 +1,113 @@
+"""Refuse bars that are wrong, and repair those whose meaning is plain. Every repair is counted."""
+
+import numpy as np
+import pandas as pd
+
+from tradesim.market.reading.table import Report, rows_at, symbol_codes
+from tradesim.market.settings import OPTIONAL, PRICES
+
+ROUNDING = 1e-6  # of the price: wider than float32's error, narrower than a tick
+BLOCK_ROWS = 32_768  # a block of every column stays in the cache while it is checked
+# Settlement prices do fall outside a thin day's range, but not in a quarter of the bars.
+SWAPPED_SHARE, SWAPPED_ROWS = 0.25, 8
+SWAPPED = "Are the columns swapped? Name them with --columns."
+
+
+def all_sound(bars: pd.DataFrame) -> bool:
+    """Whether every price is finite, above zero and in order. A NaN fails each comparison."""
+    columns = [bars[name].to_numpy() for name in PRICES]
+    for start in range(0, len(bars), BLOCK_ROWS):
+        open_, high, low, close = (column[start : start + BLOCK_ROWS] for column in columns)
+        ordered = (low <= open_) & (open_ <= high) & (low <= close) & (close <= high)
+        if not (ordered.all() and low.min() > 0 and high.max() < np.inf):
+            return False
+    return True
+
+
+def check_prices(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+    if all_sound(bars):
+        return bars
+    for name in PRICES:
+        values = bars[name].to_numpy()
+        _refuse(np.isnan(values), f"{name} is missing (NaN)", bars, report)
+        _refuse(np.isinf(values), f"{name} is infinite", bars, report)
+    if any((bars[name].to_numpy() == 0).any() for name in PRICES):
+        bars = _replace_zeros(bars, report)
+    return _widen_ranges(bars, report)
+
+
+def check_others(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+    """Volume, the user's features and the optional columns."""
+    for name in bars.columns:
+        if name.startswith("feature_") or name in OPTIONAL:
+            _refuse(np.isinf(bars[name].to_numpy()), f"{name} is infinite", bars, report)
+    if "spread_bps" in bars:
+        _refuse(bars["spread_bps"].to_numpy() < 0, "spread_bps is negative", bars, report)
+    volume = bars["volume"].to_numpy()
+    if volume.min() >= 0 and volume.max() < np.inf:
+        return bars
+    missing = np.isnan(volume) | (volume == -1)  # brokers write -1 for quotes, which have no volume
+    _refuse(np.isinf(volume), "volume is infinite", bars, report)
+    _refuse((volume < 0) & ~missing, "volume is negative", bars, report)
+    report.count("volume is missing in {rows}; it is taken as 0.", bars, missing)
+    return bars.assign(volume=np.where(missing, 0.0, volume))
+
+
+def _refuse(marked: np.ndarray, fault: str, bars: pd.DataFrame, report: Report) -> None:
+    if count := np.count_nonzero(marked):
+        cure = "Correct or remove " + ("it." if count == 1 else "them.")
+        raise report.error(f"{fault} in {rows_at(int(count), report.first(bars, marked))}. {cure}")
+
+
+def _replace_zeros(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+    """Vendors write 0 for a price they lack. It is a true price only for symbols that also go below it."""
+    open_, high, low, close = (bars[name].to_numpy() for name in PRICES)
+    codes = symbol_codes(bars)
+    signed = np.isin(codes, np.unique(codes[(low < 0) | (close < 0)]))
+    no_range = (high == 0) & (low == 0) & (close != 0)
+    no_high = no_range | ((high == 0) & (close > 0))
+    no_low = no_range | ((low == 0) & np.where(signed, close < 0, close > 0))
+    no_open = (open_ == 0) & (~signed | no_range | (low > 0) | (high < 0))
+    empty = ~signed & (open_ == 0) & (high == 0) & (low == 0) & (close == 0)
+    _refuse((close == 0) & (low > 0) & ~signed, "close is 0, below the bar's low,", bars, report)
+    if empty.all():
+        raise report.error("every price is 0. If other columns hold the prices, name them with --columns.")
+
+    # The close is the first price known to trade after a decision; the previous close was gone by then.
+    open_ = np.where(no_open, close, open_)
+    high = np.where(no_high, np.maximum(open_, close), high)
+    low = np.where(no_low, np.minimum(open_, close), low)
+    report.count("dropped {rows}, where every price is 0.", bars, empty)
+    report.count("open is 0, a placeholder, in {rows}; orders there fill at that bar's close.", bars, no_open & ~empty)
+    report.count("high or low is 0, a placeholder, in {rows}; open and close bound those bars.", bars, no_high | no_low)
+    bars = bars.assign(open=open_, high=high, low=low)
+    return bars[~empty] if empty.any() else bars
+
+
+def _widen_ranges(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+    open_, high, low, close = (bars[name].to_numpy() for name in PRICES)
+    odd = (open_ > high) | (open_ < low) | (close > high) | (close < low)
+    if not odd.any():
+        return bars
+    rows = bars.loc[odd, ["timestamp", *PRICES]]
+    prices = rows[list(PRICES)].to_numpy()
+    top, bottom = prices.max(axis=1), prices.min(axis=1)
+    slack = ROUNDING * np.abs(prices).max(axis=1)
+
+    inverted = low[odd] - high[odd] > slack
+    if count := inverted.sum():
+        cure = SWAPPED if count > 1 else f"Correct or remove that row. {SWAPPED}"
+        raise report.error(
+            f"high is below low in {count:,} of {len(bars):,} rows, first at {report.first(rows, inverted)}. {cure}"
+        )
+    outside = np.maximum(top - high[odd], low[odd] - bottom) > slack
+    if (count := outside.sum()) >= SWAPPED_ROWS and count > SWAPPED_SHARE * len(bars):
+        raise report.error(
+            f"open or close is outside the range from low to high in {count:,} of {len(bars):,} rows, "
+            f"first at {report.first(rows, outside)}. {SWAPPED}"
+        )
+    report.count("open or close is outside high–low in {rows}; the range is widened to hold them.", rows, outside)
+    report.count("high–low is off by rounding in {rows}; the range is widened.", rows, ~outside)
+    high, low = high.copy(), low.copy()
+    high[odd], low[odd] = top, bottom
+    return bars.assign(high=high, low=low)

@@ -1,0 +1,79 @@
+"""Choose symbols, sort by symbol then time, and leave one bar for each time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from tradesim.errors import suggest
+from tradesim.market.reading.table import Report, listing, nanoseconds, show_time, symbol_codes, symbol_starts
+from tradesim.market.settings import ROLES
+
+
+def keep_symbols(bars: pd.DataFrame, wanted: Sequence[str], report: Report) -> pd.DataFrame:
+    known = list(bars["symbol"].cat.categories)
+    for name in wanted:
+        if name not in known:
+            hint = suggest(name, known) or suggest(name.upper(), known)
+            raise report.error(f"there is no symbol {name!r}.{hint} It holds {listing(known)}.")
+    return bars if set(wanted) == set(known) else bars[bars["symbol"].isin(wanted)]
+
+
+def sort_bars(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+    times, codes = nanoseconds(bars), symbol_codes(bars)
+    report.layout["order"] = "by symbol, oldest first"
+    if not _in_order(times, codes):
+        order = np.argsort(codes, kind="stable")
+        report.layout["order"] = "oldest first"
+        if not _in_order(times[order], codes[order]):
+            order = np.lexsort((times, codes))
+            report.layout["order"] = "newest first" if (times[1:] <= times[:-1]).all() else "unsorted"
+        bars = _drop_repeats(bars.take(order), report)
+    elif len(bars["symbol"].cat.categories) == 1:
+        report.layout["order"] = "oldest first"
+
+    used = symbol_codes(bars)[symbol_starts(bars)]
+    if len(used) < len(bars["symbol"].cat.categories):
+        bars = bars.assign(symbol=bars["symbol"].cat.remove_unused_categories())
+    return bars
+
+
+def _in_order(times: np.ndarray, codes: np.ndarray) -> bool:
+    return bool((codes[1:] >= codes[:-1]).all() and ((times[1:] > times[:-1]) | (codes[1:] != codes[:-1])).all())
+
+
+def _drop_repeats(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+    times, codes = nanoseconds(bars), symbol_codes(bars)
+    repeat = np.append(False, (times[1:] == times[:-1]) & (codes[1:] == codes[:-1]))
+    rows = np.flatnonzero(repeat)
+    if not rows.size:
+        return bars
+    for name in bars.columns.drop(["timestamp", "symbol"]):
+        values = bars[name].to_numpy()
+        earlier, later = values[rows - 1], values[rows]
+        differs = (earlier != later) & ~(np.isnan(earlier) & np.isnan(later))
+        if not differs.any():
+            continue
+        if name in ROLES or name.startswith("feature_"):
+            raise report.error(_conflict(bars, rows[differs], name, report))
+        # A row counter or a percentage change differs between two downloads of the same bar.
+        report.note(f"rows that repeat a bar disagree on {name!r}; the first of each is kept.")
+    report.count("dropped {rows}, as duplicates of earlier rows.", bars, repeat)
+    return bars[~repeat]
+
+
+def _conflict(bars: pd.DataFrame, rows: np.ndarray, name: str, report: Report) -> str:
+    pair = bars.iloc[rows[0] - 1 : rows[0] + 1]
+    one, other = (report.where(row) for row in pair.index)
+    symbol = f" for {pair['symbol'].iloc[0]}" if len(bars["symbol"].cat.categories) > 1 else ""
+    message = (
+        f"{one} and {other} have a duplicate time{symbol}, {show_time(pair['timestamp'].iloc[0])}, but {name} differs: "
+        f"{pair[name].iloc[0]} and {pair[name].iloc[1]}. "
+    )
+    if len(rows) > len(bars) / 10 and len(rows) > 2:
+        return message + (
+            f"{len(rows):,} rows conflict so. If a column holds the symbol or the time of day, "
+            "name it with --columns symbol=NAME or --columns time=NAME."
+        )
+    more = f", and of each of the {len(rows) - 1:,} other such pairs" if len(rows) > 1 else ""
+    return message + f"Remove one of them{more}. If the clocks went back at that hour, give the zone with --timezone."

@@ -1,0 +1,102 @@
+"""Slower bars from faster ones."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from tradesim.errors import InputError
+from tradesim.market.reading.table import nanoseconds, symbol_codes, utc_times
+
+SECOND = 10**9
+DAY = 86_400 * SECOND
+WEEK = 7 * DAY
+FIRST_MONDAY = 4 * DAY  # of 1970
+UNITS = {  # nanoseconds, or months
+    "s sec second": (SECOND, 0),
+    "m t min minute": (60 * SECOND, 0),
+    "h hr hour hourly": (3_600 * SECOND, 0),
+    "d day daily": (DAY, 0),
+    "w wk week weekly": (WEEK, 0),
+    "mo mn mon month monthly": (0, 1),
+    "q quarter quarterly": (0, 3),
+    "y yr year yearly": (0, 12),
+}
+LONGEST_YEARS = 10
+
+
+def bucket_bounds(times_ns: np.ndarray, every: str) -> tuple[np.ndarray, np.ndarray]:
+    """For each time, the start and the (exclusive) end of its bucket. Days begin at 00:00 UTC, weeks on Monday."""
+    length_ns, months = _interval(every)
+    times_ns = np.asarray(times_ns, dtype=np.int64)
+    if months:
+        month = times_ns.view("M8[ns]").astype("M8[M]").view(np.int64) // months * months
+        start, end = (edge.view("M8[M]").astype("M8[ns]").view(np.int64) for edge in (month, month + months))
+        return start, end
+    origin = FIRST_MONDAY if length_ns % WEEK == 0 else 0
+    start = (times_ns - origin) // length_ns * length_ns + origin
+    return start, start + length_ns
+
+
+def resample(bars: pd.DataFrame, every: str) -> pd.DataFrame:
+    """Join read bars into one per symbol and bucket, stamped at the bucket's open. Empty buckets are left out."""
+    times, codes = nanoseconds(bars), symbol_codes(bars)
+    start, end = bucket_bounds(times, every)
+    length_ns = bar_length_ns(times, codes)
+    # The margin lets months of 31 days pass as monthly, and days that span a change of clocks as daily.
+    if length_ns and length_ns > 1.04 * (end - start).max() * (1.07 if _interval(every)[1] else 1):
+        raise InputError(
+            f"Cannot resample bars of {show_length(length_ns)} to {every}, which is finer. Choose a longer interval."
+        )
+    first = np.flatnonzero(np.append(True, (start[1:] != start[:-1]) | (codes[1:] != codes[:-1])))
+    last = np.append(first[1:], len(bars)) - 1
+    joined = {
+        "timestamp": utc_times(start[first]),
+        "open": bars["open"].to_numpy()[first],
+        "high": np.maximum.reduceat(bars["high"].to_numpy(), first),
+        "low": np.minimum.reduceat(bars["low"].to_numpy(), first),
+        "volume": np.add.reduceat(bars["volume"].to_numpy(), first),
+    }
+    if "funding_rate" in bars:
+        rate = bars["funding_rate"].to_numpy()
+        known = np.logical_or.reduceat(~np.isnan(rate), first)
+        joined["funding_rate"] = np.where(known, np.add.reduceat(np.nan_to_num(rate), first), np.nan)
+    return bars.take(last).reset_index(drop=True).assign(**joined)
+
+
+def bar_length_ns(times_ns: np.ndarray, codes: np.ndarray) -> int | None:
+    """The commonest step from a symbol's bar to its next; None when no symbol has two."""
+    steps = np.diff(times_ns)[codes[1:] == codes[:-1]]
+    if not steps.size:
+        return None
+    lengths, counts = np.unique(steps, return_counts=True)
+    return int(lengths[counts.argmax()])
+
+
+def show_length(length_ns: int) -> str:
+    """A bar length as `every` spells it."""
+    if 28 * DAY < length_ns <= 31 * DAY:
+        return "1mo"
+    for unit, size in (("w", WEEK), ("d", DAY), ("h", 3_600 * SECOND), ("min", 60 * SECOND)):
+        if length_ns % size == 0:
+            return f"{length_ns // size}{unit}"
+    return f"{length_ns / SECOND:g}s"
+
+
+def _interval(every: str) -> tuple[int, int]:
+    """(nanoseconds, 0) for a fixed length, or (0, months)."""
+    text = every.strip()
+    if text.endswith("M") and not text[-2:-1].isalpha():
+        raise InputError(f"The interval {every!r} could be minutes or months. Write {text[:-1]}min or {text[:-1]}mo.")
+    # MetaTrader puts the unit first: M15, H4, D1.
+    text = re.sub(r"^([a-z]+)(\d+)$", r"\2\1", text.lower())
+    if parts := re.fullmatch(r"(\d+(?:\.\d+)?)?[ -]?([a-z]+)", text):
+        count = float(parts[1] or 1)
+        for spellings, (length_ns, months) in UNITS.items():
+            plurals = [f"{spelling}s" for spelling in spellings.split() if len(spelling) > 1]
+            years = count * (length_ns / (365 * DAY) + months / 12)
+            if parts[2] in spellings.split() + plurals and years <= LONGEST_YEARS and count * months % 1 == 0:
+                interval = round(count * length_ns), round(count * months)
+                if any(interval):
+                    return interval
+    raise InputError(f"Cannot read the interval {every!r}. Write a count and a unit, such as 15min, 1h, 1d, 1w or 1mo.")

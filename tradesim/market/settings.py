@@ -1,0 +1,90 @@
+"""What a file of bars cannot say for itself. Imports nothing heavy, since `--help` reads it."""
+
+import re
+from collections.abc import Mapping
+from datetime import timedelta, timezone, tzinfo
+from typing import Any, Literal
+from zoneinfo import ZoneInfo, available_timezones
+
+from pydantic import Field, field_validator
+
+from tradesim.config import Settings
+from tradesim.errors import suggest
+
+PRICES = ("open", "high", "low", "close")
+OPTIONAL = ("funding_rate", "spread_bps", "adj_close")
+ROLES = ("timestamp", "date", "time", "symbol", *PRICES, "volume", *OPTIONAL)
+
+
+class ReadSettings(Settings):
+    timezone: str | None = Field(
+        default=None,
+        description="Zone of times that name none, such as America/New_York or +02:00. Left out, they are read as UTC.",
+    )
+    day_first: bool | None = Field(
+        default=None,
+        description="Whether 01/02/2024 has the day or the month first. Needed only when no date in the file tells.",
+    )
+    columns: tuple[str, ...] | dict[str, str] | None = Field(
+        default=None,
+        description="The file's columns in order (date,open,high,low,close), or some by name (close=Last,date=When).",
+    )
+    decimal: Literal[".", ","] | None = Field(
+        default=None, description="The decimal mark. Needed only when every number reads both ways, as 1,234 does."
+    )
+    symbol: tuple[str, ...] | None = Field(default=None, description="Keep only these symbols: SPY, or SPY,QQQ.")
+    adjust: bool = Field(default=True, description="Adjust prices by the adjusted close, where the file has one.")
+
+    @field_validator("timezone", mode="before")
+    @classmethod
+    def _known_zone(cls, name: Any) -> Any:
+        if name is None or find_zone(str(name)):
+            return name and str(name)
+        hint = suggest(str(name), available_timezones()).rstrip("?")
+        raise ValueError(f"no such time zone; give a name like America/New_York or an offset like +02:00.{hint}")
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _names_or_pairs(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = given.split(",")
+        if isinstance(given, list | tuple):
+            names = [str(name).strip() for name in given]
+            if not any("=" in name for name in names):
+                return tuple(names) or None
+            if not all("=" in name for name in names):
+                raise ValueError("give either every column in order, or only pairs such as close=Last")
+            given = dict(name.split("=", 1) for name in names)
+        if not isinstance(given, Mapping):
+            return given
+        pairs = {str(role).strip(): str(name).strip() for role, name in given.items()}
+        for role in pairs:
+            if role.lower() not in ROLES and not role.startswith("feature_"):
+                raise ValueError(
+                    f"In columns, {role!r} is not a standard name. Write pairs as standard name=the file's name, "
+                    f"as in close=Last. The standard names are {', '.join(ROLES)} and feature_*"
+                )
+        return {role.lower() if role.lower() in ROLES else role: name for role, name in pairs.items()} or None
+
+    @field_validator("symbol", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        if isinstance(given, str | int):
+            given = str(given).split(",")
+        if isinstance(given, list | tuple | set):
+            return tuple(str(name).strip() for name in given) or None
+        return given
+
+
+def find_zone(name: str) -> tzinfo | None:
+    """The zone for an IANA name or an offset from UTC (+02:00, -0500, UTC+2), if it is one."""
+    if name.upper() in ("UTC", "GMT", "Z"):
+        return timezone(timedelta(0))
+    if offset := re.fullmatch(r"(?:UTC|GMT)? ?([+-])([01]?\d)(?::?([0-5]\d))?(?::([0-5]\d))?", name, re.IGNORECASE):
+        hours, minutes, seconds = (int(part or 0) for part in offset.groups()[1:])
+        size = timedelta(hours=hours, minutes=minutes, seconds=seconds)
+        return timezone(size if offset[1] == "+" else -size)
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        return None
