@@ -1,0 +1,59 @@
+"""The two decorators behind all compiled code, and a disk cache that never runs stale code."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from numba.core import event
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def rule(function: Function) -> Function:
+    """Plain Python that CPU kernels, CUDA kernels and the CUDA simulator can all call. It cannot allocate."""
+    return register_jitable(_nrt=False, forceinline=True, error_model="numpy")(function)
+
+
+def compiled(**options: Any) -> Callable[[Function], Function]:
+    """A CPU kernel, cached on disk."""
+
+    def decorate(function: Function) -> Function:
+        # Numba's cache notices edits to the kernel's own file only. It names its files after the function,
+        # so a hash in the name covers the rules that the kernel calls in other files.
+        function.__qualname__ += f"_{_source_hash()}"
+        return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+
+    return decorate
+
+
+def bind(kernel: Any, *buffers: Any) -> Callable[[], Any]:
+    """The kernel fixed to these buffers. Working out their types at each call would cost more than one env's step."""
+    return partial(kernel.compile(tuple(numba.typeof(buffer) for buffer in buffers)), *buffers)
+
+
+@cache
+def _source_hash() -> str:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(b"".join(text for text in sources if b"tradesim.compiling" in text)).hexdigest()[:12]
+
+
+class _FirstCompile(event.Listener):
+    """Explains the wait. Numba sends this event only when its cache has missed."""
+
+    said = False
+
+    def on_start(self, compile_event: Any) -> None:
+        if not self.said and compile_event.data["dispatcher"].py_func.__module__.startswith("tradesim."):
+            self.said = True
+            logging.getLogger("tradesim").warning("Compiling tradesim's kernels for this machine; they are cached.")
+
+    def on_end(self, compile_event: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _FirstCompile())

@@ -1,0 +1,99 @@
+"""A batch of envs on one device: its buffers, allocated once, and the calls that move it."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from tradesim.engine import tables as t
+from tradesim.engine.episodes import RESTART
+from tradesim.engine.settings import RewardSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.tables import Array, Market, Output, State
+from tradesim.errors import InputError
+
+
+class Device(Protocol):
+    name: str
+    state_order: Literal["C", "F"]
+
+    def put(self, array: np.ndarray) -> Array: ...
+    def mailbox(self, size: int) -> Array: ...
+    def get(self, array: Array) -> np.ndarray: ...
+    def write(self, values: np.ndarray, array: Array) -> None: ...
+    def wait(self) -> None: ...
+    def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]: ...
+    def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]: ...
+
+
+class Batch:
+    def __init__(self, simulation: Simulation, spans: np.ndarray, envs: int, autoreset: int, device: Device) -> None:
+        self.simulation, self.envs, self.device = simulation, envs, device
+        put, order = device.put, device.state_order
+        # The rules are copied because `set_reward` writes to them.
+        self.market = Market(*map(put, simulation.market._replace(rules=simulation.market.rules.copy())))
+        self.actions = put(np.zeros(envs))
+        self.requests = put(np.zeros(envs, np.int8))
+        self.state = State(
+            put(np.zeros((envs, t.LEDGER_COLUMNS), order=order)),
+            put(np.zeros((envs, t.CURSOR_COLUMNS), np.int64, order=order)),
+        )
+        self.out = Output(
+            put(np.zeros((2, envs, simulation.observation_size), np.float32)),
+            put(np.zeros((t.VALUE_ROWS, envs))),
+            put(np.zeros((3, envs), np.bool_)),
+            device.mailbox(2),
+        )
+        on_device = put(spans)
+        self._step = device.stepper(envs, self.market, on_device, autoreset, self.actions, self.state, self.out)
+        self._reset = device.resetter(envs, self.market, on_device, self.requests, self.state, self.out)
+
+    def seed(self, seed: int, first_env: int = 0, chosen: np.ndarray | slice = slice(None)) -> None:
+        """Give each env a stream that depends on the seed and its global index alone."""
+        base = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+        # SplitMix64: distinct indices get distinct, unrelated keys.
+        keys = base + np.arange(first_env, first_env + self.envs, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
+        keys = (keys ^ (keys >> 31))[chosen]
+        cursor = self.device.get(self.state.cursor)
+        cursor[chosen, t.KEY_LOW], cursor[chosen, t.KEY_HIGH], cursor[chosen, t.DRAWS] = keys & 0xFFFFFFFF, keys >> 32, 0
+        self.device.write(cursor, self.state.cursor)
+
+    def reset(self, requests: np.ndarray | int = RESTART) -> None:
+        self.device.write(np.full(self.envs, requests, np.int8), self.requests)
+        self._reset()
+
+    def step(self) -> None:
+        """Apply `actions`. On a GPU this returns at once, and a fault surfaces in a later call."""
+        self._step()
+        if self.out.fault[0]:
+            self.check()
+
+    def check(self) -> None:
+        """Wait for the steps launched so far, and raise any fault that they met."""
+        self.device.wait()
+        problem, env = self.out.fault.tolist()
+        self.out.fault[:] = t.NO_FAULT
+        if problem == t.NEEDS_RESET:
+            raise InputError(f"The episode of env {env} has ended. Reset it before the next step.")
+        if problem == t.BAD_ACTION:
+            on_cpu = self.device.name == "cpu"
+            given = f"the bad action {self.actions[env]:g}" if on_cpu else "a bad action, and held its position"
+            raise InputError(f"Env {env} got {given}. {self.simulation.settings.action_rule}")
+
+    def set_reward(self, reward: RewardSettings) -> None:
+        settings = self.simulation.settings.model_copy(update={"reward": reward})
+        self.simulation = self.simulation.with_settings(settings)
+        self.device.write(self.simulation.market.rules, self.market.rules)
+
+    def save(self) -> dict[str, np.ndarray]:
+        return {name: np.array(self.device.get(array), order="C") for name, array in self._resumable().items()}
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:
+        for name, array in self._resumable().items():
+            order = self.device.state_order if name in State._fields else "C"
+            self.device.write(np.array(saved[name], order=order).reshape(array.shape, order="A"), array)
+
+    def _resumable(self) -> dict[str, Array]:
+        return {**self.state._asdict(), "observations": self.out.observations}

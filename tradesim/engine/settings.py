@@ -1,0 +1,97 @@
+"""The settings that describe a market and an episode in it."""
+
+from datetime import date
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tradesim.config import Settings
+from tradesim.errors import suggest
+from tradesim.market.feature_names import BUILT_IN_FEATURES, USER_PREFIX
+from tradesim.market.settings import ReadSettings
+
+
+class RewardSettings(Settings):
+    v6: float = Field(1.0, ge=0, description="Weight of the v6 term, paid when a segment closes.")
+    pnl: float = Field(0.0, ge=0, description="Weight of each bar's return, in units of volatility.")
+
+
+class ContractSettings(Settings):
+    """What may differ from symbol to symbol."""
+
+    fee_bps: float = Field(5.0, ge=0, description="Fee on the value traded.")
+    fee_per_unit: float = Field(0.0, ge=0, description="Fee for each unit traded.")
+    fee_fixed: float = Field(0.0, ge=0, description="Fee for each order.")
+    spread_bps: float = Field(0.0, ge=0, description="Bid-ask spread; an order pays half.")
+    slippage_bps: float = Field(0.0, ge=0, description="How far each fill moves against the trader.")
+
+
+class MarketSettings(ContractSettings):
+    cash: float = Field(10_000.0, gt=0, description="Starting equity, for each symbol.")
+    positions: tuple[float, ...] = Field((-1.0, 0.0, 1.0), description="The targets that actions choose from.")
+    sizing: Literal["equity", "units"] = Field("equity", description="A target is a multiple of equity, or units.")
+    episode_bars: int = Field(512, ge=1, le=2**31, description="Steps before an episode is truncated.")
+    random_start: bool = Field(True, description="Start episodes at a random bar, not at the first usable one.")
+    loss_aversion: float = Field(1.5, gt=0, description="How much more a loss weighs than a gain in the v6 term.")
+    reward: RewardSettings = RewardSettings()
+    features: tuple[str, ...] | None = Field(None, description="The features observed; all of them when unset.")
+    window: int = Field(1, ge=1, le=1024, description="Bars of features stacked in an observation.")
+    slow_timeframe: str | None = Field(None, description="Also observe features of slower bars, such as 1d.")
+
+    @field_validator("positions", "features", mode="before")
+    @classmethod
+    def _split_text(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [part.strip(" '\"") for part in value.strip("[]() ").split(",") if part.strip()]
+        return value
+
+    @field_validator("positions", "features")
+    @classmethod
+    def _distinct(cls, values: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+        if values is not None and len(set(values)) < len(values):
+            raise ValueError("each may appear only once")
+        return values
+
+    @field_validator("features")
+    @classmethod
+    def _known_features(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if names == ():
+            raise ValueError("name at least one feature")
+        for name in names or ():
+            if name not in BUILT_IN_FEATURES and not name.startswith(USER_PREFIX):
+                hint = suggest(name, BUILT_IN_FEATURES) or f" Choose from {', '.join(BUILT_IN_FEATURES)} and feature_*."
+                raise ValueError(f"there is no feature {name!r}.{hint}")
+        return names
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.positions) < 2:
+            raise ValueError("positions needs at least two targets to choose from, such as 0,1")
+        return self
+
+    @property
+    def largest_position(self) -> float:
+        return max(map(abs, self.positions))
+
+    @property
+    def position_scale(self) -> float:
+        """Brings the largest target to 1, for the observation."""
+        return 1 / self.largest_position
+
+    @property
+    def action_rule(self) -> str:
+        return f"An action is a whole number from 0 to {len(self.positions) - 1}: an index into {self.positions}."
+
+    def market(self) -> "MarketSettings":
+        """These settings without a subclass's."""
+        return MarketSettings.parse(MarketSettings.take(self.plain()))
+
+
+class EnvSettings(MarketSettings, ReadSettings):
+    start: str | None = Field(None, description="First date to trade. Earlier bars still warm the features up.")
+    end: str | None = Field(None, description="Last date to trade, included.")
+
+    @field_validator("start", "end", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return value.isoformat() if isinstance(value, date) else value and str(value)

@@ -1,0 +1,98 @@
+"""What the step reads and writes. `Market` is fixed, `State` changes, and `Output` is what an agent sees.
+
+`Bar`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together in memory.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tradesim.compiling  # noqa: F401  (kernels bake these layouts in, so the cache must watch this file)
+
+Array = Any  # a NumPy array on the CPU, a device array on the GPU
+
+
+def record_type(fields: Any) -> np.dtype:
+    return np.dtype((np.record, [(name, kind) for name, kind in fields.__annotations__.items()]), align=True)
+
+
+class Bar(NamedTuple):
+    open: float
+    high: float
+    low: float
+    close: float
+    vol: float  # ATR(14) over the close, for the reward
+    scale: float  # the same over a fixed window, for the observation, which must forget old bars
+
+
+class Rules(NamedTuple):
+    """One symbol's settings, as fractions and flags."""
+
+    cash: float
+    fee_rate: float
+    fee_per_unit: float
+    fee_fixed: float
+    half_spread: float
+    slippage: float
+    loss_aversion: float
+    v6_weight: float
+    pnl_weight: float
+    position_scale: float  # brings the largest target to 1 in the observation
+    sized_in_units: int
+    window: int
+    episode_bars: int
+
+
+class Span(NamedTuple):
+    """Rows that an episode may be drawn from."""
+
+    symbol: int
+    first: int
+    starts: int  # how many rows from `first` an episode may start at
+    last: int
+
+
+class Market(NamedTuple):
+    bars: Array  # (rows,) Bar
+    features: Array  # (rows, features) float32
+    rules: Array  # (symbols,) Rules
+    positions: Array  # (actions,) float64
+
+
+class Account(NamedTuple):
+    cash: float  # quote currency
+    equity: float  # at the last close
+
+
+class Position(NamedTuple):
+    target: float
+    units: float  # negative when short
+    start_equity: float  # when the open segment began
+    bars_held: float  # closes marked since then
+
+
+# The columns of `State.ledger`: an Account, then a Position.
+LEDGER_COLUMNS = len(Account._fields) + len(Position._fields)
+# The columns of `State.cursor`. An env's random stream is its two keys and the number of draws made.
+ROW, STOP, SYMBOL, ENDED, KEY_LOW, KEY_HIGH, DRAWS = range(CURSOR_COLUMNS := 7)
+
+
+class State(NamedTuple):
+    ledger: Array  # (envs, LEDGER_COLUMNS) float64
+    cursor: Array  # (envs, CURSOR_COLUMNS) int64
+
+
+ACCOUNT_FEATURES = ("position", "segment_return", "segment_age")
+CURRENT, FINAL = range(2)
+REWARD, EQUITY, POSITION, FINAL_EQUITY, FINAL_POSITION, SHORTFALL = range(VALUE_ROWS := 6)
+TERMINATED, TRUNCATED, DONE = range(3)
+# `Output.fault` holds one of these, and the env at fault.
+NO_FAULT, BAD_ACTION, NEEDS_RESET = range(3)
+NEXT_STEP, SAME_STEP, NO_AUTORESET = range(3)
+
+
+class Output(NamedTuple):
+    observations: Array  # (2, envs, size) float32: CURRENT, FINAL
+    values: Array  # (VALUE_ROWS, envs) float64
+    flags: Array  # (3, envs) bool
+    fault: Array  # (2,) int64

@@ -1,0 +1,54 @@
+"""What the single and the vector env share: their market, their spaces and their reward weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from tradesim.engine.batch import Batch
+from tradesim.engine.settings import EnvSettings, MarketSettings, RewardSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.tables import ACCOUNT_FEATURES
+from tradesim.errors import InputError
+from tradesim.market.feature_names import USER_PREFIX
+from tradesim.market.features import FLOAT32_MAX
+from tradesim.market.indicators import LIMIT
+from tradesim.market.pool import Period, Pool, Source
+
+
+class Episodes(NamedTuple):
+    """A market made ready, and the spans of it that episodes are drawn from. Learners pass one as `bars`."""
+
+    simulation: Simulation
+    spans: np.ndarray
+
+
+def prepare(bars: Source | Episodes, given: dict[str, Any]) -> Episodes:
+    if isinstance(bars, Episodes):
+        return bars
+    if given.pop("render_mode", None) is not None:
+        raise InputError("Trading-v0 does not render. Use tradesim.backtest to see what a policy did.")
+    settings = EnvSettings.parse(given)
+    period = Period.parse(settings.start, settings.end)
+    simulation = Simulation.observed(Pool.read(bars, settings), settings)
+    return Episodes(simulation, simulation.spans(simulation.require(period)))
+
+
+def observation_names(simulation: Simulation) -> tuple[str, ...]:
+    assert simulation.layout is not None
+    columns, lags = simulation.layout.columns, range(simulation.layout.window - 1, -1, -1)
+    return (*(f"{name}[-{lag}]" if lag else name for lag in lags for name in columns), *ACCOUNT_FEATURES)
+
+
+def observation_space(simulation: Simulation) -> spaces.Box:
+    unbounded = [name.startswith(USER_PREFIX) for name in observation_names(simulation)]
+    high = np.where(unbounded, FLOAT32_MAX, LIMIT).astype(np.float32)
+    return spaces.Box(-high, high)
+
+
+def action_space(settings: MarketSettings) -> spaces.Space:
+    return spaces.Discrete(len(settings.positions))
+
+
+def set_reward(batch: Batch, weights: dict[str, float]) -> None:
+    batch.set_reward(RewardSettings.parse(batch.simulation.settings.reward.plain(), weights))

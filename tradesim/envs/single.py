@@ -1,0 +1,55 @@
+"""`tradesim/Trading-v0` as one env: a batch of one, on the CPU."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tradesim.engine import tables as t
+from tradesim.engine.batch import Batch
+from tradesim.engine.cpu import Cpu
+from tradesim.envs import common
+from tradesim.errors import InputError
+from tradesim.market.pool import Source
+
+
+class TradingEnv(gymnasium.Env):
+    def __init__(
+        self, bars: Source = None, *, device: str = "auto", **settings: Any
+    ) -> None:
+        if device not in ("auto", "cpu"):
+            raise InputError(f"device is {device}, but a single env runs on the CPU. Use gymnasium.make_vec for cuda.")
+        simulation, spans = common.prepare(bars, settings)
+        self.observation_space = common.observation_space(simulation)
+        self.observation_names = common.observation_names(simulation)
+        self.action_space = common.action_space(simulation.settings)
+        self._batch = batch = Batch(simulation, spans, 1, t.NO_AUTORESET, Cpu())
+        self._observation = batch.out.observations[t.CURRENT, 0]
+        self._values, self._flags = batch.out.values[:, 0], batch.out.flags[:, 0]
+        self._started = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        if seed is not None or not self._started:
+            self._batch.seed(int(self.np_random.integers(2**63)) if seed is None else seed)
+        self._started = True
+        self._batch.reset()
+        return self._observation.copy(), {"equity": float(self._values[t.EQUITY]), "position": 0.0, "shortfall": 0.0}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        if not self._started:
+            raise gymnasium.error.ResetNeeded("Call reset before step.")
+        try:
+            if isinstance(action, str):
+                raise TypeError
+            self._batch.actions[:] = action
+        except (TypeError, ValueError):
+            raise InputError(f"Bad action {action!r}. {self._batch.simulation.settings.action_rule}") from None
+        self._batch.step()
+        values, flags = self._values.tolist(), self._flags.tolist()
+        info = {"equity": values[t.EQUITY], "position": values[t.POSITION], "shortfall": values[t.SHORTFALL]}
+        return self._observation.copy(), values[t.REWARD], flags[t.TERMINATED], flags[t.TRUNCATED], info
+
+    def set_reward(self, **weights: float) -> None:
+        """Change reward weights, such as `pnl=4`, from the next step on."""
+        common.set_reward(self._batch, weights)

@@ -1,0 +1,142 @@
+"""`backtest`: any kind of policy, through the same step as training."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.errors import InputError, notify, suggest
+from tradesim.evaluation.baselines import BASELINES
+from tradesim.evaluation.policy import Policy, load_policy
+from tradesim.evaluation.replay import Replay
+from tradesim.evaluation.result import BacktestResult
+from tradesim.evaluation.settings import BacktestSettings
+from tradesim.market.pool import Period, Pool, Source
+from tradesim.market.settings import find_zone
+
+Player = Callable[[Replay], Replay]
+
+_TARGETS = "policy_targets"
+LARGE_ORDER = 0.1  # of the bar's volume
+
+
+def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Any) -> BacktestResult:
+    """Run a policy over bars (a path or a DataFrame; the sample by default), one unbroken episode a symbol.
+
+    `policy` is a run folder, "flat", "buy-and-hold", "momentum", "random", "column:NAME", an array with one
+    target for each bar, or a function from an observation to an action. A saved policy brings its own market
+    settings, which `settings` override. `start` and `end` limit the dates traded; earlier bars warm features up.
+    """
+    named = policy if isinstance(policy, str) else ""
+    if isinstance(policy, str | Path) and named not in BASELINES and not named.startswith("column:"):
+        policy = _open(policy)
+    saved = policy.settings.plain() if isinstance(policy, Policy) else {}
+    chosen = BacktestSettings.parse(saved, settings)
+    period = Period.parse(chosen.start, chosen.end)
+
+    if named in BASELINES:
+        simulation, play = Simulation.build(Pool.read(bars, chosen), chosen, None), baseline(named, chosen.seed)
+    elif isinstance(policy, Policy):
+        policy.check_fits(chosen)
+        simulation, play = Simulation.build(Pool.read(bars, chosen), chosen, policy.layout), trained(policy)
+    elif callable(policy):
+        simulation, play = Simulation.observed(Pool.read(bars, chosen), chosen), lambda replay: replay.ask(policy)
+    else:
+        pool, targets = _column(bars, chosen, named.removeprefix("column:")) if named else _array(bars, chosen, policy)
+        simulation, play = Simulation.build(pool, chosen, None), scripted(targets, named or "The policy's array")
+
+    usable = simulation.require(period)
+    if isinstance(policy, Policy):
+        warn_of_misuse(policy, simulation.pool, usable)
+    return evaluate(simulation, usable, play)
+
+
+def evaluate(simulation: Simulation, usable: dict[int, range], play: Player, quiet: bool = False) -> BacktestResult:
+    replays = [play(Replay(simulation, symbol, rows)) for symbol, rows in usable.items()]
+    if not quiet:
+        for replay in replays:
+            _warn_of_trouble(replay, simulation.settings)
+    return BacktestResult(replays)
+
+
+def baseline(name: str, seed: int = 0) -> Player:
+    return lambda replay: replay.follow(BASELINES[name](replay.simulation, replay.symbol, replay.rows, seed))
+
+
+def trained(policy: Policy) -> Player:
+    return lambda replay: replay.run(policy.network)
+
+
+def scripted(targets: np.ndarray, source: str = "The targets") -> Player:
+    """`targets` has a value for each row of the pool."""
+
+    def play(replay: Replay) -> Replay:
+        own = targets[replay.rows.start : replay.rows.stop - 1]
+        if not np.isfinite(own).all():
+            bad = int(np.isfinite(own).argmin())
+            where = replay.simulation.pool.describe_row(replay.rows[bad])
+            raise InputError(f"{source} holds {own[bad]} for {where}. Give every bar a target; 0 is flat.")
+        return replay.follow(own)
+
+    return play
+
+
+def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None:
+    traded = [Period(int(pool.times[rows[0]]), int(pool.times[rows[-1]])) for rows in usable.values()]
+    if seen := [str(period) for period in policy.seen if any(period.overlaps(own) for own in traded)]:
+        after = pd.Timestamp(max(period.end for period in policy.seen)).floor("D") + pd.Timedelta(days=1)
+        notify(
+            f"These bars overlap the policy's training or validation dates ({'; '.join(seen)}), so the result is "
+            f"not out of sample. Use --start {after:%Y-%m-%d} or later."
+        )
+    if not 0.8 < pool.bar_ns / policy.layout.bar_ns < 1.25:
+        own, given = (pd.Timedelta(length) for length in (policy.layout.bar_ns, pool.bar_ns))
+        notify(f"The policy was trained on bars of {own}, and these are bars of {given}.")
+
+
+def _warn_of_trouble(replay: Replay, settings: MarketSettings) -> None:
+    if replay.ended:
+        cause = "was ruined" if replay.tape.equity[-1] == 0 else "reached max_drawdown"
+        notify(f"The account {cause} in {replay.simulation.pool.describe_row(replay.rows[replay.ended])}.")
+
+
+def _open(policy: str | Path) -> Policy:
+    if not Path(policy).expanduser().exists():
+        raise InputError(
+            f"There is no policy {str(policy)!r}.{suggest(str(policy), BASELINES)} "
+            f"Give a run folder, {', '.join(BASELINES)} or column:NAME."
+        )
+    return load_policy(policy)
+
+
+def _column(bars: Source, settings: BacktestSettings, name: str) -> tuple[Pool, np.ndarray]:
+    pool = Pool.read(bars, settings)
+    numeric = list(pool.frame.columns.drop(["timestamp", "symbol"]))
+    if name not in numeric:
+        raise InputError(f"The bars have no numeric column {name!r}. They have {', '.join(numeric)}.")
+    return pool, pool.column(name)
+
+
+def _array(bars: Source, settings: BacktestSettings, policy: Any) -> tuple[Pool, np.ndarray]:
+    try:
+        targets = np.asarray(policy, np.float64)
+    except (TypeError, ValueError):
+        targets = np.empty(())
+    if targets.ndim != 1:
+        raise InputError("policy must be a run folder, a baseline's name, column:NAME, a function, or a flat array.")
+    dated = isinstance(policy, pd.Series) and isinstance(policy.index, pd.DatetimeIndex)
+    if isinstance(bars, pd.DataFrame) and len(bars) == len(targets) and bars.columns.nlevels == 1:  # noqa: SIM102
+        if not dated or policy.index.equals(bars.index):
+            # As a column, each target stays with its bar however the rows are then sorted or dropped.
+            return _column(bars.assign(**{_TARGETS: targets}), settings, _TARGETS)
+    pool = Pool.read(bars, settings)
+    if dated and policy.index.is_unique:
+        index = policy.index if policy.index.tz else policy.index.tz_localize(find_zone(settings.timezone or "UTC"))
+        return pool, pd.Series(targets, index).reindex(pool.frame["timestamp"]).to_numpy()
+    if len(targets) != len(pool):
+        raise InputError(f"The policy's array has {len(targets):,} targets for {len(pool):,} bars. Give one a bar.")
+    return pool, targets

@@ -1,0 +1,70 @@
+"""Measures of an equity curve. One that is undefined is None."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tradesim.market.pool import DAY_NS, stamp
+
+YEAR_NS = 365.25 * DAY_NS
+
+
+def periods_per_year(times_ns: np.ndarray) -> float:
+    """Counted over whole weeks (or days) where there are any, so that nights and weekends have their due share."""
+    span, steps = int(times_ns[-1]) - int(times_ns[0]), len(times_ns) - 1
+    for cycle in (7 * DAY_NS, DAY_NS):
+        if span >= cycle > 1.5 * span / steps:
+            span -= span % cycle
+            return int(times_ns.searchsorted(int(times_ns[0]) + span)) * YEAR_NS / span
+    return steps * YEAR_NS / span
+
+
+def returns_of(equity: np.ndarray) -> np.ndarray:
+    """Each bar's simple return. A ruined account returns nothing from then on."""
+    return np.divide(equity[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0) - 1
+
+
+def drawdown(equity: np.ndarray) -> np.ndarray:
+    return equity / np.maximum.accumulate(equity) - 1
+
+
+def sharpe(returns: np.ndarray) -> float | None:
+    """For one bar, with the sample deviation and no risk-free rate."""
+    deviation = returns.std(ddof=1) if len(returns) > 1 else 0.0
+    # A steady return has a deviation of rounding error alone.
+    return float(returns.mean() / deviation) if deviation > 1e-14 else None
+
+
+def sortino(returns: np.ndarray) -> float | None:
+    downside = math.sqrt(np.square(np.minimum(returns, 0)).mean())
+    return float(returns.mean() / downside) if downside > 1e-14 and len(returns) > 1 else None
+
+
+def cagr(growth: float, years: float) -> float | None:
+    try:
+        return math.pow(growth, 1 / years) - 1
+    except OverflowError:
+        return None
+
+
+def curve_metrics(equity: np.ndarray, times_ns: np.ndarray) -> dict[str, Any]:
+    per_year, growth = periods_per_year(times_ns), float(equity[-1] / equity[0])
+    returns = returns_of(equity)[: np.count_nonzero(equity)]
+
+    def yearly(per_bar: float | None) -> float | None:
+        return None if per_bar is None else per_bar * math.sqrt(per_year)
+
+    return {
+        "total_return": growth - 1,
+        "cagr": cagr(growth, (int(times_ns[-1]) - int(times_ns[0])) / YEAR_NS),
+        "sharpe": yearly(sharpe(returns)),
+        "sortino": yearly(sortino(returns)),
+        "volatility": yearly(float(returns.std(ddof=1)) if len(returns) > 1 else None),
+        "max_drawdown": float(drawdown(equity).min()),
+        "final_equity": float(equity[-1]),
+        "periods_per_year": per_year,
+        "bars": len(equity),
+        "start": stamp(times_ns[0]).isoformat(),
+        "end": stamp(times_ns[-1]).isoformat(),
+    }

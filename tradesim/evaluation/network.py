@@ -1,0 +1,79 @@
+"""A trained network's best action, compiled, so that a backtest needs no torch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tradesim.compiling import compiled, rule
+from tradesim.engine.tables import ACCOUNT_FEATURES, Array
+
+_ACCOUNT = len(ACCOUNT_FEATURES)
+
+
+class Network(NamedTuple):
+    """Linear layers with ReLU between them."""
+
+    sizes: Array  # (layers + 1,) int64
+    weights: Array  # float32: for each layer its bias, then its (inputs, outputs) matrix
+    held: Array  # (actions,) float32: the observed position that each action would keep; empty for a Box
+    hold_bias: float  # added to that action's score
+    low: float  # a Box's bounds
+    high: float
+
+    @classmethod
+    def of(cls, layers: Sequence[tuple[Array, Array]], held: Array, hold_bias: float, low: float, high: float) -> Self:
+        """`layers` are (weight, bias) pairs as torch keeps them, the weight (outputs, inputs)."""
+        sizes = np.array([layers[0][0].shape[1], *(len(bias) for _, bias in layers)], np.int64)
+        weights = np.concatenate([part for weight, bias in layers for part in (bias, weight.T.ravel())])
+        return cls(sizes, weights.astype(np.float32), np.array(held, np.float32), float(hold_bias), low, high)
+
+    @classmethod
+    def absent(cls) -> Self:
+        return cls(np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros(0, np.float32), 0.0, 0.0, 0.0)
+
+    def scratch(self) -> Array:
+        """Room for two layers' activations. The observation goes in the first row."""
+        return np.zeros((2, self.sizes.max(initial=1)), np.float32)
+
+
+@rule
+def _linear(weights: Array, inputs: Array, outputs: Array) -> None:
+    # Rows are added four at a time, in a fixed order: vectorised, yet the same bits on every CPU.
+    count, width = inputs.size, outputs.size
+    for j in range(width):
+        outputs[j] = weights[j]
+    for i in range(0, count - 3, 4):
+        a, b = weights[(i + 1) * width :], weights[(i + 2) * width :]
+        c, d = weights[(i + 3) * width :], weights[(i + 4) * width :]
+        xa, xb, xc, xd = inputs[i], inputs[i + 1], inputs[i + 2], inputs[i + 3]
+        for j in range(width):
+            outputs[j] += (xa * a[j] + xb * b[j]) + (xc * c[j] + xd * d[j])
+    for i in range(count - count % 4, count):
+        a, xa = weights[(i + 1) * width :], inputs[i]
+        for j in range(width):
+            outputs[j] += xa * a[j]
+
+
+@compiled(_nrt=False)
+def best_action(network: Network, scratch: Array) -> float:
+    """For the observation in `scratch[0]`."""
+    sizes, at = network.sizes, 0
+    position = scratch[0, sizes[0] - _ACCOUNT]
+    for layer in range(sizes.size - 1):
+        inputs, outputs = scratch[layer % 2, : sizes[layer]], scratch[1 - layer % 2, : sizes[layer + 1]]
+        if layer:
+            for i in range(inputs.size):
+                inputs[i] = max(inputs[i], np.float32(0))
+        _linear(network.weights[at:], inputs, outputs)
+        at += (inputs.size + 1) * outputs.size
+    scores = scratch[(sizes.size - 1) % 2]
+    if network.held.size == 0:
+        middle, half = (network.high + network.low) / 2, (network.high - network.low) / 2
+        return min(max(middle + half * scores[0], network.low), network.high)
+    best, top = 0, -np.inf
+    for action in range(network.held.size):
+        score = scores[action] + (network.hold_bias if network.held[action] == position else 0.0)
+        if score > top:
+            best, top = action, score
+    return float(best)

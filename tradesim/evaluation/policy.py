@@ -1,0 +1,115 @@
+"""A saved policy: its weights, and everything needed to show it the market as it was trained to see it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.tables import ACCOUNT_FEATURES
+from tradesim.errors import InputError
+from tradesim.evaluation import runs, storage
+from tradesim.evaluation.network import Network, best_action
+from tradesim.files import write_bytes
+from tradesim.market.feature_names import FEATURES_VERSION
+from tradesim.market.features import Layout, Scaling
+from tradesim.market.pool import Period
+
+FORMAT_VERSION = 1
+# Settings that give the network's inputs and outputs their meaning.
+FIXED_SETTINGS = ("positions", "action_type", "features", "window", "slow_timeframe")
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Call it with observations of a `Trading-v0` made with `policy.env_settings`, to get its best actions."""
+
+    layers: list[tuple[np.ndarray, np.ndarray]]  # (weight, bias)
+    hold_bias: float
+    layout: Layout
+    settings: MarketSettings
+    algo: str
+    seen: tuple[Period, ...]  # the dates that it was trained on or chosen by
+
+    @property
+    def env_settings(self) -> dict[str, Any]:
+        return {**self.settings.plain(), "features": list(self.layout.names)}
+
+    @cached_property
+    def network(self) -> Network:
+        positions = self.settings.positions
+        return Network.of(self.layers, held_positions(self.settings), self.hold_bias, min(positions), max(positions))
+
+    def __call__(self, observations: Any) -> Any:
+        rows, size = np.array(observations, np.float32, ndmin=2), self.network.sizes[0]
+        if rows.ndim != 2 or rows.shape[1] != size:
+            raise InputError(f"This policy observes {size} values, not {rows.shape[-1]}. Use policy.env_settings.")
+        assert self.layout.scaling is not None
+        width = len(self.layout.columns)
+        for start in range(0, self.layout.window * width, width):
+            self.layout.scaling.apply(rows[:, start : start + width])
+        scratch, actions = self.network.scratch(), np.empty(len(rows))
+        for index, row in enumerate(rows):
+            scratch[0, :size] = row
+            actions[index] = best_action(self.network, scratch)
+        actions = actions.astype(np.int64) if self.network.held.size else actions[:, None]
+        return actions[0] if np.ndim(observations) == 1 else actions
+
+    def check_fits(self, settings: MarketSettings) -> None:
+        for name in FIXED_SETTINGS:
+            asked, own = getattr(settings, name), getattr(self.settings, name)
+            if asked != own and not (name == "features" and asked == self.layout.names):
+                raise InputError(f"The policy was trained with {name} = {own}, so it cannot run with {asked}.")
+
+    def to_bytes(self) -> bytes:
+        assert self.layout.scaling is not None
+        arrays = {f"scaling.{name}": array for name, array in self.layout.scaling._asdict().items()}
+        for index, (weight, bias) in enumerate(self.layers):
+            arrays |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
+        description = {
+            "algo": self.algo,
+            "layers": len(self.layers),
+            "activation": "relu",
+            "hold_bias": self.hold_bias,
+            "features_version": FEATURES_VERSION,
+            "features": self.layout.names,
+            "account": ACCOUNT_FEATURES,
+            "bar_ns": self.layout.bar_ns,
+            "settings": self.settings.plain(),
+            "seen": [period.plain() for period in self.seen],
+        }
+        return storage.pack(arrays, description, FORMAT_VERSION)
+
+    def save(self, path: Path) -> None:
+        write_bytes(path, self.to_bytes())
+
+
+def held_positions(settings: MarketSettings) -> np.ndarray:
+    """For each action, the observed position at which it places no order. Continuous actions have none."""
+    positions = np.array(settings.positions if settings.action_type == "discrete" else [])
+    return (positions * settings.position_scale).astype(np.float32)
+
+
+def load_policy(path: str | Path) -> Policy:
+    """Open a run folder's policy, or a policy file."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        runs.read_manifest(path)
+        path /= runs.POLICY
+    arrays, about = storage.read(path, FORMAT_VERSION)
+    try:
+        storage.check_version(path, about["features_version"], FEATURES_VERSION)
+        settings = MarketSettings.parse(about["settings"])
+        scaling = Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
+        return Policy(
+            [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])],
+            about["hold_bias"],
+            Layout(tuple(about["features"]), settings.window, settings.slow_timeframe, about["bar_ns"], scaling),
+            settings,
+            about["algo"],
+            tuple(Period.parse(**period) for period in about["seen"]),
+        )
+    except KeyError as error:
+        raise storage.damaged(path, error) from None

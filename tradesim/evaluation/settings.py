@@ -1,0 +1,9 @@
+"""The settings of a backtest."""
+
+from pydantic import Field
+
+from tradesim.engine.settings import EnvSettings
+
+
+class BacktestSettings(EnvSettings):
+    seed: int = Field(0, ge=0, description="Seed of the random policy.")

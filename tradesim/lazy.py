@@ -1,0 +1,16 @@
+"""Public names that load their modules on first use, so that `--help` waits for no heavy library."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def exports(package: str, homes: dict[str, str]) -> Callable[[str], Any]:
+    """A package's `__getattr__`, from each name's module within it."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+
+    return find

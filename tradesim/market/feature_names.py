@@ -1,0 +1,23 @@
+"""The built-in features' names, apart from their arithmetic so that settings can be checked without numba."""
+
+# Saved policies name the version they were trained on. Any change to a feature's arithmetic needs a new
+# version, and the old arithmetic must stay.
+FEATURES_VERSION = 1
+
+BAR_FEATURES = (
+    "return_1",
+    "return_4",
+    "return_16",
+    "return_64",
+    "gap",
+    "range",
+    "close_location",
+    "volatility",
+    "volatility_change",
+    "trend",
+    "channel",
+    "volume",
+)
+CALENDAR_FEATURES = ("day_sin", "day_cos", "week_sin", "week_cos")
+BUILT_IN_FEATURES = BAR_FEATURES + CALENDAR_FEATURES
+USER_PREFIX = "feature_"

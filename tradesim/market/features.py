@@ -1,0 +1,168 @@
+"""The market's half of an observation: which features, their values, and their scaling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from tradesim.errors import InputError, notify, suggest
+from tradesim.market.feature_names import BAR_FEATURES, BUILT_IN_FEATURES, CALENDAR_FEATURES, USER_PREFIX
+from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature
+from tradesim.market.pool import Pool
+from tradesim.market.resample import bucket_bounds
+
+OHLCV = ("open", "high", "low", "close", "volume")
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+_BLOCK = 16_384  # rows gathered at a time, so that writing column by column stays in the cache
+
+
+class Scaling(NamedTuple):
+    mean: np.ndarray  # (features,) float32
+    deviation: np.ndarray  # (features,) float32
+
+    @classmethod
+    def fit(cls, blocks: Sequence[np.ndarray]) -> Self:
+        """The mean and population deviation of these rows. A constant feature is only centred."""
+        pieces = [block[i : i + _BLOCK] for block in blocks for i in range(0, len(block), _BLOCK)]
+        count = sum(map(len, pieces))
+        mean = sum(piece.sum(axis=0, dtype=np.float64) for piece in pieces) / count
+        deviation = np.sqrt(sum(np.square(piece - mean).sum(axis=0) for piece in pieces) / count)
+        constant = deviation <= 1e-6 * np.abs(mean) + 1e-30
+        return cls(np.float32(mean), np.where(constant, 1, deviation).astype(np.float32))
+
+    def apply(self, values: np.ndarray, limit: float = LIMIT) -> None:
+        """Turn rows of features into clipped z-scores, in place."""
+        with np.errstate(over="ignore"):
+            values -= self.mean
+            values /= self.deviation
+        np.clip(values, -limit, limit, out=values)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An observation is `window` rows of `columns`, oldest first, followed by the account."""
+
+    names: tuple[str, ...]
+    window: int = 1
+    slow_timeframe: str | None = None
+    bar_ns: int = 0  # a bar's length, which tells when a slow bar is finished
+    scaling: Scaling | None = None
+
+    @classmethod
+    def choose(cls, pool: Pool, names: Sequence[str] | None, window: int, slow_timeframe: str | None) -> Self:
+        if names is None:
+            names = [*BUILT_IN_FEATURES, *_user_columns(pool)]
+        return cls(tuple(names), window, slow_timeframe, pool.bar_ns)
+
+    @property
+    def slow_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name in BAR_FEATURES) if self.slow_timeframe else ()
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.names + tuple(f"slow_{name}" for name in self.slow_names)
+
+    def scaled(self, scaling: Scaling) -> Self:
+        return replace(self, scaling=scaling)
+
+
+class Features(NamedTuple):
+    values: np.ndarray  # (rows, columns) float32
+    scale: np.ndarray  # (rows,) float64, an ordinary bar's move as a fraction of the price
+    ready: list[int]  # per symbol, the first row with a whole observation behind it
+
+
+def compute(pool: Pool, layout: Layout) -> Features:
+    _check_columns(pool, layout)
+    values, scale = aligned_zeros((len(pool), len(layout.columns)), np.float32), np.empty(len(pool))
+    ohlcv = [pool.column(name) for name in OHLCV]
+    own = {name: pool.column(name) for name in layout.names if name.startswith(USER_PREFIX)}
+    ready, carried = [], dict.fromkeys(own, 0)
+    for rows in pool.slices():
+        times, prices = pool.times[rows], [column[rows] for column in ohlcv]
+        found, scale[rows] = bar_features(*prices)
+        found |= {name: calendar_feature(name, times) for name in layout.names if name in CALENDAR_FEATURES}
+        first = WARM_UP
+        for name, column in own.items():
+            found[name], known_from, gaps = _carry_forward(column[rows])
+            first, carried[name] = max(first, known_from), carried[name] + gaps
+        if layout.slow_names:
+            slow, known_from = _slow_features(times, prices, layout)
+            found, first = found | slow, max(first, known_from)
+        _gather([found[name] for name in layout.columns], values[rows])
+        ready.append(rows.start + first + layout.window - 1)
+    for name, gaps in carried.items():
+        if gaps:
+            notify(f"{name} is missing in {gaps:,} rows; each takes the last value before it.")
+    if layout.scaling is not None:
+        layout.scaling.apply(values)
+    return Features(values, scale, ready)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Starts on a cache line, so that a row of 16 features is one line and not two."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    skip = -raw.ctypes.data % 64
+    return raw[skip : skip + size].view(dtype).reshape(shape)
+
+
+def last_finished(times_ns: np.ndarray, bar_ns: int, every: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each slow bar's first row, and for each row the last slow bar finished by its close (−1 before any)."""
+    starts, ends = bucket_bounds(times_ns, every)
+    if len(starts) and ends[0] - starts[0] <= bar_ns:
+        raise InputError(f"slow_timeframe = {every!r} must be longer than the bars, {pd.Timedelta(bar_ns)}.")
+    opens_bucket = np.r_[True, starts[1:] != starts[:-1]]
+    # A row finishes its slow bar only if it is the bar's last and the clock alone says so. Where the clock says
+    # so too early, because the bars are shorter than `bar_ns`, later rows would leak into the slow bar.
+    finishes = times_ns + bar_ns >= ends
+    opens_bucket[1:] |= finishes[:-1]
+    return np.flatnonzero(opens_bucket), np.cumsum(opens_bucket) - 2 + finishes
+
+
+def _slow_features(times: np.ndarray, prices: list[np.ndarray], layout: Layout) -> tuple[dict[str, np.ndarray], int]:
+    firsts, finished = last_finished(times, layout.bar_ns, str(layout.slow_timeframe))
+    open_, high, low, close, volume = prices
+    slow_bars = [
+        open_[firsts],
+        np.maximum.reduceat(high, firsts),
+        np.minimum.reduceat(low, firsts),
+        close[np.r_[firsts[1:], len(times)] - 1],
+        np.add.reduceat(volume, firsts),
+    ]
+    for column in slow_bars:
+        column.flags.writeable = False
+    found, _ = bar_features(*slow_bars)
+    # The first slow bar may be cut short by the start of the data, but only its close is ever read.
+    known = np.maximum(finished, 0)
+    return {f"slow_{name}": found[name][known] for name in layout.slow_names}, int(finished.searchsorted(WARM_UP))
+
+
+def _carry_forward(column: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """The column without gaps, its first known row, and how many gaps came after that."""
+    missing = np.isnan(column)
+    known_from = len(column) if missing.all() else int(missing.argmin())
+    if missing.any():
+        column = pd.Series(column).ffill().fillna(0).to_numpy()
+    return np.clip(column, -FLOAT32_MAX, FLOAT32_MAX), known_from, int(missing[known_from:].sum())
+
+
+def _gather(columns: list[np.ndarray], out: np.ndarray) -> None:
+    for start in range(0, len(out), _BLOCK):
+        for index, column in enumerate(columns):
+            out[start : start + _BLOCK, index] = column[start : start + _BLOCK]
+
+
+def _user_columns(pool: Pool) -> list[str]:
+    return [name for name in pool.frame.columns if name.startswith(USER_PREFIX)]
+
+
+def _check_columns(pool: Pool, layout: Layout) -> None:
+    for name in layout.names:
+        if name.startswith(USER_PREFIX):
+            if name not in pool.frame:
+                raise InputError(f"The bars lack the feature column {name!r}.{suggest(name, _user_columns(pool))}")
+            if pool.frame[name].isna().all():
+                raise InputError(f"{name} holds no values. Fill it, drop it, or leave it out of `features`.")
