@@ -24,6 +24,10 @@ class Undecided(InputError):
     """The file reads two ways. Another file of the same folder may settle which."""
 
 
+class NoRows(InputError):
+    """A file without bars, which a folder may hold among others."""
+
+
 @dataclass
 class Table:
     """Columns under the file's own names ("" where it gives none), before any is understood."""
@@ -33,6 +37,8 @@ class Table:
     columns: list[pd.Series]  # each indexed by row number, from 0
     first_line: int | None = None  # the line that holds row 0, in a text file
     symbol: str | None = None  # named outside the rows: in a header line, a JSON key or a partition folder
+    zone: str | None = None  # named outside the rows, in a title
+    index_columns: int = 0  # how many of the first columns were a DataFrame's index
     layout: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -48,6 +54,7 @@ class Report:
 
     name: str
     layout: dict[str, Any] = field(default_factory=dict)
+    settled: dict[str, Any] = field(default_factory=dict)  # read settings that some table has proved
     rows: int = 0
     _starts: list[int] = field(default_factory=list)
     _origins: list[tuple[str, int | None]] = field(default_factory=list)

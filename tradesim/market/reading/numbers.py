@@ -1,0 +1,173 @@
+"""Numbers as people write them: 1,234.5 or 1.234,5, $12, (3.2), 65.59K, 4.96%."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tradesim.market.reading.table import Report, Undecided
+
+MISSING = ("", "null", "nan", "na", "n/a", "#n/a", "#n/a n/a", "<na>", "none", "nil", "nat", "\\n", "-", "--", "–", "—")
+MISSING += (".", "?", "nd", "#nv")
+SAMPLE_ROWS = 2_000
+_CODES = "USD[TC]?|EUR|GB[PXp]|CHF|JPY|CNY|CAD|AUD|NZD|HKD|INR|BRL|SEK|NOK|DKK|PLN|KRW|kr|zł|Kč|Rs\\.?|円|元|원"
+_GAPS = "\u00a0\u202f\u2009"
+_TIDY = (
+    (rf"^[=']|\"|[A-Z]{{0,2}}\p{{Sc}}|{_CODES}", ""),
+    (rf"[{_GAPS}]", " "),
+    ("[−–]", "-"),
+    ("\u2019", "'"),
+    (r"^ *\((.*)\) *$|^ *(.*\d)- *$", r"-\1\2"),
+    (r"^ *(?:\+|(-))? *(.*?) *$", r"\1\2"),
+)
+_SUFFIXES = {"[kK]": 3, "(?:[mM]|Mio\\.?)": 6, "(?:[bB]n?|Mrd\\.?)": 9, "T": 12, "万": 4, "亿": 8, "%": -2}
+_NUMBER = re.compile(rf"[-+−(='\s]*(?:\D{{0,3}}[$€£¥₹₩₽]|{_CODES})?[-\s]*[.,]?\d[\d.,'\u2019]*(?:\s\d{{3}}[\d.,]*)*"
+                     rf"(?:[eE][-+]?\d+)?\s*(?:[kKmMbBT%)$€£¥₽]|{_CODES})?")  # fmt: skip
+
+
+def looks_like_number(text: str) -> bool:
+    return len(text) < 60 and _NUMBER.fullmatch(text.strip()) is not None
+
+
+def is_numeric(column: pd.Series) -> bool:
+    return column.dtype.kind in "iufb" or pd.api.types.is_numeric_dtype(column.dtype)
+
+
+def as_text(column: pd.Series) -> pa.ChunkedArray:
+    if not (isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind == "U"):
+        column = column.astype("str")
+    text = pa.array(column)
+    return text if isinstance(text, pa.ChunkedArray) else pa.chunked_array([text])
+
+
+def sample(column: pd.Series, rows: int = SAMPLE_ROWS) -> pd.Series:
+    """Runs of rows from the start, the middle and the end."""
+    if len(column) <= rows:
+        return column
+    run = rows // 3
+    return pd.concat([column.iloc[start : start + run] for start in (0, len(column) // 2, len(column) - run)])
+
+
+def examples(column: pd.Series) -> list[str]:
+    """A few of the values that are not missing, as text."""
+    texts = [str(value).strip() for value in sample(column, 30).dropna().tolist()]
+    found = [text for text in texts if text.lower() not in MISSING]
+    return found or [str(value).strip() for value in column.dropna().iloc[:30].tolist()]
+
+
+def to_numpy(values: pa.ChunkedArray, dtype: type) -> np.ndarray:
+    """A writable array. Nulls become NaN."""
+    return np.require(values.to_numpy(), dtype, "W")
+
+
+def parse_numbers(column: pd.Series, mark: str) -> tuple[pd.Series, np.ndarray | None]:
+    """The values as float64, and the rows whose text is no number (None when there are none). Those are NaN."""
+    if is_numeric(column):
+        return column.astype(np.float64), None
+    text, unreadable = as_text(column), None
+    values = _plain(text, mark)
+    if values is None:
+        text = pc.utf8_trim_whitespace(text)
+        text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(MISSING, text.type)), None, text)
+        values = _plain(text, mark)
+    if values is None:
+        values = _dressed(text, mark)
+        unreadable = pc.and_(values.is_null(), text.is_valid()).to_numpy()
+    numbers = pd.Series(to_numpy(values, np.float64), index=column.index, copy=False)
+    return numbers, unreadable if unreadable is not None and unreadable.any() else None
+
+
+def parse_flags(column: pd.Series) -> pd.Series | None:
+    """A column of true and false as booleans, or as 1, 0 and NaN when some are missing. None for other text."""
+    words = {"true": 1.0, "false": 0.0, "wahr": 1.0, "falsch": 0.0, "vrai": 1.0, "faux": 0.0}
+    if not any(text.lower() in words for text in examples(column)):
+        return None
+    text = column.astype("str").str.strip().str.lower()
+    flags = text.map(words).astype(np.float64)
+    if (flags.isna() & text.notna() & ~text.isin(MISSING)).any():
+        return None
+    return flags if flags.hasnans else flags.astype(bool)
+
+
+def find_decimal_mark(prices: Sequence[pd.Series], others: Sequence[pd.Series], separator: str, report: Report) -> str:
+    """One number such as 1.5 or 1,234,567 settles the mark for the whole table. Prices are asked first."""
+    prices, others = ([column for column in group if not is_numeric(column)] for group in (prices, others))
+    for columns in (map(sample, prices), map(sample, others), prices):
+        if mark := _proved_mark(columns):
+            report.settled.setdefault("decimal", mark)
+            return mark
+    for column in prices:
+        text = as_text(column)
+        if pc.all(pc.match_substring_regex(text, r"^\d+'([0-2]\d|3[01])\d?$")).as_py():
+            raise report.error(f"prices such as {examples(column)[0]} look like 32nds. Export them as decimals.")
+    for column in (*prices, *others):
+        if (row := _first_match(column, r"^[^\d]*\d{1,3},\d{3}[^\d]*$")) is None:
+            continue
+        # Beside whole prices, a count such as 1,234 is whole too.
+        if not any(column is price for price in prices) and separator != ";":
+            return "."
+        if "decimal" in report.settled:
+            return report.settled["decimal"]
+        raise Undecided(
+            f"{report.name}: the comma in {column[row]!r}, at {report.where(row)}, could mark decimals or thousands. "
+            "Give the decimal mark with --decimal , or --decimal ."
+        )
+    if separator == ";" and any(_first_match(column, r"\d\.\d{3}") is not None for column in prices):
+        if report.settled.get("decimal") == ",":
+            return ","
+        report.note("the point in numbers such as 1.234 is read as a decimal mark. If it marks thousands: --decimal ,")
+    return "."
+
+
+def _first_match(column: pd.Series, pattern: str) -> int | None:
+    position = pc.index(pc.match_substring_regex(as_text(column), pattern), True).as_py()
+    return None if position < 0 else int(column.index[position])
+
+
+def _proved_mark(columns: Iterable[pd.Series]) -> str | None:
+    votes = {".": 0, ",": 0}
+    for column in columns:
+        text = as_text(column)
+        for mark, other in (".,", ",."):
+            this, that = f"[{mark}]", f"[{other}]"
+            proofs = (
+                rf"\d*{this}(\d\d?|\d{{4,}})",  # not three digits after it
+                rf"(0|\d{{4,}}){this}\d+",  # no group of thousands before it
+                rf"\d{{1,3}}(({that}|[ '{_GAPS}])\d{{2,3}})+{this}\d+",
+                rf"\d{{1,3}}({that}\d{{2,3}})+{that}\d{{3}}",
+            )
+            proved = pc.match_substring_regex(text, rf"^[^\d.,]*({'|'.join(proofs)})([eE][-+]?\d+)?[^\d.,]*$")
+            votes[mark] += pc.sum(proved).as_py() or 0
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+
+
+def _plain(text: pa.ChunkedArray, mark: str) -> pa.ChunkedArray | None:
+    if mark == ",":
+        if pc.any(pc.match_substring(text, ".")).as_py():
+            return None
+        text = pc.replace_substring(text, ",", ".")
+    try:
+        return text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
+def _dressed(text: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
+    """Null where the text is no number. A mark for thousands has to stand where thousands do."""
+    thousands = "[, ']" if mark == "." else "[. ']"
+    whole = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{2,3}})*{thousands}\d{{3}})"
+    number = rf"^-?(({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?|(?i:inf(inity)?))$"
+    # Each pass is slow, so only those that some value needs are made.
+    passes = [*_TIDY, *((rf"(\d) ?{suffix}$", rf"\1e{power}") for suffix, power in _SUFFIXES.items())]
+    valid = pc.match_substring_regex(text, number)
+    for pattern, replacement in passes:
+        if pc.any(pc.match_substring_regex(text.filter(pc.invert(valid)), pattern)).as_py():
+            text = pc.replace_substring_regex(text, pattern, replacement)
+            valid = pc.match_substring_regex(text, number)
+    text = pc.if_else(valid, text, None)
+    for sign in thousands[1:-1]:
+        text = pc.replace_substring(text, sign, "")
+    return pc.replace_substring(text, ",", ".").cast(pa.float64())

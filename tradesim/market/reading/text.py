@@ -1,0 +1,182 @@
+"""Delimited text as a table of strings. What the strings mean is decided later, for the file as a whole."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import IO
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from tradesim.errors import InputError
+from tradesim.market.reading.aliases import has_role
+from tradesim.market.reading.frames import split_by_symbol
+from tradesim.market.reading.header import HEAD_LINES, Shape, find_separator, find_shape, is_value, split_line
+from tradesim.market.reading.table import MAX_LINE_CHARS, MAX_TEXT_BYTES, NoRows, Report, Table, check_size
+from tradesim.market.reading.zones import zone_in_label
+
+CHUNK_CHARS = 4_000_000
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1254", "gb18030", "cp932", "cp949", "big5")
+
+
+def find_encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 > 4 * min(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        # Any bytes are valid in some code page. The right one is that in which the header makes sense.
+        return max(
+            _CODE_PAGES,
+            key=lambda page: sum(map(has_role, re.split("[,;\t|\r\n]", head[:2_000].decode(page, "replace")))),
+        )
+    return "utf-8"
+
+
+def read_text(stream: IO[bytes], encoding: str, name: str, report: Report) -> list[Table]:
+    chunks = _chunks(io.TextIOWrapper(stream, encoding, errors="replace"), name)
+    first = next(chunks, "")
+    lines = first.split("\n", HEAD_LINES)[:HEAD_LINES]
+    if not first.strip():
+        raise NoRows(f"{name} is empty.")
+    if "\0" in first[:4_000].rstrip("\0") or not first.strip("\0"):
+        raise InputError(f"{name} is not a file of bars that can be read: CSV, JSON, parquet or Feather.")
+    # A spreadsheet that took the file for one column saves each line in quotes.
+    wrapped = all(len(split_line(line, ",")) == 1 and line[0] == line[-1] == '"' for line in lines[1:20] if line)
+    wrapped = wrapped and all(len(split_line(line, mark)) <= 1 for line in lines[1:20] for mark in ";\t| ")
+    if wrapped:
+        lines = _unwrap("\n".join(lines)).split("\n")
+    shape = find_shape(lines, find_separator(lines), name)
+
+    pieces = []
+    line = shape.start + 1
+    for chunk in itertools.chain([first.split("\n", shape.start)[-1]], chunks):
+        chunk = _unwrap(chunk) if wrapped else chunk
+        if shape.separator == " ":
+            chunk = re.sub(r"(?m)^ +| +$|(?<= ) +", "", chunk)
+        pieces.append(_parse_even(chunk, shape) or _parse_ragged(chunk, shape, line, name, report))
+        line += pieces[-1].num_rows
+        check_size(name, line, 0)
+    columns = [pd.Series(pd.arrays.ArrowExtensionArray(column)) for column in pa.concat_tables(pieces).columns]
+    layout = {
+        "format": "text",
+        "encoding": encoding,
+        "separator": shape.separator,
+        "title_lines": len(shape.titles),
+        "header_lines": len(shape.levels) if any(shape.levels[0]) else 0,
+    }
+    zones = [zone_in_label(title) for title in shape.titles if re.search(r"time ?zone|times\b", title.lower())]
+    zone = next(filter(None, zones), None)
+    table = Table(name, shape.levels[0], columns, first_line=shape.start + 1, zone=zone, layout=layout)
+    return split_by_symbol(table, shape.levels) if len(shape.levels) > 1 else [table]
+
+
+def _unwrap(text: str) -> str:
+    return re.sub(r'(?m)^"(.*)"$', r"\1", text).replace('""', '"')
+
+
+def _chunks(text: IO[str], name: str) -> Iterator[str]:
+    """Whole lines, a few megabytes at a time, without the blank ones at the end of the file."""
+    total = 0
+    chunk = text.read(CHUNK_CHARS)
+    while chunk:
+        chunk += text.readline(MAX_LINE_CHARS + 1)
+        quotes = chunk.count('"')
+        for _ in range(100):  # a quoted field may hold line breaks
+            if quotes % 2 == 0:
+                break
+            line = text.readline(MAX_LINE_CHARS + 1)
+            chunk, quotes = chunk + line, quotes + line.count('"')
+        start = 0
+        while len(chunk) - start > MAX_LINE_CHARS:
+            start = chunk.rfind("\n", start, start + MAX_LINE_CHARS + 1) + 1
+            if not start:
+                raise InputError(f"{name} has a line of over {MAX_LINE_CHARS:,} characters. A bar should be a line.")
+        if (total := total + len(chunk)) > MAX_TEXT_BYTES:
+            raise InputError(f"{name} is over the limit of {MAX_TEXT_BYTES >> 30} GB of text. Split it up.")
+        following = text.read(CHUNK_CHARS)
+        if not following and (end := len(chunk.rstrip("\n \x1a"))) < len(chunk):
+            chunk = chunk[:end] + "\n"
+        yield chunk
+        chunk = following
+
+
+def _padded(columns: list[pa.Array], rows: int, shape: Shape) -> pa.Table:
+    width = len(shape.levels[0])
+    columns = columns[:width] + [pa.nulls(rows, pa.string())] * (width - len(columns))
+    return pa.table(columns, names=[str(at) for at in range(width)])
+
+
+def _parse_even(chunk: str, shape: Shape) -> pa.Table | None:
+    """The fast way, for lines that all have as many fields."""
+    if f'{shape.separator} "' in chunk[:10_000]:
+        return None
+    names = [str(at) for at in range(shape.usual_fields)]
+    data = chunk.encode()
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=shape.separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    swallowed_lines = b'"' in data and table.num_rows != data.count(b"\n") + (not data.endswith(b"\n"))
+    if swallowed_lines or any(column.null_count < len(column) for column in table.columns[len(shape.levels[0]) :]):
+        return None
+    return _padded(table.columns, table.num_rows, shape)
+
+
+def _parse_ragged(chunk: str, shape: Shape, first_line: int, name: str, report: Report) -> pa.Table:
+    """One row for each line, so that a message can name the line."""
+    width = len(shape.levels[0])
+    reader = csv.reader(io.StringIO(chunk), delimiter=shape.separator, skipinitialspace=True)
+    rows: list[list[str]] = []
+    try:
+        for row in reader:
+            line = first_line + len(rows)
+            if reader.line_num > len(rows) + 1 and _holds_bars(row, shape):
+                raise csv.Error
+            if any(row[width:]) and sum(map(is_value, row)) > len(row) / 2:
+                raise InputError(
+                    f"{name}: line {line} has {len(row)} fields where {width} are expected. "
+                    f"A value that holds {shape.separator!r} needs quotes around it."
+                )
+            rows.append(row)
+            rows.extend([] for _ in range(reader.line_num - len(rows)))
+    except csv.Error:
+        raise InputError(f"{name}: a quote opened at line {first_line + len(rows)} is not closed there.") from None
+    if len(rows) > 1 and not chunk.endswith("\n") and 0 < len(rows[-1]) < len(rows[-2]) and is_value(rows[-1][0]):
+        # The download stopped here, perhaps in the middle of a number.
+        of_file = "" if name == report.name else f" of {name}"
+        report.note(f"dropped 1 row, at line {first_line + len(rows) - 1}{of_file}, which is cut short.")
+        rows.pop()
+    cells = itertools.islice(itertools.zip_longest(*rows), width)
+    return _padded([pa.array([cell or None for cell in column], pa.string()) for column in cells], len(rows), shape)
+
+
+def _holds_bars(row: list[str], shape: Shape) -> bool:
+    """Whether a field of several lines has swallowed bars, as one after a stray quote does."""
+    inner = (split_line(line, shape.separator) for cell in row for line in cell.split("\n")[1:3])
+    return any(sum(map(is_value, cells)) >= 2 for cells in inner)

@@ -1,0 +1,254 @@
+"""A column of times, in any form, as nanoseconds in UTC."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, tzinfo
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tradesim.errors import InputError
+from tradesim.market.reading.dates import DAY, FIRST_YEAR, LAST_YEAR, SECOND, is_date, read_clock, read_dates
+from tradesim.market.reading.numbers import as_text, examples, is_numeric, parse_numbers, to_numpy
+from tradesim.market.reading.table import Report, utc_times
+from tradesim.market.reading.zones import to_utc, zone_after_time
+from tradesim.market.settings import ReadSettings, find_zone
+
+EXCEL_1970 = 25_569  # days since 1899-12-30
+LATEST_SECOND = 9.2e9
+_UNITS = {"seconds": SECOND, "milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
+_DIGITS = r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?"
+_COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-4])([0-5]\d([0-5]\d(\d{3})?)?)?)?"
+_NUMERIC_DATE = r"^(?P<day>\d{8}|\d{1,4}[-/.]\d\d?[-/.]\d{1,4})[ T_,;.-]*(?P<clock>.*)$"
+_ANY_DATE = r"^(?P<day>.*?)(?:[ T_,;@-]+(?P<clock>\d\d?:\d\d.*|\d\d?[- ]?[AaPp][Mm]\b.*))?$"
+_REORDER = (
+    (r"^(\d\d?:\d\d\S*(?: [AaPp][Mm])?),? (.*\d[-/. ,].*\d.*)$", r"\2 \1"),  # 09:30 31/01/2024
+    (r"^(\D+\d\d?) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2"),  # Wed Jan 31 09:30:00 2024
+)
+
+
+@dataclass
+class _Times:
+    """Times as a clock showed them. Row i is in zones[zone_of[i]], or zones[0]; None is a zone not named."""
+
+    local: np.ndarray
+    zones: list[tzinfo | None]
+    zone_of: np.ndarray | None = None
+
+
+def looks_like_time(text: str) -> bool:
+    text = text.strip().lstrip("'")
+    if re.fullmatch(_DIGITS, text):
+        return bool(re.fullmatch(r"-?\d{9,19}(\.\d+)?", text)) or (len(text) == 8 and is_date(text))
+    if len(text) > 100:
+        return False
+    for pattern, replacement in _REORDER:
+        text = re.sub(pattern, replacement, text)
+    parts = re.match(_NUMERIC_DATE, text) or re.match(_ANY_DATE, text)
+    return bool(parts and is_date(parts["day"]) and read_clock(parts["clock"] or ""))
+
+
+def looks_like_clock(text: str) -> bool:
+    return bool(re.match(r"\d\d?(:\d\d| ?[AaPp][Mm])", text) and read_clock(text)) and not looks_like_time(text)
+
+
+def holds_times(column: pd.Series) -> bool:
+    if column.dtype.kind == "M":
+        return True
+    texts = examples(column)
+    return 2 * sum(map(looks_like_time, texts)) > len(texts)
+
+
+def read_times(
+    dates: pd.Series, clocks: pd.Series | None, symbols: np.ndarray, settings: ReadSettings, report: Report
+) -> pd.Series:
+    """`clocks` is a second column for the time of day. `symbols` tells apart rows that share an hour."""
+    if (missing := dates.isna()).any():
+        raise report.error(f"the time is missing at {report.first(dates, missing.to_numpy())}. Correct or remove it.")
+    if isinstance(dates.dtype, pd.DatetimeTZDtype) and clocks is None:
+        report.layout.update(time_format="timestamps", timezone="as the data says")
+        if dates.dtype.unit == "ns":
+            return dates.dt.tz_convert("UTC")
+    times = _read_column(dates, settings, report)
+    if clocks is not None and times.zones == [None] and not (times.local % DAY).any():
+        clock = _read_clock_column(clocks, settings, report)
+        times = _Times(times.local + clock.local, clock.zones, clock.zone_of)
+
+    fallback = find_zone(settings.timezone or "UTC") or UTC
+    report.layout["timezone"] = "as the data says"
+    if None in times.zones:
+        report.layout["timezone"] = settings.timezone or "none given, read as UTC"
+        if len(times.zones) > 1 and not settings.timezone:
+            report.note("some times name a zone and some do not. Those are read as UTC; --timezone gives another.")
+    if times.zone_of is None:
+        return utc_times(to_utc(times.local, times.zones[0] or fallback, symbols, dates.index, report), dates.index)
+    for code, zone in enumerate(times.zones):
+        rows = times.zone_of == code
+        times.local[rows] = to_utc(times.local[rows], zone or fallback, symbols[rows], dates.index[rows], report)
+    return utc_times(times.local, dates.index)
+
+
+def _unreadable(column: pd.Series, position: int, report: Report, why: str = "") -> InputError:
+    return report.error(
+        f"cannot read the time {_locate(column, position, report)}{why}. "
+        "Write it like 2024-01-31 09:30, or name the right column with --columns timestamp=NAME."
+    )
+
+
+def _locate(column: pd.Series, position: int, report: Report) -> str:
+    return f"{str(column.iloc[position])[:60]!r} at {report.where(column.index[position])}"
+
+
+def _read_column(column: pd.Series, settings: ReadSettings, report: Report) -> _Times:
+    if column.dtype.kind == "M":
+        report.layout["time_format"] = "timestamps"
+        stamps = pd.DatetimeIndex(column)
+        scale = int(np.timedelta64(1, stamps.unit) / np.timedelta64(1, "ns"))
+        return _Times(_scaled(stamps.asi8, scale, column, report), [UTC if stamps.tz else None])
+    if is_numeric(column):
+        return _read_numbers(
+            column.to_numpy(np.int64 if column.dtype.kind in "iu" else float), column, settings, report
+        )
+    text = as_text(column)
+    digits = [bool(re.fullmatch(_DIGITS, example)) for example in examples(column)]
+    if 2 * sum(digits) <= len(digits):
+        return _read_text(text, column, settings, report)
+    try:
+        numbers = to_numpy(pc.utf8_trim_whitespace(text).cast(pa.int64()), np.int64)
+    except pa.ArrowInvalid:
+        mark = "," if any("," in example for example in examples(column)) else "."
+        numbers = parse_numbers(column, mark)[0].to_numpy()
+    return _read_numbers(numbers, column, settings, report)
+
+
+def _scaled(counts: np.ndarray, scale: int | np.ndarray, column: pd.Series, report: Report) -> np.ndarray:
+    limit = LATEST_SECOND * SECOND / scale
+    if max(-int(counts.min()), int(counts.max())) > np.min(limit) and (beyond := np.abs(counts) > limit).any():
+        raise _unreadable(column, beyond.argmax(), report, f": it is not between {FIRST_YEAR} and {LAST_YEAR}")
+    if counts.dtype.kind != "f":
+        return counts * scale
+    # A float holds about a microsecond of today's date, so finer digits are noise.
+    return np.round(counts * (scale / 1_000)).astype(np.int64) * 1_000
+
+
+def _read_numbers(numbers: np.ndarray, column: pd.Series, settings: ReadSettings, report: Report) -> _Times:
+    if not np.isfinite(numbers).all():
+        raise _unreadable(column, np.isfinite(numbers).argmin(), report)
+    low, high = numbers.min(), numbers.max()
+    if numbers.dtype.kind == "f" and max(-low, high) < 2**53 and not (numbers % 1).any():
+        numbers = numbers.astype(np.int64)
+    if low > LAST_YEAR and high < 80_000:
+        report.layout["time_format"] = "spreadsheet day numbers"
+        local = np.round((numbers - EXCEL_1970) * 86_400).astype(np.int64) * SECOND
+        report.note(f"times are read as a spreadsheet's day numbers: {numbers[0]} is {pd.Timestamp(local[0])}.")
+        return _Times(local, [None])
+    if numbers.dtype.kind == "i" and low > 0:
+        spread = numbers[:: max(len(numbers) // 100, 1)]
+        if 80_000 <= high < 10**8 or all(re.fullmatch(_COMPACT, str(number)) for number in spread):
+            text = pc.utf8_lpad(pa.chunked_array([numbers]).cast(pa.string()), 6 if high < 10**6 else 8, "0")
+            return _read_text(text, column, settings, report)
+    if max(-low, high) < 10**8:
+        raise _unreadable(column, 0, report, ": the numbers are too small to be dates or Unix times")
+
+    unit = next((name for name, scale in _UNITS.items() if max(-low, high) < 1e20 / scale), "nanoseconds")
+    scales: int | np.ndarray = _UNITS[unit]
+    if low > 0 and high / low > 100:
+        # An exchange may change its unit from one file to the next. From 1989 to 2096 the size gives it away.
+        each = 1_000 ** (3 - np.searchsorted([1e11, 1e14, 1e17], numbers))
+        seconds = numbers * (each / SECOND)
+        if seconds.min() > 6e8 and seconds.max() < 4e9:
+            unit, scales = "time in mixed units", each
+    report.layout["time_format"] = f"Unix {unit}"
+    return _Times(_scaled(numbers, scales, column, report), [UTC])
+
+
+def _read_text(text: pa.ChunkedArray, column: pd.Series, settings: ReadSettings, report: Report) -> _Times:
+    report.layout["time_format"] = f"text like {text[0].as_py().strip()}"
+    for zone in (None, UTC):
+        try:
+            kind = pa.timestamp("ns", tz=zone)
+            text.slice(0, 1).cast(kind)
+            return _Times(to_numpy(text.cast(kind).cast(pa.int64()), np.int64), [zone])
+        except pa.ArrowInvalid:
+            pass
+    text = pc.utf8_trim(text, " \t\n\u00a0'\"=")
+    for pattern, replacement in _REORDER:
+        if re.match(pattern, text[0].as_py()):
+            text = pc.replace_substring_regex(text, pattern, replacement)
+    days, clocks = _split(text)
+    distinct, day_of = _distinct(days)
+
+    def locate(day: int) -> str:
+        return _locate(column, (day_of == day).argmax(), report)
+
+    midnights = read_dates(distinct, settings.day_first, locate, report)
+    times = _read_clocks(*_distinct(clocks), column, settings, report)
+    times.local += midnights[day_of]
+    return times
+
+
+def _split(text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    """The date and the rest."""
+    first = re.match(_NUMERIC_DATE, text[0].as_py())
+    if first and first.string.isascii():
+        # Cutting at a fixed place is several times faster than capturing, and most files pad their fields.
+        day, gap = re.sub(r"\d", r"\\d", re.escape(first["day"])), first.string[first.end("day") : first.start("clock")]
+        rest = r"\d" if first["clock"] else "$"
+        if pc.all(pc.match_substring_regex(text, f"^{day}[{re.escape(gap) or 'T'}]{{{len(gap)}}}{rest}")).as_py():
+            cuts = (0, first.end("day")), (first.start("clock"), 200)
+            days, clocks = (pc.utf8_slice_codeunits(text, *cut) for cut in cuts)
+            return days, clocks
+    parts = pc.extract_regex(text, _NUMERIC_DATE) if first else None
+    if parts is None or parts.null_count:
+        parts = pc.extract_regex(text, "(?s)" + _ANY_DATE)
+    return pc.struct_field(parts, "day"), pc.struct_field(parts, "clock")
+
+
+def _distinct(text: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
+    """The distinct values in order of appearance, and which one each row has."""
+    encoded = text.dictionary_encode().combine_chunks()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
+def _read_clock_column(column: pd.Series, settings: ReadSettings, report: Report) -> _Times:
+    if (missing := column.isna()).any():
+        where = report.first(column, missing.to_numpy())
+        raise report.error(f"the time of day is missing at {where}. Correct or remove it.")
+    if column.dtype.kind == "m":
+        return _Times(column.to_numpy("m8[ns]").view(np.int64), [None])
+    texts, text_of = _distinct(as_text(column))
+    texts = [text.strip() for text in texts]
+    if all(re.fullmatch(r"0([.,]\d+)?", text) for text in texts):  # a spreadsheet's fractions of a day
+        seconds = np.array([round(float(text.replace(",", ".")) * 86_400) for text in texts])
+        return _Times(seconds[text_of] * SECOND, [None])
+    if all(re.fullmatch(r"\d+(\.0)?", text) for text in texts):  # 930 or 93000, its leading zero lost
+        texts = [text.removesuffix(".0") for text in texts]
+        longest = max(map(len, texts))
+        texts = [text.zfill(9 if longest > 6 else longest + longest % 2) for text in texts]
+    return _read_clocks(texts, text_of, column, settings, report)
+
+
+def _read_clocks(
+    texts: list[str], text_of: np.ndarray, column: pd.Series, settings: ReadSettings, report: Report
+) -> _Times:
+    clocks, zone_of = np.zeros(len(texts), np.int64), np.zeros(len(texts), np.int16)
+    labels: dict[str, int] = {}
+    zones: list[tzinfo | None] = []
+    for position, text in enumerate(texts):
+        if not (clock := read_clock(text)):
+            raise _unreadable(column, (text_of == position).argmax(), report)
+        clocks[position], label = clock
+        if label not in labels:
+            zone = zone_after_time(label) if label else None
+            if label and not zone and not (settings.timezone and label.isalpha()):
+                raise report.error(
+                    f"cannot tell which time zone {label!r} is, in "
+                    f"{_locate(column, (text_of == position).argmax(), report)}. Give it with --timezone."
+                )
+            if zone not in zones:
+                zones.append(zone)
+            labels[label] = zones.index(zone)
+        zone_of[position] = labels[label]
+    return _Times(clocks[text_of], zones, zone_of[text_of] if len(zones) > 1 else None)
