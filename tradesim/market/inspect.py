@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading import Source, read_with_report
-from tradesim.market.reading.standard import STANDARD
 from tradesim.market.reading.table import nanoseconds, show_time, symbol_codes, symbol_starts
 from tradesim.market.resample import DAY, SECOND, bar_length_ns, show_length
-from tradesim.market.settings import ReadSettings
+from tradesim.market.settings import STANDARD, ReadSettings
 
 GAP_BARS = 1.5  # above a month of 31 days after one of 28, or a day in which the clocks change
 LONGEST_GAPS = 5

@@ -12,6 +12,7 @@ from tradesim.config import Settings
 from tradesim.errors import suggest
 
 PRICES = ("open", "high", "low", "close")
+STANDARD = ("timestamp", "symbol", *PRICES, "volume")
 OPTIONAL = ("funding_rate", "spread_bps", "adj_close")
 ROLES = ("timestamp", "date", "time", "symbol", *PRICES, "volume", *OPTIONAL)
 

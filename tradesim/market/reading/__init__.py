@@ -7,7 +7,7 @@ standard columns, `joining` makes one of many, and `checks`, `order` and `adjust
 import os
 from contextlib import ExitStack
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,13 +19,13 @@ from tradesim.market.reading.frames import from_frame
 from tradesim.market.reading.joining import Piece, join
 from tradesim.market.reading.order import keep_symbols, sort_bars
 from tradesim.market.reading.sources import File, find_files, read_tables
-from tradesim.market.reading.standard import STANDARD, standardise
+from tradesim.market.reading.standard import standardise
 from tradesim.market.reading.table import NoRows, Report, Table, Undecided, listing
-from tradesim.market.settings import ReadSettings
+from tradesim.market.settings import STANDARD, ReadSettings
 
 __all__ = ["load_bars", "read_bars"]
 
-Source = str | os.PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 def load_bars(source: Source, *, adjust: bool = False, **read_settings: Any) -> pd.DataFrame:
@@ -89,7 +89,7 @@ def _still_to_apply(settings: ReadSettings, bars: pd.DataFrame) -> ReadSettings:
     """Bars that were read before may come back with the settings that described their file."""
     pairs = settings.columns if isinstance(settings.columns, dict) else {}
     columns = {role: name for role, name in pairs.items() if name in bars and name not in STANDARD}
-    return settings.model_copy(update={"columns": {name: name for name in STANDARD} | columns})
+    return settings.model_copy(update={"columns": columns or None})
 
 
 def _read_files(settings: ReadSettings, report: Report) -> list[Piece]:

@@ -52,7 +52,7 @@ def find_separator(lines: list[str]) -> str:
 
 
 def find_shape(lines: list[str], separator: str, name: str) -> Shape:
-    check_size(name, 0, max(line.count(separator) for line in lines) + 1)
+    check_size(name, 0, max(line.count(mark) for line in lines for mark in SEPARATORS) + 1)
     rows = [split_line(line, separator) for line in lines]
     usual = Counter(len(row) for row in rows[len(rows) // 2 :] if any(row)).most_common(1)
     width = usual[0][0] if usual else 0
@@ -110,8 +110,10 @@ def _header_lines(rows: list[list[str]], header: int) -> tuple[int, list[list[st
     def is_level(at: int) -> bool:
         if not 0 <= at < len(rows) or len(rows[at]) != len(rows[header]) or key(rows[at][0]) not in _LEVEL_NAMES:
             return False
-        labels = rows[at][1:]
-        return all(labels) and not any(map(looks_like_time, labels)) and len(set(labels)) <= max(len(labels) // 2, 1)
+        labels = [cell for cell in rows[at][1:] if key(cell)]
+        if len(labels) < max(len(rows[at]) - 2, 1) or any(map(looks_like_time, labels)):
+            return False
+        return len(set(labels)) <= max(len(labels) // 2, 1)
 
     if is_level(end):
         end += 1

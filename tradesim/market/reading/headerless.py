@@ -84,7 +84,7 @@ def _clock_first(dates: pd.Series, column: pd.Series, values: list[np.ndarray]) 
     texts = examples(column)
     if not _mostly([bool(re.fullmatch(r"\d{1,6}", text)) for text in texts]) or not _fits(PRICES, values[1:]):
         return False
-    return not dates.is_unique or not any(_fits(order, values) for order in ORDERS)
+    return not dates.is_unique or not values[0].any() or not any(_fits(order, values) for order in ORDERS)
 
 
 def _is_a_price(values: np.ndarray, close: np.ndarray) -> bool:

@@ -49,7 +49,10 @@ def join(pieces: list[Piece], report: Report) -> pd.DataFrame:
     bars["symbol"] = pd.Categorical.from_codes(np.concatenate(codes), categories)
     if partial := [name for name in bars if not all(name in piece.bars for piece in pieces)]:
         report.note(f"only some files have {listing(partial)}; the others get NaN there.")
-    return in_standard_order(bars.astype({name: np.float64 for name in bars if bars[name].dtype == object}))
+    # Booleans that some file lacks come out of the join as objects.
+    return in_standard_order(
+        {name: column.astype(float) if column.dtype == object else column for name, column in bars.items()}
+    )
 
 
 def _name_files(pieces: list[Piece], beside_named: bool, report: Report) -> list[str]:

@@ -33,7 +33,7 @@ def read_json(text: str, name: str) -> list[Table]:
         kind = InputError if document else NoRows
         raise kind(f"{name} holds no bars. Expected a list of rows such as [time, open, high, low, close, volume].")
     # Several lists of one shape, side by side, are keyed by their symbols.
-    largest = max((frame for _, frame in found), key=lambda frame: frame.size)
+    largest = max((frame for _, frame in found), key=lambda frame: (_has_prices(frame), frame.size))
     alike = [(label, frame) for label, frame in found if list(frame.columns) == list(largest.columns)]
     tables = []
     for label, frame in alike:
@@ -43,6 +43,10 @@ def read_json(text: str, name: str) -> list[Table]:
                 table.zone = zone_in_label(stated[1])
             tables.append(table)
     return tables
+
+
+def _has_prices(frame: pd.DataFrame) -> bool:
+    return any(rank(str(name), "close") is not None for name in frame.columns)
 
 
 def _parse(text: str) -> Any:

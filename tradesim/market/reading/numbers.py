@@ -10,14 +10,15 @@ import pyarrow.compute as pc
 
 from tradesim.market.reading.table import Report, Undecided
 
-MISSING = ("", "null", "nan", "na", "n/a", "#n/a", "#n/a n/a", "<na>", "none", "nil", "nat", "\\n", "-", "--", "–", "—")
-MISSING += (".", "?", "nd", "#nv")
+MISSING = (
+    "", "null", "nan", "na", "n/a", "#n/a", "#n/a n/a", "#nv", "<na>", "none", "nil", "nat", "nd", "\\n",
+    "-", "--", "–", "—", ".", "?",
+)  # fmt: skip
 SAMPLE_ROWS = 2_000
 _CODES = "USD[TC]?|EUR|GB[PXp]|CHF|JPY|CNY|CAD|AUD|NZD|HKD|INR|BRL|SEK|NOK|DKK|PLN|KRW|kr|zł|Kč|Rs\\.?|円|元|원"
 _GAPS = "\u00a0\u202f\u2009"
 _TIDY = (
     (rf"^[=']|\"|[A-Z]{{0,2}}\p{{Sc}}|{_CODES}", ""),
-    (rf"[{_GAPS}]", " "),
     ("[−–]", "-"),
     ("\u2019", "'"),
     (r"^ *\((.*)\) *$|^ *(.*\d)- *$", r"-\1\2"),
@@ -160,6 +161,8 @@ def _dressed(text: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
     thousands = "[, ']" if mark == "." else "[. ']"
     whole = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{2,3}})*{thousands}\d{{3}})"
     number = rf"^-?(({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?|(?i:inf(inity)?))$"
+    if not pc.all(pc.string_is_ascii(text)).as_py():
+        text = pc.utf8_normalize(text, "NFKC")  # full-width digits, and the many kinds of space
     # Each pass is slow, so only those that some value needs are made.
     passes = [*_TIDY, *((rf"(\d) ?{suffix}$", rf"\1e{power}") for suffix, power in _SUFFIXES.items())]
     valid = pc.match_substring_regex(text, number)

@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import chain
 
 import pandas as pd
 
@@ -12,7 +14,7 @@ from tradesim.market.reading.numbers import examples, looks_like_number
 from tradesim.market.reading.table import Report, Table, listing
 from tradesim.market.reading.times import holds_times, looks_like_clock
 from tradesim.market.reading.zones import zone_in_label
-from tradesim.market.settings import OPTIONAL, PRICES, ReadSettings
+from tradesim.market.settings import OPTIONAL, PRICES, STANDARD, ReadSettings
 
 _TIMES = ("timestamp", "date", "time")
 _CLOCKS = ("time", "hhmm", "hhmmss", "hour", "zeit", "uhrzeit", "heure", "hora", "ora", "czas", "tijd", "время", "时间")
@@ -35,6 +37,10 @@ def find_roles(table: Table, settings: ReadSettings, report: Report) -> Roles:
         _rename(table, settings.columns, report)
     elif settings.columns:
         given = {role: _position(table, name, report) for role, name in settings.columns.items()}
+    if tuple(table.names[: len(STANDARD)]) == STANDARD:
+        # Bars that were read before keep their meaning, whatever their other columns are called.
+        taken = {"timestamp" if role == "date" else role for role in given}
+        given |= {name: at for at, name in enumerate(STANDARD) if name not in taken and at not in given.values()}
     if not any(table.names) and "close" not in given:
         table.names = guess_names(table, settings, report)
     names = {
@@ -47,6 +53,8 @@ def find_roles(table: Table, settings: ReadSettings, report: Report) -> Roles:
     names = {position: name for position, name in names.items() if position not in times.values()}
 
     found = {role: _ranked(names, role) for role in ("symbol", *PRICES, *OPTIONAL) if role not in given}
+    if "adj_close" in found:  # a flag may be called `adjusted` too
+        found["adj_close"] = [at for at in found["adj_close"] if not _holds_flags(table.columns[at])]
     if not all(role in given or found[role] for role in PRICES) and "close" not in given:
         found |= {role: [position] for role, position in _affixed(names, found, report).items() if role not in given}
     roles = Roles(
@@ -61,8 +69,23 @@ def find_roles(table: Table, settings: ReadSettings, report: Report) -> Roles:
     else:
         loose = [at for at, name in names.items() if "volume" in key(name) and not _NOT_VOLUME.search(key(name))]
         roles.volumes = list(dict.fromkeys([*_ranked(names, "volume"), *loose]))
-    roles.maybe_symbol = next(iter(_ranked(names, "maybe_symbol")), None)
+    unnamed = [at for at, name in names.items() if not name and at < 2 and at not in roles.given.values()]
+    labels = (at for at in unnamed if not any(map(looks_like_number, examples(table.columns[at]))))
+    roles.maybe_symbol = next(chain(_ranked(names, "maybe_symbol"), labels), None)
+    for at in found.get("adj_close", [])[1:]:
+        table.names[at] = ""  # left in, it would adjust the bars again when they are next read
     return roles
+
+
+def _holds_flags(column: pd.Series) -> bool:
+    return {text.lower() for text in examples(column)} <= {
+        "true",
+        "false",
+        "yes",
+        "no",
+        "0",
+        "1",
+    } and column.notna().any()
 
 
 def _rename(table: Table, names: tuple[str, ...], report: Report) -> None:
@@ -118,11 +141,16 @@ def _find_times(table: Table, names: dict[int, str], chosen: list[int], report: 
     clocks = [
         at for at in named if _holds_clocks(table.columns[at], at in chosen[1:] or key(table.names[at]) in _CLOCKS)
     ]
-    if len(named) == 1 and not any(map(looks_like_clock, examples(table.columns[named[0]]))):
+    if clocks and len(named) == 1 and not any(map(looks_like_clock, examples(table.columns[named[0]]))):
         clocks = []
     dates = [at for at in named if at not in clocks]
-    if (joined := _join_calendar(table, names)) is not None and not chosen and not _with_times(table, dates):
-        return joined | ({"time": clocks[0]} if clocks and "time" not in joined else {})
+    by_parts = len(chosen) < 2 and not any(isinstance(table.columns[at].dtype, pd.DatetimeTZDtype) for at in dates)
+    if by_parts and (clock := _join(table, names, ("hour", "minute"), ("second",), ":")) is not None:
+        clocks = [*(at for at in clocks if key(table.names[at]) != "hour"), clock]
+    if not chosen and not _with_times(table, dates):
+        day = _join(table, names, ("year", "month", "day"), (), "-")
+        if day is not None:
+            chosen = dates = [day]
 
     unnamed = [
         at
@@ -161,21 +189,18 @@ def _holds_clocks(column: pd.Series, named_so: bool) -> bool:
     return 2 * fitting > len(texts)
 
 
-def _join_calendar(table: Table, names: dict[int, str]) -> dict[str, int] | None:
-    """Year, month and day in columns of their own become one more column."""
+def _join(
+    table: Table, names: dict[int, str], needed: tuple[str, ...], extra: tuple[str, ...], mark: str
+) -> int | None:
+    """Parts of a date or a time in columns of their own become one more column."""
     parts = {key(name): table.columns[at] for at, name in names.items()}
-    if not {"year", "month", "day"} <= set(parts):
+    if not all(part in parts for part in needed):
         return None
-    joined = {"timestamp": ("-", ["year", "month", "day"])}
-    if {"hour", "minute"} <= set(parts):
-        joined["time"] = (":", [part for part in ("hour", "minute", "second") if part in parts])
-    positions = {}
-    for role, (mark, pieces) in joined.items():
-        first, *rest = (parts[piece].astype("str").str.removesuffix(".0").str.zfill(2) for piece in pieces)
-        positions[role] = len(table.names)
-        table.names.append("")
-        table.columns.append(first.str.cat(rest, sep=mark))
-    return positions
+    present = [parts[part] for part in needed + extra if part in parts]
+    first, *rest = (column.astype("str").str.removesuffix(".0").str.zfill(2) for column in present)
+    table.names.append("")
+    table.columns.append(reduce(lambda left, right: left + mark + right, rest, first))
+    return len(table.names) - 1
 
 
 def _affixed(names: dict[int, str], found: dict[str, list[int]], report: Report) -> dict[str, int]:

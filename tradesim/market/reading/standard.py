@@ -19,16 +19,15 @@ from tradesim.market.reading.roles import Roles, find_roles
 from tradesim.market.reading.table import UNNAMED_SYMBOL, NoRows, Report, Table, one_symbol
 from tradesim.market.reading.times import looks_like_time, read_times
 from tradesim.market.reading.zones import zone_in_label
-from tradesim.market.settings import OPTIONAL, PRICES, ReadSettings
+from tradesim.market.settings import OPTIONAL, PRICES, STANDARD, ReadSettings
 
-STANDARD = ("timestamp", "symbol", *PRICES, "volume")
 FIXED_POINT = 1e9  # Databento's raw prices count billionths
 
 
-def in_standard_order(bars: pd.DataFrame) -> pd.DataFrame:
-    features = [name for name in bars if is_feature(name)]
-    order = list(dict.fromkeys([*STANDARD, *features, *(name for name in OPTIONAL if name in bars), *bars]))
-    return bars if order == list(bars) else pd.DataFrame({name: bars[name] for name in order}, copy=False)
+def in_standard_order(columns: dict[str, pd.Series]) -> pd.DataFrame:
+    features = [name for name in columns if is_feature(name)]
+    order = [*STANDARD, *features, *(name for name in OPTIONAL if name in columns), *columns]
+    return pd.DataFrame({name: columns[name] for name in order}, copy=False)
 
 
 def standardise(table: Table, settings: ReadSettings, report: Report) -> tuple[pd.DataFrame, bool]:
@@ -61,7 +60,7 @@ def standardise(table: Table, settings: ReadSettings, report: Report) -> tuple[p
     _read_the_rest(table, roles, bars, mark, report)
     table.columns.clear()
     pa.default_memory_pool().release_unused()
-    return in_standard_order(pd.DataFrame(bars, copy=False)), named
+    return in_standard_order(bars), named
 
 
 def _not_numbers(roles: Roles) -> list[int]:
@@ -167,7 +166,9 @@ def _read_times_and_symbols(
     labels = " ".join(table.names[given[name]] for name in ("timestamp", "time") if name in given)
     if not settings.timezone and (zone := zone_in_label(labels) or table.zone):
         settings = settings.model_copy(update={"timezone": zone})
-    bars["timestamp"] = read_times(dates, clocks, bars["symbol"].array.codes, settings, report)
+    bars["timestamp"], used_clocks = read_times(dates, clocks, bars["symbol"].array.codes, settings, report)
+    if not used_clocks:
+        given.pop("time", None)
     return "symbol" in given or table.symbol is not None
 
 

@@ -49,7 +49,11 @@ def find_encoding(head: bytes) -> str:
 
 
 def read_text(stream: IO[bytes], encoding: str, name: str, report: Report) -> list[Table]:
-    chunks = _chunks(io.TextIOWrapper(stream, encoding, errors="replace"), name)
+    with io.TextIOWrapper(stream, encoding, errors="replace") as text:
+        return _read_chunks(_chunks(text, name), encoding, name, report)
+
+
+def _read_chunks(chunks: Iterator[str], encoding: str, name: str, report: Report) -> list[Table]:
     first = next(chunks, "")
     lines = first.split("\n", HEAD_LINES)[:HEAD_LINES]
     if not first.strip():

@@ -63,19 +63,22 @@ def holds_times(column: pd.Series) -> bool:
 
 def read_times(
     dates: pd.Series, clocks: pd.Series | None, symbols: np.ndarray, settings: ReadSettings, report: Report
-) -> pd.Series:
-    """`clocks` is a second column for the time of day. `symbols` tells apart rows that share an hour."""
+) -> tuple[pd.Series, bool]:
+    """The times, and whether they needed `clocks`, a column for the time of day. Symbols share a repeated hour."""
     if (missing := dates.isna()).any():
         raise report.error(f"the time is missing at {report.first(dates, missing.to_numpy())}. Correct or remove it.")
-    if isinstance(dates.dtype, pd.DatetimeTZDtype) and clocks is None:
+    if isinstance(dates.dtype, pd.DatetimeTZDtype) and dates.dtype.unit == "ns":
         report.layout.update(time_format="timestamps", timezone="as the data says")
-        if dates.dtype.unit == "ns":
-            return dates.dt.tz_convert("UTC")
+        return dates.dt.tz_convert("UTC"), False
     times = _read_column(dates, settings, report)
-    if clocks is not None and times.zones == [None] and not (times.local % DAY).any():
-        clock = _read_clock_column(clocks, settings, report)
-        times = _Times(times.local + clock.local, clock.zones, clock.zone_of)
+    if clocks is None or times.zones != [None] or (times.local % DAY).any():
+        return _in_utc(times, dates.index, symbols, settings, report), False
+    clock = _read_clock_column(clocks, settings, report)
+    clock.local = clock.local + times.local
+    return _in_utc(clock, dates.index, symbols, settings, report), True
 
+
+def _in_utc(times: _Times, index: pd.Index, symbols: np.ndarray, settings: ReadSettings, report: Report) -> pd.Series:
     fallback = find_zone(settings.timezone or "UTC") or UTC
     report.layout["timezone"] = "as the data says"
     if None in times.zones:
@@ -83,11 +86,11 @@ def read_times(
         if len(times.zones) > 1 and not settings.timezone:
             report.note("some times name a zone and some do not. Those are read as UTC; --timezone gives another.")
     if times.zone_of is None:
-        return utc_times(to_utc(times.local, times.zones[0] or fallback, symbols, dates.index, report), dates.index)
+        return utc_times(to_utc(times.local, times.zones[0] or fallback, symbols, index, report), index)
     for code, zone in enumerate(times.zones):
         rows = times.zone_of == code
-        times.local[rows] = to_utc(times.local[rows], zone or fallback, symbols[rows], dates.index[rows], report)
-    return utc_times(times.local, dates.index)
+        times.local[rows] = to_utc(times.local[rows], zone or fallback, symbols[rows], index[rows], report)
+    return utc_times(times.local, index)
 
 
 def _unreadable(column: pd.Series, position: int, report: Report, why: str = "") -> InputError:

@@ -1,0 +1,43 @@
+import json
+
+import pandas as pd
+import pytest
+
+from tradesim.market.inspect import inspect_bars
+from tradesim.market.settings import ReadSettings
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+CSV = """Acme daily
+Datum;Open;High;Low;Last;Volume;Note
+25.01.2024;10,5;11;10;10,5;0;
+22.01.2024;0;11;10;10,5;7;
+19.01.2024;10,5;11;10;10,5;7;
+18.01.2024;10,5;11;10;10,5;7;results
+17.01.2024;10,5;11;10;10,5;7;
+16.01.2024;10,5;11;10;10,5;7;
+"""
+
+
+def test_layout_span_gaps_and_oddities(tmp_path):
+    (tmp_path / "bars.csv").write_text(CSV)
+    found = inspect_bars(tmp_path / "bars.csv", ReadSettings())
+    assert json.loads(json.dumps(found, allow_nan=False)) == found
+    layout = {"separator": ";", "decimal": ",", "title_lines": 1, "date_order": "day first", "order": "newest first"}
+    assert layout.items() <= found["layout"].items()
+    assert (found["layout"]["columns"]["close"], found["layout"]["left_out"]) == ("Last", ["Note"])
+    assert (found["rows"], found["bar_length"], found["bar_seconds"]) == (6, "1d", 86_400)
+    assert found["first_timestamp"] == found["symbols"]["asset"]["first_timestamp"] == "2024-01-16T00:00:00+00:00"
+    assert (found["gaps"]["count"], found["gaps"]["weekends"]) == (2, 1)
+    assert [gap["missing_bars"] for gap in found["gaps"]["longest"]] == [2, 2]
+    placeholder, volume = found["oddities"]
+    assert placeholder.startswith("open is 0, a placeholder, in 1 row, at line 4 (2024-01-22)")
+    assert volume == "volume is 0 in 1 of 6 bars, first on 2024-01-25."
+
+
+def test_the_step_between_symbols_is_neither_a_bar_nor_a_gap():
+    frame = pd.DataFrame({"date": ["2024-01-01", "2024-06-01"], "symbol": ["a", "b"], "close": [1, -50]})
+    found = inspect_bars(frame, ReadSettings())
+    assert (found["bar_length"], found["gaps"]["count"], list(found["symbols"])) == (None, 0, ["a", "b"])
+    assert any("negative" in oddity for oddity in found["oddities"])
+    assert not any("moves" in oddity for oddity in found["oddities"])
