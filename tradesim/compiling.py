@@ -19,6 +19,12 @@ def rule(function: Function) -> Function:
     return register_jitable(_nrt=False, forceinline=True, error_model="numpy")(function)
 
 
+@rule
+def index(value: int) -> int:
+    """The same value, which the compiler now knows is not negative: that spares each use a wrap-around test."""
+    return value & 0x7FFFFFFF
+
+
 def compiled(**options: Any) -> Callable[[Function], Function]:
     """A CPU kernel, cached on disk."""
 

@@ -1,0 +1,11 @@
+"""PPO and DQN for tradesim's vector env. Importing this package does not load torch; training does."""
+
+from typing import TYPE_CHECKING
+
+from tradesim.lazy import exports
+
+if TYPE_CHECKING:
+    from tradesim_agents.run import train
+
+__all__ = ["train"]
+__getattr__ = exports(__name__, {"train": "run"})

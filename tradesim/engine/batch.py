@@ -7,6 +7,7 @@ import numpy as np
 
 from tradesim.engine import tables as t
 from tradesim.engine.episodes import RESTART
+from tradesim.engine.packing import rule_table
 from tradesim.engine.settings import RewardSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Array, Market, Output, State
@@ -22,13 +23,14 @@ class Device(Protocol):
     def get(self, array: Array) -> np.ndarray: ...
     def write(self, values: np.ndarray, array: Array) -> None: ...
     def wait(self) -> None: ...
+    def run_once(self, rule: Callable[[Array], None], array: Array) -> None: ...
     def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]: ...
     def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]: ...
 
 
 class Batch:
     def __init__(self, simulation: Simulation, spans: np.ndarray, envs: int, autoreset: int, device: Device) -> None:
-        self.simulation, self.envs, self.device = simulation, envs, device
+        self.simulation, self.settings, self.envs, self.device = simulation, simulation.settings, envs, device
         put, order = device.put, device.state_order
         # The rules are copied because `set_reward` writes to them.
         self.market = Market(*map(put, simulation.market._replace(rules=simulation.market.rules.copy())))
@@ -80,12 +82,11 @@ class Batch:
         if problem == t.BAD_ACTION:
             on_cpu = self.device.name == "cpu"
             given = f"the bad action {self.actions[env]:g}" if on_cpu else "a bad action, and held its position"
-            raise InputError(f"Env {env} got {given}. {self.simulation.settings.action_rule}")
+            raise InputError(f"Env {env} got {given}. {self.settings.action_rule}")
 
     def set_reward(self, reward: RewardSettings) -> None:
-        settings = self.simulation.settings.model_copy(update={"reward": reward})
-        self.simulation = self.simulation.with_settings(settings)
-        self.device.write(self.simulation.market.rules, self.market.rules)
+        self.settings = self.settings.model_copy(update={"reward": reward})
+        self.device.write(rule_table(self.simulation.pool, self.settings), self.market.rules)
 
     def save(self) -> dict[str, np.ndarray]:
         return {name: np.array(self.device.get(array), order="C") for name, array in self._resumable().items()}

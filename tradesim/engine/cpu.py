@@ -5,19 +5,35 @@ from typing import Any, Literal
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from tradesim.compiling import bind, compiled
+from tradesim.compiling import bind, compiled, index
 from tradesim.engine.episodes import fault, reset_env, step_env
-from tradesim.engine.tables import NO_FAULT, Array, Market, Output, State
+from tradesim.engine.tables import NO_FAULT, ROW, Array, Market, Output, State
 
 ENVS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
+LOOK_AHEAD = 8  # envs
+
+
+@intrinsic
+def _prefetch(typing_context: Any, address: Any = None) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, flag = cgutils.voidptr_t, ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), flag(0), flag(3), flag(1)])  # read, keep, data
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), generate
 
 
 @compiled(_nrt=False)
 def _refuse(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
     """Find a fault before any env moves, so that the caller can mend it and step again."""
     for env in range(actions.size):
-        problem = fault(env, market, autoreset, actions, state.cursor)
+        problem = fault(index(env), market, autoreset, actions, state.cursor)
         if problem != NO_FAULT:
             out.fault[0], out.fault[1] = problem, env
             return True
@@ -28,8 +44,13 @@ def _refuse(market: Market, autoreset: int, actions: Array, state: State, out: O
 def _step_range(
     first: int, stop: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
 ) -> None:
-    for env in range(max(first, 0), stop):
-        step_env(env, market, spans, autoreset, actions, state, out)
+    for env in range(first, stop):
+        # Each env reads a different part of the market. Asking early hides the wait for memory.
+        row = index(state.cursor[index(min(env + LOOK_AHEAD, stop - 1)), ROW] + 1)
+        _prefetch(market.bars.ctypes.data + row * market.bars.itemsize - 16)
+        _prefetch(market.bars.ctypes.data + row * market.bars.itemsize + 40)
+        _prefetch(market.features.ctypes.data + row * market.features.strides[0])
+        step_env(index(env), market, spans, autoreset, actions, state, out)
 
 
 @compiled(_nrt=False)
@@ -74,6 +95,9 @@ class Cpu:
 
     def wait(self) -> None:
         pass
+
+    def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
+        rule(array)
 
     def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]:
         shares = min(envs // ENVS_PER_THREAD, numba.config.NUMBA_NUM_THREADS)

@@ -95,6 +95,9 @@ class Cuda:
         block = min(threads, BLOCK)
         kernel[-(-threads // block), block, self.stream()](*buffers)
 
+    def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
+        self.launch(one_thread_kernel(rule), 1, array)
+
     def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]:
         return lambda: self.launch(step_cuda, envs, *buffers)
 

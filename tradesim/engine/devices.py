@@ -64,6 +64,8 @@ def disagreement(simulation: Simulation, device: Device, envs: int, steps: int, 
         batch.reset()
     for step in range(steps):
         actions = random.integers(len(positions), size=envs).astype(float)
+        if simulation.settings.action_type == "continuous":
+            actions = random.uniform(min(positions), max(positions), envs)
         for batch in batches:
             batch.device.write(actions, batch.actions)
             batch.step()
@@ -89,7 +91,7 @@ def _gpu_problem() -> Unusable | None:
 
         if reason := cuda.missing_gpu():
             return Unusable(f"no CUDA GPU was found ({reason})", False)
-        settings = MarketSettings.parse({"episode_bars": 5, "spread_bps": 2, "reward.pnl": 1})
+        settings = MarketSettings.parse({"episode_bars": 5, "impact_bps": 9, "stop_loss": 0.005, "reward.pnl": 1})
         simulation = Simulation.observed(Pool(planted_signal(200, strength=0.1, seed=0)), settings)
         if reason := disagreement(simulation, cuda.Cuda(), envs=8 if cuda.SIMULATED else 300, steps=12):
             return Unusable(f"the GPU failed the parity check: {reason}", True)

@@ -1,6 +1,6 @@
 """One env's share of a batch step: decode, trade, autoreset and observe. A launcher only chooses `env`."""
 
-from tradesim.compiling import rule
+from tradesim.compiling import index, rule
 from tradesim.engine import tables as t
 from tradesim.engine.interface import decode, is_action, observe
 from tradesim.engine.step import advance, flat, load, opening_account, store
@@ -28,9 +28,9 @@ def _draw(cursor: Array, env: int, count: int) -> int:
 
 @rule
 def _publish(env: int, market: Market, account: Account, position: Position, state: State, out: Output) -> None:
-    rules = market.rules[state.cursor[env, t.SYMBOL]]
+    rules = market.rules[index(state.cursor[env, t.SYMBOL])]
     store(account, position, state.ledger, env)
-    observe(market, rules, state.cursor[env, t.ROW], account, position, out.observations[t.CURRENT, env])
+    observe(market, rules, index(state.cursor[env, t.ROW]), account, position, out.observations[t.CURRENT, env])
     out.values[t.EQUITY, env] = account.equity
     out.values[t.POSITION, env] = position.target
 
@@ -75,7 +75,7 @@ def step_env(env: int, market: Market, spans: Array, autoreset: int, actions: Ar
 
     restart = autoreset == t.NEXT_STEP and cursor[env, t.ENDED] != 0
     if not cursor[env, t.ENDED]:
-        rules, row = market.rules[cursor[env, t.SYMBOL]], cursor[env, t.ROW]
+        rules, row = market.rules[index(cursor[env, t.SYMBOL])], index(cursor[env, t.ROW])
         target = decode(market, rules, actions[env]) if problem == t.NO_FAULT else position.target
         last = row + 1 == cursor[env, t.STOP]
         account, position, receipt = advance(market, rules, row, target, last, account, position)

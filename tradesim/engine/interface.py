@@ -1,34 +1,45 @@
 """Between a policy and the step: what it observes, and what its action means."""
 
-import math
-
-from tradesim.compiling import rule
-from tradesim.engine.reward import segment_return
+from tradesim.compiling import index, rule
+from tradesim.engine.reward import segment_move
 from tradesim.engine.tables import Account, Array, Market, Position, Rules
 from tradesim.market.indicators import LIMIT
 
 
 @rule
+def _copy(features: Array, row: int, out: Array, at: int) -> None:
+    # Eight loads and then eight stores become one vector move. A plain loop's set-up costs more than a row.
+    source, width, done = features[index(row)], features.shape[1], 0
+    while done + 8 <= width:
+        i, o = index(done), index(at + done)
+        out[o], out[o + 1], out[o + 2], out[o + 3], out[o + 4], out[o + 5], out[o + 6], out[o + 7] = (
+            source[i], source[i + 1], source[i + 2], source[i + 3], source[i + 4], source[i + 5], source[i + 6], source[i + 7]
+        )  # fmt: skip
+        done += 8
+    for left in range(width & 7):
+        out[index(at + done + left)] = source[index(done + left)]
+
+
+@rule
 def observe(market: Market, rules: Rules, row: int, account: Account, position: Position, out: Array) -> None:
-    width, at = market.features.shape[1], 0
-    for back in range(rules.window):
-        features = market.features[row + 1 - rules.window + back]
-        part = out[at : at + width]
-        for column in range(width):
-            part[column] = features[column]
-        at += width
-    typical = market.bars[row].scale * math.sqrt(max(position.bars_held, 1.0))
+    at = 0
+    for seen in range(row + 1 - rules.window, row + 1):
+        _copy(market.features, seen, out, at)
+        at = index(at + market.features.shape[1])
     out[at] = position.target * rules.position_scale
-    out[at + 1] = min(max(segment_return(position, account.equity) / typical, -LIMIT), LIMIT)
+    out[at + 1] = min(max(segment_move(position, account.equity, market.bars[row].scale), -LIMIT), LIMIT)
     out[at + 2] = position.bars_held / (position.bars_held + 16.0)
 
 
 @rule
 def is_action(market: Market, rules: Rules, action: float) -> bool:
     """False for NaN too."""
+    if rules.continuous:
+        slack = 1e-6 * (market.positions[1] - market.positions[0])  # a Box's bounds are rounded to float32
+        return market.positions[0] - slack <= action <= market.positions[1] + slack
     return 0.0 <= action < market.positions.size and action == int(action)
 
 
 @rule
 def decode(market: Market, rules: Rules, action: float) -> float:
-    return market.positions[int(action)]
+    return action if rules.continuous else market.positions[index(int(action))]

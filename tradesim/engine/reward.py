@@ -4,6 +4,7 @@ import math
 
 from tradesim.compiling import rule
 from tradesim.engine.tables import Position
+from tradesim.market.indicators import TINY
 
 
 @rule
@@ -14,28 +15,23 @@ def squash(x: float, bound: float) -> float:
 
 
 @rule
-def v6(segment_return: float, vol: float, bars_held: float, loss_aversion: float) -> float:
-    x = 10.0 * segment_return / (vol * math.sqrt(max(bars_held, 1.0)))
-    return squash(max(x, 0.0) + loss_aversion * min(x, 0.0), 10.0)
+def segment_move(position: Position, equity: float, vol: float) -> float:
+    """The open segment's return so far, in units of the move that chance would make in as many bars.
 
-
-@rule
-def per_bar(fraction_of_equity: float, vol: float) -> float:
-    """Linear on ordinary bars and bounded on gaps."""
-    return squash(10.0 * fraction_of_equity / vol, 100.0)
-
-
-@rule
-def segment_return(position: Position, equity: float) -> float:
-    """Zero when flat. Equity cannot fall below nothing, so a segment loses at most everything."""
-    if position.target == 0.0 or position.start_equity <= 0.0:
-        return 0.0
-    return max(equity, 0.0) / position.start_equity - 1.0
+    Zero when flat, by arithmetic: which envs are flat is too random for a branch predictor.
+    """
+    gain = (max(equity, 0.0) - position.start_equity) * (position.target != 0.0)
+    return gain / max(position.start_equity * vol * math.sqrt(max(position.bars_held, 1.0)), TINY)
 
 
 @rule
 def score(position: Position, equity: float, vol: float, loss_aversion: float) -> float:
     """The v6 term of the open segment, were it to end at this equity."""
-    if position.target == 0.0:
-        return 0.0
-    return v6(segment_return(position, equity), vol, position.bars_held, loss_aversion)
+    x = 10.0 * segment_move(position, equity, vol)
+    return squash(max(x, 0.0) + loss_aversion * min(x, 0.0), 10.0)
+
+
+@rule
+def per_bar(gain: float, ordinary_gain: float) -> float:
+    """Linear on ordinary bars and bounded on gaps."""
+    return squash(10.0 * gain / ordinary_gain, 100.0)

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from tradesim.config import Settings
-from tradesim.errors import suggest
+from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import BUILT_IN_FEATURES, USER_PREFIX
 from tradesim.market.settings import ReadSettings
 
@@ -14,6 +14,8 @@ from tradesim.market.settings import ReadSettings
 class RewardSettings(Settings):
     v6: float = Field(1.0, ge=0, description="Weight of the v6 term, paid when a segment closes.")
     pnl: float = Field(0.0, ge=0, description="Weight of each bar's return, in units of volatility.")
+    drawdown: float = Field(0.0, ge=0, description="Weight of each deepening of the episode's worst drawdown.")
+    ruin: float = Field(0.0, ge=0, description="Penalty for ruin, in units of reward.")
 
 
 class ContractSettings(Settings):
@@ -24,12 +26,30 @@ class ContractSettings(Settings):
     fee_fixed: float = Field(0.0, ge=0, description="Fee for each order.")
     spread_bps: float = Field(0.0, ge=0, description="Bid-ask spread; an order pays half.")
     slippage_bps: float = Field(0.0, ge=0, description="How far each fill moves against the trader.")
+    impact_bps: float = Field(0.0, ge=0, description="Impact of an order as large as a bar's volume; square-root law.")
+    borrow_bps_per_day: float = Field(0.0, ge=0, description="Cost of a short, on its value, for each calendar day.")
+    interest_bps_per_day: float = Field(0.0, ge=0, description="Interest on borrowed cash, for each calendar day.")
+    multiplier: float = Field(1.0, gt=0, description="Money for one point of price on one unit.")
+    lot_size: float | None = Field(None, gt=0, description="Positions are rounded toward zero to a multiple of this.")
+    tick_size: float | None = Field(None, gt=0, description="Fills are rounded against the trader to this step.")
+    maintenance_margin: float = Field(
+        0.0, ge=0, lt=1, description="Liquidate when equity falls to this fraction of the position's value."
+    )
+    stop_loss: float | None = Field(None, gt=0, lt=1, description="Exit at a loss of this fraction of the entry price.")
+    take_profit: float | None = Field(None, gt=0, description="Exit at a gain of this fraction of the entry price.")
+    trailing_stop: float | None = Field(None, gt=0, lt=1, description="Exit this fraction away from the best price.")
 
 
 class MarketSettings(ContractSettings):
     cash: float = Field(10_000.0, gt=0, description="Starting equity, for each symbol.")
     positions: tuple[float, ...] = Field((-1.0, 0.0, 1.0), description="The targets that actions choose from.")
     sizing: Literal["equity", "units"] = Field("equity", description="A target is a multiple of equity, or units.")
+    action_type: Literal["discrete", "continuous"] = Field(
+        "discrete", description="An index into positions, or any target between its least and greatest."
+    )
+    no_trade_band: float = Field(0.0, ge=0, description="Ignore a change of target no larger than this, except to 0.")
+    max_drawdown: float | None = Field(None, gt=0, lt=1, description="End the episode at this drawdown, a fraction.")
+    per_symbol: dict[str, dict[str, float]] = Field({}, description="Costs and contract settings for single symbols.")
     episode_bars: int = Field(512, ge=1, le=2**31, description="Steps before an episode is truncated.")
     random_start: bool = Field(True, description="Start episodes at a random bar, not at the first usable one.")
     loss_aversion: float = Field(1.5, gt=0, description="How much more a loss weighs than a gain in the v6 term.")
@@ -67,7 +87,22 @@ class MarketSettings(ContractSettings):
     def _consistent(self) -> Self:
         if len(self.positions) < 2:
             raise ValueError("positions needs at least two targets to choose from, such as 0,1")
+        for symbol in ("", *self.per_symbol):
+            margin = self.contract(symbol).maintenance_margin
+            if self.sizing == "equity" and margin * self.largest_position >= 1:
+                raise ValueError(
+                    f"A position of {self.largest_position:g} times equity would be liquidated at once with "
+                    f"maintenance_margin = {margin:g}. Lower one of them"
+                )
         return self
+
+    def contract(self, symbol: str) -> ContractSettings:
+        if symbol not in self.per_symbol:
+            return self
+        try:
+            return ContractSettings.parse(ContractSettings.take(self.plain()), self.per_symbol[symbol])
+        except InputError as error:
+            raise InputError(f"In per_symbol.{symbol}, which takes only costs and contract settings: {error}") from None
 
     @property
     def largest_position(self) -> float:
@@ -80,6 +115,8 @@ class MarketSettings(ContractSettings):
 
     @property
     def action_rule(self) -> str:
+        if self.action_type == "continuous":
+            return f"An action is a target from {min(self.positions):g} to {max(self.positions):g}."
         return f"An action is a whole number from 0 to {len(self.positions) - 1}: an index into {self.positions}."
 
     def market(self) -> "MarketSettings":

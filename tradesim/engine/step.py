@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from tradesim.compiling import rule
-from tradesim.engine.orders import ORDER, RUIN, Fill, fill, no_fill, wanted_units
+from tradesim.engine import orders
+from tradesim.engine.exits import best_price, entry_prices, forced_exit
+from tradesim.engine.orders import MAX_DRAWDOWN, NONE, ORDER, RUIN, Fill, fill, no_fill, worth
 from tradesim.engine.reward import per_bar, score
-from tradesim.engine.tables import Account, Array, Market, Position, Rules
+from tradesim.engine.tables import Account, Array, Bar, Market, Position, Rules
 
 
 class Receipt(NamedTuple):
@@ -13,17 +15,41 @@ class Receipt(NamedTuple):
     terminated: bool
     order: Fill  # the trader's, at the open
     exit: Fill  # a forced one, after it
+    carry: float  # borrow and interest, paid before the order
+    funding: float  # paid after it
     shortfall: float  # what ruin left unpaid
 
 
 @rule
 def opening_account(rules: Rules) -> Account:
-    return Account(rules.cash, rules.cash)
+    return Account(rules.cash, rules.cash, rules.cash, 0.0)
 
 
 @rule
 def flat() -> Position:
-    return Position(0.0, 0.0, 0.0, 0.0)
+    return Position(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+
+
+@rule
+def _gapped(cash: float, position: Position, target: float, bar: Bar, rules: Rules) -> bool:
+    """Whether an exit at the open comes before an order that would only resize the position."""
+    return position.units * target > 0.0 and forced_exit(cash, position, bar, True, rules)[0] != NONE
+
+
+@rule
+def _exit_due(cash: float, position: Position, peak: float, bar: Bar, rules: Rules) -> tuple[int, float]:
+    reason, quote = NONE, bar.open
+    if position.units != 0.0:
+        reason, quote = forced_exit(cash, position, bar, False, rules)
+    if reason == NONE and _past_limit(worth(cash, position.units, bar.close, rules), peak, rules):
+        # Costs alone can ruin an account that holds nothing.
+        return (RUIN if position.units == 0.0 and cash <= 0.0 else MAX_DRAWDOWN), bar.close
+    return reason, quote
+
+
+@rule
+def _past_limit(equity: float, peak: float, rules: Rules) -> bool:
+    return equity <= peak * rules.lowest_share
 
 
 @rule
@@ -33,48 +59,62 @@ def advance(
     """Act on the target decided at the close of `row`, and run to the next close. `last` ends the episode there."""
     # The agent has seen this row's close, so the next open is the first price it could get.
     vol, bar = market.bars[row].vol, market.bars[row + 1]
-    cash, v6, order, exit_ = account.cash, 0.0, no_fill(), no_fill()
+    v6, order, exit_ = 0.0, no_fill(), no_fill()
+    carry = orders.carry(market, rules, row, account.cash, position.units) if rules.has_extras else 0.0
+    cash = account.cash - carry
 
-    at_open = cash + position.units * bar.open
-    if target != position.target and at_open > 0.0:
-        units = wanted_units(target, at_open, bar.open, rules)
-        order = fill(ORDER, cash, position.units, units, bar.open, rules)
-        v6 += score(position, order.boundary, vol, rules.loss_aversion)
-        cash, position = order.cash, Position(target, units, order.boundary, 0.0)
+    at_open = worth(cash, position.units, bar.open, rules)
+    trades = orders.changes_target(target, position.target, rules) and at_open > 0.0
+    if trades and not (rules.has_exits and _gapped(cash, position, target, bar, rules)):
+        units = orders.wanted_units(target, at_open, bar.open, rules)
+        order = fill(market, rules, row, ORDER, cash, position.units, units, bar.open)
+        v6 = score(position, order.boundary, vol, rules.loss_aversion)
+        entry, best = entry_prices(position, units, order.price) if rules.has_exits else (order.price, order.price)
+        cash, position = order.cash, Position(target, units, max(order.boundary, 0.0), 0.0, entry, best)
+    funding = orders.funding(market, rules, row, position.units) if rules.has_extras else 0.0
+    cash -= funding
 
-    units = position.units
-    if cash + min(units * bar.low, units * bar.high) <= 0.0:
-        quote = bar.open if cash + units * bar.open <= 0.0 else -cash / units
-        exit_ = fill(RUIN, cash, units, 0.0, quote, rules)
-        v6 += score(position, 0.0, vol, rules.loss_aversion)
-        cash, position = exit_.cash, flat()
+    units, shortfall, terminated = position.units, 0.0, False
+    if rules.has_exits or min(worth(cash, units, bar.low, rules), worth(cash, units, bar.high, rules)) <= 0.0:
+        reason, quote = _exit_due(cash, position, account.peak, bar, rules)
+        if reason != NONE:
+            exit_ = fill(market, rules, row, reason, cash, units, 0.0, quote)
+            shortfall = max(-exit_.cash, 0.0)
+            cash = 0.0 if reason == RUIN else max(exit_.cash, 0.0)  # rounding must not leave a ruined account a crumb
+            v6 += score(position, cash, vol, rules.loss_aversion)
+            position, terminated = flat(), _past_limit(cash, account.peak, rules)
 
-    terminated = exit_.reason == RUIN
-    shortfall = max(-cash, 0.0) if terminated else 0.0
-    cash = 0.0 if terminated else cash
-    equity = cash + position.units * bar.close
-    bars_held = position.bars_held + 1.0 if position.target != 0.0 else 0.0
-    position = Position(position.target, position.units, position.start_equity, bars_held)
+    equity = worth(cash, position.units, bar.close, rules)
+    bars_held = (position.bars_held + 1.0) * (position.target != 0.0)
+    best = best_price(position, bar) if rules.has_exits else position.best_price
+    position = Position(position.target, position.units, position.start_equity, bars_held, position.entry_price, best)
     if last:
         # Scored now, so that holding cannot hide a loss; begun anew, so that bootstrapping cannot count it twice.
         v6 += score(position, equity, vol, rules.loss_aversion)
-        position = Position(position.target, position.units, equity, 0.0)
+        position = Position(position.target, position.units, equity, 0.0, position.entry_price, best)
 
     reward = rules.v6_weight * v6
     if rules.pnl_weight != 0.0:
-        reward += rules.pnl_weight * per_bar(equity / account.equity - 1.0, vol)
-    return Account(cash, equity), position, Receipt(reward, terminated, order, exit_, shortfall)
+        reward += rules.pnl_weight * per_bar(equity - account.equity, account.equity * vol)
+    deepest = account.deepest
+    if rules.drawdown_weight != 0.0:
+        deepest = max(deepest, 1.0 - equity / account.peak)
+        # Only a new low for the episode counts: a penalty on every falling bar would just be loss aversion again.
+        reward -= rules.drawdown_weight * per_bar(deepest - account.deepest, vol)
+    if terminated and equity == 0.0:
+        reward -= rules.ruin_weight
+    account = Account(cash, equity, max(account.peak, equity), deepest)
+    return account, position, Receipt(reward, terminated, order, exit_, carry, funding, shortfall)
 
 
 @rule
 def load(ledger: Array, env: int) -> tuple[Account, Position]:
-    return (
-        Account(ledger[env, 0], ledger[env, 1]),
-        Position(ledger[env, 2], ledger[env, 3], ledger[env, 4], ledger[env, 5]),
-    )
+    row = ledger[env]
+    return Account(row[0], row[1], row[2], row[3]), Position(row[4], row[5], row[6], row[7], row[8], row[9])
 
 
 @rule
 def store(account: Account, position: Position, ledger: Array, env: int) -> None:
-    ledger[env, 0], ledger[env, 1] = account
-    ledger[env, 2], ledger[env, 3], ledger[env, 4], ledger[env, 5] = position
+    row = ledger[env]
+    row[0], row[1], row[2], row[3] = account
+    row[4], row[5], row[6], row[7], row[8], row[9] = position

@@ -1,6 +1,6 @@
 """What the step reads and writes. `Market` is fixed, `State` changes, and `Output` is what an agent sees.
 
-`Bar`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together in memory.
+`Bar`, `Extra`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together in memory.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +25,15 @@ class Bar(NamedTuple):
     scale: float  # the same over a fixed window, for the observation, which must forget old bars
 
 
+class Extra(NamedTuple):
+    """What only some markets need of a bar, kept apart so that the others never load it."""
+
+    days: float  # since the previous bar's open
+    half_spread: float
+    volume: float  # the latest above zero; infinite before there is one
+    funding_rate: float
+
+
 class Rules(NamedTuple):
     """One symbol's settings, as fractions and flags."""
 
@@ -34,11 +43,28 @@ class Rules(NamedTuple):
     fee_fixed: float
     half_spread: float
     slippage: float
+    impact: float
+    borrow_rate: float  # a day
+    interest_rate: float  # a day
+    multiplier: float
+    lot_size: float  # here and below, 0 is off
+    tick_size: float
+    no_trade_band: float
+    stop_loss: float
+    take_profit: float
+    trailing_stop: float
+    maintenance_margin: float
+    lowest_share: float  # of its peak, at which equity ends the episode
     loss_aversion: float
     v6_weight: float
     pnl_weight: float
+    drawdown_weight: float
+    ruin_weight: float
     position_scale: float  # brings the largest target to 1 in the observation
+    has_exits: int
+    has_extras: int
     sized_in_units: int
+    continuous: int
     window: int
     episode_bars: int
 
@@ -54,14 +80,17 @@ class Span(NamedTuple):
 
 class Market(NamedTuple):
     bars: Array  # (rows,) Bar
+    extras: Array  # (rows,) Extra; one unread row when no symbol `has_extras`
     features: Array  # (rows, features) float32
     rules: Array  # (symbols,) Rules
-    positions: Array  # (actions,) float64
+    positions: Array  # (actions,) float64; for a Box, its two bounds
 
 
 class Account(NamedTuple):
     cash: float  # quote currency
     equity: float  # at the last close
+    peak: float  # the highest such equity
+    deepest: float  # the worst drawdown so far, followed only while the reward counts it
 
 
 class Position(NamedTuple):
@@ -69,6 +98,8 @@ class Position(NamedTuple):
     units: float  # negative when short
     start_equity: float  # when the open segment began
     bars_held: float  # closes marked since then
+    entry_price: float  # the mean over the orders that built the position; followed only with `has_exits`
+    best_price: float  # since it was opened, likewise
 
 
 # The columns of `State.ledger`: an Account, then a Position.

@@ -47,8 +47,10 @@ def observation_space(simulation: Simulation) -> spaces.Box:
 
 
 def action_space(settings: MarketSettings) -> spaces.Space:
+    if settings.action_type == "continuous":
+        return spaces.Box(np.float32(min(settings.positions)), np.float32(max(settings.positions)), (1,))
     return spaces.Discrete(len(settings.positions))
 
 
 def set_reward(batch: Batch, weights: dict[str, float]) -> None:
-    batch.set_reward(RewardSettings.parse(batch.simulation.settings.reward.plain(), weights))
+    batch.set_reward(RewardSettings.parse(batch.settings.reward.plain(), weights))

@@ -44,7 +44,7 @@ class TradingEnv(gymnasium.Env):
                 raise TypeError
             self._batch.actions[:] = action
         except (TypeError, ValueError):
-            raise InputError(f"Bad action {action!r}. {self._batch.simulation.settings.action_rule}") from None
+            raise InputError(f"Bad action {action!r}. {self._batch.settings.action_rule}") from None
         self._batch.step()
         values, flags = self._values.tolist(), self._flags.tolist()
         info = {"equity": values[t.EQUITY], "position": values[t.POSITION], "shortfall": values[t.SHORTFALL]}

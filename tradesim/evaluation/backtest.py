@@ -1,13 +1,13 @@
 """`backtest`: any kind of policy, through the same step as training."""
 
 from collections.abc import Callable
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
 from tradesim.evaluation.baselines import BASELINES
@@ -32,8 +32,8 @@ def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Any)
     settings, which `settings` override. `start` and `end` limit the dates traded; earlier bars warm features up.
     """
     named = policy if isinstance(policy, str) else ""
-    if isinstance(policy, str | Path) and named not in BASELINES and not named.startswith("column:"):
-        policy = _open(policy)
+    if isinstance(policy, str | PathLike) and named not in BASELINES and not named.startswith("column:"):
+        policy = _open(fspath(policy))
     saved = policy.settings.plain() if isinstance(policy, Policy) else {}
     chosen = BacktestSettings.parse(saved, settings)
     period = Period.parse(chosen.start, chosen.end)
@@ -59,7 +59,7 @@ def evaluate(simulation: Simulation, usable: dict[int, range], play: Player, qui
     replays = [play(Replay(simulation, symbol, rows)) for symbol, rows in usable.items()]
     if not quiet:
         for replay in replays:
-            _warn_of_trouble(replay, simulation.settings)
+            _warn_of_trouble(replay)
     return BacktestResult(replays)
 
 
@@ -98,16 +98,26 @@ def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None
         notify(f"The policy was trained on bars of {own}, and these are bars of {given}.")
 
 
-def _warn_of_trouble(replay: Replay, settings: MarketSettings) -> None:
+def _warn_of_trouble(replay: Replay) -> None:
     if replay.ended:
         cause = "was ruined" if replay.tape.equity[-1] == 0 else "reached max_drawdown"
         notify(f"The account {cause} in {replay.simulation.pool.describe_row(replay.rows[replay.ended])}.")
+    entries = replay.entries
+    if replay.rules.impact:
+        shares = np.abs(entries["units"]) / replay.simulation.market.extras["volume"][replay.rows[0] + entries["step"] - 1]
+        if large := np.count_nonzero(shares > LARGE_ORDER):
+            notify(
+                f"{large:,} of {len(shares):,} orders in {replay.name} exceed {LARGE_ORDER:.0%} of the bar's volume "
+                f"(the largest is {shares.max():,.0%}). The square-root impact model is a guess at that size."
+            )
+    if len(entries) and not entries["units"].any() and replay.rules.lot_size:
+        notify(f"Every order in {replay.name} was smaller than lot_size, so nothing was traded. Raise cash.")
 
 
-def _open(policy: str | Path) -> Policy:
+def _open(policy: str) -> Policy:
     if not Path(policy).expanduser().exists():
         raise InputError(
-            f"There is no policy {str(policy)!r}.{suggest(str(policy), BASELINES)} "
+            f"There is no policy {policy!r}.{suggest(policy, BASELINES)} "
             f"Give a run folder, {', '.join(BASELINES)} or column:NAME."
         )
     return load_policy(policy)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Policy:
     settings: MarketSettings
     algo: str
     seen: tuple[Period, ...]  # the dates that it was trained on or chosen by
+    learner_state: dict[str, np.ndarray]  # the rest of what training needs to go on from here, such as a critic
 
     @property
     def env_settings(self) -> dict[str, Any]:
@@ -63,9 +65,11 @@ class Policy:
             if asked != own and not (name == "features" and asked == self.layout.names):
                 raise InputError(f"The policy was trained with {name} = {own}, so it cannot run with {asked}.")
 
-    def to_bytes(self) -> bytes:
+    def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """Its arrays and its description, which `from_parts` puts together again."""
         assert self.layout.scaling is not None
-        arrays = {f"scaling.{name}": array for name, array in self.layout.scaling._asdict().items()}
+        arrays = storage.prefixed("scaling", self.layout.scaling._asdict())
+        arrays |= storage.prefixed("learner", self.learner_state)
         for index, (weight, bias) in enumerate(self.layers):
             arrays |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
         description = {
@@ -80,7 +84,24 @@ class Policy:
             "settings": self.settings.plain(),
             "seen": [period.plain() for period in self.seen],
         }
-        return storage.pack(arrays, description, FORMAT_VERSION)
+        return arrays, description
+
+    @classmethod
+    def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
+        settings = MarketSettings.parse(about["settings"])
+        scaling = Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
+        return cls(
+            [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])],
+            about["hold_bias"],
+            Layout(tuple(about["features"]), settings.window, settings.slow_timeframe, about["bar_ns"], scaling),
+            settings,
+            about["algo"],
+            tuple(Period.parse(**period) for period in about["seen"]),
+            storage.under("learner", arrays),
+        )
+
+    def to_bytes(self) -> bytes:
+        return storage.pack(*self.parts(), FORMAT_VERSION)
 
     def save(self, path: Path) -> None:
         write_bytes(path, self.to_bytes())
@@ -92,7 +113,7 @@ def held_positions(settings: MarketSettings) -> np.ndarray:
     return (positions * settings.position_scale).astype(np.float32)
 
 
-def load_policy(path: str | Path) -> Policy:
+def load_policy(path: str | PathLike[str]) -> Policy:
     """Open a run folder's policy, or a policy file."""
     path = Path(path).expanduser()
     if path.is_dir():
@@ -101,15 +122,6 @@ def load_policy(path: str | Path) -> Policy:
     arrays, about = storage.read(path, FORMAT_VERSION)
     try:
         storage.check_version(path, about["features_version"], FEATURES_VERSION)
-        settings = MarketSettings.parse(about["settings"])
-        scaling = Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
-        return Policy(
-            [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])],
-            about["hold_bias"],
-            Layout(tuple(about["features"]), settings.window, settings.slow_timeframe, about["bar_ns"], scaling),
-            settings,
-            about["algo"],
-            tuple(Period.parse(**period) for period in about["seen"]),
-        )
+        return Policy.from_parts(arrays, about)
     except KeyError as error:
         raise storage.damaged(path, error) from None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.compiling import compiled, rule
+from tradesim.compiling import compiled, index, rule
 from tradesim.engine.interface import decode, is_action, observe
 from tradesim.engine.orders import NONE, Fill
 from tradesim.engine.simulation import Simulation
@@ -45,10 +45,10 @@ class Tape(NamedTuple):
 
 
 @rule
-def _note(fill: Fill, step: int, target: float, held: float, tape: Tape) -> None:
+def _note(fill: Fill, step: int, target: float, tape: Tape) -> None:
     if fill.reason != NONE:
         entry = tape.entries[int(tape.totals[FILLS])]
-        entry.step, entry.reason, entry.target, entry.held = step, fill.reason, target, held
+        entry.step, entry.reason, entry.target, entry.held = step, fill.reason, target, fill.held
         entry.units, entry.price, entry.fee, entry.slippage = fill.units, fill.price, fill.fee, fill.slippage
         entry.closing_cost, entry.boundary = fill.closing_cost, fill.boundary
         tape.totals[FILLS] += 1
@@ -61,18 +61,19 @@ def _play(
     """Take these steps, by the network if there is one, or else by `targets`."""
     rules = market.rules[symbol]
     account, position = load(tape.ledger, 0)
-    for step in range(steps[0], steps[1]):
-        row = first + step
+    for count in range(steps[1] - steps[0]):
+        step, row = index(steps[0] + count), index(first + steps[0] + count)
         if network.sizes.size:
             observe(market, rules, row, account, position, scratch[0])
             target = decode(market, rules, best_action(network, scratch))
         else:
-            target = targets[step - steps[0]]
-        held = position.units
+            target = targets[count]
         account, position, receipt = advance(market, rules, row, target, step + 1 == tape.rewards.size, account, position)
         tape.equity[step + 1], tape.rewards[step] = account.equity, receipt.reward
-        _note(receipt.order, step + 1, target, held + receipt.order.units, tape)
-        _note(receipt.exit, step + 1, 0.0, 0.0, tape)
+        if rules.has_extras:
+            tape.financing[step + 1, 0], tape.financing[step + 1, 1] = receipt.carry, receipt.funding
+        _note(receipt.order, step + 1, target, tape)
+        _note(receipt.exit, step + 1, 0.0, tape)
         if receipt.terminated or not account.equity < MOST_EQUITY:
             tape.totals[ENDED], tape.totals[SHORTFALL] = step + 1, receipt.shortfall
             tape.equity[step + 1 :] = account.equity

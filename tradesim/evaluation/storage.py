@@ -40,6 +40,15 @@ def read(path: Path, version: int) -> tuple[dict[str, np.ndarray], dict[str, Any
     return arrays, content
 
 
+def under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays named `prefix.NAME`, by NAME."""
+    return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix}.")}
+
+
+def prefixed(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"{prefix}.{name}": array for name, array in arrays.items()}
+
+
 def check_version(path: Path, found: Any, newest: int) -> None:
     if not isinstance(found, int) or found < 1:
         raise damaged(path, f"its format_version is {found!r}")

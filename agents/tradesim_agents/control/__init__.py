@@ -1,0 +1,1 @@
+"""The signal bus, and the controllers that read and write it."""

@@ -1,0 +1,75 @@
+"""Measures each rollout on the device, and runs the controllers that are switched on."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tradesim_agents.control import rules
+from tradesim_agents.control.bus import Bus
+from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS
+from tradesim_agents.settings import TrainSettings
+from tradesim_agents.team import Team
+
+GROUP = 32  # `rollout_steps` counts the transitions of this many envs
+NOISE_WINDOW = 8
+LOGGED = (
+    *("rollout_steps", "noise_ratio", "noise_target", "noise_gain"),
+    *("diversity", "diversity_weight", "entropy", "entropy_coef", "kl", "kl_coef"),
+)
+
+
+def steps_per_env(rollout_steps: float, num_envs: int) -> int:
+    return math.ceil(min(max(rollout_steps, FEWEST_ROLLOUT_STEPS), MOST_ROLLOUT_STEPS) / min(num_envs, GROUP))
+
+
+def noise_ratio(advantages: Tensor) -> Tensor:
+    """var(A) / |mean A| for (steps, envs) advantages, with the mean taken over short windows of each env.
+
+    Over a whole batch the mean tends to zero, and the ratio would grow without end as the rollout does.
+    """
+    window = min(NOISE_WINDOW, len(advantages))
+    windows = advantages[: len(advantages) // window * window].unflatten(0, (-1, window))
+    return advantages.var(correction=0) / windows.mean(1).abs().mean().clamp_min(1e-8)
+
+
+class Controllers:
+    def __init__(self, settings: TrainSettings, device: Any, team: Team, has_reference: bool) -> None:
+        self.settings, self.team = settings, team
+        self.bus = bus = Bus(device)
+        for group in ("diversity", "entropy"):
+            for name, value in getattr(settings, group).plain().items():
+                if f"{group}_{name}" in rules.SLOTS:
+                    bus[f"{group}_{name}"] = value
+        bus["diversity_weight"] = settings.diversity.baseline * (settings.diversity.mode != "off")
+        bus["entropy_coef"] = settings.entropy.baseline * (settings.algo == "ppo")
+        bus["kl_coef"], bus["kl_target"] = settings.kl.coef * has_reference, settings.kl.target
+        bus["noise_target"] = settings.rollout.target or 0
+        bus["rollout_steps"] = settings.rollout.fixed_steps or 0
+        bus.apply(rules.control_rollout)
+        bus.read({})
+
+    def after_rollout(self, action_counts: Tensor) -> Tensor:
+        """Each action's diversity bonus, in the reward's own units."""
+        counts = self.team.mean(action_counts)
+        shares = counts / counts.sum().clamp_min(1e-9)
+        # An action that nobody took is paid as if it had been taken once.
+        surprise = -(counts.clamp_min(1 / self.team.size) / counts.sum().clamp_min(1)).log() / math.log(len(counts))
+        self.bus.slot("diversity").copy_((shares * surprise).sum())
+        if (mode := self.settings.diversity.mode) != "off":
+            self.bus.apply(rules.control_diversity if mode == "weighted" else rules.constrain_diversity)
+        return self.bus.slot("diversity_weight") * surprise
+
+    def after_update(self, noise: Tensor, entropy: Tensor, kl: Tensor) -> None:
+        bus, settings = self.bus, self.settings
+        agreed = self.team.mean(torch.stack([noise, entropy, kl]))
+        for name, value in zip(("noise_measured", "entropy", "kl"), agreed, strict=True):
+            bus.slot(name).copy_(value.nan_to_num(0, 0, 0))
+        bus.apply(rules.smooth_noise)
+        if settings.rollout.fixed_steps is None:
+            bus.apply(rules.control_rollout)
+        if settings.entropy.adaptive and settings.algo == "ppo":
+            bus.apply(rules.control_entropy)
+        if settings.kl.adaptive:
+            bus.apply(rules.control_kl)

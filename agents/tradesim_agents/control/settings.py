@@ -1,0 +1,54 @@
+"""The controllers' settings."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from tradesim.config import Settings
+
+FEWEST_ROLLOUT_STEPS, FIRST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS = 256, 2048, 8192
+
+
+class RolloutSettings(Settings):
+    fixed_steps: int | None = Field(
+        None, ge=FEWEST_ROLLOUT_STEPS, le=MOST_ROLLOUT_STEPS, description="Switch the controller off and use this length."
+    )
+    target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, the median of the first five.")
+
+
+class Homeostasis(Settings):
+    minimum: float
+    maximum: float
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.minimum > self.maximum:
+            raise ValueError(f"A controller's minimum ({self.minimum:g}) is above its maximum ({self.maximum:g})")
+        return self
+
+
+class DiversitySettings(Homeostasis):
+    mode: Literal["weighted", "lagrangian", "off"] = Field("weighted", description="How the bonus's weight is set.")
+    target: float = Field(0.55, ge=0, le=1, description="Diversity under which the weight rises.")
+    release: float = Field(0.03, ge=0, description="Rise of the weight for each unit of diversity missing.")
+    decay: float = Field(0.95, ge=0, le=1, description="Share of its distance from the baseline that the weight keeps.")
+    baseline: float = Field(0.15, ge=0, description="The weight at rest.")
+    minimum: float = Field(0.15, ge=0, description="Least weight.")
+    maximum: float = Field(0.35, ge=0, description="Greatest weight.")
+    dual_rate: float = Field(0.3, gt=0, description="Step size of the Lagrangian multiplier.")
+
+
+class EntropySettings(Homeostasis):
+    adaptive: bool = Field(True, description="Tune PPO's entropy coefficient; otherwise it stays at the baseline.")
+    target: float = Field(0.05, ge=0, le=1, description="Entropy, over its maximum, under which the coefficient rises.")
+    release: float = Field(0.05, ge=0, description="Rise of the coefficient for each unit of entropy missing.")
+    decay: float = Field(0.95, ge=0, le=1, description="Share of its distance from the baseline that it keeps.")
+    baseline: float = Field(0.001, ge=0, description="The coefficient at rest.")
+    minimum: float = Field(0.0, ge=0, description="Least coefficient.")
+    maximum: float = Field(0.01, ge=0, description="Greatest coefficient.")
+
+
+class KlSettings(Settings):
+    coef: float = Field(0.05, ge=0, description="First weight of the KL penalty to the init_from policy; 0 is off.")
+    adaptive: bool = Field(True, description="Tune that weight to hold the target.")
+    target: float = Field(0.05, gt=0, description="KL from the init_from policy that is aimed at, in nats.")

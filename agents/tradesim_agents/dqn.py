@@ -1,0 +1,135 @@
+"""Double, dueling, n-step Q-learning."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tradesim_agents.control.controllers import noise_ratio
+from tradesim_agents.learner import Arrays, Learner, Rollout
+from tradesim_agents.networks import Mlp, categorical_kl
+from tradesim_agents.optimiser import Optimiser, flatten
+from tradesim_agents.replay import Replay, Transitions, n_step
+
+# The KL penalty needs a distribution: a softmax over Q-values at this temperature, in deviations of reward.
+TEMPERATURE = 0.1
+
+
+def q_values(outputs: Tensor) -> Tensor:
+    """Dueling: the last output is the state's value, and the others are the actions' advantages."""
+    advantages, value = outputs.split([len(outputs) - 1, 1])
+    return advantages + (value - advantages.mean(0))
+
+
+def double_target(returns: Tensor, discounts: Tensor, chooser: Tensor, judge: Tensor) -> Tensor:
+    """One network picks the next action and the other values it, so that neither's errors are maximised."""
+    return returns + discounts * judge.gather(0, chooser.max(0, keepdim=True).indices)[0]
+
+
+class Dqn(Learner):
+    model: Mlp
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        settings = self.settings
+        self.config, self.actions = settings.dqn, len(settings.positions)
+        self.model = Mlp((self.size, *settings.hidden, self.actions + 1), 0.01, self.weights_generator).to(self.device)
+        self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
+        self.target_weights, self.reference_weights = flatten(self.target), flatten(self.reference)
+        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.team)
+        capacity = max(self.config.replay_size, self.most_steps * self.num_envs)
+        capacity = min(capacity, settings.steps + self.num_envs)
+        self.replay = Replay(capacity, self.size, self.actions, self.config.prioritised, self.device)
+        # The action that each env is exploring with, or −1 while it follows the network.
+        self.exploring = torch.randint(self.actions, (self.num_envs,), generator=self.generator, device=self.device)
+        self.owed = 0.0  # transitions still to be learned from, to keep the replay ratio exact
+
+    def epsilon(self, progress: float) -> float:
+        first = self.config.epsilon if self.settings.init_from else 1.0
+        return first + (self.config.epsilon - first) * min(progress / self.config.explore_share, 1)
+
+    def gather(self, steps: int, progress: float) -> Rollout:
+        # A random action at every bar would only teach that trading costs money, so each choice lasts a while.
+        shape = (steps, self.num_envs)
+        renews, explores = torch.rand(2, *shape, generator=self.generator, device=self.device)
+        choices = torch.randint(self.actions, shape, generator=self.generator, device=self.device)
+        renewals = (renews < 1 / self.config.explore_bars).unbind()
+        choices_by_step = choices.where(explores < self.epsilon(progress), -1).unbind()
+
+        def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
+            torch.where(renewals[step], choices_by_step[step], self.exploring, out=self.exploring)
+            actions = self.exploring.where(self.exploring >= 0, self.model.forward(observations)[:-1].max(0).indices)
+            return actions, actions
+
+        return self.collect(steps, act)
+
+    def learn(self, rollout: Rollout, progress: float) -> dict[str, Tensor]:
+        config, replay, size = self.config, self.replay, self.config.batch_size or 0
+        self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
+        with torch.no_grad():
+            bonus = self.diversity_bonus(rollout, rollout.actions.long())
+            table = n_step(rollout, config.n_step, config.gamma, self.actions)
+            fresh_errors = torch.cat([self._errors(replay.columns(part), bonus)[0] for part in table.split(4 * size)])
+            fresh_errors *= table[:, -1]
+            replay.add(table, fresh_errors)
+        batches, self.owed = divmod(self.owed + len(table) * config.replay_ratio, size)
+
+        losses, kls = table.new_zeros(()), table.new_zeros(())
+        for rows, weights in zip(*replay.draw(int(batches), size, 0.4 + 0.6 * progress, self.generator), strict=True):
+            batch = replay.columns(replay.table.index_select(0, rows))
+            errors, q = self._errors(batch, bonus)
+            # Squared, not Huber: a robust loss would learn the median return and ignore the tails.
+            loss = errors.square() @ weights / (2 * size)
+            if self.anchored:
+                reference = q_values(self.reference.forward(batch.observations))
+                kl = categorical_kl((q / TEMPERATURE).log_softmax(0), (reference / TEMPERATURE).log_softmax(0)).mean()
+                loss = loss + self.bus.slot("kl_coef") * kl
+                kls += kl.detach()
+            self.optimiser.step(loss)
+            self.target_weights.lerp_(self.optimiser.weights, config.tau)
+            replay.reprioritise(rows, errors.detach())
+            losses += loss.detach()
+
+        noise = noise_ratio(fresh_errors.view(rollout.actions.shape)) * self.unit
+        self.controllers.after_update(noise, torch.zeros_like(noise), kls / max(batches, 1))
+        return {"loss": losses / max(batches, 1), "epsilon": losses.new_full((), self.epsilon(progress))}
+
+    def _errors(self, batch: Transitions, bonus: Tensor) -> tuple[Tensor, Tensor]:
+        """TD errors, and every action's Q-value."""
+        with torch.no_grad():
+            returns = (batch.returns[:, 0] + batch.taken @ bonus) / self.unit
+            chooser, judge = self.model.forward(batch.following)[:-1], q_values(self.target.forward(batch.following))
+            targets = double_target(returns, batch.discounts[:, 0], chooser, judge)
+        q = q_values(self.model.forward(batch.observations))
+        return targets - q.gather(0, batch.actions.T.long())[0], q
+
+    def greedy(self) -> tuple[list[tuple[np.ndarray, np.ndarray]], float]:
+        # The target network is a running mean of the weights, so its choices are steadier than the latest.
+        *hidden, (weight, bias) = self.target.export()
+        return [*hidden, (weight[:-1], bias[:-1])], 0.0
+
+    def trained_state(self) -> Arrays:
+        return super().trained_state() | {"weights": self.target_weights.to("cpu", copy=True).numpy()}
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        held = len(self.replay)
+        return {
+            "target": self.target_weights,
+            "reference": self.reference_weights,
+            "exploring": self.exploring,
+            "replay.table": self.replay.table[:held],
+            "replay.priorities": self.replay.priorities[:held],
+        }
+
+    def weights_changed(self) -> None:
+        self.target_weights.copy_(self.optimiser.weights)
+        self.reference_weights.copy_(self.optimiser.weights)
+
+    def save(self) -> Arrays:
+        return super().save() | {"replay.added": np.array(self.replay.added), "owed": np.array(self.owed)}
+
+    def restore(self, arrays: Arrays) -> None:
+        self.replay.added, self.owed = int(arrays["replay.added"]), float(arrays["owed"])
+        super().restore(arrays)

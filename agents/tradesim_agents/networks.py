@@ -1,0 +1,133 @@
+"""The learners' networks, and the action distributions over their outputs.
+
+Outputs are (values, batch), not (batch, values): with three actions, torch is several times faster that way round.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.tables import ACCOUNT_FEATURES
+from tradesim.evaluation.policy import held_positions
+
+_POSITION = -len(ACCOUNT_FEATURES)
+
+
+class Mlp(nn.Module):
+    def __init__(self, sizes: Sequence[int], last_gain: float, generator: torch.Generator) -> None:
+        super().__init__()
+        self.layers = []  # a plain list: looking parameters up through nn.Module costs more than a small product
+        for index, (inputs, outputs) in enumerate(pairwise(sizes)):
+            gain = last_gain if index == len(sizes) - 2 else 1.0
+            weight = nn.Parameter(nn.init.orthogonal_(torch.empty(outputs, inputs), gain, generator))
+            bias = nn.Parameter(torch.zeros(outputs))
+            self.register_parameter(f"weight{index}", weight)
+            self.register_parameter(f"bias{index}", bias)
+            self.layers.append((weight, bias))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for weight, bias in self.layers[:-1]:
+            x = nn.functional.linear(x, weight, bias).relu_()
+        weight, bias = self.layers[-1]
+        return torch.addmm(bias[:, None], weight, x.T)
+
+    def export(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(to_numpy(weight), to_numpy(bias)) for weight, bias in self.layers]
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().to("cpu", copy=True).numpy()
+
+
+def categorical_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return (log_p.exp() * (log_p - log_q)).sum(0)
+
+
+class CategoricalActor(nn.Module):
+    """Chooses among `positions`. Random trading is so costly that, without a bias to hold, agents learn to stay flat."""
+
+    held: Tensor
+
+    def __init__(self, net: Mlp, settings: MarketSettings, hold_bias: float) -> None:
+        super().__init__()
+        self.net, self.hold_bias = net, nn.Parameter(torch.tensor(float(hold_bias)))
+        self.register_buffer("held", torch.from_numpy(held_positions(settings))[:, None], persistent=False)
+        self.most_entropy = math.log(len(settings.positions))
+
+    def forward(self, observations: Tensor) -> Tensor:
+        """Logits."""
+        return self.net.forward(observations) + self.hold_bias * (observations[:, _POSITION] == self.held)
+
+    def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
+        """Gumbel noise: the greatest noisy logit is a sample."""
+        uniform = torch.rand(steps, len(self.held), envs, generator=generator, device=generator.device)
+        return uniform.clamp_min_(1e-20).log_().neg_().log_().neg_()
+
+    def sample(self, logits: Tensor, noise: Tensor) -> Tensor:
+        return (logits + noise).max(0).indices
+
+    def for_env(self, actions: Tensor) -> Tensor:
+        return actions
+
+    def kinds(self, actions: Tensor) -> Tensor:
+        return actions.long()
+
+    def judge(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The actions' log probabilities, and the entropies."""
+        log_p = logits.log_softmax(0)
+        return log_p.gather(0, actions.long()[None])[0], -(log_p.exp() * log_p).sum(0)
+
+    def relative_entropy(self, entropy: Tensor) -> Tensor:
+        return entropy / self.most_entropy
+
+    def kl(self, logits: Tensor, reference: Tensor) -> Tensor:
+        return categorical_kl(logits.log_softmax(0), reference.log_softmax(0))
+
+
+class GaussianActor(nn.Module):
+    """Chooses any target between the least and greatest of `positions`, which it knows as −1 and 1."""
+
+    edges: Tensor
+
+    def __init__(self, net: Mlp, settings: MarketSettings) -> None:
+        super().__init__()
+        self.net, self.log_deviation = net, nn.Parameter(torch.tensor(-1.0))
+        self.low, self.high = min(settings.positions), max(settings.positions)
+        self.register_buffer("edges", torch.linspace(-1, 1, len(settings.positions) + 1)[1:-1], persistent=False)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        """The mean and the log deviation, as two rows."""
+        mean = self.net.forward(observations)
+        return torch.cat([mean, self.log_deviation.expand_as(mean)])
+
+    def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
+        return torch.randn(steps, envs, generator=generator, device=generator.device)
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return outputs[0] + outputs[1].exp() * noise
+
+    def for_env(self, actions: Tensor) -> Tensor:
+        # Weights that have diverged are reported after the update, not as a bad action in the middle of a rollout.
+        return self.low + (actions.nan_to_num().clamp(-1, 1).double() + 1) * ((self.high - self.low) / 2)
+
+    def kinds(self, actions: Tensor) -> Tensor:
+        """Diversity is counted over equal bands of the range, as many as there are `positions`."""
+        return torch.bucketize(actions, self.edges)
+
+    def judge(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_deviation = outputs
+        entropy = log_deviation + 0.5 * math.log(2 * math.pi * math.e)
+        return 0.5 - entropy - 0.5 * ((actions - mean) / log_deviation.exp()).square(), entropy
+
+    def relative_entropy(self, entropy: Tensor) -> Tensor:
+        """The width of a uniform choice with this entropy, as a share of the range."""
+        return (entropy.exp() / 2).clamp_max(1)
+
+    def kl(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        spread = (2 * outputs[1]).exp() + (outputs[0] - reference[0]).square()
+        return reference[1] - outputs[1] + spread / (2 * (2 * reference[1]).exp()) - 0.5

@@ -1,0 +1,36 @@
+"""Adam over a model's parameters laid end to end, so that clipping, averaging and stepping are one call each."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from tradesim_agents.team import Team
+
+
+def flatten(model: nn.Module) -> Tensor:
+    """Move the model's parameters into one tensor, which they become views of."""
+    parameters = list(model.parameters())
+    weights = nn.utils.parameters_to_vector(parameters).detach()
+    nn.utils.vector_to_parameters(weights, parameters)
+    return weights
+
+
+class Optimiser:
+    def __init__(self, model: nn.Module, max_grad_norm: float, team: Team) -> None:
+        self.parameters, self.weights = list(model.parameters()), flatten(model)
+        self.max_grad_norm, self.team = max_grad_norm, team
+        self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self.count, self.rate = self.weights.new_zeros(()), self.weights.new_zeros(())
+
+    def step(self, loss: Tensor, skip: Tensor | None = None) -> None:
+        """`skip` (1.0 or 0.0) cancels the step on the device, so the host need not wait to learn whether to."""
+        gradient = self.team.mean(torch.cat([part.reshape(-1) for part in torch.autograd.grad(loss, self.parameters)]))
+        gradient *= (self.max_grad_norm / (gradient.norm() + 1e-9)).clamp_max(1)
+        adam(
+            [self.weights], [gradient], [self.mean], [self.square], [], [self.count],
+            fused=True, found_inf=skip, lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8,
+            weight_decay=0.0, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"weights": self.weights, "adam.mean": self.mean, "adam.square": self.square, "adam.count": self.count}

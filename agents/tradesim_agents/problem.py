@@ -1,0 +1,93 @@
+"""What an agent is asked to learn: a scaled market, the period to train on, and the period to be judged on."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tradesim.engine.simulation import Simulation
+from tradesim.envs.common import Episodes
+from tradesim.errors import InputError
+from tradesim.evaluation.policy import Policy
+from tradesim.evaluation.replay import Replay
+from tradesim.market.pool import Period, Pool, parse_time
+from tradesim.market.splits import Splits, split, split_at
+from tradesim_agents.settings import TrainSettings
+
+PIECE_BARS = 100_000  # a good policy's equity would overflow over a much longer stretch
+RUIN = 1e-6  # what is left of a ruined account, so that its log return is finite
+
+
+@dataclass(frozen=True)
+class Problem:
+    simulation: Simulation
+    train: Period
+    validation: Period
+    spans: np.ndarray  # that training episodes are drawn from
+    parent: Policy | None  # the policy to start from
+
+    @classmethod
+    def of(cls, simulation: Simulation, train: Period, validation: Period, parent: Policy | None = None) -> Self:
+        """Takes over an `observed` simulation. A parent's scaling is kept, since its weights depend on it."""
+        spans = simulation.spans(simulation.require(train, "training"))
+        simulation.require(validation, "validation", quiet=True)
+        return cls(simulation if parent else simulation.scaled_on(train), train, validation, spans, parent)
+
+    @property
+    def episodes(self) -> Episodes:
+        return Episodes(self.simulation, self.spans)
+
+    @property
+    def seen(self) -> tuple[Period, ...]:
+        return tuple(dict.fromkeys((*(self.parent.seen if self.parent else ()), self.train, self.validation)))
+
+
+def observed(pool: Pool, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
+    if parent is None:
+        return Simulation.observed(pool, settings.market())
+    parent.check_fits(settings)
+    if parent.algo != settings.algo:
+        raise InputError(f"The init_from policy is {parent.algo}, so algo cannot be {settings.algo}.")
+    return Simulation.build(pool, settings.market(), parent.layout)
+
+
+def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:
+    """The sorted, distinct times at which some symbol can be traded, within `start` and `end`."""
+    usable = simulation.require(Period.parse(settings.start, settings.end), quiet=True)
+    times = [simulation.pool.times[rows.start : rows.stop] for rows in usable.values()]
+    return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
+
+
+def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
+    times, given = tradable_times(simulation, settings), settings.split
+    if not (given.validation_start or given.test_start):
+        return split(times, given.validation, given.test, given.gap_bars)
+
+    def first_row(name: str, otherwise: int) -> int:
+        date = getattr(given, name)
+        return int(times.searchsorted(parse_time(date, f"split.{name}"))) if date else otherwise
+
+    test_from = first_row("test_start", len(times) - round(len(times) * given.test))
+    validation_from = first_row("validation_start", test_from - given.gap_bars - round(len(times) * given.validation))
+    return split_at(times, validation_from, test_from, given.gap_bars)
+
+
+def judge(policy: Policy, simulation: Simulation, period: Period) -> dict[str, float]:
+    """The policy's best actions over a period: mean log return and cost a bar, and each symbol's mean total return."""
+    usable = simulation.usable(period)
+    growth, costs, rewards, orders = np.zeros(len(usable)), 0.0, 0.0, 0
+    for index, (symbol, rows) in enumerate(usable.items()):
+        for start in range(0, len(rows) - 1, PIECE_BARS):
+            replay = Replay(simulation, symbol, rows[start : start + PIECE_BARS + 1]).run(policy.network)
+            equity, entries = replay.tape.equity, replay.entries
+            growth[index] += np.log(equity[-1] / equity[0] or RUIN)
+            costs += ((entries["fee"] + entries["slippage"]) / equity[entries["step"] - 1]).sum()
+            rewards, orders = rewards + replay.tape.rewards.sum(), orders + len(entries)
+    steps = sum(len(rows) - 1 for rows in usable.values())
+    return {
+        "return": float(np.expm1(growth.clip(max=700)).mean()),
+        "return_bps": float(1e4 * growth.sum() / steps),
+        "cost_bps": float(1e4 * costs / steps),
+        "reward": float(rewards / steps),
+        "orders": orders,
+    }

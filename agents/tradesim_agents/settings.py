@@ -1,0 +1,116 @@
+"""The settings of a training run."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tradesim.config import Settings
+from tradesim.engine.settings import EnvSettings, RewardSettings
+from tradesim_agents.control.settings import DiversitySettings, EntropySettings, KlSettings, RolloutSettings
+
+
+class TrainingReward(RewardSettings):
+    # v6 alone can be earned while losing money, by taking small wins and sitting on losers.
+    pnl: float = Field(8.0, ge=0, description=RewardSettings.model_fields["pnl"].description)
+
+
+class SplitSettings(Settings):
+    validation: float = Field(0.15, gt=0, lt=1, description="Share of the dates that choose the checkpoint.")
+    test: float = Field(0.15, gt=0, lt=1, description="Share of the dates, the last, that are used once at the end.")
+    gap_bars: int = Field(10, ge=0, description="Bars left out between two periods.")
+    validation_start: str | None = Field(None, description="First validation date, in place of the share.")
+    test_start: str | None = Field(None, description="First test date, in place of the share.")
+
+    @field_validator("validation_start", "test_start", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return value and str(value)
+
+    @model_validator(mode="after")
+    def _leaves_training(self) -> Self:
+        if self.validation + self.test >= 1:
+            raise ValueError("split.validation and split.test must add up to less than 1")
+        return self
+
+
+class PpoSettings(Settings):
+    learning_rate: float = Field(2e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
+    gamma: float = Field(0.9, ge=0, lt=1, description="Discount for each bar.")
+    gae_lambda: float = Field(0.8, ge=0, le=1, description="GAE's λ.")
+    epochs: int = Field(1, ge=1, description="Passes over each rollout.")
+    minibatches: int = Field(8, ge=1, le=256, description="Gradient steps in a pass.")
+    clip: float = Field(0.2, gt=0, description="Clip range of the policy ratio.")
+    value_clip: float = Field(1.0, gt=0, description="Clip range of the value, in standard deviations of reward.")
+    value_coef: float = Field(0.5, ge=0, description="Weight of the value loss.")
+    max_grad_norm: float = Field(0.5, gt=0, description="Gradients are clipped to this norm.")
+    target_kl: float = Field(0.02, gt=0, description="An update stops once the policy has moved 1.5 times this far.")
+    hold_bias: float = Field(3.5, description="Added at first to the logit of keeping the position; then learned.")
+
+
+class DqnSettings(Settings):
+    learning_rate: float = Field(1e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
+    gamma: float = Field(0.95, ge=0, lt=1, description="Discount for each bar.")
+    n_step: int = Field(3, ge=1, le=64, description="Bars of reward in a target before it bootstraps.")
+    batch_size: int | None = Field(None, ge=1, description="Transitions in a gradient step; unset, follows num_envs.")
+    replay_ratio: float = Field(2.0, gt=0, description="Transitions learned from for each one gathered.")
+    replay_size: int = Field(500_000, ge=256, description="Transitions kept; raised to hold the longest rollout.")
+    prioritised: bool = Field(False, description="Replay transitions with large TD errors more often.")
+    tau: float = Field(0.02, gt=0, le=1, description="How far the target network moves at each gradient step.")
+    epsilon: float = Field(0.1, ge=0, le=1, description="Share of time spent exploring, once it has fallen from 1.")
+    explore_share: float = Field(0.2, gt=0, le=1, description="Share of the run over which it falls.")
+    explore_bars: float = Field(8.0, ge=1, description="Mean bars for which an exploring action is held.")
+    max_grad_norm: float = Field(10.0, gt=0, description="Gradients are clipped to this norm.")
+
+
+class TrainSettings(EnvSettings):
+    algo: Literal["ppo", "dqn"] = Field("ppo", description="The learner.")
+    steps: int = Field(2_000_000, ge=1, description="Env steps to train for.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Seed of everything random.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where envs and networks run.")
+    num_envs: int | None = Field(None, ge=1, le=2**22, description="Envs in each process; unset, follows steps.")
+    hidden: tuple[int, ...] = Field((64, 64), description="Widths of the hidden layers.")
+    validations: int = Field(20, ge=1, description="Times that the policy is judged on the validation period.")
+    init_from: str | None = Field(None, description="Start from this run's policy, held near it by a KL penalty.")
+    checkpoint_seconds: float = Field(10.0, ge=0, description="Time between checkpoints.")
+    tensorboard: bool | None = Field(None, description="Write TensorBoard curves; unset, when it is installed.")
+    reward: TrainingReward = TrainingReward()
+    split: SplitSettings = SplitSettings()
+    ppo: PpoSettings = PpoSettings()
+    dqn: DqnSettings = DqnSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    diversity: DiversitySettings = DiversitySettings()
+    entropy: EntropySettings = EntropySettings()
+    kl: KlSettings = KlSettings()
+
+    @field_validator("hidden", mode="before")
+    @classmethod
+    def _widths(cls, value: Any) -> Any:
+        return str(value).strip("[]() ").split(",") if isinstance(value, str | int) else value
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _exponent(cls, value: Any) -> Any:
+        return float(value) if isinstance(value, str) and value[:1].isdigit() and "e" in value.lower() else value
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+    @model_validator(mode="after")
+    def _trainable(self) -> Self:
+        if not self.hidden or not 1 <= min(self.hidden) <= max(self.hidden) <= 8192:
+            raise ValueError("hidden needs one or more widths from 1 to 8192, such as 64,64")
+        if self.algo == "dqn" and self.action_type == "continuous":
+            raise ValueError("DQN needs discrete actions. Use algo ppo for continuous ones")
+        if not any(self.reward.plain().values()):
+            raise ValueError("Every reward weight is 0, so there is nothing to learn")
+        return self
+
+    def resolved(self, device: str, ranks: int = 1) -> Self:
+        """With the sizes that follow from the step budget filled in."""
+        # The first rollouts take 64 steps of each env; leave room for 100 of them.
+        fitting = 1 << max(self.steps // (100 * 64 * ranks), 1).bit_length() - 1
+        envs = self.num_envs or min(max(fitting, 32), 65_536 if device == "cuda" else 2048)
+        batch_size = self.dqn.batch_size or max(4 * envs, 256)
+        return self.parse(self.plain(), {"num_envs": envs, "dqn.batch_size": batch_size})

@@ -1,0 +1,103 @@
+"""The training loop, in memory: update, validate now and then, and keep the best policy."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tradesim.engine import devices
+from tradesim.errors import InputError
+from tradesim.evaluation.policy import Policy
+from tradesim_agents.control.controllers import LOGGED, steps_per_env
+from tradesim_agents.dqn import Dqn
+from tradesim_agents.ppo import Ppo
+from tradesim_agents.problem import Problem, judge
+from tradesim_agents.settings import TrainSettings
+from tradesim_agents.team import Team
+
+LEARNERS = {"ppo": Ppo, "dqn": Dqn}
+ALONE = Team()
+
+
+class Diverged(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Best:
+    policy: Policy
+    step: int
+    validation: dict[str, float]  # as `judge` gives it
+
+    @property
+    def beats_flat(self) -> bool:
+        return self.validation["return_bps"] > 0
+
+
+class Trainer:
+    def __init__(self, problem: Problem, settings: TrainSettings, team: Team = ALONE) -> None:
+        self.device = devices.choose(settings.device, needs_torch=True).device
+        self.problem, self.team, self.settings = problem, team, settings.resolved(self.device, team.size)
+        anchored = problem.parent is not None and settings.kl.coef > 0
+        self.learner = LEARNERS[settings.algo](problem.episodes, self.settings, self.device, team, anchored)
+        if problem.parent is not None:
+            self.learner.start_from(problem.parent.learner_state)
+        self.step, self.updates, self.seconds = 0, 0, 0.0
+        self.best: Best | None = None
+        self.votes: dict[str, bool] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.settings.steps
+
+    def advance(self, **wishes: bool) -> dict[str, Any]:
+        """One update; returns its line of the log. Afterwards `votes` says which `wishes` any rank had."""
+        began, settings, learner = time.perf_counter(), self.settings, self.learner
+        width, rollout_steps = learner.num_envs * self.team.size, learner.bus["rollout_steps"]
+        steps = min(steps_per_env(rollout_steps, learner.num_envs), math.ceil((settings.steps - self.step) / width))
+        statistics = learner.update(steps, self.step / settings.steps)
+        statistics |= {name: learner.reward_scale.new_full((), wish) for name, wish in wishes.items()}
+        agreed = self.team.mean(torch.stack([value.float() for value in statistics.values()]))
+        measured = learner.bus.read(dict(zip(statistics, agreed, strict=True)))
+        self.votes = {name: measured.pop(name) > 0 for name in wishes}
+        if not all(map(math.isfinite, measured.values())):
+            raise Diverged(
+                f"The loss stopped being finite in update {self.updates + 1}, after {self.step:,} steps. "
+                f"Lower {settings.algo}.learning_rate or the reward weights."
+            )
+
+        due = [min(step * settings.validations // settings.steps, settings.validations) for step in (self.step, self.step + steps * width)]
+        self.step, self.updates = self.step + steps * width, self.updates + 1
+        line: dict[str, Any] = {"step": self.step, "update": self.updates, **{name: learner.bus[name] for name in LOGGED}}
+        line |= {"rollout_steps": rollout_steps, **measured}  # the length that this update used
+        if due[1] > due[0] and self.team.leads:
+            line |= {f"validation_{name}": value for name, value in self._validate().items()}
+        self.seconds += time.perf_counter() - began
+        return line | {"seconds": round(self.seconds, 3)}
+
+    def policy(self) -> Policy:
+        """As the weights stand now."""
+        simulation = self.problem.simulation
+        assert simulation.layout is not None
+        layers, hold_bias = self.learner.greedy()
+        state = self.learner.trained_state()
+        return Policy(layers, hold_bias, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state)
+
+    def _validate(self) -> dict[str, float]:
+        # By equity and never by reward, which can be earned while losing money.
+        policy = self.policy()
+        result = judge(policy, self.problem.simulation, self.problem.validation)
+        if self.best is None or result["return_bps"] >= self.best.validation["return_bps"]:
+            self.best = Best(policy, self.step, result)
+        return result
+
+
+def fit(problem: Problem, settings: TrainSettings) -> tuple[Best, list[dict[str, Any]]]:
+    """Train to the end with no run folder. Returns the best checkpoint and the log."""
+    trainer, log = Trainer(problem, settings), []
+    while not trainer.finished:
+        log.append(trainer.advance())
+    assert trainer.best is not None
+    return trainer.best, log

@@ -1,0 +1,56 @@
+"""Train on a planted-signal market, and judge on fresh bars beside the best band rule."""
+
+from functools import cache
+
+import numpy as np
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.replay import Replay
+from tradesim.market.pool import Period, Pool
+from tradesim.market.synthetic import band_rule, planted_signal
+from tradesim_agents.problem import PIECE_BARS, Problem, divide, judge, observed
+from tradesim_agents.settings import TrainSettings
+
+TRAINING_BARS = FRESH_BARS = 1_000_000
+STEPS = {"ppo": 10_000_000, "dqn": 3_000_000}
+# Name: (the market, its fee).
+MARKETS = {
+    "0.15": ({"strength": 0.15}, 5),
+    "0.05": ({"strength": 0.05}, 5),
+    "fast": ({"strength": 0.15, "phi": 0.9, "volatility": 0.01}, 10),
+    "noise": ({"strength": 0}, 5),
+}
+
+
+@cache
+def fresh(market):
+    """Bars that no run trains on, and the best band rule's mean log return on them, in basis points."""
+    shape, fee_bps = MARKETS[market]
+    pool = Pool(planted_signal(FRESH_BARS, seed=999, **shape))
+    simulation = Simulation.build(pool, MarketSettings.parse({"fee_bps": fee_bps}), None)
+
+    def earned(threshold):
+        targets, total = band_rule(pool.column("feature_signal"), threshold), 0.0
+        for start in range(0, len(pool), PIECE_BARS):
+            rows = range(len(pool))[start : start + PIECE_BARS + 1]
+            equity = Replay(simulation, 0, rows).follow(targets[start:]).tape.equity
+            total += np.log(equity[-1] / equity[0])
+        return 1e4 * total / len(pool)
+
+    return pool, max(map(earned, np.arange(0, 1.21, 0.05)))
+
+
+def prepare(market, algo, seed, **changes):
+    """Each seed has its own bars, enough for the default split to leave a million for training."""
+    shape, fee_bps = MARKETS[market]
+    settings = TrainSettings.parse({"algo": algo, "seed": seed, "steps": STEPS[algo], "fee_bps": fee_bps}, changes)
+    simulation = observed(Pool(planted_signal(int(TRAINING_BARS / 0.7) + 84, seed=seed, **shape)), settings)
+    splits = divide(simulation, settings)
+    return Problem.of(simulation, splits.train, splits.validation), settings
+
+
+def score(market, policy):
+    pool, band_bps = fresh(market)
+    result = judge(policy, Simulation.build(pool, policy.settings, policy.layout), Period())
+    return {**result, "band_bps": band_bps, "share": result["return_bps"] / band_bps if band_bps > 0.5 else None}

@@ -1,0 +1,115 @@
+"""Checks that bars and settings fit each other, and packs them into the arrays that the step reads."""
+
+import numpy as np
+import pandas as pd
+
+from tradesim.compiling import compiled
+from tradesim.engine.settings import ContractSettings, MarketSettings
+from tradesim.engine.tables import Array, Bar, Extra, Rules, record_type
+from tradesim.errors import InputError, notify, suggest
+from tradesim.market.indicators import relative, true_range
+from tradesim.market.pool import DAY_NS, Pool
+
+BPS = 1e-4
+ATR_BARS = 14
+
+
+def check_market(pool: Pool, settings: MarketSettings) -> None:
+    low = pool.column("low")
+    if settings.sizing == "equity" and low.min() <= 0:
+        row = int((low <= 0).argmax())
+        raise InputError(
+            f"The price falls to {low[row]:g} in {pool.describe_row(row)}, so a position cannot be sized as a share "
+            "of equity. Use --sizing units (sizing='units')."
+        )
+    for symbol in sorted(settings.per_symbol.keys() - set(pool.symbols)):
+        # Not an error: one config, or one saved policy, may serve several files.
+        notify(f"per_symbol names {symbol!r}, which these bars lack.{suggest(symbol, pool.symbols)}")
+    for symbol, rows in zip(pool.symbols, pool.slices(), strict=True):
+        if settings.contract(symbol).impact_bps and not pool.column("volume")[rows].any():
+            raise InputError(f"impact_bps needs volume, and {symbol} has none. Use slippage_bps instead.")
+
+
+def bar_table(pool: Pool) -> np.ndarray:
+    bars = np.empty(len(pool), record_type(Bar))
+    open_, high, low, close = (pool.column(name) for name in ("open", "high", "low", "close"))
+    for rows in pool.slices():
+        _pack(open_[rows], high[rows], low[rows], close[rows], bars[rows])
+    return bars
+
+
+def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
+    contracts = [settings.contract(symbol) for symbol in pool.symbols]
+    if not any(_has_extras(pool, contract) for contract in contracts):
+        return np.zeros(1, record_type(Extra))
+    extras = np.zeros(len(pool), record_type(Extra))
+    optional = pool.frame.reindex(columns=["spread_bps", "funding_rate"])
+    extras["funding_rate"] = optional["funding_rate"].fillna(0)
+    for contract, rows in zip(contracts, pool.slices(), strict=True):
+        own, times, volume = extras[rows], pool.times[rows], pd.Series(pool.column("volume")[rows])
+        own["days"] = np.diff(times, prepend=times[0]) / DAY_NS
+        own["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
+        own["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
+    return extras
+
+
+def action_table(settings: MarketSettings) -> np.ndarray:
+    positions = settings.positions
+    return np.array(positions if settings.action_type == "discrete" else (min(positions), max(positions)))
+
+
+def rule_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
+    return np.array([_rules(pool, settings, settings.contract(name)) for name in pool.symbols], record_type(Rules))
+
+
+def _has_extras(pool: Pool, own: ContractSettings) -> bool:
+    columns = "spread_bps" in pool.frame or "funding_rate" in pool.frame
+    return columns or bool(own.impact_bps or own.borrow_bps_per_day or own.interest_bps_per_day)
+
+
+def _rules(pool: Pool, settings: MarketSettings, own: ContractSettings) -> Rules:
+    exits = (own.stop_loss, own.take_profit, own.trailing_stop, own.maintenance_margin, settings.max_drawdown)
+    return Rules(
+        cash=settings.cash,
+        fee_rate=own.fee_bps * BPS,
+        fee_per_unit=own.fee_per_unit,
+        fee_fixed=own.fee_fixed,
+        half_spread=own.spread_bps * BPS / 2,
+        slippage=own.slippage_bps * BPS,
+        impact=own.impact_bps * BPS,
+        borrow_rate=own.borrow_bps_per_day * BPS,
+        interest_rate=own.interest_bps_per_day * BPS,
+        multiplier=own.multiplier,
+        lot_size=own.lot_size or 0.0,
+        tick_size=own.tick_size or 0.0,
+        no_trade_band=settings.no_trade_band,
+        stop_loss=own.stop_loss or 0.0,
+        take_profit=own.take_profit or 0.0,
+        trailing_stop=own.trailing_stop or 0.0,
+        maintenance_margin=own.maintenance_margin,
+        lowest_share=1 - settings.max_drawdown + 1e-12 if settings.max_drawdown else 0.0,
+        loss_aversion=settings.loss_aversion,
+        v6_weight=settings.reward.v6,
+        pnl_weight=settings.reward.pnl,
+        drawdown_weight=settings.reward.drawdown,
+        ruin_weight=settings.reward.ruin,
+        position_scale=settings.position_scale,
+        has_exits=any(exits),
+        has_extras=_has_extras(pool, own),
+        sized_in_units=settings.sizing == "units",
+        continuous=settings.action_type == "continuous",
+        window=settings.window,
+        episode_bars=settings.episode_bars,
+    )
+
+
+@compiled(_nrt=False)
+def _pack(open_: Array, high: Array, low: Array, close: Array, bars: Array) -> None:
+    atr = 0.0
+    for t in range(close.size):
+        size = true_range(high[t], low[t], close[max(t - 1, 0)])
+        share = 1.0 / ATR_BARS if t >= ATR_BARS else 1.0 / (t + 1)  # a plain mean, then Wilder's smoothing
+        atr = atr * (1.0 - share) + size * share
+        bar = bars[t]
+        bar.open, bar.high, bar.low, bar.close = open_[t], high[t], low[t], close[t]
+        bar.vol = bar.scale = relative(atr, close[t])
