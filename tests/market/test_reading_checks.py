@@ -130,6 +130,12 @@ def test_zero_is_a_price_for_a_spread_and_for_a_bankruptcy():
         pd.testing.assert_frame_equal(load_bars(source)[PRICES], source[PRICES])
 
 
+def test_swapped_open_and_close_are_pointed_out():
+    rising = frame(*((price, price + 1, price, price + 1) for price in range(100, 140)))
+    load_bars(rising)
+    repaired(rising.rename(columns={"open": "close", "close": "open"}), "wrong open and close")
+
+
 def test_missing_volume_is_zero():
     assert repaired(frame(BAR, BAR, BAR, volume=[NAN, -1, 5]), "volume is missing in 2").volume.tolist() == [0, 0, 5]
 

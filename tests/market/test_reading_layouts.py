@@ -96,6 +96,8 @@ LAYOUTS = {
     + rows("{t:%Y.%m.%d}\t00:00:00\t{o}\t{h}\t{l}\t{c}\t{v}\t0\t5"),
     "tiingo": "date,close,high,low,open,volume,adjClose,adjHigh,adjLow,adjOpen,adjVolume\n"
     + rows("{t:%Y-%m-%d},{c},{h},{l},{o},{v},5,6,4,5,9"),
+    "coinmarketcap": "timeOpen;open;high;low;close;volume;timestamp\n"
+    + rows("{t:%F}T00:00:00.000Z;{o};{h};{l};{c};{v};{t:%F}T23:59:59.999Z"),
     "money volume first": "unix,date,open,high,low,close,Volume USD,Volume BTC\n"
     + rows("{s}000,{t:%Y-%m-%d},{o},{h},{l},{c},{money},{v}"),
     "quantmod": '"A.Open","A.High","A.Low","A.Close","A.Volume"\n' + rows(ROW),
@@ -322,6 +324,8 @@ def test_lines_are_counted_through_chunks_titles_and_blanks(tmp_path, monkeypatc
         (PLAIN.replace("Low", "Other"), "no column for the low"),
         (PLAIN.replace("Volume", "close"), "could both be the close"),
         ("open,high,low,close\n1,2,1,2\n2,3,1,2\n", "no column of dates"),
+        (PLAIN.replace("1021.0,", ""), "a field seems to be missing.*line 3"),
+        (rows("{s},55,{c},{h},{l},{o},{v}"), "no header.*--columns"),
         (PLAIN.replace("1021.0", "1,021.0"), "line 3 has 7 fields where 6"),
         (PLAIN.replace("1021.0", '"10,21"'), "close is '10,21' at line 3"),
         (PLAIN.replace("1025.5", '"1025.5'), "quote opened at line 3"),

@@ -52,6 +52,7 @@ def test_spelling(pattern):
         [1706711400, 1706711460],
         [1706711400.0, 1706711460.0],
         ["1706711400000", "1706711460000"],
+        ["1,706,711,400", "1,706,711,460"],
         [1706711400000000, 1706711460000000],
         [1706711400000000000, 1706711460000000000],
         [1706711400000, 1706711460000000],
@@ -85,6 +86,11 @@ def test_time_of_day_in_its_own_column(clocks):
 
 def test_hour_and_minute_in_columns_of_their_own():
     assert read(["2024-01-31"] * 2, hour=[9, 10], minute=[30, 5]) == ["2024-01-31 09:30:00", "2024-01-31 10:05:00"]
+
+
+def test_a_full_time_beats_the_date_beside_it():
+    times = ["2024-01-31 09:30:00", "2024-01-31 10:05:00"]
+    assert read(["2024-01-31"] * 2, time=times) == times
 
 
 def test_epochs_on_both_sides_of_1970():

@@ -7,9 +7,9 @@ from tradesim.market.reading.dates import fold
 
 _ALIASES = {
     "timestamp": """
-        timestamp ts_event open_time unix unix_timestamp unix_time epoch datetime date_time date_and_time time_utc
-        gmt_time utc_time date_utc datetime_utc timestamp_utc candle_date_time_utc start_time start_at starts_at
-        start window_start begin begins_at period_start time_period_start time_open candle_begin_time bar_time
+        open_time time_open timestamp ts_event unix unix_timestamp unix_time epoch datetime date_time date_and_time
+        time_utc gmt_time utc_time date_utc datetime_utc timestamp_utc candle_date_time_utc start_time start_at
+        starts_at start window_start begin begins_at period_start time_period_start candle_begin_time bar_time
         timestamp_ms time_ms local_time date time trade_date trading_date trade_time trading_day quote_date
         observation_date price_date as_of_date dates dtyyyymmdd yyyymmdd ts mts dt ds t day snapped_at utc
         datum fecha data tarih дата 日期 交易日期 日付 날짜 일자 zeit uhrzeit zeitstempel heure hora ora czas tijd
@@ -24,7 +24,7 @@ _ALIASES = {
     """,
     "open": """
         open open_price opening opening_price price_open px_open o first eroffnung eroeffnung eroffnungskurs erster
-        ouverture ouv apertura abertura otwarcie acilis откр открытие 开盘 开盘价 開盤 開盤價 始値 시가
+        eroffn ouverture ouv apertura abertura otwarcie acilis откр открытие 开盘 开盘价 開盤 開盤價 始値 시가
     """,
     "high": """
         high high_price highest highest_price price_high px_high day_high hi h max maximum hoch hochstkurs tageshoch

@@ -10,6 +10,7 @@ ROUNDING = 1e-6  # of the price: wider than float32's error, narrower than a tic
 BLOCK_ROWS = 32_768  # a block of every column stays in the cache while it is checked
 # Settlement prices do fall outside a thin day's range, but not in a quarter of the bars.
 SWAPPED_SHARE, SWAPPED_ROWS = 0.25, 8
+FEWEST_BARS, SAMPLE_BARS = 30, 2_000
 SWAPPED = "Are the columns swapped? Name them with --columns."
 
 
@@ -51,6 +52,14 @@ def check_others(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
     _refuse((volume < 0) & ~missing, "volume is negative", bars, report)
     report.count("volume is missing in {rows}; it is taken as 0.", bars, missing)
     return bars.assign(volume=np.where(missing, 0.0, volume))
+
+
+def note_swapped_ends(bars: pd.DataFrame, report: Report) -> None:
+    """Swapped open and close pass every range check, but each bar then ends where the one before it began."""
+    open_, close = (bars[name].to_numpy()[:SAMPLE_BARS] for name in ("open", "close"))
+    forward, backward = np.abs(open_[1:] - close[:-1]), np.abs(close[1:] - open_[:-1])
+    if len(close) >= FEWEST_BARS and np.mean(4 * backward < forward) > 0.6:
+        report.note(f"each bar closes where the one before it opened, which suggests a wrong open and close. {SWAPPED}")
 
 
 def _refuse(marked: np.ndarray, fault: str, bars: pd.DataFrame, report: Report) -> None:
@@ -100,7 +109,11 @@ def _widen_ranges(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
         raise report.error(
             f"high is below low in {count:,} of {len(bars):,} rows, first at {report.first(rows, inverted)}. {cure}"
         )
-    outside = np.maximum(top - high[odd], low[odd] - bottom) > slack
+    excess = np.maximum(top - high[odd], low[odd] - bottom)
+    # In a row that lacks a field, the later ones move up, and the volume lands among the prices.
+    shifted = np.isnan(bars["volume"].to_numpy()[odd]) & (excess > np.abs(high[odd]) / 2)
+    _refuse(shifted, "a field seems to be missing, as a price is far out and there is no volume,", rows, report)
+    outside = excess > slack
     if (count := outside.sum()) >= SWAPPED_ROWS and count > SWAPPED_SHARE * len(bars):
         raise report.error(
             f"open or close is outside the range from low to high in {count:,} of {len(bars):,} rows, "

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
+from tradesim.market.reading.dates import is_date
 from tradesim.market.reading.numbers import examples, find_decimal_mark, looks_like_number, parse_numbers, sample
 from tradesim.market.reading.table import Report, Table
 from tradesim.market.reading.times import holds_times, looks_like_clock
@@ -81,6 +82,8 @@ def _fits(order: tuple[str, ...], values: list[np.ndarray]) -> bool:
 
 def _clock_first(dates: pd.Series, column: pd.Series, values: list[np.ndarray]) -> bool:
     """Whether the number after the date is a time of day, such as 93000."""
+    if not _mostly([is_date(text) for text in examples(dates)]):
+        return False
     texts = examples(column)
     if not _mostly([bool(re.fullmatch(r"\d{1,6}", text)) for text in texts]) or not _fits(PRICES, values[1:]):
         return False

@@ -10,7 +10,7 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.reading.aliases import key, rank
 from tradesim.market.reading.frames import from_frame
-from tradesim.market.reading.table import NoRows, Table
+from tradesim.market.reading.table import NoRows, Table, check_size
 from tradesim.market.reading.times import looks_like_time
 from tradesim.market.reading.zones import zone_in_label
 
@@ -71,7 +71,7 @@ def _frames(node: Any, label: str, depth: int) -> Iterator[tuple[str, pd.DataFra
         rows = [row for row in node if row is not None]
         if all(isinstance(row, list) for row in rows) and rows and rows[0] and not _nested(rows[0][0]):
             headed = all(isinstance(cell, str) and not re.search(r"\d{2}", cell) for cell in rows[0])
-            frame = pd.DataFrame(rows[headed:])
+            frame = _from_rows(rows[headed:])
             yield label, frame.rename(columns=dict(enumerate(rows[0]))) if headed else frame
         elif rows and all(isinstance(row, dict) for row in rows) and not _holds_lists(rows[0]):
             yield label, pd.json_normalize(rows) if any(map(_nested, rows[0].values())) else pd.DataFrame(rows)
@@ -85,11 +85,17 @@ def _frames(node: Any, label: str, depth: int) -> Iterator[tuple[str, pd.DataFra
             yield from _frames(child, _symbol_of(node) or name, depth + 1)
 
 
+def _from_rows(rows: list[list[Any]]) -> pd.DataFrame:
+    width = max(map(len, rows), default=0)
+    check_size("The JSON", len(rows), width)
+    return pd.DataFrame([row + [None] * (width - len(row)) for row in rows])
+
+
 def _keyed_frame(node: dict[str, Any]) -> pd.DataFrame | None:
     names = node.get("columns") or node.get("column_names")
     rows = node.get("data")
     if isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows):
-        frame = pd.DataFrame(rows).rename(columns=dict(enumerate(map(str, names))))
+        frame = _from_rows(rows).rename(columns=dict(enumerate(map(str, names))))
         index = node.get("index")
         return frame.set_axis(index) if isinstance(index, list) and len(index) == len(frame) else frame
     if all(isinstance(child, dict) and not any(map(_nested, child.values())) for child in node.values()):

@@ -9,6 +9,7 @@ import pandas as pd
 
 from tradesim.errors import suggest
 from tradesim.market.reading.aliases import is_feature, key, rank
+from tradesim.market.reading.dates import is_date
 from tradesim.market.reading.headerless import guess_names
 from tradesim.market.reading.numbers import examples, looks_like_number
 from tradesim.market.reading.table import Report, Table, listing
@@ -170,6 +171,10 @@ def _find_times(table: Table, names: dict[int, str], chosen: list[int], report: 
         raise report.error(
             f"found no column of dates or timestamps among {_described(table)}. Name it with --columns timestamp=NAME."
         )
+    if len(candidates) > 1 and not chosen and not clocks:  # a full time says more than the date beside it
+        candidates.sort(
+            key=lambda at: all(is_date(text.removesuffix(" 00:00:00")) for text in examples(table.columns[at]))
+        )
     if candidates[0] in ends:
         report.note(
             f"{names[candidates[0]]!r} marks each bar's end, but is used as its timestamp, which marks the open."
@@ -238,7 +243,8 @@ def _require_prices(table: Table, names: dict[int, str], given: dict[str, int], 
             given["close"] = rest[0]
     missing = [role for role in PRICES if role not in given]
     if "close" in missing or 0 < len(missing) < 3:
-        role = "close" if "close" in missing else missing[0]
+        missing = ["close"] if "close" in missing else missing
+        role = missing[0]
         stand_in = (
             "" if role == "close" else f" If there is none, --columns {role}={given['close'] + 1} uses the close."
         )

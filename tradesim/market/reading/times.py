@@ -20,6 +20,8 @@ EXCEL_1970 = 25_569  # days since 1899-12-30
 LATEST_SECOND = 9.2e9
 _UNITS = {"seconds": SECOND, "milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
 _DIGITS = r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?"
+_GROUP_MARK = "[,.' \u00a0\u202f]"
+_GROUPED = rf"\d{{1,3}}({_GROUP_MARK}\d{{3}}){{3,}}"  # a Unix time, as a spreadsheet may show it
 _COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-4])([0-5]\d([0-5]\d(\d{3})?)?)?)?"
 _NUMERIC_DATE = r"^(?P<day>\d{8}|\d{1,4}[-/.]\d\d?[-/.]\d{1,4})[ T_,;.-]*(?P<clock>.*)$"
 _ANY_DATE = r"^(?P<day>.*?)(?:[ T_,;@-]+(?P<clock>\d\d?:\d\d.*|\d\d?[- ]?[AaPp][Mm]\b.*))?$"
@@ -44,6 +46,8 @@ def looks_like_time(text: str) -> bool:
         return bool(re.fullmatch(r"-?\d{9,19}(\.\d+)?", text)) or (len(text) == 8 and is_date(text))
     if len(text) > 100:
         return False
+    if re.fullmatch(_GROUPED, text):
+        return True
     for pattern, replacement in _REORDER:
         text = re.sub(pattern, replacement, text)
     parts = re.match(_NUMERIC_DATE, text) or re.match(_ANY_DATE, text)
@@ -115,6 +119,9 @@ def _read_column(column: pd.Series, settings: ReadSettings, report: Report) -> _
             column.to_numpy(np.int64 if column.dtype.kind in "iu" else float), column, settings, report
         )
     text = as_text(column)
+    if all(re.fullmatch(_GROUPED, example) for example in examples(column)):
+        text = pc.replace_substring_regex(text, _GROUP_MARK, "")
+        column = pd.Series(pd.arrays.ArrowExtensionArray(text), index=column.index)
     digits = [bool(re.fullmatch(_DIGITS, example)) for example in examples(column)]
     if 2 * sum(digits) <= len(digits):
         return _read_text(text, column, settings, report)
