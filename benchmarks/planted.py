@@ -6,10 +6,10 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.replay import Replay
 from tradesim.market.pool import Period, Pool
-from tradesim.market.synthetic import band_rule, planted_signal
-from tradesim_agents.problem import PIECE_BARS, Problem, divide, judge, observed
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents.experiments.control import best_band_bps
+from tradesim_agents.problem import Problem, divide, judge, observed
 from tradesim_agents.settings import TrainSettings
 
 TRAINING_BARS = FRESH_BARS = 1_000_000
@@ -28,17 +28,7 @@ def fresh(market):
     """Bars that no run trains on, and the best band rule's mean log return on them, in basis points."""
     shape, fee_bps = MARKETS[market]
     pool = Pool(planted_signal(FRESH_BARS, seed=999, **shape))
-    simulation = Simulation.build(pool, MarketSettings.parse({"fee_bps": fee_bps}), None)
-
-    def earned(threshold):
-        targets, total = band_rule(pool.column("feature_signal"), threshold), 0.0
-        for start in range(0, len(pool), PIECE_BARS):
-            rows = range(len(pool))[start : start + PIECE_BARS + 1]
-            equity = Replay(simulation, 0, rows).follow(targets[start:]).tape.equity
-            total += np.log(equity[-1] / equity[0])
-        return 1e4 * total / len(pool)
-
-    return pool, max(map(earned, np.arange(0, 1.21, 0.05)))
+    return pool, best_band_bps(pool, MarketSettings.parse({"fee_bps": fee_bps}), np.arange(0, 1.21, 0.05))
 
 
 def prepare(market, algo, seed, **changes):

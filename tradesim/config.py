@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,6 +42,8 @@ class Settings(BaseModel):
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         name = ".".join(part for part in problem["loc"] if isinstance(part, str))
         if problem["type"] == "extra_forbidden":
+            if isinstance(problem["input"], dict) and problem["input"]:
+                name += f".{next(iter(problem['input']))}"
             known = [leaf for leaf, _ in cls.leaves()]
             hint = suggest(name, known) or suggest(problem["loc"][-1], known)
             return f"Unknown setting {name!r}.{hint or ' The settings are listed in docs/settings.md.'}"
@@ -48,6 +51,9 @@ class Settings(BaseModel):
         if not name or isinstance(problem["input"], dict):
             return f"{reason}."
         return f"Bad setting {name} = {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+
+    def lookup(self, dotted_name: str) -> Any:
+        return reduce(getattr, dotted_name.split("."), self)
 
     def plain(self) -> dict[str, Any]:
         """As JSON and TOML hold it. A setting that is off (None) is left out, since TOML has no null."""

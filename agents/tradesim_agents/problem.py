@@ -8,6 +8,7 @@ import numpy as np
 from tradesim.engine.simulation import Simulation
 from tradesim.envs.common import Episodes
 from tradesim.errors import InputError
+from tradesim.evaluation.backtest import Player, trained
 from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
 from tradesim.market.pool import Period, Pool, parse_time
@@ -73,12 +74,16 @@ def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
 
 
 def judge(policy: Policy, simulation: Simulation, period: Period) -> dict[str, float]:
-    """The policy's best actions over a period: mean log return and cost a bar, and each symbol's mean total return."""
+    return measure(trained(policy), simulation, period)
+
+
+def measure(play: Player, simulation: Simulation, period: Period) -> dict[str, float]:
+    """Mean log return, cost and reward a bar over a period, and the symbols' mean total return."""
     usable = simulation.usable(period)
     growth, costs, rewards, orders = np.zeros(len(usable)), 0.0, 0.0, 0
     for index, (symbol, rows) in enumerate(usable.items()):
         for start in range(0, len(rows) - 1, PIECE_BARS):
-            replay = Replay(simulation, symbol, rows[start : start + PIECE_BARS + 1]).run(policy.network)
+            replay = play(Replay(simulation, symbol, rows[start : start + PIECE_BARS + 1]))
             equity, entries = replay.tape.equity, replay.entries
             growth[index] += np.log(equity[-1] / equity[0] or RUIN)
             costs += ((entries["fee"] + entries["slippage"]) / equity[entries["step"] - 1]).sum()

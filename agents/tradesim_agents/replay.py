@@ -39,7 +39,9 @@ def n_step(rollout: Rollout, n: int, gamma: float, actions: int) -> Tensor:
         reached[rows] += going
         going &= ~rollout.ended[ahead + 1 :]
     envs = rollout.actions.shape[1]
-    following = rollout.observations.flatten(0, 1).index_select(0, (reached * envs + torch.arange(envs, device=device)).flatten())
+    following = rollout.observations.flatten(0, 1).index_select(
+        0, (reached * envs + torch.arange(envs, device=device)).flatten()
+    )
     scalars = torch.stack([rollout.actions, sums[..., -1], discounts, rollout.real], 2)
     parts = (rollout.observations[:-1].flatten(0, 1), following, sums[..., :-1].flatten(0, 1), scalars.flatten(0, 1))
     return torch.cat(parts, 1) * rollout.real.reshape(-1, 1)

@@ -68,9 +68,16 @@ class Trainer:
                 f"Lower {settings.algo}.learning_rate or the reward weights."
             )
 
-        due = [min(step * settings.validations // settings.steps, settings.validations) for step in (self.step, self.step + steps * width)]
+        due = [
+            min(step * settings.validations // settings.steps, settings.validations)
+            for step in (self.step, self.step + steps * width)
+        ]
         self.step, self.updates = self.step + steps * width, self.updates + 1
-        line: dict[str, Any] = {"step": self.step, "update": self.updates, **{name: learner.bus[name] for name in LOGGED}}
+        line: dict[str, Any] = {
+            "step": self.step,
+            "update": self.updates,
+            **{name: learner.bus[name] for name in LOGGED},
+        }
         line |= {"rollout_steps": rollout_steps, **measured}  # the length that this update used
         if due[1] > due[0] and self.team.leads:
             line |= {f"validation_{name}": value for name, value in self._validate().items()}
@@ -83,7 +90,9 @@ class Trainer:
         assert simulation.layout is not None
         layers, hold_bias = self.learner.greedy()
         state = self.learner.trained_state()
-        return Policy(layers, hold_bias, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state)
+        return Policy(
+            layers, hold_bias, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state
+        )
 
     def _validate(self) -> dict[str, float]:
         # By equity and never by reward, which can be earned while losing money.

@@ -59,7 +59,11 @@ class Batch:
         keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
         keys = (keys ^ (keys >> 31))[chosen]
         cursor = self.device.get(self.state.cursor)
-        cursor[chosen, t.KEY_LOW], cursor[chosen, t.KEY_HIGH], cursor[chosen, t.DRAWS] = keys & 0xFFFFFFFF, keys >> 32, 0
+        cursor[chosen, t.KEY_LOW], cursor[chosen, t.KEY_HIGH], cursor[chosen, t.DRAWS] = (
+            keys & 0xFFFFFFFF,
+            keys >> 32,
+            0,
+        )
         self.device.write(cursor, self.state.cursor)
 
     def reset(self, requests: np.ndarray | int = RESTART) -> None:

@@ -28,7 +28,9 @@ class Simulation:
 
     @classmethod
     def observed(cls, pool: Pool, settings: MarketSettings) -> Self:
-        return cls.build(pool, settings, Layout.choose(pool, settings.features, settings.window, settings.slow_timeframe))
+        return cls.build(
+            pool, settings, Layout.choose(pool, settings.features, settings.window, settings.slow_timeframe)
+        )
 
     @classmethod
     def build(cls, pool: Pool, settings: MarketSettings, layout: Layout | None) -> Self:
@@ -86,5 +88,3 @@ class Simulation:
         anywhere = self.settings.random_start
         spans = [Span(s, rows[0], len(rows) - 1 if anywhere else 1, rows[-1]) for s, rows in usable.items()]
         return np.array(spans, record_type(Span))
-
-

@@ -14,9 +14,7 @@ from tradesim.market.pool import Source
 
 
 class TradingEnv(gymnasium.Env):
-    def __init__(
-        self, bars: Source = None, *, device: str = "auto", **settings: Any
-    ) -> None:
+    def __init__(self, bars: Source = None, *, device: str = "auto", **settings: Any) -> None:
         if device not in ("auto", "cpu"):
             raise InputError(f"device is {device}, but a single env runs on the CPU. Use gymnasium.make_vec for cuda.")
         simulation, spans = common.prepare(bars, settings)

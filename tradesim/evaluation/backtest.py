@@ -31,6 +31,10 @@ def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Any)
     target for each bar, or a function from an observation to an action. A saved policy brings its own market
     settings, which `settings` override. `start` and `end` limit the dates traded; earlier bars warm features up.
     """
+    return backtest_with(bars, policy, settings)
+
+
+def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> BacktestResult:
     named = policy if isinstance(policy, str) else ""
     if isinstance(policy, str | PathLike) and named not in BASELINES and not named.startswith("column:"):
         policy = _open(fspath(policy))
@@ -104,7 +108,9 @@ def _warn_of_trouble(replay: Replay) -> None:
         notify(f"The account {cause} in {replay.simulation.pool.describe_row(replay.rows[replay.ended])}.")
     entries = replay.entries
     if replay.rules.impact:
-        shares = np.abs(entries["units"]) / replay.simulation.market.extras["volume"][replay.rows[0] + entries["step"] - 1]
+        shares = (
+            np.abs(entries["units"]) / replay.simulation.market.extras["volume"][replay.rows[0] + entries["step"] - 1]
+        )
         if large := np.count_nonzero(shares > LARGE_ORDER):
             notify(
                 f"{large:,} of {len(shares):,} orders in {replay.name} exceed {LARGE_ORDER:.0%} of the bar's volume "

@@ -56,7 +56,14 @@ def _note(fill: Fill, step: int, target: float, tape: Tape) -> None:
 
 @compiled(_nrt=False)
 def _play(
-    market: Market, symbol: int, first: int, steps: tuple[int, int], targets: Array, network: Network, scratch: Array, tape: Tape
+    market: Market,
+    symbol: int,
+    first: int,
+    steps: tuple[int, int],
+    targets: Array,
+    network: Network,
+    scratch: Array,
+    tape: Tape,
 ) -> None:
     """Take these steps, by the network if there is one, or else by `targets`."""
     rules = market.rules[symbol]
@@ -68,7 +75,9 @@ def _play(
             target = decode(market, rules, best_action(network, scratch))
         else:
             target = targets[count]
-        account, position, receipt = advance(market, rules, row, target, step + 1 == tape.rewards.size, account, position)
+        account, position, receipt = advance(
+            market, rules, row, target, step + 1 == tape.rewards.size, account, position
+        )
         tape.equity[step + 1], tape.rewards[step] = account.equity, receipt.reward
         if rules.has_extras:
             tape.financing[step + 1, 0], tape.financing[step + 1, 1] = receipt.carry, receipt.funding

@@ -15,12 +15,13 @@ FORMAT_VERSION = 1
 CONFIG = "config.toml"
 MANIFEST = "manifest.json"
 POLICY = "policy.safetensors"
+PARENT = "parent.safetensors"
 STATE = "state.safetensors"
 LOG = "log.jsonl"
 TEST = "test"
 TENSORBOARD = "tensorboard"
 REPORT = "report.html"
-CONTENTS = (POLICY, STATE, LOG, TEST, TENSORBOARD, REPORT, CONFIG, MANIFEST)
+CONTENTS = (POLICY, PARENT, STATE, LOG, TEST, TENSORBOARD, REPORT, CONFIG, MANIFEST)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

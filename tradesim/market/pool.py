@@ -103,7 +103,9 @@ class Pool:
     def rows(self, symbol: int, period: Period) -> range:
         first = self.bounds[symbol]
         times = self.times[first : self.bounds[symbol + 1]]
-        return range(first + int(times.searchsorted(period.start)), first + int(times.searchsorted(period.end, "right")))
+        return range(
+            first + int(times.searchsorted(period.start)), first + int(times.searchsorted(period.end, "right"))
+        )
 
     def describe_row(self, row: int) -> str:
         symbol = f" of {self.frame['symbol'].iloc[row]}" if len(self.symbols) > 1 else ""

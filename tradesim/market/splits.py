@@ -23,7 +23,9 @@ def split(times_ns: np.ndarray, validation: float, test: float, gap_bars: int) -
     """Divide sorted, distinct times by the fractions for validation and test."""
     count = len(times_ns) - 2 * gap_bars
     test_bars, validation_bars = round(count * test), round(count * validation)
-    return split_at(times_ns, len(times_ns) - test_bars - gap_bars - validation_bars, len(times_ns) - test_bars, gap_bars)
+    return split_at(
+        times_ns, len(times_ns) - test_bars - gap_bars - validation_bars, len(times_ns) - test_bars, gap_bars
+    )
 
 
 def split_at(times_ns: np.ndarray, validation_from: int, test_from: int, gap_bars: int) -> Splits:

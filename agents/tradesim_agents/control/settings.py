@@ -11,7 +11,10 @@ FEWEST_ROLLOUT_STEPS, FIRST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS = 256, 2048, 8192
 
 class RolloutSettings(Settings):
     fixed_steps: int | None = Field(
-        None, ge=FEWEST_ROLLOUT_STEPS, le=MOST_ROLLOUT_STEPS, description="Switch the controller off and use this length."
+        None,
+        ge=FEWEST_ROLLOUT_STEPS,
+        le=MOST_ROLLOUT_STEPS,
+        description="Switch the controller off and use this length.",
     )
     target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, the median of the first five.")
 

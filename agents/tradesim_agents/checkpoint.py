@@ -1,0 +1,41 @@
+"""A run's resumable state: networks, optimiser, replay, envs, random streams, bus and best policy, in one file."""
+
+from pathlib import Path
+
+from tradesim.errors import InputError
+from tradesim.evaluation import storage
+from tradesim.evaluation.policy import Policy
+from tradesim_agents.trainer import Best, Trainer
+
+FORMAT_VERSION = 1
+
+
+def save(trainer: Trainer, path: Path) -> None:
+    """Every rank calls this; the leader writes."""
+    ranks = trainer.team.gather(trainer.learner.save())
+    if not trainer.team.leads:
+        return
+    arrays = {
+        name: array for rank, own in enumerate(ranks) for name, array in storage.prefixed(f"rank{rank}", own).items()
+    }
+    about = {"step": trainer.step, "updates": trainer.updates, "seconds": trainer.seconds, "ranks": len(ranks)}
+    best = None
+    if trainer.best is not None:
+        weights, description = trainer.best.policy.parts()
+        arrays |= storage.prefixed("best", weights)
+        best = {"policy": description, "step": trainer.best.step, "validation": trainer.best.validation}
+    storage.write(path, arrays, {**about, "best": best}, FORMAT_VERSION)
+
+
+def restore(trainer: Trainer, path: Path) -> None:
+    arrays, about = storage.read(path, FORMAT_VERSION)
+    try:
+        if about["ranks"] != trainer.team.size:
+            raise InputError(f"This run was trained by {about['ranks']} processes. Resume it with as many.")
+        trainer.learner.restore(storage.under(f"rank{trainer.team.rank}", arrays))
+        trainer.step, trainer.updates, trainer.seconds = about["step"], about["updates"], about["seconds"]
+        if best := about["best"]:
+            policy = Policy.from_parts(storage.under("best", arrays), best["policy"])
+            trainer.best = Best(policy, best["step"], best["validation"])
+    except (KeyError, RuntimeError) as error:
+        raise storage.damaged(path, f"it does not fit the run's config.toml ({error})") from None

@@ -1,0 +1,15 @@
+"""The `tradesim` script: the simulator's commands, and those that train."""
+
+from tradesim.cli import add_commands, frame
+from tradesim_agents.cli import audit, experiments, online, train
+
+app = frame.new_app("Does an RL agent find an edge in your bars, after costs?")
+app.command("train")(train.command)
+add_commands(app)
+app.command("audit")(audit.command)
+experiments.add_commands(app)
+online.add_commands(app)
+
+
+def main() -> None:
+    frame.main(app)

@@ -1,0 +1,28 @@
+"""`tradesim audit`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from tradesim.cli import frame, tables
+from tradesim_agents.settings import TrainSettings
+
+
+def _show(result: frame.Result) -> None:
+    for check in result["checks"]:
+        tables.say(f"{'pass' if check['passed'] else 'FAIL'}  {check['name']:<6}  {check['finding']}")
+        if check["advice"]:
+            tables.say(f"{'':14}{check['advice']}")
+    tables.say("\nThese settings passed every check." if result["passed"] else "\nDo not trust these settings yet.")
+
+
+@frame.command(_show, TrainSettings, without=("init_from", "checkpoint_seconds", "tensorboard", "start", "end"))
+def command(
+    given: dict[str, Any],
+    bars: Annotated[str | None, typer.Argument(metavar="BARS", help="Also check these for look-ahead.")] = None,
+) -> frame.Result:
+    """Check settings before trusting them: do they learn a planted signal, stay out of noise, resist gaming?"""
+    from tradesim_agents.experiments.audit import audit
+
+    return audit(bars, given, lambda name: print(f"Checking: {name}", file=sys.stderr))

@@ -1,0 +1,7 @@
+"""Commands."""
+
+import typer
+
+
+def add_commands(app: typer.Typer) -> None:
+    pass

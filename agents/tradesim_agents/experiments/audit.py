@@ -1,0 +1,125 @@
+"""Checks a configuration on markets where the answer is known, and the user's bars for look-ahead."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from tradesim.engine.simulation import Simulation
+from tradesim.market.feature_names import BUILT_IN_FEATURES
+from tradesim.market.pool import Period, Pool, Source
+from tradesim.market.settings import ReadSettings
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents.experiments import exploits, leaks
+from tradesim_agents.experiments.control import best_band_bps
+from tradesim_agents.problem import Problem, divide, judge, observed
+from tradesim_agents.settings import TrainSettings
+from tradesim_agents.trainer import fit
+
+TRAINING_BARS, FRESH_BARS = 400_000, 200_000
+STRENGTH = 0.15
+LEARNS = 0.5  # of the best band rule's return
+NOISE_COST_BPS = 0.25  # a bar: under 5 bp fees, a reversal every 40 bars
+# These belong to the user's own bars, and mean nothing on a control market.
+OF_THE_USERS_BARS = {*ReadSettings.model_fields, "start", "end", "split", "per_symbol", "init_from"}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    finding: str
+    advice: str  # empty when it passed
+    figures: dict[str, Any]
+
+
+def audit(bars: Source, given: dict[str, Any], on_check: Callable[[str], None] = lambda name: None) -> dict[str, Any]:
+    settings = TrainSettings.parse(given)
+    pool = None if bars is None else Pool.read(bars, settings)
+    checks = []
+    for name, run in _checks(pool, _for_control_markets(settings)):
+        on_check(name)
+        checks.append(Check(name, *run()))
+    failed = {check.name for check in checks if not check.passed}
+    return {"passed": not failed, "gameable": "reward" in failed, "checks": [asdict(check) for check in checks]}
+
+
+Outcome = tuple[bool, str, str, dict[str, Any]]
+
+
+def _checks(pool: Pool | None, settings: TrainSettings) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    yield "reward", lambda: _reward(settings)
+    if pool is not None:
+        yield "leaks", lambda: _leaks(pool)
+    yield "signal", lambda: _signal(settings)
+    yield "noise", lambda: _noise(settings)
+
+
+def _for_control_markets(settings: TrainSettings) -> TrainSettings:
+    kept = {name: value for name, value in settings.plain().items() if name not in OF_THE_USERS_BARS}
+    if settings.features is not None:
+        kept["features"] = [*(name for name in settings.features if name in BUILT_IN_FEATURES), "feature_signal"]
+    return TrainSettings.parse(kept)
+
+
+def _reward(settings: TrainSettings) -> Outcome:
+    earned, own = exploits.play_all(settings.market()), settings.reward.pnl
+    figures = {name: {"reward": by.reward(own), "return_bps": by.return_bps} for name, by in earned.items()}
+    if not (gaming := [name for name, by in earned.items() if by.games(own)]):
+        return True, "No scripted policy earns reward on noise.", "", figures
+    worst = max(gaming, key=lambda name: earned[name].reward(own))
+    finding = (
+        f"The reward is gameable: on noise, the script '{worst}' earns {earned[worst].reward(own):+.3f} reward a bar "
+        f"while its money returns {earned[worst].return_bps:+.2f} bp a bar."
+    )
+    weight = exploits.safe_pnl_weight(earned, above=own)
+    cure = f"--set reward.pnl={weight:g}" if weight else "--set reward.v6=0 --set reward.pnl=1"
+    return False, finding, f"Pay for each bar's profit and loss: {cure}.", figures
+
+
+def _leaks(pool: Pool) -> Outcome:
+    measured = leaks.measure(pool)
+    figures = {name: asdict(outcome) for name, outcome in measured.items()}
+    if not (leaking := {name: outcome for name, outcome in measured.items() if outcome.too_good}):
+        finding = f"None of the {len(measured)} feature columns predicts returns implausibly well."
+        return True, finding if measured else "The bars have no feature_* columns to check.", "", figures
+    finding = " ".join(
+        f"{name} has a rank correlation of {outcome.correlation:+.2f} with {outcome.outcome}, too good to be true."
+        for name, outcome in leaking.items()
+    )
+    return False, finding, "Look for look-ahead: a row may use only its own bar and earlier ones.", figures
+
+
+def _train_and_judge(settings: TrainSettings, strength: float) -> tuple[dict[str, float], Pool]:
+    simulation = observed(Pool(planted_signal(TRAINING_BARS, strength, settings.seed)), settings)
+    splits = divide(simulation, settings)
+    policy = fit(Problem.of(simulation, splits.train, splits.validation), settings)[0].policy
+    fresh = Pool(planted_signal(FRESH_BARS, strength, settings.seed + 1))
+    return judge(policy, Simulation.build(fresh, policy.settings, policy.layout), Period()), fresh
+
+
+def _signal(settings: TrainSettings) -> Outcome:
+    result, fresh = _train_and_judge(settings, STRENGTH)
+    band_bps = best_band_bps(fresh, settings.market(), np.arange(0, 2.51, 0.1))
+    figures = {**result, "band_bps": band_bps}
+    if band_bps <= 0:
+        finding = "Under these costs even the best band rule loses on the planted signal, so there is nothing to learn."
+        return (
+            False,
+            finding,
+            "Check the cost settings; the control market's bars move 0.5% from a price of 100.",
+            figures,
+        )
+    share = figures["share"] = result["return_bps"] / band_bps
+    finding = f"On a planted signal it earns {result['return_bps']:.2f} bp a bar, {share:.0%} of the best band rule."
+    advice = "Train for more steps, or go back to the default reward and learner settings."
+    return share >= LEARNS, finding, "" if share >= LEARNS else advice, figures
+
+
+def _noise(settings: TrainSettings) -> Outcome:
+    result, _ = _train_and_judge(settings, 0)
+    passed = result["cost_bps"] <= NOISE_COST_BPS
+    finding = f"On pure noise it pays {result['cost_bps']:.3f} bp a bar in costs (the limit is {NOISE_COST_BPS})."
+    advice = "It trades where there is no edge. Raise reward.pnl, or train for more steps."
+    return passed, finding, "" if passed else advice, result

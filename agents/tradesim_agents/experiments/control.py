@@ -1,0 +1,20 @@
+"""The yardstick on a planted-signal market: what the best band rule earns there."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.backtest import scripted
+from tradesim.market.pool import Period, Pool
+from tradesim.market.synthetic import band_rule
+from tradesim_agents.problem import measure
+
+
+def best_band_bps(pool: Pool, settings: MarketSettings, thresholds: Iterable[float]) -> float:
+    """Mean log return a bar, at the threshold that proves best, trading the extremes of `positions`."""
+    simulation, signal = Simulation.build(pool, settings, None), pool.column("feature_signal")
+    levels = np.array([min(settings.positions), 0, max(settings.positions)])
+    plays = (scripted(levels[band_rule(signal, threshold).astype(int) + 1]) for threshold in thresholds)
+    return max(measure(play, simulation, Period())["return_bps"] for play in plays)

@@ -1,0 +1,98 @@
+"""Settles what a run will be, new or resumed, before anything is written."""
+
+import importlib.metadata
+import platform
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import tradesim
+from tradesim.config import read_toml
+from tradesim.errors import InputError
+from tradesim.evaluation import runs
+from tradesim.evaluation.policy import Policy, load_policy
+from tradesim.evaluation.storage import damaged
+from tradesim.market.pool import Pool, Source
+from tradesim.market.splits import Splits
+from tradesim_agents.problem import Problem, divide, observed
+from tradesim_agents.settings import TrainSettings
+
+# These do not alter what is learned, so a resumed run may change them.
+FREE_ON_RESUME = ("device", "checkpoint_seconds", "tensorboard")
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: TrainSettings
+    problem: Problem
+    splits: Splits
+    manifest: dict[str, Any]
+
+
+def unused_folder(name: str) -> Path:
+    stem = f"runs/{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    return next(path for n in count(1) if not (path := Path(stem if n == 1 else f"{stem}-{n}")).exists())
+
+
+def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
+    """With `init_from`, the parent policy's market, learner and network are the defaults."""
+    if not given.get("init_from"):
+        return TrainSettings.parse(given), None
+    parent = load_policy(given["init_from"])
+    own = {"algo": parent.algo, "hidden": [len(bias) for _, bias in parent.layers[:-1]]}
+    return TrainSettings.parse(parent.settings.plain(), own, given), parent
+
+
+def new(bars: Source, given: dict[str, Any]) -> Plan:
+    settings, parent = inherit(given)
+    pool = Pool.read(bars, settings)
+    problem, splits = _problem(pool, settings, parent)
+    source = "DataFrame" if isinstance(bars, pd.DataFrame) else bars and str(Path(bars).expanduser().absolute())
+    libraries = ("numpy", "numba", "pandas", "gymnasium", "torch")
+    manifest = {
+        "status": "training",
+        "algo": settings.algo,
+        "seed": settings.seed,
+        "data": {"source": source or "sample", "sha256": pool.digest, "rows": len(pool), "symbols": pool.symbols},
+        "splits": splits.plain(),
+        "versions": {"tradesim": tradesim.__version__, "python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in libraries},
+    }
+    return Plan(settings, problem, splits, manifest)
+
+
+def stored_settings(folder: Path, given: dict[str, Any]) -> TrainSettings:
+    stored = read_toml(folder / runs.CONFIG)
+    before, after = TrainSettings.parse(stored), TrainSettings.parse(stored, given)
+    for name, _ in TrainSettings.leaves():
+        if name not in FREE_ON_RESUME and (old := before.lookup(name)) != (asked := after.lookup(name)):
+            raise InputError(
+                f"{folder} was started with {name} = {old}, so it cannot resume with {asked}. "
+                f"To go on under other settings, start a new run with --init-from {folder}."
+            )
+    return after
+
+
+def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
+    manifest, settings = runs.read_manifest(folder), stored_settings(folder, given)
+    try:
+        source, digest = manifest["data"]["source"], manifest["data"]["sha256"]
+    except (KeyError, TypeError) as error:
+        raise damaged(folder / runs.MANIFEST, error) from None
+    if bars is None and source == "DataFrame":
+        raise InputError(f"{folder} was trained on a DataFrame. Give the same bars again to resume it.")
+    pool = Pool.read(source if bars is None and source != "sample" else bars, settings)
+    if pool.digest != digest:
+        raise InputError(f"These are not the bars that {folder} was started on ({source}). Resume with the same bars.")
+    parent = load_policy(folder / runs.PARENT) if settings.init_from else None
+    return Plan(settings, *_problem(pool, settings, parent), manifest)
+
+
+def _problem(pool: Pool, settings: TrainSettings, parent: Policy | None) -> tuple[Problem, Splits]:
+    simulation = observed(pool, settings, parent)
+    splits = divide(simulation, settings)
+    return Problem.of(simulation, splits.train, splits.validation, parent), splits

@@ -1,0 +1,169 @@
+"""`train`: a training run kept in a folder, from its first checkpoint to its test backtest."""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tradesim.config import merge
+from tradesim.engine import devices
+from tradesim.errors import InputError, notify
+from tradesim.evaluation import runs
+from tradesim.evaluation.backtest import baseline, evaluate, trained, warn_of_misuse
+from tradesim.evaluation.result import write_result
+from tradesim.files import write_bytes
+from tradesim.market.pool import Source
+from tradesim_agents import checkpoint, plan, signals
+from tradesim_agents.control.bus import Bus
+from tradesim_agents.diagnosis import findings
+from tradesim_agents.logs import Log, wants_tensorboard
+from tradesim_agents.team import joined, take_own_gpu
+from tradesim_agents.trainer import Diverged, Trainer
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can stand wherever a run folder can, as in `tradesim.backtest(bars, policy=run)`."""
+
+    path: Path
+    summary: dict[str, Any]  # the manifest's `result`; empty on all but the first rank of a `torchrun`
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Of the test period."""
+        return self.summary["test"]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class Update:
+    """What `on_update` is given after each update."""
+
+    log: dict[str, Any]  # the line just written to log.jsonl
+    steps: int  # the run's budget
+    bus: Bus
+
+
+OnUpdate = Callable[[Update], None]
+
+
+def train(
+    bars: Source = None,
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    on_update: OnUpdate | None = None,
+    **settings: Any,
+) -> Run:
+    """Train on the early bars, keep the checkpoint that does best on the next, and backtest it once on the last.
+
+    `bars` is a path or a DataFrame, and the sample by default. Nested settings are dicts: `reward={"pnl": 4}`.
+    """
+    return train_with(bars, merge(settings), out, resume, overwrite, on_update)
+
+
+def train_with(
+    bars: Source,
+    given: dict[str, Any],
+    out: str | Path | None,
+    resume: bool,
+    overwrite: bool,
+    on_update: OnUpdate | None,
+) -> Run:
+    if resume and (out is None or overwrite):
+        raise InputError("--resume needs --out RUN, the run to go on with, and cannot be used with --overwrite.")
+    folder = Path(out).expanduser() if out is not None else plan.unused_folder(plan.inherit(given)[0].algo)
+    if not resume:
+        runs.check_vacant(folder, overwrite)
+    elif (manifest := runs.read_manifest(folder)).get("status") == "finished":
+        plan.stored_settings(folder, given)
+        notify(f"{folder} has already finished, so there is nothing to resume.")
+        return Run(folder, manifest["result"])
+
+    chosen = plan.resumed(folder, bars, given) if resume else plan.new(bars, given)
+    tensorboard = wants_tensorboard(chosen.settings.tensorboard)
+    take_own_gpu()
+    device = devices.choose(chosen.settings.device, needs_torch=True)
+    with joined(device.device) as team, signals.deferred() as received, ExitStack() as stack:
+        trainer, log = Trainer(chosen.problem, chosen.settings.model_copy(update={"device": device.device}), team), None
+        if team.leads:
+            stack.enter_context(runs.sole_writer(folder))
+            if not resume:
+                _found(folder, chosen, trainer, overwrite)
+        if resume and (folder / runs.STATE).exists():
+            checkpoint.restore(trainer, folder / runs.STATE)
+        if team.leads:
+            log = stack.enter_context(closing(Log(folder, trainer.updates, trainer.step, tensorboard)))
+        _train(trainer, folder, log, received, on_update)
+        if log is None:
+            return Run(folder, {})
+        summary = _conclude(folder, chosen, trainer, log) | {"device": device.device, "device_reason": device.reason}
+        runs.write_manifest(folder, chosen.manifest | {"status": "finished", "result": summary})
+    for finding in summary["findings"]:
+        notify(finding)
+    return Run(folder, summary)
+
+
+def _found(folder: Path, chosen: plan.Plan, trainer: Trainer, overwrite: bool) -> None:
+    runs.check_vacant(folder, overwrite)  # again, now that no other process can get in between
+    runs.clear(folder)
+    runs.write_manifest(folder, chosen.manifest)
+    resolved = trainer.settings.model_copy(update={"device": chosen.settings.device})
+    write_bytes(folder / runs.CONFIG, resolved.toml().encode())
+    if chosen.problem.parent is not None:
+        chosen.problem.parent.save(folder / runs.PARENT)
+
+
+def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int], on_update: OnUpdate | None) -> None:
+    saved_at, saved_step, saved_best = -float("inf"), trainer.step, None
+    while not trainer.finished:
+        due = time.monotonic() - saved_at >= trainer.settings.checkpoint_seconds
+        try:
+            line = trainer.advance(stop=bool(received), save=due)
+        except Diverged as error:
+            raise Diverged(f"{error} {folder} keeps its last good state, from step {saved_step:,}.") from None
+        if log is not None:
+            log.add(line)
+        if on_update is not None:
+            on_update(Update(line, trainer.settings.steps, trainer.learner.bus))
+        if trainer.best is not None and trainer.best is not saved_best and trainer.team.leads:
+            (saved_best := trainer.best).policy.save(folder / runs.POLICY)
+        if trainer.finished or any(trainer.votes.values()):
+            checkpoint.save(trainer, folder / runs.STATE)
+            saved_at, saved_step = time.monotonic(), trainer.step
+        if trainer.votes["stop"] and not trainer.finished:
+            message = f"Stopped and saved at step {trainer.step:,}. Go on with --resume --out {folder}."
+            raise signals.Interrupted(message, received[0] if received else signal.SIGTERM)
+
+
+def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log) -> dict[str, Any]:
+    """The one use of the test bars."""
+    best, simulation, parent = trainer.best, chosen.problem.simulation, chosen.problem.parent
+    assert best is not None
+    best.policy.save(folder / runs.POLICY)
+    usable = simulation.require(chosen.splits.test, "test")
+    if parent is not None:
+        warn_of_misuse(parent, simulation.pool, usable)
+    result = evaluate(simulation, usable, trained(best.policy))
+    baselines = {name: evaluate(simulation, usable, baseline(name), quiet=True) for name in ("flat", "buy-and-hold")}
+    write_result(result, folder / runs.TEST)
+    return {
+        "findings": findings(best, log.lines, result.metrics),
+        "beats_flat": best.beats_flat,
+        "algo": trainer.settings.algo,
+        "steps": trainer.step,
+        "updates": trainer.updates,
+        "seconds": trainer.seconds,
+        "steps_per_second": trainer.step / trainer.seconds,
+        "splits": chosen.splits.plain(),
+        "best_step": best.step,
+        "validation": best.validation,
+        "test": result.metrics,
+        "baselines": {name: other.metrics for name, other in baselines.items()},
+    }

@@ -1,0 +1,11 @@
+"""The simulator's commands. Each imports its heavy libraries only once it runs, so that `--help` is quick."""
+
+import typer
+
+from tradesim.cli import backtest, data, doctor
+
+
+def add_commands(app: typer.Typer) -> None:
+    app.command("backtest")(backtest.command)
+    app.add_typer(data.app, name="data")
+    app.command("doctor")(doctor.command)

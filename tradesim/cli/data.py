@@ -1,0 +1,92 @@
+"""`tradesim data`: inspect, convert and synth."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tradesim.cli import frame, tables
+from tradesim.errors import InputError
+from tradesim.market.settings import ReadSettings
+
+app = frame.new_app("Look at, convert and make files of bars.")
+Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to write.", show_default=False)]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
+
+
+def _show_inspection(found: frame.Result) -> None:
+    tables.say(str(found))
+
+
+def _show_written(result: frame.Result) -> None:
+    tables.say(f"Wrote {result['rows']:,} bars, {result['start'][:10]} to {result['end'][:10]}, to {result['out']}")
+
+
+@app.command("inspect")
+@frame.command(_show_inspection, ReadSettings, without=("adjust",))
+def inspect(given: dict[str, Any], bars: frame.OptionalBars = None) -> frame.Result:
+    """Show the layout found, the span, the bar length, gaps and oddities."""
+    from tradesim.market.inspect import inspect_bars
+    from tradesim.market.pool import sample_path
+
+    return inspect_bars(sample_path() if bars is None else bars, ReadSettings.parse({"adjust": False}, given))
+
+
+@app.command("convert")
+@frame.command(_show_written, ReadSettings, without=("adjust",))
+def convert(
+    given: dict[str, Any],
+    bars: frame.Bars,
+    out: Out,
+    resample: Annotated[str | None, typer.Option(metavar="LENGTH", help="Make longer bars: 15min, 1h, 1d, 1w.")] = None,
+    adjust: Annotated[bool, typer.Option(help="Apply the adjusted close now, and drop its column.")] = False,
+    overwrite: Overwrite = False,
+) -> frame.Result:
+    """Write clean parquet. An adjusted close is kept as a column, for trading commands to apply."""
+    from tradesim.market import resample as resampling
+    from tradesim.market.reading import read_bars
+
+    _check_target(out, overwrite)
+    clean = read_bars(bars, ReadSettings.parse({"adjust": adjust}, given))
+    return _write(resampling.resample(clean, resample) if resample else clean, out)
+
+
+@app.command("synth")
+@frame.command(_show_written)
+def synth(
+    out: Out,
+    bars: Annotated[int, typer.Option(help="How many hourly bars.")] = 100_000,
+    strength: Annotated[float, typer.Option(help="Of the planted signal; 0 is pure noise.")] = 0.15,
+    seed: Annotated[int, typer.Option(help="Of the signal and the noise.")] = 0,
+    flip_at: Annotated[float | None, typer.Option(help="Reverse the signal from this fraction of the bars on.")] = None,
+    phi: Annotated[float, typer.Option(help="The signal's autocorrelation from bar to bar.")] = 0.95,
+    volatility: Annotated[float, typer.Option(help="Deviation of a bar's return, as a fraction.")] = 0.005,
+    overwrite: Overwrite = False,
+) -> frame.Result:
+    """Write a control market whose next return is volatility × (strength × feature_signal + noise)."""
+    from tradesim.market.synthetic import planted_signal
+
+    _check_target(out, overwrite)
+    return _write(planted_signal(bars, strength, seed, flip_at=flip_at, phi=phi, volatility=volatility), out)
+
+
+def _check_target(out: Path, overwrite: bool) -> None:
+    if out.is_dir() or out.suffix.lower() not in (".parquet", ".pq", ".parq"):
+        raise InputError(f"{out} would hold parquet, so give it a file name that ends in .parquet.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
+
+
+def _write(bars: Any, out: Path) -> frame.Result:
+    from tradesim.files import atomic
+
+    with atomic(out) as scratch:
+        bars.to_parquet(scratch, index=False)
+    start, end = (time.isoformat() for time in bars["timestamp"].agg(["min", "max"]))
+    return {
+        "out": str(out),
+        "rows": len(bars),
+        "symbols": list(bars["symbol"].cat.categories),
+        "start": start,
+        "end": end,
+    }

@@ -1,0 +1,39 @@
+"""`tradesim doctor`."""
+
+import platform
+from importlib import metadata
+
+import tradesim
+from tradesim.cli import frame, tables
+
+LIBRARIES = ("numpy", "numba", "numba-cuda", "pandas", "pyarrow", "gymnasium", "torch")
+
+
+def _show(found: frame.Result) -> None:
+    tables.say(f"Device: {found['device']}, because {found['reason']}.")
+    tables.say(f"CPU threads: {found['threads']}")
+    tables.say(
+        "Versions: " + ", ".join(f"{name} {version or 'missing'}" for name, version in found["versions"].items())
+    )
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@frame.command(_show)
+def command() -> frame.Result:
+    """Say which device training will use and, if not the GPU, why."""
+    import numba
+
+    from tradesim.engine import devices
+
+    choice = devices.choose("auto", needs_torch=True)
+    versions = {"tradesim": tradesim.__version__, "python": platform.python_version()}
+    return choice._asdict() | {
+        "threads": numba.config.NUMBA_NUM_THREADS,
+        "versions": versions | {name: _version(name) for name in LIBRARIES},
+    }

@@ -1,0 +1,42 @@
+"""Prints results for people."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tradesim.cli.frame import printable
+
+_COLUMNS = (
+    ("total_return", "return", "+,.2%"),
+    ("cagr", "CAGR", "+,.2%"),
+    ("sharpe", "Sharpe", ".2f"),
+    ("max_drawdown", "drawdown", ".2%"),
+    ("trades", "trades", ","),
+    ("exposure", "exposure", ".0%"),
+    ("costs", "costs", ",.2f"),
+    ("final_equity", "equity", ",.2f"),
+)
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Never wrapped or cut to the terminal's width, which would hide digits."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *rest in cells:
+        print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip())
+
+
+def figure(value: float | None, style: str) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:.3g}" if abs(value) >= 1e10 else format(value, style)
+
+
+def metrics_table(rows: Iterable[tuple[str, dict[str, Any]]]) -> None:
+    table(
+        ["", *(title for _, title, _ in _COLUMNS)],
+        ([name, *(figure(metrics[key], style) for key, _, style in _COLUMNS)] for name, metrics in rows),
+    )

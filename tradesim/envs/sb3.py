@@ -1,0 +1,59 @@
+"""`Trading-v0` as a Stable-Baselines3 `VecEnv`, which is not Gymnasium's vector interface."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.vec_env import VecEnv
+
+from tradesim.envs.vector import TradingVectorEnv
+from tradesim.market.pool import Source
+
+__all__ = ["TradingVecEnv"]
+
+
+class TradingVecEnv(VecEnv):
+    """Takes the bars and settings of `gymnasium.make_vec`. Wrap it in `VecMonitor` for episode statistics."""
+
+    def __init__(self, num_envs: int = 1, bars: Source = None, **settings: Any) -> None:
+        self._envs = TradingVectorEnv(num_envs, bars, autoreset_mode=AutoresetMode.SAME_STEP, **settings)
+        super().__init__(num_envs, self._envs.single_observation_space, self._envs.single_action_space)
+
+    def reset(self) -> np.ndarray:
+        observations, _ = self._envs.reset(seed=self._seeds[0])
+        self._reset_seeds()
+        return observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        observations, rewards, terminated, truncated, info = self._envs.step(self._actions)
+        done, final = terminated | truncated, info["final_info"]
+        # Stable-Baselines3 expects an ended episode's last `info`, beside the next episode's first observation.
+        equity, position = (np.where(done, final[name], info[name]).tolist() for name in ("equity", "position"))
+        infos = [{"equity": value, "position": held} for value, held in zip(equity, position, strict=True)]
+        for env in np.flatnonzero(done):
+            infos[env] |= {"terminal_observation": info["final_obs"][env], "TimeLimit.truncated": bool(truncated[env])}
+        return observations, rewards.astype(np.float32), done, infos
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [getattr(self._envs, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        self._require_all(indices)
+        setattr(self._envs, attr_name, value)
+
+    def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **keywords: Any) -> list[Any]:
+        self._require_all(indices)
+        return [getattr(self._envs, method_name)(*arguments, **keywords)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        return [False for _ in self._get_indices(indices)]
+
+    def _require_all(self, indices: Any) -> None:
+        if len(set(self._get_indices(indices))) != self.num_envs:
+            raise ValueError("These envs are one batch, so a change applies to all of them. Leave `indices` out.")
