@@ -1,0 +1,208 @@
+"""The charts, as the plain data and layouts that plotly.js draws."""
+
+import html
+from collections.abc import Iterable
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.evaluation.metrics import drawdown
+from tradesim.evaluation.report.contents import Report
+from tradesim.evaluation.report.thinning import evenly, extremes
+
+Json = dict[str, Any]
+
+CURVE_POINTS = 3000  # for one curve: two for each pixel of a wide chart
+SHARED_POINTS = 24_000  # for a chart's curves together, however many there are
+MOST_SYMBOLS, MOST_RUNS, MOST_HOLDERS, MOST_MARKERS = 40, 24, 40, 600
+BLUE, GREEN, RED, GREY = "#1f5fbf", "#1a7f4b", "#c2352b", "#7b8494"
+BASELINE_COLOURS = {"flat": GREY, "buy-and-hold": "#d98a12", "momentum": "#8a56c2"}
+PALETTE = ("#159a9c", "#c2559a", "#7a8b1f", "#8c5a3c", BLUE, "#d98a12", "#8a56c2", GREEN)
+EVENT_MARKERS = {"promotion": (GREEN, "triangle-up"), "rollback": (RED, "triangle-down")}
+LOG_CURVES = {
+    "validation_return_bps": "Validation return, bp a bar",
+    "return_bps": "Training return, bp a bar",
+    "reward": "Reward a step",
+    "rollout_steps": "Rollout steps",
+    "diversity": "Diversity",
+    "diversity_weight": "Diversity weight",
+    "entropy": "Entropy",
+    "entropy_coef": "Entropy coefficient",
+    "kl_coef": "KL coefficient",
+}
+
+
+class Chart(NamedTuple):
+    data: list[Json]
+    layout: Json
+    title: str = ""
+    note: str = ""
+
+
+def equity(report: Report) -> list[Chart]:
+    if report.equity is None:
+        return []
+    traces = _family(report.seeds.values(), len(report.seeds), "each seed", color="#a9c3ea", width=1)
+    traces += _family(report.in_sample, len(report.in_sample), "in sample", color="#8fb0e3", width=1.2)
+    for (name, curve), spare in zip(report.baselines.items(), cycle(PALETTE)):
+        traces.append(_line(curve, name, color=BASELINE_COLOURS.get(name, spare), width=1.2))
+    traces.append(_line(report.equity, report.name, color=BLUE, width=2) | {"legendrank": 1})
+    scale = _scale(traces)
+    note = "Each period starts again from the same cash. " * bool(report.in_sample)
+    note += "The scale is logarithmic." * (scale["type"] == "log")
+    return [Chart(traces, _over_time(report.periods, labelled=True) | {"yaxis": scale, "height": 380}, note=note)]
+
+
+def drawdowns(report: Report) -> list[Chart]:
+    if report.equity is None:
+        return []
+    depth = pd.Series(drawdown(report.equity.to_numpy()), report.equity.index)
+    trace = _line(depth, report.name, color=RED, width=1) | {"fill": "tozeroy", "fillcolor": "rgba(194,53,43,.15)"}
+    return [Chart([trace], {"yaxis": {"tickformat": ".2~%"}, "height": 190, "showlegend": False})]
+
+
+def prices(report: Report) -> list[Chart]:
+    if report.prices is None:
+        return []
+    symbols = report.prices.dropna(subset="close").groupby("symbol", observed=True, sort=False)
+    shown, charts = min(symbols.ngroups, MOST_SYMBOLS), []
+    for (symbol, bars), _ in zip(symbols, range(shown), strict=False):
+        traces = [_line(bars.set_index("timestamp")["close"], "close", _share(shown), color="#4a5361", width=1)]
+        note = f"Only the first {shown} of {symbols.ngroups:,} symbols are drawn. " * (shown < symbols.ngroups)
+        if report.fills is not None and len(report.fills):
+            fills = report.fills[report.fills["symbol"] == symbol]
+            most = min(MOST_MARKERS, _share(shown) // 2)
+            for name, side, colour, shape in (("buy", 1, GREEN, "triangle-up"), ("sell", -1, RED, "triangle-down")):
+                own = fills[side * fills["units"] > 0]
+                own = own.iloc[evenly(len(own), most // 2)]
+                traces.append(_markers(_times(own["timestamp"]), own["price"], name, color=colour, symbol=shape))
+            if (drawn := len(traces[1]["x"]) + len(traces[2]["x"])) < len(fills):
+                note += f"{drawn:,} of {len(fills):,} fills are marked, evenly spaced."
+        layout = _over_time(report.periods) | {"yaxis": _scale(traces), "height": 320}
+        charts.append(Chart(traces, layout, str(symbol), note))
+    return charts
+
+
+def spread(report: Report) -> list[Chart]:
+    if report.spread is None:
+        return []
+    table = report.spread
+    trace = _markers(table["fold"].tolist(), table["total_return"], "", color=BLUE, size=10, opacity=0.6)
+    trace |= {"text": [f"seed {seed}" for seed in table["seed"]], "hovertemplate": "%{text}: %{y}<extra></extra>"}
+    axes = {"xaxis": {"type": "category", "title": {"text": "fold"}}, "yaxis": {"tickformat": "+.2~%"}}
+    axes["yaxis"] |= {"rangemode": "tozero", "zeroline": True}  # type: ignore[dict-item]
+    layout = axes | {"height": 260, "showlegend": False, "hovermode": "closest"}
+    return [Chart([trace], layout, note="Each dot is one seed's return in one test period.")]
+
+
+def learning(report: Report) -> list[Chart]:
+    if report.log is None or report.log.empty:
+        return []
+    log = report.log
+    runs = [run for _, run in log.groupby("run", sort=False)] if "run" in log else [log]
+    runs, charts = [runs[index] for index in evenly(len(runs), MOST_RUNS)], []
+    style = {"color": BLUE if len(runs) == 1 else "rgba(31,95,191,.4)", "width": 1.2}
+    for column, title in LOG_CURVES.items():
+        if column in log and (log[column].fillna(0).any() or column == "validation_return_bps"):
+            curves = (run.set_index("step")[column].dropna() for run in runs)
+            traces = [_line(curve, "", min(400, 4000 // len(runs)), **style) for curve in curves]
+            layout = {"height": 170, "showlegend": False, "hovermode": "closest", "xaxis": {"nticks": 5}}
+            charts.append(Chart(traces, layout, title))
+    return charts
+
+
+def timeline(report: Report) -> list[Chart]:
+    traces = [] if report.allocation is None or report.allocation.empty else _holders(report.allocation, report.equity)
+    if report.events is not None and len(report.events):
+        for kind, events in report.events.groupby("kind", sort=False, observed=True):
+            colour, shape = EVENT_MARKERS.get(str(kind), (GREY, "circle"))
+            events = events.iloc[evenly(len(events), MOST_MARKERS)]
+            trace = _markers(
+                _times(events["timestamp"]), [1.06] * len(events), kind, color=colour, symbol=shape, size=9
+            )
+            trace["text"] = [_text(f"{row.version}: {row.reason}"[:120]) for row in events.itertuples()]
+            traces.append(trace | {"hovertemplate": "%{text}"})
+    axis = {"tickformat": ".0%", "range": [0, 1.12], "tickvals": [0, 0.25, 0.5, 0.75, 1]}
+    layout = {"yaxis": axis, "height": 340, "hovermode": "closest"}
+    return [Chart(traces, layout, note="Each holder's share of the capital.")] if traces else []
+
+
+def _holders(allocation: pd.DataFrame, curve: pd.Series | None) -> list[Json]:
+    table = allocation.astype({"holder": str})
+    order = table["holder"].unique()
+    shares = table.pivot_table("share", "timestamp", "holder", "last")[order].ffill().fillna(0)
+    if len(order) > MOST_HOLDERS:
+        small = shares.max().nsmallest(len(order) - MOST_HOLDERS + 1).index
+        shares = shares.drop(columns=small).assign(others=shares[small].sum(axis=1))
+    changed = shares.diff().ne(0).any(axis=1)
+    changed.iloc[-1] = True
+    shares = shares[changed]
+    if curve is not None and curve.index[-1] > shares.index[-1]:
+        shares.loc[curve.index[-1]] = shares.iloc[-1]
+    # Stacked areas need the same times, so each keeps the others' extremes too.
+    most = max(2 * SHARED_POINTS // shares.shape[1] ** 2, 8)
+    shares = shares.iloc[np.unique(np.concatenate([extremes(shares[name].to_numpy(), most) for name in shares]))]
+    return [
+        _line(shares[name], name, len(shares), color=colour, width=0.5, shape="hv")
+        | {"stackgroup": "capital", "showlegend": shares.shape[1] <= 12}
+        for name, colour in zip(shares, cycle(PALETTE))
+    ]
+
+
+def _share(curves: int) -> int:
+    return max(min(CURVE_POINTS, SHARED_POINTS // max(curves, 1)), 4)
+
+
+def _family(curves: Iterable[pd.Series], count: int, name: str, **style: Any) -> list[Json]:
+    """Curves that share one entry in the legend."""
+    return [
+        _line(curve, name, _share(count), **style) | {"legendgroup": name, "showlegend": not at, "hoverinfo": "skip"}
+        for at, curve in enumerate(curves)
+    ]
+
+
+def _line(curve: pd.Series, name: object, most: int = CURVE_POINTS, **style: Any) -> Json:
+    curve = curve.iloc[extremes(curve.to_numpy(np.float64), most)]
+    x = _times(curve.index) if isinstance(curve.index, pd.DatetimeIndex) else curve.index.tolist()
+    mode = "lines" if len(curve) > 1 else "markers"
+    return {"x": x, "y": _numbers(curve), "name": _text(name), "mode": mode, "line": style}
+
+
+def _markers(x: list[Any], y: Iterable[float], name: object, **style: Any) -> Json:
+    return {"x": x, "y": _numbers(y), "name": _text(name), "mode": "markers", "marker": {"size": 6, **style}}
+
+
+def _over_time(periods: pd.DataFrame | None, labelled: bool = False) -> Json:
+    if periods is None:
+        return {}
+    shapes = []
+    spans = zip(periods["name"], _times(periods["start"]), _times(periods["end"]), strict=True)
+    for (name, start, end), shade in zip(spans, cycle(("#eef1f6", "#f9fafc"))):
+        shape: Json = {"type": "rect", "x0": start, "x1": end, "y0": 0, "y1": 1, "yref": "paper", "layer": "below"}
+        if labelled and len(periods) <= 12:
+            shape["label"] = {"text": _text(name), "textposition": "top center", "font": {"size": 10, "color": GREY}}
+        shapes.append(shape | {"fillcolor": shade, "line": {"width": 0}})
+    return {"shapes": shapes}
+
+
+def _scale(traces: list[Json]) -> Json:
+    values = [value for trace in traces for value in trace["y"] if value is not None]
+    if not values or not 0 < 10 * min(values) < max(values):
+        return {"type": "linear"}
+    return {"type": "log"} | ({"exponentformat": "power"} if max(values) > 1e12 else {})
+
+
+def _times(times: Any) -> list[str]:
+    """As text, since plotly would move a number of milliseconds into the reader's time zone."""
+    return np.datetime_as_string(pd.DatetimeIndex(times).values, "s").tolist()
+
+
+def _numbers(values: Iterable[float]) -> list[float | None]:
+    return [float(f"{value:.7g}") if np.isfinite(value) else None for value in values]
+
+
+def _text(value: object) -> str:
+    """Plotly reads tags in its labels, links among them."""
+    return html.escape(str(value), quote=False)

@@ -1,0 +1,48 @@
+"""Lays a report's charts and tables out as one page."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import tradesim
+from tradesim.evaluation.report import charts, tables
+from tradesim.evaluation.report.contents import Report
+from tradesim.files import write_bytes
+
+TEMPLATES = Path(__file__).parent / "templates"
+
+
+class Section(NamedTuple):
+    heading: str
+    charts: list[charts.Chart]
+    table: tables.Table | None = None
+    arrangement: str = ""  # of several charts: a "grid", or a "choice" of one
+
+
+def write_report(path: Path, report: Report) -> None:
+    from jinja2 import Environment, FileSystemLoader, StrictUndefined
+    from plotly.offline import get_plotlyjs
+
+    environment = Environment(
+        loader=FileSystemLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    page = environment.get_template("report.html").render(
+        report=report, sections=sections(report), plotly=get_plotlyjs(), version=tradesim.__version__
+    )
+    # A file name that is not UTF-8 reaches Python as lone surrogates.
+    write_bytes(path, page.encode(errors="replace"))
+
+
+def sections(report: Report) -> list[Section]:
+    found = [
+        Section("Equity", charts.equity(report), tables.metrics(report.metrics)),
+        Section("Drawdown", charts.drawdowns(report)),
+        Section("Timeline", charts.timeline(report), tables.of(report.events)),
+        Section("Prices and trades", charts.prices(report), arrangement="choice"),
+        Section("Monthly returns", [], tables.monthly(report.equity)),
+        Section("Where the costs went", [], tables.costs(report.costs)),
+        Section("Spread over seeds and folds", charts.spread(report)),
+        *(Section(heading, [], tables.of(table)) for heading, table in report.tables.items()),
+        Section("Learning and controllers, by step", charts.learning(report), arrangement="grid"),
+    ]
+    return [section for section in found if section.charts or section.table]
