@@ -13,6 +13,7 @@ from tradesim_agents.problem import Problem, divide, judge, observed
 from tradesim_agents.settings import TrainSettings
 
 TRAINING_BARS = FRESH_BARS = 1_000_000
+FRESH_SEED = 999
 STEPS = {"ppo": 10_000_000, "dqn": 3_000_000}
 # Name: (the market, its fee).
 MARKETS = {
@@ -27,7 +28,7 @@ MARKETS = {
 def fresh(market):
     """Bars that no run trains on, and the best band rule's mean log return on them, in basis points."""
     shape, fee_bps = MARKETS[market]
-    pool = Pool(planted_signal(FRESH_BARS, seed=999, **shape))
+    pool = Pool(planted_signal(FRESH_BARS, seed=FRESH_SEED, **shape))
     return pool, best_band_bps(pool, MarketSettings.parse({"fee_bps": fee_bps}), np.arange(0, 1.21, 0.05))
 
 

@@ -38,7 +38,7 @@ class Dqn(Learner):
         self.model = Mlp((self.size, *settings.hidden, self.actions + 1), 0.01, self.weights_generator).to(self.device)
         self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
         self.target_weights, self.reference_weights = flatten(self.target), flatten(self.reference)
-        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.team)
+        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.team, self.config.weight_decay)
         capacity = max(self.config.replay_size, self.most_steps * self.num_envs)
         capacity = min(capacity, settings.steps + self.num_envs)
         self.replay = Replay(capacity, self.size, self.actions, self.config.prioritised, self.device)
@@ -108,7 +108,7 @@ class Dqn(Learner):
     def greedy(self) -> tuple[list[tuple[np.ndarray, np.ndarray]], float]:
         # The target network is a running mean of the weights, so its choices are steadier than the latest.
         *hidden, (weight, bias) = self.target.export()
-        return [*hidden, (weight[:-1], bias[:-1])], 0.0
+        return [*hidden, (weight[:-1], bias[:-1])], self.config.hold_bias
 
     def trained_state(self) -> Arrays:
         return super().trained_state() | {"weights": self.target_weights.to("cpu", copy=True).numpy()}

@@ -49,7 +49,7 @@ def categorical_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 class CategoricalActor(nn.Module):
-    """Chooses among `positions`. Random trading is so costly that, without a bias to hold, agents learn to stay flat."""
+    """Chooses among `positions`. Random trading costs so much that without a bias to hold, agents stay flat."""
 
     held: Tensor
 
@@ -61,7 +61,7 @@ class CategoricalActor(nn.Module):
 
     def forward(self, observations: Tensor) -> Tensor:
         """Logits."""
-        return self.net.forward(observations) + self.hold_bias * (observations[:, _POSITION] == self.held)
+        return self.net.forward(observations).addcmul_(observations[:, _POSITION] == self.held, self.hold_bias)
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
         """Gumbel noise: the greatest noisy logit is a sample."""

@@ -16,9 +16,9 @@ def flatten(model: nn.Module) -> Tensor:
 
 
 class Optimiser:
-    def __init__(self, model: nn.Module, max_grad_norm: float, team: Team) -> None:
+    def __init__(self, model: nn.Module, max_grad_norm: float, team: Team, weight_decay: float = 0.0) -> None:
         self.parameters, self.weights = list(model.parameters()), flatten(model)
-        self.max_grad_norm, self.team = max_grad_norm, team
+        self.max_grad_norm, self.team, self.weight_decay = max_grad_norm, team, weight_decay
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.count, self.rate = self.weights.new_zeros(()), self.weights.new_zeros(())
 
@@ -29,7 +29,7 @@ class Optimiser:
         adam(
             [self.weights], [gradient], [self.mean], [self.square], [], [self.count],
             fused=True, found_inf=skip, lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8,
-            weight_decay=0.0, amsgrad=False, maximize=False,
+            weight_decay=self.weight_decay, decoupled_weight_decay=True, amsgrad=False, maximize=False,
         )  # fmt: skip
 
     def tensors(self) -> dict[str, Tensor]:

@@ -59,12 +59,16 @@ class DqnSettings(Settings):
     epsilon: float = Field(0.1, ge=0, le=1, description="Share of time spent exploring, once it has fallen from 1.")
     explore_share: float = Field(0.2, gt=0, le=1, description="Share of the run over which it falls.")
     explore_bars: float = Field(8.0, ge=1, description="Mean bars for which an exploring action is held.")
+    hold_bias: float = Field(
+        0.1, ge=0, description="The saved policy trades only for a gain above this, in standard deviations of reward."
+    )
+    weight_decay: float = Field(1.0, ge=0, description="AdamW's decay, which keeps useless features out of Q.")
     max_grad_norm: float = Field(10.0, gt=0, description="Gradients are clipped to this norm.")
 
 
 class TrainSettings(EnvSettings):
     algo: Literal["ppo", "dqn"] = Field("ppo", description="The learner.")
-    steps: int = Field(2_000_000, ge=1, description="Env steps to train for.")
+    steps: int = Field(5_000_000, ge=1, description="Env steps to train for.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of everything random.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where envs and networks run.")
     num_envs: int | None = Field(None, ge=1, le=2**22, description="Envs in each process; unset, follows steps.")
@@ -110,7 +114,7 @@ class TrainSettings(EnvSettings):
     def resolved(self, device: str, ranks: int = 1) -> Self:
         """With the sizes that follow from the step budget filled in."""
         # The first rollouts take 64 steps of each env; leave room for 100 of them.
-        fitting = 1 << max(self.steps // (100 * 64 * ranks), 1).bit_length() - 1
+        fitting = self.steps // (100 * 64 * ranks) // 32 * 32
         envs = self.num_envs or min(max(fitting, 32), 65_536 if device == "cuda" else 2048)
         batch_size = self.dqn.batch_size or max(4 * envs, 256)
         return self.parse(self.plain(), {"num_envs": envs, "dqn.batch_size": batch_size})

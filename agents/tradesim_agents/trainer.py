@@ -68,10 +68,7 @@ class Trainer:
                 f"Lower {settings.algo}.learning_rate or the reward weights."
             )
 
-        due = [
-            min(step * settings.validations // settings.steps, settings.validations)
-            for step in (self.step, self.step + steps * width)
-        ]
+        validated = self._validations_due()
         self.step, self.updates = self.step + steps * width, self.updates + 1
         line: dict[str, Any] = {
             "step": self.step,
@@ -79,7 +76,7 @@ class Trainer:
             **{name: learner.bus[name] for name in LOGGED},
         }
         line |= {"rollout_steps": rollout_steps, **measured}  # the length that this update used
-        if due[1] > due[0] and self.team.leads:
+        if self._validations_due() > validated and self.team.leads:
             line |= {f"validation_{name}": value for name, value in self._validate().items()}
         self.seconds += time.perf_counter() - began
         return line | {"seconds": round(self.seconds, 3)}
@@ -93,6 +90,10 @@ class Trainer:
         return Policy(
             layers, hold_bias, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state
         )
+
+    def _validations_due(self) -> int:
+        """They come thickest early on: with few bars the best policy is an early one, before it has learned noise."""
+        return math.isqrt(min(self.step, self.settings.steps) * self.settings.validations**2 // self.settings.steps)
 
     def _validate(self) -> dict[str, float]:
         # By equity and never by reward, which can be earned while losing money.

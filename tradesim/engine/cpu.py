@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tradesim.compiling import bind, compiled, index
-from tradesim.engine.episodes import fault, reset_env, step_env
+from tradesim.engine.episodes import fault, move_env, pay_env, reset_env
 from tradesim.engine.tables import NO_FAULT, ROW, Array, Market, Output, State
 
 ENVS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
@@ -50,7 +50,9 @@ def _step_range(
         _prefetch(market.bars.ctypes.data + row * market.bars.itemsize - 16)
         _prefetch(market.bars.ctypes.data + row * market.bars.itemsize + 40)
         _prefetch(market.features.ctypes.data + row * market.features.strides[0])
-        step_env(index(env), market, spans, autoreset, actions, state, out)
+        move_env(index(env), market, spans, autoreset, actions, state, out)
+    for count in range(stop - first):
+        pay_env(index(first) + count, market, out)
 
 
 @compiled(_nrt=False)

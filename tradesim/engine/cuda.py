@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numba import config, cuda
 
-from tradesim.engine.episodes import reset_env, step_env
+from tradesim.engine.episodes import move_env, pay_env, reset_env
 from tradesim.engine.tables import Array, Market, Output, State
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
@@ -18,7 +18,8 @@ BLOCK = 128
 def step_cuda(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
     env = cuda.grid(1)
     if env < actions.size:
-        step_env(env, market, spans, autoreset, actions, state, out)
+        move_env(env, market, spans, autoreset, actions, state, out)
+        pay_env(env, market, out)
 
 
 @cuda.jit

@@ -3,6 +3,7 @@
 from tradesim.compiling import index, rule
 from tradesim.engine import tables as t
 from tradesim.engine.interface import decode, is_action, observe
+from tradesim.engine.reward import Terms, total
 from tradesim.engine.step import advance, flat, load, opening_account, store
 from tradesim.engine.tables import Account, Array, Market, Output, Position, State
 
@@ -63,10 +64,11 @@ def fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Arra
 
 
 @rule
-def step_env(env: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
+def move_env(env: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
+    """All of the step but the reward's last arithmetic, which `pay_env` then does."""
     cursor = state.cursor
     account, position = load(state.ledger, env)
-    reward, shortfall, terminated, truncated = 0.0, 0.0, False, False
+    terms, shortfall, terminated, truncated = Terms(0.0, 0.0, 0.0), 0.0, False, False
     problem = fault(env, market, autoreset, actions, cursor)
     if problem != t.NO_FAULT:
         # A kernel cannot raise. The position is held, and the host raises when it next looks.
@@ -79,7 +81,7 @@ def step_env(env: int, market: Market, spans: Array, autoreset: int, actions: Ar
         target = decode(market, rules, actions[env]) if problem == t.NO_FAULT else position.target
         last = row + 1 == cursor[env, t.STOP]
         account, position, receipt = advance(market, rules, row, target, last, account, position)
-        reward, shortfall, terminated = receipt.reward, receipt.shortfall, receipt.terminated
+        terms, shortfall, terminated = receipt.terms, receipt.shortfall, receipt.terminated
         truncated = last and not terminated
         cursor[env, t.ROW] = row + 1
         if terminated or truncated:
@@ -92,8 +94,15 @@ def step_env(env: int, market: Market, spans: Array, autoreset: int, actions: Ar
         account, position = _begin(env, market, spans, False, cursor), flat()
 
     _publish(env, market, account, position, state, out)
-    out.values[t.REWARD, env] = reward
+    out.values[t.CLOSED_MOVE, env], out.values[t.BAR_MOVE, env], out.values[t.REWARD, env] = terms
     out.values[t.SHORTFALL, env] = shortfall
     out.flags[t.TERMINATED, env] = terminated
     out.flags[t.TRUNCATED, env] = truncated
     out.flags[t.DONE, env] = terminated or truncated
+
+
+@rule
+def pay_env(env: int, market: Market, out: Output) -> None:
+    """Apart from `move_env` so that a CPU can do it for several envs at once. The weights are every symbol's."""
+    terms = Terms(out.values[t.CLOSED_MOVE, env], out.values[t.BAR_MOVE, env], out.values[t.REWARD, env])
+    out.values[t.REWARD, env] = total(terms, market.rules[0])

@@ -12,9 +12,10 @@ def _copy(features: Array, row: int, out: Array, at: int) -> None:
     source, width, done = features[index(row)], features.shape[1], 0
     while done + 8 <= width:
         i, o = index(done), index(at + done)
-        out[o], out[o + 1], out[o + 2], out[o + 3], out[o + 4], out[o + 5], out[o + 6], out[o + 7] = (
-            source[i], source[i + 1], source[i + 2], source[i + 3], source[i + 4], source[i + 5], source[i + 6], source[i + 7]
-        )  # fmt: skip
+        a, b, c, d = source[i], source[i + 1], source[i + 2], source[i + 3]
+        e, f, g, h = source[i + 4], source[i + 5], source[i + 6], source[i + 7]
+        out[o], out[o + 1], out[o + 2], out[o + 3] = a, b, c, d
+        out[o + 4], out[o + 5], out[o + 6], out[o + 7] = e, f, g, h
         done += 8
     for left in range(width & 7):
         out[index(at + done + left)] = source[index(done + left)]

@@ -6,12 +6,13 @@ from tradesim.compiling import rule
 from tradesim.engine import orders
 from tradesim.engine.exits import best_price, entry_prices, forced_exit
 from tradesim.engine.orders import MAX_DRAWDOWN, NONE, ORDER, RUIN, Fill, fill, no_fill, worth
-from tradesim.engine.reward import per_bar, score
+from tradesim.engine.reward import Terms, per_bar, segment_move, total, v6
 from tradesim.engine.tables import Account, Array, Bar, Market, Position, Rules
 
 
 class Receipt(NamedTuple):
     reward: float
+    terms: Terms  # that make up the reward
     terminated: bool
     order: Fill  # the trader's, at the open
     exit: Fill  # a forced one, after it
@@ -59,7 +60,7 @@ def advance(
     """Act on the target decided at the close of `row`, and run to the next close. `last` ends the episode there."""
     # The agent has seen this row's close, so the next open is the first price it could get.
     vol, bar = market.bars[row].vol, market.bars[row + 1]
-    v6, order, exit_ = 0.0, no_fill(), no_fill()
+    closed_move, rest, order, exit_ = 0.0, 0.0, no_fill(), no_fill()
     carry = orders.carry(market, rules, row, account.cash, position.units) if rules.has_extras else 0.0
     cash = account.cash - carry
 
@@ -68,7 +69,7 @@ def advance(
     if trades and not (rules.has_exits and _gapped(cash, position, target, bar, rules)):
         units = orders.wanted_units(target, at_open, bar.open, rules)
         order = fill(market, rules, row, ORDER, cash, position.units, units, bar.open)
-        v6 = score(position, order.boundary, vol, rules.loss_aversion)
+        closed_move = segment_move(position, order.boundary, vol)
         entry, best = entry_prices(position, units, order.price) if rules.has_exits else (order.price, order.price)
         cash, position = order.cash, Position(target, units, max(order.boundary, 0.0), 0.0, entry, best)
     funding = orders.funding(market, rules, row, position.units) if rules.has_extras else 0.0
@@ -81,7 +82,7 @@ def advance(
             exit_ = fill(market, rules, row, reason, cash, units, 0.0, quote)
             shortfall = max(-exit_.cash, 0.0)
             cash = 0.0 if reason == RUIN else max(exit_.cash, 0.0)  # rounding must not leave a ruined account a crumb
-            v6 += score(position, cash, vol, rules.loss_aversion)
+            rest += rules.v6_weight * v6(segment_move(position, cash, vol), rules)
             position, terminated = flat(), _past_limit(cash, account.peak, rules)
 
     equity = worth(cash, position.units, bar.close, rules)
@@ -90,21 +91,19 @@ def advance(
     position = Position(position.target, position.units, position.start_equity, bars_held, position.entry_price, best)
     if last:
         # Scored now, so that holding cannot hide a loss; begun anew, so that bootstrapping cannot count it twice.
-        v6 += score(position, equity, vol, rules.loss_aversion)
+        rest += rules.v6_weight * v6(segment_move(position, equity, vol), rules)
         position = Position(position.target, position.units, equity, 0.0, position.entry_price, best)
 
-    reward = rules.v6_weight * v6
-    if rules.pnl_weight != 0.0:
-        reward += rules.pnl_weight * per_bar(equity - account.equity, account.equity * vol)
     deepest = account.deepest
     if rules.drawdown_weight != 0.0:
         deepest = max(deepest, 1.0 - equity / account.peak)
         # Only a new low for the episode counts: a penalty on every falling bar would just be loss aversion again.
-        reward -= rules.drawdown_weight * per_bar(deepest - account.deepest, vol)
+        rest -= rules.drawdown_weight * per_bar((deepest - account.deepest) / vol)
     if terminated and equity == 0.0:
-        reward -= rules.ruin_weight
+        rest -= rules.ruin_weight
+    terms = Terms(closed_move, (equity - account.equity) / (account.equity * vol), rest)
     account = Account(cash, equity, max(account.peak, equity), deepest)
-    return account, position, Receipt(reward, terminated, order, exit_, carry, funding, shortfall)
+    return account, position, Receipt(total(terms, rules), terms, terminated, order, exit_, carry, funding, shortfall)
 
 
 @rule

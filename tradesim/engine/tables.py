@@ -1,6 +1,6 @@
 """What the step reads and writes. `Market` is fixed, `State` changes, and `Output` is what an agent sees.
 
-`Bar`, `Extra`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together in memory.
+`Bar`, `Extra`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together.
 """
 
 from typing import Any, NamedTuple
@@ -115,7 +115,7 @@ class State(NamedTuple):
 
 ACCOUNT_FEATURES = ("position", "segment_return", "segment_age")
 CURRENT, FINAL = range(2)
-REWARD, EQUITY, POSITION, FINAL_EQUITY, FINAL_POSITION, SHORTFALL = range(VALUE_ROWS := 6)
+REWARD, EQUITY, POSITION, FINAL_EQUITY, FINAL_POSITION, SHORTFALL, CLOSED_MOVE, BAR_MOVE = range(VALUE_ROWS := 8)
 TERMINATED, TRUNCATED, DONE = range(3)
 # `Output.fault` holds one of these, and the env at fault.
 NO_FAULT, BAD_ACTION, NEEDS_RESET = range(3)

@@ -51,7 +51,7 @@ class Arrays:
         views = Views(
             self._own(observations[t.CURRENT]),
             self._own(observations[t.FINAL]) if self.with_final else None,
-            *self._own(values),
+            *self._own(values[: t.SHORTFALL + 1]),
             *self._own(flags),
             self._ones(),
         )  # type: ignore[call-arg]
