@@ -13,7 +13,7 @@ from tradesim_agents.problem import Problem, divide, judge, observed
 from tradesim_agents.settings import TrainSettings
 
 TRAINING_BARS = FRESH_BARS = 1_000_000
-FRESH_SEED = 999
+FRESH_SEED = 2026  # defaults were tuned on other seeds than this one and those that train here
 STEPS = {"ppo": 10_000_000, "dqn": 3_000_000}
 # Name: (the market, its fee).
 MARKETS = {
@@ -32,13 +32,13 @@ def fresh(market):
     return pool, best_band_bps(pool, MarketSettings.parse({"fee_bps": fee_bps}), np.arange(0, 1.21, 0.05))
 
 
-def prepare(market, algo, seed, **changes):
+def prepare(market, algo, seed, parent=None, **changes):
     """Each seed has its own bars, enough for the default split to leave a million for training."""
     shape, fee_bps = MARKETS[market]
     settings = TrainSettings.parse({"algo": algo, "seed": seed, "steps": STEPS[algo], "fee_bps": fee_bps}, changes)
-    simulation = observed(Pool(planted_signal(int(TRAINING_BARS / 0.7) + 84, seed=seed, **shape)), settings)
+    simulation = observed(Pool(planted_signal(int(TRAINING_BARS / 0.7) + 84, seed=seed, **shape)), settings, parent)
     splits = divide(simulation, settings)
-    return Problem.of(simulation, splits.train, splits.validation), settings
+    return Problem.of(simulation, splits.train, splits.validation, parent), settings
 
 
 def score(market, policy):

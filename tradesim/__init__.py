@@ -1,6 +1,7 @@
 """A compiled trading simulator: `load_bars`, `backtest` and the Gymnasium env `tradesim/Trading-v0`."""
 
 import os
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 # OpenMP reads these once, when numba or torch loads it. Its long default spin-wait makes a parallel call
@@ -9,7 +10,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
-import gymnasium
+import wrapt
 
 from tradesim.errors import InputError, Notice
 from tradesim.lazy import exports
@@ -22,8 +23,11 @@ __all__ = ["InputError", "Notice", "backtest", "load_bars"]
 __version__ = "0.1.0"
 __getattr__ = exports(__name__, {"backtest": "evaluation.backtest", "load_bars": "market.reading"})
 
-gymnasium.register(
-    "tradesim/Trading-v0",
-    entry_point="tradesim.envs.single:TradingEnv",
-    vector_entry_point="tradesim.envs.vector:TradingVectorEnv",
-)
+
+@wrapt.when_imported("gymnasium")  # at once if it already is; most commands never need it
+def _register(gymnasium: ModuleType) -> None:
+    gymnasium.register(
+        "tradesim/Trading-v0",
+        entry_point="tradesim.envs.single:TradingEnv",
+        vector_entry_point="tradesim.envs.vector:TradingVectorEnv",
+    )

@@ -15,7 +15,40 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it 
 
 
 def _show_inspection(found: frame.Result) -> None:
-    tables.say(str(found))
+    layout, gaps = dict(found["layout"]), found["gaps"]
+    layout["columns"] = [
+        role if role == name else f"{role} = {name}" for role, name in layout.get("columns", {}).items()
+    ]
+    tables.say(f"{found['source']}: {found['rows']:,} bars of {found['bar_length']}")
+    for name, value in layout.items():
+        if value not in (None, []):
+            tables.say(
+                f"  {name.replace('_', ' ')}: {', '.join(map(str, value)) if isinstance(value, list) else value}"
+            )
+    tables.say()
+    tables.table(
+        ["symbol", "bars", "first (UTC)", "last (UTC)", "first open", "last close"],
+        (
+            [
+                name,
+                f"{own['rows']:,}",
+                *map(_when, (own["first_timestamp"], own["last_timestamp"])),
+                f"{own['first_open']:g}",
+                f"{own['last_close']:g}",
+            ]
+            for name, own in found["symbols"].items()
+        ),
+    )
+    tables.say(f"\nGaps: {gaps['count']:,}, of which {gaps['weekends']:,} are weekends.")
+    for gap in gaps["longest"]:
+        tables.say(f"  {gap['symbol']}: {gap['missing_bars']:,} bars missing after {_when(gap['after'])}")
+    tables.say(f"Oddities: {len(found['oddities']) or 'none'}")
+    for oddity in found["oddities"]:
+        tables.say(f"  {oddity}")
+
+
+def _when(timestamp: str) -> str:
+    return timestamp[:16].replace("T", " ")
 
 
 def _show_written(result: frame.Result) -> None:

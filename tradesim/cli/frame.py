@@ -1,5 +1,7 @@
 """What every command shares: a flag for each setting, `--config`, `--set`, `--json`, notices and exit statuses."""
 
+import atexit
+import gc
 import inspect
 import json
 import sys
@@ -63,6 +65,9 @@ def command(
 
 
 def main(app: typer.Typer) -> None:
+    # Collecting garbage among the libraries' objects, as they load and again at exit, takes a fifth of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tradesim", standalone_mode=False))
     except InputError as error:
@@ -125,7 +130,9 @@ def _parameter(name: str, kind: Any, default: Any, *spellings: str, **option: An
 
 def _flags(settings: type[Settings]) -> Iterator[inspect.Parameter]:
     """Values stay text here, so that Python, TOML and flags are all checked by the same code."""
-    for name, field in reversed(list(settings.leaves())):
+    # A command's own settings come before those that it inherits.
+    own_first = [name for base in settings.__mro__ for name in inspect.get_annotations(base)]
+    for name, field in sorted(settings.leaves(), key=lambda leaf: own_first.index(leaf[0].partition(".")[0])):
         if "." in name or isinstance(field.default, dict):
             continue
         default = (

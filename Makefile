@@ -1,0 +1,47 @@
+# Needs only Python 3.11+ and make. Each target sets up what it uses, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+ALGO ?= ppo
+BIN := $(VENV)/bin
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Passed through the environment, so that a file name may hold spaces and quotes.
+export DATA ALGO STEPS OUT
+
+.PHONY: train test lint bench gpu-check
+
+train: $(VENV)/.run
+	@$(BIN)/tradesim train $${DATA:+"$$DATA"} --algo "$$ALGO" $${STEPS:+--steps "$$STEPS"} $${OUT:+--out "$$OUT"} $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.run
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+gpu-check: $(VENV)/.dev
+	$(BIN)/tradesim doctor
+	TRADESIM_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu
+	$(BIN)/tradesim train --device cuda --algo ppo --steps 100000000 --out runs/gpu-check-ppo --overwrite
+	$(BIN)/tradesim train --device cuda --algo dqn --steps 20000000 --out runs/gpu-check-dqn --overwrite
+	$(BIN)/python benchmarks/step.py --device cuda --envs 4096 65536 1048576
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tradesim needs Python 3.11+. Set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes first and alone: resolved with the rest, pip may pass over a CPU build that is at hand.
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing tradesim into $(VENV) ..."
+	$(PIP) torch
+	$(PIP) --editable ".[tensorboard$(GPU)]"
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.run
+	$(PIP) --editable ".[dev$(GPU)]"
+	@touch $@
