@@ -3,16 +3,22 @@
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from tradesim.config import merge
 from tradesim.engine import devices
 from tradesim.errors import InputError, notify
 from tradesim.evaluation import runs
-from tradesim.evaluation.backtest import baseline, evaluate, trained, warn_of_misuse
+from tradesim.evaluation.backtest import evaluate, trained, warn_of_misuse
+from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.policy import Policy
+from tradesim.evaluation.report import write_report
+from tradesim.evaluation.report.compared import noting, report_of, source_name
 from tradesim.evaluation.result import write_result
 from tradesim.files import write_bytes
 from tradesim.market.pool import Source
@@ -20,6 +26,7 @@ from tradesim_agents import checkpoint, plan, signals
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.diagnosis import findings
 from tradesim_agents.logs import Log, wants_tensorboard
+from tradesim_agents.problem import PIECE_BARS
 from tradesim_agents.team import joined, take_own_gpu
 from tradesim_agents.trainer import Diverged, Trainer
 
@@ -86,7 +93,9 @@ def train_with(
         notify(f"{folder} has already finished, so there is nothing to resume.")
         return Run(folder, manifest["result"])
 
-    chosen = plan.resumed(folder, bars, given) if resume else plan.new(bars, given)
+    said: list[str] = []
+    with noting(said):
+        chosen = plan.resumed(folder, bars, given) if resume else plan.new(bars, given)
     tensorboard = wants_tensorboard(chosen.settings.tensorboard)
     take_own_gpu()
     device = devices.choose(chosen.settings.device, needs_torch=True)
@@ -103,7 +112,8 @@ def train_with(
         _train(trainer, folder, log, received, on_update)
         if log is None:
             return Run(folder, {})
-        summary = _conclude(folder, chosen, trainer, log) | {"device": device.device, "device_reason": device.reason}
+        summary = _conclude(folder, chosen, trainer, log, said)
+        summary |= {"device": device.device, "device_reason": device.reason}
         runs.write_manifest(folder, chosen.manifest | {"status": "finished", "result": summary})
     for finding in summary["findings"]:
         notify(finding)
@@ -142,19 +152,21 @@ def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int],
             raise signals.Interrupted(message, received[0] if received else signal.SIGTERM)
 
 
-def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log) -> dict[str, Any]:
+def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said: list[str]) -> dict[str, Any]:
     """The one use of the test bars."""
     best, simulation, parent = trainer.best, chosen.problem.simulation, chosen.problem.parent
     assert best is not None
     best.policy.save(folder / runs.POLICY)
-    usable = simulation.require(chosen.splits.test, "test")
-    if parent is not None:
-        warn_of_misuse(parent, simulation.pool, usable)
-    result = evaluate(simulation, usable, trained(best.policy))
-    baselines = {name: evaluate(simulation, usable, baseline(name), quiet=True) for name in ("flat", "buy-and-hold")}
+    with noting(said):
+        usable = simulation.require(chosen.splits.test, "test")
+        if parent is not None:
+            warn_of_misuse(parent, simulation.pool, usable)
+        result = evaluate(simulation, usable, trained(best.policy))
+    comparison, found = Comparison([result], best.policy.seen), findings(best, log.lines, result.metrics)
     write_result(result, folder / runs.TEST)
+    _report(folder, chosen, best.policy, comparison, log, [*found, *said])
     return {
-        "findings": findings(best, log.lines, result.metrics),
+        "findings": found,
         "beats_flat": best.beats_flat,
         "algo": trainer.settings.algo,
         "steps": trainer.step,
@@ -165,5 +177,28 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log) -> di
         "best_step": best.step,
         "validation": best.validation,
         "test": result.metrics,
-        "baselines": {name: other.metrics for name, other in baselines.items()},
+        "baselines": {name: comparison.baselines[name].results[0].metrics for name in ("flat", "buy-and-hold")},
     }
+
+
+def _report(
+    folder: Path, chosen: plan.Plan, policy: Policy, comparison: Comparison, log: Log, warnings: list[str]
+) -> None:
+    simulation = chosen.problem.simulation
+
+    in_sample = []
+    for period in (chosen.splits.train, chosen.splits.validation):
+        usable = {symbol: rows[-PIECE_BARS:] for symbol, rows in simulation.usable(period).items()}
+        with suppress(InputError):  # equity overflowed, which must not cost the run its result
+            in_sample.append(evaluate(simulation, usable, trained(policy), quiet=True).equity)
+
+    title = f"{policy.algo.upper()} on {source_name(chosen.manifest['data']['source'])}"
+    report = report_of(comparison, policy.algo, title, list(chosen.splits._asdict().items()))
+    report = replace(
+        report,
+        subtitle=f"The test period: {report.subtitle} This is one seed on one split; walk-forward tries several.",
+        warnings=warnings,
+        in_sample=in_sample,
+        log=pd.DataFrame(log.lines),
+    )
+    write_report(folder / runs.REPORT, report)

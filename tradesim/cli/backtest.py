@@ -1,12 +1,16 @@
 """`tradesim backtest`."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tradesim.cli import frame, tables
 from tradesim.evaluation.settings import BacktestSettings
+
+if TYPE_CHECKING:
+    from tradesim.evaluation.result import BacktestResult
 
 
 def _show(result: frame.Result) -> None:
@@ -24,15 +28,32 @@ def command(
     policy: Annotated[
         str, typer.Option(help="A run folder, flat, buy-and-hold, momentum, random or column:NAME.")
     ] = "buy-and-hold",
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the equity, trades and metrics here.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the tables and report.html here.")] = None,
 ) -> frame.Result:
     """Run a policy over bars, after costs. A run brings its own market settings, which flags override."""
     from tradesim.evaluation.backtest import backtest_with
+
+    result = backtest_with(bars, policy, given) if out is None else _saved(bars, policy, given, out.expanduser())
+    return {"policy": policy, **result.metrics, "out": out and str(out)}
+
+
+def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "BacktestResult":
+    from tradesim.evaluation import runs
+    from tradesim.evaluation.backtest import backtest_with
+    from tradesim.evaluation.comparison import Comparison
+    from tradesim.evaluation.policy import load_policy
+    from tradesim.evaluation.report import write_report
+    from tradesim.evaluation.report.compared import noting, report_of, source_name
     from tradesim.evaluation.result import check_not_a_run
 
-    if out is not None:
-        check_not_a_run(out)
-    result = backtest_with(bars, policy, given)
-    if out is not None:
-        result.save(out)
-    return {"policy": policy, **result.metrics, "out": out and str(out)}
+    check_not_a_run(out)
+    said: list[str] = []
+    with noting(said):
+        result = backtest_with(bars, policy, given)
+    result.save(out)
+    comparison, name = Comparison([result]), policy
+    if comparison.simulation.layout is not None:  # only a saved policy observes features
+        comparison, name = Comparison([result], load_policy(policy).seen), Path(policy).resolve().name
+    report = report_of(comparison, name, f"Backtest of {name} on {source_name(bars)}")
+    write_report(out / runs.REPORT, replace(report, warnings=said))
+    return result

@@ -8,6 +8,7 @@ import numpy as np
 from tradesim.market.pool import DAY_NS, stamp
 
 YEAR_NS = 365.25 * DAY_NS
+RUIN = 1e-6  # what is left of a ruined account, so that its log return is finite
 
 
 def periods_per_year(times_ns: np.ndarray) -> float:
@@ -23,6 +24,15 @@ def periods_per_year(times_ns: np.ndarray) -> float:
 def returns_of(equity: np.ndarray) -> np.ndarray:
     """Each bar's simple return. A ruined account returns nothing from then on."""
     return np.divide(equity[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0) - 1
+
+
+def growth_of(ratio: np.ndarray) -> np.ndarray:
+    """The log of equity over its starting value."""
+    return np.log(np.maximum(ratio, RUIN))
+
+
+def log_returns(equity: np.ndarray) -> np.ndarray:
+    return np.diff(growth_of(equity / equity[0]))
 
 
 def drawdown(equity: np.ndarray) -> np.ndarray:

@@ -45,22 +45,30 @@ def equity(report: Report) -> list[Chart]:
     if report.equity is None:
         return []
     traces = _family(report.seeds.values(), len(report.seeds), "each seed", color="#a9c3ea", width=1)
-    traces += _family(report.in_sample, len(report.in_sample), "in sample", color="#8fb0e3", width=1.2)
     for (name, curve), spare in zip(report.baselines.items(), cycle(PALETTE)):
         traces.append(_line(curve, name, color=BASELINE_COLOURS.get(name, spare), width=1.2))
     traces.append(_line(report.equity, report.name, color=BLUE, width=2) | {"legendrank": 1})
-    scale = _scale(traces)
-    note = "Each period starts again from the same cash. " * bool(report.in_sample)
-    note += "The scale is logarithmic." * (scale["type"] == "log")
-    return [Chart(traces, _over_time(report.periods, labelled=True) | {"yaxis": scale, "height": 380}, note=note)]
+    traded = None if report.periods is None else report.periods[report.periods["end"] > report.equity.index[0]]
+    return [Chart(traces, _over_time(traded) | {"yaxis": _scale(traces), "height": 380})]
+
+
+def periods(report: Report) -> list[Chart]:
+    """Apart from the main chart, where a fitted policy's in-sample curve would dwarf all the others."""
+    if report.equity is None or not report.in_sample:
+        return []
+    traces = _family(report.in_sample, len(report.in_sample), "in sample", color="#8fb0e3", width=1.2)
+    traces.append(_line(report.equity, "out of sample", color=BLUE, width=2))
+    layout = _over_time(report.periods) | {"yaxis": _scale(traces), "height": 260}
+    return [Chart(traces, layout, note="Each period starts again from the same cash.")]
 
 
 def drawdowns(report: Report) -> list[Chart]:
     if report.equity is None:
         return []
-    depth = pd.Series(drawdown(report.equity.to_numpy()), report.equity.index)
+    *seeds, depth = (pd.Series(drawdown(own.to_numpy()), own.index) for own in (*report.seeds.values(), report.equity))
     trace = _line(depth, report.name, color=RED, width=1) | {"fill": "tozeroy", "fillcolor": "rgba(194,53,43,.15)"}
-    return [Chart([trace], {"yaxis": {"tickformat": ".2~%"}, "height": 190, "showlegend": False})]
+    traces = [*_family(seeds, len(seeds), "each seed", color="#e8b9b5", width=1), trace]
+    return [Chart(traces, {"yaxis": {"tickformat": ".2~%"}, "height": 190, "showlegend": False})]
 
 
 def prices(report: Report) -> list[Chart]:
@@ -91,9 +99,9 @@ def spread(report: Report) -> list[Chart]:
     table = report.spread
     trace = _markers(table["fold"].tolist(), table["total_return"], "", color=BLUE, size=10, opacity=0.6)
     trace |= {"text": [f"seed {seed}" for seed in table["seed"]], "hovertemplate": "%{text}: %{y}<extra></extra>"}
-    axes = {"xaxis": {"type": "category", "title": {"text": "fold"}}, "yaxis": {"tickformat": "+.2~%"}}
-    axes["yaxis"] |= {"rangemode": "tozero", "zeroline": True}  # type: ignore[dict-item]
-    layout = axes | {"height": 260, "showlegend": False, "hovermode": "closest"}
+    layout: Json = {"height": 260, "showlegend": False, "hovermode": "closest"}
+    layout["xaxis"] = {"type": "category", "title": {"text": "fold"}}
+    layout["yaxis"] = {"tickformat": "+.2~%", "rangemode": "tozero", "zeroline": True}
     return [Chart([trace], layout, note="Each dot is one seed's return in one test period.")]
 
 
@@ -174,14 +182,14 @@ def _markers(x: list[Any], y: Iterable[float], name: object, **style: Any) -> Js
     return {"x": x, "y": _numbers(y), "name": _text(name), "mode": "markers", "marker": {"size": 6, **style}}
 
 
-def _over_time(periods: pd.DataFrame | None, labelled: bool = False) -> Json:
+def _over_time(periods: pd.DataFrame | None) -> Json:
     if periods is None:
         return {}
     shapes = []
     spans = zip(periods["name"], _times(periods["start"]), _times(periods["end"]), strict=True)
     for (name, start, end), shade in zip(spans, cycle(("#eef1f6", "#f9fafc"))):
         shape: Json = {"type": "rect", "x0": start, "x1": end, "y0": 0, "y1": 1, "yref": "paper", "layer": "below"}
-        if labelled and len(periods) <= 12:
+        if len(periods) <= 12:
             shape["label"] = {"text": _text(name), "textposition": "top center", "font": {"size": 10, "color": GREY}}
         shapes.append(shape | {"fillcolor": shade, "line": {"width": 0}})
     return {"shapes": shapes}
@@ -191,7 +199,8 @@ def _scale(traces: list[Json]) -> Json:
     values = [value for trace in traces for value in trace["y"] if value is not None]
     if not values or not 0 < 10 * min(values) < max(values):
         return {"type": "linear"}
-    return {"type": "log"} | ({"exponentformat": "power"} if max(values) > 1e12 else {})
+    axis = {"type": "log", "minorloglabels": "complete", "exponentformat": "power" if max(values) > 1e12 else "B"}
+    return axis | ({"dtick": "D2"} if max(values) < 1000 * min(values) else {})  # 1, 2, 5
 
 
 def _times(times: Any) -> list[str]:

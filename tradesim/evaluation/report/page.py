@@ -37,6 +37,7 @@ def sections(report: Report) -> list[Section]:
     found = [
         Section("Equity", charts.equity(report), tables.metrics(report.metrics)),
         Section("Drawdown", charts.drawdowns(report)),
+        Section("In and out of sample", charts.periods(report)),
         Section("Timeline", charts.timeline(report), tables.of(report.events)),
         Section("Prices and trades", charts.prices(report), arrangement="choice"),
         Section("Monthly returns", [], tables.monthly(report.equity)),

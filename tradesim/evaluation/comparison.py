@@ -1,0 +1,142 @@
+"""One policy's backtests, a seed each and all on the same bars, beside the baselines."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.errors import InputError
+from tradesim.evaluation.backtest import baseline, evaluate
+from tradesim.evaluation.metrics import growth_of, log_returns, returns_of, sharpe
+from tradesim.evaluation.replay import Replay
+from tradesim.evaluation.result import BacktestResult
+from tradesim.evaluation.statistics import (
+    Bootstrap,
+    interquartile_mean,
+    interval,
+    probabilistic_sharpe,
+    shape,
+    sharpe_of_moments,
+)
+from tradesim.evaluation.stress import Stress, decisions
+from tradesim.evaluation.verdict import assess
+from tradesim.market.pool import Period
+
+RANDOM = "matched-random"
+FEWEST_RANDOM_DRAWS = 4
+AVERAGED = (
+    *("cagr", "sharpe", "sortino", "max_drawdown", "trades", "turnover", "exposure"),
+    *("costs", "fees", "slippage", "financing"),
+)
+
+
+class Group:
+    """Backtests that differ only by seed. Each figure is the interquartile mean of theirs."""
+
+    def __init__(self, results: Sequence[BacktestResult]) -> None:
+        self.results = results
+        self.curves = [result.equity.to_numpy() for result in results]
+
+    @cached_property
+    def equity(self) -> pd.Series:
+        """Averaged in logs, as returns compound."""
+        first, cash = self.results[0].equity, self.curves[0][0]
+        if len(self.curves) == 1:
+            return first
+        return pd.Series(cash * np.exp(interquartile_mean(growth_of(np.array(self.curves) / cash))), first.index)
+
+    @property
+    def constant(self) -> bool:
+        return all(result.metrics["constant"] for result in self.results)
+
+    def metrics(self, bootstrap: Bootstrap) -> dict[str, Any]:
+        rows, bars = [result.metrics for result in self.results], len(self.equity) - 1
+        found: dict[str, Any] = {"total_return": float(self.equity.iloc[-1] / self.equity.iloc[0] - 1)}
+        for name in AVERAGED:
+            # A flat seed has no Sharpe ratio, but leaving it out would flatter the rest.
+            values = [row[name] for row in rows]
+            found[name] = None if set(values) == {None} else float(interquartile_mean([v or 0 for v in values]))
+        found |= {"return_interval": None, "sharpe_interval": None, "probabilistic_sharpe": None}
+
+        returns = [returns_of(curve) for curve in self.curves]
+        if (moments := sharpe_and_shape(returns)) and bootstrap.blocks > 2:
+            growth = bars * interquartile_mean([bootstrap.means(log_returns(curve)) for curve in self.curves])
+            ratios = [sharpe_of_moments(bootstrap.means(own), bootstrap.means(np.square(own))) for own in returns]
+            yearly = interquartile_mean(ratios) * math.sqrt(rows[0]["periods_per_year"])
+            found["return_interval"] = np.expm1(interval(growth).clip(max=700)).tolist()
+            found["sharpe_interval"] = interval(yearly).tolist()
+            found["probabilistic_sharpe"] = probabilistic_sharpe(moments[0], bars, *moments[1:])
+        return found
+
+
+def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] | None:
+    """The Sharpe ratio a bar, skew and kurtosis of the seeds' returns, or None if every seed stayed flat."""
+    ratios = [sharpe(returns) for returns in seeds]
+    if not (shapes := [shape(returns) for returns, ratio in zip(seeds, ratios, strict=True) if ratio is not None]):
+        return None
+    skew, kurtosis = interquartile_mean(shapes).tolist()
+    return float(interquartile_mean([ratio or 0 for ratio in ratios])), skew, kurtosis
+
+
+class Comparison:
+    def __init__(self, results: Sequence[BacktestResult], seen: Sequence[Period] = ()) -> None:
+        """`seen` has the dates that the policy learned from."""
+        self.policy = Group(results)
+        self.period = Period(*(time.value for time in results[0].equity.index[[0, -1]]))
+        self.in_sample = any(map(self.period.overlaps, seen))
+        self.replays = [result._replays for result in results]
+        self.simulation = self.replays[0][0].simulation
+        self.usable = {replay.symbol: replay.rows for replay in self.replays[0]}
+
+    @cached_property
+    def baselines(self) -> dict[str, Group]:
+        found = {}
+        for name in ("flat", "buy-and-hold", "momentum"):
+            with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
+                found[name] = Group([evaluate(self.simulation, self.usable, baseline(name), quiet=True)])
+        if not self.policy.constant:
+            draws = -(-FEWEST_RANDOM_DRAWS // len(self.replays))
+            found[RANDOM] = Group([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])
+        return found
+
+    @cached_property
+    def verdict(self) -> dict[str, Any]:
+        return assess(self.policy.curves, self._market(), self.policy.constant, self.in_sample)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Everything, as JSON holds it."""
+        first = self.policy.results[0].metrics
+        bootstrap = Bootstrap(first["bars"] - 1)
+        return self.verdict | {
+            **{name: first[name] for name in ("start", "end", "bars")},
+            "metrics": self.policy.metrics(bootstrap),
+            "baselines": {name: group.metrics(bootstrap) for name, group in self.baselines.items()},
+            "stress": Stress(self.replays).summary(),
+        }
+
+    def _market(self) -> np.ndarray:
+        """Buy-and-hold without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha."""
+        close = self.simulation.pool.column("close")
+        plain: dict[str, Any] = {"fee_bps": 0}
+        if self.simulation.pool.column("low").min() <= 0:
+            plain |= {"sizing": "units", "cash": 4 * float(np.abs(close).max()) or 1}
+        simulation = self.simulation.with_settings(MarketSettings.parse(plain))
+        return evaluate(simulation, self.usable, baseline("buy-and-hold"), quiet=True).equity.to_numpy()
+
+    def _shifted(self, replays: Sequence[Replay], draw: int) -> BacktestResult:
+        """The policy's own decisions, moved round in time: as many trades, held as long, but blind to the prices."""
+        share = np.random.default_rng(draw).uniform(0.1, 0.9)
+        return BacktestResult(
+            [
+                Replay(self.simulation, own.symbol, own.rows).follow(
+                    np.roll(decisions(own), int(share * len(own.rows)))
+                )
+                for own in replays
+            ]
+        )

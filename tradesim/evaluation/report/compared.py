@@ -1,0 +1,87 @@
+"""Makes a report's tables from backtests."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tradesim.errors import Notice
+from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.report.contents import Report
+from tradesim.evaluation.stress import describe
+from tradesim.market.pool import Period, Source, stamp
+
+MOST_SEEDS = 40
+
+
+def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[tuple[str, Period]] = ()) -> Report:
+    """Prices span the shaded `periods`, if there are any. The trades marked on them are the first seed's."""
+    summary, results, pool = comparison.summary, comparison.policy.results, comparison.simulation.pool
+    metrics, lone = summary["metrics"], len(results) == 1
+    traded = comparison.period
+    first = min((period.start for _, period in periods), default=traded.start)
+    shown = (pool.times >= first) & (pool.times <= traded.end)
+    symbols = results[0].metrics["symbols"]
+
+    tables = {"Stress: the same decisions, in other conditions": _stress(summary["stress"], comparison)}
+    if lone and len(symbols) > 1:
+        columns = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "costs"]
+        tables["Symbols"] = pd.DataFrame(symbols).T[columns].reset_index(names="")
+    about = f"{traded}, {summary['bars']:,} bars of "
+    about += f"{len(symbols):,} symbols, equally weighted." if len(symbols) > 1 else f"{next(iter(symbols))}."
+    if not lone:
+        about += f" Figures are interquartile means over {len(results)} seeds; the trades marked are the first seed's."
+    return Report(
+        title,
+        about,
+        summary,
+        metrics={name: metrics} | {key: row for key, row in summary["baselines"].items() if key != name},
+        tables=tables,
+        name=name,
+        equity=comparison.policy.equity,
+        baselines={key: group.equity for key, group in comparison.baselines.items() if key != name},
+        seeds={} if lone else {str(seed): result.equity for seed, result in enumerate(results[:MOST_SEEDS])},
+        periods=_periods(periods),
+        prices=pool.frame.loc[shown, ["timestamp", "symbol", "close"]],
+        fills=results[0].fills,
+        costs={
+            "fees": metrics["fees"],
+            "spread, slippage and impact": metrics["slippage"],
+            "borrowing and funding": metrics["financing"],
+        },
+    )
+
+
+def source_name(source: Source) -> str:
+    """Without its folders, which a report that is passed on should not give away."""
+    if isinstance(source, pd.DataFrame):
+        return "a DataFrame"
+    return "the sample" if source in (None, "sample") else Path(source or "").resolve().name
+
+
+@contextmanager
+def noting(said: list[str]) -> Iterator[None]:
+    """Add the block's notices to `said`, for a report's warnings. The user still gets them, as the block ends."""
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", Notice)
+            yield
+    finally:
+        for warning in caught:
+            if issubclass(warning.category, Notice) and str(warning.message) not in said:
+                said.append(str(warning.message))
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+
+
+def _periods(periods: Sequence[tuple[str, Period]]) -> pd.DataFrame | None:
+    rows = [(name, stamp(period.start), stamp(period.end)) for name, period in periods]
+    return pd.DataFrame(rows, columns=["name", "start", "end"]) if rows else None
+
+
+def _stress(stress: dict[str, Any], comparison: Comparison) -> pd.DataFrame:
+    idle = not comparison.summary["metrics"]["trades"]
+    return pd.DataFrame([] if idle else describe(stress), columns=["", "total_return"])

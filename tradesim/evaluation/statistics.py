@@ -1,0 +1,99 @@
+"""How much of a result may be luck. Sharpe ratios here are for one bar, and kurtosis is 3 for a normal sample."""
+
+import math
+from itertools import combinations
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+DRAWS = 4000
+MOST_BLOCKS = 250
+NORMAL = NormalDist()
+
+
+def interquartile_mean(values: Any) -> Any:
+    """The mean of the middle half, along the first axis. Of fewer than four values, none is dropped."""
+    ordered = np.sort(values, axis=0)
+    cut = len(ordered) // 4
+    return ordered[cut : len(ordered) - cut].mean(axis=0)
+
+
+def shape(returns: np.ndarray) -> tuple[float, float]:
+    """Skew and kurtosis."""
+    scores = (returns - returns.mean()) / returns.std()
+    squares = np.square(scores)
+    return float((squares * scores).mean()), float(np.square(squares).mean())
+
+
+def probabilistic_sharpe(sharpe: float, bars: int, skew: float, kurtosis: float, threshold: float = 0.0) -> float:
+    """The probability that the true Sharpe ratio is above `threshold` (Bailey and López de Prado)."""
+    variance = max(1 - skew * sharpe + (kurtosis - 1) / 4 * sharpe**2, 1e-12) / (bars - 1)
+    return NORMAL.cdf((sharpe - threshold) / math.sqrt(variance))
+
+
+def luckiest_sharpe(trials: int, variance: float) -> float:
+    """The best Sharpe ratio to expect from this many trials without skill, whose ratios have this variance."""
+    if trials < 2:
+        return 0.0
+    low, high = NORMAL.inv_cdf(1 - 1 / trials), NORMAL.inv_cdf(1 - 1 / (trials * math.e))
+    return math.sqrt(variance) * ((1 - np.euler_gamma) * low + np.euler_gamma * high)
+
+
+def deflated_sharpe(sharpe: float, bars: int, skew: float, kurtosis: float, trials: int, variance: float) -> float:
+    """The probability that the best of several trials is better than the luckiest of them would be."""
+    return probabilistic_sharpe(sharpe, bars, skew, kurtosis, luckiest_sharpe(trials, variance))
+
+
+def sharpe_of_moments(mean: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
+    """0 where nothing varied."""
+    deviation = np.sqrt(np.maximum(mean_square - np.square(mean), 0))
+    return np.divide(mean, deviation, out=np.zeros_like(mean), where=deviation > 1e-14)
+
+
+def overfitting_probability(returns: np.ndarray, blocks: int = 12) -> float:
+    """How often the trial that is best on half of the blocks is below the median on the other half.
+
+    `returns` is (trials, bars). Every choice of half is tried. A trial at the median exactly counts a half.
+    """
+    parts = np.array_split(returns, blocks, axis=1)
+    moments = np.array([[part.mean(1) for part in parts], [np.square(part).mean(1) for part in parts]])
+    halves = np.array([np.isin(range(blocks), half) for half in combinations(range(blocks), blocks // 2)])
+    inside, outside = (sharpe_of_moments(*(chosen * 2 / blocks @ moments)) for chosen in (halves, ~halves))
+    winners = np.take_along_axis(outside, inside.argmax(1)[:, None], 1)
+    return float((1 + np.sign(np.sign(outside - winners).sum(1))).mean() / 2)
+
+
+class Bootstrap:
+    """Histories made of blocks of consecutive bars, drawn round a circle, so that short-range dependence stays.
+
+    Every series is resampled at the same bars: seeds and the market they traded share one history.
+    """
+
+    def __init__(self, bars: int) -> None:
+        self.blocks = min(math.isqrt(bars), MOST_BLOCKS)
+        self.length = bars // self.blocks
+        self._starts = np.random.default_rng(0).integers(bars, size=(DRAWS, self.blocks))
+
+    def means(self, series: np.ndarray) -> np.ndarray:
+        """(1 + DRAWS,): the series' own mean, then its mean in each resampled history."""
+        running = np.r_[0.0, series, series[: self.length]].cumsum()
+        sums = running[self.length :] - running[: -self.length]
+        return np.r_[series.mean(), sums[self._starts].mean(1) / self.length]
+
+    def p_value(self, estimates: np.ndarray) -> float:
+        """One-sided, against zero or less, for a statistic laid out as `means` gives it.
+
+        The worse of two tests: Student's t allows for few blocks, and the share of draws for a long losing tail.
+        """
+        from scipy.special import stdtr
+
+        value, draws = estimates[0], estimates[1:]
+        if self.blocks < 2 or not draws.std() > 1e-15:  # nothing varied but rounding
+            return 1.0
+        return float(max(stdtr(self.blocks - 1, -value / draws.std()), (1 + (draws <= 0).sum()) / (1 + DRAWS)))
+
+
+def interval(estimates: np.ndarray) -> np.ndarray:
+    """The middle 95% of the draws."""
+    return np.quantile(estimates[1:], [0.025, 0.975])
