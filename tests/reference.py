@@ -118,12 +118,9 @@ class Ledger:
         return self.target if target != 0 and abs(target - self.target) <= self.rules.no_trade_band else target
 
     def at_the_open(self, target, quote):
-        gap = self.reached_at(quote) if self.units else None
-        if self.worth(quote) <= 0:
-            self.force_exit(quote, "ruin")
-        elif gap and sign(target) == sign(self.units):
-            self.force_exit(quote, gap)
-        elif target != self.target:
+        only_resizes = self.units != 0 and sign(target) == sign(self.units)
+        dropped = self.worth(quote) <= 0 or (only_resizes and self.reached_at(quote))
+        if target != self.target and not dropped:
             self.order(target, quote)
 
     def order(self, target, quote):
@@ -231,8 +228,6 @@ class Ledger:
         self.segment = None
 
     def at_the_close(self, close, last):
-        if self.segment:
-            self.segment.bars += 1
         self.peak = max(self.peak, self.worth(close))
         limit = self.rules.max_drawdown
         if self.worth(close) <= 0:
@@ -242,6 +237,8 @@ class Ledger:
             self.terminated = True
         self.terminated |= self.ruined
         equity = self.worth(close)
+        if self.segment:
+            self.segment.bars += 1
         if last:
             self.close_segment(equity)
         deepest = max(self.deepest, 1 - equity / self.peak)
