@@ -1,0 +1,41 @@
+"""The disk cache of kernels, tried on a small package that holds a copy of `compiling.py`."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from tradesim import compiling
+
+HELPER = """
+from tradesim.compiling import rule
+
+@rule
+def fee():
+    return {}
+"""
+KERNEL = """
+from tradesim.compiling import compiled
+from tradesim.helper import fee
+
+@compiled()
+def kernel():
+    return fee()
+"""
+
+
+def test_the_cache_is_used_until_a_rule_in_another_file_changes(tmp_path):
+    def run():
+        command = [sys.executable, "-B", "-c", "from tradesim.kernel import kernel; print(kernel())"]
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True)
+        return int(done.stdout), "Compiling" in done.stderr
+
+    (package := tmp_path / "tradesim").mkdir()
+    shutil.copy(compiling.__file__, package)
+    for name, text in {"__init__": "", "kernel": KERNEL, "helper": HELPER.format(1)}.items():
+        (package / f"{name}.py").write_text(text)
+    assert run() == (1, True)
+    assert run() == (1, False)
+    (package / "helper.py").write_text(HELPER.format(2))
+    assert run() == (2, True)
