@@ -1,7 +1,7 @@
 """Launches the step on a GPU, one thread to an env. Every call into numba-cuda is in this file."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -39,7 +39,8 @@ def missing_gpu() -> str | None:
     """Why numba-cuda sees no GPU, or None when it sees one."""
     if cuda.is_available():
         return None
-    return " ".join(str(cuda.cuda_error() or "the CUDA driver reports no device").split()[:16])
+    # Without an error from the driver, what is missing is the compiler.
+    return " ".join(str(cuda.cuda_error() or "NVVM is missing; install tradesim with its cuda extra").split()[:16])
 
 
 def gpu_name() -> str:
@@ -72,7 +73,8 @@ class Cuda:
         return 0
 
     def put(self, array: np.ndarray) -> Array:
-        on_device = cuda.to_device(array, stream=self.stream())
+        # Given a stream, the array would remember it, and use it for later copies meant for the default stream.
+        on_device = cuda.to_device(array)
         self.wait()  # later work may be on another stream
         return on_device
 
@@ -100,10 +102,11 @@ class Cuda:
         self.launch(one_thread_kernel(rule), 1, array)
 
     def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]:
-        return lambda: self.launch(step_cuda, envs, *buffers)
+        # Fixed to these buffers' types, which would otherwise be worked out again at each launch.
+        return partial(self.launch, step_cuda.specialize(*buffers), envs, *buffers)
 
     def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]:
-        return lambda: self.launch(reset_cuda, envs, *buffers)
+        return partial(self.launch, reset_cuda, envs, *buffers)
 
 
 # Small batches and the one-thread kernels are small on purpose.
