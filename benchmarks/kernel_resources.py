@@ -1,0 +1,114 @@
+"""Compiles the CUDA kernels without a GPU, and prints their registers, spills and stack, and a step's memory traffic.
+
+python benchmarks/kernel_resources.py
+"""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import numba
+import numpy as np
+from numba import cuda
+
+from tradesim.engine import tables as t
+from tradesim.engine.batch import Batch
+from tradesim.engine.cpu import Cpu
+from tradesim.engine.cuda import Cuda, reset_cuda, step_cuda
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.market.pool import Pool
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents.control import rules
+
+ARCHITECTURES = ("sm_80", "sm_90")
+CONTROLLERS = (
+    *(rules.smooth_noise, rules.control_rollout, rules.control_diversity),
+    *(rules.constrain_diversity, rules.control_entropy, rules.control_kl),
+)
+
+
+class Resources(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    stack_bytes: int
+
+
+class Recorder(Cpu):
+    """Lays buffers out as the GPU does, and keeps the arguments that each kernel would be launched with."""
+
+    state_order = Cuda.state_order
+
+    def stepper(self, envs, *buffers):
+        self.step_arguments = buffers
+
+    def resetter(self, envs, *buffers):
+        self.reset_arguments = buffers
+
+
+def default_batch(envs=4, device=None):
+    bars = planted_signal(100, strength=0, seed=0).drop(columns="feature_signal")
+    simulation = Simulation.observed(Pool(bars), MarketSettings())
+    return Batch(simulation, simulation.spans(simulation.usable()), envs, t.SAME_STEP, device or Recorder())
+
+
+def kernels():
+    """Each kernel's function and arguments, by name."""
+    device, bus = default_batch().device, np.zeros(len(rules.SLOTS), np.float32)
+    found = {step_cuda.py_func: device.step_arguments, reset_cuda.py_func: device.reset_arguments}
+    found |= dict.fromkeys(CONTROLLERS, (bus,))
+    return {function.__name__: (function, arguments) for function, arguments in found.items()}
+
+
+def to_ptx(function, arguments, architecture):
+    capability = divmod(int(architecture.removeprefix("sm_")), 10)
+    # numba-cuda asks the current device what to compile a kernel's helpers for.
+    stand_in = SimpleNamespace(compute_capability=capability)
+    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=stand_in):
+        signature = numba.void(*map(numba.typeof, arguments))
+        return cuda.compile_ptx(function, signature, device=False, abi="numba", cc=capability)[0]
+
+
+def assemble(ptx, architecture):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = ["ptxas", "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin"]
+        said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill", r"(\d+) bytes stack frame")
+    return Resources(*(max(map(int, re.findall(pattern, said))) for pattern in patterns))
+
+
+def step_bytes(batch):
+    """What one env reads and writes in a step that ends no episode, with the default settings.
+
+    Counted from the buffers' layouts. The rules and positions are shared by all envs, and are left out.
+    """
+    market, ledger, observation = batch.market, batch.state.ledger[0].nbytes, batch.out.observations[0, 0].nbytes
+    cursor = len((t.ROW, t.STOP, t.SYMBOL, t.ENDED)) * batch.state.cursor.itemsize
+    bars = market.bars.itemsize + market.bars["vol"].itemsize  # the next bar, and this one's volatility
+    values = (t.VALUE_ROWS - len((t.FINAL_EQUITY, t.FINAL_POSITION))) * batch.out.values.itemsize
+    return {
+        "read": batch.actions.itemsize + ledger + cursor + bars + market.features[0].nbytes,
+        "written": ledger + batch.state.cursor.itemsize + observation + values + batch.out.flags[:, 0].nbytes,
+    }
+
+
+def main():
+    if not shutil.which("ptxas"):
+        raise SystemExit("ptxas was not found. It comes with the CUDA toolkit.")
+    print("| kernel | architecture | registers | spilled bytes | stack bytes |\n| --- | --- | --- | --- | --- |")
+    for name, (function, arguments) in kernels().items():
+        for architecture in ARCHITECTURES:
+            used = assemble(to_ptx(function, arguments, architecture), architecture)
+            print(f"| {name} | {architecture} | {' | '.join(map(str, used))} |")
+    moved = step_bytes(default_batch())
+    print(f"\nOne env step reads {moved['read']} bytes and writes {moved['written']}: {sum(moved.values())} in all.")
+
+
+if __name__ == "__main__":
+    main()
