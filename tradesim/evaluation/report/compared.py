@@ -63,8 +63,8 @@ def source_name(source: Source) -> str:
 
 
 @contextmanager
-def noting(said: list[str]) -> Iterator[None]:
-    """Add the block's notices to `said`, for a report's warnings. The user still gets them, as the block ends."""
+def noting(said: list[str], repeat: bool = True) -> Iterator[None]:
+    """Add the block's notices to `said`, for a report's warnings. With `repeat`, the user gets them too."""
     caught: list[warnings.WarningMessage] = []
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -74,7 +74,8 @@ def noting(said: list[str]) -> Iterator[None]:
         for warning in caught:
             if issubclass(warning.category, Notice) and str(warning.message) not in said:
                 said.append(str(warning.message))
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+            if repeat:
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def _periods(periods: Sequence[tuple[str, Period]]) -> pd.DataFrame | None:

@@ -1,0 +1,182 @@
+"""An experiment's folder, and the running of its jobs. Each finished job is a file, so stopping loses none."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import tradesim
+from tradesim.config import read_toml
+from tradesim.engine.simulation import Simulation
+from tradesim.errors import InputError, notify
+from tradesim.evaluation import runs
+from tradesim.evaluation.report.compared import noting
+from tradesim.evaluation.storage import damaged
+from tradesim.files import PARTIAL, write_bytes
+from tradesim.market.pool import Pool
+from tradesim_agents import plan, signals
+from tradesim_agents.experiments.jobs import Job, Trained
+from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings
+from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
+from tradesim_agents.problem import observed
+
+RUNS, EQUITY, TRIALS, BEST = "runs", "equity.parquet", "trials.parquet", "best.toml"
+OWN_FILES = (RUNS, EQUITY, TRIALS, BEST)
+
+Progress = Callable[[int, int, str], None]  # runs done, of how many, and a remark
+Chosen = TypeVar("Chosen", bound=ExperimentSettings)
+
+
+class Experiment(Generic[Chosen]):
+    """Making one checks everything and writes nothing. `result` is set if it had already finished."""
+
+    def __init__(
+        self,
+        command: str,
+        kind: type[Chosen],
+        bars: str | None,
+        given: dict[str, Any],
+        out: Path | None,
+        resume: bool,
+        overwrite: bool,
+    ) -> None:
+        if resume and (out is None or overwrite):
+            raise InputError("--resume needs --out DIR, the work to go on with, and cannot be used with --overwrite.")
+        self.command, self._overwrite = command, overwrite
+        self.folder = folder = plan.unused_folder(command) if out is None else out.expanduser()
+        stored = runs.read_manifest(folder) if resume or ((folder / runs.MANIFEST).exists() and not overwrite) else {}
+        if stored.get("status") == "starting":  # killed before its first run, so there is nothing to keep
+            if resume:
+                raise InputError(f"{folder} was stopped before it began. Run the command again without --resume.")
+            stored, self._overwrite = {}, True
+        # The same command again goes on with unfinished work, since that replaces nothing.
+        self._resumed = stored.get("command") == command and (resume or stored.get("status") != "finished")
+        if stored and stored.get("command") != command:
+            raise InputError(f"{folder} holds no {command}, but other work. Choose another --out.")
+        if not self._resumed:
+            self._check_vacant()
+
+        before = read_toml(folder / runs.CONFIG) if self._resumed else {}
+        self.settings: Chosen = kind.parse(before if resume else {}, given)
+        self.result: dict[str, Any] | None = stored.get("result")
+        self.warnings: list[str] = []
+        try:
+            source, digest = (stored["data"]["source"], stored["data"]["sha256"]) if self._resumed else ("", "")
+        except (KeyError, TypeError) as error:
+            raise damaged(folder / runs.MANIFEST, error) from None
+        with noting(self.warnings):
+            pool = Pool.read(source if resume and bars is None and source != "sample" else bars, self.settings)
+            self.simulation: Simulation = observed(pool, self.settings)
+        if self._resumed:
+            self._check_same(kind.parse(before), digest, source)
+        self.manifest: dict[str, Any] = stored if self._resumed else _new_manifest(command, bars, pool)
+        self._done = 0
+
+    @contextmanager
+    def open(self, total: int, progress: Progress) -> Iterator[None]:
+        """Take the folder and reach the workers, for `total` runs in all."""
+        self._total, self._progress = total, progress
+        with ExitStack() as stack:
+            self._workers = stack.enter_context(closing(self._connect()))
+            stack.enter_context(runs.sole_writer(self.folder))
+            self._received = stack.enter_context(signals.deferred())
+            if not self._resumed:
+                self._found()
+            for leftover in (self.folder / RUNS).glob(f".*{PARTIAL}"):
+                leftover.unlink()
+            yield
+
+    def run(self, jobs: dict[str, Job], forgiving: bool = False) -> dict[str, InputError]:
+        """Do those jobs that have no file yet. With `forgiving`, jobs' own failures are returned, not raised."""
+        failed: dict[str, InputError] = {}
+        waiting = {name for name in jobs if not self.path(name).exists()}
+        self._done += len(jobs) - len(waiting)
+        for name in filter(waiting.__contains__, jobs):
+            self._workers.submit(name, jobs[name])
+        while waiting:
+            self._progress(self._done, self._total, f"{self._done} of {self._total} runs")
+            # Files first: a failure must not cost a run that finished beside it.
+            for name, outcome in sorted(self._workers.collect(), key=lambda pair: not isinstance(pair[1], bytes)):
+                if isinstance(outcome, bytes):
+                    write_bytes(self.path(name), outcome)
+                elif isinstance(outcome, Lost):
+                    raise InputError(f"{outcome} {self._how_to_resume()}")
+                elif not isinstance(outcome, InputError):
+                    raise outcome
+                elif forgiving:
+                    failed[name] = outcome
+                else:
+                    raise InputError(f"In {name}: {outcome}")
+                waiting.remove(name)
+                self._done += 1
+            if self._received:
+                raise signals.Interrupted(f"Stopped. {self._how_to_resume()}", self._received[0])
+        return failed
+
+    def read(self, name: str) -> Trained:
+        trained = Trained.read(self.path(name))
+        for notice in trained.record["notices"]:
+            self.warn(notice)
+        return trained
+
+    def path(self, name: str) -> Path:
+        return self.folder / RUNS / f"{name}.safetensors"
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            notify(message)
+
+    def record(self, **changes: Any) -> None:
+        self.manifest |= changes
+        runs.write_manifest(self.folder, self.manifest)
+
+    def _how_to_resume(self) -> str:
+        return f"{self._done} of {self._total} runs are done. Go on with --resume --out {self.folder}."
+
+    def _connect(self) -> Workers:
+        settings, bars = self.settings, self.simulation.pool.frame
+        if settings.scheduler:
+            from tradesim_agents.experiments.cluster import ClusterWorkers
+
+            return ClusterWorkers(bars, settings.scheduler)
+        fitting = default_count(settings.device)  # also refuses a GPU that is not there
+        return LocalWorkers(bars, settings.workers or fitting)
+
+    def _check_vacant(self) -> None:
+        runs.check_vacant(self.folder, self._overwrite)
+        ours = (self.folder / runs.MANIFEST).exists() and "command" in runs.read_manifest(self.folder)
+        if not ours and (taken := [name for name in OWN_FILES if (self.folder / name).exists()]):
+            raise InputError(f"A {self.command} would replace {self.folder / taken[0]}. Choose another --out.")
+
+    def _check_same(self, before: ExperimentSettings, digest: str, source: object) -> None:
+        cure = "Choose another --out, or replace it with --overwrite."
+        for name, _ in type(before).leaves():
+            old, asked = before.lookup(name), self.settings.lookup(name)
+            if old != asked and name not in (*PLACEMENT, *plan.FREE_ON_RESUME):
+                raise InputError(f"{self.folder} was started with {name} = {old}, not {asked}. {cure}")
+        if self.simulation.pool.digest != digest:
+            raise InputError(f"These are not the bars that {self.folder} was started on ({source}). {cure}")
+
+    def _found(self) -> None:
+        self._check_vacant()  # again, now that no other process can get in between
+        self.record(status="starting")  # until the old runs are gone, nothing may resume with them
+        runs.clear(self.folder)
+        shutil.rmtree(self.folder / RUNS, ignore_errors=True)
+        for name in OWN_FILES:
+            (self.folder / name).unlink(missing_ok=True)
+        write_bytes(
+            self.folder / runs.CONFIG, self.settings.model_copy(update=dict.fromkeys(PLACEMENT)).toml().encode()
+        )
+        self.record(status="running")
+
+
+def _new_manifest(command: str, bars: str | None, pool: Pool) -> dict[str, Any]:
+    source = str(Path(bars).expanduser().absolute()) if bars else "sample"
+    return {
+        "command": command,
+        "data": {"source": source, "sha256": pool.digest},
+        "versions": {"tradesim": tradesim.__version__} | {name: version(name) for name in ("numpy", "torch", "optuna")},
+    }

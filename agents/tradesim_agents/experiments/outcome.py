@@ -1,0 +1,56 @@
+"""How both experiments end: a verdict on the test bars, its tables and its report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from tradesim.evaluation import runs
+from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.report import write_report
+from tradesim.evaluation.report.compared import report_of, source_name
+from tradesim.files import atomic
+from tradesim.market.pool import Period
+from tradesim_agents.experiments.experiment import EQUITY, Experiment
+from tradesim_agents.experiments.jobs import Trained
+
+
+def conclude(
+    experiment: Experiment,
+    comparison: Comparison,
+    trained: Mapping[str, Trained],
+    periods: Sequence[tuple[str, Period]],
+    findings: dict[str, Any],
+    tables: dict[str, pd.DataFrame],
+    spread: pd.DataFrame | None = None,
+) -> dict[str, Any]:
+    """`trained` has the runs that traded the test bars, and `findings` what the command adds to the result."""
+    settings, folder = experiment.settings, experiment.folder
+    results = dict(zip(settings.seed_range, comparison.policy.results, strict=True))
+    if weak := sum(run.record["validation"]["return_bps"] <= 0 for run in trained.values()):
+        experiment.warn(f"In {weak} of {len(trained)} runs, no checkpoint beat staying flat on the validation bars.")
+    if still := sum(result.metrics["constant"] for result in results.values()):
+        experiment.warn(f"With {still} of {len(results)} seeds, the policy never changes its position.")
+
+    columns = ("total_return", "sharpe", "max_drawdown", "trades", "turnover", "exposure", "costs")
+    seeds = [{"seed": seed} | {name: result.metrics[name] for name in columns} for seed, result in results.items()]
+    histories = pd.concat([result.history.assign(seed=seed) for seed, result in results.items()], ignore_index=True)
+    write_table(experiment, EQUITY, histories)
+
+    title = f"{experiment.command.capitalize()} on {source_name(experiment.manifest['data']['source'])}"
+    algo = next(iter(trained.values())).policy.algo
+    report = report_of(comparison, algo, title, periods)
+    each = {"Seeds": pd.DataFrame(seeds).astype({"seed": str})} if len(seeds) > 1 else {}
+    log = pd.concat([pd.DataFrame(run.record["log"]).assign(run=name) for name, run in trained.items()])
+    report = replace(report, warnings=experiment.warnings, tables={**tables, **each, **report.tables})
+    write_report(folder / runs.REPORT, replace(report, spread=spread, log=log))
+
+    result = {**comparison.summary, "algo": algo, "seeds": seeds, **findings, "warnings": experiment.warnings}
+    experiment.record(status="finished", result=result)
+    return result
+
+
+def write_table(experiment: Experiment, name: str, table: pd.DataFrame) -> None:
+    with atomic(experiment.folder / name) as scratch:
+        table.to_parquet(scratch, index=False)

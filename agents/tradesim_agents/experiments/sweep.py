@@ -1,0 +1,162 @@
+"""`sweep`: search settings on the validation bars, say how much of the best score is luck, and test the winner once."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.simulation import Simulation
+from tradesim.errors import InputError
+from tradesim.evaluation.backtest import evaluate, trained
+from tradesim.evaluation.comparison import Comparison, Group
+from tradesim.evaluation.metrics import log_returns, periods_per_year, returns_of, sharpe
+from tradesim.evaluation.report.compared import noting
+from tradesim.evaluation.result import BacktestResult
+from tradesim.evaluation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability, shape
+from tradesim.files import write_bytes
+from tradesim.market.pool import Period
+from tradesim.market.splits import FEWEST_BARS
+from tradesim_agents.experiments.experiment import BEST, TRIALS, Experiment, Progress
+from tradesim_agents.experiments.jobs import Job
+from tradesim_agents.experiments.outcome import conclude, write_table
+from tradesim_agents.experiments.search import propose
+from tradesim_agents.experiments.settings import SweepSettings
+from tradesim_agents.problem import divide, tradable_times
+
+Trial = dict[str, Any]  # trial, values, and once it has run: return_bps, sharpe, error
+
+MOST_BLOCKS = 12
+CONVINCING = 0.95
+
+
+class Sweep:
+    def __init__(self, experiment: Experiment[SweepSettings]) -> None:
+        self.experiment, self.settings, self.simulation = experiment, experiment.settings, experiment.simulation
+        self.splits = divide(self.simulation, self.settings)
+        times, gap = tradable_times(self.simulation, self.settings), self.settings.split.gap_bars
+        times = times[(times >= self.splits.validation.start) & (times <= self.splits.validation.end)]
+        # A checkpoint is the best of many on the bars that chose it, so trials are scored on others.
+        if (half := (len(times) - gap) // 2) < FEWEST_BARS:
+            raise InputError(
+                f"Too few bars: a sweep halves its {len(times):,} validation bars, and each half needs {FEWEST_BARS}. "
+                "Use more bars, or raise split.validation."
+            )
+        self.times = times[half + gap :]
+        self.choosing, self.scoring = (Period(int(part[0]), int(part[-1])) for part in (times[:half], self.times))
+        self.returns: dict[int, np.ndarray] = {}  # of each trial that ran, on the scoring bars
+
+    def run(self, progress: Progress) -> dict[str, Any]:
+        experiment, settings = self.experiment, self.settings
+        self.simulation.require(self.splits.test, "test", quiet=True)
+        with experiment.open(settings.trials * settings.seeds, progress):
+            proposed, trials = list(experiment.manifest.get("proposed", [])), list[Trial]()
+            while count := min(settings.round_trials, settings.trials - len(trials)):
+                if len(proposed) == len(trials):
+                    # Stored before they run, so that another version of Optuna still resumes the same trials.
+                    proposed += propose(settings, trials, count)
+                    experiment.record(proposed=proposed)
+                if not (values := proposed[len(trials) : len(trials) + count]):
+                    experiment.warn(f"The search found only {len(trials)} different combinations to try.")
+                    break
+                trials += self._round(dict(enumerate(values, len(trials) + 1)))
+                write_table(experiment, TRIALS, _table(trials))
+            return self._conclude(trials)
+
+    def _names(self, trial: int) -> dict[str, int]:
+        return {f"trial-{trial}-seed-{seed}": seed for seed in self.settings.seed_range}
+
+    def _round(self, proposed: dict[int, dict[str, Any]]) -> list[Trial]:
+        jobs, errors = {}, {}
+        for trial, values in proposed.items():
+            try:
+                for name, seed in self._names(trial).items():
+                    jobs[name] = Job(self.settings.training(values, {"seed": seed}), self.splits.train, self.choosing)
+            except InputError as error:  # values that are each allowed, but not together
+                errors[trial] = error
+        failed = self.experiment.run(jobs, forgiving=True)
+        trials = []
+        for trial, values in proposed.items():
+            problem = errors.get(trial) or next(filter(None, map(failed.get, self._names(trial))), None)
+            scores = {"return_bps": None, "sharpe": None} if problem else self._score(trial)
+            trials.append({"trial": trial, "values": values, **scores, "error": problem and str(problem)})
+        return trials
+
+    def _backtests(self, trial: int, period: Period, quiet: bool) -> list[BacktestResult]:
+        policies = [self.experiment.read(name).policy for name in self._names(trial)]
+        simulation = Simulation.build(self.simulation.pool, policies[0].settings, policies[0].layout)
+        usable = simulation.require(period, "validation" if quiet else "test", quiet)
+        return [evaluate(simulation, usable, trained(policy), quiet) for policy in policies]
+
+    def _score(self, trial: int) -> dict[str, float | None]:
+        curve = Group(self._backtests(trial, self.scoring, quiet=True)).equity
+        # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
+        equity = curve.to_numpy()[np.maximum(curve.index.asi8.searchsorted(self.times, "right") - 1, 0)]
+        self.returns[trial] = returns_of(equity)
+        ratio = sharpe(self.returns[trial])
+        return {
+            "return_bps": float(1e4 * log_returns(equity).mean()),
+            "sharpe": ratio and ratio * math.sqrt(periods_per_year(self.times)),
+        }
+
+    def _conclude(self, trials: list[Trial]) -> dict[str, Any]:
+        experiment, ran = self.experiment, [trial for trial in trials if not trial["error"]]
+        if failures := [trial for trial in trials if trial["error"]]:
+            message = f"{len(failures)} of {len(trials)} trials failed. The first: {failures[0]['error']}"
+            if not ran:
+                raise InputError(message)
+            experiment.warn(message)
+        best = max(ran, key=lambda trial: trial["return_bps"])
+        best = best | self._luck(best["trial"])
+        write_bytes(experiment.folder / BEST, self.settings.training(best["values"]).toml().encode())
+
+        with noting(experiment.warnings):
+            comparison = Comparison(self._backtests(best["trial"], self.splits.test, quiet=False))
+        periods = {"train": self.splits.train, "choosing": self.choosing, "scoring": self.scoring}
+        periods["test"] = self.splits.test
+        ranked = _table(trials).sort_values("return_bps", ascending=False, kind="stable").astype({"trial": str})
+        luck = ("return_bps", "sharpe", "luckiest_sharpe", "deflated_sharpe", "overfitting_probability")
+        tables = {
+            "The winner, on the scoring bars": pd.DataFrame(
+                [{"trial": str(best["trial"])} | {k: best[k] for k in luck}]
+            ),
+            "Trials, best first": ranked.fillna({"error": ""}) if failures else ranked.drop(columns="error"),
+        }
+        findings = {"best": best, "trials": trials, "splits": {name: own.plain() for name, own in periods.items()}}
+        winners = {name: experiment.read(name) for name in self._names(best["trial"])}
+        return conclude(experiment, comparison, winners, list(periods.items()), findings, tables)
+
+    def _luck(self, winner: int) -> dict[str, float | None]:
+        returns, own, bars = np.array(list(self.returns.values())), self.returns[winner], len(self.times) - 1
+        variance = float(np.var([sharpe(row) or 0 for row in returns], ddof=1)) if len(returns) > 1 else 0.0
+        ratio, blocks = sharpe(own), min(MOST_BLOCKS, bars // 8 * 2)
+        deflated = None if ratio is None else deflated_sharpe(ratio, bars, *shape(own), len(returns), variance)
+        overfitting = overfitting_probability(returns, blocks) if len(returns) > 1 and returns.any() else None
+        if deflated is not None and deflated < CONVINCING:
+            self.experiment.warn(
+                f"The winner's deflated Sharpe ratio is {deflated:.2f}, under {CONVINCING}: "
+                f"it may be just the luckiest of {len(returns)} trials."
+            )
+        if overfitting is not None and overfitting > 0.5:
+            self.experiment.warn(
+                f"The probability of backtest overfitting is {overfitting:.2f}: the trials' ranking does not last."
+            )
+        return {
+            "luckiest_sharpe": luckiest_sharpe(len(returns), variance) * math.sqrt(periods_per_year(self.times)),
+            "deflated_sharpe": deflated,
+            "overfitting_probability": overfitting,
+        }
+
+
+def sweep(experiment: Experiment[SweepSettings], progress: Progress) -> dict[str, Any]:
+    return Sweep(experiment).run(progress)
+
+
+def _table(trials: Sequence[Trial]) -> pd.DataFrame:
+    table = pd.DataFrame([{"trial": trial["trial"], **trial["values"], **trial} for trial in trials])
+    for name in trials[0]["values"]:
+        if table[name].dtype == object:  # lists, or choices of several types
+            table[name] = table[name].map(json.dumps)
+    return table.drop(columns="values").astype({"return_bps": float, "sharpe": float, "error": "str"})

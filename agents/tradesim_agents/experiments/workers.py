@@ -1,0 +1,139 @@
+"""Local worker processes. Each has its own pipe, so one that dies takes only its own job with it."""
+
+import math
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections import Counter, deque
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tradesim.errors import InputError, notify
+
+if TYPE_CHECKING:
+    from tradesim_agents.experiments.jobs import Job
+
+ATTEMPTS = 3
+WAIT_SECONDS = 0.2
+
+Outcome = tuple[str, bytes | BaseException]  # a job's name, and its file or what went wrong
+
+
+class Workers(Protocol):
+    def submit(self, name: str, job: "Job") -> None: ...
+
+    def collect(self) -> list[Outcome]:
+        """What has finished, after a short wait."""
+
+    def close(self) -> None:
+        """Drop whatever is still running."""
+
+
+class Lost(Exception):
+    """The workers failed, not the job: it is worth trying again later."""
+
+    @classmethod
+    def by(cls, name: str) -> "Lost":
+        return cls(f"Workers kept dying while running {name}, perhaps for lack of memory. Use fewer workers.")
+
+
+def default_count(device: str) -> int:
+    from tradesim.engine import devices
+
+    if devices.choose(device, needs_torch=True).device == "cuda":
+        import torch
+
+        return max(torch.cuda.device_count(), 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container may be allowed fewer cores than it sees
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+class LocalWorkers:
+    def __init__(self, bars: Any, count: int) -> None:
+        self.bars, self.count = bars, count
+        self.processes: dict[Connection, Any] = {}
+        self.running: dict[Connection, tuple[str, Job]] = {}
+        self._waiting: deque[tuple[str, Job]] = deque()
+        self._deaths: Counter[str] = Counter()
+
+    def submit(self, name: str, job: "Job") -> None:
+        self._waiting.append((name, job))
+
+    def collect(self) -> list[Outcome]:
+        self._dispatch()
+        finished: list[Outcome] = []
+        for pipe in wait(list(self.running), WAIT_SECONDS):
+            assert isinstance(pipe, Connection)
+            name, job = self.running.pop(pipe)
+            try:
+                finished.append((name, pipe.recv()))
+            except (EOFError, OSError):
+                self._end(pipe)
+                self._deaths[name] += 1
+                if self._deaths[name] == ATTEMPTS:
+                    finished.append((name, Lost.by(name)))
+                else:
+                    notify(f"A worker died while running {name}, which starts again.")
+                    self._waiting.appendleft((name, job))
+        return finished
+
+    def close(self) -> None:
+        for pipe in list(self.processes):
+            self._end(pipe)
+
+    def _dispatch(self) -> None:
+        wanted = min(self.count, len(self.running) + len(self._waiting))
+        # All start before any is sent its bars, so that they load their libraries side by side.
+        fresh = [self._start() for _ in range(wanted - len(self.processes))]
+        for pipe in self.processes:
+            if pipe not in self.running and self._waiting:
+                self.running[pipe] = self._waiting.popleft()
+                with suppress(OSError):  # it is dead, as `collect` will find
+                    pipe.send((self.bars if pipe in fresh else None, self.running[pipe][1]))
+
+    def _start(self) -> Connection:
+        context = multiprocessing.get_context("spawn")  # a forked child dies in numba's parallel loops
+        ours, theirs = context.Pipe()
+        self.processes[ours] = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.processes[ours].start()
+        theirs.close()
+        return ours
+
+    def _end(self, pipe: Connection) -> None:
+        process = self.processes.pop(pipe)
+        process.kill()
+        process.join()
+        pipe.close()
+
+
+def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent deals with it
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    from tradesim_agents.experiments.jobs import perform
+
+    bars = None
+    with suppress(EOFError, OSError):
+        while True:
+            sent, job = pipe.recv()
+            bars = bars if sent is None else sent
+            try:
+                outcome: bytes | Exception = perform(bars, job)
+            except (InputError, MemoryError) as error:
+                outcome = error
+            except Exception:
+                outcome = RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
+            pipe.send(outcome)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
