@@ -1,0 +1,135 @@
+"""`tradesim registry`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tradesim.cli import frame, tables
+
+app = frame.new_app("Look at the policies that `online` keeps, and move them by hand.")
+Folder = Annotated[Path, typer.Option("--registry", metavar="DIR", help="The registry.", show_default=False)]
+Version = Annotated[str, typer.Argument(metavar="VERSION", help="Its number, or the start of its hash.")]
+Reason = Annotated[str, typer.Option(help="Kept in the record.", show_default=False)]
+
+
+def holders(result: frame.Result) -> str:
+    return "Capital: " + ", ".join(f"{name} {100 * share:.4g}%" for name, share in result["holders"].items()) + "."
+
+
+def _dates(period: dict[str, str]) -> str:
+    return f"{period['start'][:10]} to {period['end'][:10]}"
+
+
+def _show_exclusion(found: frame.Result) -> None:
+    versions = ", ".join(f"v{version}" for version in found["seen_by"]) or "no version"
+    reason = f" ({found['reason']})" if found["reason"] else ""
+    tables.say(f"Not to be learned from: {_dates(found)}{reason}. Seen by {versions}.")
+
+
+def _show_list(result: frame.Result) -> None:
+    def row(own: dict[str, Any]) -> list[str]:
+        parent = f"v{own['parent']}" if own["parent"] else ""
+        return [f"v{own['version']}", own["sha256"][:12], own["origin"], parent, own["status"]]
+
+    tables.table(["version", "hash", "origin", "parent", "status"], map(row, result["versions"]))
+    tables.say(holders(result))
+    for exclusion in result["exclusions"]:
+        _show_exclusion(exclusion)
+
+
+def _show_version(own: frame.Result) -> None:
+    parent = f", from v{own['parent']}" if own["parent"] else ""
+    tables.say(f"v{own['version']}: {own['status']}; {own['algo']}, {own['origin']}{parent}\nFile: {own['file']}")
+    tables.say(f"Learned from: {'; '.join(map(_dates, own['seen']))}" + ", with excluded dates" * own["seen_excluded"])
+    if own["data"]:
+        tables.say(f"Data: {own['data']['rows']:,} bars, sha256 {own['data']['sha256']}")
+    for event in own["events"]:
+        tables.say(f"{(event['timestamp'] or '')[:16]:16}  {event['kind']}: {event['reason']}")
+        for check in event.get("checks", ()):
+            verdict = "pass" if check["passed"] else "FAIL"
+            tables.say(f"{'':18}{verdict}  {check['gate']}: {check['value']:.3g} against {check['threshold']:.3g}")
+        if found := event.get("off_policy"):
+            tables.say(
+                f"{'':18}From the log, in bp a bar: IPS {found['ips']:+.2f}, "
+                f"doubly robust {found['doubly_robust']:+.2f}; "
+                f"effective sample size {found['effective_sample_size']:,.0f} of {found['rows']:,}"
+            )
+
+
+def _show_change(result: frame.Result) -> None:
+    tables.say(f"v{result['version']}: {result['reason']}\n{holders(result)}")
+
+
+@app.command("list")
+@frame.command(_show_list)
+def list_versions(folder: Folder) -> frame.Result:
+    """Every version and its status, who holds the capital, and the excluded dates."""
+    from tradesim_agents.online import manage
+
+    return manage.listing(folder)
+
+
+@app.command("show")
+@frame.command(_show_version)
+def show(version: Version, folder: Folder) -> frame.Result:
+    """A version's parent, data, gate results and history; with --json, its settings too."""
+    from tradesim_agents.online import manage
+
+    return manage.show(folder, version)
+
+
+@app.command("promote")
+@frame.command(_show_change)
+def promote(
+    version: Annotated[str, typer.Argument(metavar="VERSION", help="A version, or a run folder to add as one.")],
+    folder: Folder,
+    stage: Annotated[
+        str | None, typer.Option(help="shadow, a share such as 5%, or production; default: the next.")
+    ] = None,
+    reason: Reason = "",
+) -> frame.Result:
+    """Move a version up the stages, without the offline gate."""
+    from tradesim_agents.online import manage
+
+    return manage.promote(folder, version, stage, reason)
+
+
+@app.command("rollback")
+@frame.command(_show_change)
+def rollback(
+    folder: Folder,
+    version: Annotated[
+        str | None, typer.Argument(metavar="VERSION", help="Default: the canary, else production.")
+    ] = None,
+    reason: Reason = "",
+) -> frame.Result:
+    """Take a version's capital back. Production's goes to the version before it, or flat."""
+    from tradesim_agents.online import manage
+
+    return manage.rollback(folder, version, reason)
+
+
+@app.command("exclude")
+@frame.command(_show_exclusion)
+def exclude(
+    start: Annotated[str, typer.Argument(metavar="START", help="First date.")],
+    end: Annotated[str, typer.Argument(metavar="END", help="Last date, included.")],
+    folder: Folder,
+    reason: Reason = "",
+) -> frame.Result:
+    """Mark dates as not to be learned from, and say which versions have seen them."""
+    from tradesim_agents.online import manage
+
+    return manage.exclude(folder, start, end, reason)
+
+
+@app.command("log")
+@frame.command(lambda result: tables.say(f"Wrote {result['rows']:,} decisions to {result['out']}"))
+def log(
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The parquet or CSV file to write.")], folder: Folder
+) -> frame.Result:
+    """Write the event log as a table."""
+    from tradesim_agents.online import manage
+
+    return manage.export_log(folder, out)

@@ -1,0 +1,146 @@
+"""Some new bars made ready for the kernel, and what the kernel wrote about them."""
+
+import time
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tradesim.engine.packing import rule_table
+from tradesim.engine.settings import MarketSettings, RewardSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.tables import Market, record_type
+from tradesim.errors import Notice
+from tradesim.evaluation.policy import Policy
+from tradesim.market.features import Layout
+from tradesim.market.pool import Period, Pool, stamps
+from tradesim_agents.online import kernel
+from tradesim_agents.online.history import History
+from tradesim_agents.online.kernel import BOOK, SEATS, TERMS
+from tradesim_agents.online.records import Step, Stretch, Trade, Visit
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.staleness import stale
+from tradesim_agents.online.state import State
+
+
+def simulate(pool: Pool, market: MarketSettings, layout: Layout | None) -> Simulation:
+    """Of a slice of the history. Its notices would be repeated for every slice."""
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        return Simulation.build(pool, market, layout)
+
+
+def book_settings(market: MarketSettings) -> MarketSettings:
+    """The no-trade band has already acted on each policy's target, and must not swallow a small share's."""
+    return market.model_copy(update={"no_trade_band": 0.0})
+
+
+def choices(market: MarketSettings) -> np.ndarray:
+    """The actions that an explorer draws from."""
+    positions = np.array(market.positions, float)
+    return positions if market.action_type == "continuous" else np.arange(len(positions), dtype=float)
+
+
+class Batch:
+    """`new` holds the rows just added to the history, by symbol in sorted order."""
+
+    def __init__(
+        self, history: History, new: dict[str, range], state: State, settings: OnlineSettings, market: MarketSettings
+    ) -> None:
+        self.pool, self.values = history.pool(new.items())
+        self.new, self._markets = new, dict[Policy, Market]()
+        self.offsets = [stop - rows.stop for stop, rows in zip(self.pool.bounds[1:], new.values(), strict=True)]
+        self.written = 0  # visits that are in the registry
+
+        visits = np.zeros(0, record_type(Visit))
+        # While a feature has yet to get its first value, every symbol is still warming up.
+        if not any(np.isnan(self.pool.column(name)).all() for name in history.own):
+            self.simulation = simulate(self.pool, market, history.layout)
+            visits = np.concatenate([self._visits(history, at, state, settings) for at in range(len(new))])
+        alone = [market.model_copy(update={"reward": _only(term, market.reward)}) for term in TERMS]
+        self.stretch = Stretch(
+            visits[np.argsort(visits["time"], kind="stable")],
+            np.stack([rule_table(self.pool, own) for own in (*alone, book_settings(market))]),
+            choices(market),
+            np.zeros((len(self.pool), SEATS + 1), record_type(Step)),
+            np.zeros((len(self.pool), SEATS + 1, len(TERMS))),
+            np.zeros((len(visits), 2), record_type(Trade)),
+        )
+
+    def market(self, policy: Policy | None) -> Market:
+        """As this policy sees it. Versions differ only in their scaling."""
+        market = self.simulation.market
+        if policy is None or policy.layout.scaling is None:
+            return market
+        if policy not in self._markets:
+            self._markets[policy] = market._replace(features=market.features.copy())
+            policy.layout.scaling.apply(self._markets[policy].features)
+        return self._markets[policy]
+
+    def names(self, rows: np.ndarray) -> list[str]:
+        return [self.pool.symbols[at] for at in (np.searchsorted(self.pool.bounds, rows, "right") - 1).tolist()]
+
+    def observations(self, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Before a policy's own scaling, as an env gives them."""
+        features, window = self.simulation.market.features, self.simulation.settings.window
+        seen = features[rows[:, None] + np.arange(1 - window, 1)].reshape(len(rows), window * features.shape[1])
+        return np.c_[seen, steps["position"], steps["segment_return"], steps["segment_age"]].astype("<f4")
+
+    def decisions(self) -> Iterator[dict[str, Any]]:
+        """What a broker bridge reads."""
+        rows = self.stretch.visits["row"]
+        book, seats = self.stretch.steps[rows, BOOK], self.stretch.steps[rows, :SEATS]
+        for when, name, close, (target, guard, units, equity), own in zip(
+            stamps(self.pool.times[rows]),
+            self.names(rows),
+            self.pool.column("close")[rows].tolist(),
+            book[["target", "guard", "units", "equity"]].tolist(),
+            seats[["version", "role", "share", "target"]].tolist(),
+            strict=True,
+        ):
+            yield {
+                "timestamp": when.isoformat(),
+                "symbol": name,
+                "target": target,
+                "guard": kernel.GUARDS[guard] or None,
+                "close": close,
+                "units": units,
+                "equity": equity,
+                "policies": [
+                    {"version": version, "role": kernel.ROLES[role], "share": share, "target": wish}
+                    for version, role, share, wish in own
+                    if role
+                ],
+            }
+
+    def _visits(self, history: History, symbol: int, state: State, settings: OnlineSettings) -> np.ndarray:
+        name = self.pool.symbols[symbol]
+        own, new, bar_ns = history.series[name], self.new[name], state.bar_ns
+        visits, times = np.zeros(len(new), record_type(Visit)), own.times[new.start : new.stop]
+        visits["time"], visits["row"] = times, np.array(new) + self.offsets[symbol]
+        visits["symbol"], visits["account"] = symbol, state.symbols.index(name)
+        visits["draw"] = _uniform(times, zlib.crc32(f"{settings.seed} {name}".encode()))
+        others = (other.times[0] for other in history.series.values() if other is not own)
+        visits["alone"] = times <= min(others, default=Period.end)
+
+        doubtful = stale(own, new, bar_ns, settings.guard.stale_bars)
+        if settings.follow and settings.guard.max_delay_seconds:
+            doubtful |= time.time() - (times + bar_ns) / 1e9 > settings.guard.max_delay_seconds
+        if not settings.frozen:
+            # The gates have already seen other symbols' later bars.
+            doubtful |= times < state.clock["time"]
+        visits["stale"] = doubtful
+        return visits[(visits["row"] >= self.simulation.ready[symbol]) & (times >= Period.parse(settings.start).start)]
+
+
+def _only(term: str, weights: RewardSettings) -> RewardSettings:
+    return weights.model_copy(update={other: 0.0 for other in TERMS if other != term})
+
+
+def _uniform(times: np.ndarray, key: int) -> np.ndarray:
+    """SplitMix64 of each bar's time, so that a draw depends on no draw before it."""
+    bits = times.astype(np.uint64) + np.uint64(key * 0x9E3779B97F4A7C15 % 2**64)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return ((bits ^ (bits >> 31)) >> 11) / 2.0**53

@@ -1,0 +1,85 @@
+"""Starts a registry from a run, or opens one to go on with, and settles the settings."""
+
+from pathlib import Path
+from typing import Any
+
+from tradesim.config import read_toml
+from tradesim.engine.settings import EnvSettings, MarketSettings
+from tradesim.errors import InputError
+from tradesim.evaluation import runs
+from tradesim.evaluation.policy import FIXED_SETTINGS, Policy
+from tradesim.market.pool import Period
+from tradesim_agents.online.registry import Registry
+from tradesim_agents.online.router import Router
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.state import State
+from tradesim_agents.settings import TrainSettings
+
+# Of a run's settings, these suit its own bars and step budget only.
+_NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "init_from", "tensorboard")
+
+
+def settle(registry: Registry, state: State | None, policy: Policy | None, given: dict[str, Any]) -> OnlineSettings:
+    """A new registry takes its market from the policy. An old one remembers its own, which cannot change."""
+    if state is None:
+        if policy is None:
+            raise InputError("Give --policy RUN, the run folder to start from.")
+        settings = OnlineSettings.parse(policy.settings.plain(), given).resolved(policy.layout.bar_ns)
+        policy.check_fits(settings)
+    else:
+        before, settings = (
+            OnlineSettings.parse(state.settings, *more).resolved(state.bar_ns) for more in ([], [given])
+        )
+        # Until it has taken a bar, a first attempt's costs need not bind the next.
+        for name in (*dict(MarketSettings.leaves()), "start") if state.symbols else FIXED_SETTINGS:
+            if (old := before.lookup(name)) != (asked := settings.lookup(name)):
+                raise InputError(
+                    f"{registry.folder} trades with {name} = {old}, so it cannot go on with {asked}. "
+                    "Leave the setting out, or choose a new --registry."
+                )
+        if policy is not None and not registry.known(policy):
+            raise InputError(
+                f"{registry.folder} was started from another policy. Leave --policy out to go on with it, "
+                "bring this one in with `tradesim registry promote RUN`, or choose a new --registry."
+            )
+    Period.parse(settings.start, settings.end)
+    return settings
+
+
+def found(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> State:
+    about = about_run(run)
+    training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
+    training |= {"algo": policy.algo, "hidden": [len(bias) for _, bias in policy.layers[:-1]] or [64, 64]}
+    training.get("dqn", {}).pop("batch_size", None)
+    TrainSettings.parse(training)
+    state = State(settings.lasting(), training, list(policy.layout.names), policy.layout.bar_ns)
+    with registry.transaction(state):
+        version = registry.add(policy, None, about_run(run))
+        Router(registry, state, settings).place(version, 1.0, "It is the policy that the loop was given.", "start")
+    return state
+
+
+def about_run(run: Path) -> dict[str, Any]:
+    """What a run folder says of itself. A lone policy file says nothing."""
+    manifest = runs.read_manifest(run) if run.is_dir() else {}
+    return {
+        "origin": "run",
+        "source": str(run.absolute()),
+        **{name: manifest.get(name) for name in ("data", "splits", "versions")},
+        "settings": read_toml(run / runs.CONFIG) if (run / runs.CONFIG).is_file() else {},
+    }
+
+
+def check_joins(policy: Policy, state: State) -> None:
+    """The seats share one set of features and actions."""
+    settings = OnlineSettings.parse(state.settings)
+    pairs = {name: (getattr(policy.settings, name), getattr(settings, name)) for name in FIXED_SETTINGS}
+    pairs["features"] = (list(policy.layout.names), state.features)
+    if settings.slow_timeframe:
+        pairs["bar length in ns"] = (policy.layout.bar_ns, state.bar_ns)
+    for name, (own, needed) in pairs.items():
+        if own != needed:
+            raise InputError(
+                f"This policy has {name} = {own}, and the registry's have {needed}. Train it alike, or give it a "
+                "registry of its own."
+            )

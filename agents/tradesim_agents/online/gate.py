@@ -1,0 +1,82 @@
+"""The offline gate: a candidate's replay over later bars, against production's and against staying flat."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.evaluation import off_policy
+from tradesim.evaluation.metrics import returns_of, sharpe
+from tradesim.evaluation.policy import Policy
+from tradesim.evaluation.replay import Replay
+from tradesim.market.pool import Period, Pool
+from tradesim_agents.online.batch import choices, simulate
+from tradesim_agents.online.kernel import LEAST_GROWTH
+from tradesim_agents.online.retrain import within
+from tradesim_agents.online.settings import OnlineSettings
+
+FEWEST_LOGGED = 20
+
+
+class Record(NamedTuple):
+    """For each time, as a mean over the symbols."""
+
+    returns: np.ndarray  # logs, net of costs
+    costs: np.ndarray  # fractions of equity
+
+
+def replayed(policy: Policy, pool: Pool, market: MarketSettings, period: Period, excluded: list[Period]) -> Record:
+    simulation = simulate(pool, market, policy.layout)
+    usable, times = simulation.usable(period), np.unique(pool.times[within(pool.times, [period])])[1:]
+    returns, costs = np.zeros((2, len(times)))
+    for symbol, rows in usable.items():
+        replay = Replay(simulation, symbol, rows).run(policy.network)
+        equity, entries, at = replay.tape.equity, replay.entries, times.searchsorted(replay.times[1:])
+        paid = replay.tape.financing.sum(axis=1) + np.bincount(
+            entries["step"], entries["fee"] + entries["slippage"], len(rows)
+        )
+        returns[at] += np.log(np.maximum(1 + returns_of(equity), LEAST_GROWTH)) / len(usable)
+        costs[at] += paid[1:] / np.where(equity[:-1] > 0, equity[:-1], np.inf) / len(usable)
+    kept = ~within(times, excluded)  # choosing a policy by these bars would be learning from them
+    return Record(returns[kept], costs[kept])
+
+
+def checks(own: Record, production: Record | None, seen: int, move: float, settings: OnlineSettings) -> list[dict]:
+    """Each has its gate, value, threshold and verdict. `seen` counts the periods learned from that overlap these."""
+    growth, stage, gate = np.r_[0, own.returns.cumsum()], settings.stage, settings.gate
+    found = [
+        _check("unseen bars", seen, 0, above=False),
+        _check("risk", (np.maximum.accumulate(growth) - growth).max(), stage.drawdown * move, above=False),
+        _check("beats flat", _t(own.returns), gate.t_flat, above=True),
+    ]
+    if production is not None:
+        found.append(_check("beats production", _t(own.returns - production.returns), gate.t_production, above=True))
+    return [*found, _check("cost", own.costs.sum(), stage.cost * move * len(own.costs), above=False)]
+
+
+def from_log(policy: Policy, log: pd.DataFrame, market: MarketSettings) -> dict[str, Any] | None:
+    """Estimates of the policy's net return in basis points a bar, from an explorer's rows of the event log."""
+    log = log[log["log_return"].notna() & (log["guard"] == "")]
+    if len(log) < FEWEST_LOGGED:
+        return None
+    observations, offered = np.stack(log["observation"].to_list()), choices(market)
+    taken, wanted = (
+        np.abs(actions.reshape(-1, 1) - offered).argmin(axis=1)
+        for actions in (log["action"].to_numpy(), policy(observations))
+    )
+    rewards = 1e4 * log["log_return"].to_numpy()
+    model = off_policy.reward_model(observations, taken, rewards, len(offered))
+    found = off_policy.estimates(taken, rewards, log["probability"].to_numpy(), np.eye(len(offered))[wanted], model)
+    return {"rows": len(log), **found}
+
+
+def _t(returns: np.ndarray) -> float:
+    """The mean in standard errors."""
+    return (sharpe(returns) or 0.0) * math.sqrt(len(returns))
+
+
+def _check(gate: str, value: float, threshold: float, above: bool) -> dict[str, Any]:
+    passed = bool(value > threshold if above else value <= threshold)
+    return {"gate": gate, "value": float(value), "threshold": float(threshold), "passed": passed}

@@ -1,0 +1,107 @@
+"""The registry's tables that grow with every bar: the ledger, the fills and the event log."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.orders import REASONS
+from tradesim.market.features import OHLCV
+from tradesim.market.pool import Period, stamps
+from tradesim_agents.online import kernel
+from tradesim_agents.online.batch import Batch
+from tradesim_agents.online.history import EARNED, TARGET, History
+from tradesim_agents.online.kernel import BOOK, SEATS
+from tradesim_agents.online.registry import Registry
+
+_DECISION = "INSERT INTO log VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_OUTCOME = """UPDATE log SET fill_units = ?, fill_price = ?, cost = ?, log_return = ?, reward_v6 = ?, reward_pnl = ?,
+    reward_ruin = ?, reward_drawdown = ? WHERE time = ? AND symbol = ? AND seat = ?"""
+
+
+def restore(registry: Registry, history: History) -> None:
+    """Read the ledger back into an empty history."""
+    found = registry.sql.execute("SELECT symbol, time, bar, target, earned FROM ledger ORDER BY id")
+    while rows := found.fetchmany(100_000):
+        symbols, times, bars, targets, earned = zip(*rows, strict=True)
+        values = np.frombuffer(b"".join(bars), "<f8").reshape(len(rows), -1)
+        values, when = np.c_[values, np.array(targets, float), np.array(earned, float)], np.array(times)
+        codes, names = pd.factorize(np.array(symbols, object))
+        for code, name in enumerate(names):
+            history.extend(name, when[codes == code], values[codes == code])
+
+
+def catch_up(registry: Registry, history: History, batch: Batch, stop: int, keep_log: bool) -> None:
+    """Write down the visits before `stop`, for the gates and retraining to read."""
+    visits, trades = batch.stretch.visits[batch.written : stop], batch.stretch.trades[batch.written : stop]
+    batch.written = stop
+    for symbol, name in enumerate(batch.pool.symbols):
+        rows = visits["row"][visits["symbol"] == symbol]
+        book, values = batch.stretch.steps[rows, BOOK], history.series[name].values
+        kept = rows - batch.offsets[symbol]
+        values[kept, TARGET], values[kept, EARNED] = book["target"], book["earned"]
+
+    at, which = np.nonzero(trades["units"])
+    fills = trades[at, which]
+    columns = [visits["time"][at], batch.names(visits["row"][at]), np.array(REASONS)[fills["reason"]]]
+    columns += [fills[name] for name in ("target", "units", "price", "fee", "slippage")]
+    registry.sql.executemany("INSERT INTO fills VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", _rows(columns))
+    if keep_log and len(batch.stretch.visits):
+        _write_log(registry, batch)
+
+
+def close(registry: Registry, batch: Batch, log_bars: int) -> None:
+    """Add the batch's bars to the ledger, and drop the log's oldest."""
+    rows = np.concatenate(
+        [np.array(new) + offset for new, offset in zip(batch.new.values(), batch.offsets, strict=True)]
+    )
+    rows = rows[np.argsort(batch.pool.times[rows], kind="stable")]
+    book = batch.stretch.steps[rows, BOOK]
+    columns = [batch.pool.times[rows], batch.names(rows), _blobs(batch.values[rows, :TARGET].astype("<f8"))]
+    columns += [np.where(book["decided"], book[name], np.nan) for name in ("target", "earned", "equity", "units")]
+    registry.sql.executemany("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", _rows(columns))
+    registry.sql.execute(
+        "DELETE FROM log WHERE time <= (SELECT time FROM ledger WHERE id = (SELECT max(id) FROM ledger) - ?)",
+        (log_bars,),
+    )
+
+
+def read_log(registry: Registry, period: Period, role: str | None = None) -> pd.DataFrame:
+    """A row for each bar and policy. The fill, the return and the reward are those of the bar after it."""
+    query = "SELECT * FROM log WHERE time BETWEEN ? AND ? AND role = coalesce(?, role) ORDER BY time, symbol, seat"
+    log = pd.read_sql_query(query, registry.sql, params=(int(period.start), int(period.end), role))
+    log.insert(0, "timestamp", stamps(log.pop("time").to_numpy(np.int64)))
+    log["observation"] = [np.frombuffer(blob, "<f4") for blob in log["observation"]]
+    outcomes = log.columns[log.columns.get_loc("fill_units") :]
+    return log.drop(columns="seat").astype(dict.fromkeys(outcomes, float))
+
+
+def _write_log(registry: Registry, batch: Batch) -> None:
+    steps = batch.stretch.steps[:, :SEATS]
+    rows, seats = np.nonzero(steps["settled"] > steps["decided"])  # outcomes of decisions that are already written
+    keys = [batch.pool.times[rows], batch.names(rows), seats]
+    registry.sql.executemany(_OUTCOME, _rows(_outcomes(batch, rows, seats) + keys))
+
+    rows, seats = np.nonzero(steps["decided"])
+    own = steps[rows, seats]
+    columns = [batch.pool.times[rows], batch.names(rows), seats, own["version"], np.array(kernel.ROLES)[own["role"]]]
+    columns += [own["share"], *batch.values[rows, : len(OHLCV)].T, _blobs(batch.observations(rows, own))]
+    columns += [own["action"], own["probability"], np.array(kernel.GUARDS)[own["guard"]], own["target"], own["equity"]]
+    registry.sql.executemany(_DECISION, _rows(columns + _outcomes(batch, rows, seats)))
+    steps["decided"] = steps["settled"] = 0
+
+
+def _outcomes(batch: Batch, rows: np.ndarray, seats: np.ndarray) -> list[Any]:
+    """SQLite stores NaN as NULL."""
+    own = batch.stretch.steps[rows, seats]
+    price = np.where(own["fill_units"] != 0, own["fill_price"], np.nan)
+    columns = [own["fill_units"], price, own["cost"], own["gain"], *batch.stretch.rewards[rows, seats].T]
+    return [np.where(own["settled"], column, np.nan) for column in columns]
+
+
+def _blobs(values: np.ndarray) -> list[bytes]:
+    return [row.tobytes() for row in values]
+
+
+def _rows(columns: list[Any]) -> Any:
+    return zip(*(column if isinstance(column, list) else column.tolist() for column in columns), strict=True)

@@ -1,0 +1,245 @@
+"""The compiled loop of paper trading.
+
+Up to four policies each have a seat. A seat trades a notional account at full size, which gives the policy its
+observation and the gates its returns. The capital is in the book, one account for each symbol, whose target is the
+seats' targets weighted by their shares. So moving capital is an order like any other, and pays like one.
+
+Numba's cache watches only this file outside the tradesim package, so whatever is compiled in must stay here.
+"""
+
+import math
+from typing import Any
+
+from tradesim.compiling import compiled, rule
+from tradesim.engine.interface import decode, observe
+from tradesim.engine.orders import Fill, changes_target
+from tradesim.engine.step import Receipt, advance, flat, load, store
+from tradesim.engine.tables import Account, Array, Market, Position, Rules
+from tradesim.evaluation.network import Network, best_action
+from tradesim.market.pool import DAY_NS
+from tradesim_agents.online.records import Books, Stretch
+
+SEATS = BOOK = 4  # the book's row comes after the seats'
+VACANT, PRODUCTION, EXPLORER, CANARY, FALLBACK = range(5)
+ROLES = ("", "production", "explorer", "canary", "fallback")
+CLEAR, CAPPED, STALE, DAILY_LOSS, ENDED = range(5)
+GUARDS = ("", "max_position", "stale", "daily_loss", "ended")
+SOUND, RISK, RETURN, RETURN_AGAINST_PRODUCTION, COST = range(5)
+GATES = ("", "risk", "return", "return against production", "cost")
+TERMS = ("v6", "pnl", "ruin", "drawdown")  # drawdown comes last: the step follows it only while it has a weight
+VOLATILITY_BARS = 250
+LEAST_GROWTH = 1e-6  # of a ruined account, so that its log return is finite
+
+
+Record = Any  # a row of one of the arrays that `records` describes
+
+
+@compiled(_nrt=False)
+def _advance(
+    market: Market, rules: Rules, row: int, target: float, account: Account, position: Position
+) -> tuple[Account, Position, Receipt]:
+    return advance(market, rules, row, target, False, account, position)
+
+
+@rule
+def _note(fill: Fill, target: float, trade: Record) -> None:
+    trade.reason, trade.target, trade.units = fill.reason, target, fill.units
+    trade.price, trade.fee, trade.slippage = fill.price, fill.fee, fill.slippage
+
+
+@rule
+def _settle(market: Market, stretch: Stretch, at: int, seat: int, books: Books) -> None:
+    """Carry out the decision made at the last close."""
+    visit = stretch.visits[at]
+    holding, ledger, step = (
+        books.holdings[visit.account, seat],
+        books.ledgers[visit.account],
+        stretch.steps[visit.row - 1, seat],
+    )
+    before, held = load(ledger, seat)
+    if visit.time // DAY_NS != holding.day:
+        holding.day, holding.day_equity, holding.halted = visit.time // DAY_NS, before.equity, 0
+    # The step gives only the reward's sum, so a seat takes it once for each term.
+    first, stop = (len(TERMS), len(TERMS) + 1) if seat == BOOK else (0, len(TERMS))
+    for term in range(first, stop):
+        rules = stretch.rules[term, visit.symbol]
+        account, position, receipt = _advance(market, rules, visit.row - 1, holding.target, before, held)
+        if seat != BOOK:
+            stretch.rewards[visit.row - 1, seat, term] = receipt.reward
+    store(account, position, ledger, seat)
+
+    order, exit_ = receipt.order, receipt.exit
+    step.settled, step.fill_units, step.fill_price = 1, order.units, order.price
+    step.cost = order.fee + order.slippage + exit_.fee + exit_.slippage + receipt.carry + receipt.funding
+    step.gain = math.log(max(account.equity / before.equity, LEAST_GROWTH))
+    holding.ended = receipt.terminated
+    holding.gain += step.gain
+    holding.cost += step.cost / before.equity
+    if seat == BOOK:
+        bar = market.bars[visit.row - 1]
+        exposure = abs(bar.close) * rules.multiplier / before.equity if rules.sized_in_units else 1.0
+        holding.move += bar.scale * exposure / rules.position_scale
+        _note(order, holding.target, stretch.trades[at, 0])
+        _note(exit_, 0.0, stretch.trades[at, 1])
+    elif books.seats[seat].role == PRODUCTION:
+        stretch.steps[visit.row, BOOK].earned = step.gain
+
+
+@rule
+def _judge(seat: Record, move: float, limits: Record) -> None:
+    """Look for harm, in the order risk, return, cost. Only the first applies once a rollout is over."""
+    bars = max(seat.bars, limits.stage_bars)
+    allowed = limits.shortfall * move * math.sqrt(bars)
+    for gate, value, threshold in (
+        (RISK, seat.peak - seat.growth, limits.drawdown * move),
+        (RETURN, -seat.growth, allowed),
+        (RETURN_AGAINST_PRODUCTION, -seat.lead, math.sqrt(2.0) * allowed),  # two policies' luck adds up
+        (COST, seat.cost, limits.cost * move * bars),
+    ):
+        if value > threshold and (gate == RISK or seat.role == CANARY):
+            seat.breach, seat.value, seat.threshold = gate, value, threshold
+            break
+
+
+@compiled(_nrt=False)
+def _finish_tick(books: Books, limits: Record) -> bool:
+    """Add up the symbols, in their own order and not that of arrival. Returns whether the kernel must stop."""
+    clock, holdings = books.clock[0], books.holdings
+    clock.open = 0
+    if not limits.gated:
+        return False
+    clock.ticks += 1
+    count, move, benchmark = 0, 0.0, 0.0
+    for own in holdings:
+        count, move = count + own[BOOK].started, move + own[BOOK].move
+        own[BOOK].move = own[BOOK].gain = own[BOOK].cost = 0.0
+        for at in range(SEATS):
+            benchmark += own[at].gain if books.seats[at].role == PRODUCTION else 0.0
+    if move > 0.0:
+        memory = min(max(clock.ticks - 1, 1), VOLATILITY_BARS) if clock.move > 0.0 else 1
+        clock.move += (move / count - clock.move) / memory
+
+    stop, keep = clock.ticks >= clock.due, 1.0 - 1.0 / limits.stage_bars
+    for at in range(SEATS):
+        seat, gain, cost = books.seats[at], 0.0, 0.0
+        for own in holdings:
+            gain, cost = gain + own[at].gain, cost + own[at].cost
+            own[at].gain = own[at].cost = 0.0
+        if seat.role != VACANT and seat.role != EXPLORER and count:
+            lead = (gain - benchmark) / count
+            seat.bars, seat.growth, seat.cost = seat.bars + 1, seat.growth + gain / count, seat.cost + cost / count
+            seat.peak, seat.lead = max(seat.peak, seat.growth), seat.lead + lead
+            seat.recent_weight = keep * seat.recent_weight + 1.0
+            seat.recent_growth = keep * seat.recent_growth + gain / count
+            seat.recent_lead = keep * seat.recent_lead + lead
+            seat.recent_square = keep * seat.recent_square + lead * lead
+            _judge(seat, clock.move, limits)
+            stop = stop or seat.breach != SOUND
+    return stop
+
+
+@rule
+def _nearest(choices: Array, action: float) -> int:
+    best = 0
+    for at in range(choices.size):
+        best = at if abs(choices[at] - action) < abs(choices[best] - action) else best
+    return best
+
+
+@rule
+def _explore(action: float, choices: Array, draw: float, rate: float) -> tuple[float, float]:
+    """The action taken and its probability. A continuous one counts as the choice that it is nearest to."""
+    best = _nearest(choices, action)
+    taken = min(int(draw / rate * choices.size), choices.size - 1) if draw < rate else best
+    return (choices[taken] if draw < rate else action), rate / choices.size + (1.0 - rate) * (taken == best)
+
+
+@rule
+def _commit(target: float, rules: Rules, visit: Record, seat: int, limits: Record, books: Books, step: Record) -> None:
+    """Pass a target through the guardrails, and leave it for the next bar."""
+    holding, guard = books.holdings[visit.account, seat], CLEAR
+    account, position = load(books.ledgers[visit.account], seat)
+    if abs(target) > limits.max_position:
+        target, guard = math.copysign(limits.max_position, target), CAPPED
+    if visit.stale:
+        target, guard = min(max(target, min(position.target, 0.0)), max(position.target, 0.0)), STALE
+    if limits.daily_loss > 0.0 and (holding.halted or account.equity <= holding.day_equity * (1 - limits.daily_loss)):
+        target, guard, holding.halted = 0.0, DAILY_LOSS, 1
+    if holding.ended:
+        target, guard = 0.0, ENDED
+    holding.target = target if changes_target(target, position.target, rules) else position.target
+    step.decided, step.guard, step.target = 1, guard, holding.target
+    step.equity, step.units = account.equity, position.units
+
+
+@rule
+def _open(equity: float, visit: Record, seat: int, books: Books) -> None:
+    holding = books.holdings[visit.account, seat]
+    holding.started, holding.ended, holding.day, holding.day_equity = 1, equity <= 0.0, visit.time // DAY_NS, equity
+    store(Account(equity, equity, equity, 0.0), flat(), books.ledgers[visit.account], seat)
+
+
+@rule
+def _blend(rules: Rules, holdings: Array, seats: Array) -> float:
+    """The book's target. Written as a departure from production's, so that it is exactly that while all agree."""
+    base, departure = 0.0, 0.0
+    for at in range(SEATS):
+        base = holdings[at].target if seats[at].role == PRODUCTION else base
+    for at in range(SEATS):
+        departure += seats[at].share * (holdings[at].target - base)
+    if rules.sized_in_units and rules.lot_size > 0.0:
+        # The engine rounds toward zero, which would let 2% of the capital close a position of one lot.
+        departure = round(departure / rules.lot_size) * rules.lot_size
+    return base + departure
+
+
+@compiled(_nrt=False)
+def trade(
+    markets: tuple[Market, ...],
+    networks: tuple[Network, ...],
+    scratch: Array,
+    limits: Record,
+    stretch: Stretch,
+    start: int,
+    books: Books,
+) -> int:
+    """Trade the visits from `start`, until a gate is breached or something is due. Returns where to go on from."""
+    clock, seats = books.clock[0], books.seats
+    for at in range(start, stretch.visits.size):
+        visit = stretch.visits[at]
+        holdings, ledger, steps = books.holdings[visit.account], books.ledgers[visit.account], stretch.steps[visit.row]
+        rules, book_rules = stretch.rules[0, visit.symbol], stretch.rules[len(TERMS), visit.symbol]
+        if visit.time > clock.time:
+            if clock.open and _finish_tick(books, limits):
+                return at
+            clock.time, clock.open = visit.time, 1
+        if not holdings[BOOK].started:
+            _open(rules.cash, visit, BOOK, books)
+        elif holdings[BOOK].time < visit.time:
+            for seat in range(SEATS + 1):
+                if holdings[seat].started and not holdings[seat].ended:
+                    _settle(markets[0], stretch, at, seat, books)
+        holdings[BOOK].time = visit.time
+        if visit.alone and clock.open and _finish_tick(books, limits):
+            return at
+
+        guard = CLEAR
+        for seat in range(SEATS):
+            if seats[seat].role == VACANT:
+                continue
+            if not holdings[seat].started:
+                _open(load(ledger, BOOK)[0].equity, visit, seat, books)
+            step, size = steps[seat], networks[seat].sizes[0]
+            account, position = load(ledger, seat)
+            observe(markets[seat], rules, visit.row, account, position, scratch[0])
+            step.position, step.segment_return = scratch[0, size - 3], scratch[0, size - 2]
+            step.segment_age = scratch[0, size - 1]
+            step.action, step.probability = best_action(networks[seat], scratch), 1.0
+            if seats[seat].role == EXPLORER:
+                step.action, step.probability = _explore(step.action, stretch.choices, visit.draw, limits.explore_rate)
+            step.version, step.role, step.share = seats[seat].version, seats[seat].role, seats[seat].share
+            _commit(decode(markets[seat], rules, step.action), rules, visit, seat, limits, books, step)
+            guard = step.guard if step.role == PRODUCTION else guard
+        _commit(_blend(rules, holdings, seats), book_rules, visit, BOOK, limits, books, steps[BOOK])
+        steps[BOOK].guard = max(steps[BOOK].guard, guard)
+    return stretch.visits.size

@@ -1,0 +1,163 @@
+"""What `tradesim registry` does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.tables import ACCOUNT_FEATURES
+from tradesim.errors import InputError
+from tradesim.evaluation.policy import load_policy
+from tradesim.files import atomic
+from tradesim.market.pool import Period
+from tradesim_agents.online import founding, journal
+from tradesim_agents.online.kernel import CANARY, FALLBACK, PRODUCTION, ROLES
+from tradesim_agents.online.registry import Registry, absent, opened, storable
+from tradesim_agents.online.router import Router
+from tradesim_agents.online.settings import OnlineSettings
+
+_STATUS = {"rollback": "rolled back"}
+
+
+def listing(folder: Path) -> dict[str, Any]:
+    with _routed(folder) as router:
+        versions = _versions(router)
+        brief = ("version", "sha256", "parent", "origin", "status", "share", "seen_excluded")
+        return {
+            "versions": [{name: version[name] for name in brief} for version in versions],
+            "holders": router.holders(),
+            "exclusions": _exclusions(router.registry),
+        }
+
+
+def show(folder: Path, name: str) -> dict[str, Any]:
+    with _routed(folder) as router:
+        registry, number = router.registry, _find(router.registry, name)
+        version = next(own for own in _versions(router) if own["version"] == number)
+        events = [event for event in registry.events() if event["version"] == number]
+        return version | {"file": str(registry.path(version["sha256"])), "events": events}
+
+
+def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str, Any]:
+    """`name` is a version, or a run to add as one. Without `stage`, it goes one stage further."""
+    with _routed(folder, write=True) as router:
+        registry, run = router.registry, Path(name).expanduser()
+        if run.exists() and not name.isdecimal():
+            founding.check_joins(policy := load_policy(run), router.state)
+            version = registry.add(policy, None, founding.about_run(run))
+        else:
+            registry.load(version := _find(registry, name))
+        if version == router.version(PRODUCTION):
+            raise InputError(f"Version {version} is already production.")
+        following = router.next_cap() if version == router.version(CANARY) else router.settings.stage.caps[0]
+        router.place(version, following if stage is None else _cap(stage), _by_hand("Promoted", reason))
+        return _change(router)
+
+
+def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
+    """Without a name: the canary if there is one, and otherwise production."""
+    with _routed(folder, write=True) as router:
+        wanted = name and _find(router.registry, name)
+        seated = [role for role in (CANARY, PRODUCTION) if (own := router.version(role)) and own == (wanted or own)]
+        if not seated:
+            who = f"Version {wanted} is neither production nor the canary" if wanted else "The capital is already flat"
+            raise InputError(f"{who}, so there is nothing to roll back. See `tradesim registry list`.")
+        router.roll_back(seated[0], _by_hand("Rolled back", reason), by_hand=True)
+        return _change(router)
+
+
+def exclude(folder: Path, start: str, end: str, reason: str) -> dict[str, Any]:
+    period = Period.parse(start, end)
+    with _routed(folder, write=True) as router:
+        row = (period.start, period.end, storable(reason))
+        router.registry.sql.execute("INSERT INTO exclusions VALUES (NULL, ?, ?, ?)", row)
+        return _exclusion(router.registry, period, row[2])
+
+
+def export_log(folder: Path, out: Path) -> dict[str, Any]:
+    """The event log, with a column for each value of the observation."""
+    if out.suffix.lower() not in (".parquet", ".csv") or out.is_dir():
+        raise InputError(f"Give the log a file name that ends in .parquet or .csv, not {out}.")
+    with _routed(folder) as router:
+        log, layout = journal.read_log(router.registry, Period()), router.state.layout
+    lags = [f"_lag{lag}" if lag else "" for lag in reversed(range(layout.window))]
+    names = [f"obs_{name}" for name in (*(name + lag for lag in lags for name in layout.columns), *ACCOUNT_FEATURES)]
+    observed = np.array(log.pop("observation").to_list(), np.float32).reshape(len(log), len(names))
+    log = pd.concat([log, pd.DataFrame(observed, columns=names)], axis=1)
+    with atomic(out) as scratch:
+        (log.to_csv if out.suffix.lower() == ".csv" else log.to_parquet)(scratch, index=False)
+    return {"rows": len(log), "out": str(out)}
+
+
+@contextmanager
+def _routed(folder: Path, write: bool = False) -> Iterator[Router]:
+    with opened(folder.expanduser(), write) as registry:
+        if (state := registry.state()) is None:
+            raise absent(folder)
+        router = Router(registry, state, OnlineSettings.parse(state.settings))
+        if write:
+            with registry.transaction(state):
+                yield router
+        else:
+            yield router
+
+
+def _versions(router: Router) -> list[dict[str, Any]]:
+    registry, exclusions = router.registry, _exclusions(router.registry)
+    status = {event["version"]: _STATUS.get(event["kind"], event["kind"]) for event in registry.events()}
+    status = {version: "retired" if kind in ("start", "promotion") else kind for version, kind in status.items()}
+    status |= {router.version(role): ROLES[role] for role in (PRODUCTION, CANARY, FALLBACK)}
+    return [
+        own
+        | {
+            "status": status[own["version"]] if registry.intact(own["sha256"]) else "corrupt",
+            "share": float(router.seats["share"][router.seats["version"] == own["version"]].sum()),
+            "seen_excluded": any(own["version"] in exclusion["seen_by"] for exclusion in exclusions),
+        }
+        for own in registry.versions()
+    ]
+
+
+def _exclusions(registry: Registry) -> list[dict[str, Any]]:
+    return [_exclusion(registry, period, reason) for period, reason in registry.exclusions()]
+
+
+def _exclusion(registry: Registry, period: Period, reason: str) -> dict[str, Any]:
+    seen_by = [
+        own["version"]
+        for own in registry.versions()
+        if any(period.overlaps(Period.parse(**seen)) for seen in own["seen"])
+    ]
+    return period.plain() | {"reason": reason, "seen_by": seen_by}
+
+
+def _find(registry: Registry, name: str) -> int:
+    """By its number, with or without a v, or by the start of its hash."""
+    versions = registry.versions()
+    found = [own["version"] for own in versions if name.removeprefix("v") == str(own["version"])]
+    found = found or [own["version"] for own in versions if len(name) >= 6 and own["sha256"].startswith(name)]
+    if len(found) != 1:
+        raise InputError(f"There is no version {name!r}. {registry.folder} holds versions 1 to {len(versions)}.")
+    return found[0]
+
+
+def _cap(stage: str) -> float:
+    try:
+        cap = {"shadow": 0.0, "production": 1.0}.get(stage)
+        cap = cap if cap is not None else float(stage[:-1]) / 100 if stage.endswith("%") else float(stage)
+    except ValueError:
+        cap = -1.0
+    if not 0 <= cap <= 1:
+        raise InputError(f"--stage takes shadow, production, or a share of the capital such as 5%, not {stage!r}.")
+    return cap
+
+
+def _by_hand(action: str, reason: str) -> str:
+    return f"{action} by hand: {reason.rstrip('.')}." if reason else f"{action} by hand."
+
+
+def _change(router: Router) -> dict[str, Any]:
+    return router.registry.events()[-1] | {"holders": router.holders()}

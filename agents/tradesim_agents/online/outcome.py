@@ -1,0 +1,74 @@
+"""What the book has done since the registry began: a backtest's tables, and the report with its timeline."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.evaluation import runs
+from tradesim.evaluation.backtest import baseline, evaluate, scripted
+from tradesim.evaluation.result import BacktestResult
+from tradesim.market.pool import Period, stamps
+from tradesim_agents.online.batch import book_settings, simulate
+from tradesim_agents.online.desk import Desk
+from tradesim_agents.online.history import TARGET
+from tradesim_agents.online.kernel import CANARY, PRODUCTION
+
+_NO_TRADING = {"total_return": 0.0, "bars": 0, "trades": 0, "costs": 0.0, "symbols": {}}
+
+
+def conclude(desk: Desk, out: Path | None) -> dict[str, Any]:
+    """The ledger's bars and targets go through the step once more, which gives the fills that were made."""
+    events, router = desk.registry.events(), desk.router
+    summary = {
+        "promotions": sum(event["kind"] == "promotion" for event in events),
+        "rollbacks": sum(event["kind"] == "rollback" for event in events),
+        "production": router.version(PRODUCTION),
+        "canary": router.version(CANARY),
+        "holders": router.holders(),
+        "skipped": {kind: desk.faults[kind] for kind in ("repeated", "late", "malformed")},
+    }
+    if not any(np.isfinite(own.values[:, TARGET]).sum() > 1 for own in desk.history.series.values()):
+        return _NO_TRADING | summary
+    pool, values = desk.history.during(Period())
+    simulation, traded = simulate(pool, book_settings(desk.market), None), np.isfinite(values[:, TARGET])
+    usable = {
+        symbol: range(rows.stop - count, rows.stop)
+        for symbol, rows in enumerate(pool.slices())
+        if (count := int(traded[rows].sum())) > 1
+    }
+    result = evaluate(simulation, usable, scripted(values[:, TARGET]))
+    if out is not None:
+        result.save(out)
+        _report(desk, result, evaluate(simulation, usable, baseline("buy-and-hold"), quiet=True), events, out)
+    return result.metrics | summary
+
+
+def _report(desk: Desk, result: BacktestResult, held: BacktestResult, events: list[dict], out: Path) -> None:
+    from tradesim.evaluation.report import Report, write_report
+
+    first, metrics = result.equity.index[0], result.metrics
+    rows = desk.registry.sql.execute(
+        "SELECT coalesce(time, ?), holder, share FROM allocation ORDER BY id", [first.value]
+    )
+    allocation = pd.DataFrame(rows.fetchall(), columns=["timestamp", "holder", "share"])
+    table = pd.DataFrame(events, columns=["timestamp", "kind", "version", "reason"])
+    table["timestamp"] = pd.to_datetime(table["timestamp"], format="ISO8601", utc=True).fillna(first)
+    table["version"] = [f"v{event['version']}" if event["version"] else "" for event in events]
+    gated = table["kind"].isin(["passed", "rejected", "skipped"])
+    report = Report(
+        "Paper trading",
+        f"{metrics['start'][:10]} to {metrics['end'][:10]}",
+        metrics={"book": metrics, "buy-and-hold": held.metrics},
+        tables={"Offline gate": table[gated]},
+        name="book",
+        equity=result.equity,
+        baselines={"buy-and-hold": held.equity},
+        prices=result.history[["timestamp", "symbol", "close"]].dropna(),
+        fills=result.fills,
+        costs={name: metrics[name] for name in ("fees", "slippage", "financing")},
+        allocation=allocation.assign(timestamp=stamps(allocation["timestamp"].to_numpy(np.int64))),
+        events=table[~gated],
+    )
+    write_report(out / runs.REPORT, report)

@@ -1,0 +1,125 @@
+"""What the kernel reads and writes. All but the last two describe the rows of NumPy record arrays.
+
+These layouts are part of the kernel's signature, so a change to them is never missed by its cache.
+"""
+
+from typing import NamedTuple
+
+from tradesim.engine.tables import Array
+
+
+class Clock(NamedTuple):
+    time: int  # of the latest bar
+    open: int  # whether more symbols' bars may yet come for that time
+    ticks: int  # times finished
+    due: int  # the kernel stops when `ticks` gets here
+    move: float  # an ordinary bar's move, as a fraction of an account at its largest position
+
+
+class Seat(NamedTuple):
+    """Returns are logs, net of costs, averaged over the symbols, and counted since the seat was taken."""
+
+    version: int
+    role: int
+    share: float
+    cap: float  # a canary's stage
+    staged: int  # the tick at which that stage began
+    bars: int
+    growth: float
+    peak: float
+    cost: float
+    lead: float  # over production
+    recent_weight: float  # this and the next three are sums that fade over the length of a stage
+    recent_growth: float
+    recent_lead: float
+    recent_square: float  # of the lead
+    breach: int  # the gate just failed
+    value: float
+    threshold: float
+
+
+class Holding(NamedTuple):
+    """What the engine's ledger does not hold of one account in one symbol."""
+
+    started: int
+    ended: int  # by ruin or max_drawdown
+    time: int  # of the last bar marked
+    target: float  # decided at its close
+    day: int
+    day_equity: float  # before that day's first bar
+    halted: int  # for the rest of the day
+    gain: float  # this and the next two gather until the tick is finished
+    cost: float
+    move: float
+
+
+class Limits(NamedTuple):
+    max_position: float
+    daily_loss: float  # 0 is off
+    explore_rate: float
+    gated: int
+    stage_bars: int
+    drawdown: float
+    shortfall: float
+    cost: float
+
+
+class Visit(NamedTuple):
+    """A bar to trade."""
+
+    time: int
+    row: int  # in the market
+    symbol: int  # in the market
+    account: int  # in the state
+    stale: int
+    alone: int  # no other symbol is known, so this bar finishes its tick
+    draw: float  # uniform, for the explorer
+
+
+class Step(NamedTuple):
+    """A decision at a bar's close, and what came of it in the next bar."""
+
+    decided: int
+    version: int
+    role: int
+    share: float
+    position: float  # the account's three values in the observation
+    segment_return: float
+    segment_age: float
+    action: float
+    probability: float
+    guard: int
+    target: float
+    equity: float
+    units: float
+    earned: float  # in the book's record: production's return in this bar
+    settled: int
+    fill_units: float
+    fill_price: float
+    cost: float
+    gain: float
+
+
+class Trade(NamedTuple):
+    reason: int
+    target: float
+    units: float
+    price: float
+    fee: float
+    slippage: float
+
+
+class Books(NamedTuple):
+    clock: Array  # (1,) Clock
+    seats: Array  # (SEATS,) Seat
+    holdings: Array  # (symbols, SEATS + 1) Holding
+    ledgers: Array  # (symbols, SEATS + 1, LEDGER_COLUMNS)
+
+
+class Stretch(NamedTuple):
+    visits: Array  # (visits,) Visit, in time order
+    rules: Array  # (terms + 1, symbols) Rules: one reward term in each, and then the book's
+    choices: Array  # the actions that an explorer draws from
+    steps: Array  # (rows, SEATS + 1) Step
+    rewards: Array  # (rows, SEATS + 1, terms)
+    trades: Array  # (visits, 2) Trade: the book's order and forced exit

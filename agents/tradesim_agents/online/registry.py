@@ -1,0 +1,166 @@
+"""The registry: one SQLite file, and each version's weights in a file named after their hash."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from tradesim.errors import InputError
+from tradesim.evaluation import runs
+from tradesim.evaluation.policy import Policy, load_policy
+from tradesim.evaluation.storage import check_version, damaged
+from tradesim.files import write_bytes
+from tradesim.market.pool import Period, stamp
+from tradesim_agents.online.state import State
+
+DATABASE = "registry.sqlite"
+FORMATS = {"registry": 1, "log": 1, "state": 1}
+
+# Times are nanoseconds since 1970 UTC.
+_SCHEMA = """
+CREATE TABLE formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL);
+CREATE TABLE state (id INTEGER PRIMARY KEY, content TEXT NOT NULL, sha256 TEXT NOT NULL);
+CREATE TABLE versions (version INTEGER PRIMARY KEY, sha256 TEXT NOT NULL UNIQUE, parent INTEGER, about TEXT NOT NULL);
+CREATE TRIGGER no_edit BEFORE UPDATE ON versions BEGIN SELECT RAISE(ABORT, 'versions are immutable'); END;
+CREATE TRIGGER no_loss BEFORE DELETE ON versions BEGIN SELECT RAISE(ABORT, 'versions are immutable'); END;
+CREATE TABLE events (id INTEGER PRIMARY KEY, time INTEGER, kind TEXT, version INTEGER, reason TEXT, details TEXT);
+CREATE TABLE allocation (id INTEGER PRIMARY KEY, time INTEGER, holder TEXT, share REAL);
+CREATE TABLE exclusions (id INTEGER PRIMARY KEY, start INTEGER, end INTEGER, reason TEXT);
+CREATE TABLE ledger (
+    id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, bar BLOB, target REAL, earned REAL, equity REAL, units REAL);
+CREATE TABLE fills (
+    id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, reason TEXT, target REAL, units REAL, price REAL, fee REAL,
+    slippage REAL);
+CREATE TABLE log (
+    time INTEGER, symbol TEXT, seat INTEGER, version INTEGER, role TEXT, share REAL, open REAL, high REAL, low REAL,
+    close REAL, volume REAL, observation BLOB, action REAL, probability REAL, guard TEXT, target REAL, equity REAL,
+    fill_units REAL, fill_price REAL, cost REAL, log_return REAL,
+    reward_v6 REAL, reward_pnl REAL, reward_ruin REAL, reward_drawdown REAL,
+    PRIMARY KEY (time, symbol, seat)) WITHOUT ROWID;
+"""
+
+
+class Corrupt(InputError):
+    pass
+
+
+class Registry:
+    def __init__(self, folder: Path, connection: sqlite3.Connection) -> None:
+        self.folder, self.sql = folder, connection
+
+    @contextmanager
+    def transaction(self, state: State) -> Iterator[None]:
+        """Whatever the block writes, and the state as the block leaves it, are kept together or not at all."""
+        with self.sql:
+            self.sql.execute("BEGIN IMMEDIATE")
+            yield
+            content = json.dumps(state.plain())
+            self.sql.execute("REPLACE INTO state VALUES (1, ?, ?)", (content, _hash(content.encode())))
+
+    def state(self) -> State | None:
+        found = self.sql.execute("SELECT content, sha256 FROM state").fetchone()
+        if found and _hash(found[0].encode()) != found[1]:
+            raise damaged(self.folder / DATABASE, "its state does not match its hash")
+        return found and State.from_plain(json.loads(found[0]))
+
+    def known(self, policy: Policy) -> int | None:
+        found = self.sql.execute("SELECT version FROM versions WHERE sha256 = ?", (_hash(policy.to_bytes()),))
+        return next((version for (version,) in found), None)
+
+    def add(self, policy: Policy, parent: int | None, about: dict[str, Any]) -> int:
+        """The file comes first. If the row is never committed, the file is merely unused."""
+        content = policy.to_bytes()
+        write_bytes(self.path(_hash(content)), content)
+        about = about | {"algo": policy.algo, "seen": [period.plain() for period in policy.seen]}
+        self.sql.execute(
+            "INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", (_hash(content), parent, json.dumps(about))
+        )
+        return self.known(policy) or 0
+
+    def path(self, sha256: str) -> Path:
+        return self.folder / "versions" / f"{sha256}.safetensors"
+
+    def versions(self) -> list[dict[str, Any]]:
+        return [
+            {"version": version, "sha256": sha256, "parent": parent, **json.loads(about)}
+            for version, sha256, parent, about in self.sql.execute("SELECT * FROM versions ORDER BY version")
+        ]
+
+    def intact(self, sha256: str) -> bool:
+        try:
+            return _hash(self.path(sha256).read_bytes()) == sha256
+        except OSError:
+            return False
+
+    def load(self, version: int) -> Policy:
+        (sha256,) = self.sql.execute("SELECT sha256 FROM versions WHERE version = ?", (version,)).fetchone()
+        if not self.intact(sha256):
+            raise Corrupt(
+                f"Version {version} is corrupt: {self.path(sha256)} is missing or does not match its hash. "
+                "Restore it from a copy."
+            )
+        return load_policy(self.path(sha256))
+
+    def record(self, time: int | None, kind: str, version: int | None, reason: str, **details: Any) -> None:
+        row = (time, kind, version, storable(reason), json.dumps(details, allow_nan=False))
+        self.sql.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", row)
+
+    def events(self) -> list[dict[str, Any]]:
+        return [
+            {"timestamp": None if time is None else stamp(time).isoformat(), "kind": kind, "version": version}
+            | {"reason": reason, **json.loads(details)}
+            for _, time, kind, version, reason, details in self.sql.execute("SELECT * FROM events ORDER BY id")
+        ]
+
+    def exclusions(self) -> list[tuple[Period, str]]:
+        found = self.sql.execute("SELECT start, end, reason FROM exclusions ORDER BY start, id")
+        return [(Period(start, end), reason) for start, end, reason in found]
+
+
+@contextmanager
+def opened(folder: Path, write: bool = False, create: bool = False) -> Iterator[Registry]:
+    """Readers may come at any time, and see one moment. There is one writer at most."""
+    path = folder / DATABASE
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give --registry a folder.")
+    if (folder / runs.MANIFEST).exists():
+        raise InputError(f"{folder} is a run folder. Give --registry a folder of its own.")
+    if not create and not path.is_file():
+        raise absent(folder)
+    with ExitStack() as stack:
+        if write:
+            stack.enter_context(runs.sole_writer(folder))
+        try:
+            sql = stack.enter_context(closing(sqlite3.connect(path.absolute(), isolation_level=None)))
+            if not sql.execute("SELECT 1 FROM sqlite_master").fetchone():
+                if not create:
+                    raise absent(folder)
+                sql.execute("PRAGMA journal_mode = WAL")
+                sql.executescript("BEGIN;" + _SCHEMA)
+                sql.executemany("INSERT INTO formats VALUES (?, ?)", FORMATS.items())
+                sql.commit()
+            sql.execute("PRAGMA synchronous = FULL" if write else "BEGIN")
+            found = dict(sql.execute("SELECT name, version FROM formats"))
+            for name, newest in FORMATS.items():
+                check_version(path, found.get(name), newest)
+            yield Registry(folder, sql)
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR"):
+                raise damaged(path, error) from None
+            raise InputError(f"Cannot use {path}: {error}. Check its disk's space and permissions.") from None
+
+
+def absent(folder: Path) -> InputError:
+    return InputError(f"There is no registry in {folder}. `tradesim online --policy RUN --registry DIR` makes one.")
+
+
+def storable(text: str) -> str:
+    """Arguments that are not UTF-8 reach Python as lone surrogates."""
+    return text.encode(errors="replace").decode()
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,135 @@
+"""A round of learning: train on the bars up to now, wait for later ones, and let those judge the candidates.
+
+A replay trains when the wait is over. In follow mode another process trains during the wait, so both give the same
+candidates at the same bar unless the bars outrun it.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tradesim.errors import InputError, notify
+from tradesim.evaluation.policy import Policy
+from tradesim.market.pool import Period
+from tradesim_agents.online import gate, journal, retrain
+from tradesim_agents.online.history import History
+from tradesim_agents.online.kernel import CANARY, PRODUCTION
+from tradesim_agents.online.registry import Corrupt
+from tradesim_agents.online.router import Router
+
+
+class Schedule:
+    def __init__(self, router: Router, history: History, policies: dict[int, Policy]) -> None:
+        """`policies` holds the seated versions."""
+        self.router, self.history, self.policies = router, history, policies
+        self.registry, self.state, self.settings = router.registry, router.state, router.settings
+        self.folder = self.registry.folder / ".retraining"
+        self.worker: subprocess.Popen[bytes] | None = None
+
+    def due(self) -> int:
+        """The tick at which the next round starts, or this one's gate is held."""
+        return self.state.retrained + int((self.settings.gate.bars if self.state.recipe else self._every) or 0)
+
+    @property
+    def ready(self) -> bool:
+        if self.state.clock["ticks"] < self.due():
+            return False
+        in_background = self.settings.follow and self.state.recipe is not None
+        return not in_background or (self.worker is not None and self.worker.poll() is not None)
+
+    def act(self) -> None:
+        if self.state.recipe is not None:
+            self._hold_gate(self.state.recipe)
+            self.state.recipe = None
+        if self.ready:
+            self.state.recipe, self.state.retrained = self._recipe(), int(self.state.clock["ticks"])
+
+    def launch(self) -> None:
+        """In follow mode, start the training that a round is waiting for. Call it once the decisions are out."""
+        if self.settings.follow and self.state.recipe is not None and self.worker is None:
+            self.stop()
+            self._job(self.state.recipe).save(self.folder)
+            with (self.folder / "stderr.txt").open("wb") as errors:
+                self.worker = subprocess.Popen(
+                    [sys.executable, "-P", "-m", retrain.__name__, os.fspath(self.folder)],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=errors,
+                    start_new_session=True,
+                )
+            with suppress(AttributeError, OSError):
+                os.setpriority(os.PRIO_PROCESS, self.worker.pid, 10)
+
+    def stop(self) -> None:
+        if self.worker is not None:
+            with self.worker as worker:
+                worker.kill()
+        self.worker = None
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @property
+    def _every(self) -> int | None:
+        return self.settings.retrain.every_bars
+
+    def _recipe(self) -> dict[str, Any]:
+        state, settings, now = self.state, self.settings, int(self.state.clock["time"])
+        seed = int(np.random.SeedSequence([settings.seed, int(state.clock["ticks"])]).generate_state(1)[0])
+        return {
+            "since": int(self.history.ticks(now, settings.retrain.window_bars)[0]),
+            "until": now,
+            "excluded": self._excluded(),
+            "parent": self.router.version(PRODUCTION),
+            "hard_weight": settings.retrain.hard_weight,
+            "features": state.features,
+            "bar_ns": state.bar_ns,
+            "settings": state.training | settings.market().plain() | {"steps": settings.retrain.steps, "seed": seed},
+        }
+
+    def _excluded(self) -> list[list[int]]:
+        return [[period.start, period.end] for period, _ in self.registry.exclusions()]
+
+    def _job(self, recipe: dict[str, Any]) -> retrain.Job:
+        recipe["excluded"], parent = self._excluded(), None  # a range may have been marked during the wait
+        with suppress(Corrupt):
+            parent = self.registry.load(recipe["parent"]) if recipe["parent"] else None
+        return retrain.Job.of(recipe, self.history, parent)
+
+    def _hold_gate(self, recipe: dict[str, Any]) -> None:
+        now, market = int(self.state.clock["time"]), self.settings.market()
+        try:
+            candidates = retrain.collect(self.folder) if self.worker else retrain.train(self._job(recipe))
+        except InputError as error:
+            self.registry.record(now, "skipped", None, f"Retraining gave no candidate. {error}")
+            notify(f"Retraining gave no candidate. {error}")
+            return
+        finally:
+            self.stop()
+
+        period, excluded = Period(recipe["until"], now), [period for period, _ in self.registry.exclusions()]
+        pool, log = self.history.during(period)[0], journal.read_log(self.registry, period, "explorer")
+        production = self.router.version(PRODUCTION)
+        rival = gate.replayed(self.policies[production], pool, market, period, excluded) if production else None
+        passed = {}
+        for policy, about in candidates:
+            version = self.registry.add(policy, recipe["parent"] if about["origin"] == "tuned" else None, about)
+            own = gate.replayed(policy, pool, market, period, excluded)
+            seen = sum(learned.overlaps(Period(period.start + 1, now)) for learned in policy.seen)
+            checks = gate.checks(own, rival, seen, float(self.state.clock["move"]), self.settings)
+            failed = next((check for check in checks if not check["passed"]), None)
+            earned = 1e4 * float(own.returns.sum()) / max(len(own.returns), 1)
+            reason = f"The {about['origin']} candidate earned {earned:+.2f} bp a bar in {len(own.returns):,} later bars"
+            if failed:
+                reason += ", and failed '{gate}' with {value:.3g} against {threshold:.3g}".format(**failed)
+            else:
+                passed[version] = earned
+            details = {"period": period.plain(), "return_bps": earned, "checks": checks}
+            details["off_policy"] = gate.from_log(policy, log, market)
+            self.registry.record(now, "rejected" if failed else "passed", version, f"{reason}.", **details)
+        if passed and self.router.version(CANARY) is None:
+            best = max(passed, key=passed.__getitem__)
+            self.router.place(best, self.settings.stage.caps[0], "It passed the offline gate.")

@@ -1,0 +1,99 @@
+"""One run of `tradesim online`, from opening the registry to the closing summary."""
+
+import glob
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tradesim.engine.simulation import Simulation
+from tradesim.errors import InputError, notify
+from tradesim.evaluation.backtest import warn_of_misuse
+from tradesim.evaluation.policy import Policy, load_policy
+from tradesim.evaluation.result import check_not_a_run
+from tradesim.market.pool import Period, Pool, Source
+from tradesim_agents import signals
+from tradesim_agents.online import founding, outcome
+from tradesim_agents.online.batch import Batch
+from tradesim_agents.online.desk import Desk
+from tradesim_agents.online.feed import STDIN, FileFeed, PipeFeed
+from tradesim_agents.online.registry import opened
+from tradesim_agents.online.settings import OnlineSettings
+
+
+def run(
+    bars: Source,
+    given: dict[str, Any],
+    run_folder: Path | None,
+    folder: Path | None,
+    out: Path | None = None,
+    on_batch: Callable[[Batch], None] | None = None,
+) -> dict[str, Any]:
+    """Without a folder for the registry, nothing outlasts the run but `out`."""
+    run_folder, folder, out = (path and path.expanduser() for path in (run_folder, folder, out))
+    if out is not None:
+        check_not_a_run(out)
+    if run_folder is not None and not run_folder.exists():
+        raise InputError(f"There is no run folder {run_folder}. Give --policy one that `tradesim train` wrote.")
+    policy = None if run_folder is None else load_policy(run_folder)
+    with ExitStack() as stack:
+        home = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tradesim-")))
+        if policy is None and folder is None:
+            raise InputError("Give --policy RUN to start from, or the --registry to go on with.")
+        registry = stack.enter_context(opened(home, write=True, create=policy is not None))
+        state = registry.state()
+        settings = founding.settle(registry, state, policy, given)
+        streamed = settings.follow or (isinstance(bars, str) and bars == STDIN)
+        pool = None if streamed else _checked(bars, settings, None if state else policy)
+        if state is None:
+            assert policy is not None
+            state = founding.found(registry, policy, Path(run_folder or ""), settings)
+        state.settings = settings.lasting()
+        desk = Desk(registry, state, settings)
+        stack.callback(desk.schedule.stop)
+
+        received = stack.enter_context(signals.deferred())
+        for arrived in _arrivals(bars, desk, received) if pool is None else [pool.frame]:
+            for batch in desk.take(arrived):
+                if on_batch is not None:
+                    on_batch(batch)
+                if not settings.frozen:
+                    desk.schedule.launch()
+                if received:
+                    break
+        if received and not settings.follow:
+            raise signals.Interrupted("Stopped. With a registry, the same command goes on from here.", received[0])
+        summary = outcome.conclude(desk, out)
+    if not summary["bars"]:
+        notify("Too few bars came to trade: the features need at least 64 to warm up.")
+    return summary | {"registry": folder and str(folder), "out": out and str(out) if summary["bars"] else None}
+
+
+def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> Pool:
+    """A file to replay is read as for a backtest. Only a new registry needs it to hold the warm-up."""
+    pool = Pool.read(bars, settings)
+    simulation = Simulation.build(pool, settings.market(), policy.layout if policy else None)
+    if policy is not None:
+        warn_of_misuse(policy, pool, simulation.require(Period.parse(settings.start, settings.end)))
+    return pool
+
+
+def _arrivals(bars: Source, desk: Desk, received: list[int]) -> Iterator[pd.DataFrame]:
+    source, settings = STDIN if bars is None else str(bars), desk.settings
+    path = Path(source).expanduser()
+    if source != STDIN and not path.exists() and not glob.has_magic(source):
+        raise InputError(f"No such file or folder: {source}. Create it first; it may be empty.")
+    piped = source == STDIN or (path.exists() and not path.is_file() and not path.is_dir())
+    feed = PipeFeed(source, settings, desk.faults) if piped else FileFeed(source, settings, desk.faults, desk.state)
+    with closing(feed):
+        heard = time.monotonic()
+        while not (received or feed.ended or desk.past_end):
+            if (arrived := feed.poll()) is not None:
+                yield arrived
+                heard = time.monotonic()
+            elif settings.idle_seconds and time.monotonic() - heard > settings.idle_seconds:
+                break

@@ -1,0 +1,76 @@
+"""All that a restart needs besides the bars, and its form in the registry."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from tradesim.engine.tables import LEDGER_COLUMNS, Account, Position, record_type
+from tradesim.market.features import Layout
+from tradesim_agents.online.kernel import SEATS
+from tradesim_agents.online.records import Books, Clock, Holding, Seat
+
+NEVER = int(np.iinfo(np.int64).min)
+_LEDGER = np.dtype([(name, float) for name in (*Account._fields, *Position._fields)])
+
+
+def _books(symbols: int = 0) -> Books:
+    clock = np.zeros(1, record_type(Clock))
+    clock["time"] = NEVER
+    holdings = np.zeros((symbols, SEATS + 1), record_type(Holding))
+    return Books(clock, np.zeros(SEATS, record_type(Seat)), holdings, np.zeros((symbols, SEATS + 1, LEDGER_COLUMNS)))
+
+
+@dataclass
+class State:
+    settings: dict[str, Any]
+    training: dict[str, Any]  # the first run's learner settings, which candidates are trained with
+    features: list[str]  # every version observes these, on bars of `bar_ns`
+    bar_ns: int
+    symbols: list[str] = field(default_factory=list)  # sorted; the rows of the books
+    retrained: int = 0  # the tick of the last retraining
+    recipe: dict[str, Any] | None = None  # of the candidates that are waiting for their gate
+    lone_file: str | None = None  # in a followed folder, the files whose bars go unnamed
+    books: Books = field(default_factory=_books)
+
+    @property
+    def clock(self) -> Any:
+        return self.books.clock[0]
+
+    @property
+    def time(self) -> int | None:
+        return None if self.clock["time"] == NEVER else int(self.clock["time"])
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(tuple(self.features), self.settings["window"], self.settings.get("slow_timeframe"), self.bar_ns)
+
+    def admit(self, symbol: str) -> None:
+        at = bisect_left(self.symbols, symbol)
+        if self.symbols[at : at + 1] != [symbol]:
+            self.symbols.insert(at, symbol)
+            old, new = self.books, _books(len(self.symbols))
+            kept = np.arange(len(self.symbols)) != at
+            new.holdings[kept], new.ledgers[kept] = old.holdings, old.ledgers
+            self.books = old._replace(holdings=new.holdings, ledgers=new.ledgers)
+
+    def plain(self) -> dict[str, Any]:
+        """JSON writes a float's shortest exact form, so nothing is rounded."""
+        books = {
+            part: {name: array[name].ravel().tolist() for name in array.dtype.names}
+            for part, array in _records(self.books).items()
+        }
+        return {own.name: getattr(self, own.name) for own in fields(self)} | {"books": books}
+
+    @classmethod
+    def from_plain(cls, saved: dict[str, Any]) -> Self:
+        books = _books(len(saved["symbols"]))
+        for part, array in _records(books).items():
+            for name in array.dtype.names:
+                array[name] = np.reshape(saved["books"][part][name], array.shape)
+        return replace(cls(**saved), books=books)
+
+
+def _records(books: Books) -> dict[str, Any]:
+    return books._asdict() | {"ledgers": books.ledgers.view(_LEDGER)}
