@@ -98,7 +98,7 @@ class Ledger:
         bar = self.bars[self.t]
         self.pay_carry(before, bar)
         self.at_the_open(self.wanted_target(target), bar["open"])
-        if known(bar.get("funding_rate")):
+        if known(bar.get("funding_rate")) and not (self.units and self.reached_at(bar["open"])):
             self.finance(self.units * self.rules.multiplier * abs(bar["open"]) * bar["funding_rate"])
         if self.units:
             self.inside_the_bar(bar)
@@ -141,8 +141,8 @@ class Ledger:
         rules, bar = self.rules, self.bars[self.t]
         spread = bar["spread_bps"] if known(bar.get("spread_bps")) else rules.spread_bps
         volumes = [earlier["volume"] for earlier in self.bars[: self.t] if earlier.get("volume", 0) > 0]
-        impact = min(rules.impact_bps * math.sqrt(abs(change) / volumes[-1]), 1e4) if volumes else 0.0
-        price = quote + sign(change) * abs(quote) * (spread / 2 + rules.slippage_bps + impact) / 1e4
+        impact = rules.impact_bps * math.sqrt(abs(change) / volumes[-1]) if volumes else 0.0
+        price = quote + sign(change) * abs(quote) * min(spread / 2 + rules.slippage_bps + impact, 1e4) / 1e4
         if rules.tick_size:
             price = sign(change) * math.ceil(sign(change) * price / rules.tick_size - ROUNDING) * rules.tick_size
         return price

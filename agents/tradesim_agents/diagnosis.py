@@ -37,6 +37,9 @@ def reward_rose_as_equity_fell(log: list[dict[str, Any]]) -> bool:
         return bool(values.mean() > 3 * values.std(ddof=1) / np.sqrt(len(values)))
 
     early, late = slice(quarter), slice(-quarter, None)
+    if not clearly_positive(-returns[late]):
+        return False
+    if clearly_positive(reward[late]):  # the rise can be over within a few updates
+        return bool(reward[late].mean() > reward[0])
     # Learning to trade less also raises the reward while money is still lost, but then the losses shrink.
-    misled = clearly_positive(reward[late]) or clearly_positive(returns[early] - returns[late])
-    return misled and clearly_positive(reward[late] - reward[early]) and clearly_positive(-returns[late])
+    return clearly_positive(reward[late] - reward[early]) and clearly_positive(returns[early] - returns[late])

@@ -87,7 +87,7 @@ class Ppo(Learner):
                 loss, measures = self._loss(observations.index_select(0, rows), batch)
                 totals += measures * (1 - stopped)
                 stopped = torch.maximum(stopped, self.team.mean(measures)[-1] > 1.5 * config.target_kl)
-                if self.device.type == "cpu" and stopped:  # on a GPU, asking would mean waiting
+                if self.envs.device == "cpu" and stopped:  # on a GPU, asking would mean waiting
                     break
                 self.optimiser.step(loss, skip=stopped)
         _, loss, entropy, kl, moved = totals / totals[0]

@@ -62,8 +62,8 @@ def _price(market: Market, rules: Rules, row: int, units: float, quote: float) -
     if rules.has_extras:
         move = market.extras[row + 1].half_spread + rules.slippage
         # The volume of the bar that the order lands in is not known until that bar is over.
-        move += min(rules.impact * math.sqrt(abs(units) / market.extras[row].volume), 1.0)
-    price = quote + side * abs(quote) * move
+        move += rules.impact * math.sqrt(abs(units) / market.extras[row].volume)
+    price = quote + side * abs(quote) * min(move, 1.0)
     return -side * _round_down(-side * price, rules.tick_size) if rules.tick_size > 0.0 else price
 
 

@@ -33,7 +33,7 @@ def flat() -> Position:
 
 @rule
 def _gapped(cash: float, position: Position, target: float, bar: Bar, rules: Rules) -> bool:
-    """Whether an exit at the open comes before an order that would only resize the position."""
+    """Whether an exit at the open closes a position that `target` would keep, at this size or another."""
     return position.units * target > 0.0 and forced_exit(cash, position, bar, True, rules)[0] != NONE
 
 
@@ -42,6 +42,8 @@ def _exit_due(cash: float, position: Position, peak: float, bar: Bar, rules: Rul
     reason, quote = NONE, bar.open
     if position.units != 0.0:
         reason, quote = forced_exit(cash, position, bar, False, rules)
+    if reason != NONE and worth(cash, position.units, quote, rules) <= 0.0:
+        return RUIN, quote  # a gap past a stop can also be past everything
     if reason == NONE and _past_limit(worth(cash, position.units, bar.close, rules), peak, rules):
         # Costs alone can ruin an account that holds nothing.
         return (RUIN if position.units == 0.0 and cash <= 0.0 else MAX_DRAWDOWN), bar.close
@@ -72,7 +74,9 @@ def advance(
         closed_move = segment_move(position, order.boundary, vol)
         entry, best = entry_prices(position, units, order.price) if rules.has_exits else (order.price, order.price)
         cash, position = order.cash, Position(target, units, max(order.boundary, 0.0), 0.0, entry, best)
-    funding = orders.funding(market, rules, row, position.units) if rules.has_extras else 0.0
+    funding = 0.0
+    if rules.has_extras and not _gapped(cash, position, position.units, bar, rules):
+        funding = orders.funding(market, rules, row, position.units)
     cash -= funding
 
     units, shortfall, terminated = position.units, 0.0, False
@@ -94,9 +98,8 @@ def advance(
         rest += rules.v6_weight * v6(segment_move(position, equity, vol), rules)
         position = Position(position.target, position.units, equity, 0.0, position.entry_price, best)
 
-    deepest = account.deepest
+    deepest = max(account.deepest, 1.0 - equity / account.peak)
     if rules.drawdown_weight != 0.0:
-        deepest = max(deepest, 1.0 - equity / account.peak)
         # Only a new low for the episode counts: a penalty on every falling bar would just be loss aversion again.
         rest -= rules.drawdown_weight * per_bar((deepest - account.deepest) / vol)
     if terminated and equity == 0.0:

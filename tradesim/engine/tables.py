@@ -90,7 +90,7 @@ class Account(NamedTuple):
     cash: float  # quote currency
     equity: float  # at the last close
     peak: float  # the highest such equity
-    deepest: float  # the worst drawdown so far, followed only while the reward counts it
+    deepest: float  # the worst drawdown so far
 
 
 class Position(NamedTuple):

@@ -1,0 +1,163 @@
+"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 10 minutes.
+
+The peers are installed under .peers/, and are never dependencies: backtesting.py is AGPL, and vectorbt carries the
+Commons Clause.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import pandas as pd
+import startup
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.market.pool import Pool
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents.experiments.control import best_band_bps
+
+HERE = Path(__file__).parent
+# torch is installed first and alone, so that pip takes a CPU build where there is one.
+PEERS = {
+    "torchtrade": [["torch==2.13.0"], ["torchtrade==0.1.0", "pyarrow"]],
+    "sb3": [["torch==2.13.0"], ["gym-trading-env==0.3.5", "stable-baselines3==2.9.2", "pyarrow"]],
+    "backtesters": [["vectorbt[rust]==1.2.0", "backtesting==0.6.6", "pyarrow"]],
+}
+
+
+def python_of(peer):
+    if peer == "tradesim":
+        return sys.executable
+    home = HERE.parent / ".peers" / peer
+    python, receipt = home / "bin" / "python", home / "installed.json"
+    if not receipt.exists() or json.loads(receipt.read_text()) != PEERS[peer]:
+        print(f"Installing {peer} ...", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        for packages in PEERS[peer]:
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        receipt.write_text(json.dumps(PEERS[peer]))
+    return python
+
+
+def run(peer, case, **arguments):
+    # Importing tradesim here has set OpenMP's wait policy, which the peers must not inherit.
+    clean = {name: value for name, value in os.environ.items() if name not in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")}
+    command = [python_of(peer), HERE / "peers" / f"run_{peer}.py", case, json.dumps(arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=clean)
+    if done.returncode:
+        sys.exit(f"{peer} failed in {case}:\n{done.stderr[-3000:]}")
+    result = json.loads(done.stdout.splitlines()[-1])
+    print(f"  {peer} {case} {arguments.get('envs', '')} {result}", file=sys.stderr)
+    return result
+
+
+def minute_bars(count, path):
+    bars = planted_signal(count, 0, seed=0, volatility=5e-4).drop(columns=["feature_signal", "symbol"])
+    random = np.random.default_rng(0)
+    # A target of −1, 0 or 1 unit, redrawn on 5% of the bars, and flat at both ends.
+    target = pd.Series(np.where(random.random(count) < 0.05, random.integers(-1, 2, count), np.nan)).ffill().fillna(0)
+    target.iloc[[0, -3, -2, -1]] = 0
+    bars.assign(timestamp=pd.date_range("2020", periods=count, freq="min", tz="UTC"), target=target).to_parquet(path)
+    return str(path)
+
+
+def comparisons(bars, long_bars):
+    """Name: (the least ratio wanted, tradesim's cases, the peer's cases). Each side counts at its best case."""
+    threads, sizes = sorted({1, os.cpu_count()}), (4096, 16384, 65536)
+    ppo = {"n_steps": 64, "batch_size": 4096}
+    dqn = {"batch_size": 512, "train_freq": 1, "gradient_steps": 1, "buffer_size": 100_000}
+
+    def ours(case, **arguments):
+        return ("tradesim", case, {"bars": bars, **arguments})
+
+    def torchtrade(envs):
+        return ("torchtrade", "step", {"bars": bars, "envs": envs})
+
+    def sb3(algo, envs, steps, settings, threads, **more):
+        arguments = {"bars": bars, "algo": algo, "envs": envs, "steps": steps, "settings": settings, **more}
+        return [("sb3", "train", arguments | {"threads": count}) for count in threads]
+
+    def equal_ppo(epochs):
+        updates = 16 // epochs + 2
+        same = {"num_envs": 2048, "rollout.fixed_steps": 2048, "ppo.minibatches": 32, "ppo.epochs": epochs}
+        same |= {"ppo.learning_rate": 3e-4, "ppo.target_kl": 1e9, "steps": updates * 131_072}
+        theirs = sb3("ppo", 2048, 131_072 * (updates // 3), ppo | {"n_epochs": epochs}, threads[-1:], free=True)
+        return 1.5, [ours("train", settings=same)], theirs
+
+    return {
+        "`envs.step`, 4,096 envs": (15, [ours("step", envs=4096)], [torchtrade(4096)]),
+        "`envs.step`, best batch": (6, [ours("step", envs=n) for n in sizes], [torchtrade(n) for n in sizes]),
+        "`envs.step`, 1.4M bars": (7, [ours("step", envs=4096, bars=long_bars, rows=None)], [torchtrade(4096)]),
+        "one env": (3, [ours("single")], [("sb3", "single", {"bars": bars})]),
+        "PPO, defaults": (30, [ours("train", settings={})], sb3("ppo", 256, 49_152, ppo | {"n_epochs": 1}, threads)),
+        "PPO, equal work, 1 epoch": equal_ppo(1),
+        "PPO, equal work, 4 epochs": equal_ppo(4),
+        "DQN, replay ratio 8": (
+            8,
+            [ours("train", settings={"algo": "dqn", "dqn.replay_ratio": 8, "steps": 750_000, "num_envs": 768})],
+            sb3("dqn", 64, 24_576, dqn, threads),
+        ),
+        "backtest of a column": (
+            1.5,
+            [ours("column")],
+            [("backtesters", "vectorbt", {"bars": bars, "engine": engine}) for engine in ("numba", "rust")],
+        ),
+        "backtest of a policy": (2, [ours("policy")], [("backtesters", "backtesting", {"bars": bars})]),
+    }
+
+
+def compare(chosen, rounds):
+    results = {}  # a case's result in each round; rounds interleave the contestants, so that drift hits all alike
+    for _ in range(rounds):
+        for key in dict.fromkeys(json.dumps(case) for _, *sides in chosen.values() for side in sides for case in side):
+            peer, case, arguments = json.loads(key)
+            results.setdefault(key, []).append(run(peer, case, **arguments))
+    equities = [own[0]["equity"] for own in results.values() if "equity" in own[0]]
+    if equities and np.ptp(equities) > 1e-3:
+        sys.exit(f"The backtests disagree on the final equity: {equities}")
+    print("| work | tradesim, a second | peer, a second | ratio | target |")
+    for name, (target, *sides) in chosen.items():
+        ours, theirs = (max(median(r["rate"] for r in results[json.dumps(case)]) for case in side) for side in sides)
+        print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× | {target}× |", flush=True)
+    if equities:
+        print(f"Every backtest of the column ends at {equities[0]:,.4f}.")
+
+
+def race(folder, rounds):
+    files = {"bars": f"{folder}/signal.parquet", "fresh": f"{folder}/fresh.parquet"}
+    planted_signal(200_000, 0.15, seed=1).to_parquet(files["bars"])
+    (fresh := planted_signal(100_000, 0.15, seed=2)).to_parquet(files["fresh"])
+    goal = 0.8 * best_band_bps(Pool(fresh), MarketSettings(), np.arange(0, 1.21, 0.05))
+    for peer, limit in (("tradesim", {}), ("sb3", {"most_seconds": 60})):
+        times = [run(peer, "teach", **files, goal_bps=goal, seed=seed, **limit)["seconds"] for seed in range(rounds)]
+        print(
+            f"{peer} PPO reaches 80% of the band rule in {median(times):.1f} s ({min(times):.1f} to {max(times):.1f})"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", help="rows whose names hold one of these, or 'race' or 'startup'")
+    parser.add_argument("--long-bars", help="a parquet file of about 1.4M bars; default: synthetic")
+    given = parser.parse_args()
+
+    def wanted(name):
+        return not given.only or any(word in name for word in given.only)
+
+    print(f"{platform.machine()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, medians of {given.rounds}")
+    with tempfile.TemporaryDirectory() as scratch:
+        if wanted("startup"):
+            startup.report(scratch)
+        million = minute_bars(1_000_000, f"{scratch}/bars.parquet")
+        long_bars = given.long_bars or minute_bars(1_400_000, f"{scratch}/long.parquet")
+        compare({name: row for name, row in comparisons(million, long_bars).items() if wanted(name)}, given.rounds)
+        if wanted("race"):
+            race(scratch, given.rounds)

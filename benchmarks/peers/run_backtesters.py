@@ -1,0 +1,43 @@
+"""vectorbt and backtesting.py, replaying the `target` column: units, filled at the next open, with fees."""
+
+import time
+
+import numpy as np
+import workloads as w
+
+
+def vectorbt(bars, engine):
+    import vectorbt as vbt
+
+    vbt.settings["engine"], table = engine, w.indexed(bars)
+    held = table["target"].shift(fill_value=0)
+    sizes = held.where(held.diff() != 0).to_numpy()  # NaN is no order, which is its fast path
+
+    def work():
+        terms = {"price": table["open"], "fees": w.FEE, "init_cash": w.CASH, "freq": "1min"}
+        return vbt.Portfolio.from_orders(table["close"], sizes, size_type="targetamount", **terms).value()
+
+    return {"rate": w.median_rate(work, len(table)), "equity": float(work().iloc[-1])}
+
+
+def backtesting(bars):
+    from backtesting import Backtest, Strategy
+
+    table = w.indexed(bars)
+    orders = np.diff(table["target"], prepend=0).astype(int).tolist()
+
+    class Follow(Strategy):
+        def init(self):
+            self.orders = iter(orders[1:])  # it first calls `next` on the second bar
+
+        def next(self):
+            if size := next(self.orders):
+                (self.buy if size > 0 else self.sell)(size=abs(size))
+
+    test = Backtest(table[w.OHLCV].rename(columns=str.title), Follow, cash=w.CASH, commission=w.FEE)
+    began = time.perf_counter()
+    equity = float(test.run()["Equity Final [$]"])
+    return {"rate": len(table) / (time.perf_counter() - began), "equity": equity}
+
+
+w.serve(vectorbt, backtesting)

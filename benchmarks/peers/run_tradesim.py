@@ -1,0 +1,91 @@
+"""tradesim's side of each comparison, through its public API."""
+
+import tempfile
+import time
+import warnings
+
+import gymnasium
+import numpy as np
+import workloads as w
+
+import tradesim
+import tradesim_agents
+
+ENV = "tradesim/Trading-v0"
+warnings.simplefilter("ignore", tradesim.Notice)
+
+
+def step(bars, envs, rows=w.ENV_BARS, device="cpu"):
+    output = "torch" if device == "cuda" else "numpy"
+    vector = gymnasium.make_vec(ENV, envs, bars=w.read(bars, rows), device=device, output=output, copy=False)
+    vector.reset(seed=0)
+    actions = np.random.default_rng(0).integers(3, size=(61, envs))
+    if device == "cuda":
+        import torch
+
+        actions = torch.from_numpy(actions).cuda()
+
+    def work():
+        for row in actions:
+            equity = vector.step(row)[4]["equity"]
+        return float(equity[0])  # on a GPU, this waits for the steps
+
+    return {"rate": w.median_rate(work, len(actions) * envs)}
+
+
+def single(bars):
+    return {"rate": w.single_env_rate(gymnasium.make(ENV, bars=w.read(bars, w.ENV_BARS)))}
+
+
+def train(bars, settings):
+    """From the end of the first update to the end of the last, with validation, logs and checkpoints."""
+    marks = []
+    with tempfile.TemporaryDirectory() as out:
+        tradesim_agents.train(
+            w.read(bars, w.ENV_BARS),
+            out=out,
+            device="cpu",
+            on_update=lambda update: marks.append((update.log["step"], time.perf_counter(), update.log)),
+            **settings,
+        )
+    cut_short = sum(log.get("stopped_early", 0) for *_, log in marks) / len(marks)
+    return {"rate": (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1]), "stopped_early": cut_short}
+
+
+def column(bars):
+    table = w.read(bars)
+
+    def work():
+        return tradesim.backtest(table, policy="column:target", sizing="units", cash=w.CASH).equity
+
+    return {"rate": w.median_rate(work, len(table)), "equity": float(work().iloc[-1])}
+
+
+def policy(bars):
+    table = w.read(bars)
+    with tempfile.TemporaryDirectory() as out:
+        run = tradesim_agents.train(table.iloc[: w.ENV_BARS], out=out, steps=100_000, device="cpu")
+        return {"rate": w.median_rate(lambda: tradesim.backtest(table, policy=run).metrics, len(table), rounds=3)}
+
+
+def teach(bars, fresh, goal_bps, seed):
+    """Seconds of default training, validation included, until its policy earns `goal_bps` on fresh bars."""
+    unseen, reached = w.read(fresh), {"seconds": float("inf")}
+
+    def judge(update):
+        if "validation_return" in update.log and update.log["update"] > 1:
+            equity = tradesim.backtest(unseen, policy=out).equity
+            if 1e4 * np.log(equity.iloc[-1] / equity.iloc[0]) / len(equity) >= goal_bps:
+                reached.update(seconds=update.log["seconds"], steps=update.log["step"])
+                raise StopIteration
+
+    with tempfile.TemporaryDirectory() as out:
+        try:
+            tradesim_agents.train(w.read(bars), out=out, seed=seed, device="cpu", on_update=judge)
+        except StopIteration:
+            return reached
+    return reached
+
+
+if __name__ == "__main__":
+    w.serve(step, single, train, column, policy, teach)

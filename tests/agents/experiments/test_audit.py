@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.market.pool import Pool
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents.experiments import exploits, leaks
+from tradesim_agents.experiments.audit import audit
+
+BARS = planted_signal(5000, 0.15, seed=0)
+
+
+def test_pure_v6_is_flagged_as_gameable_with_a_cure_that_works():
+    earned = exploits.play_all(MarketSettings())
+    script = earned["take wins, hold losers"]
+    assert script.games(0)
+    assert script.return_bps < 0
+    assert not earned["churn"].games(0)
+    assert exploits.safe_pnl_weight(earned, above=0) == 8
+    assert not any(script.games(8) for script in earned.values())
+
+
+def test_an_audit_fails_pure_v6_and_a_leak_and_says_what_to_set():
+    leaky = BARS.assign(feature_peek=BARS["close"].pct_change().shift(-1))
+    result = audit(leaky, {"steps": 4096, "validations": 1, "reward": {"pnl": 0}})
+    checks = {check["name"]: check for check in result["checks"]}
+    assert (result["passed"], result["gameable"]) == (False, True)
+    assert "--set reward.pnl=8" in checks["reward"]["advice"]
+    assert "feature_peek" in checks["leaks"]["finding"]
+    assert "feature_signal" not in checks["leaks"]["finding"]
+    assert not checks["signal"]["passed"]
+
+
+def test_the_default_reward_passes_an_audit():
+    result = audit(BARS, {"steps": 400_000, "validations": 4})
+    assert [(check["name"], check["passed"]) for check in result["checks"]] == [
+        (name, True) for name in ("reward", "leaks", "signal", "noise")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "too_good"),
+    [
+        (lambda bars: bars["close"].shift(-1), True),
+        (lambda bars: -np.sign(bars["close"].diff().shift(-1)), True),
+        (lambda bars: bars["close"].rolling(11, center=True).mean(), True),
+        (lambda bars: bars["close"].shift(-20) / bars["close"], True),
+        (lambda bars: bars["close"].rolling(11).mean(), False),
+        (lambda bars: bars["close"].pct_change(), False),
+        (lambda bars: 1.0, False),
+    ],
+)
+def test_look_ahead_is_told_from_honest_features(make, too_good):
+    assert leaks.measure(Pool(BARS.assign(feature_x=make)))["feature_x"].too_good == too_good

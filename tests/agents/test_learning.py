@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import torch
+
+from tradesim.engine.simulation import Simulation
+from tradesim.market.pool import Period, Pool
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents.diagnosis import reward_rose_as_equity_fell
+from tradesim_agents.experiments.control import best_band_bps
+from tradesim_agents.problem import Problem, divide, judge, observed
+from tradesim_agents.settings import TrainSettings
+from tradesim_agents.trainer import Trainer, fit
+
+
+def problem(bars, parent=None, **given):
+    settings = TrainSettings.parse({"device": "cpu", "validations": 4}, given)
+    simulation = observed(Pool(bars), settings, parent)
+    splits = divide(simulation, settings)
+    return Problem.of(simulation, splits.train, splits.validation, parent), settings
+
+
+def on_fresh_bars(policy, strength):
+    pool = Pool(planted_signal(50_000, strength, seed=99))
+    return judge(policy, Simulation.build(pool, policy.settings, policy.layout), Period()), pool
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"algo": "ppo", "steps": 300_000},
+        {"algo": "dqn", "steps": 150_000},
+        {"algo": "dqn", "steps": 150_000, "dqn.prioritised": True},
+        {"action_type": "continuous", "no_trade_band": 0.2, "steps": 800_000},
+    ],
+    ids=str,
+)
+def test_each_agent_learns_a_planted_signal(given):
+    best, _ = fit(*problem(planted_signal(100_000, 0.15, seed=1), **given))
+    result, pool = on_fresh_bars(best.policy, 0.15)
+    assert result["return_bps"] > 0.7 * best_band_bps(pool, best.policy.settings, [0.2, 0.3, 0.4])
+
+
+def test_pure_v6_earns_reward_on_noise_while_losing_money_and_the_run_notices():
+    _, log = fit(*problem(planted_signal(300_000, 0, seed=1), steps=800_000, reward={"pnl": 0}))
+    assert np.mean([line["reward"] for line in log[-20:]]) > 0
+    assert reward_rose_as_equity_fell(log)
+
+
+def test_learning_to_trade_less_is_not_mistaken_for_gaming():
+    log = [{"reward": -1 + i / 50, "return_bps": -2 + i / 25} for i in range(40)]
+    assert not reward_rose_as_equity_fell(log)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_the_kl_penalty_holds_a_policy_near_its_parent(algo):
+    parent = fit(*problem(planted_signal(30_000, 0.3, seed=1), algo=algo, steps=60_000))[0].policy
+    flipped = planted_signal(30_000, -0.3, seed=2)
+    held, free = (
+        fit(*problem(flipped, parent, algo=algo, steps=100_000, kl=kl))[1]
+        for kl in ({"coef": 10, "target": 0.01}, {"coef": 1e-9, "adaptive": False})
+    )
+    assert held[-1]["kl"] < 0.1 < free[-1]["kl"]
+    assert len({line["kl_coef"] for line in held}) > 1
+
+
+def test_two_three_step_episodes_give_exactly_six_samples():
+    trainer = Trainer(*problem(planted_signal(500, 0, seed=1), episode_bars=3, random_start=False, num_envs=1))
+    learner = trainer.learner
+    learner.buffers.observations[0] = learner.envs.reset(seed=0)[0]
+    with torch.no_grad():
+        rollout = learner.gather(8, 0)
+    assert rollout.real[:, 0].tolist() == [True, True, True, False] * 2
+    assert rollout.ended[1:, 0].tolist() == [False, False, True, False] * 2
+
+
+def test_an_update_stops_early_once_the_policy_has_moved_too_far():
+    bars = planted_signal(2000, 0, seed=1)
+    for target_kl, stopped in ((1e-9, True), (1e9, False)):
+        trainer = Trainer(*problem(bars, num_envs=32, ppo={"target_kl": target_kl, "epochs": 2}))
+        assert trainer.advance()["stopped_early"] == stopped
+        assert trainer.learner.optimiser.count == (1 if stopped else 16)
+
+
+@pytest.mark.parametrize("length", [256, 8192])
+def test_dqn_keeps_its_replay_ratio_at_any_rollout_length(length):
+    given = {
+        "algo": "dqn",
+        "steps": 16_384,
+        "rollout.fixed_steps": length,
+        "dqn.batch_size": 384,
+        "dqn.replay_ratio": 3,
+    }
+    trainer = Trainer(*problem(planted_signal(2000, 0, seed=1), **given))
+    while not trainer.finished:
+        assert trainer.advance()["rollout_steps"] == length
+    assert trainer.learner.optimiser.count == 16_384 * 3 // 384
+
+
+def test_the_replay_holds_no_diversity_bonus():
+    tables = []
+    for weight in (0.0, 50.0):
+        diversity = dict.fromkeys(("baseline", "minimum", "maximum"), weight)
+        trainer = Trainer(*problem(planted_signal(2000, 0, seed=1), algo="dqn", steps=2048, diversity=diversity))
+        assert trainer.advance()["diversity_weight"] == weight
+        tables.append(trainer.learner.replay.table)
+    assert torch.equal(*tables)
+
+
+def test_dqn_holds_an_exploring_action_for_several_bars():
+    learner = Trainer(*problem(planted_signal(2000, 0, seed=1), algo="dqn", num_envs=64)).learner
+    with torch.no_grad():
+        actions = learner.gather(200, 0).actions
+    assert (actions[1:] != actions[:-1]).float().mean().item() == pytest.approx(1 / 8 * 2 / 3, rel=0.15)
+
+
+@pytest.mark.parametrize("given", [{}, {"window": 2, "positions": "-2,0,1,2"}, {"action_type": "continuous"}], ids=str)
+def test_the_compiled_policy_takes_the_networks_best_action(given):
+    trainer = Trainer(*problem(planted_signal(5000, 0.3, seed=1), steps=30_000, ppo={"hold_bias": 0.1}, **given))
+    for _ in range(8):
+        trainer.advance()
+    policy, learner = trainer.policy(), trainer.learner
+    scaled = learner.buffers.observations[1:9].flatten(0, 1)
+    mean, deviation = (np.tile(part, policy.layout.window) for part in policy.layout.scaling)
+    raw = np.c_[scaled[:, :-3].numpy() * deviation + mean, scaled[:, -3:]]
+    outputs = learner.actor(scaled).detach()
+    expected = learner.actor.for_env(outputs[0]) if "action_type" in given else outputs.argmax(0)
+    assert len(expected.unique()) > 1
+    np.testing.assert_allclose(policy(raw).ravel(), expected, atol=1e-4)
