@@ -48,7 +48,7 @@ class Log:
         assert self.board is not None
         # One event for the whole line: an event for each value would take a twentieth of a run's time.
         values = [Summary.Value(tag=name, simple_value=value) for name, value in line.items() if name != "step"]
-        self.board.file_writer.add_summary(Summary(value=values), line["step"])  # type: ignore[union-attr]
+        self.board.file_writer.add_summary(Summary(value=values), line["step"])  # type: ignore[attr-defined]
 
 
 def _encode(line: dict[str, Any]) -> bytes:

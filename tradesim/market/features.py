@@ -30,7 +30,7 @@ class Scaling(NamedTuple):
         mean = sum(piece.sum(axis=0, dtype=np.float64) for piece in pieces) / count
         deviation = np.sqrt(sum(np.square(piece - mean).sum(axis=0) for piece in pieces) / count)
         constant = deviation <= 1e-6 * np.abs(mean) + 1e-30
-        return cls(np.float32(mean), np.where(constant, 1, deviation).astype(np.float32))
+        return cls(np.asarray(mean, np.float32), np.where(constant, 1, deviation).astype(np.float32))
 
     def apply(self, values: np.ndarray, limit: float = LIMIT) -> None:
         """Turn rows of features into clipped z-scores, in place."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from tradesim.errors import InputError
 from tradesim.market.reading import read_bars
 from tradesim.market.settings import ReadSettings
 
-Source = str | Path | pd.DataFrame | None
+Source: TypeAlias = str | Path | pd.DataFrame | None
 
 DAY_NS = 86_400 * 10**9
 
@@ -125,8 +125,8 @@ class Pool:
     @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.symbols, self.bounds)).encode())
-        digest.update(np.ascontiguousarray(self.times))
+        digest.update(np.ascontiguousarray(self.times).data)
         for name in self.frame.columns.drop(["timestamp", "symbol"]):
             digest.update(str(name).encode())
-            digest.update(self.column(name))
+            digest.update(self.column(name).data)
         return digest.hexdigest()
