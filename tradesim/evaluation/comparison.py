@@ -95,10 +95,12 @@ class Comparison:
 
     @cached_property
     def baselines(self) -> dict[str, Group]:
-        found = {}
-        for name in ("flat", "buy-and-hold", "momentum"):
-            with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
-                found[name] = Group([evaluate(self.simulation, self.usable, baseline(name), quiet=True)])
+        def played(name: str) -> Group:
+            return Group([evaluate(self.simulation, self.usable, baseline(name), quiet=True)])
+
+        found = {name: played(name) for name in ("flat", "buy-and-hold")}
+        with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
+            found["momentum"] = played("momentum")
         if not self.policy.constant:
             draws = -(-FEWEST_RANDOM_DRAWS // len(self.replays))
             found[RANDOM] = Group([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])

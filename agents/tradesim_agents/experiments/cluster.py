@@ -1,6 +1,7 @@
 """Workers on a Dask cluster. The bars travel to them and the results travel back, so they need no shared disk."""
 
 import importlib.metadata
+import logging
 import queue
 import warnings
 from concurrent.futures import CancelledError
@@ -67,6 +68,8 @@ class ClusterWorkers:
             future.release()
 
     def close(self) -> None:
+        if self.client.status != "running":  # it would log a traceback for its unfinished attempt to reconnect
+            logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         self.client.close()
 
     def _check_workers(self) -> None:

@@ -22,8 +22,8 @@ from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
 from tradesim_agents.problem import observed
 
-RUNS, EQUITY, TRIALS, BEST = "runs", "equity.parquet", "trials.parquet", "best.toml"
-OWN_FILES = (RUNS, EQUITY, TRIALS, BEST)
+POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
+OWN_FILES = (POLICIES, EQUITY, TRIALS, BEST)
 
 Progress = Callable[[int, int, str], None]  # runs done, of how many, and a remark
 Chosen = TypeVar("Chosen", bound=ExperimentSettings)
@@ -84,7 +84,7 @@ class Experiment(Generic[Chosen]):
             self._received = stack.enter_context(signals.deferred())
             if not self._resumed:
                 self._found()
-            for leftover in (self.folder / RUNS).glob(f".*{PARTIAL}"):
+            for leftover in (self.folder / POLICIES).glob(f".*{PARTIAL}"):
                 leftover.unlink()
             yield
 
@@ -122,7 +122,7 @@ class Experiment(Generic[Chosen]):
         return trained
 
     def path(self, name: str) -> Path:
-        return self.folder / RUNS / f"{name}.safetensors"
+        return self.folder / POLICIES / f"{name}.safetensors"
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -164,7 +164,7 @@ class Experiment(Generic[Chosen]):
         self._check_vacant()  # again, now that no other process can get in between
         self.record(status="starting")  # until the old runs are gone, nothing may resume with them
         runs.clear(self.folder)
-        shutil.rmtree(self.folder / RUNS, ignore_errors=True)
+        shutil.rmtree(self.folder / POLICIES, ignore_errors=True)
         for name in OWN_FILES:
             (self.folder / name).unlink(missing_ok=True)
         write_bytes(

@@ -15,7 +15,7 @@ from tradesim.evaluation.report.thinning import evenly, extremes
 Json = dict[str, Any]
 
 CURVE_POINTS = 3000  # for one curve: two for each pixel of a wide chart
-SHARED_POINTS = 24_000  # for a chart's curves together, however many there are
+SHARED_POINTS = 18_000  # for a chart's curves together, however many there are
 MOST_SYMBOLS, MOST_RUNS, MOST_HOLDERS, MOST_MARKERS = 40, 24, 40, 600
 BLUE, GREEN, RED, GREY = "#1f5fbf", "#1a7f4b", "#c2352b", "#7b8494"
 BASELINE_COLOURS = {"flat": GREY, "buy-and-hold": "#d98a12", "momentum": "#8a56c2"}
@@ -79,7 +79,7 @@ def prices(report: Report) -> list[Chart]:
     for (symbol, bars), _ in zip(symbols, range(shown), strict=False):
         traces = [_line(bars.set_index("timestamp")["close"], "close", _share(shown), color="#4a5361", width=1)]
         note = f"Only the first {shown} of {symbols.ngroups:,} symbols are drawn. " * (shown < symbols.ngroups)
-        if report.fills is not None and len(report.fills):
+        if report.fills is not None:
             fills = report.fills[report.fills["symbol"] == symbol]
             most = min(MOST_MARKERS, _share(shown) // 2)
             for name, side, colour, shape in (("buy", 1, GREEN, "triangle-up"), ("sell", -1, RED, "triangle-down")):
@@ -89,6 +89,7 @@ def prices(report: Report) -> list[Chart]:
             if (drawn := len(traces[1]["x"]) + len(traces[2]["x"])) < len(fills):
                 note += f"{drawn:,} of {len(fills):,} fills are marked, evenly spaced."
         layout = _over_time(report.periods) | {"yaxis": _scale(traces), "height": 320}
+        layout["xaxis"] = {"range": [traces[0]["x"][0], traces[0]["x"][-1]]}  # markers would pad it
         charts.append(Chart(traces, layout, str(symbol), note))
     return charts
 
@@ -106,7 +107,7 @@ def spread(report: Report) -> list[Chart]:
 
 
 def learning(report: Report) -> list[Chart]:
-    if report.log is None or report.log.empty:
+    if report.log is None:
         return []
     log = report.log
     runs = [run for _, run in log.groupby("run", sort=False)] if "run" in log else [log]
@@ -116,14 +117,15 @@ def learning(report: Report) -> list[Chart]:
         if column in log and (log[column].fillna(0).any() or column == "validation_return_bps"):
             curves = (run.set_index("step")[column].dropna() for run in runs)
             traces = [_line(curve, "", min(400, 4000 // len(runs)), **style) for curve in curves]
-            layout = {"height": 170, "showlegend": False, "hovermode": "closest", "xaxis": {"nticks": 5}}
+            layout: Json = {"height": 170, "showlegend": False, "hovermode": "closest", "xaxis": {"nticks": 5}}
+            layout["yaxis"] = {"rangemode": "tozero"}
             charts.append(Chart(traces, layout, title))
     return charts
 
 
 def timeline(report: Report) -> list[Chart]:
-    traces = [] if report.allocation is None or report.allocation.empty else _holders(report.allocation, report.equity)
-    if report.events is not None and len(report.events):
+    traces = [] if report.allocation is None else _holders(report.allocation, report.equity)
+    if report.events is not None:
         for kind, events in report.events.groupby("kind", sort=False, observed=True):
             colour, shape = EVENT_MARKERS.get(str(kind), (GREY, "circle"))
             events = events.iloc[evenly(len(events), MOST_MARKERS)]
@@ -205,7 +207,7 @@ def _scale(traces: list[Json]) -> Json:
 
 def _times(times: Any) -> list[str]:
     """As text, since plotly would move a number of milliseconds into the reader's time zone."""
-    return np.datetime_as_string(pd.DatetimeIndex(times).values, "s").tolist()
+    return np.datetime_as_string(pd.to_datetime(pd.Index(times), utc=True).tz_convert(None).to_numpy(), "s").tolist()
 
 
 def _numbers(values: Iterable[float]) -> list[float | None]:

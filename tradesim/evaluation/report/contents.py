@@ -33,3 +33,8 @@ class Report:
 
     allocation: pd.DataFrame | None = None  # timestamp, holder, share (0 to 1): it stands until the holder's next row
     events: pd.DataFrame | None = None  # timestamp, kind, version, reason
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, pd.DataFrame | pd.Series) and value.empty:
+                object.__setattr__(self, name, None)

@@ -1,6 +1,8 @@
 """The tables, as text ready for the page."""
 
 import calendar
+import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -77,7 +79,7 @@ def period_returns(equity: pd.Series, periods: np.ndarray) -> pd.Series:
 def monthly(equity: pd.Series | None) -> Table | None:
     if equity is None:
         return None
-    months = equity.index.values.astype("datetime64[M]").astype(np.int64) + 1970 * 12
+    months = np.asarray(12 * equity.index.year + equity.index.month - 1)
     by_month, by_year = period_returns(equity, months), period_returns(equity, months // 12)
     hottest = by_month.abs().quantile(0.95) or 1.0
 
@@ -105,11 +107,11 @@ def _cell(value: Any, style: str) -> Cell:
     return Cell(_figure(value, style or ("," if isinstance(value, int) else ".4g")))
 
 
-def _figure(value: float | None, style: str) -> str:
-    if pd.isna(value) or value is None:
+def _figure(value: Any, style: str) -> str:
+    """Large figures lose their decimals, and then their digits, so that a table keeps its width."""
+    if pd.isna(value):
         return "n/a"
-    return (
-        format(value, style)
-        if abs(value) < 1e7
-        else f"{value * (100 if '%' in style else 1):.2e}{'%' * ('%' in style)}"
-    )
+    unit, size = ("%", abs(100 * value)) if style.endswith("%") else ("", abs(value))
+    if size >= 1e9:
+        return f"{math.copysign(size, value):.2e}{unit}"
+    return format(value, re.sub(r"\.\d(?=[f%])", ".0", style) if size >= 1000 else style)

@@ -1,0 +1,197 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.agents.experiments.small import QUICK, carry_out, policies, stamps, written
+from tests.bars import WARM_UP, bars_of, random_bars, random_policy, several
+from tests.commands import result_of
+from tradesim import InputError, backtest, load_bars
+from tradesim.engine.simulation import Simulation
+from tradesim.evaluation import load_policy, runs
+from tradesim.market.pool import Period, Pool
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents import signals
+from tradesim_agents.experiments.folds import join, plan_folds
+from tradesim_agents.experiments.settings import WalkForwardSettings
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(scope="module")
+def bars(tmp_path_factory):
+    return written(planted_signal(3000, 0.5, seed=0), tmp_path_factory.mktemp("bars") / "bars.parquet")
+
+
+@pytest.fixture(scope="module")
+def finished(bars, tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished")
+    return out, carry_out("walk-forward", bars, out, folds=2)
+
+
+def simulated(bars, **given):
+    settings = WalkForwardSettings.parse(given)
+    return Simulation.observed(Pool(load_bars(bars)), settings), settings
+
+
+@pytest.mark.parametrize(("rolling", "starts"), [(False, [0, 0, 0]), (True, [0, 33, 66])])
+def test_folds_by_hand(rolling, starts):
+    given = {"folds": 3, "rolling": rolling, "split.gap_bars": 5}
+    simulation, settings = simulated(random_bars(WARM_UP + 210), **given)
+    times = simulation.pool.times[WARM_UP:]
+    folds = [[times.searchsorted([p.start, p.end]).tolist() for p in fold] for fold in plan_folds(simulation, settings)]
+    assert folds == [
+        [[starts[0], 79], [85, 104], [110, 142]],
+        [[starts[1], 112], [118, 137], [143, 175]],
+        [[starts[2], 145], [151, 170], [176, 209]],
+    ]
+
+
+def test_a_seam_costs_what_the_change_of_position_costs():
+    bars = bars_of(*[100] * (WARM_UP + 9))
+    simulation, _ = simulated(bars, sizing="units", positions=(-10, 0, 10), fee_bps=10)
+
+    def always(action):
+        policy = random_policy(bars, hold_bias=0, positions=(-10, 0, 10))
+        return replace(policy, layers=[(np.zeros((3, simulation.observation_size)), np.eye(3)[action])])
+
+    times = simulation.pool.times[WARM_UP:]
+    legs = [(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]
+    [result] = join(simulation, simulation.usable(), legs)
+    # Long, still long at no cost, then one reversal at the open after the third fold's first close.
+    assert (10_000 - result.equity).tolist() == pytest.approx([0, 1, 1, 1, 1, 1, 1, 3, 3])
+
+
+def test_one_policy_through_every_fold_is_its_backtest_whenever_symbols_come_and_go():
+    bars = several(early=random_bars(200), late=random_bars(200, 1, start="2020-01-05"), whole=random_bars(300, 2))
+    policy, (simulation, _) = random_policy(bars, stop_loss=0.01), simulated(bars, stop_loss=0.01)
+    times = np.unique(simulation.pool.times)[WARM_UP:]
+    legs = [(Period(part[0], part[-1]), [policy]) for part in np.array_split(times, 5)]
+    [result] = join(simulation, simulation.usable(), legs)
+    alone = backtest(bars, policy)
+    assert len(result.fills) > 100
+    assert result.fills.equals(alone.fills)
+    assert result.equity.equals(alone.equity)
+
+
+def test_it_finds_a_planted_signal_and_its_figures_add_up(bars, finished):
+    out, result = finished
+    assert result["verdict"] == "edge"
+    assert list(result["baselines"]) == ["flat", "buy-and-hold", "momentum", "matched-random"]
+    growths = [1 + seed["total_return"] for seed in result["seeds"]]
+    assert 1 + result["metrics"]["total_return"] == pytest.approx(np.prod(growths) ** 0.5)
+    by_fold = [[1 + run["total_return"] for run in fold["runs"]] for fold in result["folds"]]
+    assert np.prod(by_fold, axis=0) == pytest.approx(growths)
+
+    equity = pd.read_parquet(out / "equity.parquet").query("seed == 1")["equity"].to_numpy()
+    first = backtest(bars, out / "policies/fold-1-seed-1.safetensors", **result["folds"][0]["test"]).equity
+    assert np.array_equal(equity[: len(first)], first)
+    assert equity[-1] == pytest.approx(10_000 * growths[1])
+    assert "Spread over seeds and folds" in (out / "report.html").read_text()
+
+
+def test_a_fold_learns_only_from_its_own_past(bars, finished, tmp_path):
+    out, result = finished
+    frame, fold = pd.read_parquet(bars), result["folds"][0]
+    training = frame["timestamp"].between(fold["train"]["start"], fold["train"]["end"])
+    scaling = load_policy(out / "policies/fold-1-seed-0.safetensors").layout.scaling
+    assert scaling.mean == pytest.approx([frame["feature_signal"][training].mean()], abs=1e-6)
+
+    frame.loc[frame["timestamp"] > fold["validation"]["end"], "feature_signal"] *= -3
+    carry_out("walk-forward", written(frame, tmp_path / "other.parquet"), tmp_path / "out", folds=2, seeds=1)
+    before, after = policies(out), policies(tmp_path / "out")
+    assert [after[name] == before[name] for name in ("fold-1-seed-0", "fold-2-seed-0")] == [True, False]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_it_and_it_goes_on_from_there(bars, finished, tmp_path, number):
+    with pytest.raises(signals.Interrupted, match="2 of 4 runs are done") as stop:
+        carry_out("walk-forward", bars, tmp_path, lambda done, *_: done and os.kill(os.getpid(), number), folds=2)
+    assert stop.value.exit_status == 128 + number
+    before = stamps(tmp_path)
+    with pytest.raises(InputError, match="started with steps = 8192, not 9"):
+        carry_out("walk-forward", bars, tmp_path, folds=2, steps=9)
+    with pytest.raises(InputError, match="not the bars"):
+        carry_out("walk-forward", written(planted_signal(3000, 0.5, 1), tmp_path / "b.parquet"), tmp_path, folds=2)
+    assert carry_out("walk-forward", None, tmp_path, resume=True) == finished[1]
+    assert before.items() < stamps(tmp_path).items()
+
+
+def test_after_kill_9_no_worker_is_left_and_the_same_command_finishes(bars, finished, tmp_path):
+    script = f"""if True:
+        import os, pathlib
+        from tests.agents.experiments.small import carry_out
+        die = lambda done, *_: done == 2 and os.kill(os.getpid(), 9)
+        carry_out("walk-forward", {str(bars)!r}, pathlib.Path({str(tmp_path)!r}), die, folds=2, workers=1)
+    """
+    # This returns only once the worker, which shares the output pipes, has ended too.
+    killed = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=Path(__file__).parents[3])
+    assert (killed.returncode, len(before := stamps(tmp_path))) == (-9, 2)
+
+    flags = [f"--set={name}={json.dumps(value)}" for name, value in QUICK.items()]
+    result = result_of("walk-forward", bars, "--out", tmp_path, "--folds", 2, "--workers", 1, *flags)
+    assert result.items() >= finished[1].items()
+    assert before.items() < stamps(tmp_path).items()
+
+
+def test_finished_work_is_replaced_only_when_asked(bars, finished, tmp_path):
+    out = shutil.copytree(finished[0], tmp_path / "out")
+    (out / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        carry_out("walk-forward", bars, out, folds=2)
+    with pytest.raises(InputError, match="holds no sweep"):
+        carry_out("sweep", bars, out, resume=True)
+    with pytest.raises(InputError, match="Too few bars: 1,000 folds"):
+        carry_out("walk-forward", bars, out, overwrite=True, folds=1000)
+    with runs.sole_writer(out), pytest.raises(InputError, match="Another process"):
+        carry_out("walk-forward", bars, out, overwrite=True)
+    assert policies(out) == policies(finished[0])
+
+    carry_out("walk-forward", bars, out, overwrite=True, folds=1, seeds=1, seed=7, steps=1)
+    assert list(policies(out)) == ["fold-1-seed-7"]
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_folder_of_other_files_is_left_alone(bars, tmp_path):
+    (tmp_path / "policies").mkdir()
+    with pytest.raises(InputError, match="would replace"):
+        carry_out("walk-forward", bars, tmp_path, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"folds": 0}, "Bad setting folds"),
+        ({"fold": 2}, "Did you mean 'folds'"),
+        ({"init_from": "run"}, "may have seen"),
+        ({"workers": 2, "scheduler": "tcp://127.0.0.1:1"}, "not both"),
+        ({"end": "2000-01-04"}, "Too few bars"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(bars, tmp_path, given, words):
+    with pytest.raises(InputError, match=words):
+        carry_out("walk-forward", bars, tmp_path / "out", **given)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("command", "expected"), [("walk-forward", 0.005843), ("sweep", 0.051837)])
+def test_work_stored_in_format_1_still_resumes(tmp_path, command, expected):
+    out = shutil.copytree(STORED / command, tmp_path / "out")
+    before = stamps(out)
+    result = carry_out(command, STORED / "bars.csv", out, resume=True)
+    assert result["metrics"]["total_return"] == pytest.approx(expected, abs=1e-6)
+    assert stamps(out) == before
+
+    (path := next((out / "policies").iterdir())).write_bytes(path.read_bytes()[:-1])
+    shutil.copy(STORED / command / "manifest.json", out)
+    with pytest.raises(InputError, match="damaged"):
+        carry_out(command, STORED / "bars.csv", out, resume=True)
