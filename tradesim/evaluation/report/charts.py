@@ -14,7 +14,7 @@ from tradesim.evaluation.report.thinning import evenly, extremes
 
 Json = dict[str, Any]
 
-CURVE_POINTS = 3000  # for one curve: two for each pixel of a wide chart
+CURVE_POINTS = 2200  # for one curve: two for each pixel of a wide chart
 SHARED_POINTS = 18_000  # for a chart's curves together, however many there are
 MOST_SYMBOLS, MOST_RUNS, MOST_HOLDERS, MOST_MARKERS = 40, 24, 40, 600
 BLUE, GREEN, RED, GREY = "#1f5fbf", "#1a7f4b", "#c2352b", "#7b8494"
@@ -198,11 +198,13 @@ def _over_time(periods: pd.DataFrame | None) -> Json:
 
 
 def _scale(traces: list[Json]) -> Json:
-    values = [value for trace in traces for value in trace["y"] if value is not None]
-    if not values or not 0 < 10 * min(values) < max(values):
+    """Logarithmic where the values span more than a factor of 10. A ruined account's curve then just ends."""
+    values = np.array([value for trace in traces for value in trace["y"] if value is not None] or [0], float)
+    low, high = values[values > 0].min(initial=np.inf), values.max()
+    if values.min() < 0 or high < 10 * (low if values.all() else values[0]) or not high:
         return {"type": "linear"}
-    axis = {"type": "log", "minorloglabels": "complete", "exponentformat": "power" if max(values) > 1e12 else "B"}
-    return axis | ({"dtick": "D2"} if max(values) < 1000 * min(values) else {})  # 1, 2, 5
+    axis = {"type": "log", "minorloglabels": "complete", "exponentformat": "power" if high > 1e12 else "B"}
+    return axis | ({"dtick": "D2"} if high < 1000 * low else {})  # 1, 2, 5
 
 
 def _times(times: Any) -> list[str]:
