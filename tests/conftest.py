@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# Test processes run side by side, and torch is slower on shared cores with two threads than with one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def real_data():

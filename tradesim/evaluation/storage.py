@@ -65,5 +65,5 @@ def _checksum(arrays: dict[str, np.ndarray], content: dict[str, Any]) -> int:
     checksum = zlib.crc32(json.dumps(content).encode())
     for name, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), checksum)
-        checksum = zlib.crc32(array.reshape(-1).view(np.uint8), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     return checksum
