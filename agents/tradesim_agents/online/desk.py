@@ -51,7 +51,7 @@ class Desk:
             fresh[own] = self._admissible(names[code], times[own], values[own])
         order = np.flatnonzero(fresh)
         order = order[np.lexsort((names.argsort().argsort()[codes[order]], times[order]))]
-        size = max(BATCH_BARS, 256 * len(names)) // math.ceil(self.settings.window / 16)
+        size = BATCH_BARS * math.ceil(len(names) / 8) // math.ceil(self.settings.window / 16)
         for start in range(0, len(order), size):
             chosen, new = order[start : start + size], {}
             for code in np.unique(codes[chosen]):

@@ -92,6 +92,8 @@ class LineReader:
         for size in reversed(sizes):
             try:
                 found, rows, report = self._parse(lines[:size])
+            except Undecided:
+                raise
             except InputError as error:
                 self.unread = self.unread or error
                 continue
@@ -104,7 +106,7 @@ class LineReader:
                     self.faults.tell(notice)
             return self._sift(lines[size - rows :])
         dated = sum(bool(re.search(r"\d{4}|\d[./-]\d+[./-]\d", line.text)) for line in lines)
-        if isinstance(self.unread, Undecided) or (dated >= 3 and self.unread is not None):
+        if dated >= 3 and self.unread is not None:
             raise self.unread
         return []
 
@@ -123,6 +125,8 @@ class LineReader:
             found, rows, report = self._parse(self.header + self.context + lines)
             if rows != old + len(lines):
                 raise InputError("it is not one bar.")
+        except Undecided:
+            raise  # a question for the user, and no fault of one line
         except InputError as error:
             if len(lines) > 1:
                 return self._halve(lines[: len(lines) // 2]) + self._halve(lines[len(lines) // 2 :])

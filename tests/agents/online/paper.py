@@ -1,0 +1,94 @@
+"""What the paper-trading tests share."""
+
+import sqlite3
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pandas as pd
+
+import tradesim
+from tradesim.config import merge
+from tradesim.engine.settings import MarketSettings
+from tradesim.evaluation.policy import Policy, load_policy
+from tradesim.market.features import Layout, Scaling
+from tradesim_agents.online import founding, session
+from tradesim_agents.online.desk import Desk
+from tradesim_agents.online.registry import opened
+
+WARM_UP = 64
+NO_RETRAINING = {"retrain.every_bars": 10**9}
+TABLES = ("ledger", "fills", "log", "events", "allocation", "versions", "state")
+
+
+def band_policy(path, side=1.0, **market):
+    """Long when feature_signal is above 0.3, short below −0.3, and otherwise holds; with side −1, the reverse."""
+    weight = np.float32([[-side, 0, 0, 0], [0, 0, 0, 0], [side, 0, 0, 0]])
+    layout = Layout(("feature_signal",), 1, None, 3600 * 10**9, Scaling(np.float32([0]), np.float32([1])))
+    Policy([(weight, np.float32([0, -0.3, 0]))], 0.6, layout, MarketSettings.parse(market), "ppo", (), {}).save(path)
+    return path
+
+
+def scripted_bars(closes, signals=1.0, start="2020-01-01"):
+    """Hourly bars that open at the last close, from `start`, after a warm-up at 100."""
+    close = np.r_[np.full(WARM_UP, 100.0), closes]
+    open_ = np.r_[100.0, close[:-1]]
+    return pd.DataFrame(
+        {
+            "timestamp": pd.date_range(start, periods=len(close), freq="h", tz="UTC") - pd.Timedelta(hours=WARM_UP),
+            "open": open_,
+            "high": np.maximum(open_, close) + 0.5,
+            "low": np.minimum(open_, close) - 0.5,
+            "close": close,
+            "volume": 1000.0 + np.arange(len(close)),
+            "feature_signal": np.r_[np.zeros(WARM_UP), np.broadcast_to(signals, len(closes))],
+        }
+    )
+
+
+def online(bars, policy, folder, *layers, out=None, **given):
+
+    return session.run(bars, merge(*layers, given), policy, folder, out)
+
+
+@contextmanager
+def desk_at(folder, policy, given):
+    with opened(folder, write=True, create=True) as registry:
+        settings = founding.settle(registry, state := registry.state(), load_policy(policy), given)
+        desk = Desk(registry, state or founding.found(registry, load_policy(policy), policy, settings), settings)
+        try:
+            yield desk
+        finally:
+            desk.schedule.stop()
+
+
+def in_time_order(bars):
+    return tradesim.load_bars(bars).sort_values("timestamp", kind="stable")
+
+
+def hand_over(desk, bars, sizes):
+    """In pieces of these sizes, round and round. Returns the decisions."""
+    decisions, at = [], 0
+    while at < len(bars):
+        for size in sizes:
+            if len(piece := bars[at : at + size]):
+                decisions += [decision for batch in desk.take(piece) for decision in batch.decisions()]
+            at += size
+    return decisions
+
+
+def table(folder, name):
+    with closing(sqlite3.connect(folder / "registry.sqlite")) as sql:
+        return pd.read_sql_query(f"SELECT * FROM {name}", sql)
+
+
+def assert_same_registry(one, other, names=TABLES):
+    for name in names:
+        pd.testing.assert_frame_equal(table(one, name), table(other, name), check_exact=True, obj=name)
+
+
+def assert_fills(folder, expected):
+    made = table(folder, "fills").sort_values("symbol", kind="stable")
+    assert len(made) == len(expected) > 0
+    assert made["time"].tolist() == expected["timestamp"].array.asi8.tolist()
+    for name in expected.columns.drop("timestamp"):
+        assert made[name].tolist() == expected[name].tolist(), name

@@ -1,0 +1,179 @@
+"""The registry's commands, its formats, and its defences."""
+
+import json
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests.agents.online import paper
+from tests.agents.online.paper import NO_RETRAINING, band_policy, online, scripted_bars, table
+from tests.bars import random_policy
+from tests.commands import tradesim
+from tradesim.errors import InputError
+from tradesim_agents import cli
+from tradesim_agents.online import manage
+from tradesim_agents.online.registry import opened
+
+FIXTURE = Path(__file__).parent / "registry-v1"
+BARS = scripted_bars([100, 101, 102, 101, 100, 99, 98, 99, 100, 101], [1, 1, -1, -1, -1, -1, 1, 1, 1, 1])
+
+
+@pytest.fixture
+def started(band, folder, tmp_path):
+    """Version 1 in production, and version 2 a canary at 5%."""
+    online(BARS[:68], band, folder, NO_RETRAINING)
+    manage.promote(folder, str(band_policy(tmp_path / "second", 2)), "5%", "")
+    return folder
+
+
+@pytest.fixture
+def say(monkeypatch, capsys):
+    """Runs a command in this process, and returns what it printed."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["tradesim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        assert (stop.value.code or 0) == status
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) if "--json" in arguments else printed.out
+
+    return run
+
+
+def edit(folder, statement):
+    with closing(sqlite3.connect(folder / "registry.sqlite")) as sql, sql:
+        sql.execute(statement)
+
+
+def test_the_commands(started, say, tmp_path):
+    where, text = ("--registry", started), "it's <b>; DROP TABLE events; --"
+    assert say("registry", "promote", "v2", *where, "--json")["cap"] == 0.2
+    assert "It is now production" in say("registry", "promote", "2", *where, "--reason", text)
+    listed = say("registry", "list", *where, "--json")
+    assert [(own["status"], own["share"]) for own in listed["versions"]] == [("fallback", 0), ("production", 1)]
+    assert text in say("registry", "show", listed["versions"][1]["sha256"][:8], *where)
+    assert "Version 1 takes over" in say("registry", "rollback", *where)
+    assert say("registry", "rollback", "1", *where, "--json")["holders"] == {"flat": 1}
+    say("registry", "exclude", "2020-01-01", "2020-01-31", *where, "--reason", text)
+    assert f"2020-01-01 to 2020-01-31 ({text}). Seen by no version" in say("registry", "list", *where)
+
+    assert say("registry", "log", tmp_path / "log.csv", *where, "--json")["rows"] == 8
+    first = pd.read_csv(tmp_path / "log.csv").query("role == 'production'").iloc[0]
+    expected = {"close": 100, "obs_feature_signal": 1, "obs_position": 0, "action": 2, "probability": 1, "target": 1}
+    assert first[list(expected)].to_dict() == expected
+    assert first[["fill_units", "fill_price", "cost"]].tolist() == [100, 100, 5]
+
+    BARS.to_csv(tmp_path / "bars.csv", index=False)
+    summary = say("online", tmp_path / "bars.csv", *where, "--out", tmp_path / "out", "--json")
+    assert (summary["promotions"], summary["rollbacks"]) == (1, 2)
+    assert "it&#39;s &lt;b&gt;; DROP" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["registry", "show", "9"], "holds versions 1 to 2"),
+        (["registry", "promote", "1"], "already production"),
+        (["registry", "promote", "2", "--stage", "150%"], "--stage takes"),
+        (["registry", "exclude", "01/02/2020", "2020-03-01"], "is not a date"),
+        (["registry", "log", "log.xlsx"], ".parquet or .csv"),
+        (["online", "--fee-bps", "1"], "trades with fee_bps = 5"),
+        (["online", "--set", "guard.daily_los=0.1"], "Did you mean 'guard.daily_loss'"),
+        (["online", "--set", "stage.caps=0.5,0.1"], "rising fractions"),
+        (["online", "--policy", "absent"], "no run folder"),
+    ],
+)
+def test_mistakes_exit_with_cause_and_cure(arguments, message, started, say):
+    assert message in say(*arguments, "--registry", started, status=2)
+
+
+def test_what_does_not_belong_in_a_registry_is_refused(started, tmp_path):
+    random_policy(BARS).save(other := tmp_path / "other")
+    with pytest.raises(InputError, match="started from another policy"):
+        online(BARS, other, started)
+    with pytest.raises(InputError, match="the registry's have"):
+        manage.promote(started, str(other), None, "")
+    with pytest.raises(InputError, match="not the bars"):
+        online(scripted_bars([100, 90, 80, 70, 60]), None, started)
+    with pytest.raises(InputError, match="no registry"):
+        manage.listing(tmp_path / "absent")
+    assert not (tmp_path / "absent").exists()
+
+
+def test_a_second_writer_is_refused_and_a_reader_is_not(started):
+    with opened(started, write=True):
+        assert "Another process is writing" in tradesim("online", "--registry", started, status=2).stderr
+        with pytest.raises(InputError, match="Another process"):
+            manage.rollback(started, None, "")
+        assert len(manage.listing(started)["versions"]) == 2
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_corrupt_version_is_never_traded(version, started):
+    paths = [Path(manage.show(started, name)["file"]) for name in "12"]
+    paths[version - 1].write_bytes(paths[2 - version].read_bytes())  # a sound policy, but not this one
+    assert manage.show(started, str(version))["status"] == "corrupt"
+    with pytest.raises(InputError, match="does not match its hash"):
+        manage.promote(started, str(version), None, "")
+    assert online(BARS, None, started)["rollbacks"] == 1
+    assert manage.show(started, str(version))["events"][-1]["gate"] == "hash"
+    later = table(started, "log").query(f"time >= {BARS['timestamp'][68].value}")
+    assert set(later["version"]) == {3 - version}
+
+
+def test_versions_are_immutable(started):
+    for statement in ("UPDATE versions SET parent = 7", "DELETE FROM versions"):
+        with pytest.raises(sqlite3.IntegrityError, match="immutable"):
+            edit(started, statement)
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        *[
+            (f"UPDATE formats SET version = 2 WHERE name = '{name}'", "Upgrade")
+            for name in ("registry", "log", "state")
+        ],
+        ("UPDATE state SET content = replace(content, '10000', '20000')", "does not match its hash"),
+        ("DROP TABLE formats", "damaged"),
+    ],
+)
+def test_newer_and_damaged_registries_are_refused(statement, message, started):
+    edit(started, statement)
+    with pytest.raises(InputError, match=message):
+        online(BARS, None, started)
+
+
+def test_a_file_that_is_no_database_is_refused(started):
+    (started / "registry.sqlite").write_text("not a database" * 100)
+    with pytest.raises(InputError, match="damaged"):
+        manage.listing(started)
+
+
+def test_the_log_keeps_the_latest_bars_and_the_ledger_all(band, folder):
+    online(BARS, band, folder, frozen=True, log_bars=3)
+    assert table(folder, "log")["time"].tolist() == [time.value for time in BARS["timestamp"][-3:]]
+    assert len(table(folder, "ledger")) == len(BARS)
+
+
+def test_a_restart_remembers_settings_but_not_being_frozen(band, folder):
+    online(BARS[:68], band, folder, {"guard.max_position": 0.5}, frozen=True)
+    assert online(BARS, None, folder)["holders"] == {"v1": 0.98, "explorer": 0.02}
+    assert table(folder, "ledger")["target"].abs().max() == 0.5
+
+
+def test_a_registry_of_format_1_still_opens_and_goes_on(started, tmp_path):
+    """It was left by `started`."""
+    old = shutil.copytree(FIXTURE, tmp_path / "old")
+    assert [own["status"] for own in manage.listing(old)["versions"]] == ["production", "canary"]
+    assert manage.export_log(old, tmp_path / "log.parquet")["rows"] == 8
+    assert pd.read_parquet(tmp_path / "log.parquet")["obs_feature_signal"].tolist() == [1] * 4 + [-1] * 4
+    for folder in (old, started):
+        online(BARS, None, folder)
+    paper.assert_same_registry(old, started, ("ledger", "fills", "allocation"))
