@@ -1,0 +1,55 @@
+"""Writes settings.md from the settings' own definitions. A test fails when the page is out of date."""
+
+import json
+from pathlib import Path
+
+from tradesim.engine.settings import ContractSettings, EnvSettings, MarketSettings
+from tradesim.evaluation.settings import BacktestSettings
+from tradesim.market.settings import ReadSettings
+from tradesim_agents.experiments.settings import SweepSettings, WalkForwardSettings
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.settings import TrainSettings
+
+PAGE = Path(__file__).with_name("settings.md")
+INTRODUCTION = """\
+# Settings
+
+A setting has one name in Python, in TOML and on the command line: `fee_bps=2`, `fee_bps = 2` and `--fee-bps 2`. A nested
+one is `reward={"pnl": 4}`, `reward.pnl = 4` and `--set reward.pnl=4`. Flags beat `--set`, which beats `--config FILE`,
+which beats the defaults. `--set stop_loss=none` unsets one.
+
+Every command takes `--json`, and then prints one JSON object on stdout and nothing else; notices go to stderr, and into
+its `notices`. A mistake exits with status 2 and a message, as `error` in JSON. In Python, mistakes raise
+`tradesim.InputError`, and notices are warnings of the class `tradesim.Notice`.
+"""
+# Title, what it applies to, its class, and the classes whose settings are listed elsewhere.
+SECTIONS = [
+    ("Reading bars", "For everything that reads [bars](data.md). `load_bars` adjusts only if asked.", ReadSettings, []),
+    ("Costs and contracts", "See [the market](market.md). `per_symbol.SYMBOL.NAME` sets one.", ContractSettings, []),
+    ("The market and its observations", "For envs and all trading commands.", MarketSettings, [ContractSettings]),
+    ("Dates", "For envs and all trading commands.", EnvSettings, [MarketSettings, ReadSettings]),
+    ("Backtests", "See [backtests](backtesting.md).", BacktestSettings, [EnvSettings]),
+    ("Training", "For `train`, `audit`, `walk-forward` and `sweep`.", TrainSettings, [EnvSettings]),
+    ("Walk-forward", "See [walk-forward](walk-forward.md).", WalkForwardSettings, [TrainSettings]),
+    ("Sweeps", "See [walk-forward](walk-forward.md).", SweepSettings, [TrainSettings]),
+    ("Paper trading", "See [paper trading](online.md).", OnlineSettings, [EnvSettings]),
+]
+
+
+def rows(settings):
+    for name, field in settings.leaves():
+        default = "unset" if field.default is None else f"`{json.dumps(field.default)}`"
+        yield f"| `{name}` | {default} | {field.description} |"
+
+
+def page():
+    parts = [INTRODUCTION]
+    for title, scope, settings, elsewhere in SECTIONS:
+        listed = {row for other in elsewhere for row in rows(other)}
+        table = "\n".join(row for row in rows(settings) if row not in listed)
+        parts.append(f"## {title}\n\n{scope}\n\n| setting | default | meaning |\n| --- | --- | --- |\n{table}\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
