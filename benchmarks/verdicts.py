@@ -63,7 +63,7 @@ def run_trained(flags: list[str]) -> None:
         "strength 0.15": [planted_signal(20_000, 0.15, seed) for seed in range(2000, 2010)],
     }
     for name, frames in markets.items():
-        verdicts: Counter[str] = Counter()
+        verdicts, alphas = Counter[str](), []
         for frame in frames:
             with tempfile.TemporaryDirectory() as folder:
                 frame.to_parquet(path := Path(folder, "bars.parquet"))
@@ -72,7 +72,12 @@ def run_trained(flags: list[str]) -> None:
                     subprocess.run([*command, *flags, "--json"], capture_output=True, check=True).stdout
                 )
             verdicts[result["verdict"]] += 1
-        print(f"{name}, {result['bars']:,} bars out of sample: {dict(verdicts)}", flush=True)
+            alphas.append(result["alpha"]["bps"])
+        print(f"{name}, {result['bars']:,} bars out of sample: {dict(verdicts)}")
+        print(
+            f"  mean alpha {np.mean(alphas):+.2f} bp a bar, ± {np.std(alphas, ddof=1) / len(alphas) ** 0.5:.2f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
