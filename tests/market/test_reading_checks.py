@@ -198,3 +198,43 @@ def test_imports_stay_light():
         "import tradesim.market.inspect; assert not {'numba', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("wrong", [(105, 106, 104, 10), (1050, 106, 104, 105)])
+def test_a_price_far_outside_its_bar_is_refused(wrong):
+    with pytest.raises(InputError, match=r"far outside.*1 row, at row 1 \(2024-01-02\)"):
+        load_bars(frame((105, 106, 104, 105), wrong, volume=5))
+
+
+def test_a_settlement_away_from_a_lone_trade_near_zero_is_only_widened():
+    usual = (0.5, 0.6, 0.2, 0.3)
+    assert repaired(frame(usual, usual, (0.1, 0.1, 0.1, 0.2), volume=5), "widened").high[2] == 0.2
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 3, 2, 4], [4, 3, 1, 2, 0]])
+def test_rows_out_of_order_are_counted(rows):
+    bars = repaired(flat([10, 11, 12, 13, 14]).iloc[rows], r"out of order in 1 row, at row 3 \S+ the bars are sorted.$")
+    assert bars.close.tolist() == [10, 11, 12, 13, 14]
+
+
+@pytest.mark.parametrize("timezone", [None, "Asia/Tokyo"])
+def test_days_and_months_swapped_by_a_spreadsheet_are_pointed_out(timezone):
+    days = pd.date_range("2024-01-10", "2024-02-14")
+    texts = [f"{day:%d/%m/%Y}" if day.day <= 12 else f"{day:%m/%d/%Y}" for day in days]
+    repaired(flat([10] * len(days)).assign(timestamp=texts), "in 3 rows.*Swapping day and month", timezone=timezone)
+
+
+def test_a_symbol_spelled_two_ways():
+    assert load_bars(frame(BAR, BAR, symbol=["Nestl\u00e9", "Nestle\u0301"])).symbol.tolist() == ["Nestl\u00e9"] * 2
+    bars = repaired(frame(BAR, BAR, symbol=["SPY", "spy"]), "'SPY' and 'spy' are read as different symbols")
+    assert bars.symbol.tolist() == ["SPY", "spy"]
+
+
+def test_usual_orders_are_sorted_quietly(tmp_path):
+    one = flat([10, 11, 12, 13])
+    both = pd.concat([one.assign(symbol="A"), one.assign(symbol="B")])
+    one[2:][::-1].assign(symbol="A").to_csv(tmp_path / "a.csv", index=False)
+    one[:2].assign(symbol="A").to_csv(tmp_path / "b.csv", index=False)
+    interleaved = both.sort_values("timestamp")
+    for source in (interleaved, interleaved[::-1], both[::-1], both.iloc[[0, 1, 2, 3, 7, 6, 5, 4]], tmp_path):
+        assert load_bars(source).close.tolist()[:4] == [10, 11, 12, 13]

@@ -355,3 +355,93 @@ def test_limits(tmp_path, monkeypatch, module, limit, content):
     monkeypatch.setattr(module, limit, 2)
     with pytest.raises(InputError, match="limit"):
         read(tmp_path, content)
+
+
+def daily(header, template, days=10):
+    return header + "\n" + "".join(f"2024-01-{day:02},{template}\n" for day in range(1, days + 1))
+
+
+@pytest.mark.parametrize(
+    ("header", "whole", "cut"),
+    [
+        ("Date,Open,High,Low,Close", "105.5,106,104.25,104.75", "105.5,106,104.25,10"),
+        ("Date,Open,High,Low,Close", "105.5,106,104.25,104.75", "105.5,106,104.25,104"),
+        ("Date,Open,High,Low,Close", "105.5,106,104.25,104.70", "105.5,106,104.25,104.7"),
+        ("Date,Open,High,Low,Close", "105.5,106,104.25,104.75", "105.5,106,104.25,"),
+        ("Date,Close", "104.75", "10"),
+        ("Date,Close", "104.75", "104."),
+        ("Date,Close", '"104.75"', '"104.7'),
+        ("Date,Close,Volume", "104.75,329176", "104.75,329"),
+        ("Date,Close,Symbol", "104.75,AAPL", "104.75,AA"),
+    ],
+)
+def test_a_last_line_cut_inside_its_last_field_is_dropped(tmp_path, header, whole, cut):
+    above = daily(header, whole)
+    with pytest.warns(Notice, match="line 12, which is cut short"):
+        bars = read(tmp_path, f"{above}2024-01-11,{cut}")
+    pd.testing.assert_frame_equal(bars, read(tmp_path, above))
+    assert len(read(tmp_path, f"{above}2024-01-11,{whole}")) == 11
+
+
+def test_a_short_last_number_that_fits_is_kept(tmp_path):
+    above = daily("Date,Open,High,Low,Close", "105.5,106,104.25,104.75")
+    assert read(tmp_path, above + "2024-01-11,105.5,106,104.25,105").close.iloc[-1] == 105
+    assert read(tmp_path, daily("Date,Close", "100.25") + "2024-01-11,99").close.iloc[-1] == 99
+
+
+@pytest.mark.parametrize("header", ["Date,AAPL,C,MSFT,V,T", "Date,AAPL,C,MSFT,V,O", "Date,AAPL,C,H,L,O"])
+def test_one_letter_tickers_are_not_a_bars_fields(tmp_path, header):
+    content = daily(header, "200,100,300,250,50")
+    with pytest.raises(InputError, match=r"no column for the close.*--columns close=NAME"):
+        read(tmp_path, content)
+    bars = read(tmp_path, content, columns="close=AAPL")
+    assert bars.loc[0, [*VALUES, "C"]].tolist() == [200, 200, 200, 200, 0, 100]
+
+
+def test_one_letter_names_that_make_bars_are_read(tmp_path):
+    assert_same(read(tmp_path, "T;O;H;L;C;V\n" + european(rows("{t:%F};{o:,};{h:,};{l:,};{c:,};{v}"))))
+    assert read(tmp_path, daily("Date,V", "250")).close[0] == 250
+
+
+def test_a_missing_high_can_be_given_by_position(tmp_path):
+    content = daily("Date,Open,Close,Low", "10,11,9")
+    with pytest.raises(InputError, match="high=3 uses the close: 3 is its position"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, columns="high=3").high[0] == 11
+
+
+@pytest.mark.parametrize("names", ["Stuecke,Volumen", "Stück,Volume", "Shares,Volume"])
+def test_units_beat_money_as_the_volume(tmp_path, names):
+    assert read(tmp_path, daily(f"Date,Close,{names}", "50,700,35100")).volume[0] == 700
+
+
+def test_up_and_down_add_up_to_the_volume(tmp_path):
+    with pytest.warns(Notice, match="'Up' plus 'Down'"):
+        assert read(tmp_path, daily("Date,Close,Up,Down", "50,100,200")).volume[0] == 300
+    assert read(tmp_path, daily("Date,Close,Up,Down,Vol", "50,100,200,7")).volume[0] == 7
+    for signals in ("1,0", "51.5,48.5"):
+        assert read(tmp_path, daily("Date,Close,Up,Down", f"50,{signals}")).volume[0] == 0
+
+
+@pytest.mark.parametrize("path", ["", " "])
+def test_an_empty_path_is_not_the_current_folder(tmp_path, monkeypatch, path):
+    (tmp_path / "bars.csv").write_text(PLAIN)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="path of the bars is empty"):
+        load_bars(path)
+
+
+def test_a_point_that_reads_both_ways_beside_semicolons_is_asked_about(tmp_path):
+    content = "date;close\n2024-01-15;16.993\n2024-01-16;17.022\n"
+    with pytest.raises(InputError, match=r"'16\.993', at line 2.*--decimal"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, decimal=",").close.tolist() == [16993, 17022]
+    assert read(tmp_path, content, decimal=".").close.tolist() == [16.993, 17.022]
+    with pytest.raises(InputError, match=r"'1\.500', at line 2.*--decimal"):
+        read(tmp_path, "date;close;volume\n2024-01-15;16;1.500\n2024-01-16;17;900\n")
+
+
+@pytest.mark.parametrize(("first", "closes"), [("998", [998, 1002]), ("1", [1, 1.002])])
+def test_a_point_is_read_so_that_prices_do_not_leap(tmp_path, first, closes):
+    with pytest.warns(Notice, match="thousandfold"):
+        assert read(tmp_path, f"date;close\n2024-01-15;{first}\n2024-01-16;1.002\n").close.tolist() == closes

@@ -170,3 +170,45 @@ def test_the_repeated_hour_is_told_by_row_order_for_each_symbol(step):
     utc = pd.date_range("2023-11-05 04:00", periods=8, freq="30min", tz="UTC").repeat(2)[::step]
     local = utc.tz_convert(NEW_YORK).tz_localize(None)
     assert read(local, settings={"timezone": NEW_YORK}, symbol=["A", "B"] * 8) == [str(time)[:-6] for time in utc]
+
+
+@pytest.mark.parametrize(
+    ("times", "last"),
+    [
+        (["Nov-15", "Dec-15", "Jan-16"], "2016-01-01"),
+        (["Mar-16", "Dec-15", "Sep-15"], "2015-09-01"),
+        (["15-Nov", "15-Dec", "16-Jan"], "2016-01-01"),
+        (["Okt 98", "Nov 98"], "1998-11-01"),
+    ],
+)
+def test_a_spreadsheets_months(times, last):
+    assert read(times)[-1].startswith(last)
+
+
+@pytest.mark.parametrize(
+    "times", [["Jan-15", "Jan-16", "Jan-17"], ["Jan-15", "Feb-15"], ["Jan-30", "Jan-31", "Feb-01"]]
+)
+def test_months_that_could_be_days_are_refused(times):
+    with pytest.raises(InputError, match="or a day without its year"):
+        read(times)
+
+
+@pytest.mark.parametrize(("frequency", "periods"), [("h", 48), ("MS", 24)])
+def test_dotted_dates_are_day_first_when_the_other_order_leaves_wild_gaps(frequency, periods):
+    times = pd.date_range("2022-02-01", periods=periods, freq=frequency)
+    with pytest.warns(Notice, match="day.month.year"):
+        assert read(times.strftime("%d.%m.%Y %H:%M")) == [str(time) for time in times]
+    assert read(times.strftime("%d.%m.%Y"), time=times.strftime("%H:%M")) == [str(time) for time in times]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["01.02.2024", "02.02.2024", "03.02.2024"],
+        ["02.01.2024", "02.02.2024", "02.03.2024"],
+        [f"01.02.2024 {hour}:00" for hour in range(9, 17)],
+    ],
+)
+def test_dotted_dates_that_make_sense_both_ways_are_asked_about(times):
+    with pytest.raises(InputError, match="--day-first or --no-day-first"):
+        read(times)

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.commands import result_of, tradesim
 from tradesim.errors import InputError
 from tradesim.market.reading import load_bars
 from tradesim.market.resample import bucket_bounds, resample
@@ -74,3 +75,35 @@ def test_the_bars_own_interval_changes_nothing(frequency, every):
 def test_refusal(every, message):
     with pytest.raises(InputError, match=message):
         resample(bars(pd.date_range("2024-01-01", periods=5, freq="h")), every)
+
+
+@pytest.mark.parametrize(
+    ("every", "opens", "closes"),
+    [
+        ("1d", ["03-29 23:00", "03-30 23:00", "03-31 22:00"], [24, 47, 50]),  # the Sunday has 23 hours
+        ("1w", ["03-24 23:00", "03-31 22:00"], [47, 50]),
+        ("1mo", ["02-29 23:00", "03-31 22:00"], [47, 50]),
+    ],
+)
+def test_days_weeks_and_months_follow_a_zones_clock(every, opens, closes):
+    hours = bars(pd.date_range("2024-03-30", periods=50, freq="h", tz="Europe/Berlin"))
+    joined = resample(hours, every, "Europe/Berlin")
+    assert (joined.timestamp.dt.strftime("%m-%d %H:%M").tolist(), joined.close.tolist()) == (opens, closes)
+
+
+def test_the_hour_that_comes_twice_stays_two_bars():
+    hours = bars(pd.date_range("2024-10-27", periods=6, freq="h", tz="Europe/Berlin"))
+    pd.testing.assert_frame_equal(resample(hours, "1h", "Europe/Berlin"), hours)
+
+
+def test_convert_keeps_a_monday_in_its_own_week(tmp_path):
+    source, out = tmp_path / "days.csv", tmp_path / "weeks.parquet"
+    source.write_text("date,close\n2024-01-08,100\n2024-01-12,104\n2024-01-15,105\n2024-01-16,106\n")
+    result = result_of("data", "convert", source, out, "--resample", "1w", "--timezone", "Europe/Berlin")
+    assert result["start"] == "2024-01-08T00:00:00+01:00"
+    assert load_bars(out)[["open", "close"]].to_numpy().tolist() == [[100, 104], [105, 106]]
+
+
+def test_synth_takes_a_count_with_an_exponent(tmp_path):
+    assert result_of("data", "synth", tmp_path / "a.parquet", "--bars", "5e2")["rows"] == 500
+    assert "whole number" in tradesim("data", "synth", tmp_path / "b.parquet", "--bars", "2.5", status=2).stderr

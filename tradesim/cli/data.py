@@ -1,5 +1,6 @@
 """`tradesim data`: inspect, convert and synth."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 
 from tradesim.cli import frame, tables
 from tradesim.errors import InputError
-from tradesim.market.settings import ReadSettings
+from tradesim.market.settings import ReadSettings, find_zone
 
 app = frame.new_app("Look at, convert and make files of bars.")
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to write.", show_default=False)]
@@ -47,6 +48,14 @@ def _show_inspection(found: frame.Result) -> None:
         tables.say(f"  {oddity}")
 
 
+def _count(text: str) -> int:
+    """Takes 5e4 and 50_000, as the settings do."""
+    with suppress(ValueError):
+        if float(text).is_integer():
+            return int(float(text))
+    raise typer.BadParameter(f"{text!r} is not a whole number.")
+
+
 def _when(timestamp: str) -> str:
     return timestamp[:16].replace("T", " ")
 
@@ -80,15 +89,18 @@ def convert(
     from tradesim.market.reading import read_bars
 
     _check_target(out, overwrite)
-    clean = read_bars(bars, ReadSettings.parse({"adjust": adjust}, given))
-    return _write(resampling.resample(clean, resample) if resample else clean, out)
+    settings = ReadSettings.parse({"adjust": adjust}, given)
+    clean = read_bars(bars, settings)
+    return _write(
+        resampling.resample(clean, resample, settings.timezone) if resample else clean, out, settings.timezone
+    )
 
 
 @app.command("synth")
 @frame.command(_show_written)
 def synth(
     out: Out,
-    bars: Annotated[int, typer.Option(help="How many hourly bars.")] = 100_000,
+    bars: Annotated[int, typer.Option(parser=_count, metavar="NUMBER", help="How many hourly bars.")] = 100_000,
     strength: Annotated[float, typer.Option(help="Of the planted signal; 0 is pure noise.")] = 0.15,
     seed: Annotated[int, typer.Option(help="Of the signal and the noise.")] = 0,
     flip_at: Annotated[float | None, typer.Option(help="Reverse the signal from this fraction of the bars on.")] = None,
@@ -110,12 +122,14 @@ def _check_target(out: Path, overwrite: bool) -> None:
         raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
 
 
-def _write(bars: Any, out: Path) -> frame.Result:
+def _write(bars: Any, out: Path, timezone: str | None = None) -> frame.Result:
     from tradesim.files import atomic
 
     with atomic(out) as scratch:
         bars.to_parquet(scratch, index=False)
-    start, end = (time.isoformat() for time in bars["timestamp"].agg(["min", "max"]))
+    start, end = (
+        time.tz_convert(find_zone(timezone or "UTC")).isoformat() for time in bars["timestamp"].agg(["min", "max"])
+    )
     return {
         "out": str(out),
         "rows": len(bars),

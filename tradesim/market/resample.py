@@ -7,6 +7,7 @@ import pandas as pd
 
 from tradesim.errors import InputError
 from tradesim.market.reading.table import nanoseconds, symbol_codes, utc_times
+from tradesim.market.settings import find_zone
 
 SECOND = 10**9
 DAY = 86_400 * SECOND
@@ -38,10 +39,15 @@ def bucket_bounds(times_ns: np.ndarray, every: str) -> tuple[np.ndarray, np.ndar
     return start, start + length_ns
 
 
-def resample(bars: pd.DataFrame, every: str) -> pd.DataFrame:
-    """Join read bars into one per symbol and bucket, stamped at the bucket's open. Empty buckets are left out."""
+def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.DataFrame:
+    """Join read bars into one per symbol and bucket, stamped at the bucket's open. Empty buckets are left out.
+
+    Days, weeks and months begin at midnight in `timezone`. Shorter buckets keep to UTC, where no hour comes twice.
+    """
     times, codes = nanoseconds(bars), symbol_codes(bars)
-    start, end = bucket_bounds(times, every)
+    zone = find_zone(timezone) if timezone and _interval(every)[0] % DAY == 0 else None
+    clock = bars["timestamp"].dt.tz_convert(zone).dt.tz_localize(None).array.asi8 if zone else times
+    start, end = bucket_bounds(clock, every)
     length_ns = bar_length_ns(times, codes)
     # The margin lets months of 31 days pass as monthly, and days that span a change of clocks as daily.
     if length_ns and length_ns > 1.04 * (end - start).max() * (1.07 if _interval(every)[1] else 1):
@@ -50,8 +56,12 @@ def resample(bars: pd.DataFrame, every: str) -> pd.DataFrame:
         )
     first = np.flatnonzero(np.append(True, (start[1:] != start[:-1]) | (codes[1:] != codes[:-1])))
     last = np.append(first[1:], len(bars)) - 1
+    opens = start[first]
+    if zone:  # where the clocks change at midnight, a day begins at its first moment
+        midnights = pd.DatetimeIndex(opens.view("M8[ns]"))
+        opens = midnights.tz_localize(zone, ambiguous=np.full(len(opens), True), nonexistent="shift_forward").asi8
     joined = {
-        "timestamp": utc_times(start[first]),
+        "timestamp": utc_times(opens),
         "open": bars["open"].to_numpy()[first],
         "high": np.maximum.reduceat(bars["high"].to_numpy(), first),
         "low": np.minimum.reduceat(bars["low"].to_numpy(), first),

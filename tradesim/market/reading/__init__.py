@@ -14,7 +14,7 @@ import pandas as pd
 
 from tradesim.errors import InputError, notify
 from tradesim.market.reading.adjusting import adjust_prices, note_splits
-from tradesim.market.reading.checks import check_others, check_prices, note_swapped_ends
+from tradesim.market.reading.checks import check_others, check_prices, note_swapped_ends, note_twin_symbols
 from tradesim.market.reading.frames import from_frame
 from tradesim.market.reading.joining import Piece, join
 from tradesim.market.reading.order import keep_symbols, sort_bars
@@ -67,6 +67,7 @@ def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFra
     if not read_before:
         note_splits(bars, report)
         note_swapped_ends(bars, report)
+        note_twin_symbols(bars, report)
     return bars.reset_index(drop=True), report
 
 

@@ -28,7 +28,8 @@ _ALIASES = {
     """,
     "high": """
         high high_price highest highest_price price_high px_high day_high hi h max maximum hoch hochstkurs tageshoch
-        haut plus_haut maximo maxima massimo najwyzszy hoog yuksek макс максимум 最高 最高价 最高價 高値 고가
+        hoechstkurs haut plus_haut maximo maxima massimo najwyzszy hoog yuksek
+        макс максимум 最高 最高价 最高價 高値 고가
     """,
     "low": """
         low low_price lowest lowest_price price_low px_low day_low lo l min minimum tief tiefstkurs tagestief
@@ -45,9 +46,10 @@ _ALIASES = {
         adj_close_adjusted_close_price_adjusted_for_splits_and_dividend_and_or_capital_gain_distributions
     """,
     "volume": """
+        stuck stucke stueck stuecke stuckzahl stueckzahl
         volume base_volume volume_base volume_from real_volume vol total_volume volume_traded traded_volume px_volume
         candle_acc_trade_volume shares_traded total_traded_quantity tick_volume tick_vol v
-        volumen stuck stucke volumi wolumen hacim объем 成交量 交易量 出来高 거래량
+        volumen volumi wolumen hacim объем 成交量 交易量 出来高 거래량
     """,
     "funding_rate": "funding_rate",
     "spread_bps": "spread_bps",

@@ -3,13 +3,15 @@
 import numpy as np
 import pandas as pd
 
-from tradesim.market.reading.table import Report, rows_at, symbol_codes
+from tradesim.market.reading.dates import fold
+from tradesim.market.reading.table import Report, listing, rows_at, symbol_codes
 from tradesim.market.settings import OPTIONAL, PRICES
 
 ROUNDING = 1e-6  # of the price: wider than float32's error, narrower than a tick
 BLOCK_ROWS = 32_768  # a block of every column stays in the cache while it is checked
 # Settlement prices do fall outside a thin day's range, but not in a quarter of the bars.
 SWAPPED_SHARE, SWAPPED_ROWS = 0.25, 8
+FAR_SHARE, FAR_RANGES = 0.25, 5  # of the price, and of the range: no settlement is so far from the trading
 FEWEST_BARS, SAMPLE_BARS = 30, 2_000
 SWAPPED = "Are the columns swapped? Name them with --columns."
 
@@ -60,6 +62,15 @@ def note_swapped_ends(bars: pd.DataFrame, report: Report) -> None:
     forward, backward = np.abs(open_[1:] - close[:-1]), np.abs(close[1:] - open_[:-1])
     if len(close) >= FEWEST_BARS and np.mean(4 * backward < forward) > 0.6:
         report.note(f"each bar closes where the one before it opened, which suggests a wrong open and close. {SWAPPED}")
+
+
+def note_twin_symbols(bars: pd.DataFrame, report: Report) -> None:
+    """They are not merged, since some exchanges tell shares apart by a small letter."""
+    spellings: dict[str, list[str]] = {}
+    for name in bars["symbol"].cat.categories:
+        spellings.setdefault(fold(name).rstrip("."), []).append(name)
+    if twins := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
+        report.note(f"{listing(twins, 4)} are read as different symbols. If they are the same, spell them alike.")
 
 
 def _refuse(marked: np.ndarray, fault: str, bars: pd.DataFrame, report: Report) -> None:
@@ -119,6 +130,11 @@ def _widen_ranges(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
             f"open or close is outside the range from low to high in {count:,} of {len(bars):,} rows, "
             f"first at {report.first(rows, outside)}. {SWAPPED}"
         )
+    far = excess > FAR_SHARE * np.maximum(np.abs(high[odd]), np.abs(low[odd]))
+    if far.any():
+        # The usual range speaks for a bar of one trade, whose own is 0.
+        far &= excess > FAR_RANGES * np.maximum(high[odd] - low[odd], np.median(high - low))
+        _refuse(far, "open or close is far outside the range from low to high", rows, report)
     report.count("open or close is outside high–low in {rows}; the range is widened to hold them.", rows, outside)
     report.count("high–low is off by rounding in {rows}; the range is widened.", rows, ~outside)
     high, low = high.copy(), low.copy()

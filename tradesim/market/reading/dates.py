@@ -12,6 +12,7 @@ from tradesim.market.reading.table import Report, Undecided
 SECOND = 10**9
 DAY = 86_400 * SECOND
 FIRST_YEAR, LAST_YEAR = 1678, 2261  # what nanoseconds in 64 bits can hold
+CALM_GAP, WILD_GAP = 5, 20  # in bars: a long weekend, and a month without trading
 ORDERS = ("day first", "month first", "year first")
 
 _MONTH_NAMES = (  # English, German, French, Spanish, Italian, Portuguese and Dutch; three letters or more match
@@ -37,6 +38,7 @@ _MONTHS = {
 _FILLER = re.compile(
     r"\b(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?\b|(?<=\d)(st|nd|rd|th)\b|\b(de|of|at)\b|[年月日]"
 )
+_SHORT_MONTH = re.compile(r"([^\W\d]{3,})\.?[-/ ']+(\d\d)|(\d\d)[-/ ]([^\W\d]{3,})\.?")
 _CLOCK = re.compile(
     r"(?:(?P<hour>\d\d?)(?:[:.h-]?(?P<minute>\d\d)(?:[:.-]?(?P<second>\d\d)(?:[.,: ]?(?P<fraction>\d{1,9})\d*)?)?)?)?"
     r"[- ]?(?:(?P<half>[ap])\.? ?m\b\.?)?\s*(?P<zone>[-+a-z(\[].*)?",
@@ -68,10 +70,13 @@ def is_date(text: str) -> bool:
     return len(text) < 60 and any(_readings(text))
 
 
-def read_dates(texts: list[str], day_first: bool | None, locate: Callable[[int], str], report: Report) -> np.ndarray:
+def read_dates(
+    texts: list[str], intraday: bool, day_first: bool | None, locate: Callable[[int], str], report: Report
+) -> np.ndarray:
     """Midnight of each date in nanoseconds. One order of day, month and year has to fit them all."""
     if len(texts) > 12 and all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])", text) for text in texts):
         texts = [f"{text}01" for text in texts]
+    texts = _full_months(texts, locate, report) or texts
     readings = [_readings(text) for text in texts]
     for position, dates in enumerate(readings):
         if not any(dates):
@@ -80,14 +85,47 @@ def read_dates(texts: list[str], day_first: bool | None, locate: Callable[[int],
                 "Write it like 2024-01-31 09:30, or name the right column with --columns timestamp=NAME."
             )
     days = np.array([[day.toordinal() if day else np.nan for day in dates] for dates in readings]).T
-    order = 0 if (days == days[0]).all() else _choose_order(texts, days, day_first, locate, report)
+    order = 0 if (days == days[0]).all() else _choose_order(texts, days, intraday, day_first, locate, report)
     if not any(re.search(r"\d{4}", text) and len(text) > 6 for text in texts):
         report.note(f"years have two digits: {texts[0]} is read as {readings[0][order]}.")
     return (days[order].astype(np.int64) - date(1970, 1, 1).toordinal()) * DAY
 
 
+def _full_months(texts: list[str], locate: Callable[[int], str], report: Report) -> list[str] | None:
+    """A spreadsheet shows January 2015 as Jan-15, which could also be a day without its year."""
+    starts = []
+    for text in texts:
+        parts = _SHORT_MONTH.fullmatch(fold(text))
+        month = parts and _MONTHS.get(parts[1] or parts[4])
+        if not (parts and month and (start := _date(parts[2] or parts[3], str(month), "1"))):
+            return None
+        starts.append(start)
+    years, months = np.array([(start.year, start.month) for start in starts]).T
+    steps = np.diff(12 * years + months)
+    onward = np.isin(steps * np.sign(np.sign(steps).sum()), range(1, 7))
+    turns_with_the_year = (onward & (np.diff(years) != 0)).any() and len(steps) > 1 and onward.mean() >= 0.9
+    if not turns_with_the_year and np.isin(years % 100, range(1, 32)).all():
+        raise report.error(
+            f"{locate(0)} could be a month of {years[0]}, or a day without its year. "
+            "Save the dates with four-digit years, like 2024-01-31."
+        )
+    report.note(f"dates are months with two-digit years: {texts[0]} is read as {starts[0]}.")
+    return [start.isoformat() for start in starts]
+
+
+def _longest_gap(days: np.ndarray, intraday: bool) -> float:
+    """In usual steps from one date to the next. Bars shorter than a day are expected daily."""
+    steps = np.diff(np.unique(days))
+    return float(steps.max() / (1 if intraday else np.median(steps))) if steps.size else 0.0
+
+
 def _choose_order(
-    texts: list[str], days: np.ndarray, day_first: bool | None, locate: Callable[[int], str], report: Report
+    texts: list[str],
+    days: np.ndarray,
+    intraday: bool,
+    day_first: bool | None,
+    locate: Callable[[int], str],
+    report: Report,
 ) -> int:
     misfits = np.isnan(days)
     fits = ~misfits.any(axis=1)
@@ -114,9 +152,16 @@ def _choose_order(
         order = 0
     elif "day_first" in report.settled:
         order = 0 if report.settled["day_first"] else 1
-    elif all(re.fullmatch(r"\d+\. ?\d+\. ?\d+", text) for text in texts):
+    elif (
+        all(re.fullmatch(r"\d+\. ?\d+\. ?\d+", text) for text in texts)
+        and _longest_gap(days[0], intraday) <= CALM_GAP
+        and _longest_gap(days[1], intraday) >= WILD_GAP
+    ):
         order = 0
-        report.note("dates with dots are read as day.month.year. If the month is first, use --no-day-first.")
+        report.note(
+            "dates with dots are read as day.month.year, since the other order would leave long gaps between the bars. "
+            "If the month is first, use --no-day-first."
+        )
     else:
         raise Undecided(
             f"{report.name}: cannot tell whether the day or the month comes first in dates such as "

@@ -74,10 +74,14 @@ def _steady(values: np.ndarray) -> bool:
 def _fits(order: tuple[str, ...], values: list[np.ndarray]) -> bool:
     if len(values) < 4:
         return False
-    open_, high, low, close = (values[order.index(name)] for name in PRICES)
+    rows = len(values[0])
+    return share_outside(*(values[order.index(name)] for name in PRICES)) <= max(0.05, 1.0 / rows if rows > 5 else 0)
+
+
+def share_outside(open_: np.ndarray, high: np.ndarray, low: np.ndarray, close: np.ndarray) -> float:
     # A zero may be a placeholder, and says nothing about the order.
     outside = [(price != 0) & ((price > high) | (price < low)) & (high != 0) for price in (open_, close)]
-    return bool(np.mean(outside[0] | outside[1]) <= max(0.05, 1.0 / len(close) if len(close) > 5 else 0))
+    return float(np.mean(outside[0] | outside[1]))
 
 
 def _clock_first(dates: pd.Series, column: pd.Series, values: list[np.ndarray]) -> bool:

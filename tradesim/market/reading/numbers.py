@@ -116,11 +116,31 @@ def find_decimal_mark(prices: Sequence[pd.Series], others: Sequence[pd.Series], 
             f"{report.name}: the comma in {column[row]!r}, at {report.where(row)}, could mark decimals or thousands. "
             "Give the decimal mark with --decimal , or --decimal ."
         )
-    if separator == ";" and any(_first_match(column, r"\d\.\d{3}") is not None for column in prices):
-        if report.settled.get("decimal") == ",":
-            return ","
-        report.note("the point in numbers such as 1.234 is read as a decimal mark. If it marks thousands: --decimal ,")
+    # Semicolons are the habit of countries where a point marks thousands.
+    for column in (*prices, *others) if separator == ";" else ():
+        if (row := _first_match(column, r"^[^\d]*\d{1,3}\.\d{3}[^\d]*$")) is None:
+            continue
+        if mark := report.settled.get("decimal") or _steady_mark(prices, report):
+            return mark
+        raise Undecided(
+            f"{report.name}: the point in {column[row]!r}, at {report.where(row)}, could mark decimals or thousands. "
+            "Give the decimal mark with --decimal . or, if the point marks thousands, --decimal ,"
+        )
     return "."
+
+
+def _steady_mark(prices: Sequence[pd.Series], report: Report) -> str | None:
+    """Beside 998, 1.002 is a thousand and two: read the other way, the price would leap a thousandfold."""
+    leaps = {}
+    for mark in ".,":
+        steps = [np.log10(values[values > 0]).diff().abs() for values, _ in (parse_numbers(p, mark) for p in prices)]
+        leaps[mark] = pd.concat(steps).max() if steps else 0
+    for mark, other in (".,", ",."):
+        if leaps[mark] < 0.3 and leaps[other] > 2.7:
+            meaning = "decimals" if mark == "." else "thousands"
+            report.note(f"the point marks {meaning}, or prices would leap a thousandfold. --decimal says otherwise.")
+            return mark
+    return None
 
 
 def _first_match(column: pd.Series, pattern: str) -> int | None:

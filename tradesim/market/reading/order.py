@@ -7,7 +7,7 @@ import pandas as pd
 
 from tradesim.errors import suggest
 from tradesim.market.reading.table import Report, listing, nanoseconds, show_time, symbol_codes, symbol_starts
-from tradesim.market.settings import ROLES
+from tradesim.market.settings import ROLES, find_zone
 
 
 def keep_symbols(bars: pd.DataFrame, wanted: Sequence[str], report: Report) -> pd.DataFrame:
@@ -29,6 +29,8 @@ def sort_bars(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
             order = np.lexsort((times, codes))
             report.layout["order"] = "newest first" if (times[1:] <= times[:-1]).all() else "unsorted"
         bars = _drop_repeats(bars.take(order), report)
+        if report.layout["order"] == "unsorted":
+            _note_disorder(bars, report)
     elif len(bars["symbol"].cat.categories) == 1:
         report.layout["order"] = "oldest first"
 
@@ -40,6 +42,39 @@ def sort_bars(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
 
 def _in_order(times: np.ndarray, codes: np.ndarray) -> bool:
     return bool((codes[1:] >= codes[:-1]).all() and ((times[1:] > times[:-1]) | (codes[1:] != codes[:-1])).all())
+
+
+def _note_disorder(bars: pd.DataFrame, report: Report) -> None:
+    """Each symbol of each file may run either way in time. Rows that go against that may have a wrong date."""
+    as_found = bars[["timestamp", "symbol"]].take(np.lexsort((bars.index, symbol_codes(bars))))
+    codes, tables = symbol_codes(as_found), report.tables_of(as_found.index.to_numpy())
+    follows = np.append(False, (codes[1:] == codes[:-1]) & (tables[1:] == tables[:-1]))
+    strays = _against_the_order(nanoseconds(as_found), follows)
+    if not strays.any():
+        return
+    message = "the time is out of order in {rows}; the bars are sorted."
+    local = as_found["timestamp"].dt.tz_convert(find_zone(report.layout["timezone"]) or "UTC").dt.tz_localize(None)
+    if not _against_the_order(_swap_day_and_month(local.to_numpy()), follows).any():
+        message += (
+            " Swapping day and month where the day is 12 or less would restore the order, so those dates are probably"
+            " wrong. A spreadsheet mangles them so: export the file again, or check --day-first."
+        )
+    report.count(message, as_found, strays)
+
+
+def _against_the_order(times: np.ndarray, follows: np.ndarray) -> np.ndarray:
+    """Rows that step the other way than most of their series. `follows` is False where a series begins."""
+    steps = np.append(0, (times[1:] > times[:-1]).astype(np.int8) - (times[1:] < times[:-1])) * follows
+    series = np.cumsum(~follows) - 1
+    direction = np.where(np.bincount(series, steps) < 0, -1, 1)
+    return steps == -direction[series]
+
+
+def _swap_day_and_month(times: np.ndarray) -> np.ndarray:
+    years, months, days = (times.astype(f"M8[{unit}]") for unit in "YMD")
+    month, day = (months - years).astype(int), (days - months).astype(int)  # from 0
+    swapped = (years.astype("M8[M]") + day % 12).astype("M8[D]") + month
+    return np.where(day < 12, swapped + (times - days), times)
 
 
 def _drop_repeats(bars: pd.DataFrame, report: Report) -> pd.DataFrame:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
 
+import numpy as np
 import pandas as pd
 
 from tradesim.errors import suggest
 from tradesim.market.reading.aliases import is_feature, key, rank
 from tradesim.market.reading.dates import is_date
-from tradesim.market.reading.headerless import guess_names
-from tradesim.market.reading.numbers import examples, looks_like_number
+from tradesim.market.reading.headerless import guess_names, share_outside
+from tradesim.market.reading.numbers import examples, looks_like_number, parse_numbers, sample
 from tradesim.market.reading.table import Report, Table, listing
 from tradesim.market.reading.times import holds_times, looks_like_clock
 from tradesim.market.reading.zones import zone_in_label
@@ -21,6 +22,7 @@ _TIMES = ("timestamp", "date", "time")
 _CLOCKS = ("time", "hhmm", "hhmmss", "hour", "zeit", "uhrzeit", "heure", "hora", "ora", "czas", "tijd", "время", "时间")
 _CLOCK_NUMBER = re.compile(r"\d{1,6}(\.0)?|0[.,]\d+|\d\d?[.h]\d\d(\.\d\d)?")
 _NOT_VOLUME = re.compile(r"ma\d*$|avg|average|change|ratio|taker|buy|sell|adj|up|down|bid|ask|log|rel|score|\d|%")
+_UNIT_COUNTS = ("shares", "units", "quantity", "qty", "contracts", "anzahl", "titres")
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Roles:
 
     given: dict[str, int] = field(default_factory=dict)  # standard name: column; `time` is the time of day
     volumes: list[int] = field(default_factory=list)  # likeliest first
+    volume_parts: list[int] = field(default_factory=list)  # traded on rising and on falling prices
     maybe_symbol: int | None = None
 
 
@@ -52,8 +55,12 @@ def find_roles(table: Table, settings: ReadSettings, report: Report) -> Roles:
     chosen_times = [given.pop(role) for role in _TIMES if role in given]
     times = _find_times(table, names, chosen_times, report)
     names = {position: name for position, name in names.items() if position not in times.values()}
+    tickers = _stray_letters(table, names)
+    meant = {position: name for position, name in names.items() if position not in tickers}
 
-    found = {role: _ranked(names, role) for role in ("symbol", *PRICES, *OPTIONAL) if role not in given}
+    found = {role: _ranked(meant, role) for role in ("symbol", *PRICES, *OPTIONAL) if role not in given}
+    if "close" in found and not found["close"]:  # the close may have been named to stand in for another price too
+        found["close"] = _ranked({given[role]: table.names[given[role]] for role in PRICES if role in given}, "close")
     if "adj_close" in found:  # a flag may be called `adjusted` too
         found["adj_close"] = [at for at in found["adj_close"] if not _holds_flags(table.columns[at])]
     if not all(role in given or found[role] for role in PRICES) and "close" not in given:
@@ -61,7 +68,7 @@ def find_roles(table: Table, settings: ReadSettings, report: Report) -> Roles:
     roles = Roles(
         times | {role: _only(table, role, ranked, report) for role, ranked in found.items() if ranked} | given
     )
-    _require_prices(table, names, roles.given, report)
+    _require_prices(table, names, tickers, roles.given, report)
     if roles.given.get("adj_close") == roles.given["close"]:
         del roles.given["adj_close"]
 
@@ -69,13 +76,36 @@ def find_roles(table: Table, settings: ReadSettings, report: Report) -> Roles:
         roles.volumes = [roles.given.pop("volume")]
     else:
         loose = [at for at, name in names.items() if "volume" in key(name) and not _NOT_VOLUME.search(key(name))]
-        roles.volumes = list(dict.fromkeys([*_ranked(names, "volume"), *loose]))
+        roles.volumes = list(dict.fromkeys([*_ranked(meant, "volume"), *loose]))
+        if roles.volumes:  # alone, these could as well be a position or the shares outstanding
+            roles.volumes += [at for at, name in names.items() if key(name) in _UNIT_COUNTS]
+        else:
+            roles.volume_parts = _up_and_down(table, names)
     unnamed = [at for at, name in names.items() if not name and at < 2 and at not in roles.given.values()]
     labels = (at for at in unnamed if not any(map(looks_like_number, examples(table.columns[at]))))
     roles.maybe_symbol = next(chain(_ranked(names, "maybe_symbol"), labels), None)
     for at in found.get("adj_close", [])[1:]:
         table.names[at] = ""  # left in, it would adjust the bars again when they are next read
     return roles
+
+
+def _stray_letters(table: Table, names: dict[int, str]) -> list[int]:
+    """O, H, L, C and V are tickers too. They name a bar's fields only when the first four make bars together."""
+    letters = [key(re.sub(r"[(\[].*", "", name)) for name in table.names]
+    positions = [at for at in names if letters[at] in tuple("ohlcv")]
+    if positions and set("ohlc") <= set(letters):
+        columns = [sample(table.columns[letters.index(letter)]) for letter in "ohlc"]
+        readings = [np.array([parse_numbers(column, mark)[0] for column in columns]) for mark in ".,"]
+        if share_outside(*min(readings, key=lambda prices: np.isnan(prices).sum())) <= 0.5:
+            return []
+    return positions
+
+
+def _up_and_down(table: Table, names: dict[int, str]) -> list[int]:
+    """TradeStation splits an intraday bar's volume in two."""
+    sides = {re.sub("(volume|vol|ticks)$", "", key(name)): at for at, name in names.items()}
+    parts = [sides[side] for side in ("up", "down") if side in sides]
+    return parts if len(parts) == 2 and not all(_holds_flags(table.columns[at]) for at in parts) else []
 
 
 def _holds_flags(column: pd.Series) -> bool:
@@ -233,9 +263,12 @@ def _affixed(names: dict[int, str], found: dict[str, list[int]], report: Report)
     raise report.error(f"there are several sets of prices: {listing(list(full))}. Choose, as in --columns '{first}'.")
 
 
-def _require_prices(table: Table, names: dict[int, str], given: dict[str, int], report: Report) -> None:
+def _require_prices(
+    table: Table, names: dict[int, str], tickers: list[int], given: dict[str, int], report: Report
+) -> None:
     if not any(role in given for role in PRICES):
-        rest = [at for at in names if at not in given.values() and names[at] and rank(names[at], "volume") is None]
+        volumes = [at for at in _ranked(names, "volume") if at not in tickers]
+        rest = [at for at in names if at not in given.values() and names[at] and at not in volumes]
         if "adj_close" in given:
             given["close"] = given["adj_close"]
         elif len(table.names) == 2 and rest and any(map(looks_like_number, examples(table.columns[rest[0]]))):
@@ -245,10 +278,13 @@ def _require_prices(table: Table, names: dict[int, str], given: dict[str, int], 
     if "close" in missing or 0 < len(missing) < 3:
         missing = ["close"] if "close" in missing else missing
         role = missing[0]
-        stand_in = (
-            "" if role == "close" else f" If there is none, --columns {role}={given['close'] + 1} uses the close."
-        )
+        hint = ""
+        if role != "close":
+            at = given["close"] + 1
+            hint = f" If there is none, --columns {role}={at} uses the close: {at} is its position among the columns."
+        if tickers:
+            hint += " One-letter names count only when o, h, l and c are all there, and o and c lie between l and h."
         raise report.error(
             f"found no column for the {' or the '.join(missing)} among {_described(table)}. "
-            f"Name it with --columns {role}=NAME.{stand_in}"
+            f"Name it with --columns {role}=NAME.{hint}"
         )

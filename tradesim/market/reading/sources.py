@@ -60,6 +60,8 @@ class File:
 
 def find_files(source: str, stack: ExitStack) -> list[File]:
     """The stack holds zip archives open while their files are read."""
+    if not source.strip():
+        raise InputError("The path of the bars is empty. Give a file, a folder or a glob; . is the current folder.")
     if "://" in source:
         raise InputError(f"{source} is a web address. Download the file, and give its path.")
     path = Path(os.path.expanduser(source))

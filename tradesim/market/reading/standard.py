@@ -1,12 +1,14 @@
 """From a table as it was found to the standard columns and types. Rows keep their order, and are not yet checked."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from tradesim.market.reading.aliases import is_feature, key, rank
+from tradesim.market.reading.last_line import note_cut, price_is_cut
 from tradesim.market.reading.numbers import (
     examples,
     find_decimal_mark,
@@ -92,10 +94,15 @@ def _read_prices(table: Table, roles: Roles, mark: str, report: Report) -> dict[
     if empty.all():
         raise NoRows(f"{table.name} has no rows with prices. If other columns hold them, name those with --columns.")
 
+    dropped = empty | footer
+    cut = table.last_field
+    if cut is not None and cut in positions.values() and not dropped[-1] and price_is_cut(table.columns[cut], prices):
+        note_cut((table.first_line or 0) + len(table) - 1, table.name, report)
+        dropped[-1] = True
     for at in positions.values():
         if at not in roles.volumes and list(roles.given.values()).count(at) == 1:
             table.columns[at] = prices["close"]
-    if (dropped := empty | footer).any():
+    if dropped.any():
         report.count("dropped {rows}, for having no prices.", times, empty)
         report.count("dropped {rows}, as a summary below the bars.", times, footer)
         table.columns = [column[~dropped] for column in table.columns]
@@ -176,6 +183,7 @@ def _read_symbols(column: pd.Series, report: Report) -> pd.Series:
     symbols = column.array if isinstance(column.dtype, pd.CategoricalDtype) else None
     codes, found = pd.factorize(column) if symbols is None else (symbols.codes, symbols.categories)
     names = [str(int(name) if isinstance(name, float) and name.is_integer() else name).strip() for name in found]
+    names = [unicodedata.normalize("NFC", name) for name in names]  # an accent has two encodings
     categories = pd.Index(sorted(set(names) - {""}), dtype="str")
     if symbols is None or not categories.equals(found) or found.dtype != "str" or symbols.ordered:
         recode = np.append(categories.get_indexer(names), -1).astype(np.min_scalar_type(-len(categories) - 1))
@@ -188,6 +196,11 @@ def _read_symbols(column: pd.Series, report: Report) -> pd.Series:
 
 def _read_volume(table: Table, roles: Roles, close: pd.Series, mark: str, report: Report) -> pd.Series:
     """Of several volumes, the one that counts units traded."""
+    parts = [parse_numbers(table.columns[at], mark) for at in roles.volume_parts]
+    if parts and all(unreadable is None and not ((part < 0) | (part % 1 > 0)).any() for part, unreadable in parts):
+        up, down = (table.names[at] for at in roles.volume_parts)
+        report.note(f"the volume is read as {up!r} plus {down!r}, as TradeStation splits it.")
+        return parts[0][0] + parts[1][0]
     if not roles.volumes:
         return pd.Series(np.zeros(len(close)), index=close.index, copy=False)
     best, *rest = roles.volumes

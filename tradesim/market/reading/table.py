@@ -40,6 +40,7 @@ class Table:
     zone: str | None = None  # named outside the rows, in a title
     index_columns: int = 0  # how many of the first columns were a DataFrame's index
     layout: dict[str, Any] = field(default_factory=dict)
+    last_field: int | None = None  # the column in which text ends without a line break, and so may be cut short
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
@@ -68,6 +69,10 @@ class Report:
         self._starts.append(start)
         self._origins.append((table.name, table.first_line))
         return pd.RangeIndex(start, self.rows)
+
+    def tables_of(self, rows: np.ndarray) -> np.ndarray:
+        """A number for the table that each row came from."""
+        return np.searchsorted(self._starts, rows, side="right")
 
     def where(self, row: int) -> str:
         part = bisect_right(self._starts, row) - 1

@@ -16,6 +16,7 @@ from tradesim.errors import InputError
 from tradesim.market.reading.aliases import has_role
 from tradesim.market.reading.frames import split_by_symbol
 from tradesim.market.reading.header import HEAD_LINES, Shape, find_separator, find_shape, is_value, split_line
+from tradesim.market.reading.last_line import field_is_cut, note_cut
 from tradesim.market.reading.table import MAX_LINE_CHARS, MAX_TEXT_BYTES, NoRows, Report, Table, check_size
 from tradesim.market.reading.zones import zone_in_label
 
@@ -70,13 +71,21 @@ def _read_chunks(chunks: Iterator[str], encoding: str, name: str, report: Report
     pieces = []
     line = shape.start + 1
     for chunk in itertools.chain([first.split("\n", shape.start)[-1]], chunks):
+        above, line_break, last = chunk.rpartition("\n")
+        if line_break and _line_is_cut(above[above.rfind("\n") + 1 :], last, shape, chunk.count('"') if last else 0):
+            note_cut(line + chunk.count("\n"), name, report)
+            chunk, last = above + line_break, ""
         chunk = _unwrap(chunk) if wrapped else chunk
         if shape.separator == " ":
             chunk = re.sub(r"(?m)^ +| +$|(?<= ) +", "", chunk)
-        pieces.append(_parse_even(chunk, shape) or _parse_ragged(chunk, shape, line, name, report))
+        pieces.append(_parse_even(chunk, shape) or _parse_ragged(chunk, shape, line, name))
         line += pieces[-1].num_rows
         check_size(name, line, 0)
     columns = [pd.Series(pd.arrays.ArrowExtensionArray(column)) for column in pa.concat_tables(pieces).columns]
+    last_field = len(columns) - 1 if _is_bar(last, shape) and shape.usual_fields == len(columns) else None
+    if last_field is not None and field_is_cut(columns[last_field]):
+        note_cut(line - 1, name, report)
+        columns, last_field = [column.iloc[:-1] for column in columns], None
     layout = {
         "format": "text",
         "encoding": encoding,
@@ -86,8 +95,23 @@ def _read_chunks(chunks: Iterator[str], encoding: str, name: str, report: Report
     }
     zones = [zone_in_label(title) for title in shape.titles if re.search(r"time ?zone|times\b", title.lower())]
     zone = next(filter(None, zones), None)
-    table = Table(name, shape.levels[0], columns, first_line=shape.start + 1, zone=zone, layout=layout)
+    table = Table(
+        name, shape.levels[0], columns, first_line=shape.start + 1, zone=zone, layout=layout, last_field=last_field
+    )
     return split_by_symbol(table, shape.levels) if len(shape.levels) > 1 else [table]
+
+
+def _is_bar(line: str, shape: Shape) -> bool:
+    """Whether a line starts as a bar does, perhaps with its symbol. A footer starts with words."""
+    return any(map(is_value, split_line(line.replace('"', ""), shape.separator)[:2]))
+
+
+def _line_is_cut(above: str, last: str, shape: Shape, quotes: int) -> bool:
+    """Whether a last line without a line break stops inside quotes, or lacks fields that the one above has."""
+    if not last or not _is_bar(last, shape):
+        return False
+    fewer = len(split_line(last, shape.separator)) < len(split_line(above, shape.separator))
+    return fewer or quotes % 2 == last.count('"') % 2 == 1
 
 
 def _unwrap(text: str) -> str:
@@ -152,7 +176,7 @@ def _parse_even(chunk: str, shape: Shape) -> pa.Table | None:
     return _padded(table.columns, table.num_rows, shape)
 
 
-def _parse_ragged(chunk: str, shape: Shape, first_line: int, name: str, report: Report) -> pa.Table:
+def _parse_ragged(chunk: str, shape: Shape, first_line: int, name: str) -> pa.Table:
     """One row for each line, so that a message can name the line."""
     width = len(shape.levels[0])
     reader = csv.reader(io.StringIO(chunk), delimiter=shape.separator, skipinitialspace=True)
@@ -171,11 +195,6 @@ def _parse_ragged(chunk: str, shape: Shape, first_line: int, name: str, report: 
             rows.extend([] for _ in range(reader.line_num - len(rows)))
     except csv.Error:
         raise InputError(f"{name}: a quote opened at line {first_line + len(rows)} is not closed there.") from None
-    if len(rows) > 1 and not chunk.endswith("\n") and 0 < len(rows[-1]) < len(rows[-2]) and is_value(rows[-1][0]):
-        # The download stopped here, perhaps in the middle of a number.
-        of_file = "" if name == report.name else f" of {name}"
-        report.note(f"dropped 1 row, at line {first_line + len(rows) - 1}{of_file}, which is cut short.")
-        rows.pop()
     cells = itertools.islice(itertools.zip_longest(*rows), width)
     return _padded([pa.array([cell or None for cell in column], pa.string()) for column in cells], len(rows), shape)
 

@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 
 from tradesim.errors import InputError
 from tradesim.market.reading.dates import DAY, FIRST_YEAR, LAST_YEAR, SECOND, is_date, read_clock, read_dates
-from tradesim.market.reading.numbers import as_text, examples, is_numeric, parse_numbers, to_numpy
+from tradesim.market.reading.numbers import as_text, examples, is_numeric, parse_numbers, sample, to_numpy
 from tradesim.market.reading.table import Report, utc_times
 from tradesim.market.reading.zones import to_utc, zone_after_time
 from tradesim.market.settings import ReadSettings, find_zone
 
 EXCEL_1970 = 25_569  # days since 1899-12-30
 LATEST_SECOND = 9.2e9
+INTRADAY_BARS = 4  # a day; daily bars may show a few times of day too
 _UNITS = {"seconds": SECOND, "milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
 _DIGITS = r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?"
 _GROUP_MARK = "[,.' \u00a0\u202f]"
@@ -74,7 +75,7 @@ def read_times(
     if isinstance(dates.dtype, pd.DatetimeTZDtype) and dates.dtype.unit == "ns":
         report.layout.update(time_format="timestamps", timezone="as the data says")
         return dates.dt.tz_convert("UTC"), False
-    times = _read_column(dates, settings, report)
+    times = _read_column(dates, clocks, settings, report)
     if clocks is None or times.zones != [None] or (times.local % DAY).any():
         return _in_utc(times, dates.index, symbols, settings, report), False
     clock = _read_clock_column(clocks, settings, report)
@@ -108,7 +109,7 @@ def _locate(column: pd.Series, position: int, report: Report) -> str:
     return f"{str(column.iloc[position])[:60]!r} at {report.where(column.index[position])}"
 
 
-def _read_column(column: pd.Series, settings: ReadSettings, report: Report) -> _Times:
+def _read_column(column: pd.Series, clocks: pd.Series | None, settings: ReadSettings, report: Report) -> _Times:
     if column.dtype.kind == "M":
         report.layout["time_format"] = "timestamps"
         stamps = pd.DatetimeIndex(column)
@@ -124,7 +125,7 @@ def _read_column(column: pd.Series, settings: ReadSettings, report: Report) -> _
         column = pd.Series(pd.arrays.ArrowExtensionArray(text), index=column.index)
     digits = [bool(re.fullmatch(_DIGITS, example)) for example in examples(column)]
     if 2 * sum(digits) <= len(digits):
-        return _read_text(text, column, settings, report)
+        return _read_text(text, column, settings, report, clocks)
     try:
         numbers = to_numpy(pc.utf8_trim_whitespace(text).cast(pa.int64()), np.int64)
     except pa.ArrowInvalid:
@@ -174,7 +175,13 @@ def _read_numbers(numbers: np.ndarray, column: pd.Series, settings: ReadSettings
     return _Times(_scaled(numbers, scales, column, report), [UTC])
 
 
-def _read_text(text: pa.ChunkedArray, column: pd.Series, settings: ReadSettings, report: Report) -> _Times:
+def _read_text(
+    text: pa.ChunkedArray,
+    column: pd.Series,
+    settings: ReadSettings,
+    report: Report,
+    clock_column: pd.Series | None = None,
+) -> _Times:
     report.layout["time_format"] = f"text like {text[0].as_py().strip()}"
     for zone in (None, UTC):
         try:
@@ -193,8 +200,11 @@ def _read_text(text: pa.ChunkedArray, column: pd.Series, settings: ReadSettings,
     def locate(day: int) -> str:
         return _locate(column, (day_of == day).argmax(), report)
 
-    midnights = read_dates(distinct, settings.day_first, locate, report)
-    times = _read_clocks(*_distinct(clocks), column, settings, report)
+    clock_texts, clock_of = _distinct(clocks)
+    clocks_seen = len(clock_texts) if clock_column is None else sample(clock_column).nunique()
+    intraday = min(clocks_seen, len(day_of) / len(distinct)) >= INTRADAY_BARS
+    midnights = read_dates(distinct, intraday, settings.day_first, locate, report)
+    times = _read_clocks(clock_texts, clock_of, column, settings, report)
     times.local += midnights[day_of]
     return times
 
