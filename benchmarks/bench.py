@@ -74,6 +74,8 @@ def comparisons(bars, long_bars):
     ppo = {"n_steps": 64, "batch_size": 4096}
     dqn = {"batch_size": 512, "train_freq": 1, "gradient_steps": 1, "buffer_size": 100_000}
 
+    our_dqn = {"algo": "dqn", "dqn.replay_ratio": 8, "steps": 750_000, "num_envs": 768}  # batches of 3,072
+
     def ours(case, **arguments):
         return ("tradesim", case, {"bars": bars, **arguments})
 
@@ -101,8 +103,13 @@ def comparisons(bars, long_bars):
         "PPO, equal work, 4 epochs": equal_ppo(4),
         "DQN, replay ratio 8": (
             8,
-            [ours("train", settings={"algo": "dqn", "dqn.replay_ratio": 8, "steps": 750_000, "num_envs": 768})],
+            [ours("train", settings=our_dqn)],
             sb3("dqn", 64, 24_576, dqn, threads),
+        ),
+        "DQN, replay ratio 8, equal batches too": (
+            8,
+            [ours("train", settings=our_dqn)],
+            sb3("dqn", 768, 49_152, dqn | {"batch_size": 3072, "gradient_steps": 2}, threads),
         ),
         "backtest of a column": (
             1.5,
@@ -126,6 +133,11 @@ def compare(chosen, rounds):
     for name, (target, *sides) in chosen.items():
         ours, theirs = (max(median(r["rate"] for r in results[json.dumps(case)]) for case in side) for side in sides)
         print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× | {target}× |", flush=True)
+    for own in results.values():
+        if own[0].get("stopped_early"):
+            print(f"A PPO run stopped {own[0]['stopped_early']:.0%} of its updates early, at its target KL.")
+        if "trades" in own[0]:
+            print(f"The backtested policy made {own[0]['trades']:,} trades.")
     if equities:
         print(f"Every backtest of the column ends at {equities[0]:,.4f}.")
 
@@ -146,7 +158,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", help="rows whose names hold one of these, or 'race' or 'startup'")
-    parser.add_argument("--long-bars", help="a parquet file of about 1.4M bars; default: synthetic")
     given = parser.parse_args()
 
     def wanted(name):
@@ -157,7 +168,9 @@ if __name__ == "__main__":
         if wanted("startup"):
             startup.report(scratch)
         million = minute_bars(1_000_000, f"{scratch}/bars.parquet")
-        long_bars = given.long_bars or minute_bars(1_400_000, f"{scratch}/long.parquet")
+        real = Path(os.environ.get("TRADESIM_REAL_DATA", scratch), "bars/nq_front_1m.parquet")
+        long_bars = str(real) if real.exists() else minute_bars(1_400_000, f"{scratch}/long.parquet")
+        print(f"The 1.4M bars are {real.stem if real.exists() else 'synthetic'}.")
         compare({name: row for name, row in comparisons(million, long_bars).items() if wanted(name)}, given.rounds)
         if wanted("race"):
             race(scratch, given.rounds)

@@ -14,9 +14,9 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
 # Settings
 
-A setting has one name in Python, in TOML and on the command line: `fee_bps=2`, `fee_bps = 2` and `--fee-bps 2`. A nested
-one is `reward={"pnl": 4}`, `reward.pnl = 4` and `--set reward.pnl=4`. Flags beat `--set`, which beats `--config FILE`,
-which beats the defaults. `--set stop_loss=none` unsets one.
+A setting has one name in Python, in TOML and on the command line: `fee_bps=2`, `fee_bps = 2` and `--fee-bps 2`. A
+nested one is `reward={"pnl": 4}`, `reward.pnl = 4` and `--set reward.pnl=4`. Flags beat `--set`, which beats
+`--config FILE`, which beats the defaults. `--set stop_loss=none` unsets one.
 
 Every command takes `--json`, and then prints one JSON object on stdout and nothing else; notices go to stderr, and into
 its `notices`. A mistake exits with status 2 and a message, as `error` in JSON. In Python, mistakes raise

@@ -46,11 +46,14 @@ class Settings(BaseModel):
                 name += f".{next(iter(problem['input']))}"
             known = [leaf for leaf, _ in cls.leaves()]
             hint = suggest(name, known) or suggest(problem["loc"][-1], known)
-            return f"Unknown setting {name!r}.{hint or ' The settings are listed in docs/settings.md.'}"
+            return f"Unknown setting {name!r}.{hint or ' docs/settings.md says which settings each command takes.'}"
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        reason += "" if reason.endswith("?") else "."
         if not name or isinstance(problem["input"], dict):
-            return f"{reason}."
-        return f"Bad setting {name} = {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+            return reason
+        field = dict(cls.leaves()).get(name)
+        meaning = f" ({field.description})" if field and field.description and problem["type"] != "value_error" else ""
+        return f"Bad setting {name} = {problem['input']!r}: {reason[0].lower()}{reason[1:]}{meaning}"
 
     def lookup(self, dotted_name: str) -> Any:
         return reduce(getattr, dotted_name.split("."), self)

@@ -24,7 +24,7 @@ def save(trainer: Trainer, path: Path) -> None:
         weights, description = trainer.best.policy.parts()
         arrays |= storage.prefixed("best", weights)
         best = {"policy": description, "step": trainer.best.step, "validation": trainer.best.validation}
-    storage.write(path, arrays, {**about, "best": best}, FORMAT_VERSION)
+    storage.write(path, arrays, {**about, "best": best, "layout": trainer.learner.layout()}, FORMAT_VERSION)
 
 
 def restore(trainer: Trainer, path: Path) -> None:

@@ -2,20 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim.envs.common import Episodes
+from tradesim.engine.tables import Account, Position
 from tradesim.envs.vector import TradingVectorEnv
 from tradesim.errors import InputError
+from tradesim.evaluation.metrics import RUIN
 from tradesim.evaluation.storage import prefixed, under
 from tradesim_agents.control.controllers import Controllers, steps_per_env
+from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
 from tradesim_agents.networks import to_numpy
 from tradesim_agents.optimiser import Optimiser
+from tradesim_agents.problem import Problem
 from tradesim_agents.settings import TrainSettings
 from tradesim_agents.team import Team
 
@@ -50,12 +53,19 @@ class Learner(ABC):
     model: nn.Module
     optimiser: Optimiser
 
-    def __init__(self, episodes: Episodes, settings: TrainSettings, device: str, team: Team, anchored: bool) -> None:
-        """`anchored`: hold the policy near the weights that `start_from` is about to give it."""
+    def __init__(self, problem: Problem, settings: TrainSettings, device: str, team: Team) -> None:
         assert settings.num_envs is not None
+        anchored = problem.parent is not None and settings.kl.coef > 0  # held near the parent by a KL penalty
+        # Rewards shrink with the position's share of equity. A bonus that did not would drown them.
+        self.bonus_scale = min(problem.exposure, 1.0)
         self.settings, self.team, self.anchored, self.num_envs = settings, team, anchored, settings.num_envs
         self.envs = TradingVectorEnv(
-            self.num_envs, episodes, device=device, output="torch", copy=False, first_env=team.rank * self.num_envs
+            self.num_envs,
+            problem.episodes,
+            device=device,
+            output="torch",
+            copy=False,
+            first_env=team.rank * self.num_envs,
         )
         observations, info = self.envs.reset(seed=settings.seed, options={"stagger": True})
         self.device, self.size = observations.device, observations.shape[1]
@@ -67,7 +77,9 @@ class Learner(ABC):
         # The networks work in standard deviations of reward, measured on the first rollout that has any.
         self.reward_scale = torch.zeros((), device=self.device)
 
-        self.most_steps = most = steps_per_env(MOST_ROLLOUT_STEPS, self.num_envs)
+        self.most_steps = most = min(
+            steps_per_env(MOST_ROLLOUT_STEPS, self.num_envs), -(-settings.steps // self.num_envs)
+        )
         self.buffers = Rollout(
             observations.new_empty(most + 1, self.num_envs, self.size),
             observations.new_empty(most, self.num_envs),
@@ -105,7 +117,7 @@ class Learner(ABC):
             spread = self.team.mean(rollout.mean(rollout.rewards.square())).sqrt()
             self.reward_scale.copy_(torch.where(self.reward_scale > 0, self.reward_scale, spread))
         statistics = self.learn(rollout, progress)
-        returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(1e-6).log()
+        returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN).log()
         statistics |= {"reward": rollout.mean(rollout.rewards), "return_bps": 1e4 * rollout.mean(returns)}
         statistics["loss"] = statistics["loss"] + 0 * self.optimiser.weights.sum()  # NaN if any weight is not finite
         for buffer in (rollout.observations, rollout.ended, rollout.equity):
@@ -129,7 +141,8 @@ class Learner(ABC):
     def diversity_bonus(self, rollout: Rollout, kinds: Tensor) -> Tensor:
         """For each kind of action, from how often this rollout took it."""
         counts = rollout.rewards.new_zeros(len(self.settings.positions))
-        return self.controllers.after_rollout(counts.scatter_add_(0, kinds.flatten(), rollout.real.flatten().float()))
+        counts.scatter_add_(0, kinds.flatten(), rollout.real.flatten().float())
+        return self.bonus_scale * self.controllers.after_rollout(counts)
 
     @property
     def unit(self) -> Tensor:
@@ -145,6 +158,14 @@ class Learner(ABC):
         self.optimiser.weights.copy_(torch.tensor(state["weights"]))
         self.reward_scale.copy_(torch.tensor(state["reward_scale"]))
         self.weights_changed()
+
+    def layout(self) -> dict[str, Any]:
+        """What the saved arrays' positions mean, for a later version that orders them otherwise."""
+        return {
+            "weights": {name: list(part.shape) for name, part in self.model.named_parameters()},
+            "bus": SLOTS,
+            "envs.ledger": Account._fields + Position._fields,
+        }
 
     def save(self) -> Arrays:
         arrays = {name: to_numpy(tensor) for name, tensor in self._tensors().items()}

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tradesim.errors import InputError
+from tradesim.errors import InputError, notify
 from tradesim.evaluation import runs
 from tradesim.files import write_bytes
 
@@ -21,6 +21,8 @@ class Log:
     def __init__(self, folder: Path, updates: int, step: int, tensorboard: bool) -> None:
         """Lines past the first `updates` are dropped: they came after the checkpoint, and will be made again."""
         self.path, self.lines = folder / runs.LOG, runs.read_log(folder)[:updates]
+        if len(self.lines) < updates:
+            notify(f"{self.path} has lost {updates - len(self.lines):,} of its lines. Training is not affected.")
         write_bytes(self.path, b"".join(map(_encode, self.lines)))
         self.board = None
         if tensorboard:

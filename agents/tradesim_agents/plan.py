@@ -1,6 +1,8 @@
 """Settles what a run will be, new or resumed, before anything is written."""
 
+import hashlib
 import importlib.metadata
+import json
 import platform
 from dataclasses import dataclass
 from datetime import datetime
@@ -8,12 +10,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import tradesim
 from tradesim.config import read_toml
-from tradesim.errors import InputError
+from tradesim.errors import InputError, notify
 from tradesim.evaluation import runs
+from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.storage import damaged
 from tradesim.market.pool import Pool, Source
@@ -44,7 +48,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
         return TrainSettings.parse(given), None
     parent = load_policy(given["init_from"])
     own = {"algo": parent.algo, "hidden": [len(bias) for _, bias in parent.layers[:-1]]}
-    return TrainSettings.parse(parent.settings.plain(), own, given), parent
+    return TrainSettings.parse(parent.defaults_under(given), own, given), parent
 
 
 def new(bars: Source, given: dict[str, Any]) -> Plan:
@@ -65,8 +69,18 @@ def new(bars: Source, given: dict[str, Any]) -> Plan:
     return Plan(settings, problem, splits, manifest)
 
 
+def fingerprint(config: dict[str, Any]) -> str:
+    fixed = {name: value for name, value in config.items() if name not in FREE_ON_RESUME}
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True, default=str).encode()).hexdigest()
+
+
 def stored_settings(folder: Path, given: dict[str, Any]) -> TrainSettings:
     stored = read_toml(folder / runs.CONFIG)
+    if fingerprint(stored) != runs.read_manifest(folder).get("config_sha256"):
+        raise InputError(
+            f"{folder / runs.CONFIG} has changed since the run began. Put it back, or start a new run with "
+            f"--init-from {folder}."
+        )
     before, after = TrainSettings.parse(stored), TrainSettings.parse(stored, given)
     for name, _ in TrainSettings.leaves():
         if name not in FREE_ON_RESUME and (old := before.lookup(name)) != (asked := after.lookup(name)):
@@ -85,7 +99,10 @@ def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
         raise damaged(folder / runs.MANIFEST, error) from None
     if bars is None and source == "DataFrame":
         raise InputError(f"{folder} was trained on a DataFrame. Give the same bars again to resume it.")
-    pool = Pool.read(source if bars is None and source != "sample" else bars, settings)
+    try:
+        pool = Pool.read(source if bars is None and source != "sample" else bars, settings)
+    except InputError as error:
+        raise InputError(f"{error} If the run's bars have moved, give their new path with --resume.") from None
     if pool.digest != digest:
         raise InputError(f"These are not the bars that {folder} was started on ({source}). Resume with the same bars.")
     parent = load_policy(folder / runs.PARENT) if settings.init_from else None
@@ -95,4 +112,10 @@ def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
 def _problem(pool: Pool, settings: TrainSettings, parent: Policy | None) -> tuple[Problem, Splits]:
     simulation = observed(pool, settings, parent)
     splits = divide(simulation, settings)
+    for name in ("validation", "test"):
+        if parent is not None and any(getattr(splits, name).overlaps(seen) for seen in parent.seen):
+            notify(f"The init_from policy has seen dates of the {name} period, so its result is not out of sample.")
+    # One order in each symbol, so that lots too large for the cash are told now and not taken for "no edge".
+    first_steps = {symbol: rows[:2] for symbol, rows in simulation.usable(splits.train).items()}
+    evaluate(simulation, first_steps, lambda replay: replay.follow(np.array([max(settings.positions, key=abs)])))
     return Problem.of(simulation, splits.train, splits.validation, parent), splits

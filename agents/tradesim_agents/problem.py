@@ -9,6 +9,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.envs.common import Episodes
 from tradesim.errors import InputError
 from tradesim.evaluation.backtest import Player, trained
+from tradesim.evaluation.metrics import RUIN
 from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
 from tradesim.market.pool import Period, Pool, parse_time
@@ -16,7 +17,6 @@ from tradesim.market.splits import Splits, split, split_at
 from tradesim_agents.settings import TrainSettings
 
 PIECE_BARS = 100_000  # a good policy's equity would overflow over a much longer stretch
-RUIN = 1e-6  # what is left of a ruined account, so that its log return is finite
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,16 @@ class Problem:
         return Episodes(self.simulation, self.spans)
 
     @property
+    def exposure(self) -> float:
+        """The largest position's usual value, in multiples of the starting equity."""
+        settings, market = self.simulation.settings, self.simulation.market
+        if settings.sizing == "equity":
+            return settings.largest_position
+        prices = [np.abs(market.bars["close"][span.first : span.last]).mean() for span in self.spans]
+        unit_value = float(np.median(prices * market.rules["multiplier"][self.spans["symbol"]]))
+        return settings.largest_position * unit_value / settings.cash
+
+    @property
     def seen(self) -> tuple[Period, ...]:
         return tuple(dict.fromkeys((*(self.parent.seen if self.parent else ()), self.train, self.validation)))
 
@@ -54,7 +64,7 @@ def observed(pool: Pool, settings: TrainSettings, parent: Policy | None = None) 
 
 def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:
     """The sorted, distinct times at which some symbol can be traded, within `start` and `end`."""
-    usable = simulation.require(Period.parse(settings.start, settings.end), quiet=True)
+    usable = simulation.require(Period.of(settings), quiet=True)
     times = [simulation.pool.times[rows.start : rows.stop] for rows in usable.values()]
     return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
 
@@ -66,7 +76,7 @@ def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
 
     def first_row(name: str, otherwise: int) -> int:
         date = getattr(given, name)
-        return int(times.searchsorted(parse_time(date, f"split.{name}"))) if date else otherwise
+        return int(times.searchsorted(parse_time(date, f"split.{name}", settings.timezone))) if date else otherwise
 
     test_from = first_row("test_start", len(times) - round(len(times) * given.test))
     validation_from = first_row("validation_start", test_from - given.gap_bars - round(len(times) * given.validation))

@@ -14,9 +14,9 @@ from tradesim.config import merge
 from tradesim.engine import devices
 from tradesim.errors import InputError, notify
 from tradesim.evaluation import runs
-from tradesim.evaluation.backtest import evaluate, trained, warn_of_misuse
+from tradesim.evaluation.backtest import evaluate, trained
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.policy import Policy
+from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.report import write_report
 from tradesim.evaluation.report.compared import noting, report_of, source_name
 from tradesim.evaluation.result import write_result
@@ -88,8 +88,11 @@ def train_with(
     folder = Path(out).expanduser() if out is not None else plan.unused_folder(plan.inherit(given)[0].algo)
     if not resume:
         runs.check_vacant(folder, overwrite)
-    elif (manifest := runs.read_manifest(folder)).get("status") == "finished":
+    if (resume or (folder / runs.MANIFEST).exists()) and "command" in (manifest := runs.read_manifest(folder)):
+        raise InputError(f"{folder} holds a {manifest['command']}, not a training run. Choose another --out.")
+    if resume and manifest.get("status") == "finished":
         plan.stored_settings(folder, given)
+        load_policy(folder)
         notify(f"{folder} has already finished, so there is nothing to resume.")
         return Run(folder, manifest["result"])
 
@@ -107,6 +110,8 @@ def train_with(
                 _found(folder, chosen, trainer, overwrite)
         if resume and (folder / runs.STATE).exists():
             checkpoint.restore(trainer, folder / runs.STATE)
+        elif resume:
+            notify(f"{folder} has no checkpoint ({runs.STATE}), so it trains from the start.")
         if team.leads:
             log = stack.enter_context(closing(Log(folder, trainer.updates, trainer.step, tensorboard)))
         _train(trainer, folder, log, received, on_update)
@@ -122,18 +127,19 @@ def train_with(
 
 def _found(folder: Path, chosen: plan.Plan, trainer: Trainer, overwrite: bool) -> None:
     runs.check_vacant(folder, overwrite)  # again, now that no other process can get in between
+    resolved = trainer.settings.model_copy(update={"device": chosen.settings.device})
+    chosen.manifest["config_sha256"] = plan.fingerprint(resolved.plain())
     runs.clear(folder)
     runs.write_manifest(folder, chosen.manifest)
-    resolved = trainer.settings.model_copy(update={"device": chosen.settings.device})
     write_bytes(folder / runs.CONFIG, resolved.toml().encode())
     if chosen.problem.parent is not None:
         chosen.problem.parent.save(folder / runs.PARENT)
 
 
 def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int], on_update: OnUpdate | None) -> None:
-    saved_at, saved_step, saved_best = -float("inf"), trainer.step, None
+    save_at, saved_step, saved_best = -float("inf"), trainer.step, None
     while not trainer.finished:
-        due = time.monotonic() - saved_at >= trainer.settings.checkpoint_seconds
+        due = time.monotonic() >= save_at
         try:
             line = trainer.advance(stop=bool(received), save=due)
         except Diverged as error:
@@ -145,8 +151,10 @@ def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int],
         if trainer.best is not None and trainer.best is not saved_best and trainer.team.leads:
             (saved_best := trainer.best).policy.save(folder / runs.POLICY)
         if trainer.finished or any(trainer.votes.values()):
+            began, wait = time.monotonic(), trainer.settings.checkpoint_seconds
             checkpoint.save(trainer, folder / runs.STATE)
-            saved_at, saved_step = time.monotonic(), trainer.step
+            # A replay of gigabytes takes seconds to save, which must stay a small share of the run.
+            save_at, saved_step = began + (wait and max(wait, 10 * (time.monotonic() - began))), trainer.step
         if trainer.votes["stop"] and not trainer.finished:
             message = f"Stopped and saved at step {trainer.step:,}. Go on with --resume --out {folder}."
             raise signals.Interrupted(message, received[0] if received else signal.SIGTERM)
@@ -154,13 +162,11 @@ def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int],
 
 def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said: list[str]) -> dict[str, Any]:
     """The one use of the test bars."""
-    best, simulation, parent = trainer.best, chosen.problem.simulation, chosen.problem.parent
+    best, simulation = trainer.best, chosen.problem.simulation
     assert best is not None
     best.policy.save(folder / runs.POLICY)
     with noting(said):
         usable = simulation.require(chosen.splits.test, "test")
-        if parent is not None:
-            warn_of_misuse(parent, simulation.pool, usable)
         result = evaluate(simulation, usable, trained(best.policy))
     comparison, found = Comparison([result], best.policy.seen), findings(best, log.lines, result.metrics)
     write_result(result, folder / runs.TEST)
@@ -168,6 +174,8 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
     return {
         "findings": found,
         "beats_flat": best.beats_flat,
+        "out_of_sample": not comparison.in_sample,
+        "bars": source_name(chosen.manifest["data"]["source"]),
         "algo": trainer.settings.algo,
         "steps": trainer.step,
         "updates": trainer.updates,

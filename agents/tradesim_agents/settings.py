@@ -107,6 +107,8 @@ class TrainSettings(EnvSettings):
             raise ValueError("hidden needs one or more widths from 1 to 8192, such as 64,64")
         if self.algo == "dqn" and self.action_type == "continuous":
             raise ValueError("DQN needs discrete actions. Use algo ppo for continuous ones")
+        if self.no_trade_band >= self.largest_position:
+            raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
         if not any(self.reward.plain().values()):
             raise ValueError("Every reward weight is 0, so there is nothing to learn")
         return self

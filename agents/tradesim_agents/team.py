@@ -28,11 +28,11 @@ class Team:
         return tensor
 
     def gather(self, value: object) -> list:
-        """Every rank's value, in rank order."""
+        """Every rank's value, in rank order, for the leader; nothing for the others."""
         if self.size == 1:
             return [value]
-        values = [None] * self.size
-        dist.all_gather_object(values, value)
+        values = [None] * self.size * self.leads
+        dist.gather_object(value, values or None, dst=0)
         return values
 
 

@@ -40,8 +40,7 @@ class Trainer:
     def __init__(self, problem: Problem, settings: TrainSettings, team: Team = ALONE) -> None:
         self.device = devices.choose(settings.device, needs_torch=True).device
         self.problem, self.team, self.settings = problem, team, settings.resolved(self.device, team.size)
-        anchored = problem.parent is not None and settings.kl.coef > 0
-        self.learner = LEARNERS[settings.algo](problem.episodes, self.settings, self.device, team, anchored)
+        self.learner = LEARNERS[settings.algo](problem, self.settings, self.device, team)
         if problem.parent is not None:
             self.learner.start_from(problem.parent.learner_state)
         self.step, self.updates, self.seconds = 0, 0, 0.0

@@ -64,8 +64,14 @@ def column(bars):
 def policy(bars):
     table = w.read(bars)
     with tempfile.TemporaryDirectory() as out:
-        run = tradesim_agents.train(table.iloc[: w.ENV_BARS], out=out, steps=100_000, device="cpu")
-        return {"rate": w.median_rate(lambda: tradesim.backtest(table, policy=run).metrics, len(table), rounds=3)}
+        # Without fees or a hold bias it trades often, which is the more work for the backtest.
+        busy = {"fee_bps": 0, "ppo.hold_bias": 0, "reward.v6": 0, "validations": 1}
+        run = tradesim_agents.train(table.iloc[: w.ENV_BARS], out=out, steps=100_000, device="cpu", **busy)
+
+        def work():
+            return tradesim.backtest(table, policy=run, fee_bps=0.1).metrics
+
+        return {"rate": w.median_rate(work, len(table), rounds=3), "trades": work()["trades"]}
 
 
 def teach(bars, fresh, goal_bps, seed):

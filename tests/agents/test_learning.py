@@ -40,6 +40,14 @@ def test_each_agent_learns_a_planted_signal(given):
     assert result["return_bps"] > 0.7 * best_band_bps(pool, best.policy.settings, [0.2, 0.3, 0.4])
 
 
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_position_that_is_a_sliver_of_the_cash_is_learned_too(algo):
+    given = {"algo": algo, "steps": 120_000, "sizing": "units", "cash": 1e8}
+    best, _ = fit(*problem(planted_signal(20_000, 0.3, seed=1), **given))
+    result, pool = on_fresh_bars(best.policy, 0.3)
+    assert result["return_bps"] > 0.7 * best_band_bps(pool, best.policy.settings, [0.2])
+
+
 def test_pure_v6_earns_reward_on_noise_while_losing_money_and_the_run_notices():
     _, log = fit(*problem(planted_signal(300_000, 0, seed=1), steps=800_000, reward={"pnl": 0}))
     assert np.mean([line["reward"] for line in log[-20:]]) > 0

@@ -130,6 +130,11 @@ def test_resuming_needs_the_same_bars_and_an_undamaged_state(tmp_path):
         train(out=tmp_path, resume=True)
     with pytest.raises(InputError, match="not the bars"):
         train(BARS[1:], out=tmp_path, resume=True)
+    config = (tmp_path / runs.CONFIG).read_text()
+    (tmp_path / runs.CONFIG).write_text(config.replace("fee_bps = 5.0", "fee_bps = 0.0"))
+    with pytest.raises(InputError, match=r"config\.toml has changed"):
+        train(BARS, out=tmp_path, resume=True)
+    (tmp_path / runs.CONFIG).write_text(config)
     state = bytearray((tmp_path / runs.STATE).read_bytes())
     state[-9] ^= 1
     (tmp_path / runs.STATE).write_bytes(state)

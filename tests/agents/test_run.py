@@ -102,10 +102,30 @@ def test_overwriting_spares_the_users_own_files(tmp_path):
     with pytest.raises(InputError, match="not a run folder"):
         train(BARS, out=tmp_path, overwrite=True)
     (tmp_path / "config.toml").rename(tmp_path / "notes.txt")
-    for seed in (1, 2):
-        train(BARS, out=tmp_path, steps=2048, seed=seed, overwrite=True)
+    train(BARS, out=tmp_path, steps=4096, seed=1)
+    (tmp_path / "test/mine.py").touch()
+    train(BARS, out=tmp_path, steps=2048, seed=2, overwrite=True)
+    assert (tmp_path / "test/mine.py").exists()
     assert (runs.read_manifest(tmp_path)["seed"], len(runs.read_log(tmp_path))) == (2, 1)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_another_programs_manifest_does_not_make_a_run(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format_version": 1, "name": "my app"}')
+    with pytest.raises(InputError, match="not written by tradesim"):
+        train(BARS, out=tmp_path, overwrite=True)
+    assert "my app" in (tmp_path / "manifest.json").read_text()
+
+
+def test_a_cost_given_for_all_symbols_beats_the_runs_own_for_one(tmp_path):
+    run = train(BARS, out=tmp_path, steps=2048, ppo={"hold_bias": 0}, per_symbol={"synthetic": {"fee_bps": 1}})
+    assert tradesim.backtest(BARS, policy=run).metrics["costs"] > 0
+    assert tradesim.backtest(BARS, policy=run, fee_bps=0).metrics["costs"] == 0
+
+
+def test_lots_too_large_for_the_cash_are_told_before_training(tmp_path):
+    with pytest.warns(Notice, match="smaller than lot_size"):
+        train(BARS, out=tmp_path, steps=32, lot_size=1, multiplier=1000)
 
 
 def test_a_second_writer_is_refused(tmp_path):
@@ -138,6 +158,8 @@ def test_init_from_keeps_the_parents_scaling_market_and_dates(run, tmp_path):
     np.testing.assert_array_equal(child.layout.scaling, parent.layout.scaling)
     assert (child.settings.fee_bps, child.seen[:2]) == (2, parent.seen)
     assert runs.read_log(tmp_path)[-1]["kl"] > 0
+    with pytest.warns(Notice, match="seen dates of the validation period"):
+        train(BARS, out=tmp_path / "early", init_from=run, steps=32)
     for change in ({"algo": "dqn"}, {"window": 2}, {"hidden": 8}):
         with pytest.raises(InputError, match=next(iter(change))):
             train(later, out=tmp_path / "other", init_from=run, **change)

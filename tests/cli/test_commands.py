@@ -67,6 +67,14 @@ def test_synth_inspect_and_convert(cli):
     assert cli("data inspect b.parquet --json")["bar_length"] == "1d"
 
 
+def test_resampling_across_a_split_loses_nothing(cli):
+    days = pd.date_range("2024-01-01", periods=21)
+    prices = dict.fromkeys(["open", "high", "low", "close"], [100.0] * 9 + [50.0] * 12)
+    pd.DataFrame({"date": days, **prices, "Adj Close": 50.0}).to_csv("split.csv", index=False)
+    cli("data convert split.csv weekly.parquet --resample 1w")
+    assert cli("backtest weekly.parquet --fee-bps 0 --json")["final_equity"] == 10_000
+
+
 def test_doctor_names_the_device_and_the_reason(cli):
     found = cli("doctor --json")
     assert f"Device: {found['device']}, because {found['reason']}" in cli("doctor")

@@ -14,7 +14,7 @@ BARS = random_bars(300, feature_own=np.sin(np.arange(300)))
 @pytest.fixture
 def run(tmp_path):
     random_policy(BARS, fee_bps=7).save(tmp_path / "policy.safetensors")
-    runs.write_manifest(tmp_path, {})
+    runs.write_manifest(tmp_path, {"versions": {"tradesim": "0.1.0"}})
     return tmp_path
 
 

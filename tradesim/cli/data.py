@@ -84,12 +84,12 @@ def convert(
     adjust: Annotated[bool, typer.Option(help="Apply the adjusted close now, and drop its column.")] = False,
     overwrite: Overwrite = False,
 ) -> frame.Result:
-    """Write clean parquet. An adjusted close is kept as a column, for trading commands to apply."""
+    """Write clean parquet. An adjusted close is kept as a column, for trading commands to apply, unless resampling."""
     from tradesim.market import resample as resampling
     from tradesim.market.reading import read_bars
 
     _check_target(out, overwrite)
-    settings = ReadSettings.parse({"adjust": adjust}, given)
+    settings = ReadSettings.parse(given, {"adjust": adjust or bool(resample)})  # one long bar may span a split
     clean = read_bars(bars, settings)
     return _write(
         resampling.resample(clean, resample, settings.timezone) if resample else clean, out, settings.timezone

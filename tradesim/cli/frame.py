@@ -4,6 +4,7 @@ import atexit
 import gc
 import inspect
 import json
+import re
 import sys
 import tomllib
 import warnings
@@ -72,11 +73,12 @@ def main(app: typer.Typer) -> None:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tradesim", standalone_mode=False))
     except InputError as error:
         _fail(str(error), 2)
-    except MemoryError:
-        _fail("Out of memory. Use fewer bars, fewer envs or a smaller window.", 2)
     except Stopped as stop:
         _fail(str(stop), stop.status)
     except Exception as error:
+        # torch raises a RuntimeError, on either device.
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+            _fail("Out of memory. Use fewer bars, fewer envs or a smaller window.", 2)
         if not hasattr(error, "format_message"):  # the argument parser's errors have it
             raise
         _fail(f"{error.format_message()} See --help.", 2)

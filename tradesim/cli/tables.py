@@ -32,7 +32,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def figure(value: float | None, style: str) -> str:
     if value is None:
         return "n/a"
-    return f"{value:.3g}" if abs(value) >= 1e10 else format(value, style)
+    if abs(value) < 1e10:
+        return format(value, style)
+    return f"{100 * value:+.3g}%" if style.endswith("%") else f"{value:.3g}"
 
 
 def metrics_table(rows: Iterable[tuple[str, dict[str, Any]]]) -> None:

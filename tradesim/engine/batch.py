@@ -31,6 +31,7 @@ class Device(Protocol):
 class Batch:
     def __init__(self, simulation: Simulation, spans: np.ndarray, envs: int, autoreset: int, device: Device) -> None:
         self.simulation, self.settings, self.envs, self.device = simulation, simulation.settings, envs, device
+        self.spans, self.autoreset = spans, autoreset
         put, order = device.put, device.state_order
         # The rules are copied because `set_reward` writes to them.
         self.market = Market(*map(put, simulation.market._replace(rules=simulation.market.rules.copy())))
@@ -99,6 +100,18 @@ class Batch:
         for name, array in self._resumable().items():
             order = self.device.state_order if name in State._fields else "C"
             self.device.write(np.array(saved[name], order=order).reshape(array.shape, order="A"), array)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """For copies and pickles. The kernels are bound to these very buffers, so a copy is built afresh."""
+        made_from = self.simulation, self.spans, self.envs, self.autoreset, type(self.device)
+        return *made_from, self.settings.reward, self.save(), self.device.get(self.out.values)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        simulation, spans, envs, autoreset, kind, reward, saved, values = state
+        Batch.__init__(self, simulation, spans, envs, autoreset, kind())
+        self.set_reward(reward)
+        self.restore(saved)
+        self.device.write(values, self.out.values)
 
     def _resumable(self) -> dict[str, Array]:
         return {**self.state._asdict(), "observations": self.out.observations}

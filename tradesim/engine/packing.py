@@ -14,17 +14,22 @@ BPS = 1e-4
 ATR_BARS = 14
 
 
-def check_market(pool: Pool, settings: MarketSettings) -> None:
-    low = pool.column("low")
+def check_prices(pool: Pool, settings: MarketSettings, traded: range) -> None:
+    low = pool.column("low")[traded.start : traded.stop]
     if settings.sizing == "equity" and low.min() <= 0:
         row = int((low <= 0).argmax())
         raise InputError(
-            f"The price falls to {low[row]:g} in {pool.describe_row(row)}, so a position cannot be sized as a share "
-            "of equity. Use --sizing units (sizing='units')."
+            f"The price falls to {low[row]:g} in {pool.describe_row(traded[row])}, so a position cannot be sized as "
+            "a share of equity. Use --sizing units (sizing='units')."
         )
+
+
+def check_market(pool: Pool, settings: MarketSettings) -> None:
     for symbol in sorted(settings.per_symbol.keys() - set(pool.symbols)):
         # Not an error: one config, or one saved policy, may serve several files.
-        notify(f"per_symbol names {symbol!r}, which these bars lack.{suggest(symbol, pool.symbols)}")
+        lone = f" Their one symbol is {pool.symbols[0]!r}: use that name, or give the settings without per_symbol."
+        hint = lone if len(pool.symbols) == 1 else suggest(symbol, pool.symbols)
+        notify(f"per_symbol names {symbol!r}, which these bars lack, so its settings are not used.{hint}")
     for symbol, rows in zip(pool.symbols, pool.slices(), strict=True):
         if settings.contract(symbol).impact_bps and not pool.column("volume")[rows].any():
             raise InputError(f"impact_bps needs volume, and {symbol} has none. Use slippage_bps instead.")

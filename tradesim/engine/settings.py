@@ -119,16 +119,23 @@ class MarketSettings(ContractSettings):
             return f"An action is a target from {min(self.positions):g} to {max(self.positions):g}."
         return f"An action is a whole number from 0 to {len(self.positions) - 1}: an index into {self.positions}."
 
+    def without_exits(self) -> Self:
+        off = dict.fromkeys(("stop_loss", "take_profit", "trailing_stop", "max_drawdown"))
+        per_symbol = {name: {k: v for k, v in own.items() if k not in off} for name, own in self.per_symbol.items()}
+        return self.model_copy(update={**off, "per_symbol": per_symbol})
+
     def market(self) -> "MarketSettings":
         """These settings without a subclass's."""
         return MarketSettings.parse(MarketSettings.take(self.plain()))
 
 
 class EnvSettings(MarketSettings, ReadSettings):
-    start: str | None = Field(None, description="First date to trade. Earlier bars still warm the features up.")
+    start: str | None = Field(
+        None, description="First date to trade, in `timezone`. Earlier bars still warm the features up."
+    )
     end: str | None = Field(None, description="Last date to trade, included.")
 
     @field_validator("start", "end", mode="before")
     @classmethod
     def _as_text(cls, value: Any) -> Any:
-        return value.isoformat() if isinstance(value, date) else value and str(value)
+        return value.isoformat() if isinstance(value, date) else None if value is None else str(value)

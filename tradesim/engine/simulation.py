@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from tradesim.engine.packing import action_table, bar_table, check_market, extra_table, rule_table
+from tradesim.engine.packing import action_table, bar_table, check_market, check_prices, extra_table, rule_table
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import ACCOUNT_FEATURES, Market, Span, record_type
 from tradesim.errors import InputError, notify
@@ -74,10 +74,12 @@ class Simulation:
         where = f" in the {purpose} period" if purpose else ""
         if not found:
             if self.usable():
-                raise InputError(f"Too few bars{where}: it holds no step. The bars run from {pool.span}.")
+                raise InputError(f"Too few bars{where or ' from start to end'}. The bars run from {pool.span}.")
             warm_up = min(ready - first for ready, first in zip(self.ready, pool.bounds, strict=False))
             needs = f"{warm_up:,} to warm up the features and 2 to trade" if warm_up else "2 to trade"
             raise InputError(f"Too few bars: found {max(np.diff(pool.bounds)):,}, and a symbol needs {needs}.")
+        for rows in found.values():
+            check_prices(pool, self.settings, rows)
         skipped = [name for symbol, name in enumerate(pool.symbols) if symbol not in found]
         if skipped and not quiet:
             more = f" and {len(skipped) - 10} more" if len(skipped) > 10 else ""

@@ -30,6 +30,9 @@ class Arrays:
         self.batch, self.copy, self.with_final = batch, copy, with_final
         self._views: Views | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.batch, self.copy, self.with_final)  # a copy of a view would not follow the batch
+
     @staticmethod
     def open_device(name: str) -> Device:
         return devices.open_device(name)
@@ -71,7 +74,8 @@ class Arrays:
 
     def _fetch(self, array: t.Array) -> Any:
         fetched = self.batch.device.get(array)
-        self.batch.check()  # the copy has waited for the kernel, so a fault need not be left for later
+        if self.batch.out.fault[0]:  # the copy has waited for the kernel, so a fault need not be left for later
+            self.batch.check()
         return fetched
 
     def _own(self, array: Any) -> Any:

@@ -29,7 +29,7 @@ def prepare(bars: Source | Episodes, given: dict[str, Any]) -> Episodes:
     if given.pop("render_mode", None) is not None:
         raise InputError("Trading-v0 does not render. Use tradesim.backtest to see what a policy did.")
     settings = EnvSettings.parse(given)
-    period = Period.parse(settings.start, settings.end)
+    period = Period.of(settings)
     simulation = Simulation.observed(Pool.read(bars, settings), settings)
     return Episodes(simulation, simulation.spans(simulation.require(period)))
 

@@ -21,10 +21,16 @@ class TradingEnv(gymnasium.Env):
         self.observation_space = common.observation_space(simulation)
         self.observation_names = common.observation_names(simulation)
         self.action_space = common.action_space(simulation.settings)
-        self._batch = batch = Batch(simulation, spans, 1, t.NO_AUTORESET, Cpu())
-        self._observation = batch.out.observations[t.CURRENT, 0]
-        self._values, self._flags = batch.out.values[:, 0], batch.out.flags[:, 0]
-        self._started = False
+        self._batch, self._started = Batch(simulation, spans, 1, t.NO_AUTORESET, Cpu()), False
+        self._take_views()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._take_views()  # a copy of a view would not follow the batch
+
+    def _take_views(self) -> None:
+        out = self._batch.out
+        self._observation, self._values, self._flags = out.observations[t.CURRENT, 0], out.values[:, 0], out.flags[:, 0]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)

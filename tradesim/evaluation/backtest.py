@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
@@ -15,13 +14,14 @@ from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.settings import BacktestSettings
-from tradesim.market.pool import Period, Pool, Source
-from tradesim.market.settings import find_zone
+from tradesim.evaluation.targets import from_array, from_column
+from tradesim.market.pool import DAY_NS, Period, Pool, Source, stamp
+from tradesim.market.resample import show_length
 
 Player = Callable[[Replay], Replay]
 
-_TARGETS = "policy_targets"
 LARGE_ORDER = 0.1  # of the bar's volume
+LARGE_LEVERAGE = 10
 
 
 def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Any) -> BacktestResult:
@@ -38,9 +38,9 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
     named = policy if isinstance(policy, str) else ""
     if isinstance(policy, str | PathLike) and named not in BASELINES and not named.startswith("column:"):
         policy = _open(fspath(policy))
-    saved = policy.settings.plain() if isinstance(policy, Policy) else {}
+    saved = policy.defaults_under(settings) if isinstance(policy, Policy) else {}
     chosen = BacktestSettings.parse(saved, settings)
-    period = Period.parse(chosen.start, chosen.end)
+    period = Period.of(chosen)
 
     if named in BASELINES:
         simulation, play = Simulation.build(Pool.read(bars, chosen), chosen, None), baseline(named, chosen.seed)
@@ -50,7 +50,7 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
     elif callable(policy):
         simulation, play = Simulation.observed(Pool.read(bars, chosen), chosen), lambda replay: replay.ask(policy)
     else:
-        pool, targets = _column(bars, chosen, named.removeprefix("column:")) if named else _array(bars, chosen, policy)
+        pool, targets = from_column(bars, chosen, named[7:]) if named else from_array(bars, chosen, policy)
         simulation, play = Simulation.build(pool, chosen, None), scripted(targets, named or "The policy's array")
 
     usable = simulation.require(period)
@@ -92,13 +92,13 @@ def scripted(targets: np.ndarray, source: str = "The targets") -> Player:
 def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None:
     traded = [Period(int(pool.times[rows[0]]), int(pool.times[rows[-1]])) for rows in usable.values()]
     if seen := [str(period) for period in policy.seen if any(period.overlaps(own) for own in traded)]:
-        after = pd.Timestamp(max(period.end for period in policy.seen)).floor("D") + pd.Timedelta(days=1)
+        after = stamp(max(period.end for period in policy.seen) + DAY_NS)
         notify(
             f"These bars overlap the policy's training or validation dates ({'; '.join(seen)}), so the result is "
             f"not out of sample. Use --start {after:%Y-%m-%d} or later."
         )
     if not 0.8 < pool.bar_ns / policy.layout.bar_ns < 1.25:
-        own, given = (pd.Timedelta(length) for length in (policy.layout.bar_ns, pool.bar_ns))
+        own, given = map(show_length, (policy.layout.bar_ns, pool.bar_ns))
         notify(f"The policy was trained on bars of {own}, and these are bars of {given}.")
 
 
@@ -116,6 +116,9 @@ def _warn_of_trouble(replay: Replay) -> None:
                 f"{large:,} of {len(shares):,} orders in {replay.name} exceed {LARGE_ORDER:.0%} of the bar's volume "
                 f"(the largest is {shares.max():,.0%}). The square-root impact model is a guess at that size."
             )
+    settings, largest = replay.simulation.settings, np.abs(entries["target"]).max(initial=0)
+    if settings.sizing == "equity" and largest > max(settings.largest_position, LARGE_LEVERAGE):
+        notify(f"Targets in {replay.name} reach {largest:,.4g} times equity. If they count units, use --sizing units.")
     if len(entries) and not entries["units"].any() and replay.rules.lot_size:
         notify(f"Every order in {replay.name} was smaller than lot_size, so nothing was traded. Raise cash.")
 
@@ -127,32 +130,3 @@ def _open(policy: str) -> Policy:
             f"Give a run folder, {', '.join(BASELINES)} or column:NAME."
         )
     return load_policy(policy)
-
-
-def _column(bars: Source, settings: BacktestSettings, name: str) -> tuple[Pool, np.ndarray]:
-    pool = Pool.read(bars, settings)
-    numeric = list(pool.frame.columns.drop(["timestamp", "symbol"]))
-    if name not in numeric:
-        raise InputError(f"The bars have no numeric column {name!r}. They have {', '.join(numeric)}.")
-    return pool, pool.column(name)
-
-
-def _array(bars: Source, settings: BacktestSettings, policy: Any) -> tuple[Pool, np.ndarray]:
-    try:
-        targets = np.asarray(policy, np.float64)
-    except (TypeError, ValueError):
-        targets = np.empty(())
-    if targets.ndim != 1:
-        raise InputError("policy must be a run folder, a baseline's name, column:NAME, a function, or a flat array.")
-    dated = isinstance(policy, pd.Series) and isinstance(policy.index, pd.DatetimeIndex)
-    if isinstance(bars, pd.DataFrame) and len(bars) == len(targets) and bars.columns.nlevels == 1:  # noqa: SIM102
-        if not dated or policy.index.equals(bars.index):
-            # As a column, each target stays with its bar however the rows are then sorted or dropped.
-            return _column(bars.assign(**{_TARGETS: targets}), settings, _TARGETS)
-    pool = Pool.read(bars, settings)
-    if dated and policy.index.is_unique:
-        index = policy.index if policy.index.tz else policy.index.tz_localize(find_zone(settings.timezone or "UTC"))
-        return pool, pd.Series(targets, index).reindex(pool.frame["timestamp"]).to_numpy()
-    if len(targets) != len(pool):
-        raise InputError(f"The policy's array has {len(targets):,} targets for {len(pool):,} bars. Give one a bar.")
-    return pool, targets

@@ -13,7 +13,7 @@ MOMENTUM_BARS = 20
 def _long(simulation: Simulation) -> float:
     """Fully invested, without leverage. Units have no such size, so the largest on offer stands in."""
     settings = simulation.settings
-    return 1.0 if settings.sizing == "equity" else settings.largest_position
+    return 1.0 if settings.sizing == "equity" or max(settings.positions) <= 0 else max(settings.positions)
 
 
 def flat(simulation: Simulation, symbol: int, rows: range, seed: int) -> np.ndarray:
@@ -25,11 +25,11 @@ def buy_and_hold(simulation: Simulation, symbol: int, rows: range, seed: int) ->
 
 
 def momentum(simulation: Simulation, symbol: int, rows: range, seed: int) -> np.ndarray:
-    """Long after a rise over the last 20 bars and short after a fall, as far as `positions` allows."""
+    """Long after a rise over the last 20 bars and short after a fall, at the extremes of `positions`."""
     close, now = simulation.pool.column("close"), np.arange(rows.start, rows.stop)
     then = np.where(now - MOMENTUM_BARS >= simulation.pool.bounds[symbol], now - MOMENTUM_BARS, now)
     reach = (0.0, *simulation.settings.positions)
-    return np.clip(np.sign(close[now] - close[then]) * _long(simulation), min(reach), max(reach))
+    return np.array([min(reach), 0.0, max(reach)])[np.sign(close[now] - close[then]).astype(int) + 1]
 
 
 def random(simulation: Simulation, symbol: int, rows: range, seed: int) -> np.ndarray:

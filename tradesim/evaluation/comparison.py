@@ -95,8 +95,11 @@ class Comparison:
 
     @cached_property
     def baselines(self) -> dict[str, Group]:
+        # With the user's costs but not their stops: holding that is stopped out and re-enters would flatter any policy.
+        unstopped = self.simulation.with_settings(self.simulation.settings.without_exits())
+
         def played(name: str) -> Group:
-            return Group([evaluate(self.simulation, self.usable, baseline(name), quiet=True)])
+            return Group([evaluate(unstopped, self.usable, baseline(name), quiet=True)])
 
         found = {name: played(name) for name in ("flat", "buy-and-hold")}
         with suppress(InputError):  # its equity overflowed, which must not cost the policy its result

@@ -65,11 +65,15 @@ def curve_metrics(equity: np.ndarray, times_ns: np.ndarray) -> dict[str, Any]:
     def yearly(per_bar: float | None) -> float | None:
         return None if per_bar is None else per_bar * math.sqrt(per_year)
 
+    def earned(ratio: float | None) -> float | None:
+        """Huge gains before ruin can leave the mean return positive, which says nothing of the account."""
+        return None if growth == 0 and (ratio or 0) > 0 else yearly(ratio)
+
     return {
         "total_return": growth - 1,
         "cagr": cagr(growth, (int(times_ns[-1]) - int(times_ns[0])) / YEAR_NS),
-        "sharpe": yearly(sharpe(returns)),
-        "sortino": yearly(sortino(returns)),
+        "sharpe": earned(sharpe(returns)),
+        "sortino": earned(sortino(returns)),
         "volatility": yearly(float(returns.std(ddof=1)) if len(returns) > 1 else None),
         "max_drawdown": float(drawdown(equity).min()),
         "final_equity": float(equity[-1]),

@@ -10,7 +10,7 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import ACCOUNT_FEATURES
-from tradesim.errors import InputError
+from tradesim.errors import InputError, notify
 from tradesim.evaluation import runs, storage
 from tradesim.evaluation.network import Network, best_action
 from tradesim.files import write_bytes
@@ -20,7 +20,7 @@ from tradesim.market.pool import Period
 
 FORMAT_VERSION = 1
 # Settings that give the network's inputs and outputs their meaning.
-FIXED_SETTINGS = ("positions", "action_type", "features", "window", "slow_timeframe")
+FIXED_SETTINGS = ("positions", "sizing", "action_type", "features", "window", "slow_timeframe")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,14 @@ class Policy:
         actions = actions.astype(np.int64) if self.network.held.size else actions[:, None]
         return actions[0] if np.ndim(observations) == 1 else actions
 
+    def defaults_under(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Its market settings, to layer `given` over. A cost given for all symbols replaces its per-symbol ones."""
+        saved = self.settings.plain()
+        for own in saved["per_symbol"].values():
+            for name in own.keys() & given.keys():
+                del own[name]
+        return saved
+
     def check_fits(self, settings: MarketSettings) -> None:
         for name in FIXED_SETTINGS:
             asked, own = getattr(settings, name), getattr(self.settings, name)
@@ -77,7 +85,7 @@ class Policy:
             "layers": len(self.layers),
             "activation": "relu",
             "hold_bias": self.hold_bias,
-            "features_version": FEATURES_VERSION,
+            "features_version": self.layout.version,
             "features": self.layout.names,
             "account": ACCOUNT_FEATURES,
             "bar_ns": self.layout.bar_ns,
@@ -93,7 +101,14 @@ class Policy:
         return cls(
             [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])],
             about["hold_bias"],
-            Layout(tuple(about["features"]), settings.window, settings.slow_timeframe, about["bar_ns"], scaling),
+            Layout(
+                tuple(about["features"]),
+                settings.window,
+                settings.slow_timeframe,
+                about["bar_ns"],
+                scaling,
+                about["features_version"],
+            ),
             settings,
             about["algo"],
             tuple(Period.parse(**period) for period in about["seen"]),
@@ -117,7 +132,8 @@ def load_policy(path: str | PathLike[str]) -> Policy:
     """Open a run folder's policy, or a policy file."""
     path = Path(path).expanduser()
     if path.is_dir():
-        runs.read_manifest(path)
+        if runs.read_manifest(path).get("status") == "training":
+            notify(f"{path} has not finished training; this is its best policy so far.")
         path /= runs.POLICY
     arrays, about = storage.read(path, FORMAT_VERSION)
     try:

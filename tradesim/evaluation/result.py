@@ -1,5 +1,6 @@
 """What a backtest gives back. Each table is built when it is first asked for."""
 
+import json
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from tradesim.evaluation.trades import fill_table, trade_counts, trade_table, tr
 from tradesim.files import atomic, write_json
 from tradesim.market.pool import stamps
 
+FORMAT_VERSION = 1
 TOTAL = "(total)"
 
 
@@ -117,17 +119,28 @@ class BacktestResult:
 
 
 def write_result(result: BacktestResult, folder: Path) -> None:
+    write_json(folder / runs.METRICS, result.metrics)  # first, as it marks the folder as a backtest's
     for name, table in {"equity": result.history, "trades": result.trades, "fills": result.fills}.items():
+        table.attrs["format_version"] = FORMAT_VERSION  # kept in the file's metadata
         with atomic(folder / f"{name}.parquet") as scratch:
             table.to_parquet(scratch, index=False)
-    write_json(folder / "metrics.json", result.metrics)
 
 
 def check_not_a_run(folder: Path) -> None:
-    """A run's report and test backtest are part of the run."""
+    """Refuse a folder where a backtest would replace anything but an earlier backtest."""
     run = folder.parent if folder.name == runs.TEST else folder
     if (run / runs.MANIFEST).exists():
         raise InputError(f"{folder} belongs to a run, whose own results would be replaced. Choose another --out.")
+    taken = [name for name in (*runs.BACKTEST, runs.REPORT) if (folder / name).exists()]
+    if taken and not _holds_backtest(folder):
+        raise InputError(f"{folder / taken[0]} is not from a backtest, and would be replaced. Choose another --out.")
+
+
+def _holds_backtest(folder: Path) -> bool:
+    try:
+        return {"periods_per_year", "symbols"} <= json.loads((folder / runs.METRICS).read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def _opening_orders(replay: Replay) -> int:

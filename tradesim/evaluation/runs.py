@@ -1,9 +1,8 @@
 """The run folder: its files, its manifest, and who may write to it."""
 
 import json
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,8 @@ LOG = "log.jsonl"
 TEST = "test"
 TENSORBOARD = "tensorboard"
 REPORT = "report.html"
+METRICS = "metrics.json"
+BACKTEST = (METRICS, "equity.parquet", "trades.parquet", "fills.parquet")
 CONTENTS = (POLICY, PARENT, STATE, LOG, TEST, TENSORBOARD, REPORT, CONFIG, MANIFEST)
 
 
@@ -34,6 +35,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path, error) from None
     check_version(path, version, FORMAT_VERSION)
+    if not isinstance(manifest.get("versions"), dict) or "tradesim" not in manifest["versions"]:
+        raise damaged(path, "it names no version of tradesim")
     return manifest
 
 
@@ -55,6 +58,7 @@ def check_vacant(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --out a folder.")
     if (folder / MANIFEST).exists():
+        read_manifest(folder)  # another program's manifest does not make its folder ours to clear
         if not overwrite:
             raise InputError(
                 f"{folder} already holds a run. Choose another --out, go on with it with --resume, "
@@ -66,10 +70,12 @@ def check_vacant(folder: Path, overwrite: bool) -> None:
 
 def clear(folder: Path) -> None:
     """Remove a run's own files and no others. The manifest stays, for the next run to replace."""
-    for path in (folder / name for name in CONTENTS if name != MANIFEST):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
+    events = (folder / TENSORBOARD).glob("events.out.tfevents.*")
+    for path in (*events, *(folder / TEST / name for name in BACKTEST), *(folder / name for name in CONTENTS)):
+        if path.is_dir():
+            with suppress(OSError):  # not empty
+                path.rmdir()
+        elif path.name != MANIFEST:
             path.unlink(missing_ok=True)
 
 

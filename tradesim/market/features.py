@@ -8,10 +8,16 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify, suggest
-from tradesim.market.feature_names import BAR_FEATURES, BUILT_IN_FEATURES, CALENDAR_FEATURES, USER_PREFIX
+from tradesim.market.feature_names import (
+    BAR_FEATURES,
+    BUILT_IN_FEATURES,
+    CALENDAR_FEATURES,
+    FEATURES_VERSION,
+    USER_PREFIX,
+)
 from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature
 from tradesim.market.pool import Pool
-from tradesim.market.resample import bucket_bounds
+from tradesim.market.resample import bucket_bounds, show_length
 
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -49,6 +55,7 @@ class Layout:
     slow_timeframe: str | None = None
     bar_ns: int = 0  # a bar's length, which tells when a slow bar is finished
     scaling: Scaling | None = None
+    version: int = FEATURES_VERSION  # of the features' arithmetic
 
     @classmethod
     def choose(cls, pool: Pool, names: Sequence[str] | None, window: int, slow_timeframe: str | None) -> Self:
@@ -113,7 +120,7 @@ def last_finished(times_ns: np.ndarray, bar_ns: int, every: str) -> tuple[np.nda
     """Each slow bar's first row, and for each row the last slow bar finished by its close (−1 before any)."""
     starts, ends = bucket_bounds(times_ns, every)
     if len(starts) and ends[0] - starts[0] <= bar_ns:
-        raise InputError(f"slow_timeframe = {every!r} must be longer than the bars, {pd.Timedelta(bar_ns)}.")
+        raise InputError(f"slow_timeframe = {every!r} must be longer than the bars, {show_length(bar_ns)}.")
     opens_bucket = np.r_[True, starts[1:] != starts[:-1]]
     # A row finishes its slow bar only if it is the bar's last and the clock alone says so. Where the clock says
     # so too early, because the bars are shorter than `bar_ns`, later rows would leak into the slow bar.

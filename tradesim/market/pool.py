@@ -12,7 +12,7 @@ import pandas as pd
 
 from tradesim.errors import InputError
 from tradesim.market.reading import read_bars
-from tradesim.market.settings import ReadSettings
+from tradesim.market.settings import ReadSettings, find_zone
 
 Source: TypeAlias = str | Path | pd.DataFrame | None
 
@@ -33,11 +33,16 @@ class Period:
     end: int = np.iinfo(np.int64).max
 
     @classmethod
-    def parse(cls, start: Any = None, end: Any = None) -> Self:
+    def of(cls, settings: Any) -> Self:
+        """The period that `start` and `end` name, in the zone of `timezone`."""
+        return cls.parse(settings.start, settings.end, settings.timezone)
+
+    @classmethod
+    def parse(cls, start: Any = None, end: Any = None, zone: str | None = None) -> Self:
         """From what users write. An end without a time of day takes in that whole day."""
         period = cls(
-            cls.start if start is None else parse_time(start, "start"),
-            cls.end if end is None else parse_time(end, "end", to_last_moment=True),
+            cls.start if start is None else parse_time(start, "start", zone),
+            cls.end if end is None else parse_time(end, "end", zone, to_last_moment=True),
         )
         if period.start > period.end:
             raise InputError(f"start ({start}) is after end ({end}).")
@@ -61,16 +66,21 @@ def stamps(times_ns: np.ndarray) -> pd.DatetimeIndex:
     return pd.DatetimeIndex(times_ns, dtype="datetime64[ns, UTC]", name="timestamp", copy=False)
 
 
-def parse_time(value: Any, name: str, to_last_moment: bool = False) -> int:
+def parse_time(value: Any, name: str, zone: str | None = None, to_last_moment: bool = False) -> int:
+    """A time that names no zone is read as the bars' own are: in `zone`, or else UTC."""
     text = str(value)
     try:
         # ISO 8601 only: 01/02/2024 would have to be guessed.
-        time = pd.to_datetime(text, format="ISO8601", utc=True).as_unit("ns")
+        time = pd.to_datetime(text, format="ISO8601")
+        if not 1678 <= time.year <= 2261:  # beyond a nanosecond clock, and so beyond any bar
+            return {True: Period.end, False: Period.start}[int(time.year) > 2000]
+        if to_last_moment and len(text) <= len("2024-01-31"):
+            return parse_time((pd.Period(text) + 1).start_time, name, zone) - 1
     except (ValueError, AttributeError):
         raise InputError(f"{name} = {text!r} is not a date. Write it as 2024-01-31 or 2024-01-31T14:30.") from None
-    if to_last_moment and len(text) <= len("2024-01-31"):
-        return pd.Period(text).end_time.as_unit("ns").value
-    return time.value
+    if time.tz is None:
+        time = time.tz_localize(find_zone(zone or "UTC"), ambiguous=True, nonexistent="shift_forward")
+    return time.as_unit("ns").value
 
 
 class Pool:

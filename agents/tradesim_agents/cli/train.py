@@ -16,12 +16,12 @@ def _show(result: frame.Result) -> None:
         tables.say(result["findings"][0])
     dates = {name: f"{period['start'][:10]} to {period['end'][:10]}" for name, period in result["splits"].items()}
     tables.say(
-        f"Trained {result['algo']} on {dates['train']}: {result['steps']:,} steps "
+        f"Trained {result['algo']} on {result['bars']}, {dates['train']}: {result['steps']:,} steps "
         f"at {result['steps_per_second']:,.0f} a second, on {result['device']}."
     )
     returned = tables.figure(result["validation"]["return"], "+,.2%")
     tables.say(f"Kept step {result['best_step']:,}, which returned {returned} in validation, {dates['validation']}.")
-    tables.say(f"\nOut of sample, {dates['test']}:")
+    tables.say(f"\n{'Out of sample' if result['out_of_sample'] else 'Test period'}, {dates['test']}:")
     tables.metrics_table([(result["algo"], result["test"]), *result["baselines"].items()])
     tables.say(f"\nSaved in {result['out']}")
 

@@ -43,9 +43,6 @@ class Bus:
         self._seen = dict(zip(SLOTS, values, strict=False))
         return dict(zip(statistics, values[len(SLOTS) :], strict=True))
 
-    def values(self) -> dict[str, float]:
-        return dict(self._seen)
-
 
 def _index(name: str) -> int:
     if name not in SLOTS:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tradesim.engine.simulation import Simulation
+from tradesim.errors import notify
 from tradesim.market.feature_names import BUILT_IN_FEATURES
 from tradesim.market.pool import Period, Pool, Source
 from tradesim.market.settings import ReadSettings
@@ -23,6 +24,7 @@ LEARNS = 0.5  # of the best band rule's return
 NOISE_COST_BPS = 0.25  # a bar: under 5 bp fees, a reversal every 40 bars
 # These belong to the user's own bars, and mean nothing on a control market.
 OF_THE_USERS_BARS = {*ReadSettings.model_fields, "start", "end", "split", "per_symbol", "init_from"}
+OF_THE_CONTRACT = ("sizing", "multiplier", "lot_size", "tick_size", "fee_per_unit")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ def _for_control_markets(settings: TrainSettings) -> TrainSettings:
     kept = {name: value for name, value in settings.plain().items() if name not in OF_THE_USERS_BARS}
     if settings.features is not None:
         kept["features"] = [*(name for name in settings.features if name in BUILT_IN_FEATURES), "feature_signal"]
+    if settings.slow_timeframe is not None:
+        kept["slow_timeframe"] = "4h"
+    if settings.sizing == "units":
+        kept["positions"] = [position * settings.position_scale for position in settings.positions]
+        kept["no_trade_band"] = settings.no_trade_band * settings.position_scale
+    if changed := [name for name in OF_THE_CONTRACT if kept.pop(name, None) != TrainSettings().lookup(name)]:
+        notify(f"The control markets are hourly and priced near 100, so they run without your {', '.join(changed)}.")
     return TrainSettings.parse(kept)
 
 

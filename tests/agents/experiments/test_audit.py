@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tradesim import Notice
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
@@ -22,7 +23,9 @@ def test_pure_v6_is_flagged_as_gameable_with_a_cure_that_works():
 
 def test_an_audit_fails_pure_v6_and_a_leak_and_says_what_to_set():
     leaky = BARS.assign(feature_peek=BARS["close"].pct_change().shift(-1))
-    result = audit(leaky, {"steps": 4096, "validations": 1, "reward": {"pnl": 0}})
+    futures = {"sizing": "units", "multiplier": 20, "lot_size": 1, "slow_timeframe": "1h"}
+    with pytest.warns(Notice, match="without your sizing, multiplier, lot_size"):
+        result = audit(leaky, {"steps": 4096, "validations": 1, "reward": {"pnl": 0}, **futures})
     checks = {check["name"]: check for check in result["checks"]}
     assert (result["passed"], result["gameable"]) == (False, True)
     assert "--set reward.pnl=8" in checks["reward"]["advice"]

@@ -1,0 +1,82 @@
+"""Matches a column, an array or a Series of targets to its bars. A target on the wrong bar is look-ahead."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.errors import InputError, notify
+from tradesim.market.pool import Pool, Source, sample_path
+from tradesim.market.reading import read_with_report
+from tradesim.market.settings import ReadSettings, find_zone
+
+_COLUMN = "policy_targets"
+
+
+def from_column(bars: Source, settings: ReadSettings, name: str) -> tuple[Pool, np.ndarray]:
+    pool = Pool.read(bars, settings)
+    numeric = list(pool.frame.columns.drop(["timestamp", "symbol"]))
+    if name not in numeric:
+        raise InputError(f"The bars have no numeric column {name!r}. They have {', '.join(numeric)}.")
+    return pool, pool.column(name)
+
+
+def from_array(bars: Source, settings: ReadSettings, policy: Any) -> tuple[Pool, np.ndarray]:
+    try:
+        values = np.asarray(policy, np.float64)
+    except (TypeError, ValueError):
+        values = np.empty(())
+    if values.ndim != 1:
+        raise InputError("policy must be a run folder, a baseline's name, column:NAME, a function, or a flat array.")
+    labels = policy.index if isinstance(policy, pd.Series) else None
+    if isinstance(bars, pd.DataFrame) and len(bars) == len(values) and bars.columns.nlevels == 1:
+        if labels is not None and not labels.equals(bars.index) and _same_labels(labels, bars.index):
+            values, labels = values[labels.get_indexer(bars.index)], None
+        if labels is None or labels.equals(bars.index) or _only_counts(labels):
+            # As a column, each target stays with its bar however the rows are then sorted or dropped.
+            return from_column(bars.assign(**{_COLUMN: values}), settings, _COLUMN)
+    if labels is None or _only_counts(labels):
+        return _in_order(bars, settings, values)
+    pool = Pool.read(bars, settings)
+    return pool, _by_time(pool, settings, values, labels)
+
+
+def _same_labels(ours: pd.Index, theirs: pd.Index) -> bool:
+    return ours.nlevels == theirs.nlevels and ours.is_unique and theirs.is_unique and bool(ours.isin(theirs).all())
+
+
+def _only_counts(labels: pd.Index) -> bool:
+    return labels.equals(pd.RangeIndex(len(labels)))
+
+
+def _in_order(bars: Source, settings: ReadSettings, values: np.ndarray) -> tuple[Pool, np.ndarray]:
+    frame, report = read_with_report(sample_path() if bars is None else bars, settings)
+    for notice in report.notices():
+        notify(notice)
+    if len(values) != len(frame):
+        raise InputError(f"The policy's array has {len(values):,} targets for {len(frame):,} bars. Give one a bar.")
+    pool = Pool(frame)
+    if report.layout["order"] != ("oldest first" if len(pool.symbols) == 1 else "by symbol, oldest first"):
+        notify(
+            "The bars' rows were sorted by symbol, then time, as load_bars gives them. The policy's array is taken in "
+            "that order, not the file's."
+        )
+    return pool, values
+
+
+def _by_time(pool: Pool, settings: ReadSettings, values: np.ndarray, labels: pd.Index) -> np.ndarray:
+    levels = sorted(map(labels.get_level_values, range(labels.nlevels)), key=lambda level: not _holds_times(level))
+    if not _holds_times(levels[0]) or len(levels) > 2 or not labels.is_unique:
+        raise InputError(
+            "The policy's Series cannot be matched to the bars. Index it as the bars' DataFrame is, by time, or by "
+            "time and symbol, with no label twice. To take it in row order, pass its .to_numpy()."
+        )
+    times = pd.DatetimeIndex(levels[0])
+    times = (times if times.tz else times.tz_localize(find_zone(settings.timezone or "UTC"))).tz_convert("UTC")
+    ours = pd.MultiIndex.from_arrays([times.as_unit("ns"), *(level.astype(str) for level in levels[1:])])
+    theirs = pd.MultiIndex.from_frame(pool.frame[["timestamp", "symbol"][: len(levels)]])
+    return np.r_[values, np.nan][ours.get_indexer(theirs)]
+
+
+def _holds_times(level: pd.Index) -> bool:
+    return level.inferred_type in ("datetime64", "datetime", "date")
