@@ -16,7 +16,7 @@ from tradesim_agents.online.state import State
 from tradesim_agents.settings import TrainSettings
 
 # Of a run's settings, these suit its own bars and step budget only.
-_NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "init_from", "tensorboard")
+_NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "device", "init_from", "tensorboard")
 
 
 def settle(registry: Registry, state: State | None, policy: Policy | None, given: dict[str, Any]) -> OnlineSettings:

@@ -105,10 +105,7 @@ def _judge(seat: Record, move: float, limits: Record) -> None:
 def _finish_tick(books: Books, limits: Record) -> bool:
     """Add up the symbols, in their own order and not that of arrival. Returns whether the kernel must stop."""
     clock, holdings = books.clock[0], books.holdings
-    clock.open = 0
-    if not limits.gated:
-        return False
-    clock.ticks += 1
+    clock.open, clock.ticks = 0, clock.ticks + 1
     count, move, benchmark = 0, 0.0, 0.0
     for own in holdings:
         count, move = count + own[BOOK].started, move + own[BOOK].move
@@ -133,9 +130,10 @@ def _finish_tick(books: Books, limits: Record) -> bool:
             seat.recent_growth = keep * seat.recent_growth + gain / count
             seat.recent_lead = keep * seat.recent_lead + lead
             seat.recent_square = keep * seat.recent_square + lead * lead
-            _judge(seat, clock.move, limits)
+            if limits.gated:
+                _judge(seat, clock.move, limits)
             stop = stop or seat.breach != SOUND
-    return stop
+    return stop and limits.gated != 0
 
 
 @rule

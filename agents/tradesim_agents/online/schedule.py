@@ -22,6 +22,8 @@ from tradesim_agents.online.kernel import CANARY, PRODUCTION
 from tradesim_agents.online.registry import Corrupt
 from tradesim_agents.online.router import Router
 
+STEPS_PER_ENV = 2048
+
 
 class Schedule:
     def __init__(self, router: Router, history: History, policies: dict[int, Policy]) -> None:
@@ -33,7 +35,8 @@ class Schedule:
 
     def due(self) -> int:
         """The tick at which the next round starts, or this one's gate is held."""
-        return self.state.retrained + int((self.settings.gate.bars if self.state.recipe else self._every) or 0)
+        wait = self.settings.gate.bars if self.state.recipe else self.settings.retrain.every_bars
+        return self.state.retrained + (wait or 0)
 
     @property
     def ready(self) -> bool:
@@ -72,13 +75,12 @@ class Schedule:
         self.worker = None
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    @property
-    def _every(self) -> int | None:
-        return self.settings.retrain.every_bars
-
     def _recipe(self) -> dict[str, Any]:
         state, settings, now = self.state, self.settings, int(self.state.clock["time"])
         seed = int(np.random.SeedSequence([settings.seed, int(state.clock["ticks"])]).generate_state(1)[0])
+        # A short run on the CPU spends its time on overheads unless it has more envs than a long run would choose.
+        envs = min(max(settings.retrain.steps // STEPS_PER_ENV // 32 * 32, 32), 2048)
+        sizes = {"steps": settings.retrain.steps, "num_envs": envs, "device": "cpu", "seed": seed}
         return {
             "since": int(self.history.ticks(now, settings.retrain.window_bars)[0]),
             "until": now,
@@ -87,7 +89,7 @@ class Schedule:
             "hard_weight": settings.retrain.hard_weight,
             "features": state.features,
             "bar_ns": state.bar_ns,
-            "settings": state.training | settings.market().plain() | {"steps": settings.retrain.steps, "seed": seed},
+            "settings": state.training | settings.market().plain() | sizes,
         }
 
     def _excluded(self) -> list[list[int]]:

@@ -12,47 +12,41 @@ PASSING = ("frozen", "follow", "end", "idle_seconds")
 
 
 class GuardSettings(Settings):
-    max_position: float | None = Field(default=None, gt=0, description="Targets are cut to this size, long or short.")
+    max_position: float | None = Field(None, gt=0, description="Targets are cut to this size, long or short.")
     daily_loss: float | None = Field(
-        default=None, gt=0, lt=1, description="Go flat for the rest of the UTC day after losing this fraction in it."
+        None, gt=0, lt=1, description="Go flat for the rest of the UTC day after losing this fraction in it."
     )
     stale_bars: int = Field(
-        default=5,
+        5,
         ge=0,
         description="A bar is stale after this many identical ones, or a gap this many times the usual; 0 is off.",
     )
     max_delay_seconds: float | None = Field(
-        default=None, gt=0, description="With follow, a bar is stale if it arrives this long after its close."
+        None, gt=0, description="With follow, a bar is stale if it arrives this long after its close."
     )
 
 
 class RetrainSettings(Settings):
-    every_bars: int | None = Field(
-        default=None, ge=1, description="Bars between retrainings; unset, 5,000 or a year's worth."
-    )
-    window_bars: int = Field(default=20_000, ge=100, description="The most recent bars that a candidate learns from.")
-    steps: int = Field(default=300_000, ge=1, description="Env steps for each candidate.")
+    every_bars: int | None = Field(None, ge=1, description="Bars between retrainings; unset, 5,000 or a year's worth.")
+    window_bars: int = Field(20_000, ge=100, description="The most recent bars that a candidate learns from.")
+    steps: int = Field(300_000, ge=1, description="Env steps for each candidate.")
     hard_weight: int = Field(
-        default=2, ge=1, le=100, description="How many times as often production's worst quarter of periods is drawn."
+        2, ge=1, le=100, description="How many times as often production's worst quarter of periods is drawn."
     )
 
 
 class GateSettings(Settings):
-    bars: int | None = Field(
-        default=None, ge=10, description="Later bars that judge a candidate; unset, 2,000 or 180 days'."
-    )
-    t_flat: float = Field(default=2.0, ge=0, description="Standard errors by which a candidate must beat staying flat.")
-    t_production: float = Field(default=1.0, ge=0, description="Standard errors by which it must beat production.")
+    bars: int | None = Field(None, ge=10, description="Later bars that judge a candidate; unset, 2,000 or 180 days'.")
+    t_flat: float = Field(2.0, ge=0, description="Standard errors by which a candidate must beat staying flat.")
+    t_production: float = Field(1.0, ge=0, description="Standard errors by which it must beat production.")
 
 
 class StageSettings(Settings):
-    caps: tuple[float, ...] = Field(
-        default=(0.0, 0.005, 0.05, 0.2), description="Most capital in each stage before the last."
-    )
-    bars: int | None = Field(default=None, ge=10, description="Length of a stage; unset, 500 bars or 60 days'.")
-    drawdown: float = Field(default=40.0, gt=0, description="Risk gate: the deepest drawdown, in ordinary moves.")
-    shortfall: float = Field(default=0.5, gt=0, description="Return gate: the largest loss, in ordinary moves × √bars.")
-    cost: float = Field(default=0.05, gt=0, description="Cost gate: the most costs a bar, in ordinary moves.")
+    caps: tuple[float, ...] = Field((0.0, 0.005, 0.05, 0.2), description="Most capital in each stage before the last.")
+    bars: int | None = Field(None, ge=10, description="Length of a stage; unset, 500 bars or 60 days'.")
+    drawdown: float = Field(40.0, gt=0, description="Risk gate: the deepest drawdown, in ordinary moves.")
+    shortfall: float = Field(0.5, gt=0, description="Return gate: the largest loss, in ordinary moves × √bars.")
+    cost: float = Field(0.05, gt=0, description="Cost gate: the most costs a bar, in ordinary moves.")
 
     @field_validator("caps", mode="before")
     @classmethod
@@ -68,21 +62,13 @@ class StageSettings(Settings):
 
 
 class OnlineSettings(EnvSettings):
-    frozen: bool = Field(default=False, description="Only paper-trade: no exploring, retraining or rollbacks.")
-    follow: bool = Field(
-        default=False, description="Take new bars as they arrive, in a growing file or folder or on stdin."
-    )
-    idle_seconds: float | None = Field(
-        default=None, gt=0, description="With follow, stop after this long without a new bar."
-    )
-    seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of exploring, Thompson sampling and retraining.")
-    explore_share: float = Field(
-        default=0.02, ge=0, lt=1, description="Capital for an exploring copy of production; 0 is off."
-    )
-    explore_rate: float = Field(
-        default=0.1, gt=0, le=1, description="Share of that copy's actions that are drawn at random."
-    )
-    log_bars: int = Field(default=100_000, ge=0, description="The event log keeps this many of the latest bars.")
+    frozen: bool = Field(False, description="Only paper-trade: no exploring, retraining or rollbacks.")
+    follow: bool = Field(False, description="Take new bars as they arrive, in a growing file or folder or on stdin.")
+    idle_seconds: float | None = Field(None, gt=0, description="With follow, stop after this long without a new bar.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Seed of exploring, Thompson sampling and retraining.")
+    explore_share: float = Field(0.02, ge=0, lt=1, description="Capital for an exploring copy of production; 0 is off.")
+    explore_rate: float = Field(0.1, gt=0, le=1, description="Share of that copy's actions that are drawn at random.")
+    log_bars: int = Field(100_000, ge=0, description="The event log keeps this many of the latest bars.")
     guard: GuardSettings = GuardSettings()
     retrain: RetrainSettings = RetrainSettings()
     gate: GateSettings = GateSettings()

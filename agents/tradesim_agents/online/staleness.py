@@ -6,7 +6,7 @@ from tradesim.market.features import OHLCV
 from tradesim.market.pool import DAY_NS
 from tradesim_agents.online.history import Series
 
-HOUR_NS = 3600 * 10**9
+SLACK_NS = 2 * 3600 * 10**9
 LEARNING_NS = 8 * DAY_NS  # until a weekend has surely been seen, any gap may be an ordinary closing
 MEMORY_NS = 35 * DAY_NS
 
@@ -28,15 +28,15 @@ def _repeated(values: np.ndarray, rows: range, bars: int) -> np.ndarray:
 
 
 def _after_outage(times: np.ndarray, rows: range, bar_ns: int, factor: int) -> np.ndarray:
-    """A market reopens at the same time of day, give or take summer time. So a gap is ordinary unless it is far
-    longer than every recent one that ended at about that hour."""
+    """A market reopens at the same time of day, give or take summer time and holidays. So a gap is ordinary unless
+    it is far longer than every recent one that ended at about that hour."""
     start = max(int(times.searchsorted(times[rows.start] - MEMORY_NS)) - 1, 0)
     steps = np.diff(times[start:], prepend=times[start])
     gaps = np.flatnonzero(steps > bar_ns)
     ends, lengths, found = times[start + gaps], steps[gaps], np.zeros(len(rows), bool)
     for at in np.flatnonzero((start + gaps >= rows.start) & (lengths / factor > bar_ns)):
         earlier = slice(ends.searchsorted(ends[at] - MEMORY_NS), at)
-        same_hour = (ends[at] - ends[earlier] + HOUR_NS) % DAY_NS <= 2 * HOUR_NS
+        same_hour = (ends[at] - ends[earlier] + SLACK_NS) % DAY_NS <= 2 * SLACK_NS
         usual = lengths[earlier][same_hour].max(initial=bar_ns)
         learned = ends[at] - lengths[at] - times[0] >= LEARNING_NS
         found[start + gaps[at] - rows.start] = learned and lengths[at] / factor > usual

@@ -166,6 +166,8 @@ def test_a_restart_remembers_settings_but_not_being_frozen(band, folder):
     online(BARS[:68], band, folder, {"guard.max_position": 0.5}, frozen=True)
     assert online(BARS, None, folder)["holders"] == {"v1": 0.98, "explorer": 0.02}
     assert table(folder, "ledger")["target"].abs().max() == 0.5
+    move = json.loads(table(folder, "state")["content"][0])["books"]["clock"]["move"]
+    assert move == pytest.approx([0.011], abs=0.001)
 
 
 def test_a_registry_of_format_1_still_opens_and_goes_on(started, tmp_path):
