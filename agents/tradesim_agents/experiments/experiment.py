@@ -59,6 +59,10 @@ class Experiment(Generic[Chosen]):
             self._check_vacant()
 
         before = read_toml(folder / runs.CONFIG) if self._resumed else {}
+        if self._resumed and plan.fingerprint(before) != stored.get("config_sha256"):
+            raise InputError(
+                f"{folder / runs.CONFIG} has changed since the work began. Put it back, or use --overwrite."
+            )
         self.settings: Chosen = kind.parse(before if resume else {}, given)
         self.result: dict[str, Any] | None = stored.get("result")
         self.warnings: list[str] = []
@@ -167,10 +171,9 @@ class Experiment(Generic[Chosen]):
         shutil.rmtree(self.folder / POLICIES, ignore_errors=True)
         for name in OWN_FILES:
             (self.folder / name).unlink(missing_ok=True)
-        write_bytes(
-            self.folder / runs.CONFIG, self.settings.model_copy(update=dict.fromkeys(PLACEMENT)).toml().encode()
-        )
-        self.record(status="running")
+        kept = self.settings.model_copy(update=dict.fromkeys(PLACEMENT))
+        write_bytes(self.folder / runs.CONFIG, kept.toml().encode())
+        self.record(status="running", config_sha256=plan.fingerprint(kept.plain()))
 
 
 def _new_manifest(command: str, bars: str | None, pool: Pool) -> dict[str, Any]:

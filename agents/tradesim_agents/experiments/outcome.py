@@ -52,5 +52,6 @@ def conclude(
 
 
 def write_table(experiment: Experiment, name: str, table: pd.DataFrame) -> None:
+    table.attrs["format_version"] = runs.FORMAT_VERSION  # kept in the file's metadata
     with atomic(experiment.folder / name) as scratch:
         table.to_parquet(scratch, index=False)

@@ -154,6 +154,9 @@ def test_finished_work_is_replaced_only_when_asked(bars, finished, tmp_path):
         carry_out("walk-forward", bars, out, overwrite=True, folds=1000)
     with runs.sole_writer(out), pytest.raises(InputError, match="Another process"):
         carry_out("walk-forward", bars, out, overwrite=True)
+    (out / "config.toml").write_text((out / "config.toml").read_text().replace("folds = 2", "folds = 3"))
+    with pytest.raises(InputError, match="has changed since"):
+        carry_out("walk-forward", bars, out, resume=True)
     assert policies(out) == policies(finished[0])
 
     carry_out("walk-forward", bars, out, overwrite=True, folds=1, seeds=1, seed=7, steps=1)
