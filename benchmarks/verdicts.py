@@ -40,6 +40,7 @@ def policies(bars: pd.DataFrame) -> Iterator[tuple[str, list[np.ndarray]]]:
     yield "long 90%, else flat", [1.0 * (signal > -1.28)]
     yield "long 99.5%, else flat", [1.0 * (signal > -2.58)]
     yield "long, doubled in dips", [1.0 + (close < 0.9 * close.cummax()).to_numpy()]
+    yield "long unless 2,000 bars rose much", [1.0 * (close.pct_change(2000).fillna(0) < 0.3).to_numpy()]
     yield "twice long after one bar", [np.r_[0.0, np.full(len(bars) - 1, 2.0)]]
     yield "five alike seeds, mostly long", [1.0 * (signal > low) for low in np.linspace(-1.2, -0.8, 5)]
 

@@ -35,6 +35,7 @@ def test_flags_beat_set_which_beats_the_config_file(cli, tmp_path):
     assert cli("backtest bars.csv --config my.toml --json")["costs"] == pytest.approx(2)
     assert cli("backtest bars.csv --config my.toml --set fee_bps=20 --json")["costs"] == pytest.approx(3)
     assert cli("backtest bars.csv --fee-bps 30 --config my.toml --set fee_bps=20 --json")["costs"] == pytest.approx(4)
+    assert "No BARS" in cli("backtest --config my.toml --json")["notices"][0]
     assert cli("backtest bars.csv --set per_symbol.asset.fee_bps=1 --json")["costs"] == pytest.approx(1)
 
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from tradesim.config import Settings, merge, read_toml
-from tradesim.errors import InputError, Notice
+from tradesim.errors import InputError, Notice, notify
 
 Result = dict[str, Any]
 Bars = Annotated[str, typer.Argument(metavar="BARS", help="A file, folder or glob of bars.", show_default=False)]
@@ -46,6 +46,8 @@ def command(
             flagged = {flag.name: value for flag in flags if (value := values.pop(flag.name)) is not None}
             given = [merge(read_toml(config) if config else {}, *map(_change, changes or ()), flagged)]
             with _notices() as notices:
+                if config and values.get("bars", "") is None and not values.get("resume"):
+                    notify(f"No BARS were given, and {config} holds settings only, so none of your own bars are used.")
                 result = function(*given[: bool(settings)], **values)
             if as_json:
                 print(json.dumps(result | {"notices": notices}, allow_nan=False))

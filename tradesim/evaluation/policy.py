@@ -132,7 +132,11 @@ def load_policy(path: str | PathLike[str]) -> Policy:
     """Open a run folder's policy, or a policy file."""
     path = Path(path).expanduser()
     if path.is_dir():
-        if runs.read_manifest(path).get("status") == "training":
+        if "command" in (manifest := runs.read_manifest(path)):
+            raise InputError(
+                f"{path} holds a {manifest['command']} of many runs. Give one file of {path / 'policies'}."
+            )
+        if manifest.get("status") == "training":
             notify(f"{path} has not finished training; this is its best policy so far.")
         path /= runs.POLICY
     arrays, about = storage.read(path, FORMAT_VERSION)

@@ -49,7 +49,8 @@ def _show_test(result: frame.Result) -> None:
 def _show_sweep(result: frame.Result) -> None:
     best = result["best"]
     values = ", ".join(f"{name} = {value:{'.4g' * isinstance(value, float)}}" for name, value in best["values"].items())
-    tables.say(f"Trial {best['trial']} of {len(result['trials'])} won: {values}")
+    outcome = "won" if best["return_bps"] > 0 else "did best, though none beat staying flat"
+    tables.say(f"Trial {best['trial']} of {len(result['trials'])} {outcome}: {values}")
     sharpe, deflated, overfitting = (
         tables.figure(best[name], ".2f") for name in ("sharpe", "deflated_sharpe", "overfitting_probability")
     )

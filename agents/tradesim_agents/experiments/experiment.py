@@ -1,6 +1,5 @@
 """An experiment's folder, and the running of its jobs. Each finished job is a file, so stopping loses none."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from importlib.metadata import version
@@ -168,9 +167,9 @@ class Experiment(Generic[Chosen]):
         self._check_vacant()  # again, now that no other process can get in between
         self.record(status="starting")  # until the old runs are gone, nothing may resume with them
         runs.clear(self.folder)
-        shutil.rmtree(self.folder / POLICIES, ignore_errors=True)
-        for name in OWN_FILES:
-            (self.folder / name).unlink(missing_ok=True)
+        policies = (self.folder / POLICIES).glob("*-*-seed-*.safetensors")
+        for path in (*policies, *(self.folder / name for name in OWN_FILES if name != POLICIES)):
+            path.unlink(missing_ok=True)
         kept = self.settings.model_copy(update=dict.fromkeys(PLACEMENT))
         write_bytes(self.folder / runs.CONFIG, kept.toml().encode())
         self.record(status="running", config_sha256=plan.fingerprint(kept.plain()))

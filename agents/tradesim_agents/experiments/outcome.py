@@ -29,7 +29,9 @@ def conclude(
     settings, folder = experiment.settings, experiment.folder
     results = dict(zip(settings.seed_range, comparison.policy.results, strict=True))
     if weak := sum(run.record["validation"]["return_bps"] <= 0 for run in trained.values()):
-        experiment.warn(f"In {weak} of {len(trained)} runs, no checkpoint beat staying flat on the validation bars.")
+        experiment.warn(
+            f"In {weak} of {len(trained)} runs tested, no checkpoint beat staying flat on the validation bars."
+        )
     if still := sum(result.metrics["constant"] for result in results.values()):
         experiment.warn(f"With {still} of {len(results)} seeds, the policy never changes its position.")
 

@@ -11,11 +11,11 @@ import pandas as pd
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
 from tradesim.evaluation.backtest import evaluate, trained
-from tradesim.evaluation.comparison import Comparison, Group
-from tradesim.evaluation.metrics import log_returns, periods_per_year, returns_of, sharpe
+from tradesim.evaluation.comparison import Comparison, Group, sharpe_and_shape
+from tradesim.evaluation.metrics import log_returns, periods_per_year, returns_of
 from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.result import BacktestResult
-from tradesim.evaluation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability, shape
+from tradesim.evaluation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability
 from tradesim.files import write_bytes
 from tradesim.market.pool import Period
 from tradesim.market.splits import FEWEST_BARS
@@ -46,6 +46,7 @@ class Sweep:
             )
         self.times = times[half + gap :]
         self.choosing, self.scoring = (Period(int(part[0]), int(part[-1])) for part in (times[:half], self.times))
+        self.moments: dict[int, tuple[float, float, float] | None] = {}  # Sharpe ratio, skew, kurtosis
         self.returns: dict[int, np.ndarray] = {}  # of each trial that ran, on the scoring bars
 
     def run(self, progress: Progress) -> dict[str, Any]:
@@ -91,14 +92,16 @@ class Sweep:
         return [evaluate(simulation, usable, trained(policy), quiet) for policy in policies]
 
     def _score(self, trial: int) -> dict[str, float | None]:
-        curve = Group(self._backtests(trial, self.scoring, quiet=True)).equity
+        group = Group(self._backtests(trial, self.scoring, quiet=True))
         # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
-        equity = curve.to_numpy()[np.maximum(curve.index.asi8.searchsorted(self.times, "right") - 1, 0)]
+        rows = np.maximum(group.equity.index.asi8.searchsorted(self.times, "right") - 1, 0)
+        equity = group.equity.to_numpy()[rows]
         self.returns[trial] = returns_of(equity)
-        ratio = sharpe(self.returns[trial])
+        # Of the seeds' own curves: their mean is smoother than any policy that could be traded.
+        moments = self.moments[trial] = sharpe_and_shape([returns_of(curve[rows]) for curve in group.curves])
         return {
             "return_bps": float(1e4 * log_returns(equity).mean()),
-            "sharpe": ratio and ratio * math.sqrt(periods_per_year(self.times)),
+            "sharpe": moments[0] * math.sqrt(periods_per_year(self.times)) if moments else None,
         }
 
     def _conclude(self, trials: list[Trial]) -> dict[str, Any]:
@@ -129,10 +132,10 @@ class Sweep:
         return conclude(experiment, comparison, winners, list(periods.items()), findings, tables)
 
     def _luck(self, winner: int) -> dict[str, float | None]:
-        returns, own, bars = np.array(list(self.returns.values())), self.returns[winner], len(self.times) - 1
-        variance = float(np.var([sharpe(row) or 0 for row in returns], ddof=1)) if len(returns) > 1 else 0.0
-        ratio, blocks = sharpe(own), min(MOST_BLOCKS, bars // 8 * 2)
-        deflated = None if ratio is None else deflated_sharpe(ratio, bars, *shape(own), len(returns), variance)
+        returns, own, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
+        ratios = [moments[0] if moments else 0.0 for moments in self.moments.values()]
+        variance, blocks = float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, min(MOST_BLOCKS, bars // 8 * 2)
+        deflated = None if own is None else deflated_sharpe(own[0], bars, own[1], own[2], len(ratios), variance)
         overfitting = overfitting_probability(returns, blocks) if len(returns) > 1 and returns.any() else None
         if deflated is not None and deflated < CONVINCING:
             self.experiment.warn(

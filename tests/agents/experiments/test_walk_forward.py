@@ -159,7 +159,11 @@ def test_finished_work_is_replaced_only_when_asked(bars, finished, tmp_path):
         carry_out("walk-forward", bars, out, resume=True)
     assert policies(out) == policies(finished[0])
 
+    (out / "policies/notes.txt").write_text("mine too")
     carry_out("walk-forward", bars, out, overwrite=True, folds=1, seeds=1, seed=7, steps=1)
+    (out / "policies/notes.txt").unlink()  # fails if it is gone
+    with pytest.raises(InputError, match="Give one file of"):
+        load_policy(out)
     assert list(policies(out)) == ["fold-1-seed-7"]
     assert (out / "notes.txt").read_text() == "mine"
 

@@ -11,6 +11,7 @@ import pandas as pd
 from tradesim.errors import Notice
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.report.contents import Report
+from tradesim.evaluation.statistics import interquartile_mean
 from tradesim.evaluation.stress import describe
 from tradesim.market.pool import Period, Source, stamp
 
@@ -27,9 +28,13 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
     symbols = results[0].metrics["symbols"]
 
     tables = {"Stress: the same decisions, in other conditions": _stress(summary["stress"], comparison)}
-    if lone and len(symbols) > 1:
+    if len(symbols) > 1:
         columns = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "costs"]
-        tables["Symbols"] = pd.DataFrame(symbols).T[columns].reset_index(names="")
+        seeds = [pd.DataFrame(result.metrics["symbols"]).T[columns] for result in results]
+        if not lone:
+            means = interquartile_mean([seed.astype(float).fillna(0).to_numpy() for seed in seeds])
+            seeds = [pd.DataFrame(means, seeds[0].index, columns)]
+        tables["Symbols"] = seeds[0].reset_index(names="")
     about = f"{traded}, {summary['bars']:,} bars of "
     about += f"{len(symbols):,} symbols, equally weighted." if len(symbols) > 1 else f"{next(iter(symbols))}."
     if not lone:
