@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 # a thousand times slower on busy cores; a short one still bridges the gap between two steps.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "6000")
 
 import wrapt
 

@@ -59,6 +59,9 @@ class Learner(ABC):
         # Rewards shrink with the position's share of equity. A bonus that did not would drown them.
         self.bonus_scale = min(problem.exposure, 1.0)
         self.settings, self.team, self.anchored, self.num_envs = settings, team, anchored, settings.num_envs
+        # glibc hands freed memory back to the system, and pays to fault it in again, until it has seen a block this
+        # large come and go. After that, an update's temporaries are recycled.
+        np.empty(30 << 20, np.uint8)
         self.envs = TradingVectorEnv(
             self.num_envs,
             problem.episodes,

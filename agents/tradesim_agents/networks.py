@@ -5,7 +5,8 @@ Outputs are (values, batch), not (batch, values): with three actions, torch is s
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,12 @@ _POSITION = -len(ACCOUNT_FEATURES)
 
 
 class Mlp(nn.Module):
+    """Linear layers with ReLU between them.
+
+    Hidden activations live in buffers that are reused, because on a CPU fresh memory costs as much as the arithmetic.
+    So take the gradient of one forward pass before making the next pass that needs one.
+    """
+
     def __init__(self, sizes: Sequence[int], last_gain: float, generator: torch.Generator) -> None:
         super().__init__()
         self.layers = []  # a plain list: looking parameters up through nn.Module costs more than a small product
@@ -29,15 +36,52 @@ class Mlp(nn.Module):
             self.register_parameter(f"weight{index}", weight)
             self.register_parameter(f"bias{index}", bias)
             self.layers.append((weight, bias))
+        self._rooms: dict[str, list[Tensor]] = {}
 
     def forward(self, x: Tensor) -> Tensor:
-        for weight, bias in self.layers[:-1]:
-            x = nn.functional.linear(x, weight, bias).relu_()
+        if torch.is_grad_enabled() and self.layers[0][0].requires_grad:
+            return _Learning.apply(self, x, *chain(*self.layers))
+        return self.run(x, self.room("acting", x))
+
+    def run(self, x: Tensor, hidden: list[Tensor]) -> Tensor:
+        for (weight, bias), out in zip(self.layers, hidden, strict=False):
+            x = torch.addmm(bias, x, weight.T, out=out).relu_()
         weight, bias = self.layers[-1]
         return torch.addmm(bias[:, None], weight, x.T)
 
+    def room(self, purpose: str, x: Tensor) -> list[Tensor]:
+        """A buffer for each hidden layer, with as many rows as `x`."""
+        rows, room = x.shape[0], self._rooms.get(purpose)
+        if room is None or room[0].shape[0] < rows:
+            room = self._rooms[purpose] = [x.new_empty(rows, len(bias)) for _, bias in self.layers[:-1]]
+        return room if room[0].shape[0] == rows else [buffer[:rows] for buffer in room]
+
     def export(self) -> list[tuple[np.ndarray, np.ndarray]]:
         return [(to_numpy(weight), to_numpy(bias)) for weight, bias in self.layers]
+
+
+class _Learning(torch.autograd.Function):
+    """An `Mlp` as one node of autograd's graph, so that its backward pass reuses buffers too."""
+
+    @staticmethod
+    def forward(context: Any, mlp: Mlp, x: Tensor, *parameters: Tensor) -> Tensor:
+        hidden = mlp.room("learning", x)
+        outputs, context.mlp = mlp.run(x, hidden), mlp
+        context.save_for_backward(x, *hidden)  # autograd refuses them if another pass has since written there
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, gradient = context.saved_tensors, output_gradients[0].T
+        spare, found = context.mlp.room("gradients", inputs[0]), []
+        for layer, (weight, _) in reversed(list(enumerate(context.mlp.layers))):
+            x = inputs[layer]
+            # The product is faster with its narrow side first.
+            found += [gradient.sum(0), gradient.T @ x if layer else (x.T @ gradient).T]
+            if layer:
+                gradient = torch.mm(gradient, weight, out=spare[layer - 1])
+                torch.ops.aten.threshold_backward.grad_input(gradient, x, 0, grad_input=gradient)
+        return None, None, *reversed(found)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:

@@ -101,6 +101,23 @@ def test_the_gaussian_actor_agrees_with_torch_and_stays_in_range():
     assert actor.for_env(actions).tolist() == [0, 0, 1.5, 3, 3]
 
 
+@pytest.mark.parametrize("sizes", [(4, 8, 2), (5, 7, 3, 6, 1)])
+def test_the_network_and_its_gradients_are_torchs_own(sizes):
+    mlp = Mlp(sizes, 1.0, seeded())
+    for rows in (9, 20, 3):
+        x = plain = torch.randn(rows, sizes[0], generator=seeded())
+        for index, layer in enumerate(mlp.layers):
+            plain = torch.nn.functional.linear(plain.relu() if index else plain, *layer)
+        ours = mlp(x)
+        with torch.no_grad():
+            mlp(-x)
+        gradients = [torch.autograd.grad(outputs.sin().sum(), mlp.parameters()) for outputs in (ours, plain)]
+        torch.testing.assert_close((ours, gradients[0]), (plain.T, gradients[1]))
+    stale, _ = mlp(x), mlp(-x)
+    with pytest.raises(RuntimeError, match="modified"):
+        stale.sum().backward()
+
+
 def test_the_optimiser_is_clipped_adamw_and_can_skip_a_step():
     ours, theirs, x = (
         Mlp((4, 8, 2), 1.0, seeded()),
