@@ -1,4 +1,4 @@
-"""Time and peak memory of `load_bars`, for parquet and CSV, each in a fresh process.
+"""Time and peak memory to load bars and make them ready to train on, each size in a fresh process.
 
     python benchmarks/loading.py [--rows 1400000 14000000]
 
@@ -23,6 +23,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from tradesim.market.reading import load_bars
+from tradesim_agents import plan
 
 
 def write_bars(path: Path, rows: int) -> None:
@@ -44,14 +45,15 @@ def write_bars(path: Path, rows: int) -> None:
 
 
 def measure(path: Path) -> tuple[float, float, float]:
-    """Seconds to load, seconds to check the loaded bars again, and the peak in bytes."""
+    """Seconds to load; seconds until the features are computed, split and scaled too; and the peak in bytes."""
+    plan.new(None, {"symbol": "IBM"})  # loads the kernels
     start = time.perf_counter()
     bars = load_bars(path)
     loaded = time.perf_counter()
-    load_bars(bars)
-    checked = time.perf_counter()
+    plan.new(bars, {})
+    ready = time.perf_counter()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return loaded - start, checked - loaded, peak
+    return loaded - start, ready - start, peak
 
 
 def in_fresh_process(function: Callable, *arguments: Any) -> Any:
@@ -63,15 +65,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_400_000, 14_000_000])
     sizes = parser.parse_args().rows
-    print("| format | rows | file, MB | load, s | peak memory, GB | check again, ms |\n" + "| --- " * 6 + "|")
+    print("| format | rows | file, MB | load, s | ready to train, s | peak memory, GB |\n" + "| --- " * 6 + "|")
     for form in ("parquet", "csv"):
         for rows in sizes:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, f"bars.{form}")
                 in_fresh_process(write_bars, path, rows)
-                load, again, peak = in_fresh_process(measure, path)
-                size = path.stat().st_size
-            print(f"| {form} | {rows:,} | {size / 1e6:,.0f} | {load:.2f} | {peak / 1e9:.2f} | {again * 1e3:.0f} |")
+                load, ready, peak = in_fresh_process(measure, path)
+                megabytes = path.stat().st_size / 1e6
+                print(
+                    f"| {form} | {rows:,} | {megabytes:.0f} | {load:.1f} | {ready:.1f} | {peak / 1e9:.2f} |", flush=True
+                )
 
 
 if __name__ == "__main__":
