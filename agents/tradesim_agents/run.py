@@ -146,10 +146,10 @@ def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int],
             raise Diverged(f"{error} {folder} keeps its last good state, from step {saved_step:,}.") from None
         if log is not None:
             log.add(line)
-        if on_update is not None:
-            on_update(Update(line, trainer.settings.steps, trainer.learner.bus))
         if trainer.best is not None and trainer.best is not saved_best and trainer.team.leads:
             (saved_best := trainer.best).policy.save(folder / runs.POLICY)
+        if on_update is not None:
+            on_update(Update(line, trainer.settings.steps, trainer.learner.bus))
         if trainer.finished or any(trainer.votes.values()):
             began, wait = time.monotonic(), trainer.settings.checkpoint_seconds
             checkpoint.save(trainer, folder / runs.STATE)

@@ -28,10 +28,10 @@ def backtesting(bars):
 
     class Follow(Strategy):
         def init(self):
-            self.orders = iter(orders[1:])  # it first calls `next` on the second bar
+            self.sizes = iter(orders[1:])  # it first calls `next` on the second bar
 
         def next(self):
-            if size := next(self.orders):
+            if size := next(self.sizes):
                 (self.buy if size > 0 else self.sell)(size=abs(size))
 
     test = Backtest(table[w.OHLCV].rename(columns=str.title), Follow, cash=w.CASH, commission=w.FEE)
