@@ -8,12 +8,11 @@ import pandas as pd
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import off_policy
-from tradesim.evaluation.metrics import returns_of, sharpe
+from tradesim.evaluation.metrics import RUIN, returns_of, sharpe
 from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
 from tradesim.market.pool import Period, Pool
 from tradesim_agents.online.batch import choices, simulate
-from tradesim_agents.online.kernel import LEAST_GROWTH
 from tradesim_agents.online.retrain import within
 from tradesim_agents.online.settings import OnlineSettings
 
@@ -37,7 +36,7 @@ def replayed(policy: Policy, pool: Pool, market: MarketSettings, period: Period,
         paid = replay.tape.financing.sum(axis=1) + np.bincount(
             entries["step"], entries["fee"] + entries["slippage"], len(rows)
         )
-        returns[at] += np.log(np.maximum(1 + returns_of(equity), LEAST_GROWTH)) / len(usable)
+        returns[at] += np.log(np.maximum(1 + returns_of(equity), RUIN)) / len(usable)
         costs[at] += paid[1:] / np.where(equity[:-1] > 0, equity[:-1], np.inf) / len(usable)
     kept = ~within(times, excluded)  # choosing a policy by these bars would be learning from them
     return Record(returns[kept], costs[kept])

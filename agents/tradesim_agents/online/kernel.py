@@ -2,7 +2,7 @@
 
 Up to four policies each have a seat. A seat trades a notional account at full size, which gives the policy its
 observation and the gates its returns. The capital is in the book, one account for each symbol, whose target is the
-seats' targets weighted by their shares. So moving capital is an order like any other, and pays like one.
+seats' positions weighted by their shares. So moving capital is an order like any other, and pays like one.
 
 Numba's cache watches only this file outside the tradesim package, so whatever is compiled in must stay here.
 """
@@ -26,9 +26,9 @@ CLEAR, CAPPED, STALE, DAILY_LOSS, ENDED = range(5)
 GUARDS = ("", "max_position", "stale", "daily_loss", "ended")
 SOUND, RISK, RETURN, RETURN_AGAINST_PRODUCTION, COST = range(5)
 GATES = ("", "risk", "return", "return against production", "cost")
-TERMS = ("v6", "pnl", "ruin", "drawdown")  # drawdown comes last: the step follows it only while it has a weight
+TERMS = ("v6", "pnl", "ruin", "drawdown")  # in the order of the log's columns
 VOLATILITY_BARS = 250
-LEAST_GROWTH = 1e-6  # of a ruined account, so that its log return is finite
+RUIN = 1e-6  # as in `metrics`, which the cache does not watch
 
 
 Record = Any  # a row of one of the arrays that `records` describes
@@ -71,7 +71,7 @@ def _settle(market: Market, stretch: Stretch, at: int, seat: int, books: Books) 
     order, exit_ = receipt.order, receipt.exit
     step.settled, step.fill_units, step.fill_price = 1, order.units, order.price
     step.cost = order.fee + order.slippage + exit_.fee + exit_.slippage + receipt.carry + receipt.funding
-    step.gain = math.log(max(account.equity / before.equity, LEAST_GROWTH))
+    step.gain = math.log(max(account.equity / before.equity, RUIN))
     holding.ended = receipt.terminated
     holding.gain += step.gain
     holding.cost += step.cost / before.equity
@@ -153,21 +153,30 @@ def _explore(action: float, choices: Array, draw: float, rate: float) -> tuple[f
 
 
 @rule
-def _commit(target: float, rules: Rules, visit: Record, seat: int, limits: Record, books: Books, step: Record) -> None:
-    """Pass a target through the guardrails, and leave it for the next bar."""
-    holding, guard = books.holdings[visit.account, seat], CLEAR
-    account, position = load(books.ledgers[visit.account], seat)
+def _guarded(
+    target: float, current: float, equity: float, visit: Record, limits: Record, holding: Record
+) -> tuple[float, int]:
+    """What the guardrails leave of a target, and which of them acted."""
+    guard = CLEAR
     if abs(target) > limits.max_position:
         target, guard = math.copysign(limits.max_position, target), CAPPED
     if visit.stale:
-        target, guard = min(max(target, min(position.target, 0.0)), max(position.target, 0.0)), STALE
-    if limits.daily_loss > 0.0 and (holding.halted or account.equity <= holding.day_equity * (1 - limits.daily_loss)):
+        target, guard = min(max(target, min(current, 0.0)), max(current, 0.0)), STALE
+    if limits.daily_loss > 0.0 and (holding.halted or equity <= holding.day_equity * (1 - limits.daily_loss)):
         target, guard, holding.halted = 0.0, DAILY_LOSS, 1
     if holding.ended:
         target, guard = 0.0, ENDED
+    return target, guard
+
+
+@rule
+def _commit(target: float, rules: Rules, visit: Record, seat: int, limits: Record, books: Books, step: Record) -> None:
+    """Pass a seat's target through the guardrails, and leave it for the next bar."""
+    holding = books.holdings[visit.account, seat]
+    account, position = load(books.ledgers[visit.account], seat)
+    target, step.guard = _guarded(target, position.target, account.equity, visit, limits, holding)
     holding.target = target if changes_target(target, position.target, rules) else position.target
-    step.decided, step.guard, step.target = 1, guard, holding.target
-    step.equity, step.units = account.equity, position.units
+    step.decided, step.target, step.equity, step.units = 1, holding.target, account.equity, position.units
 
 
 @rule
@@ -189,6 +198,35 @@ def _blend(rules: Rules, holdings: Array, seats: Array) -> float:
         # The engine rounds toward zero, which would let 2% of the capital close a position of one lot.
         departure = round(departure / rules.lot_size) * rules.lot_size
     return base + departure
+
+
+@rule
+def _drift(unit_value: float, holdings: Array, ledger: Array, seats: Array) -> float:
+    """How far prices have carried the seats that place no order from their targets, weighted by their shares."""
+    drift = 0.0
+    for at in range(SEATS):
+        account, position = load(ledger, at)
+        if holdings[at].target == position.target and account.equity > 0.0:
+            drift += seats[at].share * (position.units * unit_value / account.equity - position.target)
+    return drift
+
+
+@rule
+def _commit_book(close: float, rules: Rules, visit: Record, limits: Record, books: Books, step: Record) -> None:
+    """Order when the blend changes. An order sizes the whole book anew, so it carries over the other seats' drift:
+    or else the smallest share would rebalance everyone's capital."""
+    holdings, ledger, unit_value = books.holdings[visit.account], books.ledgers[visit.account], close * rules.multiplier
+    holding, (account, position) = holdings[BOOK], load(ledger, BOOK)
+    current = holding.blend if position.target != 0.0 else 0.0  # a stop may have closed it
+    blend, step.guard = _guarded(_blend(rules, holdings, books.seats), current, account.equity, visit, limits, holding)
+    target = blend if blend != current or blend == 0.0 else position.target
+    if blend != current and blend != 0.0 and not rules.sized_in_units:
+        drift = _drift(unit_value, holdings, ledger, books.seats)
+        target = min(max(blend + drift, -limits.max_position), limits.max_position)
+        if drift != 0.0 and abs(target * account.equity / unit_value - position.units) < rules.lot_size:
+            target, blend = position.target, current  # the engine's rounding would make it a whole lot
+    holding.target, holding.blend = target, blend
+    step.decided, step.target, step.equity, step.units = 1, target, account.equity, position.units
 
 
 @compiled(_nrt=False)
@@ -238,6 +276,6 @@ def trade(
             step.version, step.role, step.share = seats[seat].version, seats[seat].role, seats[seat].share
             _commit(decode(markets[seat], rules, step.action), rules, visit, seat, limits, books, step)
             guard = step.guard if step.role == PRODUCTION else guard
-        _commit(_blend(rules, holdings, seats), book_rules, visit, BOOK, limits, books, steps[BOOK])
+        _commit_book(markets[0].bars[visit.row].close, book_rules, visit, limits, books, steps[BOOK])
         steps[BOOK].guard = max(steps[BOOK].guard, guard)
     return stretch.visits.size

@@ -45,6 +45,7 @@ class Holding(NamedTuple):
     ended: int  # by ruin or max_drawdown
     time: int  # of the last bar marked
     target: float  # decided at its close
+    blend: float  # the book's: the seats' targets by their shares, at its last order
     day: int
     day_equity: float  # before that day's first bar
     halted: int  # for the rest of the day

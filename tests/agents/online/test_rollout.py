@@ -61,12 +61,24 @@ def test_moving_capital_pays_its_costs(folder):
     assert fills["fee"].tolist() == pytest.approx([5, 9.9975])
 
 
-def test_the_book_holds_the_policies_targets_by_their_shares(folder):
+def test_the_book_holds_the_policies_positions_by_their_shares(folder):
     rollout(planted_signal(500, 0.15, 1), folder, -1, "20%")
     log = table(folder, "log")
-    blended = (log["share"] * log["target"]).groupby(log["time"]).sum()
-    assert table(folder, "ledger")["target"].dropna().to_numpy() == pytest.approx(blended.to_numpy())
+    units = log.groupby("seat")["fill_units"].transform(lambda fills: fills.cumsum().shift(fill_value=0))
+    blended = (log["share"] * units * log["close"] / log["equity"]).groupby(log["time"]).sum()
+    book = table(folder, "ledger").dropna(subset="equity").set_index("time")
+    held = book["units"] * log.groupby("time")["close"].first() / book["equity"]
+    assert held.to_numpy() == pytest.approx(blended.to_numpy(), abs=0.02)
     assert blended.nunique() > 4
+
+
+@pytest.mark.parametrize("share", [0.0001, 0.01])
+def test_a_seat_moves_the_book_in_proportion_to_its_share(share, band, folder):
+    """A short of 100 units, held while the price halves, makes 5,000. Rebalanced all the way, it would make 10,000."""
+    given = {**NO_RETRAINING, "explore_share": share, "explore_rate": 0.5, "fee_bps": 0}
+    summary = online(scripted_bars(np.linspace(100, 50, 200), -1), band, folder, given)
+    assert summary["final_equity"] == pytest.approx(15_000, rel=share)
+    assert len(table(folder, "fills")) > 50
 
 
 @pytest.mark.parametrize(
