@@ -1,27 +1,27 @@
 """Trades bars as they are handed over, a batch to a transaction."""
 
 import math
-import time
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from tradesim.engine.tables import record_type
-from tradesim.errors import InputError, notify
+from tradesim.errors import notify
 from tradesim.evaluation.network import Network
 from tradesim.evaluation.policy import Policy
-from tradesim.market.pool import DAY_NS, Period, stamp
+from tradesim.market.pool import Period
 from tradesim_agents.online import journal, kernel
+from tradesim_agents.online.admission import Admission
 from tradesim_agents.online.batch import Batch
 from tradesim_agents.online.faults import Faults
-from tradesim_agents.online.history import CLOSE, History
+from tradesim_agents.online.history import History, Series
 from tradesim_agents.online.records import Limits
 from tradesim_agents.online.registry import Corrupt, Registry
 from tradesim_agents.online.router import Router
 from tradesim_agents.online.schedule import Schedule
 from tradesim_agents.online.settings import OnlineSettings
-from tradesim_agents.online.state import NEVER, State
+from tradesim_agents.online.state import State
 
 BATCH_BARS = 2048
 
@@ -32,7 +32,9 @@ class Desk:
         self.history, self.router, self.faults = History(state.layout), Router(registry, state, settings), Faults()
         self.policies: dict[int, Policy] = {}
         self.schedule = Schedule(self.router, self.history, self.policies)
-        self.limits, self.end, self.past_end = _limits(settings), Period.parse(end=settings.end).end, False
+        self.limits, self.end = _limits(settings), Period.of(settings).end
+        self.admissions: dict[str, Admission] = {}
+        self.finished: set[str] = set()  # symbols that have had a sound bar after the end
         journal.restore(registry, self.history)
         with registry.transaction(state):
             if settings.frozen:
@@ -40,17 +42,18 @@ class Desk:
             self.router.allocate()
             self._seat_policies()
 
+    @property
+    def past_end(self) -> bool:
+        return bool(self.finished) and self.finished >= self.admissions.keys() | self.history.series.keys()
+
     def take(self, bars: pd.DataFrame) -> Iterator[Batch]:
         """Trade read bars, given in the order of their arrival. Each batch is yielded once it is committed."""
         names, codes = bars["symbol"].cat.categories, bars["symbol"].array.codes
-        times, values = bars["timestamp"].array.asi8, self.history.values_of(bars)
-        self.past_end |= bool((times > self.end).any())
-        fresh = times <= self.end
-        for code in np.unique(codes):
-            own = np.flatnonzero((codes == code) & fresh)
-            fresh[own] = self._admissible(names[code], times[own], values[own])
-        order = np.flatnonzero(fresh)
-        order = order[np.lexsort((names.argsort().argsort()[codes[order]], times[order]))]
+        times, values, present = bars["timestamp"].array.asi8, self.history.values_of(bars), np.unique(codes)
+        admitted = [self._admit(names[code], times[codes == code], values[codes == code]) for code in present]
+        codes = np.repeat(present, [len(own) for own, _ in admitted])
+        times, values = map(np.concatenate, zip(*admitted, strict=True))
+        order = np.lexsort((names.argsort().argsort()[codes], times))
         size = BATCH_BARS * math.ceil(len(names) / 8) // math.ceil(self.settings.window / 16)
         for start in range(0, len(order), size):
             chosen, new = order[start : start + size], {}
@@ -64,6 +67,15 @@ class Desk:
             with self.registry.transaction(self.state):
                 self._trade(batch)
             yield batch
+
+    def _admit(self, name: str, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if name not in self.admissions:
+            self.admissions[name] = Admission(name, self.state.bar_ns, self.settings, self.faults)
+        known = self.history.series.get(name) or Series(values.shape[1])
+        times, values = self.admissions[name].admit(known, times, values)
+        if (times > self.end).any():
+            self.finished.add(name)
+        return times[times <= self.end], values[times <= self.end]
 
     def _trade(self, batch: Batch) -> None:
         at, state, stretch, keep_log = 0, self.state, batch.stretch, self.settings.log_bars > 0
@@ -96,43 +108,6 @@ class Desk:
                     self.router.roll_back(role, "Its file does not match its hash.", gate="hash")
         for version in self.policies.keys() - set(self.state.books.seats["version"].tolist()):
             del self.policies[version]
-
-    def _admissible(self, name: str, times: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Of one symbol's bars, those that are sound and later than every one before them."""
-        known = self.history.series.get(name)
-        last = known.times[-1] if known else NEVER
-        sound = (values[:, 2] > 0) | (self.settings.sizing == "units")
-        self._skip("malformed", name, times[~sound], "whose price is not above 0, as sizing by equity needs")
-        if self.settings.follow:
-            # One mistyped year would otherwise make every later bar late.
-            before = np.r_[last, times[:-1]]
-            leap = (times > time.time_ns() + DAY_NS) & (before != NEVER) & (times - 40 * DAY_NS > before)
-            self._skip("malformed", name, times[leap], "dated far in the future")
-            sound &= ~leap
-        fresh = sound & (times > np.maximum.accumulate(np.r_[last, np.where(sound, times, NEVER)])[:-1])
-        if not (old := sound & ~fresh).any():
-            return fresh
-
-        taken, closes = times[fresh], values[fresh, CLOSE]
-        if known:
-            taken, closes = np.r_[known.times, taken], np.r_[known.values[:, CLOSE], closes]
-        at = taken.searchsorted(times[old])
-        repeated = taken[at] == times[old]
-        altered = repeated & ~np.isclose(closes[at], values[old, CLOSE], rtol=1e-9, atol=0)
-        if not self.settings.follow and altered.any() and times[old][altered][-1] == last:
-            raise InputError(
-                f"These are not the bars that {self.registry.folder} has traded: {name} closed at another price at "
-                f"{stamp(last)}. Give the same bars with new ones after them, or choose a new --registry."
-            )
-        self._skip("repeated", name, times[old][repeated & ~altered], "already taken")
-        self._skip("repeated", name, times[old][altered], "already taken with other prices")
-        self._skip("late", name, times[old][~repeated], "that came late, after a later one")
-        return fresh
-
-    def _skip(self, kind: str, name: str, times: np.ndarray, why: str) -> None:
-        if len(times):
-            count, where = ("1 bar", "at") if len(times) == 1 else (f"{len(times):,} bars", "first at")
-            self.faults.add(kind, len(times), f"Skipped {count} of {name} {why} ({kind}), {where} {stamp(times[0])}.")
 
 
 def _limits(settings: OnlineSettings) -> np.record:

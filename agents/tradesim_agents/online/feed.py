@@ -73,7 +73,13 @@ class Source:
             if self.decoder is None or stream.read(len(self.seam)) != self.seam:
                 self.restart()
                 stream.seek(0)
+            from_start = not self.offset
             found = self.add(stream.read())
+        if from_start and _newest_first(found):
+            found = [
+                Piece(own.bars[::-1].sort_values("timestamp", kind="stable"), own.named, own.path) for own in found
+            ]
+            found.reverse()
         try:
             return self.whole() if self.unknown else found
         except InputError as error:
@@ -174,6 +180,14 @@ class FileFeed:
         name = UNNAMED_SYMBOL if name == state.lone_file else name
         bars = piece.bars.assign(symbol=pd.Categorical([name] * len(piece.bars)))
         return Piece(bars if name in (self.settings.symbol or [name]) else bars[:0], True, piece.path)
+
+
+def _newest_first(found: list[Piece]) -> bool:
+    """Any other file keeps its order, which is what tells a mistyped time from a true one."""
+    if (bars := _joined(found)) is None:
+        return False
+    steps = bars.groupby("symbol", observed=True)["timestamp"].diff()
+    return bool((steps < pd.Timedelta(0)).sum() > (steps > pd.Timedelta(0)).sum())
 
 
 def _series(path: PurePath) -> str:

@@ -13,7 +13,7 @@ from tradesim.market.pool import Period, Pool, stamps
 
 OPTIONAL = ("spread_bps", "funding_rate")
 TARGET, EARNED = -2, -1  # the columns after a bar's own: the book's decision, and production's return in the bar
-CLOSE, VOLUME = OHLCV.index("close"), OHLCV.index("volume")
+HIGH, LOW, CLOSE, VOLUME = map(OHLCV.index, ("high", "low", "close", "volume"))
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
 LEAD_IN = 1024
 

@@ -21,6 +21,9 @@ class GuardSettings(Settings):
         ge=0,
         description="A bar is stale after this many identical ones, or a gap this many times the usual; 0 is off.",
     )
+    jump_ranges: float = Field(
+        20.0, ge=0, description="With follow, a jump of this many mean true ranges waits for the next bar; 0 is off."
+    )
     max_delay_seconds: float | None = Field(
         None, gt=0, description="With follow, a bar is stale if it arrives this long after its close."
     )
