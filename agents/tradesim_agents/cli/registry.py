@@ -48,7 +48,7 @@ def _show_version(own: frame.Result) -> None:
         tables.say(f"{(event['timestamp'] or '')[:16]:16}  {event['kind']}: {event['reason']}")
         for check in event.get("checks", ()):
             verdict = "pass" if check["passed"] else "FAIL"
-            tables.say(f"{'':18}{verdict}  {check['gate']}: {check['value']:.3g} against {check['threshold']:.3g}")
+            tables.say(f"{'':18}{verdict}  {check['gate']}: {check['words']}")
         if found := event.get("off_policy"):
             tables.say(
                 f"{'':18}From the log, in bp a bar: IPS {found['ips']:+.2f}, "
@@ -127,9 +127,11 @@ def exclude(
 @app.command("log")
 @frame.command(lambda result: tables.say(f"Wrote {result['rows']:,} decisions to {result['out']}"))
 def log(
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The parquet or CSV file to write.")], folder: Folder
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The parquet or CSV file to write.")],
+    folder: Folder,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
 ) -> frame.Result:
     """Write the event log as a table."""
     from tradesim_agents.online import manage
 
-    return manage.export_log(folder, out)
+    return manage.export_log(folder, out, overwrite)

@@ -144,7 +144,8 @@ class _Past:
         self.known, self.times, self.values = known, times, values
         self.taken: list[int] = []
         self.closes: dict[int, float] = {}  # of those, by time
-        self.time, self.close = (int(known.times[-1]), known.values[-1, CLOSE]) if known.count else (NEVER, np.nan)
+        self.time = int(known.times[-1]) if known.count else NEVER
+        self.close = float(known.values[-1, CLOSE]) if known.count else np.nan
 
     def take(self, at: int) -> None:
         self.taken.append(at)

@@ -78,6 +78,12 @@ class Batch:
             policy.layout.scaling.apply(self._markets[policy].features)
         return self._markets[policy]
 
+    def traded(self) -> dict[int, range]:
+        """The pool's rows that are decided on, by symbol."""
+        visits = self.stretch.visits
+        rows = {int(symbol): visits["row"][visits["symbol"] == symbol] for symbol in np.unique(visits["symbol"])}
+        return {symbol: range(own[0], own[-1] + 1) for symbol, own in rows.items()}
+
     def names(self, rows: np.ndarray) -> list[str]:
         return [self.pool.symbols[at] for at in (np.searchsorted(self.pool.bounds, rows, "right") - 1).tolist()]
 
@@ -131,7 +137,7 @@ class Batch:
             # The gates have already seen other symbols' later bars.
             doubtful |= times < state.clock["time"]
         visits["stale"] = doubtful
-        return visits[(visits["row"] >= self.simulation.ready[symbol]) & (times >= Period.parse(settings.start).start)]
+        return visits[(visits["row"] >= self.simulation.ready[symbol]) & (times >= Period.of(settings).start)]
 
 
 def _only(term: str, weights: RewardSettings) -> RewardSettings:

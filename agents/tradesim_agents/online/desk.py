@@ -1,6 +1,7 @@
 """Trades bars as they are handed over, a batch to a transaction."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -36,11 +37,19 @@ class Desk:
         self.admissions: dict[str, Admission] = {}
         self.finished: set[str] = set()  # symbols that have had a sound bar after the end
         journal.restore(registry, self.history)
+        self.logged: deque[int] = deque(maxlen=settings.log_bars)  # the times that the log keeps
+        if self.history.series:
+            self.logged.extend(self.history.ticks(Period.end, settings.log_bars).tolist())
+        self.announced = len(registry.events())
+        if state.frozen and not settings.frozen:
+            notify(f"{registry.folder} last ran frozen, and will now explore and retrain. Give --frozen to keep it so.")
         with registry.transaction(state):
+            state.frozen = settings.frozen
             if settings.frozen:
                 self.router.withdraw("The loop was restarted frozen.")
             self.router.allocate()
             self._seat_policies()
+        self._announce()
 
     @property
     def past_end(self) -> bool:
@@ -66,7 +75,15 @@ class Desk:
             batch = Batch(self.history, dict(sorted(new.items())), self.state, self.settings, self.market)
             with self.registry.transaction(self.state):
                 self._trade(batch)
+            self._announce()
             yield batch
+
+    def _announce(self) -> None:
+        for event in self.registry.events(self.announced):
+            self.announced += 1
+            if done := {"promotion": "promoted", "rollback": "rolled back"}.get(event["kind"]):
+                when = f" at {event['timestamp']}" if event["timestamp"] else ""
+                notify(f"Version {event['version']} was {done}{when}. {event['reason']}")
 
     def _admit(self, name: str, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if name not in self.admissions:
@@ -93,7 +110,9 @@ class Desk:
                     self.schedule.act()
                 self._seat_policies()
         journal.catch_up(self.registry, self.history, batch, at, keep_log)
-        journal.close(self.registry, batch, self.settings.log_bars)
+        times = np.unique(stretch.visits["time"])
+        self.logged.extend(times[times > (self.logged[-1] if self.logged else Period.start)].tolist())
+        journal.close(self.registry, batch, self.logged[0] if self.logged else Period.end)
 
     def _seat_policies(self) -> None:
         """Load what has newly been seated. A version that fails its hash loses its seat before it can decide."""

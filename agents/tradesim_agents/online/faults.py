@@ -10,8 +10,10 @@ MOST_NOTICES = 100
 class Faults(Counter[str]):
     """Counts the bars that were not traded, by kind, and tells of the first hundred faults."""
 
-    told = 0
-    topics: frozenset[object] = frozenset()
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: list[str] = []  # for the report
+        self.topics: set[object] = set()
 
     def add(self, kind: str, count: int, message: str) -> None:
         self[kind] += count
@@ -19,10 +21,7 @@ class Faults(Counter[str]):
 
     def tell(self, message: str, topic: object = None) -> None:
         """Of messages with the same topic, only the first is told."""
-        if topic is not None:
-            if topic in self.topics:
-                return
-            self.topics |= {topic}
-        self.told += 1
-        if self.told <= MOST_NOTICES:
-            notify(message + " Further faults are only counted." * (self.told == MOST_NOTICES))
+        if topic not in self.topics and len(self.said) < MOST_NOTICES:
+            self.topics |= {topic} - {None}
+            self.said.append(message + " Further faults are only counted." * (len(self.said) + 1 == MOST_NOTICES))
+            notify(self.said[-1])

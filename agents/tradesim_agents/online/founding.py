@@ -24,7 +24,7 @@ def settle(registry: Registry, state: State | None, policy: Policy | None, given
     if state is None:
         if policy is None:
             raise InputError("Give --policy RUN, the run folder to start from.")
-        settings = OnlineSettings.parse(policy.settings.plain(), given).resolved(policy.layout.bar_ns)
+        settings = OnlineSettings.parse(policy.defaults_under(given), given).resolved(policy.layout.bar_ns)
         policy.check_fits(settings)
     else:
         before, settings = (
@@ -37,12 +37,12 @@ def settle(registry: Registry, state: State | None, policy: Policy | None, given
                     f"{registry.folder} trades with {name} = {old}, so it cannot go on with {asked}. "
                     "Leave the setting out, or choose a new --registry."
                 )
-        if policy is not None and not registry.known(policy):
+        if policy is not None and not registry.holds(policy):
             raise InputError(
                 f"{registry.folder} was started from another policy. Leave --policy out to go on with it, "
                 "bring this one in with `tradesim registry promote RUN`, or choose a new --registry."
             )
-    Period.parse(settings.start, settings.end)
+    Period.of(settings)
     return settings
 
 
@@ -52,7 +52,8 @@ def found(registry: Registry, policy: Policy, run: Path, settings: OnlineSetting
     training |= {"algo": policy.algo, "hidden": [len(bias) for _, bias in policy.layers[:-1]] or [64, 64]}
     training.get("dqn", {}).pop("batch_size", None)
     TrainSettings.parse(training)
-    state = State(settings.lasting(), training, list(policy.layout.names), policy.layout.bar_ns)
+    layout = policy.layout
+    state = State(settings.lasting(), training, list(layout.names), layout.bar_ns, layout.version, settings.frozen)
     with registry.transaction(state):
         version = registry.add(policy, None, about_run(run))
         Router(registry, state, settings).place(version, 1.0, "It is the policy that the loop was given.", "start")
@@ -75,6 +76,7 @@ def check_joins(policy: Policy, state: State) -> None:
     settings = OnlineSettings.parse(state.settings)
     pairs = {name: (getattr(policy.settings, name), getattr(settings, name)) for name in FIXED_SETTINGS}
     pairs["features"] = (list(policy.layout.names), state.features)
+    pairs["features_version"] = (policy.layout.version, state.features_version)
     if settings.slow_timeframe:
         pairs["bar length in ns"] = (policy.layout.bar_ns, state.bar_ns)
     for name, (own, needed) in pairs.items():

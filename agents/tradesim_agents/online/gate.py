@@ -17,6 +17,13 @@ from tradesim_agents.online.retrain import within
 from tradesim_agents.online.settings import OnlineSettings
 
 FEWEST_LOGGED = 20
+_WORDS = {
+    "unseen bars": "{value:.0f} of the periods that it learned from overlap these bars, and none may",
+    "risk": "its drawdown is {value:.2%}, and the limit is {threshold:.2%}",
+    "beats flat": "its lead over staying flat is {value:+.2f} standard errors, and it needs {threshold:g}",
+    "beats production": "its lead over production is {value:+.2f} standard errors, and it needs {threshold:g}",
+    "cost": "it paid {value:.2%} of the account in costs, and the limit is {threshold:.2%}",
+}
 
 
 class Record(NamedTuple):
@@ -43,7 +50,7 @@ def replayed(policy: Policy, pool: Pool, market: MarketSettings, period: Period,
 
 
 def checks(own: Record, production: Record | None, seen: int, move: float, settings: OnlineSettings) -> list[dict]:
-    """Each has its gate, value, threshold and verdict. `seen` counts the periods learned from that overlap these."""
+    """Each has its gate, value, threshold, verdict and words. `seen` counts learned periods that overlap these."""
     growth, stage, gate = np.r_[0, own.returns.cumsum()], settings.stage, settings.gate
     found = [
         _check("unseen bars", seen, 0, above=False),
@@ -78,4 +85,7 @@ def _t(returns: np.ndarray) -> float:
 
 def _check(gate: str, value: float, threshold: float, above: bool) -> dict[str, Any]:
     passed = bool(value > threshold if above else value <= threshold)
-    return {"gate": gate, "value": float(value), "threshold": float(threshold), "passed": passed}
+    # A drawdown is kept as a log, and told as the share of the account that it took.
+    told = [-math.expm1(-own) if gate == "risk" else own for own in (value, threshold)]
+    words = _WORDS[gate].format(value=told[0], threshold=told[1])
+    return {"gate": gate, "value": float(value), "threshold": float(threshold), "passed": passed, "words": words}

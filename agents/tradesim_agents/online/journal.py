@@ -50,8 +50,8 @@ def catch_up(registry: Registry, history: History, batch: Batch, stop: int, keep
         _write_log(registry, batch)
 
 
-def close(registry: Registry, batch: Batch, log_bars: int) -> None:
-    """Add the batch's bars to the ledger, and drop the log's oldest."""
+def close(registry: Registry, batch: Batch, oldest: int) -> None:
+    """Add the batch's bars to the ledger, and drop what the log has from before `oldest`."""
     rows = np.concatenate(
         [np.array(new) + offset for new, offset in zip(batch.new.values(), batch.offsets, strict=True)]
     )
@@ -60,10 +60,7 @@ def close(registry: Registry, batch: Batch, log_bars: int) -> None:
     columns = [batch.pool.times[rows], batch.names(rows), _blobs(batch.values[rows, :TARGET].astype("<f8"))]
     columns += [np.where(book["decided"], book[name], np.nan) for name in ("target", "earned", "equity", "units")]
     registry.sql.executemany("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", _rows(columns))
-    registry.sql.execute(
-        "DELETE FROM log WHERE time <= (SELECT time FROM ledger WHERE id = (SELECT max(id) FROM ledger) - ?)",
-        (log_bars,),
-    )
+    registry.sql.execute("DELETE FROM log WHERE time < ?", (oldest,))
 
 
 def read_log(registry: Registry, period: Period, role: str | None = None) -> pd.DataFrame:

@@ -70,17 +70,19 @@ def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
 
 
 def exclude(folder: Path, start: str, end: str, reason: str) -> dict[str, Any]:
-    period = Period.parse(start, end)
     with _routed(folder, write=True) as router:
+        period = Period.parse(start, end, router.settings.timezone)
         row = (period.start, period.end, storable(reason))
         router.registry.sql.execute("INSERT INTO exclusions VALUES (NULL, ?, ?, ?)", row)
         return _exclusion(router.registry, period, row[2])
 
 
-def export_log(folder: Path, out: Path) -> dict[str, Any]:
+def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, Any]:
     """The event log, with a column for each value of the observation."""
     if out.suffix.lower() not in (".parquet", ".csv") or out.is_dir():
         raise InputError(f"Give the log a file name that ends in .parquet or .csv, not {out}.")
+    if (out := out.expanduser()).exists() and not overwrite:
+        raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
     with _routed(folder) as router:
         log, layout = journal.read_log(router.registry, Period()), router.state.layout
     lags = [f"_lag{lag}" if lag else "" for lag in reversed(range(layout.window))]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from tradesim.evaluation import runs
 from tradesim.evaluation.backtest import baseline, evaluate, scripted
+from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.result import BacktestResult
 from tradesim.market.pool import Period, stamps
 from tradesim_agents.online.batch import book_settings, simulate
@@ -18,8 +19,9 @@ from tradesim_agents.online.kernel import CANARY, PRODUCTION
 _NO_TRADING = {"total_return": 0.0, "bars": 0, "trades": 0, "costs": 0.0, "symbols": {}}
 
 
-def conclude(desk: Desk, out: Path | None) -> dict[str, Any]:
-    """The ledger's bars and targets go through the step once more, which gives the fills that were made."""
+def conclude(desk: Desk, out: Path | None, said: list[str]) -> dict[str, Any]:
+    """The ledger's bars and targets go through the step once more, which gives the fills that were made.
+    `said` holds the notices so far, for the report."""
     events, router = desk.registry.events(), desk.router
     summary = {
         "promotions": sum(event["kind"] == "promotion" for event in events),
@@ -38,14 +40,17 @@ def conclude(desk: Desk, out: Path | None) -> dict[str, Any]:
         for symbol, rows in enumerate(pool.slices())
         if (count := int(traded[rows].sum())) > 1
     }
-    result = evaluate(simulation, usable, scripted(values[:, TARGET]))
+    with noting(said):
+        result = evaluate(simulation, usable, scripted(values[:, TARGET]))
     if out is not None:
         result.save(out)
-        _report(desk, result, evaluate(simulation, usable, baseline("buy-and-hold"), quiet=True), events, out)
+        _report(desk, result, evaluate(simulation, usable, baseline("buy-and-hold"), quiet=True), events, said, out)
     return result.metrics | summary
 
 
-def _report(desk: Desk, result: BacktestResult, held: BacktestResult, events: list[dict], out: Path) -> None:
+def _report(
+    desk: Desk, result: BacktestResult, held: BacktestResult, events: list[dict], said: list[str], out: Path
+) -> None:
     from tradesim.evaluation.report import Report, write_report
 
     first, metrics = result.equity.index[0], result.metrics
@@ -62,6 +67,7 @@ def _report(desk: Desk, result: BacktestResult, held: BacktestResult, events: li
         f"{metrics['start'][:10]} to {metrics['end'][:10]}",
         metrics={"book": metrics, "buy-and-hold": held.metrics},
         tables={"Offline gate": table[gated]},
+        warnings=said,
         name="book",
         equity=result.equity,
         baselines={"buy-and-hold": held.equity},

@@ -4,7 +4,7 @@ import hashlib
 import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tradesim.evaluation import runs
 from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.storage import check_version, damaged
 from tradesim.files import write_bytes
+from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.pool import Period, stamp
 from tradesim_agents.online.state import State
 
@@ -64,21 +65,26 @@ class Registry:
         found = self.sql.execute("SELECT content, sha256 FROM state").fetchone()
         if found and _hash(found[0].encode()) != found[1]:
             raise damaged(self.folder / DATABASE, "its state does not match its hash")
-        return found and State.from_plain(json.loads(found[0]))
+        if not found:
+            return None
+        saved = json.loads(found[0])
+        check_version(self.folder / DATABASE, saved.get("features_version"), FEATURES_VERSION)
+        return State.from_plain(saved)
 
-    def known(self, policy: Policy) -> int | None:
-        found = self.sql.execute("SELECT version FROM versions WHERE sha256 = ?", (_hash(policy.to_bytes()),))
-        return next((version for (version,) in found), None)
+    def holds(self, policy: Policy) -> bool:
+        """By its weights, since its bytes change whenever tradesim gains a setting."""
+        return _weights_hash(policy) in {own["weights_sha256"] for own in self.versions()}
 
     def add(self, policy: Policy, parent: int | None, about: dict[str, Any]) -> int:
         """The file comes first. If the row is never committed, the file is merely unused."""
         content = policy.to_bytes()
         write_bytes(self.path(_hash(content)), content)
         about = about | {"algo": policy.algo, "seen": [period.plain() for period in policy.seen]}
+        about["weights_sha256"] = _weights_hash(policy)
         self.sql.execute(
             "INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", (_hash(content), parent, json.dumps(about))
         )
-        return self.known(policy) or 0
+        return int(self.sql.execute("SELECT version FROM versions WHERE sha256 = ?", (_hash(content),)).fetchone()[0])
 
     def path(self, sha256: str) -> Path:
         return self.folder / "versions" / f"{sha256}.safetensors"
@@ -108,11 +114,13 @@ class Registry:
         row = (time, kind, version, storable(reason), json.dumps(details, allow_nan=False))
         self.sql.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
-    def events(self) -> list[dict[str, Any]]:
+    def events(self, after: int = 0) -> list[dict[str, Any]]:
+        """All but the first `after`."""
+        found = self.sql.execute("SELECT * FROM events WHERE id > ? ORDER BY id", (after,))
         return [
             {"timestamp": None if time is None else stamp(time).isoformat(), "kind": kind, "version": version}
             | {"reason": reason, **json.loads(details)}
-            for _, time, kind, version, reason, details in self.sql.execute("SELECT * FROM events ORDER BY id")
+            for _, time, kind, version, reason, details in found
         ]
 
     def exclusions(self) -> list[tuple[Period, str]]:
@@ -130,7 +138,9 @@ def opened(folder: Path, write: bool = False, create: bool = False) -> Iterator[
         raise InputError(f"{folder} is a run folder. Give --registry a folder of its own.")
     if not create and not path.is_file():
         raise absent(folder)
+    made, had_folder = False, folder.exists()
     with ExitStack() as stack:
+        last = stack.enter_context(ExitStack())  # once the lock is free
         if write:
             stack.enter_context(runs.sole_writer(folder))
         try:
@@ -142,15 +152,39 @@ def opened(folder: Path, write: bool = False, create: bool = False) -> Iterator[
                 sql.executescript("BEGIN;" + _SCHEMA)
                 sql.executemany("INSERT INTO formats VALUES (?, ?)", FORMATS.items())
                 sql.commit()
+                made = True
             sql.execute("PRAGMA synchronous = FULL" if write else "BEGIN")
             found = dict(sql.execute("SELECT name, version FROM formats"))
             for name, newest in FORMATS.items():
                 check_version(path, found.get(name), newest)
-            yield Registry(folder, sql)
+            registry = Registry(folder, sql)
+            try:
+                yield registry
+            except Exception:
+                if made and not sql.execute("SELECT 1 FROM ledger").fetchone():
+                    _discard(registry)
+                    if not had_folder:
+                        last.callback(_remove_if_empty, folder)
+                raise
         except sqlite3.DatabaseError as error:
             if getattr(error, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR"):
                 raise damaged(path, error) from None
             raise InputError(f"Cannot use {path}: {error}. Check its disk's space and permissions.") from None
+
+
+def _discard(registry: Registry) -> None:
+    """A start that failed before its first bar must not bind the next attempt."""
+    files = [registry.path(own["sha256"]) for own in registry.versions()]
+    registry.sql.close()
+    for file in (registry.folder / DATABASE, *files):
+        file.unlink(missing_ok=True)
+    _remove_if_empty(registry.folder / "versions")
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / ".lock").unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def absent(folder: Path) -> InputError:
@@ -160,6 +194,11 @@ def absent(folder: Path) -> InputError:
 def storable(text: str) -> str:
     """Arguments that are not UTF-8 reach Python as lone surrogates."""
     return text.encode(errors="replace").decode()
+
+
+def _weights_hash(policy: Policy) -> str:
+    arrays = [*(array for layer in policy.layers for array in layer), *(policy.layout.scaling or ())]
+    return _hash(b"".join(array.astype("<f4").tobytes() for array in arrays))
 
 
 def _hash(content: bytes) -> str:

@@ -37,7 +37,7 @@ class Candidate(NamedTuple):
 class Job:
     """A recipe is plain data. With the registry's ledger, it gives the same candidates again."""
 
-    recipe: dict[str, Any]  # since, until, excluded, parent, hard_weight, features, bar_ns, settings
+    recipe: dict[str, Any]  # since, until, excluded, parent, hard_weight, settings, and the features' layout
     bars: pd.DataFrame  # with `earned`, production's return in each
     parent: Policy | None
 
@@ -87,6 +87,7 @@ def _candidate(job: Job, parent: Policy | None) -> Candidate:
         raise _too_few()
     pool = Pool(bars.assign(symbol=bars["symbol"].cat.remove_unused_categories()).reset_index(drop=True))
     layout = Layout(tuple(recipe["features"]), settings.window, settings.slow_timeframe, recipe["bar_ns"])
+    layout = replace(layout, version=recipe["features_version"])
     simulation = Simulation.build(pool, settings.market(), parent.layout if parent else layout)
 
     pieces, validation = divide(simulation, Period(recipe["since"], recipe["until"]), excluded, settings)

@@ -4,10 +4,12 @@ A replay trains when the wait is over. In follow mode another process trains dur
 candidates at the same bar unless the bars outrun it.
 """
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +25,7 @@ from tradesim_agents.online.registry import Corrupt
 from tradesim_agents.online.router import Router
 
 STEPS_PER_ENV = 2048
+ENDED = "ended"  # a file that says that a worker ran to its end, for a later run to find
 
 
 class Schedule:
@@ -32,6 +35,7 @@ class Schedule:
         self.registry, self.state, self.settings = router.registry, router.state, router.settings
         self.folder = self.registry.folder / ".retraining"
         self.worker: subprocess.Popen[bytes] | None = None
+        self.kept = self._left_by_last_run()  # whether the folder holds this round's training, ended
 
     def due(self) -> int:
         """The tick at which the next round starts, or this one's gate is held."""
@@ -43,7 +47,7 @@ class Schedule:
         if self.state.clock["ticks"] < self.due():
             return False
         in_background = self.settings.follow and self.state.recipe is not None
-        return not in_background or (self.worker is not None and self.worker.poll() is not None)
+        return not in_background or self.kept or (self.worker is not None and self.worker.poll() is not None)
 
     def act(self) -> None:
         if self.state.recipe is not None:
@@ -54,8 +58,8 @@ class Schedule:
 
     def launch(self) -> None:
         """In follow mode, start the training that a round is waiting for. Call it once the decisions are out."""
-        if self.settings.follow and self.state.recipe is not None and self.worker is None:
-            self.stop()
+        if self.settings.follow and self.state.recipe is not None and self.worker is None and not self.kept:
+            self._clear()
             self._job(self.state.recipe).save(self.folder)
             with (self.folder / "stderr.txt").open("wb") as errors:
                 self.worker = subprocess.Popen(
@@ -68,12 +72,35 @@ class Schedule:
             with suppress(AttributeError, OSError):
                 os.setpriority(os.PRIO_PROCESS, self.worker.pid, 10)
 
+    def finish(self, received: list[int]) -> None:
+        """Wait for the worker, unless a signal comes. Runs shorter than a training would otherwise never learn."""
+        if self.worker is not None and self.worker.poll() is None and not received:
+            notify("Waiting for the retraining to finish, for the next run to judge. Ctrl-C gives it up.")
+            while self.worker.poll() is None and not received:
+                time.sleep(0.1)
+
     def stop(self) -> None:
+        if self.worker is not None and self.worker.poll() is not None and self.worker.returncode >= 0:
+            with self.worker:
+                (self.folder / ENDED).touch()
+        elif not self.kept:
+            self._clear()
+
+    def _clear(self) -> None:
         if self.worker is not None:
             with self.worker as worker:
                 worker.kill()
-        self.worker = None
+        self.worker, self.kept = None, False
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _left_by_last_run(self) -> bool:
+        if self.state.recipe is None or not (self.folder / ENDED).exists():
+            return False
+        try:
+            trained = json.loads((self.folder / "recipe.json").read_bytes())
+        except (OSError, ValueError):
+            return False
+        return bool(trained == self.state.recipe | {"excluded": self._excluded()})
 
     def _recipe(self) -> dict[str, Any]:
         state, settings, now = self.state, self.settings, int(self.state.clock["time"])
@@ -88,6 +115,7 @@ class Schedule:
             "parent": self.router.version(PRODUCTION),
             "hard_weight": settings.retrain.hard_weight,
             "features": state.features,
+            "features_version": state.features_version,
             "bar_ns": state.bar_ns,
             "settings": state.training | settings.market().plain() | sizes,
         }
@@ -104,13 +132,13 @@ class Schedule:
     def _hold_gate(self, recipe: dict[str, Any]) -> None:
         now, market = int(self.state.clock["time"]), self.settings.market()
         try:
-            candidates = retrain.collect(self.folder) if self.worker else retrain.train(self._job(recipe))
+            candidates = retrain.collect(self.folder) if self.worker or self.kept else retrain.train(self._job(recipe))
         except InputError as error:
             self.registry.record(now, "skipped", None, f"Retraining gave no candidate. {error}")
             notify(f"Retraining gave no candidate. {error}")
             return
         finally:
-            self.stop()
+            self._clear()
 
         period, excluded = Period(recipe["until"], now), [period for period, _ in self.registry.exclusions()]
         pool, log = self.history.during(period)[0], journal.read_log(self.registry, period, "explorer")
@@ -126,7 +154,7 @@ class Schedule:
             earned = 1e4 * float(own.returns.sum()) / max(len(own.returns), 1)
             reason = f"The {about['origin']} candidate earned {earned:+.2f} bp a bar in {len(own.returns):,} later bars"
             if failed:
-                reason += ", and failed '{gate}' with {value:.3g} against {threshold:.3g}".format(**failed)
+                reason += f", and was rejected: {failed['words']}"
             else:
                 passed[version] = earned
             details = {"period": period.plain(), "return_bps": earned, "checks": checks}

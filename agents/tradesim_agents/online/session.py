@@ -14,12 +14,14 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify
 from tradesim.evaluation.backtest import warn_of_misuse
 from tradesim.evaluation.policy import Policy, load_policy
+from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.pool import Period, Pool, Source
 from tradesim_agents import signals
 from tradesim_agents.online import founding, outcome
 from tradesim_agents.online.batch import Batch
 from tradesim_agents.online.desk import Desk
+from tradesim_agents.online.faults import Faults
 from tradesim_agents.online.feed import STDIN, FileFeed, PipeFeed
 from tradesim_agents.online.registry import opened
 from tradesim_agents.online.settings import OnlineSettings
@@ -48,7 +50,9 @@ def run(
         state = registry.state()
         settings = founding.settle(registry, state, policy, given)
         streamed = settings.follow or (isinstance(bars, str) and bars == STDIN)
-        pool = None if streamed else _checked(bars, settings, None if state else policy)
+        newcomer, said = None if state and state.symbols else policy, list[str]()
+        with noting(said):
+            pool = None if streamed else _checked(bars, settings, newcomer)
         if state is None:
             assert policy is not None
             state = founding.found(registry, policy, Path(run_folder or ""), settings)
@@ -61,13 +65,17 @@ def run(
             for batch in desk.take(arrived):
                 if on_batch is not None:
                     on_batch(batch)
+                if streamed and newcomer is not None:
+                    _warn_once_of_misuse(newcomer, batch, desk.faults)
                 if not settings.frozen:
                     desk.schedule.launch()
                 if received:
                     break
         if received and not settings.follow:
             raise signals.Interrupted("Stopped. With a registry, the same command goes on from here.", received[0])
-        summary = outcome.conclude(desk, out)
+        if folder is not None:
+            desk.schedule.finish(received)
+        summary = outcome.conclude(desk, out, said + desk.faults.said)
     if not summary["bars"]:
         notify("Too few bars came to trade: the features need at least 64 to warm up.")
     return summary | {"registry": folder and str(folder), "out": out and str(out) if summary["bars"] else None}
@@ -78,8 +86,17 @@ def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> P
     pool = Pool.read(bars, settings)
     simulation = Simulation.build(pool, settings.market(), policy.layout if policy else None)
     if policy is not None:
-        warn_of_misuse(policy, pool, simulation.require(Period.parse(settings.start, settings.end)))
+        warn_of_misuse(policy, pool, simulation.require(Period.of(settings)))
     return pool
+
+
+def _warn_once_of_misuse(policy: Policy, batch: Batch, faults: Faults) -> None:
+    said: list[str] = []
+    with noting(said, repeat=False):
+        if traded := batch.traded():
+            warn_of_misuse(policy, batch.pool, traded)
+    for message in said:
+        faults.tell(message, topic=message)
 
 
 def _arrivals(bars: Source, desk: Desk, received: list[int]) -> Iterator[pd.DataFrame]:

@@ -28,6 +28,8 @@ class State:
     training: dict[str, Any]  # the first run's learner settings, which candidates are trained with
     features: list[str]  # every version observes these, on bars of `bar_ns`
     bar_ns: int
+    features_version: int
+    frozen: bool = False  # whether the last run was
     symbols: list[str] = field(default_factory=list)  # sorted; the rows of the books
     retrained: int = 0  # the tick of the last retraining
     recipe: dict[str, Any] | None = None  # of the candidates that are waiting for their gate
@@ -44,7 +46,8 @@ class State:
 
     @property
     def layout(self) -> Layout:
-        return Layout(tuple(self.features), self.settings["window"], self.settings.get("slow_timeframe"), self.bar_ns)
+        window, slow = self.settings["window"], self.settings.get("slow_timeframe")
+        return Layout(tuple(self.features), window, slow, self.bar_ns, version=self.features_version)
 
     def admit(self, symbol: str) -> None:
         at = bisect_left(self.symbols, symbol)

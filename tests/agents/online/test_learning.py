@@ -4,6 +4,7 @@ import hashlib
 import random
 import subprocess
 import time
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from tests.bars import several
 from tests.commands import SCRIPT
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
+from tradesim.errors import Notice
 from tradesim.market.pool import Period, Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.online import gate, manage, retrain
@@ -42,7 +44,8 @@ def first_run(folder, **settings):
 def learned(tmp_path_factory):
     home = tmp_path_factory.mktemp("learned")
     run = first_run(home)
-    return run, home / "registry", online(BARS, run, home / "registry", GIVEN)
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        return run, home / "registry", online(BARS, run, home / "registry", GIVEN)
 
 
 def test_the_loop_recovers_from_a_reversal_with_fresh_weights(learned):
@@ -100,6 +103,15 @@ def test_in_follow_mode_trading_goes_on_while_another_process_trains(learned, fo
         assert desk.state.recipe is not None
     pd.testing.assert_frame_equal(table(folder, "versions"), table(whole, "versions")[:3])
     pd.testing.assert_frame_equal(table(folder, "ledger")[:1400], table(whole, "ledger")[:1400], check_exact=True)
+
+
+def test_follow_runs_shorter_than_a_training_still_learn(learned, folder, tmp_path):
+    run, whole, _ = learned
+    for stop in (700, 900):
+        BARS[:stop].to_parquet(path := tmp_path / "bars.parquet")
+        online(path, run, folder, GIVEN, follow=True, idle_seconds=0.01)
+    pd.testing.assert_frame_equal(table(folder, "versions"), table(whole, "versions")[:3])
+    assert "was rejected: its " in manage.show(folder, "2")["events"][0]["reason"]
 
 
 def test_kills_at_random_moments_end_in_the_ledger_of_an_unbroken_run(learned, folder, tmp_path):

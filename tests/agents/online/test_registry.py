@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -12,11 +13,13 @@ import pytest
 
 from tests.agents.online import paper
 from tests.agents.online.paper import NO_RETRAINING, band_policy, online, scripted_bars, table
-from tests.bars import random_policy
+from tests.bars import random_policy, several
 from tests.commands import tradesim
-from tradesim.errors import InputError
+from tradesim.errors import InputError, Notice
+from tradesim.evaluation.policy import load_policy
+from tradesim.market.pool import Period
 from tradesim_agents import cli
-from tradesim_agents.online import manage
+from tradesim_agents.online import founding, manage
 from tradesim_agents.online.registry import opened
 
 FIXTURE = Path(__file__).parent / "registry-v1"
@@ -64,6 +67,8 @@ def test_the_commands(started, say, tmp_path):
     assert f"2020-01-01 to 2020-01-31 ({text}). Seen by no version" in say("registry", "list", *where)
 
     assert say("registry", "log", tmp_path / "log.csv", *where, "--json")["rows"] == 8
+    assert "--overwrite" in say("registry", "log", tmp_path / "log.csv", *where, status=2)
+    say("registry", "log", tmp_path / "log.csv", *where, "--overwrite")
     first = pd.read_csv(tmp_path / "log.csv").query("role == 'production'").iloc[0]
     expected = {"close": 100, "obs_feature_signal": 1, "obs_position": 0, "action": 2, "probability": 1, "target": 1}
     assert first[list(expected)].to_dict() == expected
@@ -156,15 +161,51 @@ def test_a_file_that_is_no_database_is_refused(started):
         manage.listing(started)
 
 
-def test_the_log_keeps_the_latest_bars_and_the_ledger_all(band, folder):
-    online(BARS, band, folder, frozen=True, log_bars=3)
-    assert table(folder, "log")["time"].tolist() == [time.value for time in BARS["timestamp"][-3:]]
-    assert len(table(folder, "ledger")) == len(BARS)
+def test_the_log_keeps_the_latest_times_and_the_ledger_all(band, folder):
+    for stop in (73, 74):
+        online(several(A=BARS[:stop], B=BARS[:stop]), band, folder, frozen=True, log_bars=3)
+    assert table(folder, "log")["time"].tolist() == [time.value for time in BARS["timestamp"][-3:] for _ in "AB"]
+    assert len(table(folder, "ledger")) == 2 * len(BARS)
+
+
+@pytest.mark.parametrize("given", [{"window": 5}, {"follow": True}])
+def test_a_failed_start_leaves_no_registry(given, band, folder, tmp_path):
+    with pytest.raises(InputError):
+        online(tmp_path / "absent.csv", band, folder, given)
+    assert not folder.exists()
+
+
+def test_the_starting_policy_is_known_by_its_weights(started, tmp_path):
+    assert online(BARS, band_policy(tmp_path / "same", fee_bps=1), started)["production"] == 1
+
+
+def test_a_policy_of_other_features_cannot_join(started, band):
+    with opened(started) as registry, pytest.raises(InputError, match="features_version = 1"):
+        founding.check_joins(load_policy(band), replace(registry.state(), features_version=2))
+
+
+def test_dates_follow_the_timezone(band, folder):
+    given = {"timezone": "+02:00", "start": "2020-01-01 04:00", "end": "2020-01-01 08:00"}
+    summary = online(BARS, band, folder, given, frozen=True)
+    assert (summary["start"][11:16], summary["end"][11:16]) == ("02:00", "06:00")
+    assert manage.exclude(folder, "2020-01-02", "2020-01-02", "")["start"].startswith("2020-01-01T22:00")
+
+
+@pytest.mark.parametrize("given", [{}, {"follow": True, "idle_seconds": 0.01}])
+def test_misuse_is_told_and_reported(given, band, tmp_path):
+    replace(load_policy(band), seen=(Period.parse("2020-01-01", "2020-12-31"),)).save(band)
+    BARS.assign(timestamp=pd.date_range("2020-01-01", periods=74)).to_csv(path := tmp_path / "bars.csv", index=False)
+    with pytest.warns(Notice) as said:
+        online(path, band, None, given, frozen=True, out=tmp_path / "out")
+    for words in ("not out of sample", "trained on bars of"):
+        assert sum(words in str(notice.message) for notice in said) == 1
+        assert words in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_a_restart_remembers_settings_but_not_being_frozen(band, folder):
     online(BARS[:68], band, folder, {"guard.max_position": 0.5}, frozen=True)
-    assert online(BARS, None, folder)["holders"] == {"v1": 0.98, "explorer": 0.02}
+    with pytest.warns(Notice, match="last ran frozen"):
+        assert online(BARS, None, folder)["holders"] == {"v1": 0.98, "explorer": 0.02}
     assert table(folder, "ledger")["target"].abs().max() == 0.5
     move = json.loads(table(folder, "state")["content"][0])["books"]["clock"]["move"]
     assert move == pytest.approx([0.011], abs=0.001)
