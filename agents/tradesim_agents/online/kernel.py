@@ -24,8 +24,8 @@ VACANT, PRODUCTION, EXPLORER, CANARY, FALLBACK = range(5)
 ROLES = ("", "production", "explorer", "canary", "fallback")
 CLEAR, CAPPED, STALE, DAILY_LOSS, ENDED = range(5)
 GUARDS = ("", "max_position", "stale", "daily_loss", "ended")
-SOUND, RISK, RETURN, RETURN_AGAINST_PRODUCTION, COST = range(5)
-GATES = ("", "risk", "return", "return against production", "cost")
+SOUND, RISK, RETURN, RETURN_AGAINST_PRODUCTION, CAPITAL, COST = range(6)
+GATES = ("", "risk", "return", "return against production", "capital", "cost")
 TERMS = ("v6", "pnl", "ruin", "drawdown")  # in the order of the log's columns
 VOLATILITY_BARS = 250
 RUIN = 1e-6  # as in `metrics`, which the cache does not watch
@@ -94,6 +94,8 @@ def _judge(seat: Record, move: float, limits: Record) -> None:
         (RISK, seat.peak - seat.growth, limits.drawdown * move),
         (RETURN, -seat.growth, allowed),
         (RETURN_AGAINST_PRODUCTION, -seat.lead, math.sqrt(2.0) * allowed),  # two policies' luck adds up
+        # A share that rose after a lucky start makes the fall cost more than the lag shows.
+        (CAPITAL, seat.harm, 1.25 * allowed * seat.cap),
         (COST, seat.cost, limits.cost * move * bars),
     ):
         if value > threshold and (gate == RISK or seat.role == CANARY):
@@ -126,6 +128,7 @@ def _finish_tick(books: Books, limits: Record) -> bool:
             lead = (gain - benchmark) / count
             seat.bars, seat.growth, seat.cost = seat.bars + 1, seat.growth + gain / count, seat.cost + cost / count
             seat.peak, seat.lead = max(seat.peak, seat.growth), seat.lead + lead
+            seat.harm -= seat.share * lead
             seat.recent_weight = keep * seat.recent_weight + 1.0
             seat.recent_growth = keep * seat.recent_growth + gain / count
             seat.recent_lead = keep * seat.recent_lead + lead

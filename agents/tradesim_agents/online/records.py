@@ -29,6 +29,7 @@ class Seat(NamedTuple):
     peak: float
     cost: float
     lead: float  # over production
+    harm: float  # what its share has cost the whole capital in this stage, against production
     recent_weight: float  # this and the next three are sums that fade over the length of a stage
     recent_growth: float
     recent_lead: float

@@ -47,7 +47,7 @@ class Router:
             self.withdraw(f"Version {version} took its place.")
             self._fill(version, CANARY)
         seat = self.seat(CANARY)
-        seat["cap"], seat["staged"] = cap, self.state.clock["ticks"]
+        seat["cap"], seat["staged"], seat["harm"] = cap, self.state.clock["ticks"], 0
         if cap < 1:
             stage = f"up to {100 * cap:g}% of the capital" if cap else "the shadow stage"
             self._record("stage", version, f"{reason} It enters {'the stage of ' * bool(cap)}{stage}.", cap=cap)
@@ -156,4 +156,5 @@ def _size(gate: str, value: float) -> str:
 
 def _harm(gate: str, value: float) -> str:
     words = {"risk": "its drawdown is {}", "return": "it lost {}", "cost": "it paid {} in costs"}
+    words["capital"] = "its share has cost the capital {} in this stage"
     return words.get(gate, "it trails production by {}").format(_size(gate, value))
