@@ -15,16 +15,13 @@ from torch import Tensor, nn
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.evaluation.policy import held_positions
+from tradesim_agents.products import linear
 
 _POSITION = -len(ACCOUNT_FEATURES)
 
 
 class Mlp(nn.Module):
-    """Linear layers with ReLU between them.
-
-    Hidden activations live in buffers that are reused, because on a CPU fresh memory costs as much as the arithmetic.
-    So take the gradient of one forward pass before making the next pass that needs one.
-    """
+    """Linear layers with ReLU between them."""
 
     def __init__(self, sizes: Sequence[int], last_gain: float, generator: torch.Generator) -> None:
         super().__init__()
@@ -36,50 +33,43 @@ class Mlp(nn.Module):
             self.register_parameter(f"weight{index}", weight)
             self.register_parameter(f"bias{index}", bias)
             self.layers.append((weight, bias))
-        self._rooms: dict[str, list[Tensor]] = {}
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and self.layers[0][0].requires_grad:
             return _Learning.apply(self, x, *chain(*self.layers))
-        return self.run(x, self.room("acting", x))
+        return self.run(x)[0]
 
-    def run(self, x: Tensor, hidden: list[Tensor]) -> Tensor:
-        for (weight, bias), out in zip(self.layers, hidden, strict=False):
-            x = torch.addmm(bias, x, weight.T, out=out).relu_()
+    def run(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The outputs, and each layer's inputs."""
+        inputs = [x]
+        for weight, bias in self.layers[:-1]:
+            inputs.append(linear(inputs[-1], weight, bias, relu=True))
         weight, bias = self.layers[-1]
-        return torch.addmm(bias[:, None], weight, x.T)
-
-    def room(self, purpose: str, x: Tensor) -> list[Tensor]:
-        """A buffer for each hidden layer, with as many rows as `x`."""
-        rows, room = x.shape[0], self._rooms.get(purpose)
-        if room is None or room[0].shape[0] < rows:
-            room = self._rooms[purpose] = [x.new_empty(rows, len(bias)) for _, bias in self.layers[:-1]]
-        return room if room[0].shape[0] == rows else [buffer[:rows] for buffer in room]
+        return linear(weight, inputs[-1]).add_(bias[:, None]), inputs
 
     def export(self) -> list[tuple[np.ndarray, np.ndarray]]:
         return [(to_numpy(weight), to_numpy(bias)) for weight, bias in self.layers]
 
 
 class _Learning(torch.autograd.Function):
-    """An `Mlp` as one node of autograd's graph, so that its backward pass reuses buffers too."""
+    """An `Mlp` as one node of autograd's graph, because autograd cannot see through `linear`."""
 
     @staticmethod
     def forward(context: Any, mlp: Mlp, x: Tensor, *parameters: Tensor) -> Tensor:
-        hidden = mlp.room("learning", x)
-        outputs, context.mlp = mlp.run(x, hidden), mlp
-        context.save_for_backward(x, *hidden)  # autograd refuses them if another pass has since written there
+        outputs, inputs = mlp.run(x)
+        context.mlp = mlp
+        context.save_for_backward(*inputs)
         return outputs
 
     @staticmethod
     def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, gradient = context.saved_tensors, output_gradients[0].T
-        spare, found = context.mlp.room("gradients", inputs[0]), []
+        inputs, gradient, found = context.saved_tensors, output_gradients[0].T, []
         for layer, (weight, _) in reversed(list(enumerate(context.mlp.layers))):
             x = inputs[layer]
             # The product is faster with its narrow side first.
             found += [gradient.sum(0), gradient.T @ x if layer else (x.T @ gradient).T]
             if layer:
-                gradient = torch.mm(gradient, weight, out=spare[layer - 1])
+                gradient = linear(gradient, weight.T)
                 torch.ops.aten.threshold_backward.grad_input(gradient, x, 0, grad_input=gradient)
         return None, None, *reversed(found)
 

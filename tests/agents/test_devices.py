@@ -15,6 +15,7 @@ from tests import commands
 from tradesim.evaluation import runs, storage
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
+from tradesim_agents import products
 from tradesim_agents.problem import Problem, divide, observed
 from tradesim_agents.settings import TrainSettings
 from tradesim_agents.trainer import Trainer
@@ -54,6 +55,7 @@ def count_in_simulator(given):
 
     from tradesim.envs.torch_cuda import TorchCuda
 
+    products.LARGE = float("inf")  # the simulator's tensors are on the CPU, but a GPU's never go to oneDNN
     on_cpu, calls = trainer_on("cpu", **given), Counter()
 
     def counted(owner, name):

@@ -46,6 +46,7 @@ def assert_same_run(ours, theirs):
     [
         {"diversity": {"mode": "lagrangian"}},
         {"action_type": "continuous"},
+        {"hidden": (256, 256)},  # products large enough for oneDNN
         {"algo": "dqn", "dqn": {"prioritised": True, "replay_size": 9000, "batch_size": 300}},
         {"algo": "dqn", "init_from": True},
         {"init_from": True},
