@@ -92,7 +92,7 @@ class Dqn(Learner):
             replay.reprioritise(rows, errors.detach())
             losses += loss.detach()
 
-        noise = noise_ratio(fresh_errors.view(rollout.actions.shape)) * self.unit
+        noise = noise_ratio(fresh_errors.view(rollout.actions.shape), rollout.rewards) * self.unit
         self.controllers.after_update(noise, torch.zeros_like(noise), kls / max(batches, 1))
         return {"loss": losses / max(batches, 1), "epsilon": losses.new_full((), self.epsilon(progress))}
 

@@ -1,13 +1,14 @@
 """Proximal policy optimisation, with a separate actor and critic."""
 
 import copy
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim_agents.control.controllers import noise_ratio
+from tradesim_agents.control.controllers import GROUP, noise_ratio, steps_per_env
 from tradesim_agents.learner import Learner, Rollout
 from tradesim_agents.networks import CategoricalActor, GaussianActor, Mlp
 from tradesim_agents.optimiser import Optimiser, flatten
@@ -34,12 +35,16 @@ def gae(rewards: Tensor, values: Tensor, terminated: Tensor, ended: Tensor, gamm
 
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    """−min(ratio × A, clipped ratio × A). Choosing by a mask has the same gradient, in a quarter of the operations."""
+    clipped = ratio.detach().clamp(1 - clip, 1 + clip)
+    return -advantages * clipped.where((ratio.detach() - clipped) * advantages > 0, ratio)
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
-    clipped = old_values + (values - old_values).clamp(-clip, clip)
-    return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
+    """Half the greater of the two squared errors, chosen likewise."""
+    errors, clipped = values - returns, values.detach().clamp(old_values - clip, old_values + clip) - returns
+    errors = clipped.where(clipped.abs() > errors.detach().abs(), errors)
+    return 0.5 * errors * errors
 
 
 class Ppo(Learner):
@@ -58,6 +63,9 @@ class Ppo(Learner):
         self.reference = copy.deepcopy(self.actor).requires_grad_(False)
         self.reference_weights = flatten(self.reference)
         self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.team)
+        # Minibatches keep their size as the controller moves the rollout's length, and their number follows it.
+        first_steps = min(steps_per_env(self.bus["rollout_steps"], self.num_envs), self.most_steps)
+        self.minibatch_steps = first_steps / self.config.minibatches
 
     def gather(self, steps: int, progress: float) -> Rollout:
         actor, outputs = self.actor, []
@@ -77,14 +85,17 @@ class Ppo(Learner):
         self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
         with torch.no_grad():
             samples, noise = self._prepare(rollout)
-        observations = rollout.observations[:-1].flatten(0, 1)
+        # Envs are independent, so a block of them at one step mixes as well as single rows, and is faster to fetch.
+        block = math.gcd(self.num_envs, GROUP)
+        observations, samples = rollout.observations[:-1].view(-1, block, self.size), samples.unflatten(1, (-1, block))
+        minibatches = max(round(len(rollout.actions) / self.minibatch_steps), 1)
         # Sums over the steps taken: of 1, loss, entropy, KL from the reference, and KL from the rollout's policy.
         totals, stopped = observations.new_zeros(5), observations.new_zeros(())
         for _ in range(config.epochs):
             order = torch.randperm(len(observations), generator=self.generator, device=self.device)
-            for rows in order.chunk(config.minibatches):
-                batch = Samples(*samples.index_select(0, rows).T.contiguous())
-                loss, measures = self._loss(observations.index_select(0, rows), batch)
+            for blocks in order.chunk(minibatches):
+                batch = Samples(*samples.index_select(1, blocks).flatten(1))
+                loss, measures = self._loss(observations.index_select(0, blocks).flatten(0, 1), batch)
                 totals += measures * (1 - stopped)
                 stopped = torch.maximum(stopped, self.team.mean(measures)[-1] > 1.5 * config.target_kl)
                 if self.envs.device == "cpu" and stopped:  # on a GPU, asking would mean waiting
@@ -95,7 +106,7 @@ class Ppo(Learner):
         return {"loss": loss, "update_kl": moved, "stopped_early": stopped}
 
     def _prepare(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """`Samples` as the columns of one table, and the advantages' noise ratio."""
+        """`Samples` as the rows of one table, and the advantages' noise ratio."""
         config, kinds, real = self.config, self.actor.kinds(rollout.actions), rollout.real
         rewards = (rollout.rewards + self.diversity_bonus(rollout, kinds)[kinds]) / self.unit
         rows = rollout.observations.flatten(0, 1)
@@ -111,7 +122,7 @@ class Ppo(Learner):
             values[:-1] + advantages,
             real / real.float().mean().clamp_min(1e-9),
         )
-        return torch.stack([column.flatten() for column in samples], 1), noise_ratio(advantages) * self.unit
+        return torch.stack([part.flatten() for part in samples]), noise_ratio(advantages, rollout.rewards) * self.unit
 
     def _loss(self, observations: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
         config, outputs = self.config, self.actor.forward(observations)

@@ -38,7 +38,9 @@ class PpoSettings(Settings):
     gamma: float = Field(0.9, ge=0, lt=1, description="Discount for each bar.")
     gae_lambda: float = Field(0.8, ge=0, le=1, description="GAE's λ.")
     epochs: int = Field(1, ge=1, description="Passes over each rollout.")
-    minibatches: int = Field(8, ge=1, le=256, description="Gradient steps in a pass.")
+    minibatches: int = Field(
+        8, ge=1, le=256, description="Gradient steps in a pass over the first rollout; later ones keep that batch size."
+    )
     clip: float = Field(0.2, gt=0, description="Clip range of the policy ratio.")
     value_clip: float = Field(1.0, gt=0, description="Clip range of the value, in standard deviations of reward.")
     value_coef: float = Field(0.5, ge=0, description="Weight of the value loss.")

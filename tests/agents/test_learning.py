@@ -89,6 +89,23 @@ def test_an_update_stops_early_once_the_policy_has_moved_too_far():
         assert trainer.learner.optimiser.count == (1 if stopped else 16)
 
 
+@pytest.mark.parametrize(
+    ("fixed", "length", "steps"), [(None, 256, 1), (None, 2048, 8), (None, 8192, 32), (256, 256, 8)]
+)
+def test_minibatches_keep_their_size_when_the_controller_moves_the_rollout(fixed, length, steps):
+    given = {"num_envs": 48, "ppo.target_kl": 1e9, "rollout.fixed_steps": fixed}
+    trainer = Trainer(*problem(planted_signal(2000, 0, seed=1), **given))
+    trainer.learner.bus["rollout_steps"] = length
+    trainer.advance()
+    assert trainer.learner.optimiser.count == steps
+
+
+def test_a_policy_that_goes_flat_does_not_pin_the_rollout_at_its_floor():
+    _, log = fit(*problem(planted_signal(20_000, 0, seed=1, volatility=5e-4), steps=300_000))
+    assert log[-1]["diversity"] < 0.1
+    assert np.mean([line["rollout_steps"] < 1.05 * 256 for line in log]) < 0.5
+
+
 @pytest.mark.parametrize("length", [256, 8192])
 def test_dqn_keeps_its_replay_ratio_at_any_rollout_length(length):
     given = {

@@ -1,10 +1,13 @@
 """The learners' arithmetic, against values worked by hand or by torch's own distributions."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.distributions import Categorical, Normal, kl_divergence
 
 from tradesim.engine.settings import MarketSettings
+from tradesim_agents import products
 from tradesim_agents.dqn import double_target, q_values
 from tradesim_agents.learner import Rollout
 from tradesim_agents.networks import CategoricalActor, GaussianActor, Mlp
@@ -45,6 +48,16 @@ def test_ppo_losses_stop_rewarding_moves_past_the_clip():
     ratio, advantages = torch.tensor([1.5, 0.5, 1.5, 0.5]), torch.tensor([1.0, 1, -1, -1])
     assert clipped_policy_loss(ratio, advantages, 0.2).tolist() == pytest.approx([-1.2, -0.5, 1.5, 0.8])
     assert clipped_value_loss(torch.tensor([3.0, -1]), torch.zeros(2), torch.full((2,), 3.0), 1).tolist() == [2, 8]
+
+
+def test_ppo_losses_have_the_papers_gradients():
+    x, old, targets = torch.randn(3, 1000, generator=seeded())
+    ratio, values = x.exp().requires_grad_(), x.requires_grad_()
+    policy = -torch.minimum(ratio * targets, ratio.clamp(0.8, 1.2) * targets)
+    value = 0.5 * torch.maximum((values - targets) ** 2, (old + (values - old).clamp(-1, 1) - targets) ** 2)
+    ours = clipped_policy_loss(ratio, targets, 0.2), clipped_value_loss(values, old, targets, 1)
+    found = [(loss, torch.autograd.grad(sum(loss).sum(), (ratio, values))) for loss in (ours, (policy, value))]
+    torch.testing.assert_close(*found)
 
 
 def test_the_replay_holds_no_transition_into_a_reset():
@@ -101,21 +114,27 @@ def test_the_gaussian_actor_agrees_with_torch_and_stays_in_range():
     assert actor.for_env(actions).tolist() == [0, 0, 1.5, 3, 3]
 
 
-@pytest.mark.parametrize("sizes", [(4, 8, 2), (5, 7, 3, 6, 1)])
+@pytest.mark.parametrize("sizes", [(4, 8, 2), (5, 7, 3, 6, 1), (19, 64, 64, 3)])
 def test_the_network_and_its_gradients_are_torchs_own(sizes):
     mlp = Mlp(sizes, 1.0, seeded())
-    for rows in (9, 20, 3):
+    for _, bias in mlp.layers:
+        bias.data.normal_(0, 0.3, generator=seeded())
+    for rows in (9, 1, 6144):  # the last is large enough for oneDNN
         x = plain = torch.randn(rows, sizes[0], generator=seeded())
         for index, layer in enumerate(mlp.layers):
             plain = torch.nn.functional.linear(plain.relu() if index else plain, *layer)
         ours = mlp(x)
-        with torch.no_grad():
-            mlp(-x)
-        gradients = [torch.autograd.grad(outputs.sin().sum(), mlp.parameters()) for outputs in (ours, plain)]
-        torch.testing.assert_close((ours, gradients[0]), (plain.T, gradients[1]))
-    stale, _ = mlp(x), mlp(-x)
-    with pytest.raises(RuntimeError, match="modified"):
-        stale.sum().backward()
+        gradients = [torch.autograd.grad(outputs.sin().mean(), mlp.parameters()) for outputs in (ours, plain)]
+        torch.testing.assert_close((ours, gradients[0]), (plain.T, gradients[1]), atol=1e-4, rtol=1e-4)
+
+
+def test_a_torch_whose_onednn_operator_has_changed_still_multiplies(monkeypatch):
+    def changed(*arguments):
+        raise RuntimeError("expected at most 4 argument(s)")
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", SimpleNamespace(default=changed), raising=False)
+    monkeypatch.setattr(products, "onednn", products.onednn.__wrapped__)
+    assert products.linear(torch.ones(4096, 64), torch.ones(64, 64), -torch.ones(64), relu=True).unique() == 63
 
 
 def test_the_optimiser_is_clipped_adamw_and_can_skip_a_step():

@@ -24,14 +24,19 @@ def steps_per_env(rollout_steps: float, num_envs: int) -> int:
     return math.ceil(min(max(rollout_steps, FEWEST_ROLLOUT_STEPS), MOST_ROLLOUT_STEPS) / min(num_envs, GROUP))
 
 
-def noise_ratio(advantages: Tensor) -> Tensor:
+def noise_ratio(advantages: Tensor, rewards: Tensor) -> Tensor:
     """var(A) / |mean A| for (steps, envs) advantages, with the mean taken over short windows of each env.
 
     Over a whole batch the mean tends to zero, and the ratio would grow without end as the rollout does.
+    Windows without a reward are left out, since a policy that sits flat has not found a quieter market. With none left
+    the ratio is 0, which the controller takes as no input.
     """
     window = min(NOISE_WINDOW, len(advantages))
-    windows = advantages[: len(advantages) // window * window].unflatten(0, (-1, window))
-    return advantages.var(correction=0) / windows.mean(1).abs().mean().clamp_min(1e-8)
+    advantages, rewards = (x[: len(x) // window * window].unflatten(0, (-1, window)) for x in (advantages, rewards))
+    counted = rewards.abs().sum(1).sign()
+    shares, means = counted / counted.sum().clamp_min(1), advantages.mean(1)
+    variance = (shares * (advantages - (shares * means).sum()).square().mean(1)).sum()
+    return variance / (shares * means.abs()).sum().clamp_min(1e-8)
 
 
 class Controllers:

@@ -130,7 +130,15 @@ def test_the_mean_bonus_is_the_weight_times_the_diversity():
 def test_the_noise_ratio_does_not_grow_with_the_rollout():
     advantages = 3 * torch.randn(256, 512, generator=torch.Generator().manual_seed(0))
     expected = 9 / (3 / np.sqrt(8) * np.sqrt(2 / np.pi))
-    assert [noise_ratio(advantages[:steps]).item() for steps in (8, 256)] == pytest.approx([expected] * 2, rel=0.1)
+    ratios = [noise_ratio(advantages[:steps], advantages[:steps]).item() for steps in (8, 256)]
+    assert ratios == pytest.approx([expected] * 2, rel=0.1)
+
+
+def test_envs_that_sit_flat_do_not_lower_the_noise_ratio():
+    trading = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+    rewards = torch.cat([trading, torch.zeros(64, 500)], 1)
+    assert noise_ratio(rewards + 0.01, rewards).item() == pytest.approx(noise_ratio(trading + 0.01, trading).item())
+    assert noise_ratio(trading, 0 * trading) == 0
 
 
 def test_rollout_steps_count_per_group_of_32_envs():
