@@ -86,14 +86,14 @@ class Ppo(Learner):
         with torch.no_grad():
             samples, noise = self._prepare(rollout)
         # Envs are independent, so a block of them at one step mixes as well as single rows, and is faster to fetch.
-        block = math.gcd(self.num_envs, GROUP)
+        block = math.gcd(self.num_envs, GROUP) if self.minibatch_steps * self.num_envs >= 8 * GROUP else 1
         observations, samples = rollout.observations[:-1].view(-1, block, self.size), samples.unflatten(1, (-1, block))
-        minibatches = max(round(len(rollout.actions) / self.minibatch_steps), 1)
+        minibatches = min(max(round(len(rollout.actions) / self.minibatch_steps), 1), len(observations))
         # Sums over the steps taken: of 1, loss, entropy, KL from the reference, and KL from the rollout's policy.
         totals, stopped = observations.new_zeros(5), observations.new_zeros(())
         for _ in range(config.epochs):
             order = torch.randperm(len(observations), generator=self.generator, device=self.device)
-            for blocks in order.chunk(minibatches):
+            for blocks in order.tensor_split(minibatches):
                 batch = Samples(*samples.index_select(1, blocks).flatten(1))
                 loss, measures = self._loss(observations.index_select(0, blocks).flatten(0, 1), batch)
                 totals += measures * (1 - stopped)

@@ -30,6 +30,7 @@ def onednn() -> Callable[..., Tensor] | None:
     try:
         operator = torch.ops.mkldnn._linear_pointwise.default
         agrees = torch.equal(operator(x, weight, bias, "relu", [], ""), (x @ weight.T + bias).relu())
+        agrees &= torch.equal(operator(x, weight[:3].T, None, "none", [], ""), x @ weight[:3])
     except (AttributeError, RuntimeError):
         return None
     return operator if agrees else None

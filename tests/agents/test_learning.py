@@ -100,6 +100,14 @@ def test_minibatches_keep_their_size_when_the_controller_moves_the_rollout(fixed
     assert trainer.learner.optimiser.count == steps
 
 
+@pytest.mark.parametrize(("envs", "minibatches"), [(32, 48), (32, 256), (96, 7), (1, 8)])
+def test_a_pass_has_as_many_minibatches_as_were_asked_for(envs, minibatches):
+    given = {"num_envs": envs, "ppo.target_kl": 1e9, "ppo.minibatches": minibatches}
+    trainer = Trainer(*problem(planted_signal(2000, 0, seed=1), **given))
+    trainer.advance()
+    assert trainer.learner.optimiser.count == minibatches
+
+
 def test_a_policy_that_goes_flat_does_not_pin_the_rollout_at_its_floor():
     _, log = fit(*problem(planted_signal(20_000, 0, seed=1, volatility=5e-4), steps=300_000))
     assert log[-1]["diversity"] < 0.1

@@ -68,8 +68,8 @@ class Controllers:
 
     def after_update(self, noise: Tensor, entropy: Tensor, kl: Tensor) -> None:
         bus, settings = self.bus, self.settings
-        agreed = self.team.mean(torch.stack([noise, entropy, kl]))
-        for name, value in zip(("noise_measured", "entropy", "kl"), agreed, strict=True):
+        measuring, noise, entropy, kl = self.team.mean(torch.stack([noise.sign(), noise, entropy, kl]))
+        for name, value in {"noise_measured": noise / measuring, "entropy": entropy, "kl": kl}.items():
             bus.slot(name).copy_(value.nan_to_num(0, 0, 0))
         bus.apply(rules.smooth_noise)
         if settings.rollout.fixed_steps is None:

@@ -24,7 +24,8 @@ WEIGHT, TARGET, RELEASE, DECAY, BASELINE, MINIMUM, MAXIMUM = range(1, 8)
 def smooth_noise(bus: Array) -> None:
     """Turn this update's measured noise ratio into the rollout controller's input, target and Wiener gain."""
     measured = bus[MEASURED]
-    if measured <= 0:  # nothing varied, so there is nothing to learn from it
+    if measured <= 0:  # nothing was at stake: there is no input, and the last one must not be acted on again
+        bus[NOISE_RATIO] = 0
         return
     if bus[COUNT] == 0:
         bus[LEVEL] = bus[TREND] = measured

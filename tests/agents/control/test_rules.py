@@ -108,6 +108,22 @@ def test_the_rollout_widens_settles_and_comes_back():
     assert seen[-1] <= 3072
 
 
+def test_the_rollout_holds_while_nothing_is_measured():
+    seen = lengths(controllers(), [10] * 10 + [1] * 3 + [0] * 20)
+    assert seen[12] < 2048
+    assert set(seen[12:]) == {seen[12]}
+
+
+def test_a_rank_that_measured_nothing_does_not_dilute_the_noise_ratio():
+    class BesideAFlatRank(Team):
+        def mean(self, tensor):
+            return tensor / 2
+
+    control = Controllers(TrainSettings.parse(), Cpu(), BesideAFlatRank(), False)
+    lengths(control, [10])
+    assert control.bus.slot("noise_ratio") == 10
+
+
 def test_controllers_that_are_off_leave_their_slots_alone():
     control = controllers(True, rollout={"fixed_steps": 256}, entropy={"adaptive": False}, kl={"adaptive": False})
     for noise in [1] * 5 + [99] * 5:
