@@ -78,10 +78,21 @@ class Desk:
             self._announce()
             yield batch
 
+    def learn(self) -> None:
+        """Follow mode's share of a round of learning. Call it once the decisions are out."""
+        if self.settings.frozen:
+            return
+        if self.schedule.trained:
+            with self.registry.transaction(self.state):
+                self.schedule.act()
+                self._seat_policies()
+            self._announce()
+        self.schedule.launch()
+
     def _announce(self) -> None:
         for event in self.registry.events(self.announced):
             self.announced += 1
-            if done := {"promotion": "promoted", "rollback": "rolled back"}.get(event["kind"]):
+            if done := {"promotion": "promoted", "rollback": "rolled back", "retired": "retired"}.get(event["kind"]):
                 when = f" at {event['timestamp']}" if event["timestamp"] else ""
                 notify(f"Version {event['version']} was {done}{when}. {event['reason']}")
 

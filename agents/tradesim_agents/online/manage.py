@@ -15,7 +15,7 @@ from tradesim.files import atomic
 from tradesim.market.pool import Period
 from tradesim_agents.online import founding, journal
 from tradesim_agents.online.kernel import CANARY, FALLBACK, PRODUCTION, ROLES
-from tradesim_agents.online.registry import Registry, absent, opened, storable
+from tradesim_agents.online.registry import FORMATS, Registry, absent, opened, storable
 from tradesim_agents.online.router import Router
 from tradesim_agents.online.settings import OnlineSettings
 
@@ -89,6 +89,7 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
     names = [f"obs_{name}" for name in (*(name + lag for lag in lags for name in layout.columns), *ACCOUNT_FEATURES)]
     observed = np.array(log.pop("observation").to_list(), np.float32).reshape(len(log), len(names))
     log = pd.concat([log, pd.DataFrame(observed, columns=names)], axis=1)
+    log.attrs["format_version"] = FORMATS["log"]  # kept in a parquet file's metadata
     with atomic(out) as scratch:
         (log.to_csv if out.suffix.lower() == ".csv" else log.to_parquet)(scratch, index=False)
     return {"rows": len(log), "out": str(out)}

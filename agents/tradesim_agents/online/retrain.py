@@ -62,15 +62,24 @@ def train(job: Job) -> list[Candidate]:
     """One from production's weights, where there is a production, and one from fresh weights."""
     import torch
 
+    from tradesim_agents.trainer import Diverged
+
     # A policy that no learner made has no training to go on from.
-    parents = [job.parent, None] if job.parent and job.parent.learner_state else [None]
-    threads = torch.get_num_threads()
+    parents = {"tuned": job.parent, "fresh": None} if job.parent and job.parent.learner_state else {"fresh": None}
+    threads, candidates, diverged = torch.get_num_threads(), [], []
     torch.set_num_threads(1)  # leaves the other cores to the trading, and makes a recipe repeat whatever their number
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
-            return [_candidate(job, parent) for parent in parents]
+            for origin, parent in parents.items():
+                try:
+                    candidates.append(_candidate(job, parent))
+                except Diverged:
+                    diverged.append(origin)
+                    if len(diverged) == len(parents):
+                        raise
     finally:
         torch.set_num_threads(threads)
+    return [Candidate(policy, about | {"diverged": diverged}) for policy, about in candidates]
 
 
 def _candidate(job: Job, parent: Policy | None) -> Candidate:
@@ -99,7 +108,7 @@ def _candidate(job: Job, parent: Policy | None) -> Candidate:
         "data": {"sha256": pool.digest, "rows": len(pool), "symbols": pool.symbols, **pool.span.plain()},
         "splits": {"train": problem.train.plain(), "validation": validation.plain()},
         "validation": best.validation,
-        "recipe": recipe,
+        "recipe": recipe | {"settings": settings.plain()},  # all of them, since defaults may change
         "versions": {"tradesim": tradesim.__version__, "numpy": np.__version__, "torch": str(torch.__version__)},
     }
     seen = _joined([*(parent.seen if parent else ()), *pieces, validation])

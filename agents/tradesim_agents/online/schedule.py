@@ -1,7 +1,7 @@
 """A round of learning: train on the bars up to now, wait for later ones, and let those judge the candidates.
 
-A replay trains when the wait is over. In follow mode another process trains during the wait, so both give the same
-candidates at the same bar unless the bars outrun it.
+A replay trains when the wait is over. In follow mode another process trains during the wait, and the gate is held after
+a batch's decisions are out, so that neither holds one up.
 """
 
 import json
@@ -25,7 +25,9 @@ from tradesim_agents.online.registry import Corrupt
 from tradesim_agents.online.router import Router
 
 STEPS_PER_ENV = 2048
-ENDED = "ended"  # a file that says that a worker ran to its end, for a later run to find
+# A worker that ran to its end leaves this file, for a later run to find. Renumber it when the folder's layout changes:
+# the training is then done again, from the recipe in the registry.
+ENDED = "ended-v1"
 
 
 class Schedule:
@@ -44,10 +46,14 @@ class Schedule:
 
     @property
     def ready(self) -> bool:
-        if self.state.clock["ticks"] < self.due():
-            return False
-        in_background = self.settings.follow and self.state.recipe is not None
-        return not in_background or self.kept or (self.worker is not None and self.worker.poll() is not None)
+        """Whether to `act` now, before the next decision."""
+        return self.state.clock["ticks"] >= self.due() and not (self.settings.follow and self.state.recipe)
+
+    @property
+    def trained(self) -> bool:
+        """Whether a gate is due on what a worker has left."""
+        ended = self.kept or (self.worker is not None and self.worker.poll() is not None)
+        return self.settings.follow and ended and self.state.clock["ticks"] >= self.due()
 
     def act(self) -> None:
         if self.state.recipe is not None:
@@ -57,7 +63,7 @@ class Schedule:
             self.state.recipe, self.state.retrained = self._recipe(), int(self.state.clock["ticks"])
 
     def launch(self) -> None:
-        """In follow mode, start the training that a round is waiting for. Call it once the decisions are out."""
+        """In follow mode, start the training that a round is waiting for."""
         if self.settings.follow and self.state.recipe is not None and self.worker is None and not self.kept:
             self._clear()
             self._job(self.state.recipe).save(self.folder)
@@ -140,6 +146,8 @@ class Schedule:
         finally:
             self._clear()
 
+        for origin in candidates[0].about["diverged"]:
+            self.registry.record(now, "skipped", None, f"The {origin} candidate's loss stopped being finite.")
         period, excluded = Period(recipe["until"], now), [period for period, _ in self.registry.exclusions()]
         pool, log = self.history.during(period)[0], journal.read_log(self.registry, period, "explorer")
         production = self.router.version(PRODUCTION)

@@ -67,8 +67,7 @@ def run(
                     on_batch(batch)
                 if streamed and newcomer is not None:
                     _warn_once_of_misuse(newcomer, batch, desk.faults)
-                if not settings.frozen:
-                    desk.schedule.launch()
+                desk.learn()
                 if received:
                     break
         if received and not settings.follow:

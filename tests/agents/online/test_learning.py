@@ -2,9 +2,11 @@
 
 import hashlib
 import random
+import shutil
 import subprocess
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -21,8 +23,10 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import Notice
 from tradesim.market.pool import Period, Pool
 from tradesim.market.synthetic import planted_signal
+from tradesim_agents.learner import Learner
 from tradesim_agents.online import gate, manage, retrain
 from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.settings import TrainSettings
 
 BARS = planted_signal(2400, 1.0, 0, flip_at=0.3)
 GIVEN = {
@@ -94,10 +98,13 @@ def test_in_follow_mode_trading_goes_on_while_another_process_trains(learned, fo
     run, whole, _ = learned
     with desk_at(folder, run, GIVEN | {"follow": True}) as desk:
         hand_over(desk, BARS[:700], [700])
-        desk.schedule.launch()
+        desk.learn()
         assert len(hand_over(desk, BARS[700:710], [1])) == 10
         assert desk.schedule.worker.wait() == 0
-        hand_over(desk, BARS[710:1300], [50])
+        hand_over(desk, BARS[710:865], [50])
+        assert len(table(folder, "versions")) == 1  # the gate is due, and has not held up a decision
+        desk.learn()
+        hand_over(desk, BARS[865:1300], [50])
         # The bars now outrun the training, and the gate waits for it.
         assert len(hand_over(desk, BARS[1300:1600], [50])) == 300
         assert desk.state.recipe is not None
@@ -158,6 +165,28 @@ def test_excluded_dates_are_not_learned_from(learned, tmp_path):
     assert manage.listing(tmp_path / "one")["exclusions"][0]["seen_by"] == []
     assert manage.exclude(tmp_path / "one", "2000-01-14", "2000-01-14", "")["seen_by"] == [2, 3]
     assert manage.exclude(tmp_path / "one", "1999-10-01", "1999-10-02", "")["seen_by"] == [1, 2]
+
+
+def test_a_tuned_candidate_that_diverges_does_not_cost_the_fresh_one(learned, folder, monkeypatch):
+    start_from = Learner.start_from
+    monkeypatch.setattr(
+        Learner, "start_from", lambda self, state: start_from(self, state | {"weights": np.nan * state["weights"]})
+    )
+    online(BARS[:900], learned[0], folder, GIVEN)
+    assert [own["origin"] for own in manage.listing(folder)["versions"]] == ["run", "fresh"]
+    assert "The tuned candidate's loss stopped being finite." in table(folder, "events")["reason"].tolist()
+
+
+def test_a_record_holds_every_setting_even_if_the_first_policy_brought_none(band, folder):
+    online(BARS[:400], band, folder, {"retrain": {"every_bars": 200, "steps": 2000}, "gate.bars": 50})
+    assert manage.show(folder, "2")["recipe"]["settings"]["ppo"] == TrainSettings.parse().ppo.plain()
+
+
+def test_a_first_format_registry_goes_on_in_the_middle_of_a_round(tmp_path):
+    old = shutil.copytree(Path(__file__).parent / "registry-v1-learning", tmp_path / "old")
+    assert manage.show(old, "3")["events"][0]["off_policy"]["rows"] > 0
+    assert online(BARS[:440], None, old)["bars"] == 440 - 64
+    assert [own["origin"] for own in manage.listing(old)["versions"]] == ["run", *["tuned", "fresh"] * 2]
 
 
 def test_too_few_bars_skip_a_round(band, folder):

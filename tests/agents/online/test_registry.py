@@ -216,7 +216,8 @@ def test_a_registry_of_format_1_still_opens_and_goes_on(started, tmp_path):
     old = shutil.copytree(FIXTURE, tmp_path / "old")
     assert [own["status"] for own in manage.listing(old)["versions"]] == ["production", "canary"]
     assert manage.export_log(old, tmp_path / "log.parquet")["rows"] == 8
-    assert pd.read_parquet(tmp_path / "log.parquet")["obs_feature_signal"].tolist() == [1] * 4 + [-1] * 4
+    log = pd.read_parquet(tmp_path / "log.parquet")
+    assert (log["obs_feature_signal"].tolist(), log.attrs) == ([1] * 4 + [-1] * 4, {"format_version": 1})
     for folder in (old, started):
         online(BARS, None, folder)
     paper.assert_same_registry(old, started, ("ledger", "fills", "allocation"))

@@ -1,6 +1,4 @@
 """`report.html`: one self-contained page, made from the tables that it is handed."""
 
-from tradesim.evaluation.report.contents import Report
-from tradesim.evaluation.report.page import write_report
-
-__all__ = ["Report", "write_report"]
+from tradesim.evaluation.report.contents import Report as Report
+from tradesim.evaluation.report.page import write_report as write_report

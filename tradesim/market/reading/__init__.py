@@ -23,8 +23,6 @@ from tradesim.market.reading.standard import standardise
 from tradesim.market.reading.table import NoRows, Report, Table, Undecided, listing
 from tradesim.market.settings import STANDARD, ReadSettings
 
-__all__ = ["load_bars", "read_bars"]
-
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
