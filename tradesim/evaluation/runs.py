@@ -89,7 +89,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
+        raise InputError(f"Another process is writing to {folder}. Wait for it to end, or stop it.") from None
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:

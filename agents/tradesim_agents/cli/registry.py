@@ -51,7 +51,7 @@ def _show_version(own: frame.Result) -> None:
             tables.say(f"{'':18}{verdict}  {check['gate']}: {check['words']}")
         if found := event.get("off_policy"):
             tables.say(
-                f"{'':18}From the log, in bp a bar: IPS {found['ips']:+.2f}, "
+                f"{'':18}From the explorer's positions, in bp a bar: IPS {found['ips']:+.2f}, "
                 f"doubly robust {found['doubly_robust']:+.2f}; "
                 f"effective sample size {found['effective_sample_size']:,.0f} of {found['rows']:,}"
             )

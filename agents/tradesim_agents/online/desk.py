@@ -11,7 +11,9 @@ from tradesim.engine.tables import record_type
 from tradesim.errors import notify
 from tradesim.evaluation.network import Network
 from tradesim.evaluation.policy import Policy
+from tradesim.market.indicators import WARM_UP
 from tradesim.market.pool import Period
+from tradesim.market.reading.table import listing
 from tradesim_agents.online import journal, kernel
 from tradesim_agents.online.admission import Admission
 from tradesim_agents.online.batch import Batch
@@ -59,6 +61,7 @@ class Desk:
         """Trade read bars, given in the order of their arrival. Each batch is yielded once it is committed."""
         names, codes = bars["symbol"].cat.categories, bars["symbol"].array.codes
         times, values, present = bars["timestamp"].array.asi8, self.history.values_of(bars), np.unique(codes)
+        self._note_newcomers({names[code]: times[codes == code].min() for code in present}, times)
         admitted = [self._admit(names[code], times[codes == code], values[codes == code]) for code in present]
         codes = np.repeat(present, [len(own) for own, _ in admitted])
         times, values = map(np.concatenate, zip(*admitted, strict=True))
@@ -95,6 +98,16 @@ class Desk:
             if done := {"promotion": "promoted", "rollback": "rolled back", "retired": "retired"}.get(event["kind"]):
                 when = f" at {event['timestamp']}" if event["timestamp"] else ""
                 notify(f"Version {event['version']} was {done}{when}. {event['reason']}")
+
+    def _note_newcomers(self, firsts: dict[str, int], times: np.ndarray) -> None:
+        """A feed that renames a symbol leaves the old name's position open, and nothing else would tell."""
+        if self.settings.follow and (new := firsts.keys() - self.admissions.keys() - self.history.series.keys()):
+            begun = np.unique(times)[: WARM_UP + 1][-1] if self.state.time is None else Period.start
+            if late := sorted(repr(name) for name in new if firsts[name] > begun):
+                self.faults.tell(
+                    f"New since trading began: {listing(late, 4)}. A new symbol has its own account, and no decisions "
+                    "until its features have warmed up. If it renames another, that one's position stays open."
+                )
 
     def _admit(self, name: str, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if name not in self.admissions:

@@ -79,9 +79,9 @@ def check_joins(policy: Policy, state: State) -> None:
     pairs["features_version"] = (policy.layout.version, state.features_version)
     if settings.slow_timeframe:
         pairs["bar length in ns"] = (policy.layout.bar_ns, state.bar_ns)
+    cure = "Train it alike, or give it a registry of its own."
+    if unshared := sorted(set(policy.layout.names) ^ set(state.features)):
+        raise InputError(f"This policy and the registry's differ in the features {', '.join(unshared)}. {cure}")
     for name, (own, needed) in pairs.items():
         if own != needed:
-            raise InputError(
-                f"This policy has {name} = {own}, and the registry's have {needed}. Train it alike, or give it a "
-                "registry of its own."
-            )
+            raise InputError(f"This policy has {name} = {own}, and the registry's have {needed}. {cure}")

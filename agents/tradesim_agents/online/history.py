@@ -55,7 +55,8 @@ class History:
     def values_of(self, bars: pd.DataFrame) -> np.ndarray:
         for name in self.own:
             if name not in bars:
-                raise InputError(f"The bars lack the policy's feature column {name!r}.{suggest(name, bars.columns)}")
+                hint = suggest(name, bars.columns) or " A feed must name it in a header, again after each restart."
+                raise InputError(f"The bars lack the policy's feature column {name!r}.{hint}")
         values = np.full((len(bars), len(self.columns) + 2), np.nan)
         for at, name in enumerate(self.columns):
             if name in bars:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.engine.tables import ACCOUNT_FEATURES
-from tradesim.errors import InputError
+from tradesim.errors import InputError, notify
 from tradesim.evaluation.policy import load_policy
 from tradesim.files import atomic
 from tradesim.market.pool import Period
@@ -53,7 +53,10 @@ def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str
         if version == router.version(PRODUCTION):
             raise InputError(f"Version {version} is already production.")
         following = router.next_cap() if version == router.version(CANARY) else router.settings.stage.caps[0]
+        canary = router.version(CANARY)
         router.place(version, following if stage is None else _cap(stage), _by_hand("Promoted", reason))
+        if canary not in (None, version):
+            notify(f"Version {canary} was the canary, and is retired.")
         return _change(router)
 
 

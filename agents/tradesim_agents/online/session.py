@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tradesim.engine.simulation import Simulation
@@ -67,6 +68,8 @@ def run(
                     on_batch(batch)
                 if streamed and newcomer is not None:
                     _warn_once_of_misuse(newcomer, batch, desk.faults)
+                if streamed:
+                    _warn_once_of_missing_features(batch, desk)
                 desk.learn()
                 if received:
                     break
@@ -96,6 +99,14 @@ def _warn_once_of_misuse(policy: Policy, batch: Batch, faults: Faults) -> None:
             warn_of_misuse(policy, batch.pool, traded)
     for message in said:
         faults.tell(message, topic=message)
+
+
+def _warn_once_of_missing_features(batch: Batch, desk: Desk) -> None:
+    rows = batch.stretch.visits["row"]
+    for name in desk.history.own:
+        if len(missing := rows[~np.isfinite(batch.pool.column(name)[rows])]):
+            where = batch.pool.describe_row(missing[0])
+            desk.faults.tell(f"{name} is missing, first in {where}; such a bar takes the last value before it.", name)
 
 
 def _arrivals(bars: Source, desk: Desk, received: list[int]) -> Iterator[pd.DataFrame]:

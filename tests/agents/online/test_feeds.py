@@ -154,3 +154,19 @@ def test_each_bar_on_stdin_gets_its_decision_before_the_next_is_sent(band, folde
     summary = result_of("online", "--follow", "--frozen", "--registry", folder, input=HEADER + "".join(LINES))
     assert (summary["total_return"], summary["skipped"]["repeated"]) == (expected.metrics["total_return"], 90)
     paper.assert_fills(folder, expected.fills)
+
+
+@pytest.mark.parametrize("size", [150, 10**6])
+def test_a_symbol_that_is_renamed_is_told_of(size, tmp_path, band, folder):
+    content = BARS.assign(symbol=["abc"] * 100 + ["ABC"] * 10).to_csv(index=False).encode()
+    _, said = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, size))
+    assert [message.split(".")[0] for message in said if "New" in message] == ["New since trading began: 'ABC'"]
+
+
+def test_a_feature_that_stops_coming_is_told_of_once(tmp_path, band, folder):
+    dead = BARS["feature_signal"].mask((BARS.index < 5) | (BARS.index >= 100))
+    BARS.assign(feature_signal=dead).to_csv(path := tmp_path / "bars.csv", index=False)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        online(path, band, folder, FOLLOW, idle_seconds=0.01)
+    (message,) = [str(notice.message) for notice in said if "feature_signal" in str(notice.message)]
+    assert "2000-01-05 04:00" in message

@@ -102,7 +102,7 @@ def test_what_does_not_belong_in_a_registry_is_refused(started, tmp_path):
     random_policy(BARS).save(other := tmp_path / "other")
     with pytest.raises(InputError, match="started from another policy"):
         online(BARS, other, started)
-    with pytest.raises(InputError, match="the registry's have"):
+    with pytest.raises(InputError, match="differ in the features channel, "):
         manage.promote(started, str(other), None, "")
     with pytest.raises(InputError, match="not the bars"):
         online(scripted_bars([100, 90, 80, 70, 60]), None, started)
@@ -221,3 +221,8 @@ def test_a_registry_of_format_1_still_opens_and_goes_on(started, tmp_path):
     for folder in (old, started):
         online(BARS, None, folder)
     paper.assert_same_registry(old, started, ("ledger", "fills", "allocation"))
+
+
+def test_promoting_over_a_canary_says_that_it_is_retired(started, tmp_path):
+    with pytest.warns(Notice, match="Version 2 was the canary"):
+        manage.promote(started, str(band_policy(tmp_path / "third", 3)), None, "")
