@@ -1,4 +1,4 @@
-"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 10 minutes.
+"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 20 minutes.
 
 The peers are installed under .peers/, and are never dependencies: backtesting.py is AGPL, and vectorbt carries the
 Commons Clause.
@@ -87,10 +87,10 @@ def comparisons(bars, long_bars):
         return [("sb3", "train", arguments | {"threads": count}) for count in threads]
 
     def equal_ppo(epochs):
-        updates = 16 // epochs + 2
+        updates = 48 // epochs + 2
         same = {"num_envs": 2048, "rollout.fixed_steps": 2048, "ppo.minibatches": 32, "ppo.epochs": epochs}
         same |= {"ppo.learning_rate": 3e-4, "ppo.target_kl": 1e9, "steps": updates * 131_072}
-        theirs = sb3("ppo", 2048, 131_072 * (updates // 3), ppo | {"n_epochs": epochs}, threads[-1:], free=True)
+        theirs = sb3("ppo", 2048, 131_072 * (updates // 2), ppo | {"n_epochs": epochs}, threads[-1:], free=True)
         return 1.5, [ours("train", settings=same)], theirs
 
     return {
