@@ -142,3 +142,18 @@ def test_two_ranks_train_one_policy_on_envs_of_their_own(tmp_path):
     assert log[0]["step"] == 2 * 2048
     assert any(line["stopped_early"] == 1 for line in log)
     assert len({line["rollout_steps"] for line in log}) > 1
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "tradesim.envs.vector.TradingVectorEnv(4096, device='cpu')",
+        "with contextlib.suppress(AttributeError): jobs.perform(None, None)",
+    ],
+    ids=["a parallel env", "a worker's first job"],
+)
+def test_starting_numbas_threads_leaves_torch_the_count_it_was_given(work):
+    imports = "import contextlib, tradesim.envs.vector, torch\nfrom tradesim_agents.experiments import jobs"
+    code = f"{imports}\ntorch.set_num_threads(1)\ntorch.get_num_threads()\n{work}\nprint(torch.get_num_threads())"
+    threads = os.environ | {"NUMBA_NUM_THREADS": "3"}
+    assert subprocess.run([sys.executable, "-c", code], env=threads, capture_output=True).stdout.strip() == b"1"

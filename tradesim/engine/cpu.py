@@ -1,5 +1,6 @@
 """Launches the step on the CPU: on every core for a large batch, on one for a small batch."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -77,6 +78,15 @@ def reset_serial(market: Market, spans: Array, requests: Array, state: State, ou
         reset_env(env, market, spans, requests, state, out)
 
 
+def _start_threads() -> None:
+    """As numba starts its threads it resets OpenMP's count of them, which is torch's too. So put that back."""
+    torch = sys.modules.get("torch")
+    before = torch and torch.get_num_threads()
+    numba.get_num_threads()
+    if torch and torch.get_num_threads() != before:
+        torch.set_num_threads(before)
+
+
 class Cpu:
     """Kernels work on the NumPy arrays themselves."""
 
@@ -103,7 +113,10 @@ class Cpu:
 
     def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]:
         shares = min(envs // ENVS_PER_THREAD, numba.config.NUMBA_NUM_THREADS)
-        return bind(step_parallel, shares, *buffers) if shares > 1 else bind(step_serial, *buffers)
+        if shares <= 1:
+            return bind(step_serial, *buffers)
+        _start_threads()
+        return bind(step_parallel, shares, *buffers)
 
     def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]:
         return bind(reset_serial, *buffers)

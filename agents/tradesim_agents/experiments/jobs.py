@@ -59,8 +59,8 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
 
     notices: list[str] = []
     with _alone, noting(notices, repeat=False):
+        numba.set_num_threads(1)  # first, since starting numba's threads resets torch's count
         torch.set_num_threads(1)
-        numba.set_num_threads(1)
         if job.settings.device != "cpu" and torch.cuda.is_available():
             gpus = tuple(str(torch.cuda.get_device_properties(at).uuid) for at in range(torch.cuda.device_count()))
             torch.cuda.set_device(claim(gpus, Path(tempfile.gettempdir()))[0])
