@@ -35,7 +35,7 @@ def gae(rewards: Tensor, values: Tensor, terminated: Tensor, ended: Tensor, gamm
 
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """−min(ratio × A, clipped ratio × A). Choosing by a mask has the same gradient, in a quarter of the operations."""
+    """−min(ratio × A, clipped ratio × A). Choosing by a mask has the same gradient, in fewer operations."""
     clipped = ratio.detach().clamp(1 - clip, 1 + clip)
     return -advantages * clipped.where((ratio.detach() - clipped) * advantages > 0, ratio)
 
