@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -31,7 +32,7 @@ def compiled(**options: Any) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         # Numba's cache notices edits to the kernel's own file only. It names its files after the function,
         # so a hash in the name covers the rules that the kernel calls in other files.
-        function.__qualname__ += f"_{_source_hash()}"
+        function.__qualname__ += f"_{_source_hash(function.__module__.partition('.')[0])}"
         return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
 
     return decorate
@@ -43,8 +44,9 @@ def bind(kernel: Any, *buffers: Any) -> Callable[[], Any]:
 
 
 @cache
-def _source_hash() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+def _source_hash(package: str) -> str:
+    folders = {Path(__file__).parent, *map(Path, sys.modules[package].__path__)}
+    sources = (path.read_bytes() for folder in sorted(folders) for path in sorted(folder.rglob("*.py")))
     return hashlib.sha256(b"".join(text for text in sources if b"tradesim.compiling" in text)).hexdigest()[:12]
 
 
@@ -54,7 +56,7 @@ class _FirstCompile(event.Listener):
     said = False
 
     def on_start(self, compile_event: Any) -> None:
-        if not self.said and compile_event.data["dispatcher"].py_func.__module__.startswith("tradesim."):
+        if not self.said and compile_event.data["dispatcher"].py_func.__module__.startswith("tradesim"):
             self.said = True
             logging.getLogger("tradesim").warning("Compiling tradesim's kernels for this machine; they are cached.")
 

@@ -1,6 +1,7 @@
 """Double, dueling, n-step Q-learning."""
 
 import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,18 @@ TEMPERATURE = 0.1
 
 def q_values(outputs: Tensor) -> Tensor:
     """Dueling: the last output is the state's value, and the others are the actions' advantages."""
-    advantages, value = outputs.split([len(outputs) - 1, 1])
-    return advantages + (value - advantages.mean(0))
+    return _dueling(len(outputs) - 1, outputs.device) @ outputs
+
+
+@cache
+def _dueling(actions: int, device: torch.device) -> Tensor:
+    """Q = advantage − the mean advantage + value, as one matrix."""
+    return torch.cat([torch.eye(actions, device=device) - 1 / actions, torch.ones(actions, 1, device=device)], 1)
 
 
 def double_target(returns: Tensor, discounts: Tensor, chooser: Tensor, judge: Tensor) -> Tensor:
     """One network picks the next action and the other values it, so that neither's errors are maximised."""
-    return returns + discounts * judge.gather(0, chooser.max(0, keepdim=True).indices)[0]
+    return returns.addcmul(discounts, judge.gather(0, chooser.max(0, keepdim=True).indices)[0])
 
 
 class Dqn(Learner):
@@ -69,9 +75,10 @@ class Dqn(Learner):
         config, replay, size = self.config, self.replay, self.config.batch_size or 0
         self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
         with torch.no_grad():
-            bonus = self.diversity_bonus(rollout, rollout.actions.long())
+            bonus, unit = self.diversity_bonus(rollout, rollout.actions.long()), self.unit
             table = n_step(rollout, config.n_step, config.gamma, self.actions)
-            fresh_errors = torch.cat([self._errors(replay.columns(part), bonus)[0] for part in table.split(4 * size)])
+            parts = map(replay.columns, table.split(4 * size))
+            fresh_errors = torch.cat([self._errors(part, bonus, unit)[0] for part in parts])
             fresh_errors *= table[:, -1]
             replay.add(table, fresh_errors)
         batches, self.owed = divmod(self.owed + len(table) * config.replay_ratio, size)
@@ -79,9 +86,9 @@ class Dqn(Learner):
         losses, kls = table.new_zeros(()), table.new_zeros(())
         for rows, weights in zip(*replay.draw(int(batches), size, 0.4 + 0.6 * progress, self.generator), strict=True):
             batch = replay.columns(replay.table.index_select(0, rows))
-            errors, q = self._errors(batch, bonus)
+            errors, q = self._errors(batch, bonus, unit)
             # Squared, not Huber: a robust loss would learn the median return and ignore the tails.
-            loss = errors.square() @ weights / (2 * size)
+            loss = errors * weights @ errors / (2 * size)
             if self.anchored:
                 reference = q_values(self.reference.forward(batch.observations))
                 kl = categorical_kl((q / TEMPERATURE).log_softmax(0), (reference / TEMPERATURE).log_softmax(0)).mean()
@@ -92,18 +99,18 @@ class Dqn(Learner):
             replay.reprioritise(rows, errors.detach())
             losses += loss.detach()
 
-        noise = noise_ratio(fresh_errors.view(rollout.actions.shape), rollout.rewards) * self.unit
+        noise = noise_ratio(fresh_errors.view(rollout.actions.shape), rollout.rewards) * unit
         self.controllers.after_update(noise, torch.zeros_like(noise), kls / max(batches, 1))
         return {"loss": losses / max(batches, 1), "epsilon": losses.new_full((), self.epsilon(progress))}
 
-    def _errors(self, batch: Transitions, bonus: Tensor) -> tuple[Tensor, Tensor]:
+    def _errors(self, batch: Transitions, bonus: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
         """TD errors, and every action's Q-value."""
         with torch.no_grad():
-            returns = (batch.returns[:, 0] + batch.taken @ bonus) / self.unit
+            returns = batch.returns[:, 0].addmv(batch.taken, bonus) / unit
             chooser, judge = self.model.forward(batch.following)[:-1], q_values(self.target.forward(batch.following))
             targets = double_target(returns, batch.discounts[:, 0], chooser, judge)
         q = q_values(self.model.forward(batch.observations))
-        return targets - q.gather(0, batch.actions.T.long())[0], q
+        return targets - q.gather(0, batch.actions.T.long()).squeeze(0), q
 
     def greedy(self) -> tuple[list[tuple[np.ndarray, np.ndarray]], float]:
         # The target network is a running mean of the weights, so its choices are steadier than the latest.

@@ -16,7 +16,7 @@ from tradesim.evaluation.storage import prefixed, under
 from tradesim_agents.control.controllers import Controllers, steps_per_env
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
-from tradesim_agents.networks import to_numpy
+from tradesim_agents.networks import to_numpy, weight_shapes
 from tradesim_agents.optimiser import Optimiser
 from tradesim_agents.problem import Problem
 from tradesim_agents.settings import TrainSettings
@@ -165,7 +165,7 @@ class Learner(ABC):
     def layout(self) -> dict[str, Any]:
         """What the saved arrays' positions mean, for a later version that orders them otherwise."""
         return {
-            "weights": {name: list(part.shape) for name, part in self.model.named_parameters()},
+            "weights": weight_shapes(self.model),
             "bus": SLOTS,
             "envs.ledger": Account._fields + Position._fields,
         }

@@ -5,8 +5,7 @@ Outputs are (values, batch), not (batch, values): with three actions, torch is s
 
 import math
 from collections.abc import Sequence
-from itertools import chain, pairwise
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,63 +14,50 @@ from torch import Tensor, nn
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.evaluation.policy import held_positions
-from tradesim_agents.products import linear
+from tradesim_agents.fused.passes import MOST_WEIGHTS, Passes
 
 _POSITION = -len(ACCOUNT_FEATURES)
 
 
 class Mlp(nn.Module):
-    """Linear layers with ReLU between them."""
+    """Linear layers with ReLU between them. `weights` holds each layer's weight and then its bias, end to end."""
 
     def __init__(self, sizes: Sequence[int], last_gain: float, generator: torch.Generator) -> None:
         super().__init__()
-        self.layers = []  # a plain list: looking parameters up through nn.Module costs more than a small product
+        self.sizes, parts = tuple(sizes), []
         for index, (inputs, outputs) in enumerate(pairwise(sizes)):
             gain = last_gain if index == len(sizes) - 2 else 1.0
-            weight = nn.Parameter(nn.init.orthogonal_(torch.empty(outputs, inputs), gain, generator))
-            bias = nn.Parameter(torch.zeros(outputs))
-            self.register_parameter(f"weight{index}", weight)
-            self.register_parameter(f"bias{index}", bias)
-            self.layers.append((weight, bias))
+            parts += [nn.init.orthogonal_(torch.empty(outputs, inputs), gain, generator), torch.zeros(outputs)]
+        self.weights, self.lengths = nn.Parameter(nn.utils.parameters_to_vector(parts)), [p.numel() for p in parts]
+        self.passes = Passes(self.sizes) if len(self.weights) <= MOST_WEIGHTS else None
+
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        parts = self.weights.split_with_sizes(self.lengths)
+        return [(weight.view(len(bias), -1), bias) for weight, bias in zip(parts[::2], parts[1::2], strict=True)]
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and self.layers[0][0].requires_grad:
-            return _Learning.apply(self, x, *chain(*self.layers))
-        return self.run(x)[0]
-
-    def run(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The outputs, and each layer's inputs."""
-        inputs = [x]
-        for weight, bias in self.layers[:-1]:
-            inputs.append(linear(inputs[-1], weight, bias, relu=True))
-        weight, bias = self.layers[-1]
-        return linear(weight, inputs[-1]).add_(bias[:, None]), inputs
+        if self.passes and x.is_cpu:
+            return self.passes(self.weights, x)
+        *hidden, (last_weight, last_bias) = self.layers()
+        for weight, bias in hidden:
+            x = nn.functional.linear(x, weight, bias).relu_()
+        return torch.addmm(last_bias[:, None], last_weight, x.T)
 
     def export(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(to_numpy(weight), to_numpy(bias)) for weight, bias in self.layers]
+        return [(to_numpy(weight), to_numpy(bias)) for weight, bias in self.layers()]
 
 
-class _Learning(torch.autograd.Function):
-    """An `Mlp` as one node of autograd's graph, because autograd cannot see through `linear`."""
-
-    @staticmethod
-    def forward(context: Any, mlp: Mlp, x: Tensor, *parameters: Tensor) -> Tensor:
-        outputs, inputs = mlp.run(x)
-        context.mlp = mlp
-        context.save_for_backward(*inputs)
-        return outputs
-
-    @staticmethod
-    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, gradient, found = context.saved_tensors, output_gradients[0].T, []
-        for layer, (weight, _) in reversed(list(enumerate(context.mlp.layers))):
-            x = inputs[layer]
-            # The product is faster with its narrow side first.
-            found += [gradient.sum(0), gradient.T @ x if layer else (x.T @ gradient).T]
-            if layer:
-                gradient = linear(gradient, weight.T)
-                torch.ops.aten.threshold_backward.grad_input(gradient, x, 0, grad_input=gradient)
-        return None, None, *reversed(found)
+def weight_shapes(model: nn.Module) -> dict[str, list[int]]:
+    """Of the model's parameters in order, with each `Mlp`'s given layer by layer."""
+    shapes: dict[str, list[int]] = {}
+    for name, parameter in model.named_parameters():
+        owner, stem = model.get_submodule(name.rpartition(".")[0]), name.removesuffix("weights")
+        if isinstance(owner, Mlp):
+            for index, (weight, bias) in enumerate(owner.layers()):
+                shapes |= {f"{stem}weight{index}": list(weight.shape), f"{stem}bias{index}": list(bias.shape)}
+        else:
+            shapes[name] = list(parameter.shape)
+    return shapes
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -114,7 +100,7 @@ class CategoricalActor(nn.Module):
     def judge(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The actions' log probabilities, and the entropies."""
         log_p = logits.log_softmax(0)
-        return log_p.gather(0, actions.long()[None])[0], -(log_p.exp() * log_p).sum(0)
+        return log_p.gather(0, actions.long()[None]).squeeze(0), -(log_p.exp() * log_p).sum(0)
 
     def relative_entropy(self, entropy: Tensor) -> Tensor:
         return entropy / self.most_entropy

@@ -24,11 +24,11 @@ class Optimiser:
 
     def step(self, loss: Tensor, skip: Tensor | None = None) -> None:
         """`skip` (1.0 or 0.0) cancels the step on the device, so the host need not wait to learn whether to."""
-        gradient = self.team.mean(torch.cat([part.reshape(-1) for part in torch.autograd.grad(loss, self.parameters)]))
-        gradient *= (self.max_grad_norm / (gradient.norm() + 1e-9)).clamp_max(1)
+        gradient = self.team.mean(torch.cat([part.view(-1) for part in torch.autograd.grad(loss, self.parameters)]))
+        excess = (torch.linalg.vector_norm(gradient) / self.max_grad_norm).clamp_min(1)
         adam(
             [self.weights], [gradient], [self.mean], [self.square], [], [self.count],
-            fused=True, found_inf=skip, lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8,
+            fused=True, grad_scale=excess, found_inf=skip, lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8,
             weight_decay=self.weight_decay, decoupled_weight_decay=True, amsgrad=False, maximize=False,
         )  # fmt: skip
 

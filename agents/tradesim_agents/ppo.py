@@ -13,7 +13,7 @@ from tradesim_agents.learner import Learner, Rollout
 from tradesim_agents.networks import CategoricalActor, GaussianActor, Mlp
 from tradesim_agents.optimiser import Optimiser, flatten
 
-CPU_CHUNK = 4096  # rows in a forward pass whose activations still fit the cache
+CPU_CHUNK = 16_384  # rows in a forward pass, which bounds a wide network's activations
 
 
 class Samples(NamedTuple):
@@ -128,7 +128,7 @@ class Ppo(Learner):
         config, outputs = self.config, self.actor.forward(observations)
         log_probabilities, entropy = self.actor.judge(outputs, batch.actions)
         log_ratio = log_probabilities - batch.log_probabilities
-        ratio, values = log_ratio.exp(), self.critic.forward(observations)[0]
+        ratio, values = log_ratio.exp(), self.critic.forward(observations).squeeze(0)
         losses = (
             clipped_policy_loss(ratio, batch.advantages, config.clip)
             + config.value_coef * clipped_value_loss(values, batch.values, batch.returns, config.value_clip)

@@ -44,7 +44,7 @@ def n_step(rollout: Rollout, n: int, gamma: float, actions: int) -> Tensor:
     )
     scalars = torch.stack([rollout.actions, sums[..., -1], discounts, rollout.real], 2)
     parts = (rollout.observations[:-1].flatten(0, 1), following, sums[..., :-1].flatten(0, 1), scalars.flatten(0, 1))
-    return torch.cat(parts, 1) * rollout.real.reshape(-1, 1)
+    return torch.cat(parts, 1).mul_(rollout.real.reshape(-1, 1).float())
 
 
 class Replay:
@@ -58,7 +58,7 @@ class Replay:
         return min(self.added, len(self.table))
 
     def columns(self, table: Tensor) -> Transitions:
-        return Transitions(*table.split(self.widths, 1))
+        return Transitions(*table.split_with_sizes(self.widths, 1))
 
     def add(self, table: Tensor, errors: Tensor) -> None:
         rows = torch.arange(self.added, self.added + len(table), device=table.device) % len(self.table)

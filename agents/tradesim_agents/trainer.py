@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tradesim import threads
 from tradesim.engine import devices
 from tradesim.errors import InputError
 from tradesim.evaluation.policy import Policy
@@ -56,7 +57,8 @@ class Trainer:
         began, settings, learner = time.perf_counter(), self.settings, self.learner
         width, rollout_steps = learner.num_envs * self.team.size, learner.bus["rollout_steps"]
         steps = min(steps_per_env(rollout_steps, learner.num_envs), math.ceil((settings.steps - self.step) / width))
-        statistics = learner.update(steps, self.step / settings.steps)
+        with threads.limited(torch.get_num_threads()):
+            statistics = learner.update(steps, self.step / settings.steps)
         statistics |= {name: learner.reward_scale.new_full((), wish) for name, wish in wishes.items()}
         agreed = self.team.mean(torch.stack([value.float() for value in statistics.values()]))
         measured = learner.bus.read(dict(zip(statistics, agreed, strict=True)))

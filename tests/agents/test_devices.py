@@ -15,7 +15,7 @@ from tests import commands
 from tradesim.evaluation import runs, storage
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents import products
+from tradesim_agents import networks
 from tradesim_agents.problem import Problem, divide, observed
 from tradesim_agents.settings import TrainSettings
 from tradesim_agents.trainer import Trainer
@@ -55,7 +55,6 @@ def count_in_simulator(given):
 
     from tradesim.envs.torch_cuda import TorchCuda
 
-    products.LARGE = float("inf")  # the simulator's tensors are on the CPU, but a GPU's never go to oneDNN
     on_cpu, calls = trainer_on("cpu", **given), Counter()
 
     def counted(owner, name):
@@ -68,6 +67,7 @@ def count_in_simulator(given):
         return mock.patch.object(owner, name, call)
 
     with (
+        mock.patch.object(networks, "MOST_WEIGHTS", 0),  # as on a GPU, though the simulator's tensors are the host's
         counted(TorchCuda, "launch"), counted(TorchCuda, "get"), counted(TorchCuda, "write"), counted(TorchCuda, "put"),
         counted(TorchCuda, "wait"), counted(torch.Tensor, "tolist"), counted(torch.Tensor, "numpy"), Waits() as waits,
     ):  # fmt: skip
@@ -157,3 +157,24 @@ def test_starting_numbas_threads_leaves_torch_the_count_it_was_given(work):
     code = f"{imports}\ntorch.set_num_threads(1)\ntorch.get_num_threads()\n{work}\nprint(torch.get_num_threads())"
     threads = os.environ | {"NUMBA_NUM_THREADS": "3"}
     assert subprocess.run([sys.executable, "-c", code], env=threads, capture_output=True).stdout.strip() == b"1"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_training_keeps_its_threads_where_numba_has_more_than_torch():
+    """As on most machines: numba counts logical cores, and torch physical ones."""
+    code = """
+import os, tradesim, torch
+from tests.agents.test_devices import trainer_on
+torch.set_num_threads(2)
+trainer, seen = trainer_on("cpu", num_envs=2048, steps=10**6), []
+for _ in range(4):
+    trainer.learner.envs.step = lambda actions, step=type(trainer.learner.envs).step: (
+        step(trainer.learner.envs, actions), seen.append(frozenset(os.listdir("/proc/self/task")))
+    )[0]
+    trainer.advance()
+print(len(frozenset().union(*seen[16:]) - seen[16]))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"NUMBA_NUM_THREADS": "4"}, capture_output=True
+    )
+    assert done.stdout.strip() == b"0", done.stderr

@@ -1,13 +1,10 @@
 """The learners' arithmetic, against values worked by hand or by torch's own distributions."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.distributions import Categorical, Normal, kl_divergence
 
 from tradesim.engine.settings import MarketSettings
-from tradesim_agents import products
 from tradesim_agents.dqn import double_target, q_values
 from tradesim_agents.learner import Rollout
 from tradesim_agents.networks import CategoricalActor, GaussianActor, Mlp
@@ -91,7 +88,7 @@ def test_a_full_replay_replaces_its_oldest_rows():
 
 
 def test_dueling_and_double_q():
-    assert q_values(column(1.0, 2, 6, 10)).flatten().tolist() == [8, 9, 13]
+    assert q_values(column(1.0, 2, 6, 10)).flatten().tolist() == pytest.approx([8, 9, 13])
     assert double_target(torch.ones(1), torch.full((1,), 0.5), column(0.0, 9, 0), column(100.0, 4, 100)).item() == 3
 
 
@@ -112,29 +109,6 @@ def test_the_gaussian_actor_agrees_with_torch_and_stays_in_range():
     torch.testing.assert_close(actor.judge(outputs, actions), (truth.log_prob(actions), truth.entropy()))
     torch.testing.assert_close(actor.kl(outputs, other), kl_divergence(truth, Normal(other[0], other[1].exp())))
     assert actor.for_env(actions).tolist() == [0, 0, 1.5, 3, 3]
-
-
-@pytest.mark.parametrize("sizes", [(4, 8, 2), (5, 7, 3, 6, 1), (19, 64, 64, 3)])
-def test_the_network_and_its_gradients_are_torchs_own(sizes):
-    mlp = Mlp(sizes, 1.0, seeded())
-    for _, bias in mlp.layers:
-        bias.data.normal_(0, 0.3, generator=seeded())
-    for rows in (9, 1, 6144):  # the last is large enough for oneDNN
-        x = plain = torch.randn(rows, sizes[0], generator=seeded())
-        for index, layer in enumerate(mlp.layers):
-            plain = torch.nn.functional.linear(plain.relu() if index else plain, *layer)
-        ours = mlp(x)
-        gradients = [torch.autograd.grad(outputs.sin().mean(), mlp.parameters()) for outputs in (ours, plain)]
-        torch.testing.assert_close((ours, gradients[0]), (plain.T, gradients[1]), atol=1e-4, rtol=1e-4)
-
-
-def test_a_torch_whose_onednn_operator_has_changed_still_multiplies(monkeypatch):
-    def changed(*arguments):
-        raise RuntimeError("expected at most 4 argument(s)")
-
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", SimpleNamespace(default=changed), raising=False)
-    monkeypatch.setattr(products, "onednn", products.onednn.__wrapped__)
-    assert products.linear(torch.ones(4096, 64), torch.ones(64, 64), -torch.ones(64), relu=True).unique() == 63
 
 
 def test_the_optimiser_is_clipped_adamw_and_can_skip_a_step():

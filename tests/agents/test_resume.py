@@ -46,7 +46,7 @@ def assert_same_run(ours, theirs):
     [
         {"diversity": {"mode": "lagrangian"}},
         {"action_type": "continuous"},
-        {"hidden": (256, 256)},  # products large enough for oneDNN
+        {"hidden": (256, 256)},  # too wide for the fused kernels
         {"algo": "dqn", "dqn": {"prioritised": True, "replay_size": 9000, "batch_size": 300}},
         {"algo": "dqn", "init_from": True},
         {"init_from": True},
@@ -153,3 +153,5 @@ def test_runs_of_format_1_open_and_resume(tmp_path, algo, final_equity):
     before = runs.read_log(folder)[:2]
     assert train(out=folder, resume=True).summary["updates"] == 3
     assert runs.read_log(folder)[:2] == before
+    stored, written = (storage.read(run / runs.STATE, 1)[1]["layout"] for run in (FIXTURES / f"run-v1-{algo}", folder))
+    assert list(written["weights"].items()) == list(stored["weights"].items())

@@ -1,6 +1,5 @@
 """Launches the step on the CPU: on every core for a large batch, on one for a small batch."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from tradesim import threads
 from tradesim.compiling import bind, compiled, index
 from tradesim.engine.episodes import fault, move_env, pay_env, reset_env
 from tradesim.engine.tables import NO_FAULT, ROW, Array, Market, Output, State
@@ -78,15 +78,6 @@ def reset_serial(market: Market, spans: Array, requests: Array, state: State, ou
         reset_env(env, market, spans, requests, state, out)
 
 
-def _start_threads() -> None:
-    """As numba starts its threads it resets OpenMP's count of them, which is torch's too. So put that back."""
-    torch = sys.modules.get("torch")
-    before = torch and torch.get_num_threads()
-    numba.get_num_threads()
-    if torch and torch.get_num_threads() != before:
-        torch.set_num_threads(before)
-
-
 class Cpu:
     """Kernels work on the NumPy arrays themselves."""
 
@@ -115,7 +106,7 @@ class Cpu:
         shares = min(envs // ENVS_PER_THREAD, numba.config.NUMBA_NUM_THREADS)
         if shares <= 1:
             return bind(step_serial, *buffers)
-        _start_threads()
+        threads.start()
         return bind(step_parallel, shares, *buffers)
 
     def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]:

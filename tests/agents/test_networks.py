@@ -1,0 +1,96 @@
+"""The network's passes, fused or torch's own, against layers written out plainly in float64."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tradesim_agents.networks import Mlp
+
+
+def network(sizes):
+    generator = torch.Generator().manual_seed(0)
+    mlp = Mlp(sizes, 1.0, generator)
+    for _, bias in mlp.layers():
+        bias.data.normal_(0, 0.3, generator=generator)
+    return mlp, generator
+
+
+def plainly(mlp, x):
+    x = x.double()
+    for index, (weight, bias) in enumerate(mlp.layers()):
+        x = (x.relu() if index else x) @ weight.double().T + bias
+    return x.T
+
+
+def with_gradient(mlp, outputs):
+    return outputs.float(), *torch.autograd.grad(outputs.sin().mean(), mlp.weights)
+
+
+@settings(deadline=None, max_examples=150, derandomize=True)
+@given(st.lists(st.integers(1, 70), min_size=2, max_size=5), st.integers(1, 1300))
+@example([19, 64, 64, 3], 6144)
+@example([15, 16, 17, 32, 16], 513)
+@example([19, 256, 256, 3], 100)
+def test_outputs_and_gradients_are_right_for_any_shape(sizes, rows):
+    mlp, generator = network(sizes)
+    # Columns of a wider table, as a replay gives them, with NaN around them to expose a stray read.
+    x = torch.full((rows + 2, sizes[0] + 5), torch.nan)[1:-1, 2:-3].normal_(generator=generator)
+    expected = with_gradient(mlp, plainly(mlp, x))
+    torch.testing.assert_close(with_gradient(mlp, mlp(x)), expected, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        torch.testing.assert_close(mlp(x), expected[0], atol=1e-4, rtol=1e-4)
+    assert (mlp.passes is None) == (256 in sizes)
+
+
+def test_passes_that_overlap_keep_their_own_activations():
+    mlp, generator = network((5, 20, 2))
+    first, second = torch.randn(2, 600, 5, generator=generator)
+    found = [with_gradient(mlp, run(first) * run(second)) for run in (mlp, lambda x: plainly(mlp, x))]
+    torch.testing.assert_close(*found)
+
+
+def test_a_copy_follows_its_own_weights():
+    mlp, generator = network((5, 20, 2))
+    other, x = copy.deepcopy(mlp), torch.randn(9, 5, generator=generator)
+    other.weights.data *= 2
+    torch.testing.assert_close([mlp(x), other(x)], [plainly(mlp, x).float(), plainly(other, x).float()])
+
+
+def test_nan_reaches_the_outputs_of_its_own_row_and_of_no_later_pass():
+    mlp, generator = network((5, 20, 7, 2))
+    x = torch.randn(9, 5, generator=generator)
+    before = with_gradient(mlp, mlp(x))
+    outputs, gradient = with_gradient(mlp, mlp(x.index_fill(0, torch.tensor(8), torch.nan)))
+    assert outputs.isnan().tolist() == [[False] * 8 + [True]] * 2
+    assert gradient.isnan().any()
+    torch.testing.assert_close(with_gradient(mlp, mlp(x)), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("x", [torch.ones(3, 4), torch.ones(5), torch.ones(2, 3, 5), torch.ones(3, 5).double()])
+def test_inputs_that_the_kernels_would_misread_are_refused(x):
+    with pytest.raises(ValueError, match="rows of 5 float32 values"):
+        network((5, 8, 2))[0](x)
+
+
+def test_no_bit_depends_on_the_number_of_threads():
+    code = """
+import tradesim, torch
+from tests.agents.test_networks import network
+mlp, generator = network((19, 64, 64, 3))
+x, slopes, found = torch.randn(5000, 19, generator=generator), torch.randn(3, 5000, generator=generator), []
+for count in (1, 2, 3):
+    torch.set_num_threads(count)
+    with tradesim.threads.limited(count):
+        found.append(torch.cat([mlp(x).flatten(), *torch.autograd.grad(mlp(x), mlp.weights, slopes)]))
+print(len(torch.stack(found).unique(dim=0)))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"NUMBA_NUM_THREADS": "3"}, capture_output=True
+    )
+    assert done.stdout.strip() == b"1", done.stderr
