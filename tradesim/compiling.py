@@ -45,7 +45,7 @@ def bind(kernel: Any, *buffers: Any) -> Callable[[], Any]:
 
 @cache
 def _source_hash(package: str) -> str:
-    folders = {Path(__file__).parent, *map(Path, sys.modules[package].__path__)}
+    folders = {Path(__file__).parent, *map(Path, getattr(sys.modules[package], "__path__", ()))}
     sources = (path.read_bytes() for folder in sorted(folders) for path in sorted(folder.rglob("*.py")))
     return hashlib.sha256(b"".join(text for text in sources if b"tradesim.compiling" in text)).hexdigest()[:12]
 

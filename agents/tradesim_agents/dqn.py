@@ -24,9 +24,11 @@ def q_values(outputs: Tensor) -> Tensor:
 
 
 @cache
+@torch.inference_mode(False)  # or one call in that mode would leave a matrix that autograd refuses
 def _dueling(actions: int, device: torch.device) -> Tensor:
     """Q = advantage − the mean advantage + value, as one matrix."""
-    return torch.cat([torch.eye(actions, device=device) - 1 / actions, torch.ones(actions, 1, device=device)], 1)
+    ones = torch.ones(actions, dtype=torch.float32, device=device)
+    return torch.column_stack([ones.diag() - 1 / actions, ones])
 
 
 def double_target(returns: Tensor, discounts: Tensor, chooser: Tensor, judge: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ class Dqn(Learner):
             batch = replay.columns(replay.table.index_select(0, rows))
             errors, q = self._errors(batch, bonus, unit)
             # Squared, not Huber: a robust loss would learn the median return and ignore the tails.
-            loss = errors * weights @ errors / (2 * size)
+            loss = (errors * weights) @ errors / (2 * size)
             if self.anchored:
                 reference = q_values(self.reference.forward(batch.observations))
                 kl = categorical_kl((q / TEMPERATURE).log_softmax(0), (reference / TEMPERATURE).log_softmax(0)).mean()

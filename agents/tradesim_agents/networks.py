@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.evaluation.policy import held_positions
-from tradesim_agents.fused.passes import MOST_WEIGHTS, Passes
+from tradesim_agents.fused.passes import Passes, fits
 
 _POSITION = -len(ACCOUNT_FEATURES)
 
@@ -29,7 +29,7 @@ class Mlp(nn.Module):
             gain = last_gain if index == len(sizes) - 2 else 1.0
             parts += [nn.init.orthogonal_(torch.empty(outputs, inputs), gain, generator), torch.zeros(outputs)]
         self.weights, self.lengths = nn.Parameter(nn.utils.parameters_to_vector(parts)), [p.numel() for p in parts]
-        self.passes = Passes(self.sizes) if len(self.weights) <= MOST_WEIGHTS else None
+        self.passes = Passes(self.sizes) if fits(self.sizes) else None
 
     def layers(self) -> list[tuple[Tensor, Tensor]]:
         parts = self.weights.split_with_sizes(self.lengths)

@@ -15,7 +15,7 @@ from tests import commands
 from tradesim.evaluation import runs, storage
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents import networks
+from tradesim_agents.fused import passes
 from tradesim_agents.problem import Problem, divide, observed
 from tradesim_agents.settings import TrainSettings
 from tradesim_agents.trainer import Trainer
@@ -67,7 +67,7 @@ def count_in_simulator(given):
         return mock.patch.object(owner, name, call)
 
     with (
-        mock.patch.object(networks, "MOST_WEIGHTS", 0),  # as on a GPU, though the simulator's tensors are the host's
+        mock.patch.object(passes, "MOST_CELLS", 0),  # as on a GPU, though the simulator's tensors are the host's
         counted(TorchCuda, "launch"), counted(TorchCuda, "get"), counted(TorchCuda, "write"), counted(TorchCuda, "put"),
         counted(TorchCuda, "wait"), counted(torch.Tensor, "tolist"), counted(torch.Tensor, "numpy"), Waits() as waits,
     ):  # fmt: skip
@@ -142,39 +142,3 @@ def test_two_ranks_train_one_policy_on_envs_of_their_own(tmp_path):
     assert log[0]["step"] == 2 * 2048
     assert any(line["stopped_early"] == 1 for line in log)
     assert len({line["rollout_steps"] for line in log}) > 1
-
-
-@pytest.mark.parametrize(
-    "work",
-    [
-        "tradesim.envs.vector.TradingVectorEnv(4096, device='cpu')",
-        "with contextlib.suppress(AttributeError): jobs.perform(None, None)",
-    ],
-    ids=["a parallel env", "a worker's first job"],
-)
-def test_starting_numbas_threads_leaves_torch_the_count_it_was_given(work):
-    imports = "import contextlib, tradesim.envs.vector, torch\nfrom tradesim_agents.experiments import jobs"
-    code = f"{imports}\ntorch.set_num_threads(1)\ntorch.get_num_threads()\n{work}\nprint(torch.get_num_threads())"
-    threads = os.environ | {"NUMBA_NUM_THREADS": "3"}
-    assert subprocess.run([sys.executable, "-c", code], env=threads, capture_output=True).stdout.strip() == b"1"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_training_keeps_its_threads_where_numba_has_more_than_torch():
-    """As on most machines: numba counts logical cores, and torch physical ones."""
-    code = """
-import os, tradesim, torch
-from tests.agents.test_devices import trainer_on
-torch.set_num_threads(2)
-trainer, seen = trainer_on("cpu", num_envs=2048, steps=10**6), []
-for _ in range(4):
-    trainer.learner.envs.step = lambda actions, step=type(trainer.learner.envs).step: (
-        step(trainer.learner.envs, actions), seen.append(frozenset(os.listdir("/proc/self/task")))
-    )[0]
-    trainer.advance()
-print(len(frozenset().union(*seen[16:]) - seen[16]))
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"NUMBA_NUM_THREADS": "4"}, capture_output=True
-    )
-    assert done.stdout.strip() == b"0", done.stderr

@@ -92,6 +92,13 @@ def test_dueling_and_double_q():
     assert double_target(torch.ones(1), torch.full((1,), 0.5), column(0.0, 9, 0), column(100.0, 4, 100)).item() == 3
 
 
+def test_q_values_taken_in_inference_mode_do_not_spoil_later_learning():
+    with torch.inference_mode():
+        q_values(torch.ones(9, 1))
+    outputs = torch.ones(9, 1, requires_grad=True)
+    assert torch.autograd.grad(q_values(outputs).sum(), outputs)[0].flatten().tolist() == [0] * 8 + [8]
+
+
 def test_the_categorical_actor_holds_by_its_bias_and_samples_its_own_probabilities():
     actor = CategoricalActor(Mlp((4, 8, 3), 0.0, seeded()), MarketSettings.parse({"positions": "-2,0,1"}), 2.0)
     logits = actor(torch.tensor([[7.0, 0.5, 0, 0]]).expand(20_000, 4)).detach()

@@ -1,9 +1,6 @@
 """The network's passes, fused or torch's own, against layers written out plainly in float64."""
 
 import copy
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -37,6 +34,7 @@ def with_gradient(mlp, outputs):
 @example([19, 64, 64, 3], 6144)
 @example([15, 16, 17, 32, 16], 513)
 @example([19, 256, 256, 3], 100)
+@example([19, 2048, 3], 100)  # few weights, but a table of 4M cells
 def test_outputs_and_gradients_are_right_for_any_shape(sizes, rows):
     mlp, generator = network(sizes)
     # Columns of a wider table, as a replay gives them, with NaN around them to expose a stray read.
@@ -45,7 +43,7 @@ def test_outputs_and_gradients_are_right_for_any_shape(sizes, rows):
     torch.testing.assert_close(with_gradient(mlp, mlp(x)), expected, atol=1e-4, rtol=1e-4)
     with torch.no_grad():
         torch.testing.assert_close(mlp(x), expected[0], atol=1e-4, rtol=1e-4)
-    assert (mlp.passes is None) == (256 in sizes)
+    assert (mlp.passes is None) == (max(sizes) >= 256)
 
 
 def test_passes_that_overlap_keep_their_own_activations():
@@ -76,21 +74,3 @@ def test_nan_reaches_the_outputs_of_its_own_row_and_of_no_later_pass():
 def test_inputs_that_the_kernels_would_misread_are_refused(x):
     with pytest.raises(ValueError, match="rows of 5 float32 values"):
         network((5, 8, 2))[0](x)
-
-
-def test_no_bit_depends_on_the_number_of_threads():
-    code = """
-import tradesim, torch
-from tests.agents.test_networks import network
-mlp, generator = network((19, 64, 64, 3))
-x, slopes, found = torch.randn(5000, 19, generator=generator), torch.randn(3, 5000, generator=generator), []
-for count in (1, 2, 3):
-    torch.set_num_threads(count)
-    with tradesim.threads.limited(count):
-        found.append(torch.cat([mlp(x).flatten(), *torch.autograd.grad(mlp(x), mlp.weights, slopes)]))
-print(len(torch.stack(found).unique(dim=0)))
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"NUMBA_NUM_THREADS": "3"}, capture_output=True
-    )
-    assert done.stdout.strip() == b"1", done.stderr

@@ -106,8 +106,7 @@ class Cpu:
         shares = min(envs // ENVS_PER_THREAD, numba.config.NUMBA_NUM_THREADS)
         if shares <= 1:
             return bind(step_serial, *buffers)
-        threads.start()
-        return bind(step_parallel, shares, *buffers)
+        return threads.parallel(lambda: bind(step_parallel, shares, *buffers))
 
     def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]:
         return bind(reset_serial, *buffers)

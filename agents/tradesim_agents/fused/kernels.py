@@ -48,7 +48,7 @@ def _multiply(a: Array, b: Array, finish: np.integer, other: Array, out: Array) 
 def _finished(sums: Any, finish: np.integer, other: Array, row: int, column: int) -> Any:
     if finish == GATE:
         return where_positive(load(other, row, column), sums)
-    sums = add_scaled(sums, 1.0, load(other, row * (finish == ADD), column))
+    sums = add_scaled(sums, 1.0, load(other, row if finish == ADD else 0, column))  # biases are one row
     return where_positive(sums, sums) if finish == ADD_BIAS_THEN_RELU else sums
 
 

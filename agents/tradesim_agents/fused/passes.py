@@ -1,7 +1,7 @@
 """Lays a network's weights out for the kernels, and shows their passes to autograd as one operation."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,13 +14,17 @@ from tradesim import threads
 from tradesim_agents.fused import kernels
 from tradesim_agents.fused.lanes import LANES
 
-MOST_WEIGHTS = 65_536  # a larger network leaves the cache, and torch's products are the faster
+MOST_CELLS = 100_000  # a larger table leaves the cache, and torch's products are the faster
 SHARE_ROWS, MOST_SHARES = 256, 8
 _NOTHING = np.zeros((0, 0, 0), np.float32)
 
 
 def _padded(size: int) -> int:
     return -(-size // LANES) * LANES
+
+
+def fits(sizes: tuple[int, ...]) -> bool:
+    return sum(_padded(inputs + 1) for inputs in sizes[:-1]) * _padded(max(sizes[1:])) <= MOST_CELLS
 
 
 def _aligned_zeros(*shape: int) -> np.ndarray:
@@ -30,15 +34,16 @@ def _aligned_zeros(*shape: int) -> np.ndarray:
 @cache
 def _kernel(parallel: bool) -> Callable[..., None]:
     """Compiled once for any strides of the inputs and outputs."""
-    if parallel:
-        threads.start()
     real, kernel = numba.float32, kernels.run_parallel if parallel else kernels.run_serial
     block = real[:, :, ::1]
     types = (numba.int64[:, ::1], real[:, ::1], real[:, :], block, real[:, :], real[:, :, :, ::1], block)
-    return kernel.compile(types)  # type: ignore[attr-defined]
+    build = partial(kernel.compile, types)  # type: ignore[attr-defined]
+    return threads.parallel(build) if parallel else build()
 
 
 class Passes:
+    """One network's tables and working room, which each pass overwrites: only one thread may call it at a time."""
+
     def __init__(self, sizes: tuple[int, ...]) -> None:
         self.sizes, self.columns = sizes, _padded(max(sizes[1:]))
         *starts, rows = np.cumsum([0, *(_padded(inputs + 1) for inputs in sizes[:-1])])
@@ -70,7 +75,8 @@ class Passes:
     def backward(self, weights: Tensor, x: Tensor, kept: np.ndarray, output_gradients: Tensor) -> Tensor:
         kernels.lay_out(weights.numpy(force=True), self.transposed_places, self.transposed.reshape(-1))
         shares = self._run(self.transposed, x.numpy(), kept, output_gradients.numpy(), self.sums)
-        return torch.from_numpy(self.sums[:shares].sum(0).take(self.places))
+        with np.errstate(all="ignore"):  # the trainer reports a run that has diverged
+            return torch.from_numpy(self.sums[:shares].sum(0).take(self.places))
 
     def _weights_in(self, table: np.ndarray) -> np.ndarray:
         """The cells that hold weights and biases, in the network's own order."""
