@@ -129,10 +129,12 @@ def compare(chosen, rounds):
     equities = [own[0]["equity"] for own in results.values() if "equity" in own[0]]
     if equities and np.ptp(equities) > 1e-3:
         sys.exit(f"The backtests disagree on the final equity: {equities}")
-    print("| work | tradesim, a second | peer, a second | ratio | target |")
+    print("| work | tradesim, a second | peer, a second | ratio | round by round | target |")
     for name, (target, *sides) in chosen.items():
-        ours, theirs = (max(median(r["rate"] for r in results[json.dumps(case)]) for case in side) for side in sides)
-        print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× | {target}× |", flush=True)
+        best = [max(([r["rate"] for r in results[json.dumps(case)]] for case in side), key=median) for side in sides]
+        (ours, theirs), ratios = map(median, best), np.divide(*best)
+        spread = f"{ratios.min():.1f} to {ratios.max():.1f}"
+        print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× | {spread} | {target}× |", flush=True)
     for own in results.values():
         if own[0].get("stopped_early"):
             print(f"A PPO run stopped {own[0]['stopped_early']:.0%} of its updates early, at its target KL.")
@@ -159,6 +161,12 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", help="rows whose names hold one of these, or 'race' or 'startup'")
     given = parser.parse_args()
+    if given.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    names = [*comparisons("", ""), "race", "startup"]
+    for word in given.only or []:
+        if not any(word in name for name in names):
+            parser.error(f"no row's name holds {word!r}. They are: {'; '.join(names)}")
 
     def wanted(name):
         return not given.only or any(word in name for word in given.only)
