@@ -26,6 +26,7 @@ from tradesim_agents import checkpoint, plan, signals
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.diagnosis import findings
 from tradesim_agents.logs import Log, wants_tensorboard
+from tradesim_agents.modes import torch_defaults
 from tradesim_agents.problem import PIECE_BARS
 from tradesim_agents.team import joined, take_own_gpu
 from tradesim_agents.trainer import Diverged, Trainer
@@ -75,6 +76,7 @@ def train(
     return train_with(bars, merge(settings), out, resume, overwrite, on_update)
 
 
+@torch_defaults()
 def train_with(
     bars: Source,
     given: dict[str, Any],

@@ -13,6 +13,7 @@ from tradesim.errors import InputError
 from tradesim.evaluation.policy import Policy
 from tradesim_agents.control.controllers import LOGGED, steps_per_env
 from tradesim_agents.dqn import Dqn
+from tradesim_agents.modes import torch_defaults
 from tradesim_agents.ppo import Ppo
 from tradesim_agents.problem import Problem, judge
 from tradesim_agents.settings import TrainSettings
@@ -105,6 +106,7 @@ class Trainer:
         return result
 
 
+@torch_defaults()
 def fit(problem: Problem, settings: TrainSettings) -> tuple[Best, list[dict[str, Any]]]:
     """Train to the end with no run folder. Returns the best checkpoint and the log."""
     trainer, log = Trainer(problem, settings), []
