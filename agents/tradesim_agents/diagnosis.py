@@ -1,19 +1,22 @@
 """What a finished run should say about itself before anyone trusts it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tradesim_agents.trainer import Best
+if TYPE_CHECKING:  # it loads torch
+    from tradesim_agents.trainer import Best
+
+FEW_UPDATES = 20  # a fifth of what the default num_envs aims at
 
 
-def findings(best: Best, log: list[dict[str, Any]], test: dict[str, Any]) -> list[str]:
+def findings(best: "Best", log: list[dict[str, Any]], test: dict[str, Any]) -> list[str]:
     """The gravest first."""
     found = []
     if not best.beats_flat:
         found.append(
             "No checkpoint beat staying flat on the validation bars "
-            f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy."
+            f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(len(log))}"
         )
     if reward_rose_as_equity_fell(log):
         found.append(
@@ -24,6 +27,14 @@ def findings(best: Best, log: list[dict[str, Any]], test: dict[str, Any]) -> lis
         held = "stays flat" if test["exposure"] == 0 else "never changes its position"
         found.append(f"The policy is constant: it {held} throughout the test period.")
     return found
+
+
+def brevity(updates: int) -> str:
+    """What to add when a run found nothing, so that a short one is not taken for proof that there is no edge."""
+    if updates >= FEW_UPDATES:
+        return ""
+    count = f"{updates} update{'s' * (updates != 1)}"
+    return f" Training ended after only {count}, which may be too few to learn: raise steps, or lower num_envs."
 
 
 def reward_rose_as_equity_fell(log: list[dict[str, Any]]) -> bool:

@@ -76,17 +76,15 @@ def fingerprint(config: dict[str, Any]) -> str:
 
 def stored_settings(folder: Path, given: dict[str, Any]) -> TrainSettings:
     stored = read_toml(folder / runs.CONFIG)
+    anew = f"start a new run with --init-from {folder}" if (folder / runs.POLICY).exists() else "start a new run"
     if fingerprint(stored) != runs.read_manifest(folder).get("config_sha256"):
-        raise InputError(
-            f"{folder / runs.CONFIG} has changed since the run began. Put it back, or start a new run with "
-            f"--init-from {folder}."
-        )
+        raise InputError(f"{folder / runs.CONFIG} has changed since the run began. Put it back, or {anew}.")
     before, after = TrainSettings.parse(stored), TrainSettings.parse(stored, given)
     for name, _ in TrainSettings.leaves():
         if name not in FREE_ON_RESUME and (old := before.lookup(name)) != (asked := after.lookup(name)):
             raise InputError(
                 f"{folder} was started with {name} = {old}, so it cannot resume with {asked}. "
-                f"To go on under other settings, start a new run with --init-from {folder}."
+                f"To go on under other settings, {anew}."
             )
     return after
 

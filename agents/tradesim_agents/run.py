@@ -145,7 +145,9 @@ def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int],
         try:
             line = trainer.advance(stop=bool(received), save=due)
         except Diverged as error:
-            raise Diverged(f"{error} {folder} keeps its last good state, from step {saved_step:,}.") from None
+            kept = f"{folder} keeps its last good state, from step {saved_step:,}."
+            unsaved = f"Nothing was learned, so start again with --overwrite --out {folder}."
+            raise Diverged(f"{error} {kept if saved_step else unsaved}") from None
         if log is not None:
             log.add(line)
         if trainer.best is not None and trainer.best is not saved_best and trainer.team.leads:

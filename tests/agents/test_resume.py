@@ -122,6 +122,15 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(t
     assert all(np.isfinite(array).all() for array in arrays.values())
 
 
+def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
+    with pytest.raises(InputError, match=r"in update 1.*Nothing was learned.*--overwrite"):
+        train(BARS, out=tmp_path, algo="dqn", dqn={"learning_rate": 1e6}, **QUICK)
+    with pytest.raises(InputError, match=r"start a new run\.$"):
+        train(BARS, out=tmp_path, resume=True, dqn={"learning_rate": 1e-3})
+    with pytest.raises(InputError, match="not trained far enough to have a policy"):
+        load_policy(tmp_path)
+
+
 def test_resuming_needs_the_same_bars_and_an_undamaged_state(tmp_path):
     with pytest.raises(InputError, match=r"no manifest\.json"):
         train(BARS, out=tmp_path, resume=True)

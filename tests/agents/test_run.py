@@ -142,6 +142,13 @@ def test_a_run_that_never_beats_flat_says_so_first(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("num_envs", "advised"), [(1000, True), (16, False)])
+def test_finding_nothing_in_few_updates_is_not_passed_off_as_no_edge(tmp_path, num_envs, advised):
+    run = train(BARS, out=tmp_path, fee_bps=500, num_envs=num_envs, steps=50_000, rollout={"fixed_steps": 2048})
+    assert ("only 1 update, which may be too few" in run.summary["findings"][0]) == advised
+    assert ("too few" in run.summary["findings"][0]) == advised
+
+
 def test_the_bus_can_be_changed_while_training(tmp_path):
     def steer(update):
         update.bus["rollout_steps"], update.bus["diversity_minimum"] = 512, 0.3

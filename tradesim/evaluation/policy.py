@@ -137,6 +137,8 @@ def load_policy(path: str | PathLike[str]) -> Policy:
                 f"{path} holds a {manifest['command']} of many runs. Give one file of {path / 'policies'}."
             )
         if manifest.get("status") == "training":
+            if not (path / runs.POLICY).exists():
+                raise InputError(f"{path} has not trained far enough to have a policy. Resume it, or train anew.")
             notify(f"{path} has not finished training; this is its best policy so far.")
         path /= runs.POLICY
     arrays, about = storage.read(path, FORMAT_VERSION)

@@ -12,6 +12,7 @@ from tradesim.evaluation.report import write_report
 from tradesim.evaluation.report.compared import report_of, source_name
 from tradesim.files import atomic
 from tradesim.market.pool import Period
+from tradesim_agents.diagnosis import brevity
 from tradesim_agents.experiments.experiment import EQUITY, Experiment
 from tradesim_agents.experiments.jobs import Trained
 
@@ -28,9 +29,10 @@ def conclude(
     """`trained` has the runs that traded the test bars, and `findings` what the command adds to the result."""
     settings, folder = experiment.settings, experiment.folder
     results = dict(zip(settings.seed_range, comparison.policy.results, strict=True))
-    if weak := sum(run.record["validation"]["return_bps"] <= 0 for run in trained.values()):
+    if weak := [run.record for run in trained.values() if run.record["validation"]["return_bps"] <= 0]:
         experiment.warn(
-            f"In {weak} of {len(trained)} runs tested, no checkpoint beat staying flat on the validation bars."
+            f"In {len(weak)} of {len(trained)} runs tested, no checkpoint beat staying flat on the validation bars."
+            + brevity(max(record["log"][-1]["update"] for record in weak))
         )
     if still := sum(result.metrics["constant"] for result in results.values()):
         experiment.warn(f"With {still} of {len(results)} seeds, the policy never changes its position.")
