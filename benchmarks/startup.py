@@ -27,6 +27,7 @@ print(sizes[len(sizes) // 10], sizes[-1], len(sizes))
 
 
 def timed(*arguments, **variables):
+    variables["PYTHONDONTWRITEBYTECODE"] = ""  # Python's own cache is part of a warm start
     began = time.perf_counter()
     done = subprocess.run([sys.executable, *arguments], capture_output=True, check=True, env=os.environ | variables)
     return time.perf_counter() - began, done.stdout.split()

@@ -10,10 +10,8 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     os.environ.setdefault("GOMP_SPINCOUNT", "6000")
 
-import wrapt
-
 from tradesim.errors import InputError, Notice
-from tradesim.lazy import exports
+from tradesim.lazy import exports, when_imported
 
 if TYPE_CHECKING:
     from tradesim.evaluation.backtest import backtest
@@ -24,10 +22,12 @@ __version__ = "0.1.0"
 __getattr__ = exports(__name__, {"backtest": "evaluation.backtest", "load_bars": "market.reading"})
 
 
-@wrapt.when_imported("gymnasium")  # at once if it already is; most commands never need it
 def _register(gymnasium: ModuleType) -> None:
     gymnasium.register(
         "tradesim/Trading-v0",
         entry_point="tradesim.envs.single:TradingEnv",
         vector_entry_point="tradesim.envs.vector:TradingVectorEnv",
     )
+
+
+when_imported("gymnasium", _register)  # most commands never need it

@@ -69,7 +69,7 @@ def command(
 
 def main(app: typer.Typer) -> None:
     # Collecting garbage among the libraries' objects, as they load and again at exit, takes a fifth of a short command.
-    gc.set_threshold(100_000)
+    gc.set_threshold(300_000)
     atexit.register(gc.freeze)
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tradesim", standalone_mode=False))
