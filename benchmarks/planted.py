@@ -6,7 +6,8 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.control import best_band_bps
 from tradesim_agents.problem import Problem, divide, judge, observed

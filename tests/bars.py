@@ -10,7 +10,8 @@ import tradesim
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation.policy import Policy
 from tradesim.market.features import Layout, Scaling
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 
 ENV_ID = "tradesim:tradesim/Trading-v0"
 WARM_UP = 64  # the first bar at which an env decides

@@ -28,7 +28,9 @@ DEFAULTS = {
     "trailing_stop": None,
     "max_drawdown": None,
     "loss_aversion": 1.5,
+    "halts": True,
 }
+PRICES = ("open", "high", "low", "close")
 WEIGHTS = {"v6": 1.0, "pnl": 0.0, "drawdown": 0.0, "ruin": 0.0}
 ROUNDING = 1e-9  # 0.3 / 0.1 is three lots, although it comes out as 2.9999999999999996
 
@@ -97,12 +99,20 @@ class Ledger:
         self.scored = 0.0
         bar = self.bars[self.t]
         self.pay_carry(before, bar)
-        self.at_the_open(self.wanted_target(target), bar["open"])
-        if known(bar.get("funding_rate")) and not (self.units and self.reached_at(bar["open"])):
+        self.halted = self.is_halt(before, bar)
+        if not self.halted:
+            self.at_the_open(self.wanted_target(target), bar["open"])
+        if known(bar.get("funding_rate")) and (self.halted or not (self.units and self.reached_at(bar["open"]))):
             self.finance(self.units * self.rules.multiplier * abs(bar["open"]) * bar["funding_rate"])
-        if self.units:
+        if self.units and not self.halted:
             self.inside_the_bar(bar)
         self.at_the_close(bar["close"], last)
+
+    def is_halt(self, before, bar):
+        prices = [bar[name] for name in PRICES]
+        still = prices in ([before["close"]] * 4, [before[name] for name in PRICES])
+        had_volume = any(earlier.get("volume") for earlier in self.bars[: self.t])
+        return self.rules.halts and still and had_volume and not bar.get("volume")
 
     def finance(self, amount):
         self.cash -= amount
@@ -211,7 +221,7 @@ class Ledger:
         else:
             self.best = side * max(side * self.best, side * best)
             if self.rules.trailing_stop and side * bar["close"] <= side * self.trail(self.best):
-                self.force_exit(self.trail(self.best), "trailing_stop")
+                self.force_exit(bar["close"], "trailing_stop")
 
     def force_exit(self, quote, reason):
         self.trade(0.0, quote, reason)
@@ -232,7 +242,7 @@ class Ledger:
         limit = self.rules.max_drawdown
         if self.worth(close) <= 0:
             self.force_exit(close, "ruin")
-        elif limit and self.worth(close) <= self.peak * (1 - limit):
+        elif limit and not self.halted and self.worth(close) <= self.peak * (1 - limit):
             self.force_exit(close, "max_drawdown")
             self.terminated = True
         self.terminated |= self.ruined

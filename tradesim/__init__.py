@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tradesim.market.reading import load_bars
 
 __all__ = ["InputError", "Notice", "backtest", "load_bars"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __getattr__ = exports(__name__, {"backtest": "evaluation.backtest", "load_bars": "market.reading"})
 
 

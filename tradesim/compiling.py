@@ -33,7 +33,12 @@ def compiled(**options: Any) -> Callable[[Function], Function]:
         # Numba's cache notices edits to the kernel's own file only. It names its files after the function,
         # so a hash in the name covers the rules that the kernel calls in other files.
         function.__qualname__ += f"_{_source_hash(function.__module__.partition('.')[0])}"
-        return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+        kernel = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        try:
+            kernel.enable_caching()
+        except RuntimeError:  # no folder that Numba tries can be written to
+            _FirstCompile.outlook = "no cache can be written, so set NUMBA_CACHE_DIR to keep them"
+        return kernel
 
     return decorate
 
@@ -53,12 +58,12 @@ def _source_hash(package: str) -> str:
 class _FirstCompile(event.Listener):
     """Explains the wait. Numba sends this event only when its cache has missed."""
 
-    said = False
+    said, outlook = False, "they are cached"
 
     def on_start(self, compile_event: Any) -> None:
         if not self.said and compile_event.data["dispatcher"].py_func.__module__.startswith("tradesim"):
             self.said = True
-            logging.getLogger("tradesim").warning("Compiling tradesim's kernels for this machine; they are cached.")
+            logging.getLogger("tradesim").warning("Compiling tradesim's kernels for this machine; %s.", self.outlook)
 
     def on_end(self, compile_event: Any) -> None:
         pass

@@ -2,12 +2,13 @@
 
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from tradesim.errors import InputError, suggest
@@ -15,6 +16,15 @@ from tradesim.errors import InputError, suggest
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _exponent(cls, value: Any, about: ValidationInfo) -> Any:
+        """A count may be written as 1e4."""
+        if cls.model_fields[str(about.field_name)].annotation in (int, int | None) and isinstance(value, str):
+            with suppress(ValueError):
+                return float(value) if "e" in value.lower() else value
+        return value
 
     @classmethod
     def parse(cls, *layers: Mapping[str, Any]) -> Self:

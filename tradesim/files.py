@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,38 @@ PARTIAL = ".partial"
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to write; it replaces `path` once the block ends without an error."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+def together(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
+    """Yield a scratch path for each name. They replace the files once the block ends without an error.
+
+    An old file never stands beside a new one, and one whose scratch path was not written is removed.
+    """
+    paths = [folder / name for name in names]
+    scratches = [folder / f".{name}.{os.getpid()}{PARTIAL}" for name in names]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        remove_leftovers(folder)
         try:
-            yield scratch
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
-            scratch.replace(path)
+            yield scratches
+            written = {scratch: path for scratch, path in zip(scratches, paths, strict=True) if scratch.exists()}
+            for scratch in written:
+                with scratch.open("rb+") as file:
+                    os.fsync(file.fileno())
+            for path in paths[1:]:
+                path.unlink(missing_ok=True)
+            for scratch, path in written.items():
+                scratch.replace(path)
         finally:
-            scratch.unlink(missing_ok=True)
+            for scratch in scratches:
+                scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise InputError(f"Cannot write {folder if paths[1:] else paths[0]}: {error.strerror or error}.") from error
+    _sync(folder)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    with together(path.parent, [path.name]) as (scratch,):
+        yield scratch
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -35,4 +53,36 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+    write_bytes(path, as_json(value))
+
+
+def as_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
+
+
+def to_parquet(table: Any, scratch: Path) -> None:
+    """Given a path as text, Arrow would refuse one that is not UTF-8."""
+    import pyarrow
+
+    with pyarrow.OSFile(os.fsencode(scratch), "wb") as file:
+        table.to_parquet(file, index=False)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The scratch files of writers that were killed."""
+    for path in folder.glob(f".*.*{PARTIAL}"):
+        import psutil
+
+        with suppress(OSError, ValueError, OverflowError):
+            if not psutil.pid_exists(int(path.stem.rpartition(".")[2])):
+                path.unlink()
+
+
+def _sync(folder: Path) -> None:
+    """Until its folder is synced, a power cut can undo a rename. Windows and some network disks cannot do it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

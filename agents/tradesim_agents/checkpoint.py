@@ -1,5 +1,6 @@
 """A run's resumable state: networks, optimiser, replay, envs, random streams, bus and best policy, in one file."""
 
+import json
 from pathlib import Path
 
 from tradesim.errors import InputError
@@ -32,10 +33,15 @@ def restore(trainer: Trainer, path: Path) -> None:
     try:
         if about["ranks"] != trainer.team.size:
             raise InputError(f"This run was trained by {about['ranks']} processes. Resume it with as many.")
+        layout = trainer.learner.layout()
+        if moved := [part for part, own in layout.items() if json.dumps(about["layout"][part]) != json.dumps(own)]:
+            raise ValueError(f"another layout of {' and '.join(moved)}")
         trainer.learner.restore(storage.under(f"rank{trainer.team.rank}", arrays))
         trainer.step, trainer.updates, trainer.seconds = about["step"], about["updates"], about["seconds"]
         if best := about["best"]:
             policy = Policy.from_parts(storage.under("best", arrays), best["policy"])
             trainer.best = Best(policy, best["step"], best["validation"])
-    except (KeyError, RuntimeError) as error:
+    except InputError:
+        raise
+    except (KeyError, RuntimeError, ValueError) as error:
         raise storage.damaged(path, f"it does not fit the run's config.toml ({error})") from None

@@ -1,22 +1,34 @@
 """What a finished run should say about itself before anyone trusts it."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from tradesim.errors import notify
+from tradesim.evaluation.metrics import RUIN
 
 if TYPE_CHECKING:  # it loads torch
     from tradesim_agents.trainer import Best
 
 FEW_UPDATES = 20  # a fifth of what the default num_envs aims at
+KEPT = 1 / 3  # of its return a bar in training, below which a policy's test shows overfitting
 
 
-def findings(best: "Best", log: list[dict[str, Any]], test: dict[str, Any]) -> list[str]:
-    """The gravest first."""
+def findings(best: "Best", log: list[dict[str, Any]], training: dict[str, float], test: dict[str, Any]) -> list[str]:
+    """The gravest first. `training` is as `judge` gives it, and `test` a backtest's metrics."""
     found = []
     if not best.beats_flat:
         found.append(
             "No checkpoint beat staying flat on the validation bars "
             f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(len(log))}"
+        )
+    test_bps = 1e4 * math.log(max(1 + test["total_return"], RUIN)) / (test["bars"] - 1)
+    if not test["constant"] and training["return_bps"] > max(test_bps / KEPT, 0):
+        found.append(
+            f"It made {_percent(training['return'])} on the training bars ({training['return_bps']:+.2f} bp a "
+            f"bar) and {_percent(test['total_return'])} on the test bars ({test_bps:+.2f} bp). Most of what it "
+            "learned was those bars' noise, or a pattern that has ended. Only the test figure says what to expect."
         )
     if reward_rose_as_equity_fell(log):
         found.append(
@@ -27,6 +39,23 @@ def findings(best: "Best", log: list[dict[str, Any]], test: dict[str, Any]) -> l
         held = "stays flat" if test["exposure"] == 0 else "never changes its position"
         found.append(f"The policy is constant: it {held} throughout the test period.")
     return found
+
+
+def _percent(value: float) -> str:
+    return f"{value:+,.1%}" if abs(value) < 1e10 else f"{100 * value:+.3g}%"
+
+
+def up_to_date(result: dict[str, Any]) -> dict[str, Any]:
+    """A stored result, with a verdict that can be believed. One from 0.1.0 has none, or an unchecked one."""
+    if "artefacts" in result:
+        return result
+    notify(
+        "This result is from tradesim 0.1.0, which ruled out no artefacts. docs/upgrading.md says what to run again."
+    )
+    if result.get("verdict", "edge") != "edge":
+        return result
+    summary = "Inconclusive: this result has not been checked for artefacts. Run it again, or backtest its policy."
+    return {"reasons": [], **result, "verdict": "inconclusive", "summary": summary}
 
 
 def brevity(updates: int) -> str:

@@ -47,7 +47,7 @@ class Dqn(Learner):
         self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
         self.target_weights, self.reference_weights = flatten(self.target), flatten(self.reference)
         self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.team, self.config.weight_decay)
-        capacity = max(self.config.replay_size, self.most_steps * self.num_envs)
+        capacity = max(self.config.replay_size or 0, self.most_steps * self.num_envs)
         capacity = min(capacity, settings.steps + self.num_envs)
         self.replay = Replay(capacity, self.size, self.actions, self.config.prioritised, self.device)
         # The action that each env is exploring with, or −1 while it follows the network.

@@ -20,9 +20,10 @@ from tradesim.evaluation import runs
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.storage import damaged
+from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 from tradesim.market.splits import Splits
-from tradesim_agents.problem import Problem, divide, observed
+from tradesim_agents.problem import Problem, divide, note_doubts, observed
 from tradesim_agents.settings import TrainSettings
 
 # These do not alter what is learned, so a resumed run may change them.
@@ -54,7 +55,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
 def new(bars: Source, given: dict[str, Any]) -> Plan:
     settings, parent = inherit(given)
     pool = Pool.read(bars, settings)
-    problem, splits = _problem(pool, settings, parent)
+    problem, splits = _problem(pool, settings, parent, None)
     source = "DataFrame" if isinstance(bars, pd.DataFrame) else bars and str(Path(bars).expanduser().absolute())
     libraries = ("numpy", "numba", "pandas", "gymnasium", "torch")
     manifest = {
@@ -93,6 +94,7 @@ def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
     manifest, settings = runs.read_manifest(folder), stored_settings(folder, given)
     try:
         source, digest = manifest["data"]["source"], manifest["data"]["sha256"]
+        splits = Splits(**{name: Period.parse(**period) for name, period in manifest["splits"].items()})
     except (KeyError, TypeError) as error:
         raise damaged(folder / runs.MANIFEST, error) from None
     if bars is None and source == "DataFrame":
@@ -104,12 +106,15 @@ def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
     if pool.digest != digest:
         raise InputError(f"These are not the bars that {folder} was started on ({source}). Resume with the same bars.")
     parent = load_policy(folder / runs.PARENT) if settings.init_from else None
-    return Plan(settings, *_problem(pool, settings, parent), manifest)
+    return Plan(settings, *_problem(pool, settings, parent, splits.shown_in(pool.zone)), manifest)
 
 
-def _problem(pool: Pool, settings: TrainSettings, parent: Policy | None) -> tuple[Problem, Splits]:
+def _problem(
+    pool: Pool, settings: TrainSettings, parent: Policy | None, splits: Splits | None
+) -> tuple[Problem, Splits]:
     simulation = observed(pool, settings, parent)
-    splits = divide(simulation, settings)
+    splits = splits or divide(simulation, settings)
+    note_doubts(simulation, settings)
     for name in ("validation", "test"):
         if parent is not None and any(getattr(splits, name).overlaps(seen) for seen in parent.seen):
             notify(f"The init_from policy has seen dates of the {name} period, so its result is not out of sample.")

@@ -5,14 +5,19 @@ from typing import Self
 
 import numpy as np
 
+from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.envs.common import Episodes
 from tradesim.errors import InputError
 from tradesim.evaluation.backtest import Player, trained
+from tradesim.evaluation.leaks import note_leaks
 from tradesim.evaluation.metrics import RUIN
 from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
-from tradesim.market.pool import Period, Pool, parse_time
+from tradesim.evaluation.trades import cost_shares
+from tradesim.market.features import note_unobserved
+from tradesim.market.periods import Period, parse_time
+from tradesim.market.pool import Pool
 from tradesim.market.splits import Splits, split, split_at
 from tradesim_agents.settings import TrainSettings
 
@@ -62,6 +67,16 @@ def observed(pool: Pool, settings: TrainSettings, parent: Policy | None = None) 
     return Simulation.build(pool, settings.market(), parent.layout)
 
 
+def note_doubts(simulation: Simulation, settings: TrainSettings) -> None:
+    """What the user should hear about these bars before time is spent on them."""
+    usable = simulation.require(Period.of(settings), quiet=True)
+    note_default_fee(simulation.pool, settings)
+    simulation.note_halts(usable)
+    if settings.features is None and not settings.init_from:
+        note_unobserved(simulation.pool)
+    note_leaks(simulation, usable)
+
+
 def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:
     """The sorted, distinct times at which some symbol can be traded, within `start` and `end`."""
     usable = simulation.require(Period.of(settings), quiet=True)
@@ -70,17 +85,19 @@ def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarra
 
 
 def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
-    times, given = tradable_times(simulation, settings), settings.split
+    times, given, zone = tradable_times(simulation, settings), settings.split, simulation.pool.zone
     if not (given.validation_start or given.test_start):
-        return split(times, given.validation, given.test, given.gap_bars)
+        return split(times, given.validation, given.test, given.gap_bars).shown_in(zone)
 
     def first_row(name: str, otherwise: int) -> int:
         date = getattr(given, name)
-        return int(times.searchsorted(parse_time(date, f"split.{name}", settings.timezone))) if date else otherwise
+        return (
+            int(times.searchsorted(parse_time(date, f"split.{name}", settings.timezone or zone))) if date else otherwise
+        )
 
     test_from = first_row("test_start", len(times) - round(len(times) * given.test))
     validation_from = first_row("validation_start", test_from - given.gap_bars - round(len(times) * given.validation))
-    return split_at(times, validation_from, test_from, given.gap_bars)
+    return split_at(times, validation_from, test_from, given.gap_bars).shown_in(zone)
 
 
 def judge(policy: Policy, simulation: Simulation, period: Period) -> dict[str, float]:
@@ -96,7 +113,7 @@ def measure(play: Player, simulation: Simulation, period: Period) -> dict[str, f
             replay = play(Replay(simulation, symbol, rows[start : start + PIECE_BARS + 1]))
             equity, entries = replay.tape.equity, replay.entries
             growth[index] += np.log(equity[-1] / equity[0] or RUIN)
-            costs += ((entries["fee"] + entries["slippage"]) / equity[entries["step"] - 1]).sum()
+            costs += cost_shares(replay).sum()
             rewards, orders = rewards + replay.tape.rewards.sum(), orders + len(entries)
     steps = sum(len(rows) - 1 for rows in usable.values())
     return {

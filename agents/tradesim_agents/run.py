@@ -20,14 +20,15 @@ from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.report import write_report
 from tradesim.evaluation.report.compared import noting, report_of, source_name
 from tradesim.evaluation.result import write_result
+from tradesim.evaluation.verdict import holding
 from tradesim.files import write_bytes
 from tradesim.market.pool import Source
 from tradesim_agents import checkpoint, plan, signals
 from tradesim_agents.control.bus import Bus
-from tradesim_agents.diagnosis import findings
+from tradesim_agents.diagnosis import findings, up_to_date
 from tradesim_agents.logs import Log, wants_tensorboard
 from tradesim_agents.modes import torch_defaults
-from tradesim_agents.problem import PIECE_BARS
+from tradesim_agents.problem import PIECE_BARS, judge
 from tradesim_agents.team import joined, take_own_gpu
 from tradesim_agents.trainer import Diverged, Trainer
 
@@ -43,6 +44,11 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """Of the test period."""
         return self.summary["test"]
+
+    @property
+    def verdict(self) -> str:
+        """On the test period: edge, no-edge or inconclusive. `summary` has its reasons."""
+        return str(self.summary["verdict"])
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -96,7 +102,7 @@ def train_with(
         plan.stored_settings(folder, given)
         load_policy(folder)
         notify(f"{folder} has already finished, so there is nothing to resume.")
-        return Run(folder, manifest["result"])
+        return Run(folder, up_to_date(manifest["result"]))
 
     said: list[str] = []
     with noting(said):
@@ -172,13 +178,15 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
     with noting(said):
         usable = simulation.require(chosen.splits.test, "test")
         result = evaluate(simulation, usable, trained(best.policy))
-    comparison, found = Comparison([result], best.policy.seen), findings(best, log.lines, result.metrics)
+    comparison, training = Comparison([result]), judge(best.policy, simulation, chosen.splits.train)
+    found = findings(best, log.lines, training, result.metrics) + holding(comparison.replays[0])
     write_result(result, folder / runs.TEST)
     _report(folder, chosen, best.policy, comparison, log, [*found, *said])
     return {
+        **comparison.verdict,
         "findings": found,
         "beats_flat": best.beats_flat,
-        "out_of_sample": not comparison.in_sample,
+        "out_of_sample": not any(replay.in_sample for replay in comparison.replays[0]),
         "bars": source_name(chosen.manifest["data"]["source"]),
         "algo": trainer.settings.algo,
         "steps": trainer.step,
@@ -187,6 +195,7 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
         "steps_per_second": trainer.step / trainer.seconds,
         "splits": chosen.splits.plain(),
         "best_step": best.step,
+        "training": training,
         "validation": best.validation,
         "test": result.metrics,
         "baselines": {name: comparison.baselines[name].results[0].metrics for name in ("flat", "buy-and-hold")},

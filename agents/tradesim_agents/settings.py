@@ -6,7 +6,18 @@ from pydantic import Field, field_validator, model_validator
 
 from tradesim.config import Settings
 from tradesim.engine.settings import EnvSettings, RewardSettings
-from tradesim_agents.control.settings import DiversitySettings, EntropySettings, KlSettings, RolloutSettings
+from tradesim.errors import InputError
+from tradesim_agents.control.settings import (
+    MOST_ROLLOUT_STEPS,
+    DiversitySettings,
+    EntropySettings,
+    KlSettings,
+    RolloutSettings,
+)
+
+FEWEST_ENVS = 32  # and `rollout_steps` counts the transitions of this many
+ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # that the default num_envs keeps the longest rollout within
+REPLAY_BYTES = 2**30
 
 
 class TrainingReward(RewardSettings):
@@ -55,7 +66,9 @@ class DqnSettings(Settings):
     n_step: int = Field(3, ge=1, le=64, description="Bars of reward in a target before it bootstraps.")
     batch_size: int | None = Field(None, ge=1, description="Transitions in a gradient step; unset, follows num_envs.")
     replay_ratio: float = Field(2.0, gt=0, description="Transitions learned from for each one gathered.")
-    replay_size: int = Field(500_000, ge=256, description="Transitions kept; raised to hold the longest rollout.")
+    replay_size: int | None = Field(
+        None, ge=256, description="Transitions kept, or the longest rollout's if more; unset, 500,000 or 1 GB of them."
+    )
     prioritised: bool = Field(False, description="Replay transitions with large TD errors more often.")
     tau: float = Field(0.02, gt=0, le=1, description="How far the target network moves at each gradient step.")
     epsilon: float = Field(0.1, ge=0, le=1, description="Share of time spent exploring, once it has fallen from 1.")
@@ -73,7 +86,9 @@ class TrainSettings(EnvSettings):
     steps: int = Field(5_000_000, ge=1, description="Env steps to train for.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of everything random.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where envs and networks run.")
-    num_envs: int | None = Field(None, ge=1, le=2**22, description="Envs in each process; unset, follows steps.")
+    num_envs: int | None = Field(
+        None, ge=1, le=2**22, description="Envs in each process; unset, follows steps and the observation's size."
+    )
     hidden: tuple[int, ...] = Field((64, 64), description="Widths of the hidden layers.")
     validations: int = Field(20, ge=1, description="Times that the policy is judged on the validation period.")
     init_from: str | None = Field(None, description="Start from this run's policy, held near it by a KL penalty.")
@@ -93,11 +108,6 @@ class TrainSettings(EnvSettings):
     def _widths(cls, value: Any) -> Any:
         return str(value).strip("[]() ").split(",") if isinstance(value, str | int) else value
 
-    @field_validator("steps", mode="before")
-    @classmethod
-    def _exponent(cls, value: Any) -> Any:
-        return float(value) if isinstance(value, str) and value[:1].isdigit() and "e" in value.lower() else value
-
     @field_validator("init_from", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
@@ -115,10 +125,24 @@ class TrainSettings(EnvSettings):
             raise ValueError("Every reward weight is 0, so there is nothing to learn")
         return self
 
-    def resolved(self, device: str, ranks: int = 1) -> Self:
-        """With the sizes that follow from the step budget filled in."""
+    def resolved(self, device: str, observation_size: int, ranks: int = 1) -> Self:
+        """With the sizes that follow from the step budget and the observation filled in."""
+        if (self.num_envs or 0) > max(self.steps, FEWEST_ENVS):
+            raise InputError(
+                f"num_envs = {self.num_envs:,} is more than steps = {self.steps:,}, so no env would take a second "
+                "step. Lower num_envs or leave it unset, or raise steps."
+            )
         # The first rollouts take 64 steps of each env; leave room for 100 of them.
-        fitting = self.steps // (100 * 64 * ranks) // 32 * 32
-        envs = self.num_envs or min(max(fitting, 32), 65_536 if device == "cuda" else 2048)
-        batch_size = self.dqn.batch_size or max(4 * envs, 256)
-        return self.parse(self.plain(), {"num_envs": envs, "dqn.batch_size": batch_size})
+        fitting = min(self.steps // (100 * 64 * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
+        envs = self.num_envs or min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048)
+        sizes = {
+            "num_envs": envs,
+            "dqn.batch_size": self.dqn.batch_size or max(4 * envs, 256),
+            "dqn.replay_size": self.dqn.replay_size or min(max(REPLAY_BYTES // (8 * observation_size), 256), 500_000),
+        }
+        return self.parse(self.plain(), sizes)
+
+
+def rollout_bytes(observation_size: int) -> int:
+    """Of one env's observations in the longest rollout."""
+    return 4 * observation_size * (MOST_ROLLOUT_STEPS // FEWEST_ENVS + 1)

@@ -41,7 +41,8 @@ class Best:
 class Trainer:
     def __init__(self, problem: Problem, settings: TrainSettings, team: Team = ALONE) -> None:
         self.device = devices.choose(settings.device, needs_torch=True).device
-        self.problem, self.team, self.settings = problem, team, settings.resolved(self.device, team.size)
+        self.problem, self.team = problem, team
+        self.settings = settings.resolved(self.device, problem.simulation.observation_size, team.size)
         self.learner = LEARNERS[settings.algo](problem, self.settings, self.device, team)
         if problem.parent is not None:
             self.learner.start_from(problem.parent.learner_state)

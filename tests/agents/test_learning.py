@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from tradesim.engine.simulation import Simulation
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.diagnosis import reward_rose_as_equity_fell
 from tradesim_agents.experiments.control import best_band_bps

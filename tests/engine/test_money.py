@@ -130,7 +130,7 @@ def test_costs_can_differ_by_symbol():
         (100, [(100, 110, 100, 100)], {"take_profit": 0.1}, "take_profit", 110, 11_000),
         (100, [100, (120, 120, 90, 90)], {"stop_loss": 0.05, "take_profit": 0.05}, "take_profit", 120, 12_000),
         (100, [(100, 120, 100, 118), (118, 119, 100, 115)], {"trailing_stop": 0.1}, "trailing_stop", 108, 10_800),
-        (100, [(100, 120, 95, 105)], {"trailing_stop": 0.1}, "trailing_stop", 108, 10_800),
+        (100, [(100, 120, 95, 105)], {"trailing_stop": 0.1}, "trailing_stop", 105, 10_500),
         (100, [(100, 120, 95, 110)], {"trailing_stop": 0.1}, "order", 100, 11_000),
         (400, [(100, 100, 80, 99)], {"maintenance_margin": 0.2}, "margin", 93.75, 7_500),
         (400, [(100, 100, 80, 99)], {"maintenance_margin": 0.2, "stop_loss": 0.1}, "margin", 93.75, 7_500),

@@ -19,10 +19,12 @@ CALENDARS = {
 
 
 def metrics_of(equity, times=None):
-    """Holds one unit with no cash to spare, so that equity is the close."""
+    """Is fully invested, so that equity is the close."""
     opens = [equity[0], *equity[:-1]]
     bars = bars_of(*[(a, max(a, b), min(a, b), b) for a, b in zip(opens, equity, strict=True)])
-    return trade(bars if times is None else bars.assign(timestamp=times), [1] * len(bars), cash=equity[0]).metrics
+    return trade(
+        bars if times is None else bars.assign(timestamp=times), [1] * len(bars), cash=equity[0], sizing="equity"
+    ).metrics
 
 
 def test_sharpe_and_sortino_of_four_returns():

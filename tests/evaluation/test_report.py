@@ -16,7 +16,7 @@ from tradesim.evaluation.report import Report, write_report
 from tradesim.evaluation.report.compared import report_of
 from tradesim.evaluation.report.page import sections
 from tradesim.evaluation.report.thinning import extremes
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal
 
 QUIET_BROWSER = (

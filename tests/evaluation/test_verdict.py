@@ -7,7 +7,7 @@ from tests.bars import EVERY_RULE, bars_of, random_bars, repriced, several, trad
 from tradesim import backtest
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.stress import decisions
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal
 
 

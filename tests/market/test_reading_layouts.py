@@ -371,7 +371,6 @@ def daily(header, template, days=10):
         ("Date,Close", "104.75", "10"),
         ("Date,Close", "104.75", "104."),
         ("Date,Close", '"104.75"', '"104.7'),
-        ("Date,Close,Volume", "104.75,329176", "104.75,329"),
         ("Date,Close,Symbol", "104.75,AAPL", "104.75,AA"),
     ],
 )
@@ -392,8 +391,8 @@ def test_a_short_last_number_that_fits_is_kept(tmp_path):
 @pytest.mark.parametrize("header", ["Date,AAPL,C,MSFT,V,T", "Date,AAPL,C,MSFT,V,O", "Date,AAPL,C,H,L,O"])
 def test_one_letter_tickers_are_not_a_bars_fields(tmp_path, header):
     content = daily(header, "200,100,300,250,50")
-    with pytest.raises(InputError, match=r"no column for the close.*--columns close=NAME"):
-        read(tmp_path, content)
+    closes = read(tmp_path, content).groupby("symbol")["close"].first()
+    assert closes[header.split(",")[1:]].tolist() == [200, 100, 300, 250, 50]
     bars = read(tmp_path, content, columns="close=AAPL")
     assert bars.loc[0, [*VALUES, "C"]].tolist() == [200, 200, 200, 200, 0, 100]
 

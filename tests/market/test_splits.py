@@ -9,7 +9,8 @@ from tests.bars import random_bars
 from tradesim import InputError
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim.market.splits import split
 
 

@@ -17,6 +17,8 @@ def _show(result: frame.Result) -> None:
     symbols = result["symbols"]
     tables.say(f"{result['policy']}: {result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
     tables.metrics_table([*symbols.items(), *[("equal-weight total", result)] * (len(symbols) > 1)])
+    tables.say()
+    tables.verdict(result)
     if result["out"]:
         tables.say(f"Written to {result['out']}")
 
@@ -34,26 +36,23 @@ def command(
     from tradesim.evaluation.backtest import backtest_with
 
     result = backtest_with(bars, policy, given) if out is None else _saved(bars, policy, given, out.expanduser())
-    return {"policy": policy, **result.metrics, "out": out and str(out)}
+    return {"policy": policy, **result.metrics, **result.assessment, "out": out and str(out)}
 
 
 def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "BacktestResult":
-    from tradesim.evaluation import runs
     from tradesim.evaluation.backtest import backtest_with
     from tradesim.evaluation.comparison import Comparison
-    from tradesim.evaluation.policy import load_policy
-    from tradesim.evaluation.report import write_report
+    from tradesim.evaluation.report import render
     from tradesim.evaluation.report.compared import noting, report_of, source_name
-    from tradesim.evaluation.result import check_not_a_run
+    from tradesim.evaluation.result import check_not_a_run, write_result
 
     check_not_a_run(out)
     said: list[str] = []
     with noting(said):
         result = backtest_with(bars, policy, given)
-    result.save(out)
     comparison, name = Comparison([result]), policy
     if comparison.simulation.layout is not None:  # only a saved policy observes features
-        comparison, name = Comparison([result], load_policy(policy).seen), Path(policy).resolve().name
+        name = Path(policy).resolve().name
     report = report_of(comparison, name, f"Backtest of {name} on {source_name(bars)}")
-    write_report(out / runs.REPORT, replace(report, warnings=said))
+    write_result(result, out, render(replace(report, warnings=said)))
     return result

@@ -1,6 +1,7 @@
 """`tradesim data`: inspect, convert and synth."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,7 @@ import typer
 
 from tradesim.cli import frame, tables
 from tradesim.errors import InputError
-from tradesim.market.settings import ReadSettings, find_zone
+from tradesim.market.settings import ReadSettings
 
 app = frame.new_app("Look at, convert and make files of bars.")
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to write.", show_default=False)]
@@ -123,17 +124,11 @@ def _check_target(out: Path, overwrite: bool) -> None:
 
 
 def _write(bars: Any, out: Path, timezone: str | None = None) -> frame.Result:
-    from tradesim.files import atomic
+    from tradesim.files import atomic, to_parquet
+    from tradesim.market.pool import Pool
 
     with atomic(out) as scratch:
-        bars.to_parquet(scratch, index=False)
-    start, end = (
-        time.tz_convert(find_zone(timezone or "UTC")).isoformat() for time in bars["timestamp"].agg(["min", "max"])
-    )
-    return {
-        "out": str(out),
-        "rows": len(bars),
-        "symbols": list(bars["symbol"].cat.categories),
-        "start": start,
-        "end": end,
-    }
+        to_parquet(bars, scratch)
+    pool = Pool(bars)
+    span = replace(pool.span, zone=timezone or pool.zone)
+    return {"out": str(out), "rows": len(pool), "symbols": list(pool.symbols), **span.plain()}

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import inspect
+import io
 import json
 import re
 import sys
@@ -71,6 +72,8 @@ def main(app: typer.Typer) -> None:
     # Collecting garbage among the libraries' objects, as they load and again at exit, takes a fifth of a short command.
     gc.set_threshold(300_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does with what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tradesim", standalone_mode=False))
     except InputError as error:

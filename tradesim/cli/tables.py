@@ -12,6 +12,7 @@ _COLUMNS = (
     ("max_drawdown", "drawdown", ".2%"),
     ("trades", "trades", ","),
     ("exposure", "exposure", ".0%"),
+    ("max_leverage", "leverage", ",.2f"),
     ("costs", "costs", ",.2f"),
     ("final_equity", "equity", ",.2f"),
 )
@@ -37,8 +38,12 @@ def figure(value: float | None, style: str) -> str:
     return f"{100 * value:+.3g}%" if style.endswith("%") else f"{value:.3g}"
 
 
+def verdict(result: dict[str, Any]) -> None:
+    say("\n  ".join([result["summary"], *result["reasons"]]))
+
+
 def metrics_table(rows: Iterable[tuple[str, dict[str, Any]]]) -> None:
     table(
         ["", *(title for _, title, _ in _COLUMNS)],
-        ([name, *(figure(metrics[key], style) for key, _, style in _COLUMNS)] for name, metrics in rows),
+        ([name, *(figure(metrics.get(key), style) for key, _, style in _COLUMNS)] for name, metrics in rows),
     )

@@ -1,6 +1,6 @@
 """A batch of envs on one device: its buffers, allocated once, and the calls that move it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -51,11 +51,19 @@ class Batch:
         self._step = device.stepper(envs, self.market, on_device, autoreset, self.actions, self.state, self.out)
         self._reset = device.resetter(envs, self.market, on_device, self.requests, self.state, self.out)
 
-    def seed(self, seed: int, first_env: int = 0, chosen: np.ndarray | slice = slice(None)) -> None:
-        """Give each env a stream that depends on the seed and its global index alone."""
-        base = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    @staticmethod
+    def bytes_per_env(simulation: Simulation) -> int:
+        return 8 * (t.LEDGER_COLUMNS + t.CURSOR_COLUMNS + t.VALUE_ROWS + 2 + simulation.observation_size)
+
+    def seed(self, seed: int | Sequence[int], first_env: int = 0, chosen: np.ndarray | slice = slice(None)) -> None:
+        """Give each env a stream that depends on the seed and its global index alone, or on its own seed alone."""
+        if isinstance(seed, Sequence):
+            seeds, indices = seed, np.zeros(self.envs, np.uint64)
+        else:
+            seeds, indices = [seed], np.arange(first_env, first_env + self.envs, dtype=np.uint64)
+        base = np.concatenate([np.random.SeedSequence(own).generate_state(1, np.uint64) for own in seeds])
         # SplitMix64: distinct indices get distinct, unrelated keys.
-        keys = base + np.arange(first_env, first_env + self.envs, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        keys = base + indices * np.uint64(0x9E3779B97F4A7C15)
         keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
         keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
         keys = (keys ^ (keys >> 31))[chosen]

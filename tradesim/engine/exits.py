@@ -55,9 +55,10 @@ def forced_exit(cash: float, position: Position, bar: Bar, open_only: bool, rule
             return reason, side * floor
         if takes_profit and _reached(ceiling, best):
             return TAKE_PROFIT, side * ceiling
-        # The close does come after the high, so this bar's own best can raise the trail for it.
+        # A close beyond the trail from this bar's own best proves that the stop was hit, but not where: the trail may
+        # have stood lower then. Paying its final level would sell with hindsight, so the exit is at the close.
         if rules.trailing_stop > 0.0 and _reached(side * bar.close, _trail(best, rules)):
-            return TRAILING_STOP, side * _trail(best, rules)
+            return TRAILING_STOP, bar.close
     return NONE, 0.0
 
 

@@ -8,7 +8,9 @@ from tradesim.engine.settings import ContractSettings, MarketSettings
 from tradesim.engine.tables import Array, Bar, Extra, Rules, record_type
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.indicators import relative, true_range
-from tradesim.market.pool import DAY_NS, Pool
+from tradesim.market.periods import DAY_NS
+from tradesim.market.pool import Pool
+from tradesim.market.settings import OPEN_UNKNOWN
 
 BPS = 1e-4
 ATR_BARS = 14
@@ -35,11 +37,31 @@ def check_market(pool: Pool, settings: MarketSettings) -> None:
             raise InputError(f"impact_bps needs volume, and {symbol} has none. Use slippage_bps instead.")
 
 
+def note_default_fee(pool: Pool, settings: MarketSettings) -> None:
+    """`settings` must be as parsed from the user's own, since a copy no longer knows which of them were given."""
+    if "fee_bps" in settings.model_fields_set:
+        return
+    for symbol, rows in zip(pool.symbols, pool.slices(), strict=True):
+        own = settings.contract(symbol)
+        if (own.fee_per_unit or own.fee_fixed) and "fee_bps" not in settings.per_symbol.get(symbol, {}):
+            name, price = "fee_per_unit" if own.fee_per_unit else "fee_fixed", abs(pool.column("close")[rows][-1])
+            notify(
+                f"The default fee_bps of {own.fee_bps:g} is charged on top of {name}: "
+                f"{own.fee_bps * BPS * price * own.multiplier:,.2f} more for a unit of {symbol} at {price:,g}. "
+                f"Use --fee-bps 0 if {name} is the whole fee."
+            )
+            return
+
+
 def bar_table(pool: Pool) -> np.ndarray:
     bars = np.empty(len(pool), record_type(Bar))
     open_, high, low, close = (pool.column(name) for name in ("open", "high", "low", "close"))
     for rows in pool.slices():
         _pack(open_[rows], high[rows], low[rows], close[rows], bars[rows])
+    # An order in a bar without an open fills at its close, and no exit may then use the range that came before.
+    if OPEN_UNKNOWN in pool.frame:
+        unknown = pool.column(OPEN_UNKNOWN) > 0
+        bars["open"][unknown] = bars["high"][unknown] = bars["low"][unknown] = close[unknown]
     return bars
 
 
@@ -64,7 +86,11 @@ def action_table(settings: MarketSettings) -> np.ndarray:
 
 
 def rule_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
-    return np.array([_rules(pool, settings, settings.contract(name)) for name in pool.symbols], record_type(Rules))
+    halts = np.logical_or.reduceat(pool.halted, pool.bounds[:-1]) & settings.halts
+    rules = [
+        _rules(pool, settings, settings.contract(name), own) for name, own in zip(pool.symbols, halts, strict=True)
+    ]
+    return np.array(rules, record_type(Rules))
 
 
 def _has_extras(pool: Pool, own: ContractSettings) -> bool:
@@ -72,7 +98,7 @@ def _has_extras(pool: Pool, own: ContractSettings) -> bool:
     return columns or bool(own.impact_bps or own.borrow_bps_per_day or own.interest_bps_per_day)
 
 
-def _rules(pool: Pool, settings: MarketSettings, own: ContractSettings) -> Rules:
+def _rules(pool: Pool, settings: MarketSettings, own: ContractSettings, has_halts: bool) -> Rules:
     exits = (own.stop_loss, own.take_profit, own.trailing_stop, own.maintenance_margin, settings.max_drawdown)
     return Rules(
         cash=settings.cash,
@@ -101,6 +127,7 @@ def _rules(pool: Pool, settings: MarketSettings, own: ContractSettings) -> Rules
         position_scale=settings.position_scale,
         has_exits=any(exits),
         has_extras=_has_extras(pool, own),
+        has_halts=has_halts,
         sized_in_units=settings.sizing == "units",
         continuous=settings.action_type == "continuous",
         window=settings.window,

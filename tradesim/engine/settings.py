@@ -49,6 +49,10 @@ class MarketSettings(ContractSettings):
     )
     no_trade_band: float = Field(0.0, ge=0, description="Ignore a change of target no larger than this, except to 0.")
     max_drawdown: float | None = Field(None, gt=0, lt=1, description="End the episode at this drawdown, a fraction.")
+    halts: bool = Field(True, description="Fill nothing in a bar with no volume and no change of price.")
+    vouch: tuple[str, ...] | None = Field(
+        None, description="What the verdict takes on trust: columns, or targets, bounce, stale, splits or stops."
+    )
     per_symbol: dict[str, dict[str, float]] = Field({}, description="Costs and contract settings for single symbols.")
     episode_bars: int = Field(512, ge=1, le=2**31, description="Steps before an episode is truncated.")
     random_start: bool = Field(True, description="Start episodes at a random bar, not at the first usable one.")
@@ -58,7 +62,7 @@ class MarketSettings(ContractSettings):
     window: int = Field(1, ge=1, le=1024, description="Bars of features stacked in an observation.")
     slow_timeframe: str | None = Field(None, description="Also observe features of slower bars, such as 1d.")
 
-    @field_validator("positions", "features", mode="before")
+    @field_validator("positions", "features", "vouch", mode="before")
     @classmethod
     def _split_text(cls, value: Any) -> Any:
         if isinstance(value, str):
@@ -131,7 +135,7 @@ class MarketSettings(ContractSettings):
 
 class EnvSettings(MarketSettings, ReadSettings):
     start: str | None = Field(
-        None, description="First date to trade, in `timezone`. Earlier bars still warm the features up."
+        None, description="First date to trade, in the bars' own zone. Earlier bars still warm the features up."
     )
     end: str | None = Field(None, description="Last date to trade, included.")
 

@@ -11,7 +11,8 @@ from tradesim.engine.tables import ACCOUNT_FEATURES, Market, Span, record_type
 from tradesim.errors import InputError, notify
 from tradesim.market import features
 from tradesim.market.features import Layout, Scaling
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 
 EVERYTHING = Period()
 
@@ -39,7 +40,8 @@ class Simulation:
         values, ready = np.zeros((1, 1), np.float32), pool.bounds[:-1]
         if layout is not None:
             values, bars["scale"], ready = features.compute(pool, layout)
-        market = Market(bars, extra_table(pool, settings), values, rule_table(pool, settings), action_table(settings))
+        extras, rules = extra_table(pool, settings), rule_table(pool, settings)
+        market = Market(bars, extras, pool.halted, values, rules, action_table(settings))
         return cls(pool, settings, layout, market, ready)
 
     @property
@@ -85,6 +87,15 @@ class Simulation:
             more = f" and {len(skipped) - 10} more" if len(skipped) > 10 else ""
             notify(f"Skipped {', '.join(skipped[:10])}{more}: too few bars{where}.")
         return found
+
+    def note_halts(self, usable: dict[int, range]) -> None:
+        halts = [rows.start + np.flatnonzero(self.market.halted[rows.start : rows.stop]) for rows in usable.values()]
+        if self.settings.halts and len(rows := np.concatenate(halts)):
+            count = "1 bar is a halt" if len(rows) == 1 else f"{len(rows):,} bars are halts"
+            notify(
+                f"{count}, with no volume and no change of price, starting with {self.pool.describe_row(rows[0])}. "
+                "Orders and stops wait for the next real price; --no-halts lets them fill."
+            )
 
     def spans(self, usable: dict[int, range]) -> np.ndarray:
         anywhere = self.settings.random_start

@@ -56,6 +56,11 @@ def _past_limit(equity: float, peak: float, rules: Rules) -> bool:
 
 
 @rule
+def is_halted(market: Market, rules: Rules, row: int) -> bool:
+    return rules.has_halts != 0 and market.halted[row]
+
+
+@rule
 def advance(
     market: Market, rules: Rules, row: int, target: float, last: bool, account: Account, position: Position
 ) -> tuple[Account, Position, Receipt]:
@@ -66,8 +71,9 @@ def advance(
     carry = orders.carry(market, rules, row, account.cash, position.units) if rules.has_extras else 0.0
     cash = account.cash - carry
 
-    at_open = worth(cash, position.units, bar.open, rules)
-    trades = orders.changes_target(target, position.target, rules) and at_open > 0.0
+    # In a halt the position keeps its target, so the next decision places the order again, or replaces it.
+    halted, at_open = is_halted(market, rules, row + 1), worth(cash, position.units, bar.open, rules)
+    trades = orders.changes_target(target, position.target, rules) and at_open > 0.0 and not halted
     if trades and not (rules.has_exits and _gapped(cash, position, target, bar, rules)):
         units = orders.wanted_units(target, at_open, bar.open, rules)
         order = fill(market, rules, row, ORDER, cash, position.units, units, bar.open)
@@ -75,14 +81,15 @@ def advance(
         entry, best = entry_prices(position, units, order.price) if rules.has_exits else (order.price, order.price)
         cash, position = order.cash, Position(target, units, max(order.boundary, 0.0), 0.0, entry, best)
     funding = 0.0
-    if rules.has_extras and not _gapped(cash, position, position.units, bar, rules):
+    if rules.has_extras and (halted or not _gapped(cash, position, position.units, bar, rules)):
         funding = orders.funding(market, rules, row, position.units)
     cash -= funding
 
     units, shortfall, terminated = position.units, 0.0, False
     if rules.has_exits or min(worth(cash, units, bar.low, rules), worth(cash, units, bar.high, rules)) <= 0.0:
         reason, quote = _exit_due(cash, position, account.peak, bar, rules)
-        if reason != NONE:
+        # Exits wait out a halt too, unless carry has meanwhile used the account up.
+        if reason != NONE and (not halted or worth(cash, units, bar.close, rules) <= 0.0):
             exit_ = fill(market, rules, row, reason, cash, units, 0.0, quote)
             shortfall = max(-exit_.cash, 0.0)
             cash = 0.0 if reason == RUIN else max(exit_.cash, 0.0)  # rounding must not leave a ruined account a crumb

@@ -63,6 +63,7 @@ class Rules(NamedTuple):
     position_scale: float  # brings the largest target to 1 in the observation
     has_exits: int
     has_extras: int
+    has_halts: int
     sized_in_units: int
     continuous: int
     window: int
@@ -81,6 +82,7 @@ class Span(NamedTuple):
 class Market(NamedTuple):
     bars: Array  # (rows,) Bar
     extras: Array  # (rows,) Extra; one unread row when no symbol `has_extras`
+    halted: Array  # (rows,) bool, read only for a symbol that `has_halts`
     features: Array  # (rows, features) float32
     rules: Array  # (symbols,) Rules
     positions: Array  # (actions,) float64; for a Box, its two bounds

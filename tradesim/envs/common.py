@@ -6,14 +6,16 @@ import numpy as np
 from gymnasium import spaces
 
 from tradesim.engine.batch import Batch
+from tradesim.engine.packing import note_default_fee
 from tradesim.engine.settings import EnvSettings, MarketSettings, RewardSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import ACCOUNT_FEATURES
-from tradesim.errors import InputError
+from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.features import FLOAT32_MAX
 from tradesim.market.indicators import LIMIT
-from tradesim.market.pool import Period, Pool, Source
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool, Source
 
 
 class Episodes(NamedTuple):
@@ -23,15 +25,30 @@ class Episodes(NamedTuple):
     spans: np.ndarray
 
 
+class NoRendering(InputError, TypeError):
+    """Libraries that ask for a render mode unbidden try again without one after a TypeError."""
+
+
 def prepare(bars: Source | Episodes, given: dict[str, Any]) -> Episodes:
     if isinstance(bars, Episodes):
         return bars
     if given.pop("render_mode", None) is not None:
-        raise InputError("Trading-v0 does not render. Use tradesim.backtest to see what a policy did.")
+        raise NoRendering("Trading-v0 does not render. Use tradesim.backtest to see what a policy did.")
     settings = EnvSettings.parse(given)
     period = Period.of(settings)
     simulation = Simulation.observed(Pool.read(bars, settings), settings)
-    return Episodes(simulation, simulation.spans(simulation.require(period)))
+    usable = simulation.require(period)
+    note_default_fee(simulation.pool, settings)
+    simulation.note_halts(usable)
+    return Episodes(simulation, simulation.spans(usable))
+
+
+def check_options(options: dict[str, Any] | None, known: tuple[str, ...]) -> dict[str, Any]:
+    for name in options or {}:
+        if name not in known:
+            hint = suggest(str(name), known) or f" It takes {' and '.join(known) or 'none'}."
+            raise InputError(f"reset has no option {name!r}.{hint} Settings are given when the env is made.")
+    return options or {}
 
 
 def observation_names(simulation: Simulation) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
 from tradesim.envs.vector import TradingVectorEnv
+from tradesim.errors import InputError, notify
 from tradesim.market.pool import Source
 
 __all__ = ["TradingVecEnv"]
@@ -16,11 +17,18 @@ class TradingVecEnv(VecEnv):
     """Takes the bars and settings of `gymnasium.make_vec`. Wrap it in `VecMonitor` for episode statistics."""
 
     def __init__(self, num_envs: int = 1, bars: Source = None, **settings: Any) -> None:
+        if not settings.pop("copy", True):
+            notify("copy=False is ignored: Stable-Baselines3 keeps each observation while it takes the next step.")
+        if "autoreset_mode" in settings or settings.get("output") == "torch":
+            raise InputError("Stable-Baselines3 fixes autoreset_mode and output. Leave them out.")
         self._envs = TradingVectorEnv(num_envs, bars, autoreset_mode=AutoresetMode.SAME_STEP, **settings)
         super().__init__(num_envs, self._envs.single_observation_space, self._envs.single_action_space)
 
     def reset(self) -> np.ndarray:
-        observations, _ = self._envs.reset(seed=self._seeds[0])
+        options, self._options = self._options, [{} for _ in self._options]
+        if not all(_same(own, options[0]) for own in options):
+            raise InputError("These envs are one batch, so they take the same options. Give set_options one dict.")
+        observations, _ = self._envs.reset(seed=self._seeds[0], options=options[0])
         self._reset_seeds()
         return observations
 
@@ -57,3 +65,7 @@ class TradingVecEnv(VecEnv):
     def _require_all(self, indices: Any) -> None:
         if len(set(self._get_indices(indices))) != self.num_envs:
             raise ValueError("These envs are one batch, so a change applies to all of them. Leave `indices` out.")
+
+
+def _same(options: dict[str, Any], others: dict[str, Any]) -> bool:
+    return options.keys() == others.keys() and all(np.array_equal(options[name], others[name]) for name in options)

@@ -8,6 +8,7 @@ import numpy as np
 from tradesim.engine import tables as t
 from tradesim.engine.batch import Batch
 from tradesim.engine.cpu import Cpu
+from tradesim.engine.episodes import RESTART, RESTART_STAGGERED
 from tradesim.envs import common
 from tradesim.errors import InputError
 from tradesim.market.pool import Source
@@ -33,11 +34,12 @@ class TradingEnv(gymnasium.Env):
         self._observation, self._values, self._flags = out.observations[t.CURRENT, 0], out.values[:, 0], out.flags[:, 0]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        stagger = common.check_options(options, ("stagger",)).get("stagger")
         super().reset(seed=seed)
         if seed is not None or not self._started:
             self._batch.seed(int(self.np_random.integers(2**63)) if seed is None else seed)
         self._started = True
-        self._batch.reset()
+        self._batch.reset(RESTART_STAGGERED if stagger else RESTART)
         return self._observation.copy(), {"equity": float(self._values[t.EQUITY]), "position": 0.0, "shortfall": 0.0}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:

@@ -7,10 +7,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from tradesim import memory
 from tradesim.engine import devices
 from tradesim.engine import tables as t
 from tradesim.engine.batch import Batch
 from tradesim.engine.episodes import KEEP, RESTART, RESTART_STAGGERED
+from tradesim.engine.settings import EnvSettings
 from tradesim.envs import common
 from tradesim.envs.arrays import Arrays, Views
 from tradesim.errors import InputError
@@ -34,6 +36,7 @@ class TradingVectorEnv(VectorEnv):
         copy: bool = True,
         output: str = "numpy",
         first_env: int = 0,
+        max_episode_steps: int | None = None,
         **settings: Any,
     ) -> None:
         if not isinstance(num_envs, int | np.integer) or num_envs < 1:
@@ -42,13 +45,16 @@ class TradingVectorEnv(VectorEnv):
             raise InputError(f"Bad setting output = {output!r}: choose numpy or torch.")
         mode = _parse_mode(autoreset_mode)
         self.device, self.device_reason = devices.choose(device, needs_torch=output == "torch")
+        if max_episode_steps not in (None, -1):  # Gymnasium's time limit, which can only cut an episode shorter
+            limits = (settings, {"episode_bars": max_episode_steps})
+            settings["episode_bars"] = min(EnvSettings.parse(own).episode_bars for own in limits)
         simulation, spans = common.prepare(bars, settings)
 
         self.num_envs, self.metadata = int(num_envs), {"autoreset_mode": mode, "render_modes": []}
+        self.autoreset_mode = mode
         self.observation_names = common.observation_names(simulation)
         self.single_observation_space = common.observation_space(simulation)
         self.single_action_space = common.action_space(simulation.settings)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._observation_space: gymnasium.Space | None = None
 
         kind = Arrays
@@ -56,7 +62,10 @@ class TradingVectorEnv(VectorEnv):
             from tradesim.envs.tensors import Tensors
 
             kind = Tensors
-        self.batch = Batch(simulation, spans, self.num_envs, _MODES[mode], kind.open_device(self.device))
+        size = self.num_envs * Batch.bytes_per_env(simulation)
+        with memory.needing(size, f"num_envs = {self.num_envs:,}", "Use fewer envs, or a smaller window."):
+            self.action_space = batch_space(self.single_action_space, self.num_envs)
+            self.batch = Batch(simulation, spans, self.num_envs, _MODES[mode], kind.open_device(self.device))
         self._arrays = kind(self.batch, copy, with_final=mode == AutoresetMode.SAME_STEP)
         self._first_env, self._started = first_env, False
 
@@ -71,16 +80,23 @@ class TradingVectorEnv(VectorEnv):
     def observation_space(self, space: gymnasium.Space) -> None:
         self._observation_space = space
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        """Options: `reset_mask` picks the envs; `stagger` cuts these episodes at random, so envs fall out of step."""
-        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
-            raise InputError(f"Bad seed {seed!r}: give one whole number, 0 or more. Each env derives its own from it.")
-        options = options or {}
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        """`seed` is one for the batch, or one for each env.
+
+        Options: `reset_mask` picks the envs; `stagger` cuts these episodes at random, so envs fall out of step.
+        """
+        options = common.check_options(options, ("reset_mask", "stagger"))
         chosen = self._chosen(options.get("reset_mask"))
+        listed = isinstance(seed, list | tuple) or np.ndim(seed) == 1
+        seeds = list(seed) if listed else [seed]
+        if len(seeds) != (self.num_envs if listed else 1) or not all(map(_is_seed, seeds)):
+            raise InputError(f"Bad seed {seed!r:.80}: give a whole number, 0 or more, or a list of one for each env.")
         self.batch.check()
-        super().reset(seed=None if seed is None else int(seed))
-        if seed is not None or not self._started:
-            self.batch.seed(int(self.np_random.integers(2**63)) if seed is None else seed, self._first_env, chosen)
+        super().reset(seed=None if seeds[0] is None else int(seeds[0]))
+        if not self._started and None in seeds:
+            self.batch.seed(int(self.np_random.integers(2**63)), self._first_env)
+        if (given := np.array([own is not None for own in seeds])).any():
+            self.batch.seed([own or 0 for own in seeds] if listed else seed, self._first_env, chosen & given)
         self._started = True
         self.batch.reset(np.where(chosen, RESTART_STAGGERED if options.get("stagger") else RESTART, KEEP))
         views = self._arrays.read()
@@ -104,6 +120,16 @@ class TradingVectorEnv(VectorEnv):
         """Change reward weights, such as `pnl=4`, from the next step on."""
         common.set_reward(self.batch, weights)
 
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
+        """As on Gymnasium's own vector envs, a result for each env. A method is called once, for the whole batch."""
+        if name in ("reset", "step", "close"):
+            raise InputError(f"Call {name} on the vector env itself.")
+        found = getattr(self, f"single_{name}" if name in ("observation_space", "action_space") else name)
+        return (found(*arguments, **keywords) if callable(found) else found,) * self.num_envs
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self, "batch"):
             self.batch.check()
@@ -120,6 +146,10 @@ class TradingVectorEnv(VectorEnv):
         if not self._started and not mask.all():
             raise gymnasium.error.ResetNeeded("Reset every env once before using reset_mask.")
         return mask
+
+
+def _is_seed(seed: Any) -> bool:
+    return seed is None or (isinstance(seed, int | np.integer) and bool(seed >= 0))
 
 
 def _parse_mode(given: AutoresetMode | str) -> AutoresetMode:

@@ -1,12 +1,14 @@
 """`backtest`: any kind of policy, through the same step as training."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
 from tradesim.evaluation.baselines import BASELINES
@@ -15,13 +17,15 @@ from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.settings import BacktestSettings
 from tradesim.evaluation.targets import from_array, from_column
-from tradesim.market.pool import DAY_NS, Period, Pool, Source, stamp
+from tradesim.market.periods import DAY_NS, Period, stamp
+from tradesim.market.pool import Pool, Source
 from tradesim.market.resample import show_length
 
 Player = Callable[[Replay], Replay]
 
 LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
+TINY_POSITION = 0.05  # of equity
 
 
 def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Any) -> BacktestResult:
@@ -51,9 +55,11 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
         simulation, play = Simulation.observed(Pool.read(bars, chosen), chosen), lambda replay: replay.ask(policy)
     else:
         pool, targets = from_column(bars, chosen, named[7:]) if named else from_array(bars, chosen, policy)
-        simulation, play = Simulation.build(pool, chosen, None), scripted(targets, named or "The policy's array")
+        simulation, play = Simulation.build(pool, chosen, None), scripted(targets, named[7:] or "targets")
 
     usable = simulation.require(period)
+    note_default_fee(simulation.pool, chosen)
+    simulation.note_halts(usable)
     if isinstance(policy, Policy):
         warn_of_misuse(policy, simulation.pool, usable)
     return evaluate(simulation, usable, play)
@@ -64,6 +70,7 @@ def evaluate(simulation: Simulation, usable: dict[int, range], play: Player, qui
     if not quiet:
         for replay in replays:
             _warn_of_trouble(replay)
+        _warn_of_forecasts(replays)
     return BacktestResult(replays)
 
 
@@ -72,11 +79,12 @@ def baseline(name: str, seed: int = 0) -> Player:
 
 
 def trained(policy: Policy) -> Player:
-    return lambda replay: replay.run(policy.network)
+    return lambda replay: replay.run(policy.network, policy.seen)
 
 
-def scripted(targets: np.ndarray, source: str = "The targets") -> Player:
-    """`targets` has a value for each row of the pool."""
+def scripted(targets: np.ndarray, script: str | None = None) -> Player:
+    """`targets` has a value for each row of the pool. `script` names them if they are the user's."""
+    source = "The policy's array" if script in (None, "targets") else f"column:{script}"
 
     def play(replay: Replay) -> Replay:
         own = targets[replay.rows.start : replay.rows.stop - 1]
@@ -84,6 +92,7 @@ def scripted(targets: np.ndarray, source: str = "The targets") -> Player:
             bad = int(np.isfinite(own).argmin())
             where = replay.simulation.pool.describe_row(replay.rows[bad])
             raise InputError(f"{source} holds {own[bad]} for {where}. Give every bar a target; 0 is flat.")
+        replay.script = script
         return replay.follow(own)
 
     return play
@@ -91,8 +100,10 @@ def scripted(targets: np.ndarray, source: str = "The targets") -> Player:
 
 def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None:
     traded = [Period(int(pool.times[rows[0]]), int(pool.times[rows[-1]])) for rows in usable.values()]
-    if seen := [str(period) for period in policy.seen if any(period.overlaps(own) for own in traded)]:
-        after = stamp(max(period.end for period in policy.seen) + DAY_NS)
+    if seen := [
+        str(replace(period, zone=pool.zone)) for period in policy.seen if any(period.overlaps(own) for own in traded)
+    ]:
+        after = stamp(max(period.end for period in policy.seen) + DAY_NS, pool.zone)
         notify(
             f"These bars overlap the policy's training or validation dates ({'; '.join(seen)}), so the result is "
             f"not out of sample. Use --start {after:%Y-%m-%d} or later."
@@ -121,6 +132,19 @@ def _warn_of_trouble(replay: Replay) -> None:
         notify(f"Targets in {replay.name} reach {largest:,.4g} times equity. If they count units, use --sizing units.")
     if len(entries) and not entries["units"].any() and replay.rules.lot_size:
         notify(f"Every order in {replay.name} was smaller than lot_size, so nothing was traded. Raise cash.")
+
+
+def _warn_of_forecasts(replays: list[Replay]) -> None:
+    """A predicted return is a small number that changes at every bar."""
+    if replays[0].script is None or replays[0].simulation.settings.sizing != "equity":
+        return
+    sizes = np.abs(np.concatenate([replay.tape.decisions[-1000:] for replay in replays[:20]]))
+    sizes = sizes[sizes > 0]
+    if len(np.unique(sizes)) > max(len(sizes) / 20, 3) and np.quantile(sizes, 0.9) < TINY_POSITION:
+        notify(
+            f"The targets are tiny: the usual position is {np.median(sizes):.2%} of equity. A target is a position, "
+            "not a forecast. Trade a forecast's sign, or scale it so that 1 is fully invested."
+        )
 
 
 def _open(policy: str) -> Policy:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.settings import MarketSettings
 from tradesim.errors import InputError
 from tradesim.evaluation.backtest import baseline, evaluate
-from tradesim.evaluation.metrics import growth_of, log_returns, returns_of, sharpe
+from tradesim.evaluation.metrics import gains, growth_of, returns_of, sharpe
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.statistics import (
@@ -25,12 +24,12 @@ from tradesim.evaluation.statistics import (
 )
 from tradesim.evaluation.stress import Stress, decisions
 from tradesim.evaluation.verdict import assess
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 
 RANDOM = "matched-random"
 FEWEST_RANDOM_DRAWS = 4
 AVERAGED = (
-    *("cagr", "sharpe", "sortino", "max_drawdown", "trades", "turnover", "exposure"),
+    *("cagr", "sharpe", "sortino", "max_drawdown", "trades", "turnover", "exposure", "max_leverage"),
     *("costs", "fees", "slippage", "financing"),
 )
 
@@ -41,6 +40,7 @@ class Group:
     def __init__(self, results: Sequence[BacktestResult]) -> None:
         self.results = results
         self.curves = [result.equity.to_numpy() for result in results]
+        self.fixed = results[0]._replays[0].simulation.settings.sizing == "units"
 
     @cached_property
     def equity(self) -> pd.Series:
@@ -63,13 +63,14 @@ class Group:
             found[name] = None if set(values) == {None} else float(interquartile_mean([v or 0 for v in values]))
         found |= {"return_interval": None, "sharpe_interval": None, "probabilistic_sharpe": None}
 
-        returns = [returns_of(curve) for curve in self.curves]
+        returns = [returns_of(curve, self.fixed) for curve in self.curves]
         if (moments := sharpe_and_shape(returns)) and bootstrap.blocks > 2:
-            growth = bars * interquartile_mean([bootstrap.means(log_returns(curve)) for curve in self.curves])
+            growth = bars * interquartile_mean([bootstrap.means(gains(curve, self.fixed)) for curve in self.curves])
             ratios = [sharpe_of_moments(bootstrap.means(own), bootstrap.means(np.square(own))) for own in returns]
             yearly = interquartile_mean(ratios) * math.sqrt(rows[0]["periods_per_year"])
-            found["return_interval"] = np.expm1(interval(growth).clip(max=700)).tolist()
-            found["sharpe_interval"] = interval(yearly).tolist()
+            ends = interval(growth, bootstrap.blocks)
+            found["return_interval"] = (ends.clip(min=-1) if self.fixed else np.expm1(ends.clip(max=700))).tolist()
+            found["sharpe_interval"] = interval(yearly, bootstrap.blocks).tolist()
             found["probabilistic_sharpe"] = probabilistic_sharpe(moments[0], bars, *moments[1:])
         return found
 
@@ -85,12 +86,12 @@ def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] 
 
 class Comparison:
     def __init__(self, results: Sequence[BacktestResult], seen: Sequence[Period] = ()) -> None:
-        """`seen` has the dates that the policy learned from."""
-        self.policy = Group(results)
-        self.period = Period(*(time.value for time in results[0].equity.index[[0, -1]]))
-        self.in_sample = any(map(self.period.overlaps, seen))
+        """`seen` has dates that the policy learned from, for replays that only follow its targets."""
+        self.policy, self.seen = Group(results), seen
         self.replays = [result._replays for result in results]
         self.simulation = self.replays[0][0].simulation
+        first, last = (time.value for time in results[0].equity.index[[0, -1]])
+        self.period = Period(first, last, self.simulation.pool.zone)
         self.usable = {replay.symbol: replay.rows for replay in self.replays[0]}
 
     @cached_property
@@ -111,7 +112,7 @@ class Comparison:
 
     @cached_property
     def verdict(self) -> dict[str, Any]:
-        return assess(self.policy.curves, self._market(), self.policy.constant, self.in_sample)
+        return assess(self.replays, self.seen)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -124,15 +125,6 @@ class Comparison:
             "baselines": {name: group.metrics(bootstrap) for name, group in self.baselines.items()},
             "stress": Stress(self.replays).summary(),
         }
-
-    def _market(self) -> np.ndarray:
-        """Buy-and-hold without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha."""
-        close = self.simulation.pool.column("close")
-        plain: dict[str, Any] = {"fee_bps": 0}
-        if self.simulation.pool.column("low").min() <= 0:
-            plain |= {"sizing": "units", "cash": 4 * float(np.abs(close).max()) or 1}
-        simulation = self.simulation.with_settings(MarketSettings.parse(plain))
-        return evaluate(simulation, self.usable, baseline("buy-and-hold"), quiet=True).equity.to_numpy()
 
     def _shifted(self, replays: Sequence[Replay], draw: int) -> BacktestResult:
         """The policy's own decisions, moved round in time: as many trades, held as long, but blind to the prices."""

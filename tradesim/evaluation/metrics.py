@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.market.pool import DAY_NS, stamp
+from tradesim.market.periods import DAY_NS, stamp
 
 YEAR_NS = 365.25 * DAY_NS
 RUIN = 1e-6  # what is left of a ruined account, so that its log return is finite
@@ -21,8 +21,14 @@ def periods_per_year(times_ns: np.ndarray) -> float:
     return steps * YEAR_NS / span
 
 
-def returns_of(equity: np.ndarray) -> np.ndarray:
-    """Each bar's simple return. A ruined account returns nothing from then on."""
+def returns_of(equity: np.ndarray, fixed: bool = False) -> np.ndarray:
+    """Each bar's simple return. A ruined account returns nothing from then on.
+
+    `fixed` sizes do not compound, so they are judged on money gained over starting cash. Over what was left, a
+    recovery from near nothing would outweigh the larger loss before it.
+    """
+    if fixed:
+        return np.diff(equity) / equity[0]
     return np.divide(equity[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0) - 1
 
 
@@ -33,6 +39,11 @@ def growth_of(ratio: np.ndarray) -> np.ndarray:
 
 def log_returns(equity: np.ndarray) -> np.ndarray:
     return np.diff(growth_of(equity / equity[0]))
+
+
+def gains(equity: np.ndarray, fixed: bool) -> np.ndarray:
+    """Each bar's share of the whole gain or loss, so that their sum has its sign."""
+    return returns_of(equity, fixed) if fixed else log_returns(equity)
 
 
 def drawdown(equity: np.ndarray) -> np.ndarray:
@@ -58,9 +69,9 @@ def cagr(growth: float, years: float) -> float | None:
         return None
 
 
-def curve_metrics(equity: np.ndarray, times_ns: np.ndarray) -> dict[str, Any]:
+def curve_metrics(equity: np.ndarray, times_ns: np.ndarray, fixed: bool, zone: str | None) -> dict[str, Any]:
     per_year, growth = periods_per_year(times_ns), float(equity[-1] / equity[0])
-    returns = returns_of(equity)[: np.count_nonzero(equity)]
+    returns = returns_of(equity, fixed)[: np.count_nonzero(equity)]
 
     def yearly(per_bar: float | None) -> float | None:
         return None if per_bar is None else per_bar * math.sqrt(per_year)
@@ -79,6 +90,6 @@ def curve_metrics(equity: np.ndarray, times_ns: np.ndarray) -> dict[str, Any]:
         "final_equity": float(equity[-1]),
         "periods_per_year": per_year,
         "bars": len(equity),
-        "start": stamp(times_ns[0]).isoformat(),
-        "end": stamp(times_ns[-1]).isoformat(),
+        "start": stamp(times_ns[0], zone).isoformat(),
+        "end": stamp(times_ns[-1], zone).isoformat(),
     }

@@ -1,5 +1,6 @@
 """A trained network's best action, compiled, so that a backtest needs no torch."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -57,7 +58,7 @@ def _linear(weights: Array, inputs: Array, outputs: Array) -> None:
 
 @compiled(_nrt=False)
 def best_action(network: Network, scratch: Array) -> float:
-    """For the observation in `scratch[0]`."""
+    """For the observation in `scratch[0]`. NaN if a score is not finite, since no choice would then mean anything."""
     sizes, at = network.sizes, 0
     position = scratch[0, sizes[0] - _ACCOUNT]
     for layer in range(sizes.size - 1):
@@ -68,6 +69,9 @@ def best_action(network: Network, scratch: Array) -> float:
         _linear(network.weights[at:], inputs, outputs)
         at += (inputs.size + 1) * outputs.size
     scores = scratch[(sizes.size - 1) % 2]
+    for output in range(sizes[-1]):
+        if not math.isfinite(scores[output]):
+            return math.nan
     if network.held.size == 0:
         middle, half = (network.high + network.low) / 2, (network.high - network.low) / 2
         return min(max(middle + half * scores[0], network.low), network.high)

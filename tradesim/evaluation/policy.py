@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from tradesim.evaluation.network import Network, best_action
 from tradesim.files import write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.features import Layout, Scaling
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 
 FORMAT_VERSION = 1
 # Settings that give the network's inputs and outputs their meaning.
@@ -48,6 +49,8 @@ class Policy:
         rows, size = np.array(observations, np.float32, ndmin=2), self.network.sizes[0]
         if rows.ndim != 2 or rows.shape[1] != size:
             raise InputError(f"This policy observes {size} values, not {rows.shape[-1]}. Use policy.env_settings.")
+        if not np.isfinite(rows).all():
+            raise InputError("An observation holds NaN or infinity, so the policy has no action for it.")
         assert self.layout.scaling is not None
         width = len(self.layout.columns)
         for start in range(0, self.layout.window * width, width):
@@ -56,12 +59,16 @@ class Policy:
         for index, row in enumerate(rows):
             scratch[0, :size] = row
             actions[index] = best_action(self.network, scratch)
+        if np.isnan(actions).any():
+            raise InputError("The policy's scores are not finite. Its weights have blown up: train anew.")
         actions = actions.astype(np.int64) if self.network.held.size else actions[:, None]
         return actions[0] if np.ndim(observations) == 1 else actions
 
     def defaults_under(self, given: dict[str, Any]) -> dict[str, Any]:
         """Its market settings, to layer `given` over. A cost given for all symbols replaces its per-symbol ones."""
         saved = self.settings.plain()
+        if saved["fee_bps"] == MarketSettings().fee_bps:  # so that another kind of fee can still point it out
+            del saved["fee_bps"]
         for own in saved["per_symbol"].values():
             for name in own.keys() & given.keys():
                 del own[name]
@@ -87,7 +94,7 @@ class Policy:
             "hold_bias": self.hold_bias,
             "features_version": self.layout.version,
             "features": self.layout.names,
-            "account": ACCOUNT_FEATURES,
+            "account": list(ACCOUNT_FEATURES),
             "bar_ns": self.layout.bar_ns,
             "settings": self.settings.plain(),
             "seen": [period.plain() for period in self.seen],
@@ -96,9 +103,13 @@ class Policy:
 
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
+        """Raises KeyError or ValueError for parts that this version would run wrongly."""
+        for name, known in (("activation", "relu"), ("account", list(ACCOUNT_FEATURES))):
+            if about[name] != known:
+                raise ValueError(f"its {name} is {about[name]!r}, and this tradesim runs only {known!r}")
         settings = MarketSettings.parse(about["settings"])
         scaling = Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
-        return cls(
+        policy = cls(
             [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])],
             about["hold_bias"],
             Layout(
@@ -114,6 +125,20 @@ class Policy:
             tuple(Period.parse(**period) for period in about["seen"]),
             storage.under("learner", arrays),
         )
+        policy._check_shapes()
+        return policy
+
+    def _check_shapes(self) -> None:
+        """The compiled forward pass trusts them."""
+        features, settings = len(self.layout.columns), self.settings
+        sizes = [self.layout.window * features + len(ACCOUNT_FEATURES), *(bias.size for _, bias in self.layers[:-1])]
+        sizes.append(len(settings.positions) if settings.action_type == "discrete" else 1)
+        needed = [shape for inputs, outputs in pairwise(sizes) for shape in ((outputs, inputs), (outputs,))]
+        arrays = [*(array for layer in self.layers for array in layer), *(self.layout.scaling or ())]
+        if [array.shape for array in arrays] != [*needed, (features,), (features,)]:
+            raise ValueError("its layers do not fit its features and actions")
+        if not all(np.isfinite(array).all() for array in (*arrays, self.hold_bias)) or not arrays[-1].all():
+            raise ValueError("its weights or its scaling are not finite")
 
     def to_bytes(self) -> bytes:
         return storage.pack(*self.parts(), FORMAT_VERSION)
@@ -145,5 +170,7 @@ def load_policy(path: str | PathLike[str]) -> Policy:
     try:
         storage.check_version(path, about["features_version"], FEATURES_VERSION)
         return Policy.from_parts(arrays, about)
-    except KeyError as error:
+    except InputError:
+        raise
+    except (KeyError, ValueError, TypeError) as error:
         raise storage.damaged(path, error) from None

@@ -1,6 +1,7 @@
 """One unbroken episode over one symbol's bars, with a record of everything that happened."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from tradesim.engine.step import advance, flat, load, opening_account, store
 from tradesim.engine.tables import LEDGER_COLUMNS, Array, Market, record_type
 from tradesim.errors import InputError
 from tradesim.evaluation.network import Network, best_action
+from tradesim.market.periods import Period
 
 MOST_EQUITY = 1e290  # past this, sums and products of money overflow a float
 
@@ -32,15 +34,16 @@ class Entry(NamedTuple):
     held: float  # units afterwards
 
 
-FILLS, ENDED, SHORTFALL = range(3)
+FILLS, ENDED, SHORTFALL, UNDECIDED = range(4)
 
 
 class Tape(NamedTuple):
     equity: Array  # (bars,) at each close
+    decisions: Array  # (bars − 1,) the target asked for at each close; 0 once the episode has ended
     rewards: Array  # (bars − 1,) of each decision
     financing: Array  # (bars, 2): paid before each bar's order, and after it
-    entries: Array  # (2 × bars,) Entry; memory that is never written costs nothing
-    totals: Array  # (3,) float64: FILLS so far; the bar at which the episode ENDED early, or 0; SHORTFALL
+    entries: Array  # Entry: room for two a bar, until the episode is over
+    totals: Array  # (4,): FILLS so far; the bar at which it ENDED early, or 0; SHORTFALL; 1 if the network is UNDECIDED
     ledger: Array  # (1, LEDGER_COLUMNS)
 
 
@@ -72,13 +75,17 @@ def _play(
         step, row = index(steps[0] + count), index(first + steps[0] + count)
         if network.sizes.size:
             observe(market, rules, row, account, position, scratch[0])
-            target = decode(market, rules, best_action(network, scratch))
+            action = best_action(network, scratch)
+            if math.isnan(action):
+                tape.totals[ENDED], tape.totals[UNDECIDED] = step, 1
+                break
+            target = decode(market, rules, action)
         else:
             target = targets[count]
         account, position, receipt = advance(
             market, rules, row, target, step + 1 == tape.rewards.size, account, position
         )
-        tape.equity[step + 1], tape.rewards[step] = account.equity, receipt.reward
+        tape.equity[step + 1], tape.decisions[step], tape.rewards[step] = account.equity, target, receipt.reward
         if rules.has_extras:
             tape.financing[step + 1, 0], tape.financing[step + 1, 1] = receipt.carry, receipt.funding
         _note(receipt.order, step + 1, target, tape)
@@ -102,13 +109,16 @@ class Replay:
     def __init__(self, simulation: Simulation, symbol: int, rows: range) -> None:
         self.simulation, self.symbol, self.rows = simulation, symbol, rows
         self.rules = simulation.market.rules[symbol]
+        self.in_sample = False  # whether what decides has learned from these dates
+        self.script: str | None = None  # the name of the user's targets, if it follows any
         bars = len(rows)
         self.tape = Tape(
             np.empty(bars),
             np.zeros(bars - 1),
+            np.zeros(bars - 1),
             np.zeros((bars, 2)),
             np.empty(2 * bars, record_type(Entry)),
-            np.zeros(3),
+            np.zeros(4),
             np.zeros((1, LEDGER_COLUMNS)),
         )
         store(opening_account(self.rules), flat(), self.tape.ledger, 0)
@@ -123,6 +133,14 @@ class Replay:
         return self.simulation.pool.times[self.rows.start : self.rows.stop]
 
     @property
+    def period(self) -> Period:
+        return Period(int(self.times[0]), int(self.times[-1]), self.simulation.pool.zones[self.symbol])
+
+    @property
+    def bars(self) -> np.ndarray:
+        return self.simulation.market.bars[self.rows.start : self.rows.stop]
+
+    @property
     def entries(self) -> np.ndarray:
         return self.tape.entries[: int(self.tape.totals[FILLS])]
 
@@ -135,7 +153,8 @@ class Replay:
         """`targets[t]` is decided at the close of the episode's bar t."""
         return self._steps(0, len(self.rows) - 1, targets, _NO_NETWORK)
 
-    def run(self, network: Network) -> "Replay":
+    def run(self, network: Network, seen: Sequence[Period] = ()) -> "Replay":
+        self.in_sample = any(map(self.period.overlaps, seen))
         return self._steps(0, len(self.rows) - 1, np.zeros(0), network)
 
     def ask(self, function: Callable[[np.ndarray], Any]) -> "Replay":
@@ -161,6 +180,11 @@ class Replay:
         targets.flags.writeable = False
         simulation, scratch = self.simulation, network.scratch()
         _play(simulation.market, self.symbol, self.rows.start, (start, stop), targets, network, scratch, self.tape)
+        if self.tape.totals[UNDECIDED]:
+            where = simulation.pool.describe_row(self.rows[self.ended])
+            raise InputError(f"The policy's scores are not finite for {where}. Its weights have blown up: train anew.")
+        if self.ended or stop + 1 == len(self.rows):
+            self.tape = self.tape._replace(entries=self.entries.copy())
         if self.ended and not self.tape.equity[self.ended] < MOST_EQUITY:
             raise InputError(
                 f"Equity passes {MOST_EQUITY:g} in {simulation.pool.describe_row(self.rows[self.ended])}, beyond "

@@ -1,7 +1,6 @@
 """What a backtest gives back. Each table is built when it is first asked for."""
 
 import json
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.errors import InputError
+from tradesim.errors import InputError, notify
 from tradesim.evaluation import runs
+from tradesim.evaluation import trades as tables
 from tradesim.evaluation.metrics import curve_metrics
 from tradesim.evaluation.replay import Replay
-from tradesim.evaluation.trades import fill_table, trade_counts, trade_table, trading_totals
-from tradesim.files import atomic, write_json
-from tradesim.market.pool import stamps
+from tradesim.evaluation.totals import Total
+from tradesim.evaluation.verdict import assess
+from tradesim.files import as_json, to_parquet, together
+from tradesim.market.periods import stamps
 
 FORMAT_VERSION = 1
 TOTAL = "(total)"
@@ -25,72 +26,71 @@ class BacktestResult:
     """Each symbol trades its own account of `cash`. With several, the headline figures are their mean."""
 
     def __init__(self, replays: list[Replay]) -> None:
-        self._replays = replays
+        self._replays, self._total = replays, Total(replays)
+
+    @property
+    def verdict(self) -> str:
+        """One of edge, no-edge and inconclusive."""
+        return str(self.assessment["verdict"])
+
+    @cached_property
+    def assessment(self) -> dict[str, Any]:
+        """The verdict with its reasons and evidence, as `--json` gives them."""
+        return assess([self._replays])
 
     @cached_property
     def equity(self) -> pd.Series:
         """At each bar's close. A symbol waits in cash before its first bar, and keeps its last value after."""
-        values = self._mean(lambda r: r.tape.equity[np.maximum(r.times.searchsorted(self._times, "right") - 1, 0)])
-        values = self._replays[0].tape.equity if values is None else values
-        return pd.Series(values, stamps(self._times), name="equity", copy=False)
+        return pd.Series(self._total.equity(self._replays), stamps(self._total.times), name="equity", copy=False)
 
     @cached_property
     def rewards(self) -> pd.Series:
         """Of the decision at each bar's close; the last bar has none."""
-
-        def spread(replay: Replay) -> np.ndarray:
-            return np.bincount(self._times.searchsorted(replay.times[:-1]), replay.tape.rewards, len(self._times) - 1)
-
-        values = self._mean(spread)
-        values = self._replays[0].tape.rewards if values is None else values
-        return pd.Series(values, stamps(self._times[:-1]), name="reward", copy=False)
+        values = self._total.flow(replay.tape.rewards for replay in self._replays)
+        return pd.Series(values, stamps(self._total.times[:-1]), name="reward", copy=False)
 
     @cached_property
     def trades(self) -> pd.DataFrame:
-        return pd.concat(self._trades, ignore_index=True)
+        return tables.table(self._replays, tables.trade_columns)
 
     @cached_property
     def fills(self) -> pd.DataFrame:
-        return pd.concat(map(fill_table, self._replays), ignore_index=True)
+        return tables.table(self._replays, tables.fill_columns)
 
     @cached_property
     def history(self) -> pd.DataFrame:
         """A row for each symbol and bar, then the total's rows when there are several symbols."""
-        tables = [
-            pd.DataFrame(
-                {
-                    "timestamp": stamps(replay.times),
-                    "symbol": replay.name,
-                    "equity": replay.tape.equity,
-                    "position": replay.per_bar("target"),
-                    "units": replay.per_bar("held"),
-                    "close": replay.simulation.market.bars["close"][replay.rows.start : replay.rows.stop],
-                    "reward": np.r_[replay.tape.rewards, np.nan],
-                }
-            )
-            for replay in self._replays
-        ]
-        if len(tables) > 1:
-            tables.append(self.equity.reset_index().assign(symbol=TOTAL, reward=np.r_[self.rewards, np.nan]))
-        return pd.concat(tables, ignore_index=True)
+        table, name = tables.table(self._replays, tables.history_columns), TOTAL
+        if len(self._replays) == 1:
+            return table
+        while name in self._replays[0].simulation.pool.symbols:
+            name = f"({name})"
+        if name != TOTAL:
+            notify(f"A symbol is named {TOTAL}, so the history lists the total as {name}.")
+        total = self.equity.reset_index().assign(symbol=name, reward=np.r_[self.rewards, np.nan])
+        return pd.concat([table, total], ignore_index=True)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        totals = [trading_totals(replay) for replay in self._replays]
+        replays, simulation = self._replays, self._replays[0].simulation
+        fixed = simulation.settings.sizing == "units"
+        totals, outcomes = list(map(tables.trading_totals, replays)), list(map(tables.outcomes, replays))
         symbols = {
-            replay.name: curve_metrics(replay.tape.equity, replay.times)
-            | trade_counts(trades)
+            replay.name: curve_metrics(replay.tape.equity, replay.times, fixed, replay.period.zone)
+            | tables.trade_counts(*counts)
             | own
-            | {"ruined": bool(replay.tape.equity[-1] == 0), "constant": len(replay.entries) <= _opening_orders(replay)}
-            for replay, trades, own in zip(self._replays, self._trades, totals, strict=True)
+            | {"max_leverage": tables.greatest_leverage(replay)}
+            | {"ruined": bool(replay.tape.equity[-1] == 0), "constant": tables.is_constant(replay)}
+            for replay, counts, own in zip(replays, outcomes, totals, strict=True)
         }
         rows = list(symbols.values())
         if len(rows) == 1:
             return rows[0] | {"symbols": symbols}
         return (
-            curve_metrics(self.equity.to_numpy(), self._times)
-            | trade_counts(self.trades)
+            curve_metrics(self.equity.to_numpy(), self._total.times, fixed, simulation.pool.zone)
+            | tables.trade_counts(*np.sum(outcomes, axis=0))
             | {name: float(np.mean([own[name] for own in totals])) for name in totals[0]}
+            | {"max_leverage": max(row["max_leverage"] for row in rows)}
             | {"ruined": any(row["ruined"] for row in rows), "constant": all(row["constant"] for row in rows)}
             | {"symbols": symbols}
         )
@@ -101,29 +101,19 @@ class BacktestResult:
         write_result(self, folder)
 
     def __repr__(self) -> str:
-        return f"<BacktestResult: {len(self._times):,} bars, equity {self.equity.iloc[-1]:,.2f}>"
-
-    @cached_property
-    def _times(self) -> np.ndarray:
-        times = [replay.times for replay in self._replays]
-        return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
-
-    @cached_property
-    def _trades(self) -> list[pd.DataFrame]:
-        return [trade_table(replay) for replay in self._replays]
-
-    def _mean(self, values: Callable[[Replay], np.ndarray]) -> np.ndarray | None:
-        """Over the symbols; None for a lone symbol, whose own arrays serve."""
-        count = len(self._replays)
-        return np.divide(sum(map(values, self._replays)), count) if count > 1 else None
+        return f"<BacktestResult: {len(self._total.times):,} bars, equity {self.equity.iloc[-1]:,.2f}>"
 
 
-def write_result(result: BacktestResult, folder: Path) -> None:
-    write_json(folder / runs.METRICS, result.metrics)  # first, as it marks the folder as a backtest's
-    for name, table in {"equity": result.history, "trades": result.trades, "fills": result.fills}.items():
-        table.attrs["format_version"] = FORMAT_VERSION  # kept in the file's metadata
-        with atomic(folder / f"{name}.parquet") as scratch:
-            table.to_parquet(scratch, index=False)
+def write_result(result: BacktestResult, folder: Path, report: bytes | None = None) -> None:
+    """All of an earlier backtest is replaced, its report too, or none of it."""
+    # The metrics come first, as they mark the folder as a backtest's.
+    with together(folder, [*runs.BACKTEST, runs.REPORT]) as (metrics, *scratches, page):
+        metrics.write_bytes(as_json(result.metrics))
+        for table, scratch in zip((result.history, result.trades, result.fills), scratches, strict=True):
+            table.attrs["format_version"] = FORMAT_VERSION  # kept in the file's metadata
+            to_parquet(table, scratch)
+        if report is not None:
+            page.write_bytes(report)
 
 
 def check_not_a_run(folder: Path) -> None:
@@ -141,8 +131,3 @@ def _holds_backtest(folder: Path) -> bool:
         return {"periods_per_year", "symbols"} <= json.loads((folder / runs.METRICS).read_bytes()).keys()
     except (OSError, ValueError, AttributeError):
         return False
-
-
-def _opening_orders(replay: Replay) -> int:
-    """1 if the very first decision placed an order, since taking up a position is not changing it."""
-    return int(len(replay.entries) > 0 and replay.entries[0]["step"] == 1)

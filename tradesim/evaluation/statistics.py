@@ -52,14 +52,13 @@ def sharpe_of_moments(mean: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
 
 
 def overfitting_probability(returns: np.ndarray, blocks: int = 12) -> float:
-    """How often the trial that is best on half of the blocks is below the median on the other half.
+    """How often the trial that earns most on half of the blocks is below the median on the other half.
 
-    `returns` is (trials, bars). Every choice of half is tried. A trial at the median exactly counts a half.
+    `returns` is (trials, bars), in logs. Every choice of half is tried. A trial at the median exactly counts a half.
     """
-    parts = np.array_split(returns, blocks, axis=1)
-    moments = np.array([[part.mean(1) for part in parts], [np.square(part).mean(1) for part in parts]])
+    earned = np.array([part.sum(1) for part in np.array_split(returns, blocks, axis=1)])
     halves = np.array([np.isin(range(blocks), half) for half in combinations(range(blocks), blocks // 2)])
-    inside, outside = (sharpe_of_moments(*(chosen * 2 / blocks @ moments)) for chosen in (halves, ~halves))
+    inside, outside = halves @ earned, ~halves @ earned
     winners = np.take_along_axis(outside, inside.argmax(1)[:, None], 1)
     return float((1 + np.sign(np.sign(outside - winners).sum(1))).mean() / 2)
 
@@ -93,7 +92,17 @@ class Bootstrap:
             return 1.0
         return float(max(stdtr(self.blocks - 1, -value / draws.std()), (1 + (draws <= 0).sum()) / (1 + DRAWS)))
 
+    def detectable_sharpe(self, level: float, power: float) -> float:
+        """The true Sharpe ratio at which `p_value` is at or under `level` with this probability."""
+        from scipy.special import nctdtrinc, stdtrit
 
-def interval(estimates: np.ndarray) -> np.ndarray:
-    """The middle 95% of the draws."""
-    return np.quantile(estimates[1:], [0.025, 0.975])
+        critical = stdtrit(self.blocks - 1, 1 - level)
+        return float(nctdtrinc(self.blocks - 1, 1 - power, critical)) / math.sqrt(self.blocks * self.length)
+
+
+def interval(estimates: np.ndarray, blocks: int = MOST_BLOCKS) -> np.ndarray:
+    """The middle 95% of the draws, widened as Student's t is: few blocks give a spread that is low and unsure."""
+    from scipy.special import stdtrit
+
+    widening = stdtrit(max(blocks - 1, 1), 0.975) / NORMAL.inv_cdf(0.975)
+    return estimates[0] + widening * (np.quantile(estimates[1:], [0.025, 0.975]) - estimates[0])

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.engine.orders import ORDER
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
@@ -25,10 +24,8 @@ COSTS = (
 
 
 def decisions(replay: Replay) -> np.ndarray:
-    """The target asked for at each close but the last. Following them repeats the replay."""
-    targets, orders = replay.per_bar("target")[:-1], replay.entries[replay.entries["reason"] == ORDER]
-    targets[orders["step"] - 1] = orders["target"]
-    return targets
+    """Following them repeats the replay."""
+    return replay.tape.decisions
 
 
 def delayed(targets: np.ndarray) -> np.ndarray:

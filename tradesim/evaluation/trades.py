@@ -1,5 +1,6 @@
-"""Turns a replay's fills into trades, and totals what they cost. A trade is one segment: one target held."""
+"""Turns replays into tables, and totals what they cost. A trade is one segment: one target held."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,27 +8,52 @@ import pandas as pd
 
 from tradesim.engine.orders import ORDER, REASONS
 from tradesim.evaluation.replay import SHORTFALL, Replay
-from tradesim.market.pool import stamps
+from tradesim.market.periods import stamps
+
+Columns = dict[str, np.ndarray]  # times are nanoseconds, and reasons are numbers
 
 
-def fill_table(replay: Replay) -> pd.DataFrame:
+def table(replays: Sequence[Replay], columns: Callable[[Replay], Columns]) -> pd.DataFrame:
+    """All the symbols' rows. Built once, since a DataFrame for each of thousands would take longer than their steps."""
+    parts = list(map(columns, replays))
+    joined: dict[str, Any] = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    words = {"symbol": replays[0].simulation.pool.symbols, "side": ("short", "long")}
+    words |= dict.fromkeys(("reason", "exit_reason"), (*REASONS, "open"))
+    for name, values in joined.items():
+        if name in words:
+            joined[name] = pd.array(words[name], "str").take(values)
+        elif name == "timestamp" or name.endswith("_time"):
+            joined[name] = stamps(values)
+    return pd.DataFrame(joined, copy=False)
+
+
+def history_columns(replay: Replay) -> Columns:
+    return {
+        "timestamp": replay.times,
+        "symbol": np.full(len(replay.rows), replay.symbol),
+        "equity": replay.tape.equity,
+        "position": replay.per_bar("target"),
+        "units": replay.per_bar("held"),
+        "close": replay.bars["close"],
+        "reward": np.r_[replay.tape.rewards, np.nan],
+        "decision": np.r_[replay.tape.decisions, np.nan],
+    }
+
+
+def fill_columns(replay: Replay) -> Columns:
     entries = replay.entries[replay.entries["units"] != 0]
-    return pd.DataFrame(
-        {
-            "timestamp": stamps(replay.times[entries["step"]]),
-            "symbol": replay.name,
-            "reason": np.array(REASONS)[entries["reason"]],
-            **{name: entries[name] for name in ("target", "units", "price", "fee", "slippage")},
-        }
-    )
+    return {
+        "timestamp": replay.times[entries["step"]],
+        "symbol": np.full(len(entries), replay.symbol),
+        **{name: entries[name] for name in ("reason", "target", "units", "price", "fee", "slippage")},
+    }
 
 
-def trade_table(replay: Replay) -> pd.DataFrame:
+def trade_columns(replay: Replay) -> Columns:
     tape, entries = replay.tape, replay.entries
     # The last position is marked, not sold: a closing entry at no cost stands for that mark.
     mark = np.zeros(1, entries.dtype)
-    mark["step"], mark["boundary"] = len(replay.rows) - 1, tape.equity[-1]
-    mark["price"] = replay.simulation.market.bars[replay.rows[-1]].close
+    mark["step"], mark["boundary"], mark["price"] = len(replay.rows) - 1, tape.equity[-1], replay.bars["close"][-1]
     entries = np.concatenate([entries, mark])
     opening = np.flatnonzero(entries["held"] != 0)
     first, last = entries[opening], entries[opening + 1]
@@ -37,24 +63,22 @@ def trade_table(replay: Replay) -> pd.DataFrame:
     paid = tape.financing.ravel().cumsum()
     financing = paid[2 * last["step"] + (last["reason"] != ORDER)] - paid[2 * first["step"]]
     pnl = np.maximum(last["boundary"], 0) - np.maximum(first["boundary"], 0)
-    return pd.DataFrame(
-        {
-            "symbol": replay.name,
-            "entry_time": stamps(replay.times[first["step"]]),
-            "exit_time": stamps(replay.times[last["step"]]).where(~still_open),
-            "side": np.where(first["held"] > 0, "long", "short"),
-            "target": first["target"],
-            "units": first["held"],
-            "entry_price": first["price"],
-            "exit_price": last["price"],
-            "bars_held": last["step"] - first["step"] + still_open,
-            "pnl": pnl,
-            "return": np.divide(pnl, first["boundary"], out=np.zeros(len(pnl)), where=first["boundary"] > 0),
-            "costs": first["fee"] + first["slippage"] - first["closing_cost"] + last["closing_cost"] + financing,
-            "exit_reason": np.where(still_open, "open", np.array(REASONS)[last["reason"]]),
-            "open": still_open,
-        }
-    )
+    return {
+        "symbol": np.full(len(first), replay.symbol),
+        "entry_time": replay.times[first["step"]],
+        "exit_time": np.where(still_open, pd.NaT.value, replay.times[last["step"]]),
+        "side": (first["held"] > 0).astype(int),
+        "target": first["target"],
+        "units": first["held"],
+        "entry_price": first["price"],
+        "exit_price": last["price"],
+        "bars_held": last["step"] - first["step"] + still_open,
+        "pnl": pnl,
+        "return": np.divide(pnl, first["boundary"], out=np.zeros(len(pnl)), where=first["boundary"] > 0),
+        "costs": first["fee"] + first["slippage"] - first["closing_cost"] + last["closing_cost"] + financing,
+        "exit_reason": np.where(still_open, len(REASONS), last["reason"]),
+        "open": still_open,
+    }
 
 
 def trading_totals(replay: Replay) -> dict[str, Any]:
@@ -76,6 +100,32 @@ def trading_totals(replay: Replay) -> dict[str, Any]:
     return {name: float(value) for name, value in totals.items()}
 
 
-def trade_counts(trades: pd.DataFrame) -> dict[str, Any]:
+def cost_shares(replay: Replay) -> np.ndarray:
+    """All that was paid in each bar but the first, as a fraction of the equity before it."""
+    entries, before = replay.entries, replay.tape.equity[:-1]
+    paid = replay.tape.financing.sum(axis=1)
+    paid += np.bincount(entries["step"], entries["fee"] + entries["slippage"], len(paid))
+    return np.divide(paid[1:], before, out=np.zeros(len(before)), where=before > 0)
+
+
+def outcomes(replay: Replay) -> np.ndarray:
+    """How many trades there were, how many are closed, and how many of those made money."""
+    trades = trade_columns(replay)
     closed = trades["pnl"][~trades["open"]]
-    return {"trades": len(trades), "win_rate": float((closed > 0).mean()) if len(closed) else None}
+    return np.array([len(trades["pnl"]), len(closed), np.count_nonzero(closed > 0)])
+
+
+def trade_counts(trades: int, closed: int, won: int) -> dict[str, Any]:
+    return {"trades": int(trades), "win_rate": float(won / closed) if closed else None}
+
+
+def greatest_leverage(replay: Replay) -> float:
+    """The position's value over equity, at closes. A position that is held drifts from its target."""
+    value, equity = np.abs(replay.per_bar("held") * replay.bars["close"]), replay.tape.equity
+    return float(replay.rules.multiplier * np.divide(value, equity, out=np.zeros(len(value)), where=equity > 0).max())
+
+
+def is_constant(replay: Replay) -> bool:
+    """Taking up the first decision's position is not changing it."""
+    entries = replay.entries
+    return len(entries) <= 1 and all(replay.tape.decisions[0] == entries["target"])

@@ -1,65 +1,159 @@
-"""Is it an edge? Only if both the net return and the alpha over buy-and-hold are too large to be luck."""
+"""Is it an edge? Only if the net return and the alpha over buy-and-hold are too large to be luck, and no artefact."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.evaluation.metrics import log_returns, returns_of
+from tradesim.engine.settings import MarketSettings
+from tradesim.evaluation import artefacts
+from tradesim.evaluation.artefacts import Artefact, Seeds
+from tradesim.evaluation.metrics import gains, periods_per_year, returns_of
+from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.statistics import Bootstrap, interquartile_mean, interval
+from tradesim.evaluation.totals import Total
+from tradesim.evaluation.trades import is_constant
+from tradesim.market.periods import Period
 
 LEVEL = 0.01  # one-sided
+POWER = 0.8
 FEWEST_BARS = 100
 ROUNDING_BPS = 1e-8
+MATERIAL = 0.1  # the share of the profit that a suspect must explain: any would tip a result that barely passes
+HOLDING = 0.9  # the share of bars spent long that makes a policy buy-and-hold in all but name
+
+_KINDS = {
+    "look-ahead": "{} looks ahead",
+    "bounce": "it may be the bounce between bid and ask",
+    "stale": "it was made on stale bars",
+    "splits": "it rests on suspected splits",
+    "stops": "it rests on stops filling exactly at their level",
+}
 
 
-def assess(
-    curves: Sequence[np.ndarray], market: np.ndarray, constant: bool = False, in_sample: bool = False
-) -> dict[str, Any]:
+class Evidence(NamedTuple):
+    """Each has `bps`, `interval_bps` and `p_value`."""
+
+    net_return: dict[str, Any]
+    alpha: dict[str, Any]
+
+    @property
+    def passes(self) -> bool:
+        return all(own["bps"] > ROUNDING_BPS and own["p_value"] <= LEVEL for own in self)
+
+
+def assess(seeds: Seeds, seen: Sequence[Period] = ()) -> dict[str, Any]:
+    """`seen` has dates that the policy learned from, beyond those that its replays know of."""
+    replays, total = [replay for seed in seeds for replay in seed], Total(seeds[0])
+    bars, settings = len(total.times) - 1, replays[0].simulation.settings
+    bootstrap, held, fixed = Bootstrap(bars), _buy_and_hold(seeds[0]), settings.sizing == "units"
+
+    def weigh(curve: Callable[[Replay], np.ndarray]) -> Evidence:
+        *curves, market = (total.level(map(curve, seed)) for seed in (*seeds, held))
+        return _weigh(curves, market, fixed, bootstrap)
+
+    evidence = weigh(lambda replay: replay.tape.equity)
+    idle = all(np.ptp(replay.tape.equity) == 0 for replay in replays)
+    in_sample = any(replay.in_sample or any(map(replay.period.overlaps, seen)) for replay in replays)
+    verdict, summary = _decide(evidence, bars, idle, all(map(is_constant, replays)), in_sample)
+
+    found = artefacts.leaking_features(seeds[0])
+    if verdict == "edge":
+        found = _owed_to(seeds, evidence, weigh) + found or artefacts.leaking_targets(seeds[0])
+        if found:
+            causes = ", and ".join(_KINDS[own.kind].format(own.name) for own in found[:3])
+            verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
+
+    reasons = [own.reason for own in found] + _reasons(evidence, idle)
+    if verdict != "edge":
+        reasons += holding(replays)
+    elif settings.vouch:
+        reasons.append(f"Taken on trust, and not checked: {', '.join(settings.vouch)}.")
+    detectable = None
+    if bars >= FEWEST_BARS:
+        detectable = bootstrap.detectable_sharpe(LEVEL, POWER) * math.sqrt(periods_per_year(total.times))
+    if verdict != "edge":
+        reasons.append(_tell_power(detectable, bars))
+    return {
+        "verdict": verdict,
+        "summary": summary,
+        "reasons": reasons,
+        **evidence._asdict(),
+        "artefacts": [own._asdict() for own in found],
+        "detectable_sharpe": detectable,
+    }
+
+
+def holding(replays: Sequence[Replay]) -> list[str]:
+    """A sentence, if the policy mostly just holds."""
+    long = sum(np.count_nonzero(replay.per_bar("held") > 0) for replay in replays)
+    share = long / sum(len(replay.rows) - 1 for replay in replays)
+    words = f"It is long in {share:.0%} of the bars, so it is little more than buy-and-hold."
+    return [words] if share >= HOLDING and not all(map(is_constant, replays)) else []
+
+
+def _buy_and_hold(replays: Sequence[Replay]) -> list[Replay]:
+    """Without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha."""
+    simulation, plain = replays[0].simulation, dict[str, Any](fee_bps=0)
+    if simulation.pool.column("low").min() <= 0:
+        plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.pool.column("close")).max()) or 1}
+    simulation = simulation.with_settings(MarketSettings.parse(plain))
+    return [Replay(simulation, own.symbol, own.rows).follow(np.ones(len(own.rows))) for own in replays]
+
+
+def _weigh(curves: Sequence[np.ndarray], market: np.ndarray, fixed: bool, bootstrap: Bootstrap) -> Evidence:
     """`curves` has each seed's equity, and `market` that of buy-and-hold over the same bars.
 
     Seeds are folded into one statistic, their interquartile mean, and only time is resampled: a thousand seeds
     that all bought the same rally are one piece of evidence.
     """
-    bars, moves = len(market) - 1, returns_of(market)
-    bootstrap = Bootstrap(bars)
+    moves = returns_of(market, fixed)
     drift = bootstrap.means(moves)
     variance = bootstrap.means(np.square(moves)) - np.square(drift)
     growths, alphas, betas = [], [], []
     for curve in curves:
-        returns = returns_of(curve)
+        returns = returns_of(curve, fixed)
         mean = bootstrap.means(returns)
         covariance = bootstrap.means(returns * moves) - mean * drift
         beta = np.divide(covariance, variance, out=np.zeros_like(mean), where=variance > 1e-24)
-        growths.append(bootstrap.means(log_returns(curve)))
+        growths.append(bootstrap.means(gains(curve, fixed)))
         alphas.append(mean - beta * drift)
         betas.append(beta[0])
-
-    net, alpha = (_evidence(bootstrap, interquartile_mean(values)) for values in (growths, alphas))
-    alpha["beta"] = float(interquartile_mean(betas))
-    idle = all(np.ptp(curve) == 0 for curve in curves)
-    verdict, summary = _decide(net, alpha, bars, idle, constant, in_sample)
-    reasons = [
-        f"The net return is {_tell(net)}",
-        f"The alpha over buy-and-hold, at a beta of {alpha['beta']:z.2f}, is {_tell(alpha)}",
-    ]
-    if idle:
-        reasons = ["A flat policy earns nothing, and its Sharpe ratio is undefined."]
-    return {"verdict": verdict, "summary": summary, "reasons": reasons, "net_return": net, "alpha": alpha}
+    net, alpha = (_test(bootstrap, interquartile_mean(values)) for values in (growths, alphas))
+    return Evidence(net, alpha | {"beta": float(interquartile_mean(betas))})
 
 
-def _evidence(bootstrap: Bootstrap, estimates: np.ndarray) -> dict[str, Any]:
+def _test(bootstrap: Bootstrap, estimates: np.ndarray) -> dict[str, Any]:
     return {
         "bps": float(1e4 * estimates[0]),
-        "interval_bps": (1e4 * interval(estimates)).tolist(),
+        "interval_bps": (1e4 * interval(estimates, bootstrap.blocks)).tolist(),
         "p_value": bootstrap.p_value(estimates),
     }
 
 
-def _decide(
-    net: dict[str, Any], alpha: dict[str, Any], bars: int, idle: bool, constant: bool, in_sample: bool
-) -> tuple[str, str]:
+def _owed_to(seeds: Seeds, evidence: Evidence, weigh: Callable[..., Evidence]) -> list[Artefact]:
+    """The suspects without whose money, taken from buy-and-hold too, there would be no edge."""
+    found = []
+    for artefact, money in artefacts.suspects(seeds):
+        rest = weigh(partial(_without, money))
+        shrinks = any(left["bps"] < (1 - MATERIAL) * whole["bps"] for left, whole in zip(rest, evidence, strict=True))
+        if shrinks and not rest.passes:
+            found.append(artefact)
+    return found
+
+
+def _without(money: Callable[[Replay], np.ndarray], replay: Replay) -> np.ndarray:
+    equity, suspect = replay.tape.equity, money(replay)
+    if replay.rules.sized_in_units:
+        return np.maximum(equity - suspect.cumsum(), 0)
+    ratios = np.divide(equity[1:] - suspect[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0)
+    return equity[0] * np.r_[1.0, np.maximum(ratios, 0).cumprod()]
+
+
+def _decide(evidence: Evidence, bars: int, idle: bool, constant: bool, in_sample: bool) -> tuple[str, str]:
+    net, alpha = evidence
     if idle:
         return "no-edge", "No edge: the policy stayed flat."
     if constant:
@@ -79,6 +173,15 @@ def _decide(
     return "edge", "Edge: it made money after costs, beyond what luck or holding the market explains."
 
 
+def _reasons(evidence: Evidence, idle: bool) -> list[str]:
+    if idle:
+        return ["A flat policy earns nothing, and its Sharpe ratio is undefined."]
+    return [
+        f"The net return is {_tell(evidence.net_return)}",
+        f"The alpha over buy-and-hold, at a beta of {evidence.alpha['beta']:z.2f}, is {_tell(evidence.alpha)}",
+    ]
+
+
 def _tell(evidence: dict[str, Any]) -> str:
     (low, high), p_value = evidence["interval_bps"], evidence["p_value"]
     digits = min(max(1 - math.floor(math.log10(max(high - low, 1e-6))), 2), 5)
@@ -86,3 +189,12 @@ def _tell(evidence: dict[str, Any]) -> str:
     odds = "p<0.001" if p_value < 0.001 else f"p={p_value:.3f}"
     outcome = "passes" if p_value <= LEVEL else "fails"
     return f"{value} bp a bar (95% interval {low} to {high}). It {outcome} the one-sided {LEVEL:.0%} test: {odds}."
+
+
+def _tell_power(sharpe: float | None, bars: int) -> str:
+    if sharpe is None:
+        return f"Under {FEWEST_BARS} bars cannot show an edge, whatever its Sharpe ratio."
+    return (
+        f"These {bars:,} bars would show an edge with a Sharpe ratio of {sharpe:,.1f} four times in five. "
+        "A smaller one could well be missed."
+    )

@@ -17,7 +17,9 @@ from tradesim.market.feature_names import (
 )
 from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature
 from tradesim.market.pool import Pool
+from tradesim.market.reading.table import listing
 from tradesim.market.resample import bucket_bounds, show_length
+from tradesim.market.settings import OPEN_UNKNOWN, OPTIONAL, STANDARD
 
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -86,7 +88,7 @@ def compute(pool: Pool, layout: Layout) -> Features:
     values, scale = aligned_zeros((len(pool), len(layout.columns)), np.float32), np.empty(len(pool))
     ohlcv = [pool.column(name) for name in OHLCV]
     own = {name: pool.column(name) for name in layout.names if name.startswith(USER_PREFIX)}
-    ready, carried = [], dict.fromkeys(own, 0)
+    ready, carried, late = [], dict.fromkeys(own, 0), dict[str, list[range]]()
     for rows in pool.slices():
         times, prices = pool.times[rows], [column[rows] for column in ohlcv]
         found, scale[rows] = bar_features(*prices)
@@ -95,6 +97,8 @@ def compute(pool: Pool, layout: Layout) -> Features:
         for name, column in own.items():
             found[name], known_from, gaps = _carry_forward(column[rows])
             first, carried[name] = max(first, known_from), carried[name] + gaps
+            if known_from > WARM_UP:
+                late.setdefault(name, []).append(range(rows.start + WARM_UP, rows.start + known_from))
         if layout.slow_names:
             slow, known_from = _slow_features(times, prices, layout)
             found, first = found | slow, max(first, known_from)
@@ -103,6 +107,12 @@ def compute(pool: Pool, layout: Layout) -> Features:
     for name, gaps in carried.items():
         if gaps:
             notify(f"{name} is missing in {gaps:,} rows; each takes the last value before it.")
+    for name, lost in late.items():
+        notify(
+            f"{name} starts late: it has no value up to {pool.describe_row(lost[0][-1])}. That leaves "
+            f"{sum(map(len, lost)):,} bars untraded, and any training, validation and test periods divide the rest. "
+            "To use those bars, fill the column or leave it out of `features`."
+        )
     if layout.scaling is not None:
         layout.scaling.apply(values)
     return Features(values, scale, ready)
@@ -160,6 +170,15 @@ def _gather(columns: list[np.ndarray], out: np.ndarray) -> None:
     for start in range(0, len(out), _BLOCK):
         for index, column in enumerate(columns):
             out[start : start + _BLOCK, index] = column[start : start + _BLOCK]
+
+
+def note_unobserved(pool: Pool) -> None:
+    known = (*STANDARD, *OPTIONAL, OPEN_UNKNOWN)
+    if others := [name for name in pool.frame.columns if name not in known and not name.startswith(USER_PREFIX)]:
+        notify(
+            f"The agent does not see {listing(others, 8)}: it is given only columns named feature_*. "
+            f"To add one, rename it, or use --columns feature_{others[0]}={others[0]}."
+        )
 
 
 def _user_columns(pool: Pool) -> list[str]:

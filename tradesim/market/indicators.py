@@ -10,7 +10,7 @@ import numpy as np
 
 from tradesim.compiling import compiled, rule
 from tradesim.market.feature_names import BAR_FEATURES
-from tradesim.market.pool import DAY_NS
+from tradesim.market.periods import DAY_NS
 
 WARM_UP = 64  # bars before the first complete row of features
 LIMIT = 10.0  # features are clipped to this, either side of zero

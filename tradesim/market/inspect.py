@@ -7,6 +7,7 @@ import pandas as pd
 
 from tradesim.market.reading import Source, read_with_report
 from tradesim.market.reading.table import nanoseconds, show_time, symbol_codes, symbol_starts
+from tradesim.market.reading.zones import zones_of
 from tradesim.market.resample import DAY, SECOND, bar_length_ns, show_length
 from tradesim.market.settings import STANDARD, ReadSettings
 
@@ -101,5 +102,6 @@ def _where(bars: pd.DataFrame, marked: np.ndarray) -> str:
     if marked.all():
         return "every bar"
     first = bars.iloc[marked.argmax()]
+    zone = zones_of(bars)[symbol_codes(bars)[marked.argmax()]]
     symbol = f" in {first['symbol']}" if len(bars["symbol"].cat.categories) > 1 else ""
-    return f"{marked.sum():,} of {len(bars):,} bars, first on {show_time(first['timestamp'])}{symbol}"
+    return f"{marked.sum():,} of {len(bars):,} bars, first on {show_time(first['timestamp'], zone)}{symbol}"

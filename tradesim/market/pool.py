@@ -1,86 +1,28 @@
 """Clean bars, indexed by symbol and time."""
 
 import hashlib
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from tradesim.errors import InputError
+from tradesim.market.periods import DAY_NS, Period, stamp, trading_days
 from tradesim.market.reading import read_bars
-from tradesim.market.settings import ReadSettings, find_zone
+from tradesim.market.reading.zones import zones_of
+from tradesim.market.settings import OPEN_UNKNOWN, PRICES, ReadSettings
 
 Source: TypeAlias = str | Path | pd.DataFrame | None
-
-DAY_NS = 86_400 * 10**9
 
 
 def sample_path() -> Path:
     """The sample bars: inside the package once installed, and in `data/` in a checkout."""
     packaged = Path(__file__).parent / "sample" / "sample.parquet"
     return packaged if packaged.exists() else Path(__file__).parents[2] / "data" / "sample.parquet"
-
-
-@dataclass(frozen=True)
-class Period:
-    """The bars stamped from `start` to `end`, both included, in nanoseconds since 1970 UTC."""
-
-    start: int = np.iinfo(np.int64).min
-    end: int = np.iinfo(np.int64).max
-
-    @classmethod
-    def of(cls, settings: Any) -> Self:
-        """The period that `start` and `end` name, in the zone of `timezone`."""
-        return cls.parse(settings.start, settings.end, settings.timezone)
-
-    @classmethod
-    def parse(cls, start: Any = None, end: Any = None, zone: str | None = None) -> Self:
-        """From what users write. An end without a time of day takes in that whole day."""
-        period = cls(
-            cls.start if start is None else parse_time(start, "start", zone),
-            cls.end if end is None else parse_time(end, "end", zone, to_last_moment=True),
-        )
-        if period.start > period.end:
-            raise InputError(f"start ({start}) is after end ({end}).")
-        return period
-
-    def plain(self) -> dict[str, str]:
-        return {"start": stamp(self.start).isoformat(), "end": stamp(self.end).isoformat()}
-
-    def overlaps(self, other: "Period") -> bool:
-        return self.start <= other.end and other.start <= self.end
-
-    def __str__(self) -> str:
-        return f"{stamp(self.start):%Y-%m-%d} to {stamp(self.end):%Y-%m-%d}"
-
-
-def stamp(time_ns: int) -> pd.Timestamp:
-    return pd.Timestamp(time_ns, tz="UTC")
-
-
-def stamps(times_ns: np.ndarray) -> pd.DatetimeIndex:
-    return pd.DatetimeIndex(times_ns, dtype="datetime64[ns, UTC]", name="timestamp", copy=False)
-
-
-def parse_time(value: Any, name: str, zone: str | None = None, to_last_moment: bool = False) -> int:
-    """A time that names no zone is read as the bars' own are: in `zone`, or else UTC."""
-    text = str(value)
-    try:
-        # ISO 8601 only: 01/02/2024 would have to be guessed.
-        time = pd.to_datetime(text, format="ISO8601")
-        if not 1678 <= time.year <= 2261:  # beyond a nanosecond clock, and so beyond any bar
-            return {True: Period.end, False: Period.start}[int(time.year) > 2000]
-        if to_last_moment and len(text) <= len("2024-01-31"):
-            return parse_time((pd.Period(text) + 1).start_time, name, zone) - 1
-    except (ValueError, AttributeError):
-        raise InputError(f"{name} = {text!r} is not a date. Write it as 2024-01-31 or 2024-01-31T14:30.") from None
-    if time.tz is None:
-        time = time.tz_localize(find_zone(zone or "UTC"), ambiguous=True, nonexistent="shift_forward")
-    return time.as_unit("ns").value
 
 
 class Pool:
@@ -93,6 +35,8 @@ class Pool:
         firsts = np.searchsorted(codes, np.arange(len(self.symbols), dtype=codes.dtype))
         self.bounds: list[int] = [*firsts.tolist(), len(frame)]
         self.times: np.ndarray = frame["timestamp"].array.asi8
+        self.zones = zones_of(frame)  # for each symbol; None is UTC
+        self.zone = Counter(self.zones).most_common(1)[0][0]  # for dates that are about all symbols
 
     @classmethod
     def read(cls, source: Source, settings: ReadSettings) -> Self:
@@ -111,19 +55,20 @@ class Pool:
         return map(slice, self.bounds[:-1], self.bounds[1:])
 
     def rows(self, symbol: int, period: Period) -> range:
-        first = self.bounds[symbol]
+        first, period = self.bounds[symbol], period.local(self.zones[symbol])
         times = self.times[first : self.bounds[symbol + 1]]
         return range(
             first + int(times.searchsorted(period.start)), first + int(times.searchsorted(period.end, "right"))
         )
 
     def describe_row(self, row: int) -> str:
-        symbol = f" of {self.frame['symbol'].iloc[row]}" if len(self.symbols) > 1 else ""
-        return f"the bar{symbol} at {stamp(self.times[row]):%Y-%m-%d %H:%M:%S}"
+        symbol = bisect_right(self.bounds, row) - 1
+        name = f" of {self.symbols[symbol]}" if len(self.symbols) > 1 else ""
+        return f"the bar{name} at {stamp(self.times[row], self.zones[symbol]):%Y-%m-%d %H:%M:%S}"
 
     @cached_property
     def span(self) -> Period:
-        return Period(int(self.times.min()), int(self.times.max()))
+        return Period(int(self.times.min()), int(self.times.max()), self.zone)
 
     @cached_property
     def bar_ns(self) -> int:
@@ -133,10 +78,48 @@ class Pool:
         return int(values[counts.argmax()]) if len(values) else DAY_NS
 
     @cached_property
+    def clock(self) -> np.ndarray:
+        """For each row, the time at which it meets the other symbols' bars: the latest stamp among those of its date,
+        or within the day, of its interval. By their stamps, bars a few hours apart would seem to move independently."""
+        if len(self.symbols) == 1:
+            return self.times
+        if self.bar_ns < 0.9 * DAY_NS:
+            slots = self.times // self.bar_ns
+        else:
+            own = zip(self.slices(), self.zones, strict=True)
+            slots = np.concatenate([trading_days(self.times[rows], zone) for rows, zone in own])
+        if not np.delete(np.diff(slots), np.array(self.bounds[1:-1]) - 1).all():  # uneven bars keep to no grid
+            return self.times
+        codes, distinct = pd.factorize(slots, sort=True)
+        latest = np.full(len(distinct), Period.start)
+        np.maximum.at(latest, codes, self.times)
+        steps = np.arange(len(latest))  # one market's Monday may be stamped after another's Tuesday
+        return (np.maximum.accumulate(latest - steps) + steps)[codes]
+
+    def _still(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each of these rows shows no new price: it stands at the last close, or repeats the last bar."""
+        prices = [self.column(name) for name in PRICES]
+        before = prices[-1][rows - 1]
+        flat = np.logical_and.reduce([column[rows] == before for column in prices])
+        repeats = np.logical_and.reduce([column[rows] == column[rows - 1] for column in prices])
+        return (flat | repeats) & ~np.isin(rows, self.bounds)
+
+    @cached_property
+    def halted(self) -> np.ndarray:
+        """For each row, whether it is still and has no volume, in a symbol that has had some."""
+        idle, found = self.column("volume") == 0, np.zeros(len(self), bool)
+        if idle.any():
+            for own in self.slices():
+                idle[own.start : own.stop if idle[own].all() else own.start + idle[own].argmin()] = False
+            rows = np.flatnonzero(idle)
+            found[rows] = self._still(rows)
+        return found
+
+    @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.symbols, self.bounds)).encode())
         digest.update(np.ascontiguousarray(self.times).data)
-        for name in self.frame.columns.drop(["timestamp", "symbol"]):
+        for name in self.frame.columns.drop(["timestamp", "symbol", OPEN_UNKNOWN], errors="ignore"):
             digest.update(str(name).encode())
             digest.update(self.column(name).data)
         return digest.hexdigest()

@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
+from tradesim.market.periods import wall_clock
 from tradesim.market.reading.table import nanoseconds, symbol_codes, utc_times
-from tradesim.market.settings import find_zone
+from tradesim.market.reading.zones import ZONE, first_moments, zones_of
+from tradesim.market.settings import OPEN_UNKNOWN, find_zone
 
 SECOND = 10**9
 DAY = 86_400 * SECOND
@@ -42,11 +44,15 @@ def bucket_bounds(times_ns: np.ndarray, every: str) -> tuple[np.ndarray, np.ndar
 def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.DataFrame:
     """Join read bars into one per symbol and bucket, stamped at the bucket's open. Empty buckets are left out.
 
-    Days, weeks and months begin at midnight in `timezone`. Shorter buckets keep to UTC, where no hour comes twice.
+    Days, weeks and months begin at midnight in `timezone`, or else in the symbol's own zone. Shorter buckets keep to
+    UTC, where no hour comes twice.
     """
     times, codes = nanoseconds(bars), symbol_codes(bars)
-    zone = find_zone(timezone) if timezone and _interval(every)[0] % DAY == 0 else None
-    clock = bars["timestamp"].dt.tz_convert(zone).dt.tz_localize(None).array.asi8 if zone else times
+    zones = [timezone or zone for zone in zones_of(bars)] if _interval(every)[0] % DAY == 0 else []
+    local = {zone: np.array([own == zone for own in zones])[codes] for zone in set(filter(None, zones))}
+    clock = times.copy()
+    for zone, rows in local.items():
+        clock[rows] = wall_clock(times[rows], zone)
     start, end = bucket_bounds(clock, every)
     length_ns = bar_length_ns(times, codes)
     # The margin lets months of 31 days pass as monthly, and days that span a change of clocks as daily.
@@ -57,9 +63,8 @@ def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.
     first = np.flatnonzero(np.append(True, (start[1:] != start[:-1]) | (codes[1:] != codes[:-1])))
     last = np.append(first[1:], len(bars)) - 1
     opens = start[first]
-    if zone:  # where the clocks change at midnight, a day begins at its first moment
-        midnights = pd.DatetimeIndex(opens.view("M8[ns]"))
-        opens = midnights.tz_localize(zone, ambiguous=np.full(len(opens), True), nonexistent="shift_forward").asi8
+    for zone, rows in local.items():
+        opens[rows[first]] = first_moments(opens[rows[first]], find_zone(zone))
     joined = {
         "timestamp": utc_times(opens),
         "open": bars["open"].to_numpy()[first],
@@ -67,11 +72,16 @@ def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.
         "low": np.minimum.reduceat(bars["low"].to_numpy(), first),
         "volume": np.add.reduceat(bars["volume"].to_numpy(), first),
     }
+    if OPEN_UNKNOWN in bars:
+        joined[OPEN_UNKNOWN] = bars[OPEN_UNKNOWN].to_numpy()[first]
     if "funding_rate" in bars:
         rate = bars["funding_rate"].to_numpy()
         known = np.logical_or.reduceat(~np.isnan(rate), first)
         joined["funding_rate"] = np.where(known, np.add.reduceat(np.nan_to_num(rate), first), np.nan)
-    return bars.take(last).reset_index(drop=True).assign(**joined)
+    slower = bars.take(last).reset_index(drop=True).assign(**joined)
+    if timezone and local:
+        slower.attrs = {ZONE: timezone}
+    return slower
 
 
 def bar_length_ns(times_ns: np.ndarray, codes: np.ndarray) -> int | None:

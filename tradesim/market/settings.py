@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from datetime import timedelta, timezone, tzinfo
+from functools import lru_cache
 from typing import Any, Literal
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -14,6 +15,7 @@ from tradesim.errors import suggest
 PRICES = ("open", "high", "low", "close")
 STANDARD = ("timestamp", "symbol", *PRICES, "volume")
 OPTIONAL = ("funding_rate", "spread_bps", "adj_close")
+OPEN_UNKNOWN = "open_unknown"  # the column that marks bars whose open is only a copy of their close
 ROLES = ("timestamp", "date", "time", "symbol", *PRICES, "volume", *OPTIONAL)
 
 
@@ -33,8 +35,11 @@ class ReadSettings(Settings):
     decimal: Literal[".", ","] | None = Field(
         default=None, description="The decimal mark. Needed only when every number reads both ways, as 1,234 does."
     )
+    encoding: str | None = Field(
+        default=None, description="Of a text file, such as cp1251. Needed only when it is misread without."
+    )
     symbol: tuple[str, ...] | None = Field(default=None, description="Keep only these symbols: SPY, or SPY,QQQ.")
-    adjust: bool = Field(default=True, description="Adjust prices by the adjusted close, where the file has one.")
+    adjust: bool = Field(default=True, description="Adjust prices by the file's adjusted close, or its pre_close.")
 
     @field_validator("timezone", mode="before")
     @classmethod
@@ -43,6 +48,15 @@ class ReadSettings(Settings):
             return name and str(name)
         hint = suggest(str(name), available_timezones()).rstrip("?")
         raise ValueError(f"no such time zone; give a name like America/New_York or an offset like +02:00.{hint}")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("no such encoding; give a name like utf-8, cp1251 or gb18030") from None
+        return name
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -77,6 +91,7 @@ class ReadSettings(Settings):
         return given
 
 
+@lru_cache(maxsize=1024)
 def find_zone(name: str) -> tzinfo | None:
     """The zone for an IANA name or an offset from UTC (+02:00, -0500, UTC+2), if it is one."""
     if name.upper() in ("UTC", "GMT", "Z"):

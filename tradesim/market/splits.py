@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tradesim.errors import InputError
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 
 FEWEST_BARS = 10  # in any period
 
@@ -17,6 +17,9 @@ class Splits(NamedTuple):
 
     def plain(self) -> dict[str, dict[str, str]]:
         return {name: period.plain() for name, period in self._asdict().items()}
+
+    def shown_in(self, zone: str | None) -> "Splits":
+        return Splits(*(Period(period.start, period.end, zone) for period in self))
 
 
 def split(times_ns: np.ndarray, validation: float, test: float, gap_bars: int) -> Splits:

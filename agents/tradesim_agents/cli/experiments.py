@@ -29,7 +29,7 @@ def _show_test(result: frame.Result) -> None:
         rest = (tables.figure(row[name], style) for name, style in styles.items())
         return [tables.figure(row["total_return"], "+,.1%"), span or "n/a", *rest]
 
-    tables.say("\n  ".join([result["summary"], *result["reasons"]]))
+    tables.verdict(result)
     seeds = f", interquartile mean of {count} seeds" if (count := len(result["seeds"])) > 1 else ""
     tables.say(f"\nOut of sample, {result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars{seeds}:")
     rows = {result["algo"]: result["metrics"], **result["baselines"]}
@@ -62,11 +62,13 @@ def _show_sweep(result: frame.Result) -> None:
 
 def _carry_out(work: Callable[[Any, Any], frame.Result], *arguments: Any) -> frame.Result:
     from tradesim_agents.cli.progress import progress_bar
+    from tradesim_agents.diagnosis import up_to_date
     from tradesim_agents.experiments.experiment import Experiment
 
     experiment = Experiment(*arguments)
     if result := experiment.result:
         notify(f"{experiment.folder} has already finished, so there is nothing to resume.")
+        result = up_to_date(result)
     else:
         with progress_bar() as progress:
             result = work(experiment, progress)

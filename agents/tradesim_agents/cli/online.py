@@ -18,6 +18,7 @@ def _show(result: frame.Result) -> None:
         if result["bars"]:
             tables.say(f"{result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
             tables.metrics_table([("book", result)])
+            tables.verdict(result)
         tables.say(f"Promotions: {result['promotions']}. Rollbacks: {result['rollbacks']}. {registry.holders(result)}")
         if result["out"]:
             tables.say(f"Written to {result['out']}")

@@ -20,9 +20,14 @@ def _show(result: frame.Result) -> None:
         f"at {result['steps_per_second']:,.0f} a second, on {result['device']}."
     )
     returned = tables.figure(result["validation"]["return"], "+,.2%")
-    tables.say(f"Kept step {result['best_step']:,}, which returned {returned} in validation, {dates['validation']}.")
+    fitted = f"{tables.figure(result['training']['return'], '+,.2%')} in training and " if "training" in result else ""
+    tables.say(
+        f"Kept step {result['best_step']:,}, which returned {fitted}{returned} in validation, {dates['validation']}."
+    )
     tables.say(f"\n{'Out of sample' if result['out_of_sample'] else 'Test period'}, {dates['test']}:")
     tables.metrics_table([(result["algo"], result["test"]), *result["baselines"].items()])
+    tables.say()
+    tables.verdict(result)
     tables.say(f"\nSaved in {result['out']}")
 
 

@@ -8,11 +8,13 @@ import numpy as np
 
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
+from tradesim.evaluation import leaks
 from tradesim.market.feature_names import BUILT_IN_FEATURES
-from tradesim.market.pool import Period, Pool, Source
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool, Source
 from tradesim.market.settings import ReadSettings
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments import exploits, leaks
+from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.control import best_band_bps
 from tradesim_agents.problem import Problem, divide, judge, observed
 from tradesim_agents.settings import TrainSettings
@@ -53,7 +55,7 @@ Outcome = tuple[bool, str, str, dict[str, Any]]
 def _checks(pool: Pool | None, settings: TrainSettings) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     yield "reward", lambda: _reward(settings)
     if pool is not None:
-        yield "leaks", lambda: _leaks(pool)
+        yield "leaks", lambda: _leaks(pool, settings.vouch or ())
     yield "signal", lambda: _signal(settings)
     yield "noise", lambda: _noise(settings)
 
@@ -87,17 +89,14 @@ def _reward(settings: TrainSettings) -> Outcome:
     return False, finding, f"Pay for each bar's profit and loss: {cure}.", figures
 
 
-def _leaks(pool: Pool) -> Outcome:
-    measured = leaks.measure(pool)
+def _leaks(pool: Pool, vouched: tuple[str, ...]) -> Outcome:
+    measured = leaks.measure(pool, pool.frame.columns.difference(vouched, sort=False))
     figures = {name: asdict(outcome) for name, outcome in measured.items()}
     if not (leaking := {name: outcome for name, outcome in measured.items() if outcome.too_good}):
         finding = f"None of the {len(measured)} feature columns predicts returns implausibly well."
         return True, finding if measured else "The bars have no feature_* columns to check.", "", figures
-    finding = " ".join(
-        f"{name} has a rank correlation of {outcome.correlation:+.2f} with {outcome.outcome}, too good to be true."
-        for name, outcome in leaking.items()
-    )
-    return False, finding, "Look for look-ahead: a row may use only its own bar and earlier ones.", figures
+    finding = " ".join(outcome.finding(name) for name, outcome in leaking.items())
+    return False, finding, leaks.advice(",".join(leaking)), figures
 
 
 def _train_and_judge(settings: TrainSettings, strength: float) -> tuple[dict[str, float], Pool]:

@@ -7,7 +7,8 @@ import numpy as np
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.backtest import scripted
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim.market.synthetic import band_rule
 from tradesim_agents.problem import measure
 

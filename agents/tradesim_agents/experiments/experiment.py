@@ -13,13 +13,13 @@ from tradesim.errors import InputError, notify
 from tradesim.evaluation import runs
 from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.storage import damaged
-from tradesim.files import PARTIAL, write_bytes
+from tradesim.files import write_bytes
 from tradesim.market.pool import Pool
 from tradesim_agents import plan, signals
 from tradesim_agents.experiments.jobs import Job, Trained
 from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
-from tradesim_agents.problem import observed
+from tradesim_agents.problem import note_doubts, observed
 
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
 OWN_FILES = (POLICIES, EQUITY, TRIALS, BEST)
@@ -72,6 +72,7 @@ class Experiment(Generic[Chosen]):
         with noting(self.warnings):
             pool = Pool.read(source if resume and bars is None and source != "sample" else bars, self.settings)
             self.simulation: Simulation = observed(pool, self.settings)
+            note_doubts(self.simulation, self.settings)
         if self._resumed:
             self._check_same(kind.parse(before), digest, source)
         self.manifest: dict[str, Any] = stored if self._resumed else _new_manifest(command, bars, pool)
@@ -87,8 +88,6 @@ class Experiment(Generic[Chosen]):
             self._received = stack.enter_context(signals.deferred())
             if not self._resumed:
                 self._found()
-            for leftover in (self.folder / POLICIES).glob(f".*{PARTIAL}"):
-                leftover.unlink()
             yield
 
     def run(self, jobs: dict[str, Job], forgiving: bool = False) -> dict[str, InputError]:

@@ -11,7 +11,7 @@ from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 from tradesim.market.splits import FEWEST_BARS, Splits, split_at
 from tradesim_agents.experiments.settings import WalkForwardSettings
 from tradesim_agents.problem import divide, tradable_times
@@ -33,7 +33,7 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
         first = shift if settings.rolling else 0
         edges = validation_from + shift - first, test_from + shift - first
         folds.append(split_at(times[first : test_from + stop], *edges, settings.split.gap_bars))
-    return folds
+    return [fold.shown_in(simulation.pool.zone) for fold in folds]
 
 
 class Relay(Replay):
@@ -44,7 +44,7 @@ class Relay(Replay):
         rows = simulation.pool.rows(self.symbol, period)
         start, stop = max(rows.start - self.rows.start, 0), min(rows.stop, self.rows[-1]) - self.rows.start
         if start < stop and not self.ended:
-            self.simulation = simulation
+            self.simulation, self.in_sample = simulation, self.in_sample or any(map(period.overlaps, policy.seen))
             self._steps(start, stop, np.zeros(0), policy.network)
 
 

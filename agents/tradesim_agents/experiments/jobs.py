@@ -4,7 +4,7 @@ import getpass
 import os
 import tempfile
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,7 +14,8 @@ import pandas as pd
 from tradesim.evaluation import policy, storage
 from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.report.thinning import evenly
-from tradesim.market.pool import Period, Pool, stamp
+from tradesim.market.periods import Period, stamp
+from tradesim.market.pool import Pool
 from tradesim_agents.problem import Problem, observed
 from tradesim_agents.settings import TrainSettings
 
@@ -30,6 +31,7 @@ class Job:
     settings: TrainSettings
     train: Period
     validation: Period
+    chosen_by: tuple[Period, ...] = ()  # later bars on which its policy will be picked among others
 
 
 class Trained(NamedTuple):
@@ -72,7 +74,7 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
     kept = set(evenly(len(log), MOST_LOG_LINES).tolist())
     log = [line | {"seconds": None} for at, line in enumerate(log) if at in kept or "validation_return" in line]
     record = {"best_step": best.step, "validation": best.validation, "log": log, "notices": notices}
-    return Trained(best.policy, record).to_bytes()
+    return Trained(replace(best.policy, seen=(*best.policy.seen, *job.chosen_by)), record).to_bytes()
 
 
 @cache

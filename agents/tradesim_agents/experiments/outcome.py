@@ -10,8 +10,8 @@ from tradesim.evaluation import runs
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.report import write_report
 from tradesim.evaluation.report.compared import report_of, source_name
-from tradesim.files import atomic
-from tradesim.market.pool import Period
+from tradesim.files import atomic, to_parquet
+from tradesim.market.periods import Period
 from tradesim_agents.diagnosis import brevity
 from tradesim_agents.experiments.experiment import EQUITY, Experiment
 from tradesim_agents.experiments.jobs import Trained
@@ -58,4 +58,4 @@ def conclude(
 def write_table(experiment: Experiment, name: str, table: pd.DataFrame) -> None:
     table.attrs["format_version"] = runs.FORMAT_VERSION  # kept in the file's metadata
     with atomic(experiment.folder / name) as scratch:
-        table.to_parquet(scratch, index=False)
+        to_parquet(table, scratch)

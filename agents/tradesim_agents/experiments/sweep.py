@@ -17,7 +17,7 @@ from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability
 from tradesim.files import write_bytes
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 from tradesim.market.splits import FEWEST_BARS
 from tradesim_agents.experiments.experiment import BEST, TRIALS, Experiment, Progress
 from tradesim_agents.experiments.jobs import Job
@@ -44,10 +44,11 @@ class Sweep:
                 f"Too few bars: a sweep halves its {len(times):,} validation bars, and each half needs {FEWEST_BARS}. "
                 "Use more bars, or raise split.validation."
             )
-        self.times = times[half + gap :]
-        self.choosing, self.scoring = (Period(int(part[0]), int(part[-1])) for part in (times[:half], self.times))
+        pool, parts = self.simulation.pool, (times[:half], times[half + gap :])
+        self.choosing, self.scoring = (Period(int(part[0]), int(part[-1]), pool.zone) for part in parts)
+        self.times = np.unique(pool.clock[(pool.times >= self.scoring.start) & (pool.times <= self.scoring.end)])
         self.moments: dict[int, tuple[float, float, float] | None] = {}  # Sharpe ratio, skew, kurtosis
-        self.returns: dict[int, np.ndarray] = {}  # of each trial that ran, on the scoring bars
+        self.returns: dict[int, np.ndarray] = {}  # in logs, of each trial that ran, on the scoring bars
 
     def run(self, progress: Progress) -> dict[str, Any]:
         experiment, settings = self.experiment, self.settings
@@ -74,7 +75,8 @@ class Sweep:
         for trial, values in proposed.items():
             try:
                 for name, seed in self._names(trial).items():
-                    jobs[name] = Job(self.settings.training(values, {"seed": seed}), self.splits.train, self.choosing)
+                    settings = self.settings.training(values, {"seed": seed})
+                    jobs[name] = Job(settings, self.splits.train, self.choosing, (self.scoring,))
             except InputError as error:  # values that are each allowed, but not together
                 errors[trial] = error
         failed = self.experiment.run(jobs, forgiving=True)
@@ -96,11 +98,11 @@ class Sweep:
         # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
         rows = np.maximum(group.equity.index.asi8.searchsorted(self.times, "right") - 1, 0)
         equity = group.equity.to_numpy()[rows]
-        self.returns[trial] = returns_of(equity)
+        self.returns[trial] = log_returns(equity)
         # Of the seeds' own curves: their mean is smoother than any policy that could be traded.
-        moments = self.moments[trial] = sharpe_and_shape([returns_of(curve[rows]) for curve in group.curves])
+        moments = self.moments[trial] = sharpe_and_shape([returns_of(own[rows], group.fixed) for own in group.curves])
         return {
-            "return_bps": float(1e4 * log_returns(equity).mean()),
+            "return_bps": float(1e4 * self.returns[trial].mean()),
             "sharpe": moments[0] * math.sqrt(periods_per_year(self.times)) if moments else None,
         }
 

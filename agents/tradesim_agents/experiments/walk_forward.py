@@ -8,7 +8,7 @@ import pandas as pd
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.metrics import returns_of
 from tradesim.evaluation.report.compared import noting
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 from tradesim.market.splits import Splits
 from tradesim_agents.experiments.experiment import Experiment, Progress
 from tradesim_agents.experiments.folds import join, plan_folds

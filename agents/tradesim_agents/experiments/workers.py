@@ -10,7 +10,7 @@ from collections import Counter, deque
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from tradesim.errors import InputError, notify
 
@@ -69,8 +69,7 @@ class LocalWorkers:
     def collect(self) -> list[Outcome]:
         self._dispatch()
         finished: list[Outcome] = []
-        for pipe in wait(list(self.running), WAIT_SECONDS):
-            assert isinstance(pipe, Connection)
+        for pipe in cast(list[Connection], wait(list(self.running), WAIT_SECONDS)):  # on Windows, of a sister class
             name, job = self.running.pop(pipe)
             try:
                 finished.append((name, pipe.recv()))

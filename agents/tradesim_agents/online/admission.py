@@ -11,7 +11,7 @@ from collections import defaultdict
 import numpy as np
 
 from tradesim.errors import InputError
-from tradesim.market.pool import DAY_NS, stamp
+from tradesim.market.periods import DAY_NS, stamp
 from tradesim_agents.online.faults import Faults
 from tradesim_agents.online.history import CLOSE, HIGH, LOW, Series
 from tradesim_agents.online.settings import OnlineSettings
@@ -25,6 +25,7 @@ ALTERED_BARS = 3  # in a row make another history; fewer are a feed's correction
 CLOCK_SLACK_NS = 10**9
 
 FIRST, GAP, JUMP, FORMING = "is the first", "follows a long gap", "jumps in price", "is still forming"
+TAKEN = "already taken"
 
 
 class Admission:
@@ -55,7 +56,8 @@ class Admission:
             if found:
                 count, where = ("1 bar", "at") if len(found) == 1 else (f"{len(found):,} bars", "first at")
                 message = f"Skipped {count} of {self.name} {why} ({kind}), {where} {stamp(found[0])}."
-                self.faults.add(kind, len(found), message)
+                # A file that is rewritten with its latest bars repeats some at every poll.
+                self.faults.add(kind, len(found), message, topic=(self.name, why) if why == TAKEN else None)
         self.skipped.clear()
         if self.held and self.held[0][0] != told and self.doubt != FIRST:
             # A live feed may show every bar while it forms, which is worth saying once.
@@ -109,7 +111,7 @@ class Admission:
         if (before := past.close_at(own)) is None:
             self.skipped["late", "that came late, after a later one"].append(own)
         elif abs(close - before) <= 1e-9 * abs(before):
-            self.skipped["repeated", "already taken"].append(own)
+            self.skipped["repeated", TAKEN].append(own)
             self.continues, self.altered = True, set()
         else:
             self.skipped["repeated", "already taken with other prices"].append(own)

@@ -15,7 +15,8 @@ from tradesim.engine.tables import Market, record_type
 from tradesim.errors import Notice
 from tradesim.evaluation.policy import Policy
 from tradesim.market.features import Layout
-from tradesim.market.pool import Period, Pool, stamps
+from tradesim.market.periods import Period, stamps
+from tradesim.market.pool import Pool
 from tradesim_agents.online import kernel
 from tradesim_agents.online.history import History
 from tradesim_agents.online.kernel import BOOK, SEATS, TERMS
@@ -137,7 +138,8 @@ class Batch:
             # The gates have already seen other symbols' later bars.
             doubtful |= times < state.clock["time"]
         visits["stale"] = doubtful
-        return visits[(visits["row"] >= self.simulation.ready[symbol]) & (times >= Period.of(settings).start)]
+        start = Period.of(settings).local(self.pool.zones[symbol]).start
+        return visits[(visits["row"] >= self.simulation.ready[symbol]) & (times >= start)]
 
 
 def _only(term: str, weights: RewardSettings) -> RewardSettings:

@@ -12,11 +12,12 @@ from tradesim.errors import notify
 from tradesim.evaluation.network import Network
 from tradesim.evaluation.policy import Policy
 from tradesim.market.indicators import WARM_UP
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 from tradesim.market.reading.table import listing
-from tradesim_agents.online import journal, kernel
+from tradesim.market.reading.zones import zones_by_symbol
+from tradesim_agents.online import corrections, journal, kernel
 from tradesim_agents.online.admission import Admission
-from tradesim_agents.online.batch import Batch
+from tradesim_agents.online.batch import Batch, simulate
 from tradesim_agents.online.faults import Faults
 from tradesim_agents.online.history import History, Series
 from tradesim_agents.online.records import Limits
@@ -32,16 +33,24 @@ BATCH_BARS = 2048
 class Desk:
     def __init__(self, registry: Registry, state: State, settings: OnlineSettings) -> None:
         self.registry, self.state, self.settings, self.market = registry, state, settings, settings.market()
-        self.history, self.router, self.faults = History(state.layout), Router(registry, state, settings), Faults()
+        self.history, self.router, self.faults = (
+            History(state.layout, state.zones),
+            Router(registry, state, settings),
+            Faults(),
+        )
         self.policies: dict[int, Policy] = {}
         self.schedule = Schedule(self.router, self.history, self.policies)
-        self.limits, self.end = _limits(settings), Period.of(settings).end
+        self.limits, self.period = _limits(settings), Period.of(settings)
         self.admissions: dict[str, Admission] = {}
         self.finished: set[str] = set()  # symbols that have had a sound bar after the end
         journal.restore(registry, self.history)
         self.logged: deque[int] = deque(maxlen=settings.log_bars)  # the times that the log keeps
         if self.history.series:
             self.logged.extend(self.history.ticks(Period.end, settings.log_bars).tolist())
+        if state.old_rules:
+            books = simulate(self.history.during(Period())[0], self.market, None)
+            if message := corrections.notice(books, state):
+                self.faults.tell(message)
         self.announced = len(registry.events())
         if state.frozen and not settings.frozen:
             notify(f"{registry.folder} last ran frozen, and will now explore and retrain. Give --frozen to keep it so.")
@@ -61,6 +70,7 @@ class Desk:
         """Trade read bars, given in the order of their arrival. Each batch is yielded once it is committed."""
         names, codes = bars["symbol"].cat.categories, bars["symbol"].array.codes
         times, values, present = bars["timestamp"].array.asi8, self.history.values_of(bars), np.unique(codes)
+        self.state.zones |= zones_by_symbol(bars)
         self._note_newcomers({names[code]: times[codes == code].min() for code in present}, times)
         admitted = [self._admit(names[code], times[codes == code], values[codes == code]) for code in present]
         codes = np.repeat(present, [len(own) for own, _ in admitted])
@@ -114,9 +124,9 @@ class Desk:
             self.admissions[name] = Admission(name, self.state.bar_ns, self.settings, self.faults)
         known = self.history.series.get(name) or Series(values.shape[1])
         times, values = self.admissions[name].admit(known, times, values)
-        if (times > self.end).any():
+        if (late := times > self.period.local(self.state.zones[name]).end).any():
             self.finished.add(name)
-        return times[times <= self.end], values[times <= self.end]
+        return times[~late], values[~late]
 
     def _trade(self, batch: Batch) -> None:
         at, state, stretch, keep_log = 0, self.state, batch.stretch, self.settings.log_bars > 0

@@ -16,9 +16,10 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.reading.joining import Piece
 from tradesim.market.reading.json_bars import looks_like_json
-from tradesim.market.reading.sources import HEAD_BYTES, File, find_files, read_tables
-from tradesim.market.reading.table import MAX_LINE_CHARS, UNNAMED_SYMBOL, Report
-from tradesim.market.reading.text import find_encoding
+from tradesim.market.reading.sources import HEAD_BYTES, File, find_files, not_text, read_tables
+from tradesim.market.reading.table import MAX_LINE_CHARS, UNNAMED_SYMBOL, Report, storable
+from tradesim.market.reading.text import SAMPLE_BYTES, find_encoding
+from tradesim.market.reading.zones import remember_zones, zones_by_symbol
 from tradesim.market.settings import ReadSettings
 from tradesim_agents.online.faults import Faults
 from tradesim_agents.online.lines import LineReader, is_json_line, pieces
@@ -45,10 +46,14 @@ class Source:
         self.offset, self.seam = self.offset + len(content), (self.seam + content[-_SEAM:])[-_SEAM:]
         if self.decoder is None:
             self.unknown += content
-            if not (encoding := _encoding_of_lines(self.unknown[:HEAD_BYTES])):
+            self.encoding = self.settings.encoding or find_encoding(self.unknown[:SAMPLE_BYTES])
+            if not _starts_lines(self.unknown[:HEAD_BYTES], self.encoding):
                 return []
-            self.decoder, content, self.unknown = codecs.getincrementaldecoder(encoding)("replace"), self.unknown, b""
-        text = self.rest + self.decoder.decode(content)
+            self.decoder, content, self.unknown = _decoder(self.encoding), self.unknown, b""
+        try:
+            text = self.rest + self.decoder.decode(content)
+        except UnicodeError as error:
+            raise not_text(self.name, self.encoding, error) from None
         # A line may be finished by \r alone, so the \n of a \r\n can come later.
         text = text.removeprefix("\n") if self.seam[: -len(content)].endswith(b"\r") else text
         *whole, self.rest = re.split(r"\r\n|\n|\r", text)
@@ -59,7 +64,9 @@ class Source:
     def whole(self) -> list[Piece]:
         """Of what is not lines of text."""
         report = Report(self.name)
-        tables = read_tables(File(self.name, self.path, partial(io.BytesIO, self.unknown)), report)
+        tables = read_tables(
+            File(self.name, self.path, partial(io.BytesIO, self.unknown)), self.settings.encoding, report
+        )
         found = pieces(tables, self.path, self.settings, report)
         for piece in found:
             piece.bars = piece.bars.sort_values("timestamp", kind="stable")
@@ -192,18 +199,25 @@ def _newest_first(found: list[Piece]) -> bool:
 
 def _series(path: PurePath) -> str:
     """A file's name without its endings, and without the date or number of a piece."""
-    stem = re.sub(r"(\.[A-Za-z][A-Za-z0-9]{1,6})+$", "", path.name)
+    stem = re.sub(r"(\.[A-Za-z][A-Za-z0-9]{1,6})+$", "", storable(path.name))
     return re.sub(r"[-_. ]*\d[-_.:\dTZ ]*$", "", stem) or UNNAMED_SYMBOL
 
 
-def _encoding_of_lines(head: bytes) -> str | None:
-    """None unless this is surely the start of text with a bar to a line."""
-    encoding = find_encoding(head)
-    text = head.decode(encoding, "ignore").lstrip()
+def _decoder(encoding: str) -> codecs.IncrementalDecoder:
+    """A byte that does not fit is kept as a lone surrogate, so that it costs its own line and not the whole feed."""
+    return codecs.getincrementaldecoder(encoding)("surrogateescape")
+
+
+def _starts_lines(head: bytes, encoding: str) -> bool:
+    """Whether this is surely the start of text with a bar to a line."""
+    try:
+        text = _decoder(encoding).decode(head).lstrip("\ufeff").lstrip()
+    except UnicodeError:
+        return False
     first = re.match(r"([^\r\n]*)[\r\n]", text)
     if not first or "\0" in text or re.search(r"[\x01-\x08]", text[:64]) or head.startswith((b"PAR1", b"BZh")):
-        return None
-    return None if looks_like_json(text) and not is_json_line(first[1]) else encoding
+        return False
+    return not looks_like_json(text) or is_json_line(first[1])
 
 
 def _joined(found: list[Piece]) -> pd.DataFrame | None:
@@ -211,4 +225,6 @@ def _joined(found: list[Piece]) -> pd.DataFrame | None:
     if len(frames) <= 1:
         return frames[0] if frames else None
     bars = pd.concat(frames, ignore_index=True)
-    return bars.assign(symbol=bars["symbol"].astype(str).astype("category"))
+    bars = bars.assign(symbol=bars["symbol"].astype(str).astype("category"))
+    remember_zones(bars, {name: zone for frame in frames for name, zone in zones_by_symbol(frame).items()})
+    return bars

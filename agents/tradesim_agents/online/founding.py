@@ -8,7 +8,7 @@ from tradesim.engine.settings import EnvSettings, MarketSettings
 from tradesim.errors import InputError
 from tradesim.evaluation import runs
 from tradesim.evaluation.policy import FIXED_SETTINGS, Policy
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 from tradesim_agents.online.registry import Registry
 from tradesim_agents.online.router import Router
 from tradesim_agents.online.settings import OnlineSettings
@@ -31,7 +31,8 @@ def settle(registry: Registry, state: State | None, policy: Policy | None, given
             OnlineSettings.parse(state.settings, *more).resolved(state.bar_ns) for more in ([], [given])
         )
         # Until it has taken a bar, a first attempt's costs need not bind the next.
-        for name in (*dict(MarketSettings.leaves()), "start") if state.symbols else FIXED_SETTINGS:
+        market = (name for name, _ in MarketSettings.leaves() if name != "vouch")
+        for name in (*market, "start") if state.symbols else FIXED_SETTINGS:
             if (old := before.lookup(name)) != (asked := settings.lookup(name)):
                 raise InputError(
                     f"{registry.folder} trades with {name} = {old}, so it cannot go on with {asked}. "

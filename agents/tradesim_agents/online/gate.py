@@ -11,7 +11,9 @@ from tradesim.evaluation import off_policy
 from tradesim.evaluation.metrics import RUIN, returns_of, sharpe
 from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
-from tradesim.market.pool import Period, Pool
+from tradesim.evaluation.trades import cost_shares
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim_agents.online.batch import choices, simulate
 from tradesim_agents.online.retrain import within
 from tradesim_agents.online.settings import OnlineSettings
@@ -35,16 +37,13 @@ class Record(NamedTuple):
 
 def replayed(policy: Policy, pool: Pool, market: MarketSettings, period: Period, excluded: list[Period]) -> Record:
     simulation = simulate(pool, market, policy.layout)
-    usable, times = simulation.usable(period), np.unique(pool.times[within(pool.times, [period])])[1:]
+    usable, times = simulation.usable(period), np.unique(pool.clock[within(pool.times, [period])])[1:]
     returns, costs = np.zeros((2, len(times)))
     for symbol, rows in usable.items():
         replay = Replay(simulation, symbol, rows).run(policy.network)
-        equity, entries, at = replay.tape.equity, replay.entries, times.searchsorted(replay.times[1:])
-        paid = replay.tape.financing.sum(axis=1) + np.bincount(
-            entries["step"], entries["fee"] + entries["slippage"], len(rows)
-        )
-        returns[at] += np.log(np.maximum(1 + returns_of(equity), RUIN)) / len(usable)
-        costs[at] += paid[1:] / np.where(equity[:-1] > 0, equity[:-1], np.inf) / len(usable)
+        at = times.searchsorted(pool.clock[rows.start + 1 : rows.stop])
+        returns[at] += np.log(np.maximum(1 + returns_of(replay.tape.equity), RUIN)) / len(usable)
+        costs[at] += cost_shares(replay) / len(usable)
     kept = ~within(times, excluded)  # choosing a policy by these bars would be learning from them
     return Record(returns[kept], costs[kept])
 

@@ -9,9 +9,12 @@ from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.features import OHLCV, Layout, last_finished
 from tradesim.market.indicators import WARM_UP
-from tradesim.market.pool import Period, Pool, stamps
+from tradesim.market.periods import Period, stamps
+from tradesim.market.pool import Pool
+from tradesim.market.reading.zones import remember_zones
+from tradesim.market.settings import OPEN_UNKNOWN
 
-OPTIONAL = ("spread_bps", "funding_rate")
+OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN)
 TARGET, EARNED = -2, -1  # the columns after a bar's own: the book's decision, and production's return in the bar
 HIGH, LOW, CLOSE, VOLUME = map(OHLCV.index, ("high", "low", "close", "volume"))
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
@@ -46,8 +49,8 @@ class Series:
 
 
 class History:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, zones: dict[str, str | None]) -> None:
+        self.layout, self.zones = layout, zones
         self.own = [name for name in layout.names if name.startswith(USER_PREFIX)]
         self.columns = [*OHLCV, *self.own, *OPTIONAL]
         self.series: dict[str, Series] = {}
@@ -93,7 +96,8 @@ class History:
             if name not in OPTIONAL or not np.isnan(column).all()
         }
         keys = {"timestamp": stamps(np.concatenate(times)), "symbol": pd.Categorical.from_codes(codes, names)}
-        return Pool(pd.DataFrame(keys | columns)), values
+        remember_zones(bars := pd.DataFrame(keys | columns), {name: self.zones.get(name) for name in names})
+        return Pool(bars), values
 
     def _lead_in(self, own: Series, row: int) -> int:
         layout = self.layout

@@ -7,13 +7,14 @@ import pandas as pd
 
 from tradesim.engine.orders import REASONS
 from tradesim.market.features import OHLCV
-from tradesim.market.pool import Period, stamps
+from tradesim.market.periods import Period, stamps
 from tradesim_agents.online import kernel
 from tradesim_agents.online.batch import Batch
 from tradesim_agents.online.history import EARNED, TARGET, History
 from tradesim_agents.online.kernel import BOOK, SEATS
 from tradesim_agents.online.registry import Registry
 
+_BLANK = np.array(np.nan, "<f8").tobytes()  # a bar's last column is stored only where it has a value
 _DECISION = "INSERT INTO log VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _OUTCOME = """UPDATE log SET fill_units = ?, fill_price = ?, cost = ?, log_return = ?, reward_v6 = ?, reward_pnl = ?,
     reward_ruin = ?, reward_drawdown = ? WHERE time = ? AND symbol = ? AND seat = ?"""
@@ -24,7 +25,8 @@ def restore(registry: Registry, history: History) -> None:
     found = registry.sql.execute("SELECT symbol, time, bar, target, earned FROM ledger ORDER BY id")
     while rows := found.fetchmany(100_000):
         symbols, times, bars, targets, earned = zip(*rows, strict=True)
-        values = np.frombuffer(b"".join(bars), "<f8").reshape(len(rows), -1)
+        blank = _BLANK * len(history.columns)
+        values = np.frombuffer(b"".join(bar + blank[len(bar) :] for bar in bars), "<f8").reshape(len(rows), -1)
         values, when = np.c_[values, np.array(targets, float), np.array(earned, float)], np.array(times)
         codes, names = pd.factorize(np.array(symbols, object))
         for code, name in enumerate(names):
@@ -57,7 +59,8 @@ def close(registry: Registry, batch: Batch, oldest: int) -> None:
     )
     rows = rows[np.argsort(batch.pool.times[rows], kind="stable")]
     book = batch.stretch.steps[rows, BOOK]
-    columns = [batch.pool.times[rows], batch.names(rows), _blobs(batch.values[rows, :TARGET].astype("<f8"))]
+    bars = [bar.removesuffix(_BLANK) for bar in _blobs(batch.values[rows, :TARGET].astype("<f8"))]
+    columns = [batch.pool.times[rows], batch.names(rows), bars]
     columns += [np.where(book["decided"], book[name], np.nan) for name in ("target", "earned", "equity", "units")]
     registry.sql.executemany("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", _rows(columns))
     registry.sql.execute("DELETE FROM log WHERE time < ?", (oldest,))

@@ -13,17 +13,17 @@ from typing import Any
 from tradesim.compiling import compiled, rule
 from tradesim.engine.interface import decode, observe
 from tradesim.engine.orders import Fill, changes_target
-from tradesim.engine.step import Receipt, advance, flat, load, store
+from tradesim.engine.step import Receipt, advance, flat, is_halted, load, store
 from tradesim.engine.tables import Account, Array, Market, Position, Rules
 from tradesim.evaluation.network import Network, best_action
-from tradesim.market.pool import DAY_NS
+from tradesim.market.periods import DAY_NS
 from tradesim_agents.online.records import Books, Stretch
 
 SEATS = BOOK = 4  # the book's row comes after the seats'
 VACANT, PRODUCTION, EXPLORER, CANARY, FALLBACK = range(5)
 ROLES = ("", "production", "explorer", "canary", "fallback")
-CLEAR, CAPPED, STALE, DAILY_LOSS, ENDED = range(5)
-GUARDS = ("", "max_position", "stale", "daily_loss", "ended")
+CLEAR, CAPPED, STALE, DAILY_LOSS, ENDED, UNDECIDED = range(6)
+GUARDS = ("", "max_position", "stale", "daily_loss", "ended", "undecided")
 SOUND, RISK, RETURN, RETURN_AGAINST_PRODUCTION, CAPITAL, COST = range(6)
 GATES = ("", "risk", "return", "return against production", "capital", "cost")
 TERMS = ("v6", "pnl", "ruin", "drawdown")  # in the order of the log's columns
@@ -79,6 +79,8 @@ def _settle(market: Market, stretch: Stretch, at: int, seat: int, books: Books) 
         bar = market.bars[visit.row - 1]
         exposure = abs(bar.close) * rules.multiplier / before.equity if rules.sized_in_units else 1.0
         holding.move += bar.scale * exposure / rules.position_scale
+        if is_halted(market, rules, visit.row) and holding.target != position.target:
+            holding.blend = position.target  # its order did not fill, so the next decision must place it again
         _note(order, holding.target, stretch.trades[at, 0])
         _note(exit_, 0.0, stretch.trades[at, 1])
     elif books.seats[seat].role == PRODUCTION:
@@ -108,15 +110,15 @@ def _finish_tick(books: Books, limits: Record) -> bool:
     """Add up the symbols, in their own order and not that of arrival. Returns whether the kernel must stop."""
     clock, holdings = books.clock[0], books.holdings
     clock.open, clock.ticks = 0, clock.ticks + 1
-    count, move, benchmark = 0, 0.0, 0.0
+    count, moved, move, benchmark = 0, 0, 0.0, 0.0
     for own in holdings:
-        count, move = count + own[BOOK].started, move + own[BOOK].move
+        count, moved, move = count + own[BOOK].started, moved + (own[BOOK].move > 0.0), move + own[BOOK].move
         own[BOOK].move = own[BOOK].gain = own[BOOK].cost = 0.0
         for at in range(SEATS):
             benchmark += own[at].gain if books.seats[at].role == PRODUCTION else 0.0
     if move > 0.0:
         memory = min(max(clock.ticks - 1, 1), VOLATILITY_BARS) if clock.move > 0.0 else 1
-        clock.move += (move / count - clock.move) / memory
+        clock.move += (move / moved - clock.move) / memory  # a symbol with no bar at this time has not stood still
 
     stop, keep = clock.ticks >= clock.due, 1.0 - 1.0 / limits.stage_bars
     for at in range(SEATS):
@@ -274,10 +276,13 @@ def trade(
             step.position, step.segment_return = scratch[0, size - 3], scratch[0, size - 2]
             step.segment_age = scratch[0, size - 1]
             step.action, step.probability = best_action(networks[seat], scratch), 1.0
-            if seats[seat].role == EXPLORER:
+            undecided = math.isnan(step.action)
+            if seats[seat].role == EXPLORER and not undecided:
                 step.action, step.probability = _explore(step.action, stretch.choices, visit.draw, limits.explore_rate)
             step.version, step.role, step.share = seats[seat].version, seats[seat].role, seats[seat].share
-            _commit(decode(markets[seat], rules, step.action), rules, visit, seat, limits, books, step)
+            target = 0.0 if undecided else decode(markets[seat], rules, step.action)
+            _commit(target, rules, visit, seat, limits, books, step)
+            step.guard = UNDECIDED if undecided else step.guard
             guard = step.guard if step.role == PRODUCTION else guard
         _commit_book(markets[0].bars[visit.row].close, book_rules, visit, limits, books, steps[BOOK])
         steps[BOOK].guard = max(steps[BOOK].guard, guard)

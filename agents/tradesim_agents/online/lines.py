@@ -78,8 +78,13 @@ class LineReader:
         self.unread: InputError | None = None
 
     def read(self, texts: list[str]) -> list[Piece]:
-        lines = [Line(self.count + at + 1, text) for at, text in enumerate(texts) if text.strip()]
-        self.count += len(texts)
+        lines = []
+        for text in texts:
+            self.count += 1
+            if re.search("[\ud800-\udfff]", text):
+                self._refuse(Line(self.count, text), "it is in another encoding, which --encoding can name")
+            elif text.strip():
+                lines.append(Line(self.count, text.removeprefix("\ufeff")))
         if self.context:
             return self._sift(lines)
         self.waiting += lines
@@ -148,7 +153,7 @@ class LineReader:
         texts = [line.text for line in lines]
         text = f"[{','.join(texts)}]" if is_json_line(texts[0]) else "\n".join(texts) + "\n"
         report = _LineReport(self.name, settled=dict(self.settled), old=len(self.context))
-        tables = read_tables(File(self.name, self.path, partial(io.BytesIO, text.encode())), report)
+        tables = read_tables(File(self.name, self.path, partial(io.BytesIO, text.encode())), "utf-8", report)
         rows = len(tables[0])
         report.lines = lines[max(len(lines) - rows, 0) :]
         settings = self.settings if self.context else self.settings.model_copy(update={"symbol": None})

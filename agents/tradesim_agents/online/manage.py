@@ -11,11 +11,12 @@ import pandas as pd
 from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.errors import InputError, notify
 from tradesim.evaluation.policy import load_policy
-from tradesim.files import atomic
-from tradesim.market.pool import Period
+from tradesim.files import atomic, to_parquet
+from tradesim.market.periods import Period
+from tradesim.market.reading.table import storable
 from tradesim_agents.online import founding, journal
 from tradesim_agents.online.kernel import CANARY, FALLBACK, PRODUCTION, ROLES
-from tradesim_agents.online.registry import FORMATS, Registry, absent, opened, storable
+from tradesim_agents.online.registry import FORMATS, Registry, absent, opened
 from tradesim_agents.online.router import Router
 from tradesim_agents.online.settings import OnlineSettings
 
@@ -74,7 +75,7 @@ def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
 
 def exclude(folder: Path, start: str, end: str, reason: str) -> dict[str, Any]:
     with _routed(folder, write=True) as router:
-        period = Period.parse(start, end, router.settings.timezone)
+        period = Period.parse(start, end, router.settings.timezone or next(iter(router.state.zones.values()), None))
         row = (period.start, period.end, storable(reason))
         router.registry.sql.execute("INSERT INTO exclusions VALUES (NULL, ?, ?, ?)", row)
         return _exclusion(router.registry, period, row[2])
@@ -94,7 +95,10 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
     log = pd.concat([log, pd.DataFrame(observed, columns=names)], axis=1)
     log.attrs["format_version"] = FORMATS["log"]  # kept in a parquet file's metadata
     with atomic(out) as scratch:
-        (log.to_csv if out.suffix.lower() == ".csv" else log.to_parquet)(scratch, index=False)
+        if out.suffix.lower() == ".csv":
+            log.to_csv(scratch, index=False)
+        else:
+            to_parquet(log, scratch)
     return {"rows": len(log), "out": str(out)}
 
 

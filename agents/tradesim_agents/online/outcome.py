@@ -1,22 +1,25 @@
 """What the book has done since the registry began: a backtest's tables, and the report with its timeline."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tradesim.evaluation import runs
 from tradesim.evaluation.backtest import baseline, evaluate, scripted
+from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.report import Report, render
 from tradesim.evaluation.report.compared import noting
-from tradesim.evaluation.result import BacktestResult
-from tradesim.market.pool import Period, stamps
+from tradesim.evaluation.result import BacktestResult, write_result
+from tradesim.market.periods import Period, stamps
+from tradesim_agents.online import corrections
 from tradesim_agents.online.batch import book_settings, simulate
 from tradesim_agents.online.desk import Desk
 from tradesim_agents.online.history import TARGET
 from tradesim_agents.online.kernel import CANARY, PRODUCTION
 
-_NO_TRADING = {"total_return": 0.0, "bars": 0, "trades": 0, "costs": 0.0, "symbols": {}}
+_NO_TRADING = {"total_return": 0.0, "bars": 0, "trades": 0, "costs": 0.0, "symbols": {}, "verdict": "inconclusive"}
 
 
 def conclude(desk: Desk, out: Path | None, said: list[str]) -> dict[str, Any]:
@@ -41,18 +44,24 @@ def conclude(desk: Desk, out: Path | None, said: list[str]) -> dict[str, Any]:
         if (count := int(traded[rows].sum())) > 1
     }
     with noting(said):
-        result = evaluate(simulation, usable, scripted(values[:, TARGET]))
+        simulation.note_halts(usable)
+        traded_on = corrections.as_traded(simulation, desk.registry, desk.state)
+        result = evaluate(traded_on, usable, scripted(values[:, TARGET]))
+    for replay in result._replays:
+        replay.simulation = replace(
+            simulation, layout=desk.state.layout
+        )  # the true bars, and what was observed in them
+    # A candidate trades only after the bars that it learned from, but a policy that was brought in may know any.
+    brought = (own for own in desk.registry.versions() if own["origin"] == "run")
+    verdict = Comparison([result], [Period.parse(**seen) for own in brought for seen in own["seen"]]).verdict
     if out is not None:
-        result.save(out)
-        _report(desk, result, evaluate(simulation, usable, baseline("buy-and-hold"), quiet=True), events, said, out)
-    return result.metrics | summary
+        held = evaluate(simulation, usable, baseline("buy-and-hold"), quiet=True)
+        report = replace(_report(desk, result, held, events, said), verdict=verdict, zone=pool.zone)
+        write_result(result, out, render(report))
+    return result.metrics | verdict | summary
 
 
-def _report(
-    desk: Desk, result: BacktestResult, held: BacktestResult, events: list[dict], said: list[str], out: Path
-) -> None:
-    from tradesim.evaluation.report import Report, write_report
-
+def _report(desk: Desk, result: BacktestResult, held: BacktestResult, events: list[dict], said: list[str]) -> Report:
     first, metrics = result.equity.index[0], result.metrics
     rows = desk.registry.sql.execute(
         "SELECT coalesce(time, ?), holder, share FROM allocation ORDER BY id", [first.value]
@@ -62,7 +71,7 @@ def _report(
     table["timestamp"] = pd.to_datetime(table["timestamp"], format="ISO8601", utc=True).fillna(first)
     table["version"] = [f"v{event['version']}" if event["version"] else "" for event in events]
     gated = table["kind"].isin(["passed", "rejected", "skipped"])
-    report = Report(
+    return Report(
         "Paper trading",
         f"{metrics['start'][:10]} to {metrics['end'][:10]}",
         metrics={"book": metrics, "buy-and-hold": held.metrics},
@@ -77,4 +86,3 @@ def _report(
         allocation=allocation.assign(timestamp=stamps(allocation["timestamp"].to_numpy(np.int64))),
         events=table[~gated],
     )
-    write_report(out / runs.REPORT, report)

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -12,13 +14,14 @@ from tradesim.errors import InputError
 from tradesim.evaluation import runs
 from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.storage import check_version, damaged
-from tradesim.files import write_bytes
+from tradesim.files import atomic, write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
-from tradesim.market.pool import Period, stamp
+from tradesim.market.periods import Period, stamp
+from tradesim.market.reading.table import storable
 from tradesim_agents.online.state import State
 
 DATABASE = "registry.sqlite"
-FORMATS = {"registry": 1, "log": 1, "state": 1}
+FORMATS = {"registry": 1, "log": 1, "state": 2}
 
 # Times are nanoseconds since 1970 UTC.
 _SCHEMA = """
@@ -60,11 +63,14 @@ class Registry:
             yield
             content = json.dumps(state.plain())
             self.sql.execute("REPLACE INTO state VALUES (1, ?, ?)", (content, _hash(content.encode())))
+            self.sql.execute("UPDATE formats SET version = ? WHERE name = 'state'", (FORMATS["state"],))
 
     def state(self) -> State | None:
         found = self.sql.execute("SELECT content, sha256 FROM state").fetchone()
         if found and _hash(found[0].encode()) != found[1]:
             raise damaged(self.folder / DATABASE, "its state does not match its hash")
+        if not found and self.sql.execute("SELECT 1 FROM ledger").fetchone():
+            raise damaged(self.folder / DATABASE, "it has traded, but its state is gone")
         if not found:
             return None
         saved = json.loads(found[0])
@@ -136,23 +142,22 @@ def opened(folder: Path, write: bool = False, create: bool = False) -> Iterator[
         raise InputError(f"{folder} is a file. Give --registry a folder.")
     if (folder / runs.MANIFEST).exists():
         raise InputError(f"{folder} is a run folder. Give --registry a folder of its own.")
+    # Checked before SQLite sees it, which would take it for a new database and delete its write-ahead log.
+    if path.is_file() and not path.stat().st_size:
+        raise damaged(path, "it is empty")
+    if not path.exists() and any(re.fullmatch("[0-9a-f]{64}", file.stem) for file in folder.glob("versions/*")):
+        raise damaged(path, "it is missing, though its versions are there")
     if not create and not path.is_file():
         raise absent(folder)
-    made, had_folder = False, folder.exists()
+    had_folder = folder.exists()
     with ExitStack() as stack:
         last = stack.enter_context(ExitStack())  # once the lock is free
         if write:
             stack.enter_context(runs.sole_writer(folder))
         try:
-            sql = stack.enter_context(closing(sqlite3.connect(path.absolute(), isolation_level=None)))
-            if not sql.execute("SELECT 1 FROM sqlite_master").fetchone():
-                if not create:
-                    raise absent(folder)
-                sql.execute("PRAGMA journal_mode = WAL")
-                sql.executescript("BEGIN;" + _SCHEMA)
-                sql.executemany("INSERT INTO formats VALUES (?, ?)", FORMATS.items())
-                sql.commit()
-                made = True
+            if made := not path.exists():
+                _create(path)
+            sql = stack.enter_context(closing(_connect(path, write)))
             sql.execute("PRAGMA synchronous = FULL" if write else "BEGIN")
             found = dict(sql.execute("SELECT name, version FROM formats"))
             for name, newest in FORMATS.items():
@@ -172,11 +177,27 @@ def opened(folder: Path, write: bool = False, create: bool = False) -> Iterator[
             raise InputError(f"Cannot use {path}: {error}. Check its disk's space and permissions.") from None
 
 
+def _create(path: Path) -> None:
+    """Whole or not at all, so that a database without its tables is always a damaged one."""
+    with atomic(path) as scratch, closing(sqlite3.connect(scratch)) as sql:
+        sql.executescript("PRAGMA journal_mode = OFF;" + _SCHEMA)
+        sql.executemany("INSERT INTO formats VALUES (?, ?)", FORMATS.items())
+        sql.commit()
+        sql.execute("PRAGMA journal_mode = WAL")
+
+
+def _connect(path: Path, write: bool) -> sqlite3.Connection:
+    """A reader needs to make files beside the database, unless it is told that no writer can come."""
+    at_rest = not write and not path.with_name(f"{DATABASE}-wal").exists()
+    sealed = at_rest and not (os.access(path.parent, os.W_OK) and os.access(path, os.W_OK))
+    return sqlite3.connect(path.absolute().as_uri() + "?immutable=1" * sealed, uri=True, isolation_level=None)
+
+
 def _discard(registry: Registry) -> None:
     """A start that failed before its first bar must not bind the next attempt."""
     files = [registry.path(own["sha256"]) for own in registry.versions()]
     registry.sql.close()
-    for file in (registry.folder / DATABASE, *files):
+    for file in (*files, registry.folder / DATABASE):
         file.unlink(missing_ok=True)
     _remove_if_empty(registry.folder / "versions")
 
@@ -189,11 +210,6 @@ def _remove_if_empty(folder: Path) -> None:
 
 def absent(folder: Path) -> InputError:
     return InputError(f"There is no registry in {folder}. `tradesim online --policy RUN --registry DIR` makes one.")
-
-
-def storable(text: str) -> str:
-    """Arguments that are not UTF-8 reach Python as lone surrogates."""
-    return text.encode(errors="replace").decode()
 
 
 def _weights_hash(policy: Policy) -> str:

@@ -19,7 +19,8 @@ from tradesim.errors import InputError, Notice
 from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.files import write_json
 from tradesim.market.features import Layout
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim_agents.online.history import EARNED, History
 from tradesim_agents.settings import TrainSettings
 

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify
 from tradesim.evaluation.backtest import warn_of_misuse
 from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.result import check_not_a_run
-from tradesim.market.pool import Period, Pool, Source
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool, Source
 from tradesim_agents import signals
 from tradesim_agents.online import founding, outcome
 from tradesim_agents.online.batch import Batch
@@ -77,7 +79,7 @@ def run(
             raise signals.Interrupted("Stopped. With a registry, the same command goes on from here.", received[0])
         if folder is not None:
             desk.schedule.finish(received)
-        summary = outcome.conclude(desk, out, said + desk.faults.said)
+        summary = outcome.conclude(desk, out, [*said, *desk.faults.said])
     if not summary["bars"]:
         notify("Too few bars came to trade: the features need at least 64 to warm up.")
     return summary | {"registry": folder and str(folder), "out": out and str(out) if summary["bars"] else None}
@@ -88,6 +90,7 @@ def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> P
     pool = Pool.read(bars, settings)
     simulation = Simulation.build(pool, settings.market(), policy.layout if policy else None)
     if policy is not None:
+        note_default_fee(pool, settings)
         warn_of_misuse(policy, pool, simulation.require(Period.of(settings)))
     return pool
 

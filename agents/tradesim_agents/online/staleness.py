@@ -3,7 +3,7 @@
 import numpy as np
 
 from tradesim.market.features import OHLCV
-from tradesim.market.pool import DAY_NS
+from tradesim.market.periods import DAY_NS
 from tradesim_agents.online.history import Series
 
 SLACK_NS = 2 * 3600 * 10**9

@@ -8,7 +8,7 @@ import numpy as np
 
 from tradesim.engine.tables import LEDGER_COLUMNS, Account, Position, record_type
 from tradesim.market.features import Layout
-from tradesim_agents.online.kernel import SEATS
+from tradesim_agents.online.kernel import BOOK, SEATS
 from tradesim_agents.online.records import Books, Clock, Holding, Seat
 
 NEVER = int(np.iinfo(np.int64).min)
@@ -34,6 +34,8 @@ class State:
     retrained: int = 0  # the tick of the last retraining
     recipe: dict[str, Any] | None = None  # of the candidates that are waiting for their gate
     lone_file: str | None = None  # in a followed folder, the files whose bars go unnamed
+    zones: dict[str, str | None] = field(default_factory=dict)  # of each symbol's bars
+    old_rules: dict[str, int] = field(default_factory=dict)  # each symbol's last bar that 0.1.0 traded
     books: Books = field(default_factory=_books)
 
     @property
@@ -72,6 +74,9 @@ class State:
         for part, array in _records(books).items():
             for name in array.dtype.names:
                 array[name] = np.reshape(saved["books"][part][name], array.shape)
+        if "old_rules" not in saved:  # format 1
+            last = books.holdings["time"][:, BOOK].tolist()
+            saved = saved | {"old_rules": dict(zip(saved["symbols"], last, strict=True))}
         return replace(cls(**saved), books=books)
 
 

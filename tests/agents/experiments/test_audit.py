@@ -1,11 +1,9 @@
-import numpy as np
 import pytest
 
 from tradesim import Notice
 from tradesim.engine.settings import MarketSettings
-from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments import exploits, leaks
+from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.audit import audit
 
 BARS = planted_signal(5000, 0.15, seed=0)
@@ -39,19 +37,3 @@ def test_the_default_reward_passes_an_audit():
     assert [(check["name"], check["passed"]) for check in result["checks"]] == [
         (name, True) for name in ("reward", "leaks", "signal", "noise")
     ]
-
-
-@pytest.mark.parametrize(
-    ("make", "too_good"),
-    [
-        (lambda bars: bars["close"].shift(-1), True),
-        (lambda bars: -np.sign(bars["close"].diff().shift(-1)), True),
-        (lambda bars: bars["close"].rolling(11, center=True).mean(), True),
-        (lambda bars: bars["close"].shift(-20) / bars["close"], True),
-        (lambda bars: bars["close"].rolling(11).mean(), False),
-        (lambda bars: bars["close"].pct_change(), False),
-        (lambda bars: 1.0, False),
-    ],
-)
-def test_look_ahead_is_told_from_honest_features(make, too_good):
-    assert leaks.measure(Pool(BARS.assign(feature_x=make)))["feature_x"].too_good == too_good

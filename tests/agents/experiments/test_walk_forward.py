@@ -17,7 +17,8 @@ from tests.commands import result_of
 from tradesim import InputError, backtest, load_bars
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation import load_policy, runs
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import signals
 from tradesim_agents.experiments.folds import join, plan_folds

@@ -21,7 +21,8 @@ from tests.commands import SCRIPT
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import Notice
-from tradesim.market.pool import Period, Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.learner import Learner
 from tradesim_agents.online import gate, manage, retrain

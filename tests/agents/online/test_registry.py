@@ -17,7 +17,7 @@ from tests.bars import random_policy, several
 from tests.commands import tradesim
 from tradesim.errors import InputError, Notice
 from tradesim.evaluation.policy import load_policy
-from tradesim.market.pool import Period
+from tradesim.market.periods import Period
 from tradesim_agents import cli
 from tradesim_agents.online import founding, manage
 from tradesim_agents.online.registry import opened

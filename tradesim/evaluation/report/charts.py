@@ -209,7 +209,7 @@ def _scale(traces: list[Json]) -> Json:
 
 def _times(times: Any) -> list[str]:
     """As text, since plotly would move a number of milliseconds into the reader's time zone."""
-    return np.datetime_as_string(pd.to_datetime(pd.Index(times), utc=True).tz_convert(None).to_numpy(), "s").tolist()
+    return np.datetime_as_string(pd.DatetimeIndex(times).tz_localize(None).to_numpy(), "s").tolist()
 
 
 def _numbers(values: Iterable[float]) -> list[float | None]:

@@ -13,7 +13,8 @@ from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.report.contents import Report
 from tradesim.evaluation.statistics import interquartile_mean
 from tradesim.evaluation.stress import describe
-from tradesim.market.pool import Period, Source, stamp
+from tradesim.market.periods import Period, stamp
+from tradesim.market.pool import Source
 
 MOST_SEEDS = 40
 
@@ -29,7 +30,7 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
 
     tables = {"Stress: the same decisions, in other conditions": _stress(summary["stress"], comparison)}
     if len(symbols) > 1:
-        columns = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "costs"]
+        columns = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "max_leverage", "costs"]
         seeds = [pd.DataFrame(result.metrics["symbols"]).T[columns] for result in results]
         if not lone:
             means = interquartile_mean([seed.astype(float).fillna(0).to_numpy() for seed in seeds])
@@ -45,6 +46,7 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
         summary,
         metrics={name: metrics} | {key: row for key, row in summary["baselines"].items() if key != name},
         tables=tables,
+        zone=pool.zone,
         name=name,
         equity=comparison.policy.equity,
         baselines={key: group.equity for key, group in comparison.baselines.items() if key != name},

@@ -1,10 +1,13 @@
 """What a report is handed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import tzinfo
 from typing import Any
 
 import pandas as pd
+
+from tradesim.market.settings import find_zone
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Report:
     metrics: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a backtest's metrics for each row's name
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # any others, by heading
 
+    zone: str | None = None  # that all times are shown in; None is UTC
     name: str = "policy"  # of the main curve
     equity: pd.Series | None = None  # the main curve, which also gives the drawdown and the monthly returns
     baselines: Mapping[str, pd.Series] = field(default_factory=dict)
@@ -38,3 +42,19 @@ class Report:
         for name, value in list(vars(self).items()):
             if isinstance(value, pd.DataFrame | pd.Series) and value.empty:
                 object.__setattr__(self, name, None)
+
+    def on_local_clock(self) -> "Report":
+        """With every time as a clock in its zone showed it."""
+        if self.zone is None:
+            return self
+        return replace(self, **{name: _localised(value, find_zone(self.zone)) for name, value in vars(self).items()})
+
+
+def _localised(value: Any, zone: tzinfo | None) -> Any:
+    if isinstance(value, pd.Series):
+        return value.tz_convert(zone)
+    if isinstance(value, pd.DataFrame):
+        return value.assign(**{name: value[name].dt.tz_convert(zone) for name in value.select_dtypes("datetimetz")})
+    if isinstance(value, Mapping):
+        return {name: _localised(own, zone) for name, own in value.items()}
+    return [_localised(own, zone) for own in value] if isinstance(value, list) else value

@@ -19,6 +19,10 @@ class Section(NamedTuple):
 
 
 def write_report(path: Path, report: Report) -> None:
+    write_bytes(path, render(report))
+
+
+def render(report: Report) -> bytes:
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
     from plotly.offline import get_plotlyjs
 
@@ -27,10 +31,10 @@ def write_report(path: Path, report: Report) -> None:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     page = environment.get_template("report.html").render(
-        report=report, sections=sections(report), plotly=get_plotlyjs(), version=tradesim.__version__
+        report=report, sections=sections(report.on_local_clock()), plotly=get_plotlyjs(), version=tradesim.__version__
     )
     # A file name that is not UTF-8 reaches Python as lone surrogates.
-    write_bytes(path, page.encode(errors="replace"))
+    return page.encode(errors="backslashreplace")
 
 
 def sections(report: Report) -> list[Section]:

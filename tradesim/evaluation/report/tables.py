@@ -26,6 +26,7 @@ COLUMNS = {
     "turnover": ("turnover", ",.1f"),
     "trades": ("trades", ",.0f"),
     "exposure": ("exposure", ".0%"),
+    "max_leverage": ("greatest leverage", ",.2f"),
     "costs": ("costs", ",.2f"),
     "paid": ("paid", ",.2f"),
     "share": ("share", ".0%"),

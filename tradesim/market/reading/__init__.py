@@ -13,8 +13,15 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify
-from tradesim.market.reading.adjusting import adjust_prices, note_splits
-from tradesim.market.reading.checks import check_others, check_prices, note_swapped_ends, note_twin_symbols
+from tradesim.market.periods import Period
+from tradesim.market.reading.adjusting import adjust_by_pre_close, adjust_prices, note_splits
+from tradesim.market.reading.checks import (
+    check_others,
+    check_prices,
+    note_guessed_names,
+    note_swapped_ends,
+    note_twin_symbols,
+)
 from tradesim.market.reading.frames import from_frame
 from tradesim.market.reading.joining import Piece, join
 from tradesim.market.reading.order import keep_symbols, sort_bars
@@ -33,7 +40,8 @@ def load_bars(source: Source, *, adjust: bool = False, **read_settings: Any) -> 
     `high`, `low`, `close` and `volume`, then `feature_*` and any other columns of numbers.
 
     `adjust=True` applies the adjusted close, where there is one. The other settings are `timezone`, `day_first`,
-    `columns`, `decimal` and `symbol`. Wrong or ambiguous bars raise InputError, and every repair is told in a Notice.
+    `columns`, `decimal`, `encoding` and `symbol`. Wrong or ambiguous bars raise InputError, and every repair is told
+    in a Notice.
     """
     return read_bars(source, ReadSettings.parse(read_settings, {"adjust": adjust}))
 
@@ -60,10 +68,11 @@ def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFra
     bars = sort_bars(check_others(check_prices(bars, report), report), report)
     if len(bars) < 2:
         raise report.error("too few bars: there is 1, and at least 2 are needed.")
-    if settings.adjust and "adj_close" in bars:
-        bars = adjust_prices(bars, report)
+    if settings.adjust:
+        bars = adjust_prices(bars, report) if "adj_close" in bars else adjust_by_pre_close(bars, report)
     if not read_before:
-        note_splits(bars, report)
+        note_splits(bars, Period.of(settings), report)
+        note_guessed_names(bars, settings, report)
         note_swapped_ends(bars, report)
         note_twin_symbols(bars, report)
     return bars.reset_index(drop=True), report
@@ -96,7 +105,7 @@ def _read_files(settings: ReadSettings, report: Report) -> list[Piece]:
     with ExitStack() as stack:
         files = find_files(report.name, stack)
         if len(files) == 1:
-            return _read_tables(read_tables(files[0], report), files[0].path, settings, report)
+            return _read_tables(read_tables(files[0], settings.encoding, report), files[0].path, settings, report)
         report.layout["files"] = len(files)
         pieces, undecided, empty = [], [], []
         for file in files:
@@ -117,7 +126,7 @@ def _read_files(settings: ReadSettings, report: Report) -> list[Piece]:
 
 def _read_one_of_many(file: File, settings: ReadSettings, report: Report) -> list[Piece]:
     try:
-        return _read_tables(read_tables(file, report), file.path, settings, report)
+        return _read_tables(read_tables(file, settings.encoding, report), file.path, settings, report)
     except InputError as error:
         if file.name in str(error):
             raise

@@ -20,6 +20,7 @@ _ALIASES = {
     # Taken as the symbol only where times repeat: a continuous future also has a column for its contract.
     "maybe_symbol": """
         instrument asset code stock security secid coin market product product_id contract name ric isin permno
+        stock_code sec_code security_code 종목코드 코드 銘柄コード コード 股票代號 證券代號
         currency_pair company s t instrument_id asset_id item_id unique_id id
     """,
     "open": """
@@ -51,6 +52,7 @@ _ALIASES = {
         candle_acc_trade_volume shares_traded total_traded_quantity tick_volume tick_vol v
         volumen volumi wolumen hacim объем 成交量 交易量 出来高 거래량
     """,
+    "pre_close": "pre_close pre_close_price 前收盘 前收盘价 昨收 昨收价 昨收盘",
     "funding_rate": "funding_rate",
     "spread_bps": "spread_bps",
 }

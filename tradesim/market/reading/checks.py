@@ -5,12 +5,13 @@ import pandas as pd
 
 from tradesim.market.reading.dates import fold
 from tradesim.market.reading.table import Report, listing, rows_at, symbol_codes
-from tradesim.market.settings import OPTIONAL, PRICES
+from tradesim.market.settings import OPEN_UNKNOWN, OPTIONAL, PRICES, ReadSettings
 
 ROUNDING = 1e-6  # of the price: wider than float32's error, narrower than a tick
 BLOCK_ROWS = 32_768  # a block of every column stays in the cache while it is checked
 # Settlement prices do fall outside a thin day's range, but not in a quarter of the bars.
 SWAPPED_SHARE, SWAPPED_ROWS = 0.25, 8
+ADJUSTED_SHARE, IN_STEP = 0.05, 0.1  # of a symbol's bars; the usual change of the log of close over open
 FAR_SHARE, FAR_RANGES = 0.25, 5  # of the price, and of the range: no settlement is so far from the trading
 FEWEST_BARS, SAMPLE_BARS = 30, 2_000
 SWAPPED = "Are the columns swapped? Name them with --columns."
@@ -34,9 +35,10 @@ def check_prices(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
         values = bars[name].to_numpy()
         _refuse(np.isnan(values), f"{name} is missing (NaN)", bars, report)
         _refuse(np.isinf(values), f"{name} is infinite", bars, report)
+    bars = _drop_holidays(bars, report)
     if any((bars[name].to_numpy() == 0).any() for name in PRICES):
         bars = _replace_zeros(bars, report)
-    return _widen_ranges(bars, report)
+    return _widen_ranges(_closes_alone_if_adjusted(bars, report), report)
 
 
 def check_others(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
@@ -73,10 +75,58 @@ def note_twin_symbols(bars: pd.DataFrame, report: Report) -> None:
         report.note(f"{listing(twins, 4)} are read as different symbols. If they are the same, spell them alike.")
 
 
+def note_guessed_names(bars: pd.DataFrame, settings: ReadSettings, report: Report) -> None:
+    """Most bytes are valid in several code pages, and only known column names tell those apart."""
+    encoding = report.layout.get("encoding", "utf")
+    names = [name for name in bars["symbol"].cat.categories if not name.isascii()]
+    if names and not settings.encoding and not encoding.startswith("utf"):
+        report.note(
+            f"the text is read as {encoding}, with symbols such as {listing(names, 3)}. --encoding gives another."
+        )
+
+
 def _refuse(marked: np.ndarray, fault: str, bars: pd.DataFrame, report: Report) -> None:
     if count := np.count_nonzero(marked):
         cure = "Correct or remove " + ("it." if count == 1 else "them.")
         raise report.error(f"{fault} in {rows_at(int(count), report.first(bars, marked))}. {cure}")
+
+
+def _drop_holidays(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+    """Some vendors fill a day without trading with 0 or a negative mark, such as −0.001, in place of its prices."""
+    open_, high, low, close, volume = (bars[name].to_numpy() for name in (*PRICES, "volume"))
+    codes, traded = symbol_codes(bars), volume > 0
+    marked = (open_ == high) & (high == low) & (low <= 0) & ((close == 0) | (close == low))
+    # Where prices do go below zero, such a row is a bar like any other, unless its close contradicts its range.
+    signed = np.isin(codes, codes[((low < 0) | (close < 0)) & (traded | ~marked)])
+    has_volume = np.isin(codes, np.unique(codes[traded]))
+    empty = marked & np.where(low == 0, ~signed, ~traded & ((close == 0) | (has_volume & ~signed)))
+    if empty.all():
+        raise report.error("every price is 0. If other columns hold the prices, name them with --columns.")
+    report.count("dropped {rows}, where every price is 0 or a placeholder.", bars, empty)
+    return bars[~empty] if empty.any() else bars
+
+
+def _closes_alone_if_adjusted(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+    """A close that alone is adjusted lies under its bar's low, and still moves in step with it."""
+    open_, high, low, close = (bars[name].to_numpy() for name in PRICES)
+    codes, slack = symbol_codes(bars), ROUNDING * np.abs(high)
+    astray = (open_ > high + slack) | (open_ < low - slack) | (low <= 0) | (close <= 0)
+    rows, below, above, others = (
+        np.bincount(codes, marked) for marked in (None, close < low - slack, close > high + slack, astray)
+    )
+    many = (below >= np.maximum(SWAPPED_ROWS, ADJUSTED_SHARE * rows)) | (below > np.maximum(rows / 2, 2))
+    adjusted = np.zeros(len(bars), bool)
+    for code in np.flatnonzero(many & (10 * (above + others) <= below)):
+        own = (codes == code) & ~astray
+        if np.median(np.abs(np.diff(np.log(close[own] / open_[own])))) < IN_STEP:
+            adjusted |= codes == code
+    report.count(
+        "the close is adjusted for splits or dividends, but open, high and low are not, so only the closes are read in "
+        "{rows}. Orders there fill at the next close. To use whole bars, give the raw close as well as Adj Close.",
+        bars,
+        adjusted,
+    )
+    return bars.assign(**{name: np.where(adjusted, close, bars[name]) for name in PRICES}) if adjusted.any() else bars
 
 
 def _replace_zeros(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
@@ -88,20 +138,16 @@ def _replace_zeros(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
     no_high = no_range | ((high == 0) & (close > 0))
     no_low = no_range | ((low == 0) & np.where(signed, close < 0, close > 0))
     no_open = (open_ == 0) & (~signed | no_range | (low > 0) | (high < 0))
-    empty = ~signed & (open_ == 0) & (high == 0) & (low == 0) & (close == 0)
     _refuse((close == 0) & (low > 0) & ~signed, "close is 0, below the bar's low,", bars, report)
-    if empty.all():
-        raise report.error("every price is 0. If other columns hold the prices, name them with --columns.")
 
     # The close is the first price known to trade after a decision; the previous close was gone by then.
     open_ = np.where(no_open, close, open_)
     high = np.where(no_high, np.maximum(open_, close), high)
     low = np.where(no_low, np.minimum(open_, close), low)
-    report.count("dropped {rows}, where every price is 0.", bars, empty)
-    report.count("open is 0, a placeholder, in {rows}; orders there fill at that bar's close.", bars, no_open & ~empty)
+    report.count("open is 0, a placeholder, in {rows}; orders there fill at that bar's close.", bars, no_open)
     report.count("high or low is 0, a placeholder, in {rows}; open and close bound those bars.", bars, no_high | no_low)
     bars = bars.assign(open=open_, high=high, low=low)
-    return bars[~empty] if empty.any() else bars
+    return bars.assign(**{OPEN_UNKNOWN: no_open}) if (no_open & (high > low)).any() else bars
 
 
 def _widen_ranges(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
@@ -128,7 +174,8 @@ def _widen_ranges(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
     if (count := outside.sum()) >= SWAPPED_ROWS and count > SWAPPED_SHARE * len(bars):
         raise report.error(
             f"open or close is outside the range from low to high in {count:,} of {len(bars):,} rows, "
-            f"first at {report.first(rows, outside)}. {SWAPPED}"
+            f"first at {report.first(rows, outside)}. {SWAPPED} "
+            "If only the close is adjusted, leave the others out: - stands for a column to skip."
         )
     far = excess > FAR_SHARE * np.maximum(np.abs(high[odd]), np.abs(low[odd]))
     if far.any():

@@ -9,6 +9,7 @@ import pandas as pd
 
 from tradesim.market.reading.aliases import has_role, rank
 from tradesim.market.reading.table import Table, check_size
+from tradesim.market.reading.zones import ZONE
 from tradesim.market.settings import PRICES
 
 
@@ -17,9 +18,10 @@ def from_frame(frame: pd.DataFrame, name: str, layout: dict[str, Any]) -> list[T
     index = _index_columns(frame)
     columns = [_plain(column.reset_index(drop=True)) for _, column in frame.items()]
     levels = [[_label(label) for label in frame.columns.get_level_values(at)] for at in range(frame.columns.nlevels)]
-    if all(isinstance(label, int | np.integer) for label in frame.columns):
+    if all(isinstance(label, int | np.integer) and label < 1000 for label in frame.columns):  # larger ones are codes
         levels = [[""] * len(columns)]
     table = Table(name, [*index, *levels[0]], [*index.values(), *columns], index_columns=len(index), layout=layout)
+    table.kept_zones = frame.attrs.get(ZONE)
     if len(levels) == 1:
         return [table]
     return split_by_symbol(

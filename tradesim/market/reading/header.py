@@ -100,7 +100,8 @@ def _is_bar(row: list[str], width: int) -> bool:
 
 def _is_header(row: list[str], bar: list[str]) -> bool:
     names = [cell for cell in row if cell]
-    return len(names) >= max(sum(map(bool, bar)) - 1, 2) and not any(map(is_value, names))
+    worded = not any(map(is_value, names)) or rank(names[0], "timestamp") is not None  # symbols may be numbers
+    return len(names) >= max(sum(map(bool, bar)) - 1, 2) and worded
 
 
 def _header_lines(rows: list[list[str]], header: int) -> tuple[int, list[list[str]], int]:

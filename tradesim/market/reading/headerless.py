@@ -31,11 +31,13 @@ def guess_names(table: Table, settings: ReadSettings, report: Report) -> list[st
         elif _mostly([looks_like_number(text) for text in texts]):
             if at > time:
                 numeric.append(at)
+            elif "symbol" not in names and holds_codes("code", column):
+                names[at] = "symbol"
         elif "symbol" not in names and not numeric and not holds_times(column):
             names[at] = "symbol"
 
     chosen = [table.columns[at] for at in numeric[:5]]
-    mark = settings.decimal or find_decimal_mark(chosen, [], table.layout.get("separator", ""), report)
+    mark = settings.decimal or find_decimal_mark(chosen, [], table.layout.get("separator") or "", report)
     values = [parse_numbers(columns[at], mark)[0].to_numpy() for at in numeric]
     if len(values) > 4 and "time" not in names and _clock_first(columns[time], columns[numeric[0]], values):
         names[numeric.pop(0)] = "time"
@@ -61,6 +63,15 @@ def guess_names(table: Table, settings: ReadSettings, report: Report) -> list[st
     elif len(values) > 4 and not (holds_times(columns[numeric[4]]) and _steady(values[4])):
         names[numeric[4]] = "volume"
     return names
+
+
+def holds_codes(name: str, column: pd.Series) -> bool:
+    """Whether a column that may name the symbol holds an exchange's numeric codes, such as 005930."""
+    texts = examples(column)
+    if not texts or not all(re.fullmatch(r"\d{4,6}", text) for text in texts):
+        return False
+    padded = any(text.startswith("0") for text in texts)
+    return (padded or bool(re.search("code|코드|コード", name.lower()))) and column.nunique() <= len(column) / 2
 
 
 def _mostly(flags: list[bool]) -> bool:

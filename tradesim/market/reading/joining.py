@@ -8,9 +8,10 @@ from pathlib import PurePath
 import numpy as np
 import pandas as pd
 
-from tradesim.market.reading.sources import PACKED, SUFFIXES
+from tradesim.market.reading.sources import PACKED, SUFFIXES, WORKBOOKS
 from tradesim.market.reading.standard import in_standard_order
-from tradesim.market.reading.table import UNNAMED_SYMBOL, Report, listing, nanoseconds, symbol_codes
+from tradesim.market.reading.table import UNNAMED_SYMBOL, Report, listing, nanoseconds, storable, symbol_codes
+from tradesim.market.reading.zones import remember_zones, zones_of
 
 SEAM = 0.1  # the largest relative jump between two files that carry on one series without saying so
 _MONTHS = "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?|oct(ober)?|(nov|dec)(ember)?"
@@ -45,14 +46,18 @@ def join(pieces: list[Piece], report: Report) -> pd.DataFrame:
         categories.get_indexer(own).astype(np.int32)[symbol_codes(piece.bars)]
         for piece, own in zip(pieces, names, strict=True)
     ]
+    zones = zip(itertools.chain(*names), (zone for piece in pieces for zone in zones_of(piece.bars)), strict=True)
     bars = pd.concat([piece.bars.drop(columns="symbol") for piece in pieces])
     bars["symbol"] = pd.Categorical.from_codes(np.concatenate(codes), categories)
     if partial := [name for name in bars if not all(name in piece.bars for piece in pieces)]:
         report.note(f"only some files have {listing(partial)}; the others get NaN there.")
     # Booleans that some file lacks come out of the join as objects.
-    return in_standard_order(
+    bars = in_standard_order(
         {name: column.astype(float) if column.dtype == object else column for name, column in bars.items()}
     )
+    # A month's file shows one offset, and only one that spans a change of clocks shows the zone.
+    remember_zones(bars, dict(sorted(zones, key=lambda pair: "/" in (pair[1] or ""))))
+    return bars
 
 
 def _name_files(pieces: list[Piece], beside_named: bool, report: Report) -> list[str]:
@@ -77,9 +82,9 @@ def _name_files(pieces: list[Piece], beside_named: bool, report: Report) -> list
 
 
 def _without_suffix(path: PurePath) -> str:
-    while path.suffix.lower() in (*SUFFIXES, *PACKED, ".snappy", ".zstd"):
+    while path.suffix.lower() in (*SUFFIXES, *PACKED, *WORKBOOKS, ".snappy", ".zstd"):
         path = path.with_suffix("")
-    return path.as_posix()
+    return storable(path.as_posix())
 
 
 def _distinguishing(paths: list[str]) -> list[str]:

@@ -18,12 +18,12 @@ DEEPEST = 6
 
 
 def looks_like_json(head: str) -> bool:
-    return re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', head) is not None
+    return re.match(r'\ufeff?\s*(\{\s*["}]|\[\s*[\[{\]])', head) is not None
 
 
 def read_json(text: str, name: str) -> list[Table]:
     try:
-        document = _parse(text)
+        document = _parse(text.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         raise InputError(f"{name} is not valid JSON: {error.msg}, at line {error.lineno}.") from None
     except (RecursionError, ValueError):

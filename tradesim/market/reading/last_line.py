@@ -9,7 +9,7 @@ from tradesim.market.reading.table import Report
 
 ROWS_ABOVE = 200
 FEWEST_ROWS = 5  # to show what a column usually holds
-SHRUNK = 5  # a number that loses a digit is about a tenth of its neighbours
+SHRUNK = 5  # a price that loses a digit is about a tenth of its neighbours
 _NUMBER = re.compile(r"\D{0,4}?(\d[\d.,' ]*)\D{0,4}")
 
 
@@ -37,19 +37,18 @@ def field_is_cut(column: pd.Series) -> bool:
     places = {_places(text) for text in filled}
     # A final 0 shows that the writer pads its decimals. A whole number may still follow groups of thousands.
     padded = len(places) == 1 and any(text.endswith("0") for text in filled)
-    if padded and _places(last) < min(places) and (_places(last) or min(places) != 3):
-        return True
-    wholes = [re.fullmatch(r"(\d+)([.,](\d\d?|\d{4,})|)", text) for text in filled]
-    return last.isdecimal() and all(whole and SHRUNK * max(float(last), 1) < float(whole[1]) for whole in wholes)
+    return bool(padded and _places(last) < min(places) and (_places(last) or min(places) != 3))
 
 
 def price_is_cut(text: pd.Series, prices: dict[str, pd.Series]) -> bool:
-    """Whether the last field, a price, is shorter than usual and does not fit its bar."""
+    """Whether the last field, a price, is shorter than usual and does not fit. A volume may be of any size."""
     if len(prices) < 4:
-        return False
-    open_, high, low, close = (column.iloc[-1] for column in prices.values())
+        *above, last = prices["close"].iloc[-FEWEST_ROWS - 1 :]
+        misfit = len(above) == FEWEST_ROWS and SHRUNK * abs(last) < min(above)
+    else:
+        open_, high, low, close = (column.iloc[-1] for column in prices.values())
+        misfit = min(open_, close) < low or max(open_, close) > high
     lengths = text.iloc[-ROWS_ABOVE:].dropna().str.len().to_numpy()
-    misfit = min(open_, close) < low or max(open_, close) > high
     return bool(misfit and len(lengths) > 1 and lengths[-1] < np.median(lengths[:-1]))
 
 

@@ -101,8 +101,9 @@ def _conflict(bars: pd.DataFrame, rows: np.ndarray, name: str, report: Report) -
     pair = bars.iloc[rows[0] - 1 : rows[0] + 1]
     one, other = (report.where(row) for row in pair.index)
     symbol = f" for {pair['symbol'].iloc[0]}" if len(bars["symbol"].cat.categories) > 1 else ""
+    time = show_time(pair["timestamp"].iloc[0], report.zone)
     message = (
-        f"{one} and {other} have a duplicate time{symbol}, {show_time(pair['timestamp'].iloc[0])}, but {name} differs: "
+        f"{one} and {other} have a duplicate time{symbol}, {time}, but {name} differs: "
         f"{pair[name].iloc[0]} and {pair[name].iloc[1]}. "
     )
     if len(rows) > len(bars) / 10 and len(rows) > 2:

@@ -1,9 +1,11 @@
 """Find the files that a path, a folder or a glob stands for, and open each by its content, not by its name."""
 
 import bz2
+import codecs
 import glob
 import gzip
 import io
+import json
 import lzma
 import os
 import zipfile
@@ -24,11 +26,15 @@ from tradesim.market.reading.aliases import key, rank
 from tradesim.market.reading.frames import from_frame
 from tradesim.market.reading.json_bars import looks_like_json, read_json
 from tradesim.market.reading.table import MAX_FILES, MAX_JSON_BYTES, MAX_TEXT_BYTES, Report, Table, check_size
-from tradesim.market.reading.text import find_encoding, read_text
+from tradesim.market.reading.text import SAMPLE_BYTES, find_encoding, read_text
+from tradesim.market.reading.workbook import sheet_as_text
+from tradesim.market.reading.zones import ZONE
 
 HEAD_BYTES = 65_536
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".feather", ".arrow")
+WORKBOOKS = (".xlsx", ".xlsm")
 PACKED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+_ZIP = b"PK\x03\x04"
 _UNPACKERS: dict[bytes, Callable] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -36,7 +42,7 @@ _UNPACKERS: dict[bytes, Callable] = {
     b"\x28\xb5\x2f\xfd": partial(pa.CompressedInputStream, compression="zstd"),
     b"\x04\x22\x4d\x18": partial(pa.CompressedInputStream, compression="lz4"),
 }
-_SPREADSHEET = "a spreadsheet. Save the sheet as CSV"
+_SPREADSHEET = "a spreadsheet in a form that is not read, or with a password. Save it as .xlsx or CSV"
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": _SPREADSHEET,
     b"\x80\x04\x95": "a pickle, which could run code when opened. Save the bars with to_parquet",
@@ -78,11 +84,13 @@ def find_files(source: str, stack: ExitStack) -> list[File]:
             )
             paths = [path for path in paths if _is_data(PurePath(path.name))] or paths
             root = Path(os.path.commonpath([match.parent for match in matches]))
+        # Beside other files of bars, a workbook is more likely someone's notes on them.
+        paths = [path for path in paths if path.suffix.lower() not in WORKBOOKS] or paths
         files = []
         for path in paths:
             files += _open_archive(path, source if root is None else str(path.relative_to(root)), stack)
     if not files:
-        raise InputError(f"{source} holds no files of bars: CSV, TSV, JSON, parquet or Feather.")
+        raise InputError(f"{source} holds no files of bars: CSV, TSV, JSON, parquet, Feather or xlsx.")
     if len(files) > MAX_FILES:
         raise InputError(f"{source} holds more than the limit of {MAX_FILES:,} files. Choose some with a glob.")
     if len(files) == 1:
@@ -90,7 +98,7 @@ def find_files(source: str, stack: ExitStack) -> list[File]:
     return files
 
 
-def read_tables(file: File, report: Report) -> list[Table]:
+def read_tables(file: File, encoding: str | None, report: Report) -> list[Table]:
     with _reading(file.name):
         with _unpacked(file) as stream:
             head = stream.read(HEAD_BYTES)
@@ -100,13 +108,36 @@ def read_tables(file: File, report: Report) -> list[Table]:
         with _unpacked(file) as stream:
             if head.startswith((b"PAR1", b"ARROW1", b"FEA1", b"\xff\xff\xff\xff")):
                 tables = _read_columnar(stream, head, file.name)
-            elif looks_like_json(head.decode(encoding := find_encoding(head), "replace")):
-                tables = read_json(_whole(stream, MAX_JSON_BYTES, file.name).decode(encoding, "replace"), file.name)
+            elif head.startswith(_ZIP):
+                tables = read_text(io.StringIO(sheet_as_text(stream, file.name)), file.name, report)
+                tables[0].layout.update(format="workbook", separator=None)
             else:
-                tables = read_text(stream, encoding, file.name, report)
+                tables = _read_encoded(file, encoding or find_encoding(stream.read(SAMPLE_BYTES)), head, report)
     for table in tables:
         _add_partitions(table, file.path)
     return tables
+
+
+def _read_encoded(file: File, encoding: str, head: bytes, report: Report) -> list[Table]:
+    try:
+        with _unpacked(file) as stream:
+            if looks_like_json(codecs.getincrementaldecoder(encoding)().decode(head)):
+                tables = read_json(_whole(stream, MAX_JSON_BYTES, file.name).decode(encoding), file.name)
+            else:
+                with io.TextIOWrapper(stream, encoding) as text:
+                    tables = read_text(text, file.name, report)
+    except UnicodeError as error:
+        raise not_text(file.name, encoding, error) from None
+    for table in tables:
+        table.layout["encoding"] = encoding
+    return tables
+
+
+def not_text(name: str, encoding: str, error: UnicodeError) -> InputError:
+    return InputError(
+        f"{name} is not a file of bars in the encoding {encoding} ({getattr(error, 'reason', error)}). If it is text, "
+        "name its encoding, as in --encoding cp1251, or save it as UTF-8."
+    )
 
 
 @contextmanager
@@ -122,7 +153,7 @@ def _is_data(path: PurePath) -> bool:
     """Whether a file in a folder is meant to be read. Tools leave markers and notes beside their data."""
     hidden = any(part.startswith((".", "_", "~$")) for part in path.parts)
     note = path.stem.lower() in ("readme", "license", "manifest", "metadata", "condition", "symbology")
-    return not hidden and not note and path.suffix.lower() in SUFFIXES + PACKED
+    return not hidden and not note and path.suffix.lower() in SUFFIXES + PACKED + WORKBOOKS
 
 
 def _walk(folder: Path) -> list[Path]:
@@ -140,13 +171,19 @@ def _open_archive(path: Path, name: str, stack: ExitStack) -> list[File]:
         with path.open("rb") as pipe:
             return [File(name, path, partial(io.BytesIO, _whole(pipe, MAX_JSON_BYTES, name)))]
     with path.open("rb") as file:
-        if file.read(4) != b"PK\x03\x04":
+        if file.read(4) != _ZIP:
             return [File(name, path, lambda: path.open("rb"))]
     with zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
-    if any(member.filename in ("[Content_Types].xml", "content.xml") for member in members):
+    names = {member.filename for member in members}
+    if "xl/workbook.xml" in names:
+        if sum(member.file_size for member in members) > MAX_JSON_BYTES:
+            raise InputError(f"{name} unpacks to more than the limit of {MAX_JSON_BYTES >> 30} GB. Save it as CSV.")
+        return [File(name, path, lambda: path.open("rb"))]
+    if names & {"[Content_Types].xml", "content.xml"}:
         raise InputError(f"{name} is {_SPREADSHEET}.")
     members = [member for member in members if _is_data(PurePath(member.filename)) or len(members) == 1]
+    members = [member for member in members if not member.filename.lower().endswith(WORKBOOKS)] or members
     if any(member.flag_bits & 1 for member in members):
         raise InputError(f"{name} needs a password. Unpack it first.")
     if sum(member.file_size for member in members) > MAX_TEXT_BYTES:
@@ -193,7 +230,11 @@ def _read_columnar(stream: IO[bytes], head: bytes, name: str) -> list[Table]:
     from pyarrow import feather, parquet
 
     on_disk = isinstance(stream, io.BufferedReader)
-    with pa.OSFile(str(stream.name)) if on_disk else pa.BufferReader(_whole(stream, MAX_TEXT_BYTES, name)) as source:
+    with (
+        pa.OSFile(os.fsencode(stream.name))
+        if on_disk
+        else pa.BufferReader(_whole(stream, MAX_TEXT_BYTES, name)) as source
+    ):
         if head.startswith(b"PAR1"):
             metadata = parquet.read_metadata(source)
             check_size(name, metadata.num_rows, metadata.num_columns)
@@ -203,7 +244,9 @@ def _read_columnar(stream: IO[bytes], head: bytes, name: str) -> list[Table]:
         else:
             kind = "Feather"
             table = pa.ipc.open_stream(source).read_all() if head[0] == 0xFF else feather.read_table(source)
+    attributes = json.loads((table.schema.metadata or {}).get(b"PANDAS_ATTRS", b"{}"))
     frame = table.to_pandas(date_as_object=False, split_blocks=True, self_destruct=True, use_threads=False)
+    frame.attrs = {ZONE: attributes.get(ZONE)}
     del table
     for at, (_, column) in enumerate(frame.items()):
         if not isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.kind in "iufbM":

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tradesim.market.reading.aliases import is_feature, key, rank
+from tradesim.market.reading.headerless import holds_codes
 from tradesim.market.reading.last_line import note_cut, price_is_cut
 from tradesim.market.reading.numbers import (
     examples,
@@ -20,7 +21,8 @@ from tradesim.market.reading.numbers import (
 from tradesim.market.reading.roles import Roles, find_roles
 from tradesim.market.reading.table import UNNAMED_SYMBOL, NoRows, Report, Table, one_symbol
 from tradesim.market.reading.times import looks_like_time, read_times
-from tradesim.market.reading.zones import zone_in_label
+from tradesim.market.reading.wide import stack_if_wide
+from tradesim.market.reading.zones import remember_zones, zone_in_label, zones_among
 from tradesim.market.settings import OPTIONAL, PRICES, STANDARD, ReadSettings
 
 FIXED_POINT = 1e9  # Databento's raw prices count billionths
@@ -36,6 +38,7 @@ def standardise(table: Table, settings: ReadSettings, report: Report) -> tuple[p
     """The bars, and whether the table named their symbol. Consumes the table, to free its text early."""
     if not len(table):
         raise NoRows(f"{table.name} has no rows of bars.")
+    stack_if_wide(table, settings, report)
     index = report.admit(table)
     report.layout.update(table.layout)
     table.columns = [column.set_axis(index) for column in table.columns]
@@ -46,14 +49,15 @@ def standardise(table: Table, settings: ReadSettings, report: Report) -> tuple[p
     mark = settings.decimal or find_decimal_mark(
         [table.columns[at] for at in prices],
         [table.columns[at] for at in others],
-        table.layout.get("separator", ""),
+        table.layout.get("separator") or "",
         report,
     )
     if not is_numeric(table.columns[given["close"]]):
         report.layout["decimal"] = mark
 
     bars = _read_prices(table, roles, mark, report)
-    named = _read_times_and_symbols(table, roles, bars, settings, report)
+    named = _read_symbols(table, roles, bars, report)
+    zones = _read_times(table, roles, bars, settings, report)
     bars["volume"] = _read_volume(table, roles, bars["close"], mark, report)
     for name, at in given.items():
         if name in OPTIONAL or is_feature(name):
@@ -62,7 +66,9 @@ def standardise(table: Table, settings: ReadSettings, report: Report) -> tuple[p
     _read_the_rest(table, roles, bars, mark, report)
     table.columns.clear()
     pa.default_memory_pool().release_unused()
-    return in_standard_order(bars), named
+    frame = in_standard_order(bars)
+    remember_zones(frame, zones)
+    return frame, named
 
 
 def _not_numbers(roles: Roles) -> list[int]:
@@ -103,7 +109,7 @@ def _read_prices(table: Table, roles: Roles, mark: str, report: Report) -> dict[
         if at not in roles.volumes and list(roles.given.values()).count(at) == 1:
             table.columns[at] = prices["close"]
     if dropped.any():
-        report.count("dropped {rows}, for having no prices.", times, empty)
+        report.count("dropped {rows}, for having no prices.", times, empty & (not table.stacked))
         report.count("dropped {rows}, as a summary below the bars.", times, footer)
         table.columns = [column[~dropped] for column in table.columns]
         prices = {name: column[~dropped] for name, column in prices.items()}
@@ -152,34 +158,47 @@ def _numbers(column: pd.Series, name: str, mark: str, report: Report) -> pd.Seri
     return values
 
 
-def _read_times_and_symbols(
-    table: Table, roles: Roles, bars: dict[str, pd.Series], settings: ReadSettings, report: Report
-) -> bool:
+def _read_symbols(table: Table, roles: Roles, bars: dict[str, pd.Series], report: Report) -> bool:
     given = roles.given
     dates = table.columns[given["timestamp"]]
     clocks = table.columns[given["time"]] if "time" in given else None
     if "symbol" not in given and roles.maybe_symbol is not None and table.symbol is None:
         times = pd.DataFrame({"date": dates, "clock": 0 if clocks is None else clocks})
         repeats = times.duplicated().sum()
-        if times.assign(symbol=table.columns[roles.maybe_symbol]).duplicated().sum() < repeats / 2 > len(times) / 20:
+        labels = table.columns[roles.maybe_symbol]
+        tells_apart = times.assign(symbol=labels).duplicated().sum() < repeats / 2 > len(times) / 20
+        if tells_apart or holds_codes(table.names[roles.maybe_symbol], labels):
             given["symbol"] = roles.maybe_symbol
     if "symbol" in given and table.columns[given["symbol"]].isna().all():
         del given["symbol"]
     if "symbol" in given:
-        bars["symbol"] = _read_symbols(table.columns[given["symbol"]], report)
+        bars["symbol"] = _as_symbols(table.columns[given["symbol"]], report)
     else:
         bars["symbol"] = one_symbol(table.symbol or UNNAMED_SYMBOL, dates.index)
-
-    labels = " ".join(table.names[given[name]] for name in ("timestamp", "time") if name in given)
-    if not settings.timezone and (zone := zone_in_label(labels) or table.zone):
-        settings = settings.model_copy(update={"timezone": zone})
-    bars["timestamp"], used_clocks = read_times(dates, clocks, bars["symbol"].array.codes, settings, report)
-    if not used_clocks:
-        given.pop("time", None)
     return "symbol" in given or table.symbol is not None
 
 
-def _read_symbols(column: pd.Series, report: Report) -> pd.Series:
+def _read_times(
+    table: Table, roles: Roles, bars: dict[str, pd.Series], settings: ReadSettings, report: Report
+) -> dict[str, str | None]:
+    """Returns each symbol's own zone."""
+    given, symbols = roles.given, bars["symbol"].array
+    labels = " ".join(table.names[given[name]] for name in ("timestamp", "time") if name in given)
+    if not settings.timezone and (zone := zone_in_label(labels) or table.zone):
+        settings = settings.model_copy(update={"timezone": zone})
+    clocks = table.columns[given["time"]] if "time" in given else None
+    bars["timestamp"], zones, used_clocks = read_times(
+        table.columns[given["timestamp"]], clocks, symbols, settings, report
+    )
+    if not used_clocks:
+        given.pop("time", None)
+    kept = zones_among(table.kept_zones, symbols.categories)
+    found = {name: own or old for name, own, old in zip(symbols.categories, zones, kept, strict=True)}
+    report.zone = next(iter(found.values()), None)
+    return found
+
+
+def _as_symbols(column: pd.Series, report: Report) -> pd.Series:
     symbols = column.array if isinstance(column.dtype, pd.CategoricalDtype) else None
     codes, found = pd.factorize(column) if symbols is None else (symbols.codes, symbols.categories)
     names = [str(int(name) if isinstance(name, float) and name.is_integer() else name).strip() for name in found]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
+from tradesim.market.settings import find_zone
 
 UNNAMED_SYMBOL = "asset"
 
@@ -38,8 +39,10 @@ class Table:
     first_line: int | None = None  # the line that holds row 0, in a text file
     symbol: str | None = None  # named outside the rows: in a header line, a JSON key or a partition folder
     zone: str | None = None  # named outside the rows, in a title
+    kept_zones: Any = None  # that bars which were read before remember
     index_columns: int = 0  # how many of the first columns were a DataFrame's index
     layout: dict[str, Any] = field(default_factory=dict)
+    stacked: int = 0  # in a wide table whose columns were put one under another, how many rows it had
     last_field: int | None = None  # the column in which text ends without a line break, and so may be cut short
 
     def __len__(self) -> int:
@@ -57,8 +60,9 @@ class Report:
     layout: dict[str, Any] = field(default_factory=dict)
     settled: dict[str, Any] = field(default_factory=dict)  # read settings that some table has proved
     rows: int = 0
+    zone: str | None = None  # that messages give times in
     _starts: list[int] = field(default_factory=list)
-    _origins: list[tuple[str, int | None]] = field(default_factory=list)
+    _origins: list[tuple[str, int | None, int]] = field(default_factory=list)
     _notes: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def admit(self, table: Table) -> pd.RangeIndex:
@@ -67,7 +71,7 @@ class Report:
         self.rows += len(table)
         check_size(self.name, self.rows, len(table.names))
         self._starts.append(start)
-        self._origins.append((table.name, table.first_line))
+        self._origins.append((table.name, table.first_line, table.stacked or len(table)))
         return pd.RangeIndex(start, self.rows)
 
     def tables_of(self, rows: np.ndarray) -> np.ndarray:
@@ -76,8 +80,8 @@ class Report:
 
     def where(self, row: int) -> str:
         part = bisect_right(self._starts, row) - 1
-        name, first_line = self._origins[part]
-        row -= self._starts[part]
+        name, first_line, rows = self._origins[part]
+        row = (row - self._starts[part]) % rows
         place = f"row {row}" if first_line is None else f"line {first_line + row}"
         return place if name == self.name else f"{place} of {name}"
 
@@ -85,7 +89,7 @@ class Report:
         """Where the first marked row is in its file, with its time once that is known."""
         row = int(rows.index[marked].min())
         timed = isinstance(rows, pd.DataFrame) and "timestamp" in rows
-        return self.where(row) + (f" ({show_time(rows.at[row, 'timestamp'])})" if timed else "")
+        return self.where(row) + (f" ({show_time(rows.at[row, 'timestamp'], self.zone)})" if timed else "")
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.name}: {message}")
@@ -110,8 +114,8 @@ def rows_at(count: int, first: str) -> str:
     return f"1 row, at {first}" if count == 1 else f"{count:,} rows, first at {first}"
 
 
-def show_time(time: pd.Timestamp) -> str:
-    return str(time.tz_localize(None)).removesuffix(" 00:00:00")
+def show_time(time: pd.Timestamp, zone: str | None) -> str:
+    return str(time.tz_convert(find_zone(zone or "UTC")).tz_localize(None)).removesuffix(" 00:00:00")
 
 
 def listing(names: Sequence[Any], most: int = 24) -> str:
@@ -135,9 +139,16 @@ def utc_times(times_ns: np.ndarray, index: pd.Index | None = None) -> pd.Series:
     return pd.Series(times_ns, index=index, dtype="datetime64[ns, UTC]", copy=False)
 
 
+def storable(text: str) -> str:
+    """File names and arguments that are not UTF-8 reach Python as lone surrogates."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def one_symbol(name: str, index: pd.Index) -> pd.Series:
     codes = np.zeros(len(index), np.int8)
-    return pd.Series(pd.Categorical.from_codes(codes, pd.Index([name], dtype="str"), validate=False), index=index)
+    return pd.Series(
+        pd.Categorical.from_codes(codes, pd.Index([storable(name)], dtype="str"), validate=False), index=index
+    )
 
 
 def symbol_codes(bars: pd.DataFrame) -> np.ndarray:

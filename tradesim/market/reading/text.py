@@ -1,9 +1,9 @@
 """Delimited text as a table of strings. What the strings mean is decided later, for the file as a whole."""
 
-import codecs
 import csv
 import io
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -21,46 +21,36 @@ from tradesim.market.reading.table import MAX_LINE_CHARS, MAX_TEXT_BYTES, NoRows
 from tradesim.market.reading.zones import zone_in_label
 
 CHUNK_CHARS = 4_000_000
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+SAMPLE_BYTES = 2**26  # that an encoding is chosen by; any later byte that does not fit it is an error
+_UNICODE = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32")
 _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1254", "gb18030", "cp932", "cp949", "big5")
+_GARBLED = 0.9  # more chaos than the tidiest reading has, as charset-normalizer scores it
 
 
-def find_encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        # Any bytes are valid in some code page. The right one is that in which the header makes sense.
-        return max(
-            _CODE_PAGES,
-            key=lambda page: sum(map(has_role, re.split("[,;\t|\r\n]", head[:2_000].decode(page, "replace")))),
-        )
-    return "utf-8"
+def find_encoding(sample: bytes) -> str:
+    """Of the encodings in which the bytes are valid, the one in which most of the column names mean something."""
+    from charset_normalizer import CharsetMatch, from_bytes
+
+    whole = sample.rstrip(bytes(range(128, 256)))  # it may stop inside a character
+    matches = from_bytes(whole, cp_isolation=[*_UNICODE, *_CODE_PAGES], threshold=math.inf, preemptive_behaviour=False)
+
+    def merit(match: CharsetMatch) -> tuple[bool, int, bool, bool]:
+        names = sum(map(has_role, re.split("[,;\t|\r\n]", str(match)[:2_000])))
+        tidy = match.chaos < matches[0].chaos + _GARBLED
+        return tidy and match.encoding in _UNICODE, names, tidy, "cp1252" in match.could_be_from_charset
+
+    best = max(matches, key=merit, default=None)
+    return "utf-8" if best is None else "cp1252" if merit(best)[-1] else best.encoding.replace("_", "-")
 
 
-def read_text(stream: IO[bytes], encoding: str, name: str, report: Report) -> list[Table]:
-    with io.TextIOWrapper(stream, encoding, errors="replace") as text:
-        return _read_chunks(_chunks(text, name), encoding, name, report)
-
-
-def _read_chunks(chunks: Iterator[str], encoding: str, name: str, report: Report) -> list[Table]:
-    first = next(chunks, "")
+def read_text(text: IO[str], name: str, report: Report) -> list[Table]:
+    chunks = _chunks(text, name)
+    first = next(chunks, "").removeprefix("\ufeff")
     lines = first.split("\n", HEAD_LINES)[:HEAD_LINES]
     if not first.strip():
         raise NoRows(f"{name} is empty.")
     if "\0" in first[:4_000].rstrip("\0") or not first.strip("\0"):
-        raise InputError(f"{name} is not a file of bars that can be read: CSV, JSON, parquet or Feather.")
+        raise InputError(f"{name} is not a file of bars that can be read: CSV, JSON, parquet, Feather or xlsx.")
     # A spreadsheet that took the file for one column saves each line in quotes.
     wrapped = all(len(split_line(line, ",")) == 1 and line[0] == line[-1] == '"' for line in lines[1:20] if line)
     wrapped = wrapped and all(len(split_line(line, mark)) <= 1 for line in lines[1:20] for mark in ";\t| ")
@@ -88,7 +78,6 @@ def _read_chunks(chunks: Iterator[str], encoding: str, name: str, report: Report
         columns, last_field = [column.iloc[:-1] for column in columns], None
     layout = {
         "format": "text",
-        "encoding": encoding,
         "separator": shape.separator,
         "title_lines": len(shape.titles),
         "header_lines": len(shape.levels) if any(shape.levels[0]) else 0,

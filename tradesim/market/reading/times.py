@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from tradesim.errors import InputError
 from tradesim.market.reading.dates import DAY, FIRST_YEAR, LAST_YEAR, SECOND, is_date, read_clock, read_dates
 from tradesim.market.reading.numbers import as_text, examples, is_numeric, parse_numbers, sample, to_numpy
 from tradesim.market.reading.table import Report, utc_times
-from tradesim.market.reading.zones import to_utc, zone_after_time
+from tradesim.market.reading.zones import name_of, to_utc, zone_after_time, zone_with
 from tradesim.market.settings import ReadSettings, find_zone
 
 EXCEL_1970 = 25_569  # days since 1899-12-30
@@ -39,6 +40,7 @@ class _Times:
     local: np.ndarray
     zones: list[tzinfo | None]
     zone_of: np.ndarray | None = None
+    counted: bool = False  # from 1970 in UTC, which says nothing of the market's zone
 
 
 def looks_like_time(text: str) -> bool:
@@ -66,36 +68,47 @@ def holds_times(column: pd.Series) -> bool:
     return 2 * sum(map(looks_like_time, texts)) > len(texts)
 
 
+class Times(NamedTuple):
+    utc: pd.Series
+    zones: list[str | None]  # for each symbol, that its times were given in
+    used_clocks: bool
+
+
 def read_times(
-    dates: pd.Series, clocks: pd.Series | None, symbols: np.ndarray, settings: ReadSettings, report: Report
-) -> tuple[pd.Series, bool]:
-    """The times, and whether they needed `clocks`, a column for the time of day. Symbols share a repeated hour."""
+    dates: pd.Series, clocks: pd.Series | None, symbols: pd.Categorical, settings: ReadSettings, report: Report
+) -> Times:
+    """`clocks` is a column for the time of day, which may not be needed. Symbols share a repeated hour."""
     if (missing := dates.isna()).any():
         raise report.error(f"the time is missing at {report.first(dates, missing.to_numpy())}. Correct or remove it.")
-    if isinstance(dates.dtype, pd.DatetimeTZDtype) and dates.dtype.unit == "ns":
+    count = len(symbols.categories)
+    if isinstance(dates.dtype, pd.DatetimeTZDtype):
         report.layout.update(time_format="timestamps", timezone="as the data says")
-        return dates.dt.tz_convert("UTC"), False
-    times = _read_column(dates, clocks, settings, report)
-    if clocks is None or times.zones != [None] or (times.local % DAY).any():
-        return _in_utc(times, dates.index, symbols, settings, report), False
-    clock = _read_clock_column(clocks, settings, report)
-    clock.local = clock.local + times.local
-    return _in_utc(clock, dates.index, symbols, settings, report), True
+        utc = dates.dt.tz_convert("UTC")
+        if dates.dtype.unit != "ns":
+            utc = utc_times(_read_column(dates, None, settings, report).local, dates.index)
+        return Times(utc, [name_of(dates.dtype.tz)] * count, False)
+    times, used_clocks = _read_column(dates, clocks, settings, report), False
+    if clocks is not None and times.zones == [None] and not (times.local % DAY).any():
+        midnights, times, used_clocks = times.local, _read_clock_column(clocks, settings, report), True
+        times.local = times.local + midnights
 
-
-def _in_utc(times: _Times, index: pd.Index, symbols: np.ndarray, settings: ReadSettings, report: Report) -> pd.Series:
-    fallback = find_zone(settings.timezone or "UTC") or UTC
     report.layout["timezone"] = "as the data says"
     if None in times.zones:
         report.layout["timezone"] = settings.timezone or "none given, read as UTC"
         if len(times.zones) > 1 and not settings.timezone:
             report.note("some times name a zone and some do not. Those are read as UTC; --timezone gives another.")
+    zones = [zone or find_zone(settings.timezone or "UTC") or UTC for zone in times.zones]
     if times.zone_of is None:
-        return utc_times(to_utc(times.local, times.zones[0] or fallback, symbols, index, report), index)
-    for code, zone in enumerate(times.zones):
+        utc_ns = to_utc(times.local, zones[0], symbols.codes, dates.index, report)
+        own = settings.timezone if times.counted else name_of(zones[0])
+        return Times(utc_times(utc_ns, dates.index), [own] * count, used_clocks)
+    for code, zone in enumerate(zones):
         rows = times.zone_of == code
-        times.local[rows] = to_utc(times.local[rows], zone or fallback, symbols[rows], index[rows], report)
-    return utc_times(times.local, index)
+        times.local[rows] = to_utc(times.local[rows], zone, symbols.codes[rows], dates.index[rows], report)
+    names: list[str | None] = [None] * count
+    for code, rows in pd.Series(symbols.codes).groupby(symbols.codes).indices.items():
+        names[code] = zone_with(zones, times.zone_of[rows], times.local[rows])
+    return Times(utc_times(times.local, dates.index), names, used_clocks)
 
 
 def _unreadable(column: pd.Series, position: int, report: Report, why: str = "") -> InputError:
@@ -172,7 +185,7 @@ def _read_numbers(numbers: np.ndarray, column: pd.Series, settings: ReadSettings
         if seconds.min() > 6e8 and seconds.max() < 4e9:
             unit, scales = "time in mixed units", each
     report.layout["time_format"] = f"Unix {unit}"
-    return _Times(_scaled(numbers, scales, column, report), [UTC])
+    return _Times(_scaled(numbers, scales, column, report), [UTC], counted=True)
 
 
 def _read_text(
@@ -183,13 +196,8 @@ def _read_text(
     clock_column: pd.Series | None = None,
 ) -> _Times:
     report.layout["time_format"] = f"text like {text[0].as_py().strip()}"
-    for zone in (None, UTC):
-        try:
-            kind = pa.timestamp("ns", tz=zone)
-            text.slice(0, 1).cast(kind)
-            return _Times(to_numpy(text.cast(kind).cast(pa.int64()), np.int64), [zone])
-        except pa.ArrowInvalid:
-            pass
+    if (times := _read_iso(text)) is not None:
+        return times
     text = pc.utf8_trim(text, " \t\n\u00a0'\"=")
     for pattern, replacement in _REORDER:
         if re.match(pattern, text[0].as_py()):
@@ -207,6 +215,28 @@ def _read_text(
     times = _read_clocks(clock_texts, clock_of, column, settings, report)
     times.local += midnights[day_of]
     return times
+
+
+def _read_iso(text: pa.ChunkedArray) -> _Times | None:
+    """The fast way, for ISO 8601 throughout."""
+    least, most = pc.min_max(text).as_py().values()
+    if not str(FIRST_YEAR) <= least[:4] <= most[:4] <= str(LAST_YEAR):  # Arrow may wrap other years round
+        return None
+    for zone in (None, UTC):
+        try:
+            kind = pa.timestamp("ns", tz=zone)
+            text.slice(0, 1).cast(kind)
+            times = to_numpy(text.cast(kind).cast(pa.int64()), np.int64)
+        except pa.ArrowInvalid:
+            continue
+        if zone is None or pc.all(pc.ends_with(text, "Z")).as_py():
+            return _Times(times, [zone])
+        endings, ending_of = _distinct(pc.utf8_slice_codeunits(text, -6))
+        stated = [find_zone(re.sub(r".*(?=[-+Z])", "", ending)) or UTC for ending in endings]
+        zones: list[tzinfo | None] = list(dict.fromkeys(stated))
+        times += np.array([pd.Timedelta(own.utcoffset(None)).value for own in stated])[ending_of]
+        return _Times(times, zones, np.array([*map(zones.index, stated)])[ending_of] if len(zones) > 1 else None)
+    return None
 
 
 def _split(text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:

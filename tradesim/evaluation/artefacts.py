@@ -1,0 +1,191 @@
+"""Profits that the bars show and no trader could have had.
+
+A check on prices says how much money each bar owed to its suspect; the verdict then sees whether an edge is left.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.orders import ORDER
+from tradesim.evaluation import leaks
+from tradesim.evaluation.replay import Replay
+from tradesim.market.reading.adjusting import suspected_splits
+from tradesim.market.reading.table import listing
+
+Seeds = Sequence[Sequence[Replay]]  # each with a replay for each symbol, all over one market
+
+CHECKS = ("bounce", "stale", "splits", "stops")
+FOLLOWS = 0.3  # the rank correlation at which targets count as made from a column
+
+
+class Artefact(NamedTuple):
+    name: str  # that `vouch` takes
+    kind: str
+    reason: str
+
+
+class Suspect(NamedTuple):
+    artefact: Artefact
+    money: Callable[[Replay], np.ndarray]  # at each bar
+
+
+def suspects(seeds: Seeds) -> Iterator[Suspect]:
+    vouched = seeds[0][0].simulation.settings.vouch or ()
+    for name, check in zip(CHECKS, (_bounce, _stale, _splits, _stops), strict=True):
+        if name not in vouched and (found := check([replay for seed in seeds for replay in seed])):
+            reason, money = found
+            yield Suspect(Artefact(name, name, f"{reason} If the profit is real, use --vouch {name}."), money)
+
+
+def leaking_features(replays: Sequence[Replay]) -> list[Artefact]:
+    """In the bars that were traded, or in all up to their end: a short test says little, and a long past dilutes it."""
+    simulation = replays[0].simulation
+    traded = {replay.symbol: replay.rows for replay in replays}
+    known = {symbol: range(simulation.ready[symbol], rows.stop) for symbol, rows in traded.items()}
+    found = leaks.observed_leaks(simulation, traded)
+    return _looking_ahead(found if known == traded else leaks.observed_leaks(simulation, known) | found)
+
+
+def leaking_targets(replays: Sequence[Replay]) -> list[Artefact]:
+    """Nobody can see what a script was made from, so it answers for itself and for the features that it follows."""
+    pool, vouched, script = replays[0].simulation.pool, replays[0].simulation.settings.vouch or (), replays[0].script
+    if script is None or script in vouched:
+        return []
+    future, targets = leaks.Future(pool, [replay.rows for replay in replays]), np.full(len(pool), np.nan)
+    for replay in replays:
+        targets[replay.rows.start : replay.rows.stop - 1] = replay.tape.decisions
+    ranks, found = pd.Series(targets[future.rows]).rank(), {}
+    for name in leaks.user_features(pool.frame.columns):
+        if any(abs(leaks.correlation(ranks, form.rank())[0]) > FOLLOWS for form in future.forms(pool.column(name))):
+            found[name] = future.known_to(pool.column(name))
+    found = {name: own for name, own in found.items() if own.too_good} or {script: future.known_to(targets)}
+    return _looking_ahead({name: own for name, own in found.items() if own.too_good and name not in vouched})
+
+
+def _looking_ahead(found: dict[str, leaks.Prediction]) -> list[Artefact]:
+    return [Artefact(name, "look-ahead", f"{own.finding(name)} {leaks.advice(name)}") for name, own in found.items()]
+
+
+Found = tuple[str, Callable[[Replay], np.ndarray]] | None
+
+
+def _bounce(replays: Sequence[Replay]) -> Found:
+    """Prices that alternate between bid and ask undo their last move, and the cross product of two moves shows half
+    the spread (Roll, 1984). It is a suspect only if the positions taken lean against the last move."""
+    moves = {replay.symbol: _relative_moves(replay.bars["close"]) for replay in replays}
+    products = {symbol: own[1:] * own[:-1] for symbol, own in moves.items()}
+    orders = ((replay, _orders(replay)) for replay in replays)
+    leaning = np.concatenate([np.sign(own["held"]) * moves[replay.symbol][own["step"] - 1] for replay, own in orders])
+    bouncing = [symbol for symbol, own in products.items() if _t(own) < -3]
+    if _t(leaning) > -3 or not (bouncing or _t(np.concatenate(list(products.values()))) < -2):
+        return None
+
+    def money(replay: Replay) -> np.ndarray:
+        """What the orders made in their first bar, but no more than the spread that they did not pay."""
+        own, bars, product = _orders(replay), replay.bars, products[replay.symbol]
+        half_spread = np.sqrt(max(3 * product.std() / np.sqrt(len(product)) - product.mean(), 0))  # at the most
+        units, bars = own["units"] * replay.rules.multiplier, bars[own["step"]]
+        unpaid = np.maximum(half_spread * np.abs(units * bars["open"]) - own["slippage"], 0)
+        return _by_bar(replay, own["step"], min(units * (bars["close"] - bars["open"]), unpaid, key=np.sum))
+
+    spread_bps = 2e4 * np.sqrt(max(-np.mean([products[symbol].mean() for symbol in bouncing or products]), 0))
+    return (
+        f"The profit may be the bounce between bid and ask: the closes swing as under a spread of {spread_bps:.3g} bp, "
+        "and the orders buy at its bottom and sell at its top. Set spread_bps, or use mid prices.",
+        money,
+    )
+
+
+def _stale(replays: Sequence[Replay]) -> Found:
+    """An order that fills at a price which has stopped changing may be buying at an old quote."""
+
+    def stale_orders(replay: Replay) -> tuple[np.ndarray, np.ndarray]:
+        """Those orders, and the bars with a new price."""
+        own, bars = _orders(replay), replay.bars
+        unchanged, steps = np.r_[False, np.diff(bars["close"]) == 0], own["step"]
+        opens_there = unchanged[steps - 1] & (bars["open"][steps] == bars["close"][steps - 1])
+        return own[unchanged[steps] | opens_there], np.flatnonzero(~unchanged)
+
+    def money(replay: Replay) -> np.ndarray:
+        """What those orders would have lost by waiting for the next new price."""
+        (own, fresh), bars = stale_orders(replay), replay.bars
+        steps = np.r_[fresh, len(bars) - 1][fresh.searchsorted(own["step"])]
+        price = np.where(bars["open"][steps] != bars["close"][steps - 1], bars["open"][steps], bars["close"][steps])
+        return _by_bar(replay, steps, own["units"] * replay.rules.multiplier * (price - bars["open"][own["step"]]))
+
+    rows = np.unique(np.concatenate([replay.rows.start + stale_orders(replay)[0]["step"] for replay in replays]))
+    if not len(rows):
+        return None
+    simulation = replays[0].simulation
+    cure = (
+        "Drop those bars, or give them a volume of 0 and the next bar its true open, so that `halts` holds orders back."
+    )
+    cure = cure if simulation.settings.halts else "Leave `halts` on."
+    return (
+        f"The profit is made on stale bars: in {len(rows):,}, starting with {simulation.pool.describe_row(rows[0])}, "
+        f"orders filled at a price that had stopped changing. {cure}",
+        money,
+    )
+
+
+def _splits(replays: Sequence[Replay]) -> Found:
+    pool = replays[0].simulation.pool
+    suspected = np.array([split.row for split in suspected_splits(pool.frame)], int)
+
+    def within(replay: Replay) -> np.ndarray:
+        return suspected[(suspected > replay.rows.start) & (suspected < replay.rows.stop)]
+
+    def money(replay: Replay) -> np.ndarray:
+        steps, bars = within(replay) - replay.rows.start, replay.bars
+        gaps = bars["open"][steps] - bars["close"][steps - 1]
+        return _by_bar(replay, steps, replay.per_bar("held")[steps - 1] * replay.rules.multiplier * gaps)
+
+    if not len(rows := np.unique(np.concatenate(list(map(within, replays))))):
+        return None
+    return (
+        f"It rests on jumps that look like unadjusted splits, in {listing([*map(pool.describe_row, rows)], 4)}. "
+        "Give an adjusted close for `adjust` to apply, or leave those dates out with `start` and `end`.",
+        money,
+    )
+
+
+def _stops(replays: Sequence[Replay]) -> Found:
+    """An exit inside a bar is paid its level, as if prices never jumped. Where they do not, it gains nothing on average
+    over waiting for the close."""
+
+    def money(replay: Replay) -> np.ndarray:
+        own = replay.entries[(replay.entries["reason"] != ORDER) & (replay.entries["units"] != 0)]
+        units, bars = own["units"] * replay.rules.multiplier, replay.bars[own["step"]]
+        quote = own["price"] - own["slippage"] / units
+        inside = ~np.isclose(quote, bars["open"], rtol=1e-10, atol=0)
+        return _by_bar(replay, own["step"], units * (bars["close"] - quote) * inside)
+
+    if not any((replay.entries["reason"] != ORDER).any() for replay in replays):
+        return None
+    return (
+        "The profit comes from stops that fill exactly at their level inside a bar, though prices may have jumped past "
+        "it. Set slippage_bps or tick_size, or use finer bars.",
+        money,
+    )
+
+
+def _orders(replay: Replay) -> np.ndarray:
+    return replay.entries[(replay.entries["reason"] == ORDER) & (replay.entries["units"] != 0)]
+
+
+def _by_bar(replay: Replay, steps: np.ndarray, money: np.ndarray) -> np.ndarray:
+    return np.bincount(steps, money, len(replay.rows))
+
+
+def _relative_moves(close: np.ndarray) -> np.ndarray:
+    """Into each bar. Over the mean of both prices, so that a move and its undoing cancel."""
+    level = (np.abs(close[1:]) + np.abs(close[:-1])) / 2
+    return np.r_[0.0, np.divide(np.diff(close), level, out=np.zeros(len(level)), where=level > 0)]
+
+
+def _t(values: np.ndarray) -> float:
+    """The sum, in standard errors of a sum of values that could as well have the other sign."""
+    return float(values.sum() / (np.linalg.norm(values) or 1))

@@ -1,0 +1,36 @@
+"""Several symbols' accounts as one: their mean, bar by bar."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from tradesim.evaluation.replay import Replay
+
+
+class Total:
+    def __init__(self, replays: Sequence[Replay]) -> None:
+        self.replays, self.times = replays, replays[0].times
+        if len(replays) > 1:
+            clock = replays[0].simulation.pool.clock
+            self._clocks = [clock[replay.rows.start : replay.rows.stop] for replay in replays]
+            self.times = np.sort(pd.unique(np.concatenate(self._clocks)))
+
+    def level(self, curves: Iterable[np.ndarray]) -> np.ndarray:
+        """Of a value at each close. A symbol waits at its first before its first bar, and keeps its last after."""
+        if len(self.replays) == 1:
+            return next(iter(curves))
+        rows = (np.maximum(clock.searchsorted(self.times, "right") - 1, 0) for clock in self._clocks)
+        return np.divide(sum(curve[own] for curve, own in zip(curves, rows, strict=True)), len(self.replays))
+
+    def flow(self, amounts: Iterable[np.ndarray]) -> np.ndarray:
+        """Of an amount at each close but the last."""
+        if len(self.replays) == 1:
+            return next(iter(amounts))
+        rows, count = (self.times.searchsorted(clock[:-1]) for clock in self._clocks), len(self.times) - 1
+        spread = (np.bincount(own, amount, count) for amount, own in zip(amounts, rows, strict=True))
+        return np.divide(sum(spread), len(self.replays))
+
+    def equity(self, replays: Sequence[Replay]) -> np.ndarray:
+        """Of any replays of the same bars."""
+        return self.level(replay.tape.equity for replay in replays)
