@@ -63,7 +63,7 @@ def with_signal(bars: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, np.ndarray
     moving = (bars["volume"] > 0) | (bars["close"].diff() != 0)
     pushes = pd.Series(0.2 * usual * np.r_[0, signal[:-1]] * moving)
     after = np.exp(pushes.groupby(by_symbol).cumsum())
-    before = after / np.exp(pushes) if (bars["high"] > bars["low"]).any() else after
+    before = after / np.exp(pushes * (bars["open"] != bars["close"]))  # closes alone stay so
     open_, close = bars["open"] * before, bars["close"] * after
     ends = pd.concat([open_, close, bars["high"] * before, bars["low"] * before], axis=1)
     planted = bars.assign(open=open_, close=close, high=ends.max(axis=1), low=ends.min(axis=1), feature_signal=signal)

@@ -105,3 +105,17 @@ def random_policy(bars, hidden=(13, 6), seed=0, hold_bias=0.1, seen=None, **give
     ]
     trained_on = (Period.parse(*seen or ("2010-01-01", "2010-12-31")),)
     return Policy(layers, hold_bias, layout.scaled(scaling), settings, "ppo", trained_on, {})
+
+
+def from_closes(close, **columns):
+    """Hourly bars that open at the last close, and have no wicks."""
+    open_ = np.r_[close[0], close[:-1]]
+    rows = zip(open_, np.maximum(open_, close), np.minimum(open_, close), close, strict=True)
+    return bars_of(*rows, every="h", **columns)
+
+
+def with_halts(bars, halted, volume=0.0):
+    """Those rows stand at the last real close."""
+    last = bars["close"].mask(halted).ffill()
+    prices = {name: bars[name].mask(halted, last) for name in ("open", "high", "low", "close")}
+    return bars.assign(**prices, volume=bars["volume"].mask(halted, volume))

@@ -1,14 +1,20 @@
 """Runs the `tradesim` script as a user would."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+
+import pytest
 
 SCRIPT = [sys.executable, "-m", "tradesim_agents"]
 
 
-def tradesim(*arguments, status=0, **options):
-    done = subprocess.run([*SCRIPT, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+def tradesim(*arguments, status=0, prefix=(), **options):
+    done = subprocess.run(
+        [*prefix, *SCRIPT, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
     assert "Traceback" not in done.stderr
     assert done.returncode == status, done.stderr
     return done
@@ -16,3 +22,12 @@ def tradesim(*arguments, status=0, **options):
 
 def result_of(*arguments, **options):
     return json.loads(tradesim(*arguments, "--json", **options).stdout)
+
+
+def unprivileged():
+    """What to put before a command so that it obeys files' permissions, which root does not."""
+    if os.name == "posix" and os.geteuid():
+        return []
+    if not shutil.which("setpriv"):
+        pytest.skip("needs permissions that bind")
+    return ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]

@@ -39,3 +39,15 @@ def test_the_cache_is_used_until_a_rule_in_another_file_changes(tmp_path):
     assert run() == (1, False)
     (package / "helper.py").write_text(HELPER.format(2))
     assert run() == (2, True)
+
+
+def test_kernels_still_run_where_no_cache_can_be_written(tmp_path):
+    (package := tmp_path / "tradesim").mkdir()
+    shutil.copy(compiling.__file__, package)
+    for name, text in {"__init__": "", "kernel": KERNEL, "helper": HELPER.format(1)}.items():
+        (package / f"{name}.py").write_text(text)
+    (blocked := package / "__pycache__").touch()  # a file, so that nothing can be made in it
+    variables = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
+    command = [sys.executable, "-B", "-c", "from tradesim.kernel import kernel; print(kernel())"]
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True)
+    assert (done.stdout, "NUMBA_CACHE_DIR" in done.stderr) == ("1\n", True)

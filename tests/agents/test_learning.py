@@ -7,6 +7,7 @@ from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.diagnosis import reward_rose_as_equity_fell
+from tradesim_agents.dqn import q_values
 from tradesim_agents.experiments.control import best_band_bps
 from tradesim_agents.problem import Problem, divide, judge, observed
 from tradesim_agents.settings import TrainSettings
@@ -160,3 +161,18 @@ def test_the_compiled_policy_takes_the_networks_best_action(given):
     expected = learner.actor.for_env(outputs[0]) if "action_type" in given else outputs.argmax(0)
     assert len(expected.unique()) > 1
     np.testing.assert_allclose(policy(raw).ravel(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("given", [{}, {"window": 2, "positions": "-2,0,1,2"}], ids=str)
+def test_the_compiled_dqn_policy_takes_the_target_networks_best_action(given):
+    trainer = Trainer(*problem(planted_signal(5000, 0.3, seed=1), algo="dqn", steps=30_000, **given))
+    for _ in range(8):
+        trainer.advance()
+    policy, learner = trainer.policy(), trainer.learner
+    scaled = learner.buffers.observations[1:9].flatten(0, 1)
+    mean, deviation = (np.tile(part, policy.layout.window) for part in policy.layout.scaling)
+    positions = torch.tensor(policy.settings.positions)
+    holds = (positions / positions.abs().max())[:, None] == scaled[:, -3]
+    expected = (q_values(learner.target.forward(scaled)) + trainer.settings.dqn.hold_bias * holds).argmax(0)
+    assert len(expected.unique()) > 1
+    np.testing.assert_array_equal(policy(np.c_[scaled[:, :-3].numpy() * deviation + mean, scaled[:, -3:]]), expected)

@@ -164,3 +164,14 @@ def test_runs_of_format_1_open_and_resume(tmp_path, algo, final_equity):
     assert runs.read_log(folder)[:2] == before
     stored, written = (storage.read(run / runs.STATE, 1)[1]["layout"] for run in (FIXTURES / f"run-v1-{algo}", folder))
     assert list(written["weights"].items()) == list(stored["weights"].items())
+
+
+@pytest.mark.parametrize("part", ["bus", "envs.ledger"])
+def test_a_checkpoint_of_another_layout_is_refused(part, tmp_path):
+    with pytest.raises(Crash):
+        train(BARS, out=tmp_path, on_update=crash_at(3), **QUICK)
+    arrays, about = storage.read(tmp_path / runs.STATE, 1)
+    about["layout"][part].reverse()
+    storage.write(tmp_path / runs.STATE, arrays, about, 1)
+    with pytest.raises(InputError, match=f"another layout of {part}"):
+        train(BARS, out=tmp_path, resume=True)

@@ -4,6 +4,7 @@ import ctypes
 import importlib.metadata
 import shutil
 from contextlib import ExitStack
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,16 +22,25 @@ from tradesim.engine import cuda
 if cuda.SIMULATED or not nvvm.is_available():
     pytest.skip("needs NVIDIA's NVVM compiler, with the simulator off", allow_module_level=True)
 
+KERNELS = ["step_cuda", "reset_cuda", *(rule.__name__ for rule in resources.CONTROLLERS)]
 
-@pytest.mark.parametrize("architecture", resources.ARCHITECTURES)
-@pytest.mark.parametrize("name", ["step_cuda", "reset_cuda", *(rule.__name__ for rule in resources.CONTROLLERS)])
-def test_it_compiles_and_assembles_with_no_spills(name, architecture):
-    ptx = resources.to_ptx(*resources.kernels()[name], architecture)
+
+@pytest.fixture(scope="module", params=list(product(KERNELS, resources.ARCHITECTURES)), ids="-".join)
+def compiled(request):
+    name, architecture = request.param
+    return resources.to_ptx(*resources.kernels()[name], architecture), architecture
+
+
+def test_it_compiles(compiled):
+    ptx, architecture = compiled
     assert f".target {architecture}" in ptx
     assert ptx.count(".entry") == 1
-    if shutil.which("ptxas"):
-        used = resources.assemble(ptx, architecture)
-        assert (used.spilled_bytes, used.stack_bytes) == (0, 0)
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas, from the CUDA toolkit")
+def test_it_assembles_with_no_spills(compiled):
+    used = resources.assemble(*compiled)
+    assert (used.spilled_bytes, used.stack_bytes) == (0, 0)
 
 
 def memory_of(array):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.bars import WARM_UP, bars_of, make_envs, random_bars
+from tests.bars import ENV_ID, WARM_UP, bars_of, make_envs, random_bars
+from tradesim import InputError, Notice
 
 sb3 = pytest.importorskip("stable_baselines3")
 
@@ -55,3 +56,28 @@ def test_ppo_learns_to_buy_a_rising_market(action_type):
     actions, _ = model.predict(envs.reset(), deterministic=True)
     assert (actions == 2).all() if action_type == "discrete" else (actions > 0.3).all()
     assert max(episode["l"] for episode in model.ep_info_buffer) == 8
+
+
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_stable_baselines_makes_the_env_from_its_id():
+    from stable_baselines3.common.env_util import make_vec_env
+
+    assert make_vec_env(ENV_ID, 2).reset().shape == (2, 19)
+    assert sb3.PPO("MlpPolicy", ENV_ID, n_steps=64, n_epochs=1, device="cpu").learn(64).num_timesteps == 64
+
+
+def test_options_reach_the_next_reset_only():
+    envs = TradingVecEnv(64, random_bars(400), episode_bars=8, random_start=False, device="cpu")
+    envs.set_options({"stagger": True})
+    for staggered in (True, False):
+        envs.reset()
+        assert envs.step(np.ones(64))[2].any() == staggered
+    envs.set_options([{"stagger": env == 0} for env in range(64)])
+    with pytest.raises(InputError, match="same options"):
+        envs.reset()
+
+
+def test_observations_are_always_safe_to_keep():
+    with pytest.warns(Notice, match="copy=False is ignored"):
+        envs = TradingVecEnv(2, random_bars(), copy=False, device="cpu")
+    assert not np.shares_memory(envs.reset(), envs.step(np.ones(2))[0])

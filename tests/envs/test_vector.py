@@ -24,6 +24,8 @@ def started(**settings):
 
 @pytest.mark.parametrize(("mode", "ends"), [("NextStep", [3, 7]), ("SameStep", [3, 6]), ("Disabled", [3, 6])])
 def test_two_episodes_of_three_steps(mode, ends):
+    if mode == "SameStep":
+        pytest.importorskip("gymnasium", "1.4", "before 1.4, its wrapper miscounts any env's episodes in this mode")
     envs = RecordEpisodeStatistics(make_envs(episode_bars=3, random_start=False, autoreset_mode=mode))
     assert envs.metadata["autoreset_mode"] == AutoresetMode(mode)
     envs.reset(seed=0)

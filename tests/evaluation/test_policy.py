@@ -1,5 +1,7 @@
 """Saved policies: their network, their file, and that they trade alike everywhere."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -142,3 +144,34 @@ def test_a_newer_version_asks_for_an_upgrade(run, newer):
         storage.write(run / "policy.safetensors", arrays, about | {newer: 99}, version=1)
     with pytest.raises(InputError, match=r"version 99.*Upgrade"):
         load_policy(run)
+
+
+@pytest.mark.parametrize(
+    ("about", "arrays", "cause"),
+    [
+        ({"activation": "tanh"}, {}, "activation is 'tanh'"),
+        ({"account": ["segment_age", "position", "segment_return"]}, {}, "account is"),
+        ({"features": ["trend"]}, {}, "do not fit"),
+        ({}, {"layers.2.bias": np.zeros(2, np.float32)}, "do not fit"),
+        ({}, {"layers.2.bias": np.full(3, np.nan, np.float32)}, "not finite"),
+    ],
+)
+def test_a_policy_that_would_be_run_wrongly_is_refused(about, arrays, cause, tmp_path):
+    own, description = random_policy(BARS).parts()
+    storage.write(tmp_path / "policy", own | arrays, description | about, 1)
+    with pytest.raises(InputError, match=cause):
+        load_policy(tmp_path / "policy")
+
+
+@pytest.mark.parametrize("action_type", ["discrete", "continuous"])
+@pytest.mark.parametrize("value", [np.nan, 3e38])
+def test_scores_that_are_not_finite_choose_nothing(action_type, value):
+    policy = random_policy(BARS, action_type=action_type)
+    with pytest.raises(InputError, match="NaN"):
+        policy(np.full(20, np.nan))
+    policy.layers[0][0][:] = value
+    policy = replace(policy)
+    with pytest.raises(InputError, match="not finite"):
+        policy(np.ones(20))
+    with pytest.raises(InputError, match="not finite for the bar at"):
+        backtest(BARS, policy)

@@ -156,7 +156,7 @@ def test_train_and_backtest_write_reports_and_a_plain_backtest_loads_nothing_for
         from tradesim_agents.cli import app
 
         app(["backtest", "bars.parquet", "--json"], standalone_mode=False)
-        print(json.dumps([name for name in ("plotly", "jinja2", "scipy.special", "optuna") if name in sys.modules]))
+        print(json.dumps([name for name in ("plotly", "jinja2", "scipy.optimize", "optuna") if name in sys.modules]))
         tradesim_agents.train("bars.parquet", algo="dqn", steps=20_000, out="run", device="cpu", tensorboard=False)
         app(["backtest", "bars.parquet", "--policy", "run", "--out", "all", "--json"], standalone_mode=False)
     """

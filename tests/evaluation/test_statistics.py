@@ -74,3 +74,17 @@ def test_metrics_agree_with_empyrical(policy):
         "max_drawdown": empyrical.max_drawdown(returns),
     }
     assert {name: result.metrics[name] for name in theirs} == pytest.approx(theirs, rel=1e-9)
+
+
+@pytest.mark.parametrize("bars", [100, 900])
+def test_the_95_percent_interval_covers_95_percent(bars):
+    bootstrap = Bootstrap(bars)
+    histories = np.random.default_rng(0).normal(size=(1500, bars))
+    ends = np.array([statistics.interval(bootstrap.means(own), bootstrap.blocks) for own in histories])
+    assert np.mean((ends[:, 0] < 0) & (ends[:, 1] > 0)) == pytest.approx(0.95, abs=0.015)
+
+
+def test_overfitting_ranks_trials_by_return_as_the_winner_is_chosen():
+    # The first always earns more. By Sharpe ratio they would take turns.
+    bold, timid = [5, 5.1, 20, -10], [3, -1, 1, 1.01]
+    assert statistics.overfitting_probability(np.array([bold, timid]), blocks=2) == 0

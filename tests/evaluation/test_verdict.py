@@ -1,11 +1,15 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tests.agents.online.paper import band_policy
 from tests.bars import EVERY_RULE, bars_of, random_bars, repriced, several, trade, with_broker_columns
-from tradesim import backtest
+from tradesim import Notice, backtest
 from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.policy import load_policy
+from tradesim.evaluation.statistics import Bootstrap
 from tradesim.evaluation.stress import decisions
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal
@@ -137,3 +141,36 @@ def test_stress_scales_the_spread_column_and_each_symbols_costs():
 def test_a_decision_counts_though_a_stop_undoes_it_within_the_bar():
     result = trade(bars_of(100, (100, 100, 90, 99), 99, 99), [1, 0, -1, 0], stop_loss=0.05)
     assert np.array_equal(decisions(Comparison([result]).replays[0][0]), [1, 0, -1])
+
+
+def test_bars_that_a_policy_has_seen_never_give_edge(tmp_path):
+    bars = planted_signal(6000, 0.15, seed=0)
+    policy = load_policy(band_policy(tmp_path / "band"))
+    policy = replace(policy, seen=(Period.parse("2000-01-01", "2000-01-10"),))
+    with pytest.warns(Notice, match="not out of sample"):
+        assert "has seen these bars" in backtest(bars, policy).assessment["summary"]
+    assert backtest(bars, policy, start="2000-01-11").verdict == "edge"
+
+
+@pytest.mark.parametrize("bars", [100, 2000])
+def test_the_sharpe_ratio_that_the_bars_could_show_is_found_four_times_in_five(bars):
+    told = backtest(planted_signal(bars + 1, 0, seed=0), "flat").assessment
+    assert f"Sharpe ratio of {told['detectable_sharpe']:.1f} four times in five" in told["reasons"][-1]
+    bootstrap, mean = Bootstrap(bars), told["detectable_sharpe"] / (24 * 365.25) ** 0.5
+    histories = np.random.default_rng(0).normal(mean, 1, (400, bars))
+    found = np.mean([bootstrap.p_value(bootstrap.means(own)) <= 0.01 for own in histories])
+    assert found == pytest.approx(0.8, abs=0.06)
+
+
+def test_too_few_bars_could_show_nothing():
+    told = backtest(random_bars(50), "random").assessment
+    assert told["detectable_sharpe"] is None
+    assert "cannot show an edge" in told["reasons"][-1]
+
+
+def test_buying_late_and_holding_is_called_buy_and_hold():
+    bars = several(a=random_bars(500), b=random_bars(500, seed=1))
+    assert any(
+        "than buy-and-hold" in reason for reason in backtest(bars, 1.0 * (bars.index % 500 > 20)).assessment["reasons"]
+    )
+    assert not any("than buy-and-hold" in reason for reason in backtest(bars, "momentum").assessment["reasons"])

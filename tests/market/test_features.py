@@ -119,6 +119,7 @@ def test_a_slow_bar_shows_only_once_it_has_finished():
     assert list(np.sign(moves[-4:])) == [0, 0, 0, -1]
 
 
+@pytest.mark.filterwarnings("ignore:feature_own starts late")
 def test_a_missing_value_takes_the_one_before():
     own = np.r_[np.full(66, np.nan), 1, np.nan, 3, 4]
     with pytest.warns(Notice, match="feature_own is missing in 1 row"):

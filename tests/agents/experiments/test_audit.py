@@ -15,6 +15,7 @@ def test_pure_v6_is_flagged_as_gameable_with_a_cure_that_works():
     assert script.games(0)
     assert script.return_bps < 0
     assert not earned["churn"].games(0)
+    assert len({own.reward(0) for own in earned.values()}) == len(earned)
     assert exploits.safe_pnl_weight(earned, above=0) == 8
     assert not any(script.games(8) for script in earned.values())
 

@@ -55,7 +55,7 @@ def test_the_winners_figures_follow_from_backtests_of_the_scoring_bars(bars, fin
     deflated = statistics.deflated_sharpe(ratios[best["trial"]], len(own), *statistics.shape(own), 4, ratios.var())
     assert best["return_bps"] == pytest.approx(1e4 * np.log1p(own).mean())
     assert best["deflated_sharpe"] == pytest.approx(deflated)
-    assert best["overfitting_probability"] == statistics.overfitting_probability(returns.T.to_numpy())
+    assert best["overfitting_probability"] == statistics.overfitting_probability(np.log1p(returns.T.to_numpy()))
     tested = backtest(bars, files[best["trial"] - 1], **splits["test"])
     assert result["metrics"]["total_return"] == pytest.approx(tested.metrics["total_return"])
 

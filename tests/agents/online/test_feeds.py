@@ -15,7 +15,7 @@ from tests.agents.online.paper import desk_at, online
 from tests.commands import SCRIPT, result_of
 from tradesim.errors import InputError
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.online import feed
+from tradesim_agents.online import faults, feed
 from tradesim_agents.online.feed import FileFeed
 
 BARS = planted_signal(110, 0.15, 3, phi=0.5).drop(columns="symbol").set_index("timestamp").round(4).reset_index()
@@ -59,8 +59,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_that_grows_in_pieces_cut_anywhere(form, tmp_path, band, folder):
     content = FORMS[form]()
-    faults, _ = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, len(content) // 70 | 1))
-    assert not faults
+    found, _ = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, len(content) // 70 | 1))
+    assert not found
     paper.assert_fills(folder, tradesim.backtest(BARS, band).fills)
 
 
@@ -82,8 +82,8 @@ def test_bad_lines_are_reported_and_never_traded(size, tmp_path, band, folder):
         HEADER,
     ]
     content = (HEADER + "".join(lines) + "2001-01-01 00:00:00+00:00,100,101,99,100,5,0.1").encode()
-    faults, notices = follow(tmp_path / "bars.csv", band, folder, appending(tmp_path / "bars.csv", content, size))
-    assert faults == {"repeated": 2, "late": 1, "malformed": 9}
+    found, notices = follow(tmp_path / "bars.csv", band, folder, appending(tmp_path / "bars.csv", content, size))
+    assert found == {"repeated": 2, "late": 1, "malformed": 9}
     assert any("skipped line 85, which is malformed: high is below low" in notice for notice in notices)
     assert any("half-written" in notice for notice in notices)
     paper.assert_fills(folder, tradesim.backtest(BARS, band).fills)
@@ -170,3 +170,42 @@ def test_a_feature_that_stops_coming_is_told_of_once(tmp_path, band, folder):
         online(path, band, folder, FOLLOW, idle_seconds=0.01)
     (message,) = [str(notice.message) for notice in said if "feature_signal" in str(notice.message)]
     assert "2000-01-05 04:00" in message
+
+
+def test_a_rolling_file_is_told_of_once(tmp_path, band, folder):
+    def steps():
+        for stop in range(70, 111):
+            yield (tmp_path / "bars.csv").write_text(HEADER + "".join(LINES[stop - 70 : stop]))
+
+    assert sum("already taken" in message for message in follow(tmp_path / "bars.csv", band, folder, steps())[1]) == 1
+
+
+def test_a_flood_of_one_fault_silences_no_other_nor_itself_for_long(monkeypatch):
+    counted, now = faults.Faults(), [0.0]
+    monkeypatch.setattr(faults.time, "monotonic", lambda: now[0])
+    for line in range(500):
+        counted.add("malformed", 1, f"Skipped line {line}: close is 'x{line}'.")
+    counted.tell("A bar came late.")
+    now[0] = 61
+    counted.add("malformed", 1, "Skipped line 900: close is 'y'.")
+    assert (counted["malformed"], len(counted.said)) == (501, 22)
+    assert list(counted.said)[-2:] == [
+        "A bar came late.",
+        "Skipped line 900: close is 'y'. 480 more like it were only counted.",
+    ]
+
+
+def test_a_line_in_another_encoding_is_skipped_and_names_the_setting(tmp_path, band, folder):
+    content = (HEADER + "".join(LINES[:80])).encode() + "ГАЗП\n".encode("cp1251") + "".join(LINES[80:]).encode()
+    found, said = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, 500))
+    assert found == {"malformed": 1}
+    assert any("line 82" in message and "--encoding" in message for message in said)
+    paper.assert_fills(folder, tradesim.backtest(BARS, band).fills)
+
+
+@pytest.mark.parametrize("given", [{"frozen": True}, FOLLOW | {"idle_seconds": 0.01}])
+def test_dates_follow_the_feeds_own_zone(given, tmp_path, band):
+    bars = BARS.assign(timestamp=BARS["timestamp"].dt.tz_convert("Asia/Tokyo"))
+    bars.to_csv(path := tmp_path / "bars.csv", index=False)
+    summary = online(path, band, None, given, start="2000-01-04 12:00", end="2000-01-04")
+    assert (summary["start"], summary["end"]) == ("2000-01-04T12:00:00+09:00", "2000-01-04T23:00:00+09:00")

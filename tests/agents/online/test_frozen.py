@@ -11,7 +11,7 @@ import pytest
 import tradesim
 from tests.agents.online import paper
 from tests.agents.online.paper import band_policy, desk_at, hand_over, in_time_order, online, scripted_bars, table
-from tests.bars import EVERY_RULE, random_bars, random_policy, several, with_broker_columns
+from tests.bars import EVERY_RULE, random_bars, random_policy, several, with_broker_columns, with_halts
 from tradesim.market.pool import sample_path
 
 
@@ -26,6 +26,8 @@ CASES = {
     "plain": (lambda: random_bars(1400), {}),
     "continuous": (lambda: random_bars(200), {"action_type": "continuous", "no_trade_band": 0.2, "window": 3}),
     "every rule": (lambda: with_broker_columns(random_bars(200, volatility=0.002)), EVERY_RULE),
+    "halts": (lambda: with_halts(random_bars(300), np.arange(300) % 7 > 3), {"stop_loss": 0.01}),
+    "no opens": (lambda: random_bars(200).assign(open=0.0), {"take_profit": 0.005}),
     "drawdown": (lambda: random_bars(200), {"max_drawdown": 0.05}),
     "units": (lambda: random_bars(200), {"sizing": "units", "lot_size": 1, "positions": (-3, 0, 3)}),
     "slow bars": (lambda: random_bars(2200), {"slow_timeframe": "1d", "window": 2}),

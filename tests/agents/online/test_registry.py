@@ -4,17 +4,19 @@ import json
 import shutil
 import sqlite3
 import sys
+import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from tests.agents.online import paper
 from tests.agents.online.paper import NO_RETRAINING, band_policy, online, scripted_bars, table
 from tests.bars import random_policy, several
-from tests.commands import tradesim
+from tests.commands import tradesim, unprivileged
 from tradesim.errors import InputError, Notice
 from tradesim.evaluation.policy import load_policy
 from tradesim.market.periods import Period
@@ -142,7 +144,7 @@ def test_versions_are_immutable(started):
     ("statement", "message"),
     [
         *[
-            (f"UPDATE formats SET version = 2 WHERE name = '{name}'", "Upgrade")
+            (f"UPDATE formats SET version = 9 WHERE name = '{name}'", "Upgrade")
             for name in ("registry", "log", "state")
         ],
         ("UPDATE state SET content = replace(content, '10000', '20000')", "does not match its hash"),
@@ -226,3 +228,68 @@ def test_a_registry_of_format_1_still_opens_and_goes_on(started, tmp_path):
 def test_promoting_over_a_canary_says_that_it_is_retired(started, tmp_path):
     with pytest.warns(Notice, match="Version 2 was the canary"):
         manage.promote(started, str(band_policy(tmp_path / "third", 3)), None, "")
+
+
+def test_a_registry_that_used_corrected_rules_keeps_its_books_and_goes_on_under_the_right_ones(tmp_path):
+    """0.1.0 traded the first 160 of these bars, with a trailing stop and through their halts."""
+    old = shutil.copytree(FIXTURE.with_name("registry-v1-old-rules"), tmp_path / "old")
+    bars, fills = pd.read_csv(old / "bars.csv"), table(old, "fills")
+    with pytest.warns(
+        Notice, match="2000-01-07 15:00 .* 0.1.0, which filled in halts and paid trailing stops too much"
+    ):
+        assert online(bars[:160], None, old, frozen=True)["final_equity"] == pytest.approx(9857.338843685862, rel=1e-12)
+    online(bars, None, old, frozen=True, out=tmp_path / "out")
+
+    made, history = table(old, "fills"), pd.read_parquet(tmp_path / "out/equity.parquet")
+    pd.testing.assert_frame_equal(made[: len(fills)], fills)
+    assert history["equity"].tolist() == pytest.approx(table(old, "ledger")["equity"].dropna().tolist(), rel=1e-12)
+    assert history["close"].tolist() == bars["close"][64:].tolist()
+    later = made[len(fills) :].merge(bars.assign(time=pd.to_datetime(bars["timestamp"]).dt.as_unit("ns").astype(int)))
+    assert later["volume"].min() > 0
+    trailed = later[(later["reason"] == "trailing_stop") & (later["units"] < 0)]
+    assert not np.isclose(trailed["price"], trailed["high"] * 0.996 * 0.9999, rtol=1e-9)[
+        trailed["high"] > trailed["open"]
+    ].any()
+    assert np.isclose(trailed["price"], trailed["close"] * 0.9999).any()
+
+
+def test_an_old_registry_that_used_neither_rule_hears_nothing_of_them(tmp_path):
+    with warnings.catch_warnings(record=True, action="always") as said:
+        online(BARS, None, shutil.copytree(FIXTURE, tmp_path / "old"))
+    assert not any("0.1.0" in str(notice.message) for notice in said)
+
+
+@pytest.mark.parametrize("lose", [lambda path: path.write_bytes(b""), Path.unlink], ids=["emptied", "deleted"])
+def test_a_lost_database_is_not_taken_for_a_new_registry(lose, started, band):
+    lose(started / "registry.sqlite")
+    with pytest.raises(InputError, match=r"damaged.*Restore it"):
+        online(BARS, band, started)
+    assert len(list((started / "versions").iterdir())) == 2
+
+
+def test_a_read_only_registry_can_be_read(started):
+    for path in (started, *started.rglob("*")):
+        path.chmod(0o555)
+    listed = tradesim("registry", "list", "--registry", started, prefix=unprivileged())
+    assert "canary" in listed.stdout
+    assert (
+        "Cannot write"
+        in tradesim("registry", "rollback", "--registry", started, status=2, prefix=unprivileged()).stderr
+    )
+
+
+def test_staggered_symbols_do_not_shrink_the_ordinary_move(band, tmp_path):
+    def move(name, start):
+        online(
+            several(a=BARS, b=BARS.assign(timestamp=BARS["timestamp"] + start)), band, tmp_path / name, NO_RETRAINING
+        )
+        return json.loads(table(tmp_path / name, "state")["content"][0])["books"]["clock"]["move"][0]
+
+    assert move("apart", pd.Timedelta("30min")) == pytest.approx(move("together", pd.Timedelta(0)), rel=0.05)
+
+
+def test_a_policy_whose_scores_overflow_goes_flat(band, folder):
+    policy = load_policy(band)
+    replace(policy, layers=[(policy.layers[0][0] * np.float32(3e38), policy.layers[0][1])]).save(band)
+    assert online(BARS.assign(feature_signal=5.0), band, folder, frozen=True)["trades"] == 0
+    assert set(table(folder, "log")["guard"]) == {"undecided"}

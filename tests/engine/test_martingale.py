@@ -1,0 +1,113 @@
+"""No rule earns on a martingale. Bars are cut from a walk of single ticks, and traded at no cost under drawn rules."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tradesim
+from tradesim.engine.settings import MarketSettings
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+
+PATHS, BARS, TICKS = 200, 60, 48
+# A stop fills at the first tick past its level. With `tick_size` set to the walk's own step, a bar's stop does too.
+TICK = 0.125
+LIMIT = 3.7  # standard errors: one in ten thousand, for each of about 300 comparisons
+RULES = {
+    "stop_loss": (0.003, 0.02),
+    "take_profit": (0.003, 0.02),
+    "trailing_stop": (0.003, 0.015),
+    "maintenance_margin": (0.04, 0.048),
+    "max_drawdown": (0.02, 0.3),
+    "no_trade_band": (0.3, 0.7),
+    "lot_size": (1, 7),
+    "multiplier": (0.5, 4),
+}
+DRAWN_OTHERWISE = {"positions", "sizing", "halts", "tick_size"}
+COSTS = {"fee_bps", "fee_per_unit", "fee_fixed", "spread_bps", "slippage_bps", "impact_bps"}
+COSTS |= {"borrow_bps_per_day", "interest_bps_per_day"}
+NOT_RULES = {"cash", "per_symbol", "action_type", "episode_bars", "random_start", "loss_aversion", "reward", "vouch"}
+NOT_RULES |= {"features", "window", "slow_timeframe"}
+MARKETS = ("plain", "gaps", "halts", "no opens")
+SIDES = ("long", "short", "random", "trend", "contrary", "live price")
+
+
+def frame(prices, volume, every):
+    """`prices` is (paths, bars, ticks in a bar)."""
+    paths, count, _ = prices.shape
+    columns = {"open": prices[..., 0], "high": prices.max(2), "low": prices.min(2), "close": prices[..., -1]}
+    return pd.DataFrame(
+        {
+            "timestamp": np.tile(pd.date_range("2020-01-01", periods=count, freq=every), paths),
+            "symbol": pd.Categorical(np.repeat([f"{path:03}" for path in range(paths)], count)),
+            **{name: values.ravel() for name, values in (columns | {"volume": volume}).items()},
+        }
+    )
+
+
+@cache
+def market(kind):
+    """Its bars, its ticks, the ticks in a bar, and at each close the price shown and the true one."""
+    random = np.random.default_rng(MARKETS.index(kind))
+    true = 100 + TICK * random.choice([-1, 1], (PATHS, BARS * TICKS)).cumsum(1).reshape(PATHS, BARS, TICKS)
+    shown, volume = true[..., TICKS // 2 * (kind == "gaps") :].copy(), np.ones((PATHS, BARS))
+    if kind == "halts":
+        for bar in range(1, BARS):
+            halted = random.random(PATHS) < 0.4
+            shown[halted, bar], volume[halted, bar] = shown[halted, bar - 1, -1:], 0
+    width = shown.shape[2]
+    bars, ticks = frame(shown, volume, "D"), frame(shown.reshape(PATHS, -1, 1), volume.repeat(width, 1), "min")
+    if kind == "no opens":
+        bars["open"] = 0.0
+    return tradesim.load_bars(bars), tradesim.load_bars(ticks), width, shown[..., -1], true[..., -1]
+
+
+def targets_for(side, shown, true, random):
+    move = np.sign(np.diff(shown, prepend=100))
+    return {
+        "long": np.ones(shown.shape),
+        "short": -np.ones(shown.shape),
+        "random": random.choice([-1, -0.5, 0, 0.5, 1], shown.shape),
+        "trend": move,
+        "contrary": -move,
+        "live price": np.where(true == shown, np.resize([1, -1], PATHS)[:, None], np.sign(true - shown)),
+    }[side]
+
+
+def gains(bars, targets, rules):
+    """What a ruined account could not pay is its broker's loss, and no gain of the rule's."""
+    paths = tradesim.backtest(bars, targets.ravel(), fee_bps=0, tick_size=TICK, **rules).metrics["symbols"].values()
+    return np.array([own["final_equity"] - own["shortfall"] - 10_000 for own in paths])
+
+
+def standard_errors(values):
+    return values.mean() / (values.std(ddof=1) / len(values) ** 0.5 or 1)
+
+
+@pytest.mark.parametrize("draw", range(96))
+def test_no_rule_earns_on_a_martingale_and_bars_do_no_better_than_ticks(draw):
+    random, (turn, kind) = np.random.default_rng(draw), divmod(draw, len(MARKETS))
+    bars, ticks, width, shown, true = market(MARKETS[kind])
+    if turn < len(RULES):  # each alone first, since one that loses on bars could hide another that gains
+        name, (value, _) = list(RULES.items())[turn]
+        rules, side, leverage = {name: value}, "live price", 20 if name == "maintenance_margin" else 1
+    else:
+        rules = {name: float(random.choice(values)) for name, values in RULES.items() if random.random() < 0.4}
+        side, leverage = SIDES[turn % len(SIDES)], random.choice([1, 3, 20])
+    targets = leverage * targets_for(side, shown, true, random)
+    if random.random() < 0.4:
+        rules["sizing"], targets = "units", 100 * targets / rules.get("multiplier", 1)
+    # A bar's decision is made at its last tick, and stands until the next bar's.
+    by_tick = np.c_[np.zeros((PATHS, width - 1)), targets.repeat(width, 1)[:, : 1 - width]]
+
+    on_bars, on_ticks = gains(bars, targets, rules), gains(ticks, by_tick, rules)
+    assert on_bars.any()
+    assert standard_errors(on_bars) < LIMIT, rules
+    assert standard_errors(on_bars - on_ticks) < LIMIT, rules
+    assert standard_errors(on_ticks) < LIMIT, rules
+
+
+def test_every_trading_rule_is_drawn():
+    assert set(MarketSettings.model_fields) == {*RULES, *DRAWN_OTHERWISE, *COSTS, *NOT_RULES}
