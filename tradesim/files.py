@@ -60,6 +60,11 @@ def as_json(value: Any) -> bytes:
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
 
 
+def storable(text: str) -> str:
+    """File names and arguments that are not UTF-8 reach Python as lone surrogates, which no format can hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def to_parquet(table: Any, scratch: Path) -> None:
     """Given a path as text, Arrow would refuse one that is not UTF-8."""
     import pyarrow

@@ -7,7 +7,7 @@ from typing import Any
 
 from tradesim.errors import InputError, notify
 from tradesim.evaluation import runs
-from tradesim.files import write_bytes
+from tradesim.files import storable, write_bytes
 
 
 def wants_tensorboard(setting: bool | None) -> bool:
@@ -25,7 +25,9 @@ class Log:
             notify(f"{self.path} has lost {updates - len(self.lines):,} of its lines. Training is not affected.")
         write_bytes(self.path, b"".join(map(_encode, self.lines)))
         self.board = None
-        if tensorboard:
+        if tensorboard and storable(str(folder)) != str(folder):
+            notify(f"TensorBoard cannot write to {folder}, whose name is not UTF-8, so there are no curves.")
+        elif tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = SummaryWriter(folder / runs.TENSORBOARD, purge_step=step + 1, max_queue=1000)

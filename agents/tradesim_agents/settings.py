@@ -1,5 +1,6 @@
 """The settings of a training run."""
 
+import os
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -7,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from tradesim.config import Settings
 from tradesim.engine.settings import EnvSettings, RewardSettings
 from tradesim.errors import InputError
+from tradesim.files import storable
 from tradesim_agents.control.settings import (
     MOST_ROLLOUT_STEPS,
     DiversitySettings,
@@ -111,7 +113,7 @@ class TrainSettings(EnvSettings):
     @field_validator("init_from", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
-        return value.__fspath__() if hasattr(value, "__fspath__") else value
+        return storable(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
 
     @model_validator(mode="after")
     def _trainable(self) -> Self:

@@ -56,6 +56,9 @@ class TradingEnv(gymnasium.Env):
         info = {"equity": values[t.EQUITY], "position": values[t.POSITION], "shortfall": values[t.SHORTFALL]}
         return self._observation.copy(), values[t.REWARD], flags[t.TERMINATED], flags[t.TRUNCATED], info
 
+    def render(self) -> None:
+        """Nothing, as for any env without a render mode. Some trainers call it at every step."""
+
     def set_reward(self, **weights: float) -> None:
         """Change reward weights, such as `pnl=4`, from the next step on."""
         common.set_reward(self._batch, weights)

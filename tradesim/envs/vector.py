@@ -130,6 +130,9 @@ class TradingVectorEnv(VectorEnv):
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
+    def render(self) -> None:
+        """Nothing, as for any env without a render mode. Some trainers call it at every step."""
+
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self, "batch"):
             self.batch.check()

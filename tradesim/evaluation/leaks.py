@@ -1,8 +1,9 @@
 """Does a column know later returns too well to be true? No test can prove that one does not: these find the gross."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,11 +52,12 @@ class Future:
             **{(f"the next {bars} bars' return", bars): later[bars] - self.close for bars in HORIZONS},
         }
         self.ranks = {outcome: (move / self.price).rank() for outcome, move in moves.items()}
-        self.past = {
-            bars: ((self.close - self._shifted(self.close, bars)) / self.price).rank() for bars in (1, *HORIZONS)
-        }
-        self.move = self.close - self._shifted(self.close, 1)
-        self.returns = self._scores(self.move / self._shifted(self.price, 1))
+        past = {bars: (self.close - self._shifted(self.close, bars)) / self.price for bars in (1, *HORIZONS)}
+        self.past = {bars: returns.rank() for bars, returns in past.items()}
+        move = self.close - self._shifted(self.close, 1)
+        self.moves = [move, move / self._shifted(self.price, 1)]  # in the two scales that a column may have
+        trends = [self._scores(self._shifted(past[bars], 1)) for bars in (1, *HORIZONS[:2])]
+        self.surprises = self._news(self._scores(self.moves[1]), trends)
 
     def known_to(self, column: np.ndarray) -> Prediction:
         """`column` has a value for each row of the pool."""
@@ -63,7 +65,7 @@ class Future:
         for form in self.forms(column):
             ranks = form.rank()
             found += [self._predicts(ranks, *outcome) for outcome in self.ranks]
-            found += self._made_of_later_returns(form)
+            found += [*self._made_of_later_returns(form, 1), *self._made_of_later_returns(form, 2)]
         return max(found, key=lambda candidate: (candidate.too_good, abs(candidate.correlation)))
 
     def forms(self, column: np.ndarray) -> list[pd.Series]:
@@ -79,31 +81,36 @@ class Future:
         chance = 3 * math.sqrt(bars / max(min(count, self.times), 1))  # overlapping returns are fewer samples
         return Prediction(outcome, value, abs(value) > min(PLAUSIBLE + lasting, BEYOND_ANY) + chance)
 
-    def _made_of_later_returns(self, form: pd.Series) -> list[Prediction]:
+    def _made_of_later_returns(self, form: pd.Series, memory: int) -> Iterator[Prediction]:
         """A wide centred window says little of any one return, but half of each change in it comes from later ones.
 
-        Its news is what its last value and this bar's move leave unexplained. Returns hardly correlate with each
-        other, so the squared correlations with each add up to the share that they explain together.
+        Its news is what its last `memory` values and as many moves leave unexplained. Returns' surprises do not
+        correlate with each other, so the squared correlations with each add up to the share that they explain together.
         """
-        table = np.column_stack([form, self._shifted(form, 1), self.move, self.move / self._shifted(self.price, 1)])
-        known, news = np.isfinite(table).all(axis=1), np.full(len(table), np.nan)
-        if (count := int(known.sum())) < FEWEST_ROWS:
-            return []
-        table = table[known] / np.maximum(np.abs(table[known]).max(axis=0), 1e-300)
-        table -= table.mean(axis=0)
-        news[known] = table[:, 0] - table[:, 1:] @ np.linalg.lstsq(table[:, 1:], table[:, 0])[0]
-        if not np.nanstd(news) > 1e-9:  # nothing but rounding is left
-            return []
-        size = 1 << (len(news) + 2 * max(REACHES)).bit_length()
-        spectra = [np.fft.rfft(series, size) for series in (self._scores(pd.Series(news)), self.returns * known)]
-        shares = np.square(np.fft.irfft(spectra[0].conj() * spectra[1], size) / count)
-        found = []
-        for reach in REACHES:
-            # The bars beyond show what chance and the seasons explain.
-            share = float(shares[1 : reach + 1].sum() - shares[reach + 1 : 2 * reach + 1].sum())
-            if share > PLAUSIBLE_SHARE + 4 * reach / min(count, self.times):
-                found.append(Prediction(f"the next {reach} bars' returns together", min(share, 1) ** 0.5, True))
-        return found[:1]
+        causes = [self._shifted(move, lag) for lag in range(memory) for move in (self._shifted(form, 1), *self.moves)]
+        news = self._news(form, causes)
+        if not (count := np.count_nonzero(news)):
+            return
+        size, samples = 1 << (len(news) + 2 * max(REACHES)).bit_length(), min(int(count), self.times)
+        spectra = np.fft.rfft([news, self.surprises], size)
+        shares = np.square(np.fft.irfft(spectra[0].conj() * spectra[1], size) / count)[1 : 2 * max(REACHES) + 1]
+        # The bars beyond each reach show what chance and the seasons explain.
+        found = [(reach, shares[:reach].sum() - shares[reach : 2 * reach].sum(), 4 * reach) for reach in REACHES]
+        found.append((int(shares.argmax()) + 1, shares.max(), 40))
+        for reach, share, chance in found:
+            if share > PLAUSIBLE_SHARE + chance / samples:
+                yield Prediction(f"returns up to {reach} bars later", min(float(share), 1) ** 0.5, True)
+
+    def _news(self, values: Any, causes: list[Any]) -> np.ndarray:
+        """What a regression on the causes leaves unexplained, as scores."""
+        table = np.column_stack([values, *causes])
+        known, left = np.isfinite(table).all(axis=1), np.full(len(table), np.nan)
+        if known.sum() >= FEWEST_ROWS:
+            table = table[known] / np.maximum(np.abs(table[known]).max(axis=0), 1e-300)
+            table -= table.mean(axis=0)
+            residuals = table[:, 0] - table[:, 1:] @ np.linalg.lstsq(table[:, 1:], table[:, 0])[0]
+            left[known] = residuals if residuals.std() > 1e-9 else np.nan  # or nothing but rounding is left
+        return self._scores(pd.Series(left))
 
     def _shifted(self, values: pd.Series, bars: int) -> pd.Series:
         return values.groupby(self.pieces).shift(bars)

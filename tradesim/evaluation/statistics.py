@@ -58,7 +58,7 @@ def overfitting_probability(returns: np.ndarray, blocks: int = 12) -> float:
     """
     earned = np.array([part.sum(1) for part in np.array_split(returns, blocks, axis=1)])
     halves = np.array([np.isin(range(blocks), half) for half in combinations(range(blocks), blocks // 2)])
-    inside, outside = halves @ earned, ~halves @ earned
+    inside, outside = ((chosen @ earned).round(10) for chosen in (halves, ~halves))  # or rounding would break ties
     winners = np.take_along_axis(outside, inside.argmax(1)[:, None], 1)
     return float((1 + np.sign(np.sign(outside - winners).sum(1))).mean() / 2)
 

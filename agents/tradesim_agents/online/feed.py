@@ -14,10 +14,11 @@ from pathlib import Path, PurePath
 import pandas as pd
 
 from tradesim.errors import InputError
+from tradesim.files import storable
 from tradesim.market.reading.joining import Piece
 from tradesim.market.reading.json_bars import looks_like_json
 from tradesim.market.reading.sources import HEAD_BYTES, File, find_files, not_text, read_tables
-from tradesim.market.reading.table import MAX_LINE_CHARS, UNNAMED_SYMBOL, Report, storable
+from tradesim.market.reading.table import MAX_LINE_CHARS, UNNAMED_SYMBOL, Report
 from tradesim.market.reading.text import SAMPLE_BYTES, find_encoding
 from tradesim.market.reading.zones import remember_zones, zones_by_symbol
 from tradesim.market.settings import ReadSettings

@@ -14,10 +14,9 @@ from tradesim.errors import InputError
 from tradesim.evaluation import runs
 from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.storage import check_version, damaged
-from tradesim.files import atomic, write_bytes
+from tradesim.files import atomic, storable, write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.periods import Period, stamp
-from tradesim.market.reading.table import storable
 from tradesim_agents.online.state import State
 
 DATABASE = "registry.sqlite"

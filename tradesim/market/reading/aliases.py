@@ -25,7 +25,7 @@ _ALIASES = {
     """,
     "open": """
         open open_price opening opening_price price_open px_open o first eroffnung eroeffnung eroffnungskurs erster
-        eroffn ouverture ouv apertura abertura otwarcie acilis откр открытие 开盘 开盘价 開盤 開盤價 始値 시가
+        eroffn ouverture ouv apertura abertura otwarcie acilis açılış откр открытие 开盘 开盘价 開盤 開盤價 始値 시가
     """,
     "high": """
         high high_price highest highest_price price_high px_high day_high hi h max maximum hoch hochstkurs tageshoch
@@ -40,7 +40,7 @@ _ALIASES = {
         close close_price closing closing_price price_close close_last px_last px_close
         close_close_price_adjusted_for_splits c last last_price latest trade_price price settle settlement
         schluss schlusskurs zuletzt letzter kurs cloture fermeture dernier cierre ultimo fechamento chiusura
-        zamkniecie slot slotkoers kapanis simdi закрытие цена 收盘 收盘价 收盤 收盤價 終値 종가
+        zamkniecie slot slotkoers kapanis kapanış simdi закрытие цена 收盘 收盘价 收盤 收盤價 終値 종가
     """,
     "adj_close": """
         adj_close adjusted_close close_adj close_adjusted adjusted adj_close_price adjusted_closing_price

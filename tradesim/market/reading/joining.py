@@ -8,9 +8,10 @@ from pathlib import PurePath
 import numpy as np
 import pandas as pd
 
+from tradesim.files import storable
 from tradesim.market.reading.sources import PACKED, SUFFIXES, WORKBOOKS
 from tradesim.market.reading.standard import in_standard_order
-from tradesim.market.reading.table import UNNAMED_SYMBOL, Report, listing, nanoseconds, storable, symbol_codes
+from tradesim.market.reading.table import UNNAMED_SYMBOL, Report, listing, nanoseconds, symbol_codes
 from tradesim.market.reading.zones import remember_zones, zones_of
 
 SEAM = 0.1  # the largest relative jump between two files that carry on one series without saying so

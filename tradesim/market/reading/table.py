@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
+from tradesim.files import storable
 from tradesim.market.settings import find_zone
 
 UNNAMED_SYMBOL = "asset"
@@ -137,11 +138,6 @@ def nanoseconds(bars: pd.DataFrame) -> np.ndarray:
 
 def utc_times(times_ns: np.ndarray, index: pd.Index | None = None) -> pd.Series:
     return pd.Series(times_ns, index=index, dtype="datetime64[ns, UTC]", copy=False)
-
-
-def storable(text: str) -> str:
-    """File names and arguments that are not UTF-8 reach Python as lone surrogates."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def one_symbol(name: str, index: pd.Index) -> pd.Series:
