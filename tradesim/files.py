@@ -16,7 +16,7 @@ PARTIAL = ".partial"
 def together(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
     """Yield a scratch path for each name. They replace the files once the block ends without an error.
 
-    An old file never stands beside a new one, and one whose scratch path was not written is removed.
+    An old file never stands beside a new one. Any but the first may be left unwritten, which removes it.
     """
     paths = [folder / name for name in names]
     scratches = [folder / f".{name}.{os.getpid()}{PARTIAL}" for name in names]
@@ -26,6 +26,7 @@ def together(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
         try:
             yield scratches
             written = {scratch: path for scratch, path in zip(scratches, paths, strict=True) if scratch.exists()}
+            written = {scratches[0]: paths[0]} | written
             for scratch in written:
                 with scratch.open("rb+") as file:
                     os.fsync(file.fileno())

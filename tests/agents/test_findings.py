@@ -39,11 +39,11 @@ def notices_before_training(bars, folder, **given):
 
 
 def test_a_leak_is_told_before_training_and_denies_the_edge(tmp_path):
-    assert "feature_mean looks ahead" in notices_before_training(LEAKY, tmp_path / "stopped")
+    assert "feature_mean probably looks ahead" in notices_before_training(LEAKY, tmp_path / "stopped")
     run = train(LEAKY, out=tmp_path / "run", **QUICK)
     assert (run.verdict, run.summary["summary"]) == (
         "inconclusive",
-        "Inconclusive: it made money, but feature_mean looks ahead.",
+        "Inconclusive: it made money, but feature_mean probably looks ahead.",
     )
     test = run.summary["splits"]["test"]
     assert backtest(LEAKY, run, **test).verdict == "inconclusive"
@@ -59,7 +59,7 @@ def test_experiments_name_a_leak(command, given, tmp_path):
     bars = written(LEAKY, tmp_path / "bars.parquet")
     result = carry_out(command, bars, tmp_path / "a", features=["feature_mean"], seeds=1, **given)
     assert (result["verdict"], result["artefacts"][0]["name"]) == ("inconclusive", "feature_mean")
-    assert "feature_mean looks ahead" in " ".join(result["warnings"])
+    assert "feature_mean probably looks ahead" in " ".join(result["warnings"])
     vouched = carry_out(
         command, bars, tmp_path / "b", features=["feature_mean"], seeds=1, vouch="feature_mean", **given
     )

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.bars import bars_of, from_closes, random_policy, repriced, several, with_halts
-from tradesim import backtest
+from tradesim import Notice, backtest, load_bars
 from tradesim.evaluation import leaks
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import band_rule, planted_signal
@@ -107,9 +107,9 @@ def test_targets_that_look_ahead_are_named_by_their_source():
     bars = from_closes(walk())
     centred = bars["close"].rolling(21, center=True, min_periods=1).mean()
     targets = np.sign(centred - bars["close"])
-    assert_blamed(bars, targets, "look-ahead", "targets looks ahead")
-    assert_blamed(bars.assign(mine=targets), "column:mine", "look-ahead", "mine looks ahead")
-    assert_blamed(bars.assign(feature_mean=centred), targets, "look-ahead", "feature_mean looks ahead")
+    assert_blamed(bars, targets, "look-ahead", "targets probably looks ahead")
+    assert_blamed(bars.assign(mine=targets), "column:mine", "look-ahead", "mine probably looks ahead")
+    assert_blamed(bars.assign(feature_mean=centred), targets, "look-ahead", "feature_mean probably looks ahead")
 
 
 def test_a_leak_counts_only_against_a_policy_that_uses_it():
@@ -161,3 +161,71 @@ def test_fixed_sizes_are_judged_on_money_over_starting_cash():
     assert result.metrics["sharpe"] == pytest.approx(gained.mean() / gained.std() * (24 * 365.25) ** 0.5)
     assert result.metrics["sortino"] < 0
     assert result.assessment["net_return"]["bps"] == pytest.approx(1e4 * gained.mean())
+
+
+def test_a_leak_in_one_symbol_one_stretch_or_a_few_rows_is_found():
+    bars, random = from_closes(walk()), np.random.default_rng(0)
+    knowing = np.sign(bars["close"].rolling(11, center=True, min_periods=1).mean() - bars["close"])
+    others = {f"s{seed}": from_closes(walk(seed), mine=0.0) for seed in range(1, 20)}
+    assert_blamed(several(**others, z=bars.assign(mine=knowing)), "column:mine", "look-ahead", fee_bps=0)
+    idle = random.choice([-1, 1], COUNT)
+    rare, rises = random.random(COUNT) < 0.05, np.sign(bars["close"].diff().shift(-1).fillna(0))
+    assert_blamed(bars, rises.where(bars.index < 1100, idle), "look-ahead", fee_bps=0)
+    assert_blamed(bars, rises * rare, "look-ahead", fee_bps=0)
+    assert_blamed(bars, rises.clip(0) * rare, "look-ahead", fee_bps=0)
+
+
+def test_other_symbols_do_not_hide_a_bounce():
+    side = np.random.default_rng(1).choice([-1, 1], COUNT)
+    bars = several(
+        **{f"s{seed}": from_closes(walk(seed)) for seed in range(4)}, thin=from_closes(walk(9) * (1 + 0.003 * side))
+    )
+    moves = np.sign(bars.groupby("symbol")["close"].diff().fillna(0))
+    assert_blamed(bars, moves.mask(bars["symbol"] == "thin", -moves), "bounce", "closes of thin", fee_bps=0)
+
+
+def test_a_mistyped_vouch_is_told():
+    with pytest.warns(Notice, match="Did you mean 'bounce'"):
+        backtest(PLANTED, vouch="bonce")
+
+
+@pytest.mark.parametrize("flips", [0.4, 0.25])
+def test_a_bounce_whose_side_persists_is_named(flips):
+    side = (-1.0) ** (np.random.default_rng(1).random(COUNT) < flips).cumsum()
+    bars = from_closes(walk(volatility=0.002) * (1 + 0.003 * side))
+    for targets in (-side, -np.sign(bars["close"].diff().fillna(0))):
+        assert_blamed(bars, targets, "bounce", fee_bps=0)
+
+
+def test_prices_interpolated_over_bars_without_volume_are_stale():
+    lull = np.r_[False, np.random.default_rng(2).random(COUNT - 2) < 0.5, False]
+    bars = from_closes(pd.Series(walk()).mask(lull).interpolate().to_numpy(), volume=1000.0 * ~lull)
+    assert_blamed(bars, np.sign(bars["close"].diff().fillna(0)), "stale", fee_bps=0)
+
+
+def test_opens_from_the_past_are_named():
+    close = walk()
+    open_ = pd.Series(close).ewm(alpha=0.5, adjust=False).mean().shift().bfill()  # as Heikin-Ashi bars have them
+    bars = bars_of(*zip(open_, np.maximum(open_, close), np.minimum(open_, close), close, strict=True))
+    assert_blamed(bars, np.sign(close - open_), "opens", "Heikin-Ashi", fee_bps=0)
+
+
+@pytest.mark.parametrize("bars_in_one", [5, 24])
+def test_a_slower_bars_return_written_on_all_its_rows_looks_ahead(bars_in_one):
+    bars = from_closes(walk())
+    slower = bars.groupby(bars.index // bars_in_one)
+    own = slower["close"].transform("last") / slower["open"].transform("first")
+    found = leaks.measure(Pool(load_bars(bars.assign(feature_own=own, feature_last=own.shift(bars_in_one)))))
+    assert [prediction.too_good for prediction in found.values()] == [True, False]
+
+
+@pytest.mark.parametrize("width", [11, 21])
+def test_the_side_of_a_centred_slope_looks_ahead(width):
+    bars = from_closes(walk())
+    assert_blamed(bars, np.sign(bars["close"].rolling(width, center=True).mean().diff().fillna(0)), "look-ahead")
+
+
+def test_true_mean_reversion_does_not_look_ahead():
+    spread = pd.Series(np.random.default_rng(0).normal(0, 0.05, COUNT)).ewm(alpha=0.15, adjust=False).mean()
+    bars = from_closes(100 * np.exp(spread.to_numpy()), feature_z=spread - spread.rolling(50).mean())
+    assert not leaks.measure(Pool(load_bars(bars)))["feature_z"].too_good

@@ -10,7 +10,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tests.bars import bars_of, random_bars, several
+from tests.bars import bars_of, random_bars, repriced, several
 from tradesim import InputError, Notice, backtest, load_bars
 from tradesim.market.reading import sources
 
@@ -89,6 +89,9 @@ WIDE = {
     "csv": lambda read: read(CLOSES.to_csv()),
     "european": lambda read: read(CLOSES[::-1].to_csv(sep=";", decimal=",", date_format="%d.%m.%Y", na_rep="#N/A")),
     "no name for the dates": lambda read: read(CLOSES.rename_axis(None).to_csv()),
+    "dates last": lambda read: read(CLOSES.assign(Remarks="fine", Date=CLOSES.index).to_csv(index=False)),
+    "day numbers": lambda read: read(CLOSES.set_axis(pd.RangeIndex(45292, 45332, name="date")).to_csv()),
+    "a footer": lambda read: read(CLOSES.to_csv() + "Total,1,2,3\n"),
     "suffixes": lambda read: read(CLOSES.add_suffix("_Close").to_csv()),
     "two header lines": lambda read: read(CLOSES.to_csv().replace("date,AAA,BBB,CCC", "Ticker,AAA,BBB,CCC\nDate,,,")),
 }
@@ -227,3 +230,26 @@ def test_file_names_that_are_not_utf_8(tmp_path):
 def test_polish_names_tell_their_code_page(read):
     rows = "".join(f"2024-01-0{day},Łódź,5,6,4,5\n" for day in (2, 3))
     assert read(f"Data,symbol,Otwarcie,Najwyższy,Najniższy,Zamknięcie\n{rows}".encode("cp1250"))["symbol"][0] == "Łódź"
+
+
+def test_a_rolled_future_with_numeric_contracts_stays_one_series(read):
+    assert read(BARS.assign(code=np.repeat(["0122", "0222"], 20)).to_csv(index=False))["symbol"].nunique() == 1
+
+
+def test_a_bars_letters_are_not_taken_for_tickers(read):
+    with pytest.raises(InputError, match="One-letter names"):
+        read(BARS[["timestamp", "close", "volume"]].to_csv(index=False, header=["t", "c", "v"]))
+
+
+@pytest.mark.parametrize("by_ticker", [False, True])
+def test_headings_that_a_workbook_merges(by_ticker, tmp_path):
+    parts = {"AAA": BARS.set_index("timestamp"), "BBB": repriced(BARS, 2).set_index("timestamp")}
+    frame = pd.concat(parts, axis=1, names=["Ticker", "Price"]).rename_axis("Date")
+    frame = frame if by_ticker else frame.swaplevel(axis=1).sort_index(axis=1)
+    frame.to_excel(tmp_path / "bars.xlsx")
+    pd.testing.assert_frame_equal(load_bars(tmp_path / "bars.xlsx"), load_bars(frame))
+
+
+def test_a_column_of_dates_for_each_symbol_is_refused_if_they_differ(read):
+    with pytest.raises(InputError, match="dates that differ"):
+        read("Date,AAA,Date,BBB\n2024-01-02,5,2024-01-05,70\n2024-01-03,6,2024-01-08,71\n")

@@ -109,3 +109,32 @@ def test_a_split_notice_keeps_to_the_dates_traded():
     bars = repriced(random_bars(200, every="D", volatility=0.003), 0.5 ** (np.arange(200) // 70))
     with pytest.warns(Notice, match="1 jump .* on 2020-03-11. A"):
         backtest(bars, end="2020-04-30")
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (
+            pd.date_range("2015-01-05", periods=300, freq="W-MON"),
+            pd.date_range("2015-01-05", periods=300, freq="W-FRI"),
+        ),
+        (pd.date_range("2000-01-01", periods=300, freq="MS"), pd.date_range("2000-01-01", periods=300, freq="ME")),
+        *(
+            (
+                pd.date_range(day, periods=300, tz="Europe/London"),
+                pd.date_range(f"{day} 17:00", periods=300, tz="America/New_York"),
+            )
+            for day in ("2024-01-01", "2024-01-06", "2024-01-07")
+        ),
+    ],
+)
+def test_weeks_months_and_seven_day_markets_meet_too(pair):
+    bars = several(**{name: random_bars(300).assign(timestamp=times) for name, times in zip("ab", pair, strict=True)})
+    assert backtest(bars).metrics["bars"] == 300
+
+
+def test_one_stray_bar_does_not_keep_the_symbols_apart():
+    days = random_bars(300, every="D")
+    stray = pd.concat([days, days[100:101].assign(timestamp=days["timestamp"][100] + pd.Timedelta("1h"))])
+    result = backtest(several(a=stray, b=random_bars(300, every="D", start="2020-01-01 05:00")), "momentum")
+    assert (len(result.equity), len(result.rewards)) == (300, 299)

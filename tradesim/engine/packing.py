@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.compiling import compiled
-from tradesim.engine.settings import ContractSettings, MarketSettings
+from tradesim.engine.settings import VOUCHABLE, ContractSettings, MarketSettings
 from tradesim.engine.tables import Array, Bar, Extra, Rules, record_type
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.indicators import relative, true_range
@@ -32,6 +32,9 @@ def check_market(pool: Pool, settings: MarketSettings) -> None:
         lone = f" Their one symbol is {pool.symbols[0]!r}: use that name, or give the settings without per_symbol."
         hint = lone if len(pool.symbols) == 1 else suggest(symbol, pool.symbols)
         notify(f"per_symbol names {symbol!r}, which these bars lack, so its settings are not used.{hint}")
+    known = (*VOUCHABLE, *pool.frame.columns)
+    for name in sorted(set(settings.vouch or ()) - set(known)):
+        notify(f"vouch names {name!r}, which is no check and no column, so it does nothing.{suggest(name, known)}")
     for symbol, rows in zip(pool.symbols, pool.slices(), strict=True):
         if settings.contract(symbol).impact_bps and not pool.column("volume")[rows].any():
             raise InputError(f"impact_bps needs volume, and {symbol} has none. Use slippage_bps instead.")

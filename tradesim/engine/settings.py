@@ -10,6 +10,8 @@ from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import BUILT_IN_FEATURES, USER_PREFIX
 from tradesim.market.settings import ReadSettings
 
+VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops")
+
 
 class RewardSettings(Settings):
     v6: float = Field(1.0, ge=0, description="Weight of the v6 term, paid when a segment closes.")
@@ -51,7 +53,7 @@ class MarketSettings(ContractSettings):
     max_drawdown: float | None = Field(None, gt=0, lt=1, description="End the episode at this drawdown, a fraction.")
     halts: bool = Field(True, description="Fill nothing in a bar with no volume and no change of price.")
     vouch: tuple[str, ...] | None = Field(
-        None, description="What the verdict takes on trust: columns, or targets, bounce, stale, splits or stops."
+        None, description=f"What the verdict takes on trust: columns, or {', '.join(VOUCHABLE)}."
     )
     per_symbol: dict[str, dict[str, float]] = Field({}, description="Costs and contract settings for single symbols.")
     episode_bars: int = Field(512, ge=1, le=2**31, description="Steps before an episode is truncated.")

@@ -17,7 +17,8 @@ from tradesim.market.reading.table import listing
 
 Seeds = Sequence[Sequence[Replay]]  # each with a replay for each symbol, all over one market
 
-CHECKS = ("bounce", "stale", "splits", "stops")
+SIDE_BARS = 4  # for which trades may keep to one side of the spread
+LONGEST_LULL = 100  # bars without volume; any more, and the vendor has just stopped giving it
 FOLLOWS = 0.3  # the rank correlation at which targets count as made from a column
 
 
@@ -25,6 +26,10 @@ class Artefact(NamedTuple):
     name: str  # that `vouch` takes
     kind: str
     reason: str
+
+    @property
+    def in_brief(self) -> str:
+        return _CHECKS[self.kind][1] if self.kind in _CHECKS else f"{self.name} probably looks ahead"
 
 
 class Suspect(NamedTuple):
@@ -34,7 +39,7 @@ class Suspect(NamedTuple):
 
 def suspects(seeds: Seeds) -> Iterator[Suspect]:
     vouched = seeds[0][0].simulation.settings.vouch or ()
-    for name, check in zip(CHECKS, (_bounce, _stale, _splits, _stops), strict=True):
+    for name, (check, _) in _CHECKS.items():
         if name not in vouched and (found := check([replay for seed in seeds for replay in seed])):
             reason, money = found
             yield Suspect(Artefact(name, name, f"{reason} If the profit is real, use --vouch {name}."), money)
@@ -43,8 +48,8 @@ def suspects(seeds: Seeds) -> Iterator[Suspect]:
 def leaking_features(replays: Sequence[Replay]) -> list[Artefact]:
     """In the bars that were traded, or in all up to their end: a short test says little, and a long past dilutes it."""
     simulation = replays[0].simulation
-    traded = {replay.symbol: replay.rows for replay in replays}
-    known = {symbol: range(simulation.ready[symbol], rows.stop) for symbol, rows in traded.items()}
+    traded = _most_profitable(replays)
+    known = {replay.symbol: range(simulation.ready[replay.symbol], replay.rows.stop) for replay in replays}
     found = leaks.observed_leaks(simulation, traded)
     return _looking_ahead(found if known == traded else leaks.observed_leaks(simulation, known) | found)
 
@@ -54,15 +59,23 @@ def leaking_targets(replays: Sequence[Replay]) -> list[Artefact]:
     pool, vouched, script = replays[0].simulation.pool, replays[0].simulation.settings.vouch or (), replays[0].script
     if script is None or script in vouched:
         return []
-    future, targets = leaks.Future(pool, [replay.rows for replay in replays]), np.full(len(pool), np.nan)
+    future, targets = leaks.Future(pool, _most_profitable(replays).values()), np.full(len(pool), np.nan)
     for replay in replays:
         targets[replay.rows.start : replay.rows.stop - 1] = replay.tape.decisions
     ranks, found = pd.Series(targets[future.rows]).rank(), {}
     for name in leaks.user_features(pool.frame.columns):
-        if any(abs(leaks.correlation(ranks, form.rank())[0]) > FOLLOWS for form in future.forms(pool.column(name))):
+        ties = (leaks.correlations(ranks, form.rank(), future.pieces)[0] for form in future.forms(pool.column(name)))
+        if max(np.abs(own).max() for own in ties) > FOLLOWS:
             found[name] = future.known_to(pool.column(name))
     found = {name: own for name, own in found.items() if own.too_good} or {script: future.known_to(targets)}
     return _looking_ahead({name: own for name, own in found.items() if own.too_good and name not in vouched})
+
+
+def _most_profitable(replays: Sequence[Replay]) -> dict[int, range]:
+    """As many symbols as the leak check reads whole. A leak is where the money was made."""
+    best = sorted(replays, key=lambda replay: -replay.tape.equity[-1])
+    fitting = np.cumsum([len(replay.rows) for replay in best]).searchsorted(leaks.MOST_ROWS, "right")
+    return {replay.symbol: replay.rows for replay in best[: max(int(fitting), 1)]}
 
 
 def _looking_ahead(found: dict[str, leaks.Prediction]) -> list[Artefact]:
@@ -77,35 +90,75 @@ def _bounce(replays: Sequence[Replay]) -> Found:
     the spread (Roll, 1984). It is a suspect only if the positions taken lean against the last move."""
     moves = {replay.symbol: _relative_moves(replay.bars["close"]) for replay in replays}
     products = {symbol: own[1:] * own[:-1] for symbol, own in moves.items()}
-    orders = ((replay, _orders(replay)) for replay in replays)
-    leaning = np.concatenate([np.sign(own["held"]) * moves[replay.symbol][own["step"] - 1] for replay, own in orders])
-    bouncing = [symbol for symbol, own in products.items() if _t(own) < -3]
-    if _t(leaning) > -3 or not (bouncing or _t(np.concatenate(list(products.values()))) < -2):
+    leaning: dict[int, np.ndarray] = {}
+    for replay in replays:
+        own = _orders(replay)
+        leans = np.sign(own["held"]) * moves[replay.symbol][own["step"] - 1]
+        leaning[replay.symbol] = np.r_[leaning.get(replay.symbol, ()), leans]
+    # Many short symbols may show together what none does alone, and one may show what the others would hide.
+    together = all(_t(np.concatenate(list(own.values()))) < -2 for own in (products, leaning))
+    alone = [symbol for symbol in moves if _t(products[symbol]) < -3 and _t(leaning[symbol]) < -2]
+    if not (together or alone):
         return None
+    bouncing = set(moves if together else alone)
 
     def money(replay: Replay) -> np.ndarray:
-        """What the orders made in their first bar, but no more than the spread that they did not pay."""
-        own, bars, product = _orders(replay), replay.bars, products[replay.symbol]
-        half_spread = np.sqrt(max(3 * product.std() / np.sqrt(len(product)) - product.mean(), 0))  # at the most
-        units, bars = own["units"] * replay.rules.multiplier, bars[own["step"]]
-        unpaid = np.maximum(half_spread * np.abs(units * bars["open"]) - own["slippage"], 0)
-        return _by_bar(replay, own["step"], min(units * (bars["close"] - bars["open"]), unpaid, key=np.sum))
+        """The most that the spread may be, less what the orders paid of it."""
+        own, half_spread = _orders(replay), _half_spread(moves[replay.symbol], 3) * (replay.symbol in bouncing)
+        value = np.abs(own["units"] * replay.rules.multiplier * replay.bars["open"][own["step"]])
+        return _by_bar(replay, own["step"], np.maximum(half_spread * value - own["slippage"], 0))
 
-    spread_bps = 2e4 * np.sqrt(max(-np.mean([products[symbol].mean() for symbol in bouncing or products]), 0))
+    spread_bps = 2e4 * np.mean([_half_spread(moves[symbol], 0) for symbol in alone or moves])
+    symbols = replays[0].simulation.pool.symbols
+    where = f" of {listing([symbols[at] for at in alone], 4)}" if alone and len(symbols) > 1 else ""
     return (
-        f"The profit may be the bounce between bid and ask: the closes swing as under a spread of {spread_bps:.3g} bp, "
-        "and the orders buy at its bottom and sell at its top. Set spread_bps, or use mid prices.",
+        f"The profit may be the bounce between bid and ask: the closes{where} swing as under a spread of "
+        f"{spread_bps:.3g} bp, and the orders buy at its bottom and sell at its top. "
+        "Set spread_bps, or use mid prices.",
+        money,
+    )
+
+
+def _half_spread(moves: np.ndarray, errors: float) -> float:
+    """As a fraction of the price, and this many standard errors higher."""
+    variances = [0.0]
+    for bars in (1, SIDE_BARS):
+        sums = np.convolve(moves, np.ones(bars), "valid")
+        if len(products := sums[bars:] * sums[:-bars]):
+            variances.append(errors * products.std() * np.sqrt(bars / len(products)) - products.mean())
+    return float(np.sqrt(max(variances)))
+
+
+def _opens(replays: Sequence[Replay]) -> Found:
+    """A decision cannot know the next gap, so orders that keep getting a better price than the close that they were
+    decided at are being shown an open from the past."""
+
+    def savings(replay: Replay) -> np.ndarray:
+        own, bars = _orders(replay), replay.bars
+        return np.sign(own["units"] * (bars["close"][own["step"] - 1] - bars["open"][own["step"]]))
+
+    def money(replay: Replay) -> np.ndarray:
+        """What each order made by the close of its own bar."""
+        own = _orders(replay)
+        units, bars = own["units"] * replay.rules.multiplier * (replay.symbol in favoured), replay.bars[own["step"]]
+        return _by_bar(replay, own["step"], units * (bars["close"] - bars["open"]))
+
+    if not (favoured := {replay.symbol for replay in replays if _t(own := savings(replay)) > 4 and own.mean() > 0.3}):
+        return None
+    return (
+        "Orders keep filling at a better price than the close before, so the opens may not be prices that could be "
+        "traded, as in Heikin-Ashi bars or a column that lags. Give the true opens, or only the closes with `columns`.",
         money,
     )
 
 
 def _stale(replays: Sequence[Replay]) -> Found:
-    """An order that fills at a price which has stopped changing may be buying at an old quote."""
+    """An order that fills at a price which has stopped changing, or at which nothing traded, may get an old quote."""
 
     def stale_orders(replay: Replay) -> tuple[np.ndarray, np.ndarray]:
         """Those orders, and the bars with a new price."""
         own, bars = _orders(replay), replay.bars
-        unchanged, steps = np.r_[False, np.diff(bars["close"]) == 0], own["step"]
+        unchanged, steps = np.r_[False, np.diff(bars["close"]) == 0] | _lulls(replay), own["step"]
         opens_there = unchanged[steps - 1] & (bars["open"][steps] == bars["close"][steps - 1])
         return own[unchanged[steps] | opens_there], np.flatnonzero(~unchanged)
 
@@ -120,15 +173,20 @@ def _stale(replays: Sequence[Replay]) -> Found:
     if not len(rows):
         return None
     simulation = replays[0].simulation
-    cure = (
-        "Drop those bars, or give them a volume of 0 and the next bar its true open, so that `halts` holds orders back."
-    )
+    cure = "Drop those bars, or hold them at the last close with a volume of 0 for `halts`, and give true opens."
     cure = cure if simulation.settings.halts else "Leave `halts` on."
     return (
         f"The profit is made on stale bars: in {len(rows):,}, starting with {simulation.pool.describe_row(rows[0])}, "
-        f"orders filled at a price that had stopped changing. {cure}",
+        f"orders filled at a price that was unchanged or had no volume. {cure}",
         money,
     )
+
+
+def _lulls(replay: Replay) -> np.ndarray:
+    """The bars without volume, between bars that have some."""
+    traded = replay.simulation.pool.column("volume")[replay.rows.start : replay.rows.stop] > 0
+    runs = traded.cumsum()
+    return ~traded & (runs > 0) & (np.bincount(runs)[runs] <= LONGEST_LULL)
 
 
 def _splits(replays: Sequence[Replay]) -> Found:
@@ -170,6 +228,15 @@ def _stops(replays: Sequence[Replay]) -> Found:
         "it. Set slippage_bps or tick_size, or use finer bars.",
         money,
     )
+
+
+_CHECKS = {
+    "bounce": (_bounce, "it may be the bounce between bid and ask"),
+    "opens": (_opens, "its opens may not be prices that could be traded"),
+    "stale": (_stale, "it was made on stale bars"),
+    "splits": (_splits, "it rests on suspected splits"),
+    "stops": (_stops, "it rests on stops filling exactly at their level"),
+}
 
 
 def _orders(replay: Replay) -> np.ndarray:

@@ -14,11 +14,12 @@ from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.pool import Pool
 
 PLAUSIBLE = 0.3  # a rank correlation of 0.1 with the next bar is already a superb real signal
+PLAUSIBLE_WHEN_RARE = 0.6  # a column that seldom speaks or changes does so when a signal is at its strongest
 BEYOND_ANY = 0.85
-HORIZONS = (5, 20, 100)
+HORIZONS = (5, 10, 20, 40, 100)
 PLAUSIBLE_SHARE = 0.22  # of a column's news, that later returns explain; that signal's is 0.01
 REACHES = (8, 32, 128, 512)  # bars ahead
-MOST_ROWS, PIECE_ROWS = 2**16, 2**13
+MOST_ROWS, PIECE_ROWS, BLOCK_ROWS = 2**16, 2**13, 2**10
 FEWEST_ROWS = 20
 
 
@@ -29,7 +30,9 @@ class Prediction:
     too_good: bool
 
     def finding(self, name: str) -> str:
-        return f"{name} looks ahead: a correlation of {self.correlation:+.2f} with {self.outcome} is implausible."
+        return (
+            f"{name} probably looks ahead: a correlation of {self.correlation:+.2f} with {self.outcome} is implausible."
+        )
 
 
 class Future:
@@ -40,6 +43,10 @@ class Future:
         pieces = pieces[:: math.ceil(sum(map(len, pieces)) / MOST_ROWS)]
         self.rows = np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
         self.pieces = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))
+        # A leak may be in one symbol, or in one stretch of time, so each piece and block is also judged alone.
+        blocks = np.concatenate([np.arange(len(piece)) // BLOCK_ROWS for piece in pieces]) + PIECE_ROWS * self.pieces
+        self.groupings = [np.zeros_like(self.pieces), self.pieces, pd.factorize(blocks)[0]]
+        self._ties: dict[tuple[str, int], list[np.ndarray]] = {}
         self.times = len(np.unique(pool.clock[self.rows]))  # symbols move together, so they add little evidence
         open_, self.close = (pd.Series(pool.column(name)[self.rows]) for name in ("open", "close"))
         self.price = self.close.abs().where(self.close != 0)
@@ -56,7 +63,7 @@ class Future:
         self.past = {bars: returns.rank() for bars, returns in past.items()}
         move = self.close - self._shifted(self.close, 1)
         self.moves = [move, move / self._shifted(self.price, 1)]  # in the two scales that a column may have
-        trends = [self._scores(self._shifted(past[bars], 1)) for bars in (1, *HORIZONS[:2])]
+        trends = [self._scores(self._shifted(past[bars], 1)) for bars in (1, 5, 20)]
         self.surprises = self._news(self._scores(self.moves[1]), trends)
 
     def known_to(self, column: np.ndarray) -> Prediction:
@@ -64,7 +71,12 @@ class Future:
         found = [Prediction("the next bar's return", 0.0, False)]
         for form in self.forms(column):
             ranks = form.rank()
-            found += [self._predicts(ranks, *outcome) for outcome in self.ranks]
+            views = [(ranks, groups, PLAUSIBLE) for groups in self.groupings]
+            # A week's figure written on each of its days knows most on the first.
+            if (fresh := ranks.where(ranks != self._shifted(ranks, 1))).count() < ranks.count() / 2:
+                views += [(fresh, groups, PLAUSIBLE_WHEN_RARE) for groups in self.groupings[:2]]
+            found += [self._predicts(*view, *outcome) for view in views for outcome in self.ranks]
+            found += self._predicts_when_it_speaks(form)
             found += [*self._made_of_later_returns(form, 1), *self._made_of_later_returns(form, 2)]
         return max(found, key=lambda candidate: (candidate.too_good, abs(candidate.correlation)))
 
@@ -74,12 +86,33 @@ class Future:
         like_a_price = 0.5 < (values / self.close).median() < 2 if values.any() else False
         return [values, (values - self.close) / self.price] if like_a_price else [values]
 
-    def _predicts(self, ranks: pd.Series, outcome: str, bars: int) -> Prediction:
-        """A signal that lasts was already at work in the bars before, so only what it knows beyond those counts."""
-        value, count = correlation(ranks, self.ranks[outcome, bars])
-        lasting = max(math.copysign(1, value) * correlation(ranks, self.past[bars])[0], 0)
-        chance = 3 * math.sqrt(bars / max(min(count, self.times), 1))  # overlapping returns are fewer samples
-        return Prediction(outcome, value, abs(value) > min(PLAUSIBLE + lasting, BEYOND_ANY) + chance)
+    def _predicts(self, ranks: pd.Series, groups: np.ndarray, plausible: float, outcome: str, bars: int) -> Prediction:
+        """A true signal that lasts, or that undoes past moves, ties later returns to earlier ones, and a leak does not.
+        So as far as they are tied, what a column shares with the earlier ones is to its credit."""
+        later, earlier = self.ranks[outcome, bars], self.past[bars]
+        values, counts = correlations(ranks, later, groups)
+        shared = correlations(ranks, earlier, groups)[0]
+        if (key := (outcome, groups[-1])) not in self._ties:  # in each group, and over all since a small one is noisy
+            self._ties[key] = [correlations(earlier, later, own)[0] for own in (groups, self.groupings[0])]
+        own, overall = (tie * np.sign(values * shared) for tie in self._ties[key])
+        ties = 1.5 * np.maximum(own, overall) / np.abs(values).clip(min=PLAUSIBLE)
+        # Overlapping returns are fewer samples, and the luckiest of many groups is luckier.
+        samples = np.minimum(counts, np.minimum(np.bincount(groups), self.times) / bars).clip(min=1e-9)
+        chance = np.sqrt((9 + 3 * math.log(len(values))) / samples)
+        excess = np.abs(values) - np.minimum(plausible + ties.clip(0, np.abs(shared)), BEYOND_ANY) - chance
+        too_good = bool(excess.max() > 0)
+        return Prediction(outcome, float(values[excess.argmax()]) if too_good or len(values) == 1 else 0.0, too_good)
+
+    def _predicts_when_it_speaks(self, form: pd.Series) -> Iterator[Prediction]:
+        """Over all rows, a column that mostly keeps one value correlates with nothing, even if it is never wrong."""
+        sides = np.sign(form - form.median()) if form.notna().any() else form
+        if not FEWEST_ROWS <= (sides := sides[sides.abs() > 0]).size < form.count() / 2:
+            return
+        for (outcome, bars), ranks in self.ranks.items():
+            scores = (ranks - ranks.mean()) / (ranks.std() or 1)
+            value = float((sides * scores[sides.index]).fillna(0).mean())
+            if bars == 1 and abs(value) > PLAUSIBLE_WHEN_RARE + 3 / math.sqrt(min(len(sides), self.times)):
+                yield Prediction(outcome, min(max(value, -1), 1), True)
 
     def _made_of_later_returns(self, form: pd.Series, memory: int) -> Iterator[Prediction]:
         """A wide centred window says little of any one return, but half of each change in it comes from later ones.
@@ -123,12 +156,18 @@ class Future:
         return values.fillna(0).to_numpy()
 
 
-def correlation(one: pd.Series, other: pd.Series) -> tuple[float, int]:
-    """Over the rows that both have, and how many those are. 0 if either is constant."""
-    pair = np.array([one, other])
-    pair = pair[:, ~np.isnan(pair).any(axis=0)]
-    varied = pair.shape[1] >= FEWEST_ROWS and np.ptp(pair, axis=1).all()
-    return float(np.corrcoef(pair)[0, 1]) if varied else 0.0, pair.shape[1]
+def correlations(one: pd.Series, other: pd.Series, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In each group, over the rows that both have, and how many those are. 0 where either is constant."""
+    x, y = one.to_numpy(), other.to_numpy()
+    known, size = ~(np.isnan(x) | np.isnan(y)), groups[-1] + 1
+    x, y, groups = x[known], y[known], groups[known]
+    counts = np.bincount(groups, minlength=size)
+    x, y = (own - (np.bincount(groups, own, size) / counts.clip(1))[groups] for own in (x, y))
+    product, spread = (
+        np.bincount(groups, x * y, size),
+        np.bincount(groups, x * x, size) * np.bincount(groups, y * y, size),
+    )
+    return np.divide(product, np.sqrt(spread), out=np.zeros(size), where=(spread > 0) & (counts >= FEWEST_ROWS)), counts
 
 
 def user_features(names: Iterable[str]) -> list[str]:

@@ -105,7 +105,7 @@ class BacktestResult:
 
 
 def write_result(result: BacktestResult, folder: Path, report: bytes | None = None) -> None:
-    """All of an earlier backtest is replaced, its report too, or none of it."""
+    """An earlier backtest is replaced, its report too, only once all of this one is written."""
     # The metrics come first, as they mark the folder as a backtest's.
     with together(folder, [*runs.BACKTEST, runs.REPORT]) as (metrics, *scratches, page):
         metrics.write_bytes(as_json(result.metrics))

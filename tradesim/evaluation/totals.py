@@ -14,6 +14,8 @@ class Total:
         if len(replays) > 1:
             clock = replays[0].simulation.pool.clock
             self._clocks = [clock[replay.rows.start : replay.rows.stop] for replay in replays]
+            if any(own[0] == own[1] for own in self._clocks):  # the total must start before anything is traded
+                self._clocks = [replay.times for replay in replays]
             self.times = np.sort(pd.unique(np.concatenate(self._clocks)))
 
     def level(self, curves: Iterable[np.ndarray]) -> np.ndarray:
@@ -27,7 +29,8 @@ class Total:
         """Of an amount at each close but the last."""
         if len(self.replays) == 1:
             return next(iter(amounts))
-        rows, count = (self.times.searchsorted(clock[:-1]) for clock in self._clocks), len(self.times) - 1
+        count = len(self.times) - 1
+        rows = (self.times.searchsorted(clock[:-1]).clip(max=count - 1) for clock in self._clocks)
         spread = (np.bincount(own, amount, count) for amount, own in zip(amounts, rows, strict=True))
         return np.divide(sum(spread), len(self.replays))
 

@@ -24,14 +24,6 @@ ROUNDING_BPS = 1e-8
 MATERIAL = 0.1  # the share of the profit that a suspect must explain: any would tip a result that barely passes
 HOLDING = 0.9  # the share of bars spent long that makes a policy buy-and-hold in all but name
 
-_KINDS = {
-    "look-ahead": "{} looks ahead",
-    "bounce": "it may be the bounce between bid and ask",
-    "stale": "it was made on stale bars",
-    "splits": "it rests on suspected splits",
-    "stops": "it rests on stops filling exactly at their level",
-}
-
 
 class Evidence(NamedTuple):
     """Each has `bps`, `interval_bps` and `p_value`."""
@@ -63,7 +55,7 @@ def assess(seeds: Seeds, seen: Sequence[Period] = ()) -> dict[str, Any]:
     if verdict == "edge":
         found = _owed_to(seeds, evidence, weigh) + found or artefacts.leaking_targets(seeds[0])
         if found:
-            causes = ", and ".join(_KINDS[own.kind].format(own.name) for own in found[:3])
+            causes = ", and ".join(own.in_brief for own in found[:3])
             verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
 
     reasons = [own.reason for own in found] + _reasons(evidence, idle)

@@ -94,5 +94,13 @@ def trading_days(times_ns: np.ndarray, zone: str | None) -> np.ndarray:
     at weekends, which tells; failing that, a known zone is believed, and otherwise the stamp is taken for a midnight.
     """
     clock = wall_clock(times_ns, zone)
-    readings = [clock // DAY_NS, (clock + 13 * DAY_NS // 24) // DAY_NS]
-    return min(readings if zone else readings[::-1], key=lambda days: np.count_nonzero((days + 3) % 7 >= 5))
+    readings = [clock // DAY_NS, (clock + 13 * DAY_NS // 24) // DAY_NS][:: 1 if zone else -1]
+    likely, other = (np.count_nonzero((days + 3) % 7 >= 5) for days in readings)
+    return readings[int(other < likely / 4)]
+
+
+def calendar_slots(days: np.ndarray, bar_ns: int) -> np.ndarray:
+    """A number for the day, the week from Monday, or the month, whichever a bar of this length covers."""
+    if bar_ns >= 27 * DAY_NS:
+        return days.astype("M8[D]").astype("M8[M]").view(np.int64)
+    return (days + 3) // 7 if bar_ns >= 6 * DAY_NS else days

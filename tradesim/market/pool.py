@@ -11,12 +11,14 @@ from typing import Self, TypeAlias
 import numpy as np
 import pandas as pd
 
-from tradesim.market.periods import DAY_NS, Period, stamp, trading_days
+from tradesim.market.periods import DAY_NS, Period, calendar_slots, stamp, trading_days
 from tradesim.market.reading import read_bars
 from tradesim.market.reading.zones import zones_of
 from tradesim.market.settings import OPEN_UNKNOWN, PRICES, ReadSettings
 
 Source: TypeAlias = str | Path | pd.DataFrame | None
+
+ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
 
 
 def sample_path() -> Path:
@@ -87,14 +89,16 @@ class Pool:
             slots = self.times // self.bar_ns
         else:
             own = zip(self.slices(), self.zones, strict=True)
-            slots = np.concatenate([trading_days(self.times[rows], zone) for rows, zone in own])
-        if not np.delete(np.diff(slots), np.array(self.bounds[1:-1]) - 1).all():  # uneven bars keep to no grid
-            return self.times
+            slots = calendar_slots(
+                np.concatenate([trading_days(self.times[rows], zone) for rows, zone in own]), self.bar_ns
+            )
         codes, distinct = pd.factorize(slots, sort=True)
+        uneven = np.count_nonzero(np.diff(codes) == 0) > 1 + ODD_SHARE * len(self)  # they keep to no grid
+        if uneven or len(pd.unique(self.times)) <= (1 + ODD_SHARE) * len(distinct):
+            return self.times
         latest = np.full(len(distinct), Period.start)
         np.maximum.at(latest, codes, self.times)
-        steps = np.arange(len(latest))  # one market's Monday may be stamped after another's Tuesday
-        return (np.maximum.accumulate(latest - steps) + steps)[codes]
+        return np.maximum.accumulate(latest)[codes]  # one market's Monday may be stamped after another's Tuesday
 
     def _still(self, rows: np.ndarray) -> np.ndarray:
         """Whether each of these rows shows no new price: it stands at the last close, or repeats the last bar."""

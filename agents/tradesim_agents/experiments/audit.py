@@ -25,7 +25,7 @@ STRENGTH = 0.15
 LEARNS = 0.5  # of the best band rule's return
 NOISE_COST_BPS = 0.25  # a bar: under 5 bp fees, a reversal every 40 bars
 # These belong to the user's own bars, and mean nothing on a control market.
-OF_THE_USERS_BARS = {*ReadSettings.model_fields, "start", "end", "split", "per_symbol", "init_from"}
+OF_THE_USERS_BARS = {*ReadSettings.model_fields, "start", "end", "split", "per_symbol", "init_from", "vouch"}
 OF_THE_CONTRACT = ("sizing", "multiplier", "lot_size", "tick_size", "fee_per_unit")
 
 
@@ -42,7 +42,7 @@ def audit(bars: Source, given: dict[str, Any], on_check: Callable[[str], None] =
     settings = TrainSettings.parse(given)
     pool = None if bars is None else Pool.read(bars, settings)
     checks = []
-    for name, run in _checks(pool, _for_control_markets(settings)):
+    for name, run in _checks(pool, settings):
         on_check(name)
         checks.append(Check(name, *run()))
     failed = {check.name for check in checks if not check.passed}
@@ -52,10 +52,11 @@ def audit(bars: Source, given: dict[str, Any], on_check: Callable[[str], None] =
 Outcome = tuple[bool, str, str, dict[str, Any]]
 
 
-def _checks(pool: Pool | None, settings: TrainSettings) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+def _checks(pool: Pool | None, given: TrainSettings) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    settings = _for_control_markets(given)
     yield "reward", lambda: _reward(settings)
     if pool is not None:
-        yield "leaks", lambda: _leaks(pool, settings.vouch or ())
+        yield "leaks", lambda: _leaks(pool, given.vouch or ())
     yield "signal", lambda: _signal(settings)
     yield "noise", lambda: _noise(settings)
 

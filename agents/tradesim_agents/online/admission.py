@@ -131,7 +131,7 @@ class Admission:
         return InputError(
             f"These are not the bars that the registry has traded: {self.name} {cause}. Give the same bars, up to the "
             "last one traded, with new ones after them. Another instrument, or a history adjusted anew for a split or "
-            "a dividend, needs a new --registry."
+            "a dividend, needs a new --registry. --no-adjust keeps the prices as they were traded."
         )
 
 

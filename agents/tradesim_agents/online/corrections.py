@@ -6,9 +6,12 @@ neither rule now, so to repeat those fills it is shown bars on which today's rul
 
 from dataclasses import replace
 
+import pandas as pd
+
 from tradesim.engine.simulation import Simulation
 from tradesim.market.periods import Period, stamp
 from tradesim.market.pool import Pool
+from tradesim.market.reading.table import UNNAMED_SYMBOL
 from tradesim_agents.online.registry import Registry
 from tradesim_agents.online.state import State
 
@@ -32,11 +35,19 @@ def as_traded(simulation: Simulation, registry: Registry, state: State) -> Simul
     return replace(simulation, market=market._replace(bars=bars, halted=halted))
 
 
+def as_named(bars: pd.DataFrame, state: State) -> pd.DataFrame:
+    """0.1.0 gave no name to a lone symbol with a numeric code, and its account goes on under none."""
+    names = bars["symbol"].cat.categories
+    if list(state.old_rules) == [UNNAMED_SYMBOL] == state.symbols and len(names) == 1 and names[0].isdecimal():
+        return bars.assign(symbol=bars["symbol"].cat.rename_categories([UNNAMED_SYMBOL]))
+    return bars
+
+
 def notice(simulation: Simulation, state: State) -> str | None:
     """If the old books used either rule."""
     old, market = _old_rows(simulation.pool, state), simulation.market
     used = {
-        "filled in halts": any(market.halted[rows.start : rows.stop].any() for rows in old.values()),
+        "let orders fill in halts": any(market.halted[rows.start : rows.stop].any() for rows in old.values()),
         "paid trailing stops too much": any(market.rules[symbol]["trailing_stop"] for symbol in old),
     }
     if not any(used.values()):

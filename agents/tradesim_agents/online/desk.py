@@ -68,6 +68,7 @@ class Desk:
 
     def take(self, bars: pd.DataFrame) -> Iterator[Batch]:
         """Trade read bars, given in the order of their arrival. Each batch is yielded once it is committed."""
+        bars = corrections.as_named(bars, self.state)
         names, codes = bars["symbol"].cat.categories, bars["symbol"].array.codes
         times, values, present = bars["timestamp"].array.asi8, self.history.values_of(bars), np.unique(codes)
         self.state.zones |= zones_by_symbol(bars)
@@ -111,7 +112,8 @@ class Desk:
 
     def _note_newcomers(self, firsts: dict[str, int], times: np.ndarray) -> None:
         """A feed that renames a symbol leaves the old name's position open, and nothing else would tell."""
-        if self.settings.follow and (new := firsts.keys() - self.admissions.keys() - self.history.series.keys()):
+        going_on = self.settings.follow or self.state.time is not None
+        if going_on and (new := firsts.keys() - self.admissions.keys() - self.history.series.keys()):
             begun = np.unique(times)[: WARM_UP + 1][-1] if self.state.time is None else Period.start
             if late := sorted(repr(name) for name in new if firsts[name] > begun):
                 self.faults.tell(

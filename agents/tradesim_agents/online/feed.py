@@ -17,7 +17,7 @@ from tradesim.errors import InputError
 from tradesim.files import storable
 from tradesim.market.reading.joining import Piece
 from tradesim.market.reading.json_bars import looks_like_json
-from tradesim.market.reading.sources import HEAD_BYTES, File, find_files, not_text, read_tables
+from tradesim.market.reading.sources import HEAD_BYTES, File, find_files, not_text, read_tables, without_notes
 from tradesim.market.reading.table import MAX_LINE_CHARS, UNNAMED_SYMBOL, Report
 from tradesim.market.reading.text import SAMPLE_BYTES, find_encoding
 from tradesim.market.reading.zones import remember_zones, zones_by_symbol
@@ -46,7 +46,9 @@ class Source:
     def add(self, content: bytes) -> list[Piece]:
         self.offset, self.seam = self.offset + len(content), (self.seam + content[-_SEAM:])[-_SEAM:]
         if self.decoder is None:
-            self.unknown += content
+            known_whole, self.unknown = len(self.unknown) >= HEAD_BYTES, self.unknown + content
+            if known_whole:  # its start has shown that it is not lines
+                return []
             self.encoding = self.settings.encoding or find_encoding(self.unknown[:SAMPLE_BYTES])
             if not _starts_lines(self.unknown[:HEAD_BYTES], self.encoding):
                 return []
@@ -148,7 +150,7 @@ class FileFeed:
         found: list[list[Piece]] = []
         with ExitStack() as stack:
             try:
-                files = find_files(self.source, stack)
+                files = without_notes(find_files(self.source, stack))
             except InputError:  # an empty folder, or a file that is being replaced
                 files = []
             for file in files:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import off_policy
-from tradesim.evaluation.metrics import RUIN, returns_of, sharpe
+from tradesim.evaluation.metrics import log_returns, sharpe
 from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.trades import cost_shares
@@ -42,8 +42,8 @@ def replayed(policy: Policy, pool: Pool, market: MarketSettings, period: Period,
     for symbol, rows in usable.items():
         replay = Replay(simulation, symbol, rows).run(policy.network)
         at = times.searchsorted(pool.clock[rows.start + 1 : rows.stop])
-        returns[at] += np.log(np.maximum(1 + returns_of(replay.tape.equity), RUIN)) / len(usable)
-        costs[at] += cost_shares(replay) / len(usable)
+        returns += np.bincount(at, log_returns(replay.tape.equity), len(times)) / len(usable)
+        costs += np.bincount(at, cost_shares(replay), len(times)) / len(usable)
     kept = ~within(times, excluded)  # choosing a policy by these bars would be learning from them
     return Record(returns[kept], costs[kept])
 

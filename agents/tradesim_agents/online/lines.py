@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.reading.adjusting import adjust_prices
+from tradesim.market.reading.adjusting import adjusted
 from tradesim.market.reading.checks import check_others, check_prices
 from tradesim.market.reading.header import split_line
 from tradesim.market.reading.joining import Piece
@@ -42,7 +42,7 @@ def pieces(tables: list[Table], path: PurePath, settings: ReadSettings, report: 
             bars = bars[bars["symbol"].isin(settings.symbol) | (not named)]
         if len(bars):
             bars = check_others(check_prices(bars, report), report)
-            bars = adjust_prices(bars, report) if settings.adjust and "adj_close" in bars else bars
+            bars = adjusted(bars, report, live=True) if settings.adjust else bars
         found.append(Piece(bars, named, path))
     if not found:
         raise NoRows(f"{report.name} has no rows with prices.")

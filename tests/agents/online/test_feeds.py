@@ -209,3 +209,10 @@ def test_dates_follow_the_feeds_own_zone(given, tmp_path, band):
     bars.to_csv(path := tmp_path / "bars.csv", index=False)
     summary = online(path, band, None, given, start="2000-01-04 12:00", end="2000-01-04")
     assert (summary["start"], summary["end"]) == ("2000-01-04T12:00:00+09:00", "2000-01-04T23:00:00+09:00")
+
+
+def test_an_ex_rights_bar_in_a_feed_is_told_of(tmp_path, band, folder):
+    before = BARS["close"].shift()
+    content = BARS.assign(pre_close=before.mask(BARS.index == 90, before * 0.98)).to_csv(index=False).encode()
+    _, said = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, 2000))
+    assert sum("split or a dividend in 1 row, at line 92" in message for message in said) == 1

@@ -235,7 +235,7 @@ def test_a_registry_that_used_corrected_rules_keeps_its_books_and_goes_on_under_
     old = shutil.copytree(FIXTURE.with_name("registry-v1-old-rules"), tmp_path / "old")
     bars, fills = pd.read_csv(old / "bars.csv"), table(old, "fills")
     with pytest.warns(
-        Notice, match="2000-01-07 15:00 .* 0.1.0, which filled in halts and paid trailing stops too much"
+        Notice, match="2000-01-07 15:00 .* 0.1.0, which let orders fill in halts and paid trailing stops too much"
     ):
         assert online(bars[:160], None, old, frozen=True)["final_equity"] == pytest.approx(9857.338843685862, rel=1e-12)
     online(bars, None, old, frozen=True, out=tmp_path / "out")
@@ -293,3 +293,10 @@ def test_a_policy_whose_scores_overflow_goes_flat(band, folder):
     replace(policy, layers=[(policy.layers[0][0] * np.float32(3e38), policy.layers[0][1])]).save(band)
     assert online(BARS.assign(feature_signal=5.0), band, folder, frozen=True)["trades"] == 0
     assert set(table(folder, "log")["guard"]) == {"undecided"}
+
+
+def test_an_old_registry_goes_on_with_the_code_that_it_left_unnamed(tmp_path):
+    old = shutil.copytree(FIXTURE, tmp_path / "old")
+    assert list(online(BARS.assign(code="005930"), None, old)["symbols"]) == ["asset"]
+    with pytest.warns(Notice, match="New since trading began: 'other'"):
+        online(BARS.assign(symbol="other"), None, old)

@@ -14,7 +14,7 @@ import pandas as pd
 
 from tradesim.errors import InputError, notify
 from tradesim.market.periods import Period
-from tradesim.market.reading.adjusting import adjust_by_pre_close, adjust_prices, note_splits
+from tradesim.market.reading.adjusting import adjusted, note_splits
 from tradesim.market.reading.checks import (
     check_others,
     check_prices,
@@ -25,7 +25,7 @@ from tradesim.market.reading.checks import (
 from tradesim.market.reading.frames import from_frame
 from tradesim.market.reading.joining import Piece, join
 from tradesim.market.reading.order import keep_symbols, sort_bars
-from tradesim.market.reading.sources import File, find_files, read_tables
+from tradesim.market.reading.sources import WORKBOOKS, File, find_files, read_tables, without_notes
 from tradesim.market.reading.standard import standardise
 from tradesim.market.reading.table import NoRows, Report, Table, Undecided, listing
 from tradesim.market.settings import STANDARD, ReadSettings
@@ -69,7 +69,7 @@ def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFra
     if len(bars) < 2:
         raise report.error("too few bars: there is 1, and at least 2 are needed.")
     if settings.adjust:
-        bars = adjust_prices(bars, report) if "adj_close" in bars else adjust_by_pre_close(bars, report)
+        bars = adjusted(bars, report)
     if not read_before:
         note_splits(bars, Period.of(settings), report)
         note_guessed_names(bars, settings, report)
@@ -103,7 +103,10 @@ def _still_to_apply(settings: ReadSettings, bars: pd.DataFrame) -> ReadSettings:
 
 def _read_files(settings: ReadSettings, report: Report) -> list[Piece]:
     with ExitStack() as stack:
-        files = find_files(report.name, stack)
+        files = without_notes(found := find_files(report.name, stack))
+        if len(files) < len(found):
+            workbooks = [file.name for file in found if file.path.suffix.lower() in WORKBOOKS]
+            report.note(f"passed over {listing(workbooks, 4)}: workbooks are not read beside other files of bars.")
         if len(files) == 1:
             return _read_tables(read_tables(files[0], settings.encoding, report), files[0].path, settings, report)
         report.layout["files"] = len(files)

@@ -24,26 +24,31 @@ class Split(NamedTuple):
     ratio: str
 
 
-def adjust_prices(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+def adjusted(bars: pd.DataFrame, report: Report, live: bool = False) -> pd.DataFrame:
+    """With `live`, the bars before these have been traded already, and cannot be restated."""
+    return _by_adj_close(bars, report) if "adj_close" in bars else _by_pre_close(bars, report, live)
+
+
+def _by_adj_close(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
     """Scale each bar by adj_close / close, and its volume the other way, so that the value traded stays true."""
-    close, adjusted = bars["close"].to_numpy(), bars["adj_close"].to_numpy()
+    close, stated = bars["close"].to_numpy(), bars["adj_close"].to_numpy()
     codes = symbol_codes(bars)
     # A symbol with no adjusted close at all, from another file perhaps, stays as it is.
-    changed = np.isin(codes, np.unique(codes[~np.isnan(adjusted)])) & (adjusted != close)
+    changed = np.isin(codes, np.unique(codes[~np.isnan(stated)])) & (stated != close)
     bars = bars.drop(columns="adj_close")
     if not changed.any():
         return bars
-    unusable = changed & ~(np.sign(adjusted) * np.sign(close) > 0)
+    unusable = changed & ~(np.sign(stated) * np.sign(close) > 0)
     if unusable.any():
         raise report.error(
             "the adjusted close is missing, 0 or of another sign than the close in "
             f"{rows_at(int(unusable.sum()), report.first(bars, unusable))}. "
             "Correct it, or use the prices as they are with --no-adjust."
         )
-    return _scaled(bars, np.where(changed, close, 1.0), np.where(changed, adjusted, 1.0), "Adj Close", report)
+    return _scaled(bars, np.where(changed, close, 1.0), np.where(changed, stated, 1.0), "Adj Close", report)
 
 
-def adjust_by_pre_close(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
+def _by_pre_close(bars: pd.DataFrame, report: Report, live: bool) -> pd.DataFrame:
     """Chinese vendors give each bar the close before it, restated on the day that a right or a dividend goes."""
     if (name := _pre_close(bars)) is None:
         return bars
@@ -56,7 +61,10 @@ def adjust_by_pre_close(bars: pd.DataFrame, report: Report) -> pd.DataFrame:
     # Intraday bars may all name yesterday's close, and adjusted ones a raw close.
     unfit = ((events > np.maximum(FEW_EVENTS, EVENT_SHARE * compared)) | (events > (compared + 1) / 2))[codes]
     report.count(f"{name} is seldom the close of the bar before, so it adjusts nothing in {{rows}}.", bars, unfit)
-    if not (restated := restated & ~unfit).any():
+    restated &= ~unfit
+    if live:
+        report.count(f"{name} shows a split or a dividend in {{rows}}. In a feed it counts as a loss.", bars, restated)
+    if live or not restated.any():
         return bars
     steps = np.append(np.where(restated, ratio, 1.0)[1:], 1.0)
     factor = pd.Series(steps[::-1]).groupby(codes[::-1]).cumprod().to_numpy()[::-1]

@@ -115,11 +115,11 @@ def _closes_alone_if_adjusted(bars: pd.DataFrame, report: Report) -> pd.DataFram
         np.bincount(codes, marked) for marked in (None, close < low - slack, close > high + slack, astray)
     )
     many = (below >= np.maximum(SWAPPED_ROWS, ADJUSTED_SHARE * rows)) | (below > np.maximum(rows / 2, 2))
-    adjusted = np.zeros(len(bars), bool)
-    for code in np.flatnonzero(many & (10 * (above + others) <= below)):
-        own = (codes == code) & ~astray
-        if np.median(np.abs(np.diff(np.log(close[own] / open_[own])))) < IN_STEP:
-            adjusted |= codes == code
+    suspects = (many & (10 * (above + others) <= below))[codes]
+    if not suspects.any():
+        return bars
+    ratios = pd.Series(np.log(np.divide(close, open_, out=np.full(len(bars), np.nan), where=suspects & ~astray)))
+    adjusted = (ratios.groupby(codes).diff().abs().groupby(codes).transform("median") < IN_STEP).to_numpy()
     report.count(
         "the close is adjusted for splits or dividends, but open, high and low are not, so only the closes are read in "
         "{rows}. Orders there fill at the next close. To use whole bars, give the raw close as well as Adj Close.",

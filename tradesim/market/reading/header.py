@@ -64,7 +64,7 @@ def find_shape(lines: list[str], separator: str, name: str) -> Shape:
         if first_bar is None:
             raise InputError(
                 f"{name}: found no table of bars. It should have a line for each bar, with a time and prices "
-                "set apart by commas, semicolons or tabs."
+                "set apart by commas, semicolons or tabs. In a workbook, that is on its first sheet."
             )
         fitting = [at for at in above if _is_header(rows[at], rows[first_bar])]
         header = max(fitting, key=lambda at: (known[at], at), default=None)
@@ -111,7 +111,8 @@ def _header_lines(rows: list[list[str]], header: int) -> tuple[int, list[list[st
     def is_level(at: int) -> bool:
         if not 0 <= at < len(rows) or len(rows[at]) != len(rows[header]) or key(rows[at][0]) not in _LEVEL_NAMES:
             return False
-        labels = [cell for cell in rows[at][1:] if key(cell)]
+        merged = at < header and len(set(rows[at][1:]) - {""}) > 1
+        labels = [cell for cell in (_unmerged(rows[at]) if merged else rows[at])[1:] if key(cell)]
         if len(labels) < max(len(rows[at]) - 2, 1) or any(map(looks_like_time, labels)):
             return False
         return len(set(labels)) <= max(len(labels) // 2, 1)
@@ -122,12 +123,21 @@ def _header_lines(rows: list[list[str]], header: int) -> tuple[int, list[list[st
         top -= 1
     levels = [list(row) for row in rows[top:end]]
     if len(levels) > 1:
+        levels[0] = _unmerged(levels[0])
         for level in levels:
             level[0] = "" if key(level[0]) in _LEVEL_NAMES else level[0]
         if end < len(rows) and rows[end] and not any(rows[end][1:]) and not is_value(rows[end][0]):
             levels[0][0] = rows[end][0]  # the index's name, on a line of its own
             end += 1
     return top, levels, end
+
+
+def _unmerged(row: list[str]) -> list[str]:
+    """A spreadsheet writes a heading that spans several columns only over the first."""
+    filled = list(row)
+    for at in range(2, len(row)):
+        filled[at] = row[at] or filled[at - 1]
+    return filled
 
 
 def _align(names: list[str], bar: list[str], separator: str) -> list[str]:

@@ -31,8 +31,8 @@ def guess_names(table: Table, settings: ReadSettings, report: Report) -> list[st
         elif _mostly([looks_like_number(text) for text in texts]):
             if at > time:
                 numeric.append(at)
-            elif "symbol" not in names and holds_codes("code", column):
-                names[at] = "symbol"
+            elif "code" not in names and holds_codes("code", column):
+                names[at] = "code"
         elif "symbol" not in names and not numeric and not holds_times(column):
             names[at] = "symbol"
 
@@ -66,12 +66,11 @@ def guess_names(table: Table, settings: ReadSettings, report: Report) -> list[st
 
 
 def holds_codes(name: str, column: pd.Series) -> bool:
-    """Whether a column that may name the symbol holds an exchange's numeric codes, such as 005930."""
+    """Whether a column holds an exchange's numeric codes, such as 005930."""
     texts = examples(column)
-    if not texts or not all(re.fullmatch(r"\d{4,6}", text) for text in texts):
-        return False
     padded = any(text.startswith("0") for text in texts)
-    return (padded or bool(re.search("code|코드|コード", name.lower()))) and column.nunique() <= len(column) / 2
+    named = padded or bool(re.search("code|코드|コード", name.lower()))
+    return named and bool(texts) and all(re.fullmatch(r"\d{4,6}", text) for text in texts)
 
 
 def _mostly(flags: list[bool]) -> bool:

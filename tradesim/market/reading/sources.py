@@ -84,8 +84,6 @@ def find_files(source: str, stack: ExitStack) -> list[File]:
             )
             paths = [path for path in paths if _is_data(PurePath(path.name))] or paths
             root = Path(os.path.commonpath([match.parent for match in matches]))
-        # Beside other files of bars, a workbook is more likely someone's notes on them.
-        paths = [path for path in paths if path.suffix.lower() not in WORKBOOKS] or paths
         files = []
         for path in paths:
             files += _open_archive(path, source if root is None else str(path.relative_to(root)), stack)
@@ -96,6 +94,11 @@ def find_files(source: str, stack: ExitStack) -> list[File]:
     if len(files) == 1:
         files[0].name = source
     return files
+
+
+def without_notes(files: list[File]) -> list[File]:
+    """Beside other files of bars, a workbook is more likely someone's notes on them."""
+    return [file for file in files if file.path.suffix.lower() not in WORKBOOKS] or files
 
 
 def read_tables(file: File, encoding: str | None, report: Report) -> list[Table]:
@@ -109,7 +112,7 @@ def read_tables(file: File, encoding: str | None, report: Report) -> list[Table]
             if head.startswith((b"PAR1", b"ARROW1", b"FEA1", b"\xff\xff\xff\xff")):
                 tables = _read_columnar(stream, head, file.name)
             elif head.startswith(_ZIP):
-                tables = read_text(io.StringIO(sheet_as_text(stream, file.name)), file.name, report)
+                tables = read_text(io.StringIO(sheet_as_text(stream, file.name, report)), file.name, report)
                 tables[0].layout.update(format="workbook", separator=None)
             else:
                 tables = _read_encoded(file, encoding or find_encoding(stream.read(SAMPLE_BYTES)), head, report)
@@ -183,7 +186,6 @@ def _open_archive(path: Path, name: str, stack: ExitStack) -> list[File]:
     if names & {"[Content_Types].xml", "content.xml"}:
         raise InputError(f"{name} is {_SPREADSHEET}.")
     members = [member for member in members if _is_data(PurePath(member.filename)) or len(members) == 1]
-    members = [member for member in members if not member.filename.lower().endswith(WORKBOOKS)] or members
     if any(member.flag_bits & 1 for member in members):
         raise InputError(f"{name} needs a password. Unpack it first.")
     if sum(member.file_size for member in members) > MAX_TEXT_BYTES:

@@ -87,7 +87,8 @@ def _read_prices(table: Table, roles: Roles, mark: str, report: Report) -> dict[
     empty = np.isnan(prices["close"].to_numpy())
     if empty.any():
         empty &= np.logical_and.reduce([np.isnan(column.to_numpy()) for column in prices.values()])
-    footer = _footer(times, empty) & ~empty
+    rows = table.stacked or len(times)
+    footer = np.resize(_footer(times.iloc[:rows], empty[:rows]), len(times)) & ~empty
     for name, marked in unreadable.items():
         text = table.columns[positions[name]]
         # Among rows with no price, only a dated one with digits for its close is a bar gone wrong.
@@ -167,7 +168,7 @@ def _read_symbols(table: Table, roles: Roles, bars: dict[str, pd.Series], report
         repeats = times.duplicated().sum()
         labels = table.columns[roles.maybe_symbol]
         tells_apart = times.assign(symbol=labels).duplicated().sum() < repeats / 2 > len(times) / 20
-        if tells_apart or holds_codes(table.names[roles.maybe_symbol], labels):
+        if tells_apart or (holds_codes(table.names[roles.maybe_symbol], labels) and labels.nunique() == 1):
             given["symbol"] = roles.maybe_symbol
     if "symbol" in given and table.columns[given["symbol"]].isna().all():
         del given["symbol"]

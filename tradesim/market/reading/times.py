@@ -107,7 +107,7 @@ def read_times(
         times.local[rows] = to_utc(times.local[rows], zone, symbols.codes[rows], dates.index[rows], report)
     names: list[str | None] = [None] * count
     for code, rows in pd.Series(symbols.codes).groupby(symbols.codes).indices.items():
-        names[code] = zone_with(zones, times.zone_of[rows], times.local[rows])
+        names[code] = zone_with(zones, times.zone_of[rows], times.local[rows], likely=names[code - 1])
     return Times(utc_times(times.local, dates.index), names, used_clocks)
 
 

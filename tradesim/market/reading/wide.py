@@ -22,14 +22,21 @@ def stack_if_wide(table: Table, settings: ReadSettings, report: Report) -> None:
         return
     if any(rank(name, role) is not None and len(name) > 1 for name in table.names for role in ("close", "adj_close")):
         return
-    times = [at for at, column in enumerate(table.columns[:2]) if _holds_time(column, at)]
-    shared = times + [at for at, name in enumerate(table.names) if is_feature(name)]
-    closes = [at for at, name in enumerate(table.names) if name and at not in shared]
+    named = list(enumerate(zip(table.names, table.columns, strict=True)))
+    times = [at for at, (name, column) in named if _holds_time(name, column, at)]
+    shared = times + [at for at, (name, _) in named if is_feature(name)]
+    closes = [at for at, (name, column) in named if name and at not in shared and _holds_numbers(column)]
     names = [table.names[at] for at in closes]
     if all(map(_CLOSE.search, names)):
         names = [_CLOSE.sub("", name) for name in names]
-    if not times or not _are_symbols(names) or not _are_closes([table.columns[at] for at in closes]):
+    # Times that repeat are those of a long table, whose symbols are in a column.
+    if not times or 2 * pd.concat([table.columns[at] for at in times], axis=1).duplicated().sum() >= len(table):
         return
+    if not _are_symbols(names) or not _are_closes([table.columns[at] for at in closes]):
+        return
+    dates = [table.columns[at] for at in times if not any(map(looks_like_clock, examples(table.columns[at])))]
+    if len(dates) > 1 and times[-1] > closes[0] and not all(map(dates[0].equals, dates)):
+        raise report.error("its symbols have columns of dates that differ. Give them one, or save a file for each.")
     if twice := sorted({name for name, other in pairwise(sorted(names)) if name == other}):
         raise report.error(f"several columns are named {listing(twice)}. Keep one for each symbol.")
 
@@ -45,8 +52,11 @@ def stack_if_wide(table: Table, settings: ReadSettings, report: Report) -> None:
     table.names = [*(table.names[at] for at in shared), "symbol", "close"]
 
 
-def _holds_time(column: pd.Series, position: int) -> bool:
+def _holds_time(name: str, column: pd.Series, position: int) -> bool:
+    """Past the first column, numbers are times only under such a name: T and DAY are tickers."""
     texts = examples(column)
+    if rank(name, "timestamp") is not None and (not position or len(name) > 3):
+        return True
     if position and any(map(looks_like_number, texts)):
         return False
     return holds_times(column) or (bool(texts) and all(map(looks_like_clock, texts)))
@@ -56,6 +66,8 @@ def _are_symbols(names: list[str]) -> bool:
     """LOW and OPEN are tickers too, so only several such names make it a table of bars that lacks its close."""
     if len(names) < 2 or any((_FIELDS.search(name) and not name.isupper()) or key(name) == "volume" for name in names):
         return False
+    if set(map(key, names)) <= set("ohlcv"):
+        return False
     fields = {role for role in PRICES for name in names if len(name) > 1 and rank(name, role) is not None}
     return len(fields) < 2 or len(names) > 20
 
@@ -63,7 +75,7 @@ def _are_symbols(names: list[str]) -> bool:
 def _are_closes(columns: list[pd.Series]) -> bool:
     """Numbers, few of them below zero as returns would be, and not the prices of one bar under unknown names."""
     texts = [text for column in columns for text in examples(column)]
-    if 2 * sum(map(looks_like_number, texts)) <= len(texts) or not all(map(_holds_numbers, columns)):
+    if 2 * sum(map(looks_like_number, texts)) <= len(texts):
         return False
     if sum(text.startswith("-") for text in texts) > len(texts) / 10:
         return False

@@ -1,8 +1,9 @@
 """From the times on a local clock to UTC, and the zone that read bars remember."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import tzinfo
+from functools import cache
 from itertools import chain
 from zoneinfo import available_timezones
 
@@ -64,7 +65,7 @@ def name_of(zone: tzinfo) -> str | None:
     return f"{'-' if offset.days < 0 else '+'}{minutes // 60:02}:{minutes % 60:02}" if offset else None
 
 
-def zone_with(offsets: Sequence[tzinfo], shown: np.ndarray, utc: np.ndarray) -> str | None:
+def zone_with(offsets: Sequence[tzinfo], shown: np.ndarray, utc: np.ndarray, likely: str | None) -> str | None:
     """The zone of times that each show one of these offsets. Summer time makes them vary: a zone whose clocks changed
     when theirs did serves for all dates, and failing that the commonest offset."""
     if shown.min() < shown.max():
@@ -72,14 +73,17 @@ def zone_with(offsets: Sequence[tzinfo], shown: np.ndarray, utc: np.ndarray) -> 
         changes = np.flatnonzero(np.diff(shown[order]))[:200]
         rows = order[np.r_[changes, changes + 1]]
         stated = [(pd.Timestamp(utc[row], tz="UTC"), offsets[shown[row]]) for row in rows]
-        for name in chain(_EXCHANGES, _all_zones()):
-            if all(time.tz_convert(name).utcoffset() == time.tz_convert(own).utcoffset() for time, own in stated):
+        for name in filter(None, chain([likely], _EXCHANGES, _all_zones())):
+            if all(
+                time.tz_convert(find_zone(name)).utcoffset() == time.tz_convert(own).utcoffset() for time, own in stated
+            ):
                 return name
     return name_of(offsets[int(np.bincount(shown).argmax())])
 
 
-def _all_zones() -> Iterator[str]:
-    yield from sorted(name for name in available_timezones() if "/" in name)
+@cache
+def _all_zones() -> list[str]:
+    return sorted(name for name in available_timezones() if "/" in name)
 
 
 def first_moments(midnights: np.ndarray, zone: tzinfo | None) -> np.ndarray:
