@@ -94,6 +94,7 @@ def test_a_true_edge_survives_oddities_that_it_does_not_rest_on():
     targets = band_rule(signal, 0.3).copy()
     targets[2490:2510] = 0
     assert [backtest(bars, targets).verdict for bars in (bouncing, split, stale)] == ["edge"] * 3
+    assert backtest(bouncing, targets, stop_loss=0.004, fee_bps=0).verdict == "edge"
     assert backtest(PLANTED, targets, stop_loss=0.01, trailing_stop=0.02).verdict == "edge"
 
 
@@ -229,3 +230,15 @@ def test_true_mean_reversion_does_not_look_ahead():
     spread = pd.Series(np.random.default_rng(0).normal(0, 0.05, COUNT)).ewm(alpha=0.15, adjust=False).mean()
     bars = from_closes(100 * np.exp(spread.to_numpy()), feature_z=spread - spread.rolling(50).mean())
     assert not leaks.measure(Pool(load_bars(bars)))["feature_z"].too_good
+
+
+def test_a_true_signal_in_many_symbols_that_revert_is_no_bounce():
+    def reverting(seed):
+        bars = planted_signal(3000, 0.1, seed)
+        noise = np.random.default_rng(seed + 100).normal(0, 0.002, 3000)
+        return from_closes(bars["close"].to_numpy() * (1 + noise), mine=band_rule(bars["feature_signal"].to_numpy(), 0))
+
+    assert (
+        backtest(several(**{f"s{seed}": reverting(seed) for seed in range(30)}), "column:mine", fee_bps=0).verdict
+        == "edge"
+    )

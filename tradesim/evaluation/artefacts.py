@@ -17,6 +17,7 @@ from tradesim.market.reading.table import listing
 
 Seeds = Sequence[Sequence[Replay]]  # each with a replay for each symbol, all over one market
 
+LEANING = 0.25  # against the last move, from 0 for none to 1 for always
 SIDE_BARS = 4  # for which trades may keep to one side of the spread
 LONGEST_LULL = 100  # bars without volume; any more, and the vendor has just stopped giving it
 FOLLOWS = 0.3  # the rank correlation at which targets count as made from a column
@@ -92,21 +93,24 @@ def _bounce(replays: Sequence[Replay]) -> Found:
     products = {symbol: own[1:] * own[:-1] for symbol, own in moves.items()}
     leaning: dict[int, np.ndarray] = {}
     for replay in replays:
-        own = _orders(replay)
+        own, asked = _orders(replay), np.r_[0.0, replay.tape.decisions]
+        own = own[asked[own["step"]] != asked[own["step"] - 1]]  # going back in after a stop is no new choice
         leans = np.sign(own["held"]) * moves[replay.symbol][own["step"] - 1]
         leaning[replay.symbol] = np.r_[leaning.get(replay.symbol, ()), leans]
     # Many short symbols may show together what none does alone, and one may show what the others would hide.
-    together = all(_t(np.concatenate(list(own.values()))) < -2 for own in (products, leaning))
-    alone = [symbol for symbol in moves if _t(products[symbol]) < -3 and _t(leaning[symbol]) < -2]
+    together = _t(np.concatenate(list(products.values()))) < -2 and _leans(np.concatenate(list(leaning.values())))
+    alone = [symbol for symbol in moves if _t(products[symbol]) < -3 and _leans(leaning[symbol])]
     if not (together or alone):
         return None
     bouncing = set(moves if together else alone)
 
     def money(replay: Replay) -> np.ndarray:
-        """The most that the spread may be, less what the orders paid of it."""
-        own, half_spread = _orders(replay), _half_spread(moves[replay.symbol], 3) * (replay.symbol in bouncing)
-        value = np.abs(own["units"] * replay.rules.multiplier * replay.bars["open"][own["step"]])
-        return _by_bar(replay, own["step"], np.maximum(half_spread * value - own["slippage"], 0))
+        """What the orders would have lost by waiting, but no more than the spread that they may not have paid."""
+        own, bars = _orders(replay), replay.bars
+        units, quote = own["units"] * replay.rules.multiplier * (replay.symbol in bouncing), bars["open"][own["step"]]
+        unpaid = np.maximum(_half_spread(moves[replay.symbol], 3) * np.abs(units * quote) - own["slippage"], 0)
+        later = bars["close"][np.minimum(own["step"] + 2 * SIDE_BARS, len(bars) - 1)]
+        return _by_bar(replay, own["step"], min(units * (later - quote), unpaid, key=np.sum))
 
     spread_bps = 2e4 * np.mean([_half_spread(moves[symbol], 0) for symbol in alone or moves])
     symbols = replays[0].simulation.pool.symbols
@@ -117,6 +121,11 @@ def _bounce(replays: Sequence[Replay]) -> Found:
         "Set spread_bps, or use mid prices.",
         money,
     )
+
+
+def _leans(moves: np.ndarray) -> bool:
+    """Of the last move before each order, times the side taken. Any signal that has just turned leans a little."""
+    return _t(moves) < -3 and moves.sum() < -LEANING * np.abs(moves).sum()
 
 
 def _half_spread(moves: np.ndarray, errors: float) -> float:
