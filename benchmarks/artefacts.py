@@ -108,7 +108,7 @@ def run_real(folder: Path, first_seed: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--first-seed", type=int, default=7000)
+    parser.add_argument("--first-seed", type=int, default=9000)
     kinds = parser.add_subparsers(dest="kind", required=True)
     clean = kinds.add_parser("planted")
     clean.add_argument("--markets", type=int, default=100)

@@ -242,3 +242,9 @@ def test_a_true_signal_in_many_symbols_that_revert_is_no_bounce():
         backtest(several(**{f"s{seed}": reverting(seed) for seed in range(30)}), "column:mine", fee_bps=0).verdict
         == "edge"
     )
+
+
+def test_a_signal_of_one_bar_is_no_bounce_where_prices_happen_to_revert():
+    bars = planted_signal(COUNT, 0.25, seed=0, phi=0)
+    reverting = from_closes(bars["close"].to_numpy() * (1 + np.random.default_rng(7).normal(0, 0.0015, COUNT)))
+    assert backtest(reverting, band_rule(bars["feature_signal"].to_numpy(), 0.3), fee_bps=1).verdict == "edge"

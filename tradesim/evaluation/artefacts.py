@@ -91,15 +91,12 @@ def _bounce(replays: Sequence[Replay]) -> Found:
     the spread (Roll, 1984). It is a suspect only if the positions taken lean against the last move."""
     moves = {replay.symbol: _relative_moves(replay.bars["close"]) for replay in replays}
     products = {symbol: own[1:] * own[:-1] for symbol, own in moves.items()}
-    leaning: dict[int, np.ndarray] = {}
+    own_replays: dict[int, list[Replay]] = {symbol: [] for symbol in moves}
     for replay in replays:
-        own, asked = _orders(replay), np.r_[0.0, replay.tape.decisions]
-        own = own[asked[own["step"]] != asked[own["step"] - 1]]  # going back in after a stop is no new choice
-        leans = np.sign(own["held"]) * moves[replay.symbol][own["step"] - 1]
-        leaning[replay.symbol] = np.r_[leaning.get(replay.symbol, ()), leans]
+        own_replays[replay.symbol].append(replay)
     # Many short symbols may show together what none does alone, and one may show what the others would hide.
-    together = _t(np.concatenate(list(products.values()))) < -2 and _leans(np.concatenate(list(leaning.values())))
-    alone = [symbol for symbol in moves if _t(products[symbol]) < -3 and _leans(leaning[symbol])]
+    together = _t(np.concatenate(list(products.values()))) < -2 and _leans(replays, moves)
+    alone = [symbol for symbol in moves if _t(products[symbol]) < -3 and _leans(own_replays[symbol], moves)]
     if not (together or alone):
         return None
     bouncing = set(moves if together else alone)
@@ -123,9 +120,16 @@ def _bounce(replays: Sequence[Replay]) -> Found:
     )
 
 
-def _leans(moves: np.ndarray) -> bool:
-    """Of the last move before each order, times the side taken. Any signal that has just turned leans a little."""
-    return _t(moves) < -3 and moves.sum() < -LEANING * np.abs(moves).sum()
+def _leans(replays: Sequence[Replay], moves: dict[int, np.ndarray]) -> bool:
+    """Whether the decisions go against the last move, and the orders much so. Orders alone would not tell: they do
+    after every stop, and whenever a true signal has just turned."""
+    decided, ordered = [], []
+    for replay in replays:
+        own, last, targets = _orders(replay), moves[replay.symbol], replay.tape.decisions
+        decided.append((targets - targets.mean()) * last[:-1])
+        ordered.append(np.sign(own["held"]) * last[own["step"] - 1])
+    at_orders = np.concatenate(ordered)
+    return _t(np.concatenate(decided)) < -3 and at_orders.sum() < -LEANING * np.abs(at_orders).sum()
 
 
 def _half_spread(moves: np.ndarray, errors: float) -> float:
