@@ -19,7 +19,7 @@ BARS = several(A=random_bars(100, 0, volatility=0.02), B=random_bars(90, 1, vola
 MARKETS = {
     "defaults": (BARS, {}),
     "every rule": (with_broker_columns(BARS), EVERY_RULE | {"per_symbol": {"B": {"fee_bps": 30}}, "window": 2}),
-    "halts": (with_halts(BARS, (BARS.index % 100 % 5 > 2)), {"trailing_stop": 0.02}),
+    "halts": (with_halts(BARS, (BARS.index % 100 % 5 > 2)), EVERY_RULE),
     "ruin": (
         repriced(BARS, shift=-100),
         {"sizing": "units", "positions": (-3000, 3000), "action_type": "continuous", "reward": {"ruin": 1}},

@@ -135,6 +135,6 @@ def test_weeks_months_and_seven_day_markets_meet_too(pair):
 
 def test_one_stray_bar_does_not_keep_the_symbols_apart():
     days = random_bars(300, every="D")
-    stray = pd.concat([days, days[100:101].assign(timestamp=days["timestamp"][100] + pd.Timedelta("1h"))])
+    stray = pd.concat([days, days[100:101].assign(timestamp=days["timestamp"][100] + pd.Timedelta("1h"))]).sort_index()
     result = backtest(several(a=stray, b=random_bars(300, every="D", start="2020-01-01 05:00")), "momentum")
     assert (len(result.equity), len(result.rewards)) == (300, 299)
