@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from importlib.metadata import distributions
 
 import numpy as np
 import pytest
@@ -78,6 +79,7 @@ def count_in_simulator(given):
     print(json.dumps({"calls": calls, "waits": waits.seen, "cuda": line, "cpu": on_cpu.advance()}))
 
 
+@pytest.mark.skipif(not list(distributions(name="numba-cuda")), reason="numba-cuda is not installed")
 def test_an_update_on_cuda_reads_once_launches_once_a_step_and_agrees_with_the_cpu():
     cases = [{}, {"action_type": "continuous"}, {"algo": "dqn", "dqn.prioritised": True}]
     code = f"from tests.agents.test_devices import count_in_simulator as count\nfor case in {cases}: count(case)"
