@@ -21,7 +21,7 @@ import startup
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments.control import best_band_bps
+from tradesim_agents.experiments.yardstick import best_band_bps
 
 HERE = Path(__file__).parent
 # torch is installed first and alone, so that pip takes a CPU build where there is one.

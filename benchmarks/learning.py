@@ -13,7 +13,7 @@ import planted
 import torch
 
 from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS
-from tradesim_agents.trainer import Trainer, fit
+from tradesim_agents.training.trainer import Trainer, fit
 
 ALGOS = ("ppo", "dqn")
 SEEDS = range(11, 16)

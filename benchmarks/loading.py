@@ -23,7 +23,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from tradesim.market.reading import load_bars
-from tradesim_agents import plan
+from tradesim_agents.training import plan
 
 
 def write_bars(path: Path, rows: int) -> None:

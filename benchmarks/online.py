@@ -21,11 +21,11 @@ import pandas as pd
 import tradesim_agents
 from tradesim.engine.settings import MarketSettings
 from tradesim.errors import Notice
-from tradesim.evaluation.policy import Policy
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments.control import best_band_bps
+from tradesim.policies.policy import Policy
+from tradesim_agents.experiments.yardstick import best_band_bps
 from tradesim_agents.online import manage, session
 
 BARS = 200_000

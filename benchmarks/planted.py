@@ -9,9 +9,9 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments.control import best_band_bps
-from tradesim_agents.problem import Problem, divide, judge, observed
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.training.problem import Problem, divide, judge, observed
+from tradesim_agents.training.settings import TrainSettings
 
 TRAINING_BARS = FRESH_BARS = 1_000_000
 FRESH_SEED = 2026  # defaults were tuned on other seeds than this one and those that train here

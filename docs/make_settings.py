@@ -8,7 +8,7 @@ from tradesim.evaluation.settings import BacktestSettings
 from tradesim.market.settings import ReadSettings
 from tradesim_agents.experiments.settings import SweepSettings, WalkForwardSettings
 from tradesim_agents.online.settings import OnlineSettings
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\

@@ -8,10 +8,10 @@ import pandas as pd
 
 import tradesim
 from tradesim.engine.settings import MarketSettings
-from tradesim.evaluation.policy import Policy
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
+from tradesim.policies.policy import Policy
 
 ENV_ID = "tradesim:tradesim/Trading-v0"
 WARM_UP = 64  # the first bar at which an env decides

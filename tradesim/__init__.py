@@ -1,7 +1,6 @@
 """A compiled trading simulator: `load_bars`, `backtest` and the Gymnasium env `tradesim/Trading-v0`."""
 
 import os
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 # OpenMP reads these once, when numba or torch loads it. Its long default spin-wait makes a parallel call
@@ -10,8 +9,10 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     os.environ.setdefault("GOMP_SPINCOUNT", "6000")
 
+import gymnasium
+
 from tradesim.errors import InputError, Notice
-from tradesim.lazy import exports, when_imported
+from tradesim.lazy import exports
 
 if TYPE_CHECKING:
     from tradesim.evaluation.backtest import backtest
@@ -19,15 +20,10 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "Notice", "backtest", "load_bars"]
 __version__ = "0.2.0"
-__getattr__ = exports(__name__, {"backtest": "evaluation.backtest", "load_bars": "market.reading"})
+__getattr__ = exports(__name__, {"backtest": "tradesim.evaluation.backtest", "load_bars": "tradesim.market.reading"})
 
-
-def _register(gymnasium: ModuleType) -> None:
-    gymnasium.register(
-        "tradesim/Trading-v0",
-        entry_point="tradesim.envs.single:TradingEnv",
-        vector_entry_point="tradesim.envs.vector:TradingVectorEnv",
-    )
-
-
-when_imported("gymnasium", _register)  # most commands never need it
+gymnasium.register(
+    "tradesim/Trading-v0",
+    entry_point="tradesim.envs.single:TradingEnv",
+    vector_entry_point="tradesim.envs.vector:TradingVectorEnv",
+)

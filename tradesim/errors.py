@@ -2,7 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -15,6 +16,22 @@ class Notice(UserWarning):
 
 def notify(message: str) -> None:
     warnings.warn(message, Notice, stacklevel=2)
+
+
+@contextmanager
+def noting(said: list[str], repeat: bool = True) -> Iterator[None]:
+    """Add the block's notices to `said`, for a report's warnings. With `repeat`, the user gets them too."""
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", Notice)
+            yield
+    finally:
+        for warning in caught:
+            if issubclass(warning.category, Notice) and str(warning.message) not in said:
+                said.append(str(warning.message))
+            if repeat:
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

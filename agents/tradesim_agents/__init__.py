@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tradesim.lazy import exports
 
 if TYPE_CHECKING:
-    from tradesim_agents.run import train
+    from tradesim_agents.training.run import train
 
 __all__ = ["train"]
-__getattr__ = exports(__name__, {"train": "run"})
+__getattr__ = exports(__name__, {"train": "tradesim_agents.training.run"})

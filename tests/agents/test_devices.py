@@ -13,13 +13,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import commands
-from tradesim.evaluation import runs, storage
+from tradesim import runs, storage
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.fused import passes
-from tradesim_agents.problem import Problem, divide, observed
-from tradesim_agents.settings import TrainSettings
-from tradesim_agents.trainer import Trainer
+from tradesim_agents.learners.fused import passes
+from tradesim_agents.training.problem import Problem, divide, observed
+from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.trainer import Trainer
 
 # Operations that make the host wait for a GPU: reading a value, or a result whose shape depends on values.
 WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "bincount", "equal", "is_nonzero")

@@ -10,17 +10,16 @@ import pytest
 from tests.agents.experiments.small import carry_out, written
 from tests.bars import bars_of
 from tests.commands import result_of, tradesim
-from tradesim import InputError, backtest
+from tradesim import InputError, backtest, runs
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation import runs
 from tradesim.evaluation.backtest import baseline
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
-from tradesim_agents.problem import measure
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.problem import measure
+from tradesim_agents.training.settings import TrainSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 

@@ -6,12 +6,12 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.diagnosis import reward_rose_as_equity_fell
-from tradesim_agents.dqn import q_values
-from tradesim_agents.experiments.control import best_band_bps
-from tradesim_agents.problem import Problem, divide, judge, observed
-from tradesim_agents.settings import TrainSettings
-from tradesim_agents.trainer import Trainer, fit
+from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.learners.dqn import q_values
+from tradesim_agents.training.diagnosis import reward_rose_as_equity_fell
+from tradesim_agents.training.problem import Problem, divide, judge, observed
+from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.trainer import Trainer, fit
 
 
 def problem(bars, parent=None, **given):

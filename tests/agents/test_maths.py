@@ -5,13 +5,13 @@ import torch
 from torch.distributions import Categorical, Normal, kl_divergence
 
 from tradesim.engine.settings import MarketSettings
-from tradesim_agents.dqn import double_target, q_values
-from tradesim_agents.learner import Rollout
-from tradesim_agents.networks import CategoricalActor, GaussianActor, Mlp
-from tradesim_agents.optimiser import Optimiser
-from tradesim_agents.ppo import clipped_policy_loss, clipped_value_loss, gae
-from tradesim_agents.replay import Replay, n_step
-from tradesim_agents.team import Team
+from tradesim_agents.learners.dqn import double_target, q_values
+from tradesim_agents.learners.learner import Rollout
+from tradesim_agents.learners.networks import CategoricalActor, GaussianActor, Mlp
+from tradesim_agents.learners.optimiser import Optimiser
+from tradesim_agents.learners.ppo import clipped_policy_loss, clipped_value_loss, gae
+from tradesim_agents.learners.replay import Replay, n_step
+from tradesim_agents.ranks import Team
 
 
 def column(*values):

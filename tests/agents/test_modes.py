@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from tradesim.evaluation import runs
+from tradesim import runs
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
 

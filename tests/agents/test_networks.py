@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tradesim_agents.networks import Mlp
+from tradesim_agents.learners.networks import Mlp
 
 
 def network(sizes):

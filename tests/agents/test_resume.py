@@ -11,8 +11,8 @@ import pytest
 
 import tradesim
 from tests import commands
-from tradesim import InputError
-from tradesim.evaluation import load_policy, runs, storage
+from tradesim import InputError, runs, storage
+from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
 

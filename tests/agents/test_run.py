@@ -8,11 +8,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tradesim
-from tradesim import InputError, Notice
-from tradesim.evaluation import load_policy, runs
+from tradesim import InputError, Notice, runs
+from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS = planted_signal(6000, 0.4, seed=3)

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.bars import EVERY_RULE, make_env, random_bars, random_policy
-from tradesim import InputError, Notice, backtest
-from tradesim.evaluation import load_policy, runs, storage
+from tradesim import InputError, Notice, backtest, runs, storage
+from tradesim.evaluation import load_policy
 
 BARS = random_bars(300, feature_own=np.sin(np.arange(300)))
 

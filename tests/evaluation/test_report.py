@@ -12,12 +12,12 @@ import pytest
 from tests.bars import bars_of, random_bars, several
 from tradesim import backtest
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.report import Report, write_report
-from tradesim.evaluation.report.compared import report_of
-from tradesim.evaluation.report.page import sections
-from tradesim.evaluation.report.thinning import extremes
+from tradesim.evaluation.reporting import report_of
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal
+from tradesim.report import Report, write_report
+from tradesim.report.page import sections
+from tradesim.report.thinning import extremes
 
 QUIET_BROWSER = (
     *("--disable-gpu", "--disable-quic", "--no-first-run"),

@@ -8,11 +8,11 @@ from tests.agents.online.paper import band_policy
 from tests.bars import EVERY_RULE, bars_of, random_bars, repriced, several, trade, with_broker_columns
 from tradesim import Notice, backtest
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.policy import load_policy
 from tradesim.evaluation.statistics import Bootstrap
 from tradesim.evaluation.stress import decisions
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal
+from tradesim.policies.policy import load_policy
 
 
 def compared(bars, *seeds, seen=(), **settings):

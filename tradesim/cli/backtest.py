@@ -40,11 +40,12 @@ def command(
 
 
 def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "BacktestResult":
+    from tradesim.errors import noting
     from tradesim.evaluation.backtest import backtest_with
     from tradesim.evaluation.comparison import Comparison
-    from tradesim.evaluation.report import render
-    from tradesim.evaluation.report.compared import noting, report_of, source_name
+    from tradesim.evaluation.reporting import report_of, source_name
     from tradesim.evaluation.result import check_not_a_run, write_result
+    from tradesim.report import render
 
     check_not_a_run(out)
     said: list[str] = []

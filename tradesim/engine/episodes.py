@@ -2,7 +2,7 @@
 
 from tradesim.compiling import index, rule
 from tradesim.engine import tables as t
-from tradesim.engine.interface import decode, is_action, observe
+from tradesim.engine.observation import decode, is_action, observe
 from tradesim.engine.reward import Terms, total
 from tradesim.engine.step import advance, flat, load, opening_account, store
 from tradesim.engine.tables import Account, Array, Market, Output, Position, State

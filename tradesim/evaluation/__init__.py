@@ -1,11 +1,11 @@
-"""Saved runs and policies, backtests and their statistics. Nothing here loads torch."""
+"""Backtests, their statistics and the verdict. Nothing here loads torch."""
 
 from typing import TYPE_CHECKING
 
 from tradesim.lazy import exports
 
 if TYPE_CHECKING:
-    from tradesim.evaluation.policy import load_policy
+    from tradesim.policies.policy import load_policy
 
 __all__ = ["load_policy"]
-__getattr__ = exports(__name__, {"load_policy": "policy"})
+__getattr__ = exports(__name__, {"load_policy": "tradesim.policies.policy"})

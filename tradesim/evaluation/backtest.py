@@ -12,7 +12,6 @@ from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
 from tradesim.evaluation.baselines import BASELINES
-from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.settings import BacktestSettings
@@ -20,6 +19,7 @@ from tradesim.evaluation.targets import from_array, from_column
 from tradesim.market.periods import DAY_NS, Period, stamp
 from tradesim.market.pool import Pool, Source
 from tradesim.market.resample import show_length
+from tradesim.policies.policy import Policy, load_policy
 
 Player = Callable[[Replay], Replay]
 

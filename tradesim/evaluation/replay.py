@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tradesim.compiling import compiled, index, rule
-from tradesim.engine.interface import decode, is_action, observe
+from tradesim.engine.observation import decode, is_action, observe
 from tradesim.engine.orders import NONE, Fill
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.step import advance, flat, load, opening_account, store
 from tradesim.engine.tables import LEDGER_COLUMNS, Array, Market, record_type
 from tradesim.errors import InputError
-from tradesim.evaluation.network import Network, best_action
 from tradesim.market.periods import Period
+from tradesim.policies.network import Network, best_action
 
 MOST_EQUITY = 1e290  # past this, sums and products of money overflow a float
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim import runs
 from tradesim.errors import InputError, notify
-from tradesim.evaluation import runs
 from tradesim.evaluation import trades as tables
 from tradesim.evaluation.metrics import curve_metrics
 from tradesim.evaluation.replay import Replay

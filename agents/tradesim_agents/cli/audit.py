@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tradesim.cli import frame, tables
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings
 
 
 def _show(result: frame.Result) -> None:

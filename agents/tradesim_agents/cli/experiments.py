@@ -62,8 +62,8 @@ def _show_sweep(result: frame.Result) -> None:
 
 def _carry_out(work: Callable[[Any, Any], frame.Result], *arguments: Any) -> frame.Result:
     from tradesim_agents.cli.progress import progress_bar
-    from tradesim_agents.diagnosis import up_to_date
     from tradesim_agents.experiments.experiment import Experiment
+    from tradesim_agents.training.diagnosis import up_to_date
 
     experiment = Experiment(*arguments)
     if result := experiment.result:

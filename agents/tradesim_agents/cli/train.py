@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tradesim.cli import frame, tables
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings
 
 
 def _show(result: frame.Result) -> None:
@@ -43,7 +43,7 @@ def command(
 ) -> frame.Result:
     """Train an agent, keep its best checkpoint on validation, and backtest that out of sample."""
     from tradesim_agents.cli.progress import progress_bar
-    from tradesim_agents.run import Update, train_with
+    from tradesim_agents.training.run import Update, train_with
 
     validation, leads = "not yet", os.environ.get("RANK", "0") == "0"
 

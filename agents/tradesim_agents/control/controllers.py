@@ -9,8 +9,8 @@ from torch import Tensor
 from tradesim_agents.control import rules
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS
-from tradesim_agents.settings import TrainSettings
-from tradesim_agents.team import Team
+from tradesim_agents.ranks import Team
+from tradesim_agents.training.settings import TrainSettings
 
 GROUP = 32  # `rollout_steps` counts the transitions of this many envs
 NOISE_WINDOW = 8

@@ -15,10 +15,10 @@ from tradesim.market.pool import Pool, Source
 from tradesim.market.settings import ReadSettings
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments import exploits
-from tradesim_agents.experiments.control import best_band_bps
-from tradesim_agents.problem import Problem, divide, judge, observed
-from tradesim_agents.settings import TrainSettings
-from tradesim_agents.trainer import fit
+from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.training.problem import Problem, divide, judge, observed
+from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.trainer import fit
 
 TRAINING_BARS, FRESH_BARS = 400_000, 200_000
 STRENGTH = 0.15

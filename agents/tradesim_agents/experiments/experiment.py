@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import tradesim
+from tradesim import runs
 from tradesim.config import read_toml
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, notify
-from tradesim.evaluation import runs
-from tradesim.evaluation.report.compared import noting
-from tradesim.evaluation.storage import damaged
+from tradesim.errors import InputError, notify, noting
 from tradesim.files import write_bytes
 from tradesim.market.pool import Pool
-from tradesim_agents import plan, signals
+from tradesim.storage import damaged
+from tradesim_agents import signals
 from tradesim_agents.experiments.jobs import Job, Trained
 from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
-from tradesim_agents.problem import note_doubts, observed
+from tradesim_agents.training import plan
+from tradesim_agents.training.problem import note_doubts, observed
 
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
 OWN_FILES = (POLICIES, EQUITY, TRIALS, BEST)

@@ -8,13 +8,13 @@ import numpy as np
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
 from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
 from tradesim.market.periods import Period
 from tradesim.market.splits import FEWEST_BARS, Splits, split_at
+from tradesim.policies.policy import Policy
 from tradesim_agents.experiments.settings import WalkForwardSettings
-from tradesim_agents.problem import divide, tradable_times
+from tradesim_agents.training.problem import divide, tradable_times
 
 Leg = tuple[Period, Sequence[Policy]]  # a test period, and its policy for each seed
 

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from tradesim.evaluation import policy, storage
-from tradesim.evaluation.report.compared import noting
-from tradesim.evaluation.report.thinning import evenly
+from tradesim import storage
+from tradesim.errors import noting
 from tradesim.market.periods import Period, stamp
 from tradesim.market.pool import Pool
-from tradesim_agents.problem import Problem, observed
-from tradesim_agents.settings import TrainSettings
+from tradesim.policies import policy
+from tradesim.report.thinning import evenly
+from tradesim_agents.training.problem import Problem, observed
+from tradesim_agents.training.settings import TrainSettings
 
 RECORD_VERSION = 1
 MOST_LOG_LINES = 200  # besides those of validations
@@ -57,7 +58,7 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
     import numba
     import torch
 
-    from tradesim_agents.trainer import fit
+    from tradesim_agents.training.trainer import fit
 
     notices: list[str] = []
     with _alone, noting(notices, repeat=False):

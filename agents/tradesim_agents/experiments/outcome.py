@@ -6,15 +6,15 @@ from typing import Any
 
 import pandas as pd
 
-from tradesim.evaluation import runs
+from tradesim import runs
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.report import write_report
-from tradesim.evaluation.report.compared import report_of, source_name
+from tradesim.evaluation.reporting import report_of, source_name
 from tradesim.files import atomic, to_parquet
 from tradesim.market.periods import Period
-from tradesim_agents.diagnosis import brevity
+from tradesim.report import write_report
 from tradesim_agents.experiments.experiment import EQUITY, Experiment
 from tradesim_agents.experiments.jobs import Trained
+from tradesim_agents.training.diagnosis import brevity
 
 
 def conclude(

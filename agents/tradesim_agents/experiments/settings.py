@@ -9,7 +9,7 @@ from tradesim.config import Settings
 from tradesim.engine.settings import ContractSettings
 from tradesim.errors import InputError
 from tradesim.market.settings import ReadSettings
-from tradesim_agents.settings import SplitSettings, TrainSettings
+from tradesim_agents.training.settings import SplitSettings, TrainSettings
 
 # They say where the runs happen, and alter no result.
 PLACEMENT = ("workers", "scheduler")

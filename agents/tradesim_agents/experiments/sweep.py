@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError
+from tradesim.errors import InputError, noting
 from tradesim.evaluation.backtest import evaluate, trained
 from tradesim.evaluation.comparison import Comparison, Group, sharpe_and_shape
 from tradesim.evaluation.metrics import log_returns, periods_per_year, returns_of
-from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability
 from tradesim.files import write_bytes
@@ -24,7 +23,7 @@ from tradesim_agents.experiments.jobs import Job
 from tradesim_agents.experiments.outcome import conclude, write_table
 from tradesim_agents.experiments.search import propose
 from tradesim_agents.experiments.settings import SweepSettings
-from tradesim_agents.problem import divide, tradable_times
+from tradesim_agents.training.problem import divide, tradable_times
 
 Trial = dict[str, Any]  # trial, values, and once it has run: return_bps, sharpe, error
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import noting
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.metrics import returns_of
-from tradesim.evaluation.report.compared import noting
 from tradesim.market.periods import Period
 from tradesim.market.splits import Splits
 from tradesim_agents.experiments.experiment import Experiment, Progress

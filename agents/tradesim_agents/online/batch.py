@@ -13,10 +13,10 @@ from tradesim.engine.settings import MarketSettings, RewardSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Market, record_type
 from tradesim.errors import Notice
-from tradesim.evaluation.policy import Policy
 from tradesim.market.features import Layout
 from tradesim.market.periods import Period, stamps
 from tradesim.market.pool import Pool
+from tradesim.policies.policy import Policy
 from tradesim_agents.online import kernel
 from tradesim_agents.online.history import History
 from tradesim_agents.online.kernel import BOOK, SEATS, TERMS

@@ -9,12 +9,12 @@ import pandas as pd
 
 from tradesim.engine.tables import record_type
 from tradesim.errors import notify
-from tradesim.evaluation.network import Network
-from tradesim.evaluation.policy import Policy
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.periods import Period
 from tradesim.market.reading.table import listing
 from tradesim.market.reading.zones import zones_by_symbol
+from tradesim.policies.network import Network
+from tradesim.policies.policy import Policy
 from tradesim_agents.online import corrections, journal, kernel
 from tradesim_agents.online.admission import Admission
 from tradesim_agents.online.batch import Batch, simulate

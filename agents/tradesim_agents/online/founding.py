@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+from tradesim import runs
 from tradesim.config import read_toml
 from tradesim.engine.settings import EnvSettings, MarketSettings
 from tradesim.errors import InputError
-from tradesim.evaluation import runs
-from tradesim.evaluation.policy import FIXED_SETTINGS, Policy
 from tradesim.market.periods import Period
+from tradesim.policies.policy import FIXED_SETTINGS, Policy
 from tradesim_agents.online.registry import Registry
 from tradesim_agents.online.router import Router
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import State
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings
 
 # Of a run's settings, these suit its own bars and step budget only.
 _NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "device", "init_from", "tensorboard")

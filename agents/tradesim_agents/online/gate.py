@@ -9,11 +9,11 @@ import pandas as pd
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import off_policy
 from tradesim.evaluation.metrics import log_returns, sharpe
-from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.trades import cost_shares
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
+from tradesim.policies.policy import Policy
 from tradesim_agents.online.batch import choices, simulate
 from tradesim_agents.online.retrain import within
 from tradesim_agents.online.settings import OnlineSettings

@@ -11,12 +11,12 @@ import math
 from typing import Any
 
 from tradesim.compiling import compiled, rule
-from tradesim.engine.interface import decode, observe
+from tradesim.engine.observation import decode, observe
 from tradesim.engine.orders import Fill, changes_target
 from tradesim.engine.step import Receipt, advance, flat, is_halted, load, store
 from tradesim.engine.tables import Account, Array, Market, Position, Rules
-from tradesim.evaluation.network import Network, best_action
 from tradesim.market.periods import DAY_NS
+from tradesim.policies.network import Network, best_action
 from tradesim_agents.online.records import Books, Stretch
 
 SEATS = BOOK = 4  # the book's row comes after the seats'

@@ -10,9 +10,9 @@ import pandas as pd
 
 from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.errors import InputError, notify
-from tradesim.evaluation.policy import load_policy
 from tradesim.files import atomic, storable, to_parquet
 from tradesim.market.periods import Period
+from tradesim.policies.policy import load_policy
 from tradesim_agents.online import founding, journal
 from tradesim_agents.online.kernel import CANARY, FALLBACK, PRODUCTION, ROLES
 from tradesim_agents.online.registry import FORMATS, Registry, absent, opened

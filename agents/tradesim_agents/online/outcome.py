@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import noting
 from tradesim.evaluation.backtest import baseline, evaluate, scripted
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.report import Report, render
-from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.result import BacktestResult, write_result
 from tradesim.market.periods import Period, stamps
+from tradesim.report import Report, render
 from tradesim_agents.online import corrections
 from tradesim_agents.online.batch import book_settings, simulate
 from tradesim_agents.online.desk import Desk

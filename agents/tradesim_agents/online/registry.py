@@ -10,13 +10,13 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tradesim import runs
 from tradesim.errors import InputError
-from tradesim.evaluation import runs
-from tradesim.evaluation.policy import Policy, load_policy
-from tradesim.evaluation.storage import check_version, damaged
 from tradesim.files import atomic, storable, write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.periods import Period, stamp
+from tradesim.policies.policy import Policy, load_policy
+from tradesim.storage import check_version, damaged
 from tradesim_agents.online.state import State
 
 DATABASE = "registry.sqlite"

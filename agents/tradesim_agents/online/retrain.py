@@ -16,13 +16,13 @@ import tradesim
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Span, record_type
 from tradesim.errors import InputError, Notice
-from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.files import write_json
 from tradesim.market.features import Layout
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
+from tradesim.policies.policy import Policy, load_policy
 from tradesim_agents.online.history import EARNED, History
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings
 
 FEWEST_BARS = 100  # to learn from
 PERIODS = 40  # that the training bars are cut into, to find where production did worst
@@ -63,7 +63,7 @@ def train(job: Job) -> list[Candidate]:
     """One from production's weights, where there is a production, and one from fresh weights."""
     import torch
 
-    from tradesim_agents.trainer import Diverged
+    from tradesim_agents.training.trainer import Diverged
 
     # A policy that no learner made has no training to go on from.
     parents = {"tuned": job.parent, "fresh": None} if job.parent and job.parent.learner_state else {"fresh": None}
@@ -86,8 +86,8 @@ def train(job: Job) -> list[Candidate]:
 def _candidate(job: Job, parent: Policy | None) -> Candidate:
     import torch
 
-    from tradesim_agents.problem import Problem
-    from tradesim_agents.trainer import fit
+    from tradesim_agents.training.problem import Problem
+    from tradesim_agents.training.trainer import fit
 
     recipe, excluded = job.recipe, [Period(*period) for period in job.recipe["excluded"]]
     own = {"algo": parent.algo, "hidden": [len(bias) for _, bias in parent.layers[:-1]]} if parent else {}

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from tradesim.errors import InputError, notify
-from tradesim.evaluation.policy import Policy
 from tradesim.market.periods import Period
+from tradesim.policies.policy import Policy
 from tradesim_agents.online import gate, journal, retrain
 from tradesim_agents.online.history import History
 from tradesim_agents.online.kernel import CANARY, PRODUCTION

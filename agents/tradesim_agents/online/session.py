@@ -13,13 +13,12 @@ import pandas as pd
 
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, notify
+from tradesim.errors import InputError, notify, noting
 from tradesim.evaluation.backtest import warn_of_misuse
-from tradesim.evaluation.policy import Policy, load_policy
-from tradesim.evaluation.report.compared import noting
 from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
+from tradesim.policies.policy import Policy, load_policy
 from tradesim_agents import signals
 from tradesim_agents.online import founding, outcome
 from tradesim_agents.online.batch import Batch

@@ -6,8 +6,8 @@ from tradesim import InputError
 from tradesim.engine.cpu import Cpu
 from tradesim_agents.control import rules
 from tradesim_agents.control.controllers import Controllers, noise_ratio, steps_per_env
-from tradesim_agents.settings import TrainSettings
-from tradesim_agents.team import Team
+from tradesim_agents.ranks import Team
+from tradesim_agents.training.settings import TrainSettings
 
 # Target, Wiener gain, inputs, and rollout_steps after each.
 ROLLOUTS = {

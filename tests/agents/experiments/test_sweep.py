@@ -14,7 +14,7 @@ from tradesim.market.synthetic import planted_signal
 from tradesim_agents import signals
 from tradesim_agents.experiments.search import propose
 from tradesim_agents.experiments.settings import SweepSettings
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 SEARCH = {"features": [["feature_signal"], ["feature_noise"]], "dqn": {"gamma": {"low": 0.8, "high": 0.9}}}

@@ -14,9 +14,9 @@ import pytest
 from tests.agents.experiments.small import QUICK, carry_out, policies, stamps, written
 from tests.bars import WARM_UP, bars_of, random_bars, random_policy, several
 from tests.commands import result_of
-from tradesim import InputError, backtest, load_bars
+from tradesim import InputError, backtest, load_bars, runs
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation import load_policy, runs
+from tradesim.evaluation import load_policy
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal

@@ -9,8 +9,8 @@ import pandas as pd
 import tradesim
 from tradesim.config import merge
 from tradesim.engine.settings import MarketSettings
-from tradesim.evaluation.policy import Policy, load_policy
 from tradesim.market.features import Layout, Scaling
+from tradesim.policies.policy import Policy, load_policy
 from tradesim_agents.online import founding, session
 from tradesim_agents.online.desk import Desk
 from tradesim_agents.online.registry import opened

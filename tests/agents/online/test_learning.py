@@ -24,10 +24,10 @@ from tradesim.errors import Notice
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.learner import Learner
+from tradesim_agents.learners.learner import Learner
 from tradesim_agents.online import gate, manage, retrain
 from tradesim_agents.online.settings import OnlineSettings
-from tradesim_agents.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings
 
 BARS = planted_signal(2400, 1.0, 0, flip_at=0.3)
 GIVEN = {

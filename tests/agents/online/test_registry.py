@@ -18,8 +18,8 @@ from tests.agents.online.paper import NO_RETRAINING, band_policy, online, script
 from tests.bars import random_policy, several
 from tests.commands import tradesim, unprivileged
 from tradesim.errors import InputError, Notice
-from tradesim.evaluation.policy import load_policy
 from tradesim.market.periods import Period
+from tradesim.policies.policy import load_policy
 from tradesim_agents import cli
 from tradesim_agents.online import founding, manage
 from tradesim_agents.online.registry import opened

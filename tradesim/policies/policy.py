@@ -9,15 +9,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from tradesim import runs, storage
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.errors import InputError, notify
-from tradesim.evaluation import runs, storage
-from tradesim.evaluation.network import Network, best_action
 from tradesim.files import write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.periods import Period
+from tradesim.policies.network import Network, best_action
 
 FORMAT_VERSION = 1
 # Settings that give the network's inputs and outputs their meaning.

@@ -10,27 +10,28 @@ from typing import Any
 
 import pandas as pd
 
+from tradesim import runs
 from tradesim.config import merge
 from tradesim.engine import devices
-from tradesim.errors import InputError, notify
-from tradesim.evaluation import runs
+from tradesim.errors import InputError, notify, noting
 from tradesim.evaluation.backtest import evaluate, trained
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.policy import Policy, load_policy
-from tradesim.evaluation.report import write_report
-from tradesim.evaluation.report.compared import noting, report_of, source_name
+from tradesim.evaluation.reporting import report_of, source_name
 from tradesim.evaluation.result import write_result
 from tradesim.evaluation.verdict import holding
 from tradesim.files import write_bytes
 from tradesim.market.pool import Source
-from tradesim_agents import checkpoint, plan, signals
+from tradesim.policies.policy import Policy, load_policy
+from tradesim.report import write_report
+from tradesim_agents import signals
 from tradesim_agents.control.bus import Bus
-from tradesim_agents.diagnosis import findings, up_to_date
-from tradesim_agents.logs import Log, wants_tensorboard
-from tradesim_agents.modes import torch_defaults
-from tradesim_agents.problem import PIECE_BARS, judge
-from tradesim_agents.team import joined, take_own_gpu
-from tradesim_agents.trainer import Diverged, Trainer
+from tradesim_agents.ranks import joined, take_own_gpu
+from tradesim_agents.training import checkpoint, plan
+from tradesim_agents.training.diagnosis import findings, up_to_date
+from tradesim_agents.training.logs import Log, wants_tensorboard
+from tradesim_agents.training.modes import torch_defaults
+from tradesim_agents.training.problem import PIECE_BARS, judge
+from tradesim_agents.training.trainer import Diverged, Trainer
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tradesim_agents.learner import Rollout
+from tradesim_agents.learners.learner import Rollout
 
 PRIORITY_EXPONENT = 0.6
 

@@ -10,14 +10,14 @@ import torch
 from tradesim import threads
 from tradesim.engine import devices
 from tradesim.errors import InputError
-from tradesim.evaluation.policy import Policy
+from tradesim.policies.policy import Policy
 from tradesim_agents.control.controllers import LOGGED, steps_per_env
-from tradesim_agents.dqn import Dqn
-from tradesim_agents.modes import torch_defaults
-from tradesim_agents.ppo import Ppo
-from tradesim_agents.problem import Problem, judge
-from tradesim_agents.settings import TrainSettings
-from tradesim_agents.team import Team
+from tradesim_agents.learners.dqn import Dqn
+from tradesim_agents.learners.ppo import Ppo
+from tradesim_agents.ranks import Team
+from tradesim_agents.training.modes import torch_defaults
+from tradesim_agents.training.problem import Problem, judge
+from tradesim_agents.training.settings import TrainSettings
 
 LEARNERS = {"ppo": Ppo, "dqn": Dqn}
 ALONE = Team()

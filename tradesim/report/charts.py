@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from tradesim.evaluation.metrics import drawdown
-from tradesim.evaluation.report.contents import Report
-from tradesim.evaluation.report.thinning import evenly, extremes
+from tradesim.report.contents import Report
+from tradesim.report.thinning import evenly, extremes
 
 Json = dict[str, Any]
 

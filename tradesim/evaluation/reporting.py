@@ -1,20 +1,17 @@
 """Makes a report's tables from backtests."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from tradesim.errors import Notice
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.report.contents import Report
 from tradesim.evaluation.statistics import interquartile_mean
 from tradesim.evaluation.stress import describe
 from tradesim.market.periods import Period, stamp
 from tradesim.market.pool import Source
+from tradesim.report.contents import Report
 
 MOST_SEEDS = 40
 
@@ -67,22 +64,6 @@ def source_name(source: Source) -> str:
     if isinstance(source, pd.DataFrame):
         return "a DataFrame"
     return "the sample" if source in (None, "sample") else Path(source or "").resolve().name
-
-
-@contextmanager
-def noting(said: list[str], repeat: bool = True) -> Iterator[None]:
-    """Add the block's notices to `said`, for a report's warnings. With `repeat`, the user gets them too."""
-    caught: list[warnings.WarningMessage] = []
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", Notice)
-            yield
-    finally:
-        for warning in caught:
-            if issubclass(warning.category, Notice) and str(warning.message) not in said:
-                said.append(str(warning.message))
-            if repeat:
-                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def _periods(periods: Sequence[tuple[str, Period]]) -> pd.DataFrame | None:

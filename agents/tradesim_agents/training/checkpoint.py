@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
+from tradesim import storage
 from tradesim.errors import InputError
-from tradesim.evaluation import storage
-from tradesim.evaluation.policy import Policy
-from tradesim_agents.trainer import Best, Trainer
+from tradesim.policies.policy import Policy
+from tradesim_agents.training.trainer import Best, Trainer
 
 FORMAT_VERSION = 1
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tradesim import threads
-from tradesim_agents.fused import kernels
-from tradesim_agents.fused.lanes import LANES
+from tradesim_agents.learners.fused import kernels
+from tradesim_agents.learners.fused.lanes import LANES
 
 MOST_CELLS = 100_000  # a larger table leaves the cache, and torch's products are the faster
 SHARE_ROWS, MOST_SHARES = 256, 8

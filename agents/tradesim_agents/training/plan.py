@@ -14,17 +14,17 @@ import numpy as np
 import pandas as pd
 
 import tradesim
+from tradesim import runs
 from tradesim.config import read_toml
 from tradesim.errors import InputError, notify
-from tradesim.evaluation import runs
 from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.policy import Policy, load_policy
-from tradesim.evaluation.storage import damaged
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 from tradesim.market.splits import Splits
-from tradesim_agents.problem import Problem, divide, note_doubts, observed
-from tradesim_agents.settings import TrainSettings
+from tradesim.policies.policy import Policy, load_policy
+from tradesim.storage import damaged
+from tradesim_agents.training.problem import Problem, divide, note_doubts, observed
+from tradesim_agents.training.settings import TrainSettings
 
 # These do not alter what is learned, so a resumed run may change them.
 FREE_ON_RESUME = ("device", "checkpoint_seconds", "tensorboard")

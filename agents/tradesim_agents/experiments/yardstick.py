@@ -10,7 +10,7 @@ from tradesim.evaluation.backtest import scripted
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import band_rule
-from tradesim_agents.problem import measure
+from tradesim_agents.training.problem import measure
 
 
 def best_band_bps(pool: Pool, settings: MarketSettings, thresholds: Iterable[float]) -> float:

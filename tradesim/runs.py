@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tradesim.errors import InputError
-from tradesim.evaluation.storage import check_version, damaged
 from tradesim.files import PARTIAL, write_json
+from tradesim.storage import check_version, damaged
 
 FORMAT_VERSION = 1
 CONFIG = "config.toml"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from tradesim_agents.team import Team
+from tradesim_agents.ranks import Team
 
 
 def flatten(model: nn.Module) -> Tensor:

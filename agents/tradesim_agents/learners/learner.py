@@ -12,15 +12,15 @@ from tradesim.engine.tables import Account, Position
 from tradesim.envs.vector import TradingVectorEnv
 from tradesim.errors import InputError
 from tradesim.evaluation.metrics import RUIN
-from tradesim.evaluation.storage import prefixed, under
+from tradesim.storage import prefixed, under
 from tradesim_agents.control.controllers import Controllers, steps_per_env
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
-from tradesim_agents.networks import to_numpy, weight_shapes
-from tradesim_agents.optimiser import Optimiser
-from tradesim_agents.problem import Problem
-from tradesim_agents.settings import TrainSettings
-from tradesim_agents.team import Team
+from tradesim_agents.learners.networks import to_numpy, weight_shapes
+from tradesim_agents.learners.optimiser import Optimiser
+from tradesim_agents.ranks import Team
+from tradesim_agents.training.problem import Problem
+from tradesim_agents.training.settings import TrainSettings
 
 Arrays = dict[str, np.ndarray]
 

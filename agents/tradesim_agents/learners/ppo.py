@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from tradesim_agents.control.controllers import GROUP, noise_ratio, steps_per_env
-from tradesim_agents.learner import Learner, Rollout
-from tradesim_agents.networks import CategoricalActor, GaussianActor, Mlp
-from tradesim_agents.optimiser import Optimiser, flatten
+from tradesim_agents.learners.learner import Learner, Rollout
+from tradesim_agents.learners.networks import CategoricalActor, GaussianActor, Mlp
+from tradesim_agents.learners.optimiser import Optimiser, flatten
 
 CPU_CHUNK = 16_384  # rows in a forward pass, which bounds a wide network's activations
 

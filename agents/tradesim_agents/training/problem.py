@@ -12,14 +12,14 @@ from tradesim.errors import InputError
 from tradesim.evaluation.backtest import Player, trained
 from tradesim.evaluation.leaks import note_leaks
 from tradesim.evaluation.metrics import RUIN
-from tradesim.evaluation.policy import Policy
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.trades import cost_shares
 from tradesim.market.features import note_unobserved
 from tradesim.market.periods import Period, parse_time
 from tradesim.market.pool import Pool
 from tradesim.market.splits import Splits, split, split_at
-from tradesim_agents.settings import TrainSettings
+from tradesim.policies.policy import Policy
+from tradesim_agents.training.settings import TrainSettings
 
 PIECE_BARS = 100_000  # a good policy's equity would overflow over a much longer stretch
 

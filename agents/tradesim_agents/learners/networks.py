@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import ACCOUNT_FEATURES
-from tradesim.evaluation.policy import held_positions
-from tradesim_agents.fused.passes import Passes, fits
+from tradesim.policies.policy import held_positions
+from tradesim_agents.learners.fused.passes import Passes, fits
 
 _POSITION = -len(ACCOUNT_FEATURES)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tradesim.compiling import compiled, index, rule
 from tradesim.engine.tables import Array
-from tradesim_agents.fused.lanes import LANES, add_scaled, load, store, where_positive, zeros
+from tradesim_agents.learners.fused.lanes import LANES, add_scaled, load, store, where_positive, zeros
 
 TILE = 48  # rows
 # How `_multiply` finishes a product with `other`. Numba would compile it anew for each plain `int`.

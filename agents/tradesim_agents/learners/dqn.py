@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tradesim_agents.control.controllers import noise_ratio
-from tradesim_agents.learner import Arrays, Learner, Rollout
-from tradesim_agents.networks import Mlp, categorical_kl
-from tradesim_agents.optimiser import Optimiser, flatten
-from tradesim_agents.replay import Replay, Transitions, n_step
+from tradesim_agents.learners.learner import Arrays, Learner, Rollout
+from tradesim_agents.learners.networks import Mlp, categorical_kl
+from tradesim_agents.learners.optimiser import Optimiser, flatten
+from tradesim_agents.learners.replay import Replay, Transitions, n_step
 
 # The KL penalty needs a distribution: a softmax over Q-values at this temperature, in deviations of reward.
 TEMPERATURE = 0.1

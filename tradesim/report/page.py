@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tradesim
-from tradesim.evaluation.report import charts, tables
-from tradesim.evaluation.report.contents import Report
 from tradesim.files import write_bytes
+from tradesim.report import charts, tables
+from tradesim.report.contents import Report
 
 TEMPLATES = Path(__file__).parent / "templates"
 

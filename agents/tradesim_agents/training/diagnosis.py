@@ -9,7 +9,7 @@ from tradesim.errors import notify
 from tradesim.evaluation.metrics import RUIN
 
 if TYPE_CHECKING:  # it loads torch
-    from tradesim_agents.trainer import Best
+    from tradesim_agents.training.trainer import Best
 
 FEW_UPDATES = 20  # a fifth of what the default num_envs aims at
 KEPT = 1 / 3  # of its return a bar in training, below which a policy's test shows overfitting

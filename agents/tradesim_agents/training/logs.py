@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tradesim import runs
 from tradesim.errors import InputError, notify
-from tradesim.evaluation import runs
 from tradesim.files import storable, write_bytes
 
 

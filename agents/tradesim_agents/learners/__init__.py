@@ -1,0 +1,1 @@
+"""The learning algorithms, and the parts that they are made of."""

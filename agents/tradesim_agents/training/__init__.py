@@ -1,0 +1,1 @@
+"""One training run: its settings, its loop, its checkpoints and its folder."""

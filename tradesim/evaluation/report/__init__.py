@@ -1,5 +1,0 @@
-"""`report.html`: one self-contained page, made from the tables that it is handed."""
-
-from tradesim.evaluation.report.contents import Report as Report
-from tradesim.evaluation.report.page import render as render
-from tradesim.evaluation.report.page import write_report as write_report

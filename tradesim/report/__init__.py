@@ -1,0 +1,5 @@
+"""`report.html`: one self-contained page, made from the tables that it is handed."""
+
+from tradesim.report.contents import Report as Report
+from tradesim.report.page import render as render
+from tradesim.report.page import write_report as write_report
