@@ -16,12 +16,13 @@ import numba
 import numpy as np
 from numba import cuda
 
-from tradesim.engine import tables as t
 from tradesim.engine.batch import Batch
 from tradesim.engine.cpu import Cpu
-from tradesim.engine.cuda import Cuda, reset_cuda, step_cuda
+from tradesim.engine.cuda import Cuda
+from tradesim.engine.cuda import kernels as cuda_kernels
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
+from tradesim.engine.tables import Autoreset, Cursor, Value
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.control import rules
@@ -44,25 +45,27 @@ class Recorder(Cpu):
 
     state_order = Cuda.state_order
 
-    def stepper(self, envs, *buffers):
+    def stepper(self, variant, envs, *buffers):
         self.step_arguments = buffers
 
-    def resetter(self, envs, *buffers):
+    def resetter(self, variant, envs, *buffers):
         self.reset_arguments = buffers
 
 
-def default_batch(envs=4, device=None):
+def default_batch(envs=4, device=None, **settings):
     bars = planted_signal(100, strength=0, seed=0).drop(columns="feature_signal")
-    simulation = Simulation.observed(Pool(bars), MarketSettings())
-    return Batch(simulation, simulation.spans(simulation.usable()), envs, t.SAME_STEP, device or Recorder())
+    simulation = Simulation.observed(Pool(bars), MarketSettings.parse(settings))
+    return Batch(simulation, simulation.spans(simulation.usable()), envs, Autoreset.SAME_STEP, device or Recorder())
 
 
 def kernels():
     """Each kernel's function and arguments, by name."""
-    device, bus = default_batch().device, np.zeros(len(rules.SLOTS), np.float32)
-    found = {step_cuda.py_func: device.step_arguments, reset_cuda.py_func: device.reset_arguments}
-    found |= dict.fromkeys(CONTROLLERS, (bus,))
-    return {function.__name__: (function, arguments) for function, arguments in found.items()}
+    named = {rule.__name__: (rule, (np.zeros(len(rules.SLOTS), np.float32),)) for rule in CONTROLLERS}
+    for batch, rules_on in ((default_batch(), ""), (default_batch(stop_loss=0.1), ", every rule")):
+        step, reset = cuda_kernels(batch.variant)
+        named[f"step_cuda{rules_on}"] = step.py_func, batch.device.step_arguments
+        named["reset_cuda"] = reset.py_func, batch.device.reset_arguments
+    return named
 
 
 def to_ptx(function, arguments, architecture):
@@ -89,9 +92,11 @@ def step_bytes(batch):
     Counted from the buffers' layouts. The rules and positions are shared by all envs, and are left out.
     """
     market, ledger, observation = batch.market, batch.state.ledger[0].nbytes, batch.out.observations[0, 0].nbytes
-    cursor = len((t.ROW, t.STOP, t.SYMBOL, t.ENDED)) * batch.state.cursor.itemsize
+    cursor = len((Cursor.ROW, Cursor.STOP, Cursor.SYMBOL, Cursor.ENDED)) * batch.state.cursor.itemsize
     bars = market.bars.itemsize + market.bars["vol"].itemsize  # the next bar, and this one's volatility
-    values = (t.VALUE_ROWS - len((t.FINAL_EQUITY, t.FINAL_POSITION))) * batch.out.values.itemsize
+    values = (
+        2 * batch.variant.terms.bit_count() + len(Value) - len((Value.FINAL_EQUITY, Value.FINAL_POSITION))
+    ) * batch.out.values.itemsize
     return {
         "read": batch.actions.itemsize + ledger + cursor + bars + market.features[0].nbytes,
         "written": ledger + batch.state.cursor.itemsize + observation + values + batch.out.flags[:, 0].nbytes,

@@ -59,16 +59,16 @@ def disturb(algo, seed, deviations):
     """Add noise to the rewards through the middle third of a default run; `rollout_steps` at each update, by third."""
     problem, settings = planted.prepare("0.15", algo, seed)
     trainer, thirds = Trainer(problem, settings), [[], [], []]
-    learner, generator = trainer.learner, torch.Generator().manual_seed(seed)
-    collect = learner.collect
+    collector, generator = trainer.learner.collector, torch.Generator().manual_seed(seed)
+    collect = collector.collect
 
     def noisy(*arguments):
         rollout = collect(*arguments)
         if 3 * trainer.step // settings.steps == 1:
-            rollout.rewards.add_(deviations * learner.unit * torch.randn(rollout.rewards.shape, generator=generator))
+            rollout.rewards.add_(deviations * collector.unit * torch.randn(rollout.rewards.shape, generator=generator))
         return rollout
 
-    learner.collect = noisy
+    collector.collect = noisy
     while not trainer.finished:
         thirds[3 * trainer.step // settings.steps].append(round(trainer.advance()["rollout_steps"]))
     return thirds
@@ -80,7 +80,7 @@ def fine_tune(seed):
     flip, outcomes = parent.layout.columns.index("feature_signal"), {}
     # A policy that reads the signal backwards is in the position of one whose market has flipped.
     state = parent.learner_state["weights"].copy()
-    state[1 : 1 + parent.layers[0][0].size].reshape(parent.layers[0][0].shape)[:, flip] *= -1
+    state[1 : 1 + parent.model.layers[0][0].size].reshape(parent.model.layers[0][0].shape)[:, flip] *= -1
     stale = replace(parent, learner_state=parent.learner_state | {"weights": state})
     for start, policy in {"same": parent, "flipped": stale}.items():
         for name, changes in {"tuned": {}, "fixed": {"kl.adaptive": False}, "off": {"kl.coef": 0}}.items():

@@ -24,6 +24,7 @@ from tradesim.errors import Notice
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
+from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import Policy
 from tradesim_agents.experiments.yardstick import best_band_bps
 from tradesim_agents.online import manage, session
@@ -44,7 +45,9 @@ def band_policy(path, side):
     """Long above 0.3, short below −0.3, and otherwise hold; with side −1, the reverse."""
     weight = np.float32([[-side, 0, 0, 0], [0, 0, 0, 0], [side, 0, 0, 0]])
     layout = Layout(("feature_signal",), 1, None, HOUR_NS, Scaling(np.float32([0]), np.float32([1])))
-    Policy([(weight, np.float32([0, -0.3, 0]))], 0.6, layout, MarketSettings.parse(), "ppo", (), {}).save(path)
+    Policy(Perceptron([(weight, np.float32([0, -0.3, 0]))], 0.6), layout, MarketSettings.parse(), "ppo", (), {}).save(
+        path
+    )
     return path
 
 

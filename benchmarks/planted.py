@@ -6,11 +6,13 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.scoring import judge
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.yardstick import best_band_bps
-from tradesim_agents.training.problem import Problem, divide, judge, observed
+from tradesim_agents.learners.problem import Problem
+from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 
 TRAINING_BARS = FRESH_BARS = 1_000_000

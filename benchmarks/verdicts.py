@@ -18,10 +18,11 @@ import pandas as pd
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.backtest import evaluate, scripted
+from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import band_rule, planted_signal
+from tradesim.policies.actor import Targets
 
 
 def noise(bars: int, seed: int) -> pd.DataFrame:
@@ -51,7 +52,7 @@ def run_scripted(markets: int, bars: int, fee_bps: float) -> None:
         frame = noise(bars, seed)
         simulation = Simulation.build(Pool(frame), MarketSettings.parse({"fee_bps": fee_bps}), None)
         for name, seeds in policies(frame):
-            results = [evaluate(simulation, simulation.usable(), scripted(own), quiet=True) for own in seeds]
+            results = [evaluate(simulation, simulation.usable(), Targets(own), quiet=True) for own in seeds]
             edges[name] += Comparison(results).verdict["verdict"] == "edge"
     print(f"`edge` on {markets} noise markets of {bars:,} bars, at a fee of {fee_bps:g} bp:")
     for name, count in edges.items():

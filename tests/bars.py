@@ -11,6 +11,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
+from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import Policy
 
 ENV_ID = "tradesim:tradesim/Trading-v0"
@@ -104,7 +105,7 @@ def random_policy(bars, hidden=(13, 6), seed=0, hold_bias=0.1, seen=None, **give
         for wide, tall in pairwise(sizes)
     ]
     trained_on = (Period.parse(*seen or ("2010-01-01", "2010-12-31")),)
-    return Policy(layers, hold_bias, layout.scaled(scaling), settings, "ppo", trained_on, {})
+    return Policy(Perceptron(layers, hold_bias), layout.scaled(scaling), settings, "ppo", trained_on, {})
 
 
 def from_closes(close, **columns):

@@ -1,9 +1,9 @@
-"""The two decorators behind all compiled code, and a disk cache that never runs stale code."""
+"""What all compiled code is made with, and a disk cache that never runs stale code."""
 
 import hashlib
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,11 +13,13 @@ from numba.core import event
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Value = TypeVar("Value")
+RULE_OPTIONS = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
 
 
 def rule(function: Function) -> Function:
     """Plain Python that CPU kernels, CUDA kernels and the CUDA simulator can all call. It cannot allocate."""
-    return register_jitable(_nrt=False, forceinline=True, error_model="numpy")(function)
+    return register_jitable(**RULE_OPTIONS)(function)
 
 
 @rule
@@ -26,13 +28,35 @@ def index(value: int) -> int:
     return value & 0x7FFFFFFF
 
 
-def compiled(**options: Any) -> Callable[[Function], Function]:
-    """A CPU kernel, cached on disk."""
+def side_by_side(functions: Sequence[Callable[[Any], Value]], off: Value) -> Callable[[int, Any], tuple[Value, ...]]:
+    """One rule that gives every function's value for a subject. Those whose bit is not set in `wanted` give `off`, and
+    where that is known as the kernel is compiled, they are left out of it."""
+    first, *others = functions
+    if not others:
+        return rule(lambda wanted, subject: (first(subject) if wanted & 1 else off,))
+    rest = side_by_side(others, off)
+    return rule(lambda wanted, subject: (first(subject) if wanted & 1 else off,) + rest(wanted >> 1, subject))  # noqa: RUF005
+
+
+@cache
+def row_reader(count: int) -> Callable[[Any, int], tuple[float, ...]]:
+    """A rule that gives `count` values of a row, from a column on, as a tuple."""
+    if count == 1:
+        return rule(lambda row, at: (row[at],))
+    half = count // 2
+    left, right = row_reader(half), row_reader(count - half)
+    return rule(lambda row, at: left(row, at) + right(row, at + half))
+
+
+def compiled(variant: Sequence[int] = (), **options: Any) -> Callable[[Function], Function]:
+    """A CPU kernel, cached on disk. `variant` has the constants that it closes over, if it is one of a family."""
 
     def decorate(function: Function) -> Function:
         # Numba's cache notices edits to the kernel's own file only. It names its files after the function,
         # so a hash in the name covers the rules that the kernel calls in other files.
-        function.__qualname__ += f"_{_source_hash(function.__module__.partition('.')[0])}"
+        # Variants need names of their own too: loaded from the cache under one name, they would replace each other.
+        marks = (*variant, _source_hash(function.__module__.partition(".")[0]))
+        function.__qualname__ = "_".join(map(str, (function.__name__, *marks)))
         kernel = numba.njit(nogil=True, error_model="numpy", **options)(function)
         try:
             kernel.enable_caching()

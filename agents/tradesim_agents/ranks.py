@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Team:
+class Ranks:
     rank: int = 0
     size: int = 1
 
@@ -43,15 +43,15 @@ def take_own_gpu() -> None:
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Team]:
+def joined(device: str) -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
-        yield Team()
+        yield Ranks()
         return
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if device == "cuda" and torch.cuda.is_available() else "gloo")
     try:
-        yield Team(dist.get_rank(), dist.get_world_size())
+        yield Ranks(dist.get_rank(), dist.get_world_size())
     finally:
         if ours:
             dist.destroy_process_group()

@@ -17,7 +17,8 @@ from tradesim import runs, storage
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.learners.fused import passes
-from tradesim_agents.training.problem import Problem, divide, observed
+from tradesim_agents.learners.problem import Problem
+from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Trainer
 
@@ -102,7 +103,7 @@ def test_an_update_on_a_real_gpu_never_waits(algo):
     trainer.advance()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        statistics = trainer.learner.update(8, 0.5)
+        _, statistics = trainer.learner.update(trainer.step)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert statistics["loss"].is_cuda

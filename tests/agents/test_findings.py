@@ -13,12 +13,12 @@ from tests.commands import result_of, tradesim
 from tradesim import InputError, backtest, runs
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.backtest import baseline
+from tradesim.evaluation.baselines import Baseline
+from tradesim.evaluation.scoring import judge
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
-from tradesim_agents.training.problem import measure
 from tradesim_agents.training.settings import TrainSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
@@ -105,7 +105,7 @@ def test_a_stored_edge_from_before_the_checks_is_not_repeated(tmp_path):
 def test_validation_counts_financing_among_the_costs():
     pool = Pool(bars_of(100, 100, 100, funding_rate=0.001, symbol="a").astype({"symbol": "category"}))
     simulation = Simulation.build(pool, MarketSettings(fee_bps=0), None)
-    assert measure(baseline("buy-and-hold"), simulation, Period())["cost_bps"] == pytest.approx(10, rel=1e-3)
+    assert judge(Baseline("buy-and-hold"), simulation, Period())["cost_bps"] == pytest.approx(10, rel=1e-3)
 
 
 def test_default_sizes_fit_a_wide_observation_in_memory():

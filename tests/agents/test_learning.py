@@ -3,13 +3,15 @@ import pytest
 import torch
 
 from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.scoring import judge
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.yardstick import best_band_bps
 from tradesim_agents.learners.dqn import q_values
+from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.diagnosis import reward_rose_as_equity_fell
-from tradesim_agents.training.problem import Problem, divide, judge, observed
+from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Trainer, fit
 
@@ -75,10 +77,9 @@ def test_the_kl_penalty_holds_a_policy_near_its_parent(algo):
 
 def test_two_three_step_episodes_give_exactly_six_samples():
     trainer = Trainer(*problem(planted_signal(500, 0, seed=1), episode_bars=3, random_start=False, num_envs=1))
-    learner = trainer.learner
-    learner.buffers.observations[0] = learner.envs.reset(seed=0)[0]
-    with torch.no_grad():
-        rollout = learner.gather(8, 0)
+    collector, hold = trainer.learner.collector, torch.zeros(1)
+    collector.envs.reset(seed=0)
+    rollout = collector.collect(8, lambda step, observations: (hold, hold))
     assert rollout.real[:, 0].tolist() == [True, True, True, False] * 2
     assert rollout.ended[1:, 0].tolist() == [False, False, True, False] * 2
 
@@ -97,7 +98,7 @@ def test_an_update_stops_early_once_the_policy_has_moved_too_far():
 def test_minibatches_keep_their_size_when_the_controller_moves_the_rollout(fixed, length, steps):
     given = {"num_envs": 48, "ppo.target_kl": 1e9, "rollout.fixed_steps": fixed}
     trainer = Trainer(*problem(planted_signal(2000, 0, seed=1), **given))
-    trainer.learner.bus["rollout_steps"] = length
+    trainer.bus["rollout_steps"] = length
     trainer.advance()
     assert trainer.learner.optimiser.count == steps
 
@@ -142,9 +143,9 @@ def test_the_replay_holds_no_diversity_bonus():
 
 
 def test_dqn_holds_an_exploring_action_for_several_bars():
-    learner = Trainer(*problem(planted_signal(2000, 0, seed=1), algo="dqn", num_envs=64)).learner
-    with torch.no_grad():
-        actions = learner.gather(200, 0).actions
+    learner = Trainer(*problem(planted_signal(2000, 0, seed=1), algo="dqn", num_envs=256)).learner
+    steps, _ = learner.update(0)
+    actions = learner.collector.buffers.actions[: steps // 256]
     assert (actions[1:] != actions[:-1]).float().mean().item() == pytest.approx(1 / 8 * 2 / 3, rel=0.15)
 
 
@@ -154,11 +155,11 @@ def test_the_compiled_policy_takes_the_networks_best_action(given):
     for _ in range(8):
         trainer.advance()
     policy, learner = trainer.policy(), trainer.learner
-    scaled = learner.buffers.observations[1:9].flatten(0, 1)
+    scaled = learner.collector.buffers.observations[1:9].flatten(0, 1)
     mean, deviation = (np.tile(part, policy.layout.window) for part in policy.layout.scaling)
     raw = np.c_[scaled[:, :-3].numpy() * deviation + mean, scaled[:, -3:]]
-    outputs = learner.actor(scaled).detach()
-    expected = learner.actor.for_env(outputs[0]) if "action_type" in given else outputs.argmax(0)
+    outputs = learner.policy(scaled).detach()
+    expected = learner.policy.for_env(outputs[0]) if "action_type" in given else outputs.argmax(0)
     assert len(expected.unique()) > 1
     np.testing.assert_allclose(policy(raw).ravel(), expected, atol=1e-4)
 
@@ -169,7 +170,7 @@ def test_the_compiled_dqn_policy_takes_the_target_networks_best_action(given):
     for _ in range(8):
         trainer.advance()
     policy, learner = trainer.policy(), trainer.learner
-    scaled = learner.buffers.observations[1:9].flatten(0, 1)
+    scaled = learner.collector.buffers.observations[1:9].flatten(0, 1)
     mean, deviation = (np.tile(part, policy.layout.window) for part in policy.layout.scaling)
     positions = torch.tensor(policy.settings.positions)
     holds = (positions / positions.abs().max())[:, None] == scaled[:, -3]

@@ -2,16 +2,17 @@
 
 import pytest
 import torch
-from torch.distributions import Categorical, Normal, kl_divergence
+from torch import distributions
+from torch.distributions import Normal, kl_divergence
 
 from tradesim.engine.settings import MarketSettings
 from tradesim_agents.learners.dqn import double_target, q_values
-from tradesim_agents.learners.learner import Rollout
-from tradesim_agents.learners.networks import CategoricalActor, GaussianActor, Mlp
+from tradesim_agents.learners.networks import Categorical, Gaussian, Mlp
 from tradesim_agents.learners.optimiser import Optimiser
 from tradesim_agents.learners.ppo import clipped_policy_loss, clipped_value_loss, gae
-from tradesim_agents.learners.replay import Replay, n_step
-from tradesim_agents.ranks import Team
+from tradesim_agents.learners.replay import ReplayBuffer, n_step
+from tradesim_agents.learners.rollouts import Rollout
+from tradesim_agents.ranks import Ranks
 
 
 def column(*values):
@@ -29,7 +30,7 @@ def one_env(observations, rewards, ended, ruin=False):
 
 
 def filled(rollout, n, prioritised=False, errors=None):
-    table, replay = n_step(rollout, n, 0.5, 3), Replay(8, 1, 3, prioritised, torch.device("cpu"))
+    table, replay = n_step(rollout, n, 0.5, 3), ReplayBuffer(8, 1, 3, prioritised, torch.device("cpu"))
     replay.add(table, torch.zeros(len(table)) if errors is None else errors)
     return replay, replay.columns(table[table[:, -1] > 0])
 
@@ -100,17 +101,24 @@ def test_q_values_taken_in_inference_mode_do_not_spoil_later_learning():
 
 
 def test_the_categorical_actor_holds_by_its_bias_and_samples_its_own_probabilities():
-    actor = CategoricalActor(Mlp((4, 8, 3), 0.0, seeded()), MarketSettings.parse({"positions": "-2,0,1"}), 2.0)
+    actor = Categorical(
+        Mlp((4, 8, 3), 0.0, seeded()), MarketSettings.parse({"positions": "-2,0,1"}), 2.0, position_at=1
+    )
     logits = actor(torch.tensor([[7.0, 0.5, 0, 0]]).expand(20_000, 4)).detach()
     assert logits[:, 0].tolist() == [0, 0, 2]
-    actions, truth = actor.sample(logits, actor.noise(1, 20_000, seeded())[0]), Categorical(logits=logits.T)
+    actions, truth = (
+        actor.sample(logits, actor.noise(1, 20_000, seeded())[0]),
+        distributions.Categorical(logits=logits.T),
+    )
     assert (actions.bincount() / 20_000).tolist() == pytest.approx(truth.probs[0].tolist(), abs=0.01)
     torch.testing.assert_close(actor.judge(logits, actions), (truth.log_prob(actions), truth.entropy()))
-    torch.testing.assert_close(actor.kl(logits, -logits), kl_divergence(truth, Categorical(logits=-logits.T)))
+    torch.testing.assert_close(
+        actor.kl(logits, -logits), kl_divergence(truth, distributions.Categorical(logits=-logits.T))
+    )
 
 
 def test_the_gaussian_actor_agrees_with_torch_and_stays_in_range():
-    actor = GaussianActor(Mlp((4, 8, 1), 1.0, seeded()), MarketSettings.parse({"positions": "0,3"}))
+    actor = Gaussian(Mlp((4, 8, 1), 1.0, seeded()), MarketSettings.parse({"positions": "0,3"}))
     outputs, other, actions = torch.randn(2, 5, generator=seeded()), torch.ones(2, 5), torch.linspace(-2, 2, 5)
     truth = Normal(outputs[0], outputs[1].exp())
     torch.testing.assert_close(actor.judge(outputs, actions), (truth.log_prob(actions), truth.entropy()))
@@ -124,7 +132,10 @@ def test_the_optimiser_is_clipped_adamw_and_can_skip_a_step():
         Mlp((4, 8, 2), 1.0, seeded()),
         torch.randn(9, 4, generator=seeded()),
     )
-    optimiser, plain = Optimiser(ours, 0.5, Team(), 0.1), torch.optim.AdamW(theirs.parameters(), 0.01, weight_decay=0.1)
+    optimiser, plain = (
+        Optimiser(ours, 0.5, Ranks(), 0.1),
+        torch.optim.AdamW(theirs.parameters(), 0.01, weight_decay=0.1),
+    )
     optimiser.rate.fill_(0.01)
     for _ in range(3):
         optimiser.step(ours(x).square().sum(), skip=torch.tensor(1.0))

@@ -22,7 +22,7 @@ from tradesim.engine import cuda
 if cuda.SIMULATED or not nvvm.is_available():
     pytest.skip("needs NVIDIA's NVVM compiler, with the simulator off", allow_module_level=True)
 
-KERNELS = ["step_cuda", "reset_cuda", *(rule.__name__ for rule in resources.CONTROLLERS)]
+KERNELS = ["step_cuda", "step_cuda, every rule", "reset_cuda", *(rule.__name__ for rule in resources.CONTROLLERS)]
 
 
 @pytest.fixture(scope="module", params=list(product(KERNELS, resources.ARCHITECTURES)), ids="-".join)
@@ -73,7 +73,9 @@ def test_a_launch_passes_every_parameter_that_the_kernel_takes():
     with ExitStack() as stack:
         for name, stand_in in stand_ins.items():
             stack.enter_context(mock.patch(f"numba.cuda.{name}", stand_in))
-        stack.enter_context(mock.patch.dict(cuda.step_cuda.specializations, clear=True))
+        stack.enter_context(
+            mock.patch.dict(cuda.kernels(resources.default_batch().variant)[0].specializations, clear=True)
+        )
         resources.default_batch(300, Driverless()).step()
         _, config, library, *parameters = launch.call_args.args
         declared = library.get_asm_str().partition(".entry")[2].partition(")")[0]

@@ -26,7 +26,7 @@ def inputs_and_scores(policy):
     raw = np.float32(random.normal(0, 4, (500, window * len(mean) + 3)))
     raw[:, -3] = random.choice([-1, 0, 1], 500)
     values = np.c_[np.clip((raw[:, :-3] - np.tile(mean, window)) / np.tile(deviation, window), -10, 10), raw[:, -3:]]
-    for depth, (weight, bias) in enumerate(policy.layers):
+    for depth, (weight, bias) in enumerate(policy.model.layers):
         values = (np.maximum(values, 0) if depth else values) @ weight.T.astype(float) + bias
     return raw, values
 
@@ -169,7 +169,7 @@ def test_scores_that_are_not_finite_choose_nothing(action_type, value):
     policy = random_policy(BARS, action_type=action_type)
     with pytest.raises(InputError, match="NaN"):
         policy(np.full(20, np.nan))
-    policy.layers[0][0][:] = value
+    policy.model.layers[0][0][:] = value
     policy = replace(policy)
     with pytest.raises(InputError, match="not finite"):
         policy(np.ones(20))

@@ -5,12 +5,24 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from tradesim.engine import tables as t
-from tradesim.engine.episodes import RESTART
-from tradesim.engine.packing import rule_table
+from tradesim.engine.reward import TERMS
 from tradesim.engine.settings import RewardSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import Array, Market, Output, State
+from tradesim.engine.tables import (
+    LEDGER_FIELDS,
+    Array,
+    Autoreset,
+    Cursor,
+    Fault,
+    Flag,
+    Market,
+    Moment,
+    Output,
+    Request,
+    State,
+    Value,
+    Variant,
+)
 from tradesim.errors import InputError
 
 
@@ -24,36 +36,44 @@ class Device(Protocol):
     def write(self, values: np.ndarray, array: Array) -> None: ...
     def wait(self) -> None: ...
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None: ...
-    def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]: ...
-    def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]: ...
+    def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]: ...
+    def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]: ...
 
 
 class Batch:
-    def __init__(self, simulation: Simulation, spans: np.ndarray, envs: int, autoreset: int, device: Device) -> None:
+    def __init__(
+        self, simulation: Simulation, spans: np.ndarray, envs: int, autoreset: Autoreset, device: Device
+    ) -> None:
         self.simulation, self.settings, self.envs, self.device = simulation, simulation.settings, envs, device
         self.spans, self.autoreset = spans, autoreset
         put, order = device.put, device.state_order
-        # The rules are copied because `set_reward` writes to them.
-        self.market = Market(*map(put, simulation.market._replace(rules=simulation.market.rules.copy())))
+        # The rules and weights are copied because `set_reward` writes to them.
+        market = simulation.market
+        self.market = Market(*map(put, market._replace(rules=market.rules.copy(), weights=market.weights.copy())))
         self.actions = put(np.zeros(envs))
         self.requests = put(np.zeros(envs, np.int8))
         self.state = State(
-            put(np.zeros((envs, t.LEDGER_COLUMNS), order=order)),
-            put(np.zeros((envs, t.CURSOR_COLUMNS), np.int64, order=order)),
+            put(np.zeros((envs, len(LEDGER_FIELDS)), order=order)),
+            put(np.zeros((envs, len(Cursor)), np.int64, order=order)),
         )
         self.out = Output(
-            put(np.zeros((2, envs, simulation.observation_size), np.float32)),
-            put(np.zeros((t.VALUE_ROWS, envs))),
-            put(np.zeros((3, envs), np.bool_)),
+            put(np.zeros((len(Moment), envs, simulation.observation_size), np.float32)),
+            put(np.zeros((len(Value), envs))),
+            put(np.zeros((len(Flag), envs), np.bool_)),
+            put(np.zeros((2, len(TERMS), envs))),
             device.mailbox(2),
         )
-        on_device = put(spans)
-        self._step = device.stepper(envs, self.market, on_device, autoreset, self.actions, self.state, self.out)
-        self._reset = device.resetter(envs, self.market, on_device, self.requests, self.state, self.out)
+        self._spans = put(spans)
+        self._bind(simulation.variant)
+
+    def _bind(self, variant: Variant) -> None:
+        fixed, moving = (variant, self.envs, self.market, self._spans), (self.state, self.out)
+        self._step = self.device.stepper(*fixed, int(self.autoreset), self.actions, *moving)
+        self._reset, self.variant = self.device.resetter(*fixed, self.requests, *moving), variant
 
     @staticmethod
     def bytes_per_env(simulation: Simulation) -> int:
-        return 8 * (t.LEDGER_COLUMNS + t.CURSOR_COLUMNS + t.VALUE_ROWS + 2 + simulation.observation_size)
+        return 8 * (len(LEDGER_FIELDS) + len(Cursor) + len(Value) + 2 * len(TERMS) + 2 + simulation.observation_size)
 
     def seed(self, seed: int | Sequence[int], first_env: int = 0, chosen: np.ndarray | slice = slice(None)) -> None:
         """Give each env a stream that depends on the seed and its global index alone, or on its own seed alone."""
@@ -61,21 +81,21 @@ class Batch:
             seeds, indices = seed, np.zeros(self.envs, np.uint64)
         else:
             seeds, indices = [seed], np.arange(first_env, first_env + self.envs, dtype=np.uint64)
-        base = np.concatenate([np.random.SeedSequence(own).generate_state(1, np.uint64) for own in seeds])
+        base = np.concatenate([np.random.SeedSequence(each).generate_state(1, np.uint64) for each in seeds])
         # SplitMix64: distinct indices get distinct, unrelated keys.
         keys = base + indices * np.uint64(0x9E3779B97F4A7C15)
         keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
         keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
         keys = (keys ^ (keys >> 31))[chosen]
         cursor = self.device.get(self.state.cursor)
-        cursor[chosen, t.KEY_LOW], cursor[chosen, t.KEY_HIGH], cursor[chosen, t.DRAWS] = (
+        cursor[chosen, Cursor.KEY_LOW], cursor[chosen, Cursor.KEY_HIGH], cursor[chosen, Cursor.DRAWS] = (
             keys & 0xFFFFFFFF,
             keys >> 32,
             0,
         )
         self.device.write(cursor, self.state.cursor)
 
-    def reset(self, requests: np.ndarray | int = RESTART) -> None:
+    def reset(self, requests: np.ndarray | int = Request.RESTART) -> None:
         self.device.write(np.full(self.envs, requests, np.int8), self.requests)
         self._reset()
 
@@ -89,17 +109,22 @@ class Batch:
         """Wait for the steps launched so far, and raise any fault that they met."""
         self.device.wait()
         problem, env = self.out.fault.tolist()
-        self.out.fault[:] = t.NO_FAULT
-        if problem == t.NEEDS_RESET:
+        self.out.fault[:] = Fault.NONE
+        if problem == Fault.NEEDS_RESET:
             raise InputError(f"The episode of env {env} has ended. Reset it before the next step.")
-        if problem == t.BAD_ACTION:
+        if problem == Fault.BAD_ACTION:
             on_cpu = self.device.name == "cpu"
             given = f"the bad action {self.actions[env]:g}" if on_cpu else "a bad action, and held its position"
             raise InputError(f"Env {env} got {given}. {self.settings.action_rule}")
 
     def set_reward(self, reward: RewardSettings) -> None:
         self.settings = self.settings.model_copy(update={"reward": reward})
-        self.device.write(rule_table(self.simulation.pool, self.settings), self.market.rules)
+        changed = self.simulation.with_settings(self.settings)
+        self.device.write(changed.market.rules, self.market.rules)
+        self.device.write(changed.market.weights, self.market.weights)
+        self.device.write(np.zeros(self.out.terms.shape), self.out.terms)  # a term that is off is never written
+        if changed.variant.terms & ~self.variant.terms:
+            self._bind(changed.variant)
 
     def save(self) -> dict[str, np.ndarray]:
         return {name: np.array(self.device.get(array), order="C") for name, array in self._resumable().items()}

@@ -1,6 +1,7 @@
 """Launches the step on the CPU: on every core for a large batch, on one for a small batch."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Literal
 
 import numba
@@ -10,9 +11,19 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tradesim import threads
-from tradesim.compiling import bind, compiled, index
-from tradesim.engine.episodes import fault, move_env, pay_env, reset_env
-from tradesim.engine.tables import NO_FAULT, ROW, Array, Market, Output, State
+from tradesim.compiling import bind, compiled, index, rule
+from tradesim.engine.episodes import fault, reset_env, step_env
+from tradesim.engine.reward import pay
+from tradesim.engine.tables import (
+    Array,
+    Cursor,
+    Fault,
+    Market,
+    Output,
+    State,
+    Value,
+    Variant,
+)
 
 ENVS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
 LOOK_AHEAD = 8  # envs
@@ -30,52 +41,54 @@ def _prefetch(typing_context: Any, address: Any = None) -> Any:
     return numba.void(numba.int64), generate
 
 
-@compiled(_nrt=False)
+@rule
 def _refuse(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
     """Find a fault before any env moves, so that the caller can mend it and step again."""
     for env in range(actions.size):
         problem = fault(index(env), market, autoreset, actions, state.cursor)
-        if problem != NO_FAULT:
+        if problem != Fault.NONE:
             out.fault[0], out.fault[1] = problem, env
             return True
     return False
 
 
-@compiled(_nrt=False)
-def _step_range(
-    first: int, stop: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
-) -> None:
-    for env in range(first, stop):
-        # Each env reads a different part of the market. Asking early hides the wait for memory.
-        row = index(state.cursor[index(min(env + LOOK_AHEAD, stop - 1)), ROW] + 1)
-        _prefetch(market.bars.ctypes.data + row * market.bars.itemsize - 16)
-        _prefetch(market.bars.ctypes.data + row * market.bars.itemsize + 40)
-        _prefetch(market.features.ctypes.data + row * market.features.strides[0])
-        move_env(index(env), market, spans, autoreset, actions, state, out)
-    for count in range(stop - first):
-        pay_env(index(first) + count, market, out)
+@cache
+def _kernels(variant: Variant) -> tuple[Any, Any, Any]:
+    """To step on one core, to step on several, and to reset. Each is compiled when it is first used."""
 
+    @rule
+    def step_range(
+        first: int, stop: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
+    ) -> None:
+        for env in range(first, stop):
+            # Each env reads a different part of the market. Asking early hides the wait for memory.
+            row = index(state.cursor[index(min(env + LOOK_AHEAD, stop - 1)), Cursor.ROW] + 1)
+            _prefetch(market.bars.ctypes.data + row * market.bars.itemsize - 16)
+            _prefetch(market.bars.ctypes.data + row * market.bars.itemsize + 40)
+            _prefetch(market.features.ctypes.data + row * market.features.strides[0])
+            step_env(variant, index(env), market, spans, autoreset, actions, state, out)
+        pay(market, out.terms, first, stop, out.values[Value.REWARD])
 
-@compiled(_nrt=False)
-def step_serial(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
-    if not _refuse(market, autoreset, actions, state, out):
-        _step_range(np.int64(0), actions.size, market, spans, autoreset, actions, state, out)  # type: ignore[arg-type]
+    @compiled(variant, _nrt=False)
+    def step_serial(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
+        if not _refuse(market, autoreset, actions, state, out):
+            step_range(np.int64(0), actions.size, market, spans, autoreset, actions, state, out)  # type: ignore[arg-type]
 
+    @compiled(variant, parallel=True)
+    def step_parallel(
+        shares: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
+    ) -> None:
+        if not _refuse(market, autoreset, actions, state, out):
+            for share in numba.prange(shares):
+                first, stop = np.int64(share) * actions.size // shares, np.int64(share + 1) * actions.size // shares
+                step_range(first, stop, market, spans, autoreset, actions, state, out)
 
-@compiled(parallel=True)
-def step_parallel(
-    shares: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
-) -> None:
-    if not _refuse(market, autoreset, actions, state, out):
-        for share in numba.prange(shares):
-            first, stop = np.int64(share) * actions.size // shares, np.int64(share + 1) * actions.size // shares
-            _step_range(first, stop, market, spans, autoreset, actions, state, out)
+    @compiled(variant, _nrt=False)
+    def reset_serial(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
+        for env in range(requests.size):
+            reset_env(variant, env, market, spans, requests, state, out)
 
-
-@compiled(_nrt=False)
-def reset_serial(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
-    for env in range(requests.size):
-        reset_env(env, market, spans, requests, state, out)
+    return step_serial, step_parallel, reset_serial
 
 
 class Cpu:
@@ -102,11 +115,12 @@ class Cpu:
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
         rule(array)
 
-    def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]:
+    def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
+        step_serial, step_parallel, _ = _kernels(variant)
         shares = min(envs // ENVS_PER_THREAD, numba.config.NUMBA_NUM_THREADS)
         if shares <= 1:
             return bind(step_serial, *buffers)
         return threads.parallel(lambda: bind(step_parallel, shares, *buffers))
 
-    def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]:
-        return bind(reset_serial, *buffers)
+    def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
+        return bind(_kernels(variant)[-1], *buffers)

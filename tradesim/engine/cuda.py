@@ -7,26 +7,30 @@ from typing import Any, Literal
 import numpy as np
 from numba import config, cuda
 
-from tradesim.engine.episodes import move_env, pay_env, reset_env
-from tradesim.engine.tables import Array, Market, Output, State
+from tradesim.engine.episodes import reset_env, step_env
+from tradesim.engine.reward import pay
+from tradesim.engine.tables import Array, Market, Output, State, Value, Variant
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 BLOCK = 128
 
 
-@cuda.jit
-def step_cuda(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
-    env = cuda.grid(1)
-    if env < actions.size:
-        move_env(env, market, spans, autoreset, actions, state, out)
-        pay_env(env, market, out)
+@cache
+def kernels(variant: Variant) -> tuple[Any, Any]:
+    @cuda.jit
+    def step_cuda(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
+        env = cuda.grid(1)
+        if env < actions.size:
+            step_env(variant, env, market, spans, autoreset, actions, state, out)
+            pay(market, out.terms, env, env + 1, out.values[Value.REWARD])
 
+    @cuda.jit
+    def reset_cuda(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
+        env = cuda.grid(1)
+        if env < requests.size:
+            reset_env(variant, env, market, spans, requests, state, out)
 
-@cuda.jit
-def reset_cuda(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
-    env = cuda.grid(1)
-    if env < requests.size:
-        reset_env(env, market, spans, requests, state, out)
+    return step_cuda, reset_cuda
 
 
 @cache
@@ -101,12 +105,12 @@ class Cuda:
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
         self.launch(one_thread_kernel(rule), 1, array)
 
-    def stepper(self, envs: int, *buffers: Any) -> Callable[[], None]:
+    def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
         # Fixed to these buffers' types, which would otherwise be worked out again at each launch.
-        return partial(self.launch, step_cuda.specialize(*buffers), envs, *buffers)
+        return partial(self.launch, kernels(variant)[0].specialize(*buffers), envs, *buffers)
 
-    def resetter(self, envs: int, *buffers: Any) -> Callable[[], None]:
-        return partial(self.launch, reset_cuda, envs, *buffers)
+    def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
+        return partial(self.launch, kernels(variant)[1], envs, *buffers)
 
 
 # Small batches and the one-thread kernels are small on purpose.

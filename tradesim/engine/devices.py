@@ -11,7 +11,7 @@ from tradesim.engine.batch import Batch, Device
 from tradesim.engine.cpu import Cpu
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import SAME_STEP
+from tradesim.engine.tables import Autoreset
 from tradesim.errors import InputError, notify
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
@@ -54,7 +54,9 @@ def open_device(name: str) -> Device:
     return Cuda()
 
 
-def disagreement(simulation: Simulation, device: Device, envs: int, steps: int, autoreset: int = SAME_STEP) -> str:
+def disagreement(
+    simulation: Simulation, device: Device, envs: int, steps: int, autoreset: Autoreset = Autoreset.SAME_STEP
+) -> str:
     """Run the same random episodes on the CPU and on `device`. Describes the first difference; empty if none."""
     spans, positions = simulation.spans(simulation.usable()), simulation.settings.positions
     batches = [Batch(simulation, spans, envs, autoreset, where) for where in (Cpu(), device)]
@@ -71,7 +73,8 @@ def disagreement(simulation: Simulation, device: Device, envs: int, steps: int, 
             batch.step()
         ours, theirs = ({**batch.state._asdict(), **batch.out._asdict()} for batch in batches)
         # The GPU fuses multiply and add, so the last bits may differ.
-        for name, tolerance in {"cursor": 0, "flags": 0, "ledger": 1e-9, "values": 1e-9, "observations": 1e-5}.items():
+        close = {"cursor": 0, "flags": 0, "ledger": 1e-9, "values": 1e-9, "terms": 1e-9, "observations": 1e-5}
+        for name, tolerance in close.items():
             slack = tolerance * (simulation.settings.cash if name == "ledger" else 1)
             if not np.allclose(device.get(theirs[name]), ours[name], rtol=tolerance, atol=slack):
                 return f"its {name} differ from the CPU's at step {step}"

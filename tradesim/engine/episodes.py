@@ -1,14 +1,28 @@
 """One env's share of a batch step: decode, trade, autoreset and observe. A launcher only chooses `env`."""
 
 from tradesim.compiling import index, rule
-from tradesim.engine import tables as t
+from tradesim.engine.legs import flat, leg_of
 from tradesim.engine.observation import decode, is_action, observe
-from tradesim.engine.reward import Terms, total
-from tradesim.engine.step import advance, flat, load, opening_account, store
-from tradesim.engine.tables import Account, Array, Market, Output, Position, State
+from tradesim.engine.reward import TERMS
+from tradesim.engine.step import Receipt, advance, load, opening_account, store
+from tradesim.engine.tables import (
+    Account,
+    Array,
+    Autoreset,
+    Cursor,
+    Fault,
+    Flag,
+    Market,
+    Moment,
+    Output,
+    Position,
+    Request,
+    State,
+    Value,
+    Variant,
+)
 
-# What `reset_env` is asked to do.
-KEEP, RESTART, RESTART_STAGGERED = range(3)
+_TERMS = len(TERMS)
 
 
 @rule
@@ -22,18 +36,22 @@ def _mix(x: int) -> int:
 @rule
 def _draw(cursor: Array, env: int, count: int) -> int:
     """The env's next random integer below `count`. A float could round up to `count`; integers cannot."""
-    cursor[env, t.DRAWS] += 1
-    bits = _mix(_mix((cursor[env, t.DRAWS] + cursor[env, t.KEY_LOW]) & 0xFFFFFFFF) ^ cursor[env, t.KEY_HIGH])
+    cursor[env, Cursor.DRAWS] += 1
+    bits = _mix(
+        _mix((cursor[env, Cursor.DRAWS] + cursor[env, Cursor.KEY_LOW]) & 0xFFFFFFFF) ^ cursor[env, Cursor.KEY_HIGH]
+    )
     return (bits * count) >> 32
 
 
 @rule
-def _publish(env: int, market: Market, account: Account, position: Position, state: State, out: Output) -> None:
-    rules = market.rules[index(state.cursor[env, t.SYMBOL])]
+def _publish(
+    variant: Variant, env: int, market: Market, account: Account, position: Position, state: State, out: Output
+) -> None:
+    rules, row = market.rules[index(state.cursor[env, Cursor.SYMBOL])], index(state.cursor[env, Cursor.ROW])
     store(account, position, state.ledger, env)
-    observe(market, rules, index(state.cursor[env, t.ROW]), account, position, out.observations[t.CURRENT, env])
-    out.values[t.EQUITY, env] = account.equity
-    out.values[t.POSITION, env] = position.target
+    observe(variant, market, rules, row, account, position, out.observations[Moment.CURRENT, env])
+    out.values[Value.EQUITY, env] = account.equity
+    out.values[Value.POSITION, env] = position.target
 
 
 @rule
@@ -42,67 +60,65 @@ def _begin(env: int, market: Market, spans: Array, staggered: bool, cursor: Arra
     rules = market.rules[span.symbol]
     row = span.first + _draw(cursor, env, span.starts)
     length = 1 + _draw(cursor, env, rules.episode_bars) if staggered else rules.episode_bars
-    cursor[env, t.ROW] = row
-    cursor[env, t.STOP] = min(row + length, span.last)
-    cursor[env, t.SYMBOL] = span.symbol
-    cursor[env, t.ENDED] = 0
-    return opening_account(rules)
+    cursor[env, Cursor.ROW] = row
+    cursor[env, Cursor.STOP] = min(row + length, span.last)
+    cursor[env, Cursor.SYMBOL] = span.symbol
+    cursor[env, Cursor.ENDED] = 0
+    return opening_account(rules.cash)
 
 
 @rule
-def reset_env(env: int, market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
-    if requests[env] != KEEP:
-        account = _begin(env, market, spans, requests[env] == RESTART_STAGGERED, state.cursor)
-        _publish(env, market, account, flat(), state, out)
+def reset_env(
+    variant: Variant, env: int, market: Market, spans: Array, requests: Array, state: State, out: Output
+) -> None:
+    if requests[env] != Request.KEEP:
+        account = _begin(env, market, spans, requests[env] == Request.RESTART_STAGGERED, state.cursor)
+        _publish(variant, env, market, account, flat(), state, out)
 
 
 @rule
-def fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Array) -> int:
-    if autoreset == t.NO_AUTORESET and cursor[env, t.ENDED]:
-        return t.NEEDS_RESET
-    return t.NO_FAULT if is_action(market, market.rules[0], actions[env]) else t.BAD_ACTION
+def fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Array) -> Fault:
+    if autoreset == Autoreset.DISABLED and cursor[env, Cursor.ENDED]:
+        return Fault.NEEDS_RESET
+    return Fault.NONE if is_action(market, market.rules[0], actions[env]) else Fault.BAD_ACTION
 
 
 @rule
-def move_env(env: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
-    """All of the step but the reward's last arithmetic, which `pay_env` then does."""
-    cursor = state.cursor
-    account, position = load(state.ledger, env)
-    terms, shortfall, terminated, truncated = Terms(0.0, 0.0, 0.0), 0.0, False, False
+def step_env(
+    variant: Variant, env: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
+) -> None:
+    """All of the step but the reward's last arithmetic, which the launcher leaves to `pay`."""
+    cursor, (account, position) = state.cursor, load(state.ledger, env)
+    receipt, truncated = Receipt(False, 0.0), False
     problem = fault(env, market, autoreset, actions, cursor)
-    if problem != t.NO_FAULT:
+    if problem != Fault.NONE:
         # A kernel cannot raise. The position is held, and the host raises when it next looks.
         out.fault[1] = env
         out.fault[0] = problem
 
-    restart = autoreset == t.NEXT_STEP and cursor[env, t.ENDED] != 0
-    if not cursor[env, t.ENDED]:
-        rules, row = market.rules[index(cursor[env, t.SYMBOL])], index(cursor[env, t.ROW])
-        target = decode(market, rules, actions[env]) if problem == t.NO_FAULT else position.target
-        last = row + 1 == cursor[env, t.STOP]
-        account, position, receipt = advance(market, rules, row, target, last, account, position)
-        terms, shortfall, terminated = receipt.terms, receipt.shortfall, receipt.terminated
-        truncated = last and not terminated
-        cursor[env, t.ROW] = row + 1
-        if terminated or truncated:
-            cursor[env, t.ENDED] = 1
-            restart = autoreset == t.SAME_STEP
-            observe(market, rules, row + 1, account, position, out.observations[t.FINAL, env])
-            out.values[t.FINAL_EQUITY, env] = account.equity
-            out.values[t.FINAL_POSITION, env] = position.target
+    restart = autoreset == Autoreset.NEXT_STEP and cursor[env, Cursor.ENDED] != 0
+    if cursor[env, Cursor.ENDED]:
+        for term in range(_TERMS):
+            out.terms[0, term, env] = out.terms[1, term, env] = 0.0
+    else:
+        symbol, row = index(cursor[env, Cursor.SYMBOL]), index(cursor[env, Cursor.ROW])
+        rules = market.rules[symbol]
+        target = decode(market, rules, actions[env]) if problem == Fault.NONE else position.target
+        last, leg = row + 1 == cursor[env, Cursor.STOP], leg_of(symbol, row, target, position)
+        account, (leg,), receipt = advance(variant, market, account, (leg,), last, out.terms[:, :, env])
+        position, truncated = leg.position, last and not receipt.terminated
+        cursor[env, Cursor.ROW] = row + 1
+        if receipt.terminated or truncated:
+            cursor[env, Cursor.ENDED] = 1
+            restart = autoreset == Autoreset.SAME_STEP
+            observe(variant, market, rules, row + 1, account, position, out.observations[Moment.FINAL, env])
+            out.values[Value.FINAL_EQUITY, env] = account.equity
+            out.values[Value.FINAL_POSITION, env] = position.target
     if restart:
         account, position = _begin(env, market, spans, False, cursor), flat()
 
-    _publish(env, market, account, position, state, out)
-    out.values[t.CLOSED_MOVE, env], out.values[t.BAR_MOVE, env], out.values[t.REWARD, env] = terms
-    out.values[t.SHORTFALL, env] = shortfall
-    out.flags[t.TERMINATED, env] = terminated
-    out.flags[t.TRUNCATED, env] = truncated
-    out.flags[t.DONE, env] = terminated or truncated
-
-
-@rule
-def pay_env(env: int, market: Market, out: Output) -> None:
-    """Apart from `move_env` so that a CPU can do it for several envs at once. The weights are every symbol's."""
-    terms = Terms(out.values[t.CLOSED_MOVE, env], out.values[t.BAR_MOVE, env], out.values[t.REWARD, env])
-    out.values[t.REWARD, env] = total(terms, market.rules[0])
+    _publish(variant, env, market, account, position, state, out)
+    out.values[Value.SHORTFALL, env] = receipt.shortfall
+    out.flags[Flag.TERMINATED, env] = receipt.terminated
+    out.flags[Flag.TRUNCATED, env] = truncated
+    out.flags[Flag.DONE, env] = receipt.terminated or truncated

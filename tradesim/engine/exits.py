@@ -6,7 +6,7 @@ Prices here are multiplied by the position's side, so that lower is always worse
 import math
 
 from tradesim.compiling import rule
-from tradesim.engine.orders import MARGIN, NONE, RUIN, STOP_LOSS, TAKE_PROFIT, TRAILING_STOP
+from tradesim.engine.legs import Reason, worth
 from tradesim.engine.tables import Bar, Position, Rules
 
 
@@ -16,17 +16,17 @@ def _trail(best: float, rules: Rules) -> float:
 
 
 @rule
-def _floor(cash: float, position: Position, best: float, rules: Rules) -> tuple[int, float]:
+def _floor(cash: float, position: Position, best: float, rules: Rules) -> tuple[Reason, float]:
     """The first exit that a worsening price meets, and its level."""
     entry = math.copysign(1.0, position.units) * position.entry_price
-    reason, level = RUIN, -cash / (abs(position.units) * rules.multiplier)
+    reason, level = Reason.RUIN, -cash / (abs(position.units) * rules.multiplier)
     if rules.maintenance_margin > 0.0:
         # Where equity has fallen to the margin's share of the position's value.
-        reason, level = MARGIN, level / (1.0 - math.copysign(rules.maintenance_margin, level))
+        reason, level = Reason.MARGIN, level / (1.0 - math.copysign(rules.maintenance_margin, level))
     if rules.trailing_stop > 0.0 and _trail(best, rules) > level:
-        reason, level = TRAILING_STOP, _trail(best, rules)
+        reason, level = Reason.TRAILING_STOP, _trail(best, rules)
     if rules.stop_loss > 0.0 and entry - abs(entry) * rules.stop_loss >= level:
-        reason, level = STOP_LOSS, entry - abs(entry) * rules.stop_loss
+        reason, level = Reason.STOP_LOSS, entry - abs(entry) * rules.stop_loss
     return reason, level
 
 
@@ -37,7 +37,7 @@ def _reached(price: float, level: float) -> bool:
 
 
 @rule
-def forced_exit(cash: float, position: Position, bar: Bar, open_only: bool, rules: Rules) -> tuple[int, float]:
+def _forced_exit(cash: float, position: Position, bar: Bar, open_only: bool, rules: Rules) -> tuple[Reason, float]:
     """Why the position is closed in this bar (NONE if it is not), and at what quote."""
     side = math.copysign(1.0, position.units)
     open_, entry = side * bar.open, side * position.entry_price
@@ -48,18 +48,43 @@ def forced_exit(cash: float, position: Position, bar: Bar, open_only: bool, rule
     if _reached(open_, floor):
         return reason, bar.open
     if takes_profit and _reached(ceiling, open_):
-        return TAKE_PROFIT, bar.open
+        return Reason.TAKE_PROFIT, bar.open
     if not open_only:
         # A bar does not say whether its high or its low came first, so the loss is taken first.
         if _reached(worst, floor):
             return reason, side * floor
         if takes_profit and _reached(ceiling, best):
-            return TAKE_PROFIT, side * ceiling
+            return Reason.TAKE_PROFIT, side * ceiling
         # A close beyond the trail from this bar's own best proves that the stop was hit, but not where: the trail may
         # have stood lower then. Paying its final level would sell with hindsight, so the exit is at the close.
         if rules.trailing_stop > 0.0 and _reached(side * bar.close, _trail(best, rules)):
-            return TRAILING_STOP, bar.close
-    return NONE, 0.0
+            return Reason.TRAILING_STOP, bar.close
+    return Reason.NONE, 0.0
+
+
+@rule
+def gapped(cash: float, position: Position, target: float, bar: Bar, rules: Rules) -> bool:
+    """Whether an exit at the open closes a position that `target` would keep, at this size or another."""
+    return position.units * target > 0.0 and _forced_exit(cash, position, bar, True, rules)[0] != Reason.NONE
+
+
+@rule
+def past_limit(equity: float, peak: float, rules: Rules) -> bool:
+    return equity <= peak * rules.lowest_share
+
+
+@rule
+def exit_due(cash: float, position: Position, peak: float, bar: Bar, rules: Rules) -> tuple[Reason, float]:
+    """As `_forced_exit`, and with the account's own limits at the close."""
+    reason, quote = Reason.NONE, bar.open
+    if position.units != 0.0:
+        reason, quote = _forced_exit(cash, position, bar, False, rules)
+    if reason != Reason.NONE and worth(cash, position.units, quote, rules) <= 0.0:
+        return Reason.RUIN, quote  # a gap past a stop can also be past everything
+    if reason == Reason.NONE and past_limit(worth(cash, position.units, bar.close, rules), peak, rules):
+        # Costs alone can ruin an account that holds nothing.
+        return (Reason.RUIN if position.units == 0.0 and cash <= 0.0 else Reason.MAX_DRAWDOWN), bar.close
+    return reason, quote
 
 
 @rule

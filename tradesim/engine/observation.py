@@ -1,9 +1,40 @@
 """Between a policy and the step: what it observes, and what its action means."""
 
-from tradesim.compiling import index, rule
+from typing import NamedTuple
+
+from tradesim.compiling import index, rule, side_by_side
 from tradesim.engine.reward import segment_move
-from tradesim.engine.tables import Account, Array, Market, Position, Rules
+from tradesim.engine.tables import Account, Array, Bar, Market, Position, Rules, Variant
+from tradesim.market.feature_names import ACCOUNT_FEATURES
 from tradesim.market.indicators import LIMIT
+
+
+class Standing(NamedTuple):
+    """What an account feature may read, at a bar's close."""
+
+    account: Account
+    position: Position
+    rules: Rules
+    bar: Bar
+
+
+@rule
+def position(now: Standing) -> float:
+    return now.position.target * now.rules.position_scale
+
+
+@rule
+def segment_return(now: Standing) -> float:
+    return min(max(segment_move(now.position, now.account.equity, now.bar.scale), -LIMIT), LIMIT)
+
+
+@rule
+def segment_age(now: Standing) -> float:
+    return now.position.bars_held / (now.position.bars_held + 16.0)
+
+
+# Each name in `ACCOUNT_FEATURES` is a function above.
+_account_values = side_by_side([globals()[name] for name in ACCOUNT_FEATURES], 0.0)
 
 
 @rule
@@ -22,14 +53,17 @@ def _copy(features: Array, row: int, out: Array, at: int) -> None:
 
 
 @rule
-def observe(market: Market, rules: Rules, row: int, account: Account, position: Position, out: Array) -> None:
+def observe(
+    variant: Variant, market: Market, rules: Rules, row: int, account: Account, held: Position, out: Array
+) -> None:
     at = 0
     for seen in range(row + 1 - rules.window, row + 1):
         _copy(market.features, seen, out, at)
         at = index(at + market.features.shape[1])
-    out[at] = position.target * rules.position_scale
-    out[at + 1] = min(max(segment_move(position, account.equity, market.bars[row].scale), -LIMIT), LIMIT)
-    out[at + 2] = position.bars_held / (position.bars_held + 16.0)
+    for bit, value in enumerate(_account_values(variant.features, Standing(account, held, rules, market.bars[row]))):
+        if variant.features >> bit & 1:
+            out[at] = value
+            at = index(at + 1)
 
 
 @rule

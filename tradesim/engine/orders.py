@@ -1,39 +1,13 @@
 """How an order is sized and filled, and what trading and holding cost."""
 
 import math
-from typing import NamedTuple
 
 from tradesim.compiling import rule
-from tradesim.engine.tables import Market, Rules
-
-# Why a fill happened.
-NONE, ORDER, STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MARGIN, RUIN, MAX_DRAWDOWN = range(8)
-REASONS = ("", "order", "stop_loss", "trailing_stop", "take_profit", "margin", "ruin", "max_drawdown")
+from tradesim.engine.legs import Fill, Leg, Reason, is_on, rules_of, worth
+from tradesim.engine.tables import Group, Market, Rules, Variant
 
 # In lots or ticks. 0.3 / 0.1 is 2.9999999999999996 in floats, and must count as three.
 _ROUNDING = 1e-7
-
-
-class Fill(NamedTuple):
-    reason: int
-    units: float  # bought, or sold when negative
-    price: float
-    fee: float
-    slippage: float  # spread, slippage, impact and tick rounding, in money
-    closing_cost: float  # the share of both that belongs to the segment being closed
-    boundary: float  # equity once that share is paid: where one segment ends and the next starts
-    cash: float  # afterwards
-    held: float  # units afterwards
-
-
-@rule
-def no_fill() -> Fill:
-    return Fill(NONE, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-
-
-@rule
-def worth(cash: float, units: float, price: float, rules: Rules) -> float:
-    return cash + units * rules.multiplier * price
 
 
 @rule
@@ -56,10 +30,11 @@ def wanted_units(target: float, equity: float, price: float, rules: Rules) -> fl
 
 
 @rule
-def _price(market: Market, rules: Rules, row: int, units: float, quote: float) -> float:
-    """The quote, moved against an order decided at `row`."""
+def _price(variant: Variant, market: Market, leg: Leg, units: float, quote: float) -> float:
+    """The quote, moved against an order."""
+    rules, row = rules_of(market, leg), leg.decision.row
     move, side = rules.half_spread + rules.slippage, math.copysign(1.0, units)
-    if rules.has_extras:
+    if is_on(Group.EXTRAS, variant, rules):
         move = market.extras[row + 1].half_spread + rules.slippage
         # The volume of the bar that the order lands in is not known until that bar is over.
         move += rules.impact * math.sqrt(abs(units) / market.extras[row].volume)
@@ -68,28 +43,27 @@ def _price(market: Market, rules: Rules, row: int, units: float, quote: float) -
 
 
 @rule
-def fill(
-    market: Market, rules: Rules, row: int, reason: int, cash: float, held: float, wanted: float, quote: float
-) -> Fill:
-    """Go from `held` units to `wanted`, in one order, with the market at `quote`."""
+def fill(variant: Variant, market: Market, leg: Leg, reason: Reason, cash: float, wanted: float, quote: float) -> Fill:
+    """Go from the leg's units to `wanted`, in one order, with the market at `quote`."""
+    rules, held = rules_of(market, leg), leg.position.units
     units = wanted - held
     size, equity = abs(units), worth(cash, held, quote, rules)
     if size == 0.0:
-        return Fill(reason, 0.0, quote, 0.0, 0.0, 0.0, equity, cash, held)
-    price = _price(market, rules, row, units, quote)
+        return Fill(reason, 0.0, quote, 0.0, 0.0, 0.0, equity, cash, held, leg.position)
+    price = _price(variant, market, leg, units, quote)
     fee = size * (abs(price) * rules.multiplier * rules.fee_rate + rules.fee_per_unit) + rules.fee_fixed
     slippage = size * rules.multiplier * abs(price - quote)
     reduced = min(max(-held * math.copysign(1.0, units), 0.0), size)
     closing_cost = (fee + slippage) * (reduced / size)
     cash = worth(cash - fee, -units, price, rules)
-    return Fill(reason, units, price, fee, slippage, closing_cost, equity - closing_cost, cash, wanted)
+    return Fill(reason, units, price, fee, slippage, closing_cost, equity - closing_cost, cash, wanted, leg.position)
 
 
 @rule
-def carry(market: Market, rules: Rules, row: int, cash: float, units: float) -> float:
+def carry(market: Market, rules: Rules, row: int, debt: float, units: float) -> float:
     """Borrow and interest from the open of `row` to the next open, on what was held at its close."""
     lent_value = max(-units, 0.0) * rules.multiplier * abs(market.bars[row].close)
-    return market.extras[row + 1].days * (lent_value * rules.borrow_rate + max(-cash, 0.0) * rules.interest_rate)
+    return market.extras[row + 1].days * (lent_value * rules.borrow_rate + debt * rules.interest_rate)
 
 
 @rule

@@ -1,12 +1,17 @@
 """Checks that bars and settings fit each other, and packs them into the arrays that the step reads."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from tradesim.compiling import compiled
+from tradesim.engine.reward import TERMS
 from tradesim.engine.settings import VOUCHABLE, ContractSettings, MarketSettings
-from tradesim.engine.tables import Array, Bar, Extra, Rules, record_type
+from tradesim.engine.tables import Array, Bar, Extra, Group, Rules, Variant, record_type
 from tradesim.errors import InputError, notify, suggest
+from tradesim.market.feature_names import ACCOUNT_FEATURES
 from tradesim.market.indicators import relative, true_range
 from tradesim.market.periods import DAY_NS
 from tradesim.market.pool import Pool
@@ -14,6 +19,7 @@ from tradesim.market.settings import OPEN_UNKNOWN
 
 BPS = 1e-4
 ATR_BARS = 14
+COMMON_TERMS = ("v6", "pnl")
 
 
 def check_prices(pool: Pool, settings: MarketSettings, traded: range) -> None:
@@ -45,12 +51,12 @@ def note_default_fee(pool: Pool, settings: MarketSettings) -> None:
     if "fee_bps" in settings.model_fields_set:
         return
     for symbol, rows in zip(pool.symbols, pool.slices(), strict=True):
-        own = settings.contract(symbol)
-        if (own.fee_per_unit or own.fee_fixed) and "fee_bps" not in settings.per_symbol.get(symbol, {}):
-            name, price = "fee_per_unit" if own.fee_per_unit else "fee_fixed", abs(pool.column("close")[rows][-1])
+        contract = settings.contract(symbol)
+        if (contract.fee_per_unit or contract.fee_fixed) and "fee_bps" not in settings.per_symbol.get(symbol, {}):
+            name, price = "fee_per_unit" if contract.fee_per_unit else "fee_fixed", abs(pool.column("close")[rows][-1])
             notify(
-                f"The default fee_bps of {own.fee_bps:g} is charged on top of {name}: "
-                f"{own.fee_bps * BPS * price * own.multiplier:,.2f} more for a unit of {symbol} at {price:,g}. "
+                f"The default fee_bps of {contract.fee_bps:g} is charged on top of {name}: "
+                f"{contract.fee_bps * BPS * price * contract.multiplier:,.2f} more for a unit of {symbol} at {price:,g}. "
                 f"Use --fee-bps 0 if {name} is the whole fee."
             )
             return
@@ -76,10 +82,10 @@ def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
     optional = pool.frame.reindex(columns=["spread_bps", "funding_rate"])
     extras["funding_rate"] = optional["funding_rate"].fillna(0)
     for contract, rows in zip(contracts, pool.slices(), strict=True):
-        own, times, volume = extras[rows], pool.times[rows], pd.Series(pool.column("volume")[rows])
-        own["days"] = np.diff(times, prepend=times[0]) / DAY_NS
-        own["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
-        own["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
+        extra, times, volume = extras[rows], pool.times[rows], pd.Series(pool.column("volume")[rows])
+        extra["days"] = np.diff(times, prepend=times[0]) / DAY_NS
+        extra["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
+        extra["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
     return extras
 
 
@@ -88,49 +94,67 @@ def action_table(settings: MarketSettings) -> np.ndarray:
     return np.array(positions if settings.action_type == "discrete" else (min(positions), max(positions)))
 
 
+def weight_table(settings: MarketSettings) -> np.ndarray:
+    return np.array([getattr(settings.reward, term) for term in TERMS], np.float64)
+
+
+def variant_of(rules: np.ndarray, account_features: Sequence[str]) -> Variant:
+    """The kernel for what is on. Each takes seconds to compile, so the rarer rules and terms come all together: with
+    any of them on, the others are built in too, and cost a test of their bit."""
+    groups, terms = (int(np.bitwise_or.reduce(rules[name])) for name in ("groups", "terms"))
+    if groups or terms & ~_bits(term in COMMON_TERMS for term in TERMS):
+        groups, terms = sum(Group), 2 ** len(TERMS) - 1
+    return Variant(groups, terms, _bits(name in account_features for name in ACCOUNT_FEATURES))
+
+
+def _bits(flags: Iterable[Any]) -> int:
+    return sum(2**at for at, flag in enumerate(flags) if flag)
+
+
 def rule_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
     halts = np.logical_or.reduceat(pool.halted, pool.bounds[:-1]) & settings.halts
     rules = [
-        _rules(pool, settings, settings.contract(name), own) for name, own in zip(pool.symbols, halts, strict=True)
+        _rules(pool, settings, settings.contract(name), any_) for name, any_ in zip(pool.symbols, halts, strict=True)
     ]
     return np.array(rules, record_type(Rules))
 
 
-def _has_extras(pool: Pool, own: ContractSettings) -> bool:
+def _has_extras(pool: Pool, contract: ContractSettings) -> bool:
     columns = "spread_bps" in pool.frame or "funding_rate" in pool.frame
-    return columns or bool(own.impact_bps or own.borrow_bps_per_day or own.interest_bps_per_day)
+    return columns or bool(contract.impact_bps or contract.borrow_bps_per_day or contract.interest_bps_per_day)
 
 
-def _rules(pool: Pool, settings: MarketSettings, own: ContractSettings, has_halts: bool) -> Rules:
-    exits = (own.stop_loss, own.take_profit, own.trailing_stop, own.maintenance_margin, settings.max_drawdown)
+def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has_halts: bool) -> Rules:
+    exits = (
+        contract.stop_loss,
+        contract.take_profit,
+        contract.trailing_stop,
+        contract.maintenance_margin,
+        settings.max_drawdown,
+    )
     return Rules(
         cash=settings.cash,
-        fee_rate=own.fee_bps * BPS,
-        fee_per_unit=own.fee_per_unit,
-        fee_fixed=own.fee_fixed,
-        half_spread=own.spread_bps * BPS / 2,
-        slippage=own.slippage_bps * BPS,
-        impact=own.impact_bps * BPS,
-        borrow_rate=own.borrow_bps_per_day * BPS,
-        interest_rate=own.interest_bps_per_day * BPS,
-        multiplier=own.multiplier,
-        lot_size=own.lot_size or 0.0,
-        tick_size=own.tick_size or 0.0,
+        fee_rate=contract.fee_bps * BPS,
+        fee_per_unit=contract.fee_per_unit,
+        fee_fixed=contract.fee_fixed,
+        half_spread=contract.spread_bps * BPS / 2,
+        slippage=contract.slippage_bps * BPS,
+        impact=contract.impact_bps * BPS,
+        borrow_rate=contract.borrow_bps_per_day * BPS,
+        interest_rate=contract.interest_bps_per_day * BPS,
+        multiplier=contract.multiplier,
+        lot_size=contract.lot_size or 0.0,
+        tick_size=contract.tick_size or 0.0,
         no_trade_band=settings.no_trade_band,
-        stop_loss=own.stop_loss or 0.0,
-        take_profit=own.take_profit or 0.0,
-        trailing_stop=own.trailing_stop or 0.0,
-        maintenance_margin=own.maintenance_margin,
+        stop_loss=contract.stop_loss or 0.0,
+        take_profit=contract.take_profit or 0.0,
+        trailing_stop=contract.trailing_stop or 0.0,
+        maintenance_margin=contract.maintenance_margin,
         lowest_share=1 - settings.max_drawdown + 1e-12 if settings.max_drawdown else 0.0,
         loss_aversion=settings.loss_aversion,
-        v6_weight=settings.reward.v6,
-        pnl_weight=settings.reward.pnl,
-        drawdown_weight=settings.reward.drawdown,
-        ruin_weight=settings.reward.ruin,
         position_scale=settings.position_scale,
-        has_exits=any(exits),
-        has_extras=_has_extras(pool, own),
-        has_halts=has_halts,
+        groups=Group.EXITS * any(exits) + Group.EXTRAS * _has_extras(pool, contract) + Group.HALTS * bool(has_halts),
+        terms=_bits(weight_table(settings) != 0),
         sized_in_units=settings.sizing == "units",
         continuous=settings.action_type == "continuous",
         window=settings.window,

@@ -1,19 +1,31 @@
-"""The reward's terms. Each measures a return in units of volatility and squashes it."""
+"""The reward is a weighted sum of terms. Each has a function in `_BOUNDS`, and a weight of the same name.
+
+A function gives two parts, and its term is `squash(first, bound) + second`. The step only writes the parts down, and
+`pay` then squashes many at once, which makes a CPU's step a fifth faster.
+"""
 
 import math
 from typing import NamedTuple
 
-from tradesim.compiling import rule
-from tradesim.engine.tables import Position, Rules
+from tradesim.compiling import index, rule, side_by_side
+from tradesim.engine.legs import Legs, Reason, rules_of
+from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
 from tradesim.market.indicators import TINY
 
+V6_BOUND = 10.0
+BAR_BOUND = 100.0  # linear on ordinary bars, and bounded on gaps
 
-class Terms(NamedTuple):
-    """A step's reward before its two common terms are squashed."""
 
-    closed_move: float  # of the segment that the step's order closed, as `segment_move` gives it
-    bar_move: float  # the bar's return, in units of volatility
-    rest: float  # the rarer terms, already squashed and weighted
+class Step(NamedTuple):
+    """What a term may read."""
+
+    market: Market
+    before: Account  # at the decision
+    after: Account  # at the next close
+    legs: Legs  # with their fills and costs, and their positions at that close
+    vol: float  # an ordinary bar's move, as known at the decision
+    last: bool  # the episode has run out of bars
+    terminated: bool  # by ruin or the drawdown limit
 
 
 @rule
@@ -39,16 +51,66 @@ def segment_move(position: Position, equity: float, vol: float) -> float:
 
 
 @rule
-def v6(move: float, rules: Rules) -> float:
-    return squash(10.0 * (max(move, 0.0) + rules.loss_aversion * min(move, 0.0)), 10.0)
+def _segment_score(position: Position, equity: float, vol: float, rules: Rules) -> float:
+    move = segment_move(position, equity, vol)
+    return 10.0 * (max(move, 0.0) + rules.loss_aversion * min(move, 0.0))
 
 
 @rule
-def per_bar(move: float) -> float:
-    """Linear on ordinary bars and bounded on gaps."""
-    return squash(10.0 * move, 100.0)
+def v6(step: Step) -> tuple[float, float]:
+    """Paid as a segment closes. The last step scores the open one too, so that holding cannot hide a loss."""
+    first, second = 0.0, 0.0
+    for at, leg in enumerate(step.legs):
+        rules, equity, vol = rules_of(step.market, leg), step.after.equity, step.vol
+        if leg.order.reason != Reason.NONE:
+            score = _segment_score(leg.order.closed, leg.order.boundary, vol, rules)
+            first, second = (first, second + squash(score, V6_BOUND)) if at else (score, second)
+        if leg.exit.reason != Reason.NONE:
+            second += squash(_segment_score(leg.exit.closed, equity, vol, rules), V6_BOUND)
+        if step.last:
+            second += squash(_segment_score(leg.position, equity, vol, rules), V6_BOUND)
+    return first, second
 
 
 @rule
-def total(terms: Terms, rules: Rules) -> float:
-    return rules.v6_weight * v6(terms.closed_move, rules) + rules.pnl_weight * per_bar(terms.bar_move) + terms.rest
+def pnl(step: Step) -> tuple[float, float]:
+    return 10.0 * ((step.after.equity - step.before.equity) / (step.before.equity * step.vol)), 0.0
+
+
+@rule
+def ruin(step: Step) -> tuple[float, float]:
+    return 0.0, -1.0 if step.terminated and step.after.equity == 0.0 else 0.0
+
+
+@rule
+def drawdown(step: Step) -> tuple[float, float]:
+    """Only a new low for the episode counts: a penalty on every falling bar would just be loss aversion again."""
+    return -10.0 * (step.after.deepest - step.before.deepest) / step.vol, 0.0
+
+
+_BOUNDS = {v6: V6_BOUND, pnl: BAR_BOUND, ruin: 1.0, drawdown: BAR_BOUND}
+TERMS = tuple(function.__name__ for function in _BOUNDS)
+_bounds, _parts = tuple(_BOUNDS.values()), side_by_side(list(_BOUNDS), (0.0, 0.0))
+
+
+@rule
+def note_terms(variant: Variant, step: Step, terms: Array) -> None:
+    """`terms` is (2, terms), for the two parts. Those of a term that is off are left as they are."""
+    wanted = variant.terms & step.market.rules[0].terms
+    for at, (first, second) in enumerate(_parts(wanted, step)):
+        if wanted >> at & 1:
+            terms[0, at], terms[1, at] = first, second
+
+
+@rule
+def pay(market: Market, terms: Array, start: int, stop: int, rewards: Array) -> None:
+    """Make `terms[0]` the weighted terms, and `rewards` their sums, for these of (2, terms, steps) that were noted."""
+    for count in range(stop - start):
+        rewards[index(start) + count] = 0.0
+    for at in range(len(_bounds)):
+        weight, bound, first, second = market.weights[at], _bounds[at], terms[0, at], terms[1, at]
+        if weight != 0.0:
+            for count in range(stop - start):
+                step = index(start) + count
+                first[step] = weight * (squash(first[step], bound) + second[step])
+                rewards[step] += first[step]

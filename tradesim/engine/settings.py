@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from tradesim.config import Settings
 from tradesim.errors import InputError, suggest
-from tradesim.market.feature_names import BUILT_IN_FEATURES, USER_PREFIX
+from tradesim.market.feature_names import OFFERED, USER_PREFIX
 from tradesim.market.settings import ReadSettings
 
 VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops")
@@ -84,8 +84,8 @@ class MarketSettings(ContractSettings):
         if names == ():
             raise ValueError("name at least one feature")
         for name in names or ():
-            if name not in BUILT_IN_FEATURES and not name.startswith(USER_PREFIX):
-                hint = suggest(name, BUILT_IN_FEATURES) or f" Choose from {', '.join(BUILT_IN_FEATURES)} and feature_*."
+            if name not in OFFERED and not name.startswith(USER_PREFIX):
+                hint = suggest(name, OFFERED) or f" Choose from {', '.join(OFFERED)} and feature_*."
                 raise ValueError(f"there is no feature {name!r}.{hint}")
         return names
 

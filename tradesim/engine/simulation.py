@@ -1,15 +1,26 @@
 """A market made ready to step: its arrays, its features, and the rows that can be traded."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from tradesim.engine.packing import action_table, bar_table, check_market, check_prices, extra_table, rule_table
+from tradesim.engine.packing import (
+    action_table,
+    bar_table,
+    check_market,
+    check_prices,
+    extra_table,
+    rule_table,
+    variant_of,
+    weight_table,
+)
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import ACCOUNT_FEATURES, Market, Span, record_type
+from tradesim.engine.tables import Market, Span, Variant, record_type
 from tradesim.errors import InputError, notify
 from tradesim.market import features
+from tradesim.market.feature_names import ALWAYS_OBSERVED
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
@@ -41,12 +52,16 @@ class Simulation:
         if layout is not None:
             values, bars["scale"], ready = features.compute(pool, layout)
         extras, rules = extra_table(pool, settings), rule_table(pool, settings)
-        market = Market(bars, extras, pool.halted, values, rules, action_table(settings))
+        market = Market(bars, extras, pool.halted, values, rules, action_table(settings), weight_table(settings))
         return cls(pool, settings, layout, market, ready)
 
-    @property
+    @cached_property
+    def variant(self) -> Variant:
+        return variant_of(self.market.rules, self.layout.account if self.layout else ALWAYS_OBSERVED)
+
+    @cached_property
     def observation_size(self) -> int:
-        return self.settings.window * self.market.features.shape[1] + len(ACCOUNT_FEATURES)
+        return len(self.layout.observed) if self.layout else 0
 
     def scaled_on(self, period: Period) -> Self:
         """Fit the features' scaling on this period alone, and apply it to all rows. Spends this simulation."""
@@ -58,35 +73,36 @@ class Simulation:
 
     def with_settings(self, settings: MarketSettings) -> Self:
         """The same bars and observations under other costs or rewards."""
-        market = self.market._replace(extras=extra_table(self.pool, settings), rules=rule_table(self.pool, settings))
+        extras, rules = extra_table(self.pool, settings), rule_table(self.pool, settings)
+        market = self.market._replace(extras=extras, rules=rules, weights=weight_table(settings))
         return replace(self, settings=settings, market=market)
 
     def usable(self, period: Period = EVERYTHING) -> dict[int, range]:
         """Each symbol's rows in the period, past the warm-up. One step needs two."""
-        found = {}
+        usable = {}
         for symbol, ready in enumerate(self.ready):
             rows = self.pool.rows(symbol, period)
             if len(rows := range(max(rows.start, ready), rows.stop)) >= 2:
-                found[symbol] = rows
-        return found
+                usable[symbol] = rows
+        return usable
 
     def require(self, period: Period = EVERYTHING, purpose: str = "", quiet: bool = False) -> dict[int, range]:
         """As `usable`, but says which symbols are left out, and refuses when none is left."""
-        found, pool = self.usable(period), self.pool
+        usable, pool = self.usable(period), self.pool
         where = f" in the {purpose} period" if purpose else ""
-        if not found:
+        if not usable:
             if self.usable():
                 raise InputError(f"Too few bars{where or ' from start to end'}. The bars run from {pool.span}.")
             warm_up = min(ready - first for ready, first in zip(self.ready, pool.bounds, strict=False))
             needs = f"{warm_up:,} to warm up the features and 2 to trade" if warm_up else "2 to trade"
             raise InputError(f"Too few bars: found {max(np.diff(pool.bounds)):,}, and a symbol needs {needs}.")
-        for rows in found.values():
+        for rows in usable.values():
             check_prices(pool, self.settings, rows)
-        skipped = [name for symbol, name in enumerate(pool.symbols) if symbol not in found]
+        skipped = [name for symbol, name in enumerate(pool.symbols) if symbol not in usable]
         if skipped and not quiet:
             more = f" and {len(skipped) - 10} more" if len(skipped) > 10 else ""
             notify(f"Skipped {', '.join(skipped[:10])}{more}: too few bars{where}.")
-        return found
+        return usable
 
     def note_halts(self, usable: dict[int, range]) -> None:
         halts = [rows.start + np.flatnonzero(self.market.halted[rows.start : rows.stop]) for rows in usable.values()]

@@ -1,129 +1,140 @@
-"""One bar of trading. Training, backtests and both devices all come through `advance`."""
+"""One bar of trading. Training, backtests, paper trading and both devices all come through `advance`."""
 
 from typing import NamedTuple
 
-from tradesim.compiling import rule
+from tradesim.compiling import row_reader, rule
 from tradesim.engine import orders
-from tradesim.engine.exits import best_price, entry_prices, forced_exit
-from tradesim.engine.orders import MAX_DRAWDOWN, NONE, ORDER, RUIN, Fill, fill, no_fill, worth
-from tradesim.engine.reward import Terms, per_bar, segment_move, total, v6
-from tradesim.engine.tables import Account, Array, Bar, Market, Position, Rules
+from tradesim.engine.exits import best_price, entry_prices, exit_due, gapped, past_limit
+from tradesim.engine.legs import Leg, Legs, Reason, flat, holding, is_on, rules_of, stage, worth, worth_at_open
+from tradesim.engine.reward import Step, note_terms
+from tradesim.engine.tables import Account, Array, Group, Market, Position, Rules, Variant
 
 
 class Receipt(NamedTuple):
-    reward: float
-    terms: Terms  # that make up the reward
     terminated: bool
-    order: Fill  # the trader's, at the open
-    exit: Fill  # a forced one, after it
-    carry: float  # borrow and interest, paid before the order
-    funding: float  # paid after it
     shortfall: float  # what ruin left unpaid
 
 
 @rule
-def opening_account(rules: Rules) -> Account:
-    return Account(rules.cash, rules.cash, rules.cash, 0.0)
-
-
-@rule
-def flat() -> Position:
-    return Position(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-
-
-@rule
-def _gapped(cash: float, position: Position, target: float, bar: Bar, rules: Rules) -> bool:
-    """Whether an exit at the open closes a position that `target` would keep, at this size or another."""
-    return position.units * target > 0.0 and forced_exit(cash, position, bar, True, rules)[0] != NONE
-
-
-@rule
-def _exit_due(cash: float, position: Position, peak: float, bar: Bar, rules: Rules) -> tuple[int, float]:
-    reason, quote = NONE, bar.open
-    if position.units != 0.0:
-        reason, quote = forced_exit(cash, position, bar, False, rules)
-    if reason != NONE and worth(cash, position.units, quote, rules) <= 0.0:
-        return RUIN, quote  # a gap past a stop can also be past everything
-    if reason == NONE and _past_limit(worth(cash, position.units, bar.close, rules), peak, rules):
-        # Costs alone can ruin an account that holds nothing.
-        return (RUIN if position.units == 0.0 and cash <= 0.0 else MAX_DRAWDOWN), bar.close
-    return reason, quote
-
-
-@rule
-def _past_limit(equity: float, peak: float, rules: Rules) -> bool:
-    return equity <= peak * rules.lowest_share
-
-
-@rule
-def is_halted(market: Market, rules: Rules, row: int) -> bool:
-    return rules.has_halts != 0 and market.halted[row]
-
-
-@rule
 def advance(
-    market: Market, rules: Rules, row: int, target: float, last: bool, account: Account, position: Position
-) -> tuple[Account, Position, Receipt]:
-    """Act on the target decided at the close of `row`, and run to the next close. `last` ends the episode there."""
-    # The agent has seen this row's close, so the next open is the first price it could get.
-    vol, bar = market.bars[row].vol, market.bars[row + 1]
-    closed_move, rest, order, exit_ = 0.0, 0.0, no_fill(), no_fill()
-    carry = orders.carry(market, rules, row, account.cash, position.units) if rules.has_extras else 0.0
-    cash = account.cash - carry
+    variant: Variant, market: Market, account: Account, legs: Legs, last: bool, terms: Array
+) -> tuple[Account, Legs, Receipt]:
+    """Act on the legs' decisions, and run to the next close. `last` ends the episode there.
 
-    # In a halt the position keeps its target, so the next decision places the order again, or replaces it.
-    halted, at_open = is_halted(market, rules, row + 1), worth(cash, position.units, bar.open, rules)
-    trades = orders.changes_target(target, position.target, rules) and at_open > 0.0 and not halted
-    if trades and not (rules.has_exits and _gapped(cash, position, target, bar, rules)):
-        units = orders.wanted_units(target, at_open, bar.open, rules)
-        order = fill(market, rules, row, ORDER, cash, position.units, units, bar.open)
-        closed_move = segment_move(position, order.boundary, vol)
-        entry, best = entry_prices(position, units, order.price) if rules.has_exits else (order.price, order.price)
-        cash, position = order.cash, Position(target, units, max(order.boundary, 0.0), 0.0, entry, best)
-    funding = 0.0
-    if rules.has_extras and (halted or not _gapped(cash, position, position.units, bar, rules)):
-        funding = orders.funding(market, rules, row, position.units)
-    cash -= funding
+    The reward's terms are noted in `terms`, for `pay`. A stage may read the bar after its leg's decision, and no later one.
+    """
+    cash, legs = pay_carry(variant, market, legs, account.cash, max(-account.cash, 0.0) / len(legs))
+    cash, legs = fill_orders(variant, market, legs, cash, worth_at_open(market, cash, legs))
+    cash, legs = pay_funding(variant, market, legs, cash, 0.0)
+    cash, legs = force_exits(variant, market, legs, cash, account.peak)
+    equity, legs = mark(variant, market, legs, cash, 0.0)
 
-    units, shortfall, terminated = position.units, 0.0, False
-    if rules.has_exits or min(worth(cash, units, bar.low, rules), worth(cash, units, bar.high, rules)) <= 0.0:
-        reason, quote = _exit_due(cash, position, account.peak, bar, rules)
-        # Exits wait out a halt too, unless carry has meanwhile used the account up.
-        if reason != NONE and (not halted or worth(cash, units, bar.close, rules) <= 0.0):
-            exit_ = fill(market, rules, row, reason, cash, units, 0.0, quote)
-            shortfall = max(-exit_.cash, 0.0)
-            cash = 0.0 if reason == RUIN else max(exit_.cash, 0.0)  # rounding must not leave a ruined account a crumb
-            rest += rules.v6_weight * v6(segment_move(position, cash, vol), rules)
-            position, terminated = flat(), _past_limit(cash, account.peak, rules)
-
-    equity = worth(cash, position.units, bar.close, rules)
-    bars_held = (position.bars_held + 1.0) * (position.target != 0.0)
-    best = best_price(position, bar) if rules.has_exits else position.best_price
-    position = Position(position.target, position.units, position.start_equity, bars_held, position.entry_price, best)
+    marked = Account(cash, equity, max(account.peak, equity), max(account.deepest, 1.0 - equity / account.peak))
+    vol, shortfall, terminated = 0.0, 0.0, False
+    for leg in legs:
+        vol += market.bars[leg.decision.row].vol / len(legs)
+        if leg.exit.reason != Reason.NONE:
+            shortfall = max(shortfall, -leg.exit.cash)
+            terminated = terminated or past_limit(equity, account.peak, rules_of(market, leg))
+    note_terms(variant, Step(market, account, marked, legs, vol, last, terminated), terms)
     if last:
-        # Scored now, so that holding cannot hide a loss; begun anew, so that bootstrapping cannot count it twice.
-        rest += rules.v6_weight * v6(segment_move(position, equity, vol), rules)
-        position = Position(position.target, position.units, equity, 0.0, position.entry_price, best)
+        legs = restart_segments(variant, market, legs, cash, equity)[1]
+    return marked, legs, Receipt(terminated, shortfall)
 
-    deepest = max(account.deepest, 1.0 - equity / account.peak)
-    if rules.drawdown_weight != 0.0:
-        # Only a new low for the episode counts: a penalty on every falling bar would just be loss aversion again.
-        rest -= rules.drawdown_weight * per_bar((deepest - account.deepest) / vol)
-    if terminated and equity == 0.0:
-        rest -= rules.ruin_weight
-    terms = Terms(closed_move, (equity - account.equity) / (account.equity * vol), rest)
-    account = Account(cash, equity, max(account.peak, equity), deepest)
-    return account, position, Receipt(total(terms, rules), terms, terminated, order, exit_, carry, funding, shortfall)
+
+@stage
+def pay_carry(variant: Variant, market: Market, leg: Leg, cash: float, debt: float) -> tuple[float, Leg]:
+    rules, row = rules_of(market, leg), leg.decision.row
+    carry = orders.carry(market, rules, row, debt, leg.position.units) if is_on(Group.EXTRAS, variant, rules) else 0.0
+    return cash - carry, Leg(leg.decision, leg.position, carry, leg.order, leg.funding, leg.exit)
+
+
+@stage
+def fill_orders(variant: Variant, market: Market, leg: Leg, cash: float, equity: float) -> tuple[float, Leg]:
+    """Every leg is sized by the `equity` at the open, before any order's costs."""
+    (_, row, target), rules, position = leg.decision, rules_of(market, leg), leg.position
+    # The agent has seen this row's close, so the next open is the first price it could get.
+    bar, exits = market.bars[row + 1], is_on(Group.EXITS, variant, rules)
+    # In a halt the position keeps its target, so the next decision places the order again, or replaces it.
+    trades = orders.changes_target(target, position.target, rules) and equity > 0.0
+    if (
+        not trades
+        or is_halted(variant, market, rules, row + 1)
+        or (exits and gapped(cash, position, target, bar, rules))
+    ):
+        return cash, leg
+    units = orders.wanted_units(target, equity, bar.open, rules)
+    order = orders.fill(variant, market, leg, Reason.ORDER, cash, units, bar.open)
+    entry, best = entry_prices(position, units, order.price) if exits else (order.price, order.price)
+    position = Position(target, units, max(order.boundary, 0.0), 0.0, entry, best)
+    return order.cash, Leg(leg.decision, position, leg.carry, order, leg.funding, leg.exit)
+
+
+@stage
+def pay_funding(variant: Variant, market: Market, leg: Leg, cash: float, _: float) -> tuple[float, Leg]:
+    rules, row, position, funding = rules_of(market, leg), leg.decision.row, leg.position, 0.0
+    if is_on(Group.EXTRAS, variant, rules) and (
+        is_halted(variant, market, rules, row + 1)
+        or not gapped(cash, position, position.units, market.bars[row + 1], rules)
+    ):
+        funding = orders.funding(market, rules, row, position.units)
+    return cash - funding, Leg(leg.decision, position, leg.carry, leg.order, funding, leg.exit)
+
+
+@stage
+def force_exits(variant: Variant, market: Market, leg: Leg, cash: float, peak: float) -> tuple[float, Leg]:
+    rules, row, units = rules_of(market, leg), leg.decision.row, leg.position.units
+    bar = market.bars[row + 1]
+    solvent = min(worth(cash, units, bar.low, rules), worth(cash, units, bar.high, rules)) > 0.0
+    if solvent and not is_on(Group.EXITS, variant, rules):
+        return cash, leg
+    reason, quote = exit_due(cash, leg.position, peak, bar, rules)
+    # Exits wait out a halt too, unless carry has meanwhile used the account up.
+    waits = is_halted(variant, market, rules, row + 1) and worth(cash, units, bar.close, rules) > 0.0
+    if reason == Reason.NONE or waits:
+        return cash, leg
+    exit_ = orders.fill(variant, market, leg, reason, cash, 0.0, quote)
+    cash = 0.0 if reason == Reason.RUIN else max(exit_.cash, 0.0)  # rounding must not leave a ruined account a crumb
+    return cash, Leg(leg.decision, flat(), leg.carry, leg.order, leg.funding, exit_)
+
+
+@stage
+def mark(variant: Variant, market: Market, leg: Leg, cash: float, _: float) -> tuple[float, Leg]:
+    """Adds each leg's value at the close to the cash, which makes it the equity."""
+    rules, held = rules_of(market, leg), leg.position
+    bar, bars_held = market.bars[leg.decision.row + 1], (held.bars_held + 1.0) * (held.target != 0.0)
+    best = best_price(held, bar) if is_on(Group.EXITS, variant, rules) else held.best_price
+    position = Position(held.target, held.units, held.start_equity, bars_held, held.entry_price, best)
+    return worth(cash, held.units, bar.close, rules), holding(leg, position)
+
+
+@stage
+def restart_segments(variant: Variant, market: Market, leg: Leg, cash: float, equity: float) -> tuple[float, Leg]:
+    """An episode's last step has scored them. Begun anew, they cannot be counted twice by bootstrapping."""
+    held = leg.position
+    return cash, holding(leg, Position(held.target, held.units, equity, 0.0, held.entry_price, held.best_price))
+
+
+@rule
+def is_halted(variant: Variant, market: Market, rules: Rules, row: int) -> bool:
+    return is_on(Group.HALTS, variant, rules) and market.halted[row]
+
+
+@rule
+def opening_account(cash: float) -> Account:
+    return Account(cash, cash, cash, 0.0)
+
+
+_ACCOUNT = len(Account._fields)
+_read_account, _read_position = row_reader(_ACCOUNT), row_reader(len(Position._fields))
 
 
 @rule
 def load(ledger: Array, env: int) -> tuple[Account, Position]:
-    row = ledger[env]
-    return Account(row[0], row[1], row[2], row[3]), Position(row[4], row[5], row[6], row[7], row[8], row[9])
+    return Account(*_read_account(ledger[env], 0)), Position(*_read_position(ledger[env], _ACCOUNT))
 
 
 @rule
 def store(account: Account, position: Position, ledger: Array, env: int) -> None:
-    row = ledger[env]
-    row[0], row[1], row[2], row[3] = account
-    row[4], row[5], row[6], row[7], row[8], row[9] = position
+    for column, value in enumerate(account[:] + position[:]):
+        ledger[env, column] = value

@@ -3,6 +3,7 @@
 `Bar`, `Extra`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together.
 """
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,22 @@ class Extra(NamedTuple):
     funding_rate: float
 
 
+class Group(IntEnum):
+    """The groups of rules that most markets do without, as bits."""
+
+    EXITS = 1  # stops, take-profit, margin and the drawdown limit
+    EXTRAS = 2  # whatever reads an `Extra`
+    HALTS = 4
+
+
+class Variant(NamedTuple):
+    """What a kernel is built from, each as a set of bits. It is a constant there, so what is off is not compiled."""
+
+    groups: int  # of `Group`
+    terms: int  # by their order in `reward.TERMS`
+    features: int  # by their order in `ACCOUNT_FEATURES`
+
+
 class Rules(NamedTuple):
     """One symbol's settings, as fractions and flags."""
 
@@ -56,14 +73,9 @@ class Rules(NamedTuple):
     maintenance_margin: float
     lowest_share: float  # of its peak, at which equity ends the episode
     loss_aversion: float
-    v6_weight: float
-    pnl_weight: float
-    drawdown_weight: float
-    ruin_weight: float
     position_scale: float  # brings the largest target to 1 in the observation
-    has_exits: int
-    has_extras: int
-    has_halts: int
+    groups: int  # those of `Group` that are on
+    terms: int  # the reward terms that have a weight
     sized_in_units: int
     continuous: int
     window: int
@@ -81,11 +93,12 @@ class Span(NamedTuple):
 
 class Market(NamedTuple):
     bars: Array  # (rows,) Bar
-    extras: Array  # (rows,) Extra; one unread row when no symbol `has_extras`
-    halted: Array  # (rows,) bool, read only for a symbol that `has_halts`
+    extras: Array  # (rows,) Extra; one unread row when no symbol has EXTRAS
+    halted: Array  # (rows,) bool, read only for a symbol that has HALTS
     features: Array  # (rows, features) float32
     rules: Array  # (symbols,) Rules
     positions: Array  # (actions,) float64; for a Box, its two bounds
+    weights: Array  # (terms,) float64, of the reward
 
 
 class Account(NamedTuple):
@@ -100,32 +113,53 @@ class Position(NamedTuple):
     units: float  # negative when short
     start_equity: float  # when the open segment began
     bars_held: float  # closes marked since then
-    entry_price: float  # the mean over the orders that built the position; followed only with `has_exits`
+    entry_price: float  # the mean over the orders that built the position; followed only with EXITS
     best_price: float  # since it was opened, likewise
 
 
-# The columns of `State.ledger`: an Account, then a Position.
-LEDGER_COLUMNS = len(Account._fields) + len(Position._fields)
-# The columns of `State.cursor`. An env's random stream is its two keys and the number of draws made.
-ROW, STOP, SYMBOL, ENDED, KEY_LOW, KEY_HIGH, DRAWS = range(CURSOR_COLUMNS := 7)
+LEDGER_FIELDS = Account._fields + Position._fields  # the columns of `State.ledger`
+
+
+class Cursor(IntEnum):
+    """The columns of `State.cursor`. An env's random stream is its two keys and the number of draws made."""
+
+    ROW, STOP, SYMBOL, ENDED, KEY_LOW, KEY_HIGH, DRAWS = range(7)
 
 
 class State(NamedTuple):
-    ledger: Array  # (envs, LEDGER_COLUMNS) float64
-    cursor: Array  # (envs, CURSOR_COLUMNS) int64
+    ledger: Array  # (envs, LEDGER_FIELDS) float64
+    cursor: Array  # (envs, Cursor) int64
 
 
-ACCOUNT_FEATURES = ("position", "segment_return", "segment_age")
-CURRENT, FINAL = range(2)
-REWARD, EQUITY, POSITION, FINAL_EQUITY, FINAL_POSITION, SHORTFALL, CLOSED_MOVE, BAR_MOVE = range(VALUE_ROWS := 8)
-TERMINATED, TRUNCATED, DONE = range(3)
-# `Output.fault` holds one of these, and the env at fault.
-NO_FAULT, BAD_ACTION, NEEDS_RESET = range(3)
-NEXT_STEP, SAME_STEP, NO_AUTORESET = range(3)
+class Moment(IntEnum):
+    CURRENT, FINAL = range(2)  # FINAL is as the episode that has just ended left it
+
+
+class Value(IntEnum):
+    REWARD, EQUITY, POSITION, FINAL_EQUITY, FINAL_POSITION, SHORTFALL = range(6)
+
+
+class Flag(IntEnum):
+    TERMINATED, TRUNCATED, DONE = range(3)
+
+
+class Fault(IntEnum):
+    NONE, BAD_ACTION, NEEDS_RESET = range(3)
+
+
+class Autoreset(IntEnum):
+    NEXT_STEP, SAME_STEP, DISABLED = range(3)
+
+
+class Request(IntEnum):
+    """What a reset is asked to do with an env."""
+
+    KEEP, RESTART, RESTART_STAGGERED = range(3)
 
 
 class Output(NamedTuple):
-    observations: Array  # (2, envs, size) float32: CURRENT, FINAL
-    values: Array  # (VALUE_ROWS, envs) float64
-    flags: Array  # (3, envs) bool
-    fault: Array  # (2,) int64
+    observations: Array  # (Moment, envs, size) float32
+    values: Array  # (Value, envs) float64
+    flags: Array  # (Flag, envs) bool
+    terms: Array  # (2, terms, envs) float64: first the reward's terms, weighted, as `pay` leaves them
+    fault: Array  # (2,) int64: a Fault, and the env that has it

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tradesim.engine import devices
-from tradesim.engine import tables as t
 from tradesim.engine.batch import Batch, Device
+from tradesim.engine.tables import Array, Moment
 from tradesim.errors import InputError
 
 
@@ -52,9 +52,9 @@ class Arrays:
             return self._views
         observations, values, flags = map(self._fetch, self.batch.out[:3])
         views = Views(
-            self._own(observations[t.CURRENT]),
-            self._own(observations[t.FINAL]) if self.with_final else None,
-            *self._own(values[: t.SHORTFALL + 1]),
+            self._own(observations[Moment.CURRENT]),
+            self._own(observations[Moment.FINAL]) if self.with_final else None,
+            *self._own(values),
             *self._own(flags),
             self._ones(),
         )  # type: ignore[call-arg]
@@ -72,7 +72,7 @@ class Arrays:
         """Whether `_fetch` gives the kernel's own memory."""
         return self.batch.device.name == "cpu"
 
-    def _fetch(self, array: t.Array) -> Any:
+    def _fetch(self, array: Array) -> Any:
         fetched = self.batch.device.get(array)
         if self.batch.out.fault[0]:  # the copy has waited for the kernel, so a fault need not be left for later
             self.batch.check()

@@ -9,7 +9,6 @@ from tradesim.engine.batch import Batch
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.settings import EnvSettings, MarketSettings, RewardSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.features import FLOAT32_MAX
@@ -53,8 +52,7 @@ def check_options(options: dict[str, Any] | None, known: tuple[str, ...]) -> dic
 
 def observation_names(simulation: Simulation) -> tuple[str, ...]:
     assert simulation.layout is not None
-    columns, lags = simulation.layout.columns, range(simulation.layout.window - 1, -1, -1)
-    return (*(f"{name}[-{lag}]" if lag else name for lag in lags for name in columns), *ACCOUNT_FEATURES)
+    return simulation.layout.observed
 
 
 def observation_space(simulation: Simulation) -> spaces.Box:

@@ -5,10 +5,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from tradesim.engine import tables as t
 from tradesim.engine.batch import Batch
 from tradesim.engine.cpu import Cpu
-from tradesim.engine.episodes import RESTART, RESTART_STAGGERED
+from tradesim.engine.tables import Autoreset, Flag, Moment, Request, Value
 from tradesim.envs import common
 from tradesim.errors import InputError
 from tradesim.market.pool import Source
@@ -22,7 +21,7 @@ class TradingEnv(gymnasium.Env):
         self.observation_space = common.observation_space(simulation)
         self.observation_names = common.observation_names(simulation)
         self.action_space = common.action_space(simulation.settings)
-        self._batch, self._started = Batch(simulation, spans, 1, t.NO_AUTORESET, Cpu()), False
+        self._batch, self._started = Batch(simulation, spans, 1, Autoreset.DISABLED, Cpu()), False
         self._take_views()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -31,7 +30,11 @@ class TradingEnv(gymnasium.Env):
 
     def _take_views(self) -> None:
         out = self._batch.out
-        self._observation, self._values, self._flags = out.observations[t.CURRENT, 0], out.values[:, 0], out.flags[:, 0]
+        self._observation, self._values, self._flags = (
+            out.observations[Moment.CURRENT, 0],
+            out.values[:, 0],
+            out.flags[:, 0],
+        )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         stagger = common.check_options(options, ("stagger",)).get("stagger")
@@ -39,8 +42,12 @@ class TradingEnv(gymnasium.Env):
         if seed is not None or not self._started:
             self._batch.seed(int(self.np_random.integers(2**63)) if seed is None else seed)
         self._started = True
-        self._batch.reset(RESTART_STAGGERED if stagger else RESTART)
-        return self._observation.copy(), {"equity": float(self._values[t.EQUITY]), "position": 0.0, "shortfall": 0.0}
+        self._batch.reset(Request.RESTART_STAGGERED if stagger else Request.RESTART)
+        return self._observation.copy(), {
+            "equity": float(self._values[Value.EQUITY]),
+            "position": 0.0,
+            "shortfall": 0.0,
+        }
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         if not self._started:
@@ -53,8 +60,12 @@ class TradingEnv(gymnasium.Env):
             raise InputError(f"Bad action {action!r}. {self._batch.settings.action_rule}") from None
         self._batch.step()
         values, flags = self._values.tolist(), self._flags.tolist()
-        info = {"equity": values[t.EQUITY], "position": values[t.POSITION], "shortfall": values[t.SHORTFALL]}
-        return self._observation.copy(), values[t.REWARD], flags[t.TERMINATED], flags[t.TRUNCATED], info
+        info = {
+            "equity": values[Value.EQUITY],
+            "position": values[Value.POSITION],
+            "shortfall": values[Value.SHORTFALL],
+        }
+        return self._observation.copy(), values[Value.REWARD], flags[Flag.TERMINATED], flags[Flag.TRUNCATED], info
 
     def render(self) -> None:
         """Nothing, as for any env without a render mode. Some trainers call it at every step."""

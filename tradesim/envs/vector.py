@@ -9,20 +9,13 @@ from gymnasium.vector.utils import batch_space
 
 from tradesim import memory
 from tradesim.engine import devices
-from tradesim.engine import tables as t
 from tradesim.engine.batch import Batch
-from tradesim.engine.episodes import KEEP, RESTART, RESTART_STAGGERED
 from tradesim.engine.settings import EnvSettings
+from tradesim.engine.tables import Autoreset, Request
 from tradesim.envs import common
 from tradesim.envs.arrays import Arrays, Views
 from tradesim.errors import InputError
 from tradesim.market.pool import Source
-
-_MODES = {
-    AutoresetMode.NEXT_STEP: t.NEXT_STEP,
-    AutoresetMode.SAME_STEP: t.SAME_STEP,
-    AutoresetMode.DISABLED: t.NO_AUTORESET,
-}
 
 
 class TradingVectorEnv(VectorEnv):
@@ -65,7 +58,7 @@ class TradingVectorEnv(VectorEnv):
         size = self.num_envs * Batch.bytes_per_env(simulation)
         with memory.needing(size, f"num_envs = {self.num_envs:,}", "Use fewer envs, or a smaller window."):
             self.action_space = batch_space(self.single_action_space, self.num_envs)
-            self.batch = Batch(simulation, spans, self.num_envs, _MODES[mode], kind.open_device(self.device))
+            self.batch = Batch(simulation, spans, self.num_envs, Autoreset[mode.name], kind.open_device(self.device))
         self._arrays = kind(self.batch, copy, with_final=mode == AutoresetMode.SAME_STEP)
         self._first_env, self._started = first_env, False
 
@@ -98,7 +91,8 @@ class TradingVectorEnv(VectorEnv):
         if (given := np.array([own is not None for own in seeds])).any():
             self.batch.seed([own or 0 for own in seeds] if listed else seed, self._first_env, chosen & given)
         self._started = True
-        self.batch.reset(np.where(chosen, RESTART_STAGGERED if options.get("stagger") else RESTART, KEEP))
+        request = Request.RESTART_STAGGERED if options.get("stagger") else Request.RESTART
+        self.batch.reset(np.where(chosen, request, Request.KEEP))
         views = self._arrays.read()
         return views.observation, self._info(views)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.orders import ORDER
+from tradesim.engine.legs import Reason
 from tradesim.evaluation import leaks
 from tradesim.evaluation.replay import Replay
 from tradesim.market.reading.adjusting import suspected_splits
@@ -228,13 +228,13 @@ def _stops(replays: Sequence[Replay]) -> Found:
     over waiting for the close."""
 
     def money(replay: Replay) -> np.ndarray:
-        own = replay.entries[(replay.entries["reason"] != ORDER) & (replay.entries["units"] != 0)]
+        own = replay.entries[(replay.entries["reason"] != Reason.ORDER) & (replay.entries["units"] != 0)]
         units, bars = own["units"] * replay.rules.multiplier, replay.bars[own["step"]]
         quote = own["price"] - own["slippage"] / units
         inside = ~np.isclose(quote, bars["open"], rtol=1e-10, atol=0)
         return _by_bar(replay, own["step"], units * (bars["close"] - quote) * inside)
 
-    if not any((replay.entries["reason"] != ORDER).any() for replay in replays):
+    if not any((replay.entries["reason"] != Reason.ORDER).any() for replay in replays):
         return None
     return (
         "The profit comes from stops that fill exactly at their level inside a bar, though prices may have jumped past "
@@ -253,7 +253,7 @@ _CHECKS = {
 
 
 def _orders(replay: Replay) -> np.ndarray:
-    return replay.entries[(replay.entries["reason"] == ORDER) & (replay.entries["units"] != 0)]
+    return replay.entries[(replay.entries["reason"] == Reason.ORDER) & (replay.entries["units"] != 0)]
 
 
 def _by_bar(replay: Replay, steps: np.ndarray, money: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """`backtest`: any kind of policy, through the same step as training."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
-from tradesim.evaluation.baselines import BASELINES
+from tradesim.evaluation.baselines import BASELINES, Baseline
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.settings import BacktestSettings
@@ -19,9 +18,8 @@ from tradesim.evaluation.targets import from_array, from_column
 from tradesim.market.periods import DAY_NS, Period, stamp
 from tradesim.market.pool import Pool, Source
 from tradesim.market.resample import show_length
+from tradesim.policies.actor import Actor, Function, Targets
 from tradesim.policies.policy import Policy, load_policy
-
-Player = Callable[[Replay], Replay]
 
 LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
@@ -46,56 +44,36 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
     chosen = BacktestSettings.parse(saved, settings)
     period = Period.of(chosen)
 
+    actor: Actor
     if named in BASELINES:
-        simulation, play = Simulation.build(Pool.read(bars, chosen), chosen, None), baseline(named, chosen.seed)
+        simulation, actor = Simulation.build(Pool.read(bars, chosen), chosen, None), Baseline(named, chosen.seed)
     elif isinstance(policy, Policy):
         policy.check_fits(chosen)
-        simulation, play = Simulation.build(Pool.read(bars, chosen), chosen, policy.layout), trained(policy)
+        simulation, actor = Simulation.build(Pool.read(bars, chosen), chosen, policy.layout), policy
     elif callable(policy):
-        simulation, play = Simulation.observed(Pool.read(bars, chosen), chosen), lambda replay: replay.ask(policy)
+        simulation, actor = Simulation.observed(Pool.read(bars, chosen), chosen), Function(policy)
     else:
         pool, targets = from_column(bars, chosen, named[7:]) if named else from_array(bars, chosen, policy)
-        simulation, play = Simulation.build(pool, chosen, None), scripted(targets, named[7:] or "targets")
+        simulation, actor = Simulation.build(pool, chosen, None), Targets(targets, named[7:] or "targets")
 
     usable = simulation.require(period)
     note_default_fee(simulation.pool, chosen)
     simulation.note_halts(usable)
     if isinstance(policy, Policy):
         warn_of_misuse(policy, simulation.pool, usable)
-    return evaluate(simulation, usable, play)
+    return evaluate(simulation, usable, actor)
 
 
-def evaluate(simulation: Simulation, usable: dict[int, range], play: Player, quiet: bool = False) -> BacktestResult:
-    replays = [play(Replay(simulation, symbol, rows)) for symbol, rows in usable.items()]
-    if not quiet:
-        for replay in replays:
-            _warn_of_trouble(replay)
-        _warn_of_forecasts(replays)
+def evaluate(simulation: Simulation, usable: dict[int, range], actor: Actor, quiet: bool = False) -> BacktestResult:
+    replays = [Replay(simulation, symbol, rows).run(actor) for symbol, rows in usable.items()]
+    return BacktestResult(replays) if quiet else result_with_warnings(replays)
+
+
+def result_with_warnings(replays: list[Replay]) -> BacktestResult:
+    for replay in replays:
+        _warn_of_trouble(replay)
+    _warn_of_forecasts(replays)
     return BacktestResult(replays)
-
-
-def baseline(name: str, seed: int = 0) -> Player:
-    return lambda replay: replay.follow(BASELINES[name](replay.simulation, replay.symbol, replay.rows, seed))
-
-
-def trained(policy: Policy) -> Player:
-    return lambda replay: replay.run(policy.network, policy.seen)
-
-
-def scripted(targets: np.ndarray, script: str | None = None) -> Player:
-    """`targets` has a value for each row of the pool. `script` names them if they are the user's."""
-    source = "The policy's array" if script in (None, "targets") else f"column:{script}"
-
-    def play(replay: Replay) -> Replay:
-        own = targets[replay.rows.start : replay.rows.stop - 1]
-        if not np.isfinite(own).all():
-            bad = int(np.isfinite(own).argmin())
-            where = replay.simulation.pool.describe_row(replay.rows[bad])
-            raise InputError(f"{source} holds {own[bad]} for {where}. Give every bar a target; 0 is flat.")
-        replay.script = script
-        return replay.follow(own)
-
-    return play
 
 
 def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tradesim.engine.simulation import Simulation
+from tradesim.policies.actor import Actor, Course, Situation
 
 MOMENTUM_BARS = 20
 
@@ -16,31 +17,39 @@ def _long(simulation: Simulation) -> float:
     return 1.0 if settings.sizing == "equity" or max(settings.positions) <= 0 else max(settings.positions)
 
 
-def flat(simulation: Simulation, symbol: int, rows: range, seed: int) -> np.ndarray:
-    return np.zeros(len(rows))
+def flat(now: Situation, seed: int) -> np.ndarray:
+    return np.zeros(len(now.rows))
 
 
-def buy_and_hold(simulation: Simulation, symbol: int, rows: range, seed: int) -> np.ndarray:
-    return np.full(len(rows), _long(simulation))
+def buy_and_hold(now: Situation, seed: int) -> np.ndarray:
+    return np.full(len(now.rows), _long(now.simulation))
 
 
-def momentum(simulation: Simulation, symbol: int, rows: range, seed: int) -> np.ndarray:
+def momentum(now: Situation, seed: int) -> np.ndarray:
     """Long after a rise over the last 20 bars and short after a fall, at the extremes of `positions`."""
-    close, now = simulation.pool.column("close"), np.arange(rows.start, rows.stop)
-    then = np.where(now - MOMENTUM_BARS >= simulation.pool.bounds[symbol], now - MOMENTUM_BARS, now)
-    reach = (0.0, *simulation.settings.positions)
-    return np.array([min(reach), 0.0, max(reach)])[np.sign(close[now] - close[then]).astype(int) + 1]
+    close, rows = now.simulation.pool.column("close"), np.arange(now.rows.start, now.rows.stop)
+    then = np.where(rows - MOMENTUM_BARS >= now.simulation.pool.bounds[now.symbol], rows - MOMENTUM_BARS, rows)
+    reach = (0.0, *now.simulation.settings.positions)
+    return np.array([min(reach), 0.0, max(reach)])[np.sign(close[rows] - close[then]).astype(int) + 1]
 
 
-def random(simulation: Simulation, symbol: int, rows: range, seed: int) -> np.ndarray:
+def random(now: Situation, seed: int) -> np.ndarray:
     """A fresh draw from `positions` at every bar."""
-    generator = np.random.default_rng([seed, zlib.crc32(simulation.pool.symbols[symbol].encode())])
-    return generator.choice(simulation.settings.positions, len(rows))
+    generator = np.random.default_rng([seed, zlib.crc32(now.simulation.pool.symbols[now.symbol].encode())])
+    return generator.choice(now.simulation.settings.positions, len(now.rows))
 
 
-BASELINES: dict[str, Callable[[Simulation, int, range, int], np.ndarray]] = {
+BASELINES: dict[str, Callable[[Situation, int], np.ndarray]] = {
     "flat": flat,
     "buy-and-hold": buy_and_hold,
     "momentum": momentum,
     "random": random,
 }
+
+
+class Baseline(Actor):
+    def __init__(self, name: str, seed: int = 0) -> None:
+        self.targets, self.seed = BASELINES[name], seed
+
+    def course(self, now: Situation) -> Course:
+        return Course(self.targets(now, self.seed))

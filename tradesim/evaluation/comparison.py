@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.evaluation.backtest import baseline, evaluate
+from tradesim.evaluation.backtest import evaluate
+from tradesim.evaluation.baselines import Baseline
 from tradesim.evaluation.metrics import gains, growth_of, returns_of, sharpe
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
@@ -22,7 +23,7 @@ from tradesim.evaluation.statistics import (
     shape,
     sharpe_of_moments,
 )
-from tradesim.evaluation.stress import Stress, decisions
+from tradesim.evaluation.stress import Stress
 from tradesim.evaluation.verdict import assess
 from tradesim.market.periods import Period
 
@@ -100,7 +101,7 @@ class Comparison:
         unstopped = self.simulation.with_settings(self.simulation.settings.without_exits())
 
         def played(name: str) -> Group:
-            return Group([evaluate(unstopped, self.usable, baseline(name), quiet=True)])
+            return Group([evaluate(unstopped, self.usable, Baseline(name), quiet=True)])
 
         found = {name: played(name) for name in ("flat", "buy-and-hold")}
         with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
@@ -132,7 +133,7 @@ class Comparison:
         return BacktestResult(
             [
                 Replay(self.simulation, own.symbol, own.rows).follow(
-                    np.roll(decisions(own), int(share * len(own.rows)))
+                    np.roll(own.tape.decisions, int(share * len(own.rows)))
                 )
                 for own in replays
             ]

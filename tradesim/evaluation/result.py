@@ -46,7 +46,7 @@ class BacktestResult:
     @cached_property
     def rewards(self) -> pd.Series:
         """Of the decision at each bar's close; the last bar has none."""
-        values = self._total.flow(replay.tape.rewards for replay in self._replays)
+        values = self._total.flow(replay.rewards for replay in self._replays)
         return pd.Series(values, stamps(self._total.times[:-1]), name="reward", copy=False)
 
     @cached_property

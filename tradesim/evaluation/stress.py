@@ -23,11 +23,6 @@ COSTS = (
 )
 
 
-def decisions(replay: Replay) -> np.ndarray:
-    """Following them repeats the replay."""
-    return replay.tape.decisions
-
-
 def delayed(targets: np.ndarray) -> np.ndarray:
     return np.r_[0.0, targets[:-1]]
 
@@ -54,7 +49,7 @@ class Stress:
     def __init__(self, seeds: Sequence[Sequence[Replay]]) -> None:
         """Each seed has a replay for each symbol, all over one market."""
         self.simulation = seeds[0][0].simulation
-        self._seeds = [[(replay.symbol, replay.rows, decisions(replay)) for replay in seed] for seed in seeds]
+        self._seeds = [[(replay.symbol, replay.rows, replay.tape.decisions) for replay in seed] for seed in seeds]
 
     def growth(self, simulation: Simulation, alter: Callable[[np.ndarray], np.ndarray] = np.asarray) -> float:
         """The log of final over starting equity: the interquartile mean over the seeds."""

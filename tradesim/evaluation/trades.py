@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.orders import ORDER, REASONS
-from tradesim.evaluation.replay import SHORTFALL, Replay
+from tradesim.engine.legs import REASONS, Reason
+from tradesim.evaluation.replay import Replay, Tally
 from tradesim.market.periods import stamps
 
 Columns = dict[str, np.ndarray]  # times are nanoseconds, and reasons are numbers
@@ -35,7 +35,7 @@ def history_columns(replay: Replay) -> Columns:
         "position": replay.per_bar("target"),
         "units": replay.per_bar("held"),
         "close": replay.bars["close"],
-        "reward": np.r_[replay.tape.rewards, np.nan],
+        "reward": np.r_[replay.rewards, np.nan],
         "decision": np.r_[replay.tape.decisions, np.nan],
     }
 
@@ -61,7 +61,7 @@ def trade_columns(replay: Replay) -> Columns:
 
     # Financing before a bar's order belongs to the old segment, and what comes after it to the new.
     paid = tape.financing.ravel().cumsum()
-    financing = paid[2 * last["step"] + (last["reason"] != ORDER)] - paid[2 * first["step"]]
+    financing = paid[2 * last["step"] + (last["reason"] != Reason.ORDER)] - paid[2 * first["step"]]
     pnl = np.maximum(last["boundary"], 0) - np.maximum(first["boundary"], 0)
     return {
         "symbol": np.full(len(first), replay.symbol),
@@ -87,7 +87,7 @@ def trading_totals(replay: Replay) -> dict[str, Any]:
     fees, slippage, financing = entries["fee"].sum(), entries["slippage"].sum(), tape.financing.sum()
     traded = np.abs(entries["units"] * entries["price"]) * replay.rules.multiplier
     invested = replay.per_bar("held") != 0
-    invested[entries["step"][(entries["reason"] != ORDER) & (entries["units"] != 0)]] = True
+    invested[entries["step"][(entries["reason"] != Reason.ORDER) & (entries["units"] != 0)]] = True
     totals = {
         "turnover": (traded / tape.equity[entries["step"] - 1]).sum(),
         "exposure": invested[1:].mean(),
@@ -95,7 +95,7 @@ def trading_totals(replay: Replay) -> dict[str, Any]:
         "fees": fees,
         "slippage": slippage,
         "financing": financing,
-        "shortfall": tape.totals[SHORTFALL],
+        "shortfall": tape.totals[Tally.SHORTFALL],
     }
     return {name: float(value) for name, value in totals.items()}
 

@@ -89,6 +89,7 @@ def holding(replays: Sequence[Replay]) -> list[str]:
 def _buy_and_hold(replays: Sequence[Replay]) -> list[Replay]:
     """Without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha."""
     simulation, plain = replays[0].simulation, dict[str, Any](fee_bps=0)
+    plain["reward"] = simulation.settings.reward.plain()  # so that no other kernel need be compiled
     if simulation.pool.column("low").min() <= 0:
         plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.pool.column("close")).max()) or 1}
     simulation = simulation.with_settings(MarketSettings.parse(plain))

@@ -9,6 +9,8 @@ import pandas as pd
 
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.feature_names import (
+    ACCOUNT_FEATURES,
+    ALWAYS_OBSERVED,
     BAR_FEATURES,
     BUILT_IN_FEATURES,
     CALENDAR_FEATURES,
@@ -71,7 +73,17 @@ class Layout:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return self.names + tuple(f"slow_{name}" for name in self.slow_names)
+        return (*(name for name in self.names if name not in ACCOUNT_FEATURES), *(f"slow_{n}" for n in self.slow_names))
+
+    @property
+    def account(self) -> tuple[str, ...]:
+        return tuple(name for name in ACCOUNT_FEATURES if name in ALWAYS_OBSERVED + self.names)
+
+    @property
+    def observed(self) -> tuple[str, ...]:
+        """A name for each value of an observation."""
+        lags = range(self.window - 1, -1, -1)
+        return (*(f"{name}[-{lag}]" if lag else name for lag in lags for name in self.columns), *self.account)
 
     def scaled(self, scaling: Scaling) -> Self:
         return replace(self, scaling=scaling)

@@ -1,15 +1,14 @@
-"""A trained network's best action, compiled, so that a backtest needs no torch."""
+"""The one compiled forward pass, by which backtests, validation and paper trading decide without torch."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from tradesim.compiling import compiled, rule
-from tradesim.engine.tables import ACCOUNT_FEATURES, Array
-
-_ACCOUNT = len(ACCOUNT_FEATURES)
+from tradesim.engine.observation import observe
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
 
 
 class Network(NamedTuple):
@@ -17,21 +16,15 @@ class Network(NamedTuple):
 
     sizes: Array  # (layers + 1,) int64
     weights: Array  # float32: for each layer its bias, then its (inputs, outputs) matrix
+    position_at: int  # where the observation has the position
     held: Array  # (actions,) float32: the observed position that each action would keep; empty for a Box
     hold_bias: float  # added to that action's score
     low: float  # a Box's bounds
     high: float
 
     @classmethod
-    def of(cls, layers: Sequence[tuple[Array, Array]], held: Array, hold_bias: float, low: float, high: float) -> Self:
-        """`layers` are (weight, bias) pairs as torch keeps them, the weight (outputs, inputs)."""
-        sizes = np.array([layers[0][0].shape[1], *(len(bias) for _, bias in layers)], np.int64)
-        weights = np.concatenate([part for weight, bias in layers for part in (bias, weight.T.ravel())])
-        return cls(sizes, weights.astype(np.float32), np.array(held, np.float32), float(hold_bias), low, high)
-
-    @classmethod
     def absent(cls) -> Self:
-        return cls(np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros(0, np.float32), 0.0, 0.0, 0.0)
+        return cls(np.zeros(0, np.int64), np.zeros(0, np.float32), 0, np.zeros(0, np.float32), 0.0, 0.0, 0.0)
 
     def scratch(self) -> Array:
         """Room for two layers' activations. The observation goes in the first row."""
@@ -60,7 +53,7 @@ def _linear(weights: Array, inputs: Array, outputs: Array) -> None:
 def best_action(network: Network, scratch: Array) -> float:
     """For the observation in `scratch[0]`. NaN if a score is not finite, since no choice would then mean anything."""
     sizes, at = network.sizes, 0
-    position = scratch[0, sizes[0] - _ACCOUNT]
+    position = scratch[0, network.position_at]
     for layer in range(sizes.size - 1):
         inputs, outputs = scratch[layer % 2, : sizes[layer]], scratch[1 - layer % 2, : sizes[layer + 1]]
         if layer:
@@ -81,3 +74,25 @@ def best_action(network: Network, scratch: Array) -> float:
         if score > top:
             best, top = action, score
     return float(best)
+
+
+@rule
+def act(
+    variant: Variant,
+    market: Market,
+    rules: Rules,
+    row: int,
+    account: Account,
+    position: Position,
+    network: Network,
+    scratch: Array,
+) -> float:
+    """The network's action at this row's close."""
+    observe(variant, market, rules, row, account, position, scratch[0])
+    return best_action(network, scratch)
+
+
+def held_positions(settings: MarketSettings) -> np.ndarray:
+    """For each action, the observed position at which it places no order. Continuous actions have none."""
+    positions = np.array(settings.positions if settings.action_type == "discrete" else [])
+    return (positions * settings.position_scale).astype(np.float32)

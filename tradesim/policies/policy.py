@@ -1,8 +1,7 @@
 """A saved policy: its weights, and everything needed to show it the market as it was trained to see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -11,30 +10,31 @@ import numpy as np
 
 from tradesim import runs, storage
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.errors import InputError, notify
 from tradesim.files import write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.periods import Period
+from tradesim.policies.actor import Actor, Course, Situation
+from tradesim.policies.models import KINDS, Model
 from tradesim.policies.network import Network, best_action
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 names no kind, and is an MLP
 # Settings that give the network's inputs and outputs their meaning.
 FIXED_SETTINGS = ("positions", "sizing", "action_type", "features", "window", "slow_timeframe")
 
 
 @dataclass(frozen=True, eq=False)
-class Policy:
+class Policy(Actor):
     """Call it with observations of a `Trading-v0` made with `policy.env_settings`, to get its best actions."""
 
-    layers: list[tuple[np.ndarray, np.ndarray]]  # (weight, bias)
-    hold_bias: float
+    model: Model
     layout: Layout
     settings: MarketSettings
     algo: str
-    seen: tuple[Period, ...]  # the dates that it was trained on or chosen by
-    learner_state: dict[str, np.ndarray]  # the rest of what training needs to go on from here, such as a critic
+    seen: tuple[Period, ...] = ()
+    # The rest of what training needs to go on from here, such as a critic.
+    learner_state: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def env_settings(self) -> dict[str, Any]:
@@ -42,8 +42,10 @@ class Policy:
 
     @cached_property
     def network(self) -> Network:
-        positions = self.settings.positions
-        return Network.of(self.layers, held_positions(self.settings), self.hold_bias, min(positions), max(positions))
+        return self.model.network(self.layout, self.settings)
+
+    def course(self, now: Situation) -> Course:
+        return Course(network=self.network)
 
     def __call__(self, observations: Any) -> Any:
         rows, size = np.array(observations, np.float32, ndmin=2), self.network.sizes[0]
@@ -69,32 +71,30 @@ class Policy:
         saved = self.settings.plain()
         if saved["fee_bps"] == MarketSettings().fee_bps:  # so that another kind of fee can still point it out
             del saved["fee_bps"]
-        for own in saved["per_symbol"].values():
-            for name in own.keys() & given.keys():
-                del own[name]
+        for contract in saved["per_symbol"].values():
+            for name in contract.keys() & given.keys():
+                del contract[name]
         return saved
 
     def check_fits(self, settings: MarketSettings) -> None:
         for name in FIXED_SETTINGS:
-            asked, own = getattr(settings, name), getattr(self.settings, name)
-            if asked != own and not (name == "features" and asked == self.layout.names):
-                raise InputError(f"The policy was trained with {name} = {own}, so it cannot run with {asked}.")
+            asked, trained = getattr(settings, name), getattr(self.settings, name)
+            if asked != trained and not (name == "features" and asked == self.layout.names):
+                raise InputError(f"The policy was trained with {name} = {trained}, so it cannot run with {asked}.")
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Its arrays and its description, which `from_parts` puts together again."""
         assert self.layout.scaling is not None
-        arrays = storage.prefixed("scaling", self.layout.scaling._asdict())
+        arrays, about = self.model.parts()
+        arrays |= storage.prefixed("scaling", self.layout.scaling._asdict())
         arrays |= storage.prefixed("learner", self.learner_state)
-        for index, (weight, bias) in enumerate(self.layers):
-            arrays |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
         description = {
+            "kind": self.model.kind,
+            **about,
             "algo": self.algo,
-            "layers": len(self.layers),
-            "activation": "relu",
-            "hold_bias": self.hold_bias,
             "features_version": self.layout.version,
             "features": self.layout.names,
-            "account": list(ACCOUNT_FEATURES),
+            "account": self.layout.account,
             "bar_ns": self.layout.bar_ns,
             "settings": self.settings.plain(),
             "seen": [period.plain() for period in self.seen],
@@ -104,53 +104,27 @@ class Policy:
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
         """Raises KeyError or ValueError for parts that this version would run wrongly."""
-        for name, known in (("activation", "relu"), ("account", list(ACCOUNT_FEATURES))):
-            if about[name] != known:
-                raise ValueError(f"its {name} is {about[name]!r}, and this tradesim runs only {known!r}")
-        settings = MarketSettings.parse(about["settings"])
+        if (kind := about.get("kind", "mlp")) not in KINDS:
+            raise ValueError(f"its kind is {kind!r}, and this tradesim runs only {', '.join(KINDS)}")
+        model, settings = KINDS[kind].from_parts(arrays, about), MarketSettings.parse(about["settings"])
         scaling = Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
-        policy = cls(
-            [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])],
-            about["hold_bias"],
-            Layout(
-                tuple(about["features"]),
-                settings.window,
-                settings.slow_timeframe,
-                about["bar_ns"],
-                scaling,
-                about["features_version"],
-            ),
-            settings,
-            about["algo"],
-            tuple(Period.parse(**period) for period in about["seen"]),
-            storage.under("learner", arrays),
-        )
-        policy._check_shapes()
-        return policy
-
-    def _check_shapes(self) -> None:
-        """The compiled forward pass trusts them."""
-        features, settings = len(self.layout.columns), self.settings
-        sizes = [self.layout.window * features + len(ACCOUNT_FEATURES), *(bias.size for _, bias in self.layers[:-1])]
-        sizes.append(len(settings.positions) if settings.action_type == "discrete" else 1)
-        needed = [shape for inputs, outputs in pairwise(sizes) for shape in ((outputs, inputs), (outputs,))]
-        arrays = [*(array for layer in self.layers for array in layer), *(self.layout.scaling or ())]
-        if [array.shape for array in arrays] != [*needed, (features,), (features,)]:
-            raise ValueError("its layers do not fit its features and actions")
-        if not all(np.isfinite(array).all() for array in (*arrays, self.hold_bias)) or not arrays[-1].all():
+        names, slow = tuple(about["features"]), settings.slow_timeframe
+        layout = Layout(names, settings.window, slow, about["bar_ns"], scaling, about["features_version"])
+        if tuple(about["account"]) != layout.account:
+            raise ValueError(f"its account is {about['account']!r}, and this tradesim runs only {[*layout.account]!r}")
+        if {part.shape for part in scaling} != {(len(layout.columns),)}:
+            raise ValueError("its scaling does not fit its features")
+        seen = tuple(Period.parse(**period) for period in about["seen"])
+        policy = cls(model, layout, settings, about["algo"], seen, storage.under("learner", arrays))
+        if not all(np.isfinite(part).all() for part in (*policy.network, *scaling)) or not scaling.deviation.all():
             raise ValueError("its weights or its scaling are not finite")
+        return policy
 
     def to_bytes(self) -> bytes:
         return storage.pack(*self.parts(), FORMAT_VERSION)
 
     def save(self, path: Path) -> None:
         write_bytes(path, self.to_bytes())
-
-
-def held_positions(settings: MarketSettings) -> np.ndarray:
-    """For each action, the observed position at which it places no order. Continuous actions have none."""
-    positions = np.array(settings.positions if settings.action_type == "discrete" else [])
-    return (positions * settings.position_scale).astype(np.float32)
 
 
 def load_policy(path: str | PathLike[str]) -> Policy:

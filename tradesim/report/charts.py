@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.evaluation.metrics import drawdown
 from tradesim.report.contents import Report
 from tradesim.report.thinning import evenly, extremes
 
@@ -65,7 +64,7 @@ def periods(report: Report) -> list[Chart]:
 def drawdowns(report: Report) -> list[Chart]:
     if report.equity is None:
         return []
-    *seeds, depth = (pd.Series(drawdown(own.to_numpy()), own.index) for own in (*report.seeds.values(), report.equity))
+    *seeds, depth = (curve / curve.cummax() - 1 for curve in (*report.seeds.values(), report.equity))
     trace = _line(depth, report.name, color=RED, width=1) | {"fill": "tozeroy", "fillcolor": "rgba(194,53,43,.15)"}
     traces = [*_family(seeds, len(seeds), "each seed", color="#e8b9b5", width=1), trace]
     return [Chart(traces, {"yaxis": {"tickformat": ".2~%"}, "height": 190, "showlegend": False})]

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.evaluation.metrics import returns_of
-
 MOST_ROWS = 2000
 COLUMNS = {
     "total_return": ("return", "+,.2%"),
@@ -74,7 +72,7 @@ def costs(paid: Mapping[str, float]) -> Table | None:
 def period_returns(equity: pd.Series, periods: np.ndarray) -> pd.Series:
     """From each period's last close to the next one's. `periods` numbers the period of each bar."""
     closes = equity.groupby(periods).last()
-    return pd.Series(returns_of(np.r_[equity.iloc[0], closes]), closes.index)
+    return (closes / closes.shift(fill_value=equity.iloc[0]) - 1).fillna(0)  # a ruined account returns nothing
 
 
 def monthly(equity: pd.Series | None) -> Table | None:

@@ -1,16 +1,14 @@
 """Measures each rollout on the device, and runs the controllers that are switched on."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tradesim_agents.control import rules
 from tradesim_agents.control.bus import Bus
-from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS
-from tradesim_agents.ranks import Team
-from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS, ControlSettings
+from tradesim_agents.ranks import Ranks
 
 GROUP = 32  # `rollout_steps` counts the transitions of this many envs
 NOISE_WINDOW = 8
@@ -40,27 +38,32 @@ def noise_ratio(advantages: Tensor, rewards: Tensor) -> Tensor:
 
 
 class Controllers:
-    def __init__(self, settings: TrainSettings, device: Any, team: Team, has_reference: bool) -> None:
-        self.settings, self.team = settings, team
-        self.bus = bus = Bus(device)
+    def __init__(
+        self, settings: ControlSettings, bus: Bus, ranks: Ranks, has_reference: bool, has_entropy: bool
+    ) -> None:
+        """The learner says whether it is held near a reference policy, and whether its loss has an entropy bonus."""
+        self.settings, self.bus, self.ranks, self.has_entropy = settings, bus, ranks, has_entropy
         for group in ("diversity", "entropy"):
             for name, value in getattr(settings, group).plain().items():
                 if f"{group}_{name}" in rules.SLOTS:
                     bus[f"{group}_{name}"] = value
         bus["diversity_weight"] = settings.diversity.baseline * (settings.diversity.mode != "off")
-        bus["entropy_coef"] = settings.entropy.baseline * (settings.algo == "ppo")
+        bus["entropy_coef"] = settings.entropy.baseline * has_entropy
         bus["kl_coef"], bus["kl_target"] = settings.kl.coef * has_reference, settings.kl.target
         bus["noise_target"] = settings.rollout.target or 0
         bus["rollout_steps"] = settings.rollout.fixed_steps or 0
         bus.apply(rules.control_rollout)
         bus.read({})
 
+    def rollout_length(self, num_envs: int) -> int:
+        return steps_per_env(self.bus["rollout_steps"], num_envs)
+
     def after_rollout(self, action_counts: Tensor) -> Tensor:
         """Each action's diversity bonus, in the reward's own units."""
-        counts = self.team.mean(action_counts)
+        counts = self.ranks.mean(action_counts)
         shares = counts / counts.sum().clamp_min(1e-9)
         # An action that nobody took is paid as if it had been taken once.
-        surprise = -(counts.clamp_min(1 / self.team.size) / counts.sum().clamp_min(1)).log() / math.log(len(counts))
+        surprise = -(counts.clamp_min(1 / self.ranks.size) / counts.sum().clamp_min(1)).log() / math.log(len(counts))
         self.bus.slot("diversity").copy_((shares * surprise).sum())
         if (mode := self.settings.diversity.mode) != "off":
             self.bus.apply(rules.control_diversity if mode == "weighted" else rules.constrain_diversity)
@@ -68,13 +71,13 @@ class Controllers:
 
     def after_update(self, noise: Tensor, entropy: Tensor, kl: Tensor) -> None:
         bus, settings = self.bus, self.settings
-        measuring, noise, entropy, kl = self.team.mean(torch.stack([noise.sign(), noise, entropy, kl]))
+        measuring, noise, entropy, kl = self.ranks.mean(torch.stack([noise.sign(), noise, entropy, kl]))
         for name, value in {"noise_measured": noise / measuring, "entropy": entropy, "kl": kl}.items():
             bus.slot(name).copy_(value.nan_to_num(0, 0, 0))
         bus.apply(rules.smooth_noise)
         if settings.rollout.fixed_steps is None:
             bus.apply(rules.control_rollout)
-        if settings.entropy.adaptive and settings.algo == "ppo":
+        if settings.entropy.adaptive and self.has_entropy:
             bus.apply(rules.control_entropy)
         if settings.kl.adaptive:
             bus.apply(rules.control_kl)

@@ -55,3 +55,10 @@ class KlSettings(Settings):
     coef: float = Field(0.05, ge=0, description="First weight of the KL penalty to the init_from policy; 0 is off.")
     adaptive: bool = Field(True, description="Tune that weight to hold the target.")
     target: float = Field(0.05, gt=0, description="KL from the init_from policy that is aimed at, in nats.")
+
+
+class ControlSettings(Settings):
+    rollout: RolloutSettings = RolloutSettings()
+    diversity: DiversitySettings = DiversitySettings()
+    entropy: EntropySettings = EntropySettings()
+    kl: KlSettings = KlSettings()

@@ -9,6 +9,7 @@ import numpy as np
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
 from tradesim.evaluation import leaks
+from tradesim.evaluation.scoring import judge
 from tradesim.market.feature_names import BUILT_IN_FEATURES
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
@@ -16,7 +17,8 @@ from tradesim.market.settings import ReadSettings
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.yardstick import best_band_bps
-from tradesim_agents.training.problem import Problem, divide, judge, observed
+from tradesim_agents.learners.problem import Problem
+from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import fit
 

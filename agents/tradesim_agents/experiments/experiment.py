@@ -19,7 +19,7 @@ from tradesim_agents.experiments.jobs import Job, Trained
 from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
 from tradesim_agents.training import plan
-from tradesim_agents.training.problem import note_doubts, observed
+from tradesim_agents.training.preparing import note_doubts, observed
 
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
 OWN_FILES = (POLICIES, EQUITY, TRIALS, BEST)
@@ -62,7 +62,7 @@ class Experiment(Generic[Chosen]):
             raise InputError(
                 f"{folder / runs.CONFIG} has changed since the work began. Put it back, or use --overwrite."
             )
-        self.settings: Chosen = kind.parse(before if resume else {}, given)
+        self.settings: Chosen = kind.parse(before, given)
         self.result: dict[str, Any] | None = stored.get("result")
         self.warnings: list[str] = []
         try:

@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-import numpy as np
-
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
-from tradesim.evaluation.backtest import evaluate
+from tradesim.evaluation.backtest import result_with_warnings
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.result import BacktestResult
 from tradesim.market.periods import Period
 from tradesim.market.splits import FEWEST_BARS, Splits, split_at
 from tradesim.policies.policy import Policy
 from tradesim_agents.experiments.settings import WalkForwardSettings
-from tradesim_agents.training.problem import divide, tradable_times
+from tradesim_agents.training.preparing import divide, tradable_times
 
-Leg = tuple[Period, Sequence[Policy]]  # a test period, and its policy for each seed
+Turn = tuple[Period, Sequence[Policy]]  # a test period, and its policy for each seed
 
 
 def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Splits]:
@@ -36,29 +34,17 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
     return [fold.shown_in(simulation.pool.zone) for fold in folds]
 
 
-class Relay(Replay):
-    """One unbroken episode whose policy changes on the way. Each inherits the position, and pays to change it."""
-
-    def leg(self, simulation: Simulation, policy: Policy, period: Period) -> None:
-        """The policy decides at the close of each bar in the period, seeing the market as `simulation` scales it."""
-        rows = simulation.pool.rows(self.symbol, period)
-        start, stop = max(rows.start - self.rows.start, 0), min(rows.stop, self.rows[-1]) - self.rows.start
-        if start < stop and not self.ended:
-            self.simulation, self.in_sample = simulation, self.in_sample or any(map(period.overlaps, policy.seen))
-            self._steps(start, stop, np.zeros(0), policy.network)
-
-
-def join(simulation: Simulation, usable: dict[int, range], legs: Sequence[Leg]) -> list[BacktestResult]:
-    """A backtest for each seed."""
-    seeds = [{symbol: Relay(simulation, symbol, rows) for symbol, rows in usable.items()} for _ in legs[0][1]]
-    for period, policies in legs:
+def join(simulation: Simulation, usable: dict[int, range], turns: Sequence[Turn]) -> list[BacktestResult]:
+    """A backtest for each seed: one unbroken episode. Each policy inherits the position, and pays to change it."""
+    seeds = [[Replay(simulation, symbol, rows) for symbol, rows in usable.items()] for _ in turns[0][1]]
+    for period, policies in turns:
         # A fold's seeds were all scaled on the same training bars.
         scaled = Simulation.build(simulation.pool, simulation.settings, policies[0].layout)
-        for relays, policy in zip(seeds, policies, strict=True):
-            for relay in relays.values():
-                relay.leg(scaled, policy, period)
-
-    def result(relays: dict[int, Relay]) -> BacktestResult:
-        return evaluate(simulation, usable, lambda unplayed: relays[unplayed.symbol])
-
-    return list(map(result, seeds))
+        for replays, policy in zip(seeds, policies, strict=True):
+            for replay in replays:
+                rows, first = scaled.pool.rows(replay.symbol, period), replay.rows.start
+                start, stop = max(rows.start - first, 0), min(rows.stop, replay.rows[-1]) - first
+                if start < stop:
+                    replay.simulation = scaled
+                    replay.run(policy, start, stop)
+    return list(map(result_with_warnings, seeds))

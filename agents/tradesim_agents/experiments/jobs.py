@@ -17,7 +17,8 @@ from tradesim.market.periods import Period, stamp
 from tradesim.market.pool import Pool
 from tradesim.policies import policy
 from tradesim.report.thinning import evenly
-from tradesim_agents.training.problem import Problem, observed
+from tradesim_agents.learners.problem import Problem
+from tradesim_agents.training.preparing import observed
 from tradesim_agents.training.settings import TrainSettings
 
 RECORD_VERSION = 1

@@ -10,7 +10,7 @@ import pandas as pd
 
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, noting
-from tradesim.evaluation.backtest import evaluate, trained
+from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison, Group, sharpe_and_shape
 from tradesim.evaluation.metrics import log_returns, periods_per_year, returns_of
 from tradesim.evaluation.result import BacktestResult
@@ -23,7 +23,7 @@ from tradesim_agents.experiments.jobs import Job
 from tradesim_agents.experiments.outcome import conclude, write_table
 from tradesim_agents.experiments.search import propose
 from tradesim_agents.experiments.settings import SweepSettings
-from tradesim_agents.training.problem import divide, tradable_times
+from tradesim_agents.training.preparing import divide, tradable_times
 
 Trial = dict[str, Any]  # trial, values, and once it has run: return_bps, sharpe, error
 
@@ -90,7 +90,7 @@ class Sweep:
         policies = [self.experiment.read(name).policy for name in self._names(trial)]
         simulation = Simulation.build(self.simulation.pool, policies[0].settings, policies[0].layout)
         usable = simulation.require(period, "validation" if quiet else "test", quiet)
-        return [evaluate(simulation, usable, trained(policy), quiet) for policy in policies]
+        return [evaluate(simulation, usable, policy, quiet) for policy in policies]
 
     def _score(self, trial: int) -> dict[str, float | None]:
         group = Group(self._backtests(trial, self.scoring, quiet=True))

@@ -34,9 +34,9 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
     with experiment.open(len(jobs), progress):
         experiment.run(jobs)
         trained = {name: experiment.read(name) for name in jobs}
-        legs = [(fold.test, [trained[name].policy for name in own]) for fold, own in zip(folds, names, strict=True)]
+        turns = [(fold.test, [trained[name].policy for name in own]) for fold, own in zip(folds, names, strict=True)]
         with noting(experiment.warnings):
-            comparison = Comparison(join(simulation, usable, legs))
+            comparison = Comparison(join(simulation, usable, turns))
 
         returns = np.array([_fold_returns(result.equity, folds) for result in comparison.policy.results]).T
         found, spread, table = [], [], []

@@ -6,16 +6,16 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.backtest import scripted
+from tradesim.evaluation.scoring import judge
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import band_rule
-from tradesim_agents.training.problem import measure
+from tradesim.policies.actor import Targets
 
 
 def best_band_bps(pool: Pool, settings: MarketSettings, thresholds: Iterable[float]) -> float:
     """Mean log return a bar, at the threshold that proves best, trading the extremes of `positions`."""
     simulation, signal = Simulation.build(pool, settings, None), pool.column("feature_signal")
     levels = np.array([min(settings.positions), 0, max(settings.positions)])
-    plays = (scripted(levels[band_rule(signal, threshold).astype(int) + 1]) for threshold in thresholds)
-    return max(measure(play, simulation, Period())["return_bps"] for play in plays)
+    rules = (Targets(levels[band_rule(signal, threshold).astype(int) + 1]) for threshold in thresholds)
+    return max(judge(rule, simulation, Period())["return_bps"] for rule in rules)

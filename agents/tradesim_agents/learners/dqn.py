@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tradesim.policies.models import Perceptron
 from tradesim_agents.control.controllers import noise_ratio
-from tradesim_agents.learners.learner import Arrays, Learner, Rollout
-from tradesim_agents.learners.networks import Mlp, categorical_kl
+from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.networks import Mlp, categorical_kl, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
-from tradesim_agents.learners.replay import Replay, Transitions, n_step
+from tradesim_agents.learners.replay import ReplayBuffer, Transitions, n_step
+from tradesim_agents.learners.rollouts import Collector, Rollout
 
 # The KL penalty needs a distribution: a softmax over Q-values at this temperature, in deviations of reward.
 TEMPERATURE = 0.1
@@ -36,33 +38,53 @@ def double_target(returns: Tensor, discounts: Tensor, chooser: Tensor, judge: Te
     return returns.addcmul(discounts, judge.gather(0, chooser.max(0, keepdim=True).indices)[0])
 
 
-class Dqn(Learner):
-    model: Mlp
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        settings = self.settings
-        self.config, self.actions = settings.dqn, len(settings.positions)
-        self.model = Mlp((self.size, *settings.hidden, self.actions + 1), 0.01, self.weights_generator).to(self.device)
+class Dqn:
+    def __init__(self, setup: Setup) -> None:
+        problem, settings, _, ranks, self.bus = setup
+        first_weights, self.generator = setup.generators()
+        self.config, self.budget, self.actions = settings.dqn, settings.steps, len(settings.positions)
+        self.collector = collector = Collector(setup, self.generator, has_entropy=False)
+        size, envs, device = collector.size, collector.num_envs, collector.device
+        self.model = Mlp((size, *settings.hidden, self.actions + 1), 0.01, first_weights).to(device)
+        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, ranks, self.config.weight_decay)
+        self.first_epsilon = self.config.epsilon if settings.init_from else 1.0
+        if problem.parent is not None:
+            collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
         self.target_weights, self.reference_weights = flatten(self.target), flatten(self.reference)
-        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.team, self.config.weight_decay)
-        capacity = max(self.config.replay_size or 0, self.most_steps * self.num_envs)
-        capacity = min(capacity, settings.steps + self.num_envs)
-        self.replay = Replay(capacity, self.size, self.actions, self.config.prioritised, self.device)
+        capacity = min(max(self.config.replay_size or 0, collector.most_steps * envs), settings.steps + envs)
+        self.replay = ReplayBuffer(capacity, size, self.actions, self.config.prioritised, device)
         # The action that each env is exploring with, or −1 while it follows the network.
-        self.exploring = torch.randint(self.actions, (self.num_envs,), generator=self.generator, device=self.device)
+        self.exploring = torch.randint(self.actions, (envs,), generator=self.generator, device=device)
         self.owed = 0.0  # transitions still to be learned from, to keep the replay ratio exact
 
+    def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
+        rollout = self._gather(self.collector.length(step), step / self.budget)
+        return self.collector.finish(rollout, self._learn(rollout, step / self.budget), self.optimiser.weights)
+
+    def actor(self) -> tuple[Perceptron, Arrays]:
+        # The target network is a running mean of the weights, so its choices are steadier than the latest.
+        *hidden, (weight, bias) = self.target.export()
+        model = Perceptron([*hidden, (weight[:-1], bias[:-1])], self.config.hold_bias)
+        return model, self.collector.bequeath(self.target_weights)
+
+    def state(self) -> tuple[Arrays, dict[str, Any]]:
+        arrays, layout = self.collector.state(self._tensors(), weight_shapes(self.model))
+        return arrays | {"replay.added": np.array(self.replay.added), "owed": np.array(self.owed)}, layout
+
+    def restore(self, arrays: Arrays) -> None:
+        self.replay.added, self.owed = int(arrays["replay.added"]), float(arrays["owed"])
+        self.collector.restore(arrays, self._tensors())
+
     def epsilon(self, progress: float) -> float:
-        first = self.config.epsilon if self.settings.init_from else 1.0
+        first = self.first_epsilon
         return first + (self.config.epsilon - first) * min(progress / self.config.explore_share, 1)
 
-    def gather(self, steps: int, progress: float) -> Rollout:
+    def _gather(self, steps: int, progress: float) -> Rollout:
         # A random action at every bar would only teach that trading costs money, so each choice lasts a while.
-        shape = (steps, self.num_envs)
-        renews, explores = torch.rand(2, *shape, generator=self.generator, device=self.device)
-        choices = torch.randint(self.actions, shape, generator=self.generator, device=self.device)
+        shape = (steps, self.collector.num_envs)
+        renews, explores = torch.rand(2, *shape, generator=self.generator, device=self.collector.device)
+        choices = torch.randint(self.actions, shape, generator=self.generator, device=self.collector.device)
         renewals = (renews < 1 / self.config.explore_bars).unbind()
         choices_by_step = choices.where(explores < self.epsilon(progress), -1).unbind()
 
@@ -71,13 +93,13 @@ class Dqn(Learner):
             actions = self.exploring.where(self.exploring >= 0, self.model.forward(observations)[:-1].max(0).indices)
             return actions, actions
 
-        return self.collect(steps, act)
+        return self.collector.collect(steps, act)
 
-    def learn(self, rollout: Rollout, progress: float) -> dict[str, Tensor]:
+    def _learn(self, rollout: Rollout, progress: float) -> dict[str, Tensor]:
         config, replay, size = self.config, self.replay, self.config.batch_size or 0
         self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
         with torch.no_grad():
-            bonus, unit = self.diversity_bonus(rollout, rollout.actions.long()), self.unit
+            bonus, unit = self.collector.diversity_bonus(rollout, rollout.actions.long()), self.collector.unit
             table = n_step(rollout, config.n_step, config.gamma, self.actions)
             parts = map(replay.columns, table.split(4 * size))
             fresh_errors = torch.cat([self._errors(part, bonus, unit)[0] for part in parts])
@@ -91,7 +113,7 @@ class Dqn(Learner):
             errors, q = self._errors(batch, bonus, unit)
             # Squared, not Huber: a robust loss would learn the median return and ignore the tails.
             loss = (errors * weights) @ errors / (2 * size)
-            if self.anchored:
+            if self.collector.anchored:
                 reference = q_values(self.reference.forward(batch.observations))
                 kl = categorical_kl((q / TEMPERATURE).log_softmax(0), (reference / TEMPERATURE).log_softmax(0)).mean()
                 loss = loss + self.bus.slot("kl_coef") * kl
@@ -102,7 +124,7 @@ class Dqn(Learner):
             losses += loss.detach()
 
         noise = noise_ratio(fresh_errors.view(rollout.actions.shape), rollout.rewards) * unit
-        self.controllers.after_update(noise, torch.zeros_like(noise), kls / max(batches, 1))
+        self.collector.controllers.after_update(noise, torch.zeros_like(noise), kls / max(batches, 1))
         return {"loss": losses / max(batches, 1), "epsilon": losses.new_full((), self.epsilon(progress))}
 
     def _errors(self, batch: Transitions, bonus: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,31 +136,12 @@ class Dqn(Learner):
         q = q_values(self.model.forward(batch.observations))
         return targets - q.gather(0, batch.actions.T.long()).squeeze(0), q
 
-    def greedy(self) -> tuple[list[tuple[np.ndarray, np.ndarray]], float]:
-        # The target network is a running mean of the weights, so its choices are steadier than the latest.
-        *hidden, (weight, bias) = self.target.export()
-        return [*hidden, (weight[:-1], bias[:-1])], self.config.hold_bias
-
-    def trained_state(self) -> Arrays:
-        return super().trained_state() | {"weights": self.target_weights.to("cpu", copy=True).numpy()}
-
-    def own_tensors(self) -> dict[str, Tensor]:
+    def _tensors(self) -> dict[str, Tensor]:
         held = len(self.replay)
-        return {
+        return self.optimiser.tensors() | {
             "target": self.target_weights,
             "reference": self.reference_weights,
             "exploring": self.exploring,
             "replay.table": self.replay.table[:held],
             "replay.priorities": self.replay.priorities[:held],
         }
-
-    def weights_changed(self) -> None:
-        self.target_weights.copy_(self.optimiser.weights)
-        self.reference_weights.copy_(self.optimiser.weights)
-
-    def save(self) -> Arrays:
-        return super().save() | {"replay.added": np.array(self.replay.added), "owed": np.array(self.owed)}
-
-    def restore(self, arrays: Arrays) -> None:
-        self.replay.added, self.owed = int(arrays["replay.added"]), float(arrays["owed"])
-        super().restore(arrays)

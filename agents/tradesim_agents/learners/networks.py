@@ -12,11 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import ACCOUNT_FEATURES
-from tradesim.policies.policy import held_positions
+from tradesim.policies.models import Perceptron
+from tradesim.policies.network import held_positions
 from tradesim_agents.learners.fused.passes import Passes, fits
-
-_POSITION = -len(ACCOUNT_FEATURES)
 
 
 class Mlp(nn.Module):
@@ -68,20 +66,23 @@ def categorical_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum(0)
 
 
-class CategoricalActor(nn.Module):
+class Categorical(nn.Module):
     """Chooses among `positions`. Random trading costs so much that without a bias to hold, agents stay flat."""
 
     held: Tensor
 
-    def __init__(self, net: Mlp, settings: MarketSettings, hold_bias: float) -> None:
+    def __init__(self, net: Mlp, settings: MarketSettings, hold_bias: float, position_at: int) -> None:
         super().__init__()
-        self.net, self.hold_bias = net, nn.Parameter(torch.tensor(float(hold_bias)))
+        self.net, self.position_at, self.hold_bias = net, position_at, nn.Parameter(torch.tensor(float(hold_bias)))
         self.register_buffer("held", torch.from_numpy(held_positions(settings))[:, None], persistent=False)
         self.most_entropy = math.log(len(settings.positions))
 
     def forward(self, observations: Tensor) -> Tensor:
         """Logits."""
-        return self.net.forward(observations).addcmul_(observations[:, _POSITION] == self.held, self.hold_bias)
+        return self.net.forward(observations).addcmul_(observations[:, self.position_at] == self.held, self.hold_bias)
+
+    def export(self) -> Perceptron:
+        return Perceptron(self.net.export(), self.hold_bias.item())
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
         """Gumbel noise: the greatest noisy logit is a sample."""
@@ -109,7 +110,7 @@ class CategoricalActor(nn.Module):
         return categorical_kl(logits.log_softmax(0), reference.log_softmax(0))
 
 
-class GaussianActor(nn.Module):
+class Gaussian(nn.Module):
     """Chooses any target between the least and greatest of `positions`, which it knows as −1 and 1."""
 
     edges: Tensor
@@ -124,6 +125,9 @@ class GaussianActor(nn.Module):
         """The mean and the log deviation, as two rows."""
         mean = self.net.forward(observations)
         return torch.cat([mean, self.log_deviation.expand_as(mean)])
+
+    def export(self) -> Perceptron:
+        return Perceptron(self.net.export())
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
         return torch.randn(steps, envs, generator=generator, device=generator.device)

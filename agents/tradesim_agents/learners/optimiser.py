@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from tradesim_agents.ranks import Team
+from tradesim_agents.ranks import Ranks
 
 
 def flatten(model: nn.Module) -> Tensor:
@@ -16,15 +16,15 @@ def flatten(model: nn.Module) -> Tensor:
 
 
 class Optimiser:
-    def __init__(self, model: nn.Module, max_grad_norm: float, team: Team, weight_decay: float = 0.0) -> None:
+    def __init__(self, model: nn.Module, max_grad_norm: float, ranks: Ranks, weight_decay: float = 0.0) -> None:
         self.parameters, self.weights = list(model.parameters()), flatten(model)
-        self.max_grad_norm, self.team, self.weight_decay = max_grad_norm, team, weight_decay
+        self.max_grad_norm, self.ranks, self.weight_decay = max_grad_norm, ranks, weight_decay
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.count, self.rate = self.weights.new_zeros(()), self.weights.new_zeros(())
 
     def step(self, loss: Tensor, skip: Tensor | None = None) -> None:
         """`skip` (1.0 or 0.0) cancels the step on the device, so the host need not wait to learn whether to."""
-        gradient = self.team.mean(torch.cat([part.view(-1) for part in torch.autograd.grad(loss, self.parameters)]))
+        gradient = self.ranks.mean(torch.cat([part.view(-1) for part in torch.autograd.grad(loss, self.parameters)]))
         excess = (torch.linalg.vector_norm(gradient) / self.max_grad_norm).clamp_min(1)
         adam(
             [self.weights], [gradient], [self.mean], [self.square], [], [self.count],

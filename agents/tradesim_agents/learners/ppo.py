@@ -4,14 +4,15 @@ import copy
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim_agents.control.controllers import GROUP, noise_ratio, steps_per_env
-from tradesim_agents.learners.learner import Learner, Rollout
-from tradesim_agents.learners.networks import CategoricalActor, GaussianActor, Mlp
+from tradesim.policies.models import Perceptron
+from tradesim_agents.control.controllers import GROUP, noise_ratio
+from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.networks import Categorical, Gaussian, Mlp, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
+from tradesim_agents.learners.rollouts import Collector, Rollout
 
 CPU_CHUNK = 16_384  # rows in a forward pass, which bounds a wide network's activations
 
@@ -47,86 +48,113 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
     return 0.5 * errors * errors
 
 
-class Ppo(Learner):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        settings, generator = self.settings, self.weights_generator
-        self.config, sizes = settings.ppo, (self.size, *settings.hidden)
-        self.actor: CategoricalActor | GaussianActor
+class Ppo:
+    def __init__(self, setup: Setup) -> None:
+        problem, settings, _, self.ranks, self.bus = setup
+        first_weights, self.generator = setup.generators()
+        self.config, self.budget = settings.ppo, settings.steps
+        self.collector = collector = Collector(setup, self.generator, has_entropy=True)
+        sizes = (collector.size, *settings.hidden)
+        self.policy: Categorical | Gaussian
         if settings.action_type == "discrete":
-            net = Mlp((*sizes, len(settings.positions)), 0.01, generator)
-            self.actor = CategoricalActor(net, settings, self.config.hold_bias)
+            net = Mlp((*sizes, len(settings.positions)), 0.01, first_weights)
+            position_at = collector.envs.observation_names.index("position")
+            self.policy = Categorical(net, settings, self.config.hold_bias, position_at)
         else:
-            self.actor = GaussianActor(Mlp((*sizes, 1), 0.01, generator), settings)
-        self.critic = Mlp((*sizes, 1), 0.1, generator)
-        self.model = nn.ModuleList([self.actor, self.critic]).to(self.device)
-        self.reference = copy.deepcopy(self.actor).requires_grad_(False)
-        self.reference_weights = flatten(self.reference)
-        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.team)
+            self.policy = Gaussian(Mlp((*sizes, 1), 0.01, first_weights), settings)
+        self.critic = Mlp((*sizes, 1), 0.1, first_weights)
+        self.model = nn.ModuleList([self.policy, self.critic]).to(collector.device)
+        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.ranks)
+        if problem.parent is not None:
+            collector.inherit(problem.parent.learner_state, self.optimiser.weights)
+        self.reference = copy.deepcopy(self.policy).requires_grad_(False)
+        self.tensors = self.optimiser.tensors() | {"reference": flatten(self.reference)}
         # Minibatches keep their size as the controller moves the rollout's length, and their number follows it.
-        first_steps = min(steps_per_env(self.bus["rollout_steps"], self.num_envs), self.most_steps)
+        first_steps = min(collector.controllers.rollout_length(collector.num_envs), collector.most_steps)
         self.minibatch_steps = first_steps / self.config.minibatches
 
-    def gather(self, steps: int, progress: float) -> Rollout:
-        actor, outputs = self.actor, []
-        noise = actor.noise(steps, self.num_envs, self.generator).unbind()
+    def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
+        self.optimiser.rate.fill_(self.config.learning_rate * (1 - step / self.budget))
+        rollout, log_probabilities = self._gather(self.collector.length(step))
+        return self.collector.finish(rollout, self._learn(rollout, log_probabilities), self.optimiser.weights)
+
+    def actor(self) -> tuple[Perceptron, Arrays]:
+        return self.policy.export(), self.collector.bequeath(self.optimiser.weights)
+
+    def state(self) -> tuple[Arrays, dict[str, Any]]:
+        return self.collector.state(self.tensors, weight_shapes(self.model))
+
+    def restore(self, arrays: Arrays) -> None:
+        self.collector.restore(arrays, self.tensors)
+
+    @torch.no_grad()
+    def _gather(self, steps: int) -> tuple[Rollout, Tensor]:
+        policy, outputs = self.policy, []
+        noise = policy.noise(steps, self.collector.num_envs, self.generator).unbind()
 
         def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
-            outputs.append(actor.forward(observations))
-            actions = actor.sample(outputs[-1], noise[step])
-            return actions, actor.for_env(actions)
+            outputs.append(policy.forward(observations))
+            actions = policy.sample(outputs[-1], noise[step])
+            return actions, policy.for_env(actions)
 
-        rollout = self.collect(steps, act)
-        self.log_probabilities = actor.judge(torch.cat(outputs, 1), rollout.actions.flatten())[0]
-        return rollout
+        rollout = self.collector.collect(steps, act)
+        return rollout, policy.judge(torch.cat(outputs, 1), rollout.actions.flatten())[0]
 
-    def learn(self, rollout: Rollout, progress: float) -> dict[str, Tensor]:
+    def _learn(self, rollout: Rollout, log_probabilities: Tensor) -> dict[str, Tensor]:
         config = self.config
-        self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
         with torch.no_grad():
-            samples, noise = self._prepare(rollout)
+            samples, noise = self._prepare(rollout, log_probabilities)
         # Envs are independent, so a block of them at one step mixes as well as single rows, and is faster to fetch.
-        block = math.gcd(self.num_envs, GROUP) if self.minibatch_steps * self.num_envs >= 8 * GROUP else 1
-        observations, samples = rollout.observations[:-1].view(-1, block, self.size), samples.unflatten(1, (-1, block))
+        block = (
+            math.gcd(self.collector.num_envs, GROUP)
+            if self.minibatch_steps * self.collector.num_envs >= 8 * GROUP
+            else 1
+        )
+        observations, samples = (
+            rollout.observations[:-1].view(-1, block, self.collector.size),
+            samples.unflatten(1, (-1, block)),
+        )
         minibatches = min(max(round(len(rollout.actions) / self.minibatch_steps), 1), len(observations))
         # Sums over the steps taken: of 1, loss, entropy, KL from the reference, and KL from the rollout's policy.
         totals, stopped = observations.new_zeros(5), observations.new_zeros(())
         for _ in range(config.epochs):
-            order = torch.randperm(len(observations), generator=self.generator, device=self.device)
+            order = torch.randperm(len(observations), generator=self.generator, device=self.collector.device)
             for blocks in order.tensor_split(minibatches):
                 batch = Samples(*samples.index_select(1, blocks).flatten(1))
                 loss, measures = self._loss(observations.index_select(0, blocks).flatten(0, 1), batch)
                 totals += measures * (1 - stopped)
-                stopped = torch.maximum(stopped, self.team.mean(measures)[-1] > 1.5 * config.target_kl)
-                if self.envs.device == "cpu" and stopped:  # on a GPU, asking would mean waiting
+                stopped = torch.maximum(stopped, self.ranks.mean(measures)[-1] > 1.5 * config.target_kl)
+                if self.collector.envs.device == "cpu" and stopped:  # on a GPU, asking would mean waiting
                     break
                 self.optimiser.step(loss, skip=stopped)
         _, loss, entropy, kl, moved = totals / totals[0]
-        self.controllers.after_update(noise, self.actor.relative_entropy(entropy), kl)
+        self.collector.controllers.after_update(noise, self.policy.relative_entropy(entropy), kl)
         return {"loss": loss, "update_kl": moved, "stopped_early": stopped}
 
-    def _prepare(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+    def _prepare(self, rollout: Rollout, log_probabilities: Tensor) -> tuple[Tensor, Tensor]:
         """`Samples` as the rows of one table, and the advantages' noise ratio."""
-        config, kinds, real = self.config, self.actor.kinds(rollout.actions), rollout.real
-        rewards = (rollout.rewards + self.diversity_bonus(rollout, kinds)[kinds]) / self.unit
+        config, kinds, real = self.config, self.policy.kinds(rollout.actions), rollout.real
+        rewards = (rollout.rewards + self.collector.diversity_bonus(rollout, kinds)[kinds]) / self.collector.unit
         rows = rollout.observations.flatten(0, 1)
-        chunks = rows.split(CPU_CHUNK if self.device.type == "cpu" else 2**20)
+        chunks = rows.split(CPU_CHUNK if self.collector.device.type == "cpu" else 2**20)
         values = torch.cat([self.critic.forward(chunk)[0] for chunk in chunks]).view(rollout.ended.shape)
         advantages = gae(rewards, values, rollout.terminated, rollout.ended[1:], config.gamma, config.gae_lambda) * real
         centred = advantages - rollout.mean(advantages)
         samples = Samples(
             rollout.actions,
-            self.log_probabilities,
+            log_probabilities,
             values[:-1],
             centred / (rollout.mean(centred.square()).sqrt() + 1e-8),
             values[:-1] + advantages,
             real / real.float().mean().clamp_min(1e-9),
         )
-        return torch.stack([part.flatten() for part in samples]), noise_ratio(advantages, rollout.rewards) * self.unit
+        return torch.stack([part.flatten() for part in samples]), noise_ratio(
+            advantages, rollout.rewards
+        ) * self.collector.unit
 
     def _loss(self, observations: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
-        config, outputs = self.config, self.actor.forward(observations)
-        log_probabilities, entropy = self.actor.judge(outputs, batch.actions)
+        config, outputs = self.config, self.policy.forward(observations)
+        log_probabilities, entropy = self.policy.judge(outputs, batch.actions)
         log_ratio = log_probabilities - batch.log_probabilities
         ratio, values = log_ratio.exp(), self.critic.forward(observations).squeeze(0)
         losses = (
@@ -135,19 +163,9 @@ class Ppo(Learner):
             - self.bus.slot("entropy_coef") * entropy
         )
         kl = torch.zeros_like(entropy)
-        if self.anchored:
-            kl = self.actor.kl(outputs, self.reference.forward(observations))
+        if self.collector.anchored:
+            kl = self.policy.kl(outputs, self.reference.forward(observations))
             losses = losses + self.bus.slot("kl_coef") * kl
         with torch.no_grad():
             measures = torch.stack([torch.ones_like(kl), losses, entropy, kl, ratio - 1 - log_ratio]) @ batch.weights
         return losses @ batch.weights / len(losses), measures / len(losses)
-
-    def greedy(self) -> tuple[list[tuple[np.ndarray, np.ndarray]], float]:
-        hold_bias = self.actor.hold_bias.item() if isinstance(self.actor, CategoricalActor) else 0.0
-        return self.actor.net.export(), hold_bias
-
-    def own_tensors(self) -> dict[str, Tensor]:
-        return {"reference": self.reference_weights}
-
-    def weights_changed(self) -> None:
-        self.reference_weights.copy_(self.optimiser.weights[: len(self.reference_weights)])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tradesim_agents.learners.learner import Rollout
+from tradesim_agents.learners.rollouts import Rollout
 
 PRIORITY_EXPONENT = 0.6
 
@@ -47,7 +47,7 @@ def n_step(rollout: Rollout, n: int, gamma: float, actions: int) -> Tensor:
     return torch.cat(parts, 1).mul_(rollout.real.reshape(-1, 1).float())
 
 
-class Replay:
+class ReplayBuffer:
     def __init__(self, capacity: int, size: int, actions: int, prioritised: bool, device: torch.device) -> None:
         self.widths, self.prioritised = [size, size, actions, 1, 1, 1, 1], prioritised
         self.table = torch.zeros(capacity, sum(self.widths), device=device)

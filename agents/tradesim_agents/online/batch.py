@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.engine.packing import rule_table
-from tradesim.engine.settings import MarketSettings, RewardSettings
+from tradesim.engine.packing import rule_table, variant_of
+from tradesim.engine.reward import TERMS
+from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Market, record_type
 from tradesim.errors import Notice
+from tradesim.evaluation.replay import Entry
 from tradesim.market.features import Layout
 from tradesim.market.periods import Period, stamps
 from tradesim.market.pool import Pool
 from tradesim.policies.policy import Policy
 from tradesim_agents.online import kernel
 from tradesim_agents.online.history import History
-from tradesim_agents.online.kernel import BOOK, SEATS, TERMS
-from tradesim_agents.online.records import Step, Stretch, Trade, Visit
+from tradesim_agents.online.kernel import BOOK, SEATS
+from tradesim_agents.online.records import Step, Stretch, Visit
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.staleness import stale
 from tradesim_agents.online.state import State
@@ -59,14 +61,16 @@ class Batch:
         if not any(np.isnan(self.pool.column(name)).all() for name in history.own):
             self.simulation = simulate(self.pool, market, history.layout)
             visits = np.concatenate([self._visits(history, at, state, settings) for at in range(len(new))])
-        alone = [market.model_copy(update={"reward": _only(term, market.reward)}) for term in TERMS]
+        self.book_rules = rule_table(self.pool, book_settings(market))
         self.stretch = Stretch(
             visits[np.argsort(visits["time"], kind="stable")],
-            np.stack([rule_table(self.pool, own) for own in (*alone, book_settings(market))]),
+            variant_of(self.book_rules, history.layout.account),
             choices(market),
             np.zeros((len(self.pool), SEATS + 1), record_type(Step)),
-            np.zeros((len(self.pool), SEATS + 1, len(TERMS))),
-            np.zeros((len(visits), 2), record_type(Trade)),
+            np.zeros((SEATS + 1, 2, len(TERMS), len(self.pool))),
+            np.zeros((SEATS + 1, len(self.pool))),
+            np.zeros((len(self.pool), SEATS, len(history.layout.account)), np.float32),
+            np.zeros((len(visits), 2), record_type(Entry)),
         )
 
     def market(self, policy: Policy | None) -> Market:
@@ -88,11 +92,11 @@ class Batch:
     def names(self, rows: np.ndarray) -> list[str]:
         return [self.pool.symbols[at] for at in (np.searchsorted(self.pool.bounds, rows, "right") - 1).tolist()]
 
-    def observations(self, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    def observations(self, rows: np.ndarray, seats: np.ndarray) -> np.ndarray:
         """Before a policy's own scaling, as an env gives them."""
         features, window = self.simulation.market.features, self.simulation.settings.window
         seen = features[rows[:, None] + np.arange(1 - window, 1)].reshape(len(rows), window * features.shape[1])
-        return np.c_[seen, steps["position"], steps["segment_return"], steps["segment_age"]].astype("<f4")
+        return np.c_[seen, self.stretch.accounts[rows, seats]].astype("<f4")
 
     def decisions(self) -> Iterator[dict[str, Any]]:
         """What a broker bridge reads."""
@@ -140,10 +144,6 @@ class Batch:
         visits["stale"] = doubtful
         start = Period.of(settings).local(self.pool.zones[symbol]).start
         return visits[(visits["row"] >= self.simulation.ready[symbol]) & (times >= start)]
-
-
-def _only(term: str, weights: RewardSettings) -> RewardSettings:
-    return weights.model_copy(update={other: 0.0 for other in TERMS if other != term})
 
 
 def _uniform(times: np.ndarray, key: int) -> np.ndarray:

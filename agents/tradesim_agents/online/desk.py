@@ -137,7 +137,7 @@ class Desk:
             networks = tuple(Network.absent() if policy is None else policy.network for policy in seated)
             scratch = max((network.scratch() for network in networks), key=np.size)
             state.clock["due"] = min(self.router.due(), self.schedule.due())
-            markets = tuple(map(batch.market, seated))
+            markets = (*map(batch.market, seated), batch.simulation.market._replace(rules=batch.book_rules))
             at = kernel.trade(markets, networks, scratch, self.limits, stretch, at, state.books)
             if at < len(stretch.visits):
                 self.router.review()

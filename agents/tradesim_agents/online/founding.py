@@ -50,7 +50,7 @@ def settle(registry: Registry, state: State | None, policy: Policy | None, given
 def found(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> State:
     about = about_run(run)
     training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
-    training |= {"algo": policy.algo, "hidden": [len(bias) for _, bias in policy.layers[:-1]] or [64, 64]}
+    training |= {"algo": policy.algo, "hidden": policy.model.hidden or [64, 64]}
     training.get("dqn", {}).pop("batch_size", None)
     TrainSettings.parse(training)
     layout = policy.layout

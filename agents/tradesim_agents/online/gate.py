@@ -40,7 +40,7 @@ def replayed(policy: Policy, pool: Pool, market: MarketSettings, period: Period,
     usable, times = simulation.usable(period), np.unique(pool.clock[within(pool.times, [period])])[1:]
     returns, costs = np.zeros((2, len(times)))
     for symbol, rows in usable.items():
-        replay = Replay(simulation, symbol, rows).run(policy.network)
+        replay = Replay(simulation, symbol, rows).run(policy)
         at = times.searchsorted(pool.clock[rows.start + 1 : rows.stop])
         returns += np.bincount(at, log_returns(replay.tape.equity), len(times)) / len(usable)
         costs += np.bincount(at, cost_shares(replay), len(times)) / len(usable)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.orders import REASONS
+from tradesim.engine.legs import REASONS
 from tradesim.market.features import OHLCV
 from tradesim.market.periods import Period, stamps
 from tradesim_agents.online import kernel
@@ -85,7 +85,7 @@ def _write_log(registry: Registry, batch: Batch) -> None:
     rows, seats = np.nonzero(steps["decided"])
     own = steps[rows, seats]
     columns = [batch.pool.times[rows], batch.names(rows), seats, own["version"], np.array(kernel.ROLES)[own["role"]]]
-    columns += [own["share"], *batch.values[rows, : len(OHLCV)].T, _blobs(batch.observations(rows, own))]
+    columns += [own["share"], *batch.values[rows, : len(OHLCV)].T, _blobs(batch.observations(rows, seats))]
     columns += [own["action"], own["probability"], np.array(kernel.GUARDS)[own["guard"]], own["target"], own["equity"]]
     registry.sql.executemany(_DECISION, _rows(columns + _outcomes(batch, rows, seats)))
     steps["decided"] = steps["settled"] = 0
@@ -95,7 +95,7 @@ def _outcomes(batch: Batch, rows: np.ndarray, seats: np.ndarray) -> list[Any]:
     """SQLite stores NaN as NULL."""
     own = batch.stretch.steps[rows, seats]
     price = np.where(own["fill_units"] != 0, own["fill_price"], np.nan)
-    columns = [own["fill_units"], price, own["cost"], own["gain"], *batch.stretch.rewards[rows, seats].T]
+    columns = [own["fill_units"], price, own["cost"], own["gain"], *batch.stretch.terms[seats, 0, :, rows].T]
     return [np.where(own["settled"], column, np.nan) for column in columns]
 
 

@@ -11,10 +11,13 @@ import math
 from typing import Any
 
 from tradesim.compiling import compiled, rule
+from tradesim.engine.legs import Leg, flat, leg_of
 from tradesim.engine.observation import decode, observe
-from tradesim.engine.orders import Fill, changes_target
-from tradesim.engine.step import Receipt, advance, flat, is_halted, load, store
-from tradesim.engine.tables import Account, Array, Market, Position, Rules
+from tradesim.engine.orders import changes_target
+from tradesim.engine.reward import pay
+from tradesim.engine.step import Receipt, advance, is_halted, load, opening_account, store
+from tradesim.engine.tables import Account, Array, Market, Rules, Variant
+from tradesim.evaluation.replay import enter
 from tradesim.market.periods import DAY_NS
 from tradesim.policies.network import Network, best_action
 from tradesim_agents.online.records import Books, Stretch
@@ -26,7 +29,6 @@ CLEAR, CAPPED, STALE, DAILY_LOSS, ENDED, UNDECIDED = range(6)
 GUARDS = ("", "max_position", "stale", "daily_loss", "ended", "undecided")
 SOUND, RISK, RETURN, RETURN_AGAINST_PRODUCTION, CAPITAL, COST = range(6)
 GATES = ("", "risk", "return", "return against production", "capital", "cost")
-TERMS = ("v6", "pnl", "ruin", "drawdown")  # in the order of the log's columns
 VOLATILITY_BARS = 250
 RUIN = 1e-6  # as in `metrics`, which the cache does not watch
 
@@ -36,15 +38,10 @@ Record = Any  # a row of one of the arrays that `records` describes
 
 @compiled(_nrt=False)
 def _advance(
-    market: Market, rules: Rules, row: int, target: float, account: Account, position: Position
-) -> tuple[Account, Position, Receipt]:
-    return advance(market, rules, row, target, False, account, position)
-
-
-@rule
-def _note(fill: Fill, target: float, trade: Record) -> None:
-    trade.reason, trade.target, trade.units = fill.reason, target, fill.units
-    trade.price, trade.fee, trade.slippage = fill.price, fill.fee, fill.slippage
+    variant: Variant, market: Market, account: Account, leg: Leg, terms: Array
+) -> tuple[Account, Leg, Receipt]:
+    account, (leg,), receipt = advance(variant, market, account, (leg,), False, terms)
+    return account, leg, receipt
 
 
 @rule
@@ -59,18 +56,15 @@ def _settle(market: Market, stretch: Stretch, at: int, seat: int, books: Books) 
     before, held = load(ledger, seat)
     if visit.time // DAY_NS != holding.day:
         holding.day, holding.day_equity, holding.halted = visit.time // DAY_NS, before.equity, 0
-    # The step gives only the reward's sum, so a seat takes it once for each term.
-    first, stop = (len(TERMS), len(TERMS) + 1) if seat == BOOK else (0, len(TERMS))
-    for term in range(first, stop):
-        rules = stretch.rules[term, visit.symbol]
-        account, position, receipt = _advance(market, rules, visit.row - 1, holding.target, before, held)
-        if seat != BOOK:
-            stretch.rewards[visit.row - 1, seat, term] = receipt.reward
+    rules = market.rules[visit.symbol]
+    leg = leg_of(visit.symbol, visit.row - 1, holding.target, held)
+    account, leg, receipt = _advance(stretch.variant, market, before, leg, stretch.terms[seat, :, :, visit.row - 1])
+    pay(market, stretch.terms[seat], visit.row - 1, visit.row, stretch.rewards[seat])
+    position, order, exit_ = leg.position, leg.order, leg.exit
     store(account, position, ledger, seat)
 
-    order, exit_ = receipt.order, receipt.exit
     step.settled, step.fill_units, step.fill_price = 1, order.units, order.price
-    step.cost = order.fee + order.slippage + exit_.fee + exit_.slippage + receipt.carry + receipt.funding
+    step.cost = order.fee + order.slippage + exit_.fee + exit_.slippage + leg.carry + leg.funding
     step.gain = math.log(max(account.equity / before.equity, RUIN))
     holding.ended = receipt.terminated
     holding.gain += step.gain
@@ -79,10 +73,10 @@ def _settle(market: Market, stretch: Stretch, at: int, seat: int, books: Books) 
         bar = market.bars[visit.row - 1]
         exposure = abs(bar.close) * rules.multiplier / before.equity if rules.sized_in_units else 1.0
         holding.move += bar.scale * exposure / rules.position_scale
-        if is_halted(market, rules, visit.row) and holding.target != position.target:
+        if is_halted(stretch.variant, market, rules, visit.row) and holding.target != position.target:
             holding.blend = position.target  # its order did not fill, so the next decision must place it again
-        _note(order, holding.target, stretch.trades[at, 0])
-        _note(exit_, 0.0, stretch.trades[at, 1])
+        enter(order, visit.row, holding.target, stretch.trades[at, 0])
+        enter(exit_, visit.row, 0.0, stretch.trades[at, 1])
     elif books.seats[seat].role == PRODUCTION:
         stretch.steps[visit.row, BOOK].earned = step.gain
 
@@ -188,7 +182,7 @@ def _commit(target: float, rules: Rules, visit: Record, seat: int, limits: Recor
 def _open(equity: float, visit: Record, seat: int, books: Books) -> None:
     holding = books.holdings[visit.account, seat]
     holding.started, holding.ended, holding.day, holding.day_equity = 1, equity <= 0.0, visit.time // DAY_NS, equity
-    store(Account(equity, equity, equity, 0.0), flat(), books.ledgers[visit.account], seat)
+    store(opening_account(equity), flat(), books.ledgers[visit.account], seat)
 
 
 @rule
@@ -249,7 +243,7 @@ def trade(
     for at in range(start, stretch.visits.size):
         visit = stretch.visits[at]
         holdings, ledger, steps = books.holdings[visit.account], books.ledgers[visit.account], stretch.steps[visit.row]
-        rules, book_rules = stretch.rules[0, visit.symbol], stretch.rules[len(TERMS), visit.symbol]
+        rules, book_rules = markets[0].rules[visit.symbol], markets[BOOK].rules[visit.symbol]
         if visit.time > clock.time:
             if clock.open and _finish_tick(books, limits):
                 return at
@@ -259,7 +253,7 @@ def trade(
         elif holdings[BOOK].time < visit.time:
             for seat in range(SEATS + 1):
                 if holdings[seat].started and not holdings[seat].ended:
-                    _settle(markets[0], stretch, at, seat, books)
+                    _settle(markets[seat], stretch, at, seat, books)
         holdings[BOOK].time = visit.time
         if visit.alone and clock.open and _finish_tick(books, limits):
             return at
@@ -270,11 +264,10 @@ def trade(
                 continue
             if not holdings[seat].started:
                 _open(load(ledger, BOOK)[0].equity, visit, seat, books)
-            step, size = steps[seat], networks[seat].sizes[0]
-            account, position = load(ledger, seat)
-            observe(markets[seat], rules, visit.row, account, position, scratch[0])
-            step.position, step.segment_return = scratch[0, size - 3], scratch[0, size - 2]
-            step.segment_age = scratch[0, size - 1]
+            step, (account, position) = steps[seat], load(ledger, seat)
+            observe(stretch.variant, markets[seat], rules, visit.row, account, position, scratch[0])
+            for feature in range(stretch.accounts.shape[2]):
+                stretch.accounts[visit.row, seat, feature] = scratch[0, networks[seat].position_at + feature]
             step.action, step.probability = best_action(networks[seat], scratch), 1.0
             undecided = math.isnan(step.action)
             if seats[seat].role == EXPLORER and not undecided:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.tables import ACCOUNT_FEATURES
 from tradesim.errors import InputError, notify
 from tradesim.files import atomic, storable, to_parquet
 from tradesim.market.periods import Period
@@ -89,7 +88,7 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
     with _routed(folder) as router:
         log, layout = journal.read_log(router.registry, Period()), router.state.layout
     lags = [f"_lag{lag}" if lag else "" for lag in reversed(range(layout.window))]
-    names = [f"obs_{name}" for name in (*(name + lag for lag in lags for name in layout.columns), *ACCOUNT_FEATURES)]
+    names = [f"obs_{name}" for name in (*(name + lag for lag in lags for name in layout.columns), *layout.account)]
     observed = np.array(log.pop("observation").to_list(), np.float32).reshape(len(log), len(names))
     log = pd.concat([log, pd.DataFrame(observed, columns=names)], axis=1)
     log.attrs["format_version"] = FORMATS["log"]  # kept in a parquet file's metadata

@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import noting
-from tradesim.evaluation.backtest import baseline, evaluate, scripted
+from tradesim.evaluation.backtest import evaluate
+from tradesim.evaluation.baselines import Baseline
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.result import BacktestResult, write_result
 from tradesim.market.periods import Period, stamps
+from tradesim.policies.actor import Targets
 from tradesim.report import Report, render
 from tradesim_agents.online import corrections
 from tradesim_agents.online.batch import book_settings, simulate
@@ -46,7 +48,7 @@ def conclude(desk: Desk, out: Path | None, said: list[str]) -> dict[str, Any]:
     with noting(said):
         simulation.note_halts(usable)
         traded_on = corrections.as_traded(simulation, desk.registry, desk.state)
-        result = evaluate(traded_on, usable, scripted(values[:, TARGET]))
+        result = evaluate(traded_on, usable, Targets(values[:, TARGET]))
     for replay in result._replays:
         replay.simulation = replace(
             simulation, layout=desk.state.layout
@@ -55,7 +57,7 @@ def conclude(desk: Desk, out: Path | None, said: list[str]) -> dict[str, Any]:
     brought = (own for own in desk.registry.versions() if own["origin"] == "run")
     verdict = Comparison([result], [Period.parse(**seen) for own in brought for seen in own["seen"]]).verdict
     if out is not None:
-        held = evaluate(simulation, usable, baseline("buy-and-hold"), quiet=True)
+        held = evaluate(simulation, usable, Baseline("buy-and-hold"), quiet=True)
         report = replace(_report(desk, result, held, events, said), verdict=verdict, zone=pool.zone)
         write_result(result, out, render(report))
     return result.metrics | verdict | summary

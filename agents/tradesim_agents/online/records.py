@@ -5,7 +5,7 @@ These layouts are part of the kernel's signature, so a change to them is never m
 
 from typing import NamedTuple
 
-from tradesim.engine.tables import Array
+from tradesim.engine.tables import Array, Variant
 
 
 class Clock(NamedTuple):
@@ -85,9 +85,6 @@ class Step(NamedTuple):
     version: int
     role: int
     share: float
-    position: float  # the account's three values in the observation
-    segment_return: float
-    segment_age: float
     action: float
     probability: float
     guard: int
@@ -102,15 +99,6 @@ class Step(NamedTuple):
     gain: float
 
 
-class Trade(NamedTuple):
-    reason: int
-    target: float
-    units: float
-    price: float
-    fee: float
-    slippage: float
-
-
 class Books(NamedTuple):
     clock: Array  # (1,) Clock
     seats: Array  # (SEATS,) Seat
@@ -120,8 +108,10 @@ class Books(NamedTuple):
 
 class Stretch(NamedTuple):
     visits: Array  # (visits,) Visit, in time order
-    rules: Array  # (terms + 1, symbols) Rules: one reward term in each, and then the book's
+    variant: Variant
     choices: Array  # the actions that an explorer draws from
     steps: Array  # (rows, SEATS + 1) Step
-    rewards: Array  # (rows, SEATS + 1, terms)
-    trades: Array  # (visits, 2) Trade: the book's order and forced exit
+    terms: Array  # (SEATS + 1, 2, terms, rows), as the step notes them and `pay` leaves them
+    rewards: Array  # (SEATS + 1, rows)
+    accounts: Array  # (rows, SEATS, account features) float32: as observed
+    trades: Array  # (visits, 2) Entry: the book's order and forced exit

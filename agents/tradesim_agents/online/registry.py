@@ -212,7 +212,7 @@ def absent(folder: Path) -> InputError:
 
 
 def _weights_hash(policy: Policy) -> str:
-    arrays = [*(array for layer in policy.layers for array in layer), *(policy.layout.scaling or ())]
+    arrays = [*policy.model.parts()[0].values(), *(policy.layout.scaling or ())]
     return _hash(b"".join(array.astype("<f4").tobytes() for array in arrays))
 
 

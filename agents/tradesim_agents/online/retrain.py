@@ -86,11 +86,11 @@ def train(job: Job) -> list[Candidate]:
 def _candidate(job: Job, parent: Policy | None) -> Candidate:
     import torch
 
-    from tradesim_agents.training.problem import Problem
+    from tradesim_agents.learners.problem import Problem
     from tradesim_agents.training.trainer import fit
 
     recipe, excluded = job.recipe, [Period(*period) for period in job.recipe["excluded"]]
-    own = {"algo": parent.algo, "hidden": [len(bias) for _, bias in parent.layers[:-1]]} if parent else {}
+    own = {"algo": parent.algo, "hidden": parent.model.hidden} if parent else {}
     settings = TrainSettings.parse(recipe["settings"], own)
     bars = job.bars[~within(job.bars["timestamp"].array.asi8, excluded)]
     if len(bars) < FEWEST_BARS:

@@ -6,20 +6,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim.engine.tables import LEDGER_COLUMNS, Account, Position, record_type
+from tradesim.engine.tables import LEDGER_FIELDS, record_type
 from tradesim.market.features import Layout
 from tradesim_agents.online.kernel import BOOK, SEATS
 from tradesim_agents.online.records import Books, Clock, Holding, Seat
 
 NEVER = int(np.iinfo(np.int64).min)
-_LEDGER = np.dtype([(name, float) for name in (*Account._fields, *Position._fields)])
+_LEDGER = np.dtype([(name, float) for name in LEDGER_FIELDS])
 
 
 def _books(symbols: int = 0) -> Books:
     clock = np.zeros(1, record_type(Clock))
     clock["time"] = NEVER
     holdings = np.zeros((symbols, SEATS + 1), record_type(Holding))
-    return Books(clock, np.zeros(SEATS, record_type(Seat)), holdings, np.zeros((symbols, SEATS + 1, LEDGER_COLUMNS)))
+    return Books(
+        clock, np.zeros(SEATS, record_type(Seat)), holdings, np.zeros((symbols, SEATS + 1, len(LEDGER_FIELDS)))
+    )
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from tradesim import storage
 from tradesim.errors import InputError
@@ -13,30 +14,31 @@ FORMAT_VERSION = 1
 
 def save(trainer: Trainer, path: Path) -> None:
     """Every rank calls this; the leader writes."""
-    ranks = trainer.team.gather(trainer.learner.save())
-    if not trainer.team.leads:
+    state, layout = trainer.learner.state()
+    states = trainer.ranks.gather(state)
+    if not trainer.ranks.leads:
         return
-    arrays = {
-        name: array for rank, own in enumerate(ranks) for name, array in storage.prefixed(f"rank{rank}", own).items()
-    }
-    about = {"step": trainer.step, "updates": trainer.updates, "seconds": trainer.seconds, "ranks": len(ranks)}
+    arrays: dict[str, Any] = {}
+    for rank, state in enumerate(states):
+        arrays |= storage.prefixed(f"rank{rank}", state)
+    about = {"step": trainer.step, "updates": trainer.updates, "seconds": trainer.seconds, "ranks": len(states)}
     best = None
     if trainer.best is not None:
         weights, description = trainer.best.policy.parts()
         arrays |= storage.prefixed("best", weights)
         best = {"policy": description, "step": trainer.best.step, "validation": trainer.best.validation}
-    storage.write(path, arrays, {**about, "best": best, "layout": trainer.learner.layout()}, FORMAT_VERSION)
+    storage.write(path, arrays, {**about, "best": best, "layout": layout}, FORMAT_VERSION)
 
 
 def restore(trainer: Trainer, path: Path) -> None:
     arrays, about = storage.read(path, FORMAT_VERSION)
     try:
-        if about["ranks"] != trainer.team.size:
+        if about["ranks"] != trainer.ranks.size:
             raise InputError(f"This run was trained by {about['ranks']} processes. Resume it with as many.")
-        layout = trainer.learner.layout()
-        if moved := [part for part, own in layout.items() if json.dumps(about["layout"][part]) != json.dumps(own)]:
+        _, layout = trainer.learner.state()
+        if moved := [part for part, ours in layout.items() if json.dumps(about["layout"][part]) != json.dumps(ours)]:
             raise ValueError(f"another layout of {' and '.join(moved)}")
-        trainer.learner.restore(storage.under(f"rank{trainer.team.rank}", arrays))
+        trainer.learner.restore(storage.under(f"rank{trainer.ranks.rank}", arrays))
         trainer.step, trainer.updates, trainer.seconds = about["step"], about["updates"], about["seconds"]
         if best := about["best"]:
             policy = Policy.from_parts(storage.under("best", arrays), best["policy"])

@@ -21,9 +21,11 @@ from tradesim.evaluation.backtest import evaluate
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 from tradesim.market.splits import Splits
+from tradesim.policies.actor import Targets
 from tradesim.policies.policy import Policy, load_policy
 from tradesim.storage import damaged
-from tradesim_agents.training.problem import Problem, divide, note_doubts, observed
+from tradesim_agents.learners.problem import Problem
+from tradesim_agents.training.preparing import divide, note_doubts, observed
 from tradesim_agents.training.settings import TrainSettings
 
 # These do not alter what is learned, so a resumed run may change them.
@@ -48,7 +50,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
     if not given.get("init_from"):
         return TrainSettings.parse(given), None
     parent = load_policy(given["init_from"])
-    own = {"algo": parent.algo, "hidden": [len(bias) for _, bias in parent.layers[:-1]]}
+    own = {"algo": parent.algo, "hidden": parent.model.hidden}
     return TrainSettings.parse(parent.defaults_under(given), own, given), parent
 
 
@@ -120,5 +122,5 @@ def _problem(
             notify(f"The init_from policy has seen dates of the {name} period, so its result is not out of sample.")
     # One order in each symbol, so that lots too large for the cash are told now and not taken for "no edge".
     first_steps = {symbol: rows[:2] for symbol, rows in simulation.usable(splits.train).items()}
-    evaluate(simulation, first_steps, lambda replay: replay.follow(np.array([max(settings.positions, key=abs)])))
+    evaluate(simulation, first_steps, Targets(np.broadcast_to(max(settings.positions, key=abs), len(pool))))
     return Problem.of(simulation, splits.train, splits.validation, parent), splits

@@ -14,10 +14,11 @@ from tradesim import runs
 from tradesim.config import merge
 from tradesim.engine import devices
 from tradesim.errors import InputError, notify, noting
-from tradesim.evaluation.backtest import evaluate, trained
+from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of, source_name
 from tradesim.evaluation.result import write_result
+from tradesim.evaluation.scoring import PIECE_BARS, judge
 from tradesim.evaluation.verdict import holding
 from tradesim.files import write_bytes
 from tradesim.market.pool import Source
@@ -30,7 +31,6 @@ from tradesim_agents.training import checkpoint, plan
 from tradesim_agents.training.diagnosis import findings, up_to_date
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
-from tradesim_agents.training.problem import PIECE_BARS, judge
 from tradesim_agents.training.trainer import Diverged, Trainer
 
 
@@ -111,17 +111,20 @@ def train_with(
     tensorboard = wants_tensorboard(chosen.settings.tensorboard)
     take_own_gpu()
     device = devices.choose(chosen.settings.device, needs_torch=True)
-    with joined(device.device) as team, signals.deferred() as received, ExitStack() as stack:
-        trainer, log = Trainer(chosen.problem, chosen.settings.model_copy(update={"device": device.device}), team), None
-        if team.leads:
+    with joined(device.device) as ranks, signals.deferred() as received, ExitStack() as stack:
+        trainer, log = (
+            Trainer(chosen.problem, chosen.settings.model_copy(update={"device": device.device}), ranks),
+            None,
+        )
+        if ranks.leads:
             stack.enter_context(runs.sole_writer(folder))
             if not resume:
-                _found(folder, chosen, trainer, overwrite)
+                _begin(folder, chosen, trainer, overwrite)
         if resume and (folder / runs.STATE).exists():
             checkpoint.restore(trainer, folder / runs.STATE)
         elif resume:
             notify(f"{folder} has no checkpoint ({runs.STATE}), so it trains from the start.")
-        if team.leads:
+        if ranks.leads:
             log = stack.enter_context(closing(Log(folder, trainer.updates, trainer.step, tensorboard)))
         _train(trainer, folder, log, received, on_update)
         if log is None:
@@ -134,7 +137,7 @@ def train_with(
     return Run(folder, summary)
 
 
-def _found(folder: Path, chosen: plan.Plan, trainer: Trainer, overwrite: bool) -> None:
+def _begin(folder: Path, chosen: plan.Plan, trainer: Trainer, overwrite: bool) -> None:
     runs.check_vacant(folder, overwrite)  # again, now that no other process can get in between
     resolved = trainer.settings.model_copy(update={"device": chosen.settings.device})
     chosen.manifest["config_sha256"] = plan.fingerprint(resolved.plain())
@@ -157,10 +160,10 @@ def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int],
             raise Diverged(f"{error} {kept if saved_step else unsaved}") from None
         if log is not None:
             log.add(line)
-        if trainer.best is not None and trainer.best is not saved_best and trainer.team.leads:
+        if trainer.best is not None and trainer.best is not saved_best and trainer.ranks.leads:
             (saved_best := trainer.best).policy.save(folder / runs.POLICY)
         if on_update is not None:
-            on_update(Update(line, trainer.settings.steps, trainer.learner.bus))
+            on_update(Update(line, trainer.settings.steps, trainer.bus))
         if trainer.finished or any(trainer.votes.values()):
             began, wait = time.monotonic(), trainer.settings.checkpoint_seconds
             checkpoint.save(trainer, folder / runs.STATE)
@@ -178,14 +181,14 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
     best.policy.save(folder / runs.POLICY)
     with noting(said):
         usable = simulation.require(chosen.splits.test, "test")
-        result = evaluate(simulation, usable, trained(best.policy))
+        result = evaluate(simulation, usable, best.policy)
     comparison, training = Comparison([result]), judge(best.policy, simulation, chosen.splits.train)
-    found = findings(best, log.lines, training, result.metrics) + holding(comparison.replays[0])
+    doubts = findings(best, log.lines, training, result.metrics) + holding(comparison.replays[0])
     write_result(result, folder / runs.TEST)
-    _report(folder, chosen, best.policy, comparison, log, [*found, *said])
+    _report(folder, chosen, best.policy, comparison, log, [*doubts, *said])
     return {
         **comparison.verdict,
-        "findings": found,
+        "findings": doubts,
         "beats_flat": best.beats_flat,
         "out_of_sample": not any(replay.in_sample for replay in comparison.replays[0]),
         "bars": source_name(chosen.manifest["data"]["source"]),
@@ -212,7 +215,7 @@ def _report(
     for period in (chosen.splits.train, chosen.splits.validation):
         usable = {symbol: rows[-PIECE_BARS:] for symbol, rows in simulation.usable(period).items()}
         with suppress(InputError):  # equity overflowed, which must not cost the run its result
-            in_sample.append(evaluate(simulation, usable, trained(policy), quiet=True).equity)
+            in_sample.append(evaluate(simulation, usable, policy, quiet=True).equity)
 
     title = f"{policy.algo.upper()} on {source_name(chosen.manifest['data']['source'])}"
     report = report_of(comparison, policy.algo, title, list(chosen.splits._asdict().items()))

@@ -1,30 +1,11 @@
 """The settings of a training run."""
 
-import os
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from tradesim.config import Settings
-from tradesim.engine.settings import EnvSettings, RewardSettings
-from tradesim.errors import InputError
-from tradesim.files import storable
-from tradesim_agents.control.settings import (
-    MOST_ROLLOUT_STEPS,
-    DiversitySettings,
-    EntropySettings,
-    KlSettings,
-    RolloutSettings,
-)
-
-FEWEST_ENVS = 32  # and `rollout_steps` counts the transitions of this many
-ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # that the default num_envs keeps the longest rollout within
-REPLAY_BYTES = 2**30
-
-
-class TrainingReward(RewardSettings):
-    # v6 alone can be earned while losing money, by taking small wins and sitting on losers.
-    pnl: float = Field(8.0, ge=0, description=RewardSettings.model_fields["pnl"].description)
+from tradesim_agents.learners.settings import LearnerSettings
 
 
 class SplitSettings(Settings):
@@ -46,105 +27,8 @@ class SplitSettings(Settings):
         return self
 
 
-class PpoSettings(Settings):
-    learning_rate: float = Field(2e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
-    gamma: float = Field(0.9, ge=0, lt=1, description="Discount for each bar.")
-    gae_lambda: float = Field(0.8, ge=0, le=1, description="GAE's λ.")
-    epochs: int = Field(1, ge=1, description="Passes over each rollout.")
-    minibatches: int = Field(
-        8, ge=1, le=256, description="Gradient steps in a pass over the first rollout; later ones keep that batch size."
-    )
-    clip: float = Field(0.2, gt=0, description="Clip range of the policy ratio.")
-    value_clip: float = Field(1.0, gt=0, description="Clip range of the value, in standard deviations of reward.")
-    value_coef: float = Field(0.5, ge=0, description="Weight of the value loss.")
-    max_grad_norm: float = Field(0.5, gt=0, description="Gradients are clipped to this norm.")
-    target_kl: float = Field(0.02, gt=0, description="An update stops once the policy has moved 1.5 times this far.")
-    hold_bias: float = Field(3.5, description="Added at first to the logit of keeping the position; then learned.")
-
-
-class DqnSettings(Settings):
-    learning_rate: float = Field(1e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
-    gamma: float = Field(0.95, ge=0, lt=1, description="Discount for each bar.")
-    n_step: int = Field(3, ge=1, le=64, description="Bars of reward in a target before it bootstraps.")
-    batch_size: int | None = Field(None, ge=1, description="Transitions in a gradient step; unset, follows num_envs.")
-    replay_ratio: float = Field(2.0, gt=0, description="Transitions learned from for each one gathered.")
-    replay_size: int | None = Field(
-        None, ge=256, description="Transitions kept, or the longest rollout's if more; unset, 500,000 or 1 GB of them."
-    )
-    prioritised: bool = Field(False, description="Replay transitions with large TD errors more often.")
-    tau: float = Field(0.02, gt=0, le=1, description="How far the target network moves at each gradient step.")
-    epsilon: float = Field(0.1, ge=0, le=1, description="Share of time spent exploring, once it has fallen from 1.")
-    explore_share: float = Field(0.2, gt=0, le=1, description="Share of the run over which it falls.")
-    explore_bars: float = Field(8.0, ge=1, description="Mean bars for which an exploring action is held.")
-    hold_bias: float = Field(
-        0.1, ge=0, description="The saved policy trades only for a gain above this, in standard deviations of reward."
-    )
-    weight_decay: float = Field(1.0, ge=0, description="AdamW's decay, which keeps useless features out of Q.")
-    max_grad_norm: float = Field(10.0, gt=0, description="Gradients are clipped to this norm.")
-
-
-class TrainSettings(EnvSettings):
-    algo: Literal["ppo", "dqn"] = Field("ppo", description="The learner.")
-    steps: int = Field(5_000_000, ge=1, description="Env steps to train for.")
-    seed: int = Field(0, ge=0, lt=2**63, description="Seed of everything random.")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where envs and networks run.")
-    num_envs: int | None = Field(
-        None, ge=1, le=2**22, description="Envs in each process; unset, follows steps and the observation's size."
-    )
-    hidden: tuple[int, ...] = Field((64, 64), description="Widths of the hidden layers.")
+class TrainSettings(LearnerSettings):
     validations: int = Field(20, ge=1, description="Times that the policy is judged on the validation period.")
-    init_from: str | None = Field(None, description="Start from this run's policy, held near it by a KL penalty.")
     checkpoint_seconds: float = Field(10.0, ge=0, description="Time between checkpoints.")
     tensorboard: bool | None = Field(None, description="Write TensorBoard curves; unset, when it is installed.")
-    reward: TrainingReward = TrainingReward()
     split: SplitSettings = SplitSettings()
-    ppo: PpoSettings = PpoSettings()
-    dqn: DqnSettings = DqnSettings()
-    rollout: RolloutSettings = RolloutSettings()
-    diversity: DiversitySettings = DiversitySettings()
-    entropy: EntropySettings = EntropySettings()
-    kl: KlSettings = KlSettings()
-
-    @field_validator("hidden", mode="before")
-    @classmethod
-    def _widths(cls, value: Any) -> Any:
-        return str(value).strip("[]() ").split(",") if isinstance(value, str | int) else value
-
-    @field_validator("init_from", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return storable(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
-
-    @model_validator(mode="after")
-    def _trainable(self) -> Self:
-        if not self.hidden or not 1 <= min(self.hidden) <= max(self.hidden) <= 8192:
-            raise ValueError("hidden needs one or more widths from 1 to 8192, such as 64,64")
-        if self.algo == "dqn" and self.action_type == "continuous":
-            raise ValueError("DQN needs discrete actions. Use algo ppo for continuous ones")
-        if self.no_trade_band >= self.largest_position:
-            raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
-        if not any(self.reward.plain().values()):
-            raise ValueError("Every reward weight is 0, so there is nothing to learn")
-        return self
-
-    def resolved(self, device: str, observation_size: int, ranks: int = 1) -> Self:
-        """With the sizes that follow from the step budget and the observation filled in."""
-        if (self.num_envs or 0) > max(self.steps, FEWEST_ENVS):
-            raise InputError(
-                f"num_envs = {self.num_envs:,} is more than steps = {self.steps:,}, so no env would take a second "
-                "step. Lower num_envs or leave it unset, or raise steps."
-            )
-        # The first rollouts take 64 steps of each env; leave room for 100 of them.
-        fitting = min(self.steps // (100 * 64 * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
-        envs = self.num_envs or min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048)
-        sizes = {
-            "num_envs": envs,
-            "dqn.batch_size": self.dqn.batch_size or max(4 * envs, 256),
-            "dqn.replay_size": self.dqn.replay_size or min(max(REPLAY_BYTES // (8 * observation_size), 256), 500_000),
-        }
-        return self.parse(self.plain(), sizes)
-
-
-def rollout_bytes(observation_size: int) -> int:
-    """Of one env's observations in the longest rollout."""
-    return 4 * observation_size * (MOST_ROLLOUT_STEPS // FEWEST_ENVS + 1)

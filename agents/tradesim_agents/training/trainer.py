@@ -1,6 +1,7 @@
 """The training loop, in memory: update, validate now and then, and keep the best policy."""
 
 import math
+import pkgutil
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -9,18 +10,20 @@ import torch
 
 from tradesim import threads
 from tradesim.engine import devices
+from tradesim.envs.tensors import Tensors
 from tradesim.errors import InputError
+from tradesim.evaluation.scoring import judge
 from tradesim.policies.policy import Policy
-from tradesim_agents.control.controllers import LOGGED, steps_per_env
-from tradesim_agents.learners.dqn import Dqn
-from tradesim_agents.learners.ppo import Ppo
-from tradesim_agents.ranks import Team
+from tradesim_agents.control.bus import Bus
+from tradesim_agents.control.controllers import LOGGED
+from tradesim_agents.learners.learner import Learner, Setup
+from tradesim_agents.learners.problem import Problem
+from tradesim_agents.learners.settings import LEARNERS
+from tradesim_agents.ranks import Ranks
 from tradesim_agents.training.modes import torch_defaults
-from tradesim_agents.training.problem import Problem, judge
 from tradesim_agents.training.settings import TrainSettings
 
-LEARNERS = {"ppo": Ppo, "dqn": Dqn}
-ALONE = Team()
+ALONE = Ranks()
 
 
 class Diverged(InputError):
@@ -39,13 +42,13 @@ class Best:
 
 
 class Trainer:
-    def __init__(self, problem: Problem, settings: TrainSettings, team: Team = ALONE) -> None:
+    def __init__(self, problem: Problem, settings: TrainSettings, ranks: Ranks = ALONE) -> None:
         self.device = devices.choose(settings.device, needs_torch=True).device
-        self.problem, self.team = problem, team
-        self.settings = settings.resolved(self.device, problem.simulation.observation_size, team.size)
-        self.learner = LEARNERS[settings.algo](problem, self.settings, self.device, team)
-        if problem.parent is not None:
-            self.learner.start_from(problem.parent.learner_state)
+        self.problem, self.ranks = problem, ranks
+        self.settings = settings.resolved(self.device, problem.simulation.observation_size, ranks.size)
+        self.bus = Bus(Tensors.open_device(self.device))
+        setup = Setup(problem, self.settings, self.device, ranks, self.bus)
+        self.learner: Learner = pkgutil.resolve_name(LEARNERS[settings.algo].learner)(setup)
         self.step, self.updates, self.seconds = 0, 0, 0.0
         self.best: Best | None = None
         self.votes: dict[str, bool] = {}
@@ -56,14 +59,12 @@ class Trainer:
 
     def advance(self, **wishes: bool) -> dict[str, Any]:
         """One update; returns its line of the log. Afterwards `votes` says which `wishes` any rank had."""
-        began, settings, learner = time.perf_counter(), self.settings, self.learner
-        width, rollout_steps = learner.num_envs * self.team.size, learner.bus["rollout_steps"]
-        steps = min(steps_per_env(rollout_steps, learner.num_envs), math.ceil((settings.steps - self.step) / width))
+        began, settings, rollout_steps = time.perf_counter(), self.settings, self.bus["rollout_steps"]
         with threads.limited(torch.get_num_threads()):
-            statistics = learner.update(steps, self.step / settings.steps)
-        statistics |= {name: learner.reward_scale.new_full((), wish) for name, wish in wishes.items()}
-        agreed = self.team.mean(torch.stack([value.float() for value in statistics.values()]))
-        measured = learner.bus.read(dict(zip(statistics, agreed, strict=True)))
+            steps, statistics = self.learner.update(self.step)
+        statistics |= {name: self.bus.tensor.new_full((), wish) for name, wish in wishes.items()}
+        agreed = self.ranks.mean(torch.stack([value.float() for value in statistics.values()]))
+        measured = self.bus.read(dict(zip(statistics, agreed, strict=True)))
         self.votes = {name: measured.pop(name) > 0 for name in wishes}
         if not all(map(math.isfinite, measured.values())):
             raise Diverged(
@@ -72,14 +73,14 @@ class Trainer:
             )
 
         validated = self._validations_due()
-        self.step, self.updates = self.step + steps * width, self.updates + 1
+        self.step, self.updates = self.step + steps, self.updates + 1
         line: dict[str, Any] = {
             "step": self.step,
             "update": self.updates,
-            **{name: learner.bus[name] for name in LOGGED},
+            **{name: self.bus[name] for name in LOGGED},
         }
         line |= {"rollout_steps": rollout_steps, **measured}  # the length that this update used
-        if self._validations_due() > validated and self.team.leads:
+        if self._validations_due() > validated and self.ranks.leads:
             line |= {f"validation_{name}": value for name, value in self._validate().items()}
         self.seconds += time.perf_counter() - began
         return line | {"seconds": round(self.seconds, 3)}
@@ -88,11 +89,8 @@ class Trainer:
         """As the weights stand now."""
         simulation = self.problem.simulation
         assert simulation.layout is not None
-        layers, hold_bias = self.learner.greedy()
-        state = self.learner.trained_state()
-        return Policy(
-            layers, hold_bias, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state
-        )
+        model, state = self.learner.actor()
+        return Policy(model, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state)
 
     def _validations_due(self) -> int:
         """They come thickest early on: with few bars the best policy is an early one, before it has learned noise."""

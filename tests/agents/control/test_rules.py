@@ -5,8 +5,9 @@ import torch
 from tradesim import InputError
 from tradesim.engine.cpu import Cpu
 from tradesim_agents.control import rules
+from tradesim_agents.control.bus import Bus
 from tradesim_agents.control.controllers import Controllers, noise_ratio, steps_per_env
-from tradesim_agents.ranks import Team
+from tradesim_agents.ranks import Ranks
 from tradesim_agents.training.settings import TrainSettings
 
 # Target, Wiener gain, inputs, and rollout_steps after each.
@@ -35,7 +36,7 @@ DIVERSITY = {
 
 
 def controllers(anchored=False, **settings):
-    return Controllers(TrainSettings.parse(settings), Cpu(), Team(), anchored)
+    return Controllers(TrainSettings.parse(settings), Bus(Cpu()), Ranks(), anchored, has_entropy=True)
 
 
 def trace(bus, controller, given, values, watched):
@@ -115,11 +116,11 @@ def test_the_rollout_holds_while_nothing_is_measured():
 
 
 def test_a_rank_that_measured_nothing_does_not_dilute_the_noise_ratio():
-    class BesideAFlatRank(Team):
+    class BesideAFlatRank(Ranks):
         def mean(self, tensor):
             return tensor / 2
 
-    control = Controllers(TrainSettings.parse(), Cpu(), BesideAFlatRank(), False)
+    control = Controllers(TrainSettings.parse(), Bus(Cpu()), BesideAFlatRank(), False, True)
     lengths(control, [10])
     assert control.bus.slot("noise_ratio") == 10
 

@@ -10,6 +10,7 @@ import tradesim
 from tradesim.config import merge
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout, Scaling
+from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import Policy, load_policy
 from tradesim_agents.online import founding, session
 from tradesim_agents.online.desk import Desk
@@ -24,7 +25,9 @@ def band_policy(path, side=1.0, **market):
     """Long when feature_signal is above 0.3, short below −0.3, and otherwise holds; with side −1, the reverse."""
     weight = np.float32([[-side, 0, 0, 0], [0, 0, 0, 0], [side, 0, 0, 0]])
     layout = Layout(("feature_signal",), 1, None, 3600 * 10**9, Scaling(np.float32([0]), np.float32([1])))
-    Policy([(weight, np.float32([0, -0.3, 0]))], 0.6, layout, MarketSettings.parse(market), "ppo", (), {}).save(path)
+    Policy(
+        Perceptron([(weight, np.float32([0, -0.3, 0]))], 0.6), layout, MarketSettings.parse(market), "ppo", (), {}
+    ).save(path)
     return path
 
 

@@ -24,7 +24,7 @@ from tradesim.errors import Notice
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.learners.learner import Learner
+from tradesim_agents.learners.rollouts import Collector
 from tradesim_agents.online import gate, manage, retrain
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.training.settings import TrainSettings
@@ -169,9 +169,9 @@ def test_excluded_dates_are_not_learned_from(learned, tmp_path):
 
 
 def test_a_tuned_candidate_that_diverges_does_not_cost_the_fresh_one(learned, folder, monkeypatch):
-    start_from = Learner.start_from
+    inherit = Collector.inherit
     monkeypatch.setattr(
-        Learner, "start_from", lambda self, state: start_from(self, state | {"weights": np.nan * state["weights"]})
+        Collector, "inherit", lambda self, state, weights: inherit(self, state, weights) or weights.fill_(np.nan)
     )
     online(BARS[:900], learned[0], folder, GIVEN)
     assert [own["origin"] for own in manage.listing(folder)["versions"]] == ["run", "fresh"]

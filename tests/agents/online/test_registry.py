@@ -19,6 +19,7 @@ from tests.bars import random_policy, several
 from tests.commands import tradesim, unprivileged
 from tradesim.errors import InputError, Notice
 from tradesim.market.periods import Period
+from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import load_policy
 from tradesim_agents import cli
 from tradesim_agents.online import founding, manage
@@ -290,7 +291,9 @@ def test_staggered_symbols_do_not_shrink_the_ordinary_move(band, tmp_path):
 
 def test_a_policy_whose_scores_overflow_goes_flat(band, folder):
     policy = load_policy(band)
-    replace(policy, layers=[(policy.layers[0][0] * np.float32(3e38), policy.layers[0][1])]).save(band)
+    replace(
+        policy, model=Perceptron([(policy.model.layers[0][0] * np.float32(3e38), policy.model.layers[0][1])], 0.6)
+    ).save(band)
     assert online(BARS.assign(feature_signal=5.0), band, folder, frozen=True)["trades"] == 0
     assert set(table(folder, "log")["guard"]) == {"undecided"}
 

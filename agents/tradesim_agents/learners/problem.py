@@ -1,0 +1,45 @@
+"""What an agent is asked to learn: a scaled market, the period to train on, and the period to be judged on."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tradesim.engine.simulation import Simulation
+from tradesim.envs.common import Episodes
+from tradesim.market.periods import Period
+from tradesim.policies.policy import Policy
+
+
+@dataclass(frozen=True)
+class Problem:
+    simulation: Simulation
+    train: Period
+    validation: Period
+    spans: np.ndarray  # that training episodes are drawn from
+    parent: Policy | None  # the policy to start from
+
+    @classmethod
+    def of(cls, simulation: Simulation, train: Period, validation: Period, parent: Policy | None = None) -> Self:
+        """Takes over an `observed` simulation. A parent's scaling is kept, since its weights depend on it."""
+        spans = simulation.spans(simulation.require(train, "training"))
+        simulation.require(validation, "validation", quiet=True)
+        return cls(simulation if parent else simulation.scaled_on(train), train, validation, spans, parent)
+
+    @property
+    def episodes(self) -> Episodes:
+        return Episodes(self.simulation, self.spans)
+
+    @property
+    def exposure(self) -> float:
+        """The largest position's usual value, in multiples of the starting equity."""
+        settings, market = self.simulation.settings, self.simulation.market
+        if settings.sizing == "equity":
+            return settings.largest_position
+        prices = [np.abs(market.bars["close"][span.first : span.last]).mean() for span in self.spans]
+        unit_value = float(np.median(prices * market.rules["multiplier"][self.spans["symbol"]]))
+        return settings.largest_position * unit_value / settings.cash
+
+    @property
+    def seen(self) -> tuple[Period, ...]:
+        return tuple(dict.fromkeys((*(self.parent.seen if self.parent else ()), self.train, self.validation)))

@@ -1,0 +1,150 @@
+"""A learner's envs, and the rollouts that it gathers from them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tradesim.engine.tables import LEDGER_FIELDS
+from tradesim.envs.vector import TradingVectorEnv
+from tradesim.errors import InputError
+from tradesim.evaluation.metrics import RUIN
+from tradesim.storage import prefixed, under
+from tradesim_agents.control.controllers import Controllers, steps_per_env
+from tradesim_agents.control.rules import SLOTS
+from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
+from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.networks import to_numpy
+
+
+class Rollout(NamedTuple):
+    """Envs restart in the step after an episode ends. So the observation after an ending is that episode's own
+    last one, ready to bootstrap from, and the step that follows is no transition at all: it is not `real`."""
+
+    observations: Tensor  # (steps + 1, envs, size)
+    actions: Tensor  # (steps, envs) float32
+    rewards: Tensor  # (steps, envs)
+    terminated: Tensor  # (steps, envs) bool
+    ended: Tensor  # (steps + 1, envs) bool: whether each observation ends an episode
+    equity: Tensor  # (steps + 1, envs)
+
+    @property
+    def real(self) -> Tensor:
+        return ~self.ended[:-1]
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the real transitions."""
+        return values.where(self.real, 0).sum() / self.real.sum().clamp_min(1)
+
+    def first(self, steps: int) -> "Rollout":
+        spare = len(self.actions) - steps
+        return Rollout(*(buffer[: len(buffer) - spare] for buffer in self))
+
+
+class Collector:
+    """The envs, the controllers that steer them, and the random stream that explores them."""
+
+    def __init__(self, setup: Setup, generator: torch.Generator, has_entropy: bool) -> None:
+        problem, settings, device, self.ranks, self.bus = setup
+        assert settings.num_envs is not None
+        self.settings, self.generator, self.num_envs = settings, generator, settings.num_envs
+        self.anchored = problem.parent is not None and settings.kl.coef > 0  # held near the parent by a KL penalty
+        self.controllers = Controllers(settings, self.bus, self.ranks, self.anchored, has_entropy)
+        # Rewards shrink with the position's share of equity. A bonus that did not would drown them.
+        self.bonus_scale = min(problem.exposure, 1.0)
+        first_env = self.ranks.rank * self.num_envs
+        self.envs = TradingVectorEnv(
+            self.num_envs, problem.episodes, device=device, output="torch", copy=False, first_env=first_env
+        )
+        observations, info = self.envs.reset(seed=settings.seed, options={"stagger": True})
+        self.device, self.size = observations.device, observations.shape[1]
+        # The networks work in standard deviations of reward, measured on the first rollout that has any.
+        self.reward_scale = torch.zeros((), device=self.device)
+
+        self.most_steps = most = min(
+            steps_per_env(MOST_ROLLOUT_STEPS, self.num_envs), -(-settings.steps // self.num_envs)
+        )
+        self.buffers = Rollout(
+            observations.new_empty(most + 1, self.num_envs, self.size),
+            observations.new_empty(most, self.num_envs),
+            observations.new_empty(most, self.num_envs),
+            observations.new_empty(most, self.num_envs, dtype=torch.bool),
+            observations.new_zeros(most + 1, self.num_envs, dtype=torch.bool),
+            observations.new_empty(most + 1, self.num_envs, dtype=torch.float64),
+        )
+        self._rows = [buffer.unbind() for buffer in self.buffers]
+        self.buffers.observations[0], self.buffers.equity[0] = observations, info["equity"]
+
+    @property
+    def unit(self) -> Tensor:
+        return torch.where(self.reward_scale > 0, self.reward_scale, 1)
+
+    def length(self, step: int) -> int:
+        """Of the next rollout, in steps of each env."""
+        left = -((step - self.settings.steps) // (self.num_envs * self.ranks.size))
+        return min(self.controllers.rollout_length(self.num_envs), left)
+
+    @torch.no_grad()
+    def collect(self, steps: int, act: Callable[[int, Tensor], tuple[Tensor, Tensor]]) -> Rollout:
+        """`act(step, observations)` gives the actions as the learner records them, and as the envs take them."""
+        observations, actions, rewards, terminated, ended, equity = self._rows
+        for step in range(steps):
+            recorded, taken = act(step, observations[step])
+            seen, reward, ruined, truncated, info = self.envs.step(taken)
+            actions[step].copy_(recorded)
+            observations[step + 1].copy_(seen)
+            rewards[step].copy_(reward)
+            terminated[step].copy_(ruined)
+            torch.logical_or(ruined, truncated, out=ended[step + 1])
+            equity[step + 1].copy_(info["equity"])
+        rollout = self.buffers.first(steps)
+        spread = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
+        self.reward_scale.copy_(torch.where(self.reward_scale > 0, self.reward_scale, spread))
+        return rollout
+
+    def diversity_bonus(self, rollout: Rollout, kinds: Tensor) -> Tensor:
+        """For each kind of action, from how often this rollout took it."""
+        counts = rollout.rewards.new_zeros(len(self.settings.positions))
+        counts.scatter_add_(0, kinds.flatten(), rollout.real.flatten().float())
+        return self.bonus_scale * self.controllers.after_rollout(counts)
+
+    def finish(self, rollout: Rollout, statistics: dict[str, Tensor], weights: Tensor) -> tuple[int, dict[str, Tensor]]:
+        """What `Learner.update` returns, once the rollout has been learned from. The next goes on from its end."""
+        returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN).log()
+        statistics |= {"reward": rollout.mean(rollout.rewards), "return_bps": 1e4 * rollout.mean(returns)}
+        statistics["loss"] = statistics["loss"] + 0 * weights.sum()  # NaN if any weight is not finite
+        for buffer in (rollout.observations, rollout.ended, rollout.equity):
+            buffer[0] = buffer[-1]
+        return rollout.actions.numel() * self.ranks.size, statistics
+
+    def bequeath(self, weights: Tensor) -> Arrays:
+        """What a saved policy carries so that a later run can start from it."""
+        return {"weights": to_numpy(weights), "reward_scale": to_numpy(self.reward_scale)}
+
+    def inherit(self, state: Arrays, weights: Tensor) -> None:
+        if state["weights"].shape != weights.shape:
+            raise InputError("The init_from policy's network has another shape. Leave `hidden` unset to take its own.")
+        weights.copy_(torch.tensor(state["weights"]))
+        self.reward_scale.copy_(torch.tensor(state["reward_scale"]))
+
+    def state(self, tensors: dict[str, Tensor], shapes: dict[str, list[int]]) -> tuple[Arrays, dict[str, Any]]:
+        """`Learner.state`, given the learner's own tensors and the shapes of its weights."""
+        arrays = {name: to_numpy(tensor) for name, tensor in (tensors | self._tensors()).items()}
+        arrays |= {"generator": self.generator.get_state().numpy(), **prefixed("envs", self.envs.batch.save())}
+        return arrays, {"weights": shapes, "bus": SLOTS, "envs.ledger": LEDGER_FIELDS}
+
+    def restore(self, arrays: Arrays, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in (tensors | self._tensors()).items():
+            tensor.copy_(torch.tensor(arrays[name]))
+        # A generator's state suits one kind of device. A run moved to the other kind draws afresh from it.
+        if len(arrays["generator"]) == len(self.generator.get_state()):
+            self.generator.set_state(torch.tensor(arrays["generator"]))
+        else:
+            self.generator.manual_seed(int(arrays["envs.cursor"].sum()) % 2**63)
+        self.envs.batch.restore(under("envs", arrays))
+        self.bus.read({})
+
+    def _tensors(self) -> dict[str, Tensor]:
+        latest = {f"latest.{name}": getattr(self.buffers, name)[0] for name in ("observations", "ended", "equity")}
+        return latest | {"bus": self.bus.tensor, "reward_scale": self.reward_scale}

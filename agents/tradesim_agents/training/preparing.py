@@ -1,0 +1,56 @@
+"""From the user's bars and settings to a market and its periods."""
+
+import numpy as np
+
+from tradesim.engine.packing import note_default_fee
+from tradesim.engine.simulation import Simulation
+from tradesim.errors import InputError
+from tradesim.evaluation.leaks import note_leaks
+from tradesim.market.features import note_unobserved
+from tradesim.market.periods import Period, parse_time
+from tradesim.market.pool import Pool
+from tradesim.market.splits import Splits, split, split_at
+from tradesim.policies.policy import Policy
+from tradesim_agents.training.settings import TrainSettings
+
+
+def observed(pool: Pool, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
+    if parent is None:
+        return Simulation.observed(pool, settings.market())
+    parent.check_fits(settings)
+    if parent.algo != settings.algo:
+        raise InputError(f"The init_from policy is {parent.algo}, so algo cannot be {settings.algo}.")
+    return Simulation.build(pool, settings.market(), parent.layout)
+
+
+def note_doubts(simulation: Simulation, settings: TrainSettings) -> None:
+    """What the user should hear about these bars before time is spent on them."""
+    usable = simulation.require(Period.of(settings), quiet=True)
+    note_default_fee(simulation.pool, settings)
+    simulation.note_halts(usable)
+    if settings.features is None and not settings.init_from:
+        note_unobserved(simulation.pool)
+    note_leaks(simulation, usable)
+
+
+def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:
+    """The sorted, distinct times at which some symbol can be traded, within `start` and `end`."""
+    usable = simulation.require(Period.of(settings), quiet=True)
+    times = [simulation.pool.times[rows.start : rows.stop] for rows in usable.values()]
+    return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
+
+
+def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
+    times, given, zone = tradable_times(simulation, settings), settings.split, simulation.pool.zone
+    if not (given.validation_start or given.test_start):
+        return split(times, given.validation, given.test, given.gap_bars).shown_in(zone)
+
+    def first_row(name: str, otherwise: int) -> int:
+        date = getattr(given, name)
+        return (
+            int(times.searchsorted(parse_time(date, f"split.{name}", settings.timezone or zone))) if date else otherwise
+        )
+
+    test_from = first_row("test_start", len(times) - round(len(times) * given.test))
+    validation_from = first_row("validation_start", test_from - given.gap_bars - round(len(times) * given.validation))
+    return split_at(times, validation_from, test_from, given.gap_bars).shown_in(zone)
