@@ -1,0 +1,57 @@
+"""Today's code opens what each release stored, and answers its calls and commands as it did. It may add keys."""
+
+import pytest
+
+from tests.releases import probes
+from tests.releases.recorded import each
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+# Another CPU rounds float32 differently, and training carries that forward.
+TOLERANCES = {"ledger": 1e-6, "network": 1e-4}
+# These keys must stay, but their values are free: words for people, timings and facts about the machine.
+FREE = {"error", "notices", "findings", "summary", "reasons", "warnings", "words", "oddities"}
+FREE |= {"seconds", "steps_per_second", "device_reason", "source", "file"}
+REWORDED = {"registry: change": {"reason"}}
+# So are the values that have been corrected since a release, in the cases that work them out anew.
+EDGE = {"verdict"}  # 0.1.0 ruled out no artefact
+INTERVALS = {"interval_bps", "return_interval", "sharpe_interval"}
+VALIDATION_COSTS = {"cost_bps", "validation_cost_bps"}  # 0.1.0 left funding and borrowing out
+CORRECTED = {
+    "0.1.0": {
+        "finished: walk-forward": EDGE,
+        "stopped-ppo": VALIDATION_COSTS,
+        "stopped-dqn": VALIDATION_COSTS,
+        "stopped-tuning": VALIDATION_COSTS,
+        "stopped-sweep": INTERVALS | {"overfitting_probability"},
+        "stopped-walk-forward": EDGE | INTERVALS | VALIDATION_COSTS,
+        "stopped-walk-forward: the same command again": EDGE | INTERVALS | VALIDATION_COSTS,
+    }
+}
+
+
+def differences(then, now, tolerance, free, path=""):
+    if isinstance(then, dict) and isinstance(now, dict):
+        for key, value in then.items():
+            if key not in now:
+                yield f"{path}/{key} is gone"
+            elif key not in free:
+                yield from differences(value, now[key], tolerance, free, f"{path}/{key}")
+    elif isinstance(then, list) and isinstance(now, list):
+        if len(then) != len(now):
+            yield f"{path} had {len(then)} items, and has {len(now)}"
+        for index, pair in enumerate(zip(then, now, strict=False)):
+            yield from differences(*pair, tolerance, free, f"{path}[{index}]")
+    elif now != (pytest.approx(then, rel=tolerance, abs=tolerance) if isinstance(then, float) else then):
+        yield f"{path} was {then!r}, and is {now!r}"
+
+
+@each("cases")
+def test_a_case_ends_as_it_did(release, name, recorded, in_stored):
+    now = getattr(probes, recorded["probe"])(**recorded["inputs"])
+    if recorded["compare"] == "keys":
+        found = [f"{path} is gone" for path in sorted(set(recorded["seen"]) - set(probes.key_paths(now)))]
+    else:
+        free = FREE | REWORDED.get(name, set()) | CORRECTED.get(release.name, {}).get(name, set())
+        found = list(differences(recorded["seen"], now, TOLERANCES[recorded["compare"]], free))
+    refusals = [output["stdout"] for key, output in now.items() if key.startswith("command") and output["status"]]
+    assert not found, "\n".join(map(str, [*refusals, *found[:30]]))
