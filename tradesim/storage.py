@@ -49,11 +49,11 @@ def prefixed(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
-def check_version(path: Path, found: Any, newest: int) -> None:
-    if not isinstance(found, int) or found < 1:
-        raise damaged(path, f"its format_version is {found!r}")
-    if found > newest:
-        raise InputError(f"{path} has format version {found}, and this tradesim reads up to {newest}. Upgrade it.")
+def check_version(path: Path, version: Any, newest: int) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise damaged(path, f"its format_version is {version!r}")
+    if version > newest:
+        raise InputError(f"{path} has format version {version}, and this tradesim reads up to {newest}. Upgrade it.")
 
 
 def damaged(path: Path, cause: object) -> InputError:

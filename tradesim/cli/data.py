@@ -16,12 +16,12 @@ Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to wr
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
 
 
-def _show_inspection(found: frame.Result) -> None:
-    layout, gaps = dict(found["layout"]), found["gaps"]
+def _show_inspection(inspection: frame.Result) -> None:
+    layout, gaps = dict(inspection["layout"]), inspection["gaps"]
     layout["columns"] = [
         role if role == name else f"{role} = {name}" for role, name in layout.get("columns", {}).items()
     ]
-    tables.say(f"{found['source']}: {found['rows']:,} bars of {found['bar_length']}")
+    tables.say(f"{inspection['source']}: {inspection['rows']:,} bars of {inspection['bar_length']}")
     for name, value in layout.items():
         if value not in (None, []):
             tables.say(
@@ -33,19 +33,19 @@ def _show_inspection(found: frame.Result) -> None:
         (
             [
                 name,
-                f"{own['rows']:,}",
-                *map(_when, (own["first_timestamp"], own["last_timestamp"])),
-                f"{own['first_open']:g}",
-                f"{own['last_close']:g}",
+                f"{facts['rows']:,}",
+                *map(_when, (facts["first_timestamp"], facts["last_timestamp"])),
+                f"{facts['first_open']:g}",
+                f"{facts['last_close']:g}",
             ]
-            for name, own in found["symbols"].items()
+            for name, facts in inspection["symbols"].items()
         ),
     )
     tables.say(f"\nGaps: {gaps['count']:,}, of which {gaps['weekends']:,} are weekends.")
     for gap in gaps["longest"]:
         tables.say(f"  {gap['symbol']}: {gap['missing_bars']:,} bars missing after {_when(gap['after'])}")
-    tables.say(f"Oddities: {len(found['oddities']) or 'none'}")
-    for oddity in found["oddities"]:
+    tables.say(f"Oddities: {len(inspection['oddities']) or 'none'}")
+    for oddity in inspection["oddities"]:
         tables.say(f"  {oddity}")
 
 

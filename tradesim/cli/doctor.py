@@ -9,11 +9,11 @@ from tradesim.cli import frame, tables
 LIBRARIES = ("numpy", "numba", "numba-cuda", "pandas", "pyarrow", "gymnasium", "torch")
 
 
-def _show(found: frame.Result) -> None:
-    tables.say(f"Device: {found['device']}, because {found['reason']}.")
-    tables.say(f"CPU threads: {found['threads']}")
+def _show(result: frame.Result) -> None:
+    tables.say(f"Device: {result['device']}, because {result['reason']}.")
+    tables.say(f"CPU threads: {result['threads']}")
     tables.say(
-        "Versions: " + ", ".join(f"{name} {version or 'missing'}" for name, version in found["versions"].items())
+        "Versions: " + ", ".join(f"{name} {version or 'missing'}" for name, version in result["versions"].items())
     )
 
 

@@ -40,7 +40,7 @@ def command(
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., None]:
-        own = list(inspect.signature(function).parameters.values())[1 if settings else 0 :]
+        parameters = list(inspect.signature(function).parameters.values())[1 if settings else 0 :]
         flags = [flag for flag in _flags(settings) if flag.name not in without] if settings else []
 
         def run(as_json: bool, config: Path | None = None, changes: list[str] | None = None, **values: Any) -> None:
@@ -61,7 +61,7 @@ def command(
                 _parameter("config", Path | None, None, metavar="FILE", help="Settings in TOML; flags beat it."),
                 _parameter("changes", list[str] | None, None, "--set", metavar="NAME=VALUE", help="Any setting."),
             ]
-        run.__signature__ = inspect.Signature([*own, *shared, *flags])  # type: ignore[attr-defined]
+        run.__signature__ = inspect.Signature([*parameters, *shared, *flags])  # type: ignore[attr-defined]
         run.__annotations__, run.__doc__ = {}, function.__doc__
         return run
 

@@ -56,8 +56,8 @@ def note_default_fee(pool: Pool, settings: MarketSettings) -> None:
             name, price = "fee_per_unit" if contract.fee_per_unit else "fee_fixed", abs(pool.column("close")[rows][-1])
             notify(
                 f"The default fee_bps of {contract.fee_bps:g} is charged on top of {name}: "
-                f"{contract.fee_bps * BPS * price * contract.multiplier:,.2f} more for a unit of {symbol} at {price:,g}. "
-                f"Use --fee-bps 0 if {name} is the whole fee."
+                f"{contract.fee_bps * BPS * price * contract.multiplier:,.2f} more for a unit of {symbol} "
+                f"at {price:,g}. Use --fee-bps 0 if {name} is the whole fee."
             )
             return
 

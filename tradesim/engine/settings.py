@@ -127,7 +127,9 @@ class MarketSettings(ContractSettings):
 
     def without_exits(self) -> Self:
         off = dict.fromkeys(("stop_loss", "take_profit", "trailing_stop", "max_drawdown"))
-        per_symbol = {name: {k: v for k, v in own.items() if k not in off} for name, own in self.per_symbol.items()}
+        per_symbol = {
+            name: {k: v for k, v in contract.items() if k not in off} for name, contract in self.per_symbol.items()
+        }
         return self.model_copy(update={**off, "per_symbol": per_symbol})
 
     def market(self) -> "MarketSettings":

@@ -21,7 +21,7 @@ def advance(
 ) -> tuple[Account, Legs, Receipt]:
     """Act on the legs' decisions, and run to the next close. `last` ends the episode there.
 
-    The reward's terms are noted in `terms`, for `pay`. A stage may read the bar after its leg's decision, and no later one.
+    The reward's terms are noted in `terms`, for `pay`. No stage may read past the bar after its leg's decision.
     """
     cash, legs = pay_carry(variant, market, legs, account.cash, max(-account.cash, 0.0) / len(legs))
     cash, legs = fill_orders(variant, market, legs, cash, worth_at_open(market, cash, legs))

@@ -52,10 +52,10 @@ class Arrays:
             return self._views
         observations, values, flags = map(self._fetch, self.batch.out[:3])
         views = Views(
-            self._own(observations[Moment.CURRENT]),
-            self._own(observations[Moment.FINAL]) if self.with_final else None,
-            *self._own(values),
-            *self._own(flags),
+            self._handed_out(observations[Moment.CURRENT]),
+            self._handed_out(observations[Moment.FINAL]) if self.with_final else None,
+            *self._handed_out(values),
+            *self._handed_out(flags),
             self._ones(),
         )  # type: ignore[call-arg]
         if not self.copy and self._in_place:
@@ -78,7 +78,7 @@ class Arrays:
             self.batch.check()
         return fetched
 
-    def _own(self, array: Any) -> Any:
+    def _handed_out(self, array: Any) -> Any:
         return array.copy() if self.copy and self._in_place else array
 
     def _ones(self) -> Any:

@@ -26,7 +26,7 @@ class TradingVecEnv(VecEnv):
 
     def reset(self) -> np.ndarray:
         options, self._options = self._options, [{} for _ in self._options]
-        if not all(_same(own, options[0]) for own in options):
+        if not all(_same(option, options[0]) for option in options):
             raise InputError("These envs are one batch, so they take the same options. Give set_options one dict.")
         observations, _ = self._envs.reset(seed=self._seeds[0], options=options[0])
         self._reset_seeds()

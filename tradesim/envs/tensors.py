@@ -37,7 +37,7 @@ class Tensors(Arrays):
     def _fetch(self, array: Array) -> torch.Tensor:
         return as_tensor(self.batch.device, array)
 
-    def _own(self, array: torch.Tensor) -> torch.Tensor:
+    def _handed_out(self, array: torch.Tensor) -> torch.Tensor:
         return array.clone() if self.copy else array
 
     def _ones(self) -> torch.Tensor:

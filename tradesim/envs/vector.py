@@ -40,7 +40,7 @@ class TradingVectorEnv(VectorEnv):
         self.device, self.device_reason = devices.choose(device, needs_torch=output == "torch")
         if max_episode_steps not in (None, -1):  # Gymnasium's time limit, which can only cut an episode shorter
             limits = (settings, {"episode_bars": max_episode_steps})
-            settings["episode_bars"] = min(EnvSettings.parse(own).episode_bars for own in limits)
+            settings["episode_bars"] = min(EnvSettings.parse(limit).episode_bars for limit in limits)
         simulation, spans = common.prepare(bars, settings)
 
         self.num_envs, self.metadata = int(num_envs), {"autoreset_mode": mode, "render_modes": []}
@@ -88,8 +88,8 @@ class TradingVectorEnv(VectorEnv):
         super().reset(seed=None if seeds[0] is None else int(seeds[0]))
         if not self._started and None in seeds:
             self.batch.seed(int(self.np_random.integers(2**63)), self._first_env)
-        if (given := np.array([own is not None for own in seeds])).any():
-            self.batch.seed([own or 0 for own in seeds] if listed else seed, self._first_env, chosen & given)
+        if (given := np.array([env_seed is not None for env_seed in seeds])).any():
+            self.batch.seed([env_seed or 0 for env_seed in seeds] if listed else seed, self._first_env, chosen & given)
         self._started = True
         request = Request.RESTART_STAGGERED if options.get("stagger") else Request.RESTART
         self.batch.reset(np.where(chosen, request, Request.KEEP))
@@ -118,8 +118,8 @@ class TradingVectorEnv(VectorEnv):
         """As on Gymnasium's own vector envs, a result for each env. A method is called once, for the whole batch."""
         if name in ("reset", "step", "close"):
             raise InputError(f"Call {name} on the vector env itself.")
-        found = getattr(self, f"single_{name}" if name in ("observation_space", "action_space") else name)
-        return (found(*arguments, **keywords) if callable(found) else found,) * self.num_envs
+        attribute = getattr(self, f"single_{name}" if name in ("observation_space", "action_space") else name)
+        return (attribute(*arguments, **keywords) if callable(attribute) else attribute,) * self.num_envs
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)

@@ -41,8 +41,8 @@ class Suspect(NamedTuple):
 def suspects(seeds: Seeds) -> Iterator[Suspect]:
     vouched = seeds[0][0].simulation.settings.vouch or ()
     for name, (check, _) in _CHECKS.items():
-        if name not in vouched and (found := check([replay for seed in seeds for replay in seed])):
-            reason, money = found
+        if name not in vouched and (suspect := check([replay for seed in seeds for replay in seed])):
+            reason, money = suspect
             yield Suspect(Artefact(name, name, f"{reason} If the profit is real, use --vouch {name}."), money)
 
 
@@ -51,8 +51,8 @@ def leaking_features(replays: Sequence[Replay]) -> list[Artefact]:
     simulation = replays[0].simulation
     traded = _most_profitable(replays)
     known = {replay.symbol: range(simulation.ready[replay.symbol], replay.rows.stop) for replay in replays}
-    found = leaks.observed_leaks(simulation, traded)
-    return _looking_ahead(found if known == traded else leaks.observed_leaks(simulation, known) | found)
+    predictions = leaks.observed_leaks(simulation, traded)
+    return _looking_ahead(predictions if known == traded else leaks.observed_leaks(simulation, known) | predictions)
 
 
 def leaking_targets(replays: Sequence[Replay]) -> list[Artefact]:
@@ -63,13 +63,15 @@ def leaking_targets(replays: Sequence[Replay]) -> list[Artefact]:
     future, targets = leaks.Future(pool, _most_profitable(replays).values()), np.full(len(pool), np.nan)
     for replay in replays:
         targets[replay.rows.start : replay.rows.stop - 1] = replay.tape.decisions
-    ranks, found = pd.Series(targets[future.rows]).rank(), {}
+    ranks, predictions = pd.Series(targets[future.rows]).rank(), {}
     for name in leaks.user_features(pool.frame.columns):
         ties = (leaks.correlations(ranks, form.rank(), future.pieces)[0] for form in future.forms(pool.column(name)))
-        if max(np.abs(own).max() for own in ties) > FOLLOWS:
-            found[name] = future.known_to(pool.column(name))
-    found = {name: own for name, own in found.items() if own.too_good} or {script: future.known_to(targets)}
-    return _looking_ahead({name: own for name, own in found.items() if own.too_good and name not in vouched})
+        if max(np.abs(tie).max() for tie in ties) > FOLLOWS:
+            predictions[name] = future.known_to(pool.column(name))
+    predictions = {name: prediction for name, prediction in predictions.items() if prediction.too_good} or {
+        script: future.known_to(targets)
+    }
+    return _looking_ahead({name: tie for name, tie in predictions.items() if tie.too_good and name not in vouched})
 
 
 def _most_profitable(replays: Sequence[Replay]) -> dict[int, range]:
@@ -79,8 +81,11 @@ def _most_profitable(replays: Sequence[Replay]) -> dict[int, range]:
     return {replay.symbol: replay.rows for replay in best[: max(int(fitting), 1)]}
 
 
-def _looking_ahead(found: dict[str, leaks.Prediction]) -> list[Artefact]:
-    return [Artefact(name, "look-ahead", f"{own.finding(name)} {leaks.advice(name)}") for name, own in found.items()]
+def _looking_ahead(predictions: dict[str, leaks.Prediction]) -> list[Artefact]:
+    return [
+        Artefact(name, "look-ahead", f"{prediction.finding(name)} {leaks.advice(name)}")
+        for name, prediction in predictions.items()
+    ]
 
 
 Found = tuple[str, Callable[[Replay], np.ndarray]] | None
@@ -90,24 +95,27 @@ def _bounce(replays: Sequence[Replay]) -> Found:
     """Prices that alternate between bid and ask undo their last move, and the cross product of two moves shows half
     the spread (Roll, 1984). It is a suspect only if the positions taken lean against the last move."""
     moves = {replay.symbol: _relative_moves(replay.bars["close"]) for replay in replays}
-    products = {symbol: own[1:] * own[:-1] for symbol, own in moves.items()}
-    own_replays: dict[int, list[Replay]] = {symbol: [] for symbol in moves}
+    products = {symbol: move[1:] * move[:-1] for symbol, move in moves.items()}
+    symbol_replays: dict[int, list[Replay]] = {symbol: [] for symbol in moves}
     for replay in replays:
-        own_replays[replay.symbol].append(replay)
+        symbol_replays[replay.symbol].append(replay)
     # Many short symbols may show together what none does alone, and one may show what the others would hide.
     together = _t(np.concatenate(list(products.values()))) < -2 and _leans(replays, moves)
-    alone = [symbol for symbol in moves if _t(products[symbol]) < -3 and _leans(own_replays[symbol], moves)]
+    alone = [symbol for symbol in moves if _t(products[symbol]) < -3 and _leans(symbol_replays[symbol], moves)]
     if not (together or alone):
         return None
     bouncing = set(moves if together else alone)
 
     def money(replay: Replay) -> np.ndarray:
         """What the orders would have lost by waiting, but no more than the spread that they may not have paid."""
-        own, bars = _orders(replay), replay.bars
-        units, quote = own["units"] * replay.rules.multiplier * (replay.symbol in bouncing), bars["open"][own["step"]]
-        unpaid = np.maximum(_half_spread(moves[replay.symbol], 3) * np.abs(units * quote) - own["slippage"], 0)
-        later = bars["close"][np.minimum(own["step"] + 2 * SIDE_BARS, len(bars) - 1)]
-        return _by_bar(replay, own["step"], min(units * (later - quote), unpaid, key=np.sum))
+        orders, bars = _orders(replay), replay.bars
+        units, quote = (
+            orders["units"] * replay.rules.multiplier * (replay.symbol in bouncing),
+            bars["open"][orders["step"]],
+        )
+        unpaid = np.maximum(_half_spread(moves[replay.symbol], 3) * np.abs(units * quote) - orders["slippage"], 0)
+        later = bars["close"][np.minimum(orders["step"] + 2 * SIDE_BARS, len(bars) - 1)]
+        return _by_bar(replay, orders["step"], min(units * (later - quote), unpaid, key=np.sum))
 
     spread_bps = 2e4 * np.mean([_half_spread(moves[symbol], 0) for symbol in alone or moves])
     symbols = replays[0].simulation.pool.symbols
@@ -125,9 +133,9 @@ def _leans(replays: Sequence[Replay], moves: dict[int, np.ndarray]) -> bool:
     after every stop, and whenever a true signal has just turned."""
     decided, ordered = [], []
     for replay in replays:
-        own, last, targets = _orders(replay), moves[replay.symbol], replay.tape.decisions
+        orders, last, targets = _orders(replay), moves[replay.symbol], replay.tape.decisions
         decided.append((targets - targets.mean()) * last[:-1])
-        ordered.append(np.sign(own["held"]) * last[own["step"] - 1])
+        ordered.append(np.sign(orders["held"]) * last[orders["step"] - 1])
     at_orders = np.concatenate(ordered)
     return _t(np.concatenate(decided)) < -3 and at_orders.sum() < -LEANING * np.abs(at_orders).sum()
 
@@ -147,16 +155,21 @@ def _opens(replays: Sequence[Replay]) -> Found:
     decided at are being shown an open from the past."""
 
     def savings(replay: Replay) -> np.ndarray:
-        own, bars = _orders(replay), replay.bars
-        return np.sign(own["units"] * (bars["close"][own["step"] - 1] - bars["open"][own["step"]]))
+        orders, bars = _orders(replay), replay.bars
+        return np.sign(orders["units"] * (bars["close"][orders["step"] - 1] - bars["open"][orders["step"]]))
 
     def money(replay: Replay) -> np.ndarray:
         """What each order made by the close of its own bar."""
-        own = _orders(replay)
-        units, bars = own["units"] * replay.rules.multiplier * (replay.symbol in favoured), replay.bars[own["step"]]
-        return _by_bar(replay, own["step"], units * (bars["close"] - bars["open"]))
+        orders = _orders(replay)
+        units, bars = (
+            orders["units"] * replay.rules.multiplier * (replay.symbol in favoured),
+            replay.bars[orders["step"]],
+        )
+        return _by_bar(replay, orders["step"], units * (bars["close"] - bars["open"]))
 
-    if not (favoured := {replay.symbol for replay in replays if _t(own := savings(replay)) > 4 and own.mean() > 0.3}):
+    if not (
+        favoured := {replay.symbol for replay in replays if _t(orders := savings(replay)) > 4 and orders.mean() > 0.3}
+    ):
         return None
     return (
         "Orders keep filling at a better price than the close before, so the opens may not be prices that could be "
@@ -170,17 +183,19 @@ def _stale(replays: Sequence[Replay]) -> Found:
 
     def stale_orders(replay: Replay) -> tuple[np.ndarray, np.ndarray]:
         """Those orders, and the bars with a new price."""
-        own, bars = _orders(replay), replay.bars
-        unchanged, steps = np.r_[False, np.diff(bars["close"]) == 0] | _lulls(replay), own["step"]
+        orders, bars = _orders(replay), replay.bars
+        unchanged, steps = np.r_[False, np.diff(bars["close"]) == 0] | _lulls(replay), orders["step"]
         opens_there = unchanged[steps - 1] & (bars["open"][steps] == bars["close"][steps - 1])
-        return own[unchanged[steps] | opens_there], np.flatnonzero(~unchanged)
+        return orders[unchanged[steps] | opens_there], np.flatnonzero(~unchanged)
 
     def money(replay: Replay) -> np.ndarray:
         """What those orders would have lost by waiting for the next new price."""
-        (own, fresh), bars = stale_orders(replay), replay.bars
-        steps = np.r_[fresh, len(bars) - 1][fresh.searchsorted(own["step"])]
+        (orders, fresh), bars = stale_orders(replay), replay.bars
+        steps = np.r_[fresh, len(bars) - 1][fresh.searchsorted(orders["step"])]
         price = np.where(bars["open"][steps] != bars["close"][steps - 1], bars["open"][steps], bars["close"][steps])
-        return _by_bar(replay, steps, own["units"] * replay.rules.multiplier * (price - bars["open"][own["step"]]))
+        return _by_bar(
+            replay, steps, orders["units"] * replay.rules.multiplier * (price - bars["open"][orders["step"]])
+        )
 
     rows = np.unique(np.concatenate([replay.rows.start + stale_orders(replay)[0]["step"] for replay in replays]))
     if not len(rows):
@@ -228,11 +243,11 @@ def _stops(replays: Sequence[Replay]) -> Found:
     over waiting for the close."""
 
     def money(replay: Replay) -> np.ndarray:
-        own = replay.entries[(replay.entries["reason"] != Reason.ORDER) & (replay.entries["units"] != 0)]
-        units, bars = own["units"] * replay.rules.multiplier, replay.bars[own["step"]]
-        quote = own["price"] - own["slippage"] / units
+        exits = replay.entries[(replay.entries["reason"] != Reason.ORDER) & (replay.entries["units"] != 0)]
+        units, bars = exits["units"] * replay.rules.multiplier, replay.bars[exits["step"]]
+        quote = exits["price"] - exits["slippage"] / units
         inside = ~np.isclose(quote, bars["open"], rtol=1e-10, atol=0)
-        return _by_bar(replay, own["step"], units * (bars["close"] - quote) * inside)
+        return _by_bar(replay, exits["step"], units * (bars["close"] - quote) * inside)
 
     if not any((replay.entries["reason"] != Reason.ORDER).any() for replay in replays):
         return None

@@ -78,17 +78,15 @@ def result_with_warnings(replays: list[Replay]) -> BacktestResult:
 
 def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None:
     traded = [Period(int(pool.times[rows[0]]), int(pool.times[rows[-1]])) for rows in usable.values()]
-    if seen := [
-        str(replace(period, zone=pool.zone)) for period in policy.seen if any(period.overlaps(own) for own in traded)
-    ]:
+    if seen := [str(replace(period, zone=pool.zone)) for period in policy.seen if any(map(period.overlaps, traded))]:
         after = stamp(max(period.end for period in policy.seen) + DAY_NS, pool.zone)
         notify(
             f"These bars overlap the policy's training or validation dates ({'; '.join(seen)}), so the result is "
             f"not out of sample. Use --start {after:%Y-%m-%d} or later."
         )
     if not 0.8 < pool.bar_ns / policy.layout.bar_ns < 1.25:
-        own, given = map(show_length, (policy.layout.bar_ns, pool.bar_ns))
-        notify(f"The policy was trained on bars of {own}, and these are bars of {given}.")
+        learned, given = map(show_length, (policy.layout.bar_ns, pool.bar_ns))
+        notify(f"The policy was trained on bars of {learned}, and these are bars of {given}.")
 
 
 def _warn_of_trouble(replay: Replay) -> None:

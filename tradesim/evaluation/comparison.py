@@ -35,7 +35,7 @@ AVERAGED = (
 )
 
 
-class Group:
+class Seeds:
     """Backtests that differ only by seed. Each figure is the interquartile mean of theirs."""
 
     def __init__(self, results: Sequence[BacktestResult]) -> None:
@@ -57,23 +57,23 @@ class Group:
 
     def metrics(self, bootstrap: Bootstrap) -> dict[str, Any]:
         rows, bars = [result.metrics for result in self.results], len(self.equity) - 1
-        found: dict[str, Any] = {"total_return": float(self.equity.iloc[-1] / self.equity.iloc[0] - 1)}
+        figures: dict[str, Any] = {"total_return": float(self.equity.iloc[-1] / self.equity.iloc[0] - 1)}
         for name in AVERAGED:
             # A flat seed has no Sharpe ratio, but leaving it out would flatter the rest.
             values = [row[name] for row in rows]
-            found[name] = None if set(values) == {None} else float(interquartile_mean([v or 0 for v in values]))
-        found |= {"return_interval": None, "sharpe_interval": None, "probabilistic_sharpe": None}
+            figures[name] = None if set(values) == {None} else float(interquartile_mean([v or 0 for v in values]))
+        figures |= {"return_interval": None, "sharpe_interval": None, "probabilistic_sharpe": None}
 
         returns = [returns_of(curve, self.fixed) for curve in self.curves]
         if (moments := sharpe_and_shape(returns)) and bootstrap.blocks > 2:
             growth = bars * interquartile_mean([bootstrap.means(gains(curve, self.fixed)) for curve in self.curves])
-            ratios = [sharpe_of_moments(bootstrap.means(own), bootstrap.means(np.square(own))) for own in returns]
+            ratios = [sharpe_of_moments(bootstrap.means(seed), bootstrap.means(np.square(seed))) for seed in returns]
             yearly = interquartile_mean(ratios) * math.sqrt(rows[0]["periods_per_year"])
             ends = interval(growth, bootstrap.blocks)
-            found["return_interval"] = (ends.clip(min=-1) if self.fixed else np.expm1(ends.clip(max=700))).tolist()
-            found["sharpe_interval"] = interval(yearly, bootstrap.blocks).tolist()
-            found["probabilistic_sharpe"] = probabilistic_sharpe(moments[0], bars, *moments[1:])
-        return found
+            figures["return_interval"] = (ends.clip(min=-1) if self.fixed else np.expm1(ends.clip(max=700))).tolist()
+            figures["sharpe_interval"] = interval(yearly, bootstrap.blocks).tolist()
+            figures["probabilistic_sharpe"] = probabilistic_sharpe(moments[0], bars, *moments[1:])
+        return figures
 
 
 def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] | None:
@@ -88,7 +88,7 @@ def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] 
 class Comparison:
     def __init__(self, results: Sequence[BacktestResult], seen: Sequence[Period] = ()) -> None:
         """`seen` has dates that the policy learned from, for replays that only follow its targets."""
-        self.policy, self.seen = Group(results), seen
+        self.policy, self.seen = Seeds(results), seen
         self.replays = [result._replays for result in results]
         self.simulation = self.replays[0][0].simulation
         first, last = (time.value for time in results[0].equity.index[[0, -1]])
@@ -96,20 +96,20 @@ class Comparison:
         self.usable = {replay.symbol: replay.rows for replay in self.replays[0]}
 
     @cached_property
-    def baselines(self) -> dict[str, Group]:
+    def baselines(self) -> dict[str, Seeds]:
         # With the user's costs but not their stops: holding that is stopped out and re-enters would flatter any policy.
         unstopped = self.simulation.with_settings(self.simulation.settings.without_exits())
 
-        def played(name: str) -> Group:
-            return Group([evaluate(unstopped, self.usable, Baseline(name), quiet=True)])
+        def played(name: str) -> Seeds:
+            return Seeds([evaluate(unstopped, self.usable, Baseline(name), quiet=True)])
 
-        found = {name: played(name) for name in ("flat", "buy-and-hold")}
+        baselines = {name: played(name) for name in ("flat", "buy-and-hold")}
         with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
-            found["momentum"] = played("momentum")
+            baselines["momentum"] = played("momentum")
         if not self.policy.constant:
             draws = -(-FEWEST_RANDOM_DRAWS // len(self.replays))
-            found[RANDOM] = Group([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])
-        return found
+            baselines[RANDOM] = Seeds([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])
+        return baselines
 
     @cached_property
     def verdict(self) -> dict[str, Any]:
@@ -132,9 +132,9 @@ class Comparison:
         share = np.random.default_rng(draw).uniform(0.1, 0.9)
         return BacktestResult(
             [
-                Replay(self.simulation, own.symbol, own.rows).follow(
-                    np.roll(own.tape.decisions, int(share * len(own.rows)))
+                Replay(self.simulation, replay.symbol, replay.rows).follow(
+                    np.roll(replay.tape.decisions, int(share * len(replay.rows)))
                 )
-                for own in replays
+                for replay in replays
             ]
         )

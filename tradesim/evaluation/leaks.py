@@ -68,17 +68,17 @@ class Future:
 
     def known_to(self, column: np.ndarray) -> Prediction:
         """`column` has a value for each row of the pool."""
-        found = [Prediction("the next bar's return", 0.0, False)]
+        predictions = [Prediction("the next bar's return", 0.0, False)]
         for form in self.forms(column):
             ranks = form.rank()
             views = [(ranks, groups, PLAUSIBLE) for groups in self.groupings]
             # A week's figure written on each of its days knows most on the first.
             if (fresh := ranks.where(ranks != self._shifted(ranks, 1))).count() < ranks.count() / 2:
                 views += [(fresh, groups, PLAUSIBLE_WHEN_RARE) for groups in self.groupings[:2]]
-            found += [self._predicts(*view, *outcome) for view in views for outcome in self.ranks]
-            found += self._predicts_when_it_speaks(form)
-            found += [*self._made_of_later_returns(form, 1), *self._made_of_later_returns(form, 2)]
-        return max(found, key=lambda candidate: (candidate.too_good, abs(candidate.correlation)))
+            predictions += [self._predicts(*view, *outcome) for view in views for outcome in self.ranks]
+            predictions += self._predicts_when_it_speaks(form)
+            predictions += [*self._made_of_later_returns(form, 1), *self._made_of_later_returns(form, 2)]
+        return max(predictions, key=lambda candidate: (candidate.too_good, abs(candidate.correlation)))
 
     def forms(self, column: np.ndarray) -> list[pd.Series]:
         """A later price predicts nothing as a level, and everything once the present price is taken from it."""
@@ -93,9 +93,9 @@ class Future:
         values, counts = correlations(ranks, later, groups)
         shared = correlations(ranks, earlier, groups)[0]
         if (key := (outcome, groups[-1])) not in self._ties:  # in each group, and over all since a small one is noisy
-            self._ties[key] = [correlations(earlier, later, own)[0] for own in (groups, self.groupings[0])]
-        own, overall = (tie * np.sign(values * shared) for tie in self._ties[key])
-        ties = 1.5 * np.maximum(own, overall) / np.abs(values).clip(min=PLAUSIBLE)
+            self._ties[key] = [correlations(earlier, later, grouping)[0] for grouping in (groups, self.groupings[0])]
+        within, overall = (tie * np.sign(values * shared) for tie in self._ties[key])
+        ties = 1.5 * np.maximum(within, overall) / np.abs(values).clip(min=PLAUSIBLE)
         # Overlapping returns are fewer samples, and the luckiest of many groups is luckier.
         samples = np.minimum(counts, np.minimum(np.bincount(groups), self.times) / bars).clip(min=1e-9)
         chance = np.sqrt((9 + 3 * math.log(len(values))) / samples)
@@ -128,9 +128,9 @@ class Future:
         spectra = np.fft.rfft([news, self.surprises], size)
         shares = np.square(np.fft.irfft(spectra[0].conj() * spectra[1], size) / count)[1 : 2 * max(REACHES) + 1]
         # The bars beyond each reach show what chance and the seasons explain.
-        found = [(reach, shares[:reach].sum() - shares[reach : 2 * reach].sum(), 4 * reach) for reach in REACHES]
-        found.append((int(shares.argmax()) + 1, shares.max(), 40))
-        for reach, share, chance in found:
+        excesses = [(reach, shares[:reach].sum() - shares[reach : 2 * reach].sum(), 4 * reach) for reach in REACHES]
+        excesses.append((int(shares.argmax()) + 1, shares.max(), 40))
+        for reach, share, chance in excesses:
             if share > PLAUSIBLE_SHARE + chance / samples:
                 yield Prediction(f"returns up to {reach} bars later", min(float(share), 1) ** 0.5, True)
 
@@ -162,7 +162,7 @@ def correlations(one: pd.Series, other: pd.Series, groups: np.ndarray) -> tuple[
     known, size = ~(np.isnan(x) | np.isnan(y)), groups[-1] + 1
     x, y, groups = x[known], y[known], groups[known]
     counts = np.bincount(groups, minlength=size)
-    x, y = (own - (np.bincount(groups, own, size) / counts.clip(1))[groups] for own in (x, y))
+    x, y = (series - (np.bincount(groups, series, size) / counts.clip(1))[groups] for series in (x, y))
     product, spread = (
         np.bincount(groups, x * y, size),
         np.bincount(groups, x * x, size) * np.bincount(groups, y * y, size),
@@ -186,7 +186,11 @@ def observed_leaks(simulation: Simulation, usable: Mapping[int, range]) -> dict[
     """The columns that a policy is shown, that nobody vouches for, and that look ahead in these rows."""
     names = simulation.layout.names if simulation.layout else ()
     names = tuple(name for name in names if name not in (simulation.settings.vouch or ()))
-    return {name: own for name, own in measure(simulation.pool, names, usable.values()).items() if own.too_good}
+    return {
+        name: prediction
+        for name, prediction in measure(simulation.pool, names, usable.values()).items()
+        if prediction.too_good
+    }
 
 
 def advice(name: str) -> str:

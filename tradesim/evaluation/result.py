@@ -78,10 +78,10 @@ class BacktestResult:
         symbols = {
             replay.name: curve_metrics(replay.tape.equity, replay.times, fixed, replay.period.zone)
             | tables.trade_counts(*counts)
-            | own
+            | total
             | {"max_leverage": tables.greatest_leverage(replay)}
             | {"ruined": bool(replay.tape.equity[-1] == 0), "constant": tables.is_constant(replay)}
-            for replay, counts, own in zip(replays, outcomes, totals, strict=True)
+            for replay, counts, total in zip(replays, outcomes, totals, strict=True)
         }
         rows = list(symbols.values())
         if len(rows) == 1:
@@ -89,7 +89,7 @@ class BacktestResult:
         return (
             curve_metrics(self.equity.to_numpy(), self._total.times, fixed, simulation.pool.zone)
             | tables.trade_counts(*np.sum(outcomes, axis=0))
-            | {name: float(np.mean([own[name] for own in totals])) for name in totals[0]}
+            | {name: float(np.mean([total[name] for total in totals])) for name in totals[0]}
             | {"max_leverage": max(row["max_leverage"] for row in rows)}
             | {"ruined": any(row["ruined"] for row in rows), "constant": all(row["constant"] for row in rows)}
             | {"symbols": symbols}

@@ -14,7 +14,7 @@ class Total:
         if len(replays) > 1:
             clock = replays[0].simulation.pool.clock
             self._clocks = [clock[replay.rows.start : replay.rows.stop] for replay in replays]
-            if any(own[0] == own[1] for own in self._clocks):  # the total must start before anything is traded
+            if any(times[0] == times[1] for times in self._clocks):  # the total must start before anything is traded
                 self._clocks = [replay.times for replay in replays]
             self.times = np.sort(pd.unique(np.concatenate(self._clocks)))
 
@@ -23,7 +23,9 @@ class Total:
         if len(self.replays) == 1:
             return next(iter(curves))
         rows = (np.maximum(clock.searchsorted(self.times, "right") - 1, 0) for clock in self._clocks)
-        return np.divide(sum(curve[own] for curve, own in zip(curves, rows, strict=True)), len(self.replays))
+        return np.divide(
+            sum(curve[symbol_rows] for curve, symbol_rows in zip(curves, rows, strict=True)), len(self.replays)
+        )
 
     def flow(self, amounts: Iterable[np.ndarray]) -> np.ndarray:
         """Of an amount at each close but the last."""
@@ -31,7 +33,7 @@ class Total:
             return next(iter(amounts))
         count = len(self.times) - 1
         rows = (self.times.searchsorted(clock[:-1]).clip(max=count - 1) for clock in self._clocks)
-        spread = (np.bincount(own, amount, count) for amount, own in zip(amounts, rows, strict=True))
+        spread = (np.bincount(symbol_rows, amount, count) for amount, symbol_rows in zip(amounts, rows, strict=True))
         return np.divide(sum(spread), len(self.replays))
 
     def equity(self, replays: Sequence[Replay]) -> np.ndarray:

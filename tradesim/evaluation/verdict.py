@@ -33,7 +33,7 @@ class Evidence(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        return all(own["bps"] > ROUNDING_BPS and own["p_value"] <= LEVEL for own in self)
+        return all(test["bps"] > ROUNDING_BPS and test["p_value"] <= LEVEL for test in self)
 
 
 def assess(seeds: Seeds, seen: Sequence[Period] = ()) -> dict[str, Any]:
@@ -51,14 +51,14 @@ def assess(seeds: Seeds, seen: Sequence[Period] = ()) -> dict[str, Any]:
     in_sample = any(replay.in_sample or any(map(replay.period.overlaps, seen)) for replay in replays)
     verdict, summary = _decide(evidence, bars, idle, all(map(is_constant, replays)), in_sample)
 
-    found = artefacts.leaking_features(seeds[0])
+    blamed = artefacts.leaking_features(seeds[0])
     if verdict == "edge":
-        found = _owed_to(seeds, evidence, weigh) + found or artefacts.leaking_targets(seeds[0])
-        if found:
-            causes = ", and ".join(own.in_brief for own in found[:3])
+        blamed = _owed_to(seeds, evidence, weigh) + blamed or artefacts.leaking_targets(seeds[0])
+        if blamed:
+            causes = ", and ".join(artefact.in_brief for artefact in blamed[:3])
             verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
 
-    reasons = [own.reason for own in found] + _reasons(evidence, idle)
+    reasons = [artefact.reason for artefact in blamed] + _reasons(evidence, idle)
     if verdict != "edge":
         reasons += holding(replays)
     elif settings.vouch:
@@ -73,7 +73,7 @@ def assess(seeds: Seeds, seen: Sequence[Period] = ()) -> dict[str, Any]:
         "summary": summary,
         "reasons": reasons,
         **evidence._asdict(),
-        "artefacts": [own._asdict() for own in found],
+        "artefacts": [artefact._asdict() for artefact in blamed],
         "detectable_sharpe": detectable,
     }
 
@@ -93,7 +93,7 @@ def _buy_and_hold(replays: Sequence[Replay]) -> list[Replay]:
     if simulation.pool.column("low").min() <= 0:
         plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.pool.column("close")).max()) or 1}
     simulation = simulation.with_settings(MarketSettings.parse(plain))
-    return [Replay(simulation, own.symbol, own.rows).follow(np.ones(len(own.rows))) for own in replays]
+    return [Replay(simulation, replay.symbol, replay.rows).follow(np.ones(len(replay.rows))) for replay in replays]
 
 
 def _weigh(curves: Sequence[np.ndarray], market: np.ndarray, fixed: bool, bootstrap: Bootstrap) -> Evidence:
@@ -128,13 +128,13 @@ def _test(bootstrap: Bootstrap, estimates: np.ndarray) -> dict[str, Any]:
 
 def _owed_to(seeds: Seeds, evidence: Evidence, weigh: Callable[..., Evidence]) -> list[Artefact]:
     """The suspects without whose money, taken from buy-and-hold too, there would be no edge."""
-    found = []
+    blamed = []
     for artefact, money in artefacts.suspects(seeds):
         rest = weigh(partial(_without, money))
         shrinks = any(left["bps"] < (1 - MATERIAL) * whole["bps"] for left, whole in zip(rest, evidence, strict=True))
         if shrinks and not rest.passes:
-            found.append(artefact)
-    return found
+            blamed.append(artefact)
+    return blamed
 
 
 def _without(money: Callable[[Replay], np.ndarray], replay: Replay) -> np.ndarray:

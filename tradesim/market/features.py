@@ -99,22 +99,22 @@ def compute(pool: Pool, layout: Layout) -> Features:
     _check_columns(pool, layout)
     values, scale = aligned_zeros((len(pool), len(layout.columns)), np.float32), np.empty(len(pool))
     ohlcv = [pool.column(name) for name in OHLCV]
-    own = {name: pool.column(name) for name in layout.names if name.startswith(USER_PREFIX)}
-    ready, carried, late = [], dict.fromkeys(own, 0), dict[str, list[range]]()
+    user_columns = {name: pool.column(name) for name in layout.names if name.startswith(USER_PREFIX)}
+    ready, carried, late = [], dict.fromkeys(user_columns, 0), dict[str, list[range]]()
     for rows in pool.slices():
         times, prices = pool.times[rows], [column[rows] for column in ohlcv]
-        found, scale[rows] = bar_features(*prices)
-        found |= {name: calendar_feature(name, times) for name in layout.names if name in CALENDAR_FEATURES}
+        columns, scale[rows] = bar_features(*prices)
+        columns |= {name: calendar_feature(name, times) for name in layout.names if name in CALENDAR_FEATURES}
         first = WARM_UP
-        for name, column in own.items():
-            found[name], known_from, gaps = _carry_forward(column[rows])
+        for name, column in user_columns.items():
+            columns[name], known_from, gaps = _carry_forward(column[rows])
             first, carried[name] = max(first, known_from), carried[name] + gaps
             if known_from > WARM_UP:
                 late.setdefault(name, []).append(range(rows.start + WARM_UP, rows.start + known_from))
         if layout.slow_names:
             slow, known_from = _slow_features(times, prices, layout)
-            found, first = found | slow, max(first, known_from)
-        _gather([found[name] for name in layout.columns], values[rows])
+            columns, first = columns | slow, max(first, known_from)
+        _gather([columns[name] for name in layout.columns], values[rows])
         ready.append(rows.start + first + layout.window - 1)
     for name, gaps in carried.items():
         if gaps:
@@ -163,10 +163,10 @@ def _slow_features(times: np.ndarray, prices: list[np.ndarray], layout: Layout) 
     ]
     for column in slow_bars:
         column.flags.writeable = False
-    found, _ = bar_features(*slow_bars)
+    columns, _ = bar_features(*slow_bars)
     # The first slow bar may be cut short by the start of the data, but only its close is ever read.
     known = np.maximum(finished, 0)
-    return {f"slow_{name}": found[name][known] for name in layout.slow_names}, int(finished.searchsorted(WARM_UP))
+    return {f"slow_{name}": columns[name][known] for name in layout.slow_names}, int(finished.searchsorted(WARM_UP))
 
 
 def _carry_forward(column: np.ndarray) -> tuple[np.ndarray, int, int]:

@@ -88,9 +88,9 @@ class Pool:
         if self.bar_ns < 0.9 * DAY_NS:
             slots = self.times // self.bar_ns
         else:
-            own = zip(self.slices(), self.zones, strict=True)
+            symbols = zip(self.slices(), self.zones, strict=True)
             slots = calendar_slots(
-                np.concatenate([trading_days(self.times[rows], zone) for rows, zone in own]), self.bar_ns
+                np.concatenate([trading_days(self.times[rows], zone) for rows, zone in symbols]), self.bar_ns
             )
         codes, distinct = pd.factorize(slots, sort=True)
         uneven = np.count_nonzero(np.diff(codes) == 0) > 1 + ODD_SHARE * len(self)  # they keep to no grid
@@ -111,13 +111,17 @@ class Pool:
     @cached_property
     def halted(self) -> np.ndarray:
         """For each row, whether it is still and has no volume, in a symbol that has had some."""
-        idle, found = self.column("volume") == 0, np.zeros(len(self), bool)
+        idle, halted = self.column("volume") == 0, np.zeros(len(self), bool)
         if idle.any():
-            for own in self.slices():
-                idle[own.start : own.stop if idle[own].all() else own.start + idle[own].argmin()] = False
+            for symbol_rows in self.slices():
+                idle[
+                    symbol_rows.start : symbol_rows.stop
+                    if idle[symbol_rows].all()
+                    else symbol_rows.start + idle[symbol_rows].argmin()
+                ] = False
             rows = np.flatnonzero(idle)
-            found[rows] = self._still(rows)
-        return found
+            halted[rows] = self._still(rows)
+        return halted
 
     @cached_property
     def digest(self) -> str:

@@ -49,7 +49,7 @@ def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.
     """
     times, codes = nanoseconds(bars), symbol_codes(bars)
     zones = [timezone or zone for zone in zones_of(bars)] if _interval(every)[0] % DAY == 0 else []
-    local = {zone: np.array([own == zone for own in zones])[codes] for zone in set(filter(None, zones))}
+    local = {zone: np.array([symbol_zone == zone for symbol_zone in zones])[codes] for zone in set(filter(None, zones))}
     clock = times.copy()
     for zone, rows in local.items():
         clock[rows] = wall_clock(times[rows], zone)

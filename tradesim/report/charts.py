@@ -82,9 +82,9 @@ def prices(report: Report) -> list[Chart]:
             fills = report.fills[report.fills["symbol"] == symbol]
             most = min(MOST_MARKERS, _share(shown) // 2)
             for name, side, colour, shape in (("buy", 1, GREEN, "triangle-up"), ("sell", -1, RED, "triangle-down")):
-                own = fills[side * fills["units"] > 0]
-                own = own.iloc[evenly(len(own), most // 2)]
-                traces.append(_markers(_times(own["timestamp"]), own["price"], name, color=colour, symbol=shape))
+                marked = fills[side * fills["units"] > 0]
+                marked = marked.iloc[evenly(len(marked), most // 2)]
+                traces.append(_markers(_times(marked["timestamp"]), marked["price"], name, color=colour, symbol=shape))
             if (drawn := len(traces[1]["x"]) + len(traces[2]["x"])) < len(fills):
                 note += f"{drawn:,} of {len(fills):,} fills are marked, evenly spaced."
         layout = _over_time(report.periods) | {"yaxis": _scale(traces), "height": 320}

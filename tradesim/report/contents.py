@@ -56,5 +56,5 @@ def _localised(value: Any, zone: tzinfo | None) -> Any:
     if isinstance(value, pd.DataFrame):
         return value.assign(**{name: value[name].dt.tz_convert(zone) for name in value.select_dtypes("datetimetz")})
     if isinstance(value, Mapping):
-        return {name: _localised(own, zone) for name, own in value.items()}
-    return [_localised(own, zone) for own in value] if isinstance(value, list) else value
+        return {name: _localised(part, zone) for name, part in value.items()}
+    return [_localised(part, zone) for part in value] if isinstance(value, list) else value

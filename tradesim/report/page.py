@@ -38,7 +38,7 @@ def render(report: Report) -> bytes:
 
 
 def sections(report: Report) -> list[Section]:
-    found = [
+    parts = [
         Section("Equity", charts.equity(report), tables.metrics(report.metrics)),
         Section("Drawdown", charts.drawdowns(report)),
         Section("In and out of sample", charts.periods(report)),
@@ -50,4 +50,4 @@ def sections(report: Report) -> list[Section]:
         *(Section(heading, [], tables.of(table)) for heading, table in report.tables.items()),
         Section("Learning and controllers, by step", charts.learning(report), arrangement="grid"),
     ]
-    return [section for section in found if section.charts or section.table]
+    return [section for section in parts if section.charts or section.table]

@@ -21,16 +21,16 @@ def _dates(period: dict[str, str]) -> str:
     return f"{period['start'][:10]} to {period['end'][:10]}"
 
 
-def _show_exclusion(found: frame.Result) -> None:
-    versions = ", ".join(f"v{version}" for version in found["seen_by"]) or "no version"
-    reason = f" ({found['reason']})" if found["reason"] else ""
-    tables.say(f"Not to be learned from: {_dates(found)}{reason}. Seen by {versions}.")
+def _show_exclusion(exclusion: frame.Result) -> None:
+    versions = ", ".join(f"v{version}" for version in exclusion["seen_by"]) or "no version"
+    reason = f" ({exclusion['reason']})" if exclusion["reason"] else ""
+    tables.say(f"Not to be learned from: {_dates(exclusion)}{reason}. Seen by {versions}.")
 
 
 def _show_list(result: frame.Result) -> None:
-    def row(own: dict[str, Any]) -> list[str]:
-        parent = f"v{own['parent']}" if own["parent"] else ""
-        return [f"v{own['version']}", own["sha256"][:12], own["origin"], parent, own["status"]]
+    def row(version: dict[str, Any]) -> list[str]:
+        parent = f"v{version['parent']}" if version["parent"] else ""
+        return [f"v{version['version']}", version["sha256"][:12], version["origin"], parent, version["status"]]
 
     tables.table(["version", "hash", "origin", "parent", "status"], map(row, result["versions"]))
     tables.say(holders(result))
@@ -38,22 +38,25 @@ def _show_list(result: frame.Result) -> None:
         _show_exclusion(exclusion)
 
 
-def _show_version(own: frame.Result) -> None:
-    parent = f", from v{own['parent']}" if own["parent"] else ""
-    tables.say(f"v{own['version']}: {own['status']}; {own['algo']}, {own['origin']}{parent}\nFile: {own['file']}")
-    tables.say(f"Learned from: {'; '.join(map(_dates, own['seen']))}" + ", with excluded dates" * own["seen_excluded"])
-    if own["data"]:
-        tables.say(f"Data: {own['data']['rows']:,} bars, sha256 {own['data']['sha256']}")
-    for event in own["events"]:
+def _show_version(version: frame.Result) -> None:
+    parent = f", from v{version['parent']}" if version["parent"] else ""
+    tables.say(f"v{version['version']}: {version['status']}; {version['algo']}, {version['origin']}{parent}")
+    tables.say(f"File: {version['file']}")
+    tables.say(
+        f"Learned from: {'; '.join(map(_dates, version['seen']))}" + ", with excluded dates" * version["seen_excluded"]
+    )
+    if version["data"]:
+        tables.say(f"Data: {version['data']['rows']:,} bars, sha256 {version['data']['sha256']}")
+    for event in version["events"]:
         tables.say(f"{(event['timestamp'] or '')[:16]:16}  {event['kind']}: {event['reason']}")
         for check in event.get("checks", ()):
             verdict = "pass" if check["passed"] else "FAIL"
             tables.say(f"{'':18}{verdict}  {check['gate']}: {check['words']}")
-        if found := event.get("off_policy"):
+        if estimates := event.get("off_policy"):
             tables.say(
-                f"{'':18}From the explorer's positions, in bp a bar: IPS {found['ips']:+.2f}, "
-                f"doubly robust {found['doubly_robust']:+.2f}; "
-                f"effective sample size {found['effective_sample_size']:,.0f} of {found['rows']:,}"
+                f"{'':18}From the explorer's positions, in bp a bar: IPS {estimates['ips']:+.2f}, "
+                f"doubly robust {estimates['doubly_robust']:+.2f}; "
+                f"effective sample size {estimates['effective_sample_size']:,.0f} of {estimates['rows']:,}"
             )
 
 

@@ -78,16 +78,16 @@ def _for_control_markets(settings: TrainSettings) -> TrainSettings:
 
 
 def _reward(settings: TrainSettings) -> Outcome:
-    earned, own = exploits.play_all(settings.market()), settings.reward.pnl
-    figures = {name: {"reward": by.reward(own), "return_bps": by.return_bps} for name, by in earned.items()}
-    if not (gaming := [name for name, by in earned.items() if by.games(own)]):
+    earned, pnl_weight = exploits.play_all(settings.market()), settings.reward.pnl
+    figures = {name: {"reward": by.reward(pnl_weight), "return_bps": by.return_bps} for name, by in earned.items()}
+    if not (gaming := [name for name, by in earned.items() if by.games(pnl_weight)]):
         return True, "No scripted policy earns reward on noise.", "", figures
-    worst = max(gaming, key=lambda name: earned[name].reward(own))
+    worst = max(gaming, key=lambda name: earned[name].reward(pnl_weight))
     finding = (
-        f"The reward is gameable: on noise, the script '{worst}' earns {earned[worst].reward(own):+.3f} reward a bar "
-        f"while its money returns {earned[worst].return_bps:+.2f} bp a bar."
+        f"The reward is gameable: on noise, the script '{worst}' earns {earned[worst].reward(pnl_weight):+.3f} "
+        f"reward a bar while its money returns {earned[worst].return_bps:+.2f} bp a bar."
     )
-    weight = exploits.safe_pnl_weight(earned, above=own)
+    weight = exploits.safe_pnl_weight(earned, above=pnl_weight)
     cure = f"--set reward.pnl={weight:g}" if weight else "--set reward.v6=0 --set reward.pnl=1"
     return False, finding, f"Pay for each bar's profit and loss: {cure}.", figures
 

@@ -76,8 +76,10 @@ class ClusterWorkers:
         versions = self.client.run(importlib.metadata.version, "tradesim-rl", on_error="return")
         for worker, version in versions.items():
             if isinstance(version, importlib.metadata.PackageNotFoundError | str) and version != tradesim.__version__:
-                found = f"tradesim {version}" if isinstance(version, str) else "no tradesim"
-                raise InputError(f"The worker at {worker} has {found}. Install tradesim {tradesim.__version__} on it.")
+                installed = f"tradesim {version}" if isinstance(version, str) else "no tradesim"
+                raise InputError(
+                    f"The worker at {worker} has {installed}. Install tradesim {tradesim.__version__} on it."
+                )
         if not versions:
             notify("The cluster has no workers yet. The runs wait for them.")
         if any(threads > 1 for threads in self.client.nthreads().values()):

@@ -11,7 +11,7 @@ import pandas as pd
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, noting
 from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.comparison import Comparison, Group, sharpe_and_shape
+from tradesim.evaluation.comparison import Comparison, Seeds, sharpe_and_shape
 from tradesim.evaluation.metrics import log_returns, periods_per_year, returns_of
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability
@@ -93,13 +93,15 @@ class Sweep:
         return [evaluate(simulation, usable, policy, quiet) for policy in policies]
 
     def _score(self, trial: int) -> dict[str, float | None]:
-        group = Group(self._backtests(trial, self.scoring, quiet=True))
+        group = Seeds(self._backtests(trial, self.scoring, quiet=True))
         # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
         rows = np.maximum(group.equity.index.asi8.searchsorted(self.times, "right") - 1, 0)
         equity = group.equity.to_numpy()[rows]
         self.returns[trial] = log_returns(equity)
         # Of the seeds' own curves: their mean is smoother than any policy that could be traded.
-        moments = self.moments[trial] = sharpe_and_shape([returns_of(own[rows], group.fixed) for own in group.curves])
+        moments = self.moments[trial] = sharpe_and_shape(
+            [returns_of(curve[rows], group.fixed) for curve in group.curves]
+        )
         return {
             "return_bps": float(1e4 * self.returns[trial].mean()),
             "sharpe": moments[0] * math.sqrt(periods_per_year(self.times)) if moments else None,
@@ -128,15 +130,23 @@ class Sweep:
             ),
             "Trials, best first": ranked.fillna({"error": ""}) if failures else ranked.drop(columns="error"),
         }
-        findings = {"best": best, "trials": trials, "splits": {name: own.plain() for name, own in periods.items()}}
+        findings = {
+            "best": best,
+            "trials": trials,
+            "splits": {name: period.plain() for name, period in periods.items()},
+        }
         winners = {name: experiment.read(name) for name in self._names(best["trial"])}
         return conclude(experiment, comparison, winners, list(periods.items()), findings, tables)
 
     def _luck(self, winner: int) -> dict[str, float | None]:
-        returns, own, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
+        returns, winner_moments, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
         ratios = [moments[0] if moments else 0.0 for moments in self.moments.values()]
         variance, blocks = float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, min(MOST_BLOCKS, bars // 8 * 2)
-        deflated = None if own is None else deflated_sharpe(own[0], bars, own[1], own[2], len(ratios), variance)
+        deflated = (
+            None
+            if winner_moments is None
+            else deflated_sharpe(winner_moments[0], bars, winner_moments[1], winner_moments[2], len(ratios), variance)
+        )
         overfitting = overfitting_probability(returns, blocks) if len(returns) > 1 and returns.any() else None
         if deflated is not None and deflated < CONVINCING:
             self.experiment.warn(

@@ -25,8 +25,8 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
     names = [[f"fold-{number}-seed-{seed}" for seed in settings.seed_range] for number in range(1, len(folds) + 1)]
     jobs = {
         name: Job(settings.training({"seed": seed}), fold.train, fold.validation)
-        for fold, own in zip(folds, names, strict=True)
-        for seed, name in zip(settings.seed_range, own, strict=True)
+        for fold, fold_names in zip(folds, names, strict=True)
+        for seed, name in zip(settings.seed_range, fold_names, strict=True)
     }
     with noting(experiment.warnings):
         usable = simulation.require(Period(folds[0].test.start, folds[-1].test.end), "test")
@@ -34,23 +34,26 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
     with experiment.open(len(jobs), progress):
         experiment.run(jobs)
         trained = {name: experiment.read(name) for name in jobs}
-        turns = [(fold.test, [trained[name].policy for name in own]) for fold, own in zip(folds, names, strict=True)]
+        turns = [
+            (fold.test, [trained[name].policy for name in fold_names])
+            for fold, fold_names in zip(folds, names, strict=True)
+        ]
         with noting(experiment.warnings):
             comparison = Comparison(join(simulation, usable, turns))
 
         returns = np.array([_fold_returns(result.equity, folds) for result in comparison.policy.results]).T
-        found, spread, table = [], [], []
-        for number, (fold, own, earned) in enumerate(zip(folds, names, returns.tolist(), strict=True), 1):
+        fold_records, spread, table = [], [], []
+        for number, (fold, fold_names, earned) in enumerate(zip(folds, names, returns.tolist(), strict=True), 1):
             each = [
                 {"seed": seed, "total_return": value} | {key: trained[name].record[key] for key in _KEPT}
-                for seed, name, value in zip(settings.seed_range, own, earned, strict=True)
+                for seed, name, value in zip(settings.seed_range, fold_names, earned, strict=True)
             ]
-            found.append({"fold": number, **fold.plain(), "runs": each})
+            fold_records.append({"fold": number, **fold.plain(), "runs": each})
             spread += [{"fold": number, **run} for run in each]
             table.append({"fold": str(number)} | {name: str(period) for name, period in fold._asdict().items()})
         periods = [(f"fold {number}", fold.test) for number, fold in enumerate(folds, 1)]
         tables = {"Folds": pd.DataFrame(table)}
-        return conclude(experiment, comparison, trained, periods, {"folds": found}, tables, pd.DataFrame(spread))
+        return conclude(experiment, comparison, trained, periods, {"folds": fold_records}, tables, pd.DataFrame(spread))
 
 
 def _fold_returns(equity: pd.Series, folds: list[Splits]) -> np.ndarray:

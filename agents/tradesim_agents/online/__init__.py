@@ -1,5 +1,5 @@
 """Paper trading that keeps learning. docs/online.md describes it.
 
-`session` takes bars from a `feed` to the `desk`, which runs the `kernel` over them and commits to the `registry`.
-The kernel stops whenever the `router` must move capital, or the `schedule` must `retrain` or `gate` a candidate.
+A `session` hands bars from the `feed` to the `trader`, which runs the `book` over them and commits to the `store`.
+The book's kernel stops whenever a `rollout` must move capital, or retrain or gate a candidate.
 """

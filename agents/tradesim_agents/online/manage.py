@@ -12,11 +12,12 @@ from tradesim.errors import InputError, notify
 from tradesim.files import atomic, storable, to_parquet
 from tradesim.market.periods import Period
 from tradesim.policies.policy import load_policy
-from tradesim_agents.online import founding, journal
-from tradesim_agents.online.kernel import CANARY, FALLBACK, PRODUCTION, ROLES
-from tradesim_agents.online.registry import FORMATS, Registry, absent, opened
-from tradesim_agents.online.router import Router
+from tradesim_agents.online import opening
+from tradesim_agents.online.book.records import ROLES, Role
+from tradesim_agents.online.rollout.router import Router
 from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.store import journal
+from tradesim_agents.online.store.registry import FORMATS, Registry, absent, opened
 
 _STATUS = {"rollback": "rolled back"}
 
@@ -35,7 +36,7 @@ def listing(folder: Path) -> dict[str, Any]:
 def show(folder: Path, name: str) -> dict[str, Any]:
     with _routed(folder) as router:
         registry, number = router.registry, _find(router.registry, name)
-        version = next(own for own in _versions(router) if own["version"] == number)
+        version = next(entry for entry in _versions(router) if entry["version"] == number)
         events = [event for event in registry.events() if event["version"] == number]
         return version | {"file": str(registry.path(version["sha256"])), "events": events}
 
@@ -45,14 +46,14 @@ def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str
     with _routed(folder, write=True) as router:
         registry, run = router.registry, Path(name).expanduser()
         if run.exists() and not name.isdecimal():
-            founding.check_joins(policy := load_policy(run), router.state)
-            version = registry.add(policy, None, founding.about_run(run))
+            opening.check_joins(policy := load_policy(run), router.state)
+            version = registry.add(policy, None, opening.about_run(run))
         else:
             registry.load(version := _find(registry, name))
-        if version == router.version(PRODUCTION):
+        if version == router.version(Role.PRODUCTION):
             raise InputError(f"Version {version} is already production.")
-        following = router.next_cap() if version == router.version(CANARY) else router.settings.stage.caps[0]
-        canary = router.version(CANARY)
+        following = router.next_cap() if version == router.version(Role.CANARY) else router.settings.stage.caps[0]
+        canary = router.version(Role.CANARY)
         router.place(version, following if stage is None else _cap(stage), _by_hand("Promoted", reason))
         if canary not in (None, version):
             notify(f"Version {canary} was the canary, and is retired.")
@@ -63,11 +64,15 @@ def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
     """Without a name: the canary if there is one, and otherwise production."""
     with _routed(folder, write=True) as router:
         wanted = name and _find(router.registry, name)
-        seated = [role for role in (CANARY, PRODUCTION) if (own := router.version(role)) and own == (wanted or own)]
-        if not seated:
+        trading = [
+            role
+            for role in (Role.CANARY, Role.PRODUCTION)
+            if (held := router.version(role)) and held == (wanted or held)
+        ]
+        if not trading:
             who = f"Version {wanted} is neither production nor the canary" if wanted else "The capital is already flat"
             raise InputError(f"{who}, so there is nothing to roll back. See `tradesim registry list`.")
-        router.roll_back(seated[0], _by_hand("Rolled back", reason), by_hand=True)
+        router.roll_back(trading[0], _by_hand("Rolled back", reason), by_hand=True)
         return _change(router)
 
 
@@ -117,15 +122,15 @@ def _versions(router: Router) -> list[dict[str, Any]]:
     registry, exclusions = router.registry, _exclusions(router.registry)
     status = {event["version"]: _STATUS.get(event["kind"], event["kind"]) for event in registry.events()}
     status = {version: "retired" if kind in ("start", "promotion") else kind for version, kind in status.items()}
-    status |= {router.version(role): ROLES[role] for role in (PRODUCTION, CANARY, FALLBACK)}
+    status |= {router.version(role): ROLES[role] for role in (Role.PRODUCTION, Role.CANARY, Role.FALLBACK)}
     return [
-        own
+        entry
         | {
-            "status": status[own["version"]] if registry.intact(own["sha256"]) else "corrupt",
-            "share": float(router.seats["share"][router.seats["version"] == own["version"]].sum()),
-            "seen_excluded": any(own["version"] in exclusion["seen_by"] for exclusion in exclusions),
+            "status": status[entry["version"]] if registry.intact(entry["sha256"]) else "corrupt",
+            "share": float(router.sleeves["share"][router.sleeves["version"] == entry["version"]].sum()),
+            "seen_excluded": any(entry["version"] in exclusion["seen_by"] for exclusion in exclusions),
         }
-        for own in registry.versions()
+        for entry in registry.versions()
     ]
 
 
@@ -135,9 +140,9 @@ def _exclusions(registry: Registry) -> list[dict[str, Any]]:
 
 def _exclusion(registry: Registry, period: Period, reason: str) -> dict[str, Any]:
     seen_by = [
-        own["version"]
-        for own in registry.versions()
-        if any(period.overlaps(Period.parse(**seen)) for seen in own["seen"])
+        entry["version"]
+        for entry in registry.versions()
+        if any(period.overlaps(Period.parse(**seen)) for seen in entry["seen"])
     ]
     return period.plain() | {"reason": reason, "seen_by": seen_by}
 
@@ -145,11 +150,11 @@ def _exclusion(registry: Registry, period: Period, reason: str) -> dict[str, Any
 def _find(registry: Registry, name: str) -> int:
     """By its number, with or without a v, or by the start of its hash."""
     versions = registry.versions()
-    found = [own["version"] for own in versions if name.removeprefix("v") == str(own["version"])]
-    found = found or [own["version"] for own in versions if len(name) >= 6 and own["sha256"].startswith(name)]
-    if len(found) != 1:
+    matches = [entry["version"] for entry in versions if name.removeprefix("v") == str(entry["version"])]
+    matches = matches or [entry["version"] for entry in versions if len(name) >= 6 and entry["sha256"].startswith(name)]
+    if len(matches) != 1:
         raise InputError(f"There is no version {name!r}. {registry.folder} holds versions 1 to {len(versions)}.")
-    return found[0]
+    return matches[0]
 
 
 def _cap(stage: str) -> float:

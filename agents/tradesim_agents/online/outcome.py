@@ -15,31 +15,31 @@ from tradesim.evaluation.result import BacktestResult, write_result
 from tradesim.market.periods import Period, stamps
 from tradesim.policies.actor import Targets
 from tradesim.report import Report, render
-from tradesim_agents.online import corrections
-from tradesim_agents.online.batch import book_settings, simulate
-from tradesim_agents.online.desk import Desk
-from tradesim_agents.online.history import TARGET
-from tradesim_agents.online.kernel import CANARY, PRODUCTION
+from tradesim_agents.online.book.batch import book_settings, simulate
+from tradesim_agents.online.book.history import TARGET
+from tradesim_agents.online.book.records import Role
+from tradesim_agents.online.store import corrections
+from tradesim_agents.online.trader import Trader
 
 _NO_TRADING = {"total_return": 0.0, "bars": 0, "trades": 0, "costs": 0.0, "symbols": {}, "verdict": "inconclusive"}
 
 
-def conclude(desk: Desk, out: Path | None, said: list[str]) -> dict[str, Any]:
+def conclude(trader: Trader, out: Path | None, said: list[str]) -> dict[str, Any]:
     """The ledger's bars and targets go through the step once more, which gives the fills that were made.
     `said` holds the notices so far, for the report."""
-    events, router = desk.registry.events(), desk.router
+    events, router = trader.registry.events(), trader.router
     summary = {
         "promotions": sum(event["kind"] == "promotion" for event in events),
         "rollbacks": sum(event["kind"] == "rollback" for event in events),
-        "production": router.version(PRODUCTION),
-        "canary": router.version(CANARY),
+        "production": router.version(Role.PRODUCTION),
+        "canary": router.version(Role.CANARY),
         "holders": router.holders(),
-        "skipped": {kind: desk.faults[kind] for kind in ("repeated", "late", "malformed")},
+        "skipped": {kind: trader.faults[kind] for kind in ("repeated", "late", "malformed")},
     }
-    if not any(np.isfinite(own.values[:, TARGET]).sum() > 1 for own in desk.history.series.values()):
+    if not any(np.isfinite(series.values[:, TARGET]).sum() > 1 for series in trader.history.series.values()):
         return _NO_TRADING | summary
-    pool, values = desk.history.during(Period())
-    simulation, traded = simulate(pool, book_settings(desk.market), None), np.isfinite(values[:, TARGET])
+    pool, values = trader.history.during(Period())
+    simulation, traded = simulate(pool, book_settings(trader.market), None), np.isfinite(values[:, TARGET])
     usable = {
         symbol: range(rows.stop - count, rows.stop)
         for symbol, rows in enumerate(pool.slices())
@@ -47,25 +47,27 @@ def conclude(desk: Desk, out: Path | None, said: list[str]) -> dict[str, Any]:
     }
     with noting(said):
         simulation.note_halts(usable)
-        traded_on = corrections.as_traded(simulation, desk.registry, desk.state)
+        traded_on = corrections.as_traded(simulation, trader.registry, trader.state)
         result = evaluate(traded_on, usable, Targets(values[:, TARGET]))
     for replay in result._replays:
         replay.simulation = replace(
-            simulation, layout=desk.state.layout
+            simulation, layout=trader.state.layout
         )  # the true bars, and what was observed in them
     # A candidate trades only after the bars that it learned from, but a policy that was brought in may know any.
-    brought = (own for own in desk.registry.versions() if own["origin"] == "run")
-    verdict = Comparison([result], [Period.parse(**seen) for own in brought for seen in own["seen"]]).verdict
+    brought = (version for version in trader.registry.versions() if version["origin"] == "run")
+    verdict = Comparison([result], [Period.parse(**seen) for version in brought for seen in version["seen"]]).verdict
     if out is not None:
         held = evaluate(simulation, usable, Baseline("buy-and-hold"), quiet=True)
-        report = replace(_report(desk, result, held, events, said), verdict=verdict, zone=pool.zone)
+        report = replace(_report(trader, result, held, events, said), verdict=verdict, zone=pool.zone)
         write_result(result, out, render(report))
     return result.metrics | verdict | summary
 
 
-def _report(desk: Desk, result: BacktestResult, held: BacktestResult, events: list[dict], said: list[str]) -> Report:
+def _report(
+    trader: Trader, result: BacktestResult, held: BacktestResult, events: list[dict], said: list[str]
+) -> Report:
     first, metrics = result.equity.index[0], result.metrics
-    rows = desk.registry.sql.execute(
+    rows = trader.registry.sql.execute(
         "SELECT coalesce(time, ?), holder, share FROM allocation ORDER BY id", [first.value]
     )
     allocation = pd.DataFrame(rows.fetchall(), columns=["timestamp", "holder", "share"])

@@ -20,13 +20,13 @@ from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 from tradesim.policies.policy import Policy, load_policy
 from tradesim_agents import signals
-from tradesim_agents.online import founding, outcome
-from tradesim_agents.online.batch import Batch
-from tradesim_agents.online.desk import Desk
-from tradesim_agents.online.faults import Faults
-from tradesim_agents.online.feed import STDIN, FileFeed, PipeFeed
-from tradesim_agents.online.registry import opened
+from tradesim_agents.online import opening, outcome
+from tradesim_agents.online.book.batch import BarBatch
+from tradesim_agents.online.feed.faults import Faults
+from tradesim_agents.online.feed.streams import STDIN, FileFeed, PipeFeed
 from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.store.registry import opened
+from tradesim_agents.online.trader import Trader
 
 
 def run(
@@ -35,7 +35,7 @@ def run(
     run_folder: Path | None,
     folder: Path | None,
     out: Path | None = None,
-    on_batch: Callable[[Batch], None] | None = None,
+    on_batch: Callable[[BarBatch], None] | None = None,
 ) -> dict[str, Any]:
     """Without a folder for the registry, nothing outlasts the run but `out`."""
     run_folder, folder, out = (path and path.expanduser() for path in (run_folder, folder, out))
@@ -50,35 +50,35 @@ def run(
             raise InputError("Give --policy RUN to start from, or the --registry to go on with.")
         registry = stack.enter_context(opened(home, write=True, create=policy is not None))
         state = registry.state()
-        settings = founding.settle(registry, state, policy, given)
+        settings = opening.settle(registry, state, policy, given)
         streamed = settings.follow or (isinstance(bars, str) and bars == STDIN)
         newcomer, said = None if state and state.symbols else policy, list[str]()
         with noting(said):
             pool = None if streamed else _checked(bars, settings, newcomer)
         if state is None:
             assert policy is not None
-            state = founding.found(registry, policy, Path(run_folder or ""), settings)
+            state = opening.create(registry, policy, Path(run_folder or ""), settings)
         state.settings = settings.lasting()
-        desk = Desk(registry, state, settings)
-        stack.callback(desk.schedule.stop)
+        trader = Trader(registry, state, settings)
+        stack.callback(trader.schedule.stop)
 
         received = stack.enter_context(signals.deferred())
-        for arrived in _arrivals(bars, desk, received) if pool is None else [pool.frame]:
-            for batch in desk.take(arrived):
+        for arrived in _arrivals(bars, trader, received) if pool is None else [pool.frame]:
+            for batch in trader.take(arrived):
                 if on_batch is not None:
                     on_batch(batch)
                 if streamed and newcomer is not None:
-                    _warn_once_of_misuse(newcomer, batch, desk.faults)
+                    _warn_once_of_misuse(newcomer, batch, trader.faults)
                 if streamed:
-                    _warn_once_of_missing_features(batch, desk)
-                desk.learn()
+                    _warn_once_of_missing_features(batch, trader)
+                trader.learn()
                 if received:
                     break
         if received and not settings.follow:
             raise signals.Interrupted("Stopped. With a registry, the same command goes on from here.", received[0])
         if folder is not None:
-            desk.schedule.finish(received)
-        summary = outcome.conclude(desk, out, [*said, *desk.faults.said])
+            trader.schedule.finish(received)
+        summary = outcome.conclude(trader, out, [*said, *trader.faults.said])
     if not summary["bars"]:
         notify("Too few bars came to trade: the features need at least 64 to warm up.")
     return summary | {"registry": folder and str(folder), "out": out and str(out) if summary["bars"] else None}
@@ -94,7 +94,7 @@ def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> P
     return pool
 
 
-def _warn_once_of_misuse(policy: Policy, batch: Batch, faults: Faults) -> None:
+def _warn_once_of_misuse(policy: Policy, batch: BarBatch, faults: Faults) -> None:
     said: list[str] = []
     with noting(said, repeat=False):
         if traded := batch.traded():
@@ -103,24 +103,26 @@ def _warn_once_of_misuse(policy: Policy, batch: Batch, faults: Faults) -> None:
         faults.tell(message, topic=message)
 
 
-def _warn_once_of_missing_features(batch: Batch, desk: Desk) -> None:
-    rows = batch.stretch.visits["row"]
-    for name in desk.history.own:
+def _warn_once_of_missing_features(batch: BarBatch, trader: Trader) -> None:
+    rows = batch.blotter.arrivals["row"]
+    for name in trader.history.user_features:
         if len(missing := rows[~np.isfinite(batch.pool.column(name)[rows])]):
             where = batch.pool.describe_row(missing[0])
-            desk.faults.tell(f"{name} is missing, first in {where}; such a bar takes the last value before it.", name)
+            trader.faults.tell(f"{name} is missing, first in {where}; such a bar takes the last value before it.", name)
 
 
-def _arrivals(bars: Source, desk: Desk, received: list[int]) -> Iterator[pd.DataFrame]:
-    source, settings = STDIN if bars is None else str(bars), desk.settings
+def _arrivals(bars: Source, trader: Trader, received: list[int]) -> Iterator[pd.DataFrame]:
+    source, settings = STDIN if bars is None else str(bars), trader.settings
     path = Path(source).expanduser()
     if source != STDIN and not path.exists() and not glob.has_magic(source):
         raise InputError(f"No such file or folder: {source}. Create it first; it may be empty.")
     piped = source == STDIN or (path.exists() and not path.is_file() and not path.is_dir())
-    feed = PipeFeed(source, settings, desk.faults) if piped else FileFeed(source, settings, desk.faults, desk.state)
+    feed = (
+        PipeFeed(source, settings, trader.faults) if piped else FileFeed(source, settings, trader.faults, trader.state)
+    )
     with closing(feed):
         heard = time.monotonic()
-        while not (received or feed.ended or desk.past_end):
+        while not (received or feed.ended or trader.past_end):
             if (arrived := feed.poll()) is not None:
                 yield arrived
                 heard = time.monotonic()

@@ -17,28 +17,28 @@ KEPT = 1 / 3  # of its return a bar in training, below which a policy's test sho
 
 def findings(best: "Best", log: list[dict[str, Any]], training: dict[str, float], test: dict[str, Any]) -> list[str]:
     """The gravest first. `training` is as `judge` gives it, and `test` a backtest's metrics."""
-    found = []
+    doubts = []
     if not best.beats_flat:
-        found.append(
+        doubts.append(
             "No checkpoint beat staying flat on the validation bars "
             f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(len(log))}"
         )
     test_bps = 1e4 * math.log(max(1 + test["total_return"], RUIN)) / (test["bars"] - 1)
     if not test["constant"] and training["return_bps"] > max(test_bps / KEPT, 0):
-        found.append(
+        doubts.append(
             f"It made {_percent(training['return'])} on the training bars ({training['return_bps']:+.2f} bp a "
             f"bar) and {_percent(test['total_return'])} on the test bars ({test_bps:+.2f} bp). Most of what it "
             "learned was those bars' noise, or a pattern that has ended. Only the test figure says what to expect."
         )
     if reward_rose_as_equity_fell(log):
-        found.append(
+        doubts.append(
             "Reward rose while equity fell in training, so the agent is earning reward without earning money. "
             "Raise the pnl weight (--set reward.pnl=8), and check the settings with `tradesim audit`."
         )
     if test["constant"]:
         held = "stays flat" if test["exposure"] == 0 else "never changes its position"
-        found.append(f"The policy is constant: it {held} throughout the test period.")
-    return found
+        doubts.append(f"The policy is constant: it {held} throughout the test period.")
+    return doubts
 
 
 def _percent(value: float) -> str:

@@ -50,8 +50,8 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
     if not given.get("init_from"):
         return TrainSettings.parse(given), None
     parent = load_policy(given["init_from"])
-    own = {"algo": parent.algo, "hidden": parent.model.hidden}
-    return TrainSettings.parse(parent.defaults_under(given), own, given), parent
+    inherited = {"algo": parent.algo, "hidden": parent.model.hidden}
+    return TrainSettings.parse(parent.defaults_under(given), inherited, given), parent
 
 
 def new(bars: Source, given: dict[str, Any]) -> Plan:

@@ -12,9 +12,9 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout, Scaling
 from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import Policy, load_policy
-from tradesim_agents.online import founding, session
-from tradesim_agents.online.desk import Desk
-from tradesim_agents.online.registry import opened
+from tradesim_agents.online import opening, session
+from tradesim_agents.online.store.registry import opened
+from tradesim_agents.online.trader import Trader
 
 WARM_UP = 64
 NO_RETRAINING = {"retrain.every_bars": 10**9}
@@ -54,27 +54,27 @@ def online(bars, policy, folder, *layers, out=None, **given):
 
 
 @contextmanager
-def desk_at(folder, policy, given):
+def trader_at(folder, policy, given):
     with opened(folder, write=True, create=True) as registry:
-        settings = founding.settle(registry, state := registry.state(), load_policy(policy), given)
-        desk = Desk(registry, state or founding.found(registry, load_policy(policy), policy, settings), settings)
+        settings = opening.settle(registry, state := registry.state(), load_policy(policy), given)
+        trader = Trader(registry, state or opening.create(registry, load_policy(policy), policy, settings), settings)
         try:
-            yield desk
+            yield trader
         finally:
-            desk.schedule.stop()
+            trader.schedule.stop()
 
 
 def in_time_order(bars):
     return tradesim.load_bars(bars).sort_values("timestamp", kind="stable")
 
 
-def hand_over(desk, bars, sizes):
+def hand_over(trader, bars, sizes):
     """In pieces of these sizes, round and round. Returns the decisions."""
     decisions, at = [], 0
     while at < len(bars):
         for size in sizes:
             if len(piece := bars[at : at + size]):
-                decisions += [decision for batch in desk.take(piece) for decision in batch.decisions()]
+                decisions += [decision for batch in trader.take(piece) for decision in batch.decisions()]
             at += size
     return decisions
 

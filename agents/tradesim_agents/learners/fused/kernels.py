@@ -75,13 +75,13 @@ def _backward(
     for layer in range(len(layers) - 1, -1, -1):
         start, inputs, width = layers[layer]
         before = activations[layer - 1, :, :inputs] if layer else x
-        gradient, own = room[layer, :, :width], sums[start:, :]
-        _multiply(before.T, gradient, ADD, own, own)
+        gradient, layer_sums = room[layer, :, :width], sums[start:, :]
+        _multiply(before.T, gradient, ADD, layer_sums, layer_sums)
         for column in range(0, width, LANES):
-            of_bias = load(own, inputs, column)
+            of_bias = load(layer_sums, inputs, column)
             for row in range(len(x)):
                 of_bias = add_scaled(of_bias, 1.0, load(gradient, row, column))
-            store(own, inputs, column, of_bias)
+            store(layer_sums, inputs, column, of_bias)
         if layer:
             _multiply(gradient, transposed[:width, start : start + inputs], GATE, before, room[layer - 1])
 
@@ -100,10 +100,10 @@ def _run_share(
         sums[share] = 0
     for top in range(share * len(x) // len(room), stop, TILE):
         bottom = min(top + TILE, stop)
-        own = room[share, :, : bottom - top]
-        activations = kept[:, top:bottom] if kept.size else own
+        share_room = room[share, :, : bottom - top]
+        activations = kept[:, top:bottom] if kept.size else share_room
         if sums.size:
-            _backward(layers, table, x[top:bottom], activations, outputs[:, top:bottom], own, sums[share])
+            _backward(layers, table, x[top:bottom], activations, outputs[:, top:bottom], share_room, sums[share])
         else:
             _forward(layers, table, x[top:bottom], activations, outputs[:, top:bottom])
 

@@ -1,0 +1,157 @@
+"""Some new bars made ready for the kernel, and what the kernel wrote about them."""
+
+import time
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tradesim.engine.packing import rule_table, variant_of
+from tradesim.engine.reward import TERMS
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.tables import Market, record_type
+from tradesim.errors import Notice
+from tradesim.evaluation.replay import Entry
+from tradesim.market.features import Layout
+from tradesim.market.periods import Period, stamps
+from tradesim.market.pool import Pool
+from tradesim.policies.policy import Policy
+from tradesim_agents.online.book.history import History
+from tradesim_agents.online.book.records import BOOK, GUARDS, ROLES, SLEEVES, Arrival, Blotter, LogRow
+from tradesim_agents.online.book.staleness import stale
+from tradesim_agents.online.book.state import LoopState
+from tradesim_agents.online.settings import OnlineSettings
+
+
+def simulate(pool: Pool, market: MarketSettings, layout: Layout | None) -> Simulation:
+    """Of a slice of the history. Its notices would be repeated for every slice."""
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        return Simulation.build(pool, market, layout)
+
+
+def book_settings(market: MarketSettings) -> MarketSettings:
+    """The no-trade band has already acted on each policy's target, and must not swallow a small share's."""
+    return market.model_copy(update={"no_trade_band": 0.0})
+
+
+def choices(market: MarketSettings) -> np.ndarray:
+    """The actions that an explorer draws from."""
+    positions = np.array(market.positions, float)
+    return positions if market.action_type == "continuous" else np.arange(len(positions), dtype=float)
+
+
+class BarBatch:
+    """`new` holds the rows just added to the history, by symbol in sorted order."""
+
+    def __init__(
+        self,
+        history: History,
+        new: dict[str, range],
+        state: LoopState,
+        settings: OnlineSettings,
+        market: MarketSettings,
+    ) -> None:
+        self.pool, self.values = history.pool(new.items())
+        self.new, self._markets = new, dict[Policy, Market]()
+        self.offsets = [stop - rows.stop for stop, rows in zip(self.pool.bounds[1:], new.values(), strict=True)]
+        self.written = 0  # arrivals that are in the registry
+
+        arrivals = np.zeros(0, record_type(Arrival))
+        # While a feature has yet to get its first value, every symbol is still warming up.
+        if not any(np.isnan(self.pool.column(name)).all() for name in history.user_features):
+            self.simulation = simulate(self.pool, market, history.layout)
+            arrivals = np.concatenate([self._arrivals(history, at, state, settings) for at in range(len(new))])
+        self.book_rules = rule_table(self.pool, book_settings(market))
+        self.blotter = Blotter(
+            arrivals[np.argsort(arrivals["time"], kind="stable")],
+            variant_of(self.book_rules, history.layout.account),
+            choices(market),
+            np.zeros((len(self.pool), SLEEVES + 1), record_type(LogRow)),
+            np.zeros((SLEEVES + 1, 2, len(TERMS), len(self.pool))),
+            np.zeros((SLEEVES + 1, len(self.pool))),
+            np.zeros((len(self.pool), SLEEVES, len(history.layout.account)), np.float32),
+            np.zeros((len(arrivals), 2), record_type(Entry)),
+        )
+
+    def market(self, policy: Policy | None) -> Market:
+        """As this policy sees it. Versions differ only in their scaling."""
+        market = self.simulation.market
+        if policy is None or policy.layout.scaling is None:
+            return market
+        if policy not in self._markets:
+            self._markets[policy] = market._replace(features=market.features.copy())
+            policy.layout.scaling.apply(self._markets[policy].features)
+        return self._markets[policy]
+
+    def traded(self) -> dict[int, range]:
+        """The pool's rows that are decided on, by symbol."""
+        arrivals = self.blotter.arrivals
+        rows = {int(symbol): arrivals["row"][arrivals["symbol"] == symbol] for symbol in np.unique(arrivals["symbol"])}
+        return {symbol: range(symbol_rows[0], symbol_rows[-1] + 1) for symbol, symbol_rows in rows.items()}
+
+    def names(self, rows: np.ndarray) -> list[str]:
+        return [self.pool.symbols[at] for at in (np.searchsorted(self.pool.bounds, rows, "right") - 1).tolist()]
+
+    def observations(self, rows: np.ndarray, sleeves: np.ndarray) -> np.ndarray:
+        """Before a policy's own scaling, as an env gives them."""
+        features, window = self.simulation.market.features, self.simulation.settings.window
+        seen = features[rows[:, None] + np.arange(1 - window, 1)].reshape(len(rows), window * features.shape[1])
+        return np.c_[seen, self.blotter.accounts[rows, sleeves]].astype("<f4")
+
+    def decisions(self) -> Iterator[dict[str, Any]]:
+        """What a broker bridge reads."""
+        rows = self.blotter.arrivals["row"]
+        book, sleeves = self.blotter.steps[rows, BOOK], self.blotter.steps[rows, :SLEEVES]
+        for when, name, close, (target, guard, units, equity), policies in zip(
+            stamps(self.pool.times[rows]),
+            self.names(rows),
+            self.pool.column("close")[rows].tolist(),
+            book[["target", "guard", "units", "equity"]].tolist(),
+            sleeves[["version", "role", "share", "target"]].tolist(),
+            strict=True,
+        ):
+            yield {
+                "timestamp": when.isoformat(),
+                "symbol": name,
+                "target": target,
+                "guard": GUARDS[guard] or None,
+                "close": close,
+                "units": units,
+                "equity": equity,
+                "policies": [
+                    {"version": version, "role": ROLES[role], "share": share, "target": wish}
+                    for version, role, share, wish in policies
+                    if role
+                ],
+            }
+
+    def _arrivals(self, history: History, symbol: int, state: LoopState, settings: OnlineSettings) -> np.ndarray:
+        name = self.pool.symbols[symbol]
+        series, new, bar_ns = history.series[name], self.new[name], state.bar_ns
+        arrivals, times = np.zeros(len(new), record_type(Arrival)), series.times[new.start : new.stop]
+        arrivals["time"], arrivals["row"] = times, np.array(new) + self.offsets[symbol]
+        arrivals["symbol"], arrivals["account"] = symbol, state.symbols.index(name)
+        arrivals["draw"] = _uniform(times, zlib.crc32(f"{settings.seed} {name}".encode()))
+        others = (other.times[0] for other in history.series.values() if other is not series)
+        arrivals["alone"] = times <= min(others, default=Period.end)
+
+        doubtful = stale(series, new, bar_ns, settings.guard.stale_bars)
+        if settings.follow and settings.guard.max_delay_seconds:
+            doubtful |= time.time() - (times + bar_ns) / 1e9 > settings.guard.max_delay_seconds
+        if not settings.frozen:
+            # The gates have already seen other symbols' later bars.
+            doubtful |= times < state.clock["time"]
+        arrivals["stale"] = doubtful
+        start = Period.of(settings).local(self.pool.zones[symbol]).start
+        return arrivals[(arrivals["row"] >= self.simulation.ready[symbol]) & (times >= start)]
+
+
+def _uniform(times: np.ndarray, key: int) -> np.ndarray:
+    """SplitMix64 of each bar's time, so that a draw depends on no draw before it."""
+    bits = times.astype(np.uint64) + np.uint64(key * 0x9E3779B97F4A7C15 % 2**64)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return ((bits ^ (bits >> 31)) >> 11) / 2.0**53

@@ -1,0 +1,91 @@
+"""All that a restart needs besides the bars, and its form in the registry."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from tradesim.engine.tables import LEDGER_FIELDS, record_type
+from tradesim.market.features import Layout
+from tradesim_agents.online.book.records import BOOK, SLEEVES, Books, Clock, Holding, Sleeve
+
+NEVER = int(np.iinfo(np.int64).min)
+_LEDGER = np.dtype([(name, float) for name in LEDGER_FIELDS])
+
+
+def _books(symbols: int = 0) -> Books:
+    clock = np.zeros(1, record_type(Clock))
+    clock["time"] = NEVER
+    holdings = np.zeros((symbols, SLEEVES + 1), record_type(Holding))
+    return Books(
+        clock, np.zeros(SLEEVES, record_type(Sleeve)), holdings, np.zeros((symbols, SLEEVES + 1, len(LEDGER_FIELDS)))
+    )
+
+
+@dataclass
+class LoopState:
+    settings: dict[str, Any]
+    training: dict[str, Any]  # the first run's learner settings, which candidates are trained with
+    features: list[str]  # every version observes these, on bars of `bar_ns`
+    bar_ns: int
+    features_version: int
+    frozen: bool = False  # whether the last run was
+    symbols: list[str] = field(default_factory=list)  # sorted; the rows of the books
+    retrained: int = 0  # the tick of the last retraining
+    recipe: dict[str, Any] | None = None  # of the candidates that are waiting for their gate
+    lone_file: str | None = None  # in a followed folder, the files whose bars go unnamed
+    zones: dict[str, str | None] = field(default_factory=dict)  # of each symbol's bars
+    old_rules: dict[str, int] = field(default_factory=dict)  # each symbol's last bar that 0.1.0 traded
+    books: Books = field(default_factory=_books)
+
+    @property
+    def clock(self) -> Any:
+        return self.books.clock[0]
+
+    @property
+    def time(self) -> int | None:
+        return None if self.clock["time"] == NEVER else int(self.clock["time"])
+
+    @property
+    def layout(self) -> Layout:
+        window, slow = self.settings["window"], self.settings.get("slow_timeframe")
+        return Layout(tuple(self.features), window, slow, self.bar_ns, version=self.features_version)
+
+    def admit(self, symbol: str) -> None:
+        at = bisect_left(self.symbols, symbol)
+        if self.symbols[at : at + 1] != [symbol]:
+            self.symbols.insert(at, symbol)
+            old, new = self.books, _books(len(self.symbols))
+            kept = np.arange(len(self.symbols)) != at
+            new.holdings[kept], new.ledgers[kept] = old.holdings, old.ledgers
+            self.books = old._replace(holdings=new.holdings, ledgers=new.ledgers)
+
+    def plain(self) -> dict[str, Any]:
+        """JSON writes a float's shortest exact form, so nothing is rounded."""
+        books = {
+            part: {name: array[name].ravel().tolist() for name in array.dtype.names}
+            for part, array in _records(self.books).items()
+        }
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)} | {"books": books}
+
+    @classmethod
+    def from_plain(cls, saved: dict[str, Any]) -> Self:
+        books = _books(len(saved["symbols"]))
+        for part, array in _records(books).items():
+            for name in array.dtype.names:
+                array[name] = np.reshape(saved["books"][part][name], array.shape)
+        if "old_rules" not in saved:  # format 1
+            last = books.holdings["time"][:, BOOK].tolist()
+            saved = saved | {"old_rules": dict(zip(saved["symbols"], last, strict=True))}
+        return replace(cls(**saved), books=books)
+
+
+def _records(books: Books) -> dict[str, Any]:
+    """By their stored names."""
+    return {
+        "clock": books.clock,
+        "seats": books.sleeves,
+        "holdings": books.holdings,
+        "ledgers": books.ledgers.view(_LEDGER),
+    }

@@ -1,0 +1,1 @@
+"""Bars as they arrive: read from files and pipes, and admitted once they can be trusted."""

@@ -1,0 +1,88 @@
+"""Starts a registry from a run, or opens one to go on with, and settles the settings."""
+
+from pathlib import Path
+from typing import Any
+
+from tradesim import runs
+from tradesim.config import read_toml
+from tradesim.engine.settings import EnvSettings, MarketSettings
+from tradesim.errors import InputError
+from tradesim.market.periods import Period
+from tradesim.policies.policy import FIXED_SETTINGS, Policy
+from tradesim_agents.online.book.state import LoopState
+from tradesim_agents.online.rollout.router import Router
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.store.registry import Registry
+from tradesim_agents.training.settings import TrainSettings
+
+# Of a run's settings, these suit its own bars and step budget only.
+_NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "device", "init_from", "tensorboard")
+
+
+def settle(registry: Registry, state: LoopState | None, policy: Policy | None, given: dict[str, Any]) -> OnlineSettings:
+    """A new registry takes its market from the policy. An old one remembers its own, which cannot change."""
+    if state is None:
+        if policy is None:
+            raise InputError("Give --policy RUN, the run folder to start from.")
+        settings = OnlineSettings.parse(policy.defaults_under(given), given).resolved(policy.layout.bar_ns)
+        policy.check_fits(settings)
+    else:
+        before, settings = (
+            OnlineSettings.parse(state.settings, *more).resolved(state.bar_ns) for more in ([], [given])
+        )
+        # Until it has taken a bar, a first attempt's costs need not bind the next.
+        market = (name for name, _ in MarketSettings.leaves() if name != "vouch")
+        for name in (*market, "start") if state.symbols else FIXED_SETTINGS:
+            if (old := before.lookup(name)) != (asked := settings.lookup(name)):
+                raise InputError(
+                    f"{registry.folder} trades with {name} = {old}, so it cannot go on with {asked}. "
+                    "Leave the setting out, or choose a new --registry."
+                )
+        if policy is not None and not registry.holds(policy):
+            raise InputError(
+                f"{registry.folder} was started from another policy. Leave --policy out to go on with it, "
+                "bring this one in with `tradesim registry promote RUN`, or choose a new --registry."
+            )
+    Period.of(settings)
+    return settings
+
+
+def create(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> LoopState:
+    about = about_run(run)
+    training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
+    training |= {"algo": policy.algo, "hidden": policy.model.hidden or [64, 64]}
+    training.get("dqn", {}).pop("batch_size", None)
+    TrainSettings.parse(training)
+    layout = policy.layout
+    state = LoopState(settings.lasting(), training, list(layout.names), layout.bar_ns, layout.version, settings.frozen)
+    with registry.transaction(state):
+        version = registry.add(policy, None, about_run(run))
+        Router(registry, state, settings).place(version, 1.0, "It is the policy that the loop was given.", "start")
+    return state
+
+
+def about_run(run: Path) -> dict[str, Any]:
+    """What a run folder says of itself. A lone policy file says nothing."""
+    manifest = runs.read_manifest(run) if run.is_dir() else {}
+    return {
+        "origin": "run",
+        "source": str(run.absolute()),
+        **{name: manifest.get(name) for name in ("data", "splits", "versions")},
+        "settings": read_toml(run / runs.CONFIG) if (run / runs.CONFIG).is_file() else {},
+    }
+
+
+def check_joins(policy: Policy, state: LoopState) -> None:
+    """The sleeves share one set of features and actions."""
+    settings = OnlineSettings.parse(state.settings)
+    pairs = {name: (getattr(policy.settings, name), getattr(settings, name)) for name in FIXED_SETTINGS}
+    pairs["features"] = (list(policy.layout.names), state.features)
+    pairs["features_version"] = (policy.layout.version, state.features_version)
+    if settings.slow_timeframe:
+        pairs["bar length in ns"] = (policy.layout.bar_ns, state.bar_ns)
+    cure = "Train it alike, or give it a registry of its own."
+    if unshared := sorted(set(policy.layout.names) ^ set(state.features)):
+        raise InputError(f"This policy and the registry's differ in the features {', '.join(unshared)}. {cure}")
+    for name, (given, needed) in pairs.items():
+        if given != needed:
+            raise InputError(f"This policy has {name} = {given}, and the registry's have {needed}. {cure}")

@@ -1,0 +1,1 @@
+"""New policies: trained, gated, and given capital in stages."""

@@ -1,0 +1,86 @@
+"""Numba's threads beside torch's. Each case has a process of its own, since threads start only once."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+IMPORTS = """
+import contextlib, os, threading, numba, tradesim.envs.vector, torch
+from tests.agents.training.test_devices import trainer_on
+from tests.agents.learners.test_networks import network
+from tradesim_agents.experiments import jobs
+"""
+
+
+def printed(code, **variables):
+    variables = os.environ | {"NUMBA_NUM_THREADS": "4"} | variables
+    done = subprocess.run([sys.executable, "-c", IMPORTS + code], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("count", "work"),
+    [
+        (1, "tradesim.envs.vector.TradingVectorEnv(4096, device='cpu')"),
+        (1, "with contextlib.suppress(AttributeError): jobs.perform(None, None)"),
+        (2, "network((4, 8, 2))[0](torch.ones(1024, 4))"),
+    ],
+    ids=["a parallel env", "a worker's first job", "a parallel pass"],
+)
+def test_starting_numbas_threads_leaves_torch_the_count_it_was_given(count, work):
+    code = f"torch.set_num_threads({count})\ntorch.get_num_threads()\n{work}\nprint(torch.get_num_threads())"
+    assert printed(code) == str(count)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_training_keeps_its_threads_where_numba_has_more_than_torch():
+    """As on most machines: numba counts logical cores, and torch physical ones."""
+    code = """
+torch.set_num_threads(2)
+trainer, seen = trainer_on("cpu", num_envs=2048, steps=10**6), []
+step = trainer.learner.collector.envs.step
+envs = trainer.learner.collector.envs
+envs.step = lambda actions: (step(actions), seen.append(set(os.listdir("/proc/self/task"))))[0]
+for _ in range(4):
+    trainer.advance()
+print(len(set().union(*seen[16:]) - seen[16]))
+"""
+    assert printed(code) == "0"
+
+
+def test_a_small_training_on_one_thread_starts_none_of_numbas():
+    code = """
+torch.set_num_threads(1)
+trainer_on("cpu").advance()
+with contextlib.suppress(ValueError):
+    print(numba.threading_layer())
+"""
+    assert printed(code) == ""
+
+
+def test_no_bit_of_a_pass_depends_on_the_number_of_threads():
+    code = """
+mlp, generator = network((19, 64, 64, 3))
+x, slopes, found = torch.randn(5000, 19, generator=generator), torch.randn(3, 5000, generator=generator), []
+for count in (1, 4, 3, 2):
+    torch.set_num_threads(count)
+    with tradesim.threads.limited(count):
+        found.append(torch.cat([mlp(x).flatten(), *torch.autograd.grad(mlp(x), mlp.weights, slopes)]))
+print(len(torch.stack(found).unique(dim=0)))
+"""
+    assert printed(code) == "1"
+
+
+def test_two_python_threads_can_train_at_once_where_there_is_no_openmp():
+    code = """
+torch.set_num_threads(2)
+trainers = [trainer_on("cpu", num_envs=2048, steps=10**6) for _ in range(2)]
+workers = [threading.Thread(target=lambda one=one: [one.advance() for _ in range(8)]) for one in trainers]
+for call in (threading.Thread.start, threading.Thread.join):
+    list(map(call, workers))
+print([one.updates for one in trainers])
+"""
+    assert printed(code, NUMBA_THREADING_LAYER="workqueue") == "[8, 8]"

@@ -1,0 +1,177 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tradesim
+from tests import commands
+from tradesim import InputError, runs, storage
+from tradesim.evaluation import load_policy
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents import train
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+BARS = planted_signal(3000, 0.4, seed=3)
+QUICK = {"steps": 30_000, "device": "cpu", "checkpoint_seconds": 0, "tensorboard": False}
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(number):
+    def on_update(update):
+        if update.log["update"] == number:
+            raise Crash
+
+    return on_update
+
+
+def assert_same_run(ours, theirs):
+    assert (ours / runs.POLICY).read_bytes() == (theirs / runs.POLICY).read_bytes()
+    np.testing.assert_equal(*(storage.read(folder / runs.STATE, 1)[0] for folder in (ours, theirs)))
+    first, second = ([line | {"seconds": 0} for line in runs.read_log(folder)] for folder in (ours, theirs))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"diversity": {"mode": "lagrangian"}},
+        {"action_type": "continuous"},
+        {"hidden": (256, 256)},  # too wide for the fused kernels
+        {"algo": "dqn", "dqn": {"prioritised": True, "replay_size": 9000, "batch_size": 300}},
+        {"algo": "dqn", "init_from": True},
+        {"init_from": True},
+    ],
+    ids=str,
+)
+def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, given):
+    if given.get("init_from"):
+        given = given | {"init_from": train(BARS, out=tmp_path / "parent", steps=4096, algo=given.get("algo", "ppo"))}
+    train(BARS, out=tmp_path / "whole", **QUICK, **given)
+    with pytest.raises(Crash):
+        train(BARS, out=tmp_path / "broken", on_update=crash_at(3), **QUICK, **given)
+    shutil.rmtree(tmp_path / "parent", ignore_errors=True)
+    with pytest.raises(Crash):
+        train(BARS, out=tmp_path / "broken", resume=True, on_update=crash_at(9))
+    train(BARS, out=tmp_path / "broken", resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_signals_and_kill_lose_nothing(tmp_path, algo):
+    BARS.to_parquet(path := tmp_path / "bars.parquet")
+    flags, out = (
+        ["--algo", algo, "--steps", "150000", "--checkpoint-seconds", "0.2", "--device", "cpu"],
+        tmp_path / "run",
+    )
+    train(path, out=tmp_path / "whole", algo=algo, steps=150_000, device="cpu")
+    stops = [signal.SIGKILL, signal.SIGINT] if algo == "ppo" else [signal.SIGTERM, signal.SIGKILL]
+    for round_, stop in enumerate(stops, 1):
+        start = [path, *flags] if round_ == 1 else ["--resume"]
+        with subprocess.Popen([*commands.SCRIPT, "train", *start, "--out", out], stderr=subprocess.PIPE) as process:
+            while len(runs.read_log(out)) < 15 * round_ and process.poll() is None:
+                time.sleep(0.01)
+            process.send_signal(stop)
+            message = process.communicate()[1]
+        assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
+        if stop != signal.SIGKILL:
+            assert b"--resume" in message
+            assert storage.read(out / runs.STATE, 1)[1]["updates"] == len(runs.read_log(out))
+    train(out=out, resume=True)
+    assert_same_run(tmp_path / "whole", out)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def fill_disk(update):
+        if update.log["update"] == 4:
+            monkeypatch.setattr(os, "fsync", no_space)
+
+    train(BARS, out=tmp_path / "whole", **QUICK)
+    with pytest.raises(InputError, match="No space left"):
+        train(BARS, out=tmp_path / "full", on_update=fill_disk, **QUICK)
+    monkeypatch.undo()
+    assert storage.read(tmp_path / "full" / runs.STATE, 1)[1]["updates"] == 3
+    with (tmp_path / "full" / runs.LOG).open("a") as log:
+        log.write('{"step": 1')
+    train(BARS, out=tmp_path / "full", resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "full")
+
+
+@pytest.mark.parametrize("given", [{}, {"algo": "dqn"}, {"action_type": "continuous"}], ids=str)
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(tmp_path, given):
+    def poison(update):
+        if update.log["update"] == 3:
+            update.bus.slot("diversity_baseline").fill_(float("nan"))
+
+    with pytest.raises(InputError, match=r"finite in update 4.*last good state"):
+        train(BARS, out=tmp_path, on_update=poison, checkpoint_seconds=1e9, steps=30_000, **given)
+    arrays, about = storage.read(tmp_path / runs.STATE, 1)
+    assert about["updates"] == 1
+    assert all(np.isfinite(array).all() for array in arrays.values())
+
+
+def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
+    with pytest.raises(InputError, match=r"in update 1.*Nothing was learned.*--overwrite"):
+        train(BARS, out=tmp_path, algo="dqn", dqn={"learning_rate": 1e6}, **QUICK)
+    with pytest.raises(InputError, match=r"start a new run\.$"):
+        train(BARS, out=tmp_path, resume=True, dqn={"learning_rate": 1e-3})
+    with pytest.raises(InputError, match="not trained far enough to have a policy"):
+        load_policy(tmp_path)
+
+
+def test_resuming_needs_the_same_bars_and_an_undamaged_state(tmp_path):
+    with pytest.raises(InputError, match=r"no manifest\.json"):
+        train(BARS, out=tmp_path, resume=True)
+    with pytest.raises(Crash):
+        train(BARS, out=tmp_path, on_update=crash_at(2), **QUICK)
+    with pytest.raises(InputError, match="DataFrame"):
+        train(out=tmp_path, resume=True)
+    with pytest.raises(InputError, match="not the bars"):
+        train(BARS[1:], out=tmp_path, resume=True)
+    config = (tmp_path / runs.CONFIG).read_text()
+    (tmp_path / runs.CONFIG).write_text(config.replace("fee_bps = 5.0", "fee_bps = 0.0"))
+    with pytest.raises(InputError, match=r"config\.toml has changed"):
+        train(BARS, out=tmp_path, resume=True)
+    (tmp_path / runs.CONFIG).write_text(config)
+    state = bytearray((tmp_path / runs.STATE).read_bytes())
+    state[-9] ^= 1
+    (tmp_path / runs.STATE).write_bytes(state)
+    with pytest.raises(InputError, match=r"state\.safetensors is damaged"):
+        train(BARS, out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(("algo", "final_equity"), [("ppo", 10_590.42), ("dqn", 9_510.93)])
+def test_runs_of_format_1_open_and_resume(tmp_path, algo, final_equity):
+    """Each was stopped after two of its three updates, on the sample's IBM."""
+    folder = Path(shutil.copytree(FIXTURES / f"run-v1-{algo}", tmp_path / "run"))
+    assert load_policy(folder).algo == algo
+    result = tradesim.backtest(policy=folder, symbol="IBM", start="2012")
+    assert result.metrics["final_equity"] == pytest.approx(final_equity, abs=0.01)
+    before = runs.read_log(folder)[:2]
+    assert train(out=folder, resume=True).summary["updates"] == 3
+    assert runs.read_log(folder)[:2] == before
+    stored, written = (storage.read(run / runs.STATE, 1)[1]["layout"] for run in (FIXTURES / f"run-v1-{algo}", folder))
+    assert list(written["weights"].items()) == list(stored["weights"].items())
+
+
+@pytest.mark.parametrize("part", ["bus", "envs.ledger"])
+def test_a_checkpoint_of_another_layout_is_refused(part, tmp_path):
+    with pytest.raises(Crash):
+        train(BARS, out=tmp_path, on_update=crash_at(3), **QUICK)
+    arrays, about = storage.read(tmp_path / runs.STATE, 1)
+    about["layout"][part].reverse()
+    storage.write(tmp_path / runs.STATE, arrays, about, 1)
+    with pytest.raises(InputError, match=f"another layout of {part}"):
+        train(BARS, out=tmp_path, resume=True)
