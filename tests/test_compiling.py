@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from tradesim import compiling
 
@@ -51,3 +52,16 @@ def test_kernels_still_run_where_no_cache_can_be_written(tmp_path):
     command = [sys.executable, "-B", "-c", "from tradesim.kernel import kernel; print(kernel())"]
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True)
     assert (done.stdout, "NUMBA_CACHE_DIR" in done.stderr) == ("1\n", True)
+
+
+def test_each_variant_of_the_step_is_compiled_once_and_stays_itself():
+    script = (
+        "from tests.bars import bars_of, trade\n"
+        "for stop in (None, 0.05): print(trade(bars_of(100, 100, 90), [1] * 3, stop_loss=stop).fills['units'].sum())"
+    )
+    for _ in range(2):
+        done = subprocess.run(
+            [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True
+        )
+        assert done.stdout.split() == ["1.0", "0.0"]
+    assert "Compiling" not in done.stderr

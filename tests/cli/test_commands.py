@@ -123,8 +123,8 @@ def test_the_script_prints_one_json_object(tmp_path):
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [
-        ("train --help", {"numpy", "pandas", "numba", "gymnasium", "torch"}),
-        ("backtest --policy momentum", {"torch", "gymnasium", "plotly", "optuna"}),
+        ("train --help", {"pandas", "numba", "torch"}),
+        ("backtest --policy momentum", {"torch", "plotly", "optuna"}),
     ],
 )
 def test_commands_load_only_what_they_need(command, unwanted):

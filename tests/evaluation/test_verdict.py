@@ -9,7 +9,6 @@ from tests.bars import EVERY_RULE, bars_of, random_bars, repriced, several, trad
 from tradesim import Notice, backtest
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.statistics import Bootstrap
-from tradesim.evaluation.stress import decisions
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal
 from tradesim.policies.policy import load_policy
@@ -140,7 +139,7 @@ def test_stress_scales_the_spread_column_and_each_symbols_costs():
 
 def test_a_decision_counts_though_a_stop_undoes_it_within_the_bar():
     result = trade(bars_of(100, (100, 100, 90, 99), 99, 99), [1, 0, -1, 0], stop_loss=0.05)
-    assert np.array_equal(decisions(Comparison([result]).replays[0][0]), [1, 0, -1])
+    assert np.array_equal(result.history["decision"][:-1], [1, 0, -1])
 
 
 def test_bars_that_a_policy_has_seen_never_give_edge(tmp_path):

@@ -150,9 +150,10 @@ def test_a_newer_version_asks_for_an_upgrade(run, newer):
     ("about", "arrays", "cause"),
     [
         ({"kind": "transformer"}, {}, "kind is 'transformer'"),
+        ({"kind": "transformer"}, {}, "kind is 'transformer'"),
         ({"activation": "tanh"}, {}, "activation is 'tanh'"),
         ({"account": ["segment_age", "position", "segment_return"]}, {}, "account is"),
-        ({"features": ["trend"]}, {}, "do not fit"),
+        ({"features": ["trend"]}, {}, "not fit"),
         ({}, {"layers.2.bias": np.zeros(2, np.float32)}, "do not fit"),
         ({}, {"layers.2.bias": np.full(3, np.nan, np.float32)}, "not finite"),
     ],

@@ -22,7 +22,7 @@ from tradesim_agents.training import plan
 from tradesim_agents.training.preparing import note_doubts, observed
 
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
-OWN_FILES = (POLICIES, EQUITY, TRIALS, BEST)
+FILES = (POLICIES, EQUITY, TRIALS, BEST)
 
 Progress = Callable[[int, int, str], None]  # runs done, of how many, and a remark
 Chosen = TypeVar("Chosen", bound=ExperimentSettings)
@@ -87,7 +87,7 @@ class Experiment(Generic[Chosen]):
             stack.enter_context(runs.sole_writer(self.folder))
             self._received = stack.enter_context(signals.deferred())
             if not self._resumed:
-                self._found()
+                self._begin()
             yield
 
     def run(self, jobs: dict[str, Job], forgiving: bool = False) -> dict[str, InputError]:
@@ -150,7 +150,7 @@ class Experiment(Generic[Chosen]):
     def _check_vacant(self) -> None:
         runs.check_vacant(self.folder, self._overwrite)
         ours = (self.folder / runs.MANIFEST).exists() and "command" in runs.read_manifest(self.folder)
-        if not ours and (taken := [name for name in OWN_FILES if (self.folder / name).exists()]):
+        if not ours and (taken := [name for name in FILES if (self.folder / name).exists()]):
             raise InputError(f"A {self.command} would replace {self.folder / taken[0]}. Choose another --out.")
 
     def _check_same(self, before: ExperimentSettings, digest: str, source: object) -> None:
@@ -162,12 +162,12 @@ class Experiment(Generic[Chosen]):
         if self.simulation.pool.digest != digest:
             raise InputError(f"These are not the bars that {self.folder} was started on ({source}). {cure}")
 
-    def _found(self) -> None:
+    def _begin(self) -> None:
         self._check_vacant()  # again, now that no other process can get in between
         self.record(status="starting")  # until the old runs are gone, nothing may resume with them
         runs.clear(self.folder)
         policies = (self.folder / POLICIES).glob("*-*-seed-*.safetensors")
-        for path in (*policies, *(self.folder / name for name in OWN_FILES if name != POLICIES)):
+        for path in (*policies, *(self.folder / name for name in FILES if name != POLICIES)):
             path.unlink(missing_ok=True)
         kept = self.settings.model_copy(update=dict.fromkeys(PLACEMENT))
         write_bytes(self.folder / runs.CONFIG, kept.toml().encode())

@@ -20,6 +20,7 @@ from tradesim.evaluation import load_policy
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
+from tradesim.policies.models import Perceptron
 from tradesim_agents import signals
 from tradesim_agents.experiments.folds import join, plan_folds
 from tradesim_agents.experiments.settings import WalkForwardSettings
@@ -63,7 +64,7 @@ def test_a_seam_costs_what_the_change_of_position_costs():
 
     def always(action):
         policy = random_policy(bars, hold_bias=0, positions=(-10, 0, 10))
-        return replace(policy, layers=[(np.zeros((3, simulation.observation_size)), np.eye(3)[action])])
+        return replace(policy, model=Perceptron([(np.zeros((3, simulation.observation_size)), np.eye(3)[action])]))
 
     times = simulation.pool.times[WARM_UP:]
     legs = [(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]

@@ -222,6 +222,8 @@ def test_the_periods_where_production_did_worst_are_drawn_more_often():
 )
 def test_the_offline_gate(mean, rival, cost, seen, failed):
     noise = np.resize([0.01, -0.01], 400)  # a standard error of 0.0005
-    production = rival and gate.Record(np.full(400, rival), np.zeros(400))
-    checks = gate.checks(gate.Record(mean + noise, np.full(400, cost)), production, seen, 0.01, OnlineSettings.parse())
+    production = rival and gate.Performance(np.full(400, rival), np.zeros(400))
+    checks = gate.checks(
+        gate.Performance(mean + noise, np.full(400, cost)), production, seen, 0.01, OnlineSettings.parse()
+    )
     assert [check["gate"] for check in checks if not check["passed"]] == failed
