@@ -12,8 +12,8 @@ import pandas as pd
 from tradesim.engine.legs import Reason
 from tradesim.evaluation import leaks
 from tradesim.evaluation.replay import Replay
-from tradesim.market.reading.adjusting import suspected_splits
-from tradesim.market.reading.table import listing
+from tradesim.market.reading.bars.doubts import suspected_splits
+from tradesim.market.reading.report import listing
 
 Seeds = Sequence[Sequence[Replay]]  # each with a replay for each symbol, all over one market
 

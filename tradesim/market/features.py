@@ -19,7 +19,7 @@ from tradesim.market.feature_names import (
 )
 from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature
 from tradesim.market.pool import Pool
-from tradesim.market.reading.table import listing
+from tradesim.market.reading.report import listing
 from tradesim.market.resample import bucket_bounds, show_length
 from tradesim.market.settings import OPEN_UNKNOWN, OPTIONAL, STANDARD
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading import Source, read_with_report
-from tradesim.market.reading.table import nanoseconds, show_time, symbol_codes, symbol_starts
-from tradesim.market.reading.zones import zones_of
+from tradesim.market.reading.report import show_time
+from tradesim.market.reading.schema import nanoseconds, symbol_codes, symbol_starts, zones_of
 from tradesim.market.resample import DAY, SECOND, bar_length_ns, show_length
 from tradesim.market.settings import STANDARD, ReadSettings
 

@@ -13,7 +13,7 @@ import pandas as pd
 
 from tradesim.market.periods import DAY_NS, Period, calendar_slots, stamp, trading_days
 from tradesim.market.reading import read_bars
-from tradesim.market.reading.zones import zones_of
+from tradesim.market.reading.schema import zones_of
 from tradesim.market.settings import OPEN_UNKNOWN, PRICES, ReadSettings
 
 Source: TypeAlias = str | Path | pd.DataFrame | None

@@ -7,8 +7,8 @@ import pandas as pd
 
 from tradesim.errors import InputError
 from tradesim.market.periods import wall_clock
-from tradesim.market.reading.table import nanoseconds, symbol_codes, utc_times
-from tradesim.market.reading.zones import ZONE, first_moments, zones_of
+from tradesim.market.reading.schema import ZONE, nanoseconds, symbol_codes, utc_times, zones_of
+from tradesim.market.reading.values.zones import first_moments
 from tradesim.market.settings import OPEN_UNKNOWN, find_zone
 
 SECOND = 10**9

@@ -1,7 +1,6 @@
 """Bars from any ordinary file or DataFrame, in one checked form. docs/data.md describes the rules.
 
-`sources` finds the files, and `text`, `json_bars` and `frames` make tables of them. `standard` gives each table the
-standard columns, `joining` makes one of many, and `checks`, `order` and `adjusting` finish the bars.
+The stages run one way, and none imports a later one: `files`, `tables`, `columns`, `values`, `bars`.
 """
 
 import os
@@ -9,25 +8,19 @@ from contextlib import ExitStack
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
-import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify
-from tradesim.market.periods import Period
-from tradesim.market.reading.adjusting import adjusted, note_splits
-from tradesim.market.reading.checks import (
-    check_others,
-    check_prices,
-    note_guessed_names,
-    note_swapped_ends,
-    note_twin_symbols,
-)
-from tradesim.market.reading.frames import from_frame
-from tradesim.market.reading.joining import Piece, join
-from tradesim.market.reading.order import keep_symbols, sort_bars
-from tradesim.market.reading.sources import WORKBOOKS, File, find_files, read_tables, without_notes
-from tradesim.market.reading.standard import standardise
-from tradesim.market.reading.table import NoRows, Report, Table, Undecided, listing
+from tradesim.market.reading.bars import make_bars
+from tradesim.market.reading.bars.doubts import note_doubts
+from tradesim.market.reading.columns import label_columns
+from tradesim.market.reading.files import find_files
+from tradesim.market.reading.report import NoRows, ReadReport, Undecided, listing
+from tradesim.market.reading.schema import has_standard_form
+from tradesim.market.reading.tables import read_tables
+from tradesim.market.reading.tables.frames import from_frame
+from tradesim.market.reading.tables.raw import RawTable
+from tradesim.market.reading.values import Piece, read_values
 from tradesim.market.settings import STANDARD, ReadSettings
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -53,73 +46,46 @@ def read_bars(source: Source, settings: ReadSettings) -> pd.DataFrame:
     return bars
 
 
-def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFrame, Report]:
-    read_before = isinstance(source, pd.DataFrame) and _has_standard_form(source)
-    if isinstance(source, str | os.PathLike):
-        report = Report(os.fspath(source))
-        bars = join(_read_files(settings, report), report)
+def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFrame, ReadReport]:
+    source = source.to_frame("close") if isinstance(source, pd.Series) else source
+    if read_before := isinstance(source, pd.DataFrame) and has_standard_form(source):
+        # Such bars may come back with the settings that described their file.
+        pairs = settings.columns if isinstance(settings.columns, dict) else {}
+        pairs = {role: name for role, name in pairs.items() if name in source.columns and name not in STANDARD}
+        settings = settings.model_copy(update={"columns": pairs or None})
+    if isinstance(source, pd.DataFrame):
+        report = ReadReport("DataFrame")
+        pieces = _read_pieces(from_frame(source, report.name, "DataFrame"), PurePath(), settings, report)
+    elif isinstance(source, str | os.PathLike):
+        report = ReadReport(os.fspath(source))
+        pieces = _read_files(settings, report)
     else:
-        report = Report("DataFrame")
-        settings = _still_to_apply(settings, source) if read_before else settings
-        tables = from_frame(_as_frame(source), report.name, {"format": "DataFrame"})
-        bars = join(_read_tables(tables, PurePath(), settings, report), report)
-    if settings.symbol:
-        bars = keep_symbols(bars, settings.symbol, report)
-    bars = sort_bars(check_others(check_prices(bars, report), report), report)
-    if len(bars) < 2:
-        raise report.error("too few bars: there is 1, and at least 2 are needed.")
-    if settings.adjust:
-        bars = adjusted(bars, report)
+        raise InputError(f"Bars must be a path or a pandas DataFrame, not {type(source).__name__}.")
+    bars = make_bars(pieces, settings, report)
     if not read_before:
-        note_splits(bars, Period.of(settings), report)
-        note_guessed_names(bars, settings, report)
-        note_swapped_ends(bars, report)
-        note_twin_symbols(bars, report)
+        note_doubts(bars, settings, report)
     return bars.reset_index(drop=True), report
 
 
-def _as_frame(source: Any) -> pd.DataFrame:
-    if isinstance(source, pd.Series):
-        return source.to_frame("close")
-    if not isinstance(source, pd.DataFrame):
-        raise InputError(f"Bars must be a path or a pandas DataFrame, not {type(source).__name__}.")
-    return source
-
-
-def _has_standard_form(frame: pd.DataFrame) -> bool:
-    if tuple(frame.columns[: len(STANDARD)]) != STANDARD:
-        return False
-    time, symbol, *numbers = frame.dtypes.iloc[: len(STANDARD)]
-    floats = all(dtype == np.float64 for dtype in numbers)
-    return floats and time == "datetime64[ns, UTC]" and isinstance(symbol, pd.CategoricalDtype)
-
-
-def _still_to_apply(settings: ReadSettings, bars: pd.DataFrame) -> ReadSettings:
-    """Bars that were read before may come back with the settings that described their file."""
-    pairs = settings.columns if isinstance(settings.columns, dict) else {}
-    columns = {role: name for role, name in pairs.items() if name in bars and name not in STANDARD}
-    return settings.model_copy(update={"columns": columns or None})
-
-
-def _read_files(settings: ReadSettings, report: Report) -> list[Piece]:
+def _read_files(settings: ReadSettings, report: ReadReport) -> list[Piece]:
+    pieces, empty = [], []
     with ExitStack() as stack:
-        files = without_notes(found := find_files(report.name, stack))
-        if len(files) < len(found):
-            workbooks = [file.name for file in found if file.path.suffix.lower() in WORKBOOKS]
-            report.note(f"passed over {listing(workbooks, 4)}: workbooks are not read beside other files of bars.")
-        if len(files) == 1:
-            return _read_tables(read_tables(files[0], settings.encoding, report), files[0].path, settings, report)
-        report.layout["files"] = len(files)
-        pieces, undecided, empty = [], [], []
-        for file in files:
+        files = find_files(report, stack)
+        if (count := len(files)) > 1:
+            report.layout["files"] = count
+        for turn, file in enumerate(files):
             try:
-                pieces += _read_one_of_many(file, settings, report)
-            except Undecided:
-                undecided.append(file)
-            except NoRows:
-                empty.append(file.name)
-        for file in undecided:
-            pieces += _read_one_of_many(file, settings, report)
+                pieces += _read_pieces(read_tables(file, settings.encoding, report), file.path, settings, report)
+            except InputError as error:
+                if count == 1:
+                    raise
+                if isinstance(error, Undecided) and turn < count:
+                    files.append(file)  # once more, after the others have had their say
+                elif isinstance(error, NoRows) and turn < count:
+                    empty.append(file.name)
+                else:
+                    named = report.name if file.name in str(error) else f"{file.name} in {report.name}"
+                    raise type(error)(str(error).replace(report.name, named, 1)) from None
     if not pieces:
         raise report.error("none of its files has any bars.")
     if empty:
@@ -127,24 +93,16 @@ def _read_files(settings: ReadSettings, report: Report) -> list[Piece]:
     return pieces
 
 
-def _read_one_of_many(file: File, settings: ReadSettings, report: Report) -> list[Piece]:
-    try:
-        return _read_tables(read_tables(file, settings.encoding, report), file.path, settings, report)
-    except InputError as error:
-        if file.name in str(error):
-            raise
-        raise type(error)(str(error).replace(report.name, f"{file.name} in {report.name}", 1)) from None
-
-
-def _read_tables(tables: list[Table], path: PurePath, settings: ReadSettings, report: Report) -> list[Piece]:
-    pieces = []
-    for table in tables:
+def _read_pieces(tables: list[RawTable], path: PurePath, settings: ReadSettings, report: ReadReport) -> list[Piece]:
+    """Takes the tables out of their list, so that their text is freed as it is read."""
+    pieces, name = [], tables[0].name
+    for symbol in (symbols := [table.symbol for table in tables]):
         try:
-            pieces.append(Piece(*standardise(table, settings, report), path))
+            pieces.append(read_values(label_columns(tables.pop(0), settings, report), path, settings, report))
         except NoRows:
-            if table.symbol is None or len(tables) == 1:
+            if symbol is None or len(symbols) == 1:
                 raise
-            report.note(f"left out {table.symbol}, which has no prices.")
+            report.note(f"left out {symbol}, which has no prices.")
     if not pieces:
-        raise NoRows(f"{tables[0].name} has no rows with prices.")
+        raise NoRows(f"{name} has no rows with prices.")
     return pieces

@@ -1,0 +1,29 @@
+"""Stage 5, bars: the pieces of a source joined, checked, sorted and adjusted."""
+
+import pandas as pd
+
+from tradesim.errors import suggest
+from tradesim.market.reading.bars.adjusting import adjusted
+from tradesim.market.reading.bars.checks import checked
+from tradesim.market.reading.bars.joining import join
+from tradesim.market.reading.bars.order import sort_bars
+from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.values import Piece
+from tradesim.market.settings import ReadSettings
+
+
+def make_bars(pieces: list[Piece], settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
+    """Empties the list, so that the bars are not held twice."""
+    bars = join(pieces, report)
+    pieces.clear()
+    known = list(bars["symbol"].cat.categories)
+    for name in settings.symbol or ():
+        if name not in known:
+            hint = suggest(name, known) or suggest(name.upper(), known)
+            raise report.error(f"there is no symbol {name!r}.{hint} It holds {listing(known)}.")
+    if settings.symbol and set(settings.symbol) != set(known):
+        bars = bars[bars["symbol"].isin(settings.symbol)]
+    bars = sort_bars(checked(bars, report), report)
+    if len(bars) < 2:
+        raise report.error("too few bars: there is 1, and at least 2 are needed.")
+    return adjusted(bars, report) if settings.adjust else bars

@@ -1,0 +1,91 @@
+"""What vendors call each column. Within a role, an earlier name beats a later one."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+_ALIASES = {
+    "timestamp": """
+        open_time time_open timestamp ts_event unix unix_timestamp unix_time epoch datetime date_time date_and_time
+        time_utc gmt_time utc_time date_utc datetime_utc timestamp_utc candle_date_time_utc start_time start_at
+        starts_at start window_start begin begins_at period_start time_period_start candle_begin_time bar_time
+        timestamp_ms time_ms local_time date time trade_date trading_date trade_time trading_day quote_date
+        observation_date price_date as_of_date dates dtyyyymmdd yyyymmdd ts mts dt ds t day snapped_at utc
+        datum fecha data tarih дата 日期 交易日期 日付 날짜 일자 zeit uhrzeit zeitstempel heure hora ora czas tijd
+        время 时间 時間 時刻 hour minute hhmm hhmmss week month period
+    """,
+    "end_time": "close_time end_time time_close time_period_end period_end end",
+    "symbol": "symbol ticker symbols tickers sym tic ts_code ticker_symbol pair trading_symbol 股票代码 证券代码 代码",
+    # Taken as the symbol only where times repeat: a continuous future also has a column for its contract.
+    "maybe_symbol": """
+        instrument asset code stock security secid coin market product product_id contract name ric isin permno
+        stock_code sec_code security_code 종목코드 코드 銘柄コード コード 股票代號 證券代號
+        currency_pair company s t instrument_id asset_id item_id unique_id id
+    """,
+    "open": """
+        open open_price opening opening_price price_open px_open o first eroffnung eroeffnung eroffnungskurs erster
+        eroffn ouverture ouv apertura abertura otwarcie acilis açılış откр открытие 开盘 开盘价 開盤 開盤價 始値 시가
+    """,
+    "high": """
+        high high_price highest highest_price price_high px_high day_high hi h max maximum hoch hochstkurs tageshoch
+        hoechstkurs haut plus_haut maximo maxima massimo najwyzszy hoog yuksek
+        макс максимум 最高 最高价 最高價 高値 고가
+    """,
+    "low": """
+        low low_price lowest lowest_price price_low px_low day_low lo l min minimum tief tiefstkurs tagestief
+        bas plus_bas minimo minima najnizszy laag dusuk мин минимум 最低 最低价 最低價 安値 저가
+    """,
+    "close": """
+        close close_price closing closing_price price_close close_last px_last px_close
+        close_close_price_adjusted_for_splits c last last_price latest trade_price price settle settlement
+        schluss schlusskurs zuletzt letzter kurs cloture fermeture dernier cierre ultimo fechamento chiusura
+        zamkniecie slot slotkoers kapanis kapanış simdi закрытие цена 收盘 收盘价 收盤 收盤價 終値 종가
+    """,
+    "adj_close": """
+        adj_close adjusted_close close_adj close_adjusted adjusted adj_close_price adjusted_closing_price
+        adj_close_adjusted_close_price_adjusted_for_splits_and_dividend_and_or_capital_gain_distributions
+    """,
+    "volume": """
+        stuck stucke stueck stuecke stuckzahl stueckzahl
+        volume base_volume volume_base volume_from real_volume vol total_volume volume_traded traded_volume px_volume
+        candle_acc_trade_volume shares_traded total_traded_quantity tick_volume tick_vol v
+        volumen volumi wolumen hacim объем 成交量 交易量 出来高 거래량
+    """,
+    "pre_close": "pre_close pre_close_price 前收盘 前收盘价 昨收 昨收价 昨收盘",
+    "funding_rate": "funding_rate",
+    "spread_bps": "spread_bps",
+}
+
+
+def fold(text: str) -> str:
+    """Lower case, without accents."""
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
+
+
+@lru_cache(maxsize=4_096)
+def key(name: str) -> str:
+    """A name without its case, accents, punctuation or numbering: `<CLOSE>` and `4. close` are both `close`."""
+    name = re.sub(r"^\d+[a-z]?\. ", "", fold(name.strip()))
+    return "".join(letter for letter in name if letter.isalnum() or letter == "%")
+
+
+RANKS = {role: {key(name): rank for rank, name in enumerate(names.split())} for role, names in _ALIASES.items()}
+
+
+def rank(name: str, role: str) -> int | None:
+    """Lower is surer. A name that fits only without its unit, as `Close (USD)` does, comes after all that fit."""
+    if (exact := RANKS[role].get(key(name))) is not None:
+        return exact
+    if "(" not in name and "[" not in name:
+        return None
+    bare = RANKS[role].get(key(re.sub(r"[(\[][^%]*[)\]]", "", name)))
+    return None if bare is None else 1_000 + bare
+
+
+def fits(name: str, *roles: str) -> bool:
+    return any(rank(name, role) is not None for role in roles)
+
+
+def has_role(name: str) -> bool:
+    return any(rank(name, role) is not None for role in RANKS if role != "maybe_symbol")
