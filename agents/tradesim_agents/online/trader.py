@@ -11,8 +11,8 @@ from tradesim.engine.tables import record_type
 from tradesim.errors import notify
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.periods import Period
-from tradesim.market.reading.table import listing
-from tradesim.market.reading.zones import zones_by_symbol
+from tradesim.market.reading.report import listing
+from tradesim.market.reading.schema import zones_by_symbol
 from tradesim.policies.network import Network
 from tradesim.policies.policy import Policy
 from tradesim_agents.online.book import kernel

@@ -11,7 +11,7 @@ from tradesim.market.features import OHLCV, Layout, last_finished
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.periods import Period, stamps
 from tradesim.market.pool import Pool
-from tradesim.market.reading.zones import remember_zones
+from tradesim.market.reading.schema import remember_zones
 from tradesim.market.settings import OPEN_UNKNOWN
 
 OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN)

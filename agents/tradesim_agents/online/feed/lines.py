@@ -1,9 +1,7 @@
 """Bars from text that comes a few lines at a time. The reader does the reading; a line that it refuses is left out."""
 
-import io
 import re
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -11,13 +9,8 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.reading.adjusting import adjusted
-from tradesim.market.reading.checks import check_others, check_prices
-from tradesim.market.reading.header import split_line
-from tradesim.market.reading.joining import Piece
-from tradesim.market.reading.sources import File, read_tables
-from tradesim.market.reading.standard import standardise
-from tradesim.market.reading.table import NoRows, Report, Table, Undecided
+from tradesim.market.reading.growing import Piece, is_json_line, read_unsorted, split_line
+from tradesim.market.reading.report import ReadReport, Undecided
 from tradesim.market.settings import ReadSettings
 from tradesim_agents.online.feed.faults import Faults
 
@@ -30,31 +23,18 @@ class Line(NamedTuple):
     text: str
 
 
-def pieces(tables: list[Table], path: PurePath, settings: ReadSettings, report: Report) -> list[Piece]:
-    """Checked bars in the file's own order, which tells a late bar from a timely one."""
-    found = []
-    for table in tables:
-        try:
-            bars, named = standardise(table, settings, report)
-        except NoRows:
-            continue
-        if settings.symbol:
-            bars = bars[bars["symbol"].isin(settings.symbol) | (not named)]
-        if len(bars):
-            bars = check_others(check_prices(bars, report), report)
-            bars = adjusted(bars, report, live=True) if settings.adjust else bars
-        found.append(Piece(bars, named, path))
-    if not found:
-        raise NoRows(f"{report.name} has no rows with prices.")
-    return found
-
-
 @dataclass
-class _LineReport(Report):
+class _LineReport(ReadReport):
     """Names rows by their lines in the whole stream, and says nothing of those that were read before."""
 
     lines: list[Line] = field(default_factory=list)
     old: int = 0
+    rows: int = 0
+
+    def number_rows(self, name: str, first_line: int | None, table_rows: int, rows: int) -> pd.RangeIndex:
+        if not self.rows:  # the lines above the rows are the header
+            self.rows, self.lines = table_rows, self.lines[-table_rows:]
+        return super().number_rows(name, first_line, table_rows, rows)
 
     def where(self, row: int) -> str:
         return f"line {self.lines[row % len(self.lines)].number}"
@@ -96,14 +76,14 @@ class LineReader:
         sizes = sorted({len(lines), *(size for size in (1024, *range(FIRST_TRIES)) if 0 < size < len(lines))})
         for size in reversed(sizes):
             try:
-                found, rows, report = self._parse(lines[:size])
+                pieces, rows, report = self._parse(lines[:size])
             except Undecided:
                 raise
             except InputError as error:
                 self.unread = self.unread or error
                 continue
             self.header, self.waiting, self.unread = lines[: size - rows], [], None
-            self.context = [lines[size - rows + min(piece.bars.index.min() % rows for piece in found)]]
+            self.context = [lines[size - rows + min(piece.bars.index.min() % rows for piece in pieces)]]
             self.separator, self.settled = report.layout.get("separator", ""), report.settled
             self.fields = self._width(self.context[0].text)
             for notice in report.notices():
@@ -127,7 +107,7 @@ class LineReader:
     def _halve(self, lines: list[Line]) -> list[Piece]:
         old = len(self.context)
         try:
-            found, rows, report = self._parse(self.header + self.context + lines)
+            pieces, rows, report = self._parse(self.header + self.context + lines)
             if rows != old + len(lines):
                 raise InputError("it is not one bar.")
         except Undecided:
@@ -138,28 +118,25 @@ class LineReader:
             cause = re.split(r"\. [A-Z]", str(error).removeprefix(self.name).lstrip(": "))[0].rstrip(".")
             self._refuse(lines[0], re.sub(r"line \d+", f"line {lines[0].number}", cause))
             return []
-        for piece in found:
-            piece.bars = piece.bars.set_axis(piece.bars.index % rows - old)
-            piece.bars = piece.bars[piece.bars.index >= 0]
-        good = np.unique(np.concatenate([piece.bars.index for piece in found]))
+        renumbered = (piece.bars.set_axis(piece.bars.index % rows - old) for piece in pieces)
+        pieces = [piece._replace(bars=bars[bars.index >= 0]) for piece, bars in zip(pieces, renumbered, strict=True)]
+        good = np.unique(np.concatenate([piece.bars.index for piece in pieces]))
         if not self.settings.symbol:
             self.faults["malformed"] += len(lines) - len(good)
         self.context = (self.context + [lines[at] for at in good[-CONTEXT:]])[-CONTEXT:]
         for notice in report.notices():
             self.faults.tell(notice)
-        return found
+        return pieces
 
-    def _parse(self, lines: list[Line]) -> tuple[list[Piece], int, Report]:
+    def _parse(self, lines: list[Line]) -> tuple[list[Piece], int, ReadReport]:
         texts = [line.text for line in lines]
         text = f"[{','.join(texts)}]" if is_json_line(texts[0]) else "\n".join(texts) + "\n"
-        report = _LineReport(self.name, settled=dict(self.settled), old=len(self.context))
-        tables = read_tables(File(self.name, self.path, partial(io.BytesIO, text.encode())), "utf-8", report)
-        rows = len(tables[0])
-        report.lines = lines[max(len(lines) - rows, 0) :]
-        settings = self.settings if self.context else self.settings.model_copy(update={"symbol": None})
-        found = pieces(tables, self.path, settings, report)
+        report = _LineReport(self.name, settled=dict(self.settled), lines=lines, old=len(self.context))
+        symbol = self.settings.symbol if self.context else None
+        settings = self.settings.model_copy(update={"encoding": "utf-8", "symbol": symbol})
+        pieces = read_unsorted(text.encode(), self.path, settings, report)
         self.settled = report.settled
-        return found, rows, report
+        return pieces, report.rows, report
 
     def _width(self, text: str) -> int:
         if self.separator in ("", " "):
@@ -168,8 +145,3 @@ class LineReader:
 
     def _refuse(self, line: Line, cause: str) -> None:
         self.faults.add("malformed", 1, f"{self.name}: skipped line {line.number}, which is malformed: {cause}.")
-
-
-def is_json_line(text: str) -> bool:
-    """Whether it is one bar as a JSON object or array, and not the start of a larger document."""
-    return re.fullmatch(r'\s*(\{\s*"[^\[]*\}|\[[^\[{]*,[^\[{]*\])\s*', text) is not None

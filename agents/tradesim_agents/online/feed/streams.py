@@ -1,30 +1,34 @@
 """New bars from a growing file, a growing folder or a pipe."""
 
 import codecs
-import io
 import os
 import queue
 import re
 import threading
 import time
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path, PurePath
 
 import pandas as pd
 
 from tradesim.errors import InputError
 from tradesim.files import storable
-from tradesim.market.reading.joining import Piece
-from tradesim.market.reading.json_bars import looks_like_json
-from tradesim.market.reading.sources import HEAD_BYTES, File, find_files, not_text, read_tables, without_notes
-from tradesim.market.reading.table import MAX_LINE_CHARS, UNNAMED_SYMBOL, Report
-from tradesim.market.reading.text import SAMPLE_BYTES, find_encoding
-from tradesim.market.reading.zones import remember_zones, zones_by_symbol
+from tradesim.market.reading.growing import (
+    HEAD_BYTES,
+    BarFile,
+    Piece,
+    find_files,
+    line_encoding,
+    not_text,
+    read_unsorted,
+)
+from tradesim.market.reading.limits import MAX_LINE_CHARS
+from tradesim.market.reading.report import ReadReport
+from tradesim.market.reading.schema import UNNAMED_SYMBOL, remember_zones, zones_by_symbol
 from tradesim.market.settings import ReadSettings
 from tradesim_agents.online.book.state import LoopState
 from tradesim_agents.online.feed.faults import Faults
-from tradesim_agents.online.feed.lines import LineReader, is_json_line, pieces
+from tradesim_agents.online.feed.lines import LineReader
 
 STDIN = "-"
 POLL_SECONDS = 0.05
@@ -49,10 +53,11 @@ class Stream:
             known_whole, self.unknown = len(self.unknown) >= HEAD_BYTES, self.unknown + content
             if known_whole:  # its start has shown that it is not lines
                 return []
-            self.encoding = self.settings.encoding or find_encoding(self.unknown[:SAMPLE_BYTES])
-            if not _starts_lines(self.unknown[:HEAD_BYTES], self.encoding):
+            if not (encoding := line_encoding(self.unknown, self.settings)):
                 return []
-            self.decoder, content, self.unknown = _decoder(self.encoding), self.unknown, b""
+            # A byte that does not fit is kept as a lone surrogate, so that it costs one line and not the whole feed.
+            self.decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+            self.encoding, content, self.unknown = encoding, self.unknown, b""
         try:
             text = self.rest + self.decoder.decode(content)
         except UnicodeError as error:
@@ -66,32 +71,26 @@ class Stream:
 
     def whole(self) -> list[Piece]:
         """Of what is not lines of text."""
-        report = Report(self.name)
-        tables = read_tables(
-            File(self.name, self.path, partial(io.BytesIO, self.unknown)), self.settings.encoding, report
-        )
-        found = pieces(tables, self.path, self.settings, report)
-        for piece in found:
-            piece.bars = piece.bars.sort_values("timestamp", kind="stable")
+        report = ReadReport(self.name)
+        pieces = read_unsorted(self.unknown, self.path, self.settings, report)
         for notice in report.notices():
             self.faults.tell(notice)
-        return found
+        return [piece._replace(bars=piece.bars.sort_values("timestamp", kind="stable")) for piece in pieces]
 
-    def grown(self, file: File) -> list[Piece]:
+    def grown(self, file: BarFile) -> list[Piece]:
         with file.open() as stream:
             stream.seek(self.offset - len(self.seam))
             if self.decoder is None or stream.read(len(self.seam)) != self.seam:
                 self.restart()
                 stream.seek(0)
             from_start = not self.offset
-            found = self.add(stream.read())
-        if from_start and _newest_first(found):
-            found = [
-                Piece(own.bars[::-1].sort_values("timestamp", kind="stable"), own.named, own.path) for own in found
+            pieces = self.add(stream.read())
+        if from_start and _newest_first(pieces):
+            pieces = [
+                piece._replace(bars=piece.bars[::-1].sort_values("timestamp", kind="stable")) for piece in pieces[::-1]
             ]
-            found.reverse()
         try:
-            return self.whole() if self.unknown else found
+            return self.whole() if self.unknown else pieces
         except InputError as error:
             if len(self.unknown) > HEAD_BYTES or b"\0" in self.unknown or b"\n" in self.unknown:
                 self.faults.tell(f"{error} It may be half-written, so it will be read again when it changes.")
@@ -117,12 +116,12 @@ class PipeFeed:
             return None
         blocks += [self.blocks.get() for _ in range(self.blocks.qsize())]
         self.ended, source = not blocks[-1], self.source
-        found = source.add(b"".join(blocks)) if blocks[0] else []
+        pieces = source.add(b"".join(blocks)) if blocks[0] else []
         if self.ended:
-            found += source.whole() if source.unknown else []
+            pieces += source.whole() if source.unknown else []
             if source.lines.unread:
                 raise source.lines.unread
-        return _joined(found)
+        return _joined(pieces)
 
     def close(self) -> None:
         self.source.close()
@@ -147,30 +146,29 @@ class FileFeed:
         self.marks: dict[PurePath, tuple[int, ...]] = {}
 
     def poll(self) -> pd.DataFrame | None:
-        found: list[list[Piece]] = []
+        by_file: list[list[Piece]] = []
         with ExitStack() as stack:
             try:
-                files = without_notes(find_files(self.source, stack))
+                files = find_files(ReadReport(self.source), stack)
             except InputError:  # an empty folder, or a file that is being replaced
                 files = []
             for file in files:
                 try:
-                    found.append(self._changes(file))
+                    by_file.append([piece for piece in self._changes(file) if len(piece.bars)])
                 except OSError as error:
                     self.faults.tell(f"Cannot read {file.name}: {error.strerror}.")
-        found = [own for each in found if (own := [piece for piece in each if len(piece.bars)])]
-        if not found:
+        if not any(by_file):
             time.sleep(POLL_SECONDS)
             return None
-        found.sort(key=lambda own: own[0].bars["timestamp"].iloc[0])
+        by_file = sorted(filter(None, by_file), key=lambda pieces: pieces[0].bars["timestamp"].iloc[0])
         series = {_series(file.path) for file in files}
-        return _joined([self._named(piece, series) for own in found for piece in own])
+        return _joined([self._named(piece, series) for pieces in by_file for piece in pieces])
 
     def close(self) -> None:
         for source in self.sources.values():
             source.close()
 
-    def _changes(self, file: File) -> list[Piece]:
+    def _changes(self, file: BarFile) -> list[Piece]:
         on_disk = next(path for path in map(Path, (file.path, *file.path.parents)) if path.exists())  # or its archive
         status = on_disk.stat()
         if self.marks.get(file.path) == (mark := (status.st_size, status.st_mtime_ns, status.st_ino)):
@@ -192,9 +190,9 @@ class FileFeed:
         return Piece(bars if name in (self.settings.symbol or [name]) else bars[:0], True, piece.path)
 
 
-def _newest_first(found: list[Piece]) -> bool:
+def _newest_first(pieces: list[Piece]) -> bool:
     """Any other file keeps its order, which is what tells a mistyped time from a true one."""
-    if (bars := _joined(found)) is None:
+    if (bars := _joined(pieces)) is None:
         return False
     steps = bars.groupby("symbol", observed=True)["timestamp"].diff()
     return bool((steps < pd.Timedelta(0)).sum() > (steps > pd.Timedelta(0)).sum())
@@ -206,25 +204,8 @@ def _series(path: PurePath) -> str:
     return re.sub(r"[-_. ]*\d[-_.:\dTZ ]*$", "", stem) or UNNAMED_SYMBOL
 
 
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
-    """A byte that does not fit is kept as a lone surrogate, so that it costs its own line and not the whole feed."""
-    return codecs.getincrementaldecoder(encoding)("surrogateescape")
-
-
-def _starts_lines(head: bytes, encoding: str) -> bool:
-    """Whether this is surely the start of text with a bar to a line."""
-    try:
-        text = _decoder(encoding).decode(head).lstrip("\ufeff").lstrip()
-    except UnicodeError:
-        return False
-    first = re.match(r"([^\r\n]*)[\r\n]", text)
-    if not first or "\0" in text or re.search(r"[\x01-\x08]", text[:64]) or head.startswith((b"PAR1", b"BZh")):
-        return False
-    return not looks_like_json(text) or is_json_line(first[1])
-
-
-def _joined(found: list[Piece]) -> pd.DataFrame | None:
-    frames = [piece.bars for piece in found if len(piece.bars)]
+def _joined(pieces: list[Piece]) -> pd.DataFrame | None:
+    frames = [piece.bars for piece in pieces if len(piece.bars)]
     if len(frames) <= 1:
         return frames[0] if frames else None
     bars = pd.concat(frames, ignore_index=True)

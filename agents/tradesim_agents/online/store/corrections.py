@@ -11,7 +11,7 @@ import pandas as pd
 from tradesim.engine.simulation import Simulation
 from tradesim.market.periods import Period, stamp
 from tradesim.market.pool import Pool
-from tradesim.market.reading.table import UNNAMED_SYMBOL
+from tradesim.market.reading.schema import UNNAMED_SYMBOL
 from tradesim_agents.online.book.state import LoopState
 from tradesim_agents.online.store.registry import Registry
 
