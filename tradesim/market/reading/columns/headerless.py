@@ -15,6 +15,7 @@ ORDERS = (PRICES, ("low", "high", "open", "close"), ("open", "close", "high", "l
 
 
 def guess_names(columns: list[Column], separator: str, settings: ReadSettings, report: ReadReport) -> list[str]:
+    # Named so, any whole numbers of a code's length that come before the time count as codes.
     samples = [Column(column.position, "code", sample(column.cells)) for column in columns]
     time = next((column for column in samples if column.holds_times()), samples[0])
     names = {"timestamp": time}
@@ -32,9 +33,8 @@ def guess_names(columns: list[Column], separator: str, settings: ReadSettings, r
         elif column.holds_codes():
             names.setdefault("code", column)
 
-    mark = settings.decimal or find_decimal_mark(
-        [columns[c.position].cells for c in numeric[:5]], [], separator, report
-    )
+    prices = [columns[column.position].cells for column in numeric[:5]]
+    mark = settings.decimal or find_decimal_mark(prices, [], separator, report)
     values = [parse_numbers(column.cells, mark)[0].to_numpy() for column in numeric]
     if len(values) > 4 and "time" not in names and _clock_first(time, numeric[0], values):
         names["time"], values = numeric.pop(0), values[1:]

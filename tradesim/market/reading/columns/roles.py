@@ -38,14 +38,11 @@ def find_roles(
     sure = times | {role: _only(role, *candidates, report=report) for role, candidates in fitting.items() if candidates}
     sure |= given
     if not any(role in sure for role in PRICES):
-        rest = (
-            [c for c in free if c.name and c not in (*sure.values(), *ranked(meant, "volume"))]
-            if len(columns) == 2
-            else []
-        )
+        taken = {*sure.values(), *ranked(meant, "volume")}
+        rest = [column for column in free if column.name and column not in taken]
         if "adj_close" in sure:
             sure["close"] = sure["adj_close"]
-        elif rest and any(map(looks_like_number, rest[0].examples)):
+        elif len(columns) == 2 and rest and any(map(looks_like_number, rest[0].examples)):
             report.note(f"{rest[0].name!r}, the only column beside the time, is read as the close.")
             sure["close"] = rest[0]
     _require_prices(columns, sure, bool(tickers), report)

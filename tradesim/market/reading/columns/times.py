@@ -31,14 +31,8 @@ def find_times(
         chosen = dates = [day]
 
     ends = ranked(free, "end_time")
-    hinted = [
-        column
-        for column in free
-        if column.cells.dtype.kind == "M"
-        or re.search("date|time", key(column.name))
-        or column.position < max(index_columns, 1)
-        if column not in named and not fits(column.name, "end_time", "volume")
-    ]
+    others = [column for column in free if column not in named and not fits(column.name, "end_time", "volume")]
+    hinted = [column for column in others if column.position < max(index_columns, 1) or _hints_at_times(column)]
     picked = [column for column in dates if column in chosen]
     if not (candidates := picked or _with_times(dates) or _with_times(hinted) or _with_times(ends) or dates):
         raise report.error(
@@ -49,6 +43,10 @@ def find_times(
     if (best := candidates[0]) in ends:
         report.note(f"{best.name!r} marks each bar's end, but is used as its timestamp, which marks the open.")
     return {"timestamp": best} | ({"time": clocks[0]} if clocks else {})
+
+
+def _hints_at_times(column: Column) -> bool:
+    return column.cells.dtype.kind == "M" or bool(re.search("date|time", key(column.name)))
 
 
 def _with_times(columns: list[Column]) -> list[Column]:

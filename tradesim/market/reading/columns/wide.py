@@ -46,7 +46,7 @@ def stack_if_wide(columns: list[Column], name: str, settings: ReadSettings, repo
     report.note(f"the columns are read as the closes of {len(symbols):,} symbols: {listing(symbols, 8)}.")
     again = np.tile(np.arange(rows), len(closes))
     return [
-        *(Column(at, column.name, column.cells.iloc[again]) for at, column in enumerate(shared)),
+        *(Column(at, column.name, column.cells.iloc[again].reset_index(drop=True)) for at, column in enumerate(shared)),
         Column(len(shared), "symbol", pd.Series(pd.Categorical(symbols, symbols).repeat(rows))),
         Column(len(shared) + 1, "close", pd.concat([column.cells for column in closes], ignore_index=True)),
     ]

@@ -1,6 +1,5 @@
 """Stage 4, values: labelled columns in the standard types. Rows keep their order, and are not yet checked."""
 
-import unicodedata
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -8,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tradesim.files import storable
 from tradesim.market.reading.columns import LabelledTable
 from tradesim.market.reading.columns.column import Column
 from tradesim.market.reading.columns.roles import Roles
@@ -16,8 +14,9 @@ from tradesim.market.reading.notation import numbers
 from tradesim.market.reading.notation.names import fits
 from tradesim.market.reading.notation.times import zone_in_label
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import UNNAMED_SYMBOL, is_feature, standard_frame, zones_among
+from tradesim.market.reading.schema import is_feature, standard_frame, zones_among
 from tradesim.market.reading.values.prices import read_prices, refuse_text
+from tradesim.market.reading.values.symbols import read_symbols
 from tradesim.market.reading.values.times import read_times
 from tradesim.market.settings import OPTIONAL, PRICES, ReadSettings
 
@@ -33,41 +32,14 @@ class Piece(NamedTuple):
 def read_values(table: LabelledTable, path: PurePath, settings: ReadSettings, report: ReadReport) -> Piece:
     """Uses the table up, to free its text early."""
     origin, columns, roles, _ = table
-    sure = dict(roles.sure)
+    sure = roles.sure
     mark = settings.decimal or _decimal_mark(table, report)
     if not numbers.is_numeric(sure["close"].cells):
         report.layout["decimal"] = mark
-    bars, dropped = read_prices(table, mark, report)
-    still_needed = [*roles.volumes, *(column for role, column in sure.items() if role not in PRICES)]
-    for column in columns:
-        if column in sure.values() and column not in still_needed:
-            column.cells = bars["close"]
-        column.cells = column.cells[~dropped] if dropped.any() else column.cells
-    bars = {name: prices[~dropped] for name, prices in bars.items()} if dropped.any() else bars
-
-    if "symbol" not in sure and origin.symbol is None and roles.maybe_symbol and _is_symbol(roles.maybe_symbol, sure):
-        sure["symbol"] = roles.maybe_symbol
-    if "symbol" in sure and sure["symbol"].cells.isna().all():
-        del sure["symbol"]
-    if "symbol" in sure:
-        bars["symbol"] = _read_symbols(sure["symbol"].cells, report)
-    else:
-        lone = pd.CategoricalDtype([storable(origin.symbol or UNNAMED_SYMBOL)])
-        codes = np.zeros(len(bars["close"]), np.int8)
-        bars["symbol"] = pd.Series(pd.Categorical.from_codes(codes, dtype=lone, validate=False), bars["close"].index)
-
-    symbols, clocks = bars["symbol"].array, sure["time"].cells if "time" in sure else None
-    label = " ".join(sure[role].name for role in ("timestamp", "time") if role in sure)
-    settings = settings.model_copy(update={"timezone": settings.timezone or zone_in_label(label) or origin.zone})
-    bars["timestamp"], stated, used_clocks = read_times(sure["timestamp"].cells, clocks, symbols, settings, report)
-    if not used_clocks:
-        sure.pop("time", None)
-    remembered = zones_among(origin.remembered_zones, symbols.categories)
-    zones = {symbol: new or old for symbol, new, old in zip(symbols.categories, stated, remembered, strict=True)}
-    report.zone = next(iter(zones.values()), None)
-
-    bars["volume"], volume_column = _read_volume(roles, bars["close"], mark, report)
-    sure |= {"volume": volume_column} if volume_column else {}
+    bars = read_prices(table, mark, report)
+    bars["symbol"] = read_symbols(roles, origin.symbol, report)
+    bars["timestamp"], zones = _read_timestamps(table, bars["symbol"].array, settings, report)
+    bars["volume"] = _read_volume(roles, bars["close"], mark, report)
     for role, column in sure.items():
         if role in OPTIONAL or is_feature(role):
             bars[role] = _read_numbers(column.cells, role, mark, report)
@@ -86,24 +58,21 @@ def _decimal_mark(table: LabelledTable, report: ReadReport) -> str:
     return numbers.find_decimal_mark(prices, others, table.origin.separator, report)
 
 
-def _is_symbol(labels: Column, sure: dict[str, Column]) -> bool:
-    """Whether the labels tell rows of the same time apart, or are one exchange code throughout."""
-    times = pd.DataFrame({role: sure[role].cells for role in ("timestamp", "time") if role in sure})
-    tells_apart = times.assign(symbol=labels.cells).duplicated().sum() < times.duplicated().sum() / 2 > len(times) / 20
-    return tells_apart or (labels.holds_codes() and labels.cells.nunique() == 1)
-
-
-def _read_symbols(cells: pd.Series, report: ReadReport) -> pd.Series:
-    symbols = cells.array if isinstance(cells.dtype, pd.CategoricalDtype) else None
-    codes, labels = pd.factorize(cells) if symbols is None else (symbols.codes, symbols.categories)
-    names = [str(int(name) if isinstance(name, float) and name.is_integer() else name).strip() for name in labels]
-    names = [unicodedata.normalize("NFC", name) for name in names]  # an accent has two encodings
-    categories = pd.Index(sorted(set(names) - {""}), dtype="str")
-    if symbols is None or not categories.equals(labels) or labels.dtype != "str" or symbols.ordered:
-        codes = np.append(categories.get_indexer(names), -1).astype(np.min_scalar_type(-len(categories) - 1))[codes]
-        cells = pd.Series(pd.Categorical.from_codes(codes, categories, validate=False), index=cells.index)
-    report.refuse("the symbol is missing at {first}. Fill it in on every row.", cells, codes < 0)
-    return cells
+def _read_timestamps(
+    table: LabelledTable, symbols: pd.Categorical, settings: ReadSettings, report: ReadReport
+) -> tuple[pd.Series, dict[str, str | None]]:
+    """In UTC, with the zone of each symbol."""
+    sure = table.roles.sure
+    label = " ".join(sure[role].name for role in ("timestamp", "time") if role in sure)
+    settings = settings.model_copy(update={"timezone": settings.timezone or zone_in_label(label) or table.origin.zone})
+    clocks = sure["time"].cells if "time" in sure else None
+    utc, stated, used_clocks = read_times(sure["timestamp"].cells, clocks, symbols, settings, report)
+    if not used_clocks:
+        sure.pop("time", None)
+    remembered = zones_among(table.origin.remembered_zones, symbols.categories)
+    zones = {symbol: new or old for symbol, new, old in zip(symbols.categories, stated, remembered, strict=True)}
+    report.zone = next(iter(zones.values()), None)
+    return utc, zones
 
 
 def _read_numbers(cells: pd.Series, name: str, mark: str, report: ReadReport) -> pd.Series:
@@ -114,15 +83,15 @@ def _read_numbers(cells: pd.Series, name: str, mark: str, report: ReadReport) ->
     return values
 
 
-def _read_volume(roles: Roles, close: pd.Series, mark: str, report: ReadReport) -> tuple[pd.Series, Column | None]:
-    """Of several volumes, the one that counts units traded, and its column."""
+def _read_volume(roles: Roles, close: pd.Series, mark: str, report: ReadReport) -> pd.Series:
+    """Of several volumes, the one that counts units traded."""
     parts = [numbers.parse_numbers(column.cells, mark) for column in roles.volume_parts]
     if parts and not any((unreadable | (part < 0) | (part % 1 > 0)).any() for part, unreadable in parts):
         up, down = roles.volume_parts
         report.note(f"the volume is read as {up.name!r} plus {down.name!r}, as TradeStation splits it.")
-        return parts[0][0] + parts[1][0], None
+        return parts[0][0] + parts[1][0]
     if not roles.volumes:
-        return pd.Series(np.zeros(len(close)), index=close.index, copy=False), None
+        return pd.Series(np.zeros(len(close)), index=close.index, copy=False)
     best, *rest = roles.volumes
     volume = _read_numbers(best.cells, "volume", mark, report)
     for column in rest:
@@ -134,7 +103,8 @@ def _read_volume(roles: Roles, close: pd.Series, mark: str, report: ReadReport) 
         is_money = abs((volume / (other * close)).median() - 1) < 0.05 < abs((volume / other).median() - 1) / 2
         if stands_in or is_money:
             best, volume = column, other
-    return volume, best
+    roles.sure["volume"] = best
+    return volume
 
 
 def _add_the_rest(columns: list[Column], bars: dict[str, pd.Series], mark: str, report: ReadReport) -> None:

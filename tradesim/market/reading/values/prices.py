@@ -1,4 +1,4 @@
-"""The prices as numbers, and the rows that are no bars: blank, null, a repeated header, a footer, a cut line."""
+"""The prices as numbers, and the rows that have none: blank, null, a repeated header, a footer, a cut line."""
 
 import re
 
@@ -17,8 +17,8 @@ FIXED_POINT = 1e9  # Databento's raw prices count billionths
 SHRUNK = 5  # a price that loses a digit is about a tenth of its neighbours
 
 
-def read_prices(table: LabelledTable, mark: str, report: ReadReport) -> tuple[dict[str, pd.Series], np.ndarray]:
-    """The four prices of every row, and which rows to drop."""
+def read_prices(table: LabelledTable, mark: str, report: ReadReport) -> dict[str, pd.Series]:
+    """Also drops from the table the rows that are no bars."""
     origin, sure = table.origin, table.roles.sure
     times = sure["timestamp"].cells
     readings = {name: parse_numbers(sure[name].cells, mark) for name in PRICES if name in sure}
@@ -44,12 +44,18 @@ def read_prices(table: LabelledTable, mark: str, report: ReadReport) -> tuple[di
         dropped[-1] = True
     report.count("dropped {rows}, for having no prices.", times, empty & (not table.wide_rows))
     report.count("dropped {rows}, as a summary below the bars.", times, footer)
-    if key(sure["timestamp"].name) == "tsevent" and _in_billionths(prices["close"].to_numpy()[~dropped]):
+    for column in {sure[name] for name in prices} - {*table.roles.volumes, *map(sure.get, sure.keys() - PRICES)}:
+        column.cells = prices["close"]  # frees its text
+    if dropped.any():
+        prices = {name: numbers[~dropped] for name, numbers in prices.items()}
+        for column in table.columns:
+            column.cells = column.cells[~dropped].set_axis(prices["close"].index)
+    if key(sure["timestamp"].name) == "tsevent" and _in_billionths(prices["close"].to_numpy()):
         report.note("prices are whole numbers beside ts_event, as Databento writes them, so they are divided by 1e9.")
         prices = {name: numbers.where(numbers < 2.0**63) / FIXED_POINT for name, numbers in prices.items()}
     if len(prices) == 1:
         report.note("there are closes only, so open, high and low equal the close and orders fill at the next close.")
-    return {name: prices.get(name, prices["close"]).copy(deep=False) for name in PRICES}, dropped
+    return {name: prices.get(name, prices["close"]).copy(deep=False) for name in PRICES}
 
 
 def refuse_text(cells: pd.Series, marked: np.ndarray, name: str, report: ReadReport) -> None:
