@@ -52,12 +52,12 @@ class Admission:
             forming, self.held = np.r_[self.forming, forming], None
         taken = self._sift(known, times, values, forming.tolist(), now + DAY_NS)
 
-        for (kind, why), found in self.skipped.items():
-            if found:
-                count, where = ("1 bar", "at") if len(found) == 1 else (f"{len(found):,} bars", "first at")
-                message = f"Skipped {count} of {self.name} {why} ({kind}), {where} {stamp(found[0])}."
+        for (kind, why), skipped in self.skipped.items():
+            if skipped:
+                count, where = ("1 bar", "at") if len(skipped) == 1 else (f"{len(skipped):,} bars", "first at")
+                message = f"Skipped {count} of {self.name} {why} ({kind}), {where} {stamp(skipped[0])}."
                 # A file that is rewritten with its latest bars repeats some at every poll.
-                self.faults.add(kind, len(found), message, topic=(self.name, why) if why == TAKEN else None)
+                self.faults.add(kind, len(skipped), message, topic=(self.name, why) if why == TAKEN else None)
         self.skipped.clear()
         if self.held and self.held[0][0] != told and self.doubt != FIRST:
             # A live feed may show every bar while it forms, which is worth saying once.
@@ -71,30 +71,32 @@ class Admission:
 
     def _sift(self, known: Series, times: np.ndarray, values: np.ndarray, forming: list[bool], limit: int) -> list[int]:
         past, when = _Past(known, times, values), times.tolist()
-        for at, own in enumerate(when):
-            if own <= past.time:
-                self._again(past, own, values[at, CLOSE])
+        for at, time_ns in enumerate(when):
+            if time_ns <= past.time:
+                self._again(past, time_ns, values[at, CLOSE])
                 continue
-            gap = past.time != NEVER and self._long_gap(past, own)
-            if gap and past.time < limit < own:
-                self.skipped["malformed", "dated in the future"].append(own)
+            gap = past.time != NEVER and self._long_gap(past, time_ns)
+            if gap and past.time < limit < time_ns:
+                self.skipped["malformed", "dated in the future"].append(time_ns)
                 continue
             jump = self._jump(past, values[at])
             first = self.settings.follow and past.time == NEVER
             doubt = JUMP if jump is not None else GAP if gap else FORMING if forming[at] else FIRST if first else ""
             if doubt and at + 1 == len(when):
                 self.held, self.doubt, self.forming = (times[at:], values[at:]), doubt, forming[at]
-            elif not doubt or _borne_out(when[at + 1] > own, jump, past.close, values[at + 1, CLOSE]):
+            elif not doubt or _borne_out(when[at + 1] > time_ns, jump, past.close, values[at + 1, CLOSE]):
                 self._check_continues(past, values[at, CLOSE])
                 if jump is not None:
-                    self.faults.tell(f"{self.name} jumped from {past.close:g} to {jump:g} at {stamp(own)}, and stayed.")
+                    self.faults.tell(
+                        f"{self.name} jumped from {past.close:g} to {jump:g} at {stamp(time_ns)}, and stayed."
+                    )
                 past.take(at)
-            elif own not in when[at + 1 :]:  # or else the later copy is judged
-                self.skipped["malformed", f"that {doubt}, and that the next did not bear out"].append(own)
+            elif time_ns not in when[at + 1 :]:  # or else the later copy is judged
+                self.skipped["malformed", f"that {doubt}, and that the next did not bear out"].append(time_ns)
         return past.taken
 
-    def _long_gap(self, past: "_Past", own: int) -> bool:
-        gap = own - past.time
+    def _long_gap(self, past: "_Past", time_ns: int) -> bool:
+        gap = time_ns - past.time
         return gap > GAP_BARS * self.bar_ns and gap > GAP_FACTOR * past.longest_gap()
 
     def _jump(self, past: "_Past", bar: np.ndarray) -> float | None:
@@ -107,17 +109,17 @@ class Admission:
             return None
         return price if move > min(self.settings.guard.jump_ranges * past.mean_range(), SURE_JUMP * level) else None
 
-    def _again(self, past: "_Past", own: int, close: float) -> None:
-        if (before := past.close_at(own)) is None:
-            self.skipped["late", "that came late, after a later one"].append(own)
+    def _again(self, past: "_Past", time_ns: int, close: float) -> None:
+        if (before := past.close_at(time_ns)) is None:
+            self.skipped["late", "that came late, after a later one"].append(time_ns)
         elif abs(close - before) <= 1e-9 * abs(before):
-            self.skipped["repeated", TAKEN].append(own)
+            self.skipped["repeated", TAKEN].append(time_ns)
             self.continues, self.altered = True, set()
         else:
-            self.skipped["repeated", "already taken with other prices"].append(own)
-            self.altered.add(own)
-            if own == past.time and (len(self.altered) >= ALTERED_BARS or not self.settings.follow):
-                raise self._other_bars(f"closed at {before:g} at {stamp(own)}, and here at {close:g}")
+            self.skipped["repeated", "already taken with other prices"].append(time_ns)
+            self.altered.add(time_ns)
+            if time_ns == past.time and (len(self.altered) >= ALTERED_BARS or not self.settings.follow):
+                raise self._other_bars(f"closed at {before:g} at {stamp(time_ns)}, and here at {close:g}")
 
     def _check_continues(self, past: "_Past", close: float) -> None:
         if len(self.altered) >= ALTERED_BARS and not self.continues:
@@ -156,8 +158,8 @@ class _Past:
 
     def close_at(self, when: int) -> float | None:
         at = self.known.times.searchsorted(when)
-        found = at < self.known.count and self.known.times[at] == when
-        return self.known.values[at, CLOSE] if found else self.closes.get(when)
+        is_known = at < self.known.count and self.known.times[at] == when
+        return self.known.values[at, CLOSE] if is_known else self.closes.get(when)
 
     def longest_gap(self) -> int:
         since = self.time - MEMORY_NS
