@@ -3,12 +3,13 @@
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import date
 from functools import reduce
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from tradesim.errors import InputError, suggest
@@ -74,6 +75,21 @@ class Settings(BaseModel):
 
     def toml(self) -> str:
         return tomli_w.dumps(self.plain())
+
+
+def _listed(value: Any) -> Any:
+    if not isinstance(value, str | int):
+        return value
+    return [part.strip(" '\"") for part in str(value).strip("[]() ").split(",") if part.strip()]
+
+
+def _as_text(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, date) else None if value is None else str(value)
+
+
+Item = TypeVar("Item")
+Several = Annotated[tuple[Item, ...], BeforeValidator(_listed)]  # also as text: 64,64
+Date = Annotated[str | None, BeforeValidator(_as_text)]  # TOML and Python have types of their own for one
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

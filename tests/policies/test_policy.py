@@ -150,7 +150,6 @@ def test_a_newer_version_asks_for_an_upgrade(run, newer):
     ("about", "arrays", "cause"),
     [
         ({"kind": "transformer"}, {}, "kind is 'transformer'"),
-        ({"kind": "transformer"}, {}, "kind is 'transformer'"),
         ({"activation": "tanh"}, {}, "activation is 'tanh'"),
         ({"account": ["segment_age", "position", "segment_return"]}, {}, "account is"),
         ({"features": ["trend"]}, {}, "not fit"),

@@ -28,25 +28,19 @@ def _show_inspection(inspection: frame.Result) -> None:
                 f"  {name.replace('_', ' ')}: {', '.join(map(str, value)) if isinstance(value, list) else value}"
             )
     tables.say()
-    tables.table(
-        ["symbol", "bars", "first (UTC)", "last (UTC)", "first open", "last close"],
-        (
-            [
-                name,
-                f"{facts['rows']:,}",
-                *map(_when, (facts["first_timestamp"], facts["last_timestamp"])),
-                f"{facts['first_open']:g}",
-                f"{facts['last_close']:g}",
-            ]
-            for name, facts in inspection["symbols"].items()
-        ),
-    )
+    header = ["symbol", "bars", "first (UTC)", "last (UTC)", "first open", "last close"]
+    tables.table(header, (_symbol_row(name, facts) for name, facts in inspection["symbols"].items()))
     tables.say(f"\nGaps: {gaps['count']:,}, of which {gaps['weekends']:,} are weekends.")
     for gap in gaps["longest"]:
         tables.say(f"  {gap['symbol']}: {gap['missing_bars']:,} bars missing after {_when(gap['after'])}")
     tables.say(f"Oddities: {len(inspection['oddities']) or 'none'}")
     for oddity in inspection["oddities"]:
         tables.say(f"  {oddity}")
+
+
+def _symbol_row(name: str, facts: frame.Result) -> list[str]:
+    times = map(_when, (facts["first_timestamp"], facts["last_timestamp"]))
+    return [name, f"{facts['rows']:,}", *times, f"{facts['first_open']:g}", f"{facts['last_close']:g}"]
 
 
 def _count(text: str) -> int:

@@ -25,6 +25,15 @@ from tradesim.engine.tables import (
 )
 from tradesim.errors import InputError
 
+GOLDEN = 0x9E3779B97F4A7C15
+
+
+def split_mix(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64: distinct values give distinct, unrelated ones."""
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)
+
 
 class Device(Protocol):
     name: str
@@ -82,17 +91,10 @@ class Batch:
         else:
             seeds, indices = [seed], np.arange(first_env, first_env + self.envs, dtype=np.uint64)
         base = np.concatenate([np.random.SeedSequence(each).generate_state(1, np.uint64) for each in seeds])
-        # SplitMix64: distinct indices get distinct, unrelated keys.
-        keys = base + indices * np.uint64(0x9E3779B97F4A7C15)
-        keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-        keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
-        keys = (keys ^ (keys >> 31))[chosen]
+        keys = split_mix(base + indices * np.uint64(GOLDEN))[chosen]
         cursor = self.device.get(self.state.cursor)
-        cursor[chosen, Cursor.KEY_LOW], cursor[chosen, Cursor.KEY_HIGH], cursor[chosen, Cursor.DRAWS] = (
-            keys & 0xFFFFFFFF,
-            keys >> 32,
-            0,
-        )
+        cursor[chosen, Cursor.KEY_LOW], cursor[chosen, Cursor.KEY_HIGH] = keys & 0xFFFFFFFF, keys >> 32
+        cursor[chosen, Cursor.DRAWS] = 0
         self.device.write(cursor, self.state.cursor)
 
     def reset(self, requests: np.ndarray | int = Request.RESTART) -> None:

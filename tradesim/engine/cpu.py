@@ -14,16 +14,7 @@ from tradesim import threads
 from tradesim.compiling import bind, compiled, index, rule
 from tradesim.engine.episodes import fault, reset_env, step_env
 from tradesim.engine.reward import pay
-from tradesim.engine.tables import (
-    Array,
-    Cursor,
-    Fault,
-    Market,
-    Output,
-    State,
-    Value,
-    Variant,
-)
+from tradesim.engine.tables import Array, Cursor, Fault, Market, Output, State, Value, Variant
 
 ENVS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
 LOOK_AHEAD = 8  # envs

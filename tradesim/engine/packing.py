@@ -125,13 +125,8 @@ def _has_extras(pool: Pool, contract: ContractSettings) -> bool:
 
 
 def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has_halts: bool) -> Rules:
-    exits = (
-        contract.stop_loss,
-        contract.take_profit,
-        contract.trailing_stop,
-        contract.maintenance_margin,
-        settings.max_drawdown,
-    )
+    exits = (contract.stop_loss, contract.take_profit, contract.trailing_stop, contract.maintenance_margin)
+    has_exits = any(exits) or settings.max_drawdown is not None
     return Rules(
         cash=settings.cash,
         fee_rate=contract.fee_bps * BPS,
@@ -153,7 +148,7 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has
         lowest_share=1 - settings.max_drawdown + 1e-12 if settings.max_drawdown else 0.0,
         loss_aversion=settings.loss_aversion,
         position_scale=settings.position_scale,
-        groups=Group.EXITS * any(exits) + Group.EXTRAS * _has_extras(pool, contract) + Group.HALTS * bool(has_halts),
+        groups=Group.EXITS * has_exits + Group.EXTRAS * _has_extras(pool, contract) + Group.HALTS * bool(has_halts),
         terms=_bits(weight_table(settings) != 0),
         sized_in_units=settings.sizing == "units",
         continuous=settings.action_type == "continuous",

@@ -1,11 +1,10 @@
 """The settings that describe a market and an episode in it."""
 
-from datetime import date
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tradesim.config import Settings
+from tradesim.config import Date, Settings, Several
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import OFFERED, USER_PREFIX
 from tradesim.market.settings import ReadSettings
@@ -44,7 +43,7 @@ class ContractSettings(Settings):
 
 class MarketSettings(ContractSettings):
     cash: float = Field(10_000.0, gt=0, description="Starting equity, for each symbol.")
-    positions: tuple[float, ...] = Field((-1.0, 0.0, 1.0), description="The targets that actions choose from.")
+    positions: Several[float] = Field((-1.0, 0.0, 1.0), description="The targets that actions choose from.")
     sizing: Literal["equity", "units"] = Field("equity", description="A target is a multiple of equity, or units.")
     action_type: Literal["discrete", "continuous"] = Field(
         "discrete", description="An index into positions, or any target between its least and greatest."
@@ -52,7 +51,7 @@ class MarketSettings(ContractSettings):
     no_trade_band: float = Field(0.0, ge=0, description="Ignore a change of target no larger than this, except to 0.")
     max_drawdown: float | None = Field(None, gt=0, lt=1, description="End the episode at this drawdown, a fraction.")
     halts: bool = Field(True, description="Fill nothing in a bar with no volume and no change of price.")
-    vouch: tuple[str, ...] | None = Field(
+    vouch: Several[str] | None = Field(
         None, description=f"What the verdict takes on trust: columns, or {', '.join(VOUCHABLE)}."
     )
     per_symbol: dict[str, dict[str, float]] = Field({}, description="Costs and contract settings for single symbols.")
@@ -60,16 +59,9 @@ class MarketSettings(ContractSettings):
     random_start: bool = Field(True, description="Start episodes at a random bar, not at the first usable one.")
     loss_aversion: float = Field(1.5, gt=0, description="How much more a loss weighs than a gain in the v6 term.")
     reward: RewardSettings = RewardSettings()
-    features: tuple[str, ...] | None = Field(None, description="The features observed; all of them when unset.")
+    features: Several[str] | None = Field(None, description="The features observed; all of them when unset.")
     window: int = Field(1, ge=1, le=1024, description="Bars of features stacked in an observation.")
     slow_timeframe: str | None = Field(None, description="Also observe features of slower bars, such as 1d.")
-
-    @field_validator("positions", "features", "vouch", mode="before")
-    @classmethod
-    def _split_text(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return [part.strip(" '\"") for part in value.strip("[]() ").split(",") if part.strip()]
-        return value
 
     @field_validator("positions", "features")
     @classmethod
@@ -138,12 +130,7 @@ class MarketSettings(ContractSettings):
 
 
 class EnvSettings(MarketSettings, ReadSettings):
-    start: str | None = Field(
+    start: Date = Field(
         None, description="First date to trade, in the bars' own zone. Earlier bars still warm the features up."
     )
-    end: str | None = Field(None, description="Last date to trade, included.")
-
-    @field_validator("start", "end", mode="before")
-    @classmethod
-    def _as_text(cls, value: Any) -> Any:
-        return value.isoformat() if isinstance(value, date) else None if value is None else str(value)
+    end: Date = Field(None, description="Last date to trade, included.")

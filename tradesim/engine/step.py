@@ -57,11 +57,8 @@ def fill_orders(variant: Variant, market: Market, leg: Leg, cash: float, equity:
     bar, exits = market.bars[row + 1], is_on(Group.EXITS, variant, rules)
     # In a halt the position keeps its target, so the next decision places the order again, or replaces it.
     trades = orders.changes_target(target, position.target, rules) and equity > 0.0
-    if (
-        not trades
-        or is_halted(variant, market, rules, row + 1)
-        or (exits and gapped(cash, position, target, bar, rules))
-    ):
+    trades = trades and not is_halted(variant, market, rules, row + 1)
+    if not trades or (exits and gapped(cash, position, target, bar, rules)):
         return cash, leg
     units = orders.wanted_units(target, equity, bar.open, rules)
     order = orders.fill(variant, market, leg, Reason.ORDER, cash, units, bar.open)

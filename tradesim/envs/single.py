@@ -30,11 +30,8 @@ class TradingEnv(gymnasium.Env):
 
     def _take_views(self) -> None:
         out = self._batch.out
-        self._observation, self._values, self._flags = (
-            out.observations[Moment.CURRENT, 0],
-            out.values[:, 0],
-            out.flags[:, 0],
-        )
+        self._observation = out.observations[Moment.CURRENT, 0]
+        self._values, self._flags = out.values[:, 0], out.flags[:, 0]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         stagger = common.check_options(options, ("stagger",)).get("stagger")
@@ -43,11 +40,8 @@ class TradingEnv(gymnasium.Env):
             self._batch.seed(int(self.np_random.integers(2**63)) if seed is None else seed)
         self._started = True
         self._batch.reset(Request.RESTART_STAGGERED if stagger else Request.RESTART)
-        return self._observation.copy(), {
-            "equity": float(self._values[Value.EQUITY]),
-            "position": 0.0,
-            "shortfall": 0.0,
-        }
+        info = {"equity": float(self._values[Value.EQUITY]), "position": 0.0, "shortfall": 0.0}
+        return self._observation.copy(), info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         if not self._started:

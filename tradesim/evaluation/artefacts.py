@@ -109,10 +109,8 @@ def _bounce(replays: Sequence[Replay]) -> Found:
     def money(replay: Replay) -> np.ndarray:
         """What the orders would have lost by waiting, but no more than the spread that they may not have paid."""
         orders, bars = _orders(replay), replay.bars
-        units, quote = (
-            orders["units"] * replay.rules.multiplier * (replay.symbol in bouncing),
-            bars["open"][orders["step"]],
-        )
+        units = orders["units"] * replay.rules.multiplier * (replay.symbol in bouncing)
+        quote = bars["open"][orders["step"]]
         unpaid = np.maximum(_half_spread(moves[replay.symbol], 3) * np.abs(units * quote) - orders["slippage"], 0)
         later = bars["close"][np.minimum(orders["step"] + 2 * SIDE_BARS, len(bars) - 1)]
         return _by_bar(replay, orders["step"], min(units * (later - quote), unpaid, key=np.sum))
@@ -160,16 +158,12 @@ def _opens(replays: Sequence[Replay]) -> Found:
 
     def money(replay: Replay) -> np.ndarray:
         """What each order made by the close of its own bar."""
-        orders = _orders(replay)
-        units, bars = (
-            orders["units"] * replay.rules.multiplier * (replay.symbol in favoured),
-            replay.bars[orders["step"]],
-        )
+        units = (orders := _orders(replay))["units"] * replay.rules.multiplier * (replay.symbol in favoured)
+        bars = replay.bars[orders["step"]]
         return _by_bar(replay, orders["step"], units * (bars["close"] - bars["open"]))
 
-    if not (
-        favoured := {replay.symbol for replay in replays if _t(orders := savings(replay)) > 4 and orders.mean() > 0.3}
-    ):
+    favoured = {replay.symbol for replay in replays if _t(orders := savings(replay)) > 4 and orders.mean() > 0.3}
+    if not favoured:
         return None
     return (
         "Orders keep filling at a better price than the close before, so the opens may not be prices that could be "

@@ -130,11 +130,5 @@ class Comparison:
     def _shifted(self, replays: Sequence[Replay], draw: int) -> BacktestResult:
         """The policy's own decisions, moved round in time: as many trades, held as long, but blind to the prices."""
         share = np.random.default_rng(draw).uniform(0.1, 0.9)
-        return BacktestResult(
-            [
-                Replay(self.simulation, replay.symbol, replay.rows).follow(
-                    np.roll(replay.tape.decisions, int(share * len(replay.rows)))
-                )
-                for replay in replays
-            ]
-        )
+        moved = {replay: np.roll(replay.tape.decisions, int(share * len(replay.rows))) for replay in replays}
+        return BacktestResult([Replay(self.simulation, old.symbol, old.rows).follow(moved[old]) for old in replays])

@@ -163,10 +163,8 @@ def correlations(one: pd.Series, other: pd.Series, groups: np.ndarray) -> tuple[
     x, y, groups = x[known], y[known], groups[known]
     counts = np.bincount(groups, minlength=size)
     x, y = (series - (np.bincount(groups, series, size) / counts.clip(1))[groups] for series in (x, y))
-    product, spread = (
-        np.bincount(groups, x * y, size),
-        np.bincount(groups, x * x, size) * np.bincount(groups, y * y, size),
-    )
+    product = np.bincount(groups, x * y, size)
+    spread = np.bincount(groups, x * x, size) * np.bincount(groups, y * y, size)
     return np.divide(product, np.sqrt(spread), out=np.zeros(size), where=(spread > 0) & (counts >= FEWEST_ROWS)), counts
 
 
@@ -185,12 +183,9 @@ def measure(pool: Pool, names: Iterable[str] | None = None, rows: Iterable[range
 def observed_leaks(simulation: Simulation, usable: Mapping[int, range]) -> dict[str, Prediction]:
     """The columns that a policy is shown, that nobody vouches for, and that look ahead in these rows."""
     names = simulation.layout.names if simulation.layout else ()
-    names = tuple(name for name in names if name not in (simulation.settings.vouch or ()))
-    return {
-        name: prediction
-        for name, prediction in measure(simulation.pool, names, usable.values()).items()
-        if prediction.too_good
-    }
+    doubted = [name for name in names if name not in (simulation.settings.vouch or ())]
+    measured = measure(simulation.pool, doubted, usable.values())
+    return {name: prediction for name, prediction in measured.items() if prediction.too_good}
 
 
 def advice(name: str) -> str:

@@ -192,14 +192,9 @@ class Replay:
     def _play(self, start: int, stop: int, course: Course) -> None:
         targets = np.ascontiguousarray(course.targets, np.float64).view()
         targets.flags.writeable = False
-        simulation, course, play = (
-            self.simulation,
-            Course(targets, course.network),
-            _kernels(self.simulation.variant)[0],
-        )
-        play(
-            simulation.market, self.symbol, self.rows.start, (start, stop), course, course.network.scratch(), self.tape
-        )
+        simulation, course = self.simulation, Course(targets, course.network)
+        play, _ = _kernels(simulation.variant)
+        play(simulation.market, self.symbol, self.rows[0], (start, stop), course, course.network.scratch(), self.tape)
         if self.tape.totals[Tally.UNDECIDED]:
             where = simulation.pool.describe_row(self.rows[self.ended])
             raise InputError(f"The policy's scores are not finite for {where}. Its weights have blown up: train anew.")

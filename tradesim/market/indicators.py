@@ -49,16 +49,8 @@ def _log_ratio(top: float, bottom: float) -> float:
 
 
 @compiled(_nrt=False)
-def _fill(
-    open_: np.ndarray,
-    high: np.ndarray,
-    low: np.ndarray,
-    close: np.ndarray,
-    volume: np.ndarray,
-    ranges: np.ndarray,
-    out: np.ndarray,
-    scale: np.ndarray,
-) -> None:
+def _fill(ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, scale: np.ndarray) -> None:
+    open_, high, low, close, volume = ohlcv
     for t in range(1, close.size):
         ranges[t] = true_range(high[t], low[t], close[t - 1])
     for t in range(WARM_UP, close.size):
@@ -89,7 +81,7 @@ def bar_features(*ohlcv: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]
     """One symbol's `BAR_FEATURES`, and the size of its ordinary move as a fraction of the price."""
     count = len(ohlcv[0])
     out, scale = np.zeros((count, len(BAR_FEATURES)), np.float32), np.ones(count)
-    _fill(*ohlcv, np.zeros(count), out, scale)  # type: ignore[call-arg]
+    _fill(ohlcv, np.zeros(count), out, scale)
     return dict(zip(BAR_FEATURES, out.T, strict=True)), scale
 
 

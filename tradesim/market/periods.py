@@ -104,3 +104,8 @@ def calendar_slots(days: np.ndarray, bar_ns: int) -> np.ndarray:
     if bar_ns >= 27 * DAY_NS:
         return days.astype("M8[D]").astype("M8[M]").view(np.int64)
     return (days + 3) // 7 if bar_ns >= 6 * DAY_NS else days
+
+
+def commonest(steps_ns: np.ndarray) -> int | None:
+    lengths, counts = np.unique(steps_ns, return_counts=True)
+    return int(lengths[counts.argmax()]) if len(lengths) else None

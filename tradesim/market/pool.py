@@ -11,7 +11,7 @@ from typing import Self, TypeAlias
 import numpy as np
 import pandas as pd
 
-from tradesim.market.periods import DAY_NS, Period, calendar_slots, stamp, trading_days
+from tradesim.market.periods import DAY_NS, Period, calendar_slots, commonest, stamp, trading_days
 from tradesim.market.reading import read_bars
 from tradesim.market.reading.schema import zones_of
 from tradesim.market.settings import OPEN_UNKNOWN, PRICES, ReadSettings
@@ -75,9 +75,7 @@ class Pool:
     @cached_property
     def bar_ns(self) -> int:
         """The usual length of a bar: the commonest step among each symbol's first bars."""
-        steps = np.concatenate([np.diff(self.times[rows][:1000]) for rows in self.slices()])
-        values, counts = np.unique(steps, return_counts=True)
-        return int(values[counts.argmax()]) if len(values) else DAY_NS
+        return commonest(np.concatenate([np.diff(self.times[rows][:1000]) for rows in self.slices()])) or DAY_NS
 
     @cached_property
     def clock(self) -> np.ndarray:
@@ -114,11 +112,7 @@ class Pool:
         idle, halted = self.column("volume") == 0, np.zeros(len(self), bool)
         if idle.any():
             for symbol_rows in self.slices():
-                idle[
-                    symbol_rows.start : symbol_rows.stop
-                    if idle[symbol_rows].all()
-                    else symbol_rows.start + idle[symbol_rows].argmin()
-                ] = False
+                idle[symbol_rows] &= np.logical_or.accumulate(~idle[symbol_rows])
             rows = np.flatnonzero(idle)
             halted[rows] = self._still(rows)
         return halted

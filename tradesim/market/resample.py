@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.periods import wall_clock
+from tradesim.market.periods import commonest, wall_clock
 from tradesim.market.reading.schema import ZONE, nanoseconds, symbol_codes, utc_times, zones_of
 from tradesim.market.reading.values.zones import first_moments
 from tradesim.market.settings import OPEN_UNKNOWN, find_zone
@@ -86,11 +86,7 @@ def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.
 
 def bar_length_ns(times_ns: np.ndarray, codes: np.ndarray) -> int | None:
     """The commonest step from a symbol's bar to its next; None when no symbol has two."""
-    steps = np.diff(times_ns)[codes[1:] == codes[:-1]]
-    if not steps.size:
-        return None
-    lengths, counts = np.unique(steps, return_counts=True)
-    return int(lengths[counts.argmax()])
+    return commonest(np.diff(times_ns)[codes[1:] == codes[:-1]])
 
 
 def show_length(length_ns: int) -> str:

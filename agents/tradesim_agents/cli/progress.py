@@ -13,12 +13,8 @@ Report = Callable[[int, int, str], None]  # done, of how many, and a remark
 @contextmanager
 def progress_bar() -> Iterator[Report]:
     console = Console(stderr=True)
-    columns = (
-        BarColumn(20),
-        TaskProgressColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
+    remark = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), remark)
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4)
     task, tenths = bar.add_task(""), 0
 

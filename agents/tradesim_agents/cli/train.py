@@ -52,11 +52,8 @@ def command(
         line = update.log
         if "validation_return" in line:
             validation = tables.figure(line["validation_return"], "+,.2%")
-        report(
-            line["step"],
-            update.steps,
-            f"{line['step'] / max(line['seconds'], 1e-3):,.0f} steps/s  validation {validation}",
-        )
+        rate = line["step"] / max(line["seconds"], 1e-3)
+        report(line["step"], update.steps, f"{rate:,.0f} steps/s  validation {validation}")
 
     with progress_bar() as report:
         run = train_with(bars, given, out, resume, overwrite, on_update if leads else None)

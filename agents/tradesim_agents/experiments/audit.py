@@ -116,12 +116,8 @@ def _signal(settings: TrainSettings) -> Outcome:
     figures = {**result, "band_bps": band_bps}
     if band_bps <= 0:
         finding = "Under these costs even the best band rule loses on the planted signal, so there is nothing to learn."
-        return (
-            False,
-            finding,
-            "Check the cost settings; the control market's bars move 0.5% from a price of 100.",
-            figures,
-        )
+        advice = "Check the cost settings; the control market's bars move 0.5% from a price of 100."
+        return False, finding, advice, figures
     share = figures["share"] = result["return_bps"] / band_bps
     finding = f"On a planted signal it earns {result['return_bps']:.2f} bp a bar, {share:.0%} of the best band rule."
     advice = "Train for more steps, or go back to the default reward and learner settings."

@@ -130,23 +130,16 @@ class Sweep:
             ),
             "Trials, best first": ranked.fillna({"error": ""}) if failures else ranked.drop(columns="error"),
         }
-        findings = {
-            "best": best,
-            "trials": trials,
-            "splits": {name: period.plain() for name, period in periods.items()},
-        }
+        splits = {name: period.plain() for name, period in periods.items()}
+        findings = {"best": best, "trials": trials, "splits": splits}
         winners = {name: experiment.read(name) for name in self._names(best["trial"])}
         return conclude(experiment, comparison, winners, list(periods.items()), findings, tables)
 
     def _luck(self, winner: int) -> dict[str, float | None]:
-        returns, winner_moments, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
+        returns, won, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
         ratios = [moments[0] if moments else 0.0 for moments in self.moments.values()]
         variance, blocks = float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, min(MOST_BLOCKS, bars // 8 * 2)
-        deflated = (
-            None
-            if winner_moments is None
-            else deflated_sharpe(winner_moments[0], bars, winner_moments[1], winner_moments[2], len(ratios), variance)
-        )
+        deflated = won and deflated_sharpe(won[0], bars, *won[1:], len(ratios), variance)
         overfitting = overfitting_probability(returns, blocks) if len(returns) > 1 and returns.any() else None
         if deflated is not None and deflated < CONVINCING:
             self.experiment.warn(

@@ -105,15 +105,9 @@ class Ppo:
         with torch.no_grad():
             samples, noise = self._prepare(rollout, log_probabilities)
         # Envs are independent, so a block of them at one step mixes as well as single rows, and is faster to fetch.
-        block = (
-            math.gcd(self.collector.num_envs, GROUP)
-            if self.minibatch_steps * self.collector.num_envs >= 8 * GROUP
-            else 1
-        )
-        observations, samples = (
-            rollout.observations[:-1].view(-1, block, self.collector.size),
-            samples.unflatten(1, (-1, block)),
-        )
+        _, envs, size = rollout.observations.shape
+        block = math.gcd(envs, GROUP) if self.minibatch_steps * envs >= 8 * GROUP else 1
+        observations, samples = rollout.observations[:-1].view(-1, block, size), samples.unflatten(1, (-1, block))
         minibatches = min(max(round(len(rollout.actions) / self.minibatch_steps), 1), len(observations))
         # Sums over the steps taken: of 1, loss, entropy, KL from the reference, and KL from the rollout's policy.
         totals, stopped = observations.new_zeros(5), observations.new_zeros(())
@@ -148,9 +142,8 @@ class Ppo:
             values[:-1] + advantages,
             real / real.float().mean().clamp_min(1e-9),
         )
-        return torch.stack([part.flatten() for part in samples]), noise_ratio(
-            advantages, rollout.rewards
-        ) * self.collector.unit
+        noise = noise_ratio(advantages, rollout.rewards) * self.collector.unit
+        return torch.stack([part.flatten() for part in samples]), noise
 
     def _loss(self, observations: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
         config, outputs = self.config, self.policy.forward(observations)

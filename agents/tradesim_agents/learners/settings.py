@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tradesim.config import Settings
+from tradesim.config import Settings, Several
 from tradesim.engine.settings import EnvSettings, RewardSettings
 from tradesim.errors import InputError
 from tradesim.files import storable
@@ -77,16 +77,11 @@ class LearnerSettings(ControlSettings, EnvSettings):
     num_envs: int | None = Field(
         None, ge=1, le=2**22, description="Envs in each process; unset, follows steps and the observation's size."
     )
-    hidden: tuple[int, ...] = Field((64, 64), description="Widths of the hidden layers.")
+    hidden: Several[int] = Field((64, 64), description="Widths of the hidden layers.")
     init_from: str | None = Field(None, description="Start from this run's policy, held near it by a KL penalty.")
     reward: TrainingReward = TrainingReward()
     ppo: PpoSettings = PpoSettings()
     dqn: DqnSettings = DqnSettings()
-
-    @field_validator("hidden", mode="before")
-    @classmethod
-    def _widths(cls, value: Any) -> Any:
-        return str(value).strip("[]() ").split(",") if isinstance(value, str | int) else value
 
     @field_validator("init_from", mode="before")
     @classmethod

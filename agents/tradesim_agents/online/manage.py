@@ -1,7 +1,7 @@
 """What `tradesim registry` does."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -64,11 +64,8 @@ def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
     """Without a name: the canary if there is one, and otherwise production."""
     with _routed(folder, write=True) as router:
         wanted = name and _find(router.registry, name)
-        trading = [
-            role
-            for role in (Role.CANARY, Role.PRODUCTION)
-            if (held := router.version(role)) and held == (wanted or held)
-        ]
+        roles = (Role.CANARY, Role.PRODUCTION)
+        trading = [role for role in roles if (held := router.version(role)) and held == (wanted or held)]
         if not trading:
             who = f"Version {wanted} is neither production nor the canary" if wanted else "The capital is already flat"
             raise InputError(f"{who}, so there is nothing to roll back. See `tradesim registry list`.")
@@ -111,10 +108,7 @@ def _routed(folder: Path, write: bool = False) -> Iterator[Router]:
         if (state := registry.state()) is None:
             raise absent(folder)
         router = Router(registry, state, OnlineSettings.parse(state.settings))
-        if write:
-            with registry.transaction(state):
-                yield router
-        else:
+        with registry.transaction(state) if write else nullcontext():
             yield router
 
 

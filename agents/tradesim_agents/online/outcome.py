@@ -50,9 +50,7 @@ def conclude(trader: Trader, out: Path | None, said: list[str]) -> dict[str, Any
         traded_on = corrections.as_traded(simulation, trader.registry, trader.state)
         result = evaluate(traded_on, usable, Targets(values[:, TARGET]))
     for replay in result._replays:
-        replay.simulation = replace(
-            simulation, layout=trader.state.layout
-        )  # the true bars, and what was observed in them
+        replay.simulation = replace(simulation, layout=trader.state.layout)  # the true bars, and what was observed
     # A candidate trades only after the bars that it learned from, but a policy that was brought in may know any.
     brought = (version for version in trader.registry.versions() if version["origin"] == "run")
     verdict = Comparison([result], [Period.parse(**seen) for version in brought for seen in version["seen"]]).verdict
@@ -67,10 +65,8 @@ def _report(
     trader: Trader, result: BacktestResult, held: BacktestResult, events: list[dict], said: list[str]
 ) -> Report:
     first, metrics = result.equity.index[0], result.metrics
-    rows = trader.registry.sql.execute(
-        "SELECT coalesce(time, ?), holder, share FROM allocation ORDER BY id", [first.value]
-    )
-    allocation = pd.DataFrame(rows.fetchall(), columns=["timestamp", "holder", "share"])
+    query = "SELECT coalesce(time, ?) AS timestamp, holder, share FROM allocation ORDER BY id"
+    allocation = pd.read_sql_query(query, trader.registry.sql, params=[first.value])
     table = pd.DataFrame(events, columns=["timestamp", "kind", "version", "reason"])
     table["timestamp"] = pd.to_datetime(table["timestamp"], format="ISO8601", utc=True).fillna(first)
     table["version"] = [f"v{event['version']}" if event["version"] else "" for event in events]

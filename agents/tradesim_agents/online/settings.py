@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tradesim.config import Settings
+from tradesim.config import Settings, Several
 from tradesim.engine.settings import EnvSettings
 
 # These describe one invocation. A registry remembers all the others.
@@ -45,16 +45,11 @@ class GateSettings(Settings):
 
 
 class StageSettings(Settings):
-    caps: tuple[float, ...] = Field((0.0, 0.005, 0.05, 0.2), description="Most capital in each stage before the last.")
+    caps: Several[float] = Field((0.0, 0.005, 0.05, 0.2), description="Most capital in each stage before the last.")
     bars: int | None = Field(None, ge=10, description="Length of a stage; unset, 500 bars or 60 days'.")
     drawdown: float = Field(40.0, gt=0, description="Risk gate: the deepest drawdown, in ordinary moves.")
     shortfall: float = Field(0.5, gt=0, description="Return gate: the largest loss, in ordinary moves × √bars.")
     cost: float = Field(0.05, gt=0, description="Cost gate: the most costs a bar, in ordinary moves.")
-
-    @field_validator("caps", mode="before")
-    @classmethod
-    def _split_text(cls, value: Any) -> Any:
-        return value.split(",") if isinstance(value, str) else value
 
     @field_validator("caps")
     @classmethod
@@ -86,15 +81,12 @@ class OnlineSettings(EnvSettings):
     def resolved(self, bar_ns: int) -> Self:
         """With the lengths that follow from the bars' own filled in. Slow bars would otherwise wait for decades."""
 
-        def length(name: str, most: int, days: int) -> tuple[str, int]:
-            return name, self.lookup(name) or min(most, max(days * 86_400 * 10**9 // bar_ns, most // 25))
-
-        lengths = [
-            length("retrain.every_bars", 5000, 365),
-            length("gate.bars", 2000, 180),
-            length("stage.bars", 500, 60),
-        ]
-        return self.parse(self.plain(), dict(lengths))
+        lengths = {"retrain.every_bars": (5000, 365), "gate.bars": (2000, 180), "stage.bars": (500, 60)}
+        filled = {
+            name: self.lookup(name) or min(most, max(days * 86_400 * 10**9 // bar_ns, most // 25))
+            for name, (most, days) in lengths.items()
+        }
+        return self.parse(self.plain(), filled)
 
     def lasting(self) -> dict[str, Any]:
         return {name: value for name, value in self.plain().items() if name not in PASSING}

@@ -34,11 +34,8 @@ BATCH_BARS = 2048
 class Trader:
     def __init__(self, registry: Registry, state: LoopState, settings: OnlineSettings) -> None:
         self.registry, self.state, self.settings, self.market = registry, state, settings, settings.market()
-        self.history, self.router, self.faults = (
-            History(state.layout, state.zones),
-            Router(registry, state, settings),
-            Faults(),
-        )
+        self.history, self.faults = History(state.layout, state.zones), Faults()
+        self.router = Router(registry, state, settings)
         self.policies: dict[int, Policy] = {}
         self.schedule = Schedule(self.router, self.history, self.policies)
         self.limits, self.period = _limits(settings), Period.of(settings)

@@ -112,10 +112,8 @@ def train_with(
     take_own_gpu()
     device = devices.choose(chosen.settings.device, needs_torch=True)
     with joined(device.device) as ranks, signals.deferred() as received, ExitStack() as stack:
-        trainer, log = (
-            Trainer(chosen.problem, chosen.settings.model_copy(update={"device": device.device}), ranks),
-            None,
-        )
+        trainer = Trainer(chosen.problem, chosen.settings.model_copy(update={"device": device.device}), ranks)
+        log = None
         if ranks.leads:
             stack.enter_context(runs.sole_writer(folder))
             if not resume:

@@ -1,10 +1,10 @@
 """The settings of a training run."""
 
-from typing import Any, Self
+from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from tradesim.config import Settings
+from tradesim.config import Date, Settings
 from tradesim_agents.learners.settings import LearnerSettings
 
 
@@ -12,13 +12,8 @@ class SplitSettings(Settings):
     validation: float = Field(0.15, gt=0, lt=1, description="Share of the dates that choose the checkpoint.")
     test: float = Field(0.15, gt=0, lt=1, description="Share of the dates, the last, that are used once at the end.")
     gap_bars: int = Field(10, ge=0, description="Bars left out between two periods.")
-    validation_start: str | None = Field(None, description="First validation date, in place of the share.")
-    test_start: str | None = Field(None, description="First test date, in place of the share.")
-
-    @field_validator("validation_start", "test_start", mode="before")
-    @classmethod
-    def _as_text(cls, value: Any) -> Any:
-        return value and str(value)
+    validation_start: Date = Field(None, description="First validation date, in place of the share.")
+    test_start: Date = Field(None, description="First test date, in place of the share.")
 
     @model_validator(mode="after")
     def _leaves_training(self) -> Self:

@@ -74,11 +74,7 @@ class Trainer:
 
         validated = self._validations_due()
         self.step, self.updates = self.step + steps, self.updates + 1
-        line: dict[str, Any] = {
-            "step": self.step,
-            "update": self.updates,
-            **{name: self.bus[name] for name in LOGGED},
-        }
+        line: dict[str, Any] = {"step": self.step, "update": self.updates, **{name: self.bus[name] for name in LOGGED}}
         line |= {"rollout_steps": rollout_steps, **measured}  # the length that this update used
         if self._validations_due() > validated and self.ranks.leads:
             line |= {f"validation_{name}": value for name, value in self._validate().items()}

@@ -22,8 +22,8 @@ from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.models import Perceptron
 from tradesim_agents import signals
-from tradesim_agents.experiments.folds import join, plan_folds
 from tradesim_agents.experiments.settings import WalkForwardSettings
+from tradesim_agents.experiments.walk_forward import join, plan_folds
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 STORED = Path(__file__).parent / "stored"

@@ -10,19 +10,12 @@ from pathlib import PurePath
 from tradesim.market.reading.bars.adjusting import adjusted
 from tradesim.market.reading.bars.checks import checked
 from tradesim.market.reading.columns import label_columns
-from tradesim.market.reading.files import find_files
-from tradesim.market.reading.files.content import HEAD_BYTES, SAMPLE_BYTES, BarFile, find_encoding, not_text
+from tradesim.market.reading.files import HEAD_BYTES, SAMPLE_BYTES, BarFile, find_encoding
 from tradesim.market.reading.report import NoRows, ReadReport
 from tradesim.market.reading.tables import read_tables
-from tradesim.market.reading.tables.header import split_line
 from tradesim.market.reading.tables.json_bars import looks_like_json
 from tradesim.market.reading.values import Piece, read_values
 from tradesim.market.settings import ReadSettings
-
-__all__ = [
-    "HEAD_BYTES", "BarFile", "Piece", "find_files", "is_json_line", "line_encoding", "not_text", "read_unsorted",
-    "split_line",
-]  # fmt: skip
 
 
 def read_unsorted(content: bytes, path: PurePath, settings: ReadSettings, report: ReadReport) -> list[Piece]:

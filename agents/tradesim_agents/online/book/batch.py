@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tradesim.engine.batch import GOLDEN, split_mix
 from tradesim.engine.packing import rule_table, variant_of
 from tradesim.engine.reward import TERMS
 from tradesim.engine.settings import MarketSettings
@@ -150,8 +151,5 @@ class BarBatch:
 
 
 def _uniform(times: np.ndarray, key: int) -> np.ndarray:
-    """SplitMix64 of each bar's time, so that a draw depends on no draw before it."""
-    bits = times.astype(np.uint64) + np.uint64(key * 0x9E3779B97F4A7C15 % 2**64)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return ((bits ^ (bits >> 31)) >> 11) / 2.0**53
+    """From each bar's time, so that a draw depends on no draw before it."""
+    return (split_mix(times.astype(np.uint64) + np.uint64(key * GOLDEN % 2**64)) >> 11) / 2.0**53

@@ -33,12 +33,9 @@ def finish_tick(books: Books, limits: Record) -> bool:
     clock.open, clock.ticks = 0, clock.ticks + 1
     count, moved, move, benchmark = 0, 0, 0.0, 0.0
     for accounts in holdings:
-        count, moved, move = (
-            count + accounts[BOOK].started,
-            moved + (accounts[BOOK].move > 0.0),
-            move + accounts[BOOK].move,
-        )
-        accounts[BOOK].move = accounts[BOOK].gain = accounts[BOOK].cost = 0.0
+        book = accounts[BOOK]
+        count, moved, move = count + book.started, moved + (book.move > 0.0), move + book.move
+        book.move = book.gain = book.cost = 0.0
         for at in range(SLEEVES):
             benchmark += accounts[at].gain if books.sleeves[at].role == Role.PRODUCTION else 0.0
     if move > 0.0:
@@ -53,11 +50,8 @@ def finish_tick(books: Books, limits: Record) -> bool:
             accounts[at].gain = accounts[at].cost = 0.0
         if sleeve.role != Role.VACANT and sleeve.role != Role.EXPLORER and count:
             lead = (gain - benchmark) / count
-            sleeve.bars, sleeve.growth, sleeve.cost = (
-                sleeve.bars + 1,
-                sleeve.growth + gain / count,
-                sleeve.cost + cost / count,
-            )
+            sleeve.bars += 1
+            sleeve.growth, sleeve.cost = sleeve.growth + gain / count, sleeve.cost + cost / count
             sleeve.peak, sleeve.lead = max(sleeve.peak, sleeve.growth), sleeve.lead + lead
             sleeve.harm -= sleeve.share * lead
             sleeve.recent_weight = keep * sleeve.recent_weight + 1.0

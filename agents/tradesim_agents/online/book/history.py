@@ -38,10 +38,8 @@ class Series:
     def extend(self, times: np.ndarray, values: np.ndarray) -> None:
         stop = self.count + len(times)
         if stop > len(self._times):
-            self._times, self._values = (
-                np.resize(self.times, 2 * stop),
-                np.resize(self.values, (2 * stop, values.shape[1])),
-            )
+            self._times = np.resize(self.times, 2 * stop)
+            self._values = np.resize(self.values, (2 * stop, values.shape[1]))
         self._times[self.count : stop], self._values[self.count : stop], self.count = times, values, stop
 
     def rows(self, period: Period) -> range:
@@ -71,11 +69,8 @@ class History:
 
     def ticks(self, until: int, count: int) -> np.ndarray:
         """The last distinct times up to this one."""
-        return np.unique(
-            np.concatenate(
-                [series.times[: series.rows(Period(end=until)).stop][-count:] for series in self.series.values()]
-            )
-        )[-count:]
+        latest = [series.times[: series.rows(Period(end=until)).stop][-count:] for series in self.series.values()]
+        return np.unique(np.concatenate(latest))[-count:]
 
     def during(self, period: Period) -> tuple[Pool, np.ndarray]:
         return self.pool((name, series.rows(period)) for name, series in sorted(self.series.items()))

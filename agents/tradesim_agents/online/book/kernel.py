@@ -1,6 +1,6 @@
 """The compiled loop of paper trading.
 
-Up to four policies each have a sleeve, which trades a notional account at full size, which gives the policy its
+Up to four policies each have a sleeve, which trades a notional account at full size. That gives the policy its
 observation and the gates its returns. The capital is in the book, one account for each symbol, whose target is the
 sleeves' positions weighted by their shares. So moving capital is an order like any other, and pays like one.
 """
@@ -34,11 +34,8 @@ def _advance(
 def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books) -> None:
     """Carry out the decision made at the last close."""
     arrival = blotter.arrivals[at]
-    holding, ledger, step = (
-        books.holdings[arrival.account, sleeve],
-        books.ledgers[arrival.account],
-        blotter.steps[arrival.row - 1, sleeve],
-    )
+    holding, ledger = books.holdings[arrival.account, sleeve], books.ledgers[arrival.account]
+    step = blotter.steps[arrival.row - 1, sleeve]
     before, held = load(ledger, sleeve)
     if arrival.time // DAY_NS != holding.day:
         holding.day, holding.day_equity, holding.halted = arrival.time // DAY_NS, before.equity, 0
@@ -148,16 +145,11 @@ def _drift(unit_value: float, holdings: Array, ledger: Array, sleeves: Array) ->
 def _commit_book(close: float, rules: Rules, arrival: Record, limits: Record, books: Books, step: Record) -> None:
     """Order when the blend changes. An order sizes the whole book anew, so it carries over the other sleeves' drift:
     or else the smallest share would rebalance everyone's capital."""
-    holdings, ledger, unit_value = (
-        books.holdings[arrival.account],
-        books.ledgers[arrival.account],
-        close * rules.multiplier,
-    )
+    holdings, ledger = books.holdings[arrival.account], books.ledgers[arrival.account]
     holding, (account, position) = holdings[BOOK], load(ledger, BOOK)
     current = holding.blend if position.target != 0.0 else 0.0  # a stop may have closed it
-    blend, step.guard = _guarded(
-        _blend(rules, holdings, books.sleeves), current, account.equity, arrival, limits, holding
-    )
+    blend, unit_value = _blend(rules, holdings, books.sleeves), close * rules.multiplier
+    blend, step.guard = _guarded(blend, current, account.equity, arrival, limits, holding)
     target = blend if blend != current or blend == 0.0 else position.target
     if blend != current and blend != 0.0 and not rules.sized_in_units:
         drift = _drift(unit_value, holdings, ledger, books.sleeves)
@@ -182,11 +174,7 @@ def trade(
     clock, sleeves = books.clock[0], books.sleeves
     for at in range(start, blotter.arrivals.size):
         arrival = blotter.arrivals[at]
-        holdings, ledger, steps = (
-            books.holdings[arrival.account],
-            books.ledgers[arrival.account],
-            blotter.steps[arrival.row],
-        )
+        holdings, ledger, row = books.holdings[arrival.account], books.ledgers[arrival.account], arrival.row
         rules, book_rules = markets[0].rules[arrival.symbol], markets[BOOK].rules[arrival.symbol]
         if arrival.time > clock.time:
             if clock.open and finish_tick(books, limits):
@@ -208,25 +196,20 @@ def trade(
                 continue
             if not holdings[sleeve].started:
                 _open(load(ledger, BOOK)[0].equity, arrival, sleeve, books)
-            step, (account, position) = steps[sleeve], load(ledger, sleeve)
-            market, network = markets[sleeve], networks[sleeve]
-            observe_account(
-                blotter.variant, market, rules, arrival.row, account, position, blotter.accounts[arrival.row, sleeve], 0
-            )
-            step.action, step.probability = (
-                act(blotter.variant, market, rules, arrival.row, account, position, network, scratch),
-                1.0,
-            )
-            undecided = math.isnan(step.action)
+            step, (account, position) = blotter.steps[row, sleeve], load(ledger, sleeve)
+            market, variant = markets[sleeve], blotter.variant
+            observe_account(variant, market, rules, row, account, position, blotter.accounts[row, sleeve], 0)
+            action, probability = act(variant, market, rules, row, account, position, networks[sleeve], scratch), 1.0
+            undecided = math.isnan(action)
             if sleeves[sleeve].role == Role.EXPLORER and not undecided:
-                step.action, step.probability = _explore(
-                    step.action, blotter.choices, arrival.draw, limits.explore_rate
-                )
+                action, probability = _explore(action, blotter.choices, arrival.draw, limits.explore_rate)
+            step.action, step.probability = action, probability
             step.version, step.role, step.share = sleeves[sleeve].version, sleeves[sleeve].role, sleeves[sleeve].share
             target = 0.0 if undecided else decode(market, rules, step.action)
             _commit(target, rules, arrival, sleeve, limits, books, step)
             step.guard = Guard.UNDECIDED if undecided else step.guard
             guard = step.guard if step.role == Role.PRODUCTION else guard
-        _commit_book(markets[0].bars[arrival.row].close, book_rules, arrival, limits, books, steps[BOOK])
-        steps[BOOK].guard = max(steps[BOOK].guard, guard)
+        step = blotter.steps[row, BOOK]
+        _commit_book(markets[0].bars[row].close, book_rules, arrival, limits, books, step)
+        step.guard = max(step.guard, guard)
     return blotter.arrivals.size

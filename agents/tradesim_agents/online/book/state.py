@@ -83,9 +83,4 @@ class LoopState:
 
 def _records(books: Books) -> dict[str, Any]:
     """By their stored names."""
-    return {
-        "clock": books.clock,
-        "seats": books.sleeves,
-        "holdings": books.holdings,
-        "ledgers": books.ledgers.view(_LEDGER),
-    }
+    return dict(zip(("clock", "seats", "holdings", "ledgers"), (*books[:-1], books.ledgers.view(_LEDGER)), strict=True))

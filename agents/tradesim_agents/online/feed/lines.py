@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.reading.growing import Piece, is_json_line, read_unsorted, split_line
+from tradesim.market.reading.growing import Piece, is_json_line, read_unsorted
 from tradesim.market.reading.report import ReadReport, Undecided
+from tradesim.market.reading.tables.header import split_line
 from tradesim.market.settings import ReadSettings
 from tradesim_agents.online.feed.faults import Faults
 

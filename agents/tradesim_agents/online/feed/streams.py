@@ -13,15 +13,8 @@ import pandas as pd
 
 from tradesim.errors import InputError
 from tradesim.files import storable
-from tradesim.market.reading.growing import (
-    HEAD_BYTES,
-    BarFile,
-    Piece,
-    find_files,
-    line_encoding,
-    not_text,
-    read_unsorted,
-)
+from tradesim.market.reading.files import HEAD_BYTES, BarFile, find_files, not_text
+from tradesim.market.reading.growing import Piece, line_encoding, read_unsorted
 from tradesim.market.reading.limits import MAX_LINE_CHARS
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL, remember_zones, zones_by_symbol

@@ -81,11 +81,8 @@ class Router:
         """Act on what the kernel has stopped for."""
         for role in (Role.FALLBACK, Role.CANARY, Role.PRODUCTION):
             if (sleeve := self.sleeve(role)) is not None and sleeve["breach"]:
-                gate, value, threshold = (
-                    Gate(sleeve["breach"]).name.lower().replace("_", " "),
-                    float(sleeve["value"]),
-                    float(sleeve["threshold"]),
-                )
+                gate = Gate(sleeve["breach"]).name.lower().replace("_", " ")
+                value, threshold = float(sleeve["value"]), float(sleeve["threshold"])
                 reason = f"It failed the {gate} gate: {_harm(gate, value)}, and the limit is {_size(gate, threshold)}."
                 self.roll_back(role, reason, gate=gate, value=value, threshold=threshold)
         if (sleeve := self.sleeve(Role.CANARY)) is not None:

@@ -89,13 +89,8 @@ def _write_log(registry: Registry, batch: BarBatch) -> None:
     logged = steps[rows, sleeves]
     columns = [batch.pool.times[rows], batch.names(rows), sleeves, logged["version"], np.array(ROLES)[logged["role"]]]
     columns += [logged["share"], *batch.values[rows, : len(OHLCV)].T, _blobs(batch.observations(rows, sleeves))]
-    columns += [
-        logged["action"],
-        logged["probability"],
-        np.array(GUARDS)[logged["guard"]],
-        logged["target"],
-        logged["equity"],
-    ]
+    columns += [logged["action"], logged["probability"], np.array(GUARDS)[logged["guard"]]]
+    columns += [logged["target"], logged["equity"]]
     registry.sql.executemany(_DECISION, _rows(columns + _outcomes(batch, rows, sleeves)))
     steps["decided"] = steps["settled"] = 0
 

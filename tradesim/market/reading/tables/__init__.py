@@ -8,40 +8,40 @@ from urllib.parse import unquote
 
 import pandas as pd
 
-from tradesim.market.reading.files import content
+from tradesim.market.reading import files
 from tradesim.market.reading.notation.names import fits, key
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.tables.arrow import ARROW_MARKS, read_arrow
+from tradesim.market.reading.tables.frames import ARROW_MARKS, read_arrow
 from tradesim.market.reading.tables.json_bars import looks_like_json, read_json
 from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.reading.tables.text import read_text
 from tradesim.market.reading.tables.workbook import read_workbook
 
 
-def read_tables(file: content.BarFile, encoding: str | None, report: ReadReport) -> list[RawTable]:
+def read_tables(file: files.BarFile, encoding: str | None, report: ReadReport) -> list[RawTable]:
     """One table, or one for each symbol where the file keeps them apart."""
-    with content.naming_damage(file.name):
-        head = content.read_start(file, content.HEAD_BYTES)
+    with files.naming_damage(file.name):
+        head = files.read_start(file, files.HEAD_BYTES)
         if head.startswith(ARROW_MARKS):
             tables = read_arrow(file, head)
-        elif head.startswith(content.ZIP):
+        elif head.startswith(files.ZIP):
             tables = read_workbook(file, report)
         else:
-            encoding = encoding or content.find_encoding(content.read_start(file, content.SAMPLE_BYTES))
+            encoding = encoding or files.find_encoding(files.read_start(file, files.SAMPLE_BYTES))
             tables = _read_encoded(file, head, encoding, report)
     return [_with_partitions(table, file.path) for table in tables]
 
 
-def _read_encoded(file: content.BarFile, head: bytes, encoding: str, report: ReadReport) -> list[RawTable]:
+def _read_encoded(file: files.BarFile, head: bytes, encoding: str, report: ReadReport) -> list[RawTable]:
     try:
-        with content.unpacked(file) as stream:
+        with files.unpacked(file) as stream:
             if looks_like_json(codecs.getincrementaldecoder(encoding)().decode(head)):
                 tables = read_json(stream, encoding, file.name)
             else:
                 with io.TextIOWrapper(stream, encoding) as text:
                     tables = read_text(text, file.name, report)
     except UnicodeError as error:
-        raise content.not_text(file.name, encoding, error) from None
+        raise files.not_text(file.name, encoding, error) from None
     return [replace(table, layout=table.layout | {"encoding": encoding}) for table in tables]
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from tradesim.errors import InputError
 from tradesim.market.reading import limits
-from tradesim.market.reading.files.content import read_whole
+from tradesim.market.reading.files import read_whole
 from tradesim.market.reading.notation.names import fits, key
 from tradesim.market.reading.notation.times import looks_like_time, zone_in_label
 from tradesim.market.reading.report import NoRows

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from tradesim.errors import InputError
 from tradesim.market.reading import limits
-from tradesim.market.reading.files.content import BarFile, unpacked
+from tradesim.market.reading.files import BarFile, unpacked
 from tradesim.market.reading.report import ReadReport, listing
 from tradesim.market.reading.tables.header import HEAD_LINES
 from tradesim.market.reading.tables.raw import RawTable
