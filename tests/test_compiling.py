@@ -57,6 +57,8 @@ def test_kernels_still_run_where_no_cache_can_be_written(tmp_path):
 def test_each_variant_of_the_step_is_compiled_once_and_stays_itself():
     script = (
         "from tests.bars import bars_of, trade\n"
+        "import gymnasium\n"
+        "for envs in (1, 4096): gymnasium.make_vec('tradesim/Trading-v0', envs, device='cpu').reset()\n"
         "for stop in (None, 0.05): print(trade(bars_of(100, 100, 90), [1] * 3, stop_loss=stop).fills['units'].sum())"
     )
     for _ in range(2):

@@ -33,6 +33,14 @@ def _prefetch(typing_context: Any, address: Any = None) -> Any:
 
 
 @rule
+def _ask_early(market: Market, row: int) -> None:
+    """Each env reads a different part of the market, and this hides the wait for memory."""
+    _prefetch(market.bars.ctypes.data + row * market.bars.itemsize - 16)
+    _prefetch(market.bars.ctypes.data + row * market.bars.itemsize + 40)
+    _prefetch(market.features.ctypes.data + row * market.features.strides[0])
+
+
+@rule
 def _refuse(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
     """Find a fault before any env moves, so that the caller can mend it and step again."""
     for env in range(actions.size):
@@ -47,16 +55,13 @@ def _refuse(market: Market, autoreset: int, actions: Array, state: State, out: O
 def _kernels(variant: Variant) -> tuple[Any, Any, Any]:
     """To step on one core, to step on several, and to reset. Each is compiled when it is first used."""
 
+    # Numba's cache key pickles this with all that it names, so it must name no intrinsic: each process numbers its own.
     @rule
     def step_range(
         first: int, stop: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
     ) -> None:
         for env in range(first, stop):
-            # Each env reads a different part of the market. Asking early hides the wait for memory.
-            row = index(state.cursor[index(min(env + LOOK_AHEAD, stop - 1)), Cursor.ROW] + 1)
-            _prefetch(market.bars.ctypes.data + row * market.bars.itemsize - 16)
-            _prefetch(market.bars.ctypes.data + row * market.bars.itemsize + 40)
-            _prefetch(market.features.ctypes.data + row * market.features.strides[0])
+            _ask_early(market, index(state.cursor[index(min(env + LOOK_AHEAD, stop - 1)), Cursor.ROW] + 1))
             step_env(variant, index(env), market, spans, autoreset, actions, state, out)
         pay(market, out.terms, first, stop, out.values[Value.REWARD])
 
