@@ -50,9 +50,9 @@ def leaking(bars: pd.DataFrame) -> Iterator[tuple[str, pd.Series]]:
 
 
 def flagged(bars: pd.DataFrame, columns) -> dict[str, bool]:
-    parts = (pd.DataFrame(dict(columns(own))) for _, own in bars.groupby("symbol", observed=True))
+    parts = (pd.DataFrame(dict(columns(part))) for _, part in bars.groupby("symbol", observed=True))
     features = pd.concat(parts).replace([np.inf, -np.inf], np.nan).add_prefix("feature_")
-    return {name[8:]: own.too_good for name, own in leaks.measure(Pool(bars.join(features))).items()}
+    return {name[8:]: prediction.too_good for name, prediction in leaks.measure(Pool(bars.join(features))).items()}
 
 
 def with_signal(bars: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
@@ -71,11 +71,11 @@ def with_signal(bars: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, np.ndarray
 
 
 def outcome(result) -> str:
-    return " + ".join(own["kind"] for own in result.assessment["artefacts"]) or result.verdict
+    return " + ".join(artefact["kind"] for artefact in result.assessment["artefacts"]) or result.verdict
 
 
 def run_planted(markets: int, count: int, first_seed: int) -> None:
-    verdicts, wrong, found = Counter[str](), Counter[str](), Counter[str]()
+    verdicts, wrong, caught = Counter[str](), Counter[str](), Counter[str]()
     for seed in range(first_seed, first_seed + markets):
         strength, phi = SIGNALS[seed % len(SIGNALS)]
         bars = planted_signal(count, strength, seed, phi=phi)
@@ -86,9 +86,9 @@ def run_planted(markets: int, count: int, first_seed: int) -> None:
         plain = bars.drop(columns="feature_signal")
         honest_ones = flagged(plain, honest)
         wrong[f"of {len(honest_ones) * markets:,} honest indicators"] += sum(honest_ones.values())
-        found.update({name: int(own) for name, own in flagged(plain, leaking).items()})
+        caught.update({name: int(flag) for name, flag in flagged(plain, leaking).items()})
     print(f"{markets} planted markets of {count:,} bars: {dict(verdicts)}")
-    print(f"Taken for a leak: {dict(wrong)}\nLeaks found: {dict(found)}")
+    print(f"Taken for a leak: {dict(wrong)}\nLeaks found: {dict(caught)}")
 
 
 def run_real(folder: Path, first_seed: int) -> None:
@@ -100,10 +100,10 @@ def run_real(folder: Path, first_seed: int) -> None:
         for seed in range(first_seed, first_seed + 10):
             stops = {"stop_loss": 0.05} if seed % 2 else {}
             verdicts[outcome(tradesim.backtest(*with_signal(bars, seed), **settings, **stops))] += 1
-        wrong, found = flagged(bars, honest), flagged(bars, leaking)
+        wrong, caught = flagged(bars, honest), flagged(bars, leaking)
         print(f"{path.stem}: {Pool(bars).halted.sum():,} halts; with a true signal {dict(verdicts)}")
         print(f"  honest indicators taken for a leak, of {len(wrong)}: {[name for name in wrong if wrong[name]]}")
-        print(f"  leaks missed, of {len(found)}: {[name for name in found if not found[name]]}", flush=True)
+        print(f"  leaks missed, of {len(caught)}: {[name for name in caught if not caught[name]]}", flush=True)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def compare(chosen, rounds):
         for key in dict.fromkeys(json.dumps(case) for _, *sides in chosen.values() for side in sides for case in side):
             peer, case, arguments = json.loads(key)
             results.setdefault(key, []).append(run(peer, case, **arguments))
-    equities = [own[0]["equity"] for own in results.values() if "equity" in own[0]]
+    equities = [rounds[0]["equity"] for rounds in results.values() if "equity" in rounds[0]]
     if equities and np.ptp(equities) > 1e-3:
         sys.exit(f"The backtests disagree on the final equity: {equities}")
     print("| work | tradesim, a second | peer, a second | ratio | round by round | target |")
@@ -135,11 +135,11 @@ def compare(chosen, rounds):
         (ours, theirs), ratios = map(median, best), np.divide(*best)
         spread = f"{ratios.min():.1f} to {ratios.max():.1f}"
         print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× | {spread} | {target}× |", flush=True)
-    for own in results.values():
-        if own[0].get("stopped_early"):
-            print(f"A PPO run stopped {own[0]['stopped_early']:.0%} of its updates early, at its target KL.")
-        if "trades" in own[0]:
-            print(f"The backtested policy made {own[0]['trades']:,} trades.")
+    for rounds in results.values():
+        if rounds[0].get("stopped_early"):
+            print(f"A PPO run stopped {rounds[0]['stopped_early']:.0%} of its updates early, at its target KL.")
+        if "trades" in rounds[0]:
+            print(f"The backtested policy made {rounds[0]['trades']:,} trades.")
     if equities:
         print(f"Every backtest of the column ends at {equities[0]:,.4f}.")
 

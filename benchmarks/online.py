@@ -102,20 +102,20 @@ def rollout(folder, bars, candidate, stage, production):
 
 
 def stages(folder, seed):
-    bars, found = planted_signal(2500, 0.15, seed), []
+    bars, lines = planted_signal(2500, 0.15, seed), []
     for production in (True, False):
-        own = folder / str(production)
-        events, equity = rollout(own / "inverted", bars, -1, "5%", production)
+        place = folder / str(production)
+        events, equity = rollout(place / "inverted", bars, -1, "5%", production)
         first = events[0]
         age = int(bars["timestamp"].searchsorted(pd.Timestamp(first["timestamp"]))) - 399
-        without = rollout(own / "without", bars, None, None, production)[1]
+        without = rollout(place / "without", bars, None, None, production)[1]
         cost = 1 - equity[age + 1] / without[age + 1]
-        passed = any(event["kind"] == "promotion" for event in rollout(own / "true", bars, 1, None, production)[0])
-        found.append(
+        passed = any(event["kind"] == "promotion" for event in rollout(place / "true", bars, 1, None, production)[0])
+        lines.append(
             f"beside {'the band rule' if production else 'flat'}: inverted {first['kind']} after {age} bars, "
             f"costing {cost:.3%}, true rule {'passed' if passed else 'FAILED'}"
         )
-    return "; ".join(found)
+    return "; ".join(lines)
 
 
 def speed(folder, seed):

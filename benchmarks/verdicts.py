@@ -52,7 +52,7 @@ def run_scripted(markets: int, bars: int, fee_bps: float) -> None:
         frame = noise(bars, seed)
         simulation = Simulation.build(Pool(frame), MarketSettings.parse({"fee_bps": fee_bps}), None)
         for name, seeds in policies(frame):
-            results = [evaluate(simulation, simulation.usable(), Targets(own), quiet=True) for own in seeds]
+            results = [evaluate(simulation, simulation.usable(), Targets(targets), quiet=True) for targets in seeds]
             edges[name] += Comparison(results).verdict["verdict"] == "edge"
     print(f"`edge` on {markets} noise markets of {bars:,} bars, at a fee of {fee_bps:g} bp:")
     for name, count in edges.items():

@@ -42,12 +42,14 @@ class Settings(BaseModel):
 
     @classmethod
     def leaves(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-        """Every setting, by its dotted name."""
+        """Every setting, by its dotted name. Those in groups come last."""
+        grouped: list[tuple[str, FieldInfo]] = []
         for name, field in cls.model_fields.items():
             if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
-                yield from field.annotation.leaves(f"{prefix}{name}.")
+                grouped += field.annotation.leaves(f"{prefix}{name}.")
             else:
                 yield prefix + name, field
+        yield from grouped
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
@@ -78,7 +80,7 @@ class Settings(BaseModel):
 
 
 def _listed(value: Any) -> Any:
-    if not isinstance(value, str | int):
+    if not isinstance(value, str | int) or isinstance(value, bool):
         return value
     return [part.strip(" '\"") for part in str(value).strip("[]() ").split(",") if part.strip()]
 

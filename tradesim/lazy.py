@@ -1,7 +1,6 @@
 """Puts off imports until their first use, so that `--help` waits for no heavy library."""
 
 import importlib
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 

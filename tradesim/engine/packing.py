@@ -102,8 +102,8 @@ def variant_of(rules: np.ndarray, account_features: Sequence[str]) -> Variant:
     """The kernel for what is on. Each takes seconds to compile, so the rarer rules and terms come all together: with
     any of them on, the others are built in too, and cost a test of their bit."""
     groups, terms = (int(np.bitwise_or.reduce(rules[name])) for name in ("groups", "terms"))
-    if groups or terms & ~_bits(term in COMMON_TERMS for term in TERMS):
-        groups, terms = sum(Group), 2 ** len(TERMS) - 1
+    common = _bits(term in COMMON_TERMS for term in TERMS)
+    groups, terms = (sum(Group), 2 ** len(TERMS) - 1) if groups or terms & ~common else (0, common)
     return Variant(groups, terms, _bits(name in account_features for name in ACCOUNT_FEATURES))
 
 

@@ -15,7 +15,7 @@ from tradesim.evaluation.replay import Replay
 from tradesim.market.reading.bars.doubts import suspected_splits
 from tradesim.market.reading.report import listing
 
-Seeds = Sequence[Sequence[Replay]]  # each with a replay for each symbol, all over one market
+SeedReplays = Sequence[Sequence[Replay]]  # each with a replay for each symbol, all over one market
 
 LEANING = 0.25  # against the last move, from 0 for none to 1 for always
 SIDE_BARS = 4  # for which trades may keep to one side of the spread
@@ -38,7 +38,7 @@ class Suspect(NamedTuple):
     money: Callable[[Replay], np.ndarray]  # at each bar
 
 
-def suspects(seeds: Seeds) -> Iterator[Suspect]:
+def suspects(seeds: SeedReplays) -> Iterator[Suspect]:
     vouched = seeds[0][0].simulation.settings.vouch or ()
     for name, (check, _) in _CHECKS.items():
         if name not in vouched and (suspect := check([replay for seed in seeds for replay in seed])):
@@ -65,13 +65,13 @@ def leaking_targets(replays: Sequence[Replay]) -> list[Artefact]:
         targets[replay.rows.start : replay.rows.stop - 1] = replay.tape.decisions
     ranks, predictions = pd.Series(targets[future.rows]).rank(), {}
     for name in leaks.user_features(pool.frame.columns):
-        ties = (leaks.correlations(ranks, form.rank(), future.pieces)[0] for form in future.forms(pool.column(name)))
-        if max(np.abs(tie).max() for tie in ties) > FOLLOWS:
+        links = (leaks.correlations(ranks, form.rank(), future.pieces)[0] for form in future.forms(pool.column(name)))
+        if max(np.abs(link).max() for link in links) > FOLLOWS:
             predictions[name] = future.known_to(pool.column(name))
     predictions = {name: prediction for name, prediction in predictions.items() if prediction.too_good} or {
         script: future.known_to(targets)
     }
-    return _looking_ahead({name: tie for name, tie in predictions.items() if tie.too_good and name not in vouched})
+    return _looking_ahead({name: each for name, each in predictions.items() if each.too_good and name not in vouched})
 
 
 def _most_profitable(replays: Sequence[Replay]) -> dict[int, range]:
@@ -88,10 +88,11 @@ def _looking_ahead(predictions: dict[str, leaks.Prediction]) -> list[Artefact]:
     ]
 
 
-Found = tuple[str, Callable[[Replay], np.ndarray]] | None
+# Of an artefact, if there is any: what to say, and the money that a replay made by it in each bar.
+Sign = tuple[str, Callable[[Replay], np.ndarray]] | None
 
 
-def _bounce(replays: Sequence[Replay]) -> Found:
+def _bounce(replays: Sequence[Replay]) -> Sign:
     """Prices that alternate between bid and ask undo their last move, and the cross product of two moves shows half
     the spread (Roll, 1984). It is a suspect only if the positions taken lean against the last move."""
     moves = {replay.symbol: _relative_moves(replay.bars["close"]) for replay in replays}
@@ -148,11 +149,11 @@ def _half_spread(moves: np.ndarray, errors: float) -> float:
     return float(np.sqrt(max(variances)))
 
 
-def _opens(replays: Sequence[Replay]) -> Found:
+def _opens(replays: Sequence[Replay]) -> Sign:
     """A decision cannot know the next gap, so orders that keep getting a better price than the close that they were
     decided at are being shown an open from the past."""
 
-    def savings(replay: Replay) -> np.ndarray:
+    def improvements(replay: Replay) -> np.ndarray:
         orders, bars = _orders(replay), replay.bars
         return np.sign(orders["units"] * (bars["close"][orders["step"] - 1] - bars["open"][orders["step"]]))
 
@@ -162,7 +163,7 @@ def _opens(replays: Sequence[Replay]) -> Found:
         bars = replay.bars[orders["step"]]
         return _by_bar(replay, orders["step"], units * (bars["close"] - bars["open"]))
 
-    favoured = {replay.symbol for replay in replays if _t(orders := savings(replay)) > 4 and orders.mean() > 0.3}
+    favoured = {replay.symbol for replay in replays if _t(signs := improvements(replay)) > 4 and signs.mean() > 0.3}
     if not favoured:
         return None
     return (
@@ -172,7 +173,7 @@ def _opens(replays: Sequence[Replay]) -> Found:
     )
 
 
-def _stale(replays: Sequence[Replay]) -> Found:
+def _stale(replays: Sequence[Replay]) -> Sign:
     """An order that fills at a price which has stopped changing, or at which nothing traded, may get an old quote."""
 
     def stale_orders(replay: Replay) -> tuple[np.ndarray, np.ndarray]:
@@ -211,7 +212,7 @@ def _lulls(replay: Replay) -> np.ndarray:
     return ~traded & (runs > 0) & (np.bincount(runs)[runs] <= LONGEST_LULL)
 
 
-def _splits(replays: Sequence[Replay]) -> Found:
+def _splits(replays: Sequence[Replay]) -> Sign:
     pool = replays[0].simulation.pool
     suspected = np.array([split.row for split in suspected_splits(pool.frame)], int)
 
@@ -232,7 +233,7 @@ def _splits(replays: Sequence[Replay]) -> Found:
     )
 
 
-def _stops(replays: Sequence[Replay]) -> Found:
+def _stops(replays: Sequence[Replay]) -> Sign:
     """An exit inside a bar is paid its level, as if prices never jumped. Where they do not, it gains nothing on average
     over waiting for the close."""
 

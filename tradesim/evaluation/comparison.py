@@ -67,7 +67,7 @@ class Seeds:
         returns = [returns_of(curve, self.fixed) for curve in self.curves]
         if (moments := sharpe_and_shape(returns)) and bootstrap.blocks > 2:
             growth = bars * interquartile_mean([bootstrap.means(gains(curve, self.fixed)) for curve in self.curves])
-            ratios = [sharpe_of_moments(bootstrap.means(seed), bootstrap.means(np.square(seed))) for seed in returns]
+            ratios = [sharpe_of_moments(bootstrap.means(each), bootstrap.means(np.square(each))) for each in returns]
             yearly = interquartile_mean(ratios) * math.sqrt(rows[0]["periods_per_year"])
             ends = interval(growth, bootstrap.blocks)
             figures["return_interval"] = (ends.clip(min=-1) if self.fixed else np.expm1(ends.clip(max=700))).tolist()

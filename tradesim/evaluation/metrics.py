@@ -8,7 +8,8 @@ import numpy as np
 from tradesim.market.periods import DAY_NS, stamp
 
 YEAR_NS = 365.25 * DAY_NS
-RUIN = 1e-6  # what is left of a ruined account, so that its log return is finite
+# What is left of a ruined account, so that its log return is finite. Kernels bake it in: see `tradesim.compiling`.
+RUIN = 1e-6
 
 
 def periods_per_year(times_ns: np.ndarray) -> float:

@@ -46,7 +46,7 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
         zone=pool.zone,
         name=name,
         equity=comparison.policy.equity,
-        baselines={key: group.equity for key, group in comparison.baselines.items() if key != name},
+        baselines={key: seeds.equity for key, seeds in comparison.baselines.items() if key != name},
         seeds={} if lone else {str(seed): result.equity for seed, result in enumerate(results[:MOST_SEEDS])},
         periods=_periods(periods),
         prices=pool.frame.loc[shown, ["timestamp", "symbol", "close"]],

@@ -9,7 +9,7 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import artefacts
-from tradesim.evaluation.artefacts import Artefact, Seeds
+from tradesim.evaluation.artefacts import Artefact, SeedReplays
 from tradesim.evaluation.metrics import gains, periods_per_year, returns_of
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.statistics import Bootstrap, interquartile_mean, interval
@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
         return all(test["bps"] > ROUNDING_BPS and test["p_value"] <= LEVEL for test in self)
 
 
-def assess(seeds: Seeds, seen: Sequence[Period] = ()) -> dict[str, Any]:
+def assess(seeds: SeedReplays, seen: Sequence[Period] = ()) -> dict[str, Any]:
     """`seen` has dates that the policy learned from, beyond those that its replays know of."""
     replays, total = [replay for seed in seeds for replay in seed], Total(seeds[0])
     bars, settings = len(total.times) - 1, replays[0].simulation.settings
@@ -89,7 +89,6 @@ def holding(replays: Sequence[Replay]) -> list[str]:
 def _buy_and_hold(replays: Sequence[Replay]) -> list[Replay]:
     """Without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha."""
     simulation, plain = replays[0].simulation, dict[str, Any](fee_bps=0)
-    plain["reward"] = simulation.settings.reward.plain()  # so that no other kernel need be compiled
     if simulation.pool.column("low").min() <= 0:
         plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.pool.column("close")).max()) or 1}
     simulation = simulation.with_settings(MarketSettings.parse(plain))
@@ -126,7 +125,7 @@ def _test(bootstrap: Bootstrap, estimates: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _owed_to(seeds: Seeds, evidence: Evidence, weigh: Callable[..., Evidence]) -> list[Artefact]:
+def _owed_to(seeds: SeedReplays, evidence: Evidence, weigh: Callable[..., Evidence]) -> list[Artefact]:
     """The suspects without whose money, taken from buy-and-hold too, there would be no edge."""
     blamed = []
     for artefact, money in artefacts.suspects(seeds):

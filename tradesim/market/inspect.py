@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.market.periods import DAY_NS, SECOND_NS
 from tradesim.market.reading import Source, read_with_report
 from tradesim.market.reading.report import show_time
 from tradesim.market.reading.schema import nanoseconds, symbol_codes, symbol_starts, zones_of
-from tradesim.market.resample import DAY, SECOND, bar_length_ns, show_length
+from tradesim.market.resample import bar_length_ns, show_length
 from tradesim.market.settings import STANDARD, ReadSettings
 
 GAP_BARS = 1.5  # above a month of 31 days after one of 28, or a day in which the clocks change
@@ -33,7 +34,7 @@ def inspect_bars(source: Source, settings: ReadSettings) -> dict[str, Any]:
         "first_timestamp": _iso(times.min()),
         "last_timestamp": _iso(times.max()),
         "bar_length": length_ns and show_length(length_ns),
-        "bar_seconds": length_ns and length_ns / SECOND,
+        "bar_seconds": length_ns and length_ns / SECOND_NS,
         "symbols": {
             name: {
                 "rows": int(end - start + 1),
@@ -58,8 +59,8 @@ def _gaps(bars: pd.DataFrame, length_ns: int) -> dict[str, Any]:
     steps = np.diff(times)
     rows = np.flatnonzero((steps > GAP_BARS * length_ns) & (codes[1:] == codes[:-1]))
     # Day 2 of the Unix calendar was a Saturday.
-    saturday_noons = (times[np.stack([rows, rows + 1])] - 5 * DAY // 2) // (7 * DAY)
-    weekends = (saturday_noons[0] != saturday_noons[1]) & (steps[rows] > DAY) & (steps[rows] < 4.5 * DAY)
+    saturday_noons = (times[np.stack([rows, rows + 1])] - 5 * DAY_NS // 2) // (7 * DAY_NS)
+    weekends = (saturday_noons[0] != saturday_noons[1]) & (steps[rows] > DAY_NS) & (steps[rows] < 4.5 * DAY_NS)
     return {
         "count": len(rows),
         "weekends": int(weekends.sum()),

@@ -10,7 +10,8 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.settings import find_zone
 
-DAY_NS = 86_400 * 10**9
+SECOND_NS = 10**9
+DAY_NS = 86_400 * SECOND_NS  # kernels bake it in: see `tradesim.compiling`
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,18 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.periods import commonest, wall_clock
+from tradesim.market.periods import DAY_NS, SECOND_NS, commonest, wall_clock
 from tradesim.market.reading.schema import ZONE, nanoseconds, symbol_codes, utc_times, zones_of
 from tradesim.market.reading.values.zones import first_moments
 from tradesim.market.settings import OPEN_UNKNOWN, find_zone
 
-SECOND = 10**9
-DAY = 86_400 * SECOND
-WEEK = 7 * DAY
-FIRST_MONDAY = 4 * DAY  # of 1970
+WEEK = 7 * DAY_NS
+FIRST_MONDAY = 4 * DAY_NS  # of 1970
 UNITS = {  # nanoseconds, or months
-    "s sec second": (SECOND, 0),
-    "m t min minute": (60 * SECOND, 0),
-    "h hr hour hourly": (3_600 * SECOND, 0),
-    "d day daily": (DAY, 0),
+    "s sec second": (SECOND_NS, 0),
+    "m t min minute": (60 * SECOND_NS, 0),
+    "h hr hour hourly": (3_600 * SECOND_NS, 0),
+    "d day daily": (DAY_NS, 0),
     "w wk week weekly": (WEEK, 0),
     "mo mn mon month monthly": (0, 1),
     "q quarter quarterly": (0, 3),
@@ -48,7 +46,7 @@ def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.
     UTC, where no hour comes twice.
     """
     times, codes = nanoseconds(bars), symbol_codes(bars)
-    zones = [timezone or zone for zone in zones_of(bars)] if _interval(every)[0] % DAY == 0 else []
+    zones = [timezone or zone for zone in zones_of(bars)] if _interval(every)[0] % DAY_NS == 0 else []
     local = {zone: np.array([symbol_zone == zone for symbol_zone in zones])[codes] for zone in set(filter(None, zones))}
     clock = times.copy()
     for zone, rows in local.items():
@@ -91,12 +89,12 @@ def bar_length_ns(times_ns: np.ndarray, codes: np.ndarray) -> int | None:
 
 def show_length(length_ns: int) -> str:
     """A bar length as `every` spells it."""
-    if 28 * DAY < length_ns <= 31 * DAY:
+    if 28 * DAY_NS < length_ns <= 31 * DAY_NS:
         return "1mo"
-    for unit, size in (("w", WEEK), ("d", DAY), ("h", 3_600 * SECOND), ("min", 60 * SECOND)):
+    for unit, size in (("w", WEEK), ("d", DAY_NS), ("h", 3_600 * SECOND_NS), ("min", 60 * SECOND_NS)):
         if length_ns % size == 0:
             return f"{length_ns // size}{unit}"
-    return f"{length_ns / SECOND:g}s"
+    return f"{length_ns / SECOND_NS:g}s"
 
 
 def _interval(every: str) -> tuple[int, int]:
@@ -110,7 +108,7 @@ def _interval(every: str) -> tuple[int, int]:
         count = float(parts[1] or 1)
         for spellings, (length_ns, months) in UNITS.items():
             plurals = [f"{spelling}s" for spelling in spellings.split() if len(spelling) > 1]
-            years = count * (length_ns / (365 * DAY) + months / 12)
+            years = count * (length_ns / (365 * DAY_NS) + months / 12)
             if parts[2] in spellings.split() + plurals and years <= LONGEST_YEARS and count * months % 1 == 0:
                 interval = round(count * length_ns), round(count * months)
                 if any(interval):

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-Report = Callable[[int, int, str], None]  # done, of how many, and a remark
+Advance = Callable[[int, int, str], None]  # done, of how many, and a remark
 
 
 @contextmanager
-def progress_bar() -> Iterator[Report]:
+def progress_bar() -> Iterator[Advance]:
     console = Console(stderr=True)
     remark = TextColumn("{task.description}", markup=False)
     columns = (BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), remark)

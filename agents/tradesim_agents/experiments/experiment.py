@@ -62,7 +62,9 @@ class Experiment(Generic[Chosen]):
             raise InputError(
                 f"{folder / runs.CONFIG} has changed since the work began. Put it back, or use --overwrite."
             )
-        self.settings: Chosen = kind.parse(before, given)
+        # Without --resume the command must say all that it said, but for a size that 0.1.0 filled in by itself.
+        filled_in = {"dqn.replay_size": before["dqn"].get("replay_size")} if before else {}
+        self.settings: Chosen = kind.parse(before if resume else filled_in, given)
         self.result: dict[str, Any] | None = stored.get("result")
         self.warnings: list[str] = []
         try:

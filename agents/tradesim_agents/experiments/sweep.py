@@ -93,14 +93,14 @@ class Sweep:
         return [evaluate(simulation, usable, policy, quiet) for policy in policies]
 
     def _score(self, trial: int) -> dict[str, float | None]:
-        group = Seeds(self._backtests(trial, self.scoring, quiet=True))
+        seeds = Seeds(self._backtests(trial, self.scoring, quiet=True))
         # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
-        rows = np.maximum(group.equity.index.asi8.searchsorted(self.times, "right") - 1, 0)
-        equity = group.equity.to_numpy()[rows]
+        rows = np.maximum(seeds.equity.index.asi8.searchsorted(self.times, "right") - 1, 0)
+        equity = seeds.equity.to_numpy()[rows]
         self.returns[trial] = log_returns(equity)
         # Of the seeds' own curves: their mean is smoother than any policy that could be traded.
         moments = self.moments[trial] = sharpe_and_shape(
-            [returns_of(curve[rows], group.fixed) for curve in group.curves]
+            [returns_of(curve[rows], seeds.fixed) for curve in seeds.curves]
         )
         return {
             "return_bps": float(1e4 * self.returns[trial].mean()),
@@ -136,10 +136,10 @@ class Sweep:
         return conclude(experiment, comparison, winners, list(periods.items()), findings, tables)
 
     def _luck(self, winner: int) -> dict[str, float | None]:
-        returns, won, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
+        returns, best, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
         ratios = [moments[0] if moments else 0.0 for moments in self.moments.values()]
         variance, blocks = float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, min(MOST_BLOCKS, bars // 8 * 2)
-        deflated = won and deflated_sharpe(won[0], bars, *won[1:], len(ratios), variance)
+        deflated = best and deflated_sharpe(best[0], bars, *best[1:], len(ratios), variance)
         overfitting = overfitting_probability(returns, blocks) if len(returns) > 1 and returns.any() else None
         if deflated is not None and deflated < CONVINCING:
             self.experiment.warn(

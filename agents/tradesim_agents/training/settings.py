@@ -1,19 +1,22 @@
 """The settings of a training run."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from tradesim.config import Date, Settings
+from tradesim.config import Settings
 from tradesim_agents.learners.settings import LearnerSettings
+
+# Written as 0.1.0 stored it, since a resumed run must be given the settings that it began with.
+Start = Annotated[str | None, BeforeValidator(lambda value: value and str(value))]
 
 
 class SplitSettings(Settings):
     validation: float = Field(0.15, gt=0, lt=1, description="Share of the dates that choose the checkpoint.")
     test: float = Field(0.15, gt=0, lt=1, description="Share of the dates, the last, that are used once at the end.")
     gap_bars: int = Field(10, ge=0, description="Bars left out between two periods.")
-    validation_start: Date = Field(None, description="First validation date, in place of the share.")
-    test_start: Date = Field(None, description="First test date, in place of the share.")
+    validation_start: Start = Field(None, description="First validation date, in place of the share.")
+    test_start: Start = Field(None, description="First test date, in place of the share.")
 
     @model_validator(mode="after")
     def _leaves_training(self) -> Self:

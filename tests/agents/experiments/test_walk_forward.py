@@ -145,6 +145,8 @@ def test_after_kill_9_no_worker_is_left_and_the_same_command_finishes(bars, fini
     assert (killed.returncode, len(before := stamps(tmp_path))) == (-9, 2)
 
     flags = [f"--set={name}={json.dumps(value)}" for name, value in QUICK.items()]
+    with pytest.raises(InputError, match="started with folds = 2"):
+        carry_out("walk-forward", bars, tmp_path)
     result = result_of("walk-forward", bars, "--out", tmp_path, "--folds", 2, "--workers", 1, *flags)
     assert result.items() >= finished[1].items()
     assert before.items() < stamps(tmp_path).items()

@@ -109,6 +109,13 @@ def test_a_wide_tables_symbols_stay_as_written(read, names):
     assert set(read(CLOSES.set_axis(names, axis=1).to_csv())["symbol"]) == set(names)
 
 
+def test_a_wide_tables_first_symbol_may_end_early(read):
+    closes = CLOSES.copy()
+    closes.iloc[-5:, 0] = None
+    for bars in (read(closes.to_csv()), load_bars(closes)):
+        assert bars["symbol"].value_counts().to_dict() == closes.count().to_dict()
+
+
 def test_a_fault_in_a_wide_table_names_its_line(read):
     with pytest.raises(InputError, match=r"'1\.2\.3' at line 22"):
         read(CLOSES.to_csv().replace(str(CLOSES["CCC"].iloc[20]), "1.2.3"))

@@ -122,7 +122,7 @@ class Books(NamedTuple):
     clock: Array  # (1,) Clock
     sleeves: Array  # (SLEEVES,) Sleeve
     holdings: Array  # (symbols, SLEEVES + 1) Holding
-    ledgers: Array  # (symbols, SLEEVES + 1, LEDGER_COLUMNS)
+    ledgers: Array  # (symbols, SLEEVES + 1, len(LEDGER_FIELDS))
 
 
 class Blotter(NamedTuple):
@@ -131,6 +131,6 @@ class Blotter(NamedTuple):
     choices: Array  # the actions that an explorer draws from
     steps: Array  # (rows, SLEEVES + 1) LogRow
     terms: Array  # (SLEEVES + 1, 2, terms, rows), as the step notes them and `pay` leaves them
-    rewards: Array  # (SLEEVES + 1, rows)
+    rewards: Array  # (SLEEVES + 1, rows), their sums
     accounts: Array  # (rows, SLEEVES, account features) float32: as observed
     trades: Array  # (arrivals, 2) Entry: the book's order and forced exit

@@ -4,11 +4,10 @@ import re
 from datetime import date, tzinfo
 from functools import lru_cache
 
+from tradesim.market.periods import DAY_NS, SECOND_NS
 from tradesim.market.reading.notation.names import fold
 from tradesim.market.settings import find_zone
 
-SECOND = 10**9
-DAY = 86_400 * SECOND
 FIRST_YEAR, LAST_YEAR = 1678, 2261  # what nanoseconds in 64 bits can hold
 
 DIGITS = r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?"
@@ -96,8 +95,8 @@ def read_clock(text: str) -> tuple[int, str] | None:
     hour, minute, second = (int(parts[name] or 0) for name in ("hour", "minute", "second"))
     if parts["half"] and hour <= 12:
         hour = hour % 12 + (12 if parts["half"] in "pP" else 0)
-    clock = ((hour * 60 + minute) * 60 + second) * SECOND + int((parts["fraction"] or "").ljust(9, "0"))
-    if minute > 59 or second > 59 or clock > DAY:
+    clock = ((hour * 60 + minute) * 60 + second) * SECOND_NS + int((parts["fraction"] or "").ljust(9, "0"))
+    if minute > 59 or second > 59 or clock > DAY_NS:
         return None
     return clock, parts["zone"] or ""
 

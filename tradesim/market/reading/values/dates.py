@@ -6,8 +6,9 @@ from datetime import date
 
 import numpy as np
 
+from tradesim.market.periods import DAY_NS
 from tradesim.market.reading.notation.names import fold
-from tradesim.market.reading.notation.times import DAY, MONTHS, date_readings, make_date
+from tradesim.market.reading.notation.times import MONTHS, date_readings, make_date
 from tradesim.market.reading.report import ReadReport, Undecided
 
 CALM_GAP, WILD_GAP = 5, 20  # in bars: a long weekend, and a month without trading
@@ -31,7 +32,7 @@ def read_dates(
     order = 0 if (days == days[0]).all() else _choose_order(texts, days, intraday, day_first, locate, report)
     if not any(re.search(r"\d{4}", text) and len(text) > 6 for text in texts):
         report.note(f"years have two digits: {texts[0]} is read as {readings[0][order]}.")
-    return (days[order].astype(np.int64) - date(1970, 1, 1).toordinal()) * DAY
+    return (days[order].astype(np.int64) - date(1970, 1, 1).toordinal()) * DAY_NS
 
 
 def _full_months(texts: list[str], locate: Callable[[int], str], report: ReadReport) -> list[str] | None:

@@ -74,9 +74,9 @@ def _footer(times: pd.Series, empty: np.ndarray) -> np.ndarray:
     marked = np.zeros(len(times), bool)
     for row in range(len(times) - 1, max(len(times) - 20, 0), -1):
         text = times.iloc[row]
-        if not empty[row] and not (isinstance(text, str) and re.fullmatch(r"\s*[^\W\d]{3}\D*", text)):
+        marked[row] = isinstance(text, str) and bool(re.fullmatch(r"\s*[^\W\d]{3}\D*", text))
+        if not empty[row] and not marked[row]:
             break
-        marked[row] = True
     return marked
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tradesim.errors import InputError
+from tradesim.market.periods import DAY_NS, SECOND_NS
 from tradesim.market.reading.notation import times as notation
 from tradesim.market.reading.notation.numbers import (
     as_text,
@@ -21,7 +22,7 @@ from tradesim.market.reading.notation.numbers import (
     sample,
     to_numpy,
 )
-from tradesim.market.reading.notation.times import DAY, FIRST_YEAR, LAST_YEAR, SECOND
+from tradesim.market.reading.notation.times import FIRST_YEAR, LAST_YEAR
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import utc_times
 from tradesim.market.reading.values.dates import TIME_CURE, read_dates
@@ -31,7 +32,7 @@ from tradesim.market.settings import ReadSettings, find_zone
 EXCEL_1970 = 25_569  # days since 1899-12-30
 LATEST_SECOND = 9.2e9
 INTRADAY_BARS = 4  # a day; daily bars may show a few times of day too
-_UNITS = {"seconds": SECOND, "milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
+_UNITS = {"seconds": SECOND_NS, "milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
 _COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-4])([0-5]\d([0-5]\d(\d{3})?)?)?)?"
 
 
@@ -57,7 +58,7 @@ def read_times(
             utc = utc_times(_read_column(dates, None, settings, report).local, dates.index)
         return utc, [name_of(dates.dtype.tz)] * count, False
     times, used_clocks = _read_column(dates, clocks, settings, report), False
-    if clocks is not None and times.zones == [None] and not (times.local % DAY).any():
+    if clocks is not None and times.zones == [None] and not (times.local % DAY_NS).any():
         midnights, times, used_clocks = times.local, _read_clock_column(clocks, settings, report), True
         times = times._replace(local=times.local + midnights)
 
@@ -110,7 +111,7 @@ def _read_column(
 
 
 def _scaled(counts: np.ndarray, scale: int | np.ndarray, column: pd.Series, report: ReadReport) -> np.ndarray:
-    limit = LATEST_SECOND * SECOND / scale
+    limit = LATEST_SECOND * SECOND_NS / scale
     if max(-int(counts.min()), int(counts.max())) > np.min(limit) and (beyond := np.abs(counts) > limit).any():
         raise _unreadable(column, beyond.argmax(), report, f": it is not between {FIRST_YEAR} and {LAST_YEAR}")
     if counts.dtype.kind != "f":
@@ -127,7 +128,7 @@ def _read_numbers(numbers: np.ndarray, column: pd.Series, settings: ReadSettings
         numbers = numbers.astype(np.int64)
     if low > LAST_YEAR and high < 80_000:
         report.layout["time_format"] = "spreadsheet day numbers"
-        local = np.round((numbers - EXCEL_1970) * 86_400).astype(np.int64) * SECOND
+        local = np.round((numbers - EXCEL_1970) * 86_400).astype(np.int64) * SECOND_NS
         report.note(f"times are read as a spreadsheet's day numbers: {numbers[0]} is {pd.Timestamp(local[0])}.")
         return _LocalTimes(local, [None])
     if numbers.dtype.kind == "i" and low > 0:
@@ -143,7 +144,7 @@ def _read_numbers(numbers: np.ndarray, column: pd.Series, settings: ReadSettings
     if low > 0 and high / low > 100:
         # An exchange may change its unit from one file to the next. From 1989 to 2096 the size gives it away.
         each = 1_000 ** (3 - np.searchsorted([1e11, 1e14, 1e17], numbers))
-        seconds = numbers * (each / SECOND)
+        seconds = numbers * (each / SECOND_NS)
         if seconds.min() > 6e8 and seconds.max() < 4e9:
             unit, scales = "time in mixed units", each
     report.layout["time_format"] = f"Unix {unit}"
@@ -227,7 +228,7 @@ def _read_clock_column(column: pd.Series, settings: ReadSettings, report: ReadRe
     texts = [text.strip() for text in texts]
     if all(re.fullmatch(r"0([.,]\d+)?", text) for text in texts):  # a spreadsheet's fractions of a day
         seconds = np.array([round(float(text.replace(",", ".")) * 86_400) for text in texts])
-        return _LocalTimes(seconds[text_of] * SECOND, [None])
+        return _LocalTimes(seconds[text_of] * SECOND_NS, [None])
     if all(re.fullmatch(r"\d+(\.0)?", text) for text in texts):  # 930 or 93000, its leading zero lost
         texts = [text.removesuffix(".0") for text in texts]
         longest = max(map(len, texts))

@@ -10,7 +10,7 @@ from zoneinfo import available_timezones
 import numpy as np
 import pandas as pd
 
-from tradesim.market.reading.notation.times import DAY
+from tradesim.market.periods import DAY_NS
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.settings import find_zone
 
@@ -55,7 +55,7 @@ def first_moments(midnights: np.ndarray, zone: tzinfo | None) -> np.ndarray:
 def to_utc(local: np.ndarray, zone: tzinfo, symbols: np.ndarray, rows: pd.Index, report: ReadReport) -> np.ndarray:
     if (offset := zone.utcoffset(None)) is not None:
         return local - pd.Timedelta(offset).value if offset else local
-    if not (local % DAY).any():
+    if not (local % DAY_NS).any():
         return first_moments(local, zone)
     clock = pd.DatetimeIndex(local.view("M8[ns]"))
     summer = clock.tz_localize(zone, ambiguous=True, nonexistent="NaT")
@@ -67,7 +67,7 @@ def to_utc(local: np.ndarray, zone: tzinfo, symbols: np.ndarray, rows: pd.Index,
         )
     utc, twice = summer.asi8.copy(), np.flatnonzero(clock.tz_localize(zone, ambiguous="NaT").isna())
     newest_first = bool(twice.size) and (np.diff(local) < 0).sum() > (np.diff(local) > 0).sum()
-    for _, run in pd.Series(twice).groupby([symbols[twice], local[twice] // DAY]):
+    for _, run in pd.Series(twice).groupby([symbols[twice], local[twice] // DAY_NS]):
         hour = run.to_numpy()[:: -1 if newest_first else 1]
         try:
             utc[hour] = clock[hour].tz_localize(zone, ambiguous="infer").asi8
