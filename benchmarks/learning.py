@@ -5,6 +5,8 @@ Finished runs are kept in --results, so a stopped benchmark goes on where it was
 
 import argparse
 import json
+import time
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -13,10 +15,12 @@ import planted
 import torch
 
 from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS
+from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.trainer import Trainer, fit
 
 ALGOS = ("ppo", "dqn")
 SEEDS = range(11, 16)
+PLAIN = {"forecast.mode": "off"}
 # Ablations get a smaller budget, where differences show, and three seeds.
 SHORT = {"ppo": 2_000_000, "dqn": 1_000_000}
 REWARDS = {
@@ -57,7 +61,7 @@ def learn(market, algo, seed, changes):
 
 def disturb(algo, seed, deviations):
     """Add noise to the rewards through the middle third of a default run; `rollout_steps` at each update, by third."""
-    problem, settings = planted.prepare("0.15", algo, seed)
+    problem, settings = planted.prepare("0.15", algo, seed, **PLAIN)
     trainer, thirds = Trainer(problem, settings), [[], [], []]
     collector, generator = trainer.learner.collector, torch.Generator().manual_seed(seed)
     collect = collector.collect
@@ -76,7 +80,7 @@ def disturb(algo, seed, deviations):
 
 def fine_tune(seed):
     """Train at strength 0.15, then go on from that policy where the signal is reversed."""
-    parent = fit(*planted.prepare("0.15", "ppo", seed, steps=500_000))[0].policy
+    parent = fit(*planted.prepare("0.15", "ppo", seed, steps=500_000, **PLAIN))[0].policy
     flip, outcomes = parent.layout.columns.index("feature_signal"), {}
     # A policy that reads the signal backwards is in the position of one whose market has flipped.
     state = parent.learner_state["weights"].copy()
@@ -91,7 +95,7 @@ def fine_tune(seed):
 
 def cell(market, algo, seeds, changes):
     runs = [remembered(learn, market, algo, seed, changes) for seed in seeds]
-    if market == "noise":
+    if "noise" in market:
         costs = [run["cost_bps"] for run in runs]
         return f"{median(costs):.3f} ({max(costs):.3f}) bp"
     shares = [run["share"] for run in runs]
@@ -102,12 +106,41 @@ def row(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def table():
+def few():
+    algos = ("forecast", *ALGOS, "grpo")
+    row("market", "band rule", *algos)
+    for market in ("one", "many", "product", "short noise", "costs"):
+        row(market, f"{planted.fresh(market)[1]:.2f} bp", *(cell(market, algo, SEEDS, {}) for algo in algos))
+
+
+def plain():
+    row("market", *(f"{algo}, {kept}" for algo in ALGOS for kept in ("best checkpoint", "their mean")))
+    for market in ("one", "many", "product", "short noise"):
+        row(market, *(cell(market, algo, SEEDS, PLAIN | {"average": on}) for algo in ALGOS for on in (False, True)))
+    row("300,000 bars, grpo", cell("300,000", "grpo", SEEDS, PLAIN))
+
+
+def forecast():
+    """The fit's time and its peak memory, once its kernels are compiled."""
+    for bars in (10_000, 10_000, 100_000, 1_000_000):
+        planted.MARKETS["timed"] = (planted.MARKETS["product"][0], 3, bars)
+        problem, settings = planted.prepare("timed", "forecast", 1, **{"split.test": 0.002})
+        began = time.perf_counter()
+        with_forecast(problem, settings)
+        seconds = time.perf_counter() - began
+        tracemalloc.start()
+        with_forecast(problem, settings)
+        row(f"{bars:,} bars", f"{seconds:.1f} s", f"{tracemalloc.get_traced_memory()[1] / 1e6:,.0f} MB")
+        tracemalloc.stop()
+
+
+def million():
+    markets = ("0.15", "0.05", "fast", "noise")
     row("market", "band rule", *ALGOS)
-    for market in planted.MARKETS:
+    for market in markets:
         row(market, f"{planted.fresh(market)[1]:.2f} bp", *(cell(market, algo, SEEDS, {}) for algo in ALGOS))
     for algo in ALGOS:
-        runs = [remembered(learn, market, algo, seed, {}) for market in planted.MARKETS for seed in SEEDS]
+        runs = [remembered(learn, market, algo, seed, {}) for market in markets for seed in SEEDS]
         lengths = [steps for run in runs for steps in run["lengths"]]
         print(f"{algo}: rollout_steps from {min(lengths):.0f} to {max(lengths):.0f};", end=" ")
         print(f"at most {max(run['at_bound'] for run in runs):.0%} of a run's updates near a bound")
@@ -121,7 +154,9 @@ def ablation():
             for algo in ALGOS:
                 in_doubt = market == "0.05" or name in ("default (v6 1, pnl 8)", "pure v6", "pure pnl", "hold bias off")
                 applies = in_doubt and not (algo == "dqn" and "entropy.adaptive" in changes)
-                cells.append(cell(market, algo, SEEDS[:3], {"steps": SHORT[algo], **changes}) if applies else "")
+                cells.append(
+                    cell(market, algo, SEEDS[:3], {"steps": SHORT[algo], **PLAIN, **changes}) if applies else ""
+                )
         row(name, *cells)
     runs = [remembered(fine_tune, seed) for seed in SEEDS[:3]]
     row("KL penalty", "same market", "flipped signal")
@@ -137,7 +172,7 @@ def controller():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["table", "ablation", "controller"])
+    parser.add_argument("part", choices=["few", "plain", "forecast", "million", "ablation", "controller"])
     parser.add_argument("--results", type=Path, default=Path("runs/learning.jsonl"))
     given = parser.parse_args()
     RESULTS = given.results

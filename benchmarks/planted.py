@@ -15,31 +15,39 @@ from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 
-TRAINING_BARS = FRESH_BARS = 1_000_000
-FRESH_SEED = 2026  # defaults were tuned on other seeds than this one and those that train here
-STEPS = {"ppo": 10_000_000, "dqn": 3_000_000}
-# Name: (the market, its fee).
+FRESH_BARS, FRESH_SEED = 1_000_000, 2026  # defaults were tuned on other seeds than this one and those that train here
+MILLION = int(1_000_000 / 0.7) + 84  # enough for the default split to leave a million for training
+FEW = {"strength": 0.1, "phi": 0.93, "volatility": 0.003}
+# Name: (the market, its fee, its bars).
 MARKETS = {
-    "0.15": ({"strength": 0.15}, 5),
-    "0.05": ({"strength": 0.05}, 5),
-    "fast": ({"strength": 0.15, "phi": 0.9, "volatility": 0.01}, 10),
-    "noise": ({"strength": 0}, 5),
+    "one": (FEW | {"shape": "one"}, 3, 3000),
+    "many": (FEW | {"shape": "many"}, 3, 5000),
+    "product": (FEW | {"shape": "product"}, 3, 10_000),
+    "costs": (FEW | {"shape": "costs"}, 3, 100_000),
+    "short noise": (FEW | {"shape": "one", "strength": 0}, 3, 3000),
+    "300,000": ({"strength": 0.15}, 5, 300_000),
+    "0.15": ({"strength": 0.15}, 5, MILLION),
+    "0.05": ({"strength": 0.05}, 5, MILLION),
+    "fast": ({"strength": 0.15, "phi": 0.9, "volatility": 0.01}, 10, MILLION),
+    "noise": ({"strength": 0}, 5, MILLION),
 }
+MILLION_STEPS = {"ppo": 10_000_000, "dqn": 3_000_000}
 
 
 @cache
 def fresh(market):
     """Bars that no run trains on, and the best band rule's mean log return on them, in basis points."""
-    shape, fee_bps = MARKETS[market]
-    pool = Pool(planted_signal(FRESH_BARS, seed=FRESH_SEED, **shape))
-    return pool, best_band_bps(pool, MarketSettings.parse({"fee_bps": fee_bps}), np.arange(0, 1.21, 0.05))
+    kind, fee_bps, _ = MARKETS[market]
+    pool, settings = Pool(planted_signal(FRESH_BARS, seed=FRESH_SEED, **kind)), MarketSettings(fee_bps=fee_bps)
+    return pool, best_band_bps(pool, settings, np.arange(0, 1.51, 0.05), kind.get("shape", "single"))
 
 
 def prepare(market, algo, seed, parent=None, **changes):
-    """Each seed has its own bars, enough for the default split to leave a million for training."""
-    shape, fee_bps = MARKETS[market]
-    settings = TrainSettings.parse({"algo": algo, "seed": seed, "steps": STEPS[algo], "fee_bps": fee_bps}, changes)
-    simulation = observed(Pool(planted_signal(int(TRAINING_BARS / 0.7) + 84, seed=seed, **shape)), settings, parent)
+    """Each seed has its own bars."""
+    kind, fee_bps, bars = MARKETS[market]
+    steps = {"steps": MILLION_STEPS[algo]} if bars == MILLION and algo in MILLION_STEPS else {}
+    settings = TrainSettings.parse({"algo": algo, "seed": seed, "fee_bps": fee_bps}, steps, changes)
+    simulation = observed(Pool(planted_signal(bars, seed=seed, **kind)), settings, parent)
     splits = divide(simulation, settings)
     return Problem.of(simulation, splits.train, splits.validation, parent), settings
 

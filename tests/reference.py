@@ -27,6 +27,8 @@ DEFAULTS = {
     "take_profit": None,
     "trailing_stop": None,
     "max_drawdown": None,
+    "vol_target": None,
+    "max_leverage": None,
     "loss_aversion": 1.5,
     "halts": True,
 }
@@ -65,6 +67,18 @@ def volatility(atr, close):
     return max(atr / abs(close), 1e-4) if close else math.inf
 
 
+def yearly_volatility(bars, t):
+    if t < 20:
+        return None
+    variances = []
+    for days in (28, 112):
+        ages = [(bars[t]["timestamp"] - bar["timestamp"]).total_seconds() / 86_400 for bar in bars[: t + 1]]
+        start = min(next(k for k, age in enumerate(ages) if age <= days), t - 20)
+        squares = sum((bars[k]["close"] / bars[k - 1]["close"] - 1) ** 2 for k in range(start + 1, t + 1))
+        variances.append(squares * 365.25 / ages[start])
+    return math.sqrt(sum(variances) / 2)
+
+
 def v6(segment_return, vol, bars_held, loss_aversion=1.5):
     x = 10 * segment_return / (vol * math.sqrt(max(bars_held, 1)))
     return 10 * math.tanh((x * loss_aversion if x < 0 else x) / 10)
@@ -95,12 +109,18 @@ class Ledger:
     def step(self, target, last=False):
         before = self.bars[self.t]
         self.vol = volatility(self.atr[self.t], before["close"])
+        self.leverage, self.cap = 1.0, self.rules.max_leverage or (10 if self.rules.vol_target else math.inf)
+        if self.rules.vol_target:
+            yearly = yearly_volatility(self.bars, self.t)
+            self.leverage = yearly and self.rules.vol_target / yearly
+            largest = max(map(abs, getattr(self.rules, "positions", [1])))
+            self.vol *= min(self.leverage, self.cap / largest) if yearly else 1
         self.t += 1
         self.scored = 0.0
         bar = self.bars[self.t]
         self.pay_carry(before, bar)
         self.halted = self.is_halt(before, bar)
-        if not self.halted:
+        if not self.halted and self.leverage:
             self.at_the_open(self.wanted_target(target), bar["open"])
         if known(bar.get("funding_rate")) and (self.halted or not (self.units and self.reached_at(bar["open"]))):
             self.finance(self.units * self.rules.multiplier * abs(bar["open"]) * bar["funding_rate"])
@@ -132,12 +152,22 @@ class Ledger:
         dropped = self.worth(quote) <= 0 or (only_resizes and self.reached_at(quote))
         if target != self.target and not dropped:
             self.order(target, quote)
+        elif not dropped:
+            exact, wanted = self.size(target, quote)
+            too_large = abs(self.units * quote) * self.rules.multiplier / self.worth(quote) > 1.01 * self.cap
+            if too_large or (self.rules.vol_target and abs(self.units - exact) > 0.2 * abs(exact)):
+                self.trade(wanted, quote, "resize")
+
+    def size(self, target, quote):
+        """In units, before and after rounding to lots."""
+        rules, whole = self.rules, self.worth(quote) / (quote * self.rules.multiplier)
+        exact = target if rules.sizing == "units" else target * self.leverage * whole
+        exact = sign(exact) * min(abs(exact), self.cap * abs(whole))
+        lots = rules.lot_size and math.floor(abs(exact) / rules.lot_size + ROUNDING)
+        return exact, sign(exact) * lots * rules.lot_size if rules.lot_size else exact
 
     def order(self, target, quote):
-        rules, equity = self.rules, self.worth(quote)
-        wanted = target if rules.sizing == "units" else target * equity / (quote * rules.multiplier)
-        if rules.lot_size:
-            wanted = sign(wanted) * math.floor(abs(wanted) / rules.lot_size + ROUNDING) * rules.lot_size
+        equity, (_, wanted) = self.worth(quote), self.size(target, quote)
         change = wanted - self.units
         reducing = min(abs(change), abs(self.units)) if sign(change) == -sign(self.units) else 0.0
         cost = self.trade(wanted, quote, "order")

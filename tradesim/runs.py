@@ -15,6 +15,8 @@ CONFIG = "config.toml"
 MANIFEST = "manifest.json"
 POLICY = "policy.safetensors"
 PARENT = "parent.safetensors"
+FORECAST = "forecast.safetensors"
+FINAL = "final.safetensors"
 STATE = "state.safetensors"
 LOG = "log.jsonl"
 TEST = "test"
@@ -22,7 +24,7 @@ TENSORBOARD = "tensorboard"
 REPORT = "report.html"
 METRICS = "metrics.json"
 BACKTEST = (METRICS, "equity.parquet", "trades.parquet", "fills.parquet")
-CONTENTS = (POLICY, PARENT, STATE, LOG, TEST, TENSORBOARD, REPORT, CONFIG, MANIFEST)
+CONTENTS = (POLICY, PARENT, FORECAST, FINAL, STATE, LOG, TEST, TENSORBOARD, REPORT, CONFIG, MANIFEST)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

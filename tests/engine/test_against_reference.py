@@ -32,6 +32,8 @@ CHOICES = {
     "take_profit": (0.015, 0.1),
     "trailing_stop": (0.02, 0.07),
     "max_drawdown": (0.05, 0.5),
+    "vol_target": (0.1, 1.5),
+    "max_leverage": (0.8, 3),
     "loss_aversion": (0.7, 3),
     "cash": (2_000, 1e6),
 }
@@ -54,6 +56,9 @@ def scenario(seed, names):
         bars = with_broker_columns(bars, seed)
     if "units" in names or "negative" in names:
         rules["sizing"], targets = "units", targets * 80
+        rules.pop("vol_target", None)
+    if "vol_target" in rules and rules.get("maintenance_margin", 0) > 0.1:
+        rules.setdefault("max_leverage", 9)
     if "negative" in names:
         bars = repriced(bars, shift=-random.choice([100.0, 200.0]))
     return bars, targets[:BARS], rules
@@ -77,7 +82,8 @@ def check(bars, targets, rules):
     assert list(fills["timestamp"]) == [bars["timestamp"][fill.bar] for fill in expected.fills]
     for name in ("units", "price", "fee"):
         assert_allclose(fills[name], [getattr(fill, name) for fill in expected.fills], rtol=1e-8, atol=1e-8)
-    assert [reason == "order" for reason in fills["reason"]] == [fill.reason == "order" for fill in expected.fills]
+    for kind in ("order", "resize"):
+        assert [reason == kind for reason in fills["reason"]] == [fill.reason == kind for fill in expected.fills]
     assert result.metrics["shortfall"] == pytest.approx(expected.shortfall, abs=1e-5)
     assert result.metrics["costs"] == pytest.approx(expected.costs + expected.financing, abs=1e-5)
     return result

@@ -24,6 +24,8 @@ RULES = {
     "no_trade_band": (0.3, 0.7),
     "lot_size": (1, 7),
     "multiplier": (0.5, 4),
+    "vol_target": (0.5, 0.1),
+    "max_leverage": (0.9, 2.5),
 }
 DRAWN_OTHERWISE = {"positions", "sizing", "halts", "tick_size"}
 COSTS = {"fee_bps", "fee_per_unit", "fee_fixed", "spread_bps", "slippage_bps", "impact_bps"}
@@ -86,7 +88,7 @@ def standard_errors(values):
     return values.mean() / (values.std(ddof=1) / len(values) ** 0.5 or 1)
 
 
-@pytest.mark.parametrize("draw", range(96))
+@pytest.mark.parametrize("draw", range(104))
 def test_no_rule_earns_on_a_martingale_and_bars_do_no_better_than_ticks(draw):
     random, (turn, kind) = np.random.default_rng(draw), divmod(draw, len(MARKETS))
     bars, ticks, width, shown, true = market(MARKETS[kind])
@@ -97,7 +99,7 @@ def test_no_rule_earns_on_a_martingale_and_bars_do_no_better_than_ticks(draw):
         rules = {name: float(random.choice(values)) for name, values in RULES.items() if random.random() < 0.4}
         side, leverage = SIDES[turn % len(SIDES)], random.choice([1, 3, 20])
     targets = leverage * targets_for(side, shown, true, random)
-    if random.random() < 0.4:
+    if random.random() < 0.4 and "vol_target" not in rules:
         rules["sizing"], targets = "units", 100 * targets / rules.get("multiplier", 1)
     # A bar's decision is made at its last tick, and stands until the next bar's.
     by_tick = np.c_[np.zeros((PATHS, width - 1)), targets.repeat(width, 1)[:, : 1 - width]]

@@ -51,3 +51,12 @@ def test_the_band_rule_earns_about_five_basis_points_a_bar():
 def test_bad_settings_are_named(bad):
     with pytest.raises(tradesim.InputError, match=f"Bad setting {next(iter(bad))}"):
         planted_signal(**{"bars": 100, "strength": 0.1, "seed": 0} | bad)
+
+
+@pytest.mark.parametrize("shape", ["one", "many", "product"])
+def test_each_shape_has_its_strength(shape):
+    bars = planted_signal(100_000, 0.1, 0, shape=shape)
+    features = bars.filter(like="feature_").to_numpy().T
+    signal = {"one": features[0], "many": features.sum(axis=0), "product": features[0] * features[1]}[shape]
+    assert len(features) == 8
+    assert np.corrcoef(signal[:-1], bars["close"].pct_change()[1:])[0, 1] == pytest.approx(0.1, abs=0.012)

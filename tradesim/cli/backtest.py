@@ -28,7 +28,7 @@ def command(
     given: dict[str, Any],
     bars: frame.OptionalBars = None,
     policy: Annotated[
-        str, typer.Option(help="A run folder, flat, buy-and-hold, momentum, random or column:NAME.")
+        str, typer.Option(help="A run folder, flat, buy-and-hold, momentum, trend, random or column:NAME.")
     ] = "buy-and-hold",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the tables and report.html here.")] = None,
 ) -> frame.Result:

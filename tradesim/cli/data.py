@@ -97,17 +97,21 @@ def synth(
     out: Out,
     bars: Annotated[int, typer.Option(parser=_count, metavar="NUMBER", help="How many hourly bars.")] = 100_000,
     strength: Annotated[float, typer.Option(help="Of the planted signal; 0 is pure noise.")] = 0.15,
+    shape: Annotated[
+        str, typer.Option(help="single, or with eight features: one, many (their sum), product (of two) or costs.")
+    ] = "single",
     seed: Annotated[int, typer.Option(help="Of the signal and the noise.")] = 0,
     flip_at: Annotated[float | None, typer.Option(help="Reverse the signal from this fraction of the bars on.")] = None,
     phi: Annotated[float, typer.Option(help="The signal's autocorrelation from bar to bar.")] = 0.95,
     volatility: Annotated[float, typer.Option(help="Deviation of a bar's return, as a fraction.")] = 0.005,
     overwrite: Overwrite = False,
 ) -> frame.Result:
-    """Write a control market whose next return is volatility × (strength × feature_signal + noise)."""
+    """Write a control market whose next return is volatility × (strength × signal + noise)."""
     from tradesim.market.synthetic import planted_signal
 
     _check_target(out, overwrite)
-    return _write(planted_signal(bars, strength, seed, flip_at=flip_at, phi=phi, volatility=volatility), out)
+    made = planted_signal(bars, strength, seed, shape=shape, flip_at=flip_at, phi=phi, volatility=volatility)
+    return _write(made, out)
 
 
 def _check_target(out: Path, overwrite: bool) -> None:

@@ -11,9 +11,9 @@ from tradesim.engine.tables import Group, Market, Position, Rules, Variant
 
 
 class Reason(IntEnum):
-    """Why a fill happened."""
+    """Why a fill happened. A resize keeps the target, and those after it are forced exits."""
 
-    NONE, ORDER, STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MARGIN, RUIN, MAX_DRAWDOWN = range(8)
+    NONE, ORDER, RESIZE, STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MARGIN, RUIN, MAX_DRAWDOWN = range(9)
 
 
 REASONS = tuple(reason.name.lower() for reason in Reason)
@@ -44,7 +44,7 @@ class Leg(NamedTuple):
     decision: Decision
     position: Position
     carry: float  # borrow and interest
-    order: Fill  # the trader's, at the open
+    order: Fill  # the trader's or a resize, at the open
     funding: float
     exit: Fill  # a forced one
 
@@ -80,6 +80,12 @@ def leg_of(symbol: int, row: int, target: float, position: Position) -> Leg:
 @rule
 def rules_of(market: Market, leg: Leg) -> Rules:
     return market.rules[leg.decision.symbol]
+
+
+@rule
+def ordered_target(leg: Leg) -> float:
+    """After its order. A decision within the no-trade band may come with a resize, which keeps the old target."""
+    return leg.order.closed.target if leg.order.reason == Reason.RESIZE else leg.decision.target
 
 
 @rule

@@ -60,17 +60,21 @@ def observe(
     for seen in range(row + 1 - rules.window, row + 1):
         _copy(market.features, seen, out, at)
         at = index(at + market.features.shape[1])
-    observe_account(variant, market, rules, row, account, held, out, at)
+    at = observe_account(variant, market, rules, row, account, held, out, at)
+    if market.forecast.size > 1:
+        out[at] = market.forecast[row]
 
 
 @rule
 def observe_account(
     variant: Variant, market: Market, rules: Rules, row: int, account: Account, held: Position, out: Array, at: int
-) -> None:
+) -> int:
+    """Writes from `at` on, and returns where it has got to."""
     for bit, value in enumerate(_account_values(variant.features, Standing(account, held, rules, market.bars[row]))):
         if variant.features >> bit & 1:
             out[at] = value
             at = index(at + 1)
+    return at
 
 
 @rule

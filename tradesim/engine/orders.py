@@ -8,6 +8,7 @@ from tradesim.engine.tables import Group, Market, Rules, Variant
 
 # In lots or ticks. 0.3 / 0.1 is 2.9999999999999996 in floats, and must count as three.
 _ROUNDING = 1e-7
+LEVERAGE_SLACK = 0.01  # or a position at the cap would be trimmed at every other bar
 
 
 @rule
@@ -22,11 +23,33 @@ def changes_target(target: float, current: float, rules: Rules) -> bool:
 
 
 @rule
-def wanted_units(target: float, equity: float, price: float, rules: Rules) -> float:
+def leverage(variant: Variant, market: Market, rules: Rules, row: int) -> float:
+    """What a target of 1, decided at this row, is worth in equities."""
+    return market.extras[row].leverage if is_on(Group.EXTRAS, variant, rules) else 1.0
+
+
+@rule
+def wanted_units(variant: Variant, market: Market, leg: Leg, target: float, equity: float, price: float) -> float:
+    """Before rounding to lots."""
+    rules = rules_of(market, leg)
     units = target if rules.sized_in_units else target * equity / (price * rules.multiplier)
-    if rules.lot_size > 0.0:
-        return math.copysign(_round_down(abs(units), rules.lot_size), units)
+    if is_on(Group.RESIZES, variant, rules):
+        units *= leverage(variant, market, rules, leg.decision.row)
+        if abs(units * price) * rules.multiplier > rules.max_leverage * equity:
+            return math.copysign(rules.max_leverage * equity / (price * rules.multiplier), units)
     return units
+
+
+@rule
+def in_lots(units: float, rules: Rules) -> float:
+    return math.copysign(_round_down(abs(units), rules.lot_size), units) if rules.lot_size > 0.0 else units
+
+
+@rule
+def has_drifted(held: float, wanted: float, equity: float, price: float, rules: Rules) -> bool:
+    """Whether a position that keeps its target must be resized."""
+    too_large = abs(held * price) * rules.multiplier > (1.0 + LEVERAGE_SLACK) * rules.max_leverage * equity
+    return (too_large or abs(held - wanted) / rules.resize_band > abs(wanted)) and in_lots(wanted, rules) != held
 
 
 @rule

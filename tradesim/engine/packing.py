@@ -1,5 +1,6 @@
 """Checks that bars and settings fit each other, and packs them into the arrays that the step reads."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,13 +13,14 @@ from tradesim.engine.settings import VOUCHABLE, ContractSettings, MarketSettings
 from tradesim.engine.tables import Array, Bar, Extra, Group, Rules, Variant, record_type
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.feature_names import ACCOUNT_FEATURES
-from tradesim.market.indicators import relative, true_range
+from tradesim.market.indicators import relative, true_range, yearly_volatility
 from tradesim.market.periods import DAY_NS
 from tradesim.market.pool import Pool
 from tradesim.market.settings import OPEN_UNKNOWN
 
 BPS = 1e-4
 ATR_BARS = 14
+RESIZE_BAND = 0.2  # of the size that `vol_target` wants
 COMMON_TERMS = ("v6", "pnl")
 
 
@@ -76,7 +78,7 @@ def bar_table(pool: Pool) -> np.ndarray:
 
 def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
     contracts = [settings.contract(symbol) for symbol in pool.symbols]
-    if not any(_has_extras(pool, contract) for contract in contracts):
+    if not any(_has_extras(pool, settings, contract) for contract in contracts):
         return np.zeros(1, record_type(Extra))
     extras = np.zeros(len(pool), record_type(Extra))
     optional = pool.frame.reindex(columns=["spread_bps", "funding_rate"])
@@ -85,8 +87,22 @@ def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
         extra, times, volume = extras[rows], pool.times[rows], pd.Series(pool.column("volume")[rows])
         extra["days"] = np.diff(times, prepend=times[0]) / DAY_NS
         extra["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
+        extra["leverage"] = _leverage(times, pool.column("close")[rows], settings) if settings.vol_target else 1
         extra["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
     return extras
+
+
+def _leverage(times: np.ndarray, close: np.ndarray, settings: MarketSettings) -> np.ndarray:
+    """Prices that have stood still would want any size, and get the cap."""
+    with np.errstate(divide="ignore"):
+        return np.nan_to_num(settings.vol_target / yearly_volatility(times, close), posinf=1e12)
+
+
+def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSettings) -> None:
+    """Rewards and the account's features count in ordinary moves of the position, which `vol_target` evens out."""
+    leverage = np.minimum(extras["leverage"], settings.leverage_cap * settings.position_scale)
+    for name in ("vol", "scale"):
+        bars[name] *= np.where(leverage > 0, leverage, 1)
 
 
 def action_table(settings: MarketSettings) -> np.ndarray:
@@ -119,14 +135,19 @@ def rule_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
     return np.array(rules, record_type(Rules))
 
 
-def _has_extras(pool: Pool, contract: ContractSettings) -> bool:
-    columns = "spread_bps" in pool.frame or "funding_rate" in pool.frame
+def _has_extras(pool: Pool, settings: MarketSettings, contract: ContractSettings) -> bool:
+    columns = "spread_bps" in pool.frame or "funding_rate" in pool.frame or settings.vol_target is not None
     return columns or bool(contract.impact_bps or contract.borrow_bps_per_day or contract.interest_bps_per_day)
 
 
 def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has_halts: bool) -> Rules:
     exits = (contract.stop_loss, contract.take_profit, contract.trailing_stop, contract.maintenance_margin)
-    has_exits = any(exits) or settings.max_drawdown is not None
+    groups = {
+        Group.EXITS: any(exits) or settings.max_drawdown,
+        Group.EXTRAS: _has_extras(pool, settings, contract),
+        Group.HALTS: has_halts,
+        Group.RESIZES: settings.leverage_cap < math.inf,
+    }
     return Rules(
         cash=settings.cash,
         fee_rate=contract.fee_bps * BPS,
@@ -146,9 +167,11 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has
         trailing_stop=contract.trailing_stop or 0.0,
         maintenance_margin=contract.maintenance_margin,
         lowest_share=1 - settings.max_drawdown + 1e-12 if settings.max_drawdown else 0.0,
+        max_leverage=settings.leverage_cap,
+        resize_band=RESIZE_BAND if settings.vol_target else math.inf,
         loss_aversion=settings.loss_aversion,
         position_scale=settings.position_scale,
-        groups=Group.EXITS * has_exits + Group.EXTRAS * _has_extras(pool, contract) + Group.HALTS * bool(has_halts),
+        groups=sum(group for group, on in groups.items() if on),
         terms=_bits(weight_table(settings) != 0),
         sized_in_units=settings.sizing == "units",
         continuous=settings.action_type == "continuous",

@@ -13,6 +13,7 @@ from tradesim.engine.tables import Account, Array, Market, Position, Rules, Vari
 from tradesim.market.indicators import TINY
 
 V6_BOUND = 10.0
+PNL_SCALE = 10.0  # for a gain of one ordinary move
 BAR_BOUND = 100.0  # linear on ordinary bars, and bounded on gaps
 
 
@@ -62,7 +63,7 @@ def v6(step: Step) -> tuple[float, float]:
     first, second = 0.0, 0.0
     for at, leg in enumerate(step.legs):
         rules, equity, vol = rules_of(step.market, leg), step.after.equity, step.vol
-        if leg.order.reason != Reason.NONE:
+        if leg.order.reason == Reason.ORDER:
             score = _segment_score(leg.order.closed, leg.order.boundary, vol, rules)
             first, second = (first, second + squash(score, V6_BOUND)) if at else (score, second)
         if leg.exit.reason != Reason.NONE:
@@ -74,7 +75,7 @@ def v6(step: Step) -> tuple[float, float]:
 
 @rule
 def pnl(step: Step) -> tuple[float, float]:
-    return 10.0 * ((step.after.equity - step.before.equity) / (step.before.equity * step.vol)), 0.0
+    return PNL_SCALE * ((step.after.equity - step.before.equity) / (step.before.equity * step.vol)), 0.0
 
 
 @rule

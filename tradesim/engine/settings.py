@@ -1,5 +1,6 @@
 """The settings that describe a market and an episode in it."""
 
+import math
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -49,6 +50,12 @@ class MarketSettings(ContractSettings):
         "discrete", description="An index into positions, or any target between its least and greatest."
     )
     no_trade_band: float = Field(0.0, ge=0, description="Ignore a change of target no larger than this, except to 0.")
+    vol_target: float | None = Field(
+        None, gt=0, le=5, description="A target of 1 has this yearly volatility, as a fraction of equity: 0.15 is 15%."
+    )
+    max_leverage: float | None = Field(
+        None, gt=0, description="Cap on a position's value over equity, drift included; unset, 10 under vol_target."
+    )
     max_drawdown: float | None = Field(None, gt=0, lt=1, description="End the episode at this drawdown, a fraction.")
     halts: bool = Field(True, description="Fill nothing in a bar with no volume and no change of price.")
     vouch: Several[str] | None = Field(
@@ -85,12 +92,15 @@ class MarketSettings(ContractSettings):
     def _consistent(self) -> Self:
         if len(self.positions) < 2:
             raise ValueError("positions needs at least two targets to choose from, such as 0,1")
+        if self.vol_target and self.sizing == "units":
+            raise ValueError("vol_target sizes a position by the equity, so it cannot be used with sizing = units")
+        most = min(math.inf if self.vol_target else self.largest_position, self.leverage_cap)
         for symbol in ("", *self.per_symbol):
             margin = self.contract(symbol).maintenance_margin
-            if self.sizing == "equity" and margin * self.largest_position >= 1:
+            if self.sizing == "equity" and margin * most >= 1:
                 raise ValueError(
-                    f"A position of {self.largest_position:g} times equity would be liquidated at once with "
-                    f"maintenance_margin = {margin:g}. Lower one of them"
+                    f"A position of {most:g} times equity would be liquidated at once with "
+                    f"maintenance_margin = {margin:g}. Lower that, or the position with positions or max_leverage"
                 )
         return self
 
@@ -105,6 +115,10 @@ class MarketSettings(ContractSettings):
     @property
     def largest_position(self) -> float:
         return max(map(abs, self.positions))
+
+    @property
+    def leverage_cap(self) -> float:
+        return self.max_leverage or (10.0 if self.vol_target else math.inf)
 
     @property
     def position_scale(self) -> float:

@@ -6,22 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from tradesim.engine.packing import (
-    action_table,
-    bar_table,
-    check_market,
-    check_prices,
-    extra_table,
-    rule_table,
-    variant_of,
-    weight_table,
-)
+from tradesim.engine import packing
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import Market, Span, Variant, record_type
 from tradesim.errors import InputError, notify
 from tradesim.market import features
 from tradesim.market.feature_names import ALWAYS_OBSERVED
-from tradesim.market.features import Layout, Scaling
+from tradesim.market.features import NO_FORECAST, Layout, Scaling
+from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 
@@ -46,18 +38,22 @@ class Simulation:
 
     @classmethod
     def build(cls, pool: Pool, settings: MarketSettings, layout: Layout | None) -> Self:
-        check_market(pool, settings)
-        bars = bar_table(pool)
+        packing.check_market(pool, settings)
+        bars = packing.bar_table(pool)
         values, ready = np.zeros((1, 1), np.float32), pool.bounds[:-1]
         if layout is not None:
             values, bars["scale"], ready = features.compute(pool, layout)
-        extras, rules = extra_table(pool, settings), rule_table(pool, settings)
-        market = Market(bars, extras, pool.halted, values, rules, action_table(settings), weight_table(settings))
+        extras, rules = packing.extra_table(pool, settings), packing.rule_table(pool, settings)
+        if settings.vol_target:
+            packing.scale_by_leverage(bars, extras, settings)
+        actions, weights = packing.action_table(settings), packing.weight_table(settings)
+        forecast = layout.forecasts(values) if layout else NO_FORECAST
+        market = Market(bars, extras, pool.halted, values, forecast, rules, actions, weights)
         return cls(pool, settings, layout, market, ready)
 
     @cached_property
     def variant(self) -> Variant:
-        return variant_of(self.market.rules, self.layout.account if self.layout else ALWAYS_OBSERVED)
+        return packing.variant_of(self.market.rules, self.layout.account if self.layout else ALWAYS_OBSERVED)
 
     @cached_property
     def observation_size(self) -> int:
@@ -71,10 +67,18 @@ class Simulation:
         scaling.apply(values)
         return replace(self, layout=self.layout.scaled(scaling))
 
+    def forecasting(self, forecast: Forecast | None) -> Self:
+        """The same bars and scaled features, with this forecast observed."""
+        assert self.layout is not None
+        layout = replace(self.layout, forecast=forecast)
+        return replace(
+            self, layout=layout, market=self.market._replace(forecast=layout.forecasts(self.market.features))
+        )
+
     def with_settings(self, settings: MarketSettings) -> Self:
         """The same bars and observations under other costs or rewards."""
-        extras, rules = extra_table(self.pool, settings), rule_table(self.pool, settings)
-        market = self.market._replace(extras=extras, rules=rules, weights=weight_table(settings))
+        extras, rules = packing.extra_table(self.pool, settings), packing.rule_table(self.pool, settings)
+        market = self.market._replace(extras=extras, rules=rules, weights=packing.weight_table(settings))
         return replace(self, settings=settings, market=market)
 
     def usable(self, period: Period = EVERYTHING) -> dict[int, range]:
@@ -97,7 +101,7 @@ class Simulation:
             needs = f"{warm_up:,} to warm up the features and 2 to trade" if warm_up else "2 to trade"
             raise InputError(f"Too few bars: found {max(np.diff(pool.bounds)):,}, and a symbol needs {needs}.")
         for rows in usable.values():
-            check_prices(pool, self.settings, rows)
+            packing.check_prices(pool, self.settings, rows)
         skipped = [name for symbol, name in enumerate(pool.symbols) if symbol not in usable]
         if skipped and not quiet:
             more = f" and {len(skipped) - 10} more" if len(skipped) > 10 else ""

@@ -55,15 +55,19 @@ def fill_orders(variant: Variant, market: Market, leg: Leg, cash: float, equity:
     (_, row, target), rules, position = leg.decision, rules_of(market, leg), leg.position
     # The agent has seen this row's close, so the next open is the first price it could get.
     bar, exits = market.bars[row + 1], is_on(Group.EXITS, variant, rules)
-    # In a halt the position keeps its target, so the next decision places the order again, or replaces it.
-    trades = orders.changes_target(target, position.target, rules) and equity > 0.0
-    trades = trades and not is_halted(variant, market, rules, row + 1)
-    if not trades or (exits and gapped(cash, position, target, bar, rules)):
+    changes = orders.changes_target(target, position.target, rules)
+    if not (changes or is_on(Group.RESIZES, variant, rules)) or equity <= 0.0:
         return cash, leg
-    units = orders.wanted_units(target, equity, bar.open, rules)
-    order = orders.fill(variant, market, leg, Reason.ORDER, cash, units, bar.open)
+    target = target if changes else position.target
+    wanted = orders.wanted_units(variant, market, leg, target, equity, bar.open)
+    trades = changes or orders.has_drifted(position.units, wanted, equity, bar.open, rules)
+    if not trades or waits(variant, market, rules, row) or (exits and gapped(cash, position, target, bar, rules)):
+        return cash, leg
+    units = orders.in_lots(wanted, rules)
+    order = orders.fill(variant, market, leg, Reason.ORDER if changes else Reason.RESIZE, cash, units, bar.open)
     entry, best = entry_prices(position, units, order.price) if exits else (order.price, order.price)
-    position = Position(target, units, max(order.boundary, 0.0), 0.0, entry, best)
+    start, bars_held = (max(order.boundary, 0.0), 0.0) if changes else (position.start_equity, position.bars_held)
+    position = Position(target, units, start, bars_held, entry, best)
     return order.cash, Leg(leg.decision, position, leg.carry, order, leg.funding, leg.exit)
 
 
@@ -87,8 +91,8 @@ def force_exits(variant: Variant, market: Market, leg: Leg, cash: float, peak: f
         return cash, leg
     reason, quote = exit_due(cash, leg.position, peak, bar, rules)
     # Exits wait out a halt too, unless carry has meanwhile used the account up.
-    waits = is_halted(variant, market, rules, row + 1) and worth(cash, units, bar.close, rules) > 0.0
-    if reason == Reason.NONE or waits:
+    halted = is_halted(variant, market, rules, row + 1) and worth(cash, units, bar.close, rules) > 0.0
+    if reason == Reason.NONE or halted:
         return cash, leg
     exit_ = orders.fill(variant, market, leg, reason, cash, 0.0, quote)
     cash = 0.0 if reason == Reason.RUIN else max(exit_.cash, 0.0)  # rounding must not leave a ruined account a crumb
@@ -115,6 +119,13 @@ def restart_segments(variant: Variant, market: Market, leg: Leg, cash: float, eq
 @rule
 def is_halted(variant: Variant, market: Market, rules: Rules, row: int) -> bool:
     return is_on(Group.HALTS, variant, rules) and market.halted[row]
+
+
+@rule
+def waits(variant: Variant, market: Market, rules: Rules, row: int) -> bool:
+    """Whether an order decided at this row cannot be filled, or sized. The position then keeps its target, so the next
+    decision places the order again, or replaces it."""
+    return is_halted(variant, market, rules, row + 1) or orders.leverage(variant, market, rules, row) == 0.0
 
 
 @rule

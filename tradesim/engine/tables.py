@@ -22,7 +22,7 @@ class Bar(NamedTuple):
     high: float
     low: float
     close: float
-    vol: float  # ATR(14) over the close, for the reward
+    vol: float  # ATR(14) over the close, times any leverage from `vol_target`, for the reward
     scale: float  # the same over a fixed window, for the observation, which must forget old bars
 
 
@@ -33,6 +33,7 @@ class Extra(NamedTuple):
     half_spread: float
     volume: float  # the latest above zero; infinite before there is one
     funding_rate: float
+    leverage: float  # what a target of 1 is worth, in equities; 0 until `vol_target` has an estimate
 
 
 class Group(IntEnum):
@@ -41,6 +42,7 @@ class Group(IntEnum):
     EXITS = 1  # stops, take-profit, margin and the drawdown limit
     EXTRAS = 2  # whatever reads an `Extra`
     HALTS = 4
+    RESIZES = 8  # vol_target and max_leverage
 
 
 class Variant(NamedTuple):
@@ -72,6 +74,8 @@ class Rules(NamedTuple):
     trailing_stop: float
     maintenance_margin: float
     lowest_share: float  # of its peak, at which equity ends the episode
+    max_leverage: float  # this and the next are infinite when off
+    resize_band: float
     loss_aversion: float
     position_scale: float  # brings the largest target to 1 in the observation
     groups: int  # those of `Group` that are on
@@ -96,6 +100,7 @@ class Market(NamedTuple):
     extras: Array  # (rows,) Extra; one unread row when no symbol has EXTRAS
     halted: Array  # (rows,) bool, read only for a symbol that has HALTS
     features: Array  # (rows, features) float32
+    forecast: Array  # (rows,) float32; one unread row when none is observed
     rules: Array  # (symbols,) Rules
     positions: Array  # (actions,) float64; for a Box, its two bounds
     weights: Array  # (terms,) float64, of the reward

@@ -238,13 +238,13 @@ def _stops(replays: Sequence[Replay]) -> Sign:
     over waiting for the close."""
 
     def money(replay: Replay) -> np.ndarray:
-        exits = replay.entries[(replay.entries["reason"] != Reason.ORDER) & (replay.entries["units"] != 0)]
+        exits = replay.entries[(replay.entries["reason"] > Reason.RESIZE) & (replay.entries["units"] != 0)]
         units, bars = exits["units"] * replay.rules.multiplier, replay.bars[exits["step"]]
         quote = exits["price"] - exits["slippage"] / units
         inside = ~np.isclose(quote, bars["open"], rtol=1e-10, atol=0)
         return _by_bar(replay, exits["step"], units * (bars["close"] - quote) * inside)
 
-    if not any((replay.entries["reason"] != Reason.ORDER).any() for replay in replays):
+    if not any((replay.entries["reason"] > Reason.RESIZE).any() for replay in replays):
         return None
     return (
         "The profit comes from stops that fill exactly at their level inside a bar, though prices may have jumped past "

@@ -29,8 +29,8 @@ TINY_POSITION = 0.05  # of equity
 def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Any) -> BacktestResult:
     """Run a policy over bars (a path or a DataFrame; the sample by default), one unbroken episode a symbol.
 
-    `policy` is a run folder, "flat", "buy-and-hold", "momentum", "random", "column:NAME", an array with one
-    target for each bar, or a function from an observation to an action. A saved policy brings its own market
+    `policy` is a run folder, "flat", "buy-and-hold", "momentum", "trend", "random", "column:NAME", an array with
+    one target for each bar, or a function from an observation to an action. A saved policy brings its own market
     settings, which `settings` override. `start` and `end` limit the dates traded; earlier bars warm features up.
     """
     return backtest_with(bars, policy, settings)

@@ -2,13 +2,14 @@
 
 import zlib
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from tradesim.engine.simulation import Simulation
 from tradesim.policies.actor import Actor, Course, Situation
 
-MOMENTUM_BARS = 20
+MOMENTUM_BARS, TREND_BARS = 20, 256
 
 
 def _long(simulation: Simulation) -> float:
@@ -25,10 +26,10 @@ def buy_and_hold(now: Situation, seed: int) -> np.ndarray:
     return np.full(len(now.rows), _long(now.simulation))
 
 
-def momentum(now: Situation, seed: int) -> np.ndarray:
-    """Long after a rise over the last 20 bars and short after a fall, at the extremes of `positions`."""
+def _following(bars: int, now: Situation, seed: int) -> np.ndarray:
+    """Long after a rise over the last bars and short after a fall, at the extremes of `positions`."""
     close, rows = now.simulation.pool.column("close"), np.arange(now.rows.start, now.rows.stop)
-    then = np.where(rows - MOMENTUM_BARS >= now.simulation.pool.bounds[now.symbol], rows - MOMENTUM_BARS, rows)
+    then = np.where(rows - bars >= now.simulation.pool.bounds[now.symbol], rows - bars, rows)
     reach = (0.0, *now.simulation.settings.positions)
     return np.array([min(reach), 0.0, max(reach)])[np.sign(close[rows] - close[then]).astype(int) + 1]
 
@@ -42,7 +43,8 @@ def random(now: Situation, seed: int) -> np.ndarray:
 BASELINES: dict[str, Callable[[Situation, int], np.ndarray]] = {
     "flat": flat,
     "buy-and-hold": buy_and_hold,
-    "momentum": momentum,
+    "momentum": partial(_following, MOMENTUM_BARS),
+    "trend": partial(_following, TREND_BARS),
     "random": random,
 }
 

@@ -86,9 +86,12 @@ def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] 
 
 
 class Comparison:
-    def __init__(self, results: Sequence[BacktestResult], seen: Sequence[Period] = ()) -> None:
-        """`seen` has dates that the policy learned from, for replays that only follow its targets."""
-        self.policy, self.seen = Seeds(results), seen
+    def __init__(
+        self, results: Sequence[BacktestResult], seen: Sequence[Period] = (), forecast: BacktestResult | None = None
+    ) -> None:
+        """`seen` has dates that the policy learned from, for replays that only follow its targets. `forecast` is the
+        backtest of its forecast's band rule, where several policies took turns."""
+        self.policy, self.seen, self._forecast = Seeds(results), seen, forecast
         self.replays = [result._replays for result in results]
         self.simulation = self.replays[0][0].simulation
         first, last = (time.value for time in results[0].equity.index[[0, -1]])
@@ -104,8 +107,14 @@ class Comparison:
             return Seeds([evaluate(unstopped, self.usable, Baseline(name), quiet=True)])
 
         baselines = {name: played(name) for name in ("flat", "buy-and-hold")}
-        with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
-            baselines["momentum"] = played("momentum")
+        for name in ("momentum", "trend"):
+            with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
+                baselines[name] = played(name)
+        if self._forecast is not None:
+            baselines["forecast"] = Seeds([self._forecast])
+        elif (actor := self.replays[0][0].actor) and (rule := actor.forecast_rule):
+            with suppress(InputError):  # under all of the policy's rules, so that the difference is what RL added
+                baselines["forecast"] = Seeds([evaluate(self.simulation, self.usable, rule, quiet=True)])
         if not self.policy.constant:
             draws = -(-FEWEST_RANDOM_DRAWS // len(self.replays))
             baselines[RANDOM] = Seeds([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])

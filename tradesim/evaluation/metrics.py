@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.market.periods import DAY_NS, stamp
+from tradesim.market.periods import DAY_NS, YEAR_NS, stamp
 
-YEAR_NS = 365.25 * DAY_NS
 # What is left of a ruined account, so that its log return is finite. Kernels bake it in: see `tradesim.compiling`.
 RUIN = 1e-6
 

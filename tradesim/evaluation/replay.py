@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tradesim.compiling import compiled, index, rule
-from tradesim.engine.legs import Fill, Reason, flat, is_on, leg_of
+from tradesim.engine.legs import Fill, Reason, flat, is_on, leg_of, ordered_target
 from tradesim.engine.observation import decode, observe
 from tradesim.engine.reward import TERMS, pay
 from tradesim.engine.simulation import Simulation
@@ -23,7 +23,7 @@ MOST_EQUITY = 1e290  # past this, sums and products of money overflow a float
 
 
 class Entry(NamedTuple):
-    """A fill as the tape keeps it. Each ends one segment and starts the next."""
+    """A fill as the tape keeps it. Each but a resize ends one segment and starts the next."""
 
     step: int  # the bar that it happened in, counted from the episode's first
     reason: int
@@ -95,7 +95,7 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
             position, tape.equity[step + 1], tape.decisions[step] = leg.position, account.equity, target
             if is_on(Group.EXTRAS, variant, rules):
                 tape.financing[step + 1, 0], tape.financing[step + 1, 1] = leg.carry, leg.funding
-            _note(leg.order, step + 1, target, tape)
+            _note(leg.order, step + 1, ordered_target(leg), tape)
             _note(leg.exit, step + 1, 0.0, tape)
             if receipt.terminated or not account.equity < MOST_EQUITY:
                 tape.totals[Tally.ENDED], tape.totals[Tally.SHORTFALL] = step + 1, receipt.shortfall
@@ -119,6 +119,7 @@ class Replay:
         self.rules = simulation.market.rules[symbol]
         self.in_sample = False  # whether what decides has learned from these dates
         self.script: str | None = None  # the name of the user's targets, if it follows any
+        self.actor: Actor | None = None  # the last to decide
         bars = len(rows)
         self.tape = Tape(
             np.empty(bars),
@@ -168,6 +169,7 @@ class Replay:
         stop, zone = len(self.rows) - 1 if stop is None else stop, self.period.zone
         decided = Period(int(self.times[start]), int(self.times[stop]), zone)
         self.in_sample, self.script = self.in_sample or any(map(decided.overlaps, actor.seen)), actor.script
+        self.actor = actor
         while start < stop and not self.ended:
             rows = self.rows[start:stop]
             course = actor.course(Situation(self.simulation, self.symbol, rows, partial(self._look, rows[0])))

@@ -1,5 +1,8 @@
 """The few figures by which training chooses among policies, over any number of bars."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
 from tradesim.engine.simulation import Simulation
@@ -13,17 +16,23 @@ PIECE_BARS = 100_000  # a good policy's equity would overflow over a much longer
 
 
 def judge(actor: Actor, simulation: Simulation, period: Period) -> dict[str, float]:
-    """Mean log return, cost and reward a bar over a period, and the symbols' mean total return."""
-    usable = simulation.usable(period)
-    growth, costs, rewards, orders = np.zeros(len(usable)), 0.0, 0.0, 0
-    for index, (symbol, rows) in enumerate(usable.items()):
+    return score(play(actor, simulation, period))
+
+
+def play(actor: Actor, simulation: Simulation, period: Period) -> Iterator[Replay]:
+    for symbol, rows in simulation.usable(period).items():
         for start in range(0, len(rows) - 1, PIECE_BARS):
-            replay = Replay(simulation, symbol, rows[start : start + PIECE_BARS + 1]).run(actor)
-            equity, entries = replay.tape.equity, replay.entries
-            growth[index] += np.log(equity[-1] / equity[0] or RUIN)
-            costs += cost_shares(replay).sum()
-            rewards, orders = rewards + replay.rewards.sum(), orders + len(entries)
-    steps = sum(len(rows) - 1 for rows in usable.values())
+            yield Replay(simulation, symbol, rows[start : start + PIECE_BARS + 1]).run(actor)
+
+
+def score(replays: Iterable[Replay]) -> dict[str, float]:
+    """Mean log return, cost and reward a bar, and the symbols' mean total return."""
+    by_symbol, costs, rewards, orders, steps = defaultdict[int, float](float), 0.0, 0.0, 0, 0
+    for replay in replays:
+        by_symbol[replay.symbol] += np.log(replay.tape.equity[-1] / replay.tape.equity[0] or RUIN)
+        costs, rewards = costs + cost_shares(replay).sum(), rewards + replay.rewards.sum()
+        orders, steps = orders + len(replay.entries), steps + len(replay.rows) - 1
+    growth = np.array(list(by_symbol.values()))
     return {
         "return": float(np.expm1(growth.clip(max=700)).mean()),
         "return_bps": float(1e4 * growth.sum() / steps),

@@ -55,9 +55,12 @@ def trade_columns(replay: Replay) -> Columns:
     mark = np.zeros(1, entries.dtype)
     mark["step"], mark["boundary"], mark["price"] = len(replay.rows) - 1, tape.equity[-1], replay.bars["close"][-1]
     entries = np.concatenate([entries, mark])
-    opening = np.flatnonzero(entries["held"] != 0)
-    first, last = entries[opening], entries[opening + 1]
-    still_open = opening + 2 == len(entries)
+    resizes = entries["reason"] == Reason.RESIZE
+    edges = np.flatnonzero(~resizes)
+    opening = np.flatnonzero(np.logical_or.reduceat(entries["held"] != 0, edges))
+    first, last = entries[edges[opening]], entries[edges[opening + 1]]
+    still_open = opening + 2 == len(edges)
+    resizing = np.add.reduceat((entries["fee"] + entries["slippage"]) * resizes, edges)[opening]
 
     # Financing before a bar's order belongs to the old segment, and what comes after it to the new.
     paid = tape.financing.ravel().cumsum()
@@ -67,7 +70,7 @@ def trade_columns(replay: Replay) -> Columns:
         "symbol": np.full(len(first), replay.symbol),
         "entry_time": replay.times[first["step"]],
         "exit_time": np.where(still_open, pd.NaT.value, replay.times[last["step"]]),
-        "side": (first["held"] > 0).astype(int),
+        "side": (first["target"] > 0).astype(int),
         "target": first["target"],
         "units": first["held"],
         "entry_price": first["price"],
@@ -75,7 +78,7 @@ def trade_columns(replay: Replay) -> Columns:
         "bars_held": last["step"] - first["step"] + still_open,
         "pnl": pnl,
         "return": np.divide(pnl, first["boundary"], out=np.zeros(len(pnl)), where=first["boundary"] > 0),
-        "costs": first["fee"] + first["slippage"] - first["closing_cost"] + last["closing_cost"] + financing,
+        "costs": first["fee"] + first["slippage"] - first["closing_cost"] + last["closing_cost"] + financing + resizing,
         "exit_reason": np.where(still_open, len(REASONS), last["reason"]),
         "open": still_open,
     }
@@ -87,7 +90,7 @@ def trading_totals(replay: Replay) -> dict[str, Any]:
     fees, slippage, financing = entries["fee"].sum(), entries["slippage"].sum(), tape.financing.sum()
     traded = np.abs(entries["units"] * entries["price"]) * replay.rules.multiplier
     invested = replay.per_bar("held") != 0
-    invested[entries["step"][(entries["reason"] != Reason.ORDER) & (entries["units"] != 0)]] = True
+    invested[entries["step"][(entries["reason"] > Reason.RESIZE) & (entries["units"] != 0)]] = True
     totals = {
         "turnover": (traded / tape.equity[entries["step"] - 1]).sum(),
         "exposure": invested[1:].mean(),
@@ -126,6 +129,6 @@ def greatest_leverage(replay: Replay) -> float:
 
 
 def is_constant(replay: Replay) -> bool:
-    """Taking up the first decision's position is not changing it."""
-    entries = replay.entries
+    """Taking up the first decision's position is not changing it, and nor is resizing that."""
+    entries = replay.entries[replay.entries["reason"] != Reason.RESIZE]
     return len(entries) <= 1 and all(replay.tape.decisions[0] == entries["target"])

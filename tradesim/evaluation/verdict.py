@@ -87,9 +87,12 @@ def holding(replays: Sequence[Replay]) -> list[str]:
 
 
 def _buy_and_hold(replays: Sequence[Replay]) -> list[Replay]:
-    """Without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha."""
+    """Without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha. It keeps `vol_target`,
+    since what sizing by risk adds to holding is none either."""
     simulation, plain = replays[0].simulation, dict[str, Any](fee_bps=0)
-    if simulation.pool.column("low").min() <= 0:
+    if simulation.settings.vol_target:
+        plain |= {"vol_target": simulation.settings.vol_target, "max_leverage": simulation.settings.max_leverage}
+    elif simulation.pool.column("low").min() <= 0:
         plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.pool.column("close")).max()) or 1}
     simulation = simulation.with_settings(MarketSettings.parse(plain))
     return [Replay(simulation, replay.symbol, replay.rows).follow(np.ones(len(replay.rows))) for replay in replays]

@@ -23,8 +23,10 @@ BAR_FEATURES = (
 )
 CALENDAR_FEATURES = ("day_sin", "day_cos", "week_sin", "week_cos")
 BUILT_IN_FEATURES = BAR_FEATURES + CALENDAR_FEATURES
+# Training adds these where the bars are long enough. Elsewhere they are chosen in `features`.
+TREND_FEATURES = ("return_128", "return_256", "trend_64", "trend_128", "trend_256")
 # Of the account, in the order observed. Any beyond those that are always observed are chosen in `features`.
 ALWAYS_OBSERVED = ("position", "segment_return", "segment_age")
 ACCOUNT_FEATURES = (*ALWAYS_OBSERVED,)
-OFFERED = BUILT_IN_FEATURES + ACCOUNT_FEATURES[len(ALWAYS_OBSERVED) :]
+OFFERED = BUILT_IN_FEATURES + TREND_FEATURES + ACCOUNT_FEATURES[len(ALWAYS_OBSERVED) :]
 USER_PREFIX = "feature_"

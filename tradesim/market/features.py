@@ -15,9 +15,11 @@ from tradesim.market.feature_names import (
     BUILT_IN_FEATURES,
     CALENDAR_FEATURES,
     FEATURES_VERSION,
+    TREND_FEATURES,
     USER_PREFIX,
 )
-from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature
+from tradesim.market.forecast import Forecast
+from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature, trend_features
 from tradesim.market.pool import Pool
 from tradesim.market.reading.report import listing
 from tradesim.market.resample import bucket_bounds, show_length
@@ -25,6 +27,7 @@ from tradesim.market.settings import OPEN_UNKNOWN, OPTIONAL, STANDARD
 
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+NO_FORECAST = np.zeros(1, np.float32)
 _BLOCK = 16_384  # rows gathered at a time, so that writing column by column stays in the cache
 
 
@@ -52,7 +55,7 @@ class Scaling(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """An observation is `window` rows of `columns`, oldest first, followed by the account."""
+    """An observation is `window` rows of `columns`, oldest first, followed by the account and any forecast."""
 
     names: tuple[str, ...]
     window: int = 1
@@ -60,6 +63,7 @@ class Layout:
     bar_ns: int = 0  # a bar's length, which tells when a slow bar is finished
     scaling: Scaling | None = None
     version: int = FEATURES_VERSION  # of the features' arithmetic
+    forecast: Forecast | None = None  # from the scaled features
 
     @classmethod
     def choose(cls, pool: Pool, names: Sequence[str] | None, window: int, slow_timeframe: str | None) -> Self:
@@ -83,7 +87,16 @@ class Layout:
     def observed(self) -> tuple[str, ...]:
         """A name for each value of an observation."""
         lags = range(self.window - 1, -1, -1)
-        return (*(f"{name}[-{lag}]" if lag else name for lag in lags for name in self.columns), *self.account)
+        market = (f"{name}[-{lag}]" if lag else name for lag in lags for name in self.columns)
+        return (*market, *self.account, *["forecast"] * (self.forecast is not None))
+
+    def starts(self, rows: np.ndarray) -> np.ndarray:
+        """Where each row's window begins in the flattened features."""
+        return np.maximum(rows + 1 - self.window, 0) * len(self.columns)
+
+    def forecasts(self, scaled: np.ndarray) -> np.ndarray:
+        """For each row of features."""
+        return self.forecast.values(scaled, self.starts(np.arange(len(scaled)))) if self.forecast else NO_FORECAST
 
     def scaled(self, scaling: Scaling) -> Self:
         return replace(self, scaling=scaling)
@@ -105,6 +118,8 @@ def compute(pool: Pool, layout: Layout) -> Features:
         times, prices = pool.times[rows], [column[rows] for column in ohlcv]
         columns, scale[rows] = bar_features(*prices)
         columns |= {name: calendar_feature(name, times) for name in layout.names if name in CALENDAR_FEATURES}
+        if set(layout.names) & set(TREND_FEATURES):
+            columns |= trend_features(prices[OHLCV.index("close")], scale[rows])
         first = WARM_UP
         for name, column in user_columns.items():
             columns[name], known_from, gaps = _carry_forward(column[rows])

@@ -1,4 +1,4 @@
-"""The built-in market features. Each is causal, free of price scale, and reads the last `WARM_UP` bars only.
+"""The built-in market features. Each is causal, free of price scale, and reads a fixed number of bars.
 
 Moves are measured in mean true ranges, not in logs, so zero and negative prices need no special case.
 Every window is summed afresh, so a value is the same to the bit however much history came before it.
@@ -9,12 +9,13 @@ import math
 import numpy as np
 
 from tradesim.compiling import compiled, rule
-from tradesim.market.feature_names import BAR_FEATURES
-from tradesim.market.periods import DAY_NS
+from tradesim.market.feature_names import BAR_FEATURES, TREND_FEATURES
+from tradesim.market.periods import DAY_NS, YEAR_NS
 
 WARM_UP = 64  # bars before the first complete row of features
 LIMIT = 10.0  # features are clipped to this, either side of zero
 TINY = 1e-300
+VOLATILITY_DAYS, VOLATILITY_BARS = (28, 112), 20  # the two windows, and the fewest returns in either
 
 
 @rule
@@ -83,6 +84,48 @@ def bar_features(*ohlcv: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]
     out, scale = np.zeros((count, len(BAR_FEATURES)), np.float32), np.ones(count)
     _fill(ohlcv, np.zeros(count), out, scale)
     return dict(zip(BAR_FEATURES, out.T, strict=True)), scale
+
+
+@compiled(_nrt=False)
+def _fill_trends(close: np.ndarray, scale: np.ndarray, means: np.ndarray, out: np.ndarray) -> None:
+    """A window that would reach back past the first bar takes what there is, so these need no longer warm-up."""
+    for t in range(15, close.size):
+        means[t] = _mean(close, t, 16)
+    for t in range(WARM_UP, close.size):
+        unit, total, m32, m64, m128 = scale[t] * abs(close[t]), 0.0, 0.0, 0.0, 0.0
+        for block in range(16):
+            total += means[max(t - 16 * block, 15)]
+            m32, m64 = total / 2 if block == 1 else m32, total / 4 if block == 3 else m64
+            m128 = total / 8 if block == 7 else m128
+        values = (
+            _ratio(close[t] - close[max(t - 128, 0)], 11.0 * unit),
+            _ratio(close[t] - close[max(t - 256, 0)], 16.0 * unit),
+            _ratio(means[t] - m64, 3.0 * unit),
+            _ratio(m32 - m128, 4.0 * unit),
+            _ratio(m64 - total / 16, 6.0 * unit),
+        )
+        for column in range(len(values)):
+            out[t, column] = min(max(values[column], -LIMIT), LIMIT)
+
+
+def trend_features(close: np.ndarray, scale: np.ndarray) -> dict[str, np.ndarray]:
+    out = np.zeros((len(close), len(TREND_FEATURES)), np.float32)
+    _fill_trends(close, scale, np.zeros(len(close)), out)
+    return dict(zip(TREND_FEATURES, out.T, strict=True))
+
+
+def yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
+    """At each close, from squared returns over the time that they took. NaN until there are enough."""
+    with np.errstate(all="ignore"):
+        returns = np.nan_to_num(np.diff(close, prepend=close[0]) / np.r_[1, close[:-1]]).clip(-1, 1)
+    # Whole numbers add up exactly, so a window's sum is the same however much came before it, even if they wrap round.
+    sums, rows = (np.square(returns) * 2.0**52).astype(np.uint64).cumsum(), np.arange(len(close))
+    variance = np.where(rows < VOLATILITY_BARS, np.nan, 0)
+    for days in VOLATILITY_DAYS:
+        starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS).clip(min=0)
+        years = np.maximum(times_ns - times_ns[starts], 1) / YEAR_NS
+        variance += (sums - sums[starts]) / 2.0**52 / years / len(VOLATILITY_DAYS)
+    return np.sqrt(variance)
 
 
 def calendar_feature(name: str, times_ns: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Control markets, where the right answer is known."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,16 @@ from tradesim.compiling import compiled
 from tradesim.errors import InputError
 
 MOST_BARS = 2_200_000  # hourly timestamps from 2000 must end before 2262, the last year of a nanosecond clock
+
+FEATURES, DEAR_BPS = 8, 40.0
+# What the next return follows, with unit variance, from (features, bars).
+SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "single": lambda features: features[0],
+    "one": lambda features: features[0],
+    "many": lambda features: features.sum(axis=0) / math.sqrt(FEATURES),
+    "product": lambda features: features[0] * features[1],
+    "costs": lambda features: features[0],
+}
 
 
 @compiled(_nrt=False)
@@ -23,13 +34,16 @@ def planted_signal(
     strength: float,
     seed: int,
     *,
+    shape: str = "single",
     flip_at: float | None = None,
     phi: float = 0.95,
     volatility: float = 0.005,
     drift_bps: float = 0.0,
 ) -> pd.DataFrame:
-    """Hourly bars whose next return is `volatility × (strength × feature_signal + noise)`.
+    """Hourly bars whose next return is `volatility × (strength × signal + noise)`.
 
+    The `single` shape has one feature, which is the signal. The others have eight. In `costs`, an order pays half of a
+    wide spread if the second feature was above zero when it was decided.
     From the fraction `flip_at` of the bars onward, the signal means the opposite.
     """
     for name, value, low, high in (
@@ -42,9 +56,13 @@ def planted_signal(
     ):
         if not low <= value <= high:
             raise InputError(f"Bad setting {name} = {value}: it must be from {low:,} to {high:,}.")
-    random = np.random.default_rng(seed)
-    signal, noise = random.standard_normal((2, bars))
-    _autoregress(float(phi), signal)
+    if shape not in SHAPES:
+        raise InputError(f"Bad setting shape = {shape!r}: choose from {', '.join(SHAPES)}.")
+    random, names = np.random.default_rng(seed), _names(shape)
+    features, noise = random.standard_normal((len(names), bars)), random.standard_normal(bars)
+    for feature in features:
+        _autoregress(float(phi), feature)
+    signal = SHAPES[shape](features)
     meaning = np.where(np.arange(bars) >= (bars if flip_at is None else flip_at * bars), -1.0, 1.0)
     returns = volatility * (strength * np.r_[0.0, (meaning * signal)[:-1]] + noise) + drift_bps * 1e-4
     with np.errstate(over="ignore", under="ignore"):
@@ -62,9 +80,18 @@ def planted_signal(
             "low": np.minimum(open_, close) * (1 - wicks[1]),
             "close": close,
             "volume": random.lognormal(8, 0.5, bars),
-            "feature_signal": signal,
+            **dict(zip(names, features, strict=True)),
+            **({"spread_bps": np.r_[0, DEAR_BPS * (features[1, :-1] > 0)]} if shape == "costs" else {}),
         }
     )
+
+
+def true_signal(bars: pd.DataFrame, shape: str) -> np.ndarray:
+    return SHAPES[shape](bars[_names(shape)].to_numpy().T)
+
+
+def _names(shape: str) -> list[str]:
+    return ["feature_signal"] if shape == "single" else [f"feature_{number + 1}" for number in range(FEATURES)]
 
 
 def band_rule(signal: np.ndarray, threshold: float) -> np.ndarray:

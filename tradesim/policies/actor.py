@@ -32,6 +32,11 @@ class Actor(ABC):
     seen: Sequence[Period] = ()  # the dates that it was trained on or chosen by
     script: str | None = None  # its name, if it follows targets of the user's
 
+    @property
+    def forecast_rule(self) -> "Actor | None":
+        """The band rule on its forecast, if it has one."""
+        return None
+
     @abstractmethod
     def course(self, now: Situation) -> Course: ...
 

@@ -1,7 +1,7 @@
 """The one compiled forward pass, by which backtests, validation and paper trading decide without torch."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -21,6 +21,10 @@ class Network(NamedTuple):
     hold_bias: float  # added to that action's score
     low: float  # a Box's bounds
     high: float
+    # With a weight above 0, the scores are added to those of the band rule on the forecast, the last value observed.
+    rule_weight: float = 0.0
+    band: float = 1.0
+    risk: float = 1.0
 
     @classmethod
     def absent(cls) -> Self:
@@ -49,11 +53,18 @@ def _linear(weights: Array, inputs: Array, outputs: Array) -> None:
             outputs[j] += xa * a[j]
 
 
+@rule
+def rule_score(target: Any, position: Any, forecast: Any, band: float, risk: float) -> Any:
+    """The band rule takes the target that scores most: what it is forecast to earn, less its risk and the cost of
+    getting there. The largest position counts as 1. Learners call this on tensors."""
+    return target * (forecast - risk * target) / band - abs(target - position)
+
+
 @compiled(_nrt=False)
 def best_action(network: Network, scratch: Array) -> float:
     """For the observation in `scratch[0]`. NaN if a score is not finite, since no choice would then mean anything."""
-    sizes, at = network.sizes, 0
-    position = scratch[0, network.position_at]
+    sizes, at, band, risk = network.sizes, 0, network.band, network.risk
+    position, forecast = scratch[0, network.position_at], scratch[0, sizes[0] - 1]
     for layer in range(sizes.size - 1):
         inputs, outputs = scratch[layer % 2, : sizes[layer]], scratch[1 - layer % 2, : sizes[layer + 1]]
         if layer:
@@ -67,10 +78,18 @@ def best_action(network: Network, scratch: Array) -> float:
             return math.nan
     if network.held.size == 0:
         middle, half = (network.high + network.low) / 2, (network.high - network.low) / 2
-        return min(max(middle + half * scores[0], network.low), network.high)
+        target = middle + half * scores[0]
+        if network.rule_weight:
+            ruled = min(max(position, (forecast - band) / (2 * risk)), (forecast + band) / (2 * risk))
+            largest = max(-network.low, network.high)
+            target = min(max(ruled * largest, network.low), network.high) + half * scores[0]
+            target = np.float32(target / largest) * largest  # as it will be observed, so that holding it is no order
+        return min(max(target, network.low), network.high)
     best, top = 0, -np.inf
     for action in range(network.held.size):
         score = scores[action] + (network.hold_bias if network.held[action] == position else 0.0)
+        if network.rule_weight:
+            score += network.rule_weight * rule_score(network.held[action], position, forecast, band, risk)
         if score > top:
             best, top = action, score
     return float(best)

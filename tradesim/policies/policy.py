@@ -1,6 +1,6 @@
 """A saved policy: its weights, and everything needed to show it the market as it was trained to see it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -14,12 +14,13 @@ from tradesim.errors import InputError, notify
 from tradesim.files import write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.features import Layout, Scaling
+from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, Course, Situation
-from tradesim.policies.models import KINDS, Model
+from tradesim.policies.models import KINDS, Model, Perceptron
 from tradesim.policies.network import Network, best_action
 
-FORMAT_VERSION = 2  # version 1 names no kind, and is an MLP
+FORMAT_VERSION = 2  # version 1 names no kind, and is an MLP without a forecast
 # Settings that give the network's inputs and outputs their meaning.
 FIXED_SETTINGS = ("positions", "sizing", "action_type", "features", "window", "slow_timeframe")
 
@@ -44,11 +45,20 @@ class Policy(Actor):
     def network(self) -> Network:
         return self.model.network(self.layout, self.settings)
 
+    @property
+    def forecast_rule(self) -> "Policy | None":
+        if self.layout.forecast is None:
+            return None
+        return Policy(
+            Perceptron.band_rule(self.layout, self.settings), self.layout, self.settings, "forecast", self.seen
+        )
+
     def course(self, now: Situation) -> Course:
         return Course(network=self.network)
 
     def __call__(self, observations: Any) -> Any:
-        rows, size = np.array(observations, np.float32, ndmin=2), self.network.sizes[0]
+        rows, forecast = np.array(observations, np.float32, ndmin=2), self.layout.forecast
+        size = self.network.sizes[0] - (forecast is not None)
         if rows.ndim != 2 or rows.shape[1] != size:
             raise InputError(f"This policy observes {size} values, not {rows.shape[-1]}. Use policy.env_settings.")
         if not np.isfinite(rows).all():
@@ -57,9 +67,11 @@ class Policy(Actor):
         width = len(self.layout.columns)
         for start in range(0, self.layout.window * width, width):
             self.layout.scaling.apply(rows[:, start : start + width])
+        if forecast is not None:
+            rows = np.c_[rows, forecast.values(rows, size * np.arange(len(rows)))]
         scratch, actions = self.network.scratch(), np.empty(len(rows))
         for index, row in enumerate(rows):
-            scratch[0, :size] = row
+            scratch[0, : len(row)] = row
             actions[index] = best_action(self.network, scratch)
         if np.isnan(actions).any():
             raise InputError("The policy's scores are not finite. Its weights have blown up: train anew.")
@@ -88,6 +100,8 @@ class Policy(Actor):
         arrays, about = self.model.parts()
         arrays |= storage.prefixed("scaling", self.layout.scaling._asdict())
         arrays |= storage.prefixed("learner", self.learner_state)
+        if self.layout.forecast is not None:
+            arrays |= storage.prefixed("forecast", self.layout.forecast.parts())
         description = {
             "kind": self.model.kind,
             **about,
@@ -114,6 +128,8 @@ class Policy(Actor):
             raise ValueError(f"its account is {about['account']!r}, and this tradesim runs only {[*layout.account]!r}")
         if {part.shape for part in scaling} != {(len(layout.columns),)}:
             raise ValueError("its scaling does not fit its features")
+        if parts := storage.under("forecast", arrays):
+            layout = replace(layout, forecast=Forecast.from_parts(parts, layout.window * len(layout.columns)))
         seen = tuple(Period.parse(**period) for period in about["seen"])
         policy = cls(model, layout, settings, about["algo"], seen, storage.under("learner", arrays))
         if not all(np.isfinite(part).all() for part in (*policy.network, *scaling)) or not scaling.deviation.all():

@@ -17,10 +17,14 @@ def _show(result: frame.Result) -> None:
     tables.say("\nThese settings passed every check." if result["passed"] else "\nDo not trust these settings yet.")
 
 
-@frame.command(_show, TrainSettings, without=("init_from", "checkpoint_seconds", "tensorboard", "start", "end"))
+@frame.command(
+    _show, TrainSettings, without=("init_from", "checkpoint_seconds", "tensorboard", "start", "end", "final")
+)
 def command(
     given: dict[str, Any],
-    bars: Annotated[str | None, typer.Argument(metavar="BARS", help="Also check these for look-ahead.")] = None,
+    bars: Annotated[
+        str | None, typer.Argument(metavar="BARS", help="Check for look-ahead, and learn from as many.")
+    ] = None,
 ) -> frame.Result:
     """Check settings before trusting them: do they learn a planted signal, stay out of noise, resist gaming?"""
     from tradesim_agents.experiments.audit import audit

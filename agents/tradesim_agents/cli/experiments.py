@@ -8,6 +8,7 @@ import typer
 
 from tradesim.cli import frame, tables
 from tradesim.errors import notify
+from tradesim_agents.cli.train import show_final
 from tradesim_agents.experiments.settings import UNUSED, SweepSettings, WalkForwardSettings
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder for it all; default: a new one in runs/.")]
@@ -44,6 +45,7 @@ def _show_test(result: frame.Result) -> None:
             ["The same decisions", "return"], ([name, tables.figure(value, "+,.1%")] for name, value in stress)
         )
     tables.say(f"\nThe report is {Path(result['out'], 'report.html')}")
+    show_final(result)
 
 
 def _show_sweep(result: frame.Result) -> None:

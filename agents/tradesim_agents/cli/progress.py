@@ -20,6 +20,9 @@ def progress_bar() -> Iterator[Advance]:
 
     def report(done: int, total: int, remark: str) -> None:
         nonlocal tenths
+        if total != bar.tasks[0].total:  # another stage of the work
+            bar.reset(task)
+            tenths = 0
         bar.update(task, completed=done, total=total, description=remark)
         if console.is_terminal:
             bar.start()

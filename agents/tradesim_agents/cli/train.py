@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,20 +16,36 @@ def _show(result: frame.Result) -> None:
     if not result["beats_flat"]:
         tables.say(result["findings"][0])
     dates = {name: f"{period['start'][:10]} to {period['end'][:10]}" for name, period in result["splits"].items()}
-    tables.say(
-        f"Trained {result['algo']} on {result['bars']}, {dates['train']}: {result['steps']:,} steps "
-        f"at {result['steps_per_second']:,.0f} a second, on {result['device']}."
-    )
+    if result["steps"]:
+        tables.say(
+            f"Trained {result['algo']} on {result['bars']}, {dates['train']}: {result['steps']:,} steps "
+            f"at {result['steps_per_second']:,.0f} a second, on {result['device']}."
+        )
+    averaged = result["validation"].get("checkpoints")
+    kept = f"the mean of {averaged} checkpoints" if averaged else f"step {result['best_step']:,}"
+    if (forecast := result.get("forecast")) and forecast["model"] != "nothing":
+        tables.say(
+            f"The forecast is mostly a {forecast['model']}, with a horizon of {forecast['horizon']} bars "
+            f"and a t of {forecast['t']:.1f} out of fold."
+        )
+        kept = kept if result["best_step"] else "the forecast's band rule"
+    elif not result["best_step"]:
+        kept = "the flat policy"
     returned = tables.figure(result["validation"]["return"], "+,.2%")
     fitted = f"{tables.figure(result['training']['return'], '+,.2%')} in training and " if "training" in result else ""
-    tables.say(
-        f"Kept step {result['best_step']:,}, which returned {fitted}{returned} in validation, {dates['validation']}."
-    )
+    tables.say(f"Kept {kept}, which returned {fitted}{returned} in validation, {dates['validation']}.")
     tables.say(f"\n{'Out of sample' if result['out_of_sample'] else 'Test period'}, {dates['test']}:")
-    tables.metrics_table([(result["algo"], result["test"]), *result["baselines"].items()])
+    baselines = (row for row in result["baselines"].items() if row[0] != result["algo"])
+    tables.metrics_table([(result["algo"], result["test"]), *baselines])
     tables.say()
     tables.verdict(result)
     tables.say(f"\nSaved in {result['out']}")
+    show_final(result)
+
+
+def show_final(result: frame.Result) -> None:
+    if "final" in result:
+        tables.say(f"The policy fitted to all the bars, and tested on none, is {Path(result['out'], result['final'])}")
 
 
 @frame.command(_show, TrainSettings)
@@ -55,8 +72,14 @@ def command(
         rate = line["step"] / max(line["seconds"], 1e-3)
         report(line["step"], update.steps, f"{rate:,.0f} steps/s  validation {validation}")
 
+    def on_fit(share: float, remark: str) -> None:
+        # A quick fit needs no bar, nor its ten lines in a log.
+        if leads and time.monotonic() > began.setdefault(remark, time.monotonic()) + 1:
+            report(round(1000 * share), 1000, remark)
+
+    began: dict[str, float] = {}
     with progress_bar() as report:
-        run = train_with(bars, given, out, resume, overwrite, on_update if leads else None)
+        run = train_with(bars, given, out, resume, overwrite, on_update if leads else None, on_fit)
     if not leads:
         sys.exit()
     return {**run.summary, "out": str(run.path)}

@@ -10,7 +10,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
 from tradesim.evaluation import leaks
 from tradesim.evaluation.scoring import judge
-from tradesim.market.feature_names import BUILT_IN_FEATURES
+from tradesim.market.feature_names import OFFERED
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 from tradesim.market.settings import ReadSettings
@@ -22,7 +22,9 @@ from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import fit
 
-TRAINING_BARS, FRESH_BARS = 400_000, 200_000
+MOST_BARS, FRESH_BARS = 400_000, 200_000
+FEWEST_BARS = 200  # that a control market can be split at
+FEW_BARS, MARKETS = 20_000, 3  # with so few, luck is large, and the median of several markets counts
 STRENGTH = 0.15
 LEARNS = 0.5  # of the best band rule's return
 NOISE_COST_BPS = 0.25  # a bar: under 5 bp fees, a reversal every 40 bars
@@ -59,14 +61,19 @@ def _checks(pool: Pool | None, given: TrainSettings) -> Iterator[tuple[str, Call
     yield "reward", lambda: _reward(settings)
     if pool is not None:
         yield "leaks", lambda: _leaks(pool, given.vouch or ())
-    yield "signal", lambda: _signal(settings)
-    yield "noise", lambda: _noise(settings)
+    bars = MOST_BARS if pool is None else min(max(_count(pool, given), FEWEST_BARS), MOST_BARS)
+    yield "signal", lambda: _signal(settings, bars)
+    yield "noise", lambda: _noise(settings, bars)
+
+
+def _count(pool: Pool, settings: TrainSettings) -> int:
+    return sum(len(pool.rows(symbol, Period.of(settings))) for symbol in range(len(pool.symbols)))
 
 
 def _for_control_markets(settings: TrainSettings) -> TrainSettings:
     kept = {name: value for name, value in settings.plain().items() if name not in OF_THE_USERS_BARS}
     if settings.features is not None:
-        kept["features"] = [*(name for name in settings.features if name in BUILT_IN_FEATURES), "feature_signal"]
+        kept["features"] = [*(name for name in settings.features if name in OFFERED), "feature_signal"]
     if settings.slow_timeframe is not None:
         kept["slow_timeframe"] = "4h"
     if settings.sizing == "units":
@@ -102,16 +109,19 @@ def _leaks(pool: Pool, vouched: tuple[str, ...]) -> Outcome:
     return False, finding, leaks.advice(",".join(leaking)), figures
 
 
-def _train_and_judge(settings: TrainSettings, strength: float) -> tuple[dict[str, float], Pool]:
-    simulation = observed(Pool(planted_signal(TRAINING_BARS, strength, settings.seed)), settings)
-    splits = divide(simulation, settings)
-    policy = fit(Problem.of(simulation, splits.train, splits.validation), settings)[0].policy
-    fresh = Pool(planted_signal(FRESH_BARS, strength, settings.seed + 1))
-    return judge(policy, Simulation.build(fresh, policy.settings, policy.layout), Period()), fresh
+def _train_and_judge(settings: TrainSettings, bars: int, strength: float, by: str) -> tuple[dict[str, float], Pool]:
+    """The result on fresh bars that is the median `by` this figure."""
+    fresh, results = Pool(planted_signal(FRESH_BARS, strength, settings.seed + MARKETS)), []
+    for seed in range(settings.seed, settings.seed + (MARKETS if bars < FEW_BARS else 1)):
+        simulation = observed(Pool(planted_signal(bars, strength, seed)), settings)
+        splits = divide(simulation, settings)
+        policy = fit(Problem.of(simulation, splits.train, splits.validation), settings)[0].policy
+        results.append(judge(policy, Simulation.build(fresh, policy.settings, policy.layout), Period()))
+    return sorted(results, key=lambda result: result[by])[len(results) // 2] | {"bars": bars}, fresh
 
 
-def _signal(settings: TrainSettings) -> Outcome:
-    result, fresh = _train_and_judge(settings, STRENGTH)
+def _signal(settings: TrainSettings, bars: int) -> Outcome:
+    result, fresh = _train_and_judge(settings, bars, STRENGTH, "return_bps")
     band_bps = best_band_bps(fresh, settings.market(), np.arange(0, 2.51, 0.1))
     figures = {**result, "band_bps": band_bps}
     if band_bps <= 0:
@@ -119,13 +129,17 @@ def _signal(settings: TrainSettings) -> Outcome:
         advice = "Check the cost settings; the control market's bars move 0.5% from a price of 100."
         return False, finding, advice, figures
     share = figures["share"] = result["return_bps"] / band_bps
-    finding = f"On a planted signal it earns {result['return_bps']:.2f} bp a bar, {share:.0%} of the best band rule."
-    advice = "Train for more steps, or go back to the default reward and learner settings."
+    finding = (
+        f"From {bars:,} bars of a planted signal it earns {result['return_bps']:.2f} bp a bar, {share:.0%} of the best "
+        f"band rule. So an edge whose correlation with the next return is {STRENGTH} "
+        f"{'could be found' if share >= LEARNS else 'would be missed'} in as many."
+    )
+    advice = "Use more bars, train for more steps, or go back to the default reward and learner settings."
     return share >= LEARNS, finding, "" if share >= LEARNS else advice, figures
 
 
-def _noise(settings: TrainSettings) -> Outcome:
-    result, _ = _train_and_judge(settings, 0)
+def _noise(settings: TrainSettings, bars: int) -> Outcome:
+    result, _ = _train_and_judge(settings, bars, 0, "cost_bps")
     passed = result["cost_bps"] <= NOISE_COST_BPS
     finding = f"On pure noise it pays {result['cost_bps']:.3f} bp a bar in costs (the limit is {NOISE_COST_BPS})."
     advice = "It trades where there is no edge. Raise reward.pnl, or train for more steps."

@@ -13,16 +13,19 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, noting
 from tradesim.files import write_bytes
 from tradesim.market.pool import Pool
+from tradesim.market.splits import Splits
 from tradesim.storage import damaged
 from tradesim_agents import signals
 from tradesim_agents.experiments.jobs import Job, Trained
 from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
 from tradesim_agents.training import plan
-from tradesim_agents.training.preparing import note_doubts, observed
+from tradesim_agents.training.preparing import final_periods, note_doubts, observed
+from tradesim_agents.training.settings import TrainSettings, as_stored
 
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
 FILES = (POLICIES, EQUITY, TRIALS, BEST)
+OLD_DEFAULTS = as_stored({"ppo.gamma": 0.9, "dqn.gamma": 0.95, "dqn.replay_size": 500_000})
 
 Progress = Callable[[int, int, str], None]  # runs done, of how many, and a remark
 Chosen = TypeVar("Chosen", bound=ExperimentSettings)
@@ -62,9 +65,10 @@ class Experiment(Generic[Chosen]):
             raise InputError(
                 f"{folder / runs.CONFIG} has changed since the work began. Put it back, or use --overwrite."
             )
-        # Without --resume the command must say all that it said, but for a size that 0.1.0 filled in by itself.
-        filled_in = {"dqn.replay_size": before["dqn"].get("replay_size")} if before else {}
-        self.settings: Chosen = kind.parse(before if resume else filled_in, given)
+        # Without --resume the command must say all that it said, but for what 0.1.0 took by default.
+        old_defaults = OLD_DEFAULTS if before and "forecast" not in before else {}
+        before = before and as_stored(before)
+        self.settings: Chosen = kind.parse(before if resume else old_defaults, given)
         self.result: dict[str, Any] | None = stored.get("result")
         self.warnings: list[str] = []
         try:
@@ -82,8 +86,8 @@ class Experiment(Generic[Chosen]):
 
     @contextmanager
     def open(self, total: int, progress: Progress) -> Iterator[None]:
-        """Take the folder and reach the workers, for `total` runs in all."""
-        self._total, self._progress = total, progress
+        """Take the folder and reach the workers, for `total` runs and any final fit."""
+        self._total, self._progress = total + self.settings.final, progress
         with ExitStack() as stack:
             self._workers = stack.enter_context(closing(self._connect()))
             stack.enter_context(runs.sole_writer(self.folder))
@@ -118,6 +122,18 @@ class Experiment(Generic[Chosen]):
             if self._received:
                 raise signals.Interrupted(f"Stopped. {self._how_to_resume()}", self._received[0])
         return failed
+
+    def fit_to_all_bars(self, settings: TrainSettings, splits: Splits) -> dict[str, str]:
+        """If `final` asks for it. Returns what the result should say of it."""
+        if not self.settings.final:
+            return {}
+        name, (train, validation, whole) = (
+            f"final-fit-seed-{settings.seed}",
+            final_periods(self.simulation, settings, splits),
+        )
+        self.run({name: Job(settings, train, validation, (whole,))})
+        self.read(name).policy.save(self.folder / runs.FINAL)
+        return {"final": runs.FINAL}
 
     def read(self, name: str) -> Trained:
         trained = Trained.read(self.path(name))

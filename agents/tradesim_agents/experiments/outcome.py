@@ -32,7 +32,7 @@ def conclude(
     if weak := [run.record for run in trained.values() if run.record["validation"]["return_bps"] <= 0]:
         experiment.warn(
             f"In {len(weak)} of {len(trained)} runs tested, no checkpoint beat staying flat on the validation bars."
-            + brevity(max(record["log"][-1]["update"] for record in weak))
+            + brevity(max((record["log"][-1] for record in weak), key=lambda line: line["update"]))
         )
     if still := sum(result.metrics["constant"] for result in results.values()):
         experiment.warn(f"With {still} of {len(results)} seeds, the policy never changes its position.")

@@ -132,6 +132,7 @@ class Sweep:
         }
         splits = {name: period.plain() for name, period in periods.items()}
         findings = {"best": best, "trials": trials, "splits": splits}
+        findings |= experiment.fit_to_all_bars(self.settings.training(best["values"]), self.splits)
         winners = {name: experiment.read(name) for name in self._names(best["trial"])}
         return conclude(experiment, comparison, winners, list(periods.items()), findings, tables)
 

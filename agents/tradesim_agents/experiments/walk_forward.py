@@ -46,7 +46,7 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
             for fold, fold_names in zip(folds, names, strict=True)
         ]
         with noting(experiment.warnings):
-            comparison = Comparison(join(simulation, usable, turns))
+            comparison = join(simulation, usable, turns)
 
         returns = np.array([_fold_returns(result.equity, folds) for result in comparison.policy.results]).T
         fold_records, spread, table = [], [], []
@@ -60,7 +60,8 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
             table.append({"fold": str(number)} | {name: str(period) for name, period in fold._asdict().items()})
         periods = [(f"fold {number}", fold.test) for number, fold in enumerate(folds, 1)]
         tables = {"Folds": pd.DataFrame(table)}
-        return conclude(experiment, comparison, trained, periods, {"folds": fold_records}, tables, pd.DataFrame(spread))
+        findings = {"folds": fold_records, **experiment.fit_to_all_bars(settings.training(), folds[-1])}
+        return conclude(experiment, comparison, trained, periods, findings, tables, pd.DataFrame(spread))
 
 
 def _fold_returns(equity: pd.Series, folds: list[Splits]) -> np.ndarray:
@@ -89,17 +90,19 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
     return [fold.shown_in(simulation.pool.zone) for fold in folds]
 
 
-def join(simulation: Simulation, usable: dict[int, range], turns: Sequence[Turn]) -> list[BacktestResult]:
-    """A backtest for each seed: one unbroken episode. Each policy inherits the position, and pays to change it."""
-    seeds = [[Replay(simulation, symbol, rows) for symbol, rows in usable.items()] for _ in turns[0][1]]
+def join(simulation: Simulation, usable: dict[int, range], turns: Sequence[Turn]) -> Comparison:
+    """Of one unbroken episode for each seed. Each policy inherits the position, and pays to change it."""
+    count, has_forecast = len(turns[0][1]), turns[0][1][0].forecast_rule is not None
+    episodes = [[Replay(simulation, *item) for item in usable.items()] for _ in range(count + has_forecast)]
     for period, policies in turns:
-        # A fold's seeds were all scaled on the same training bars.
+        # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
         scaled = Simulation.build(simulation.pool, simulation.settings, policies[0].layout)
-        for replays, policy in zip(seeds, policies, strict=True):
+        for replays, policy in zip(episodes, filter(None, (*policies, policies[0].forecast_rule)), strict=True):
             for replay in replays:
                 rows, first = scaled.pool.rows(replay.symbol, period), replay.rows.start
                 start, stop = max(rows.start - first, 0), min(rows.stop, replay.rows[-1]) - first
                 if start < stop:
                     replay.simulation = scaled
                     replay.run(policy, start, stop)
-    return list(map(result_with_warnings, seeds))
+    seeds = list(map(result_with_warnings, episodes[:count]))
+    return Comparison(seeds, forecast=BacktestResult(episodes[-1]) if has_forecast else None)

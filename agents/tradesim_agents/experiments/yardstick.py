@@ -9,13 +9,13 @@ from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.scoring import judge
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
-from tradesim.market.synthetic import band_rule
+from tradesim.market.synthetic import band_rule, true_signal
 from tradesim.policies.actor import Targets
 
 
-def best_band_bps(pool: Pool, settings: MarketSettings, thresholds: Iterable[float]) -> float:
+def best_band_bps(pool: Pool, settings: MarketSettings, thresholds: Iterable[float], shape: str = "single") -> float:
     """Mean log return a bar, at the threshold that proves best, trading the extremes of `positions`."""
-    simulation, signal = Simulation.build(pool, settings, None), pool.column("feature_signal")
+    simulation, signal = Simulation.build(pool, settings, None), true_signal(pool.frame, shape)
     levels = np.array([min(settings.positions), 0, max(settings.positions)])
     rules = (Targets(levels[band_rule(signal, threshold).astype(int) + 1]) for threshold in thresholds)
     return max(judge(rule, simulation, Period())["return_bps"] for rule in rules)

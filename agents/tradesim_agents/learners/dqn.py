@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tradesim.policies.models import Perceptron
 from tradesim_agents.control.controllers import noise_ratio
@@ -18,6 +19,7 @@ from tradesim_agents.learners.rollouts import Collector, Rollout
 
 # The KL penalty needs a distribution: a softmax over Q-values at this temperature, in deviations of reward.
 TEMPERATURE = 0.1
+RULE_WEIGHT = 0.2  # what the band rule takes a change of one position to cost, in the same units
 
 
 def q_values(outputs: Tensor) -> Tensor:
@@ -45,9 +47,10 @@ class Dqn:
         self.config, self.budget, self.actions = settings.dqn, settings.steps, len(settings.positions)
         self.collector = collector = Collector(setup, self.generator, has_entropy=False)
         size, envs, device = collector.size, collector.num_envs, collector.device
-        self.model = Mlp((size, *settings.hidden, self.actions + 1), 0.01, first_weights).to(device)
+        self.rule = collector.band_rule(RULE_WEIGHT)
+        self.model = Mlp((size, *settings.hidden, self.actions + 1), 0.01 * (not self.rule), first_weights).to(device)
         self.optimiser = Optimiser(self.model, self.config.max_grad_norm, ranks, self.config.weight_decay)
-        self.first_epsilon = self.config.epsilon if settings.init_from else 1.0
+        self.first_epsilon = self.config.epsilon if settings.init_from or self.rule else 1.0
         if problem.parent is not None:
             collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
@@ -65,7 +68,8 @@ class Dqn:
     def actor(self) -> tuple[Perceptron, Arrays]:
         # The target network is a running mean of the weights, so its choices are steadier than the latest.
         *hidden, (weight, bias) = self.target.export()
-        model = Perceptron([*hidden, (weight[:-1], bias[:-1])], self.config.hold_bias)
+        biases = (0.0, RULE_WEIGHT) if self.rule else (self.config.hold_bias, 0.0)
+        model = Perceptron([*hidden, (weight[:-1], bias[:-1])], *biases)
         return model, self.collector.bequeath(self.target_weights)
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:
@@ -90,7 +94,8 @@ class Dqn:
 
         def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
             torch.where(renewals[step], choices_by_step[step], self.exploring, out=self.exploring)
-            actions = self.exploring.where(self.exploring >= 0, self.model.forward(observations)[:-1].max(0).indices)
+            best = self._outputs(self.model, observations)[:-1].max(0).indices
+            actions = self.exploring.where(self.exploring >= 0, best)
             return actions, actions
 
         return self.collector.collect(steps, act)
@@ -100,7 +105,7 @@ class Dqn:
         self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
         with torch.no_grad():
             bonus, unit = self.collector.diversity_bonus(rollout, rollout.actions.long()), self.collector.unit
-            table = n_step(rollout, config.n_step, config.gamma, self.actions)
+            table = n_step(rollout, config.n_step, config.gamma or 0, self.actions)
             parts = map(replay.columns, table.split(4 * size))
             fresh_errors = torch.cat([self._errors(part, bonus, unit)[0] for part in parts])
             fresh_errors *= table[:, -1]
@@ -114,7 +119,7 @@ class Dqn:
             # Squared, not Huber: a robust loss would learn the median return and ignore the tails.
             loss = (errors * weights) @ errors / (2 * size)
             if self.collector.anchored:
-                reference = q_values(self.reference.forward(batch.observations))
+                reference = q_values(self._outputs(self.reference, batch.observations))
                 kl = categorical_kl((q / TEMPERATURE).log_softmax(0), (reference / TEMPERATURE).log_softmax(0)).mean()
                 loss = loss + self.bus.slot("kl_coef") * kl
                 kls += kl.detach()
@@ -131,10 +136,14 @@ class Dqn:
         """TD errors, and every action's Q-value."""
         with torch.no_grad():
             returns = batch.returns[:, 0].addmv(batch.taken, bonus) / unit
-            chooser, judge = self.model.forward(batch.following)[:-1], q_values(self.target.forward(batch.following))
-            targets = double_target(returns, batch.discounts[:, 0], chooser, judge)
-        q = q_values(self.model.forward(batch.observations))
+            chooser, judge = (self._outputs(net, batch.following) for net in (self.model, self.target))
+            targets = double_target(returns, batch.discounts[:, 0], chooser[:-1], q_values(judge))
+        q = q_values(self._outputs(self.model, batch.observations))
         return targets - q.gather(0, batch.actions.T.long()).squeeze(0), q
+
+    def _outputs(self, net: Mlp, observations: Tensor) -> Tensor:
+        outputs = net.forward(observations)
+        return outputs + pad(self.rule.forward(observations), (0, 0, 0, 1)) if self.rule else outputs
 
     def _tensors(self) -> dict[str, Tensor]:
         held = len(self.replay)

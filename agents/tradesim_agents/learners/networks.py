@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from tradesim.engine.settings import MarketSettings
+from tradesim.market.forecast import Forecast
 from tradesim.policies.models import Perceptron
-from tradesim.policies.network import held_positions
+from tradesim.policies.network import held_positions, rule_score
 from tradesim_agents.learners.fused.passes import Passes, fits
 
 
@@ -66,23 +67,47 @@ def categorical_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum(0)
 
 
+class BandRule(nn.Module):
+    """The rule that a network corrects, as `best_action` applies it."""
+
+    held: Tensor
+
+    def __init__(self, settings: MarketSettings, forecast: Forecast, weight: float, position_at: int) -> None:
+        super().__init__()
+        self.band, self.risk, self.weight, self.position_at = forecast.band, forecast.risk, weight, position_at
+        self.low, self.high = (pick(settings.positions) * settings.position_scale for pick in (min, max))
+        self.register_buffer("held", torch.from_numpy(held_positions(settings))[:, None], persistent=False)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        """Each action's score or, for a Box, the target from −1 to 1."""
+        position, forecast = observations[:, self.position_at], observations[:, -1]
+        if len(self.held):
+            return self.weight * rule_score(self.held, position, forecast, self.band, self.risk)
+        target = position.clamp((forecast - self.band) / (2 * self.risk), (forecast + self.band) / (2 * self.risk))
+        return (2 * (target.clamp(self.low, self.high) - self.low) / (self.high - self.low) - 1)[None]
+
+
 class Categorical(nn.Module):
     """Chooses among `positions`. Random trading costs so much that without a bias to hold, agents stay flat."""
 
     held: Tensor
 
-    def __init__(self, net: Mlp, settings: MarketSettings, hold_bias: float, position_at: int) -> None:
+    def __init__(
+        self, net: Mlp, settings: MarketSettings, hold_bias: float, position_at: int, rule: BandRule | None = None
+    ) -> None:
         super().__init__()
-        self.net, self.position_at, self.hold_bias = net, position_at, nn.Parameter(torch.tensor(float(hold_bias)))
+        self.net, self.position_at, self.rule = net, position_at, rule
+        self.hold_bias = nn.Parameter(torch.tensor(0.0 if rule else float(hold_bias)))
         self.register_buffer("held", torch.from_numpy(held_positions(settings))[:, None], persistent=False)
         self.most_entropy = math.log(len(settings.positions))
 
     def forward(self, observations: Tensor) -> Tensor:
         """Logits."""
-        return self.net.forward(observations).addcmul_(observations[:, self.position_at] == self.held, self.hold_bias)
+        logits = self.net.forward(observations).addcmul_(observations[:, self.position_at] == self.held, self.hold_bias)
+        return logits.add_(self.rule.forward(observations)) if self.rule else logits
 
     def export(self) -> Perceptron:
-        return Perceptron(self.net.export(), self.hold_bias.item())
+        return Perceptron(self.net.export(), self.hold_bias.item(), self.rule.weight if self.rule else 0.0)
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
         """Gumbel noise: the greatest noisy logit is a sample."""
@@ -115,19 +140,20 @@ class Gaussian(nn.Module):
 
     edges: Tensor
 
-    def __init__(self, net: Mlp, settings: MarketSettings) -> None:
+    def __init__(self, net: Mlp, settings: MarketSettings, rule: BandRule | None = None) -> None:
         super().__init__()
-        self.net, self.log_deviation = net, nn.Parameter(torch.tensor(-1.0))
+        self.net, self.rule, self.log_deviation = net, rule, nn.Parameter(torch.tensor(-1.0))
         self.low, self.high = min(settings.positions), max(settings.positions)
         self.register_buffer("edges", torch.linspace(-1, 1, len(settings.positions) + 1)[1:-1], persistent=False)
 
     def forward(self, observations: Tensor) -> Tensor:
         """The mean and the log deviation, as two rows."""
         mean = self.net.forward(observations)
+        mean = mean + self.rule.forward(observations) if self.rule else mean
         return torch.cat([mean, self.log_deviation.expand_as(mean)])
 
     def export(self) -> Perceptron:
-        return Perceptron(self.net.export())
+        return Perceptron(self.net.export(), rule_weight=self.rule.weight if self.rule else 0.0)
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
         return torch.randn(steps, envs, generator=generator, device=generator.device)

@@ -1,29 +1,13 @@
 """Proximal policy optimisation, with a separate actor and critic."""
 
-import copy
-import math
-from typing import Any, NamedTuple
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tradesim.policies.models import Perceptron
-from tradesim_agents.control.controllers import GROUP, noise_ratio
-from tradesim_agents.learners.learner import Arrays, Setup
-from tradesim_agents.learners.networks import Categorical, Gaussian, Mlp, weight_shapes
-from tradesim_agents.learners.optimiser import Optimiser, flatten
-from tradesim_agents.learners.rollouts import Collector, Rollout
+from tradesim_agents.learners.learner import Setup
+from tradesim_agents.learners.policy_gradient import PolicyGradient, Samples, clipped_policy_loss
+from tradesim_agents.learners.rollouts import Rollout
 
 CPU_CHUNK = 16_384  # rows in a forward pass, which bounds a wide network's activations
-
-
-class Samples(NamedTuple):
-    actions: Tensor
-    log_probabilities: Tensor
-    values: Tensor
-    advantages: Tensor  # standardised
-    returns: Tensor
-    weights: Tensor  # 0 where the step only restarted an env; they average 1
 
 
 def gae(rewards: Tensor, values: Tensor, terminated: Tensor, ended: Tensor, gamma: float, lam: float) -> Tensor:
@@ -35,130 +19,25 @@ def gae(rewards: Tensor, values: Tensor, terminated: Tensor, ended: Tensor, gamm
     return advantages
 
 
-def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """−min(ratio × A, clipped ratio × A). Choosing by a mask has the same gradient, in fewer operations."""
-    clipped = ratio.detach().clamp(1 - clip, 1 + clip)
-    return -advantages * clipped.where((ratio.detach() - clipped) * advantages > 0, ratio)
-
-
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
-    """Half the greater of the two squared errors, chosen likewise."""
+    """Half the greater of the two squared errors, chosen by a mask."""
     errors, clipped = values - returns, values.detach().clamp(old_values - clip, old_values + clip) - returns
     errors = clipped.where(clipped.abs() > errors.detach().abs(), errors)
     return 0.5 * errors * errors
 
 
-class Ppo:
+class Ppo(PolicyGradient):
     def __init__(self, setup: Setup) -> None:
-        problem, settings, _, self.ranks, self.bus = setup
-        first_weights, self.generator = setup.generators()
-        self.config, self.budget = settings.ppo, settings.steps
-        self.collector = collector = Collector(setup, self.generator, has_entropy=True)
-        sizes = (collector.size, *settings.hidden)
-        self.policy: Categorical | Gaussian
-        if settings.action_type == "discrete":
-            net = Mlp((*sizes, len(settings.positions)), 0.01, first_weights)
-            position_at = collector.envs.observation_names.index("position")
-            self.policy = Categorical(net, settings, self.config.hold_bias, position_at)
-        else:
-            self.policy = Gaussian(Mlp((*sizes, 1), 0.01, first_weights), settings)
-        self.critic = Mlp((*sizes, 1), 0.1, first_weights)
-        self.model = nn.ModuleList([self.policy, self.critic]).to(collector.device)
-        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.ranks)
-        if problem.parent is not None:
-            collector.inherit(problem.parent.learner_state, self.optimiser.weights)
-        self.reference = copy.deepcopy(self.policy).requires_grad_(False)
-        self.tensors = self.optimiser.tensors() | {"reference": flatten(self.reference)}
-        # Minibatches keep their size as the controller moves the rollout's length, and their number follows it.
-        first_steps = min(collector.controllers.rollout_length(collector.num_envs), collector.most_steps)
-        self.minibatch_steps = first_steps / self.config.minibatches
+        super().__init__(setup, setup.settings.ppo, has_critic=True)
+        self.ppo, self.critic = setup.settings.ppo, self.model[1]
 
-    def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        self.optimiser.rate.fill_(self.config.learning_rate * (1 - step / self.budget))
-        rollout, log_probabilities = self._gather(self.collector.length(step))
-        return self.collector.finish(rollout, self._learn(rollout, log_probabilities), self.optimiser.weights)
-
-    def actor(self) -> tuple[Perceptron, Arrays]:
-        return self.policy.export(), self.collector.bequeath(self.optimiser.weights)
-
-    def state(self) -> tuple[Arrays, dict[str, Any]]:
-        return self.collector.state(self.tensors, weight_shapes(self.model))
-
-    def restore(self, arrays: Arrays) -> None:
-        self.collector.restore(arrays, self.tensors)
-
-    @torch.no_grad()
-    def _gather(self, steps: int) -> tuple[Rollout, Tensor]:
-        policy, outputs = self.policy, []
-        noise = policy.noise(steps, self.collector.num_envs, self.generator).unbind()
-
-        def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
-            outputs.append(policy.forward(observations))
-            actions = policy.sample(outputs[-1], noise[step])
-            return actions, policy.for_env(actions)
-
-        rollout = self.collector.collect(steps, act)
-        return rollout, policy.judge(torch.cat(outputs, 1), rollout.actions.flatten())[0]
-
-    def _learn(self, rollout: Rollout, log_probabilities: Tensor) -> dict[str, Tensor]:
-        config = self.config
-        with torch.no_grad():
-            samples, noise = self._prepare(rollout, log_probabilities)
-        # Envs are independent, so a block of them at one step mixes as well as single rows, and is faster to fetch.
-        _, envs, size = rollout.observations.shape
-        block = math.gcd(envs, GROUP) if self.minibatch_steps * envs >= 8 * GROUP else 1
-        observations, samples = rollout.observations[:-1].view(-1, block, size), samples.unflatten(1, (-1, block))
-        minibatches = min(max(round(len(rollout.actions) / self.minibatch_steps), 1), len(observations))
-        # Sums over the steps taken: of 1, loss, entropy, KL from the reference, and KL from the rollout's policy.
-        totals, stopped = observations.new_zeros(5), observations.new_zeros(())
-        for _ in range(config.epochs):
-            order = torch.randperm(len(observations), generator=self.generator, device=self.collector.device)
-            for blocks in order.tensor_split(minibatches):
-                batch = Samples(*samples.index_select(1, blocks).flatten(1))
-                loss, measures = self._loss(observations.index_select(0, blocks).flatten(0, 1), batch)
-                totals += measures * (1 - stopped)
-                stopped = torch.maximum(stopped, self.ranks.mean(measures)[-1] > 1.5 * config.target_kl)
-                if self.collector.envs.device == "cpu" and stopped:  # on a GPU, asking would mean waiting
-                    break
-                self.optimiser.step(loss, skip=stopped)
-        _, loss, entropy, kl, moved = totals / totals[0]
-        self.collector.controllers.after_update(noise, self.policy.relative_entropy(entropy), kl)
-        return {"loss": loss, "update_kl": moved, "stopped_early": stopped}
-
-    def _prepare(self, rollout: Rollout, log_probabilities: Tensor) -> tuple[Tensor, Tensor]:
-        """`Samples` as the rows of one table, and the advantages' noise ratio."""
-        config, kinds, real = self.config, self.policy.kinds(rollout.actions), rollout.real
-        rewards = (rollout.rewards + self.collector.diversity_bonus(rollout, kinds)[kinds]) / self.collector.unit
-        rows = rollout.observations.flatten(0, 1)
-        chunks = rows.split(CPU_CHUNK if self.collector.device.type == "cpu" else 2**20)
+    def estimate(self, rollout: Rollout, rewards: Tensor) -> tuple[Tensor, Tensor]:
+        chunks = rollout.observations.flatten(0, 1).split(CPU_CHUNK if self.collector.device.type == "cpu" else 2**20)
         values = torch.cat([self.critic.forward(chunk)[0] for chunk in chunks]).view(rollout.ended.shape)
-        advantages = gae(rewards, values, rollout.terminated, rollout.ended[1:], config.gamma, config.gae_lambda) * real
-        centred = advantages - rollout.mean(advantages)
-        samples = Samples(
-            rollout.actions,
-            log_probabilities,
-            values[:-1],
-            centred / (rollout.mean(centred.square()).sqrt() + 1e-8),
-            values[:-1] + advantages,
-            real / real.float().mean().clamp_min(1e-9),
-        )
-        noise = noise_ratio(advantages, rollout.rewards) * self.collector.unit
-        return torch.stack([part.flatten() for part in samples]), noise
+        gamma, lam = self.ppo.gamma or 0, self.ppo.gae_lambda
+        return values[:-1], gae(rewards, values, rollout.terminated, rollout.ended[1:], gamma, lam)
 
-    def _loss(self, observations: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
-        config, outputs = self.config, self.policy.forward(observations)
-        log_probabilities, entropy = self.policy.judge(outputs, batch.actions)
-        log_ratio = log_probabilities - batch.log_probabilities
-        ratio, values = log_ratio.exp(), self.critic.forward(observations).squeeze(0)
-        losses = (
-            clipped_policy_loss(ratio, batch.advantages, config.clip)
-            + config.value_coef * clipped_value_loss(values, batch.values, batch.returns, config.value_clip)
-            - self.bus.slot("entropy_coef") * entropy
-        )
-        kl = torch.zeros_like(entropy)
-        if self.collector.anchored:
-            kl = self.policy.kl(outputs, self.reference.forward(observations))
-            losses = losses + self.bus.slot("kl_coef") * kl
-        with torch.no_grad():
-            measures = torch.stack([torch.ones_like(kl), losses, entropy, kl, ratio - 1 - log_ratio]) @ batch.weights
-        return losses @ batch.weights / len(losses), measures / len(losses)
+    def losses(self, observations: Tensor, batch: Samples, ratio: Tensor) -> Tensor:
+        values = self.critic.forward(observations).squeeze(0)
+        value_loss = clipped_value_loss(values, batch.values, batch.returns, self.ppo.value_clip)
+        return clipped_policy_loss(ratio, batch.advantages, self.ppo.clip) + self.ppo.value_coef * value_loss

@@ -7,8 +7,10 @@ import numpy as np
 
 from tradesim.engine.simulation import Simulation
 from tradesim.envs.common import Episodes
+from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.policy import Policy
+from tradesim_agents.learners.forecast.fitted import Fitted
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Problem:
     validation: Period
     spans: np.ndarray  # that training episodes are drawn from
     parent: Policy | None  # the policy to start from
+    fitted: Fitted | None = None  # the forecast that was fitted for it
 
     @classmethod
     def of(cls, simulation: Simulation, train: Period, validation: Period, parent: Policy | None = None) -> Self:
@@ -29,6 +32,20 @@ class Problem:
     @property
     def episodes(self) -> Episodes:
         return Episodes(self.simulation, self.spans)
+
+    @property
+    def pieces(self) -> list[range]:
+        """The unbroken runs of rows that training episodes are drawn from."""
+        firsts: dict[int, int] = {}
+        for first, last in self.spans[["first", "last"]].tolist():
+            firsts[last] = min(first, firsts.get(last, first))
+        return [range(first, last + 1) for last, first in firsts.items()]
+
+    @property
+    def forecast(self) -> Forecast | None:
+        """Whose band rule the learner's network corrects, if there is one."""
+        layout = self.simulation.layout
+        return layout.forecast if layout and layout.forecast and not layout.forecast.is_nothing else None
 
     @property
     def exposure(self) -> float:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tradesim.engine.tables import LEDGER_FIELDS
+from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
 from tradesim.errors import InputError
 from tradesim.evaluation.metrics import RUIN
@@ -15,7 +16,8 @@ from tradesim_agents.control.controllers import Controllers, steps_per_env
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
 from tradesim_agents.learners.learner import Arrays, Setup
-from tradesim_agents.learners.networks import to_numpy
+from tradesim_agents.learners.luck import Luck
+from tradesim_agents.learners.networks import BandRule, to_numpy
 
 
 class Rollout(NamedTuple):
@@ -49,7 +51,11 @@ class Collector:
         problem, settings, device, self.ranks, self.bus = setup
         assert settings.num_envs is not None
         self.settings, self.generator, self.num_envs = settings, generator, settings.num_envs
-        self.anchored = problem.parent is not None and settings.kl.coef > 0  # held near the parent by a KL penalty
+        # Whether a KL penalty holds the policy near where it started: at its parent, or at the forecast's rule.
+        self.anchored, self.forecast = (
+            bool(problem.parent or problem.forecast) and settings.kl.coef > 0,
+            problem.forecast,
+        )
         self.controllers = Controllers(settings, self.bus, self.ranks, self.anchored, has_entropy)
         # Rewards shrink with the position's share of equity. A bonus that did not would drown them.
         self.bonus_scale = min(problem.exposure, 1.0)
@@ -73,6 +79,7 @@ class Collector:
             observations.new_zeros(most + 1, self.num_envs, dtype=torch.bool),
             observations.new_empty(most + 1, self.num_envs, dtype=torch.float64),
         )
+        self.luck = Luck(problem, self.envs.batch) if problem.fitted and problem.forecast else None
         self._rows = [buffer.unbind() for buffer in self.buffers]
         self.buffers.observations[0], self.buffers.equity[0] = observations, info["equity"]
 
@@ -80,17 +87,36 @@ class Collector:
     def unit(self) -> Tensor:
         return torch.where(self.reward_scale > 0, self.reward_scale, 1)
 
+    @property
+    def position_at(self) -> int:
+        return self.envs.observation_names.index("position")
+
+    def band_rule(self, weight: float) -> BandRule | None:
+        return (
+            BandRule(self.settings, self.forecast, weight, self.position_at).to(self.device) if self.forecast else None
+        )
+
     def length(self, step: int) -> int:
         """Of the next rollout, in steps of each env."""
         left = -((step - self.settings.steps) // (self.num_envs * self.ranks.size))
         return min(self.controllers.rollout_length(self.num_envs), left)
 
+    def regroup(self, size: int) -> None:
+        """Make each run of `size` envs copies of its first: the same bar, account and stream of later starts."""
+        batch, leaders = self.envs.batch, torch.arange(self.num_envs, device=self.device) // size * size
+        latest = (buffer[0] for buffer in (self.buffers.observations, self.buffers.ended, self.buffers.equity))
+        for tensor in (*(as_tensor(batch.device, array) for array in batch.state), *latest):
+            tensor.copy_(tensor[leaders])
+
     @torch.no_grad()
     def collect(self, steps: int, act: Callable[[int, Tensor], tuple[Tensor, Tensor]]) -> Rollout:
         """`act(step, observations)` gives the actions as the learner records them, and as the envs take them."""
         observations, actions, rewards, terminated, ended, equity = self._rows
+        luck = []
         for step in range(steps):
             recorded, taken = act(step, observations[step])
+            if self.luck:
+                luck.append(self.luck.of(taken))
             seen, reward, ruined, truncated, info = self.envs.step(taken)
             actions[step].copy_(recorded)
             observations[step + 1].copy_(seen)
@@ -101,6 +127,8 @@ class Collector:
         rollout = self.buffers.first(steps)
         spread = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
         self.reward_scale.copy_(torch.where(self.reward_scale > 0, self.reward_scale, spread))
+        if luck:
+            rollout.rewards.sub_(torch.stack(luck) * rollout.real)
         return rollout
 
     def diversity_bonus(self, rollout: Rollout, kinds: Tensor) -> Tensor:

@@ -14,16 +14,20 @@ from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS, ControlSettings
 FEWEST_ENVS = 32  # and `rollout_steps` counts the transitions of this many
 ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # that the default num_envs keeps the longest rollout within
 REPLAY_BYTES = 2**30
+GAMMAS, MOST_GAMMA = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}, 0.99
 
 
 class Algorithm(NamedTuple):
     learner: str  # as module:class, which is loaded when it is used
     continuous: bool = True  # whether it can choose any target, and not only among `positions`
+    takes_steps: bool = True  # whether it learns from envs at all
 
 
 LEARNERS = {
     "ppo": Algorithm("tradesim_agents.learners.ppo:Ppo"),
     "dqn": Algorithm("tradesim_agents.learners.dqn:Dqn", continuous=False),
+    "grpo": Algorithm("tradesim_agents.learners.grpo:Grpo"),
+    "forecast": Algorithm("tradesim_agents.learners.rule:Rule", takes_steps=False),
 }
 
 
@@ -32,25 +36,45 @@ class TrainingReward(RewardSettings):
     pnl: float = Field(8.0, ge=0, description=RewardSettings.model_fields["pnl"].description)
 
 
-class PpoSettings(Settings):
+class ForecastSettings(Settings):
+    mode: Literal["auto", "off"] = Field(
+        "auto", description="Fit a forecast first, for the learner to observe and start from; off is plain RL."
+    )
+
+
+def _gamma(name: str) -> Any:
+    meaning = f"Discount for each bar; unset, {GAMMAS[name]}, or up to {MOST_GAMMA} for a slow forecast."
+    return Field(None, ge=0, lt=1, description=meaning)
+
+
+class PolicyGradientSettings(Settings):
     learning_rate: float = Field(2e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
-    gamma: float = Field(0.9, ge=0, lt=1, description="Discount for each bar.")
-    gae_lambda: float = Field(0.8, ge=0, le=1, description="GAE's λ.")
+    gamma: float | None = _gamma("ppo")
     epochs: int = Field(1, ge=1, description="Passes over each rollout.")
     minibatches: int = Field(
         8, ge=1, le=256, description="Gradient steps in a pass over the first rollout; later ones keep that batch size."
     )
     clip: float = Field(0.2, gt=0, description="Clip range of the policy ratio.")
-    value_clip: float = Field(1.0, gt=0, description="Clip range of the value, in standard deviations of reward.")
-    value_coef: float = Field(0.5, ge=0, description="Weight of the value loss.")
     max_grad_norm: float = Field(0.5, gt=0, description="Gradients are clipped to this norm.")
     target_kl: float = Field(0.02, gt=0, description="An update stops once the policy has moved 1.5 times this far.")
-    hold_bias: float = Field(3.5, description="Added at first to the logit of keeping the position; then learned.")
+    hold_bias: float = Field(
+        3.5, description="Without a forecast, added at first to the logit of keeping the position; then learned."
+    )
+
+
+class PpoSettings(PolicyGradientSettings):
+    gae_lambda: float = Field(0.8, ge=0, le=1, description="GAE's λ.")
+    value_clip: float = Field(1.0, gt=0, description="Clip range of the value, in standard deviations of reward.")
+    value_coef: float = Field(0.5, ge=0, description="Weight of the value loss.")
+
+
+class GrpoSettings(PolicyGradientSettings):
+    group: int = Field(8, ge=2, description="Envs that share one market path and start. It must divide num_envs.")
 
 
 class DqnSettings(Settings):
     learning_rate: float = Field(1e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
-    gamma: float = Field(0.95, ge=0, lt=1, description="Discount for each bar.")
+    gamma: float | None = _gamma("dqn")
     n_step: int = Field(3, ge=1, le=64, description="Bars of reward in a target before it bootstraps.")
     batch_size: int | None = Field(None, ge=1, description="Transitions in a gradient step; unset, follows num_envs.")
     replay_ratio: float = Field(2.0, gt=0, description="Transitions learned from for each one gathered.")
@@ -80,7 +104,9 @@ class LearnerSettings(ControlSettings, EnvSettings):
     hidden: Several[int] = Field((64, 64), description="Widths of the hidden layers.")
     init_from: str | None = Field(None, description="Start from this run's policy, held near it by a KL penalty.")
     reward: TrainingReward = TrainingReward()
+    forecast: ForecastSettings = ForecastSettings()
     ppo: PpoSettings = PpoSettings()
+    grpo: GrpoSettings = GrpoSettings()
     dqn: DqnSettings = DqnSettings()
 
     @field_validator("init_from", mode="before")
@@ -95,14 +121,20 @@ class LearnerSettings(ControlSettings, EnvSettings):
         if self.action_type == "continuous" and not LEARNERS[self.algo].continuous:
             able = " or ".join(name for name, algorithm in LEARNERS.items() if algorithm.continuous)
             raise ValueError(f"{self.algo.upper()} needs discrete actions. Use algo {able} for continuous ones")
+        if self.algo == "forecast" and (self.forecast.mode == "off" or self.init_from):
+            raise ValueError(
+                "algo = forecast fits a forecast anew, so it cannot go with forecast.mode = off or init_from"
+            )
+        if self.algo == "grpo" and (self.num_envs or FEWEST_ENVS) % self.grpo.group:
+            raise ValueError(f"grpo.group must divide num_envs, or {FEWEST_ENVS} where that is unset")
         if self.no_trade_band >= self.largest_position:
             raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
         if not any(self.reward.plain().values()):
             raise ValueError("Every reward weight is 0, so there is nothing to learn")
         return self
 
-    def resolved(self, device: str, observation_size: int, ranks: int = 1) -> Self:
-        """With the sizes that follow from the step budget and the observation filled in."""
+    def resolved(self, device: str, observation_size: int, ranks: int = 1, horizon: int = 1) -> Self:
+        """With what follows from the step budget, the observation and the forecast's horizon filled in."""
         if (self.num_envs or 0) > max(self.steps, FEWEST_ENVS):
             raise InputError(
                 f"num_envs = {self.num_envs:,} is more than steps = {self.steps:,}, so no env would take a second "
@@ -116,7 +148,8 @@ class LearnerSettings(ControlSettings, EnvSettings):
             "dqn.batch_size": self.dqn.batch_size or max(4 * envs, 256),
             "dqn.replay_size": self.dqn.replay_size or min(max(REPLAY_BYTES // (8 * observation_size), 256), 500_000),
         }
-        return self.parse(self.plain(), sizes)
+        slow = min(round(1 - 1 / horizon, 3), MOST_GAMMA)
+        return self.parse({f"{name}.gamma": max(least, slow) for name, least in GAMMAS.items()}, self.plain(), sizes)
 
 
 def rollout_bytes(observation_size: int) -> int:

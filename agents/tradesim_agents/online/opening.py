@@ -7,6 +7,7 @@ from tradesim import runs
 from tradesim.config import read_toml
 from tradesim.engine.settings import EnvSettings, MarketSettings
 from tradesim.errors import InputError
+from tradesim.market.feature_names import TREND_FEATURES
 from tradesim.market.periods import Period
 from tradesim.policies.policy import FIXED_SETTINGS, Policy
 from tradesim_agents.online.book.state import LoopState
@@ -16,7 +17,7 @@ from tradesim_agents.online.store.registry import Registry
 from tradesim_agents.training.settings import TrainSettings
 
 # Of a run's settings, these suit its own bars and step budget only.
-_NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "device", "init_from", "tensorboard")
+_NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "device", "init_from", "tensorboard", "final")
 
 
 def settle(registry: Registry, state: LoopState | None, policy: Policy | None, given: dict[str, Any]) -> OnlineSettings:
@@ -51,6 +52,7 @@ def create(registry: Registry, policy: Policy, run: Path, settings: OnlineSettin
     about = about_run(run)
     training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
     training |= {"algo": policy.algo, "hidden": policy.model.hidden or [64, 64]}
+    training.setdefault("forecast", {"mode": "auto" if policy.layout.forecast else "off"})
     training.get("dqn", {}).pop("batch_size", None)
     TrainSettings.parse(training)
     layout = policy.layout
@@ -73,16 +75,19 @@ def about_run(run: Path) -> dict[str, Any]:
 
 
 def check_joins(policy: Policy, state: LoopState) -> None:
-    """The sleeves share one set of features and actions."""
+    """The sleeves share one set of features and actions. Only the trends, which training adds by itself, may differ."""
     settings = OnlineSettings.parse(state.settings)
     pairs = {name: (getattr(policy.settings, name), getattr(settings, name)) for name in FIXED_SETTINGS}
-    pairs["features"] = (list(policy.layout.names), state.features)
+    given, needed = (
+        [name for name in each if name not in TREND_FEATURES] for each in (policy.layout.names, state.features)
+    )
+    pairs["features"] = (given, needed)
     pairs["features_version"] = (policy.layout.version, state.features_version)
     if settings.slow_timeframe:
         pairs["bar length in ns"] = (policy.layout.bar_ns, state.bar_ns)
     cure = "Train it alike, or give it a registry of its own."
-    if unshared := sorted(set(policy.layout.names) ^ set(state.features)):
+    if unshared := sorted(set(given) ^ set(needed)):
         raise InputError(f"This policy and the registry's differ in the features {', '.join(unshared)}. {cure}")
-    for name, (given, needed) in pairs.items():
-        if given != needed:
-            raise InputError(f"This policy has {name} = {given}, and the registry's have {needed}. {cure}")
+    for name, (its, theirs) in pairs.items():
+        if its != theirs:
+            raise InputError(f"This policy has {name} = {its}, and the registry's have {theirs}. {cure}")

@@ -34,7 +34,7 @@ BATCH_BARS = 2048
 class Trader:
     def __init__(self, registry: Registry, state: LoopState, settings: OnlineSettings) -> None:
         self.registry, self.state, self.settings, self.market = registry, state, settings, settings.market()
-        self.history, self.faults = History(state.layout, state.zones), Faults()
+        self.history, self.faults = History(state.layout, state.zones, bool(settings.vol_target)), Faults()
         self.router = Router(registry, state, settings)
         self.policies: dict[int, Policy] = {}
         self.schedule = Schedule(self.router, self.history, self.policies)

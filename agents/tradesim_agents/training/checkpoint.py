@@ -7,7 +7,8 @@ from typing import Any
 from tradesim import storage
 from tradesim.errors import InputError
 from tradesim.policies.policy import Policy
-from tradesim_agents.training.trainer import Best, Trainer
+from tradesim_agents.training.keeper import Best
+from tradesim_agents.training.trainer import Trainer
 
 FORMAT_VERSION = 1
 
@@ -22,12 +23,16 @@ def save(trainer: Trainer, path: Path) -> None:
     for rank, state in enumerate(states):
         arrays |= storage.prefixed(f"rank{rank}", state)
     about = {"step": trainer.step, "updates": trainer.updates, "seconds": trainer.seconds, "ranks": len(states)}
-    best = None
+    best = mean = None
+    if trainer.keeper.mean is not None:
+        weights, description = trainer.keeper.mean.parts()
+        arrays |= storage.prefixed("mean", weights)
+        mean = {"policy": description, "checkpoints": trainer.keeper.checkpoints}
     if trainer.best is not None:
         weights, description = trainer.best.policy.parts()
         arrays |= storage.prefixed("best", weights)
         best = {"policy": description, "step": trainer.best.step, "validation": trainer.best.validation}
-    storage.write(path, arrays, {**about, "best": best, "layout": layout}, FORMAT_VERSION)
+    storage.write(path, arrays, {**about, "best": best, "mean": mean, "layout": layout}, FORMAT_VERSION)
 
 
 def restore(trainer: Trainer, path: Path) -> None:
@@ -42,7 +47,10 @@ def restore(trainer: Trainer, path: Path) -> None:
         trainer.step, trainer.updates, trainer.seconds = about["step"], about["updates"], about["seconds"]
         if best := about["best"]:
             policy = Policy.from_parts(storage.under("best", arrays), best["policy"])
-            trainer.best = Best(policy, best["step"], best["validation"])
+            trainer.keeper.best = Best(policy, best["step"], best["validation"])
+        if mean := about.get("mean"):
+            trainer.keeper.mean = Policy.from_parts(storage.under("mean", arrays), mean["policy"])
+            trainer.keeper.checkpoints = mean["checkpoints"]
     except InputError:
         raise
     except (KeyError, RuntimeError, ValueError) as error:

@@ -8,20 +8,30 @@ import numpy as np
 from tradesim.errors import notify
 from tradesim.evaluation.metrics import RUIN
 
-if TYPE_CHECKING:  # it loads torch
-    from tradesim_agents.training.trainer import Best
+if TYPE_CHECKING:  # they load numba
+    from tradesim_agents.learners.forecast.fitted import Fitted
+    from tradesim_agents.training.keeper import Best
 
 FEW_UPDATES = 20  # a fifth of what the default num_envs aims at
 KEPT = 1 / 3  # of its return a bar in training, below which a policy's test shows overfitting
 
 
-def findings(best: "Best", log: list[dict[str, Any]], training: dict[str, float], test: dict[str, Any]) -> list[str]:
+def findings(
+    best: "Best",
+    log: list[dict[str, Any]],
+    training: dict[str, float],
+    test: dict[str, Any],
+    fitted: "Fitted | None" = None,
+) -> list[str]:
     """The gravest first. `training` is as `judge` gives it, and `test` a backtest's metrics."""
     doubts = []
-    if not best.beats_flat:
+    if fitted is not None and fitted.forecast.is_nothing and best.step == 0:
+        nor = ", and no checkpoint beat staying flat by more than luck" if log[-1]["step"] else ""
+        doubts.append(f"No forecast held up out of fold after costs{nor}. So the policy stays flat.{brevity(log[-1])}")
+    elif not best.beats_flat:
         doubts.append(
             "No checkpoint beat staying flat on the validation bars "
-            f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(len(log))}"
+            f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(log[-1])}"
         )
     test_bps = 1e4 * math.log(max(1 + test["total_return"], RUIN)) / (test["bars"] - 1)
     if not test["constant"] and training["return_bps"] > max(test_bps / KEPT, 0):
@@ -58,9 +68,9 @@ def up_to_date(result: dict[str, Any]) -> dict[str, Any]:
     return {"reasons": [], **result, "verdict": "inconclusive", "summary": summary}
 
 
-def brevity(updates: int) -> str:
+def brevity(last_line: dict[str, Any]) -> str:
     """What to add when a run found nothing, so that a short one is not taken for proof that there is no edge."""
-    if updates >= FEW_UPDATES:
+    if (updates := last_line["update"]) >= FEW_UPDATES or not last_line["step"]:
         return ""
     count = f"{updates} update{'s' * (updates != 1)}"
     return f" Training ended after only {count}, which may be too few to learn: raise steps, or lower num_envs."

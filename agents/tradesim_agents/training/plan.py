@@ -26,7 +26,7 @@ from tradesim.policies.policy import Policy, load_policy
 from tradesim.storage import damaged
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, note_doubts, observed
-from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings, as_stored
 
 # These do not alter what is learned, so a resumed run may change them.
 FREE_ON_RESUME = ("device", "checkpoint_seconds", "tensorboard")
@@ -82,7 +82,7 @@ def stored_settings(folder: Path, given: dict[str, Any]) -> TrainSettings:
     anew = f"start a new run with --init-from {folder}" if (folder / runs.POLICY).exists() else "start a new run"
     if fingerprint(stored) != runs.read_manifest(folder).get("config_sha256"):
         raise InputError(f"{folder / runs.CONFIG} has changed since the run began. Put it back, or {anew}.")
-    before, after = TrainSettings.parse(stored), TrainSettings.parse(stored, given)
+    before, after = TrainSettings.parse(as_stored(stored)), TrainSettings.parse(as_stored(stored), given)
     for name, _ in TrainSettings.leaves():
         if name not in FREE_ON_RESUME and (old := before.lookup(name)) != (asked := after.lookup(name)):
             raise InputError(

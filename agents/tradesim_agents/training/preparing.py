@@ -54,3 +54,12 @@ def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
     test_from = first_row("test_start", len(times) - round(len(times) * given.test))
     validation_from = first_row("validation_start", test_from - given.gap_bars - round(len(times) * given.validation))
     return split_at(times, validation_from, test_from, given.gap_bars).shown_in(zone)
+
+
+def final_periods(simulation: Simulation, settings: TrainSettings, splits: Splits) -> tuple[Period, Period, Period]:
+    """Of the fit on all bars: training, a validation period as long as before that ends with them, and the whole."""
+    times, zone = tradable_times(simulation, settings), simulation.pool.zone
+    held = np.count_nonzero((splits.validation.start <= times) & (times <= splits.validation.end))
+    edges = (0, -held - settings.split.gap_bars - 1), (-held, -1), (0, -1)
+    train, validation, whole = (Period(int(times[first]), int(times[last]), zone) for first, last in edges)
+    return train, validation, whole

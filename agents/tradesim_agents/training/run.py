@@ -26,12 +26,17 @@ from tradesim.policies.policy import Policy, load_policy
 from tradesim.report import write_report
 from tradesim_agents import signals
 from tradesim_agents.control.bus import Bus
+from tradesim_agents.learners.problem import Problem
 from tradesim_agents.ranks import joined, take_own_gpu
 from tradesim_agents.training import checkpoint, plan
 from tradesim_agents.training.diagnosis import findings, up_to_date
+from tradesim_agents.training.forecasting import Progress, unheard, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
+from tradesim_agents.training.preparing import final_periods, observed
 from tradesim_agents.training.trainer import Diverged, Trainer
+
+SHOWN = ("flat", "buy-and-hold", "trend", "forecast")  # of the baselines, in the summary
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ def train(
     on_update: OnUpdate | None = None,
     **settings: Any,
 ) -> Run:
-    """Train on the early bars, keep the checkpoint that does best on the next, and backtest it once on the last.
+    """Fit a forecast and train on the early bars, keep the policy that does best, and backtest it once on the last.
 
     `bars` is a path or a DataFrame, and the sample by default. Nested settings are dicts: `reward={"pnl": 4}`.
     """
@@ -91,6 +96,7 @@ def train_with(
     resume: bool,
     overwrite: bool,
     on_update: OnUpdate | None,
+    on_fit: Progress = unheard,
 ) -> Run:
     if resume and (out is None or overwrite):
         raise InputError("--resume needs --out RUN, the run to go on with, and cannot be used with --overwrite.")
@@ -112,6 +118,8 @@ def train_with(
     take_own_gpu()
     device = devices.choose(chosen.settings.device, needs_torch=True)
     with joined(device.device) as ranks, signals.deferred() as received, ExitStack() as stack:
+        stored = folder / runs.FORECAST if resume and (folder / runs.FORECAST).exists() else None
+        chosen = replace(chosen, problem=with_forecast(chosen.problem, chosen.settings, on_fit, stored))
         trainer = Trainer(chosen.problem, chosen.settings.model_copy(update={"device": device.device}), ranks)
         log = None
         if ranks.leads:
@@ -129,6 +137,9 @@ def train_with(
             return Run(folder, {})
         summary = _conclude(folder, chosen, trainer, log, said)
         summary |= {"device": device.device, "device_reason": device.reason}
+        if chosen.settings.final:
+            _fit_to_all_bars(folder, chosen, trainer, received, on_fit)
+            summary["final"] = runs.FINAL
         runs.write_manifest(folder, chosen.manifest | {"status": "finished", "result": summary})
     for finding in summary["findings"]:
         notify(finding)
@@ -144,6 +155,8 @@ def _begin(folder: Path, chosen: plan.Plan, trainer: Trainer, overwrite: bool) -
     write_bytes(folder / runs.CONFIG, resolved.toml().encode())
     if chosen.problem.parent is not None:
         chosen.problem.parent.save(folder / runs.PARENT)
+    if chosen.problem.fitted is not None:
+        chosen.problem.fitted.save(folder / runs.FORECAST)
 
 
 def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int], on_update: OnUpdate | None) -> None:
@@ -174,14 +187,14 @@ def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int],
 
 def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said: list[str]) -> dict[str, Any]:
     """The one use of the test bars."""
-    best, simulation = trainer.best, chosen.problem.simulation
+    best, simulation, fitted = trainer.best, chosen.problem.simulation, chosen.problem.fitted
     assert best is not None
     best.policy.save(folder / runs.POLICY)
     with noting(said):
         usable = simulation.require(chosen.splits.test, "test")
         result = evaluate(simulation, usable, best.policy)
     comparison, training = Comparison([result]), judge(best.policy, simulation, chosen.splits.train)
-    doubts = findings(best, log.lines, training, result.metrics) + holding(comparison.replays[0])
+    doubts = findings(best, log.lines, training, result.metrics, fitted) + holding(comparison.replays[0])
     write_result(result, folder / runs.TEST)
     _report(folder, chosen, best.policy, comparison, log, [*doubts, *said])
     return {
@@ -200,8 +213,25 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
         "training": training,
         "validation": best.validation,
         "test": result.metrics,
-        "baselines": {name: comparison.baselines[name].results[0].metrics for name in ("flat", "buy-and-hold")},
+        "forecast": fitted and fitted.summary(),
+        "baselines": {name: seeds.results[0].metrics for name, seeds in comparison.baselines.items() if name in SHOWN},
     }
+
+
+def _fit_to_all_bars(folder: Path, chosen: plan.Plan, tested: Trainer, received: list[int], on_fit: Progress) -> None:
+    settings, parent = chosen.settings.model_copy(update={"device": tested.device}), chosen.problem.parent
+    with noting([], repeat=False):  # they have been given
+        simulation = observed(chosen.problem.simulation.pool, settings, parent)
+        train, validation, whole = final_periods(simulation, settings, chosen.splits)
+        problem = Problem.of(simulation, train, validation, parent)
+    trainer = Trainer(with_forecast(problem, settings), settings)
+    while not trainer.finished:
+        if received:
+            message = f"Stopped in the final fit, which will start again. Go on with --resume --out {folder}."
+            raise signals.Interrupted(message, received[0])
+        on_fit(trainer.advance()["step"] / settings.steps, "fitting to all the bars")
+    assert trainer.best is not None
+    replace(trainer.best.policy, seen=(*(parent.seen if parent else ()), whole)).save(folder / runs.FINAL)
 
 
 def _report(

@@ -1,6 +1,6 @@
 """The settings of a training run."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -27,6 +27,13 @@ class SplitSettings(Settings):
 
 class TrainSettings(LearnerSettings):
     validations: int = Field(20, ge=1, description="Times that the policy is judged on the validation period.")
+    average: bool = Field(True, description="Without a forecast and on few bars, keep the mean of the checkpoints.")
     checkpoint_seconds: float = Field(10.0, ge=0, description="Time between checkpoints.")
     tensorboard: bool | None = Field(None, description="Write TensorBoard curves; unset, when it is installed.")
+    final: bool = Field(False, description="After the test, fit again on all the bars, and save final.safetensors.")
     split: SplitSettings = SplitSettings()
+
+
+def as_stored(config: dict[str, Any]) -> dict[str, Any]:
+    """Settings that were stored before there was a forecast go on without one, and keep their best checkpoint."""
+    return {"forecast": {"mode": "off"}, "average": False} | config

@@ -3,7 +3,6 @@
 import math
 import pkgutil
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from tradesim import threads
 from tradesim.engine import devices
 from tradesim.envs.tensors import Tensors
 from tradesim.errors import InputError
-from tradesim.evaluation.scoring import judge
 from tradesim.policies.policy import Policy
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.control.controllers import LOGGED
@@ -20,42 +18,39 @@ from tradesim_agents.learners.learner import Learner, Setup
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.ranks import Ranks
+from tradesim_agents.training.forecasting import with_forecast
+from tradesim_agents.training.keeper import Best, Keeper
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.settings import TrainSettings
 
 ALONE = Ranks()
+LOOSENING = 1.5
 
 
 class Diverged(InputError):
     pass
 
 
-@dataclass(frozen=True)
-class Best:
-    policy: Policy
-    step: int
-    validation: dict[str, float]  # as `judge` gives it
-
-    @property
-    def beats_flat(self) -> bool:
-        return self.validation["return_bps"] > 0
-
-
 class Trainer:
     def __init__(self, problem: Problem, settings: TrainSettings, ranks: Ranks = ALONE) -> None:
         self.device = devices.choose(settings.device, needs_torch=True).device
         self.problem, self.ranks = problem, ranks
-        self.settings = settings.resolved(self.device, problem.simulation.observation_size, ranks.size)
+        horizon = problem.fitted.horizon if problem.fitted else 1
+        self.settings = settings.resolved(self.device, problem.simulation.observation_size, ranks.size, horizon)
         self.bus = Bus(Tensors.open_device(self.device))
         setup = Setup(problem, self.settings, self.device, ranks, self.bus)
         self.learner: Learner = pkgutil.resolve_name(LEARNERS[settings.algo].learner)(setup)
         self.step, self.updates, self.seconds = 0, 0, 0.0
-        self.best: Best | None = None
+        self.keeper = Keeper(problem, self.policy(), settings.average)
         self.votes: dict[str, bool] = {}
 
     @property
+    def best(self) -> Best | None:
+        return self.keeper.best
+
+    @property
     def finished(self) -> bool:
-        return self.step >= self.settings.steps
+        return self.step >= self.settings.steps if LEARNERS[self.settings.algo].takes_steps else self.updates > 0
 
     def advance(self, **wishes: bool) -> dict[str, Any]:
         """One update; returns its line of the log. Afterwards `votes` says which `wishes` any rank had."""
@@ -77,7 +72,10 @@ class Trainer:
         line: dict[str, Any] = {"step": self.step, "update": self.updates, **{name: self.bus[name] for name in LOGGED}}
         line |= {"rollout_steps": rollout_steps, **measured}  # the length that this update used
         if self._validations_due() > validated and self.ranks.leads:
-            line |= {f"validation_{name}": value for name, value in self._validate().items()}
+            result = self.keeper.offer(self.policy(), self.step, self.finished)
+            line |= {f"validation_{name}": value for name, value in result.items()}
+        if self._validations_due() > validated and self.problem.forecast:
+            self._loosen()
         self.seconds += time.perf_counter() - began
         return line | {"seconds": round(self.seconds, 3)}
 
@@ -92,19 +90,16 @@ class Trainer:
         """They come thickest early on: with few bars the best policy is an early one, before it has learned noise."""
         return math.isqrt(min(self.step, self.settings.steps) * self.settings.validations**2 // self.settings.steps)
 
-    def _validate(self) -> dict[str, float]:
-        # By equity and never by reward, which can be earned while losing money.
-        policy = self.policy()
-        result = judge(policy, self.problem.simulation, self.problem.validation)
-        if self.best is None or result["return_bps"] >= self.best.validation["return_bps"]:
-            self.best = Best(policy, self.step, result)
-        return result
+    def _loosen(self) -> None:
+        """Leaving the rule has paid, so the KL controller may let the policy go further. Only the leader knows."""
+        paid = self.ranks.mean(self.bus.tensor.new_full((), self.best is not None and self.best.step == self.step))
+        self.bus.slot("kl_target").mul_(torch.where(paid > 0, LOOSENING, 1))
 
 
 @torch_defaults()
 def fit(problem: Problem, settings: TrainSettings) -> tuple[Best, list[dict[str, Any]]]:
     """Train to the end with no run folder. Returns the best checkpoint and the log."""
-    trainer, log = Trainer(problem, settings), []
+    trainer, log = Trainer(with_forecast(problem, settings), settings), []
     while not trainer.finished:
         log.append(trainer.advance())
     assert trainer.best is not None

@@ -24,7 +24,9 @@ def test_an_audit_fails_pure_v6_and_a_leak_and_says_what_to_set():
     leaky = BARS.assign(feature_peek=BARS["close"].pct_change().shift(-1))
     futures = {"sizing": "units", "multiplier": 20, "lot_size": 1, "slow_timeframe": "1h"}
     with pytest.warns(Notice, match="without your sizing, multiplier, lot_size"):
-        result = audit(leaky, {"steps": 4096, "validations": 1, "reward": {"pnl": 0}, **futures})
+        result = audit(
+            leaky, {"steps": 4096, "validations": 1, "reward": {"pnl": 0}, "forecast.mode": "off", **futures}
+        )
     checks = {check["name"]: check for check in result["checks"]}
     assert (result["passed"], result["gameable"]) == (False, True)
     assert "--set reward.pnl=8" in checks["reward"]["advice"]
@@ -38,3 +40,11 @@ def test_the_default_reward_passes_an_audit():
     assert [(check["name"], check["passed"]) for check in result["checks"]] == [
         (name, True) for name in ("reward", "leaks", "signal", "noise")
     ]
+    assert result["checks"][2]["figures"]["bars"] == len(BARS)
+
+
+def test_too_few_bars_to_find_an_edge_in_fail_the_signal_check():
+    check = audit(BARS[:250], {"algo": "forecast"})["checks"][2]
+    assert not check["passed"]
+    assert "From 250 bars" in check["finding"]
+    assert "would be missed" in check["finding"]

@@ -14,7 +14,7 @@ import pytest
 from tests.agents.experiments.small import QUICK, carry_out, policies, stamps, written
 from tests.bars import WARM_UP, bars_of, random_bars, random_policy, several
 from tests.commands import result_of
-from tradesim import InputError, backtest, load_bars, runs
+from tradesim import InputError, Notice, backtest, load_bars, runs
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation import load_policy
 from tradesim.market.periods import Period
@@ -67,8 +67,8 @@ def test_a_seam_costs_what_the_change_of_position_costs():
         return replace(policy, model=Perceptron([(np.zeros((3, simulation.observation_size)), np.eye(3)[action])]))
 
     times = simulation.pool.times[WARM_UP:]
-    legs = [(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]
-    [result] = join(simulation, simulation.usable(), legs)
+    turns = [(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]
+    [result] = join(simulation, simulation.usable(), turns).policy.results
     # Long, still long at no cost, then one reversal at the open after the third fold's first close.
     assert (10_000 - result.equity).tolist() == pytest.approx([0, 1, 1, 1, 1, 1, 1, 3, 3])
 
@@ -77,8 +77,8 @@ def test_one_policy_through_every_fold_is_its_backtest_whenever_symbols_come_and
     bars = several(early=random_bars(200), late=random_bars(200, 1, start="2020-01-05"), whole=random_bars(300, 2))
     policy, (simulation, _) = random_policy(bars, stop_loss=0.01), simulated(bars, stop_loss=0.01)
     times = np.unique(simulation.pool.times)[WARM_UP:]
-    legs = [(Period(part[0], part[-1]), [policy]) for part in np.array_split(times, 5)]
-    [result] = join(simulation, simulation.usable(), legs)
+    turns = [(Period(part[0], part[-1]), [policy]) for part in np.array_split(times, 5)]
+    [result] = join(simulation, simulation.usable(), turns).policy.results
     alone = backtest(bars, policy)
     assert len(result.fills) > 100
     assert result.fills.equals(alone.fills)
@@ -88,7 +88,7 @@ def test_one_policy_through_every_fold_is_its_backtest_whenever_symbols_come_and
 def test_it_finds_a_planted_signal_and_its_figures_add_up(bars, finished):
     out, result = finished
     assert result["verdict"] == "edge"
-    assert list(result["baselines"]) == ["flat", "buy-and-hold", "momentum", "matched-random"]
+    assert list(result["baselines"]) == ["flat", "buy-and-hold", "momentum", "trend", "forecast", "matched-random"]
     growths = [1 + seed["total_return"] for seed in result["seeds"]]
     assert 1 + result["metrics"]["total_return"] == pytest.approx(np.prod(growths) ** 0.5)
     by_fold = [[1 + run["total_return"] for run in fold["runs"]] for fold in result["folds"]]
@@ -211,3 +211,11 @@ def test_work_stored_in_format_1_still_resumes(tmp_path, command, expected):
     shutil.copy(STORED / command / "manifest.json", out)
     with pytest.raises(InputError, match="damaged"):
         carry_out(command, STORED / "bars.csv", out, resume=True)
+
+
+def test_the_forecast_baseline_is_the_walk_forward_of_the_forecast(bars, finished, tmp_path):
+    result = carry_out("walk-forward", bars, tmp_path, folds=2, algo="forecast", seeds=1, final=True)
+    assert result["metrics"] == result["baselines"]["forecast"] == finished[1]["baselines"]["forecast"]
+    with pytest.warns(Notice, match="not out of sample"):
+        last = backtest(bars, tmp_path / result["final"], start=result["folds"][-1]["test"]["start"])
+    assert "has seen these bars" in last.assessment["summary"]

@@ -17,7 +17,7 @@ from tradesim_agents.training.trainer import Trainer, fit
 
 
 def problem(bars, parent=None, **given):
-    settings = TrainSettings.parse({"device": "cpu", "validations": 4}, given)
+    settings = TrainSettings.parse({"device": "cpu", "validations": 4, "forecast.mode": "off"}, given)
     simulation = observed(Pool(bars), settings, parent)
     splits = divide(simulation, settings)
     return Problem.of(simulation, splits.train, splits.validation, parent), settings
@@ -34,6 +34,7 @@ def on_fresh_bars(policy, strength):
         {"algo": "ppo", "steps": 300_000},
         {"algo": "dqn", "steps": 150_000},
         {"algo": "dqn", "steps": 150_000, "dqn.prioritised": True},
+        {"algo": "grpo", "steps": 300_000},
         {"action_type": "continuous", "no_trade_band": 0.2, "steps": 800_000},
     ],
     ids=str,

@@ -50,6 +50,8 @@ def assert_same_run(ours, theirs):
         {"algo": "dqn", "dqn": {"prioritised": True, "replay_size": 9000, "batch_size": 300}},
         {"algo": "dqn", "init_from": True},
         {"init_from": True},
+        {"algo": "grpo", "max_drawdown": 0.05},
+        {"forecast": {"mode": "off"}},
     ],
     ids=str,
 )

@@ -49,7 +49,8 @@ def test_periods_are_in_order_with_gaps(run):
     assert (train_["start"], test["end"]) == (BARS["timestamp"].iloc[64], BARS["timestamp"].iloc[-1])
 
 
-def test_the_saved_policy_is_the_best_on_validation_and_gives_the_reported_results(run):
+def test_the_saved_policy_is_the_best_on_validation_and_gives_the_reported_results(tmp_path):
+    run = train(BARS, out=tmp_path, forecast={"mode": "off"}, average=False, **QUICK)
     best = max(line.get("validation_return", -1) for line in runs.read_log(run.path))
     with pytest.warns(Notice, match="overlap"):
         validation = tradesim.backtest(BARS, policy=run, **run.summary["splits"]["validation"])
@@ -135,7 +136,7 @@ def test_a_second_writer_is_refused(tmp_path):
 
 def test_a_run_that_never_beats_flat_says_so_first(tmp_path):
     with pytest.warns(Notice, match="No checkpoint beat staying flat"):
-        run = train(BARS, out=tmp_path, fee_bps=500, **QUICK)
+        run = train(BARS, out=tmp_path, fee_bps=500, forecast={"mode": "off"}, average=False, **QUICK)
     assert [finding.split(":")[0][:22] for finding in run.summary["findings"]] == [
         "No checkpoint beat sta",
         "The policy is constant",
@@ -175,7 +176,7 @@ def test_init_from_keeps_the_parents_scaling_market_and_dates(run, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"algo": "sac"}, "'ppo' or 'dqn'"),
+        ({"algo": "sac"}, "'ppo', 'dqn'"),
         ({"steps": 0}, "steps"),
         ({"ppo": {"gama": 1}}, "Did you mean 'ppo.gamma'"),
         ({"algo": "dqn", "action_type": "continuous"}, "discrete"),

@@ -4,6 +4,7 @@ import time
 import warnings
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,13 +79,20 @@ class BarBatch:
         )
 
     def market(self, policy: Policy | None) -> Market:
-        """As this policy sees it. Versions differ only in their scaling."""
-        market = self.simulation.market
+        """As this policy sees it, with its own scaling, trend features and forecast."""
+        simulation = self.simulation
         if policy is None or policy.layout.scaling is None:
-            return market
+            return simulation.market
         if policy not in self._markets:
-            self._markets[policy] = market._replace(features=market.features.copy())
-            policy.layout.scaling.apply(self._markets[policy].features)
+            assert simulation.layout is not None
+            if policy.layout.names != simulation.layout.names:
+                simulation = simulate(
+                    self.pool, simulation.settings, replace(policy.layout, scaling=None, forecast=None)
+                )
+            policy.layout.scaling.apply(features := simulation.market.features.copy())
+            self._markets[policy] = simulation.market._replace(
+                features=features, forecast=policy.layout.forecasts(features)
+            )
         return self._markets[policy]
 
     def traded(self) -> dict[int, range]:

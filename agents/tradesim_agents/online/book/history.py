@@ -8,8 +8,8 @@ import pandas as pd
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.features import OHLCV, Layout, last_finished
-from tradesim.market.indicators import WARM_UP
-from tradesim.market.periods import Period, stamps
+from tradesim.market.indicators import VOLATILITY_DAYS, WARM_UP
+from tradesim.market.periods import DAY_NS, Period, stamps
 from tradesim.market.pool import Pool
 from tradesim.market.reading.schema import remember_zones
 from tradesim.market.settings import OPEN_UNKNOWN
@@ -19,6 +19,7 @@ TARGET, EARNED = -2, -1  # the columns after a bar's own: the book's decision, a
 HIGH, LOW, CLOSE, VOLUME = map(OHLCV.index, ("high", "low", "close", "volume"))
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
 LEAD_IN = 1024
+VOLATILITY_NS = max(VOLATILITY_DAYS) * DAY_NS
 
 
 class Series:
@@ -47,8 +48,8 @@ class Series:
 
 
 class History:
-    def __init__(self, layout: Layout, zones: dict[str, str | None]) -> None:
-        self.layout, self.zones = layout, zones
+    def __init__(self, layout: Layout, zones: dict[str, str | None], sized_by_risk: bool = False) -> None:
+        self.layout, self.zones, self.sized_by_risk = layout, zones, sized_by_risk
         self.user_features = [name for name in layout.names if name.startswith(USER_PREFIX)]
         self.columns = [*OHLCV, *self.user_features, *OPTIONAL]
         self.series: dict[str, Series] = {}
@@ -104,6 +105,8 @@ class History:
             if len(firsts) > WARM_UP + 3:
                 break
             reach *= 2
+        if self.sized_by_risk:  # the bar before the first is stepped from, and so needs its volatility too
+            reach = max(reach, oldest - int(series.times.searchsorted(series.times[oldest] - VOLATILITY_NS)))
         return max(oldest - reach, 0)
 
     def _carried(self, values: np.ndarray, start: int, stop: int) -> np.ndarray:

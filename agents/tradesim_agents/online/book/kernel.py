@@ -8,11 +8,11 @@ sleeves' positions weighted by their shares. So moving capital is an order like 
 import math
 
 from tradesim.compiling import compiled, rule
-from tradesim.engine.legs import Leg, flat, leg_of
+from tradesim.engine.legs import Leg, flat, leg_of, ordered_target
 from tradesim.engine.observation import decode, observe_account
-from tradesim.engine.orders import changes_target
+from tradesim.engine.orders import changes_target, leverage
 from tradesim.engine.reward import pay
-from tradesim.engine.step import Receipt, advance, is_halted, load, opening_account, store
+from tradesim.engine.step import Receipt, advance, load, opening_account, store, waits
 from tradesim.engine.tables import Account, Array, Market, Rules, Variant
 from tradesim.evaluation.metrics import RUIN
 from tradesim.evaluation.replay import enter
@@ -56,9 +56,9 @@ def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books
         bar = market.bars[arrival.row - 1]
         exposure = abs(bar.close) * rules.multiplier / before.equity if rules.sized_in_units else 1.0
         holding.move += bar.scale * exposure / rules.position_scale
-        if is_halted(blotter.variant, market, rules, arrival.row) and holding.target != position.target:
+        if waits(blotter.variant, market, rules, arrival.row - 1) and holding.target != position.target:
             holding.blend = position.target  # its order did not fill, so the next decision must place it again
-        enter(order, arrival.row, holding.target, blotter.trades[at, 0])
+        enter(order, arrival.row, ordered_target(leg), blotter.trades[at, 0])
         enter(exit_, arrival.row, 0.0, blotter.trades[at, 1])
     elif books.sleeves[sleeve].role == Role.PRODUCTION:
         blotter.steps[arrival.row, BOOK].earned = step.gain
@@ -142,13 +142,13 @@ def _drift(unit_value: float, holdings: Array, ledger: Array, sleeves: Array) ->
 
 
 @rule
-def _commit_book(close: float, rules: Rules, arrival: Record, limits: Record, books: Books, step: Record) -> None:
+def _commit_book(price: float, rules: Rules, arrival: Record, limits: Record, books: Books, step: Record) -> None:
     """Order when the blend changes. An order sizes the whole book anew, so it carries over the other sleeves' drift:
-    or else the smallest share would rebalance everyone's capital."""
+    or else the smallest share would rebalance everyone's capital. `price` is the close, over any leverage."""
     holdings, ledger = books.holdings[arrival.account], books.ledgers[arrival.account]
     holding, (account, position) = holdings[BOOK], load(ledger, BOOK)
     current = holding.blend if position.target != 0.0 else 0.0  # a stop may have closed it
-    blend, unit_value = _blend(rules, holdings, books.sleeves), close * rules.multiplier
+    blend, unit_value = _blend(rules, holdings, books.sleeves), price * rules.multiplier
     blend, step.guard = _guarded(blend, current, account.equity, arrival, limits, holding)
     target = blend if blend != current or blend == 0.0 else position.target
     if blend != current and blend != 0.0 and not rules.sized_in_units:
@@ -210,6 +210,7 @@ def trade(
             step.guard = Guard.UNDECIDED if undecided else step.guard
             guard = step.guard if step.role == Role.PRODUCTION else guard
         step = blotter.steps[row, BOOK]
-        _commit_book(markets[0].bars[row].close, book_rules, arrival, limits, books, step)
+        price = markets[0].bars[row].close / (leverage(blotter.variant, markets[0], rules, row) or 1.0)
+        _commit_book(price, book_rules, arrival, limits, books, step)
         step.guard = max(step.guard, guard)
     return blotter.arrivals.size

@@ -22,7 +22,7 @@ from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.policies.policy import Policy, load_policy
 from tradesim_agents.online.book.history import EARNED, History
-from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings, as_stored
 
 FEWEST_BARS = 100  # to learn from
 PERIODS = 40  # that the training bars are cut into, to find where production did worst
@@ -91,7 +91,7 @@ def _candidate(job: Retraining, parent: Policy | None) -> Candidate:
 
     recipe, excluded = job.recipe, [Period(*period) for period in job.recipe["excluded"]]
     inherited = {"algo": parent.algo, "hidden": parent.model.hidden} if parent else {}
-    settings = TrainSettings.parse(recipe["settings"], inherited)
+    settings = TrainSettings.parse(as_stored(recipe["settings"]), inherited)
     bars = job.bars[~within(job.bars["timestamp"].array.asi8, excluded)]
     if len(bars) < FEWEST_BARS:
         raise _too_few()

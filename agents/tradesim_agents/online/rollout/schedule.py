@@ -168,7 +168,8 @@ class Schedule:
             else:
                 passed[version] = earned
             details = {"period": period.plain(), "return_bps": earned, "checks": checks}
-            details["off_policy"] = gate.from_log(policy, log, market)
+            logged = list(policy.layout.names) == self.state.features  # whether the log has what it observes
+            details["off_policy"] = gate.from_log(policy, log, market) if logged else None
             self.registry.record(now, "rejected" if failed else "passed", version, f"{reason}.", **details)
         if passed and self.router.version(Role.CANARY) is None:
             best = max(passed, key=passed.__getitem__)

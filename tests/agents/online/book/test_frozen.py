@@ -12,7 +12,10 @@ import tradesim
 from tests.agents.online import paper
 from tests.agents.online.paper import band_policy, hand_over, in_time_order, online, scripted_bars, table, trader_at
 from tests.bars import EVERY_RULE, random_bars, random_policy, several, with_broker_columns, with_halts
+from tradesim.evaluation import load_policy
 from tradesim.market.pool import sample_path
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents import train
 
 
 def _gappy():
@@ -29,6 +32,7 @@ CASES = {
     "halts": (lambda: with_halts(random_bars(300), np.arange(300) % 7 > 3), {"stop_loss": 0.01}),
     "no opens": (lambda: random_bars(200).assign(open=0.0), {"take_profit": 0.005}),
     "drawdown": (lambda: random_bars(200), {"max_drawdown": 0.05}),
+    "vol_target": (lambda: random_bars(3200), {"vol_target": 0.5, "max_leverage": 0.6}),
     "units": (lambda: random_bars(200), {"sizing": "units", "lot_size": 1, "positions": (-3, 0, 3)}),
     "slow bars": (lambda: random_bars(2200), {"slow_timeframe": "1d", "window": 2}),
     "gaps": (_gappy, {"impact_bps": 5}),
@@ -58,6 +62,16 @@ def test_frozen_equals_the_backtest(case, tmp_path):
     # A backtest scores the open segment at its last bar, and paper trading has no last bar.
     inner = (log.groupby("symbol").cumcount(ascending=False) > 1).to_numpy()
     assert log.filter(like="reward_").sum(axis=1)[inner].to_numpy() == pytest.approx(history["reward"][inner], abs=1e-9)
+
+
+@pytest.mark.parametrize("market", [{}, {"window": 2, "action_type": "continuous"}], ids=str)
+def test_a_forecast_and_its_trend_features_trade_as_in_the_backtest(market, tmp_path):
+    bars = planted_signal(2000, 0.4, seed=1, shape="product")
+    run = train(bars, out=tmp_path / "run", algo="forecast", **market)
+    assert "return_256" in load_policy(run).layout.names
+    with trader_at(tmp_path / "paper", run.path, {"frozen": True}) as trader:
+        hand_over(trader, in_time_order(bars), [1, 2, 300])
+    paper.assert_fills(tmp_path / "paper", tradesim.backtest(bars, run).fills)
 
 
 def test_the_sample_from_a_date_writes_a_backtests_files_without_torch(tmp_path):

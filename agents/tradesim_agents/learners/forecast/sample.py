@@ -1,0 +1,69 @@
+"""What a forecast is fitted to: later returns in ordinary moves, cut into folds by time, and what trading costs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+
+from tradesim.engine.packing import bar_table
+from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.replay import Replay
+
+HORIZONS = (1, 4, 16, 64)  # bars
+FOLDS, BLOCKS = 8, 512  # blocks of time in each fold: bars of one time are one piece of evidence, whatever their symbol
+MOST_MOVES = 5.0  # a return is clipped to this many ordinary moves, so that one crash cannot write the model
+CHUNK = 4096  # rows
+TRIAL_ORDERS = 200
+
+
+@dataclass(frozen=True)
+class Sample:
+    rows: np.ndarray  # of the pool, in time order
+    returns: np.ndarray  # (horizons, rows) float32: the mean a bar over each horizon
+    bounds: np.ndarray  # (FOLDS × BLOCKS + 1,) of the blocks, in `rows`
+    edges: np.ndarray  # (FOLDS − 1,) the time at which each fold but the first begins
+
+    @classmethod
+    def of(cls, simulation: Simulation, pieces: list[range]) -> Self:
+        """Nothing is read beyond the end of a piece."""
+        pool, rows = simulation.pool, np.concatenate([np.arange(piece.start, piece.stop - 2) for piece in pieces])
+        moves = next_moves(simulation, rows).clip(-MOST_MOVES, MOST_MOVES)
+        order = np.argsort(times := pool.times[rows], kind="stable")
+        starts = times[order[np.arange(FOLDS * BLOCKS) * len(rows) // (FOLDS * BLOCKS)]]
+        edges = starts[BLOCKS::BLOCKS]
+        # Purged: a horizon stops at its fold's end, so no return is both fitted to and scored on.
+        cuts = np.flatnonzero((np.diff(rows) != 1) | (np.diff(edges.searchsorted(times, "right")) != 0)) + 1
+        places, sums = np.arange(len(rows)), np.r_[0, moves.cumsum()]
+        ends = np.r_[cuts, len(rows)][cuts.searchsorted(places, "right")]
+        returns = [((sums[np.minimum(places + h, ends)] - sums[:-1]) / h)[order].astype("f4") for h in HORIZONS]
+        return cls(rows[order], np.array(returns), np.r_[times[order].searchsorted(starts), len(rows)], edges)
+
+    def chunks(self) -> Iterator[tuple[int, slice]]:
+        """A few rows at a time, with their fold."""
+        for fold, (first, stop) in enumerate(pairwise(self.bounds[::BLOCKS].tolist())):
+            for start in range(first, stop, CHUNK):
+                yield fold, slice(start, min(start + CHUNK, stop))
+
+
+def next_moves(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
+    """From the open at which an order decided at each row would fill to the next open, in ordinary moves."""
+    bars = bar_table(simulation.pool)
+    with np.errstate(all="ignore"):
+        moves = (bars["open"][rows + 2] - bars["open"][rows + 1]) / (np.abs(bars["close"][rows]) * bars["vol"][rows])
+    return np.nan_to_num(moves) * ~(simulation.pool.halted[rows + 1] & simulation.settings.halts)
+
+
+def trading_cost(simulation: Simulation, rows: np.ndarray) -> float:
+    """Of an order, in ordinary moves of its value, as the step charges it for round trips at some of these rows."""
+    pool, costs = simulation.pool, []
+    vol, target = bar_table(pool)["vol"], max(simulation.settings.positions, key=abs)
+    for row in rows[:: max(len(rows) // TRIAL_ORDERS, 1)].tolist():
+        symbol = int(np.searchsorted(pool.bounds, row, "right")) - 1
+        replay = Replay(simulation, symbol, range(row, row + 3)).follow(np.array([target, 0, 0]))
+        fills = replay.entries
+        if value := np.abs(fills["units"] * fills["price"]).sum() * replay.rules.multiplier:
+            costs.append((fills["fee"] + fills["slippage"]).sum() / (value * vol[row]))
+    # A price that has stood still has next to no ordinary move, and must not speak for the rest.
+    return float(np.minimum(costs, np.quantile(costs, 0.9)).mean()) if costs else 0.0

@@ -1,0 +1,68 @@
+"""Gives a problem its forecast, and the slow features that one can use."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from tradesim.engine.simulation import Simulation
+from tradesim.errors import Notice
+from tradesim.evaluation.scoring import judge
+from tradesim.market.feature_names import TREND_FEATURES
+from tradesim.market.periods import Period
+from tradesim.policies.models import Perceptron
+from tradesim.policies.policy import Policy
+from tradesim_agents.learners.forecast.fitted import Fitted
+from tradesim_agents.learners.problem import Problem
+from tradesim_agents.learners.settings import LearnerSettings
+
+TREND_BARS = 1024  # of one symbol's training period: four of the longest trend
+
+Progress = Callable[[float, str], None]  # the share that is done, and of what
+
+
+def unheard(share: float, remark: str) -> None:
+    """The progress that nobody watches."""
+
+
+def with_forecast(
+    problem: Problem, settings: LearnerSettings, progress: Progress = unheard, stored: Path | None = None
+) -> Problem:
+    """Fitted to the training and validation bars, unless it was `stored`. A parent's own is kept."""
+    if settings.forecast.mode == "off" or problem.parent is not None:
+        return problem
+    problem = replace(problem, simulation=_with_trends(problem, settings))
+    if stored is not None:
+        return _showing(problem, Fitted.load(stored, problem.simulation.observation_size))
+
+    from tradesim_agents.learners.forecast.choice import fit  # scikit-learn takes a second to load
+
+    pieces = [*problem.pieces, *problem.simulation.usable(problem.validation).values()]
+    fitted = fit(problem.simulation, pieces, problem.exposure, lambda share: progress(share, "fitting the forecast"))
+    shown = _showing(problem, fitted)
+    # The fit knows of orders' costs only. The step has the last word, with its carry, stops and lots.
+    seen = Period(problem.train.start, problem.validation.end)
+    if shown.forecast and judge(rule_policy(shown, settings), shown.simulation, seen)["return_bps"] <= 0:
+        return _showing(problem, Fitted.nothing(fitted.t))
+    return shown
+
+
+def rule_policy(problem: Problem, settings: LearnerSettings) -> Policy:
+    layout, market = problem.simulation.layout, problem.simulation.settings
+    assert layout is not None
+    return Policy(Perceptron.band_rule(layout, market), layout, market, settings.algo, problem.seen)
+
+
+def _showing(problem: Problem, fitted: Fitted) -> Problem:
+    return replace(problem, simulation=fitted.shown_to(problem.simulation, problem.validation.end), fitted=fitted)
+
+
+def _with_trends(problem: Problem, settings: LearnerSettings) -> Simulation:
+    simulation, layout = problem.simulation, problem.simulation.layout
+    assert layout is not None
+    long = max(map(len, simulation.usable(problem.train).values())) >= TREND_BARS
+    if not long or settings.features is not None or set(TREND_FEATURES) & set(layout.names):
+        return simulation
+    layout = replace(layout, names=(*layout.names, *TREND_FEATURES), scaling=None)
+    with warnings.catch_warnings(action="ignore", category=Notice):  # they have been given
+        return Simulation.build(simulation.pool, simulation.settings, layout).scaled_on(problem.train)

@@ -1,0 +1,70 @@
+"""Which policy a run keeps. It goes by equity and never by reward, which can be earned while losing money."""
+
+from dataclasses import dataclass, replace
+
+from tradesim.evaluation.replay import Replay
+from tradesim.evaluation.scoring import play, score
+from tradesim.policies.models import Perceptron
+from tradesim.policies.policy import Policy
+from tradesim_agents.learners.problem import Problem
+from tradesim_agents.training.challenge import Challenge
+
+SHORT_BARS = 2000  # of validation, which are too few to choose among checkpoints
+GAIN = "gain_bps"  # over the forecast's rule, as `Challenge` counts it
+
+
+@dataclass(frozen=True)
+class Best:
+    policy: Policy
+    step: int
+    validation: dict[str, float]  # as `judge` gives it
+
+    @property
+    def beats_flat(self) -> bool:
+        return self.validation["return_bps"] > 0
+
+
+class Keeper:
+    """With a forecast, its rule stands until a checkpoint shows itself better. Without, the best checkpoint does, or
+    the mean of them all if the validation period is short."""
+
+    def __init__(self, problem: Problem, first: Policy, average: bool) -> None:
+        self.problem = problem
+        self.best: Best | None = None
+        self.challenge: Challenge | None = None
+        self.mean: Policy | None = None
+        self.checkpoints = 0  # in the mean
+        short = sum(map(len, problem.simulation.usable(problem.validation).values())) < SHORT_BARS
+        self.averages = average and short and problem.fitted is None and problem.parent is None
+        if problem.fitted is not None:
+            # As wide as the learner's network, and with its first weights, so that a later run can start from it.
+            rule = replace(first, model=Perceptron.band_rule(first.layout, first.settings, first.model.hidden))
+            replays = self._play(rule)
+            self.best, self.challenge = Best(rule, 0, score(replays) | {GAIN: 0.0}), Challenge(problem, replays)
+
+    def offer(self, policy: Policy, step: int, last: bool) -> dict[str, float]:
+        """Returns the checkpoint's figures on the validation period."""
+        result = score(replays := self._play(policy))
+        if self.challenge and self.best:
+            result[GAIN] = self.challenge.gain_bps(replays)
+            better = result[GAIN] > self.best.validation[GAIN]
+        else:
+            better = self.best is None or result["return_bps"] >= self.best.validation["return_bps"]
+        if better:
+            self.best = Best(policy, step, result)
+        if self.averages:
+            self.checkpoints += 1
+            self.mean = _moved(self.mean or policy, policy, 1 / self.checkpoints)
+        if last and self.mean and self.best:
+            replays = self._play(self.mean)
+            if Challenge(self.problem, replays).gain_bps(self._play(self.best.policy)) <= 0:
+                self.best = Best(self.mean, step, score(replays) | {"checkpoints": self.checkpoints})
+        return result
+
+    def _play(self, policy: Policy) -> list[Replay]:
+        return list(play(policy, self.problem.simulation, self.problem.validation))
+
+
+def _moved(mean: Policy, policy: Policy, share: float) -> Policy:
+    state = {name: old + share * (policy.learner_state[name] - old) for name, old in mean.learner_state.items()}
+    return replace(mean, model=mean.model.moved(policy.model, share), learner_state=state)

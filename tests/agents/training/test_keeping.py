@@ -1,0 +1,74 @@
+"""Which policy a run keeps, and the fit on all bars."""
+
+import numpy as np
+import pytest
+
+import tradesim
+from tests.commands import tradesim as command
+from tradesim import InputError, Notice, runs
+from tradesim.evaluation import load_policy
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents import train
+from tradesim_agents.training.keeper import Keeper
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+SIGNAL, NOISE = planted_signal(3000, 0.3, seed=1), planted_signal(3000, 0, seed=1)
+QUICK = {"steps": 20_000, "device": "cpu", "tensorboard": False}
+
+
+@pytest.mark.parametrize(
+    "market", [{}, {"action_type": "continuous"}, {"action_type": "continuous", "positions": (0, 3)}]
+)
+def test_on_noise_it_stays_flat_and_says_why(tmp_path, market):
+    run = train(NOISE, out=tmp_path / "run", **QUICK, **market)
+    assert (run.summary["forecast"]["model"], run.metrics["costs"], run.verdict) == ("nothing", 0, "no-edge")
+    assert run.summary["findings"][0].startswith("No forecast held up")
+    assert train(NOISE, out=tmp_path / "next", init_from=run, **QUICK).summary["steps"] >= QUICK["steps"]
+
+
+def test_algo_forecast_is_the_baseline_of_the_others(tmp_path):
+    rule, ppo = (train(SIGNAL, out=tmp_path / algo, algo=algo, **QUICK) for algo in ("forecast", "ppo"))
+    assert rule.metrics == ppo.summary["baselines"]["forecast"]
+    assert (rule.verdict, rule.summary["steps"]) == ("edge", 0)
+    assert "forecast" not in train(SIGNAL, out=tmp_path / "off", forecast={"mode": "off"}, **QUICK).summary["baselines"]
+    with pytest.raises(InputError, match=r"forecast\.mode = off"):
+        train(SIGNAL, out=tmp_path / "neither", algo="forecast", forecast={"mode": "off"})
+
+
+def test_plain_rl_on_few_bars_keeps_the_mean_of_its_checkpoints(tmp_path, monkeypatch):
+    offered, offer = [], Keeper.offer
+    monkeypatch.setattr(
+        Keeper, "offer", lambda self, policy, *rest: offered.append(policy) or offer(self, policy, *rest)
+    )
+    run = train(NOISE, out=tmp_path, forecast={"mode": "off"}, **QUICK)
+    assert run.summary["validation"]["checkpoints"] == len(offered) > 3
+    mean = np.mean([policy.network.weights for policy in offered], axis=0)
+    assert load_policy(run).network.weights == pytest.approx(mean, abs=1e-6)
+
+
+def test_the_final_fit_learns_from_the_test_bars_and_is_never_out_of_sample(tmp_path):
+    SIGNAL.to_parquet(bars := tmp_path / "bars.parquet")
+    done = command("train", bars, "--algo", "forecast", "--final", "--out", tmp_path / "run")
+    assert str(final := tmp_path / "run" / runs.FINAL) in done.stdout
+    assert "the forecast's band rule" in done.stdout
+    tested = runs.read_manifest(tmp_path / "run")["result"]
+    assert (tested["verdict"], tested["out_of_sample"]) == ("edge", True)
+    assert load_policy(final).to_bytes() != load_policy(tmp_path / "run").to_bytes()
+    with pytest.warns(Notice, match="not out of sample"):
+        assert tradesim.backtest(bars, final, **tested["splits"]["test"]).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("bars", [150, 400])
+def test_short_files_still_train(tmp_path, bars):
+    assert train(SIGNAL[:bars], out=tmp_path, final=True, **QUICK).metrics["bars"] >= 10
+
+
+def test_awkward_features_do_not_stop_the_fit(tmp_path):
+    signal = SIGNAL["feature_signal"]
+    awkward = {
+        "feature_copy": signal,
+        "feature_flag": 1.0 * (signal > 0),
+        "feature_still": 7.0,
+        "feature_huge": 1e30 * signal,
+    }
+    assert train(SIGNAL.assign(**awkward), out=tmp_path, algo="forecast").verdict == "edge"
