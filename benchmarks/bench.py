@@ -74,7 +74,8 @@ def comparisons(bars, long_bars):
     ppo = {"n_steps": 64, "batch_size": 4096}
     dqn = {"batch_size": 512, "train_freq": 1, "gradient_steps": 1, "buffer_size": 100_000}
 
-    our_dqn = {"algo": "dqn", "dqn.replay_ratio": 8, "steps": 750_000, "num_envs": 768}  # batches of 3,072
+    plain = {"forecast.mode": "off"}
+    our_dqn = plain | {"algo": "dqn", "dqn.replay_ratio": 8, "steps": 750_000, "num_envs": 768}  # batches of 3,072
 
     def ours(case, **arguments):
         return ("tradesim", case, {"bars": bars, **arguments})
@@ -89,7 +90,7 @@ def comparisons(bars, long_bars):
     def equal_ppo(epochs):
         updates = 48 // epochs + 2
         same = {"num_envs": 2048, "rollout.fixed_steps": 2048, "ppo.minibatches": 32, "ppo.epochs": epochs}
-        same |= {"ppo.learning_rate": 3e-4, "ppo.target_kl": 1e9, "steps": updates * 131_072}
+        same |= plain | {"ppo.learning_rate": 3e-4, "ppo.target_kl": 1e9, "steps": updates * 131_072}
         theirs = sb3("ppo", 2048, 131_072 * (updates // 2), ppo | {"n_epochs": epochs}, threads[-1:], free=True)
         return 1.5, [ours("train", settings=same)], theirs
 

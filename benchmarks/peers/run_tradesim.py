@@ -12,6 +12,7 @@ import tradesim
 import tradesim_agents
 
 ENV = "tradesim/Trading-v0"
+PLAIN = {"forecast.mode": "off"}
 warnings.simplefilter("ignore", tradesim.Notice)
 
 
@@ -65,7 +66,7 @@ def policy(bars):
     table = w.read(bars)
     with tempfile.TemporaryDirectory() as out:
         # Without fees or a hold bias it trades often, which is the more work for the backtest.
-        busy = {"fee_bps": 0, "ppo.hold_bias": 0, "reward.v6": 0, "validations": 1}
+        busy = {"fee_bps": 0, "ppo.hold_bias": 0, "reward.v6": 0, "validations": 1} | PLAIN
         run = tradesim_agents.train(table.iloc[: w.ENV_BARS], out=out, steps=100_000, device="cpu", **busy)
 
         def work():
@@ -75,7 +76,7 @@ def policy(bars):
 
 
 def teach(bars, fresh, goal_bps, seed):
-    """Seconds of default training, validation included, until its policy earns `goal_bps` on fresh bars."""
+    """Seconds of plain RL, validation included, until its policy earns `goal_bps` on fresh bars."""
     unseen, reached = w.read(fresh), {"seconds": float("inf")}
 
     def judge(update):
@@ -87,7 +88,7 @@ def teach(bars, fresh, goal_bps, seed):
 
     with tempfile.TemporaryDirectory() as out:
         try:
-            tradesim_agents.train(w.read(bars), out=out, seed=seed, device="cpu", on_update=judge)
+            tradesim_agents.train(w.read(bars), out=out, seed=seed, device="cpu", on_update=judge, **PLAIN)
         except StopIteration:
             return reached
     return reached

@@ -23,7 +23,7 @@ def test_later_bars_cannot_change_a_size():
 
 
 def test_max_leverage_trims_a_short_that_drifts_past_it():
-    result = trade(bars_of(100, 100, 120, 120, 120), [-3] * 5, max_leverage=2)
+    result = trade(bars_of(100, 100, 120, 120, 120), [-3] * 5, sizing="equity", max_leverage=2)
     # Short 200 units; at 120 the equity is 6,000, which may carry 100.
     assert result.fills["units"].tolist() == pytest.approx([-200, 100])
     assert result.fills["reason"].tolist() == ["order", "resize"]

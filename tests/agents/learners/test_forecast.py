@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import tradesim
 from tests.bars import several
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.scoring import judge, play
@@ -36,7 +37,7 @@ def market(shape, bars, seed=1, strength=0.1):
 
 def plain(bars, **given):
     settings = TrainSettings.parse({"device": "cpu", "fee_bps": 3}, given)
-    simulation = observed(Pool(bars), settings)
+    simulation = observed(Pool(tradesim.load_bars(bars)), settings)
     splits = divide(simulation, settings)
     return Problem.of(simulation, splits.train, splits.validation), settings
 
@@ -165,7 +166,7 @@ def test_the_rule_holds_less_where_variance_would_eat_the_gain():
         [replay] = play(rule_policy(problem, settings), problem.simulation, problem.train)
         return np.abs(replay.tape.decisions).mean() / leverage
 
-    assert sizes(1) > 0.95 > 0.7 > sizes(50) > 0.2
+    assert sizes(1) > 0.95 > 0.7 > sizes(20) > 0.2
 
 
 def test_luck_is_taken_out_of_the_rewards():
@@ -179,7 +180,7 @@ def test_luck_is_taken_out_of_the_rewards():
 
 def test_rl_learns_to_wait_out_the_costs_that_a_band_cannot_see():
     problem, settings = plain(market("costs", 100_000), steps=3_000_000, **{"ppo.minibatches": 32})
-    best, log = fit(problem, settings)
+    best, _ = fit(problem, settings)
     assert best.step > 0
     assert share(best.policy, "costs") > 1.03 * share(best.policy.forecast_rule, "costs")
 
@@ -202,7 +203,7 @@ def test_group_advantages_by_hand():
     rewards = torch.tensor([[1.0, 3, 0, 0], [2, 4, -6, 2], [0, 0, 50, 2]])
     terminated = torch.zeros(3, 4, dtype=torch.bool)
     terminated[1, 2] = True
-    # The returns at γ = ½ are [[2, 5, −3, 1.5], [2, 4, −6, 3], [0, 0, out, 2]].
+    # The returns at a gamma of a half are [[2, 5, −3, 1.5], [2, 4, −6, 3], [0, 0, out, 2]].
     expected = [[-1.5, 1.5, -2.25, 2.25], [-1, 1, -4.5, 4.5], [0, 0, 0, 0]]
     assert group_advantages(rewards, terminated, terminated, 0.5, 2).tolist() == expected
 

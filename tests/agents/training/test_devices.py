@@ -18,6 +18,7 @@ from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.learners.fused import passes
 from tradesim_agents.learners.problem import Problem
+from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Trainer
@@ -45,9 +46,11 @@ def trainer_on(device, **given):
     settings = TrainSettings.parse(
         {"device": device, "num_envs": 32, "rollout.fixed_steps": 256, "validations": 1}, given
     )
-    simulation = observed(Pool(planted_signal(400, 0.2, seed=0)), settings)
+    simulation = observed(Pool(planted_signal(600, 0.5, seed=0)), settings)
     splits = divide(simulation, settings)
-    return Trainer(Problem.of(simulation, splits.train, splits.validation), settings)
+    problem = with_forecast(Problem.of(simulation, splits.train, splits.validation), settings)
+    assert (problem.forecast is None) == (settings.forecast.mode == "off")
+    return Trainer(problem, settings)
 
 
 def count_in_simulator(given):
@@ -82,7 +85,8 @@ def count_in_simulator(given):
 
 @pytest.mark.skipif(not list(distributions(name="numba-cuda")), reason="numba-cuda is not installed")
 def test_an_update_on_cuda_reads_once_launches_once_a_step_and_agrees_with_the_cpu():
-    cases = [{}, {"action_type": "continuous"}, {"algo": "dqn", "dqn.prioritised": True}]
+    cases = [{"forecast.mode": "off"}, {"action_type": "continuous"}, {"algo": "dqn", "dqn.prioritised": True}]
+    cases.append({"algo": "grpo"})
     code = (
         f"from tests.agents.training.test_devices import count_in_simulator as count\nfor case in {cases}: count(case)"
     )
@@ -91,7 +95,7 @@ def test_an_update_on_cuda_reads_once_launches_once_a_step_and_agrees_with_the_c
     )
     assert done.returncode == 0, done.stderr
     for case, found in zip(cases, map(json.loads, done.stdout.splitlines()), strict=True):
-        controllers = ["control_diversity", "smooth_noise", "control_kl", *["control_entropy"] * ("algo" not in case)]
+        controllers = ["control_diversity", "smooth_noise", "control_kl", *["control_entropy"] * (case.get("algo") != "dqn")]
         assert found["calls"] == {"step_cuda": 8, "tolist": 1, **dict.fromkeys(controllers, 1)}
         assert found["waits"] == []
         assert found["cuda"] | {"seconds": 0} == pytest.approx(found["cpu"] | {"seconds": 0}, rel=1e-4, abs=1e-6)
@@ -99,7 +103,7 @@ def test_an_update_on_cuda_reads_once_launches_once_a_step_and_agrees_with_the_c
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not (torch.cuda.is_available() or os.environ.get("TRADESIM_REQUIRE_GPU")), reason="no GPU")
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "grpo"])
 def test_an_update_on_a_real_gpu_never_waits(algo):
     trainer = trainer_on("cuda", algo=algo)
     trainer.advance()
