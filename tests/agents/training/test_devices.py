@@ -95,7 +95,12 @@ def test_an_update_on_cuda_reads_once_launches_once_a_step_and_agrees_with_the_c
     )
     assert done.returncode == 0, done.stderr
     for case, found in zip(cases, map(json.loads, done.stdout.splitlines()), strict=True):
-        controllers = ["control_diversity", "smooth_noise", "control_kl", *["control_entropy"] * (case.get("algo") != "dqn")]
+        controllers = [
+            "control_diversity",
+            "smooth_noise",
+            "control_kl",
+            *["control_entropy"] * (case.get("algo") != "dqn"),
+        ]
         assert found["calls"] == {"step_cuda": 8, "tolist": 1, **dict.fromkeys(controllers, 1)}
         assert found["waits"] == []
         assert found["cuda"] | {"seconds": 0} == pytest.approx(found["cpu"] | {"seconds": 0}, rel=1e-4, abs=1e-6)
