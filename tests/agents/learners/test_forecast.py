@@ -1,6 +1,7 @@
 """The forecast: what it finds in few bars, what it may not see, and the learners that start from it."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import tradesim
 from tests.bars import several
+from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.scoring import judge, play
 from tradesim.market import synthetic
@@ -47,10 +49,16 @@ def fitted(bars, **given):
     return with_forecast(problem, settings), settings
 
 
+@lru_cache(1)
+def fresh(shape):
+    """On fewer bars, luck alone moves a share by ten points."""
+    pool = Pool(market(shape, 300_000, seed=99))
+    return pool, best_band_bps(pool, MarketSettings(fee_bps=3), np.arange(0.2, 1.3, 0.2), shape)
+
+
 def share(policy, shape):
-    pool = Pool(market(shape, 50_000, seed=99))
-    earned = judge(policy, Simulation.build(pool, policy.settings, policy.layout), Period())["return_bps"]
-    return earned / best_band_bps(pool, policy.settings, np.arange(0.2, 1.3, 0.2), shape)
+    pool, best_bps = fresh(shape)
+    return judge(policy, Simulation.build(pool, policy.settings, policy.layout), Period())["return_bps"] / best_bps
 
 
 @pytest.mark.parametrize(
