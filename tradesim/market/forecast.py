@@ -52,8 +52,9 @@ class Forecast(NamedTuple):
 
     @classmethod
     def nothing(cls) -> Self:
+        """Its risk is so great that the band rule holds no position, to the last bit of a float32."""
         bounds = np.zeros((0, 3), np.float32)
-        return cls(Terms(np.zeros((0, 3), np.int64), bounds, bounds), np.zeros(0, np.float32), 1.0, 1.0)
+        return cls(Terms(np.zeros((0, 3), np.int64), bounds, bounds), np.zeros(0, np.float32), 1.0, 1e60)
 
     def parts(self) -> dict[str, np.ndarray]:
         return {

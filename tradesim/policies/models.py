@@ -44,14 +44,9 @@ class Perceptron:
     @classmethod
     def band_rule(cls, layout: Layout, settings: MarketSettings, hidden: Sequence[int] = ()) -> Self:
         """The rule alone. On a forecast of nothing, it goes as near to flat as `positions` let it."""
-        held, (low, high) = held_positions(settings), (min(settings.positions), max(settings.positions))
-        sizes = [len(layout.observed), *hidden, max(len(held), 1)]
+        sizes = [len(layout.observed), *hidden, max(len(held_positions(settings)), 1)]
         layers = [(np.zeros((outputs, inputs), "f4"), np.zeros(outputs, "f4")) for inputs, outputs in pairwise(sizes)]
-        if layout.forecast is not None and not layout.forecast.is_nothing:
-            return cls(layers, rule_weight=1.0)
-        # A Box's score counts half ranges from its middle. Past a bound of 0, no rounding can leave a position.
-        layers[-1][1][:] = -np.abs(held) if len(held) else (low + high) / (low - high) * (1 + (low * high == 0))
-        return cls(layers)
+        return cls(layers, rule_weight=1.0)
 
     @property
     def hidden(self) -> list[int]:

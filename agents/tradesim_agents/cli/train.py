@@ -23,14 +23,14 @@ def _show(result: frame.Result) -> None:
         )
     averaged = result["validation"].get("checkpoints")
     kept = f"the mean of {averaged} checkpoints" if averaged else f"step {result['best_step']:,}"
-    if (forecast := result.get("forecast")) and forecast["model"] != "nothing":
+    if (forecast := result.get("forecast")) and forecast["model"] not in ("nothing", "inherited"):
         tables.say(
             f"The forecast is mostly a {forecast['model']}, with a horizon of {forecast['horizon']} bars "
             f"and a t of {forecast['t']:.1f} out of fold."
         )
         kept = kept if result["best_step"] else "the forecast's band rule"
     elif not result["best_step"]:
-        kept = "the flat policy"
+        kept = "the policy that it started as" if result["test"]["exposure"] else "the flat policy"
     returned = tables.figure(result["validation"]["return"], "+,.2%")
     fitted = f"{tables.figure(result['training']['return'], '+,.2%')} in training and " if "training" in result else ""
     tables.say(f"Kept {kept}, which returned {fitted}{returned} in validation, {dates['validation']}.")

@@ -105,7 +105,8 @@ class Dqn:
         self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
         with torch.no_grad():
             bonus, unit = self.collector.diversity_bonus(rollout, rollout.actions.long()), self.collector.unit
-            table = n_step(rollout, config.n_step, config.gamma or 0, self.actions)
+            assert config.gamma is not None
+            table = n_step(rollout, config.n_step, config.gamma, self.actions)
             parts = map(replay.columns, table.split(4 * size))
             fresh_errors = torch.cat([self._errors(part, bonus, unit)[0] for part in parts])
             fresh_errors *= table[:, -1]

@@ -33,7 +33,8 @@ class Grpo(PolicyGradient):
         return super().update(step)
 
     def estimate(self, rollout: Rollout, rewards: Tensor) -> tuple[Tensor, Tensor]:
-        gamma = self.config.gamma or 0
+        gamma = self.config.gamma
+        assert gamma is not None
         advantages = group_advantages(rewards, rollout.terminated, rollout.ended[1:], gamma, self.group)
         return torch.zeros_like(advantages), advantages
 

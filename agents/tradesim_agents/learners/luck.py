@@ -13,7 +13,7 @@ from tradesim.engine.batch import Batch
 from tradesim.engine.reward import PNL_SCALE
 from tradesim.engine.tables import Cursor
 from tradesim.envs.tensors import as_tensor
-from tradesim_agents.learners.forecast.sample import MOST_MOVES, next_moves
+from tradesim_agents.learners.forecast.sample import decision_rows, next_moves
 from tradesim_agents.learners.problem import Problem
 
 HALF_BARS = 200_000  # of training, at which half is left in
@@ -23,10 +23,8 @@ class Luck:
     def __init__(self, problem: Problem, batch: Batch) -> None:
         assert problem.fitted is not None
         simulation, settings, market = problem.simulation, problem.simulation.settings, problem.simulation.market
-        rows = np.concatenate([np.arange(piece.start, piece.stop - 2) for piece in problem.pieces])
-        surprises = (
-            next_moves(simulation, rows).clip(-MOST_MOVES, MOST_MOVES) - problem.fitted.slope * market.forecast[rows]
-        )
+        rows = decision_rows(problem.pieces)
+        surprises = next_moves(simulation, rows) - problem.fitted.slope * market.forecast[rows]
         if settings.sizing == "units":
             multipliers = market.rules["multiplier"][np.searchsorted(simulation.pool.bounds, rows, "right") - 1]
             surprises *= np.abs(market.bars["close"][rows]) * multipliers / settings.cash

@@ -34,7 +34,8 @@ class Ppo(PolicyGradient):
     def estimate(self, rollout: Rollout, rewards: Tensor) -> tuple[Tensor, Tensor]:
         chunks = rollout.observations.flatten(0, 1).split(CPU_CHUNK if self.collector.device.type == "cpu" else 2**20)
         values = torch.cat([self.critic.forward(chunk)[0] for chunk in chunks]).view(rollout.ended.shape)
-        gamma, lam = self.ppo.gamma or 0, self.ppo.gae_lambda
+        gamma, lam = self.ppo.gamma, self.ppo.gae_lambda
+        assert gamma is not None
         return values[:-1], gae(rewards, values, rollout.terminated, rollout.ended[1:], gamma, lam)
 
     def losses(self, observations: Tensor, batch: Samples, ratio: Tensor) -> Tensor:

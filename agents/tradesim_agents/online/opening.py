@@ -64,13 +64,14 @@ def create(registry: Registry, policy: Policy, run: Path, settings: OnlineSettin
 
 
 def about_run(run: Path) -> dict[str, Any]:
-    """What a run folder says of itself. A lone policy file says nothing."""
-    manifest = runs.read_manifest(run) if run.is_dir() else {}
+    """What a run folder says of itself. A lone policy file says nothing, unless it is a run's final fit."""
+    folder = run.parent if run.name == runs.FINAL and (run.parent / runs.POLICY).exists() else run
+    manifest = runs.read_manifest(folder) if folder.is_dir() else {}
     return {
         "origin": "run",
         "source": str(run.absolute()),
         **{name: manifest.get(name) for name in ("data", "splits", "versions")},
-        "settings": read_toml(run / runs.CONFIG) if (run / runs.CONFIG).is_file() else {},
+        "settings": read_toml(folder / runs.CONFIG) if (folder / runs.CONFIG).is_file() else {},
     }
 
 

@@ -16,9 +16,9 @@ from tradesim_agents.learners.forecast.fitted import Fitted
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LearnerSettings
 
-TREND_BARS = 1024  # of one symbol's training period: four of the longest trend
+LONG_BARS = 1024  # of one symbol's training period: four of the longest trend
 
-Progress = Callable[[float, str], None]  # the share that is done, and of what
+OnFit = Callable[[float, str], None]  # the share that is done, and of what
 
 
 def unheard(share: float, remark: str) -> None:
@@ -26,10 +26,14 @@ def unheard(share: float, remark: str) -> None:
 
 
 def with_forecast(
-    problem: Problem, settings: LearnerSettings, progress: Progress = unheard, stored: Path | None = None
+    problem: Problem, settings: LearnerSettings, progress: OnFit = unheard, stored: Path | None = None
 ) -> Problem:
     """Fitted to the training and validation bars, unless it was `stored`. A parent's own is kept."""
-    if settings.forecast.mode == "off" or problem.parent is not None:
+    pieces = [*problem.pieces, *problem.simulation.usable(problem.validation).values()]
+    if problem.parent is not None:
+        forecast = problem.parent.layout.forecast
+        return replace(problem, fitted=forecast and Fitted.inherited(problem.simulation, pieces, forecast))
+    if settings.forecast.mode == "off":
         return problem
     problem = replace(problem, simulation=_with_trends(problem, settings))
     if stored is not None:
@@ -37,7 +41,6 @@ def with_forecast(
 
     from tradesim_agents.learners.forecast.choice import fit  # scikit-learn takes a second to load
 
-    pieces = [*problem.pieces, *problem.simulation.usable(problem.validation).values()]
     fitted = fit(problem.simulation, pieces, problem.exposure, lambda share: progress(share, "fitting the forecast"))
     shown = _showing(problem, fitted)
     # The fit knows of orders' costs only. The step has the last word, with its carry, stops and lots.
@@ -60,7 +63,7 @@ def _showing(problem: Problem, fitted: Fitted) -> Problem:
 def _with_trends(problem: Problem, settings: LearnerSettings) -> Simulation:
     simulation, layout = problem.simulation, problem.simulation.layout
     assert layout is not None
-    long = max(map(len, simulation.usable(problem.train).values())) >= TREND_BARS
+    long = max(map(len, simulation.usable(problem.train).values())) >= LONG_BARS
     if not long or settings.features is not None or set(TREND_FEATURES) & set(layout.names):
         return simulation
     layout = replace(layout, names=(*layout.names, *TREND_FEATURES), scaling=None)

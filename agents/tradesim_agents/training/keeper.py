@@ -10,7 +10,7 @@ from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.challenge import Challenge
 
 SHORT_BARS = 2000  # of validation, which are too few to choose among checkpoints
-GAIN = "gain_bps"  # over the forecast's rule, as `Challenge` counts it
+GAIN = "gain_bps"  # over the policy that stood at first, as `Challenge` counts it
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Best:
 
 
 class Keeper:
-    """With a forecast, its rule stands until a checkpoint shows itself better. Without, the best checkpoint does, or
-    the mean of them all if the validation period is short."""
+    """With a forecast, its rule or the parent stands until a checkpoint shows itself better. Without, the best
+    checkpoint does, or the mean of them all if the validation period is short."""
 
     def __init__(self, problem: Problem, first: Policy, average: bool) -> None:
         self.problem = problem
@@ -38,9 +38,10 @@ class Keeper:
         self.averages = average and short and problem.fitted is None and problem.parent is None
         if problem.fitted is not None:
             # As wide as the learner's network, and with its first weights, so that a later run can start from it.
-            rule = replace(first, model=Perceptron.band_rule(first.layout, first.settings, first.model.hidden))
-            replays = self._play(rule)
-            self.best, self.challenge = Best(rule, 0, score(replays) | {GAIN: 0.0}), Challenge(problem, replays)
+            rule = Perceptron.band_rule(first.layout, first.settings, first.model.hidden)
+            standing = replace(first, model=problem.parent.model if problem.parent else rule)
+            replays = self._play(standing)
+            self.best, self.challenge = Best(standing, 0, score(replays) | {GAIN: 0.0}), Challenge(problem, replays)
 
     def offer(self, policy: Policy, step: int, last: bool) -> dict[str, float]:
         """Returns the checkpoint's figures on the validation period."""

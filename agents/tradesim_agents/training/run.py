@@ -30,7 +30,7 @@ from tradesim_agents.learners.problem import Problem
 from tradesim_agents.ranks import joined, take_own_gpu
 from tradesim_agents.training import checkpoint, plan
 from tradesim_agents.training.diagnosis import findings, up_to_date
-from tradesim_agents.training.forecasting import Progress, unheard, with_forecast
+from tradesim_agents.training.forecasting import OnFit, unheard, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, observed
@@ -96,7 +96,7 @@ def train_with(
     resume: bool,
     overwrite: bool,
     on_update: OnUpdate | None,
-    on_fit: Progress = unheard,
+    on_fit: OnFit = unheard,
 ) -> Run:
     if resume and (out is None or overwrite):
         raise InputError("--resume needs --out RUN, the run to go on with, and cannot be used with --overwrite.")
@@ -218,8 +218,8 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
     }
 
 
-def _fit_to_all_bars(folder: Path, chosen: plan.Plan, tested: Trainer, received: list[int], on_fit: Progress) -> None:
-    settings, parent = chosen.settings.model_copy(update={"device": tested.device}), chosen.problem.parent
+def _fit_to_all_bars(folder: Path, chosen: plan.Plan, tested: Trainer, received: list[int], on_fit: OnFit) -> None:
+    settings, parent = tested.settings, chosen.problem.parent
     with noting([], repeat=False):  # they have been given
         simulation = observed(chosen.problem.simulation.pool, settings, parent)
         train, validation, whole = final_periods(simulation, settings, chosen.splits)

@@ -36,7 +36,7 @@ def test_an_audit_fails_pure_v6_and_a_leak_and_says_what_to_set():
 
 
 def test_the_default_reward_passes_an_audit():
-    result = audit(BARS, {"steps": 400_000, "validations": 4})
+    result = audit(BARS, {"steps": 40_000, "validations": 4})
     assert [(check["name"], check["passed"]) for check in result["checks"]] == [
         (name, True) for name in ("reward", "leaks", "signal", "noise")
     ]

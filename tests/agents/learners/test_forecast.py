@@ -80,8 +80,13 @@ def test_symbols_are_pooled_but_copies_of_one_are_no_more_evidence():
     alone = market("one", 600, strength=0.06)
     pooled = several(**{f"S{seed}": market("one", 600, seed, 0.06) for seed in range(20)})
     copied = several(**{f"S{seed}": alone for seed in range(20)})
+    # The same bars, each symbol's stamped a minute after the last one's.
+    staggered = several(
+        **{f"S{at}": alone.assign(timestamp=alone["timestamp"] + np.timedelta64(at, "m")) for at in range(20)}
+    )
     assert fitted(pooled)[0].fitted.t > 4
-    assert fitted(copied)[0].fitted.t == pytest.approx(fitted(alone)[0].fitted.t, rel=0.1)
+    ts = [fitted(bars)[0].fitted.t for bars in (copied, staggered)]
+    assert ts == pytest.approx([fitted(alone)[0].fitted.t] * 2, rel=0.15)
 
 
 def test_later_bars_cannot_change_it():

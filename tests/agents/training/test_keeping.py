@@ -16,14 +16,27 @@ SIGNAL, NOISE = planted_signal(3000, 0.3, seed=1), planted_signal(3000, 0, seed=
 QUICK = {"steps": 20_000, "device": "cpu", "tensorboard": False}
 
 
-@pytest.mark.parametrize(
-    "market", [{}, {"action_type": "continuous"}, {"action_type": "continuous", "positions": (0, 3)}]
-)
+@pytest.mark.parametrize("market", [{}, {"action_type": "continuous", "positions": (-0.5, 1)}])
 def test_on_noise_it_stays_flat_and_says_why(tmp_path, market):
     run = train(NOISE, out=tmp_path / "run", **QUICK, **market)
     assert (run.summary["forecast"]["model"], run.metrics["costs"], run.verdict) == ("nothing", 0, "no-edge")
     assert run.summary["findings"][0].startswith("No forecast held up")
-    assert train(NOISE, out=tmp_path / "next", init_from=run, **QUICK).summary["steps"] >= QUICK["steps"]
+    child = train(NOISE, out=tmp_path / "next", init_from=run, **QUICK)
+    assert (child.summary["best_step"], child.metrics["costs"]) == (0, 0)
+
+
+def test_with_no_flat_position_it_does_not_claim_to_be_flat(tmp_path):
+    run = train(NOISE, out=tmp_path, algo="forecast", positions=(-1, 1))
+    assert "positions, which has no 0" in run.summary["findings"][0]
+
+
+def test_a_parent_keeps_its_forecast_and_is_the_policy_to_beat(tmp_path):
+    parent = train(SIGNAL, out=tmp_path / "parent", **QUICK)
+    child = train(planted_signal(3000, 0.3, seed=2), out=tmp_path / "child", init_from=parent, **QUICK)
+    assert child.summary["forecast"]["model"] == "inherited"
+    assert child.summary["forecast"]["horizon"] == pytest.approx(parent.summary["forecast"]["horizon"], rel=0.3)
+    assert child.summary["validation"]["gain_bps"] >= 0
+    assert (load_policy(child).layout.forecast.weights == load_policy(parent).layout.forecast.weights).all()
 
 
 def test_algo_forecast_is_the_baseline_of_the_others(tmp_path):

@@ -11,7 +11,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.feature_names import TREND_FEATURES, USER_PREFIX
 from tradesim.market.forecast import Forecast, Terms
 from tradesim_agents.learners.forecast.band import Band, Frictions, best_band
-from tradesim_agents.learners.forecast.fitted import Fitted
+from tradesim_agents.learners.forecast.fitted import Fitted, lifetime
 from tradesim_agents.learners.forecast.models import Kind, fit_all
 from tradesim_agents.learners.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, trading_cost
 from tradesim_agents.learners.forecast.terms import Values, constants, factors, joined, leaving_out, screen
@@ -21,7 +21,6 @@ EVIDENCE = 2.6  # the t, after its handicap, that some model must reach: noise d
 HORIZON_HANDICAP = 0.3  # for each doubling: overlapping returns are fewer samples
 TEMPERATURE = 0.4  # of the blend, in units of t
 LEAST_SHARE = 0.05  # of the best model's, under which another is left out of the blend
-LONGEST_HORIZON = 256
 RUNS, RUN_ROWS = 16, 2048  # of consecutive bars, on which bands are tried
 SLOW_FEATURES = ("return_16", "return_64", "trend", "channel", *TREND_FEATURES)
 
@@ -104,7 +103,7 @@ def fit(simulation: Simulation, pieces: list[range], exposure: float, progress: 
 
     plain, best = (weights @ moments.standardise).astype("f4"), int(shares.argmax())
     used = np.flatnonzero(plain.any(axis=0))
-    horizon = max(models[best].horizon, _lifetime(run_of(weights)))
+    horizon = max(models[best].horizon, lifetime(run_of(weights)))
     forecast = Forecast(terms.take(used), plain[-1, used], band.width, band.risk)
     return Fitted(forecast, plain[:-1, used], sample.edges, slope, horizon, float(ts[best]), models[best].kind.name)
 
@@ -145,12 +144,6 @@ def _models(moments: Moments, names: list[str], flags: np.ndarray) -> list[Model
         for number, (kind, weights) in enumerate(family):
             fits.setdefault((at, number, kind), []).append(weights)
     return [Model(kind, HORIZONS[at], _unit(np.array(weights), grams)) for (at, _, kind), weights in fits.items()]
-
-
-def _lifetime(forecast: np.ndarray) -> int:
-    """The bars in which a forecast fades to 1 / e of itself, going by how much it changes from one to the next."""
-    fading = np.square(np.diff(forecast)).mean() / (2 * np.square(forecast).mean() or 1)
-    return round(1 / max(float(fading), 1 / LONGEST_HORIZON))
 
 
 def _unit(weights: np.ndarray, grams: np.ndarray) -> np.ndarray:

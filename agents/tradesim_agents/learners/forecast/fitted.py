@@ -9,8 +9,10 @@ import numpy as np
 from tradesim import storage
 from tradesim.engine.simulation import Simulation
 from tradesim.market.forecast import Forecast
+from tradesim_agents.learners.forecast.sample import decision_rows, next_moves
 
 FORMAT_VERSION = 1
+LONGEST_HORIZON = 256
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,21 @@ class Fitted:
     def nothing(cls, t: float = 0.0) -> Self:
         return cls(Forecast.nothing(), np.zeros((1, 0), np.float32), np.zeros(0, np.int64), t=t)
 
+    @classmethod
+    def inherited(cls, simulation: Simulation, pieces: list[range], forecast: Forecast) -> Self:
+        """The forecast that this simulation shows already, with what it is worth on these rows."""
+        rows = decision_rows(pieces)
+        values = simulation.market.forecast[rows].astype(float)
+        if not values.any():
+            return cls.nothing()
+        slope = float((values * next_moves(simulation, rows)).sum() / np.square(values).sum())
+        return cls(forecast, forecast.weights[None], np.zeros(0, np.int64), slope, lifetime(values), model="inherited")
+
     def shown_to(self, simulation: Simulation, until: int) -> Simulation:
         """With the forecast observed: out of fold up to that time, and as it will trade after it."""
-        simulation, times = simulation.forecasting(self.forecast), simulation.pool.times
+        simulation, pool = simulation.forecasting(self.forecast), simulation.pool
         assert simulation.layout is not None
-        folds = np.where(times <= until, self.edges.searchsorted(times, "right"), -1)
+        folds = np.where(pool.times <= until, self.edges.searchsorted(pool.clock, "right"), -1)
         for fold, weights in enumerate(self.folds):
             rows, forecast = np.flatnonzero(folds == fold), self.forecast._replace(weights=weights)
             starts = simulation.layout.starts(rows)
@@ -53,3 +65,9 @@ class Fitted:
             return cls(Forecast.from_parts(arrays, inputs), arrays["folds"], arrays["edges"], *figures)
         except (KeyError, ValueError) as error:
             raise storage.damaged(path, error) from None
+
+
+def lifetime(forecast: np.ndarray) -> int:
+    """The bars in which a forecast fades to 1 / e of itself, going by how much it changes from one to the next."""
+    fading = np.square(np.diff(forecast)).mean() / (2 * np.square(forecast).mean() or 1)
+    return round(1 / max(float(fading), 1 / LONGEST_HORIZON))

@@ -20,7 +20,7 @@ TRIAL_ORDERS = 200
 
 @dataclass(frozen=True)
 class Sample:
-    rows: np.ndarray  # of the pool, in time order
+    rows: np.ndarray  # of the pool, in the order of its clock
     returns: np.ndarray  # (horizons, rows) float32: the mean a bar over each horizon
     bounds: np.ndarray  # (FOLDS × BLOCKS + 1,) of the blocks, in `rows`
     edges: np.ndarray  # (FOLDS − 1,) the time at which each fold but the first begins
@@ -28,9 +28,9 @@ class Sample:
     @classmethod
     def of(cls, simulation: Simulation, pieces: list[range]) -> Self:
         """Nothing is read beyond the end of a piece."""
-        pool, rows = simulation.pool, np.concatenate([np.arange(piece.start, piece.stop - 2) for piece in pieces])
-        moves = next_moves(simulation, rows).clip(-MOST_MOVES, MOST_MOVES)
-        order = np.argsort(times := pool.times[rows], kind="stable")
+        pool, rows = simulation.pool, decision_rows(pieces)
+        moves = next_moves(simulation, rows)
+        order = np.argsort(times := pool.clock[rows], kind="stable")
         starts = times[order[np.arange(FOLDS * BLOCKS) * len(rows) // (FOLDS * BLOCKS)]]
         edges = starts[BLOCKS::BLOCKS]
         # Purged: a horizon stops at its fold's end, so no return is both fitted to and scored on.
@@ -47,12 +47,18 @@ class Sample:
                 yield fold, slice(start, min(start + CHUNK, stop))
 
 
+def decision_rows(pieces: list[range]) -> np.ndarray:
+    """Those whose next move ends within their piece."""
+    return np.concatenate([np.arange(piece.start, piece.stop - 2) for piece in pieces])
+
+
 def next_moves(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
     """From the open at which an order decided at each row would fill to the next open, in ordinary moves."""
     bars = bar_table(simulation.pool)
     with np.errstate(all="ignore"):
         moves = (bars["open"][rows + 2] - bars["open"][rows + 1]) / (np.abs(bars["close"][rows]) * bars["vol"][rows])
-    return np.nan_to_num(moves) * ~(simulation.pool.halted[rows + 1] & simulation.settings.halts)
+    moves = np.nan_to_num(moves).clip(-MOST_MOVES, MOST_MOVES)
+    return moves * ~(simulation.pool.halted[rows + 1] & simulation.settings.halts)
 
 
 def trading_cost(simulation: Simulation, rows: np.ndarray) -> float:

@@ -10,6 +10,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tradesim import runs
 from tradesim.engine.reward import TERMS
 from tradesim.errors import InputError
@@ -223,6 +225,8 @@ def absent(folder: Path) -> InputError:
 
 def _weights_hash(policy: Policy) -> str:
     arrays = [*policy.model.parts()[0].values(), *(policy.layout.scaling or ())]
+    if (forecast := policy.layout.forecast) is not None:
+        arrays += [*forecast.terms, forecast.weights, np.array(forecast.band)]
     return _hash(b"".join(array.astype("<f4").tobytes() for array in arrays))
 
 

@@ -16,6 +16,8 @@ from tradesim.evaluation import load_policy
 from tradesim.market.pool import sample_path
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
+from tradesim_agents.online import session
+from tradesim_agents.online.opening import about_run
 
 
 def _gappy():
@@ -72,6 +74,15 @@ def test_a_forecast_and_its_trend_features_trade_as_in_the_backtest(market, tmp_
     with trader_at(tmp_path / "paper", run.path, {"frozen": True}) as trader:
         hand_over(trader, in_time_order(bars), [1, 2, 300])
     paper.assert_fills(tmp_path / "paper", tradesim.backtest(bars, run).fills)
+
+
+def test_a_registry_tells_two_rules_apart_and_knows_a_final_fits_settings(tmp_path):
+    bars = planted_signal(2000, 0.4, seed=1)
+    cheap, dear = (train(bars, out=tmp_path / str(fee), algo="forecast", fee_bps=fee, final=True) for fee in (1, 15))
+    session.run(bars[:200], {"frozen": True}, cheap.path, tmp_path / "registry", None)
+    with pytest.raises(tradesim.InputError, match="another policy"):
+        session.run(bars[:300], {"frozen": True}, dear.path, tmp_path / "registry", None)
+    assert about_run(dear.path / "final.safetensors")["settings"]["fee_bps"] == 15
 
 
 def test_the_sample_from_a_date_writes_a_backtests_files_without_torch(tmp_path):
