@@ -30,7 +30,8 @@ def check_prices(pool: Pool, settings: MarketSettings, traded: range) -> None:
         row = int((low <= 0).argmax())
         raise InputError(
             f"The price falls to {low[row]:g} in {pool.describe_row(traded[row])}, so a position cannot be sized as "
-            "a share of equity. Use --sizing units (sizing='units')."
+            "a share of equity. "
+            f"Use --sizing units (sizing='units'){' and no vol_target' * bool(settings.vol_target)}."
         )
 
 

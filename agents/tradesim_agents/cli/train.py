@@ -12,10 +12,15 @@ from tradesim.cli import frame, tables
 from tradesim_agents.training.settings import TrainSettings
 
 
+def _time(stamp: str) -> str:
+    """As --start and --end take it: a period may begin within a day."""
+    return stamp[:16].replace("T", " ").removesuffix(" 00:00")
+
+
 def _show(result: frame.Result) -> None:
     if not result["beats_flat"]:
         tables.say(result["findings"][0])
-    dates = {name: f"{period['start'][:10]} to {period['end'][:10]}" for name, period in result["splits"].items()}
+    dates = {name: f"{_time(period['start'])} to {_time(period['end'])}" for name, period in result["splits"].items()}
     if result["steps"]:
         tables.say(
             f"Trained {result['algo']} on {result['bars']}, {dates['train']}: {result['steps']:,} steps "
@@ -25,8 +30,8 @@ def _show(result: frame.Result) -> None:
     kept = f"the mean of {averaged} checkpoints" if averaged else f"step {result['best_step']:,}"
     if (forecast := result.get("forecast")) and forecast["model"] not in ("nothing", "inherited"):
         tables.say(
-            f"The forecast is mostly a {forecast['model']}, with a horizon of {forecast['horizon']} bars "
-            f"and a t of {forecast['t']:.1f} out of fold."
+            f"The forecast is mostly a {forecast['model']}, with a horizon of {forecast['horizon']} bars. "
+            f"The best model's t out of fold is {forecast['t']:.1f}."
         )
         kept = kept if result["best_step"] else "the forecast's band rule"
     elif not result["best_step"]:

@@ -31,7 +31,7 @@ def conclude(
     results = dict(zip(settings.seed_range, comparison.policy.results, strict=True))
     if weak := [run.record for run in trained.values() if run.record["validation"]["return_bps"] <= 0]:
         experiment.warn(
-            f"In {len(weak)} of {len(trained)} runs tested, no checkpoint beat staying flat on the validation bars."
+            f"In {len(weak)} of {len(trained)} runs tested, nothing beat staying flat on the validation bars."
             + brevity(max((record["log"][-1] for record in weak), key=lambda line: line["update"]))
         )
     if still := sum(result.metrics["constant"] for result in results.values()):

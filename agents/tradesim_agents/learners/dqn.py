@@ -51,7 +51,7 @@ class Dqn:
         self.model = Mlp((size, *settings.hidden, self.actions + 1), 0.01 * (not self.rule), first_weights).to(device)
         self.optimiser = Optimiser(self.model, self.config.max_grad_norm, ranks, self.config.weight_decay)
         self.first_epsilon = self.config.epsilon if settings.init_from or self.rule else 1.0
-        if problem.parent is not None:
+        if problem.parent and problem.parent.learner_state:
             collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
         self.target_weights, self.reference_weights = flatten(self.target), flatten(self.reference)

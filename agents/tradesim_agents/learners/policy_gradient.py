@@ -50,7 +50,7 @@ class PolicyGradient(ABC):
         critics = [Mlp((*sizes, 1), 0.1, first_weights)] if has_critic else []
         self.model = nn.ModuleList([self.policy, *critics]).to(collector.device)
         self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.ranks)
-        if problem.parent is not None:
+        if problem.parent and problem.parent.learner_state:
             collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.reference = copy.deepcopy(self.policy).requires_grad_(False)
         self.tensors = self.optimiser.tensors() | {"reference": flatten(self.reference)}

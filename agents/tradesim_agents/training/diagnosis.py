@@ -26,9 +26,12 @@ def findings(
     """The gravest first. `training` is as `judge` gives it, and `test` a backtest's metrics."""
     doubts = []
     if fitted is not None and fitted.forecast.is_nothing and best.step == 0 and test["constant"]:
+        why = (
+            "There are too few bars for a forecast" if fitted.too_few else "No forecast held up out of fold after costs"
+        )
         nor = ", and no checkpoint beat staying flat by more than luck" if log[-1]["step"] else ""
         does = "only holds the smallest of positions, which has no 0" if test["exposure"] else "stays flat"
-        doubts.append(f"No forecast held up out of fold after costs{nor}. So the policy {does}.{brevity(log[-1])}")
+        doubts.append(f"{why}{nor}. So the policy {does}.{'' if fitted.too_few else brevity(log[-1])}")
     elif not best.beats_flat:
         doubts.append(
             "No checkpoint beat staying flat on the validation bars "

@@ -39,7 +39,8 @@ class Keeper:
         if problem.fitted is not None:
             # As wide as the learner's network, and with its first weights, so that a later run can start from it.
             rule = Perceptron.band_rule(first.layout, first.settings, first.model.hidden)
-            standing = replace(first, model=problem.parent.model if problem.parent else rule)
+            parent = problem.parent
+            standing = replace(first, model=parent.model if parent and parent.learner_state else rule)
             replays = self._play(standing)
             self.best, self.challenge = Best(standing, 0, score(replays) | {GAIN: 0.0}), Challenge(problem, replays)
 

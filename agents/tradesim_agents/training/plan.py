@@ -50,7 +50,8 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
     if not given.get("init_from"):
         return TrainSettings.parse(given), None
     parent = load_policy(given["init_from"])
-    inherited = {"algo": parent.algo, "hidden": parent.model.hidden}
+    # A band rule has no network to hand on, so any learner can start from it.
+    inherited = {"algo": parent.algo, "hidden": parent.model.hidden} if parent.learner_state else {}
     return TrainSettings.parse(parent.defaults_under(given), inherited, given), parent
 
 

@@ -18,7 +18,7 @@ def observed(pool: Pool, settings: TrainSettings, parent: Policy | None = None) 
     if parent is None:
         return Simulation.observed(pool, settings.market())
     parent.check_fits(settings)
-    if parent.algo != settings.algo:
+    if parent.learner_state and parent.algo != settings.algo:
         raise InputError(f"The init_from policy is {parent.algo}, so algo cannot be {settings.algo}.")
     return Simulation.build(pool, settings.market(), parent.layout)
 

@@ -30,9 +30,10 @@ def test_with_no_flat_position_it_does_not_claim_to_be_flat(tmp_path):
     assert "positions, which has no 0" in run.summary["findings"][0]
 
 
-def test_a_parent_keeps_its_forecast_and_is_the_policy_to_beat(tmp_path):
-    parent = train(SIGNAL, out=tmp_path / "parent", **QUICK)
-    child = train(planted_signal(3000, 0.3, seed=2), out=tmp_path / "child", init_from=parent, **QUICK)
+@pytest.mark.parametrize(("first", "then"), [("ppo", "ppo"), ("forecast", "dqn")])
+def test_a_parent_keeps_its_forecast_and_is_the_policy_to_beat(tmp_path, first, then):
+    parent = train(SIGNAL, out=tmp_path / "parent", algo=first, **QUICK)
+    child = train(planted_signal(3000, 0.3, seed=2), out=tmp_path / "child", algo=then, init_from=parent, **QUICK)
     assert child.summary["forecast"]["model"] == "inherited"
     assert child.summary["forecast"]["horizon"] == pytest.approx(parent.summary["forecast"]["horizon"], rel=0.3)
     assert child.summary["validation"]["gain_bps"] >= 0
@@ -73,7 +74,9 @@ def test_the_final_fit_learns_from_the_test_bars_and_is_never_out_of_sample(tmp_
 
 @pytest.mark.parametrize("bars", [150, 400])
 def test_short_files_still_train(tmp_path, bars):
-    assert train(SIGNAL[:bars], out=tmp_path, final=True, **QUICK).metrics["bars"] >= 10
+    run = train(SIGNAL[:bars], out=tmp_path, final=True, **QUICK)
+    assert run.metrics["bars"] >= 10
+    assert any("too few bars" in finding for finding in run.summary["findings"]) == (bars == 150)
 
 
 def test_awkward_features_do_not_stop_the_fit(tmp_path):

@@ -209,6 +209,8 @@ REAL = [
 @pytest.mark.parametrize("name", REAL)
 def test_real_bars_train_and_backtest(real_data, tmp_path, name):
     path, settings = real_data / "bars" / f"{name}.parquet", {"steps": 8192, "validations": 1}
+    if name == "nq_front_1m":  # a forecast for its 1.4 million bars would take a minute
+        settings["forecast"] = {"mode": "off"}
     if "negative" in name:
         with pytest.raises(InputError, match="--sizing units"):
             train(path, out=tmp_path, **settings)

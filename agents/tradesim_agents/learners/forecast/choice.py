@@ -13,7 +13,7 @@ from tradesim.market.forecast import Forecast, Terms
 from tradesim_agents.learners.forecast.band import Band, Frictions, best_band
 from tradesim_agents.learners.forecast.fitted import Fitted, lifetime
 from tradesim_agents.learners.forecast.models import Kind, fit_all
-from tradesim_agents.learners.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, trading_cost
+from tradesim_agents.learners.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, decision_rows, trading_cost
 from tradesim_agents.learners.forecast.terms import Values, constants, factors, joined, leaving_out, screen
 
 FEWEST_ROWS = 200
@@ -56,11 +56,11 @@ def fit(simulation: Simulation, pieces: list[range], exposure: float, progress: 
     """
     layout, features, settings = simulation.layout, simulation.market.features, simulation.settings
     assert layout is not None
-    if sum(max(len(piece) - 2, 0) for piece in pieces) < FEWEST_ROWS or not layout.columns:
-        return Fitted.nothing()
+    if (too_few := len(decision_rows(pieces)) < FEWEST_ROWS) or not layout.columns:
+        return Fitted.nothing(too_few=too_few)
     sample = Sample.of(simulation, pieces)
     if not np.diff(sample.bounds[::BLOCKS]).all():  # many symbols, on a few dates
-        return Fitted.nothing()
+        return Fitted.nothing(too_few=True)
     starts, count = layout.starts(sample.rows), len(sample.rows)
 
     def values(terms: Terms, chunk: slice) -> np.ndarray:
@@ -105,7 +105,9 @@ def fit(simulation: Simulation, pieces: list[range], exposure: float, progress: 
     used = np.flatnonzero(plain.any(axis=0))
     horizon = max(models[best].horizon, lifetime(run_of(weights)))
     forecast = Forecast(terms.take(used), plain[-1, used], band.width, band.risk)
-    return Fitted(forecast, plain[:-1, used], sample.edges, slope, horizon, float(ts[best]), models[best].kind.name)
+    return Fitted(
+        forecast, plain[:-1, used], sample.edges, slope, horizon, float(ts[credible].max()), models[best].kind.name
+    )
 
 
 def _moments(sample: Sample, terms: Terms, values: Values, tell: Callable[[int], None]) -> Moments:

@@ -24,10 +24,11 @@ class Fitted:
     horizon: int = 1  # the bars over which it pays
     t: float = 0.0  # of the best model's return out of fold, before costs
     model: str = "nothing"
+    too_few: bool = False  # whether the bars were too few to try
 
     @classmethod
-    def nothing(cls, t: float = 0.0) -> Self:
-        return cls(Forecast.nothing(), np.zeros((1, 0), np.float32), np.zeros(0, np.int64), t=t)
+    def nothing(cls, t: float = 0.0, too_few: bool = False) -> Self:
+        return cls(Forecast.nothing(), np.zeros((1, 0), np.float32), np.zeros(0, np.int64), t=t, too_few=too_few)
 
     @classmethod
     def inherited(cls, simulation: Simulation, pieces: list[range], forecast: Forecast) -> Self:
@@ -55,13 +56,13 @@ class Fitted:
 
     def save(self, path: Path) -> None:
         arrays = self.forecast.parts() | {"folds": self.folds, "edges": self.edges}
-        storage.write(path, arrays, self.summary() | {"slope": self.slope}, FORMAT_VERSION)
+        storage.write(path, arrays, self.summary() | {"slope": self.slope, "too_few": self.too_few}, FORMAT_VERSION)
 
     @classmethod
     def load(cls, path: Path, inputs: int) -> Self:
         arrays, about = storage.read(path, FORMAT_VERSION)
         try:
-            figures = (about[name] for name in ("slope", "horizon", "t", "model"))
+            figures = (about[name] for name in ("slope", "horizon", "t", "model", "too_few"))
             return cls(Forecast.from_parts(arrays, inputs), arrays["folds"], arrays["edges"], *figures)
         except (KeyError, ValueError) as error:
             raise storage.damaged(path, error) from None
