@@ -16,7 +16,7 @@ from tradesim.evaluation import load_policy
 from tradesim.market.pool import sample_path
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
-from tradesim_agents.online import session
+from tradesim_agents.online import manage
 from tradesim_agents.online.opening import about_run
 
 
@@ -79,10 +79,22 @@ def test_a_forecast_and_its_trend_features_trade_as_in_the_backtest(market, tmp_
 def test_a_registry_tells_two_rules_apart_and_knows_a_final_fits_settings(tmp_path):
     bars = planted_signal(2000, 0.4, seed=1)
     cheap, dear = (train(bars, out=tmp_path / str(fee), algo="forecast", fee_bps=fee, final=True) for fee in (1, 15))
-    session.run(bars[:200], {"frozen": True}, cheap.path, tmp_path / "registry", None)
+    online(bars[:200], cheap.path, tmp_path / "registry", frozen=True)
     with pytest.raises(tradesim.InputError, match="another policy"):
-        session.run(bars[:300], {"frozen": True}, dear.path, tmp_path / "registry", None)
+        online(bars[:300], dear.path, tmp_path / "registry", frozen=True)
     assert about_run(dear.path / "final.safetensors")["settings"]["fee_bps"] == 15
+
+
+def test_a_policy_with_trend_features_joins_a_registry_that_began_without_them(tmp_path):
+    bars = planted_signal(2000, 0.4, seed=1)
+    run = train(bars, out=tmp_path / "run", algo="forecast")
+    random_policy(bars).save(first := tmp_path / "first")
+    online(bars[:1500], first, tmp_path / "registry", frozen=True)
+    manage.promote(tmp_path / "registry", str(run.path), "production", "")
+    online(bars, None, tmp_path / "registry", frozen=True)
+    manage.export_log(tmp_path / "registry", tmp_path / "log.parquet")
+    targets = pd.read_parquet(tmp_path / "log.parquet").query("version == 2")["target"]
+    assert targets.iloc[-400:-1].tolist() == tradesim.backtest(bars, run).history["decision"].iloc[-400:-1].tolist()
 
 
 def test_the_sample_from_a_date_writes_a_backtests_files_without_torch(tmp_path):
