@@ -107,16 +107,15 @@ def row(*cells):
 
 
 def few():
-    algos = ("forecast", *ALGOS, "grpo")
+    algos = ("forecast", *ALGOS)
     row("market", "band rule", *algos)
     for market in ("one", "many", "product", "short noise", "costs"):
         row(market, f"{planted.fresh(market)[1]:.2f} bp", *(cell(market, algo, SEEDS, {}) for algo in algos))
 
 
 def plain():
-    row("market", *(f"{algo}, {kept}" for algo in ALGOS for kept in ("best checkpoint", "their mean")))
-    for market in ("one", "many", "product", "short noise"):
-        row(market, *(cell(market, algo, SEEDS, PLAIN | {"average": on}) for algo in ALGOS for on in (False, True)))
+    for kept, average in {"best checkpoint": False, "mean of the checkpoints": True}.items():
+        row(f"one, ppo, {kept}", cell("one", "ppo", SEEDS, PLAIN | {"average": average}))
     row("300,000 bars, grpo", cell("300,000", "grpo", SEEDS, PLAIN))
 
 
