@@ -99,7 +99,7 @@ def comparisons(bars, long_bars):
         "`envs.step`, best batch": (6, [ours("step", envs=n) for n in sizes], [torchtrade(n) for n in sizes]),
         "`envs.step`, 1.4M bars": (7, [ours("step", envs=4096, bars=long_bars, rows=None)], [torchtrade(4096)]),
         "one env": (3, [ours("single")], [("sb3", "single", {"bars": bars})]),
-        "PPO, defaults": (30, [ours("train", settings={})], sb3("ppo", 256, 49_152, ppo | {"n_epochs": 1}, threads)),
+        "PPO, defaults": (30, [ours("train", settings=plain)], sb3("ppo", 256, 49_152, ppo | {"n_epochs": 1}, threads)),
         "PPO, equal work, 1 epoch": equal_ppo(1),
         "PPO, equal work, 4 epochs": equal_ppo(4),
         "DQN, replay ratio 8": (

@@ -1,4 +1,4 @@
-"""The learning loop on control markets, with default settings.
+"""The learning loop on control markets, with default settings but no forecast.
 
 python benchmarks/online.py flip       a signal that reverses half-way: frozen, learning, and the band rule
 python benchmarks/online.py stages     the band rule and its inverse, put through a rollout
@@ -38,7 +38,7 @@ def trained(folder, seed):
     """On a market of its own, with dates that end before the others begin."""
     bars = planted_signal(100_000, 0.15, 1000 + seed)
     bars["timestamp"] -= pd.Timedelta(hours=len(bars))
-    return tradesim_agents.train(bars, seed=seed, steps=1_000_000, out=folder / "run").path
+    return tradesim_agents.train(bars, seed=seed, steps=1_000_000, forecast={"mode": "off"}, out=folder / "run").path
 
 
 def band_policy(path, side):
