@@ -1,4 +1,4 @@
-"""A compiled trading simulator: `load_bars`, `backtest` and the Gymnasium env `tradesim/Trading-v0`."""
+"""A compiled trading simulator: `load_bars`, `backtest` and Gymnasium envs of one symbol or a portfolio."""
 
 import os
 from typing import TYPE_CHECKING
@@ -26,4 +26,9 @@ gymnasium.register(
     "tradesim/Trading-v0",
     entry_point="tradesim.envs.single:TradingEnv",
     vector_entry_point="tradesim.envs.vector:TradingVectorEnv",
+)
+gymnasium.register(
+    "tradesim/Portfolio-v0",
+    entry_point="tradesim.envs.single:PortfolioEnv",
+    vector_entry_point="tradesim.envs.vector:PortfolioVectorEnv",
 )

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 def _show(result: frame.Result) -> None:
     symbols = result["symbols"]
     tables.say(f"{result['policy']}: {result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
-    tables.metrics_table([*symbols.items(), *[("equal-weight total", result)] * (len(symbols) > 1)])
+    if "gross_exposure" in result:
+        tables.metrics_table([("portfolio", result)])
+        tables.say()
+        tables.legs_table(symbols)
+    else:
+        tables.metrics_table([*symbols.items(), *[("equal-weight total", result)] * (len(symbols) > 1)])
     tables.say()
     tables.verdict(result)
     if result["out"]:
@@ -28,7 +33,11 @@ def command(
     given: dict[str, Any],
     bars: frame.OptionalBars = None,
     policy: Annotated[
-        str, typer.Option(help="A run folder, flat, buy-and-hold, momentum, trend, random or column:NAME.")
+        str,
+        typer.Option(
+            help="A run folder, flat, buy-and-hold, momentum, trend, random or column:NAME; "
+            "for a portfolio also equal-weight and inverse-volatility."
+        ),
     ] = "buy-and-hold",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the tables and report.html here.")] = None,
 ) -> frame.Result:

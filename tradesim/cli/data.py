@@ -95,23 +95,36 @@ def convert(
 @frame.command(_show_written)
 def synth(
     out: Out,
-    bars: Annotated[int, typer.Option(parser=_count, metavar="NUMBER", help="How many hourly bars.")] = 100_000,
-    strength: Annotated[float, typer.Option(help="Of the planted signal; 0 is pure noise.")] = 0.15,
+    bars: Annotated[
+        int | None,
+        typer.Option(parser=_count, metavar="NUMBER", help="100,000 hourly bars, or 3,000 daily of a panel."),
+    ] = None,
+    strength: Annotated[float | None, typer.Option(help="Of the signal: 0.15, or 0.03 in a panel. 0 is noise.")] = None,
     shape: Annotated[
-        str, typer.Option(help="single, or with eight features: one, many (their sum), product (of two) or costs.")
-    ] = "single",
+        str | None,
+        typer.Option(help="single; with eight features one, many (their sum), product (of two) or costs; or relative."),
+    ] = None,
+    symbols: Annotated[int | None, typer.Option(help="Of a panel, whose shape is relative: 30 unless given.")] = None,
     seed: Annotated[int, typer.Option(help="Of the signal and the noise.")] = 0,
     flip_at: Annotated[float | None, typer.Option(help="Reverse the signal from this fraction of the bars on.")] = None,
     phi: Annotated[float, typer.Option(help="The signal's autocorrelation from bar to bar.")] = 0.95,
-    volatility: Annotated[float, typer.Option(help="Deviation of a bar's return, as a fraction.")] = 0.005,
+    volatility: Annotated[float | None, typer.Option(help="Of a bar's return: 0.005, or 0.012 in a panel.")] = None,
     overwrite: Overwrite = False,
 ) -> frame.Result:
     """Write a control market whose next return is volatility × (strength × signal + noise)."""
-    from tradesim.market.synthetic import planted_signal
+    from tradesim.market.synthetic import planted_signal, relative_signal
 
     _check_target(out, overwrite)
-    made = planted_signal(bars, strength, seed, shape=shape, flip_at=flip_at, phi=phi, volatility=volatility)
-    return _write(made, out)
+    given = {"bars": bars, "strength": strength, "shape": shape, "symbols": symbols, "volatility": volatility}
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    chosen |= {"seed": seed, "flip_at": flip_at, "phi": phi}
+    if shape != "relative" and chosen.pop("symbols", 1) == 1:
+        chosen = {"bars": 100_000, "strength": 0.15} | chosen
+        return _write(planted_signal(**chosen), out)
+    if chosen.pop("shape", "relative") != "relative":
+        raise InputError(f"Several symbols make a panel, whose shape is relative. Leave --shape {shape} out.")
+    chosen = {"symbols": 30 if symbols is None else symbols, "bars": 3000, "strength": 0.03} | chosen
+    return _write(relative_signal(**chosen), out)
 
 
 def _check_target(out: Path, overwrite: bool) -> None:

@@ -16,6 +16,14 @@ _COLUMNS = (
     ("costs", "costs", ",.2f"),
     ("final_equity", "equity", ",.2f"),
 )
+_LEG_COLUMNS = (
+    ("profit", "profit", "+,.2f"),
+    ("costs", "costs", ",.2f"),
+    ("mean_weight", "mean weight", "+.1%"),
+    ("turnover", "turnover", ",.1f"),
+    ("trades", "trades", ","),
+)
+MOST_LEGS = 20
 
 
 def say(text: str = "") -> None:
@@ -42,8 +50,17 @@ def verdict(result: dict[str, Any]) -> None:
     say("\n  ".join([result["summary"], *result["reasons"]]))
 
 
-def metrics_table(rows: Iterable[tuple[str, dict[str, Any]]]) -> None:
+def metrics_table(
+    rows: Iterable[tuple[str, dict[str, Any]]], columns: Sequence[tuple[str, str, str]] = _COLUMNS
+) -> None:
     table(
-        ["", *(title for _, title, _ in _COLUMNS)],
-        ([name, *(figure(metrics.get(key), style) for key, _, style in _COLUMNS)] for name, metrics in rows),
+        ["", *(title for _, title, _ in columns)],
+        ([name, *(figure(metrics.get(key), style) for key, _, style in columns)] for name, metrics in rows),
     )
+
+
+def legs_table(symbols: dict[str, dict[str, Any]]) -> None:
+    rows, half = sorted(symbols.items(), key=lambda row: -row[1]["profit"]), MOST_LEGS // 2
+    metrics_table(rows if len(rows) <= MOST_LEGS else rows[:half] + rows[-half:], _LEG_COLUMNS)
+    if len(rows) > MOST_LEGS:
+        say(f"These are the {half} best and the {half} worst of {len(rows):,} symbols. --json has them all.")

@@ -1,10 +1,13 @@
 """A batch of envs on one device: its buffers, allocated once, and the calls that move it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from tradesim.engine.portfolio.episodes import MOST_TARGET
+from tradesim.engine.portfolio.ledger import ledger_width
 from tradesim.engine.reward import TERMS
 from tradesim.engine.settings import RewardSettings
 from tradesim.engine.simulation import Simulation
@@ -15,6 +18,7 @@ from tradesim.engine.tables import (
     Cursor,
     Fault,
     Flag,
+    LegValue,
     Market,
     Moment,
     Output,
@@ -49,26 +53,31 @@ class Device(Protocol):
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]: ...
 
 
+def _ledger_width(simulation: Simulation) -> int:
+    return ledger_width(*simulation.symbols_shape) if simulation.settings.portfolio else len(LEDGER_FIELDS)
+
+
 class Batch:
     def __init__(
         self, simulation: Simulation, spans: np.ndarray, envs: int, autoreset: Autoreset, device: Device
     ) -> None:
         self.simulation, self.settings, self.envs, self.device = simulation, simulation.settings, envs, device
         self.spans, self.autoreset = spans, autoreset
-        put, order = device.put, device.state_order
+        put, order, legs = device.put, device.state_order, simulation.symbols_shape
         # The rules and weights are copied because `set_reward` writes to them.
         market = simulation.market
         self.market = Market(*map(put, market._replace(rules=market.rules.copy(), weights=market.weights.copy())))
-        self.actions = put(np.zeros(envs))
+        self.actions = put(np.zeros((envs, *legs)))
         self.requests = put(np.zeros(envs, np.int8))
         self.state = State(
-            put(np.zeros((envs, len(LEDGER_FIELDS)), order=order)),
+            put(np.zeros((envs, _ledger_width(simulation)), order=order)),
             put(np.zeros((envs, len(Cursor)), np.int64, order=order)),
         )
         self.out = Output(
-            put(np.zeros((len(Moment), envs, simulation.observation_size), np.float32)),
+            put(np.zeros((len(Moment), envs, *legs, simulation.observation_size), np.float32)),
             put(np.zeros((len(Value), envs))),
             put(np.zeros((len(Flag), envs), np.bool_)),
+            put(np.zeros((len(LegValue), envs, *legs) if legs else (1, 1, 1))),
             put(np.zeros((2, len(TERMS), envs))),
             device.mailbox(2),
         )
@@ -82,7 +91,8 @@ class Batch:
 
     @staticmethod
     def bytes_per_env(simulation: Simulation) -> int:
-        return 8 * (len(LEDGER_FIELDS) + len(Cursor) + len(Value) + 2 * len(TERMS) + 2 + simulation.observation_size)
+        legs = math.prod(simulation.symbols_shape) * (1 + len(LegValue) + simulation.observation_size)
+        return 8 * (_ledger_width(simulation) + len(Cursor) + len(Value) + 2 * len(TERMS) + legs)
 
     def seed(self, seed: int | Sequence[int], first_env: int = 0, chosen: np.ndarray | slice = slice(None)) -> None:
         """Give each env a stream that depends on the seed and its global index alone, or on its own seed alone."""
@@ -116,8 +126,15 @@ class Batch:
             raise InputError(f"The episode of env {env} has ended. Reset it before the next step.")
         if problem == Fault.BAD_ACTION:
             on_cpu = self.device.name == "cpu"
-            given = f"the bad action {self.actions[env]:g}" if on_cpu else "a bad action, and held its position"
+            given = self._bad_action(env) if on_cpu else "a bad action, and held its position"
             raise InputError(f"Env {env} got {given}. {self.settings.action_rule}")
+
+    def _bad_action(self, env: int) -> str:
+        action, pool = self.actions[env], self.simulation.pool
+        if not self.settings.portfolio:
+            return f"the bad action {action:g}"
+        symbol, slot = int((np.abs(action) > MOST_TARGET).argmax()), self.state.cursor[env, Cursor.ROW]
+        return f"the weight {action[symbol]:g} for {pool.describe_slot(slot, symbol)}"
 
     def set_reward(self, reward: RewardSettings) -> None:
         self.settings = self.settings.model_copy(update={"reward": reward})

@@ -12,11 +12,11 @@ from numba.extending import intrinsic
 
 from tradesim import threads
 from tradesim.compiling import bind, compiled, index, rule
-from tradesim.engine.episodes import fault, reset_env, step_env
+from tradesim.engine.kinds import episodes_of
 from tradesim.engine.reward import pay
 from tradesim.engine.tables import Array, Cursor, Fault, Market, Output, State, Value, Variant
 
-ENVS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
+LEGS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
 LOOK_AHEAD = 8  # envs
 
 
@@ -41,19 +41,25 @@ def _ask_early(market: Market, row: int) -> None:
 
 
 @rule
-def _refuse(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
-    """Find a fault before any env moves, so that the caller can mend it and step again."""
-    for env in range(actions.size):
-        problem = fault(index(env), market, autoreset, actions, state.cursor)
-        if problem != Fault.NONE:
-            out.fault[0], out.fault[1] = problem, env
-            return True
-    return False
+def _ask_for_legs(market: Market, slot: int) -> None:
+    for row in market.rows[slot]:
+        _ask_early(market, index(row + 1))
 
 
 @cache
 def _kernels(variant: Variant) -> tuple[Any, Any, Any]:
     """To step on one core, to step on several, and to reset. Each is compiled when it is first used."""
+    step_env, reset_env, fault = episodes_of(variant)
+
+    @rule
+    def refuse(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
+        """Find a fault before any env moves, so that the caller can mend it and step again."""
+        for env in range(len(actions)):
+            problem = fault(index(env), market, autoreset, actions, state.cursor)
+            if problem != Fault.NONE:
+                out.fault[0], out.fault[1] = problem, env
+                return True
+        return False
 
     # Numba's cache key pickles this with all that it names, so it must name no intrinsic: each process numbers its own.
     @rule
@@ -61,23 +67,26 @@ def _kernels(variant: Variant) -> tuple[Any, Any, Any]:
         first: int, stop: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
     ) -> None:
         for env in range(first, stop):
-            _ask_early(market, index(state.cursor[index(min(env + LOOK_AHEAD, stop - 1)), Cursor.ROW] + 1))
+            if variant.portfolio:
+                _ask_for_legs(market, index(state.cursor[index(min(env + 1, stop - 1)), Cursor.ROW]))
+            else:
+                _ask_early(market, index(state.cursor[index(min(env + LOOK_AHEAD, stop - 1)), Cursor.ROW] + 1))
             step_env(variant, index(env), market, spans, autoreset, actions, state, out)
         pay(market, out.terms, first, stop, out.values[Value.REWARD])
 
     @compiled(variant, _nrt=False)
     def step_serial(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
-        if not _refuse(market, autoreset, actions, state, out):
-            step_range(np.int64(0), actions.size, market, spans, autoreset, actions, state, out)  # type: ignore[arg-type]
+        if not refuse(market, autoreset, actions, state, out):
+            step_range(np.int64(0), len(actions), market, spans, autoreset, actions, state, out)  # type: ignore[arg-type]
 
     @compiled(variant, parallel=True)
     def step_parallel(
         shares: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
     ) -> None:
-        if not _refuse(market, autoreset, actions, state, out):
+        if not refuse(market, autoreset, actions, state, out):
             for share in numba.prange(shares):
-                first, stop = np.int64(share) * actions.size // shares, np.int64(share + 1) * actions.size // shares
-                step_range(first, stop, market, spans, autoreset, actions, state, out)
+                first, stop = np.int64(share) * len(actions) // shares, np.int64(share + 1) * len(actions) // shares
+                step_range(first, stop, market, spans, autoreset, actions, state, out)  # type: ignore[arg-type]
 
     @compiled(variant, _nrt=False)
     def reset_serial(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
@@ -113,7 +122,7 @@ class Cpu:
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
         step_serial, step_parallel, _ = _kernels(variant)
-        shares = min(envs // ENVS_PER_THREAD, numba.config.NUMBA_NUM_THREADS)
+        shares = min(envs * buffers[0].rows.shape[1] // LEGS_PER_THREAD, envs, numba.config.NUMBA_NUM_THREADS)
         if shares <= 1:
             return bind(step_serial, *buffers)
         return threads.parallel(lambda: bind(step_parallel, shares, *buffers))

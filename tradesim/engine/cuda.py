@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numba import config, cuda
 
-from tradesim.engine.episodes import reset_env, step_env
+from tradesim.engine.kinds import episodes_of
 from tradesim.engine.reward import pay
 from tradesim.engine.tables import Array, Market, Output, State, Value, Variant
 
@@ -17,10 +17,12 @@ BLOCK = 128
 
 @cache
 def kernels(variant: Variant) -> tuple[Any, Any]:
+    step_env, reset_env, _ = episodes_of(variant)
+
     @cuda.jit
     def step_cuda(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
         env = cuda.grid(1)
-        if env < actions.size:
+        if env < len(actions):
             step_env(variant, env, market, spans, autoreset, actions, state, out)
             pay(market, out.terms, env, env + 1, out.values[Value.REWARD])
 

@@ -67,16 +67,20 @@ def disagreement(
     for step in range(steps):
         actions = random.integers(len(positions), size=envs).astype(float)
         if simulation.settings.action_type == "continuous":
-            actions = random.uniform(min(positions), max(positions), envs)
+            actions = random.uniform(min(positions), max(positions), batches[0].actions.shape)
         for batch in batches:
             batch.device.write(actions, batch.actions)
             batch.step()
         ours, theirs = ({**batch.state._asdict(), **batch.out._asdict()} for batch in batches)
         # The GPU fuses multiply and add, so the last bits may differ.
-        close = {"cursor": 0, "flags": 0, "ledger": 1e-9, "values": 1e-9, "terms": 1e-9, "observations": 1e-5}
+        close = {"cursor": 0, "flags": 0, "observations": 1e-5} | dict.fromkeys(
+            ("ledger", "values", "legs", "terms"), 1e-9
+        )
         for name, tolerance in close.items():
             slack = tolerance * (simulation.settings.cash if name == "ledger" else 1)
-            if not np.allclose(device.get(theirs[name]), ours[name], rtol=tolerance, atol=slack):
+            if not np.allclose(
+                device.get(theirs[name]), ours[name], rtol=tolerance, atol=slack, equal_nan=name == "ledger"
+            ):
                 return f"its {name} differ from the CPU's at step {step}"
     return ""
 

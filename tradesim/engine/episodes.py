@@ -2,7 +2,7 @@
 
 from tradesim.compiling import index, rule
 from tradesim.engine.legs import flat, leg_of
-from tradesim.engine.observation import decode, is_action, observe
+from tradesim.engine.observation import Standing, decode, is_action, observe
 from tradesim.engine.reward import TERMS
 from tradesim.engine.step import Receipt, advance, load, opening_account, store
 from tradesim.engine.tables import (
@@ -49,13 +49,14 @@ def _publish(
 ) -> None:
     rules, row = market.rules[index(state.cursor[env, Cursor.SYMBOL])], index(state.cursor[env, Cursor.ROW])
     store(account, position, state.ledger, env)
-    observe(variant, market, rules, row, account, position, out.observations[Moment.CURRENT, env])
+    now = Standing(account, position, rules, market.bars[row], True)
+    observe(variant, market, row, now, out.observations[Moment.CURRENT, env])
     out.values[Value.EQUITY, env] = account.equity
     out.values[Value.POSITION, env] = position.target
 
 
 @rule
-def _begin(env: int, market: Market, spans: Array, staggered: bool, cursor: Array) -> Account:
+def begin(env: int, market: Market, spans: Array, staggered: bool, cursor: Array) -> Account:
     span = spans[_draw(cursor, env, spans.size)]
     rules = market.rules[span.symbol]
     row = span.first + _draw(cursor, env, span.starts)
@@ -72,7 +73,7 @@ def reset_env(
     variant: Variant, env: int, market: Market, spans: Array, requests: Array, state: State, out: Output
 ) -> None:
     if requests[env] != Request.KEEP:
-        account = _begin(env, market, spans, requests[env] == Request.RESTART_STAGGERED, state.cursor)
+        account = begin(env, market, spans, requests[env] == Request.RESTART_STAGGERED, state.cursor)
         _publish(variant, env, market, account, flat(), state, out)
 
 
@@ -91,33 +92,49 @@ def step_env(
     cursor, (account, position) = state.cursor, load(state.ledger, env)
     receipt, truncated = Receipt(False, 0.0), False
     problem = fault(env, market, autoreset, actions, cursor)
-    if problem != Fault.NONE:
-        # A kernel cannot raise. The position is held, and the host raises when it next looks.
-        out.fault[1] = env
-        out.fault[0] = problem
+    report(env, problem, out)
 
     restart = autoreset == Autoreset.NEXT_STEP and cursor[env, Cursor.ENDED] != 0
     if cursor[env, Cursor.ENDED]:
-        for term in range(_TERMS):
-            out.terms[0, term, env] = out.terms[1, term, env] = 0.0
+        earn_nothing(env, out)
     else:
         symbol, row = index(cursor[env, Cursor.SYMBOL]), index(cursor[env, Cursor.ROW])
         rules = market.rules[symbol]
         target = decode(market, rules, actions[env]) if problem == Fault.NONE else position.target
         last, leg = row + 1 == cursor[env, Cursor.STOP], leg_of(symbol, row, target, position)
-        account, (leg,), receipt = advance(variant, market, account, (leg,), last, out.terms[:, :, env])
+        account, leg, receipt = advance(variant, market, account, leg, last, out.terms[:, :, env])
         position, truncated = leg.position, last and not receipt.terminated
         cursor[env, Cursor.ROW] = row + 1
         if receipt.terminated or truncated:
             cursor[env, Cursor.ENDED] = 1
             restart = autoreset == Autoreset.SAME_STEP
-            observe(variant, market, rules, row + 1, account, position, out.observations[Moment.FINAL, env])
+            now = Standing(account, position, rules, market.bars[row + 1], True)
+            observe(variant, market, row + 1, now, out.observations[Moment.FINAL, env])
             out.values[Value.FINAL_EQUITY, env] = account.equity
             out.values[Value.FINAL_POSITION, env] = position.target
     if restart:
-        account, position = _begin(env, market, spans, False, cursor), flat()
+        account, position = begin(env, market, spans, False, cursor), flat()
 
     _publish(variant, env, market, account, position, state, out)
+    flag(env, receipt, truncated, out)
+
+
+@rule
+def report(env: int, problem: Fault, out: Output) -> None:
+    """A kernel cannot raise. The position is held, and the host raises when it next looks."""
+    if problem != Fault.NONE:
+        out.fault[1] = env
+        out.fault[0] = problem
+
+
+@rule
+def earn_nothing(env: int, out: Output) -> None:
+    for term in range(_TERMS):
+        out.terms[0, term, env] = out.terms[1, term, env] = 0.0
+
+
+@rule
+def flag(env: int, receipt: Receipt, truncated: bool, out: Output) -> None:
     out.values[Value.SHORTFALL, env] = receipt.shortfall
     out.flags[Flag.TERMINATED, env] = receipt.terminated
     out.flags[Flag.TRUNCATED, env] = truncated

@@ -1,19 +1,16 @@
-"""An account's legs, one for each instrument that it trades, and how a stage of the step goes over them."""
+"""An account's legs, one for each instrument that it trades."""
 
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numba.extending import overload
-
-from tradesim.compiling import RULE_OPTIONS, rule
+from tradesim.compiling import rule
 from tradesim.engine.tables import Group, Market, Position, Rules, Variant
 
 
 class Reason(IntEnum):
-    """Why a fill happened. A resize keeps the target, and those after it are forced exits."""
+    """Why a fill happened. A resize keeps the segment, and those after it are forced exits."""
 
-    NONE, ORDER, RESIZE, STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MARGIN, RUIN, MAX_DRAWDOWN = range(9)
+    NONE, ORDER, RESIZE, STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MARGIN, RUIN, MAX_DRAWDOWN, DELISTED = range(10)
 
 
 REASONS = tuple(reason.name.lower() for reason in Reason)
@@ -47,9 +44,6 @@ class Leg(NamedTuple):
     order: Fill  # the trader's or a resize, at the open
     funding: float
     exit: Fill  # a forced one
-
-
-Legs = tuple[Leg, ...]
 
 
 @rule
@@ -91,41 +85,3 @@ def ordered_target(leg: Leg) -> float:
 @rule
 def holding(leg: Leg, position: Position) -> Leg:
     return Leg(leg.decision, position, leg.carry, leg.order, leg.funding, leg.exit)
-
-
-@rule
-def worth_at_open(market: Market, cash: float, legs: Legs) -> float:
-    for leg in legs:
-        cash = worth(cash, leg.position.units, market.bars[leg.decision.row + 1].open, rules_of(market, leg))
-    return cash
-
-
-def stage(
-    function: Callable[[Variant, Market, Leg, float, float], tuple[float, Leg]],
-) -> Callable[[Variant, Market, Legs, float, float], tuple[float, Legs]]:
-    """Make a stage of the step from what it does to one leg.
-
-    The function is given the cash behind its leg, which counts the other legs at their value at the open, and one
-    figure that is `common` to all. It returns that cash and the leg. With one leg, the stage is the function itself.
-    """
-    one = rule(function)
-
-    def lone(variant: Any, market: Any, legs: Any, cash: Any, common: Any) -> Any:
-        cash, leg = one(variant, market, legs[0], cash, common)
-        return cash, (leg,)
-
-    def several(variant: Any, market: Any, legs: Any, cash: Any, common: Any) -> Any:
-        later = worth_at_open(market, 0.0, legs[1:])
-        cash, first = one(variant, market, legs[0], cash + later, common)
-        earlier = worth_at_open(market, 0.0, (first,))
-        cash, rest = each(variant, market, legs[1:], cash - later + earlier, common)
-        return cash - earlier, (first,) + rest  # noqa: RUF005
-
-    def pick(variant: Any, market: Any, legs: Any, cash: Any, common: Any) -> Any:
-        return lone if len(legs) == 1 else several
-
-    def each(*arguments: Any) -> Any:
-        return pick(*arguments)(*arguments)
-
-    overload(each, jit_options=RULE_OPTIONS, strict=False)(pick)
-    return each

@@ -16,6 +16,7 @@ class Standing(NamedTuple):
     position: Position
     rules: Rules
     bar: Bar
+    rebalances: bool  # whether a decision now would count
 
 
 @rule
@@ -31,6 +32,17 @@ def segment_return(now: Standing) -> float:
 @rule
 def segment_age(now: Standing) -> float:
     return now.position.bars_held / (now.position.bars_held + 16.0)
+
+
+@rule
+def listed(now: Standing) -> float:
+    """A symbol that cannot be held is all zeros."""
+    return 1.0
+
+
+@rule
+def rebalances(now: Standing) -> float:
+    return 1.0 if now.rebalances else 0.0
 
 
 # Each name in `ACCOUNT_FEATURES` is a function above.
@@ -53,24 +65,20 @@ def _copy(features: Array, row: int, out: Array, at: int) -> None:
 
 
 @rule
-def observe(
-    variant: Variant, market: Market, rules: Rules, row: int, account: Account, held: Position, out: Array
-) -> None:
+def observe(variant: Variant, market: Market, row: int, now: Standing, out: Array) -> None:
     at = 0
-    for seen in range(row + 1 - rules.window, row + 1):
+    for seen in range(row + 1 - now.rules.window, row + 1):
         _copy(market.features, seen, out, at)
         at = index(at + market.features.shape[1])
-    at = observe_account(variant, market, rules, row, account, held, out, at)
+    at = observe_account(variant, now, out, at)
     if market.forecast.size > 1:
         out[at] = market.forecast[row]
 
 
 @rule
-def observe_account(
-    variant: Variant, market: Market, rules: Rules, row: int, account: Account, held: Position, out: Array, at: int
-) -> int:
+def observe_account(variant: Variant, now: Standing, out: Array, at: int) -> int:
     """Writes from `at` on, and returns where it has got to."""
-    for bit, value in enumerate(_account_values(variant.features, Standing(account, held, rules, market.bars[row]))):
+    for bit, value in enumerate(_account_values(variant.features, now)):
         if variant.features >> bit & 1:
             out[at] = value
             at = index(at + 1)

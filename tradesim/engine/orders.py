@@ -17,9 +17,9 @@ def _round_down(value: float, step: float) -> float:
 
 
 @rule
-def changes_target(target: float, current: float, rules: Rules) -> bool:
+def changes_target(target: float, current: float, band: float) -> bool:
     """A move within the no-trade band is ignored, unless it is to exactly flat."""
-    return abs(target - current) > rules.no_trade_band * (target != 0.0)
+    return abs(target - current) > band * (target != 0.0)
 
 
 @rule
@@ -29,12 +29,11 @@ def leverage(variant: Variant, market: Market, rules: Rules, row: int) -> float:
 
 
 @rule
-def wanted_units(variant: Variant, market: Market, leg: Leg, target: float, equity: float, price: float) -> float:
-    """Before rounding to lots."""
-    rules = rules_of(market, leg)
+def wanted_units(variant: Variant, rules: Rules, target: float, levered: float, equity: float, price: float) -> float:
+    """Before rounding to lots. `levered` is the `leverage` of a target of 1."""
     units = target if rules.sized_in_units else target * equity / (price * rules.multiplier)
     if is_on(Group.RESIZES, variant, rules):
-        units *= leverage(variant, market, rules, leg.decision.row)
+        units *= levered
         if abs(units * price) * rules.multiplier > rules.max_leverage * equity:
             return math.copysign(rules.max_leverage * equity / (price * rules.multiplier), units)
     return units

@@ -9,12 +9,12 @@ import pandas as pd
 
 from tradesim.compiling import compiled
 from tradesim.engine.reward import TERMS
-from tradesim.engine.settings import VOUCHABLE, ContractSettings, MarketSettings
-from tradesim.engine.tables import Array, Bar, Extra, Group, Rules, Variant, record_type
+from tradesim.engine.settings import USUAL_CAP, VOUCHABLE, ContractSettings, MarketSettings
+from tradesim.engine.tables import Array, Bar, Begins, Extra, Group, Rules, Slot, Variant, record_type
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.feature_names import ACCOUNT_FEATURES
 from tradesim.market.indicators import relative, true_range, yearly_volatility
-from tradesim.market.periods import DAY_NS
+from tradesim.market.periods import DAY_NS, calendar_slots
 from tradesim.market.pool import Pool
 from tradesim.market.settings import OPEN_UNKNOWN
 
@@ -22,16 +22,17 @@ BPS = 1e-4
 ATR_BARS = 14
 RESIZE_BAND = 0.2  # of the size that `vol_target` wants
 COMMON_TERMS = ("v6", "pnl")
+PERIODS: dict[int | str, Begins] = {"1w": Begins.WEEK, "1mo": Begins.MONTH}
 
 
 def check_prices(pool: Pool, settings: MarketSettings, traded: range) -> None:
     low = pool.column("low")[traded.start : traded.stop]
     if settings.sizing == "equity" and low.min() <= 0:
         row = int((low <= 0).argmax())
+        cure = f"Use --sizing units (sizing='units'){' and no vol_target' * bool(settings.vol_target)}."
         raise InputError(
             f"The price falls to {low[row]:g} in {pool.describe_row(traded[row])}, so a position cannot be sized as "
-            "a share of equity. "
-            f"Use --sizing units (sizing='units'){' and no vol_target' * bool(settings.vol_target)}."
+            f"a share of equity. {'Leave that symbol or those dates out.' if settings.portfolio else cure}"
         )
 
 
@@ -96,14 +97,30 @@ def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
 def _leverage(times: np.ndarray, close: np.ndarray, settings: MarketSettings) -> np.ndarray:
     """Prices that have stood still would want any size, and get the cap."""
     with np.errstate(divide="ignore"):
-        return np.nan_to_num(settings.vol_target / yearly_volatility(times, close), posinf=1e12)
+        leverage = np.nan_to_num(settings.vol_target / yearly_volatility(times, close), posinf=1e12)
+    # In a portfolio the cap is on each share, or such a symbol would crowd the others out of `max_gross`.
+    return leverage.clip(max=max(settings.leverage_cap, USUAL_CAP)) if settings.portfolio else leverage
 
 
 def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSettings) -> None:
     """Rewards and the account's features count in ordinary moves of the position, which `vol_target` evens out."""
-    leverage = np.minimum(extras["leverage"], settings.leverage_cap * settings.position_scale)
+    leverage = np.minimum(
+        extras["leverage"], math.inf if settings.portfolio else settings.leverage_cap * settings.position_scale
+    )
     for name in ("vol", "scale"):
         bars[name] *= np.where(leverage > 0, leverage, 1)
+
+
+def calendar_tables(pool: Pool, ready: list[int] | None, open_ended: bool) -> tuple[np.ndarray, np.ndarray]:
+    """`Market.rows` and `Market.slots`. Without the rows from which symbols are `ready`, there is no portfolio."""
+    if ready is None:
+        return np.zeros((1, 1), np.int32), np.zeros(1, record_type(Slot))
+    rows, days = pool.calendar.latest_rows(pool, ready, open_ended), pool.calendar.days
+    slots = np.zeros(len(rows), record_type(Slot))
+    slots["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
+    for period, length in ((Begins.WEEK, 7), (Begins.MONTH, 30)):
+        slots["begins"][1:] += period * (np.diff(calendar_slots(days, length * DAY_NS)) != 0)
+    return rows, slots
 
 
 def action_table(settings: MarketSettings) -> np.ndarray:
@@ -115,13 +132,13 @@ def weight_table(settings: MarketSettings) -> np.ndarray:
     return np.array([getattr(settings.reward, term) for term in TERMS], np.float64)
 
 
-def variant_of(rules: np.ndarray, account_features: Sequence[str]) -> Variant:
+def variant_of(rules: np.ndarray, account_features: Sequence[str], portfolio: bool = False) -> Variant:
     """The kernel for what is on. Each takes seconds to compile, so the rarer rules and terms come all together: with
     any of them on, the others are built in too, and cost a test of their bit."""
     groups, terms = (int(np.bitwise_or.reduce(rules[name])) for name in ("groups", "terms"))
     common = _bits(term in COMMON_TERMS for term in TERMS)
     groups, terms = (sum(Group), 2 ** len(TERMS) - 1) if groups or terms & ~common else (0, common)
-    return Variant(groups, terms, _bits(name in account_features for name in ACCOUNT_FEATURES))
+    return Variant(groups, terms, _bits(name in account_features for name in ACCOUNT_FEATURES), int(portfolio))
 
 
 def _bits(flags: Iterable[Any]) -> int:
@@ -149,6 +166,7 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has
         Group.HALTS: has_halts,
         Group.RESIZES: settings.leverage_cap < math.inf,
     }
+    most_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
     return Rules(
         cash=settings.cash,
         fee_rate=contract.fee_bps * BPS,
@@ -169,12 +187,18 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has
         maintenance_margin=contract.maintenance_margin,
         lowest_share=1 - settings.max_drawdown + 1e-12 if settings.max_drawdown else 0.0,
         max_leverage=settings.leverage_cap,
-        resize_band=RESIZE_BAND if settings.vol_target else math.inf,
+        resize_band=RESIZE_BAND if settings.vol_target and not settings.portfolio else math.inf,
+        max_gross=settings.max_gross,
+        least_weight=0.0 if settings.long_only else -most_weight,
+        most_weight=most_weight,
         loss_aversion=settings.loss_aversion,
         position_scale=settings.position_scale,
         groups=sum(group for group, on in groups.items() if on),
         terms=_bits(weight_table(settings) != 0),
         sized_in_units=settings.sizing == "units",
+        sized_by_risk=settings.sized_by_risk,
+        rebalance_bars=2**62 if isinstance(settings.rebalance, str) else settings.rebalance,
+        rebalance_period=PERIODS.get(settings.rebalance, 0),
         continuous=settings.action_type == "continuous",
         window=settings.window,
         episode_bars=settings.episode_bars,

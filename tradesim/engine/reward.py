@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from tradesim.compiling import index, rule, side_by_side
-from tradesim.engine.legs import Legs, Reason, rules_of
+from tradesim.engine.legs import Leg, Reason
 from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
 from tradesim.market.indicators import TINY
 
@@ -20,10 +20,9 @@ BAR_BOUND = 100.0  # linear on ordinary bars, and bounded on gaps
 class Step(NamedTuple):
     """What a term may read."""
 
-    market: Market
     before: Account  # at the decision
     after: Account  # at the next close
-    legs: Legs  # with their fills and costs, and their positions at that close
+    segments: tuple[float, float]  # the scores of those that ended: of one as it is, and the squashed sum of the rest
     vol: float  # an ordinary bar's move, as known at the decision
     last: bool  # the episode has run out of bars
     terminated: bool  # by ruin or the drawdown limit
@@ -58,19 +57,24 @@ def _segment_score(position: Position, equity: float, vol: float, rules: Rules) 
 
 
 @rule
-def v6(step: Step) -> tuple[float, float]:
-    """Paid as a segment closes. The last step scores the open one too, so that holding cannot hide a loss."""
+def ended_segments(
+    leg: Leg, boundary: float, equity: float, vol: float, last: bool, rules: Rules
+) -> tuple[float, float]:
+    """One leg's `Step.segments`, from its equity at its order and at the close. The last step scores the open segment
+    too, so that holding cannot hide a loss."""
     first, second = 0.0, 0.0
-    for at, leg in enumerate(step.legs):
-        rules, equity, vol = rules_of(step.market, leg), step.after.equity, step.vol
-        if leg.order.reason == Reason.ORDER:
-            score = _segment_score(leg.order.closed, leg.order.boundary, vol, rules)
-            first, second = (first, second + squash(score, V6_BOUND)) if at else (score, second)
-        if leg.exit.reason != Reason.NONE:
-            second += squash(_segment_score(leg.exit.closed, equity, vol, rules), V6_BOUND)
-        if step.last:
-            second += squash(_segment_score(leg.position, equity, vol, rules), V6_BOUND)
+    if leg.order.reason == Reason.ORDER:
+        first = _segment_score(leg.order.closed, boundary, vol, rules)
+    if leg.exit.reason != Reason.NONE:
+        second += squash(_segment_score(leg.exit.closed, equity, vol, rules), V6_BOUND)
+    if last:
+        second += squash(_segment_score(leg.position, equity, vol, rules), V6_BOUND)
     return first, second
+
+
+@rule
+def v6(step: Step) -> tuple[float, float]:
+    return step.segments
 
 
 @rule
@@ -92,12 +96,19 @@ def drawdown(step: Step) -> tuple[float, float]:
 _BOUNDS = {v6: V6_BOUND, pnl: BAR_BOUND, ruin: 1.0, drawdown: BAR_BOUND}
 TERMS = tuple(function.__name__ for function in _BOUNDS)
 _bounds, _parts = tuple(_BOUNDS.values()), side_by_side(list(_BOUNDS), (0.0, 0.0))
+_V6, _PNL = TERMS.index("v6"), TERMS.index("pnl")
 
 
 @rule
-def note_terms(variant: Variant, step: Step, terms: Array) -> None:
+def leg_reward(market: Market, move: float, score: float) -> float:
+    """What one leg has earned of the terms that are sums over legs. `move` is its profit over equity × its own vol."""
+    return market.weights[_V6] * score + market.weights[_PNL] * PNL_SCALE * move
+
+
+@rule
+def note_terms(variant: Variant, market: Market, step: Step, terms: Array) -> None:
     """`terms` is (2, terms), for the two parts. Those of a term that is off are left as they are."""
-    wanted = variant.terms & step.market.rules[0].terms
+    wanted = variant.terms & market.rules[0].terms
     for at, (first, second) in enumerate(_parts(wanted, step)):
         if wanted >> at & 1:
             terms[0, at], terms[1, at] = first, second

@@ -7,10 +7,13 @@ from pydantic import Field, field_validator, model_validator
 
 from tradesim.config import Date, Settings, Several
 from tradesim.errors import InputError, suggest
-from tradesim.market.feature_names import OFFERED, USER_PREFIX
+from tradesim.market.feature_names import OFFERED, USER_PREFIX, source_of
 from tradesim.market.settings import ReadSettings
 
 VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops")
+PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
+USUAL_CAP = 10.0  # on leverage, under `vol_target`
+MOST_SHARES = 3.0  # that a trained policy puts in one symbol, in equal shares of the portfolio
 
 
 class RewardSettings(Settings):
@@ -43,7 +46,7 @@ class ContractSettings(Settings):
 
 
 class MarketSettings(ContractSettings):
-    cash: float = Field(10_000.0, gt=0, description="Starting equity, for each symbol.")
+    cash: float = Field(10_000.0, gt=0, description="Starting equity, for each symbol or for the portfolio.")
     positions: Several[float] = Field((-1.0, 0.0, 1.0), description="The targets that actions choose from.")
     sizing: Literal["equity", "units"] = Field("equity", description="A target is a multiple of equity, or units.")
     action_type: Literal["discrete", "continuous"] = Field(
@@ -56,6 +59,11 @@ class MarketSettings(ContractSettings):
     max_leverage: float | None = Field(
         None, gt=0, description="Cap on a position's value over equity, drift included; unset, 10 under vol_target."
     )
+    portfolio: bool = Field(False, description="Trade all symbols from one account, by their weights.")
+    rebalance: int | Literal["1w", "1mo"] = Field(1, description="Bars between a portfolio's decisions, or 1w or 1mo.")
+    max_gross: float = Field(1.0, gt=0, description="Weights are scaled back to this sum of longs and shorts.")
+    max_weight: float | None = Field(None, gt=0, description="Each weight is cut to this size, long or short.")
+    long_only: bool = Field(False, description="A negative weight counts as 0.")
     max_drawdown: float | None = Field(None, gt=0, lt=1, description="End the episode at this drawdown, a fraction.")
     halts: bool = Field(True, description="Fill nothing in a bar with no volume and no change of price.")
     vouch: Several[str] | None = Field(
@@ -70,6 +78,19 @@ class MarketSettings(ContractSettings):
     window: int = Field(1, ge=1, le=1024, description="Bars of features stacked in an observation.")
     slow_timeframe: str | None = Field(None, description="Also observe features of slower bars, such as 1d.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _weights_are_continuous(cls, given: dict[str, Any]) -> dict[str, Any]:
+        weighs = str(given.get("portfolio")).lower() in ("true", "1", "yes", "y", "on", "t")  # as pydantic reads it
+        return given | {"action_type": "continuous"} if weighs else given
+
+    @field_validator("rebalance", mode="before")
+    @classmethod
+    def _bars_or_period(cls, given: Any) -> Any:
+        if given not in ("1w", "1mo") and not (str(given).isdecimal() and 1 <= int(given) < 2**31):
+            raise ValueError("give a whole number of bars, 1w or 1mo")
+        return given
+
     @field_validator("positions", "features")
     @classmethod
     def _distinct(cls, values: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
@@ -82,7 +103,7 @@ class MarketSettings(ContractSettings):
     def _known_features(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if names == ():
             raise ValueError("name at least one feature")
-        for name in names or ():
+        for name in map(source_of, names or ()):
             if name not in OFFERED and not name.startswith(USER_PREFIX):
                 hint = suggest(name, OFFERED) or f" Choose from {', '.join(OFFERED)} and feature_*."
                 raise ValueError(f"there is no feature {name!r}.{hint}")
@@ -95,13 +116,29 @@ class MarketSettings(ContractSettings):
         if self.vol_target and self.sizing == "units":
             raise ValueError("vol_target sizes a position by the equity, so it cannot be used with sizing = units")
         most = min(math.inf if self.vol_target else self.largest_position, self.leverage_cap)
+        most, lower = (self.max_gross, "max_gross") if self.portfolio else (most, "positions or max_leverage")
         for symbol in ("", *self.per_symbol):
             margin = self.contract(symbol).maintenance_margin
             if self.sizing == "equity" and margin * most >= 1:
                 raise ValueError(
                     f"A position of {most:g} times equity would be liquidated at once with "
-                    f"maintenance_margin = {margin:g}. Lower that, or the position with positions or max_leverage"
+                    f"maintenance_margin = {margin:g}. Lower that, or the position with {lower}"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_its_accounts(self) -> Self:
+        def changed(names: tuple[str, ...]) -> list[str]:
+            return [name for name in names if getattr(self, name) != MarketSettings.model_fields[name].default]
+
+        compared = [name for name in self.features or () if name != source_of(name)]
+        if not self.portfolio and (names := changed(PORTFOLIO_SETTINGS) + compared):
+            raise ValueError(f"{names[0]} is for portfolios. Add --portfolio (portfolio=True)")
+        if self.portfolio and (names := changed(("positions", "sizing"))):
+            raise ValueError(
+                f"A portfolio takes weights, so {names[0]} cannot be used with it. "
+                "Limit them with max_gross, max_weight and long_only"
+            )
         return self
 
     def contract(self, symbol: str) -> ContractSettings:
@@ -117,8 +154,31 @@ class MarketSettings(ContractSettings):
         return max(map(abs, self.positions))
 
     @property
+    def target_range(self) -> tuple[float, float]:
+        """Of a network's continuous choice. In a portfolio it counts equal shares."""
+        if self.portfolio:
+            return 0.0 if self.long_only else -MOST_SHARES, MOST_SHARES
+        return min(self.positions), max(self.positions)
+
+    @property
+    def weight_range(self) -> tuple[float, float]:
+        """Of the targets that it makes sense to give a portfolio's symbol."""
+        most = MOST_SHARES if self.vol_target else min(self.max_gross, self.max_weight or math.inf)
+        return 0.0 if self.long_only else -most, most
+
+    def rebalance_bars(self, bar_ns: int) -> int:
+        """Roughly, where the calendar decides."""
+        if isinstance(self.rebalance, int):
+            return self.rebalance
+        return max({"1w": 5, "1mo": 21}[self.rebalance] * 86_400 * 10**9 // bar_ns, 1)
+
+    @property
+    def sized_by_risk(self) -> bool:
+        return self.vol_target is not None
+
+    @property
     def leverage_cap(self) -> float:
-        return self.max_leverage or (10.0 if self.vol_target else math.inf)
+        return self.max_leverage or (USUAL_CAP if self.vol_target else math.inf)
 
     @property
     def position_scale(self) -> float:
@@ -127,6 +187,8 @@ class MarketSettings(ContractSettings):
 
     @property
     def action_rule(self) -> str:
+        if self.portfolio:
+            return "An action is a finite weight for each symbol, or NaN to keep what is held."
         if self.action_type == "continuous":
             return f"An action is a target from {min(self.positions):g} to {max(self.positions):g}."
         return f"An action is a whole number from 0 to {len(self.positions) - 1}: an index into {self.positions}."

@@ -11,7 +11,6 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import Market, Span, Variant, record_type
 from tradesim.errors import InputError, notify
 from tradesim.market import features
-from tradesim.market.feature_names import ALWAYS_OBSERVED
 from tradesim.market.features import NO_FORECAST, Layout, Scaling
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
@@ -32,12 +31,12 @@ class Simulation:
 
     @classmethod
     def observed(cls, pool: Pool, settings: MarketSettings) -> Self:
-        return cls.build(
-            pool, settings, Layout.choose(pool, settings.features, settings.window, settings.slow_timeframe)
-        )
+        layout = Layout.choose(pool, settings.features, settings.window, settings.slow_timeframe, settings.portfolio)
+        return cls.build(pool, settings, layout)
 
     @classmethod
-    def build(cls, pool: Pool, settings: MarketSettings, layout: Layout | None) -> Self:
+    def build(cls, pool: Pool, settings: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Self:
+        """With `open_ended`, more bars may come, so none of a portfolio's symbols counts as having ended."""
         packing.check_market(pool, settings)
         bars = packing.bar_table(pool)
         values, ready = np.zeros((1, 1), np.float32), pool.bounds[:-1]
@@ -48,16 +47,23 @@ class Simulation:
             packing.scale_by_leverage(bars, extras, settings)
         actions, weights = packing.action_table(settings), packing.weight_table(settings)
         forecast = layout.forecasts(values) if layout else NO_FORECAST
-        market = Market(bars, extras, pool.halted, values, forecast, rules, actions, weights)
+        calendar = packing.calendar_tables(pool, ready if settings.portfolio else None, open_ended)
+        market = Market(bars, extras, pool.halted, values, forecast, rules, actions, weights, *calendar)
         return cls(pool, settings, layout, market, ready)
 
     @cached_property
     def variant(self) -> Variant:
-        return packing.variant_of(self.market.rules, self.layout.account if self.layout else ALWAYS_OBSERVED)
+        observed = (self.layout or Layout((), portfolio=self.settings.portfolio)).account
+        return packing.variant_of(self.market.rules, observed, self.settings.portfolio)
 
     @cached_property
     def observation_size(self) -> int:
         return len(self.layout.observed) if self.layout else 0
+
+    @property
+    def symbols_shape(self) -> tuple[int, ...]:
+        """What an observation and an action gain in a portfolio."""
+        return (len(self.pool.symbols),) * self.settings.portfolio
 
     def scaled_on(self, period: Period) -> Self:
         """Fit the features' scaling on this period alone, and apply it to all rows. Spends this simulation."""
@@ -117,7 +123,18 @@ class Simulation:
                 "Orders and stops wait for the next real price; --no-halts lets them fill."
             )
 
+    def slots(self, usable: dict[int, range]) -> range:
+        """Of the calendar that these rows share."""
+        slots = self.pool.calendar.slots
+        return range(
+            min(slots[rows[0]] for rows in usable.values()), max(slots[rows[-1]] for rows in usable.values()) + 1
+        )
+
+    def accounts(self, usable: dict[int, range]) -> dict[int, range]:
+        """What each account trades: its symbol's rows or, as a portfolio is the only one, the calendar's slots."""
+        return {0: self.slots(usable)} if self.settings.portfolio and usable else usable
+
     def spans(self, usable: dict[int, range]) -> np.ndarray:
-        anywhere = self.settings.random_start
+        anywhere, usable = self.settings.random_start, self.accounts(usable)
         spans = [Span(s, rows[0], len(rows) - 1 if anywhere else 1, rows[-1]) for s, rows in usable.items()]
         return np.array(spans, record_type(Span))

@@ -1,12 +1,16 @@
-"""One bar of trading. Training, backtests, paper trading and both devices all come through `advance`."""
+"""One bar of trading: the stages that a leg goes through, and `advance`, for an account with one leg.
+
+Training, backtests, paper trading and both devices all come through here. `portfolio/` takes many legs through the
+same stages.
+"""
 
 from typing import NamedTuple
 
 from tradesim.compiling import row_reader, rule
 from tradesim.engine import orders
 from tradesim.engine.exits import best_price, entry_prices, exit_due, gapped, past_limit
-from tradesim.engine.legs import Leg, Legs, Reason, flat, holding, is_on, rules_of, stage, worth, worth_at_open
-from tradesim.engine.reward import Step, note_terms
+from tradesim.engine.legs import Leg, Reason, flat, holding, is_on, rules_of, worth
+from tradesim.engine.reward import Step, ended_segments, note_terms
 from tradesim.engine.tables import Account, Array, Group, Market, Position, Rules, Variant
 
 
@@ -17,91 +21,117 @@ class Receipt(NamedTuple):
 
 @rule
 def advance(
-    variant: Variant, market: Market, account: Account, legs: Legs, last: bool, terms: Array
-) -> tuple[Account, Legs, Receipt]:
-    """Act on the legs' decisions, and run to the next close. `last` ends the episode there.
+    variant: Variant, market: Market, account: Account, leg: Leg, last: bool, terms: Array
+) -> tuple[Account, Leg, Receipt]:
+    """Act on the leg's decision, and run to the next close. `last` ends the episode there.
 
-    The reward's terms are noted in `terms`, for `pay`. No stage may read past the bar after its leg's decision.
+    The reward's terms are noted in `terms`, for `pay`. No stage may read past the bar after the decision.
     """
-    cash, legs = pay_carry(variant, market, legs, account.cash, max(-account.cash, 0.0) / len(legs))
-    cash, legs = fill_orders(variant, market, legs, cash, worth_at_open(market, cash, legs))
-    cash, legs = pay_funding(variant, market, legs, cash, 0.0)
-    cash, legs = force_exits(variant, market, legs, cash, account.peak)
-    equity, legs = mark(variant, market, legs, cash, 0.0)
+    rules, row = rules_of(market, leg), leg.decision.row
+    cash, leg = pay_carry(variant, market, leg, account.cash, max(-account.cash, 0.0))
+    cash, leg = fill_order(variant, market, leg, cash)
+    cash, leg = pay_funding(variant, market, leg, cash, cash)
+    cash, leg = force_exit(variant, market, leg, cash, cash, account.peak)
+    exited = leg.exit.reason != Reason.NONE
+    if exited:
+        cash = 0.0 if leg.exit.reason == Reason.RUIN else max(cash, 0.0)  # rounding must not leave a crumb after ruin
+    equity, leg = mark(variant, market, leg, cash)
 
-    marked = Account(cash, equity, max(account.peak, equity), max(account.deepest, 1.0 - equity / account.peak))
-    vol, shortfall, terminated = 0.0, 0.0, False
-    for leg in legs:
-        vol += market.bars[leg.decision.row].vol / len(legs)
-        if leg.exit.reason != Reason.NONE:
-            shortfall = max(shortfall, -leg.exit.cash)
-            terminated = terminated or past_limit(equity, account.peak, rules_of(market, leg))
-    note_terms(variant, Step(market, account, marked, legs, vol, last, terminated), terms)
-    if last:
-        legs = restart_segments(variant, market, legs, cash, equity)[1]
-    return marked, legs, Receipt(terminated, shortfall)
+    marked, vol = at_close(account, cash, equity), market.bars[row].vol
+    receipt = Receipt(exited and past_limit(equity, account.peak, rules), max(0.0, -leg.exit.cash))
+    segments = ended_segments(leg, leg.order.boundary, equity, vol, last, rules)
+    note_terms(variant, market, Step(account, marked, segments, vol, last, receipt.terminated), terms)
+    return marked, holding(leg, restarted(leg.position, equity)) if last else leg, receipt
 
 
-@stage
+@rule
 def pay_carry(variant: Variant, market: Market, leg: Leg, cash: float, debt: float) -> tuple[float, Leg]:
     rules, row = rules_of(market, leg), leg.decision.row
     carry = orders.carry(market, rules, row, debt, leg.position.units) if is_on(Group.EXTRAS, variant, rules) else 0.0
     return cash - carry, Leg(leg.decision, leg.position, carry, leg.order, leg.funding, leg.exit)
 
 
-@stage
-def fill_orders(variant: Variant, market: Market, leg: Leg, cash: float, equity: float) -> tuple[float, Leg]:
-    """Every leg is sized by the `equity` at the open, before any order's costs."""
+@rule
+def fill_order(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[float, Leg]:
+    """A target that is repeated places no order, unless its position has drifted too far."""
     (_, row, target), rules, position = leg.decision, rules_of(market, leg), leg.position
     # The agent has seen this row's close, so the next open is the first price it could get.
-    bar, exits = market.bars[row + 1], is_on(Group.EXITS, variant, rules)
-    changes = orders.changes_target(target, position.target, rules)
+    price = market.bars[row + 1].open
+    equity, levered = worth(cash, position.units, price, rules), orders.leverage(variant, market, rules, row)
+    changes = orders.changes_target(target, position.target, rules.no_trade_band)
     if not (changes or is_on(Group.RESIZES, variant, rules)) or equity <= 0.0:
         return cash, leg
     target = target if changes else position.target
-    wanted = orders.wanted_units(variant, market, leg, target, equity, bar.open)
-    trades = changes or orders.has_drifted(position.units, wanted, equity, bar.open, rules)
-    if not trades or waits(variant, market, rules, row) or (exits and gapped(cash, position, target, bar, rules)):
+    wanted = orders.wanted_units(variant, rules, target, levered, equity, price)
+    trades = changes or orders.has_drifted(position.units, wanted, equity, price, rules)
+    if not trades or waits(variant, market, rules, row) or overtaken(variant, market, leg, target, cash):
         return cash, leg
-    units = orders.in_lots(wanted, rules)
-    order = orders.fill(variant, market, leg, Reason.ORDER if changes else Reason.RESIZE, cash, units, bar.open)
-    entry, best = entry_prices(position, units, order.price) if exits else (order.price, order.price)
-    start, bars_held = (max(order.boundary, 0.0), 0.0) if changes else (position.start_equity, position.bars_held)
+    reason = Reason.ORDER if changes else Reason.RESIZE
+    return trade(variant, market, leg, cash, reason, target, orders.in_lots(wanted, rules))
+
+
+@rule
+def overtaken(variant: Variant, market: Market, leg: Leg, target: float, backing: float) -> bool:
+    """Whether an exit at the open comes before anything that would keep the position."""
+    rules, bar = rules_of(market, leg), market.bars[leg.decision.row + 1]
+    return is_on(Group.EXITS, variant, rules) and gapped(backing, leg.position, target, bar, rules)
+
+
+@rule
+def trade(
+    variant: Variant, market: Market, leg: Leg, cash: float, reason: Reason, target: float, units: float
+) -> tuple[float, Leg]:
+    """Go to these units at the open."""
+    held, exits = leg.position, is_on(Group.EXITS, variant, rules_of(market, leg))
+    order = orders.fill(variant, market, leg, reason, cash, units, market.bars[leg.decision.row + 1].open)
+    entry, best = entry_prices(held, units, order.price) if exits else (order.price, order.price)
+    start, bars_held = (
+        (max(order.boundary, 0.0), 0.0) if reason == Reason.ORDER else (held.start_equity, held.bars_held)
+    )
     position = Position(target, units, start, bars_held, entry, best)
     return order.cash, Leg(leg.decision, position, leg.carry, order, leg.funding, leg.exit)
 
 
-@stage
-def pay_funding(variant: Variant, market: Market, leg: Leg, cash: float, _: float) -> tuple[float, Leg]:
+@rule
+def pay_funding(variant: Variant, market: Market, leg: Leg, cash: float, backing: float) -> tuple[float, Leg]:
+    """Here and below, `backing` is the cash that stands between the leg and its margin call."""
     rules, row, position, funding = rules_of(market, leg), leg.decision.row, leg.position, 0.0
     if is_on(Group.EXTRAS, variant, rules) and (
         is_halted(variant, market, rules, row + 1)
-        or not gapped(cash, position, position.units, market.bars[row + 1], rules)
+        or not gapped(backing, position, position.units, market.bars[row + 1], rules)
     ):
         funding = orders.funding(market, rules, row, position.units)
     return cash - funding, Leg(leg.decision, position, leg.carry, leg.order, funding, leg.exit)
 
 
-@stage
-def force_exits(variant: Variant, market: Market, leg: Leg, cash: float, peak: float) -> tuple[float, Leg]:
+@rule
+def force_exit(
+    variant: Variant, market: Market, leg: Leg, cash: float, backing: float, peak: float
+) -> tuple[float, Leg]:
     rules, row, units = rules_of(market, leg), leg.decision.row, leg.position.units
     bar = market.bars[row + 1]
-    solvent = min(worth(cash, units, bar.low, rules), worth(cash, units, bar.high, rules)) > 0.0
+    solvent = min(worth(backing, units, bar.low, rules), worth(backing, units, bar.high, rules)) > 0.0
     if solvent and not is_on(Group.EXITS, variant, rules):
         return cash, leg
-    reason, quote = exit_due(cash, leg.position, peak, bar, rules)
+    reason, quote = exit_due(backing, leg.position, peak, bar, rules)
     # Exits wait out a halt too, unless carry has meanwhile used the account up.
-    halted = is_halted(variant, market, rules, row + 1) and worth(cash, units, bar.close, rules) > 0.0
+    halted = is_halted(variant, market, rules, row + 1) and worth(backing, units, bar.close, rules) > 0.0
     if reason == Reason.NONE or halted:
         return cash, leg
+    return close_out(variant, market, leg, cash, reason, quote)
+
+
+@rule
+def close_out(
+    variant: Variant, market: Market, leg: Leg, cash: float, reason: Reason, quote: float
+) -> tuple[float, Leg]:
     exit_ = orders.fill(variant, market, leg, reason, cash, 0.0, quote)
-    cash = 0.0 if reason == Reason.RUIN else max(exit_.cash, 0.0)  # rounding must not leave a ruined account a crumb
-    return cash, Leg(leg.decision, flat(), leg.carry, leg.order, leg.funding, exit_)
+    return exit_.cash, Leg(leg.decision, flat(), leg.carry, leg.order, leg.funding, exit_)
 
 
-@stage
-def mark(variant: Variant, market: Market, leg: Leg, cash: float, _: float) -> tuple[float, Leg]:
-    """Adds each leg's value at the close to the cash, which makes it the equity."""
+@rule
+def mark(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[float, Leg]:
+    """Adds the leg's value at the close to the cash."""
     rules, held = rules_of(market, leg), leg.position
     bar, bars_held = market.bars[leg.decision.row + 1], (held.bars_held + 1.0) * (held.target != 0.0)
     best = best_price(held, bar) if is_on(Group.EXITS, variant, rules) else held.best_price
@@ -109,11 +139,15 @@ def mark(variant: Variant, market: Market, leg: Leg, cash: float, _: float) -> t
     return worth(cash, held.units, bar.close, rules), holding(leg, position)
 
 
-@stage
-def restart_segments(variant: Variant, market: Market, leg: Leg, cash: float, equity: float) -> tuple[float, Leg]:
-    """An episode's last step has scored them. Begun anew, they cannot be counted twice by bootstrapping."""
-    held = leg.position
-    return cash, holding(leg, Position(held.target, held.units, equity, 0.0, held.entry_price, held.best_price))
+@rule
+def at_close(before: Account, cash: float, equity: float) -> Account:
+    return Account(cash, equity, max(before.peak, equity), max(before.deepest, 1.0 - equity / before.peak))
+
+
+@rule
+def restarted(held: Position, equity: float) -> Position:
+    """An episode's last step has scored the segment. Begun anew, it cannot be counted twice by bootstrapping."""
+    return Position(held.target, held.units, equity, 0.0, held.entry_price, held.best_price)
 
 
 @rule
@@ -134,12 +168,12 @@ def opening_account(cash: float) -> Account:
 
 
 _ACCOUNT = len(Account._fields)
-_read_account, _read_position = row_reader(_ACCOUNT), row_reader(len(Position._fields))
+read_account, read_position = row_reader(_ACCOUNT), row_reader(len(Position._fields))
 
 
 @rule
 def load(ledger: Array, env: int) -> tuple[Account, Position]:
-    return Account(*_read_account(ledger[env], 0)), Position(*_read_position(ledger[env], _ACCOUNT))
+    return Account(*read_account(ledger[env], 0)), Position(*read_position(ledger[env], _ACCOUNT))
 
 
 @rule

@@ -1,6 +1,6 @@
 """What the step reads and writes. `Market` is fixed, `State` changes, and `Output` is what an agent sees.
 
-`Bar`, `Extra`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together.
+`Bar`, `Extra`, `Slot`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together.
 """
 
 from enum import IntEnum
@@ -36,6 +36,17 @@ class Extra(NamedTuple):
     leverage: float  # what a target of 1 is worth, in equities; 0 until `vol_target` has an estimate
 
 
+class Slot(NamedTuple):
+    """A time in a portfolio's calendar."""
+
+    listed: int  # symbols that can be held, or 1 if there are none
+    begins: int  # the periods of `Begins` that it is the first of
+
+
+class Begins(IntEnum):
+    WEEK, MONTH = 1, 2
+
+
 class Group(IntEnum):
     """The groups of rules that most markets do without, as bits."""
 
@@ -51,6 +62,7 @@ class Variant(NamedTuple):
     groups: int  # of `Group`
     terms: int  # by their order in `reward.TERMS`
     features: int  # by their order in `ACCOUNT_FEATURES`
+    portfolio: int = 0
 
 
 class Rules(NamedTuple):
@@ -76,18 +88,24 @@ class Rules(NamedTuple):
     lowest_share: float  # of its peak, at which equity ends the episode
     max_leverage: float  # this and the next are infinite when off
     resize_band: float
+    max_gross: float
+    least_weight: float  # this and the next are infinite when off
+    most_weight: float
     loss_aversion: float
     position_scale: float  # brings the largest target to 1 in the observation
     groups: int  # those of `Group` that are on
     terms: int  # the reward terms that have a weight
     sized_in_units: int
+    sized_by_risk: int
+    rebalance_bars: int
+    rebalance_period: int  # one of `Begins`, or 0
     continuous: int
     window: int
     episode_bars: int
 
 
 class Span(NamedTuple):
-    """Rows that an episode may be drawn from."""
+    """Rows that an episode may be drawn from. A portfolio's are slots."""
 
     symbol: int
     first: int
@@ -104,6 +122,9 @@ class Market(NamedTuple):
     rules: Array  # (symbols,) Rules
     positions: Array  # (actions,) float64; for a Box, its two bounds
     weights: Array  # (terms,) float64, of the reward
+    # For a portfolio; otherwise each has one unread value.
+    rows: Array  # (slots, symbols) int32: the symbol's latest row, or −1 while it cannot be held
+    slots: Array  # (slots,) Slot
 
 
 class Account(NamedTuple):
@@ -122,13 +143,22 @@ class Position(NamedTuple):
     best_price: float  # since it was opened, likewise
 
 
+class Holding(NamedTuple):
+    """What a portfolio keeps of a leg, beside its `Position`."""
+
+    cash: float  # with the position's value: the account's equity as the segment began, plus the leg's profit since
+    order: float  # the weight that waits for an open; NaN if none does
+
+
 LEDGER_FIELDS = Account._fields + Position._fields  # the columns of `State.ledger`
+LEG_FIELDS = Position._fields + Holding._fields  # a portfolio's has its `Account`, and then these for each symbol
 
 
 class Cursor(IntEnum):
     """The columns of `State.cursor`. An env's random stream is its two keys and the number of draws made."""
 
     ROW, STOP, SYMBOL, ENDED, KEY_LOW, KEY_HIGH, DRAWS = range(7)
+    FIRST = SYMBOL  # a portfolio has every symbol, and keeps its episode's first slot here
 
 
 class State(NamedTuple):
@@ -142,6 +172,10 @@ class Moment(IntEnum):
 
 class Value(IntEnum):
     REWARD, EQUITY, POSITION, FINAL_EQUITY, FINAL_POSITION, SHORTFALL = range(6)
+
+
+class LegValue(IntEnum):
+    WEIGHT, FINAL_WEIGHT, REWARD = range(3)
 
 
 class Flag(IntEnum):
@@ -163,8 +197,9 @@ class Request(IntEnum):
 
 
 class Output(NamedTuple):
-    observations: Array  # (Moment, envs, size) float32
+    observations: Array  # (Moment, envs, size) float32; a portfolio's is (Moment, envs, symbols, size)
     values: Array  # (Value, envs) float64
     flags: Array  # (Flag, envs) bool
+    legs: Array  # (LegValue, envs, symbols) float64 for a portfolio; otherwise one unwritten value
     terms: Array  # (2, terms, envs) float64: first the reward's terms, weighted, as `pay` leaves them
     fault: Array  # (2,) int64: a Fault, and the env that has it

@@ -6,7 +6,7 @@ import numpy as np
 
 from tradesim.engine import devices
 from tradesim.engine.batch import Batch, Device
-from tradesim.engine.tables import Array, Moment
+from tradesim.engine.tables import Array, LegValue, Moment
 from tradesim.errors import InputError
 
 
@@ -23,6 +23,7 @@ class Views(NamedTuple):
     truncated: Any
     done: Any
     every: Any  # all true: Gymnasium's mask for an `info` entry that every env has
+    leg_reward: Any = None  # a portfolio's
 
 
 class Arrays:
@@ -45,7 +46,7 @@ class Arrays:
         self._check(actions.shape, actions.dtype.kind in "biuf", actions.dtype)
         if self.batch.device.name != "cpu":
             actions = np.ascontiguousarray(actions, np.float64)
-        self.batch.device.write(actions.reshape(-1), self.batch.actions)
+        self.batch.device.write(actions.reshape(self.batch.actions.shape), self.batch.actions)
 
     def read(self) -> Views:
         if self._views is not None:
@@ -58,13 +59,25 @@ class Arrays:
             *self._handed_out(flags),
             self._ones(),
         )  # type: ignore[call-arg]
+        if self.batch.settings.portfolio:
+            legs = dict(zip(LegValue, self._handed_out(self._fetch(self.batch.out.legs)), strict=True))
+            views = views._replace(
+                position=legs[LegValue.WEIGHT],
+                final_position=legs[LegValue.FINAL_WEIGHT],
+                leg_reward=legs[LegValue.REWARD],
+            )
         if not self.copy and self._in_place:
             self._views = views
         return views
 
     def _check(self, shape: tuple[int, ...], numeric: bool, dtype: Any) -> None:
-        envs = self.batch.envs
-        if shape not in ((envs,), (envs, 1)) or not numeric:
+        envs, wanted = self.batch.envs, tuple(self.batch.actions.shape)
+        if self.batch.settings.portfolio:
+            if shape != wanted or not numeric:
+                raise InputError(
+                    f"The actions must be weights of shape {wanted}, envs by symbols, not {dtype} of {shape}."
+                )
+        elif shape not in ((envs,), (envs, 1)) or not numeric:
             raise InputError(f"The actions must be {envs} numbers, one for each env, not {dtype} of shape {shape}.")
 
     @property

@@ -7,12 +7,10 @@ from gymnasium import spaces
 
 from tradesim.engine.batch import Batch
 from tradesim.engine.packing import note_default_fee
-from tradesim.engine.settings import EnvSettings, MarketSettings, RewardSettings
+from tradesim.engine.settings import EnvSettings, RewardSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, suggest
-from tradesim.market.feature_names import USER_PREFIX
-from tradesim.market.features import FLOAT32_MAX
-from tradesim.market.indicators import LIMIT
+from tradesim.market.features import limit_of
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 
@@ -28,12 +26,16 @@ class NoRendering(InputError, TypeError):
     """Libraries that ask for a render mode unbidden try again without one after a TypeError."""
 
 
-def prepare(bars: Source | Episodes, given: dict[str, Any]) -> Episodes:
+def prepare(bars: Source | Episodes, given: dict[str, Any], portfolio: bool) -> Episodes:
     if isinstance(bars, Episodes):
         return bars
     if given.pop("render_mode", None) is not None:
-        raise NoRendering("Trading-v0 does not render. Use tradesim.backtest to see what a policy did.")
-    settings = EnvSettings.parse(given)
+        raise NoRendering("These envs do not render. Use tradesim.backtest to see what a policy did.")
+    settings = EnvSettings.parse({"portfolio": portfolio}, given)
+    if settings.portfolio != portfolio:
+        raise InputError(
+            f"With portfolio = {settings.portfolio}, make tradesim/{'Trading' if portfolio else 'Portfolio'}-v0."
+        )
     period = Period.of(settings)
     simulation = Simulation.observed(Pool.read(bars, settings), settings)
     usable = simulation.require(period)
@@ -56,12 +58,15 @@ def observation_names(simulation: Simulation) -> tuple[str, ...]:
 
 
 def observation_space(simulation: Simulation) -> spaces.Box:
-    unbounded = [name.startswith(USER_PREFIX) for name in observation_names(simulation)]
-    high = np.where(unbounded, FLOAT32_MAX, LIMIT).astype(np.float32)
+    high = np.tile(np.array([*map(limit_of, observation_names(simulation))], "f4"), (*simulation.symbols_shape, 1))
     return spaces.Box(-high, high)
 
 
-def action_space(settings: MarketSettings) -> spaces.Space:
+def action_space(simulation: Simulation) -> spaces.Space:
+    settings = simulation.settings
+    if settings.portfolio:
+        low, high = map(np.float32, settings.weight_range)
+        return spaces.Box(low, high, simulation.symbols_shape)
     if settings.action_type == "continuous":
         return spaces.Box(np.float32(min(settings.positions)), np.float32(max(settings.positions)), (1,))
     return spaces.Discrete(len(settings.positions))

@@ -1,4 +1,4 @@
-"""`Trading-v0` as a Stable-Baselines3 `VecEnv`, which is not Gymnasium's vector interface."""
+"""`Trading-v0` or `Portfolio-v0` as a Stable-Baselines3 `VecEnv`, which is not Gymnasium's vector interface."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
-from tradesim.envs.vector import TradingVectorEnv
+from tradesim.envs.vector import PortfolioVectorEnv, TradingVectorEnv
 from tradesim.errors import InputError, notify
 from tradesim.market.pool import Source
 
@@ -14,14 +14,15 @@ __all__ = ["TradingVecEnv"]
 
 
 class TradingVecEnv(VecEnv):
-    """Takes the bars and settings of `gymnasium.make_vec`. Wrap it in `VecMonitor` for episode statistics."""
+    """Takes what `gymnasium.make_vec` does, and `portfolio=True`. `VecMonitor` adds episode statistics."""
 
     def __init__(self, num_envs: int = 1, bars: Source = None, **settings: Any) -> None:
         if not settings.pop("copy", True):
             notify("copy=False is ignored: Stable-Baselines3 keeps each observation while it takes the next step.")
         if "autoreset_mode" in settings or settings.get("output") == "torch":
             raise InputError("Stable-Baselines3 fixes autoreset_mode and output. Leave them out.")
-        self._envs = TradingVectorEnv(num_envs, bars, autoreset_mode=AutoresetMode.SAME_STEP, **settings)
+        kind = PortfolioVectorEnv if settings.get("portfolio") else TradingVectorEnv
+        self._envs = kind(num_envs, bars, autoreset_mode=AutoresetMode.SAME_STEP, **settings)
         super().__init__(num_envs, self._envs.single_observation_space, self._envs.single_action_space)
 
     def reset(self) -> np.ndarray:
@@ -39,7 +40,7 @@ class TradingVecEnv(VecEnv):
         observations, rewards, terminated, truncated, info = self._envs.step(self._actions)
         done, final = terminated | truncated, info["final_info"]
         # Stable-Baselines3 expects an ended episode's last `info`, beside the next episode's first observation.
-        equity, position = (np.where(done, final[name], info[name]).tolist() for name in ("equity", "position"))
+        equity, position = (np.where(done, final[name].T, info[name].T).T.tolist() for name in ("equity", "position"))
         infos = [{"equity": value, "position": held} for value, held in zip(equity, position, strict=True)]
         for env in np.flatnonzero(done):
             infos[env] |= {"terminal_observation": info["final_obs"][env], "TimeLimit.truncated": bool(truncated[env])}

@@ -1,4 +1,4 @@
-"""`tradesim/Trading-v0` as one env: a batch of one, on the CPU."""
+"""`tradesim/Trading-v0` or `tradesim/Portfolio-v0` as one env: a batch of one, on the CPU."""
 
 from typing import Any
 
@@ -7,20 +7,23 @@ import numpy as np
 
 from tradesim.engine.batch import Batch
 from tradesim.engine.cpu import Cpu
-from tradesim.engine.tables import Autoreset, Flag, Moment, Request, Value
+from tradesim.engine.tables import Autoreset, Flag, LegValue, Moment, Request, Value
 from tradesim.envs import common
 from tradesim.errors import InputError
 from tradesim.market.pool import Source
 
 
 class TradingEnv(gymnasium.Env):
+    _portfolio = False
+
     def __init__(self, bars: Source = None, *, device: str = "auto", **settings: Any) -> None:
         if device not in ("auto", "cpu"):
             raise InputError(f"device is {device}, but a single env runs on the CPU. Use gymnasium.make_vec for cuda.")
-        simulation, spans = common.prepare(bars, settings)
+        simulation, spans = common.prepare(bars, settings, self._portfolio)
+        self.symbols = simulation.pool.symbols
         self.observation_space = common.observation_space(simulation)
         self.observation_names = common.observation_names(simulation)
-        self.action_space = common.action_space(simulation.settings)
+        self.action_space = common.action_space(simulation)
         self._batch, self._started = Batch(simulation, spans, 1, Autoreset.DISABLED, Cpu()), False
         self._take_views()
 
@@ -67,3 +70,21 @@ class TradingEnv(gymnasium.Env):
     def set_reward(self, **weights: float) -> None:
         """Change reward weights, such as `pnl=4`, from the next step on."""
         common.set_reward(self._batch, weights)
+
+
+class PortfolioEnv(TradingEnv):
+    """One account over all of `symbols`."""
+
+    _portfolio = True
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        observation, info = super().reset(seed=seed, options=options)
+        return observation, info | {"position": np.zeros(len(self.symbols))}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        if np.shape(action) != self.action_space.shape:
+            raise InputError(f"The action must be {len(self.symbols):,} weights, not of shape {np.shape(action)}.")
+        observation, reward, terminated, truncated, info = super().step(action)
+        legs = self._batch.out.legs[:, 0].copy()
+        info |= {"position": legs[LegValue.WEIGHT], "leg_reward": legs[LegValue.REWARD]}
+        return observation, reward, terminated, truncated, info

@@ -28,7 +28,7 @@ class Tensors(Arrays):
         if not isinstance(actions, torch.Tensor):
             return super().write_actions(actions)
         self._check(tuple(actions.shape), not actions.is_complex(), actions.dtype)
-        self._actions.copy_(actions.detach().reshape(-1))
+        self._actions.copy_(actions.detach().reshape(self._actions.shape))
 
     @property
     def _in_place(self) -> bool:

@@ -1,4 +1,4 @@
-"""`tradesim/Trading-v0` as a native vector env: one kernel launch steps every market."""
+"""`tradesim/Trading-v0` and `tradesim/Portfolio-v0` as native vector envs: one kernel launch steps every market."""
 
 from typing import Any
 
@@ -17,8 +17,12 @@ from tradesim.envs.arrays import Arrays, Views
 from tradesim.errors import InputError
 from tradesim.market.pool import Source
 
+MOST_LEGS = 2**23  # envs × symbols, of a portfolio
+
 
 class TradingVectorEnv(VectorEnv):
+    _portfolio = False
+
     def __init__(
         self,
         num_envs: int = 1,
@@ -40,14 +44,22 @@ class TradingVectorEnv(VectorEnv):
         self.device, self.device_reason = devices.choose(device, needs_torch=output == "torch")
         if max_episode_steps not in (None, -1):  # Gymnasium's time limit, which can only cut an episode shorter
             limits = (settings, {"episode_bars": max_episode_steps})
-            settings["episode_bars"] = min(EnvSettings.parse(limit).episode_bars for limit in limits)
-        simulation, spans = common.prepare(bars, settings)
+            settings["episode_bars"] = min(
+                EnvSettings.parse({"portfolio": self._portfolio}, limit).episode_bars for limit in limits
+            )
+        simulation, spans = common.prepare(bars, settings, self._portfolio)
+        self.symbols = simulation.pool.symbols
+        if simulation.settings.portfolio and int(num_envs) * len(self.symbols) > MOST_LEGS:
+            raise InputError(
+                f"{num_envs:,} envs × {len(self.symbols):,} symbols is past the limit of {MOST_LEGS:,} legs. "
+                f"Use num_envs = {MOST_LEGS // len(self.symbols):,} or fewer."
+            )
 
         self.num_envs, self.metadata = int(num_envs), {"autoreset_mode": mode, "render_modes": []}
         self.autoreset_mode = mode
         self.observation_names = common.observation_names(simulation)
         self.single_observation_space = common.observation_space(simulation)
-        self.single_action_space = common.action_space(simulation.settings)
+        self.single_action_space = common.action_space(simulation)
         self._observation_space: gymnasium.Space | None = None
 
         kind = Arrays
@@ -104,6 +116,8 @@ class TradingVectorEnv(VectorEnv):
         views = self._arrays.read()
         info = self._info(views)
         info["shortfall"], info["_shortfall"] = views.shortfall, views.terminated
+        if views.leg_reward is not None:
+            info["leg_reward"], info["_leg_reward"] = views.leg_reward, views.every
         if views.final_observation is not None:
             done = views.done
             final = {"equity": views.final_equity, "_equity": done, "position": views.final_position, "_position": done}
@@ -143,6 +157,12 @@ class TradingVectorEnv(VectorEnv):
         if not self._started and not mask.all():
             raise gymnasium.error.ResetNeeded("Reset every env once before using reset_mask.")
         return mask
+
+
+class PortfolioVectorEnv(TradingVectorEnv):
+    """Each env is one account over all of `symbols`."""
+
+    _portfolio = True
 
 
 def _is_seed(seed: Any) -> bool:

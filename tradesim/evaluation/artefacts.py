@@ -11,11 +11,9 @@ import pandas as pd
 
 from tradesim.engine.legs import Reason
 from tradesim.evaluation import leaks
-from tradesim.evaluation.replay import Replay
+from tradesim.evaluation.track import Track
 from tradesim.market.reading.bars.doubts import suspected_splits
 from tradesim.market.reading.report import listing
-
-SeedReplays = Sequence[Sequence[Replay]]  # each with a replay for each symbol, all over one market
 
 LEANING = 0.25  # against the last move, from 0 for none to 1 for always
 SIDE_BARS = 4  # for which trades may keep to one side of the spread
@@ -35,18 +33,19 @@ class Artefact(NamedTuple):
 
 class Suspect(NamedTuple):
     artefact: Artefact
-    money: Callable[[Replay], np.ndarray]  # at each bar
+    money: Callable[[Track], np.ndarray]  # at each bar
 
 
-def suspects(seeds: SeedReplays) -> Iterator[Suspect]:
-    vouched = seeds[0][0].simulation.settings.vouch or ()
+def suspects(replays: Sequence[Track]) -> Iterator[Suspect]:
+    """Of every seed's legs, all over one market."""
+    vouched = replays[0].simulation.settings.vouch or ()
     for name, (check, _) in _CHECKS.items():
-        if name not in vouched and (suspect := check([replay for seed in seeds for replay in seed])):
+        if name not in vouched and (suspect := check(replays)):
             reason, money = suspect
             yield Suspect(Artefact(name, name, f"{reason} If the profit is real, use --vouch {name}."), money)
 
 
-def leaking_features(replays: Sequence[Replay]) -> list[Artefact]:
+def leaking_features(replays: Sequence[Track]) -> list[Artefact]:
     """In the bars that were traded, or in all up to their end: a short test says little, and a long past dilutes it."""
     simulation = replays[0].simulation
     traded = _most_profitable(replays)
@@ -55,7 +54,7 @@ def leaking_features(replays: Sequence[Replay]) -> list[Artefact]:
     return _looking_ahead(predictions if known == traded else leaks.observed_leaks(simulation, known) | predictions)
 
 
-def leaking_targets(replays: Sequence[Replay]) -> list[Artefact]:
+def leaking_targets(replays: Sequence[Track]) -> list[Artefact]:
     """Nobody can see what a script was made from, so it answers for itself and for the features that it follows."""
     pool, vouched, script = replays[0].simulation.pool, replays[0].simulation.settings.vouch or (), replays[0].script
     if script is None or script in vouched:
@@ -74,7 +73,7 @@ def leaking_targets(replays: Sequence[Replay]) -> list[Artefact]:
     return _looking_ahead({name: each for name, each in predictions.items() if each.too_good and name not in vouched})
 
 
-def _most_profitable(replays: Sequence[Replay]) -> dict[int, range]:
+def _most_profitable(replays: Sequence[Track]) -> dict[int, range]:
     """As many symbols as the leak check reads whole. A leak is where the money was made."""
     best = sorted(replays, key=lambda replay: -replay.tape.equity[-1])
     fitting = np.cumsum([len(replay.rows) for replay in best]).searchsorted(leaks.MOST_ROWS, "right")
@@ -89,15 +88,15 @@ def _looking_ahead(predictions: dict[str, leaks.Prediction]) -> list[Artefact]:
 
 
 # Of an artefact, if there is any: what to say, and the money that a replay made by it in each bar.
-Sign = tuple[str, Callable[[Replay], np.ndarray]] | None
+Sign = tuple[str, Callable[[Track], np.ndarray]] | None
 
 
-def _bounce(replays: Sequence[Replay]) -> Sign:
+def _bounce(replays: Sequence[Track]) -> Sign:
     """Prices that alternate between bid and ask undo their last move, and the cross product of two moves shows half
     the spread (Roll, 1984). It is a suspect only if the positions taken lean against the last move."""
     moves = {replay.symbol: _relative_moves(replay.bars["close"]) for replay in replays}
     products = {symbol: move[1:] * move[:-1] for symbol, move in moves.items()}
-    symbol_replays: dict[int, list[Replay]] = {symbol: [] for symbol in moves}
+    symbol_replays: dict[int, list[Track]] = {symbol: [] for symbol in moves}
     for replay in replays:
         symbol_replays[replay.symbol].append(replay)
     # Many short symbols may show together what none does alone, and one may show what the others would hide.
@@ -107,9 +106,9 @@ def _bounce(replays: Sequence[Replay]) -> Sign:
         return None
     bouncing = set(moves if together else alone)
 
-    def money(replay: Replay) -> np.ndarray:
+    def money(replay: Track) -> np.ndarray:
         """What the orders would have lost by waiting, but no more than the spread that they may not have paid."""
-        orders, bars = _orders(replay), replay.bars
+        orders, bars = replay.orders, replay.bars
         units = orders["units"] * replay.rules.multiplier * (replay.symbol in bouncing)
         quote = bars["open"][orders["step"]]
         unpaid = np.maximum(_half_spread(moves[replay.symbol], 3) * np.abs(units * quote) - orders["slippage"], 0)
@@ -127,16 +126,13 @@ def _bounce(replays: Sequence[Replay]) -> Sign:
     )
 
 
-def _leans(replays: Sequence[Replay], moves: dict[int, np.ndarray]) -> bool:
+def _leans(replays: Sequence[Track], moves: dict[int, np.ndarray]) -> bool:
     """Whether the decisions go against the last move, and the orders much so. Orders alone would not tell: they do
     after every stop, and whenever a true signal has just turned."""
-    decided, ordered = [], []
-    for replay in replays:
-        orders, last, targets = _orders(replay), moves[replay.symbol], replay.tape.decisions
-        decided.append((targets - targets.mean()) * last[:-1])
-        ordered.append(np.sign(orders["held"]) * last[orders["step"] - 1])
-    at_orders = np.concatenate(ordered)
-    return _t(np.concatenate(decided)) < -3 and at_orders.sum() < -LEANING * np.abs(at_orders).sum()
+    decided, ordered = map(
+        np.concatenate, zip(*(replay.leanings(moves[replay.symbol]) for replay in replays), strict=True)
+    )
+    return _t(decided) < -3 and ordered.sum() < -LEANING * np.abs(ordered).sum()
 
 
 def _half_spread(moves: np.ndarray, errors: float) -> float:
@@ -149,17 +145,17 @@ def _half_spread(moves: np.ndarray, errors: float) -> float:
     return float(np.sqrt(max(variances)))
 
 
-def _opens(replays: Sequence[Replay]) -> Sign:
+def _opens(replays: Sequence[Track]) -> Sign:
     """A decision cannot know the next gap, so orders that keep getting a better price than the close that they were
     decided at are being shown an open from the past."""
 
-    def improvements(replay: Replay) -> np.ndarray:
-        orders, bars = _orders(replay), replay.bars
+    def improvements(replay: Track) -> np.ndarray:
+        orders, bars = replay.orders, replay.bars
         return np.sign(orders["units"] * (bars["close"][orders["step"] - 1] - bars["open"][orders["step"]]))
 
-    def money(replay: Replay) -> np.ndarray:
+    def money(replay: Track) -> np.ndarray:
         """What each order made by the close of its own bar."""
-        units = (orders := _orders(replay))["units"] * replay.rules.multiplier * (replay.symbol in favoured)
+        units = (orders := replay.orders)["units"] * replay.rules.multiplier * (replay.symbol in favoured)
         bars = replay.bars[orders["step"]]
         return _by_bar(replay, orders["step"], units * (bars["close"] - bars["open"]))
 
@@ -173,17 +169,17 @@ def _opens(replays: Sequence[Replay]) -> Sign:
     )
 
 
-def _stale(replays: Sequence[Replay]) -> Sign:
+def _stale(replays: Sequence[Track]) -> Sign:
     """An order that fills at a price which has stopped changing, or at which nothing traded, may get an old quote."""
 
-    def stale_orders(replay: Replay) -> tuple[np.ndarray, np.ndarray]:
+    def stale_orders(replay: Track) -> tuple[np.ndarray, np.ndarray]:
         """Those orders, and the bars with a new price."""
-        orders, bars = _orders(replay), replay.bars
+        orders, bars = replay.orders, replay.bars
         unchanged, steps = np.r_[False, np.diff(bars["close"]) == 0] | _lulls(replay), orders["step"]
         opens_there = unchanged[steps - 1] & (bars["open"][steps] == bars["close"][steps - 1])
         return orders[unchanged[steps] | opens_there], np.flatnonzero(~unchanged)
 
-    def money(replay: Replay) -> np.ndarray:
+    def money(replay: Track) -> np.ndarray:
         """What those orders would have lost by waiting for the next new price."""
         (orders, fresh), bars = stale_orders(replay), replay.bars
         steps = np.r_[fresh, len(bars) - 1][fresh.searchsorted(orders["step"])]
@@ -205,21 +201,21 @@ def _stale(replays: Sequence[Replay]) -> Sign:
     )
 
 
-def _lulls(replay: Replay) -> np.ndarray:
+def _lulls(replay: Track) -> np.ndarray:
     """The bars without volume, between bars that have some."""
     traded = replay.simulation.pool.column("volume")[replay.rows.start : replay.rows.stop] > 0
     runs = traded.cumsum()
     return ~traded & (runs > 0) & (np.bincount(runs)[runs] <= LONGEST_LULL)
 
 
-def _splits(replays: Sequence[Replay]) -> Sign:
+def _splits(replays: Sequence[Track]) -> Sign:
     pool = replays[0].simulation.pool
     suspected = np.array([split.row for split in suspected_splits(pool.frame)], int)
 
-    def within(replay: Replay) -> np.ndarray:
+    def within(replay: Track) -> np.ndarray:
         return suspected[(suspected > replay.rows.start) & (suspected < replay.rows.stop)]
 
-    def money(replay: Replay) -> np.ndarray:
+    def money(replay: Track) -> np.ndarray:
         steps, bars = within(replay) - replay.rows.start, replay.bars
         gaps = bars["open"][steps] - bars["close"][steps - 1]
         return _by_bar(replay, steps, replay.per_bar("held")[steps - 1] * replay.rules.multiplier * gaps)
@@ -233,11 +229,11 @@ def _splits(replays: Sequence[Replay]) -> Sign:
     )
 
 
-def _stops(replays: Sequence[Replay]) -> Sign:
+def _stops(replays: Sequence[Track]) -> Sign:
     """An exit inside a bar is paid its level, as if prices never jumped. Where they do not, it gains nothing on average
     over waiting for the close."""
 
-    def money(replay: Replay) -> np.ndarray:
+    def money(replay: Track) -> np.ndarray:
         exits = replay.entries[(replay.entries["reason"] > Reason.RESIZE) & (replay.entries["units"] != 0)]
         units, bars = exits["units"] * replay.rules.multiplier, replay.bars[exits["step"]]
         quote = exits["price"] - exits["slippage"] / units
@@ -262,11 +258,7 @@ _CHECKS = {
 }
 
 
-def _orders(replay: Replay) -> np.ndarray:
-    return replay.entries[(replay.entries["reason"] == Reason.ORDER) & (replay.entries["units"] != 0)]
-
-
-def _by_bar(replay: Replay, steps: np.ndarray, money: np.ndarray) -> np.ndarray:
+def _by_bar(replay: Track, steps: np.ndarray, money: np.ndarray) -> np.ndarray:
     return np.bincount(steps, money, len(replay.rows))
 
 

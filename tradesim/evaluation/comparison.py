@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
-from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.baselines import Baseline
+from tradesim.evaluation.accounts import baseline, benchmark
+from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.metrics import gains, growth_of, returns_of, sharpe
-from tradesim.evaluation.replay import Replay
-from tradesim.evaluation.result import BacktestResult
+from tradesim.evaluation.result import BacktestResult, result_of
 from tradesim.evaluation.statistics import (
     Bootstrap,
     interquartile_mean,
@@ -26,11 +26,13 @@ from tradesim.evaluation.statistics import (
 from tradesim.evaluation.stress import Stress
 from tradesim.evaluation.verdict import assess
 from tradesim.market.periods import Period
+from tradesim.policies.actor import Actor
 
 RANDOM = "matched-random"
 FEWEST_RANDOM_DRAWS = 4
 AVERAGED = (
     *("cagr", "sharpe", "sortino", "max_drawdown", "trades", "turnover", "exposure", "max_leverage"),
+    *("gross_exposure", "net_exposure"),  # of a portfolio
     *("costs", "fees", "slippage", "financing"),
 )
 
@@ -58,7 +60,7 @@ class Seeds:
     def metrics(self, bootstrap: Bootstrap) -> dict[str, Any]:
         rows, bars = [result.metrics for result in self.results], len(self.equity) - 1
         figures: dict[str, Any] = {"total_return": float(self.equity.iloc[-1] / self.equity.iloc[0] - 1)}
-        for name in AVERAGED:
+        for name in filter(rows[0].__contains__, AVERAGED):
             # A flat seed has no Sharpe ratio, but leaving it out would flatter the rest.
             values = [row[name] for row in rows]
             figures[name] = None if set(values) == {None} else float(interquartile_mean([v or 0 for v in values]))
@@ -96,7 +98,6 @@ class Comparison:
         self.simulation = self.replays[0][0].simulation
         first, last = (time.value for time in results[0].equity.index[[0, -1]])
         self.period = Period(first, last, self.simulation.pool.zone)
-        self.usable = {replay.symbol: replay.rows for replay in self.replays[0]}
 
     @cached_property
     def baselines(self) -> dict[str, Seeds]:
@@ -104,17 +105,17 @@ class Comparison:
         unstopped = self.simulation.with_settings(self.simulation.settings.without_exits())
 
         def played(name: str) -> Seeds:
-            return Seeds([evaluate(unstopped, self.usable, Baseline(name), quiet=True)])
+            return self._played(unstopped, baseline(unstopped, name))
 
-        baselines = {name: played(name) for name in ("flat", "buy-and-hold")}
-        for name in ("momentum", "trend"):
+        baselines = {name: played(name) for name in ("flat", benchmark(unstopped))}
+        for name in (*["inverse-volatility"] * unstopped.settings.portfolio, "momentum", "trend"):
             with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
                 baselines[name] = played(name)
         if self._forecast is not None:
             baselines["forecast"] = Seeds([self._forecast])
         elif (actor := self.replays[0][0].actor) and (rule := actor.forecast_rule):
             with suppress(InputError):  # under all of the policy's rules, so that the difference is what RL added
-                baselines["forecast"] = Seeds([evaluate(self.simulation, self.usable, rule, quiet=True)])
+                baselines["forecast"] = self._played(self.simulation, rule)
         if not self.policy.constant:
             draws = -(-FEWEST_RANDOM_DRAWS // len(self.replays))
             baselines[RANDOM] = Seeds([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])
@@ -136,8 +137,11 @@ class Comparison:
             "stress": Stress(self.replays).summary(),
         }
 
-    def _shifted(self, replays: Sequence[Replay], draw: int) -> BacktestResult:
+    def _played(self, simulation: Simulation, actor: Actor) -> Seeds:
+        return Seeds([result_of([replay.again(simulation).run(actor) for replay in self.replays[0]])])
+
+    def _shifted(self, replays: Sequence[Episode], draw: int) -> BacktestResult:
         """The policy's own decisions, moved round in time: as many trades, held as long, but blind to the prices."""
         share = np.random.default_rng(draw).uniform(0.1, 0.9)
-        moved = {replay: np.roll(replay.tape.decisions, int(share * len(replay.rows))) for replay in replays}
-        return BacktestResult([Replay(self.simulation, old.symbol, old.rows).follow(moved[old]) for old in replays])
+        moved = {replay: np.roll(replay.tape.decisions, int(share * len(replay.rows)), axis=0) for replay in replays}
+        return result_of([old.again(self.simulation).follow(moved[old]) for old in replays])

@@ -182,7 +182,7 @@ def measure(pool: Pool, names: Iterable[str] | None = None, rows: Iterable[range
 
 def observed_leaks(simulation: Simulation, usable: Mapping[int, range]) -> dict[str, Prediction]:
     """The columns that a policy is shown, that nobody vouches for, and that look ahead in these rows."""
-    names = simulation.layout.names if simulation.layout else ()
+    names = simulation.layout.sources if simulation.layout else ()
     doubted = [name for name in names if name not in (simulation.settings.vouch or ())]
     measured = measure(simulation.pool, doubted, usable.values())
     return {name: prediction for name, prediction in measured.items() if prediction.too_good}

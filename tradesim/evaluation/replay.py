@@ -1,47 +1,24 @@
 """One unbroken episode over one symbol's bars, with a record of everything that happened."""
 
 import math
-from enum import IntEnum
-from functools import cache, cached_property, partial
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tradesim.compiling import compiled, index, rule
 from tradesim.engine.legs import Fill, Reason, flat, is_on, leg_of, ordered_target
-from tradesim.engine.observation import decode, observe
-from tradesim.engine.reward import TERMS, pay
+from tradesim.engine.observation import Standing, decode, observe
+from tradesim.engine.reward import TERMS
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.step import advance, load, opening_account, store
 from tradesim.engine.tables import LEDGER_FIELDS, Array, Group, Market, Variant, record_type
-from tradesim.errors import InputError
+from tradesim.evaluation.episode import MOST_EQUITY, Episode, Tally
+from tradesim.evaluation.track import Entry, Track, enter
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor, Course, Situation, Targets
+from tradesim.policies.actor import Course
 from tradesim.policies.network import act
-
-MOST_EQUITY = 1e290  # past this, sums and products of money overflow a float
-
-
-class Entry(NamedTuple):
-    """A fill as the tape keeps it. Each but a resize ends one segment and starts the next."""
-
-    step: int  # the bar that it happened in, counted from the episode's first
-    reason: int
-    units: float
-    price: float
-    fee: float
-    slippage: float
-    closing_cost: float
-    boundary: float
-    target: float  # afterwards
-    held: float  # units afterwards
-
-
-class Tally(IntEnum):
-    FILLS = 0  # so far
-    ENDED = 1  # the bar at which the episode ended early, or 0
-    SHORTFALL = 2
-    UNDECIDED = 3  # 1 if it ended because the network's scores were not finite
 
 
 class Tape(NamedTuple):
@@ -55,22 +32,10 @@ class Tape(NamedTuple):
 
 
 @rule
-def enter(fill: Fill, step: int, target: float, entry: Any) -> None:
-    entry.step, entry.reason, entry.target, entry.held = step, fill.reason, target, fill.held
-    entry.units, entry.price, entry.fee, entry.slippage = fill.units, fill.price, fill.fee, fill.slippage
-    entry.closing_cost, entry.boundary = fill.closing_cost, fill.boundary
-
-
-@rule
 def _note(fill: Fill, step: int, target: float, tape: Tape) -> None:
     if fill.reason != Reason.NONE:
         enter(fill, step, target, tape.entries[int(tape.totals[Tally.FILLS])])
         tape.totals[Tally.FILLS] += 1
-
-
-@compiled(_nrt=False)
-def _pay(market: Market, terms: Array, rewards: Array) -> None:
-    pay(market, terms, 0, rewards.size, rewards)
 
 
 @cache
@@ -91,7 +56,7 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
                     break
                 target = decode(market, rules, action)
             last, leg = step + 1 == tape.decisions.size, leg_of(index(symbol), row, target, position)
-            account, (leg,), receipt = advance(variant, market, account, (leg,), last, tape.terms[:, :, step])
+            account, leg, receipt = advance(variant, market, account, leg, last, tape.terms[:, :, step])
             position, tape.equity[step + 1], tape.decisions[step] = leg.position, account.equity, target
             if is_on(Group.EXTRAS, variant, rules):
                 tape.financing[step + 1, 0], tape.financing[step + 1, 1] = leg.carry, leg.funding
@@ -106,20 +71,16 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
     @compiled(variant, _nrt=False)
     def look(market: Market, symbol: int, row: int, ledger: Array, out: Array) -> None:
         account, position = load(ledger, 0)
-        observe(variant, market, market.rules[symbol], row, account, position, out)
+        observe(variant, market, row, Standing(account, position, market.rules[symbol], market.bars[row], True), out)
 
     return play, look
 
 
-class Replay:
-    """`run` an actor over it to the end, and read its tape."""
+class Replay(Track, Episode):
+    tape: Tape
 
     def __init__(self, simulation: Simulation, symbol: int, rows: range) -> None:
-        self.simulation, self.symbol, self.rows = simulation, symbol, rows
-        self.rules = simulation.market.rules[symbol]
-        self.in_sample = False  # whether what decides has learned from these dates
-        self.script: str | None = None  # the name of the user's targets, if it follows any
-        self.actor: Actor | None = None  # the last to decide
+        super().__init__(simulation, symbol, rows)
         bars = len(rows)
         self.tape = Tape(
             np.empty(bars),
@@ -134,76 +95,45 @@ class Replay:
         self.tape.equity[0] = self.rules.cash
 
     @property
-    def name(self) -> str:
-        return self.simulation.pool.symbols[self.symbol]
-
-    @property
-    def times(self) -> np.ndarray:
-        return self.simulation.pool.times[self.rows.start : self.rows.stop]
-
-    @property
     def period(self) -> Period:
         return Period(int(self.times[0]), int(self.times[-1]), self.simulation.pool.zones[self.symbol])
-
-    @property
-    def bars(self) -> np.ndarray:
-        return self.simulation.market.bars[self.rows.start : self.rows.stop]
 
     @property
     def entries(self) -> np.ndarray:
         return self.tape.entries[: int(self.tape.totals[Tally.FILLS])]
 
     @property
-    def ended(self) -> int:
-        """The bar at which ruin or the drawdown limit ended the episode, or 0."""
-        return int(self.tape.totals[Tally.ENDED])
+    def legs(self) -> list[Self]:
+        return [self]
 
-    @cached_property
-    def rewards(self) -> np.ndarray:
-        """Of each decision, once the episode is over."""
-        _pay(self.simulation.market, self.tape.terms, rewards := np.empty(len(self.rows) - 1))
-        return rewards
+    @property
+    def is_constant(self) -> bool:
+        """Taking up the first decision's position is not changing it, and nor is resizing that."""
+        entries = self.entries[self.entries["reason"] != Reason.RESIZE]
+        return len(entries) <= 1 and all(self.tape.decisions[0] == entries["target"])
 
-    def run(self, actor: Actor, start: int = 0, stop: int | None = None) -> Self:
-        """Let it decide at the closes of the episode's bars from `start` to before `stop`, or else to the end."""
-        stop, zone = len(self.rows) - 1 if stop is None else stop, self.period.zone
-        decided = Period(int(self.times[start]), int(self.times[stop]), zone)
-        self.in_sample, self.script = self.in_sample or any(map(decided.overlaps, actor.seen)), actor.script
-        self.actor = actor
-        while start < stop and not self.ended:
-            rows = self.rows[start:stop]
-            course = actor.course(Situation(self.simulation, self.symbol, rows, partial(self._look, rows[0])))
-            begun, start = start, min(start + (len(course.targets) or len(rows)), stop)
-            self._play(begun, start, course)
-        return self
-
-    def follow(self, targets: np.ndarray) -> Self:
-        """`targets[t]` is decided at the close of the episode's bar t."""
-        return self.run(Targets(targets, first=self.rows.start))
-
-    def per_bar(self, field: str) -> np.ndarray:
-        """What an entry's `target` or `held` stood at, at each close."""
+    def costs(self) -> np.ndarray:
         entries = self.entries
-        return np.repeat(np.r_[0.0, entries[field]], np.diff(entries["step"], prepend=0, append=len(self.rows)))
+        paid = np.bincount(entries["step"], entries["fee"] + entries["slippage"], len(self.rows))
+        return self.tape.financing.sum(axis=1) + paid
 
-    def _look(self, row: int) -> np.ndarray:
+    def over_legs(self, amounts: Callable[[Track], np.ndarray]) -> np.ndarray:
+        return amounts(self)
+
+    def steps(self, period: Period) -> range:
+        rows, first = self.simulation.pool.rows(self.symbol, period), self.rows.start
+        return range(max(rows.start - first, 0), min(rows.stop, self.rows.stop) - first)
+
+    def describe(self, step: int) -> str:
+        return self.simulation.pool.describe_row(self.rows[step])
+
+    def _look(self, step: int) -> np.ndarray:
         simulation, observation = self.simulation, np.empty(self.simulation.observation_size, np.float32)
-        _kernels(simulation.variant)[1](simulation.market, self.symbol, row, self.tape.ledger, observation)
+        _kernels(simulation.variant)[1](simulation.market, self.symbol, self.rows[step], self.tape.ledger, observation)
         return observation
 
     def _play(self, start: int, stop: int, course: Course) -> None:
-        targets = np.ascontiguousarray(course.targets, np.float64).view()
-        targets.flags.writeable = False
-        simulation, course = self.simulation, Course(targets, course.network)
-        play, _ = _kernels(simulation.variant)
-        play(simulation.market, self.symbol, self.rows[0], (start, stop), course, course.network.scratch(), self.tape)
-        if self.tape.totals[Tally.UNDECIDED]:
-            where = simulation.pool.describe_row(self.rows[self.ended])
-            raise InputError(f"The policy's scores are not finite for {where}. Its weights have blown up: train anew.")
+        market, play = self.simulation.market, _kernels(self.simulation.variant)[0]
+        play(market, self.symbol, self.rows[0], (start, stop), course, course.network.scratch(), self.tape)
         if self.ended or stop + 1 == len(self.rows):
             self.tape = self.tape._replace(entries=self.entries.copy())
-        if self.ended and not self.tape.equity[self.ended] < MOST_EQUITY:
-            raise InputError(
-                f"Equity passes {MOST_EQUITY:g} in {simulation.pool.describe_row(self.rows[self.ended])}, beyond "
-                "what a float can add up. Backtest shorter periods, with --start and --end."
-            )

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.result import PortfolioResult
 from tradesim.evaluation.statistics import interquartile_mean
 from tradesim.evaluation.stress import describe
 from tradesim.market.periods import Period, stamp
@@ -14,6 +15,8 @@ from tradesim.market.pool import Source
 from tradesim.report.contents import Report
 
 MOST_SEEDS = 40
+ACCOUNT_COLUMNS = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "max_leverage", "costs"]
+LEG_COLUMNS = ["profit", "costs", "turnover", "trades", "exposure", "mean_weight"]
 
 
 def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[tuple[str, Period]] = ()) -> Report:
@@ -26,17 +29,27 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
     symbols = results[0].metrics["symbols"]
 
     tables = {"Stress: the same decisions, in other conditions": _stress(summary["stress"], comparison)}
-    if len(symbols) > 1:
-        columns = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "max_leverage", "costs"]
+    portfolio, charted = comparison.simulation.settings.portfolio, dict[str, Any]()
+    if len(symbols) > 1 or portfolio:
+        columns = LEG_COLUMNS if portfolio else ACCOUNT_COLUMNS
         seeds = [pd.DataFrame(result.metrics["symbols"]).T[columns] for result in results]
         if not lone:
             means = interquartile_mean([seed.astype(float).fillna(0).to_numpy() for seed in seeds])
             seeds = [pd.DataFrame(means, seeds[0].index, columns)]
         tables["Symbols"] = seeds[0].reset_index(names="")
+    if isinstance(results[0], PortfolioResult):
+        tables["Symbols"] = seeds[0].sort_values("profit", ascending=False).reset_index(names="")
+        turnover = pd.Series(comparison.replays[0][0].tape.turnover, results[0].equity.index)
+        charted = {"weights": results[0].weights, "turnover": turnover, "profits": seeds[0].astype(float)}
     about = f"{traded}, {summary['bars']:,} bars of "
-    about += f"{len(symbols):,} symbols, equally weighted." if len(symbols) > 1 else f"{next(iter(symbols))}."
+    about += (
+        f"{len(symbols):,} symbols, {'in one portfolio' if portfolio else 'equally weighted'}."
+        if len(symbols) > 1
+        else f"{next(iter(symbols))}."
+    )
     if not lone:
-        about += f" Figures are interquartile means over {len(results)} seeds; the trades marked are the first seed's."
+        about += f" Figures are interquartile means over {len(results)} seeds; "
+        about += f"the trades{' and weights' * portfolio} shown are the first seed's."
     return Report(
         title,
         about,
@@ -56,6 +69,7 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
             "spread, slippage and impact": metrics["slippage"],
             "borrowing and funding": metrics["financing"],
         },
+        **charted,
     )
 
 

@@ -1,6 +1,7 @@
 """What a backtest gives back. Each table is built when it is first asked for."""
 
 import json
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import pandas as pd
 from tradesim import runs
 from tradesim.errors import InputError, notify
 from tradesim.evaluation import trades as tables
+from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.metrics import curve_metrics
-from tradesim.evaluation.replay import Replay
+from tradesim.evaluation.portfolio import figures
 from tradesim.evaluation.totals import Total
 from tradesim.evaluation.verdict import assess
 from tradesim.files import as_json, to_parquet, together
@@ -25,7 +27,9 @@ TOTAL = "(total)"
 class BacktestResult:
     """Each symbol trades its own account of `cash`. With several, the headline figures are their mean."""
 
-    def __init__(self, replays: list[Replay]) -> None:
+    _history_columns = staticmethod(tables.history_columns)
+
+    def __init__(self, replays: Sequence[Any]) -> None:
         self._replays, self._total = replays, Total(replays)
 
     @property
@@ -51,17 +55,17 @@ class BacktestResult:
 
     @cached_property
     def trades(self) -> pd.DataFrame:
-        return tables.table(self._replays, tables.trade_columns)
+        return tables.table(self._legs, tables.trade_columns)
 
     @cached_property
     def fills(self) -> pd.DataFrame:
-        return tables.table(self._replays, tables.fill_columns)
+        return tables.table(self._legs, tables.fill_columns)
 
     @cached_property
     def history(self) -> pd.DataFrame:
-        """A row for each symbol and bar, then the total's rows when there are several symbols."""
-        table, name = tables.table(self._replays, tables.history_columns), TOTAL
-        if len(self._replays) == 1:
+        """A row for each symbol and bar, then the total's rows unless one symbol is the whole account."""
+        table, name = tables.table(self._legs, self._history_columns), TOTAL
+        if self._legs == self._replays[:1]:
             return table
         while name in self._replays[0].simulation.pool.symbols:
             name = f"({name})"
@@ -80,7 +84,7 @@ class BacktestResult:
             | tables.trade_counts(*counts)
             | total
             | {"max_leverage": tables.greatest_leverage(replay)}
-            | {"ruined": bool(replay.tape.equity[-1] == 0), "constant": tables.is_constant(replay)}
+            | {"ruined": bool(replay.tape.equity[-1] == 0), "constant": replay.is_constant}
             for replay, counts, total in zip(replays, outcomes, totals, strict=True)
         }
         rows = list(symbols.values())
@@ -95,6 +99,10 @@ class BacktestResult:
             | {"symbols": symbols}
         )
 
+    @property
+    def _legs(self) -> list[Any]:
+        return [leg for replay in self._replays for leg in replay.legs]
+
     def save(self, folder: str | Path) -> None:
         """Write equity.parquet, trades.parquet, fills.parquet and metrics.json."""
         check_not_a_run(folder := Path(folder).expanduser())
@@ -102,6 +110,26 @@ class BacktestResult:
 
     def __repr__(self) -> str:
         return f"<BacktestResult: {len(self._total.times):,} bars, equity {self.equity.iloc[-1]:,.2f}>"
+
+
+class PortfolioResult(BacktestResult):
+    """One account of `cash` trades all the symbols."""
+
+    _history_columns = staticmethod(figures.history_columns)  # type: ignore[assignment]
+
+    @cached_property
+    def weights(self) -> pd.DataFrame:
+        """Times by symbols: each position's value over equity, at each close."""
+        symbols = pd.Index(self._replays[0].simulation.pool.symbols, name="symbol")
+        return pd.DataFrame(self._replays[0].weights(), self.equity.index, symbols, copy=False)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        return figures.metrics(self._replays[0])
+
+
+def result_of(replays: Sequence[Episode]) -> BacktestResult:
+    return (PortfolioResult if replays[0].simulation.settings.portfolio else BacktestResult)(replays)
 
 
 def write_result(result: BacktestResult, folder: Path, report: bytes | None = None) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.accounts import episode_over
+from tradesim.evaluation.episode import Episode, Tally
 from tradesim.evaluation.metrics import RUIN
-from tradesim.evaluation.replay import Replay
-from tradesim.evaluation.trades import cost_shares
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor
 
@@ -19,19 +19,19 @@ def judge(actor: Actor, simulation: Simulation, period: Period) -> dict[str, flo
     return score(play(actor, simulation, period))
 
 
-def play(actor: Actor, simulation: Simulation, period: Period) -> Iterator[Replay]:
-    for symbol, rows in simulation.usable(period).items():
+def play(actor: Actor, simulation: Simulation, period: Period) -> Iterator[Episode]:
+    for symbol, rows in simulation.accounts(simulation.usable(period)).items():
         for start in range(0, len(rows) - 1, PIECE_BARS):
-            yield Replay(simulation, symbol, rows[start : start + PIECE_BARS + 1]).run(actor)
+            yield episode_over(simulation, symbol, rows[start : start + PIECE_BARS + 1]).run(actor)
 
 
-def score(replays: Iterable[Replay]) -> dict[str, float]:
-    """Mean log return, cost and reward a bar, and the symbols' mean total return."""
+def score(replays: Iterable[Episode]) -> dict[str, float]:
+    """Mean log return, cost and reward a bar, and the accounts' mean total return."""
     by_symbol, costs, rewards, orders, steps = defaultdict[int, float](float), 0.0, 0.0, 0, 0
     for replay in replays:
         by_symbol[replay.symbol] += np.log(replay.tape.equity[-1] / replay.tape.equity[0] or RUIN)
-        costs, rewards = costs + cost_shares(replay).sum(), rewards + replay.rewards.sum()
-        orders, steps = orders + len(replay.entries), steps + len(replay.rows) - 1
+        costs, rewards = costs + replay.cost_shares().sum(), rewards + replay.rewards.sum()
+        orders, steps = orders + int(replay.tape.totals[Tally.FILLS]), steps + len(replay.rows) - 1
     growth = np.array(list(by_symbol.values()))
     return {
         "return": float(np.expm1(growth.clip(max=700)).mean()),

@@ -10,8 +10,8 @@ import numpy as np
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
+from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.metrics import growth_of
-from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.statistics import interquartile_mean
 from tradesim.market.pool import Pool
 
@@ -24,7 +24,7 @@ COSTS = (
 
 
 def delayed(targets: np.ndarray) -> np.ndarray:
-    return np.r_[0.0, targets[:-1]]
+    return np.concatenate([np.zeros_like(targets[:1]), targets[:-1]])
 
 
 def with_costs(simulation: Simulation, multiple: float) -> Simulation:
@@ -46,19 +46,18 @@ def _changed(simulation: Simulation, names: Sequence[str], change: Callable[[flo
 
 
 class Stress:
-    def __init__(self, seeds: Sequence[Sequence[Replay]]) -> None:
-        """Each seed has a replay for each symbol, all over one market."""
-        self.simulation = seeds[0][0].simulation
-        self._seeds = [[(replay.symbol, replay.rows, replay.tape.decisions) for replay in seed] for seed in seeds]
+    def __init__(self, seeds: Sequence[Sequence[Episode]]) -> None:
+        """Each seed has a replay for each account, all over one market."""
+        self.simulation, self._seeds = seeds[0][0].simulation, seeds
 
     def growth(self, simulation: Simulation, alter: Callable[[np.ndarray], np.ndarray] = np.asarray) -> float:
         """The log of final over starting equity: the interquartile mean over the seeds."""
 
-        def final(symbol: int, rows: range, targets: np.ndarray) -> float:
-            return Replay(simulation, symbol, rows).follow(alter(targets)).tape.equity[-1]
+        def final(replay: Episode) -> float:
+            return replay.again(simulation).follow(alter(replay.tape.decisions)).tape.equity[-1]
 
         try:
-            finals = [np.mean([final(*play) for play in seed]) for seed in self._seeds]
+            finals = [np.mean([*map(final, seed)]) for seed in self._seeds]
         except InputError:  # equity overflowed, as a planted signal's can without costs
             return math.inf
         return float(interquartile_mean(growth_of(np.array(finals) / simulation.settings.cash)))

@@ -27,7 +27,10 @@ def from_array(bars: Source, settings: ReadSettings, policy: Any) -> tuple[Pool,
     except (TypeError, ValueError):
         values = np.empty(())
     if values.ndim != 1:
-        raise InputError("policy must be a run folder, a baseline's name, column:NAME, a function, or a flat array.")
+        raise InputError(
+            "policy must be a run folder, a baseline's name, column:NAME, a function, or a flat array. "
+            "With portfolio=True, it may be a table of weights or a dict."
+        )
     labels = policy.index if isinstance(policy, pd.Series) else None
     if isinstance(bars, pd.DataFrame) and len(bars) == len(values) and bars.columns.nlevels == 1:
         if labels is not None and not labels.equals(bars.index) and _same_labels(labels, bars.index):
@@ -65,8 +68,8 @@ def _in_order(bars: Source, settings: ReadSettings, values: np.ndarray) -> tuple
 
 
 def _by_time(pool: Pool, settings: ReadSettings, values: np.ndarray, labels: pd.Index) -> np.ndarray:
-    levels = sorted(map(labels.get_level_values, range(labels.nlevels)), key=lambda level: not _holds_times(level))
-    if not _holds_times(levels[0]) or len(levels) > 2 or not labels.is_unique:
+    levels = sorted(map(labels.get_level_values, range(labels.nlevels)), key=lambda level: not holds_times(level))
+    if not holds_times(levels[0]) or len(levels) > 2 or not labels.is_unique:
         raise InputError(
             "The policy's Series cannot be matched to the bars. Index it as the bars' DataFrame is, by time, or by "
             "time and symbol, with no label twice. To take it in row order, pass its .to_numpy()."
@@ -78,5 +81,5 @@ def _by_time(pool: Pool, settings: ReadSettings, values: np.ndarray, labels: pd.
     return np.r_[values, np.nan][ours.get_indexer(theirs)]
 
 
-def _holds_times(level: pd.Index) -> bool:
+def holds_times(level: pd.Index) -> bool:
     return level.inferred_type in ("datetime64", "datetime", "date")

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
-from tradesim.evaluation.replay import Replay
+from tradesim.evaluation.episode import Episode
 
 
 class Total:
-    def __init__(self, replays: Sequence[Replay]) -> None:
+    def __init__(self, replays: Sequence[Episode]) -> None:
         self.replays, self.times = replays, replays[0].times
         if len(replays) > 1:
             clock = replays[0].simulation.pool.clock
@@ -36,6 +36,6 @@ class Total:
         spread = (np.bincount(symbol_rows, amount, count) for amount, symbol_rows in zip(amounts, rows, strict=True))
         return np.divide(sum(spread), len(self.replays))
 
-    def equity(self, replays: Sequence[Replay]) -> np.ndarray:
+    def equity(self, replays: Sequence[Episode]) -> np.ndarray:
         """Of any replays of the same bars."""
         return self.level(replay.tape.equity for replay in replays)

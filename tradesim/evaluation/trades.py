@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 
 from tradesim.engine.legs import REASONS, Reason
-from tradesim.evaluation.replay import Replay, Tally
+from tradesim.evaluation.episode import Tally
+from tradesim.evaluation.replay import Replay
+from tradesim.evaluation.track import Track
 from tradesim.market.periods import stamps
 
 Columns = dict[str, np.ndarray]  # times are nanoseconds, and reasons are numbers
 
 
-def table(replays: Sequence[Replay], columns: Callable[[Replay], Columns]) -> pd.DataFrame:
+def table(replays: Sequence[Track], columns: Callable[[Any], Columns]) -> pd.DataFrame:
     """All the symbols' rows. Built once, since a DataFrame for each of thousands would take longer than their steps."""
     parts = list(map(columns, replays))
     joined: dict[str, Any] = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -40,7 +42,7 @@ def history_columns(replay: Replay) -> Columns:
     }
 
 
-def fill_columns(replay: Replay) -> Columns:
+def fill_columns(replay: Track) -> Columns:
     entries = replay.entries[replay.entries["units"] != 0]
     return {
         "timestamp": replay.times[entries["step"]],
@@ -49,7 +51,7 @@ def fill_columns(replay: Replay) -> Columns:
     }
 
 
-def trade_columns(replay: Replay) -> Columns:
+def trade_columns(replay: Track) -> Columns:
     tape, entries = replay.tape, replay.entries
     # The last position is marked, not sold: a closing entry at no cost stands for that mark.
     mark = np.zeros(1, entries.dtype)
@@ -65,7 +67,7 @@ def trade_columns(replay: Replay) -> Columns:
     # Financing before a bar's order belongs to the old segment, and what comes after it to the new.
     paid = tape.financing.ravel().cumsum()
     financing = paid[2 * last["step"] + (last["reason"] != Reason.ORDER)] - paid[2 * first["step"]]
-    pnl = np.maximum(last["boundary"], 0) - np.maximum(first["boundary"], 0)
+    pnl, equity = replay.results(first, last)
     return {
         "symbol": np.full(len(first), replay.symbol),
         "entry_time": replay.times[first["step"]],
@@ -77,7 +79,7 @@ def trade_columns(replay: Replay) -> Columns:
         "exit_price": last["price"],
         "bars_held": last["step"] - first["step"] + still_open,
         "pnl": pnl,
-        "return": np.divide(pnl, first["boundary"], out=np.zeros(len(pnl)), where=first["boundary"] > 0),
+        "return": np.divide(pnl, equity, out=np.zeros(len(pnl)), where=equity > 0),
         "costs": first["fee"] + first["slippage"] - first["closing_cost"] + last["closing_cost"] + financing + resizing,
         "exit_reason": np.where(still_open, len(REASONS), last["reason"]),
         "open": still_open,
@@ -103,14 +105,6 @@ def trading_totals(replay: Replay) -> dict[str, Any]:
     return {name: float(value) for name, value in totals.items()}
 
 
-def cost_shares(replay: Replay) -> np.ndarray:
-    """All that was paid in each bar but the first, as a fraction of the equity before it."""
-    entries, before = replay.entries, replay.tape.equity[:-1]
-    paid = replay.tape.financing.sum(axis=1)
-    paid += np.bincount(entries["step"], entries["fee"] + entries["slippage"], len(paid))
-    return np.divide(paid[1:], before, out=np.zeros(len(before)), where=before > 0)
-
-
 def outcomes(replay: Replay) -> np.ndarray:
     """How many trades there were, how many are closed, and how many of those made money."""
     trades = trade_columns(replay)
@@ -126,9 +120,3 @@ def greatest_leverage(replay: Replay) -> float:
     """The position's value over equity, at closes. A position that is held drifts from its target."""
     value, equity = np.abs(replay.per_bar("held") * replay.bars["close"]), replay.tape.equity
     return float(replay.rules.multiplier * np.divide(value, equity, out=np.zeros(len(value)), where=equity > 0).max())
-
-
-def is_constant(replay: Replay) -> bool:
-    """Taking up the first decision's position is not changing it, and nor is resizing that."""
-    entries = replay.entries[replay.entries["reason"] != Reason.RESIZE]
-    return len(entries) <= 1 and all(replay.tape.decisions[0] == entries["target"])

@@ -1,4 +1,4 @@
-"""Is it an edge? Only if the net return and the alpha over buy-and-hold are too large to be luck, and no artefact."""
+"""Is it an edge? Only if the net return and the alpha over the market are too large to be luck, and no artefact."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +9,16 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import artefacts
-from tradesim.evaluation.artefacts import Artefact, SeedReplays
+from tradesim.evaluation.accounts import baseline
+from tradesim.evaluation.artefacts import Artefact
+from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.metrics import gains, periods_per_year, returns_of
-from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.statistics import Bootstrap, interquartile_mean, interval
 from tradesim.evaluation.totals import Total
-from tradesim.evaluation.trades import is_constant
+from tradesim.evaluation.track import Track
 from tradesim.market.periods import Period
+
+SeedReplays = Sequence[Sequence[Episode]]  # each with a replay for each account, all over one market
 
 LEVEL = 0.01  # one-sided
 POWER = 0.8
@@ -42,23 +45,23 @@ def assess(seeds: SeedReplays, seen: Sequence[Period] = ()) -> dict[str, Any]:
     bars, settings = len(total.times) - 1, replays[0].simulation.settings
     bootstrap, held, fixed = Bootstrap(bars), _buy_and_hold(seeds[0]), settings.sizing == "units"
 
-    def weigh(curve: Callable[[Replay], np.ndarray]) -> Evidence:
+    def weigh(curve: Callable[[Episode], np.ndarray]) -> Evidence:
         *curves, market = (total.level(map(curve, seed)) for seed in (*seeds, held))
         return _weigh(curves, market, fixed, bootstrap)
 
     evidence = weigh(lambda replay: replay.tape.equity)
     idle = all(np.ptp(replay.tape.equity) == 0 for replay in replays)
     in_sample = any(replay.in_sample or any(map(replay.period.overlaps, seen)) for replay in replays)
-    verdict, summary = _decide(evidence, bars, idle, all(map(is_constant, replays)), in_sample)
+    verdict, summary = _decide(evidence, bars, idle, all(replay.is_constant for replay in replays), in_sample)
 
-    blamed = artefacts.leaking_features(seeds[0])
+    blamed = artefacts.leaking_features(_legs(seeds[0])) if replays[0].simulation.layout else []
     if verdict == "edge":
-        blamed = _owed_to(seeds, evidence, weigh) + blamed or artefacts.leaking_targets(seeds[0])
+        blamed = _owed_to(replays, evidence, weigh) + blamed or artefacts.leaking_targets(_legs(seeds[0]))
         if blamed:
             causes = ", and ".join(artefact.in_brief for artefact in blamed[:3])
             verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
 
-    reasons = [artefact.reason for artefact in blamed] + _reasons(evidence, idle)
+    reasons = [artefact.reason for artefact in blamed] + _reasons(evidence, idle, settings.portfolio)
     if verdict != "edge":
         reasons += holding(replays)
     elif settings.vouch:
@@ -78,24 +81,32 @@ def assess(seeds: SeedReplays, seen: Sequence[Period] = ()) -> dict[str, Any]:
     }
 
 
-def holding(replays: Sequence[Replay]) -> list[str]:
-    """A sentence, if the policy mostly just holds."""
-    long = sum(np.count_nonzero(replay.per_bar("held") > 0) for replay in replays)
+def holding(replays: Sequence[Episode]) -> list[str]:
+    """A sentence, if the policy mostly just holds. A portfolio that is always long may still pick its symbols."""
+    if replays[0].simulation.settings.portfolio:
+        return []
+    long = sum(np.count_nonzero(leg.per_bar("held") > 0) for leg in _legs(replays))
     share = long / sum(len(replay.rows) - 1 for replay in replays)
     words = f"It is long in {share:.0%} of the bars, so it is little more than buy-and-hold."
-    return [words] if share >= HOLDING and not all(map(is_constant, replays)) else []
+    return [words] if share >= HOLDING and not all(replay.is_constant for replay in replays) else []
 
 
-def _buy_and_hold(replays: Sequence[Replay]) -> list[Replay]:
+def _legs(replays: Sequence[Episode]) -> list[Track]:
+    return [leg for replay in replays for leg in replay.legs]
+
+
+def _buy_and_hold(replays: Sequence[Episode]) -> list[Episode]:
     """Without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha. It keeps `vol_target`,
-    since what sizing by risk adds to holding is none either."""
-    simulation, plain = replays[0].simulation, dict[str, Any](fee_bps=0)
-    if simulation.settings.vol_target:
-        plain |= {"vol_target": simulation.settings.vol_target, "max_leverage": simulation.settings.max_leverage}
-    elif simulation.pool.column("low").min() <= 0:
+    since what sizing by risk adds to holding is none either. A portfolio's is equally weighted, on its schedule."""
+    simulation, settings = replays[0].simulation, replays[0].simulation.settings
+    kept = ("portfolio", "rebalance", *("vol_target", "max_leverage", "max_gross") * settings.sized_by_risk)
+    plain = {"fee_bps": 0} | {name: getattr(settings, name) for name in kept}
+    if not (settings.vol_target or settings.portfolio) and simulation.pool.column("low").min() <= 0:
         plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.pool.column("close")).max()) or 1}
     simulation = simulation.with_settings(MarketSettings.parse(plain))
-    return [Replay(simulation, replay.symbol, replay.rows).follow(np.ones(len(replay.rows))) for replay in replays]
+    if settings.portfolio:
+        return [replays[0].again(simulation).run(baseline(simulation, "equal-weight"))]
+    return [replay.again(simulation).follow(np.ones(len(replay.rows))) for replay in replays]
 
 
 def _weigh(curves: Sequence[np.ndarray], market: np.ndarray, fixed: bool, bootstrap: Bootstrap) -> Evidence:
@@ -128,10 +139,10 @@ def _test(bootstrap: Bootstrap, estimates: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _owed_to(seeds: SeedReplays, evidence: Evidence, weigh: Callable[..., Evidence]) -> list[Artefact]:
+def _owed_to(replays: Sequence[Episode], evidence: Evidence, weigh: Callable[..., Evidence]) -> list[Artefact]:
     """The suspects without whose money, taken from buy-and-hold too, there would be no edge."""
     blamed = []
-    for artefact, money in artefacts.suspects(seeds):
+    for artefact, money in artefacts.suspects(_legs(replays)):
         rest = weigh(partial(_without, money))
         shrinks = any(left["bps"] < (1 - MATERIAL) * whole["bps"] for left, whole in zip(rest, evidence, strict=True))
         if shrinks and not rest.passes:
@@ -139,8 +150,8 @@ def _owed_to(seeds: SeedReplays, evidence: Evidence, weigh: Callable[..., Eviden
     return blamed
 
 
-def _without(money: Callable[[Replay], np.ndarray], replay: Replay) -> np.ndarray:
-    equity, suspect = replay.tape.equity, money(replay)
+def _without(money: Callable[[Track], np.ndarray], replay: Episode) -> np.ndarray:
+    equity, suspect = replay.tape.equity, replay.over_legs(money)
     if replay.rules.sized_in_units:
         return np.maximum(equity - suspect.cumsum(), 0)
     ratios = np.divide(equity[1:] - suspect[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0)
@@ -168,12 +179,13 @@ def _decide(evidence: Evidence, bars: int, idle: bool, constant: bool, in_sample
     return "edge", "Edge: it made money after costs, beyond what luck or holding the market explains."
 
 
-def _reasons(evidence: Evidence, idle: bool) -> list[str]:
+def _reasons(evidence: Evidence, idle: bool, portfolio: bool) -> list[str]:
     if idle:
         return ["A flat policy earns nothing, and its Sharpe ratio is undefined."]
+    market = "the equal-weight portfolio" if portfolio else "buy-and-hold"
     return [
         f"The net return is {_tell(evidence.net_return)}",
-        f"The alpha over buy-and-hold, at a beta of {evidence.alpha['beta']:z.2f}, is {_tell(evidence.alpha)}",
+        f"The alpha over {market}, at a beta of {evidence.alpha['beta']:z.2f}, is {_tell(evidence.alpha)}",
     ]
 
 

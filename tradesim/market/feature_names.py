@@ -25,8 +25,17 @@ CALENDAR_FEATURES = ("day_sin", "day_cos", "week_sin", "week_cos")
 BUILT_IN_FEATURES = BAR_FEATURES + CALENDAR_FEATURES
 # Training adds these where the bars are long enough. Elsewhere they are chosen in `features`.
 TREND_FEATURES = ("return_128", "return_256", "trend_64", "trend_128", "trend_256")
-# Of the account, in the order observed. Any beyond those that are always observed are chosen in `features`.
+# Of the account, in the order observed.
 ALWAYS_OBSERVED = ("position", "segment_return", "segment_age")
-ACCOUNT_FEATURES = (*ALWAYS_OBSERVED,)
-OFFERED = BUILT_IN_FEATURES + TREND_FEATURES + ACCOUNT_FEATURES[len(ALWAYS_OBSERVED) :]
+PORTFOLIO_FEATURES = ("listed", "rebalances")
+ACCOUNT_FEATURES = (*ALWAYS_OBSERVED, *PORTFOLIO_FEATURES)
+OFFERED = BUILT_IN_FEATURES + TREND_FEATURES
 USER_PREFIX = "feature_"
+# In a portfolio, either prefix compares a feature across the symbols. By default these and the user's own are.
+RANK, RELATIVE = "rank_", "relative_"
+COMPARED_FEATURES = ("return_4", "return_16", "return_64", "volatility")
+
+
+def source_of(name: str) -> str:
+    """The feature that this one compares across symbols, or else itself."""
+    return name.removeprefix(RANK if name.startswith(RANK) else RELATIVE)

@@ -8,15 +8,21 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify, suggest
+from tradesim.market.cross_section import compared
 from tradesim.market.feature_names import (
     ACCOUNT_FEATURES,
     ALWAYS_OBSERVED,
     BAR_FEATURES,
     BUILT_IN_FEATURES,
     CALENDAR_FEATURES,
+    COMPARED_FEATURES,
     FEATURES_VERSION,
+    PORTFOLIO_FEATURES,
+    RANK,
+    RELATIVE,
     TREND_FEATURES,
     USER_PREFIX,
+    source_of,
 )
 from tradesim.market.forecast import Forecast
 from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature, trend_features
@@ -64,12 +70,21 @@ class Layout:
     scaling: Scaling | None = None
     version: int = FEATURES_VERSION  # of the features' arithmetic
     forecast: Forecast | None = None  # from the scaled features
+    portfolio: bool = False  # then there is such a row for each symbol
 
     @classmethod
-    def choose(cls, pool: Pool, names: Sequence[str] | None, window: int, slow_timeframe: str | None) -> Self:
+    def choose(
+        cls, pool: Pool, names: Sequence[str] | None, window: int, slow_timeframe: str | None, portfolio: bool = False
+    ) -> Self:
         if names is None:
-            names = [*BUILT_IN_FEATURES, *_user_columns(pool)]
-        return cls(tuple(names), window, slow_timeframe, pool.bar_ns)
+            sources = (*COMPARED_FEATURES, *_user_columns(pool)) if portfolio else ()
+            names = [*BUILT_IN_FEATURES, *_user_columns(pool), *(p + n for p in (RELATIVE, RANK) for n in sources)]
+        return cls(tuple(names), window, slow_timeframe, pool.bar_ns, portfolio=portfolio)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The features of single symbols that it is made from."""
+        return tuple(dict.fromkeys(map(source_of, self.names)))
 
     @property
     def slow_names(self) -> tuple[str, ...]:
@@ -81,7 +96,8 @@ class Layout:
 
     @property
     def account(self) -> tuple[str, ...]:
-        return tuple(name for name in ACCOUNT_FEATURES if name in ALWAYS_OBSERVED + self.names)
+        observed = ALWAYS_OBSERVED + PORTFOLIO_FEATURES * self.portfolio + self.names
+        return tuple(name for name in ACCOUNT_FEATURES if name in observed)
 
     @property
     def observed(self) -> tuple[str, ...]:
@@ -112,13 +128,13 @@ def compute(pool: Pool, layout: Layout) -> Features:
     _check_columns(pool, layout)
     values, scale = aligned_zeros((len(pool), len(layout.columns)), np.float32), np.empty(len(pool))
     ohlcv = [pool.column(name) for name in OHLCV]
-    user_columns = {name: pool.column(name) for name in layout.names if name.startswith(USER_PREFIX)}
+    user_columns = {name: pool.column(name) for name in layout.sources if name.startswith(USER_PREFIX)}
     ready, carried, late = [], dict.fromkeys(user_columns, 0), dict[str, list[range]]()
     for rows in pool.slices():
         times, prices = pool.times[rows], [column[rows] for column in ohlcv]
         columns, scale[rows] = bar_features(*prices)
-        columns |= {name: calendar_feature(name, times) for name in layout.names if name in CALENDAR_FEATURES}
-        if set(layout.names) & set(TREND_FEATURES):
+        columns |= {name: calendar_feature(name, times) for name in layout.sources if name in CALENDAR_FEATURES}
+        if set(layout.sources) & set(TREND_FEATURES):
             columns |= trend_features(prices[OHLCV.index("close")], scale[rows])
         first = WARM_UP
         for name, column in user_columns.items():
@@ -129,8 +145,9 @@ def compute(pool: Pool, layout: Layout) -> Features:
         if layout.slow_names:
             slow, known_from = _slow_features(times, prices, layout)
             columns, first = columns | slow, max(first, known_from)
-        _gather([columns[name] for name in layout.columns], values[rows])
+        _gather([columns[source_of(name)] for name in layout.columns], values[rows])
         ready.append(rows.start + first + layout.window - 1)
+    _compare(pool, layout, values, ready)
     for name, gaps in carried.items():
         if gaps:
             notify(f"{name} is missing in {gaps:,} rows; each takes the last value before it.")
@@ -143,6 +160,21 @@ def compute(pool: Pool, layout: Layout) -> Features:
     if layout.scaling is not None:
         layout.scaling.apply(values)
     return Features(values, scale, ready)
+
+
+def _compare(pool: Pool, layout: Layout, values: np.ndarray, ready: list[int]) -> None:
+    """Turns the columns that compare symbols from their sources' values into their own."""
+    for at, name in enumerate(layout.columns):
+        if name != source_of(name):
+            column, limit = values[:, at].astype(float), limit_of(name)
+            for rows, first in zip(pool.slices(), ready, strict=True):
+                column[rows][: first + 1 - layout.window - rows.start] = np.nan  # still warming up
+            values[:, at] = compared(name, pool, column).clip(-limit, limit)
+
+
+def limit_of(name: str) -> float:
+    """Of an observed value, either side of zero."""
+    return FLOAT32_MAX if name.removeprefix(RELATIVE).startswith(USER_PREFIX) else LIMIT
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
@@ -213,7 +245,7 @@ def _user_columns(pool: Pool) -> list[str]:
 
 
 def _check_columns(pool: Pool, layout: Layout) -> None:
-    for name in layout.names:
+    for name in layout.sources:
         if name.startswith(USER_PREFIX):
             if name not in pool.frame:
                 raise InputError(f"The bars lack the feature column {name!r}.{suggest(name, _user_columns(pool))}")

@@ -42,6 +42,11 @@ class Forecast(NamedTuple):
     def is_nothing(self) -> bool:
         return not self.weights.size
 
+    @property
+    def lean_and_width(self) -> tuple[float, float]:
+        """The band rule among continuous targets: its aim for a forecast of 1, and how far from that it may stay."""
+        return 1 / (2 * self.risk), self.band / (2 * self.risk)
+
     def values(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
         values, size = np.zeros(len(starts), np.float32), max(CELLS // max(len(self.weights), 1), 1)
         for at in range(0, len(starts), size):

@@ -11,6 +11,7 @@ from typing import Self, TypeAlias
 import numpy as np
 import pandas as pd
 
+from tradesim.market.calendar import Calendar
 from tradesim.market.periods import DAY_NS, Period, calendar_slots, commonest, stamp, trading_days
 from tradesim.market.reading import read_bars
 from tradesim.market.reading.schema import zones_of
@@ -68,6 +69,11 @@ class Pool:
         name = f" of {self.symbols[symbol]}" if len(self.symbols) > 1 else ""
         return f"the bar{name} at {stamp(self.times[row], self.zones[symbol]):%Y-%m-%d %H:%M:%S}"
 
+    def describe_slot(self, slot: int, symbol: int | None = None) -> str:
+        """Of the `calendar`."""
+        name = "the bars" if symbol is None else self.symbols[symbol]
+        return f"{name} at {stamp(self.calendar.times[slot], self.zone):%Y-%m-%d %H:%M:%S}"
+
     @cached_property
     def span(self) -> Period:
         return Period(int(self.times.min()), int(self.times.max()), self.zone)
@@ -77,19 +83,29 @@ class Pool:
         """The usual length of a bar: the commonest step among each symbol's first bars."""
         return commonest(np.concatenate([np.diff(self.times[rows][:1000]) for rows in self.slices()])) or DAY_NS
 
+    @property
+    def is_daily(self) -> bool:
+        """Or slower."""
+        return self.bar_ns >= 0.9 * DAY_NS
+
+    @property
+    def days(self) -> np.ndarray:
+        """The local date of each daily or slower bar, in days since 1970."""
+        symbols = zip(self.slices(), self.zones, strict=True)
+        return np.concatenate([trading_days(self.times[rows], zone) for rows, zone in symbols])
+
+    @cached_property
+    def calendar(self) -> Calendar:
+        """Unlike `clock`, it refuses bars that cannot be traded together."""
+        return Calendar.of(self)
+
     @cached_property
     def clock(self) -> np.ndarray:
         """For each row, the time at which it meets the other symbols' bars: the latest stamp among those of its date,
         or within the day, of its interval. By their stamps, bars a few hours apart would seem to move independently."""
         if len(self.symbols) == 1:
             return self.times
-        if self.bar_ns < 0.9 * DAY_NS:
-            slots = self.times // self.bar_ns
-        else:
-            symbols = zip(self.slices(), self.zones, strict=True)
-            slots = calendar_slots(
-                np.concatenate([trading_days(self.times[rows], zone) for rows, zone in symbols]), self.bar_ns
-            )
+        slots = calendar_slots(self.days, self.bar_ns) if self.is_daily else self.times // self.bar_ns
         codes, distinct = pd.factorize(slots, sort=True)
         uneven = np.count_nonzero(np.diff(codes) == 0) > 1 + ODD_SHARE * len(self)  # they keep to no grid
         if uneven or len(pd.unique(self.times)) <= (1 + ODD_SHARE) * len(distinct):

@@ -10,6 +10,8 @@ from tradesim.compiling import compiled
 from tradesim.errors import InputError
 
 MOST_BARS = 2_200_000  # hourly timestamps from 2000 must end before 2262, the last year of a nanosecond clock
+MOST_DAYS, MOST_PANEL_ROWS = 60_000, 50_000_000
+COMMON_FEATURE = 3.0  # the deviation of a panel's feature in common, beside 1 for each symbol's own
 
 FEATURES, DEAR_BPS = 8, 40.0
 # What the next return follows, with unit variance, from (features, bars).
@@ -46,8 +48,66 @@ def planted_signal(
     wide spread if the second feature was above zero when it was decided.
     From the fraction `flip_at` of the bars onward, the signal means the opposite.
     """
+    _check(MOST_BARS, bars, strength, seed, flip_at, phi, volatility)
+    if shape not in SHAPES:
+        raise InputError(f"Bad setting shape = {shape!r}: choose from {', '.join(SHAPES)}, or relative for a panel.")
+    random, names = np.random.default_rng(seed), _names(shape)
+    features, noise = random.standard_normal((len(names), bars)), random.standard_normal(bars)
+    for feature in features:
+        _autoregress(float(phi), feature)
+    signal = SHAPES[shape](features)
+    returns = volatility * (strength * _followed(signal, flip_at) + noise) + drift_bps * 1e-4
+    return pd.DataFrame(
+        {
+            "timestamp": pd.date_range("2000-01-01", periods=bars, freq="h", tz="UTC", unit="ns"),
+            "symbol": pd.Categorical.from_codes(np.zeros(bars, np.int8), ["synthetic"]),
+            **_prices(returns, volatility, random),
+            **dict(zip(names, features, strict=True)),
+            **({"spread_bps": np.r_[0, DEAR_BPS * (features[1, :-1] > 0)]} if shape == "costs" else {}),
+        }
+    )
+
+
+def relative_signal(
+    symbols: int,
+    bars: int,
+    strength: float,
+    seed: int,
+    *,
+    flip_at: float | None = None,
+    phi: float = 0.95,
+    volatility: float = 0.012,
+) -> pd.DataFrame:
+    """Daily bars of several symbols, whose next return is `volatility × (strength × signal + noise + common noise)`.
+
+    The signal is `feature_signal` less its mean over the symbols. Most of that feature is common to them all and
+    predicts nothing, so one symbol's bars say little.
+    """
+    _check(MOST_DAYS, bars, strength, seed, flip_at, phi, volatility)
+    if not 2 <= symbols <= MOST_PANEL_ROWS // bars:
+        raise InputError(f"Bad setting symbols = {symbols}: it must be from 2 to {MOST_PANEL_ROWS // bars:,}.")
+    random = np.random.default_rng(seed)
+    own, common = random.standard_normal((symbols, bars)), random.standard_normal((2, bars))
+    for series in (*own, common[0]):
+        _autoregress(float(phi), series)
+    names = [f"S{number:0{len(str(symbols))}}" for number in range(1, symbols + 1)]
+    noise = random.standard_normal((symbols, bars)) + common[1]
+    prices = _prices(volatility * (strength * _followed(own - own.mean(axis=0), flip_at) + noise), volatility, random)
+    return pd.DataFrame(
+        {
+            "timestamp": pd.bdate_range("2000-01-03", periods=bars, tz="UTC", unit="ns")[np.tile(range(bars), symbols)],
+            "symbol": pd.Categorical.from_codes(np.arange(symbols).repeat(bars), names),
+            **{name: values.ravel() for name, values in prices.items()},
+            "feature_signal": (own + COMMON_FEATURE * common[0]).ravel(),
+        }
+    )
+
+
+def _check(
+    most_bars: int, bars: int, strength: float, seed: int, flip_at: float | None, phi: float, volatility: float
+) -> None:
     for name, value, low, high in (
-        ("bars", bars, 2, MOST_BARS),
+        ("bars", bars, 2, most_bars),
         ("strength", strength, -2, 2),
         ("seed", seed, 0, 2**63),
         ("flip_at", flip_at or 0, 0, 1),
@@ -56,34 +116,24 @@ def planted_signal(
     ):
         if not low <= value <= high:
             raise InputError(f"Bad setting {name} = {value}: it must be from {low:,} to {high:,}.")
-    if shape not in SHAPES:
-        raise InputError(f"Bad setting shape = {shape!r}: choose from {', '.join(SHAPES)}.")
-    random, names = np.random.default_rng(seed), _names(shape)
-    features, noise = random.standard_normal((len(names), bars)), random.standard_normal(bars)
-    for feature in features:
-        _autoregress(float(phi), feature)
-    signal = SHAPES[shape](features)
+
+
+def _followed(signal: np.ndarray, flip_at: float | None) -> np.ndarray:
+    """A bar later, along the last axis."""
+    bars = signal.shape[-1]
     meaning = np.where(np.arange(bars) >= (bars if flip_at is None else flip_at * bars), -1.0, 1.0)
-    returns = volatility * (strength * np.r_[0.0, (meaning * signal)[:-1]] + noise) + drift_bps * 1e-4
+    return np.insert((meaning * signal)[..., :-1], 0, 0.0, axis=-1)
+
+
+def _prices(returns: np.ndarray, volatility: float, random: np.random.Generator) -> dict[str, np.ndarray]:
     with np.errstate(over="ignore", under="ignore"):
-        close = 100 * np.cumprod(1 + returns)
+        close = 100 * np.cumprod(1 + returns, axis=-1)
     if not 1e-250 < close.min() <= close.max() < 1e250:
         raise InputError("These prices would leave the range of a float. Ask for fewer bars or less volatility.")
-    open_ = np.r_[100.0, close[:-1]]
-    wicks = np.abs(random.normal(0, volatility / 2, (2, bars)))
-    return pd.DataFrame(
-        {
-            "timestamp": pd.date_range("2000-01-01", periods=bars, freq="h", tz="UTC", unit="ns"),
-            "symbol": pd.Categorical.from_codes(np.zeros(bars, np.int8), ["synthetic"]),
-            "open": open_,
-            "high": np.maximum(open_, close) * (1 + wicks[0]),
-            "low": np.minimum(open_, close) * (1 - wicks[1]),
-            "close": close,
-            "volume": random.lognormal(8, 0.5, bars),
-            **dict(zip(names, features, strict=True)),
-            **({"spread_bps": np.r_[0, DEAR_BPS * (features[1, :-1] > 0)]} if shape == "costs" else {}),
-        }
-    )
+    open_ = np.insert(close[..., :-1], 0, 100.0, axis=-1)
+    wicks = np.abs(random.normal(0, volatility / 2, (2, *returns.shape)))
+    high, low = np.maximum(open_, close) * (1 + wicks[0]), np.minimum(open_, close) * (1 - wicks[1])
+    return {"open": open_, "high": high, "low": low, "close": close, "volume": random.lognormal(8, 0.5, returns.shape)}
 
 
 def true_signal(bars: pd.DataFrame, shape: str) -> np.ndarray:

@@ -16,13 +16,21 @@ from tradesim.policies.network import Network
 class Situation(NamedTuple):
     simulation: Simulation
     symbol: int
-    rows: range  # at whose closes decisions are wanted; the first is now
+    rows: range  # at whose closes decisions are wanted; the first is now. A portfolio's are slots
     look: Callable[[], np.ndarray]  # the observation now
+    due: np.ndarray  # for each of those rows, whether a decision there counts
+
+    def holding_after(self, weights: np.ndarray) -> "Course":
+        """A portfolio's weights now, if they count, and no others until the next decision that does."""
+        wait = 1 + int(self.due[1:].argmax()) if len(self.due) > 1 else 1
+        targets = np.full((wait if self.due[wait % len(self.due)] else len(self.due), len(weights)), np.nan)
+        targets[0] = weights if self.due[0] else np.nan
+        return Course(targets)
 
 
 class Course(NamedTuple):
-    """What compiled code follows until it must ask the actor again: a target for each of the next bars or, without
-    any, a network to the end."""
+    """What compiled code follows until it must ask the actor again: a target for each of the next bars (in a
+    portfolio, a row of them) or, without any, a network to the end."""
 
     targets: np.ndarray = np.zeros(0)
     network: Network = Network.absent()

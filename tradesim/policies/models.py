@@ -1,7 +1,7 @@
 """The kinds of model that a saved policy can hold. Each lays itself out for the one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Any, ClassVar, Protocol, Self
 
@@ -32,67 +32,105 @@ class Model(Protocol):
     def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self: ...
 
 
+Layers = list[tuple[np.ndarray, np.ndarray]]  # (weight, bias) as torch keeps them, the weight (outputs, inputs)
+
+
 @dataclass(frozen=True, eq=False)
-class Perceptron:
-    """Linear layers with ReLU between them. With a `rule_weight`, they only correct the forecast's band rule."""
+class _Layered:
+    """Linear layers with ReLU between them. A kind's other fields are single numbers."""
 
-    kind: ClassVar[str] = "mlp"
-    layers: list[tuple[np.ndarray, np.ndarray]]  # (weight, bias) as torch keeps them, the weight (outputs, inputs)
-    hold_bias: float = 0.0
-    rule_weight: float = 0.0
+    layers: Layers
 
-    @classmethod
-    def band_rule(cls, layout: Layout, settings: MarketSettings, hidden: Sequence[int] = ()) -> Self:
-        """The rule alone. On a forecast of nothing, it goes as near to flat as `positions` let it."""
-        sizes = [len(layout.observed), *hidden, max(len(held_positions(settings)), 1)]
-        layers = [(np.zeros((outputs, inputs), "f4"), np.zeros(outputs, "f4")) for inputs, outputs in pairwise(sizes)]
-        return cls(layers, rule_weight=1.0)
+    @staticmethod
+    def sizes(layout: Layout, settings: MarketSettings, hidden: Sequence[int]) -> list[int]:
+        """A portfolio's network also sees the mean over its symbols."""
+        return [len(layout.observed) * (1 + layout.portfolio), *hidden, max(len(held_positions(settings)), 1)]
 
     @property
     def hidden(self) -> list[int]:
         return [bias.size for _, bias in self.layers[:-1]]
-
-    def network(self, layout: Layout, settings: MarketSettings) -> Network:
-        held, positions = held_positions(settings), settings.positions
-        sizes = [len(layout.observed), *self.hidden, max(len(held), 1)]
-        needed = [((outputs, inputs), (outputs,)) for inputs, outputs in pairwise(sizes)]
-        if [(weight.shape, bias.shape) for weight, bias in self.layers] != needed:
-            raise ValueError("its layers do not fit its features and actions")
-        if self.rule_weight and layout.forecast is None:
-            raise ValueError("it follows a forecast, and has none")
-        weights = np.concatenate([part for weight, bias in self.layers for part in (bias, weight.T.ravel())])
-        return Network(
-            np.array(sizes, np.int64),
-            weights.astype(np.float32),
-            layout.observed.index("position"),
-            held,
-            float(self.hold_bias),
-            min(positions),
-            max(positions),
-            float(self.rule_weight),
-            *((layout.forecast.band, layout.forecast.risk) if layout.forecast else ()),
-        )
 
     def moved(self, toward: Self, share: float) -> Self:
         layers = [
             (weight + share * (new_weight - weight), bias + share * (new_bias - bias))
             for (weight, bias), (new_weight, new_bias) in zip(self.layers, toward.layers, strict=True)
         ]
-        return replace(self, layers=layers, hold_bias=self.hold_bias + share * (toward.hold_bias - self.hold_bias))
+        numbers = {name: old + share * (getattr(toward, name) - old) for name, old in self._numbers().items()}
+        return replace(self, layers=layers, **numbers)
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays: dict[str, np.ndarray] = {}
         for index, (weight, bias) in enumerate(self.layers):
             arrays |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
-        about = {"layers": len(self.layers), "activation": "relu", "hold_bias": self.hold_bias}
-        return arrays, about | {"rule_weight": self.rule_weight}
+        return arrays, {"layers": len(self.layers), "activation": "relu", **self._numbers()}
 
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
         if about["activation"] != "relu":
             raise ValueError(f"its activation is {about['activation']!r}, and this tradesim runs only 'relu'")
         layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])]
-        return cls(layers, about["hold_bias"], about.get("rule_weight", 0.0))
+        about = {"rule_weight": 0.0} | about  # which version 1 lacks
+        return cls(layers, *(about[field.name] for field in fields(cls)[1:]))
+
+    def _numbers(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+
+    def _network(self, layout: Layout, settings: MarketSettings, follows_forecast: bool) -> Network:
+        sizes = self.sizes(layout, settings, self.hidden)
+        needed = [((outputs, inputs), (outputs,)) for inputs, outputs in pairwise(sizes)]
+        if [(weight.shape, bias.shape) for weight, bias in self.layers] != needed:
+            raise ValueError("its layers do not fit its features and actions")
+        if follows_forecast and layout.forecast is None:
+            raise ValueError("it follows a forecast, and has none")
+        weights = np.concatenate([part for weight, bias in self.layers for part in (bias, weight.T.ravel())])
+        return Network(
+            np.array(sizes, np.int64),
+            weights.astype(np.float32),
+            sizes[0] - len(layout.observed) + layout.observed.index("position"),
+            held_positions(settings),
+            0.0,
+            *settings.target_range,
+            unit=settings.largest_position,
+            listed_at=layout.observed.index("listed") if layout.portfolio else 0,
+        )
 
 
-KINDS: dict[str, type[Model]] = {model.kind: model for model in (Perceptron,)}
+@dataclass(frozen=True, eq=False)
+class Perceptron(_Layered):
+    """It scores the actions. With a `rule_weight`, it only corrects the forecast's band rule."""
+
+    kind: ClassVar[str] = "mlp"
+    hold_bias: float = 0.0
+    rule_weight: float = 0.0
+
+    def network(self, layout: Layout, settings: MarketSettings) -> Network:
+        band, risk = (layout.forecast.band, layout.forecast.risk) if layout.forecast else (1.0, 1.0)
+        return self._network(layout, settings, bool(self.rule_weight))._replace(
+            hold_bias=float(self.hold_bias), rule_weight=float(self.rule_weight), band=band, risk=risk
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Banded(_Layered):
+    """Its output plus `lean` times the forecast is an aim. The position moves only as far as the nearer edge of a band
+    round that, which is the best way to trade under proportional costs (Imaki et al., 2021)."""
+
+    kind: ClassVar[str] = "banded"
+    lean: float
+    width: float
+
+    def network(self, layout: Layout, settings: MarketSettings) -> Network:
+        if settings.action_type != "continuous" or self.width < 0:
+            raise ValueError("its band does not fit its actions")
+        return self._network(layout, settings, bool(self.lean))._replace(lean=float(self.lean), width=float(self.width))
+
+
+def band_rule(layout: Layout, settings: MarketSettings, hidden: Sequence[int] = ()) -> Perceptron | Banded:
+    """The forecast's rule alone. On a forecast of nothing, it goes as near to flat as `positions` let it."""
+    assert layout.forecast is not None
+    sizes = _Layered.sizes(layout, settings, hidden)
+    layers = [(np.zeros((outputs, inputs), "f4"), np.zeros(outputs, "f4")) for inputs, outputs in pairwise(sizes)]
+    return Banded(layers, *layout.forecast.lean_and_width) if layout.portfolio else Perceptron(layers, rule_weight=1.0)
+
+
+KINDS: dict[str, type[Model]] = {"mlp": Perceptron, "banded": Banded}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tradesim.compiling import compiled, rule
-from tradesim.engine.observation import observe
+from tradesim.engine.observation import Standing, observe
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
 
@@ -25,6 +25,11 @@ class Network(NamedTuple):
     rule_weight: float = 0.0
     band: float = 1.0
     risk: float = 1.0
+    # With a width of 0 or more, the score and the forecast times `lean` make an aim, to be within that width of.
+    width: float = -1.0
+    lean: float = 0.0
+    unit: float = 1.0  # the target that is observed as a position of 1
+    listed_at: int = 0  # where a symbol's own observation tells whether a portfolio can hold it
 
     @classmethod
     def absent(cls) -> Self:
@@ -78,12 +83,15 @@ def best_action(network: Network, scratch: Array) -> float:
             return math.nan
     if network.held.size == 0:
         middle, half = (network.high + network.low) / 2, (network.high - network.low) / 2
-        target = middle + half * scores[0]
-        if network.rule_weight:
+        target, unit = middle + half * scores[0], network.unit
+        if network.width >= 0.0:
+            aim = scores[0] + network.lean * forecast
+            target = min(max(position, aim - network.width), aim + network.width) * unit
+        elif network.rule_weight:
             ruled = min(max(position, (forecast - band) / (2 * risk)), (forecast + band) / (2 * risk))
-            largest = max(-network.low, network.high)
-            target = min(max(ruled * largest, network.low), network.high) + half * scores[0]
-            target = np.float32(target / largest) * largest  # as it will be observed, so that holding it is no order
+            target = min(max(ruled * unit, network.low), network.high) + half * scores[0]
+        if network.width >= 0.0 or network.rule_weight:
+            target = np.float32(target / unit) * unit  # as it will be observed, so that holding it is no order
         return min(max(target, network.low), network.high)
     best, top = 0, -np.inf
     for action in range(network.held.size):
@@ -107,7 +115,7 @@ def act(
     scratch: Array,
 ) -> float:
     """The network's action at this row's close."""
-    observe(variant, market, rules, row, account, position, scratch[0])
+    observe(variant, market, row, Standing(account, position, rules, market.bars[row], True), scratch[0])
     return best_action(network, scratch)
 
 

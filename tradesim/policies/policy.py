@@ -17,17 +17,18 @@ from tradesim.market.features import Layout, Scaling
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, Course, Situation
-from tradesim.policies.models import KINDS, Model, Perceptron
+from tradesim.policies.models import KINDS, Model, band_rule
 from tradesim.policies.network import Network, best_action
+from tradesim.policies.shared import best_targets
 
 FORMAT_VERSION = 2  # version 1 names no kind, and is an MLP without a forecast
 # Settings that give the network's inputs and outputs their meaning.
-FIXED_SETTINGS = ("positions", "sizing", "action_type", "features", "window", "slow_timeframe")
+FIXED_SETTINGS = ("portfolio", "positions", "sizing", "action_type", "features", "window", "slow_timeframe")
 
 
 @dataclass(frozen=True, eq=False)
 class Policy(Actor):
-    """Call it with observations of a `Trading-v0` made with `policy.env_settings`, to get its best actions."""
+    """Call it with observations of an env made with `policy.env_settings`, to get its best actions."""
 
     model: Model
     layout: Layout
@@ -49,34 +50,42 @@ class Policy(Actor):
     def forecast_rule(self) -> "Policy | None":
         if self.layout.forecast is None:
             return None
-        return Policy(
-            Perceptron.band_rule(self.layout, self.settings), self.layout, self.settings, "forecast", self.seen
-        )
+        return Policy(band_rule(self.layout, self.settings), self.layout, self.settings, "forecast", self.seen)
 
     def course(self, now: Situation) -> Course:
-        return Course(network=self.network)
+        if not self.layout.portfolio:
+            return Course(network=self.network)
+        return now.holding_after(_finite(best_targets(self.network, now.simulation.settings, now.look())))
 
     def __call__(self, observations: Any) -> Any:
-        rows, forecast = np.array(observations, np.float32, ndmin=2), self.layout.forecast
-        size = self.network.sizes[0] - (forecast is not None)
-        if rows.ndim != 2 or rows.shape[1] != size:
-            raise InputError(f"This policy observes {size} values, not {rows.shape[-1]}. Use policy.env_settings.")
-        if not np.isfinite(rows).all():
+        given, portfolio = np.array(observations, np.float32, ndmin=1), self.layout.portfolio
+        size = len(self.layout.observed) - (self.layout.forecast is not None)
+        if given.ndim - portfolio not in (1, 2) or given.shape[-1] != size:
+            each = " for each symbol" * portfolio
+            raise InputError(
+                f"This policy observes {size} values{each}, not {given.shape[-1]}. Use policy.env_settings."
+            )
+        if not np.isfinite(given).all():
             raise InputError("An observation holds NaN or infinity, so the policy has no action for it.")
-        assert self.layout.scaling is not None
-        width = len(self.layout.columns)
-        for start in range(0, self.layout.window * width, width):
-            self.layout.scaling.apply(rows[:, start : start + width])
-        if forecast is not None:
-            rows = np.c_[rows, forecast.values(rows, size * np.arange(len(rows)))]
+        rows = self._as_trained(given.reshape(-1, size))
+        if portfolio:
+            accounts = rows.reshape(-1, given.shape[-2], rows.shape[1])
+            targets = [best_targets(self.network, self.settings, observation) for observation in accounts]
+            return _finite(np.reshape(targets, given.shape[:-1]))
         scratch, actions = self.network.scratch(), np.empty(len(rows))
         for index, row in enumerate(rows):
             scratch[0, : len(row)] = row
             actions[index] = best_action(self.network, scratch)
-        if np.isnan(actions).any():
-            raise InputError("The policy's scores are not finite. Its weights have blown up: train anew.")
-        actions = actions.astype(np.int64) if self.network.held.size else actions[:, None]
-        return actions[0] if np.ndim(observations) == 1 else actions
+        actions = _finite(actions).astype(np.int64) if self.network.held.size else _finite(actions)[:, None]
+        return actions[0] if given.ndim == 1 else actions
+
+    def _as_trained(self, rows: np.ndarray) -> np.ndarray:
+        """An env's observations, scaled and with the forecast."""
+        assert self.layout.scaling is not None
+        width, forecast = len(self.layout.columns), self.layout.forecast
+        for start in range(0, self.layout.window * width, width):
+            self.layout.scaling.apply(rows[:, start : start + width])
+        return rows if forecast is None else np.c_[rows, forecast.values(rows, rows.shape[1] * np.arange(len(rows)))]
 
     def defaults_under(self, given: dict[str, Any]) -> dict[str, Any]:
         """Its market settings, to layer `given` over. A cost given for all symbols replaces its per-symbol ones."""
@@ -124,6 +133,7 @@ class Policy(Actor):
         scaling = Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
         names, slow = tuple(about["features"]), settings.slow_timeframe
         layout = Layout(names, settings.window, slow, about["bar_ns"], scaling, about["features_version"])
+        layout = replace(layout, portfolio=settings.portfolio)
         if tuple(about["account"]) != layout.account:
             raise ValueError(f"its account is {about['account']!r}, and this tradesim runs only {[*layout.account]!r}")
         if {part.shape for part in scaling} != {(len(layout.columns),)}:
@@ -141,6 +151,12 @@ class Policy(Actor):
 
     def save(self, path: Path) -> None:
         write_bytes(path, self.to_bytes())
+
+
+def _finite(actions: np.ndarray) -> np.ndarray:
+    if np.isnan(actions).any():
+        raise InputError("The policy's scores are not finite. Its weights have blown up: train anew.")
+    return actions
 
 
 def load_policy(path: str | PathLike[str]) -> Policy:

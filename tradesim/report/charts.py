@@ -18,7 +18,7 @@ SHARED_POINTS = 18_000  # for a chart's curves together, however many there are
 MOST_SYMBOLS, MOST_RUNS, MOST_HOLDERS, MOST_MARKERS = 40, 24, 40, 600
 BLUE, GREEN, RED, GREY = "#1f5fbf", "#1a7f4b", "#c2352b", "#7b8494"
 BASELINE_COLOURS = {"flat": GREY, "buy-and-hold": "#d98a12", "momentum": "#8a56c2", "trend": "#8c5a3c"}
-BASELINE_COLOURS["forecast"] = GREEN
+BASELINE_COLOURS |= {"forecast": GREEN, "equal-weight": "#d98a12", "inverse-volatility": "#c2559a"}
 PALETTE = ("#159a9c", "#c2559a", "#7a8b1f", "#8c5a3c", BLUE, "#d98a12", "#8a56c2", GREEN)
 EVENT_MARKERS = {"promotion": (GREEN, "triangle-up"), "rollback": (RED, "triangle-down")}
 LOG_CURVES = {
@@ -46,8 +46,8 @@ def equity(report: Report) -> list[Chart]:
         return []
     traces = _family(report.seeds.values(), len(report.seeds), "each seed", color="#a9c3ea", width=1)
     for (name, curve), spare in zip(report.baselines.items(), cycle(PALETTE)):
-        traces.append(_line(curve, name, color=BASELINE_COLOURS.get(name, spare), width=1.2))
-    traces.append(_line(report.equity, report.name, color=BLUE, width=2) | {"legendrank": 1})
+        traces.append(line(curve, name, color=BASELINE_COLOURS.get(name, spare), width=1.2))
+    traces.append(line(report.equity, report.name, color=BLUE, width=2) | {"legendrank": 1})
     traded = None if report.periods is None else report.periods[report.periods["end"] > report.equity.index[0]]
     return [Chart(traces, _over_time(traded) | {"yaxis": _scale(traces), "height": 380})]
 
@@ -57,7 +57,7 @@ def periods(report: Report) -> list[Chart]:
     if report.equity is None or not report.in_sample:
         return []
     traces = _family(report.in_sample, len(report.in_sample), "in sample", color="#8fb0e3", width=1.2)
-    traces.append(_line(report.equity, "out of sample", color=BLUE, width=2))
+    traces.append(line(report.equity, "out of sample", color=BLUE, width=2))
     layout = _over_time(report.periods) | {"yaxis": _scale(traces), "height": 260}
     return [Chart(traces, layout, note="Each period starts again from the same cash.")]
 
@@ -66,7 +66,7 @@ def drawdowns(report: Report) -> list[Chart]:
     if report.equity is None:
         return []
     *seeds, depth = (curve / curve.cummax() - 1 for curve in (*report.seeds.values(), report.equity))
-    trace = _line(depth, report.name, color=RED, width=1) | {"fill": "tozeroy", "fillcolor": "rgba(194,53,43,.15)"}
+    trace = line(depth, report.name, color=RED, width=1) | {"fill": "tozeroy", "fillcolor": "rgba(194,53,43,.15)"}
     traces = [*_family(seeds, len(seeds), "each seed", color="#e8b9b5", width=1), trace]
     return [Chart(traces, {"yaxis": {"tickformat": ".2~%"}, "height": 190, "showlegend": False})]
 
@@ -77,7 +77,7 @@ def prices(report: Report) -> list[Chart]:
     symbols = report.prices.dropna(subset="close").groupby("symbol", observed=True, sort=False)
     shown, charts = min(symbols.ngroups, MOST_SYMBOLS), []
     for (symbol, bars), _ in zip(symbols, range(shown), strict=False):
-        traces = [_line(bars.set_index("timestamp")["close"], "close", _share(shown), color="#4a5361", width=1)]
+        traces = [line(bars.set_index("timestamp")["close"], "close", _share(shown), color="#4a5361", width=1)]
         note = f"Only the first {shown} of {symbols.ngroups:,} symbols are drawn. " * (shown < symbols.ngroups)
         if report.fills is not None:
             fills = report.fills[report.fills["symbol"] == symbol]
@@ -85,7 +85,9 @@ def prices(report: Report) -> list[Chart]:
             for name, side, colour, shape in (("buy", 1, GREEN, "triangle-up"), ("sell", -1, RED, "triangle-down")):
                 marked = fills[side * fills["units"] > 0]
                 marked = marked.iloc[evenly(len(marked), most // 2)]
-                traces.append(_markers(_times(marked["timestamp"]), marked["price"], name, color=colour, symbol=shape))
+                traces.append(
+                    _markers(time_labels(marked["timestamp"]), marked["price"], name, color=colour, symbol=shape)
+                )
             if (drawn := len(traces[1]["x"]) + len(traces[2]["x"])) < len(fills):
                 note += f"{drawn:,} of {len(fills):,} fills are marked, evenly spaced."
         layout = _over_time(report.periods) | {"yaxis": _scale(traces), "height": 320}
@@ -116,7 +118,7 @@ def learning(report: Report) -> list[Chart]:
     for column, title in LOG_CURVES.items():
         if column in log and (log[column].fillna(0).any() or column == "validation_return_bps"):
             curves = (run.set_index("step")[column].dropna() for run in runs)
-            traces = [_line(curve, "", min(400, 4000 // len(runs)), **style) for curve in curves]
+            traces = [line(curve, "", min(400, 4000 // len(runs)), **style) for curve in curves]
             layout: Json = {"height": 170, "showlegend": False, "hovermode": "closest", "xaxis": {"nticks": 5}}
             layout["yaxis"] = {"rangemode": "tozero"}
             charts.append(Chart(traces, layout, title))
@@ -130,9 +132,9 @@ def timeline(report: Report) -> list[Chart]:
             colour, shape = EVENT_MARKERS.get(str(kind), (GREY, "circle"))
             events = events.iloc[evenly(len(events), MOST_MARKERS)]
             trace = _markers(
-                _times(events["timestamp"]), [1.06] * len(events), kind, color=colour, symbol=shape, size=9
+                time_labels(events["timestamp"]), [1.06] * len(events), kind, color=colour, symbol=shape, size=9
             )
-            trace["text"] = [_text(f"{row.version}: {row.reason}"[:120]) for row in events.itertuples()]
+            trace["text"] = [plain_text(f"{row.version}: {row.reason}"[:120]) for row in events.itertuples()]
             traces.append(trace | {"hovertemplate": "%{text}"})
     axis = {"tickformat": ".0%", "range": [0, 1.12], "tickvals": [0, 0.25, 0.5, 0.75, 1]}
     layout = {"yaxis": axis, "height": 340, "hovermode": "closest"}
@@ -155,7 +157,7 @@ def _holders(allocation: pd.DataFrame, curve: pd.Series | None) -> list[Json]:
     most = max(2 * SHARED_POINTS // shares.shape[1] ** 2, 8)
     shares = shares.iloc[np.unique(np.concatenate([extremes(shares[name].to_numpy(), most) for name in shares]))]
     return [
-        _line(shares[name], name, len(shares), color=colour, width=0.5, shape="hv")
+        line(shares[name], name, len(shares), color=colour, width=0.5, shape="hv")
         | {"stackgroup": "capital", "showlegend": shares.shape[1] <= 12}
         for name, colour in zip(shares, cycle(PALETTE))
     ]
@@ -168,31 +170,35 @@ def _share(curves: int) -> int:
 def _family(curves: Iterable[pd.Series], count: int, name: str, **style: Any) -> list[Json]:
     """Curves that share one entry in the legend."""
     return [
-        _line(curve, name, _share(count), **style) | {"legendgroup": name, "showlegend": not at, "hoverinfo": "skip"}
+        line(curve, name, _share(count), **style) | {"legendgroup": name, "showlegend": not at, "hoverinfo": "skip"}
         for at, curve in enumerate(curves)
     ]
 
 
-def _line(curve: pd.Series, name: object, most: int = CURVE_POINTS, **style: Any) -> Json:
+def line(curve: pd.Series, name: object, most: int = CURVE_POINTS, **style: Any) -> Json:
     curve = curve.iloc[extremes(curve.to_numpy(np.float64), most)]
-    x = _times(curve.index) if isinstance(curve.index, pd.DatetimeIndex) else curve.index.tolist()
+    x = time_labels(curve.index) if isinstance(curve.index, pd.DatetimeIndex) else curve.index.tolist()
     mode = "lines" if len(curve) > 1 else "markers"
-    return {"x": x, "y": _numbers(curve), "name": _text(name), "mode": mode, "line": style}
+    return {"x": x, "y": numbers(curve), "name": plain_text(name), "mode": mode, "line": style}
 
 
 def _markers(x: list[Any], y: Iterable[float], name: object, **style: Any) -> Json:
-    return {"x": x, "y": _numbers(y), "name": _text(name), "mode": "markers", "marker": {"size": 6, **style}}
+    return {"x": x, "y": numbers(y), "name": plain_text(name), "mode": "markers", "marker": {"size": 6, **style}}
 
 
 def _over_time(periods: pd.DataFrame | None) -> Json:
     if periods is None:
         return {}
     shapes = []
-    spans = zip(periods["name"], _times(periods["start"]), _times(periods["end"]), strict=True)
+    spans = zip(periods["name"], time_labels(periods["start"]), time_labels(periods["end"]), strict=True)
     for (name, start, end), shade in zip(spans, cycle(("#eef1f6", "#f9fafc"))):
         shape: Json = {"type": "rect", "x0": start, "x1": end, "y0": 0, "y1": 1, "yref": "paper", "layer": "below"}
         if len(periods) <= 12:
-            shape["label"] = {"text": _text(name), "textposition": "top center", "font": {"size": 10, "color": GREY}}
+            shape["label"] = {
+                "text": plain_text(name),
+                "textposition": "top center",
+                "font": {"size": 10, "color": GREY},
+            }
         shapes.append(shape | {"fillcolor": shade, "line": {"width": 0}})
     return {"shapes": shapes}
 
@@ -207,15 +213,15 @@ def _scale(traces: list[Json]) -> Json:
     return axis | ({"dtick": "D2"} if high < 1000 * low else {})  # 1, 2, 5
 
 
-def _times(times: Any) -> list[str]:
+def time_labels(times: Any) -> list[str]:
     """As text, since plotly would move a number of milliseconds into the reader's time zone."""
     return np.datetime_as_string(pd.DatetimeIndex(times).tz_localize(None).to_numpy(), "s").tolist()
 
 
-def _numbers(values: Iterable[float]) -> list[float | None]:
+def numbers(values: Iterable[float]) -> list[float | None]:
     return [float(f"{value:.7g}") if np.isfinite(value) else None for value in values]
 
 
-def _text(value: object) -> str:
+def plain_text(value: object) -> str:
     """Plotly reads tags in its labels, links among them."""
     return html.escape(str(value), quote=False)

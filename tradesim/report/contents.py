@@ -35,6 +35,10 @@ class Report:
     spread: pd.DataFrame | None = None  # fold, seed, total_return
     log: pd.DataFrame | None = None  # training's log lines; a `run` column tells several runs apart
 
+    weights: pd.DataFrame | None = None  # a portfolio's, as times by symbols
+    turnover: pd.Series | None = None  # its value traded in each bar, over equity
+    profits: pd.DataFrame | None = None  # by symbol: profit (after costs), costs
+
     allocation: pd.DataFrame | None = None  # timestamp, holder, share (0 to 1): it stands until the holder's next row
     events: pd.DataFrame | None = None  # timestamp, kind, version, reason
 
@@ -51,7 +55,7 @@ class Report:
 
 
 def _localised(value: Any, zone: tzinfo | None) -> Any:
-    if isinstance(value, pd.Series):
+    if isinstance(value, pd.Series | pd.DataFrame) and isinstance(value.index, pd.DatetimeIndex):
         return value.tz_convert(zone)
     if isinstance(value, pd.DataFrame):
         return value.assign(**{name: value[name].dt.tz_convert(zone) for name in value.select_dtypes("datetimetz")})

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tradesim
 from tradesim.files import write_bytes
-from tradesim.report import charts, tables
+from tradesim.report import charts, portfolio, tables
 from tradesim.report.contents import Report
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -41,6 +41,9 @@ def sections(report: Report) -> list[Section]:
     parts = [
         Section("Equity", charts.equity(report), tables.metrics(report.metrics)),
         Section("Drawdown", charts.drawdowns(report)),
+        Section("Weights", portfolio.weights(report)),
+        Section("Exposure and turnover", portfolio.exposure(report)),
+        Section("Profit and costs by symbol", portfolio.profits(report)),
         Section("In and out of sample", charts.periods(report)),
         Section("Timeline", charts.timeline(report), tables.of(report.events)),
         Section("Prices and trades", charts.prices(report), arrangement="choice"),

@@ -18,7 +18,7 @@ UNUSED = ("init_from", "checkpoint_seconds", "tensorboard")
 UNSEARCHABLE = {
     *ReadSettings.model_fields,
     *ContractSettings.model_fields.keys() - {"stop_loss", "take_profit", "trailing_stop"},
-    *("cash", "halts", "vouch", "per_symbol", "start", "end", "split", "seed", "device", "final", *UNUSED),
+    *("cash", "halts", "vouch", "per_symbol", "portfolio", "start", "end", "split", "seed", "device", "final", *UNUSED),
 }
 
 

@@ -9,11 +9,11 @@ import pandas as pd
 
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, noting
-from tradesim.evaluation.backtest import result_with_warnings
+from tradesim.evaluation.accounts import episodes
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.metrics import returns_of
-from tradesim.evaluation.replay import Replay
-from tradesim.evaluation.result import BacktestResult
+from tradesim.evaluation.result import result_of
+from tradesim.evaluation.trouble import warn_of_trouble
 from tradesim.market.periods import Period
 from tradesim.market.splits import FEWEST_BARS, Splits, split_at
 from tradesim.policies.policy import Policy
@@ -93,16 +93,17 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
 def join(simulation: Simulation, usable: dict[int, range], turns: Sequence[Turn]) -> Comparison:
     """Of one unbroken episode for each seed. Each policy inherits the position, and pays to change it."""
     count, has_forecast = len(turns[0][1]), turns[0][1][0].forecast_rule is not None
-    episodes = [[Replay(simulation, *item) for item in usable.items()] for _ in range(count + has_forecast)]
+    played = [episodes(simulation, usable) for _ in range(count + has_forecast)]
     for period, policies in turns:
         # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
         scaled = Simulation.build(simulation.pool, simulation.settings, policies[0].layout)
-        for replays, policy in zip(episodes, filter(None, (*policies, policies[0].forecast_rule)), strict=True):
+        for replays, policy in zip(played, filter(None, (*policies, policies[0].forecast_rule)), strict=True):
             for replay in replays:
-                rows, first = scaled.pool.rows(replay.symbol, period), replay.rows.start
-                start, stop = max(rows.start - first, 0), min(rows.stop, replay.rows[-1]) - first
+                steps = replay.steps(period)
+                start, stop = steps.start, min(steps.stop, len(replay.rows) - 1)
                 if start < stop:
                     replay.simulation = scaled
                     replay.run(policy, start, stop)
-    seeds = list(map(result_with_warnings, episodes[:count]))
-    return Comparison(seeds, forecast=BacktestResult(episodes[-1]) if has_forecast else None)
+    for replays in played[:count]:
+        warn_of_trouble(replays)
+    return Comparison([*map(result_of, played[:count])], forecast=result_of(played[-1]) if has_forecast else None)

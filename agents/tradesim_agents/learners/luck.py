@@ -19,19 +19,30 @@ from tradesim_agents.learners.problem import Problem
 HALF_BARS = 200_000  # of training, at which half is left in
 
 
+def share_left(problem: Problem) -> float:
+    rows = len(decision_rows(problem.pieces))
+    return rows / (HALF_BARS + rows)
+
+
+def surprises(problem: Problem) -> np.ndarray:
+    """For each row, what is taken out of the reward of a target of 1."""
+    assert problem.fitted is not None
+    simulation, settings, market = problem.simulation, problem.simulation.settings, problem.simulation.market
+    rows = decision_rows(problem.pieces)
+    moves = next_moves(simulation, rows) - problem.fitted.slope * market.forecast[rows]
+    if settings.sizing == "units":
+        multipliers = market.rules["multiplier"][np.searchsorted(simulation.pool.bounds, rows, "right") - 1]
+        moves *= np.abs(market.bars["close"][rows]) * multipliers / settings.cash
+    by_row = np.zeros(len(simulation.pool), np.float32)
+    by_row[rows] = moves * PNL_SCALE * settings.reward.pnl * (1 - share_left(problem))
+    return by_row
+
+
 class Luck:
     def __init__(self, problem: Problem, batch: Batch) -> None:
-        assert problem.fitted is not None
-        simulation, settings, market = problem.simulation, problem.simulation.settings, problem.simulation.market
-        rows = decision_rows(problem.pieces)
-        surprises = next_moves(simulation, rows) - problem.fitted.slope * market.forecast[rows]
-        if settings.sizing == "units":
-            multipliers = market.rules["multiplier"][np.searchsorted(simulation.pool.bounds, rows, "right") - 1]
-            surprises *= np.abs(market.bars["close"][rows]) * multipliers / settings.cash
-        by_row = np.zeros(len(simulation.pool), np.float32)
-        by_row[rows] = surprises * PNL_SCALE * settings.reward.pnl * HALF_BARS / (HALF_BARS + len(rows))
+        settings = problem.simulation.settings
         self.rows = as_tensor(batch.device, batch.state.cursor)[:, Cursor.ROW]
-        self.by_row = torch.from_numpy(by_row).to(self.rows.device)
+        self.by_row = torch.from_numpy(surprises(problem)).to(self.rows.device)
         self.targets = self.by_row.new_tensor(settings.positions) if settings.action_type == "discrete" else None
 
     def of(self, actions: Tensor) -> Tensor:

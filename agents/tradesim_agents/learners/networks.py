@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.forecast import Forecast
-from tradesim.policies.models import Perceptron
+from tradesim.policies.models import Banded, Perceptron
 from tradesim.policies.network import held_positions, rule_score
 from tradesim_agents.learners.fused.passes import Passes, fits
+
+USUAL_WIDTH = 0.3  # of a `Banded` model's band, beside its usual position, where no forecast gives one
 
 
 class Mlp(nn.Module):
@@ -152,7 +154,7 @@ class Gaussian(nn.Module):
         mean = mean + self.rule.forward(observations) if self.rule else mean
         return torch.cat([mean, self.log_deviation.expand_as(mean)])
 
-    def export(self) -> Perceptron:
+    def export(self) -> Perceptron | Banded:
         return Perceptron(self.net.export(), rule_weight=self.rule.weight if self.rule else 0.0)
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
@@ -181,3 +183,17 @@ class Gaussian(nn.Module):
     def kl(self, outputs: Tensor, reference: Tensor) -> Tensor:
         spread = (2 * outputs[1]).exp() + (outputs[0] - reference[0]).square()
         return reference[1] - outputs[1] + spread / (2 * (2 * reference[1]).exp()) - 0.5
+
+
+class Aim(Gaussian):
+    """Chooses a portfolio's scores, round which `Legs` puts the band."""
+
+    def __init__(self, net: Mlp, settings: MarketSettings, lean: float, width: float) -> None:
+        super().__init__(net, settings)
+        self.lean, self.width = lean, width
+
+    def export(self) -> Banded:
+        return Banded(self.net.export(), self.lean, self.width)
+
+    def for_env(self, actions: Tensor) -> Tensor:
+        return actions.nan_to_num()

@@ -1,9 +1,11 @@
 """Adam over a model's parameters laid end to end, so that clipping, averaging and stepping are one call each."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from tradesim.errors import InputError
 from tradesim_agents.ranks import Ranks
 
 
@@ -13,6 +15,20 @@ def flatten(model: nn.Module) -> Tensor:
     weights = nn.utils.parameters_to_vector(parameters).detach()
     nn.utils.vector_to_parameters(weights, parameters)
     return weights
+
+
+def inherit(weights: Tensor, parents: np.ndarray) -> None:
+    if parents.shape != weights.shape:
+        raise InputError("The init_from policy's network has another shape. Leave `hidden` unset to take its own.")
+    weights.copy_(torch.tensor(parents))
+
+
+def restore_generator(generator: torch.Generator, state: np.ndarray, seed: int) -> None:
+    """A state suits one kind of device. A run that has moved to the other kind draws afresh, from the `seed`."""
+    if len(state) == len(generator.get_state()):
+        generator.set_state(torch.tensor(state))
+    else:
+        generator.manual_seed(seed % 2**63)
 
 
 class Optimiser:

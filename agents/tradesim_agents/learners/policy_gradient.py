@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tradesim.policies.models import Perceptron
+from tradesim.policies.models import Model
 from tradesim_agents.control.controllers import GROUP, noise_ratio
 from tradesim_agents.learners.learner import Arrays, Setup
-from tradesim_agents.learners.networks import Categorical, Gaussian, Mlp, weight_shapes
+from tradesim_agents.learners.legs import Legs
+from tradesim_agents.learners.networks import Aim, Categorical, Gaussian, Mlp, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
 from tradesim_agents.learners.rollouts import Collector, Rollout
 from tradesim_agents.learners.settings import PolicyGradientSettings
@@ -42,7 +43,9 @@ class PolicyGradient(ABC):
         self.collector = collector = Collector(setup, self.generator, has_entropy=True)
         sizes, rule = (collector.size, *settings.hidden), collector.band_rule(RULE_WEIGHT)
         self.policy: Categorical | Gaussian
-        if settings.action_type == "discrete":
+        if isinstance(legs := collector.envs, Legs):
+            self.policy = Aim(Mlp((*sizes, 1), 0.01 * (not rule), first_weights), settings, legs.lean, legs.width)
+        elif settings.action_type == "discrete":
             net = Mlp((*sizes, len(settings.positions)), 0.01 * (not rule), first_weights)
             self.policy = Categorical(net, settings, self.config.hold_bias, collector.position_at, rule)
         else:
@@ -71,7 +74,7 @@ class PolicyGradient(ABC):
         rollout, log_probabilities = self._gather(self.collector.length(step))
         return self.collector.finish(rollout, self._learn(rollout, log_probabilities), self.optimiser.weights)
 
-    def actor(self) -> tuple[Perceptron, Arrays]:
+    def actor(self) -> tuple[Model, Arrays]:
         return self.policy.export(), self.collector.bequeath(self.optimiser.weights)
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:
@@ -125,6 +128,8 @@ class PolicyGradient(ABC):
         values, advantages = self.estimate(rollout, rewards)
         advantages = advantages * real
         centred = advantages - rollout.mean(advantages)
+        if isinstance(legs := self.collector.envs, Legs):
+            centred = centred * legs.decides(rollout.observations[:-1])
         samples = Samples(
             rollout.actions,
             log_probabilities,

@@ -36,6 +36,8 @@ class Problem:
     @property
     def pieces(self) -> list[range]:
         """The unbroken runs of rows that training episodes are drawn from."""
+        if self.simulation.settings.portfolio:
+            return list(self.simulation.usable(self.train).values())
         firsts: dict[int, int] = {}
         for first, last in self.spans[["first", "last"]].tolist():
             firsts[last] = min(first, firsts.get(last, first))

@@ -1,5 +1,6 @@
 """A learner's envs, and the rollouts that it gathers from them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,15 +10,16 @@ from torch import Tensor
 from tradesim.engine.tables import LEDGER_FIELDS
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
-from tradesim.errors import InputError
 from tradesim.evaluation.metrics import RUIN
 from tradesim.storage import prefixed, under
 from tradesim_agents.control.controllers import Controllers, steps_per_env
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
 from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.legs import Legs
 from tradesim_agents.learners.luck import Luck
 from tradesim_agents.learners.networks import BandRule, to_numpy
+from tradesim_agents.learners.optimiser import inherit, restore_generator
 
 
 class Rollout(NamedTuple):
@@ -50,19 +52,21 @@ class Collector:
     def __init__(self, setup: Setup, generator: torch.Generator, has_entropy: bool) -> None:
         problem, settings, device, self.ranks, self.bus = setup
         assert settings.num_envs is not None
-        self.settings, self.generator, self.num_envs = settings, generator, settings.num_envs
+        self.settings, self.generator = settings, generator
+        self.num_envs = settings.num_envs * math.prod(problem.simulation.symbols_shape)  # or legs
         # Whether a KL penalty holds the policy near where it started: at its parent, or at the forecast's rule.
         self.anchored, self.forecast = (
             bool(problem.parent or problem.forecast) and settings.kl.coef > 0,
             problem.forecast,
         )
         self.controllers = Controllers(settings, self.bus, self.ranks, self.anchored, has_entropy)
-        # Rewards shrink with the position's share of equity. A bonus that did not would drown them.
-        self.bonus_scale = min(problem.exposure, 1.0)
-        first_env = self.ranks.rank * self.num_envs
-        self.envs = TradingVectorEnv(
-            self.num_envs, problem.episodes, device=device, output="torch", copy=False, first_env=first_env
+        # Rewards shrink with the position's share of equity. A bonus that did not would drown them. Legs need none.
+        self.bonus_scale = 0.0 if settings.portfolio else min(problem.exposure, 1.0)
+        first_env = self.ranks.rank * settings.num_envs
+        envs = TradingVectorEnv(
+            settings.num_envs, problem.episodes, device=device, output="torch", copy=False, first_env=first_env
         )
+        self.envs = Legs(envs, problem) if settings.portfolio else envs
         observations, info = self.envs.reset(seed=settings.seed, options={"stagger": True})
         self.device, self.size = observations.device, observations.shape[1]
         # The networks work in standard deviations of reward, measured on the first rollout that has any.
@@ -79,7 +83,7 @@ class Collector:
             observations.new_zeros(most + 1, self.num_envs, dtype=torch.bool),
             observations.new_empty(most + 1, self.num_envs, dtype=torch.float64),
         )
-        self.luck = Luck(problem, self.envs.batch) if problem.fitted and problem.forecast else None
+        self.luck = Luck(problem, self.envs.batch) if problem.forecast and not settings.portfolio else None
         self._rows = [buffer.unbind() for buffer in self.buffers]
         self.buffers.observations[0], self.buffers.equity[0] = observations, info["equity"]
 
@@ -151,9 +155,7 @@ class Collector:
         return {"weights": to_numpy(weights), "reward_scale": to_numpy(self.reward_scale)}
 
     def inherit(self, state: Arrays, weights: Tensor) -> None:
-        if state["weights"].shape != weights.shape:
-            raise InputError("The init_from policy's network has another shape. Leave `hidden` unset to take its own.")
-        weights.copy_(torch.tensor(state["weights"]))
+        inherit(weights, state["weights"])
         self.reward_scale.copy_(torch.tensor(state["reward_scale"]))
 
     def state(self, tensors: dict[str, Tensor], shapes: dict[str, list[int]]) -> tuple[Arrays, dict[str, Any]]:
@@ -165,11 +167,7 @@ class Collector:
     def restore(self, arrays: Arrays, tensors: dict[str, Tensor]) -> None:
         for name, tensor in (tensors | self._tensors()).items():
             tensor.copy_(torch.tensor(arrays[name]))
-        # A generator's state suits one kind of device. A run moved to the other kind draws afresh from it.
-        if len(arrays["generator"]) == len(self.generator.get_state()):
-            self.generator.set_state(torch.tensor(arrays["generator"]))
-        else:
-            self.generator.manual_seed(int(arrays["envs.cursor"].sum()) % 2**63)
+        restore_generator(self.generator, arrays["generator"], int(arrays["envs.cursor"].sum()))
         self.envs.batch.restore(under("envs", arrays))
         self.bus.read({})
 

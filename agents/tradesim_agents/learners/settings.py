@@ -20,14 +20,16 @@ GAMMAS, MOST_GAMMA = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}, 0.99
 class Algorithm(NamedTuple):
     learner: str  # as module:class, which is loaded when it is used
     continuous: bool = True  # whether it can choose any target, and not only among `positions`
+    weights: bool = False  # whether it can choose a portfolio's
     takes_steps: bool = True  # whether it learns from envs at all
 
 
 LEARNERS = {
-    "ppo": Algorithm("tradesim_agents.learners.ppo:Ppo"),
+    "ppo": Algorithm("tradesim_agents.learners.ppo:Ppo", weights=True),
     "dqn": Algorithm("tradesim_agents.learners.dqn:Dqn", continuous=False),
     "grpo": Algorithm("tradesim_agents.learners.grpo:Grpo"),
-    "forecast": Algorithm("tradesim_agents.learners.rule:Rule", takes_steps=False),
+    "direct": Algorithm("tradesim_agents.learners.direct.learner:Direct", weights=True),
+    "forecast": Algorithm("tradesim_agents.learners.rule:Rule", weights=True, takes_steps=False),
 }
 
 
@@ -93,6 +95,16 @@ class DqnSettings(Settings):
     max_grad_norm: float = Field(10.0, gt=0, description="Gradients are clipped to this norm.")
 
 
+class DirectSettings(Settings):
+    learning_rate: float = Field(3e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
+    updates: int = Field(200, ge=1, description="Gradient steps that `steps` is shared among.")
+    bars: int | None = Field(
+        None, ge=2, le=4096, description="Of each window; unset, 32, or four rebalances' up to 256."
+    )
+    weight_decay: float = Field(1.0, ge=0, description="AdamW's decay, which draws the network back to the forecast.")
+    max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
+
+
 class LearnerSettings(ControlSettings, EnvSettings):
     algo: Literal[*LEARNERS] = Field("ppo", description="The learner.")  # type: ignore[valid-type]
     steps: int = Field(5_000_000, ge=1, description="Env steps to train for.")
@@ -108,6 +120,12 @@ class LearnerSettings(ControlSettings, EnvSettings):
     ppo: PpoSettings = PpoSettings()
     grpo: GrpoSettings = GrpoSettings()
     dqn: DqnSettings = DqnSettings()
+    direct: DirectSettings = DirectSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _direct_is_continuous(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {"action_type": "continuous"} if given.get("algo") == "direct" else given
 
     @field_validator("init_from", mode="before")
     @classmethod
@@ -118,6 +136,13 @@ class LearnerSettings(ControlSettings, EnvSettings):
     def _trainable(self) -> Self:
         if not self.hidden or not 1 <= min(self.hidden) <= max(self.hidden) <= 8192:
             raise ValueError("hidden needs one or more widths from 1 to 8192, such as 64,64")
+        if self.portfolio and not LEARNERS[self.algo].weights:
+            *others, last = (name for name, algorithm in LEARNERS.items() if algorithm.weights)
+            raise ValueError(
+                f"{self.algo.upper()} cannot choose a portfolio's weights. Use algo {', '.join(others)} or {last}"
+            )
+        if self.algo == "direct" and self.sizing == "units":
+            raise ValueError("algo = direct learns shares of equity, so it cannot go with sizing = units")
         if self.action_type == "continuous" and not LEARNERS[self.algo].continuous:
             able = " or ".join(name for name, algorithm in LEARNERS.items() if algorithm.continuous)
             raise ValueError(f"{self.algo.upper()} needs discrete actions. Use algo {able} for continuous ones")
@@ -133,8 +158,10 @@ class LearnerSettings(ControlSettings, EnvSettings):
             raise ValueError("Every reward weight is 0, so there is nothing to learn")
         return self
 
-    def resolved(self, device: str, observation_size: int, ranks: int = 1, horizon: int = 1) -> Self:
-        """With what follows from the step budget, the observation and the forecast's horizon filled in."""
+    def resolved(self, device: str, observation_size: int, ranks: int = 1, horizon: int = 1, legs: int = 1) -> Self:
+        """With what follows from the step budget, the observation and the forecast's horizon filled in. Each of a
+        portfolio's `legs` takes a step, and is observed, as an env is."""
+        observation_size *= 1 + self.portfolio
         if (self.num_envs or 0) > max(self.steps, FEWEST_ENVS):
             raise InputError(
                 f"num_envs = {self.num_envs:,} is more than steps = {self.steps:,}, so no env would take a second "
@@ -142,7 +169,9 @@ class LearnerSettings(ControlSettings, EnvSettings):
             )
         # The first rollouts take 64 steps of each env; leave room for 100 of them.
         fitting = min(self.steps // (100 * 64 * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
-        envs = self.num_envs or min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048)
+        envs = self.num_envs or -(
+            min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048) // -legs
+        )
         sizes = {
             "num_envs": envs,
             "dqn.batch_size": self.dqn.batch_size or max(4 * envs, 256),

@@ -43,7 +43,7 @@ def show(folder: Path, name: str) -> dict[str, Any]:
 
 def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str, Any]:
     """`name` is a version, or a run to add as one. Without `stage`, it goes one stage further."""
-    with _routed(folder, write=True) as router:
+    with _routed(folder, write=True, doing="promote a version") as router:
         registry, run = router.registry, Path(name).expanduser()
         if run.exists() and not name.isdecimal():
             opening.check_joins(policy := load_policy(run), router.state)
@@ -62,7 +62,7 @@ def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str
 
 def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
     """Without a name: the canary if there is one, and otherwise production."""
-    with _routed(folder, write=True) as router:
+    with _routed(folder, write=True, doing="roll back") as router:
         wanted = name and _find(router.registry, name)
         roles = (Role.CANARY, Role.PRODUCTION)
         trading = [role for role in roles if (held := router.version(role)) and held == (wanted or held)]
@@ -87,7 +87,7 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
         raise InputError(f"Give the log a file name that ends in .parquet or .csv, not {out}.")
     if (out := out.expanduser()).exists() and not overwrite:
         raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
-    with _routed(folder) as router:
+    with _routed(folder, doing="keep a log") as router:
         log, layout = journal.read_log(router.registry, Period()), router.state.layout
     lags = [f"_lag{lag}" if lag else "" for lag in reversed(range(layout.window))]
     names = [f"obs_{name}" for name in (*(name + lag for lag in lags for name in layout.columns), *layout.account)]
@@ -103,11 +103,14 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
 
 
 @contextmanager
-def _routed(folder: Path, write: bool = False) -> Iterator[Router]:
+def _routed(folder: Path, write: bool = False, doing: str = "") -> Iterator[Router]:
+    """`doing` names what a portfolio's registry cannot do."""
     with opened(folder.expanduser(), write) as registry:
         if (state := registry.state()) is None:
             raise absent(folder)
         router = Router(registry, state, OnlineSettings.parse(state.settings))
+        if doing and router.settings.portfolio:
+            raise InputError(f"{folder} trades a portfolio with one frozen policy, and cannot {doing} yet.")
         with registry.transaction(state) if write else nullcontext():
             yield router
 

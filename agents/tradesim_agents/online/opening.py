@@ -44,6 +44,10 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
                 f"{registry.folder} was started from another policy. Leave --policy out to go on with it, "
                 "bring this one in with `tradesim registry promote RUN`, or choose a new --registry."
             )
+    if settings.portfolio and not settings.frozen:
+        raise InputError(
+            "A portfolio's policy cannot be explored, retrained or rolled out yet. Give --frozen to paper-trade it."
+        )
     Period.of(settings)
     return settings
 

@@ -7,24 +7,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.errors import noting
+from tradesim.errors import notify, noting
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.baselines import Baseline
 from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.reporting import report_of
 from tradesim.evaluation.result import BacktestResult, write_result
 from tradesim.market.periods import Period, stamps
+from tradesim.market.reading.report import listing
 from tradesim.policies.actor import Targets
 from tradesim.report import Report, render
 from tradesim_agents.online.book.batch import book_settings, simulate
 from tradesim_agents.online.book.history import TARGET
 from tradesim_agents.online.book.records import Role
+from tradesim_agents.online.portfolio import PATIENCE, PortfolioTrader
 from tradesim_agents.online.store import corrections
 from tradesim_agents.online.trader import Trader
 
 _NO_TRADING = {"total_return": 0.0, "bars": 0, "trades": 0, "costs": 0.0, "symbols": {}, "verdict": "inconclusive"}
 
 
-def conclude(trader: Trader, out: Path | None, said: list[str]) -> dict[str, Any]:
+def conclude(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]) -> dict[str, Any]:
     """The ledger's bars and targets go through the step once more, which gives the fills that were made.
     `said` holds the notices so far, for the report."""
     events, router = trader.registry.events(), trader.router
@@ -36,6 +39,8 @@ def conclude(trader: Trader, out: Path | None, said: list[str]) -> dict[str, Any
         "holders": router.holders(),
         "skipped": {kind: trader.faults[kind] for kind in ("repeated", "late", "malformed")},
     }
+    if isinstance(trader, PortfolioTrader):
+        return _portfolio(trader, out, said) | summary
     if not any(np.isfinite(series.values[:, TARGET]).sum() > 1 for series in trader.history.series.values()):
         return _NO_TRADING | summary
     pool, values = trader.history.during(Period())
@@ -59,6 +64,24 @@ def conclude(trader: Trader, out: Path | None, said: list[str]) -> dict[str, Any
         report = replace(_report(trader, result, held, events, said), verdict=verdict, zone=pool.zone)
         write_result(result, out, render(report))
     return result.metrics | verdict | summary
+
+
+def _portfolio(trader: PortfolioTrader, out: Path | None, said: list[str]) -> dict[str, Any]:
+    if trader.replay is None or not (usable := (simulation := trader.whole()).usable(trader.period)):
+        return _NO_TRADING
+    with noting(said):
+        simulation.note_halts(usable)
+        result, latest = evaluate(simulation, usable, trader.policy), simulation.market.rows[-PATIENCE:]
+        still = (latest[0] == latest[-1]) & (result._replays[0].tape.units[-1] != 0)
+        if silent := np.array(simulation.pool.symbols)[still].tolist():
+            notify(
+                f"No bars have come lately for {listing(silent, 8)}. A feed cannot say that a symbol has ended, "
+                "so what is held stays at its last close."
+            )
+    comparison = Comparison([result])
+    if out is not None:
+        write_result(result, out, render(replace(report_of(comparison, "book", "Paper trading"), warnings=said)))
+    return result.metrics | comparison.verdict
 
 
 def _report(

@@ -21,9 +21,10 @@ from tradesim.market.pool import Pool, Source
 from tradesim.policies.policy import Policy, load_policy
 from tradesim_agents import signals
 from tradesim_agents.online import opening, outcome
-from tradesim_agents.online.book.batch import BarBatch
 from tradesim_agents.online.feed.faults import Faults
 from tradesim_agents.online.feed.streams import STDIN, FileFeed, PipeFeed
+from tradesim_agents.online.intake import Decided, Intake
+from tradesim_agents.online.portfolio import PortfolioTrader
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store.registry import opened
 from tradesim_agents.online.trader import Trader
@@ -35,7 +36,7 @@ def run(
     run_folder: Path | None,
     folder: Path | None,
     out: Path | None = None,
-    on_batch: Callable[[BarBatch], None] | None = None,
+    on_batch: Callable[[Decided], None] | None = None,
 ) -> dict[str, Any]:
     """Without a folder for the registry, nothing outlasts the run but `out`."""
     run_folder, folder, out = (path and path.expanduser() for path in (run_folder, folder, out))
@@ -59,8 +60,12 @@ def run(
             assert policy is not None
             state = opening.create(registry, policy, Path(run_folder or ""), settings)
         state.settings = settings.lasting()
-        trader = Trader(registry, state, settings)
-        stack.callback(trader.schedule.stop)
+        trader: Trader | PortfolioTrader
+        if settings.portfolio:
+            trader = PortfolioTrader(registry, state, settings, open_ended=streamed or folder is not None)
+        else:
+            trader = Trader(registry, state, settings)
+            stack.callback(trader.schedule.stop)
 
         received = stack.enter_context(signals.deferred())
         for arrived in _arrivals(bars, trader, received) if pool is None else [pool.frame]:
@@ -71,12 +76,13 @@ def run(
                     _warn_once_of_misuse(newcomer, batch, trader.faults)
                 if streamed:
                     _warn_once_of_missing_features(batch, trader)
-                trader.learn()
+                if isinstance(trader, Trader):
+                    trader.learn()
                 if received:
                     break
         if received and not settings.follow:
             raise signals.Interrupted("Stopped. With a registry, the same command goes on from here.", received[0])
-        if folder is not None:
+        if folder is not None and isinstance(trader, Trader):
             trader.schedule.finish(received)
         summary = outcome.conclude(trader, out, [*said, *trader.faults.said])
     if not summary["bars"]:
@@ -94,7 +100,7 @@ def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> P
     return pool
 
 
-def _warn_once_of_misuse(policy: Policy, batch: BarBatch, faults: Faults) -> None:
+def _warn_once_of_misuse(policy: Policy, batch: Decided, faults: Faults) -> None:
     said: list[str] = []
     with noting(said, repeat=False):
         if traded := batch.traded():
@@ -103,15 +109,15 @@ def _warn_once_of_misuse(policy: Policy, batch: BarBatch, faults: Faults) -> Non
         faults.tell(message, topic=message)
 
 
-def _warn_once_of_missing_features(batch: BarBatch, trader: Trader) -> None:
-    rows = batch.blotter.arrivals["row"]
+def _warn_once_of_missing_features(batch: Decided, trader: Intake) -> None:
+    rows = np.array([row for rows in batch.traded().values() for row in rows], int)
     for name in trader.history.user_features:
         if len(missing := rows[~np.isfinite(batch.pool.column(name)[rows])]):
             where = batch.pool.describe_row(missing[0])
             trader.faults.tell(f"{name} is missing, first in {where}; such a bar takes the last value before it.", name)
 
 
-def _arrivals(bars: Source, trader: Trader, received: list[int]) -> Iterator[pd.DataFrame]:
+def _arrivals(bars: Source, trader: Intake, received: list[int]) -> Iterator[pd.DataFrame]:
     source, settings = STDIN if bars is None else str(bars), trader.settings
     path = Path(source).expanduser()
     if source != STDIN and not path.exists() and not glob.has_magic(source):

@@ -78,6 +78,15 @@ class OnlineSettings(EnvSettings):
             raise ValueError("explore_share and the last of stage.caps must not add up to more than 1")
         return self
 
+    @model_validator(mode="after")
+    def _suits_a_portfolio(self) -> Self:
+        for name in ("max_position", "daily_loss", "max_delay_seconds") if self.portfolio else ():
+            if getattr(self.guard, name):
+                raise ValueError(
+                    f"guard.{name} cannot act on a portfolio yet. Use max_weight, max_gross or max_drawdown"
+                )
+        return self
+
     def resolved(self, bar_ns: int) -> Self:
         """With the lengths that follow from the bars' own filled in. Slow bars would otherwise wait for decades."""
 

@@ -12,17 +12,13 @@ from tradesim.errors import notify
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.periods import Period
 from tradesim.market.reading.report import listing
-from tradesim.market.reading.schema import zones_by_symbol
 from tradesim.policies.network import Network
 from tradesim.policies.policy import Policy
 from tradesim_agents.online.book import kernel
 from tradesim_agents.online.book.batch import BarBatch, simulate
-from tradesim_agents.online.book.history import History, Series
 from tradesim_agents.online.book.records import Limits, Role
 from tradesim_agents.online.book.state import LoopState
-from tradesim_agents.online.feed.admission import Admission
-from tradesim_agents.online.feed.faults import Faults
-from tradesim_agents.online.rollout.router import Router
+from tradesim_agents.online.intake import Intake
 from tradesim_agents.online.rollout.schedule import Schedule
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store import corrections, journal
@@ -31,17 +27,11 @@ from tradesim_agents.online.store.registry import Corrupt, Registry
 BATCH_BARS = 2048
 
 
-class Trader:
+class Trader(Intake):
     def __init__(self, registry: Registry, state: LoopState, settings: OnlineSettings) -> None:
-        self.registry, self.state, self.settings, self.market = registry, state, settings, settings.market()
-        self.history, self.faults = History(state.layout, state.zones, bool(settings.vol_target)), Faults()
-        self.router = Router(registry, state, settings)
+        super().__init__(registry, state, settings)
         self.policies: dict[int, Policy] = {}
-        self.schedule = Schedule(self.router, self.history, self.policies)
-        self.limits, self.period = _limits(settings), Period.of(settings)
-        self.admissions: dict[str, Admission] = {}
-        self.finished: set[str] = set()  # symbols that have had a sound bar after the end
-        journal.restore(registry, self.history)
+        self.schedule, self.limits = Schedule(self.router, self.history, self.policies), _limits(settings)
         self.logged: deque[int] = deque(maxlen=settings.log_bars)  # the times that the log keeps
         if self.history.series:
             self.logged.extend(self.history.ticks(Period.end, settings.log_bars).tolist())
@@ -60,21 +50,13 @@ class Trader:
             self._load_policies()
         self._announce()
 
-    @property
-    def past_end(self) -> bool:
-        return bool(self.finished) and self.finished >= self.admissions.keys() | self.history.series.keys()
-
     def take(self, bars: pd.DataFrame) -> Iterator[BarBatch]:
-        """Trade read bars, given in the order of their arrival. Each batch is yielded once it is committed."""
         bars = corrections.as_named(bars, self.state)
-        names, codes = bars["symbol"].cat.categories, bars["symbol"].array.codes
-        times, values, present = bars["timestamp"].array.asi8, self.history.values_of(bars), np.unique(codes)
-        self.state.zones |= zones_by_symbol(bars)
-        self._note_newcomers({names[code]: times[codes == code].min() for code in present}, times)
-        admitted = [self._admit(names[code], times[codes == code], values[codes == code]) for code in present]
-        codes = np.repeat(present, [len(kept) for kept, _ in admitted])
-        times, values = map(np.concatenate, zip(*admitted, strict=True))
-        order = np.lexsort((names.argsort().argsort()[codes], times))
+        self._note_newcomers(bars)
+        admitted = self.admit(bars)
+        names, codes = list(admitted), np.repeat(range(len(admitted)), [len(new.times) for new in admitted.values()])
+        times, values = map(np.concatenate, zip(*admitted.values(), strict=True))
+        order = np.argsort(times, kind="stable")
         size = BATCH_BARS * math.ceil(len(names) / 8) // math.ceil(self.settings.window / 16)
         for start in range(0, len(order), size):
             chosen, new = order[start : start + size], {}
@@ -108,8 +90,10 @@ class Trader:
                 when = f" at {event['timestamp']}" if event["timestamp"] else ""
                 notify(f"Version {event['version']} was {done}{when}. {event['reason']}")
 
-    def _note_newcomers(self, firsts: dict[str, int], times: np.ndarray) -> None:
+    def _note_newcomers(self, bars: pd.DataFrame) -> None:
         """A feed that renames a symbol leaves the old name's position open, and nothing else would tell."""
+        times = bars["timestamp"].array.asi8
+        firsts = pd.Series(times).groupby(bars["symbol"].array, observed=True).min().to_dict()
         going_on = self.settings.follow or self.state.time is not None
         if going_on and (new := firsts.keys() - self.admissions.keys() - self.history.series.keys()):
             begun = np.unique(times)[: WARM_UP + 1][-1] if self.state.time is None else Period.start
@@ -118,15 +102,6 @@ class Trader:
                     f"New since trading began: {listing(late, 4)}. A new symbol has its own account, and no decisions "
                     "until its features have warmed up. If it renames another, that one's position stays open."
                 )
-
-    def _admit(self, name: str, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if name not in self.admissions:
-            self.admissions[name] = Admission(name, self.state.bar_ns, self.settings, self.faults)
-        known = self.history.series.get(name) or Series(values.shape[1])
-        times, values = self.admissions[name].admit(known, times, values)
-        if (late := times > self.period.local(self.state.zones[name]).end).any():
-            self.finished.add(name)
-        return times[~late], values[~late]
 
     def _trade(self, batch: BarBatch) -> None:
         at, state, blotter, keep_log = 0, self.state, batch.blotter, self.settings.log_bars > 0

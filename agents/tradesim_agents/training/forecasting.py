@@ -8,9 +8,9 @@ from pathlib import Path
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import Notice
 from tradesim.evaluation.scoring import judge
-from tradesim.market.feature_names import TREND_FEATURES
+from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES
 from tradesim.market.periods import Period
-from tradesim.policies.models import Perceptron
+from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.forecast.fitted import Fitted
 from tradesim_agents.learners.problem import Problem
@@ -40,8 +40,12 @@ def with_forecast(
         return _showing(problem, Fitted.load(stored, problem.simulation.observation_size))
 
     from tradesim_agents.learners.forecast.choice import fit  # scikit-learn takes a second to load
+    from tradesim_agents.learners.forecast.portfolio import fit_portfolio
 
-    fitted = fit(problem.simulation, pieces, problem.exposure, lambda share: progress(share, "fitting the forecast"))
+    fitting = fit_portfolio if settings.portfolio else fit
+    fitted = fitting(
+        problem.simulation, pieces, problem.exposure, lambda share: progress(share, "fitting the forecast")
+    )
     shown = _showing(problem, fitted)
     # The fit knows of orders' costs only. The step has the last word, with its carry, stops and lots.
     seen = Period(problem.train.start, problem.validation.end)
@@ -53,7 +57,7 @@ def with_forecast(
 def rule_policy(problem: Problem, settings: LearnerSettings) -> Policy:
     layout, market = problem.simulation.layout, problem.simulation.settings
     assert layout is not None
-    return Policy(Perceptron.band_rule(layout, market), layout, market, settings.algo, problem.seen)
+    return Policy(band_rule(layout, market), layout, market, settings.algo, problem.seen)
 
 
 def _showing(problem: Problem, fitted: Fitted) -> Problem:
@@ -66,6 +70,7 @@ def _with_trends(problem: Problem, settings: LearnerSettings) -> Simulation:
     long = max(map(len, simulation.usable(problem.train).values())) >= LONG_BARS
     if not long or settings.features is not None or set(TREND_FEATURES) & set(layout.names):
         return simulation
-    layout = replace(layout, names=(*layout.names, *TREND_FEATURES), scaling=None)
+    compared = (f"{prefix}return_256" for prefix in (RELATIVE, RANK) if layout.portfolio)
+    layout = replace(layout, names=(*layout.names, *TREND_FEATURES, *compared), scaling=None)
     with warnings.catch_warnings(action="ignore", category=Notice):  # they have been given
         return Simulation.build(simulation.pool, simulation.settings, layout).scaled_on(problem.train)

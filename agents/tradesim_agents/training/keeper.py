@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from tradesim.evaluation.replay import Replay
+from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.scoring import play, score
-from tradesim.policies.models import Perceptron
+from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.challenge import Challenge
@@ -29,20 +29,24 @@ class Keeper:
     checkpoint does, or the mean of them all if the validation period is short."""
 
     def __init__(self, problem: Problem, first: Policy, average: bool) -> None:
-        self.problem = problem
+        self.problem, self.by_risk = problem, first.settings.portfolio or first.algo == "direct"
         self.best: Best | None = None
         self.challenge: Challenge | None = None
         self.mean: Policy | None = None
         self.checkpoints = 0  # in the mean
-        short = sum(map(len, problem.simulation.usable(problem.validation).values())) < SHORT_BARS
+        accounts = problem.simulation.accounts(problem.simulation.usable(problem.validation))
+        short = sum(map(len, accounts.values())) < SHORT_BARS
         self.averages = average and short and problem.fitted is None and problem.parent is None
         if problem.fitted is not None:
             # As wide as the learner's network, and with its first weights, so that a later run can start from it.
-            rule = Perceptron.band_rule(first.layout, first.settings, first.model.hidden)
+            rule = band_rule(first.layout, first.settings, first.model.hidden)
             parent = problem.parent
             standing = replace(first, model=parent.model if parent and parent.learner_state else rule)
             replays = self._play(standing)
-            self.best, self.challenge = Best(standing, 0, score(replays) | {GAIN: 0.0}), Challenge(problem, replays)
+            self.best, self.challenge = (
+                Best(standing, 0, score(replays) | {GAIN: 0.0}),
+                Challenge(problem, replays, self.by_risk),
+            )
 
     def offer(self, policy: Policy, step: int, last: bool) -> dict[str, float]:
         """Returns the checkpoint's figures on the validation period."""
@@ -59,11 +63,11 @@ class Keeper:
             self.mean = _moved(self.mean or policy, policy, 1 / self.checkpoints)
         if last and self.mean and self.best:
             replays = self._play(self.mean)
-            if Challenge(self.problem, replays).gain_bps(self._play(self.best.policy)) <= 0:
+            if Challenge(self.problem, replays, self.by_risk).gain_bps(self._play(self.best.policy)) <= 0:
                 self.best = Best(self.mean, step, score(replays) | {"checkpoints": self.checkpoints})
         return result
 
-    def _play(self, policy: Policy) -> list[Replay]:
+    def _play(self, policy: Policy) -> list[Episode]:
         return list(play(policy, self.problem.simulation, self.problem.validation))
 
 

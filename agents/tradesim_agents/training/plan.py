@@ -17,7 +17,9 @@ import tradesim
 from tradesim import runs
 from tradesim.config import read_toml
 from tradesim.errors import InputError, notify
-from tradesim.evaluation.backtest import evaluate
+from tradesim.evaluation.accounts import episode_over
+from tradesim.evaluation.portfolio.baselines import Allocation
+from tradesim.evaluation.trouble import warn_of_trouble
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 from tradesim.market.splits import Splits
@@ -122,6 +124,12 @@ def _problem(
         if parent is not None and any(getattr(splits, name).overlaps(seen) for seen in parent.seen):
             notify(f"The init_from policy has seen dates of the {name} period, so its result is not out of sample.")
     # One order in each symbol, so that lots too large for the cash are told now and not taken for "no edge".
-    first_steps = {symbol: rows[:2] for symbol, rows in simulation.usable(splits.train).items()}
-    evaluate(simulation, first_steps, Targets(np.broadcast_to(max(settings.positions, key=abs), len(pool))))
+    usable = simulation.usable(splits.train)
+    if settings.portfolio and usable:
+        first_orders = [episode_over(simulation, 0, simulation.slots(usable)[-2:]).run(Allocation("equal-weight"))]
+    else:
+        largest = Targets(np.broadcast_to(max(settings.positions, key=abs), len(pool)))
+        first_orders = [episode_over(simulation, symbol, rows[:2]).run(largest) for symbol, rows in usable.items()]
+    for order in first_orders:
+        warn_of_trouble([order])
     return Problem.of(simulation, splits.train, splits.validation, parent), splits

@@ -36,6 +36,9 @@ def note_doubts(simulation: Simulation, settings: TrainSettings) -> None:
 def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:
     """The sorted, distinct times at which some symbol can be traded, within `start` and `end`."""
     usable = simulation.require(Period.of(settings), quiet=True)
+    if settings.portfolio:
+        slots = simulation.slots(usable)
+        return simulation.pool.calendar.times[slots.start : slots.stop]
     times = [simulation.pool.times[rows.start : rows.stop] for rows in usable.values()]
     return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
 

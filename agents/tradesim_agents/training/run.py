@@ -36,7 +36,14 @@ from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, observed
 from tradesim_agents.training.trainer import Diverged, Trainer
 
-SHOWN = ("flat", "buy-and-hold", "trend", "forecast")  # of the baselines, in the summary
+SHOWN = (
+    "flat",
+    "buy-and-hold",
+    "equal-weight",
+    "inverse-volatility",
+    "trend",
+    "forecast",
+)  # of the baselines, in the summary
 
 
 @dataclass(frozen=True)

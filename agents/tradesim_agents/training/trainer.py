@@ -36,7 +36,9 @@ class Trainer:
         self.device = devices.choose(settings.device, needs_torch=True).device
         self.problem, self.ranks = problem, ranks
         horizon = problem.fitted.horizon if problem.fitted else 1
-        self.settings = settings.resolved(self.device, problem.simulation.observation_size, ranks.size, horizon)
+        simulation, legs = problem.simulation, math.prod(problem.simulation.symbols_shape)
+        horizon = max(horizon, 2 * settings.rebalance_bars(simulation.pool.bar_ns))
+        self.settings = settings.resolved(self.device, simulation.observation_size, ranks.size, horizon, legs)
         self.bus = Bus(Tensors.open_device(self.device))
         setup = Setup(problem, self.settings, self.device, ranks, self.bus)
         self.learner: Learner = pkgutil.resolve_name(LEARNERS[settings.algo].learner)(setup)

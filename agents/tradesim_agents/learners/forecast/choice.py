@@ -8,12 +8,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tradesim.engine.simulation import Simulation
-from tradesim.market.feature_names import TREND_FEATURES, USER_PREFIX
+from tradesim.market.feature_names import TREND_FEATURES, USER_PREFIX, source_of
 from tradesim.market.forecast import Forecast, Terms
-from tradesim_agents.learners.forecast.band import Band, Frictions, best_band
+from tradesim_agents.learners.forecast.band import Band, Trial
 from tradesim_agents.learners.forecast.fitted import Fitted, lifetime
 from tradesim_agents.learners.forecast.models import Kind, fit_all
-from tradesim_agents.learners.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, decision_rows, trading_cost
+from tradesim_agents.learners.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, decision_rows
 from tradesim_agents.learners.forecast.terms import Values, constants, factors, joined, leaving_out, screen
 
 FEWEST_ROWS = 200
@@ -21,7 +21,6 @@ EVIDENCE = 2.6  # the t, after its handicap, that some model must reach: noise d
 HORIZON_HANDICAP = 0.3  # for each doubling: overlapping returns are fewer samples
 TEMPERATURE = 0.4  # of the blend, in units of t
 LEAST_SHARE = 0.05  # of the best model's, under which another is left out of the blend
-RUNS, RUN_ROWS = 16, 2048  # of consecutive bars, on which bands are tried
 SLOW_FEATURES = ("return_16", "return_64", "trend", "channel", *TREND_FEATURES)
 
 
@@ -49,16 +48,25 @@ class Model(NamedTuple):
 
 
 @threadpool_limits.wrap(limits=1, user_api="blas")  # so that its bits do not depend on the number of cores
-def fit(simulation: Simulation, pieces: list[range], exposure: float, progress: Callable[[float], None]) -> Fitted:
+def fit(
+    simulation: Simulation,
+    pieces: list[range],
+    exposure: float,
+    progress: Callable[[float], None],
+    relative: bool = False,
+) -> Fitted:
     """To these rows of a scaled simulation, whose largest position is usually worth `exposure` times the equity.
 
-    `progress` is told the share of the work that is done.
+    `progress` is told the share of the work that is done. A `relative` forecast is of returns less their mean over
+    the symbols, and is made from the features that compare symbols; any other is made from the rest.
     """
-    layout, features, settings = simulation.layout, simulation.market.features, simulation.settings
+    layout, features = simulation.layout, simulation.market.features
     assert layout is not None
-    if (too_few := len(decision_rows(pieces)) < FEWEST_ROWS) or not layout.columns:
+    names = [name for name in layout.columns if (name != source_of(name)) == relative]
+    names.sort(key=lambda name: not source_of(name).startswith(USER_PREFIX))
+    if (too_few := len(decision_rows(pieces)) < FEWEST_ROWS) or not names:
         return Fitted.nothing(too_few=too_few)
-    sample = Sample.of(simulation, pieces)
+    sample = Sample.of(simulation, pieces, relative)
     if not np.diff(sample.bounds[::BLOCKS]).all():  # many symbols, on a few dates
         return Fitted.nothing(too_few=True)
     starts, count = layout.starts(sample.rows), len(sample.rows)
@@ -66,27 +74,21 @@ def fit(simulation: Simulation, pieces: list[range], exposure: float, progress: 
     def values(terms: Terms, chunk: slice) -> np.ndarray:
         return terms.values(features, starts[chunk])
 
-    names = sorted(layout.columns, key=lambda name: not name.startswith(USER_PREFIX))
     inputs = np.array([layout.observed.index(name) for name in names])
     screened, flags = screen(sample, inputs, values, lambda done: progress(0.6 * done / count))
     terms = joined(constants(1), factors(inputs), screened)
     moments = _moments(sample, terms, values, lambda done: progress(0.6 + 0.3 * done / count))
-    models = _models(moments, names, flags)
+    models = _models(moments, [*map(source_of, names)], flags)
 
-    runs = np.array_split(np.sort(sample.rows), min(-(-count // RUN_ROWS), RUNS))
-    tried = terms.values(features, layout.starts(np.concatenate([run[:RUN_ROWS] for run in runs])))
-    drag = exposure * float(np.median(simulation.market.bars["vol"][sample.rows]) * sample.returns[0].var()) / 2
-    frictions = Frictions(trading_cost(simulation, sample.rows), drag)
-    targets = np.array(settings.positions) * settings.position_scale
-    if settings.action_type == "continuous":
-        targets = np.linspace(targets.min(), targets.max(), 9)
+    trial = Trial.of(simulation, sample.rows, exposure)
+    tried = terms.values(features, layout.starts(trial.rows))
 
     def run_of(weights: np.ndarray) -> np.ndarray:
         return (weights[-1] @ moments.standardise).astype("f4") @ tried
 
     def weigh(weights: np.ndarray) -> tuple[float, float, Band]:
         slope, t = moments.evidence(weights)
-        return slope, t, best_band(run_of(weights), slope, frictions, targets)
+        return slope, t, trial.band(run_of(weights), slope)
 
     ts, kept = np.array([(max(t, 0), band.kept) for _, t, band in (weigh(model.weights) for model in models)]).T
     handicaps = np.array([model.kind.handicap + HORIZON_HANDICAP * np.log2(model.horizon) for model in models])
@@ -105,9 +107,8 @@ def fit(simulation: Simulation, pieces: list[range], exposure: float, progress: 
     used = np.flatnonzero(plain.any(axis=0))
     horizon = max(models[best].horizon, lifetime(run_of(weights)))
     forecast = Forecast(terms.take(used), plain[-1, used], band.width, band.risk)
-    return Fitted(
-        forecast, plain[:-1, used], sample.edges, slope, horizon, float(ts[credible].max()), models[best].kind.name
-    )
+    name = f"{'relative ' * relative}{models[best].kind.name}"
+    return Fitted(forecast, plain[:-1, used], sample.edges, slope, horizon, float(ts[credible].max()), name)
 
 
 def _moments(sample: Sample, terms: Terms, values: Values, tell: Callable[[int], None]) -> Moments:

@@ -42,14 +42,17 @@ class Fitted:
 
     def shown_to(self, simulation: Simulation, until: int) -> Simulation:
         """With the forecast observed: out of fold up to that time, and as it will trade after it."""
-        simulation, pool = simulation.forecasting(self.forecast), simulation.pool
-        assert simulation.layout is not None
-        folds = np.where(pool.times <= until, self.edges.searchsorted(pool.clock, "right"), -1)
-        for fold, weights in enumerate(self.folds):
-            rows, forecast = np.flatnonzero(folds == fold), self.forecast._replace(weights=weights)
-            starts = simulation.layout.starts(rows)
-            simulation.market.forecast[rows] = forecast.values(simulation.market.features, starts)
+        simulation, rows = simulation.forecasting(self.forecast), np.flatnonzero(simulation.pool.times <= until)
+        simulation.market.forecast[rows] = self.out_of_fold(simulation, rows)
         return simulation
+
+    def out_of_fold(self, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
+        assert simulation.layout is not None
+        folds, values = self.edges.searchsorted(simulation.pool.clock[rows], "right"), np.zeros(len(rows), np.float32)
+        for fold, weights in enumerate(self.folds):
+            starts, forecast = simulation.layout.starts(rows[folds == fold]), self.forecast._replace(weights=weights)
+            values[folds == fold] = forecast.values(simulation.market.features, starts)
+        return values
 
     def summary(self) -> dict[str, Any]:
         return {"model": self.model, "horizon": self.horizon, "t": self.t, "band": self.forecast.band}

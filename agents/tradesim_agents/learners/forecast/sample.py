@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from tradesim.engine.packing import bar_table
+from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.replay import Replay
 
@@ -26,10 +27,13 @@ class Sample:
     edges: np.ndarray  # (FOLDS − 1,) the time at which each fold but the first begins
 
     @classmethod
-    def of(cls, simulation: Simulation, pieces: list[range]) -> Self:
+    def of(cls, simulation: Simulation, pieces: list[range], relative: bool = False) -> Self:
         """Nothing is read beyond the end of a piece."""
         pool, rows = simulation.pool, decision_rows(pieces)
         moves = next_moves(simulation, rows)
+        if relative:
+            slots = pool.calendar.slots[rows]
+            moves -= (np.bincount(slots, moves) / np.bincount(slots).clip(min=1))[slots]
         order = np.argsort(times := pool.clock[rows], kind="stable")
         starts = times[order[np.arange(FOLDS * BLOCKS) * len(rows) // (FOLDS * BLOCKS)]]
         edges = starts[BLOCKS::BLOCKS]
@@ -65,6 +69,8 @@ def trading_cost(simulation: Simulation, rows: np.ndarray) -> float:
     """Of an order, in ordinary moves of its value, as the step charges it for round trips at some of these rows."""
     pool, costs = simulation.pool, []
     vol, target = bar_table(pool)["vol"], max(simulation.settings.positions, key=abs)
+    if simulation.settings.portfolio:
+        target = equal_share(simulation.settings, len(pool.symbols))
     for row in rows[:: max(len(rows) // TRIAL_ORDERS, 1)].tolist():
         symbol = int(np.searchsorted(pool.bounds, row, "right")) - 1
         replay = Replay(simulation, symbol, range(row, row + 3)).follow(np.array([target, 0, 0]))

@@ -16,7 +16,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Market, record_type
 from tradesim.errors import Notice
-from tradesim.evaluation.replay import Entry
+from tradesim.evaluation.track import Entry
 from tradesim.market.features import Layout
 from tradesim.market.periods import Period, stamps
 from tradesim.market.pool import Pool
@@ -28,10 +28,10 @@ from tradesim_agents.online.book.state import LoopState
 from tradesim_agents.online.settings import OnlineSettings
 
 
-def simulate(pool: Pool, market: MarketSettings, layout: Layout | None) -> Simulation:
+def simulate(pool: Pool, market: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Simulation:
     """Of a slice of the history. Its notices would be repeated for every slice."""
     with warnings.catch_warnings(action="ignore", category=Notice):
-        return Simulation.build(pool, market, layout)
+        return Simulation.build(pool, market, layout, open_ended)
 
 
 def book_settings(market: MarketSettings) -> MarketSettings:

@@ -50,7 +50,7 @@ class Series:
 class History:
     def __init__(self, layout: Layout, zones: dict[str, str | None], sized_by_risk: bool = False) -> None:
         self.layout, self.zones, self.sized_by_risk = layout, zones, sized_by_risk
-        self.user_features = [name for name in layout.names if name.startswith(USER_PREFIX)]
+        self.user_features = [name for name in layout.sources if name.startswith(USER_PREFIX)]
         self.columns = [*OHLCV, *self.user_features, *OPTIONAL]
         self.series: dict[str, Series] = {}
 

@@ -9,13 +9,13 @@ import math
 
 from tradesim.compiling import compiled, rule
 from tradesim.engine.legs import Leg, flat, leg_of, ordered_target
-from tradesim.engine.observation import decode, observe_account
+from tradesim.engine.observation import Standing, decode, observe_account
 from tradesim.engine.orders import changes_target, leverage
 from tradesim.engine.reward import pay
 from tradesim.engine.step import Receipt, advance, load, opening_account, store, waits
 from tradesim.engine.tables import Account, Array, Market, Rules, Variant
 from tradesim.evaluation.metrics import RUIN
-from tradesim.evaluation.replay import enter
+from tradesim.evaluation.track import enter
 from tradesim.market.periods import DAY_NS
 from tradesim.policies.network import Network, act
 from tradesim_agents.online.book.harm import finish_tick
@@ -26,8 +26,7 @@ from tradesim_agents.online.book.records import BOOK, SLEEVES, Blotter, Books, G
 def _advance(
     variant: Variant, market: Market, account: Account, leg: Leg, terms: Array
 ) -> tuple[Account, Leg, Receipt]:
-    account, (leg,), receipt = advance(variant, market, account, (leg,), False, terms)
-    return account, leg, receipt
+    return advance(variant, market, account, leg, False, terms)
 
 
 @rule
@@ -105,7 +104,7 @@ def _commit(
     holding = books.holdings[arrival.account, sleeve]
     account, position = load(books.ledgers[arrival.account], sleeve)
     target, step.guard = _guarded(target, position.target, account.equity, arrival, limits, holding)
-    holding.target = target if changes_target(target, position.target, rules) else position.target
+    holding.target = target if changes_target(target, position.target, rules.no_trade_band) else position.target
     step.decided, step.target, step.equity, step.units = 1, holding.target, account.equity, position.units
 
 
@@ -198,7 +197,8 @@ def trade(
                 _open(load(ledger, BOOK)[0].equity, arrival, sleeve, books)
             step, (account, position) = blotter.steps[row, sleeve], load(ledger, sleeve)
             market, variant = markets[sleeve], blotter.variant
-            observe_account(variant, market, rules, row, account, position, blotter.accounts[row, sleeve], 0)
+            now = Standing(account, position, rules, market.bars[row], True)
+            observe_account(variant, now, blotter.accounts[row, sleeve], 0)
             action, probability = act(variant, market, rules, row, account, position, networks[sleeve], scratch), 1.0
             undecided = math.isnan(action)
             if sleeves[sleeve].role == Role.EXPLORER and not undecided:

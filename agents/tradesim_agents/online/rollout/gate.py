@@ -10,7 +10,6 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import off_policy
 from tradesim.evaluation.metrics import log_returns, sharpe
 from tradesim.evaluation.replay import Replay
-from tradesim.evaluation.trades import cost_shares
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.policies.policy import Policy
@@ -43,7 +42,7 @@ def replayed(policy: Policy, pool: Pool, market: MarketSettings, period: Period,
         replay = Replay(simulation, symbol, rows).run(policy)
         at = times.searchsorted(pool.clock[rows.start + 1 : rows.stop])
         returns += np.bincount(at, log_returns(replay.tape.equity), len(times)) / len(usable)
-        costs += np.bincount(at, cost_shares(replay), len(times)) / len(usable)
+        costs += np.bincount(at, replay.cost_shares(), len(times)) / len(usable)
     kept = ~within(times, excluded)  # choosing a policy by these bars would be learning from them
     return Performance(returns[kept], costs[kept])
 

@@ -62,11 +62,16 @@ def close(registry: Registry, batch: BarBatch, oldest: int) -> None:
     )
     rows = rows[np.argsort(batch.pool.times[rows], kind="stable")]
     book = batch.blotter.steps[rows, BOOK]
-    bars = [bar.removesuffix(_BLANK) for bar in _blobs(batch.values[rows, :TARGET].astype("<f8"))]
-    columns = [batch.pool.times[rows], batch.names(rows), bars]
+    columns = [batch.pool.times[rows], batch.names(rows), _bars(batch.values[rows])]
     columns += [np.where(book["decided"], book[name], np.nan) for name in ("target", "earned", "equity", "units")]
     registry.sql.executemany("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", _rows(columns))
     registry.sql.execute("DELETE FROM log WHERE time < ?", (oldest,))
+
+
+def add_bars(registry: Registry, symbol: str, times: np.ndarray, values: np.ndarray) -> None:
+    """With no decisions beside them."""
+    rows = _rows([times, [symbol] * len(times), _bars(values)])
+    registry.sql.executemany("INSERT INTO ledger (time, symbol, bar) VALUES (?, ?, ?)", rows)
 
 
 def read_log(registry: Registry, period: Period, role: str | None = None) -> pd.DataFrame:
@@ -101,6 +106,10 @@ def _outcomes(batch: BarBatch, rows: np.ndarray, sleeves: np.ndarray) -> list[An
     price = np.where(logged["fill_units"] != 0, logged["fill_price"], np.nan)
     columns = [logged["fill_units"], price, logged["cost"], logged["gain"], *batch.blotter.terms[sleeves, 0, :, rows].T]
     return [np.where(logged["settled"], column, np.nan) for column in columns]
+
+
+def _bars(values: np.ndarray) -> list[bytes]:
+    return [bar.removesuffix(_BLANK) for bar in _blobs(values[:, :TARGET].astype("<f8"))]
 
 
 def _blobs(values: np.ndarray) -> list[bytes]:

@@ -1,0 +1,101 @@
+"""A portfolio's returns and costs in torch, as fractions of equity. A test ties it to the step, which alone judges.
+
+It leaves out what has no gradient: stops, margin, lots, ticks, the fixed fee and the no-trade band.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.tables import Group
+
+
+class Bars(NamedTuple):
+    """What a value earns and pays in a bar: for each of the pool's rows, or (steps, windows, symbols)."""
+
+    gap: Tensor  # from the last close to the open
+    move: Tensor  # from there to the close
+    borrow: Tensor
+    interest: Tensor
+    funding: Tensor
+    buying: Tensor
+    selling: Tensor
+    impact: Tensor  # times the value traded to the power of 1.5, at the starting equity
+    trades: Tensor  # 1 if an order can fill
+
+    @classmethod
+    def of(cls, simulation: Simulation, device: str, dtype: torch.dtype = torch.float32) -> Self:
+        market, counts = simulation.market, np.diff(simulation.pool.bounds)
+
+        def rule(name: str) -> np.ndarray:
+            return market.rules[name].repeat(counts)
+
+        def extra(name: str, otherwise: np.ndarray | float) -> np.ndarray:
+            return np.where(rule("groups") & Group.EXTRAS, market.extras[name], otherwise)
+
+        open_, close, days = market.bars["open"], market.bars["close"], extra("days", 0)
+        spread, unit = extra("half_spread", rule("half_spread")) + rule("slippage"), open_ * rule("multiplier")
+        with np.errstate(all="ignore"):  # in rows that are never traded
+            fees = (rule("fee_rate") * (1 + side * spread) + rule("fee_per_unit") / unit for side in (1, -1))
+            columns = [
+                open_ / np.roll(close, 1) - 1,
+                close / open_ - 1,
+                days * rule("borrow_rate"),
+                days * rule("interest_rate"),
+                extra("funding_rate", 0),
+                *(spread + fee for fee in fees),
+                rule("impact") * np.sqrt(rule("cash") / unit / np.roll(extra("volume", np.inf), 1)),
+                ~(market.halted & (rule("groups") & Group.HALTS > 0)),
+            ]
+        return cls(*(torch.tensor(np.nan_to_num(column, posinf=0), dtype=dtype, device=device) for column in columns))
+
+    def along(self, latest: Tensor) -> "Bars":
+        """For the steps between (steps + 1, windows, symbols) of latest rows, which are −1 where none can be held."""
+        before, after = latest[:-1], latest[1:]
+        rows, moves, ends = torch.maximum(before, after), (after > before) & (before >= 0), (after < 0) & (before >= 0)
+        bars = Bars(*(column[rows] for column in self))
+        passing = {name: getattr(bars, name) * moves for name in ("gap", "move", "borrow", "interest", "funding")}
+        return bars._replace(**passing, trades=bars.trades * moves + ends)
+
+
+class Books(NamedTuple):
+    returns: Tensor  # (steps, windows), after costs
+    costs: Tensor
+    held: Tensor  # (steps, windows, symbols), after the orders
+
+
+def within_limits(weights: Tensor, least: float, most: float, max_gross: float) -> Tensor:
+    weights = weights.clamp(least, most)
+    return weights / (weights.abs().sum(-1, keepdim=True) / max_gross).clamp_min(1)
+
+
+def keep_books(
+    bars: Bars, listed: Tensor, due: Tensor, weights: Tensor, decide: Callable[[int, Tensor], Tensor]
+) -> Books:
+    """From these `weights` at the first close. `decide(step, weights)` gives the next, which count where `due`.
+    `listed` says whether each symbol can still be held at the step's end."""
+    order, waiting, books = weights, torch.zeros_like(weights), []
+    has_carry, has_impact = bool(bars.borrow.any() or bars.interest.any()), bool(bars.impact.any())
+    for step, bar in enumerate(map(Bars._make, zip(*bars, strict=True))):
+        order, waiting = torch.where(due[step], decide(step, weights), order), waiting.masked_fill(due[step], 1)
+        carry = _carry(weights, bar) if has_carry else 0.0
+        equity, value = 1 + (weights * bar.gap).sum(-1, keepdim=True) - carry, weights * (1 + bar.gap)
+        fills = bar.trades * waiting.masked_fill(~listed[step], 1)
+        change, waiting = fills * (order * equity * listed[step] - value), waiting * (1 - fills)
+        held = value + change
+        paid = change * torch.where(change > 0, bar.buying, -bar.selling) + held * bar.funding
+        costs = (paid + bar.impact * change.abs() ** 1.5 if has_impact else paid).sum(-1, keepdim=True)
+        equity = (equity + (held * bar.move).sum(-1, keepdim=True) - costs).clamp_min(0.01)  # a ruin has no gradient
+        weights = held * (1 + bar.move) / equity
+        books.append((equity[..., 0] - 1, (costs + carry)[..., 0], held))
+    return Books(*map(torch.stack, zip(*books, strict=True)))
+
+
+def _carry(weights: Tensor, bar: Bars) -> Tensor:
+    long = weights.relu()
+    debt = (weights.sum(-1, keepdim=True) - 1).relu() / long.sum(-1, keepdim=True).clamp_min(1)
+    return ((long - weights) * bar.borrow + debt * long * bar.interest).sum(-1, keepdim=True)

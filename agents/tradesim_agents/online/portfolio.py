@@ -1,0 +1,126 @@
+"""Paper-trades a portfolio's policy, frozen. The registry keeps the bars, and the account follows from them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.portfolio.weights import weights_of
+from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.portfolio.replay import PortfolioReplay
+from tradesim.market.periods import DAY_NS, calendar_slots, stamp, trading_days
+from tradesim.market.pool import Pool
+from tradesim_agents.online.book.batch import simulate
+from tradesim_agents.online.book.records import ROLES, Role
+from tradesim_agents.online.book.state import NEVER, LoopState
+from tradesim_agents.online.intake import Admitted, Intake
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.store import journal
+from tradesim_agents.online.store.registry import Registry
+
+PATIENCE = 10  # times without a bar, after which a symbol is no longer waited for
+RECENT_BARS = 250  # that tell which date a stamp stands for
+
+
+class Rebalances(NamedTuple):
+    replay: PortfolioReplay
+    targets: np.ndarray  # (slots, symbols), at the last close too
+    first: int  # of the slots that are new
+    version: int
+
+    @property
+    def pool(self) -> Pool:
+        return self.replay.simulation.pool
+
+    def traded(self) -> dict[int, range]:
+        latest = enumerate(self.replay.latest[self.first :].T)
+        return {symbol: range(rows[0], rows[-1] + 1) for symbol, all_ in latest if len(rows := all_[all_ >= 0])}
+
+    def decisions(self) -> Iterator[dict[str, Any]]:
+        """A target is the weight to hold from the next open, within the limits. It is null between rebalances."""
+        replay, simulation, tape = self.replay, self.replay.simulation, self.replay.tape
+        for step in range(self.first, len(replay.rows)):
+            weights = weights_of(simulation.variant, simulation.market, replay.rows[step], self.targets[step])
+            for symbol in np.flatnonzero(replay.latest[step] >= 0):
+                target = None if np.isnan(weights[symbol]) else float(weights[symbol])
+                yield {
+                    "timestamp": stamp(replay.times[step]).isoformat(),
+                    "symbol": self.pool.symbols[symbol],
+                    "target": target,
+                    "guard": None,
+                    "close": float(simulation.market.bars["close"][replay.latest[step, symbol]]),
+                    "units": float(tape.units[step, symbol]),
+                    "equity": float(tape.equity[step]),
+                    "policies": [
+                        {"version": self.version, "role": ROLES[Role.PRODUCTION], "share": 1.0, "target": target}
+                    ],
+                }
+
+
+class PortfolioTrader(Intake):
+    def __init__(self, registry: Registry, state: LoopState, settings: OnlineSettings, open_ended: bool) -> None:
+        """Unless it is `open_ended`, the bars that it is given are all that there will ever be."""
+        super().__init__(registry, state, settings)
+        self.open_ended, self.version = open_ended, int(self.router.version(Role.PRODUCTION) or 0)
+        self.policy = registry.load(self.version)
+        self.replay: PortfolioReplay | None = None  # the latest stretch of the one episode
+        self.closed, self.decided = NEVER, dict[str, int]()  # the last key decided on, and each symbol's bars up to it
+        if self.history.series:
+            self._decide()
+
+    def take(self, bars: pd.DataFrame) -> Iterator[Rebalances]:
+        admitted = {name: self._timely(name, new) for name, new in self.admit(bars).items()}
+        if admitted := {name: new for name, new in admitted.items() if len(new.times)}:
+            with self.registry.transaction(self.state):
+                for name, new in admitted.items():
+                    self.state.admit(name)
+                    self.history.extend(name, *new)
+                    journal.add_bars(self.registry, name, *new)
+                rebalances = self._decide()
+            yield from filter(None, [rebalances])
+
+    def whole(self) -> Simulation:
+        """Of all the bars that have been decided on."""
+        return self._simulate({name: range(count) for name, count in self.decided.items()})
+
+    def _simulate(self, rows: dict[str, range]) -> Simulation:
+        return simulate(self.history.pool(sorted(rows.items()))[0], self.market, self.policy.layout, self.open_ended)
+
+    def _keys(self, name: str, times: np.ndarray) -> np.ndarray:
+        """Equal for the bars that meet."""
+        if self.state.bar_ns < 0.9 * DAY_NS:
+            return times
+        known = self.history.series[name].times[-RECENT_BARS:] if name in self.history.series else times[:0]
+        return calendar_slots(
+            trading_days(np.r_[known, times], self.state.zones[name])[len(known) :], self.state.bar_ns
+        )
+
+    def _timely(self, name: str, new: Admitted) -> Admitted:
+        """A decision that has been made cannot learn of another bar."""
+        if late := np.count_nonzero(self._keys(name, new.times) <= self.closed):
+            message = f"Skipped {late:,} bars of {name} from {stamp(new.times[0])}: the portfolio had decided (late)."
+            self.faults.add("late", int(late), message)
+        return Admitted(new.times[late:], new.values[late:])
+
+    def _decide(self) -> Rebalances | None:
+        """On every time whose bars are all there, or that a later bar has followed."""
+        starts = {name: max(self.decided.get(name, 0) - PATIENCE, 0) for name in self.history.series}
+        keys = {name: self._keys(name, series.times[starts[name] :]) for name, series in self.history.series.items()}
+        recent = np.unique(np.concatenate(list(keys.values())))[-PATIENCE:]
+        waits = self.open_ended and any(recent[0] <= each[-1] < recent[-1] for each in keys.values())
+        if (closed := recent[-2] if waits else recent[-1]) <= self.closed:
+            return None
+        stops = {name: starts[name] + int(each.searchsorted(closed, "right")) for name, each in keys.items()}
+        rows = {name: range(max(self.decided.get(name, 0) - 1, 0), stop) for name, stop in stops.items()}
+        if any(np.isnan(self.history.pool(rows.items())[0].column(name)).all() for name in self.history.user_features):
+            return None
+        simulation, earlier = self._simulate(rows), self.replay
+        times, listed = simulation.pool.calendar.times, (simulation.market.rows >= 0).any(axis=1)
+        begun = listed & (times >= (earlier.times[-1] if earlier else self.period.local(simulation.pool.zone).start))
+        if not begun.any():
+            return None
+
+        self.replay = replay = PortfolioReplay(simulation, 0, range(int(begun.argmax()), len(times)))
+        self.closed, self.decided, self.state.clock["time"] = closed, stops, times[-1]
+        return Rebalances(replay, replay.go_on(self.policy, earlier), int(earlier is not None), self.version)

@@ -1,0 +1,228 @@
+"""One bar of a portfolio: every leg goes through the step's stages, and one account pays for them all.
+
+Stops act on each leg. Margin and ruin act on the account at the open and the close, since the legs' lows do not happen
+together.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tradesim.compiling import index, rule
+from tradesim.engine import orders, step
+from tradesim.engine.exits import past_limit
+from tradesim.engine.legs import Decision, Leg, Reason, is_on, leg_of, rules_of, worth
+from tradesim.engine.portfolio.ledger import load_account, load_leg, store_account, store_leg
+from tradesim.engine.portfolio.weights import ROUNDING, fitting, limited, weight_of_target
+from tradesim.engine.reward import V6_BOUND, Step, ended_segments, note_terms, squash
+from tradesim.engine.step import Receipt, close_out, is_halted, restarted
+from tradesim.engine.tables import Array, Group, Holding, Market, Variant
+
+BACKED = 1e200  # as a leg's backing, it leaves the leg no margin call of its own
+
+
+class Opening(NamedTuple):
+    """What must be known of all the legs before any of them trades."""
+
+    equity: float  # at the open, after carry and before any order's costs
+    call: Reason  # why every leg is closed there, if it is
+    scale: float  # brings the new weights within `max_gross`
+    debt: float  # borrowed cash, for each unit of value held long
+    vol: float  # the legs' mean
+
+
+class Outcome(NamedTuple):
+    """Of one leg, up to its latest close. Its fills' `cash` and `boundary` count from 0."""
+
+    leg: Leg
+    cash: float  # that it brought the account
+    value: float
+    profit: float
+    score: float  # of the segments that it ended, for the v6 term
+
+
+@rule
+def _debt(variant: Variant, market: Market, slot: int, ledger: Array) -> float:
+    cash, long = load_account(ledger).cash, 0.0
+    if variant.groups & Group.EXTRAS and cash < 0.0:
+        for symbol in range(market.rules.size):
+            units = load_leg(ledger, symbol)[0].units
+            if units > 0.0:
+                long = worth(long, units, market.bars[index(market.rows[slot, symbol])].close, market.rules[symbol])
+    return -cash / long if long > 0.0 else 0.0
+
+
+@rule
+def _value(market: Market, leg: Leg, row: int) -> float:
+    return worth(0.0, leg.position.units, market.bars[row].close, rules_of(market, leg))
+
+
+@rule
+def _pay_carry(variant: Variant, market: Market, leg: Leg, debt: float) -> tuple[float, Leg]:
+    return step.pay_carry(variant, market, leg, 0.0, debt * max(_value(market, leg, leg.decision.row), 0.0))
+
+
+@rule
+def _call(equity: float, margin: float) -> Reason:
+    return Reason.RUIN if equity <= 0.0 else Reason.MARGIN if equity <= margin else Reason.NONE
+
+
+@rule
+def _survey(variant: Variant, market: Market, slot: int, targets: Array, decides: bool, ledger: Array) -> Opening:
+    account, debt = load_account(ledger), _debt(variant, market, slot, ledger)
+    equity, margin, asked, kept, vol = account.cash, 0.0, 0.0, 0.0, 0.0
+    for symbol in range(market.rules.size):
+        if market.rows[slot, symbol] < 0:
+            continue
+        row, rules, (position, held) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
+        leg = leg_of(symbol, row, held.order, position)
+        value = _value(market, leg, row)
+        if decides and not math.isnan(targets[symbol]):
+            asked += abs(limited(targets[symbol] * weight_of_target(variant, market, rules, slot, row), rules))
+        else:
+            kept += abs(value / account.equity if math.isnan(held.order) else held.order)
+        if market.rows[slot + 1, symbol] > row:
+            equity += _pay_carry(variant, market, leg, debt)[0]
+            value = worth(0.0, position.units, market.bars[row + 1].open, rules)
+        equity, margin, vol = equity + value, margin + rules.maintenance_margin * abs(value), vol + market.bars[row].vol
+    scale = fitting(asked, kept, market.rules[0])
+    return Opening(equity, _call(equity, margin), scale, debt, vol / market.slots[slot].listed if vol > 0.0 else 1.0)
+
+
+@rule
+def _rebalance(
+    variant: Variant, market: Market, leg: Leg, cash: float, equity: float, band: float
+) -> tuple[float, Leg]:
+    """A weight that is repeated does trade, back from where it has drifted. Only a change of side ends a segment."""
+    (_, row, weight), rules, held = leg.decision, rules_of(market, leg), leg.position.units
+    price = market.bars[row + 1].open
+    drifted = worth(0.0, held, price, rules) / equity
+    changes = orders.changes_target(weight, drifted, max(band, ROUNDING))  # never for NaN
+    weight = weight if changes else drifted
+    wanted = orders.wanted_units(variant, rules, weight, 1.0, equity, price)
+    drifts = is_on(Group.RESIZES, variant, rules) and orders.has_drifted(held, wanted, equity, price, rules)
+    units = orders.in_lots(wanted, rules)
+    if not (changes or drifts) or units == held or step.overtaken(variant, market, leg, weight, BACKED):
+        return cash, leg
+    reason, weight = Reason.RESIZE if units * held > 0.0 else Reason.ORDER, weight if units != 0.0 else 0.0
+    cash, leg = step.trade(variant, market, leg, cash, reason, weight, units)
+    position = restarted(leg.position, equity - leg.order.closing_cost) if reason == Reason.ORDER else leg.position
+    return cash, Leg(Decision(leg.decision.symbol, row, weight), position, leg.carry, leg.order, 0.0, leg.exit)
+
+
+@rule
+def _run(variant: Variant, market: Market, leg: Leg, opening: Opening, band: float) -> tuple[float, Leg]:
+    """Through the next bar, which the leg has."""
+    row, rules = leg.decision.row, rules_of(market, leg)
+    cash, leg = _pay_carry(variant, market, leg, opening.debt)
+    if not is_halted(variant, market, rules, row + 1):
+        if opening.call == Reason.NONE:
+            cash, leg = _rebalance(variant, market, leg, cash, opening.equity, band)
+        elif leg.position.units != 0.0:
+            cash, leg = close_out(variant, market, leg, cash, opening.call, market.bars[row + 1].open)
+    cash, leg = step.pay_funding(variant, market, leg, cash, BACKED)
+    if is_on(Group.EXITS, variant, rules):
+        cash, leg = step.force_exit(variant, market, leg, cash, BACKED, 0.0)
+    return cash, step.mark(variant, market, leg, 0.0)[1]
+
+
+@rule
+def _settle(
+    market: Market, leg: Leg, cash: float, before: float, held: Holding, equity: float, last: bool, ledger: Array
+) -> Outcome:
+    """Store a leg that was worth `before`, and has brought in `cash`. A new segment starts from this `equity`."""
+    row, own = leg.decision.row, held.cash
+    if leg.order.reason == Reason.ORDER:
+        own = equity - leg.order.closing_cost - leg.order.boundary
+    value, boundary = _value(market, leg, row + 1), held.cash + leg.order.boundary
+    first, score = ended_segments(leg, boundary, own + cash + value, market.bars[row].vol, last, rules_of(market, leg))
+    if last:
+        store_leg(restarted(leg.position, equity), Holding(equity - value, held.order), ledger, leg.decision.symbol)
+    else:
+        store_leg(leg.position, Holding(own + cash, held.order), ledger, leg.decision.symbol)
+    return Outcome(leg, cash, value, cash + value - before, score + (squash(first, V6_BOUND) if first != 0.0 else 0.0))
+
+
+@rule
+def _move(
+    variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, ledger: Array
+) -> Outcome:
+    """A leg with no next bar keeps its units and its mark, and its order waits, as it does in a halt."""
+    row, rules, (position, held) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
+    unit = weight_of_target(variant, market, rules, slot, row)
+    order = held.order if math.isnan(target) else limited(target * unit, rules) * opening.scale
+    order = order if opening.call == Reason.NONE else math.nan
+    cash, leg = 0.0, leg_of(symbol, row, order, position)
+    before = _value(market, leg, row)
+    if market.rows[slot + 1, symbol] > row:
+        cash, leg = _run(variant, market, leg, opening, rules.no_trade_band * unit)
+        order = order if is_halted(variant, market, rules, row + 1) else math.nan
+    else:
+        leg = leg_of(symbol, row - 1, order, position)  # so that the bar which it is priced in is its latest
+        if market.rows[slot + 1, symbol] < 0 and position.units != 0.0:
+            cash, leg = close_out(variant, market, leg, cash, Reason.DELISTED, market.bars[row].close)
+    return _settle(market, leg, cash, before, Holding(held.cash, order), opening.equity, False, ledger)
+
+
+@rule
+def _close(
+    variant: Variant, market: Market, slot: int, symbol: int, call: Reason, equity: float, last: bool, ledger: Array
+) -> Outcome:
+    """What a call on the account, or the episode's end, does to a leg at the close. Only ruin waits for no price."""
+    row, rules, (position, held) = market.rows[slot + 1, symbol], market.rules[symbol], load_leg(ledger, symbol)
+    cash, leg = 0.0, leg_of(symbol, row - 1, math.nan, position)
+    before, trades = _value(market, leg, row), row > market.rows[slot, symbol]
+    if call != Reason.NONE:
+        held = Holding(held.cash, math.nan)
+        if position.units != 0.0 and (call == Reason.RUIN or (trades and not is_halted(variant, market, rules, row))):
+            cash, leg = close_out(variant, market, leg, cash, call, market.bars[row].close)
+    return _settle(market, leg, cash, before, held, equity, last, ledger)
+
+
+def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tuple[Receipt, float]]:
+    """The step, for a caller that wants to `note` each `Outcome`. A leg can have two in one step."""
+
+    @rule
+    def advance(
+        variant: Variant,
+        market: Market,
+        slot: int,
+        targets: Array,
+        decides: bool,
+        last: bool,
+        ledger: Array,
+        terms: Array,
+        notes: Any,
+    ) -> tuple[Receipt, float]:
+        """Act on the `targets` if it `decides` in this slot, and run to the next slot's close. NaN keeps a leg.
+
+        Beside the receipt comes the factor by which the weights were scaled back.
+        """
+        before, opening = load_account(ledger), _survey(variant, market, slot, targets, decides, ledger)
+        cash, value, margin, score = before.cash, 0.0, 0.0, 0.0
+        for symbol in range(market.rules.size):
+            if market.rows[slot, symbol] >= 0:
+                moved = _move(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
+                note(market, moved, notes)
+                cash, value, score = cash + moved.cash, value + moved.value, score + moved.score
+                margin += market.rules[symbol].maintenance_margin * abs(moved.value)
+
+        equity, limits = cash + value, market.rules[0]
+        call = Reason.RUIN if opening.call == Reason.RUIN else _call(equity, margin)
+        if call != Reason.RUIN and past_limit(equity, before.peak, limits):
+            call = Reason.MAX_DRAWDOWN
+        if call != Reason.NONE or last:
+            for symbol in range(market.rules.size):
+                if market.rows[slot + 1, symbol] >= 0:
+                    closed = _close(variant, market, slot, symbol, call, equity, last, ledger)
+                    note(market, closed, notes)
+                    cash, value, score = cash + closed.cash, value + closed.profit - closed.cash, score + closed.score
+        equity = cash + value
+        ruined = call == Reason.RUIN or equity <= 0.0
+        after = step.at_close(before, 0.0 if ruined else cash, 0.0 if ruined else equity)
+        store_account(after, ledger)
+        terminated = past_limit(after.equity, before.peak, limits)
+        note_terms(variant, market, Step(before, after, (0.0, score), opening.vol, last, terminated), terms)
+        return Receipt(terminated, max(0.0, -equity)), opening.scale
+
+    return advance

@@ -1,0 +1,173 @@
+"""One unbroken episode of a portfolio, over the calendar that its symbols share."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.legs import Reason
+from tradesim.engine.portfolio.ledger import ledger_width, legs_of, load_account, open_ledger, store_account
+from tradesim.engine.portfolio.weights import is_due
+from tradesim.engine.reward import TERMS
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.step import opening_account
+from tradesim.engine.tables import Array, record_type
+from tradesim.evaluation.episode import Episode, Tally
+from tradesim.evaluation.portfolio.tape import Sums, Tape, kernels
+from tradesim.evaluation.track import Entry, Track
+from tradesim.market.periods import Period
+from tradesim.policies.actor import Actor, Course, Situation
+
+
+class PortfolioReplay(Episode):
+    """Its `rows` are slots of the calendar."""
+
+    tape: Tape
+
+    def __init__(self, simulation: Simulation, symbol: int, rows: range) -> None:
+        super().__init__(simulation, symbol, rows)
+        slots, symbols = len(rows), len(simulation.pool.symbols)
+        self.tape = Tape(
+            np.empty(slots),
+            np.full((slots - 1, symbols), np.nan),
+            np.zeros((2, len(TERMS), slots - 1)),
+            np.zeros((slots, symbols)),
+            np.zeros(slots),
+            np.zeros(slots),
+            np.zeros(symbols, record_type(Sums)),
+            np.zeros(len(Tally)),
+            np.zeros(ledger_width(symbols)),
+            np.zeros(0, record_type(Entry)),
+            np.zeros(symbols, np.int64),
+            np.zeros((0, 2)),
+        )
+        self.elapsed, self.final = 0, slots - 1  # slots of the episode before these, and the one at which it ends
+        open_ledger(opening_account(self.rules.cash), self.tape.ledger)
+        self.tape.equity[0] = self.rules.cash
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.simulation.pool.calendar.times[self.rows.start : self.rows.stop]
+
+    @property
+    def period(self) -> Period:
+        return Period(int(self.times[0]), int(self.times[-1]), self.simulation.pool.zone)
+
+    @property
+    def latest(self) -> np.ndarray:
+        """(slots, symbols): each symbol's latest row, or −1 while it cannot be held."""
+        return self.simulation.market.rows[self.rows.start : self.rows.stop]
+
+    @cached_property
+    def due(self) -> np.ndarray:
+        begins = self.simulation.market.slots["begins"][self.rows.start : self.rows.stop]
+        return is_due(self.rules, self.elapsed + np.arange(len(self.rows)), begins)
+
+    @property
+    def is_constant(self) -> bool:
+        return not (np.fmax.reduce(self.tape.decisions) > np.fmin.reduce(self.tape.decisions)).any()
+
+    @cached_property
+    def legs(self) -> list["LegTrack"]:
+        fills, detailed = self.tape.sums["fills"], self.again()
+        entries, firsts = np.empty(fills.sum(), record_type(Entry)), fills.cumsum() - fills
+        financing = np.zeros((len(self.simulation.pool), 2))
+        detailed.tape = detailed.tape._replace(entries=entries, firsts=firsts, financing=financing)
+        detailed.follow(self.tape.decisions)
+        legs, standing = [], pd.DataFrame(self.tape.decisions).ffill().fillna(0).to_numpy()
+        for symbol, latest in enumerate(self.latest.T):
+            if len(rows := latest[latest >= 0]) and rows[-1] > rows[0]:
+                own = entries[firsts[symbol] : firsts[symbol] + fills[symbol]]
+                legs.append(LegTrack(self, symbol, range(rows[0], rows[-1] + 1), own, financing, standing[:, symbol]))
+        return legs
+
+    def go_on(self, actor: Actor, earlier: "PortfolioReplay | None") -> np.ndarray:
+        """Run as one stretch of an episode that has no end yet, from the last slot of an `earlier` one. Returns the
+        decisions, with the one at the last close, which is still to be carried out."""
+        last, ledger, self.final = len(self.rows) - 1, self.tape.ledger, 0
+        if earlier is not None:
+            self.elapsed, self.tape.equity[:] = earlier.elapsed + len(earlier.rows) - 1, earlier.tape.equity[-1]
+            self.tape.totals[Tally.ENDED] = bool(earlier.ended)
+            store_account(load_account(earlier.tape.ledger), ledger)
+            places = pd.Index(self.simulation.pool.symbols).get_indexer(earlier.simulation.pool.symbols)
+            legs_of(ledger)[places] = legs_of(earlier.tape.ledger)
+        latest = np.zeros((1, len(self.simulation.pool.symbols)))
+        if not self.run(actor).ended:
+            now = Situation(self.simulation, 0, self.rows[last:], partial(self._look, last), self.due[last:])
+            latest = actor.course(now).targets
+        return np.r_[self.tape.decisions, latest]
+
+    def values(self) -> np.ndarray:
+        """(slots, symbols): what each leg is worth at each close."""
+        market = self.simulation.market
+        return self.tape.units * market.rules["multiplier"] * market.bars["close"][self.latest]
+
+    def weights(self) -> np.ndarray:
+        equity = self.tape.equity[:, None]
+        return np.divide(self.values(), equity, out=np.zeros(self.tape.units.shape), where=equity > 0)
+
+    def costs(self) -> np.ndarray:
+        return self.tape.paid
+
+    def over_legs(self, amounts: Callable[[Track], np.ndarray]) -> np.ndarray:
+        return np.sum([np.bincount(leg.steps, amounts(leg), len(self.rows)) for leg in self.legs], axis=0)
+
+    def steps(self, period: Period) -> range:
+        return range(self.times.searchsorted(period.start), self.times.searchsorted(period.end, "right"))
+
+    def describe(self, step: int) -> str:
+        return self.simulation.pool.describe_slot(self.rows[step])
+
+    def _look(self, step: int) -> np.ndarray:
+        simulation, symbols = self.simulation, len(self.simulation.pool.symbols)
+        out, look = np.empty((symbols, simulation.observation_size), np.float32), kernels(simulation.variant)[0]
+        look(simulation.market, self.rows[step], self.due[step], self.tape.ledger, out, np.empty(symbols))
+        return out
+
+    def _play(self, start: int, stop: int, course: Course) -> None:
+        play, market = kernels(self.simulation.variant)[1], self.simulation.market
+        play(market, self.rows[0], (start, stop, self.final), course.targets, self.tape)
+
+
+class LegTape(NamedTuple):
+    equity: Array  # the account's starting cash, plus this leg's profit
+    decisions: Array  # the latest at each close
+    financing: Array
+    entries: Array
+
+
+class LegTrack(Track):
+    def __init__(
+        self, replay: PortfolioReplay, symbol: int, rows: range, entries: Array, financing: Array, standing: Array
+    ) -> None:
+        self.simulation, self.symbol, self.rows, self.script = replay.simulation, symbol, rows, replay.script
+        self.rules, slots = self.simulation.market.rules[symbol], self.simulation.pool.calendar.slots
+        # Of each of its bars, in the portfolio's episode. The first may be from before that began.
+        self.steps = np.maximum(slots[rows.start : rows.stop] - replay.rows.start, 0)
+        self.capital = replay.tape.equity[self.steps]
+        entries["step"] -= rows.start
+        entries["boundary"] += self.rules.cash
+        financing = financing[rows.start : rows.stop]
+        self.tape = LegTape(None, standing[self.steps[:-1]], financing, entries)
+        spent = entries["units"] * entries["price"] * self.rules.multiplier + entries["fee"]
+        cash = self.rules.cash - (np.bincount(entries["step"], spent, len(rows)) + financing.sum(axis=1)).cumsum()
+        self.tape = self.tape._replace(equity=cash + self.values)
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.per_bar("held") * self.rules.multiplier * self.bars["close"]
+
+    @property
+    def orders(self) -> np.ndarray:
+        return self.entries[self.entries["reason"] <= Reason.RESIZE]
+
+    def results(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return last["boundary"] - first["boundary"], self.capital[first["step"] - 1]
+
+    def leanings(self, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Going back to a weight buys after a fall, though the decision is the same. So only the orders tell."""
+        orders, before = self.orders, self.orders["step"] - 1
+        leaning = orders["units"] * orders["price"] * self.rules.multiplier / self.capital[before] * moves[before]
+        return leaning, leaning

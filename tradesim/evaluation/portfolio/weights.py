@@ -1,0 +1,156 @@
+"""Matches the user's weights to a portfolio's symbols and times. A weight at the wrong time is look-ahead."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.portfolio.episodes import MOST_TARGET
+from tradesim.errors import InputError, notify, suggest
+from tradesim.evaluation.targets import holds_times
+from tradesim.market.periods import DAY_NS, calendar_slots
+from tradesim.market.pool import Pool
+from tradesim.market.settings import find_zone
+from tradesim.policies.actor import Actor, Course, Situation
+
+
+class Weights(Actor):
+    """A table with a row for each slot. Each rebalance takes the latest weights given since the last."""
+
+    def __init__(self, table: np.ndarray, script: str) -> None:
+        self.table, self.script = table, script
+
+    def course(self, now: Situation) -> Course:
+        targets = _checked(self.table[now.rows.start : now.rows.stop], now)
+        _note_idle_cells(targets, now)
+        if not now.due.all():
+            due, latest = np.flatnonzero(now.due), pd.DataFrame(targets).groupby(now.due.cumsum() - now.due).last()
+            targets = np.full(targets.shape, np.nan)
+            targets[due] = latest.to_numpy()[: len(due)]
+        return Course(targets)
+
+
+class WeightsFunction(Actor):
+    """The user's function from an observation to weights, asked at every rebalance."""
+
+    def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
+        self.function = function
+
+    def course(self, now: Situation) -> Course:
+        pool, answer = now.simulation.pool, self.function(now.look())
+        weights = _by_symbol(pool, answer) if is_by_symbol(answer) else np.asarray(answer)
+        if weights.shape != (len(pool.symbols),) or weights.dtype.kind not in "biuf":
+            raise InputError(
+                f"The policy gave {weights.dtype} of shape {weights.shape} for {pool.describe_slot(now.rows[0])}. "
+                f"It must give a dict, or {len(pool.symbols):,} weights in the order of the observation's rows."
+            )
+        return now.holding_after(_checked(weights[None].astype(float), now)[0])
+
+
+def is_by_symbol(policy: Any) -> bool:
+    labelled = isinstance(policy, pd.Series) and policy.index.inferred_type in ("string", "categorical")
+    return labelled or isinstance(policy, Mapping)
+
+
+def is_weights(policy: Any) -> bool:
+    return is_by_symbol(policy) or isinstance(policy, pd.DataFrame) or getattr(policy, "ndim", 0) == 2
+
+
+def table_of(pool: Pool, policy: Any, timezone: str | None) -> np.ndarray:
+    """(slots, symbols), from a dict of fixed weights or a table of times by symbols."""
+    shape = len(pool.calendar.times), len(pool.symbols)
+    if is_by_symbol(policy):
+        return np.broadcast_to(_by_symbol(pool, policy), shape)
+    if not isinstance(policy, pd.DataFrame):
+        if policy.shape != shape:
+            raise InputError(
+                f"The weights have the shape {policy.shape}, and the bars have {shape[0]:,} times and {shape[1]:,} "
+                "symbols. Give a DataFrame, with times as its index and symbols as its columns."
+            )
+        return _numbers(pd.DataFrame(np.asarray(policy), columns=pool.symbols))
+    if not holds_times(policy.index) or policy.columns.nlevels > 1 or policy.empty:
+        raise InputError("A table of weights needs times as its index, and a column for each symbol. Try .pivot.")
+    columns, slots, values = _columns(pool, policy.columns), _slots(pool, policy.index, timezone), _numbers(policy)
+    if len(np.unique(slots)) < len(slots):  # symbols whose bars of one date have different stamps
+        groups = pd.DataFrame(values).groupby(slots)
+        if (twice := groups.count() > 1).any(axis=None):
+            at, column = np.argwhere(twice.to_numpy())[0]
+            raise InputError(f"There are two weights for {pool.describe_slot(twice.index[at], columns[column])}.")
+        slots, values = twice.index.to_numpy(), groups.last().to_numpy()
+    if len(columns) < shape[1]:  # a symbol that is left out is not held
+        values = np.c_[values, np.where(np.isnan(values).all(axis=1), np.nan, 0)]
+    sources = np.full(shape[1], len(columns))
+    sources[columns] = np.arange(len(columns))
+    table = np.full(shape, np.nan)
+    table[slots] = values[:, sources]
+    return table
+
+
+def _by_symbol(pool: Pool, weights: Any) -> np.ndarray:
+    row, given = np.zeros(len(pool.symbols)), pd.Series(weights).to_frame().T
+    row[_columns(pool, given.columns)] = _numbers(given)[0]
+    return row
+
+
+def _numbers(table: pd.DataFrame) -> np.ndarray:
+    for name, column in table.select_dtypes(exclude=["number", "bool"]).items():
+        if (bad := pd.to_numeric(column.astype(object), errors="coerce").isna() & column.notna()).any():
+            when = f" at {column.index[bad.argmax()]}" * holds_times(column.index)
+            raise InputError(f"The weight of {name}{when} is {column[bad].iloc[0]!r}, which is not a number.")
+    return table.to_numpy(np.float64, na_value=np.nan)
+
+
+def _columns(pool: Pool, names: pd.Index) -> np.ndarray:
+    names = names.astype(str)
+    if names.has_duplicates:
+        raise InputError(f"The weights name {names[names.duplicated()][0]!r} twice.")
+    if (columns := pd.Index(pool.symbols).get_indexer(names)).min(initial=0) < 0:
+        name = names[columns.argmin()]
+        raise InputError(f"The weights name {name!r}, which the bars lack.{suggest(name, pool.symbols)}")
+    return columns
+
+
+def _slots(pool: Pool, labels: pd.Index, timezone: str | None) -> np.ndarray:
+    """By a bar's own stamp or, for daily and slower bars, by its date."""
+    times, calendar = pd.DatetimeIndex(labels).as_unit("ns"), pool.calendar
+    zone = find_zone(timezone or pool.zone or "UTC")
+    exact = times if times.tz else times.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
+    slots = np.r_[calendar.stamp_slots, -1][pd.Index(calendar.stamps).get_indexer(exact.asi8)]
+    if pool.is_daily:
+        dates = calendar_slots(times.tz_localize(None).asi8 // DAY_NS, pool.bar_ns)
+        slots = np.where(slots < 0, pd.Index(calendar_slots(calendar.days, pool.bar_ns)).get_indexer(dates), slots)
+    if len(lost := np.flatnonzero(slots < 0)):
+        raise InputError(
+            f"The weights' time {labels[lost[0]]} matches no bar ({len(lost):,} of {len(slots):,} do not). Stamp each "
+            f"row as the bar at whose close it is decided. The bars run from {pool.span}."
+        )
+    return slots
+
+
+def _checked(targets: np.ndarray, now: Situation) -> np.ndarray:
+    if (bad := np.abs(targets) > MOST_TARGET).any():
+        step, symbol = np.argwhere(bad)[0]
+        where = now.simulation.pool.describe_slot(now.rows[step], symbol)
+        raise InputError(f"The weight of {where} is {targets[step, symbol]:g}. Give a finite one; 0 is flat.")
+    return targets
+
+
+def _note_idle_cells(targets: np.ndarray, now: Situation) -> None:
+    """Those that may not do what was meant."""
+    pool, latest = now.simulation.pool, now.simulation.market.rows[now.rows.start : now.rows.stop]
+    if (absent := latest < 0).any() and (absent := absent & (np.abs(targets) > 0)).any():
+        step, symbol = np.argwhere(absent)[0]
+        notify(
+            f"{np.count_nonzero(absent):,} weights are for symbols before their first bar or after their last, "
+            f"starting with {pool.describe_slot(now.rows[step], symbol)}. That share stays in cash."
+        )
+    if (blank := np.isnan(targets)).any():
+        held = np.abs(pd.DataFrame(targets).ffill().to_numpy()) > 0
+        blank &= held & ~blank.all(axis=1, keepdims=True) & (np.diff(latest, axis=0, prepend=-1) > 0)
+        if blank.any():
+            step, symbol = np.argwhere(blank)[0]
+            notify(
+                f"{np.count_nonzero(blank):,} weights are NaN beside others that are not, starting with "
+                f"{pool.describe_slot(now.rows[step], symbol)}. NaN keeps what is held: write 0 to sell."
+            )
