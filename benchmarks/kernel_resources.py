@@ -61,10 +61,12 @@ def default_batch(envs=4, device=None, **settings):
 def kernels():
     """Each kernel's function and arguments, by name."""
     named = {rule.__name__: (rule, (np.zeros(len(rules.SLOTS), np.float32),)) for rule in CONTROLLERS}
-    for batch, rules_on in ((default_batch(), ""), (default_batch(stop_loss=0.1), ", every rule")):
+    sorts = {"": {}, ", every rule": {"stop_loss": 0.1}, ", portfolio": {"stop_loss": 0.1, "portfolio": True}}
+    for sort, settings in sorts.items():
+        batch = default_batch(**settings)
         step, reset = cuda_kernels(batch.variant)
-        named[f"step_cuda{rules_on}"] = step.py_func, batch.device.step_arguments
-        named["reset_cuda"] = reset.py_func, batch.device.reset_arguments
+        named[f"step_cuda{sort}"] = step.py_func, batch.device.step_arguments
+        named["reset_cuda" + sort * batch.variant.portfolio] = reset.py_func, batch.device.reset_arguments
     return named
 
 

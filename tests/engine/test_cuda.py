@@ -4,12 +4,14 @@ import importlib
 import os
 from unittest import mock
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
 from tests.bars import EVERY_RULE, make_envs, random_bars, repriced, several, with_broker_columns, with_halts
+from tests.portfolio.panels import ENV_ID, ragged
 from tradesim import InputError
 from tradesim.engine import devices
 
@@ -95,6 +97,29 @@ def test_cuda_matches_the_cpu_across_resets(count, market, mode, output):
             gpu.set_reward(pnl=3)
     assert endings[1] > 0
     assert endings[0] > 0 or market == "defaults"
+
+
+@pytest.mark.parametrize(
+    ("output", "mode", "settings"),
+    [
+        ("numpy", "NextStep", {"rebalance": 2}),
+        ("torch", "SameStep", {"vol_target": 2, "max_gross": 3, "long_only": True, "max_drawdown": 0.03}),
+        (
+            "torch",
+            "NextStep",
+            {name: EVERY_RULE[name] for name in EVERY_RULE.keys() - {"positions"}} | {"max_gross": 4},
+        ),
+    ],
+)
+def test_a_portfolio_on_cuda_matches_the_cpu(count, output, mode, settings):
+    given = {"bars": with_broker_columns(ragged(96)), "episode_bars": 6, "autoreset_mode": mode, **settings}
+    cpu = gymnasium.make_vec(ENV_ID, count, device="cpu", **given)
+    gpu = gymnasium.make_vec(ENV_ID, count, device="cuda", output=output, **given)
+    assert_same(cpu.reset(seed=0), gpu.reset(seed=0))
+    cpu.action_space.seed(0)
+    for step in range(16):
+        actions = np.where(np.arange(5) == step % 7, np.nan, cpu.action_space.sample())
+        assert_same(cpu.step(actions), gpu.step(actions))
 
 
 @pytest.mark.parametrize("output", OUTPUTS)

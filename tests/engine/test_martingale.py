@@ -8,13 +8,17 @@ import pytest
 
 import tradesim
 from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.accounts import episode_over, episodes
+from tradesim.evaluation.episode import Tally
+from tradesim.market.pool import Pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
 PATHS, BARS, TICKS = 200, 60, 48
 # A stop fills at the first tick past its level. With `tick_size` set to the walk's own step, a bar's stop does too.
 TICK = 0.125
-LIMIT = 3.7  # standard errors: one in ten thousand, for each of about 300 comparisons
+LIMIT = 3.7  # standard errors: one in ten thousand, for each of about 600 comparisons
 RULES = {
     "stop_loss": (0.003, 0.02),
     "take_profit": (0.003, 0.02),
@@ -27,7 +31,9 @@ RULES = {
     "vol_target": (0.5, 0.1),
     "max_leverage": (0.9, 2.5),
 }
-DRAWN_OTHERWISE = {"positions", "sizing", "halts", "tick_size"}
+LIMITS = {"max_weight": (0.3, 4), "long_only": (True,), "rebalance": (3, "1w")}  # of a portfolio
+DRAWN_OTHERWISE = {"positions", "sizing", "halts", "tick_size", "portfolio", "max_gross"}
+LEGS = 4
 COSTS = {"fee_bps", "fee_per_unit", "fee_fixed", "spread_bps", "slippage_bps", "impact_bps"}
 COSTS |= {"borrow_bps_per_day", "interest_bps_per_day"}
 NOT_RULES = {"cash", "per_symbol", "action_type", "episode_bars", "random_start", "loss_aversion", "reward", "vouch"}
@@ -63,7 +69,7 @@ def market(kind):
     bars, ticks = frame(shown, volume, "D"), frame(shown.reshape(PATHS, -1, 1), volume.repeat(width, 1), "min")
     if kind == "no opens":
         bars["open"] = 0.0
-    return tradesim.load_bars(bars), tradesim.load_bars(ticks), width, shown[..., -1], true[..., -1]
+    return Pool(tradesim.load_bars(bars)), Pool(tradesim.load_bars(ticks)), width, shown[..., -1], true[..., -1]
 
 
 def targets_for(side, shown, true, random):
@@ -78,10 +84,20 @@ def targets_for(side, shown, true, random):
     }[side]
 
 
-def gains(bars, targets, rules):
+def gain(replay):
     """What a ruined account could not pay is its broker's loss, and no gain of the rule's."""
-    paths = tradesim.backtest(bars, targets.ravel(), fee_bps=0, tick_size=TICK, **rules).metrics["symbols"].values()
-    return np.array([own["final_equity"] - own["shortfall"] - 10_000 for own in paths])
+    return replay.tape.equity[-1] - replay.tape.totals[Tally.SHORTFALL] - 10_000
+
+
+def free(pool, rules):
+    return Simulation.build(pool, MarketSettings.parse({"fee_bps": 0, "tick_size": TICK}, rules), None)
+
+
+def gains(pool, targets, rules):
+    simulation = free(pool, rules)
+    return np.array(
+        [gain(replay.follow(targets[replay.symbol])) for replay in episodes(simulation, simulation.usable())]
+    )
 
 
 def standard_errors(values):
@@ -111,5 +127,49 @@ def test_no_rule_earns_on_a_martingale_and_bars_do_no_better_than_ticks(draw):
     assert standard_errors(on_ticks) < LIMIT, rules
 
 
+@cache
+def panel(kind, ticks):
+    """The paths, laid end to end in a few symbols. "missing" has no bars where "halts" has them."""
+    bars = market("halts" if kind == "missing" else kind)[ticks].frame
+    symbols, slots = np.divmod(np.arange(len(bars)), len(bars) // LEGS)
+    times = pd.to_datetime(slots, unit="m" if ticks else "D", origin="2020", utc=True)
+    bars = bars.assign(timestamp=times, symbol=symbols.astype(str))
+    return Pool(tradesim.load_bars(bars[(bars["volume"] > 0) | (kind != "missing") | (symbols == 0)]))
+
+
+def portfolio_gains(pool, weights, rules):
+    """`weights` is (accounts, slots, symbols)."""
+    simulation, count, each = free(pool, rules | {"portfolio": True}), weights.shape[1], []
+    for number, table in enumerate(weights):
+        replay = episode_over(simulation, 0, range(number * count, (number + 1) * count))
+        each.append(gain(replay.follow(np.where(replay.due[:, None], table, np.nan))))
+    return np.array(each)
+
+
+@pytest.mark.parametrize("draw", range(100))
+def test_no_rule_earns_on_a_martingale_in_a_portfolio(draw):
+    random, (turn, kind) = np.random.default_rng(1000 + draw), divmod(draw, len(MARKETS) + 1)
+    kind, drawn = (*MARKETS, "missing")[kind], list((RULES | LIMITS).items())
+    _, _, width, shown, true = market("halts" if kind == "missing" else kind)
+    if turn < len(drawn):
+        name, (value, *_) = drawn[turn]
+        rules, side, leverage = {name: value}, "live price", 20 if name == "maintenance_margin" else 3
+    else:
+        rules = {name: values[random.integers(len(values))] for name, values in drawn if random.random() < 0.4}
+        side, leverage = SIDES[draw % len(SIDES)], random.choice([1, 3, 20])
+    rules["max_gross"] = 0.9 * leverage
+    weights = (leverage * targets_for(side, shown, true, random) / LEGS).reshape(LEGS, -1, BARS).transpose(1, 2, 0)
+    by_tick = np.full((len(weights), BARS * width, LEGS), np.nan)
+    by_tick[:, width - 1 :: width] = weights
+
+    on_bars = portfolio_gains(panel(kind, False), weights, rules)
+    assert on_bars.any()
+    assert standard_errors(on_bars) < LIMIT, rules
+    if "rebalance" not in rules:  # which counts bars
+        on_ticks = portfolio_gains(panel(kind, True), by_tick, rules)
+        assert standard_errors(on_bars - on_ticks) < LIMIT, rules
+        assert standard_errors(on_ticks) < LIMIT, rules
+
+
 def test_every_trading_rule_is_drawn():
-    assert set(MarketSettings.model_fields) == {*RULES, *DRAWN_OTHERWISE, *COSTS, *NOT_RULES}
+    assert set(MarketSettings.model_fields) == {*RULES, *LIMITS, *DRAWN_OTHERWISE, *COSTS, *NOT_RULES}

@@ -22,7 +22,8 @@ from tradesim.engine import cuda
 if cuda.SIMULATED or not nvvm.is_available():
     pytest.skip("needs NVIDIA's NVVM compiler, with the simulator off", allow_module_level=True)
 
-KERNELS = ["step_cuda", "step_cuda, every rule", "reset_cuda", *(rule.__name__ for rule in resources.CONTROLLERS)]
+KERNELS = ["step_cuda", "step_cuda, every rule", "reset_cuda", "step_cuda, portfolio", "reset_cuda, portfolio"]
+KERNELS += [rule.__name__ for rule in resources.CONTROLLERS]
 
 
 @pytest.fixture(scope="module", params=list(product(KERNELS, resources.ARCHITECTURES)), ids="-".join)

@@ -96,12 +96,13 @@ class DqnSettings(Settings):
 
 
 class DirectSettings(Settings):
-    learning_rate: float = Field(3e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
+    learning_rate: float = Field(1e-2, gt=0, description="Adam's first step size; it falls linearly to 0.")
     updates: int = Field(200, ge=1, description="Gradient steps that `steps` is shared among.")
     bars: int | None = Field(
         None, ge=2, le=4096, description="Of each window; unset, 32, or four rebalances' up to 256."
     )
-    weight_decay: float = Field(1.0, ge=0, description="AdamW's decay, which draws the network back to the forecast.")
+    weight_decay: float = Field(3.0, ge=0, description="AdamW's decay, which draws the network back to the forecast.")
+    cost_multiple: float = Field(3.0, ge=0, description="Of the costs that a return which was not forecast must pay.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
 
 
@@ -113,7 +114,7 @@ class LearnerSettings(ControlSettings, EnvSettings):
     num_envs: int | None = Field(
         None, ge=1, le=2**22, description="Envs in each process; unset, follows steps and the observation's size."
     )
-    hidden: Several[int] = Field((64, 64), description="Widths of the hidden layers.")
+    hidden: Several[int] = Field((64, 64), description="Widths of the hidden layers; for direct, 16 unless set.")
     init_from: str | None = Field(None, description="Start from this run's policy, held near it by a KL penalty.")
     reward: TrainingReward = TrainingReward()
     forecast: ForecastSettings = ForecastSettings()
@@ -124,8 +125,8 @@ class LearnerSettings(ControlSettings, EnvSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _direct_is_continuous(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return given | {"action_type": "continuous"} if given.get("algo") == "direct" else given
+    def _suits_direct(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"hidden": (16,)} | given | {"action_type": "continuous"} if given.get("algo") == "direct" else given
 
     @field_validator("init_from", mode="before")
     @classmethod

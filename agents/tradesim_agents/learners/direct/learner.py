@@ -86,7 +86,8 @@ class Direct:
         books = keep_books(windows.bars, windows.stays, windows.due, limited(aims[0].clamp(low, high), 0), decide)
         # As for the other learners, most of what the forecast did not expect is left out: it would be learned by heart.
         expected = (books.held * windows.expected).sum(-1) - books.costs
-        mean = self.luck * books.returns.mean() + (1 - self.luck) * expected.mean()
+        earned = books.returns - (self.config.cost_multiple - 1) * books.costs  # noise is fast, and so is dear
+        mean = self.luck * earned.mean() + (1 - self.luck) * expected.mean()
         sharpe = mean / (books.returns.var() + 1e-14).sqrt() * math.sqrt(BARS_A_YEAR)
         size = (aims.square() * listed).sum() / listed.sum().clamp_min(1) / self.aims.size**2
         loss = SIZE_WEIGHT * (size + 1e-6).log().square() - sharpe

@@ -1,0 +1,204 @@
+"""What a portfolio's backtest takes and refuses, its baselines, and its verdict."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import tradesim
+from tests import commands
+from tests.bars import from_closes, random_bars, several
+from tests.portfolio.panels import portfolio, ragged, random_weights, wide
+from tradesim import InputError, Notice
+from tradesim.evaluation.comparison import Comparison
+from tradesim.market import calendar
+from tradesim.market.synthetic import relative_signal
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+BARS = ragged()
+WEIGHTS = random_weights(BARS, keeping=0).where(wide(BARS).notna())
+
+
+def test_every_form_of_the_same_weights_gives_the_same_result():
+    long = BARS.merge(WEIGHTS.stack().rename("weight").reset_index())
+    expected = portfolio(BARS, WEIGHTS).equity
+    forms = [
+        *(
+            WEIGHTS.to_numpy(),
+            WEIGHTS.iloc[::-1, ::-1],
+            WEIGHTS.tz_localize(None),
+            WEIGHTS.set_axis(WEIGHTS.index.date),
+        ),
+        *(WEIGHTS.tz_convert("Asia/Tokyo"), WEIGHTS.astype("Float64"), WEIGHTS.stack().dropna(), "column:weight"),
+    ]
+    for form in forms:
+        assert portfolio(long, form).equity.equals(expected)
+
+
+def test_fixed_weights_and_a_function_that_gives_them_agree():
+    fixed, start, seen = {"A": 0.5, "C": -0.3}, "2020-04-01", []
+    expected = portfolio(BARS, fixed, start=start, rebalance=7).equity
+    for form in (pd.Series(fixed), lambda _: fixed, lambda rows: seen.append(rows.shape) or [0.5, 0, -0.3, 0, 0]):
+        assert portfolio(BARS, form, start=start, rebalance=7).equity.equals(expected)
+    assert seen == [(5, 29)] * 10
+
+
+def test_daily_bars_meet_by_their_local_date():
+    days = pd.bdate_range("2020-01-01", periods=60)
+    tokyo, york = (random_bars(60, seed).assign(timestamp=days) for seed in range(2))
+    plain = several(T=tokyo, Y=york)
+    stamped = several(
+        T=tokyo.assign(timestamp=days.tz_localize("Asia/Tokyo").tz_convert("UTC")),
+        Y=york.assign(timestamp=(days + pd.Timedelta("9.5h")).tz_localize("America/New_York").tz_convert("UTC")),
+    )
+    weights = random_weights(plain, keeping=0)
+    by_stamp = pd.concat([weights[[name]].set_axis(rows["timestamp"]) for name, rows in stamped.groupby("symbol")])
+    for form in (weights, by_stamp):
+        assert_allclose(portfolio(stamped, form).equity, portfolio(plain, weights).equity)
+
+
+def changed(row, column, value):
+    weights = WEIGHTS.astype(object if isinstance(value, str) else float)
+    weights.iloc[row, column] = value
+    return weights
+
+
+HOURLY = random_bars(60)
+REFUSALS = [
+    (BARS, {"A": 1, "Cc": 1}, {}, "The weights name 'Cc', which the bars lack"),
+    (BARS, WEIGHTS.rename(columns={"B": "A"}), {}, "name 'A' twice"),
+    (BARS, changed(30, 1, -np.inf), {}, "The weight of B at 2020-01-31 00:00:00 is -inf"),
+    (BARS, changed(3, 2, "n/a"), {}, "The weight of C at 2020-01-04.* is 'n/a'"),
+    (BARS, lambda _: {"D": np.inf}, {}, "The weight of D at 2020-03-05"),
+    (BARS, lambda _: [1, 0], {}, r"shape \(2,\) for the bars at 2020-03-05.* 5 weights"),
+    (BARS, WEIGHTS.shift(-2, "D"), {}, r"time 2019-12-30.* matches no bar \(2 of 160"),
+    (several(A=HOURLY), wide(several(A=HOURLY)).shift(1, "min"), {}, "time 2020-01-01 00:01.* matches no bar"),
+    (BARS, pd.concat([WEIGHTS, WEIGHTS[5:6]]), {}, "two weights for A at 2020-01-06"),
+    (BARS, WEIGHTS.reset_index(drop=True), {}, "needs times as its index"),
+    (BARS, WEIGHTS.to_numpy()[1:], {}, "160 times and 5 symbols"),
+    (
+        several(A=HOURLY, B=random_bars(every="D")),
+        "flat",
+        {},
+        "mixed bar lengths: 1h from the bar of A at 2020.*1d from the bar of B",
+    ),
+    (
+        several(A=HOURLY, B=random_bars(start="2020-01-01 00:30")),
+        "flat",
+        {},
+        "bar of B at 2020-01-01 00:30:00 opens before",
+    ),
+    (BARS, "flat", {"sizing": "units"}, "takes weights, so sizing cannot"),
+    (BARS, "flat", {"positions": (0, 1)}, "long_only"),
+    (BARS, "flat", {"rebalance": "1q"}, "a whole number of bars, 1w or 1mo"),
+    (BARS, "flat", {"max_gross": 5, "maintenance_margin": 0.25}, "liquidated at once.*max_gross"),
+    (BARS, "flat", {"portfolio": False, "long_only": True}, "long_only is for portfolios"),
+    (BARS, "flat", {"portfolio": False, "features": "rank_trend"}, "rank_trend is for portfolios"),
+    (BARS, "equal-weight", {"portfolio": False}, "Add --portfolio"),
+    (BARS, {"A": 1}, {"portfolio": False}, "Add --portfolio"),
+    (BARS, WEIGHTS, {"portfolio": False}, "With portfolio=True"),
+]
+
+
+@pytest.mark.parametrize(("bars", "policy", "settings", "message"), REFUSALS, ids=[row[-1] for row in REFUSALS])
+def test_bad_input_is_named(bars, policy, settings, message):
+    with pytest.raises(InputError, match=message):
+        tradesim.backtest(bars, policy, **{"portfolio": True} | settings)
+
+
+def test_too_many_weights_are_refused(monkeypatch):
+    monkeypatch.setattr(calendar, "MOST_CELLS", 799)
+    with pytest.raises(InputError, match="160 times × 5 symbols"):
+        portfolio(BARS, "flat")
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        ({"A": 1, "C": 1}, "In 159 decisions the weights were scaled back to max_gross = 1"),
+        ({"B": 1}, "20 weights are for symbols before their first bar"),
+        (changed(3, 0, np.nan), "starting with A at 2020-01-04.*write 0 to sell"),
+        (WEIGHTS / 1000, "The targets are tiny"),
+    ],
+)
+def test_weights_that_may_not_do_what_was_meant_get_a_notice(policy, message):
+    with pytest.warns(Notice, match=message):
+        portfolio(BARS, policy)
+
+
+def test_the_baselines_weigh_as_they_are_named():
+    rates = {"A": 0.002, "B": 0.001, "C": -0.001}
+    swings = dict(zip(rates, (0.01, 0.02, 0.04), strict=True))
+    steps = np.arange(300)
+    bars = several(**{name: from_closes(np.exp(rates[name] * steps + swings[name] * (steps % 2))) for name in rates})
+
+    def last(name, **settings):
+        return portfolio(bars, name, **settings).fills.groupby("symbol")["target"].last().reindex([*rates]).fillna(0)
+
+    assert_allclose(last("equal-weight"), [1 / 3] * 3)
+    assert_allclose(last("inverse-volatility"), [4 / 7, 2 / 7, 1 / 7], atol=0.01)
+    assert_allclose(last("momentum"), [0.5, 0, -0.5])
+    assert_allclose(last("momentum", long_only=True), [1, 0, 0])
+    assert_allclose(last("trend"), [1 / 3, 1 / 3, -1 / 3])
+    assert len(portfolio(bars, "buy-and-hold").fills) == 3
+
+
+def following(bars):
+    feature = wide(bars, "feature_signal")
+    return feature.sub(feature.mean(axis=1), axis=0) / feature.shape[1]
+
+
+def test_a_relative_signal_is_an_edge_and_survives_the_comparison():
+    bars = relative_signal(12, 1200, 0.1, seed=0)
+    summary = Comparison([portfolio(bars, following(bars), fee_bps=3)]).summary
+    assert summary["verdict"] == "edge"
+    assert "alpha over the equal-weight portfolio" in summary["reasons"][1]
+    assert list(summary["baselines"]) == [
+        "flat",
+        "equal-weight",
+        "inverse-volatility",
+        "momentum",
+        "trend",
+        "matched-random",
+    ]
+    free, paid, *_ = (row["total_return"] for row in summary["stress"]["costs"])
+    assert free > paid == pytest.approx(summary["metrics"]["total_return"])
+    assert summary["baselines"]["matched-random"]["total_return"] < paid / 3
+
+
+def test_noise_and_the_markets_own_rise_are_no_edge():
+    for seed in range(10):
+        bars = relative_signal(8, 500, 0, seed)
+        rise = np.exp(0.004 * bars.groupby("symbol").cumcount())
+        bars = bars.assign(**{name: bars[name] * rise for name in ("open", "high", "low", "close")})
+        assessment = portfolio(bars, 1 / 8 + following(bars) / 2, max_gross=3, fee_bps=0).assessment
+        assert assessment["net_return"]["p_value"] < 0.01
+        assert assessment["verdict"] != "edge"
+
+
+def test_weights_that_look_ahead_are_no_edge():
+    bars = relative_signal(6, 400, 0, seed=0)
+    assessment = portfolio(bars, np.sign(wide(bars).diff().shift(-1)).fillna(0) / 6).assessment
+    assert (assessment["verdict"], assessment["artefacts"][0]["kind"]) == ("inconclusive", "look-ahead")
+
+
+def test_rebalancing_on_the_bounce_between_bid_and_ask_is_no_edge():
+    random = np.random.default_rng(0)
+
+    def closes(half_spread):
+        return from_closes(
+            100 * np.exp(random.normal(0, 0.001, 2000).cumsum() + half_spread * random.choice([-1, 1], 2000))
+        )
+
+    bars = several(A=closes(0.03), B=closes(0.03), **{name: closes(0) for name in "CDEFGHIJKLMNOP"})
+    weights = 0.5 + random_weights(bars, size=1e-3, keeping=0)[["A", "B"]]
+    assert portfolio(bars, weights, fee_bps=0, vouch="bounce").verdict == "edge"
+    assert [artefact["kind"] for artefact in portfolio(bars, weights, fee_bps=0).assessment["artefacts"]] == ["bounce"]
+
+
+def test_the_commands_write_a_panel_and_backtest_it(tmp_path):
+    commands.tradesim("data", "synth", "panel.parquet", "--symbols", 24, "--bars", 300, cwd=tmp_path)
+    flags = "panel.parquet", "--portfolio", "--policy", "momentum", "--rebalance", "1w", "--out", "out"
+    assert "the 10 best and the 10 worst of 24 symbols" in commands.tradesim("backtest", *flags, cwd=tmp_path).stdout
+    history = pd.read_parquet(tmp_path / "out" / "equity.parquet").groupby("symbol")["equity"].last() - 10_000
+    assert history["(total)"] == pytest.approx(history.drop("(total)").sum())
