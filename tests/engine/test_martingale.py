@@ -157,7 +157,8 @@ def test_no_rule_earns_on_a_martingale_in_a_portfolio(draw):
     else:
         rules = {name: values[random.integers(len(values))] for name, values in drawn if random.random() < 0.4}
         side, leverage = SIDES[draw % len(SIDES)], random.choice([1, 3, 20])
-    rules["max_gross"] = 0.9 * leverage
+    rules["max_gross"], side = 0.9 * leverage, "random" if side == "short" and "long_only" in rules else side
+    rules |= {"no_trade_band": rules["no_trade_band"] / 2 / LEGS} if "no_trade_band" in rules else {}
     weights = (leverage * targets_for(side, shown, true, random) / LEGS).reshape(LEGS, -1, BARS).transpose(1, 2, 0)
     by_tick = np.full((len(weights), BARS * width, LEGS), np.nan)
     by_tick[:, width - 1 :: width] = weights

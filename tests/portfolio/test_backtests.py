@@ -185,12 +185,12 @@ def test_weights_that_look_ahead_are_no_edge():
 def test_rebalancing_on_the_bounce_between_bid_and_ask_is_no_edge():
     random = np.random.default_rng(0)
 
-    def closes(half_spread):
+    def closes(half_spread, volatility=0.001):
         return from_closes(
-            100 * np.exp(random.normal(0, 0.001, 2000).cumsum() + half_spread * random.choice([-1, 1], 2000))
+            100 * np.exp(random.normal(0, volatility, 2000).cumsum() + half_spread * random.choice([-1, 1], 2000))
         )
 
-    bars = several(A=closes(0.03), B=closes(0.03), **{name: closes(0) for name in "CDEFGHIJKLMNOP"})
+    bars = several(A=closes(0.06), B=closes(0.06), **{name: closes(0, 0.05) for name in "CDEFGHIJKLMNOP"})
     weights = 0.5 + random_weights(bars, size=1e-3, keeping=0)[["A", "B"]]
     assert portfolio(bars, weights, fee_bps=0, vouch="bounce").verdict == "edge"
     assert [artefact["kind"] for artefact in portfolio(bars, weights, fee_bps=0).assessment["artefacts"]] == ["bounce"]

@@ -41,15 +41,16 @@ def share_of_the_best(policy):
 
 
 @pytest.mark.parametrize(
-    ("settings", "tolerance"),
+    ("bars", "settings", "tolerance"),
     [
-        ({"fee_bps": 20, "spread_bps": 9, "slippage_bps": 4, "fee_per_unit": 0.02, "multiplier": 3}, 1e-12),
-        ({"borrow_bps_per_day": 9, "interest_bps_per_day": 7, "rebalance": 4, "max_weight": 0.7}, 1e-12),
-        ({"impact_bps": 50, "long_only": True}, 2e-4),  # which it takes at the starting equity
+        (ragged(), {"fee_bps": 20, "spread_bps": 9, "slippage_bps": 4}, 1e-12),
+        (ragged(ends=False), {"fee_per_unit": 0.02, "multiplier": 3, "long_only": True, "max_weight": 0.7}, 1e-12),
+        (with_broker_columns(ragged()), {"borrow_bps_per_day": 9, "interest_bps_per_day": 7, "rebalance": 4}, 1e-12),
+        (ragged(16), {"impact_bps": 50}, 2e-5),  # which it takes at the starting equity
     ],
+    ids=["fees", "contracts", "carry", "impact"],
 )
-def test_the_differentiable_ledger_equals_the_step(settings, tolerance):
-    bars = with_broker_columns(ragged()) if "rebalance" in settings else ragged()
+def test_the_differentiable_ledger_equals_the_step(bars, settings, tolerance):
     weights = random_weights(bars, keeping=0)
     replay = portfolio(bars, weights, max_gross=2, **settings)._replays[0]
     latest, asked = (
@@ -89,11 +90,10 @@ def test_a_relative_signal_is_learned_and_holds_for_other_symbols(given, share):
 
 def test_the_forecast_blends_what_moves_all_symbols_with_what_parts_them():
     drift = planted_signal(1200, 0.4, seed=5, volatility=0.01)
-    bars = PANEL.assign(feature_common=np.tile(drift["feature_signal"], 10))
-    bars = bars.assign(
-        **{name: bars[name] * np.tile(drift[name if name == "open" else "close"], 10) for name in ("open", "close")}
+    bars = PANEL.assign(
+        feature_common=np.tile(drift["feature_signal"], 10), close=PANEL["close"] * np.tile(drift["close"], 10)
     )
-    bars = bars.drop(columns=["high", "low"])
+    bars = bars.drop(columns=["open", "high", "low"])
     policy = fitted(bars, algo="forecast", features=["feature_common", "relative_feature_signal"])
     forecast = policy.layout.forecast
     assert all(np.abs(forecast.weights[forecast.terms.inputs[:, 0] == column]).sum() > 0.2 for column in (0, 1))

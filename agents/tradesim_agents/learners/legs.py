@@ -14,10 +14,10 @@ from tradesim.engine.reward import PNL_SCALE, TERMS
 from tradesim.engine.tables import Cursor
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
-from tradesim_agents.learners.luck import surprises
-from tradesim_agents.learners.networks import USUAL_WIDTH
+from tradesim_agents.learners.luck import reward_surprises
 from tradesim_agents.learners.problem import Problem
 
+USUAL_WIDTH = 0.3  # of the band, in equal shares, where no forecast gives one
 SHARED_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin")]  # the account's alone, so every leg pays them
 
 
@@ -30,14 +30,13 @@ class Legs:
         self.at = {name: envs.observation_names.index(name) for name in ("position", "listed", "rebalances")}
         self.slots = as_tensor(self.batch.device, self.batch.state.cursor)[:, Cursor.ROW]
         self.terms = as_tensor(self.batch.device, self.batch.out.terms)[0]
-        self.lean, self.width, self.risk, self.luck = 0.0, USUAL_WIDTH, 0.0, None
+        self.lean, self.width, self.risk, rows = 0.0, USUAL_WIDTH, 0.0, problem.simulation.market.rows
         if problem.fitted and (forecast := problem.forecast):
             self.lean, self.width = forecast.lean_and_width
             # Without the rule's own charge for risk, the best of every leg would be its largest position.
             self.risk = PNL_SCALE * self.settings.reward.pnl * problem.fitted.slope * forecast.risk
-            rows = problem.simulation.market.rows
-            moves = np.diff(rows, axis=0, append=rows[-1:]) > 0  # without a next bar, the surprise is still to come
-            self.luck = torch.from_numpy(surprises(problem)[rows] * moves).to(self.slots.device)
+        moves = np.diff(rows, axis=0, append=rows[-1:]) > 0  # without a next bar, the surprise is still to come
+        self.luck = torch.from_numpy(reward_surprises(problem)[rows] * moves).to(self.slots.device)
 
     def reset(self, **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
         self.seen, info = self.envs.reset(**arguments)
@@ -48,7 +47,7 @@ class Legs:
         position, listed, due = (self.seen[..., at].clone() for at in self.at.values())
         aims, count = scores.view_as(position) + self.lean * self.seen[..., -1], listed.sum(1, True).clamp_min(1)
         shares = position.clamp(aims - self.width, aims + self.width).clamp(*self.settings.target_range) * listed
-        luck = 0.0 if self.luck is None else self.luck[self.slots]
+        luck = self.luck[self.slots]
         self.seen, _, ruined, truncated, info = self.envs.step(shares * target_of_share(self.settings, count))
 
         fitting = 1.0 if self.settings.vol_target else (count / shares.abs().sum(1, True)).clamp_max(1)

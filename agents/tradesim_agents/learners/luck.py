@@ -2,7 +2,7 @@
 
 On few bars that part is all but noise, which an agent would learn by heart. Without it, the agent is paid what its
 positions were worth and charged what they cost, and so can learn when to wait, size and exit. The more bars there are,
-the more is left in, for it to find what the forecast has missed.
+the more is left in, for it to find what the forecast has missed. In a portfolio, the move that all symbols share goes too.
 """
 
 import numpy as np
@@ -21,28 +21,44 @@ HALF_BARS = 200_000  # of training, at which half is left in
 
 def share_left(problem: Problem) -> float:
     rows = len(decision_rows(problem.pieces))
-    return rows / (HALF_BARS + rows)
+    return rows / (HALF_BARS + rows) if problem.forecast else 1.0
 
 
 def surprises(problem: Problem) -> np.ndarray:
-    """For each row, what is taken out of the reward of a target of 1."""
-    assert problem.fitted is not None
-    simulation, settings, market = problem.simulation, problem.simulation.settings, problem.simulation.market
-    rows = decision_rows(problem.pieces)
-    moves = next_moves(simulation, rows) - problem.fitted.slope * market.forecast[rows]
-    if settings.sizing == "units":
-        multipliers = market.rules["multiplier"][np.searchsorted(simulation.pool.bounds, rows, "right") - 1]
-        moves *= np.abs(market.bars["close"][rows]) * multipliers / settings.cash
-    by_row = np.zeros(len(simulation.pool), np.float32)
-    by_row[rows] = moves * PNL_SCALE * settings.reward.pnl * (1 - share_left(problem))
+    """For each row, what is taken out of the next return, in ordinary moves."""
+    simulation, rows, left = problem.simulation, decision_rows(problem.pieces), share_left(problem)
+    moves = next_moves(simulation, rows)
+    if problem.fitted and problem.forecast:
+        moves -= problem.fitted.slope * simulation.market.forecast[rows]
+    by_row = np.zeros(len(simulation.pool))
+    by_row[rows] = (1 - left) * moves
+    if simulation.settings.portfolio:
+        by_row[rows] += left * _common(moves, simulation.pool.calendar.slots[rows])
     return by_row
+
+
+def _common(moves: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """What the other symbols' moves explain of each. However many symbols share it, there is one sample a time."""
+    counts = np.bincount(slots)
+    others = (np.bincount(slots, moves)[slots] - moves) / (counts[slots] - 1).clip(min=1)
+    return others * (others @ moves) / (others @ others or 1) * HALF_BARS / (HALF_BARS + np.count_nonzero(counts))
+
+
+def reward_surprises(problem: Problem) -> np.ndarray:
+    """For each row, what is taken out of the reward of a target of 1."""
+    simulation, moves = problem.simulation, surprises(problem)
+    settings, market = simulation.settings, simulation.market
+    if settings.sizing == "units":
+        multipliers = market.rules["multiplier"].repeat(np.diff(simulation.pool.bounds))
+        moves *= np.abs(market.bars["close"]) * multipliers / settings.cash
+    return (moves * PNL_SCALE * settings.reward.pnl).astype(np.float32)
 
 
 class Luck:
     def __init__(self, problem: Problem, batch: Batch) -> None:
         settings = problem.simulation.settings
         self.rows = as_tensor(batch.device, batch.state.cursor)[:, Cursor.ROW]
-        self.by_row = torch.from_numpy(surprises(problem)).to(self.rows.device)
+        self.by_row = torch.from_numpy(reward_surprises(problem)).to(self.rows.device)
         self.targets = self.by_row.new_tensor(settings.positions) if settings.action_type == "discrete" else None
 
     def of(self, actions: Tensor) -> Tensor:

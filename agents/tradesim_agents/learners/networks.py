@@ -17,8 +17,6 @@ from tradesim.policies.models import Banded, Perceptron
 from tradesim.policies.network import held_positions, rule_score
 from tradesim_agents.learners.fused.passes import Passes, fits
 
-USUAL_WIDTH = 0.3  # of a `Banded` model's band, beside its usual position, where no forecast gives one
-
 
 class Mlp(nn.Module):
     """Linear layers with ReLU between them. `weights` holds each layer's weight and then its bias, end to end."""

@@ -21,6 +21,7 @@ class Algorithm(NamedTuple):
     learner: str  # as module:class, which is loaded when it is used
     continuous: bool = True  # whether it can choose any target, and not only among `positions`
     weights: bool = False  # whether it can choose a portfolio's
+    settles: bool = False  # whether its last weights are its best, so that validation would only add noise
     takes_steps: bool = True  # whether it learns from envs at all
 
 
@@ -28,7 +29,7 @@ LEARNERS = {
     "ppo": Algorithm("tradesim_agents.learners.ppo:Ppo", weights=True),
     "dqn": Algorithm("tradesim_agents.learners.dqn:Dqn", continuous=False),
     "grpo": Algorithm("tradesim_agents.learners.grpo:Grpo"),
-    "direct": Algorithm("tradesim_agents.learners.direct.learner:Direct", weights=True),
+    "direct": Algorithm("tradesim_agents.learners.direct.learner:Direct", weights=True, settles=True),
     "forecast": Algorithm("tradesim_agents.learners.rule:Rule", weights=True, takes_steps=False),
 }
 

@@ -7,6 +7,7 @@ from tradesim.evaluation.scoring import play, score
 from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.problem import Problem
+from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.training.challenge import Challenge
 
 SHORT_BARS = 2000  # of validation, which are too few to choose among checkpoints
@@ -26,7 +27,7 @@ class Best:
 
 class Keeper:
     """With a forecast, its rule or the parent stands until a checkpoint shows itself better. Without, the best
-    checkpoint does, or the mean of them all if the validation period is short."""
+    checkpoint does, or the mean of them all if the validation period is short, or the last of a learner that settles."""
 
     def __init__(self, problem: Problem, first: Policy, average: bool) -> None:
         self.problem, self.by_risk = problem, first.settings.portfolio or first.algo == "direct"
@@ -36,7 +37,8 @@ class Keeper:
         self.checkpoints = 0  # in the mean
         accounts = problem.simulation.accounts(problem.simulation.usable(problem.validation))
         short = sum(map(len, accounts.values())) < SHORT_BARS
-        self.averages = average and short and problem.fitted is None and problem.parent is None
+        self.settles = LEARNERS[first.algo].settles
+        self.averages = average and short and not self.settles and problem.fitted is None and problem.parent is None
         if problem.fitted is not None:
             # As wide as the learner's network, and with its first weights, so that a later run can start from it.
             rule = band_rule(first.layout, first.settings, first.model.hidden)
@@ -55,7 +57,7 @@ class Keeper:
             result[GAIN] = self.challenge.gain_bps(replays)
             better = result[GAIN] > self.best.validation[GAIN]
         else:
-            better = self.best is None or result["return_bps"] >= self.best.validation["return_bps"]
+            better = self.best is None or self.settles or result["return_bps"] >= self.best.validation["return_bps"]
         if better:
             self.best = Best(policy, step, result)
         if self.averages:

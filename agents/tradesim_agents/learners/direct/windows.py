@@ -10,6 +10,7 @@ from torch import Tensor
 from tradesim.engine.packing import bar_table
 from tradesim.engine.portfolio.weights import equal_share, is_due
 from tradesim_agents.learners.direct.ledger import Bars
+from tradesim_agents.learners.luck import surprises
 from tradesim_agents.learners.problem import Problem
 
 
@@ -18,7 +19,7 @@ class Windows(NamedTuple):
 
     inputs: Tensor  # and then the network's: a window of features and the forecast, after their means in a portfolio
     forecast: Tensor
-    expected: Tensor  # the return that it stands for
+    luck: Tensor  # the part of the next return that is not to be learned from
     unit: Tensor  # the weight that is observed as a position of 1; 0 for a symbol that cannot be held
     due: Tensor  # (steps, windows, 1)
     stays: Tensor  # whether it can still be held at the step's end
@@ -41,7 +42,6 @@ class Sampler:
         slots = slice(used[0], used[-1] + 1)
         begins = market.slots["begins"] if self.settings.portfolio else np.zeros(len(latest), int)
         forecast = market.forecast if self.has_forecast else np.zeros(len(pool), np.float32)
-        slope = problem.fitted.slope if problem.fitted else 0.0
         leverage = market.extras["leverage"] if self.settings.vol_target else np.ones(len(pool))
 
         def on_device(values: np.ndarray) -> Tensor:
@@ -49,7 +49,7 @@ class Sampler:
 
         self.latest, self.begins = on_device(latest[slots].astype(np.int64)), on_device(begins[slots])
         self.features, self.forecast = on_device(market.features), on_device(forecast)
-        self.expected = on_device((slope * forecast * bar_table(pool)["vol"]).astype("f4"))
+        self.luck = on_device((surprises(problem) * bar_table(pool)["vol"]).astype("f4"))
         self.leverage = on_device(leverage.clip(max=max(self.settings.leverage_cap, 1)).astype("f4"))
         self.bars, self.steps = Bars.of(simulation, str(generator.device)), min(bars, len(self.latest) - 1)
         # Times with more symbols have more to teach.
@@ -74,4 +74,6 @@ class Sampler:
         schedule = SimpleNamespace(**{name: int(self.rules[name]) for name in ("rebalance_bars", "rebalance_period")})
         due = is_due(schedule, elapsed[:-1], self.begins[slots[:-1]])[..., None]
         unit = share * self.leverage[rows] * listed
-        return Windows(inputs, forecast, self.expected[rows], unit, due, latest[1:] >= 0, self.bars.along(latest))
+        return Windows(
+            inputs, forecast, self.luck[rows] * (latest[1:] > rows), unit, due, latest[1:] >= 0, self.bars.along(latest)
+        )
