@@ -1,7 +1,7 @@
 """tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 20 minutes.
 
-The peers are installed under .peers/, and are never dependencies: backtesting.py is AGPL, and vectorbt carries the
-Commons Clause.
+The peers are installed under .peers/, and are never dependencies: backtesting.py is AGPL, cvxportfolio GPL, and
+vectorbt carries the Commons Clause.
 """
 
 import argparse
@@ -20,15 +20,17 @@ import startup
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.pool import Pool
-from tradesim.market.synthetic import planted_signal
+from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents.experiments.yardstick import best_band_bps
 
 HERE = Path(__file__).parent
+PANELS = (30, 500)  # symbols, of 5,000 bars each
 # torch is installed first and alone, so that pip takes a CPU build where there is one.
 PEERS = {
     "torchtrade": [["torch==2.13.0"], ["torchtrade==0.1.0", "pyarrow"]],
     "sb3": [["torch==2.13.0"], ["gym-trading-env==0.3.5", "stable-baselines3==2.9.2", "pyarrow"]],
     "backtesters": [["vectorbt[rust]==1.2.0", "backtesting==0.6.6", "pyarrow"]],
+    "cvxportfolio": [["cvxportfolio==1.5.1", "pyarrow"]],
 }
 
 
@@ -54,7 +56,7 @@ def run(peer, case, **arguments):
     if done.returncode:
         sys.exit(f"{peer} failed in {case}:\n{done.stderr[-3000:]}")
     result = json.loads(done.stdout.splitlines()[-1])
-    print(f"  {peer} {case} {arguments.get('envs', '')} {result}", file=sys.stderr)
+    print(f"  {peer} {case} {arguments.get('envs', '')} {str(result):.200}", file=sys.stderr)
     return result
 
 
@@ -68,7 +70,7 @@ def minute_bars(count, path):
     return str(path)
 
 
-def comparisons(bars, long_bars):
+def comparisons(bars, long_bars, panels):
     """Name: (the least ratio wanted, tradesim's cases, the peer's cases). Each side counts at its best case."""
     threads, sizes = sorted({1, os.cpu_count()}), (4096, 16384, 65536)
     ppo = {"n_steps": 64, "batch_size": 4096}
@@ -118,6 +120,18 @@ def comparisons(bars, long_bars):
             [("backtesters", "vectorbt", {"bars": bars, "engine": engine}) for engine in ("numba", "rust")],
         ),
         "backtest of a policy": (2, [ours("policy")], [("backtesters", "backtesting", {"bars": bars})]),
+        "portfolio: weights of 500 symbols": (
+            1.5,
+            [ours("weights", bars=panels[500])],
+            [("backtesters", "vectorbt_weights", {"bars": panels[500], "engine": name}) for name in ("numba", "rust")],
+        ),
+        **{
+            f"portfolio: legs of {symbols} symbols, beside Trading-v0's envs": (
+                0.5,
+                *([ours("step_legs", bars=panel, envs=4096 // symbols, portfolio=side)] for side in (True, False)),
+            )
+            for symbols, panel in panels.items()
+        },
     }
 
 
@@ -127,15 +141,19 @@ def compare(chosen, rounds):
         for key in dict.fromkeys(json.dumps(case) for _, *sides in chosen.values() for side in sides for case in side):
             peer, case, arguments = json.loads(key)
             results.setdefault(key, []).append(run(peer, case, **arguments))
-    equities = [rounds[0]["equity"] for rounds in results.values() if "equity" in rounds[0]]
-    if equities and np.ptp(equities) > 1e-3:
-        sys.exit(f"The backtests disagree on the final equity: {equities}")
+    for key in ("weights_equity", "equity"):
+        equities = [rounds[0][key] for rounds in results.values() if key in rounds[0]]
+        if equities and np.ptp(equities) > 1e-3:
+            sys.exit(f"The backtests disagree on the final equity: {equities}")
     print("| work | tradesim, a second | peer, a second | ratio | round by round | target |")
     for name, (target, *sides) in chosen.items():
         best = [max(([r["rate"] for r in results[json.dumps(case)]] for case in side), key=median) for side in sides]
         (ours, theirs), ratios = map(median, best), np.divide(*best)
         spread = f"{ratios.min():.1f} to {ratios.max():.1f}"
-        print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}× | {spread} | {target}× |", flush=True)
+        print(
+            f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.{1 + (target < 1)}f}× | {spread} | {target}× |",
+            flush=True,
+        )
     for rounds in results.values():
         if rounds[0].get("stopped_early"):
             print(f"A PPO run stopped {rounds[0]['stopped_early']:.0%} of its updates early, at its target KL.")
@@ -164,7 +182,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if given.rounds < 1:
         parser.error("--rounds must be at least 1")
-    names = [*comparisons("", ""), "race", "startup"]
+    names = [*comparisons("", "", dict.fromkeys(PANELS)), "race", "startup"]
     for word in given.only or []:
         if not any(word in name for name in names):
             parser.error(f"no row's name holds {word!r}. They are: {'; '.join(names)}")
@@ -180,6 +198,11 @@ if __name__ == "__main__":
         real = Path(os.environ.get("TRADESIM_REAL_DATA", scratch), "bars/nq_front_1m.parquet")
         long_bars = str(real) if real.exists() else minute_bars(1_400_000, f"{scratch}/long.parquet")
         print(f"The 1.4M bars are {real.stem if real.exists() else 'synthetic'}.")
-        compare({name: row for name, row in comparisons(million, long_bars).items() if wanted(name)}, given.rounds)
+        panels = {symbols: f"{scratch}/panel{symbols}.parquet" for symbols in PANELS}
+        for symbols, path in panels.items():
+            relative_signal(symbols, 5000, 0, seed=0).to_parquet(path)
+        compare(
+            {name: row for name, row in comparisons(million, long_bars, panels).items() if wanted(name)}, given.rounds
+        )
         if wanted("race"):
             race(scratch, given.rounds)

@@ -1,4 +1,4 @@
-"""vectorbt and backtesting.py, replaying the `target` column: units, filled at the next open, with fees."""
+"""vectorbt and backtesting.py, replaying the `target` column or a table of weights: filled at the next open, with fees."""
 
 import time
 
@@ -18,6 +18,19 @@ def vectorbt(bars, engine):
         return vbt.Portfolio.from_orders(table["close"], sizes, size_type="targetamount", **terms).value()
 
     return {"rate": w.median_rate(work, len(table)), "equity": float(work().iloc[-1])}
+
+
+def vectorbt_weights(bars, engine):
+    import vectorbt as vbt
+
+    vbt.settings["engine"], (table, weights) = engine, w.panel(bars)
+    opens, closes = (table.pivot(index="timestamp", columns="symbol", values=name) for name in ("open", "close"))
+    sizes, terms = weights.shift(), {"price": opens, "val_price": opens, "fees": w.FEE, "init_cash": w.CASH}
+
+    def work():
+        return vbt.Portfolio.from_orders(closes, sizes, size_type="targetpercent", cash_sharing=True, **terms).value()
+
+    return {"rate": w.median_rate(work, len(table)), "weights_equity": float(work().iloc[-1])}
 
 
 def backtesting(bars):
@@ -40,4 +53,4 @@ def backtesting(bars):
     return {"rate": len(table) / (time.perf_counter() - began), "equity": equity}
 
 
-w.serve(vectorbt, backtesting)
+w.serve(vectorbt, vectorbt_weights, backtesting)

@@ -34,6 +34,17 @@ def step(bars, envs, rows=w.ENV_BARS, device="cpu"):
     return {"rate": w.median_rate(work, len(actions) * envs)}
 
 
+def step_legs(bars, envs, portfolio):
+    """Legs a second, of a panel's portfolios or of as many envs of its single symbols. Every leg trades at random."""
+    table = w.read(bars).drop(columns="feature_signal")
+    legs = envs * table["symbol"].nunique()
+    name, count = ("tradesim/Portfolio-v0", envs) if portfolio else (ENV, legs)
+    vector = gymnasium.make_vec(name, count, bars=table, device="cpu", copy=False)
+    vector.reset(seed=0)
+    actions = [vector.action_space.sample() for _ in range(61)]
+    return {"rate": w.median_rate(lambda: [vector.step(row) for row in actions], len(actions) * legs)}
+
+
 def single(bars):
     return {"rate": w.single_env_rate(gymnasium.make(ENV, bars=w.read(bars, w.ENV_BARS)))}
 
@@ -60,6 +71,15 @@ def column(bars):
         return tradesim.backtest(table, policy="column:target", sizing="units", cash=w.CASH).equity
 
     return {"rate": w.median_rate(work, len(table)), "equity": float(work().iloc[-1])}
+
+
+def weights(bars):
+    table, wanted = w.panel(bars)
+
+    def work():
+        return tradesim.backtest(table, wanted, portfolio=True, cash=w.CASH).equity
+
+    return {"rate": w.median_rate(work, len(table)), "weights_equity": float(work().iloc[-1])}
 
 
 def policy(bars):
@@ -95,4 +115,4 @@ def teach(bars, fresh, goal_bps, seed):
 
 
 if __name__ == "__main__":
-    w.serve(step, single, train, column, policy, teach)
+    w.serve(step, step_legs, single, train, column, weights, policy, teach)

@@ -27,6 +27,13 @@ def indexed(path, rows=None):
     return bars.set_index(bars["timestamp"].dt.tz_localize(None))
 
 
+def panel(path):
+    """Its bars, and weights that change at every bar. They leave a tenth in cash, within which vectorbt agrees."""
+    bars = read(path)
+    tilts = bars.pivot(index="timestamp", columns="symbol", values="feature_signal").rank(axis=1)
+    return bars, 0.9 * tilts.div(tilts.sum(axis=1), axis=0)
+
+
 def median_rate(work, amount, seconds=2.0, rounds=5):
     """`work` does `amount` of something. It runs once untimed, then for about `seconds` in all."""
     work()
