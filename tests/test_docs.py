@@ -12,7 +12,7 @@ from tests import commands
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples need files of the reader's own.
-SELF_CONTAINED = ["README.md", "docs/environment.md", "docs/backtesting.md", "docs/training.md"]
+SELF_CONTAINED = ["README.md", "docs/environment.md", "docs/backtesting.md", "docs/training.md", "docs/portfolios.md"]
 
 
 def blocks(page, language):
