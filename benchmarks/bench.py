@@ -56,7 +56,7 @@ def run(peer, case, **arguments):
     if done.returncode:
         sys.exit(f"{peer} failed in {case}:\n{done.stderr[-3000:]}")
     result = json.loads(done.stdout.splitlines()[-1])
-    print(f"  {peer} {case} {arguments.get('envs', '')} {str(result):.200}", file=sys.stderr)
+    print(f"  {peer} {case} {arguments.get('envs', '')} {result!s:.200}", file=sys.stderr)
     return result
 
 

@@ -1,4 +1,4 @@
-"""vectorbt and backtesting.py, replaying the `target` column or a table of weights: filled at the next open, with fees."""
+"""vectorbt and backtesting.py, replaying the `target` column or a table of weights at next opens, with fees."""
 
 import time
 

@@ -116,7 +116,7 @@ def test_direct_also_serves_one_symbol():
 
 @pytest.mark.parametrize("algo", ["dqn", "grpo"])
 def test_an_algorithm_that_cannot_take_weights_names_those_that_can(algo):
-    with pytest.raises(InputError, match="cannot choose a portfolio's weights. Use algo ppo, direct or forecast"):
+    with pytest.raises(InputError, match=r"cannot choose a portfolio's weights\. Use algo ppo, direct or forecast"):
         train(PANEL, algo=algo, portfolio=True)
 
 

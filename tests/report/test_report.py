@@ -14,7 +14,7 @@ from tradesim import backtest
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of
 from tradesim.market.periods import Period
-from tradesim.market.synthetic import band_rule, planted_signal
+from tradesim.market.synthetic import band_rule, planted_signal, relative_signal
 from tradesim.report import Report, write_report
 from tradesim.report.page import sections
 from tradesim.report.thinning import extremes
@@ -111,6 +111,24 @@ def test_a_million_bars_fit_in_ten_megabytes_with_their_extremes(open_page, tmp_
     assert (min(drawn[0][-1]), max(drawn[0][-1])) == pytest.approx((equity.min(), equity.max()), rel=1e-6)
     assert min(drawn[1][-1]) == pytest.approx(result.metrics["max_drawdown"], rel=1e-6)
     assert (min(drawn[2][0]), max(drawn[2][0])) == pytest.approx((bars["close"].min(), bars["close"].max()), rel=1e-6)
+    assert faults == []
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_a_portfolio_of_500_symbols_stays_readable(open_page, tmp_path, width):
+    bars = relative_signal(500, 400, 0.1, seed=0)
+    bars["symbol"] = bars["symbol"].astype(str).replace(bars["symbol"].iloc[0], MARKUP)
+    weights = dict.fromkeys(bars["symbol"].unique(), -0.001) | {MARKUP: 0.5}
+    result = backtest(bars, weights, portfolio=True, rebalance="1mo")
+    write_report(path := tmp_path / "report.html", report := report_of(Comparison([result]), "wide", ""))
+    assert path.stat().st_size < 10e6
+    assert len(section(report, "Profit and costs by symbol").table.rows) <= 42
+
+    page, faults = open_page(path, width)
+    assert {"Weights", "Exposure and turnover"} <= set(page.locator("h2").all_text_contents())
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert MARKUP in page.locator("td").all_text_contents()
+    assert page.locator("main b").count() == 0
     assert faults == []
 
 

@@ -2,7 +2,7 @@
 
 On few bars that part is all but noise, which an agent would learn by heart. Without it, the agent is paid what its
 positions were worth and charged what they cost, and so can learn when to wait, size and exit. The more bars there are,
-the more is left in, for it to find what the forecast has missed. In a portfolio, the move that all symbols share goes too.
+the more is left in, for it to find what the forecast has missed. A portfolio's common move goes too.
 """
 
 import numpy as np

@@ -27,7 +27,7 @@ class Best:
 
 class Keeper:
     """With a forecast, its rule or the parent stands until a checkpoint shows itself better. Without, the best
-    checkpoint does, or the mean of them all if the validation period is short, or the last of a learner that settles."""
+    checkpoint does, or the mean of them all if the validation period is short, or the last if the learner settles."""
 
     def __init__(self, problem: Problem, first: Policy, average: bool) -> None:
         self.problem, self.by_risk = problem, first.settings.portfolio or first.algo == "direct"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.agents.experiments.small import carry_out, policies, written
 from tradesim import InputError, Notice
-from tradesim.market.synthetic import planted_signal
+from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents.experiments import cluster, jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
@@ -42,6 +42,14 @@ def test_a_cluster_gives_the_local_result(bars, expected, client, tmp_path):
     result = carry_out("walk-forward", bars, tmp_path, scheduler=client.scheduler.address, **SETTINGS)
     assert (result, policies(tmp_path)) == expected
     assert "scheduler" not in (tmp_path / "config.toml").read_text()
+
+
+def test_so_it_does_for_a_portfolio(client, tmp_path):
+    panel = written(relative_signal(6, 900, 0.2, seed=0), tmp_path / "panel.parquet")
+    settings = {"portfolio": True, "algo": "direct", "folds": 2, "forecast.mode": "off"}
+    there = carry_out("walk-forward", panel, tmp_path / "there", scheduler=client.scheduler.address, **settings)
+    assert there == carry_out("walk-forward", panel, tmp_path / "here", **settings)
+    assert policies(tmp_path / "there") == policies(tmp_path / "here")
 
 
 def test_so_does_a_cluster_that_loses_a_busy_worker(bars, expected, client, tmp_path):
