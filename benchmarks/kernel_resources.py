@@ -3,6 +3,7 @@
 python benchmarks/kernel_resources.py
 """
 
+import math
 import re
 import shutil
 import subprocess
@@ -62,6 +63,7 @@ def kernels():
     """Each kernel's function and arguments, by name."""
     named = {rule.__name__: (rule, (np.zeros(len(rules.SLOTS), np.float32),)) for rule in CONTROLLERS}
     sorts = {"": {}, ", every rule": {"stop_loss": 0.1}, ", portfolio": {"stop_loss": 0.1, "portfolio": True}}
+    sorts[", reward_fn"] = {"reward_fn": lambda step: math.tanh(step.bar_return / step.volatility) - step.drawdown}
     for sort, settings in sorts.items():
         batch = default_batch(**settings)
         step, reset = cuda_kernels(batch.variant)

@@ -1,7 +1,9 @@
-"""Writes settings.md from the settings' own definitions. A test fails when the page is out of date."""
+"""Writes settings.md and both keywords.py from the settings' own definitions. A test fails when one is out of date."""
 
 import json
 from pathlib import Path
+from types import UnionType
+from typing import Literal, Union, get_args, get_origin
 
 from tradesim.engine.settings import ContractSettings, EnvSettings, MarketSettings
 from tradesim.evaluation.settings import BacktestSettings
@@ -51,5 +53,46 @@ def page():
     return "\n".join(parts)
 
 
+def spelt(kind):
+    """A type as an editor should show it. Those that settings convert from several others are Any."""
+    if get_origin(kind) is Literal:
+        return f"Literal[{', '.join(map(json.dumps, get_args(kind)))}]"
+    if get_origin(kind) in (Union, UnionType):
+        parts = [*map(spelt, get_args(kind))]
+        return "Any" if "Any" in parts else " | ".join(parts)
+    return {type(None): "None", bool: "bool", int: "int", float: "float"}.get(kind, "Any")
+
+
+def keywords(imports, *classes):
+    """Each class is a name, its base's name, its settings, and the names to leave out."""
+    text = (
+        '"""The settings as keywords, for editors to complete. docs/make_settings.py writes this file."""\n\n' + imports
+    )
+    for name, base, settings, without in classes:
+        fields = {key: field for key, field in settings.model_fields.items() if key not in without}
+        text += f"\n\nclass {name}Keywords({base}, total=False):\n"
+        text += "".join(f"    {key}: {spelt(field.annotation)}\n" for key, field in fields.items())
+    return text
+
+
+def files():
+    read, env, train = (settings.model_fields for settings in (ReadSettings, EnvSettings, TrainSettings))
+    simulator = keywords(
+        "from typing import Any, Literal, TypedDict\n",
+        ("Read", "TypedDict", ReadSettings, ["adjust"]),
+        ("Env", "ReadKeywords", EnvSettings, read.keys() - {"adjust"}),
+        ("Backtest", "EnvKeywords", BacktestSettings, env),
+    )
+    agents = keywords(
+        "from typing import Any, Literal\n\nfrom tradesim.keywords import EnvKeywords\n",
+        ("Train", "EnvKeywords", TrainSettings, env),
+        ("WalkForward", "TrainKeywords", WalkForwardSettings, [*train, "fit"]),
+        ("Sweep", "TrainKeywords", SweepSettings, [*train, "fit"]),
+    )
+    root = PAGE.parents[1]
+    return {PAGE: page(), root / "tradesim/keywords.py": simulator, root / "agents/tradesim_agents/keywords.py": agents}
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in files().items():
+        path.write_text(text)

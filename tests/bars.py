@@ -35,7 +35,7 @@ EVERY_RULE = {
     "trailing_stop": 0.035,
     "max_drawdown": 0.15,
     "no_trade_band": 0.6,
-    "reward": {"v6": 1, "pnl": 2, "drawdown": 0.5, "ruin": 7},
+    "reward": {"v6": 1, "pnl": 2, "drawdown": 0.5, "ruin": 7, "sharpe": 0.3},
 }
 
 

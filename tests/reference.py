@@ -33,7 +33,7 @@ DEFAULTS = {
     "halts": True,
 }
 PRICES = ("open", "high", "low", "close")
-WEIGHTS = {"v6": 1.0, "pnl": 0.0, "drawdown": 0.0, "ruin": 0.0}
+WEIGHTS = {"v6": 1.0, "pnl": 0.0, "drawdown": 0.0, "ruin": 0.0, "sharpe": 0.0}
 ROUNDING = 1e-9  # 0.3 / 0.1 is three lots, although it comes out as 2.9999999999999996
 
 
@@ -95,6 +95,7 @@ class Ledger:
         self.bars, self.t = bars, start
         self.rules = SimpleNamespace(**DEFAULTS | settings)
         self.weights = WEIGHTS | settings.get("reward", {})
+        self.moments = 0.0, 0.5
         self.atr = average_true_ranges(bars)
         self.cash = self.peak = self.rules.cash
         self.units = self.target = self.entry = self.best = 0.0
@@ -282,7 +283,11 @@ class Ledger:
         if last:
             self.close_segment(equity)
         deepest = max(self.deepest, 1 - equity / self.peak)
+        move, (mean, square) = max(min((equity / self.equity[-1] - 1) / self.vol, 100), -100), self.moments
+        self.moments = mean + (move - mean) / 64, square + (move**2 - square) / 64
+        square += 0.01
         terms = {
+            "sharpe": squash((square * (move - mean) - mean * (move**2 - square) / 2) / (square - mean**2) ** 1.5, 1),
             "v6": self.scored,
             "pnl": squash(equity / self.equity[-1] - 1, self.vol),
             "drawdown": -squash(deepest - self.deepest, self.vol),

@@ -19,8 +19,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
-def test_the_settings_page_is_up_to_date():
-    assert (ROOT / "docs/settings.md").read_text() == runpy.run_path(str(ROOT / "docs/make_settings.py"))["page"]()
+def test_the_settings_page_and_the_keywords_are_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "docs/make_settings.py"))["files"]().items():
+        assert path.read_text() == text
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "Notice", "backtest", "load_bars"]
 __version__ = "0.2.0"
-__getattr__ = exports(__name__, {"backtest": "tradesim.evaluation.backtest", "load_bars": "tradesim.market.reading"})
+__getattr__, __dir__ = exports(
+    __name__, {"backtest": "tradesim.evaluation.backtest", "load_bars": "tradesim.market.reading"}
+)
 
 gymnasium.register(
     "tradesim/Trading-v0",

@@ -57,9 +57,12 @@ def compiled(variant: Sequence[int] = (), **options: Any) -> Callable[[Function]
         # Variants need names of their own too: loaded from the cache under one name, they would replace each other.
         marks = (*variant, _source_hash(function.__module__.partition(".")[0]))
         function.__qualname__ = "_".join(map(str, (function.__name__, *marks)))
+        # The user's code can change in ways that no key would show.
+        function.is_cached = not getattr(variant, "own", 0)  # type: ignore[attr-defined]
         kernel = numba.njit(nogil=True, error_model="numpy", **options)(function)
         try:
-            kernel.enable_caching()
+            if function.is_cached:  # type: ignore[attr-defined]
+                kernel.enable_caching()
         except RuntimeError:  # no folder that Numba tries can be written to
             _FirstCompile.outlook = "no cache can be written, so set NUMBA_CACHE_DIR to keep them"
         return kernel
@@ -85,7 +88,8 @@ class _FirstCompile(event.Listener):
     said, outlook = False, "they are cached"
 
     def on_start(self, compile_event: Any) -> None:
-        if not self.said and compile_event.data["dispatcher"].py_func.__module__.startswith("tradesim"):
+        dispatcher = compile_event.data["dispatcher"]
+        if not self.said and getattr(dispatcher.py_func, "is_cached", False):
             self.said = True
             logging.getLogger("tradesim").warning("Compiling tradesim's kernels for this machine; %s.", self.outlook)
 

@@ -1,7 +1,8 @@
 """What all settings share: strict parsing, layering, and TOML in and out."""
 
+import inspect
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date
 from functools import reduce
@@ -13,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, Va
 from pydantic.fields import FieldInfo
 
 from tradesim.errors import InputError, suggest
+from tradesim.usercode import Code
 
 
 class Settings(BaseModel):
@@ -73,10 +75,33 @@ class Settings(BaseModel):
 
     def plain(self) -> dict[str, Any]:
         """As JSON and TOML hold it. A setting that is off (None) is left out, since TOML has no null."""
-        return self.model_dump(mode="json", exclude_none=True)
+        code = {name: value for name, value in self if isinstance(value, Code)}  # text that still knows its function
+        return self.model_dump(mode="json", exclude_none=True) | code
 
     def toml(self) -> str:
         return tomli_w.dumps(self.plain())
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def taking(settings: type[Settings]) -> Callable[[Function], Function]:
+    """Lists what its `**settings` takes in a function's signature, for `help` and for a notebook's completion."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *own, rest = signature.parameters.values()
+        more = [
+            inspect.Parameter(
+                name, rest.KEYWORD_ONLY, default=None if isinstance(field.default, Settings) else field.default
+            )
+            for name, field in settings.model_fields.items()
+            if name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *more, rest])  # type: ignore[attr-defined]
+        return function
+
+    return decorate
 
 
 def _listed(value: Any) -> Any:

@@ -17,6 +17,7 @@ POLICY = "policy.safetensors"
 PARENT = "parent.safetensors"
 FORECAST = "forecast.safetensors"
 FINAL = "final.safetensors"
+ONNX = "policy.onnx"
 STATE = "state.safetensors"
 LOG = "log.jsonl"
 TEST = "test"
@@ -73,6 +74,8 @@ def check_vacant(folder: Path, overwrite: bool) -> None:
 def clear(folder: Path) -> None:
     """Remove a run's own files and no others. The manifest stays, for the next run to replace."""
     events = (folder / TENSORBOARD).glob("events.out.tfevents.*")
+    if (folder / MANIFEST).exists() and "onnx" in read_manifest(folder).get("result", {}):  # or it is the user's
+        (folder / ONNX).unlink(missing_ok=True)
     for path in (*events, *(folder / TEST / name for name in BACKTEST), *(folder / name for name in CONTENTS)):
         if path.is_dir():
             with suppress(OSError):  # not empty

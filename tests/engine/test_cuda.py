@@ -18,7 +18,15 @@ from tradesim.engine import devices
 pytestmark = pytest.mark.gpu
 
 BARS = several(A=random_bars(100, 0, volatility=0.02), B=random_bars(90, 1, volatility=0.02))
+
+
+def every_value(step):
+    paid = step.bar_return / step.volatility + step.market_return + step.position + step.exposure + step.done
+    return paid - step.costs - step.turnover - step.drawdown, step.holding_time + step.worst_drawdown + step.equity
+
+
 MARKETS = {
+    "reward_fn": (BARS, {"reward_fn": every_value, "max_drawdown": 0.03, "features": ["gap", "drawdown"]}),
     "defaults": (BARS, {}),
     "every rule": (with_broker_columns(BARS), EVERY_RULE | {"per_symbol": {"B": {"fee_bps": 30}}, "window": 2}),
     "halts": (with_halts(BARS, (BARS.index % 100 % 5 > 2)), EVERY_RULE),
@@ -102,7 +110,7 @@ def test_cuda_matches_the_cpu_across_resets(count, market, mode, output):
 @pytest.mark.parametrize(
     ("output", "mode", "settings"),
     [
-        ("numpy", "NextStep", {"rebalance": 2}),
+        ("numpy", "NextStep", {"rebalance": 2, "reward_fn": every_value}),
         ("torch", "SameStep", {"vol_target": 2, "max_gross": 3, "long_only": True, "max_drawdown": 0.03}),
         (
             "torch",

@@ -37,6 +37,7 @@ LEGS = 4
 COSTS = {"fee_bps", "fee_per_unit", "fee_fixed", "spread_bps", "slippage_bps", "impact_bps"}
 COSTS |= {"borrow_bps_per_day", "interest_bps_per_day"}
 NOT_RULES = {"cash", "per_symbol", "action_type", "episode_bars", "random_start", "loss_aversion", "reward", "vouch"}
+NOT_RULES |= {"reward_fn"}
 NOT_RULES |= {"features", "window", "slow_timeframe"}
 MARKETS = ("plain", "gaps", "halts", "no opens")
 SIDES = ("long", "short", "random", "trend", "contrary", "live price")

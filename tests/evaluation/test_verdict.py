@@ -11,7 +11,7 @@ from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.statistics import Bootstrap
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal
-from tradesim.policies.policy import load_policy
+from tradesim.policies.loading import load_policy
 
 
 def compared(bars, *seeds, seen=(), **settings):

@@ -73,6 +73,8 @@ REFUSALS = [
     (BARS, lambda _: [1, 0], {}, r"shape \(2,\) for the bars at 2020-03-05.* 5 weights"),
     (BARS, WEIGHTS.shift(-2, "D"), {}, r"time 2019-12-30.* matches no bar \(2 of 160"),
     (several(A=HOURLY), wide(several(A=HOURLY)).shift(1, "min"), {}, "time 2020-01-01 00:01.* matches no bar"),
+    (BARS, WEIGHTS.shift(23, "h"), {}, "time 2020-01-01 23:00.* matches no bar"),
+    (BARS, WEIGHTS.set_axis(WEIGHTS.index.astype(str)), {}, "Try pandas.to_datetime"),
     (BARS, pd.concat([WEIGHTS, WEIGHTS[5:6]]), {}, "two weights for A at 2020-01-06"),
     (BARS, WEIGHTS.reset_index(drop=True), {}, "needs times as its index"),
     (BARS, WEIGHTS.to_numpy()[1:], {}, "160 times and 5 symbols"),
@@ -124,6 +126,56 @@ def test_too_many_weights_are_refused(monkeypatch):
 def test_weights_that_may_not_do_what_was_meant_get_a_notice(policy, message):
     with pytest.warns(Notice, match=message):
         portfolio(BARS, policy)
+
+
+def test_a_band_that_blocks_every_order_and_a_leg_that_cannot_be_sold_get_a_notice():
+    with pytest.warns(Notice, match="Every order in A was smaller than no_trade_band"):
+        portfolio(BARS, {"A": 0.03, "C": 0.9}, no_trade_band=0.04)
+    bars = several(A=HOURLY, B=HOURLY.drop(range(20, 30)))
+    with pytest.warns(Notice, match="gross weight passed max_gross, starting with the bars at 2020-01-01 23:00"):
+        portfolio(bars, pd.DataFrame({"A": [0, 1], "B": [1, 0]}, HOURLY["timestamp"][[0, 22]]))
+
+
+def test_weights_from_before_the_start_still_stand():
+    result = portfolio(BARS, pd.DataFrame({"A": [0.2, 0.5]}, WEIGHTS.index[[0, 9]]), start="2020-02-01")
+    assert result.fills["target"].tolist() == [0.5]
+
+
+def test_an_order_at_an_open_is_not_sized_by_another_symbols_later_close(tmp_path):
+    HOURLY.to_csv(tmp_path / "A.csv", index=False)
+    random_bars(60, 1)[["timestamp", "close"]].to_csv(tmp_path / "B.csv", index=False)
+    with pytest.warns(Notice, match="60 bars are traded at their close"):
+        fills = portfolio(tmp_path, {"A": 0.5, "B": 0.5}).fills.query("symbol == 'A'")
+    assert_allclose(fills["price"], HOURLY["close"][1:])
+
+
+def moving_together(half_spread=0.0, count=1000):
+    random = np.random.default_rng(0)
+    common = random.normal(0, 0.02, count)
+    paths = (common + random.normal(0, 0.003, (10, count))).cumsum(1) + half_spread * random.choice(
+        [-1, 1], (10, count)
+    )
+    return several(**{f"S{at}": from_closes(100 * np.exp(path)) for at, path in enumerate(paths)})
+
+
+def test_a_common_move_hides_neither_look_ahead_nor_the_bounce():
+    def blamed(bars, lag, sign):
+        ranks = wide(bars).pct_change().shift(lag).rank(axis=1) - 5.5
+        return [each["kind"] for each in portfolio(bars, sign * ranks / 25, fee_bps=0).assessment["artefacts"]]
+
+    assert blamed(moving_together(), -1, 1)[0] == "look-ahead"
+    assert blamed(moving_together(0.002), 0, -1) == ["bounce"]
+
+
+@pytest.mark.parametrize(
+    ("name", "every", "bars"), [("crypto30_4h", "1D", 7), ("dow30_1d", "W-MON", 4), ("dow30_1d", "MS", 3)]
+)
+def test_weights_resampled_onto_their_periods_first_bar_are_no_edge(real_data, name, every, bars):
+    closes = wide(frame := tradesim.load_bars(real_data / "bars" / f"{name}.parquet"))
+    ranks = closes.resample(every, label="left", closed="left").last().pct_change(bars).rank(axis=1, pct=True)
+    weights = ((ranks > 0.8) * 1.0 - (ranks <= 0.2)) / 12
+    result = portfolio(frame, weights[weights.index.isin(closes.index)])
+    assert result.assessment["artefacts"][0]["kind"] == "look-ahead"
 
 
 def test_the_baselines_weigh_as_they_are_named():
@@ -186,11 +238,10 @@ def test_rebalancing_on_the_bounce_between_bid_and_ask_is_no_edge():
     random = np.random.default_rng(0)
 
     def closes(half_spread, volatility=0.001):
-        return from_closes(
-            100 * np.exp(random.normal(0, volatility, 2000).cumsum() + half_spread * random.choice([-1, 1], 2000))
-        )
+        mids = 100 * (1 + random.normal(0, volatility, 2000)).cumprod()
+        return from_closes(mids * np.exp(half_spread * random.choice([-1, 1], 2000)))
 
-    bars = several(A=closes(0.06), B=closes(0.06), **{name: closes(0, 0.05) for name in "CDEFGHIJKLMNOP"})
+    bars = several(A=closes(0.06), B=closes(0.06), **{name: closes(0, 0.1) for name in "CDEFGHIJKLMNOP"})
     weights = 0.5 + random_weights(bars, size=1e-3, keeping=0)[["A", "B"]]
     assert portfolio(bars, weights, fee_bps=0, vouch="bounce").verdict == "edge"
     assert [artefact["kind"] for artefact in portfolio(bars, weights, fee_bps=0).assessment["artefacts"]] == ["bounce"]

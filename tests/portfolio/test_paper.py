@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.agents.online.paper import hand_over, in_time_order, online
+from tests.bars import random_bars, several
 from tests.portfolio.panels import portfolio, ragged, random_network
 from tradesim import InputError, Notice
 from tradesim.evaluation import load_policy
@@ -82,3 +83,16 @@ def test_what_the_loop_cannot_do_with_a_portfolio_is_refused(policy, tmp_path):
     ):
         with pytest.raises(InputError, match="trades a portfolio with one frozen policy"):
             refused()
+
+
+def test_a_symbol_that_comes_late_or_comes_back_is_waited_for_again(policy, tmp_path):
+    bars = BARS[BARS["symbol"].isin(["A", "B", "E"])]
+    bars = in_time_order(bars[(bars["symbol"] != "E") | ~bars["timestamp"].between("2020-03-10", "2020-03-25")])
+    lines = pd.DataFrame(fed(tmp_path / "registry", policy, bars, [1]))
+    assert lines.groupby("symbol")["close"].last().to_dict() == bars.groupby("symbol")["close"].last().to_dict()
+
+
+def test_a_long_silence_changes_no_decision(policy, tmp_path):
+    bars = in_time_order(several(A=random_bars(1400), B=random_bars(1400, 1), C=random_bars(100, 2)))
+    random_network(bars).save(policy)
+    assert fed(tmp_path / "parts", policy, bars, [400]) == fed(tmp_path / "whole", policy, bars, [len(bars)])

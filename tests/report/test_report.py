@@ -122,7 +122,7 @@ def test_a_portfolio_of_500_symbols_stays_readable(open_page, tmp_path, width):
     result = backtest(bars, weights, portfolio=True, rebalance="1mo")
     write_report(path := tmp_path / "report.html", report := report_of(Comparison([result]), "wide", ""))
     assert path.stat().st_size < 10e6
-    assert len(section(report, "Profit and costs by symbol").table.rows) <= 42
+    assert len(section(report, "Profit and costs by symbol").charts[0].data[0]["y"]) == 40
 
     page, faults = open_page(path, width)
     assert {"Weights", "Exposure and turnover"} <= set(page.locator("h2").all_text_contents())

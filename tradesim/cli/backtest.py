@@ -35,7 +35,7 @@ def command(
     policy: Annotated[
         str,
         typer.Option(
-            help="A run folder, flat, buy-and-hold, momentum, trend, random or column:NAME; "
+            help="A run folder, an .onnx file, flat, buy-and-hold, momentum, trend, random or column:NAME; "
             "for a portfolio also equal-weight and inverse-volatility."
         ),
     ] = "buy-and-hold",
@@ -63,6 +63,6 @@ def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "
     comparison, name = Comparison([result]), policy
     if comparison.simulation.layout is not None:  # only a saved policy observes features
         name = Path(policy).resolve().name
-    report = report_of(comparison, name, f"Backtest of {name} on {source_name(bars)}")
+    report = report_of(comparison, name, f"Backtest of {name} on {source_name(bars or 'sample')}")
     write_result(result, out, render(replace(report, warnings=said)))
     return result

@@ -64,7 +64,7 @@ def _show_written(result: frame.Result) -> None:
 def inspect(given: dict[str, Any], bars: frame.OptionalBars = None) -> frame.Result:
     """Show the layout found, the span, the bar length, gaps and oddities."""
     from tradesim.market.inspect import inspect_bars
-    from tradesim.market.pool import sample_path
+    from tradesim.market.reading import sample_path
 
     return inspect_bars(sample_path() if bars is None else bars, ReadSettings.parse({"adjust": False}, given))
 

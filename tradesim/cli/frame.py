@@ -18,6 +18,7 @@ import typer
 
 from tradesim.config import Settings, merge, read_toml
 from tradesim.errors import InputError, Notice, notify
+from tradesim.usercode import Code, load_function
 
 Result = dict[str, Any]
 Bars = Annotated[str, typer.Argument(metavar="BARS", help="A file, folder or glob of bars.", show_default=False)]
@@ -46,6 +47,8 @@ def command(
         def run(as_json: bool, config: Path | None = None, changes: list[str] | None = None, **values: Any) -> None:
             flagged = {flag.name: value for flag in flags if (value := values.pop(flag.name)) is not None}
             given = [merge(read_toml(config) if config else {}, *map(_change, changes or ()), flagged)]
+            if isinstance(named := given[0].get("reward_fn"), str) and not Code.stored(named):
+                given[0]["reward_fn"] = load_function(named)
             with _notices() as notices:
                 if config and values.get("bars", "") is None and not values.get("resume"):
                     notify(f"No BARS were given, and {config} holds settings only, so none of your own bars are used.")
@@ -152,6 +155,8 @@ def _flags(settings: type[Settings]) -> Iterator[inspect.Parameter]:
         else:
             choices = all(isinstance(option, str) for option in options)
             metavar = "|".join(options) if choices else "NUMBER" if {int, float} & set(options) else "TEXT"
+            words = (word for option in options for word in get_args(option) if isinstance(word, str))
+            metavar = "|".join([metavar, *words])
             yield _parameter(name, str | None, None, f"--{name.replace('_', '-')}", metavar=metavar, help=described)
 
 

@@ -6,9 +6,10 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from tradesim.engine.own_reward import not_finite
 from tradesim.engine.portfolio.episodes import MOST_TARGET
 from tradesim.engine.portfolio.ledger import ledger_width
-from tradesim.engine.reward import TERMS
+from tradesim.engine.reward import TERMS, planes
 from tradesim.engine.settings import RewardSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import (
@@ -78,7 +79,7 @@ class Batch:
             put(np.zeros((len(Value), envs))),
             put(np.zeros((len(Flag), envs), np.bool_)),
             put(np.zeros((len(LegValue), envs, *legs) if legs else (1, 1, 1))),
-            put(np.zeros((2, len(TERMS), envs))),
+            put(np.zeros((planes(simulation.variant), len(TERMS), envs))),
             device.mailbox(2),
         )
         self._spans = put(spans)
@@ -124,6 +125,8 @@ class Batch:
         self.out.fault[:] = Fault.NONE
         if problem == Fault.NEEDS_RESET:
             raise InputError(f"The episode of env {env} has ended. Reset it before the next step.")
+        if problem == Fault.BAD_REWARD:
+            raise not_finite(self.variant, self.device.get(self.out.terms)[:, :, env])
         if problem == Fault.BAD_ACTION:
             on_cpu = self.device.name == "cpu"
             given = self._bad_action(env) if on_cpu else "a bad action, and held its position"

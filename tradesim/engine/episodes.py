@@ -3,7 +3,7 @@
 from tradesim.compiling import index, rule
 from tradesim.engine.legs import flat, leg_of
 from tradesim.engine.observation import Standing, decode, is_action, observe
-from tradesim.engine.reward import TERMS
+from tradesim.engine.reward import TERMS, has_failed
 from tradesim.engine.step import Receipt, advance, load, opening_account, store
 from tradesim.engine.tables import (
     Account,
@@ -105,6 +105,7 @@ def step_env(
         account, leg, receipt = advance(variant, market, account, leg, last, out.terms[:, :, env])
         position, truncated = leg.position, last and not receipt.terminated
         cursor[env, Cursor.ROW] = row + 1
+        check_reward(variant, env, out)
         if receipt.terminated or truncated:
             cursor[env, Cursor.ENDED] = 1
             restart = autoreset == Autoreset.SAME_STEP
@@ -125,6 +126,12 @@ def report(env: int, problem: Fault, out: Output) -> None:
     if problem != Fault.NONE:
         out.fault[1] = env
         out.fault[0] = problem
+
+
+@rule
+def check_reward(variant: Variant, env: int, out: Output) -> None:
+    if has_failed(variant, out.terms[:, :, env]):
+        report(env, Fault.BAD_REWARD, out)
 
 
 @rule

@@ -6,7 +6,9 @@ from tradesim.compiling import index, rule, side_by_side
 from tradesim.engine.reward import segment_move
 from tradesim.engine.tables import Account, Array, Bar, Market, Position, Rules, Variant
 from tradesim.market.feature_names import ACCOUNT_FEATURES
-from tradesim.market.indicators import LIMIT
+from tradesim.market.indicators import LIMIT, TINY
+
+DRAWDOWN_MOVES = 10.0  # ordinary moves of depth that are observed as 1
 
 
 class Standing(NamedTuple):
@@ -43,6 +45,21 @@ def listed(now: Standing) -> float:
 @rule
 def rebalances(now: Standing) -> float:
     return 1.0 if now.rebalances else 0.0
+
+
+@rule
+def _in_moves(depth: float, now: Standing) -> float:
+    return min(depth / max(DRAWDOWN_MOVES * now.bar.scale, TINY), LIMIT)
+
+
+@rule
+def drawdown(now: Standing) -> float:
+    return _in_moves(1.0 - now.account.equity / now.account.peak if now.account.peak > 0.0 else 1.0, now)
+
+
+@rule
+def worst_drawdown(now: Standing) -> float:
+    return _in_moves(now.account.deepest, now)
 
 
 # Each name in `ACCOUNT_FEATURES` is a function above.

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from tradesim.compiling import compiled
-from tradesim.engine.reward import TERMS
+from tradesim.engine.own_reward import variant_paying
+from tradesim.engine.reward import OWN, TERMS
 from tradesim.engine.settings import USUAL_CAP, VOUCHABLE, ContractSettings, MarketSettings
 from tradesim.engine.tables import Array, Bar, Begins, Extra, Group, Rules, Slot, Variant, record_type
 from tradesim.errors import InputError, notify, suggest
@@ -20,6 +21,7 @@ from tradesim.market.settings import OPEN_UNKNOWN
 
 BPS = 1e-4
 ATR_BARS = 14
+FEWEST_CLOSES = 50  # bars without a range, that show a symbol to have closes only
 RESIZE_BAND = 0.2  # of the size that `vol_target` wants
 COMMON_TERMS = ("v6", "pnl")
 PERIODS: dict[int | str, Begins] = {"1w": Begins.WEEK, "1mo": Begins.MONTH}
@@ -78,6 +80,24 @@ def bar_table(pool: Pool) -> np.ndarray:
     return bars
 
 
+def share_missing_opens(pool: Pool, bars: np.ndarray) -> None:
+    """A portfolio sizes all its orders by one equity. Where one symbol's price for that is its close, an order at
+    another's open would know how the bar ends, so they all fill at their closes."""
+    slots, unknown = pool.calendar.slots, np.zeros(len(pool), bool)
+    high, low = pool.column("high"), pool.column("low")
+    for rows in pool.slices():
+        if len(high[rows]) >= FEWEST_CLOSES and np.array_equal(high[rows], low[rows]):
+            unknown[rows] = np.ptp(high[rows]) > 0
+    if OPEN_UNKNOWN in pool.frame:
+        unknown |= pool.column(OPEN_UNKNOWN) > 0
+    if unknown.any() and (beside := (np.bincount(slots, unknown) > 0)[slots] & (bars["high"] > bars["low"])).any():
+        bars["open"][beside] = bars["high"][beside] = bars["low"][beside] = bars["close"][beside]
+        notify(
+            f"{np.count_nonzero(beside):,} bars are traded at their close, starting with "
+            f"{pool.describe_row(int(beside.argmax()))}, since another symbol has no open at that time."
+        )
+
+
 def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
     contracts = [settings.contract(symbol) for symbol in pool.symbols]
     if not any(_has_extras(pool, settings, contract) for contract in contracts):
@@ -129,16 +149,21 @@ def action_table(settings: MarketSettings) -> np.ndarray:
 
 
 def weight_table(settings: MarketSettings) -> np.ndarray:
-    return np.array([getattr(settings.reward, term) for term in TERMS], np.float64)
+    weights = settings.reward.plain() | {TERMS[OWN]: settings.own_reward is not None}
+    return np.array([weights[term] for term in TERMS], np.float64)
 
 
-def variant_of(rules: np.ndarray, account_features: Sequence[str], portfolio: bool = False) -> Variant:
+def variant_of(rules: np.ndarray, account_features: Sequence[str], settings: MarketSettings) -> Variant:
     """The kernel for what is on. Each takes seconds to compile, so the rarer rules and terms come all together: with
     any of them on, the others are built in too, and cost a test of their bit."""
     groups, terms = (int(np.bitwise_or.reduce(rules[name])) for name in ("groups", "terms"))
-    common = _bits(term in COMMON_TERMS for term in TERMS)
+    common, own = _bits(term in COMMON_TERMS for term in TERMS) | terms & 2**OWN, settings.own_reward
     groups, terms = (sum(Group), 2 ** len(TERMS) - 1) if groups or terms & ~common else (0, common)
-    return Variant(groups, terms, _bits(name in account_features for name in ACCOUNT_FEATURES), int(portfolio))
+    features, kind = (
+        _bits(name in account_features for name in ACCOUNT_FEATURES),
+        variant_paying(own) if own else Variant,
+    )
+    return kind(groups, terms, features, int(settings.portfolio), 1 + int(own[-8:], 16) if own else 0)
 
 
 def _bits(flags: Iterable[Any]) -> int:

@@ -5,9 +5,12 @@ A function gives two parts, and its term is `squash(first, bound) + second`. The
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tradesim.compiling import index, rule, side_by_side
+from numba import types
+from numba.extending import overload
+
+from tradesim.compiling import RULE_OPTIONS, index, rule, side_by_side
 from tradesim.engine.legs import Leg, Reason
 from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
 from tradesim.market.indicators import TINY
@@ -15,6 +18,35 @@ from tradesim.market.indicators import TINY
 V6_BOUND = 10.0
 PNL_SCALE = 10.0  # for a gain of one ordinary move
 BAR_BOUND = 100.0  # linear on ordinary bars, and bounded on gaps
+SHARPE_BARS = 64  # over which the differential Sharpe ratio's moments fade
+USUAL_SQUARE, LEAST_SQUARE = 0.5, 0.01  # of a bar's return in ordinary moves: at first, and added against flat spells
+
+
+class RewardStep(NamedTuple):
+    """What a `reward_fn` is given. Each is a float, and money is a fraction of the equity at the decision."""
+
+    bar_return: float  # of the account, after costs
+    market_return: float  # from close to close; in a portfolio, the symbols' mean
+    volatility: float  # an ordinary bar's move, as known at the decision
+    costs: float  # fees, slippage, borrowing and funding
+    turnover: float  # the value traded
+    position: float  # the target held at the close; in a portfolio, the net weight
+    exposure: float  # the value held at the close, long or short
+    holding_time: float  # bars since the position was taken; in a portfolio, the mean by value
+    drawdown: float  # from the episode's peak: 0.1 is 10% below it
+    worst_drawdown: float  # of the episode so far
+    equity: float  # in money
+    done: float  # 1 in an episode's last step
+
+
+class Flows(NamedTuple):
+    """Of the legs, for a `RewardStep`. Kernels without a `reward_fn` never work them out."""
+
+    market_return: float
+    costs: float  # this and the next two are money
+    traded: float
+    gross: float
+    held: float  # bars × money
 
 
 class Step(NamedTuple):
@@ -26,6 +58,8 @@ class Step(NamedTuple):
     vol: float  # an ordinary bar's move, as known at the decision
     last: bool  # the episode has run out of bars
     terminated: bool  # by ruin or the drawdown limit
+    flows: Flows
+    position: float
 
 
 @rule
@@ -93,10 +127,117 @@ def drawdown(step: Step) -> tuple[float, float]:
     return -10.0 * (step.after.deepest - step.before.deepest) / step.vol, 0.0
 
 
-_BOUNDS = {v6: V6_BOUND, pnl: BAR_BOUND, ruin: 1.0, drawdown: BAR_BOUND}
+@rule
+def _move(before: Account, equity: float, vol: float) -> float:
+    return min(max((equity - before.equity) / (before.equity * vol), -BAR_BOUND), BAR_BOUND)
+
+
+@rule
+def sharpe(step: Step) -> tuple[float, float]:
+    """The differential Sharpe ratio (Moody and Saffell, 2001): how far this bar moves a fading Sharpe ratio."""
+    move, mean = _move(step.before, step.after.equity, step.vol), step.before.mean_move
+    square = step.before.mean_square + LEAST_SQUARE
+    variance = square - mean * mean
+    return PNL_SCALE * (square * (move - mean) - 0.5 * mean * (move * move - square)) / (
+        variance * math.sqrt(variance)
+    ), 0.0
+
+
+@rule
+def fn(step: Step) -> tuple[float, float]:
+    """The user's, which `note_terms` fills in."""
+    return 0.0, 0.0
+
+
+_BOUNDS = {v6: V6_BOUND, pnl: BAR_BOUND, ruin: 1.0, drawdown: BAR_BOUND, sharpe: BAR_BOUND, fn: BAR_BOUND}
 TERMS = tuple(function.__name__ for function in _BOUNDS)
 _bounds, _parts = tuple(_BOUNDS.values()), side_by_side(list(_BOUNDS), (0.0, 0.0))
-_V6, _PNL = TERMS.index("v6"), TERMS.index("pnl")
+_V6, _PNL, _SHARPE, OWN = map(TERMS.index, ("v6", "pnl", "sharpe", "fn"))
+_COUNT = len(TERMS)
+
+
+def planes(variant: Variant) -> int:
+    """Of a table of terms: one for each part, and room for the `RewardStep` on which a `reward_fn` fails."""
+    return 2 + -(-len(RewardStep._fields) // _COUNT) * bool(variant.own)
+
+
+@rule
+def at_close(variant: Variant, before: Account, cash: float, equity: float, vol: float) -> Account:
+    mean, square = before.mean_move, before.mean_square
+    if variant.terms >> _SHARPE & 1:
+        move = _move(before, equity, vol)
+        mean, square = mean + (move - mean) / SHARPE_BARS, square + (move * move - square) / SHARPE_BARS
+    return Account(
+        cash, equity, max(before.peak, equity), max(before.deepest, 1.0 - equity / before.peak), mean, square
+    )
+
+
+@rule
+def flows_of(market: Market, leg: Leg, value: float, moved: bool) -> Flows:
+    """Of a leg that is worth `value` at its close. One that has not `moved` had no new bar."""
+    (symbol, row, _), order, exit_ = leg.decision, leg.order, leg.exit
+    before = market.bars[row].close
+    return Flows(
+        (market.bars[row + 1].close - before) / max(abs(before), TINY) if moved else 0.0,
+        order.fee + order.slippage + exit_.fee + exit_.slippage + leg.carry + leg.funding,
+        (abs(order.units * order.price) + abs(exit_.units * exit_.price)) * market.rules[symbol].multiplier,
+        abs(value),
+        abs(value) * leg.position.bars_held,
+    )
+
+
+def _as_parts(value: Any) -> tuple[float, float]:
+    return value if isinstance(value, tuple) else (0.0, value)
+
+
+@overload(_as_parts, jit_options=RULE_OPTIONS, strict=False)
+def _compile_as_parts(value: Any) -> Any:
+    if isinstance(value, types.BaseTuple):
+        return lambda value: (1.0 * value[0], 1.0 * value[1])
+    return lambda value: (0.0, 1.0 * value)
+
+
+def own_reward(variant: Variant, step: RewardStep) -> tuple[float, float]:
+    """A `reward_fn` gives a number, or two parts as any term does."""
+    try:
+        return _as_parts(type(variant).reward_fn(step))
+    except (ArithmeticError, ValueError):  # as compiled code does
+        return 0.0, math.nan
+
+
+@overload(own_reward, jit_options=RULE_OPTIONS, strict=False)
+def _compile_own_reward(variant: Any, step: Any) -> Any:
+    function = variant.instance_class.reward_fn
+    return (lambda variant, step: _as_parts(function(step))) if function else (lambda variant, step: (0.0, 0.0))
+
+
+@rule
+def _note_own(variant: Variant, step: Step, terms: Array) -> None:
+    before, after, flows = step.before.equity, step.after, step.flows
+    given = RewardStep(
+        (after.equity - before) / before,
+        flows.market_return,
+        step.vol,
+        flows.costs / before,
+        flows.traded / before,
+        step.position,
+        flows.gross / before,
+        (flows.held / flows.gross if flows.gross > 0.0 else 0.0),
+        1.0 - after.equity / after.peak,
+        after.deepest,
+        after.equity,
+        1.0 if step.last or step.terminated else 0.0,
+    )
+    first, second = own_reward(variant, given)
+    terms[0, OWN], terms[1, OWN] = first, second + 0.0 * first  # so that the second shows a fault in either
+    if not math.isfinite(first + second):
+        for at, each in enumerate(given[:]):
+            terms[2 + at // _COUNT, at % _COUNT] = each
+
+
+@rule
+def has_failed(variant: Variant, terms: Array) -> bool:
+    return variant.own != 0 and not math.isfinite(terms[1, OWN])
 
 
 @rule
@@ -107,16 +248,18 @@ def leg_reward(market: Market, move: float, score: float) -> float:
 
 @rule
 def note_terms(variant: Variant, market: Market, step: Step, terms: Array) -> None:
-    """`terms` is (2, terms), for the two parts. Those of a term that is off are left as they are."""
+    """`terms` is (planes, terms). Those of a term that is off are left as they are."""
     wanted = variant.terms & market.rules[0].terms
     for at, (first, second) in enumerate(_parts(wanted, step)):
         if wanted >> at & 1:
             terms[0, at], terms[1, at] = first, second
+    if variant.own:
+        _note_own(variant, step, terms)
 
 
 @rule
 def pay(market: Market, terms: Array, start: int, stop: int, rewards: Array) -> None:
-    """Make `terms[0]` the weighted terms, and `rewards` their sums, for these of (2, terms, steps) that were noted."""
+    """Make `terms[0]` the weighted terms, and `rewards` their sums, for these noted steps of `terms`."""
     for count in range(stop - start):
         rewards[index(start) + count] = 0.0
     for at in range(len(_bounds)):

@@ -1,14 +1,16 @@
 """The settings that describe a market and an episode in it."""
 
 import math
-from typing import Any, Literal, Self
+from types import FunctionType
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from tradesim.config import Date, Settings, Several
 from tradesim.errors import InputError, suggest
-from tradesim.market.feature_names import OFFERED, USER_PREFIX, source_of
+from tradesim.market.feature_names import DRAWDOWN_FEATURES, OFFERED, USER_PREFIX, source_of
 from tradesim.market.settings import ReadSettings
+from tradesim.usercode import Code
 
 VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops")
 PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
@@ -21,6 +23,15 @@ class RewardSettings(Settings):
     pnl: float = Field(0.0, ge=0, description="Weight of each bar's return, in units of volatility.")
     drawdown: float = Field(0.0, ge=0, description="Weight of each deepening of the episode's worst drawdown.")
     ruin: float = Field(0.0, ge=0, description="Penalty for ruin, in units of reward.")
+    sharpe: float = Field(0.0, ge=0, description="Weight of the differential Sharpe ratio.")
+
+
+def _function(given: Any) -> Code | None:
+    if given is None or Code.stored(given):
+        return Code.stored(given)
+    if not isinstance(getattr(given, "py_func", given), FunctionType):
+        raise ValueError("give a plain function of one step or, on the command line, file.py:name")
+    return Code.of(given)
 
 
 class ContractSettings(Settings):
@@ -74,6 +85,9 @@ class MarketSettings(ContractSettings):
     random_start: bool = Field(True, description="Start episodes at a random bar, not at the first usable one.")
     loss_aversion: float = Field(1.5, gt=0, description="How much more a loss weighs than a gain in the v6 term.")
     reward: RewardSettings = RewardSettings()
+    reward_fn: Annotated[str | None, PlainValidator(_function)] = Field(
+        None, description="Your function of a step, added to the reward; on the command line, file.py:name."
+    )
     features: Several[str] | None = Field(None, description="The features observed; all of them when unset.")
     window: int = Field(1, ge=1, le=1024, description="Bars of features stacked in an observation.")
     slow_timeframe: str | None = Field(None, description="Also observe features of slower bars, such as 1d.")
@@ -101,8 +115,10 @@ class MarketSettings(ContractSettings):
     @field_validator("features")
     @classmethod
     def _known_features(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if names == ():
-            raise ValueError("name at least one feature")
+        if names is not None and set(names) <= set(DRAWDOWN_FEATURES):
+            raise ValueError("name at least one feature of the market")
+        if shared := [name for name in names or () if name != source_of(name) in DRAWDOWN_FEATURES]:
+            raise ValueError(f"there is no feature {shared[0]!r}, since a portfolio's symbols share one drawdown")
         for name in map(source_of, names or ()):
             if name not in OFFERED and not name.startswith(USER_PREFIX):
                 hint = suggest(name, OFFERED) or f" Choose from {', '.join(OFFERED)} and feature_*."
@@ -148,6 +164,11 @@ class MarketSettings(ContractSettings):
             return ContractSettings.parse(ContractSettings.take(self.plain()), self.per_symbol[symbol])
         except InputError as error:
             raise InputError(f"In per_symbol.{symbol}, which takes only costs and contract settings: {error}") from None
+
+    @property
+    def own_reward(self) -> Code | None:
+        """`reward_fn`, unless only its name is known."""
+        return self.reward_fn if isinstance(self.reward_fn, Code) and self.reward_fn.value else None
 
     @property
     def largest_position(self) -> float:

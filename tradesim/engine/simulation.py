@@ -39,6 +39,8 @@ class Simulation:
         """With `open_ended`, more bars may come, so none of a portfolio's symbols counts as having ended."""
         packing.check_market(pool, settings)
         bars = packing.bar_table(pool)
+        if settings.portfolio:
+            packing.share_missing_opens(pool, bars)
         values, ready = np.zeros((1, 1), np.float32), pool.bounds[:-1]
         if layout is not None:
             values, bars["scale"], ready = features.compute(pool, layout)
@@ -54,7 +56,7 @@ class Simulation:
     @cached_property
     def variant(self) -> Variant:
         observed = (self.layout or Layout((), portfolio=self.settings.portfolio)).account
-        return packing.variant_of(self.market.rules, observed, self.settings.portfolio)
+        return packing.variant_of(self.market.rules, observed, self.settings)
 
     @cached_property
     def observation_size(self) -> int:

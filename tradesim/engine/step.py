@@ -10,7 +10,7 @@ from tradesim.compiling import row_reader, rule
 from tradesim.engine import orders
 from tradesim.engine.exits import best_price, entry_prices, exit_due, gapped, past_limit
 from tradesim.engine.legs import Leg, Reason, flat, holding, is_on, rules_of, worth
-from tradesim.engine.reward import Step, ended_segments, note_terms
+from tradesim.engine.reward import USUAL_SQUARE, Step, at_close, ended_segments, flows_of, note_terms
 from tradesim.engine.tables import Account, Array, Group, Market, Position, Rules, Variant
 
 
@@ -37,10 +37,12 @@ def advance(
         cash = 0.0 if leg.exit.reason == Reason.RUIN else max(cash, 0.0)  # rounding must not leave a crumb after ruin
     equity, leg = mark(variant, market, leg, cash)
 
-    marked, vol = at_close(account, cash, equity), market.bars[row].vol
+    vol, flows = market.bars[row].vol, flows_of(market, leg, equity - cash, True)
+    marked = at_close(variant, account, cash, equity, vol)
     receipt = Receipt(exited and past_limit(equity, account.peak, rules), max(0.0, -leg.exit.cash))
     segments = ended_segments(leg, leg.order.boundary, equity, vol, last, rules)
-    note_terms(variant, market, Step(account, marked, segments, vol, last, receipt.terminated), terms)
+    step = Step(account, marked, segments, vol, last, receipt.terminated, flows, leg.position.target)
+    note_terms(variant, market, step, terms)
     return marked, holding(leg, restarted(leg.position, equity)) if last else leg, receipt
 
 
@@ -140,11 +142,6 @@ def mark(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[float
 
 
 @rule
-def at_close(before: Account, cash: float, equity: float) -> Account:
-    return Account(cash, equity, max(before.peak, equity), max(before.deepest, 1.0 - equity / before.peak))
-
-
-@rule
 def restarted(held: Position, equity: float) -> Position:
     """An episode's last step has scored the segment. Begun anew, it cannot be counted twice by bootstrapping."""
     return Position(held.target, held.units, equity, 0.0, held.entry_price, held.best_price)
@@ -164,7 +161,7 @@ def waits(variant: Variant, market: Market, rules: Rules, row: int) -> bool:
 
 @rule
 def opening_account(cash: float) -> Account:
-    return Account(cash, cash, cash, 0.0)
+    return Account(cash, cash, cash, 0.0, 0.0, USUAL_SQUARE)
 
 
 _ACCOUNT = len(Account._fields)

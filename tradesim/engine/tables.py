@@ -63,6 +63,9 @@ class Variant(NamedTuple):
     terms: int  # by their order in `reward.TERMS`
     features: int  # by their order in `ACCOUNT_FEATURES`
     portfolio: int = 0
+    own: int = 0  # the fingerprint of the `reward_fn`, if there is one
+
+    reward_fn = None  # type: ignore[misc]  # a subclass has it
 
 
 class Rules(NamedTuple):
@@ -132,6 +135,8 @@ class Account(NamedTuple):
     equity: float  # at the last close
     peak: float  # the highest such equity
     deepest: float  # the worst drawdown so far
+    mean_move: float  # this and the next fade, in ordinary moves, and are followed only for the `sharpe` term
+    mean_square: float
 
 
 class Position(NamedTuple):
@@ -151,6 +156,7 @@ class Holding(NamedTuple):
 
 
 LEDGER_FIELDS = Account._fields + Position._fields  # the columns of `State.ledger`
+LATER_FIELDS = ("mean_move", "mean_square")  # which 0.1.0 did not store, and which are 0 for rules that it had
 LEG_FIELDS = Position._fields + Holding._fields  # a portfolio's has its `Account`, and then these for each symbol
 
 
@@ -183,7 +189,7 @@ class Flag(IntEnum):
 
 
 class Fault(IntEnum):
-    NONE, BAD_ACTION, NEEDS_RESET = range(3)
+    NONE, BAD_ACTION, NEEDS_RESET, BAD_REWARD = range(4)
 
 
 class Autoreset(IntEnum):
@@ -201,5 +207,5 @@ class Output(NamedTuple):
     values: Array  # (Value, envs) float64
     flags: Array  # (Flag, envs) bool
     legs: Array  # (LegValue, envs, symbols) float64 for a portfolio; otherwise one unwritten value
-    terms: Array  # (2, terms, envs) float64: first the reward's terms, weighted, as `pay` leaves them
+    terms: Array  # (planes, terms, envs) float64: first the reward's terms, weighted, as `pay` leaves them
     fault: Array  # (2,) int64: a Fault, and the env that has it

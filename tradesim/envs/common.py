@@ -9,7 +9,7 @@ from tradesim.engine.batch import Batch
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.settings import EnvSettings, RewardSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, suggest
+from tradesim.errors import InputError, notify, suggest
 from tradesim.market.features import limit_of
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
@@ -36,6 +36,8 @@ def prepare(bars: Source | Episodes, given: dict[str, Any], portfolio: bool) -> 
         raise InputError(
             f"With portfolio = {settings.portfolio}, make tradesim/{'Trading' if portfolio else 'Portfolio'}-v0."
         )
+    if settings.reward_fn and not settings.own_reward:
+        notify(f"Code is never stored, so these rewards lack reward_fn = {settings.reward_fn}. Give it again.")
     period = Period.of(settings)
     simulation = Simulation.observed(Pool.read(bars, settings), settings)
     usable = simulation.require(period)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tradesim.lazy import exports
 
 if TYPE_CHECKING:
-    from tradesim.policies.policy import load_policy
+    from tradesim.policies.loading import load_policy
 
 __all__ = ["load_policy"]
-__getattr__ = exports(__name__, {"load_policy": "tradesim.policies.policy"})
+__getattr__, __dir__ = exports(__name__, {"load_policy": "tradesim.policies.loading"})

@@ -12,6 +12,7 @@ import pandas as pd
 from tradesim.engine.legs import Reason
 from tradesim.evaluation import leaks
 from tradesim.evaluation.track import Track
+from tradesim.market.cross_section import hedged
 from tradesim.market.reading.bars.doubts import suspected_splits
 from tradesim.market.reading.report import listing
 
@@ -54,23 +55,26 @@ def leaking_features(replays: Sequence[Track]) -> list[Artefact]:
     return _looking_ahead(predictions if known == traded else leaks.observed_leaks(simulation, known) | predictions)
 
 
-def leaking_targets(replays: Sequence[Track]) -> list[Artefact]:
-    """Nobody can see what a script was made from, so it answers for itself and for the features that it follows."""
+def leaking_targets(replays: Sequence[Track], explained: bool) -> list[Artefact]:
+    """Nobody can see what a script was made from, so it answers for itself and for the features that it follows.
+    One whose profit another artefact has `explained` will seem to predict, so only what is beyond any doubt counts."""
     pool, vouched, script = replays[0].simulation.pool, replays[0].simulation.settings.vouch or (), replays[0].script
     if script is None or script in vouched:
         return []
-    future, targets = leaks.Future(pool, _most_profitable(replays).values()), np.full(len(pool), np.nan)
+    views = leaks.futures(pool, _most_profitable(replays).values(), replays[0].simulation.settings.portfolio)
+    future, targets = views[0], np.full(len(pool), np.nan)
     for replay in replays:
         targets[replay.rows.start : replay.rows.stop - 1] = replay.tape.decisions
     ranks, predictions = pd.Series(targets[future.rows]).rank(), {}
     for name in leaks.user_features(pool.frame.columns):
         links = (leaks.correlations(ranks, form.rank(), future.pieces)[0] for form in future.forms(pool.column(name)))
         if max(np.abs(link).max() for link in links) > FOLLOWS:
-            predictions[name] = future.known_to(pool.column(name))
+            predictions[name] = leaks.known_to(views, pool.column(name))
     predictions = {name: prediction for name, prediction in predictions.items() if prediction.too_good} or {
-        script: future.known_to(targets)
+        script: leaks.known_to(views, targets)
     }
-    return _looking_ahead({name: each for name, each in predictions.items() if each.too_good and name not in vouched})
+    sure = {name: each for name, each in predictions.items() if abs(each.correlation) >= leaks.BEYOND_ANY * explained}
+    return _looking_ahead({name: each for name, each in sure.items() if each.too_good and name not in vouched})
 
 
 def _most_profitable(replays: Sequence[Track]) -> dict[int, range]:
@@ -92,9 +96,18 @@ Sign = tuple[str, Callable[[Track], np.ndarray]] | None
 
 
 def _bounce(replays: Sequence[Track]) -> Sign:
+    """In a portfolio, the move that all symbols share may hide it."""
+    simulation = replays[0].simulation
+    sign = _bounce_in(simulation.market.bars["close"], replays)
+    if sign or not simulation.settings.portfolio:
+        return sign
+    return _bounce_in(hedged(simulation.pool, "close")[0], replays)
+
+
+def _bounce_in(close: np.ndarray, replays: Sequence[Track]) -> Sign:
     """Prices that alternate between bid and ask undo their last move, and the cross product of two moves shows half
     the spread (Roll, 1984). It is a suspect only if the positions taken lean against the last move."""
-    moves = {replay.symbol: _relative_moves(replay.bars["close"]) for replay in replays}
+    moves = {replay.symbol: _relative_moves(close[replay.rows.start : replay.rows.stop]) for replay in replays}
     products = {symbol: move[1:] * move[:-1] for symbol, move in moves.items()}
     symbol_replays: dict[int, list[Track]] = {symbol: [] for symbol in moves}
     for replay in replays:

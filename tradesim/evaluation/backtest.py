@@ -3,8 +3,9 @@
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
+from tradesim.config import taking
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
@@ -16,28 +17,47 @@ from tradesim.evaluation.result import BacktestResult, result_of
 from tradesim.evaluation.settings import BacktestSettings
 from tradesim.evaluation.targets import from_array, from_column
 from tradesim.evaluation.trouble import warn_of_trouble
+from tradesim.keywords import BacktestKeywords
 from tradesim.market.periods import DAY_NS, Period, stamp
 from tradesim.market.pool import Pool, Source
+from tradesim.market.reading import as_pandas
 from tradesim.market.resample import show_length
 from tradesim.policies.actor import Actor, Function, Targets
-from tradesim.policies.policy import Policy, load_policy
+from tradesim.policies.foreign import as_function
+from tradesim.policies.loading import Undescribed, load_policy
+from tradesim.policies.policy import Policy
 
 
-def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Any) -> BacktestResult:
+@taking(BacktestSettings)
+def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Unpack[BacktestKeywords]) -> BacktestResult:
     """Run a policy over bars (a path or a DataFrame; the sample by default), one unbroken episode a symbol.
 
-    `policy` is a run folder, "flat", "buy-and-hold", "momentum", "trend", "random", "column:NAME", an array with
-    one target for each bar, or a function from an observation to an action. A saved policy brings its own market
-    settings, which `settings` override. `start` and `end` limit the dates traded; earlier bars warm features up.
+    `policy` is a run folder, an .onnx file, "flat", "buy-and-hold", "momentum", "trend", "random", "column:NAME", an
+    array with one target for each bar, a function from an observation to an action, a torch module or a
+    Stable-Baselines3 model. A saved policy brings its own market settings, which `settings` override. `start` and
+    `end` limit the dates traded; earlier bars warm features up.
 
     With `portfolio=True`, one account trades all the symbols, and targets are weights. `policy` may then also be
     a table of times by symbols, a dict of fixed weights, "equal-weight" or "inverse-volatility".
     """
-    return backtest_with(bars, policy, settings)
+    return backtest_with(bars, policy, dict(settings))
 
 
 def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> BacktestResult:
-    named = policy if isinstance(policy, str) else ""
+    simulation, actor, period = prepare(bars, policy, settings)
+    usable = simulation.require(period)
+    note_default_fee(simulation.pool, simulation.settings)
+    simulation.note_halts(usable)
+    if isinstance(actor, Policy):
+        warn_of_misuse(actor, simulation.pool, usable)
+    return evaluate(simulation, usable, actor)
+
+
+def prepare(bars: Source, policy: Any, settings: dict[str, Any]) -> tuple[Simulation, Actor, Period]:
+    bars, named = as_pandas(bars), policy if isinstance(policy, str) else ""
+    if (table := as_pandas(policy)) is not policy:  # it has no index, so its times are a column
+        times = table.select_dtypes(["datetime", "datetimetz"]).columns
+        policy = table.set_index(times[0]) if len(times) else table
     if isinstance(policy, str | PathLike) and named not in ALLOCATIONS and not named.startswith("column:"):
         policy = _open(fspath(policy))
     saved = policy.defaults_under(settings) if isinstance(policy, Policy) else {}
@@ -45,35 +65,31 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
     period = Period.of(chosen)
     if not chosen.portfolio and (is_by_symbol(policy) or named in ALLOCATIONS.keys() - BASELINES):
         raise InputError(f"{named or 'A weight for each symbol'} makes a portfolio. Add --portfolio (portfolio=True).")
-
-    simulation, actor = _prepared(bars, policy, chosen)
-    usable = simulation.require(period)
-    note_default_fee(simulation.pool, chosen)
-    simulation.note_halts(usable)
-    if isinstance(policy, Policy):
-        warn_of_misuse(policy, simulation.pool, usable)
-    return evaluate(simulation, usable, actor)
+    return *_matched(bars, policy, chosen), period
 
 
-def _prepared(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
+def _matched(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
     named = policy if isinstance(policy, str) else ""
     if named in ALLOCATIONS:
         simulation = Simulation.build(Pool.read(bars, settings), settings, None)
         return simulation, baseline(simulation, named, settings.seed)
+    if isinstance(policy, Undescribed):
+        policy = policy.policy(pool := Pool.read(bars, settings), settings)
+        return Simulation.build(pool, settings, policy.layout), policy
     if isinstance(policy, Policy):
         policy.check_fits(settings)
         return Simulation.build(Pool.read(bars, settings), settings, policy.layout), policy
-    if callable(policy):
-        function = (WeightsFunction if settings.portfolio else Function)(policy)
-        return Simulation.observed(Pool.read(bars, settings), settings), function
+    if function := as_function(policy, settings):
+        actor = (WeightsFunction if settings.portfolio else Function)(function)
+        return Simulation.observed(Pool.read(bars, settings), settings), actor
     if settings.portfolio and is_weights(policy):
         pool = Pool.read(bars, settings)
         return Simulation.build(pool, settings, None), Weights(table_of(pool, policy, settings.timezone), "targets")
     pool, targets = from_column(bars, settings, named[7:]) if named else from_array(bars, settings, policy)
     simulation, script = Simulation.build(pool, settings, None), named[7:] or "targets"
-    return simulation, Weights(pool.calendar.table(pool, targets), script) if settings.portfolio else Targets(
-        targets, script
-    )
+    if settings.portfolio:
+        return simulation, Weights(pool.calendar.table(pool, targets), script)
+    return simulation, Targets(targets, script)
 
 
 def evaluate(simulation: Simulation, usable: dict[int, range], actor: Actor, quiet: bool = False) -> BacktestResult:
@@ -96,10 +112,13 @@ def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None
         notify(f"The policy was trained on bars of {learned}, and these are bars of {given}.")
 
 
-def _open(policy: str) -> Policy:
+def _open(policy: str) -> Policy | Undescribed:
     if not Path(policy).expanduser().exists():
         raise InputError(
             f"There is no policy {policy!r}.{suggest(policy, ALLOCATIONS)} "
             f"Give a run folder, {', '.join(ALLOCATIONS)} or column:NAME."
         )
-    return load_policy(policy)
+    try:
+        return load_policy(policy)
+    except Undescribed as file:
+        return file

@@ -1,5 +1,6 @@
 """An account's one unbroken episode, which any actor can be run over. It is one symbol's, or a portfolio's."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -9,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from tradesim.compiling import compiled
+from tradesim.engine.observation import decode
+from tradesim.engine.own_reward import not_finite
 from tradesim.engine.reward import pay
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Array, Market
@@ -16,6 +19,8 @@ from tradesim.errors import InputError
 from tradesim.evaluation.track import Track
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, Course, Situation
+from tradesim.policies.graph import undecided
+from tradesim.policies.network import best_action
 
 MOST_EQUITY = 1e290  # past this, sums and products of money overflow a float
 
@@ -45,6 +50,8 @@ class Episode(ABC):
         self.in_sample = False  # whether what decides has learned from these dates
         self.script: str | None = None  # the name of the user's targets, if it follows any
         self.actor: Actor | None = None  # the last to decide
+        self.memory = np.zeros(0, np.float32)  # its network's, which starts blank in each run
+        self.final = len(rows) - 1  # the bar at which the episode ends; 0 if more may come
 
     @property
     @abstractmethod
@@ -98,6 +105,8 @@ class Episode(ABC):
     def rewards(self) -> np.ndarray:
         """Of each decision, once the episode is over."""
         _pay(self.simulation.market, self.tape.terms, rewards := np.empty(len(self.rows) - 1))
+        if self.simulation.variant.own and not (finite := np.isfinite(rewards)).all():
+            raise not_finite(self.simulation.variant, self.tape.terms[:, :, finite.argmin()])
         return rewards
 
     def cost_shares(self) -> np.ndarray:
@@ -118,9 +127,24 @@ class Episode(ABC):
         while start < stop and not self.ended:
             rows, look = self.rows[start:stop], partial(self._look, start)
             course = actor.course(Situation(self.simulation, self.symbol, rows, look, self.due[start:stop]))
+            self.memory = course.network.blank_memory()
             begun, start = start, min(start + (len(course.targets) or len(rows)), stop)
             self._follow(begun, start, course)
         return self
+
+    def decide(self, actor: Actor) -> np.ndarray:
+        """Run as an episode that has no end yet. Returns the decision at the last close, still to be carried out."""
+        last, self.final, simulation = len(self.rows) - 1, 0, self.simulation
+        if self.run(actor).ended:
+            return np.zeros(simulation.symbols_shape)
+        look = partial(self._look, last)
+        targets, network = actor.course(Situation(simulation, self.symbol, self.rows[last:], look, self.due[last:]))
+        if len(targets):
+            return targets[0]
+        (scratch := network.scratch())[0, : simulation.observation_size] = look()
+        if math.isnan(action := best_action(network, scratch, self.memory if last else network.blank_memory())):
+            raise undecided(f" for {self.describe(last)}")
+        return np.array(decode(simulation.market, self.rules, action))
 
     def follow(self, decisions: np.ndarray) -> Self:
         """`decisions[t]` is made at the close of the episode's bar t."""
@@ -132,8 +156,7 @@ class Episode(ABC):
         targets.flags.writeable = False
         self._play(start, stop, Course(targets, course.network))
         if self.tape.totals[Tally.UNDECIDED]:
-            where = self.describe(self.ended)
-            raise InputError(f"The policy's scores are not finite for {where}. Its weights have blown up: train anew.")
+            raise undecided(f" for {self.describe(self.ended)}")
         if self.ended and not self.tape.equity[self.ended] < MOST_EQUITY:
             raise InputError(
                 f"Equity passes {MOST_EQUITY:g} in {self.describe(self.ended)}, beyond "

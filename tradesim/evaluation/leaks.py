@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import pandas as pd
 
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
-from tradesim.market.feature_names import USER_PREFIX
+from tradesim.market.cross_section import compared, hedged
+from tradesim.market.feature_names import RELATIVE, USER_PREFIX
 from tradesim.market.pool import Pool
 
 PLAUSIBLE = 0.3  # a rank correlation of 0.1 with the next bar is already a superb real signal
@@ -36,9 +37,11 @@ class Prediction:
 
 
 class Future:
-    """What followed each bar, in unbroken pieces from all over these rows of a pool."""
+    """What followed each bar, in unbroken pieces from all over these rows of a pool. A `relative` one is of prices
+    and columns beside the other symbols', since a strong common move hides what is known of the rest."""
 
-    def __init__(self, pool: Pool, stretches: Iterable[range]) -> None:
+    def __init__(self, pool: Pool, stretches: Iterable[range], relative: bool = False) -> None:
+        self.pool, self.relative = pool, relative
         pieces = [rows[at : at + PIECE_ROWS] for rows in stretches for at in range(0, len(rows), PIECE_ROWS)]
         pieces = pieces[:: math.ceil(sum(map(len, pieces)) / MOST_ROWS)]
         self.rows = np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
@@ -47,8 +50,10 @@ class Future:
         blocks = np.concatenate([np.arange(len(piece)) // BLOCK_ROWS for piece in pieces]) + PIECE_ROWS * self.pieces
         self.groupings = [np.zeros_like(self.pieces), self.pieces, pd.factorize(blocks)[0]]
         self._ties: dict[tuple[str, int], list[np.ndarray]] = {}
-        self.times = len(np.unique(pool.clock[self.rows]))  # symbols move together, so they add little evidence
-        open_, self.close = (pd.Series(pool.column(name)[self.rows]) for name in ("open", "close"))
+        times, self.ticks = np.unique(pool.clock[self.rows], return_inverse=True)
+        self.times = len(times)  # symbols move together, so they add little evidence
+        prices = hedged(pool, "open", "close") if relative else map(pool.column, ("open", "close"))
+        open_, self.close = (pd.Series(price[self.rows]) for price in prices)
         self.price = self.close.abs().where(self.close != 0)
 
         later = {ahead: self._shifted(self.close, -ahead) for ahead in (1, 2, *HORIZONS)}
@@ -76,15 +81,22 @@ class Future:
             if (fresh := ranks.where(ranks != self._shifted(ranks, 1))).count() < ranks.count() / 2:
                 views += [(fresh, groups, PLAUSIBLE_WHEN_RARE) for groups in self.groupings[:2]]
             predictions += [self._predicts(*view, *outcome) for view in views for outcome in self.ranks]
-            predictions += self._predicts_when_it_speaks(form)
+            predictions += [*self._predicts_when_it_speaks(form), *self._knows_its_period(form)]
             predictions += [*self._made_of_later_returns(form, 1), *self._made_of_later_returns(form, 2)]
-        return max(predictions, key=lambda candidate: (candidate.too_good, abs(candidate.correlation)))
+        best = _best(predictions)
+        return replace(best, outcome=f"{best.outcome}, hedged with the other symbols,") if self.relative else best
 
     def forms(self, column: np.ndarray) -> list[pd.Series]:
         """A later price predicts nothing as a level, and everything once the present price is taken from it."""
-        values = pd.Series(column[self.rows])
-        like_a_price = 0.5 < (values / self.close).median() < 2 if values.any() else False
-        return [values, (values - self.close) / self.price] if like_a_price else [values]
+        values, close = pd.Series(column[self.rows]), self.pool.column("close")
+        like_a_price = 0.5 < (values / close[self.rows]).median() < 2 if values.any() else False
+        with np.errstate(all="ignore"):
+            forms = (
+                [column, np.where(close != 0, (column - close) / np.abs(close), np.nan)] if like_a_price else [column]
+            )
+        return [
+            pd.Series((compared(RELATIVE, self.pool, form) if self.relative else form)[self.rows]) for form in forms
+        ]
 
     def _predicts(self, ranks: pd.Series, groups: np.ndarray, plausible: float, outcome: str, bars: int) -> Prediction:
         """A true signal that lasts, or that undoes past moves, ties later returns to earlier ones, and a leak does not.
@@ -113,6 +125,21 @@ class Future:
             value = float((sides * scores[sides.index]).fillna(0).mean())
             if bars == 1 and abs(value) > PLAUSIBLE_WHEN_RARE + 3 / math.sqrt(min(len(sides), self.times)):
                 yield Prediction(outcome, min(max(value, -1), 1), True)
+
+    def _knows_its_period(self, form: pd.Series) -> Iterator[Prediction]:
+        """A figure for a day or a month that is stamped on its first bar, as `resample` does, changes with what that
+        period will bring, though its level may say little."""
+        changes = form - self._shifted(form, 1)
+        changes = changes.where(changes.abs() > 1e-9 * form.abs().max())
+        if len(gaps := np.diff(np.unique(self.ticks[changes.notna()]))) < FEWEST_ROWS:
+            return
+        period = np.quantile(gaps, 0.1)
+        if period >= 3 and np.mean((period <= gaps) & (gaps <= 1.2 * period)) >= 0.25:  # it keeps to a schedule
+            bars = min(HORIZONS, key=lambda horizon: abs(math.log(horizon / period)))
+            outcome = f"the next {bars} bars' return"
+            (value,), (count,) = correlations(changes.rank(), self.ranks[outcome, bars], self.groupings[0])
+            if abs(value) > PLAUSIBLE + 3 / math.sqrt(max(count, 1) if self.relative else len(gaps)):
+                yield Prediction(f"{outcome} after each change (was it resampled?)", float(value), True)
 
     def _made_of_later_returns(self, form: pd.Series, memory: int) -> Iterator[Prediction]:
         """A wide centred window says little of any one return, but half of each change in it comes from later ones.
@@ -156,6 +183,21 @@ class Future:
         return values.fillna(0).to_numpy()
 
 
+def futures(pool: Pool, stretches: Iterable[range], portfolio: bool) -> list[Future]:
+    stretches = list(stretches)
+    return [
+        Future(pool, stretches, relative) for relative in (False, True)[: 1 + (portfolio and len(pool.symbols) > 1)]
+    ]
+
+
+def known_to(views: Iterable[Future], column: np.ndarray) -> Prediction:
+    return _best(future.known_to(column) for future in views)
+
+
+def _best(predictions: Iterable[Prediction]) -> Prediction:
+    return max(predictions, key=lambda candidate: (candidate.too_good, abs(candidate.correlation)))
+
+
 def correlations(one: pd.Series, other: pd.Series, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """In each group, over the rows that both have, and how many those are. 0 where either is constant."""
     x, y = one.to_numpy(), other.to_numpy()
@@ -172,19 +214,21 @@ def user_features(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.startswith(USER_PREFIX)]
 
 
-def measure(pool: Pool, names: Iterable[str] | None = None, rows: Iterable[range] = ()) -> dict[str, Prediction]:
+def measure(
+    pool: Pool, names: Iterable[str] | None = None, rows: Iterable[range] = (), portfolio: bool = False
+) -> dict[str, Prediction]:
     """By default, of every feature column over all the bars."""
     if not (names := user_features(pool.frame.columns if names is None else names)):
         return {}
-    future = Future(pool, list(rows) or map(range, pool.bounds[:-1], pool.bounds[1:]))
-    return {name: future.known_to(pool.column(name)) for name in names}
+    views = futures(pool, list(rows) or map(range, pool.bounds[:-1], pool.bounds[1:]), portfolio)
+    return {name: known_to(views, pool.column(name)) for name in names}
 
 
 def observed_leaks(simulation: Simulation, usable: Mapping[int, range]) -> dict[str, Prediction]:
     """The columns that a policy is shown, that nobody vouches for, and that look ahead in these rows."""
     names = simulation.layout.sources if simulation.layout else ()
     doubted = [name for name in names if name not in (simulation.settings.vouch or ())]
-    measured = measure(simulation.pool, doubted, usable.values())
+    measured = measure(simulation.pool, doubted, usable.values(), simulation.settings.portfolio)
     return {name: prediction for name, prediction in measured.items() if prediction.too_good}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tradesim.compiling import compiled, index, rule
 from tradesim.engine.legs import Fill, Reason, flat, is_on, leg_of, ordered_target
 from tradesim.engine.observation import Standing, decode, observe
-from tradesim.engine.reward import TERMS
+from tradesim.engine.reward import TERMS, planes
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.step import advance, load, opening_account, store
 from tradesim.engine.tables import LEDGER_FIELDS, Array, Group, Market, Variant, record_type
@@ -24,7 +24,7 @@ from tradesim.policies.network import act
 class Tape(NamedTuple):
     equity: Array  # (bars,) at each close
     decisions: Array  # (bars − 1,) the target asked for at each close; 0 once the episode has ended
-    terms: Array  # (2, terms, bars − 1): of each decision's reward, as the step notes them
+    terms: Array  # (planes, terms, bars − 1): of each decision's reward, as the step notes them
     financing: Array  # (bars, 2): paid before each bar's order, and after it
     entries: Array  # Entry: room for two a bar, until the episode is over
     totals: Array  # (Tally,)
@@ -42,20 +42,21 @@ def _note(fill: Fill, step: int, target: float, tape: Tape) -> None:
 def _kernels(variant: Variant) -> tuple[Any, Any]:
     @compiled(variant, _nrt=False)
     def play(
-        market: Market, symbol: int, first: int, steps: tuple[int, int], course: Course, scratch: Array, tape: Tape
+        market: Market, symbol: int, first: int, steps: tuple[int, ...], course: Course, room: Any, tape: Tape
     ) -> None:
+        """`steps` has where to start and stop, and where the episode ends. `room` is the scratch and the memory."""
         rules, (account, position) = market.rules[symbol], load(tape.ledger, 0)
         for count in range(steps[1] - steps[0]):
             step, row = index(steps[0] + count), index(first + steps[0] + count)
             if course.targets.size:
                 target = course.targets[count]
             else:
-                action = act(variant, market, rules, row, account, position, course.network, scratch)
+                action = act(variant, market, rules, row, account, position, course.network, room[0], room[1])
                 if math.isnan(action):
                     tape.totals[Tally.ENDED], tape.totals[Tally.UNDECIDED] = step, 1
                     break
                 target = decode(market, rules, action)
-            last, leg = step + 1 == tape.decisions.size, leg_of(index(symbol), row, target, position)
+            last, leg = step + 1 == steps[2], leg_of(index(symbol), row, target, position)
             account, leg, receipt = advance(variant, market, account, leg, last, tape.terms[:, :, step])
             position, tape.equity[step + 1], tape.decisions[step] = leg.position, account.equity, target
             if is_on(Group.EXTRAS, variant, rules):
@@ -85,7 +86,7 @@ class Replay(Track, Episode):
         self.tape = Tape(
             np.empty(bars),
             np.zeros(bars - 1),
-            np.zeros((2, len(TERMS), bars - 1)),
+            np.zeros((planes(simulation.variant), len(TERMS), bars - 1)),
             np.zeros((bars, 2)),
             np.empty(2 * bars, record_type(Entry)),
             np.zeros(len(Tally)),
@@ -134,6 +135,7 @@ class Replay(Track, Episode):
 
     def _play(self, start: int, stop: int, course: Course) -> None:
         market, play = self.simulation.market, _kernels(self.simulation.variant)[0]
-        play(market, self.symbol, self.rows[0], (start, stop), course, course.network.scratch(), self.tape)
+        room = course.network.scratch(), self.memory
+        play(market, self.symbol, self.rows[0], (start, stop, self.final), course, room, self.tape)
         if self.ended or stop + 1 == len(self.rows):
             self.tape = self.tape._replace(entries=self.entries.copy())

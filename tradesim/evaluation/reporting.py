@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
+from tradesim.evaluation import lessons
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.result import PortfolioResult
 from tradesim.evaluation.statistics import interquartile_mean
 from tradesim.evaluation.stress import describe
 from tradesim.market.periods import Period, stamp
-from tradesim.market.pool import Source
 from tradesim.report.contents import Report
 
 MOST_SEEDS = 40
@@ -29,6 +29,7 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
     symbols = results[0].metrics["symbols"]
 
     tables = {"Stress: the same decisions, in other conditions": _stress(summary["stress"], comparison)}
+    tables |= {"By year": lessons.by_year(comparison), "By side": lessons.by_side(results[0])}
     portfolio, charted = comparison.simulation.settings.portfolio, dict[str, Any]()
     if len(symbols) > 1 or portfolio:
         columns = LEG_COLUMNS if portfolio else ACCOUNT_COLUMNS
@@ -49,7 +50,7 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
     )
     if not lone:
         about += f" Figures are interquartile means over {len(results)} seeds; "
-        about += f"the trades{' and weights' * portfolio} shown are the first seed's."
+        about += f"the trades{' and weights' * portfolio} shown, and what it learned, are the first seed's."
     return Report(
         title,
         about,
@@ -69,15 +70,15 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
             "spread, slippage and impact": metrics["slippage"],
             "borrowing and funding": metrics["financing"],
         },
+        remarks=lessons.resemblance(comparison, name),
+        **lessons.features_used(comparison.replays[0]),
         **charted,
     )
 
 
-def source_name(source: Source) -> str:
+def source_name(origin: str) -> str:
     """Without its folders, which a report that is passed on should not give away."""
-    if isinstance(source, pd.DataFrame):
-        return "a DataFrame"
-    return "the sample" if source in (None, "sample") else Path(source or "").resolve().name
+    return {"sample": "the sample", "DataFrame": "a DataFrame"}.get(origin) or Path(origin).resolve().name
 
 
 def _periods(periods: Sequence[tuple[str, Period]]) -> pd.DataFrame | None:

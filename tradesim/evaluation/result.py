@@ -108,6 +108,11 @@ class BacktestResult:
         check_not_a_run(folder := Path(folder).expanduser())
         write_result(self, folder)
 
+    def _repr_html_(self) -> str:
+        from tradesim.report.summary import summary_html
+
+        return summary_html(self.assessment, {"policy": self.metrics}, self.equity)
+
     def __repr__(self) -> str:
         return f"<BacktestResult: {len(self._total.times):,} bars, equity {self.equity.iloc[-1]:,.2f}>"
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify
-from tradesim.market.pool import Pool, Source, sample_path
+from tradesim.market.pool import Pool, Source
 from tradesim.market.reading import read_with_report
 from tradesim.market.settings import ReadSettings, find_zone
 
@@ -53,7 +53,7 @@ def _only_counts(labels: pd.Index) -> bool:
 
 
 def _in_order(bars: Source, settings: ReadSettings, values: np.ndarray) -> tuple[Pool, np.ndarray]:
-    frame, report = read_with_report(sample_path() if bars is None else bars, settings)
+    frame, report = read_with_report(bars, settings)
     for notice in report.notices():
         notify(notice)
     if len(values) != len(frame):

@@ -13,6 +13,7 @@ from tradesim.market.reading.report import listing
 
 LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
+PAST_GROSS = 1.1  # of max_gross, which one bar's drift seldom reaches
 TINY_POSITION = 0.05  # of equity
 
 
@@ -64,10 +65,27 @@ def _warn_of_weights(replay: PortfolioReplay) -> None:
         notify(
             f"In {scaled:,} decisions the weights were scaled back to max_gross = {simulation.settings.max_gross:g}."
         )
-    if (lots := simulation.market.rules["lot_size"] > 0).any():
+    lots, band = simulation.market.rules["lot_size"] > 0, simulation.settings.no_trade_band
+    if lots.any() or band:
         wanted = ((np.abs(tape.decisions) > 0) & (replay.latest[:-1] >= 0)).any(axis=0)
-        if len(idle := names[lots & wanted & (tape.sums["fills"] == 0)]):
-            notify(f"Every order in {listing(idle.tolist(), 8)} was smaller than lot_size, and not traded. Raise cash.")
+        if len(idle := names[(lots | bool(band)) & wanted & (tape.sums["fills"] == 0)]):
+            limit = " or ".join(["lot_size"] * bool(lots.any()) + ["no_trade_band"] * bool(band))
+            cure = "Lower that." if band else "Raise cash."
+            notify(f"Every order in {listing(idle.tolist(), 8)} was smaller than {limit}, and not traded. {cure}")
+    if len(stuck := _past_the_gross(replay)):
+        notify(
+            f"In {len(stuck):,} bars the gross weight passed max_gross, starting with {replay.describe(stuck[0])}: "
+            "a symbol that had no bar, or was halted, could not be sold while the others were bought."
+        )
+
+
+def _past_the_gross(replay: PortfolioReplay) -> np.ndarray:
+    market, latest, units = replay.simulation.market, replay.latest, replay.tape.units
+    steps, symbols = np.nonzero((latest[1:] == latest[:-1]) | (market.halted.any() and market.halted[latest[1:]]))
+    steps = np.unique(steps[units[steps + 1, symbols] != 0]) + 1
+    steps = steps[~np.isnan(replay.tape.decisions[steps - 1]).all(axis=1)]
+    gross = np.abs(units[steps] * market.rules["multiplier"] * market.bars["close"][latest[steps]]).sum(axis=1)
+    return steps[gross > PAST_GROSS * replay.simulation.settings.max_gross * replay.tape.equity[steps]]
 
 
 def _warn_of_forecasts(replays: Sequence[Episode]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import artefacts
-from tradesim.evaluation.accounts import baseline
+from tradesim.evaluation.accounts import baseline, benchmark
 from tradesim.evaluation.artefacts import Artefact
 from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.metrics import gains, periods_per_year, returns_of
@@ -56,7 +56,9 @@ def assess(seeds: SeedReplays, seen: Sequence[Period] = ()) -> dict[str, Any]:
 
     blamed = artefacts.leaking_features(_legs(seeds[0])) if replays[0].simulation.layout else []
     if verdict == "edge":
-        blamed = _owed_to(replays, evidence, weigh) + blamed or artefacts.leaking_targets(_legs(seeds[0]))
+        blamed = _owed_to(replays, evidence, weigh) + blamed
+        if all(artefact.kind == "bounce" for artefact in blamed):  # which buying just before a rise also looks like
+            blamed = artefacts.leaking_targets(_legs(seeds[0]), bool(blamed)) + blamed
         if blamed:
             causes = ", and ".join(artefact.in_brief for artefact in blamed[:3])
             verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
@@ -105,7 +107,7 @@ def _buy_and_hold(replays: Sequence[Episode]) -> list[Episode]:
         plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.pool.column("close")).max()) or 1}
     simulation = simulation.with_settings(MarketSettings.parse(plain))
     if settings.portfolio:
-        return [replays[0].again(simulation).run(baseline(simulation, "equal-weight"))]
+        return [replays[0].again(simulation).run(baseline(simulation, benchmark(simulation)))]
     return [replay.again(simulation).follow(np.ones(len(replay.rows))) for replay in replays]
 
 

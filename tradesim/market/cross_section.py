@@ -16,3 +16,15 @@ def compared(name: str, pool: Pool, values: np.ndarray) -> np.ndarray:
     else:
         table = table - np.nansum(table, axis=1, keepdims=True) / counts
     return np.nan_to_num(pool.calendar.by_row(pool, table))
+
+
+def hedged(pool: Pool, *names: str) -> list[np.ndarray]:
+    """These prices over an equally weighted index of the closes: what a position that is hedged with the rest earns."""
+    close, slots = pool.column("close"), pool.calendar.slots
+    with np.errstate(all="ignore"):
+        moves = np.log(close / np.roll(close, 1))
+    moves[pool.bounds[:-1]] = np.nan
+    known = np.isfinite(moves)
+    count = np.bincount(slots, known).clip(min=1)
+    index = np.exp((np.bincount(slots, np.where(known, moves, 0)) / count).cumsum())
+    return [pool.column(name) / (index[slots] if name == "close" else np.r_[1, index][slots]) for name in names]

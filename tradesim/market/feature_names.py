@@ -28,8 +28,9 @@ TREND_FEATURES = ("return_128", "return_256", "trend_64", "trend_128", "trend_25
 # Of the account, in the order observed.
 ALWAYS_OBSERVED = ("position", "segment_return", "segment_age")
 PORTFOLIO_FEATURES = ("listed", "rebalances")
-ACCOUNT_FEATURES = (*ALWAYS_OBSERVED, *PORTFOLIO_FEATURES)
-OFFERED = BUILT_IN_FEATURES + TREND_FEATURES
+DRAWDOWN_FEATURES = ("drawdown", "worst_drawdown")  # chosen in `features`
+ACCOUNT_FEATURES = (*ALWAYS_OBSERVED, *PORTFOLIO_FEATURES, *DRAWDOWN_FEATURES)
+OFFERED = BUILT_IN_FEATURES + TREND_FEATURES + DRAWDOWN_FEATURES
 USER_PREFIX = "feature_"
 # In a portfolio, either prefix compares a feature across the symbols. By default these and the user's own are.
 RANK, RELATIVE = "rank_", "relative_"

@@ -5,27 +5,18 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from tradesim.market.calendar import Calendar
 from tradesim.market.periods import DAY_NS, Period, calendar_slots, commonest, stamp, trading_days
-from tradesim.market.reading import read_bars
+from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
 from tradesim.market.settings import OPEN_UNKNOWN, PRICES, ReadSettings
 
-Source: TypeAlias = str | Path | pd.DataFrame | None
-
 ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
-
-
-def sample_path() -> Path:
-    """The sample bars: inside the package once installed, and in `data/` in a checkout."""
-    packaged = Path(__file__).parent / "sample" / "sample.parquet"
-    return packaged if packaged.exists() else Path(__file__).parents[2] / "data" / "sample.parquet"
 
 
 class Pool:
@@ -43,7 +34,7 @@ class Pool:
 
     @classmethod
     def read(cls, source: Source, settings: ReadSettings) -> Self:
-        return cls(read_bars(sample_path() if source is None else source, settings))
+        return cls(read_bars(source, settings))
 
     def __len__(self) -> int:
         return len(self.frame)

@@ -1,15 +1,18 @@
 """The kinds of model that a saved policy can hold. Each lays itself out for the one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
+from tradesim import storage
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout
-from tradesim.policies.network import Network, held_positions
+from tradesim.policies.encoders import Encoder, Gru, encoder_of
+from tradesim.policies.imported import Imported
+from tradesim.policies.network import Network, held_positions, laid_out
 
 
 class Model(Protocol):
@@ -18,6 +21,9 @@ class Model(Protocol):
     @property
     def hidden(self) -> list[int]:
         """The widths of the hidden layers that training would go on with."""
+
+    @property
+    def remembers(self) -> bool: ...
 
     def network(self, layout: Layout, settings: MarketSettings) -> Network:
         """Raises ValueError unless it fits these observations and actions, since the forward pass trusts it."""
@@ -40,6 +46,7 @@ class _Layered:
     """Linear layers with ReLU between them. A kind's other fields are single numbers."""
 
     layers: Layers
+    encoder: Encoder | None = field(default=None, kw_only=True)
 
     @staticmethod
     def sizes(layout: Layout, settings: MarketSettings, hidden: Sequence[int]) -> list[int]:
@@ -50,6 +57,10 @@ class _Layered:
     def hidden(self) -> list[int]:
         return [bias.size for _, bias in self.layers[:-1]]
 
+    @property
+    def remembers(self) -> bool:
+        return isinstance(self.encoder, Gru)
+
     def moved(self, toward: Self, share: float) -> Self:
         layers = [
             (weight + share * (new_weight - weight), bias + share * (new_bias - bias))
@@ -59,7 +70,7 @@ class _Layered:
         return replace(self, layers=layers, **numbers)
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        arrays: dict[str, np.ndarray] = {}
+        arrays = storage.prefixed("encoder", self.encoder.parts() if self.encoder else {})
         for index, (weight, bias) in enumerate(self.layers):
             arrays |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
         return arrays, {"layers": len(self.layers), "activation": "relu", **self._numbers()}
@@ -70,22 +81,25 @@ class _Layered:
             raise ValueError(f"its activation is {about['activation']!r}, and this tradesim runs only 'relu'")
         layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])]
         about = {"rule_weight": 0.0} | about  # which version 1 lacks
-        return cls(layers, *(about[field.name] for field in fields(cls)[1:]))
+        numbers = (about[number.name] for number in fields(cls)[2:])
+        return cls(layers, *numbers, encoder=encoder_of(storage.under("encoder", arrays)))
 
     def _numbers(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        return {number.name: getattr(self, number.name) for number in fields(self)[2:]}
 
     def _network(self, layout: Layout, settings: MarketSettings, follows_forecast: bool) -> Network:
         sizes = self.sizes(layout, settings, self.hidden)
+        sizes[0] += self.encoder.width if self.encoder else 0
         needed = [((outputs, inputs), (outputs,)) for inputs, outputs in pairwise(sizes)]
         if [(weight.shape, bias.shape) for weight, bias in self.layers] != needed:
             raise ValueError("its layers do not fit its features and actions")
         if follows_forecast and layout.forecast is None:
             raise ValueError("it follows a forecast, and has none")
-        weights = np.concatenate([part for weight, bias in self.layers for part in (bias, weight.T.ravel())])
-        return Network(
+        if self.remembers and layout.portfolio:
+            raise ValueError("it is a portfolio's, and has a memory")
+        network = Network(
             np.array(sizes, np.int64),
-            weights.astype(np.float32),
+            laid_out(self.layers),
             sizes[0] - len(layout.observed) + layout.observed.index("position"),
             held_positions(settings),
             0.0,
@@ -93,6 +107,7 @@ class _Layered:
             unit=settings.largest_position,
             listed_at=layout.observed.index("listed") if layout.portfolio else 0,
         )
+        return self.encoder.before(network) if self.encoder else network
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,4 +148,4 @@ def band_rule(layout: Layout, settings: MarketSettings, hidden: Sequence[int] = 
     return Banded(layers, *layout.forecast.lean_and_width) if layout.portfolio else Perceptron(layers, rule_weight=1.0)
 
 
-KINDS: dict[str, type[Model]] = {"mlp": Perceptron, "banded": Banded}
+KINDS: dict[str, type[Model]] = {"mlp": Perceptron, "banded": Banded, "onnx": Imported}

@@ -1,9 +1,13 @@
 """The one compiled forward pass, by which backtests, validation and paper trading decide without torch."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
 from tradesim.compiling import compiled, rule
 from tradesim.engine.observation import Standing, observe
@@ -30,14 +34,26 @@ class Network(NamedTuple):
     lean: float = 0.0
     unit: float = 1.0  # the target that is observed as a position of 1
     listed_at: int = 0  # where a symbol's own observation tells whether a portfolio can hold it
+    # The first layer sees the `memory` before the observation. A GRU's `gates` update it, or else the callback does.
+    memory: int = 0
+    gates: Array = np.zeros(0, np.float32)  # laid out as two layers: of the observation, and of the memory
+    callback: int = 0  # the address of a `Callback`. With no layers, its answer is the action
 
     @classmethod
     def absent(cls) -> Self:
         return cls(np.zeros(0, np.int64), np.zeros(0, np.float32), 0, np.zeros(0, np.float32), 0.0, 0.0, 0.0)
 
     def scratch(self) -> Array:
-        """Room for two layers' activations. The observation goes in the first row."""
-        return np.zeros((2, self.sizes.max(initial=1)), np.float32)
+        """Room for three layers' activations. The observation goes in the first row."""
+        return np.zeros((3, self.sizes.max(initial=1 + 3 * self.memory)), np.float32)
+
+    def blank_memory(self, *shape: int) -> Array:
+        return np.zeros((*shape, self.memory), np.float32)
+
+
+def laid_out(layers: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Torch's (weight, bias) pairs, as `Network.weights`."""
+    return np.concatenate([part for weight, bias in layers for part in (bias, weight.T.ravel())]).astype(np.float32)
 
 
 @rule
@@ -58,6 +74,28 @@ def _linear(weights: Array, inputs: Array, outputs: Array) -> None:
             outputs[j] += xa * a[j]
 
 
+@intrinsic
+def _call(typing_context: Any, address: Any = None, inputs: Any = None, memory: Any = None) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.DoubleType(), [ir.IntType(64)] * 2)
+        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
+
+    return numba.float64(numba.int64, numba.int64, numba.int64), generate
+
+
+@rule
+def _remember(network: Network, scratch: Array, memory: Array) -> None:
+    width = network.memory
+    count, seen, recalled = network.sizes[0] - width, scratch[1, : 3 * width], scratch[2, : 3 * width]
+    _linear(network.gates, scratch[0, :count], seen)
+    _linear(network.gates[(count + 1) * 3 * width :], memory[:width], recalled)
+    for at in range(width):
+        reset = 1.0 / (1.0 + math.exp(-seen[at] - recalled[at]))
+        kept = 1.0 / (1.0 + math.exp(-seen[width + at] - recalled[width + at]))
+        new = math.tanh(seen[2 * width + at] + reset * recalled[2 * width + at])
+        memory[at] = new + kept * (memory[at] - new)
+
+
 @rule
 def rule_score(target: Any, position: Any, forecast: Any, band: float, risk: float) -> Any:
     """The band rule takes the target that scores most: what it is forecast to earn, less its risk and the cost of
@@ -66,9 +104,17 @@ def rule_score(target: Any, position: Any, forecast: Any, band: float, risk: flo
 
 
 @compiled(_nrt=False)
-def best_action(network: Network, scratch: Array) -> float:
+def best_action(network: Network, scratch: Array, memory: Array) -> float:
     """For the observation in `scratch[0]`. NaN if a score is not finite, since no choice would then mean anything."""
     sizes, at, band, risk = network.sizes, 0, network.band, network.risk
+    if network.callback:
+        answer = _call(network.callback, scratch.ctypes.data, memory.ctypes.data)
+        if sizes.size == 1 or math.isnan(answer):
+            return answer
+    elif network.memory:
+        _remember(network, scratch, memory)
+    for place in range(sizes[0] - 1 if network.memory else -1, -1, -1):
+        scratch[0, place] = memory[place] if place < network.memory else scratch[0, place - network.memory]
     position, forecast = scratch[0, network.position_at], scratch[0, sizes[0] - 1]
     for layer in range(sizes.size - 1):
         inputs, outputs = scratch[layer % 2, : sizes[layer]], scratch[1 - layer % 2, : sizes[layer + 1]]
@@ -113,10 +159,11 @@ def act(
     position: Position,
     network: Network,
     scratch: Array,
+    memory: Array,
 ) -> float:
     """The network's action at this row's close."""
     observe(variant, market, row, Standing(account, position, rules, market.bars[row], True), scratch[0])
-    return best_action(network, scratch)
+    return best_action(network, scratch, memory)
 
 
 def held_positions(settings: MarketSettings) -> np.ndarray:

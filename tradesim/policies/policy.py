@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from tradesim import runs, storage
+from tradesim import storage
 from tradesim.engine.settings import MarketSettings
-from tradesim.errors import InputError, notify
+from tradesim.errors import InputError
 from tradesim.files import write_bytes
-from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, Course, Situation
+from tradesim.policies.graph import undecided
+from tradesim.policies.imported import Imported
 from tradesim.policies.models import KINDS, Model, band_rule
 from tradesim.policies.network import Network, best_action
 from tradesim.policies.shared import best_targets
@@ -28,7 +28,10 @@ FIXED_SETTINGS = ("portfolio", "positions", "sizing", "action_type", "features",
 
 @dataclass(frozen=True, eq=False)
 class Policy(Actor):
-    """Call it with observations of an env made with `policy.env_settings`, to get its best actions."""
+    """Call it with observations of an env made with `policy.env_settings`, to get its best actions.
+
+    One that remembers also takes `memory`, from `policy.blank_memory(envs)`, and updates it in place.
+    """
 
     model: Model
     layout: Layout
@@ -46,6 +49,13 @@ class Policy(Actor):
     def network(self) -> Network:
         return self.model.network(self.layout, self.settings)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A network may point into this process."""
+        return {name: value for name, value in vars(self).items() if name != "network"}
+
+    def blank_memory(self, *envs: int) -> np.ndarray:
+        return self.network.blank_memory(*envs)
+
     @property
     def forecast_rule(self) -> "Policy | None":
         if self.layout.forecast is None:
@@ -55,9 +65,14 @@ class Policy(Actor):
     def course(self, now: Situation) -> Course:
         if not self.layout.portfolio:
             return Course(network=self.network)
-        return now.holding_after(_finite(best_targets(self.network, now.simulation.settings, now.look())))
+        return now.holding_after(self._weights(now.look(), now.simulation.settings))
 
-    def __call__(self, observations: Any) -> Any:
+    def _weights(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
+        if isinstance(self.model, Imported):
+            return self.model.weights(observation, settings)
+        return _finite(best_targets(self.network, settings, observation))
+
+    def __call__(self, observations: Any, memory: np.ndarray | None = None) -> Any:
         given, portfolio = np.array(observations, np.float32, ndmin=1), self.layout.portfolio
         size = len(self.layout.observed) - (self.layout.forecast is not None)
         if given.ndim - portfolio not in (1, 2) or given.shape[-1] != size:
@@ -70,18 +85,26 @@ class Policy(Actor):
         rows = self._as_trained(given.reshape(-1, size))
         if portfolio:
             accounts = rows.reshape(-1, given.shape[-2], rows.shape[1])
-            targets = [best_targets(self.network, self.settings, observation) for observation in accounts]
-            return _finite(np.reshape(targets, given.shape[:-1]))
-        scratch, actions = self.network.scratch(), np.empty(len(rows))
+            return np.reshape([self._weights(observation, self.settings) for observation in accounts], given.shape[:-1])
+        scratch, actions, after = self.network.scratch(), np.empty(len(rows)), self.blank_memory(len(rows))
+        if self.model.remembers:
+            if memory is None or memory.size != after.size:
+                raise InputError(
+                    "This policy remembers. Give it memory=policy.blank_memory(envs), zeroed at each reset."
+                )
+            after[:] = memory.reshape(after.shape)
         for index, row in enumerate(rows):
             scratch[0, : len(row)] = row
-            actions[index] = best_action(self.network, scratch)
+            actions[index] = best_action(self.network, scratch, after[index])
+        if memory is not None and self.model.remembers:
+            memory[...] = after.reshape(memory.shape)
         actions = _finite(actions).astype(np.int64) if self.network.held.size else _finite(actions)[:, None]
         return actions[0] if given.ndim == 1 else actions
 
     def _as_trained(self, rows: np.ndarray) -> np.ndarray:
         """An env's observations, scaled and with the forecast."""
-        assert self.layout.scaling is not None
+        if self.layout.scaling is None:
+            return rows
         width, forecast = len(self.layout.columns), self.layout.forecast
         for start in range(0, self.layout.window * width, width):
             self.layout.scaling.apply(rows[:, start : start + width])
@@ -105,9 +128,8 @@ class Policy(Actor):
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Its arrays and its description, which `from_parts` puts together again."""
-        assert self.layout.scaling is not None
         arrays, about = self.model.parts()
-        arrays |= storage.prefixed("scaling", self.layout.scaling._asdict())
+        arrays |= storage.prefixed("scaling", self.layout.scaling._asdict() if self.layout.scaling else {})
         arrays |= storage.prefixed("learner", self.learner_state)
         if self.layout.forecast is not None:
             arrays |= storage.prefixed("forecast", self.layout.forecast.parts())
@@ -130,19 +152,20 @@ class Policy(Actor):
         if (kind := about.get("kind", "mlp")) not in KINDS:
             raise ValueError(f"its kind is {kind!r}, and this tradesim runs only {', '.join(KINDS)}")
         model, settings = KINDS[kind].from_parts(arrays, about), MarketSettings.parse(about["settings"])
-        scaling = Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
+        scaling = None if kind == Imported.kind else Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
         names, slow = tuple(about["features"]), settings.slow_timeframe
         layout = Layout(names, settings.window, slow, about["bar_ns"], scaling, about["features_version"])
         layout = replace(layout, portfolio=settings.portfolio)
         if tuple(about["account"]) != layout.account:
             raise ValueError(f"its account is {about['account']!r}, and this tradesim runs only {[*layout.account]!r}")
-        if {part.shape for part in scaling} != {(len(layout.columns),)}:
+        if scaling and {part.shape for part in scaling} != {(len(layout.columns),)}:
             raise ValueError("its scaling does not fit its features")
         if parts := storage.under("forecast", arrays):
             layout = replace(layout, forecast=Forecast.from_parts(parts, layout.window * len(layout.columns)))
         seen = tuple(Period.parse(**period) for period in about["seen"])
         policy = cls(model, layout, settings, about["algo"], seen, storage.under("learner", arrays))
-        if not all(np.isfinite(part).all() for part in (*policy.network, *scaling)) or not scaling.deviation.all():
+        finite = all(np.isfinite(part).all() for part in (*policy.network, *(scaling or ())))
+        if not finite or (scaling and not scaling.deviation.all()):
             raise ValueError("its weights or its scaling are not finite")
         return policy
 
@@ -155,28 +178,5 @@ class Policy(Actor):
 
 def _finite(actions: np.ndarray) -> np.ndarray:
     if np.isnan(actions).any():
-        raise InputError("The policy's scores are not finite. Its weights have blown up: train anew.")
+        raise undecided()
     return actions
-
-
-def load_policy(path: str | PathLike[str]) -> Policy:
-    """Open a run folder's policy, or a policy file."""
-    path = Path(path).expanduser()
-    if path.is_dir():
-        if "command" in (manifest := runs.read_manifest(path)):
-            raise InputError(
-                f"{path} holds a {manifest['command']} of many runs. Give one file of {path / 'policies'}."
-            )
-        if manifest.get("status") == "training":
-            if not (path / runs.POLICY).exists():
-                raise InputError(f"{path} has not trained far enough to have a policy. Resume it, or train anew.")
-            notify(f"{path} has not finished training; this is its best policy so far.")
-        path /= runs.POLICY
-    arrays, about = storage.read(path, FORMAT_VERSION)
-    try:
-        storage.check_version(path, about["features_version"], FEATURES_VERSION)
-        return Policy.from_parts(arrays, about)
-    except InputError:
-        raise
-    except (KeyError, ValueError, TypeError) as error:
-        raise storage.damaged(path, error) from None

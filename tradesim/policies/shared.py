@@ -10,11 +10,11 @@ from tradesim.policies.network import Network, best_action
 
 
 @compiled(_nrt=False)
-def _decide(network: Network, means: Array, rows: Array, scratch: Array, shares: Array) -> None:
+def _decide(network: Network, means: Array, rows: Array, scratch: Array, memory: Array, shares: Array) -> None:
     for symbol, row in enumerate(rows):
         for at in range(row.size):
             scratch[0, at], scratch[0, row.size + at] = means[at], row[at]
-        shares[symbol] = best_action(network, scratch)
+        shares[symbol] = best_action(network, scratch, memory)
 
 
 def best_targets(network: Network, settings: MarketSettings, observation: np.ndarray) -> np.ndarray:
@@ -22,6 +22,6 @@ def best_targets(network: Network, settings: MarketSettings, observation: np.nda
     listed, targets = observation[:, network.listed_at] != 0, np.zeros(len(observation))
     if len(rows := observation[listed]):
         means, shares = rows.mean(axis=0, dtype=np.float64), np.empty(len(rows))  # wide, so order leaves no trace
-        _decide(network, means, rows, network.scratch(), shares)
+        _decide(network, means, rows, network.scratch(), network.blank_memory(), shares)
         targets[listed] = shares * target_of_share(settings, len(rows))
     return targets.clip(*settings.weight_range)

@@ -35,6 +35,10 @@ class Report:
     spread: pd.DataFrame | None = None  # fold, seed, total_return
     log: pd.DataFrame | None = None  # training's log lines; a `run` column tells several runs apart
 
+    remarks: Sequence[str] = ()  # on what the policy does
+    dependence: pd.Series | None = None  # of its decisions on each feature, from 0 to 1; the name says how it was found
+    responses: Mapping[str, pd.Series] = field(default_factory=dict)  # the mean position, by a feature's level
+
     weights: pd.DataFrame | None = None  # a portfolio's, as times by symbols
     turnover: pd.Series | None = None  # its value traded in each bar, over equity
     profits: pd.DataFrame | None = None  # by symbol: profit (after costs), costs

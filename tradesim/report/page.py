@@ -1,11 +1,12 @@
 """Lays a report's charts and tables out as one page."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tradesim
 from tradesim.files import write_bytes
-from tradesim.report import charts, portfolio, tables
+from tradesim.report import charts, lessons, portfolio, tables
 from tradesim.report.contents import Report
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -16,21 +17,27 @@ class Section(NamedTuple):
     charts: list[charts.Chart]
     table: tables.Table | None = None
     arrangement: str = ""  # of several charts: a "grid", or a "choice" of one
+    remarks: Sequence[str] = ()
 
 
 def write_report(path: Path, report: Report) -> None:
     write_bytes(path, render(report))
 
 
-def render(report: Report) -> bytes:
+def template(name: str) -> Any:
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
-    from plotly.offline import get_plotlyjs
 
     environment = Environment(
         loader=FileSystemLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    page = environment.get_template("report.html").render(
+    return environment.get_template(name)
+
+
+def render(report: Report) -> bytes:
+    from plotly.offline import get_plotlyjs
+
+    page = template("report.html").render(
         report=report, sections=sections(report.on_local_clock()), plotly=get_plotlyjs(), version=tradesim.__version__
     )
     # A file name that is not UTF-8 reaches Python as lone surrogates.
@@ -46,6 +53,8 @@ def sections(report: Report) -> list[Section]:
         Section("Profit and costs by symbol", portfolio.profits(report)),
         Section("In and out of sample", charts.periods(report)),
         Section("Timeline", charts.timeline(report), tables.of(report.events)),
+        Section("What it learned", lessons.dependence(report), remarks=report.remarks),
+        Section("Position against the strongest features", lessons.responses(report), arrangement="grid"),
         Section("Prices and trades", charts.prices(report), arrangement="choice"),
         Section("Monthly returns", [], tables.monthly(report.equity)),
         Section("Where the costs went", [], tables.costs(report.costs)),
@@ -53,4 +62,4 @@ def sections(report: Report) -> list[Section]:
         *(Section(heading, [], tables.of(table)) for heading, table in report.tables.items()),
         Section("Learning and controllers, by step", charts.learning(report), arrangement="grid"),
     ]
-    return [section for section in parts if section.charts or section.table]
+    return [section for section in parts if section.charts or section.table or section.remarks]

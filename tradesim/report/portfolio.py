@@ -28,7 +28,7 @@ def weights(report: Report) -> list[Chart]:
     if table.shape[1] < len(sizes):
         share = sizes[table.columns].sum() / (sizes.sum() or 1)
         note += f" These are the {table.shape[1]} largest of {len(sizes):,} symbols, and {share:.0%} of the exposure."
-    return [Chart([trace], _by_symbol(table.shape[1]), note=note)]
+    return [Chart([trace], by_name(table.shape[1]), note=note)]
 
 
 def exposure(report: Report) -> list[Chart]:
@@ -65,7 +65,7 @@ def profits(report: Report) -> list[Chart]:
         bars | {"x": numbers(table[name]), "name": name, "marker": {"color": colour}}
         for name, colour in (("profit", BLUE), ("costs", "#d98a12"))
     ]
-    return [Chart(traces, _by_symbol(len(table)) | {"xaxis": {"zeroline": True, "showgrid": True}}, note=note)]
+    return [Chart(traces, by_name(len(table)) | {"xaxis": {"zeroline": True, "showgrid": True}}, note=note)]
 
 
 def _in_columns(table: pd.DataFrame) -> pd.DataFrame:
@@ -73,6 +73,6 @@ def _in_columns(table: pd.DataFrame) -> pd.DataFrame:
     return table.groupby(groups).mean().set_axis(table.index[np.diff(groups, prepend=-1) > 0])
 
 
-def _by_symbol(count: int) -> Json:
+def by_name(count: int) -> Json:
     axis = {"type": "category", "autorange": "reversed", "dtick": 1, "showgrid": False, "tickfont": {"size": 10}}
     return {"yaxis": axis, "height": max(90 + ROW_PIXELS * count, 200), "hovermode": "closest"}

@@ -30,6 +30,8 @@ COLUMNS = {
     "profit": ("profit", "+,.2f"),
     "max_leverage": ("greatest leverage", ",.2f"),
     "costs": ("costs", ",.2f"),
+    "benchmark_return": ("holding the market", "+,.2%"),
+    "win_rate": ("won", ".0%"),
     "paid": ("paid", ",.2f"),
     "share": ("share", ".0%"),
     "return_bps": ("bp a bar", "+.2f"),
@@ -89,12 +91,10 @@ def monthly(equity: pd.Series | None) -> Table | None:
     def month(number: int) -> Cell:
         if number not in by_month:
             return Cell("")
-        return Cell(
-            _figure(by_month[number], "+,.1%"), heat=round(float(np.clip(by_month[number] / hottest, -1, 1)), 2)
-        )
+        return Cell(figure(by_month[number], "+,.1%"), heat=round(float(np.clip(by_month[number] / hottest, -1, 1)), 2))
 
     rows = [
-        [Cell(str(year), False), *map(month, range(12 * year, 12 * year + 12)), Cell(_figure(total, "+,.1%"))]
+        [Cell(str(year), False), *map(month, range(12 * year, 12 * year + 12)), Cell(figure(total, "+,.1%"))]
         for year, total in by_year.items()
     ]
     return Table([Cell("", False), *map(Cell, calendar.month_abbr[1:]), Cell("year")], rows)
@@ -102,15 +102,15 @@ def monthly(equity: pd.Series | None) -> Table | None:
 
 def _cell(value: Any, style: str) -> Cell:
     if isinstance(value, tuple | list) and style:
-        return Cell(" to ".join(_figure(end, style) for end in value))
+        return Cell(" to ".join(figure(end, style) for end in value))
     if isinstance(value, pd.Timestamp):
         return Cell(f"{value:%Y-%m-%d %H:%M}".removesuffix(" 00:00"), False)
     if isinstance(value, str | bool | tuple | list):
         return Cell(str(value), False)
-    return Cell(_figure(value, style or ("," if isinstance(value, int) else ".4g")))
+    return Cell(figure(value, style or ("," if isinstance(value, int) else ".4g")))
 
 
-def _figure(value: Any, style: str) -> str:
+def figure(value: Any, style: str) -> str:
     """Large figures lose their decimals, and then their digits, so that a table keeps its width."""
     if pd.isna(value):
         return "n/a"

@@ -1,13 +1,11 @@
 """`tradesim walk-forward` and `tradesim sweep`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tradesim.cli import frame, tables
-from tradesim.errors import notify
 from tradesim_agents.cli.train import show_final
 from tradesim_agents.experiments.settings import UNUSED, SweepSettings, WalkForwardSettings
 
@@ -62,22 +60,14 @@ def _show_sweep(result: frame.Result) -> None:
     _show_test(result)
 
 
-def _carry_out(work: Callable[[Any, Any], frame.Result], *arguments: Any) -> frame.Result:
-    from tradesim_agents.cli.progress import progress_bar
-    from tradesim_agents.experiments.experiment import Experiment
-    from tradesim_agents.training.diagnosis import up_to_date
+def _carry_out(*arguments: Any) -> frame.Result:
+    from tradesim_agents.experiments.api import carry_out
 
-    experiment = Experiment(*arguments)
-    if result := experiment.result:
-        notify(f"{experiment.folder} has already finished, so there is nothing to resume.")
-        result = up_to_date(result)
-    else:
-        with progress_bar() as progress:
-            result = work(experiment, progress)
-    return {**result, "out": str(experiment.folder)}
+    study = carry_out(*arguments, progress=True)  # type: ignore[misc]
+    return {**study.summary, "out": str(study.path)}
 
 
-@frame.command(_show_test, WalkForwardSettings, without=UNUSED)
+@frame.command(_show_test, WalkForwardSettings, without=(*UNUSED, "fit"))
 def walk_forward(
     given: dict[str, Any],
     bars: frame.OptionalBars = None,
@@ -86,12 +76,10 @@ def walk_forward(
     overwrite: Overwrite = False,
 ) -> frame.Result:
     """Is the edge real? Train on each fold's past with several seeds, and judge the joined test periods."""
-    from tradesim_agents.experiments.walk_forward import walk_forward
-
-    return _carry_out(walk_forward, "walk-forward", WalkForwardSettings, bars, given, out, resume, overwrite)
+    return _carry_out("walk-forward", bars, given, out, resume, overwrite)
 
 
-@frame.command(_show_sweep, SweepSettings, without=UNUSED)
+@frame.command(_show_sweep, SweepSettings, without=(*UNUSED, "fit"))
 def sweep(
     given: dict[str, Any],
     bars: frame.OptionalBars = None,
@@ -100,6 +88,4 @@ def sweep(
     overwrite: Overwrite = False,
 ) -> frame.Result:
     """Search the settings in --config's [search] table on validation bars, and test the winner once."""
-    from tradesim_agents.experiments.sweep import sweep
-
-    return _carry_out(sweep, "sweep", SweepSettings, bars, given, out, resume, overwrite)
+    return _carry_out("sweep", bars, given, out, resume, overwrite)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,27 +63,10 @@ def command(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
 ) -> frame.Result:
     """Train an agent, keep its best checkpoint on validation, and backtest that out of sample."""
-    from tradesim_agents.cli.progress import progress_bar
-    from tradesim_agents.training.run import Update, train_with
+    from tradesim_agents.training.run import train_watched
 
-    validation, leads = "not yet", os.environ.get("RANK", "0") == "0"
-
-    def on_update(update: Update) -> None:
-        nonlocal validation
-        line = update.log
-        if "validation_return" in line:
-            validation = tables.figure(line["validation_return"], "+,.2%")
-        rate = line["step"] / max(line["seconds"], 1e-3)
-        report(line["step"], update.steps, f"{rate:,.0f} steps/s  validation {validation}")
-
-    def on_fit(share: float, remark: str) -> None:
-        # A quick fit needs no bar, nor its ten lines in a log.
-        if leads and time.monotonic() > began.setdefault(remark, time.monotonic()) + 1:
-            report(round(1000 * share), 1000, remark)
-
-    began: dict[str, float] = {}
-    with progress_bar() as report:
-        run = train_with(bars, given, out, resume, overwrite, on_update if leads else None, on_fit)
+    leads = os.environ.get("RANK", "0") == "0"
+    run = train_watched(bars, given, out, resume, overwrite, None, leads)
     if not leads:
         sys.exit()
     return {**run.summary, "out": str(run.path)}

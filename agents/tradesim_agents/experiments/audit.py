@@ -60,7 +60,7 @@ def _checks(pool: Pool | None, given: TrainSettings) -> Iterator[tuple[str, Call
     settings = _for_control_markets(given)
     yield "reward", lambda: _reward(settings)
     if pool is not None:
-        yield "leaks", lambda: _leaks(pool, given.vouch or ())
+        yield "leaks", lambda: _leaks(pool, given)
     bars = MOST_BARS if pool is None else min(max(_count(pool, given), FEWEST_BARS), MOST_BARS)
     yield "signal", lambda: _signal(settings, bars)
     yield "noise", lambda: _noise(settings, bars)
@@ -91,16 +91,21 @@ def _reward(settings: TrainSettings) -> Outcome:
         return True, "No scripted policy earns reward on noise.", "", figures
     worst = max(gaming, key=lambda name: earned[name].reward(pnl_weight))
     finding = (
-        f"The reward is gameable: on noise, the script '{worst}' earns {earned[worst].reward(pnl_weight):+.3f} "
+        f"The reward is gameable: on noise, the script '{worst}' earns {earned[worst].reward(pnl_weight):+.3g} "
         f"reward a bar while its money returns {earned[worst].return_bps:+.2f} bp a bar."
     )
+    if (own := earned[worst].own_term) >= earned[worst].reward(pnl_weight) / 2:
+        advice = f"Your reward_fn pays it {own:+.3g} a bar. Change it so that only profit is paid."
+        return False, finding, advice, figures
     weight = exploits.safe_pnl_weight(earned, above=pnl_weight)
     cure = f"--set reward.pnl={weight:g}" if weight else "--set reward.v6=0 --set reward.pnl=1"
     return False, finding, f"Pay for each bar's profit and loss: {cure}.", figures
 
 
-def _leaks(pool: Pool, vouched: tuple[str, ...]) -> Outcome:
-    measured = leaks.measure(pool, pool.frame.columns.difference(vouched, sort=False))
+def _leaks(pool: Pool, settings: TrainSettings) -> Outcome:
+    measured = leaks.measure(
+        pool, pool.frame.columns.difference(settings.vouch or (), sort=False), (), settings.portfolio
+    )
     figures = {name: asdict(outcome) for name, outcome in measured.items()}
     if not (leaking := {name: outcome for name, outcome in measured.items() if outcome.too_good}):
         finding = f"None of the {len(measured)} feature columns predicts returns implausibly well."

@@ -11,7 +11,8 @@ import pandas as pd
 
 import tradesim
 from tradesim.errors import InputError, notify
-from tradesim_agents.experiments.jobs import Job, perform
+from tradesim_agents.experiments import parcels
+from tradesim_agents.experiments.jobs import Job
 from tradesim_agents.experiments.workers import WAIT_SECONDS, Lost, Outcome
 
 CONNECT_SECONDS = 10
@@ -43,7 +44,7 @@ class ClusterWorkers:
             self._bars = self.client.submit(pd.DataFrame, bars, pure=False)
 
     def submit(self, name: str, job: Job) -> None:
-        future = self.client.submit(perform, self._bars, job, pure=False)
+        future = self.client.submit(parcels.attempt, self._bars, parcels.pack(job), pure=False)
         self._names[future] = name
         future.add_done_callback(self._finished.put)
 
@@ -57,13 +58,11 @@ class ClusterWorkers:
             return [] if self.client.status == "running" else [("", gone)]
         name = self._names.pop(future)
         try:
-            return [(name, future.result())]
+            return [(name, parcels.unpack(future.result()))]
         except KilledWorker:
             return [(name, Lost.by(name))]
         except (CancelledError, OSError):
             return [(name, gone)]
-        except InputError as error:
-            return [(name, error)]
         finally:
             future.release()
 

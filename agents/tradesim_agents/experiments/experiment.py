@@ -2,22 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import tradesim
-from tradesim import runs
+from tradesim import runs, storage
 from tradesim.config import read_toml
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, noting
 from tradesim.files import write_bytes
-from tradesim.market.pool import Pool
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool, Source
+from tradesim.market.reading import origin
 from tradesim.market.splits import Splits
+from tradesim.policies.policy import FORMAT_VERSION, Policy
 from tradesim.storage import damaged
+from tradesim.usercode import Code
 from tradesim_agents import signals
 from tradesim_agents.experiments.jobs import Job, Trained
-from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings
+from tradesim_agents.experiments.own.recorded import Recorded
+from tradesim_agents.experiments.settings import PARAMETER, PLACEMENT, ExperimentSettings, is_regressor
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
 from tradesim_agents.training import plan
 from tradesim_agents.training.preparing import final_periods, note_doubts, observed
@@ -38,7 +44,7 @@ class Experiment(Generic[Chosen]):
         self,
         command: str,
         kind: type[Chosen],
-        bars: str | None,
+        bars: Source,
         given: dict[str, Any],
         out: Path | None,
         resume: bool,
@@ -75,12 +81,16 @@ class Experiment(Generic[Chosen]):
             source, digest = (stored["data"]["source"], stored["data"]["sha256"]) if self._resumed else ("", "")
         except (KeyError, TypeError) as error:
             raise damaged(folder / runs.MANIFEST, error) from None
+        if resume and bars is None and source == "DataFrame":
+            raise InputError(f"{folder} was started on a DataFrame. Give the same bars again to resume it.")
+        if self.settings.fit and self.result is None and not getattr(self.settings.fit, "value", None):
+            raise InputError(f"Code is never stored. To go on with {folder}, give its fit= again, from Python.")
         with noting(self.warnings):
             pool = Pool.read(source if resume and bars is None and source != "sample" else bars, self.settings)
             self.simulation: Simulation = observed(pool, self.settings)
             note_doubts(self.simulation, self.settings)
         if self._resumed:
-            self._check_same(kind.parse(before), digest, source)
+            self._check_same(kind.parse(before), digest, source, resume)
         self.manifest: dict[str, Any] = stored if self._resumed else _new_manifest(command, bars, pool)
         self._done = 0
 
@@ -95,6 +105,22 @@ class Experiment(Generic[Chosen]):
             if not self._resumed:
                 self._begin()
             yield
+
+    def job(self, changes: dict[str, Any], splits: Splits, traded: dict[Period, Period], *chosen_by: Period) -> Job:
+        """`traded` has the periods that its policy will trade, each with the whole episode that it is part of."""
+        settings = self.settings
+        job = Job(settings.training(changes), splits.train, splits.validation, chosen_by)
+        if not isinstance(settings.fit, Code):
+            return job
+        params = {name.removeprefix(PARAMETER): value for name, value in changes.items() if name.startswith(PARAMETER)}
+        plain = job.settings.reward == TrainSettings().reward and not settings.reward_fn
+        return replace(job, fit=settings.fit, params=params, traded=traded, plain_reward=plain)
+
+    def simulation_for(self, policy: Policy | Recorded) -> Simulation:
+        settings = policy.settings.model_copy(update={"reward_fn": self.settings.reward_fn})
+        if policy.layout is None:  # its features are still checked for look-ahead
+            return Simulation.observed(self.simulation.pool, settings)
+        return Simulation.build(self.simulation.pool, settings, policy.layout)
 
     def run(self, jobs: dict[str, Job], forgiving: bool = False) -> dict[str, InputError]:
         """Do those jobs that have no file yet. With `forgiving`, jobs' own failures are returned, not raised."""
@@ -112,11 +138,12 @@ class Experiment(Generic[Chosen]):
                 elif isinstance(outcome, Lost):
                     raise InputError(f"{outcome} {self._how_to_resume()}")
                 elif not isinstance(outcome, InputError):
+                    outcome.add_note(f"In {name}. {self._how_to_resume()}")
                     raise outcome
                 elif forgiving:
                     failed[name] = outcome
                 else:
-                    raise InputError(f"In {name}: {outcome}")
+                    raise InputError(f"In {name}: {outcome}") from outcome
                 waiting.remove(name)
                 self._done += 1
             if self._received:
@@ -132,7 +159,7 @@ class Experiment(Generic[Chosen]):
             final_periods(self.simulation, settings, splits),
         )
         self.run({name: Job(settings, train, validation, (whole,))})
-        self.read(name).policy.save(self.folder / runs.FINAL)
+        write_bytes(self.folder / runs.FINAL, storage.pack(*self.read(name).policy.parts(), FORMAT_VERSION))
         return {"final": runs.FINAL}
 
     def read(self, name: str) -> Trained:
@@ -171,14 +198,25 @@ class Experiment(Generic[Chosen]):
         if not ours and (taken := [name for name in FILES if (self.folder / name).exists()]):
             raise InputError(f"A {self.command} would replace {self.folder / taken[0]}. Choose another --out.")
 
-    def _check_same(self, before: ExperimentSettings, digest: str, source: object) -> None:
+    def _check_same(self, before: ExperimentSettings, digest: str, source: object, resume: bool) -> None:
         cure = "Choose another --out, or replace it with --overwrite."
         for name, _ in type(before).leaves():
             old, asked = before.lookup(name), self.settings.lookup(name)
-            if old != asked and name not in (*PLACEMENT, *plan.FREE_ON_RESUME):
+            if name == "fit" and old != asked and self._is_mended(old, asked):
+                if not resume:
+                    raise InputError(
+                        f"fit has changed since {self.folder} began. Keep its finished runs with resume=True, or start "
+                        "again with overwrite=True."
+                    )
+                self.warn("fit was changed while the work was under way, so the earlier runs were made by other code.")
+            elif old != asked and name not in (*PLACEMENT, *plan.FREE_ON_RESUME):
                 raise InputError(f"{self.folder} was started with {name} = {old}, not {asked}. {cure}")
         if self.simulation.pool.digest != digest:
             raise InputError(f"These are not the bars that {self.folder} was started on ({source}). {cure}")
+
+    def _is_mended(self, old: Code | None, new: Code | None) -> bool:
+        """Whether it is the same function with other code, as after an error."""
+        return bool(old and new and old.name == new.name and not is_regressor(new.value) and self.result is None)
 
     def _begin(self) -> None:
         self._check_vacant()  # again, now that no other process can get in between
@@ -192,10 +230,9 @@ class Experiment(Generic[Chosen]):
         self.record(status="running", config_sha256=plan.fingerprint(kept.plain()))
 
 
-def _new_manifest(command: str, bars: str | None, pool: Pool) -> dict[str, Any]:
-    source = str(Path(bars).expanduser().absolute()) if bars else "sample"
+def _new_manifest(command: str, bars: Source, pool: Pool) -> dict[str, Any]:
     return {
         "command": command,
-        "data": {"source": source, "sha256": pool.digest},
+        "data": {"source": origin(bars), "sha256": pool.digest},
         "versions": {"tradesim": tradesim.__version__} | {name: version(name) for name in ("numpy", "torch", "optuna")},
     }

@@ -4,7 +4,7 @@ import getpass
 import os
 import tempfile
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,10 +13,14 @@ import pandas as pd
 
 from tradesim import storage
 from tradesim.errors import noting
-from tradesim.market.periods import Period, stamp
+from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.policies import policy
+from tradesim.policies.loading import load_policy
 from tradesim.report.thinning import evenly
+from tradesim.usercode import Code
+from tradesim_agents.experiments.own.fold import between
+from tradesim_agents.experiments.own.recorded import Recorded
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import observed
 from tradesim_agents.training.settings import TrainSettings
@@ -34,19 +38,25 @@ class Job:
     train: Period
     validation: Period
     chosen_by: tuple[Period, ...] = ()  # later bars on which its policy will be picked among others
+    # With the user's own `fit`:
+    fit: Code | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    traded: dict[Period, Period] = field(default_factory=dict)  # what it must decide on, each in its whole episode
+    plain_reward: bool = False  # whether the user left the reward to us
 
 
 class Trained(NamedTuple):
     """A job's file is an ordinary policy file, with this record added to its description."""
 
-    policy: policy.Policy
-    record: dict[str, Any]  # best_step, validation, log, notices
+    policy: policy.Policy | Recorded
+    record: dict[str, Any]  # notices and, of an agent, best_step, validation and log
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        _, about = storage.read(path, policy.FORMAT_VERSION)
+        arrays, about = storage.read(path, policy.FORMAT_VERSION)
         storage.check_version(path, about.get("record", {}).get("format_version"), RECORD_VERSION)
-        return cls(policy.load_policy(path), about["record"])
+        own = about.get("kind") == Recorded.kind
+        return cls(Recorded.from_parts(arrays, about) if own else load_policy(path), about["record"])
 
     def to_bytes(self) -> bytes:
         arrays, about = self.policy.parts()
@@ -59,7 +69,7 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
     import numba
     import torch
 
-    from tradesim_agents.training.trainer import fit
+    from tradesim_agents.experiments.own.fitting import fit_own
 
     notices: list[str] = []
     with _alone, noting(notices, repeat=False):
@@ -69,14 +79,19 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
             gpus = tuple(str(torch.cuda.get_device_properties(at).uuid) for at in range(torch.cuda.device_count()))
             torch.cuda.set_device(claim(gpus, Path(tempfile.gettempdir()))[0])
         # Later bars are cut off, so that no fault in a learner or a feature could let them in.
-        past = bars[bars["timestamp"] <= stamp(job.validation.end)].reset_index(drop=True)
-        pool = Pool(past.assign(symbol=past["symbol"].cat.remove_unused_categories()))
-        best, log = fit(Problem.of(observed(pool, job.settings), job.train, job.validation), job.settings)
+        past = between(bars, Period(end=job.validation.end))
+        made, record = fit_own(bars, past, job) if job.fit else _train(past, job)
+    return Trained(made, record | {"notices": notices}).to_bytes()
 
+
+def _train(past: pd.DataFrame, job: Job) -> tuple[policy.Policy, dict[str, Any]]:
+    from tradesim_agents.training.trainer import fit
+
+    best, log = fit(Problem.of(observed(Pool(past), job.settings), job.train, job.validation), job.settings)
     kept = set(evenly(len(log), MOST_LOG_LINES).tolist())
     log = [line | {"seconds": None} for at, line in enumerate(log) if at in kept or "validation_return" in line]
-    record = {"best_step": best.step, "validation": best.validation, "log": log, "notices": notices}
-    return Trained(replace(best.policy, seen=(*best.policy.seen, *job.chosen_by)), record).to_bytes()
+    record = {"best_step": best.step, "validation": best.validation, "log": log}
+    return replace(best.policy, seen=(*best.policy.seen, *job.chosen_by)), record
 
 
 @cache

@@ -29,7 +29,8 @@ def conclude(
     """`trained` has the runs that traded the test bars, and `findings` what the command adds to the result."""
     settings, folder = experiment.settings, experiment.folder
     results = dict(zip(settings.seed_range, comparison.policy.results, strict=True))
-    if weak := [run.record for run in trained.values() if run.record["validation"]["return_bps"] <= 0]:
+    agents = {name: run.record for name, run in trained.items() if "log" in run.record}
+    if weak := [record for record in agents.values() if record["validation"]["return_bps"] <= 0]:
         experiment.warn(
             f"In {len(weak)} of {len(trained)} runs tested, nothing beat staying flat on the validation bars."
             + brevity(max((record["log"][-1] for record in weak), key=lambda line: line["update"]))
@@ -46,7 +47,7 @@ def conclude(
     algo = next(iter(trained.values())).policy.algo
     report = report_of(comparison, algo, title, periods)
     each = {"Seeds": pd.DataFrame(seeds).astype({"seed": str})} if len(seeds) > 1 else {}
-    log = pd.concat([pd.DataFrame(run.record["log"]).assign(run=name) for name, run in trained.items()])
+    log = pd.DataFrame([line | {"run": name} for name, record in agents.items() for line in record["log"]])
     report = replace(report, warnings=experiment.warnings, tables={**tables, **each, **report.tables})
     write_report(folder / runs.REPORT, replace(report, spread=spread, log=log))
 

@@ -1,14 +1,16 @@
 """The settings of a walk-forward and of a sweep: those of training, and a few more."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from functools import partial
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from tradesim.config import Settings
 from tradesim.engine.settings import ContractSettings
 from tradesim.errors import InputError
 from tradesim.market.settings import ReadSettings
+from tradesim.usercode import Code
 from tradesim_agents.training.settings import SplitSettings, TrainSettings
 
 # They say where the runs happen, and alter no result.
@@ -19,10 +21,35 @@ UNSEARCHABLE = {
     *ReadSettings.model_fields,
     *ContractSettings.model_fields.keys() - {"stop_loss", "take_profit", "trailing_stop"},
     *("cash", "halts", "vouch", "per_symbol", "portfolio", "start", "end", "split", "seed", "device", "final", *UNUSED),
+    "reward_fn",
 }
 
 
+PARAMETER = "fit."  # in a search, begins the name of one of the user's own
+
+
+def is_regressor(fit: Any) -> bool:
+    return hasattr(fit, "fit") and hasattr(fit, "predict")
+
+
+def _fit(given: Any) -> Code | None:
+    if given is None or Code.stored(given):
+        return Code.stored(given)
+    if isinstance(given, type):
+        raise ValueError(f"give an instance, such as {given.__name__}()")
+    if hasattr(given, "predict_proba"):
+        raise ValueError("it is fitted to returns, so give a regressor and not a classifier")
+    if is_regressor(given):
+        return Code.of(given, getattr(given, "get_params", lambda: vars(given))())
+    if not callable(given) or hasattr(given, "named_parameters"):
+        raise ValueError("from Python, give a scikit-learn style regressor, or a function from a fold to a policy")
+    return Code.of(given, (given.func, given.args, given.keywords) if isinstance(given, partial) else None)
+
+
 class ExperimentSettings(TrainSettings):
+    fit: Annotated[str | None, PlainValidator(_fit)] = Field(
+        None, description="From Python: your regressor, or your function of a fold, in place of an agent."
+    )
     seeds: int = Field(1, ge=1, le=1000, description="Runs of each kind, with the seeds from `seed` upward.")
     workers: int | None = Field(None, ge=1, description="Local processes; unset, one for each GPU, or else each core.")
     scheduler: str | None = Field(None, description="Run on the Dask cluster at this address: tcp://HOST:8786.")
@@ -31,6 +58,8 @@ class ExperimentSettings(TrainSettings):
     def _runnable(self) -> Self:
         if self.init_from:
             raise ValueError("init_from cannot be used here, as that policy may have seen the dates that judge it")
+        if self.fit and (self.final or self.network != "mlp"):
+            raise ValueError("final and network are for tradesim's own agents, so they cannot go with fit")
         if self.workers and self.scheduler:
             raise ValueError("Give workers for local processes or scheduler for a cluster, not both")
         return self
@@ -40,7 +69,8 @@ class ExperimentSettings(TrainSettings):
         return range(self.seed, self.seed + self.seeds)
 
     def training(self, *changes: Mapping[str, Any]) -> TrainSettings:
-        return TrainSettings.parse(TrainSettings.take(self.plain()), *changes)
+        ours = ({name: value for name, value in each.items() if not name.startswith(PARAMETER)} for each in changes)
+        return TrainSettings.parse(TrainSettings.take(self.plain()), *ours)
 
 
 class FoldSplit(SplitSettings):
@@ -92,6 +122,8 @@ class SweepSettings(ExperimentSettings):
                 "reward.pnl = [2, 8] or ppo.learning_rate = {low = 1e-4, high = 1e-2, log = true}"
             )
         for name, space in self.search.items():
+            if name.startswith(PARAMETER) and self.fit:
+                continue
             if name.partition(".")[0] in UNSEARCHABLE:
                 raise ValueError(f"{name} cannot be searched: all trials must face the same bars and costs. Fix it")
             for value in (space.low, space.high) if isinstance(space, Range) else space:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, noting
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison, Seeds, sharpe_and_shape
@@ -19,7 +18,6 @@ from tradesim.files import write_bytes
 from tradesim.market.periods import Period
 from tradesim.market.splits import FEWEST_BARS
 from tradesim_agents.experiments.experiment import BEST, TRIALS, Experiment, Progress
-from tradesim_agents.experiments.jobs import Job
 from tradesim_agents.experiments.outcome import conclude, write_table
 from tradesim_agents.experiments.search import propose
 from tradesim_agents.experiments.settings import SweepSettings
@@ -63,19 +61,19 @@ class Sweep:
                     experiment.warn(f"The search found only {len(trials)} different combinations to try.")
                     break
                 trials += self._round(dict(enumerate(values, len(trials) + 1)))
-                write_table(experiment, TRIALS, _table(trials))
+                write_table(experiment, TRIALS, table(trials))
             return self._conclude(trials)
 
     def _names(self, trial: int) -> dict[str, int]:
         return {f"trial-{trial}-seed-{seed}": seed for seed in self.settings.seed_range}
 
     def _round(self, proposed: dict[int, dict[str, Any]]) -> list[Trial]:
-        jobs, errors = {}, {}
+        jobs, errors, splits = {}, {}, self.splits._replace(validation=self.choosing)
+        traded = {period: period for period in (self.scoring, self.splits.test)}
         for trial, values in proposed.items():
             try:
                 for name, seed in self._names(trial).items():
-                    settings = self.settings.training(values, {"seed": seed})
-                    jobs[name] = Job(settings, self.splits.train, self.choosing, (self.scoring,))
+                    jobs[name] = self.experiment.job(values | {"seed": seed}, splits, traded, self.scoring)
             except InputError as error:  # values that are each allowed, but not together
                 errors[trial] = error
         failed = self.experiment.run(jobs, forgiving=True)
@@ -88,7 +86,7 @@ class Sweep:
 
     def _backtests(self, trial: int, period: Period, quiet: bool) -> list[BacktestResult]:
         policies = [self.experiment.read(name).policy for name in self._names(trial)]
-        simulation = Simulation.build(self.simulation.pool, policies[0].settings, policies[0].layout)
+        simulation = self.experiment.simulation_for(policies[0])
         usable = simulation.require(period, "validation" if quiet else "test", quiet)
         return [evaluate(simulation, usable, policy, quiet) for policy in policies]
 
@@ -122,7 +120,7 @@ class Sweep:
             comparison = Comparison(self._backtests(best["trial"], self.splits.test, quiet=False))
         periods = {"train": self.splits.train, "choosing": self.choosing, "scoring": self.scoring}
         periods["test"] = self.splits.test
-        ranked = _table(trials).sort_values("return_bps", ascending=False, kind="stable").astype({"trial": str})
+        ranked = table(trials).sort_values("return_bps", ascending=False, kind="stable").astype({"trial": str})
         luck = ("return_bps", "sharpe", "luckiest_sharpe", "deflated_sharpe", "overfitting_probability")
         tables = {
             "The winner, on the scoring bars": pd.DataFrame(
@@ -162,9 +160,9 @@ def sweep(experiment: Experiment[SweepSettings], progress: Progress) -> dict[str
     return Sweep(experiment).run(progress)
 
 
-def _table(trials: Sequence[Trial]) -> pd.DataFrame:
-    table = pd.DataFrame([{"trial": trial["trial"], **trial["values"], **trial} for trial in trials])
+def table(trials: Sequence[Trial]) -> pd.DataFrame:
+    rows = pd.DataFrame([{"trial": trial["trial"], **trial["values"], **trial} for trial in trials])
     for name in trials[0]["values"]:
-        if table[name].dtype == object:  # lists, or choices of several types
-            table[name] = table[name].map(json.dumps)
-    return table.drop(columns="values").astype({"return_bps": float, "sharpe": float, "error": "str"})
+        if rows[name].dtype == object:  # lists, or choices of several types
+            rows[name] = rows[name].map(json.dumps)
+    return rows.drop(columns="values").astype({"return_bps": float, "sharpe": float, "error": "str"})

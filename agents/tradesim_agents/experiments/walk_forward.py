@@ -1,6 +1,6 @@
 """`walk-forward`: train on each fold's past with several seeds, and judge the joined test periods."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,32 +11,32 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, noting
 from tradesim.evaluation.accounts import episodes
 from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.metrics import returns_of
 from tradesim.evaluation.result import result_of
 from tradesim.evaluation.trouble import warn_of_trouble
 from tradesim.market.periods import Period
 from tradesim.market.splits import FEWEST_BARS, Splits, split_at
-from tradesim.policies.policy import Policy
 from tradesim_agents.experiments.experiment import Experiment, Progress
-from tradesim_agents.experiments.jobs import Job
 from tradesim_agents.experiments.outcome import conclude
 from tradesim_agents.experiments.settings import WalkForwardSettings
 from tradesim_agents.training.preparing import divide, tradable_times
 
-_KEPT = ("best_step", "validation")
+_KEPT = ("best_step", "validation", "forecast")
 
 
 def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress) -> dict[str, Any]:
     settings, simulation = experiment.settings, experiment.simulation
     folds = plan_folds(simulation, settings)
     names = [[f"fold-{number}-seed-{seed}" for seed in settings.seed_range] for number in range(1, len(folds) + 1)]
+    whole = Period(folds[0].test.start, folds[-1].test.end)
     jobs = {
-        name: Job(settings.training({"seed": seed}), fold.train, fold.validation)
+        name: experiment.job({"seed": seed}, fold, {fold.test: whole})
         for fold, fold_names in zip(folds, names, strict=True)
         for seed, name in zip(settings.seed_range, fold_names, strict=True)
     }
     with noting(experiment.warnings):
-        usable = simulation.require(Period(folds[0].test.start, folds[-1].test.end), "test")
+        usable = simulation.require(whole, "test")
 
     with experiment.open(len(jobs), progress):
         experiment.run(jobs)
@@ -46,13 +46,13 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
             for fold, fold_names in zip(folds, names, strict=True)
         ]
         with noting(experiment.warnings):
-            comparison = join(simulation, usable, turns)
+            comparison = join(experiment.simulation_for, usable, turns)
 
         returns = np.array([_fold_returns(result.equity, folds) for result in comparison.policy.results]).T
         fold_records, spread, table = [], [], []
         for number, (fold, fold_names, earned) in enumerate(zip(folds, names, returns.tolist(), strict=True), 1):
             each = [
-                {"seed": seed, "total_return": value} | {key: trained[name].record[key] for key in _KEPT}
+                {"seed": seed, "total_return": value} | {k: v for k, v in trained[name].record.items() if k in _KEPT}
                 for seed, name, value in zip(settings.seed_range, fold_names, earned, strict=True)
             ]
             fold_records.append({"fold": number, **fold.plain(), "runs": each})
@@ -70,7 +70,7 @@ def _fold_returns(equity: pd.Series, folds: list[Splits]) -> np.ndarray:
     return returns_of(equity.to_numpy()[[*firsts, -1]])
 
 
-Turn = tuple[Period, Sequence[Policy]]  # a test period, and its policy for each seed
+Turn = tuple[Period, Sequence[Any]]  # a test period, and its policy for each seed
 
 
 def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Splits]:
@@ -90,13 +90,14 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
     return [fold.shown_in(simulation.pool.zone) for fold in folds]
 
 
-def join(simulation: Simulation, usable: dict[int, range], turns: Sequence[Turn]) -> Comparison:
+def join(simulation_for: Callable[[Any], Simulation], usable: dict[int, range], turns: Sequence[Turn]) -> Comparison:
     """Of one unbroken episode for each seed. Each policy inherits the position, and pays to change it."""
     count, has_forecast = len(turns[0][1]), turns[0][1][0].forecast_rule is not None
-    played = [episodes(simulation, usable) for _ in range(count + has_forecast)]
+    played: list[list[Episode]] = []
     for period, policies in turns:
         # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
-        scaled = Simulation.build(simulation.pool, simulation.settings, policies[0].layout)
+        scaled = simulation_for(policies[0])
+        played = played or [episodes(scaled, usable) for _ in range(count + has_forecast)]
         for replays, policy in zip(played, filter(None, (*policies, policies[0].forecast_rule)), strict=True):
             for replay in replays:
                 steps = replay.steps(period)

@@ -1,24 +1,29 @@
 """Local worker processes. Each has its own pipe, so one that dies takes only its own job with it."""
 
 import math
-import multiprocessing
 import os
+import pkgutil
 import signal
 import threading
-import traceback
+import time
 from collections import Counter, deque
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from tradesim.errors import InputError, notify
+import psutil
+from loky.backend import get_context
+
+from tradesim.errors import notify
+from tradesim_agents.experiments import parcels
 
 if TYPE_CHECKING:
     from tradesim_agents.experiments.jobs import Job
 
 ATTEMPTS = 3
 WAIT_SECONDS = 0.2
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 Outcome = tuple[str, bytes | BaseException]  # a job's name, and its file or what went wrong
 
@@ -59,12 +64,12 @@ class LocalWorkers:
     def __init__(self, bars: Any, count: int) -> None:
         self.bars, self.count = bars, count
         self.processes: dict[Connection, Any] = {}
-        self.running: dict[Connection, tuple[str, Job]] = {}
-        self._waiting: deque[tuple[str, Job]] = deque()
+        self.running: dict[Connection, tuple[str, bytes]] = {}
+        self._waiting: deque[tuple[str, bytes]] = deque()
         self._deaths: Counter[str] = Counter()
 
     def submit(self, name: str, job: "Job") -> None:
-        self._waiting.append((name, job))
+        self._waiting.append((name, parcels.pack(job)))
 
     def collect(self) -> list[Outcome]:
         self._dispatch()
@@ -72,7 +77,7 @@ class LocalWorkers:
         for pipe in cast(list[Connection], wait(list(self.running), WAIT_SECONDS)):  # on Windows, of a sister class
             name, job = self.running.pop(pipe)
             try:
-                finished.append((name, pipe.recv()))
+                finished.append((name, parcels.unpack(pipe.recv())))
             except (EOFError, OSError):
                 self._end(pipe)
                 self._deaths[name] += 1
@@ -98,41 +103,38 @@ class LocalWorkers:
                     pipe.send((self.bars if pipe in fresh else None, self.running[pipe][1]))
 
     def _start(self) -> Connection:
-        context = multiprocessing.get_context("spawn")  # a forked child dies in numba's parallel loops
+        # A forked child dies in numba's parallel loops, and a spawned one would run the user's script again.
+        context = get_context("loky")
         ours, theirs = context.Pipe()
-        self.processes[ours] = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.processes[ours] = context.Process(target=_serve, args=(theirs, os.getpid()), env=ONE_THREAD)
         self.processes[ours].start()
         theirs.close()
         return ours
 
     def _end(self, pipe: Connection) -> None:
         process = self.processes.pop(pipe)
-        process.kill()
+        with suppress(psutil.Error):
+            for each in ((worker := psutil.Process(process.pid)), *worker.children(recursive=True)):
+                each.kill()
         process.join()
         pipe.close()
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent deals with it
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-    from tradesim_agents.experiments.jobs import perform
-
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    pkgutil.resolve_name("tradesim_agents.experiments.jobs")  # while the others start
     bars = None
     with suppress(EOFError, OSError):
         while True:
             sent, job = pipe.recv()
             bars = bars if sent is None else sent
-            try:
-                outcome: bytes | Exception = perform(bars, job)
-            except (InputError, MemoryError) as error:
-                outcome = error
-            except Exception:
-                outcome = RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
-            pipe.send(outcome)
+            pipe.send(parcels.attempt(bars, job))
 
 
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _end_with(parent: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(WAIT_SECONDS)
+    os._exit(1)

@@ -54,7 +54,9 @@ class Dqn:
         if problem.parent and problem.parent.learner_state:
             collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
-        self.target_weights, self.reference_weights = flatten(self.target), flatten(self.reference)
+        self.target_weights, self.reference_weights = (
+            flatten(net.parameters()) for net in (self.target, self.reference)
+        )
         capacity = min(max(self.config.replay_size or 0, collector.most_steps * envs), settings.steps + envs)
         self.replay = ReplayBuffer(capacity, size, self.actions, self.config.prioritised, device)
         # The action that each env is exploring with, or −1 while it follows the network.

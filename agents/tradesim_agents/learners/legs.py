@@ -18,7 +18,7 @@ from tradesim_agents.learners.luck import reward_surprises
 from tradesim_agents.learners.problem import Problem
 
 USUAL_WIDTH = 0.3  # of the band, in equal shares, where no forecast gives one
-SHARED_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin")]  # the account's alone, so every leg pays them
+SHARED_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin", "sharpe", "fn")]  # every leg gets the account's
 
 
 class Legs:
@@ -60,7 +60,7 @@ class Legs:
 
     def decides(self, inputs: Tensor) -> Tensor:
         """1 where an action counts."""
-        return inputs[..., len(self.envs.observation_names) + self.at["rebalances"]]
+        return inputs[..., self.at["rebalances"] - len(self.envs.observation_names)]
 
     def _inputs(self) -> Tensor:
         means = self.seen.sum(1, True) / self.seen[..., self.at["listed"], None].sum(1, True).clamp_min(1)

@@ -35,7 +35,7 @@ class Mlp(nn.Module):
         return [(weight.view(len(bias), -1), bias) for weight, bias in zip(parts[::2], parts[1::2], strict=True)]
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.passes and x.is_cpu:
+        if self.passes and x.is_cpu and not x.requires_grad:
             return self.passes(self.weights, x)
         *hidden, (last_weight, last_bias) = self.layers()
         for weight, bias in hidden:

@@ -1,5 +1,7 @@
 """Adam over a model's parameters laid end to end, so that clipping, averaging and stepping are one call each."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,9 +11,9 @@ from tradesim.errors import InputError
 from tradesim_agents.ranks import Ranks
 
 
-def flatten(model: nn.Module) -> Tensor:
-    """Move the model's parameters into one tensor, which they become views of."""
-    parameters = list(model.parameters())
+def flatten(parameters: Iterable[nn.Parameter]) -> Tensor:
+    """Move them into one tensor, which they become views of."""
+    parameters = list(parameters)
     weights = nn.utils.parameters_to_vector(parameters).detach()
     nn.utils.vector_to_parameters(weights, parameters)
     return weights
@@ -19,7 +21,10 @@ def flatten(model: nn.Module) -> Tensor:
 
 def inherit(weights: Tensor, parents: np.ndarray) -> None:
     if parents.shape != weights.shape:
-        raise InputError("The init_from policy's network has another shape. Leave `hidden` unset to take its own.")
+        raise InputError(
+            "The init_from policy's network has another shape. Leave `hidden` unset to take its own, "
+            "and give any `network` again."
+        )
     weights.copy_(torch.tensor(parents))
 
 
@@ -33,14 +38,16 @@ def restore_generator(generator: torch.Generator, state: np.ndarray, seed: int) 
 
 class Optimiser:
     def __init__(self, model: nn.Module, max_grad_norm: float, ranks: Ranks, weight_decay: float = 0.0) -> None:
-        self.parameters, self.weights = list(model.parameters()), flatten(model)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.weights = flatten(self.parameters)
         self.max_grad_norm, self.ranks, self.weight_decay = max_grad_norm, ranks, weight_decay
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.count, self.rate = self.weights.new_zeros(()), self.weights.new_zeros(())
 
     def step(self, loss: Tensor, skip: Tensor | None = None) -> None:
         """`skip` (1.0 or 0.0) cancels the step on the device, so the host need not wait to learn whether to."""
-        gradient = self.ranks.mean(torch.cat([part.view(-1) for part in torch.autograd.grad(loss, self.parameters)]))
+        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        gradient = self.ranks.mean(torch.cat([part.reshape(-1) for part in parts]))
         excess = (torch.linalg.vector_norm(gradient) / self.max_grad_norm).clamp_min(1)
         adam(
             [self.weights], [gradient], [self.mean], [self.square], [], [self.count],

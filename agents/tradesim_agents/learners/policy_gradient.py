@@ -3,12 +3,15 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tradesim.policies.models import Model
+from tradesim.policies.network import held_positions
+from tradesim.usercode import Code
 from tradesim_agents.control.controllers import GROUP, noise_ratio
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.legs import Legs
@@ -29,6 +32,12 @@ class Samples(NamedTuple):
     weights: Tensor  # 0 where the step only restarted an env; they average 1
 
 
+class Minibatch(NamedTuple):
+    inputs: Tensor
+    samples: Samples
+    loss: Tensor | float = 0.0  # of whatever made the inputs
+
+
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
     """−min(ratio × A, clipped ratio × A). Choosing by a mask has the same gradient, in fewer operations."""
     clipped = ratio.detach().clamp(1 - clip, 1 + clip)
@@ -41,22 +50,26 @@ class PolicyGradient(ABC):
         first_weights, self.generator = setup.generators()
         self.config, self.budget = config, settings.steps
         self.collector = collector = Collector(setup, self.generator, has_entropy=True)
-        sizes, rule = (collector.size, *settings.hidden), collector.band_rule(RULE_WEIGHT)
+        encoders = self.encoders(setup, collector.size)
+        encoded = sum(encoder.width for encoder in encoders)
+        sizes, rule = (encoded + collector.size, *settings.hidden), collector.band_rule(RULE_WEIGHT, encoded)
+        # The user's own network is the actor's body, and only a last layer is added.
+        body = sizes[:1] if isinstance(settings.network, Code) else sizes
+        net = Mlp((*body, len(held_positions(settings)) or 1), 0.01 * (not rule), first_weights)
         self.policy: Categorical | Gaussian
         if isinstance(legs := collector.envs, Legs):
-            self.policy = Aim(Mlp((*sizes, 1), 0.01 * (not rule), first_weights), settings, legs.lean, legs.width)
+            self.policy = Aim(net, settings, legs.lean, legs.width)
         elif settings.action_type == "discrete":
-            net = Mlp((*sizes, len(settings.positions)), 0.01 * (not rule), first_weights)
-            self.policy = Categorical(net, settings, self.config.hold_bias, collector.position_at, rule)
+            self.policy = Categorical(net, settings, self.config.hold_bias, encoded + collector.position_at, rule)
         else:
-            self.policy = Gaussian(Mlp((*sizes, 1), 0.01 * (not rule), first_weights), settings, rule)
+            self.policy = Gaussian(net, settings, rule)
         critics = [Mlp((*sizes, 1), 0.1, first_weights)] if has_critic else []
-        self.model = nn.ModuleList([self.policy, *critics]).to(collector.device)
+        self.model = nn.ModuleList([self.policy, *critics, *encoders]).to(collector.device)
         self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.ranks)
         if problem.parent and problem.parent.learner_state:
             collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.reference = copy.deepcopy(self.policy).requires_grad_(False)
-        self.tensors = self.optimiser.tensors() | {"reference": flatten(self.reference)}
+        self.tensors = self.optimiser.tensors() | {"reference": flatten(self.reference.parameters())}
         # Minibatches keep their size as the controller moves the rollout's length, and their number follows it.
         first_steps = min(collector.controllers.rollout_length(collector.num_envs), collector.most_steps)
         self.minibatch_steps = first_steps / self.config.minibatches
@@ -68,6 +81,27 @@ class PolicyGradient(ABC):
     @abstractmethod
     def losses(self, observations: Tensor, batch: Samples, ratio: Tensor) -> Tensor:
         """Of each sample, before the entropy bonus and the KL penalty."""
+
+    def encoders(self, setup: Setup, inputs: int) -> list[Any]:
+        """Networks whose values come before the observation, in what `inputs` gives."""
+        return []
+
+    def inputs(self, step: int, observations: Tensor) -> Tensor:
+        return observations
+
+    def minibatch_count(self, steps: int) -> int:
+        return max(round(steps / self.minibatch_steps), 1)
+
+    def minibatches(self, rollout: Rollout, samples: Tensor) -> Iterator[Minibatch]:
+        """One pass over the rollout."""
+        # Envs are independent, so a block of them at one step mixes as well as single rows, and is faster to fetch.
+        _, envs, size = rollout.observations.shape
+        block = math.gcd(envs, GROUP) if self.minibatch_steps * envs >= 8 * GROUP else 1
+        observations, samples = rollout.observations[:-1].view(-1, block, size), samples.unflatten(1, (-1, block))
+        order = torch.randperm(len(observations), generator=self.generator, device=self.collector.device)
+        for blocks in order.tensor_split(min(self.minibatch_count(len(rollout.actions)), len(order))):
+            batch = Samples(*samples.index_select(1, blocks).flatten(1))
+            yield Minibatch(observations.index_select(0, blocks).flatten(0, 1), batch)
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         self.optimiser.rate.fill_(self.config.learning_rate * (1 - step / self.budget))
@@ -89,7 +123,7 @@ class PolicyGradient(ABC):
         noise = policy.noise(steps, self.collector.num_envs, self.generator).unbind()
 
         def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
-            outputs.append(policy.forward(observations))
+            outputs.append(policy.forward(self.inputs(step, observations)))
             actions = policy.sample(outputs[-1], noise[step])
             return actions, policy.for_env(actions)
 
@@ -100,23 +134,16 @@ class PolicyGradient(ABC):
         config = self.config
         with torch.no_grad():
             samples, noise = self._prepare(rollout, log_probabilities)
-        # Envs are independent, so a block of them at one step mixes as well as single rows, and is faster to fetch.
-        _, envs, size = rollout.observations.shape
-        block = math.gcd(envs, GROUP) if self.minibatch_steps * envs >= 8 * GROUP else 1
-        observations, samples = rollout.observations[:-1].view(-1, block, size), samples.unflatten(1, (-1, block))
-        minibatches = min(max(round(len(rollout.actions) / self.minibatch_steps), 1), len(observations))
         # Sums over the steps taken: of 1, loss, entropy, KL from the reference, and KL from the rollout's policy.
-        totals, stopped = observations.new_zeros(5), observations.new_zeros(())
+        totals, stopped = samples.new_zeros(5), samples.new_zeros(())
         for _ in range(config.epochs):
-            order = torch.randperm(len(observations), generator=self.generator, device=self.collector.device)
-            for blocks in order.tensor_split(minibatches):
-                batch = Samples(*samples.index_select(1, blocks).flatten(1))
-                loss, measures = self._loss(observations.index_select(0, blocks).flatten(0, 1), batch)
+            for inputs, batch, other_loss in self.minibatches(rollout, samples):
+                loss, measures = self._loss(inputs, batch)
                 totals += measures * (1 - stopped)
                 stopped = torch.maximum(stopped, self.ranks.mean(measures)[-1] > 1.5 * config.target_kl)
                 if self.collector.envs.device == "cpu" and stopped:  # on a GPU, asking would mean waiting
                     break
-                self.optimiser.step(loss, skip=stopped)
+                self.optimiser.step(loss + other_loss, skip=stopped)
         _, loss, entropy, kl, moved = totals / totals[0]
         self.collector.controllers.after_update(noise, self.policy.relative_entropy(entropy), kl)
         return {"loss": loss, "update_kl": moved, "stopped_early": stopped}
@@ -149,7 +176,7 @@ class PolicyGradient(ABC):
         losses = self.losses(observations, batch, ratio) - self.bus.slot("entropy_coef") * entropy
         kl = torch.zeros_like(entropy)
         if self.collector.anchored:
-            kl = self.policy.kl(outputs, self.reference.forward(observations))
+            kl = self.policy.kl(outputs, self.reference.forward(observations.detach()))
             losses = losses + self.bus.slot("kl_coef") * kl
         with torch.no_grad():
             measures = torch.stack([torch.ones_like(kl), losses, entropy, kl, ratio - 1 - log_ratio]) @ batch.weights

@@ -95,9 +95,10 @@ class Collector:
     def position_at(self) -> int:
         return self.envs.observation_names.index("position")
 
-    def band_rule(self, weight: float) -> BandRule | None:
-        return (
-            BandRule(self.settings, self.forecast, weight, self.position_at).to(self.device) if self.forecast else None
+    def band_rule(self, weight: float, before: int = 0) -> BandRule | None:
+        """For inputs that have so many values `before` the observation."""
+        return self.forecast and BandRule(self.settings, self.forecast, weight, before + self.position_at).to(
+            self.device
         )
 
     def length(self, step: int) -> int:

@@ -1,14 +1,15 @@
 """The learners that there are, and their settings. Nothing here loads torch."""
 
 import os
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from tradesim.config import Settings, Several
 from tradesim.engine.settings import EnvSettings, RewardSettings
 from tradesim.errors import InputError
 from tradesim.files import storable
+from tradesim.usercode import Code
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS, ControlSettings
 
 FEWEST_ENVS = 32  # and `rollout_steps` counts the transitions of this many
@@ -22,6 +23,7 @@ class Algorithm(NamedTuple):
     continuous: bool = True  # whether it can choose any target, and not only among `positions`
     weights: bool = False  # whether it can choose a portfolio's
     settles: bool = False  # whether its last weights are its best, so that validation would only add noise
+    rewarded: bool = True  # whether it learns from rewards
     takes_steps: bool = True  # whether it learns from envs at all
 
 
@@ -29,8 +31,8 @@ LEARNERS = {
     "ppo": Algorithm("tradesim_agents.learners.ppo:Ppo", weights=True),
     "dqn": Algorithm("tradesim_agents.learners.dqn:Dqn", continuous=False),
     "grpo": Algorithm("tradesim_agents.learners.grpo:Grpo"),
-    "direct": Algorithm("tradesim_agents.learners.direct.learner:Direct", weights=True, settles=True),
-    "forecast": Algorithm("tradesim_agents.learners.rule:Rule", weights=True, takes_steps=False),
+    "direct": Algorithm("tradesim_agents.learners.direct.learner:Direct", weights=True, settles=True, rewarded=False),
+    "forecast": Algorithm("tradesim_agents.learners.rule:Rule", weights=True, rewarded=False, takes_steps=False),
 }
 
 
@@ -69,6 +71,8 @@ class PpoSettings(PolicyGradientSettings):
     gae_lambda: float = Field(0.8, ge=0, le=1, description="GAE's λ.")
     value_clip: float = Field(1.0, gt=0, description="Clip range of the value, in standard deviations of reward.")
     value_coef: float = Field(0.5, ge=0, description="Weight of the value loss.")
+    memory: int = Field(32, ge=1, le=1024, description="Values in a GRU's memory.")
+    prediction_coef: float = Field(20.0, ge=0, description="Weight of a GRU's error in predicting the next return.")
 
 
 class GrpoSettings(PolicyGradientSettings):
@@ -107,6 +111,16 @@ class DirectSettings(Settings):
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
 
 
+def _network(given: Any) -> str:
+    if code := Code.stored(given):
+        return code
+    if hasattr(given, "named_parameters"):
+        return Code.of(given, repr(given))
+    if given not in ("mlp", "gru"):
+        raise ValueError("choose mlp or gru or, from Python, give a torch module")
+    return str(given)
+
+
 class LearnerSettings(ControlSettings, EnvSettings):
     algo: Literal[*LEARNERS] = Field("ppo", description="The learner.")  # type: ignore[valid-type]
     steps: int = Field(5_000_000, ge=1, description="Env steps to train for.")
@@ -116,6 +130,9 @@ class LearnerSettings(ControlSettings, EnvSettings):
         None, ge=1, le=2**22, description="Envs in each process; unset, follows steps and the observation's size."
     )
     hidden: Several[int] = Field((64, 64), description="Widths of the hidden layers; for direct, 16 unless set.")
+    network: Annotated[str, PlainValidator(_network)] = Field(
+        "mlp", description="PPO's: mlp, gru for a memory (with no forecast unless set), or your own torch module."
+    )
     init_from: str | None = Field(None, description="Start from this run's policy, held near it by a KL penalty.")
     reward: TrainingReward = TrainingReward()
     forecast: ForecastSettings = ForecastSettings()
@@ -126,7 +143,9 @@ class LearnerSettings(ControlSettings, EnvSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _suits_direct(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _suits_its_learner(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("network") == "gru":  # a forecast from one bar would hide what a memory is there to find
+            given = {"forecast": {"mode": "off"}} | given
         return {"hidden": (16,)} | given | {"action_type": "continuous"} if given.get("algo") == "direct" else given
 
     @field_validator("init_from", mode="before")
@@ -143,6 +162,10 @@ class LearnerSettings(ControlSettings, EnvSettings):
             raise ValueError(
                 f"{self.algo.upper()} cannot choose a portfolio's weights. Use algo {', '.join(others)} or {last}"
             )
+        if self.network != "mlp" and self.algo != "ppo":
+            raise ValueError(f"network = {self.network} is for algo = ppo, not {self.algo}")
+        if self.network == "gru" and self.portfolio:
+            raise ValueError("A portfolio's network cannot have a memory. Use window, or slower features")
         if self.algo == "direct" and self.sizing == "units":
             raise ValueError("algo = direct learns shares of equity, so it cannot go with sizing = units")
         if self.action_type == "continuous" and not LEARNERS[self.algo].continuous:
@@ -156,9 +179,16 @@ class LearnerSettings(ControlSettings, EnvSettings):
             raise ValueError(f"grpo.group must divide num_envs, or {FEWEST_ENVS} where that is unset")
         if self.no_trade_band >= self.largest_position:
             raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
-        if not any(self.reward.plain().values()):
+        if self.reward_fn and not LEARNERS[self.algo].rewarded:
+            able = ", ".join(name for name, algorithm in LEARNERS.items() if algorithm.rewarded)
+            raise ValueError(f"algo = {self.algo} learns from no reward, so it cannot use reward_fn. Use {able}")
+        if not (any(self.reward.plain().values()) or self.reward_fn):
             raise ValueError("Every reward weight is 0, so there is nothing to learn")
         return self
+
+    @property
+    def learner(self) -> str:
+        return LEARNERS[self.algo].learner if self.network == "mlp" else "tradesim_agents.learners.encoded:Encoded"
 
     def resolved(self, device: str, observation_size: int, ranks: int = 1, horizon: int = 1, legs: int = 1) -> Self:
         """With what follows from the step budget, the observation and the forecast's horizon filled in. Each of a

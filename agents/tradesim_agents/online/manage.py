@@ -11,7 +11,7 @@ import pandas as pd
 from tradesim.errors import InputError, notify
 from tradesim.files import atomic, storable, to_parquet
 from tradesim.market.periods import Period
-from tradesim.policies.policy import load_policy
+from tradesim.policies.loading import load_policy
 from tradesim_agents.online import opening
 from tradesim_agents.online.book.records import ROLES, Role
 from tradesim_agents.online.rollout.router import Router

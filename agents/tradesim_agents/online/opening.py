@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tradesim import runs
-from tradesim.config import read_toml
+from tradesim.config import merge, read_toml
 from tradesim.engine.settings import EnvSettings, MarketSettings
 from tradesim.errors import InputError
 from tradesim.market.feature_names import TREND_FEATURES
@@ -14,7 +14,7 @@ from tradesim_agents.online.book.state import LoopState
 from tradesim_agents.online.rollout.router import Router
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store.registry import Registry
-from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.settings import TrainSettings, learner_of
 
 # Of a run's settings, these suit its own bars and step budget only.
 _NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "device", "init_from", "tensorboard", "final")
@@ -48,6 +48,15 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
         raise InputError(
             "A portfolio's policy cannot be explored, retrained or rolled out yet. Give --frozen to paper-trade it."
         )
+    if not settings.frozen and (not state.training if state else policy and policy.network.callback):
+        raise InputError("An ONNX policy, or one with your own network, cannot be retrained. Give --frozen.")
+    if settings.own_reward:
+        raise InputError("Paper trading cannot take a reward_fn. Leave it out: a policy needs none to trade.")
+    if settings.reward_fn and not settings.frozen:
+        raise InputError(
+            f"The policy learned from reward_fn = {settings.reward_fn}, which retraining cannot use. Give --frozen, "
+            "or --set reward_fn=none to retrain on the weighted terms alone."
+        )
     Period.of(settings)
     return settings
 
@@ -55,8 +64,9 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
 def create(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> LoopState:
     about = about_run(run)
     training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
-    training |= {"algo": policy.algo, "hidden": policy.model.hidden or [64, 64]}
-    training.setdefault("forecast", {"mode": "auto" if policy.layout.forecast else "off"})
+    training = merge(training, learner_of(policy)) if not policy.network.callback else {}
+    if training:  # or else it cannot be retrained
+        training.setdefault("forecast", {"mode": "auto" if policy.layout.forecast else "off"})
     training.get("dqn", {}).pop("batch_size", None)
     TrainSettings.parse(training)
     layout = policy.layout

@@ -66,6 +66,7 @@ class PortfolioTrader(Intake):
         self.policy = registry.load(self.version)
         self.replay: PortfolioReplay | None = None  # the latest stretch of the one episode
         self.closed, self.decided = NEVER, dict[str, int]()  # the last key decided on, and each symbol's bars up to it
+        self.heard: dict[str, int] = {}  # each symbol's latest key among the bars that came too late
         if self.history.series:
             self._decide()
 
@@ -98,7 +99,8 @@ class PortfolioTrader(Intake):
 
     def _timely(self, name: str, new: Admitted) -> Admitted:
         """A decision that has been made cannot learn of another bar."""
-        if late := np.count_nonzero(self._keys(name, new.times) <= self.closed):
+        if late := np.count_nonzero((keys := self._keys(name, new.times)) <= self.closed):
+            self.heard[name] = keys[late - 1]  # so that its next bar is waited for
             message = f"Skipped {late:,} bars of {name} from {stamp(new.times[0])}: the portfolio had decided (late)."
             self.faults.add("late", int(late), message)
         return Admitted(new.times[late:], new.values[late:])
@@ -108,7 +110,8 @@ class PortfolioTrader(Intake):
         starts = {name: max(self.decided.get(name, 0) - PATIENCE, 0) for name in self.history.series}
         keys = {name: self._keys(name, series.times[starts[name] :]) for name, series in self.history.series.items()}
         recent = np.unique(np.concatenate(list(keys.values())))[-PATIENCE:]
-        waits = self.open_ended and any(recent[0] <= each[-1] < recent[-1] for each in keys.values())
+        latest = self.heard | {name: max(each[-1], self.heard.get(name, NEVER)) for name, each in keys.items()}
+        waits = self.open_ended and any(recent[0] <= key < recent[-1] for key in latest.values())
         if (closed := recent[-2] if waits else recent[-1]) <= self.closed:
             return None
         stops = {name: starts[name] + int(each.searchsorted(closed, "right")) for name, each in keys.items()}
@@ -116,6 +119,8 @@ class PortfolioTrader(Intake):
         if any(np.isnan(self.history.pool(rows.items())[0].column(name)).all() for name in self.history.user_features):
             return None
         simulation, earlier = self._simulate(rows), self.replay
+        if earlier:
+            self._keep_features(earlier.simulation, simulation, stops)
         times, listed = simulation.pool.calendar.times, (simulation.market.rows >= 0).any(axis=1)
         begun = listed & (times >= (earlier.times[-1] if earlier else self.period.local(simulation.pool.zone).start))
         if not begun.any():
@@ -124,3 +129,11 @@ class PortfolioTrader(Intake):
         self.replay = replay = PortfolioReplay(simulation, 0, range(int(begun.argmax()), len(times)))
         self.closed, self.decided, self.state.clock["time"] = closed, stops, times[-1]
         return Rebalances(replay, replay.go_on(self.policy, earlier), int(earlier is not None), self.version)
+
+    def _keep_features(self, old: Simulation, new: Simulation, stops: dict[str, int]) -> None:
+        """A symbol that has long been silent was compared with bars that the others' slices no longer reach."""
+        for name, stop in zip(old.pool.symbols, old.pool.bounds[1:], strict=True):
+            until = new.pool.bounds[new.pool.symbols.index(name) + 1] - (stops[name] - self.decided[name])
+            count = min(self.market.window, self.decided[name])
+            new.market.features[until - count : until] = old.market.features[stop - count : stop]
+        new.market.forecast[:] = self.policy.layout.forecasts(new.market.features)

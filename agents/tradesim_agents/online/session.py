@@ -18,7 +18,8 @@ from tradesim.evaluation.backtest import warn_of_misuse
 from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
-from tradesim.policies.policy import Policy, load_policy
+from tradesim.policies.loading import Undescribed, load_policy
+from tradesim.policies.policy import Policy
 from tradesim_agents import signals
 from tradesim_agents.online import opening, outcome
 from tradesim_agents.online.feed.faults import Faults
@@ -44,7 +45,12 @@ def run(
         check_not_a_run(out)
     if run_folder is not None and not run_folder.exists():
         raise InputError(f"There is no run folder {run_folder}. Give --policy one that `tradesim train` wrote.")
-    policy = None if run_folder is None else load_policy(run_folder)
+    try:
+        policy = None if run_folder is None else load_policy(run_folder)
+    except Undescribed as file:
+        if (alone := OnlineSettings.parse(given)).follow or (isinstance(bars, str) and bars == STDIN):
+            raise
+        policy = file.policy(Pool.read(bars, alone), alone)
     with ExitStack() as stack:
         home = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tradesim-")))
         if policy is None and folder is None:

@@ -35,7 +35,7 @@ def with_forecast(
         return replace(problem, fitted=forecast and Fitted.inherited(problem.simulation, pieces, forecast))
     if settings.forecast.mode == "off":
         return problem
-    problem = replace(problem, simulation=_with_trends(problem, settings))
+    problem = replace(problem, simulation=with_trends(problem, settings))
     if stored is not None:
         return _showing(problem, Fitted.load(stored, problem.simulation.observation_size))
 
@@ -64,7 +64,7 @@ def _showing(problem: Problem, fitted: Fitted) -> Problem:
     return replace(problem, simulation=fitted.shown_to(problem.simulation, problem.validation.end), fitted=fitted)
 
 
-def _with_trends(problem: Problem, settings: LearnerSettings) -> Simulation:
+def with_trends(problem: Problem, settings: LearnerSettings) -> Simulation:
     simulation, layout = problem.simulation, problem.simulation.layout
     assert layout is not None
     long = max(map(len, simulation.usable(problem.train).values())) >= LONG_BARS

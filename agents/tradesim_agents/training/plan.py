@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 import tradesim
 from tradesim import runs
@@ -22,13 +21,15 @@ from tradesim.evaluation.portfolio.baselines import Allocation
 from tradesim.evaluation.trouble import warn_of_trouble
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
+from tradesim.market.reading import origin
 from tradesim.market.splits import Splits
 from tradesim.policies.actor import Targets
-from tradesim.policies.policy import Policy, load_policy
+from tradesim.policies.loading import load_policy
+from tradesim.policies.policy import Policy
 from tradesim.storage import damaged
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, note_doubts, observed
-from tradesim_agents.training.settings import TrainSettings, as_stored
+from tradesim_agents.training.settings import TrainSettings, as_stored, learner_of
 
 # These do not alter what is learned, so a resumed run may change them.
 FREE_ON_RESUME = ("device", "checkpoint_seconds", "tensorboard")
@@ -53,7 +54,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
         return TrainSettings.parse(given), None
     parent = load_policy(given["init_from"])
     # A band rule has no network to hand on, so any learner can start from it.
-    inherited = {"algo": parent.algo, "hidden": parent.model.hidden} if parent.learner_state else {}
+    inherited = learner_of(parent) if parent.learner_state else {}
     return TrainSettings.parse(parent.defaults_under(given), inherited, given), parent
 
 
@@ -61,13 +62,12 @@ def new(bars: Source, given: dict[str, Any]) -> Plan:
     settings, parent = inherit(given)
     pool = Pool.read(bars, settings)
     problem, splits = _problem(pool, settings, parent, None)
-    source = "DataFrame" if isinstance(bars, pd.DataFrame) else bars and str(Path(bars).expanduser().absolute())
     libraries = ("numpy", "numba", "pandas", "gymnasium", "torch")
     manifest = {
         "status": "training",
         "algo": settings.algo,
         "seed": settings.seed,
-        "data": {"source": source or "sample", "sha256": pool.digest, "rows": len(pool), "symbols": pool.symbols},
+        "data": {"source": origin(bars), "sha256": pool.digest, "rows": len(pool), "symbols": pool.symbols},
         "splits": splits.plain(),
         "versions": {"tradesim": tradesim.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in libraries},

@@ -11,12 +11,24 @@ from tradesim.market.periods import Period, parse_time
 from tradesim.market.pool import Pool
 from tradesim.market.splits import Splits, split, split_at
 from tradesim.policies.policy import Policy
+from tradesim.usercode import Code
 from tradesim_agents.training.settings import TrainSettings
 
 
 def observed(pool: Pool, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
+    if settings.reward_fn and not settings.own_reward:
+        raise InputError(
+            f"This was trained with reward_fn = {settings.reward_fn}, and code is never stored. Give it again, with "
+            "--reward-fn FILE.py:NAME (reward_fn=...)."
+        )
+    if isinstance(settings.network, Code) and settings.network.value is None:
+        raise InputError(
+            f"This was trained with network = {settings.network}, and code is never stored. Give it again."
+        )
     if parent is None:
         return Simulation.observed(pool, settings.market())
+    if parent.layout.scaling is None:
+        raise InputError("Training cannot go on from an ONNX file. Give init_from the run that it was exported from.")
     parent.check_fits(settings)
     if parent.learner_state and parent.algo != settings.algo:
         raise InputError(f"The init_from policy is {parent.algo}, so algo cannot be {settings.algo}.")

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 from tradesim import runs
-from tradesim.config import merge
+from tradesim.config import merge, taking
 from tradesim.engine import devices
 from tradesim.errors import InputError, notify, noting
 from tradesim.evaluation.backtest import evaluate
@@ -19,14 +19,21 @@ from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of, source_name
 from tradesim.evaluation.result import write_result
 from tradesim.evaluation.scoring import PIECE_BARS, judge
+from tradesim.evaluation.stored import stored_equity
 from tradesim.evaluation.verdict import holding
 from tradesim.files import write_bytes
 from tradesim.market.pool import Source
-from tradesim.policies.policy import Policy, load_policy
+from tradesim.policies.loading import load_policy
+from tradesim.policies.policy import Policy
 from tradesim.report import write_report
+from tradesim.report.summary import summary_html
+from tradesim.report.tables import figure
+from tradesim.usercode import Code
 from tradesim_agents import signals
 from tradesim_agents.control.bus import Bus
+from tradesim_agents.keywords import TrainKeywords
 from tradesim_agents.learners.problem import Problem
+from tradesim_agents.progress import progress_bar
 from tradesim_agents.ranks import joined, take_own_gpu
 from tradesim_agents.training import checkpoint, plan
 from tradesim_agents.training.diagnosis import findings, up_to_date
@@ -34,16 +41,10 @@ from tradesim_agents.training.forecasting import OnFit, unheard, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, observed
+from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Diverged, Trainer
 
-SHOWN = (
-    "flat",
-    "buy-and-hold",
-    "equal-weight",
-    "inverse-volatility",
-    "trend",
-    "forecast",
-)  # of the baselines, in the summary
+SHOWN = ("flat", "buy-and-hold", "equal-weight", "inverse-volatility", "trend", "forecast")  # baselines, in the summary
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,17 @@ class Run:
         """On the test period: edge, no-edge or inconclusive. `summary` has its reasons."""
         return str(self.summary["verdict"])
 
+    @property
+    def equity(self) -> pd.Series:
+        """At each close of the test period."""
+        return stored_equity(self.path).iloc[:, 0].rename("equity")
+
+    def _repr_html_(self) -> str | None:
+        if not self.summary:
+            return None
+        rows = {self.summary["algo"]: self.metrics, **self.summary["baselines"]}
+        return summary_html(self.summary, rows, self.equity, self.path / runs.REPORT)
+
     def __fspath__(self) -> str:
         return str(self.path)
 
@@ -79,6 +91,7 @@ class Update:
 OnUpdate = Callable[[Update], None]
 
 
+@taking(TrainSettings)
 def train(
     bars: Source = None,
     *,
@@ -86,13 +99,44 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     on_update: OnUpdate | None = None,
-    **settings: Any,
+    progress: bool | None = None,
+    **settings: Unpack[TrainKeywords],
 ) -> Run:
     """Fit a forecast and train on the early bars, keep the policy that does best, and backtest it once on the last.
 
     `bars` is a path or a DataFrame, and the sample by default. Nested settings are dicts: `reward={"pnl": 4}`.
+    A `progress` bar is shown in a notebook, unless that says otherwise.
     """
-    return train_with(bars, merge(settings), out, resume, overwrite, on_update)
+    return train_watched(bars, merge(settings), out, resume, overwrite, on_update, progress)
+
+
+def train_watched(
+    bars: Source,
+    given: dict[str, Any],
+    out: str | Path | None,
+    resume: bool,
+    overwrite: bool,
+    on_update: OnUpdate | None,
+    progress: bool | None,
+) -> Run:
+    validation, began = "not yet", dict[str, float]()
+
+    def watch(update: Update) -> None:
+        nonlocal validation
+        if "validation_return" in (line := update.log):
+            validation = figure(line["validation_return"], "+,.2%")
+        rate = line["step"] / max(line["seconds"], 1e-3)
+        report(line["step"], update.steps, f"{rate:,.0f} steps/s  validation {validation}")
+        if on_update is not None:
+            on_update(update)
+
+    def on_fit(share: float, remark: str) -> None:
+        # A quick fit needs no bar, nor its ten lines in a log.
+        if time.monotonic() > began.setdefault(remark, time.monotonic()) + 1:
+            report(round(1000 * share), 1000, remark)
+
+    with progress_bar(progress) as report:
+        return train_with(bars, given, out, resume, overwrite, watch, on_fit)
 
 
 @torch_defaults()
@@ -144,6 +188,11 @@ def train_with(
             return Run(folder, {})
         summary = _conclude(folder, chosen, trainer, log, said)
         summary |= {"device": device.device, "device_reason": device.reason}
+        if isinstance(chosen.settings.network, Code) and trainer.best:
+            from tradesim.policies.export import to_onnx
+
+            write_bytes(folder / runs.ONNX, to_onnx(trainer.best.policy))
+            summary["onnx"] = runs.ONNX
         if chosen.settings.final:
             _fit_to_all_bars(folder, chosen, trainer, received, on_fit)
             summary["final"] = runs.FINAL

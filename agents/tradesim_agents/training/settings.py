@@ -1,11 +1,14 @@
 """The settings of a training run."""
 
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from tradesim.config import Settings
 from tradesim_agents.learners.settings import LearnerSettings
+
+if TYPE_CHECKING:
+    from tradesim.policies.policy import Policy
 
 # Written as 0.1.0 stored it, since a resumed run must be given the settings that it began with.
 Start = Annotated[str | None, BeforeValidator(lambda value: value and str(value))]
@@ -37,3 +40,11 @@ class TrainSettings(LearnerSettings):
 def as_stored(config: dict[str, Any]) -> dict[str, Any]:
     """Settings that were stored before there was a forecast go on without one, and keep their best checkpoint."""
     return {"forecast": {"mode": "off"}, "average": False} | config
+
+
+def learner_of(policy: "Policy") -> dict[str, Any]:
+    """The settings that training needs to go on from it."""
+    learner = {"algo": policy.algo, "hidden": policy.model.hidden} if policy.model.hidden else {"algo": policy.algo}
+    if policy.model.remembers:
+        return learner | {"network": "gru", "ppo.memory": policy.network.memory}
+    return learner

@@ -41,9 +41,9 @@ class Trainer:
         self.settings = settings.resolved(self.device, simulation.observation_size, ranks.size, horizon, legs)
         self.bus = Bus(Tensors.open_device(self.device))
         setup = Setup(problem, self.settings, self.device, ranks, self.bus)
-        self.learner: Learner = pkgutil.resolve_name(LEARNERS[settings.algo].learner)(setup)
+        self.learner: Learner = pkgutil.resolve_name(settings.learner)(setup)
         self.step, self.updates, self.seconds = 0, 0, 0.0
-        self.keeper = Keeper(problem, self.policy(), settings.average)
+        self.keeper = Keeper(problem, self.policy(), settings.average and settings.network == "mlp")
         self.votes: dict[str, bool] = {}
 
     @property

@@ -8,6 +8,7 @@ import pytest
 from tests.agents.experiments.small import carry_out, policies, written
 from tradesim import InputError, Notice
 from tradesim.market.synthetic import planted_signal, relative_signal
+from tradesim_agents import walk_forward
 from tradesim_agents.experiments import cluster, jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
@@ -50,6 +51,15 @@ def test_so_it_does_for_a_portfolio(client, tmp_path):
     there = carry_out("walk-forward", panel, tmp_path / "there", scheduler=client.scheduler.address, **settings)
     assert there == carry_out("walk-forward", panel, tmp_path / "here", **settings)
     assert policies(tmp_path / "there") == policies(tmp_path / "here")
+
+
+def test_the_users_own_code_runs_there_and_its_errors_come_back(bars, client, tmp_path):
+    given = {"folds": 2, "seeds": 1, "features": "feature_signal", "scheduler": client.scheduler.address}
+    study = walk_forward(bars, fit=lambda fold: lambda seen: 2 * (seen[0] > 0), out=tmp_path / "good", **given)
+    assert study.metrics["total_return"] > 1
+    with pytest.raises(FileNotFoundError, match="absent") as raised:
+        walk_forward(bars, fit=lambda fold: (tmp_path / "absent").read_text(), out=tmp_path / "bad", **given)
+    assert "<lambda>" in [entry.name for entry in raised.traceback]
 
 
 def test_so_does_a_cluster_that_loses_a_busy_worker(bars, expected, client, tmp_path):

@@ -68,7 +68,9 @@ def test_a_seam_costs_what_the_change_of_position_costs():
 
     times = simulation.pool.times[WARM_UP:]
     turns = [(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]
-    [result] = join(simulation, simulation.usable(), turns).policy.results
+    [result] = join(
+        lambda policy: Simulation.build(simulation.pool, simulation.settings, policy.layout), simulation.usable(), turns
+    ).policy.results
     # Long, still long at no cost, then one reversal at the open after the third fold's first close.
     assert (10_000 - result.equity).tolist() == pytest.approx([0, 1, 1, 1, 1, 1, 1, 3, 3])
 
@@ -78,7 +80,9 @@ def test_one_policy_through_every_fold_is_its_backtest_whenever_symbols_come_and
     policy, (simulation, _) = random_policy(bars, stop_loss=0.01), simulated(bars, stop_loss=0.01)
     times = np.unique(simulation.pool.times)[WARM_UP:]
     turns = [(Period(part[0], part[-1]), [policy]) for part in np.array_split(times, 5)]
-    [result] = join(simulation, simulation.usable(), turns).policy.results
+    [result] = join(
+        lambda policy: Simulation.build(simulation.pool, simulation.settings, policy.layout), simulation.usable(), turns
+    ).policy.results
     alone = backtest(bars, policy)
     assert len(result.fills) > 100
     assert result.fills.equals(alone.fills)

@@ -170,7 +170,7 @@ def test_a_learner_starts_as_the_rule_and_is_saved_as_it_acts(given):
             expected = learner.policy.for_env(learner.policy(observations)[0])
     for observation, action in zip(observations.numpy(), expected.tolist(), strict=True):
         scratch[0, : len(observation)] = observation
-        assert best_action(network, scratch) == pytest.approx(action, abs=1e-4)
+        assert best_action(network, scratch, network.blank_memory()) == pytest.approx(action, abs=1e-4)
 
 
 def test_the_rule_holds_less_where_variance_would_eat_the_gain():

@@ -10,8 +10,9 @@ import tradesim
 from tradesim.config import merge
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout, Scaling
+from tradesim.policies.loading import load_policy
 from tradesim.policies.models import Perceptron
-from tradesim.policies.policy import Policy, load_policy
+from tradesim.policies.policy import Policy
 from tradesim_agents.online import opening, session
 from tradesim_agents.online.store.registry import opened
 from tradesim_agents.online.trader import Trader

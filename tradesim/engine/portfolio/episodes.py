@@ -3,7 +3,7 @@
 import math
 
 from tradesim.compiling import index, rule
-from tradesim.engine.episodes import begin, earn_nothing, flag, report
+from tradesim.engine.episodes import begin, check_reward, earn_nothing, flag, report
 from tradesim.engine.portfolio.ledger import load_account, open_ledger
 from tradesim.engine.portfolio.observation import observe_legs
 from tradesim.engine.portfolio.step import Outcome, advancing
@@ -95,6 +95,7 @@ def step_env(
         last, notes = slot + 1 == cursor[env, Cursor.STOP], (rewards, load_account(ledger).equity)
         receipt, _ = _advance(variant, market, slot, actions[env], decides, last, ledger, out.terms[:, :, env], notes)
         truncated, cursor[env, Cursor.ROW] = last and not receipt.terminated, slot + 1
+        check_reward(variant, env, out)
         if receipt.terminated or truncated:
             cursor[env, Cursor.ENDED] = 1
             restart = autoreset == Autoreset.SAME_STEP

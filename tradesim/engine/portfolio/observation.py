@@ -14,7 +14,8 @@ from tradesim.market.indicators import LIMIT, TINY
 def observe_legs(
     variant: Variant, market: Market, slot: int, decides: bool, ledger: Array, out: Array, weights: Array
 ) -> None:
-    """Each leg is shown as if it were an account that holds one equal share. `weights` gets those at this close."""
+    """Each leg is shown as an account that holds one equal share, and is as far below its peak as the whole is.
+    `weights` gets those at this close."""
     account, share = load_account(ledger), equal_share(market.rules[0], market.slots[slot].listed)
     for_each_unit = 1.0 / account.equity if account.equity > 0.0 else 0.0
     for symbol in range(market.rules.size):
@@ -27,6 +28,7 @@ def observe_legs(
         value, start = worth(0.0, held.units, market.bars[row].close, rules), held.start_equity * share
         weights[symbol] = weight = value * for_each_unit
         shares = min(max(weight / max(share * leverage(variant, market, rules, row), TINY), -LIMIT), LIMIT)
-        alone = Account(account.cash, start + own.cash + value - held.start_equity, account.peak, account.deepest)
+        equity = max(start + own.cash + value - held.start_equity, TINY)
+        alone = Account(0.0, equity, equity * account.peak * for_each_unit, account.deepest, 0.0, 0.0)
         position = Position(shares, held.units, start, held.bars_held, held.entry_price, held.best_price)
         observe(variant, market, row, Standing(alone, position, rules, market.bars[row], decides), out[symbol])

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from tradesim.compiling import index, rule
 from tradesim.engine import orders, step
 from tradesim.engine.exits import past_limit
-from tradesim.engine.legs import Decision, Leg, Reason, is_on, leg_of, rules_of, worth
+from tradesim.engine.legs import Decision, Leg, Reason, holding, is_on, leg_of, rules_of, worth
 from tradesim.engine.portfolio.ledger import load_account, load_leg, store_account, store_leg
 from tradesim.engine.portfolio.weights import ROUNDING, fitting, limited, weight_of_target
-from tradesim.engine.reward import V6_BOUND, Step, ended_segments, note_terms, squash
+from tradesim.engine.reward import V6_BOUND, Flows, Step, at_close, ended_segments, flows_of, note_terms, squash
 from tradesim.engine.step import Receipt, close_out, is_halted, restarted
-from tradesim.engine.tables import Array, Group, Holding, Market, Variant
+from tradesim.engine.tables import Array, Group, Holding, Market, Position, Variant
 
 BACKED = 1e200  # as a leg's backing, it leaves the leg no margin call of its own
 
@@ -175,8 +175,24 @@ def _close(
     if call != Reason.NONE:
         held = Holding(held.cash, math.nan)
         if position.units != 0.0 and (call == Reason.RUIN or (trades and not is_halted(variant, market, rules, row))):
-            cash, leg = close_out(variant, market, leg, cash, call, market.bars[row].close)
+            target, units, start, bars_held, entry, best = position
+            unmarked = Position(target, units, start, bars_held - trades, entry, best)  # as for any exit in this bar
+            cash, leg = close_out(variant, market, holding(leg, unmarked), cash, call, market.bars[row].close)
     return _settle(market, leg, cash, before, held, equity, last, ledger)
+
+
+@rule
+def _added(a: Flows, b: Flows, share: float) -> Flows:
+    """With this `share` of the second's market return."""
+    market = a.market_return + share * b.market_return
+    return Flows(market, a.costs + b.costs, a.traded + b.traded, a.gross + b.gross, a.held + b.held)
+
+
+@rule
+def _sold(market: Market, closed: Outcome) -> Flows:
+    """What a call at the close changes, of the flows that its leg was counted with."""
+    flows, was = flows_of(market, closed.leg, 0.0, False), closed.cash - closed.profit
+    return Flows(0.0, flows.costs, flows.traded, -abs(was), -abs(was) * (closed.leg.exit.closed.bars_held + 1.0))
 
 
 def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tuple[Receipt, float]]:
@@ -200,12 +216,16 @@ def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tup
         """
         before, opening = load_account(ledger), _survey(variant, market, slot, targets, decides, ledger)
         cash, value, margin, score = before.cash, 0.0, 0.0, 0.0
+        flows, share = Flows(0.0, 0.0, 0.0, 0.0, 0.0), 1.0 / market.slots[slot].listed
         for symbol in range(market.rules.size):
             if market.rows[slot, symbol] >= 0:
                 moved = _move(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
                 note(market, moved, notes)
                 cash, value, score = cash + moved.cash, value + moved.value, score + moved.score
                 margin += market.rules[symbol].maintenance_margin * abs(moved.value)
+                if variant.own:
+                    has_bar = market.rows[slot + 1, symbol] > market.rows[slot, symbol]
+                    flows = _added(flows, flows_of(market, moved.leg, moved.value, has_bar), share)
 
         equity, limits = cash + value, market.rules[0]
         call = Reason.RUIN if opening.call == Reason.RUIN else _call(equity, margin)
@@ -217,12 +237,15 @@ def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tup
                     closed = _close(variant, market, slot, symbol, call, equity, last, ledger)
                     note(market, closed, notes)
                     cash, value, score = cash + closed.cash, value + closed.profit - closed.cash, score + closed.score
+                    if variant.own and closed.leg.exit.reason != Reason.NONE:
+                        flows = _added(flows, _sold(market, closed), 0.0)
         equity = cash + value
         ruined = call == Reason.RUIN or equity <= 0.0
-        after = step.at_close(before, 0.0 if ruined else cash, 0.0 if ruined else equity)
+        after = at_close(variant, before, 0.0 if ruined else cash, 0.0 if ruined else equity, opening.vol)
         store_account(after, ledger)
         terminated = past_limit(after.equity, before.peak, limits)
-        note_terms(variant, market, Step(before, after, (0.0, score), opening.vol, last, terminated), terms)
+        net = 0.0 if ruined else value / equity
+        note_terms(variant, market, Step(before, after, (0.0, score), opening.vol, last, terminated, flows, net), terms)
         return Receipt(terminated, max(0.0, -equity)), opening.scale
 
     return advance

@@ -50,9 +50,9 @@ def fitting(asked: float, kept: float, rules: Rules) -> float:
 
 
 def weights_of(variant: Variant, market: Market, slot: int, targets: np.ndarray) -> np.ndarray:
-    """What the step will order, for a decision that keeps no leg or keeps them all."""
+    """What the step will order, if no leg that it keeps holds anything."""
     weights = np.zeros(len(targets))
     for symbol in np.flatnonzero(market.rows[slot] >= 0):
         rules, row = market.rules[symbol], market.rows[slot, symbol]
         weights[symbol] = limited(targets[symbol] * weight_of_target(variant, market, rules, slot, row), rules)
-    return weights * fitting(np.abs(weights).sum(), 0.0, market.rules[0])
+    return weights * fitting(np.nansum(np.abs(weights)), 0.0, market.rules[0])

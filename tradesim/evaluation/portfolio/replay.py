@@ -1,7 +1,7 @@
 """One unbroken episode of a portfolio, over the calendar that its symbols share."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from tradesim.engine.legs import Reason
 from tradesim.engine.portfolio.ledger import ledger_width, legs_of, load_account, open_ledger, store_account
 from tradesim.engine.portfolio.weights import is_due
-from tradesim.engine.reward import TERMS
+from tradesim.engine.reward import TERMS, planes
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.step import opening_account
 from tradesim.engine.tables import Array, record_type
@@ -18,7 +18,7 @@ from tradesim.evaluation.episode import Episode, Tally
 from tradesim.evaluation.portfolio.tape import Sums, Tape, kernels
 from tradesim.evaluation.track import Entry, Track
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor, Course, Situation
+from tradesim.policies.actor import Actor, Course
 
 
 class PortfolioReplay(Episode):
@@ -32,7 +32,7 @@ class PortfolioReplay(Episode):
         self.tape = Tape(
             np.empty(slots),
             np.full((slots - 1, symbols), np.nan),
-            np.zeros((2, len(TERMS), slots - 1)),
+            np.zeros((planes(simulation.variant), len(TERMS), slots - 1)),
             np.zeros((slots, symbols)),
             np.zeros(slots),
             np.zeros(slots),
@@ -43,7 +43,7 @@ class PortfolioReplay(Episode):
             np.zeros(symbols, np.int64),
             np.zeros((0, 2)),
         )
-        self.elapsed, self.final = 0, slots - 1  # slots of the episode before these, and the one at which it ends
+        self.elapsed = 0  # slots of the episode before these
         open_ledger(opening_account(self.rules.cash), self.tape.ledger)
         self.tape.equity[0] = self.rules.cash
 
@@ -86,18 +86,15 @@ class PortfolioReplay(Episode):
     def go_on(self, actor: Actor, earlier: "PortfolioReplay | None") -> np.ndarray:
         """Run as one stretch of an episode that has no end yet, from the last slot of an `earlier` one. Returns the
         decisions, with the one at the last close, which is still to be carried out."""
-        last, ledger, self.final = len(self.rows) - 1, self.tape.ledger, 0
+        ledger = self.tape.ledger
         if earlier is not None:
             self.elapsed, self.tape.equity[:] = earlier.elapsed + len(earlier.rows) - 1, earlier.tape.equity[-1]
             self.tape.totals[Tally.ENDED] = bool(earlier.ended)
             store_account(load_account(earlier.tape.ledger), ledger)
             places = pd.Index(self.simulation.pool.symbols).get_indexer(earlier.simulation.pool.symbols)
             legs_of(ledger)[places] = legs_of(earlier.tape.ledger)
-        latest = np.zeros((1, len(self.simulation.pool.symbols)))
-        if not self.run(actor).ended:
-            now = Situation(self.simulation, 0, self.rows[last:], partial(self._look, last), self.due[last:])
-            latest = actor.course(now).targets
-        return np.r_[self.tape.decisions, latest]
+        latest = self.decide(actor)
+        return np.r_[self.tape.decisions, latest[None]]
 
     def values(self) -> np.ndarray:
         """(slots, symbols): what each leg is worth at each close."""

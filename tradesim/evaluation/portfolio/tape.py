@@ -32,7 +32,7 @@ class Sums(NamedTuple):
 class Tape(NamedTuple):
     equity: Array  # (slots,) at each close
     decisions: Array  # (slots − 1, symbols) as asked for; NaN where there was none
-    terms: Array  # (2, terms, slots − 1)
+    terms: Array  # (planes, terms, slots − 1)
     units: Array  # (slots, symbols) at each close
     paid: Array  # (slots,)
     turnover: Array  # (slots,) the value traded, over the equity before

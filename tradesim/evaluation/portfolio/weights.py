@@ -22,7 +22,10 @@ class Weights(Actor):
         self.table, self.script = table, script
 
     def course(self, now: Situation) -> Course:
-        targets = _checked(self.table[now.rows.start : now.rows.stop], now)
+        targets = self.table[now.rows.start : now.rows.stop]
+        if now.rows.start and np.isnan(targets[0]).any():  # weights from before the start still stand
+            targets = np.r_[pd.DataFrame(self.table[: now.rows.start + 1]).ffill().to_numpy()[-1:], targets[1:]]
+        targets = _checked(targets, now)
         _note_idle_cells(targets, now)
         if not now.due.all():
             due, latest = np.flatnonzero(now.due), pd.DataFrame(targets).groupby(now.due.cumsum() - now.due).last()
@@ -70,7 +73,8 @@ def table_of(pool: Pool, policy: Any, timezone: str | None) -> np.ndarray:
             )
         return _numbers(pd.DataFrame(np.asarray(policy), columns=pool.symbols))
     if not holds_times(policy.index) or policy.columns.nlevels > 1 or policy.empty:
-        raise InputError("A table of weights needs times as its index, and a column for each symbol. Try .pivot.")
+        cure = "pandas.to_datetime on its index" if policy.index.inferred_type == "string" else ".pivot"
+        raise InputError(f"A table of weights needs times as its index, and a column for each symbol. Try {cure}.")
     columns, slots, values = _columns(pool, policy.columns), _slots(pool, policy.index, timezone), _numbers(policy)
     if len(np.unique(slots)) < len(slots):  # symbols whose bars of one date have different stamps
         groups = pd.DataFrame(values).groupby(slots)
@@ -97,7 +101,7 @@ def _numbers(table: pd.DataFrame) -> np.ndarray:
     for name, column in table.select_dtypes(exclude=["number", "bool"]).items():
         if (bad := pd.to_numeric(column.astype(object), errors="coerce").isna() & column.notna()).any():
             when = f" at {column.index[bad.argmax()]}" * holds_times(column.index)
-            raise InputError(f"The weight of {name}{when} is {column[bad].iloc[0]!r}, which is not a number.")
+            raise InputError(f"The weight of {name}{when} is {column[bad].iloc[0]!r:.40}, which is not a number.")
     return table.to_numpy(np.float64, na_value=np.nan)
 
 
@@ -112,14 +116,15 @@ def _columns(pool: Pool, names: pd.Index) -> np.ndarray:
 
 
 def _slots(pool: Pool, labels: pd.Index, timezone: str | None) -> np.ndarray:
-    """By a bar's own stamp or, for daily and slower bars, by its date."""
+    """By a bar's own stamp or, for daily and slower bars, by its date alone."""
     times, calendar = pd.DatetimeIndex(labels).as_unit("ns"), pool.calendar
     zone = find_zone(timezone or pool.zone or "UTC")
     exact = times if times.tz else times.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
     slots = np.r_[calendar.stamp_slots, -1][pd.Index(calendar.stamps).get_indexer(exact.asi8)]
     if pool.is_daily:
-        dates = calendar_slots(times.tz_localize(None).asi8 // DAY_NS, pool.bar_ns)
-        slots = np.where(slots < 0, pd.Index(calendar_slots(calendar.days, pool.bar_ns)).get_indexer(dates), slots)
+        days, hours = np.divmod(times.tz_localize(None).asi8, DAY_NS)
+        by_date = pd.Index(calendar_slots(calendar.days, pool.bar_ns)).get_indexer(calendar_slots(days, pool.bar_ns))
+        slots = np.where((slots < 0) & (hours == 0), by_date, slots)  # a time of day might be after the next open
     if len(lost := np.flatnonzero(slots < 0)):
         raise InputError(
             f"The weights' time {labels[lost[0]]} matches no bar ({len(lost):,} of {len(slots):,} do not). Stamp each "
@@ -132,7 +137,7 @@ def _checked(targets: np.ndarray, now: Situation) -> np.ndarray:
     if (bad := np.abs(targets) > MOST_TARGET).any():
         step, symbol = np.argwhere(bad)[0]
         where = now.simulation.pool.describe_slot(now.rows[step], symbol)
-        raise InputError(f"The weight of {where} is {targets[step, symbol]:g}. Give a finite one; 0 is flat.")
+        raise InputError(f"The weight of {where} is {targets[step, symbol]:g}. Give a share of equity; 0 is flat.")
     return targets
 
 

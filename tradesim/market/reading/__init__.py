@@ -5,12 +5,14 @@ The stages run one way, and none imports a later one: `files`, `tables`, `column
 
 import os
 from contextlib import ExitStack
-from pathlib import PurePath
-from typing import Any, TypeAlias
+from pathlib import Path, PurePath
+from typing import Any, Protocol, TypeAlias, Unpack, runtime_checkable
 
 import pandas as pd
 
+from tradesim.config import taking
 from tradesim.errors import InputError, notify
+from tradesim.keywords import ReadKeywords
 from tradesim.market.reading.bars import make_bars
 from tradesim.market.reading.bars.doubts import note_doubts
 from tradesim.market.reading.columns import label_columns
@@ -23,11 +25,42 @@ from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.reading.values import Piece, read_values
 from tradesim.market.settings import STANDARD, ReadSettings
 
-Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+
+@runtime_checkable
+class Frame(Protocol):
+    """A table that Arrow can read, such as one of polars."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-def load_bars(source: Source, *, adjust: bool = False, **read_settings: Any) -> pd.DataFrame:
-    """Read bars from a file, a folder, a glob or a DataFrame.
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Frame | None
+
+
+def sample_path() -> Path:
+    """The sample bars: inside the package once installed, and in `data/` in a checkout."""
+    packaged = Path(__file__).parents[1] / "sample" / "sample.parquet"
+    return packaged if packaged.exists() else Path(__file__).parents[3] / "data" / "sample.parquet"
+
+
+def as_pandas(table: Any) -> Any:
+    """Another library's DataFrame as pandas', and anything else as it is."""
+    if isinstance(table, pd.DataFrame) or not (isinstance(table, Frame) and hasattr(table, "schema")):
+        return table
+    import pyarrow
+
+    return pyarrow.table(table).to_pandas(date_as_object=False)
+
+
+def origin(source: Source) -> str:
+    """Where the bars are, as a manifest records it."""
+    if isinstance(source, str | os.PathLike):
+        return str(Path(source).expanduser().absolute())
+    return "sample" if source is None else "DataFrame"
+
+
+@taking(ReadSettings)
+def load_bars(source: Source = None, *, adjust: bool = False, **read_settings: Unpack[ReadKeywords]) -> pd.DataFrame:
+    """Read bars from a file, a folder, a glob or a DataFrame of pandas or polars; by default, the sample.
 
     The result is sorted by symbol, then time. Its columns are `timestamp` (UTC, the bar's open), `symbol`, `open`,
     `high`, `low`, `close` and `volume`, then `feature_*` and any other columns of numbers.
@@ -47,6 +80,7 @@ def read_bars(source: Source, settings: ReadSettings) -> pd.DataFrame:
 
 
 def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFrame, ReadReport]:
+    source = sample_path() if source is None else as_pandas(source)
     source = source.to_frame("close") if isinstance(source, pd.Series) else source
     if read_before := isinstance(source, pd.DataFrame) and has_standard_form(source):
         # Such bars may come back with the settings that described their file.
@@ -60,7 +94,8 @@ def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFra
         report = ReadReport(os.fspath(source))
         pieces = _read_files(settings, report)
     else:
-        raise InputError(f"Bars must be a path or a pandas DataFrame, not {type(source).__name__}.")
+        cure = " Call .collect() on it." * hasattr(source, "collect")
+        raise InputError(f"Bars must be a path or a DataFrame, not {type(source).__name__}.{cure}")
     bars = make_bars(pieces, settings, report)
     if not read_before:
         note_doubts(bars, settings, report)

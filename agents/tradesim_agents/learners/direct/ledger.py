@@ -78,7 +78,7 @@ def keep_books(
 ) -> Books:
     """From these `weights` at the first close. `decide(step, weights)` gives the next, which count where `due`.
     `listed` says whether each symbol can still be held at the step's end."""
-    order, waiting, books = weights, torch.zeros_like(weights), []
+    order, waiting, growth, books = weights, torch.zeros_like(weights), torch.ones_like(weights[..., :1]), []
     has_carry, has_impact = bool(bars.borrow.any() or bars.interest.any()), bool(bars.impact.any())
     for step, bar in enumerate(map(Bars._make, zip(*bars, strict=True))):
         order, waiting = torch.where(due[step], decide(step, weights), order), waiting.masked_fill(due[step], 1)
@@ -88,9 +88,9 @@ def keep_books(
         change, waiting = fills * (order * equity * listed[step] - value), waiting * (1 - fills)
         held = value + change
         paid = change * torch.where(change > 0, bar.buying, -bar.selling) + held * bar.funding
-        costs = (paid + bar.impact * change.abs() ** 1.5 if has_impact else paid).sum(-1, keepdim=True)
+        costs = (paid + bar.impact * growth.sqrt() * change.abs() ** 1.5 if has_impact else paid).sum(-1, keepdim=True)
         equity = (equity + (held * bar.move).sum(-1, keepdim=True) - costs).clamp_min(0.01)  # a ruin has no gradient
-        weights = held * (1 + bar.move) / equity
+        weights, growth = held * (1 + bar.move) / equity, growth * equity.detach() if has_impact else growth
         books.append((equity[..., 0] - 1, (costs + carry)[..., 0], held))
     return Books(*map(torch.stack, zip(*books, strict=True)))
 

@@ -69,7 +69,7 @@ class BarBatch:
         self.book_rules = rule_table(self.pool, book_settings(market))
         self.blotter = Blotter(
             arrivals[np.argsort(arrivals["time"], kind="stable")],
-            variant_of(self.book_rules, history.layout.account),
+            variant_of(self.book_rules, history.layout.account, market),
             choices(market),
             np.zeros((len(self.pool), SLEEVES + 1), record_type(LogRow)),
             np.zeros((SLEEVES + 1, 2, len(TERMS), len(self.pool))),

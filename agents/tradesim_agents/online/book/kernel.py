@@ -199,8 +199,9 @@ def trade(
             market, variant = markets[sleeve], blotter.variant
             now = Standing(account, position, rules, market.bars[row], True)
             observe_account(variant, now, blotter.accounts[row, sleeve], 0)
-            action, probability = act(variant, market, rules, row, account, position, networks[sleeve], scratch), 1.0
-            undecided = math.isnan(action)
+            memory = books.memories[arrival.account, sleeve]
+            action = act(variant, market, rules, row, account, position, networks[sleeve], scratch, memory)
+            undecided, probability = math.isnan(action), 1.0
             if sleeves[sleeve].role == Role.EXPLORER and not undecided:
                 action, probability = _explore(action, blotter.choices, arrival.draw, limits.explore_rate)
             step.action, step.probability = action, probability

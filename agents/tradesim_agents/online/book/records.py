@@ -123,6 +123,7 @@ class Books(NamedTuple):
     sleeves: Array  # (SLEEVES,) Sleeve
     holdings: Array  # (symbols, SLEEVES + 1) Holding
     ledgers: Array  # (symbols, SLEEVES + 1, len(LEDGER_FIELDS))
+    memories: Array  # (symbols, SLEEVES, the widest so far) float32, of networks that have one
 
 
 class Blotter(NamedTuple):

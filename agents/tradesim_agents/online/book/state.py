@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim.engine.tables import LEDGER_FIELDS, record_type
+from tradesim.engine.tables import LATER_FIELDS, LEDGER_FIELDS, record_type
 from tradesim.market.features import Layout
 from tradesim_agents.online.book.records import BOOK, SLEEVES, Books, Clock, Holding, Sleeve
 
@@ -14,13 +14,12 @@ NEVER = int(np.iinfo(np.int64).min)
 _LEDGER = np.dtype([(name, float) for name in LEDGER_FIELDS])
 
 
-def _books(symbols: int = 0) -> Books:
+def _books(symbols: int = 0, memory: int = 0) -> Books:
     clock = np.zeros(1, record_type(Clock))
     clock["time"] = NEVER
     holdings = np.zeros((symbols, SLEEVES + 1), record_type(Holding))
-    return Books(
-        clock, np.zeros(SLEEVES, record_type(Sleeve)), holdings, np.zeros((symbols, SLEEVES + 1, len(LEDGER_FIELDS)))
-    )
+    ledgers, memories = np.zeros((symbols, SLEEVES + 1, len(LEDGER_FIELDS))), np.zeros((symbols, SLEEVES, memory), "f4")
+    return Books(clock, np.zeros(SLEEVES, record_type(Sleeve)), holdings, ledgers, memories)
 
 
 @dataclass
@@ -56,25 +55,32 @@ class LoopState:
         at = bisect_left(self.symbols, symbol)
         if self.symbols[at : at + 1] != [symbol]:
             self.symbols.insert(at, symbol)
-            old, new = self.books, _books(len(self.symbols))
+            old, new = self.books, _books(len(self.symbols), self.books.memories.shape[2])
             kept = np.arange(len(self.symbols)) != at
-            new.holdings[kept], new.ledgers[kept] = old.holdings, old.ledgers
-            self.books = old._replace(holdings=new.holdings, ledgers=new.ledgers)
+            new.holdings[kept], new.ledgers[kept], new.memories[kept] = old.holdings, old.ledgers, old.memories
+            self.books = new._replace(clock=old.clock, sleeves=old.sleeves)
+
+    def make_room(self, memory: int) -> None:
+        if (more := memory - self.books.memories.shape[2]) > 0:
+            self.books = self.books._replace(memories=np.pad(self.books.memories, ((0, 0), (0, 0), (0, more))))
 
     def plain(self) -> dict[str, Any]:
         """JSON writes a float's shortest exact form, so nothing is rounded."""
-        books = {
+        books: dict[str, Any] = {
             part: {name: array[name].ravel().tolist() for name in array.dtype.names}
             for part, array in _records(self.books).items()
         }
+        books["memories"] = self.books.memories.tolist()
         return {entry.name: getattr(self, entry.name) for entry in fields(self)} | {"books": books}
 
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> Self:
         books = _books(len(saved["symbols"]))
         for part, array in _records(books).items():
-            for name in array.dtype.names:
+            for name in set(array.dtype.names) - (set(LATER_FIELDS) - saved["books"][part].keys()):
                 array[name] = np.reshape(saved["books"][part][name], array.shape)
+        if memories := saved["books"].get("memories"):
+            books = books._replace(memories=np.array(memories, np.float32))
         if "old_rules" not in saved:  # format 1
             last = books.holdings["time"][:, BOOK].tolist()
             saved = saved | {"old_rules": dict(zip(saved["symbols"], last, strict=True))}
@@ -83,4 +89,4 @@ class LoopState:
 
 def _records(books: Books) -> dict[str, Any]:
     """By their stored names."""
-    return dict(zip(("clock", "seats", "holdings", "ledgers"), (*books[:-1], books.ledgers.view(_LEDGER)), strict=True))
+    return dict(zip(("clock", "seats", "holdings", "ledgers"), (*books[:3], books.ledgers.view(_LEDGER)), strict=True))

@@ -20,9 +20,10 @@ from tradesim.files import write_json
 from tradesim.market.features import Layout
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
-from tradesim.policies.policy import Policy, load_policy
+from tradesim.policies.loading import load_policy
+from tradesim.policies.policy import Policy
 from tradesim_agents.online.book.history import EARNED, History
-from tradesim_agents.training.settings import TrainSettings, as_stored
+from tradesim_agents.training.settings import TrainSettings, as_stored, learner_of
 
 FEWEST_BARS = 100  # to learn from
 PERIODS = 40  # that the training bars are cut into, to find where production did worst
@@ -90,7 +91,7 @@ def _candidate(job: Retraining, parent: Policy | None) -> Candidate:
     from tradesim_agents.training.trainer import fit
 
     recipe, excluded = job.recipe, [Period(*period) for period in job.recipe["excluded"]]
-    inherited = {"algo": parent.algo, "hidden": parent.model.hidden} if parent else {}
+    inherited = learner_of(parent) if parent else {}
     settings = TrainSettings.parse(as_stored(recipe["settings"]), inherited)
     bars = job.bars[~within(job.bars["timestamp"].array.asi8, excluded)]
     if len(bars) < FEWEST_BARS:

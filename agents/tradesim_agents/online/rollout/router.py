@@ -144,6 +144,7 @@ class Router:
     def _vacate(self, role: Role) -> None:
         taken, books = self.sleeves["role"] == role, self.state.books
         self.sleeves[taken], books.holdings[:, np.r_[taken, False]], books.ledgers[:, np.r_[taken, False]] = 0, 0, 0
+        books.memories[:, taken] = 0
 
     def _record(self, kind: str, version: int | None, reason: str, **details: Any) -> None:
         self.registry.record(self.state.time, kind, version, reason, **details)

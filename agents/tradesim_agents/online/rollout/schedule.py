@@ -168,7 +168,7 @@ class Schedule:
             else:
                 passed[version] = earned
             details = {"period": period.plain(), "return_bps": earned, "checks": checks}
-            logged = list(policy.layout.names) == self.state.features  # whether the log has what it observes
+            logged = list(policy.layout.names) == self.state.features and not policy.model.remembers  # all that it sees
             details["off_policy"] = gate.from_log(policy, log, market) if logged else None
             self.registry.record(now, "rejected" if failed else "passed", version, f"{reason}.", **details)
         if passed and self.router.version(Role.CANARY) is None:

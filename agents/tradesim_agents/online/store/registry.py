@@ -13,18 +13,19 @@ from typing import Any
 import numpy as np
 
 from tradesim import runs
-from tradesim.engine.reward import TERMS
+from tradesim.engine.reward import OWN, TERMS
 from tradesim.errors import InputError
 from tradesim.files import atomic, storable, write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.periods import Period, stamp
-from tradesim.policies.policy import Policy, load_policy
+from tradesim.policies.loading import load_policy
+from tradesim.policies.policy import Policy
 from tradesim.storage import check_version, damaged
 from tradesim_agents.online.book.state import LoopState
 
 DATABASE = "registry.sqlite"
 FORMATS = {"registry": 1, "log": 1, "state": 2}
-REWARD_COLUMNS = [f"reward_{term}" for term in TERMS]
+REWARD_COLUMNS = [f"reward_{term}" for term in TERMS if term != TERMS[OWN]]
 
 # Times are nanoseconds since 1970 UTC. The log's `seat` numbers the sleeve, and it ends with `REWARD_COLUMNS`.
 _SCHEMA = """

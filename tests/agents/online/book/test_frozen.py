@@ -13,7 +13,7 @@ from tests.agents.online import paper
 from tests.agents.online.paper import band_policy, hand_over, in_time_order, online, scripted_bars, table, trader_at
 from tests.bars import EVERY_RULE, random_bars, random_policy, several, with_broker_columns, with_halts
 from tradesim.evaluation import load_policy
-from tradesim.market.pool import sample_path
+from tradesim.market.reading import sample_path
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
 from tradesim_agents.online import manage

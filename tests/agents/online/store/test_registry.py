@@ -19,8 +19,8 @@ from tests.bars import random_policy, several
 from tests.commands import tradesim, unprivileged
 from tradesim.errors import InputError, Notice
 from tradesim.market.periods import Period
+from tradesim.policies.loading import load_policy
 from tradesim.policies.models import Perceptron
-from tradesim.policies.policy import load_policy
 from tradesim_agents import cli
 from tradesim_agents.online import manage, opening
 from tradesim_agents.online.store.registry import opened

@@ -1,0 +1,48 @@
+"""The settings as keywords, for editors to complete. docs/make_settings.py writes this file."""
+
+from typing import Any, Literal
+
+from tradesim.keywords import EnvKeywords
+
+
+class TrainKeywords(EnvKeywords, total=False):
+    rollout: Any
+    diversity: Any
+    entropy: Any
+    kl: Any
+    algo: Literal["ppo", "dqn", "grpo", "direct", "forecast"]
+    steps: int
+    seed: int
+    device: Literal["auto", "cpu", "cuda"]
+    num_envs: int | None
+    hidden: Any
+    network: Any
+    init_from: Any
+    forecast: Any
+    ppo: Any
+    grpo: Any
+    dqn: Any
+    direct: Any
+    validations: int
+    average: bool
+    checkpoint_seconds: float
+    tensorboard: bool | None
+    final: bool
+    split: Any
+
+
+class WalkForwardKeywords(TrainKeywords, total=False):
+    seeds: int
+    workers: int | None
+    scheduler: Any
+    folds: int
+    rolling: bool
+
+
+class SweepKeywords(TrainKeywords, total=False):
+    seeds: int
+    workers: int | None
+    scheduler: Any
+    trials: int
+    round_trials: int
+    search: Any

@@ -1,0 +1,140 @@
+"""PPO whose actor and critic also see what an encoder makes of the observation: a GRU, or the user's own network."""
+
+import copy
+import io
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tradesim.engine.tables import Cursor
+from tradesim.envs.tensors import as_tensor
+from tradesim.errors import InputError
+from tradesim.policies import encoders
+from tradesim.policies.graph import Graph
+from tradesim.policies.models import Model
+from tradesim.usercode import Code
+from tradesim_agents.learners.forecast.sample import decision_rows, next_moves
+from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.networks import to_numpy
+from tradesim_agents.learners.policy_gradient import Minibatch, Samples
+from tradesim_agents.learners.ppo import Ppo
+from tradesim_agents.learners.rollouts import Rollout
+
+LONGEST_MEMORY = 100  # bars, of the GRU's slowest unit at first
+
+
+class Gru(nn.Module):
+    """It also learns to predict the next return. Rewards alone are too noisy to teach it what to remember."""
+
+    span = 32  # bars that a gradient goes back through
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.cell, self.prediction, self.width = nn.GRUCell(inputs, width), nn.Linear(width, 1, bias=False), width
+        with torch.no_grad():  # each unit starts as an average over its own number of bars (Tallec and Ollivier, 2018)
+            self.cell.bias_ih.zero_()
+            self.cell.bias_hh.zero_()[width : 2 * width] = torch.linspace(1, np.log(LONGEST_MEMORY), width)
+
+    def forward(self, observations: Tensor, memory: Tensor) -> Tensor:
+        return self.cell(observations, memory)
+
+    def export(self) -> encoders.Gru:
+        return encoders.Gru(*(to_numpy(getattr(self.cell, name)) for name in encoders.Gru._fields))
+
+
+class Trunk(nn.Module):
+    """A copy of the user's module. It stays in eval mode, since PPO compares probabilities from two passes."""
+
+    span = 1
+
+    def __init__(self, inputs: int, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.inputs = copy.deepcopy(module).cpu().float().eval(), inputs
+        try:
+            values = self.module(torch.zeros(2, inputs))
+        except RuntimeError as error:
+            cure = "Start it with torch.nn.LazyLinear, which takes any number."
+            raise InputError(f"network must take rows of {inputs} values here, and said: {error}. {cure}") from error
+        if not isinstance(values, Tensor) or values.shape[:-1] != (2,):
+            raise InputError("network must return one tensor, with a row of values for each row that it is given.")
+        self.width = values.shape[1]
+
+    def forward(self, observations: Tensor, memory: Tensor) -> Tensor:
+        return self.module(observations)
+
+    def export(self) -> encoders.Trunk:
+        from tradesim.policies.export import OPSET
+
+        file, example = io.BytesIO(), torch.zeros(2, self.inputs)
+        names: dict[str, Any] = {"input_names": ["in"], "output_names": ["out"], "dynamic_axes": {"in": {0: "rows"}}}
+        try:
+            # The newer exporter takes seconds, and there is a checkpoint to export at each validation.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                module = copy.deepcopy(self.module).cpu()
+                torch.onnx.export(module, (example,), file, dynamo=False, opset_version=OPSET, **names)  # type: ignore[arg-type]
+            return encoders.Trunk(Graph(file.getvalue()))
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"network cannot be stored as ONNX: {str(error).splitlines()[0]}") from error
+
+
+class Encoded(Ppo):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        collector, problem = self.collector, setup.problem
+        self.tensors["memory"] = self.memory = torch.zeros(
+            collector.num_envs, self.encoder.width, device=collector.device
+        )
+        self.rows = as_tensor(collector.envs.batch.device, collector.envs.batch.state.cursor)[:, Cursor.ROW]
+        moves, rows = np.zeros(len(problem.simulation.pool), np.float32), decision_rows(problem.pieces)
+        moves[rows] = next_moves(problem.simulation, rows)
+        self.moves = torch.from_numpy(moves / (moves[rows].std() or 1)).to(collector.device)
+        self._met: list[tuple[Tensor, Tensor, Tensor]] = []  # at each step: the memory before it, the inputs, the rows
+
+    def encoders(self, setup: Setup, inputs: int) -> list[nn.Module]:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(setup.settings.seed)
+            given = setup.settings.network
+            self.encoder = (
+                Trunk(inputs, given.value) if isinstance(given, Code) else Gru(inputs, setup.settings.ppo.memory)
+            )
+        return [self.encoder]
+
+    def actor(self) -> tuple[Model, Arrays]:
+        return replace(self.policy.export(), encoder=self.encoder.export()), super().actor()[1]
+
+    def inputs(self, step: int, observations: Tensor) -> Tensor:
+        before, encoded = self.memory.clone(), self.encoder(observations, self.memory)
+        self.memory.copy_(encoded * ~self.collector.buffers.ended[step, :, None])
+        self._met.append((before, torch.cat([encoded, observations], 1), self.rows.clone()))
+        return self._met[-1][1]
+
+    def _learn(self, rollout: Rollout, log_probabilities: Tensor) -> dict[str, Tensor]:
+        with torch.no_grad():
+            last = torch.cat([self.encoder(rollout.observations[-1], self.memory), rollout.observations[-1]], 1)
+        memories, inputs, rows = zip(*self._met, strict=True)
+        self._met, self._memories, self._rows = [], torch.stack(memories), torch.stack(rows)
+        return super()._learn(rollout._replace(observations=torch.stack([*inputs, last])), log_probabilities)
+
+    def minibatches(self, rollout: Rollout, samples: Tensor) -> Iterator[Minibatch]:
+        """Of short runs of one env's steps, each encoded again from the memory that it began with."""
+        (steps, envs), device, width = rollout.actions.shape, self.collector.device, self.encoder.width
+        span, samples = min(self.encoder.span, steps), samples.unflatten(1, (steps, envs))
+        order = torch.randperm(-(-steps // span) * envs, generator=self.generator, device=device)
+        for runs in order.tensor_split(min(self.minibatch_count(steps), len(order))):
+            at = (runs // envs * span).clamp_max(steps - span) + torch.arange(span, device=device)[:, None]
+            env = runs % envs
+            observations, memory, encoded = rollout.observations[at, env, width:], self._memories[at[0], env], []
+            for seen, goes_on in zip(observations, ~rollout.ended[at, env, None], strict=True):
+                encoded.append(self.encoder(seen, memory))
+                memory = encoded[-1] * goes_on
+            values, batch = torch.cat(encoded), Samples(*samples[:, at, env].flatten(1))
+            error: Tensor | float = 0.0
+            if isinstance(self.encoder, Gru):
+                errors = self.encoder.prediction(values)[:, 0] - self.moves[self._rows[at, env].flatten()]
+                error = self.ppo.prediction_coef * (errors.square() * batch.weights).mean()
+            yield Minibatch(torch.cat([values, observations.flatten(0, 1)], 1), batch, error)

@@ -1,0 +1,158 @@
+"""Each kind of policy as ONNX, and ONNX as a policy."""
+
+import json
+from dataclasses import replace
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import tradesim
+from tests import commands
+from tests.agents.online.paper import online
+from tests.bars import random_bars, several
+from tests.portfolio.panels import ragged, random_network
+from tradesim import InputError, Notice
+from tradesim.engine.settings import MarketSettings
+from tradesim.evaluation import load_policy
+from tradesim.evaluation.signal import signal
+from tradesim.market.features import Layout, Scaling
+from tradesim.market.forecast import Forecast, Terms
+from tradesim.policies.encoders import Gru
+from tradesim.policies.export import to_onnx
+from tradesim.policies.models import Banded, Perceptron, band_rule
+from tradesim.policies.policy import Policy
+from tradesim_agents.learners.encoded import Trunk
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+BARS, NAMES = several(A=random_bars(400), B=random_bars(300, 1)), ("return_1", "gap", "trend")
+BOX = {"action_type": "continuous", "positions": (-0.7, 1.5)}
+KINDS = {
+    "mlp": {},
+    "mlp, continuous": BOX,
+    "on a forecast": {"rule_weight": 0.5, "positions": (-1, 0, 0.5, 1)},
+    "on a forecast, continuous": BOX | {"rule_weight": 1.0},
+    "banded": BOX | {"lean": 0.4},
+    "gru": {"encoder": "gru", "rule_weight": 0.1},
+    "gru, continuous": BOX | {"encoder": "gru"},
+    "own network": {"encoder": "own"},
+}
+
+
+def made(rule_weight=0.0, lean=None, encoder=None, **market):
+    random, settings = np.random.default_rng(0), MarketSettings.parse(market, {"window": 2, "features": NAMES})
+
+    def normal(*shape):
+        return np.float32(random.normal(0, 0.4, shape))
+
+    terms = Terms(random.integers(6, size=(4, 3)), normal(4, 3) - 1, normal(4, 3) + 1)
+    forecast = Forecast(terms, 3 * normal(4), 0.3, 0.4) if rule_weight or lean else None
+    layout = Layout(NAMES, 2, None, 3600 * 10**9, Scaling(normal(3), 1 + normal(3) ** 2), forecast=forecast)
+    size, outputs = len(layout.observed), 1 if market.get("action_type") else len(settings.positions)
+    if encoder == "own":
+        torch.manual_seed(0)
+        encoder = Trunk(size, torch.nn.Sequential(torch.nn.LazyLinear(5), torch.nn.GELU())).export()
+    elif encoder:
+        encoder = Gru(normal(15, size), normal(15), normal(15, 5), normal(15))
+    layers = [(normal(8, size + 5 * bool(encoder)), normal(8)), (normal(outputs, 8), normal(outputs) / 9)]
+    model = Banded(layers, lean, 0.2) if lean else Perceptron(layers, 0.1, rule_weight, encoder=encoder)
+    return Policy(model, layout, settings, "ppo")
+
+
+def policies():
+    nothing = made(rule_weight=1.0)
+    layout = replace(nothing.layout, forecast=Forecast.nothing())
+    yield from ((name, made(**given), BARS) for name, given in KINDS.items())
+    yield "no forecast found", replace(nothing, layout=layout, model=band_rule(layout, nothing.settings)), BARS
+    yield "portfolio", random_network(ragged(), max_weight=0.4), ragged()
+    yield "portfolio by risk", random_network(ragged(), vol_target=0.2, rebalance=2), ragged()
+
+
+@pytest.fixture(scope="module", params=list(policies()), ids=lambda case: case[0])
+def case(request, tmp_path_factory):
+    _, policy, bars = request.param
+    (path := tmp_path_factory.mktemp("onnx") / "policy.onnx").write_bytes(to_onnx(policy))
+    policy.save(path.with_suffix(".safetensors"))
+    return load_policy(path.with_suffix(".safetensors")), path, bars
+
+
+def test_onnxruntime_decides_as_the_policy_does(case):
+    policy, path, bars = case
+    kind, session = "Portfolio" if policy.layout.portfolio else "Trading", onnxruntime.InferenceSession(path)
+    envs = gymnasium.make_vec(f"tradesim/{kind}-v0", 50, bars=bars, device="cpu", **policy.env_settings)
+    assert tuple(json.loads(session.get_modelmeta().custom_metadata_map["inputs"])) == envs.observation_names
+    observations, ours, theirs = envs.reset(seed=0)[0], [], []
+    memory, carried = policy.blank_memory(50), [policy.blank_memory(50)] * policy.model.remembers
+    for _ in range(60):
+        action, *carried = session.run(
+            None, dict(zip(("observation", "memory"), (observations, *carried), strict=False))
+        )
+        ours.append(policy(observations, memory))
+        theirs.append(action)
+        observations = envs.step(ours[-1])[0]
+    assert np.shape(ours) == np.shape(theirs)
+    if policy.settings.action_type == "discrete":
+        assert np.equal(ours, theirs).mean() >= 0.999
+    else:
+        assert_allclose(theirs, ours, atol=1e-4, rtol=0)
+    assert len(np.unique(ours)) > 1 or policy.layout.forecast.is_nothing
+
+
+def test_the_file_backtests_and_paper_trades_as_the_policy_does(case, tmp_path):
+    policy, path, bars = case
+    expected = tradesim.backtest(bars, policy)
+    assert_allclose(tradesim.backtest(bars, path).equity, expected.equity, rtol=1e-5)
+    assert online(bars, path, None, frozen=True)["final_equity"] == pytest.approx(expected.equity.iloc[-1], rel=1e-5)
+
+
+def test_a_signal_is_the_backtests_decision_at_that_bar(case):
+    policy, _, bars = case
+    bars = bars[bars["symbol"].isin(["A", "B", "D"])]
+    fills = tradesim.backtest(bars, policy).fills
+    assert len(fills) or policy.layout.forecast.is_nothing
+    for fill in fills[:: 1 + len(fills) // 3].itertuples():
+        assert signal(bars[bars["timestamp"] < fill.timestamp], policy, {})["targets"][fill.symbol] == pytest.approx(
+            fill.target
+        )
+
+
+def test_a_memory_outlasts_a_restart_of_paper_trading(tmp_path):
+    (policy := made(encoder="gru")).save(path := tmp_path / "policy.safetensors")
+    online(BARS[BARS["timestamp"] < "2020-01-08"], path, tmp_path / "registry", frozen=True)
+    summary = online(BARS, None, tmp_path / "registry", frozen=True)
+    assert summary["final_equity"] == pytest.approx(tradesim.backtest(BARS, policy).equity.iloc[-1], rel=1e-12)
+    with pytest.raises(InputError, match="This policy remembers"):
+        policy(np.zeros(9))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_file_from_elsewhere_takes_the_envs_observation(tmp_path):
+    torch.manual_seed(0)
+    module, path = torch.nn.Linear(19, 3), tmp_path / "theirs.onnx"
+    torch.onnx.export(module, (torch.zeros(1, 19),), path, dynamo=False)
+    with pytest.warns(Notice, match="does not say which dates"):
+        equity = tradesim.backtest(BARS, path).equity
+    assert_allclose(equity, tradesim.backtest(BARS, module).equity)
+    assert online(BARS, path, None, frozen=True)["final_equity"] == pytest.approx(equity.iloc[-1])
+    with pytest.raises(InputError, match="Give --frozen"):
+        online(BARS, path, None)
+    with pytest.raises(InputError, match="takes 19 values, and an observation has 4"):
+        tradesim.backtest(BARS, path, features="gap")
+    with pytest.raises(InputError, match="ONNX policy gave the bad action"):
+        tradesim.backtest(BARS, path, positions=(0, 1))
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(InputError, match=r"Cannot read .* as ONNX"):
+        tradesim.backtest(BARS, path)
+
+
+def test_the_commands_export_a_policy_and_give_its_signal(tmp_path):
+    made().save(tmp_path / "policy.safetensors")
+    BARS.to_parquet(tmp_path / "bars.parquet")
+    assert "return_1[-1], gap[-1]" in commands.tradesim("export", "policy.safetensors", "p.onnx", cwd=tmp_path).stdout
+    told = json.loads(commands.tradesim("signal", "bars.parquet", "--policy", "p.onnx", "--json", cwd=tmp_path).stdout)
+    assert told["targets"] == signal(BARS, made(), {})["targets"]
+    assert (told["times"]["B"], told["stale"]) == ("2020-01-13T11:00:00+00:00", ["A", "B"])
+    assert "is stale" in told["notices"][-1]

@@ -1,0 +1,94 @@
+"""What a policy wants to hold from the next open: the decision that a backtest would make at the last close."""
+
+import time
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.orders import changes_target, leverage
+from tradesim.engine.portfolio.weights import weights_of
+from tradesim.engine.simulation import Simulation
+from tradesim.errors import notify
+from tradesim.evaluation.accounts import episode_over
+from tradesim.evaluation.backtest import prepare, warn_of_misuse
+from tradesim.evaluation.episode import Episode
+from tradesim.evaluation.portfolio.replay import PortfolioReplay
+from tradesim.evaluation.replay import Replay
+from tradesim.market.periods import DAY_NS, stamp
+from tradesim.market.pool import Source
+from tradesim.market.reading.report import listing
+from tradesim.policies.policy import Policy
+
+WEEKEND_NS = 3 * DAY_NS  # with a holiday: how much later than its length the next daily bar may close
+
+Signal = tuple[float | None, float | None, float]  # the target, the share of equity that it means, and what is held
+
+
+def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    simulation, actor, period = prepare(bars, policy, settings)
+    pool, signals, ended = simulation.pool, dict[int, Signal](), []
+    ends = {symbol: pool.rows(symbol, period) for symbol in range(len(pool.symbols))}
+    usable = {
+        s: rows for s, every in ends.items() if (rows := range(max(every.start, simulation.ready[s]), every.stop))
+    }
+    if not usable:
+        simulation.require(period)
+    if isinstance(actor, Policy):
+        warn_of_misuse(actor, pool, {})
+    for account, rows in simulation.accounts(usable).items():
+        decision = (episode := episode_over(simulation, account, rows)).decide(actor)
+        signals |= _weights(episode, decision) if isinstance(episode, PortfolioReplay) else _target(episode, decision)
+        ended += [episode.describe(episode.ended)] * bool(episode.ended)
+    if ended:
+        notify(f"The account was ruined or reached max_drawdown in {ended[0]}, so it stays flat. Give a later --start.")
+    if lacking := [name for symbol, name in enumerate(pool.symbols) if symbol not in usable]:
+        notify(f"There is no signal for {listing(lacking, 8)}: too few bars.")
+
+    def each(values: Any) -> dict[str, Any]:
+        return dict(zip((pool.symbols[symbol] for symbol in usable), values, strict=True))
+
+    targets, exposures, held = zip(*(signals[symbol] for symbol in usable), strict=True)
+    times = each(int(pool.times[rows[-1]]) for rows in usable.values())
+    return {
+        "targets": each(targets),
+        "exposures": each(exposures),
+        "held": each(held),
+        "times": each(stamp(pool.times[rows[-1]], pool.zones[s]).isoformat() for s, rows in usable.items()),
+        "stale": _stale(simulation, times),
+    }
+
+
+def _target(episode: Episode, decision: np.ndarray) -> dict[int, Signal]:
+    assert isinstance(episode, Replay)
+    simulation, rules, held = episode.simulation, episode.rules, float(episode.per_bar("target")[-1])
+    target = float(decision) if changes_target(float(decision), held, rules.no_trade_band) else held
+    size = target * leverage(simulation.variant, simulation.market, rules, episode.rows[-1])
+    exposure = None if rules.sized_in_units else float(np.clip(size, -rules.max_leverage, rules.max_leverage))
+    return {episode.symbol: (target, exposure, held)}
+
+
+def _weights(episode: PortfolioReplay, decision: np.ndarray) -> dict[int, Signal]:
+    """Between rebalances there is no target, and what is held is kept."""
+    simulation, held = episode.simulation, episode.weights()[-1].tolist()
+    weights = weights_of(simulation.variant, simulation.market, episode.rows[-1], decision).tolist()
+    if np.isnan(decision).all():
+        notify(
+            f"The last bar is no rebalance (rebalance = {simulation.settings.rebalance}), so nothing is to be traded."
+        )
+    wanted = [None if np.isnan(weight) else weight for weight in weights]
+    return {symbol: (weight, weight, held[symbol]) for symbol, weight in enumerate(wanted)}
+
+
+def _stale(simulation: Simulation, times: dict[str, int]) -> list[str]:
+    pool, now = simulation.pool, time.time_ns()
+    if stale := [name for name, last in times.items() if now > last + 2 * pool.bar_ns + WEEKEND_NS * pool.is_daily]:
+        newest = max(times[name] for name in stale)
+        when, age = stamp(newest, pool.zone), pd.Timedelta(now - newest).floor("min")
+        notify(
+            f"The signal of {listing(stale, 8)} is stale: it rests on the bar at {when:%Y-%m-%d %H:%M}, "
+            f"{age} ago. Unless the market has been shut since, the open that it is for has passed."
+        )
+    if early := [name for name, last in times.items() if now < last + pool.bar_ns and not pool.is_daily]:
+        notify(f"The last bar of {listing(early, 8)} has not closed yet, so its signal may change.")
+    return stale

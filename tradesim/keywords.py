@@ -1,0 +1,61 @@
+"""The settings as keywords, for editors to complete. docs/make_settings.py writes this file."""
+
+from typing import Any, Literal, TypedDict
+
+
+class ReadKeywords(TypedDict, total=False):
+    timezone: Any
+    day_first: bool | None
+    columns: Any
+    decimal: Literal[".", ","] | None
+    encoding: Any
+    symbol: Any
+
+
+class EnvKeywords(ReadKeywords, total=False):
+    adjust: bool
+    fee_bps: float
+    fee_per_unit: float
+    fee_fixed: float
+    spread_bps: float
+    slippage_bps: float
+    impact_bps: float
+    borrow_bps_per_day: float
+    interest_bps_per_day: float
+    multiplier: float
+    lot_size: float | None
+    tick_size: float | None
+    maintenance_margin: float
+    stop_loss: float | None
+    take_profit: float | None
+    trailing_stop: float | None
+    cash: float
+    positions: Any
+    sizing: Literal["equity", "units"]
+    action_type: Literal["discrete", "continuous"]
+    no_trade_band: float
+    vol_target: float | None
+    max_leverage: float | None
+    portfolio: bool
+    rebalance: int | Literal["1w", "1mo"]
+    max_gross: float
+    max_weight: float | None
+    long_only: bool
+    max_drawdown: float | None
+    halts: bool
+    vouch: Any
+    per_symbol: Any
+    episode_bars: int
+    random_start: bool
+    loss_aversion: float
+    reward: Any
+    reward_fn: Any
+    features: Any
+    window: int
+    slow_timeframe: Any
+    start: Any
+    end: Any
+
+
+class BacktestKeywords(EnvKeywords, total=False):
+    seed: int
