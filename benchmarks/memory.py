@@ -24,7 +24,9 @@ MARKET = {"fee_bps": 3, "features": ["feature_signal", "gap"]}
 
 def noisy(bars, seed, strength=STRENGTH):
     frame = planted_signal(bars, strength, seed, phi=PHI)
-    return frame.assign(feature_signal=frame["feature_signal"] + np.random.default_rng([seed, 1]).normal(0, NOISE, bars))
+    return frame.assign(
+        feature_signal=frame["feature_signal"] + np.random.default_rng([seed, 1]).normal(0, NOISE, bars)
+    )
 
 
 def kalman(seen):

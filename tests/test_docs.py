@@ -12,7 +12,8 @@ from tests import commands
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples need files of the reader's own.
-SELF_CONTAINED = ["README.md", "docs/environment.md", "docs/backtesting.md", "docs/training.md", "docs/portfolios.md"]
+SELF_CONTAINED = ["README.md"]
+SELF_CONTAINED += [f"docs/{name}.md" for name in ("environment", "backtesting", "training", "portfolios", "your-own")]
 
 
 def blocks(page, language):

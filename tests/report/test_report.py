@@ -132,6 +132,19 @@ def test_a_portfolio_of_500_symbols_stays_readable(open_page, tmp_path, width):
     assert faults == []
 
 
+def test_what_a_policy_learned_is_drawn(open_page, tmp_path):
+    bars = planted_signal(1000, 0.1, seed=0).rename(columns={"feature_signal": (name := f"feature_{MARKUP}")})
+    result = backtest(bars, lambda seen: 1 + (seen[0] > -2), features=[name, "gap"])
+    write_report(path := tmp_path / "report.html", report_of(Comparison([result]), "mine", ""))
+    page, faults = open_page(path, 375)
+    learned = page.locator("section", has_text="What it learned")
+    assert "in effect buy-and-hold" in learned.text_content()
+    assert learned.locator(".ytick").all_text_contents()[0] == name
+    assert page.locator("section", has_text="Position against").locator(".scatterlayer .point").count() == 20
+    assert {"By year", "By side"} <= set(page.locator("h2").all_text_contents())
+    assert (page.evaluate("document.documentElement.scrollWidth"), faults) == (375, [])
+
+
 def test_thinning_keeps_every_lone_spike():
     values = np.zeros(100_003)
     values[[5, 50_000, 100_001]], values[[6, 70_000]], values[7] = 1, -1, np.nan

@@ -5,7 +5,6 @@ import marshal
 import pickle
 import sys
 import traceback
-from collections import ChainMap
 from contextlib import suppress
 from types import CodeType
 from typing import Any, NamedTuple
@@ -30,7 +29,9 @@ class Failure(NamedTuple):
 class _Pickler(cloudpickle.Pickler):
     """Keeps each function's file name, which cloudpickle leaves out and a traceback needs."""
 
-    dispatch_table = ChainMap({CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}, cloudpickle.Pickler.dispatch_table)
+    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
+        {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}
+    )
 
 
 def pack(job: Any) -> bytes:

@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import tradesim
 import tradesim_agents
+from tests import commands
 from tests.agents.experiments.small import InProcess
 from tradesim import InputError, Notice
 from tradesim.evaluation.contest import compare
@@ -181,6 +182,7 @@ def test_compare_gives_an_interval_for_each_difference_on_the_common_bars(here, 
     same, better = result["differences"][:2]
     assert same["sharpe_interval"] == same["return_bps_interval"] == [0, 0]
     assert 0 < better["return_bps_interval"][0] < better["return_bps"] < better["return_bps_interval"][1]
+    assert "a − c" in commands.tradesim("compare", "a", "c", cwd=tmp_path).stdout
 
     again = compare([str(run.path), str(run.path / "policy.safetensors")], BARS, {"fee_bps": 0})
     assert pd.Timestamp(again["start"]) == pd.Timestamp(run.summary["splits"]["validation"]["end"]) + pd.Timedelta("1h")

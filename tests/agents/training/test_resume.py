@@ -52,15 +52,16 @@ def assert_same_run(ours, theirs):
         {"init_from": True},
         {"algo": "grpo", "max_drawdown": 0.05},
         {"forecast": {"mode": "off"}},
+        {"network": "gru", "ppo": {"memory": 4}, "steps": 12_000},
     ],
     ids=str,
 )
 def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, given):
     if given.get("init_from"):
         given = given | {"init_from": train(BARS, out=tmp_path / "parent", steps=4096, algo=given.get("algo", "ppo"))}
-    train(BARS, out=tmp_path / "whole", **QUICK, **given)
+    train(BARS, out=tmp_path / "whole", **QUICK | given)
     with pytest.raises(Crash):
-        train(BARS, out=tmp_path / "broken", on_update=crash_at(3), **QUICK, **given)
+        train(BARS, out=tmp_path / "broken", on_update=crash_at(3), **QUICK | given)
     shutil.rmtree(tmp_path / "parent", ignore_errors=True)
     with pytest.raises(Crash):
         train(BARS, out=tmp_path / "broken", resume=True, on_update=crash_at(9))
