@@ -12,7 +12,7 @@ def test_later_layers_win_one_leaf_at_a_time():
     first = {"fee_bps": 1, "cash": 5, "reward": {"pnl": 1, "ruin": 2}}
     settings = EnvSettings.parse(first, {"fee_bps": "3", "reward.pnl": 4})
     assert (settings.fee_bps, settings.cash, settings.spread_bps) == (3, 5, 0)
-    assert settings.reward.plain() == {"v6": 1, "pnl": 4, "drawdown": 0, "ruin": 2}
+    assert settings.reward.plain() == {"v6": 1, "pnl": 4, "drawdown": 0, "ruin": 2, "sharpe": 0}
     assert first["reward"] == {"pnl": 1, "ruin": 2}
 
 

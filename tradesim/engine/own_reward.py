@@ -74,7 +74,7 @@ def _not_compiled(code: Code, message: str, functions: list[FunctionType]) -> st
 
 def not_finite(variant: Variant, terms: np.ndarray) -> InputError:
     """For a step's (planes, terms), which hold what the function was given. It is run again in Python, and watched."""
-    function: Any = type(variant).reward_fn
+    function = vars(type(variant))["reward_fn"].__func__
     step = RewardStep(*terms[2:].ravel()[: len(RewardStep._fields)])
     place, blamed = (function.__code__.co_filename, function.__code__.co_firstlineno), []
 

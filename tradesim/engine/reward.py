@@ -200,14 +200,14 @@ def _compile_as_parts(value: Any) -> Any:
 def own_reward(variant: Variant, step: RewardStep) -> tuple[float, float]:
     """A `reward_fn` gives a number, or two parts as any term does."""
     try:
-        return _as_parts(type(variant).reward_fn(step))
+        return _as_parts(vars(type(variant))["reward_fn"](step))
     except (ArithmeticError, ValueError):  # as compiled code does
         return 0.0, math.nan
 
 
 @overload(own_reward, jit_options=RULE_OPTIONS, strict=False)
 def _compile_own_reward(variant: Any, step: Any) -> Any:
-    function = variant.instance_class.reward_fn
+    function = getattr(variant.instance_class, "reward_fn", None)
     return (lambda variant, step: _as_parts(function(step))) if function else (lambda variant, step: (0.0, 0.0))
 
 

@@ -63,9 +63,7 @@ class Variant(NamedTuple):
     terms: int  # by their order in `reward.TERMS`
     features: int  # by their order in `ACCOUNT_FEATURES`
     portfolio: int = 0
-    own: int = 0  # the fingerprint of the `reward_fn`, if there is one
-
-    reward_fn = None  # type: ignore[misc]  # a subclass has it
+    own: int = 0  # the fingerprint of the `reward_fn`, if there is one. A subclass then has the function
 
 
 class Rules(NamedTuple):

@@ -94,7 +94,7 @@ def test_local_processes_give_it_too_when_one_is_killed(bars, expected, tmp_path
     def kill_one(*_):
         if not killed and (ours := set(multiprocessing.active_children()) - others):
             killed.append(ours.pop())
-            killed[0].kill()
+            os.kill(killed[0].pid, signal.SIGKILL)
 
     with pytest.warns(Notice, match="A worker died"):
         result = carry_out("walk-forward", bars, tmp_path, kill_one, workers=2, **SETTINGS)
@@ -107,7 +107,7 @@ def test_a_job_that_keeps_killing_its_worker_ends_the_command(bars, tmp_path):
 
     def kill_ours(*_):
         for process in set(multiprocessing.active_children()) - others:
-            process.kill()
+            os.kill(process.pid, signal.SIGKILL)
 
     with pytest.raises(InputError, match=r"kept dying while running fold-1-seed-0.*--resume"):
         carry_out("walk-forward", bars, tmp_path, kill_ours, workers=1)

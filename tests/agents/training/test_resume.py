@@ -52,7 +52,7 @@ def assert_same_run(ours, theirs):
         {"init_from": True},
         {"algo": "grpo", "max_drawdown": 0.05},
         {"forecast": {"mode": "off"}},
-        {"network": "gru", "ppo": {"memory": 4}, "steps": 12_000},
+        {"network": "gru", "ppo": {"memory": 4}},
     ],
     ids=str,
 )

@@ -94,7 +94,7 @@ def test_clean_bars_are_not_copied_yet_editing_the_result_leaves_them_alone():
         (frame(BAR), "too few bars"),
         (frame(BAR).iloc[:0], "no rows"),
         (frame((NAN,) * 4, (NAN,) * 4), "no rows with prices"),
-        ([1, 2], "path or a pandas DataFrame, not list"),
+        ([1, 2], "path or a DataFrame, not list"),
     ],
 )
 def test_refusal(source, message):
