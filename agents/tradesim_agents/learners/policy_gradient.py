@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from tradesim.policies.models import Model
 from tradesim.policies.network import held_positions
-from tradesim.usercode import Code
 from tradesim_agents.control.controllers import GROUP, noise_ratio
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.legs import Legs
@@ -53,9 +52,7 @@ class PolicyGradient(ABC):
         encoders = self.encoders(setup, collector.size)
         encoded = sum(encoder.width for encoder in encoders)
         sizes, rule = (encoded + collector.size, *settings.hidden), collector.band_rule(RULE_WEIGHT, encoded)
-        # The user's own network is the actor's body, and only a last layer is added.
-        body = sizes[:1] if isinstance(settings.network, Code) else sizes
-        net = Mlp((*body, len(held_positions(settings)) or 1), 0.01 * (not rule), first_weights)
+        net = Mlp((*sizes, len(held_positions(settings)) or 1), 0.01 * (not rule), first_weights)
         self.policy: Categorical | Gaussian
         if isinstance(legs := collector.envs, Legs):
             self.policy = Aim(net, settings, legs.lean, legs.width)
