@@ -168,7 +168,7 @@ class Future:
         if known.sum() >= FEWEST_ROWS:
             table = table[known] / np.maximum(np.abs(table[known]).max(axis=0), 1e-300)
             table -= table.mean(axis=0)
-            residuals = table[:, 0] - table[:, 1:] @ np.linalg.lstsq(table[:, 1:], table[:, 0])[0]
+            residuals = table[:, 0] - table[:, 1:] @ np.linalg.lstsq(table[:, 1:], table[:, 0], None)[0]
             left[known] = residuals if residuals.std() > 1e-9 else np.nan  # or nothing but rounding is left
         return self._scores(pd.Series(left))
 

@@ -21,7 +21,7 @@ class Terms(NamedTuple):
 
     def values(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """(terms, windows), for the windows that begin at `starts` in the flattened features."""
-        used, places = np.unique(self.inputs, return_inverse=True)
+        places = (used := np.unique(self.inputs)).searchsorted(self.inputs)
         inputs, values = features.take(used[:, None] + starts, mode="clip"), np.ones((len(places), len(starts)), "f4")
         for slot in range(3):
             needed = (self.low[:, slot] != 1) | (self.high[:, slot] != 1)

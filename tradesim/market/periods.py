@@ -77,9 +77,10 @@ def parse_time(value: Any, name: str, zone: str | None = None, to_last_moment: b
     text = str(value)
     try:
         # ISO 8601 only: 01/02/2024 would have to be guessed.
+        if not 1678 <= (year := int(text.lstrip()[:4])) <= 2261:  # beyond a nanosecond clock, and so beyond any bar
+            pd.to_datetime(f"2000{text.lstrip()[4:]}", format="ISO8601")
+            return Period.end if year > 2000 else Period.start
         time = pd.to_datetime(text, format="ISO8601")
-        if not 1678 <= time.year <= 2261:  # beyond a nanosecond clock, and so beyond any bar
-            return {True: Period.end, False: Period.start}[int(time.year) > 2000]
         if to_last_moment and len(text) <= len("2024-01-31"):
             return parse_time((pd.Period(text) + 1).start_time, name, zone) - 1
     except (ValueError, AttributeError):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 
 from tradesim.errors import InputError
 from tradesim_agents.ranks import Ranks
@@ -49,10 +49,10 @@ class Optimiser:
         parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         gradient = self.ranks.mean(torch.cat([part.reshape(-1) for part in parts]))
         excess = (torch.linalg.vector_norm(gradient) / self.max_grad_norm).clamp_min(1)
-        adam(
+        adamw(
             [self.weights], [gradient], [self.mean], [self.square], [], [self.count],
             fused=True, grad_scale=excess, found_inf=skip, lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8,
-            weight_decay=self.weight_decay, decoupled_weight_decay=True, amsgrad=False, maximize=False,
+            weight_decay=self.weight_decay, amsgrad=False, maximize=False,
         )  # fmt: skip
 
     def tensors(self) -> dict[str, Tensor]:

@@ -69,9 +69,10 @@ def test_other_columns_survive_a_csv(tmp_path):
 def test_clean_bars_are_not_copied_yet_editing_the_result_leaves_them_alone():
     bars = load_bars(frame(BAR, BAR, feature_x=1.0))
     again = load_bars(bars)
-    for name in [*PRICES, "volume", "feature_x"]:
-        assert np.shares_memory(again[name].to_numpy(), bars[name].to_numpy())
-    assert np.shares_memory(again.timestamp.array.asi8, bars.timestamp.array.asi8)
+    if pd.__version__ >= "3":  # which copies on write
+        for name in [*PRICES, "volume", "feature_x"]:
+            assert np.shares_memory(again[name].to_numpy(), bars[name].to_numpy())
+        assert np.shares_memory(again.timestamp.array.asi8, bars.timestamp.array.asi8)
     again.loc[0, "close"] = 0.0
     assert bars.close[0] == 11
 

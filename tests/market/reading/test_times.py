@@ -140,7 +140,7 @@ def test_day_and_month_are_asked_for_unless_a_date_tells():
         (["09:30", "09:31"], {}, "no column of dates"),
         (["2024-01-01", "2924-01-02"], {}, "cannot read the time '2924-01-02'"),
         ([0, 1, 2], {}, "too small"),
-        (pd.DatetimeIndex(["2024-01-01", "9999-01-01"]), {}, "row 1: it is not between"),
+        (pd.DatetimeIndex(np.array(["2024-01-01", "9999-01-01"], "M8[us]")), {}, "row 1: it is not between"),
         (["2024-02-28 10:00 IST", "2024-02-28 11:00 IST"], {}, "which time zone 'IST'.*--timezone"),
         (["2023-03-12 01:30", "2023-03-12 02:30"], {"timezone": NEW_YORK}, "02:30:00, at row 1, does not exist"),
         (["2023-11-05 00:30", "2023-11-05 01:30"], {"timezone": NEW_YORK}, "01:30:00, at row 1, is ambiguous"),

@@ -48,7 +48,11 @@ def as_pandas(table: Any) -> Any:
         return table
     import pyarrow
 
-    return pyarrow.table(table).to_pandas(date_as_object=False)
+    table = pyarrow.table(table)
+    # polars numbers its categories with unsigned integers, which older Arrows cannot give to pandas.
+    coded = pyarrow.dictionary(pyarrow.int32(), pyarrow.large_string())
+    fields = (field.with_type(coded) if pyarrow.types.is_dictionary(field.type) else field for field in table.schema)
+    return table.cast(pyarrow.schema(fields)).to_pandas(date_as_object=False)
 
 
 def origin(source: Source) -> str:
