@@ -8,13 +8,16 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Passed through the environment, so that a file name may hold spaces and quotes.
 export DATA ALGO STEPS OUT
 
-.PHONY: train test lint bench gpu-check
+.PHONY: train test test-oldest lint bench gpu-check
 
 train: $(VENV)/.run
 	@$(BIN)/tradesim train $${DATA:+"$$DATA"} --algo "$$ALGO" $${STEPS:+--steps "$$STEPS"} $${OUT:+--out "$$OUT"} $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-oldest:
+	PYTHON=$(PYTHON) bash tests/installed/oldest.sh $(or $(ARGS),tests/installed tests/market/reading tests/envs/test_interface.py)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
