@@ -5,6 +5,7 @@ ALGO ?= ppo
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+OLDEST := tests/installed tests/market/reading tests/envs/test_interface.py tests/agents/learners/test_learning.py
 # Passed through the environment, so that a file name may hold spaces and quotes.
 export DATA ALGO STEPS OUT
 
@@ -17,7 +18,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-oldest:
-	PYTHON=$(PYTHON) bash tests/installed/oldest.sh $(or $(ARGS),tests/installed tests/market/reading tests/envs/test_interface.py)
+	PYTHON=$(PYTHON) bash tests/installed/oldest.sh $(or $(ARGS),$(OLDEST))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

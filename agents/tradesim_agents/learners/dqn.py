@@ -142,7 +142,8 @@ class Dqn:
             chooser, judge = (self._outputs(net, batch.following) for net in (self.model, self.target))
             targets = double_target(returns, batch.discounts[:, 0], chooser[:-1], q_values(judge))
         q = q_values(self._outputs(self.model, batch.observations))
-        return targets - q.gather(0, batch.actions.T.long()).squeeze(0), q
+        # Not by a transposed index, from which torch 2.5 gathers the wrong values.
+        return targets - q.gather(0, batch.actions[:, 0].long()[None]).squeeze(0), q
 
     def _outputs(self, net: Mlp, observations: Tensor) -> Tensor:
         outputs = net.forward(observations)

@@ -14,7 +14,7 @@ def torch_defaults() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
-        if torch.get_default_device().type != "cpu":  # only then, since a device context slows every operation
+        if not torch.empty(0).is_cpu:  # only then, since a device context slows every operation
             stack.enter_context(torch.device("cpu"))
         if (dtype := torch.get_default_dtype()) != torch.float32:
             torch.set_default_dtype(torch.float32)
