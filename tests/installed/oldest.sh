@@ -8,7 +8,8 @@ trap 'rm -rf "$home"' EXIT
 source "$home/env/bin/activate"
 pip install --quiet uv
 uv pip install --quiet --resolution lowest-direct ".[cluster,sb3,tensorboard]"
-uv pip install --quiet hypothesis ipykernel lightgbm nbclient polars pytest
+uv pip freeze --quiet | grep == >"$home/oldest.txt"
+uv pip install --quiet --constraint "$home/oldest.txt" hypothesis ipykernel lightgbm nbclient polars pytest
 
 cp -r examples tests pyproject.toml "$home"
 cd "$home"

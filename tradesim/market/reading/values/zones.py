@@ -71,7 +71,7 @@ def to_utc(local: np.ndarray, zone: tzinfo, symbols: np.ndarray, rows: pd.Index,
         hour = run.to_numpy()[:: -1 if newest_first else 1]
         try:
             utc[hour] = clock[hour].tz_localize(zone, ambiguous="infer").asi8
-        except ValueError:
+        except Exception:  # pandas 2 raises one of pytz's, and later ones a ValueError
             raise report.error(
                 f"the time {clock[hour[0]]}, at {report.where(rows[hour[0]])}, is ambiguous: it came twice in {zone} "
                 "when the clocks went back, and the order of the rows does not show which is meant. Remove that hour, "
