@@ -30,8 +30,14 @@ def pnl(step):
     return in_moves(step), 0
 
 
-def test_a_function_that_restates_the_pnl_term_gives_the_same_rewards():
-    theirs, ours = make_envs(8, BARS, reward={"pnl": 1}), make_envs(8, BARS, reward_fn=pnl)
+def pnl_by_tanh(step):
+    return 100 * math.tanh(in_moves(step) / 100)
+
+
+@pytest.mark.parametrize("function", [pnl, pnl_by_tanh])
+def test_a_function_that_restates_the_pnl_term_gives_the_same_rewards(function):
+    market = {"bars": BARS, "positions": (-8, 0, 1)}
+    theirs, ours = make_envs(8, reward={"pnl": 1}, **market), make_envs(8, reward_fn=function, **market)
     for envs in (theirs, ours):
         envs.reset(seed=0)
     for actions in np.random.default_rng(0).integers(3, size=(300, 8)):

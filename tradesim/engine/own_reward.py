@@ -6,7 +6,7 @@ import re
 import sys
 from functools import cache
 from pathlib import PurePath
-from types import CellType, FrameType, FunctionType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numba
@@ -14,13 +14,32 @@ import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from tradesim.compiling import RULE_OPTIONS, rule
-from tradesim.engine.reward import RewardStep
+from tradesim.engine.reward import RewardStep, squash
 from tradesim.engine.tables import Variant
 from tradesim.errors import InputError, suggest
 from tradesim.usercode import Code, is_near, reads
 
 _NUMBERS = (numba.types.Integer, numba.types.Float, numba.types.Boolean)
 _PLACE = re.compile(r'File "([^"]+)", line (\d+)|(?:at|from) ([^\n]+?) \((\d+)\)')
+
+
+@rule
+def _tanh(x: float) -> float:
+    """Near 0, Lambert's continued fraction is good to 1e-14."""
+    if abs(x) > 0.7:
+        return squash(x, 1.0)
+    square = x * x
+    fourth = square * square
+    above = 135135.0 + 17325.0 * square + fourth * (378.0 + square)
+    return x * above / (135135.0 + 62370.0 * square + fourth * (3150.0 + 28.0 * square))
+
+
+def _with_quick_tanh(value: Any) -> Any:
+    """Rewards are often bounded by it, and the library's takes half as long as the whole step."""
+    if value is math or value is np:
+        vars(copy := ModuleType(value.__name__)).update(vars(value), tanh=_tanh)
+        return copy
+    return _tanh if value is math.tanh or value is np.tanh else value
 
 
 @cache
@@ -51,6 +70,7 @@ def _frozen(function: Any, copies: dict[Any, FunctionType]) -> FunctionType:
         for name, value in reads(function).items():
             if hasattr(value, "py_func") or (isinstance(value, FunctionType) and is_near(value, function)):
                 value = _frozen(value, copies)
+            value = _with_quick_tanh(value)
             if name in cells:
                 cells[name].cell_contents = value
             else:
