@@ -10,25 +10,34 @@ class ReadKeywords(TypedDict, total=False):
     decimal: Literal[".", ","] | None
     encoding: Any
     symbol: Any
+    dividends_in_prices: bool | None
 
 
 class EnvKeywords(ReadKeywords, total=False):
     adjust: bool
     fee_bps: float
+    maker_fee_bps: float | None
     fee_per_unit: float
     fee_fixed: float
+    fee_min: float
     spread_bps: float
     slippage_bps: float
+    slippage_ticks: float
     impact_bps: float
     borrow_bps_per_day: float
     interest_bps_per_day: float
     multiplier: float
+    futures: bool | None
     lot_size: float | None
     tick_size: float | None
     maintenance_margin: float
     stop_loss: float | None
     take_profit: float | None
     trailing_stop: float | None
+    stop_atr: float | None
+    take_profit_atr: float | None
+    session: Any
+    calendar: Any
     cash: float
     positions: Any
     sizing: Literal["equity", "units"]
@@ -42,6 +51,11 @@ class EnvKeywords(ReadKeywords, total=False):
     max_weight: float | None
     long_only: bool
     max_drawdown: float | None
+    flat_overnight: bool
+    limit_bps: float | None
+    max_volume_share: float | None
+    cash_account: bool
+    risk_free: Any
     halts: bool
     vouch: Any
     per_symbol: Any

@@ -7,7 +7,7 @@ trap 'rm -rf "$home"' EXIT
 "${PYTHON:-python3}" -m venv "$home/env"
 source "$home/env/bin/activate"
 pip install --quiet uv
-uv pip install --quiet --resolution lowest-direct ".[cluster,sb3,tensorboard]"
+uv pip install --quiet --resolution lowest-direct ".[calendars,cluster,sb3,tensorboard]"
 uv pip freeze --quiet | grep == >"$home/oldest.txt"
 uv pip install --quiet --constraint "$home/oldest.txt" hypothesis ipykernel lightgbm nbclient polars pytest
 

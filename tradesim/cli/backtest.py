@@ -22,6 +22,10 @@ def _show(result: frame.Result) -> None:
         tables.legs_table(symbols)
     else:
         tables.metrics_table([*symbols.items(), *[("equal-weight total", result)] * (len(symbols) > 1)])
+    if result["unfilled_orders"] or result["partial_fills"]:
+        tables.say(
+            f"{result['unfilled_orders']:,} orders did not fill, and {result['partial_fills']:,} filled in part."
+        )
     tables.say()
     tables.verdict(result)
     if result["out"]:

@@ -9,11 +9,15 @@ import typer
 
 from tradesim.cli import frame, tables
 from tradesim.errors import InputError
-from tradesim.market.settings import ReadSettings
+from tradesim.market.settings import HoursSettings, ReadSettings
 
 app = frame.new_app("Look at, convert and make files of bars.")
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to write.", show_default=False)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
+
+
+class ConvertSettings(HoursSettings, ReadSettings):
+    """The hours are for resampling."""
 
 
 def _show_inspection(inspection: frame.Result) -> None:
@@ -70,25 +74,39 @@ def inspect(given: dict[str, Any], bars: frame.OptionalBars = None) -> frame.Res
 
 
 @app.command("convert")
-@frame.command(_show_written, ReadSettings, without=("adjust",))
+@frame.command(_show_written, ConvertSettings, without=("adjust",))
 def convert(
     given: dict[str, Any],
     bars: frame.Bars,
     out: Out,
     resample: Annotated[str | None, typer.Option(metavar="LENGTH", help="Make longer bars: 15min, 1h, 1d, 1w.")] = None,
-    adjust: Annotated[bool, typer.Option(help="Apply the adjusted close now, and drop its column.")] = False,
+    roll: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RULE", help="Join futures contracts into one series: by volume, 5d before expiry, or on dates."
+        ),
+    ] = None,
+    adjust: Annotated[bool, typer.Option(help="Adjust the prices now for dividends, splits and rolls.")] = False,
     overwrite: Overwrite = False,
 ) -> frame.Result:
-    """Write clean parquet. An adjusted close is kept as a column, for trading commands to apply, unless resampling."""
+    """Write clean parquet. Prices stay as they are, for trading commands to adjust, unless resampling."""
     from tradesim.market import resample as resampling
     from tradesim.market.reading import read_bars
+    from tradesim.market.restating import restated
+    from tradesim.market.rolling import continuous
 
     _check_target(out, overwrite)
-    settings = ReadSettings.parse(given, {"adjust": adjust or bool(resample)})  # one long bar may span a split
-    clean = read_bars(bars, settings)
-    return _write(
-        resampling.resample(clean, resample, settings.timezone) if resample else clean, out, settings.timezone
-    )
+    settings = ConvertSettings.parse(given, {"adjust": adjust or bool(resample)})  # one long bar may span a split
+    if settings.has_hours and not resample:
+        raise InputError("Here --session and --calendar are for --resample. To keep the bars' length, give that.")
+    if roll:
+        joined = continuous(read_bars(bars, settings.model_copy(update={"adjust": False})), roll, settings.timezone)
+        clean = read_bars(joined, ReadSettings(adjust=settings.adjust))
+    else:
+        clean = read_bars(bars, settings)
+    clean = restated(clean, backward=True) if settings.adjust else clean
+    slower = resampling.resample(clean, resample, settings.timezone, settings) if resample else clean
+    return _write(slower, out, settings.timezone)
 
 
 @app.command("synth")

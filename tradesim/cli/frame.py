@@ -156,7 +156,7 @@ def _flags(settings: type[Settings]) -> Iterator[inspect.Parameter]:
             choices = all(isinstance(option, str) for option in options)
             metavar = "|".join(options) if choices else "NUMBER" if {int, float} & set(options) else "TEXT"
             words = (word for option in options for word in get_args(option) if isinstance(word, str))
-            metavar = "|".join([metavar, *words])
+            metavar = "|".join([metavar, *words, *["COLUMN"] * ({float, str} <= set(options))])
             yield _parameter(name, str | None, None, f"--{name.replace('_', '-')}", metavar=metavar, help=described)
 
 

@@ -4,7 +4,7 @@ from tradesim.compiling import index, rule
 from tradesim.engine.legs import flat, leg_of
 from tradesim.engine.observation import Standing, decode, is_action, observe
 from tradesim.engine.reward import TERMS, has_failed
-from tradesim.engine.step import Receipt, advance, load, opening_account, store
+from tradesim.engine.step import Receipt, advance, load, opening_account, store, store_followed
 from tradesim.engine.tables import (
     Account,
     Array,
@@ -48,7 +48,7 @@ def _publish(
     variant: Variant, env: int, market: Market, account: Account, position: Position, state: State, out: Output
 ) -> None:
     rules, row = market.rules[index(state.cursor[env, Cursor.SYMBOL])], index(state.cursor[env, Cursor.ROW])
-    store(account, position, state.ledger, env)
+    store_followed(variant, account, position, state.ledger, env)
     now = Standing(account, position, rules, market.bars[row], True)
     observe(variant, market, row, now, out.observations[Moment.CURRENT, env])
     out.values[Value.EQUITY, env] = account.equity
@@ -74,6 +74,7 @@ def reset_env(
 ) -> None:
     if requests[env] != Request.KEEP:
         account = begin(env, market, spans, requests[env] == Request.RESTART_STAGGERED, state.cursor)
+        store(account, flat(), state.ledger, env)
         _publish(variant, env, market, account, flat(), state, out)
 
 

@@ -6,13 +6,20 @@ Prices here are multiplied by the position's side, so that lower is always worse
 import math
 
 from tradesim.compiling import rule
-from tradesim.engine.legs import Reason, worth
+from tradesim.engine.legs import Fill, Reason, worth
 from tradesim.engine.tables import Bar, Position, Rules
 
 
 @rule
 def _trail(best: float, rules: Rules) -> float:
     return best - abs(best) * rules.trailing_stop
+
+
+@rule
+def _distance(position: Position, fraction: float, atrs: float) -> float:
+    """From the entry price to the nearer of two levels; infinite if both are off."""
+    by_price, by_range = abs(position.entry_price) * fraction, position.entry_atr * atrs
+    return min(by_price if fraction > 0.0 else math.inf, by_range if by_range > 0.0 else math.inf)
 
 
 @rule
@@ -25,8 +32,9 @@ def _floor(cash: float, position: Position, best: float, rules: Rules) -> tuple[
         reason, level = Reason.MARGIN, level / (1.0 - math.copysign(rules.maintenance_margin, level))
     if rules.trailing_stop > 0.0 and _trail(best, rules) > level:
         reason, level = Reason.TRAILING_STOP, _trail(best, rules)
-    if rules.stop_loss > 0.0 and entry - abs(entry) * rules.stop_loss >= level:
-        reason, level = Reason.STOP_LOSS, entry - abs(entry) * rules.stop_loss
+    stop = entry - _distance(position, rules.stop_loss, rules.stop_atr)
+    if stop >= level:
+        reason, level = Reason.STOP_LOSS, stop
     return reason, level
 
 
@@ -43,7 +51,8 @@ def _forced_exit(cash: float, position: Position, bar: Bar, open_only: bool, rul
     open_, entry = side * bar.open, side * position.entry_price
     worst, best = min(side * bar.low, side * bar.high), max(side * bar.low, side * bar.high)
     reason, floor = _floor(cash, position, max(side * position.best_price, open_), rules)
-    takes_profit, ceiling = rules.take_profit > 0.0, entry + abs(entry) * rules.take_profit
+    ceiling = entry + _distance(position, rules.take_profit, rules.take_profit_atr)
+    takes_profit = ceiling < math.inf
 
     if _reached(open_, floor):
         return reason, bar.open
@@ -69,6 +78,33 @@ def gapped(cash: float, position: Position, target: float, bar: Bar, rules: Rule
 
 
 @rule
+def _stretch(bar: Bar, start: float, end: float, units: float, sure: float) -> Bar:
+    """Of a bar that a limit order's fill cuts in two. It is `sure` to hold one price beside its ends, and is taken to
+    hold the bar's worst for a position of these units, which may have come on either side of the fill."""
+    worst = bar.low if units > 0.0 else bar.high
+    return Bar(start, max(start, end, sure, worst), min(start, end, sure, worst), end, bar.vol, bar.scale)
+
+
+@rule
+def exits_before(cash: float, position: Position, bar: Bar, limit: float, rules: Rules) -> bool:
+    """Whether the position may have been closed before the price came to an order's limit."""
+    if position.units == 0.0:
+        return False
+    # Prices beyond the limit surely came later.
+    low, high = (limit, bar.high) if limit < bar.open else (bar.low, limit)
+    before = _stretch(Bar(bar.open, high, low, limit, bar.vol, bar.scale), bar.open, limit, position.units, limit)
+    return _forced_exit(cash, position, before, False, rules)[0] != Reason.NONE
+
+
+@rule
+def after_order(bar: Bar, order: Fill) -> Bar:
+    """What the position meets of its bar. The extreme away from a limit may have come first, so it takes no profit."""
+    if not order.inside:
+        return bar
+    return _stretch(bar, order.price, bar.close, order.held, bar.low if order.units > 0.0 else bar.high)
+
+
+@rule
 def past_limit(equity: float, peak: float, rules: Rules) -> bool:
     return equity <= peak * rules.lowest_share
 
@@ -88,12 +124,12 @@ def exit_due(cash: float, position: Position, peak: float, bar: Bar, rules: Rule
 
 
 @rule
-def entry_prices(position: Position, units: float, price: float) -> tuple[float, float]:
-    """The mean entry price and the best price since, once an order at `price` has left `units`."""
+def entry_prices(position: Position, units: float, price: float, atr: float) -> tuple[float, float, float]:
+    """The mean entry price, the best price since and the mean ATR, once an order at `price` has left `units`."""
     if position.units * units <= 0.0:
-        return price, price
-    added = max(1.0 - position.units / units, 0.0)
-    return position.entry_price + added * (price - position.entry_price), position.best_price
+        return price, price, atr
+    added, entry, mean_atr = max(1.0 - position.units / units, 0.0), position.entry_price, position.entry_atr
+    return entry + added * (price - entry), position.best_price, mean_atr + added * (atr - mean_atr)
 
 
 @rule

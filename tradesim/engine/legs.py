@@ -1,16 +1,17 @@
 """An account's legs, one for each instrument that it trades."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tradesim.compiling import rule
-from tradesim.engine.tables import Group, Market, Position, Rules, Variant
+from tradesim.engine.tables import Event, Group, Market, Position, Rules, Variant
 
 
 class Reason(IntEnum):
-    """Why a fill happened. A resize keeps the segment, and those after it are forced exits."""
+    """Why a fill happened. Those from a dividend to a resize keep the segment, and the later ones are forced exits."""
 
-    NONE, ORDER, RESIZE, STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MARGIN, RUIN, MAX_DRAWDOWN, DELISTED = range(10)
+    NONE, ORDER, DIVIDEND, ROLL, RESIZE = range(5)
+    STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MARGIN, RUIN, MAX_DRAWDOWN, DELISTED, SESSION_END = range(5, 13)
 
 
 REASONS = tuple(reason.name.lower() for reason in Reason)
@@ -27,12 +28,14 @@ class Fill(NamedTuple):
     cash: float  # afterwards
     held: float  # units afterwards
     closed: Position  # the segment that it ends
+    inside: bool  # whether it is a limit order that filled after the open
+    unfilled: float  # the share of the order; with the reason NONE it is 1, if there was an order
 
 
 class Decision(NamedTuple):
     symbol: int
     row: int  # at whose close it was made
-    target: float
+    target: float  # once there has been an order, the one that it reached
 
 
 class Leg(NamedTuple):
@@ -40,8 +43,9 @@ class Leg(NamedTuple):
 
     decision: Decision
     position: Position
+    event: Fill  # a dividend, a roll, or the end of a session whose bars stopped early; all at the decision's close
     carry: float  # borrow and interest
-    order: Fill  # the trader's or a resize, at the open
+    order: Fill  # the trader's or a resize
     funding: float
     exit: Fill  # a forced one
 
@@ -53,12 +57,25 @@ def is_on(group: Group, variant: Variant, rules: Rules) -> bool:
 
 @rule
 def flat() -> Position:
-    return Position(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+    return Position(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 @rule
-def no_fill() -> Fill:
-    return Fill(Reason.NONE, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, flat())
+def aged(held: Position, bars_held: float) -> Position:
+    return Position(
+        held.target, held.units, held.start_equity, bars_held, held.entry_price, held.best_price, held.entry_atr
+    )
+
+
+@rule
+def no_fill(unfilled: float) -> Fill:
+    return Fill(Reason.NONE, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, flat(), False, unfilled)
+
+
+@rule
+def keeps_segment(reason: Any) -> Any:
+    """It also takes an array."""
+    return (reason > Reason.ORDER) & (reason <= Reason.RESIZE)
 
 
 @rule
@@ -68,7 +85,7 @@ def worth(cash: float, units: float, price: float, rules: Rules) -> float:
 
 @rule
 def leg_of(symbol: int, row: int, target: float, position: Position) -> Leg:
-    return Leg(Decision(symbol, row, target), position, 0.0, no_fill(), 0.0, no_fill())
+    return Leg(Decision(symbol, row, target), position, no_fill(0.0), 0.0, no_fill(0.0), 0.0, no_fill(0.0))
 
 
 @rule
@@ -77,11 +94,30 @@ def rules_of(market: Market, leg: Leg) -> Rules:
 
 
 @rule
-def ordered_target(leg: Leg) -> float:
-    """After its order. A decision within the no-trade band may come with a resize, which keeps the old target."""
-    return leg.order.closed.target if leg.order.reason == Reason.RESIZE else leg.decision.target
+def costs_of(leg: Leg) -> float:
+    fills = leg.order.fee + leg.order.slippage + leg.exit.fee + leg.exit.slippage
+    return fills + leg.carry + leg.funding + leg.event.fee + leg.event.slippage
 
 
 @rule
 def holding(leg: Leg, position: Position) -> Leg:
-    return Leg(leg.decision, position, leg.carry, leg.order, leg.funding, leg.exit)
+    return Leg(leg.decision, position, leg.event, leg.carry, leg.order, leg.funding, leg.exit)
+
+
+@rule
+def ordered(leg: Leg, target: float, position: Position, order: Fill) -> Leg:
+    decision = Decision(leg.decision.symbol, leg.decision.row, target)
+    return Leg(decision, position, leg.event, leg.carry, order, leg.funding, leg.exit)
+
+
+@rule
+def has_event(event: Event, variant: Variant, market: Market, leg: Leg) -> bool:
+    """In the bar after its decision."""
+    return (
+        is_on(Group.EVENTS, variant, rules_of(market, leg)) and market.extras[leg.decision.row + 1].events & event != 0
+    )
+
+
+@rule
+def factor_at(variant: Variant, market: Market, rules: Rules, row: int) -> float:
+    return market.extras[row].factor if is_on(Group.EVENTS, variant, rules) else 1.0

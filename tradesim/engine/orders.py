@@ -1,9 +1,10 @@
 """How an order is sized and filled, and what trading and holding cost."""
 
 import math
+from typing import NamedTuple
 
 from tradesim.compiling import rule
-from tradesim.engine.legs import Fill, Leg, Reason, is_on, rules_of, worth
+from tradesim.engine.legs import Fill, Leg, Reason, factor_at, is_on, rules_of, worth
 from tradesim.engine.tables import Group, Market, Rules, Variant
 
 # In lots or ticks. 0.3 / 0.1 is 2.9999999999999996 in floats, and must count as three.
@@ -11,8 +12,28 @@ _ROUNDING = 1e-7
 LEVERAGE_SLACK = 0.01  # or a position at the cap would be trimmed at every other bar
 
 
+class Deal(NamedTuple):
+    """What the market makes of an order."""
+
+    units: float  # held afterwards
+    quote: float
+    rests: bool  # it is a limit order, which fills at the quote itself
+    inside: bool  # this and the next are as a `Fill` has them
+    unfilled: float
+
+
 @rule
-def _round_down(value: float, step: float) -> float:
+def at_market(units: float, quote: float) -> Deal:
+    return Deal(units, quote, False, False, 0.0)
+
+
+@rule
+def _factor(variant: Variant, market: Market, leg: Leg) -> float:
+    return factor_at(variant, market, rules_of(market, leg), leg.decision.row + 1)
+
+
+@rule
+def round_down(value: float, step: float) -> float:
     return ((value / step + _ROUNDING) // 1.0) * step
 
 
@@ -29,9 +50,16 @@ def leverage(variant: Variant, market: Market, rules: Rules, row: int) -> float:
 
 
 @rule
-def wanted_units(variant: Variant, rules: Rules, target: float, levered: float, equity: float, price: float) -> float:
+def wanted_units(
+    variant: Variant, market: Market, leg: Leg, target: float, levered: float, equity: float, price: float
+) -> float:
     """Before rounding to lots. `levered` is the `leverage` of a target of 1."""
-    units = target if rules.sized_in_units else target * equity / (price * rules.multiplier)
+    rules = rules_of(market, leg)
+    if is_on(Group.TERMS, variant, rules) and rules.cash_account:
+        target = max(target, 0.0)
+    units = (
+        target / _factor(variant, market, leg) if rules.sized_in_units else target * equity / (price * rules.multiplier)
+    )
     if is_on(Group.RESIZES, variant, rules):
         units *= levered
         if abs(units * price) * rules.multiplier > rules.max_leverage * equity:
@@ -40,19 +68,38 @@ def wanted_units(variant: Variant, rules: Rules, target: float, levered: float, 
 
 
 @rule
-def in_lots(units: float, rules: Rules) -> float:
-    return math.copysign(_round_down(abs(units), rules.lot_size), units) if rules.lot_size > 0.0 else units
+def whole_lots(variant: Variant, market: Market, leg: Leg, units: float) -> float:
+    """Rounded toward zero."""
+    lot = rules_of(market, leg).lot_size / _factor(variant, market, leg)
+    return math.copysign(round_down(abs(units), lot), units) if lot > 0.0 else units
+
+
+@rule
+def in_lots(variant: Variant, market: Market, leg: Leg, units: float) -> float:
+    """The position to go to. A split may have left odd units, and they go only when it is closed."""
+    rules, held, units = rules_of(market, leg), leg.position.units, whole_lots(variant, market, leg, units)
+    if is_on(Group.EVENTS, variant, rules) and rules.lot_size > 0.0 and units * held > 0.0:
+        lot = rules.lot_size / _factor(variant, market, leg)
+        return held + round_down(units - held + 0.5 * lot, lot)
+    return units
 
 
 @rule
 def has_drifted(held: float, wanted: float, equity: float, price: float, rules: Rules) -> bool:
-    """Whether a position that keeps its target must be resized."""
+    """Whether a position that keeps its target must be resized, if that comes to a lot."""
     too_large = abs(held * price) * rules.multiplier > (1.0 + LEVERAGE_SLACK) * rules.max_leverage * equity
-    return (too_large or abs(held - wanted) / rules.resize_band > abs(wanted)) and in_lots(wanted, rules) != held
+    return too_large or abs(held - wanted) / rules.resize_band > abs(wanted)
 
 
 @rule
-def _price(variant: Variant, market: Market, leg: Leg, units: float, quote: float) -> float:
+def on_tick(variant: Variant, market: Market, leg: Leg, price: float, way: float) -> float:
+    """Rounded up if `way` is 1, and down if it is −1."""
+    tick = rules_of(market, leg).tick_size * _factor(variant, market, leg)
+    return -way * round_down(-way * price, tick) if tick > 0.0 else price
+
+
+@rule
+def market_price(variant: Variant, market: Market, leg: Leg, units: float, quote: float) -> float:
     """The quote, moved against an order."""
     rules, row = rules_of(market, leg), leg.decision.row
     move, side = rules.half_spread + rules.slippage, math.copysign(1.0, units)
@@ -61,24 +108,48 @@ def _price(variant: Variant, market: Market, leg: Leg, units: float, quote: floa
         # The volume of the bar that the order lands in is not known until that bar is over.
         move += rules.impact * math.sqrt(abs(units) / market.extras[row].volume)
     price = quote + side * abs(quote) * min(move, 1.0)
-    return -side * _round_down(-side * price, rules.tick_size) if rules.tick_size > 0.0 else price
+    if is_on(Group.TERMS, variant, rules):
+        price += side * rules.slippage_points * _factor(variant, market, leg)
+    return on_tick(variant, market, leg, price, side)
 
 
 @rule
-def fill(variant: Variant, market: Market, leg: Leg, reason: Reason, cash: float, wanted: float, quote: float) -> Fill:
-    """Go from the leg's units to `wanted`, in one order, with the market at `quote`."""
-    rules, held = rules_of(market, leg), leg.position.units
+def fee_a_unit(variant: Variant, market: Market, leg: Leg, price: float, rests: bool) -> float:
+    """Here and below, an order that `rests` is a limit order."""
+    rules = rules_of(market, leg)
+    rate = rules.maker_rate if rests else rules.fee_rate
+    return abs(price) * rules.multiplier * rate + rules.fee_per_unit * _factor(variant, market, leg)
+
+
+@rule
+def fee_of(variant: Variant, market: Market, leg: Leg, size: float, price: float, rests: bool) -> float:
+    rules = rules_of(market, leg)
+    fee = size * fee_a_unit(variant, market, leg, price, rests) + rules.fee_fixed
+    return max(fee, rules.fee_min) if is_on(Group.TERMS, variant, rules) else fee
+
+
+@rule
+def fill(variant: Variant, market: Market, leg: Leg, reason: Reason, cash: float, deal: Deal) -> Fill:
+    """Go from the leg's units to the deal's, in one order."""
+    (wanted, quote, rests, inside, unfilled), rules, held = deal, rules_of(market, leg), leg.position.units
     units = wanted - held
     size, equity = abs(units), worth(cash, held, quote, rules)
     if size == 0.0:
-        return Fill(reason, 0.0, quote, 0.0, 0.0, 0.0, equity, cash, held, leg.position)
-    price = _price(variant, market, leg, units, quote)
-    fee = size * (abs(price) * rules.multiplier * rules.fee_rate + rules.fee_per_unit) + rules.fee_fixed
-    slippage = size * rules.multiplier * abs(price - quote)
+        return Fill(reason, 0.0, quote, 0.0, 0.0, 0.0, equity, cash, held, leg.position, False, unfilled)
+    price = quote if rests else market_price(variant, market, leg, units, quote)
+    fee, slippage = fee_of(variant, market, leg, size, price, rests), size * rules.multiplier * abs(price - quote)
     reduced = min(max(-held * math.copysign(1.0, units), 0.0), size)
-    closing_cost = (fee + slippage) * (reduced / size)
+    closing = (fee + slippage) * (reduced / size)
     cash = worth(cash - fee, -units, price, rules)
-    return Fill(reason, units, price, fee, slippage, closing_cost, equity - closing_cost, cash, wanted, leg.position)
+    return Fill(
+        reason, units, price, fee, slippage, closing, equity - closing, cash, wanted, leg.position, inside, unfilled
+    )
+
+
+@rule
+def interest(rate: float, equity: float, value: float, rules: Rules) -> float:
+    """On equity that a long position of this value does not tie up. A short sale's proceeds earn nothing."""
+    return rate * (equity - rules.funded * max(value, 0.0))
 
 
 @rule

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.compiling import compiled
+from tradesim.compiling import compiled, rule
+from tradesim.engine import broker
 from tradesim.engine.own_reward import variant_paying
 from tradesim.engine.reward import OWN, TERMS
-from tradesim.engine.settings import USUAL_CAP, VOUCHABLE, ContractSettings, MarketSettings
+from tradesim.engine.settings import STOPS, USUAL_CAP, VOUCHABLE, ContractSettings, MarketSettings
 from tradesim.engine.tables import Array, Bar, Begins, Extra, Group, Rules, Slot, Variant, record_type
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.feature_names import ACCOUNT_FEATURES
@@ -48,8 +49,16 @@ def check_market(pool: Pool, settings: MarketSettings) -> None:
     for name in sorted(set(settings.vouch or ()) - set(known)):
         notify(f"vouch names {name!r}, which is no check and no column, so it does nothing.{suggest(name, known)}")
     for symbol, rows in zip(pool.symbols, pool.slices(), strict=True):
-        if settings.contract(symbol).impact_bps and not pool.column("volume")[rows].any():
-            raise InputError(f"impact_bps needs volume, and {symbol} has none. Use slippage_bps instead.")
+        contract = settings.contract(symbol)
+        if (contract.impact_bps or settings.max_volume_share) and not pool.column("volume")[rows].any():
+            cure = (
+                ("impact_bps", "Use slippage_bps instead.")
+                if contract.impact_bps
+                else ("max_volume_share", "Leave it out.")
+            )
+            raise InputError(f"{cure[0]} needs volume, and {symbol} has none. {cure[1]}")
+        if contract.slippage_ticks and not contract.tick_size:
+            raise InputError(f"slippage_ticks needs a tick_size, and {symbol} has none.")
 
 
 def note_default_fee(pool: Pool, settings: MarketSettings) -> None:
@@ -104,13 +113,20 @@ def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
         return np.zeros(1, record_type(Extra))
     extras = np.zeros(len(pool), record_type(Extra))
     optional = pool.frame.reindex(columns=["spread_bps", "funding_rate"])
-    extras["funding_rate"] = optional["funding_rate"].fillna(0)
+    extras["funding_rate"], rates = optional["funding_rate"].fillna(0), broker.yearly_rates(pool, settings)
+    extras["room"] = settings.max_volume_share * pool.column("volume") if settings.max_volume_share else np.inf
+    if any(broker.has_events(pool, settings, contract) for contract in contracts):
+        broker.pack_events(pool, settings, extras)
     for contract, rows in zip(contracts, pool.slices(), strict=True):
         extra, times, volume = extras[rows], pool.times[rows], pd.Series(pool.column("volume")[rows])
         extra["days"] = np.diff(times, prepend=times[0]) / DAY_NS
         extra["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
         extra["leverage"] = _leverage(times, pool.column("close")[rows], settings) if settings.vol_target else 1
         extra["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
+        if broker.earns(pool, settings):
+            extra["interest"] = broker.interest(rates.iloc[rows], times, settings)
+        if contract.stop_atr or contract.take_profit_atr:
+            _average_ranges(pool.column("high")[rows], pool.column("low")[rows], pool.column("close")[rows], extra)
     return extras
 
 
@@ -131,15 +147,20 @@ def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSett
         bars[name] *= np.where(leverage > 0, leverage, 1)
 
 
-def calendar_tables(pool: Pool, ready: list[int] | None, open_ended: bool) -> tuple[np.ndarray, np.ndarray]:
-    """`Market.rows` and `Market.slots`. Without the rows from which symbols are `ready`, there is no portfolio."""
-    if ready is None:
+def calendar_tables(
+    pool: Pool, settings: MarketSettings, ready: list[int], open_ended: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Market.rows` and `Market.slots`. Symbols can be held from the rows at which they are `ready`."""
+    if not settings.portfolio:
         return np.zeros((1, 1), np.int32), np.zeros(1, record_type(Slot))
     rows, days = pool.calendar.latest_rows(pool, ready, open_ended), pool.calendar.days
     slots = np.zeros(len(rows), record_type(Slot))
     slots["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
     for period, length in ((Begins.WEEK, 7), (Begins.MONTH, 30)):
         slots["begins"][1:] += period * (np.diff(calendar_slots(days, length * DAY_NS)) != 0)
+    if broker.earns(pool, settings):
+        rates = broker.yearly_rates(pool, settings).groupby(pool.calendar.slots).mean()
+        slots["interest"] = broker.interest(rates, pool.calendar.times, settings)
     return rows, slots
 
 
@@ -171,25 +192,26 @@ def _bits(flags: Iterable[Any]) -> int:
 
 
 def rule_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
-    halts = np.logical_or.reduceat(pool.halted, pool.bounds[:-1]) & settings.halts
-    rules = [
-        _rules(pool, settings, settings.contract(name), any_) for name, any_ in zip(pool.symbols, halts, strict=True)
-    ]
-    return np.array(rules, record_type(Rules))
+    halts = np.logical_or.reduceat(broker.closed(pool, settings), pool.bounds[:-1])
+    symbols = zip(map(settings.contract, pool.symbols), pool.slices(), halts, strict=True)
+    return np.array([_rules(pool, settings, *symbol) for symbol in symbols], record_type(Rules))
 
 
 def _has_extras(pool: Pool, settings: MarketSettings, contract: ContractSettings) -> bool:
     columns = "spread_bps" in pool.frame or "funding_rate" in pool.frame or settings.vol_target is not None
-    return columns or bool(contract.impact_bps or contract.borrow_bps_per_day or contract.interest_bps_per_day)
+    costs = bool(contract.impact_bps or contract.borrow_bps_per_day or contract.interest_bps_per_day)
+    return columns or costs or broker.has_events(pool, settings, contract) or broker.has_terms(pool, settings, contract)
 
 
-def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has_halts: bool) -> Rules:
-    exits = (contract.stop_loss, contract.take_profit, contract.trailing_stop, contract.maintenance_margin)
+def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, rows: slice, has_halts: bool) -> Rules:
+    exits = [getattr(contract, name) for name in (*STOPS, "maintenance_margin")]
     groups = {
         Group.EXITS: any(exits) or settings.max_drawdown,
         Group.EXTRAS: _has_extras(pool, settings, contract),
         Group.HALTS: has_halts,
         Group.RESIZES: settings.leverage_cap < math.inf,
+        Group.EVENTS: broker.has_events(pool, settings, contract),
+        Group.TERMS: broker.has_terms(pool, settings, contract),
     }
     most_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
     return Rules(
@@ -197,8 +219,11 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has
         fee_rate=contract.fee_bps * BPS,
         fee_per_unit=contract.fee_per_unit,
         fee_fixed=contract.fee_fixed,
+        fee_min=contract.fee_min or -math.inf,
+        maker_rate=(contract.fee_bps if contract.maker_fee_bps is None else contract.maker_fee_bps) * BPS,
         half_spread=contract.spread_bps * BPS / 2,
         slippage=contract.slippage_bps * BPS,
+        slippage_points=contract.slippage_ticks * (contract.tick_size or 0.0),
         impact=contract.impact_bps * BPS,
         borrow_rate=contract.borrow_bps_per_day * BPS,
         interest_rate=contract.interest_bps_per_day * BPS,
@@ -209,6 +234,9 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has
         stop_loss=contract.stop_loss or 0.0,
         take_profit=contract.take_profit or 0.0,
         trailing_stop=contract.trailing_stop or 0.0,
+        stop_atr=contract.stop_atr or 0.0,
+        take_profit_atr=contract.take_profit_atr or 0.0,
+        limit=-1.0 if settings.limit_bps is None else settings.limit_bps * BPS,
         maintenance_margin=contract.maintenance_margin,
         lowest_share=1 - settings.max_drawdown + 1e-12 if settings.max_drawdown else 0.0,
         max_leverage=settings.leverage_cap,
@@ -220,6 +248,8 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has
         position_scale=settings.position_scale,
         groups=sum(group for group, on in groups.items() if on),
         terms=_bits(weight_table(settings) != 0),
+        cash_account=settings.cash_account,
+        funded=not (broker.earns(pool, settings) and broker.is_future(pool, contract, rows)),
         sized_in_units=settings.sizing == "units",
         sized_by_risk=settings.sized_by_risk,
         rebalance_bars=2**62 if isinstance(settings.rebalance, str) else settings.rebalance,
@@ -230,13 +260,23 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, has
     )
 
 
+@rule
+def _next_atr(atr: float, t: int, high: Array, low: Array, close: Array) -> float:
+    share = 1.0 / ATR_BARS if t >= ATR_BARS else 1.0 / (t + 1)  # a plain mean, then Wilder's smoothing
+    return atr * (1.0 - share) + true_range(high[t], low[t], close[max(t - 1, 0)]) * share
+
+
+@compiled(_nrt=False)
+def _average_ranges(high: Array, low: Array, close: Array, extras: Array) -> None:
+    atr = 0.0
+    for t in range(close.size):
+        extras[t].atr = atr = _next_atr(atr, t, high, low, close)
+
+
 @compiled(_nrt=False)
 def _pack(open_: Array, high: Array, low: Array, close: Array, bars: Array) -> None:
     atr = 0.0
     for t in range(close.size):
-        size = true_range(high[t], low[t], close[max(t - 1, 0)])
-        share = 1.0 / ATR_BARS if t >= ATR_BARS else 1.0 / (t + 1)  # a plain mean, then Wilder's smoothing
-        atr = atr * (1.0 - share) + size * share
-        bar = bars[t]
+        atr, bar = _next_atr(atr, t, high, low, close), bars[t]
         bar.open, bar.high, bar.low, bar.close = open_[t], high[t], low[t], close[t]
         bar.vol = bar.scale = relative(atr, close[t])

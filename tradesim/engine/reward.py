@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import overload
 
 from tradesim.compiling import RULE_OPTIONS, index, rule, side_by_side
-from tradesim.engine.legs import Leg, Reason
+from tradesim.engine.legs import Leg, Reason, costs_of
 from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
 from tradesim.market.indicators import TINY
 
@@ -91,14 +91,14 @@ def _segment_score(position: Position, equity: float, vol: float, rules: Rules) 
 
 
 @rule
-def ended_segments(
-    leg: Leg, boundary: float, equity: float, vol: float, last: bool, rules: Rules
-) -> tuple[float, float]:
-    """One leg's `Step.segments`, from its equity at its order and at the close. The last step scores the open segment
-    too, so that holding cannot hide a loss."""
+def ended_segments(leg: Leg, offset: float, equity: float, vol: float, last: bool, rules: Rules) -> tuple[float, float]:
+    """One leg's `Step.segments`, from its equity at the close, and the `offset` of its equity from its fills'. The
+    last step scores the open segment too, so that holding cannot hide a loss."""
     first, second = 0.0, 0.0
     if leg.order.reason == Reason.ORDER:
-        first = _segment_score(leg.order.closed, boundary, vol, rules)
+        first = _segment_score(leg.order.closed, offset + leg.order.boundary, vol, rules)
+    if leg.event.reason == Reason.SESSION_END:
+        second += squash(_segment_score(leg.event.closed, offset + leg.event.boundary, vol, rules), V6_BOUND)
     if leg.exit.reason != Reason.NONE:
         second += squash(_segment_score(leg.exit.closed, equity, vol, rules), V6_BOUND)
     if last:
@@ -175,12 +175,13 @@ def at_close(variant: Variant, before: Account, cash: float, equity: float, vol:
 @rule
 def flows_of(market: Market, leg: Leg, value: float, moved: bool) -> Flows:
     """Of a leg that is worth `value` at its close. One that has not `moved` had no new bar."""
-    (symbol, row, _), order, exit_ = leg.decision, leg.order, leg.exit
+    (symbol, row, _), event, order, exit_ = leg.decision, leg.event, leg.order, leg.exit
     before = market.bars[row].close
     return Flows(
         (market.bars[row + 1].close - before) / max(abs(before), TINY) if moved else 0.0,
-        order.fee + order.slippage + exit_.fee + exit_.slippage + leg.carry + leg.funding,
-        (abs(order.units * order.price) + abs(exit_.units * exit_.price)) * market.rules[symbol].multiplier,
+        costs_of(leg),
+        (abs(event.units * event.price) + abs(order.units * order.price) + abs(exit_.units * exit_.price))
+        * market.rules[symbol].multiplier,
         abs(value),
         abs(value) * leg.position.bars_held,
     )

@@ -9,11 +9,13 @@ from pydantic import Field, PlainValidator, field_validator, model_validator
 from tradesim.config import Date, Settings, Several
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import DRAWDOWN_FEATURES, OFFERED, USER_PREFIX, source_of
-from tradesim.market.settings import ReadSettings
+from tradesim.market.settings import RISK_FREE, HoursSettings, ReadSettings
 from tradesim.usercode import Code
 
-VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops")
+VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops", "rebates")
+STOPS = ("stop_loss", "take_profit", "trailing_stop", "stop_atr", "take_profit_atr")
 PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
+MOST_RATE = 1.0  # a year; anything higher is a percentage
 USUAL_CAP = 10.0  # on leverage, under `vol_target`
 MOST_SHARES = 3.0  # that a trained policy puts in one symbol, in equal shares of the portfolio
 
@@ -37,15 +39,21 @@ def _function(given: Any) -> Code | None:
 class ContractSettings(Settings):
     """What may differ from symbol to symbol."""
 
-    fee_bps: float = Field(5.0, ge=0, description="Fee on the value traded.")
+    fee_bps: float = Field(5.0, ge=-1000, description="Fee on the value traded; below 0, a rebate.")
+    maker_fee_bps: float | None = Field(None, ge=-1000, description="The same for a limit order; unset, fee_bps.")
     fee_per_unit: float = Field(0.0, ge=0, description="Fee for each unit traded.")
     fee_fixed: float = Field(0.0, ge=0, description="Fee for each order.")
+    fee_min: float = Field(0.0, ge=0, description="The least that an order's whole fee can be.")
     spread_bps: float = Field(0.0, ge=0, description="Bid-ask spread; an order pays half.")
     slippage_bps: float = Field(0.0, ge=0, description="How far each fill moves against the trader.")
+    slippage_ticks: float = Field(0.0, ge=0, description="The same, in ticks of tick_size.")
     impact_bps: float = Field(0.0, ge=0, description="Impact of an order as large as a bar's volume; square-root law.")
     borrow_bps_per_day: float = Field(0.0, ge=0, description="Cost of a short, on its value, for each calendar day.")
     interest_bps_per_day: float = Field(0.0, ge=0, description="Interest on borrowed cash, for each calendar day.")
     multiplier: float = Field(1.0, gt=0, description="Money for one point of price on one unit.")
+    futures: bool | None = Field(
+        None, description="A position ties up no cash, for risk_free; unset, if it has a multiplier, rolls or funding."
+    )
     lot_size: float | None = Field(None, gt=0, description="Positions are rounded toward zero to a multiple of this.")
     tick_size: float | None = Field(None, gt=0, description="Fills are rounded against the trader to this step.")
     maintenance_margin: float = Field(
@@ -54,9 +62,11 @@ class ContractSettings(Settings):
     stop_loss: float | None = Field(None, gt=0, lt=1, description="Exit at a loss of this fraction of the entry price.")
     take_profit: float | None = Field(None, gt=0, description="Exit at a gain of this fraction of the entry price.")
     trailing_stop: float | None = Field(None, gt=0, lt=1, description="Exit this fraction away from the best price.")
+    stop_atr: float | None = Field(None, gt=0, description="Exit at a loss of this many ATRs, as at the decision.")
+    take_profit_atr: float | None = Field(None, gt=0, description="Exit at a gain of this many such ATRs.")
 
 
-class MarketSettings(ContractSettings):
+class MarketSettings(HoursSettings, ContractSettings):
     cash: float = Field(10_000.0, gt=0, description="Starting equity, for each symbol or for the portfolio.")
     positions: Several[float] = Field((-1.0, 0.0, 1.0), description="The targets that actions choose from.")
     sizing: Literal["equity", "units"] = Field("equity", description="A target is a multiple of equity, or units.")
@@ -76,6 +86,17 @@ class MarketSettings(ContractSettings):
     max_weight: float | None = Field(None, gt=0, description="Each weight is cut to this size, long or short.")
     long_only: bool = Field(False, description="A negative weight counts as 0.")
     max_drawdown: float | None = Field(None, gt=0, lt=1, description="End the episode at this drawdown, a fraction.")
+    flat_overnight: bool = Field(False, description="Close every position at the session's last close.")
+    limit_bps: float | None = Field(
+        None, ge=0, lt=10_000, description="Rest each order this far from the decision's close, for one bar."
+    )
+    max_volume_share: float | None = Field(
+        None, gt=0, le=1, description="An order fills up to this fraction of its bar's volume."
+    )
+    cash_account: bool = Field(False, description="Never borrow: no shorts, and no purchase past the cash.")
+    risk_free: float | str | None = Field(
+        None, description="The yearly rate that cash earns, as a fraction, or the name of a column that has it."
+    )
     halts: bool = Field(True, description="Fill nothing in a bar with no volume and no change of price.")
     vouch: Several[str] | None = Field(
         None, description=f"What the verdict takes on trust: columns, or {', '.join(VOUCHABLE)}."
@@ -94,9 +115,25 @@ class MarketSettings(ContractSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _weights_are_continuous(cls, given: dict[str, Any]) -> dict[str, Any]:
-        weighs = str(given.get("portfolio")).lower() in ("true", "1", "yes", "y", "on", "t")  # as pydantic reads it
+    def _implied(cls, given: dict[str, Any]) -> dict[str, Any]:
+        weighs, in_cash = (
+            str(given.get(name)).lower() in ("true", "1", "yes", "y", "on", "t")  # as pydantic reads it
+            for name in ("portfolio", "cash_account")
+        )
+        if in_cash:
+            given = ({"long_only": True} if weighs else {"positions": (0, 1)}) | given
         return given | {"action_type": "continuous"} if weighs else given
+
+    @field_validator("risk_free")
+    @classmethod
+    def _rate_or_column(cls, given: float | str | None) -> float | str | None:
+        try:
+            rate = float(str(given).removesuffix("%")) / (100 if str(given).endswith("%") else 1)
+        except ValueError:
+            return given and str(given).removeprefix("column:")
+        if not abs(rate) < MOST_RATE:
+            raise ValueError("give it as a fraction: 0.05 is 5% a year")
+        return rate
 
     @field_validator("rebalance", mode="before")
     @classmethod
@@ -157,6 +194,32 @@ class MarketSettings(ContractSettings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _suits_a_broker(self) -> Self:
+        contracts, in_cash = [self.contract(symbol) for symbol in ("", *self.per_symbol)], self.cash_account
+        clashes = {
+            "flat_overnight needs the hours, from session or calendar": self.flat_overnight and not self.has_hours,
+            "slippage_ticks needs a tick_size": any(
+                each.slippage_ticks and not each.tick_size for each in contracts[bool(self.per_symbol) :]
+            ),
+            "A cash_account cannot trade futures": in_cash and any(each.futures for each in contracts),
+            "A cash_account cannot go short, so it needs long_only": in_cash and self.portfolio and not self.long_only,
+            "A cash_account cannot go short, as positions would": in_cash
+            and not self.portfolio
+            and min(self.positions) < 0,
+            "A cash_account cannot borrow, as positions over 1 would": in_cash
+            and self.sizing == "equity"
+            and not self.vol_target
+            and max(self.positions) > 1,
+            "A cash_account cannot borrow, as a max_gross over 1 would": in_cash and self.max_gross > 1,
+            "A cash_account cannot borrow, as a max_leverage over 1 would": in_cash and (self.max_leverage or 0) > 1,
+            "maker_fee_bps is for limit orders, and needs limit_bps": self.limit_bps is None
+            and any(each.maker_fee_bps is not None for each in contracts),
+        }
+        if clash := next(filter(clashes.get, clashes), None):
+            raise ValueError(clash)
+        return self
+
     def contract(self, symbol: str) -> ContractSettings:
         if symbol not in self.per_symbol:
             return self
@@ -194,6 +257,10 @@ class MarketSettings(ContractSettings):
         return max({"1w": 5, "1mo": 21}[self.rebalance] * 86_400 * 10**9 // bar_ns, 1)
 
     @property
+    def rate_column(self) -> str:
+        return self.risk_free if isinstance(self.risk_free, str) else RISK_FREE
+
+    @property
     def sized_by_risk(self) -> bool:
         return self.vol_target is not None
 
@@ -215,7 +282,7 @@ class MarketSettings(ContractSettings):
         return f"An action is a whole number from 0 to {len(self.positions) - 1}: an index into {self.positions}."
 
     def without_exits(self) -> Self:
-        off = dict.fromkeys(("stop_loss", "take_profit", "trailing_stop", "max_drawdown"))
+        off = dict.fromkeys((*STOPS, "max_drawdown"))
         per_symbol = {
             name: {k: v for k, v in contract.items() if k not in off} for name, contract in self.per_symbol.items()
         }

@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from tradesim.engine import packing
+from tradesim.engine import broker, packing
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import Market, Span, Variant, record_type
+from tradesim.engine.tables import Group, Market, Span, Variant, record_type
 from tradesim.errors import InputError, notify
 from tradesim.market import features
 from tradesim.market.features import NO_FORECAST, Layout, Scaling
@@ -17,6 +17,11 @@ from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 
 EVERYTHING = Period()
+
+
+def layout_for(pool: Pool, settings: MarketSettings) -> Layout:
+    shape = settings.window, settings.slow_timeframe, settings.portfolio, settings.has_hours
+    return Layout.choose(pool, settings.features, *shape)
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,7 @@ class Simulation:
 
     @classmethod
     def observed(cls, pool: Pool, settings: MarketSettings) -> Self:
-        layout = Layout.choose(pool, settings.features, settings.window, settings.slow_timeframe, settings.portfolio)
-        return cls.build(pool, settings, layout)
+        return cls.build(pool, settings, layout_for(pool, settings))
 
     @classmethod
     def build(cls, pool: Pool, settings: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Self:
@@ -43,14 +47,16 @@ class Simulation:
             packing.share_missing_opens(pool, bars)
         values, ready = np.zeros((1, 1), np.float32), pool.bounds[:-1]
         if layout is not None:
-            values, bars["scale"], ready = features.compute(pool, layout)
+            values, bars["scale"], ready = features.compute(pool, layout, settings)
         extras, rules = packing.extra_table(pool, settings), packing.rule_table(pool, settings)
         if settings.vol_target:
             packing.scale_by_leverage(bars, extras, settings)
         actions, weights = packing.action_table(settings), packing.weight_table(settings)
         forecast = layout.forecasts(values) if layout else NO_FORECAST
-        calendar = packing.calendar_tables(pool, ready if settings.portfolio else None, open_ended)
-        market = Market(bars, extras, pool.halted, values, forecast, rules, actions, weights, *calendar)
+        calendar = packing.calendar_tables(pool, settings, ready, open_ended)
+        market = Market(
+            bars, extras, broker.closed(pool, settings), values, forecast, rules, actions, weights, *calendar
+        )
         return cls(pool, settings, layout, market, ready)
 
     @cached_property
@@ -61,6 +67,10 @@ class Simulation:
     @cached_property
     def observation_size(self) -> int:
         return len(self.layout.observed) if self.layout else 0
+
+    def factors(self, symbol: int, rows: np.ndarray) -> np.ndarray:
+        """Of the step's prices over the real ones, at these rows. 1 for a symbol whose real prices play no part."""
+        return self.pool.factors[rows] if self.market.rules["groups"][symbol] & Group.EVENTS else np.ones(len(rows))
 
     @property
     def symbols_shape(self) -> tuple[int, ...]:
@@ -86,7 +96,8 @@ class Simulation:
     def with_settings(self, settings: MarketSettings) -> Self:
         """The same bars and observations under other costs or rewards."""
         extras, rules = packing.extra_table(self.pool, settings), packing.rule_table(self.pool, settings)
-        market = self.market._replace(extras=extras, rules=rules, weights=packing.weight_table(settings))
+        halted, weights = broker.closed(self.pool, settings), packing.weight_table(settings)
+        market = self.market._replace(extras=extras, halted=halted, rules=rules, weights=weights)
         return replace(self, settings=settings, market=market)
 
     def usable(self, period: Period = EVERYTHING) -> dict[int, range]:
@@ -101,6 +112,7 @@ class Simulation:
     def require(self, period: Period = EVERYTHING, purpose: str = "", quiet: bool = False) -> dict[int, range]:
         """As `usable`, but says which symbols are left out, and refuses when none is left."""
         usable, pool = self.usable(period), self.pool
+        broker.check_bars(pool, self.settings)
         where = f" in the {purpose} period" if purpose else ""
         if not usable:
             if self.usable():
@@ -117,7 +129,7 @@ class Simulation:
         return usable
 
     def note_halts(self, usable: dict[int, range]) -> None:
-        halts = [rows.start + np.flatnonzero(self.market.halted[rows.start : rows.stop]) for rows in usable.values()]
+        halts = [rows.start + np.flatnonzero(self.pool.halted[rows.start : rows.stop]) for rows in usable.values()]
         if self.settings.halts and len(rows := np.concatenate(halts)):
             count = "1 bar is a halt" if len(rows) == 1 else f"{len(rows):,} bars are halts"
             notify(

@@ -7,11 +7,12 @@ same stages.
 from typing import NamedTuple
 
 from tradesim.compiling import row_reader, rule
-from tradesim.engine import orders
-from tradesim.engine.exits import best_price, entry_prices, exit_due, gapped, past_limit
-from tradesim.engine.legs import Leg, Reason, flat, holding, is_on, rules_of, worth
+from tradesim.engine import execution, orders
+from tradesim.engine.events import overnight
+from tradesim.engine.exits import after_order, best_price, entry_prices, exit_due, gapped, past_limit
+from tradesim.engine.legs import Leg, Reason, flat, has_event, holding, is_on, no_fill, ordered, rules_of, worth
 from tradesim.engine.reward import USUAL_SQUARE, Step, at_close, ended_segments, flows_of, note_terms
-from tradesim.engine.tables import Account, Array, Group, Market, Position, Rules, Variant
+from tradesim.engine.tables import LEDGER_FIELDS, Account, Array, Bar, Event, Group, Market, Position, Rules, Variant
 
 
 class Receipt(NamedTuple):
@@ -28,7 +29,11 @@ def advance(
     The reward's terms are noted in `terms`, for `pay`. No stage may read past the bar after the decision.
     """
     rules, row = rules_of(market, leg), leg.decision.row
-    cash, leg = pay_carry(variant, market, leg, account.cash, max(-account.cash, 0.0))
+    cash, leg = overnight(variant, market, leg, account.cash)
+    if is_on(Group.TERMS, variant, rules):
+        value = worth(0.0, leg.position.units, market.bars[row].close, rules)
+        cash += orders.interest(market.extras[row + 1].interest, cash + value, value, rules)
+    cash, leg = pay_carry(variant, market, leg, cash, max(-cash, 0.0))
     cash, leg = fill_order(variant, market, leg, cash)
     cash, leg = pay_funding(variant, market, leg, cash, cash)
     cash, leg = force_exit(variant, market, leg, cash, cash, account.peak)
@@ -40,7 +45,7 @@ def advance(
     vol, flows = market.bars[row].vol, flows_of(market, leg, equity - cash, True)
     marked = at_close(variant, account, cash, equity, vol)
     receipt = Receipt(exited and past_limit(equity, account.peak, rules), max(0.0, -leg.exit.cash))
-    segments = ended_segments(leg, leg.order.boundary, equity, vol, last, rules)
+    segments = ended_segments(leg, 0.0, equity, vol, last, rules)
     step = Step(account, marked, segments, vol, last, receipt.terminated, flows, leg.position.target)
     note_terms(variant, market, step, terms)
     return marked, holding(leg, restarted(leg.position, equity)) if last else leg, receipt
@@ -50,26 +55,33 @@ def advance(
 def pay_carry(variant: Variant, market: Market, leg: Leg, cash: float, debt: float) -> tuple[float, Leg]:
     rules, row = rules_of(market, leg), leg.decision.row
     carry = orders.carry(market, rules, row, debt, leg.position.units) if is_on(Group.EXTRAS, variant, rules) else 0.0
-    return cash - carry, Leg(leg.decision, leg.position, carry, leg.order, leg.funding, leg.exit)
+    return cash - carry, Leg(leg.decision, leg.position, leg.event, carry, leg.order, leg.funding, leg.exit)
 
 
 @rule
 def fill_order(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[float, Leg]:
     """A target that is repeated places no order, unless its position has drifted too far."""
     (_, row, target), rules, position = leg.decision, rules_of(market, leg), leg.position
-    # The agent has seen this row's close, so the next open is the first price it could get.
-    price = market.bars[row + 1].open
-    equity, levered = worth(cash, position.units, price, rules), orders.leverage(variant, market, rules, row)
+    price, levered = execution.sizing_price(variant, market, leg), orders.leverage(variant, market, rules, row)
+    equity = worth(cash, position.units, price, rules)
+    solvent = min(equity, worth(cash, position.units, market.bars[row + 1].open, rules)) > 0.0
     changes = orders.changes_target(target, position.target, rules.no_trade_band)
-    if not (changes or is_on(Group.RESIZES, variant, rules)) or equity <= 0.0:
+    if not (changes or is_on(Group.RESIZES, variant, rules)) or not solvent:
         return cash, leg
     target = target if changes else position.target
-    wanted = orders.wanted_units(variant, rules, target, levered, equity, price)
-    trades = changes or orders.has_drifted(position.units, wanted, equity, price, rules)
+    wanted = orders.wanted_units(variant, market, leg, target, levered, equity, price)
+    units = orders.in_lots(variant, market, leg, wanted)
+    trades = changes or (units != position.units and orders.has_drifted(position.units, wanted, equity, price, rules))
     if not trades or waits(variant, market, rules, row) or overtaken(variant, market, leg, target, cash):
         return cash, leg
-    reason = Reason.ORDER if changes else Reason.RESIZE
-    return trade(variant, market, leg, cash, reason, target, orders.in_lots(wanted, rules))
+    deal = execution.deal(variant, market, leg, units, changes, cash, cash)
+    if deal.unfilled > 0.0:  # the target that it has reached, so that the next decision orders the rest
+        target = (
+            target * deal.units / units
+            if deal.units * units > 0.0
+            else position.target * deal.units / (position.units or 1.0)
+        )
+    return trade(variant, market, leg, cash, Reason.ORDER if changes else Reason.RESIZE, target, deal)
 
 
 @rule
@@ -81,17 +93,20 @@ def overtaken(variant: Variant, market: Market, leg: Leg, target: float, backing
 
 @rule
 def trade(
-    variant: Variant, market: Market, leg: Leg, cash: float, reason: Reason, target: float, units: float
+    variant: Variant, market: Market, leg: Leg, cash: float, reason: Reason, target: float, deal: orders.Deal
 ) -> tuple[float, Leg]:
-    """Go to these units at the open."""
-    held, exits = leg.position, is_on(Group.EXITS, variant, rules_of(market, leg))
-    order = orders.fill(variant, market, leg, reason, cash, units, market.bars[leg.decision.row + 1].open)
-    entry, best = entry_prices(held, units, order.price) if exits else (order.price, order.price)
+    held, rules = leg.position, rules_of(market, leg)
+    if deal.unfilled == 1.0:
+        return cash, ordered(leg, leg.decision.target, held, no_fill(1.0))
+    order = orders.fill(variant, market, leg, reason, cash, deal)
+    entry, best, atr = order.price, order.price, 0.0
+    if is_on(Group.EXITS, variant, rules):
+        atr = market.extras[leg.decision.row].atr if is_on(Group.TERMS, variant, rules) else 0.0
+        entry, best, atr = entry_prices(held, deal.units, order.price, atr)
     start, bars_held = (
         (max(order.boundary, 0.0), 0.0) if reason == Reason.ORDER else (held.start_equity, held.bars_held)
     )
-    position = Position(target, units, start, bars_held, entry, best)
-    return order.cash, Leg(leg.decision, position, leg.carry, order, leg.funding, leg.exit)
+    return order.cash, ordered(leg, target, Position(target, deal.units, start, bars_held, entry, best, atr), order)
 
 
 @rule
@@ -99,27 +114,36 @@ def pay_funding(variant: Variant, market: Market, leg: Leg, cash: float, backing
     """Here and below, `backing` is the cash that stands between the leg and its margin call."""
     rules, row, position, funding = rules_of(market, leg), leg.decision.row, leg.position, 0.0
     if is_on(Group.EXTRAS, variant, rules) and (
-        is_halted(variant, market, rules, row + 1)
+        leg.order.inside
+        or is_halted(variant, market, rules, row + 1)
         or not gapped(backing, position, position.units, market.bars[row + 1], rules)
     ):
-        funding = orders.funding(market, rules, row, position.units)
-    return cash - funding, Leg(leg.decision, position, leg.carry, leg.order, funding, leg.exit)
+        funding = orders.funding(market, rules, row, leg.order.closed.units if leg.order.inside else position.units)
+    return cash - funding, Leg(leg.decision, position, leg.event, leg.carry, leg.order, funding, leg.exit)
+
+
+@rule
+def _bar_met(market: Market, leg: Leg) -> Bar:
+    bar = market.bars[leg.decision.row + 1]
+    return after_order(Bar(bar.open, bar.high, bar.low, bar.close, bar.vol, bar.scale), leg.order)
 
 
 @rule
 def force_exit(
     variant: Variant, market: Market, leg: Leg, cash: float, backing: float, peak: float
 ) -> tuple[float, Leg]:
-    rules, row, units = rules_of(market, leg), leg.decision.row, leg.position.units
-    bar = market.bars[row + 1]
+    rules, row, units, bar = rules_of(market, leg), leg.decision.row, leg.position.units, _bar_met(market, leg)
     solvent = min(worth(backing, units, bar.low, rules), worth(backing, units, bar.high, rules)) > 0.0
-    if solvent and not is_on(Group.EXITS, variant, rules):
+    closes = units != 0.0 and has_event(Event.LAST, variant, market, leg)
+    if solvent and not closes and not is_on(Group.EXITS, variant, rules):
         return cash, leg
     reason, quote = exit_due(backing, leg.position, peak, bar, rules)
     # Exits wait out a halt too, unless carry has meanwhile used the account up.
     halted = is_halted(variant, market, rules, row + 1) and worth(backing, units, bar.close, rules) > 0.0
     if reason == Reason.NONE or halted:
-        return cash, leg
+        if not closes:
+            return cash, leg
+        reason, quote = Reason.SESSION_END, bar.close
     return close_out(variant, market, leg, cash, reason, quote)
 
 
@@ -127,24 +151,24 @@ def force_exit(
 def close_out(
     variant: Variant, market: Market, leg: Leg, cash: float, reason: Reason, quote: float
 ) -> tuple[float, Leg]:
-    exit_ = orders.fill(variant, market, leg, reason, cash, 0.0, quote)
-    return exit_.cash, Leg(leg.decision, flat(), leg.carry, leg.order, leg.funding, exit_)
+    exit_ = orders.fill(variant, market, leg, reason, cash, orders.at_market(0.0, quote))
+    return exit_.cash, Leg(leg.decision, flat(), leg.event, leg.carry, leg.order, leg.funding, exit_)
 
 
 @rule
 def mark(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[float, Leg]:
     """Adds the leg's value at the close to the cash."""
     rules, held = rules_of(market, leg), leg.position
-    bar, bars_held = market.bars[leg.decision.row + 1], (held.bars_held + 1.0) * (held.target != 0.0)
+    bar, bars_held = _bar_met(market, leg), (held.bars_held + 1.0) * (held.target != 0.0)
     best = best_price(held, bar) if is_on(Group.EXITS, variant, rules) else held.best_price
-    position = Position(held.target, held.units, held.start_equity, bars_held, held.entry_price, best)
+    position = Position(held.target, held.units, held.start_equity, bars_held, held.entry_price, best, held.entry_atr)
     return worth(cash, held.units, bar.close, rules), holding(leg, position)
 
 
 @rule
 def restarted(held: Position, equity: float) -> Position:
     """An episode's last step has scored the segment. Begun anew, it cannot be counted twice by bootstrapping."""
-    return Position(held.target, held.units, equity, 0.0, held.entry_price, held.best_price)
+    return Position(held.target, held.units, equity, 0.0, held.entry_price, held.best_price, held.entry_atr)
 
 
 @rule
@@ -165,6 +189,7 @@ def opening_account(cash: float) -> Account:
 
 
 _ACCOUNT = len(Account._fields)
+_RARE = sum(2 ** LEDGER_FIELDS.index(name) for name in ("mean_move", "mean_square", "entry_atr"))
 read_account, read_position = row_reader(_ACCOUNT), row_reader(len(Position._fields))
 
 
@@ -177,3 +202,11 @@ def load(ledger: Array, env: int) -> tuple[Account, Position]:
 def store(account: Account, position: Position, ledger: Array, env: int) -> None:
     for column, value in enumerate(account[:] + position[:]):
         ledger[env, column] = value
+
+
+@rule
+def store_followed(variant: Variant, account: Account, position: Position, ledger: Array, env: int) -> None:
+    """Over what was stored before. A kernel without the rarer rules leaves their columns as they are."""
+    for column, value in enumerate(account[:] + position[:]):
+        if variant.groups or not _RARE >> column & 1:
+            ledger[env, column] = value

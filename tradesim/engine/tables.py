@@ -34,6 +34,21 @@ class Extra(NamedTuple):
     volume: float  # the latest above zero; infinite before there is one
     funding_rate: float
     leverage: float  # what a target of 1 is worth, in equities; 0 until `vol_target` has an estimate
+    atr: float
+    room: float  # the units that an order may fill in this bar
+    interest: float  # that cash has earned since the previous bar, as a fraction
+    factor: float  # prices here are the real ones times this, and units the real ones over it
+    kept: float  # of the units held at the last close: the rest is paid out as a dividend, or at a roll
+    events: int  # of `Event`
+
+
+class Event(IntEnum):
+    """Of a bar, as bits."""
+
+    DIVIDEND = 1
+    ROLL = 2  # it is a new contract's first
+    LAST = 4  # by the clock, of a session that must end flat
+    NEW_SESSION = 8  # the bar before was in such a session, and this one is not in the same
 
 
 class Slot(NamedTuple):
@@ -41,6 +56,7 @@ class Slot(NamedTuple):
 
     listed: int  # symbols that can be held, or 1 if there are none
     begins: int  # the periods of `Begins` that it is the first of
+    interest: float  # as an `Extra`'s
 
 
 class Begins(IntEnum):
@@ -54,6 +70,8 @@ class Group(IntEnum):
     EXTRAS = 2  # whatever reads an `Extra`
     HALTS = 4
     RESIZES = 8  # vol_target and max_leverage
+    EVENTS = 16  # each `Event`, and real prices
+    TERMS = 32  # a broker's: limit orders, the cap on volume, ATR stops, the least fee, ticks, cash accounts, interest
 
 
 class Variant(NamedTuple):
@@ -73,8 +91,11 @@ class Rules(NamedTuple):
     fee_rate: float
     fee_per_unit: float
     fee_fixed: float
+    fee_min: float  # minus infinity when off
+    maker_rate: float
     half_spread: float
     slippage: float
+    slippage_points: float  # of the real price
     impact: float
     borrow_rate: float  # a day
     interest_rate: float  # a day
@@ -85,6 +106,9 @@ class Rules(NamedTuple):
     stop_loss: float
     take_profit: float
     trailing_stop: float
+    stop_atr: float
+    take_profit_atr: float
+    limit: float  # from the close; negative for market orders
     maintenance_margin: float
     lowest_share: float  # of its peak, at which equity ends the episode
     max_leverage: float  # this and the next are infinite when off
@@ -96,6 +120,8 @@ class Rules(NamedTuple):
     position_scale: float  # brings the largest target to 1 in the observation
     groups: int  # those of `Group` that are on
     terms: int  # the reward terms that have a weight
+    cash_account: int
+    funded: int  # 1 if a long position ties up cash, as a future does not
     sized_in_units: int
     sized_by_risk: int
     rebalance_bars: int
@@ -117,7 +143,7 @@ class Span(NamedTuple):
 class Market(NamedTuple):
     bars: Array  # (rows,) Bar
     extras: Array  # (rows,) Extra; one unread row when no symbol has EXTRAS
-    halted: Array  # (rows,) bool, read only for a symbol that has HALTS
+    halted: Array  # (rows,) bool, also outside the session; read only for a symbol that has HALTS
     features: Array  # (rows, features) float32
     forecast: Array  # (rows,) float32; one unread row when none is observed
     rules: Array  # (symbols,) Rules
@@ -144,6 +170,7 @@ class Position(NamedTuple):
     bars_held: float  # closes marked since then
     entry_price: float  # the mean over the orders that built the position; followed only with EXITS
     best_price: float  # since it was opened, likewise
+    entry_atr: float  # at those orders' decisions, likewise
 
 
 class Holding(NamedTuple):
@@ -154,7 +181,7 @@ class Holding(NamedTuple):
 
 
 LEDGER_FIELDS = Account._fields + Position._fields  # the columns of `State.ledger`
-LATER_FIELDS = ("mean_move", "mean_square")  # which 0.1.0 did not store, and which are 0 for rules that it had
+LATER_FIELDS = ("mean_move", "mean_square", "entry_atr")  # which 0.1.0 did not store, and are 0 under its rules
 LEG_FIELDS = Position._fields + Holding._fields  # a portfolio's has its `Account`, and then these for each symbol
 
 

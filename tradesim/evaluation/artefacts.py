@@ -163,8 +163,11 @@ def _opens(replays: Sequence[Track]) -> Sign:
     decided at are being shown an open from the past."""
 
     def improvements(replay: Track) -> np.ndarray:
-        orders, bars = replay.orders, replay.bars
-        return np.sign(orders["units"] * (bars["close"][orders["step"] - 1] - bars["open"][orders["step"]]))
+        bars, steps, sides = replay.bars, replay.orders["step"], replay.orders["units"]
+        if replay.rules.limit >= 0:  # such orders fill when the gap favours them, so all that were placed must count
+            wishes = replay.tape.decisions - replay.per_bar("target")[:-1]
+            steps, sides = np.flatnonzero(wishes) + 1, wishes[wishes != 0]
+        return np.sign(sides * (bars["close"][steps - 1] - bars["open"][steps]))
 
     def money(replay: Track) -> np.ndarray:
         """What each order made by the close of its own bar."""
@@ -262,12 +265,24 @@ def _stops(replays: Sequence[Track]) -> Sign:
     )
 
 
+def _rebates(replays: Sequence[Track]) -> Sign:
+    """Exchanges pay for orders that rest, and those fill only when the price goes against them."""
+
+    def money(replay: Track) -> np.ndarray:
+        return _by_bar(replay, replay.entries["step"], -np.minimum(replay.entries["fee"], 0))
+
+    if replays[0].rules.limit >= 0 or not any(replay.rules.fee_rate < 0 for replay in replays):
+        return None
+    return "The profit is a negative fee_bps, on market orders that always fill. Set limit_bps to rest them.", money
+
+
 _CHECKS = {
     "bounce": (_bounce, "it may be the bounce between bid and ask"),
     "opens": (_opens, "its opens may not be prices that could be traded"),
     "stale": (_stale, "it was made on stale bars"),
     "splits": (_splits, "it rests on suspected splits"),
     "stops": (_stops, "it rests on stops filling exactly at their level"),
+    "rebates": (_rebates, "it rests on rebates for market orders"),
 }
 
 

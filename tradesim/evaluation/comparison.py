@@ -33,8 +33,14 @@ FEWEST_RANDOM_DRAWS = 4
 AVERAGED = (
     *("cagr", "sharpe", "sortino", "max_drawdown", "trades", "turnover", "exposure", "max_leverage"),
     *("gross_exposure", "net_exposure"),  # of a portfolio
-    *("costs", "fees", "slippage", "financing"),
+    *("costs", "fees", "slippage", "financing", "unfilled_orders", "partial_fills"),
 )
+
+
+def mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
+    """Averaged in logs, as returns compound."""
+    cash = curves[0][0]
+    return curves[0] if len(curves) == 1 else cash * np.exp(interquartile_mean(growth_of(np.array(curves) / cash)))
 
 
 class Seeds:
@@ -43,15 +49,13 @@ class Seeds:
     def __init__(self, results: Sequence[BacktestResult]) -> None:
         self.results = results
         self.curves = [result.equity.to_numpy() for result in results]
+        self.excess = [result._excess for result in results]
         self.fixed = results[0]._replays[0].simulation.settings.sizing == "units"
 
     @cached_property
     def equity(self) -> pd.Series:
-        """Averaged in logs, as returns compound."""
-        first, cash = self.results[0].equity, self.curves[0][0]
-        if len(self.curves) == 1:
-            return first
-        return pd.Series(cash * np.exp(interquartile_mean(growth_of(np.array(self.curves) / cash))), first.index)
+        first = self.results[0].equity
+        return first if len(self.curves) == 1 else pd.Series(mean_curve(self.curves), first.index)
 
     @property
     def constant(self) -> bool:
@@ -66,7 +70,7 @@ class Seeds:
             figures[name] = None if set(values) == {None} else float(interquartile_mean([v or 0 for v in values]))
         figures |= {"return_interval": None, "sharpe_interval": None, "probabilistic_sharpe": None}
 
-        returns = [returns_of(curve, self.fixed) for curve in self.curves]
+        returns = [returns_of(curve, self.fixed) for curve in self.excess]
         if (moments := sharpe_and_shape(returns)) and bootstrap.blocks > 2:
             growth = bars * interquartile_mean([bootstrap.means(gains(curve, self.fixed)) for curve in self.curves])
             ratios = [sharpe_of_moments(bootstrap.means(each), bootstrap.means(np.square(each))) for each in returns]

@@ -12,10 +12,11 @@ import pandas as pd
 
 from tradesim import runs
 from tradesim.config import read_toml
-from tradesim.engine.settings import ContractSettings
+from tradesim.engine.settings import STOPS, ContractSettings
 from tradesim.errors import InputError, notify
 from tradesim.evaluation.backtest import backtest_with
 from tradesim.evaluation.metrics import drawdown, gains, periods_per_year, returns_of
+from tradesim.evaluation.result import EXCESS
 from tradesim.evaluation.statistics import Bootstrap, interquartile_mean, interval, sharpe_of_moments
 from tradesim.evaluation.stored import equity_in, stored_history
 from tradesim.market.periods import stamp
@@ -24,7 +25,7 @@ from tradesim.policies.loading import Undescribed, load_policy
 
 FEWEST_BARS = 30
 # What the market charges, as against what a policy chooses.
-COSTS = [name for name in ContractSettings.model_fields if name not in ("stop_loss", "take_profit", "trailing_stop")]
+COSTS = [*(name for name in ContractSettings.model_fields if name not in STOPS), "max_volume_share", "risk_free"]
 
 
 class Entrant(NamedTuple):
@@ -52,7 +53,8 @@ def compare(names: Sequence[str], bars: Source, given: dict[str, Any]) -> dict[s
         seeds, fixed = curve.loc[times].to_numpy().T, entrants[name].settings.get("sizing") == "units"
         if not seeds[:, 0].all():
             raise InputError(f"{name} was ruined before the common bars begin. Add --bars, to backtest anew.")
-        returns = [returns_of(seed, fixed) for seed in seeds]
+        excess = equity_in(entrants[name].history, EXCESS).loc[times].to_numpy().T
+        returns = [returns_of(seed, fixed) for seed in excess]
         ratios = [sharpe_of_moments(bootstrap.means(each), bootstrap.means(np.square(each))) for each in returns]
         draws[name] = {
             "return_bps": 1e4 * interquartile_mean([bootstrap.means(gains(seed, fixed)) for seed in seeds]),
@@ -110,7 +112,7 @@ def _check_alike(entrants: dict[str, Entrant]) -> None:
         ours, theirs = prices(base).align(prices(entrant), "inner")
         if ours.empty or not np.allclose(ours, theirs, rtol=1e-6):
             notify(f"{first} and {name} were tested on different prices, so more than the policies differ.")
-        if differing := [key for key in COSTS if base.settings.get(key) != entrant.settings.get(key)]:
+        if differing := [key for key in COSTS if (base.settings.get(key) or 0) != (entrant.settings.get(key) or 0)]:
             notify(
                 f"{first} and {name} differ in {', '.join(differing)}. To charge both alike, add --bars and the cost."
             )

@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim.compiling import compiled
+from tradesim.compiling import compiled, rule
+from tradesim.engine.broker import earns
+from tradesim.engine.legs import Fill
 from tradesim.engine.observation import decode
 from tradesim.engine.own_reward import not_finite
 from tradesim.engine.reward import pay
@@ -31,6 +33,14 @@ class Tally(IntEnum):
     SHORTFALL = 2
     UNDECIDED = 3  # 1 if it ended because the network's scores were not finite
     SCALED = 4  # decisions whose weights `max_gross` cut back
+    UNFILLED = 5  # orders of which nothing filled
+    PARTIAL = 6
+
+
+@rule
+def tally_unfilled(order: Fill, totals: Array) -> None:
+    if order.unfilled > 0.0:
+        totals[Tally.UNFILLED if order.unfilled == 1.0 else Tally.PARTIAL] += 1
 
 
 @compiled(_nrt=False)
@@ -108,6 +118,34 @@ class Episode(ABC):
         if self.simulation.variant.own and not (finite := np.isfinite(rewards)).all():
             raise not_finite(self.simulation.variant, self.tape.terms[:, :, finite.argmin()])
         return rewards
+
+    @property
+    def excess(self) -> np.ndarray:
+        """Its equity, less what cash would have earned."""
+        return (
+            self.discounted(self.tape.equity)
+            if self.tape.totals[Tally.FILLS] or not self.earns
+            else np.full(len(self.rows), self.rules.cash)
+        )
+
+    @property
+    def earns(self) -> bool:
+        return earns(self.simulation.pool, self.simulation.settings)
+
+    def discounted(self, equity: np.ndarray) -> np.ndarray:
+        if not self.earns:
+            return equity
+        market = self.simulation.market
+        rates = (market.slots if self.simulation.settings.portfolio else market.extras)["interest"]
+        growth = np.r_[1, 1 + rates[self.rows.start + 1 : self.rows.stop]]
+        growth[(self.ended or len(growth)) + 1 :] = 1
+        return equity / growth.cumprod()
+
+    def unfilled(self) -> dict[str, int]:
+        return {
+            "unfilled_orders": int(self.tape.totals[Tally.UNFILLED]),
+            "partial_fills": int(self.tape.totals[Tally.PARTIAL]),
+        }
 
     def cost_shares(self) -> np.ndarray:
         """All that was paid in each bar but the first, as a fraction of the equity before it."""

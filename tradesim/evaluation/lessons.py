@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.evaluation.accounts import benchmark
-from tradesim.evaluation.comparison import RANDOM, Comparison
+from tradesim.evaluation.comparison import RANDOM, Comparison, mean_curve
 from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.metrics import returns_of, sharpe
 from tradesim.evaluation.result import BacktestResult
@@ -39,12 +39,13 @@ def resemblance(comparison: Comparison, name: str) -> list[str]:
 def by_year(comparison: Comparison) -> pd.DataFrame:
     curves = comparison.policy.equity, comparison.baselines[benchmark(comparison.simulation)].equity
     years = curves[0].index.tz_convert(find_zone(comparison.simulation.pool.zone or "UTC")).year[1:]
-    ours, market = (pd.Series(returns_of(curve.to_numpy())).groupby(years.to_numpy()) for curve in curves)
+    levels = *(curve.to_numpy() for curve in curves), mean_curve(comparison.policy.excess)
+    ours, market, excess = (pd.Series(returns_of(level)).groupby(years.to_numpy()) for level in levels)
     yearly = comparison.policy.results[0].metrics["periods_per_year"] ** 0.5
     table = {
         "total_return": ours.agg(lambda returns: (1 + returns).prod() - 1),
         "benchmark_return": market.agg(lambda returns: (1 + returns).prod() - 1),
-        "sharpe": ours.agg(lambda returns: yearly * (sharpe(returns.to_numpy()) or np.nan)),
+        "sharpe": excess.agg(lambda returns: yearly * (sharpe(returns.to_numpy()) or np.nan)),
         "bars": ours.size(),
     }
     return pd.DataFrame(table).rename(index=str).reset_index(names="")

@@ -51,7 +51,7 @@ def drawdown(equity: np.ndarray) -> np.ndarray:
 
 
 def sharpe(returns: np.ndarray) -> float | None:
-    """For one bar, with the sample deviation and no risk-free rate."""
+    """For one bar, with the sample deviation."""
     deviation = returns.std(ddof=1) if len(returns) > 1 else 0.0
     # A steady return has a deviation of rounding error alone.
     return float(returns.mean() / deviation) if deviation > 1e-14 else None
@@ -69,9 +69,13 @@ def cagr(growth: float, years: float) -> float | None:
         return None
 
 
-def curve_metrics(equity: np.ndarray, times_ns: np.ndarray, fixed: bool, zone: str | None) -> dict[str, Any]:
+def curve_metrics(
+    equity: np.ndarray, times_ns: np.ndarray, fixed: bool, zone: str | None, excess: np.ndarray | None = None
+) -> dict[str, Any]:
+    """`excess` is the equity less what cash would have earned."""
     per_year, growth = periods_per_year(times_ns), float(equity[-1] / equity[0])
     returns = returns_of(equity, fixed)[: np.count_nonzero(equity)]
+    beyond = returns if excess is None or excess is equity else returns_of(excess, fixed)[: len(returns)]
 
     def yearly(per_bar: float | None) -> float | None:
         return None if per_bar is None else per_bar * math.sqrt(per_year)
@@ -83,8 +87,8 @@ def curve_metrics(equity: np.ndarray, times_ns: np.ndarray, fixed: bool, zone: s
     return {
         "total_return": growth - 1,
         "cagr": cagr(growth, (int(times_ns[-1]) - int(times_ns[0])) / YEAR_NS),
-        "sharpe": earned(sharpe(returns)),
-        "sortino": earned(sortino(returns)),
+        "sharpe": earned(sharpe(beyond)),
+        "sortino": earned(sortino(beyond)),
         "volatility": yearly(float(returns.std(ddof=1)) if len(returns) > 1 else None),
         "max_drawdown": float(drawdown(equity).min()),
         "final_equity": float(equity[-1]),

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tradesim.compiling import compiled, index, rule
-from tradesim.engine.legs import Fill, Reason, flat, is_on, leg_of, ordered_target
+from tradesim.engine.legs import Fill, Reason, flat, is_on, keeps_segment, leg_of
 from tradesim.engine.observation import Standing, decode, observe
 from tradesim.engine.reward import TERMS, planes
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.step import advance, load, opening_account, store
 from tradesim.engine.tables import LEDGER_FIELDS, Array, Group, Market, Variant, record_type
-from tradesim.evaluation.episode import MOST_EQUITY, Episode, Tally
+from tradesim.evaluation.episode import MOST_EQUITY, Episode, Tally, tally_unfilled
 from tradesim.evaluation.track import Entry, Track, enter
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Course
@@ -26,7 +26,7 @@ class Tape(NamedTuple):
     decisions: Array  # (bars − 1,) the target asked for at each close; 0 once the episode has ended
     terms: Array  # (planes, terms, bars − 1): of each decision's reward, as the step notes them
     financing: Array  # (bars, 2): paid before each bar's order, and after it
-    entries: Array  # Entry: room for two a bar, until the episode is over
+    entries: Array  # Entry: room for three a bar, until the episode is over
     totals: Array  # (Tally,)
     ledger: Array  # (1, LEDGER_FIELDS)
 
@@ -61,7 +61,13 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
             position, tape.equity[step + 1], tape.decisions[step] = leg.position, account.equity, target
             if is_on(Group.EXTRAS, variant, rules):
                 tape.financing[step + 1, 0], tape.financing[step + 1, 1] = leg.carry, leg.funding
-            _note(leg.order, step + 1, ordered_target(leg), tape)
+            if leg.event.reason == Reason.SESSION_END:  # it was at the last close, though only now is that known
+                _note(leg.event, step, 0.0, tape)
+                tape.equity[step] = leg.event.cash if leg.event.cash > 0.0 else tape.equity[step]
+            else:
+                _note(leg.event, step + 1, leg.event.closed.target, tape)
+            tally_unfilled(leg.order, tape.totals)
+            _note(leg.order, step + 1, leg.decision.target, tape)
             _note(leg.exit, step + 1, 0.0, tape)
             if receipt.terminated or not account.equity < MOST_EQUITY:
                 tape.totals[Tally.ENDED], tape.totals[Tally.SHORTFALL] = step + 1, receipt.shortfall
@@ -88,7 +94,7 @@ class Replay(Track, Episode):
             np.zeros(bars - 1),
             np.zeros((planes(simulation.variant), len(TERMS), bars - 1)),
             np.zeros((bars, 2)),
-            np.empty(2 * bars, record_type(Entry)),
+            np.empty(3 * bars, record_type(Entry)),
             np.zeros(len(Tally)),
             np.zeros((1, len(LEDGER_FIELDS))),
         )
@@ -109,8 +115,11 @@ class Replay(Track, Episode):
 
     @property
     def is_constant(self) -> bool:
-        """Taking up the first decision's position is not changing it, and nor is resizing that."""
-        entries = self.entries[self.entries["reason"] != Reason.RESIZE]
+        """Taking up the first decision's position is not changing it, and nor is resizing that. Under a broker's terms,
+        the same decision may take many orders."""
+        entries, settings = self.entries[~keeps_segment(self.entries["reason"])], self.simulation.settings
+        if settings.has_hours or settings.max_volume_share:
+            return not np.ptp(self.tape.decisions) and set(entries["reason"]) <= {Reason.ORDER, Reason.SESSION_END}
         return len(entries) <= 1 and all(self.tape.decisions[0] == entries["target"])
 
     def costs(self) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Makes a report's tables from backtests."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tradesim.evaluation import lessons
@@ -30,6 +32,9 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
 
     tables = {"Stress: the same decisions, in other conditions": _stress(summary["stress"], comparison)}
     tables |= {"By year": lessons.by_year(comparison), "By side": lessons.by_side(results[0])}
+    if metrics["unfilled_orders"] or metrics["partial_fills"]:
+        counts = {"did not fill": metrics["unfilled_orders"], "filled in part": metrics["partial_fills"]}
+        tables["Orders"] = pd.DataFrame({"": list(counts), "orders": [f"{count:,.0f}" for count in counts.values()]})
     portfolio, charted = comparison.simulation.settings.portfolio, dict[str, Any]()
     if len(symbols) > 1 or portfolio:
         columns = LEG_COLUMNS if portfolio else ACCOUNT_COLUMNS
@@ -63,7 +68,9 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
         baselines={key: seeds.equity for key, seeds in comparison.baselines.items() if key != name},
         seeds={} if lone else {str(seed): result.equity for seed, result in enumerate(results[:MOST_SEEDS])},
         periods=_periods(periods),
-        prices=pool.frame.loc[shown, ["timestamp", "symbol", "close"]],
+        prices=pool.frame.assign(close=pool.frame["close"] / _factors(comparison)).loc[
+            shown, ["timestamp", "symbol", "close"]
+        ],
         fills=results[0].fills,
         costs={
             "fees": metrics["fees"],
@@ -74,6 +81,11 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
         **lessons.features_used(comparison.replays[0]),
         **charted,
     )
+
+
+def _factors(comparison: Comparison) -> np.ndarray:
+    bounds = enumerate(pairwise(comparison.simulation.pool.bounds))
+    return np.concatenate([comparison.simulation.factors(symbol, np.arange(*rows)) for symbol, rows in bounds])
 
 
 def source_name(origin: str) -> str:

@@ -21,7 +21,7 @@ from tradesim.files import as_json, to_parquet, together
 from tradesim.market.periods import stamps
 
 FORMAT_VERSION = 1
-TOTAL = "(total)"
+TOTAL, EXCESS = "(total)", "excess_equity"
 
 
 class BacktestResult:
@@ -65,13 +65,14 @@ class BacktestResult:
     def history(self) -> pd.DataFrame:
         """A row for each symbol and bar, then the total's rows unless one symbol is the whole account."""
         table, name = tables.table(self._legs, self._history_columns), TOTAL
+        excess = {EXCESS: self._excess} if self._replays[0].earns else {}
         if self._legs == self._replays[:1]:
-            return table
+            return table.assign(**excess)
         while name in self._replays[0].simulation.pool.symbols:
             name = f"({name})"
         if name != TOTAL:
             notify(f"A symbol is named {TOTAL}, so the history lists the total as {name}.")
-        total = self.equity.reset_index().assign(symbol=name, reward=np.r_[self.rewards, np.nan])
+        total = self.equity.reset_index().assign(symbol=name, reward=np.r_[self.rewards, np.nan], **excess)
         return pd.concat([table, total], ignore_index=True)
 
     @cached_property
@@ -80,7 +81,8 @@ class BacktestResult:
         fixed = simulation.settings.sizing == "units"
         totals, outcomes = list(map(tables.trading_totals, replays)), list(map(tables.outcomes, replays))
         symbols = {
-            replay.name: curve_metrics(replay.tape.equity, replay.times, fixed, replay.period.zone)
+            replay.name: curve_metrics(replay.tape.equity, replay.times, fixed, replay.period.zone, replay.excess)
+            | replay.unfilled()
             | tables.trade_counts(*counts)
             | total
             | {"max_leverage": tables.greatest_leverage(replay)}
@@ -91,12 +93,22 @@ class BacktestResult:
         if len(rows) == 1:
             return rows[0] | {"symbols": symbols}
         return (
-            curve_metrics(self.equity.to_numpy(), self._total.times, fixed, simulation.pool.zone)
+            curve_metrics(self.equity.to_numpy(), self._total.times, fixed, simulation.pool.zone, self._excess)
+            | {name: sum(row[name] for row in rows) for name in replays[0].unfilled()}
             | tables.trade_counts(*np.sum(outcomes, axis=0))
             | {name: float(np.mean([total[name] for total in totals])) for name in totals[0]}
             | {"max_leverage": max(row["max_leverage"] for row in rows)}
             | {"ruined": any(row["ruined"] for row in rows), "constant": all(row["constant"] for row in rows)}
             | {"symbols": symbols}
+        )
+
+    @cached_property
+    def _excess(self) -> np.ndarray:
+        """The equity, less what cash would have earned."""
+        return (
+            self._total.level(replay.excess for replay in self._replays)
+            if self._replays[0].earns
+            else self.equity.to_numpy()
         )
 
     @property

@@ -26,10 +26,10 @@ def play(actor: Actor, simulation: Simulation, period: Period) -> Iterator[Episo
 
 
 def score(replays: Iterable[Episode]) -> dict[str, float]:
-    """Mean log return, cost and reward a bar, and the accounts' mean total return."""
+    """Mean log return over cash's, cost and reward a bar, and the accounts' mean total return."""
     by_symbol, costs, rewards, orders, steps = defaultdict[int, float](float), 0.0, 0.0, 0, 0
     for replay in replays:
-        by_symbol[replay.symbol] += np.log(replay.tape.equity[-1] / replay.tape.equity[0] or RUIN)
+        by_symbol[replay.symbol] += np.log(replay.excess[-1] / replay.tape.equity[0] or RUIN)
         costs, rewards = costs + replay.cost_shares().sum(), rewards + replay.rewards.sum()
         orders, steps = orders + int(replay.tape.totals[Tally.FILLS]), steps + len(replay.rows) - 1
     growth = np.array(list(by_symbol.values()))

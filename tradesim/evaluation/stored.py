@@ -24,10 +24,12 @@ def stored_history(folder: Path) -> pd.DataFrame:
     return history if "seed" in history else history.assign(seed=manifest.get("seed", 0))
 
 
-def equity_in(history: pd.DataFrame) -> pd.DataFrame:
-    """Times by seeds, of the whole account."""
+def equity_in(history: pd.DataFrame, column: str = "equity") -> pd.DataFrame:
+    """Times by seeds, of the whole account. Without `risk_free` there is no excess column, and equity stands for it."""
     totals = history[history["close"].isna()]
-    return (totals if len(totals) else history).pivot(index="timestamp", columns="seed", values="equity")
+    return (totals if len(totals) else history).pivot(
+        index="timestamp", columns="seed", values=column if column in history else "equity"
+    )
 
 
 def stored_equity(folder: Path) -> pd.DataFrame:

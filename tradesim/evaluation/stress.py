@@ -19,7 +19,7 @@ COST_MULTIPLES = (0, 1, 2, 4)
 MOST_FEE_BPS = 1000.0
 COSTS = (
     *("fee_bps", "fee_per_unit", "fee_fixed", "spread_bps", "slippage_bps", "impact_bps"),
-    *("borrow_bps_per_day", "interest_bps_per_day"),
+    *("borrow_bps_per_day", "interest_bps_per_day", "maker_fee_bps", "fee_min", "slippage_ticks"),
 )
 
 
@@ -28,14 +28,14 @@ def delayed(targets: np.ndarray) -> np.ndarray:
 
 
 def with_costs(simulation: Simulation, multiple: float) -> Simulation:
-    """Funding is left as it is, since it is as often income as a cost."""
+    """Funding is left as it is, since it is as often income as a cost. A rebate shrinks as costs grow."""
     if "spread_bps" in (frame := simulation.pool.frame):
         simulation = replace(simulation, pool=Pool(frame.assign(spread_bps=frame["spread_bps"] * multiple)))
-    return _changed(simulation, COSTS, lambda cost: cost * multiple)
+    return _changed(simulation, COSTS, lambda cost: cost * multiple if cost >= 0 or not multiple else cost / multiple)
 
 
 def with_fee(simulation: Simulation, fee_bps: float) -> Simulation:
-    return _changed(simulation, ("fee_bps",), lambda _: fee_bps)
+    return _changed(simulation, ("fee_bps", "maker_fee_bps"), lambda _: fee_bps)
 
 
 def _changed(simulation: Simulation, names: Sequence[str], change: Callable[[float], float]) -> Simulation:
@@ -50,11 +50,14 @@ class Stress:
         """Each seed has a replay for each account, all over one market."""
         self.simulation, self._seeds = seeds[0][0].simulation, seeds
 
-    def growth(self, simulation: Simulation, alter: Callable[[np.ndarray], np.ndarray] = np.asarray) -> float:
+    def growth(
+        self, simulation: Simulation, alter: Callable[[np.ndarray], np.ndarray] = np.asarray, excess: bool = False
+    ) -> float:
         """The log of final over starting equity: the interquartile mean over the seeds."""
 
         def final(replay: Episode) -> float:
-            return replay.again(simulation).follow(alter(replay.tape.decisions)).tape.equity[-1]
+            again = replay.again(simulation).follow(alter(replay.tape.decisions))
+            return (again.excess if excess else again.tape.equity)[-1]
 
         try:
             finals = [np.mean([*map(final, seed)]) for seed in self._seeds]
@@ -66,7 +69,7 @@ class Stress:
         """The fee, on every symbol, at which nothing is earned. None if it loses without one, or wins at any."""
 
         def growth_at(fee_bps: float) -> float:
-            return min(self.growth(with_fee(self.simulation, fee_bps)), 1e3)
+            return min(self.growth(with_fee(self.simulation, fee_bps), excess=True), 1e3)
 
         if not growth_at(0) > 0 > growth_at(MOST_FEE_BPS):
             return None

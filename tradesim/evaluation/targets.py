@@ -15,7 +15,7 @@ _COLUMN = "policy_targets"
 
 def from_column(bars: Source, settings: ReadSettings, name: str) -> tuple[Pool, np.ndarray]:
     pool = Pool.read(bars, settings)
-    numeric = list(pool.frame.columns.drop(["timestamp", "symbol"]))
+    numeric = list(pool.frame.select_dtypes(["number", "bool"]))
     if name not in numeric:
         raise InputError(f"The bars have no numeric column {name!r}. They have {', '.join(numeric)}.")
     return pool, pool.column(name)

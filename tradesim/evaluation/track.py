@@ -10,7 +10,7 @@ from tradesim.engine.simulation import Simulation
 
 
 class Entry(NamedTuple):
-    """A fill as the tape keeps it. Each but a resize ends one segment and starts the next."""
+    """A fill as the tape keeps it. Each ends one segment and starts the next, unless its reason `keeps_segment`."""
 
     step: int  # the bar that it happened in, counted from the episode's first
     reason: int
@@ -61,6 +61,12 @@ class Track:
     def orders(self) -> np.ndarray:
         """The fills that carried out a decision."""
         return self.entries[(self.entries["reason"] == Reason.ORDER) & (self.entries["units"] != 0)]
+
+    def factors(self, steps: np.ndarray | None = None) -> np.ndarray:
+        """Of its prices over the real ones, in these bars or in all."""
+        return self.simulation.factors(
+            self.symbol, self.rows.start + (np.arange(len(self.rows)) if steps is None else steps)
+        )
 
     def per_bar(self, field: str) -> np.ndarray:
         """What an entry's `target` or `held` stood at, at each close."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.legs import REASONS, Reason
+from tradesim.engine.legs import REASONS, Reason, keeps_segment
 from tradesim.evaluation.episode import Tally
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.track import Track
@@ -29,21 +29,33 @@ def table(replays: Sequence[Track], columns: Callable[[Any], Columns]) -> pd.Dat
     return pd.DataFrame(joined, copy=False)
 
 
+def holdings(track: Track) -> Columns:
+    return {"units": track.per_bar("held") * (factors := track.factors()), "close": track.bars["close"] / factors}
+
+
 def history_columns(replay: Replay) -> Columns:
     return {
         "timestamp": replay.times,
         "symbol": np.full(len(replay.rows), replay.symbol),
         "equity": replay.tape.equity,
         "position": replay.per_bar("target"),
-        "units": replay.per_bar("held"),
-        "close": replay.bars["close"],
+        **holdings(replay),
         "reward": np.r_[replay.rewards, np.nan],
         "decision": np.r_[replay.tape.decisions, np.nan],
     }
 
 
+def _real(track: Track, entries: np.ndarray) -> np.ndarray:
+    """In place."""
+    factors = track.factors(entries["step"])
+    entries["units"], entries["held"] = entries["units"] * factors, entries["held"] * factors
+    entries["price"] /= factors
+    return entries
+
+
 def fill_columns(replay: Track) -> Columns:
-    entries = replay.entries[replay.entries["units"] != 0]
+    """A roll is one row, of no units, with both its orders' costs."""
+    entries = _real(replay, replay.entries[(replay.entries["units"] != 0) | (replay.entries["reason"] == Reason.ROLL)])
     return {
         "timestamp": replay.times[entries["step"]],
         "symbol": np.full(len(entries), replay.symbol),
@@ -56,8 +68,8 @@ def trade_columns(replay: Track) -> Columns:
     # The last position is marked, not sold: a closing entry at no cost stands for that mark.
     mark = np.zeros(1, entries.dtype)
     mark["step"], mark["boundary"], mark["price"] = len(replay.rows) - 1, tape.equity[-1], replay.bars["close"][-1]
-    entries = np.concatenate([entries, mark])
-    resizes = entries["reason"] == Reason.RESIZE
+    entries = _real(replay, np.concatenate([entries, mark]))
+    resizes = keeps_segment(entries["reason"])
     edges = np.flatnonzero(~resizes)
     opening = np.flatnonzero(np.logical_or.reduceat(entries["held"] != 0, edges))
     first, last = entries[edges[opening]], entries[edges[opening + 1]]

@@ -48,6 +48,8 @@ def _warn_of_targets(replay: Replay) -> None:
     settings, largest = replay.simulation.settings, np.abs(entries["target"]).max(initial=0)
     if settings.sizing == "equity" and largest > max(settings.largest_position, LARGE_LEVERAGE):
         notify(f"Targets in {replay.name} reach {largest:,.4g} times equity. If they count units, use --sizing units.")
+    if settings.cash_account and replay.tape.decisions.min() < 0:
+        notify(f"Targets in {replay.name} go below 0, where a cash_account stays flat.")
     if len(entries) and not entries["units"].any() and replay.rules.lot_size:
         notify(f"Every order in {replay.name} was smaller than lot_size, so nothing was traded. Raise cash.")
 
@@ -81,7 +83,10 @@ def _warn_of_weights(replay: PortfolioReplay) -> None:
 
 def _past_the_gross(replay: PortfolioReplay) -> np.ndarray:
     market, latest, units = replay.simulation.market, replay.latest, replay.tape.units
-    steps, symbols = np.nonzero((latest[1:] == latest[:-1]) | (market.halted.any() and market.halted[latest[1:]]))
+    steps, symbols = np.nonzero(
+        (latest[1:] == latest[:-1])
+        | (market.halted.any() and (market.halted & replay.simulation.pool.halted)[latest[1:]])
+    )
     steps = np.unique(steps[units[steps + 1, symbols] != 0]) + 1
     steps = steps[~np.isnan(replay.tape.decisions[steps - 1]).all(axis=1)]
     gross = np.abs(units[steps] * market.rules["multiplier"] * market.bars["close"][latest[steps]]).sum(axis=1)

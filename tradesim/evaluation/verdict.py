@@ -49,8 +49,8 @@ def assess(seeds: SeedReplays, seen: Sequence[Period] = ()) -> dict[str, Any]:
         *curves, market = (total.level(map(curve, seed)) for seed in (*seeds, held))
         return _weigh(curves, market, fixed, bootstrap)
 
-    evidence = weigh(lambda replay: replay.tape.equity)
-    idle = all(np.ptp(replay.tape.equity) == 0 for replay in replays)
+    evidence = weigh(lambda replay: replay.excess)
+    idle = all(np.ptp(replay.excess) == 0 for replay in replays)
     in_sample = any(replay.in_sample or any(map(replay.period.overlaps, seen)) for replay in replays)
     verdict, summary = _decide(evidence, bars, idle, all(replay.is_constant for replay in replays), in_sample)
 
@@ -63,7 +63,7 @@ def assess(seeds: SeedReplays, seen: Sequence[Period] = ()) -> dict[str, Any]:
             causes = ", and ".join(artefact.in_brief for artefact in blamed[:3])
             verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
 
-    reasons = [artefact.reason for artefact in blamed] + _reasons(evidence, idle, settings.portfolio)
+    reasons = [artefact.reason for artefact in blamed] + _reasons(evidence, idle, settings.portfolio, replays[0].earns)
     if verdict != "edge":
         reasons += holding(replays)
     elif settings.vouch:
@@ -99,10 +99,14 @@ def _legs(replays: Sequence[Episode]) -> list[Track]:
 
 def _buy_and_hold(replays: Sequence[Episode]) -> list[Episode]:
     """Without the user's costs, stops or leverage: beating a hobbled benchmark is no alpha. It keeps `vol_target`,
-    since what sizing by risk adds to holding is none either. A portfolio's is equally weighted, on its schedule."""
+    and the hours, since what those add to holding is none either. A portfolio's has equal weights, on its schedule."""
     simulation, settings = replays[0].simulation, replays[0].simulation.settings
-    kept = ("portfolio", "rebalance", *("vol_target", "max_leverage", "max_gross") * settings.sized_by_risk)
+    kept: tuple[str, ...] = ("portfolio", "rebalance", "session", "calendar", "flat_overnight", "risk_free")
+    kept += ("vol_target", "max_leverage", "max_gross") * settings.sized_by_risk
     plain = {"fee_bps": 0} | {name: getattr(settings, name) for name in kept}
+    if replays[0].earns:
+        funded = zip(simulation.pool.symbols, simulation.market.rules["funded"].tolist(), strict=True)
+        plain["per_symbol"] = {name: {"futures": not each} for name, each in funded}
     if not (settings.vol_target or settings.portfolio) and simulation.pool.column("low").min() <= 0:
         plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.pool.column("close")).max()) or 1}
     simulation = simulation.with_settings(MarketSettings.parse(plain))
@@ -155,9 +159,9 @@ def _owed_to(replays: Sequence[Episode], evidence: Evidence, weigh: Callable[...
 def _without(money: Callable[[Track], np.ndarray], replay: Episode) -> np.ndarray:
     equity, suspect = replay.tape.equity, replay.over_legs(money)
     if replay.rules.sized_in_units:
-        return np.maximum(equity - suspect.cumsum(), 0)
+        return replay.discounted(np.maximum(equity - suspect.cumsum(), 0))
     ratios = np.divide(equity[1:] - suspect[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0)
-    return equity[0] * np.r_[1.0, np.maximum(ratios, 0).cumprod()]
+    return replay.discounted(equity[0] * np.r_[1.0, np.maximum(ratios, 0).cumprod()])
 
 
 def _decide(evidence: Evidence, bars: int, idle: bool, constant: bool, in_sample: bool) -> tuple[str, str]:
@@ -181,12 +185,12 @@ def _decide(evidence: Evidence, bars: int, idle: bool, constant: bool, in_sample
     return "edge", "Edge: it made money after costs, beyond what luck or holding the market explains."
 
 
-def _reasons(evidence: Evidence, idle: bool, portfolio: bool) -> list[str]:
+def _reasons(evidence: Evidence, idle: bool, portfolio: bool, earns: bool) -> list[str]:
     if idle:
         return ["A flat policy earns nothing, and its Sharpe ratio is undefined."]
     market = "the equal-weight portfolio" if portfolio else "buy-and-hold"
     return [
-        f"The net return is {_tell(evidence.net_return)}",
+        f"The net return{' over the risk-free rate' * earns} is {_tell(evidence.net_return)}",
         f"The alpha over {market}, at a beta of {evidence.alpha['beta']:z.2f}, is {_tell(evidence.alpha)}",
     ]
 

@@ -25,12 +25,13 @@ CALENDAR_FEATURES = ("day_sin", "day_cos", "week_sin", "week_cos")
 BUILT_IN_FEATURES = BAR_FEATURES + CALENDAR_FEATURES
 # Training adds these where the bars are long enough. Elsewhere they are chosen in `features`.
 TREND_FEATURES = ("return_128", "return_256", "trend_64", "trend_128", "trend_256")
+SESSION_FEATURES = ("in_session", "session_left")  # observed by default where there are hours
 # Of the account, in the order observed.
 ALWAYS_OBSERVED = ("position", "segment_return", "segment_age")
 PORTFOLIO_FEATURES = ("listed", "rebalances")
 DRAWDOWN_FEATURES = ("drawdown", "worst_drawdown")  # chosen in `features`
 ACCOUNT_FEATURES = (*ALWAYS_OBSERVED, *PORTFOLIO_FEATURES, *DRAWDOWN_FEATURES)
-OFFERED = BUILT_IN_FEATURES + TREND_FEATURES + DRAWDOWN_FEATURES
+OFFERED = BUILT_IN_FEATURES + TREND_FEATURES + SESSION_FEATURES + DRAWDOWN_FEATURES
 USER_PREFIX = "feature_"
 # In a portfolio, either prefix compares a feature across the symbols. By default these and the user's own are.
 RANK, RELATIVE = "rank_", "relative_"

@@ -20,6 +20,7 @@ from tradesim.market.feature_names import (
     PORTFOLIO_FEATURES,
     RANK,
     RELATIVE,
+    SESSION_FEATURES,
     TREND_FEATURES,
     USER_PREFIX,
     source_of,
@@ -27,9 +28,10 @@ from tradesim.market.feature_names import (
 from tradesim.market.forecast import Forecast
 from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature, trend_features
 from tradesim.market.pool import Pool
+from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.report import listing
 from tradesim.market.resample import bucket_bounds, show_length
-from tradesim.market.settings import OPEN_UNKNOWN, OPTIONAL, STANDARD
+from tradesim.market.settings import ADJUSTMENTS, CONTRACT, OPEN_UNKNOWN, OPTIONAL, STANDARD, HoursSettings
 
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -74,11 +76,18 @@ class Layout:
 
     @classmethod
     def choose(
-        cls, pool: Pool, names: Sequence[str] | None, window: int, slow_timeframe: str | None, portfolio: bool = False
+        cls,
+        pool: Pool,
+        names: Sequence[str] | None,
+        window: int,
+        slow_timeframe: str | None,
+        portfolio: bool = False,
+        hours: bool = False,
     ) -> Self:
         if names is None:
             sources = (*COMPARED_FEATURES, *_user_columns(pool)) if portfolio else ()
-            names = [*BUILT_IN_FEATURES, *_user_columns(pool), *(p + n for p in (RELATIVE, RANK) for n in sources)]
+            built_in = BUILT_IN_FEATURES + SESSION_FEATURES * hours
+            names = [*built_in, *_user_columns(pool), *(p + n for p in (RELATIVE, RANK) for n in sources)]
         return cls(tuple(names), window, slow_timeframe, pool.bar_ns, portfolio=portfolio)
 
     @property
@@ -124,8 +133,9 @@ class Features(NamedTuple):
     ready: list[int]  # per symbol, the first row with a whole observation behind it
 
 
-def compute(pool: Pool, layout: Layout) -> Features:
+def compute(pool: Pool, layout: Layout, hours: HoursSettings | None = None) -> Features:
     _check_columns(pool, layout)
+    of_sessions = _session_features(pool, layout, hours)
     values, scale = aligned_zeros((len(pool), len(layout.columns)), np.float32), np.empty(len(pool))
     ohlcv = [pool.column(name) for name in OHLCV]
     user_columns = {name: pool.column(name) for name in layout.sources if name.startswith(USER_PREFIX)}
@@ -134,6 +144,7 @@ def compute(pool: Pool, layout: Layout) -> Features:
         times, prices = pool.times[rows], [column[rows] for column in ohlcv]
         columns, scale[rows] = bar_features(*prices)
         columns |= {name: calendar_feature(name, times) for name in layout.sources if name in CALENDAR_FEATURES}
+        columns |= {name: column[rows] for name, column in of_sessions.items()}
         if set(layout.sources) & set(TREND_FEATURES):
             columns |= trend_features(prices[OHLCV.index("close")], scale[rows])
         first = WARM_UP
@@ -160,6 +171,17 @@ def compute(pool: Pool, layout: Layout) -> Features:
     if layout.scaling is not None:
         layout.scaling.apply(values)
     return Features(values, scale, ready)
+
+
+def _session_features(pool: Pool, layout: Layout, hours: HoursSettings | None) -> dict[str, np.ndarray]:
+    """As of each bar's close, and by the clock alone: a day whose bars will stop early does not show it."""
+    if not (wanted := [name for name in SESSION_FEATURES if name in layout.sources]):
+        return {}
+    if hours is None or not hours.has_hours:
+        raise InputError(f"The feature {wanted[0]} needs the hours, from session or calendar.")
+    sessions = pool.sessions(hours)
+    left = (sessions.ends - pool.times - layout.bar_ns).clip(min=0) / (sessions.ends - sessions.opens).clip(min=1)
+    return {"in_session": ~sessions.outside, "session_left": left * ~sessions.outside}
 
 
 def _compare(pool: Pool, layout: Layout, values: np.ndarray, ready: list[int]) -> None:
@@ -232,7 +254,14 @@ def _gather(columns: list[np.ndarray], out: np.ndarray) -> None:
 
 
 def note_unobserved(pool: Pool) -> None:
-    known = (*STANDARD, *OPTIONAL, OPEN_UNKNOWN)
+    known = (
+        *STANDARD,
+        *OPTIONAL,
+        *ADJUSTMENTS,
+        OPEN_UNKNOWN,
+        CONTRACT,
+        *(column_for(pool.frame, role) for role in ("dividend", "split")),
+    )
     if others := [name for name in pool.frame.columns if name not in known and not name.startswith(USER_PREFIX)]:
         notify(
             f"The agent does not see {listing(others, 8)}: it is given only columns named feature_*. "

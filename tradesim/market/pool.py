@@ -11,19 +11,22 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.calendar import Calendar
+from tradesim.market.hours import Sessions, of_symbols
 from tradesim.market.periods import DAY_NS, Period, calendar_slots, commonest, stamp, trading_days
 from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
-from tradesim.market.settings import OPEN_UNKNOWN, PRICES, ReadSettings
+from tradesim.market.restating import restated
+from tradesim.market.settings import ADJUSTMENTS, OPEN_UNKNOWN, PRICES, REAL_CLOSE, HoursSettings, ReadSettings
 
 ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
 
 
 class Pool:
-    """One or more symbols' bars. Each symbol's rows lie together, oldest first."""
+    """One or more symbols' bars. Each symbol's rows lie together, oldest first, and its prices are adjusted."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
-        self.frame = frame
+        self.as_read, self.frame = frame, restated(frame)
+        self._sessions: dict[tuple[str | None, str | None], Sessions] = {}
         self.symbols: tuple[str, ...] = tuple(frame["symbol"].cat.categories)
         codes = frame["symbol"].array.codes
         firsts = np.searchsorted(codes, np.arange(len(self.symbols), dtype=codes.dtype))
@@ -105,6 +108,17 @@ class Pool:
         np.maximum.at(latest, codes, self.times)
         return np.maximum.accumulate(latest)[codes]  # one market's Monday may be stamped after another's Tuesday
 
+    def sessions(self, hours: HoursSettings) -> Sessions:
+        if (named := (hours.session, hours.calendar)) not in self._sessions:
+            self._sessions[named] = of_symbols(self.times, np.diff(self.bounds), self.zones, hours)
+        return self._sessions[named]
+
+    @cached_property
+    def factors(self) -> np.ndarray:
+        """For each row, its prices over the real ones."""
+        ratios = (self.frame["close"] / self.frame.get(REAL_CLOSE, np.nan)).groupby(self.frame["symbol"].array.codes)
+        return ratios.ffill().fillna(1).to_numpy()
+
     def _still(self, rows: np.ndarray) -> np.ndarray:
         """Whether each of these rows shows no new price: it stands at the last close, or repeats the last bar."""
         prices = [self.column(name) for name in PRICES]
@@ -128,7 +142,8 @@ class Pool:
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.symbols, self.bounds)).encode())
         digest.update(np.ascontiguousarray(self.times).data)
-        for name in self.frame.columns.drop(["timestamp", "symbol", OPEN_UNKNOWN], errors="ignore"):
-            digest.update(str(name).encode())
-            digest.update(self.column(name).data)
+        for name, column in self.as_read.items():
+            if name not in ("timestamp", OPEN_UNKNOWN, *ADJUSTMENTS) and column.dtype != "category":
+                digest.update(str(name).encode())
+                digest.update(np.ascontiguousarray(column.to_numpy(np.float64, na_value=np.nan)).data)
         return digest.hexdigest()

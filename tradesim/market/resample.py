@@ -5,11 +5,12 @@ import re
 import numpy as np
 import pandas as pd
 
-from tradesim.errors import InputError
+from tradesim.errors import InputError, notify
+from tradesim.market.hours import of_symbols
 from tradesim.market.periods import DAY_NS, SECOND_NS, commonest, wall_clock
 from tradesim.market.reading.schema import ZONE, nanoseconds, symbol_codes, utc_times, zones_of
 from tradesim.market.reading.values.zones import first_moments
-from tradesim.market.settings import OPEN_UNKNOWN, find_zone
+from tradesim.market.settings import DIVIDEND, OPEN_UNKNOWN, HoursSettings, find_zone
 
 WEEK = 7 * DAY_NS
 FIRST_MONDAY = 4 * DAY_NS  # of 1970
@@ -39,19 +40,26 @@ def bucket_bounds(times_ns: np.ndarray, every: str) -> tuple[np.ndarray, np.ndar
     return start, start + length_ns
 
 
-def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.DataFrame:
+def resample(
+    bars: pd.DataFrame, every: str, timezone: str | None = None, hours: HoursSettings | None = None
+) -> pd.DataFrame:
     """Join read bars into one per symbol and bucket, stamped at the bucket's open. Empty buckets are left out.
 
     Days, weeks and months begin at midnight in `timezone`, or else in the symbol's own zone. Shorter buckets keep to
-    UTC, where no hour comes twice.
+    UTC, where no hour comes twice. With `hours`, only the sessions' bars are kept: shorter buckets begin at each one's
+    open, and in longer ones it counts whole for the day on which it ends.
     """
+    opened = None
+    if hours is not None and hours.has_hours:
+        bars, opened, ended = _in_sessions(bars, hours)
     times, codes = nanoseconds(bars), symbol_codes(bars)
     zones = [timezone or zone for zone in zones_of(bars)] if _interval(every)[0] % DAY_NS == 0 else []
     local = {zone: np.array([symbol_zone == zone for symbol_zone in zones])[codes] for zone in set(filter(None, zones))}
-    clock = times.copy()
+    shift = opened if opened is not None and not zones else 0
+    clock = ended - 1 if opened is not None and zones else times - shift
     for zone, rows in local.items():
-        clock[rows] = wall_clock(times[rows], zone)
-    start, end = bucket_bounds(clock, every)
+        clock[rows] = wall_clock(clock[rows], zone)
+    start, end = (edge + shift for edge in bucket_bounds(clock, every))
     length_ns = bar_length_ns(times, codes)
     # The margin lets months of 31 days pass as monthly, and days that span a change of clocks as daily.
     if length_ns and length_ns > 1.04 * (end - start).max() * (1.07 if _interval(every)[1] else 1):
@@ -72,6 +80,8 @@ def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.
     }
     if OPEN_UNKNOWN in bars:
         joined[OPEN_UNKNOWN] = bars[OPEN_UNKNOWN].to_numpy()[first]
+    if DIVIDEND in bars:
+        joined[DIVIDEND] = np.add.reduceat(np.nan_to_num(bars[DIVIDEND].to_numpy()), first)
     if "funding_rate" in bars:
         rate = bars["funding_rate"].to_numpy()
         known = np.logical_or.reduceat(~np.isnan(rate), first)
@@ -80,6 +90,20 @@ def resample(bars: pd.DataFrame, every: str, timezone: str | None = None) -> pd.
     if timezone and local:
         slower.attrs = {ZONE: timezone}
     return slower
+
+
+def _in_sessions(bars: pd.DataFrame, hours: HoursSettings) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+    sessions = of_symbols(nanoseconds(bars), np.bincount(symbol_codes(bars)), zones_of(bars), hours)
+    if (outside := sessions.outside).all():
+        raise InputError("No bar opens within the session. Check its hours, and their timezone.")
+    if outside.any():
+        notify(f"Left out {outside.sum():,} of {len(bars):,} bars, which are outside the session.")
+    kept = bars[~outside]
+    return (
+        kept.assign(symbol=kept["symbol"].cat.remove_unused_categories()),
+        sessions.opens[~outside],
+        sessions.ends[~outside],
+    )
 
 
 def bar_length_ns(times_ns: np.ndarray, codes: np.ndarray) -> int | None:

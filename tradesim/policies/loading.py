@@ -8,9 +8,9 @@ import numpy as np
 
 from tradesim import runs, storage
 from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import layout_for
 from tradesim.errors import InputError, notify
 from tradesim.market.feature_names import FEATURES_VERSION
-from tradesim.market.features import Layout
 from tradesim.market.pool import Pool
 from tradesim.policies.graph import Graph
 from tradesim.policies.imported import Imported
@@ -27,8 +27,7 @@ class Undescribed(InputError):
         self.path, self.graph = path, graph
 
     def policy(self, pool: Pool, settings: MarketSettings) -> Policy:
-        layout = Layout.choose(pool, settings.features, settings.window, settings.slow_timeframe, settings.portfolio)
-        policy = Policy(Imported(self.graph), layout, settings.market(), "onnx")
+        policy = Policy(Imported(self.graph), layout_for(pool, settings), settings.market(), "onnx")
         try:
             policy.blank_memory()
         except ValueError as error:

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
 import pandas as pd
 
 from tradesim import runs
 from tradesim.config import merge, taking
 from tradesim.errors import notify
-from tradesim.evaluation.metrics import growth_of
-from tradesim.evaluation.statistics import interquartile_mean
+from tradesim.evaluation.comparison import mean_curve
 from tradesim.evaluation.stored import stored_equity, stored_history
 from tradesim.market.pool import Source
 from tradesim.report.summary import summary_html
@@ -55,10 +53,7 @@ class Study:
     def equity(self) -> pd.Series:
         """At each close, as the seeds' interquartile mean."""
         seeds = stored_equity(self.path)
-        cash = seeds.iloc[0, 0]
-        return pd.Series(
-            cash * np.exp(interquartile_mean(growth_of(seeds.to_numpy().T / cash))), seeds.index, name="equity"
-        )
+        return pd.Series(mean_curve([*seeds.to_numpy().T]), seeds.index, name="equity")
 
     @property
     def history(self) -> pd.DataFrame:

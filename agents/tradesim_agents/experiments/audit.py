@@ -10,7 +10,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
 from tradesim.evaluation import leaks
 from tradesim.evaluation.scoring import judge
-from tradesim.market.feature_names import OFFERED
+from tradesim.market.feature_names import OFFERED, SESSION_FEATURES
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 from tradesim.market.settings import ReadSettings
@@ -30,7 +30,19 @@ LEARNS = 0.5  # of the best band rule's return
 NOISE_COST_BPS = 0.25  # a bar: under 5 bp fees, a reversal every 40 bars
 # These belong to the user's own bars, and mean nothing on a control market.
 OF_THE_USERS_BARS = {*ReadSettings.model_fields, "start", "end", "split", "per_symbol", "init_from", "vouch"}
-OF_THE_CONTRACT = ("sizing", "multiplier", "lot_size", "tick_size", "fee_per_unit")
+OF_THE_CONTRACT = (
+    "sizing",
+    "multiplier",
+    "lot_size",
+    "tick_size",
+    "fee_per_unit",
+    "slippage_ticks",
+    "session",
+    "calendar",
+    "flat_overnight",
+    "risk_free",
+    "max_volume_share",
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +85,10 @@ def _count(pool: Pool, settings: TrainSettings) -> int:
 def _for_control_markets(settings: TrainSettings) -> TrainSettings:
     kept = {name: value for name, value in settings.plain().items() if name not in OF_THE_USERS_BARS}
     if settings.features is not None:
-        kept["features"] = [*(name for name in settings.features if name in OFFERED), "feature_signal"]
+        kept["features"] = [
+            *(name for name in settings.features if name in OFFERED and name not in SESSION_FEATURES),
+            "feature_signal",
+        ]
     if settings.slow_timeframe is not None:
         kept["slow_timeframe"] = "4h"
     if settings.sizing == "units":

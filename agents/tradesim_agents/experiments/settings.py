@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from tradesim.config import Settings
-from tradesim.engine.settings import ContractSettings
+from tradesim.engine.settings import STOPS, ContractSettings
 from tradesim.errors import InputError
 from tradesim.market.settings import ReadSettings
 from tradesim.usercode import Code
@@ -19,9 +19,9 @@ UNUSED = ("init_from", "checkpoint_seconds", "tensorboard")
 # Searching these would pick the kindest market or dates, not the best agent.
 UNSEARCHABLE = {
     *ReadSettings.model_fields,
-    *ContractSettings.model_fields.keys() - {"stop_loss", "take_profit", "trailing_stop"},
+    *ContractSettings.model_fields.keys() - set(STOPS),
     *("cash", "halts", "vouch", "per_symbol", "portfolio", "start", "end", "split", "seed", "device", "final", *UNUSED),
-    "reward_fn",
+    *("reward_fn", "max_volume_share", "cash_account", "risk_free", "session", "calendar"),
 }
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from tradesim.errors import InputError, noting
 from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.comparison import Comparison, Seeds, sharpe_and_shape
+from tradesim.evaluation.comparison import Comparison, Seeds, mean_curve, sharpe_and_shape
 from tradesim.evaluation.metrics import log_returns, periods_per_year, returns_of
 from tradesim.evaluation.result import BacktestResult
 from tradesim.evaluation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability
@@ -94,11 +94,10 @@ class Sweep:
         seeds = Seeds(self._backtests(trial, self.scoring, quiet=True))
         # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
         rows = np.maximum(seeds.equity.index.asi8.searchsorted(self.times, "right") - 1, 0)
-        equity = seeds.equity.to_numpy()[rows]
-        self.returns[trial] = log_returns(equity)
+        self.returns[trial] = log_returns(mean_curve(seeds.excess)[rows])
         # Of the seeds' own curves: their mean is smoother than any policy that could be traded.
         moments = self.moments[trial] = sharpe_and_shape(
-            [returns_of(curve[rows], seeds.fixed) for curve in seeds.curves]
+            [returns_of(curve[rows], seeds.fixed) for curve in seeds.excess]
         )
         return {
             "return_bps": float(1e4 * self.returns[trial].mean()),

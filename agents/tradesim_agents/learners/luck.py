@@ -13,20 +13,20 @@ from tradesim.engine.batch import Batch
 from tradesim.engine.reward import PNL_SCALE
 from tradesim.engine.tables import Cursor
 from tradesim.envs.tensors import as_tensor
-from tradesim_agents.learners.forecast.sample import decision_rows, next_moves
+from tradesim_agents.learners.forecast.sample import next_moves, rows_in_hours
 from tradesim_agents.learners.problem import Problem
 
 HALF_BARS = 200_000  # of training, at which half is left in
 
 
 def share_left(problem: Problem) -> float:
-    rows = len(decision_rows(problem.pieces))
+    rows = len(rows_in_hours(problem.simulation, problem.pieces))
     return rows / (HALF_BARS + rows) if problem.forecast else 1.0
 
 
 def surprises(problem: Problem) -> np.ndarray:
     """For each row, what is taken out of the next return, in ordinary moves."""
-    simulation, rows, left = problem.simulation, decision_rows(problem.pieces), share_left(problem)
+    simulation, rows, left = problem.simulation, rows_in_hours(problem.simulation, problem.pieces), share_left(problem)
     moves = next_moves(simulation, rows)
     if problem.fitted and problem.forecast:
         moves -= problem.fitted.slope * simulation.market.forecast[rows]
@@ -50,7 +50,7 @@ def reward_surprises(problem: Problem) -> np.ndarray:
     settings, market = simulation.settings, simulation.market
     if settings.sizing == "units":
         multipliers = market.rules["multiplier"].repeat(np.diff(simulation.pool.bounds))
-        moves *= np.abs(market.bars["close"]) * multipliers / settings.cash
+        moves *= np.abs(market.bars["close"]) / simulation.pool.factors * multipliers / settings.cash
     return (moves * PNL_SCALE * settings.reward.pnl).astype(np.float32)
 
 

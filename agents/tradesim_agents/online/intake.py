@@ -41,7 +41,8 @@ class Admitted(NamedTuple):
 class Intake(ABC):
     def __init__(self, registry: Registry, state: LoopState, settings: OnlineSettings) -> None:
         self.registry, self.state, self.settings, self.market = registry, state, settings, settings.market()
-        self.history, self.faults = History(state.layout, state.zones, bool(settings.vol_target)), Faults()
+        self.history = History(state.layout, state.zones, settings.sized_by_risk, settings.rate_column)
+        self.faults = Faults()
         self.router, self.period = Router(registry, state, settings), Period.of(settings)
         self.admissions: dict[str, Admission] = {}
         self.finished: set[str] = set()  # symbols that have had a sound bar after the end

@@ -43,14 +43,15 @@ class Rebalances(NamedTuple):
         for step in range(self.first, len(replay.rows)):
             weights = weights_of(simulation.variant, simulation.market, replay.rows[step], self.targets[step])
             for symbol in np.flatnonzero(replay.latest[step] >= 0):
-                target = None if np.isnan(weights[symbol]) else float(weights[symbol])
+                target, row = None if np.isnan(weights[symbol]) else float(weights[symbol]), replay.latest[step, symbol]
+                (factor,) = simulation.factors(int(symbol), np.array([row]))
                 yield {
                     "timestamp": stamp(replay.times[step]).isoformat(),
                     "symbol": self.pool.symbols[symbol],
                     "target": target,
                     "guard": None,
-                    "close": float(simulation.market.bars["close"][replay.latest[step, symbol]]),
-                    "units": float(tape.units[step, symbol]),
+                    "close": float(simulation.market.bars["close"][row] / factor),
+                    "units": float(tape.units[step, symbol] * factor),
                     "equity": float(tape.equity[step]),
                     "policies": [
                         {"version": self.version, "role": ROLES[Role.PRODUCTION], "share": 1.0, "target": target}

@@ -74,7 +74,7 @@ def run(
             stack.callback(trader.schedule.stop)
 
         received = stack.enter_context(signals.deferred())
-        for arrived in _arrivals(bars, trader, received) if pool is None else [pool.frame]:
+        for arrived in _arrivals(bars, trader, received) if pool is None else [pool.as_read]:
             for batch in trader.take(arrived):
                 if on_batch is not None:
                     on_batch(batch)

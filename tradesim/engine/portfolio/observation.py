@@ -30,5 +30,7 @@ def observe_legs(
         shares = min(max(weight / max(share * leverage(variant, market, rules, row), TINY), -LIMIT), LIMIT)
         equity = max(start + own.cash + value - held.start_equity, TINY)
         alone = Account(0.0, equity, equity * account.peak * for_each_unit, account.deepest, 0.0, 0.0)
-        position = Position(shares, held.units, start, held.bars_held, held.entry_price, held.best_price)
+        position = Position(
+            shares, held.units, start, held.bars_held, held.entry_price, held.best_price, held.entry_atr
+        )
         observe(variant, market, row, Standing(alone, position, rules, market.bars[row], decides), out[symbol])

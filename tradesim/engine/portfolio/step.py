@@ -9,14 +9,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tradesim.compiling import index, rule
-from tradesim.engine import orders, step
+from tradesim.engine import execution, orders, step
+from tradesim.engine.events import overnight
 from tradesim.engine.exits import past_limit
-from tradesim.engine.legs import Decision, Leg, Reason, holding, is_on, leg_of, rules_of, worth
+from tradesim.engine.legs import Leg, Reason, aged, holding, is_on, leg_of, rules_of, worth
 from tradesim.engine.portfolio.ledger import load_account, load_leg, store_account, store_leg
 from tradesim.engine.portfolio.weights import ROUNDING, fitting, limited, weight_of_target
 from tradesim.engine.reward import V6_BOUND, Flows, Step, at_close, ended_segments, flows_of, note_terms, squash
 from tradesim.engine.step import Receipt, close_out, is_halted, restarted
-from tradesim.engine.tables import Array, Group, Holding, Market, Position, Variant
+from tradesim.engine.tables import Array, Group, Holding, Market, Variant
 
 BACKED = 1e200  # as a leg's backing, it leaves the leg no margin call of its own
 
@@ -25,10 +26,13 @@ class Opening(NamedTuple):
     """What must be known of all the legs before any of them trades."""
 
     equity: float  # at the open, after carry and before any order's costs
+    sizing: float  # the equity that orders are sized by
     call: Reason  # why every leg is closed there, if it is
     scale: float  # brings the new weights within `max_gross`
     debt: float  # borrowed cash, for each unit of value held long
+    interest: float  # that the account has earned
     vol: float  # the legs' mean
+    afforded: float  # the share of each purchase that can be paid for
 
 
 class Outcome(NamedTuple):
@@ -58,8 +62,9 @@ def _value(market: Market, leg: Leg, row: int) -> float:
 
 
 @rule
-def _pay_carry(variant: Variant, market: Market, leg: Leg, debt: float) -> tuple[float, Leg]:
-    return step.pay_carry(variant, market, leg, 0.0, debt * max(_value(market, leg, leg.decision.row), 0.0))
+def _to_the_open(variant: Variant, market: Market, leg: Leg, debt: float) -> tuple[float, Leg]:
+    cash, leg = overnight(variant, market, leg, 0.0)
+    return step.pay_carry(variant, market, leg, cash, debt * max(_value(market, leg, leg.decision.row), 0.0))
 
 
 @rule
@@ -70,7 +75,8 @@ def _call(equity: float, margin: float) -> Reason:
 @rule
 def _survey(variant: Variant, market: Market, slot: int, targets: Array, decides: bool, ledger: Array) -> Opening:
     account, debt = load_account(ledger), _debt(variant, market, slot, ledger)
-    equity, margin, asked, kept, vol = account.cash, 0.0, 0.0, 0.0, 0.0
+    rate = market.slots[slot + 1].interest if variant.groups & Group.TERMS else 0.0
+    equity, margin, asked, kept, vol, interest = account.cash, 0.0, 0.0, 0.0, 0.0, rate * account.equity
     for symbol in range(market.rules.size):
         if market.rows[slot, symbol] < 0:
             continue
@@ -82,46 +88,104 @@ def _survey(variant: Variant, market: Market, slot: int, targets: Array, decides
         else:
             kept += abs(value / account.equity if math.isnan(held.order) else held.order)
         if market.rows[slot + 1, symbol] > row:
-            equity += _pay_carry(variant, market, leg, debt)[0]
-            value = worth(0.0, position.units, market.bars[row + 1].open, rules)
+            cash, leg = _to_the_open(variant, market, leg, debt)
+            equity, value = equity + cash, worth(0.0, leg.position.units, market.bars[row + 1].open, rules)
+        if variant.groups & Group.TERMS:
+            interest += orders.interest(rate, 0.0, _value(market, leg, row), rules)
         equity, margin, vol = equity + value, margin + rules.maintenance_margin * abs(value), vol + market.bars[row].vol
-    scale = fitting(asked, kept, market.rules[0])
-    return Opening(equity, _call(equity, margin), scale, debt, vol / market.slots[slot].listed if vol > 0.0 else 1.0)
+    equity, vol = equity + interest, vol / market.slots[slot].listed if vol > 0.0 else 1.0
+    sizing = account.equity if execution.uses_limits(variant, market.rules[0]) else equity
+    return Opening(
+        equity, sizing, _call(equity, margin), fitting(asked, kept, market.rules[0]), debt, interest, vol, 1.0
+    )
+
+
+@rule
+def _ordering(
+    variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, ledger: Array
+) -> tuple[Leg, float]:
+    """The leg, with the weight that waits for its next open as its decision, and its no-trade band."""
+    row, rules, (position, held) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
+    unit = weight_of_target(variant, market, rules, slot, row)
+    order = held.order if math.isnan(target) else limited(target * unit, rules) * opening.scale
+    return leg_of(symbol, row, order if opening.call == Reason.NONE else math.nan, position), rules.no_trade_band * unit
+
+
+@rule
+def _wanted(variant: Variant, market: Market, leg: Leg, equity: float, band: float) -> tuple[float, float, bool]:
+    """The units to go to, their weight, and whether the policy chose them. A weight that is repeated does trade, back
+    from where it has drifted."""
+    weight, rules, held = leg.decision.target, rules_of(market, leg), leg.position.units
+    price = execution.sizing_price(variant, market, leg)
+    drifted = worth(0.0, held, price, rules) / equity
+    changes = orders.changes_target(weight, drifted, max(band, ROUNDING))  # never for NaN
+    weight = weight if changes else drifted
+    wanted = orders.wanted_units(variant, market, leg, weight, 1.0, equity, price)
+    drifts = is_on(Group.RESIZES, variant, rules) and orders.has_drifted(held, wanted, equity, price, rules)
+    trades = (changes or drifts) and not step.overtaken(variant, market, leg, weight, BACKED)
+    return orders.in_lots(variant, market, leg, wanted) if trades else held, weight, changes
+
+
+@rule
+def _afforded(
+    variant: Variant, market: Market, slot: int, targets: Array, decides: bool, opening: Opening, ledger: Array
+) -> Opening:
+    """In a cash account, purchases share the cash and what is sold at the open, whatever the symbols' order. A limit
+    order may not fill, so cash is set aside for each purchase, and no sale is counted on."""
+    cash, needed = load_account(ledger).cash + opening.interest, 0.0
+    for symbol in range(market.rules.size):
+        if not 0 <= market.rows[slot, symbol] < market.rows[slot + 1, symbol]:
+            continue
+        leg, band = _ordering(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
+        brought, leg = _to_the_open(variant, market, leg, opening.debt)
+        rules, (units, _, chosen) = market.rules[symbol], _wanted(variant, market, leg, opening.sizing, band)
+        rests = chosen and rules.limit >= 0.0
+        if not is_halted(variant, market, rules, leg.decision.row + 1):
+            if units > leg.position.units:
+                needed += execution.outlay(variant, market, leg, units - leg.position.units, rests)
+            elif not rests:
+                sale = execution.deal(variant, market, leg, units, chosen, 0.0, BACKED)
+                brought = orders.fill(variant, market, leg, Reason.ORDER, brought, sale).cash
+        cash += brought
+    return Opening(*(opening[:-1] + (max(cash, 0.0) / needed if needed > max(cash, 0.0) else 1.0,)))  # noqa: RUF005
 
 
 @rule
 def _rebalance(
-    variant: Variant, market: Market, leg: Leg, cash: float, equity: float, band: float
+    variant: Variant, market: Market, leg: Leg, cash: float, opening: Opening, band: float
 ) -> tuple[float, Leg]:
-    """A weight that is repeated does trade, back from where it has drifted. Only a change of side ends a segment."""
-    (_, row, weight), rules, held = leg.decision, rules_of(market, leg), leg.position.units
-    price = market.bars[row + 1].open
-    drifted = worth(0.0, held, price, rules) / equity
-    changes = orders.changes_target(weight, drifted, max(band, ROUNDING))  # never for NaN
-    weight = weight if changes else drifted
-    wanted = orders.wanted_units(variant, rules, weight, 1.0, equity, price)
-    drifts = is_on(Group.RESIZES, variant, rules) and orders.has_drifted(held, wanted, equity, price, rules)
-    units = orders.in_lots(wanted, rules)
-    if not (changes or drifts) or units == held or step.overtaken(variant, market, leg, weight, BACKED):
+    """Only a change of side ends a segment."""
+    (units, weight, chosen), held, budget = (
+        _wanted(variant, market, leg, opening.sizing, band),
+        leg.position.units,
+        math.inf,
+    )
+    if variant.groups & Group.TERMS and opening.afforded < 1.0 and units > held:
+        rests = chosen and rules_of(market, leg).limit >= 0.0
+        budget = opening.afforded * execution.outlay(variant, market, leg, units - held, rests)
+    deal = execution.deal(variant, market, leg, units, chosen, budget, BACKED)
+    if deal.units == held and deal.unfilled == 0.0:
         return cash, leg
-    reason, weight = Reason.RESIZE if units * held > 0.0 else Reason.ORDER, weight if units != 0.0 else 0.0
-    cash, leg = step.trade(variant, market, leg, cash, reason, weight, units)
-    position = restarted(leg.position, equity - leg.order.closing_cost) if reason == Reason.ORDER else leg.position
-    return cash, Leg(Decision(leg.decision.symbol, row, weight), position, leg.carry, leg.order, 0.0, leg.exit)
+    if deal.unfilled > 0.0:
+        weight = worth(0.0, deal.units, deal.quote, rules_of(market, leg)) / opening.sizing
+    reason, weight = Reason.RESIZE if deal.units * held > 0.0 else Reason.ORDER, weight if deal.units != 0.0 else 0.0
+    cash, leg = step.trade(variant, market, leg, cash, reason, weight, deal)
+    begins = leg.order.reason == Reason.ORDER
+    return cash, holding(leg, restarted(leg.position, opening.equity - leg.order.closing_cost)) if begins else leg
 
 
 @rule
 def _run(variant: Variant, market: Market, leg: Leg, opening: Opening, band: float) -> tuple[float, Leg]:
     """Through the next bar, which the leg has."""
     row, rules = leg.decision.row, rules_of(market, leg)
-    cash, leg = _pay_carry(variant, market, leg, opening.debt)
+    cash, leg = _to_the_open(variant, market, leg, opening.debt)
     if not is_halted(variant, market, rules, row + 1):
         if opening.call == Reason.NONE:
-            cash, leg = _rebalance(variant, market, leg, cash, opening.equity, band)
+            cash, leg = _rebalance(variant, market, leg, cash, opening, band)
         elif leg.position.units != 0.0:
             cash, leg = close_out(variant, market, leg, cash, opening.call, market.bars[row + 1].open)
     cash, leg = step.pay_funding(variant, market, leg, cash, BACKED)
-    if is_on(Group.EXITS, variant, rules):
+    if is_on(Group.EXITS, variant, rules) or is_on(Group.EVENTS, variant, rules):
         cash, leg = step.force_exit(variant, market, leg, cash, BACKED, 0.0)
     return cash, step.mark(variant, market, leg, 0.0)[1]
 
@@ -134,8 +198,8 @@ def _settle(
     row, own = leg.decision.row, held.cash
     if leg.order.reason == Reason.ORDER:
         own = equity - leg.order.closing_cost - leg.order.boundary
-    value, boundary = _value(market, leg, row + 1), held.cash + leg.order.boundary
-    first, score = ended_segments(leg, boundary, own + cash + value, market.bars[row].vol, last, rules_of(market, leg))
+    value = _value(market, leg, row + 1)
+    first, score = ended_segments(leg, held.cash, own + cash + value, market.bars[row].vol, last, rules_of(market, leg))
     if last:
         store_leg(restarted(leg.position, equity), Holding(equity - value, held.order), ledger, leg.decision.symbol)
     else:
@@ -147,16 +211,18 @@ def _settle(
 def _move(
     variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, ledger: Array
 ) -> Outcome:
-    """A leg with no next bar keeps its units and its mark, and its order waits, as it does in a halt."""
-    row, rules, (position, held) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
-    unit = weight_of_target(variant, market, rules, slot, row)
-    order = held.order if math.isnan(target) else limited(target * unit, rules) * opening.scale
-    order = order if opening.call == Reason.NONE else math.nan
-    cash, leg = 0.0, leg_of(symbol, row, order, position)
+    """A leg with no next bar keeps its units and its mark, and its order waits, as it does in a halt or if it has
+    not all filled."""
+    (leg, band), (position, held) = (
+        _ordering(variant, market, slot, symbol, target, opening, ledger),
+        load_leg(ledger, symbol),
+    )
+    (_, row, order), cash = leg.decision, 0.0
     before = _value(market, leg, row)
     if market.rows[slot + 1, symbol] > row:
-        cash, leg = _run(variant, market, leg, opening, rules.no_trade_band * unit)
-        order = order if is_halted(variant, market, rules, row + 1) else math.nan
+        cash, leg = _run(variant, market, leg, opening, band)
+        waits = is_halted(variant, market, market.rules[symbol], row + 1) or leg.order.unfilled > 0.0
+        order = order if waits else math.nan
     else:
         leg = leg_of(symbol, row - 1, order, position)  # so that the bar which it is priced in is its latest
         if market.rows[slot + 1, symbol] < 0 and position.units != 0.0:
@@ -175,8 +241,7 @@ def _close(
     if call != Reason.NONE:
         held = Holding(held.cash, math.nan)
         if position.units != 0.0 and (call == Reason.RUIN or (trades and not is_halted(variant, market, rules, row))):
-            target, units, start, bars_held, entry, best = position
-            unmarked = Position(target, units, start, bars_held - trades, entry, best)  # as for any exit in this bar
+            unmarked = aged(position, position.bars_held - trades)  # as for any exit in this bar
             cash, leg = close_out(variant, market, holding(leg, unmarked), cash, call, market.bars[row].close)
     return _settle(market, leg, cash, before, held, equity, last, ledger)
 
@@ -215,7 +280,9 @@ def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tup
         Beside the receipt comes the factor by which the weights were scaled back.
         """
         before, opening = load_account(ledger), _survey(variant, market, slot, targets, decides, ledger)
-        cash, value, margin, score = before.cash, 0.0, 0.0, 0.0
+        if is_on(Group.TERMS, variant, market.rules[0]) and market.rules[0].cash_account:
+            opening = _afforded(variant, market, slot, targets, decides, opening, ledger)
+        cash, value, margin, score = before.cash + opening.interest, 0.0, 0.0, 0.0
         flows, share = Flows(0.0, 0.0, 0.0, 0.0, 0.0), 1.0 / market.slots[slot].listed
         for symbol in range(market.rules.size):
             if market.rows[slot, symbol] >= 0:

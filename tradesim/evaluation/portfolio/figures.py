@@ -7,7 +7,7 @@ import numpy as np
 from tradesim.evaluation.episode import Tally
 from tradesim.evaluation.metrics import curve_metrics
 from tradesim.evaluation.portfolio.replay import LegTrack, PortfolioReplay
-from tradesim.evaluation.trades import Columns, trade_counts
+from tradesim.evaluation.trades import Columns, holdings, trade_counts
 
 
 def metrics(replay: PortfolioReplay) -> dict[str, Any]:
@@ -27,7 +27,8 @@ def metrics(replay: PortfolioReplay) -> dict[str, Any]:
         for symbol, name in enumerate(replay.simulation.pool.symbols)
     }
     return (
-        curve_metrics(tape.equity, replay.times, False, replay.period.zone)
+        curve_metrics(tape.equity, replay.times, False, replay.period.zone, replay.excess)
+        | replay.unfilled()
         | trade_counts(*np.sum(counts, axis=0))
         | {name: float(values.sum()) for name, values in figures.items()}
         | {
@@ -50,8 +51,7 @@ def history_columns(leg: LegTrack) -> Columns:
         "symbol": np.full(len(leg.rows), leg.symbol),
         "equity": leg.tape.equity,
         "position": np.divide(leg.values, leg.capital, out=np.zeros(len(leg.rows)), where=leg.capital > 0),
-        "units": leg.per_bar("held"),
-        "close": leg.bars["close"],
+        **holdings(leg),
         "reward": np.full(len(leg.rows), np.nan),
         "decision": np.r_[leg.tape.decisions, np.nan],
     }

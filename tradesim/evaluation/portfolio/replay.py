@@ -148,7 +148,8 @@ class LegTrack(Track):
         entries["boundary"] += self.rules.cash
         financing = financing[rows.start : rows.stop]
         self.tape = LegTape(None, standing[self.steps[:-1]], financing, entries)
-        spent = entries["units"] * entries["price"] * self.rules.multiplier + entries["fee"]
+        spent = np.diff(entries["held"], prepend=0) * entries["price"] * self.rules.multiplier + entries["fee"]
+        spent += entries["slippage"] * (entries["reason"] == Reason.ROLL)  # which is in no one price
         cash = self.rules.cash - (np.bincount(entries["step"], spent, len(rows)) + financing.sum(axis=1)).cumsum()
         self.tape = self.tape._replace(equity=cash + self.values)
 
@@ -158,7 +159,7 @@ class LegTrack(Track):
 
     @property
     def orders(self) -> np.ndarray:
-        return self.entries[self.entries["reason"] <= Reason.RESIZE]
+        return self.entries[np.isin(self.entries["reason"], (Reason.ORDER, Reason.RESIZE))]
 
     def results(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return last["boundary"] - first["boundary"], self.capital[first["step"] - 1]

@@ -4,12 +4,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tradesim.compiling import compiled, index, rule
-from tradesim.engine.legs import Fill, Reason
+from tradesim.engine.legs import Fill, Reason, keeps_segment
 from tradesim.engine.portfolio.ledger import load_account, load_leg
 from tradesim.engine.portfolio.observation import observe_legs
 from tradesim.engine.portfolio.step import Outcome, advancing
 from tradesim.engine.tables import Array, Market, Variant
-from tradesim.evaluation.episode import MOST_EQUITY, Tally
+from tradesim.evaluation.episode import MOST_EQUITY, Tally, tally_unfilled
 from tradesim.evaluation.track import enter
 
 
@@ -46,10 +46,10 @@ class Tape(NamedTuple):
 
 
 @rule
-def _note_fill(market: Market, fill: Fill, outcome: Outcome, target: float, tape: Tape, step: int) -> None:
-    symbol, row, _ = outcome.leg.decision
+def _note_fill(market: Market, fill: Fill, outcome: Outcome, target: float, tape: Tape, step: int, row: int) -> None:
+    symbol = outcome.leg.decision.symbol
     sums = tape.sums[symbol]
-    turnover = abs(fill.units * fill.price) * market.rules[symbol].multiplier / tape.equity[step - 1]
+    turnover = abs(fill.units * fill.price) * market.rules[symbol].multiplier / load_account(tape.ledger).equity
     sums.fees, sums.slippage, sums.turnover = (
         sums.fees + fill.fee,
         sums.slippage + fill.slippage,
@@ -57,26 +57,42 @@ def _note_fill(market: Market, fill: Fill, outcome: Outcome, target: float, tape
     )
     tape.paid[step] += fill.fee + fill.slippage
     tape.turnover[step] += turnover
-    if fill.reason != Reason.RESIZE:
+    if not keeps_segment(fill.reason):
         profit, was_held = sums.cash + fill.boundary, fill.closed.units != 0.0
         sums.trades, sums.closed = sums.trades + (fill.held != 0.0), sums.closed + was_held
         sums.won, sums.opened_at = sums.won + (was_held and profit > sums.opened_at), profit
         sums.delisted = fill.reason == Reason.DELISTED
     if tape.entries.size:
         entry = tape.entries[tape.firsts[symbol] + sums.fills]
-        enter(fill, row + 1, target, entry)
+        enter(fill, row, target, entry)
         entry.boundary += sums.cash
     sums.fills += 1
     tape.totals[Tally.FILLS] += 1
 
 
 @rule
-def _note(market: Market, outcome: Outcome, notes: tuple[Tape, int]) -> None:
-    (tape, step), leg = notes, outcome.leg
+def _note_early_end(market: Market, outcome: Outcome, tape: Tape, step: int, first: int) -> None:
+    """The leg was sold at its last close, though only now is that known."""
+    (symbol, row, _), sale = outcome.leg.decision, outcome.leg.event
+    while step > 0 and market.rows[first + step - 1, symbol] == row:
+        step -= 1
+        tape.units[step, symbol] = 0.0
+        tape.equity[step] -= sale.fee + sale.slippage
+    _note_fill(market, sale, outcome, 0.0, tape, step, row)
+
+
+@rule
+def _note(market: Market, outcome: Outcome, notes: tuple[Tape, int, int]) -> None:
+    (tape, step, first), leg = notes, outcome.leg
+    if leg.event.reason == Reason.SESSION_END:
+        _note_early_end(market, outcome, tape, step, first)
+    elif leg.event.reason != Reason.NONE:
+        _note_fill(market, leg.event, outcome, leg.event.closed.target, tape, step, leg.decision.row + 1)
     if leg.order.reason != Reason.NONE:
-        _note_fill(market, leg.order, outcome, leg.decision.target, tape, step)
+        _note_fill(market, leg.order, outcome, leg.decision.target, tape, step, leg.decision.row + 1)
     if leg.exit.reason != Reason.NONE:
-        _note_fill(market, leg.exit, outcome, 0.0, tape, step)
+        _note_fill(market, leg.exit, outcome, 0.0, tape, step, leg.decision.row + 1)
+    tally_unfilled(leg.order, tape.totals)
     sums = tape.sums[leg.decision.symbol]
     sums.cash += outcome.cash
     if leg.carry != 0.0 or leg.funding != 0.0:
@@ -103,7 +119,7 @@ def kernels(variant: Variant) -> tuple[Any, Any]:
             for symbol in range(decision.size):
                 decision[symbol] = targets[count, symbol]
             last, terms = step + 1 == steps[2], tape.terms[:, :, step]
-            notes = tape, step + 1
+            notes = tape, step + 1, first
             receipt, scale = _advance(variant, market, first + step, decision, True, last, tape.ledger, terms, notes)
             tape.equity[step + 1] = equity = load_account(tape.ledger).equity
             tape.totals[Tally.SCALED] += scale < 0.99

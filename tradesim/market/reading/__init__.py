@@ -23,6 +23,7 @@ from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.tables.frames import from_frame
 from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.reading.values import Piece, read_values
+from tradesim.market.restating import restated
 from tradesim.market.settings import STANDARD, ReadSettings
 
 
@@ -69,11 +70,11 @@ def load_bars(source: Source = None, *, adjust: bool = False, **read_settings: U
     The result is sorted by symbol, then time. Its columns are `timestamp` (UTC, the bar's open), `symbol`, `open`,
     `high`, `low`, `close` and `volume`, then `feature_*` and any other columns of numbers.
 
-    `adjust=True` applies the adjusted close, where there is one. The other settings are `timezone`, `day_first`,
-    `columns`, `decimal`, `encoding` and `symbol`. Wrong or ambiguous bars raise InputError, and every repair is told
-    in a Notice.
+    `adjust=True` adjusts the prices for dividends, splits and rolls. Wrong or ambiguous bars raise InputError, and
+    every repair is told in a Notice.
     """
-    return read_bars(source, ReadSettings.parse(read_settings, {"adjust": adjust}))
+    bars = read_bars(source, ReadSettings.parse(read_settings, {"adjust": adjust}))
+    return restated(bars, backward=True) if adjust else bars
 
 
 def read_bars(source: Source, settings: ReadSettings) -> pd.DataFrame:

@@ -28,7 +28,7 @@ def read_unsorted(content: bytes, path: PurePath, settings: ReadSettings, report
                 bars = bars[bars["symbol"].isin(settings.symbol)]
             if len(bars):
                 bars = checked(bars, report)
-                bars = adjusted(bars, report, live=True) if settings.adjust else bars
+                bars = adjusted(bars, settings, report, live=True) if settings.adjust else bars
             pieces.append(Piece(bars, named, path))
     if not pieces:
         raise NoRows(f"{report.name} has no rows with prices.")

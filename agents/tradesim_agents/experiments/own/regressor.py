@@ -13,7 +13,7 @@ from tradesim.market.forecast import Forecast
 from tradesim.market.indicators import LIMIT
 from tradesim_agents.learners.forecast.band import Trial
 from tradesim_agents.learners.forecast.choice import FEWEST_ROWS
-from tradesim_agents.learners.forecast.sample import BLOCKS, HORIZONS, Sample, decision_rows
+from tradesim_agents.learners.forecast.sample import BLOCKS, HORIZONS, Sample, rows_in_hours
 from tradesim_agents.learners.problem import Problem
 
 TRIED = HORIZONS[:3]
@@ -48,7 +48,7 @@ def fit_regressor(problem: Problem, make: Callable[[], Any]) -> Regression:
     """To the training and validation bars. Its horizon and its band are chosen out of fold."""
     simulation = problem.simulation
     pieces = [*problem.pieces, *simulation.usable(problem.validation).values()]
-    if (count := len(decision_rows(pieces))) < FEWEST_ROWS:
+    if (count := len(rows_in_hours(simulation, pieces))) < FEWEST_ROWS:
         raise InputError(f"Too few bars: a regressor needs {FEWEST_ROWS} before the test, and this fold has {count}.")
     samples = [
         Sample.of(simulation, pieces, relative) for relative in (False, True)[: 1 + simulation.settings.portfolio]

@@ -1,6 +1,7 @@
 """A portfolio's returns and costs in torch, as fractions of equity. A test ties it to the step, which alone judges.
 
-It leaves out what has no gradient: stops, margin, lots, ticks, the fixed fee and the no-trade band.
+It leaves out what has no gradient: stops, margin, lots, rounding to ticks, fixed and least fees, the no-trade band,
+and whether an order fills. Returns are over the risk-free rate, and dividends stay invested.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import Group
+from tradesim.engine.tables import Event, Group
+
+OF_ORDERS = ("buying", "selling", "impact", "trades")
 
 
 class Bars(NamedTuple):
@@ -26,6 +29,9 @@ class Bars(NamedTuple):
     selling: Tensor
     impact: Tensor  # times the value traded to the power of 1.5, at the starting equity
     trades: Tensor  # 1 if an order can fill
+    riskless: Tensor  # that cash in a long position would have earned
+    rolls: Tensor  # 1 if a round trip is paid
+    closes: Tensor  # 1 if the position is sold at this close
 
     @classmethod
     def of(cls, simulation: Simulation, device: str, dtype: torch.dtype = torch.float32) -> Self:
@@ -38,9 +44,11 @@ class Bars(NamedTuple):
             return np.where(rule("groups") & Group.EXTRAS, market.extras[name], otherwise)
 
         open_, close, days = market.bars["open"], market.bars["close"], extra("days", 0)
-        spread, unit = extra("half_spread", rule("half_spread")) + rule("slippage"), open_ * rule("multiplier")
+        real, unit, events = open_ / simulation.pool.factors, open_ * rule("multiplier"), extra("events", 0)
         with np.errstate(all="ignore"):  # in rows that are never traded
-            fees = (rule("fee_rate") * (1 + side * spread) + rule("fee_per_unit") / unit for side in (1, -1))
+            spread = extra("half_spread", rule("half_spread")) + rule("slippage") + rule("slippage_points") / real
+            for_units = rule("fee_per_unit") / (real * rule("multiplier"))
+            fees = (rule("fee_rate") * (1 + side * spread) + for_units for side in (1, -1))
             columns = [
                 open_ / np.roll(close, 1) - 1,
                 close / open_ - 1,
@@ -50,6 +58,9 @@ class Bars(NamedTuple):
                 *(spread + fee for fee in fees),
                 rule("impact") * np.sqrt(rule("cash") / unit / np.roll(extra("volume", np.inf), 1)),
                 ~(market.halted & (rule("groups") & Group.HALTS > 0)),
+                extra("interest", 0) * rule("funded"),
+                events & Event.ROLL > 0,
+                (events & Event.LAST | np.roll(events, -1) & Event.NEW_SESSION) > 0,
             ]
         return cls(*(torch.tensor(np.nan_to_num(column, posinf=0), dtype=dtype, device=device) for column in columns))
 
@@ -58,7 +69,7 @@ class Bars(NamedTuple):
         before, after = latest[:-1], latest[1:]
         rows, moves, ends = torch.maximum(before, after), (after > before) & (before >= 0), (after < 0) & (before >= 0)
         bars = Bars(*(column[rows] for column in self))
-        passing = {name: getattr(bars, name) * moves for name in ("gap", "move", "borrow", "interest", "funding")}
+        passing = {name: getattr(bars, name) * moves for name in bars._fields if name not in OF_ORDERS}
         return bars._replace(**passing, trades=bars.trades * moves + ends)
 
 
@@ -80,6 +91,7 @@ def keep_books(
     `listed` says whether each symbol can still be held at the step's end."""
     order, waiting, growth, books = weights, torch.zeros_like(weights), torch.ones_like(weights[..., :1]), []
     has_carry, has_impact = bool(bars.borrow.any() or bars.interest.any()), bool(bars.impact.any())
+    has_events = bool(bars.riskless.any() or bars.rolls.any() or bars.closes.any())
     for step, bar in enumerate(map(Bars._make, zip(*bars, strict=True))):
         order, waiting = torch.where(due[step], decide(step, weights), order), waiting.masked_fill(due[step], 1)
         carry = _carry(weights, bar) if has_carry else 0.0
@@ -88,9 +100,14 @@ def keep_books(
         change, waiting = fills * (order * equity * listed[step] - value), waiting * (1 - fills)
         held = value + change
         paid = change * torch.where(change > 0, bar.buying, -bar.selling) + held * bar.funding
+        after = held * (1 + bar.move)
+        if has_events:
+            paid = paid + weights.relu() * bar.riskless + weights.abs() * bar.rolls * (bar.buying + bar.selling)
+            paid = paid + bar.closes * after * torch.where(after > 0, bar.selling, -bar.buying)
+            after = after * (1 - bar.closes)
         costs = (paid + bar.impact * growth.sqrt() * change.abs() ** 1.5 if has_impact else paid).sum(-1, keepdim=True)
         equity = (equity + (held * bar.move).sum(-1, keepdim=True) - costs).clamp_min(0.01)  # a ruin has no gradient
-        weights, growth = held * (1 + bar.move) / equity, growth * equity.detach() if has_impact else growth
+        weights, growth = after / equity, growth * equity.detach() if has_impact else growth
         books.append((equity[..., 0] - 1, (costs + carry)[..., 0], held))
     return Books(*map(torch.stack, zip(*books, strict=True)))
 

@@ -13,7 +13,7 @@ from tradesim.market.forecast import Forecast, Terms
 from tradesim_agents.learners.forecast.band import Band, Trial
 from tradesim_agents.learners.forecast.fitted import Fitted, lifetime
 from tradesim_agents.learners.forecast.models import Kind, fit_all
-from tradesim_agents.learners.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, decision_rows
+from tradesim_agents.learners.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, rows_in_hours
 from tradesim_agents.learners.forecast.terms import Values, constants, factors, joined, leaving_out, screen
 
 FEWEST_ROWS = 200
@@ -64,7 +64,7 @@ def fit(
     assert layout is not None
     names = [name for name in layout.columns if (name != source_of(name)) == relative]
     names.sort(key=lambda name: not source_of(name).startswith(USER_PREFIX))
-    if (too_few := len(decision_rows(pieces)) < FEWEST_ROWS) or not names:
+    if (too_few := len(rows_in_hours(simulation, pieces)) < FEWEST_ROWS) or not names:
         return Fitted.nothing(too_few=too_few)
     sample = Sample.of(simulation, pieces, relative)
     if not np.diff(sample.bounds[::BLOCKS]).all():  # many symbols, on a few dates

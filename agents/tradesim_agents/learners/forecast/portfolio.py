@@ -10,7 +10,7 @@ from tradesim.market.forecast import Forecast
 from tradesim_agents.learners.forecast.band import Trial
 from tradesim_agents.learners.forecast.choice import fit
 from tradesim_agents.learners.forecast.fitted import Fitted
-from tradesim_agents.learners.forecast.sample import decision_rows, next_moves
+from tradesim_agents.learners.forecast.sample import next_moves, rows_in_hours
 from tradesim_agents.learners.forecast.terms import joined
 
 
@@ -23,7 +23,7 @@ def fit_portfolio(
     if len(parts) < 2:
         return max(parts or (absolute, relative), key=lambda part: part.t)
 
-    rows = decision_rows(pieces)
+    rows = rows_in_hours(simulation, pieces)
     moves, slots = next_moves(simulation, rows), simulation.pool.calendar.slots[rows]
     values = np.array([part.out_of_fold(simulation, rows) for part in parts], float)
     # Regressing 1 on their returns gives the mixture with the highest Sharpe ratio (Britten-Jones, 1999).

@@ -10,6 +10,7 @@ import numpy as np
 from tradesim.engine.packing import bar_table
 from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.simulation import Simulation
+from tradesim.engine.tables import Event
 from tradesim.evaluation.replay import Replay
 
 HORIZONS = (1, 4, 16, 64)  # bars
@@ -29,7 +30,7 @@ class Sample:
     @classmethod
     def of(cls, simulation: Simulation, pieces: list[range], relative: bool = False) -> Self:
         """Nothing is read beyond the end of a piece."""
-        pool, rows = simulation.pool, decision_rows(pieces)
+        pool, rows = simulation.pool, rows_in_hours(simulation, pieces)
         moves = next_moves(simulation, rows)
         if relative:
             slots = pool.calendar.slots[rows]
@@ -56,13 +57,24 @@ def decision_rows(pieces: list[range]) -> np.ndarray:
     return np.concatenate([np.arange(piece.start, piece.stop - 2) for piece in pieces])
 
 
+def rows_in_hours(simulation: Simulation, pieces: list[range]) -> np.ndarray:
+    """The `decision_rows` whose orders would reach a session."""
+    rows, settings = decision_rows(pieces), simulation.settings
+    return rows[~simulation.pool.sessions(settings).outside[rows + 1]] if settings.has_hours else rows
+
+
 def next_moves(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
     """From the open at which an order decided at each row would fill to the next open, in ordinary moves."""
     bars = bar_table(simulation.pool)
+    until = bars["open"][rows + 2]
+    if simulation.settings.flat_overnight:
+        until = np.where(
+            simulation.market.extras["events"][rows + 2] & Event.NEW_SESSION, bars["close"][rows + 1], until
+        )
     with np.errstate(all="ignore"):
-        moves = (bars["open"][rows + 2] - bars["open"][rows + 1]) / (np.abs(bars["close"][rows]) * bars["vol"][rows])
+        moves = (until - bars["open"][rows + 1]) / (np.abs(bars["close"][rows]) * bars["vol"][rows])
     moves = np.nan_to_num(moves).clip(-MOST_MOVES, MOST_MOVES)
-    return moves * ~(simulation.pool.halted[rows + 1] & simulation.settings.halts)
+    return moves * ~simulation.market.halted[rows + 1]
 
 
 def trading_cost(simulation: Simulation, rows: np.ndarray) -> float:

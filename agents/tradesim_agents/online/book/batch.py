@@ -14,7 +14,7 @@ from tradesim.engine.packing import rule_table, variant_of
 from tradesim.engine.reward import TERMS
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import Market, record_type
+from tradesim.engine.tables import Group, Market, record_type
 from tradesim.errors import Notice
 from tradesim.evaluation.track import Entry
 from tradesim.market.features import Layout
@@ -75,7 +75,7 @@ class BarBatch:
             np.zeros((SLEEVES + 1, 2, len(TERMS), len(self.pool))),
             np.zeros((SLEEVES + 1, len(self.pool))),
             np.zeros((len(self.pool), SLEEVES, len(history.layout.account)), np.float32),
-            np.zeros((len(arrivals), 2), record_type(Entry)),
+            np.zeros((len(arrivals), 3), record_type(Entry)),
         )
 
     def market(self, policy: Policy | None) -> Market:
@@ -104,6 +104,10 @@ class BarBatch:
     def names(self, rows: np.ndarray) -> list[str]:
         return [self.pool.symbols[at] for at in (np.searchsorted(self.pool.bounds, rows, "right") - 1).tolist()]
 
+    def factors(self, rows: np.ndarray) -> np.ndarray:
+        """As `Simulation.factors`. The symbols of a feed all have the same columns."""
+        return self.pool.factors[rows] if (self.book_rules["groups"] & Group.EVENTS).any() else np.ones(len(rows))
+
     def observations(self, rows: np.ndarray, sleeves: np.ndarray) -> np.ndarray:
         """Before a policy's own scaling, as an env gives them."""
         features, window = self.simulation.market.features, self.simulation.settings.window
@@ -117,7 +121,7 @@ class BarBatch:
         for when, name, close, (target, guard, units, equity), policies in zip(
             stamps(self.pool.times[rows]),
             self.names(rows),
-            self.pool.column("close")[rows].tolist(),
+            (self.pool.column("close")[rows] / self.factors(rows)).tolist(),
             book[["target", "guard", "units", "equity"]].tolist(),
             sleeves[["version", "role", "share", "target"]].tolist(),
             strict=True,

@@ -12,9 +12,11 @@ from tradesim.market.indicators import VOLATILITY_DAYS, WARM_UP
 from tradesim.market.periods import DAY_NS, Period, stamps
 from tradesim.market.pool import Pool
 from tradesim.market.reading.schema import remember_zones
-from tradesim.market.settings import OPEN_UNKNOWN
+from tradesim.market.restating import EVENTS, growth, restated
+from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, OPEN_UNKNOWN, RISK_FREE
 
-OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN)
+OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN, *ADJUSTMENTS)  # and then the risk-free rate
+RARE = len(OPTIONAL) - 1  # how many of the last columns most bars lack
 TARGET, EARNED = -2, -1  # the columns after a bar's own: the book's decision, and production's return in the bar
 HIGH, LOW, CLOSE, VOLUME = map(OHLCV.index, ("high", "low", "close", "volume"))
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
@@ -27,6 +29,7 @@ class Series:
 
     def __init__(self, width: int) -> None:
         self._times, self._values, self.count = np.empty(0, np.int64), np.empty((0, width)), 0
+        self.factor = 0, 1.0  # the last row whose adjustment was worked out, and that
 
     @property
     def times(self) -> np.ndarray:
@@ -48,10 +51,14 @@ class Series:
 
 
 class History:
-    def __init__(self, layout: Layout, zones: dict[str, str | None], sized_by_risk: bool = False) -> None:
+    def __init__(
+        self, layout: Layout, zones: dict[str, str | None], sized_by_risk: bool = False, rate: str = RISK_FREE
+    ) -> None:
         self.layout, self.zones, self.sized_by_risk = layout, zones, sized_by_risk
         self.user_features = [name for name in layout.sources if name.startswith(USER_PREFIX)]
-        self.columns = [*OHLCV, *self.user_features, *OPTIONAL]
+        self.columns = [*OHLCV, *self.user_features, *OPTIONAL, rate]
+        self.carried = [VOLUME, *map(self.columns.index, (*self.user_features, CONTRACT_ID)), len(self.columns) - 1]
+        self.given = set(range(len(OHLCV)))  # the columns that have had a value
         self.series: dict[str, Series] = {}
 
     def values_of(self, bars: pd.DataFrame) -> np.ndarray:
@@ -66,6 +73,7 @@ class History:
         return values
 
     def extend(self, symbol: str, times: np.ndarray, values: np.ndarray) -> None:
+        self.given.update(np.flatnonzero(~np.isnan(values).all(axis=0)).tolist())
         self.series.setdefault(symbol, Series(values.shape[1])).extend(times, values)
 
     def ticks(self, until: int, count: int) -> np.ndarray:
@@ -79,7 +87,7 @@ class History:
     def pool(self, wanted: Iterable[tuple[str, range]]) -> tuple[Pool, np.ndarray]:
         """These rows of each symbol, after enough earlier ones that they are observed and priced, to the bit, as they
         would be after all of them. Beside the pool come its rows as they are kept here."""
-        names, times, parts = [], [], []
+        names, times, parts, factors = [], [], [], []
         for name, rows in wanted:
             if len(rows):
                 series = self.series[name]
@@ -87,15 +95,29 @@ class History:
                 names.append(name)
                 times.append(series.times[start : rows.stop])
                 parts.append(self._carried(series.values, start, rows.stop))
+                factors.append(self._factor(series, start))
         values, codes = np.concatenate(parts), np.repeat(np.arange(len(names)), [len(part) for part in parts])
+        bars = self._frame(np.concatenate(times), pd.Categorical.from_codes(codes, names), values)
+        remember_zones(bars, {name: self.zones.get(name) for name in names})
+        return Pool(restated(bars, np.array(factors))), values
+
+    def _frame(self, times: np.ndarray, symbols: pd.Categorical, values: np.ndarray) -> pd.DataFrame:
         columns = {
-            name: column
-            for name, column in zip(self.columns, values.T, strict=False)
-            if name not in OPTIONAL or not np.isnan(column).all()
+            name: values[:, at]
+            for at, name in enumerate(self.columns)
+            if at in self.given or name in self.user_features
         }
-        keys = {"timestamp": stamps(np.concatenate(times)), "symbol": pd.Categorical.from_codes(codes, names)}
-        remember_zones(bars := pd.DataFrame(keys | columns), {name: self.zones.get(name) for name in names})
-        return Pool(bars), values
+        return pd.DataFrame({"timestamp": stamps(times), "symbol": symbols} | columns)
+
+    def _factor(self, series: Series, row: int) -> float:
+        """That adjusts this row's prices, from the events of all the bars before."""
+        known, factor = series.factor if series.factor[0] <= row else (0, 1.0)
+        if known < row and self.given & {*map(self.columns.index, EVENTS)}:
+            part = self._carried(series.values, known, row + 1)
+            symbols = pd.Categorical.from_codes(np.zeros(len(part), int), [""])
+            factor = np.r_[factor, growth(self._frame(series.times[known : row + 1], symbols, part))].cumprod()[-1]
+        series.factor = row, factor
+        return factor
 
     def _lead_in(self, series: Series, row: int) -> int:
         layout = self.layout
@@ -110,10 +132,14 @@ class History:
         return max(oldest - reach, 0)
 
     def _carried(self, values: np.ndarray, start: int, stop: int) -> np.ndarray:
-        """A missing feature or volume takes the last one known, which may lie before the slice."""
+        """A missing feature, volume, contract or rate takes the last one known, which may lie before the slice."""
         part = values[start:stop].copy()
-        for column in range(VOLUME, VOLUME + 1 + len(self.user_features)):
+        for column in self.carried:
             known = (lambda x: x > 0) if column == VOLUME else np.isfinite
-            if not known(part[0, column]) and len(earlier := np.flatnonzero(known(values[:start, column]))):
+            if (
+                column in self.given
+                and not known(part[0, column])
+                and len(earlier := np.flatnonzero(known(values[:start, column])))
+            ):
                 part[0, column] = values[earlier[-1], column]
         return part

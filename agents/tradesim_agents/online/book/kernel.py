@@ -8,12 +8,12 @@ sleeves' positions weighted by their shares. So moving capital is an order like 
 import math
 
 from tradesim.compiling import compiled, rule
-from tradesim.engine.legs import Leg, flat, leg_of, ordered_target
+from tradesim.engine.legs import Leg, Reason, costs_of, factor_at, flat, is_on, leg_of
 from tradesim.engine.observation import Standing, decode, observe_account
 from tradesim.engine.orders import changes_target, leverage
 from tradesim.engine.reward import pay
 from tradesim.engine.step import Receipt, advance, load, opening_account, store, waits
-from tradesim.engine.tables import Account, Array, Market, Rules, Variant
+from tradesim.engine.tables import Account, Array, Group, Market, Rules, Variant
 from tradesim.evaluation.metrics import RUIN
 from tradesim.evaluation.track import enter
 from tradesim.market.periods import DAY_NS
@@ -45,9 +45,11 @@ def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books
     position, order, exit_ = leg.position, leg.order, leg.exit
     store(account, position, ledger, sleeve)
 
-    step.settled, step.fill_units, step.fill_price = 1, order.units, order.price
-    step.cost = order.fee + order.slippage + exit_.fee + exit_.slippage + leg.carry + leg.funding
-    step.gain = math.log(max(account.equity / before.equity, RUIN))
+    factor = factor_at(blotter.variant, market, rules, arrival.row)
+    step.settled, step.fill_units, step.fill_price = 1, order.units * factor, order.price / factor
+    step.cost, step.gain = costs_of(leg), math.log(max(account.equity / before.equity, RUIN))
+    if is_on(Group.TERMS, blotter.variant, rules):
+        step.gain -= math.log1p(market.extras[arrival.row].interest)
     holding.ended = receipt.terminated
     holding.gain += step.gain
     holding.cost += step.cost / before.equity
@@ -55,10 +57,14 @@ def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books
         bar = market.bars[arrival.row - 1]
         exposure = abs(bar.close) * rules.multiplier / before.equity if rules.sized_in_units else 1.0
         holding.move += bar.scale * exposure / rules.position_scale
-        if waits(blotter.variant, market, rules, arrival.row - 1) and holding.target != position.target:
+        if (
+            waits(blotter.variant, market, rules, arrival.row - 1) or order.unfilled > 0.0
+        ) and holding.target != position.target:
             holding.blend = position.target  # its order did not fill, so the next decision must place it again
-        enter(order, arrival.row, ordered_target(leg), blotter.trades[at, 0])
-        enter(exit_, arrival.row, 0.0, blotter.trades[at, 1])
+        ends = leg.event.reason == Reason.SESSION_END  # at the close before
+        enter(leg.event, arrival.row - ends, 0.0 if ends else held.target, blotter.trades[at, 0])
+        enter(order, arrival.row, leg.decision.target, blotter.trades[at, 1])
+        enter(exit_, arrival.row, 0.0, blotter.trades[at, 2])
     elif books.sleeves[sleeve].role == Role.PRODUCTION:
         blotter.steps[arrival.row, BOOK].earned = step.gain
 
@@ -214,4 +220,5 @@ def trade(
         price = markets[0].bars[row].close / (leverage(blotter.variant, markets[0], rules, row) or 1.0)
         _commit_book(price, book_rules, arrival, limits, books, step)
         step.guard = max(step.guard, guard)
+        step.units *= factor_at(blotter.variant, markets[0], rules, row)
     return blotter.arrivals.size

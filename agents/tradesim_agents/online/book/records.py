@@ -134,4 +134,4 @@ class Blotter(NamedTuple):
     terms: Array  # (SLEEVES + 1, 2, terms, rows), as the step notes them and `pay` leaves them
     rewards: Array  # (SLEEVES + 1, rows), their sums
     accounts: Array  # (rows, SLEEVES, account features) float32: as observed
-    trades: Array  # (arrivals, 2) Entry: the book's order and forced exit
+    trades: Array  # (arrivals, 3) Entry: the book's event, order and forced exit

@@ -41,7 +41,7 @@ def replayed(policy: Policy, pool: Pool, market: MarketSettings, period: Period,
     for symbol, rows in usable.items():
         replay = Replay(simulation, symbol, rows).run(policy)
         at = times.searchsorted(pool.clock[rows.start + 1 : rows.stop])
-        returns += np.bincount(at, log_returns(replay.tape.equity), len(times)) / len(usable)
+        returns += np.bincount(at, log_returns(replay.excess), len(times)) / len(usable)
         costs += np.bincount(at, replay.cost_shares(), len(times)) / len(usable)
     kept = ~within(times, excluded)  # choosing a policy by these bars would be learning from them
     return Performance(returns[kept], costs[kept])

@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.legs import REASONS
+from tradesim.engine.legs import REASONS, Reason
 from tradesim.engine.reward import OWN
 from tradesim.market.features import OHLCV
 from tradesim.market.periods import Period, stamps
 from tradesim_agents.online.book.batch import BarBatch
-from tradesim_agents.online.book.history import EARNED, TARGET, History
+from tradesim_agents.online.book.history import EARNED, RARE, TARGET, History
 from tradesim_agents.online.book.records import BOOK, GUARDS, ROLES, SLEEVES
 from tradesim_agents.online.store.registry import REWARD_COLUMNS, Registry
 
-_BLANK = np.array(np.nan, "<f8").tobytes()  # a bar's last column is stored only where it has a value
+_BLANK = np.array(
+    np.nan, "<f8"
+).tobytes()  # a bar's rarer columns come last, and are stored up to the last with a value
 _OUTCOMES = ["fill_units", "fill_price", "cost", "log_return", *REWARD_COLUMNS]
 _LOGGED = [
     *("time", "symbol", "seat", "version", "role", "share", *OHLCV),
@@ -47,10 +49,10 @@ def catch_up(registry: Registry, history: History, batch: BarBatch, stop: int, k
         kept = rows - batch.offsets[symbol]
         values[kept, TARGET], values[kept, EARNED] = book["target"], book["earned"]
 
-    at, which = np.nonzero(trades["units"])
-    fills = trades[at, which]
-    columns = [arrivals["time"][at], batch.names(arrivals["row"][at]), np.array(REASONS)[fills["reason"]]]
-    columns += [fills[name] for name in ("target", "units", "price", "fee", "slippage")]
+    fills = trades[(trades["units"] != 0) | (trades["reason"] == Reason.ROLL)]
+    rows, factors = fills["step"], batch.factors(fills["step"])
+    columns = [batch.pool.times[rows], batch.names(rows), np.array(REASONS)[fills["reason"]], fills["target"]]
+    columns += [fills["units"] * factors, fills["price"] / factors, fills["fee"], fills["slippage"]]
     registry.sql.executemany("INSERT INTO fills VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", _rows(columns))
     if keep_log and len(batch.blotter.arrivals):
         _write_log(registry, batch)
@@ -111,7 +113,9 @@ def _outcomes(batch: BarBatch, rows: np.ndarray, sleeves: np.ndarray) -> list[An
 
 
 def _bars(values: np.ndarray) -> list[bytes]:
-    return [bar.removesuffix(_BLANK) for bar in _blobs(values[:, :TARGET].astype("<f8"))]
+    blanks = np.isnan(values[:, TARGET - 1 : TARGET - 1 - RARE : -1]).cumprod(axis=1).sum(axis=1)
+    bars = zip(_blobs(values[:, :TARGET].astype("<f8")), blanks.tolist(), strict=True)
+    return [bar[: len(bar) - count * len(_BLANK)] for bar, count in bars]
 
 
 def _blobs(values: np.ndarray) -> list[bytes]:

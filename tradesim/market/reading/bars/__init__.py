@@ -26,4 +26,4 @@ def make_bars(pieces: list[Piece], settings: ReadSettings, report: ReadReport) -
     bars = sort_bars(checked(bars, report), report)
     if len(bars) < 2:
         raise report.error("too few bars: there is 1, and at least 2 are needed.")
-    return adjusted(bars, report) if settings.adjust else bars
+    return adjusted(bars, settings, report) if settings.adjust else bars

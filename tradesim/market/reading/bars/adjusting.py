@@ -4,17 +4,17 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading.bars.checks import ROUNDING
+from tradesim.market.reading.bars.events import EVENT_SHARE, FEW_EVENTS, with_events
 from tradesim.market.reading.notation.names import fits
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import in_symbol_with, symbol_codes
-from tradesim.market.settings import PRICES
-
-FEW_EVENTS, EVENT_SHARE = 3, 0.1  # of a symbol's bars, the most that can be days on which something goes
+from tradesim.market.settings import PRICES, REAL_CLOSE, ReadSettings
 
 
-def adjusted(bars: pd.DataFrame, report: ReadReport, live: bool = False) -> pd.DataFrame:
+def adjusted(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool = False) -> pd.DataFrame:
     """With `live`, the bars before these have been traded already, and cannot be restated."""
-    return _by_adj_close(bars, report) if "adj_close" in bars else _by_pre_close(bars, report, live)
+    bars = _by_adj_close(bars, report) if "adj_close" in bars else _by_pre_close(bars, report, live)
+    return with_events(bars, settings, report, live)
 
 
 def _by_adj_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
@@ -65,5 +65,6 @@ def _scaled(bars: pd.DataFrame, old: np.ndarray, new: np.ndarray, source: str, r
     )
     # Dividing first keeps a price that equalled the close exactly equal to it.
     prices = {name: bars[name].to_numpy() / old * new for name in PRICES}
+    prices[REAL_CLOSE] = np.where(in_symbol_with(bars, old != new), bars["close"], np.nan)
     bars = bars.assign(**prices, volume=bars["volume"].to_numpy() * (old / new))
     return bars.drop(columns=pre_close_name(bars) or [])  # or they would be adjusted again when next read

@@ -8,10 +8,12 @@ import pandas as pd
 from tradesim.market.periods import Period
 from tradesim.market.reading.bars.adjusting import pre_close_name
 from tradesim.market.reading.bars.checks import SWAPPED
+from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.notation.names import fold
 from tradesim.market.reading.report import ReadReport, listing, show_time
 from tradesim.market.reading.schema import symbol_codes, symbol_starts, zones_of
-from tradesim.market.settings import ReadSettings
+from tradesim.market.restating import restated
+from tradesim.market.settings import SPLIT, ReadSettings
 
 SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
 NEIGHBOURS, FEWEST_NEIGHBOURS = 20, 10  # bars that show what an ordinary move is: on each side, and in all
@@ -25,7 +27,7 @@ class SuspectedSplit(NamedTuple):
 
 
 def note_doubts(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> None:
-    _note_splits(bars, Period.of(settings), report)
+    _note_splits(restated(bars), Period.of(settings), report)
     symbols = bars["symbol"].cat.categories
 
     # Most bytes are valid in several code pages, and only known column names tell those apart.
@@ -74,7 +76,7 @@ def _note_splits(bars: pd.DataFrame, traded: Period, report: ReadReport) -> None
     if splits:
         many = f"{len(splits):,} jumps look like unadjusted splits"
         jumps = many if len(splits) > 1 else "1 jump looks like an unadjusted split"
-        can_adjust = "adj_close" in bars or pre_close_name(bars)
+        can_adjust = "adj_close" in bars or pre_close_name(bars) or (SPLIT not in bars and column_for(bars, "split"))
         cure = "Read it with adjust=True" if can_adjust else "Use adjusted prices, or leave those dates out"
         report.note(f"{jumps}: {listing(splits, 8)}. A backtest counts a split as a gain or a loss. {cure}.")
 

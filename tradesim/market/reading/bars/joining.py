@@ -13,6 +13,7 @@ from tradesim.market.reading.files import SUFFIXES
 from tradesim.market.reading.report import ReadReport, listing
 from tradesim.market.reading.schema import UNNAMED_SYMBOL, nanoseconds, standard_frame, zones_by_symbol
 from tradesim.market.reading.values import Piece
+from tradesim.market.settings import CONTRACT
 
 SEAM = 0.1  # the largest relative jump between two files that carry on one series without saying so
 _MONTHS = "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?|oct(ober)?|(nov|dec)(ember)?"
@@ -43,6 +44,8 @@ def join(pieces: list[Piece], report: ReadReport) -> pd.DataFrame:
     bars["symbol"] = union_categoricals([frame["symbol"] for frame in frames], sort_categories=True)
     if partial := [name for name in bars if not all(name in piece.bars for piece in pieces)]:
         report.note(f"only some files have {listing(partial)}; the others get NaN there.")
+    if CONTRACT in bars and bars[CONTRACT].dtype.kind != "f":
+        bars[CONTRACT] = bars[CONTRACT].astype("string").astype("category")
     # Booleans that some file lacks come out of the join as objects.
     columns = {name: column.astype(float) if column.dtype == object else column for name, column in bars.items()}
     # A month's file shows one offset, and only one that spans a change of clocks shows the zone.

@@ -73,7 +73,7 @@ def _drop_repeats(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     if not rows.size:
         return bars
     for name in bars.columns.drop(["timestamp", "symbol"]):
-        values = bars[name].to_numpy()
+        values = bars[name].array.codes if bars[name].dtype == "category" else bars[name].to_numpy()
         earlier, later = values[rows - 1], values[rows]
         differs = (earlier != later) & ~(np.isnan(earlier) & np.isnan(later))
         if not differs.any():

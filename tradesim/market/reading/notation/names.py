@@ -54,6 +54,10 @@ _ALIASES = {
     "pre_close": "pre_close pre_close_price 前收盘 前收盘价 昨收 昨收价 昨收盘",
     "funding_rate": "funding_rate",
     "spread_bps": "spread_bps",
+    "risk_free": "risk_free",
+    "dividend": "dividend dividends div_cash cash_dividend dividend_amount ex_dividend",
+    "split": "split splits stock_splits stock_split split_ratio split_factor split_coefficient",
+    "contract": "contract contract_code contract_id contract_month contract_symbol active_contract",
 }
 
 
@@ -88,4 +92,6 @@ def fits(name: str, *roles: str) -> bool:
 
 
 def has_role(name: str) -> bool:
-    return any(rank(name, role) is not None for role in RANKS if role != "maybe_symbol")
+    return any(
+        rank(name, role) is not None for role in RANKS if role not in ("maybe_symbol", "dividend", "split", "contract")
+    )

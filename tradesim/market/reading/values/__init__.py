@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tradesim.market.reading.columns import LabelledTable
-from tradesim.market.reading.columns.column import Column
+from tradesim.market.reading.columns.column import Column, ranked
 from tradesim.market.reading.columns.roles import Roles
 from tradesim.market.reading.notation import numbers
 from tradesim.market.reading.notation.names import fits
@@ -18,7 +18,7 @@ from tradesim.market.reading.schema import is_feature, standard_frame, zones_amo
 from tradesim.market.reading.values.prices import read_prices, refuse_text
 from tradesim.market.reading.values.symbols import read_symbols
 from tradesim.market.reading.values.times import read_times
-from tradesim.market.settings import OPTIONAL, PRICES, ReadSettings
+from tradesim.market.settings import CONTRACT, OPTIONAL, PRICES, ReadSettings
 
 
 class Piece(NamedTuple):
@@ -41,8 +41,13 @@ def read_values(table: LabelledTable, path: PurePath, settings: ReadSettings, re
     bars["timestamp"], zones = _read_timestamps(table, bars["symbol"].array, settings, report)
     bars["volume"] = _read_volume(roles, bars["close"], mark, report)
     for role, column in sure.items():
-        if role in OPTIONAL or is_feature(role):
+        if role in (*OPTIONAL, "dividend", "split") or is_feature(role):
             bars[role] = _read_numbers(column.cells, role, mark, report)
+    named = (column for column in ranked(columns, CONTRACT) if column not in sure.values())
+    if contracts := sure.get(CONTRACT) or next(named, None):
+        bars[CONTRACT] = _read_contracts(contracts.cells)
+        if contracts.name == CONTRACT or not numbers.is_numeric(contracts.cells):
+            sure[CONTRACT] = contracts
     report.layout["columns"] = {role: column.name or f"column {column.position + 1}" for role, column in sure.items()}
     _add_the_rest([column for column in columns if column.name and column not in sure.values()], bars, mark, report)
     for column in columns:
@@ -81,6 +86,14 @@ def _read_numbers(cells: pd.Series, name: str, mark: str, report: ReadReport) ->
         return flags.astype(np.float64)
     refuse_text(cells, unreadable, name, report)
     return values
+
+
+def _read_contracts(cells: pd.Series) -> pd.Series:
+    return (
+        cells.astype(float)
+        if numbers.is_numeric(cells)
+        else cells.astype("string").str.strip().replace("", None).astype("category")
+    )
 
 
 def _read_volume(roles: Roles, close: pd.Series, mark: str, report: ReadReport) -> pd.Series:
@@ -131,8 +144,18 @@ def _read_other(cells: pd.Series, name: str, mark: str, report: ReadReport) -> p
         return cells if isinstance(cells.dtype, np.dtype) else cells.astype(np.float64)
     if (flags := numbers.parse_flags(cells)) is not None:
         return flags
-    if (texts := numbers.examples(cells)) and not any(map(numbers.looks_like_number, texts)):
+    if (
+        (texts := numbers.examples(cells))
+        and not any(map(numbers.looks_like_number, texts))
+        and not fits(name, "split")
+    ):
         return None
+    if fits(name, "split"):  # 4:1, or 4/1
+        sides = cells.str.extract(r"^\s*([\d.]+)\s*(?:[:/]|-?for-?)\s*([\d.]+)\s*$").apply(
+            pd.to_numeric, errors="coerce"
+        )
+        if sides[0].notna().any():
+            return (sides[0] / sides[1]).fillna(numbers.parse_numbers(cells, mark)[0]).astype(float)
     values, unreadable = numbers.parse_numbers(cells, mark)
     if values.count() > unreadable.sum() > 0:
         report.note(
