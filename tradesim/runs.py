@@ -71,11 +71,16 @@ def check_vacant(folder: Path, overwrite: bool) -> None:
         raise InputError(f"{folder} is not a run folder, and a run would replace its {taken[0]}. Choose another --out.")
 
 
+def remove_export(folder: Path) -> None:
+    """If the manifest says that the run wrote it. Any other is the user's."""
+    if (folder / MANIFEST).exists() and "onnx" in read_manifest(folder).get("result", {}):
+        (folder / ONNX).unlink(missing_ok=True)
+
+
 def clear(folder: Path) -> None:
     """Remove a run's own files and no others. The manifest stays, for the next run to replace."""
     events = (folder / TENSORBOARD).glob("events.out.tfevents.*")
-    if (folder / MANIFEST).exists() and "onnx" in read_manifest(folder).get("result", {}):  # or it is the user's
-        (folder / ONNX).unlink(missing_ok=True)
+    remove_export(folder)
     for path in (*events, *(folder / TEST / name for name in BACKTEST), *(folder / name for name in CONTENTS)):
         if path.is_dir():
             with suppress(OSError):  # not empty

@@ -45,6 +45,8 @@ def _essence(value: Any, met: set[int]) -> object:
         met.add(id(value))
         # A library's functions are not followed, since they read state that changes as a program runs.
         read = [each for each in reads(value).values() if not isinstance(each, FunctionType) or is_near(each, value)]
+        names, holders = sorted(_names(value.__code__)), [each for each in read if _is_users(each)]
+        read += [getattr(each, name) for each in holders for name in names if name in vars(each)]
         return _essence((value.__code__, value.__defaults__, value.__kwdefaults__, read), met)
     if isinstance(value, tuple):
         return [_essence(each, met) for each in value]
@@ -60,21 +62,42 @@ def _essence(value: Any, met: set[int]) -> object:
     return getattr(value, "__name__", type(value).__name__)
 
 
+def is_installed(file: str | None) -> bool:
+    return bool(file) and bool({"site-packages", "dist-packages"} & set(Path(str(file)).parts))
+
+
 def is_near(helper: FunctionType, function: FunctionType) -> bool:
-    return helper.__module__ == function.__module__ or "site-packages" not in helper.__code__.co_filename
+    return helper.__module__ == function.__module__ or not is_installed(helper.__code__.co_filename)
+
+
+def _is_users(value: Any) -> bool:
+    """Whether it is a module or an object of the user's own, whose attributes may be settings."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] not in sys.stdlib_module_names and not is_installed(
+            vars(value).get("__file__")
+        )
+    return hasattr(value, "__dict__") and not isinstance(value, FunctionType)
+
+
+def _names(code: CodeType) -> set[str]:
+    """In it, and in the functions that it defines."""
+    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def reads(function: FunctionType) -> dict[str, Any]:
     """The globals and the enclosing functions' variables that it names."""
-    found = inspect.getclosurevars(function)
-    return {**found.globals, **found.nonlocals}
+    named = {
+        name: function.__globals__[name] for name in sorted(_names(function.__code__) & function.__globals__.keys())
+    }
+    return named | dict(inspect.getclosurevars(function).nonlocals)
 
 
 def load_function(reference: str) -> Any:
     """Runs the file of `file.py:name`. Only what the user has just typed may be given to this."""
     file, _, name = reference.rpartition(":")
     if not (path := Path(file).expanduser()).is_file():
-        raise InputError(f"There is no file {file or reference!r}. Give the function as file.py:name.")
+        fault = f"There is no file {file!r}" if file else f"{reference!r} names no function"
+        raise InputError(f"{fault}. Give it as file.py:name.")
     sys.path.insert(0, str(path.absolute().parent))  # as for a script, so that it can import its neighbours
     defined = runpy.run_path(str(path), run_name="<reward_fn>")
     if not callable(defined.get(name)):

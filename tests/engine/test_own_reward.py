@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -144,3 +145,15 @@ def test_an_agent_learns_from_it_and_its_folder_never_runs_it(tmp_path):
         tradesim_agents.train(tmp_path / "bars.parquet", init_from=tmp_path / "run", out=tmp_path / "next")
     with pytest.raises(InputError, match="direct learns from no reward"):
         tradesim_agents.train(algo="direct", reward_fn=pnl)
+
+
+def test_its_fingerprint_follows_nested_code_and_the_attributes_that_it_reads():
+    def fingerprints(source):
+        scope = {"params": ModuleType("params"), "config": SimpleNamespace()}
+        exec(source, scope)
+        for value in (1.0, 2.0):
+            scope["LEVEL"] = scope["params"].weight = scope["config"].rate = value
+            yield Code.of(scope["mine"])
+
+    for body in ("lambda: LEVEL", "params.weight", "config.rate"):
+        assert len(set(fingerprints(f"def mine(step): return {body}"))) == 2

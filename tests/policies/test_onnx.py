@@ -156,3 +156,8 @@ def test_the_commands_export_a_policy_and_give_its_signal(tmp_path):
     assert told["targets"] == signal(BARS, made(), {})["targets"]
     assert (told["times"]["B"], told["stale"]) == ("2020-01-13T11:00:00+00:00", ["A", "B"])
     assert "is stale" in told["notices"][-1]
+
+
+def test_a_portfolios_signal_keeps_a_symbol_that_lacks_only_the_last_bar():
+    bars = several(A=random_bars(100), B=random_bars(99, 1), gone=random_bars(50, 2))
+    assert signal(bars, "equal-weight", {"portfolio": True})["targets"] == {"A": 0.5, "B": 0.5, "gone": 0}

@@ -18,6 +18,7 @@ import typer
 
 from tradesim.config import Settings, merge, read_toml
 from tradesim.errors import InputError, Notice, notify
+from tradesim.runs import MANIFEST
 from tradesim.usercode import Code, load_function
 
 Result = dict[str, Any]
@@ -48,6 +49,8 @@ def command(
             flagged = {flag.name: value for flag in flags if (value := values.pop(flag.name)) is not None}
             given = [merge(read_toml(config) if config else {}, *map(_change, changes or ()), flagged)]
             if isinstance(named := given[0].get("reward_fn"), str) and not Code.stored(named):
+                if config and (config.parent / MANIFEST).exists() and read_toml(config).get("reward_fn") == named:
+                    raise InputError(f"{config} is a run's, so the code that it names is not run. Give --reward-fn.")
                 given[0]["reward_fn"] = load_function(named)
             with _notices() as notices:
                 if config and values.get("bars", "") is None and not values.get("resume"):

@@ -52,6 +52,7 @@ def _show_export(result: frame.Result) -> None:
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or a policy file.")],
     out: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> frame.Result:
     """Write a policy as ONNX, from the env's observation to its action."""
     from tradesim.files import write_bytes
@@ -60,7 +61,10 @@ def export(
 
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out} must end in .onnx, by which tradesim knows it as a policy.")
-    write_bytes(out.expanduser(), to_onnx(policy := load_policy(run)))
+    content, path = to_onnx(policy := load_policy(run)), out.expanduser()
+    if path.is_file() and not overwrite and path.read_bytes() != content:
+        raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
+    write_bytes(path, content)
     return {"out": str(out), "inputs": input_names(policy)}
 
 

@@ -17,7 +17,7 @@ from tradesim.compiling import RULE_OPTIONS, rule
 from tradesim.engine.reward import RewardStep, squash
 from tradesim.engine.tables import Variant
 from tradesim.errors import InputError, suggest
-from tradesim.usercode import Code, is_near, reads
+from tradesim.usercode import Code, is_installed, is_near, reads
 
 _NUMBERS = (numba.types.Integer, numba.types.Float, numba.types.Boolean)
 _PLACE = re.compile(r'File "([^"]+)", line (\d+)|(?:at|from) ([^\n]+?) \((\d+)\)')
@@ -83,7 +83,7 @@ def _not_compiled(code: Code, message: str, functions: list[FunctionType]) -> st
     places = ((PurePath(a or c).name, int(b or d)) for a, b, c, d in _PLACE.findall(message))
     first = functions[0].__code__.co_filename, functions[0].__code__.co_firstlineno
     where = _line(*next(((files[name], line) for name, line in places if name in files), first))
-    advice = "It must take one step, and may use arithmetic, if, math, constants and other such functions."
+    advice = "It must take one step, and may use arithmetic, if, min, max, math, constants and other such functions."
     if unknown := re.search(r"Unknown attribute '(\w+)' of type RewardStep", message):
         hint = suggest(unknown[1], RewardStep._fields) or f" It has {', '.join(RewardStep._fields)}."
         advice = f"A step has no {unknown[1]!r}.{hint}"
@@ -103,7 +103,7 @@ def not_finite(variant: Variant, terms: np.ndarray) -> InputError:
         values = (*frame.f_locals.values(), *(value if isinstance(value, tuple) else [value]))
         if event == "exception" or any(isinstance(each, float) and not math.isfinite(each) for each in values):
             blamed.append(place)
-        if event == "line" and "site-packages" not in frame.f_code.co_filename:
+        if event == "line" and not is_installed(frame.f_code.co_filename):
             place = frame.f_code.co_filename, frame.f_lineno
         return watch
 

@@ -148,12 +148,12 @@ def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSett
 
 
 def calendar_tables(
-    pool: Pool, settings: MarketSettings, ready: list[int], open_ended: bool
+    pool: Pool, settings: MarketSettings, ready: list[int], patience: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """`Market.rows` and `Market.slots`. Symbols can be held from the rows at which they are `ready`."""
     if not settings.portfolio:
         return np.zeros((1, 1), np.int32), np.zeros(1, record_type(Slot))
-    rows, days = pool.calendar.latest_rows(pool, ready, open_ended), pool.calendar.days
+    rows, days = pool.calendar.latest_rows(pool, ready, patience), pool.calendar.days
     slots = np.zeros(len(rows), record_type(Slot))
     slots["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
     for period, length in ((Begins.WEEK, 7), (Begins.MONTH, 30)):

@@ -12,7 +12,7 @@ from tradesim.market.feature_names import DRAWDOWN_FEATURES, OFFERED, USER_PREFI
 from tradesim.market.settings import RISK_FREE, HoursSettings, ReadSettings
 from tradesim.usercode import Code
 
-VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops", "rebates")
+VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops", "rebates", "memory")
 STOPS = ("stop_loss", "take_profit", "trailing_stop", "stop_atr", "take_profit_atr")
 PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
 MOST_RATE = 1.0  # a year; anything higher is a percentage

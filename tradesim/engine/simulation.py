@@ -39,8 +39,8 @@ class Simulation:
         return cls.build(pool, settings, layout_for(pool, settings))
 
     @classmethod
-    def build(cls, pool: Pool, settings: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Self:
-        """With `open_ended`, more bars may come, so none of a portfolio's symbols counts as having ended."""
+    def build(cls, pool: Pool, settings: MarketSettings, layout: Layout | None, patience: float = 0) -> Self:
+        """Where more bars may come, a portfolio's symbol has not ended until it lacks more than `patience` of them."""
         packing.check_market(pool, settings)
         bars = packing.bar_table(pool)
         if settings.portfolio:
@@ -53,7 +53,7 @@ class Simulation:
             packing.scale_by_leverage(bars, extras, settings)
         actions, weights = packing.action_table(settings), packing.weight_table(settings)
         forecast = layout.forecasts(values) if layout else NO_FORECAST
-        calendar = packing.calendar_tables(pool, settings, ready, open_ended)
+        calendar = packing.calendar_tables(pool, settings, ready, patience)
         market = Market(
             bars, extras, broker.closed(pool, settings), values, forecast, rules, actions, weights, *calendar
         )

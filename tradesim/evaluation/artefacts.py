@@ -11,14 +11,17 @@ import pandas as pd
 
 from tradesim.engine.legs import Reason
 from tradesim.evaluation import leaks
+from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.track import Track
 from tradesim.market.cross_section import hedged
 from tradesim.market.reading.bars.doubts import suspected_splits
 from tradesim.market.reading.report import listing
+from tradesim.policies.actor import Function
 
 LEANING = 0.25  # against the last move, from 0 for none to 1 for always
 SIDE_BARS = 4  # for which trades may keep to one side of the spread
 LONGEST_LULL = 100  # bars without volume; any more, and the vendor has just stopped giving it
+ASKED_AGAIN, MOST_CHANGED = 1000, 0.1  # bars, and the share of them in which a filter may still be settling
 FOLLOWS = 0.3  # the rank correlation at which targets count as made from a column
 
 
@@ -29,6 +32,8 @@ class Artefact(NamedTuple):
 
     @property
     def in_brief(self) -> str:
+        if self.kind == "memory":
+            return "the policy may carry one symbol's future into the next"
         return _CHECKS[self.kind][1] if self.kind in _CHECKS else f"{self.name} probably looks ahead"
 
 
@@ -75,6 +80,21 @@ def leaking_targets(replays: Sequence[Track], explained: bool) -> list[Artefact]
     }
     sure = {name: each for name, each in predictions.items() if abs(each.correlation) >= leaks.BEYOND_ANY * explained}
     return _looking_ahead({name: each for name, each in sure.items() if each.too_good and name not in vouched})
+
+
+def remembering(replays: Sequence[Episode]) -> list[Artefact]:
+    """A function meets the symbols one after another. One that keeps what it met decides otherwise a second time."""
+    first = replays[0]
+    if len(replays) < 2 or not isinstance(first.actor, Function) or "memory" in (first.simulation.settings.vouch or ()):
+        return []
+    again = type(first)(first.simulation, first.symbol, first.rows[:ASKED_AGAIN]).run(first.actor).tape.decisions
+    if np.mean(again != first.tape.decisions[: len(again)]) < MOST_CHANGED:
+        return []
+    reason = (
+        "Asked about the same bars again, the policy decides otherwise. If it has a memory, what it kept of one symbol "
+        "was the next one's future: backtest each symbol alone. If it is only random, use --vouch memory."
+    )
+    return [Artefact("memory", "memory", reason)]
 
 
 def _most_profitable(replays: Sequence[Track]) -> dict[int, range]:

@@ -19,7 +19,7 @@ from tradesim.evaluation.metrics import drawdown, gains, periods_per_year, retur
 from tradesim.evaluation.result import EXCESS
 from tradesim.evaluation.statistics import Bootstrap, interquartile_mean, interval, sharpe_of_moments
 from tradesim.evaluation.stored import equity_in, stored_history
-from tradesim.market.periods import stamp
+from tradesim.market.periods import parse_time, stamp
 from tradesim.market.pool import Source
 from tradesim.policies.loading import Undescribed, load_policy
 
@@ -97,6 +97,10 @@ def _backtested(names: Sequence[str], bars: Source, given: dict[str, Any]) -> li
         except Undescribed:
             continue
     later = {"start": stamp(max(seen) + 10**9).isoformat()} if seen else {}
+    if seen and given.get("start") and parse_time(given["start"], "start", given.get("timezone")) <= max(seen):
+        raise InputError(
+            f"These policies have seen bars up to {stamp(max(seen)):%Y-%m-%d}. Give a later --start, or none."
+        )
     results = [backtest_with(bars, Path(name), later | given) for name in names]
     return [Entrant(each.history.assign(seed=0), each._replays[0].simulation.settings.plain()) for each in results]
 

@@ -1,12 +1,13 @@
 """What a policy wants to hold from the next open: the decision that a backtest would make at the last close."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from tradesim.engine.orders import changes_target, leverage
+from tradesim.engine.packing import calendar_tables
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
@@ -20,6 +21,7 @@ from tradesim.market.pool import Source
 from tradesim.market.reading.report import listing
 from tradesim.policies.policy import Policy
 
+PATIENCE = 10  # of a portfolio's last times, that a symbol may lack and still be held
 WEEKEND_NS = 3 * DAY_NS  # with a holiday: how much later than its length the next daily bar may close
 
 Signal = tuple[float | None, float | None, float]  # the target, the share of equity that it means, and what is held
@@ -27,6 +29,9 @@ Signal = tuple[float | None, float | None, float]  # the target, the share of eq
 
 def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any]:
     simulation, actor, period = prepare(bars, policy, settings)
+    if simulation.settings.portfolio:  # a holiday or a late feed is no delisting
+        latest, slots = calendar_tables(simulation.pool, simulation.settings, simulation.ready, PATIENCE)
+        simulation = replace(simulation, market=simulation.market._replace(rows=latest, slots=slots))
     pool, signals, ended = simulation.pool, dict[int, Signal](), []
     ends = {symbol: pool.rows(symbol, period) for symbol in range(len(pool.symbols))}
     usable = {
@@ -84,7 +89,8 @@ def _stale(simulation: Simulation, times: dict[str, int]) -> list[str]:
     pool, now = simulation.pool, time.time_ns()
     if stale := [name for name, last in times.items() if now > last + 2 * pool.bar_ns + WEEKEND_NS * pool.is_daily]:
         newest = max(times[name] for name in stale)
-        when, age = stamp(newest, pool.zone), pd.Timedelta(now - newest).floor("min")
+        when, days = stamp(newest, pool.zone), (now - newest) / DAY_NS
+        age = f"{days:,.0f} days" if days >= 2 else f"{24 * days:.1f} hours"
         notify(
             f"The signal of {listing(stale, 8)} is stale: it rests on the bar at {when:%Y-%m-%d %H:%M}, "
             f"{age} ago. Unless the market has been shut since, the open that it is for has passed."

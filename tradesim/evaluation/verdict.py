@@ -56,7 +56,7 @@ def assess(seeds: SeedReplays, seen: Sequence[Period] = ()) -> dict[str, Any]:
 
     blamed = artefacts.leaking_features(_legs(seeds[0])) if replays[0].simulation.layout else []
     if verdict == "edge":
-        blamed = _owed_to(replays, evidence, weigh) + blamed
+        blamed = artefacts.remembering(seeds[0]) + _owed_to(replays, evidence, weigh) + blamed
         if all(artefact.kind == "bounce" for artefact in blamed):  # which buying just before a rise also looks like
             blamed = artefacts.leaking_targets(_legs(seeds[0]), bool(blamed)) + blamed
         if blamed:

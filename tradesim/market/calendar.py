@@ -70,13 +70,15 @@ class Calendar(NamedTuple):
     def by_row(self, pool: "Pool", table: np.ndarray) -> np.ndarray:
         return np.concatenate([line[self.slots[rows]] for line, rows in zip(table.T, pool.slices(), strict=True)])
 
-    def latest_rows(self, pool: "Pool", ready: list[int], open_ended: bool) -> np.ndarray:
-        """(slots, symbols): each symbol's latest row, or −1 before it is `ready` and after its last bar."""
+    def latest_rows(self, pool: "Pool", ready: list[int], patience: float) -> np.ndarray:
+        """(slots, symbols): each symbol's latest row, or −1 before it is `ready` and after its last bar. One that
+        lacks no more than `patience` of the last slots has not ended."""
         table = np.full((len(pool.symbols), len(self.times)), -1, np.int32)
         for line, first, stop in zip(table, ready, pool.bounds[1:], strict=True):
             if first < stop:
                 line[self.slots[first:stop]] = np.arange(first, stop)
-                listed = line[: None if open_ended else self.slots[stop - 1] + 1]
+                until = self.slots[stop - 1] + 1
+                listed = line[: None if len(line) - until <= patience else until]
                 np.maximum.accumulate(listed, out=listed)
         return np.ascontiguousarray(table.T)
 

@@ -12,9 +12,14 @@ from tradesim.errors import InputError
 from tradesim.policies.imported import action_of
 
 
+def is_agent(model: Any) -> bool:
+    """As Stable-Baselines3 makes them."""
+    return hasattr(type(model), "predict") and hasattr(model, "action_space")
+
+
 def as_function(model: Any, settings: MarketSettings) -> Callable[[np.ndarray], Any] | None:
     """For a Stable-Baselines3 model, a torch module or any other callable."""
-    if hasattr(model, "predict") and hasattr(model, "action_space"):
+    if is_agent(model):
         return _predicting(model)
     if hasattr(model, "named_parameters"):
         return _forwarding(model, settings)
@@ -40,7 +45,7 @@ def _predicting(model: Any) -> Callable[[np.ndarray], Any]:
 
 def _forwarding(module: Any, settings: MarketSettings) -> Callable[[np.ndarray], Any]:
     torch, like = sys.modules["torch"], next(module.parameters(), None)
-    module = copy.deepcopy(module).eval()
+    module, like = copy.deepcopy(module).eval(), None if like is None else like.new_zeros(0).detach()
 
     def decide(observation: np.ndarray) -> Any:
         with torch.no_grad():

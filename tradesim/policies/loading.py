@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tradesim import runs, storage
+from tradesim.config import read_toml
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import layout_for
 from tradesim.errors import InputError, notify
@@ -58,6 +59,8 @@ def _in_folder(path: Path) -> Path:
     if "command" in (manifest := runs.read_manifest(path)):
         if (path / runs.FINAL).exists():
             return path / runs.FINAL
+        if "fit" in read_toml(path / runs.CONFIG):
+            raise InputError(f"{path} holds only what your own model decided, since code is never stored.")
         raise InputError(f"{path} holds a {manifest['command']} of many runs. Give one file of {path / 'policies'}.")
     if manifest.get("status") == "training":
         if not (path / runs.POLICY).exists():

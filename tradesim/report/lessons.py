@@ -12,7 +12,7 @@ def dependence(report: Report) -> list[Chart]:
         return []
     shown = report.dependence.nlargest(MOST_FEATURES)
     bars = {"type": "bar", "orientation": "h", "y": [*map(plain_text, shown.index)], "x": numbers(shown)}
-    layout = by_name(len(shown)) | {"xaxis": {"tickformat": ".0%", "showgrid": True}, "showlegend": False}
+    layout = by_name(len(shown)) | {"xaxis": {"tickformat": ".1~%", "showgrid": True}, "showlegend": False}
     more = f" These are the first {len(shown)} of {len(report.dependence):,}." * (len(shown) < len(report.dependence))
     return [Chart([bars | {"marker": {"color": BLUE}}], layout, note=f"{report.dependence.name}{more}")]
 

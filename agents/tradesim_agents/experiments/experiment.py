@@ -220,6 +220,7 @@ class Experiment(Generic[Chosen]):
 
     def _begin(self) -> None:
         self._check_vacant()  # again, now that no other process can get in between
+        runs.remove_export(self.folder)
         self.record(status="starting")  # until the old runs are gone, nothing may resume with them
         runs.clear(self.folder)
         policies = (self.folder / POLICIES).glob("*-*-seed-*.safetensors")

@@ -13,6 +13,7 @@ import cloudpickle
 from tblib import pickling_support
 
 from tradesim.errors import InputError
+from tradesim.usercode import is_installed
 
 
 class Failure(NamedTuple):
@@ -38,7 +39,7 @@ def pack(job: Any) -> bytes:
     """The user's functions go by value, since a worker cannot import a notebook, and may not have a script."""
     codes = (job.fit, job.settings.reward_fn, job.settings.network)
     homes = {sys.modules.get(getattr(getattr(code, "value", None), "__module__", "")) for code in codes}
-    modules = [home for home in homes if home and "site-packages" not in (getattr(home, "__file__", None) or "")]
+    modules = [home for home in homes if home and not is_installed(getattr(home, "__file__", None))]
     modules = [module for module in modules if module.__name__ not in sys.stdlib_module_names]
     try:
         for module in modules:

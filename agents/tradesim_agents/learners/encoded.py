@@ -62,7 +62,9 @@ class Trunk(nn.Module):
             raise InputError(f"network must take rows of {inputs} values here, and said: {error}. {cure}") from error
         if not isinstance(values, Tensor) or values.shape[:-1] != (2,):
             raise InputError("network must return one tensor, with a row of values for each row that it is given.")
-        self.width = values.shape[1]
+        self.width, rows = values.shape[1], torch.linspace(-1, 1, 2 * inputs).view(2, inputs)
+        if not torch.allclose(self.module(rows)[:1], self.module(rows[[0, 0]])[:1], atol=1e-5):
+            raise InputError("network must treat each row alone, since it will decide on one at a time.")
 
     def forward(self, observations: Tensor, memory: Tensor) -> Tensor:
         return self.module(observations)

@@ -115,7 +115,9 @@ def _network(given: Any) -> str:
     if code := Code.stored(given):
         return code
     if hasattr(given, "named_parameters"):
-        return Code.of(given, repr(given))
+        return Code.of(
+            given, (repr(given), type(given).forward.__code__.co_consts, type(given).forward.__code__.co_code)
+        )
     if given not in ("mlp", "gru"):
         raise ValueError("choose mlp or gru or, from Python, give a torch module")
     return str(given)

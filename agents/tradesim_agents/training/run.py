@@ -188,7 +188,7 @@ def train_with(
             return Run(folder, {})
         summary = _conclude(folder, chosen, trainer, log, said)
         summary |= {"device": device.device, "device_reason": device.reason}
-        if isinstance(chosen.settings.network, Code) and trainer.best:
+        if isinstance(chosen.settings.network, Code) and trainer.best and not (folder / runs.ONNX).exists():
             from tradesim.policies.export import to_onnx
 
             write_bytes(folder / runs.ONNX, to_onnx(trainer.best.policy))

@@ -14,6 +14,7 @@ import tradesim
 import tradesim_agents
 from tests import commands
 from tests.agents.experiments.small import InProcess
+from tests.bars import several
 from tradesim import InputError, Notice
 from tradesim.evaluation.contest import compare
 from tradesim.market.synthetic import planted_signal, relative_signal
@@ -184,5 +185,26 @@ def test_compare_gives_an_interval_for_each_difference_on_the_common_bars(here, 
     assert 0 < better["return_bps_interval"][0] < better["return_bps"] < better["return_bps_interval"][1]
     assert "a − c" in commands.tradesim("compare", "a", "c", cwd=tmp_path).stdout
 
+    with pytest.raises(InputError, match="have seen bars up to"):
+        compare([str(run.path), str(run.path / "policy.safetensors")], BARS, {"start": "2000-02-01"})
     again = compare([str(run.path), str(run.path / "policy.safetensors")], BARS, {"fee_bps": 0})
     assert pd.Timestamp(again["start"]) == pd.Timestamp(run.summary["splits"]["validation"]["end"]) + pd.Timedelta("1h")
+
+
+def recalling(fold):
+    """An honest rule: do what would have paid the last time that the second feature had this value."""
+    paid, last = {}, [None]
+
+    def decide(observation):
+        paid[last[0]], last[0] = observation[0], observation[1]
+        return 1 + int(np.sign(paid.get(observation[1], 0)))
+
+    return decide
+
+
+def test_a_policy_with_a_memory_does_not_learn_one_symbols_future_from_another(here, walk):
+    bars = several(**dict.fromkeys("ABC", planted_signal(1500, 0, seed=0).drop(columns="symbol")))
+    given = {"features": ["return_1", "feature_signal"], "vouch": ["targets", "bounce"]}
+    assert walk(recalling, bars, **given).metrics["trades"] == 0
+    assessment = tradesim.backtest(bars, recalling(None), **given).assessment
+    assert (assessment["verdict"], assessment["artefacts"][0]["name"]) == ("inconclusive", "memory")

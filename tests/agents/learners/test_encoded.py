@@ -57,11 +57,12 @@ def test_it_serves_a_portfolio_too(tmp_path):
     [
         ({"network": torch.nn.Linear(3, 3)}, "must take rows of 20 values.*LazyLinear"),
         ({"network": torch.nn.GRU(20, 3)}, "must return one tensor"),
+        ({"network": torch.nn.Softmax(0)}, "each row alone"),
         ({"network": "gru", "algo": "dqn"}, "ppo"),
         ({"network": "gru", "portfolio": True}, "portfolio"),
         ({"network": "lstm"}, "gru"),
     ],
-    ids=["size", "pair", "dqn", "portfolio", "name"],
+    ids=["size", "pair", "mixing", "dqn", "portfolio", "name"],
 )
 def test_a_network_that_does_not_fit_is_refused(given, message, tmp_path):
     with pytest.raises(InputError, match=message):

@@ -1,16 +1,22 @@
 """What the user's model decided, which stands in for it once its worker is done."""
 
+import io
+import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import cloudpickle
 import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
+from tradesim.errors import InputError
 from tradesim.evaluation.accounts import episode_over
 from tradesim.evaluation.portfolio.replay import PortfolioReplay
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor, Course, Situation
+from tradesim.policies.actor import Actor, Course, Function, Situation
+from tradesim.policies.foreign import is_agent
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +47,41 @@ class Recorded(Actor):
         return cls(arrays["rows"], arrays["targets"], settings, about["algo"], seen, about["script"])
 
 
+def _copier(actor: Actor) -> Callable[[], Actor]:
+    """Symbols are played one after another, so whatever a function remembered of one would be the next one's future."""
+    if not isinstance(actor, Function):
+        return lambda: actor
+    models: list[Any] = []
+
+    class Packer(cloudpickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if is_agent(value):  # it has no memory of its own, and holds envs and open files
+                models.append(value)
+                return len(models)
+            return None
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return models[number - 1]
+
+    try:
+        Packer(file := io.BytesIO()).dump(actor)
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"The policy that fit returned must be copied for each symbol, and cannot be: {error}."
+        ) from None
+    return lambda: Unpacker(io.BytesIO(file.getvalue())).load()
+
+
 def record(simulation: Simulation, actor: Actor, periods: dict[Period, Period]) -> tuple[np.ndarray, np.ndarray]:
     """Its decisions in each period, begun flat. Each period is part of a longer one, whose rebalances it keeps to."""
+    fresh = _copier(actor) if len(periods) * len(simulation.accounts(simulation.usable())) > 1 else lambda: actor
     rows, targets = [np.full(1, -1)], [np.zeros((1, *simulation.symbols_shape))]
     for period, whole in periods.items():
         for account, span in simulation.accounts(simulation.usable(period)).items():
             if isinstance(episode := episode_over(simulation, account, span), PortfolioReplay):
                 episode.elapsed = span.start - simulation.slots(simulation.usable(whole)).start
-            last = episode.decide(actor)
+            last = episode.decide(fresh())
             rows.append(np.array(span))
             targets += [episode.tape.decisions, last[None]]
     order = np.argsort(every := np.concatenate(rows))

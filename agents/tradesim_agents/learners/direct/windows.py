@@ -36,7 +36,7 @@ class Sampler:
         allowed = np.zeros(len(pool) + 1, bool)  # the last is for a row of −1
         for piece in problem.pieces:
             allowed[piece.start : piece.stop] = True
-        latest = pool.calendar.latest_rows(pool, simulation.ready, False)
+        latest = pool.calendar.latest_rows(pool, simulation.ready, 0)
         latest[~allowed[latest]] = -1
         used = np.flatnonzero((latest >= 0).any(axis=1))
         slots = slice(used[0], used[-1] + 1)

@@ -1,5 +1,6 @@
 """Some new bars made ready for the kernel, and what the kernel wrote about them."""
 
+import math
 import time
 import warnings
 import zlib
@@ -31,7 +32,7 @@ from tradesim_agents.online.settings import OnlineSettings
 def simulate(pool: Pool, market: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Simulation:
     """Of a slice of the history. Its notices would be repeated for every slice."""
     with warnings.catch_warnings(action="ignore", category=Notice):
-        return Simulation.build(pool, market, layout, open_ended)
+        return Simulation.build(pool, market, layout, math.inf if open_ended else 0)
 
 
 def book_settings(market: MarketSettings) -> MarketSettings:
