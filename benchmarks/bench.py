@@ -37,6 +37,7 @@ PEERS = {
 def python_of(peer):
     if peer == "tradesim":
         return sys.executable
+    peer = {"orders": "backtesters"}.get(peer, peer)
     home = HERE.parent / ".peers" / peer
     python, receipt = home / "bin" / "python", home / "installed.json"
     if not receipt.exists() or json.loads(receipt.read_text()) != PEERS[peer]:

@@ -8,7 +8,8 @@ import pandas as pd
 
 import tradesim
 from tradesim.engine.settings import MarketSettings
-from tradesim.market.features import Layout, Scaling
+from tradesim.engine.simulation import layout_for
+from tradesim.market.features import Scaling
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.policies.models import Perceptron
@@ -38,6 +39,12 @@ EVERY_RULE = {
     "reward": {"v6": 1, "pnl": 2, "drawdown": 0.5, "ruin": 7, "sharpe": 0.3},
 }
 
+HOURS = {"session": "03:00-21:00", "flat_overnight": True}
+BROKERS = {  # each goes with `with_events`
+    "limits": HOURS | {"limit_bps": 20, "maker_fee_bps": -1, "max_volume_share": 0.01, "take_profit_atr": 1.5},
+    "cash": {"cash_account": True, "fee_min": 6, "lot_size": 1, "tick_size": 0.01, "slippage_ticks": 2, "stop_atr": 1},
+}
+
 
 def bars_of(*rows, every="D", start="2020-01-01", **columns):
     """Each row is (open, high, low, close), or one price for a bar that does not move."""
@@ -62,6 +69,20 @@ def with_broker_columns(bars, seed=0):
     spread = np.where(random.random(count) < 0.3, np.nan, random.uniform(0, 30, count))
     funding = np.where(random.random(count) < 0.5, np.nan, random.normal(0, 1e-3, count))
     return bars.assign(spread_bps=spread, funding_rate=funding)
+
+
+def with_events(bars):
+    """As traded, with dividends, splits and rolls, a risk-free rate that has blanks, and days that stop early."""
+    rows = bars.groupby(bars.get("symbol", np.zeros(len(bars)))).cumcount().to_numpy()
+    paid, split = rows % 11 == 5, np.where(rows % 40 == 30, 1.25, 1)
+    factor = 0.99 ** ((rows + 6) // 11) * 0.8 ** ((rows + 10) // 40) * 1.03 ** (rows // 17)
+    columns = {
+        "dividend": paid * bars["close"] * factor / 99,
+        "split": split,
+        "contract": [f"C{n}" for n in rows // 17],
+    }
+    rates = np.where(rows % 9 == 0, 0.5 + 0.1 * np.sin(rows), np.nan)
+    return repriced(bars, factor).assign(**columns, risk_free=rates)[rows % 48 < 42].reset_index(drop=True)
 
 
 def repriced(bars, factor=1.0, shift=0.0):
@@ -95,7 +116,7 @@ def observations(bars, action=2, **settings):
 def random_policy(bars, hidden=(13, 6), seed=0, hold_bias=0.1, seen=None, **given):
     """A policy with random weights and scaling, which changes its mind often."""
     random, settings = np.random.default_rng(seed), MarketSettings.parse(given)
-    layout = Layout.choose(Pool(tradesim.load_bars(bars)), settings.features, settings.window, settings.slow_timeframe)
+    layout = layout_for(Pool(tradesim.load_bars(bars)), settings)
     width = len(layout.columns)
     scaling = Scaling(np.float32(random.normal(0, 0.2, width)), np.float32(random.uniform(0.5, 2, width)))
     outputs = len(settings.positions) if settings.action_type == "discrete" else 1

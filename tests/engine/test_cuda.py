@@ -10,7 +10,17 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from tests.bars import EVERY_RULE, make_envs, random_bars, repriced, several, with_broker_columns, with_halts
+from tests.bars import (
+    BROKERS,
+    EVERY_RULE,
+    make_envs,
+    random_bars,
+    repriced,
+    several,
+    with_broker_columns,
+    with_events,
+    with_halts,
+)
 from tests.portfolio.panels import ENV_ID, ragged
 from tradesim import InputError
 from tradesim.engine import devices
@@ -31,6 +41,7 @@ MARKETS = {
     "every rule": (with_broker_columns(BARS), EVERY_RULE | {"per_symbol": {"B": {"fee_bps": 30}}, "window": 2}),
     "halts": (with_halts(BARS, (BARS.index % 100 % 5 > 2)), EVERY_RULE),
     "sized by risk": (BARS, {"vol_target": 3, "max_leverage": 1.5, "max_drawdown": 0.03}),
+    **{name: (with_events(BARS), terms | {"dividends_in_prices": False}) for name, terms in BROKERS.items()},
     "ruin": (
         repriced(BARS, shift=-100),
         {"sizing": "units", "positions": (-3000, 3000), "action_type": "continuous", "reward": {"ruin": 1}},

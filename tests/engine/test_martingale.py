@@ -7,11 +7,14 @@ import pandas as pd
 import pytest
 
 import tradesim
+from tests.bars import repriced
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.accounts import episode_over, episodes
 from tradesim.evaluation.episode import Tally
 from tradesim.market.pool import Pool
+from tradesim.market.reading import read_bars
+from tradesim.market.settings import ReadSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
@@ -32,10 +35,23 @@ RULES = {
     "max_leverage": (0.9, 2.5),
 }
 LIMITS = {"max_weight": (0.3, 4), "long_only": (True,), "rebalance": (3, "1w")}  # of a portfolio
+# These count bars or their ranges, so ticks cannot stand beside them.
+TERMS = {
+    "limit_bps": (0, 40),
+    "stop_atr": (0.3, 1.5),
+    "take_profit_atr": (0.3, 1.5),
+    "max_volume_share": (0.03, 0.5),
+    "cash_account": (True,),
+    "risk_free": (0.9,),
+    "futures": (True,),
+    "session": ("05:00-17:00", "20:00-12:00"),
+    "calendar": ("XNYS",),
+    "flat_overnight": (True,),
+}
 DRAWN_OTHERWISE = {"positions", "sizing", "halts", "tick_size", "portfolio", "max_gross"}
 LEGS = 4
 COSTS = {"fee_bps", "fee_per_unit", "fee_fixed", "spread_bps", "slippage_bps", "impact_bps"}
-COSTS |= {"borrow_bps_per_day", "interest_bps_per_day"}
+COSTS |= {"borrow_bps_per_day", "interest_bps_per_day", "maker_fee_bps", "fee_min", "slippage_ticks"}
 NOT_RULES = {"cash", "per_symbol", "action_type", "episode_bars", "random_start", "loss_aversion", "reward", "vouch"}
 NOT_RULES |= {"reward_fn"}
 NOT_RULES |= {"features", "window", "slow_timeframe"}
@@ -173,5 +189,74 @@ def test_no_rule_earns_on_a_martingale_in_a_portfolio(draw):
         assert standard_errors(on_ticks) < LIMIT, rules
 
 
+@cache
+def hourly(kind, portfolio):
+    """With some days that stop early. "events" has plain bars through dividends, splits and rolls, always one way."""
+    bars = market("plain" if kind == "events" else kind)[0].frame
+    rows, places = np.arange(len(bars)) % BARS, np.arange(len(bars)) % (len(bars) // LEGS)
+    bars = bars.assign(
+        volume=1000 * bars["volume"],
+        timestamp=pd.to_datetime(places if portfolio else rows, unit="h", origin="2020-01-06"),
+    )
+    if kind == "events":
+        ratios, paid = np.where(rows >= 40, 0.5, 1), np.where(rows % 7 == 3, 1.0, 0)
+        bars = repriced(repriced(bars, shift=3 * (rows // 12) - (rows + 4) // 7), ratios)
+        bars = bars.assign(dividend=paid * ratios, split=1 + (rows == 40), contract=np.arange(len(bars)) // 12)
+    if portfolio:
+        bars["symbol"] = (np.arange(len(bars)) // (len(bars) // LEGS)).astype(str)
+    kept = (
+        (rows % 24 < 13)
+        | (rows % 24 > 18)
+        | (rows % 7 == 3)
+        | (rows == 40)
+        | (np.arange(len(bars)) < len(bars) // LEGS)
+    )
+    return Pool(read_bars(bars[kept], ReadSettings(dividends_in_prices=False))), kept
+
+
+@pytest.mark.parametrize("portfolio", [False, True])
+@pytest.mark.parametrize("draw", range(90))
+def test_no_term_of_a_brokers_earns_on_a_martingale(draw, portfolio):
+    random, (turn, kind) = np.random.default_rng(2000 + draw), divmod(draw, len(MARKETS) + 1)
+    kind = (*MARKETS, "events")[kind]
+    (pool, kept), (*_, shown, true) = hourly(kind, portfolio), market("plain" if kind == "events" else kind)
+    if turn < len(TERMS):
+        rules = {(name := list(TERMS)[turn]): TERMS[name][0]}
+    elif turn < len(TERMS) + 4:  # where free money hides
+        rules = {"limit_bps": random.choice([0, 20, 50]), ("take_profit", "trailing_stop")[turn % 4 == 0]: 0.002}
+    else:
+        rules = {
+            name: values[random.integers(len(values))]
+            for name, values in (TERMS | RULES).items()
+            if random.random() < 0.3
+        }
+    rules |= {"no_trade_band": rules["no_trade_band"] / 2 / LEGS} if "no_trade_band" in rules else {}
+    rules = {"session": TERMS["session"][0]} | rules if "flat_overnight" in rules else rules
+    side = (
+        SIDES[draw % len(SIDES)]
+        if turn >= len(TERMS)
+        else ("long", "short")[turn % 2]
+        if kind == "events"
+        else "live price"
+    )
+    if "cash_account" in rules:
+        rules, side = (
+            {k: v for k, v in rules.items() if k not in ("futures", "max_leverage")},
+            side.replace("short", "long"),
+        )
+    simulation, targets = (
+        free(pool, rules | {"portfolio": portfolio}),
+        targets_for(side, shown, true, random).ravel()[kept],
+    )
+    if portfolio:
+        weights, spans = pool.calendar.table(pool, targets / LEGS), np.arange(PATHS * BARS // LEGS).reshape(-1, BARS)
+        replays = [episode_over(simulation, 0, range(span[0], span[-1] + 1)).follow(weights[span]) for span in spans]
+    else:
+        replays = [each.follow(targets[each.rows]) for each in episodes(simulation, simulation.usable())]
+    earned = np.array([replay.excess[-1] - replay.tape.totals[Tally.SHORTFALL] - 10_000 for replay in replays])
+    assert earned.any()
+    assert standard_errors(earned) < LIMIT, rules
+
+
 def test_every_trading_rule_is_drawn():
-    assert set(MarketSettings.model_fields) == {*RULES, *LIMITS, *DRAWN_OTHERWISE, *COSTS, *NOT_RULES}
+    assert set(MarketSettings.model_fields) == {*RULES, *LIMITS, *TERMS, *DRAWN_OTHERWISE, *COSTS, *NOT_RULES}

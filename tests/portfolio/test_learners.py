@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import tradesim
 from tests.agents.experiments.small import carry_out, written
 from tests.agents.training.test_resume import Crash, assert_same_run, crash_at
-from tests.bars import with_broker_columns
+from tests.bars import HOURS, random_bars, several, with_broker_columns, with_events
 from tests.portfolio.panels import portfolio, ragged, random_weights
 from tests.portfolio.test_backtests import following
 from tradesim import InputError
@@ -27,6 +27,7 @@ QUICK = {
     "hidden": [16],
     "features": ["return_4", "feature_signal", "relative_feature_signal"],
 }
+HOURLY = several(A=random_bars(volatility=0.002), B=random_bars(seed=1, volatility=0.002))
 PLAIN = {"forecast.mode": "off"}
 
 
@@ -47,8 +48,9 @@ def share_of_the_best(policy):
         (ragged(ends=False), {"fee_per_unit": 0.02, "multiplier": 3, "long_only": True, "max_weight": 0.7}, 1e-12),
         (with_broker_columns(ragged()), {"borrow_bps_per_day": 9, "interest_bps_per_day": 7, "rebalance": 4}, 1e-12),
         (ragged(16), {"impact_bps": 50}, 2e-5),  # it leaves out the fee on the impact
+        (with_events(HOURLY), {"tick_size": 1e-9, "slippage_ticks": 1e7, "fee_per_unit": 0.01, **HOURS}, 2e-3),
     ],
-    ids=["fees", "contracts", "carry", "impact"],
+    ids=["fees", "contracts", "carry", "impact", "broker"],
 )
 def test_the_differentiable_ledger_equals_the_step(bars, settings, tolerance):
     weights = random_weights(bars, keeping=0)

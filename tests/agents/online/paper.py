@@ -6,10 +6,11 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pandas as pd
 
-import tradesim
 from tradesim.config import merge
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout, Scaling
+from tradesim.market.reading import read_bars
+from tradesim.market.settings import ReadSettings
 from tradesim.policies.loading import load_policy
 from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import Policy
@@ -66,7 +67,7 @@ def trader_at(folder, policy, given):
 
 
 def in_time_order(bars):
-    return tradesim.load_bars(bars).sort_values("timestamp", kind="stable")
+    return read_bars(bars, ReadSettings()).sort_values("timestamp", kind="stable")
 
 
 def hand_over(trader, bars, sizes):

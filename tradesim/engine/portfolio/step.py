@@ -91,7 +91,7 @@ def _survey(variant: Variant, market: Market, slot: int, targets: Array, decides
             cash, leg = _to_the_open(variant, market, leg, debt)
             equity, value = equity + cash, worth(0.0, leg.position.units, market.bars[row + 1].open, rules)
         if variant.groups & Group.TERMS:
-            interest += orders.interest(rate, 0.0, _value(market, leg, row), rules)
+            interest += orders.interest(rate, -leg.event.fee - leg.event.slippage, _value(market, leg, row), rules)
         equity, margin, vol = equity + value, margin + rules.maintenance_margin * abs(value), vol + market.bars[row].vol
     equity, vol = equity + interest, vol / market.slots[slot].listed if vol > 0.0 else 1.0
     sizing = account.equity if execution.uses_limits(variant, market.rules[0]) else equity

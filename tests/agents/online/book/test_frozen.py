@@ -11,7 +11,16 @@ import pytest
 import tradesim
 from tests.agents.online import paper
 from tests.agents.online.paper import band_policy, hand_over, in_time_order, online, scripted_bars, table, trader_at
-from tests.bars import EVERY_RULE, random_bars, random_policy, several, with_broker_columns, with_halts
+from tests.bars import (
+    BROKERS,
+    EVERY_RULE,
+    random_bars,
+    random_policy,
+    several,
+    with_broker_columns,
+    with_events,
+    with_halts,
+)
 from tradesim.evaluation import load_policy
 from tradesim.market.reading import sample_path
 from tradesim.market.synthetic import planted_signal
@@ -37,6 +46,7 @@ CASES = {
     "vol_target": (lambda: random_bars(3200), {"vol_target": 0.5, "max_leverage": 0.6}),
     "units": (lambda: random_bars(200), {"sizing": "units", "lot_size": 1, "positions": (-3, 0, 3)}),
     "slow bars": (lambda: random_bars(2200), {"slow_timeframe": "1d", "window": 2}),
+    **{name: (lambda: with_events(random_bars(1500, volatility=0.002)), terms) for name, terms in BROKERS.items()},
     "gaps": (_gappy, {"impact_bps": 5}),
     "symbols": (lambda: several(B=random_bars(150, 1), A=random_bars(100, 2, start="2020-01-02")), {}),
 }
@@ -60,7 +70,9 @@ def test_frozen_equals_the_backtest(case, tmp_path):
 
     log = table(tmp_path / "single", "log").sort_values("symbol", kind="stable")
     history = expected.history.query("symbol != '(total)'")
-    assert log["equity"].tolist() == history["equity"].tolist()
+    # The log is of what was known then, and a day's early end is known only later.
+    known = ~history["timestamp"].isin(expected.fills.query("reason == 'session_end'")["timestamp"]).to_numpy()
+    assert log["equity"][known].tolist() == history["equity"][known].tolist()
     # A backtest scores the open segment at its last bar, and paper trading has no last bar.
     inner = (log.groupby("symbol").cumcount(ascending=False) > 1).to_numpy()
     assert log.filter(like="reward_").sum(axis=1)[inner].to_numpy() == pytest.approx(history["reward"][inner], abs=1e-9)
