@@ -14,6 +14,9 @@ def trades(bars, limit_bps=None, stop_atr=None, take_profit_atr=None):
     atr, targets = np.r_[np.full(13, np.nan), atr], table["target"].to_numpy()
 
     class Follow(Strategy):
+        def init(self):
+            pass
+
         def next(self):
             at, close = len(self.data) - 1, self.data.Close[-1]
             for order in self.orders:
@@ -21,6 +24,8 @@ def trades(bars, limit_bps=None, stop_atr=None, take_profit_atr=None):
                     order.cancel()
             if not (size := int(targets[at] - self.position.size)):
                 return
+            for trade in self.trades:  # or it would let a level inside the next bar come before this order at its open
+                trade.sl = trade.tp = None
             side, terms = np.sign(size), {}
             if limit_bps is not None:
                 terms["limit"] = close * (1 - side * limit_bps / 1e4)
