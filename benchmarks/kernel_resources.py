@@ -63,12 +63,13 @@ def kernels():
     """Each kernel's function and arguments, by name."""
     named = {rule.__name__: (rule, (np.zeros(len(rules.SLOTS), np.float32),)) for rule in CONTROLLERS}
     sorts = {"": {}, ", every rule": {"stop_loss": 0.1}, ", portfolio": {"stop_loss": 0.1, "portfolio": True}}
+    sorts |= {", broker": {"limit_bps": 1}, ", portfolio and broker": {"limit_bps": 1, "portfolio": True}}
     sorts[", reward_fn"] = {"reward_fn": lambda step: math.tanh(step.bar_return / step.volatility) - step.drawdown}
     for sort, settings in sorts.items():
         batch = default_batch(**settings)
         step, reset = cuda_kernels(batch.variant)
         named[f"step_cuda{sort}"] = step.py_func, batch.device.step_arguments
-        named["reset_cuda" + sort * batch.variant.portfolio] = reset.py_func, batch.device.reset_arguments
+        named["reset_cuda" + ", portfolio" * batch.variant.portfolio] = reset.py_func, batch.device.reset_arguments
     return named
 
 

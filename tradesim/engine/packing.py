@@ -24,6 +24,7 @@ BPS = 1e-4
 ATR_BARS = 14
 FEWEST_CLOSES = 50  # bars without a range, that show a symbol to have closes only
 RESIZE_BAND = 0.2  # of the size that `vol_target` wants
+BROKERS = Group.EVENTS | Group.TERMS
 COMMON_TERMS = ("v6", "pnl")
 PERIODS: dict[int | str, Begins] = {"1w": Begins.WEEK, "1mo": Begins.MONTH}
 
@@ -176,10 +177,11 @@ def weight_table(settings: MarketSettings) -> np.ndarray:
 
 def variant_of(rules: np.ndarray, account_features: Sequence[str], settings: MarketSettings) -> Variant:
     """The kernel for what is on. Each takes seconds to compile, so the rarer rules and terms come all together: with
-    any of them on, the others are built in too, and cost a test of their bit."""
+    any of them on, the others are built in too, and cost a test of their bit. A broker's come together apart."""
     groups, terms = (int(np.bitwise_or.reduce(rules[name])) for name in ("groups", "terms"))
     common, own = _bits(term in COMMON_TERMS for term in TERMS) | terms & 2**OWN, settings.own_reward
-    groups, terms = (sum(Group), 2 ** len(TERMS) - 1) if groups or terms & ~common else (0, common)
+    every = sum(Group) - BROKERS * (not groups & BROKERS)
+    groups, terms = (every, 2 ** len(TERMS) - 1) if groups or terms & ~common else (0, common)
     features, kind = (
         _bits(name in account_features for name in ACCOUNT_FEATURES),
         variant_paying(own) if own else Variant,

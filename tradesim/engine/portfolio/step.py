@@ -76,7 +76,8 @@ def _call(equity: float, margin: float) -> Reason:
 def _survey(variant: Variant, market: Market, slot: int, targets: Array, decides: bool, ledger: Array) -> Opening:
     account, debt = load_account(ledger), _debt(variant, market, slot, ledger)
     rate = market.slots[slot + 1].interest if variant.groups & Group.TERMS else 0.0
-    equity, margin, asked, kept, vol, interest = account.cash, 0.0, 0.0, 0.0, 0.0, rate * account.equity
+    equity, margin, asked, kept, vol = account.cash, 0.0, 0.0, 0.0, 0.0
+    interest = rate * account.equity if variant.groups & Group.TERMS else 0.0
     for symbol in range(market.rules.size):
         if market.rows[slot, symbol] < 0:
             continue
