@@ -8,6 +8,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST := tests/installed tests/market/reading tests/envs/test_interface.py tests/agents/learners/test_learning.py
 # Passed through the environment, so that a file name may hold spaces and quotes.
 export DATA ALGO STEPS OUT
+# The tests start hundreds of interpreters, which would each compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-oldest lint bench gpu-check
 

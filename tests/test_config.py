@@ -46,7 +46,7 @@ def test_toml_with_a_byte_order_mark_and_a_bare_date(tmp_path):
         ({"fee": 1, "stoploss": 1}, "Unknown setting 'stoploss'. Did you mean 'stop_loss'?"),
         ({"reward.pln": 1}, "Did you mean 'reward.pnl'?"),
         ({"rewards.pnl": 1}, "Did you mean 'reward.pnl'?"),
-        ({"fee_bps": -1}, "Bad setting fee_bps = -1"),
+        ({"spread_bps": -1}, "Bad setting spread_bps = -1"),
         ({"cash": float("nan")}, "Bad setting cash = nan"),
         ({"stop_loss": 5}, "less than 1"),
         ({"sizing": "lots"}, "'equity' or 'units'"),

@@ -59,7 +59,7 @@ def compiled(variant: Sequence[int] = (), **options: Any) -> Callable[[Function]
         function.__qualname__ = "_".join(map(str, (function.__name__, *marks)))
         # The user's code can change in ways that no key would show.
         function.is_cached = not getattr(variant, "own", 0)  # type: ignore[attr-defined]
-        kernel = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        kernel = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
         try:
             if function.is_cached:  # type: ignore[attr-defined]
                 kernel.enable_caching()

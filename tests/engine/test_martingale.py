@@ -231,6 +231,7 @@ def test_no_term_of_a_brokers_earns_on_a_martingale(draw, portfolio):
             if random.random() < 0.3
         }
     rules |= {"no_trade_band": rules["no_trade_band"] / 2 / LEGS} if "no_trade_band" in rules else {}
+    rules |= {"vol_target": 2} if "vol_target" in rules else {}  # or no order would come to a lot
     rules = {"session": TERMS["session"][0]} | rules if "flat_overnight" in rules else rules
     side = (
         SIDES[draw % len(SIDES)]

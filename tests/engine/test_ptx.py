@@ -23,7 +23,7 @@ if cuda.SIMULATED or not nvvm.is_available():
     pytest.skip("needs NVIDIA's NVVM compiler, with the simulator off", allow_module_level=True)
 
 KERNELS = ["step_cuda", "step_cuda, every rule", "reset_cuda", "step_cuda, portfolio", "reset_cuda, portfolio"]
-KERNELS += ["step_cuda, reward_fn"]
+KERNELS += ["step_cuda, reward_fn", "step_cuda, portfolio and broker"]
 KERNELS += [rule.__name__ for rule in resources.CONTROLLERS]
 
 

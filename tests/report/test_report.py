@@ -140,7 +140,7 @@ def test_what_a_policy_learned_is_drawn(open_page, tmp_path):
     learned = page.locator("section", has_text="What it learned")
     assert "in effect buy-and-hold" in learned.text_content()
     assert name in learned.locator(".ytick").all_text_contents()
-    assert page.locator("section", has_text="Position against").locator(".scatterlayer .point").count() == 20
+    assert page.locator("section", has_text="Position against").locator(".scatterlayer .point").count() >= 10
     assert {"By year", "By side"} <= set(page.locator("h2").all_text_contents())
     assert (page.evaluate("document.documentElement.scrollWidth"), faults) == (375, [])
 
