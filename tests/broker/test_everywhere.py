@@ -14,7 +14,11 @@ from tests.agents.online.paper import online
 from tests.bars import BROKERS, HOURS, WARM_UP, make_env, random_bars, random_policy, several, with_events
 from tests.portfolio.panels import random_network
 from tradesim.config import read_toml
+from tradesim.evaluation.scoring import play
 from tradesim.market.synthetic import planted_signal
+from tradesim.policies.actor import Targets
+from tradesim_agents.training import plan
+from tradesim_agents.training.challenge import Challenge
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS = with_events(random_bars(400, volatility=0.002))
@@ -92,3 +96,13 @@ def test_the_ready_settings_run_and_are_in_the_manual(path):
     assert result.metrics["trades"] > 10
     assert 0 < result.metrics["costs"] < result.equity.iloc[0]
     assert path.read_text() in (path.parents[2] / "docs" / "markets.md").read_text()
+
+
+def test_interest_wins_no_checkpoint_its_place():
+    chosen = plan.new(random_bars(3000, every="D"), {"risk_free": 0.04, "forecast.mode": "off"}).problem
+
+    def held(size):
+        targets = Targets(np.full(len(chosen.simulation.pool), size))
+        return list(play(targets, chosen.simulation, chosen.validation))
+
+    assert abs(Challenge(chosen, held(1.0), by_risk=True).gain_bps(held(0.01))) < 5

@@ -5,6 +5,8 @@ import pytest
 import tradesim
 from tests import commands
 from tests.bars import WARM_UP, make_env, observations, random_bars, several
+from tradesim.market.resample import resample
+from tradesim.market.settings import HoursSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 NEW_YORK = "America/New_York"
@@ -104,3 +106,12 @@ def test_resampling_starts_at_the_sessions_open(tmp_path):
         assert local(slower["timestamp"], "Asia/Kolkata")[: len(slower) // 2] == stamps
         assert slower["volume"][0] == pytest.approx(bars["volume"][555 : 555 + minutes].sum())
         assert slower["close"].iloc[-1] == pytest.approx(bars["close"][1440 + 929])
+
+
+def test_resampling_keeps_a_roll_and_a_dividend_that_came_outside_the_hours():
+    bars = half_hours("2024-01-08", 2).assign(dividend=lambda bars: 2.0 * (bars.index == 50), contract=None)
+    bars.loc[[0, 53], "contract"] = "H", "M"
+    adjusted = tradesim.load_bars(bars, adjust=True, dividends_in_prices=False)
+    slower = resample(adjusted, "1h", hours=HoursSettings(session="09:00-11:00"))
+    assert list(slower["event_dividend"]) == pytest.approx([0, 0, adjusted["event_dividend"][50], 0])
+    assert list(tradesim.backtest(slower).fills["reason"]) == ["order", "roll"]

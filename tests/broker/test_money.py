@@ -71,8 +71,28 @@ def test_a_dividend_that_the_gaps_cannot_place_is_asked_about():
 
 
 def test_a_yearly_figure_is_no_dividend():
-    with pytest.warns(Notice, match="repeats from bar to bar"):
+    with pytest.warns(Notice, match="repeats from day to day"):
         assert final(bars_of(*[100] * 20, dividend=2.0)) == 10_000
+
+
+def test_a_dividend_on_all_of_a_days_bars_counts_once():
+    bars = bars_of(*[100] * 24, *[98] * 48, every="h", dividend=np.repeat([0, 2, 0], 24))
+    assert final(bars) == pytest.approx(10_000)
+
+
+def test_bars_that_were_adjusted_in_part_are_refused():
+    bars = bars_of(100, 100, 98, 98, 96, 96, dividend=[0, 0, 2, 0, 2, 0], symbol="A")
+    with pytest.raises(InputError, match="adjusted before they were joined"):
+        trade(pd.concat([tradesim.load_bars(bars[:4], adjust=True), bars[4:]]))
+
+
+def test_an_adjusted_close_that_lacks_the_dividends_is_pointed_out():
+    with pytest.warns(Notice, match="does not hold dividend"):
+        trade(bars_of(100, 100, 98, 49, dividend=[0, 0, 2, 0], adj_close=[50, 50, 49, 49]))
+
+
+def test_a_rate_that_is_given_beats_the_column():
+    assert final(bars_of(100, 100, 100, risk_free=4.5), 0, risk_free=0) == 10_000
 
 
 @BOTH

@@ -41,7 +41,10 @@ MARKETS = {
     "every rule": (with_broker_columns(BARS), EVERY_RULE | {"per_symbol": {"B": {"fee_bps": 30}}, "window": 2}),
     "halts": (with_halts(BARS, (BARS.index % 100 % 5 > 2)), EVERY_RULE),
     "sized by risk": (BARS, {"vol_target": 3, "max_leverage": 1.5, "max_drawdown": 0.03}),
-    **{name: (with_events(BARS), terms | {"dividends_in_prices": False, "max_drawdown": 0.02}) for name, terms in BROKERS.items()},
+    **{
+        name: (with_events(BARS), terms | {"dividends_in_prices": False, "max_drawdown": 0.02})
+        for name, terms in BROKERS.items()
+    },
     "ruin": (
         repriced(BARS, shift=-100),
         {"sizing": "units", "positions": (-3000, 3000), "action_type": "continuous", "reward": {"ruin": 1}},

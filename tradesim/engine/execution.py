@@ -16,6 +16,12 @@ def uses_limits(variant: Variant, rules: Rules) -> bool:
 
 
 @rule
+def would_rest(chosen: bool, rules: Rules) -> bool:
+    """An order that the policy has not chosen is for risk, and always fills."""
+    return chosen and rules.limit >= 0.0
+
+
+@rule
 def sizing_price(variant: Variant, market: Market, leg: Leg) -> float:
     """The agent has seen the decision's close, so the next open is the first price that it could get. A limit order's
     side and size must be settled before that."""
@@ -56,12 +62,12 @@ def _affordable(variant: Variant, market: Market, leg: Leg, size: float, rests: 
 
 @rule
 def deal(variant: Variant, market: Market, leg: Leg, units: float, chosen: bool, budget: float, backing: float) -> Deal:
-    """Of an order for a position of these units. One that the policy has not `chosen` is for risk, and always fills."""
+    """Of an order for a position of these units."""
     rules, row, held = rules_of(market, leg), leg.decision.row, leg.position.units
     bar = market.bars[row + 1]
     if not is_on(Group.TERMS, variant, rules) or units == held:
         return orders.at_market(units, bar.open)
-    side, size, rests = math.copysign(1.0, units - held), abs(units - held), chosen and rules.limit >= 0.0
+    side, size, rests = math.copysign(1.0, units - held), abs(units - held), would_rest(chosen, rules)
     paid = _affordable(variant, market, leg, size, rests, budget) if rules.cash_account and side > 0.0 else size
     filled, quote, room = paid, bar.open, market.extras[row + 1].room
     if chosen and room < paid:

@@ -258,7 +258,8 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     @property
     def rate_column(self) -> str:
-        return self.risk_free if isinstance(self.risk_free, str) else RISK_FREE
+        """Empty if a number is given."""
+        return self.risk_free if isinstance(self.risk_free, str) else RISK_FREE * (self.risk_free is None)
 
     @property
     def sized_by_risk(self) -> bool:

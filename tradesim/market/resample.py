@@ -99,6 +99,9 @@ def _in_sessions(bars: pd.DataFrame, hours: HoursSettings) -> tuple[pd.DataFrame
     if outside.any():
         notify(f"Left out {outside.sum():,} of {len(bars):,} bars, which are outside the session.")
     kept = bars[~outside]
+    if DIVIDEND in bars:  # one that went before the open is paid at it
+        paid = bars[DIVIDEND].groupby(symbol_codes(bars)).cumsum()[~outside]
+        kept = kept.assign(**{DIVIDEND: paid.groupby(symbol_codes(kept)).diff().fillna(paid)})
     return (
         kept.assign(symbol=kept["symbol"].cat.remove_unused_categories()),
         sessions.opens[~outside],

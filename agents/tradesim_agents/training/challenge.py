@@ -47,7 +47,7 @@ class Challenge:
         """(4, BLOCKS): the known part of the growth, the rest, the bars, and the squares of their returns."""
         sums = np.zeros((4, BLOCKS))
         for replay in replays:
-            equity, blocks = replay.tape.equity, self._edges.searchsorted(replay.times[:-1], "right")
+            equity, blocks = replay.excess, self._edges.searchsorted(replay.times[:-1], "right")
             rest = returns_of(equity) - self._known(replay)
             for total, values in zip(
                 sums, (log_returns(equity) - rest, rest, None, np.square(returns_of(equity))), strict=True

@@ -131,8 +131,8 @@ def _wanted(variant: Variant, market: Market, leg: Leg, equity: float, band: flo
 def _afforded(
     variant: Variant, market: Market, slot: int, targets: Array, decides: bool, opening: Opening, ledger: Array
 ) -> Opening:
-    """In a cash account, purchases share the cash and what is sold at the open, whatever the symbols' order. A limit
-    order may not fill, so cash is set aside for each purchase, and no sale is counted on."""
+    """In a cash account, purchases share the cash and what is sold at the open, whatever the symbols' order. Where
+    an order may not fill, cash is set aside for each purchase, and no sale is counted on."""
     cash, needed = load_account(ledger).cash + opening.interest, 0.0
     for symbol in range(market.rules.size):
         if not 0 <= market.rows[slot, symbol] < market.rows[slot + 1, symbol]:
@@ -140,12 +140,12 @@ def _afforded(
         leg, band = _ordering(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
         brought, leg = _to_the_open(variant, market, leg, opening.debt)
         rules, (units, _, chosen) = market.rules[symbol], _wanted(variant, market, leg, opening.sizing, band)
-        rests = chosen and rules.limit >= 0.0
+        rests = execution.would_rest(chosen, rules)
         if not is_halted(variant, market, rules, leg.decision.row + 1):
             if units > leg.position.units:
                 needed += execution.outlay(variant, market, leg, units - leg.position.units, rests)
-            elif not rests:
-                sale = execution.deal(variant, market, leg, units, chosen, 0.0, BACKED)
+            elif not rests and market.extras[leg.decision.row + 1].room == math.inf:
+                sale = orders.at_market(units, market.bars[leg.decision.row + 1].open)
                 brought = orders.fill(variant, market, leg, Reason.ORDER, brought, sale).cash
         cash += brought
     return Opening(*(opening[:-1] + (max(cash, 0.0) / needed if needed > max(cash, 0.0) else 1.0,)))  # noqa: RUF005
@@ -162,7 +162,7 @@ def _rebalance(
         math.inf,
     )
     if variant.groups & Group.TERMS and opening.afforded < 1.0 and units > held:
-        rests = chosen and rules_of(market, leg).limit >= 0.0
+        rests = execution.would_rest(chosen, rules_of(market, leg))
         budget = opening.afforded * execution.outlay(variant, market, leg, units - held, rests)
     deal = execution.deal(variant, market, leg, units, chosen, budget, BACKED)
     if deal.units == held and deal.unfilled == 0.0:

@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading.bars.checks import ROUNDING
-from tradesim.market.reading.bars.events import EVENT_SHARE, FEW_EVENTS, with_events
+from tradesim.market.reading.bars.events import with_events
 from tradesim.market.reading.notation.names import fits
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import in_symbol_with, symbol_codes
 from tradesim.market.settings import PRICES, REAL_CLOSE, ReadSettings
+
+FEW_EVENTS, EVENT_SHARE = 3, 0.1  # of a symbol's bars, the most that can be days on which something goes
 
 
 def adjusted(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool = False) -> pd.DataFrame:

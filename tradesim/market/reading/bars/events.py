@@ -10,10 +10,10 @@ import pandas as pd
 
 from tradesim.market.reading.notation.names import fits, key, rank
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import symbol_codes
+from tradesim.market.reading.schema import in_symbol_with, symbol_codes
+from tradesim.market.restating import rolls
 from tradesim.market.settings import CONTRACT, CONTRACT_ID, DIVIDEND, PRICES, REAL_CLOSE, SPLIT, ReadSettings
 
-FEW_EVENTS, EVENT_SHARE = 3, 0.1  # of a symbol's bars, the most that can be days on which something goes
 SURE = 3.0  # the log of the odds at which the gaps have settled it
 LEAST_GAP = 1e-4  # that is usual, for prices that stand still
 
@@ -25,11 +25,17 @@ def column_for(bars: pd.DataFrame, role: str) -> str | None:
 
 def with_events(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool) -> pd.DataFrame:
     """Prices that have no real close beside them come back as they were traded, as far as the file tells."""
+    if REAL_CLOSE in bars and not live:
+        report.refuse(
+            "some bars of a symbol were adjusted before they were joined, and {rows} were not. Join them unadjusted.",
+            bars,
+            (raw := bars[REAL_CLOSE].isna().to_numpy()) & in_symbol_with(bars, ~raw),
+        )
     if CONTRACT in bars and CONTRACT_ID not in bars:
         codes, names = pd.factorize(bars[CONTRACT])
         ids = [zlib.crc32(str(name).removesuffix(".0").encode(errors="replace")) for name in names]
-        bars = bars.assign(**{CONTRACT_ID: np.array([*ids, np.nan])[codes]})
-        rolled = bars.groupby("symbol", observed=True)[CONTRACT_ID].diff().abs().to_numpy() > 0
+        known = pd.Series(np.array([*ids, np.nan])[codes]).groupby(symbol_codes(bars)).ffill()
+        rolled = rolls(bars := bars.assign(**{CONTRACT_ID: known.to_numpy()}))
         report.count("the contract rolls in {rows}. Each gap is no profit, and costs a round trip.", bars, rolled)
     if SPLIT not in bars and (name := column_for(bars, "split")):
         bars = _with_splits(bars, name, report, live)
@@ -62,13 +68,15 @@ def _odds(bars: pd.DataFrame, gaps: np.ndarray, drops: np.ndarray) -> np.ndarray
 
 
 def _events(bars: pd.DataFrame, name: str, marked: np.ndarray, what: str, report: ReadReport) -> np.ndarray:
-    """Those that are marked, but for symbols in which the column is something else, such as a yearly figure."""
+    """Of those that are marked. One that is copied to all of a day's bars counts once, and one that lasts for days is
+    something else, such as a yearly figure."""
     codes, values = symbol_codes(bars), bars[name]
-    repeats = marked & (values == values.groupby(codes).shift()).to_numpy()
-    span = bars["timestamp"].groupby(codes).diff().dt.days.to_numpy() < 25  # monthly bars may each have one
-    unfit = (np.bincount(codes, repeats & span) > np.maximum(FEW_EVENTS, EVENT_SHARE * np.bincount(codes)))[codes]
-    report.count(f"{name} repeats from bar to bar, so it is not taken for {what} in {{rows}}.", bars, unfit & marked)
-    return marked & ~unfit
+    days = bars["timestamp"].groupby(codes).diff() / pd.Timedelta(days=1)
+    repeats = marked & (values == values.groupby(codes).shift()).to_numpy() & (days < 25).to_numpy()  # not each month's
+    lasting = days.where(repeats, 0).groupby(np.cumsum(~repeats)).transform("sum").to_numpy() > 0.99
+    unfit = np.isin(codes, codes[lasting])
+    report.count(f"{name} repeats from day to day, so it is not taken for {what} in {{rows}}.", bars, unfit & marked)
+    return marked & ~unfit & ~repeats
 
 
 def _with_splits(bars: pd.DataFrame, name: str, report: ReadReport, live: bool) -> pd.DataFrame:
@@ -115,6 +123,12 @@ def _with_dividends(
     if settings.dividends_in_prices is not None:
         held[:], doubted[:] = settings.dividends_in_prices, False
     if REAL_CLOSE in bars:  # an adjusted close holds them, and they only turn its gain into cash
+        steps = np.log((bars["close"] / bars[REAL_CLOSE]).abs()).groupby(codes).diff().to_numpy()
+        lost = marked & (np.abs(steps) < 0.1 * shares)
+        report.count(
+            f"the adjusted close does not hold {name}, which is lost in {{rows}}. Leave that close out.", bars, lost
+        )
+        marked &= ~lost
         held, doubted = (each & bars[REAL_CLOSE].isna().to_numpy() for each in (held, doubted))
     report.count(f"paid the dividends of {name}, in {{rows}}.", bars, marked & ~held)
     report.count(f"the prices already hold the dividends of {name}, so none is paid in {{rows}}.", bars, marked & held)
