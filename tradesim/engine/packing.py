@@ -251,7 +251,7 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, row
         groups=sum(group for group, on in groups.items() if on),
         terms=_bits(weight_table(settings) != 0),
         cash_account=settings.cash_account,
-        funded=not (broker.earns(pool, settings) and broker.is_future(pool, contract, rows)),
+        funded=settings.cash_account or not (broker.earns(pool, settings) and broker.is_future(pool, contract, rows)),
         sized_in_units=settings.sizing == "units",
         sized_by_risk=settings.sized_by_risk,
         rebalance_bars=2**62 if isinstance(settings.rebalance, str) else settings.rebalance,

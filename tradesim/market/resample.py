@@ -66,6 +66,11 @@ def resample(
         raise InputError(
             f"Cannot resample bars of {show_length(length_ns)} to {every}, which is finer. Choose a longer interval."
         )
+    if opened is not None and not zones and length_ns and np.mean((times - opened) % length_ns > 0) > 0.5:
+        raise InputError(
+            f"Bars of {show_length(length_ns)} do not begin at the session's open, so the new ones would be stamped "
+            "before their prices. Use finer bars, or hours that these fit."
+        )
     first = np.flatnonzero(np.append(True, (start[1:] != start[:-1]) | (codes[1:] != codes[:-1])))
     last = np.append(first[1:], len(bars)) - 1
     opens = start[first]

@@ -12,12 +12,12 @@ from tradesim.compiling import index, rule
 from tradesim.engine import execution, orders, step
 from tradesim.engine.events import overnight
 from tradesim.engine.exits import past_limit
-from tradesim.engine.legs import Leg, Reason, aged, holding, is_on, leg_of, rules_of, worth
+from tradesim.engine.legs import Leg, Reason, aged, has_event, holding, is_on, leg_of, rules_of, worth
 from tradesim.engine.portfolio.ledger import load_account, load_leg, store_account, store_leg
 from tradesim.engine.portfolio.weights import ROUNDING, fitting, limited, weight_of_target
 from tradesim.engine.reward import V6_BOUND, Flows, Step, at_close, ended_segments, flows_of, note_terms, squash
 from tradesim.engine.step import Receipt, close_out, is_halted, restarted
-from tradesim.engine.tables import Array, Group, Holding, Market, Variant
+from tradesim.engine.tables import Array, Event, Group, Holding, Market, Variant
 
 BACKED = 1e200  # as a leg's backing, it leaves the leg no margin call of its own
 
@@ -109,6 +109,9 @@ def _ordering(
     row, rules, (position, held) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
     unit = weight_of_target(variant, market, rules, slot, row)
     order = held.order if math.isnan(target) else limited(target * unit, rules) * opening.scale
+    if math.isnan(order) and position.units != 0.0 and market.rows[slot + 1, symbol] > row:
+        ends = has_event(Event.NEW_SESSION, variant, market, leg_of(symbol, row, order, position))
+        order = position.target if ends else order
     return leg_of(symbol, row, order if opening.call == Reason.NONE else math.nan, position), rules.no_trade_band * unit
 
 
@@ -224,6 +227,8 @@ def _move(
         cash, leg = _run(variant, market, leg, opening, band)
         waits = is_halted(variant, market, market.rules[symbol], row + 1) or leg.order.unfilled > 0.0
         order = order if waits else math.nan
+        if leg.exit.reason == Reason.SESSION_END and math.isnan(order):  # it is bought back, rebalance or not
+            order = leg.exit.closed.target
     else:
         leg = leg_of(symbol, row - 1, order, position)  # so that the bar which it is priced in is its latest
         if market.rows[slot + 1, symbol] < 0 and position.units != 0.0:

@@ -100,7 +100,9 @@ def _with_splits(bars: pd.DataFrame, name: str, report: ReadReport, live: bool) 
     is_real = bars[REAL_CLOSE].isna().to_numpy() if REAL_CLOSE in bars else np.ones(len(bars), bool)
     changed = {each: bars[each] * np.where(is_real, later, 1) for each in PRICES}
     changed |= {
-        each: bars[each] * later for each in (REAL_CLOSE, column_for(bars, "dividend")) if each and each in bars
+        each: bars[each] * later
+        for each in (REAL_CLOSE, column_for(bars, "dividend"), column_for(bars, "capital_gain"))
+        if each and each in bars
     }
     return bars.assign(**changed, **{"volume": bars["volume"] / np.where(is_real, later, 1), SPLIT: ratios})
 
@@ -108,7 +110,8 @@ def _with_splits(bars: pd.DataFrame, name: str, report: ReadReport, live: bool) 
 def _with_dividends(
     bars: pd.DataFrame, name: str, settings: ReadSettings, report: ReadReport, live: bool
 ) -> pd.DataFrame:
-    stated = np.nan_to_num(bars[name].to_numpy(np.float64), posinf=-1)
+    paid = bars[[name, *filter(None, [column_for(bars, "capital_gain")])]]
+    stated = np.nan_to_num(paid.sum(axis=1).to_numpy(np.float64), posinf=-1)
     report.refuse(f"{name} is negative or infinite in {{rows}}. Correct it.", bars, stated < 0)
     if not live and not stated.any():
         return bars
