@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 ALGO ?= ppo
+WHEELS ?= .wheels
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -11,7 +12,7 @@ export DATA ALGO STEPS OUT
 # The tests start hundreds of interpreters, which would each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-oldest lint bench gpu-check
+.PHONY: train test test-oldest lint bench gpu-check gpu-wheels
 
 train: $(VENV)/.run
 	@$(BIN)/tradesim train $${DATA:+"$$DATA"} --algo "$$ALGO" $${STEPS:+--steps "$$STEPS"} $${OUT:+--out "$$OUT"} $(ARGS)
@@ -31,12 +32,15 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.run
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-gpu-check: $(VENV)/.dev
-	$(BIN)/tradesim doctor
-	TRADESIM_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu
-	$(BIN)/tradesim train --device cuda --algo ppo --steps 100000000 --out runs/gpu-check-ppo --overwrite
-	$(BIN)/tradesim train --device cuda --algo dqn --steps 20000000 --out runs/gpu-check-dqn --overwrite
-	$(BIN)/python benchmarks/step.py --device cuda --envs 4096 65536 1048576
+# This uses the machine's own Python, and sets nothing up.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(if $(wildcard $(WHEELS)/*.whl),--wheels $(WHEELS)) $(ARGS)
+
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --constraint constraints.txt --only-binary :all: --no-deps --dest $(WHEELS) \
+		--python-version 3.12 $(foreach glibc,17 24 27 28,--platform manylinux_2_$(glibc)_x86_64) \
+		--requirement benchmarks/gpu-wheels.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tradesim needs Python 3.11+. Set PYTHON=...")'

@@ -52,22 +52,26 @@ def compiled(variant: Sequence[int] = (), **options: Any) -> Callable[[Function]
     """A CPU kernel, cached on disk. `variant` has the constants that it closes over, if it is one of a family."""
 
     def decorate(function: Function) -> Function:
-        # Numba's cache notices edits to the kernel's own file only. It names its files after the function,
-        # so a hash in the name covers the rules that the kernel calls in other files.
-        # Variants need names of their own too: loaded from the cache under one name, they would replace each other.
-        marks = (*variant, _source_hash(function.__module__.partition(".")[0]))
-        function.__qualname__ = "_".join(map(str, (function.__name__, *marks)))
-        # The user's code can change in ways that no key would show.
-        function.is_cached = not getattr(variant, "own", 0)  # type: ignore[attr-defined]
-        kernel = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
-        try:
-            if function.is_cached:  # type: ignore[attr-defined]
-                kernel.enable_caching()
-        except RuntimeError:  # no folder that Numba tries can be written to
-            _FirstCompile.outlook = "no cache can be written, so set NUMBA_CACHE_DIR to keep them"
-        return kernel
+        return cached(numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options), function, variant)
 
     return decorate
+
+
+def cached(jit: Callable[[Any], Any], function: Any, variant: Sequence[int] = ()) -> Any:
+    """The kernel that `jit` makes of it, for either device, kept on disk."""
+    # Numba's cache notices edits to the kernel's own file only. It names its files after the function,
+    # so a hash in the name covers the rules that the kernel calls in other files.
+    # Variants need names of their own too: loaded from the cache under one name, they would replace each other.
+    marks = (*variant, _source_hash(function.__module__.partition(".")[0]))
+    function.__qualname__ = "_".join(map(str, (function.__name__, *marks)))
+    function.is_cached = not getattr(variant, "own", 0)  # the user's code can change in ways that no key would show
+    kernel = jit(function)
+    try:
+        if function.is_cached:
+            kernel.enable_caching()
+    except RuntimeError:  # no folder that Numba tries can be written to
+        _FirstCompile.outlook = "no cache can be written, so set NUMBA_CACHE_DIR to keep them"
+    return kernel
 
 
 def bind(kernel: Any, *buffers: Any) -> Callable[[], Any]:

@@ -115,3 +115,14 @@ def test_resampling_keeps_a_roll_and_a_dividend_that_came_outside_the_hours():
     slower = resample(adjusted, "1h", hours=HoursSettings(session="09:00-11:00"))
     assert list(slower["event_dividend"]) == pytest.approx([0, 0, adjusted["event_dividend"][50], 0])
     assert list(tradesim.backtest(slower).fills["reason"]) == ["order", "roll"]
+
+
+def test_bars_that_straddle_the_open_are_not_resampled_to_it():
+    with pytest.raises(tradesim.InputError, match="1h do not begin at the session's open"):
+        resample(tradesim.load_bars(random_bars()), "1h", hours=HoursSettings(session="09:30-16:00"))
+
+
+def test_a_portfolio_buys_its_weights_back_in_each_session():
+    bars = cut(half_hours("2023-11-22", 7))
+    once = tradesim.backtest(bars, "buy-and-hold", portfolio=True, **HOURS)
+    assert list(once.equity) == pytest.approx(list(held(bars, **HOURS).equity))

@@ -28,6 +28,7 @@ def final(bars, target=1, **settings):
         bars_of(100, 100, 98, 98, dividend=[0, 0, 2, 0]),
         bars_of(100, 100, 98, 98, Dividends=[0, 0, 2, 0], **{"Stock Splits": 0.0}),
         bars_of(100, 100, 98, 98, dividend=[0, 0, 2, 0], adj_close=98.0),
+        bars_of(100, 100, 93, 93, Dividends=[0, 0, 2, 0], **{"Capital Gains": [0, 0, 5, 0]}),
         bars_of(98, 98, 98, 98, dividend=[0, 0, 2, 0]),
         bars_of(100, 100, 25, 25, split=[0, 0, 4, 0]),
         bars_of(100, 100, 25, 25, splitFactor=[1, 1, 0.25, 1]),
@@ -208,6 +209,7 @@ def test_a_future_ties_up_no_cash_and_a_short_sale_earns_on_none_of_its_proceeds
     bars, year = bars_of(*[100] * 1462), 10_000 * 1.05**4
     assert final(bars, 5, risk_free=0.05, futures=True) == pytest.approx(year)
     assert final(bars, 5, risk_free=0.05, multiplier=20) == pytest.approx(year)
+    assert final(bars, 1, risk_free=0.05, multiplier=20, cash_account=True) == pytest.approx(10_000, rel=1e-3)
     assert final(bars, -1, risk_free=0.05) == pytest.approx(year)
     assert final(bars, 1, risk_free=0.05) == pytest.approx(10_000, rel=1e-3)
 

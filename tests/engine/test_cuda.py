@@ -220,4 +220,4 @@ def test_the_controllers_match_the_cpu(cuda):
 
 
 def test_auto_takes_a_real_gpu_and_never_the_simulator(cuda):
-    assert make_envs(device="auto").device == ("cpu" if cuda.SIMULATED else "cuda")
+    assert make_envs(2000, device="auto").device == ("cpu" if cuda.SIMULATED else "cuda")

@@ -30,7 +30,7 @@ def test_the_cuda_tests_pass_in_the_simulator():
 def test_without_a_gpu_cuda_is_an_error_and_auto_says_why():
     script = """
 import gymnasium
-print(gymnasium.make_vec("tradesim:tradesim/Trading-v0", 2).device_reason)
+print(gymnasium.make_vec("tradesim:tradesim/Trading-v0", 2000).device_reason)
 gymnasium.make_vec("tradesim:tradesim/Trading-v0", 2, device="cuda")
 """
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "NUMBA_ENABLE_CUDASIM": "0"}
@@ -42,6 +42,12 @@ gymnasium.make_vec("tradesim:tradesim/Trading-v0", 2, device="cuda")
 def test_a_gpu_that_fails_the_parity_check_is_passed_over_aloud(monkeypatch):
     monkeypatch.setattr(devices, "_gpu_problem", lambda: devices.Unusable("it failed the parity check", True))
     with pytest.warns(Notice, match="Using the CPU, not the GPU: it failed the parity check"):
-        assert make_envs(device="auto").device == "cpu"
+        assert make_envs(2000, device="auto").device == "cpu"
     with pytest.raises(InputError, match="it failed the parity check"):
         make_envs(device="cuda")
+
+
+def test_auto_keeps_a_small_job_on_the_cpu_and_says_why(monkeypatch):
+    monkeypatch.setattr(devices, "_gpu_problem", None)  # which is not even asked
+    envs = make_envs(1000, device="auto")
+    assert (envs.device, envs.device_reason[:22]) == ("cpu", "with under 1,024 envs,")

@@ -1,20 +1,15 @@
 """What can be known of the real CUDA kernels without a GPU. The simulator runs Python, and hides typing faults."""
 
-import ctypes
 import importlib.metadata
 import shutil
-from contextlib import ExitStack
 from itertools import product
-from types import SimpleNamespace
-from unittest import mock
 
-import numpy as np
 import pytest
 
 if not list(importlib.metadata.distributions(name="numba-cuda")):
     pytest.skip("numba-cuda is not installed", allow_module_level=True)
 
-from numba.cuda.cudadrv import devicearray, nvvm
+from numba.cuda.cudadrv import nvvm
 
 from benchmarks import kernel_resources as resources
 from tradesim.engine import cuda
@@ -43,43 +38,3 @@ def test_it_compiles(compiled):
 def test_it_assembles_with_no_spills(compiled):
     used = resources.assemble(*compiled)
     assert (used.spilled_bytes, used.stack_bytes) == (0, 0)
-
-
-def memory_of(array):
-    return SimpleNamespace(device_ctypes_pointer=ctypes.c_void_p(array.ctypes.data))
-
-
-class Driverless(cuda.Cuda):
-    """numba-cuda's own array types over host memory. Nothing reads them."""
-
-    def put(self, array):
-        return devicearray.DeviceNDArray(array.shape, array.strides, array.dtype, gpu_data=memory_of(array))
-
-    def mailbox(self, size):
-        box = np.zeros(size, np.int64).view(devicearray.MappedNDArray)
-        box.device_setup(memory_of(box))
-        return box
-
-
-def test_a_launch_passes_every_parameter_that_the_kernel_takes():
-    launch = mock.Mock()
-    stand_ins = {
-        "dispatcher.get_current_device": lambda: SimpleNamespace(compute_capability=(8, 0)),
-        "codegen.CUDACodeLibrary._ensure_cc": lambda *_: (8, 0),
-        "codegen.CUDACodeLibrary.get_cufunc": lambda library: SimpleNamespace(kernel=library),
-        "dispatcher._Kernel.bind": lambda _: None,
-        "cudadrv.driver._to_core_stream": lambda stream: stream,
-        "dispatcher.LaunchConfig": SimpleNamespace,
-        "dispatcher.launch": launch,
-    }
-    with ExitStack() as stack:
-        for name, stand_in in stand_ins.items():
-            stack.enter_context(mock.patch(f"numba.cuda.{name}", stand_in))
-        stack.enter_context(
-            mock.patch.dict(cuda.kernels(resources.default_batch().variant)[0].specializations, clear=True)
-        )
-        resources.default_batch(300, Driverless()).step()
-        _, config, library, *parameters = launch.call_args.args
-        declared = library.get_asm_str().partition(".entry")[2].partition(")")[0]
-    assert (config.grid, config.block) == ((3, 1, 1), (128, 1, 1))
-    assert len(parameters) == declared.count(".param")

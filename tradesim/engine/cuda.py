@@ -1,12 +1,14 @@
 """Launches the step on a GPU, one thread to an env. Every call into numba-cuda is in this file."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
 from numba import config, cuda
 
+from tradesim.compiling import cached
 from tradesim.engine.kinds import episodes_of
 from tradesim.engine.reward import pay
 from tradesim.engine.tables import Array, Market, Output, State, Value, Variant
@@ -15,30 +17,32 @@ SIMULATED = bool(config.ENABLE_CUDASIM)
 BLOCK = 128
 
 
+def _kernel(function: Any, variant: Sequence[int] = ()) -> Any:
+    return cuda.jit(function) if SIMULATED else cached(cuda.jit, function, variant)
+
+
 @cache
 def kernels(variant: Variant) -> tuple[Any, Any]:
     step_env, reset_env, _ = episodes_of(variant)
 
-    @cuda.jit
     def step_cuda(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
         env = cuda.grid(1)
         if env < len(actions):
             step_env(variant, env, market, spans, autoreset, actions, state, out)
             pay(market, out.terms, env, env + 1, out.values[Value.REWARD])
 
-    @cuda.jit
     def reset_cuda(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
         env = cuda.grid(1)
         if env < requests.size:
             reset_env(variant, env, market, spans, requests, state, out)
 
-    return step_cuda, reset_cuda
+    return _kernel(step_cuda, variant), _kernel(reset_cuda, variant)
 
 
 @cache
 def one_thread_kernel(rule: Callable[..., None]) -> Any:
     """A rule over a few numbers, run where they live so that the host need not wait for them."""
-    return cuda.jit(rule)
+    return _kernel(rule)
 
 
 def missing_gpu() -> str | None:
@@ -54,9 +58,39 @@ def gpu_name() -> str:
     return name.decode() if isinstance(name, bytes) else name
 
 
-def select_gpu(index: int) -> None:
-    if not SIMULATED:
-        cuda.select_device(index)
+def _own_context() -> Any:
+    """That of torch's current card, which is how workers and ranks choose theirs. Left alone, numba-cuda would take
+    the first card for a thread that has no context yet, and refuse to change."""
+    torch = sys.modules.get("torch")
+    return cuda.current_context(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None)
+
+
+class Launch:
+    """A kernel with its arguments laid out once. numba-cuda does that at each launch, in far more time than a step."""
+
+    def __init__(self, kernel: Any, blocks: int, block: int, buffers: Sequence[Any], stream: Callable[[], int]) -> None:
+        from cuda.bindings import driver
+
+        self._driver, self._context, self._stream = driver, _own_context().handle, stream
+        compiled, parameters = kernel.compile(tuple(map(kernel.typeof_pyval, buffers))), list[Any]()
+        for kind, buffer in zip(compiled.argument_types, buffers, strict=True):
+            compiled._prepare_args(kind, buffer, 0, [], parameters)
+        # Each is an address, a size or an integer, in 64 bits.
+        self.values, self._buffers = np.array([getattr(each, "value", each) for each in parameters], np.int64), buffers
+        self._addresses = self.values.ctypes.data + 8 * np.arange(len(self.values))
+        self._function = compiled.library.get_cufunc()
+        self._shape = driver.CUfunction(int(self._function.handle)), blocks, 1, 1, block, 1, 1, 0
+        self._parameters = self._addresses.ctypes.data
+
+    def __call__(self) -> None:
+        driver = self._driver
+        if elsewhere := int(driver.cuCtxGetCurrent()[1]) != int(self._context):  # as in another thread
+            driver.cuCtxPushCurrent(self._context)
+        (status,) = driver.cuLaunchKernel(*self._shape, self._stream(), self._parameters, 0)
+        if elsewhere:
+            driver.cuCtxPopCurrent()
+        if status:
+            raise RuntimeError(f"The launch of a CUDA kernel failed: {status.name}.")
 
 
 def borrow(tensor: Any) -> Array:
@@ -65,8 +99,8 @@ def borrow(tensor: Any) -> Array:
 
 
 @cache
-def foreign_stream(handle: int) -> Any:
-    return cuda.external_stream(handle) if handle else 0  # 0 is the default stream in both libraries
+def _foreign_stream(handle: int) -> Any:
+    return cuda.external_stream(handle) if handle else 0
 
 
 class Cuda:
@@ -75,7 +109,13 @@ class Cuda:
     name = "cuda"
     state_order: Literal["C", "F"] = "F"  # neighbouring threads read neighbouring addresses
 
-    def stream(self) -> Any:
+    def __init__(self) -> None:
+        self._launches: dict[tuple[Any, int], Callable[[], None]] = {}
+        if not SIMULATED:
+            _own_context()
+
+    def stream(self) -> int:
+        """The driver's handle. 0 is the default stream."""
         return 0
 
     def put(self, array: np.ndarray) -> Array:
@@ -95,25 +135,27 @@ class Cuda:
         return array.copy_to_host()
 
     def write(self, values: np.ndarray, array: Array) -> None:
-        array.copy_to_device(values, stream=self.stream())
+        array.copy_to_device(values, stream=_foreign_stream(self.stream()))
 
     def wait(self) -> None:
         cuda.synchronize()
 
-    def launch(self, kernel: Any, threads: int, *buffers: Any) -> None:
-        block = min(threads, BLOCK)
-        kernel[-(-threads // block), block, self.stream()](*buffers)
+    def launcher(self, kernel: Any, threads: int, *buffers: Any) -> Callable[[], None]:
+        blocks = -(-threads // (block := min(threads, BLOCK)))
+        if SIMULATED:
+            return partial(self.simulate, kernel, blocks, block, buffers)
+        return Launch(kernel, blocks, block, buffers, lambda: self.stream())
+
+    def simulate(self, kernel: Any, blocks: int, block: int, buffers: Sequence[Any]) -> None:
+        kernel[blocks, block, self.stream()](*buffers)
 
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
-        self.launch(one_thread_kernel(rule), 1, array)
+        if (key := (rule, id(array))) not in self._launches:  # which keeps the array, and so its id
+            self._launches[key] = self.launcher(one_thread_kernel(rule), 1, array)
+        self._launches[key]()
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        # Fixed to these buffers' types, which would otherwise be worked out again at each launch.
-        return partial(self.launch, kernels(variant)[0].specialize(*buffers), envs, *buffers)
+        return self.launcher(kernels(variant)[0], envs, *buffers)
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        return partial(self.launch, kernels(variant)[1], envs, *buffers)
-
-
-# Small batches and the one-thread kernels are small on purpose.
-config.CUDA_LOW_OCCUPANCY_WARNINGS = False
+        return self.launcher(kernels(variant)[1], envs, *buffers)

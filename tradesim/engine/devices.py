@@ -16,6 +16,9 @@ from tradesim.errors import InputError, notify
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 
+FEWEST_LEGS = 1024
+DRIVER = "/dev/nvidiactl"
+
 
 class Choice(NamedTuple):
     device: str  # "cpu" or "cuda"
@@ -27,11 +30,17 @@ class Unusable(NamedTuple):
     gpu_present: bool
 
 
-def choose(asked: str, needs_torch: bool = False) -> Choice:
+def choose(asked: str, needs_torch: bool = False, legs: int = FEWEST_LEGS) -> Choice:
+    """For a batch of so many envs, times their symbols."""
     if asked == "cpu":
         return Choice("cpu", "asked for")
     if asked not in ("auto", "cuda"):
         raise InputError(f"Bad setting device = {asked!r}: choose auto, cpu or cuda.")
+    if asked == "auto" and legs < FEWEST_LEGS:
+        reason = f"with under {FEWEST_LEGS:,} envs, a step takes less time than a GPU's launches"
+        if os.path.exists(DRIVER):
+            notify(f"Using the CPU, not the GPU: {reason}. Give device cuda to use it anyway.")
+        return Choice("cpu", reason)
     problem = _gpu_problem() or (_torch_problem() if needs_torch else None)
     if problem is None:
         from tradesim.engine import cuda
@@ -90,7 +99,7 @@ def _gpu_problem() -> Unusable | None:
     try:
         importlib.metadata.version("numba-cuda")
     except importlib.metadata.PackageNotFoundError:
-        if not os.path.exists("/dev/nvidiactl"):
+        if not os.path.exists(DRIVER):
             return Unusable("no NVIDIA driver was found, and the cuda extra is not installed", False)
         return Unusable("numba-cuda is not installed; install tradesim with its cuda extra", True)
     try:

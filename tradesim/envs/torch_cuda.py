@@ -1,7 +1,5 @@
 """The GPU as torch sees it: torch allocates, and kernels run on torch's current stream."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -12,13 +10,13 @@ from tradesim.engine.tables import Array
 class TorchCuda(cuda.Cuda):
     def __init__(self) -> None:
         self.where = torch.device("cpu") if cuda.SIMULATED else torch.device("cuda", torch.cuda.current_device())
-        cuda.select_gpu(self.where.index)
+        super().__init__()
         # By the id of the kernel's view, which is kept here too so that the id stays its own.
         self.tensors: dict[int, tuple[Array, torch.Tensor]] = {}
 
-    def stream(self) -> Any:
+    def stream(self) -> int:
         # Looked up at each launch: the caller may have switched streams, and nothing else orders them.
-        return 0 if cuda.SIMULATED else cuda.foreign_stream(torch.cuda.current_stream(self.where).cuda_stream)
+        return 0 if cuda.SIMULATED else torch.cuda.current_stream(self.where).cuda_stream
 
     def put(self, array: np.ndarray) -> Array:
         if array.dtype.names:  # torch has no record type, and no use for these

@@ -1,5 +1,6 @@
 """`tradesim/Trading-v0` and `tradesim/Portfolio-v0` as native vector envs: one kernel launch steps every market."""
 
+import math
 from typing import Any
 
 import gymnasium
@@ -41,7 +42,6 @@ class TradingVectorEnv(VectorEnv):
         if output not in ("numpy", "torch"):
             raise InputError(f"Bad setting output = {output!r}: choose numpy or torch.")
         mode = _parse_mode(autoreset_mode)
-        self.device, self.device_reason = devices.choose(device, needs_torch=output == "torch")
         if max_episode_steps not in (None, -1):  # Gymnasium's time limit, which can only cut an episode shorter
             limits = (settings, {"episode_bars": max_episode_steps})
             settings["episode_bars"] = min(
@@ -55,6 +55,8 @@ class TradingVectorEnv(VectorEnv):
                 f"Use num_envs = {MOST_LEGS // len(self.symbols):,} or fewer."
             )
 
+        legs = int(num_envs) * math.prod(simulation.symbols_shape)
+        self.device, self.device_reason = devices.choose(device, output == "torch", legs)
         self.num_envs, self.metadata = int(num_envs), {"autoreset_mode": mode, "render_modes": []}
         self.autoreset_mode = mode
         self.observation_names = common.observation_names(simulation)

@@ -286,14 +286,18 @@ def _stops(replays: Sequence[Track]) -> Sign:
 
 
 def _rebates(replays: Sequence[Track]) -> Sign:
-    """Exchanges pay for orders that rest, and those fill only when the price goes against them."""
+    """Exchanges pay only for orders that rest, and no more than they charge the other side."""
 
     def money(replay: Track) -> np.ndarray:
         return _by_bar(replay, replay.entries["step"], -np.minimum(replay.entries["fee"], 0))
 
-    if replays[0].rules.limit >= 0 or not any(replay.rules.fee_rate < 0 for replay in replays):
+    if not any(min(replay.rules.fee_rate, replay.rules.fee_rate + replay.rules.maker_rate) < 0 for replay in replays):
         return None
-    return "The profit is a negative fee_bps, on market orders that always fill. Set limit_bps to rest them.", money
+    return (
+        "The profit is rebates that no exchange pays: to market orders, or above the taker's fee. Give the taker's as "
+        "fee_bps, and the rebate as maker_fee_bps with limit_bps.",
+        money,
+    )
 
 
 _CHECKS = {
@@ -302,7 +306,7 @@ _CHECKS = {
     "stale": (_stale, "it was made on stale bars"),
     "splits": (_splits, "it rests on suspected splits"),
     "stops": (_stops, "it rests on stops filling exactly at their level"),
-    "rebates": (_rebates, "it rests on rebates for market orders"),
+    "rebates": (_rebates, "it rests on rebates"),
 }
 
 

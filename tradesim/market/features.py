@@ -260,7 +260,7 @@ def note_unobserved(pool: Pool) -> None:
         *ADJUSTMENTS,
         OPEN_UNKNOWN,
         CONTRACT,
-        *(column_for(pool.frame, role) for role in ("dividend", "split")),
+        *(column_for(pool.frame, role) for role in ("dividend", "capital_gain", "split")),
     )
     if others := [name for name in pool.frame.columns if name not in known and not name.startswith(USER_PREFIX)]:
         notify(

@@ -189,7 +189,9 @@ class Experiment(Generic[Chosen]):
             from tradesim_agents.experiments.cluster import ClusterWorkers
 
             return ClusterWorkers(bars, settings.scheduler)
-        fitting = default_count(settings.device)  # also refuses a GPU that is not there
+        fitting = default_count(
+            settings.device, settings.legs_wanted(len(self.simulation.pool.symbols))
+        )  # also refuses a GPU that is not there
         return LocalWorkers(bars, settings.workers or fitting)
 
     def _check_vacant(self) -> None:

@@ -46,10 +46,10 @@ class Lost(Exception):
         return cls(f"Workers kept dying while running {name}, perhaps for lack of memory. Use fewer workers.")
 
 
-def default_count(device: str) -> int:
+def default_count(device: str, legs: int) -> int:
     from tradesim.engine import devices
 
-    if devices.choose(device, needs_torch=True).device == "cuda":
+    if devices.choose(device, True, legs).device == "cuda":
         import torch
 
         return max(torch.cuda.device_count(), 1)

@@ -14,6 +14,7 @@ from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS, ControlSettings
 
 FEWEST_ENVS = 32  # and `rollout_steps` counts the transitions of this many
 ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # that the default num_envs keeps the longest rollout within
+FIRST_STEPS = 100 * 64  # the first rollouts take 64 steps of each env, and the default num_envs leaves room for 100
 REPLAY_BYTES = 2**30
 GAMMAS, MOST_GAMMA = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}, 0.99
 
@@ -192,6 +193,11 @@ class LearnerSettings(ControlSettings, EnvSettings):
     def learner(self) -> str:
         return LEARNERS[self.algo].learner if self.network == "mlp" else "tradesim_agents.learners.encoded:Encoded"
 
+    def legs_wanted(self, symbols: int) -> int:
+        """That it would step at once, given a GPU. A learner without envs has nothing that a GPU would speed up."""
+        wanted = self.num_envs * (symbols if self.portfolio else 1) if self.num_envs else self.steps // FIRST_STEPS
+        return wanted * LEARNERS[self.algo].takes_steps
+
     def resolved(self, device: str, observation_size: int, ranks: int = 1, horizon: int = 1, legs: int = 1) -> Self:
         """With what follows from the step budget, the observation and the forecast's horizon filled in. Each of a
         portfolio's `legs` takes a step, and is observed, as an env is."""
@@ -201,8 +207,7 @@ class LearnerSettings(ControlSettings, EnvSettings):
                 f"num_envs = {self.num_envs:,} is more than steps = {self.steps:,}, so no env would take a second "
                 "step. Lower num_envs or leave it unset, or raise steps."
             )
-        # The first rollouts take 64 steps of each env; leave room for 100 of them.
-        fitting = min(self.steps // (100 * 64 * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
+        fitting = min(self.steps // (FIRST_STEPS * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
         envs = self.num_envs or -(
             min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048) // -legs
         )

@@ -12,7 +12,6 @@ import pandas as pd
 
 from tradesim import runs
 from tradesim.config import merge, taking
-from tradesim.engine import devices
 from tradesim.errors import InputError, notify, noting
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
@@ -42,7 +41,7 @@ from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, observed
 from tradesim_agents.training.settings import TrainSettings
-from tradesim_agents.training.trainer import Diverged, Trainer
+from tradesim_agents.training.trainer import Diverged, Trainer, choose_device
 
 SHOWN = ("flat", "buy-and-hold", "equal-weight", "inverse-volatility", "trend", "forecast")  # baselines, in the summary
 
@@ -167,7 +166,7 @@ def train_with(
         chosen = plan.resumed(folder, bars, given) if resume else plan.new(bars, given)
     tensorboard = wants_tensorboard(chosen.settings.tensorboard)
     take_own_gpu()
-    device = devices.choose(chosen.settings.device, needs_torch=True)
+    device = choose_device(chosen.settings, chosen.problem)
     with joined(device.device) as ranks, signals.deferred() as received, ExitStack() as stack:
         stored = folder / runs.FORECAST if resume and (folder / runs.FORECAST).exists() else None
         chosen = replace(chosen, problem=with_forecast(chosen.problem, chosen.settings, on_fit, stored))

@@ -31,9 +31,13 @@ class Diverged(InputError):
     pass
 
 
+def choose_device(settings: TrainSettings, problem: Problem) -> devices.Choice:
+    return devices.choose(settings.device, True, settings.legs_wanted(len(problem.simulation.pool.symbols)))
+
+
 class Trainer:
     def __init__(self, problem: Problem, settings: TrainSettings, ranks: Ranks = ALONE) -> None:
-        self.device = devices.choose(settings.device, needs_torch=True).device
+        self.device = choose_device(settings, problem).device
         self.problem, self.ranks = problem, ranks
         horizon = problem.fitted.horizon if problem.fitted else 1
         simulation, legs = problem.simulation, math.prod(problem.simulation.symbols_shape)

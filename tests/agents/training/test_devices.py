@@ -66,14 +66,14 @@ def count_in_simulator(given):
         original = getattr(owner, name)
 
         def call(self, *arguments, **keywords):
-            calls[arguments[0].fn.__name__ if name == "launch" else name] += 1
+            calls[arguments[0].fn.__name__ if name == "simulate" else name] += 1
             return original(self, *arguments, **keywords)
 
         return mock.patch.object(owner, name, call)
 
     with (
         mock.patch.object(passes, "MOST_CELLS", 0),  # as on a GPU, though the simulator's tensors are the host's
-        counted(TorchCuda, "launch"), counted(TorchCuda, "get"), counted(TorchCuda, "write"), counted(TorchCuda, "put"),
+        counted(TorchCuda, "simulate"), counted(TorchCuda, "get"), counted(TorchCuda, "write"), counted(TorchCuda, "put"),
         counted(TorchCuda, "wait"), counted(torch.Tensor, "tolist"), counted(torch.Tensor, "numpy"), Waits() as waits,
     ):  # fmt: skip
         trainer = trainer_on("cuda", **given)

@@ -56,6 +56,7 @@ _ALIASES = {
     "spread_bps": "spread_bps",
     "risk_free": "risk_free",
     "dividend": "dividend dividends div_cash cash_dividend dividend_amount ex_dividend",
+    "capital_gain": "capital_gains",
     "split": "split splits stock_splits stock_split split_ratio split_factor split_coefficient",
     "contract": "contract contract_code contract_id contract_month contract_symbol active_contract",
 }
@@ -93,5 +94,7 @@ def fits(name: str, *roles: str) -> bool:
 
 def has_role(name: str) -> bool:
     return any(
-        rank(name, role) is not None for role in RANKS if role not in ("maybe_symbol", "dividend", "split", "contract")
+        rank(name, role) is not None
+        for role in RANKS
+        if role not in ("maybe_symbol", "dividend", "capital_gain", "split", "contract")
     )

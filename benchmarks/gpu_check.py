@@ -1,0 +1,159 @@
+"""Checks tradesim on a GPU within eight minutes, from a checkout and with no network. See docs/gpu.md.
+
+python3 benchmarks/gpu_check.py [--wheels FOLDER] [--out gpu-check.json] [--rehearse]
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).parents[1]
+MOST_SECONDS, RATES_SECONDS = 470, 150  # in all, and kept for the rates
+LEAST_SHARE = 0.7  # of the best band rule's return
+LEARNERS = {"ppo": 300_000, "dqn": 150_000, "grpo": 300_000, "direct": 400_000}  # steps
+KERNELS = "tests/engine/test_cuda.py"
+TESTS = {
+    "parity of single symbols": (KERNELS, "-k", "across_resets"),
+    "parity of portfolios": (KERNELS, "-k", "portfolio"),
+    "controllers, memory and streams": (KERNELS, "-k", "not across_resets and not portfolio"),
+    "updates never wait": ("tests/agents/training/test_devices.py", "-m", "gpu"),
+}
+
+
+def trained(bars, device, **settings):
+    from tradesim_agents.training import plan, trainer
+
+    chosen = plan.new(bars, {"device": device, "forecast.mode": "off", "validations": 4} | settings)
+    return trainer.fit(chosen.problem, chosen.settings)
+
+
+def versions(device):
+    import torch
+
+    from tradesim.engine import devices
+
+    found = {name: metadata.version(name) for name in ("numpy", "numba", "numba-cuda", "pandas", "torch")}
+    choice = devices.choose(device, needs_torch=True)
+    return {"python": platform.python_version(), **found, "cores": torch.get_num_threads(), **choice._asdict()}
+
+
+def learns(device, algo):
+    from tradesim.engine.simulation import Simulation
+    from tradesim.evaluation.scoring import judge
+    from tradesim.market.periods import Period
+    from tradesim.market.pool import Pool
+    from tradesim.market.synthetic import planted_signal
+    from tradesim_agents.experiments.yardstick import best_band_bps
+
+    policy = trained(planted_signal(100_000, 0.15, seed=1), device, algo=algo, steps=LEARNERS[algo])[0].policy
+    fresh = Pool(planted_signal(50_000, 0.15, seed=99))
+    earned = judge(policy, Simulation.build(fresh, policy.settings, policy.layout), Period())["return_bps"]
+    share = earned / best_band_bps(fresh, policy.settings, [0.2, 0.3, 0.4])
+    assert share >= LEAST_SHARE, f"it earns {share:.0%} of the band rule's return, and must earn {LEAST_SHARE:.0%}"
+    return {"share_of_the_band_rule": round(share, 3)}
+
+
+def rates(device):
+    """Steps a second. Training's leaves out the first update."""
+    sys.path.insert(0, str(ROOT / "benchmarks" / "peers"))
+    import run_tradesim
+
+    from tradesim.market.synthetic import planted_signal
+
+    bars, found, large = planted_signal(20_000, 0, seed=0).drop(columns="feature_signal"), {}, device == "cuda"
+    with tempfile.TemporaryDirectory() as folder:
+        bars.to_parquet(path := f"{folder}/bars.parquet")
+        for envs in (4096, 65_536, *[1_048_576] * large):
+            found[f"step, {envs:,} envs"] = round(run_tradesim.step(path, envs, device=device)["rate"])
+    for algo, updates in (("ppo", 12), ("dqn", 4)):
+        envs = 65_536 if large else 2048
+        log = trained(bars, device, algo=algo, num_envs=envs, steps=updates * 64 * envs, validations=1)[1][:-1]
+        found[f"{algo}, {envs:,} envs"] = round(
+            (log[-1]["step"] - log[0]["step"]) / (log[-1]["seconds"] - log[0]["seconds"])
+        )
+    return found
+
+
+class Checks:
+    """Each runs in a process of its own, so that no crash or hang ends the others."""
+
+    def __init__(self, scratch, wheels):
+        self.scratch, self.began, self.results = scratch, time.monotonic(), {}
+        self.variables = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(str, (scratch / "site", ROOT, ROOT / "agents")))
+        }
+        if wheels:
+            pip = "-m", "pip", "install", "--no-index", "--no-deps", "--target", scratch / "site"
+            self.run("wheels", [*pip, *wheels.absolute().glob("*.whl")], lambda output: {})
+
+    def run(self, name, arguments, read, spare=RATES_SECONDS, **variables):
+        began, result = time.monotonic(), {"passed": False}
+        try:
+            left = max(self.began + MOST_SECONDS - spare - began, 0)
+            command, variables = [sys.executable, *arguments], self.variables | variables
+            done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=left)
+            if done.returncode:
+                raise RuntimeError((done.stdout + done.stderr)[-4000:])
+            result = {"passed": True, **read(done.stdout)}
+        except Exception as error:
+            result["error"] = str(error)
+        self.results[name] = result | {"seconds": round(time.monotonic() - began)}
+        print(f"{'ok' if result['passed'] else 'FAILED':6} {name}: {json.dumps(self.results[name])[-300:]}", flush=True)
+
+    def call(self, name, *call, **options):
+        self.run(name, [__file__, "--call", *call], lambda output: json.loads(output.splitlines()[-1]), **options)
+
+    def test(self, name, **variables):
+        report = self.scratch / f"{name}.xml"
+
+        def counted(output):
+            suite = ElementTree.parse(report).find("testsuite")
+            if int(suite.get("skipped")):
+                raise RuntimeError(f"{suite.get('skipped')} tests were skipped")
+            return {"tests": int(suite.get("tests"))}
+
+        pytest = "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"
+        self.run(name, [*pytest, *TESTS[name]], counted, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **variables)
+
+
+def main(given):
+    device = "cpu" if given.rehearse else "cuda"
+    mode = {"NUMBA_ENABLE_CUDASIM": str(int(given.rehearse)), "TRADESIM_REQUIRE_GPU": str(int(not given.rehearse))}
+    with tempfile.TemporaryDirectory() as scratch:
+        checks, cores = Checks(Path(scratch), given.wheels), os.cpu_count() or 1
+        checks.variables["NUMBA_ENABLE_CUDASIM"] = "0"
+        with ThreadPoolExecutor(min(cores, 9)) as pool:
+            pool.submit(checks.call, "device", "versions", device)
+            for name in list(TESTS)[: -1 if given.rehearse else None]:  # the simulator cannot wait
+                pool.submit(checks.test, name, **mode)
+            for algo in LEARNERS:
+                pool.submit(checks.call, f"{algo} learns", "learns", device, algo, OMP_NUM_THREADS="1")
+        checks.call("rates on the GPU", "rates", device, spare=RATES_SECONDS / 2)
+        checks.call("rates on the CPU", "rates", "cpu", spare=0)
+    passed, seconds = all(result["passed"] for result in checks.results.values()), time.monotonic() - checks.began
+    summary = {"passed": passed, "rehearsal": given.rehearse, "seconds": round(seconds), "checks": checks.results}
+    (partial := given.out.with_suffix(".partial")).write_text(json.dumps(summary, indent=2))
+    partial.replace(given.out)
+    print(f"{'Passed' if passed else 'FAILED'} in {seconds:.0f} s{', with no GPU' * given.rehearse}. See {given.out}.")
+    return not passed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--wheels", type=Path, help="as `make gpu-wheels` downloads them")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--rehearse", action="store_true", help="let the CPU and Numba's simulator stand in")
+    parser.add_argument("--call", nargs="+", help=argparse.SUPPRESS)
+    if (arguments := parser.parse_args()).call:
+        print(json.dumps(globals()[arguments.call[0]](*arguments.call[1:])))
+    else:
+        sys.exit(main(arguments))
