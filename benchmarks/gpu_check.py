@@ -5,6 +5,7 @@ python3 benchmarks/gpu_check.py [--wheels FOLDER] [--out gpu-check.json] [--rehe
 
 import argparse
 import json
+import math
 import os
 import platform
 import subprocess
@@ -18,7 +19,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
 MOST_SECONDS, RATES_SECONDS = 470, 150  # in all, and kept for the rates
-LEAST_SHARE = 0.7  # of the best band rule's return
+LEAST_SHARE = 0.7  # of the best band rule's figure
 LEARNERS = {"ppo": 300_000, "dqn": 150_000, "grpo": 300_000, "direct": 400_000}  # steps
 KERNELS = "tests/engine/test_cuda.py"
 TESTS = {
@@ -47,18 +48,20 @@ def versions(device):
 
 
 def learns(device, algo):
-    from tradesim.engine.simulation import Simulation
-    from tradesim.evaluation.scoring import judge
-    from tradesim.market.periods import Period
-    from tradesim.market.pool import Pool
-    from tradesim.market.synthetic import planted_signal
-    from tradesim_agents.experiments.yardstick import best_band_bps
+    """By what it sets out to earn: `direct` a Sharpe ratio, and the others a return."""
+    import tradesim
+    from tradesim.market.synthetic import band_rule, planted_signal
+
+    def earned(policy):
+        metrics = tradesim.backtest(fresh, policy, start="2000-01-05").metrics
+        return metrics["sharpe"] or 0 if algo == "direct" else math.log1p(metrics["total_return"])
 
     policy = trained(planted_signal(100_000, 0.15, seed=1), device, algo=algo, steps=LEARNERS[algo])[0].policy
-    fresh = Pool(planted_signal(50_000, 0.15, seed=99))
-    earned = judge(policy, Simulation.build(fresh, policy.settings, policy.layout), Period())["return_bps"]
-    share = earned / best_band_bps(fresh, policy.settings, [0.2, 0.3, 0.4])
-    assert share >= LEAST_SHARE, f"it earns {share:.0%} of the band rule's return, and must earn {LEAST_SHARE:.0%}"
+    fresh = planted_signal(50_000, 0.15, seed=99)
+    share = earned(policy) / max(
+        earned(band_rule(fresh["feature_signal"].to_numpy(), edge)) for edge in (0.2, 0.3, 0.4)
+    )
+    assert share >= LEAST_SHARE, f"it earns {share:.0%} of the band rule's figure, and must earn {LEAST_SHARE:.0%}"
     return {"share_of_the_band_rule": round(share, 3)}
 
 
