@@ -73,8 +73,9 @@ def count_in_simulator(given):
 
     with (
         mock.patch.object(passes, "MOST_CELLS", 0),  # as on a GPU, though the simulator's tensors are the host's
-        counted(TorchCuda, "simulate"), counted(TorchCuda, "get"), counted(TorchCuda, "write"), counted(TorchCuda, "put"),
-        counted(TorchCuda, "wait"), counted(torch.Tensor, "tolist"), counted(torch.Tensor, "numpy"), Waits() as waits,
+        counted(TorchCuda, "simulate"), counted(TorchCuda, "get"), counted(TorchCuda, "write"),
+        counted(TorchCuda, "put"), counted(TorchCuda, "wait"),
+        counted(torch.Tensor, "tolist"), counted(torch.Tensor, "numpy"), Waits() as waits,
     ):  # fmt: skip
         trainer = trainer_on("cuda", **given)
         calls.clear()
