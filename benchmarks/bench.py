@@ -30,6 +30,7 @@ PEERS = {
     "torchtrade": [["torch==2.13.0"], ["torchtrade==0.1.0", "pyarrow"]],
     "sb3": [["torch==2.13.0"], ["gym-trading-env==0.3.5", "stable-baselines3==2.9.2", "pyarrow"]],
     "backtesters": [["vectorbt[rust]==1.2.0", "backtesting==0.6.6", "pyarrow"]],
+    "rejax": [["rejax==0.1.3", "gymnax==0.0.9", "pandas"]],
     "cvxportfolio": [["cvxportfolio==1.5.1", "pyarrow"]],
 }
 

@@ -4,22 +4,31 @@ import hashlib
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
 from numba.core import event
-from numba.extending import register_jitable
+from numba.extending import overload
+
+from tradesim.linking import KernelCompiler, RuleCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
 RULE_OPTIONS = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
 
 
-def rule(function: Function) -> Function:
+def rule(function: Function, inlined: bool = True) -> Function:
     """Plain Python that CPU kernels, CUDA kernels and the CUDA simulator can all call. It cannot allocate."""
-    return register_jitable(**RULE_OPTIONS)(function)
+    for target, options in {"generic": {}, "cpu": {"pipeline_class": RuleCompiler, "forceinline": inlined}}.items():
+        overload(function, RULE_OPTIONS | options, strict=False, target=target)(lambda *_, **__: function)
+    return function
+
+
+def subroutine(function: Function) -> Function:
+    """A rule that is too large to copy to each place that calls it."""
+    return rule(function, inlined=False)
 
 
 @rule
@@ -52,7 +61,7 @@ def compiled(variant: Sequence[int] = (), **options: Any) -> Callable[[Function]
     """A CPU kernel, cached on disk. `variant` has the constants that it closes over, if it is one of a family."""
 
     def decorate(function: Function) -> Function:
-        return cached(numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options), function, variant)
+        return cached(numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler, **options), function, variant)
 
     return decorate
 
@@ -74,9 +83,9 @@ def cached(jit: Callable[[Any], Any], function: Any, variant: Sequence[int] = ()
     return kernel
 
 
-def bind(kernel: Any, *buffers: Any) -> Callable[[], Any]:
-    """The kernel fixed to these buffers. Working out their types at each call would cost more than one env's step."""
-    return partial(kernel.compile(tuple(numba.typeof(buffer) for buffer in buffers)), *buffers)
+def typed_for(kernel: Any, *arguments: Any) -> Callable[..., Any]:
+    """The kernel for arguments like these. Working out their types at each call would cost more than one env's step."""
+    return kernel.compile(tuple(map(numba.typeof, arguments)))
 
 
 @cache

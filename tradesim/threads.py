@@ -1,27 +1,100 @@
-"""Numba's threads. Under OpenMP they are torch's too, and each library disturbs the other."""
+"""Shares a kernel's work among Numba's threads. Under OpenMP they are torch's too, and each library disturbs the other.
+
+Numba compiles the body of a `prange` three times. So there is just one, and it is handed the address of the work.
+"""
 
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
+from tradesim.compiling import cached, rule
+
+_SHARE = (types.int64, types.int64)  # what a task is called with: its share, and where the other arguments are
+_RUNNER = (types.int64, *_SHARE)
 _started = threading.Event()
 _one_at_a_time = threading.Lock()
 
 
-def parallel(build: Callable[[], Callable[..., None]]) -> Callable[..., None]:
-    """The parallel kernel that `build` compiles or loads, safe to call from any Python thread."""
+@intrinsic
+def _task(typing: Any, work: Any = None, arguments: Any = None) -> Any:
+    """The addresses of a function that does a share of the work, and of a copy of the arguments on the stack."""
+    called = work.get_call_type(typing, (types.int64, *arguments), {})
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        module, convention, place = builder.module, context.call_conv, cgutils.alloca_once_value(builder, values[1])
+        task = ir.Function(module, convention.get_function_type(types.none, _SHARE), module.get_unique_name("task"))
+        task.linkage, inside = "internal", ir.IRBuilder(task.append_basic_block())
+        task.attributes.add("noinline")
+        share, address = convention.get_arguments(task)
+        given = cgutils.unpack_tuple(inside, inside.load(inside.inttoptr(address, place.type)))
+        context.get_function(work, called)(inside, [share, *given])
+        convention.return_native_none(inside)
+        addresses = [builder.ptrtoint(each, ir.IntType(64)) for each in (task, place)]
+        return context.make_tuple(builder, signature.return_type, addresses)
+
+    return types.UniTuple(types.int64, 2)(work, arguments), generate
+
+
+@intrinsic
+def _call(typing: Any, address: Any = None, arguments: Any = None) -> Any:
+    """A compiled function of integers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        convention, kinds = context.call_conv, tuple(arguments)
+        function = builder.inttoptr(values[0], convention.get_function_type(types.none, kinds).as_pointer())
+        status, _ = convention.call_function(builder, function, types.none, kinds, cgutils.unpack_tuple(builder, values[1]))
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, arguments), generate
+
+
+@rule
+def share_out(runner: int, shares: int, work: Any, arguments: Any) -> None:
+    """Calls the rule `work(share, *arguments)` for each share. A `runner` of 0 keeps them all on this thread."""
+    task, place = _task(work, arguments)
+    if runner:
+        _call(runner, (task, shares, place))
+    else:
+        for share in range(shares):
+            _call(task, (share, place))
+
+
+def _run(task: int, shares: int, place: int) -> None:
+    for share in numba.prange(shares):
+        _call(task, (numba.int64(share), place))
+
+
+_run_kernel = cached(numba.njit(parallel=True, no_cfunc_wrapper=True), _run)
+
+
+@cache
+def _runner() -> int:
     _start()  # before compiling or loading starts them
-    kernel = build()
-    if numba.threading_layer() != "workqueue":
-        return kernel
+    _run_kernel.compile(_RUNNER)
+    result = _run_kernel.overloads[_RUNNER]
+    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+
+
+def launcher(kernel: Callable[..., None], parallel: bool) -> Callable[..., None]:
+    """Gives a kernel its first argument, the runner for `share_out`. It is then safe to call from any Python thread."""
+    launch = partial(kernel, _runner() if parallel else 0)
+    if not parallel or numba.threading_layer() != "workqueue":
+        return launch
 
     def in_turn(*arguments: Any) -> None:
         with _one_at_a_time:  # Numba's fallback, where there is no OpenMP, ends the process if two calls overlap
-            kernel(*arguments)
+            launch(*arguments)
 
     return in_turn
 

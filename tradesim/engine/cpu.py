@@ -1,7 +1,7 @@
 """Launches the step on the CPU: on every core for a large batch, on one for a small batch."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 import numba
@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tradesim import threads
-from tradesim.compiling import bind, compiled, index, rule
+from tradesim.compiling import compiled, index, rule, typed_for
 from tradesim.engine.kinds import episodes_of
 from tradesim.engine.reward import pay
 from tradesim.engine.tables import Array, Cursor, Fault, Market, Output, State, Value, Variant
@@ -47,8 +47,8 @@ def _ask_for_legs(market: Market, slot: int) -> None:
 
 
 @cache
-def _kernels(variant: Variant) -> tuple[Any, Any, Any]:
-    """To step on one core, to step on several, and to reset. Each is compiled when it is first used."""
+def _kernels(variant: Variant) -> tuple[Any, Any]:
+    """To step, and to reset. Each is compiled when it is first used."""
     step_env, reset_env, fault = episodes_of(variant)
 
     @rule
@@ -63,9 +63,10 @@ def _kernels(variant: Variant) -> tuple[Any, Any, Any]:
 
     # Numba's cache key pickles this with all that it names, so it must name no intrinsic: each process numbers its own.
     @rule
-    def step_range(
-        first: int, stop: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
+    def step_share(
+        share: int, shares: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
     ) -> None:
+        first, stop = share * len(actions) // shares, (share + 1) * len(actions) // shares
         for env in range(first, stop):
             if variant.portfolio:
                 _ask_for_legs(market, index(state.cursor[index(min(env + 1, stop - 1)), Cursor.ROW]))
@@ -75,25 +76,18 @@ def _kernels(variant: Variant) -> tuple[Any, Any, Any]:
         pay(market, out.terms, first, stop, out.values[Value.REWARD])
 
     @compiled(variant, _nrt=False)
-    def step_serial(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
-        if not refuse(market, autoreset, actions, state, out):
-            step_range(np.int64(0), len(actions), market, spans, autoreset, actions, state, out)  # type: ignore[arg-type]
-
-    @compiled(variant, parallel=True)
-    def step_parallel(
-        shares: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
+    def step(
+        runner: int, shares: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
     ) -> None:
         if not refuse(market, autoreset, actions, state, out):
-            for share in numba.prange(shares):
-                first, stop = np.int64(share) * len(actions) // shares, np.int64(share + 1) * len(actions) // shares
-                step_range(first, stop, market, spans, autoreset, actions, state, out)  # type: ignore[arg-type]
+            threads.share_out(runner, shares, step_share, (shares, market, spans, autoreset, actions, state, out))
 
     @compiled(variant, _nrt=False)
-    def reset_serial(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
+    def reset(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
         for env in range(requests.size):
             reset_env(variant, env, market, spans, requests, state, out)
 
-    return step_serial, step_parallel, reset_serial
+    return step, reset
 
 
 class Cpu:
@@ -121,11 +115,9 @@ class Cpu:
         rule(array)
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        step_serial, step_parallel, _ = _kernels(variant)
-        shares = min(envs * buffers[0].rows.shape[1] // LEGS_PER_THREAD, envs, numba.config.NUMBA_NUM_THREADS)
-        if shares <= 1:
-            return bind(step_serial, *buffers)
-        return threads.parallel(lambda: bind(step_parallel, shares, *buffers))
+        shares = max(min(envs * buffers[0].rows.shape[1] // LEGS_PER_THREAD, envs, numba.config.NUMBA_NUM_THREADS), 1)
+        step = typed_for(_kernels(variant)[0], 0, shares, *buffers)
+        return partial(threads.launcher(step, shares > 1), shares, *buffers)
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        return bind(_kernels(variant)[-1], *buffers)
+        return partial(typed_for(_kernels(variant)[1], *buffers), *buffers)

@@ -118,6 +118,12 @@ def has_event(event: Event, variant: Variant, market: Market, leg: Leg) -> bool:
     )
 
 
+class Plain(Variant):
+    """A variant with no group on. It compiles sooner, since the rarer rules are never read."""
+
+    ALWAYS_FALSE = (is_on, has_event)
+
+
 @rule
 def factor_at(variant: Variant, market: Market, rules: Rules, row: int) -> float:
     return market.extras[row].factor if is_on(Group.EVENTS, variant, rules) else 1.0

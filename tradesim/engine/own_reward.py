@@ -12,6 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.extending import register_jitable
 
 from tradesim.compiling import RULE_OPTIONS, rule
 from tradesim.engine.reward import RewardStep, squash
@@ -66,7 +67,8 @@ def _frozen(function: Any, copies: dict[Any, FunctionType]) -> FunctionType:
     if function not in copies:
         source, names = function.__code__, {**function.__globals__}
         cells = {name: CellType() for name in source.co_freevars}
-        copies[function] = rule(FunctionType(source, names, None, function.__defaults__, tuple(cells.values())))
+        copy = FunctionType(source, names, None, function.__defaults__, tuple(cells.values()))
+        copies[function] = register_jitable(**RULE_OPTIONS)(copy)  # compiled in full, since it may do such as print
         for name, value in reads(function).items():
             if hasattr(value, "py_func") or (isinstance(value, FunctionType) and is_near(value, function)):
                 value = _frozen(value, copies)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from tradesim.compiling import compiled, rule
 from tradesim.engine import broker
+from tradesim.engine.legs import Plain
 from tradesim.engine.own_reward import variant_paying
 from tradesim.engine.reward import OWN, TERMS
 from tradesim.engine.settings import STOPS, USUAL_CAP, VOUCHABLE, ContractSettings, MarketSettings
@@ -182,10 +183,8 @@ def variant_of(rules: np.ndarray, account_features: Sequence[str], settings: Mar
     common, own = _bits(term in COMMON_TERMS for term in TERMS) | terms & 2**OWN, settings.own_reward
     every = sum(Group) - BROKERS * (not groups & BROKERS)
     groups, terms = (every, 2 ** len(TERMS) - 1) if groups or terms & ~common else (0, common)
-    features, kind = (
-        _bits(name in account_features for name in ACCOUNT_FEATURES),
-        variant_paying(own) if own else Variant,
-    )
+    features = _bits(name in account_features for name in ACCOUNT_FEATURES)
+    kind = variant_paying(own) if own else Variant if groups else Plain
     return kind(groups, terms, features, int(settings.portfolio), 1 + int(own[-8:], 16) if own else 0)
 
 

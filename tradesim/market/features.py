@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify, suggest
+from tradesim.lanes import aligned_zeros
 from tradesim.market.cross_section import compared
 from tradesim.market.feature_names import (
     ACCOUNT_FEATURES,
@@ -136,7 +137,7 @@ class Features(NamedTuple):
 def compute(pool: Pool, layout: Layout, hours: HoursSettings | None = None) -> Features:
     _check_columns(pool, layout)
     of_sessions = _session_features(pool, layout, hours)
-    values, scale = aligned_zeros((len(pool), len(layout.columns)), np.float32), np.empty(len(pool))
+    values, scale = aligned_zeros(len(pool), len(layout.columns)), np.empty(len(pool))
     ohlcv = [pool.column(name) for name in OHLCV]
     user_columns = {name: pool.column(name) for name in layout.sources if name.startswith(USER_PREFIX)}
     ready, carried, late = [], dict.fromkeys(user_columns, 0), dict[str, list[range]]()
@@ -197,14 +198,6 @@ def _compare(pool: Pool, layout: Layout, values: np.ndarray, ready: list[int]) -
 def limit_of(name: str) -> float:
     """Of an observed value, either side of zero."""
     return FLOAT32_MAX if name.removeprefix(RELATIVE).startswith(USER_PREFIX) else LIMIT
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """Starts on a cache line, so that a row of 16 features is one line and not two."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    skip = -raw.ctypes.data % 64
-    return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
 def last_finished(times_ns: np.ndarray, bar_ns: int, every: str) -> tuple[np.ndarray, np.ndarray]:

@@ -9,17 +9,18 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from tradesim.compiling import compiled, rule
+from tradesim.compiling import compiled, index, rule, subroutine
 from tradesim.engine.observation import Standing, observe
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
+from tradesim.lanes import LANES, WIDE, add_scaled, aligned_zeros, load, padded, store, where_positive, zeros
 
 
 class Network(NamedTuple):
     """Linear layers with ReLU between them."""
 
     sizes: Array  # (layers + 1,) int64
-    weights: Array  # float32: for each layer its bias, then its (inputs, outputs) matrix
+    weights: Array  # float32: for each layer its bias, then its (inputs, outputs) matrix, all in padded rows
     position_at: int  # where the observation has the position
     held: Array  # (actions,) float32: the observed position that each action would keep; empty for a Box
     hold_bias: float  # added to that action's score
@@ -45,7 +46,7 @@ class Network(NamedTuple):
 
     def scratch(self) -> Array:
         """Room for three layers' activations. The observation goes in the first row."""
-        return np.zeros((3, self.sizes.max(initial=1 + 3 * self.memory)), np.float32)
+        return aligned_zeros(3, padded(max([1 + 3 * self.memory, *self.sizes.tolist()])))
 
     def blank_memory(self, *shape: int) -> Array:
         return np.zeros((*shape, self.memory), np.float32)
@@ -53,25 +54,38 @@ class Network(NamedTuple):
 
 def laid_out(layers: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     """Torch's (weight, bias) pairs, as `Network.weights`."""
-    return np.concatenate([part for weight, bias in layers for part in (bias, weight.T.ravel())]).astype(np.float32)
+    tables = (np.pad(np.vstack([bias, weight.T]), ((0, 0), (0, padded(len(bias)) - len(bias)))) for weight, bias in layers)
+    cells = np.concatenate([table.ravel() for table in tables])
+    (weights := aligned_zeros(len(cells)))[:] = cells
+    return weights
+
+
+@subroutine
+def _linear(weights: Array, at: int, inputs: Array, count: int, outputs: Array, width: int, relu: bool) -> int:
+    """The layer that starts at `weights[at]`. Returns where the next one does."""
+    step = (width + LANES - 1) // LANES * LANES
+    wide = step // WIDE * WIDE
+    for column in range(0, wide, WIDE):
+        store(_sums(zeros(WIDE), weights, at + column, step, inputs, count, relu), outputs, (column,))
+    for column in range(wide, step, LANES):
+        store(_sums(zeros(LANES), weights, at + column, step, inputs, count, relu), outputs, (column,))
+    return at + (count + 1) * step
 
 
 @rule
-def _linear(weights: Array, inputs: Array, outputs: Array) -> None:
-    # Rows are added four at a time, in a fixed order: vectorised, yet the same bits on every CPU.
-    count, width = inputs.size, outputs.size
-    for j in range(width):
-        outputs[j] = weights[j]
-    for i in range(0, count - 3, 4):
-        a, b = weights[(i + 1) * width :], weights[(i + 2) * width :]
-        c, d = weights[(i + 3) * width :], weights[(i + 4) * width :]
-        xa, xb, xc, xd = inputs[i], inputs[i + 1], inputs[i + 2], inputs[i + 3]
-        for j in range(width):
-            outputs[j] += (xa * a[j] + xb * b[j]) + (xc * c[j] + xd * d[j])
-    for i in range(count - count % 4, count):
-        a, xa = weights[(i + 1) * width :], inputs[i]
-        for j in range(width):
-            outputs[j] += xa * a[j]
+def _sums(zero: Any, weights: Array, at: int, step: int, inputs: Array, count: int, relu: bool) -> Any:
+    # Four sums run side by side, in a fixed order: the same bits on every CPU that fuses multiply and add.
+    a, b, c, d = load(zero, weights, (at,)), zero, zero, zero
+    for four in range(count >> 2):
+        i = index(4 * four)
+        a = add_scaled(a, inputs[i], load(zero, weights, (at + (i + 1) * step,)))
+        b = add_scaled(b, inputs[i + 1], load(zero, weights, (at + (i + 2) * step,)))
+        c = add_scaled(c, inputs[i + 2], load(zero, weights, (at + (i + 3) * step,)))
+        d = add_scaled(d, inputs[i + 3], load(zero, weights, (at + (i + 4) * step,)))
+    for i in range(count & ~3, count):
+        d = add_scaled(d, inputs[index(i)], load(zero, weights, (at + (i + 1) * step,)))
+    sums = add_scaled(add_scaled(a, 1.0, b), 1.0, add_scaled(c, 1.0, d))
+    return where_positive(sums, sums) if relu else sums
 
 
 @intrinsic
@@ -85,10 +99,9 @@ def _call(typing_context: Any, address: Any = None, inputs: Any = None, memory: 
 
 @rule
 def _remember(network: Network, scratch: Array, memory: Array) -> None:
-    width = network.memory
-    count, seen, recalled = network.sizes[0] - width, scratch[1, : 3 * width], scratch[2, : 3 * width]
-    _linear(network.gates, scratch[0, :count], seen)
-    _linear(network.gates[(count + 1) * 3 * width :], memory[:width], recalled)
+    width, seen, recalled = network.memory, scratch[1], scratch[2]
+    second = _linear(network.gates, 0, scratch[0], network.sizes[0] - width, seen, 3 * width, False)
+    _linear(network.gates, second, memory, width, recalled, 3 * width, False)
     for at in range(width):
         reset = 1.0 / (1.0 + math.exp(-seen[at] - recalled[at]))
         kept = 1.0 / (1.0 + math.exp(-seen[width + at] - recalled[width + at]))
@@ -105,6 +118,12 @@ def rule_score(target: Any, position: Any, forecast: Any, band: float, risk: flo
 
 @compiled(_nrt=False)
 def best_action(network: Network, scratch: Array, memory: Array) -> float:
+    """`choose`, for Python to call."""
+    return choose(network, scratch, memory)
+
+
+@rule
+def choose(network: Network, scratch: Array, memory: Array) -> float:
     """For the observation in `scratch[0]`. NaN if a score is not finite, since no choice would then mean anything."""
     sizes, at, band, risk = network.sizes, 0, network.band, network.risk
     if network.callback:
@@ -117,12 +136,8 @@ def best_action(network: Network, scratch: Array, memory: Array) -> float:
         scratch[0, place] = memory[place] if place < network.memory else scratch[0, place - network.memory]
     position, forecast = scratch[0, network.position_at], scratch[0, sizes[0] - 1]
     for layer in range(sizes.size - 1):
-        inputs, outputs = scratch[layer % 2, : sizes[layer]], scratch[1 - layer % 2, : sizes[layer + 1]]
-        if layer:
-            for i in range(inputs.size):
-                inputs[i] = max(inputs[i], np.float32(0))
-        _linear(network.weights[at:], inputs, outputs)
-        at += (inputs.size + 1) * outputs.size
+        inputs, outputs, hidden = scratch[layer & 1], scratch[~layer & 1], layer < sizes.size - 2
+        at = _linear(network.weights, at, inputs, sizes[layer], outputs, sizes[layer + 1], hidden)
     scores = scratch[(sizes.size - 1) % 2]
     for output in range(sizes[-1]):
         if not math.isfinite(scores[output]):
@@ -163,7 +178,7 @@ def act(
 ) -> float:
     """The network's action at this row's close."""
     observe(variant, market, row, Standing(account, position, rules, market.bars[row], True), scratch[0])
-    return best_action(network, scratch, memory)
+    return choose(network, scratch, memory)
 
 
 def held_positions(settings: MarketSettings) -> np.ndarray:

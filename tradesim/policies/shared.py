@@ -6,7 +6,7 @@ from tradesim.compiling import compiled
 from tradesim.engine.portfolio.weights import target_of_share
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import Array
-from tradesim.policies.network import Network, best_action
+from tradesim.policies.network import Network, choose
 
 
 @compiled(_nrt=False)
@@ -14,7 +14,7 @@ def _decide(network: Network, means: Array, rows: Array, scratch: Array, memory:
     for symbol, row in enumerate(rows):
         for at in range(row.size):
             scratch[0, at], scratch[0, row.size + at] = means[at], row[at]
-        shares[symbol] = best_action(network, scratch, memory)
+        shares[symbol] = choose(network, scratch, memory)
 
 
 def best_targets(network: Network, settings: MarketSettings, observation: np.ndarray) -> np.ndarray:

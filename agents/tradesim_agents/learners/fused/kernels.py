@@ -6,12 +6,12 @@ padded with zeros to a multiple of `LANES`. A row of `layers` is a layer's first
 
 from typing import Any
 
-import numba
 import numpy as np
 
-from tradesim.compiling import compiled, index, rule
+from tradesim import threads
+from tradesim.compiling import compiled, index, rule, subroutine
 from tradesim.engine.tables import Array
-from tradesim_agents.learners.fused.lanes import LANES, add_scaled, load, store, where_positive, zeros
+from tradesim.lanes import LANES, WIDE, add_scaled, load, store, where_positive, width_of, zeros
 
 TILE = 48  # rows
 # How `_multiply` finishes a product with `other`. Numba would compile it anew for each plain `int`.
@@ -24,31 +24,39 @@ def lay_out(weights: Array, places: Array, cells: Array) -> None:
         cells[places[weight]] = weights[weight]
 
 
-@compiled(_nrt=False)
+@subroutine
 def _multiply(a: Array, b: Array, finish: np.integer, other: Array, out: Array) -> None:
-    """`a @ b`, in blocks of 6 rows by `LANES` columns: that many sums just fit AVX2's registers."""
+    """`a @ b`."""
+    wide = b.shape[1] // WIDE * WIDE
+    _in_blocks(zeros(WIDE), 0, wide, a, b, finish, other, out)
+    _in_blocks(zeros(LANES), wide, b.shape[1], a, b, finish, other, out)
+
+
+@rule
+def _in_blocks(zero: Any, left: int, right: int, a: Array, b: Array, finish: np.integer, other: Array, out: Array) -> None:
+    """These columns of it, in blocks of 6 rows."""
     last = len(a) - 1
-    for top in range(0, len(a), 6):
-        # A short block repeats its last row.
-        a0, a1, a2 = a[index(top)], a[index(min(top + 1, last))], a[index(min(top + 2, last))]
-        a3, a4, a5 = a[index(min(top + 3, last))], a[index(min(top + 4, last))], a[index(min(top + 5, last))]
-        for column in range(0, b.shape[1], LANES):
-            s0 = s1 = s2 = s3 = s4 = s5 = zeros()
+    for column in range(left, right, width_of(zero)):
+        for top in range(0, len(a), 6):
+            # A short block repeats its last row.
+            r1, r2, r3 = index(min(top + 1, last)), index(min(top + 2, last)), index(min(top + 3, last))
+            r0, r4, r5 = index(top), index(min(top + 4, last)), index(min(top + 5, last))
+            s0 = s1 = s2 = s3 = s4 = s5 = zero
             for count in range(len(b)):
                 k = index(count)  # left plain, LLVM would step a pointer for each row, and run out of registers
-                values = load(b, k, column)
-                s0, s1, s2 = add_scaled(s0, a0[k], values), add_scaled(s1, a1[k], values), add_scaled(s2, a2[k], values)
-                s3, s4, s5 = add_scaled(s3, a3[k], values), add_scaled(s4, a4[k], values), add_scaled(s5, a5[k], values)
-            for below, sums in enumerate((s0, s1, s2, s3, s4, s5)):
-                if top + below <= last:
-                    store(out, top + below, column, _finished(sums, finish, other, top + below, column))
+                run = load(zero, b, (k, column))
+                s0, s1, s2 = add_scaled(s0, a[r0, k], run), add_scaled(s1, a[r1, k], run), add_scaled(s2, a[r2, k], run)
+                s3, s4, s5 = add_scaled(s3, a[r3, k], run), add_scaled(s4, a[r4, k], run), add_scaled(s5, a[r5, k], run)
+            for row in range(top, min(top + 6, len(a))):
+                store(_finished(s0, finish, other, row, column), out, (row, column))
+                s0, s1, s2, s3, s4 = s1, s2, s3, s4, s5
 
 
 @rule
 def _finished(sums: Any, finish: np.integer, other: Array, row: int, column: int) -> Any:
     if finish == GATE:
-        return where_positive(load(other, row, column), sums)
-    sums = add_scaled(sums, 1.0, load(other, row if finish == ADD else 0, column))  # biases are one row
+        return where_positive(load(sums, other, (row, column)), sums)
+    sums = add_scaled(sums, 1.0, load(sums, other, (row if finish == ADD else 0, column)))  # biases are one row
     return where_positive(sums, sums) if finish == ADD_BIAS_THEN_RELU else sums
 
 
@@ -78,15 +86,15 @@ def _backward(
         gradient, layer_sums = room[layer, :, :width], sums[start:, :]
         _multiply(before.T, gradient, ADD, layer_sums, layer_sums)
         for column in range(0, width, LANES):
-            of_bias = load(layer_sums, inputs, column)
+            of_bias = load(zeros(LANES), layer_sums, (inputs, column))
             for row in range(len(x)):
-                of_bias = add_scaled(of_bias, 1.0, load(gradient, row, column))
-            store(layer_sums, inputs, column, of_bias)
+                of_bias = add_scaled(of_bias, 1.0, load(of_bias, gradient, (row, column)))
+            store(of_bias, layer_sums, (inputs, column))
         if layer:
             _multiply(gradient, transposed[:width, start : start + inputs], GATE, before, room[layer - 1])
 
 
-@compiled(_nrt=False)
+@rule
 def _run_share(
     share: int, layers: Array, table: Array, x: Array, kept: Array, outputs: Array, room: Array, sums: Array
 ) -> None:
@@ -109,12 +117,5 @@ def _run_share(
 
 
 @compiled(_nrt=False)
-def run_serial(layers: Array, table: Array, x: Array, kept: Array, outputs: Array, room: Array, sums: Array) -> None:
-    for share in range(len(room)):
-        _run_share(share, layers, table, x, kept, outputs, room, sums)
-
-
-@compiled(parallel=True)
-def run_parallel(layers: Array, table: Array, x: Array, kept: Array, outputs: Array, room: Array, sums: Array) -> None:
-    for share in numba.prange(len(room)):
-        _run_share(np.int64(share), layers, table, x, kept, outputs, room, sums)  # type: ignore[arg-type]
+def run(runner: int, layers: Array, table: Array, x: Array, kept: Array, outputs: Array, room: Array, sums: Array) -> None:
+    threads.share_out(runner, len(room), _run_share, (layers, table, x, kept, outputs, room, sums))

@@ -1,7 +1,7 @@
 """Lays a network's weights out for the kernels, and shows their passes to autograd as one operation."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -11,46 +11,38 @@ import torch
 from torch import Tensor
 
 from tradesim import threads
+from tradesim.lanes import aligned_zeros, padded
 from tradesim_agents.learners.fused import kernels
-from tradesim_agents.learners.fused.lanes import LANES
 
 MOST_CELLS = 100_000  # a larger table leaves the cache, and torch's products are the faster
 SHARE_ROWS, MOST_SHARES = 256, 8
 _NOTHING = np.zeros((0, 0, 0), np.float32)
 
 
-def _padded(size: int) -> int:
-    return -(-size // LANES) * LANES
-
-
 def fits(sizes: tuple[int, ...]) -> bool:
-    return sum(_padded(inputs + 1) for inputs in sizes[:-1]) * _padded(max(sizes[1:])) <= MOST_CELLS
-
-
-def _aligned_zeros(*shape: int) -> np.ndarray:
-    return torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()  # NumPy's would straddle cache lines
+    return sum(padded(inputs + 1) for inputs in sizes[:-1]) * padded(max(sizes[1:])) <= MOST_CELLS
 
 
 @cache
 def _kernel(parallel: bool) -> Callable[..., None]:
     """Compiled once for any strides of the inputs and outputs."""
-    real, kernel = numba.float32, kernels.run_parallel if parallel else kernels.run_serial
+    real = numba.float32
     block = real[:, :, ::1]
-    types = (numba.int64[:, ::1], real[:, ::1], real[:, :], block, real[:, :], real[:, :, :, ::1], block)
-    build = partial(kernel.compile, types)  # type: ignore[attr-defined]
-    return threads.parallel(build) if parallel else build()
+    types = (numba.int64, numba.int64[:, ::1], real[:, ::1], real[:, :], block, real[:, :], real[:, :, :, ::1], block)
+    return threads.launcher(kernels.run.compile(types), parallel)  # type: ignore[attr-defined]
 
 
 class Passes:
     """One network's tables and working room, which each pass overwrites: only one thread may call it at a time."""
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
-        self.sizes, self.columns = sizes, _padded(max(sizes[1:]))
-        *starts, rows = np.cumsum([0, *(_padded(inputs + 1) for inputs in sizes[:-1])])
+        self.sizes, self.columns = sizes, padded(max(sizes[1:]))
+        *starts, rows = np.cumsum([0, *(padded(inputs + 1) for inputs in sizes[:-1])])
         self.layers = np.array([(start, *pair) for start, pair in zip(starts, pairwise(sizes), strict=True)], np.int64)
-        self.table, self.transposed = _aligned_zeros(rows, self.columns), _aligned_zeros(self.columns, rows)
-        self.room = _aligned_zeros(MOST_SHARES, len(self.layers), kernels.TILE, self.columns)
-        self.sums = _aligned_zeros(MOST_SHARES, rows, self.columns)
+        self.table, self.transposed = aligned_zeros(rows, self.columns), aligned_zeros(self.columns, rows)
+        self.room = aligned_zeros(MOST_SHARES, len(self.layers), kernels.TILE, self.columns)
+        self.sums = aligned_zeros(MOST_SHARES, rows, self.columns)
+        self.spare = _NOTHING
         cells = np.arange(self.table.size, dtype=np.uint32)
         self.places = self._weights_in(cells.reshape(self.table.shape))
         self.transposed_places = self._weights_in(cells.reshape(self.transposed.shape).T)
@@ -65,6 +57,11 @@ class Passes:
         if weights.requires_grad and torch.is_grad_enabled():
             return _Learning.apply(self, weights, x)
         return self.forward(weights, x, _NOTHING)
+
+    def room_to_keep(self, rows: int) -> np.ndarray:
+        """For a pass's activations. The last pass's is used again, since fresh pages cost more than the pass."""
+        spare, self.spare = self.spare, _NOTHING
+        return spare if spare.shape[1] >= rows else aligned_zeros(len(self.layers), rows, self.columns)
 
     def forward(self, weights: Tensor, x: Tensor, kept: np.ndarray) -> Tensor:
         outputs = np.empty((self.sizes[-1], x.shape[0]), np.float32)
@@ -95,10 +92,12 @@ class _Learning(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, passes: Passes, weights: Tensor, x: Tensor) -> Tensor:
         context.passes = passes
-        context.kept = x.new_empty(len(passes.layers), x.shape[0], passes.columns).numpy()
+        context.kept = passes.room_to_keep(len(x))
         context.save_for_backward(weights, x)
         return passes.forward(weights, x, context.kept)
 
     @staticmethod
     def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, context.passes.backward(*context.saved_tensors, context.kept, *output_gradients), None
+        gradient = context.passes.backward(*context.saved_tensors, context.kept, *output_gradients)
+        context.passes.spare = vars(context).pop("kept")
+        return None, gradient, None
