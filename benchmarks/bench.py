@@ -24,6 +24,7 @@ from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents.experiments.yardstick import best_band_bps
 
 HERE = Path(__file__).parent
+RELEASE = "95c13eb"
 PANELS = (30, 500)  # symbols, of 5,000 bars each
 # torch is installed first and alone, so that pip takes a CPU build where there is one.
 PEERS = {
@@ -36,7 +37,7 @@ PEERS = {
 
 
 def python_of(peer):
-    if peer == "tradesim":
+    if peer in ("tradesim", "release"):
         return sys.executable
     peer = {"orders": "backtesters"}.get(peer, peer)
     home = HERE.parent / ".peers" / peer
@@ -50,11 +51,22 @@ def python_of(peer):
     return python
 
 
+def release():
+    """The variables that make Python import tradesim 0.1.0, from this repository's history."""
+    home = HERE.parent / ".peers" / RELEASE
+    if not home.exists():
+        home.parent.mkdir(exist_ok=True)
+        subprocess.run(["git", "clone", "--quiet", "--no-checkout", HERE.parent, home], check=True)
+        subprocess.run(["git", "-C", home, "checkout", "--quiet", RELEASE], check=True)
+    return {"PYTHONPATH": os.pathsep.join([str(home), str(home / "agents")])}
+
+
 def run(peer, case, **arguments):
     # Importing tradesim here has set OpenMP's wait policy, which the peers must not inherit.
     clean = {name: value for name, value in os.environ.items() if name not in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")}
-    command = [python_of(peer), HERE / "peers" / f"run_{peer}.py", case, json.dumps(arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=clean)
+    script, variables = ("tradesim", release()) if peer == "release" else (peer, {})
+    command = [python_of(peer), HERE / "peers" / f"run_{script}.py", case, json.dumps(arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=clean | variables)
     if done.returncode:
         sys.exit(f"{peer} failed in {case}:\n{done.stderr[-3000:]}")
     result = json.loads(done.stdout.splitlines()[-1])
@@ -72,7 +84,7 @@ def minute_bars(count, path):
     return str(path)
 
 
-def comparisons(bars, long_bars, panels):
+def comparisons(bars, long_bars, panels, run):
     """Name: (the least ratio wanted, tradesim's cases, the peer's cases). Each side counts at its best case."""
     threads, sizes = sorted({1, os.cpu_count()}), (4096, 16384, 65536)
     ppo = {"n_steps": 64, "batch_size": 4096}
@@ -98,6 +110,13 @@ def comparisons(bars, long_bars, panels):
         theirs = sb3("ppo", 2048, 131_072 * (updates // 2), ppo | {"n_epochs": epochs}, threads[-1:], free=True)
         return 1.5, [ours("train", settings=same)], theirs
 
+    def beside_rejax(envs):
+        same = plain | {"num_envs": envs, "rollout.fixed_steps": 2048, "ppo.target_kl": 1e9, "steps": 2**22}
+        return 2.5, [ours("train", settings=same)], [("rejax", "train", {"envs": envs, "steps": 2**22})]
+
+    def beside_release(target, case, **arguments):
+        return target, [ours(case, **arguments)], [("release", *ours(case, **arguments)[1:])]
+
     return {
         "`envs.step`, 4,096 envs": (15, [ours("step", envs=4096)], [torchtrade(4096)]),
         "`envs.step`, best batch": (6, [ours("step", envs=n) for n in sizes], [torchtrade(n) for n in sizes]),
@@ -106,22 +125,25 @@ def comparisons(bars, long_bars, panels):
         "PPO, defaults": (30, [ours("train", settings=plain)], sb3("ppo", 256, 49_152, ppo | {"n_epochs": 1}, threads)),
         "PPO, equal work, 1 epoch": equal_ppo(1),
         "PPO, equal work, 4 epochs": equal_ppo(4),
+        **{f"PPO beside rejax, {envs:,} envs": beside_rejax(envs) for envs in (256, 1024)},
         "DQN, replay ratio 8": (
             8,
             [ours("train", settings=our_dqn)],
             sb3("dqn", 64, 24_576, dqn, threads),
         ),
         "DQN, replay ratio 8, equal batches too": (
-            8,
+            12,
             [ours("train", settings=our_dqn)],
             sb3("dqn", 768, 49_152, dqn | {"batch_size": 3072, "gradient_steps": 2}, threads),
         ),
         "backtest of a column": (
-            1.5,
+            2,
             [ours("column")],
             [("backtesters", "vectorbt", {"bars": bars, "engine": engine}) for engine in ("numba", "rust")],
         ),
-        "backtest of a policy": (2, [ours("policy")], [("backtesters", "backtesting", {"bars": bars})]),
+        "backtest of a policy": (2, [ours("policy", run=run)], [("backtesters", "backtesting", {"bars": bars})]),
+        "`envs.step` beside 0.1.0": beside_release(1, "step", envs=4096),
+        "backtest of a policy beside 0.1.0": beside_release(3, "policy", run=run, rows=300_000),
         "portfolio: weights of 500 symbols": (
             1.5,
             [ours("weights", bars=panels[500])],
@@ -153,7 +175,7 @@ def compare(chosen, rounds):
         (ours, theirs), ratios = map(median, best), np.divide(*best)
         spread = f"{ratios.min():.1f} to {ratios.max():.1f}"
         print(
-            f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.{1 + (target < 1)}f}× | {spread} | {target}× |",
+            f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.{1 + (target <= 3)}f}× | {spread} | {target}× |",
             flush=True,
         )
     for rounds in results.values():
@@ -184,7 +206,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if given.rounds < 1:
         parser.error("--rounds must be at least 1")
-    names = [*comparisons("", "", dict.fromkeys(PANELS)), "race", "startup"]
+    names = [*comparisons("", "", dict.fromkeys(PANELS), ""), "race", "startup"]
     for word in given.only or []:
         if not any(word in name for name in names):
             parser.error(f"no row's name holds {word!r}. They are: {'; '.join(names)}")
@@ -203,8 +225,9 @@ if __name__ == "__main__":
         panels = {symbols: f"{scratch}/panel{symbols}.parquet" for symbols in PANELS}
         for symbols, path in panels.items():
             relative_signal(symbols, 5000, 0, seed=0).to_parquet(path)
-        compare(
-            {name: row for name, row in comparisons(million, long_bars, panels).items() if wanted(name)}, given.rounds
-        )
+        rows = comparisons(million, long_bars, panels, f"{scratch}/run")
+        if any(wanted(name) and "policy" in name for name in rows):
+            run("release", "busy_policy", bars=million, out=f"{scratch}/run")
+        compare({name: row for name, row in rows.items() if wanted(name)}, given.rounds)
         if wanted("race"):
             race(scratch, given.rounds)

@@ -21,9 +21,15 @@ RULE_OPTIONS = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
 
 def rule(function: Function, inlined: bool = True) -> Function:
     """Plain Python that CPU kernels, CUDA kernels and the CUDA simulator can all call. It cannot allocate."""
-    for target, options in {"generic": {}, "cpu": {"pipeline_class": RuleCompiler, "forceinline": inlined}}.items():
-        overload(function, RULE_OPTIONS | options, strict=False, target=target)(lambda *_, **__: function)
+    overload(function, RULE_OPTIONS, strict=False)(lambda *_, **__: function)
+    rule_by_types(function, inlined)(lambda *_, **__: function)
     return function
+
+
+def rule_by_types(function: Callable[..., Any], inlined: bool = True) -> Callable[[Function], Function]:
+    """Decorates what gives a CPU kernel the code for `function`, from its arguments' types."""
+    options = RULE_OPTIONS | {"pipeline_class": RuleCompiler, "forceinline": inlined}
+    return overload(function, options, strict=False, target="cpu")
 
 
 def subroutine(function: Function) -> Function:
@@ -57,16 +63,22 @@ def row_reader(count: int) -> Callable[[Any, int], tuple[float, ...]]:
     return rule(lambda row, at: left(row, at) + right(row, at + half))
 
 
-def compiled(variant: Sequence[int] = (), **options: Any) -> Callable[[Function], Function]:
+def compiled(variant: Sequence[object] = (), **options: Any) -> Callable[[Function], Function]:
     """A CPU kernel, cached on disk. `variant` has the constants that it closes over, if it is one of a family."""
 
     def decorate(function: Function) -> Function:
-        return cached(numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler, **options), function, variant)
+        return cached(
+            numba.njit(
+                nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler, **options
+            ),
+            function,
+            variant,
+        )
 
     return decorate
 
 
-def cached(jit: Callable[[Any], Any], function: Any, variant: Sequence[int] = ()) -> Any:
+def cached(jit: Callable[[Any], Any], function: Any, variant: Sequence[object] = ()) -> Any:
     """The kernel that `jit` makes of it, for either device, kept on disk."""
     # Numba's cache notices edits to the kernel's own file only. It names its files after the function,
     # so a hash in the name covers the rules that the kernel calls in other files.

@@ -42,6 +42,12 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, kind, kind.vector)
 
 
+def spread(builder: Any, kind: Lanes, number: Any) -> Any:
+    """LLVM's code for one number in every lane."""
+    first = builder.insert_element(kind.zeros, number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), kind.width), None))
+
+
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     """Of `array[place]`, where the arguments are a run, the array and the place. Nothing checks the bounds."""
     (run, kind, _), (_, array, place) = signature.args, arguments
@@ -85,8 +91,7 @@ def add_scaled(typing: Any, total: Any, scale: Any, values: Any = None) -> Any:
     """`total + scale * values`, for one number `scale`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(total.zeros, arguments[1], ir.IntType(32)(0))
-        scales = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), total.width), None))
+        scales = spread(builder, total, arguments[1])
         return builder.fadd(arguments[0], builder.fmul(scales, arguments[2], flags=["contract"]), flags=["contract"])
 
     return total(total, types.float32, values), generate

@@ -1,7 +1,7 @@
 """Has LLVM work on a kernel once, as a whole.
 
-Left alone, Numba optimises each function three times and makes machine code of it, with all that it calls inlined. Rules
-nest deeply and only ever run inside a kernel, so most of that is wasted.
+Left alone, Numba optimises each function three times and makes machine code of it, with all that it calls inlined.
+Rules nest deeply and only ever run inside a kernel, so most of that is wasted.
 """
 
 from types import SimpleNamespace
@@ -62,7 +62,7 @@ class _Whole(_Tidied):
 
 @register_pass(mutates_CFG=False, analysis_only=False)
 class _FoldFalse(FunctionPass):
-    """An argument's class may list the rules that are `ALWAYS_FALSE` of it. Numba then drops what they guard, unread."""
+    """An argument's class may list the rules that are `ALWAYS_FALSE` of it. Numba drops what they guard, unread."""
 
     _name = "fold_false"
 

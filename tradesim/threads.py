@@ -18,30 +18,38 @@ from numba.extending import intrinsic
 
 from tradesim.compiling import cached, rule
 
-_SHARE = (types.int64, types.int64)  # what a task is called with: its share, and where the other arguments are
-_RUNNER = (types.int64, *_SHARE)
+_PAIR = (types.int64, types.int64)
+_TASK = (*_PAIR, types.int64)  # it is called with two numbers, and the address of its other arguments
+_RUNNER = (types.int64, *_PAIR)
+TASK_BYTES = 4096  # that a task's arguments may take
 _started = threading.Event()
 _one_at_a_time = threading.Lock()
 
 
 @intrinsic
-def _task(typing: Any, work: Any = None, arguments: Any = None) -> Any:
-    """The addresses of a function that does a share of the work, and of a copy of the arguments on the stack."""
-    called = work.get_call_type(typing, (types.int64, *arguments), {})
+def task_of(typing: Any, work: Any, arguments: Any, room: Any = None) -> Any:
+    """Makes the rule `work(first, second, *arguments)` two addresses, for `perform`. The arguments are copied to the
+    address `room` or, if that is None, to the caller's stack. Nothing keeps their arrays alive."""
+    called = work.get_call_type(typing, (*_PAIR, *arguments), {})
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        module, convention, place = builder.module, context.call_conv, cgutils.alloca_once_value(builder, values[1])
-        task = ir.Function(module, convention.get_function_type(types.none, _SHARE), module.get_unique_name("task"))
+        module, convention, kind = builder.module, context.call_conv, values[1].type
+        assert context.get_abi_sizeof(kind) <= TASK_BYTES
+        place = (
+            cgutils.alloca_once(builder, kind) if room == types.none else builder.inttoptr(values[2], kind.as_pointer())
+        )
+        builder.store(values[1], place)
+        task = ir.Function(module, convention.get_function_type(types.none, _TASK), module.get_unique_name("task"))
         task.linkage, inside = "internal", ir.IRBuilder(task.append_basic_block())
         task.attributes.add("noinline")
-        share, address = convention.get_arguments(task)
+        *pair, address = convention.get_arguments(task)
         given = cgutils.unpack_tuple(inside, inside.load(inside.inttoptr(address, place.type)))
-        context.get_function(work, called)(inside, [share, *given])
+        context.get_function(work, called)(inside, [*pair, *given])
         convention.return_native_none(inside)
         addresses = [builder.ptrtoint(each, ir.IntType(64)) for each in (task, place)]
         return context.make_tuple(builder, signature.return_type, addresses)
 
-    return types.UniTuple(types.int64, 2)(work, arguments), generate
+    return types.UniTuple(types.int64, 2)(work, arguments, room), generate
 
 
 @intrinsic
@@ -51,7 +59,9 @@ def _call(typing: Any, address: Any = None, arguments: Any = None) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         convention, kinds = context.call_conv, tuple(arguments)
         function = builder.inttoptr(values[0], convention.get_function_type(types.none, kinds).as_pointer())
-        status, _ = convention.call_function(builder, function, types.none, kinds, cgutils.unpack_tuple(builder, values[1]))
+        status, _ = convention.call_function(
+            builder, function, types.none, kinds, cgutils.unpack_tuple(builder, values[1])
+        )
         with cgutils.if_unlikely(builder, status.is_error):
             convention.return_status_propagate(builder, status)
         return context.get_dummy_value()
@@ -60,19 +70,24 @@ def _call(typing: Any, address: Any = None, arguments: Any = None) -> Any:
 
 
 @rule
+def perform(task: tuple[int, int], first: int, second: int) -> None:
+    _call(task[0], (first, second, task[1]))
+
+
+@rule
 def share_out(runner: int, shares: int, work: Any, arguments: Any) -> None:
-    """Calls the rule `work(share, *arguments)` for each share. A `runner` of 0 keeps them all on this thread."""
-    task, place = _task(work, arguments)
+    """Calls the rule `work(share, shares, *arguments)` for each share. A `runner` of 0 keeps them on this thread."""
+    task = task_of(work, arguments, None)
     if runner:
-        _call(runner, (task, shares, place))
+        _call(runner, (shares, task[0], task[1]))
     else:
         for share in range(shares):
-            _call(task, (share, place))
+            perform(task, share, shares)
 
 
-def _run(task: int, shares: int, place: int) -> None:
+def _run(shares: int, address: int, place: int) -> None:
     for share in numba.prange(shares):
-        _call(task, (numba.int64(share), place))
+        perform((address, place), numba.int64(share), shares)
 
 
 _run_kernel = cached(numba.njit(parallel=True, no_cfunc_wrapper=True), _run)

@@ -82,17 +82,19 @@ def weights(bars):
     return {"rate": w.median_rate(work, len(table)), "weights_equity": float(work().iloc[-1])}
 
 
-def policy(bars):
-    table = w.read(bars)
-    with tempfile.TemporaryDirectory() as out:
-        # Without fees or a hold bias it trades often, which is the more work for the backtest.
-        busy = {"fee_bps": 0, "ppo.hold_bias": 0, "reward.v6": 0, "validations": 1} | PLAIN
-        run = tradesim_agents.train(table.iloc[: w.ENV_BARS], out=out, steps=100_000, device="cpu", **busy)
+def busy_policy(bars, out):
+    """For 0.1.0 to train. Without fees or a hold bias it trades often, which is the more work for a backtest."""
+    busy = {"fee_bps": 0, "ppo.hold_bias": 0, "reward.v6": 0, "validations": 1}
+    tradesim_agents.train(w.read(bars, w.ENV_BARS), out=out, steps=100_000, device="cpu", **busy)
 
-        def work():
-            return tradesim.backtest(table, policy=run, fee_bps=0.1).metrics
 
-        return {"rate": w.median_rate(work, len(table), rounds=3), "trades": work()["trades"]}
+def policy(bars, run, rows=None):
+    table = w.read(bars, rows)
+
+    def work():
+        return tradesim.backtest(table, policy=run, fee_bps=0.1).metrics
+
+    return {"rate": w.median_rate(work, len(table), rounds=3), "trades": work()["trades"]}
 
 
 def teach(bars, fresh, goal_bps, seed):
@@ -115,4 +117,4 @@ def teach(bars, fresh, goal_bps, seed):
 
 
 if __name__ == "__main__":
-    w.serve(step, step_legs, single, train, column, weights, policy, teach)
+    w.serve(step, step_legs, single, train, column, weights, busy_policy, policy, teach)

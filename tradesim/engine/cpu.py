@@ -77,10 +77,17 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
 
     @compiled(variant, _nrt=False)
     def step(
-        runner: int, shares: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
+        runner: int,
+        shares: int,
+        market: Market,
+        spans: Array,
+        autoreset: int,
+        actions: Array,
+        state: State,
+        out: Output,
     ) -> None:
         if not refuse(market, autoreset, actions, state, out):
-            threads.share_out(runner, shares, step_share, (shares, market, spans, autoreset, actions, state, out))
+            threads.share_out(runner, shares, step_share, (market, spans, autoreset, actions, state, out))
 
     @compiled(variant, _nrt=False)
     def reset(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:

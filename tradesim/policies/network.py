@@ -54,7 +54,9 @@ class Network(NamedTuple):
 
 def laid_out(layers: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     """Torch's (weight, bias) pairs, as `Network.weights`."""
-    tables = (np.pad(np.vstack([bias, weight.T]), ((0, 0), (0, padded(len(bias)) - len(bias)))) for weight, bias in layers)
+    tables = (
+        np.pad(np.vstack([bias, weight.T]), ((0, 0), (0, padded(len(bias)) - len(bias)))) for weight, bias in layers
+    )
     cells = np.concatenate([table.ravel() for table in tables])
     (weights := aligned_zeros(len(cells)))[:] = cells
     return weights

@@ -1,43 +1,77 @@
 """Double, dueling, n-step Q-learning."""
 
 import copy
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from tradesim.compiling import rule
+from tradesim.engine.tables import Array
 from tradesim.policies.models import Perceptron
 from tradesim_agents.control.controllers import noise_ratio
+from tradesim_agents.learners.band_rule import BandRule, with_scores
+from tradesim_agents.learners.fused.columns import Column, apart, best, column, joined, one_at, softmax, total
 from tradesim_agents.learners.learner import Arrays, Setup
-from tradesim_agents.learners.networks import Mlp, categorical_kl, weight_shapes
+from tradesim_agents.learners.networks import Mlp, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
-from tradesim_agents.learners.replay import ReplayBuffer, Transitions, n_step
+from tradesim_agents.learners.replay import ReplayBuffer, n_step
 from tradesim_agents.learners.rollouts import Collector, Rollout
 
 # The KL penalty needs a distribution: a softmax over Q-values at this temperature, in deviations of reward.
 TEMPERATURE = 0.1
 RULE_WEIGHT = 0.2  # what the band rule takes a change of one position to cost, in the same units
+MEASURES = ERROR, LOSS, KL = range(3)  # the last two add up to a batch's means
 
 
-def q_values(outputs: Tensor) -> Tensor:
+class Lesson(NamedTuple):
+    """What a batch of transitions is learned from."""
+
+    chooser: Array  # the network's outputs for the following observations
+    judge: Array  # the target network's
+    reference: Array  # the reference's for the observations; without any, there is no KL penalty
+    weights: Array
+    bonus: Array  # (actions, 1)
+    unit: Array  # of reward
+    kl_coef: Array
+    measures: Array
+
+
+@rule
+def q_values(outputs: Column, x: Array, at: Any, band: BandRule) -> Column:
     """Dueling: the last output is the state's value, and the others are the actions' advantages."""
-    return _dueling(len(outputs) - 1, outputs.device) @ outputs
+    advantages, value = apart(outputs)
+    advantages = with_scores(advantages, x, at, band)
+    return advantages + (value - total(advantages) / len(band.held))
 
 
-@cache
-@torch.inference_mode(False)  # or one call in that mode would leave a matrix that autograd refuses
-def _dueling(actions: int, device: torch.device) -> Tensor:
-    """Q = advantage − the mean advantage + value, as one matrix."""
-    ones = torch.ones(actions, dtype=torch.float32, device=device)
-    return torch.column_stack([ones.diag() - 1 / actions, ones])
+@rule
+def note_best(outputs: Column, at: Any, x: Array, band: BandRule, actions: Array) -> Column:
+    actions[at] = best(q_values(outputs, x, at, band))
+    return outputs
 
 
-def double_target(returns: Tensor, discounts: Tensor, chooser: Tensor, judge: Tensor) -> Tensor:
+@rule
+def td_slopes(outputs: Column, at: Any, batch: Any, band: BandRule, lesson: Lesson) -> Column:
     """One network picks the next action and the other values it, so that neither's errors are maximised."""
-    return returns.addcmul(discounts, judge.gather(0, chooser.max(0, keepdim=True).indices)[0])
+    q, measures, size = q_values(outputs, batch.observations, at, band), lesson.measures, len(lesson.weights)
+    chosen = one_at(q, best(q_values(column(outputs, lesson.chooser, at), batch.following, at, band)))
+    later = total(chosen * q_values(column(outputs, lesson.judge, at), batch.following, at, band))
+    earned = batch.returns[at, 0] + total(column(q, batch.taken.T, at) * column(q, lesson.bonus, 0))
+    taken = one_at(q, batch.actions[at, 0])
+    error = earned / lesson.unit[()] + batch.discounts[at, 0] * later - total(taken * q)
+    # Squared, not Huber: a robust loss would learn the median return and ignore the tails.
+    pull = error * lesson.weights[at] / size
+    slopes, measures[ERROR, at], measures[LOSS, at], measures[KL, at] = taken * -pull, error, 0.5 * error * pull, 0.0
+    if len(lesson.reference):
+        p, log_p = softmax(q / TEMPERATURE)
+        reference = q_values(column(outputs, lesson.reference, at), batch.observations, at, band)
+        gaps = log_p - softmax(reference / TEMPERATURE)[1]
+        kl, coef = total(p * gaps), lesson.kl_coef[()] / size
+        slopes, measures[KL, at] = slopes + p * (gaps - kl) * (coef / TEMPERATURE), kl / size
+        measures[LOSS, at] += coef * kl
+    return joined(slopes - total(slopes) / len(band.held), total(slopes))
 
 
 class Dqn:
@@ -48,9 +82,11 @@ class Dqn:
         self.collector = collector = Collector(setup, self.generator, has_entropy=False)
         size, envs, device = collector.size, collector.num_envs, collector.device
         self.rule = collector.band_rule(RULE_WEIGHT)
-        self.model = Mlp((size, *settings.hidden, self.actions + 1), 0.01 * (not self.rule), first_weights).to(device)
+        self.model = Mlp((size, *settings.hidden, self.actions + 1), 0.01 * (not self.rule.weight), first_weights).to(
+            device
+        )
         self.optimiser = Optimiser(self.model, self.config.max_grad_norm, ranks, self.config.weight_decay)
-        self.first_epsilon = self.config.epsilon if settings.init_from or self.rule else 1.0
+        self.first_epsilon = self.config.epsilon if settings.init_from or self.rule.weight else 1.0
         if problem.parent and problem.parent.learner_state:
             collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
@@ -70,7 +106,7 @@ class Dqn:
     def actor(self) -> tuple[Perceptron, Arrays]:
         # The target network is a running mean of the weights, so its choices are steadier than the latest.
         *hidden, (weight, bias) = self.target.export()
-        biases = (0.0, RULE_WEIGHT) if self.rule else (self.config.hold_bias, 0.0)
+        biases = (0.0, RULE_WEIGHT) if self.rule.weight else (self.config.hold_bias, 0.0)
         model = Perceptron([*hidden, (weight[:-1], bias[:-1])], *biases)
         return model, self.collector.bequeath(self.target_weights)
 
@@ -93,11 +129,12 @@ class Dqn:
         choices = torch.randint(self.actions, shape, generator=self.generator, device=self.collector.device)
         renewals = (renews < 1 / self.config.explore_bars).unbind()
         choices_by_step = choices.where(explores < self.epsilon(progress), -1).unbind()
+        greedy = torch.empty_like(self.exploring)
 
         def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
             torch.where(renewals[step], choices_by_step[step], self.exploring, out=self.exploring)
-            best = self._outputs(self.model, observations)[:-1].max(0).indices
-            actions = self.exploring.where(self.exploring >= 0, best)
+            self.model.run(observations, note_best, observations, self.rule, greedy)
+            actions = self.exploring.where(self.exploring >= 0, greedy)
             return actions, actions
 
         return self.collector.collect(steps, act)
@@ -105,49 +142,37 @@ class Dqn:
     def _learn(self, rollout: Rollout, progress: float) -> dict[str, Tensor]:
         config, replay, size = self.config, self.replay, self.config.batch_size or 0
         self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
-        with torch.no_grad():
-            bonus, unit = self.collector.diversity_bonus(rollout, rollout.actions.long()), self.collector.unit
-            assert config.gamma is not None
-            table = n_step(rollout, config.n_step, config.gamma, self.actions)
-            parts = map(replay.columns, table.split(4 * size))
-            fresh_errors = torch.cat([self._errors(part, bonus, unit)[0] for part in parts])
-            fresh_errors *= table[:, -1]
-            replay.add(table, fresh_errors)
+        bonus, unit = self.collector.diversity_bonus(rollout, rollout.actions.long()), self.collector.unit
+
+        def measure(rows: Tensor, weights: Tensor, learns: bool) -> Tensor:
+            batch, measures = replay.columns(rows), rows.new_empty(len(MEASURES), len(rows))
+            outputs = (net.run(batch.following) for net in (self.model, self.target))
+            near = self.reference.run(batch.observations) if learns and self.collector.anchored else measures[:0]
+            lesson = Lesson(*outputs, near, weights, bonus[:, None], unit, self.bus.slot("kl_coef"), measures)
+            (self.model.learn if learns else self.model.run)(batch.observations, td_slopes, batch, self.rule, lesson)
+            return measures
+
+        assert config.gamma is not None
+        table = n_step(rollout, config.n_step, config.gamma, self.actions)
+        fresh_errors = torch.cat(
+            [measure(part, part.new_ones(len(part)), False)[ERROR] for part in table.split(4 * size)]
+        )
+        fresh_errors *= table[:, -1]
+        replay.add(table, fresh_errors)
         batches, self.owed = divmod(self.owed + len(table) * config.replay_ratio, size)
 
-        losses, kls = table.new_zeros(()), table.new_zeros(())
+        totals = table.new_zeros(len(MEASURES))
         for rows, weights in zip(*replay.draw(int(batches), size, 0.4 + 0.6 * progress, self.generator), strict=True):
-            batch = replay.columns(replay.table.index_select(0, rows))
-            errors, q = self._errors(batch, bonus, unit)
-            # Squared, not Huber: a robust loss would learn the median return and ignore the tails.
-            loss = (errors * weights) @ errors / (2 * size)
-            if self.collector.anchored:
-                reference = q_values(self._outputs(self.reference, batch.observations))
-                kl = categorical_kl((q / TEMPERATURE).log_softmax(0), (reference / TEMPERATURE).log_softmax(0)).mean()
-                loss = loss + self.bus.slot("kl_coef") * kl
-                kls += kl.detach()
-            self.optimiser.step(loss)
+            measures = measure(replay.table.index_select(0, rows), weights, True)
+            self.optimiser.step()
             self.target_weights.lerp_(self.optimiser.weights, config.tau)
-            replay.reprioritise(rows, errors.detach())
-            losses += loss.detach()
+            replay.reprioritise(rows, measures[ERROR])
+            totals += measures.sum(1)
 
+        _, loss, kl = totals / max(batches, 1)
         noise = noise_ratio(fresh_errors.view(rollout.actions.shape), rollout.rewards) * unit
-        self.collector.controllers.after_update(noise, torch.zeros_like(noise), kls / max(batches, 1))
-        return {"loss": losses / max(batches, 1), "epsilon": losses.new_full((), self.epsilon(progress))}
-
-    def _errors(self, batch: Transitions, bonus: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
-        """TD errors, and every action's Q-value."""
-        with torch.no_grad():
-            returns = batch.returns[:, 0].addmv(batch.taken, bonus) / unit
-            chooser, judge = (self._outputs(net, batch.following) for net in (self.model, self.target))
-            targets = double_target(returns, batch.discounts[:, 0], chooser[:-1], q_values(judge))
-        q = q_values(self._outputs(self.model, batch.observations))
-        # Not by a transposed index, from which torch 2.5 gathers the wrong values.
-        return targets - q.gather(0, batch.actions[:, 0].long()[None]).squeeze(0), q
-
-    def _outputs(self, net: Mlp, observations: Tensor) -> Tensor:
-        outputs = net.forward(observations)
-        return outputs + pad(self.rule.forward(observations), (0, 0, 0, 1)) if self.rule else outputs
+        self.collector.controllers.after_update(noise, torch.zeros_like(noise), kl)
+        return {"loss": loss, "epsilon": loss.new_full((), self.epsilon(progress))}
 
     def _tensors(self) -> dict[str, Tensor]:
         held = len(self.replay)

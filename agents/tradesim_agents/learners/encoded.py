@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,9 @@ from tradesim.policies.models import Model
 from tradesim.usercode import Code
 from tradesim_agents.learners.forecast.sample import decision_rows, next_moves
 from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.losses import WEIGHT
 from tradesim_agents.learners.networks import to_numpy
-from tradesim_agents.learners.policy_gradient import Minibatch, Samples
+from tradesim_agents.learners.policy_gradient import Minibatch
 from tradesim_agents.learners.ppo import Ppo
 from tradesim_agents.learners.rollouts import Rollout
 
@@ -134,9 +136,16 @@ class Encoded(Ppo):
             for seen, goes_on in zip(observations, ~rollout.ended[at, env, None], strict=True):
                 encoded.append(self.encoder(seen, memory))
                 memory = encoded[-1] * goes_on
-            values, batch = torch.cat(encoded), Samples(*samples[:, at, env].flatten(1))
-            error: Tensor | float = 0.0
+            values, batch = torch.cat(encoded), samples[:, at, env].flatten(1)
+            error = values.new_zeros(())
             if isinstance(self.encoder, Gru):
                 errors = self.encoder.prediction(values)[:, 0] - self.moves[self._rows[at, env].flatten()]
-                error = self.ppo.prediction_coef * (errors.square() * batch.weights).mean()
-            yield Minibatch(torch.cat([values, observations.flatten(0, 1)], 1), batch, error)
+                error = self.ppo.prediction_coef * (errors.square() * batch[WEIGHT]).mean()
+            # Cut off here, so that the actor's and the critic's gradients go back through the encoder together.
+            inputs = torch.cat([values.detach(), observations.flatten(0, 1)], 1).requires_grad_(values.requires_grad)
+            yield Minibatch(inputs, batch, partial(_carry_back, inputs, values, error))
+
+
+def _carry_back(inputs: Tensor, values: Tensor, error: Tensor) -> None:
+    if inputs.grad is not None:
+        (error + (values * inputs.grad[:, : values.shape[1]]).sum()).backward()

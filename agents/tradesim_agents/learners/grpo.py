@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tradesim_agents.learners.learner import Setup
-from tradesim_agents.learners.policy_gradient import PolicyGradient, Samples, clipped_policy_loss
+from tradesim_agents.learners.losses import Objective
+from tradesim_agents.learners.policy_gradient import PolicyGradient
 from tradesim_agents.learners.rollouts import Rollout
 
 
@@ -38,5 +39,5 @@ class Grpo(PolicyGradient):
         advantages = group_advantages(rewards, rollout.terminated, rollout.ended[1:], gamma, self.group)
         return torch.zeros_like(advantages), advantages
 
-    def losses(self, observations: Tensor, batch: Samples, ratio: Tensor) -> Tensor:
-        return clipped_policy_loss(ratio, batch.advantages, self.config.clip)
+    def teach_baseline(self, inputs: Tensor, goal: Objective) -> None:
+        """A group's mean has nothing to learn."""

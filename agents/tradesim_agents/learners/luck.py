@@ -66,4 +66,4 @@ class Luck:
 
         It goes by the target and not by what is then held, since a stop's exit depends on the very surprise.
         """
-        return self.by_row[self.rows] * (actions if self.targets is None else self.targets[actions])
+        return self.by_row[self.rows] * (actions if self.targets is None else self.targets[actions.long()])

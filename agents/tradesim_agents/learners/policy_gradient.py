@@ -3,18 +3,20 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tradesim.policies.models import Model
-from tradesim.policies.network import held_positions
 from tradesim_agents.control.controllers import GROUP, noise_ratio
+from tradesim_agents.learners.distributions import Aim, Categorical, Gaussian
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.legs import Legs
-from tradesim_agents.learners.networks import Aim, Categorical, Gaussian, Mlp, weight_shapes
+from tradesim_agents.learners.losses import ACTION, LOG_PROBABILITY, MEASURES, MOVED, OWN_SLOPE, Objective
+from tradesim_agents.learners.networks import Mlp, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
 from tradesim_agents.learners.rollouts import Collector, Rollout
 from tradesim_agents.learners.settings import PolicyGradientSettings
@@ -22,25 +24,10 @@ from tradesim_agents.learners.settings import PolicyGradientSettings
 RULE_WEIGHT = 3.5  # what the band rule takes a change of one position to cost, in logits
 
 
-class Samples(NamedTuple):
-    actions: Tensor
-    log_probabilities: Tensor
-    values: Tensor
-    advantages: Tensor  # standardised
-    returns: Tensor
-    weights: Tensor  # 0 where the step only restarted an env; they average 1
-
-
 class Minibatch(NamedTuple):
     inputs: Tensor
-    samples: Samples
-    loss: Tensor | float = 0.0  # of whatever made the inputs
-
-
-def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """−min(ratio × A, clipped ratio × A). Choosing by a mask has the same gradient, in fewer operations."""
-    clipped = ratio.detach().clamp(1 - clip, 1 + clip)
-    return -advantages * clipped.where((ratio.detach() - clipped) * advantages > 0, ratio)
+    samples: Tensor  # with the rows that `losses` names
+    finish: Callable[[], None] = lambda: None  # carries the inputs' gradient on, to whatever made them
 
 
 class PolicyGradient(ABC):
@@ -52,14 +39,14 @@ class PolicyGradient(ABC):
         encoders = self.encoders(setup, collector.size)
         encoded = sum(encoder.width for encoder in encoders)
         sizes, rule = (encoded + collector.size, *settings.hidden), collector.band_rule(RULE_WEIGHT, encoded)
-        net = Mlp((*sizes, len(held_positions(settings)) or 1), 0.01 * (not rule), first_weights)
+        net = Mlp((*sizes, len(rule.held) or 1), 0.01 * (not rule.weight), first_weights)
         self.policy: Categorical | Gaussian
         if isinstance(legs := collector.envs, Legs):
-            self.policy = Aim(net, settings, legs.lean, legs.width)
+            self.policy = Aim(net, rule, settings, legs.lean, legs.width)
         elif settings.action_type == "discrete":
-            self.policy = Categorical(net, settings, self.config.hold_bias, encoded + collector.position_at, rule)
+            self.policy = Categorical(net, rule, self.config.hold_bias)
         else:
-            self.policy = Gaussian(net, settings, rule)
+            self.policy = Gaussian(net, rule, settings)
         critics = [Mlp((*sizes, 1), 0.1, first_weights)] if has_critic else []
         self.model = nn.ModuleList([self.policy, *critics, *encoders]).to(collector.device)
         self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.ranks)
@@ -76,8 +63,8 @@ class PolicyGradient(ABC):
         """The (steps, envs) baselines, and the advantages over them."""
 
     @abstractmethod
-    def losses(self, observations: Tensor, batch: Samples, ratio: Tensor) -> Tensor:
-        """Of each sample, before the entropy bonus and the KL penalty."""
+    def teach_baseline(self, inputs: Tensor, goal: Objective) -> None:
+        """Gather the gradient of whatever gave the baselines."""
 
     def encoders(self, setup: Setup, inputs: int) -> list[Any]:
         """Networks whose values come before the observation, in what `inputs` gives."""
@@ -97,8 +84,9 @@ class PolicyGradient(ABC):
         observations, samples = rollout.observations[:-1].view(-1, block, size), samples.unflatten(1, (-1, block))
         order = torch.randperm(len(observations), generator=self.generator, device=self.collector.device)
         for blocks in order.tensor_split(min(self.minibatch_count(len(rollout.actions)), len(order))):
-            batch = Samples(*samples.index_select(1, blocks).flatten(1))
-            yield Minibatch(observations.index_select(0, blocks).flatten(0, 1), batch)
+            yield Minibatch(
+                observations.index_select(0, blocks).flatten(0, 1), samples.index_select(1, blocks).flatten(1)
+            )
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         self.optimiser.rate.fill_(self.config.learning_rate * (1 - step / self.budget))
@@ -116,37 +104,41 @@ class PolicyGradient(ABC):
 
     @torch.no_grad()
     def _gather(self, steps: int) -> tuple[Rollout, Tensor]:
-        policy, outputs = self.policy, []
-        noise = policy.noise(steps, self.collector.num_envs, self.generator).unbind()
+        policy, envs = self.policy, self.collector.num_envs
+        noise, taken = policy.noise(steps, envs, self.generator), self.bus.tensor.new_empty(steps, 2, envs)
+        noises, tables, actions = noise.unbind(), taken.unbind(), taken[:, ACTION].unbind()
 
         def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
-            outputs.append(policy.forward(self.inputs(step, observations)))
-            actions = policy.sample(outputs[-1], noise[step])
-            return actions, policy.for_env(actions)
+            policy.sample(self.inputs(step, observations), noises[step], tables[step])
+            return actions[step], policy.for_env(actions[step])
 
-        rollout = self.collector.collect(steps, act)
-        return rollout, policy.judge(torch.cat(outputs, 1), rollout.actions.flatten())[0]
+        return self.collector.collect(steps, act), taken[:, LOG_PROBABILITY]
 
     def _learn(self, rollout: Rollout, log_probabilities: Tensor) -> dict[str, Tensor]:
-        config = self.config
-        with torch.no_grad():
-            samples, noise = self._prepare(rollout, log_probabilities)
-        # Sums over the steps taken: of 1, loss, entropy, KL from the reference, and KL from the rollout's policy.
-        totals, stopped = samples.new_zeros(5), samples.new_zeros(())
-        for _ in range(config.epochs):
-            for inputs, batch, other_loss in self.minibatches(rollout, samples):
-                loss, measures = self._loss(inputs, batch)
-                totals += measures * (1 - stopped)
-                stopped = torch.maximum(stopped, self.ranks.mean(measures)[-1] > 1.5 * config.target_kl)
-                if self.collector.envs.device == "cpu" and stopped:  # on a GPU, asking would mean waiting
-                    break
-                self.optimiser.step(loss + other_loss, skip=stopped)
-        _, loss, entropy, kl, moved = totals / totals[0]
+        config, reference = self.config, self.reference if self.collector.anchored else None
+        samples, noise = self._prepare(rollout, log_probabilities)
+        totals, stopped, own_slope = samples.new_zeros(len(MEASURES)), samples.new_zeros(()), self.policy.own.grad
+        assert own_slope is not None
+        passes = (self.minibatches(rollout, samples) for _ in range(config.epochs))
+        for inputs, batch, finish in chain.from_iterable(passes):
+            goal = Objective(batch, self.bus.tensor, config.clip, batch.new_empty(len(MEASURES), len(inputs)))
+            self.policy.learn(inputs, reference, goal)
+            self.teach_baseline(inputs, goal)
+            finish()
+            measures = goal.measures.sum(1)
+            own_slope.copy_(measures[OWN_SLOPE])
+            totals.addcmul_(measures, 1 - stopped)
+            stopped = torch.maximum(stopped, self.ranks.mean(measures)[MOVED] > 1.5 * config.target_kl)
+            self.optimiser.step(skip=stopped)
+            if self.collector.envs.device == "cpu" and stopped:  # on a GPU, asking would mean waiting
+                break
+        _, loss, entropy, kl, moved, _ = totals / totals[0]
         self.collector.controllers.after_update(noise, self.policy.relative_entropy(entropy), kl)
         return {"loss": loss, "update_kl": moved, "stopped_early": stopped}
 
+    @torch.no_grad()
     def _prepare(self, rollout: Rollout, log_probabilities: Tensor) -> tuple[Tensor, Tensor]:
-        """`Samples` as the rows of one table, and the advantages' noise ratio."""
+        """The table of samples, and the advantages' noise ratio."""
         kinds, real = self.policy.kinds(rollout.actions), rollout.real
         rewards = (rollout.rewards + self.collector.diversity_bonus(rollout, kinds)[kinds]) / self.collector.unit
         values, advantages = self.estimate(rollout, rewards)
@@ -154,7 +146,7 @@ class PolicyGradient(ABC):
         centred = advantages - rollout.mean(advantages)
         if isinstance(legs := self.collector.envs, Legs):
             centred = centred * legs.decides(rollout.observations[:-1])
-        samples = Samples(
+        samples = (
             rollout.actions,
             log_probabilities,
             values,
@@ -164,17 +156,3 @@ class PolicyGradient(ABC):
         )
         noise = noise_ratio(advantages, rollout.rewards) * self.collector.unit
         return torch.stack([part.flatten() for part in samples]), noise
-
-    def _loss(self, observations: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
-        outputs = self.policy.forward(observations)
-        log_probabilities, entropy = self.policy.judge(outputs, batch.actions)
-        log_ratio = log_probabilities - batch.log_probabilities
-        ratio = log_ratio.exp()
-        losses = self.losses(observations, batch, ratio) - self.bus.slot("entropy_coef") * entropy
-        kl = torch.zeros_like(entropy)
-        if self.collector.anchored:
-            kl = self.policy.kl(outputs, self.reference.forward(observations.detach()))
-            losses = losses + self.bus.slot("kl_coef") * kl
-        with torch.no_grad():
-            measures = torch.stack([torch.ones_like(kl), losses, entropy, kl, ratio - 1 - log_ratio]) @ batch.weights
-        return losses @ batch.weights / len(losses), measures / len(losses)

@@ -15,10 +15,11 @@ from tradesim.storage import prefixed, under
 from tradesim_agents.control.controllers import Controllers, steps_per_env
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
+from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.legs import Legs
 from tradesim_agents.learners.luck import Luck
-from tradesim_agents.learners.networks import BandRule, to_numpy
+from tradesim_agents.learners.networks import to_numpy
 from tradesim_agents.learners.optimiser import inherit, restore_generator
 
 
@@ -91,15 +92,10 @@ class Collector:
     def unit(self) -> Tensor:
         return torch.where(self.reward_scale > 0, self.reward_scale, 1)
 
-    @property
-    def position_at(self) -> int:
-        return self.envs.observation_names.index("position")
-
-    def band_rule(self, weight: float, before: int = 0) -> BandRule | None:
+    def band_rule(self, weight: float, before: int = 0) -> BandRule:
         """For inputs that have so many values `before` the observation."""
-        return self.forecast and BandRule(self.settings, self.forecast, weight, before + self.position_at).to(
-            self.device
-        )
+        position_at = before + self.envs.observation_names.index("position")
+        return BandRule.of(self.settings, self.forecast, weight, position_at, self.device)
 
     def length(self, step: int) -> int:
         """Of the next rollout, in steps of each env."""

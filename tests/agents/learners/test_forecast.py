@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tradesim
+from tests.agents.learners.test_learning import likeliest
 from tests.bars import several
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
@@ -17,6 +18,7 @@ from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.policies.network import best_action
 from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.learners.dqn import note_best
 from tradesim_agents.learners.forecast.sample import BLOCKS, HORIZONS, Sample, trading_cost
 from tradesim_agents.learners.grpo import group_advantages
 from tradesim_agents.learners.problem import Problem
@@ -161,13 +163,11 @@ def test_a_learner_starts_as_the_rule_and_is_saved_as_it_acts(given):
 
     learner, network = trainer.learner, trainer.policy().network
     observations, scratch = learner.collector.buffers.observations[:8].flatten(0, 1), network.scratch()
-    with torch.no_grad():
-        if settings.algo == "dqn":
-            expected = learner._outputs(learner.target, observations)[:-1].argmax(0)
-        elif settings.action_type == "discrete":
-            expected = learner.policy(observations).argmax(0)
-        else:
-            expected = learner.policy.for_env(learner.policy(observations)[0])
+    if settings.algo == "dqn":
+        expected = torch.empty(len(observations), dtype=torch.long)
+        learner.target.run(observations, note_best, observations, learner.rule, expected)
+    else:
+        expected = likeliest(learner.policy, observations)
     for observation, action in zip(observations.numpy(), expected.tolist(), strict=True):
         scratch[0, : len(observation)] = observation
         assert best_action(network, scratch, network.blank_memory()) == pytest.approx(action, abs=1e-4)

@@ -8,12 +8,16 @@ from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.yardstick import best_band_bps
-from tradesim_agents.learners.dqn import q_values
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.diagnosis import reward_rose_as_equity_fell
 from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Trainer, fit
+
+
+def likeliest(actor, x):
+    found = actor.sample(x, torch.zeros(len(x)), torch.empty(2, len(x)))
+    return found.argmax(0) if len(found) > 1 else actor.for_env(found[0])
 
 
 def problem(bars, parent=None, **given):
@@ -159,8 +163,7 @@ def test_the_compiled_policy_takes_the_networks_best_action(given):
     scaled = learner.collector.buffers.observations[1:9].flatten(0, 1)
     mean, deviation = (np.tile(part, policy.layout.window) for part in policy.layout.scaling)
     raw = np.c_[scaled[:, :-3].numpy() * deviation + mean, scaled[:, -3:]]
-    outputs = learner.policy(scaled).detach()
-    expected = learner.policy.for_env(outputs[0]) if "action_type" in given else outputs.argmax(0)
+    expected = likeliest(learner.policy, scaled)
     assert len(expected.unique()) > 1
     np.testing.assert_allclose(policy(raw).ravel(), expected, atol=1e-4)
 
@@ -175,6 +178,6 @@ def test_the_compiled_dqn_policy_takes_the_target_networks_best_action(given):
     mean, deviation = (np.tile(part, policy.layout.window) for part in policy.layout.scaling)
     positions = torch.tensor(policy.settings.positions)
     holds = (positions / positions.abs().max())[:, None] == scaled[:, -3]
-    expected = (q_values(learner.target.forward(scaled)) + trainer.settings.dqn.hold_bias * holds).argmax(0)
+    expected = (learner.target(scaled)[:-1] + trainer.settings.dqn.hold_bias * holds).argmax(0)
     assert len(expected.unique()) > 1
     np.testing.assert_array_equal(policy(np.c_[scaled[:, :-3].numpy() * deviation + mean, scaled[:, -3:]]), expected)

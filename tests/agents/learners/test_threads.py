@@ -9,7 +9,7 @@ import pytest
 IMPORTS = """
 import contextlib, os, threading, numba, tradesim.envs.vector, torch
 from tests.agents.training.test_devices import trainer_on
-from tests.agents.learners.test_networks import network
+from tests.agents.learners.test_networks import network, with_gradient
 from tradesim_agents.experiments import jobs
 """
 
@@ -26,7 +26,7 @@ def printed(code, **variables):
     [
         (1, "tradesim.envs.vector.TradingVectorEnv(4096, device='cpu')"),
         (1, "with contextlib.suppress(AttributeError): jobs.perform(None, None)"),
-        (2, "network((4, 8, 2))[0](torch.ones(1024, 4))"),
+        (2, "network((4, 8, 2))[0].run(torch.ones(1024, 4))"),
     ],
     ids=["a parallel env", "a worker's first job", "a parallel pass"],
 )
@@ -64,11 +64,11 @@ with contextlib.suppress(ValueError):
 def test_no_bit_of_a_pass_depends_on_the_number_of_threads():
     code = """
 mlp, generator = network((19, 64, 64, 3))
-x, slopes, found = torch.randn(5000, 19, generator=generator), torch.randn(3, 5000, generator=generator), []
+x, found = torch.randn(5000, 19, generator=generator), []
 for count in (1, 4, 3, 2):
     torch.set_num_threads(count)
     with tradesim.threads.limited(count):
-        found.append(torch.cat([mlp(x).flatten(), *torch.autograd.grad(mlp(x), mlp.weights, slopes)]))
+        found.append(torch.cat([part.flatten() for part in with_gradient(mlp, x)]))
 print(len(torch.stack(found).unique(dim=0)))
 """
     assert printed(code) == "1"

@@ -133,7 +133,7 @@ def test_two_ranks_train_one_policy_on_envs_of_their_own(tmp_path):
         "--device",
         "cpu",
         "--set",
-        "ppo.target_kl=2e-4",
+        "ppo.target_kl=2e-5",
         "--set",
         "rollout.target=4",
         "--json",

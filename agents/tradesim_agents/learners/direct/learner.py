@@ -95,7 +95,8 @@ class Direct:
         books = keep_books(windows.bars, windows.stays, windows.due, limited(aims[0].clamp(low, high), 0), decide)
         mean = (books.returns - (books.held * windows.luck).sum(-1) - self.surcharge * books.costs).mean()
         sharpe = mean / (books.returns.var() + 1e-14).sqrt() * math.sqrt(BARS_A_YEAR)
-        self.optimiser.step(-sharpe)
+        (-sharpe).backward()
+        self.optimiser.step()
         statistics = {"loss": 0 * self.optimiser.weights.sum() - sharpe, "reward": sharpe}  # NaN if any weight is
         statistics["return_bps"] = 1e4 * books.returns.log1p().mean()
         return self.windows * self.window_steps, {name: value.detach() for name, value in statistics.items()}

@@ -1,10 +1,10 @@
-"""Takes a tile of rows through every layer while it is in the cache, with one thread to each share of the rows.
+"""Takes a tile of rows through every layer, the head, and back, while it is in the cache. Threads share the rows.
 
 `table` holds the layers one under another: a row for each input, then a row of biases. Its columns are the outputs,
 padded with zeros to a multiple of `LANES`. A row of `layers` is a layer's first row in it, its inputs and its outputs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,13 @@ TILE = 48  # rows
 ADD_BIAS, ADD_BIAS_THEN_RELU, ADD, GATE = np.arange(4)
 
 
-@compiled(_nrt=False)
-def lay_out(weights: Array, places: Array, cells: Array) -> None:
-    for weight in range(len(places)):
-        cells[places[weight]] = weights[weight]
+class Tables(NamedTuple):
+    layers: Array  # (layers, 3) int64
+    table: Array
+    transposed: Array
+    places: Array  # (2, weights) uint32: the cell of each weight in the table, and in its transpose
+    room: Array  # (shares, 2, layers, TILE, columns): for a tile's activations, and their gradients
+    sums: Array  # (shares, rows, columns): of the weights' gradients, laid out like the table
 
 
 @subroutine
@@ -33,7 +36,9 @@ def _multiply(a: Array, b: Array, finish: np.integer, other: Array, out: Array) 
 
 
 @rule
-def _in_blocks(zero: Any, left: int, right: int, a: Array, b: Array, finish: np.integer, other: Array, out: Array) -> None:
+def _in_blocks(
+    zero: Any, left: int, right: int, a: Array, b: Array, finish: np.integer, other: Array, out: Array
+) -> None:
     """These columns of it, in blocks of 6 rows."""
     last = len(a) - 1
     for column in range(left, right, width_of(zero)):
@@ -95,27 +100,47 @@ def _backward(
 
 
 @rule
-def _run_share(
-    share: int, layers: Array, table: Array, x: Array, kept: Array, outputs: Array, room: Array, sums: Array
-) -> None:
-    """Forward when `sums` is empty. Otherwise backward, with the table transposed and gradients for `outputs`.
-
-    `kept` is (layers, rows, columns): the activations, or empty when no backward pass will want them. `room` is
-    (shares, layers, TILE, columns), to work in. One kernel goes both ways because each parallel one is slow to compile.
-    """
-    stop = (share + 1) * len(x) // len(room)
-    if sums.size:
-        sums[share] = 0
-    for top in range(share * len(x) // len(room), stop, TILE):
+def _run_share(share: int, shares: int, tables: Tables, x: Array, outputs: Array, head: Any, learns: bool) -> None:
+    stop, sums = (share + 1) * len(x) // shares, tables.sums[share]
+    for row in range(len(sums) * learns):
+        for column in range(0, sums.shape[1], LANES):
+            store(zeros(LANES), sums, (row, column))
+    for top in range(share * len(x) // shares, stop, TILE):
         bottom = min(top + TILE, stop)
-        share_room = room[share, :, : bottom - top]
-        activations = kept[:, top:bottom] if kept.size else share_room
-        if sums.size:
-            _backward(layers, table, x[top:bottom], activations, outputs[:, top:bottom], share_room, sums[share])
-        else:
-            _forward(layers, table, x[top:bottom], activations, outputs[:, top:bottom])
+        activations, tile, results = tables.room[share, 0, :, : bottom - top], x[top:bottom], outputs[:, top:bottom]
+        _forward(tables.layers, tables.table, tile, activations, results)
+        if head[0]:
+            threads.perform(head, top, bottom)
+        if learns:
+            room = tables.room[share, 1, :, : bottom - top]
+            _backward(tables.layers, tables.transposed, tile, activations, results, room, sums)
+
+
+@rule
+def _lay_out(weights: Array, places: Array, table: Array) -> None:
+    cells = table.flat
+    for weight in range(len(places)):
+        if cells[places[weight]] != weights[weight]:  # a write would take the line out of the other cores' caches
+            cells[places[weight]] = weights[weight]
 
 
 @compiled(_nrt=False)
-def run(runner: int, layers: Array, table: Array, x: Array, kept: Array, outputs: Array, room: Array, sums: Array) -> None:
-    threads.share_out(runner, len(room), _run_share, (layers, table, x, kept, outputs, room, sums))
+def run(
+    runner: int, shares: int, tables: Tables, weights: Array, x: Array, outputs: Array, head: Any, gradient: Array
+) -> None:
+    """`head` is a task over a range of rows, or zeros. Unless `gradient` is empty, it leaves the loss's slopes in
+    `outputs`, and the weights' are added to `gradient`."""
+    learns = gradient.size > 0
+    _lay_out(weights, tables.places[0], tables.table)
+    if learns:
+        _lay_out(weights, tables.places[1], tables.transposed)
+    threads.share_out(runner, shares, _run_share, (tables, x, outputs, head, learns))
+    if learns:
+        sums, cells = tables.sums[0], tables.sums[0].flat
+        for share in range(1, shares):
+            for row in range(len(sums)):
+                for column in range(0, sums.shape[1], LANES):
+                    part = load(zeros(LANES), tables.sums, (share, row, column))
+                    store(add_scaled(load(part, sums, (row, column)), 1.0, part), sums, (row, column))
+        for weight in range(len(gradient)):
+            gradient[weight] += cells[tables.places[0, weight]]

@@ -1,4 +1,4 @@
-"""Lays a network's weights out for the kernels, and shows their passes to autograd as one operation."""
+"""Lays a network's weights out for the kernels, and hands them a head to run between their passes."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,93 +11,95 @@ import torch
 from torch import Tensor
 
 from tradesim import threads
-from tradesim.lanes import aligned_zeros, padded
+from tradesim.compiling import compiled, index, rule
+from tradesim.engine.tables import Array
+from tradesim.lanes import aligned_zeros, padded, zeros
 from tradesim_agents.learners.fused import kernels
+from tradesim_agents.learners.fused.columns import Column, column, write
 
 MOST_CELLS = 100_000  # a larger table leaves the cache, and torch's products are the faster
+MOST_OUTPUTS = 32  # a head's code grows with them
 SHARE_ROWS, MOST_SHARES = 256, 8
-_NOTHING = np.zeros((0, 0, 0), np.float32)
+_NO_GRADIENT = np.zeros(0, np.float32)
+
+Head = Callable[..., Column]  # a rule of (outputs, at, *arguments), in the arithmetic of `columns`
 
 
 def fits(sizes: tuple[int, ...]) -> bool:
-    return sum(padded(inputs + 1) for inputs in sizes[:-1]) * padded(max(sizes[1:])) <= MOST_CELLS
+    cells = sum(padded(inputs + 1) for inputs in sizes[:-1]) * padded(max(sizes[1:]))
+    return cells <= MOST_CELLS and sizes[-1] <= MOST_OUTPUTS
 
 
 @cache
-def _kernel(parallel: bool) -> Callable[..., None]:
-    """Compiled once for any strides of the inputs and outputs."""
-    real = numba.float32
-    block = real[:, :, ::1]
-    types = (numba.int64, numba.int64[:, ::1], real[:, ::1], real[:, :], block, real[:, :], real[:, :, :, ::1], block)
+def _kernel(parallel: bool, tables: Any) -> Callable[..., None]:
+    """Compiled once for any strides of the inputs."""
+    real, whole = numba.float32, numba.int64
+    types = (whole, whole, tables, real[::1], real[:, :], real[:, ::1], numba.types.UniTuple(whole, 2), real[::1])
     return threads.launcher(kernels.run.compile(types), parallel)  # type: ignore[attr-defined]
+
+
+@cache
+def _tasks(head: Head, width: int) -> Callable[..., tuple[int, int]]:
+    @rule
+    def on_rows(top: int, bottom: int, outputs: Array, arguments: Any) -> None:
+        for at in range(top, bottom):
+            write(head(column(zeros(width), outputs, index(at)), index(at), *arguments), outputs, index(at))
+
+    @compiled((head.__name__, width), _nrt=False)
+    def task(room: int, outputs: Array, arguments: Any) -> tuple[int, int]:
+        return threads.task_of(on_rows, (outputs, arguments), room)
+
+    return task
+
+
+def _as_arrays(given: Any) -> Any:
+    if type(given) in (int, float, bool):
+        return given
+    if isinstance(given, Tensor):
+        return given.numpy(force=True)
+    return tuple.__new__(type(given), map(_as_arrays, given))
 
 
 class Passes:
     """One network's tables and working room, which each pass overwrites: only one thread may call it at a time."""
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
-        self.sizes, self.columns = sizes, padded(max(sizes[1:]))
+        self.sizes, columns = sizes, padded(max(sizes[1:]))
         *starts, rows = np.cumsum([0, *(padded(inputs + 1) for inputs in sizes[:-1])])
-        self.layers = np.array([(start, *pair) for start, pair in zip(starts, pairwise(sizes), strict=True)], np.int64)
-        self.table, self.transposed = aligned_zeros(rows, self.columns), aligned_zeros(self.columns, rows)
-        self.room = aligned_zeros(MOST_SHARES, len(self.layers), kernels.TILE, self.columns)
-        self.sums = aligned_zeros(MOST_SHARES, rows, self.columns)
-        self.spare = _NOTHING
-        cells = np.arange(self.table.size, dtype=np.uint32)
-        self.places = self._weights_in(cells.reshape(self.table.shape))
-        self.transposed_places = self._weights_in(cells.reshape(self.transposed.shape).T)
+        layers = np.array([(start, *pair) for start, pair in zip(starts, pairwise(sizes), strict=True)], np.int64)
+        cells = np.arange(rows * columns, dtype=np.uint32)
+        self.tables = kernels.Tables(
+            layers,
+            aligned_zeros(rows, columns),
+            aligned_zeros(columns, rows),
+            np.stack([_weights_in(each, layers) for each in (cells.reshape(rows, -1), cells.reshape(columns, -1).T)]),
+            aligned_zeros(MOST_SHARES, 2, len(layers), kernels.TILE, columns),
+            aligned_zeros(MOST_SHARES, rows, columns),
+        )
+        self._type, self._room = numba.typeof(self.tables), aligned_zeros(threads.TASK_BYTES // 4)
+        self._room_at = self._room.ctypes.data
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Passes, (self.sizes,)  # a copy's arrays would not be aligned
 
-    def __call__(self, weights: Tensor, x: Tensor) -> Tensor:
-        """(outputs, rows) for (rows, inputs). Gradients reach the weights alone."""
-        if x.shape[1:] != self.sizes[:1] or x.dtype != torch.float32:  # the kernels check nothing
+    def __call__(
+        self, weights: Tensor, x: Tensor, head: Head | None, arguments: Any, gradient: Tensor | None
+    ) -> Tensor:
+        """What the head makes of the (outputs, rows) for (rows, inputs)."""
+        rows = x.numpy()
+        if rows.shape[1:] != self.sizes[:1] or rows.dtype != np.float32:  # the kernels check nothing
             raise ValueError(f"Expected rows of {self.sizes[0]} float32 values, not {x.dtype} of shape {x.shape}.")
-        if weights.requires_grad and torch.is_grad_enabled():
-            return _Learning.apply(self, weights, x)
-        return self.forward(weights, x, _NOTHING)
-
-    def room_to_keep(self, rows: int) -> np.ndarray:
-        """For a pass's activations. The last pass's is used again, since fresh pages cost more than the pass."""
-        spare, self.spare = self.spare, _NOTHING
-        return spare if spare.shape[1] >= rows else aligned_zeros(len(self.layers), rows, self.columns)
-
-    def forward(self, weights: Tensor, x: Tensor, kept: np.ndarray) -> Tensor:
-        outputs = np.empty((self.sizes[-1], x.shape[0]), np.float32)
-        kernels.lay_out(weights.numpy(force=True), self.places, self.table.reshape(-1))
-        self._run(self.table, x.numpy(), kept, outputs, _NOTHING)
+        outputs, arrays = np.empty((self.sizes[-1], len(rows)), np.float32), _as_arrays(arguments)
+        task = _tasks(head, len(outputs))(self._room_at, outputs, arrays) if head else (0, 0)
+        # A power of two that follows from the rows alone, so that no bit of a sum depends on the number of threads.
+        shares = min(1 << (len(rows) // (2 * SHARE_ROWS)).bit_length(), MOST_SHARES)
+        kernel = _kernel(shares > 1 and torch.get_num_threads() > 1, self._type)
+        sums = _NO_GRADIENT if gradient is None else gradient.numpy()
+        kernel(shares, self.tables, weights.numpy(force=True), rows, outputs, task, sums)
         return torch.from_numpy(outputs)
 
-    def backward(self, weights: Tensor, x: Tensor, kept: np.ndarray, output_gradients: Tensor) -> Tensor:
-        kernels.lay_out(weights.numpy(force=True), self.transposed_places, self.transposed.reshape(-1))
-        shares = self._run(self.transposed, x.numpy(), kept, output_gradients.numpy(), self.sums)
-        with np.errstate(all="ignore"):  # the trainer reports a run that has diverged
-            return torch.from_numpy(self.sums[:shares].sum(0).take(self.places))
 
-    def _weights_in(self, table: np.ndarray) -> np.ndarray:
-        """The cells that hold weights and biases, in the network's own order."""
-        layers = [table[start : start + inputs + 1, :outputs] for start, inputs, outputs in self.layers]
-        return np.concatenate([part.ravel() for layer in layers for part in (layer[:-1].T, layer[-1])])
-
-    def _run(self, table: np.ndarray, x: np.ndarray, kept: np.ndarray, outputs: np.ndarray, sums: np.ndarray) -> int:
-        # A power of two that follows from the rows alone, so that no bit of a sum depends on the number of threads.
-        shares = min(1 << (len(x) // (2 * SHARE_ROWS)).bit_length(), MOST_SHARES)
-        kernel = _kernel(shares > 1 and torch.get_num_threads() > 1)
-        kernel(self.layers, table, x, kept, outputs, self.room[:shares], sums)
-        return shares
-
-
-class _Learning(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, passes: Passes, weights: Tensor, x: Tensor) -> Tensor:
-        context.passes = passes
-        context.kept = passes.room_to_keep(len(x))
-        context.save_for_backward(weights, x)
-        return passes.forward(weights, x, context.kept)
-
-    @staticmethod
-    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = context.passes.backward(*context.saved_tensors, context.kept, *output_gradients)
-        context.passes.spare = vars(context).pop("kept")
-        return None, gradient, None
+def _weights_in(table: np.ndarray, layers: np.ndarray) -> np.ndarray:
+    """The cells that hold weights and biases, in the network's own order."""
+    parts = [table[start : start + inputs + 1, :outputs] for start, inputs, outputs in layers]
+    return np.concatenate([part.ravel() for layer in parts for part in (layer[:-1].T, layer[-1])])
