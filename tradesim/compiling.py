@@ -28,7 +28,7 @@ def rule(function: Function, inlined: bool = True) -> Function:
 
 def rule_by_types(function: Callable[..., Any], inlined: bool = True) -> Callable[[Function], Function]:
     """Decorates what gives a CPU kernel the code for `function`, from its arguments' types."""
-    options = RULE_OPTIONS | {"pipeline_class": RuleCompiler, "forceinline": inlined}
+    options = RULE_OPTIONS | {"pipeline_class": RuleCompiler, "forceinline": inlined, "no_cfunc_wrapper": True}
     return overload(function, options, strict=False, target="cpu")
 
 

@@ -86,15 +86,37 @@ def store(typing: Any, values: Any, array: Any, place: Any = None) -> Any:
     return types.void(values, array, types.UniTuple(types.intp, array.ndim)), generate
 
 
+def _fused(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(total, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
+
+
 @intrinsic
 def add_scaled(typing: Any, total: Any, scale: Any, values: Any = None) -> Any:
     """`total + scale * values`, for one number `scale`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        scales = spread(builder, total, arguments[1])
-        return builder.fadd(arguments[0], builder.fmul(scales, arguments[2], flags=["contract"]), flags=["contract"])
+        return _fused(builder, arguments[0], spread(builder, total, arguments[1]), arguments[2])
 
     return total(total, types.float32, values), generate
+
+
+@intrinsic
+def add_product(typing: Any, total: Any, a: Any, b: Any = None) -> Any:
+    return total(total, a, b), lambda _, builder, __, arguments: _fused(builder, *arguments)
+
+
+@intrinsic
+def sum_of(typing: Any, values: Any = None) -> Any:
+    """By halves, so the width must be a power of two."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (run,), whole = arguments, ir.IntType(32)
+        while half := run.type.count // 2:
+            masks = (ir.Constant(ir.VectorType(whole, half), list(range(at, at + half))) for at in (0, half))
+            run = builder.fadd(*(builder.shuffle_vector(run, run, mask) for mask in masks))
+        return builder.extract_element(run, whole(0))
+
+    return types.float32(values), generate
 
 
 @intrinsic

@@ -117,10 +117,12 @@ class Replay(Track, Episode):
     def is_constant(self) -> bool:
         """Taking up the first decision's position is not changing it, and nor is resizing that. Under a broker's terms,
         the same decision may take many orders."""
-        entries, settings = self.entries[~keeps_segment(self.entries["reason"])], self.simulation.settings
+        entries, settings = self.entries, self.simulation.settings
+        starts = np.flatnonzero(~keeps_segment(entries["reason"]))
         if settings.has_hours or settings.max_volume_share:
-            return not np.ptp(self.tape.decisions) and set(entries["reason"]) <= {Reason.ORDER, Reason.SESSION_END}
-        return len(entries) <= 1 and all(self.tape.decisions[0] == entries["target"])
+            reasons = set(entries["reason"][starts])
+            return not np.ptp(self.tape.decisions) and reasons <= {Reason.ORDER, Reason.SESSION_END}
+        return len(starts) <= 1 and all(self.tape.decisions[0] == entries["target"][starts])
 
     def costs(self) -> np.ndarray:
         entries = self.entries

@@ -73,9 +73,13 @@ class Track:
         entries = self.entries
         return np.repeat(np.r_[0.0, entries[field]], np.diff(entries["step"], prepend=0, append=len(self.rows)))
 
-    def results(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The profits of the segments between these entries, and the equity that each began with."""
-        return np.maximum(last["boundary"], 0) - np.maximum(first["boundary"], 0), first["boundary"]
+    def profits(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Of the segments between these boundaries."""
+        return np.maximum(last, 0) - np.maximum(first, 0)
+
+    def stakes(self, first: np.ndarray) -> np.ndarray:
+        """The equity behind the segments that these entries start."""
+        return first["boundary"]
 
     def leanings(self, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How far its decisions, and its orders, go with the move into the bar that they were made at."""

@@ -63,15 +63,20 @@ def fill_columns(replay: Track) -> Columns:
     }
 
 
+def _segments(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The entry that starts each segment, then one past the last entry; and which segments hold anything."""
+    edges = np.flatnonzero(np.r_[~keeps_segment(entries["reason"]), True])
+    return edges, np.flatnonzero(np.logical_or.reduceat(np.r_[entries["held"] != 0, False], edges))
+
+
 def trade_columns(replay: Track) -> Columns:
     tape, entries = replay.tape, replay.entries
+    edges, opening = _segments(entries)
     # The last position is marked, not sold: a closing entry at no cost stands for that mark.
     mark = np.zeros(1, entries.dtype)
     mark["step"], mark["boundary"], mark["price"] = len(replay.rows) - 1, tape.equity[-1], replay.bars["close"][-1]
     entries = _real(replay, np.concatenate([entries, mark]))
     resizes = keeps_segment(entries["reason"])
-    edges = np.flatnonzero(~resizes)
-    opening = np.flatnonzero(np.logical_or.reduceat(entries["held"] != 0, edges))
     first, last = entries[edges[opening]], entries[edges[opening + 1]]
     still_open = opening + 2 == len(edges)
     resizing = np.add.reduceat((entries["fee"] + entries["slippage"]) * resizes, edges)[opening]
@@ -79,7 +84,7 @@ def trade_columns(replay: Track) -> Columns:
     # Financing before a bar's order belongs to the old segment, and what comes after it to the new.
     paid = tape.financing.ravel().cumsum()
     financing = paid[2 * last["step"] + (last["reason"] != Reason.ORDER)] - paid[2 * first["step"]]
-    pnl, equity = replay.results(first, last)
+    pnl, equity = replay.profits(first["boundary"], last["boundary"]), replay.stakes(first)
     return {
         "symbol": np.full(len(first), replay.symbol),
         "entry_time": replay.times[first["step"]],
@@ -119,9 +124,10 @@ def trading_totals(replay: Replay) -> dict[str, Any]:
 
 def outcomes(replay: Replay) -> np.ndarray:
     """How many trades there were, how many are closed, and how many of those made money."""
-    trades = trade_columns(replay)
-    closed = trades["pnl"][~trades["open"]]
-    return np.array([len(trades["pnl"]), len(closed), np.count_nonzero(closed > 0)])
+    (edges, opening), boundaries = _segments(replay.entries), replay.entries["boundary"]
+    closed = opening[opening + 2 < len(edges)]
+    profits = replay.profits(boundaries[edges[closed]], boundaries[edges[closed + 1]])
+    return np.array([len(opening), len(closed), np.count_nonzero(profits > 0)])
 
 
 def trade_counts(trades: int, closed: int, won: int) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from tradesim.market.feature_names import (
     ALWAYS_OBSERVED,
     BAR_FEATURES,
     BUILT_IN_FEATURES,
-    CALENDAR_FEATURES,
     COMPARED_FEATURES,
     FEATURES_VERSION,
     PORTFOLIO_FEATURES,
@@ -27,7 +26,7 @@ from tradesim.market.feature_names import (
     source_of,
 )
 from tradesim.market.forecast import Forecast
-from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_feature, trend_features
+from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_features, trend_features
 from tradesim.market.pool import Pool
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.report import listing
@@ -144,7 +143,7 @@ def compute(pool: Pool, layout: Layout, hours: HoursSettings | None = None) -> F
     for rows in pool.slices():
         times, prices = pool.times[rows], [column[rows] for column in ohlcv]
         columns, scale[rows] = bar_features(*prices)
-        columns |= {name: calendar_feature(name, times) for name in layout.sources if name in CALENDAR_FEATURES}
+        columns |= calendar_features(times)
         columns |= {name: column[rows] for name, column in of_sessions.items()}
         if set(layout.sources) & set(TREND_FEATURES):
             columns |= trend_features(prices[OHLCV.index("close")], scale[rows])

@@ -7,6 +7,7 @@ Every window is summed afresh, so a value is the same to the bit however much hi
 import math
 
 import numpy as np
+import pandas as pd
 
 from tradesim.compiling import compiled, rule
 from tradesim.market.feature_names import BAR_FEATURES, TREND_FEATURES
@@ -54,11 +55,14 @@ def _fill(ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, sc
     open_, high, low, close, volume = ohlcv
     for t in range(1, close.size):
         ranges[t] = true_range(high[t], low[t], close[t - 1])
+    top, bottom = -math.inf, math.inf
     for t in range(WARM_UP, close.size):
         unit, now = _mean(ranges, t, 32), close[t]
-        top, bottom = high[t], low[t]
-        for i in range(np.uint64(t - 63), np.uint64(t)):
-            top, bottom = max(top, high[i]), min(bottom, low[i])
+        top, bottom = max(top, high[t]), min(bottom, low[t])
+        if t == WARM_UP or high[t - 64] == top or low[t - 64] == bottom:  # an extreme has left the window
+            top, bottom = high[t], low[t]
+            for i in range(np.uint64(t - 63), np.uint64(t)):
+                top, bottom = max(top, high[i]), min(bottom, low[i])
         scale[t] = relative(unit, now)
         values = (
             _ratio(now - close[t - 1], unit),
@@ -128,9 +132,12 @@ def yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
     return np.sqrt(variance)
 
 
-def calendar_feature(name: str, times_ns: np.ndarray) -> np.ndarray:
-    """The bar's place in the UTC day or week, as a point on a circle."""
-    cycle, _, wave = name.partition("_")
-    length = {"day": DAY_NS, "week": 7 * DAY_NS}[cycle]
-    angle = (times_ns % length) * (2 * np.pi / length)
-    return (np.sin if wave == "sin" else np.cos)(angle).astype(np.float32)
+def calendar_features(times_ns: np.ndarray) -> dict[str, np.ndarray]:
+    """The bar's place in the UTC day and week, as points on a circle."""
+    which, places = pd.factorize(times_ns % (7 * DAY_NS))  # there are few of them, and a sine is slow
+    cycles = {"day": DAY_NS, "week": 7 * DAY_NS}
+    return {
+        f"{cycle}_{wave.__name__}": wave(places % length * (2 * np.pi / length)).astype(np.float32).take(which)
+        for cycle, length in cycles.items()
+        for wave in (np.sin, np.cos)
+    }

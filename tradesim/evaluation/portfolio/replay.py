@@ -161,8 +161,11 @@ class LegTrack(Track):
     def orders(self) -> np.ndarray:
         return self.entries[np.isin(self.entries["reason"], (Reason.ORDER, Reason.RESIZE))]
 
-    def results(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return last["boundary"] - first["boundary"], self.capital[first["step"] - 1]
+    def profits(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        return last - first
+
+    def stakes(self, first: np.ndarray) -> np.ndarray:
+        return self.capital[first["step"] - 1]
 
     def leanings(self, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Going back to a weight buys after a fall, though the decision is the same. So only the orders tell."""

@@ -1,7 +1,8 @@
 """Takes a tile of rows through every layer, the head, and back, while it is in the cache. Threads share the rows.
 
 `table` holds the layers one under another: a row for each input, then a row of biases. Its columns are the outputs,
-padded with zeros to a multiple of `LANES`. A row of `layers` is a layer's first row in it, its inputs and its outputs.
+padded with zeros to a multiple of `LANES`. The last layer would be nearly all padding, so it has a row for each output.
+A row of `layers` is a layer's first row in the table, its inputs and its outputs.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +12,11 @@ import numpy as np
 from tradesim import threads
 from tradesim.compiling import compiled, index, rule, subroutine
 from tradesim.engine.tables import Array
-from tradesim.lanes import LANES, WIDE, add_scaled, load, store, where_positive, width_of, zeros
+from tradesim.lanes import LANES, WIDE, add_product, add_scaled, load, store, sum_of, where_positive, width_of, zeros
 
 TILE = 48  # rows
 # How `_multiply` finishes a product with `other`. Numba would compile it anew for each plain `int`.
-ADD_BIAS, ADD_BIAS_THEN_RELU, ADD, GATE = np.arange(4)
+ADD_BIAS_THEN_RELU, ADD, GATE = np.arange(3)
 
 
 class Tables(NamedTuple):
@@ -23,7 +24,7 @@ class Tables(NamedTuple):
     table: Array
     transposed: Array
     places: Array  # (2, weights) uint32: the cell of each weight in the table, and in its transpose
-    room: Array  # (shares, 2, layers, TILE, columns): for a tile's activations, and their gradients
+    room: Array  # (shares, 2, hidden layers, TILE, columns): for a tile's activations, and their gradients
     sums: Array  # (shares, rows, columns): of the weights' gradients, laid out like the table
 
 
@@ -67,36 +68,44 @@ def _finished(sums: Any, finish: np.integer, other: Array, row: int, column: int
 
 @rule
 def _forward(layers: Array, table: Array, x: Array, activations: Array, outputs: Array) -> None:
-    for layer in range(len(layers)):
+    for layer in range(len(activations)):
         start, inputs, width = layers[layer]
-        finish = ADD_BIAS if layer == len(layers) - 1 else ADD_BIAS_THEN_RELU
-        before = activations[layer - 1] if layer else x
-        _multiply(before, table[start : start + inputs, :width], finish, table[start + inputs :, :], activations[layer])
-    for output in range(len(outputs)):
+        before, biases = activations[layer - 1] if layer else x, table[start + inputs :, :]
+        _multiply(before, table[start : start + inputs, :width], ADD_BIAS_THEN_RELU, biases, activations[layer])
+    (start, inputs, width), last = layers[-1], len(activations) - 1
+    for output in range(width):
         for row in range(len(x)):
-            outputs[output, row] = activations[-1, row, output]
+            sums = zeros(LANES)
+            for column in range(0, inputs, LANES):
+                weights = load(sums, table, (start + output, column))
+                sums = add_product(sums, weights, load(sums, activations, (last, row, column)))
+            outputs[output, row] = sum_of(sums) + table[start + width, output]
 
 
 @rule
-def _backward(
-    layers: Array, transposed: Array, x: Array, activations: Array, output_gradients: Array, room: Array, sums: Array
-) -> None:
+def _backward(tables: Tables, x: Array, activations: Array, slopes: Array, room: Array, sums: Array) -> None:
     """Add the tile's part of the weights' gradients to `sums`, which is laid out like the table."""
-    for output in range(len(output_gradients)):
+    start, inputs, width = tables.layers[-1]
+    before, layer_sums = activations[-1, :, :inputs], sums[start:, :]
+    _multiply(slopes, before, ADD, layer_sums, layer_sums)
+    for output in range(width):
+        of_bias = layer_sums[width, output]
         for row in range(len(x)):
-            room[-1, row, output] = output_gradients[output, row]
-    for layer in range(len(layers) - 1, -1, -1):
-        start, inputs, width = layers[layer]
+            of_bias += slopes[output, row]
+        layer_sums[width, output] = of_bias
+    _multiply(slopes.T, tables.table[start : start + width, :inputs], GATE, before, room[-1])
+    for layer in range(len(activations) - 1, -1, -1):
+        start, inputs, width = tables.layers[layer]
         before = activations[layer - 1, :, :inputs] if layer else x
         gradient, layer_sums = room[layer, :, :width], sums[start:, :]
         _multiply(before.T, gradient, ADD, layer_sums, layer_sums)
         for column in range(0, width, LANES):
-            of_bias = load(zeros(LANES), layer_sums, (inputs, column))
+            of_biases = load(zeros(LANES), layer_sums, (inputs, column))
             for row in range(len(x)):
-                of_bias = add_scaled(of_bias, 1.0, load(of_bias, gradient, (row, column)))
-            store(of_bias, layer_sums, (inputs, column))
+                of_biases = add_scaled(of_biases, 1.0, load(of_biases, gradient, (row, column)))
+            store(of_biases, layer_sums, (inputs, column))
         if layer:
-            _multiply(gradient, transposed[:width, start : start + inputs], GATE, before, room[layer - 1])
+            _multiply(gradient, tables.transposed[:width, start : start + inputs], GATE, before, room[layer - 1])
 
 
 @rule
@@ -113,7 +122,7 @@ def _run_share(share: int, shares: int, tables: Tables, x: Array, outputs: Array
             threads.perform(head, top, bottom)
         if learns:
             room = tables.room[share, 1, :, : bottom - top]
-            _backward(tables.layers, tables.transposed, tile, activations, results, room, sums)
+            _backward(tables, tile, activations, results, room, sums)
 
 
 @rule

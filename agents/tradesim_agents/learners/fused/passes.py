@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim import threads
+from tradesim import lanes, threads
 from tradesim.compiling import compiled, index, rule
 from tradesim.engine.tables import Array
-from tradesim.lanes import aligned_zeros, padded, zeros
+from tradesim.lanes import LANES, aligned_zeros, padded
 from tradesim_agents.learners.fused import kernels
 from tradesim_agents.learners.fused.columns import Column, column, write
 
-MOST_CELLS = 100_000  # a larger table leaves the cache, and torch's products are the faster
+MOST_CELLS = 65_000  # a larger table leaves the cache, and torch's products are the faster
 MOST_OUTPUTS = 32  # a head's code grows with them
 SHARE_ROWS, MOST_SHARES = 256, 8
 _NO_GRADIENT = np.zeros(0, np.float32)
@@ -25,25 +25,30 @@ _NO_GRADIENT = np.zeros(0, np.float32)
 Head = Callable[..., Column]  # a rule of (outputs, at, *arguments), in the arithmetic of `columns`
 
 
+def _heights(sizes: tuple[int, ...]) -> list[int]:
+    """Of each layer in the table."""
+    return [*(padded(inputs + 1) for inputs in sizes[:-2]), padded(sizes[-1] + 1)]
+
+
 def fits(sizes: tuple[int, ...]) -> bool:
-    cells = sum(padded(inputs + 1) for inputs in sizes[:-1]) * padded(max(sizes[1:]))
-    return cells <= MOST_CELLS and sizes[-1] <= MOST_OUTPUTS
+    return len(sizes) > 2 and sum(_heights(sizes)) * padded(max(sizes[1:])) <= MOST_CELLS and sizes[-1] <= MOST_OUTPUTS
 
 
 @cache
-def _kernel(parallel: bool, tables: Any) -> Callable[..., None]:
+def _kernel(parallel: bool) -> Callable[..., None]:
     """Compiled once for any strides of the inputs."""
-    real, whole = numba.float32, numba.int64
+    real, whole, tables = numba.float32, numba.int64, numba.typeof(Passes((1, LANES, 1)).tables)
     types = (whole, whole, tables, real[::1], real[:, :], real[:, ::1], numba.types.UniTuple(whole, 2), real[::1])
     return threads.launcher(kernels.run.compile(types), parallel)  # type: ignore[attr-defined]
 
 
 @cache
 def _tasks(head: Head, width: int) -> Callable[..., tuple[int, int]]:
+    # Numba's cache key pickles this with all that it names, so an intrinsic must be reached through its module.
     @rule
     def on_rows(top: int, bottom: int, outputs: Array, arguments: Any) -> None:
         for at in range(top, bottom):
-            write(head(column(zeros(width), outputs, index(at)), index(at), *arguments), outputs, index(at))
+            write(head(column(lanes.zeros(width), outputs, index(at)), index(at), *arguments), outputs, index(at))
 
     @compiled((head.__name__, width), _nrt=False)
     def task(room: int, outputs: Array, arguments: Any) -> tuple[int, int]:
@@ -65,7 +70,7 @@ class Passes:
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
         self.sizes, columns = sizes, padded(max(sizes[1:]))
-        *starts, rows = np.cumsum([0, *(padded(inputs + 1) for inputs in sizes[:-1])])
+        *starts, rows = np.cumsum([0, *_heights(sizes)])
         layers = np.array([(start, *pair) for start, pair in zip(starts, pairwise(sizes), strict=True)], np.int64)
         cells = np.arange(rows * columns, dtype=np.uint32)
         self.tables = kernels.Tables(
@@ -73,10 +78,10 @@ class Passes:
             aligned_zeros(rows, columns),
             aligned_zeros(columns, rows),
             np.stack([_weights_in(each, layers) for each in (cells.reshape(rows, -1), cells.reshape(columns, -1).T)]),
-            aligned_zeros(MOST_SHARES, 2, len(layers), kernels.TILE, columns),
+            aligned_zeros(MOST_SHARES, 2, len(layers) - 1, kernels.TILE, columns),
             aligned_zeros(MOST_SHARES, rows, columns),
         )
-        self._type, self._room = numba.typeof(self.tables), aligned_zeros(threads.TASK_BYTES // 4)
+        self._room = aligned_zeros(threads.TASK_BYTES // 4)
         self._room_at = self._room.ctypes.data
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,7 +98,7 @@ class Passes:
         task = _tasks(head, len(outputs))(self._room_at, outputs, arrays) if head else (0, 0)
         # A power of two that follows from the rows alone, so that no bit of a sum depends on the number of threads.
         shares = min(1 << (len(rows) // (2 * SHARE_ROWS)).bit_length(), MOST_SHARES)
-        kernel = _kernel(shares > 1 and torch.get_num_threads() > 1, self._type)
+        kernel = _kernel(shares > 1 and torch.get_num_threads() > 1)
         sums = _NO_GRADIENT if gradient is None else gradient.numpy()
         kernel(shares, self.tables, weights.numpy(force=True), rows, outputs, task, sums)
         return torch.from_numpy(outputs)
@@ -101,5 +106,7 @@ class Passes:
 
 def _weights_in(table: np.ndarray, layers: np.ndarray) -> np.ndarray:
     """The cells that hold weights and biases, in the network's own order."""
-    parts = [table[start : start + inputs + 1, :outputs] for start, inputs, outputs in layers]
-    return np.concatenate([part.ravel() for layer in parts for part in (layer[:-1].T, layer[-1])])
+    *hidden, (last, inputs, outputs) = layers
+    parts = [part for at, rows, width in hidden for part in (table[at : at + rows, :width].T, table[at + rows, :width])]
+    parts += [table[last : last + outputs, :inputs], table[last + outputs, :outputs]]
+    return np.concatenate([part.ravel() for part in parts])
