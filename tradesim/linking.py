@@ -8,11 +8,42 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import llvmlite.binding as llvm
-from numba.core import ir, ir_utils
+from numba.core import ir, ir_utils, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.untyped_passes import IRProcessing
+from numba.core.datamodel import default_manager, models
+from numba.core.typed_passes import InlineOverloads, NopythonRewrites
+from numba.core.untyped_passes import InlineClosureLikes, IRProcessing
+
+# Kernels do no arithmetic on whole arrays and define no functions, and LLVM does their inlining.
+_NEEDLESS = (NopythonRewrites, InlineClosureLikes, InlineOverloads)
+
+
+class _InOnePiece:
+    """Numba takes a tuple apart for every call and return, and puts it together again: a third of all the code."""
+
+    def get_argument_type(self: Any) -> Any:
+        return self.get_value_type()
+
+    def as_argument(self, builder: Any, value: Any) -> Any:
+        return value
+
+    get_return_type, from_argument, as_return, from_return = get_argument_type, as_argument, as_argument, as_argument
+
+
+def _pass_ours_in_one_piece(kind: type, usual: type) -> None:
+    whole = type(usual.__name__, (_InOnePiece, usual), {})
+
+    def model(manager: Any, tuples: Any) -> Any:
+        ours = manager is default_manager and tuples.instance_class.__module__.startswith("tradesim")  # not CUDA's
+        return (whole if ours else usual)(manager, tuples)
+
+    default_manager.register(kind, model)
+
+
+_pass_ours_in_one_piece(types.NamedTuple, models.TupleModel)
+_pass_ours_in_one_piece(types.NamedUniTuple, models.UniTupleModel)
 
 
 class _Tidied(JITCodeLibrary):
@@ -30,28 +61,39 @@ class _Part(_Tidied):
     codegen = SimpleNamespace(set_env=lambda *_: None)
 
     def finalize(self) -> None:
-        self._finalized = True
+        for function in self._final_module.functions:
+            if not function.is_declaration and function.linkage == llvm.Linkage.external:
+                function.linkage = "linkonce_odr"
+        self._finalized, self._shared_module = True, self._final_module
 
     def get_pointer_to_function(self, name: str) -> int:
         return 0
 
     def _get_module_for_linking(self) -> Any:
-        *callees, _ = _callees_first(self, {})
-        module = super()._get_module_for_linking().clone()
-        for library in reversed(callees):  # the linker drops what nothing calls yet
-            module.link_in(JITCodeLibrary._get_module_for_linking(library), preserve=True)
-        return module
+        """For a caller that is none of our kernels."""
+        return _with_callees(self, self._final_module.clone())
 
 
-def _callees_first(library: Any, found: dict[Any, None]) -> dict[Any, None]:
-    for callee in library._linking_libraries if isinstance(library, _Part) else ():
-        if callee not in found:
-            _callees_first(callee, found)
-    found[library] = None
-    return found
+def _with_callees(library: Any, module: Any) -> Any:
+    def callees_first(caller: Any) -> None:
+        for callee in caller._linking_libraries if isinstance(caller, _Tidied) else ():
+            if callee not in found:
+                callees_first(callee)
+                found[callee] = None
+
+    found: dict[Any, None] = {}
+    callees_first(library)
+    for callee in reversed(found):  # the linker drops what nothing calls yet
+        module.link_in(JITCodeLibrary._get_module_for_linking(callee), preserve=True)
+    return module
 
 
 class _Whole(_Tidied):
+    def finalize(self) -> None:
+        _with_callees(self, self._final_module)
+        self._linking_libraries.clear()
+        super().finalize()
+
     def _optimize_final_module(self) -> None:
         for function in self._final_module.functions:
             if function.linkage == llvm.Linkage.linkonce_odr:
@@ -89,6 +131,7 @@ class KernelCompiler(Compiler):
         self.state.library = self.library(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
         self.state.library.enable_object_caching()
         (passes,) = super().define_pipelines()
+        passes.passes = [each for each in passes.passes if each[0] not in _NEEDLESS]
         passes.add_pass_after(_FoldFalse, IRProcessing)
         passes.finalize()
         return [passes]

@@ -5,7 +5,8 @@ Numba compiles the body of a `prange` three times. So there is just one, and it 
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -112,6 +113,15 @@ def launcher(kernel: Callable[..., None], parallel: bool) -> Callable[..., None]
             launch(*arguments)
 
     return in_turn
+
+
+def for_each(work: Callable[[Any], None], parts: Sequence[Any]) -> None:
+    """For work that lets go of the GIL. These threads end with it, so unlike Numba's they leave a later fork safe."""
+    if len(parts) < 2:
+        list(map(work, parts))
+        return
+    with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS) as pool:
+        list(pool.map(work, parts))
 
 
 @contextmanager

@@ -148,5 +148,6 @@ class Replay(Track, Episode):
         market, play = self.simulation.market, _kernels(self.simulation.variant)[0]
         room = course.network.scratch(), self.memory
         play(market, self.symbol, self.rows[0], (start, stop, self.final), course, room, self.tape)
-        if self.ended or stop + 1 == len(self.rows):
+        # Pages that were never written take no memory, but a small array shares its pages.
+        if (self.ended or stop + 1 == len(self.rows)) and self.tape.entries.nbytes < 2**25:
             self.tape = self.tape._replace(entries=self.entries.copy())

@@ -36,7 +36,7 @@ from tradesim.market.settings import ADJUSTMENTS, CONTRACT, OPEN_UNKNOWN, OPTION
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 NO_FORECAST = np.zeros(1, np.float32)
-_BLOCK = 16_384  # rows gathered at a time, so that writing column by column stays in the cache
+_BLOCK = 4096  # rows worked on at a time, so that they stay in the cache
 
 
 class Scaling(NamedTuple):
@@ -55,10 +55,13 @@ class Scaling(NamedTuple):
 
     def apply(self, values: np.ndarray, limit: float = LIMIT) -> None:
         """Turn rows of features into clipped z-scores, in place."""
+        # Spread over a block beforehand, since NumPy is slow to broadcast so short a row.
+        mean, deviation = (np.tile(part, (min(len(values), _BLOCK), 1)) for part in self)
         with np.errstate(over="ignore"):
-            values -= self.mean
-            values /= self.deviation
-        np.clip(values, -limit, limit, out=values)
+            for block in np.split(values, range(_BLOCK, len(values), _BLOCK)):
+                block -= mean[: len(block)]
+                block /= deviation[: len(block)]
+                np.clip(block, -limit, limit, out=block)
 
 
 @dataclass(frozen=True)

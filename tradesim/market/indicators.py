@@ -9,6 +9,7 @@ import math
 import numpy as np
 import pandas as pd
 
+from tradesim import threads
 from tradesim.compiling import compiled, rule
 from tradesim.market.feature_names import BAR_FEATURES, TREND_FEATURES
 from tradesim.market.periods import DAY_NS, YEAR_NS
@@ -17,6 +18,8 @@ WARM_UP = 64  # bars before the first complete row of features
 LIMIT = 10.0  # features are clipped to this, either side of zero
 TINY = 1e-300
 VOLATILITY_DAYS, VOLATILITY_BARS = (28, 112), 20  # the two windows, and the fewest returns in either
+_PIECE = 2**15  # bars that a thread takes at a time
+Quarters = tuple[float, float, float, float]
 
 
 @rule
@@ -31,12 +34,23 @@ def relative(size: float, close: float) -> float:
 
 
 @rule
-def _mean(values: np.ndarray, last: int, count: int) -> float:
-    a = b = c = d = 0.0
-    for i in range(np.uint64(last + 1 - count), np.uint64(last + 1), np.uint64(4)):
-        a, b = a + values[i], b + values[i + np.uint64(1)]
-        c, d = c + values[i + np.uint64(2)], d + values[i + np.uint64(3)]
-    return (a + b + c + d) / count
+def _strided(values: np.ndarray, last: int, count: int) -> float:
+    """The sum of every fourth value of a window, up to its last."""
+    total = 0.0
+    for i in range(np.uint64(last + 4 - count), np.uint64(last + 1), np.uint64(4)):
+        total += values[i]
+    return total
+
+
+@rule
+def _slid(sums: Quarters, values: np.ndarray, last: int, count: int) -> Quarters:
+    """A window's four strided sums, from those of the window before. Three of them are the same."""
+    return sums[1], sums[2], sums[3], _strided(values, last, count)
+
+
+@rule
+def _mean(sums: Quarters, count: int) -> float:
+    return (sums[0] + sums[1] + sums[2] + sums[3]) / count
 
 
 @rule
@@ -56,8 +70,13 @@ def _fill(ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, sc
     for t in range(1, close.size):
         ranges[t] = true_range(high[t], low[t], close[t - 1])
     top, bottom = -math.inf, math.inf
-    for t in range(WARM_UP, close.size):
-        unit, now = _mean(ranges, t, 32), close[t]
+    r8 = r32 = r64 = c8 = c32 = v64 = (0.0, 0.0, 0.0, 0.0)
+    for t in range(WARM_UP - 3, close.size):
+        r8, r32, r64 = _slid(r8, ranges, t, 8), _slid(r32, ranges, t, 32), _slid(r64, ranges, t, 64)
+        c8, c32, v64 = _slid(c8, close, t, 8), _slid(c32, close, t, 32), _slid(v64, volume, t, 64)
+        if t < WARM_UP:
+            continue
+        unit, now = _mean(r32, 32), close[t]
         top, bottom = max(top, high[t]), min(bottom, low[t])
         if t == WARM_UP or high[t - 64] == top or low[t - 64] == bottom:  # an extreme has left the window
             top, bottom = high[t], low[t]
@@ -73,10 +92,10 @@ def _fill(ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, sc
             _log_ratio(high[t] - low[t], unit),
             _ratio((now - low[t]) - (high[t] - now), high[t] - low[t]),
             math.log(100.0 * scale[t]),
-            _log_ratio(_mean(ranges, t, 8), _mean(ranges, t, 64)),
-            _ratio(_mean(close, t, 8) - _mean(close, t, 32), 2.0 * unit),
+            _log_ratio(_mean(r8, 8), _mean(r64, 64)),
+            _ratio(_mean(c8, 8) - _mean(c32, 32), 2.0 * unit),
             _ratio((now - bottom) - (top - now), top - bottom),
-            _log_ratio(volume[t], _mean(volume, t, 64)),
+            _log_ratio(volume[t], _mean(v64, 64)),
         )
         for column in range(len(values)):
             out[t, column] = min(max(values[column], -LIMIT), LIMIT)
@@ -86,15 +105,21 @@ def bar_features(*ohlcv: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]
     """One symbol's `BAR_FEATURES`, and the size of its ordinary move as a fraction of the price."""
     count = len(ohlcv[0])
     out, scale = np.zeros((count, len(BAR_FEATURES)), np.float32), np.ones(count)
-    _fill(ohlcv, np.zeros(count), out, scale)
+
+    def fill(rows: slice) -> None:
+        _fill(tuple(column[rows] for column in ohlcv), np.zeros(len(scale[rows])), out[rows], scale[rows])
+
+    threads.for_each(fill, [slice(start, start + _PIECE + WARM_UP) for start in range(0, count, _PIECE)])
     return dict(zip(BAR_FEATURES, out.T, strict=True)), scale
 
 
 @compiled(_nrt=False)
 def _fill_trends(close: np.ndarray, scale: np.ndarray, means: np.ndarray, out: np.ndarray) -> None:
     """A window that would reach back past the first bar takes what there is, so these need no longer warm-up."""
-    for t in range(15, close.size):
-        means[t] = _mean(close, t, 16)
+    sums = (0.0, 0.0, 0.0, 0.0)
+    for t in range(12, close.size):  # whole from 15 on
+        sums = _slid(sums, close, t, 16)
+        means[t] = _mean(sums, 16)
     for t in range(WARM_UP, close.size):
         unit, total, m32, m64, m128 = scale[t] * abs(close[t]), 0.0, 0.0, 0.0, 0.0
         for block in range(16):
@@ -134,7 +159,7 @@ def yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
 
 def calendar_features(times_ns: np.ndarray) -> dict[str, np.ndarray]:
     """The bar's place in the UTC day and week, as points on a circle."""
-    which, places = pd.factorize(times_ns % (7 * DAY_NS))  # there are few of them, and a sine is slow
+    which, places = pd.factorize(times_ns % (7 * DAY_NS), size_hint=2**14)  # they repeat, and a sine is slow
     cycles = {"day": DAY_NS, "week": 7 * DAY_NS}
     return {
         f"{cycle}_{wave.__name__}": wave(places % length * (2 * np.pi / length)).astype(np.float32).take(which)
