@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tradesim import compiling
+from tradesim import compiling, linking
 
 HELPER = """
 from tradesim.compiling import rule
@@ -33,7 +33,8 @@ def test_the_cache_is_used_until_a_rule_in_another_file_changes(tmp_path):
         return int(done.stdout), "Compiling" in done.stderr
 
     (package := tmp_path / "tradesim").mkdir()
-    shutil.copy(compiling.__file__, package)
+    for module in (compiling, linking):
+        shutil.copy(module.__file__, package)
     for name, text in {"__init__": "", "kernel": KERNEL, "helper": HELPER.format(1)}.items():
         (package / f"{name}.py").write_text(text)
     assert run() == (1, True)
@@ -44,7 +45,8 @@ def test_the_cache_is_used_until_a_rule_in_another_file_changes(tmp_path):
 
 def test_kernels_still_run_where_no_cache_can_be_written(tmp_path):
     (package := tmp_path / "tradesim").mkdir()
-    shutil.copy(compiling.__file__, package)
+    for module in (compiling, linking):
+        shutil.copy(module.__file__, package)
     for name, text in {"__init__": "", "kernel": KERNEL, "helper": HELPER.format(1)}.items():
         (package / f"{name}.py").write_text(text)
     (blocked := package / "__pycache__").touch()  # a file, so that nothing can be made in it
@@ -66,4 +68,15 @@ def test_each_variant_of_the_step_is_compiled_once_and_stays_itself():
             [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True
         )
         assert done.stdout.split() == ["1.0", "0.0"]
+    assert "Compiling" not in done.stderr
+
+
+def test_a_second_training_compiles_nothing():
+    script = (
+        "from tests.agents.training.test_devices import trainer_on\n"
+        "for algo in ('ppo', 'dqn'): trainer_on('cpu', algo=algo).advance()"
+    )
+    for _ in range(2):
+        command = [sys.executable, "-c", script]
+        done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True)
     assert "Compiling" not in done.stderr

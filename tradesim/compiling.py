@@ -104,7 +104,8 @@ def typed_for(kernel: Any, *arguments: Any) -> Callable[..., Any]:
 def _source_hash(package: str) -> str:
     folders = {Path(__file__).parent, *map(Path, getattr(sys.modules[package], "__path__", ()))}
     sources = (path.read_bytes() for folder in sorted(folders) for path in sorted(folder.rglob("*.py")))
-    return hashlib.sha256(b"".join(text for text in sources if b"tradesim.compiling" in text)).hexdigest()[:12]
+    compiled = (text for text in sources if b"tradesim.compiling" in text or b"from numba" in text)
+    return hashlib.sha256(b"".join(compiled)).hexdigest()[:12]
 
 
 class _FirstCompile(event.Listener):

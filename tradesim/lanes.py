@@ -12,8 +12,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-import tradesim.compiling  # noqa: F401  (kernels bake this code in, so the cache must watch this file)
-
 LANES = 16  # a cache line
 # Six runs of so many just fit the registers. No result depends on it.
 WIDE = 64 if binding.get_host_cpu_features().get("avx512f") else LANES

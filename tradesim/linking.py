@@ -8,12 +8,13 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import llvmlite.binding as llvm
-from numba.core import ir, ir_utils, types
+from numba.core import ir, ir_utils
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.datamodel import default_manager, models
 from numba.core.typed_passes import InlineOverloads, NopythonRewrites
+from numba.core.types.containers import NamedTuple, NamedUniTuple
 from numba.core.untyped_passes import InlineClosureLikes, IRProcessing
 
 # Kernels do no arithmetic on whole arrays and define no functions, and LLVM does their inlining.
@@ -42,8 +43,8 @@ def _pass_ours_in_one_piece(kind: type, usual: type) -> None:
     default_manager.register(kind, model)
 
 
-_pass_ours_in_one_piece(types.NamedTuple, models.TupleModel)
-_pass_ours_in_one_piece(types.NamedUniTuple, models.UniTupleModel)
+_pass_ours_in_one_piece(NamedTuple, models.TupleModel)
+_pass_ours_in_one_piece(NamedUniTuple, models.UniTupleModel)
 
 
 class _Tidied(JITCodeLibrary):

@@ -65,7 +65,7 @@ def train(bars, algo, envs, steps, threads, settings, free=False):
     return {"rate": (model.num_timesteps - start) / (time.perf_counter() - began)}
 
 
-def teach(bars, fresh, goal_bps, seed, most_seconds):
+def teach(bars, fresh, goal_bps, seed, most_seconds, envs, settings):
     """Seconds of training until the best actions earn `goal_bps` on fresh bars. Judging is not timed."""
     torch.set_num_threads(1)
     table, unseen = (with_features(w.indexed(path)) for path in (bars, fresh))
@@ -74,15 +74,16 @@ def teach(bars, fresh, goal_bps, seed, most_seconds):
         return 200 * np.log(history["portfolio_valuation", -1] / history["portfolio_valuation", -2])
 
     # It allocates a history as long as its bars at each reset, so each env gets its own slice of them.
-    pieces = [table.iloc[rows] for rows in np.array_split(np.arange(len(table)), 64)]
+    pieces = [table.iloc[rows] for rows in np.array_split(np.arange(len(table)), envs)]
     vector = DummyVecEnv([lambda piece=piece: make_env(piece, reward_function=reward) for piece in pieces])
-    settings = {"n_steps": 64, "batch_size": 512, "n_epochs": 4, "gamma": 0.9, "gae_lambda": 0.8, "learning_rate": 1e-3}
-    model, seconds = PPO("MlpPolicy", vector, policy_kwargs=NETWORK, device="cpu", seed=seed, **settings), 0.0
+    settings = {"gamma": 0.9, "gae_lambda": 0.8, "policy_kwargs": NETWORK, "device": "cpu", "seed": seed, **settings}
+    PPO("MlpPolicy", vector, **settings).learn(1)  # untimed, as tradesim's first run is
+    model, seconds = PPO("MlpPolicy", vector, **settings), 0.0
     features = unseen[[name for name in unseen if "feature" in name]].to_numpy(np.float32)
     returns = unseen["close"].pct_change().shift(-1).fillna(0).to_numpy()
     while seconds < most_seconds:
         began = time.perf_counter()
-        model.learn(4096, reset_num_timesteps=False)
+        model.learn(max(model.num_timesteps // 10, 1), reset_num_timesteps=False)
         seconds += time.perf_counter() - began
         # Its choice at each bar from each position, then the one path through them.
         observed = [np.c_[features, np.full((len(features), 2), held, np.float32)] for held in (-1, 0, 1)]

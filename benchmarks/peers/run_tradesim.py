@@ -97,23 +97,26 @@ def policy(bars, run, rows=None):
     return {"rate": w.median_rate(work, len(table), rounds=3), "trades": work()["trades"]}
 
 
-def teach(bars, fresh, goal_bps, seed):
-    """Seconds of plain RL, validation included, until its policy earns `goal_bps` on fresh bars."""
-    unseen, reached = w.read(fresh), {"seconds": float("inf")}
+def teach(bars, fresh, goal_bps, seed, forecast):
+    """Seconds until its saved policy earns `goal_bps` on fresh bars, with validation and any forecast's fit."""
+    table, unseen, settings = w.read(bars), w.read(fresh), {"device": "cpu", "seed": seed, "forecast.mode": forecast}
 
     def judge(update):
-        if "validation_return" in update.log and update.log["update"] > 1:
+        nonlocal before
+        before = before or time.perf_counter() - began - update.log["seconds"]
+        if "validation_return" in update.log:
             equity = tradesim.backtest(unseen, policy=out).equity
             if 1e4 * np.log(equity.iloc[-1] / equity.iloc[0]) / len(equity) >= goal_bps:
-                reached.update(seconds=update.log["seconds"], steps=update.log["step"])
-                raise StopIteration
+                raise StopIteration(update.log)
 
     with tempfile.TemporaryDirectory() as out:
+        tradesim_agents.train(table.iloc[:5000], out=out, steps=100_000, num_envs=768, **settings)  # loads the kernels
+        before, began = 0.0, time.perf_counter()
         try:
-            tradesim_agents.train(w.read(bars), out=out, seed=seed, device="cpu", on_update=judge, **PLAIN)
-        except StopIteration:
-            return reached
-    return reached
+            tradesim_agents.train(table, out=out, overwrite=True, on_update=judge, **settings)
+        except StopIteration as reached:
+            return {"seconds": reached.value["seconds"] + before * (forecast != "off"), "steps": reached.value["step"]}
+    return {"seconds": float("inf")}
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from tradesim_agents.ranks import Ranks
 
 GROUP = 32  # `rollout_steps` counts the transitions of this many envs
 NOISE_WINDOW = 8
+TIGHTENING = 16  # of the default noise target, over a whole run
 LOGGED = (
     *("rollout_steps", "noise_ratio", "noise_target", "noise_gain"),
     *("diversity", "diversity_weight", "entropy", "entropy_coef", "kl", "kl_coef"),
@@ -57,6 +58,11 @@ class Controllers:
 
     def rollout_length(self, num_envs: int) -> int:
         return steps_per_env(self.bus["rollout_steps"], num_envs)
+
+    def after_steps(self, share: float) -> None:
+        """This share of the run has passed. Early updates need only a rough direction, and later ones a fine one."""
+        if self.settings.rollout.target is None:
+            self.bus.slot("noise_target").mul_(TIGHTENING**-share)
 
     def after_rollout(self, action_counts: Tensor) -> Tensor:
         """Each action's diversity bonus, in the reward's own units."""

@@ -2,7 +2,7 @@
 
 from tradesim.compiling import rule
 from tradesim.engine.tables import Array
-from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, FIRST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS
+from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS, USUAL_ROLLOUT_STEPS
 
 _HOMEOSTASIS = ("target", "release", "decay", "baseline", "minimum", "maximum")
 CALIBRATION_UPDATES = 5
@@ -38,7 +38,8 @@ def smooth_noise(bus: Array) -> None:
     bus[NOISE_GAIN] = bus[SIGNAL_VARIANCE] / variance if variance > 0 else 0.0
     # The measured ratio does not depend on the rollout's length, so alone it gives the controller no feedback.
     # An estimate's variance falls as 1 / length, and the input is scaled likewise.
-    bus[NOISE_RATIO] = bus[LEVEL] * FIRST_ROLLOUT_STEPS / max(bus[ROLLOUT_STEPS], 1.0)
+    scale = USUAL_ROLLOUT_STEPS / max(bus[ROLLOUT_STEPS], 1.0)
+    bus[NOISE_RATIO] = bus[LEVEL] * scale
 
     count = int(bus[COUNT])
     if count < CALIBRATION_UPDATES:
@@ -49,18 +50,18 @@ def smooth_noise(bus: Array) -> None:
         bus[at] = measured
         bus[COUNT] = count + 1
     if bus[COUNT] == CALIBRATION_UPDATES and bus[NOISE_TARGET] == 0:
-        bus[NOISE_TARGET] = bus[SAMPLES + CALIBRATION_UPDATES // 2]
+        bus[NOISE_TARGET] = bus[SAMPLES + CALIBRATION_UPDATES // 2] * scale
 
 
 def control_rollout(bus: Array) -> None:
     """Gather more before each update when advantages are noisy, and less when they are clean."""
     steps, noise, target = bus[ROLLOUT_STEPS], bus[NOISE_RATIO], bus[NOISE_TARGET]
     if steps == 0:
-        bus[ROLLOUT_STEPS] = FIRST_ROLLOUT_STEPS
+        bus[ROLLOUT_STEPS] = FEWEST_ROLLOUT_STEPS
     elif target > 0 and noise >= 0.01 * target:
         factor = 1.5 if noise > 1.5 * target else 1 / 1.5 if noise < target / 1.5 else 1.0
         wanted = min(max(steps * factor, FEWEST_ROLLOUT_STEPS), MOST_ROLLOUT_STEPS)
-        blend = 1.0 if steps == FIRST_ROLLOUT_STEPS else max(bus[NOISE_GAIN], 0.4)
+        blend = 1.0 if steps == FEWEST_ROLLOUT_STEPS else max(bus[NOISE_GAIN], 0.4)
         bus[ROLLOUT_STEPS] = steps + blend * (wanted - steps)
 
 

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from tradesim.config import Settings
 
-FEWEST_ROLLOUT_STEPS, FIRST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS = 256, 2048, 8192
+FEWEST_ROLLOUT_STEPS, USUAL_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS = 256, 2048, 8192
 
 
 class RolloutSettings(Settings):
@@ -16,7 +16,9 @@ class RolloutSettings(Settings):
         le=MOST_ROLLOUT_STEPS,
         description="Switch the controller off and use this length.",
     )
-    target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, the median of the first five.")
+    target: float | None = Field(
+        None, gt=0, description="Noise ratio aimed at; unset, the first five's median, tightening."
+    )
 
 
 class Homeostasis(Settings):

@@ -146,9 +146,9 @@ class Dqn:
 
         def measure(rows: Tensor, weights: Tensor, learns: bool) -> Tensor:
             batch, measures = replay.columns(rows), rows.new_empty(len(MEASURES), len(rows))
-            outputs = (net.run(batch.following) for net in (self.model, self.target))
+            chooser, judge = (net.run(batch.following) for net in (self.model, self.target))
             near = self.reference.run(batch.observations) if learns and self.collector.anchored else measures[:0]
-            lesson = Lesson(*outputs, near, weights, bonus[:, None], unit, self.bus.slot("kl_coef"), measures)
+            lesson = Lesson(chooser, judge, near, weights, bonus[:, None], unit, self.bus.slot("kl_coef"), measures)
             (self.model.learn if learns else self.model.run)(batch.observations, td_slopes, batch, self.rule, lesson)
             return measures
 

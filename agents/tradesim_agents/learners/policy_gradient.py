@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from tradesim.policies.models import Model
-from tradesim_agents.control.controllers import GROUP, noise_ratio
+from tradesim_agents.control.controllers import GROUP, noise_ratio, steps_per_env
+from tradesim_agents.control.settings import USUAL_ROLLOUT_STEPS
 from tradesim_agents.learners.distributions import Aim, Categorical, Gaussian
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.legs import Legs
@@ -22,6 +23,7 @@ from tradesim_agents.learners.rollouts import Collector, Rollout
 from tradesim_agents.learners.settings import PolicyGradientSettings
 
 RULE_WEIGHT = 3.5  # what the band rule takes a change of one position to cost, in logits
+SMALL_BATCH = 512  # samples
 
 
 class Minibatch(NamedTuple):
@@ -54,9 +56,8 @@ class PolicyGradient(ABC):
             collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.reference = copy.deepcopy(self.policy).requires_grad_(False)
         self.tensors = self.optimiser.tensors() | {"reference": flatten(self.reference.parameters())}
-        # Minibatches keep their size as the controller moves the rollout's length, and their number follows it.
-        first_steps = min(collector.controllers.rollout_length(collector.num_envs), collector.most_steps)
-        self.minibatch_steps = first_steps / self.config.minibatches
+        usual = steps_per_env(settings.rollout.fixed_steps or USUAL_ROLLOUT_STEPS, collector.num_envs)
+        self.usual_steps = min(usual, collector.most_steps)
 
     @abstractmethod
     def estimate(self, rollout: Rollout, rewards: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,16 +75,19 @@ class PolicyGradient(ABC):
         return observations
 
     def minibatch_count(self, steps: int) -> int:
-        return max(round(steps / self.minibatch_steps), 1)
+        """They keep the size that they have at the usual length, but shrink in a short rollout that can afford it."""
+        usual, affordable = self.config.minibatches, steps * self.collector.num_envs // SMALL_BATCH
+        return max(round(usual * steps / self.usual_steps), min(usual, affordable), 1)
 
     def minibatches(self, rollout: Rollout, samples: Tensor) -> Iterator[Minibatch]:
         """One pass over the rollout."""
         # Envs are independent, so a block of them at one step mixes as well as single rows, and is faster to fetch.
         _, envs, size = rollout.observations.shape
-        block = math.gcd(envs, GROUP) if self.minibatch_steps * envs >= 8 * GROUP else 1
+        count = self.minibatch_count(len(rollout.actions))
+        block = math.gcd(envs, GROUP) if rollout.actions.numel() >= 8 * GROUP * count else 1
         observations, samples = rollout.observations[:-1].view(-1, block, size), samples.unflatten(1, (-1, block))
         order = torch.randperm(len(observations), generator=self.generator, device=self.collector.device)
-        for blocks in order.tensor_split(min(self.minibatch_count(len(rollout.actions)), len(order))):
+        for blocks in order.tensor_split(min(count, len(order))):
             yield Minibatch(
                 observations.index_select(0, blocks).flatten(0, 1), samples.index_select(1, blocks).flatten(1)
             )

@@ -145,7 +145,9 @@ class Collector:
         statistics["loss"] = statistics["loss"] + 0 * weights.sum()  # NaN if any weight is not finite
         for buffer in (rollout.observations, rollout.ended, rollout.equity):
             buffer[0] = buffer[-1]
-        return rollout.actions.numel() * self.ranks.size, statistics
+        steps = rollout.actions.numel() * self.ranks.size
+        self.controllers.after_steps(steps / self.settings.steps)
+        return steps, statistics
 
     def bequeath(self, weights: Tensor) -> Arrays:
         """What a saved policy carries so that a later run can start from it."""

@@ -14,7 +14,7 @@ from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS, ControlSettings
 
 FEWEST_ENVS = 32  # and `rollout_steps` counts the transitions of this many
 ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # that the default num_envs keeps the longest rollout within
-FIRST_STEPS = 100 * 64  # the first rollouts take 64 steps of each env, and the default num_envs leaves room for 100
+ENV_STEPS = 100 * 64  # that the default num_envs leaves for each env: 100 rollouts of the usual length
 REPLAY_BYTES = 2**30
 GAMMAS, MOST_GAMMA = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}, 0.99
 
@@ -58,7 +58,7 @@ class PolicyGradientSettings(Settings):
     gamma: float | None = _gamma("ppo")
     epochs: int = Field(1, ge=1, description="Passes over each rollout.")
     minibatches: int = Field(
-        8, ge=1, le=256, description="Gradient steps in a pass over the first rollout; later ones keep that batch size."
+        8, ge=1, le=256, description="Gradient steps in a pass over a rollout of 2,048, or of the fixed length."
     )
     clip: float = Field(0.2, gt=0, description="Clip range of the policy ratio.")
     max_grad_norm: float = Field(0.5, gt=0, description="Gradients are clipped to this norm.")
@@ -195,7 +195,7 @@ class LearnerSettings(ControlSettings, EnvSettings):
 
     def legs_wanted(self, symbols: int) -> int:
         """That it would step at once, given a GPU. A learner without envs has nothing that a GPU would speed up."""
-        wanted = self.num_envs * (symbols if self.portfolio else 1) if self.num_envs else self.steps // FIRST_STEPS
+        wanted = self.num_envs * (symbols if self.portfolio else 1) if self.num_envs else self.steps // ENV_STEPS
         return wanted * LEARNERS[self.algo].takes_steps
 
     def resolved(self, device: str, observation_size: int, ranks: int = 1, horizon: int = 1, legs: int = 1) -> Self:
@@ -207,7 +207,7 @@ class LearnerSettings(ControlSettings, EnvSettings):
                 f"num_envs = {self.num_envs:,} is more than steps = {self.steps:,}, so no env would take a second "
                 "step. Lower num_envs or leave it unset, or raise steps."
             )
-        fitting = min(self.steps // (FIRST_STEPS * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
+        fitting = min(self.steps // (ENV_STEPS * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
         envs = self.num_envs or -(
             min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048) // -legs
         )
