@@ -24,6 +24,7 @@ class TrainKeywords(EnvKeywords, total=False):
     dqn: Any
     direct: Any
     validations: int
+    patience: int
     average: bool
     checkpoint_seconds: float
     tensorboard: bool | None

@@ -17,7 +17,7 @@ class RolloutSettings(Settings):
         description="Switch the controller off and use this length.",
     )
     target: float | None = Field(
-        None, gt=0, description="Noise ratio aimed at; unset, the first five's median, tightening."
+        None, gt=0, description="Noise ratio aimed at; unset, it starts at the first and falls."
     )
 
 

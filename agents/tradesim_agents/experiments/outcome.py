@@ -35,6 +35,11 @@ def conclude(
             f"In {len(weak)} of {len(trained)} runs tested, nothing beat staying flat on the validation bars."
             + brevity(max((record["log"][-1] for record in weak), key=lambda line: line["update"]))
         )
+    if stalled := sum("stalled" in record["log"][-1] for record in agents.values()):
+        experiment.warn(
+            f"{stalled} of {len(trained)} runs tested had stopped learning, and so ended early. "
+            "Set patience=0 to take every step."
+        )
     if still := sum(result.metrics["constant"] for result in results.values()):
         experiment.warn(f"With {still} of {len(results)} seeds, the policy never changes its position.")
 

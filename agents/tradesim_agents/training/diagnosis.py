@@ -55,6 +55,14 @@ def findings(
     return doubts
 
 
+def stall(step: int, budget: int, improved_at: int) -> str:
+    since = f"the one at step {improved_at:,}" if improved_at else "the policy that it started from"
+    return (
+        f"Training stopped at {step:,} of {budget:,} steps, as it had stopped learning: no checkpoint did better on "
+        f"the validation bars than {since}. Set patience=0 to take every step."
+    )
+
+
 def _percent(value: float) -> str:
     return f"{value:+,.1%}" if abs(value) < 1e10 else f"{100 * value:+.3g}%"
 

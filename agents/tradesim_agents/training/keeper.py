@@ -50,24 +50,30 @@ class Keeper:
                 Challenge(problem, replays, self.by_risk),
             )
 
-    def offer(self, policy: Policy, step: int, last: bool) -> dict[str, float]:
-        """Returns the checkpoint's figures on the validation period."""
+    def offer(self, policy: Policy, step: int) -> tuple[dict[str, float], bool]:
+        """Returns the checkpoint's figures on the validation period, and whether it is better than all before it."""
         result = score(replays := self._play(policy))
         if self.challenge and self.best:
             result[GAIN] = self.challenge.gain_bps(replays)
-            better = result[GAIN] > self.best.validation[GAIN]
+            better = kept = result[GAIN] > self.best.validation[GAIN]
+        elif self.best and not self.settles:
+            now, before = result["return_bps"], self.best.validation["return_bps"]
+            better, kept = now > before, now >= before
         else:
-            better = self.best is None or self.settles or result["return_bps"] >= self.best.validation["return_bps"]
-        if better:
+            better = kept = True
+        if kept:
             self.best = Best(policy, step, result)
         if self.averages:
             self.checkpoints += 1
             self.mean = _moved(self.mean or policy, policy, 1 / self.checkpoints)
-        if last and self.mean and self.best:
+        return result, better
+
+    def conclude(self, step: int) -> None:
+        """There will be no more checkpoints."""
+        if self.mean and self.best:
             replays = self._play(self.mean)
             if Challenge(self.problem, replays, self.by_risk).gain_bps(self._play(self.best.policy)) <= 0:
                 self.best = Best(self.mean, step, score(replays) | {"checkpoints": self.checkpoints})
-        return result
 
     def _play(self, policy: Policy) -> list[Episode]:
         return list(play(policy, self.problem.simulation, self.problem.validation))

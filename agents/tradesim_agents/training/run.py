@@ -35,7 +35,7 @@ from tradesim_agents.learners.problem import Problem
 from tradesim_agents.progress import progress_bar
 from tradesim_agents.ranks import joined, take_own_gpu
 from tradesim_agents.training import checkpoint, plan
-from tradesim_agents.training.diagnosis import findings, up_to_date
+from tradesim_agents.training.diagnosis import findings, stall, up_to_date
 from tradesim_agents.training.forecasting import OnFit, unheard, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
@@ -250,6 +250,8 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
         result = evaluate(simulation, usable, best.policy)
     comparison, training = Comparison([result]), judge(best.policy, simulation, chosen.splits.train)
     doubts = findings(best, log.lines, training, result.metrics, fitted) + holding(comparison.replays[0])
+    if trainer.stalled:
+        doubts.append(stall(trainer.step, trainer.settings.steps, trainer.improved_at))
     write_result(result, folder / runs.TEST)
     _report(folder, chosen, best.policy, comparison, log, [*doubts, *said])
     return {

@@ -30,6 +30,11 @@ class SplitSettings(Settings):
 
 class TrainSettings(LearnerSettings):
     validations: int = Field(20, ge=1, description="Times that the policy is judged on the validation period.")
+    patience: int = Field(
+        2_000_000,
+        ge=0,
+        description="Stop after these steps and five validations with no better policy; 0 is never.",
+    )
     average: bool = Field(True, description="Without a forecast and on few bars, keep the mean of the checkpoints.")
     checkpoint_seconds: float = Field(10.0, ge=0, description="Time between checkpoints.")
     tensorboard: bool | None = Field(None, description="Write TensorBoard curves; unset, when it is installed.")
@@ -38,8 +43,9 @@ class TrainSettings(LearnerSettings):
 
 
 def as_stored(config: dict[str, Any]) -> dict[str, Any]:
-    """Settings that were stored before there was a forecast go on without one, and keep their best checkpoint."""
-    return {"forecast": {"mode": "off"}, "average": False} | config
+    """Settings that were stored before there was a forecast go on without one, to their last step, and keep their best
+    checkpoint."""
+    return {"forecast": {"mode": "off"}, "average": False, "patience": 0} | config
 
 
 def learner_of(policy: "Policy") -> dict[str, Any]:

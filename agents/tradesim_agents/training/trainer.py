@@ -25,6 +25,7 @@ from tradesim_agents.training.settings import TrainSettings
 
 ALONE = Ranks()
 LOOSENING = 1.5
+PATIENT_VALIDATIONS = 5
 
 
 class Diverged(InputError):
@@ -47,6 +48,7 @@ class Trainer:
         setup = Setup(problem, self.settings, self.device, ranks, self.bus)
         self.learner: Learner = pkgutil.resolve_name(settings.learner)(setup)
         self.step, self.updates, self.seconds = 0, 0, 0.0
+        self.improved_at = 0  # the step of the last checkpoint that was better than all before it
         self.keeper = Keeper(problem, self.policy(), settings.average and settings.network == "mlp")
         self.votes: dict[str, bool] = {}
 
@@ -55,8 +57,18 @@ class Trainer:
         return self.keeper.best
 
     @property
+    def stalled(self) -> bool:
+        """Whether, as of the latest validation, it has stopped learning with steps to spare."""
+        settings, due = self.settings, self._validations_due(self.step)
+        waited = due**2 * settings.steps // settings.validations**2 - self.improved_at
+        tried = due - self._validations_due(self.improved_at) >= PATIENT_VALIDATIONS
+        return tried and 0 < settings.patience <= waited and self.step < settings.steps and not self.keeper.settles
+
+    @property
     def finished(self) -> bool:
-        return self.step >= self.settings.steps if LEARNERS[self.settings.algo].takes_steps else self.updates > 0
+        if not LEARNERS[self.settings.algo].takes_steps:
+            return self.updates > 0
+        return self.step >= self.settings.steps or self.stalled
 
     def advance(self, **wishes: bool) -> dict[str, Any]:
         """One update; returns its line of the log. Afterwards `votes` says which `wishes` any rank had."""
@@ -73,15 +85,14 @@ class Trainer:
                 f"Lower {settings.algo}.learning_rate or the reward weights."
             )
 
-        validated = self._validations_due()
+        validated = self._validations_due(self.step)
         self.step, self.updates = self.step + steps, self.updates + 1
         line: dict[str, Any] = {"step": self.step, "update": self.updates, **{name: self.bus[name] for name in LOGGED}}
         line |= {"rollout_steps": rollout_steps, **measured}  # the length that this update used
-        if self._validations_due() > validated and self.ranks.leads:
-            result = self.keeper.offer(self.policy(), self.step, self.finished)
-            line |= {f"validation_{name}": value for name, value in result.items()}
-        if self._validations_due() > validated and self.problem.forecast:
-            self._loosen()
+        if self._validations_due(self.step) > validated:
+            line |= {f"validation_{name}": value for name, value in self._validate().items()}
+        if self.stalled:
+            line["stalled"] = 1
         self.seconds += time.perf_counter() - began
         return line | {"seconds": round(self.seconds, 3)}
 
@@ -92,14 +103,20 @@ class Trainer:
         model, state = self.learner.actor()
         return Policy(model, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state)
 
-    def _validations_due(self) -> int:
+    def _validations_due(self, step: int) -> int:
         """They come thickest early on: with few bars the best policy is an early one, before it has learned noise."""
-        return math.isqrt(min(self.step, self.settings.steps) * self.settings.validations**2 // self.settings.steps)
+        return math.isqrt(min(step, self.settings.steps) * self.settings.validations**2 // self.settings.steps)
 
-    def _loosen(self) -> None:
-        """Leaving the rule has paid, so the KL controller may let the policy go further. Only the leader knows."""
-        paid = self.ranks.mean(self.bus.tensor.new_full((), self.best is not None and self.best.step == self.step))
-        self.bus.slot("kl_target").mul_(torch.where(paid > 0, LOOSENING, 1))
+    def _validate(self) -> dict[str, float]:
+        """Only the leader judges, and the other ranks hear whether the checkpoint was better."""
+        result, better = self.keeper.offer(self.policy(), self.step) if self.ranks.leads else ({}, False)
+        if self.ranks.mean(self.bus.tensor.new_full((), better)):
+            self.improved_at = self.step
+            if self.problem.forecast:  # leaving the rule has paid, so the KL controller may let the policy go further
+                self.bus.slot("kl_target").mul_(LOOSENING)
+        if self.finished:
+            self.keeper.conclude(self.step)
+        return result
 
 
 @torch_defaults()

@@ -10,19 +10,19 @@ from tradesim_agents.control.controllers import Controllers, noise_ratio, steps_
 from tradesim_agents.ranks import Ranks
 from tradesim_agents.training.settings import TrainSettings
 
-# Target, Wiener gain, inputs, and rollout_steps after each.
+# The first length, target, Wiener gain, inputs, and rollout_steps after each.
 ROLLOUTS = {
-    "bootstrap, cold start, noise floor": (5, 0, [99, 0, 0.049, 5], [2048] * 4),
-    "band edges hold": (5, 0, [5, 7.5, 3.34, 5], [2048] * 4),
-    "widens to the cap": (5, 0, [1e6] * 12, [
-        2048, 3072, 3686.4, 4423.68, 5308.417, 6370.1, 7098.86, 7536.116, 7798.47, 7955.882, 8050.329, 8106.998]),
-    "shrinks to the floor": (5, 0.1, [1] * 18, [
-        2048, 1365.333, 1183.289, 1025.517, 888.782, 770.277, 667.574, 578.564, 501.422, 434.566, 376.624, 328.374,
+    "bootstrap, cold start, noise floor": (0, 5, 0, [99, 0, 0.049, 5], [256] * 4),
+    "the first move is in full": (256, 5, 0, [1, 9, 9], [256, 384, 460.8]),
+    "band edges hold": (2048, 5, 0, [5, 7.5, 3.34, 5], [2048] * 4),
+    "widens to the cap": (3072, 5, 0, [1e6] * 10, [
+        3686.4, 4423.68, 5308.417, 6370.1, 7098.86, 7536.116, 7798.47, 7955.882, 8050.329, 8106.998]),
+    "shrinks to the floor": (1365.333, 5, 0.1, [1] * 16, [
+        1183.289, 1025.517, 888.782, 770.277, 667.574, 578.564, 501.422, 434.566, 376.624, 328.374,
         299.425, 282.055, 271.633, 265.38, 261.628, 259.377]),
-    "gain above its floor": (5, 0.8, [9, 9, 9, 1, 1, 5, 9], [
-        2048, 3072, 4300.8, 3153.92, 2312.875, 2312.875, 3238.025]),
-    "just above the noise floor": (5, 0, [5, 0.051, 0.051], [2048, 1365.333, 1183.289]),
-    "another target": (20, 0.5, [20, 31, 29, 13, 0.19], [2048, 3072, 3072, 2560, 2560]),
+    "gain above its floor": (3072, 5, 0.8, [9, 1, 1, 5, 9], [4300.8, 3153.92, 2312.875, 2312.875, 3238.025]),
+    "just above the noise floor": (1365.333, 5, 0, [0.049, 0.051], [1365.333, 1183.289]),
+    "another target": (3072, 20, 0.5, [29, 13, 0.19, 31], [3072, 2560, 2560, 3200]),
 }  # fmt: skip
 DIVERSITY = {
     "healthy": ([0.7, 0.55, 0.9], [0.15] * 3),
@@ -58,9 +58,9 @@ def lengths(control, noise_ratios):
 
 @pytest.mark.parametrize("case", ROLLOUTS)
 def test_rollout_controller_traces(case):
-    target, gain, inputs, expected = ROLLOUTS[case]
+    first, target, gain, inputs, expected = ROLLOUTS[case]
     bus = controllers().bus
-    bus["rollout_steps"], bus["noise_target"], bus["noise_gain"] = 0, target, gain
+    bus["rollout_steps"], bus["noise_target"], bus["noise_gain"] = first, target, gain
     assert trace(bus, rules.control_rollout, "noise_ratio", inputs, "rollout_steps") == pytest.approx(
         expected, abs=0.01
     )
@@ -95,23 +95,36 @@ def test_the_kl_coefficient_follows_its_target_and_stays_off_when_off():
 
 def test_the_default_target_is_the_median_of_the_first_five_updates():
     control = controllers()
-    assert lengths(control, [30, 10, 50, 20]) == [2048] * 4
+    assert lengths(control, [30, 10, 50, 20]) == [256] * 4
     assert control.bus.slot("noise_target") == 0
-    lengths(control, [24, 99])
-    assert control.bus.slot("noise_target") == 24
+    assert lengths(control, [24, 24]) == [256] * 2
+    assert control.bus.slot("noise_target") == 24 * 2048 / 256
+
+
+@pytest.mark.parametrize(("target", "last"), [(None, 5), (80, 80)])
+def test_only_the_default_target_tightens_and_the_rollout_follows_it(target, last):
+    control = controllers(rollout={"target": target})
+    seen = lengths(control, [10] * 5)
+    for _ in range(100):
+        control.after_steps(0.01)
+        seen += lengths(control, [10])
+    assert control.bus.slot("noise_target").item() == pytest.approx(last, rel=1e-4)
+    assert seen == sorted(seen)
+    assert seen[15] == 256
+    assert 10 * 2048 / last / 1.5 < seen[-1] <= 10 * 2048 / last
 
 
 def test_the_rollout_widens_settles_and_comes_back():
-    seen = lengths(controllers(), [10] * 10 + [40] * 40 + [10] * 40)
-    assert seen[9] == 2048
-    assert 5000 < seen[49] < 0.95 * 8192
+    seen = lengths(controllers(), [10] * 10 + [80] * 40 + [10] * 40)
+    assert seen[9] == 256
+    assert 2048 / 1.5 < seen[49] < 2048 * 1.5
     assert seen[35] == seen[49]
-    assert seen[-1] <= 3072
+    assert seen[-1] <= 384
 
 
 def test_the_rollout_holds_while_nothing_is_measured():
-    seen = lengths(controllers(), [10] * 10 + [1] * 3 + [0] * 20)
-    assert seen[12] < 2048
+    seen = lengths(controllers(), [10] * 10 + [99] * 3 + [0] * 20)
+    assert seen[12] > 256
     assert set(seen[12:]) == {seen[12]}
 
 
@@ -122,7 +135,7 @@ def test_a_rank_that_measured_nothing_does_not_dilute_the_noise_ratio():
 
     control = Controllers(TrainSettings.parse(), Bus(Cpu()), BesideAFlatRank(), False, True)
     lengths(control, [10])
-    assert control.bus.slot("noise_ratio") == 10
+    assert control.bus.slot("noise_ratio") == 10 * 2048 / 256
 
 
 def test_controllers_that_are_off_leave_their_slots_alone():

@@ -98,10 +98,11 @@ def test_an_update_stops_early_once_the_policy_has_moved_too_far():
 
 
 @pytest.mark.parametrize(
-    ("fixed", "length", "steps"), [(None, 256, 1), (None, 2048, 8), (None, 8192, 32), (256, 256, 8)]
+    ("envs", "fixed", "length", "steps"),
+    [(48, None, 256, 1), (256, None, 256, 4), (768, None, 256, 8), (48, None, 8192, 32), (48, 256, 256, 8)],
 )
-def test_minibatches_keep_their_size_when_the_controller_moves_the_rollout(fixed, length, steps):
-    given = {"num_envs": 48, "ppo.target_kl": 1e9, "rollout.fixed_steps": fixed}
+def test_minibatches_follow_the_rollouts_length(envs, fixed, length, steps):
+    given = {"num_envs": envs, "ppo.target_kl": 1e9, "rollout.fixed_steps": fixed}
     trainer = Trainer(*problem(planted_signal(2000, 0, seed=1), **given))
     trainer.bus["rollout_steps"] = length
     trainer.advance()
@@ -110,7 +111,7 @@ def test_minibatches_keep_their_size_when_the_controller_moves_the_rollout(fixed
 
 @pytest.mark.parametrize(("envs", "minibatches"), [(32, 48), (32, 256), (96, 7), (1, 8)])
 def test_a_pass_has_as_many_minibatches_as_were_asked_for(envs, minibatches):
-    given = {"num_envs": envs, "ppo.target_kl": 1e9, "ppo.minibatches": minibatches}
+    given = {"num_envs": envs, "ppo.target_kl": 1e9, "ppo.minibatches": minibatches, "rollout.fixed_steps": 2048}
     trainer = Trainer(*problem(planted_signal(2000, 0, seed=1), **given))
     trainer.advance()
     assert trainer.learner.optimiser.count == minibatches

@@ -154,6 +154,6 @@ def test_two_ranks_train_one_policy_on_envs_of_their_own(tmp_path):
         np.testing.assert_array_equal(first[name], second[name])
     assert not (first["envs.cursor"] == second["envs.cursor"]).all(1).any()
     log = runs.read_log(tmp_path / "run")
-    assert log[0]["step"] == 2 * 2048
+    assert log[0]["step"] == 2 * 256
     assert any(line["stopped_early"] == 1 for line in log)
     assert len({line["rollout_steps"] for line in log}) > 1

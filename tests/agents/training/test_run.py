@@ -34,7 +34,7 @@ def test_the_folder_holds_the_settings_the_log_and_the_test_backtest(run):
     assert TrainSettings.parse(config).plain() == config
     assert (manifest["format_version"], manifest["seed"], len(manifest["data"]["sha256"])) == (1, 0, 64)
     log = runs.read_log(run.path)
-    assert (log[0]["step"], log[0]["rollout_steps"], log[-1]["step"]) == (2048, 2048, 40_000)
+    assert (log[0]["step"], log[0]["rollout_steps"], log[-1]["step"]) == (256, 256, 40_000)
     assert json.loads((run.path / "test" / "metrics.json").read_text()) == run.metrics
     curves = EventAccumulator(str(run.path / "tensorboard")).Reload()
     for name in ("rollout_steps", "entropy_coef", "diversity", "diversity_weight", "kl_coef"):

@@ -1,0 +1,50 @@
+"""A run stops once it has stopped learning."""
+
+import pytest
+
+from tests.agents.learners.test_learning import problem
+from tradesim import Notice, runs
+from tradesim.market.synthetic import planted_signal
+from tradesim_agents import train
+from tradesim_agents.training.settings import TrainSettings, as_stored
+from tradesim_agents.training.trainer import fit
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+NOISE = planted_signal(3000, 0, seed=1)
+GIVEN = {"steps": 100_000, "num_envs": 64, "patience": 20_000, "device": "cpu"}
+
+
+class Interruption(Exception):
+    pass
+
+
+def test_a_run_that_learns_nothing_stops_early_says_so_and_resumes_to_the_same_end(tmp_path):
+    with pytest.warns(Notice, match=r"stopped at 20,\d+ of 100,000 steps.*started from. Set patience=0"):
+        whole = train(NOISE, out=tmp_path / "whole", **GIVEN)
+    assert ["stalled" in line for line in runs.read_log(whole.path)][-2:] == [False, True]
+
+    def interrupt(update):
+        if update.log["step"] > 10_000:
+            raise Interruption
+
+    with pytest.raises(Interruption):
+        train(NOISE, out=tmp_path / "parts", on_update=interrupt, checkpoint_seconds=0, **GIVEN)
+    assert train(NOISE, out=tmp_path / "parts", resume=True).summary["steps"] == whole.summary["steps"]
+
+
+def test_patience_is_counted_from_the_last_better_checkpoint():
+    given = GIVEN | {"steps": 400_000, "validations": 40, "patience": 50_000, "average": False}
+    best, log = fit(*problem(planted_signal(5000, 0.4, seed=1), **given))
+    first = min(line["step"] for line in log if line.get("validation_return") == best.validation["return"])
+    assert best.beats_flat
+    assert first + 50_000 <= log[-1]["step"] < 400_000
+
+
+@pytest.mark.parametrize("given", [{"patience": 0}, {"validations": 4}, {"algo": "direct"}], ids=str)
+def test_these_take_every_step(given):
+    _, log = fit(*problem(NOISE, **GIVEN | {"validations": 20} | given))
+    assert log[-1]["step"] >= 100_000
+
+
+def test_settings_stored_without_patience_have_none():
+    assert TrainSettings.parse(as_stored({})).patience == 0
