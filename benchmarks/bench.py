@@ -1,4 +1,4 @@
-"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 20 minutes.
+"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 25 minutes.
 
 The peers are installed under .peers/, and are never dependencies: backtesting.py is AGPL, cvxportfolio GPL, and
 vectorbt carries the Commons Clause.
@@ -26,6 +26,9 @@ from tradesim_agents.experiments.yardstick import best_band_bps
 HERE = Path(__file__).parent
 RELEASE = "95c13eb"
 PANELS = (30, 500)  # symbols, of 5,000 bars each
+SB3 = {"n_steps": 64, "batch_size": 512, "n_epochs": 4, "learning_rate": 1e-3}
+# For each strength, the bars, and Stable-Baselines3's best set-ups out of seven that were tried on other seeds.
+RACES = {0.15: (200_000, [SB3, SB3 | {"n_steps": 32, "n_epochs": 2, "learning_rate": 3e-3}]), 0.05: (1_000_000, [SB3])}
 # torch is installed first and alone, so that pip takes a CPU build where there is one.
 PEERS = {
     "torchtrade": [["torch==2.13.0"], ["torchtrade==0.1.0", "pyarrow"]],
@@ -90,7 +93,7 @@ def comparisons(bars, long_bars, panels, run):
     ppo = {"n_steps": 64, "batch_size": 4096}
     dqn = {"batch_size": 512, "train_freq": 1, "gradient_steps": 1, "buffer_size": 100_000}
 
-    plain = {"forecast.mode": "off"}
+    plain = {"forecast.mode": "off", "patience": 0}  # the bars are noise, and every step is to be taken
     our_dqn = plain | {"algo": "dqn", "dqn.replay_ratio": 8, "steps": 750_000, "num_envs": 768}  # batches of 3,072
 
     def ours(case, **arguments):
@@ -189,14 +192,22 @@ def compare(chosen, rounds):
 
 def race(folder, rounds):
     files = {"bars": f"{folder}/signal.parquet", "fresh": f"{folder}/fresh.parquet"}
-    planted_signal(200_000, 0.15, seed=1).to_parquet(files["bars"])
-    (fresh := planted_signal(100_000, 0.15, seed=2)).to_parquet(files["fresh"])
-    goal = 0.8 * best_band_bps(Pool(fresh), MarketSettings(), np.arange(0, 1.21, 0.05))
-    for peer, limit in (("tradesim", {}), ("sb3", {"most_seconds": 60})):
-        times = [run(peer, "teach", **files, goal_bps=goal, seed=seed, **limit)["seconds"] for seed in range(rounds)]
-        print(
-            f"{peer} PPO reaches 80% of the band rule in {median(times):.1f} s ({min(times):.1f} to {max(times):.1f})"
-        )
+    print("| strength | contestant | seconds to 80% of the band rule | seed by seed | sooner than the peer | target |")
+    for strength, (bars, set_ups) in RACES.items():
+        planted_signal(bars, strength, seed=1).to_parquet(files["bars"])
+        (fresh := planted_signal(100_000, strength, seed=2)).to_parquet(files["fresh"])
+        goal = 0.8 * best_band_bps(Pool(fresh), MarketSettings(), np.arange(0, 1.21, 0.05))
+
+        def times(peer, seeds, goal=goal, **arguments):
+            return [run(peer, "teach", **files, goal_bps=goal, seed=seed, **arguments)["seconds"] for seed in seeds]
+
+        seeds = range(max(rounds, 5))
+        theirs = min((times("sb3", seeds, most_seconds=15, envs=64, settings=each) for each in set_ups), key=median)
+        ours = {"forecast off": times("tradesim", seeds, forecast="off")}
+        ours["forecast on"] = times("tradesim", range(1), forecast="auto")  # its fit is the same for every seed
+        for name, each in {"Stable-Baselines3": theirs, **ours}.items():
+            spread, ratio = f"{min(each):.2f} to {max(each):.2f}", median(theirs) / median(each)
+            print(f"| {strength} | {name} | {median(each):.2f} | {spread} | {ratio:.2f}× | 3× |", flush=True)
 
 
 if __name__ == "__main__":
@@ -217,7 +228,7 @@ if __name__ == "__main__":
     print(f"{platform.machine()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, medians of {given.rounds}")
     with tempfile.TemporaryDirectory() as scratch:
         if wanted("startup"):
-            startup.report(scratch)
+            startup.report(scratch, release())
         million = minute_bars(1_000_000, f"{scratch}/bars.parquet")
         real = Path(os.environ.get("TRADESIM_REAL_DATA", scratch), "bars/nq_front_1m.parquet")
         long_bars = str(real) if real.exists() else minute_bars(1_400_000, f"{scratch}/long.parquet")

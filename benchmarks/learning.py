@@ -5,6 +5,7 @@ Finished runs are kept in --results, so a stopped benchmark goes on where it was
 
 import argparse
 import json
+import math
 import time
 import tracemalloc
 from dataclasses import replace
@@ -12,14 +13,16 @@ from pathlib import Path
 from statistics import median
 
 import planted
-import torch
 
-from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS
+from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.scoring import judge
+from tradesim.market.periods import Period
 from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.trainer import Trainer, fit
 
 ALGOS = ("ppo", "dqn")
 SEEDS = range(11, 16)
+LENGTHS = (None, 256, 512, 2048, 8192)
 PLAIN = {"forecast.mode": "off"}
 # Ablations get a smaller budget, where differences show, and three seeds.
 SHORT = {"ppo": 2_000_000, "dqn": 1_000_000}
@@ -51,31 +54,34 @@ def remembered(work, *arguments):
 
 def learn(market, algo, seed, changes):
     best, log = fit(*planted.prepare(market, algo, seed, **changes))
-    lengths = [line["rollout_steps"] for line in log]
-    bound = [steps <= 1.05 * FEWEST_ROLLOUT_STEPS or steps >= 0.95 * MOST_ROLLOUT_STEPS for steps in lengths]
-    return planted.score(market, best.policy) | {
-        "at_bound": sum(bound) / len(log),
-        "lengths": [min(lengths), max(lengths)],
-    }
+    return planted.score(market, best.policy) | {"steps": log[-1]["step"], "length": log[-1]["rollout_steps"]}
 
 
-def disturb(algo, seed, deviations):
-    """Add noise to the rewards through the middle third of a default run; `rollout_steps` at each update, by third."""
-    problem, settings = planted.prepare("0.15", algo, seed, **PLAIN)
-    trainer, thirds = Trainer(problem, settings), [[], [], []]
-    collector, generator = trainer.learner.collector, torch.Generator().manual_seed(seed)
-    collect = collector.collect
-
-    def noisy(*arguments):
-        rollout = collect(*arguments)
-        if 3 * trainer.step // settings.steps == 1:
-            rollout.rewards.add_(deviations * collector.unit * torch.randn(rollout.rewards.shape, generator=generator))
-        return rollout
-
-    collector.collect = noisy
-    while not trainer.finished:
-        thirds[3 * trainer.step // settings.steps].append(round(trainer.advance()["rollout_steps"]))
-    return thirds
+def times_to_learn(signal, seed):
+    """For each rollout length, the seconds of plain PPO until its latest policy earns 80% of the band rule. The
+    changing signal means the opposite for the first 500,000 steps, and the time is from when it turns."""
+    market, times = "0.05" if signal == "weak" else "0.15", {}
+    problem, settings = planted.prepare(market, "ppo", seed, steps=5_000_000, patience=0, **PLAIN)
+    column = problem.simulation.market.features[:, problem.simulation.layout.columns.index("feature_signal")]
+    pool, band_bps = planted.fresh(market, 100_000)
+    unseen = Simulation.build(pool, settings, problem.simulation.layout)
+    Trainer(problem, settings).advance()  # loads the kernels
+    for length in LENGTHS:
+        trainer = Trainer(problem, settings.parse(settings.plain(), {"rollout.fixed_steps": length, "validations": 1}))
+        if signal == "changing":
+            column *= -1
+            while trainer.step < 500_000:
+                trainer.advance()
+            column *= -1
+        start, began, times[str(length)] = trainer.step, trainer.seconds, math.inf
+        while not trainer.finished:
+            due = trainer.step + (trainer.step - start) // 16  # judging takes longer than an update
+            while trainer.step <= due and not trainer.finished:
+                trainer.advance()
+            if judge(trainer.policy(), unseen, Period())["return_bps"] >= 0.8 * band_bps:
+                times[str(length)] = trainer.seconds - began
+                break
+    return times
 
 
 def fine_tune(seed):
@@ -140,9 +146,8 @@ def million():
         row(market, f"{planted.fresh(market)[1]:.2f} bp", *(cell(market, algo, SEEDS, {}) for algo in ALGOS))
     for algo in ALGOS:
         runs = [remembered(learn, market, algo, seed, {}) for market in markets for seed in SEEDS]
-        lengths = [steps for run in runs for steps in run["lengths"]]
-        print(f"{algo}: rollout_steps from {min(lengths):.0f} to {max(lengths):.0f};", end=" ")
-        print(f"at most {max(run['at_bound'] for run in runs):.0%} of a run's updates near a bound")
+        steps, lengths = (sorted(run[name] for run in runs) for name in ("steps", "length"))
+        print(f"{algo} took {steps[0]:,} to {steps[-1]:,} steps; last lengths {lengths[0]:.0f} to {lengths[-1]:.0f}")
 
 
 def ablation():
@@ -164,9 +169,11 @@ def ablation():
 
 
 def controller():
-    for algo in ALGOS:
-        before, during, after = remembered(disturb, algo, SEEDS[0], 3)
-        print(f"{algo}: before {before[-3:]}, with noise {during}, after {after[:14]} ... {after[-1]}")
+    row("signal", *(str(length or "controller") for length in LENGTHS))
+    for signal in ("strong", "weak", "changing"):
+        runs = [remembered(times_to_learn, signal, seed) for seed in SEEDS]
+        times = ([run[str(length)] for run in runs] for length in LENGTHS)
+        row(signal, *(f"{median(each):.2f} ({max(each):.2f})" for each in times))
 
 
 if __name__ == "__main__":

@@ -35,10 +35,10 @@ MILLION_STEPS = {"ppo": 10_000_000, "dqn": 3_000_000}
 
 
 @cache
-def fresh(market):
+def fresh(market, bars=FRESH_BARS):
     """Bars that no run trains on, and the best band rule's mean log return on them, in basis points."""
     kind, fee_bps, _ = MARKETS[market]
-    pool, settings = Pool(planted_signal(FRESH_BARS, seed=FRESH_SEED, **kind)), MarketSettings(fee_bps=fee_bps)
+    pool, settings = Pool(planted_signal(bars, seed=FRESH_SEED, **kind)), MarketSettings(fee_bps=fee_bps)
     return pool, best_band_bps(pool, settings, np.arange(0, 1.51, 0.05), kind.get("shape", "single"))
 
 

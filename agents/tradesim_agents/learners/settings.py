@@ -64,7 +64,7 @@ class PolicyGradientSettings(Settings):
     max_grad_norm: float = Field(0.5, gt=0, description="Gradients are clipped to this norm.")
     target_kl: float = Field(0.02, gt=0, description="An update stops once the policy has moved 1.5 times this far.")
     hold_bias: float = Field(
-        3.5, description="Without a forecast, added at first to the logit of keeping the position; then learned."
+        2.5, description="Without a forecast, added at first to the logit of keeping the position; then learned."
     )
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # they load numba
     from tradesim_agents.learners.forecast.fitted import Fitted
     from tradesim_agents.training.keeper import Best
 
-FEW_UPDATES = 20  # a fifth of what the default num_envs aims at
+FEW_UPDATES = 20
 KEPT = 1 / 3  # of its return a bar in training, below which a policy's test shows overfitting
 
 
