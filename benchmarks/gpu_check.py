@@ -1,7 +1,4 @@
-"""Checks tradesim on a GPU within eight minutes, from a checkout and with no network. See docs/gpu.md.
-
-python3 benchmarks/gpu_check.py [--wheels FOLDER] [--out gpu-check.json] [--rehearse]
-"""
+"""Checks tradesim on a GPU within eight minutes, from a checkout and with no network. See docs/gpu.md."""
 
 import argparse
 import json
@@ -153,7 +150,7 @@ def main(given):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--wheels", type=Path, help="as `make gpu-wheels` downloads them")
-    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the file for the results")
     parser.add_argument("--rehearse", action="store_true", help="let the CPU and Numba's simulator stand in")
     parser.add_argument("--call", nargs="+", help=argparse.SUPPRESS)
     if (arguments := parser.parse_args()).call:

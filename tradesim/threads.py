@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -120,7 +120,10 @@ def for_each(work: Callable[[Any], None], parts: Sequence[Any]) -> None:
     if len(parts) < 2:
         list(map(work, parts))
         return
-    with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS) as pool:
+    count = numba.config.NUMBA_NUM_THREADS
+    with suppress(ValueError):  # Numba's have not started, and asking for their number would start them
+        count = numba.threading_layer() and numba.get_num_threads()
+    with ThreadPoolExecutor(count) as pool:
         list(pool.map(work, parts))
 
 

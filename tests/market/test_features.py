@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.bars import WARM_UP, bars_of, make_env, observations, random_bars, repriced, several
 from tradesim import InputError, Notice
+from tradesim.market import indicators
 from tradesim.market.features import Scaling, last_finished
+from tradesim.market.synthetic import planted_signal
 
 LAYOUTS = [{}, {"window": 5}, {"slow_timeframe": "3h"}, {"window": 2, "slow_timeframe": "3h"}]
 
@@ -144,3 +146,11 @@ def test_scaling_keeps_to_what_it_was_fitted_on():
 def test_bad_choices(chosen, message):
     with pytest.raises(InputError, match=message):
         make_env(market(0), **chosen)
+
+
+def test_features_made_in_pieces_are_those_of_one_pass(monkeypatch):
+    bars = planted_signal(1000, 0, seed=0)
+    ohlcv = [bars[name].to_numpy() for name in ("open", "high", "low", "close", "volume")]
+    whole = indicators.bar_features(*ohlcv)
+    monkeypatch.setattr(indicators, "_PIECE", 37)
+    np.testing.assert_equal(indicators.bar_features(*ohlcv), whole)

@@ -40,7 +40,7 @@ def choose(asked: str, needs_torch: bool = False, legs: int = FEWEST_LEGS) -> Ch
         reason = f"with under {FEWEST_LEGS:,} envs, a step takes less time than a GPU's launches"
         if os.path.exists(DRIVER):
             notify(f"Using the CPU, not the GPU: {reason}. Give device cuda to use it anyway.")
-        return Choice("cpu", reason)
+        return Choice("cpu", f"{reason}, so no GPU was looked for")
     problem = _gpu_problem() or (_torch_problem() if needs_torch else None)
     if problem is None:
         from tradesim.engine import cuda

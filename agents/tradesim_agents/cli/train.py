@@ -24,6 +24,8 @@ def _show(result: frame.Result) -> None:
         tables.say(
             f"Trained {result['algo']} on {result['bars']}, {dates['train']}: {result['steps']:,} steps "
             f"at {result['steps_per_second']:,.0f} a second, on {result['device']}."
+            + " It was not learning, so it stopped early."
+            * result.get("stalled", False)
         )
     averaged = result["validation"].get("checkpoints")
     kept = f"the mean of {averaged} checkpoints" if averaged else f"step {result['best_step']:,}"

@@ -7,12 +7,16 @@ from torch import Tensor
 
 from tradesim_agents.control import rules
 from tradesim_agents.control.bus import Bus
-from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS, ControlSettings
+from tradesim_agents.control.settings import (
+    FEWEST_ROLLOUT_STEPS,
+    MOST_ROLLOUT_STEPS,
+    USUAL_ROLLOUT_STEPS,
+    ControlSettings,
+)
 from tradesim_agents.ranks import Ranks
 
 GROUP = 32  # `rollout_steps` counts the transitions of this many envs
 NOISE_WINDOW = 8
-TIGHTENING = 16  # of the default noise target, over a whole run
 LOGGED = (
     *("rollout_steps", "noise_ratio", "noise_target", "noise_gain"),
     *("diversity", "diversity_weight", "entropy", "entropy_coef", "kl", "kl_coef"),
@@ -52,7 +56,7 @@ class Controllers:
         bus["entropy_coef"] = settings.entropy.baseline * has_entropy
         bus["kl_coef"], bus["kl_target"] = settings.kl.coef * has_reference, settings.kl.target
         bus["noise_target"] = settings.rollout.target or 0
-        bus["rollout_steps"] = settings.rollout.fixed_steps or 0
+        bus["rollout_steps"] = settings.rollout.fixed_steps or settings.rollout.first_steps or 0
         bus.apply(rules.control_rollout)
         bus.read({})
 
@@ -60,9 +64,11 @@ class Controllers:
         return steps_per_env(self.bus["rollout_steps"], num_envs)
 
     def after_steps(self, share: float) -> None:
-        """This share of the run has passed. Early updates need only a rough direction, and later ones a fine one."""
-        if self.settings.rollout.target is None:
-            self.bus.slot("noise_target").mul_(TIGHTENING**-share)
+        """This share of the run has passed. Early updates need only a rough direction, and later ones a fine one, so
+        the default target falls until the first updates' noise would call for the usual length."""
+        if (rollout := self.settings.rollout).target is None:
+            first = rollout.first_steps or FEWEST_ROLLOUT_STEPS
+            self.bus.slot("noise_target").mul_((first / USUAL_ROLLOUT_STEPS) ** share)
 
     def after_rollout(self, action_counts: Tensor) -> Tensor:
         """Each action's diversity bonus, in the reward's own units."""

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from tradesim.config import Settings
 
+# Kernels bake these in, so tradesim.compiling watches this file.
 FEWEST_ROLLOUT_STEPS, USUAL_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS = 256, 2048, 8192
 
 
@@ -16,9 +17,13 @@ class RolloutSettings(Settings):
         le=MOST_ROLLOUT_STEPS,
         description="Switch the controller off and use this length.",
     )
-    target: float | None = Field(
-        None, gt=0, description="Noise ratio aimed at; unset, it starts at the first and falls."
+    first_steps: int | None = Field(
+        None,
+        ge=FEWEST_ROLLOUT_STEPS,
+        le=USUAL_ROLLOUT_STEPS,
+        description="The controller's first length; unset, 256, or 2,048 for GRPO, a GRU or a portfolio.",
     )
+    target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, from the first five updates.")
 
 
 class Homeostasis(Settings):

@@ -38,7 +38,7 @@ def conclude(
     if stalled := sum("stalled" in record["log"][-1] for record in agents.values()):
         experiment.warn(
             f"{stalled} of {len(trained)} runs tested had stopped learning, and so ended early. "
-            "Set patience=0 to take every step."
+            "New runs with patience=0 take every step."
         )
     if still := sum(result.metrics["constant"] for result in results.values()):
         experiment.warn(f"With {still} of {len(results)} seeds, the policy never changes its position.")

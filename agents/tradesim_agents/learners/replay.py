@@ -11,7 +11,8 @@ PRIORITY_EXPONENT = 0.6
 
 
 class Transitions(NamedTuple):
-    """Columns of one table, so that drawing a batch is one read of each row."""
+    """Columns of one table, so that drawing a batch is one read of each row. Kernels bake their order in, so
+    tradesim.compiling watches this file."""
 
     observations: Tensor  # (rows, size)
     following: Tensor  # (rows, size), up to n steps later

@@ -10,7 +10,12 @@ from tradesim.engine.settings import EnvSettings, RewardSettings
 from tradesim.errors import InputError
 from tradesim.files import storable
 from tradesim.usercode import Code
-from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS, ControlSettings
+from tradesim_agents.control.settings import (
+    FEWEST_ROLLOUT_STEPS,
+    MOST_ROLLOUT_STEPS,
+    USUAL_ROLLOUT_STEPS,
+    ControlSettings,
+)
 
 FEWEST_ENVS = 32  # and `rollout_steps` counts the transitions of this many
 ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # that the default num_envs keeps the longest rollout within
@@ -211,7 +216,10 @@ class LearnerSettings(ControlSettings, EnvSettings):
         envs = self.num_envs or -(
             min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048) // -legs
         )
+        # A short rollout would cut GRPO's returns and a GRU's gradients, and might hold no rebalance.
+        long = self.algo == "grpo" or self.network == "gru" or self.portfolio
         sizes = {
+            "rollout.first_steps": self.rollout.first_steps or (USUAL_ROLLOUT_STEPS if long else FEWEST_ROLLOUT_STEPS),
             "num_envs": envs,
             "dqn.batch_size": self.dqn.batch_size or max(4 * envs, 256),
             "dqn.replay_size": self.dqn.replay_size or min(max(REPLAY_BYTES // (8 * observation_size), 256), 500_000),

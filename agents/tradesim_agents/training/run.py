@@ -262,6 +262,7 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
         "bars": source_name(chosen.manifest["data"]["source"]),
         "algo": trainer.settings.algo,
         "steps": trainer.step,
+        "stalled": trainer.stalled,
         "updates": trainer.updates,
         "seconds": trainer.seconds,
         "steps_per_second": trainer.step / trainer.seconds,

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tradesim.config import Settings
+from tradesim.config import Settings, merge
 from tradesim_agents.learners.settings import LearnerSettings
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class TrainSettings(LearnerSettings):
     patience: int = Field(
         2_000_000,
         ge=0,
-        description="Stop after these steps and five validations with no better policy; 0 is never.",
+        description="Steps, and at least five validations, to wait for a better policy; 0 is all.",
     )
     average: bool = Field(True, description="Without a forecast and on few bars, keep the mean of the checkpoints.")
     checkpoint_seconds: float = Field(10.0, ge=0, description="Time between checkpoints.")
@@ -43,9 +43,9 @@ class TrainSettings(LearnerSettings):
 
 
 def as_stored(config: dict[str, Any]) -> dict[str, Any]:
-    """Settings that were stored before there was a forecast go on without one, to their last step, and keep their best
-    checkpoint."""
-    return {"forecast": {"mode": "off"}, "average": False, "patience": 0} | config
+    """Settings that were stored before there was a forecast go on as 0.1.0 trained."""
+    old = {} if "forecast" in config else {"patience": 0, "rollout.first_steps": 2048, "ppo.hold_bias": 3.5}
+    return merge({"forecast": {"mode": "off"}, "average": False}, old, config)
 
 
 def learner_of(policy: "Policy") -> dict[str, Any]:

@@ -60,9 +60,12 @@ class Trainer:
     def stalled(self) -> bool:
         """Whether, as of the latest validation, it has stopped learning with steps to spare."""
         settings, due = self.settings, self._validations_due(self.step)
-        waited = due**2 * settings.steps // settings.validations**2 - self.improved_at
-        tried = due - self._validations_due(self.improved_at) >= PATIENT_VALIDATIONS
-        return tried and 0 < settings.patience <= waited and self.step < settings.steps and not self.keeper.settles
+        if self.step >= settings.steps or self.keeper.settles or self.keeper.averages:
+            return False
+        explored = int(settings.dqn.explore_share * settings.steps) if settings.algo == "dqn" else 0
+        since = max(self.improved_at, explored)
+        waited = due**2 * settings.steps // settings.validations**2 - since
+        return 0 < settings.patience <= waited and due - self._validations_due(since) >= PATIENT_VALIDATIONS
 
     @property
     def finished(self) -> bool:

@@ -101,7 +101,7 @@ def test_the_default_target_is_the_median_of_the_first_five_updates():
     assert control.bus.slot("noise_target") == 24 * 2048 / 256
 
 
-@pytest.mark.parametrize(("target", "last"), [(None, 5), (80, 80)])
+@pytest.mark.parametrize(("target", "last"), [(None, 10), (80, 80)])
 def test_only_the_default_target_tightens_and_the_rollout_follows_it(target, last):
     control = controllers(rollout={"target": target})
     seen = lengths(control, [10] * 5)

@@ -6,6 +6,7 @@ from tests.agents.learners.test_learning import problem
 from tradesim import Notice, runs
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
+from tradesim_agents.experiments.experiment import OLD_DEFAULTS
 from tradesim_agents.training.settings import TrainSettings, as_stored
 from tradesim_agents.training.trainer import fit
 
@@ -19,8 +20,9 @@ class Interruption(Exception):
 
 
 def test_a_run_that_learns_nothing_stops_early_says_so_and_resumes_to_the_same_end(tmp_path):
-    with pytest.warns(Notice, match=r"stopped at 20,\d+ of 100,000 steps.*started from. Set patience=0"):
+    with pytest.warns(Notice, match=r"stopped at 20,\d+ of 100,000 steps.*started from. A new run with patience=0"):
         whole = train(NOISE, out=tmp_path / "whole", **GIVEN)
+    assert whole.summary["stalled"]
     assert ["stalled" in line for line in runs.read_log(whole.path)][-2:] == [False, True]
 
     def interrupt(update):
@@ -40,11 +42,24 @@ def test_patience_is_counted_from_the_last_better_checkpoint():
     assert first + 50_000 <= log[-1]["step"] < 400_000
 
 
-@pytest.mark.parametrize("given", [{"patience": 0}, {"validations": 4}, {"algo": "direct"}], ids=str)
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"patience": 0},
+        {"validations": 4},
+        {"algo": "direct"},
+        {"average": True},
+        {"algo": "dqn", "dqn.explore_share": 0.9},
+    ],
+    ids=str,
+)
 def test_these_take_every_step(given):
-    _, log = fit(*problem(NOISE, **GIVEN | {"validations": 20} | given))
+    _, log = fit(*problem(NOISE, **GIVEN | {"validations": 20, "average": False} | given))
     assert log[-1]["step"] >= 100_000
 
 
-def test_settings_stored_without_patience_have_none():
-    assert TrainSettings.parse(as_stored({})).patience == 0
+def test_only_settings_that_0_1_0_stored_go_on_with_its_defaults():
+    old, new = (TrainSettings.parse(as_stored(each)) for each in ({"rollout": {"target": 4}}, TrainSettings().plain()))
+    assert (old.patience, old.rollout.first_steps, old.rollout.target, old.ppo.hold_bias) == (0, 2048, 4, 3.5)
+    assert new == TrainSettings()
+    assert TrainSettings.parse(OLD_DEFAULTS).ppo.hold_bias == 3.5
