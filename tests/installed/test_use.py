@@ -83,5 +83,5 @@ def test_it_is_the_wheel_with_the_oldest_versions():
         assert (Path(package.__file__).parent / "py.typed").exists()
     for needed in map(Requirement, metadata.requires("tradesim-rl")):
         if needed.marker is None and needed.specifier:
-            (floor,) = needed.specifier
+            (floor,) = (bound for bound in needed.specifier if bound.operator != "<")
             assert Version(metadata.version(needed.name)) == Version(floor.version), needed

@@ -48,6 +48,8 @@ class Controllers:
     ) -> None:
         """The learner says whether it is held near a reference policy, and whether its loss has an entropy bonus."""
         self.settings, self.bus, self.ranks, self.has_entropy = settings, bus, ranks, has_entropy
+        # How far above the first noise ratios the default target starts, so that the first length holds.
+        self.slack = USUAL_ROLLOUT_STEPS / (settings.rollout.first_steps or FEWEST_ROLLOUT_STEPS)
         for group in ("diversity", "entropy"):
             for name, value in getattr(settings, group).plain().items():
                 if f"{group}_{name}" in rules.SLOTS:
@@ -66,9 +68,8 @@ class Controllers:
     def after_steps(self, share: float) -> None:
         """This share of the run has passed. Early updates need only a rough direction, and later ones a fine one, so
         the default target falls until the first updates' noise would call for the usual length."""
-        if (rollout := self.settings.rollout).target is None:
-            first = rollout.first_steps or FEWEST_ROLLOUT_STEPS
-            self.bus.slot("noise_target").mul_((first / USUAL_ROLLOUT_STEPS) ** share)
+        if self.settings.rollout.target is None:
+            self.bus.slot("noise_target").mul_(self.slack**-share)
 
     def after_rollout(self, action_counts: Tensor) -> Tensor:
         """Each action's diversity bonus, in the reward's own units."""
@@ -86,7 +87,10 @@ class Controllers:
         measuring, noise, entropy, kl = self.ranks.mean(torch.stack([noise.sign(), noise, entropy, kl]))
         for name, value in {"noise_measured": noise / measuring, "entropy": entropy, "kl": kl}.items():
             bus.slot(name).copy_(value.nan_to_num(0, 0, 0))
+        target = bus.slot("noise_target")
+        scale = torch.where(target > 0, 1, self.slack)
         bus.apply(rules.smooth_noise)
+        target.mul_(scale)  # when it has just been set
         if settings.rollout.fixed_steps is None:
             bus.apply(rules.control_rollout)
         if settings.entropy.adaptive and self.has_entropy:

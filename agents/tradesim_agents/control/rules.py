@@ -38,8 +38,7 @@ def smooth_noise(bus: Array) -> None:
     bus[NOISE_GAIN] = bus[SIGNAL_VARIANCE] / variance if variance > 0 else 0.0
     # The measured ratio does not depend on the rollout's length, so alone it gives the controller no feedback.
     # An estimate's variance falls as 1 / length, and the input is scaled likewise.
-    scale = USUAL_ROLLOUT_STEPS / max(bus[ROLLOUT_STEPS], 1.0)
-    bus[NOISE_RATIO] = bus[LEVEL] * scale
+    bus[NOISE_RATIO] = bus[LEVEL] * USUAL_ROLLOUT_STEPS / max(bus[ROLLOUT_STEPS], 1.0)
 
     count = int(bus[COUNT])
     if count < CALIBRATION_UPDATES:
@@ -50,7 +49,7 @@ def smooth_noise(bus: Array) -> None:
         bus[at] = measured
         bus[COUNT] = count + 1
     if bus[COUNT] == CALIBRATION_UPDATES and bus[NOISE_TARGET] == 0:
-        bus[NOISE_TARGET] = bus[SAMPLES + CALIBRATION_UPDATES // 2] * scale
+        bus[NOISE_TARGET] = bus[SAMPLES + CALIBRATION_UPDATES // 2]
 
 
 def control_rollout(bus: Array) -> None:

@@ -33,7 +33,7 @@ def conclude(
     if weak := [record for record in agents.values() if record["validation"]["return_bps"] <= 0]:
         experiment.warn(
             f"In {len(weak)} of {len(trained)} runs tested, nothing beat staying flat on the validation bars."
-            + brevity(max((record["log"][-1] for record in weak), key=lambda line: line["update"]))
+            + brevity(max((record["log"] for record in weak), key=lambda log: log[-1]["update"]))
         )
     if stalled := sum("stalled" in record["log"][-1] for record in agents.values()):
         experiment.warn(

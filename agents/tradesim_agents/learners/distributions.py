@@ -12,7 +12,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.engine.tables import Array
 from tradesim.policies.models import Banded, Perceptron
 from tradesim_agents.learners.band_rule import BandRule, with_scores, with_target
-from tradesim_agents.learners.fused.columns import Column, Number, column, drawn, equal, exp, one_at, softmax, total
+from tradesim_agents.learners.fused.columns import Column, Number, best, column, equal, exp, one_at, softmax, total
 from tradesim_agents.learners.fused.passes import Head
 from tradesim_agents.learners.losses import ACTION, LOG_PROBABILITY, OWN_SLOPE, Objective, weigh
 from tradesim_agents.learners.networks import Mlp
@@ -36,8 +36,8 @@ def _logits(outputs: Column, x: Array, at: Any, band: BandRule, hold_bias: Array
 
 @rule
 def sample_choice(outputs: Column, at: Any, x: Array, band: BandRule, own: Array, noise: Array, out: Array) -> Column:
-    p, log_p = softmax(_logits(outputs, x, at, band, own)[0])
-    action = drawn(p, noise[at])
+    logits = _logits(outputs, x, at, band, own)[0]
+    (p, log_p), action = softmax(logits), best(logits + column(logits, noise, at))
     out[ACTION, at], out[LOG_PROBABILITY, at] = action, total(one_at(p, action) * log_p)
     return p
 
@@ -117,7 +117,9 @@ class Categorical(Distribution):
         return Perceptron(self.net.export(), self.hold_bias.item(), self.band.weight)
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
-        return torch.rand(steps, envs, generator=generator, device=generator.device)
+        """Gumbel noise: the greatest noisy logit is a sample."""
+        uniform = torch.rand(steps, len(self.band.held), envs, generator=generator, device=generator.device)
+        return uniform.clamp_min_(1e-20).log_().neg_().log_().neg_()
 
     def for_env(self, actions: Tensor) -> Tensor:
         return actions

@@ -7,12 +7,13 @@ import numpy as np
 
 from tradesim.errors import notify
 from tradesim.evaluation.metrics import RUIN
+from tradesim_agents.control.settings import USUAL_ROLLOUT_STEPS
 
 if TYPE_CHECKING:  # they load numba
     from tradesim_agents.learners.forecast.fitted import Fitted
     from tradesim_agents.training.keeper import Best
 
-FEW_UPDATES = 20
+FEW_UPDATES = 20  # of the usual length
 KEPT = 1 / 3  # of its return a bar in training, below which a policy's test shows overfitting
 
 
@@ -31,11 +32,11 @@ def findings(
         )
         nor = ", and no checkpoint beat staying flat by more than luck" if log[-1]["step"] else ""
         does = "only holds the smallest of positions, which has no 0" if test["exposure"] else "stays flat"
-        doubts.append(f"{why}{nor}. So the policy {does}.{'' if fitted.too_few else brevity(log[-1])}")
+        doubts.append(f"{why}{nor}. So the policy {does}.{'' if fitted.too_few else brevity(log)}")
     elif not best.beats_flat:
         doubts.append(
             "No checkpoint beat staying flat on the validation bars "
-            f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(log[-1])}"
+            f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(log)}"
         )
     test_bps = 1e4 * math.log(max(1 + test["total_return"], RUIN)) / (test["bars"] - 1)
     if not test["constant"] and training["return_bps"] > max(test_bps / KEPT, 0):
@@ -80,9 +81,10 @@ def up_to_date(result: dict[str, Any]) -> dict[str, Any]:
     return {"reasons": [], **result, "verdict": "inconclusive", "summary": summary}
 
 
-def brevity(last_line: dict[str, Any]) -> str:
+def brevity(log: list[dict[str, Any]]) -> str:
     """What to add when a run found nothing, so that a short one is not taken for proof that there is no edge."""
-    if (updates := last_line["update"]) >= FEW_UPDATES or not last_line["step"]:
+    updates, length = log[-1]["update"], min(log[0].get("rollout_steps") or math.inf, USUAL_ROLLOUT_STEPS)
+    if updates * length >= FEW_UPDATES * USUAL_ROLLOUT_STEPS or not log[-1]["step"] or "stalled" in log[-1]:
         return ""
     count = f"{updates} update{'s' * (updates != 1)}"
     return f" Training ended after only {count}, which may be too few to learn: raise steps, or lower num_envs."

@@ -106,8 +106,8 @@ def test_it_finds_a_planted_signal_and_its_figures_add_up(bars, finished):
 
 
 def test_folds_that_found_nothing_in_few_updates_say_so(bars, tmp_path):
-    result = carry_out("walk-forward", bars, tmp_path, folds=2, fee_bps=500, steps=2048)
-    assert any("only 1 update, which may be too few" in warning for warning in result["warnings"])
+    result = carry_out("walk-forward", bars, tmp_path, folds=2, fee_bps=500, steps=8192)
+    assert any("updates, which may be too few" in warning for warning in result["warnings"])
 
 
 def test_a_fold_learns_only_from_its_own_past(bars, finished, tmp_path):

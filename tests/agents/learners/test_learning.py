@@ -16,7 +16,7 @@ from tradesim_agents.training.trainer import Trainer, fit
 
 
 def likeliest(actor, x):
-    found = actor.sample(x, torch.zeros(len(x)), torch.empty(2, len(x)))
+    found = actor.sample(x, actor.noise(1, len(x), torch.Generator())[0], torch.empty(2, len(x)))
     return found.argmax(0) if len(found) > 1 else actor.for_env(found[0])
 
 
@@ -92,7 +92,8 @@ def test_two_three_step_episodes_give_exactly_six_samples():
 def test_an_update_stops_early_once_the_policy_has_moved_too_far():
     bars = planted_signal(2000, 0, seed=1)
     for target_kl, stopped in ((1e-9, True), (1e9, False)):
-        trainer = Trainer(*problem(bars, num_envs=32, ppo={"target_kl": target_kl, "epochs": 2}))
+        given = {"ppo.target_kl": target_kl, "ppo.epochs": 2, "rollout.first_steps": 2048}
+        trainer = Trainer(*problem(bars, num_envs=32, **given))
         assert trainer.advance()["stopped_early"] == stopped
         assert trainer.learner.optimiser.count == (1 if stopped else 16)
 
@@ -118,7 +119,8 @@ def test_a_pass_has_as_many_minibatches_as_were_asked_for(envs, minibatches):
 
 
 def test_a_policy_that_goes_flat_does_not_pin_the_rollout_at_its_floor():
-    _, log = fit(*problem(planted_signal(20_000, 0, seed=1, volatility=5e-4), steps=300_000))
+    given = {"steps": 300_000, "rollout.first_steps": 2048}
+    _, log = fit(*problem(planted_signal(20_000, 0, seed=1, volatility=5e-4), **given))
     assert log[-1]["diversity"] < 0.1
     assert np.mean([line["rollout_steps"] < 1.05 * 256 for line in log]) < 0.5
 

@@ -105,7 +105,7 @@ def test_overwriting_spares_the_users_own_files(tmp_path):
     (tmp_path / "config.toml").rename(tmp_path / "notes.txt")
     train(BARS, out=tmp_path, steps=4096, seed=1)
     (tmp_path / "test/mine.py").touch()
-    train(BARS, out=tmp_path, steps=2048, seed=2, overwrite=True)
+    train(BARS, out=tmp_path, steps=256, seed=2, overwrite=True)
     assert (tmp_path / "test/mine.py").exists()
     assert (runs.read_manifest(tmp_path)["seed"], len(runs.read_log(tmp_path))) == (2, 1)
     assert (tmp_path / "notes.txt").read_text() == "mine"
@@ -154,9 +154,9 @@ def test_the_bus_can_be_changed_while_training(tmp_path):
     def steer(update):
         update.bus["rollout_steps"], update.bus["diversity_minimum"] = 512, 0.3
 
-    train(BARS, out=tmp_path, steps=3072, on_update=steer)
+    train(BARS, out=tmp_path, steps=1280, on_update=steer)
     log = runs.read_log(tmp_path)
-    assert [line["step"] for line in log] == [2048, 2560, 3072]
+    assert [line["step"] for line in log] == [256, 768, 1280]
     assert log[1]["diversity_weight"] == pytest.approx(0.3)
 
 

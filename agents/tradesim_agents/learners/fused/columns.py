@@ -160,23 +160,6 @@ def _best(*_: Any) -> Any:
     return find
 
 
-def drawn(probabilities: Column, uniform: Number) -> Number:
-    """The place at which their running sum passes a number from 0 to 1."""
-    return (probabilities[:-1].cumsum(0) <= uniform).sum(0)
-
-
-@rule_by_types(drawn)
-def _drawn(*_: Any) -> Any:
-    def draw(probabilities: Column, uniform: Number) -> Number:
-        place = 0
-        for lane in range(width_of(probabilities) - 1):
-            uniform -= _get(probabilities, lane)
-            place += uniform >= 0
-        return place
-
-    return draw
-
-
 def softmax(logits: Column) -> tuple[Column, Column]:
     """The probabilities, and their logs."""
     logs = logits.log_softmax(0)
