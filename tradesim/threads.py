@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -21,10 +22,23 @@ from tradesim.compiling import cached, rule
 
 _PAIR = (types.int64, types.int64)
 _TASK = (*_PAIR, types.int64)  # it is called with two numbers, and the address of its other arguments
-_RUNNER = (types.int64, *_PAIR)
+_RUNNER = (*_PAIR, *_PAIR)
 TASK_BYTES = 4096  # that a task's arguments may take
+Task = tuple[int, int]  # the addresses of its code and of its arguments
+NO_TASK = (0, 0)
 _started = threading.Event()
 _one_at_a_time = threading.Lock()
+
+
+class Room:
+    """For a task's arguments. The task is good for as long as this is kept, and is not given to another."""
+
+    def __init__(self) -> None:
+        self._cells = np.zeros(TASK_BYTES // 8, np.int64)
+        self.address = self._cells.ctypes.data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Room, ()
 
 
 @intrinsic
@@ -71,24 +85,25 @@ def _call(typing: Any, address: Any = None, arguments: Any = None) -> Any:
 
 
 @rule
-def perform(task: tuple[int, int], first: int, second: int) -> None:
+def perform(task: Task, first: int, second: int) -> None:
     _call(task[0], (first, second, task[1]))
 
 
 @rule
-def share_out(runner: int, shares: int, work: Any, arguments: Any) -> None:
-    """Calls the rule `work(share, shares, *arguments)` for each share. A `runner` of 0 keeps them on this thread."""
-    task = task_of(work, arguments, None)
+def share_out(runner: int, shares: int, count: int, task: Task) -> None:
+    """Divides `range(count)`, and performs the task for each share's start and stop. A `runner` of 0 keeps them on this
+    thread."""
     if runner:
-        _call(runner, (shares, task[0], task[1]))
+        _call(runner, (shares, count, task[0], task[1]))
     else:
         for share in range(shares):
-            perform(task, share, shares)
+            perform(task, share * count // shares, (share + 1) * count // shares)
 
 
-def _run(shares: int, address: int, place: int) -> None:
-    for share in numba.prange(shares):
-        perform((address, place), numba.int64(share), shares)
+def _run(shares: int, count: int, address: int, place: int) -> None:
+    for each in numba.prange(shares):
+        share = numba.int64(each)
+        perform((address, place), share * count // shares, (share + 1) * count // shares)
 
 
 _run_kernel = cached(numba.njit(parallel=True, no_cfunc_wrapper=True), _run)

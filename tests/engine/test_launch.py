@@ -29,7 +29,7 @@ def check_launches(cached):
     for settings in SORTS.values():
         batch = resources.default_batch(300, device, **settings)
         step, reset = cuda.kernels(batch.variant)
-        launches += [(step, batch._step, 3, 128), (reset, batch._reset, 3, 128)]
+        launches += [(step, batch.stepper, 3, 128), (reset, batch._reset, 3, 128)]
     for rule in resources.CONTROLLERS:
         device.run_once(rule, device.put(np.zeros(64, np.float32)))
         launches.append((cuda.one_thread_kernel(rule), [*device._launches.values()][-1], 1, 1))

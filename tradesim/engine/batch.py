@@ -87,7 +87,7 @@ class Batch:
 
     def _bind(self, variant: Variant) -> None:
         fixed, moving = (variant, self.envs, self.market, self._spans), (self.state, self.out)
-        self._step = self.device.stepper(*fixed, int(self.autoreset), self.actions, *moving)
+        self.stepper = self.device.stepper(*fixed, int(self.autoreset), self.actions, *moving)
         self._reset, self.variant = self.device.resetter(*fixed, self.requests, *moving), variant
 
     @staticmethod
@@ -114,7 +114,7 @@ class Batch:
 
     def step(self) -> None:
         """Apply `actions`. On a GPU this returns at once, and a fault surfaces in a later call."""
-        self._step()
+        self.stepper()
         if self.out.fault[0]:
             self.check()
 

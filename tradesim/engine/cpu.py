@@ -63,10 +63,9 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
 
     # Numba's cache key pickles this with all that it names, so it must name no intrinsic: each process numbers its own.
     @rule
-    def step_share(
-        share: int, shares: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
+    def step_range(
+        first: int, stop: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
     ) -> None:
-        first, stop = share * len(actions) // shares, (share + 1) * len(actions) // shares
         for env in range(first, stop):
             if variant.portfolio:
                 _ask_for_legs(market, index(state.cursor[index(min(env + 1, stop - 1)), Cursor.ROW]))
@@ -79,15 +78,19 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
     def step(
         runner: int,
         shares: int,
+        room: int,
         market: Market,
         spans: Array,
         autoreset: int,
         actions: Array,
         state: State,
         out: Output,
-    ) -> None:
-        if not refuse(market, autoreset, actions, state, out):
-            threads.share_out(runner, shares, step_share, (market, spans, autoreset, actions, state, out))
+    ) -> threads.Task:
+        """With no shares, it only makes the task."""
+        task = threads.task_of(step_range, (market, spans, autoreset, actions, state, out), room)
+        if shares and not refuse(market, autoreset, actions, state, out):
+            threads.share_out(runner, shares, len(actions), task)
+        return task
 
     @compiled(variant, _nrt=False)
     def reset(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
@@ -95,6 +98,14 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
             reset_env(variant, env, market, spans, requests, state, out)
 
     return step, reset
+
+
+class Stepper(partial):
+    """Steps every env. Compiled code can instead perform its `task` for a range of them, which acts as a GPU does on a
+    fault: it holds the position, and leaves a note for `Batch.check`."""
+
+    task: threads.Task
+    room: threads.Room
 
 
 class Cpu:
@@ -121,10 +132,12 @@ class Cpu:
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
         rule(array)
 
-    def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
+    def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Stepper:
         shares = max(min(envs * buffers[0].rows.shape[1] // LEGS_PER_THREAD, envs, numba.config.NUMBA_NUM_THREADS), 1)
-        step = typed_for(_kernels(variant)[0], 0, shares, *buffers)
-        return partial(threads.launcher(step, shares > 1), shares, *buffers)
+        step, room = typed_for(_kernels(variant)[0], 0, shares, 0, *buffers), threads.Room()
+        stepper = Stepper(threads.launcher(step, shares > 1), shares, room.address, *buffers)
+        stepper.task, stepper.room = step(0, 0, room.address, *buffers), room
+        return stepper
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
         return partial(typed_for(_kernels(variant)[1], *buffers), *buffers)

@@ -13,8 +13,8 @@ from tradesim.engine.tables import Array
 from tradesim.policies.models import Banded, Perceptron
 from tradesim_agents.learners.band_rule import BandRule, with_scores, with_target
 from tradesim_agents.learners.fused.columns import Column, Number, best, column, equal, exp, one_at, softmax, total
-from tradesim_agents.learners.fused.passes import Head
-from tradesim_agents.learners.losses import ACTION, LOG_PROBABILITY, OWN_SLOPE, Objective, weigh
+from tradesim_agents.learners.fused.passes import ONE_TURN, Head, Turns
+from tradesim_agents.learners.losses import ACTION, OWN_SLOPE, Objective, weigh
 from tradesim_agents.learners.networks import Mlp
 
 NORMAL_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
@@ -27,6 +27,12 @@ class Reference(NamedTuple):
     own: Array
 
 
+class Draws(NamedTuple):
+    noise: Array  # (outputs, samples)
+    actions: Array  # to be written, like the last
+    log_probabilities: Array
+
+
 @rule
 def _logits(outputs: Column, x: Array, at: Any, band: BandRule, hold_bias: Array) -> tuple[Column, Column]:
     """And which action keeps the position."""
@@ -35,10 +41,10 @@ def _logits(outputs: Column, x: Array, at: Any, band: BandRule, hold_bias: Array
 
 
 @rule
-def sample_choice(outputs: Column, at: Any, x: Array, band: BandRule, own: Array, noise: Array, out: Array) -> Column:
+def sample_choice(outputs: Column, at: Any, x: Array, band: BandRule, own: Array, draws: Draws) -> Column:
     logits = _logits(outputs, x, at, band, own)[0]
-    (p, log_p), action = softmax(logits), best(logits + column(logits, noise, at))
-    out[ACTION, at], out[LOG_PROBABILITY, at] = action, total(one_at(p, action) * log_p)
+    (p, log_p), action = softmax(logits), best(logits + column(logits, draws.noise, at))
+    draws.actions[at], draws.log_probabilities[at] = action, total(one_at(p, action) * log_p)
     return p
 
 
@@ -60,9 +66,9 @@ def _log_density(z: Number, log_deviation: Number) -> Number:
 
 
 @rule
-def sample_normal(outputs: Column, at: Any, x: Array, band: BandRule, own: Array, noise: Array, out: Array) -> Column:
-    mean = with_target(total(outputs), x, at, band)
-    out[ACTION, at], out[LOG_PROBABILITY, at] = mean + exp(own[()]) * noise[at], _log_density(noise[at], own[()])
+def sample_normal(outputs: Column, at: Any, x: Array, band: BandRule, own: Array, draws: Draws) -> Column:
+    mean, z = with_target(total(outputs), x, at, band), draws.noise[0, at]
+    draws.actions[at], draws.log_probabilities[at] = mean + exp(own[()]) * z, _log_density(z, own[()])
     return one_at(outputs, 0) * mean
 
 
@@ -90,9 +96,9 @@ class Distribution(nn.Module, ABC):
     def own(self) -> nn.Parameter:
         """Its one parameter outside the network."""
 
-    def sample(self, x: Tensor, noise: Tensor, out: Tensor) -> Tensor:
-        """Writes the first two rows of a table of samples. Returns each action's probability, or the mean action."""
-        return self.net.run(x, self.heads[0], x, self.band, self.own, noise, out)
+    def sample(self, x: Tensor, draws: Draws, turns: Turns = ONE_TURN) -> Tensor:
+        """Returns each action's probability, or the mean action."""
+        return self.net.run(x, self.heads[0], x, self.band, self.own, draws, turns=turns)
 
     def learn(self, x: Tensor, reference: "Distribution | None", goal: Objective) -> None:
         """Gathers the network's gradient, and notes the measures."""
@@ -119,7 +125,7 @@ class Categorical(Distribution):
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
         """Gumbel noise: the greatest noisy logit is a sample."""
         uniform = torch.rand(steps, len(self.band.held), envs, generator=generator, device=generator.device)
-        return uniform.clamp_min_(1e-20).log_().neg_().log_().neg_()
+        return uniform.clamp_min_(1e-20).log_().neg_().log_().neg_().transpose(0, 1).flatten(1)
 
     def for_env(self, actions: Tensor) -> Tensor:
         return actions
@@ -151,7 +157,7 @@ class Gaussian(Distribution):
         return Perceptron(self.net.export(), rule_weight=self.band.weight)
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
-        return torch.randn(steps, envs, generator=generator, device=generator.device)
+        return torch.randn(1, steps * envs, generator=generator, device=generator.device)
 
     def for_env(self, actions: Tensor) -> Tensor:
         # Weights that have diverged are reported after the update, not as a bad action in the middle of a rollout.

@@ -13,6 +13,7 @@ from tradesim.policies.models import Perceptron
 from tradesim_agents.control.controllers import noise_ratio
 from tradesim_agents.learners.band_rule import BandRule, with_scores
 from tradesim_agents.learners.fused.columns import Column, apart, best, column, joined, one_at, softmax, total
+from tradesim_agents.learners.fused.passes import Turns
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.networks import Mlp, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
@@ -47,8 +48,9 @@ def q_values(outputs: Column, x: Array, at: Any, band: BandRule) -> Column:
 
 
 @rule
-def note_best(outputs: Column, at: Any, x: Array, band: BandRule, actions: Array) -> Column:
-    actions[at] = best(q_values(outputs, x, at, band))
+def note_action(outputs: Column, at: Any, x: Array, band: BandRule, exploring: Array, actions: Array) -> Column:
+    greedy = best(q_values(outputs, x, at, band))
+    actions[at] = greedy + (exploring[at] - greedy) * (exploring[at] >= 0)
     return outputs
 
 
@@ -127,17 +129,17 @@ class Dqn:
         shape = (steps, self.collector.num_envs)
         renews, explores = torch.rand(2, *shape, generator=self.generator, device=self.collector.device)
         choices = torch.randint(self.actions, shape, generator=self.generator, device=self.collector.device)
-        renewals = (renews < 1 / self.config.explore_bars).unbind()
-        choices_by_step = choices.where(explores < self.epsilon(progress), -1).unbind()
-        greedy = torch.empty_like(self.exploring)
+        choices = torch.cat([self.exploring[None], choices.where(explores < self.epsilon(progress), -1)])
+        renewed = torch.arange(1, steps + 1, device=choices.device)[:, None] * (renews < 1 / self.config.explore_bars)
+        exploring = choices.gather(0, renewed.cummax(0).values)
+        self.exploring.copy_(exploring[-1])
 
-        def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
-            torch.where(renewals[step], choices_by_step[step], self.exploring, out=self.exploring)
-            self.model.run(observations, note_best, observations, self.rule, greedy)
-            actions = self.exploring.where(self.exploring >= 0, greedy)
-            return actions, actions
+        def choose(at: slice, observations: Tensor, actions: Tensor, turns: Turns) -> None:
+            self.model.run(
+                observations, note_action, observations, self.rule, exploring.view(-1)[at], actions, turns=turns
+            )
 
-        return self.collector.collect(steps, act)
+        return self.collector.collect(steps, choose, bool(self.model.passes))
 
     def _learn(self, rollout: Rollout, progress: float) -> dict[str, Tensor]:
         config, replay, size = self.config, self.replay, self.config.batch_size or 0

@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim.engine.tables import Cursor
-from tradesim.envs.tensors import as_tensor
 from tradesim.errors import InputError
 from tradesim.policies import encoders
 from tradesim.policies.graph import Graph
@@ -93,11 +91,10 @@ class Encoded(Ppo):
         self.tensors["memory"] = self.memory = torch.zeros(
             collector.num_envs, self.encoder.width, device=collector.device
         )
-        self.rows = as_tensor(collector.envs.batch.device, collector.envs.batch.state.cursor)[:, Cursor.ROW]
         moves, rows = np.zeros(len(problem.simulation.pool), np.float32), decision_rows(problem.pieces)
         moves[rows] = next_moves(problem.simulation, rows)
         self.moves = torch.from_numpy(moves / (moves[rows].std() or 1)).to(collector.device)
-        self._met: list[tuple[Tensor, Tensor, Tensor]] = []  # at each step: the memory before it, the inputs, the rows
+        self._met: list[tuple[Tensor, Tensor]] = []  # at each step: the memory before it, and the inputs
 
     def encoders(self, setup: Setup, inputs: int) -> list[nn.Module]:
         with torch.random.fork_rng([]):
@@ -111,17 +108,17 @@ class Encoded(Ppo):
     def actor(self) -> tuple[Model, Arrays]:
         return replace(self.policy.export(), encoder=self.encoder.export()), super().actor()[1]
 
-    def inputs(self, step: int, observations: Tensor) -> Tensor:
+    def inputs(self, at: slice, observations: Tensor) -> Tensor:
         before, encoded = self.memory.clone(), self.encoder(observations, self.memory)
-        self.memory.copy_(encoded * ~self.collector.buffers.ended[step, :, None])
-        self._met.append((before, torch.cat([encoded, observations], 1), self.rows.clone()))
+        self.memory.copy_(encoded * ~self.collector.buffers.ended.view(-1, 1)[at])
+        self._met.append((before, torch.cat([encoded, observations], 1)))
         return self._met[-1][1]
 
     def _learn(self, rollout: Rollout, log_probabilities: Tensor) -> dict[str, Tensor]:
         with torch.no_grad():
             last = torch.cat([self.encoder(rollout.observations[-1], self.memory), rollout.observations[-1]], 1)
-        memories, inputs, rows = zip(*self._met, strict=True)
-        self._met, self._memories, self._rows = [], torch.stack(memories), torch.stack(rows)
+        memories, inputs = zip(*self._met, strict=True)
+        self._met, self._memories = [], torch.stack(memories)
         return super()._learn(rollout._replace(observations=torch.stack([*inputs, last])), log_probabilities)
 
     def minibatches(self, rollout: Rollout, samples: Tensor) -> Iterator[Minibatch]:
@@ -139,7 +136,7 @@ class Encoded(Ppo):
             values, batch = torch.cat(encoded), samples[:, at, env].flatten(1)
             error = values.new_zeros(())
             if isinstance(self.encoder, Gru):
-                errors = self.encoder.prediction(values)[:, 0] - self.moves[self._rows[at, env].flatten()]
+                errors = self.encoder.prediction(values)[:, 0] - self.moves[rollout.rows[at, env].flatten()]
                 error = self.ppo.prediction_coef * (errors.square() * batch[WEIGHT]).mean()
             # Cut off here, so that the actor's and the critic's gradients go back through the encoder together.
             inputs = torch.cat([values.detach(), observations.flatten(0, 1)], 1).requires_grad_(values.requires_grad)

@@ -9,10 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.batch import Batch
 from tradesim.engine.reward import PNL_SCALE
-from tradesim.engine.tables import Cursor
-from tradesim.envs.tensors import as_tensor
 from tradesim_agents.learners.forecast.sample import next_moves, rows_in_hours
 from tradesim_agents.learners.problem import Problem
 
@@ -55,15 +52,14 @@ def reward_surprises(problem: Problem) -> np.ndarray:
 
 
 class Luck:
-    def __init__(self, problem: Problem, batch: Batch) -> None:
+    def __init__(self, problem: Problem, device: torch.device) -> None:
         settings = problem.simulation.settings
-        self.rows = as_tensor(batch.device, batch.state.cursor)[:, Cursor.ROW]
-        self.by_row = torch.from_numpy(reward_surprises(problem)).to(self.rows.device)
+        self.by_row = torch.from_numpy(reward_surprises(problem)).to(device)
         self.targets = self.by_row.new_tensor(settings.positions) if settings.action_type == "discrete" else None
 
-    def of(self, actions: Tensor) -> Tensor:
-        """In the reward for the step that the envs are about to take.
+    def of(self, rows: Tensor, actions: Tensor) -> Tensor:
+        """In the rewards for the actions that were chosen at these rows.
 
         It goes by the target and not by what is then held, since a stop's exit depends on the very surprise.
         """
-        return self.by_row[self.rows] * (actions if self.targets is None else self.targets[actions.long()])
+        return self.by_row[rows] * (actions if self.targets is None else self.targets[actions.long()])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim_agents.learners.fused.passes import Head, Passes, fits
+from tradesim_agents.learners.fused.passes import ONE_TURN, Head, Passes, Turns, fits
 
 
 class Mlp(nn.Module):
@@ -36,10 +36,10 @@ class Mlp(nn.Module):
             x = nn.functional.linear(x, weight, bias).relu_()
         return torch.addmm(last_bias[:, None], last_weight, x.T)
 
-    def run(self, x: Tensor, head: Head | None = None, *arguments: Any) -> Tensor:
-        """The outputs, or what a head makes of them. Autograd sees none of it."""
+    def run(self, x: Tensor, head: Head | None = None, *arguments: Any, turns: Turns = ONE_TURN) -> Tensor:
+        """The outputs, or what a head makes of them. Autograd sees none of it. Only `passes` can take turns."""
         if self.passes and x.is_cpu:
-            return self.passes(self.weights, x.detach(), head, arguments, None)
+            return self.passes(self.weights, x.detach(), head, arguments, None, turns)
         with torch.no_grad():
             return head(self.forward(x), slice(None), *arguments) if head else self.forward(x)
 

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from tradesim.policies.models import Model
 from tradesim_agents.control.controllers import GROUP, noise_ratio, steps_per_env
 from tradesim_agents.control.settings import USUAL_ROLLOUT_STEPS
-from tradesim_agents.learners.distributions import Aim, Categorical, Gaussian
+from tradesim_agents.learners.distributions import Aim, Categorical, Draws, Gaussian
+from tradesim_agents.learners.fused.passes import Turns
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.legs import Legs
-from tradesim_agents.learners.losses import ACTION, LOG_PROBABILITY, MEASURES, MOVED, OWN_SLOPE, Objective
+from tradesim_agents.learners.losses import MEASURES, MOVED, OWN_SLOPE, Objective
 from tradesim_agents.learners.networks import Mlp, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
 from tradesim_agents.learners.rollouts import Collector, Rollout
@@ -71,7 +72,7 @@ class PolicyGradient(ABC):
         """Networks whose values come before the observation, in what `inputs` gives."""
         return []
 
-    def inputs(self, step: int, observations: Tensor) -> Tensor:
+    def inputs(self, at: slice, observations: Tensor) -> Tensor:
         return observations
 
     def minibatch_count(self, steps: int) -> int:
@@ -109,14 +110,13 @@ class PolicyGradient(ABC):
     @torch.no_grad()
     def _gather(self, steps: int) -> tuple[Rollout, Tensor]:
         policy, envs = self.policy, self.collector.num_envs
-        noise, taken = policy.noise(steps, envs, self.generator), self.bus.tensor.new_empty(steps, 2, envs)
-        noises, tables, actions = noise.unbind(), taken.unbind(), taken[:, ACTION].unbind()
+        noise, log_probabilities = policy.noise(steps, envs, self.generator), self.bus.tensor.new_empty(steps * envs)
 
-        def act(step: int, observations: Tensor) -> tuple[Tensor, Tensor]:
-            policy.sample(self.inputs(step, observations), noises[step], tables[step])
-            return actions[step], policy.for_env(actions[step])
+        def choose(at: slice, observations: Tensor, actions: Tensor, turns: Turns) -> None:
+            policy.sample(self.inputs(at, observations), Draws(noise[:, at], actions, log_probabilities[at]), turns)
 
-        return self.collector.collect(steps, act), taken[:, LOG_PROBABILITY]
+        compiled = bool(policy.net.passes) and policy.net.sizes[0] == self.collector.size
+        return self.collector.collect(steps, choose, compiled, policy.for_env), log_probabilities
 
     def _learn(self, rollout: Rollout, log_probabilities: Tensor) -> dict[str, Tensor]:
         config, reference = self.config, self.reference if self.collector.anchored else None

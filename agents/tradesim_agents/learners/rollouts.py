@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tradesim.engine.tables import LEDGER_FIELDS
+from tradesim import threads
+from tradesim.engine.cpu import Stepper
+from tradesim.engine.tables import LEDGER_FIELDS, Cursor
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
 from tradesim.evaluation.metrics import RUIN
@@ -16,16 +18,23 @@ from tradesim_agents.control.controllers import Controllers, steps_per_env
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
 from tradesim_agents.learners.band_rule import BandRule
+from tradesim_agents.learners.fused.passes import ONE_TURN, Turns, as_arrays
+from tradesim_agents.learners.fused.turns import stepping
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.legs import Legs
 from tradesim_agents.learners.luck import Luck
 from tradesim_agents.learners.networks import to_numpy
 from tradesim_agents.learners.optimiser import inherit, restore_generator
 
+# Given some of a rollout's steps × envs, and their observations, it writes their actions.
+Choose = Callable[[slice, Tensor, Tensor, Turns], None]
+
 
 class Rollout(NamedTuple):
     """Envs restart in the step after an episode ends. So the observation after an ending is that episode's own
-    last one, ready to bootstrap from, and the step that follows is no transition at all: it is not `real`."""
+    last one, ready to bootstrap from, and the step that follows is no transition at all: it is not `real`.
+
+    Kernels bake these fields' order in, so tradesim.compiling watches this file."""
 
     observations: Tensor  # (steps + 1, envs, size)
     actions: Tensor  # (steps, envs) float32
@@ -33,6 +42,7 @@ class Rollout(NamedTuple):
     terminated: Tensor  # (steps, envs) bool
     ended: Tensor  # (steps + 1, envs) bool: whether each observation ends an episode
     equity: Tensor  # (steps + 1, envs)
+    rows: Tensor  # (steps, envs) int64: of the market, at which each action was chosen
 
     @property
     def real(self) -> Tensor:
@@ -83,9 +93,11 @@ class Collector:
             observations.new_empty(most, self.num_envs, dtype=torch.bool),
             observations.new_zeros(most + 1, self.num_envs, dtype=torch.bool),
             observations.new_empty(most + 1, self.num_envs, dtype=torch.float64),
+            observations.new_empty(most, self.num_envs, dtype=torch.int64),
         )
-        self.luck = Luck(problem, self.envs.batch) if problem.forecast and not settings.portfolio else None
-        self._rows = [buffer.unbind() for buffer in self.buffers]
+        self.luck = Luck(problem, self.device) if problem.forecast and not settings.portfolio else None
+        self._cursor = as_tensor(envs.batch.device, envs.batch.state.cursor)[:, Cursor.ROW]
+        self._by_step, self._room = [buffer.unbind() for buffer in self.buffers], threads.Room()
         self.buffers.observations[0], self.buffers.equity[0] = observations, info["equity"]
 
     @property
@@ -110,27 +122,35 @@ class Collector:
             tensor.copy_(tensor[leaders])
 
     @torch.no_grad()
-    def collect(self, steps: int, act: Callable[[int, Tensor], tuple[Tensor, Tensor]]) -> Rollout:
-        """`act(step, observations)` gives the actions as the learner records them, and as the envs take them."""
-        observations, actions, rewards, terminated, ended, equity = self._rows
-        luck = []
+    def collect(
+        self, steps: int, choose: Choose, compiled: bool, for_env: Callable[[Tensor], Tensor] = lambda actions: actions
+    ) -> Rollout:
+        """If `choose` is no more than a network's `compiled` passes, it may be given all the steps at once."""
+        rollout, batch = self.buffers.first(steps), self.envs.batch
+        if compiled and isinstance(batch.stepper, Stepper) and self.settings.action_type == "discrete":
+            arguments = batch.stepper.task, batch.actions, batch.state.cursor, batch.out, as_arrays(rollout)
+            turns = Turns(steps, stepping(self._room.address, arguments))
+            choose(slice(None), rollout.observations[:-1].flatten(0, 1), rollout.actions.flatten(), turns)
+            batch.check()
+        else:
+            self._step_by_step(steps, choose, for_env)
+        spread = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
+        self.reward_scale.copy_(torch.where(self.reward_scale > 0, self.reward_scale, spread))
+        if self.luck:
+            rollout.rewards.sub_(self.luck.of(rollout.rows, for_env(rollout.actions)) * rollout.real)
+        return rollout
+
+    def _step_by_step(self, steps: int, choose: Choose, for_env: Callable[[Tensor], Tensor]) -> None:
+        observations, actions, rewards, terminated, ended, equity, rows = self._by_step
         for step in range(steps):
-            recorded, taken = act(step, observations[step])
-            if self.luck:
-                luck.append(self.luck.of(taken))
-            seen, reward, ruined, truncated, info = self.envs.step(taken)
-            actions[step].copy_(recorded)
+            choose(slice(step * self.num_envs, (step + 1) * self.num_envs), observations[step], actions[step], ONE_TURN)
+            rows[step].view(len(self._cursor), -1).copy_(self._cursor[:, None])
+            seen, reward, ruined, truncated, info = self.envs.step(for_env(actions[step]))
             observations[step + 1].copy_(seen)
             rewards[step].copy_(reward)
             terminated[step].copy_(ruined)
             torch.logical_or(ruined, truncated, out=ended[step + 1])
             equity[step + 1].copy_(info["equity"])
-        rollout = self.buffers.first(steps)
-        spread = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
-        self.reward_scale.copy_(torch.where(self.reward_scale > 0, self.reward_scale, spread))
-        if luck:
-            rollout.rewards.sub_(torch.stack(luck) * rollout.real)
-        return rollout
 
     def diversity_bonus(self, rollout: Rollout, kinds: Tensor) -> Tensor:
         """For each kind of action, from how often this rollout took it."""

@@ -18,7 +18,7 @@ from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.policies.network import best_action
 from tradesim_agents.experiments.yardstick import best_band_bps
-from tradesim_agents.learners.dqn import note_best
+from tradesim_agents.learners.dqn import note_action
 from tradesim_agents.learners.forecast.sample import BLOCKS, HORIZONS, Sample, trading_cost
 from tradesim_agents.learners.grpo import group_advantages
 from tradesim_agents.learners.problem import Problem
@@ -164,8 +164,8 @@ def test_a_learner_starts_as_the_rule_and_is_saved_as_it_acts(given):
     learner, network = trainer.learner, trainer.policy().network
     observations, scratch = learner.collector.buffers.observations[:8].flatten(0, 1), network.scratch()
     if settings.algo == "dqn":
-        expected = torch.empty(len(observations), dtype=torch.long)
-        learner.target.run(observations, note_best, observations, learner.rule, expected)
+        expected, greedy = torch.empty(len(observations)), torch.full((len(observations),), -1)
+        learner.target.run(observations, note_action, observations, learner.rule, greedy, expected)
     else:
         expected = likeliest(learner.policy, observations)
     for observation, action in zip(observations.numpy(), expected.tolist(), strict=True):
@@ -185,7 +185,7 @@ def test_the_rule_holds_less_where_variance_would_eat_the_gain():
 def test_luck_is_taken_out_of_the_rewards():
     problem, settings = fitted(market("one", 3000), steps=4096)
     collector = Trainer(problem, settings).learner.collector
-    rollout = collector.collect(64, lambda step, observations: (torch.full((32,), 2),) * 2)
+    rollout = collector.collect(64, lambda at, observations, actions, turns: actions.fill_(2), compiled=False)
     assert rollout.mean(rollout.rewards.square()).sqrt() < 0.3 * collector.unit
     forecasts, rewards = rollout.observations[:-1, :, -1][rollout.real], rollout.rewards[rollout.real]
     assert np.corrcoef(forecasts, rewards)[0, 1] > 0.6

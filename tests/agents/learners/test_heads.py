@@ -9,7 +9,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.learners import dqn, losses
 from tradesim_agents.learners.band_rule import BandRule, with_scores, with_target
-from tradesim_agents.learners.distributions import Categorical, Gaussian
+from tradesim_agents.learners.distributions import Categorical, Draws, Gaussian
 from tradesim_agents.learners.networks import Mlp
 from tradesim_agents.learners.replay import Transitions
 
@@ -64,7 +64,7 @@ def objective(actions, log_probabilities):
 @pytest.mark.parametrize("weight", [0.0, 1.5], ids=["plain", "on a forecast"])
 def test_an_actor_samples_its_own_distribution(compiled, kind, weight):
     actor, x, out = actor_of(kind, compiled, weight), observations(1).expand(20_000, 4), torch.empty(2, 20_000)
-    actor.sample(x, actor.noise(1, 20_000, torch.default_generator)[0], out)
+    actor.sample(x, Draws(actor.noise(1, 20_000, torch.default_generator), *out))
     expected, (actions, log_probabilities) = truth(actor, x), out
     torch.testing.assert_close(log_probabilities, expected.log_prob(actions))
     if kind is Categorical:

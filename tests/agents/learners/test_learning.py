@@ -8,6 +8,7 @@ from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.learners.distributions import Draws
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.diagnosis import reward_rose_as_equity_fell
 from tradesim_agents.training.preparing import divide, observed
@@ -16,7 +17,7 @@ from tradesim_agents.training.trainer import Trainer, fit
 
 
 def likeliest(actor, x):
-    found = actor.sample(x, actor.noise(1, len(x), torch.Generator())[0], torch.empty(2, len(x)))
+    found = actor.sample(x, Draws(actor.noise(1, len(x), torch.Generator()), *torch.empty(2, len(x))))
     return found.argmax(0) if len(found) > 1 else actor.for_env(found[0])
 
 
@@ -82,11 +83,38 @@ def test_the_kl_penalty_holds_a_policy_near_its_parent(algo):
 
 def test_two_three_step_episodes_give_exactly_six_samples():
     trainer = Trainer(*problem(planted_signal(500, 0, seed=1), episode_bars=3, random_start=False, num_envs=1))
-    collector, hold = trainer.learner.collector, torch.zeros(1)
+    collector = trainer.learner.collector
     collector.envs.reset(seed=0)
-    rollout = collector.collect(8, lambda step, observations: (hold, hold))
+    rollout = collector.collect(8, lambda at, observations, actions, turns: actions.zero_(), compiled=False)
     assert rollout.real[:, 0].tolist() == [True, True, True, False] * 2
     assert rollout.ended[1:, 0].tolist() == [False, False, True, False] * 2
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"algo": "ppo", "num_envs": 1},
+        {"algo": "ppo", "num_envs": 101, "positions": "-60,0,60", "stop_atr": 1},
+        {"algo": "ppo", "num_envs": 64, "forecast.mode": "auto"},
+        {"algo": "dqn", "num_envs": 101},
+        {"algo": "grpo", "num_envs": 128},
+    ],
+    ids=str,
+)
+def test_a_rollout_in_one_call_equals_one_taken_step_by_step(given):
+    bars = planted_signal(3000, 0.3, seed=1, volatility=0.01)
+    prepared = problem(bars, episode_bars=5, steps=10**6, **given, **{"rollout.fixed_steps": 512})
+    at_once, by_step = Trainer(*prepared), Trainer(*prepared)
+    collect = by_step.learner.collector.collect
+    by_step.learner.collector.collect = lambda steps, choose, _, *rest: collect(steps, choose, False, *rest)
+    at_once.learner.collector.envs.step = None
+    for _ in range(3):
+        at_once.advance(), by_step.advance()
+    rollouts = [each.learner.collector.buffers.first(16) for each in (at_once, by_step)]
+    torch.testing.assert_close(*rollouts, rtol=0, atol=0)
+    np.testing.assert_equal(at_once.learner.state(), by_step.learner.state())
+    assert rollouts[0].ended.any()
+    assert rollouts[0].terminated.any() == ("stop_atr" in given)
 
 
 def test_an_update_stops_early_once_the_policy_has_moved_too_far():

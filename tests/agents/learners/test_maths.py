@@ -22,7 +22,7 @@ def seeded():
 def one_env(observations, rewards, ended, ruin=False):
     ended = column(*map(bool, ended))
     actions = column(*(float(step % 3) for step in range(len(rewards))))
-    return Rollout(column(*observations)[..., None], actions, column(*rewards), ended[1:] & ruin, ended, None)
+    return Rollout(column(*observations)[..., None], actions, column(*rewards), ended[1:] & ruin, ended, None, None)
 
 
 def filled(rollout, n, prioritised=False, errors=None):

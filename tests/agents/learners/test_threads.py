@@ -41,9 +41,8 @@ def test_training_keeps_its_threads_where_numba_has_more_than_torch():
     code = """
 torch.set_num_threads(2)
 trainer, seen = trainer_on("cpu", num_envs=2048, steps=10**6), []
-step = trainer.learner.collector.envs.step
-envs = trainer.learner.collector.envs
-envs.step = lambda actions: (step(actions), seen.append(set(os.listdir("/proc/self/task"))))[0]
+step = trainer.learner.optimiser.step
+trainer.learner.optimiser.step = lambda skip: (step(skip), seen.append(set(os.listdir("/proc/self/task"))))
 for _ in range(4):
     trainer.advance()
 print(len(set().union(*seen[16:]) - seen[16]))

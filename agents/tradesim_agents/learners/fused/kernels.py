@@ -28,6 +28,13 @@ class Tables(NamedTuple):
     sums: Array  # (shares, rows, columns): of the weights' gradients, laid out like the table
 
 
+class Work(NamedTuple):
+    head: threads.Task  # for a range of rows, like `then`
+    then: threads.Task
+    turns: int  # equal runs of rows: a tile goes through its place in each, and `then` may write the next one's inputs
+    learns: bool
+
+
 @subroutine
 def _multiply(a: Array, b: Array, finish: np.integer, other: Array, out: Array) -> None:
     """`a @ b`."""
@@ -109,20 +116,24 @@ def _backward(tables: Tables, x: Array, activations: Array, slopes: Array, room:
 
 
 @rule
-def _run_share(share: int, shares: int, tables: Tables, x: Array, outputs: Array, head: Any, learns: bool) -> None:
-    stop, sums = (share + 1) * len(x) // shares, tables.sums[share]
-    for row in range(len(sums) * learns):
+def _run_share(first: int, stop: int, shares: int, tables: Tables, x: Array, outputs: Array, work: Work) -> None:
+    width = len(x) // work.turns
+    share = max(stop * shares - 1, 0) // max(width, 1)
+    sums = tables.sums[share]
+    for row in range(len(sums) * work.learns):
         for column in range(0, sums.shape[1], LANES):
             store(zeros(LANES), sums, (row, column))
-    for top in range(share * len(x) // shares, stop, TILE):
-        bottom = min(top + TILE, stop)
-        activations, tile, results = tables.room[share, 0, :, : bottom - top], x[top:bottom], outputs[:, top:bottom]
-        _forward(tables.layers, tables.table, tile, activations, results)
-        if head[0]:
-            threads.perform(head, top, bottom)
-        if learns:
-            room = tables.room[share, 1, :, : bottom - top]
-            _backward(tables, tile, activations, results, room, sums)
+    for left in range(first, stop, TILE):
+        rows = min(TILE, stop - left)
+        activations = tables.room[share, 0, :, :rows]
+        for top in range(left, len(x), width):
+            tile, results = x[top : top + rows], outputs[:, top : top + rows]
+            _forward(tables.layers, tables.table, tile, activations, results)
+            for task in (work.head, work.then):
+                if task[0]:
+                    threads.perform(task, top, top + rows)
+            if work.learns:
+                _backward(tables, tile, activations, results, tables.room[share, 1, :, :rows], sums)
 
 
 @rule
@@ -135,15 +146,24 @@ def _lay_out(weights: Array, places: Array, table: Array) -> None:
 
 @compiled(_nrt=False)
 def run(
-    runner: int, shares: int, tables: Tables, weights: Array, x: Array, outputs: Array, head: Any, gradient: Array
+    runner: int,
+    shares: int,
+    tables: Tables,
+    weights: Array,
+    x: Array,
+    outputs: Array,
+    head: threads.Task,
+    then: threads.Task,
+    turns: int,
+    gradient: Array,
 ) -> None:
-    """`head` is a task over a range of rows, or zeros. Unless `gradient` is empty, it leaves the loss's slopes in
-    `outputs`, and the weights' are added to `gradient`."""
+    """Unless `gradient` is empty, the head leaves the loss's slopes in `outputs`, and the weights' are added to it."""
     learns = gradient.size > 0
     _lay_out(weights, tables.places[0], tables.table)
     if learns:
         _lay_out(weights, tables.places[1], tables.transposed)
-    threads.share_out(runner, shares, _run_share, (tables, x, outputs, head, learns))
+    task = threads.task_of(_run_share, (shares, tables, x, outputs, Work(head, then, turns, learns)), None)
+    threads.share_out(runner, shares, len(x) // turns, task)
     if learns:
         sums, cells = tables.sums[0], tables.sums[0].flat
         for share in range(1, shares):

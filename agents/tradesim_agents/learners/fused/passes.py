@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -25,6 +25,16 @@ _NO_GRADIENT = np.zeros(0, np.float32)
 Head = Callable[..., Column]  # a rule of (outputs, at, *arguments), in the arithmetic of `columns`
 
 
+class Turns(NamedTuple):
+    """The rows are so many equal runs, and after the head the task writes those rows' inputs in the next run."""
+
+    runs: int = 1
+    task: threads.Task = threads.NO_TASK
+
+
+ONE_TURN = Turns()
+
+
 def _heights(sizes: tuple[int, ...]) -> list[int]:
     """Of each layer in the table."""
     return [*(padded(inputs + 1) for inputs in sizes[:-2]), padded(sizes[-1] + 1)]
@@ -38,12 +48,13 @@ def fits(sizes: tuple[int, ...]) -> bool:
 def _kernel(parallel: bool) -> Callable[..., None]:
     """Compiled once for any strides of the inputs."""
     real, whole, tables = numba.float32, numba.int64, numba.typeof(Passes((1, LANES, 1)).tables)
-    types = (whole, whole, tables, real[::1], real[:, :], real[:, ::1], numba.types.UniTuple(whole, 2), real[::1])
+    task = numba.typeof(threads.NO_TASK)
+    types = (whole, whole, tables, real[::1], real[:, :], real[:, ::1], task, task, whole, real[::1])
     return threads.launcher(kernels.run.compile(types), parallel)  # type: ignore[attr-defined]
 
 
 @cache
-def _tasks(head: Head, width: int) -> Callable[..., tuple[int, int]]:
+def _tasks(head: Head, width: int) -> Callable[..., threads.Task]:
     # Numba's cache key pickles this with all that it names, so an intrinsic must be reached through its module.
     @rule
     def on_rows(top: int, bottom: int, outputs: Array, arguments: Any) -> None:
@@ -51,18 +62,18 @@ def _tasks(head: Head, width: int) -> Callable[..., tuple[int, int]]:
             write(head(column(lanes.zeros(width), outputs, index(at)), index(at), *arguments), outputs, index(at))
 
     @compiled((head.__name__, width), _nrt=False)
-    def task(room: int, outputs: Array, arguments: Any) -> tuple[int, int]:
+    def task(room: int, outputs: Array, arguments: Any) -> threads.Task:
         return threads.task_of(on_rows, (outputs, arguments), room)
 
     return task
 
 
-def _as_arrays(given: Any) -> Any:
+def as_arrays(given: Any) -> Any:
     if type(given) in (int, float, bool):
         return given
     if isinstance(given, Tensor):
         return given.numpy(force=True)
-    return tuple.__new__(type(given), map(_as_arrays, given))
+    return tuple.__new__(type(given), map(as_arrays, given))
 
 
 class Passes:
@@ -81,26 +92,33 @@ class Passes:
             aligned_zeros(MOST_SHARES, 2, len(layers) - 1, kernels.TILE, columns),
             aligned_zeros(MOST_SHARES, rows, columns),
         )
-        self._room = aligned_zeros(threads.TASK_BYTES // 4)
-        self._room_at = self._room.ctypes.data
+        self._room = threads.Room()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Passes, (self.sizes,)  # a copy's arrays would not be aligned
 
     def __call__(
-        self, weights: Tensor, x: Tensor, head: Head | None, arguments: Any, gradient: Tensor | None
+        self,
+        weights: Tensor,
+        x: Tensor,
+        head: Head | None,
+        arguments: Any,
+        gradient: Tensor | None,
+        turns: Turns = ONE_TURN,
     ) -> Tensor:
         """What the head makes of the (outputs, rows) for (rows, inputs)."""
         rows = x.numpy()
         if rows.shape[1:] != self.sizes[:1] or rows.dtype != np.float32:  # the kernels check nothing
             raise ValueError(f"Expected rows of {self.sizes[0]} float32 values, not {x.dtype} of shape {x.shape}.")
-        outputs, arrays = np.empty((self.sizes[-1], len(rows)), np.float32), _as_arrays(arguments)
-        task = _tasks(head, len(outputs))(self._room_at, outputs, arrays) if head else (0, 0)
+        outputs, arrays = np.empty((self.sizes[-1], len(rows)), np.float32), as_arrays(arguments)
+        task = _tasks(head, len(outputs))(self._room.address, outputs, arrays) if head else threads.NO_TASK
         # A power of two that follows from the rows alone, so that no bit of a sum depends on the number of threads.
-        shares = min(1 << (len(rows) // (2 * SHARE_ROWS)).bit_length(), MOST_SHARES)
-        kernel = _kernel(shares > 1 and torch.get_num_threads() > 1)
+        shares, cores = min(1 << (len(rows) // (2 * SHARE_ROWS)).bit_length(), MOST_SHARES), torch.get_num_threads()
+        if gradient is None:
+            shares = min(shares, cores, max(len(rows) // turns.runs, 1))
         sums = _NO_GRADIENT if gradient is None else gradient.numpy()
-        kernel(shares, self.tables, weights.numpy(force=True), rows, outputs, task, sums)
+        kernel = _kernel(shares > 1 and cores > 1)
+        kernel(shares, self.tables, weights.numpy(force=True), rows, outputs, task, turns.task, turns.runs, sums)
         return torch.from_numpy(outputs)
 
 
