@@ -4,10 +4,10 @@ import os
 from typing import TYPE_CHECKING
 
 # OpenMP reads these once, when numba or torch loads it. Its long default spin-wait makes a parallel call
-# a thousand times slower on busy cores; a short one still bridges the gap between two steps.
+# a thousand times slower on busy cores; a short one still bridges the Python between two kernels.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-    os.environ.setdefault("GOMP_SPINCOUNT", "6000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "15000")
 
 import gymnasium
 

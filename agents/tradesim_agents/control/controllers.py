@@ -65,11 +65,12 @@ class Controllers:
     def rollout_length(self, num_envs: int) -> int:
         return steps_per_env(self.bus["rollout_steps"], num_envs)
 
-    def after_steps(self, share: float) -> None:
-        """This share of the run has passed. Early updates need only a rough direction, and later ones a fine one, so
-        the default target falls until the first updates' noise would call for the usual length."""
+    def after_steps(self, before: float, now: float) -> None:
+        """Given the shares of the run that had passed. Early updates need only a rough direction, and later ones a fine
+        one, so the default target falls, along half a cosine, until the first noise would call for the usual length."""
         if self.settings.rollout.target is None:
-            self.bus.slot("noise_target").mul_(self.slack**-share)
+            fall = (math.cos(math.pi * before) - math.cos(math.pi * now)) / 2
+            self.bus.slot("noise_target").mul_(self.slack**-fall)
 
     def after_rollout(self, action_counts: Tensor) -> Tensor:
         """Each action's diversity bonus, in the reward's own units."""

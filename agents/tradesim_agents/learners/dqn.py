@@ -103,7 +103,7 @@ class Dqn:
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         rollout = self._gather(self.collector.length(step), step / self.budget)
-        return self.collector.finish(rollout, self._learn(rollout, step / self.budget), self.optimiser.weights)
+        return self.collector.finish(step, rollout, self._learn(rollout, step / self.budget), self.optimiser.weights)
 
     def actor(self) -> tuple[Perceptron, Arrays]:
         # The target network is a running mean of the weights, so its choices are steadier than the latest.

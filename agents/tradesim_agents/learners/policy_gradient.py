@@ -96,7 +96,7 @@ class PolicyGradient(ABC):
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         self.optimiser.rate.fill_(self.config.learning_rate * (1 - step / self.budget))
         rollout, log_probabilities = self._gather(self.collector.length(step))
-        return self.collector.finish(rollout, self._learn(rollout, log_probabilities), self.optimiser.weights)
+        return self.collector.finish(step, rollout, self._learn(rollout, log_probabilities), self.optimiser.weights)
 
     def actor(self) -> tuple[Model, Arrays]:
         return self.policy.export(), self.collector.bequeath(self.optimiser.weights)

@@ -158,7 +158,9 @@ class Collector:
         counts.scatter_add_(0, kinds.flatten(), rollout.real.flatten().float())
         return self.bonus_scale * self.controllers.after_rollout(counts)
 
-    def finish(self, rollout: Rollout, statistics: dict[str, Tensor], weights: Tensor) -> tuple[int, dict[str, Tensor]]:
+    def finish(
+        self, step: int, rollout: Rollout, statistics: dict[str, Tensor], weights: Tensor
+    ) -> tuple[int, dict[str, Tensor]]:
         """What `Learner.update` returns, once the rollout has been learned from. The next goes on from its end."""
         returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN).log()
         statistics |= {"reward": rollout.mean(rollout.rewards), "return_bps": 1e4 * rollout.mean(returns)}
@@ -166,7 +168,7 @@ class Collector:
         for buffer in (rollout.observations, rollout.ended, rollout.equity):
             buffer[0] = buffer[-1]
         steps = rollout.actions.numel() * self.ranks.size
-        self.controllers.after_steps(steps / self.settings.steps)
+        self.controllers.after_steps(step / self.settings.steps, (step + steps) / self.settings.steps)
         return steps, statistics
 
     def bequeath(self, weights: Tensor) -> Arrays:

@@ -105,12 +105,12 @@ def test_the_default_target_is_the_median_of_the_first_five_updates():
 def test_only_the_default_target_tightens_and_the_rollout_follows_it(target, last):
     control = controllers(rollout={"target": target})
     seen = lengths(control, [10] * 5)
-    for _ in range(100):
-        control.after_steps(0.01)
+    for part in range(100):
+        control.after_steps(part / 100, (part + 1) / 100)
         seen += lengths(control, [10])
     assert control.bus.slot("noise_target").item() == pytest.approx(last, rel=1e-4)
     assert seen == sorted(seen)
-    assert seen[15] == 256
+    assert seen[30] == 256
     assert 10 * 2048 / last / 1.5 < seen[-1] <= 10 * 2048 / last
 
 
