@@ -31,7 +31,7 @@ _one_at_a_time = threading.Lock()
 
 
 class Room:
-    """For a task's arguments. The task is good for as long as this is kept, and is not given to another."""
+    """For a task's arguments. The task is good while this and its arrays are kept, and this is given to no other."""
 
     def __init__(self) -> None:
         self._cells = np.zeros(TASK_BYTES // 8, np.int64)
@@ -92,7 +92,7 @@ def perform(task: Task, first: int, second: int) -> None:
 @rule
 def share_out(runner: int, shares: int, count: int, task: Task) -> None:
     """Divides `range(count)`, and performs the task for each share's start and stop. A `runner` of 0 keeps them on this
-    thread."""
+    thread. The task must not raise: on another thread, that would end its share unnoticed."""
     if runner:
         _call(runner, (shares, count, task[0], task[1]))
     else:

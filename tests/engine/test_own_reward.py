@@ -94,6 +94,16 @@ def logarithm(step):
     return growth + 1
 
 
+def refuses(step):
+    if step.costs > 1:
+        raise ValueError("too dear")
+    return step.bar_return
+
+
+def looks_up(step):
+    return (1.0, 2.0)[2 * int(step.bar_return < -0.03)]
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -101,6 +111,7 @@ def logarithm(step):
         (allocates, r"cannot compile reward_fn allocates, at line \d+ .*: return np.full"),
         (sometimes_nothing, "must always return a number"),
         (logarithm, r"returned NaN, from line \d+ .*: growth = math.log.*\n.*bar_return = "),
+        (refuses, r"cannot raise or assert.* at line \d+ .*: raise ValueError.*\nReturn math.nan"),
         ("rewards.py:mine", "give a plain function"),
     ],
 )
@@ -113,6 +124,16 @@ def test_a_bad_function_gets_a_short_error_that_names_its_line(function, message
     with pytest.raises(InputError, match=message) as refusal:
         step()
     assert len(str(refusal.value)) < 300
+
+
+def test_an_exception_on_any_thread_stops_a_step_and_a_rollout(tmp_path):
+    bars, message = planted_signal(3000, 0, seed=1, volatility=0.01), r"raised IndexError.* line \d+ .*: return \(1.0"
+    envs = make_envs(2048, bars, reward_fn=looks_up)
+    envs.reset(seed=0)
+    with pytest.raises(InputError, match=message):
+        [envs.step(np.repeat([1, 2], 1024)) for _ in range(50)]  # the first thread's envs stay flat
+    with pytest.raises(InputError, match=message):
+        tradesim_agents.train(bars, reward_fn=looks_up, forecast={"mode": "off"}, steps=20_000, out=tmp_path)
 
 
 def test_a_function_is_known_by_its_code_and_the_values_that_it_reads():

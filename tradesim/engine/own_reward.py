@@ -1,5 +1,6 @@
 """Compiles the user's `reward_fn` for the kernels, and says at which line it fails."""
 
+import dis
 import linecache
 import math
 import re
@@ -48,6 +49,14 @@ def variant_paying(code: Code) -> type[Variant]:
     """A type of its own, by which `own_reward` finds the function while a kernel is compiled."""
     copies: dict[Any, FunctionType] = {}
     function = _frozen(code.value, copies)
+    for source in (each.__code__ for each in copies.values()):
+        for step in dis.get_instructions(source):
+            if step.opname == "RAISE_VARARGS" and step.positions:
+                where = _line(source.co_filename, step.positions.lineno or source.co_firstlineno)
+                raise InputError(
+                    f"reward_fn {code.name} cannot raise or assert, since a GPU would drop the error, at {where}\n"
+                    "Return math.nan there instead, which stops with an error that names the line."
+                )
     trial = numba.njit(**RULE_OPTIONS)(lambda step: function(step))
     try:
         trial.compile((numba.typeof(RewardStep(*[0.0] * len(RewardStep._fields))),))
@@ -113,15 +122,16 @@ def not_finite(variant: Variant, terms: np.ndarray) -> InputError:
     sys.settrace(watch)
     try:
         with np.errstate(all="ignore"):
-            value = np.sum(function(step))
-    except (ArithmeticError, ValueError):
-        value = math.nan
+            outcome = f"returned {np.sum(function(step))}".replace("nan", "NaN")
+    except (ArithmeticError, ValueError):  # where compiled code gives NaN
+        outcome = "returned NaN"
+    except Exception as error:
+        outcome = f"raised {error!r}"
     finally:
         sys.settrace(before)
     read = ", ".join(f"{name} = {getattr(step, name):g}" for name in step._fields if name in function.__code__.co_names)
-    shown, where = "NaN" if math.isnan(value) else value, _line(*[*blamed, place][0])
     return InputError(
-        f"reward_fn {function.__name__} returned {shown}, from {where}\n"
+        f"reward_fn {function.__name__} {outcome}, from {_line(*[*blamed, place][0])}\n"
         f"A reward must be finite.{f' The step had {read}.' * bool(read)}"
     )
 

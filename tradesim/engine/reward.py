@@ -202,7 +202,7 @@ def own_reward(variant: Variant, step: RewardStep) -> tuple[float, float]:
     """A `reward_fn` gives a number, or two parts as any term does."""
     try:
         return _as_parts(vars(type(variant))["reward_fn"](step))
-    except (ArithmeticError, ValueError):  # as compiled code does
+    except Exception:  # as compiled code does
         return 0.0, math.nan
 
 
@@ -210,6 +210,20 @@ def own_reward(variant: Variant, step: RewardStep) -> tuple[float, float]:
 def _compile_own_reward(variant: Any, step: Any) -> Any:
     function = getattr(variant.instance_class, "reward_fn", None)
     return (lambda variant, step: _as_parts(function(step))) if function else (lambda variant, step: (0.0, 0.0))
+
+
+@overload(own_reward, jit_options=RULE_OPTIONS, strict=False, target="cpu")
+def _compile_own_reward_to_catch(variant: Any, step: Any) -> Any:
+    """An exception on a worker thread would be lost, with the rest of that thread's envs. CUDA has no `try`."""
+    function: Any = getattr(variant.instance_class, "reward_fn", None)
+
+    def caught(variant: Variant, step: RewardStep) -> tuple[float, float]:
+        try:
+            return _as_parts(function(step))
+        except Exception:
+            return 0.0, math.nan
+
+    return caught if function else lambda variant, step: (0.0, 0.0)
 
 
 @rule

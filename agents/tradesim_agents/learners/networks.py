@@ -40,6 +40,7 @@ class Mlp(nn.Module):
         """The outputs, or what a head makes of them. Autograd sees none of it. Only `passes` can take turns."""
         if self.passes and x.is_cpu:
             return self.passes(self.weights, x.detach(), head, arguments, None, turns)
+        assert turns is ONE_TURN
         with torch.no_grad():
             return head(self.forward(x), slice(None), *arguments) if head else self.forward(x)
 

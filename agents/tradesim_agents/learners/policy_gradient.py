@@ -43,6 +43,7 @@ class PolicyGradient(ABC):
         encoded = sum(encoder.width for encoder in encoders)
         sizes, rule = (encoded + collector.size, *settings.hidden), collector.band_rule(RULE_WEIGHT, encoded)
         net = Mlp((*sizes, len(rule.held) or 1), 0.01 * (not rule.weight), first_weights)
+        self._at_once = bool(net.passes) and not encoders
         self.policy: Categorical | Gaussian
         if isinstance(legs := collector.envs, Legs):
             self.policy = Aim(net, rule, settings, legs.lean, legs.width)
@@ -115,8 +116,7 @@ class PolicyGradient(ABC):
         def choose(at: slice, observations: Tensor, actions: Tensor, turns: Turns) -> None:
             policy.sample(self.inputs(at, observations), Draws(noise[:, at], actions, log_probabilities[at]), turns)
 
-        compiled = bool(policy.net.passes) and policy.net.sizes[0] == self.collector.size
-        return self.collector.collect(steps, choose, compiled, policy.for_env), log_probabilities
+        return self.collector.collect(steps, choose, self._at_once, policy.for_env), log_probabilities
 
     def _learn(self, rollout: Rollout, log_probabilities: Tensor) -> dict[str, Tensor]:
         config, reference = self.config, self.reference if self.collector.anchored else None

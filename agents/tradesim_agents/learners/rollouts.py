@@ -123,11 +123,12 @@ class Collector:
 
     @torch.no_grad()
     def collect(
-        self, steps: int, choose: Choose, compiled: bool, for_env: Callable[[Tensor], Tensor] = lambda actions: actions
+        self, steps: int, choose: Choose, at_once: bool, for_env: Callable[[Tensor], Tensor] = lambda actions: actions
     ) -> Rollout:
-        """If `choose` is no more than a network's `compiled` passes, it may be given all the steps at once."""
+        """If `choose` is no more than a network's compiled passes, it may be given all the steps `at_once`."""
         rollout, batch = self.buffers.first(steps), self.envs.batch
-        if compiled and isinstance(batch.stepper, Stepper) and self.settings.action_type == "discrete":
+        # Only a single symbol's discrete actions go to the step just as they were chosen.
+        if at_once and isinstance(batch.stepper, Stepper) and self.settings.action_type == "discrete":
             arguments = batch.stepper.task, batch.actions, batch.state.cursor, batch.out, as_arrays(rollout)
             turns = Turns(steps, stepping(self._room.address, arguments))
             choose(slice(None), rollout.observations[:-1].flatten(0, 1), rollout.actions.flatten(), turns)

@@ -85,7 +85,7 @@ def test_two_three_step_episodes_give_exactly_six_samples():
     trainer = Trainer(*problem(planted_signal(500, 0, seed=1), episode_bars=3, random_start=False, num_envs=1))
     collector = trainer.learner.collector
     collector.envs.reset(seed=0)
-    rollout = collector.collect(8, lambda at, observations, actions, turns: actions.zero_(), compiled=False)
+    rollout = collector.collect(8, lambda at, observations, actions, turns: actions.zero_(), at_once=False)
     assert rollout.real[:, 0].tolist() == [True, True, True, False] * 2
     assert rollout.ended[1:, 0].tolist() == [False, False, True, False] * 2
 

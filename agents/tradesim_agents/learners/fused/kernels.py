@@ -31,7 +31,7 @@ class Tables(NamedTuple):
 class Work(NamedTuple):
     head: threads.Task  # for a range of rows, like `then`
     then: threads.Task
-    turns: int  # equal runs of rows: a tile goes through its place in each, and `then` may write the next one's inputs
+    turns: int  # of equal rows: a tile goes through its place in each, and `then` may write the next one's inputs
     learns: bool
 
 
@@ -118,7 +118,7 @@ def _backward(tables: Tables, x: Array, activations: Array, slopes: Array, room:
 @rule
 def _run_share(first: int, stop: int, shares: int, tables: Tables, x: Array, outputs: Array, work: Work) -> None:
     width = len(x) // work.turns
-    share = max(stop * shares - 1, 0) // max(width, 1)
+    share = max(stop * shares - 1, 0) // max(width, 1)  # each has its own number, as long as none is empty
     sums = tables.sums[share]
     for row in range(len(sums) * work.learns):
         for column in range(0, sums.shape[1], LANES):

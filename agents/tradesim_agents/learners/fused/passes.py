@@ -26,10 +26,10 @@ Head = Callable[..., Column]  # a rule of (outputs, at, *arguments), in the arit
 
 
 class Turns(NamedTuple):
-    """The rows are so many equal runs, and after the head the task writes those rows' inputs in the next run."""
+    """The rows are so many equal turns. After the head, a task writes those rows' inputs in the next turn."""
 
-    runs: int = 1
-    task: threads.Task = threads.NO_TASK
+    number: int = 1
+    then: threads.Task = threads.NO_TASK
 
 
 ONE_TURN = Turns()
@@ -115,10 +115,10 @@ class Passes:
         # A power of two that follows from the rows alone, so that no bit of a sum depends on the number of threads.
         shares, cores = min(1 << (len(rows) // (2 * SHARE_ROWS)).bit_length(), MOST_SHARES), torch.get_num_threads()
         if gradient is None:
-            shares = min(shares, cores, max(len(rows) // turns.runs, 1))
+            shares = min(shares, cores, max(len(rows) // turns.number, 1))
         sums = _NO_GRADIENT if gradient is None else gradient.numpy()
         kernel = _kernel(shares > 1 and cores > 1)
-        kernel(shares, self.tables, weights.numpy(force=True), rows, outputs, task, turns.task, turns.runs, sums)
+        kernel(shares, self.tables, weights.numpy(force=True), rows, outputs, task, turns.then, turns.number, sums)
         return torch.from_numpy(outputs)
 
 
