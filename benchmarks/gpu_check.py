@@ -5,9 +5,11 @@ import json
 import math
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -83,17 +85,24 @@ def rates(device):
     return found
 
 
+def cause(output):
+    """The last exception that it names, or else its last line."""
+    exceptions = re.findall(r"^(?:E +)?([\w.]*(?:Error|Failed): .*)", output, re.MULTILINE)
+    return (exceptions or output.splitlines() or [""])[-1][:300]
+
+
 class Checks:
     """Each runs in a process of its own, so that no crash or hang ends the others."""
 
-    def __init__(self, scratch, wheels):
-        self.scratch, self.began, self.results = scratch, time.monotonic(), {}
+    def __init__(self, scratch, given):
+        self.scratch, self.given, self.began, self.results = scratch, given, time.monotonic(), {}
+        self.turn = threading.Lock()
         self.variables = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, (scratch / "site", ROOT, ROOT / "agents")))
         }
-        if wheels:
+        if given.wheels:
             pip = "-m", "pip", "install", "--no-index", "--no-deps", "--target", scratch / "site"
-            self.run("wheels", [*pip, *wheels.absolute().glob("*.whl")], lambda output: {})
+            self.run("wheels", [*pip, *given.wheels.absolute().glob("*.whl")], lambda output: {})
 
     def run(self, name, arguments, read, spare=RATES_SECONDS, **variables):
         began, result = time.monotonic(), {"passed": False}
@@ -106,8 +115,19 @@ class Checks:
             result = {"passed": True, **read(done.stdout)}
         except Exception as error:
             result["error"] = str(error)
-        self.results[name] = result | {"seconds": round(time.monotonic() - began)}
-        print(f"{'ok' if result['passed'] else 'FAILED':6} {name}: {json.dumps(self.results[name])[-300:]}", flush=True)
+        with self.turn:
+            self.results[name] = result | {"seconds": round(time.monotonic() - began)}
+            self.write(finished=False)  # a borrowed machine may be taken back at any time
+            told = json.dumps(self.results[name]) if result["passed"] else cause(result["error"])
+            print(f"{'ok' if result['passed'] else 'FAILED':6} {name}: {told}", flush=True)
+
+    def write(self, finished):
+        passed = finished and all(result["passed"] for result in self.results.values())
+        summary = {"passed": passed, "finished": finished, "rehearsal": self.given.rehearse}
+        summary |= {"seconds": round(time.monotonic() - self.began), "checks": self.results}
+        (partial := self.given.out.with_suffix(".partial")).write_text(json.dumps(summary, indent=2))
+        partial.replace(self.given.out)
+        return summary
 
     def call(self, name, *call, **options):
         self.run(name, [__file__, "--call", *call], lambda output: json.loads(output.splitlines()[-1]), **options)
@@ -129,7 +149,7 @@ def main(given):
     device = "cpu" if given.rehearse else "cuda"
     mode = {"NUMBA_ENABLE_CUDASIM": str(int(given.rehearse)), "TRADESIM_REQUIRE_GPU": str(int(not given.rehearse))}
     with tempfile.TemporaryDirectory() as scratch:
-        checks, cores = Checks(Path(scratch), given.wheels), os.cpu_count() or 1
+        checks, cores = Checks(Path(scratch), given), os.cpu_count() or 1
         checks.variables["NUMBA_ENABLE_CUDASIM"] = "0"
         with ThreadPoolExecutor(min(cores, 9)) as pool:
             pool.submit(checks.call, "device", "versions", device)
@@ -139,11 +159,9 @@ def main(given):
                 pool.submit(checks.call, f"{algo} learns", "learns", device, algo, OMP_NUM_THREADS="1")
         checks.call("rates on the GPU", "rates", device, spare=RATES_SECONDS / 2)
         checks.call("rates on the CPU", "rates", "cpu", spare=0)
-    passed, seconds = all(result["passed"] for result in checks.results.values()), time.monotonic() - checks.began
-    summary = {"passed": passed, "rehearsal": given.rehearse, "seconds": round(seconds), "checks": checks.results}
-    (partial := given.out.with_suffix(".partial")).write_text(json.dumps(summary, indent=2))
-    partial.replace(given.out)
-    print(f"{'Passed' if passed else 'FAILED'} in {seconds:.0f} s{', with no GPU' * given.rehearse}. See {given.out}.")
+    summary = checks.write(finished=True)
+    passed, seconds = summary["passed"], summary["seconds"]
+    print(f"{'Passed' if passed else 'FAILED'} in {seconds} s{', with no GPU' * given.rehearse}. See {given.out}.")
     return not passed
 
 

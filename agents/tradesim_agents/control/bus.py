@@ -1,8 +1,7 @@
 """The signal bus: one small float32 array with named slots, on the envs' device."""
 
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -25,8 +24,8 @@ class Bus:
         return self._seen[SLOTS[_index(name)]]
 
     def __setitem__(self, name: str, value: float) -> None:
-        if not 0 <= value < math.inf:
-            raise InputError(f"The bus slot {name} takes a finite number, 0 or more, not {value}.")
+        if not (isinstance(value, SupportsFloat) and 0 <= value <= np.finfo(np.float32).max.item()):
+            raise InputError(f"The bus slot {name} takes a finite number, 0 or more, not {value!r}.")
         self.slot(name).fill_(value)
         self._seen[name] = float(np.float32(value))
 

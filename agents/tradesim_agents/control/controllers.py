@@ -23,8 +23,13 @@ LOGGED = (
 )
 
 
+def within_bounds(rollout_steps: float) -> float:
+    """The bus may have been steered past them."""
+    return float(min(max(rollout_steps, FEWEST_ROLLOUT_STEPS), MOST_ROLLOUT_STEPS))
+
+
 def steps_per_env(rollout_steps: float, num_envs: int) -> int:
-    return math.ceil(min(max(rollout_steps, FEWEST_ROLLOUT_STEPS), MOST_ROLLOUT_STEPS) / min(num_envs, GROUP))
+    return math.ceil(within_bounds(rollout_steps) / min(num_envs, GROUP))
 
 
 def noise_ratio(advantages: Tensor, rewards: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
 from tradesim.evaluation.metrics import RUIN
 from tradesim.storage import prefixed, under
-from tradesim_agents.control.controllers import Controllers, steps_per_env
+from tradesim_agents.control.controllers import Controllers, steps_per_env, within_bounds
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
 from tradesim_agents.learners.band_rule import BandRule
@@ -166,6 +166,8 @@ class Collector:
         returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN).log()
         statistics |= {"reward": rollout.mean(rollout.rewards), "return_bps": 1e4 * rollout.mean(returns)}
         statistics["loss"] = statistics["loss"] + 0 * weights.sum()  # NaN if any weight is not finite
+        # The length that this update used: the bus is yet to be read again.
+        statistics["rollout_steps"] = weights.new_full((), within_bounds(self.bus["rollout_steps"]))
         for buffer in (rollout.observations, rollout.ended, rollout.equity):
             buffer[0] = buffer[-1]
         steps = rollout.actions.numel() * self.ranks.size

@@ -184,7 +184,9 @@ class LearnerSettings(ControlSettings, EnvSettings):
                 "algo = forecast fits a forecast anew, so it cannot go with forecast.mode = off or init_from"
             )
         if self.algo == "grpo" and (self.num_envs or FEWEST_ENVS) % self.grpo.group:
-            raise ValueError(f"grpo.group must divide num_envs, or {FEWEST_ENVS} where that is unset")
+            raise ValueError(
+                f"grpo.group ({self.grpo.group}) must divide num_envs ({self.num_envs or f'{FEWEST_ENVS} where unset'})"
+            )
         if self.no_trade_band >= self.largest_position:
             raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
         if self.reward_fn and not LEARNERS[self.algo].rewarded:

@@ -75,7 +75,7 @@ class Trainer:
 
     def advance(self, **wishes: bool) -> dict[str, Any]:
         """One update; returns its line of the log. Afterwards `votes` says which `wishes` any rank had."""
-        began, settings, rollout_steps = time.perf_counter(), self.settings, self.bus["rollout_steps"]
+        began, settings = time.perf_counter(), self.settings
         with threads.limited(torch.get_num_threads()):
             steps, statistics = self.learner.update(self.step)
         statistics |= {name: self.bus.tensor.new_full((), wish) for name, wish in wishes.items()}
@@ -91,7 +91,7 @@ class Trainer:
         validated = self._validations_due(self.step)
         self.step, self.updates = self.step + steps, self.updates + 1
         line: dict[str, Any] = {"step": self.step, "update": self.updates, **{name: self.bus[name] for name in LOGGED}}
-        line |= {"rollout_steps": rollout_steps, **measured}  # the length that this update used
+        line |= measured
         if self._validations_due(self.step) > validated:
             line |= {f"validation_{name}": value for name, value in self._validate().items()}
         if self.stalled:

@@ -179,5 +179,6 @@ def test_the_bus_refuses_unknown_slots_and_bad_values():
     bus = controllers().bus
     with pytest.raises(InputError, match="entropy_coef"):
         bus["entropy_cof"] = 1
-    with pytest.raises(InputError, match="finite"):
-        bus["entropy_coef"] = float("nan")
+    for bad in (float("nan"), 1e39, "1", None):
+        with pytest.raises(InputError, match="finite"):
+            bus["entropy_coef"] = bad

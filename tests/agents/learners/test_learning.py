@@ -138,6 +138,14 @@ def test_minibatches_follow_the_rollouts_length(envs, fixed, length, steps):
     assert trainer.learner.optimiser.count == steps
 
 
+@pytest.mark.parametrize(("steered", "used"), [(0, 256), (512, 512), (1e6, 8192)])
+def test_the_log_has_the_length_that_was_used(steered, used):
+    trainer = Trainer(*problem(planted_signal(2000, 0, seed=1), num_envs=32))
+    trainer.bus["rollout_steps"] = steered
+    line = trainer.advance()
+    assert line["rollout_steps"] == line["step"] == used
+
+
 @pytest.mark.parametrize(("envs", "minibatches"), [(32, 48), (32, 256), (96, 7), (1, 8)])
 def test_a_pass_has_as_many_minibatches_as_were_asked_for(envs, minibatches):
     given = {"num_envs": envs, "ppo.target_kl": 1e9, "ppo.minibatches": minibatches, "rollout.fixed_steps": 2048}

@@ -20,7 +20,9 @@ class Interruption(Exception):
 
 
 def test_a_run_that_learns_nothing_stops_early_says_so_and_resumes_to_the_same_end(tmp_path):
-    with pytest.warns(Notice, match=r"stopped at 20,\d+ of 100,000 steps.*started from. A new run with patience=0"):
+    with pytest.warns(
+        Notice, match=r"stopped at 20,\d+ of 100,000 steps.*started from, beyond luck. A new run with patience=0"
+    ):
         whole = train(NOISE, out=tmp_path / "whole", **GIVEN)
     assert whole.summary["stalled"]
     assert ["stalled" in line for line in runs.read_log(whole.path)][-2:] == [False, True]
