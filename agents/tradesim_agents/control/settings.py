@@ -21,7 +21,7 @@ class RolloutSettings(Settings):
         None,
         ge=FEWEST_ROLLOUT_STEPS,
         le=USUAL_ROLLOUT_STEPS,
-        description="The controller's first length; unset, 256, or 2,048 for GRPO, a GRU or a portfolio.",
+        description="The controller's first length; unset, 256, or 2,048 for GRPO, a GRU, a portfolio or init_from.",
     )
     target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, from the first five updates.")
 

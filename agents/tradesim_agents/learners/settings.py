@@ -205,7 +205,15 @@ class LearnerSettings(ControlSettings, EnvSettings):
         wanted = self.num_envs * (symbols if self.portfolio else 1) if self.num_envs else self.steps // ENV_STEPS
         return wanted * LEARNERS[self.algo].takes_steps
 
-    def resolved(self, device: str, observation_size: int, ranks: int = 1, horizon: int = 1, legs: int = 1) -> Self:
+    def resolved(
+        self,
+        device: str,
+        observation_size: int,
+        ranks: int = 1,
+        horizon: int = 1,
+        legs: int = 1,
+        has_parent: bool = False,
+    ) -> Self:
         """With what follows from the step budget, the observation and the forecast's horizon filled in. Each of a
         portfolio's `legs` takes a step, and is observed, as an env is."""
         observation_size *= 1 + self.portfolio
@@ -218,8 +226,9 @@ class LearnerSettings(ControlSettings, EnvSettings):
         envs = self.num_envs or -(
             min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048) // -legs
         )
-        # A short rollout would cut GRPO's returns and a GRU's gradients, and might hold no rebalance.
-        long = self.algo == "grpo" or self.network == "gru" or self.portfolio
+        # A short rollout would cut GRPO's returns and a GRU's gradients, and might hold no rebalance. A parent is past
+        # the rough first steps that it suits.
+        long = self.algo == "grpo" or self.network == "gru" or self.portfolio or has_parent
         sizes = {
             "rollout.first_steps": self.rollout.first_steps or (USUAL_ROLLOUT_STEPS if long else FEWEST_ROLLOUT_STEPS),
             "num_envs": envs,

@@ -26,7 +26,8 @@ def save(trainer: Trainer, path: Path) -> None:
     for rank, state in enumerate(states):
         arrays |= storage.prefixed(f"rank{rank}", state)
     about = {"step": trainer.step, "updates": trainer.updates, "seconds": trainer.seconds, "ranks": len(states)}
-    about["improved_at"], best, mean = trainer.improved_at, None, None
+    about |= {"improved_at": trainer.improved_at, "highest_bps": trainer.keeper.highest_bps}
+    best = mean = None
     if trainer.keeper.mean is not None:
         weights, description = trainer.keeper.mean.parts()
         arrays |= storage.prefixed("mean", weights)
@@ -50,6 +51,7 @@ def restore(trainer: Trainer, path: Path) -> None:
         trainer.learner.restore(storage.under(f"rank{trainer.ranks.rank}", arrays))
         trainer.step, trainer.updates, trainer.seconds = about["step"], about["updates"], about["seconds"]
         trainer.improved_at = about.get("improved_at", 0)
+        trainer.keeper.highest_bps = about.get("highest_bps", trainer.keeper.highest_bps)
         if best := about["best"]:
             policy = Policy.from_parts(storage.under("best", arrays), best["policy"])
             trainer.keeper.best = Best(policy, best["step"], best["validation"])

@@ -57,7 +57,7 @@ def findings(
 
 
 def stall(step: int, budget: int, improved_at: int) -> str:
-    since = f"the one at step {improved_at:,}" if improved_at else "the policy that it started from, beyond luck"
+    since = f"the one at step {improved_at:,}" if improved_at else "the policy that it started from"
     return (
         f"Training stopped at {step:,} of {budget:,} steps, as it had stopped improving: no later checkpoint did "
         f"better on the validation bars than {since}. A new run with patience=0 takes every step."

@@ -1,5 +1,6 @@
 """Which policy a run keeps. It goes by equity and never by reward, which can be earned while losing money."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tradesim.evaluation.episode import Episode
@@ -35,6 +36,7 @@ class Keeper:
         self.challenge: Challenge | None = None
         self.mean: Policy | None = None
         self.checkpoints = 0  # in the mean
+        self.highest_bps = -math.inf  # of any policy's validation returns, luck included
         accounts = problem.simulation.accounts(problem.simulation.usable(problem.validation))
         short = sum(map(len, accounts.values())) < SHORT_BARS
         self.settles = LEARNERS[first.algo].settles
@@ -49,10 +51,13 @@ class Keeper:
                 Best(standing, 0, score(replays) | {GAIN: 0.0}),
                 Challenge(problem, replays, self.by_risk),
             )
+            self.highest_bps = self.best.validation["return_bps"]
 
-    def offer(self, policy: Policy, step: int) -> tuple[dict[str, float], bool]:
-        """Returns the checkpoint's figures on the validation period, and whether it is better than all before it."""
+    def offer(self, policy: Policy, step: int) -> tuple[dict[str, float], bool, bool]:
+        """Returns the checkpoint's figures on the validation period, whether it is better than all before it, and
+        whether it earned more than they did, which a learner may do for long before luck is ruled out."""
         result = score(replays := self._play(policy))
+        rising, self.highest_bps = result["return_bps"] > self.highest_bps, max(self.highest_bps, result["return_bps"])
         if self.challenge and self.best:
             result[GAIN] = self.challenge.gain_bps(replays)
             better = kept = result[GAIN] > self.best.validation[GAIN]
@@ -66,7 +71,7 @@ class Keeper:
         if self.averages:
             self.checkpoints += 1
             self.mean = _moved(self.mean or policy, policy, 1 / self.checkpoints)
-        return result, better
+        return result, better, rising
 
     def conclude(self, step: int) -> None:
         """There will be no more checkpoints."""

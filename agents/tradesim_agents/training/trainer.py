@@ -43,12 +43,14 @@ class Trainer:
         horizon = problem.fitted.horizon if problem.fitted else 1
         simulation, legs = problem.simulation, math.prod(problem.simulation.symbols_shape)
         horizon = max(horizon, 2 * settings.rebalance_bars(simulation.pool.bar_ns))
-        self.settings = settings.resolved(self.device, simulation.observation_size, ranks.size, horizon, legs)
+        self.settings = settings.resolved(
+            self.device, simulation.observation_size, ranks.size, horizon, legs, bool(problem.parent)
+        )
         self.bus = Bus(Tensors.open_device(self.device))
         setup = Setup(problem, self.settings, self.device, ranks, self.bus)
         self.learner: Learner = pkgutil.resolve_name(settings.learner)(setup)
         self.step, self.updates, self.seconds = 0, 0, 0.0
-        self.improved_at = 0  # the step of the last checkpoint that was better than all before it
+        self.improved_at = 0  # the step of the last checkpoint that was better, or earned more, than all before it
         self.keeper = Keeper(problem, self.policy(), settings.average and settings.network == "mlp")
         self.votes: dict[str, bool] = {}
 
@@ -112,11 +114,12 @@ class Trainer:
 
     def _validate(self) -> dict[str, float]:
         """Only the leader judges, and the other ranks hear whether the checkpoint was better."""
-        result, better = self.keeper.offer(self.policy(), self.step) if self.ranks.leads else ({}, False)
-        if self.ranks.mean(self.bus.tensor.new_full((), better)):
+        result, *news = self.keeper.offer(self.policy(), self.step) if self.ranks.leads else ({}, False, False)
+        better, rising = self.ranks.mean(self.bus.tensor.new_tensor(news)).tolist()
+        if better or rising:
             self.improved_at = self.step
-            if self.problem.forecast:  # leaving the rule has paid, so the KL controller may let the policy go further
-                self.bus.slot("kl_target").mul_(LOOSENING)
+        if better and self.problem.forecast:  # leaving the rule has paid, so the KL controller may let it go further
+            self.bus.slot("kl_target").mul_(LOOSENING)
         if self.finished:
             self.keeper.conclude(self.step)
         return result

@@ -7,6 +7,7 @@ from tradesim import Notice, runs
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
 from tradesim_agents.experiments.experiment import OLD_DEFAULTS
+from tradesim_agents.training import keeper, plan
 from tradesim_agents.training.settings import TrainSettings, as_stored
 from tradesim_agents.training.trainer import fit
 
@@ -21,14 +22,14 @@ class Interruption(Exception):
 
 def test_a_run_that_learns_nothing_stops_early_says_so_and_resumes_to_the_same_end(tmp_path):
     with pytest.warns(
-        Notice, match=r"stopped at 20,\d+ of 100,000 steps.*started from, beyond luck. A new run with patience=0"
+        Notice, match=r"stopped at \d\d,\d+ of 100,000 steps.*stopped improving.* A new run with patience=0"
     ):
         whole = train(NOISE, out=tmp_path / "whole", **GIVEN)
     assert whole.summary["stalled"]
     assert ["stalled" in line for line in runs.read_log(whole.path)][-2:] == [False, True]
 
     def interrupt(update):
-        if update.log["step"] > 10_000:
+        if update.log["step"] > 20_000:
             raise Interruption
 
     with pytest.raises(Interruption):
@@ -42,6 +43,17 @@ def test_patience_is_counted_from_the_last_better_checkpoint():
     first = min(line["step"] for line in log if line.get("validation_return") == best.validation["return"])
     assert best.beats_flat
     assert first + 50_000 <= log[-1]["step"] < 400_000
+
+
+def test_a_run_goes_on_while_its_return_rises_though_luck_is_not_yet_ruled_out(monkeypatch):
+    score, rises = keeper.score, iter(range(1000))
+    monkeypatch.setattr(keeper, "score", lambda replays: score(replays) | {"return_bps": min(next(rises), 12)})
+    monkeypatch.setattr(keeper.Challenge, "gain_bps", lambda *_: -1.0)
+    chosen = plan.new(NOISE, GIVEN | {"validations": 20})
+    best, log = fit(chosen.problem, chosen.settings)
+    last_rise = [line["step"] for line in log if "validation_return" in line][11]
+    assert best.step == 0
+    assert last_rise + 20_000 <= log[-1]["step"] < 100_000
 
 
 @pytest.mark.parametrize(
