@@ -185,7 +185,7 @@ def test_the_rule_holds_less_where_variance_would_eat_the_gain():
 def test_luck_is_taken_out_of_the_rewards():
     problem, settings = fitted(market("one", 3000), steps=4096)
     collector = Trainer(problem, settings).learner.collector
-    rollout = collector.collect(64, lambda at, observations, actions, turns: actions.fill_(2), compiled=False)
+    rollout = collector.collect(64, lambda at, observations, actions, turns: actions.fill_(2), at_once=False)
     assert rollout.mean(rollout.rewards.square()).sqrt() < 0.3 * collector.unit
     forecasts, rewards = rollout.observations[:-1, :, -1][rollout.real], rollout.rewards[rollout.real]
     assert np.corrcoef(forecasts, rewards)[0, 1] > 0.6
