@@ -30,3 +30,9 @@ def test_the_drawdown_is_observed_in_tens_of_ordinary_moves():
     )
     depth, scale = 1 - result.equity / result.equity.cummax(), result._replays[0].bars["scale"]
     np.testing.assert_allclose(seen, (np.c_[depth, depth.cummax()] / (10 * scale[:, None]))[:-1], atol=1e-6)
+
+
+@pytest.mark.parametrize("cash", [1e-307, 5e-324])
+def test_an_account_worn_down_to_almost_nothing_earns_nothing_while_flat(cash):
+    rewards = backtest(random_bars(), np.zeros(200), cash=cash, reward=EVERY_RULE["reward"]).rewards
+    np.testing.assert_array_equal(rewards, 0)

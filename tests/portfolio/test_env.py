@@ -116,3 +116,11 @@ def test_stable_baselines3_learns_on_it():
     model = sb3.PPO("MlpPolicy", envs, n_steps=32, batch_size=512, gamma=0, learning_rate=3e-3, seed=0).learn(12_000)
     fresh = relative_signal(3, 400, 0.8, seed=1)
     assert portfolio(fresh, lambda rows: model.predict(rows, deterministic=True)[0], **settings).metrics["sharpe"] > 5
+
+
+def test_an_account_worn_down_to_almost_nothing_credits_its_flat_legs_with_nothing():
+    envs = make(cash=5e-324)
+    envs.reset(seed=0)
+    _, reward, _, _, info = envs.step(np.zeros(envs.action_space.shape))
+    assert_array_equal(reward, 0)
+    assert_array_equal(info["leg_reward"], 0)

@@ -78,16 +78,26 @@ def squash(x: float, bound: float) -> float:
 
 
 @rule
+def _segment_gain(position: Position, equity: float) -> float:
+    return (max(equity, 0.0) - position.start_equity) * (position.target != 0.0)
+
+
+@rule
+def _chance_gain(position: Position, vol: float) -> float:
+    return max(position.start_equity * vol * math.sqrt(max(position.bars_held, 1.0)), TINY)
+
+
+@rule
 def segment_move(position: Position, equity: float, vol: float) -> float:
     """The open segment's return so far, in units of the move that chance would make in as many bars."""
-    gain = (max(equity, 0.0) - position.start_equity) * (position.target != 0.0)
-    return gain / max(position.start_equity * vol * math.sqrt(max(position.bars_held, 1.0)), TINY)
+    return _segment_gain(position, equity) / _chance_gain(position, vol)
 
 
 @rule
 def _segment_score(position: Position, equity: float, vol: float, rules: Rules) -> float:
-    move = segment_move(position, equity, vol)
-    return 10.0 * (max(move, 0.0) + rules.loss_aversion * min(move, 0.0))
+    """Here and in `pnl`, the division does not wait for the new equity, so a CPU does it while the order fills."""
+    gain, scale = _segment_gain(position, equity), 10.0 / _chance_gain(position, vol)
+    return (max(gain, 0.0) + rules.loss_aversion * min(gain, 0.0)) * scale
 
 
 @rule
@@ -113,7 +123,7 @@ def v6(step: Step) -> tuple[float, float]:
 
 @rule
 def pnl(step: Step) -> tuple[float, float]:
-    return PNL_SCALE * ((step.after.equity - step.before.equity) / (step.before.equity * step.vol)), 0.0
+    return (step.after.equity - step.before.equity) * (PNL_SCALE / max(step.before.equity * step.vol, TINY)), 0.0
 
 
 @rule
@@ -129,7 +139,7 @@ def drawdown(step: Step) -> tuple[float, float]:
 
 @rule
 def _move(before: Account, equity: float, vol: float) -> float:
-    return min(max((equity - before.equity) / (before.equity * vol), -BAR_BOUND), BAR_BOUND)
+    return min(max((equity - before.equity) / max(before.equity * vol, TINY), -BAR_BOUND), BAR_BOUND)
 
 
 @rule

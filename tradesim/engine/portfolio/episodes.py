@@ -24,6 +24,7 @@ from tradesim.engine.tables import (
     Value,
     Variant,
 )
+from tradesim.market.indicators import TINY
 
 MOST_TARGET = 1e100  # past this, a sum of weights could overflow
 
@@ -31,7 +32,7 @@ MOST_TARGET = 1e100  # past this, a sum of weights could overflow
 @rule
 def _credit(market: Market, outcome: Outcome, notes: tuple[Array, float]) -> None:
     (rewards, equity), (symbol, row, _) = notes, outcome.leg.decision
-    rewards[symbol] += leg_reward(market, outcome.profit / (equity * market.bars[row].vol), outcome.score)
+    rewards[symbol] += leg_reward(market, outcome.profit / max(equity * market.bars[row].vol, TINY), outcome.score)
 
 
 _advance = advancing(_credit)
