@@ -143,7 +143,7 @@ def test_a_step_allocates_nothing_for_each_env():
 def test_a_bad_action_moves_no_env(bad):
     envs = started()
     with pytest.raises(InputError, match=r"Env 2 got the bad action.*from 0 to 2"):
-        envs.step([2, 2, bad, 2])
+        envs.step([2, 2, bad, bad])
     assert_array_equal(envs.step(LONG)[0], started().step(LONG)[0])
 
 

@@ -54,12 +54,13 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
     @rule
     def refuse(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
         """Find a fault before any env moves, so that the caller can mend it and step again."""
-        for env in range(len(actions)):
-            problem = fault(index(env), market, autoreset, actions, state.cursor)
-            if problem != Fault.NONE:
-                out.fault[0], out.fault[1] = problem, env
-                return True
-        return False
+        first = len(actions)
+        for env in range(len(actions)):  # it never leaves early, and so is vectorised
+            sound = fault(index(env), market, autoreset, actions, state.cursor) == Fault.NONE
+            first = min(first, len(actions) if sound else env)
+        if first < len(actions):
+            out.fault[0], out.fault[1] = fault(index(first), market, autoreset, actions, state.cursor), first
+        return first < len(actions)
 
     # Numba's cache key pickles this with all that it names, so it must name no intrinsic: each process numbers its own.
     @rule

@@ -62,11 +62,12 @@ def pay_carry(variant: Variant, market: Market, leg: Leg, cash: float, debt: flo
 def fill_order(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[float, Leg]:
     """A target that is repeated places no order, unless its position has drifted too far."""
     (_, row, target), rules, position = leg.decision, rules_of(market, leg), leg.position
+    changes = orders.changes_target(target, position.target, rules.no_trade_band)
+    if not (changes or is_on(Group.RESIZES, variant, rules)):  # hard to predict, so it must not wait for the price
+        return cash, leg
     price, levered = execution.sizing_price(variant, market, leg), orders.leverage(variant, market, rules, row)
     equity = worth(cash, position.units, price, rules)
-    solvent = min(equity, worth(cash, position.units, market.bars[row + 1].open, rules)) > 0.0
-    changes = orders.changes_target(target, position.target, rules.no_trade_band)
-    if not (changes or is_on(Group.RESIZES, variant, rules)) or not solvent:
+    if not min(equity, worth(cash, position.units, market.bars[row + 1].open, rules)) > 0.0:
         return cash, leg
     target = target if changes else position.target
     wanted = orders.wanted_units(variant, market, leg, target, levered, equity, price)
