@@ -1,4 +1,4 @@
-"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 35 minutes.
+"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 30 minutes.
 
 The peers are installed under .peers/, and are never dependencies: backtesting.py is AGPL, cvxportfolio GPL, and
 vectorbt carries the Commons Clause.
