@@ -78,6 +78,12 @@ def squash(x: float, bound: float) -> float:
 
 
 @rule
+def ordinary_gain(equity: float, vol: float) -> float:
+    """An ordinary bar's move in money. It is a divisor, and equity can wear down to almost nothing."""
+    return max(equity * vol, TINY)
+
+
+@rule
 def _segment_gain(position: Position, equity: float) -> float:
     return (max(equity, 0.0) - position.start_equity) * (position.target != 0.0)
 
@@ -123,7 +129,7 @@ def v6(step: Step) -> tuple[float, float]:
 
 @rule
 def pnl(step: Step) -> tuple[float, float]:
-    return (step.after.equity - step.before.equity) * (PNL_SCALE / max(step.before.equity * step.vol, TINY)), 0.0
+    return (step.after.equity - step.before.equity) * (PNL_SCALE / ordinary_gain(step.before.equity, step.vol)), 0.0
 
 
 @rule
@@ -139,7 +145,7 @@ def drawdown(step: Step) -> tuple[float, float]:
 
 @rule
 def _move(before: Account, equity: float, vol: float) -> float:
-    return min(max((equity - before.equity) / max(before.equity * vol, TINY), -BAR_BOUND), BAR_BOUND)
+    return min(max((equity - before.equity) / ordinary_gain(before.equity, vol), -BAR_BOUND), BAR_BOUND)
 
 
 @rule

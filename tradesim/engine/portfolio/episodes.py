@@ -8,7 +8,7 @@ from tradesim.engine.portfolio.ledger import load_account, open_ledger
 from tradesim.engine.portfolio.observation import observe_legs
 from tradesim.engine.portfolio.step import Outcome, advancing
 from tradesim.engine.portfolio.weights import is_due
-from tradesim.engine.reward import leg_reward
+from tradesim.engine.reward import leg_reward, ordinary_gain
 from tradesim.engine.step import Receipt
 from tradesim.engine.tables import (
     Array,
@@ -24,7 +24,6 @@ from tradesim.engine.tables import (
     Value,
     Variant,
 )
-from tradesim.market.indicators import TINY
 
 MOST_TARGET = 1e100  # past this, a sum of weights could overflow
 
@@ -32,7 +31,7 @@ MOST_TARGET = 1e100  # past this, a sum of weights could overflow
 @rule
 def _credit(market: Market, outcome: Outcome, notes: tuple[Array, float]) -> None:
     (rewards, equity), (symbol, row, _) = notes, outcome.leg.decision
-    rewards[symbol] += leg_reward(market, outcome.profit / max(equity * market.bars[row].vol, TINY), outcome.score)
+    rewards[symbol] += leg_reward(market, outcome.profit / ordinary_gain(equity, market.bars[row].vol), outcome.score)
 
 
 _advance = advancing(_credit)
