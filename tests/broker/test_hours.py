@@ -5,8 +5,8 @@ import pytest
 import tradesim
 from tests import commands
 from tests.bars import WARM_UP, make_env, observations, random_bars, several
+from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.resample import resample
-from tradesim.market.settings import HoursSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 NEW_YORK = "America/New_York"

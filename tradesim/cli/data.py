@@ -9,7 +9,8 @@ import typer
 
 from tradesim.cli import frame, tables
 from tradesim.errors import InputError
-from tradesim.market.settings import HoursSettings, ReadSettings
+from tradesim.market.hours_settings import HoursSettings
+from tradesim.market.settings import ReadSettings
 
 app = frame.new_app("Look at, convert and make files of bars.")
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to write.", show_default=False)]

@@ -9,7 +9,8 @@ from pydantic import Field, PlainValidator, field_validator, model_validator
 from tradesim.config import Date, Settings, Several
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import DRAWDOWN_FEATURES, OFFERED, USER_PREFIX, source_of
-from tradesim.market.settings import RISK_FREE, HoursSettings, ReadSettings
+from tradesim.market.hours_settings import HoursSettings
+from tradesim.market.settings import RISK_FREE, ReadSettings
 from tradesim.usercode import Code
 
 VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops", "rebates", "memory")

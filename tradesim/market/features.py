@@ -26,12 +26,13 @@ from tradesim.market.feature_names import (
     source_of,
 )
 from tradesim.market.forecast import Forecast
+from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_features, trend_features
 from tradesim.market.pool import Pool
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.report import listing
 from tradesim.market.resample import bucket_bounds, show_length
-from tradesim.market.settings import ADJUSTMENTS, CONTRACT, OPEN_UNKNOWN, OPTIONAL, STANDARD, HoursSettings
+from tradesim.market.settings import ADJUSTMENTS, CONTRACT, OPEN_UNKNOWN, OPTIONAL, STANDARD
 
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)

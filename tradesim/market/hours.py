@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, suggest
+from tradesim.market.hours_settings import HoursSettings, read_session
 from tradesim.market.periods import DAY_NS, SECOND_NS
-from tradesim.market.settings import HoursSettings, find_zone, read_session
+from tradesim.market.settings import find_zone
 
 
 class Sessions(NamedTuple):

@@ -12,11 +12,12 @@ import pandas as pd
 
 from tradesim.market.calendar import Calendar
 from tradesim.market.hours import Sessions, of_symbols
+from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.periods import DAY_NS, Period, calendar_slots, commonest, stamp, trading_days
 from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
 from tradesim.market.restating import restated
-from tradesim.market.settings import ADJUSTMENTS, OPEN_UNKNOWN, PRICES, REAL_CLOSE, HoursSettings, ReadSettings
+from tradesim.market.settings import ADJUSTMENTS, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings
 
 ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
 

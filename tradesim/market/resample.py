@@ -7,10 +7,11 @@ import pandas as pd
 
 from tradesim.errors import InputError, notify
 from tradesim.market.hours import of_symbols
+from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.periods import DAY_NS, SECOND_NS, commonest, wall_clock
 from tradesim.market.reading.schema import ZONE, nanoseconds, symbol_codes, utc_times, zones_of
 from tradesim.market.reading.values.zones import first_moments
-from tradesim.market.settings import DIVIDEND, OPEN_UNKNOWN, HoursSettings, find_zone
+from tradesim.market.settings import DIVIDEND, OPEN_UNKNOWN, find_zone
 
 WEEK = 7 * DAY_NS
 FIRST_MONDAY = 4 * DAY_NS  # of 1970
