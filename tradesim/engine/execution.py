@@ -5,9 +5,11 @@ import math
 from tradesim.compiling import rule
 from tradesim.engine import orders
 from tradesim.engine.exits import exits_before
-from tradesim.engine.legs import Leg, is_on, rules_of
+from tradesim.engine.legs import Leg, factor_at, is_on, rules_of
 from tradesim.engine.orders import Deal
 from tradesim.engine.tables import Group, Market, Rules, Variant
+
+STRICT_TICKS = 2.0  # how far the price must trade through a limit, under strict fills
 
 
 @rule
@@ -61,6 +63,31 @@ def _affordable(variant: Variant, market: Market, leg: Leg, size: float, rests: 
 
 
 @rule
+def _limit_fill(variant: Variant, market: Market, leg: Leg, side: float, backing: float) -> tuple[bool, float, bool]:
+    """Return whether a limit order fills in the next bar, its price, and whether it fills after the open."""
+    rules = rules_of(market, leg)
+    row = leg.decision.row + 1
+    bar = market.bars[row]
+    limit = _limit(variant, market, leg, side)
+    # Others are ahead in the queue at the limit, so only a trade beyond it shows that the order was reached.
+    beyond = side * limit - min(side * bar.low, side * bar.high)
+    rounding = 1e-12 * abs(limit)
+    reached = beyond > rounding
+    trigger = limit
+    price = side * min(side * bar.open, side * limit)
+    if rules.strict_tick >= 0.0:
+        tick = rules.tick_size * factor_at(variant, market, rules, row)
+        margin = STRICT_TICKS * (tick if tick > 0.0 else rules.strict_tick * abs(limit))
+        reached = reached and beyond >= margin - rounding
+        trigger = limit - side * margin
+        price = limit
+    inside = side * bar.open > side * trigger
+    if reached and inside and exits_before(backing, leg.position, bar, trigger, rules):
+        reached = False
+    return reached, price, inside
+
+
+@rule
 def deal(variant: Variant, market: Market, leg: Leg, units: float, chosen: bool, budget: float, backing: float) -> Deal:
     """Of an order for a position of these units."""
     rules, row, held = rules_of(market, leg), leg.decision.row, leg.position.units
@@ -72,12 +99,10 @@ def deal(variant: Variant, market: Market, leg: Leg, units: float, chosen: bool,
     filled, quote, room = paid, bar.open, market.extras[row + 1].room
     if chosen and room < paid:
         filled = orders.whole_lots(variant, market, leg, room)
+    inside = False
     if rests:
-        limit = _limit(variant, market, leg, side)
-        quote = side * min(side * bar.open, side * limit)
-        # Others are ahead in the queue at the limit, so only a trade beyond it shows that the order was reached.
-        through = side * limit - min(side * bar.low, side * bar.high) > 1e-12 * abs(limit)
-        if not through or (quote != bar.open and exits_before(backing, leg.position, bar, quote, rules)):
+        reached, quote, inside = _limit_fill(variant, market, leg, side, backing)
+        if not reached:
             filled = 0.0
     after = units if filled == size else held + side * filled
-    return Deal(after, quote, rests, quote != bar.open, 1.0 - filled / paid if paid > 0.0 else 0.0)
+    return Deal(after, quote, rests, inside, 1.0 - filled / paid if paid > 0.0 else 0.0)

@@ -238,6 +238,7 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, row
         stop_atr=contract.stop_atr or 0.0,
         take_profit_atr=contract.take_profit_atr or 0.0,
         limit=-1.0 if settings.limit_bps is None else settings.limit_bps * BPS,
+        strict_tick=-1.0,
         maintenance_margin=contract.maintenance_margin,
         lowest_share=1 - settings.max_drawdown + 1e-12 if settings.max_drawdown else 0.0,
         max_leverage=settings.leverage_cap,

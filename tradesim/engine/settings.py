@@ -13,7 +13,10 @@ from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.settings import RISK_FREE, ReadSettings
 from tradesim.usercode import Code
 
-VOUCHABLE = ("targets", "bounce", "opens", "stale", "splits", "stops", "rebates", "memory")
+VOUCHABLE = (
+    *("targets", "bounce", "opens", "stale", "splits", "stops", "rebates", "memory"),
+    *("timing", "last-bar", "limits", "delistings", "ticks", "overlap"),
+)
 STOPS = ("stop_loss", "take_profit", "trailing_stop", "stop_atr", "take_profit_atr")
 PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
 MOST_RATE = 1.0  # a year; anything higher is a percentage

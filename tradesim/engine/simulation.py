@@ -97,8 +97,19 @@ class Simulation:
         """The same bars and observations under other costs or rewards."""
         extras, rules = packing.extra_table(self.pool, settings), packing.rule_table(self.pool, settings)
         halted, weights = broker.closed(self.pool, settings), packing.weight_table(settings)
+        rules["strict_tick"] = self.market.rules["strict_tick"]
         market = self.market._replace(extras=extras, halted=halted, rules=rules, weights=weights)
         return replace(self, settings=settings, market=market)
+
+    def with_strict_limit_fills(self, ticks: np.ndarray) -> Self:
+        """Return this simulation with a pessimistic rule for limit orders, to test an edge that rests on them.
+
+        An order fills only if the price trades two ticks through its limit, and never at a better price than that
+        limit. `ticks` has each symbol's tick as a fraction of the price. A symbol's `tick_size` takes precedence.
+        """
+        rules = self.market.rules.copy()
+        rules["strict_tick"] = ticks
+        return replace(self, market=self.market._replace(rules=rules))
 
     def usable(self, period: Period = EVERYTHING) -> dict[int, range]:
         """Each symbol's rows in the period, past the warm-up. One step needs two."""

@@ -109,6 +109,7 @@ class Rules(NamedTuple):
     stop_atr: float
     take_profit_atr: float
     limit: float  # from the close; negative for market orders
+    strict_tick: float  # a tick as a fraction of the price, for strict limit fills; negative for the usual fills
     maintenance_margin: float
     lowest_share: float  # of its peak, at which equity ends the episode
     max_leverage: float  # this and the next are infinite when off
