@@ -126,3 +126,101 @@ def test_a_portfolio_buys_its_weights_back_in_each_session():
     bars = cut(half_hours("2023-11-22", 7))
     once = tradesim.backtest(bars, "buy-and-hold", portfolio=True, **HOURS)
     assert list(once.equity) == pytest.approx(list(held(bars, **HOURS).equity))
+
+
+LUNCHES = [{"session": "09:30-11:30,13:00-15:00"}, {"calendar": "XSHG"}, {"calendar": "XSHG", "session": "09:00-16:00"}]
+SHANGHAI = "Asia/Shanghai"
+
+
+def in_shanghai(days=5):
+    """Round the clock, from Monday 8 January 2024."""
+    return half_hours("2024-01-07 16:00", days)
+
+
+def local_bars():
+    bars = in_shanghai(2)
+    return tradesim.load_bars(bars.assign(timestamp=bars["timestamp"].dt.tz_convert(SHANGHAI), volume=1.0))
+
+
+def clocks(times):
+    return sorted(set(times.dt.tz_convert(SHANGHAI).dt.strftime("%H:%M")))
+
+
+@pytest.mark.parametrize("hours", LUNCHES)
+def test_nothing_fills_in_a_break(hours):
+    result = tradesim.backtest(in_shanghai(19), "random", stop_loss=0.002, timezone=SHANGHAI, **hours)
+    assert clocks(result.fills["timestamp"]) == ["09:30", "10:00", "10:30", "11:00", "13:00", "13:30", "14:00", "14:30"]
+
+
+@pytest.mark.parametrize("portfolio", [False, True])
+@pytest.mark.parametrize("bars_at_lunch", [False, True])
+@pytest.mark.parametrize("hours", LUNCHES[:2])
+def test_a_break_is_not_the_night(hours, bars_at_lunch, portfolio):
+    bars = in_shanghai()
+    at_lunch = bars["timestamp"].dt.strftime("%H:%M").between("03:30", "04:30")
+    bars = bars if bars_at_lunch else bars[~at_lunch]
+    trades = held(bars, portfolio, flat_overnight=True, timezone=SHANGHAI, no_trade_band=0.1, **hours).trades
+    assert local(trades["entry_time"], SHANGHAI)[-3:] == ["10 09:30", "11 09:30", "12 09:30"]
+    assert clocks(trades["exit_time"]) == ["14:30"]
+
+
+def test_a_session_that_ends_in_the_calendars_break_closes_before_it():
+    hours = {"calendar": "XSHG", "session": "09:30-12:30", "flat_overnight": True}
+    assert clocks(held(in_shanghai(), **hours).trades["exit_time"]) == ["11:00"]
+
+
+def test_session_left_counts_down_to_the_days_close():
+    bars, hours = in_shanghai(), {"calendar": "XSHG"}
+    names = make_env(bars, **hours).unwrapped.observation_names
+    wednesday = 2 * 48 - WARM_UP
+    seen = observations(bars, **hours)[[wednesday + 22, wednesday + 24, wednesday + 26, wednesday + 29]]
+    assert list(seen[:, names.index("in_session")]) == [1, 0, 1, 1]  # at 11:00, 12:00, 13:00 and 14:30
+    assert list(seen[[0, 2, 3], names.index("session_left")]) == pytest.approx([3.5 / 5.5, 1.5 / 5.5, 0])
+
+
+@pytest.mark.parametrize(
+    ("hours", "every", "stamps", "half_hours_in_each"),
+    [
+        ({"session": "09:00-11:30,13:30-15:00"}, "1h", ["09:00", "10:00", "11:00", "13:30", "14:30"], [2, 2, 1, 2, 1]),
+        ({"session": "09:00-11:30, 13:30-15:00"}, "8h", ["09:00", "13:30"], [5, 3]),
+        ({"session": "09:00-11:30,13:30-15:00"}, "1d", ["00:00"], [8]),
+        ({"session": "09:00-10:30,10:30-12:00"}, "1h", ["09:00", "10:00", "11:00"], [2, 2, 2]),
+        ({"calendar": "XHKG"}, "2h", ["09:30", "11:30", "13:00", "15:00"], [4, 1, 4, 2]),
+    ],
+)
+def test_resampling_restarts_after_a_break(hours, every, stamps, half_hours_in_each):
+    bars = local_bars()
+    slower = resample(bars, every, hours=HoursSettings(**hours))
+    assert clocks(slower["timestamp"]) == stamps
+    assert list(slower["volume"]) == 2 * half_hours_in_each
+
+
+def test_a_night_range_counts_for_the_day_on_which_its_session_ends():
+    bars = local_bars()
+    days = resample(bars, "1d", hours=HoursSettings(session="21:00-01:00,09:00-11:30,13:30-15:00"))
+    assert local(days["timestamp"], SHANGHAI) == ["08 00:00", "09 00:00", "10 00:00"]
+    assert list(days["volume"]) == [2 + 8, 8 + 8, 6]
+
+
+def test_bars_that_straddle_the_end_of_a_break_are_not_resampled_to_it():
+    with pytest.raises(tradesim.InputError, match="1h do not begin at the end of the session's break"):
+        resample(tradesim.load_bars(random_bars()), "2h", hours=HoursSettings(session="09:00-11:30,13:30-15:00"))
+
+
+@pytest.mark.parametrize("session", ["09:00-12:00,11:00-15:00", "09:00-10:00,13:00-15:00,11:00-12:00"])
+def test_ranges_that_overlap_or_are_out_of_order_are_refused(session):
+    with pytest.raises(tradesim.InputError, match=r"session = .* overlap or are out of order"):
+        HoursSettings.parse({"session": session})
+
+
+@pytest.mark.parametrize("edge", ["bound_min", "bound_max"])
+def test_a_calendar_serves_up_to_the_edge_of_what_it_covers(edge):
+    from exchange_calendars.exchange_calendar_xshg import XSHGExchangeCalendar
+
+    day = getattr(XSHGExchangeCalendar, edge)()
+    first = day - pd.Timedelta(days=6 * (edge == "bound_max"), hours=8)
+    hours = HoursSettings(calendar="XSHG")
+    week = tradesim.load_bars(half_hours(first, 7).assign(volume=1.0))
+    assert set(resample(week, "1d", SHANGHAI, hours)["volume"]) == {8}
+    with pytest.raises(tradesim.InputError, match=f"XSHG does not cover these bars: it .* on {day:%Y-%m-%d}"):
+        resample(tradesim.load_bars(half_hours(first - pd.Timedelta(days=1), 9)), "1d", hours=hours)

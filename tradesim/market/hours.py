@@ -1,67 +1,130 @@
 """Which session each bar opens in, by the clock and an exchange's calendar. The bars themselves are never consulted."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, suggest
 from tradesim.market.hours_settings import HoursSettings, read_session
-from tradesim.market.periods import DAY_NS, SECOND_NS
+from tradesim.market.periods import DAY_NS, SECOND_NS, stamp
 from tradesim.market.settings import find_zone
+
+MARGIN_DAYS = 2  # a bar's session may open or end this far from the bar's date in UTC
 
 
 class Sessions(NamedTuple):
-    """For each bar, when its session opens and is due to end. Both are 0 outside any."""
+    """The session of each bar, in nanoseconds. A session is one trading day, and includes any breaks."""
+
+    opens: np.ndarray  # 0 between sessions
+    ends: np.ndarray  # when it is due to end; 0 between sessions
+    resumed: np.ndarray  # the session's open, or the end of its latest break
+    outside: np.ndarray  # whether the market is closed: between sessions, or in a break
+
+
+class _Ranges(NamedTuple):
+    """The unbroken ranges of time in which a market trades, in order."""
 
     opens: np.ndarray
     ends: np.ndarray
-
-    @property
-    def outside(self) -> np.ndarray:
-        return self.opens == self.ends
+    session: np.ndarray  # a rising number, which the ranges of one session share
 
 
 def of_symbols(times: np.ndarray, counts: np.ndarray, zones: list[str | None], hours: HoursSettings) -> Sessions:
     """Each symbol has so many bars, in its own zone."""
-    opens, ends = np.zeros((2, len(times)), np.int64)
+    opens, ends, resumed = np.zeros((3, len(times)), np.int64)
+    outside = np.ones(len(times), bool)
     for zone in set(zones):
         rows = np.repeat([each == zone for each in zones], counts)
-        opens[rows], ends[rows] = _sessions(times[rows], hours, zone)
-    return Sessions(opens, ends)
+        if len((ranges := _trading_ranges(times[rows], hours, zone)).opens):
+            opens[rows], ends[rows], resumed[rows], outside[rows] = _locate(times[rows], ranges)
+    return Sessions(opens, ends, resumed, outside)
 
 
-def _sessions(times: np.ndarray, hours: HoursSettings, zone: str | None) -> Sessions:
-    """Of bars in this zone. With both a `session` and a `calendar`, trading needs both."""
-    first, last, parts = int(times.min()) // DAY_NS - 2, int(times.max()) // DAY_NS + 2, []
-    if hours.calendar:
-        years = (pd.Timestamp(day, unit="D").year for day in (first, last))
-        *edges, zone = _exchange(hours.calendar, *years)
-        parts.append(_within(times, *edges))
-    if hours.session:
-        opens, ends, own_zone = read_session(hours.session)
-        parts.append(_within(times, *(_daily(first, last, minutes, own_zone or zone) for minutes in (opens, ends))))
-    inside = ~(parts[0].outside | parts[-1].outside)
-    return Sessions(
-        inside * np.maximum(parts[0].opens, parts[-1].opens), inside * np.minimum(parts[0].ends, parts[-1].ends)
+def _trading_ranges(times: np.ndarray, hours: HoursSettings, zone: str | None) -> _Ranges:
+    """Return the ranges around these times. With both a `session` and a `calendar`, trading needs both."""
+    first_day = int(times.min()) // DAY_NS - MARGIN_DAYS
+    last_day = int(times.max()) // DAY_NS + MARGIN_DAYS
+    if not hours.calendar:
+        return _session_ranges(str(hours.session), first_day, last_day, zone)
+
+    _check_covered(hours.calendar, int(times.min()), int(times.max()))
+    exchange = _exchange_ranges(hours.calendar, *(pd.Timestamp(day, unit="D").year for day in (first_day, last_day)))
+    if not hours.session:
+        return exchange
+    return _intersection(
+        exchange, _session_ranges(hours.session, first_day, last_day, str(_calendar(hours.calendar).tz))
     )
 
 
+def _locate(times: np.ndarray, ranges: _Ranges) -> Sessions:
+    """Return the session in which each time falls."""
+    first_range = ranges.session.searchsorted(ranges.session, "left")
+    last_range = ranges.session.searchsorted(ranges.session, "right") - 1
+    latest = ranges.opens.searchsorted(times, "right") - 1
+    opens = ranges.opens[first_range][latest]
+    ends = ranges.ends[last_range][latest]
+    in_session = (latest >= 0) & (times < ends)
+    trading = in_session & (times < ranges.ends[latest])
+    return Sessions(in_session * opens, in_session * ends, in_session * ranges.opens[latest], ~trading)
+
+
+def _intersection(one: _Ranges, other: _Ranges) -> _Ranges:
+    """Return the ranges in which both trade. A session ends wherever either one's does."""
+    opens = np.union1d(one.opens, other.opens)
+    in_one = one.opens.searchsorted(opens, "right") - 1
+    in_other = other.opens.searchsorted(opens, "right") - 1
+    ends = np.minimum(one.ends[in_one], other.ends[in_other])
+    both = (in_one >= 0) & (in_other >= 0) & (opens < ends)
+    return _Ranges(opens[both], ends[both], (one.session[in_one] + other.session[in_other])[both])
+
+
 @lru_cache(maxsize=64)
-def _daily(first: int, last: int, minutes: int, zone: str | None) -> np.ndarray:
-    clock = pd.DatetimeIndex((np.arange(first, last + 1) * DAY_NS + minutes * 60 * SECOND_NS).view("M8[ns]"))
-    return clock.tz_localize(find_zone(zone or "UTC"), ambiguous=True, nonexistent="shift_forward").asi8
-
-
-def _within(times: np.ndarray, opens: np.ndarray, ends: np.ndarray) -> Sessions:
-    latest = opens.searchsorted(times, "right") - 1
-    inside = (latest >= 0) & (times < ends[latest])
-    return Sessions(inside * opens[latest], inside * ends[latest])
+def _session_ranges(session: str, first_day: int, last_day: int, zone: str | None) -> _Ranges:
+    """Return the ranges of a `session` setting on each of these days. `zone` serves if it names none."""
+    minutes, own_zone = read_session(session)
+    days = np.arange(first_day, last_day + 1)
+    clock = np.add.outer(days * DAY_NS, np.ravel(minutes) * 60 * SECOND_NS).ravel()
+    edges = pd.DatetimeIndex(clock.view("M8[ns]")).tz_localize(
+        find_zone(own_zone or zone or "UTC"), ambiguous=True, nonexistent="shift_forward"
+    )
+    return _Ranges(edges.asi8[::2], edges.asi8[1::2], np.repeat(days, len(minutes)))
 
 
 @lru_cache(maxsize=16)
-def _exchange(name: str, first_year: int, last_year: int) -> tuple[np.ndarray, np.ndarray, str]:
+def _exchange_ranges(name: str, first_year: int, last_year: int) -> _Ranges:
+    """Return an exchange's ranges in as much of these years as its calendar covers."""
+    calendar = _calendar(name)
+    start = max(pd.Timestamp(first_year, 1, 1), calendar.bound_min() or pd.Timestamp.min)
+    end = min(pd.Timestamp(last_year, 12, 31), calendar.bound_max() or pd.Timestamp.max)
+    days = type(calendar)(start, end)
+
+    has_break = days.break_starts.notna().to_numpy()
+    opens = np.r_[days.opens_nanos, days.break_ends_nanos[has_break]]
+    ends = np.r_[days.closes_nanos, days.break_starts_nanos[has_break]]
+    return _Ranges(np.sort(opens), np.sort(ends), np.repeat(np.arange(len(has_break)), 1 + has_break))
+
+
+def _check_covered(name: str, first_ns: int, last_ns: int) -> None:
+    """Refuse bars on dates whose holidays the calendar does not know."""
+    calendar = _calendar(name)
+    first, last = (stamp(time, str(calendar.tz)).tz_localize(None).normalize() for time in (first_ns, last_ns))
+    if (earliest := calendar.bound_min()) is not None and first < earliest:
+        raise InputError(
+            f"The calendar {name} does not cover these bars: it begins on {earliest:%Y-%m-%d}, and they begin on "
+            f"{first:%Y-%m-%d}. Give the hours as a session, or leave the earlier bars out."
+        )
+    if (latest := calendar.bound_max()) is not None and last > latest:
+        raise InputError(
+            f"The calendar {name} does not cover these bars: it ends on {latest:%Y-%m-%d}, and they end on "
+            f"{last:%Y-%m-%d}. Upgrade exchange_calendars, or give the hours as a session."
+        )
+
+
+@lru_cache(maxsize=16)
+def _calendar(name: str) -> Any:
+    """Return the exchange's calendar for recent years, which tells its zone and the dates that it can cover."""
     try:
         import exchange_calendars
     except ImportError:
@@ -69,10 +132,4 @@ def _exchange(name: str, first_year: int, last_year: int) -> tuple[np.ndarray, n
     if name.upper() not in (known := exchange_calendars.get_calendar_names()) and name not in known:
         hint = suggest(name.upper(), known) or " Names are market codes, such as XNYS, XLON and CMES."
         raise InputError(f"There is no calendar {name!r}.{hint}")
-    try:
-        days = exchange_calendars.get_calendar(
-            name if name in known else name.upper(), f"{first_year}-01-01", f"{last_year}-12-31"
-        )
-    except ValueError as error:
-        raise InputError(f"The calendar {name} does not cover these bars: {error}") from None
-    return days.opens_nanos, days.closes_nanos, str(days.tz)
+    return exchange_calendars.get_calendar(name if name in known else name.upper())

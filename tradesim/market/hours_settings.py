@@ -8,12 +8,16 @@ from pydantic import Field, field_validator, model_validator
 from tradesim.config import Settings
 from tradesim.market.settings import find_zone
 
-_SESSION = re.compile(r"(\d\d?):([0-5]\d) ?[-–] ?(\d\d?):([0-5]\d)(?: (\S+))?")
+_RANGE = r"(\d\d?):([0-5]\d) ?[-–] ?(\d\d?):([0-5]\d)"
+_SESSION = re.compile(rf"(?P<ranges>{_RANGE}(?: ?, ?{_RANGE})*)(?: (?P<zone>\S+))?")
+DAY_MINUTES = 24 * 60
 
 
 class HoursSettings(Settings):
     session: str | None = Field(
-        default=None, description="The local hours that are traded, such as 09:30-16:00. A zone may follow a space."
+        default=None,
+        description="The local hours that are traded, such as 09:30-16:00, or 09:00-11:30,13:30-15:00 with a break. "
+        "A zone may follow a space.",
     )
     calendar: str | None = Field(
         default=None, description="An exchange's days and hours, by its name in exchange_calendars, such as XNYS."
@@ -24,7 +28,7 @@ class HoursSettings(Settings):
     def _keeps_its_zone(cls, given: dict[str, Any]) -> dict[str, Any]:
         """So that a saved policy trades the same hours, however its next bars are read."""
         hours, zone = _SESSION.fullmatch(str(given.get("session")).strip()), str(given.get("timezone")).replace(" ", "")
-        return given | {"session": f"{hours[0]} {zone}"} if hours and not hours[5] and find_zone(zone) else given
+        return given | {"session": f"{hours[0]} {zone}"} if hours and not hours["zone"] and find_zone(zone) else given
 
     @field_validator("session")
     @classmethod
@@ -38,13 +42,30 @@ class HoursSettings(Settings):
         return bool(self.session or self.calendar)
 
 
-def read_session(text: str) -> tuple[int, int, str | None]:
-    """The minutes after a midnight at which it opens and ends, which may be on the next day, and any zone."""
+def read_session(text: str) -> tuple[list[tuple[int, int]], str | None]:
+    """Return the session's ranges, and its zone if it names one.
+
+    Each range opens and ends so many minutes after the midnight before the session's open. They are read in the order
+    written, so a session may run on into the next day.
+    """
     if not (hours := _SESSION.fullmatch(text.strip())):
-        raise ValueError("write the hours as 09:30-16:00, on a 24-hour clock")
-    opens, ends = (60 * int(hours[at]) + int(hours[at + 1]) for at in (1, 3))
-    if opens >= 24 * 60 or ends > 24 * 60:
-        raise ValueError("a day ends at 24:00. Hours that span midnight are written as 18:00-05:00")
-    if hours[5] and not find_zone(hours[5]):
-        raise ValueError(f"there is no time zone {hours[5]!r}; give a name like America/New_York")
-    return opens, ends + 24 * 60 * (ends <= opens), hours[5]
+        raise ValueError("write the hours as 09:30-16:00, or as 09:00-11:30,13:30-15:00, on a 24-hour clock")
+    if hours["zone"] and not find_zone(hours["zone"]):
+        raise ValueError(f"there is no time zone {hours['zone']!r}; give a name like America/New_York")
+
+    ranges: list[tuple[int, int]] = []
+    for open_hour, open_minute, end_hour, end_minute in re.findall(_RANGE, hours["ranges"]):
+        opens = 60 * int(open_hour) + int(open_minute)
+        ends = 60 * int(end_hour) + int(end_minute)
+        if opens >= DAY_MINUTES or ends > DAY_MINUTES:
+            raise ValueError("a day ends at 24:00. Hours that span midnight are written as 18:00-05:00")
+        length = (ends - opens) % DAY_MINUTES or DAY_MINUTES
+        while ranges and opens < ranges[-1][1]:
+            opens += DAY_MINUTES
+        if ranges and opens == ranges[-1][1]:  # no break lies between them
+            ranges[-1] = ranges[-1][0], opens + length
+        else:
+            ranges.append((opens, opens + length))
+    if ranges[-1][1] - ranges[0][0] > DAY_MINUTES:
+        raise ValueError("its ranges overlap or are out of order. Write them from the session's open to its close")
+    return ranges, hours["zone"]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify
-from tradesim.market.hours import of_symbols
+from tradesim.market.hours import Sessions, of_symbols
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.periods import DAY_NS, SECOND_NS, commonest, wall_clock
 from tradesim.market.reading.schema import ZONE, nanoseconds, symbol_codes, utc_times, zones_of
@@ -48,16 +48,16 @@ def resample(
 
     Days, weeks and months begin at midnight in `timezone`, or else in the symbol's own zone. Shorter buckets keep to
     UTC, where no hour comes twice. With `hours`, only the sessions' bars are kept: shorter buckets begin at each one's
-    open, and in longer ones it counts whole for the day on which it ends.
+    open and again after each break, and in longer ones it counts whole for the day on which it ends.
     """
-    opened = None
+    sessions = None
     if hours is not None and hours.has_hours:
-        bars, opened, ended = _in_sessions(bars, hours)
+        bars, sessions = _in_sessions(bars, hours)
     times, codes = nanoseconds(bars), symbol_codes(bars)
     zones = [timezone or zone for zone in zones_of(bars)] if _interval(every)[0] % DAY_NS == 0 else []
     local = {zone: np.array([symbol_zone == zone for symbol_zone in zones])[codes] for zone in set(filter(None, zones))}
-    shift = opened if opened is not None and not zones else 0
-    clock = ended - 1 if opened is not None and zones else times - shift
+    shift = sessions.resumed if sessions is not None and not zones else 0
+    clock = sessions.ends - 1 if sessions is not None and zones else times - shift
     for zone, rows in local.items():
         clock[rows] = wall_clock(clock[rows], zone)
     start, end = (edge + shift for edge in bucket_bounds(clock, every))
@@ -67,11 +67,8 @@ def resample(
         raise InputError(
             f"Cannot resample bars of {show_length(length_ns)} to {every}, which is finer. Choose a longer interval."
         )
-    if opened is not None and not zones and length_ns and np.mean((times - opened) % length_ns > 0) > 0.5:
-        raise InputError(
-            f"Bars of {show_length(length_ns)} do not begin at the session's open, so the new ones would be stamped "
-            "before their prices. Use finer bars, or hours that these fit."
-        )
+    if sessions is not None and not zones and length_ns:
+        _check_aligned(times, length_ns, sessions)
     first = np.flatnonzero(np.append(True, (start[1:] != start[:-1]) | (codes[1:] != codes[:-1])))
     last = np.append(first[1:], len(bars)) - 1
     opens = start[first]
@@ -98,7 +95,7 @@ def resample(
     return slower
 
 
-def _in_sessions(bars: pd.DataFrame, hours: HoursSettings) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+def _in_sessions(bars: pd.DataFrame, hours: HoursSettings) -> tuple[pd.DataFrame, Sessions]:
     sessions = of_symbols(nanoseconds(bars), np.bincount(symbol_codes(bars)), zones_of(bars), hours)
     if (outside := sessions.outside).all():
         raise InputError("No bar opens within the session. Check its hours, and their timezone.")
@@ -108,11 +105,20 @@ def _in_sessions(bars: pd.DataFrame, hours: HoursSettings) -> tuple[pd.DataFrame
     if DIVIDEND in bars:  # one that went before the open is paid at it
         paid = bars[DIVIDEND].groupby(symbol_codes(bars)).cumsum()[~outside]
         kept = kept.assign(**{DIVIDEND: paid.groupby(symbol_codes(kept)).diff().fillna(paid)})
-    return (
-        kept.assign(symbol=kept["symbol"].cat.remove_unused_categories()),
-        sessions.opens[~outside],
-        sessions.ends[~outside],
-    )
+    kept = kept.assign(symbol=kept["symbol"].cat.remove_unused_categories())
+    return kept, Sessions(*(column[~outside] for column in sessions))
+
+
+def _check_aligned(times: np.ndarray, length_ns: int, sessions: Sessions) -> None:
+    """Refuse bars that mostly straddle the session's open, or the end of one of its breaks."""
+    straddles = pd.Series((times - sessions.resumed) % length_ns > 0)
+    shares = straddles.groupby(sessions.resumed - sessions.opens).mean()
+    if (shares > 0.5).any():
+        moment = "the session's open" if shares.get(0, 0) > 0.5 else "the end of the session's break"
+        raise InputError(
+            f"Bars of {show_length(length_ns)} do not begin at {moment}, so the new ones would be stamped "
+            "before their prices. Use finer bars, or hours that these fit."
+        )
 
 
 def bar_length_ns(times_ns: np.ndarray, codes: np.ndarray) -> int | None:
