@@ -11,6 +11,8 @@ class ReadKeywords(TypedDict, total=False):
     encoding: Any
     symbol: Any
     dividends_in_prices: bool | None
+    returns: Literal["fraction", "percent"] | None
+    trust: Any
 
 
 class EnvKeywords(ReadKeywords, total=False):

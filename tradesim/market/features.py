@@ -32,7 +32,7 @@ from tradesim.market.pool import Pool
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.report import listing
 from tradesim.market.resample import bucket_bounds, show_length
-from tradesim.market.settings import ADJUSTMENTS, CONTRACT, OPEN_UNKNOWN, OPTIONAL, STANDARD
+from tradesim.market.settings import ADJUSTMENTS, CONTRACT, DELISTED, OPEN_UNKNOWN, OPTIONAL, STANDARD
 
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -185,7 +185,7 @@ def _session_features(pool: Pool, layout: Layout, hours: HoursSettings | None) -
         raise InputError(f"The feature {wanted[0]} needs the hours, from session or calendar.")
     sessions = pool.sessions(hours)
     left = (sessions.ends - pool.times - layout.bar_ns).clip(min=0) / (sessions.ends - sessions.opens).clip(min=1)
-    return {"in_session": ~sessions.outside, "session_left": left * ~sessions.outside}
+    return {"in_session": ~sessions.outside, "session_left": left}
 
 
 def _compare(pool: Pool, layout: Layout, values: np.ndarray, ready: list[int]) -> None:
@@ -255,6 +255,7 @@ def note_unobserved(pool: Pool) -> None:
         *OPTIONAL,
         *ADJUSTMENTS,
         OPEN_UNKNOWN,
+        DELISTED,
         CONTRACT,
         *(column_for(pool.frame, role) for role in ("dividend", "capital_gain", "split")),
     )

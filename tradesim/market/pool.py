@@ -17,7 +17,7 @@ from tradesim.market.periods import DAY_NS, Period, calendar_slots, commonest, s
 from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
 from tradesim.market.restating import restated
-from tradesim.market.settings import ADJUSTMENTS, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings
+from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings
 
 ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
 
@@ -144,7 +144,7 @@ class Pool:
         digest = hashlib.sha256(repr((self.symbols, self.bounds)).encode())
         digest.update(np.ascontiguousarray(self.times).data)
         for name, column in self.as_read.items():
-            if name not in ("timestamp", OPEN_UNKNOWN, *ADJUSTMENTS) and column.dtype != "category":
+            if name not in ("timestamp", OPEN_UNKNOWN, DELISTED, *ADJUSTMENTS) and column.dtype != "category":
                 digest.update(str(name).encode())
                 digest.update(np.ascontiguousarray(column.to_numpy(np.float64, na_value=np.nan)).data)
         return digest.hexdigest()

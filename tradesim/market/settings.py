@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import Field, field_validator
 
-from tradesim.config import Settings
+from tradesim.config import Settings, Several
 from tradesim.errors import suggest
 
 PRICES = ("open", "high", "low", "close")
@@ -24,7 +24,13 @@ DIVIDEND, SPLIT, CONTRACT_ID, REAL_CLOSE = ADJUSTMENTS = (
     "unadjusted_close",
 )
 OPEN_UNKNOWN = "open_unknown"  # the column that marks bars whose open is only a copy of their close
-ROLES = ("timestamp", "date", "time", "symbol", *PRICES, "volume", *OPTIONAL, "dividend", "split", CONTRACT)
+DELISTED = "delisted"  # the column that marks a symbol's last bar, when its close is what the holders got
+# The reader turns these two into prices, so they are never in its result.
+RETURNS, DELISTING_RETURN = RETURN_ROLES = ("returns", "delisting_return")
+EVENT_ROLES = ("dividend", "split", CONTRACT)
+ROLES = ("timestamp", "date", "time", "symbol", *PRICES, "volume", *OPTIONAL, *EVENT_ROLES, *RETURN_ROLES)
+
+Trusted = Literal["jumps", "zeros", "dividends", "funding", "rates"]
 
 
 class ReadSettings(Settings):
@@ -52,6 +58,13 @@ class ReadSettings(Settings):
     )
     dividends_in_prices: bool | None = Field(
         default=None, description="Whether prices are already adjusted for the dividend column. Unset, the gaps tell."
+    )
+    returns: Literal["fraction", "percent"] | None = Field(
+        default=None, description="The columns, or the named one, hold returns and not prices: fraction or percent."
+    )
+    trust: Several[Trusted] | None = Field(
+        default=None,
+        description="Take as written what the reader would ask about: jumps, zeros, dividends, funding or rates.",
     )
 
     @field_validator("timezone", mode="before")

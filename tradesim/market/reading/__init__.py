@@ -18,7 +18,7 @@ from tradesim.market.reading.bars.doubts import note_doubts
 from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.files import find_files
 from tradesim.market.reading.report import NoRows, ReadReport, Undecided, listing
-from tradesim.market.reading.schema import has_standard_form
+from tradesim.market.reading.schema import TRUSTED, has_standard_form
 from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.tables.frames import from_frame
 from tradesim.market.reading.tables.raw import RawTable
@@ -104,7 +104,10 @@ def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFra
     bars = make_bars(pieces, settings, report)
     if not read_before:
         note_doubts(bars, settings, report)
-    return bars.reset_index(drop=True), report
+    bars = bars.reset_index(drop=True)
+    if report.trusted:
+        bars.attrs[TRUSTED] = ",".join(sorted(report.trusted))
+    return bars, report
 
 
 def _read_files(settings: ReadSettings, report: ReadReport) -> list[Piece]:

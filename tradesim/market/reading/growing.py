@@ -11,7 +11,8 @@ from tradesim.market.reading.bars.adjusting import adjusted
 from tradesim.market.reading.bars.checks import checked
 from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.files import HEAD_BYTES, SAMPLE_BYTES, BarFile, find_encoding
-from tradesim.market.reading.report import NoRows, ReadReport
+from tradesim.market.reading.report import NoRows, ReadReport, Undecided
+from tradesim.market.reading.schema import BAR_RETURN
 from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.tables.json_bars import looks_like_json
 from tradesim.market.reading.values import Piece, read_values
@@ -24,6 +25,8 @@ def read_unsorted(content: bytes, path: PurePath, settings: ReadSettings, report
     for table in read_tables(BarFile(report.name, path, partial(io.BytesIO, content)), settings.encoding, report):
         with suppress(NoRows):
             bars, named, _ = read_values(label_columns(table, settings, report), path, settings, report)
+            if BAR_RETURN in bars:
+                raise Undecided(f"{report.name} holds returns, and a feed needs prices. Give it a column of closes.")
             if settings.symbol and named:
                 bars = bars[bars["symbol"].isin(settings.symbol)]
             if len(bars):

@@ -31,6 +31,7 @@ class ReadReport:
     layout: dict[str, Any] = field(default_factory=dict)
     settled: dict[str, Any] = field(default_factory=dict)  # read settings that some table has proved
     zone: str | None = None  # that messages give times in
+    trusted: set[str] = field(default_factory=set)  # the `trust` setting, and what earlier readings were given
     _starts: list[int] = field(default_factory=lambda: [0])
     _origins: list[tuple[str, int | None, int]] = field(default_factory=list)
     _notes: dict[str, tuple[int, str]] = field(default_factory=dict)

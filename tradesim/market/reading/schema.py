@@ -5,10 +5,15 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from tradesim.market.settings import OPTIONAL, PRICES, STANDARD, find_zone
+from tradesim.market.settings import DELISTED, OPTIONAL, PRICES, STANDARD, find_zone
 
 UNNAMED_SYMBOL = "asset"
 ZONE = "timezone"  # in a DataFrame's `attrs`: the name of its bars' zone, or of each symbol's
+TRUSTED = "trust"  # in `attrs` too: the `trust` setting that the bars were read with
+
+# Columns that last only until returns are compounded. A file's own names never start with a space.
+BAR_RETURN = " return"
+GROWTH_ONLY = " growth only"  # marks the rows that have a return and no price
 
 
 def is_feature(name: str) -> bool:
@@ -54,6 +59,16 @@ def symbol_starts(bars: pd.DataFrame) -> np.ndarray:
     """The first row of each symbol in sorted bars."""
     codes = symbol_codes(bars)
     return np.append(0, np.flatnonzero(codes[1:] != codes[:-1]) + 1)
+
+
+def last_rows(bars: pd.DataFrame) -> np.ndarray:
+    """Return whether each row of sorted bars is its symbol's last."""
+    codes = symbol_codes(bars)
+    return np.append(codes[1:] != codes[:-1], True)
+
+
+def delisted_rows(bars: pd.DataFrame) -> np.ndarray:
+    return (bars[DELISTED] == 1).to_numpy() if DELISTED in bars else np.zeros(len(bars), bool)
 
 
 def zones_of(bars: pd.DataFrame) -> list[str | None]:

@@ -5,8 +5,10 @@ import pandas as pd
 from tradesim.errors import suggest
 from tradesim.market.reading.bars.adjusting import adjusted
 from tradesim.market.reading.bars.checks import checked
+from tradesim.market.reading.bars.delistings import with_delistings
 from tradesim.market.reading.bars.joining import join
 from tradesim.market.reading.bars.order import sort_bars
+from tradesim.market.reading.bars.returns import has_returns, priced
 from tradesim.market.reading.report import ReadReport, listing
 from tradesim.market.reading.values import Piece
 from tradesim.market.settings import ReadSettings
@@ -23,7 +25,10 @@ def make_bars(pieces: list[Piece], settings: ReadSettings, report: ReadReport) -
             raise report.error(f"there is no symbol {name!r}.{hint} It holds {listing(known)}.")
     if settings.symbol and set(settings.symbol) != set(known):
         bars = bars[bars["symbol"].isin(settings.symbol)]
-    bars = sort_bars(checked(bars, report), report)
+    if has_returns(bars):  # compounding needs the rows in order, and the checks need prices
+        bars = checked(with_delistings(priced(sort_bars(bars, report), report), report), report)
+    else:
+        bars = sort_bars(checked(with_delistings(bars, report), report), report)
     if len(bars) < 2:
         raise report.error("too few bars: there is 1, and at least 2 are needed.")
     return adjusted(bars, settings, report) if settings.adjust else bars

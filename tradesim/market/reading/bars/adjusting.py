@@ -7,7 +7,7 @@ from tradesim.market.reading.bars.checks import ROUNDING
 from tradesim.market.reading.bars.events import with_events
 from tradesim.market.reading.notation.names import fits
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import in_symbol_with, symbol_codes
+from tradesim.market.reading.schema import delisted_rows, in_symbol_with, symbol_codes
 from tradesim.market.settings import PRICES, REAL_CLOSE, ReadSettings
 
 FEW_EVENTS, EVENT_SHARE = 3, 0.1  # of a symbol's bars, the most that can be days on which something goes
@@ -22,6 +22,8 @@ def adjusted(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, liv
 def _by_adj_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     """Scale each bar by adj_close / close, and its volume the other way, so that the value traded stays true."""
     close, stated = bars["close"].to_numpy(), bars["adj_close"].to_numpy()
+    if (lost := delisted_rows(bars) & (close == 0)).any():  # such a bar is adjusted as the one before it is
+        close, stated = (np.where(lost, np.roll(prices, 1), prices) for prices in (close, stated))
     # A symbol with no adjusted close at all, from another file perhaps, stays as it is.
     changed = in_symbol_with(bars, ~np.isnan(stated)) & (stated != close)
     bars = bars.drop(columns="adj_close")

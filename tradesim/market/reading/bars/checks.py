@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import in_symbol_with, price_arrays, symbol_codes
+from tradesim.market.reading.schema import delisted_rows, in_symbol_with, price_arrays, symbol_codes
 from tradesim.market.settings import OPEN_UNKNOWN, OPTIONAL, PRICES
 
 ROUNDING = 1e-6  # of the price: wider than float32's error, narrower than a tick
@@ -68,6 +68,7 @@ def _drop_holidays(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     # Where prices do go below zero, such a row is a bar like any other, unless its close contradicts its range.
     signed = in_symbol_with(bars, ((low < 0) | (close < 0)) & (traded | ~marked))
     empty = marked & np.where(low == 0, ~signed, ~traded & ((close == 0) | (in_symbol_with(bars, traded) & ~signed)))
+    empty &= ~delisted_rows(bars)
     if empty.all():
         raise report.error("every price is 0. If other columns hold the prices, name them with --columns.")
     report.count("dropped {rows}, where every price is 0 or a placeholder.", bars, empty)
@@ -107,6 +108,7 @@ def _replace_zeros(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     no_high = no_range | ((high == 0) & (close > 0))
     no_low = no_range | ((low == 0) & np.where(signed, close < 0, close > 0))
     no_open = (open_ == 0) & (~signed | no_range | (low > 0) | (high < 0))
+    no_open &= ~(delisted_rows(bars) & (close == 0))
     _refuse((close == 0) & (low > 0) & ~signed, "close is 0, below the bar's low,", bars, report)
 
     # The close is the first price known to trade after a decision; the previous close was gone by then.

@@ -6,13 +6,14 @@ from typing import NamedTuple
 from tradesim.errors import suggest
 from tradesim.market.reading.columns.column import Column, described
 from tradesim.market.reading.columns.headerless import guess_names
+from tradesim.market.reading.columns.returns import close_as_returns, name_returns
 from tradesim.market.reading.columns.roles import Roles, find_roles
 from tradesim.market.reading.columns.times import find_times
 from tradesim.market.reading.columns.wide import stack_if_wide
 from tradesim.market.reading.limits import check_size
 from tradesim.market.reading.notation.names import key
 from tradesim.market.reading.report import NoRows, ReadReport
-from tradesim.market.reading.schema import is_feature
+from tradesim.market.reading.schema import TRUSTED, is_feature
 from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.settings import STANDARD, ReadSettings
 
@@ -33,6 +34,8 @@ def label_columns(table: RawTable, settings: ReadSettings, report: ReadReport) -
     index = report.number_rows(table.name, table.first_line, rows, len(columns[0].cells))
     check_size(report.name, index.stop, len(columns))
     report.layout.update(table.layout)
+    remembered = table.remembered.get(TRUSTED)
+    report.trusted.update(settings.trust or (), remembered.split(",") if isinstance(remembered, str) else ())
     for column in columns:
         column.cells = column.cells.set_axis(index)
 
@@ -41,17 +44,20 @@ def label_columns(table: RawTable, settings: ReadSettings, report: ReadReport) -
         _rename(columns, settings.columns, table.index_columns, report)
     elif settings.columns:
         given = {role: _pick(columns, name, report) for role, name in settings.columns.items()}
-    if tuple(column.name for column in columns[: len(STANDARD)]) == STANDARD:
+    if read_before := tuple(column.name for column in columns[: len(STANDARD)]) == STANDARD:
         # Bars that were read before keep their meaning, whatever their other columns are called.
         taken = {"timestamp" if role == "date" else role for role in given}
         given |= {c.name: c for c in columns[: len(STANDARD)] if c.name not in taken and c not in given.values()}
     if not any(column.name for column in columns) and "close" not in given:
         for column, name in zip(columns, guess_names(columns, table.separator, settings, report), strict=True):
             column.name = name
+    given = name_returns(columns, given, settings, report)
     free = [column for column in columns if column not in given.values() and not is_feature(column.name)]
     chosen = [given.pop(role) for role in ("timestamp", "date", "time") if role in given]
     times = find_times(columns, free, chosen, table.index_columns, report)
     roles = find_roles(columns, [column for column in free if column not in times.values()], times, given, report)
+    if settings.returns:
+        close_as_returns(roles.sure, read_before, report)
     return LabelledTable(replace(table, columns=[]), columns, roles, rows if stacked else 0)
 
 

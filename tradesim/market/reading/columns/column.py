@@ -9,7 +9,7 @@ import pandas as pd
 
 from tradesim.market.reading.notation.names import fits, rank
 from tradesim.market.reading.notation.numbers import examples, mostly, parse_numbers, sample
-from tradesim.market.reading.notation.times import looks_like_time
+from tradesim.market.reading.notation.times import YEAR_MONTH, looks_like_time
 from tradesim.market.reading.report import listing
 
 
@@ -24,7 +24,14 @@ class Column:
         return examples(self.cells)
 
     def holds_times(self) -> bool:
-        return self.cells.dtype.kind == "M" or mostly(looks_like_time, self.examples)
+        return self.cells.dtype.kind == "M" or mostly(looks_like_time, self.examples) or self.holds_months()
+
+    def holds_months(self) -> bool:
+        """Return whether this is a first column of months written as 202001. Elsewhere such numbers are contracts."""
+        if self.position or fits(self.name, "symbol", "maybe_symbol"):
+            return False
+        texts = self.examples
+        return len(set(texts)) > 1 and mostly(re.compile(YEAR_MONTH).fullmatch, texts)
 
     def holds_flags(self) -> bool:
         return set(map(str.lower, self.examples)) <= {"true", "false", "yes", "no", "0", "1"} and self.cells.count() > 0

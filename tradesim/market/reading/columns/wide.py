@@ -7,16 +7,18 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading.columns.column import Column, sampled_numbers
+from tradesim.market.reading.columns.returns import RETURNS_CURE, is_crsp
 from tradesim.market.reading.limits import check_size
 from tradesim.market.reading.notation.names import fits, key
 from tradesim.market.reading.notation.numbers import MISSING, looks_like_number, mostly
 from tradesim.market.reading.notation.times import looks_like_clock
 from tradesim.market.reading.report import ReadReport, listing
 from tradesim.market.reading.schema import is_feature
-from tradesim.market.settings import PRICES, ReadSettings
+from tradesim.market.settings import PRICES, RETURNS, ReadSettings
 
 _FIELDS = re.compile(r"(?i)(^|[^a-z])(bid|ask|mid|volume|change|returns?|spread|signal|value)([^a-z]|$)")
 _CLOSE = re.compile(r"(?i)^close[-_. ]+|[-_. ]+close$")  # AAPL_close
+_RETURN = re.compile(r"(?i)^ret(urns?)?[-_. ]+|[-_. ]+ret(urns?)?$")
 BAR_MOVES = 8  # the four prices of one bar lie within this many usual moves of each other
 
 
@@ -26,16 +28,29 @@ def stack_if_wide(columns: list[Column], name: str, settings: ReadSettings, repo
         return []
     if any(len(column.name) > 1 and fits(column.name, "close", "adj_close") for column in columns):
         return []
+    if is_crsp(columns) or any(fits(column.name, RETURNS) for column in columns):
+        return []
     times, rows = list(filter(_holds_time, columns)), len(columns[0].cells)
     shared = times + [column for column in columns if is_feature(column.name)]
     closes = [column for column in columns if column.name and column not in shared and _holds_numbers(column)]
     symbols = [column.name for column in closes]
     if all(map(_CLOSE.search, symbols)):
         symbols = [_CLOSE.sub("", symbol) for symbol in symbols]
+    elif all(map(_RETURN.search, symbols)):
+        symbols = [_RETURN.sub("", symbol) for symbol in symbols]
     # Times that repeat are those of a long table, whose symbols are in a column.
     once = times and 2 * pd.concat([column.cells for column in times], axis=1).duplicated().sum() < rows
-    if not (once and _are_symbols(symbols) and _are_closes(closes)):
+    texts = [text for column in closes for text in column.examples]
+    if not (once and len(symbols) > 1 and mostly(looks_like_number, texts)):
         return []
+    if not settings.returns:
+        if not _are_symbols(symbols) or _hold_a_bar(closes):
+            return []
+        if sum(text.startswith("-") for text in texts) > len(texts) / 10:
+            raise report.error(
+                f"many values of {listing(symbols, 4)} are negative, so they look like returns, not prices. "
+                f"{RETURNS_CURE} If one column holds prices, name it with --columns close=NAME."
+            )
     dates = [column.cells for column in times if not any(map(looks_like_clock, column.examples))]
     if len(dates) > 1 and times[-1].position > closes[0].position and not all(map(dates[0].equals, dates)):
         raise report.error("its symbols have columns of dates that differ. Give them one, or save a file for each.")
@@ -43,7 +58,8 @@ def stack_if_wide(columns: list[Column], name: str, settings: ReadSettings, repo
         raise report.error(f"several columns are named {listing(twice)}. Keep one for each symbol.")
 
     check_size(name, rows * len(closes))
-    report.note(f"the columns are read as the closes of {len(symbols):,} symbols: {listing(symbols, 8)}.")
+    content = "returns" if settings.returns else "closes"
+    report.note(f"the columns are read as the {content} of {len(symbols):,} symbols: {listing(symbols, 8)}.")
     again = np.tile(np.arange(rows), len(closes))
     return [
         *(Column(at, column.name, column.cells.iloc[again].reset_index(drop=True)) for at, column in enumerate(shared)),
@@ -69,19 +85,16 @@ def _holds_numbers(column: Column) -> bool:
 
 def _are_symbols(names: list[str]) -> bool:
     """LOW and OPEN are tickers too, so only several such names make it a table of bars that lacks its close."""
-    if len(names) < 2 or any((_FIELDS.search(name) and not name.isupper()) or key(name) == "volume" for name in names):
+    if any((_FIELDS.search(name) and not name.isupper()) or key(name) == "volume" for name in names):
         return False
     fields = {role for role in PRICES for name in names if len(name) > 1 and fits(name, role)}
     return not set(map(key, names)) <= set("ohlcv") and (len(fields) < 2 or len(names) > 20)
 
 
-def _are_closes(columns: list[Column]) -> bool:
-    """Numbers, few of them below zero as returns would be, and not the prices of one bar under unknown names."""
-    texts = [text for column in columns for text in column.examples]
-    if not mostly(looks_like_number, texts) or sum(text.startswith("-") for text in texts) > len(texts) / 10:
-        return False
+def _hold_a_bar(columns: list[Column]) -> bool:
+    """Return whether four of the columns are the prices of one bar, under unknown names."""
     values = sampled_numbers(columns[:8])
-    return not any(_are_one_bar(values[at : at + 4]) for at in range(len(values) - 3))
+    return any(_are_one_bar(values[at : at + 4]) for at in range(len(values) - 3))
 
 
 def _are_one_bar(prices: np.ndarray) -> bool:

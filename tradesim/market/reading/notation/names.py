@@ -10,6 +10,7 @@ _ALIASES = {
         time_utc gmt_time utc_time date_utc datetime_utc timestamp_utc candle_date_time_utc start_time start_at
         starts_at start window_start begin begins_at period_start time_period_start candle_begin_time bar_time
         timestamp_ms time_ms local_time date time trade_date trading_date trade_time trading_day quote_date
+        dlycaldt mthcaldt caldt yyyymm
         observation_date price_date as_of_date dates dtyyyymmdd yyyymmdd ts mts dt ds t day snapped_at utc
         datum fecha data tarih дата 日期 交易日期 日付 날짜 일자 zeit uhrzeit zeitstempel heure hora ora czas tijd
         время 时间 時間 時刻 hour minute hhmm hhmmss week month period
@@ -38,6 +39,7 @@ _ALIASES = {
     "close": """
         close close_price closing closing_price price_close close_last px_last px_close
         close_close_price_adjusted_for_splits c last last_price latest trade_price price settle settlement
+        prc dlyprc mthprc
         schluss schlusskurs zuletzt letzter kurs cloture fermeture dernier cierre ultimo fechamento chiusura
         zamkniecie slot slotkoers kapanis kapanış simdi закрытие цена 收盘 收盘价 收盤 收盤價 終値 종가
     """,
@@ -49,8 +51,12 @@ _ALIASES = {
         stuck stucke stueck stuecke stuckzahl stueckzahl
         volume base_volume volume_base volume_from real_volume vol total_volume volume_traded traded_volume px_volume
         candle_acc_trade_volume shares_traded total_traded_quantity tick_volume tick_vol v
+        dlyvol mthvol tottrdqty ttl_trd_qnty
         volumen volumi wolumen hacim объем 成交量 交易量 出来高 거래량
     """,
+    "returns": "ret dlyret mthret return returns total_return daily_return monthly_return simple_return",
+    "delisting_return": "delisting_return dlret delret delist_return",
+    "crsp_price": "prc dlyprc mthprc",
     "pre_close": "pre_close pre_close_price 前收盘 前收盘价 昨收 昨收价 昨收盘",
     "funding_rate": "funding_rate",
     "spread_bps": "spread_bps",
@@ -96,5 +102,5 @@ def has_role(name: str) -> bool:
     return any(
         rank(name, role) is not None
         for role in RANKS
-        if role not in ("maybe_symbol", "dividend", "capital_gain", "split", "contract")
+        if role not in ("maybe_symbol", "dividend", "capital_gain", "split", "contract", "delisting_return")
     )

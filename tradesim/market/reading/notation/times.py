@@ -11,6 +11,7 @@ from tradesim.market.settings import find_zone
 FIRST_YEAR, LAST_YEAR = 1678, 2261  # what nanoseconds in 64 bits can hold
 
 DIGITS = r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?"
+YEAR_MONTH = r"(19|20)\d\d(0[1-9]|1[0-2])"  # 202001
 GROUP_MARK = "[,.' \u00a0\u202f]"
 GROUPED = rf"\d{{1,3}}({GROUP_MARK}\d{{3}}){{3,}}"  # a Unix time, as a spreadsheet may show it
 NUMERIC_DATE = r"^(?P<day>\d{8}|\d{1,4}[-/.]\d\d?[-/.]\d{1,4})[ T_,;.-]*(?P<clock>.*)$"

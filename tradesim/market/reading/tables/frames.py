@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from tradesim.market.reading import limits
 from tradesim.market.reading.files import BarFile, read_whole, unpacked
 from tradesim.market.reading.limits import check_size
 from tradesim.market.reading.notation.names import fits
+from tradesim.market.reading.notation.times import YEAR_MONTH
 from tradesim.market.reading.schema import ZONE
 from tradesim.market.reading.tables.raw import RawTable, clean_name, split_by_symbol
 
@@ -26,6 +29,7 @@ def from_frame(frame: pd.DataFrame, name: str, form: str) -> list[RawTable]:
         top, lower = [""] * len(top), []
     zones = frame.attrs.get(ZONE)
     table = RawTable(name, [*index, *top], columns, {"format": form}, remembered_zones=zones, index_columns=len(index))
+    table = replace(table, remembered=frame.attrs)
     return split_by_symbol(table, [table.names, *([""] * len(index) + level for level in lower)])
 
 
@@ -39,14 +43,18 @@ def _index_columns(frame: pd.DataFrame) -> dict[str, pd.Series]:
     for at, label in enumerate(frame.index.names):
         level = frame.index.get_level_values(at)
         name = _label(label)
-        if not name and level.dtype.kind in "iu" and (not len(level) or abs(level[0]) < 10**7):
-            continue  # row numbers
+        if not name and level.dtype.kind in "iu" and (not len(level) or _is_row_number(level[0])):
+            continue
         column = _plain(pd.Series(level, copy=False))
         if not name and frame.index.nlevels > 1 and column.dtype.kind == "O":
             name = "instrument"  # as pd.concat(frames, keys=symbols) leaves it
         if name not in columns and not (name and name in frame.columns):
             columns[name] = column
     return columns
+
+
+def _is_row_number(label: int) -> bool:
+    return abs(label) < 10**7 and not re.fullmatch(YEAR_MONTH, str(label))
 
 
 def _plain(column: pd.Series) -> pd.Series:
@@ -82,7 +90,7 @@ def read_arrow(file: BarFile, head: bytes) -> list[RawTable]:
             table = pa.ipc.open_stream(source).read_all() if head[0] == 0xFF else feather.read_table(source)
         attributes = json.loads((table.schema.metadata or {}).get(b"PANDAS_ATTRS", b"{}"))
         frame = table.to_pandas(date_as_object=False, split_blocks=True, self_destruct=True, use_threads=False)
-    frame.attrs = {ZONE: attributes.get(ZONE)}
+    frame.attrs = attributes
     del table
     for at, (_, column) in enumerate(frame.items()):
         if column.dtype.kind in "iufbM":

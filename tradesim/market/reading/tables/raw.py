@@ -1,7 +1,7 @@
 """The table that every format is read into, and how two levels of column names make several."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -22,6 +22,7 @@ class RawTable:
     symbol: str | None = None  # named outside the rows: in a header line, a JSON key or a partition folder
     zone: str | None = None  # named outside the rows, in a title
     remembered_zones: Any = None  # by bars that were read before
+    remembered: dict[str, Any] = field(default_factory=dict)  # their other `attrs`
     index_columns: int = 0  # how many of the first columns were a DataFrame's index
     last_field: int | None = None  # the column in which text ends without a line break, and so may be cut short
 
@@ -39,13 +40,13 @@ def split_by_symbol(table: RawTable, levels: list[list[str]]) -> list[RawTable]:
         return [table]
     fields = max(levels, key=lambda level: len({name for name in level if has_role(name)}) + _prices_in(level))
     others = [level for level in levels if level is not fields]
-    symbols = max(others, key=lambda level: len({name for name, field in zip(level, fields, strict=True) if field}))
+    symbols = max(others, key=lambda level: len({name for name, role in zip(level, fields, strict=True) if role}))
     shared = [at for at, pair in enumerate(zip(fields, symbols, strict=True)) if not all(pair)]
     groups: dict[str, list[int]] = {}
     for at, symbol in enumerate(symbols):
         if at not in shared:
             groups.setdefault(symbol, []).append(at)
-    names = [field or symbol for field, symbol in zip(fields, symbols, strict=True)]
+    names = [role or symbol for role, symbol in zip(fields, symbols, strict=True)]
     if not groups or not all(_prices_in([fields[at] for at in group]) for group in groups.values()):
         return [replace(table, names=names)]  # the other level holds units or headings, not symbols
     tables = []

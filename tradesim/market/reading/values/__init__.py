@@ -16,6 +16,7 @@ from tradesim.market.reading.notation.times import zone_in_label
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import is_feature, standard_frame, zones_among
 from tradesim.market.reading.values.prices import read_prices, refuse_text
+from tradesim.market.reading.values.returns import read_returns
 from tradesim.market.reading.values.symbols import read_symbols
 from tradesim.market.reading.values.times import read_times
 from tradesim.market.settings import CONTRACT, OPTIONAL, PRICES, ReadSettings
@@ -36,7 +37,7 @@ def read_values(table: LabelledTable, path: PurePath, settings: ReadSettings, re
     mark = settings.decimal or _decimal_mark(table, report)
     if not numbers.is_numeric(sure["close"].cells):
         report.layout["decimal"] = mark
-    bars = read_prices(table, mark, report)
+    bars = read_prices(table, read_returns(sure, mark, settings, report), mark, report)
     bars["symbol"] = read_symbols(roles, origin.symbol, report)
     bars["timestamp"], zones = _read_timestamps(table, bars["symbol"].array, settings, report)
     bars["volume"] = _read_volume(roles, bars["close"], mark, report)

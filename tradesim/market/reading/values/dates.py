@@ -8,7 +8,7 @@ import numpy as np
 
 from tradesim.market.periods import DAY_NS
 from tradesim.market.reading.notation.names import fold
-from tradesim.market.reading.notation.times import MONTHS, date_readings, make_date
+from tradesim.market.reading.notation.times import MONTHS, YEAR_MONTH, date_readings, is_date, make_date
 from tradesim.market.reading.report import ReadReport, Undecided
 
 CALM_GAP, WILD_GAP = 5, 20  # in bars: a long weekend, and a month without trading
@@ -21,7 +21,8 @@ def read_dates(
     texts: list[str], intraday: bool, day_first: bool | None, locate: Callable[[int], str], report: ReadReport
 ) -> np.ndarray:
     """Midnight of each date in nanoseconds. `locate` quotes the first cell that holds one of them."""
-    if len(texts) > 12 and all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])", text) for text in texts):
+    # A few such as 201001 could also be days with two-digit years.
+    if all(re.fullmatch(YEAR_MONTH, text) for text in texts) and (len(texts) > 12 or not all(map(is_date, texts))):
         texts = [f"{text}01" for text in texts]
     texts = _full_months(texts, locate, report) or texts
     readings = [date_readings(text) for text in texts]

@@ -6,25 +6,33 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading.columns import LabelledTable
-from tradesim.market.reading.notation.names import key
+from tradesim.market.reading.notation.names import fits, key
 from tradesim.market.reading.notation.numbers import looks_like_number, parse_numbers
 from tradesim.market.reading.notation.times import looks_like_time
 from tradesim.market.reading.report import NoRows, ReadReport
+from tradesim.market.reading.schema import BAR_RETURN, GROWTH_ONLY
 from tradesim.market.reading.tables.last_line import FEWEST_ROWS, ROWS_ABOVE
-from tradesim.market.settings import PRICES
+from tradesim.market.settings import PRICES, RETURNS
 
 FIXED_POINT = 1e9  # Databento's raw prices count billionths
 SHRUNK = 5  # a price that loses a digit is about a tenth of its neighbours
 
 
-def read_prices(table: LabelledTable, mark: str, report: ReadReport) -> dict[str, pd.Series]:
-    """Also drops from the table the rows that are no bars."""
+def read_prices(
+    table: LabelledTable, returns: dict[str, pd.Series], mark: str, report: ReadReport
+) -> dict[str, pd.Series]:
+    """Return the prices with any `returns` beside them, and drop from the table the rows that have neither."""
     origin, sure = table.origin, table.roles.sure
     times = sure["timestamp"].cells
     readings = {name: parse_numbers(sure[name].cells, mark) for name in PRICES if name in sure}
+    if only_returns := sure.get(RETURNS) is sure["close"]:
+        # Until the returns are compounded, the close is each bar's growth, by which files can be told apart.
+        readings = {"close": (1 + returns[RETURNS], np.zeros(len(times), bool))}
     prices = {name: numbers for name, (numbers, _) in readings.items()}
+    if fits(sure["close"].name, "crsp_price"):  # a minus sign marks a quote, and 0 means no price
+        prices["close"] = prices["close"].abs().replace(0, np.nan)
     if (empty := np.isnan(prices["close"].to_numpy())).any():
-        empty &= np.logical_and.reduce([np.isnan(numbers.to_numpy()) for numbers in prices.values()])
+        empty &= np.logical_and.reduce([np.isnan(numbers.to_numpy()) for numbers in (prices | returns).values()])
     rows = table.wide_rows or len(times)
     footer = np.resize(_footer(times.iloc[:rows], empty[:rows]), len(times)) & ~empty
     dropped = empty | footer
@@ -39,7 +47,7 @@ def read_prices(table: LabelledTable, mark: str, report: ReadReport) -> dict[str
         raise NoRows(f"{origin.name} has no rows with prices. If other columns hold them, name those with --columns.")
 
     last = next((sure[name] for name in prices if sure[name].position == origin.last_field), None)
-    if last and not dropped[-1] and _price_is_cut(last.cells, prices):
+    if last and not only_returns and not dropped[-1] and _price_is_cut(last.cells, prices):
         report.note_cut((origin.first_line or 0) + len(times) - 1, origin.name)
         dropped[-1] = True
     report.count("dropped {rows}, for having no prices.", times, empty & (not table.wide_rows))
@@ -48,6 +56,7 @@ def read_prices(table: LabelledTable, mark: str, report: ReadReport) -> dict[str
         column.cells = prices["close"]  # frees its text
     if dropped.any():
         prices = {name: numbers[~dropped] for name, numbers in prices.items()}
+        returns = {name: numbers[~dropped] for name, numbers in returns.items()}
         for column in table.columns:
             column.cells = column.cells[~dropped].set_axis(prices["close"].index)
     if key(sure["timestamp"].name) == "tsevent" and _in_billionths(prices["close"].to_numpy()):
@@ -55,7 +64,10 @@ def read_prices(table: LabelledTable, mark: str, report: ReadReport) -> dict[str
         prices = {name: numbers.where(numbers < 2.0**63) / FIXED_POINT for name, numbers in prices.items()}
     if len(prices) == 1:
         report.note("there are closes only, so open, high and low equal the close and orders fill at the next close.")
-    return {name: prices.get(name, prices["close"]).copy(deep=False) for name in PRICES}
+    returns = {BAR_RETURN if role == RETURNS else role: numbers for role, numbers in returns.items()}
+    if only_returns:
+        returns[GROWTH_ONLY] = pd.Series(1.0, prices["close"].index)
+    return {name: prices.get(name, prices["close"]).copy(deep=False) for name in PRICES} | returns
 
 
 def refuse_text(cells: pd.Series, marked: np.ndarray, name: str, report: ReadReport) -> None:
