@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import gymnasium
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -21,8 +22,11 @@ from tradesim.evaluation import load_policy
 from tradesim.evaluation.signal import signal
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.forecast import Forecast, Terms
+from tradesim.market.periods import Period
 from tradesim.policies.encoders import Gru
 from tradesim.policies.export import to_onnx
+from tradesim.policies.graph import Graph
+from tradesim.policies.imported import Imported
 from tradesim.policies.models import Banded, Perceptron, band_rule
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.encoded import Trunk
@@ -146,6 +150,36 @@ def test_a_file_from_elsewhere_takes_the_envs_observation(tmp_path):
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(InputError, match=r"Cannot read .* as ONNX"):
         tradesim.backtest(BARS, path)
+
+
+@pytest.mark.parametrize("where", ["initializer", "attribute", "subgraph"])
+def test_a_policy_reads_no_other_file(where, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where onnxruntime looks, for a graph that it is given as bytes
+    model = onnx.load_from_string(to_onnx(policy := made(encoder="own")))
+    if where == "initializer":
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1, np.float32), "extra"))
+    scan = next(node for node in model.graph.node if node.op_type == "Scan")
+    tensors = {
+        "initializer": model.graph.initializer,
+        "attribute": [node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"],
+        "subgraph": scan.attribute[0].g.initializer,
+    }
+    (tmp_path / "weights.bin").write_bytes((tensor := tensors[where][0]).raw_data)
+    onnx.external_data_helper.set_external_data(tensor, "weights.bin")
+    tensor.ClearField("raw_data")
+
+    (tmp_path / "p.onnx").write_bytes(content := model.SerializeToString())
+    replace(policy, model=Imported(Graph(content))).save(tmp_path / "p.safetensors")
+    for name in ("p.onnx", "p.safetensors"):
+        with pytest.raises(InputError, match=rf"{name} .*external data.*reads no other file"):
+            tradesim.backtest(BARS, name)
+
+
+def test_an_export_of_an_export_keeps_the_dates_seen_in_between(tmp_path):
+    first, second = Period(0, 10**9), Period(2 * 10**9, 3 * 10**9)
+    (path := tmp_path / "p.onnx").write_bytes(to_onnx(made().having_seen([first])))
+    path.write_bytes(to_onnx(load_policy(path).having_seen([second])))
+    assert load_policy(path).seen == (first, second)
 
 
 def test_the_commands_export_a_policy_and_give_its_signal(tmp_path):

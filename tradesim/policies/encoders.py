@@ -31,7 +31,7 @@ class Gru(NamedTuple):
 
 
 class Trunk:
-    """The user's own network, from (rows, inputs) to (rows, width)."""
+    """The user's own network, from one row of inputs to one row of `width` values."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.inputs = graph, graph.inputs[0].shape[1]

@@ -76,11 +76,11 @@ def input_names(policy: Policy) -> list[str]:
 
 def to_onnx(policy: Policy) -> bytes:
     if isinstance(model := policy.model, Imported):
-        return model.graph.content
+        return _with_seen(model.graph.content, policy)
     assert isinstance(model, Perceptron | Banded)
     layout, network, nodes = policy.layout, policy.network, list[onnx.NodeProto]()
     names, rows = input_names(policy), ["batch", *["symbols"] * layout.portfolio]
-    inputs, outputs, initializers = [_described("observation", [*rows, len(names)])], {}, []
+    inputs, outputs = [_described("observation", [*rows, len(names)])], {}
 
     values: Any = _as_trained(policy, _Value(nodes, "observation"))
     if layout.portfolio:
@@ -92,9 +92,7 @@ def to_onnx(policy: Policy) -> bytes:
         outputs["next_memory"] = memory = _remembered(model.encoder, values, _Value(nodes, "memory"))
         values = memory.join(values)
     elif isinstance(model.encoder, Trunk):
-        trunk = onnx.compose.add_prefix(onnx.load_from_string(model.encoder.graph.content), "own/").graph
-        nodes += [helper.make_node("Identity", [values.name], [trunk.input[0].name]), *trunk.node]
-        values, initializers = _Value(nodes, trunk.output[0].name).join(values), list(trunk.initializer)
+        values = _encoded(model.encoder, values).join(values)
 
     position, forecast = (values[[at]].cast(np.float64) for at in (network.position_at, network.sizes[0] - 1))
     for depth, layer in enumerate(model.layers):
@@ -110,7 +108,7 @@ def to_onnx(policy: Policy) -> bytes:
     nodes += [
         helper.make_node("Identity", [value.name], [name]) for name, value in {"action": action, **outputs}.items()
     ]
-    graph = helper.make_graph(nodes, "policy", inputs, results, initializers)
+    graph = helper.make_graph(nodes, "policy", inputs, results)
     made = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
     made.producer_name, made.producer_version = "tradesim", tradesim.__version__
     about = {name: value for name, value in policy.parts()[1].items() if name in DESCRIBED}
@@ -118,6 +116,23 @@ def to_onnx(policy: Policy) -> bytes:
     metadata = {"inputs": json.dumps(names), "action": policy.settings.action_rule, METADATA: json.dumps(about)}
     helper.set_model_props(made, metadata)
     return made.SerializeToString()
+
+
+def _with_seen(content: bytes, policy: Policy) -> bytes:
+    """Return an exported graph again, with any dates that the policy has seen since it was imported."""
+    model = onnx.load_from_string(content)
+    for entry in model.metadata_props:
+        if entry.key == METADATA:
+            entry.value = json.dumps(json.loads(entry.value) | {"seen": [period.plain() for period in policy.seen]})
+    return model.SerializeToString()
+
+
+def _encoded(trunk: Trunk, values: _Value) -> _Value:
+    """Run the user's network on each row in turn. Its graph was traced on one row, and may have that size built in."""
+    body = onnx.compose.add_prefix(onnx.load_from_string(trunk.graph.content), "own/").graph
+    for put, width in ((body.input[0], trunk.inputs), (body.output[0], trunk.width)):
+        put.CopyFrom(_described(put.name, [1, width]))
+    return values.shaped(-1, 1, trunk.inputs).op("Scan", body=body, num_scan_inputs=1).shaped(-1, trunk.width)
 
 
 def _described(name: str, shape: list[Any], kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,11 +24,21 @@ class Graph:
 
     @cached_property
     def session(self) -> Any:
+        import onnx
         import onnxruntime
+        from google.protobuf.message import DecodeError
+
+        try:
+            model = onnx.load_from_string(self.content)
+        except DecodeError as error:
+            raise ValueError(f"its graph is not ONNX: {error}") from None
+        if needs_other_files(model):
+            raise ValueError("its graph keeps tensors in other files (external data), and a policy reads no other file")
 
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.add_session_config_entry("session.load_model_format", "ONNX")  # the format that was just checked
         try:
             return onnxruntime.InferenceSession(self.content, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no other base
@@ -43,6 +53,18 @@ class Graph:
             return self.session.run(None, {put.name: value for put, value in zip(self.inputs, values, strict=True)})
         except Exception as error:
             raise ValueError(f"its graph cannot take float32 of shape {values[0].shape}: {error}") from None
+
+
+def needs_other_files(message: Any) -> bool:
+    """Return whether an ONNX model names external data anywhere: in a subgraph, a function or an attribute too."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        return message.data_location == message.EXTERNAL or bool(message.external_data)
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            parts = value if isinstance(value, Sequence) else [value]
+            if any(map(needs_other_files, parts)):
+                return True
+    return False
 
 
 class Callback:

@@ -13,9 +13,10 @@ from tradesim.engine.simulation import layout_for
 from tradesim.errors import InputError, notify
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.pool import Pool
-from tradesim.policies.graph import Graph
+from tradesim.policies.graph import Graph, needs_other_files
 from tradesim.policies.imported import Imported
 from tradesim.policies.policy import FORMAT_VERSION, Policy
+from tradesim.policies.versions import selection_periods_of_file
 
 METADATA = "tradesim"  # the key of an exported policy's description
 
@@ -41,6 +42,12 @@ def load_policy(path: str | PathLike[str]) -> Policy:
     """Open a run folder's policy, a policy file or an exported .onnx file."""
     path = Path(path).expanduser()
     path = _in_folder(path) if path.is_dir() else path
+    policy = read_policy(path)
+    return policy.having_seen(selection_periods_of_file(path))
+
+
+def read_policy(path: Path) -> Policy:
+    """Return what a policy file holds, without asking the registry that it may lie in."""
     if path.suffix in (".csv", ".parquet", ".xlsx"):
         raise InputError(f"{path} is a table, not a policy. Put its targets in a column of the bars: column:NAME.")
     try:
@@ -74,7 +81,12 @@ def _read_onnx(path: Path) -> tuple[dict[str, np.ndarray], dict]:
     from google.protobuf.message import DecodeError
 
     try:
-        model = onnx.load(path, "protobuf")
+        model = onnx.load(path, "protobuf", load_external_data=False)
+        if needs_other_files(model):
+            raise InputError(
+                f"{path} keeps tensors in other files (external data), and a policy reads no other file. If you trust "
+                "it, make it one file with onnx.save(onnx.load(path), path)."
+            )
         onnx.checker.check_model(model)
     except (OSError, DecodeError, onnx.checker.ValidationError) as error:
         raise InputError(f"Cannot read {path} as ONNX: {error}") from None

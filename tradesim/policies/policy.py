@@ -1,5 +1,6 @@
 """A saved policy: its weights, and everything needed to show it the market as it was trained to see it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +53,11 @@ class Policy(Actor):
     def __getstate__(self) -> dict[str, Any]:
         """A network may point into this process."""
         return {name: value for name, value in vars(self).items() if name != "network"}
+
+    def having_seen(self, periods: Iterable[Period]) -> Self:
+        """Return this policy with these dates counted as seen too, because they helped to choose it."""
+        added = [period for period in dict.fromkeys(periods) if period not in self.seen]
+        return replace(self, seen=(*self.seen, *added)) if added else self
 
     def blank_memory(self, *envs: int) -> np.ndarray:
         return self.network.blank_memory(*envs)

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +25,7 @@ from tradesim_agents.learners.ppo import Ppo
 from tradesim_agents.learners.rollouts import Rollout
 
 LONGEST_MEMORY = 100  # bars, of the GRU's slowest unit at first
+CHECKED_ROWS = 32  # on which a user's network is compared with its ONNX graph
 
 
 class Gru(nn.Module):
@@ -55,6 +55,10 @@ class Trunk(nn.Module):
     def __init__(self, inputs: int, module: nn.Module) -> None:
         super().__init__()
         self.module, self.inputs = copy.deepcopy(module).cpu().float().eval(), inputs
+        for part in self.module.modules():
+            if isinstance(part, nn.RNNBase):  # cuDNN has no backward pass in eval mode, which only turns dropout off
+                part.dropout = 0.0
+                part.train()
         try:
             values = self.module(torch.zeros(2, inputs))
         except RuntimeError as error:
@@ -65,23 +69,43 @@ class Trunk(nn.Module):
         self.width, rows = values.shape[1], torch.linspace(-1, 1, 2 * inputs).view(2, inputs)
         if not torch.allclose(self.module(rows)[:1], self.module(rows[[0, 0]])[:1], atol=1e-5):
             raise InputError("network must treat each row alone, since it will decide on one at a time.")
+        self.export()  # so that one that cannot be stored is refused before it trains
 
     def forward(self, observations: Tensor, memory: Tensor) -> Tensor:
         return self.module(observations)
 
     def export(self) -> encoders.Trunk:
+        """Return the network as ONNX. It is traced on one row, as it decides, since a trace fixes `len(x)`."""
         from tradesim.policies.export import OPSET
 
-        file, example = io.BytesIO(), torch.zeros(2, self.inputs)
-        names: dict[str, Any] = {"input_names": ["in"], "output_names": ["out"], "dynamic_axes": {"in": {0: "rows"}}}
+        module = nn.Sequential(copy.deepcopy(self.module).cpu(), _OneRow()).eval()
+        rows = 2 * torch.randn(CHECKED_ROWS, self.inputs, generator=torch.Generator().manual_seed(0))
+        file = io.BytesIO()
         try:
-            # The newer exporter takes seconds, and there is a checkpoint to export at each validation.
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                module = copy.deepcopy(self.module).cpu()
-                torch.onnx.export(module, (example,), file, dynamo=False, opset_version=OPSET, **names)  # type: ignore[arg-type]
-            return encoders.Trunk(Graph(file.getvalue()))
-        except (RuntimeError, ValueError) as error:
+            # The newer exporter takes seconds, and there is a checkpoint to export at each validation. This one warns
+            # of whatever a trace might get wrong, which the comparison below settles.
+            with warnings.catch_warnings(action="ignore"):
+                torch.onnx.export(module, (rows[:1],), file, dynamo=False, opset_version=OPSET)  # type: ignore[arg-type]
+            trunk = encoders.Trunk(Graph(file.getvalue()))
+            stored = np.concatenate([trunk.graph(row[None])[0] for row in rows.numpy()])
+        except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(f"network cannot be stored as ONNX: {str(error).splitlines()[0]}") from error
+
+        expected = to_numpy(module[0](rows))
+        tolerance = 1e-3 * np.abs(np.nan_to_num(expected)).max()
+        if stored.shape != expected.shape or not np.allclose(stored, expected, atol=tolerance, equal_nan=True):
+            raise InputError(
+                "network gives other values once it is stored as ONNX. It must treat each row alone, however many "
+                "there are, and must not take a tensor's values into Python: use torch.where in place of `if`."
+            )
+        return trunk
+
+
+class _OneRow(nn.Module):
+    """Restores the row that a network's `squeeze()` drops when it is given only one."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.reshape(1, -1)
 
 
 class Encoded(Ppo):
