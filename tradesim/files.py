@@ -10,6 +10,7 @@ from typing import Any
 from tradesim.errors import InputError
 
 PARTIAL = ".partial"
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @contextmanager
@@ -24,6 +25,8 @@ def together(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
         folder.mkdir(parents=True, exist_ok=True)
         remove_leftovers(folder)
         try:
+            for scratch in scratches:
+                remove_link(scratch)
             yield scratches
             written = {scratch: path for scratch, path in zip(scratches, paths, strict=True) if scratch.exists()}
             written = {scratches[0]: paths[0]} | written
@@ -72,6 +75,23 @@ def to_parquet(table: Any, scratch: Path) -> None:
 
     with pyarrow.OSFile(os.fsencode(scratch), "wb") as file:
         table.to_parquet(file, index=False)
+
+
+def to_csv(table: Any, scratch: Path) -> None:
+    """Write a DataFrame as CSV. Text that a spreadsheet would take for a formula gets a ' in front."""
+    texts = table.select_dtypes(["object", "string", "category"])
+    table = table.assign(**{name: column.map(_inert) for name, column in texts.items()})
+    table.rename(columns=_inert).to_csv(scratch, index=False)
+
+
+def _inert(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS) else cell
+
+
+def remove_link(path: Path) -> None:
+    """Remove it if it is a symbolic link, so that writing there cannot reach whatever it points to."""
+    if path.is_symlink():
+        path.unlink()
 
 
 def remove_leftovers(folder: Path) -> None:

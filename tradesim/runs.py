@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tradesim.errors import InputError
-from tradesim.files import PARTIAL, write_json
+from tradesim.files import PARTIAL, remove_link, write_json
 from tradesim.storage import check_version, damaged
 
 FORMAT_VERSION = 1
@@ -77,12 +77,19 @@ def remove_export(folder: Path) -> None:
         (folder / ONNX).unlink(missing_ok=True)
 
 
+def remove_links(folder: Path) -> None:
+    """Remove links that stand in for a run's subfolders. What they point to is outside the run, and is left alone."""
+    remove_link(folder / TEST)
+    remove_link(folder / TENSORBOARD)
+
+
 def clear(folder: Path) -> None:
     """Remove a run's own files and no others. The manifest stays, for the next run to replace."""
+    remove_links(folder)
     events = (folder / TENSORBOARD).glob("events.out.tfevents.*")
     remove_export(folder)
     for path in (*events, *(folder / TEST / name for name in BACKTEST), *(folder / name for name in CONTENTS)):
-        if path.is_dir():
+        if path.is_dir() and not path.is_symlink():
             with suppress(OSError):  # not empty
                 path.rmdir()
         elif path.name != MANIFEST:
@@ -97,6 +104,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        remove_link(Path(lock.lock_file))
         lock.acquire()
     except Timeout:
         raise InputError(f"Another process is writing to {folder}. Wait for it to end, or stop it.") from None

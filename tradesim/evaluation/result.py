@@ -163,8 +163,8 @@ def write_result(result: BacktestResult, folder: Path, report: bytes | None = No
 
 def check_not_a_run(folder: Path) -> None:
     """Refuse a folder where a backtest would replace anything but an earlier backtest."""
-    run = folder.parent if folder.name == runs.TEST else folder
-    if (run / runs.MANIFEST).exists():
+    owners = (path.parent if path.name == runs.TEST else path for path in (folder, folder.resolve()))
+    if any((run / runs.MANIFEST).exists() for run in owners):
         raise InputError(f"{folder} belongs to a run, whose own results would be replaced. Choose another --out.")
     taken = [name for name in (*runs.BACKTEST, runs.REPORT) if (folder / name).exists()]
     if taken and not _holds_backtest(folder):
