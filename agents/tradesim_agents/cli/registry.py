@@ -45,6 +45,8 @@ def _show_version(version: frame.Result) -> None:
     tables.say(
         f"Learned from: {'; '.join(map(_dates, version['seen']))}" + ", with excluded dates" * version["seen_excluded"]
     )
+    if version["chosen_on"]:
+        tables.say(f"Chosen on: {'; '.join(map(_dates, version['chosen_on']))}")
     if version["data"]:
         tables.say(f"Data: {version['data']['rows']:,} bars, sha256 {version['data']['sha256']}")
     for event in version["events"]:

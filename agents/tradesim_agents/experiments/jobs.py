@@ -4,7 +4,7 @@ import getpass
 import os
 import tempfile
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -91,7 +91,7 @@ def _train(past: pd.DataFrame, job: Job) -> tuple[policy.Policy, dict[str, Any]]
     kept = set(evenly(len(log), MOST_LOG_LINES).tolist())
     log = [line | {"seconds": None} for at, line in enumerate(log) if at in kept or "validation_return" in line]
     record = {"best_step": best.step, "validation": best.validation, "log": log}
-    return replace(best.policy, seen=(*best.policy.seen, *job.chosen_by)), record
+    return best.policy.having_seen(job.chosen_by), record
 
 
 @cache

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify
-from tradesim.files import atomic, storable, to_parquet
+from tradesim.files import atomic, storable, to_csv, to_parquet
 from tradesim.market.periods import Period
 from tradesim.policies.loading import load_policy
+from tradesim.policies.versions import selection_periods
 from tradesim_agents.online import opening
 from tradesim_agents.online.book.records import ROLES, Role
 from tradesim_agents.online.rollout.router import Router
@@ -38,7 +39,8 @@ def show(folder: Path, name: str) -> dict[str, Any]:
         registry, number = router.registry, _find(router.registry, name)
         version = next(entry for entry in _versions(router) if entry["version"] == number)
         events = [event for event in registry.events() if event["version"] == number]
-        return version | {"file": str(registry.path(version["sha256"])), "events": events}
+        chosen_on = [period.plain() for period in selection_periods(registry.sql, number)]
+        return version | {"file": str(registry.path(version["sha256"])), "chosen_on": chosen_on, "events": events}
 
 
 def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str, Any]:
@@ -96,7 +98,7 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
     log.attrs["format_version"] = FORMATS["log"]  # kept in a parquet file's metadata
     with atomic(out) as scratch:
         if out.suffix.lower() == ".csv":
-            log.to_csv(scratch, index=False)
+            to_csv(log, scratch)
         else:
             to_parquet(log, scratch)
     return {"rows": len(log), "out": str(out)}

@@ -114,7 +114,8 @@ def _candidate(job: Retraining, parent: Policy | None) -> Candidate:
         "versions": {"tradesim": tradesim.__version__, "numpy": np.__version__, "torch": str(torch.__version__)},
     }
     seen = _joined([*(parent.seen if parent else ()), *pieces, validation])
-    return Candidate(replace(best.policy, seen=seen), about)
+    chosen_on = [Period.parse(**period) for period in recipe.get("chosen_on", ())]  # in a version's stored recipe
+    return Candidate(replace(best.policy, seen=seen).having_seen(chosen_on), about)
 
 
 def within(times: np.ndarray, periods: list[Period]) -> np.ndarray:

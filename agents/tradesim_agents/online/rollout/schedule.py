@@ -16,8 +16,10 @@ from typing import Any
 import numpy as np
 
 from tradesim.errors import InputError, notify
+from tradesim.files import remove_link
 from tradesim.market.periods import Period
 from tradesim.policies.policy import Policy
+from tradesim.policies.versions import selection_periods
 from tradesim_agents.online.book.history import History
 from tradesim_agents.online.book.records import Role
 from tradesim_agents.online.rollout import gate, retrain
@@ -98,6 +100,7 @@ class Schedule:
             with self.worker as worker:
                 worker.kill()
         self.worker, self.kept = None, False
+        remove_link(self.folder)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _left_by_last_run(self) -> bool:
@@ -153,9 +156,16 @@ class Schedule:
         pool, log = self.history.during(period)[0], journal.read_log(self.registry, period, "explorer")
         production = self.router.version(Role.PRODUCTION)
         rival = gate.replayed(self.policies[production], pool, market, period, excluded) if production else None
+        # A gate that has waited for the training judges more bars. Only its event has those, so that a candidate's
+        # file is the same however long the training took.
+        overdue = int(self.state.clock["ticks"]) - self.due()
+        planned = Period(period.start, int(self.history.ticks(now, 1 + overdue)[0]))
         passed = {}
         for policy, about in candidates:
-            version = self.registry.add(policy, recipe["parent"] if about["origin"] == "tuned" else None, about)
+            parent = recipe["parent"] if about["origin"] == "tuned" else None
+            chosen_on = [planned, *selection_periods(self.registry.sql, parent)]
+            about["recipe"]["chosen_on"] = [each.plain() for each in chosen_on]
+            version = self.registry.add(policy, parent, about, chosen_on)
             performance = gate.replayed(policy, pool, market, period, excluded)
             seen = sum(learned.overlaps(Period(period.start + 1, now)) for learned in policy.seen)
             checks = gate.checks(performance, rival, seen, float(self.state.clock["move"]), self.settings)

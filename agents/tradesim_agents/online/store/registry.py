@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import os
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,12 @@ from tradesim.errors import InputError
 from tradesim.files import atomic, storable, write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.periods import Period, stamp
-from tradesim.policies.loading import load_policy
+from tradesim.policies.loading import read_policy
 from tradesim.policies.policy import Policy
+from tradesim.policies.versions import DATABASE, VERSIONS, connect
 from tradesim.storage import check_version, damaged
 from tradesim_agents.online.book.state import LoopState
 
-DATABASE = "registry.sqlite"
 FORMATS = {"registry": 1, "log": 1, "state": 2}
 REWARD_COLUMNS = [f"reward_{term}" for term in TERMS if term != TERMS[OWN]]
 
@@ -83,9 +83,13 @@ class Registry:
         """By its weights, since its bytes change whenever tradesim gains a setting."""
         return _weights_hash(policy) in {entry["weights_sha256"] for entry in self.versions()}
 
-    def add(self, policy: Policy, parent: int | None, about: dict[str, Any]) -> int:
-        """The file comes first. If the row is never committed, the file is merely unused."""
-        content = policy.to_bytes()
+    def add(self, policy: Policy, parent: int | None, about: dict[str, Any], chosen_on: Sequence[Period] = ()) -> int:
+        """The file comes first. If the row is never committed, the file is merely unused.
+
+        The row's `seen` has the dates that the policy came with. The file's also has `chosen_on`, so that a copy
+        of the file still knows those.
+        """
+        content = policy.having_seen(chosen_on).to_bytes()
         write_bytes(self.path(_hash(content)), content)
         about = about | {"algo": policy.algo, "seen": [period.plain() for period in policy.seen]}
         about["weights_sha256"] = _weights_hash(policy)
@@ -95,7 +99,7 @@ class Registry:
         return int(self.sql.execute("SELECT version FROM versions WHERE sha256 = ?", (_hash(content),)).fetchone()[0])
 
     def path(self, sha256: str) -> Path:
-        return self.folder / "versions" / f"{sha256}.safetensors"
+        return self.folder / VERSIONS / f"{sha256}.safetensors"
 
     def versions(self) -> list[dict[str, Any]]:
         return [
@@ -110,13 +114,15 @@ class Registry:
             return False
 
     def load(self, version: int) -> Policy:
-        (sha256,) = self.sql.execute("SELECT sha256 FROM versions WHERE version = ?", (version,)).fetchone()
+        """Return a version as it was added. Its `seen` leaves out the dates on which this registry chose it."""
+        sha256, about = self.sql.execute("SELECT sha256, about FROM versions WHERE version = ?", (version,)).fetchone()
         if not self.intact(sha256):
             raise Corrupt(
                 f"Version {version} is corrupt: {self.path(sha256)} is missing or does not match its hash. "
                 "Restore it from a copy."
             )
-        return load_policy(self.path(sha256))
+        seen = tuple(Period.parse(**period) for period in json.loads(about)["seen"])
+        return replace(read_policy(self.path(sha256)), seen=seen)
 
     def record(self, time: int | None, kind: str, version: int | None, reason: str, **details: Any) -> None:
         row = (time, kind, version, storable(reason), json.dumps(details, allow_nan=False))
@@ -159,7 +165,7 @@ def opened(folder: Path, write: bool = False, create: bool = False) -> Iterator[
         try:
             if made := not path.exists():
                 _create(path)
-            sql = stack.enter_context(closing(_connect(path, write)))
+            sql = stack.enter_context(closing(connect(path, write)))
             sql.execute("PRAGMA synchronous = FULL" if write else "BEGIN")
             formats = dict(sql.execute("SELECT name, version FROM formats"))
             for name, newest in FORMATS.items():
@@ -198,20 +204,13 @@ def _add_reward_columns(sql: sqlite3.Connection) -> None:
             sql.execute(f"ALTER TABLE log ADD COLUMN {name} REAL")
 
 
-def _connect(path: Path, write: bool) -> sqlite3.Connection:
-    """A reader needs to make files beside the database, unless it is told that no writer can come."""
-    at_rest = not write and not path.with_name(f"{DATABASE}-wal").exists()
-    sealed = at_rest and not (os.access(path.parent, os.W_OK) and os.access(path, os.W_OK))
-    return sqlite3.connect(path.absolute().as_uri() + "?immutable=1" * sealed, uri=True, isolation_level=None)
-
-
 def _discard(registry: Registry) -> None:
     """A start that failed before its first bar must not bind the next attempt."""
     files = [registry.path(entry["sha256"]) for entry in registry.versions()]
     registry.sql.close()
     for file in (*files, registry.folder / DATABASE):
         file.unlink(missing_ok=True)
-    _remove_if_empty(registry.folder / "versions")
+    _remove_if_empty(registry.folder / VERSIONS)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import tomli_w
 
+import tradesim
 import tradesim_agents
 from tests.agents.online import paper
 from tests.agents.online.paper import hand_over, online, table, trader_at
@@ -24,6 +25,8 @@ from tradesim.errors import Notice
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
+from tradesim.policies.export import to_onnx
+from tradesim.policies.loading import load_policy
 from tradesim_agents.learners.rollouts import Collector
 from tradesim_agents.online import manage
 from tradesim_agents.online.rollout import gate, retrain
@@ -87,6 +90,42 @@ def test_a_version_can_be_made_again_from_its_record(learned):
             retrain.Retraining.of(record["recipe"], trader.history, trader.registry.load(record["parent"]))
         )
     assert hashlib.sha256(tuned.policy.to_bytes()).hexdigest() == record["sha256"]
+
+
+def has_seen(policy, period):
+    return any(Period.parse(**period).overlaps(seen) for seen in load_policy(policy).seen)
+
+
+def test_a_version_has_seen_the_bars_of_its_gate_wherever_it_is_taken(learned, tmp_path):
+    _, folder, summary = learned
+    record = manage.show(folder, str(summary["production"]))
+    period = record["events"][0]["period"]
+    gated = {"start": (pd.Timestamp(period["start"]) + pd.Timedelta("1h")).isoformat(), "end": period["end"]}
+    copy = shutil.copy(record["file"], tmp_path / "copy.safetensors")
+    (exported := tmp_path / "policy.onnx").write_bytes(to_onnx(load_policy(record["file"])))
+    for policy in (record["file"], copy, exported):
+        with pytest.warns(Notice, match="not out of sample"):
+            result = tradesim.backtest(BARS, policy, **gated)
+        assert result.metrics["total_return"] > 0
+        assert result.assessment["verdict"] == "inconclusive"
+        assert "has seen these bars" in result.assessment["summary"]
+
+    promoted = next(event["timestamp"] for event in record["events"] if event["kind"] == "promotion")
+    later = (pd.Timestamp(promoted) + pd.Timedelta("1h")).isoformat()
+    assert has_seen(exported, {"start": promoted, "end": promoted})
+    assert not has_seen(record["file"], {"start": later})
+    assert not has_seen(manage.show(folder, "1")["file"], period)
+
+    tuned = tradesim_agents.train(BARS[:1000], init_from=record["file"], steps=1000, out=tmp_path / "tuned")
+    assert has_seen(tuned, {"start": promoted, "end": promoted})
+
+
+def test_a_version_that_an_earlier_release_stored_has_seen_its_gate(tmp_path):
+    old = shutil.copytree(Path(__file__).parents[3] / "fixtures/registry-v1-learning", tmp_path / "old")
+    record = manage.show(old, "3")
+    end = record["events"][0]["period"]["end"]
+    assert has_seen(record["file"], {"start": end, "end": end})
+    assert record["chosen_on"][0] == record["events"][0]["period"]
 
 
 def test_later_bars_and_the_size_of_batches_change_nothing(learned, folder):

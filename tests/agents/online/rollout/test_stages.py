@@ -11,6 +11,7 @@ from tests.agents.online.paper import NO_RETRAINING, band_policy, hand_over, onl
 from tests.bars import several
 from tradesim.errors import Notice
 from tradesim.market.synthetic import planted_signal
+from tradesim.policies.loading import load_policy
 from tradesim_agents.online import manage
 
 STILL = {**NO_RETRAINING, "explore_share": 0}
@@ -37,6 +38,14 @@ def test_an_inverted_rule_is_soon_rolled_back_at_little_cost(seed, gate, tmp_pat
     log = table(tmp_path / "with", "log").query("version == 2")
     assert log["share"].max() <= 0.05
     assert log["time"].max() < pd.Timestamp(event["timestamp"]).value  # it has no say at the close that showed the harm
+
+
+def test_a_canary_has_seen_the_bars_of_its_stages_so_far(folder):
+    bars = planted_signal(600, 0.15, 0)
+    assert rollout(bars, folder, 1, "shadow") == []
+    first, canary = (load_policy(manage.show(folder, version)["file"]) for version in "12")
+    assert [(period.start, period.end) for period in canary.seen] == [tuple(bars["timestamp"].array.asi8[[400, -1]])]
+    assert first.seen == ()
 
 
 def test_the_true_rule_passes_every_stage_within_their_caps(folder):

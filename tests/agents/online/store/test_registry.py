@@ -303,3 +303,14 @@ def test_an_old_registry_goes_on_with_the_code_that_it_left_unnamed(tmp_path):
     assert list(online(BARS.assign(code="005930"), None, old)["symbols"]) == ["asset"]
     with pytest.warns(Notice, match="New since trading began: 'other'"):
         online(BARS.assign(symbol="other"), None, old)
+
+
+def test_a_symbol_stays_text_in_a_spreadsheet(band, folder, tmp_path):
+    symbols = ["=1+1", "+1+1", "-1+1", "@SUM(A1)", "A=1"]
+    online(pd.concat(scripted_bars([100] * 3, -1).assign(symbol=name) for name in symbols), band, folder, frozen=True)
+    for name in ("log.csv", "log.parquet"):
+        manage.export_log(folder, tmp_path / name)
+    written = pd.read_csv(tmp_path / "log.csv")
+    assert set(written["symbol"]) == {"'=1+1", "'+1+1", "'-1+1", "'@SUM(A1)", "A=1"}
+    assert set(written["target"]) == {-1}
+    assert set(pd.read_parquet(tmp_path / "log.parquet")["symbol"]) == set(symbols)
