@@ -16,6 +16,7 @@ from tradesim.market.pool import Pool, Source
 from tradesim.market.settings import ReadSettings
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments import exploits
+from tradesim_agents.experiments.independence import independent_bars
 from tradesim_agents.experiments.yardstick import best_band_bps
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, observed
@@ -73,13 +74,10 @@ def _checks(pool: Pool | None, given: TrainSettings) -> Iterator[tuple[str, Call
     yield "reward", lambda: _reward(settings)
     if pool is not None:
         yield "leaks", lambda: _leaks(pool, given)
-    bars = MOST_BARS if pool is None else min(max(_count(pool, given), FEWEST_BARS), MOST_BARS)
+    worth = MOST_BARS if pool is None else independent_bars(pool, Period.of(given))
+    bars = min(max(worth, FEWEST_BARS), MOST_BARS)
     yield "signal", lambda: _signal(settings, bars)
     yield "noise", lambda: _noise(settings, bars)
-
-
-def _count(pool: Pool, settings: TrainSettings) -> int:
-    return sum(len(pool.rows(symbol, Period.of(settings))) for symbol in range(len(pool.symbols)))
 
 
 def _for_control_markets(settings: TrainSettings) -> TrainSettings:

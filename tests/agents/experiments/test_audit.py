@@ -1,10 +1,16 @@
+import numpy as np
 import pytest
 
+import tradesim
+from tests.bars import from_closes, several
 from tradesim import Notice
 from tradesim.engine.settings import MarketSettings
+from tradesim.market.periods import Period
+from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.audit import audit
+from tradesim_agents.experiments.independence import independent_bars
 
 BARS = planted_signal(5000, 0.15, seed=0)
 
@@ -41,6 +47,14 @@ def test_the_default_reward_passes_an_audit():
         (name, True) for name in ("reward", "leaks", "signal", "noise")
     ]
     assert result["checks"][2]["figures"]["bars"] == len(BARS)
+
+
+@pytest.mark.parametrize(("correlation", "worth"), [(0, 10), (0.7, 10 / (1 + 9 * 0.7**2)), (1, 1)])
+def test_symbols_that_move_together_count_for_fewer_bars(correlation, worth):
+    common, *own = np.random.default_rng(0).normal(0, 0.01, (11, 2000))
+    moves = np.sqrt(correlation) * common + np.sqrt(1 - correlation) * np.array(own)
+    bars = several(**{f"S{at}": from_closes(100 * np.exp(each.cumsum())) for at, each in enumerate(moves)})
+    assert independent_bars(Pool(tradesim.load_bars(bars)), Period()) == pytest.approx(2000 * worth, rel=0.08)
 
 
 def test_too_few_bars_to_find_an_edge_in_fail_the_signal_check():
