@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import date
 from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
@@ -28,6 +28,19 @@ class Settings(BaseModel):
             with suppress(ValueError):
                 return float(value) if "e" in value.lower() else value
         return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_boolean_for_a_number(cls, value: Any, about: ValidationInfo) -> Any:
+        """Pydantic would read True as 1."""
+        if _holds_boolean(value) and not _takes_boolean(cls.model_fields[str(about.field_name)].annotation):
+            raise ValueError("this setting is not a switch, so it does not take true or false")
+        return value
+
+    @classmethod
+    def overriding(cls, stored: Mapping[str, Any], *changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return settings that tradesim stored, with the user's changes laid over them."""
+        return merge(stored, *changes)
 
     @classmethod
     def parse(cls, *layers: Mapping[str, Any]) -> Self:
@@ -80,6 +93,16 @@ class Settings(BaseModel):
 
     def toml(self) -> str:
         return tomli_w.dumps(self.plain())
+
+
+def _holds_boolean(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_boolean, value))
+    return isinstance(value, bool) or str(getattr(value, "dtype", "")) in ("bool", "torch.bool")
+
+
+def _takes_boolean(annotation: Any) -> bool:
+    return annotation is bool or isinstance(annotation, bool) or any(map(_takes_boolean, get_args(annotation)))
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])

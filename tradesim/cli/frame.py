@@ -47,9 +47,11 @@ def command(
 
         def run(as_json: bool, config: Path | None = None, changes: list[str] | None = None, **values: Any) -> None:
             flagged = {flag.name: value for flag in flags if (value := values.pop(flag.name)) is not None}
-            given = [merge(read_toml(config) if config else {}, *map(_change, changes or ()), flagged)]
+            of_a_run = config is not None and (config.parent / MANIFEST).exists()
+            layered = settings.overriding if settings and of_a_run else merge
+            given = [layered(read_toml(config) if config else {}, *map(_change, changes or ()), flagged)]
             if isinstance(named := given[0].get("reward_fn"), str) and not Code.stored(named):
-                if config and (config.parent / MANIFEST).exists() and read_toml(config).get("reward_fn") == named:
+                if config and of_a_run and read_toml(config).get("reward_fn") == named:
                     raise InputError(f"{config} is a run's, so the code that it names is not run. Give --reward-fn.")
                 given[0]["reward_fn"] = load_function(named)
             with _notices() as notices:

@@ -24,7 +24,8 @@ class Bus:
         return self._seen[SLOTS[_index(name)]]
 
     def __setitem__(self, name: str, value: float) -> None:
-        if not (isinstance(value, SupportsFloat) and 0 <= value <= np.finfo(np.float32).max.item()):
+        is_number = isinstance(value, SupportsFloat) and not isinstance(value, bool | np.bool_)
+        if not (is_number and 0 <= value <= np.finfo(np.float32).max.item()):
             raise InputError(f"The bus slot {name} takes a finite number, 0 or more, not {value!r}.")
         self.slot(name).fill_(value)
         self._seen[name] = float(np.float32(value))

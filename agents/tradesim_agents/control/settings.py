@@ -1,13 +1,15 @@
 """The controllers' settings."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tradesim.config import Settings
+from tradesim.config import Settings, merge
 
 # Kernels bake these in, so tradesim.compiling watches this file.
 FEWEST_ROLLOUT_STEPS, USUAL_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS = 256, 2048, 8192
+CONTROLLER_ONLY = ("first_steps", "target")  # of the rollout's settings
 
 
 class RolloutSettings(Settings):
@@ -24,6 +26,16 @@ class RolloutSettings(Settings):
         description="The controller's first length; unset, 256, or 2,048 for GRPO, a GRU, a portfolio or init_from.",
     )
     target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, from the first five updates.")
+
+    @model_validator(mode="after")
+    def _fixed_or_controlled(self) -> Self:
+        for name in CONTROLLER_ONLY if self.fixed_steps else ():
+            if getattr(self, name) is not None:
+                raise ValueError(
+                    f"rollout.fixed_steps switches the controller off, so rollout.{name} would do nothing. "
+                    "Give only one of them"
+                )
+        return self
 
 
 class Homeostasis(Settings):
@@ -69,3 +81,11 @@ class ControlSettings(Settings):
     diversity: DiversitySettings = DiversitySettings()
     entropy: EntropySettings = EntropySettings()
     kl: KlSettings = KlSettings()
+
+    @classmethod
+    def overriding(cls, stored: Mapping[str, Any], *changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Stored settings have the controller's filled in, and a fixed length replaces those."""
+        merged = merge(stored, *changes)
+        if isinstance(rollout := merged.get("rollout"), Mapping) and rollout.get("fixed_steps"):
+            return merge(stored, {"rollout": dict.fromkeys(CONTROLLER_ONLY)}, *changes)
+        return merged

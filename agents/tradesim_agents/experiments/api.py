@@ -22,6 +22,7 @@ from tradesim_agents.experiments.settings import SweepSettings, WalkForwardSetti
 from tradesim_agents.keywords import SweepKeywords, WalkForwardKeywords
 from tradesim_agents.progress import progress_bar
 from tradesim_agents.training.diagnosis import up_to_date
+from tradesim_agents.training.settings import RunOptions
 
 COMMANDS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
     "walk-forward": (WalkForwardSettings, walks.walk_forward),
@@ -143,9 +144,11 @@ def carry_out(
     progress: bool | None,
 ) -> Study:
     kind, work = COMMANDS[command]
-    experiment = Experiment(command, kind, bars, given, None if out is None else Path(out), resume, overwrite)
+    options = RunOptions.parse({"resume": resume, "overwrite": overwrite, "progress": progress})
+    folder = None if out is None else Path(out)
+    experiment = Experiment(command, kind, bars, given, folder, options.resume, options.overwrite)
     if experiment.result:
         notify(f"{experiment.folder} has already finished, so there is nothing to resume.")
         return Study(experiment.folder, up_to_date(experiment.result))
-    with progress_bar(progress) as advance:
+    with progress_bar(options.progress) as advance:
         return Study(experiment.folder, work(experiment, advance))

@@ -40,7 +40,7 @@ from tradesim_agents.training.forecasting import OnFit, unheard, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, observed
-from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.settings import RunOptions, TrainSettings
 from tradesim_agents.training.trainer import Diverged, Trainer, choose_device
 
 SHOWN = ("flat", "buy-and-hold", "equal-weight", "inverse-volatility", "trend", "forecast")  # baselines, in the summary
@@ -106,7 +106,8 @@ def train(
     `bars` is a path or a DataFrame, and the sample by default. Nested settings are dicts: `reward={"pnl": 4}`.
     A `progress` bar is shown in a notebook, unless that says otherwise.
     """
-    return train_watched(bars, merge(settings), out, resume, overwrite, on_update, progress)
+    options = RunOptions.parse({"resume": resume, "overwrite": overwrite, "progress": progress, "on_update": on_update})
+    return train_watched(bars, merge(settings), out, options.resume, options.overwrite, on_update, options.progress)
 
 
 def train_watched(
@@ -174,7 +175,9 @@ def train_with(
         log = None
         if ranks.leads:
             stack.enter_context(runs.sole_writer(folder))
-            if not resume:
+            if resume:
+                runs.remove_links(folder)
+            else:
                 _begin(folder, chosen, trainer, overwrite)
         if resume and (folder / runs.STATE).exists():
             checkpoint.restore(trainer, folder / runs.STATE)

@@ -1,5 +1,6 @@
 """The settings of a training run."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -42,10 +43,19 @@ class TrainSettings(LearnerSettings):
     split: SplitSettings = SplitSettings()
 
 
+class RunOptions(Settings):
+    """The arguments of `train`, `walk_forward` and `sweep` that are not stored with the run."""
+
+    resume: bool
+    overwrite: bool
+    progress: bool | None
+    on_update: Callable[..., Any] | None = None
+
+
 def as_stored(config: dict[str, Any]) -> dict[str, Any]:
     """Settings that were stored before there was a forecast go on as 0.1.0 trained."""
     old = {} if "forecast" in config else {"patience": 0, "rollout.first_steps": 2048, "ppo.hold_bias": 3.5}
-    return merge({"forecast": {"mode": "off"}, "average": False}, old, config)
+    return TrainSettings.overriding(merge({"forecast": {"mode": "off"}, "average": False}, old, config))
 
 
 def learner_of(policy: "Policy") -> dict[str, Any]:
