@@ -7,12 +7,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+import safetensors.numpy
+
 import tradesim
 from tradesim import runs, storage
 from tradesim.config import read_toml
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, noting
-from tradesim.files import write_bytes
+from tradesim.files import remove_link, write_bytes
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
 from tradesim.market.reading import origin
@@ -22,6 +25,7 @@ from tradesim.storage import damaged
 from tradesim.usercode import Code
 from tradesim_agents import signals
 from tradesim_agents.experiments.jobs import Job, Trained
+from tradesim_agents.experiments.own.captured import Captured, captured_by, captured_by_network
 from tradesim_agents.experiments.own.recorded import Recorded
 from tradesim_agents.experiments.settings import PARAMETER, PLACEMENT, ExperimentSettings, is_regressor
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
@@ -32,6 +36,7 @@ from tradesim_agents.training.settings import TrainSettings, as_stored
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
 FILES = (POLICIES, EQUITY, TRIALS, BEST)
 OLD_DEFAULTS = as_stored({"ppo.gamma": 0.9, "dqn.gamma": 0.95, "dqn.replay_size": 500_000})
+START_AGAIN = "Choose another --out, or replace it with --overwrite."
 
 Progress = Callable[[int, int, str], None]  # runs done, of how many, and a remark
 Chosen = TypeVar("Chosen", bound=ExperimentSettings)
@@ -74,7 +79,7 @@ class Experiment(Generic[Chosen]):
         # Without --resume the command must say all that it said, but for what 0.1.0 took by default.
         old_defaults = OLD_DEFAULTS if before and "forecast" not in before else {}
         before = before and as_stored(before)
-        self.settings: Chosen = kind.parse(before if resume else old_defaults, given)
+        self.settings: Chosen = kind.parse(kind.overriding(before if resume else old_defaults, given))
         self.result: dict[str, Any] | None = stored.get("result")
         self.warnings: list[str] = []
         try:
@@ -89,9 +94,12 @@ class Experiment(Generic[Chosen]):
             pool = Pool.read(source if resume and bars is None and source != "sample" else bars, self.settings)
             self.simulation: Simulation = observed(pool, self.settings)
             note_doubts(self.simulation, self.settings)
-        if self._resumed:
-            self._check_same(kind.parse(before), digest, source, resume)
         self.manifest: dict[str, Any] = stored if self._resumed else _new_manifest(command, bars, pool)
+        self._captured = _captured_by(self.settings)
+        self._must_repeat = False  # whether finished runs are kept only if `fit` gives them again
+        if self._resumed:
+            self._check_same(kind.parse(before), digest, source)
+            self._check_same_code(kind.parse(before).fit, resume)
         self._done = 0
 
     @contextmanager
@@ -105,6 +113,8 @@ class Experiment(Generic[Chosen]):
             if not self._resumed:
                 self._begin()
             yield
+            if self._must_repeat and self._captured:
+                self.record(captured=self._captured._asdict())
 
     def job(self, changes: dict[str, Any], splits: Splits, traded: dict[Period, Period], *chosen_by: Period) -> Job:
         """`traded` has the periods that its policy will trade, each with the whole episode that it is part of."""
@@ -124,17 +134,28 @@ class Experiment(Generic[Chosen]):
 
     def run(self, jobs: dict[str, Job], forgiving: bool = False) -> dict[str, InputError]:
         """Do those jobs that have no file yet. With `forgiving`, jobs' own failures are returned, not raised."""
+        finished = {name: job for name, job in jobs.items() if self.path(name).exists()}
+        if self._must_repeat:
+            self._perform(finished, self._check_repeats, forgiving=False)
+        else:
+            self._done += len(finished)
+        rest = {name: job for name, job in jobs.items() if name not in finished}
+        return self._perform(rest, lambda name, content: write_bytes(self.path(name), content), forgiving)
+
+    def _perform(
+        self, jobs: dict[str, Job], on_done: Callable[[str, bytes], None], forgiving: bool
+    ) -> dict[str, InputError]:
+        """Have the workers do these jobs, and give each one's name and file content to `on_done`."""
         failed: dict[str, InputError] = {}
-        waiting = {name for name in jobs if not self.path(name).exists()}
-        self._done += len(jobs) - len(waiting)
-        for name in filter(waiting.__contains__, jobs):
-            self._workers.submit(name, jobs[name])
+        waiting = set(jobs)
+        for name, job in jobs.items():
+            self._workers.submit(name, job)
         while waiting:
             self._progress(self._done, self._total, f"{self._done} of {self._total} runs")
             # Files first: a failure must not cost a run that finished beside it.
             for name, outcome in sorted(self._workers.collect(), key=lambda pair: not isinstance(pair[1], bytes)):
                 if isinstance(outcome, bytes):
-                    write_bytes(self.path(name), outcome)
+                    on_done(name, outcome)
                 elif isinstance(outcome, Lost):
                     raise InputError(f"{outcome} {self._how_to_resume()}")
                 elif not isinstance(outcome, InputError):
@@ -200,37 +221,74 @@ class Experiment(Generic[Chosen]):
         if not ours and (taken := [name for name in FILES if (self.folder / name).exists()]):
             raise InputError(f"A {self.command} would replace {self.folder / taken[0]}. Choose another --out.")
 
-    def _check_same(self, before: ExperimentSettings, digest: str, source: object, resume: bool) -> None:
-        cure = "Choose another --out, or replace it with --overwrite."
+    def _check_same(self, before: ExperimentSettings, digest: str, source: object) -> None:
         for name, _ in type(before).leaves():
             old, asked = before.lookup(name), self.settings.lookup(name)
-            if name == "fit" and old != asked and self._is_mended(old, asked):
-                if not resume:
-                    raise InputError(
-                        f"fit has changed since {self.folder} began. Keep its finished runs with resume=True, or start "
-                        "again with overwrite=True."
-                    )
-                self.warn("fit was changed while the work was under way, so the earlier runs were made by other code.")
-            elif old != asked and name not in (*PLACEMENT, *plan.FREE_ON_RESUME):
-                raise InputError(f"{self.folder} was started with {name} = {old}, not {asked}. {cure}")
+            if old != asked and name not in ("fit", *PLACEMENT, *plan.FREE_ON_RESUME):
+                raise InputError(f"{self.folder} was started with {name} = {old}, not {asked}. {START_AGAIN}")
         if self.simulation.pool.digest != digest:
-            raise InputError(f"These are not the bars that {self.folder} was started on ({source}). {cure}")
+            raise InputError(f"These are not the bars that {self.folder} was started on ({source}). {START_AGAIN}")
 
-    def _is_mended(self, old: Code | None, new: Code | None) -> bool:
-        """Whether it is the same function with other code, as after an error."""
-        return bool(old and new and old.name == new.name and not is_regressor(new.value) and self.result is None)
+    def _check_same_code(self, old: str | None, resume: bool) -> None:
+        """Refuse code that reads other data. A `fit` may be mended, as after an error, until the work is done."""
+        new, captured = self.settings.fit, self._captured
+        before = Captured(**self.manifest["captured"]) if "captured" in self.manifest else None
+        if captured and before and captured != before and not new:
+            raise InputError(f"network has changed since {self.folder} began, in its code or its data. {START_AGAIN}")
+        if captured and before and (changed := captured.changed_since(before)):
+            raise InputError(
+                f"fit has changed since {self.folder} began: it now reads other data in {', '.join(changed)}. "
+                f"{START_AGAIN}"
+            )
+        if old == new and (not captured or not before or captured == before):
+            # 0.2.0 kept no fingerprint of the data, so only the runs themselves can show that it is the same.
+            if new and captured and captured.data and not before:
+                self._must_repeat = True
+                self.result = None
+            return
+
+        same_function = isinstance(old, Code) and isinstance(new, Code) and old.name == new.name
+        if not same_function or is_regressor(getattr(new, "value", None)) or self.result is not None:
+            asked = "and its code has changed" if old == new else f"not {new}"
+            raise InputError(f"{self.folder} was started with fit = {old}, {asked}. {START_AGAIN}")
+        if not resume:
+            raise InputError(
+                f"fit has changed since {self.folder} began. Keep its finished runs with resume=True, or start "
+                "again with overwrite=True."
+            )
+        self.warn("fit was changed while the work was under way, so the earlier runs were made by other code.")
+
+    def _check_repeats(self, name: str, content: bytes) -> None:
+        stored, again = safetensors.numpy.load(self.path(name).read_bytes()), safetensors.numpy.load(content)
+        same_rows = np.array_equal(stored["rows"], again["rows"])
+        if not same_rows or not np.allclose(stored["targets"], again["targets"], equal_nan=True):
+            raise InputError(
+                f"fit has changed since {self.folder} began: it no longer makes the decisions of {name}. {START_AGAIN}"
+            )
 
     def _begin(self) -> None:
         self._check_vacant()  # again, now that no other process can get in between
         runs.remove_export(self.folder)
         self.record(status="starting")  # until the old runs are gone, nothing may resume with them
         runs.clear(self.folder)
+        remove_link(self.folder / POLICIES)
         policies = (self.folder / POLICIES).glob("*-*-seed-*.safetensors")
         for path in (*policies, *(self.folder / name for name in FILES if name != POLICIES)):
             path.unlink(missing_ok=True)
         kept = self.settings.model_copy(update=dict.fromkeys(PLACEMENT))
         write_bytes(self.folder / runs.CONFIG, kept.toml().encode())
+        if self._captured:
+            self.manifest["captured"] = self._captured._asdict()
         self.record(status="running", config_sha256=plan.fingerprint(kept.plain()))
+
+
+def _captured_by(settings: ExperimentSettings) -> Captured | None:
+    """Return the fingerprints of the user's `fit` or `network`, if either has been given. They never go together."""
+    if (fit := getattr(settings.fit, "value", None)) is not None:
+        return captured_by(fit)
+    if (network := getattr(settings.network, "value", None)) is not None:
+        return captured_by_network(network)
+    return None
 
 
 def _new_manifest(command: str, bars: Source, pool: Pool) -> dict[str, Any]:

@@ -57,6 +57,15 @@ def test_a_regressor_finds_a_planted_signal_and_nothing_in_noise(here, walk, mod
     assert not hasattr(model, "n_features_in_")
 
 
+def test_a_regressor_is_given_column_names_that_lightgbm_accepts(here, walk):
+    model = LGBMRegressor(n_estimators=10, num_leaves=4, verbose=-1)
+    bars = BARS[:2000].assign(feature_a=1.0, feature_b=2.0)
+    odd = {"feature_signal": "feature_MACD(12,26)", "feature_a": "feature_MACD(12_26)", "feature_b": 'feature_["a": b]'}
+    plain = walk(model, bars, "plain")
+    assert plain.metrics["trades"]
+    assert walk(model, bars.rename(columns=odd)).metrics == plain.metrics
+
+
 def test_a_regressor_finds_a_relative_signal_for_a_portfolio(here, walk):
     study = walk(Ridge(), relative_signal(12, 1500, 0.1, seed=0), portfolio=True, rebalance=3)
     assert study.verdict == "edge"

@@ -1,5 +1,6 @@
 """Fits a scikit-learn style regressor to later returns, and trades its forecast through the band that suits it."""
 
+import re
 from collections.abc import Callable
 from itertools import product
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from tradesim_agents.learners.problem import Problem
 
 TRIED = HORIZONS[:3]
 FOLDS_TOGETHER = 2  # of a `Sample`'s, so that a model is fitted four times to be cross-validated
+REFUSED_IN_NAMES = re.compile(r'[\[\]{}<",:\s]')
 
 
 class Regression(NamedTuple):
@@ -86,7 +88,20 @@ def _inputs(simulation: Simulation, rows: np.ndarray) -> pd.DataFrame:
     assert layout is not None
     lags = range(layout.window - 1, -1, -1)
     names = [f"{name}_lag{lag}" if lag else name for lag in lags for name in layout.columns]
-    return pd.DataFrame(np.hstack([simulation.market.features[rows - lag] for lag in lags]), columns=names)
+    return pd.DataFrame(np.hstack([simulation.market.features[rows - lag] for lag in lags]), columns=_safe(names))
+
+
+def _safe(names: list[str]) -> list[str]:
+    """Return distinct names that LightGBM and XGBoost accept, with `_` for each character that either refuses."""
+    taken = set(names)
+    safe_names = []
+    for name in names:
+        safe = REFUSED_IN_NAMES.sub("_", name)
+        while safe != name and safe in taken:
+            safe += "_"
+        taken.add(safe)
+        safe_names.append(safe)
+    return safe_names
 
 
 def _predicted(model: Any, inputs: pd.DataFrame) -> np.ndarray:
