@@ -23,13 +23,14 @@ class TradingVecEnv(VecEnv):
             raise InputError("Stable-Baselines3 fixes autoreset_mode and output. Leave them out.")
         kind = PortfolioVectorEnv if settings.get("portfolio") else TradingVectorEnv
         self._envs = kind(num_envs, bars, autoreset_mode=AutoresetMode.SAME_STEP, **settings)
-        super().__init__(num_envs, self._envs.single_observation_space, self._envs.single_action_space)
+        super().__init__(self._envs.num_envs, self._envs.single_observation_space, self._envs.single_action_space)
 
     def reset(self) -> np.ndarray:
         options, self._options = self._options, [{} for _ in self._options]
         if not all(_same(option, options[0]) for option in options):
             raise InputError("These envs are one batch, so they take the same options. Give set_options one dict.")
-        observations, _ = self._envs.reset(seed=self._seeds[0], options=options[0])
+        observations, info = self._envs.reset(seed=self._seeds[0], options=options[0])
+        self.reset_infos = [_opening_info(info, env) for env in range(self.num_envs)]
         self._reset_seeds()
         return observations
 
@@ -40,17 +41,22 @@ class TradingVecEnv(VecEnv):
         observations, rewards, terminated, truncated, info = self._envs.step(self._actions)
         done, final = terminated | truncated, info["final_info"]
         # Stable-Baselines3 expects an ended episode's last `info`, beside the next episode's first observation.
-        equity, position = (np.where(done, final[name].T, info[name].T).T.tolist() for name in ("equity", "position"))
-        infos = [{"equity": value, "position": held} for value, held in zip(equity, position, strict=True)]
+        columns = {
+            name: np.where(done, final[name].T, info[name].T).T for name in final if not name.startswith("_")
+        } | {"TimeLimit.truncated": truncated}
+        rows = zip(*(column.tolist() if column.ndim == 1 else column for column in columns.values()), strict=True)
+        infos = [dict(zip(columns, row, strict=True)) for row in rows]
         for env in np.flatnonzero(done):
-            infos[env] |= {"terminal_observation": info["final_obs"][env], "TimeLimit.truncated": bool(truncated[env])}
+            infos[env]["terminal_observation"] = info["final_obs"][env]
+            self.reset_infos[env] = _opening_info(info, env)
         return observations, rewards.astype(np.float32), done, infos
 
     def close(self) -> None:
         self._envs.close()
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return [getattr(self._envs, attr_name) for _ in self._get_indices(indices)]
+        name = f"single_{attr_name}" if attr_name in ("observation_space", "action_space") else attr_name
+        return [getattr(self._envs, name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         self._require_all(indices)
@@ -58,7 +64,7 @@ class TradingVecEnv(VecEnv):
 
     def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **keywords: Any) -> list[Any]:
         self._require_all(indices)
-        return [getattr(self._envs, method_name)(*arguments, **keywords)] * self.num_envs
+        return list(self._envs.call(method_name, *arguments, **keywords))
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
@@ -66,6 +72,11 @@ class TradingVecEnv(VecEnv):
     def _require_all(self, indices: Any) -> None:
         if len(set(self._get_indices(indices))) != self.num_envs:
             raise ValueError("These envs are one batch, so a change applies to all of them. Leave `indices` out.")
+
+
+def _opening_info(info: dict[str, Any], env: int) -> dict[str, Any]:
+    """Return the `info` of an env whose episode has just begun, as a single env's `reset` gives it."""
+    return {"equity": info["equity"][env].item(), "position": info["position"][env].copy(), "shortfall": 0.0}
 
 
 def _same(options: dict[str, Any], others: dict[str, Any]) -> bool:

@@ -38,6 +38,8 @@ class TradingEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         stagger = common.check_options(options, ("stagger",)).get("stagger")
+        if isinstance(seed, bool):
+            raise InputError(f"Bad seed {seed}: give a whole number, 0 or more.")
         super().reset(seed=seed)
         if seed is not None or not self._started:
             self._batch.seed(int(self.np_random.integers(2**63)) if seed is None else seed)

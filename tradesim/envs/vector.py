@@ -7,18 +7,26 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from pydantic import Field
 
 from tradesim import memory
+from tradesim.config import Settings
 from tradesim.engine import devices
 from tradesim.engine.batch import Batch
 from tradesim.engine.settings import EnvSettings
 from tradesim.engine.tables import Autoreset, Request
 from tradesim.envs import common
-from tradesim.envs.arrays import Arrays, Views
+from tradesim.envs.arrays import Arrays
 from tradesim.errors import InputError
 from tradesim.market.pool import Source
 
 MOST_LEGS = 2**23  # envs × symbols, of a portfolio
+
+
+class _Options(Settings):
+    num_envs: int = Field(ge=1)
+    copy_outputs: bool = Field(alias="copy")  # a pydantic model has a method of that name
+    first_env: int = Field(ge=0)
 
 
 class TradingVectorEnv(VectorEnv):
@@ -37,8 +45,8 @@ class TradingVectorEnv(VectorEnv):
         max_episode_steps: int | None = None,
         **settings: Any,
     ) -> None:
-        if not isinstance(num_envs, int | np.integer) or num_envs < 1:
-            raise InputError(f"Bad setting num_envs = {num_envs!r}: it must be a whole number, 1 or more.")
+        options = _Options.parse({"num_envs": num_envs, "copy": copy, "first_env": first_env})
+        num_envs, copy, first_env = options.num_envs, options.copy_outputs, options.first_env
         if output not in ("numpy", "torch"):
             raise InputError(f"Bad setting output = {output!r}: choose numpy or torch.")
         mode = _parse_mode(autoreset_mode)
@@ -49,15 +57,15 @@ class TradingVectorEnv(VectorEnv):
             )
         simulation, spans = common.prepare(bars, settings, self._portfolio)
         self.symbols = simulation.pool.symbols
-        if simulation.settings.portfolio and int(num_envs) * len(self.symbols) > MOST_LEGS:
+        if simulation.settings.portfolio and num_envs * len(self.symbols) > MOST_LEGS:
             raise InputError(
                 f"{num_envs:,} envs × {len(self.symbols):,} symbols is past the limit of {MOST_LEGS:,} legs. "
                 f"Use num_envs = {MOST_LEGS // len(self.symbols):,} or fewer."
             )
 
-        legs = int(num_envs) * math.prod(simulation.symbols_shape)
+        legs = num_envs * math.prod(simulation.symbols_shape)
         self.device, self.device_reason = devices.choose(device, output == "torch", legs)
-        self.num_envs, self.metadata = int(num_envs), {"autoreset_mode": mode, "render_modes": []}
+        self.num_envs, self.metadata = num_envs, {"autoreset_mode": mode, "render_modes": []}
         self.autoreset_mode = mode
         self.observation_names = common.observation_names(simulation)
         self.single_observation_space = common.observation_space(simulation)
@@ -108,7 +116,9 @@ class TradingVectorEnv(VectorEnv):
         request = Request.RESTART_STAGGERED if options.get("stagger") else Request.RESTART
         self.batch.reset(np.where(chosen, request, Request.KEEP))
         views = self._arrays.read()
-        return views.observation, self._info(views)
+        return views.observation, _masked(
+            views.every, equity=views.equity, position=views.position, shortfall=0 * views.equity
+        )
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         if not self._started:
@@ -116,14 +126,13 @@ class TradingVectorEnv(VectorEnv):
         self._arrays.write_actions(actions)
         self.batch.step()
         views = self._arrays.read()
-        info = self._info(views)
-        info["shortfall"], info["_shortfall"] = views.shortfall, views.terminated
+        of_step = {"shortfall": views.shortfall}
         if views.leg_reward is not None:
-            info["leg_reward"], info["_leg_reward"] = views.leg_reward, views.every
+            of_step["leg_reward"] = views.leg_reward
+        info = _masked(views.every, equity=views.equity, position=views.position, **of_step)
         if views.final_observation is not None:
-            done = views.done
-            final = {"equity": views.final_equity, "_equity": done, "position": views.final_position, "_position": done}
-            info |= {"final_obs": views.final_observation, "_final_obs": done, "final_info": final, "_final_info": done}
+            final = _masked(views.done, equity=views.final_equity, position=views.final_position, **of_step)
+            info |= _masked(views.done, final_obs=views.final_observation, final_info=final)
         return views.observation, views.reward, views.terminated, views.truncated, info
 
     def set_reward(self, **weights: float) -> None:
@@ -147,9 +156,6 @@ class TradingVectorEnv(VectorEnv):
         if hasattr(self, "batch"):
             self.batch.check()
 
-    def _info(self, views: Views) -> dict[str, Any]:
-        return {"equity": views.equity, "_equity": views.every, "position": views.position, "_position": views.every}
-
     def _chosen(self, mask: Any) -> np.ndarray:
         if mask is None:
             return np.ones(self.num_envs, bool)
@@ -167,8 +173,13 @@ class PortfolioVectorEnv(TradingVectorEnv):
     _portfolio = True
 
 
+def _masked(mask: Any, **entries: Any) -> dict[str, Any]:
+    """Return `info` entries as Gymnasium lays them out: `_name` says which envs have a `name`."""
+    return entries | {f"_{name}": mask for name in entries}
+
+
 def _is_seed(seed: Any) -> bool:
-    return seed is None or (isinstance(seed, int | np.integer) and bool(seed >= 0))
+    return seed is None or (isinstance(seed, int | np.integer) and not isinstance(seed, bool) and bool(seed >= 0))
 
 
 def _parse_mode(given: AutoresetMode | str) -> AutoresetMode:
