@@ -67,7 +67,16 @@ def volatility(atr, close):
     return max(atr / abs(close), 1e-4) if close else math.inf
 
 
+def is_halt(bars, t):
+    prices, before = [bars[t][name] for name in PRICES], bars[t - 1]
+    still = prices in ([before["close"]] * 4, [before[name] for name in PRICES])
+    return still and not bars[t].get("volume") and any(earlier.get("volume") for earlier in bars[:t])
+
+
 def yearly_volatility(bars, t):
+    """It is for bars without a suspension of more than ten days."""
+    bars = [bars[k] for k in range(t + 1) if not is_halt(bars, k)]
+    t = len(bars) - 1
     if t < 20:
         return None
     variances = []
@@ -120,7 +129,7 @@ class Ledger:
         self.scored = 0.0
         bar = self.bars[self.t]
         self.pay_carry(before, bar)
-        self.halted = self.is_halt(before, bar)
+        self.halted = self.rules.halts and is_halt(self.bars, self.t)
         if not self.halted and self.leverage:
             self.at_the_open(self.wanted_target(target), bar["open"])
         if known(bar.get("funding_rate")) and (self.halted or not (self.units and self.reached_at(bar["open"]))):
@@ -128,12 +137,6 @@ class Ledger:
         if self.units and not self.halted:
             self.inside_the_bar(bar)
         self.at_the_close(bar["close"], last)
-
-    def is_halt(self, before, bar):
-        prices = [bar[name] for name in PRICES]
-        still = prices in ([before["close"]] * 4, [before[name] for name in PRICES])
-        had_volume = any(earlier.get("volume") for earlier in self.bars[: self.t])
-        return self.rules.halts and still and had_volume and not bar.get("volume")
 
     def finance(self, amount):
         self.cash -= amount
@@ -165,7 +168,11 @@ class Ledger:
         exact = target if rules.sizing == "units" else target * self.leverage * whole
         exact = sign(exact) * min(abs(exact), self.cap * abs(whole))
         lots = rules.lot_size and math.floor(abs(exact) / rules.lot_size + ROUNDING)
-        return exact, sign(exact) * lots * rules.lot_size if rules.lot_size else exact
+        wanted = sign(exact) * lots * rules.lot_size if rules.lot_size else exact
+        value = abs((wanted - self.units) * quote) * rules.multiplier
+        closes = self.units and sign(wanted) != sign(self.units)
+        too_small = rules.sizing == "equity" and value < 5 * rules.fee_fixed and not closes
+        return exact, self.units if too_small else wanted
 
     def order(self, target, quote):
         equity, (_, wanted) = self.worth(quote), self.size(target, quote)

@@ -32,6 +32,7 @@ class EnvKeywords(ReadKeywords, total=False):
     futures: bool | None
     lot_size: float | None
     tick_size: float | None
+    price_limit: float | None
     maintenance_margin: float
     stop_loss: float | None
     take_profit: float | None
@@ -48,7 +49,7 @@ class EnvKeywords(ReadKeywords, total=False):
     vol_target: float | None
     max_leverage: float | None
     portfolio: bool
-    rebalance: int | Literal["1w", "1mo"]
+    rebalance: Any
     max_gross: float
     max_weight: float | None
     long_only: bool

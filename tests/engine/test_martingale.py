@@ -34,7 +34,7 @@ RULES = {
     "vol_target": (0.5, 0.1),
     "max_leverage": (0.9, 2.5),
 }
-LIMITS = {"max_weight": (0.3, 4), "long_only": (True,), "rebalance": (3, "1w")}  # of a portfolio
+LIMITS = {"max_weight": (0.3, 4), "long_only": (True,), "rebalance": (3, "1w", "2d", "month-end")}  # of a portfolio
 # These count bars or their ranges, so ticks cannot stand beside them.
 TERMS = {
     "limit_bps": (0, 40),
@@ -47,6 +47,7 @@ TERMS = {
     "session": ("05:00-17:00", "20:00-12:00"),
     "calendar": ("XNYS",),
     "flat_overnight": (True,),
+    "price_limit": (0.004, 0.001),
 }
 DRAWN_OTHERWISE = {"positions", "sizing", "halts", "tick_size", "portfolio", "max_gross"}
 LEGS = 4
@@ -257,6 +258,34 @@ def test_no_term_of_a_brokers_earns_on_a_martingale(draw, portfolio):
     earned = np.array([replay.excess[-1] - replay.tape.totals[Tally.SHORTFALL] - 10_000 for replay in replays])
     assert earned.any()
     assert standard_errors(earned) < LIMIT, rules
+
+
+@pytest.mark.parametrize("side", ["random", "trend", "contrary"])
+@pytest.mark.parametrize("rule", ["locks", "moments", "moments in cash", "strict limits", "small orders"])
+def test_no_rule_for_an_orders_fill_earns_on_a_martingale(rule, side):
+    """Half the symbols have only closes, which is what locks a price and staggers the orders."""
+    _, _, _, shown, true = market("plain")
+    bars = panel("missing" if rule.startswith("moments") else "plain", False).frame
+    shown = shown if len(bars) == shown.size else market("halts")[3]
+    closes_only = bars["symbol"].isin(["1", "3"])
+    bars = bars.assign(**{name: bars[name].mask(closes_only, bars["close"]) for name in ("open", "high", "low")})
+    rules = {
+        "locks": {"price_limit": 0.004, "stop_loss": 0.003},
+        "moments": {"max_gross": 0.6},
+        "moments in cash": {"cash_account": True},
+        "strict limits": {"limit_bps": 10},
+        "small orders": {"fee_fixed": 100},
+    }[rule]
+    simulation = free(Pool(bars.assign(volume=1e6)), rules | {"portfolio": True})
+    if rule == "strict limits":
+        simulation = simulation.with_strict_limit_fills(np.zeros(LEGS))
+    targets = targets_for(side, shown, true, np.random.default_rng(0))
+    earned = []
+    for number, weights in enumerate((targets / LEGS).reshape(LEGS, -1, BARS).transpose(1, 2, 0)):
+        replay = episode_over(simulation, 0, range(number * BARS, (number + 1) * BARS)).follow(weights)
+        earned.append(gain(replay) + replay.costs().sum() * (rule == "small orders"))
+    assert np.any(earned)
+    assert standard_errors(np.array(earned)) < LIMIT
 
 
 def test_every_trading_rule_is_drawn():

@@ -14,6 +14,7 @@ from tradesim.policies.models import Banded
 from tradesim.policies.policy import Policy
 
 ENV_ID = "tradesim:tradesim/Portfolio-v0"
+PRICES = ("open", "high", "low", "close")
 
 
 def ragged(count=160, ends=True, **columns):
@@ -24,6 +25,16 @@ def ragged(count=160, ends=True, **columns):
     return several(
         A=a, B=b[count // 8 :], C=c[~some], D=with_halts(d, pd.Series(some[::-1])), E=e[: -count // 8 if ends else None]
     )
+
+
+def with_closes_only(bars, symbol):
+    return bars.assign(**{name: bars[name].mask(bars["symbol"] == symbol, bars["close"]) for name in PRICES})
+
+
+def with_worthless_end(bars, symbol):
+    """The symbol's last bar has every price at 0."""
+    last = bars.index == bars.index[bars["symbol"] == symbol][-1]
+    return bars.assign(**{name: bars[name].mask(last, 0.0) for name in PRICES})
 
 
 def wide(bars, column="close"):
@@ -68,9 +79,19 @@ def share_ledger(bars, weights, fee_bps, max_gross, slippage_bps=0, cash=10_000.
             cash -= buy(name, -shares.get(name, 0), marks[name])
             del marks[name], shares[name]
             orders.pop(name, None)
-        for name in [name for name in orders if name in quotes]:
-            if volumes[at][name] or closes[at][name] != marks[name]:
-                cash -= buy(name, orders.pop(name) * equity / quotes[name] - shares.get(name, 0), quotes[name])
+        ready = [name for name in orders if name in quotes and (volumes[at][name] or closes[at][name] != marks[name])]
+        sizes = {name: abs(shares.get(name, 0) * quotes.get(name, marks[name])) / equity for name in marks}
+        growth = {name: max(abs(orders[name]) - sizes[name], 0) for name in ready}
+        unsold = sum(max(sizes[name] - abs(orders[name]), 0) for name in orders if name not in ready)
+        excess = min(unsold, sum(abs(orders[name]) if name in ready else sizes[name] for name in marks) - max_gross)
+        for name in ready:
+            if excess > 1e-12 and growth[name]:
+                cut = excess / sum(growth.values())
+                size = abs(orders[name]) - growth[name] * (1 if cut > 0.99 else cut)
+                weight = math.copysign(size, orders[name])
+            else:
+                weight = orders.pop(name)
+            cash -= buy(name, weight * equity / quotes[name] - shares.get(name, 0), quotes[name])
         marks |= {name: closes[at][name] for name in quotes}
         curve.append(cash + sum(count * marks[name] for name, count in shares.items()))
         if wanted := {name: decided[name] for name in marks if not math.isnan(decided[name])}:

@@ -54,7 +54,8 @@ def test_daily_bars_meet_by_their_local_date():
     weights = random_weights(plain, keeping=0)
     by_stamp = pd.concat([weights[[name]].set_axis(rows["timestamp"]) for name, rows in stamped.groupby("symbol")])
     for form in (weights, by_stamp):
-        assert_allclose(portfolio(stamped, form).equity, portfolio(plain, weights).equity)
+        result, together = (portfolio(*given) for given in ((stamped, form), (plain, weights)))
+        assert_allclose(result.fills[["target", "price"]], together.fills[["target", "price"]])
 
 
 def changed(row, column, value):
@@ -92,7 +93,7 @@ REFUSALS = [
     ),
     (BARS, "flat", {"sizing": "units"}, "takes weights, so sizing cannot"),
     (BARS, "flat", {"positions": (0, 1)}, "long_only"),
-    (BARS, "flat", {"rebalance": "1q"}, "a whole number of bars, 1w or 1mo"),
+    (BARS, "flat", {"rebalance": "1q"}, "a whole number of bars, a period such as"),
     (BARS, "flat", {"max_gross": 5, "maintenance_margin": 0.25}, "liquidated at once.*max_gross"),
     (BARS, "flat", {"portfolio": False, "long_only": True}, "long_only is for portfolios"),
     (BARS, "flat", {"portfolio": False, "features": "rank_trend"}, "rank_trend is for portfolios"),
@@ -128,12 +129,9 @@ def test_weights_that_may_not_do_what_was_meant_get_a_notice(policy, message):
         portfolio(BARS, policy)
 
 
-def test_a_band_that_blocks_every_order_and_a_leg_that_cannot_be_sold_get_a_notice():
+def test_a_band_that_blocks_every_order_gets_a_notice():
     with pytest.warns(Notice, match="Every order in A was smaller than no_trade_band"):
         portfolio(BARS, {"A": 0.03, "C": 0.9}, no_trade_band=0.04)
-    bars = several(A=HOURLY, B=HOURLY.drop(range(20, 30)))
-    with pytest.warns(Notice, match="gross weight passed max_gross, starting with the bars at 2020-01-01 23:00"):
-        portfolio(bars, pd.DataFrame({"A": [0, 1], "B": [1, 0]}, HOURLY["timestamp"][[0, 22]]))
 
 
 def test_weights_from_before_the_start_still_stand():
@@ -144,9 +142,10 @@ def test_weights_from_before_the_start_still_stand():
 def test_an_order_at_an_open_is_not_sized_by_another_symbols_later_close(tmp_path):
     HOURLY.to_csv(tmp_path / "A.csv", index=False)
     random_bars(60, 1)[["timestamp", "close"]].to_csv(tmp_path / "B.csv", index=False)
-    with pytest.warns(Notice, match="60 bars are traded at their close"):
-        fills = portfolio(tmp_path, {"A": 0.5, "B": 0.5}).fills.query("symbol == 'A'")
-    assert_allclose(fills["price"], HOURLY["close"][1:])
+    result = portfolio(tmp_path, {"A": 0.5, "B": 0.5})
+    fills = result.fills.query("symbol == 'A'")
+    assert_allclose(fills["price"], HOURLY["open"][1:])
+    assert_allclose(fills["units"].cumsum() * fills["price"], 0.5 * result.equity[:-1])
 
 
 def moving_together(half_spread=0.0, count=1000):

@@ -9,7 +9,7 @@ import tradesim
 from tests.agents.experiments.small import carry_out, written
 from tests.agents.training.test_resume import Crash, assert_same_run, crash_at
 from tests.bars import HOURS, random_bars, several, with_broker_columns, with_events
-from tests.portfolio.panels import portfolio, ragged, random_weights
+from tests.portfolio.panels import portfolio, ragged, random_weights, with_closes_only, with_worthless_end
 from tests.portfolio.test_backtests import following
 from tradesim import InputError
 from tradesim.evaluation import load_policy
@@ -49,8 +49,10 @@ def share_of_the_best(policy):
         (with_broker_columns(ragged()), {"borrow_bps_per_day": 9, "interest_bps_per_day": 7, "rebalance": 4}, 1e-12),
         (ragged(16), {"impact_bps": 50}, 2e-5),  # it leaves out the fee on the impact
         (with_events(HOURLY), {"tick_size": 1e-9, "slippage_ticks": 1e7, "fee_per_unit": 0.01, **HOURS}, 2e-3),
+        (ragged().pipe(with_closes_only, "A"), {"price_limit": 0.02, "rebalance": 3}, 1e-12),
+        (ragged().pipe(with_worthless_end, "E"), {}, 1e-12),
     ],
-    ids=["fees", "contracts", "carry", "impact", "broker"],
+    ids=["fees", "contracts", "carry", "impact", "broker", "closes and locks", "worthless"],
 )
 def test_the_differentiable_ledger_equals_the_step(bars, settings, tolerance):
     weights = random_weights(bars, keeping=0)
@@ -66,6 +68,7 @@ def test_the_differentiable_ledger_equals_the_step(bars, settings, tolerance):
         torch.tensor(replay.due)[:, None, None],
         torch.zeros_like(asked[0]),
         lambda step, _: within_limits(asked[step] * (latest[step] >= 0), *limits),
+        max_gross=2,
     )
     equity = replay.tape.equity
     assert_allclose(books.returns[:, 0].detach(), equity[1:] / equity[:-1] - 1, atol=tolerance)

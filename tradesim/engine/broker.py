@@ -6,10 +6,13 @@ import pandas as pd
 from tradesim.engine.settings import MOST_RATE, ContractSettings, MarketSettings
 from tradesim.engine.tables import Event
 from tradesim.errors import InputError, suggest
-from tradesim.market.periods import YEAR_NS
+from tradesim.market.calendar import check_daily_overlap, delisting_rows
+from tradesim.market.periods import DAY_NS, YEAR_NS, wall_clock
 from tradesim.market.pool import Pool
 from tradesim.market.restating import EVENTS, rolls
-from tradesim.market.settings import CONTRACT_ID, DIVIDEND, REAL_CLOSE
+from tradesim.market.settings import CONTRACT_ID, DIVIDEND, OPEN_UNKNOWN, REAL_CLOSE
+
+LIMIT_ROUNDING = 0.05  # of `price_limit`: an exchange rounds the limit price to a tick, so a move can fall just short
 
 
 def has_events(pool: Pool, settings: MarketSettings, contract: ContractSettings) -> bool:
@@ -20,7 +23,7 @@ def has_events(pool: Pool, settings: MarketSettings, contract: ContractSettings)
 
 
 def has_terms(pool: Pool, settings: MarketSettings, contract: ContractSettings) -> bool:
-    own = contract.fee_min, contract.slippage_ticks, contract.stop_atr, contract.take_profit_atr
+    own = contract.fee_min, contract.slippage_ticks, contract.stop_atr, contract.take_profit_atr, contract.price_limit
     shared = settings.limit_bps is not None, settings.max_volume_share, settings.cash_account, earns(pool, settings)
     return any(own + shared)
 
@@ -36,9 +39,40 @@ def is_future(pool: Pool, contract: ContractSettings, rows: slice) -> bool:
     return contract.multiplier != 1 or any(pool.frame[name].iloc[rows].notna().any() for name in marks)
 
 
+def _without_a_price(pool: Pool) -> np.ndarray:
+    """Return the delistings' rows in which orders would fill at a price of 0."""
+    rows = delisting_rows(pool)
+    prices = pool.column("open")[rows]
+    if OPEN_UNKNOWN in pool.frame:
+        prices = np.where(pool.frame[OPEN_UNKNOWN].iloc[rows] > 0, pool.column("close")[rows], prices)
+    return rows[prices == 0]
+
+
+def locks(pool: Pool, contract: ContractSettings, rows: slice, zone: str | None) -> np.ndarray:
+    """Return 1 for each of a symbol's bars that stands at its upper limit, −1 at its lower, and otherwise 0.
+
+    The limits are measured from the last close of the day before, which for daily bars is the bar before.
+    """
+    assert contract.price_limit
+    high, low, close = (pool.column(name)[rows] for name in ("high", "low", "close"))
+    days = np.arange(len(close)) if pool.is_daily else wall_clock(pool.times[rows], zone) // DAY_NS
+    before = np.maximum.accumulate(days).searchsorted(days) - 1
+    reference = np.where(before >= 0, close[before], np.nan)
+    limit = contract.price_limit * np.abs(reference)
+    rounding = np.clip((contract.tick_size or 0) * pool.factors[rows], LIMIT_ROUNDING * limit, limit / 2)
+    has_one_price = high == low
+    if OPEN_UNKNOWN in pool.frame:  # orders fill at the close
+        has_one_price |= pool.frame[OPEN_UNKNOWN].iloc[rows].to_numpy() > 0
+    move = close - reference
+    return np.where(has_one_price & (np.abs(move) > limit - rounding), np.sign(move), 0)
+
+
 def closed(pool: Pool, settings: MarketSettings) -> np.ndarray:
     """The rows in which nothing fills."""
     halted = pool.halted if settings.halts else np.zeros(len(pool), bool)
+    if settings.sizing == "equity" and len(worthless := _without_a_price(pool)):
+        halted = halted.copy()
+        halted[worthless] = True
     return halted | pool.sessions(settings).outside if settings.has_hours else halted
 
 
@@ -79,6 +113,8 @@ def check_bars(pool: Pool, settings: MarketSettings) -> None:
         raise InputError(
             f"risk_free names the column {name!r}, which these bars lack.{suggest(name, pool.frame.columns)}"
         )
+    if settings.portfolio and pool.is_daily:
+        check_daily_overlap(pool)
     if settings.has_hours and pool.is_daily:
         given = "session" if settings.session else "calendar"
         raise InputError(f"{given} needs bars shorter than a day, and these are daily or slower.")

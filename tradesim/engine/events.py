@@ -6,7 +6,7 @@ same real ones make, and the difference is settled in cash at the close.
 
 from tradesim.compiling import rule
 from tradesim.engine import orders
-from tradesim.engine.legs import Fill, Leg, Reason, flat, has_event, is_on, leg_of, rules_of, worth
+from tradesim.engine.legs import Fill, Leg, Reason, flat, has_event, is_locked, is_on, leg_of, rules_of, worth
 from tradesim.engine.tables import Event, Group, Market, Position, Variant
 
 
@@ -21,6 +21,7 @@ def overnight(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[
     if not is_on(Group.EVENTS, variant, rules) or held.units == 0.0:
         return cash, leg
     ends, rolls = has_event(Event.NEW_SESSION, variant, market, leg), has_event(Event.ROLL, variant, market, leg)
+    ends = ends and not is_locked(variant, market, rules, row, -held.units)
     close, units, fee, slippage = market.bars[row].close, held.units * market.extras[row + 1].kept, 0.0, 0.0
     if ends or rolls:
         before = leg_of(symbol, row - 1, target, held)  # so that the sale is priced in the decision's own bar

@@ -5,7 +5,7 @@ import math
 from tradesim.compiling import rule
 from tradesim.engine import orders
 from tradesim.engine.exits import exits_before
-from tradesim.engine.legs import Leg, factor_at, is_on, rules_of
+from tradesim.engine.legs import Leg, factor_at, is_locked, is_on, rules_of
 from tradesim.engine.orders import Deal
 from tradesim.engine.tables import Group, Market, Rules, Variant
 
@@ -41,7 +41,7 @@ def _limit(variant: Variant, market: Market, leg: Leg, side: float) -> float:
 def _dearest(variant: Variant, market: Market, leg: Leg, size: float, rests: bool) -> float:
     """That a purchase can cost a unit."""
     if rests:
-        return _limit(variant, market, leg, 1.0)
+        return orders.resting_price(market, leg, size, _limit(variant, market, leg, 1.0))
     return orders.market_price(variant, market, leg, size, market.bars[leg.decision.row + 1].open)
 
 
@@ -96,9 +96,17 @@ def deal(variant: Variant, market: Market, leg: Leg, units: float, chosen: bool,
         return orders.at_market(units, bar.open)
     side, size, rests = math.copysign(1.0, units - held), abs(units - held), would_rest(chosen, rules)
     paid = _affordable(variant, market, leg, size, rests, budget) if rules.cash_account and side > 0.0 else size
+    if paid < size and orders.is_too_small(variant, rules, paid, bar.open):
+        paid = 0.0
     filled, quote, room = paid, bar.open, market.extras[row + 1].room
+    if rests:  # only those who trade against it can fill it
+        room = min(room, market.extras[row + 1].volume)
     if chosen and room < paid:
         filled = orders.whole_lots(variant, market, leg, room)
+    if filled < size and orders.is_too_small(variant, rules, filled, bar.open):
+        filled = 0.0
+    if is_locked(variant, market, rules, row + 1, side):
+        return Deal(held, quote, rests, False, 1.0)
     inside = False
     if rests:
         reached, quote, inside = _limit_fill(variant, market, leg, side, backing)

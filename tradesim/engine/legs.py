@@ -118,10 +118,16 @@ def has_event(event: Event, variant: Variant, market: Market, leg: Leg) -> bool:
     )
 
 
+@rule
+def is_locked(variant: Variant, market: Market, rules: Rules, row: int, units: float) -> bool:
+    """Return whether the price is locked at its limit against buying these units, or selling them if negative."""
+    return is_on(Group.TERMS, variant, rules) and market.extras[row].locked * units > 0.0
+
+
 class Plain(Variant):
     """A variant with no group on. It compiles sooner, since the rarer rules are never read."""
 
-    ALWAYS_FALSE = (is_on, has_event)
+    ALWAYS_FALSE = (is_on, has_event, is_locked)
 
 
 @rule

@@ -10,6 +10,7 @@ from tradesim.engine.tables import Group, Market, Rules, Variant
 # In lots or ticks. 0.3 / 0.1 is 2.9999999999999996 in floats, and must count as three.
 _ROUNDING = 1e-7
 LEVERAGE_SLACK = 0.01  # or a position at the cap would be trimmed at every other bar
+MIN_ORDER_FEES = 5.0  # an order must be worth this many times its fixed or least fee
 
 
 class Deal(NamedTuple):
@@ -17,7 +18,7 @@ class Deal(NamedTuple):
 
     units: float  # held afterwards
     quote: float
-    rests: bool  # it is a limit order, which fills at the quote itself
+    rests: bool  # it is a limit order, which pays no spread or slippage
     inside: bool  # this and the next are as a `Fill` has them
     unfilled: float
 
@@ -85,6 +86,26 @@ def in_lots(variant: Variant, market: Market, leg: Leg, units: float) -> float:
 
 
 @rule
+def is_too_small(variant: Variant, rules: Rules, size: float, price: float) -> bool:
+    """Return whether an order of this many units is not worth its fixed or least fee. Targets that count units are
+    taken at their word, since the price of a spread, say, tells nothing of what is at stake."""
+    if not is_on(Group.FLAT_FEES, variant, rules) or rules.sized_in_units:
+        return False
+    return worth(0.0, size, price, rules) < MIN_ORDER_FEES * max(rules.fee_fixed, rules.fee_min)
+
+
+@rule
+def tradable_units(variant: Variant, market: Market, leg: Leg, units: float, price: float) -> float:
+    """Return the position to go to, in lots. A change that is not worth its fee is dropped, unless it closes."""
+    held = leg.position.units
+    units = in_lots(variant, market, leg, units)
+    ends_position = held != 0.0 and units * held <= 0.0
+    if is_too_small(variant, rules_of(market, leg), abs(units - held), price) and not ends_position:
+        return held
+    return units
+
+
+@rule
 def has_drifted(held: float, wanted: float, equity: float, price: float, rules: Rules) -> bool:
     """Whether a position that keeps its target must be resized, if that comes to a lot."""
     too_large = abs(held * price) * rules.multiplier > (1.0 + LEVERAGE_SLACK) * rules.max_leverage * equity
@@ -99,14 +120,26 @@ def on_tick(variant: Variant, market: Market, leg: Leg, price: float, way: float
 
 
 @rule
+def _impact(market: Market, leg: Leg, units: float) -> float:
+    """Return an order's impact as a fraction of the price. It goes by the decision's volume, since that of the bar
+    which the order lands in is not known until that bar is over."""
+    return rules_of(market, leg).impact * math.sqrt(abs(units) / market.extras[leg.decision.row].volume)
+
+
+@rule
+def resting_price(market: Market, leg: Leg, units: float, quote: float) -> float:
+    """Return what a limit order pays for a unit. It crosses no spread, but its size has an impact like any other's."""
+    return quote + math.copysign(1.0, units) * abs(quote) * min(_impact(market, leg, units), 1.0)
+
+
+@rule
 def market_price(variant: Variant, market: Market, leg: Leg, units: float, quote: float) -> float:
     """The quote, moved against an order."""
     rules, row = rules_of(market, leg), leg.decision.row
     move, side = rules.half_spread + rules.slippage, math.copysign(1.0, units)
     if is_on(Group.EXTRAS, variant, rules):
         move = market.extras[row + 1].half_spread + rules.slippage
-        # The volume of the bar that the order lands in is not known until that bar is over.
-        move += rules.impact * math.sqrt(abs(units) / market.extras[row].volume)
+        move += _impact(market, leg, units)
     price = quote + side * abs(quote) * min(move, 1.0)
     if is_on(Group.TERMS, variant, rules):
         price += side * rules.slippage_points * _factor(variant, market, leg)
@@ -136,7 +169,7 @@ def fill(variant: Variant, market: Market, leg: Leg, reason: Reason, cash: float
     size, equity = abs(units), worth(cash, held, quote, rules)
     if size == 0.0:
         return Fill(reason, 0.0, quote, 0.0, 0.0, 0.0, equity, cash, held, leg.position, False, unfilled)
-    price = quote if rests else market_price(variant, market, leg, units, quote)
+    price = resting_price(market, leg, units, quote) if rests else market_price(variant, market, leg, units, quote)
     fee, slippage = fee_of(variant, market, leg, size, price, rests), size * rules.multiplier * abs(price - quote)
     reduced = min(max(-held * math.copysign(1.0, units), 0.0), size)
     closing = (fee + slippage) * (reduced / size)

@@ -13,25 +13,28 @@ from tradesim.engine.legs import Plain
 from tradesim.engine.own_reward import variant_paying
 from tradesim.engine.reward import OWN, TERMS
 from tradesim.engine.settings import STOPS, USUAL_CAP, VOUCHABLE, ContractSettings, MarketSettings
-from tradesim.engine.tables import Array, Bar, Begins, Extra, Group, Rules, Slot, Variant, record_type
+from tradesim.engine.tables import Array, Bar, Event, Extra, Group, Rules, Slot, Variant, record_type
 from tradesim.errors import InputError, notify, suggest
+from tradesim.market.calendar import delisting_rows
 from tradesim.market.feature_names import ACCOUNT_FEATURES
-from tradesim.market.indicators import relative, true_range, yearly_volatility
-from tradesim.market.periods import DAY_NS, calendar_slots
+from tradesim.market.indicators import relative, true_range
+from tradesim.market.periods import DAY_NS
 from tradesim.market.pool import Pool
-from tradesim.market.settings import OPEN_UNKNOWN
+from tradesim.market.schedule import Schedule
+from tradesim.market.settings import DELISTED, OPEN_UNKNOWN
+from tradesim.market.volatility import volatilities
 
 BPS = 1e-4
 ATR_BARS = 14
-FEWEST_CLOSES = 50  # bars without a range, that show a symbol to have closes only
 RESIZE_BAND = 0.2  # of the size that `vol_target` wants
 BROKERS = Group.EVENTS | Group.TERMS
 COMMON_TERMS = ("v6", "pnl")
-PERIODS: dict[int | str, Begins] = {"1w": Begins.WEEK, "1mo": Begins.MONTH}
 
 
 def check_prices(pool: Pool, settings: MarketSettings, traded: range) -> None:
     low = pool.column("low")[traded.start : traded.stop]
+    if traded.stop in pool.bounds and low[-1] == 0 and pool.column("close")[traded[-1]] == 0:
+        low = low[:-1]  # a delisting that paid nothing
     if settings.sizing == "equity" and low.min() <= 0:
         row = int((low <= 0).argmax())
         cure = f"Use --sizing units (sizing='units'){' and no vol_target' * bool(settings.vol_target)}."
@@ -88,25 +91,10 @@ def bar_table(pool: Pool) -> np.ndarray:
     if OPEN_UNKNOWN in pool.frame:
         unknown = pool.column(OPEN_UNKNOWN) > 0
         bars["open"][unknown] = bars["high"][unknown] = bars["low"][unknown] = close[unknown]
+    delistings = delisting_rows(pool)
+    for name in ("vol", "scale"):  # against a close at or near 0, any range is immense
+        bars[name][delistings] = bars[name][delistings - 1]
     return bars
-
-
-def share_missing_opens(pool: Pool, bars: np.ndarray) -> None:
-    """A portfolio sizes all its orders by one equity. Where one symbol's price for that is its close, an order at
-    another's open would know how the bar ends, so they all fill at their closes."""
-    slots, unknown = pool.calendar.slots, np.zeros(len(pool), bool)
-    high, low = pool.column("high"), pool.column("low")
-    for rows in pool.slices():
-        if len(high[rows]) >= FEWEST_CLOSES and np.array_equal(high[rows], low[rows]):
-            unknown[rows] = np.ptp(high[rows]) > 0
-    if OPEN_UNKNOWN in pool.frame:
-        unknown |= pool.column(OPEN_UNKNOWN) > 0
-    if unknown.any() and (beside := (np.bincount(slots, unknown) > 0)[slots] & (bars["high"] > bars["low"])).any():
-        bars["open"][beside] = bars["high"][beside] = bars["low"][beside] = bars["close"][beside]
-        notify(
-            f"{np.count_nonzero(beside):,} bars are traded at their close, starting with "
-            f"{pool.describe_row(int(beside.argmax()))}, since another symbol has no open at that time."
-        )
 
 
 def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
@@ -119,23 +107,29 @@ def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
     extras["room"] = settings.max_volume_share * pool.column("volume") if settings.max_volume_share else np.inf
     if any(broker.has_events(pool, settings, contract) for contract in contracts):
         broker.pack_events(pool, settings, extras)
-    for contract, rows in zip(contracts, pool.slices(), strict=True):
+    extras["events"][delisting_rows(pool)] |= Event.DELISTING
+    extras["leverage"] = _leverage(volatilities(pool), settings) if settings.vol_target else 1
+    if settings.portfolio and pool.calendar.moments is not None:
+        extras["moment"] = pool.calendar.moments
+    for contract, rows, zone in zip(contracts, pool.slices(), pool.zones, strict=True):
         extra, times, volume = extras[rows], pool.times[rows], pd.Series(pool.column("volume")[rows])
         extra["days"] = np.diff(times, prepend=times[0]) / DAY_NS
         extra["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
-        extra["leverage"] = _leverage(times, pool.column("close")[rows], settings) if settings.vol_target else 1
         extra["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
         if broker.earns(pool, settings):
             extra["interest"] = broker.interest(rates.iloc[rows], times, settings)
         if contract.stop_atr or contract.take_profit_atr:
-            _average_ranges(pool.column("high")[rows], pool.column("low")[rows], pool.column("close")[rows], extra)
+            high, low, close = (pool.column(name)[rows] for name in ("high", "low", "close"))
+            _average_ranges(high, low, close, pool.halted[rows], extra)
+        if contract.price_limit:
+            extra["locked"] = broker.locks(pool, contract, rows, zone)
     return extras
 
 
-def _leverage(times: np.ndarray, close: np.ndarray, settings: MarketSettings) -> np.ndarray:
+def _leverage(volatility: np.ndarray, settings: MarketSettings) -> np.ndarray:
     """Prices that have stood still would want any size, and get the cap."""
     with np.errstate(divide="ignore"):
-        leverage = np.nan_to_num(settings.vol_target / yearly_volatility(times, close), posinf=1e12)
+        leverage = np.nan_to_num(settings.vol_target / volatility, posinf=1e12)
     # In a portfolio the cap is on each share, or such a symbol would crowd the others out of `max_gross`.
     return leverage.clip(max=max(settings.leverage_cap, USUAL_CAP)) if settings.portfolio else leverage
 
@@ -155,15 +149,20 @@ def calendar_tables(
     """`Market.rows` and `Market.slots`. Symbols can be held from the rows at which they are `ready`."""
     if not settings.portfolio:
         return np.zeros((1, 1), np.int32), np.zeros(1, record_type(Slot))
-    rows, days = pool.calendar.latest_rows(pool, ready, patience), pool.calendar.days
+    rows = pool.calendar.latest_rows(pool, ready, patience)
+    return rows, slot_table(pool, settings, rows)
+
+
+def slot_table(pool: Pool, settings: MarketSettings, rows: np.ndarray) -> np.ndarray:
+    """Return a portfolio's `Market.slots`, given its `Market.rows`."""
     slots = np.zeros(len(rows), record_type(Slot))
     slots["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
-    for period, length in ((Begins.WEEK, 7), (Begins.MONTH, 30)):
-        slots["begins"][1:] += period * (np.diff(calendar_slots(days, length * DAY_NS)) != 0)
+    if isinstance(settings.rebalance, str):
+        slots["scheduled"] = Schedule.parse(settings.rebalance).rebalances(pool)
     if broker.earns(pool, settings):
         rates = broker.yearly_rates(pool, settings).groupby(pool.calendar.slots).mean()
         slots["interest"] = broker.interest(rates, pool.calendar.times, settings)
-    return rows, slots
+    return slots
 
 
 def action_table(settings: MarketSettings) -> np.ndarray:
@@ -201,18 +200,25 @@ def rule_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
 def _has_extras(pool: Pool, settings: MarketSettings, contract: ContractSettings) -> bool:
     columns = "spread_bps" in pool.frame or "funding_rate" in pool.frame or settings.vol_target is not None
     costs = bool(contract.impact_bps or contract.borrow_bps_per_day or contract.interest_bps_per_day)
-    return columns or costs or broker.has_events(pool, settings, contract) or broker.has_terms(pool, settings, contract)
+    staggered = settings.portfolio and pool.calendar.moments is not None
+    stops_at_delistings = DELISTED in pool.frame and _has_exits(contract)
+    brokers = broker.has_events(pool, settings, contract) or broker.has_terms(pool, settings, contract)
+    return columns or costs or staggered or stops_at_delistings or brokers
+
+
+def _has_exits(contract: ContractSettings) -> bool:
+    return any(getattr(contract, name) for name in (*STOPS, "maintenance_margin"))
 
 
 def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, rows: slice, has_halts: bool) -> Rules:
-    exits = [getattr(contract, name) for name in (*STOPS, "maintenance_margin")]
     groups = {
-        Group.EXITS: any(exits) or settings.max_drawdown,
+        Group.EXITS: _has_exits(contract) or settings.max_drawdown,
         Group.EXTRAS: _has_extras(pool, settings, contract),
         Group.HALTS: has_halts,
         Group.RESIZES: settings.leverage_cap < math.inf,
         Group.EVENTS: broker.has_events(pool, settings, contract),
         Group.TERMS: broker.has_terms(pool, settings, contract),
+        Group.FLAT_FEES: contract.fee_fixed or contract.fee_min,
     }
     most_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
     return Rules(
@@ -255,7 +261,6 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, row
         sized_in_units=settings.sizing == "units",
         sized_by_risk=settings.sized_by_risk,
         rebalance_bars=2**62 if isinstance(settings.rebalance, str) else settings.rebalance,
-        rebalance_period=PERIODS.get(settings.rebalance, 0),
         continuous=settings.action_type == "continuous",
         window=settings.window,
         episode_bars=settings.episode_bars,
@@ -263,22 +268,28 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, row
 
 
 @rule
-def _next_atr(atr: float, t: int, high: Array, low: Array, close: Array) -> float:
-    share = 1.0 / ATR_BARS if t >= ATR_BARS else 1.0 / (t + 1)  # a plain mean, then Wilder's smoothing
+def _next_atr(atr: float, count: int, t: int, high: Array, low: Array, close: Array) -> float:
+    """Return the ATR at bar `t`, from the ATR over `count` bars before it."""
+    share = 1.0 / ATR_BARS if count >= ATR_BARS else 1.0 / (count + 1)  # a plain mean, then Wilder's smoothing
     return atr * (1.0 - share) + true_range(high[t], low[t], close[max(t - 1, 0)]) * share
 
 
 @compiled(_nrt=False)
-def _average_ranges(high: Array, low: Array, close: Array, extras: Array) -> None:
+def _average_ranges(high: Array, low: Array, close: Array, halted: Array, extras: Array) -> None:
+    """Write the ATR that stops are set by. Halts are left out, or a long one would shrink the stops to nothing."""
     atr = 0.0
+    count = 0
     for t in range(close.size):
-        extras[t].atr = atr = _next_atr(atr, t, high, low, close)
+        if not halted[t]:
+            atr = _next_atr(atr, count, t, high, low, close)
+            count += 1
+        extras[t].atr = atr
 
 
 @compiled(_nrt=False)
 def _pack(open_: Array, high: Array, low: Array, close: Array, bars: Array) -> None:
     atr = 0.0
     for t in range(close.size):
-        atr, bar = _next_atr(atr, t, high, low, close), bars[t]
+        atr, bar = _next_atr(atr, t, t, high, low, close), bars[t]
         bar.open, bar.high, bar.low, bar.close = open_[t], high[t], low[t], close[t]
         bar.vol = bar.scale = relative(atr, close[t])

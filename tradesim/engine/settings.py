@@ -10,12 +10,13 @@ from tradesim.config import Date, Settings, Several
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import DRAWDOWN_FEATURES, OFFERED, USER_PREFIX, source_of
 from tradesim.market.hours_settings import HoursSettings
+from tradesim.market.schedule import Schedule
 from tradesim.market.settings import RISK_FREE, ReadSettings
 from tradesim.usercode import Code
 
 VOUCHABLE = (
     *("targets", "bounce", "opens", "stale", "splits", "stops", "rebates", "memory"),
-    *("timing", "last-bar", "limits", "delistings", "ticks", "overlap"),
+    *("interest", "last-bar", "limits", "delistings", "ticks", "overlap"),
 )
 STOPS = ("stop_loss", "take_profit", "trailing_stop", "stop_atr", "take_profit_atr")
 PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
@@ -60,6 +61,9 @@ class ContractSettings(Settings):
     )
     lot_size: float | None = Field(None, gt=0, description="Positions are rounded toward zero to a multiple of this.")
     tick_size: float | None = Field(None, gt=0, description="Fills are rounded against the trader to this step.")
+    price_limit: float | None = Field(
+        None, gt=0, lt=1, description="The daily limit on a move, as a fraction. No order fills against a locked price."
+    )
     maintenance_margin: float = Field(
         0.0, ge=0, lt=1, description="Liquidate when equity falls to this fraction of the position's value."
     )
@@ -85,7 +89,9 @@ class MarketSettings(HoursSettings, ContractSettings):
         None, gt=0, description="Cap on a position's value over equity, drift included; unset, 10 under vol_target."
     )
     portfolio: bool = Field(False, description="Trade all symbols from one account, by their weights.")
-    rebalance: int | Literal["1w", "1mo"] = Field(1, description="Bars between a portfolio's decisions, or 1w or 1mo.")
+    rebalance: int | str = Field(
+        1, description="Bars between a portfolio's decisions, a period such as 1d, 2w or 3mo, or month-end."
+    )
     max_gross: float = Field(1.0, gt=0, description="Weights are scaled back to this sum of longs and shorts.")
     max_weight: float | None = Field(None, gt=0, description="Each weight is cut to this size, long or short.")
     long_only: bool = Field(False, description="A negative weight counts as 0.")
@@ -142,8 +148,18 @@ class MarketSettings(HoursSettings, ContractSettings):
     @field_validator("rebalance", mode="before")
     @classmethod
     def _bars_or_period(cls, given: Any) -> Any:
-        if given not in ("1w", "1mo") and not (str(given).isdecimal() and 1 <= int(given) < 2**31):
-            raise ValueError("give a whole number of bars, 1w or 1mo")
+        if str(given).isdecimal() and 1 <= int(given) < 2**31:
+            return int(given)
+        Schedule.parse(str(given))
+        return given
+
+    @field_validator("per_symbol", mode="before")
+    @classmethod
+    def _numbers_are_not_switches(cls, given: Any) -> Any:
+        for symbol, contract in given.items() if isinstance(given, dict) else ():
+            for name, value in contract.items() if isinstance(contract, dict) else ():
+                if isinstance(value, bool) and name != "futures":
+                    raise ValueError(f"Bad setting per_symbol.{symbol}.{name} = {value}: it takes a number")
         return given
 
     @field_validator("positions", "features")
@@ -258,7 +274,7 @@ class MarketSettings(HoursSettings, ContractSettings):
         """Roughly, where the calendar decides."""
         if isinstance(self.rebalance, int):
             return self.rebalance
-        return max({"1w": 5, "1mo": 21}[self.rebalance] * 86_400 * 10**9 // bar_ns, 1)
+        return max(Schedule.parse(self.rebalance).trading_days * 86_400 * 10**9 // bar_ns, 1)
 
     @property
     def rate_column(self) -> str:

@@ -43,8 +43,6 @@ class Simulation:
         """Where more bars may come, a portfolio's symbol has not ended until it lacks more than `patience` of them."""
         packing.check_market(pool, settings)
         bars = packing.bar_table(pool)
-        if settings.portfolio:
-            packing.share_missing_opens(pool, bars)
         values, ready = np.zeros((1, 1), np.float32), pool.bounds[:-1]
         if layout is not None:
             values, bars["scale"], ready = features.compute(pool, layout, settings)
@@ -99,6 +97,8 @@ class Simulation:
         halted, weights = broker.closed(self.pool, settings), packing.weight_table(settings)
         rules["strict_tick"] = self.market.rules["strict_tick"]
         market = self.market._replace(extras=extras, halted=halted, rules=rules, weights=weights)
+        if settings.rebalance != self.settings.rebalance:
+            market = market._replace(slots=packing.slot_table(self.pool, settings, market.rows))
         return replace(self, settings=settings, market=market)
 
     def with_strict_limit_fills(self, ticks: np.ndarray) -> Self:

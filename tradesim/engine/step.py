@@ -10,7 +10,19 @@ from tradesim.compiling import row_reader, rule
 from tradesim.engine import execution, orders
 from tradesim.engine.events import overnight
 from tradesim.engine.exits import after_order, best_price, entry_prices, exit_due, gapped, past_limit
-from tradesim.engine.legs import Leg, Reason, flat, has_event, holding, is_on, no_fill, ordered, rules_of, worth
+from tradesim.engine.legs import (
+    Leg,
+    Reason,
+    flat,
+    has_event,
+    holding,
+    is_locked,
+    is_on,
+    no_fill,
+    ordered,
+    rules_of,
+    worth,
+)
 from tradesim.engine.reward import USUAL_SQUARE, Step, at_close, ended_segments, flows_of, note_terms
 from tradesim.engine.tables import LEDGER_FIELDS, Account, Array, Bar, Event, Group, Market, Position, Rules, Variant
 
@@ -65,15 +77,17 @@ def fill_order(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple
     changes = orders.changes_target(target, position.target, rules.no_trade_band)
     if not (changes or is_on(Group.RESIZES, variant, rules)):  # hard to predict, so it must not wait for the price
         return cash, leg
+    if waits(variant, market, rules, row):
+        return cash, leg
     price, levered = execution.sizing_price(variant, market, leg), orders.leverage(variant, market, rules, row)
     equity = worth(cash, position.units, price, rules)
     if not min(equity, worth(cash, position.units, market.bars[row + 1].open, rules)) > 0.0:
         return cash, leg
     target = target if changes else position.target
     wanted = orders.wanted_units(variant, market, leg, target, levered, equity, price)
-    units = orders.in_lots(variant, market, leg, wanted)
+    units = orders.tradable_units(variant, market, leg, wanted, price)
     trades = changes or (units != position.units and orders.has_drifted(position.units, wanted, equity, price, rules))
-    if not trades or waits(variant, market, rules, row) or overtaken(variant, market, leg, target, cash):
+    if not trades or overtaken(variant, market, leg, target, cash):
         return cash, leg
     deal = execution.deal(variant, market, leg, units, changes, cash, cash)
     if deal.unfilled > 0.0:  # the target that it has reached, so that the next decision orders the rest
@@ -116,7 +130,7 @@ def pay_funding(variant: Variant, market: Market, leg: Leg, cash: float, backing
     rules, row, position, funding = rules_of(market, leg), leg.decision.row, leg.position, 0.0
     if is_on(Group.EXTRAS, variant, rules) and (
         leg.order.inside
-        or is_halted(variant, market, rules, row + 1)
+        or cannot_exit(variant, market, leg)
         or not gapped(backing, position, position.units, market.bars[row + 1], rules)
     ):
         funding = orders.funding(market, rules, row, leg.order.closed.units if leg.order.inside else position.units)
@@ -136,11 +150,14 @@ def force_exit(
     rules, row, units, bar = rules_of(market, leg), leg.decision.row, leg.position.units, _bar_met(market, leg)
     solvent = min(worth(backing, units, bar.low, rules), worth(backing, units, bar.high, rules)) > 0.0
     closes = units != 0.0 and has_event(Event.LAST, variant, market, leg)
+    closes = closes and not is_locked(variant, market, rules, row + 1, -units)
     if solvent and not closes and not is_on(Group.EXITS, variant, rules):
         return cash, leg
     reason, quote = exit_due(backing, leg.position, peak, bar, rules)
-    # Exits wait out a halt too, unless carry has meanwhile used the account up.
-    halted = is_halted(variant, market, rules, row + 1) and worth(backing, units, bar.close, rules) > 0.0
+    if quote != bar.open and is_on(Group.EXTRAS, variant, rules) and market.extras[row + 1].events & Event.DELISTING:
+        quote = bar.close
+    # Exits wait out a halt or a locked price too, unless the account has meanwhile been used up.
+    halted = cannot_exit(variant, market, leg) and worth(backing, units, bar.close, rules) > 0.0
     if reason == Reason.NONE or halted:
         if not closes:
             return cash, leg
@@ -175,6 +192,14 @@ def restarted(held: Position, equity: float) -> Position:
 @rule
 def is_halted(variant: Variant, market: Market, rules: Rules, row: int) -> bool:
     return is_on(Group.HALTS, variant, rules) and market.halted[row]
+
+
+@rule
+def cannot_exit(variant: Variant, market: Market, leg: Leg) -> bool:
+    """Return whether the bar after the decision is halted, or locked against closing the position."""
+    rules = rules_of(market, leg)
+    row = leg.decision.row + 1
+    return is_halted(variant, market, rules, row) or is_locked(variant, market, rules, row, -leg.position.units)
 
 
 @rule

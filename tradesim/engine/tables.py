@@ -40,6 +40,8 @@ class Extra(NamedTuple):
     factor: float  # prices here are the real ones times this, and units the real ones over it
     kept: float  # of the units held at the last close: the rest is paid out as a dividend, or at a roll
     events: int  # of `Event`
+    locked: int  # 1 if the price stands at its upper limit for the whole bar, and −1 at its lower
+    moment: int  # equal for those of a portfolio's bars in one slot whose orders fill at the same time
 
 
 class Event(IntEnum):
@@ -49,18 +51,15 @@ class Event(IntEnum):
     ROLL = 2  # it is a new contract's first
     LAST = 4  # by the clock, of a session that must end flat
     NEW_SESSION = 8  # the bar before was in such a session, and this one is not in the same
+    DELISTING = 16  # its close is what holders were paid, which no stop can get out ahead of
 
 
 class Slot(NamedTuple):
     """A time in a portfolio's calendar."""
 
     listed: int  # symbols that can be held, or 1 if there are none
-    begins: int  # the periods of `Begins` that it is the first of
+    scheduled: int  # 1 if `rebalance` names a period of the calendar, and this is its rebalance
     interest: float  # as an `Extra`'s
-
-
-class Begins(IntEnum):
-    WEEK, MONTH = 1, 2
 
 
 class Group(IntEnum):
@@ -72,6 +71,7 @@ class Group(IntEnum):
     RESIZES = 8  # vol_target and max_leverage
     EVENTS = 16  # each `Event`, and real prices
     TERMS = 32  # a broker's: limit orders, the cap on volume, ATR stops, the least fee, ticks, cash accounts, interest
+    FLAT_FEES = 64  # a fixed or a least fee, which a small order is not worth
 
 
 class Variant(NamedTuple):
@@ -126,7 +126,6 @@ class Rules(NamedTuple):
     sized_in_units: int
     sized_by_risk: int
     rebalance_bars: int
-    rebalance_period: int  # one of `Begins`, or 0
     continuous: int
     window: int
     episode_bars: int

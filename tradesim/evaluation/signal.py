@@ -10,15 +10,18 @@ from tradesim.engine.orders import changes_target, leverage
 from tradesim.engine.packing import calendar_tables
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import notify
+from tradesim.errors import InputError, notify
 from tradesim.evaluation.accounts import episode_over
 from tradesim.evaluation.backtest import prepare, warn_of_misuse
 from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.portfolio.replay import PortfolioReplay
 from tradesim.evaluation.replay import Replay
-from tradesim.market.periods import DAY_NS, stamp
+from tradesim.market.calendar import delisting_rows
+from tradesim.market.periods import DAY_NS, Period, calendar_slots, parse_time, stamp, trading_days
 from tradesim.market.pool import Source
 from tradesim.market.reading.report import listing
+from tradesim.market.schedule import counted_from
+from tradesim.policies.actor import Actor
 from tradesim.policies.policy import Policy
 
 PATIENCE = 10  # of a portfolio's last times, that a symbol may lack and still be held
@@ -33,22 +36,31 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
         latest, slots = calendar_tables(simulation.pool, simulation.settings, simulation.ready, PATIENCE)
         simulation = replace(simulation, market=simulation.market._replace(rows=latest, slots=slots))
     pool, signals, ended = simulation.pool, dict[int, Signal](), []
-    ends = {symbol: pool.rows(symbol, period) for symbol in range(len(pool.symbols))}
+    ends = _closed_rows(simulation, period)
     usable = {
         s: rows for s, every in ends.items() if (rows := range(max(every.start, simulation.ready[s]), every.stop))
     }
     if not usable:
         simulation.require(period)
+        raise InputError("Too few bars have closed to give a signal.")
     if isinstance(actor, Policy):
         warn_of_misuse(actor, pool, {})
     for account, rows in simulation.accounts(usable).items():
-        decision = (episode := episode_over(simulation, account, rows)).decide(actor)
+        episode = episode_over(simulation, account, rows)
+        if isinstance(bars_apart := simulation.settings.rebalance, int) and bars_apart > 1:
+            due = counted_from(pool, _first_rebalance(simulation, actor, period), bars_apart)
+            episode.due = np.r_[True, due[rows.start + 1 : rows.stop]]
+        decision = episode.decide(actor)
         signals |= _weights(episode, decision) if isinstance(episode, PortfolioReplay) else _target(episode, decision)
         ended += [episode.describe(episode.ended)] * bool(episode.ended)
     if ended:
         notify(f"The account was ruined or reached max_drawdown in {ended[0]}, so it stays flat. Give a later --start.")
     if lacking := [name for symbol, name in enumerate(pool.symbols) if symbol not in usable]:
         notify(f"There is no signal for {listing(lacking, 8)}: too few bars.")
+
+    for symbol in np.searchsorted(pool.bounds, delisting_rows(pool), "right") - 1:
+        if symbol in usable and usable[symbol].stop == pool.bounds[symbol + 1]:  # it can no longer be held
+            signals[symbol] = 0.0, 0.0, signals[symbol][-1]
 
     def each(values: Any) -> dict[str, Any]:
         return dict(zip((pool.symbols[symbol] for symbol in usable), values, strict=True))
@@ -62,6 +74,50 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
         "times": each(stamp(pool.times[rows[-1]], pool.zones[s]).isoformat() for s, rows in usable.items()),
         "stale": _stale(simulation, times),
     }
+
+
+def _first_rebalance(simulation: Simulation, actor: Actor, period: Period) -> int:
+    """Return the time that a number of bars between rebalances is counted from. It must not be the first bar's, which
+    changes every day in a sliding window."""
+    pool = simulation.pool
+    start = period.local(pool.zone).start
+    return min((seen.start for seen in actor.seen), default=0) if start == Period.start else start
+
+
+def _closed_rows(simulation: Simulation, period: Period) -> dict[int, range]:
+    """Return each symbol's rows in the period, without a last bar that is still forming."""
+    pool, now = simulation.pool, time.time_ns()
+    every = {symbol: pool.rows(symbol, period) for symbol in range(len(pool.symbols))}
+    if pool.is_daily and period.local(pool.zone).end <= now:  # the user says that the market had closed by then
+        return every
+    forming = [symbol for symbol, rows in every.items() if rows and now < _closing_time(simulation, symbol, rows)]
+    if not forming:
+        return every
+    cure = " If the market has closed for the day, give its closing time as --end." * pool.is_daily
+    names = listing([pool.symbols[symbol] for symbol in forming], 8)
+    notify(f"The last bar of {names} has not closed yet, so it is left out.{cure}")
+    if not simulation.settings.portfolio:
+        return every | {symbol: every[symbol][:-1] for symbol in forming}
+    slots = pool.calendar.slots  # a portfolio decides only once all its symbols have closed
+    first_open = min(slots[every[symbol][-1]] for symbol in forming)
+    return {symbol: rows[: slots[rows.start : rows.stop].searchsorted(first_open)] for symbol, rows in every.items()}
+
+
+def _closing_time(simulation: Simulation, symbol: int, rows: range) -> int:
+    """Return the latest time at which the last of these bars can close."""
+    pool, settings = simulation.pool, simulation.settings
+    opened = int(pool.times[rows[-1]])
+    if not pool.is_daily:
+        session_end = int(pool.sessions(settings).ends[rows[-1]]) if settings.has_hours else 0
+        return min(opened + pool.bar_ns, session_end or Period.end)
+    zone = pool.zones[symbol]
+    days = trading_days(pool.times[rows.start : rows.stop], zone)
+    if pool.bar_ns < 6 * DAY_NS and not np.is_busday(days[-7:].astype("M8[D]")).all():  # it trades round the clock
+        return opened + pool.bar_ns
+    later = days[-1] + np.arange(32)
+    slots = calendar_slots(later, pool.bar_ns)
+    next_bar = later[(slots > slots[0]).argmax()]
+    return parse_time(np.datetime64(int(next_bar), "D"), "a date", zone)
 
 
 def _target(episode: Episode, decision: np.ndarray) -> dict[int, Signal]:
@@ -95,6 +151,4 @@ def _stale(simulation: Simulation, times: dict[str, int]) -> list[str]:
             f"The signal of {listing(stale, 8)} is stale: it rests on the bar at {when:%Y-%m-%d %H:%M}, "
             f"{age} ago. Unless the market has been shut since, the open that it is for has passed."
         )
-    if early := [name for name, last in times.items() if now < last + pool.bar_ns and not pool.is_daily]:
-        notify(f"The last bar of {listing(early, 8)} has not closed yet, so its signal may change.")
     return stale

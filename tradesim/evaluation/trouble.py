@@ -1,19 +1,22 @@
 """What the user should be told of a backtest that has run."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from tradesim.engine.orders import MIN_ORDER_FEES
+from tradesim.engine.tables import Group
 from tradesim.errors import notify
 from tradesim.evaluation.episode import Episode, Tally
 from tradesim.evaluation.portfolio.replay import PortfolioReplay
 from tradesim.evaluation.replay import Replay
 from tradesim.evaluation.track import Track
+from tradesim.market.calendar import delisting_rows
 from tradesim.market.reading.report import listing
 
 LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
-PAST_GROSS = 1.1  # of max_gross, which one bar's drift seldom reaches
 TINY_POSITION = 0.05  # of equity
 
 
@@ -50,47 +53,45 @@ def _warn_of_targets(replay: Replay) -> None:
         notify(f"Targets in {replay.name} reach {largest:,.4g} times equity. If they count units, use --sizing units.")
     if settings.cash_account and replay.tape.decisions.min() < 0:
         notify(f"Targets in {replay.name} go below 0, where a cash_account stays flat.")
-    if len(entries) and not entries["units"].any() and replay.rules.lot_size:
-        notify(f"Every order in {replay.name} was smaller than lot_size, so nothing was traded. Raise cash.")
+    if len(entries) and not entries["units"].any() and (limit := _least_order(replay.rules)):
+        notify(f"Every order in {replay.name} was smaller than {limit}, so nothing was traded. Raise cash.")
+
+
+def _least_order(rules: Any) -> str:
+    """Return the names of the settings that make an order too small under a symbol's rules, if there are any."""
+    has_flat_fee = rules["groups"] & Group.FLAT_FEES and not rules["sized_in_units"]
+    limits = {
+        "lot_size": rules["lot_size"],
+        f"{MIN_ORDER_FEES:g} times its fee": has_flat_fee,
+    }
+    return " or ".join(name for name, applies in limits.items() if applies)
 
 
 def _warn_of_weights(replay: PortfolioReplay) -> None:
     simulation, tape, names = replay.simulation, replay.tape, np.array(replay.simulation.pool.symbols)
-    if len(sold := np.flatnonzero(tape.sums["delisted"])):
+    payout_known = np.isin(np.array(simulation.pool.bounds[1:]) - 1, delisting_rows(simulation.pool))
+    if len(sold := np.flatnonzero(tape.sums["delisted"] * ~payout_known)):
         first = simulation.pool.describe_row(simulation.pool.bounds[sold[0] + 1] - 1)
         notify(
             f"The bars of {listing(names[sold].tolist(), 8)} end early, so what was held was sold at the last close, "
-            f"with costs, starting with {first}. A real delisting may pay far less."
+            f"with costs, starting with {first}. If holders got less, give that as a last bar or a delisting_return."
         )
     chosen = replay.actor is not None and replay.actor.seen  # a trained policy has learned to be scaled back
     if (scaled := int(tape.totals[Tally.SCALED])) and not chosen:
         notify(
             f"In {scaled:,} decisions the weights were scaled back to max_gross = {simulation.settings.max_gross:g}."
         )
-    lots, band = simulation.market.rules["lot_size"] > 0, simulation.settings.no_trade_band
-    if lots.any() or band:
+    band = simulation.settings.no_trade_band
+    least_orders = np.array([_least_order(rules) for rules in simulation.market.rules])
+    limited = (least_orders != "") | bool(band)
+    if limited.any():
         wanted = ((np.abs(tape.decisions) > 0) & (replay.latest[:-1] >= 0)).any(axis=0)
-        if len(idle := names[(lots | bool(band)) & wanted & (tape.sums["fills"] == 0)]):
-            limit = " or ".join(["lot_size"] * bool(lots.any()) + ["no_trade_band"] * bool(band))
+        if (idle := limited & wanted & (tape.sums["fills"] == 0)).any():
+            limit = " or ".join(filter(None, [least_orders[idle][0], "no_trade_band" * bool(band)]))
             cure = "Lower that." if band else "Raise cash."
-            notify(f"Every order in {listing(idle.tolist(), 8)} was smaller than {limit}, and not traded. {cure}")
-    if len(stuck := _past_the_gross(replay)):
-        notify(
-            f"In {len(stuck):,} bars the gross weight passed max_gross, starting with {replay.describe(stuck[0])}: "
-            "a symbol that had no bar, or was halted, could not be sold while the others were bought."
-        )
-
-
-def _past_the_gross(replay: PortfolioReplay) -> np.ndarray:
-    market, latest, units = replay.simulation.market, replay.latest, replay.tape.units
-    steps, symbols = np.nonzero(
-        (latest[1:] == latest[:-1])
-        | (market.halted.any() and (market.halted & replay.simulation.pool.halted)[latest[1:]])
-    )
-    steps = np.unique(steps[units[steps + 1, symbols] != 0]) + 1
-    steps = steps[~np.isnan(replay.tape.decisions[steps - 1]).all(axis=1)]
-    gross = np.abs(units[steps] * market.rules["multiplier"] * market.bars["close"][latest[steps]]).sum(axis=1)
-    return steps[gross > PAST_GROSS * replay.simulation.settings.max_gross * replay.tape.equity[steps]]
+            notify(
+                f"Every order in {listing(names[idle].tolist(), 8)} was smaller than {limit}, and not traded. {cure}"
+            )
 
 
 def _warn_of_forecasts(replays: Sequence[Episode]) -> None:

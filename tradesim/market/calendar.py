@@ -6,14 +6,18 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.periods import DAY_NS, calendar_slots, wall_clock
+from tradesim.market.periods import DAY_NS, Period, calendar_slots, wall_clock
 from tradesim.market.resample import show_length
+from tradesim.market.settings import DELISTED, OPEN_UNKNOWN
 
 if TYPE_CHECKING:
     from tradesim.market.pool import Pool
 
 MOST_CELLS = 200_000_000  # times × symbols
 FEWEST_STEPS = 8  # that tell a symbol's bar length
+MIN_CLOSES = 50  # bars without a range, that show a symbol to have closes only
+MAX_GAP_VARIANCE = 0.02  # as a share of its moves' variance, in a symbol that trades round the clock
+MAX_OVERLAP = 0.05  # of a daily bar, which allows for summer time
 _ALIKE = "A portfolio needs bars of one length, on one grid. Make them so with `tradesim data convert --resample`."
 
 
@@ -25,6 +29,7 @@ class Calendar(NamedTuple):
     slots: np.ndarray  # (rows,) of each of the pool's rows
     stamps: np.ndarray  # the bars' distinct stamps
     stamp_slots: np.ndarray  # and the slot of each
+    moments: np.ndarray | None  # (rows,) equal within a slot where orders fill at the same time; None if they all do
 
     @classmethod
     def of(cls, pool: "Pool") -> Self:
@@ -46,7 +51,8 @@ class Calendar(NamedTuple):
             )
         if dates is None:
             _check_grid(pool, distinct, slots, follows)
-            return cls(distinct, wall_clock(distinct, pool.zone) // DAY_NS, slots, distinct, np.arange(len(distinct)))
+            days = wall_clock(distinct, pool.zone) // DAY_NS
+            return cls(distinct, days, slots, distinct, np.arange(len(distinct)), _moments(pool, distinct, slots))
         latest, days, order = (
             np.full(len(distinct), pool.times.min()),
             np.empty_like(distinct),
@@ -58,7 +64,7 @@ class Calendar(NamedTuple):
         times, (codes, stamps) = np.maximum.accumulate(latest - order) + order, pd.factorize(pool.times)
         stamp_slots = np.zeros(len(stamps), int)
         np.maximum.at(stamp_slots, codes, slots)
-        return cls(times, days, slots, stamps, stamp_slots)
+        return cls(times, days, slots, stamps, stamp_slots, _moments(pool, latest, slots))
 
     def table(self, pool: "Pool", values: np.ndarray) -> np.ndarray:
         """(slots, symbols), from a value for each of the pool's rows."""
@@ -72,15 +78,84 @@ class Calendar(NamedTuple):
 
     def latest_rows(self, pool: "Pool", ready: list[int], patience: float) -> np.ndarray:
         """(slots, symbols): each symbol's latest row, or −1 before it is `ready` and after its last bar. One that
-        lacks no more than `patience` of the last slots has not ended."""
+        lacks no more than `patience` of the last slots has not ended, unless its last bar is a delisting."""
+        delistings = set(delisting_rows(pool).tolist())
         table = np.full((len(pool.symbols), len(self.times)), -1, np.int32)
         for line, first, stop in zip(table, ready, pool.bounds[1:], strict=True):
             if first < stop:
                 line[self.slots[first:stop]] = np.arange(first, stop)
                 until = self.slots[stop - 1] + 1
-                listed = line[: None if len(line) - until <= patience else until]
+                may_return = len(line) - until <= patience and stop - 1 not in delistings
+                listed = line[: None if may_return else until]
                 np.maximum.accumulate(listed, out=listed)
         return np.ascontiguousarray(table.T)
+
+
+def delisting_rows(pool: "Pool") -> np.ndarray:
+    """Return the symbols' last rows whose close is what holders were paid: those marked so, or that fall to 0."""
+    bounds = np.array(pool.bounds)
+    last = bounds[1:][np.diff(bounds) > 1] - 1
+    close = pool.column("close")
+    is_delisting = (close[last] == 0) & (close[last - 1] > 0)
+    if DELISTED in pool.frame:
+        is_delisting |= pool.frame[DELISTED].to_numpy()[last] == 1
+    return last[is_delisting]
+
+
+def _moments(pool: "Pool", times: np.ndarray, slots: np.ndarray) -> np.ndarray | None:
+    """Return `Calendar.moments`. Orders fill together if their bars have one stamp, and all or none have opens."""
+    no_open = np.zeros(len(pool), bool)
+    high, low = pool.column("high"), pool.column("low")
+    for rows in pool.slices():
+        if len(high[rows]) >= MIN_CLOSES and np.array_equal(high[rows], low[rows]):
+            no_open[rows] = np.ptp(high[rows]) > 0
+    if OPEN_UNKNOWN in pool.frame:
+        no_open |= pool.column(OPEN_UNKNOWN) > 0
+    early_by = times[slots] - pool.times
+    if not early_by.any() and no_open.min() == no_open.max():
+        return None
+    return pd.factorize(2 * early_by + no_open)[0]
+
+
+def check_daily_overlap(pool: "Pool") -> None:
+    """Refuse daily or slower bars that open while another symbol's bar of the date before is still running.
+
+    Only a market that trades round the clock is known to run until its next stamp. A share's stamp does not say when it
+    closes and, if it is a local midnight, does not say when it opens either.
+    """
+    calendar = pool.calendar
+    if calendar.moments is None:
+        return
+    ends = np.full(len(pool), Period.start)
+    opens = np.full(len(pool), Period.end)
+    for rows, zone in zip(pool.slices(), pool.zones, strict=True):
+        times = pool.times[rows]
+        if _trades_round_the_clock(pool.column("open")[rows], pool.column("close")[rows]):
+            ends[rows] = np.minimum(times + pool.bar_ns, np.r_[times[1:], Period.end])
+            opens[rows] = times
+        elif zone is not None and (wall_clock(times, zone) % DAY_NS != 0).all():
+            opens[rows] = times
+    last_ends = np.full(len(calendar.times) + 1, Period.start)
+    np.maximum.at(last_ends, calendar.slots + 1, ends)
+    overlaps = opens < last_ends[calendar.slots].clip(min=pool.times.min()) - int(MAX_OVERLAP * pool.bar_ns)
+    if overlaps.any():
+        opening = int(overlaps.argmax())
+        running = int(np.where(calendar.slots == calendar.slots[opening] - 1, ends, Period.start).argmax())
+        raise InputError(
+            f"The symbols' bars overlap: {pool.describe_row(opening)} opens before {pool.describe_row(running)} has "
+            "closed, so an order could be decided on a later price. Make all the symbols' bars from shorter ones, "
+            "with `tradesim data convert --resample` and one --timezone."
+        )
+
+
+def _trades_round_the_clock(open_: np.ndarray, close: np.ndarray) -> bool:
+    """Return whether each open is the close before it, or nearly."""
+    if len(close) < FEWEST_STEPS:
+        return False
+    with np.errstate(all="ignore"):
+        gaps = open_[1:] / close[:-1] - 1
+        moves = close[1:] / close[:-1] - 1
+        return bool(np.nansum(gaps**2) < MAX_GAP_VARIANCE * np.nansum(moves**2))
 
 
 def _check_lengths(pool: "Pool") -> None:

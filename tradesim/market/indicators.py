@@ -12,12 +12,11 @@ import pandas as pd
 from tradesim import threads
 from tradesim.compiling import compiled, rule
 from tradesim.market.feature_names import BAR_FEATURES, TREND_FEATURES
-from tradesim.market.periods import DAY_NS, YEAR_NS
+from tradesim.market.periods import DAY_NS
 
 WARM_UP = 64  # bars before the first complete row of features
 LIMIT = 10.0  # features are clipped to this, either side of zero
 TINY = 1e-300
-VOLATILITY_DAYS, VOLATILITY_BARS = (28, 112), 20  # the two windows, and the fewest returns in either
 _PIECE = 2**15  # bars that a thread takes at a time
 Quarters = tuple[float, float, float, float]
 
@@ -141,20 +140,6 @@ def trend_features(close: np.ndarray, scale: np.ndarray) -> dict[str, np.ndarray
     out = np.zeros((len(close), len(TREND_FEATURES)), np.float32)
     _fill_trends(close, scale, np.zeros(len(close)), out)
     return dict(zip(TREND_FEATURES, out.T, strict=True))
-
-
-def yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
-    """At each close, from squared returns over the time that they took. NaN until there are enough."""
-    with np.errstate(all="ignore"):
-        returns = np.nan_to_num(np.diff(close, prepend=close[0]) / np.r_[1, close[:-1]]).clip(-1, 1)
-    # Whole numbers add up exactly, so a window's sum is the same however much came before it, even if they wrap round.
-    sums, rows = (np.square(returns) * 2.0**52).astype(np.uint64).cumsum(), np.arange(len(close))
-    variance = np.where(rows < VOLATILITY_BARS, np.nan, 0)
-    for days in VOLATILITY_DAYS:
-        starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS).clip(min=0)
-        years = np.maximum(times_ns - times_ns[starts], 1) / YEAR_NS
-        variance += (sums - sums[starts]) / 2.0**52 / years / len(VOLATILITY_DAYS)
-    return np.sqrt(variance)
 
 
 def calendar_features(times_ns: np.ndarray) -> dict[str, np.ndarray]:

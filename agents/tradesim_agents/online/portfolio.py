@@ -11,6 +11,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.portfolio.replay import PortfolioReplay
 from tradesim.market.periods import DAY_NS, calendar_slots, stamp, trading_days
 from tradesim.market.pool import Pool
+from tradesim.market.schedule import MONTHS_TO_END, PATTERN_WEEKS, WEEK_NS
 from tradesim_agents.online.book.batch import simulate
 from tradesim_agents.online.book.records import ROLES, Role
 from tradesim_agents.online.book.state import NEVER, LoopState
@@ -116,7 +117,7 @@ class PortfolioTrader(Intake):
         if (closed := recent[-2] if waits else recent[-1]) <= self.closed:
             return None
         stops = {name: starts[name] + int(each.searchsorted(closed, "right")) for name, each in keys.items()}
-        rows = {name: range(max(self.decided.get(name, 0) - 1, 0), stop) for name, stop in stops.items()}
+        rows = {name: range(self._first_needed(name), stop) for name, stop in stops.items()}
         if any(np.isnan(self.history.pool(rows.items())[0].column(name)).all() for name in self.history.user_features):
             return None
         simulation, earlier = self._simulate(rows), self.replay
@@ -130,6 +131,14 @@ class PortfolioTrader(Intake):
         self.replay = replay = PortfolioReplay(simulation, 0, range(int(begun.argmax()), len(times)))
         self.closed, self.decided, self.state.clock["time"] = closed, stops, times[-1]
         return Rebalances(replay, replay.go_on(self.policy, earlier), int(earlier is not None), self.version)
+
+    def _first_needed(self, name: str) -> int:
+        """Return the symbol's last row that was decided on, or an earlier one if the schedule goes by past weeks."""
+        row = max(self.decided.get(name, 0) - 1, 0)
+        if self.market.rebalance not in MONTHS_TO_END:
+            return row
+        times = self.history.series[name].times
+        return int(times.searchsorted(times[row] - (PATTERN_WEEKS + 1) * WEEK_NS))
 
     def _keep_features(self, old: Simulation, new: Simulation, stops: dict[str, int]) -> None:
         """A symbol that has long been silent was compared with bars that the others' slices no longer reach."""

@@ -40,7 +40,7 @@ _advance = advancing(_credit)
 @rule
 def _decides(env: int, market: Market, cursor: Array) -> bool:
     slot = index(cursor[env, Cursor.ROW])
-    return is_due(market.rules[0], slot - cursor[env, Cursor.FIRST], market.slots[slot].begins)
+    return is_due(market.rules[0], slot - cursor[env, Cursor.FIRST], market.slots[slot].scheduled)
 
 
 @rule
@@ -69,8 +69,8 @@ def reset_env(
 
 @rule
 def fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Array) -> Fault:
-    if autoreset == Autoreset.DISABLED and cursor[env, Cursor.ENDED]:
-        return Fault.NEEDS_RESET
+    if cursor[env, Cursor.ENDED]:  # an env that is restarting takes no action
+        return Fault.NEEDS_RESET if autoreset == Autoreset.DISABLED else Fault.NONE
     bad = False
     for symbol in range(actions.shape[1]):
         bad |= math.fabs(actions[env, symbol]) > MOST_TARGET

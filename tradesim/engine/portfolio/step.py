@@ -8,31 +8,16 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tradesim.compiling import index, rule
-from tradesim.engine import execution, orders, step
-from tradesim.engine.events import overnight
+from tradesim.compiling import rule
+from tradesim.engine import step
 from tradesim.engine.exits import past_limit
-from tradesim.engine.legs import Leg, Reason, aged, has_event, holding, is_on, leg_of, rules_of, worth
+from tradesim.engine.legs import Leg, Reason, aged, holding, is_on, leg_of, rules_of, worth
 from tradesim.engine.portfolio.ledger import load_account, load_leg, store_account, store_leg
-from tradesim.engine.portfolio.weights import ROUNDING, fitting, limited, weight_of_target
+from tradesim.engine.portfolio.opening import BACKED, Opening, call_at, ordering, survey, to_the_open, value_at, wanted
+from tradesim.engine.portfolio.room import Room, deal_within, room_for_purchases
 from tradesim.engine.reward import V6_BOUND, Flows, Step, at_close, ended_segments, flows_of, note_terms, squash
-from tradesim.engine.step import Receipt, close_out, is_halted, restarted
-from tradesim.engine.tables import Array, Event, Group, Holding, Market, Variant
-
-BACKED = 1e200  # as a leg's backing, it leaves the leg no margin call of its own
-
-
-class Opening(NamedTuple):
-    """What must be known of all the legs before any of them trades."""
-
-    equity: float  # at the open, after carry and before any order's costs
-    sizing: float  # the equity that orders are sized by
-    call: Reason  # why every leg is closed there, if it is
-    scale: float  # brings the new weights within `max_gross`
-    debt: float  # borrowed cash, for each unit of value held long
-    interest: float  # that the account has earned
-    vol: float  # the legs' mean
-    afforded: float  # the share of each purchase that can be paid for
+from tradesim.engine.step import Receipt, cannot_exit, close_out, is_halted, restarted
+from tradesim.engine.tables import Array, Group, Holding, Market, Variant
 
 
 class Outcome(NamedTuple):
@@ -46,128 +31,13 @@ class Outcome(NamedTuple):
 
 
 @rule
-def _debt(variant: Variant, market: Market, slot: int, ledger: Array) -> float:
-    cash, long = load_account(ledger).cash, 0.0
-    if variant.groups & Group.EXTRAS and cash < 0.0:
-        for symbol in range(market.rules.size):
-            units = load_leg(ledger, symbol)[0].units
-            if units > 0.0:
-                long = worth(long, units, market.bars[index(market.rows[slot, symbol])].close, market.rules[symbol])
-    return -cash / long if long > 0.0 else 0.0
-
-
-@rule
-def _value(market: Market, leg: Leg, row: int) -> float:
-    return worth(0.0, leg.position.units, market.bars[row].close, rules_of(market, leg))
-
-
-@rule
-def _to_the_open(variant: Variant, market: Market, leg: Leg, debt: float) -> tuple[float, Leg]:
-    cash, leg = overnight(variant, market, leg, 0.0)
-    return step.pay_carry(variant, market, leg, cash, debt * max(_value(market, leg, leg.decision.row), 0.0))
-
-
-@rule
-def _call(equity: float, margin: float) -> Reason:
-    return Reason.RUIN if equity <= 0.0 else Reason.MARGIN if equity <= margin else Reason.NONE
-
-
-@rule
-def _survey(variant: Variant, market: Market, slot: int, targets: Array, decides: bool, ledger: Array) -> Opening:
-    account, debt = load_account(ledger), _debt(variant, market, slot, ledger)
-    rate = market.slots[slot + 1].interest if variant.groups & Group.TERMS else 0.0
-    equity, margin, asked, kept, vol = account.cash, 0.0, 0.0, 0.0, 0.0
-    interest = rate * account.equity if variant.groups & Group.TERMS else 0.0
-    for symbol in range(market.rules.size):
-        if market.rows[slot, symbol] < 0:
-            continue
-        row, rules, (position, held) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
-        leg = leg_of(symbol, row, held.order, position)
-        value = _value(market, leg, row)
-        if decides and not math.isnan(targets[symbol]):
-            asked += abs(limited(targets[symbol] * weight_of_target(variant, market, rules, slot, row), rules))
-        else:
-            kept += abs(value / account.equity if math.isnan(held.order) else held.order)
-        if market.rows[slot + 1, symbol] > row:
-            cash, leg = _to_the_open(variant, market, leg, debt)
-            equity, value = equity + cash, worth(0.0, leg.position.units, market.bars[row + 1].open, rules)
-        if variant.groups & Group.TERMS:
-            interest += orders.interest(rate, -leg.event.fee - leg.event.slippage, _value(market, leg, row), rules)
-        equity, margin, vol = equity + value, margin + rules.maintenance_margin * abs(value), vol + market.bars[row].vol
-    equity, vol = equity + interest, vol / market.slots[slot].listed if vol > 0.0 else 1.0
-    sizing = account.equity if execution.uses_limits(variant, market.rules[0]) else equity
-    return Opening(
-        equity, sizing, _call(equity, margin), fitting(asked, kept, market.rules[0]), debt, interest, vol, 1.0
-    )
-
-
-@rule
-def _ordering(
-    variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, ledger: Array
-) -> tuple[Leg, float]:
-    """The leg, with the weight that waits for its next open as its decision, and its no-trade band."""
-    row, rules, (position, held) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
-    unit = weight_of_target(variant, market, rules, slot, row)
-    order = held.order if math.isnan(target) else limited(target * unit, rules) * opening.scale
-    if math.isnan(order) and position.units != 0.0 and market.rows[slot + 1, symbol] > row:
-        ends = has_event(Event.NEW_SESSION, variant, market, leg_of(symbol, row, order, position))
-        order = position.target if ends else order
-    return leg_of(symbol, row, order if opening.call == Reason.NONE else math.nan, position), rules.no_trade_band * unit
-
-
-@rule
-def _wanted(variant: Variant, market: Market, leg: Leg, equity: float, band: float) -> tuple[float, float, bool]:
-    """The units to go to, their weight, and whether the policy chose them. A weight that is repeated does trade, back
-    from where it has drifted."""
-    weight, rules, held = leg.decision.target, rules_of(market, leg), leg.position.units
-    price = execution.sizing_price(variant, market, leg)
-    drifted = worth(0.0, held, price, rules) / equity
-    changes = orders.changes_target(weight, drifted, max(band, ROUNDING))  # never for NaN
-    weight = weight if changes else drifted
-    wanted = orders.wanted_units(variant, market, leg, weight, 1.0, equity, price)
-    drifts = is_on(Group.RESIZES, variant, rules) and orders.has_drifted(held, wanted, equity, price, rules)
-    trades = (changes or drifts) and not step.overtaken(variant, market, leg, weight, BACKED)
-    return orders.in_lots(variant, market, leg, wanted) if trades else held, weight, changes
-
-
-@rule
-def _afforded(
-    variant: Variant, market: Market, slot: int, targets: Array, decides: bool, opening: Opening, ledger: Array
-) -> Opening:
-    """In a cash account, purchases share the cash and what is sold at the open, whatever the symbols' order. Where
-    an order may not fill, cash is set aside for each purchase, and no sale is counted on."""
-    cash, needed = load_account(ledger).cash + opening.interest, 0.0
-    for symbol in range(market.rules.size):
-        if not 0 <= market.rows[slot, symbol] < market.rows[slot + 1, symbol]:
-            continue
-        leg, band = _ordering(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
-        brought, leg = _to_the_open(variant, market, leg, opening.debt)
-        rules, (units, _, chosen) = market.rules[symbol], _wanted(variant, market, leg, opening.sizing, band)
-        rests = execution.would_rest(chosen, rules)
-        if not is_halted(variant, market, rules, leg.decision.row + 1):
-            if units > leg.position.units:
-                needed += execution.outlay(variant, market, leg, units - leg.position.units, rests)
-            elif not rests and market.extras[leg.decision.row + 1].room == math.inf:
-                sale = orders.at_market(units, market.bars[leg.decision.row + 1].open)
-                brought = orders.fill(variant, market, leg, Reason.ORDER, brought, sale).cash
-        cash += brought
-    return Opening(*(opening[:-1] + (max(cash, 0.0) / needed if needed > max(cash, 0.0) else 1.0,)))  # noqa: RUF005
-
-
-@rule
 def _rebalance(
-    variant: Variant, market: Market, leg: Leg, cash: float, opening: Opening, band: float
+    variant: Variant, market: Market, leg: Leg, cash: float, opening: Opening, room: Room, band: float
 ) -> tuple[float, Leg]:
     """Only a change of side ends a segment."""
-    (units, weight, chosen), held, budget = (
-        _wanted(variant, market, leg, opening.sizing, band),
-        leg.position.units,
-        math.inf,
-    )
-    if variant.groups & Group.TERMS and opening.afforded < 1.0 and units > held:
-        rests = execution.would_rest(chosen, rules_of(market, leg))
-        budget = opening.afforded * execution.outlay(variant, market, leg, units - held, rests)
-    deal = execution.deal(variant, market, leg, units, chosen, budget, BACKED)
+    held = leg.position.units
+    units, weight, chosen = wanted(variant, market, leg, opening.sizing, band)
+    deal = deal_within(variant, market, leg, units, chosen, opening, room)
     if deal.units == held and deal.unfilled == 0.0:
         return cash, leg
     if deal.unfilled > 0.0:
@@ -179,14 +49,14 @@ def _rebalance(
 
 
 @rule
-def _run(variant: Variant, market: Market, leg: Leg, opening: Opening, band: float) -> tuple[float, Leg]:
+def _run(variant: Variant, market: Market, leg: Leg, opening: Opening, room: Room, band: float) -> tuple[float, Leg]:
     """Through the next bar, which the leg has."""
     row, rules = leg.decision.row, rules_of(market, leg)
-    cash, leg = _to_the_open(variant, market, leg, opening.debt)
+    cash, leg = to_the_open(variant, market, leg, opening.debt)
     if not is_halted(variant, market, rules, row + 1):
         if opening.call == Reason.NONE:
-            cash, leg = _rebalance(variant, market, leg, cash, opening, band)
-        elif leg.position.units != 0.0:
+            cash, leg = _rebalance(variant, market, leg, cash, opening, room, band)
+        elif leg.position.units != 0.0 and not cannot_exit(variant, market, leg):
             cash, leg = close_out(variant, market, leg, cash, opening.call, market.bars[row + 1].open)
     cash, leg = step.pay_funding(variant, market, leg, cash, BACKED)
     if is_on(Group.EXITS, variant, rules) or is_on(Group.EVENTS, variant, rules):
@@ -202,7 +72,7 @@ def _settle(
     row, own = leg.decision.row, held.cash
     if leg.order.reason == Reason.ORDER:
         own = equity - leg.order.closing_cost - leg.order.boundary
-    value = _value(market, leg, row + 1)
+    value = value_at(market, leg, row + 1)
     first, score = ended_segments(leg, held.cash, own + cash + value, market.bars[row].vol, last, rules_of(market, leg))
     if last:
         store_leg(restarted(leg.position, equity), Holding(equity - value, held.order), ledger, leg.decision.symbol)
@@ -213,18 +83,18 @@ def _settle(
 
 @rule
 def _move(
-    variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, ledger: Array
+    variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, room: Room, ledger: Array
 ) -> Outcome:
     """A leg with no next bar keeps its units and its mark, and its order waits, as it does in a halt or if it has
     not all filled."""
     (leg, band), (position, held) = (
-        _ordering(variant, market, slot, symbol, target, opening, ledger),
+        ordering(variant, market, slot, symbol, target, opening, ledger),
         load_leg(ledger, symbol),
     )
     (_, row, order), cash = leg.decision, 0.0
-    before = _value(market, leg, row)
+    before = value_at(market, leg, row)
     if market.rows[slot + 1, symbol] > row:
-        cash, leg = _run(variant, market, leg, opening, band)
+        cash, leg = _run(variant, market, leg, opening, room, band)
         waits = is_halted(variant, market, market.rules[symbol], row + 1) or leg.order.unfilled > 0.0
         order = order if waits else math.nan
         if leg.exit.reason == Reason.SESSION_END and math.isnan(order):  # it is bought back, rebalance or not
@@ -241,12 +111,12 @@ def _close(
     variant: Variant, market: Market, slot: int, symbol: int, call: Reason, equity: float, last: bool, ledger: Array
 ) -> Outcome:
     """What a call on the account, or the episode's end, does to a leg at the close. Only ruin waits for no price."""
-    row, rules, (position, held) = market.rows[slot + 1, symbol], market.rules[symbol], load_leg(ledger, symbol)
+    row, (position, held) = market.rows[slot + 1, symbol], load_leg(ledger, symbol)
     cash, leg = 0.0, leg_of(symbol, row - 1, math.nan, position)
-    before, trades = _value(market, leg, row), row > market.rows[slot, symbol]
+    before, trades = value_at(market, leg, row), row > market.rows[slot, symbol]
     if call != Reason.NONE:
         held = Holding(held.cash, math.nan)
-        if position.units != 0.0 and (call == Reason.RUIN or (trades and not is_halted(variant, market, rules, row))):
+        if position.units != 0.0 and (call == Reason.RUIN or (trades and not cannot_exit(variant, market, leg))):
             unmarked = aged(position, position.bars_held - trades)  # as for any exit in this bar
             cash, leg = close_out(variant, market, holding(leg, unmarked), cash, call, market.bars[row].close)
     return _settle(market, leg, cash, before, held, equity, last, ledger)
@@ -285,14 +155,14 @@ def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tup
 
         Beside the receipt comes the factor by which the weights were scaled back.
         """
-        before, opening = load_account(ledger), _survey(variant, market, slot, targets, decides, ledger)
-        if is_on(Group.TERMS, variant, market.rules[0]) and market.rules[0].cash_account:
-            opening = _afforded(variant, market, slot, targets, decides, opening, ledger)
+        before, opening = load_account(ledger), survey(variant, market, slot, targets, decides, ledger)
+        room = room_for_purchases(variant, market, slot, targets, decides, opening, ledger)
         cash, value, margin, score = before.cash + opening.interest, 0.0, 0.0, 0.0
         flows, share = Flows(0.0, 0.0, 0.0, 0.0, 0.0), 1.0 / market.slots[slot].listed
         for symbol in range(market.rules.size):
             if market.rows[slot, symbol] >= 0:
-                moved = _move(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
+                target = targets[symbol] if decides else math.nan
+                moved = _move(variant, market, slot, symbol, target, opening, room, ledger)
                 note(market, moved, notes)
                 cash, value, score = cash + moved.cash, value + moved.value, score + moved.score
                 margin += market.rules[symbol].maintenance_margin * abs(moved.value)
@@ -301,7 +171,7 @@ def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tup
                     flows = _added(flows, flows_of(market, moved.leg, moved.value, has_bar), share)
 
         equity, limits = cash + value, market.rules[0]
-        call = Reason.RUIN if opening.call == Reason.RUIN else _call(equity, margin)
+        call = Reason.RUIN if opening.call == Reason.RUIN else call_at(equity, margin)
         if call != Reason.RUIN and past_limit(equity, before.peak, limits):
             call = Reason.MAX_DRAWDOWN
         if call != Reason.NONE or last:

@@ -12,9 +12,9 @@ ROUNDING = 1e-12  # of a weight: a difference this small is no order, and pays n
 
 
 @rule
-def is_due(rules: Any, elapsed: Any, begins: Any) -> Any:
+def is_due(rules: Any, elapsed: Any, scheduled: Any) -> Any:
     """Whether a decision counts, this many slots into its episode. It also takes arrays of slots."""
-    return (elapsed % rules.rebalance_bars == 0) | (begins & rules.rebalance_period != 0)
+    return (elapsed % rules.rebalance_bars == 0) | (scheduled != 0)
 
 
 @rule

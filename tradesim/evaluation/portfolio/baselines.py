@@ -7,7 +7,7 @@ import pandas as pd
 
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.baselines import TREND_BARS
-from tradesim.market.indicators import yearly_volatility
+from tradesim.market.volatility import volatilities
 from tradesim.policies.actor import Actor, Course, Situation
 
 MOMENTUM_BARS = 128
@@ -31,15 +31,15 @@ def _buy_and_hold(simulation: Simulation, latest: np.ndarray, seed: int) -> np.n
 def _inverse_volatility(simulation: Simulation, latest: np.ndarray, seed: int) -> np.ndarray:
     if simulation.settings.vol_target:  # which divides by it already
         return _listed(simulation, latest, seed)
-    pool, close = simulation.pool, simulation.pool.column("close")
-    volatility = np.concatenate([yearly_volatility(pool.times[rows], close[rows]) for rows in pool.slices()])
-    return _filling(np.divide(1, volatility, out=np.zeros(len(pool)), where=volatility > 0)[latest], latest)
+    volatility = volatilities(simulation.pool)
+    return _filling(np.divide(1, volatility, out=np.zeros(len(volatility)), where=volatility > 0)[latest], latest)
 
 
 def _returns(simulation: Simulation, latest: np.ndarray, bars: int) -> np.ndarray:
     """NaN without that many bars."""
     close, known = simulation.pool.column("close"), latest - bars >= simulation.pool.bounds[:-1]
-    return np.where(known, close[latest] / close[np.where(known, latest - bars, latest)] - 1, np.nan)
+    earlier = np.where(known, close[np.where(known, latest - bars, latest)], np.nan)
+    return close[latest] / earlier - 1
 
 
 def _momentum(simulation: Simulation, latest: np.ndarray, seed: int) -> np.ndarray:

@@ -62,8 +62,8 @@ class PortfolioReplay(Episode):
 
     @cached_property
     def due(self) -> np.ndarray:
-        begins = self.simulation.market.slots["begins"][self.rows.start : self.rows.stop]
-        return is_due(self.rules, self.elapsed + np.arange(len(self.rows)), begins)
+        scheduled = self.simulation.market.slots["scheduled"][self.rows.start : self.rows.stop]
+        return is_due(self.rules, self.elapsed + np.arange(len(self.rows)), scheduled)
 
     @property
     def is_constant(self) -> bool:

@@ -92,7 +92,8 @@ class Direct:
         def decide(at: int, weights: Tensor) -> Tensor:
             return limited((weights * positions[at]).clamp(floors[at], ceilings[at]), at)
 
-        books = keep_books(windows.bars, windows.stays, windows.due, limited(aims[0].clamp(low, high), 0), decide)
+        first = limited(aims[0].clamp(low, high), 0)
+        books = keep_books(windows.bars, windows.stays, windows.due, first, decide, max_gross=self.limits[-1])
         mean = (books.returns - (books.held * windows.luck).sum(-1) - self.surcharge * books.costs).mean()
         sharpe = mean / (books.returns.var() + 1e-14).sqrt() * math.sqrt(BARS_A_YEAR)
         (-sharpe).backward()

@@ -1,9 +1,11 @@
 """A portfolio's returns and costs in torch, as fractions of equity. A test ties it to the step, which alone judges.
 
 It leaves out what has no gradient: stops, margin, lots, rounding to ticks, fixed and least fees, the no-trade band,
-and whether an order fills. Returns are over the risk-free rate, and dividends stay invested.
+and whether a limit or a cap on volume lets an order fill.
+Returns are over the risk-free rate, and dividends stay invested.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -11,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tradesim.engine.portfolio.room import MIN_SHARE
+from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Event, Group
 
@@ -32,6 +36,8 @@ class Bars(NamedTuple):
     riskless: Tensor  # that cash in a long position would have earned
     rolls: Tensor  # 1 if a round trip is paid
     closes: Tensor  # 1 if the position is sold at this close
+    locked: Tensor  # 1 if nothing can be bought, and −1 if nothing can be sold
+    moment: Tensor  # equal, and above 0, for the symbols whose orders fill at the same time; 0 without a bar
 
     @classmethod
     def of(cls, simulation: Simulation, device: str, dtype: torch.dtype = torch.float32) -> Self:
@@ -61,6 +67,8 @@ class Bars(NamedTuple):
                 extra("interest", 0) * rule("funded"),
                 events & Event.ROLL > 0,
                 (events & Event.LAST | np.roll(events, -1) & Event.NEW_SESSION) > 0,
+                extra("locked", 0),
+                extra("moment", 0) + 1,
             ]
         return cls(*(torch.tensor(np.nan_to_num(column, posinf=0), dtype=dtype, device=device) for column in columns))
 
@@ -85,19 +93,42 @@ def within_limits(weights: Tensor, least: float, most: float, max_gross: float) 
 
 
 def keep_books(
-    bars: Bars, listed: Tensor, due: Tensor, weights: Tensor, decide: Callable[[int, Tensor], Tensor]
+    bars: Bars,
+    listed: Tensor,
+    due: Tensor,
+    weights: Tensor,
+    decide: Callable[[int, Tensor], Tensor],
+    max_gross: float = math.inf,
 ) -> Books:
     """From these `weights` at the first close. `decide(step, weights)` gives the next, which count where `due`.
     `listed` says whether each symbol can still be held at the step's end."""
     order, waiting, growth, books = weights, torch.zeros_like(weights), torch.ones_like(weights[..., :1]), []
     has_carry, has_impact = bool(bars.borrow.any() or bars.interest.any()), bool(bars.impact.any())
     has_events = bool(bars.riskless.any() or bars.rolls.any() or bars.closes.any())
+    has_locks, has_moments = bool(bars.locked.any()), bool((bars.moment > 1).any())
+    # Only in these steps can a sale be held up. A symbol that has yet to list holds nothing.
+    was_traded = bars.moment.cummax(0).values > 0
+    was_traded |= weights != 0
+    sticks = (listed & was_traded & ((bars.trades == 0) | (bars.locked != 0))).flatten(1).any(1).tolist()
     for step, bar in enumerate(map(Bars._make, zip(*bars, strict=True))):
         order, waiting = torch.where(due[step], decide(step, weights), order), waiting.masked_fill(due[step], 1)
         carry = _carry(weights, bar) if has_carry else 0.0
         equity, value = 1 + (weights * bar.gap).sum(-1, keepdim=True) - carry, weights * (1 + bar.gap)
+        sizing, planned = equity, value
+        if has_moments:
+            staggered = _is_staggered(bar, (weights != 0) | (waiting * order != 0))
+            sizing, planned = torch.where(staggered, 1, equity), torch.where(staggered, weights, value)
+        wanted = order * sizing * listed[step]
         fills = bar.trades * waiting.masked_fill(~listed[step], 1)
-        change, waiting = fills * (order * equity * listed[step] - value), waiting * (1 - fills)
+        if has_locks:
+            fills = fills * (bar.locked * (wanted - value) <= 0)
+        finished = fills
+        if sticks[step] and max_gross < math.inf:
+            cut = _share_cut(planned.abs(), wanted.abs(), fills, waiting, max_gross * sizing)
+            held_back = cut * (wanted.abs() - value.abs()).relu()
+            wanted = wanted - wanted.sign() * held_back
+            finished = fills * (held_back == 0)
+        change, waiting = fills * (wanted - value), waiting * (1 - finished)
         held = value + change
         paid = change * torch.where(change > 0, bar.buying, -bar.selling) + held * bar.funding
         after = held * (1 + bar.move)
@@ -110,6 +141,23 @@ def keep_books(
         weights, growth = after / equity, growth * equity.detach() if has_impact else growth
         books.append((equity[..., 0] - 1, (costs + carry)[..., 0], held))
     return Books(*map(torch.stack, zip(*books, strict=True)))
+
+
+def _is_staggered(bar: Bars, involved: Tensor) -> Tensor:
+    """Return whether the symbols that are held or ordered trade at different moments."""
+    moments = bar.moment * involved
+    return ((moments > 0) & (moments < moments.amax(-1, keepdim=True))).any(-1, keepdim=True)
+
+
+def _share_cut(held: Tensor, wanted: Tensor, fills: Tensor, waiting: Tensor, most: Tensor) -> Tensor:
+    """Return the share of the positions' growth that must wait for sales. Sizes are values, whether long or short."""
+    growth = (fills * (wanted - held).relu()).sum(-1, keepdim=True)
+    unsold = (waiting * (1 - fills) * (held - wanted).relu()).sum(-1, keepdim=True)
+    gross = (held + fills * (wanted - held)).sum(-1, keepdim=True)
+    cut = torch.minimum(unsold, gross - most)
+    rounding = max(ROUNDING, 10 * torch.finfo(held.dtype).eps)
+    share = cut * (cut > rounding) / growth.clamp_min(rounding)
+    return torch.where(share > 1 - MIN_SHARE, 1, share)
 
 
 def _carry(weights: Tensor, bar: Bars) -> Tensor:

@@ -40,14 +40,14 @@ class Sampler:
         latest[~allowed[latest]] = -1
         used = np.flatnonzero((latest >= 0).any(axis=1))
         slots = slice(used[0], used[-1] + 1)
-        begins = market.slots["begins"] if self.settings.portfolio else np.zeros(len(latest), int)
+        scheduled = market.slots["scheduled"] if self.settings.portfolio else np.zeros(len(latest), int)
         forecast = market.forecast if self.has_forecast else np.zeros(len(pool), np.float32)
         leverage = market.extras["leverage"] if self.settings.vol_target else np.ones(len(pool))
 
         def on_device(values: np.ndarray) -> Tensor:
             return torch.from_numpy(np.ascontiguousarray(values)).to(generator.device)
 
-        self.latest, self.begins = on_device(latest[slots].astype(np.int64)), on_device(begins[slots])
+        self.latest, self.scheduled = on_device(latest[slots].astype(np.int64)), on_device(scheduled[slots])
         self.features, self.forecast = on_device(market.features), on_device(forecast)
         self.luck = on_device((surprises(problem) * bar_table(pool)["vol"]).astype("f4"))
         self.leverage = on_device(leverage.clip(max=max(self.settings.leverage_cap, 1)).astype("f4"))
@@ -71,8 +71,8 @@ class Sampler:
             means = (inputs * listed[..., None]).sum(-2, keepdim=True) / symbols[..., None]
             inputs = torch.cat([means.expand_as(inputs), inputs], -1)
         share = equal_share(settings, symbols) if settings.portfolio else settings.largest_position / symbols
-        schedule = SimpleNamespace(**{name: int(self.rules[name]) for name in ("rebalance_bars", "rebalance_period")})
-        due = is_due(schedule, elapsed[:-1], self.begins[slots[:-1]])[..., None]
+        schedule = SimpleNamespace(rebalance_bars=int(self.rules["rebalance_bars"]))
+        due = is_due(schedule, elapsed[:-1], self.scheduled[slots[:-1]])[..., None]
         unit = share * self.leverage[rows] * listed
         return Windows(
             inputs, forecast, self.luck[rows] * (latest[1:] > rows), unit, due, latest[1:] >= 0, self.bars.along(latest)

@@ -8,12 +8,13 @@ import pandas as pd
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.features import OHLCV, Layout, last_finished
-from tradesim.market.indicators import VOLATILITY_DAYS, WARM_UP
+from tradesim.market.indicators import WARM_UP
 from tradesim.market.periods import DAY_NS, Period, stamps
 from tradesim.market.pool import Pool
 from tradesim.market.reading.schema import remember_zones
 from tradesim.market.restating import EVENTS, growth, restated
 from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, OPEN_UNKNOWN, RISK_FREE
+from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history
 
 OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN, *ADJUSTMENTS)  # and then the risk-free rate
 RARE = len(OPTIONAL) - 1  # how many of the last columns most bars lack
@@ -21,7 +22,7 @@ TARGET, EARNED = -2, -1  # the columns after a bar's own: the book's decision, a
 HIGH, LOW, CLOSE, VOLUME = map(OHLCV.index, ("high", "low", "close", "volume"))
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
 LEAD_IN = 1024
-VOLATILITY_NS = max(VOLATILITY_DAYS) * DAY_NS
+VOLATILITY_NS = (max(VOLATILITY_DAYS) + 10) * DAY_NS  # enough for the volatility, unless there was a halt
 
 
 class Series:
@@ -129,6 +130,11 @@ class History:
             reach *= 2
         if self.sized_by_risk:  # the bar before the first is stepped from, and so needs its volatility too
             reach = max(reach, oldest - int(series.times.searchsorted(series.times[oldest] - VOLATILITY_NS)))
+            while reach < oldest:
+                rows = slice(oldest - reach, oldest + 1)
+                if is_enough_history(series.times[rows], series.values[rows, CLOSE], series.values[rows, VOLUME]):
+                    break
+                reach *= 2
         return max(oldest - reach, 0)
 
     def _carried(self, values: np.ndarray, start: int, stop: int) -> np.ndarray:

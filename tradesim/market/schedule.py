@@ -1,0 +1,107 @@
+"""Finds the bars at whose close a portfolio rebalances. Only the clock and earlier bars decide, never a later bar."""
+
+import re
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tradesim.market.periods import DAY_NS, calendar_slots, commonest, wall_clock
+from tradesim.market.pool import Pool
+
+WEEK_NS = 7 * DAY_NS
+MONTH_NS = 30 * DAY_NS
+PATTERN_WEEKS = 3  # the past weeks that show on which days, and at which hours, the market trades
+UNIT_NS = {"d": DAY_NS, "w": WEEK_NS, "mo": MONTH_NS}
+TRADING_DAYS = {"d": 1, "w": 5, "mo": 21}
+MONTHS_TO_END = {"month-end": 1, "quarter-end": 3, "year-end": 12}
+
+
+class Schedule(NamedTuple):
+    """Periods of the calendar, counted from the start of 1970 so that they do not depend on where the bars begin."""
+
+    length: int
+    unit: str  # a key of `UNIT_NS`
+    at_end: bool  # whether each period's last bar rebalances, and not its first
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if text in MONTHS_TO_END:
+            return cls(MONTHS_TO_END[text], "mo", True)
+        if match := re.fullmatch(r"([1-9]\d{0,3})(d|w|mo)", text):
+            return cls(int(match[1]), match[2], False)
+        raise ValueError(
+            f"give a whole number of bars, a period such as 1d, 2w or 3mo, or one of {', '.join(MONTHS_TO_END)}"
+        )
+
+    @property
+    def trading_days(self) -> int:
+        """Return the usual number of trading days between two rebalances."""
+        return self.length * TRADING_DAYS[self.unit]
+
+    def rebalances(self, pool: Pool) -> np.ndarray:
+        """Return whether each slot of the pool's calendar is a rebalance."""
+        periods = calendar_slots(pool.calendar.days, UNIT_NS[self.unit]) // self.length
+        is_first = np.diff(periods, prepend=periods[0]) != 0
+        if not self.at_end:
+            return is_first
+        ends = ((periods + 1) * self.length).astype("M8[M]").astype("M8[ns]").view(np.int64)
+        seems_last = ~_more_bars_expected(pool, ends)
+        follows_last = np.r_[False, seems_last[:-1]]
+        # A holiday can end a period without warning. Its rebalance then falls on the next bar.
+        overdue = is_first & ~follows_last
+        repeated = ~is_first & follows_last
+        return (seems_last & ~repeated) | overdue
+
+
+def _local_clock(pool: Pool) -> np.ndarray:
+    """Return each slot's local time, or its local date for daily and slower bars, in nanoseconds."""
+    calendar = pool.calendar
+    return calendar.days * DAY_NS if pool.is_daily else wall_clock(calendar.times, pool.zone)
+
+
+def _more_bars_expected(pool: Pool, ends: np.ndarray) -> np.ndarray:
+    """Return whether another bar should open after each slot and before its time in `ends`, as in past weeks."""
+    clock = np.maximum.accumulate(_local_clock(pool))
+    if pool.bar_ns >= 27 * DAY_NS:
+        return ends - clock > 31 * DAY_NS
+    expected = clock - WEEK_NS < clock[0]  # there is no past week to go by
+    for weeks in range(1, PATTERN_WEEKS + 1):
+        back = weeks * WEEK_NS
+        expected |= clock.searchsorted(ends - back) > clock.searchsorted(clock - back, "right")
+    return expected & (clock + pool.bar_ns < ends)
+
+
+def counted_from(pool: Pool, anchor_ns: int, bars: int) -> np.ndarray:
+    """Return whether each slot is a rebalance, if there is one at `anchor_ns` and then after every so many `bars`.
+
+    Bars that reach back to the anchor are counted. Otherwise the clock numbers them, so that a window of bars keeps
+    its rebalances as it slides forward. A holiday then counts as if it had its bars.
+    """
+    times = pool.calendar.times
+    if times[0] <= anchor_ns:
+        return (np.arange(len(times)) - times.searchsorted(anchor_ns)) % bars == 0
+    clock = _local_clock(pool)
+    anchor = wall_clock(np.array([anchor_ns]), pool.zone)
+    if pool.is_daily:  # a date need not begin at the stamp's local midnight
+        anchor = anchor + clock[-1] - wall_clock(times[-1:], pool.zone) + DAY_NS // 2
+    numbers = _numbered_by_clock(np.r_[anchor, clock], pool.bar_ns)
+    return np.diff((numbers - numbers[0]) // bars) != 0
+
+
+def _numbered_by_clock(clock: np.ndarray, bar_ns: int) -> np.ndarray:
+    """Return how many bars a market with these bars' weekdays and hours has had from 1970 to each local time."""
+    days, times_of_day = np.divmod(clock, DAY_NS)
+    if bar_ns >= 6 * DAY_NS:
+        return calendar_slots(days, bar_ns)
+    traded_weekdays = np.bincount((days[1:] + 3) % 7, minlength=7)
+    weekmask = traded_weekdays > traded_weekdays.max() / 4
+    dates, counts = np.unique(days[1:], return_counts=True)
+    bars_a_day = commonest(counts) or 1
+    round_the_clock = bars_a_day > 1 and bars_a_day * bar_ns >= 0.9 * DAY_NS
+    if round_the_clock or len(dates) < 4:
+        return clock // bar_ns
+    if dates[-1] - dates[0] < 7 * PATTERN_WEEKS:  # too few weeks to tell a holiday from a weekend
+        weekmask[:5] = True
+    trading_days = np.busday_count(np.datetime64(0, "D"), days.astype("M8[D]"), weekmask.tolist())
+    usual_day = times_of_day[1:][days[1:] == dates[counts == bars_a_day][-1]]
+    return trading_days * bars_a_day + (usual_day.searchsorted(times_of_day, "right") - 1).clip(min=0)

@@ -1,0 +1,65 @@
+"""The estimate of volatility that positions are sized by. Time in which a symbol did not trade is left out of it."""
+
+import numpy as np
+
+from tradesim.market.periods import DAY_NS, YEAR_NS
+from tradesim.market.pool import Pool
+
+VOLATILITY_DAYS, VOLATILITY_BARS = (28, 112), 20  # the two windows, and the fewest returns in either
+MAX_STALE_BARS = 5  # unchanged closes in a row without volume; any more are taken for a halt
+# A gap between bars is a suspension if it is longer than these days, and than this many of the usual gaps.
+SUSPENSION_DAYS, SUSPENSION_GAPS = 10, 4
+
+
+def volatilities(pool: Pool) -> np.ndarray:
+    """Return the yearly volatility at each row's close, or NaN until its symbol has enough returns."""
+    close, volume = pool.column("close"), pool.column("volume")
+    estimates = []
+    for rows in pool.slices():
+        traded = ~(pool.halted[rows] | _is_stale(close[rows], volume[rows]))
+        estimate = _yearly_volatility(_without_suspensions(pool.times[rows][traded]), close[rows][traded])
+        estimates.append(estimate[traded.cumsum() - 1])
+    return np.concatenate(estimates)
+
+
+def is_enough_history(times_ns: np.ndarray, close: np.ndarray, volume: np.ndarray) -> bool:
+    """Return whether no bar before these could change the estimate at the last of them."""
+    clock = _without_suspensions(times_ns[_has_traded(close, volume)])[VOLATILITY_BARS:]
+    return len(clock) > VOLATILITY_BARS and clock[-1] - clock[0] > max(VOLATILITY_DAYS) * DAY_NS
+
+
+def _has_traded(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
+    return (volume > 0) | (np.diff(close, prepend=np.nan) != 0)
+
+
+def _is_stale(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
+    """Return which bars repeat a close for so long that it must have been filled forward."""
+    rows = np.arange(len(close))
+    last_trade = np.maximum.accumulate(rows * _has_traded(close, volume))
+    return rows - last_trade > MAX_STALE_BARS
+
+
+def _without_suspensions(times_ns: np.ndarray) -> np.ndarray:
+    """Return the times with each suspension shortened to a usual gap, since its silence is no sign of a calm market."""
+    gaps = np.diff(times_ns, prepend=times_ns[:1])
+    skipped = np.zeros_like(gaps)
+    for row in np.flatnonzero(gaps > SUSPENSION_DAYS * DAY_NS):
+        earlier = gaps[max(row - VOLATILITY_BARS, 1) : row]
+        usual = int(np.median(earlier)) if len(earlier) else gaps[row]
+        if gaps[row] > SUSPENSION_GAPS * usual:
+            skipped[row] = gaps[row] - usual
+    return times_ns - skipped.cumsum()
+
+
+def _yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
+    """Return the estimate at each close, from squared returns over the time that they took."""
+    with np.errstate(all="ignore"):
+        returns = np.nan_to_num(np.diff(close, prepend=close[0]) / np.r_[1, close[:-1]]).clip(-1, 1)
+    # Whole numbers add up exactly, so a window's sum is the same however much came before it, even if they wrap round.
+    sums, rows = (np.square(returns) * 2.0**52).astype(np.uint64).cumsum(), np.arange(len(close))
+    variance = np.where(rows < VOLATILITY_BARS, np.nan, 0)
+    for days in VOLATILITY_DAYS:
+        starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS).clip(min=0)
+        years = np.maximum(times_ns - times_ns[starts], 1) / YEAR_NS
+        variance += (sums - sums[starts]) / 2.0**52 / years / len(VOLATILITY_DAYS)
+    return np.sqrt(variance)
