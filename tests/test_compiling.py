@@ -6,8 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tradesim import compiling, linking
+import numba
+import numpy as np
+import pytest
 
+from tradesim import compiling, linking
+from tradesim.enums import IntEnum
+
+COMPILING = "Compiling tradesim's kernels for this machine; they are cached.\n"
 HELPER = """
 from tradesim.compiling import rule
 
@@ -25,35 +31,75 @@ def kernel():
 """
 
 
-def test_the_cache_is_used_until_a_rule_in_another_file_changes(tmp_path):
-    def run():
-        command = [sys.executable, "-B", "-c", "from tradesim.kernel import kernel; print(kernel())"]
-        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True)
-        return int(done.stdout), "Compiling" in done.stderr
-
-    (package := tmp_path / "tradesim").mkdir()
+@pytest.fixture
+def package(tmp_path):
+    folder = tmp_path / "tradesim"
+    folder.mkdir()
     for module in (compiling, linking):
-        shutil.copy(module.__file__, package)
+        shutil.copy(module.__file__, folder)
     for name, text in {"__init__": "", "kernel": KERNEL, "helper": HELPER.format(1)}.items():
-        (package / f"{name}.py").write_text(text)
-    assert run() == (1, True)
-    assert run() == (1, False)
+        (folder / f"{name}.py").write_text(text)
+    return folder
+
+
+def run_kernel(package, first="", **variables):
+    """Return the kernel's result in a new process, and what that process logged."""
+    command = [sys.executable, "-B", "-c", f"{first}\nfrom tradesim.kernel import kernel; print(kernel())"]
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(package.parent / "cache")} | variables
+    done = subprocess.run(command, cwd=package.parent, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return int(done.stdout), done.stderr
+
+
+def test_the_cache_is_used_until_a_rule_in_another_file_changes(package):
+    assert run_kernel(package) == (1, COMPILING)
+    assert run_kernel(package) == (1, "")
     (package / "helper.py").write_text(HELPER.format(2))
-    assert run() == (2, True)
+    assert run_kernel(package) == (2, COMPILING)
 
 
-def test_kernels_still_run_where_no_cache_can_be_written(tmp_path):
-    (package := tmp_path / "tradesim").mkdir()
-    for module in (compiling, linking):
-        shutil.copy(module.__file__, package)
-    for name, text in {"__init__": "", "kernel": KERNEL, "helper": HELPER.format(1)}.items():
-        (package / f"{name}.py").write_text(text)
+def test_kernels_still_run_where_no_cache_can_be_written(package):
     (blocked := package / "__pycache__").touch()  # a file, so that nothing can be made in it
-    variables = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
-    command = [sys.executable, "-B", "-c", "from tradesim.kernel import kernel; print(kernel())"]
-    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True)
-    assert (done.stdout, "NUMBA_CACHE_DIR" in done.stderr) == ("1\n", True)
+    result, logged = run_kernel(package, **dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked)))
+    assert (result, "NUMBA_CACHE_DIR" in logged) == (1, True)
+
+
+@pytest.mark.parametrize("free_bytes", [0, 2000])  # the second leaves room for the index, but not for the code
+def test_kernels_still_run_on_a_full_disk(package, free_bytes):
+    fill_disk = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({free_bytes}, {free_bytes}))"
+    result, logged = run_kernel(package, fill_disk)
+    assert (result, "Cannot cache tradesim's kernels" in logged) == (1, True)
+    assert not list(package.parent.glob("cache/*/*"))
+
+
+def test_a_truncated_cache_file_is_compiled_and_cached_again(package):
+    run_kernel(package)
+    for suffix, kept_bytes in (("nbi", 0), ("nbi", 100), ("nbc", 100)):
+        (file,) = package.parent.glob(f"cache/*/*.{suffix}")
+        os.truncate(file, kept_bytes)
+        assert run_kernel(package) == (1, COMPILING)
+    assert run_kernel(package) == (1, "")
+
+
+def test_an_untested_numba_gets_its_own_compiler(package):
+    (package / "linking.py").write_text("raise ImportError")
+    pretend = "import numba; numba.version_info = numba.version_info._replace(short=(0, 99))"
+    assert run_kernel(package, pretend) == (1, COMPILING)
+
+
+class Column(IntEnum):
+    FIRST, SECOND = range(2)
+
+
+def test_a_kernel_sees_a_member_of_an_enum_as_an_integer():
+    @numba.njit
+    def copy_column(table):
+        table[:, Column.FIRST] = table[0, Column.SECOND]
+        return Column.SECOND
+
+    table = np.array([[1, 2], [3, 4]])
+    assert type(copy_column(table)) is int
+    assert table.tolist() == [[2, 2], [2, 4]]
 
 
 def test_each_variant_of_the_step_is_compiled_once_and_stays_itself():

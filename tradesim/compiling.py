@@ -4,15 +4,23 @@ import hashlib
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
 from numba.core import event
+from numba.core.compiler import Compiler
 from numba.extending import overload
 
-from tradesim.linking import KernelCompiler, RuleCompiler
+# `linking` depends on Numba's internals, so it is used only on the versions that it is tested with.
+# Numba's own compiler takes about twice as long to make the same kernels.
+LINKING_TESTED_ON = {(0, 68)}
+if numba.version_info.short in LINKING_TESTED_ON:
+    from tradesim.linking import KernelCompiler, RuleCompiler
+else:
+    KernelCompiler = RuleCompiler = Compiler  # type: ignore[misc]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
@@ -90,9 +98,48 @@ def cached(jit: Callable[[Any], Any], function: Any, variant: Sequence[object] =
     try:
         if function.is_cached:
             kernel.enable_caching()
+            _survive_faults(kernel._cache)
     except RuntimeError:  # no folder that Numba tries can be written to
         _FirstCompile.outlook = "no cache can be written, so set NUMBA_CACHE_DIR to keep them"
     return kernel
+
+
+def _survive_faults(disk_cache: Any) -> None:
+    """Make a damaged cache file count as a miss, and a failure to write one cost only the next compilation."""
+    load = disk_cache.load_overload
+    save = disk_cache.save_overload
+
+    def forget() -> None:
+        # Numba writes the index first. After a failed save, it could name a file that holds another signature's code.
+        with suppress(OSError):
+            Path(disk_cache._cache_file._index_path).unlink()
+
+    def load_or_miss(*arguments: Any) -> Any:
+        try:
+            return load(*arguments)
+        except Exception:  # unpickling a damaged file can raise any exception
+            forget()
+            return None
+
+    def save_or_warn(*arguments: Any) -> None:
+        try:
+            save(*arguments)
+        except Exception as error:  # saving reads the index too
+            forget()
+            _warn_not_cached(getattr(error, "strerror", None) or str(error))
+
+    disk_cache.load_overload = load_or_miss
+    disk_cache.save_overload = save_or_warn
+
+
+@cache
+def _warn_not_cached(cause: str) -> None:
+    """Log the warning once for each cause."""
+    logging.getLogger("tradesim").warning(
+        "Cannot cache tradesim's kernels (%s), so the next run will compile them again. "
+        "Set NUMBA_CACHE_DIR to keep them in another folder.",
+        cause,
+    )
 
 
 def typed_for(kernel: Any, *arguments: Any) -> Callable[..., Any]:

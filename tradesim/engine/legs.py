@@ -1,10 +1,10 @@
 """An account's legs, one for each instrument that it trades."""
 
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from tradesim.compiling import rule
 from tradesim.engine.tables import Event, Group, Market, Position, Rules, Variant
+from tradesim.enums import IntEnum
 
 
 class Reason(IntEnum):

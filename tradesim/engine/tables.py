@@ -3,12 +3,12 @@
 `Bar`, `Extra`, `Slot`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together.
 """
 
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tradesim.compiling  # noqa: F401  (kernels bake these layouts in, so the cache must watch this file)
+from tradesim.enums import IntEnum
 
 Array = Any  # a NumPy array on the CPU, a device array on the GPU
 

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from tradesim.engine.own_reward import not_finite
 from tradesim.engine.reward import pay
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Array, Market
+from tradesim.enums import IntEnum
 from tradesim.errors import InputError
 from tradesim.evaluation.track import Track
 from tradesim.market.periods import Period

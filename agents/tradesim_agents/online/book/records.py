@@ -1,10 +1,10 @@
 """What the kernel reads and writes. `Clock` to `LogRow` describe the rows of NumPy record arrays."""
 
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import tradesim.compiling  # noqa: F401  (the kernel bakes these constants in, so the cache must watch this file)
 from tradesim.engine.tables import Array, Variant
+from tradesim.enums import IntEnum
 
 SLEEVES = BOOK = 4  # the book's row comes after the sleeves'
 Record = Any  # a row of one of the arrays below
