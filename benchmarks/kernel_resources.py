@@ -59,12 +59,17 @@ def default_batch(envs=4, device=None, **settings):
     return Batch(simulation, simulation.spans(simulation.usable()), envs, Autoreset.SAME_STEP, device or Recorder())
 
 
+def shaped_reward(step):
+    gain = step.bar_return / step.volatility
+    return math.tanh(gain) - np.sign(step.position) * min(np.sqrt(step.drawdown), 0.5)
+
+
 def kernels():
     """Each kernel's function and arguments, by name."""
     named = {rule.__name__: (rule, (np.zeros(len(rules.SLOTS), np.float32),)) for rule in CONTROLLERS}
     sorts = {"": {}, ", every rule": {"stop_loss": 0.1}, ", portfolio": {"stop_loss": 0.1, "portfolio": True}}
     sorts |= {", broker": {"limit_bps": 1}, ", portfolio and broker": {"limit_bps": 1, "portfolio": True}}
-    sorts[", reward_fn"] = {"reward_fn": lambda step: math.tanh(step.bar_return / step.volatility) - step.drawdown}
+    sorts[", reward_fn"] = {"reward_fn": shaped_reward}
     for sort, settings in sorts.items():
         batch = default_batch(**settings)
         step, reset = cuda_kernels(batch.variant)

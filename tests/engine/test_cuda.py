@@ -1,6 +1,7 @@
 """The CUDA kernels against the CPU's. These run on a real GPU, and `test_devices.py` runs them in the simulator."""
 
 import importlib
+import math
 import os
 from unittest import mock
 
@@ -185,6 +186,37 @@ def test_a_bad_action_holds_the_position_and_is_raised_later(output, bad):
     with pytest.raises(InputError, match="Env 1 got a bad action, and held its position"):
         step_and_wait()
     assert_same(cpu.step([1, 2, 1]), gpu.step([1, 2, 1]))
+
+
+def numpy_functions(step):
+    gain = step.bar_return / step.volatility
+    shaped = np.sign(gain) * np.sqrt(np.abs(gain)) + np.clip(gain, -0.5, 0.5) + np.exp(-np.square(gain))
+    return shaped + np.log1p(step.exposure) + np.floor(step.holding_time / 2) + np.power(step.exposure, 1.5)
+
+
+def fails_by_position(step):
+    if step.position == 1:
+        return max(-5.0, min(math.log(-step.exposure), 5.0))
+    if step.position == -1:
+        return (1.0, 2.0)[int(step.holding_time) + 2]
+    return numpy_functions(step)
+
+
+@pytest.mark.parametrize(("action", "message"), [(2, "returned NaN.*math.log"), (0, r"raised IndexError.*\(1.0, 2")])
+def test_a_reward_fn_pays_and_fails_alike_on_both_devices(action, message):
+    market = {"positions": (-1, 0.5, 1), "reward_fn": fails_by_position, "episode_bars": 20}
+    cpu, gpu = (make_envs(3, BARS, device, **market) for device in ("cpu", "cuda"))
+    assert_same(cpu.reset(seed=0), gpu.reset(seed=0))
+    for _ in range(6):
+        assert_same(cpu.step([1, 1, 1]), gpu.step([1, 1, 1]))
+
+    def step_and_wait(envs):
+        envs.step([1, action, 1])
+        envs.close_extras()
+
+    for envs in (cpu, gpu):
+        with pytest.raises(InputError, match=message):
+            step_and_wait(envs)
 
 
 def test_a_torch_step_is_one_launch_with_no_copy_and_no_wait(count):

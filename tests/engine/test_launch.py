@@ -13,8 +13,14 @@ import numpy as np
 import pytest
 
 from benchmarks.launch import over_stand_in
+from tradesim import InputError
 
 SORTS = {"plain": {}, "portfolio": {"portfolio": True}}
+
+
+def cube_root(step):
+    gain = step.bar_return / step.volatility
+    return np.cbrt(gain)
 
 
 def check_launches(cached):
@@ -25,6 +31,9 @@ def check_launches(cached):
     last = np.ctypeslib.as_array((ctypes.c_int64 * 518).in_dll(ctypes.CDLL("libcuda.so.1"), "last"))
     with mock.patch.dict(sys.modules, torch=SimpleNamespace(cuda=mock.Mock(current_device=lambda: 1))):
         device = cuda.Cuda()
+    if not cached:
+        with pytest.raises(InputError, match=r"cube_root cannot be compiled for a GPU, at line .*: return np.cbrt"):
+            resources.default_batch(300, device, reward_fn=cube_root)
     launches = []
     for settings in SORTS.values():
         batch = resources.default_batch(300, device, **settings)

@@ -1,20 +1,48 @@
 """Launches the step on a GPU, one thread to an env. Every call into numba-cuda is in this file."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
-from numba import config, cuda
+from numba import config, cuda, types
+from numba.cuda.extending import typeof_impl
+from numba.extending import intrinsic, overload
 
-from tradesim.compiling import cached
+from tradesim import enums
+from tradesim.compiling import RULE_OPTIONS, cached
 from tradesim.engine.kinds import episodes_of
-from tradesim.engine.reward import pay
+from tradesim.engine.own_reward import not_compiled_for_gpu
+from tradesim.engine.reward import _as_parts, own_reward, pay
 from tradesim.engine.tables import Array, Market, Output, State, Value, Variant
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 BLOCK = 128
+
+enums.register_types(typeof_impl)
+
+
+@overload(own_reward, jit_options=RULE_OPTIONS, strict=False, target="cuda")
+def _compile_own_reward(variant: Any, step: Any) -> Any:
+    """An exception in the `reward_fn` gives NaN, as on the CPU. Uncaught, it would end the env's step unnoticed."""
+    function: Any = getattr(variant.instance_class, "reward_fn", None)
+    if function is None:
+        return lambda variant, step: (0.0, 0.0)
+
+    @intrinsic
+    def parts_or_nan(typing: Any, step: Any = None) -> Any:
+        """CUDA code has no `try`, but each call returns a status that says whether it raised."""
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            callee = context.compile_subroutine(builder, lambda step: _as_parts(function(step)), signature)
+            status, parts = context.call_internal_no_propagate(builder, callee.fndesc, signature, arguments)
+            return builder.select(status.is_error, parts.type([0.0, math.nan]), parts)
+
+        return types.UniTuple(types.float64, 2)(step), generate
+
+    return lambda variant, step: parts_or_nan(step)
 
 
 def _kernel(function: Any, variant: Sequence[int] = ()) -> Any:
@@ -155,7 +183,12 @@ class Cuda:
         self._launches[key]()
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        return self.launcher(kernels(variant)[0], envs, *buffers)
+        try:
+            return self.launcher(kernels(variant)[0], envs, *buffers)
+        except Exception as error:
+            if refusal := not_compiled_for_gpu(variant, error):
+                raise refusal from None
+            raise
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
         return self.launcher(kernels(variant)[1], envs, *buffers)

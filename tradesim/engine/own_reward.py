@@ -1,13 +1,15 @@
 """Compiles the user's `reward_fn` for the kernels, and says at which line it fails."""
 
+import builtins
 import dis
 import linecache
 import math
 import re
 import sys
+import traceback
 from functools import cache
 from pathlib import PurePath
-from types import CellType, FrameType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numba
@@ -15,33 +17,15 @@ import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.extending import register_jitable
 
-from tradesim.compiling import RULE_OPTIONS, rule
-from tradesim.engine.reward import RewardStep, squash
+from tradesim.compiling import RULE_OPTIONS
+from tradesim.engine import own_math
+from tradesim.engine.reward import RewardStep
 from tradesim.engine.tables import Variant
 from tradesim.errors import InputError, suggest
-from tradesim.usercode import Code, is_installed, is_near, reads
+from tradesim.usercode import Code, is_near, reads
 
 _NUMBERS = (numba.types.Integer, numba.types.Float, numba.types.Boolean)
 _PLACE = re.compile(r'File "([^"]+)", line (\d+)|(?:at|from) ([^\n]+?) \((\d+)\)')
-
-
-@rule
-def _tanh(x: float) -> float:
-    """Near 0, Lambert's continued fraction is good to 1e-14."""
-    if abs(x) > 0.7:
-        return squash(x, 1.0)
-    square = x * x
-    fourth = square * square
-    above = 135135.0 + 17325.0 * square + fourth * (378.0 + square)
-    return x * above / (135135.0 + 62370.0 * square + fourth * (3150.0 + 28.0 * square))
-
-
-def _with_quick_tanh(value: Any) -> Any:
-    """Rewards are often bounded by it, and the library's takes half as long as the whole step."""
-    if value is math or value is np:
-        vars(copy := ModuleType(value.__name__)).update(vars(value), tanh=_tanh)
-        return copy
-    return _tanh if value is math.tanh or value is np.tanh else value
 
 
 @cache
@@ -49,25 +33,26 @@ def variant_paying(code: Code) -> type[Variant]:
     """A type of its own, by which `own_reward` finds the function while a kernel is compiled."""
     copies: dict[Any, FunctionType] = {}
     function = _frozen(code.value, copies)
-    for source in (each.__code__ for each in copies.values()):
+    functions = list(copies.values())
+    for source in (each.__code__ for each in functions):
         for step in dis.get_instructions(source):
             if step.opname == "RAISE_VARARGS" and step.positions:
                 where = _line(source.co_filename, step.positions.lineno or source.co_firstlineno)
                 raise InputError(
-                    f"reward_fn {code.name} cannot raise or assert, since a GPU would drop the error, at {where}\n"
+                    f"reward_fn {code.name} cannot raise or assert, since its message would be lost, at {where}\n"
                     "Return math.nan there instead, which stops with an error that names the line."
                 )
     trial = numba.njit(**RULE_OPTIONS)(lambda step: function(step))
     try:
         trial.compile((numba.typeof(RewardStep(*[0.0] * len(RewardStep._fields))),))
     except (NumbaError, UnsupportedBytecodeError) as error:
-        raise InputError(_not_compiled(code, str(error), [*copies.values()])) from None
+        raise InputError(_not_compiled(code, str(error), functions)) from None
     kind = trial.nopython_signatures[0].return_type
     parts = kind if isinstance(kind, numba.types.BaseTuple) and len(kind) == 2 else [kind]
     if not all(isinstance(part, _NUMBERS) for part in parts):
         where = _line(function.__code__.co_filename, function.__code__.co_firstlineno)
         raise InputError(f"reward_fn {code.name} must always return a number, not {kind}, at {where}")
-    return type(f"Variant_{code[-8:]}", (Variant,), {"reward_fn": staticmethod(function)})
+    return type(f"Variant_{code[-8:]}", (Variant,), {"reward_fn": staticmethod(function), "functions": functions})
 
 
 def _frozen(function: Any, copies: dict[Any, FunctionType]) -> FunctionType:
@@ -78,10 +63,10 @@ def _frozen(function: Any, copies: dict[Any, FunctionType]) -> FunctionType:
         cells = {name: CellType() for name in source.co_freevars}
         copy = FunctionType(source, names, None, function.__defaults__, tuple(cells.values()))
         copies[function] = register_jitable(**RULE_OPTIONS)(copy)  # compiled in full, since it may do such as print
-        for name, value in reads(function).items():
-            if hasattr(value, "py_func") or (isinstance(value, FunctionType) and is_near(value, function)):
-                value = _frozen(value, copies)
-            value = _with_quick_tanh(value)
+        named = _names_in(source)
+        used_builtins = {name: vars(builtins)[name] for name in named & vars(builtins).keys()}
+        for name, value in (used_builtins | reads(function)).items():
+            value = _for_kernels(value, function, copies)
             if name in cells:
                 cells[name].cell_contents = value
             else:
@@ -89,11 +74,50 @@ def _frozen(function: Any, copies: dict[Any, FunctionType]) -> FunctionType:
     return copies[function]
 
 
-def _not_compiled(code: Code, message: str, functions: list[FunctionType]) -> str:
+def _names_in(code: CodeType) -> set[str]:
+    """Return the globals and attributes that the code names, with those of the functions that it defines."""
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _for_kernels(value: Any, reader: FunctionType, copies: dict[Any, FunctionType], within: tuple = ()) -> Any:
+    """Return what a kernel should see in place of a value that `reader` names. `within` has the enclosing modules."""
+    if isinstance(value, ModuleType) and value not in within:
+        module = ModuleType(value.__name__)
+        vars(module).update(vars(value))
+        for name in _names_in(reader.__code__) & vars(value).keys():
+            vars(module)[name] = _for_kernels(vars(value)[name], reader, copies, (*within, value))
+        return module
+    if hasattr(value, "py_func") or (isinstance(value, FunctionType) and is_near(value, reader)):
+        return _frozen(value, copies)
+    return own_math.for_both_devices(value)
+
+
+def _lines_named(message: str, functions: list[FunctionType]) -> list[str]:
+    """Return each line of these functions' files that a message of Numba's points to."""
     files = {PurePath(each.__code__.co_filename).name: each.__code__.co_filename for each in functions}
     places = ((PurePath(a or c).name, int(b or d)) for a, b, c, d in _PLACE.findall(message))
-    first = functions[0].__code__.co_filename, functions[0].__code__.co_firstlineno
-    where = _line(*next(((files[name], line) for name, line in places if name in files), first))
+    return [_line(files[name], line) for name, line in places if name in files]
+
+
+def not_compiled_for_gpu(variant: Variant, error: Exception) -> InputError | None:
+    """Return an error that names the line of the `reward_fn` at which numba-cuda failed, or None if it did not."""
+    functions = getattr(variant, "functions", [])
+    # An error in typing has the place in its message. In code generation, only the compiler's frames have it.
+    instructions = (frame.f_locals.get("inst") for frame, _ in traceback.walk_tb(error.__traceback__))
+    places = [f"at {instruction.loc}" for instruction in instructions if hasattr(instruction, "loc")]
+    lines = _lines_named("\n".join([*reversed(places), str(error)]), functions)
+    if not lines:
+        return None
+    return InputError(
+        f"reward_fn {functions[0].__name__} cannot be compiled for a GPU, at {lines[0]}\n"
+        "Write that line with arithmetic and functions from math, or use device cpu."
+    )
+
+
+def _not_compiled(code: Code, message: str, functions: list[FunctionType]) -> str:
+    source = functions[0].__code__
+    where = [*_lines_named(message, functions), _line(source.co_filename, source.co_firstlineno)][0]
     advice = "It must take one step, and may use arithmetic, if, min, max, math, constants and other such functions."
     if unknown := re.search(r"Unknown attribute '(\w+)' of type RewardStep", message):
         hint = suggest(unknown[1], RewardStep._fields) or f" It has {', '.join(RewardStep._fields)}."
@@ -109,12 +133,14 @@ def not_finite(variant: Variant, terms: np.ndarray) -> InputError:
     step = RewardStep(*terms[2:].ravel()[: len(RewardStep._fields)])
     place, blamed = (function.__code__.co_filename, function.__code__.co_firstlineno), []
 
+    files = {each.__code__.co_filename for each in vars(type(variant))["functions"]}
+
     def watch(frame: FrameType, event: str, value: Any) -> Any:
         nonlocal place
         values = (*frame.f_locals.values(), *(value if isinstance(value, tuple) else [value]))
         if event == "exception" or any(isinstance(each, float) and not math.isfinite(each) for each in values):
             blamed.append(place)
-        if event == "line" and not is_installed(frame.f_code.co_filename):
+        if event == "line" and frame.f_code.co_filename in files:
             place = frame.f_code.co_filename, frame.f_lineno
         return watch
 
