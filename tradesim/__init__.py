@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tradesim.market.reading import load_bars
 
 __all__ = ["InputError", "Notice", "backtest", "load_bars"]
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __getattr__, __dir__ = exports(
     __name__, {"backtest": "tradesim.evaluation.backtest", "load_bars": "tradesim.market.reading"}
 )
