@@ -81,7 +81,7 @@ def with_events(bars):
         "split": split,
         "contract": [f"C{n}" for n in rows // 17],
     }
-    rates = np.where(rows % 9 == 0, 0.5 + 0.1 * np.sin(rows), np.nan)
+    rates = np.where(rows % 9 == 0, 0.15 + 0.03 * np.sin(rows), np.nan)
     return repriced(bars, factor).assign(**columns, risk_free=rates)[rows % 48 < 42].reset_index(drop=True)
 
 

@@ -12,6 +12,8 @@ class ReadKeywords(TypedDict, total=False):
     symbol: Any
     dividends_in_prices: bool | None
     returns: Literal["fraction", "percent"] | None
+    stamps: Literal["open", "close"] | None
+    funding_hours: float | None
     trust: Any
 
 

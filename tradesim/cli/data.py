@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tradesim.cli import frame, tables
-from tradesim.errors import InputError
+from tradesim.errors import InputError, notify
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.settings import ReadSettings
 
@@ -93,6 +93,7 @@ def convert(
     """Write clean parquet. Prices stay as they are, for trading commands to adjust, unless resampling."""
     from tradesim.market import resample as resampling
     from tradesim.market.reading import read_bars
+    from tradesim.market.reading.schema import LIKELY_CLOSE, STAMPS, TRUSTED
     from tradesim.market.restating import restated
     from tradesim.market.rolling import continuous
 
@@ -101,12 +102,20 @@ def convert(
     if settings.has_hours and not resample:
         raise InputError("Here --session and --calendar are for --resample. To keep the bars' length, give that.")
     if roll:
-        joined = continuous(read_bars(bars, settings.model_copy(update={"adjust": False})), roll, settings.timezone)
+        # A contract's name is reused after ten years, which rolling allows for.
+        unadjusted = settings.model_copy(update={"adjust": False, "trust": (*(settings.trust or ()), "jumps")})
+        contracts = read_bars(bars, unadjusted)
+        joined = continuous(contracts, roll, settings.timezone)
+        joined.attrs = contracts.attrs | joined.attrs | {TRUSTED: ",".join(settings.trust or ())}
         clean = read_bars(joined, ReadSettings(adjust=settings.adjust))
     else:
         clean = read_bars(bars, settings)
+    if resample and clean.attrs.get(STAMPS) == LIKELY_CLOSE:
+        notify("The times are moved from each bar's close to its open before resampling. --stamps open leaves them.")
+        clean = read_bars(clean, ReadSettings(stamps="close"))
     clean = restated(clean, backward=True) if settings.adjust else clean
     slower = resampling.resample(clean, resample, settings.timezone, settings) if resample else clean
+    slower.attrs = clean.attrs | slower.attrs
     return _write(slower, out, settings.timezone)
 
 

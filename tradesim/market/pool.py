@@ -4,12 +4,14 @@ import hashlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
-from typing import Self
+from typing import Self, get_args
 
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import InputError, notify
 from tradesim.market.calendar import Calendar
 from tradesim.market.hours import Sessions, of_symbols
 from tradesim.market.hours_settings import HoursSettings
@@ -17,7 +19,7 @@ from tradesim.market.periods import DAY_NS, Period, calendar_slots, commonest, s
 from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
 from tradesim.market.restating import restated
-from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings
+from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings, Trusted
 
 ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
 
@@ -39,6 +41,21 @@ class Pool:
     @classmethod
     def read(cls, source: Source, settings: ReadSettings) -> Self:
         return cls(read_bars(source, settings))
+
+    @classmethod
+    def reread(cls, source: Source, settings: ReadSettings, digest: str) -> Self:
+        """Read the bars that stored work began on. Work that began before the reader questioned them still resumes."""
+        with suppress(InputError):
+            if (pool := cls.read(source, settings)).digest == digest:
+                return pool
+        as_written = {"trust": get_args(Trusted), "stamps": settings.stamps or "open"}
+        pool = cls.read(source, settings.model_copy(update=as_written))
+        if pool.digest == digest:
+            notify(
+                "The bars are taken as written, as they were when this work began. A new run would repair or refuse "
+                "them, so its results may be wrong. Start it anew to see why."
+            )
+        return pool
 
     def __len__(self) -> int:
         return len(self.frame)

@@ -62,6 +62,13 @@ class ReadSettings(Settings):
     returns: Literal["fraction", "percent"] | None = Field(
         default=None, description="The columns, or the named one, hold returns and not prices: fraction or percent."
     )
+    stamps: Literal["open", "close"] | None = Field(
+        default=None,
+        description="Which end of a bar its time marks. Unset, the open, unless the file shows otherwise.",
+    )
+    funding_hours: float | None = Field(
+        default=None, gt=0, le=24, description="The hours between payments of a funding_rate that was filled forward."
+    )
     trust: Several[Trusted] | None = Field(
         default=None,
         description="Take as written what the reader would ask about: jumps, zeros, dividends, funding or rates.",

@@ -6,7 +6,7 @@ import pytest
 
 from tests.bars import bars_of, random_bars, repriced, several
 from tests.commands import result_of, tradesim
-from tradesim import Notice, backtest, load_bars
+from tradesim import InputError, Notice, backtest, load_bars
 from tradesim.market.resample import resample
 
 TOKYO = bars_of(100, 101, 102, 103, 104).assign(timestamp=pd.date_range("2024-03-04", periods=5, tz="Asia/Tokyo"))
@@ -105,10 +105,14 @@ def test_hours_that_start_half_an_hour_apart_total_as_one():
     assert backtest(bars).metrics["sharpe"] == pytest.approx(backtest(random_bars(800)).metrics["sharpe"])
 
 
-def test_a_split_notice_keeps_to_the_dates_traded():
+def test_a_split_is_refused_only_within_the_dates_traded():
     bars = repriced(random_bars(200, every="D", volatility=0.003), 0.5 ** (np.arange(200) // 70))
-    with pytest.warns(Notice, match="1 jump .* on 2020-03-11. A"):
+    with pytest.raises(InputError, match=r"1 jump .* on 2020-03-11. A.*--trust jumps"):
         backtest(bars, end="2020-04-30")
+    for settings in ({"end": "2020-03-10"}, {"start": "2020-05-20"}, {"trust": "jumps"}):
+        backtest(bars, **settings)
+    with pytest.warns(Notice, match="2 jumps"):
+        backtest(bars, vouch="splits")
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,33 @@ from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
 
+import numpy as np
+import pandas as pd
+
+from tradesim.errors import InputError
 from tradesim.market.reading.bars.adjusting import adjusted
 from tradesim.market.reading.bars.checks import checked
+from tradesim.market.reading.bars.rates import funding_paid_once
+from tradesim.market.reading.bars.stamps import opens_of, shows_closes, whole_closes
 from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.files import HEAD_BYTES, SAMPLE_BYTES, BarFile, find_encoding
 from tradesim.market.reading.report import NoRows, ReadReport, Undecided
-from tradesim.market.reading.schema import BAR_RETURN
+from tradesim.market.reading.schema import (
+    BAR_RETURN,
+    CONVERTED,
+    LIKELY_CLOSE,
+    STAMPS,
+    nanoseconds,
+    symbol_codes,
+    utc_times,
+    zones_by_symbol,
+)
 from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.tables.json_bars import looks_like_json
 from tradesim.market.reading.values import Piece, read_values
 from tradesim.market.settings import ReadSettings
+
+RECENT_BARS = 30
 
 
 def read_unsorted(content: bytes, path: PurePath, settings: ReadSettings, report: ReadReport) -> list[Piece]:
@@ -30,12 +47,49 @@ def read_unsorted(content: bytes, path: PurePath, settings: ReadSettings, report
             if settings.symbol and named:
                 bars = bars[bars["symbol"].isin(settings.symbol)]
             if len(bars):
-                bars = checked(bars, report)
+                bars = funding_paid_once(checked(bars, report), settings, report)
                 bars = adjusted(bars, settings, report, live=True) if settings.adjust else bars
+            for shown in filter(None, report.stamps):
+                bars.attrs[STAMPS] = shown
             pieces.append(Piece(bars, named, path))
     if not pieces:
         raise NoRows(f"{report.name} has no rows with prices.")
     return pieces
+
+
+class FeedStamps:
+    """Moves a feed's times from each bar's close to its open. The length is given, since one bar cannot show it."""
+
+    def __init__(self, settings: ReadSettings, length_ns: int) -> None:
+        self.settings = settings
+        self.length_ns = length_ns
+        self.recent: dict[str, np.ndarray] = {}  # each symbol's latest closes
+
+    def at_open(self, bars: pd.DataFrame) -> pd.DataFrame:
+        """Return the bars that have arrived, in their own order, stamped at their opens."""
+        if bars.attrs.get(STAMPS) == CONVERTED:
+            return bars
+        if self.settings.stamps is None:
+            self._refuse_closes(bars)
+        if self.settings.stamps != "close":
+            return bars
+        times = whole_closes(nanoseconds(bars)).copy()
+        zones = zones_by_symbol(bars)
+        for symbol, rows in bars.groupby("symbol", observed=True).indices.items():
+            closes = np.union1d(self.recent.get(symbol, times[:0]), times[rows])
+            opens = opens_of(closes, self.length_ns, zones[symbol], self.settings)
+            times[rows] = opens[closes.searchsorted(times[rows])]
+            self.recent[symbol] = closes[-RECENT_BARS:]
+        return bars.assign(timestamp=utc_times(times, bars.index))
+
+    def _refuse_closes(self, bars: pd.DataFrame) -> None:
+        """A feed asks where a file would decide, since its next bars might not show the same."""
+        if not getattr(self.settings, "has_hours", False):
+            return
+        in_order = bars.take(np.lexsort((nanoseconds(bars), symbol_codes(bars))))
+        by_layout = bars.attrs.get(STAMPS) == LIKELY_CLOSE
+        if shows_closes(in_order, self.settings, by_layout):
+            raise InputError("The feed's times seem to mark each bar's close. Give --stamps close or --stamps open.")
 
 
 def line_encoding(start: bytes, settings: ReadSettings) -> str | None:

@@ -32,6 +32,7 @@ class ReadReport:
     settled: dict[str, Any] = field(default_factory=dict)  # read settings that some table has proved
     zone: str | None = None  # that messages give times in
     trusted: set[str] = field(default_factory=set)  # the `trust` setting, and what earlier readings were given
+    stamps: set[str | None] = field(default_factory=set)  # what each table shows of which end its times mark
     _starts: list[int] = field(default_factory=lambda: [0])
     _origins: list[tuple[str, int | None, int]] = field(default_factory=list)
     _notes: dict[str, tuple[int, str]] = field(default_factory=dict)

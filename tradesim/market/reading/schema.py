@@ -10,6 +10,9 @@ from tradesim.market.settings import DELISTED, OPTIONAL, PRICES, STANDARD, find_
 UNNAMED_SYMBOL = "asset"
 ZONE = "timezone"  # in a DataFrame's `attrs`: the name of its bars' zone, or of each symbol's
 TRUSTED = "trust"  # in `attrs` too: the `trust` setting that the bars were read with
+STAMPS = "stamps"  # in `attrs` too, with one of these two values
+CONVERTED = "converted"  # the times marked each bar's close, and have been moved to its open
+LIKELY_CLOSE = "likely close"  # the layout is one whose times mark the close, and they have not been moved
 
 # Columns that last only until returns are compounded. A file's own names never start with a space.
 BAR_RETURN = " return"
@@ -61,6 +64,12 @@ def symbol_starts(bars: pd.DataFrame) -> np.ndarray:
     return np.append(0, np.flatnonzero(codes[1:] != codes[:-1]) + 1)
 
 
+def first_rows(bars: pd.DataFrame) -> np.ndarray:
+    """Return whether each row of sorted bars is its symbol's first."""
+    codes = symbol_codes(bars)
+    return np.append(True, codes[1:] != codes[:-1])
+
+
 def last_rows(bars: pd.DataFrame) -> np.ndarray:
     """Return whether each row of sorted bars is its symbol's last."""
     codes = symbol_codes(bars)
@@ -87,4 +96,6 @@ def zones_among(remembered: object, symbols: Iterable[str]) -> list[str | None]:
 
 def remember_zones(bars: pd.DataFrame, zones: dict[str, str | None]) -> None:
     distinct = set(zones.values())
-    bars.attrs = {ZONE: zones if len(distinct) > 1 else distinct.pop()} if any(distinct) else {}
+    bars.attrs.pop(ZONE, None)
+    if any(distinct):
+        bars.attrs[ZONE] = zones if len(distinct) > 1 else distinct.pop()

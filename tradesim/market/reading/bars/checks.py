@@ -1,28 +1,40 @@
 """Refuse bars that are wrong, and repair those whose meaning is plain. Every repair is counted."""
 
+from collections.abc import Callable
+from itertools import permutations
+
 import numpy as np
 import pandas as pd
 
+from tradesim.market.reading.columns.column import share_outside
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import delisted_rows, in_symbol_with, price_arrays, symbol_codes
+from tradesim.market.reading.schema import delisted_rows, in_symbol_with, price_arrays, symbol_codes, symbol_starts
 from tradesim.market.settings import OPEN_UNKNOWN, OPTIONAL, PRICES
 
 ROUNDING = 1e-6  # of the price: wider than float32's error, narrower than a tick
 BLOCK_ROWS = 32_768  # a block of every column stays in the cache while it is checked
 # Settlement prices do fall outside a thin day's range, but not in a quarter of the bars.
 SWAPPED_SHARE, SWAPPED_ROWS = 0.25, 8
+MAX_QUOTED_SHARE = 0.8  # of the bars, whose open or close may be a quote outside the range
+MAX_QUOTE_DISTANCE = 0.05  # of the price, as a median
 ADJUSTED_SHARE, IN_STEP = 0.05, 0.1  # of a symbol's bars; the usual change of the log of close over open
 FAR_SHARE, FAR_RANGES = 0.25, 5  # of the price, and of the range: no settlement is so far from the trading
+MIN_SAMPLE_BARS, SAMPLE_BARS = 29, 500  # of each symbol, that show whether its open and close are swapped
 SWAPPED = "Are the columns swapped? Name them with --columns."
 
 
-def checked(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+Step = Callable[[pd.DataFrame, ReadReport], pd.DataFrame]
+
+
+def checked(bars: pd.DataFrame, report: ReadReport, *steps: Step) -> pd.DataFrame:
+    """Return sound bars. The `steps` run once placeholders are gone, and before each bar's range is checked."""
     if not _all_sound(bars):
         for name, prices in zip(PRICES, price_arrays(bars), strict=True):
             _refuse(np.isnan(prices), f"{name} is missing (NaN)", bars, report)
             _refuse(np.isinf(prices), f"{name} is infinite", bars, report)
-        for repair in (_drop_holidays, _replace_zeros, _closes_alone_if_adjusted, _widen_ranges):
-            bars = repair(bars, report)
+        steps = (_drop_holidays, _replace_zeros, *steps, _closes_alone_if_adjusted, _widen_ranges)
+    for step in steps:
+        bars = step(bars, report)
     return _check_others(bars, report)
 
 
@@ -75,6 +87,29 @@ def _drop_holidays(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     return bars[~empty] if empty.any() else bars
 
 
+def with_open_before_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+    """Swapped opens and closes pass every range check, but each of the sorted bars ends where the one before began."""
+    starts = symbol_starts(bars)
+    counts = np.minimum(np.diff(starts, append=len(bars)) - 1, SAMPLE_BARS)
+    symbols = np.repeat(np.arange(len(starts)), counts)
+    rows = np.arange(counts.sum()) + np.repeat(starts + 1 - (counts.cumsum() - counts), counts)
+    open_, _, _, close = price_arrays(bars)
+    forward = np.abs(open_[rows] - close[rows - 1])
+    backward = np.abs(close[rows] - open_[rows - 1])
+    votes = np.bincount(symbols, 4 * backward < forward, len(starts))
+    is_swapped = (counts >= MIN_SAMPLE_BARS) & (votes > 0.6 * counts)
+    if not is_swapped.any():
+        return bars
+    swapped = np.repeat(is_swapped, np.diff(starts, append=len(bars)))
+    report.count(
+        "each bar closes where the one before it opened, which shows a wrong open and close. They are swapped back "
+        "in {rows}. To read them as they are, name them with --columns.",
+        bars,
+        swapped,
+    )
+    return bars.assign(open=np.where(swapped, close, open_), close=np.where(swapped, open_, close))
+
+
 def _closes_alone_if_adjusted(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     """A close that alone is adjusted lies under its bar's low, and still moves in step with it."""
     open_, high, low, close = price_arrays(bars)
@@ -121,6 +156,19 @@ def _replace_zeros(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     return bars.assign(**{OPEN_UNKNOWN: no_open}) if (no_open & (high > low)).any() else bars
 
 
+def _are_quotes(bars: pd.DataFrame, excess: np.ndarray) -> bool:
+    """Return whether the opens and closes that lie outside their ranges, by these fractions, can be taken as written.
+
+    Thinly traded shares open and close at a quote, which may be a spread away from all of the day's trades.
+    Swapped columns give themselves away, since another order of them fits far better.
+    """
+    share = len(excess) / len(bars)
+    if share > MAX_QUOTED_SHARE or np.median(excess) > MAX_QUOTE_DISTANCE:
+        return False
+    sample = [prices[:: len(bars) // BLOCK_ROWS + 1] for prices in price_arrays(bars)]
+    return min(share_outside(*order) for order in permutations(sample)) > share / 4
+
+
 def _widen_ranges(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     open_, high, low, close = price_arrays(bars)
     odd = (open_ > high) | (open_ < low) | (close > high) | (close < low)
@@ -139,7 +187,8 @@ def _widen_ranges(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     shifted = np.isnan(bars["volume"].to_numpy()[odd]) & (excess > np.abs(high[odd]) / 2)
     _refuse(shifted, "a field seems to be missing, as a price is far out and there is no volume,", rows, report)
     outside = excess > slack
-    if (count := outside.sum()) >= SWAPPED_ROWS and count > SWAPPED_SHARE * len(bars):
+    many = (count := outside.sum()) >= SWAPPED_ROWS and count > SWAPPED_SHARE * len(bars)
+    if many and not _are_quotes(bars, (excess / np.abs(prices).max(axis=1))[outside]):
         raise report.error(
             f"open or close is outside the range from low to high in {count:,} of {len(bars):,} rows, "
             f"first at {report.first(rows, outside)}. {SWAPPED} "

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tradesim.market.reading.report import ReadReport, show_time
+from tradesim.market.reading.report import ReadReport, listing, show_time
 from tradesim.market.reading.schema import nanoseconds, symbol_codes, symbol_starts
 from tradesim.market.settings import ROLES, find_zone
 
@@ -95,6 +95,8 @@ def _conflict(bars: pd.DataFrame, rows: np.ndarray, name: str, report: ReadRepor
         f"{one} and {other} have a duplicate time{symbol}, {time}, but {name} differs: "
         f"{pair[name].iloc[0]} and {pair[name].iloc[1]}. "
     )
+    if left_out := report.layout.get("left_out"):
+        message += f"If {listing(left_out, 6)} can tell two instruments apart, make that part of the symbol. "
     if len(rows) > len(bars) / 10 and len(rows) > 2:
         return message + (
             f"{len(rows):,} rows conflict so. If a column holds the symbol or the time of day, "

@@ -1,5 +1,6 @@
 """Stage 3, columns: which column is which. The user's word comes first, then the names, and without any the values."""
 
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,8 +35,7 @@ def label_columns(table: RawTable, settings: ReadSettings, report: ReadReport) -
     index = report.number_rows(table.name, table.first_line, rows, len(columns[0].cells))
     check_size(report.name, index.stop, len(columns))
     report.layout.update(table.layout)
-    remembered = table.remembered.get(TRUSTED)
-    report.trusted.update(settings.trust or (), remembered.split(",") if isinstance(remembered, str) else ())
+    report.trusted.update(settings.trust or (), re.findall(r"\w+", str(table.remembered.get(TRUSTED, ""))))
     for column in columns:
         column.cells = column.cells.set_axis(index)
 

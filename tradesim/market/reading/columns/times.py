@@ -40,9 +40,7 @@ def find_times(
         )
     if len(candidates) > 1 and not chosen and not clocks:  # a full time says more than the date beside it
         candidates.sort(key=lambda column: all(is_date(text.removesuffix(" 00:00:00")) for text in column.examples))
-    if (best := candidates[0]) in ends:
-        report.note(f"{best.name!r} marks each bar's end, but is used as its timestamp, which marks the open.")
-    return {"timestamp": best} | ({"time": clocks[0]} if clocks else {})
+    return {"timestamp": candidates[0]} | ({"time": clocks[0]} if clocks else {})
 
 
 def _hints_at_times(column: Column) -> bool:

@@ -58,7 +58,11 @@ _ALIASES = {
     "delisting_return": "delisting_return dlret delret delist_return",
     "crsp_price": "prc dlyprc mthprc",
     "pre_close": "pre_close pre_close_price 前收盘 前收盘价 昨收 昨收价 昨收盘",
-    "funding_rate": "funding_rate",
+    "adj_factor": "adj_factor adjust_factor cumulative_adj_factor hfq_factor qfq_factor cfacpr 复权因子",
+    "series": "series",
+    "instrument_id": "instrument_id",
+    "funding_rate": "funding_rate last_funding_rate",
+    "funding_hours": "funding_interval_hours",
     "spread_bps": "spread_bps",
     "risk_free": "risk_free",
     "dividend": "dividend dividends div_cash cash_dividend dividend_amount ex_dividend",
@@ -66,6 +70,10 @@ _ALIASES = {
     "split": "split splits stock_splits stock_split split_ratio split_factor split_coefficient",
     "contract": "contract contract_code contract_id contract_month contract_symbol active_contract",
 }
+_HEADER_ROLES = (
+    "timestamp", "end_time", "symbol", "open", "high", "low", "close", "adj_close", "volume", "returns", "pre_close",
+    "funding_rate", "spread_bps", "risk_free",
+)  # fmt: skip
 
 
 def fold(text: str) -> str:
@@ -99,8 +107,5 @@ def fits(name: str, *roles: str) -> bool:
 
 
 def has_role(name: str) -> bool:
-    return any(
-        rank(name, role) is not None
-        for role in RANKS
-        if role not in ("maybe_symbol", "dividend", "capital_gain", "split", "contract", "delisting_return")
-    )
+    """Return whether the name is one that shows a line to be a header."""
+    return fits(name, *_HEADER_ROLES)

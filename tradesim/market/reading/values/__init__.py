@@ -1,5 +1,6 @@
 """Stage 4, values: labelled columns in the standard types. Rows keep their order, and are not yet checked."""
 
+import re
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tradesim.market.reading.notation import numbers
 from tradesim.market.reading.notation.names import fits
 from tradesim.market.reading.notation.times import zone_in_label
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import is_feature, standard_frame, zones_among
+from tradesim.market.reading.schema import CONVERTED, LIKELY_CLOSE, STAMPS, is_feature, standard_frame, zones_among
 from tradesim.market.reading.values.prices import read_prices, refuse_text
 from tradesim.market.reading.values.returns import read_returns
 from tradesim.market.reading.values.symbols import read_symbols
@@ -38,9 +39,10 @@ def read_values(table: LabelledTable, path: PurePath, settings: ReadSettings, re
     if not numbers.is_numeric(sure["close"].cells):
         report.layout["decimal"] = mark
     bars = read_prices(table, read_returns(sure, mark, settings, report), mark, report)
-    bars["symbol"] = read_symbols(roles, origin.symbol, report)
+    bars["symbol"] = read_symbols(roles, columns, origin.symbol, report)
     bars["timestamp"], zones = _read_timestamps(table, bars["symbol"].array, settings, report)
     bars["volume"] = _read_volume(roles, bars["close"], mark, report)
+    report.stamps.add(_stamps_shown(table, bars["volume"]))
     for role, column in sure.items():
         if role in (*OPTIONAL, "dividend", "split") or is_feature(role):
             bars[role] = _read_numbers(column.cells, role, mark, report)
@@ -79,6 +81,18 @@ def _read_timestamps(
     zones = {symbol: new or old for symbol, new, old in zip(symbols.categories, stated, remembered, strict=True)}
     report.zone = next(iter(zones.values()), None)
     return utc, zones
+
+
+def _stamps_shown(table: LabelledTable, volume: pd.Series) -> str | None:
+    """Return what the table's layout, or an earlier reading, tells of which end of a bar its times mark."""
+    if (remembered := table.origin.remembered.get(STAMPS)) in (CONVERTED, LIKELY_CLOSE):
+        return remembered
+    times = table.roles.sure["timestamp"]
+    is_tradestation = bool(table.roles.volume_parts)
+    # HistData shares NinjaTrader's layout and stamps the open, but has no volume.
+    is_bare = table.origin.separator == ";" and not any(table.origin.names)
+    is_ninjatrader = is_bare and numbers.mostly(re.compile(r"\d{8} \d{6}").fullmatch, times.examples) and volume.any()
+    return LIKELY_CLOSE if is_tradestation or is_ninjatrader or fits(times.name, "end_time") else None
 
 
 def _read_numbers(cells: pd.Series, name: str, mark: str, report: ReadReport) -> pd.Series:
