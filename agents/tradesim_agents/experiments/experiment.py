@@ -32,6 +32,7 @@ from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, def
 from tradesim_agents.training import plan
 from tradesim_agents.training.preparing import final_periods, note_doubts, observed
 from tradesim_agents.training.settings import TrainSettings, as_stored
+from tradesim_agents.training.unused import note_unused
 
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
 FILES = (POLICIES, EQUITY, TRIALS, BEST)
@@ -94,6 +95,8 @@ class Experiment(Generic[Chosen]):
             pool = Pool.read(source if resume and bars is None and source != "sample" else bars, self.settings)
             self.simulation: Simulation = observed(pool, self.settings)
             note_doubts(self.simulation, self.settings)
+            if not self._resumed:
+                note_unused(self.settings, getattr(self.settings, "search", None), bool(self.settings.fit))
         self.manifest: dict[str, Any] = stored if self._resumed else _new_manifest(command, bars, pool)
         self._captured = _captured_by(self.settings)
         self._must_repeat = False  # whether finished runs are kept only if `fit` gives them again

@@ -30,6 +30,7 @@ from tradesim.storage import damaged
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, note_doubts, observed
 from tradesim_agents.training.settings import TrainSettings, as_stored, learner_of
+from tradesim_agents.training.unused import note_unused
 
 # These do not alter what is learned, so a resumed run may change them.
 FREE_ON_RESUME = ("device", "checkpoint_seconds", "tensorboard")
@@ -52,6 +53,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
     """With `init_from`, the parent policy's market, learner and network are the defaults."""
     if not given.get("init_from"):
         return TrainSettings.parse(given), None
+    TrainSettings.parse({"init_from": given["init_from"]})  # refuses what is not a path
     parent = load_policy(given["init_from"])
     # A band rule has no network to hand on, so any learner can start from it.
     inherited = learner_of(parent) if parent.learner_state else {}
@@ -60,6 +62,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
 
 def new(bars: Source, given: dict[str, Any]) -> Plan:
     settings, parent = inherit(given)
+    note_unused(settings)
     pool = Pool.read(bars, settings)
     problem, splits = _problem(pool, settings, parent, None)
     libraries = ("numpy", "numba", "pandas", "gymnasium", "torch")
