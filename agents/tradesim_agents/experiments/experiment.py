@@ -236,24 +236,30 @@ class Experiment(Generic[Chosen]):
         """Refuse code that reads other data. A `fit` may be mended, as after an error, until the work is done."""
         new, captured = self.settings.fit, self._captured
         before = Captured(**self.manifest["captured"]) if "captured" in self.manifest else None
-        if captured and before and captured != before and not new:
-            raise InputError(f"network has changed since {self.folder} began, in its code or its data. {START_AGAIN}")
-        if captured and before and (changed := captured.changed_since(before)):
-            raise InputError(
-                f"fit has changed since {self.folder} began: it now reads other data in {', '.join(changed)}. "
-                f"{START_AGAIN}"
-            )
-        if old == new and (not captured or not before or captured == before):
-            # 0.2.0 kept no fingerprint of the data, so only the runs themselves can show that it is the same.
-            if new and captured and captured.data and not before:
-                self._must_repeat = True
-                self.result = None
+        is_function = not is_regressor(getattr(new, "value", None))
+        same_function = isinstance(old, Code) and isinstance(new, Code) and old.name == new.name and is_function
+        if old != new and not (same_function and captured):
+            raise InputError(f"{self.folder} was started with fit = {old}, not {new}. {START_AGAIN}")
+        if captured is None or captured == before:
             return
 
-        same_function = isinstance(old, Code) and isinstance(new, Code) and old.name == new.name
-        if not same_function or is_regressor(getattr(new, "value", None)) or self.result is not None:
-            asked = "and its code has changed" if old == new else f"not {new}"
-            raise InputError(f"{self.folder} was started with fit = {old}, {asked}. {START_AGAIN}")
+        if before is None:
+            # 0.2.0's fingerprint left data out, and took in those of tradesim's own functions that `fit` calls. So
+            # only the runs themselves can show that nothing has changed.
+            if old == new or self.result is not None:
+                if new and (captured.data or old != new):
+                    self._must_repeat = True
+                    self.result = None
+                return
+        elif changed := captured.changed_since(before):
+            raise InputError(
+                f"{'fit' if new else 'network'} has changed since {self.folder} began: it now reads other data in "
+                f"{', '.join(changed)}. {START_AGAIN}"
+            )
+        elif not same_function or self.result is not None:
+            started = f"fit = {old}" if new else f"network = {self.settings.network}"
+            raise InputError(f"{self.folder} was started with {started}, and its code has changed. {START_AGAIN}")
+
         if not resume:
             raise InputError(
                 f"fit has changed since {self.folder} began. Keep its finished runs with resume=True, or start "

@@ -21,6 +21,7 @@ from sklearn.preprocessing import FunctionTransformer
 import tradesim_agents
 from tests.agents.experiments.small import InProcess, stamps
 from tradesim import InputError
+from tradesim.errors import suggest
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.experiment import Experiment
 from tradesim_agents.experiments.own.captured import captured_by, captured_by_network
@@ -145,6 +146,20 @@ def test_a_study_resumes_only_with_the_data_that_it_began_with(walk, tmp_path, h
     with pytest.raises(InputError, match="other data in sides"):
         walk(fit=following(-1), resume=True)
     assert walk(fit=following(-1), overwrite=True).metrics["total_return"] < 0 < expected["total_return"]
+
+
+@pytest.mark.parametrize("has_fingerprint", [True, False], ids=["today", "0.2.0"])
+def test_an_upgrade_of_tradesim_does_not_change_a_function_that_calls_it(walk, tmp_path, monkeypatch, has_fingerprint):
+    def fit(fold):
+        return "momentum" if suggest("", []) == "" else "flat"
+
+    expected = walk(fit=fit).metrics
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    if not has_fingerprint:
+        del manifest["captured"]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    monkeypatch.setattr(suggest, "__code__", (lambda name, known: "").__code__)
+    assert walk(fit=fit, resume=True).metrics == expected
 
 
 def test_a_finished_study_is_refused_to_an_object_whose_code_has_changed(walk):

@@ -35,7 +35,8 @@ class Captured(NamedTuple):
 
 def captured_by(fit: Any) -> Captured:
     """Return the fingerprints of a function of a fold, or of a regressor."""
-    walk = _Walk(home=fit.__module__ if isinstance(fit, FunctionType) else None)
+    function = fit.func if isinstance(fit, partial) else fit
+    walk = _Walk(home=function.__module__ if isinstance(function, FunctionType) else None)
     if hasattr(fit, "get_params"):  # it is cloned, so whatever it has been fitted to is dropped
         walk.add_variables({"fit": type(fit), **fit.get_params()})
     else:
