@@ -175,7 +175,7 @@ def test_session_left_counts_down_to_the_days_close():
     wednesday = 2 * 48 - WARM_UP
     seen = observations(bars, **hours)[[wednesday + 22, wednesday + 24, wednesday + 26, wednesday + 29]]
     assert list(seen[:, names.index("in_session")]) == [1, 0, 1, 1]  # at 11:00, 12:00, 13:00 and 14:30
-    assert list(seen[[0, 2, 3], names.index("session_left")]) == pytest.approx([3.5 / 5.5, 1.5 / 5.5, 0])
+    assert list(seen[:, names.index("session_left")]) == pytest.approx([3.5 / 5.5, 2.5 / 5.5, 1.5 / 5.5, 0])
 
 
 @pytest.mark.parametrize(

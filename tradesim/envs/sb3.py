@@ -46,7 +46,7 @@ class TradingVecEnv(VecEnv):
         } | {"TimeLimit.truncated": truncated}
         rows = zip(*(column.tolist() if column.ndim == 1 else column for column in columns.values()), strict=True)
         infos = [dict(zip(columns, row, strict=True)) for row in rows]
-        for env in np.flatnonzero(done):
+        for env in np.flatnonzero(done).tolist():
             infos[env]["terminal_observation"] = info["final_obs"][env]
             self.reset_infos[env] = _opening_info(info, env)
         return observations, rewards.astype(np.float32), done, infos
