@@ -22,7 +22,7 @@ from tests.bars import (
     with_events,
     with_halts,
 )
-from tests.portfolio.panels import ENV_ID, ragged
+from tests.portfolio.panels import ENV_ID, ragged, with_closes_only, with_worthless_end
 from tradesim import InputError
 from tradesim.engine import devices
 
@@ -142,6 +142,20 @@ def test_a_portfolio_on_cuda_matches_the_cpu(count, output, mode, settings):
     cpu.action_space.seed(0)
     for step in range(16):
         actions = np.where(np.arange(5) == step % 7, np.nan, cpu.action_space.sample())
+        assert_same(cpu.step(actions), gpu.step(actions))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"cash_account": True, "fee_min": 90}, {"limit_bps": 5, "impact_bps": 30, "stop_loss": 0.05}]
+)
+def test_locks_delistings_and_waiting_purchases_on_cuda_match_the_cpu(settings):
+    bars = with_worthless_end(with_closes_only(ragged(96, volume=20.0), "A"), "E")
+    given = {"bars": bars, "price_limit": 0.02, "rebalance": "2d", "random_start": False, **settings}
+    cpu, gpu = (gymnasium.make_vec(ENV_ID, 2, device=device, **given) for device in ("cpu", "cuda"))
+    assert_same(cpu.reset(seed=0), gpu.reset(seed=0))
+    cpu.action_space.seed(0)
+    for _ in range(24):
+        actions = cpu.action_space.sample()
         assert_same(cpu.step(actions), gpu.step(actions))
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.agents.online.paper import hand_over, in_time_order, online
-from tests.bars import random_bars, several
+from tests.bars import random_bars, several, with_halts
 from tests.portfolio.panels import portfolio, ragged, random_network
 from tradesim import InputError, Notice
 from tradesim.evaluation import load_policy
@@ -90,6 +90,24 @@ def test_a_symbol_that_comes_late_or_comes_back_is_waited_for_again(policy, tmp_
     bars = in_time_order(bars[(bars["symbol"] != "E") | ~bars["timestamp"].between("2020-03-10", "2020-03-25")])
     lines = pd.DataFrame(fed(tmp_path / "registry", policy, bars, [1]))
     assert lines.groupby("symbol")["close"].last().to_dict() == bars.groupby("symbol")["close"].last().to_dict()
+
+
+def test_a_feed_is_told_of_a_delisting_by_its_last_bar(policy, tmp_path):
+    bars = ragged(130)
+    bars["delisting_return"] = np.where(bars.index == bars.index[-1], -0.6, np.nan)
+    online(bars[bars["timestamp"] < "2020-05-01"], policy, tmp_path / "registry", FROZEN)
+    summary, expected = online(bars, None, tmp_path / "registry", FROZEN), portfolio(bars, policy)
+    assert "delisted" in set(expected.fills["reason"])
+    assert summary["final_equity"] == pytest.approx(expected.equity.iloc[-1], rel=1e-12)
+
+
+@pytest.mark.parametrize("settings", [{"rebalance": "month-end"}, {"vol_target": 0.2}], ids=str)
+def test_a_feed_keeps_enough_bars_for_month_ends_and_long_halts(settings, policy, tmp_path):
+    every, start = ("5min", "2020-01-20") if "rebalance" in settings else ("4h", "2020-01-01")
+    a, b = (random_bars(4000, seed, 0.001, every, start) for seed in range(2))
+    bars = in_time_order(several(A=a, B=with_halts(b, b.index.to_series().between(2000, 3490))))
+    random_network(bars, **settings).save(policy)
+    assert fed(tmp_path / "parts", policy, bars, [6900, 30, 60, 2000]) == fed(tmp_path / "whole", policy, bars, [8000])
 
 
 def test_a_long_silence_changes_no_decision(policy, tmp_path):

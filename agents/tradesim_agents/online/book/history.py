@@ -13,11 +13,11 @@ from tradesim.market.periods import DAY_NS, Period, stamps
 from tradesim.market.pool import Pool
 from tradesim.market.reading.schema import remember_zones
 from tradesim.market.restating import EVENTS, growth, restated
-from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, OPEN_UNKNOWN, RISK_FREE
+from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, DELISTED, OPEN_UNKNOWN, RISK_FREE
 from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history
 
-OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN, *ADJUSTMENTS)  # and then the risk-free rate
-RARE = len(OPTIONAL) - 1  # how many of the last columns most bars lack
+OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN, *ADJUSTMENTS)  # and then the risk-free rate, and `delisted`
+RARE = len(OPTIONAL)  # how many of the last columns most bars lack
 TARGET, EARNED = -2, -1  # the columns after a bar's own: the book's decision, and production's return in the bar
 HIGH, LOW, CLOSE, VOLUME = map(OHLCV.index, ("high", "low", "close", "volume"))
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
@@ -57,8 +57,8 @@ class History:
     ) -> None:
         self.layout, self.zones, self.sized_by_risk = layout, zones, sized_by_risk
         self.user_features = [name for name in layout.sources if name.startswith(USER_PREFIX)]
-        self.columns = [*OHLCV, *self.user_features, *OPTIONAL, rate]
-        self.carried = [VOLUME, *map(self.columns.index, (*self.user_features, CONTRACT_ID)), len(self.columns) - 1]
+        self.columns = [*OHLCV, *self.user_features, *OPTIONAL, rate, DELISTED]
+        self.carried = [VOLUME, *map(self.columns.index, (*self.user_features, CONTRACT_ID)), len(self.columns) - 2]
         self.given = set(range(len(OHLCV)))  # the columns that have had a value
         self.series: dict[str, Series] = {}
 
@@ -71,6 +71,8 @@ class History:
         for at, name in enumerate(self.columns):
             if name in bars:
                 values[:, at] = bars[name].to_numpy(np.float64, na_value=np.nan)
+        delisted = values[:, self.columns.index(DELISTED)]
+        delisted[delisted == 0] = np.nan  # a blank takes no room in the registry
         return values
 
     def extend(self, symbol: str, times: np.ndarray, values: np.ndarray) -> None:
