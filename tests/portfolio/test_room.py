@@ -97,10 +97,18 @@ def test_an_order_knows_no_price_that_comes_after_it(layout, settings):
     def last_order(factor):
         changed = bars.copy()
         changed.loc[119, list(PRICES)] *= factor
-        fills = portfolio(changed, weights, **settings).fills.query("symbol == 'Early' and reason != 'margin'")
+        fills = portfolio(changed, weights, **settings).fills.query("symbol == 'Early'")
         return fills.iloc[-1][["timestamp", "units", "price"]].tolist()
 
     assert last_order(1) == last_order(1.1) == last_order(0.7)
+
+
+def test_a_margin_call_at_a_later_close_sells_at_the_next_prices():
+    early = stamped(bars_of(100, 100, 100, 90, 90, 90), 15, "Asia/Tokyo")
+    late = stamped(bars_of(100, 100, 85, 85, 85, 85), 10, "America/New_York")
+    weights = np.r_[[[2, 2]], np.full((5, 2), NAN)]
+    result = portfolio(several(Early=early, Late=late), weights, max_gross=4, maintenance_margin=0.2, fee_bps=0)
+    assert result.fills.query("reason == 'margin'")["price"].tolist() == [90, 85]
 
 
 def test_days_that_overlap_are_refused_where_the_stamps_prove_it():

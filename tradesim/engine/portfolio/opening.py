@@ -61,6 +61,7 @@ def survey(variant: Variant, market: Market, slot: int, targets: Array, decides:
     rate = market.slots[slot + 1].interest if variant.groups & Group.TERMS else 0.0
     equity, margin, asked, kept, vol = account.cash, 0.0, 0.0, 0.0, 0.0
     interest = rate * account.equity if variant.groups & Group.TERMS else 0.0
+    margin_at_close = 0.0
     moment = -1
     staggered = False
     may_stick = False
@@ -76,6 +77,7 @@ def survey(variant: Variant, market: Market, slot: int, targets: Array, decides:
         else:
             size = abs(value / account.equity if math.isnan(held.order) else held.order)
             kept += size
+        margin_at_close += rules.maintenance_margin * abs(value)
         is_held = position.units != 0.0
         if market.rows[slot + 1, symbol] > row:
             cash, leg = to_the_open(variant, market, leg, debt)
@@ -91,9 +93,9 @@ def survey(variant: Variant, market: Market, slot: int, targets: Array, decides:
             interest += orders.interest(rate, -leg.event.fee - leg.event.slippage, value_at(market, leg, row), rules)
         equity, margin, vol = equity + value, margin + rules.maintenance_margin * abs(value), vol + market.bars[row].vol
     equity, vol = equity + interest, vol / market.slots[slot].listed if vol > 0.0 else 1.0
-    if staggered:  # the account has no one open, so it is judged at closes alone
+    if staggered:  # the account has no one open, so it is judged at the last closes
         equity = account.equity
-        margin = 0.0
+        margin = margin_at_close
     sizing = account.equity if execution.uses_limits(variant, market.rules[0]) else equity
     scale = fitting(asked, kept, market.rules[0])
     return Opening(equity, sizing, call_at(equity, margin), scale, debt, interest, vol, staggered, may_stick)

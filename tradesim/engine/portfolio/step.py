@@ -172,6 +172,8 @@ def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tup
 
         equity, limits = cash + value, market.rules[0]
         call = Reason.RUIN if opening.call == Reason.RUIN else call_at(equity, margin)
+        if call == Reason.MARGIN and opening.staggered:  # one market may have shut before another's close made the call
+            call = Reason.NONE
         if call != Reason.RUIN and past_limit(equity, before.peak, limits):
             call = Reason.MAX_DRAWDOWN
         if call != Reason.NONE or last:
