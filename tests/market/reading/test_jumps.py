@@ -74,7 +74,17 @@ def test_a_halving_on_heavy_volume_is_news_and_is_traded():
     bars = repriced(CALM, np.where(ROWS >= 50, 0.5, 1)).assign(volume=np.where(ROWS == 50, 2e4, 1e3))
     assert backtest(bars).equity.iloc[-1] < 6000
     with pytest.raises(InputError, match="2-for-1 on 2020-02-20"):
-        backtest(load_bars(bars.assign(volume=np.where(ROWS >= 50, 2e3, 1e3))))
+        backtest(load_bars(bars.assign(volume=1e3)))
+
+
+@pytest.mark.parametrize("ratio", [2, 1.5, 0.1])
+def test_a_split_that_the_volume_confirms_is_traded_as_one(ratio):
+    units = np.where(ROWS >= 50, ratio, 1)
+    bars = repriced(CALM, 1 / units).assign(volume=1e3 * units)
+    with pytest.warns(Notice, match="traded as splits"):
+        assert backtest(bars).equity.iloc[-1] == pytest.approx(backtest(CALM).equity.iloc[-1])
+    assert load_bars(bars)["close"].tolist() == bars["close"].tolist()
+    assert backtest(bars, vouch="splits").equity.iloc[-1] == pytest.approx(backtest(CALM).equity.iloc[-1] / ratio, 0.01)
 
 
 def test_one_symbols_swapped_open_and_close_are_swapped_back():

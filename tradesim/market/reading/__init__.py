@@ -15,7 +15,7 @@ from tradesim.errors import InputError, notify
 from tradesim.keywords import ReadKeywords
 from tradesim.market.reading.bars import make_bars
 from tradesim.market.reading.bars.doubts import note_doubts, refuse_returns
-from tradesim.market.reading.bars.jumps import check_jumps
+from tradesim.market.reading.bars.splits import with_jumps_checked
 from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.files import find_files
 from tradesim.market.reading.report import NoRows, ReadReport, Undecided, listing
@@ -103,7 +103,7 @@ def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFra
         cure = " Call .collect() on it." * hasattr(source, "collect")
         raise InputError(f"Bars must be a path or a DataFrame, not {type(source).__name__}.{cure}")
     bars = make_bars(pieces, settings, report, read_before)
-    check_jumps(bars, settings, report, read_before)
+    bars = with_jumps_checked(bars, settings, report, read_before)
     if not read_before:
         refuse_returns(bars, settings, report)
         note_doubts(bars, settings, report)
