@@ -211,12 +211,13 @@ def test_real_bars_train_and_backtest(real_data, tmp_path, name):
     path, settings = real_data / "bars" / f"{name}.parquet", {"steps": 8192, "validations": 1}
     if name == "nq_front_1m":  # a forecast for its 1.4 million bars would take a minute
         settings["forecast"] = {"mode": "off"}
+    dates = {"end": "2025-11-14"} if name == "etf20_1d_long" else {}  # after which it has unadjusted splits
     if "negative" in name:
         with pytest.raises(InputError, match="--sizing units"):
             train(path, out=tmp_path, **settings)
         settings["sizing"] = "units"
-    run = train(path, out=tmp_path, **settings, ppo={"hold_bias": 0})
-    result = tradesim.backtest(path, policy=run, start=run.summary["splits"]["validation"]["start"])
+    run = train(path, out=tmp_path, **settings, **dates, ppo={"hold_bias": 0})
+    result = tradesim.backtest(path, policy=run, start=run.summary["splits"]["validation"]["start"], **dates)
     assert np.isfinite(result.equity).all()
     assert np.isfinite(result.rewards).all()
     assert run.summary["baselines"]["buy-and-hold"]["trades"] == len(run.metrics["symbols"])
