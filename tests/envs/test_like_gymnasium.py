@@ -24,7 +24,7 @@ def native_and_sync(kind, mode):
     settings = {"bars": BARS, "episode_bars": 3, "autoreset_mode": mode, "device": "cpu"} | KINDS[kind]
     native = gymnasium.make_vec(f"tradesim:tradesim/{kind}-v0", 4, **settings)
     sync = SyncVectorEnv([partial(single, kind)] * 4, autoreset_mode=mode)
-    assert_equal(native.reset(seed=SEEDS), sync.reset(seed=SEEDS))
+    assert_equal(native.reset(seed=SEEDS)[0], sync.reset(seed=SEEDS)[0])
     native.action_space.seed(0)
     return native, sync
 

@@ -116,9 +116,7 @@ class TradingVectorEnv(VectorEnv):
         request = Request.RESTART_STAGGERED if options.get("stagger") else Request.RESTART
         self.batch.reset(np.where(chosen, request, Request.KEEP))
         views = self._arrays.read()
-        return views.observation, _masked(
-            views.every, equity=views.equity, position=views.position, shortfall=0 * views.equity
-        )
+        return views.observation, _masked(views.every, equity=views.equity, position=views.position)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         if not self._started:
@@ -130,6 +128,7 @@ class TradingVectorEnv(VectorEnv):
         if views.leg_reward is not None:
             of_step["leg_reward"] = views.leg_reward
         info = _masked(views.every, equity=views.equity, position=views.position, **of_step)
+        info["_shortfall"] = views.terminated  # it is 0 for the others
         if views.final_observation is not None:
             final = _masked(views.done, equity=views.final_equity, position=views.final_position, **of_step)
             info |= _masked(views.done, final_obs=views.final_observation, final_info=final)

@@ -27,16 +27,6 @@ class RolloutSettings(Settings):
     )
     target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, from the first five updates.")
 
-    @model_validator(mode="after")
-    def _fixed_or_controlled(self) -> Self:
-        for name in CONTROLLER_ONLY if self.fixed_steps else ():
-            if getattr(self, name) is not None:
-                raise ValueError(
-                    f"rollout.fixed_steps switches the controller off, so rollout.{name} would do nothing. "
-                    "Give only one of them"
-                )
-        return self
-
 
 class Homeostasis(Settings):
     minimum: float

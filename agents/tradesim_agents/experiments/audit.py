@@ -22,6 +22,7 @@ from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import fit
+from tradesim_agents.training.unused import check_unused
 
 MOST_BARS, FRESH_BARS = 400_000, 200_000
 FEWEST_BARS = 200  # that a control market can be split at
@@ -57,6 +58,7 @@ class Check:
 
 def audit(bars: Source, given: dict[str, Any], on_check: Callable[[str], None] = lambda name: None) -> dict[str, Any]:
     settings = TrainSettings.parse(given)
+    check_unused(settings)
     pool = None if bars is None else Pool.read(bars, settings)
     checks = []
     for name, run in _checks(pool, settings):

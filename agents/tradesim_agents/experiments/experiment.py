@@ -32,7 +32,7 @@ from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, def
 from tradesim_agents.training import plan
 from tradesim_agents.training.preparing import final_periods, note_doubts, observed
 from tradesim_agents.training.settings import TrainSettings, as_stored
-from tradesim_agents.training.unused import note_unused
+from tradesim_agents.training.unused import check_unused
 
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
 FILES = (POLICIES, EQUITY, TRIALS, BEST)
@@ -80,7 +80,7 @@ class Experiment(Generic[Chosen]):
         # Without --resume the command must say all that it said, but for what 0.1.0 took by default.
         old_defaults = OLD_DEFAULTS if before and "forecast" not in before else {}
         before = before and as_stored(before)
-        self.settings: Chosen = kind.parse(kind.overriding(before if resume else old_defaults, given))
+        self.settings: Chosen = kind.parse(before if resume else old_defaults, given)
         self.result: dict[str, Any] | None = stored.get("result")
         self.warnings: list[str] = []
         try:
@@ -96,7 +96,7 @@ class Experiment(Generic[Chosen]):
             self.simulation: Simulation = observed(pool, self.settings)
             note_doubts(self.simulation, self.settings)
             if not self._resumed:
-                note_unused(self.settings, getattr(self.settings, "search", None), bool(self.settings.fit))
+                check_unused(self.settings, getattr(self.settings, "search", None), bool(self.settings.fit))
         self.manifest: dict[str, Any] = stored if self._resumed else _new_manifest(command, bars, pool)
         self._captured = _captured_by(self.settings)
         self._must_repeat = False  # whether finished runs are kept only if `fit` gives them again

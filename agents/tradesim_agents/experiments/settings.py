@@ -70,7 +70,7 @@ class ExperimentSettings(TrainSettings):
 
     def training(self, *changes: Mapping[str, Any]) -> TrainSettings:
         ours = ({name: value for name, value in each.items() if not name.startswith(PARAMETER)} for each in changes)
-        return TrainSettings.parse(TrainSettings.overriding(TrainSettings.take(self.plain()), *ours))
+        return TrainSettings.parse(TrainSettings.take(self.plain()), *ours)
 
 
 class FoldSplit(SplitSettings):

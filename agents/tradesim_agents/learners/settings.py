@@ -229,9 +229,9 @@ class LearnerSettings(ControlSettings, EnvSettings):
         # A short rollout would cut GRPO's returns and a GRU's gradients, and might hold no rebalance. A parent is past
         # the rough first steps that it suits.
         long = self.algo == "grpo" or self.network == "gru" or self.portfolio or has_parent
-        first_steps = self.rollout.first_steps or (USUAL_ROLLOUT_STEPS if long else FEWEST_ROLLOUT_STEPS)
+        first_steps = USUAL_ROLLOUT_STEPS if long else FEWEST_ROLLOUT_STEPS
         sizes = {
-            "rollout.first_steps": None if self.rollout.fixed_steps else first_steps,
+            "rollout.first_steps": self.rollout.first_steps or (None if self.rollout.fixed_steps else first_steps),
             "num_envs": envs,
             "dqn.batch_size": self.dqn.batch_size or max(4 * envs, 256),
             "dqn.replay_size": self.dqn.replay_size or min(max(REPLAY_BYTES // (8 * observation_size), 256), 500_000),

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tradesim import runs
-from tradesim.config import read_toml
+from tradesim.config import merge, read_toml
 from tradesim.engine.settings import EnvSettings, MarketSettings
 from tradesim.errors import InputError
 from tradesim.market.feature_names import TREND_FEATURES
@@ -64,7 +64,7 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
 def create(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> LoopState:
     about = about_run(run)
     training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
-    training = TrainSettings.overriding(training, learner_of(policy)) if not policy.network.callback else {}
+    training = merge(training, learner_of(policy)) if not policy.network.callback else {}
     if training:  # or else it cannot be retrained
         training.setdefault("forecast", {"mode": "auto" if policy.layout.forecast else "off"})
     training.get("dqn", {}).pop("batch_size", None)

@@ -30,7 +30,7 @@ from tradesim.storage import damaged
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, note_doubts, observed
 from tradesim_agents.training.settings import TrainSettings, as_stored, learner_of
-from tradesim_agents.training.unused import note_unused
+from tradesim_agents.training.unused import check_unused
 
 # These do not alter what is learned, so a resumed run may change them.
 FREE_ON_RESUME = ("device", "checkpoint_seconds", "tensorboard")
@@ -62,7 +62,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
 
 def new(bars: Source, given: dict[str, Any]) -> Plan:
     settings, parent = inherit(given)
-    note_unused(settings)
+    check_unused(settings)
     pool = Pool.read(bars, settings)
     problem, splits = _problem(pool, settings, parent, None)
     libraries = ("numpy", "numba", "pandas", "gymnasium", "torch")

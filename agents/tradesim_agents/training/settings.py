@@ -55,7 +55,7 @@ class RunOptions(Settings):
 def as_stored(config: dict[str, Any]) -> dict[str, Any]:
     """Settings that were stored before there was a forecast go on as 0.1.0 trained."""
     old = {} if "forecast" in config else {"patience": 0, "rollout.first_steps": 2048, "ppo.hold_bias": 3.5}
-    return TrainSettings.overriding(merge({"forecast": {"mode": "off"}, "average": False}, old, config))
+    return merge({"forecast": {"mode": "off"}, "average": False}, old, config)
 
 
 def learner_of(policy: "Policy") -> dict[str, Any]:

@@ -1,12 +1,10 @@
-"""Tells the user of settings that will have no effect.
-
-They are not refused, because one config file may serve several learners.
-"""
+"""Finds settings that would have no effect, before new work begins. Stored work resumes whatever it was given."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tradesim.errors import notify
+from tradesim.errors import InputError, notify
+from tradesim_agents.control.settings import CONTROLLER_ONLY
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.training.settings import TrainSettings
 
@@ -25,14 +23,23 @@ OF_AGENTS = (
 )
 
 
-def note_unused(settings: TrainSettings, search: Mapping[str, Any] | None = None, has_fit: bool = False) -> None:
-    """Give a notice of what was set, or is in a sweep's `search`, and is read by nothing."""
+def check_unused(settings: TrainSettings, search: Mapping[str, Any] | None = None, has_fit: bool = False) -> None:
+    """Check what was set, and what is in a sweep's `search`.
+
+    Settings that contradict each other are refused. Others get a notice, since one file may serve several learners.
+    """
     search = search or {}
     changed = [
         name
         for name, field in TrainSettings.leaves()
         if name in search or (name not in FILLED_IN and settings.lookup(name) != field.default)
     ]
+    for name in CONTROLLER_ONLY:
+        if {"rollout.fixed_steps", f"rollout.{name}"} <= set(changed):
+            raise InputError(
+                f"rollout.fixed_steps switches the controller off, so rollout.{name} would do nothing. "
+                "Give only one of them."
+            )
     if has_fit:
         _note(changed, OF_AGENTS, "fit replaces tradesim's own agent")
         return

@@ -13,8 +13,8 @@ from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.settings import SweepSettings
 from tradesim_agents.online.settings import OnlineSettings
-from tradesim_agents.training.settings import TrainSettings, as_stored
-from tradesim_agents.training.unused import note_unused
+from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.unused import check_unused
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS = planted_signal(1000, 0.3, seed=0)
@@ -69,14 +69,11 @@ def test_a_search_takes_no_boolean_for_a_number():
 )
 def test_a_setting_that_nothing_reads_is_pointed_out(given, more, expected):
     with noting(said := [], repeat=False):
-        note_unused(TrainSettings.parse(given), **more)
+        check_unused(TrainSettings.parse(given), **more)
     assert [expected in each for each in said] == [True] * bool(expected)
 
 
 def test_a_stored_first_length_gives_way_to_a_fixed_one(tmp_path):
-    stored = TrainSettings().plain() | {"rollout": {"fixed_steps": 512, "first_steps": 256}}  # as 0.2.0 wrote it
-    assert TrainSettings.parse(as_stored(stored)).rollout.plain() == {"fixed_steps": 512}
-
     (tmp_path / "manifest.json").touch()
     (tmp_path / "config.toml").write_text(tomli_w.dumps(RULE | {"rollout": {"first_steps": 256}}))
     flags = "--config", tmp_path / "config.toml", "--set", "rollout.fixed_steps=512", "--out", tmp_path / "next"
