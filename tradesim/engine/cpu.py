@@ -14,7 +14,7 @@ from tradesim import threads
 from tradesim.compiling import compiled, index, rule, typed_for
 from tradesim.engine.kinds import episodes_of
 from tradesim.engine.reward import pay
-from tradesim.engine.tables import Array, Cursor, Fault, Market, Output, State, Value, Variant
+from tradesim.engine.tables import Array, Autoreset, Cursor, Fault, Market, Output, State, Value, Variant
 
 LEGS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
 LOOK_AHEAD = 8  # envs
@@ -54,13 +54,17 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
     @rule
     def refuse(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
         """Find a fault before any env moves, so that the caller can mend it and step again."""
-        first = len(actions)
-        for env in range(len(actions)):  # it never leaves early, and so is vectorised
-            sound = fault(index(env), market, autoreset, actions, state.cursor) == Fault.NONE
-            first = min(first, len(actions) if sound else env)
-        if first < len(actions):
-            out.fault[0], out.fault[1] = fault(index(first), market, autoreset, actions, state.cursor), first
-        return first < len(actions)
+        suspect = autoreset == Autoreset.DISABLED
+        # This loop never leaves early and, as under SAME_STEP, reads only the actions. So it is vectorised.
+        for env in range(len(actions)):
+            suspect |= fault(index(env), market, Autoreset.SAME_STEP, actions, state.cursor) != Fault.NONE
+        if suspect:
+            for env in range(len(actions)):
+                problem = fault(index(env), market, autoreset, actions, state.cursor)
+                if problem != Fault.NONE:
+                    out.fault[0], out.fault[1] = problem, env
+                    return True
+        return False
 
     # Numba's cache key pickles this with all that it names, so it must name no intrinsic: each process numbers its own.
     @rule

@@ -80,7 +80,7 @@ def reset_env(
 
 @rule
 def fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Array) -> Fault:
-    if cursor[env, Cursor.ENDED]:  # an env that is restarting takes no action
+    if autoreset != Autoreset.SAME_STEP and cursor[env, Cursor.ENDED]:  # an env that is restarting takes no action
         return Fault.NEEDS_RESET if autoreset == Autoreset.DISABLED else Fault.NONE
     return Fault.NONE if is_action(market, market.rules[0], actions[env]) else Fault.BAD_ACTION
 

@@ -69,7 +69,7 @@ def reset_env(
 
 @rule
 def fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Array) -> Fault:
-    if cursor[env, Cursor.ENDED]:  # an env that is restarting takes no action
+    if autoreset != Autoreset.SAME_STEP and cursor[env, Cursor.ENDED]:  # an env that is restarting takes no action
         return Fault.NEEDS_RESET if autoreset == Autoreset.DISABLED else Fault.NONE
     bad = False
     for symbol in range(actions.shape[1]):
