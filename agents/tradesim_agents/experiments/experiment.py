@@ -92,7 +92,8 @@ class Experiment(Generic[Chosen]):
         if self.settings.fit and self.result is None and not getattr(self.settings.fit, "value", None):
             raise InputError(f"Code is never stored. To go on with {folder}, give its fit= again, from Python.")
         with noting(self.warnings):
-            pool = Pool.read(source if resume and bars is None and source != "sample" else bars, self.settings)
+            wanted = source if resume and bars is None and source != "sample" else bars
+            pool = Pool.reread(wanted, self.settings, digest) if self._resumed else Pool.read(wanted, self.settings)
             self.simulation: Simulation = observed(pool, self.settings)
             note_doubts(self.simulation, self.settings)
             if not self._resumed:

@@ -18,6 +18,7 @@ from tradesim.evaluation.backtest import warn_of_misuse
 from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool, Source
+from tradesim.market.reading.growing import FeedStamps
 from tradesim.policies.loading import Undescribed, load_policy
 from tradesim.policies.policy import Policy
 from tradesim_agents import signals
@@ -132,11 +133,12 @@ def _arrivals(bars: Source, trader: Intake, received: list[int]) -> Iterator[pd.
     feed = (
         PipeFeed(source, settings, trader.faults) if piped else FileFeed(source, settings, trader.faults, trader.state)
     )
+    stamps = FeedStamps(settings, trader.state.bar_ns)
     with closing(feed):
         heard = time.monotonic()
         while not (received or feed.ended or trader.past_end):
             if (arrived := feed.poll()) is not None:
-                yield arrived
+                yield stamps.at_open(arrived)
                 heard = time.monotonic()
             elif settings.idle_seconds and time.monotonic() - heard > settings.idle_seconds:
                 break
