@@ -58,14 +58,22 @@ def test_crsp_returns_adjust_its_prices(read, header, settings):
     assert backtest(traded, symbol="10001", fee_bps=0).equity.iloc[-1] == pytest.approx(11_000)
 
 
+@pytest.mark.parametrize("code", ["10001.0", '"10,001"'])
+def test_a_code_that_a_spreadsheet_has_formatted(read, code):
+    assert set(read(CRSP.replace("10001", code))["symbol"]) == {"10001", "10002"}
+
+
 def test_crsp_returns_need_no_prices(read):
     bars = read("PERMNO,date,RET\n1,20200102,0.1\n1,20200103,-66\n1,20200106,-1\n2,20200102,0.5\n")
     assert bars["close"].tolist() == pytest.approx([110, 0, 150])
     assert bars["delisted"].tolist() == [False, True, False]
 
 
-def test_a_table_of_monthly_percentages(read):
-    bars = read(MONTHS, returns="percent")
+@pytest.mark.parametrize(
+    "below", ["", "\n Annual Returns: January-December\n,Small,Big\n2020, 5.0, 3.0\n\nCopyright\n"]
+)
+def test_a_table_of_monthly_percentages(read, below):
+    bars = read(MONTHS + below, returns="percent")
     assert closes(bars, "Small") == pytest.approx([110, 55, 66])
     assert closes(bars, "Big") == pytest.approx([99, 100.98])
     assert bars["timestamp"].iloc[-1] == pd.Timestamp("2020-03-01", tz="UTC")
@@ -88,6 +96,7 @@ def test_one_column_of_returns(read, content, settings):
 @pytest.mark.parametrize(
     ("content", "settings", "message"),
     [
+        (MONTHS.replace("20.00", "about 20"), {"returns": "percent"}, "about 20' at line 6"),
         (MONTHS, {}, "look like returns.*--returns percent"),
         (MONTHS, {"returns": "fraction"}, "below -100%.*line 5.*--returns percent"),
         ("date,symbol,return\n2024-01-02,A,10\n2024-01-03,A,-50\n", {}, "holds returns.*--returns"),

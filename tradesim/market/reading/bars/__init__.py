@@ -11,7 +11,6 @@ from tradesim.market.reading.bars.order import sort_bars
 from tradesim.market.reading.bars.rates import funding_paid_once, refuse_filled_funding, refuse_percent_rates
 from tradesim.market.reading.bars.returns import has_returns, priced
 from tradesim.market.reading.bars.stamps import stamped_at_open
-from tradesim.market.reading.bars.units import in_one_unit
 from tradesim.market.reading.report import ReadReport, listing
 from tradesim.market.reading.values import Piece
 from tradesim.market.settings import ReadSettings
@@ -31,7 +30,7 @@ def make_bars(pieces: list[Piece], settings: ReadSettings, report: ReadReport, r
     if has_returns(bars):  # compounding needs the rows in order, and the checks need prices
         bars = checked(with_delistings(priced(sort_bars(bars, report), report), report), report)
     else:
-        bars = checked(with_delistings(bars, report), report, sort_bars, in_one_unit)
+        bars = checked(with_delistings(bars, report), report, sort=True)
     if len(bars) < 2:
         raise report.error("too few bars: there is 1, and at least 2 are needed.")
     if not read_before and "open" not in (settings.columns or ()):

@@ -143,7 +143,7 @@ def _with_volume_adjusted_once(bars: pd.DataFrame, report: ReadReport) -> pd.Dat
     codes = symbol_codes(bars)
     as_written = (bars["volume"] * bars["close"] / real_close(bars)).to_numpy()
     evidence = np.zeros(len(bars))
-    for row in np.flatnonzero(sizes):
+    for row in np.flatnonzero(sizes).tolist():
         near = np.arange(max(row - VOLUME_BARS, 0), min(row + VOLUME_BARS, len(bars)))
         near = near[(codes[near] == codes[row]) & (as_written[near] > 0)]
         before, after = as_written[near[near < row]], as_written[near[near >= row]]

@@ -1,11 +1,12 @@
 """Refuse bars that are wrong, and repair those whose meaning is plain. Every repair is counted."""
 
-from collections.abc import Callable
 from itertools import permutations
 
 import numpy as np
 import pandas as pd
 
+from tradesim.market.reading.bars.order import sort_bars
+from tradesim.market.reading.bars.units import in_one_unit
 from tradesim.market.reading.columns.column import share_outside
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import delisted_rows, in_symbol_with, price_arrays, symbol_codes, symbol_starts
@@ -23,18 +24,17 @@ MIN_SAMPLE_BARS, SAMPLE_BARS = 29, 500  # of each symbol, that show whether its 
 SWAPPED = "Are the columns swapped? Name them with --columns."
 
 
-Step = Callable[[pd.DataFrame, ReadReport], pd.DataFrame]
-
-
-def checked(bars: pd.DataFrame, report: ReadReport, *steps: Step) -> pd.DataFrame:
-    """Return sound bars. The `steps` run once placeholders are gone, and before each bar's range is checked."""
-    if not _all_sound(bars):
+def checked(bars: pd.DataFrame, report: ReadReport, sort: bool = False) -> pd.DataFrame:
+    """Return sound bars. With `sort` they are put in order too, which lets prices in another unit be found."""
+    if not (sound := _all_sound(bars)):
         for name, prices in zip(PRICES, price_arrays(bars), strict=True):
             _refuse(np.isnan(prices), f"{name} is missing (NaN)", bars, report)
             _refuse(np.isinf(prices), f"{name} is infinite", bars, report)
-        steps = (_drop_holidays, _replace_zeros, *steps, _closes_alone_if_adjusted, _widen_ranges)
-    for step in steps:
-        bars = step(bars, report)
+        bars = _replace_zeros(_drop_holidays(bars, report), report)
+    if sort:
+        bars = in_one_unit(sort_bars(bars, report), report, sound)
+    if not sound:
+        bars = _widen_ranges(_closes_alone_if_adjusted(bars, report), report)
     return _check_others(bars, report)
 
 

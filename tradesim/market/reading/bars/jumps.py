@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.periods import DAY_NS, Period
+from tradesim.market.reading.bars.checks import BLOCK_ROWS
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.bars.units import has_event, unit_steps
 from tradesim.market.reading.report import ReadReport, listing, show_time
@@ -48,11 +49,15 @@ def refuse_breaks(bars: pd.DataFrame, jumps: list[Jump], report: ReadReport) -> 
 def find_jumps(bars: pd.DataFrame) -> list[Jump]:
     """Return the large gaps from a close to its symbol's next open."""
     open_, close = bars["open"].to_numpy(), bars["close"].to_numpy()
-    with np.errstate(all="ignore"):
-        gap = close[:-1] / open_[1:]
+    found = [np.empty(0, int)]
+    for start in range(1, len(bars), BLOCK_ROWS):
+        opens = open_[start : start + BLOCK_ROWS]
+        with np.errstate(all="ignore"):
+            gap = close[start - 1 : start - 1 + len(opens)] / opens
+        found.append(start + np.flatnonzero((gap > MIN_JUMP) | (gap < 1 / MIN_JUMP)))
     starts = symbol_starts(bars)
     ends = np.append(starts[1:], len(bars))
-    rows = np.setdiff1d(np.flatnonzero((gap > MIN_JUMP) | (gap < 1 / MIN_JUMP)) + 1, starts)
+    rows = np.setdiff1d(np.concatenate(found), starts)
     rows = rows[(open_[rows] > 0) & (close[rows - 1] > 0) & ~delisted_rows(bars)[rows]][:MAX_JUMPS]
     symbols = starts.searchsorted(rows, "right") - 1
     return [Jump(int(row), range(starts[at], ends[at])) for row, at in zip(rows, symbols, strict=True)]

@@ -71,8 +71,8 @@ def with_jumps_checked(
             suspects = {jump: ratio for jump, ratio in suspects.items() if jump not in sure}
 
     if suspects and not read_before:
-        can_adjust = "adj_close" in bars or column_for(bars, "pre_close") or column_for(bars, "adj_factor")
-        can_adjust = can_adjust or (SPLIT not in bars and column_for(bars, "split"))
+        roles = ["adj_close", "pre_close", "adj_factor"] + ["split"] * (SPLIT not in bars)
+        can_adjust = any(column_for(bars, role) for role in roles)
         cure = "Read it with adjust=True" if can_adjust else "Use adjusted prices, or leave those dates out"
         report.note(f"{_describe(bars, suspects)}. The prices are left as they are. {cure}.")
     return bars

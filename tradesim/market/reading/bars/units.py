@@ -5,13 +5,13 @@ import pandas as pd
 
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import delisted_rows, first_rows, last_rows, price_arrays, symbol_codes
+from tradesim.market.reading.schema import delisted_rows, first_rows, last_rows, symbol_codes, symbol_starts
 from tradesim.market.settings import CONTRACT, PRICES
 
 POWERS = (2, 3)  # of ten, between two units of one currency
 TOLERANCE = 0.1  # in log10: the bar's own move may be up to about 25%
 MIN_RATIO = 10 ** (min(POWERS) - TOLERANCE)
-BLOCK_ROWS = 32_768
+RUN_ROWS = 256
 
 
 def unit_steps(ratios: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray:
@@ -22,10 +22,32 @@ def unit_steps(ratios: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray:
         return np.where(np.isin(np.abs(powers), POWERS) & (np.abs(logs - powers) <= tolerance), powers, 0)
 
 
-def in_one_unit(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return sorted bars with each price that leaves its symbol's unit, and comes back, converted to that unit."""
-    if "jumps" in report.trusted or not _may_mix_units(bars):
+def in_one_unit(bars: pd.DataFrame, report: ReadReport, sound: bool) -> pd.DataFrame:
+    """Return sorted bars with each price that leaves its symbol's unit, and comes back, converted to that unit.
+
+    In `sound` bars every price is known to lie between the low and the high.
+    """
+    if "jumps" in report.trusted or not len(suspects := _suspect_symbols(bars, sound)):
         return bars
+    rows = np.flatnonzero(np.isin(symbol_codes(bars), suspects))
+    changed = np.zeros(len(bars), bool)
+    converted = {}
+    for name, powers in _powers(bars.iloc[rows]).items():
+        if powers.any():
+            changed[rows] |= powers != 0
+            converted[name] = bars[name].to_numpy(copy=True)
+            converted[name][rows] /= 10**powers
+    report.count(
+        "prices are 100 or 1,000 times too high or too low in {rows}, as when pounds stand among pence, and are "
+        "converted to their neighbours' unit. --trust jumps leaves them as they are.",
+        bars,
+        changed,
+    )
+    return bars.assign(**converted) if converted else bars
+
+
+def _powers(bars: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Return, for each column of prices, the power of ten by which each row is off."""
     powers = {name: _stretch_powers(bars, name) for name in bars.columns.intersection(["close", "adj_close"])}
     close = bars["close"].to_numpy() / 10 ** powers["close"]
     # A price that is far from the close, but near the close before, belongs to a real crash.
@@ -37,31 +59,24 @@ def in_one_unit(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
             is_off = (own != 0) & (unit_steps(price / before, 2 * TOLERANCE) == own)
             with_close = np.abs(np.log10(price / bars["close"].to_numpy())) < 1
             powers[name] = np.where(is_off, own, powers["close"] * with_close)
-    changed = np.logical_or.reduce([power != 0 for power in powers.values()])
-    report.count(
-        "prices are 100 or 1,000 times too high or too low in {rows}, as when pounds stand among pence, and are "
-        "converted to their neighbours' unit. --trust jumps leaves them as they are.",
-        bars,
-        changed,
-    )
-    return bars.assign(**{name: bars[name] / 10**power for name, power in powers.items() if power.any()})
+    return powers
 
 
-def _may_mix_units(bars: pd.DataFrame) -> bool:
-    """A quick test, which nearly all sound bars fail."""
-    columns = price_arrays(bars) + [bars[name].to_numpy() for name in bars.columns.intersection(["adj_close"])]
-    codes = symbol_codes(bars)
-    for start in range(0, len(bars), BLOCK_ROWS):
-        rows = slice(max(start - 1, 0), start + BLOCK_ROWS)
-        block = [column[rows] for column in columns]
-        if max(map(np.max, block)) < MIN_RATIO * min(map(np.min, block)) and len(block) == len(PRICES):
-            continue
-        same_symbol = codes[rows][1:] == codes[rows][:-1]
-        pairs = [(prices, block[3]) for prices in block[:3]]
-        pairs += [(prices[1:] * same_symbol, prices[:-1] * same_symbol) for prices in block[3:]]
-        if any(((one > MIN_RATIO * other) | (other > MIN_RATIO * one)).any() for one, other in pairs):
-            return True
-    return False
+def _suspect_symbols(bars: pd.DataFrame, sound: bool) -> np.ndarray:
+    """Return the codes of the symbols whose prices span two units within a short run of bars. This test is quick."""
+    starts = np.union1d(symbol_starts(bars), np.arange(0, len(bars), RUN_ROWS))
+    codes = symbol_codes(bars)[starts]
+    groups = [(["high"], ["low"]) if sound else (PRICES, PRICES)]
+    groups += [(["adj_close"], ["adj_close"])] if "adj_close" in bars else []
+    spans_two = np.zeros(len(starts), bool)
+    for upper, lower in groups:
+        top = np.fmax.reduce([np.fmax.reduceat(bars[name].to_numpy(), starts) for name in upper])
+        bottom = np.fmin.reduce([np.fmin.reduceat(bars[name].to_numpy(), starts) for name in lower])
+        # The unit may also change just where one run follows another.
+        across = np.fmax(top[1:], top[:-1]) > MIN_RATIO * np.fmin(bottom[1:], bottom[:-1])
+        spans_two |= top > MIN_RATIO * bottom
+        spans_two[1:] |= across & (codes[1:] == codes[:-1])
+    return np.unique(codes[spans_two])
 
 
 def _stretch_powers(bars: pd.DataFrame, name: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tradesim.errors import suggest
 from tradesim.market.reading.columns.column import Column, described
 from tradesim.market.reading.columns.headerless import guess_names
-from tradesim.market.reading.columns.returns import close_as_returns, name_returns
+from tradesim.market.reading.columns.returns import close_as_returns, first_table, name_returns
 from tradesim.market.reading.columns.roles import Roles, find_roles
 from tradesim.market.reading.columns.times import find_times
 from tradesim.market.reading.columns.wide import stack_if_wide
@@ -27,8 +27,9 @@ class LabelledTable(NamedTuple):
 
 
 def label_columns(table: RawTable, settings: ReadSettings, report: ReadReport) -> LabelledTable:
-    if not (rows := len(table)):
+    if not len(table):
         raise NoRows(f"{table.name} has no rows of bars.")
+    rows = len(table := first_table(table, report))
     columns = [Column(at, *pair) for at, pair in enumerate(zip(table.names, table.columns, strict=True))]
     stacked = stack_if_wide(columns, table.name, settings, report)
     columns = stacked or columns

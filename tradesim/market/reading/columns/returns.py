@@ -1,11 +1,30 @@
 """Which columns hold returns, and in what unit."""
 
+import re
+from dataclasses import replace
+
 from tradesim.market.reading.columns.column import Column, ranked
 from tradesim.market.reading.notation.names import fits, key
+from tradesim.market.reading.notation.times import YEAR_MONTH
 from tradesim.market.reading.report import ReadReport
+from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.settings import DELISTING_RETURN, PRICES, RETURNS, ReadSettings
 
 RETURNS_CURE = "Give their unit with --returns fraction or --returns percent."
+
+
+def first_table(table: RawTable, report: ReadReport) -> RawTable:
+    """Ken French's files put more tables, such as yearly returns, under the first. Each repeats the header."""
+    if len(table.columns) < 2 or table.first_line is None or table.names[0] or not table.names[1]:
+        return table
+    if not re.fullmatch(YEAR_MONTH, str(table.columns[0].iloc[0]).strip()):
+        return table
+    is_header = (table.columns[1].str.strip() == table.names[1]).to_numpy(bool, na_value=False)
+    if not is_header.any():
+        return table
+    stop = int(is_header.argmax())
+    report.note(f"another table starts at line {table.first_line + stop}. Only the first is read.")
+    return replace(table, columns=[cells.iloc[:stop] for cells in table.columns], last_field=None)
 
 
 def is_crsp(columns: list[Column]) -> bool:
@@ -37,8 +56,8 @@ def name_returns(
     prices = [given["close"]] if "close" in given else ranked(columns, "close") + ranked(columns, "adj_close")
     has_prices = bool(prices) or any("close" in key(column.name) for column in columns)
     if not settings.returns and not crsp:
-        if column := given.get(RETURNS) or (named[0] if named and not has_prices else None):
-            raise report.error(f"{column.name!r} holds returns, not prices. {RETURNS_CURE}")
+        if unread := given.get(RETURNS) or (named[0] if named and not has_prices else None):
+            raise report.error(f"{unread.name!r} holds returns, not prices. {RETURNS_CURE}")
         return roles
     if "close" in given and not fits(given["close"].name, "close") and (settings.returns or not named):
         roles.setdefault(RETURNS, given["close"])

@@ -34,8 +34,8 @@ def _fractions(column: Column, unit: str, mark: str, report: ReadReport) -> pd.S
     cells = column.cells
     values, unreadable = parse_numbers(cells, mark)
     if unreadable.any():
-        # A letter stands for a missing return, and a word is a repeated header.
-        unreadable[unreadable] = cells[unreadable].astype("str").str.contains(r"^\W*\d").to_numpy(bool)
+        # A letter stands for a missing return. Text with digits in it is a number gone wrong.
+        unreadable[unreadable] = cells[unreadable].astype("str").str.contains(r"\d").to_numpy(bool)
         refuse_text(cells, unreadable, "the return", report)
     values = values.mask(values.isin(MISSING_CODES[unit]))
     if unit == "percent":

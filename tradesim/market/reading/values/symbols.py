@@ -1,5 +1,6 @@
 """Each row's symbol, as a category."""
 
+import re
 import unicodedata
 
 import numpy as np
@@ -11,6 +12,7 @@ from tradesim.market.reading.columns.roles import Roles
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL
 
+_DRESSED_CODE = re.compile(r"\d{4,}\.0|\d{1,3}(,\d{3})+")  # a numeric code, as a spreadsheet may show it
 SHARE_SERIES = ("EQ", "BE", "BZ", "SM", "ST", "SZ")  # a share moves between these and stays the same share
 
 
@@ -49,6 +51,7 @@ def _as_categories(cells: pd.Series, report: ReadReport) -> pd.Series:
     codes, labels = pd.factorize(cells) if symbols is None else (symbols.codes, symbols.categories)
     names = [str(int(name) if isinstance(name, float) and name.is_integer() else name).strip() for name in labels]
     names = [unicodedata.normalize("NFC", name) for name in names]  # an accent has two encodings
+    names = [re.sub(r",|\.0+", "", name) if _DRESSED_CODE.fullmatch(name) else name for name in names]
     categories = pd.Index(sorted(set(names) - {""}), dtype="str")
     if symbols is None or not categories.equals(labels) or labels.dtype != "str" or symbols.ordered:
         codes = np.append(categories.get_indexer(names), -1).astype(np.min_scalar_type(-len(categories) - 1))[codes]
