@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 
 import tradesim
 from tradesim.evaluation import leaks
@@ -93,6 +94,8 @@ def run_planted(markets: int, count: int, first_seed: int) -> None:
 
 def run_real(folder: Path, first_seed: int) -> None:
     for path in sorted(folder.glob("*.parquet")):
+        if "close" not in pyarrow.parquet.read_schema(path).names:
+            continue
         bars = tradesim.load_bars(path, adjust=True).iloc[:MOST_BARS, :7]
         bars = bars.assign(symbol=bars["symbol"].cat.remove_unused_categories())
         settings = {"fee_bps": 0} | ({"sizing": "units"} if bars["low"].min() <= 0 else {})

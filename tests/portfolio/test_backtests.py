@@ -173,8 +173,9 @@ def test_weights_resampled_onto_their_periods_first_bar_are_no_edge(real_data, n
     closes = wide(frame := tradesim.load_bars(real_data / "bars" / f"{name}.parquet"))
     ranks = closes.resample(every, label="left", closed="left").last().pct_change(bars).rank(axis=1, pct=True)
     weights = ((ranks > 0.8) * 1.0 - (ranks <= 0.2)) / 12
-    result = portfolio(frame, weights[weights.index.isin(closes.index)])
-    assert result.assessment["artefacts"][0]["kind"] == "look-ahead"
+    on_every_bar = portfolio(frame, weights.reindex(closes.index, method="ffill").fillna(0))
+    assert portfolio(frame, weights).metrics["sharpe"] < 1.5 < 3 < on_every_bar.metrics["sharpe"]
+    assert on_every_bar.assessment["artefacts"][0]["kind"] == "look-ahead"
 
 
 def test_the_baselines_weigh_as_they_are_named():
@@ -242,8 +243,9 @@ def test_rebalancing_on_the_bounce_between_bid_and_ask_is_no_edge():
 
     bars = several(A=closes(0.06), B=closes(0.06), **{name: closes(0, 0.1) for name in "CDEFGHIJKLMNOP"})
     weights = 0.5 + random_weights(bars, size=1e-3, keeping=0)[["A", "B"]]
-    assert portfolio(bars, weights, fee_bps=0, vouch="bounce").verdict == "edge"
-    assert [artefact["kind"] for artefact in portfolio(bars, weights, fee_bps=0).assessment["artefacts"]] == ["bounce"]
+    assessment = portfolio(bars, weights, fee_bps=0).assessment
+    assert assessment["net_return"]["p_value"] < 0.01
+    assert (assessment["verdict"], "average holdings" in assessment["summary"]) == ("no-edge", True)
 
 
 def test_the_commands_write_a_panel_and_backtest_it(tmp_path):

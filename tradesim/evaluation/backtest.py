@@ -84,7 +84,7 @@ def _matched(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Sim
         return Simulation.observed(Pool.read(bars, settings), settings), actor
     if settings.portfolio and is_weights(policy):
         pool = Pool.read(bars, settings)
-        return Simulation.build(pool, settings, None), Weights(table_of(pool, policy, settings.timezone), "targets")
+        return Simulation.build(pool, settings, None), Weights(table_of(pool, policy, settings), "targets")
     pool, targets = from_column(bars, settings, named[7:]) if named else from_array(bars, settings, policy)
     simulation, script = Simulation.build(pool, settings, None), named[7:] or "targets"
     if settings.portfolio:
@@ -104,8 +104,8 @@ def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None
     if seen := [str(replace(period, zone=pool.zone)) for period in policy.seen if any(map(period.overlaps, traded))]:
         after = stamp(max(period.end for period in policy.seen) + DAY_NS, pool.zone)
         notify(
-            f"These bars overlap the policy's training or validation dates ({'; '.join(seen)}), so the result is "
-            f"not out of sample. Use --start {after:%Y-%m-%d} or later."
+            f"These bars overlap the dates that the policy was trained on or chosen by ({'; '.join(seen)}), so the "
+            f"result is not out of sample. Use --start {after:%Y-%m-%d} or later."
         )
     if not 0.8 < pool.bar_ns / policy.layout.bar_ns < 1.25:
         learned, given = map(show_length, (policy.layout.bar_ns, pool.bar_ns))

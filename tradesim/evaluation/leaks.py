@@ -1,7 +1,7 @@
 """Does a column know later returns too well to be true? No test can prove that one does not: these find the gross."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,11 @@ from tradesim.market.pool import Pool
 
 PLAUSIBLE = 0.3  # a rank correlation of 0.1 with the next bar is already a superb real signal
 PLAUSIBLE_WHEN_RARE = 0.6  # a column that seldom speaks or changes does so when a signal is at its strongest
+# The correlation that a column's changes may have with a later return, when `_slope_ratio` is under each value.
+# That ratio is 2 for an honest signal that lasts one bar, and near 0 for a slow indicator that is shifted early.
+PLAUSIBLE_WHEN_FRESH = {0.3: 0.06, 1.0: PLAUSIBLE}
+FRESH_BARS = 16  # Leaks that reach further are found among `REACHES`.
+FRESH_RUNS = (5, 23)  # the rest of a day, in bars of four hours and of one
 BEYOND_ANY = 0.85
 HORIZONS = (5, 10, 20, 40, 100)
 PLAUSIBLE_SHARE = 0.22  # of a column's news, that later returns explain; that signal's is 0.01
@@ -71,8 +76,9 @@ class Future:
         trends = [self._scores(self._shifted(past[bars], 1)) for bars in (1, 5, 20)]
         self.surprises = self._news(self._scores(self.moves[1]), trends)
 
-    def known_to(self, column: np.ndarray) -> Prediction:
-        """`column` has a value for each row of the pool."""
+    def known_to(self, column: np.ndarray, sources: Iterable[np.ndarray] = ()) -> Prediction:
+        """`column` has a value for each row of the pool. `sources` are other columns that it may be made from."""
+        next_surprises = self._next_surprises(sources)
         predictions = [Prediction("the next bar's return", 0.0, False)]
         for form in self.forms(column):
             ranks = form.rank()
@@ -82,6 +88,7 @@ class Future:
                 views += [(fresh, groups, PLAUSIBLE_WHEN_RARE) for groups in self.groupings[:2]]
             predictions += [self._predicts(*view, *outcome) for view in views for outcome in self.ranks]
             predictions += [*self._predicts_when_it_speaks(form), *self._knows_its_period(form)]
+            predictions += self._is_too_fresh(form, next_surprises)
             predictions += [*self._made_of_later_returns(form, 1), *self._made_of_later_returns(form, 2)]
         best = _best(predictions)
         return replace(best, outcome=f"{best.outcome}, hedged with the other symbols,") if self.relative else best
@@ -129,17 +136,66 @@ class Future:
     def _knows_its_period(self, form: pd.Series) -> Iterator[Prediction]:
         """A figure for a day or a month that is stamped on its first bar, as `resample` does, changes with what that
         period will bring, though its level may say little."""
-        changes = form - self._shifted(form, 1)
-        changes = changes.where(changes.abs() > 1e-9 * form.abs().max())
+        changes = self._changes(form)
         if len(gaps := np.diff(np.unique(self.ticks[changes.notna()]))) < FEWEST_ROWS:
             return
         period = np.quantile(gaps, 0.1)
         if period >= 3 and np.mean((period <= gaps) & (gaps <= 1.2 * period)) >= 0.25:  # it keeps to a schedule
-            bars = min(HORIZONS, key=lambda horizon: abs(math.log(horizon / period)))
-            outcome = f"the next {bars} bars' return"
-            (value,), (count,) = correlations(changes.rank(), self.ranks[outcome, bars], self.groupings[0])
+            bars = round(period)
+            later = ((self._shifted(self.close, -bars) - self.close) / self.price).rank()
+            (value,), (count,) = correlations(changes.rank(), later, self.groupings[0])
             if abs(value) > PLAUSIBLE + 3 / math.sqrt(max(count, 1) if self.relative else len(gaps)):
-                yield Prediction(f"{outcome} after each change (was it resampled?)", float(value), True)
+                outcome = f"the next {bars} bars' return after each change (was it resampled?)"
+                yield Prediction(outcome, float(value), True)
+
+    def _is_too_fresh(self, form: pd.Series, next_surprises: dict[str, np.ndarray]) -> Iterator[Prediction]:
+        """Find a slow column whose changes foretell one later return, while its level says little.
+
+        An honest signal's latest value holds all that it knows, so its previous value adds nothing.
+        A slow indicator that is shifted early has changes that are made of a return still to come.
+        In a regression of that return on both values, the previous one then cancels the latest.
+        Smoothing an honest fast signal does that too, so returns that a visible source explains are not counted.
+        """
+        previous = self._shifted(form, 1)
+        change = self._changes(form)
+        if change.count() < FEWEST_ROWS:
+            return
+        levels = np.nan_to_num(form - form.groupby(self.pieces).transform("mean"))
+        steps = np.nan_to_num(change)
+        known_moves = [self._shifted(self.moves[1], lag) for lag in range(3)]
+
+        # The direction of a change says more than its size, when the column is a rank or takes only a few values.
+        for news in (self._news(change, [previous, *known_moves]), self._scores(np.sign(change))):
+            rows = np.flatnonzero(news)
+            # Symbols that change together are one sample, unless their common move is hedged away.
+            samples = len(rows) if self.relative else len(np.unique(self.ticks[rows]))
+            chance = 4 / math.sqrt(max(samples, 1))
+            for outcome, later in next_surprises.items():
+                # Changes come in wild times, so the returns are measured against their size on those very rows.
+                products = news[rows] * later[rows]
+                correlation = float(products.sum() / (np.linalg.norm(products) * math.sqrt(len(rows)) or 1))
+                for max_ratio, plausible in PLAUSIBLE_WHEN_FRESH.items():
+                    if abs(correlation) > plausible + chance and _slope_ratio(levels, steps, later) < max_ratio:
+                        cause = "after each change (was it shifted or resampled?)"
+                        yield Prediction(f"{outcome} {cause}", correlation, True)
+
+    def _next_surprises(self, sources: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the part of each of the next few returns, and of a few runs of them, that nothing honest foresaw.
+
+        That is what neither earlier returns nor the `sources` explain. A source that knows too much is not used.
+        """
+        padded = np.r_[self.surprises, np.zeros(max(FRESH_BARS, *FRESH_RUNS))]
+        ahead = np.lib.stride_tricks.sliding_window_view(padded, len(self.surprises))
+        outcomes = {"the next bar's return": ahead[1]}
+        outcomes |= {f"the return {bars} bars later": ahead[bars] for bars in range(2, FRESH_BARS + 1)}
+        outcomes |= {f"the next {bars} bars' return": ahead[1 : bars + 1].sum(axis=0) for bars in FRESH_RUNS}
+
+        scores = (self._scores(self.forms(column)[0]) for column in sources)
+        honest = np.array([each for each in scores if abs(np.mean(each * ahead[1])) < PLAUSIBLE_WHEN_RARE])
+        if not len(honest):
+            return outcomes
+        fit = np.linalg.pinv(honest @ honest.T) @ honest
+        return {outcome: later - (fit @ later) @ honest for outcome, later in outcomes.items()}
 
     def _made_of_later_returns(self, form: pd.Series, memory: int) -> Iterator[Prediction]:
         """A wide centred window says little of any one return, but half of each change in it comes from later ones.
@@ -172,6 +228,11 @@ class Future:
             left[known] = residuals if residuals.std() > 1e-9 else np.nan  # or nothing but rounding is left
         return self._scores(pd.Series(left))
 
+    def _changes(self, form: pd.Series) -> pd.Series:
+        """Return each change of value, and NaN where there is none beyond rounding."""
+        changes = form - self._shifted(form, 1)
+        return changes.where(changes.abs() > 1e-9 * form.abs())
+
     def _shifted(self, values: pd.Series, bars: int) -> pd.Series:
         return values.groupby(self.pieces).shift(bars)
 
@@ -190,8 +251,15 @@ def futures(pool: Pool, stretches: Iterable[range], portfolio: bool) -> list[Fut
     ]
 
 
-def known_to(views: Iterable[Future], column: np.ndarray) -> Prediction:
-    return _best(future.known_to(column) for future in views)
+def known_to(views: Iterable[Future], column: np.ndarray, sources: Sequence[np.ndarray] = ()) -> Prediction:
+    return _best(future.known_to(column, sources) for future in views)
+
+
+def _slope_ratio(levels: np.ndarray, steps: np.ndarray, returns: np.ndarray) -> float:
+    """Return the slope of the returns on a column's level, over their slope on its latest change."""
+    level_slope = abs(levels @ returns) / (levels @ levels or 1)
+    step_slope = abs(steps @ returns) / (steps @ steps or 1)
+    return float(level_slope / step_slope) if step_slope else math.inf
 
 
 def _best(predictions: Iterable[Prediction]) -> Prediction:
@@ -199,15 +267,23 @@ def _best(predictions: Iterable[Prediction]) -> Prediction:
 
 
 def correlations(one: pd.Series, other: pd.Series, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In each group, over the rows that both have, and how many those are. 0 where either is constant."""
-    x, y = one.to_numpy(), other.to_numpy()
-    known, size = ~(np.isnan(x) | np.isnan(y)), groups[-1] + 1
-    x, y, groups = x[known], y[known], groups[known]
-    counts = np.bincount(groups, minlength=size)
-    x, y = (series - (np.bincount(groups, series, size) / counts.clip(1))[groups] for series in (x, y))
-    product = np.bincount(groups, x * y, size)
-    spread = np.bincount(groups, x * x, size) * np.bincount(groups, y * y, size)
-    return np.divide(product, np.sqrt(spread), out=np.zeros(size), where=(spread > 0) & (counts >= FEWEST_ROWS)), counts
+    """Return the correlation of two series of ranks in each group, and the number of rows that both have there.
+
+    The groups are runs of rows, numbered from 0. The correlation is 0 where either series is constant.
+    """
+    firsts = groups.searchsorted(np.arange(groups[-1] + 1))
+    known = ~np.isnan(one.to_numpy() + other.to_numpy())
+    x = np.where(known, one.to_numpy(), 0)
+    y = np.where(known, other.to_numpy(), 0)
+    counts = np.add.reduceat(known, firsts, dtype=int)
+    sum_x, sum_y, sum_xy, sum_xx, sum_yy = (np.add.reduceat(each, firsts) for each in (x, y, x * y, x * x, y * y))
+
+    covariance = counts * sum_xy - sum_x * sum_y
+    variance_x = counts * sum_xx - sum_x**2
+    variance_y = counts * sum_yy - sum_y**2
+    varies = (variance_x > 1e-12 * sum_x**2) & (variance_y > 1e-12 * sum_y**2) & (counts >= FEWEST_ROWS)
+    spread = np.sqrt(np.abs(variance_x * variance_y))
+    return np.divide(covariance, spread, out=np.zeros(len(firsts)), where=varies), counts
 
 
 def user_features(names: Iterable[str]) -> list[str]:

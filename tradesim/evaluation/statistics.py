@@ -9,6 +9,7 @@ import numpy as np
 
 DRAWS = 4000
 MOST_BLOCKS = 250
+MIN_STARTS_IN_BLOCK = 100
 NORMAL = NormalDist()
 
 
@@ -72,13 +73,19 @@ class Bootstrap:
     def __init__(self, bars: int) -> None:
         self.blocks = min(math.isqrt(bars), MOST_BLOCKS)
         self.length = bars // self.blocks
-        self._starts = np.random.default_rng(0).integers(bars, size=(DRAWS, self.blocks))
+        # Long blocks begin only at every so many bars. That changes little, and keeps the sums in the CPU's cache.
+        self._stride = max(self.length // MIN_STARTS_IN_BLOCK, 1)
+        self._starts = np.random.default_rng(0).integers(bars // self._stride, size=(DRAWS, self.blocks))
 
     def means(self, series: np.ndarray) -> np.ndarray:
         """(1 + DRAWS,): the series' own mean, then its mean in each resampled history."""
-        running = np.r_[0.0, series, series[: self.length]].cumsum()
-        sums = running[self.length :] - running[: -self.length]
-        return np.r_[series.mean(), sums[self._starts].mean(1) / self.length]
+        firsts = self._stride * np.arange(len(series) // self._stride)
+        cells = np.add.reduceat(series, firsts)
+        cells_in_block = self.length // self._stride
+        running = np.r_[0.0, cells, cells[:cells_in_block]].cumsum()
+        block_sums = running[cells_in_block:] - running[:-cells_in_block]
+        bars_in_block = cells_in_block * len(series) / len(cells)
+        return np.r_[series.mean(), block_sums.take(self._starts).mean(1) / bars_in_block]
 
     def p_value(self, estimates: np.ndarray) -> float:
         """One-sided, against zero or less, for a statistic laid out as `means` gives it.

@@ -23,8 +23,8 @@ COSTS = (
 )
 
 
-def delayed(targets: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.zeros_like(targets[:1]), targets[:-1]])
+def delayed(targets: np.ndarray, bars: int = 1) -> np.ndarray:
+    return np.concatenate([np.zeros_like(targets[:bars]), targets[:-bars]])
 
 
 def with_costs(simulation: Simulation, multiple: float) -> Simulation:

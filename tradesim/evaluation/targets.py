@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.engine.settings import EnvSettings
 from tradesim.errors import InputError, notify
+from tradesim.evaluation.row_times import Placement, Timeline, note_waits, place_rows
 from tradesim.market.pool import Pool, Source
 from tradesim.market.reading import read_with_report
-from tradesim.market.settings import ReadSettings, find_zone
+from tradesim.market.settings import ReadSettings
 
 _COLUMN = "policy_targets"
 
@@ -21,7 +23,7 @@ def from_column(bars: Source, settings: ReadSettings, name: str) -> tuple[Pool, 
     return pool, pool.column(name)
 
 
-def from_array(bars: Source, settings: ReadSettings, policy: Any) -> tuple[Pool, np.ndarray]:
+def from_array(bars: Source, settings: EnvSettings, policy: Any) -> tuple[Pool, np.ndarray]:
     try:
         values = np.asarray(policy, np.float64)
     except (TypeError, ValueError):
@@ -67,7 +69,7 @@ def _in_order(bars: Source, settings: ReadSettings, values: np.ndarray) -> tuple
     return pool, values
 
 
-def _by_time(pool: Pool, settings: ReadSettings, values: np.ndarray, labels: pd.Index) -> np.ndarray:
+def _by_time(pool: Pool, settings: EnvSettings, values: np.ndarray, labels: pd.Index) -> np.ndarray:
     levels = sorted(map(labels.get_level_values, range(labels.nlevels)), key=lambda level: not holds_times(level))
     if not holds_times(levels[0]) or len(levels) > 2 or not labels.is_unique:
         raise InputError(
@@ -75,10 +77,34 @@ def _by_time(pool: Pool, settings: ReadSettings, values: np.ndarray, labels: pd.
             "time and symbol, with no label twice. To take it in row order, pass its .to_numpy()."
         )
     times = pd.DatetimeIndex(levels[0])
-    times = (times if times.tz else times.tz_localize(find_zone(settings.timezone or "UTC"))).tz_convert("UTC")
-    ours = pd.MultiIndex.from_arrays([times.as_unit("ns"), *(level.astype(str) for level in levels[1:])])
-    theirs = pd.MultiIndex.from_frame(pool.frame[["timestamp", "symbol"][: len(levels)]])
-    return np.r_[values, np.nan][ours.get_indexer(theirs)]
+    # Without a level of symbols, every symbol gets all the rows.
+    symbol_rows = pd.RangeIndex(len(times)).groupby(levels[1].astype(str)) if len(levels) > 1 else None
+    targets = np.full(len(pool), np.nan)
+    is_noted = False
+    for symbol, (name, bars) in enumerate(zip(pool.symbols, pool.slices(), strict=True)):
+        rows = slice(None) if symbol_rows is None else symbol_rows.get(name)
+        if rows is None:
+            continue
+        timeline = Timeline.of_symbol(pool, symbol)
+        placement = place_rows(times[rows], timeline, settings)
+        targets[bars] = _on_bars(values[rows], times[rows], placement, len(timeline.opens), settings.portfolio)
+        if placement.waits.any() and not is_noted:
+            note_waits(times[rows], placement, timeline)
+            is_noted = True
+    return targets
+
+
+def _on_bars(
+    values: np.ndarray, times: pd.DatetimeIndex, placement: Placement, bars: int, is_portfolio: bool
+) -> np.ndarray:
+    """Return a value for each of one symbol's bars, or NaN where the Series gives none."""
+    is_used = placement.is_coarse | placement.is_own_bar | placement.waits
+    order = np.flatnonzero(is_used)[times[is_used].argsort()]
+    targets = pd.Series(values[order]).groupby(placement.bars[order].clip(min=0)).last().reindex(range(bars))
+    # A target stands until the next. In a portfolio, NaN already means that.
+    if placement.is_coarse and not is_portfolio:
+        targets = targets.ffill().fillna(0)
+    return targets.to_numpy()
 
 
 def holds_times(level: pd.Index) -> bool:

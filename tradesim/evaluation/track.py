@@ -80,8 +80,3 @@ class Track:
     def stakes(self, first: np.ndarray) -> np.ndarray:
         """The equity behind the segments that these entries start."""
         return first["boundary"]
-
-    def leanings(self, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How far its decisions, and its orders, go with the move into the bar that they were made at."""
-        orders, targets = self.orders, self.tape.decisions
-        return (targets - targets.mean()) * moves[:-1], np.sign(orders["held"]) * moves[orders["step"] - 1]

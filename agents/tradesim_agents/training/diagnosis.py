@@ -69,15 +69,14 @@ def _percent(value: float) -> str:
 
 
 def up_to_date(result: dict[str, Any]) -> dict[str, Any]:
-    """A stored result, with a verdict that can be believed. One from 0.1.0 has none, or an unchecked one."""
-    if "artefacts" in result:
+    """Return a stored result with a verdict that can be believed. An `edge` from before today's tests is withdrawn."""
+    if "timing" in result:
         return result
-    notify(
-        "This result is from tradesim 0.1.0, which ruled out no artefacts. docs/upgrading.md says what to run again."
-    )
+    release = "0.2.0" if "artefacts" in result else "0.1.0"
+    notify(f"This result is from tradesim {release}, whose verdict had fewer tests. CHANGELOG.md says what to rerun.")
     if result.get("verdict", "edge") != "edge":
         return result
-    summary = "Inconclusive: this result has not been checked for artefacts. Run it again, or backtest its policy."
+    summary = "Inconclusive: this result has not passed all of today's tests. Run it again, or backtest its policy."
     return {"reasons": [], **result, "verdict": "inconclusive", "summary": summary}
 
 

@@ -95,11 +95,13 @@ def test_a_stored_edge_from_before_the_checks_is_not_repeated(tmp_path):
     bars = written(planted_signal(3000, 0.5, seed=0), tmp_path / "bars.parquet")
     carry_out("walk-forward", bars, out := tmp_path / "out", folds=2, seeds=1)
     manifest = runs.read_manifest(out)
-    assert manifest["result"].pop("artefacts") == []
     assert manifest["result"]["verdict"] == "edge"
-    (out / runs.MANIFEST).write_text(json.dumps(manifest))
-    again = result_of("walk-forward", "--resume", "--out", out)
-    assert (again["verdict"], "0.1.0" in again["notices"][-1]) == ("inconclusive", True)
+    for missing, release in (("timing", "0.2.0"), ("artefacts", "0.1.0")):
+        del manifest["result"][missing]
+        (out / runs.MANIFEST).write_text(json.dumps(manifest))
+        again = result_of("walk-forward", "--resume", "--out", out)
+        assert again["verdict"] == "inconclusive"
+        assert release in again["notices"][-1]
 
 
 def test_validation_counts_financing_among_the_costs():

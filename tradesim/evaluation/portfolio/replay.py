@@ -166,9 +166,3 @@ class LegTrack(Track):
 
     def stakes(self, first: np.ndarray) -> np.ndarray:
         return self.capital[first["step"] - 1]
-
-    def leanings(self, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Going back to a weight buys after a fall, though the decision is the same. So only the orders tell."""
-        orders, before = self.orders, self.orders["step"] - 1
-        leaning = orders["units"] * orders["price"] * self.rules.multiplier / self.capital[before] * moves[before]
-        return leaning, leaning

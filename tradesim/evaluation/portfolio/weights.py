@@ -8,10 +8,10 @@ import pandas as pd
 
 from tradesim.engine.portfolio.episodes import MOST_TARGET
 from tradesim.errors import InputError, notify, suggest
+from tradesim.evaluation.row_times import Timeline, note_waits, place_rows
 from tradesim.evaluation.targets import holds_times
-from tradesim.market.periods import DAY_NS, calendar_slots
 from tradesim.market.pool import Pool
-from tradesim.market.settings import find_zone
+from tradesim.market.settings import ReadSettings
 from tradesim.policies.actor import Actor, Course, Situation
 
 
@@ -60,7 +60,7 @@ def is_weights(policy: Any) -> bool:
     return is_by_symbol(policy) or isinstance(policy, pd.DataFrame) or getattr(policy, "ndim", 0) == 2
 
 
-def table_of(pool: Pool, policy: Any, timezone: str | None) -> np.ndarray:
+def table_of(pool: Pool, policy: Any, settings: ReadSettings) -> np.ndarray:
     """(slots, symbols), from a dict of fixed weights or a table of times by symbols."""
     shape = len(pool.calendar.times), len(pool.symbols)
     if is_by_symbol(policy):
@@ -75,13 +75,8 @@ def table_of(pool: Pool, policy: Any, timezone: str | None) -> np.ndarray:
     if not holds_times(policy.index) or policy.columns.nlevels > 1 or policy.empty:
         cure = "pandas.to_datetime on its index" if policy.index.inferred_type == "string" else ".pivot"
         raise InputError(f"A table of weights needs times as its index, and a column for each symbol. Try {cure}.")
-    columns, slots, values = _columns(pool, policy.columns), _slots(pool, policy.index, timezone), _numbers(policy)
-    if len(np.unique(slots)) < len(slots):  # symbols whose bars of one date have different stamps
-        groups = pd.DataFrame(values).groupby(slots)
-        if (twice := groups.count() > 1).any(axis=None):
-            at, column = np.argwhere(twice.to_numpy())[0]
-            raise InputError(f"There are two weights for {pool.describe_slot(twice.index[at], columns[column])}.")
-        slots, values = twice.index.to_numpy(), groups.last().to_numpy()
+    columns = _columns(pool, policy.columns)
+    slots, values = _latest_in_each_slot(pool, policy, columns, settings)
     if len(columns) < shape[1]:  # a symbol that is left out is not held
         values = np.c_[values, np.where(np.isnan(values).all(axis=1), np.nan, 0)]
     sources = np.full(shape[1], len(columns))
@@ -115,22 +110,32 @@ def _columns(pool: Pool, names: pd.Index) -> np.ndarray:
     return columns
 
 
-def _slots(pool: Pool, labels: pd.Index, timezone: str | None) -> np.ndarray:
-    """By a bar's own stamp or, for daily and slower bars, by its date alone."""
-    times, calendar = pd.DatetimeIndex(labels).as_unit("ns"), pool.calendar
-    zone = find_zone(timezone or pool.zone or "UTC")
-    exact = times if times.tz else times.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
-    slots = np.r_[calendar.stamp_slots, -1][pd.Index(calendar.stamps).get_indexer(exact.asi8)]
-    if pool.is_daily:
-        days, hours = np.divmod(times.tz_localize(None).asi8, DAY_NS)
-        by_date = pd.Index(calendar_slots(calendar.days, pool.bar_ns)).get_indexer(calendar_slots(days, pool.bar_ns))
-        slots = np.where((slots < 0) & (hours == 0), by_date, slots)  # a time of day might be after the next open
-    if len(lost := np.flatnonzero(slots < 0)):
+def _latest_in_each_slot(
+    pool: Pool, weights: pd.DataFrame, columns: np.ndarray, settings: ReadSettings
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the slots at whose closes rows become known, and each symbol's latest weight in those rows."""
+    values = _numbers(weights)
+    timeline = Timeline.of_portfolio(pool)
+    placement = place_rows(weights.index, timeline, settings)
+    if len(misplaced := np.flatnonzero(placement.is_misplaced)):
         raise InputError(
-            f"The weights' time {labels[lost[0]]} matches no bar ({len(lost):,} of {len(slots):,} do not). Stamp each "
-            f"row as the bar at whose close it is decided. The bars run from {pool.span}."
+            f"The weights' time {weights.index[misplaced[0]]} matches no bar ({len(misplaced):,} of {len(weights):,} "
+            f"do not). Stamp each row as the bar at whose close it is decided. The bars run from {pool.span}."
         )
-    return slots
+    note_waits(weights.index, placement, timeline)
+    if len(np.unique(placement.bars)) == len(weights):
+        return placement.bars, values
+
+    # A weekend's rows may follow Friday's, but two rows that name one bar contradict each other.
+    table = pd.DataFrame(values)
+    is_repeated = placement.is_own_bar | weights.index.duplicated(keep=False)
+    twice = table[is_repeated].groupby(placement.bars[is_repeated]).count() > 1
+    if twice.any(axis=None):
+        row, column = np.argwhere(twice.to_numpy())[0]
+        raise InputError(f"There are two weights for {pool.describe_slot(twice.index[row], columns[column])}.")
+    order = weights.index.argsort()
+    latest = table.iloc[order].groupby(placement.bars[order]).last()
+    return latest.index.to_numpy(), latest.to_numpy()
 
 
 def _checked(targets: np.ndarray, now: Situation) -> np.ndarray:

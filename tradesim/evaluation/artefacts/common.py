@@ -1,0 +1,78 @@
+"""What the checks for artefacts share."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tradesim.engine.legs import Reason
+from tradesim.evaluation.evidence import Evidence, Trial, is_significant
+from tradesim.evaluation.track import Track
+from tradesim.market.reading.report import listing
+
+# The share of the profit that an artefact must explain. Any amount would tip a result that barely passes.
+MATERIAL = 0.1
+# An artefact that is measured only roughly is blamed if it explains this share of the gross gain from timing.
+MOST = 0.75
+
+
+class Artefact(NamedTuple):
+    name: str  # what `vouch` takes
+    kind: str
+    reason: str  # the cause and the cure
+    in_brief: str  # ends the sentence "It made money, but ..."
+
+
+def blame(kind: str, in_brief: str, reason: str) -> Artefact:
+    """Return an artefact that `vouch` knows by its kind."""
+    return Artefact(kind, kind, f"{reason} If the profit is real, use --vouch {kind}.", in_brief)
+
+
+def takes_the_edge(trial: Trial, rest: Evidence) -> bool:
+    """Return whether `rest` fails a test that the result passed, and a material share of the profit is gone."""
+    passed = [(before, after) for before, after in zip(trial.evidence, rest, strict=True) if is_significant(before)]
+    fails = not all(is_significant(after) for _, after in passed)
+    shrinks = any(after["bps"] < (1 - MATERIAL) * before["bps"] for before, after in passed)
+    return fails and shrinks
+
+
+def without_price_errors(trial: Trial, errors: np.ndarray) -> Evidence:
+    """Return the tests without these changes of price. There is one for each row of the pool, from the close before."""
+
+    def money(leg: Track) -> np.ndarray:
+        units_before = np.r_[0.0, leg.per_bar("held")[:-1]]
+        return units_before * leg.rules.multiplier * errors[leg.rows.start : leg.rows.stop]
+
+    return trial.without(money, errors)
+
+
+def by_bar(leg: Track, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    """Return the sum of the amounts in each of the leg's bars."""
+    return np.bincount(steps, amounts, len(leg.rows))
+
+
+def forced_exits(leg: Track) -> np.ndarray:
+    """Return the fills that the policy did not order, such as stops."""
+    entries = leg.entries
+    return entries[(entries["reason"] > Reason.RESIZE) & (entries["units"] != 0)]
+
+
+def relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return the change over the mean of both prices, so that a move and its undoing cancel."""
+    level = np.abs(before)
+    level += np.abs(after)
+    level[level == 0] = 1
+    return 2 * (after - before) / level
+
+
+def moves_into(prices: np.ndarray) -> np.ndarray:
+    """Return the relative change into each price. The first is 0."""
+    return np.r_[0.0, relative_change(prices[:-1], prices[1:])]
+
+
+def t_statistic(values: np.ndarray) -> float:
+    """Return the sum, in standard errors of a sum of values that could as well have the other sign."""
+    return float(values.sum() / (np.linalg.norm(values) or 1))
+
+
+def symbol_names(trial: Trial, symbols: list[int]) -> str:
+    return listing([trial.simulation.pool.symbols[symbol] for symbol in symbols], 4)

@@ -1,0 +1,195 @@
+"""An edge that is gone a bar later, and that the latest prices explain, cannot be told from how the bars were made.
+
+Averaged closes, the bid-ask bounce, opens from the past and bars that overlap all make the next return follow from the
+latest ones. This check does not need to know which of them it has met. It tells them apart only to suggest a cure.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.evaluation.artefacts.common import (
+    MOST,
+    Artefact,
+    blame,
+    by_bar,
+    forced_exits,
+    moves_into,
+    relative_change,
+    symbol_names,
+    t_statistic,
+)
+from tradesim.evaluation.artefacts.predictions import Predictions
+from tradesim.evaluation.evidence import Evidence, Trial
+from tradesim.evaluation.track import Track
+
+PART = 0.25  # of the gross gain from timing. Losing this much counts, if what is left is no edge.
+LONGER_DELAYS = (2, 4)  # bars. Trades can keep to one side of the spread for that long.
+FADED = 0.6  # the mean share of the gross gain that those delays take from a signal with a half-life of two bars
+SMOOTHED = 0.3  # No traded price has returns with an autocorrelation above this.
+LEANING = 0.5  # of the gross gain from timing, that the move before must amount to for a bounce
+FALSE_OPENS = -0.3  # the correlation of a bar's gap with its move from open to close
+
+
+class Bounce(NamedTuple):
+    symbols: list[int]
+    spread_bps: float
+
+
+def check(trial: Trial) -> Artefact | None:
+    is_short_lived = _is_gone(trial, trial.delayed_by(1)) or _fades_quickly(trial)
+    # Heavy smoothing drags each move out over many bars, so in those symbols a delay proves nothing.
+    suspected = list(trial.symbol_rows) if is_short_lived else _smoothed_symbols(trial)
+    if not suspected:
+        return None
+
+    predictions = Predictions.fit(trial.simulation, {symbol: trial.symbol_rows[symbol] for symbol in suspected})
+    rest = trial.without(lambda leg: _money_from(leg, predictions.from_all_prices))
+    bounce = _bounce(trial) if is_short_lived else None
+    if not bounce and not _is_gone(trial, rest):
+        return None
+    artefact = _diagnose(trial, predictions, bounce)
+    return None if "last-bar" in (trial.simulation.settings.vouch or ()) else artefact
+
+
+def _is_gone(trial: Trial, rest: Evidence) -> bool:
+    lost = trial.share_lost(rest)
+    return lost >= MOST or (lost >= PART and not rest.passes)
+
+
+def _fades_quickly(trial: Trial) -> bool:
+    return bool(np.mean([trial.share_lost(trial.delayed_by(bars)) for bars in LONGER_DELAYS]) >= FADED)
+
+
+def _smoothed_symbols(trial: Trial) -> list[int]:
+    smoothed = []
+    for symbol, rows in trial.symbol_rows.items():
+        moves = moves_into(trial.simulation.market.bars["open"][rows])
+        if _correlation(moves[:-1], moves[1:]) > SMOOTHED:
+            smoothed.append(symbol)
+    return smoothed
+
+
+def _value_after_order(leg: Track) -> np.ndarray:
+    """Return the position's value at each bar's open, once that bar's order has filled."""
+    exits = forced_exits(leg)
+    units = leg.per_bar("held") - by_bar(leg, exits["step"], exits["units"])
+    return units * leg.rules.multiplier * np.abs(leg.bars["open"])
+
+
+def _money_from(leg: Track, returns: np.ndarray) -> np.ndarray:
+    """Return what the leg makes of these returns, which run from each of the pool's opens to the next."""
+    return _value_after_order(leg) * returns[leg.rows.start : leg.rows.stop]
+
+
+def _bps_from(trial: Trial, returns: np.ndarray) -> float:
+    return trial.mean_bps(lambda episode: episode.over_legs(lambda leg: _money_from(leg, returns)))
+
+
+def _bounce(trial: Trial) -> Bounce | None:
+    """Find positions that gain what the price has just lost, in prices that tend to undo their last move.
+
+    A fill at a price that is briefly wrong shows that error twice: in the move before it, and in the move after.
+    This holds even where the policy knows the true price from elsewhere, which no regression on the bars can show.
+    """
+    pool = trial.simulation.pool
+    moves = np.zeros(len(pool))
+    for rows in trial.symbol_rows.values():
+        moves[rows] = moves_into(trial.simulation.market.bars["open"][rows])
+    views = [moves]
+    if len(trial.symbol_rows) > 1:  # A move that all the symbols share can hide it.
+        _, times = np.unique(pool.clock, return_inverse=True)
+        market = np.bincount(times, moves) / np.bincount(times)
+        # If some symbols lag the others, the market has momentum, and it is that which reverses their relative moves.
+        if t_statistic(market[:-1] * market[1:]) < 3:
+            views.append(moves - market[times])
+
+    for view in views:
+        # Many short symbols may show together what none does alone, and one may show what the others would hide.
+        alone = [leg for leg in trial.legs if _buys_reversals([leg], view, errors=3)]
+        legs = trial.legs if _buys_reversals(trial.legs, view, errors=2.5) else alone
+        symbols = sorted({leg.symbol for leg in legs})
+        bouncing = np.zeros(len(pool))
+        for symbol in symbols:
+            rows = trial.symbol_rows.get(symbol, slice(0))
+            bouncing[rows] = view[rows]
+        if symbols and -_bps_from(trial, bouncing) >= LEANING * trial.gross_timing_bps:
+            # Roll (1984): the covariance of successive moves is minus the square of half the spread.
+            covariance = float(bouncing[1:] @ bouncing[:-1]) / int(np.count_nonzero(bouncing))
+            return Bounce(sorted({leg.symbol for leg in alone}) or symbols, 2e4 * np.sqrt(max(-covariance, 0)))
+    return None
+
+
+def _buys_reversals(legs: Iterable[Track], moves: np.ndarray, errors: float) -> bool:
+    """Return whether the positions go against the last move, and whether moves reverse where positions are taken."""
+    leanings, reversals, times = [], [], []
+    for leg in legs:
+        targets = leg.tape.decisions[:-1] - leg.tape.decisions.mean()
+        fills = slice(leg.rows.start + 1, leg.rows.stop - 1)
+        move_before = moves[fills]  # into the open at which the decision fills
+        move_after = moves[fills.start + 1 : fills.stop + 1]
+        leanings.append(targets * move_before)
+        reversals.append(np.abs(targets) * move_before * move_after)
+        times.append(leg.simulation.pool.clock[fills])
+
+    # Symbols move together, so each time counts as one sample.
+    samples = pd.factorize(np.concatenate(times))[0]
+    leaning, reversal = (t_statistic(np.bincount(samples, np.concatenate(each))) for each in (leanings, reversals))
+    return leaning < -3 and reversal < -errors
+
+
+def _diagnose(trial: Trial, predictions: Predictions, bounce: Bounce | None) -> Artefact:
+    finding = "The profit is short-lived, and the latest prices explain it."
+    if symbols := _symbols_with_false_opens(trial):
+        return blame(
+            "opens",
+            "its opens may not be prices that could be traded",
+            f"{finding} The bars{_of(trial, symbols)} undo the gap that they open with, so the opens may not be "
+            "prices that could be traded, as in Heikin-Ashi bars or a column that lags. "
+            "Give the true opens, or only the closes with `columns`.",
+        )
+    if bounce:
+        return blame(
+            "bounce",
+            "it may be the bounce between bid and ask",
+            f"The profit may be the bounce between bid and ask: the closes{_of(trial, bounce.symbols)} swing as under "
+            f"a spread of {bounce.spread_bps:.3g} bp, and the orders buy at its bottom and sell at its top. "
+            "Set spread_bps, or use mid prices.",
+        )
+    if _bps_from(trial, predictions.from_own_prices) < _bps_from(trial, predictions.from_all_prices) / 2:
+        return blame(
+            "overlap",
+            "it may trade on other symbols' bars before they have closed",
+            f"{finding} Symbols follow each other's last move, so their bars may overlap in time, or some prices may "
+            "be older than their stamps. Use bars that close at the same moment, or shift the targets one bar later.",
+        )
+    return blame(
+        "last-bar",
+        "that may come from how the bars were made",
+        f"{finding} Closes that are averaged, smoothed or late seem to have momentum, and cannot be traded. "
+        "Use each bar's last traded price as its close, and its first as its open.",
+    )
+
+
+def _symbols_with_false_opens(trial: Trial) -> list[int]:
+    symbols = []
+    for symbol, rows in trial.symbol_rows.items():
+        bars = trial.simulation.market.bars[rows]
+        gaps = relative_change(bars["close"][:-1], bars["open"][1:])
+        if _correlation(gaps, relative_change(bars["open"], bars["close"])[1:]) < FALSE_OPENS:
+            symbols.append(symbol)
+    return symbols
+
+
+def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    """Return the correlation, moved three standard errors toward 0. It is 0 if either series is constant."""
+    one = one - one.mean()
+    other = other - other.mean()
+    value = (one @ other) / (np.linalg.norm(one) * np.linalg.norm(other) or 1)
+    return float(np.sign(value) * max(abs(value) - 3 / np.sqrt(len(one)), 0))
+
+
+def _of(trial: Trial, symbols: list[int]) -> str:
+    return f" of {symbol_names(trial, symbols)}" if len(trial.simulation.pool.symbols) > 1 else ""

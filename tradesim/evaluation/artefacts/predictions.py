@@ -1,0 +1,109 @@
+"""The part of each return that the latest prices predict, by a regression for each symbol."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tradesim.engine.simulation import Simulation
+from tradesim.evaluation.artefacts.common import moves_into, relative_change
+from tradesim.market.pool import Pool
+
+LAGS = 8  # An error in one close takes several returns to show in full.
+PEER_LAGS = 3  # bars by which one symbol may be late, beside another
+MAX_PEERS = 24  # series of other symbols' prices. With more symbols than this, each series is a group's mean.
+BARS_PER_PREDICTOR = 20  # so that overfitting takes at most a twentieth of a true signal
+
+
+class Peer(NamedTuple):
+    """The running sum of the returns of one symbol, or of a group's mean."""
+
+    times: np.ndarray  # when each bar opened
+    levels: np.ndarray  # 0, and then the sum up to each bar's close
+
+    def move_before(self, times: np.ndarray) -> np.ndarray:
+        """Return the move of the bars that opened before each time, and since the last. Some may not have closed."""
+        levels = self.levels[self.times.searchsorted(times)]
+        return np.diff(levels, prepend=levels[0])
+
+
+class Predictions(NamedTuple):
+    """For each of the pool's rows, the predicted return from its open to the next, less the symbol's mean."""
+
+    from_own_prices: np.ndarray
+    from_all_prices: np.ndarray
+
+    @classmethod
+    def fit(cls, simulation: Simulation, symbol_rows: dict[int, slice]) -> Self:
+        pool = simulation.pool
+        peers = _peers(pool)
+        predictions = cls(np.zeros(len(pool)), np.zeros(len(pool)))
+        for rows in symbol_rows.values():
+            bars = simulation.market.bars[rows]
+            returns = np.r_[moves_into(bars["open"])[1:], 0.0]
+            room = len(bars) // BARS_PER_PREDICTOR
+            peer_moves = [peer.move_before(pool.times[rows]) for peer in peers]
+            if len(peer_moves) > room // 2:
+                peer_moves = [np.mean(peer_moves, axis=0)]
+            lags = range(min(PEER_LAGS, room // 2 // len(peer_moves)) or 1) if peers else ()
+            peer_moves = [_lagged(moves, lag) for lag in lags for moves in peer_moves]
+            own_prices = list(islice(_own_predictors(bars), max(room - len(peer_moves), 2)))
+
+            predicted = _regress(returns, own_prices)
+            predictions.from_own_prices[rows] = predicted
+            predictions.from_all_prices[rows] = _regress(returns, own_prices + peer_moves) if peers else predicted
+        return predictions
+
+
+def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield what is known of a symbol as each bar opens. The most telling come first."""
+    moves = moves_into(bars["close"])
+    last_move = _lagged(moves, 1)
+    yield last_move
+    yield np.r_[0.0, relative_change(bars["close"][:-1], bars["open"][1:])]
+    yield _lagged(moves, 2)
+    for price in ("open", "high", "low"):
+        yield _lagged(relative_change(bars[price], bars["close"]), 1)
+    # These two let small and large moves have effects of their own.
+    yield np.sign(last_move)
+    yield last_move.clip(-2 * moves.std(), 2 * moves.std())
+    for lag in range(3, LAGS + 1):
+        yield _lagged(moves, lag)
+
+
+def _lagged(values: np.ndarray, bars: int) -> np.ndarray:
+    return np.concatenate([np.zeros(bars), values])[: len(values)]
+
+
+def _regress(values: np.ndarray, predictors: list[np.ndarray]) -> np.ndarray:
+    """Return the least-squares fit, without its intercept."""
+    table = np.array(predictors)
+    table -= table.mean(axis=1, keepdims=True)
+    products = table @ table.T
+    sizes = np.sqrt(products.diagonal()).clip(min=1e-12)
+    coefficients = np.linalg.lstsq(products / np.outer(sizes, sizes), table @ values / sizes, rcond=1e-10)[0]
+    return coefficients / sizes @ table
+
+
+def _peers(pool: Pool) -> list[Peer]:
+    if len(pool.symbols) == 1:
+        return []
+    close = pool.column("close")
+    moves = np.concatenate([moves_into(close[rows]) for rows in pool.slices()])
+    slices = list(pool.slices())
+    if len(slices) <= MAX_PEERS:
+        return [_mean_of(pool, moves, [rows]) for rows in slices]
+
+    # Symbols whose prices are the freshest foretell the market's next move, so they are grouped by how well they do.
+    market = _mean_of(pool, moves, slices)
+    next_market_move = np.r_[np.diff(market.levels)[1:], 0.0]
+    leads = [np.mean(moves[rows] * next_market_move[market.times.searchsorted(pool.times[rows])]) for rows in slices]
+    groups = np.array_split(np.argsort(leads), MAX_PEERS)
+    return [_mean_of(pool, moves, [slices[symbol] for symbol in group]) for group in groups]
+
+
+def _mean_of(pool: Pool, moves: np.ndarray, members: list[slice]) -> Peer:
+    times, places = np.unique(np.concatenate([pool.times[rows] for rows in members]), return_inverse=True)
+    sums = np.bincount(places, np.concatenate([moves[rows] for rows in members]))
+    return Peer(times, np.r_[0.0, sums.cumsum() / len(members)])

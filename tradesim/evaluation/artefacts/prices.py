@@ -1,0 +1,168 @@
+"""Changes of price that are not what they seem: interest, missing delisting returns, splits and bad ticks."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tradesim.engine.tables import Group
+from tradesim.evaluation.artefacts.common import (
+    MOST,
+    Artefact,
+    blame,
+    moves_into,
+    symbol_names,
+    takes_the_edge,
+    without_price_errors,
+)
+from tradesim.evaluation.evidence import Trial
+from tradesim.market.calendar import delisting_rows
+from tradesim.market.periods import YEAR_NS
+from tradesim.market.reading.bars.doubts import suspected_splits
+from tradesim.market.reading.report import listing
+
+CASH_VOLATILITY = 0.02  # a year. Bills have about 0.003, and bonds of two years about 0.015.
+CASH_SHARPE = 1.5  # that holding the symbol has, with no rate taken off
+DELISTING_RETURNS = {"been worthless": -1.0, "been taken over at a premium of 50%": 0.5}
+MAX_FEED_LAG = 3  # bars that a symbol may lack at the end of the file, without having been delisted
+TICK_WINDOW = 41  # the bars round each one that show what an ordinary move is
+BAD_CLOSE_MOVES = 3.0  # mean absolute moves, both there and back. One bar in 7,000 of a Gaussian walk passes this.
+BAD_WICK_RANGES = 1.5  # mean ranges of a bar, beyond its open and close
+
+
+def interest(trial: Trial) -> Artefact | None:
+    """Blame symbols that behave like cash. Their rate changes slowly, so even timing them earns only interest."""
+    market = trial.simulation.market
+    errors = np.zeros(len(market.bars))
+    like_cash = [symbol for symbol, rows in trial.symbol_rows.items() if _is_like_cash(trial, rows)]
+    for symbol in like_cash:
+        rows = trial.symbol_rows[symbol]
+        close = market.bars["close"][rows]
+        errors[rows][1:] = np.diff(close)
+        if market.rules["groups"][symbol] & Group.EXTRAS and market.rules["funded"][symbol]:
+            errors[rows][1:] -= market.extras["interest"][rows][1:] * close[:-1]  # The tests already leave this out.
+
+    if not like_cash or not takes_the_edge(trial, without_price_errors(trial, errors)):
+        return None
+    return blame(
+        "interest",
+        "that is interest",
+        f"The profit is interest: {symbol_names(trial, like_cash)} rose steadily and with almost no risk, as cash "
+        "does. Set risk_free to the rate that cash earned, or leave such symbols out.",
+    )
+
+
+def _is_like_cash(trial: Trial, rows: slice) -> bool:
+    times = trial.simulation.pool.times[rows]
+    years = (int(times[-1]) - int(times[0])) / YEAR_NS
+    moves = moves_into(trial.simulation.pool.column("close")[rows])[1:]
+    volatility = moves.std() * np.sqrt(len(moves) / years)
+    return bool(volatility < CASH_VOLATILITY and moves.sum() / years > CASH_SHARPE * volatility)
+
+
+def delistings(trial: Trial) -> Artefact | None:
+    """Blame symbols whose bars just stop. The move that ended them is missing, and may have been a total loss."""
+    pool = trial.simulation.pool
+    last_rows = {symbol: rows.stop - 1 for symbol, rows in trial.symbol_rows.items()}
+    cutoff = trial.total.times[max(trial.bars - MAX_FEED_LAG, 0)]
+    settled = set(delisting_rows(pool).tolist())  # These bars already hold what the owners got.
+    ended = {symbol: row for symbol, row in last_rows.items() if pool.clock[row] < cutoff and row not in settled}
+    if not ended:
+        return None
+
+    rows = list(ended.values())
+    for outcome, missing_return in DELISTING_RETURNS.items():
+        errors = np.zeros(len(pool))
+        errors[rows] = -missing_return * pool.column("close")[rows]
+        if takes_the_edge(trial, without_price_errors(trial, errors)):
+            return blame(
+                "delistings",
+                "it rests on leaving delisted symbols at their last price",
+                f"The bars of {symbol_names(trial, list(ended))} end early, and what was held is valued at the last "
+                f"close. Had each delisted symbol {outcome}, the profit would not be significant. "
+                "Give what its holders got in a delisting_return column, with 0 for no change.",
+            )
+    return None
+
+
+def splits(trial: Trial) -> Artefact | None:
+    """Blame gaps that look like unadjusted splits."""
+    pool = trial.simulation.pool
+    is_traded = np.zeros(len(pool), bool)
+    for rows in trial.symbol_rows.values():
+        is_traded[rows][1:] = True
+    suspected = np.array([split.row for split in suspected_splits(pool.frame) if is_traded[split.row]], int)
+    if not len(suspected):
+        return None
+
+    errors = np.zeros(len(pool))
+    errors[suspected] = pool.column("open")[suspected] - pool.column("close")[suspected - 1]
+    if not takes_the_edge(trial, without_price_errors(trial, errors)):
+        return None
+    return blame(
+        "splits",
+        "it rests on suspected splits",
+        f"It rests on jumps that look like unadjusted splits, in {listing([*map(pool.describe_row, suspected)], 4)}. "
+        "Give an adjusted close for `adjust` to apply, or leave those dates out with `start` and `end`.",
+    )
+
+
+def bad_ticks(trial: Trial) -> Artefact | None:
+    """Blame isolated prices far from their neighbours, by replaying the decisions on bars that lack them."""
+    simulation = trial.simulation
+    bars = simulation.market.bars.copy()
+    has_bad_tick = np.zeros(len(bars), bool)
+    for rows in trial.symbol_rows.values():
+        has_bad_tick[rows] = _remove_bad_ticks(bars[rows])
+    if not has_bad_tick.any():
+        return None
+
+    rest = trial.replayed_in(replace(simulation, market=simulation.market._replace(bars=bars)))
+    if not takes_the_edge(trial, rest) and trial.share_lost(rest) < MOST:
+        return None
+    first = simulation.pool.describe_row(int(has_bad_tick.argmax()))
+    return blame(
+        "ticks",
+        "it rests on bad ticks",
+        f"The profit rests on bad ticks: {np.count_nonzero(has_bad_tick):,} bars, starting with {first}, hold one "
+        "price far from those around it. Check them against another source, and correct or drop them.",
+    )
+
+
+def _remove_bad_ticks(bars: np.ndarray) -> np.ndarray:
+    """Repair one symbol's bars in place, and return which of them changed."""
+    open_, high, low, close = (bars[name].copy() for name in ("open", "high", "low", "close"))
+    close_before = np.r_[close[0], close[:-1]]
+    close_after = np.r_[close[1:], close[-1]]
+    limit = BAD_CLOSE_MOVES * _local_mean(np.abs(close - close_before))
+    longest_wick = BAD_WICK_RANGES * _local_mean(np.maximum(high, close_before) - np.minimum(low, close_before))
+
+    bad_close = _sticks_out(close, close_before, close_after, limit)
+    clean_close = np.where(bad_close, (close_before + close_after) / 2, close)
+    clean_before = np.r_[clean_close[0], clean_close[:-1]]
+
+    # An open may be a copy of either close beside it, and then shares its repair.
+    clean_open = np.where(open_ == close, clean_close, np.where(open_ == close_before, clean_before, open_))
+    clean_open = np.where(_sticks_out(clean_open, clean_before, clean_close, limit), clean_before, clean_open)
+    bad_body = bad_close | (clean_open != open_)
+
+    top = np.maximum(clean_open, clean_close)
+    bottom = np.minimum(clean_open, clean_close)
+    bad_high = bad_body | (high - top > longest_wick)
+    bad_low = bad_body | (bottom - low > longest_wick)
+
+    bars["open"] = clean_open
+    bars["close"] = clean_close
+    bars["high"][bad_high] = top[bad_high]
+    bars["low"][bad_low] = bottom[bad_low]
+    return bad_high | bad_low
+
+
+def _sticks_out(price: np.ndarray, before: np.ndarray, after: np.ndarray, limit: np.ndarray) -> np.ndarray:
+    """Return whether each price is above both of its neighbours, or below both, by more than the limit."""
+    return (price - np.maximum(before, after) > limit) | (np.minimum(before, after) - price > limit)
+
+
+def _local_mean(values: np.ndarray) -> np.ndarray:
+    """Return the mean of a centred window. Each is summed afresh, since prices may span many orders of magnitude."""
+    padded = np.pad(values, TICK_WINDOW // 2, "reflect")
+    return np.convolve(padded, np.full(TICK_WINDOW, 1 / TICK_WINDOW), "valid")
