@@ -19,8 +19,10 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
+import cloudpickle
 import gymnasium
 import numpy as np
+import onnxruntime
 import pandas as pd
 
 import tradesim
@@ -28,7 +30,11 @@ import tradesim_agents
 from tradesim.envs.sb3 import TradingVecEnv
 from tradesim.evaluation import load_policy
 
-BARS, ENV_ID = "bars.csv", "tradesim/Trading-v0"
+BARS = "bars.csv"
+PANEL = "panel.csv"  # the bars of portfolios
+OWN_CODE = "own.py"
+ENV_ID = "tradesim/Trading-v0"
+PORTFOLIO_ID = "tradesim/Portfolio-v0"
 
 
 def plain(value):
@@ -109,23 +115,62 @@ def refusal(entry, settings):
         "load_bars": tradesim.load_bars,
         "backtest()": tradesim.backtest,
         "train()": tradesim_agents.train,
+        "walk_forward()": tradesim_agents.walk_forward,
+        "sweep()": lambda bars, **given: tradesim_agents.sweep(bars, **given | {"search": {"hidden": [[4], [8]]}}),
         "make": lambda bars, **given: gymnasium.make(ENV_ID, bars=bars, **given),
         "make_vec": lambda bars, **given: gymnasium.make_vec(ENV_ID, bars=bars, **given),
         "TradingVecEnv": lambda bars, **given: TradingVecEnv(bars=bars, **given),
     }
     if entry not in functions:
         return json.loads(command(f"{entry} {set_flags(settings)} --json")[1])["error"]
-    nested = {}
+    try:
+        functions[entry]("missing.csv", **nested(settings))
+    except (tradesim.InputError, TypeError) as error:
+        return str(error)
+
+
+def nested(settings):
+    """Return the settings as Python takes them, with a dict in place of each dotted name."""
+    keywords = {}
     for name, value in settings.items():
         *groups, leaf = name.split(".")
-        table = nested
+        table = keywords
         for group in groups:
             table = table.setdefault(group, {})
         table[leaf] = value
-    try:
-        functions[entry]("missing.csv", **nested)
-    except (tradesim.InputError, TypeError) as error:
-        return str(error)
+    return keywords
+
+
+def carry_out(function, bars, settings, own, **options):
+    """Return the run or study that a function of `tradesim_agents` makes, with the objects that `own` names."""
+    defined = runpy.run_path(OWN_CODE) if own else {}
+    objects = {keyword: defined[name] for keyword, name in own.items()}
+    return getattr(tradesim_agents, function)(bars, **nested(settings), **objects, **options)
+
+
+def resumed(out, **call):
+    """Return the result of a stored run or study, after the call that began it is made again with `resume`."""
+    work = carry_out(out=out, resume=True, **call)
+    seen = {"summary of the work": work.summary, "files": read(out)}
+    if call["function"] != "train":
+        seen["equity"] = work.equity
+    elif out.startswith("stopped-"):
+        seen["last update"] = read(f"{out}/log.jsonl")[-1]
+    return plain(seen)
+
+
+def exported(policy):
+    """Return the names in a new ONNX export, and its outputs for seeded inputs."""
+    command(f"export {policy} new.onnx")
+    session = onnxruntime.InferenceSession("new.onnx")
+    random = np.random.default_rng(0)
+    inputs = {}
+    for each in session.get_inputs():
+        shape = [size if isinstance(size, int) else 4 for size in each.shape]
+        inputs[each.name] = random.uniform(0.1, 1, shape).astype(np.float32) * random.choice(np.float32([-1, 1]), shape)
+    outputs = dict(zip([each.name for each in session.get_outputs()], session.run(None, inputs), strict=True))
+    metadata = session.get_modelmeta().custom_metadata_map
+    return plain({"inputs": list(inputs), "values": json.loads(metadata["inputs"]), "outputs": outputs})
 
 
 def imported(path):
@@ -133,12 +178,29 @@ def imported(path):
     return getattr(importlib.import_module(module), name)
 
 
+def _study_and_fold():
+    kept = Path("fold.pickle").absolute()
+
+    def keep_fold(fold):
+        kept.write_bytes(cloudpickle.dumps(fold))  # it runs in another process
+        return lambda observation: 2 * int(observation[0] > 0)
+
+    study = tradesim_agents.walk_forward(BARS, fit=keep_fold, folds=1, seeds=1, workers=1, device="cpu", out="study")
+    return study, cloudpickle.loads(kept.read_bytes())
+
+
 def handed_out():
     """The objects that the manual shows in use, whose classes it does not name."""
     updates = []
     run = tradesim_agents.train(BARS, out="new", steps=512, hidden=[4], device="cpu", on_update=updates.append)
+    study, fold = _study_and_fold()
     return {
         "run": run,
+        "study": study,
+        "fold": fold,
+        "portfolio_result": tradesim.backtest(BARS, "equal-weight", portfolio=True),
+        "portfolio_env": gymnasium.make(PORTFOLIO_ID, bars=BARS).unwrapped,
+        "portfolio_envs": gymnasium.make_vec(PORTFOLIO_ID, bars=BARS, device="cpu").unwrapped,
         "update": updates[-1],
         "policy": load_policy(run),
         "result": tradesim.backtest(BARS, run),
@@ -207,7 +269,7 @@ def single_env(settings, actions):
     return plain({"names": env.unwrapped.observation_names, **spaces, "resets": resets, **_by_field(steps)})
 
 
-def vector_env(settings, actions, options=None, later_reward=None):
+def vector_env(settings, actions, options=None, later_reward=None, portfolio=False):
     def kept(value, valid=None):
         """A copy, without the rows that its mask says hold nothing."""
         if isinstance(value, dict):
@@ -215,7 +277,8 @@ def vector_env(settings, actions, options=None, later_reward=None):
         rows = np.asarray(value)
         return (rows if valid is None else rows[np.asarray(valid)]).copy()
 
-    envs = gymnasium.make_vec(ENV_ID, num_envs=len(actions[0]), bars=BARS, device="cpu", **settings)
+    env_id, bars = (PORTFOLIO_ID, PANEL) if portfolio else (ENV_ID, BARS)
+    envs = gymnasium.make_vec(env_id, num_envs=len(actions[0]), bars=bars, device="cpu", **settings)
     resets, steps = [[*map(kept, envs.reset(seed=7, options=options))]], []
     for number, action in enumerate(np.array(actions, envs.action_space.dtype)):
         if later_reward and number == len(actions) // 2:
@@ -235,11 +298,14 @@ def sb3_env(settings, actions):
     return plain({"reset": envs.reset(), "steps": [envs.step(np.array(action)) for action in actions]})
 
 
-def backtest(policy, settings, tables=()):
-    policy = {"a function": lambda observation: 2 * int(observation[0] > 0)}.get(policy, policy)
-    bars = tradesim.load_bars(BARS)
+def backtest(policy, settings, tables=(), bars=BARS):
+    bars = tradesim.load_bars(bars)
     if policy == "an array":
         policy = np.sign(bars["feature_signal"].to_numpy())
+    elif policy == "a table":
+        policy = bars.pivot(index="timestamp", columns="symbol", values="feature_signal")
+    elif policy == "a function":
+        policy = lambda observation: 2 * int(observation[0] > 0)  # noqa: E731
     result = tradesim.backtest(bars, policy, **settings)
     return plain({name: getattr(result, name) for name in ("metrics", "equity", *tables)})
 

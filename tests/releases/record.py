@@ -2,8 +2,9 @@
 
     PYTHONPATH=RELEASE:RELEASE/agents python tests/releases/record.py
 
-RELEASE is a checkout of the release, with its manual. First add what is new in that manual to the lists below.
-Each case is written with its inputs, so changing a list leaves earlier releases' tests as they are.
+RELEASE is a checkout of the release, with its manual. First put what is new in that manual in the lists below.
+Each case is written with its inputs, so changing a list leaves earlier releases' tests as they are. A case that an
+earlier release has pinned need not be recorded again, unless its files have changed.
 
     stored/       files that the release wrote, less its reports, which are large and never read back
     surface.json  names, signatures, settings and flags
@@ -13,8 +14,8 @@ Each case is written with its inputs, so changing a list leaves earlier releases
 import importlib
 import json
 import os
+import platform
 import re
-import shlex
 import shutil
 import sqlite3
 import subprocess
@@ -29,90 +30,140 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import probes
-from probes import BARS, set_flags
+from probes import BARS, OWN_CODE, PANEL, set_flags
+from scipy.signal import lfilter
 
 import tradesim
-import tradesim_agents
 
+HERE = Path(__file__).resolve().parent
 MANUAL = Path(tradesim.__file__).parents[1] / "docs"
 
 PACKAGES = ["tradesim", "tradesim_agents", "tradesim.evaluation", "tradesim.envs.sb3"]
 OTHER_NAMES = ["tradesim.__version__", "tradesim.errors.InputError", "tradesim.errors.Notice"]
+OTHER_NAMES += ["tradesim.market.synthetic.planted_signal"]
+ENV_MEMBERS = "__init__ reset step close set_reward observation_names observation_space action_space"
+VECTOR_MEMBERS = f"{ENV_MEMBERS} num_envs single_observation_space single_action_space device device_reason"
 MEMBERS = {
-    "run": "path metrics summary",
+    "run": "path verdict metrics summary",
     "update": "log steps bus",
     "policy": "env_settings",
-    "result": "equity rewards history trades fills metrics save",
-    "env": "__init__ reset step close set_reward observation_names observation_space action_space",
-    "envs": "__init__ reset step close set_reward observation_names observation_space action_space num_envs "
-    "single_observation_space single_action_space device device_reason",
+    "result": "verdict assessment equity rewards history trades fills metrics save",
+    "portfolio_result": "weights",
+    "study": "verdict metrics summary equity history baselines seeds folds trials path report",
+    "fold": "train validation make_vec make seed params",
+    "env": ENV_MEMBERS,
+    "envs": VECTOR_MEMBERS,
+    "portfolio_env": f"{ENV_MEMBERS} symbols",
+    "portfolio_envs": f"{VECTOR_MEMBERS} symbols",
     "sb3_envs": "reset step step_async step_wait close get_attr set_attr env_method env_is_wrapped",
 }
 # Each needs a new interpreter, since it is about what an import alone brings.
 PROGRAMS = {
-    "the id imports tradesim": "import gymnasium; gymnasium.make('tradesim:tradesim/Trading-v0', symbol='IBM')",
-    "gymnasium first": "import gymnasium, tradesim; assert gymnasium.spec('tradesim/Trading-v0').vector_entry_point",
-    "tradesim first": "import tradesim, gymnasium; assert gymnasium.spec('tradesim/Trading-v0').vector_entry_point",
-    "errors": "import tradesim as t; assert (t.errors.InputError, t.errors.Notice) == (t.InputError, t.Notice)",
-    "a backtest needs no torch": "import sys, tradesim; tradesim.backtest('bars.csv', 'ppo'); "
-    "tradesim.evaluation.load_policy('ppo'); assert 'torch' not in sys.modules",
+    "the portfolio's id imports tradesim": "import gymnasium; gymnasium.make_vec('tradesim:tradesim/Portfolio-v0', 2)",
 }
 TAKE_SETTINGS = [
-    *("load_bars", "backtest()", "train()", "make", "make_vec", "TradingVecEnv"),
+    *("load_bars", "backtest()", "train()", "walk_forward()", "sweep()", "make", "make_vec", "TradingVecEnv"),
     *(f"{name} missing.csv" for name in ("backtest", "train", "audit", "walk-forward", "data inspect")),
     "sweep missing.csv --set search.hidden=[[4],[8]]",
-    *(f"online missing.csv --policy {policy}" for policy in ("ppo", "dqn")),  # each fixes some settings
+    "signal missing.csv --policy momentum",
+    "online missing.csv --policy ppo",
     "data convert missing.csv new.parquet",
 ]
 CHOICES = [{"sizing": "units"}, {"action_type": "continuous"}, {"algo": "dqn"}, {"device": "cpu"}]
-CHOICES += [{"diversity.mode": "lagrangian"}, {"diversity.mode": "off"}]
+CHOICES += [{"algo": algo} for algo in ("grpo", "direct", "forecast")]
+CHOICES += [{"diversity.mode": "lagrangian"}, {"diversity.mode": "off"}, {"forecast.mode": "off"}, {"network": "gru"}]
+CHOICES += [{"portfolio": True, "rebalance": period} for period in (5, "1w", "1mo")]
+CHOICES += [{"vouch": ["targets", "bounce", "opens", "stale", "splits", "stops", "rebates", "memory"]}]
 
-# The cases leave out what docs/upgrading.md lists as corrected: trailing stops, halts and ratios when sizing in units.
+# What a user would write. It is stored beside the runs, which keep its fingerprints.
+OWN_SOURCE = """\
+import torch
+from sklearn.linear_model import Ridge
+
+regressor = Ridge()
+torch.manual_seed(0)
+network = torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.Tanh())
+
+
+def careful(step):
+    return step.bar_return / step.volatility - 0.5 * step.drawdown * step.exposure
+
+
+def follow_signal(fold):
+    level = fold.params.get("level", 0.0)
+    return lambda observation: 2 * int(observation[0] > level)
+"""
+
 FEW = ["return_1", "trend", "feature_signal"]
-TINY = {"hidden": [8], "num_envs": 8, "steps": 16384, "device": "cpu", "tensorboard": False, "fee_bps": 1}
+TINY = {"hidden": [8], "num_envs": 8, "steps": 8192, "device": "cpu", "tensorboard": False, "fee_bps": 1}
+TINY |= {"validations": 4, "checkpoint_seconds": 0}
 PPO = TINY | {"features": FEW, "ppo.learning_rate": 0.02, "ppo.hold_bias": 0.5}
 DQN = TINY | {"features": FEW, "algo": "dqn", "dqn.learning_rate": 0.02, "dqn.replay_size": 600, "dqn.batch_size": 64}
 DQN |= {"rollout.fixed_steps": 256, "dqn.tau": 0.2, "steps": 2048, "num_envs": 2}
-FINISHED_RUNS = {
-    "ppo": PPO | {"features": None, "window": 2, "slow_timeframe": "2h", "per_symbol.BBB.fee_bps": 2},
-    "dqn": DQN | {"positions": [-1, 0, 0.5, 1], "stop_loss": 0.02},
-    "continuous": PPO | {"action_type": "continuous", "no_trade_band": 0.2},
+PLAIN_PPO = PPO | {"forecast.mode": "off"}
+PORTFOLIO = TINY | {"portfolio": True, "features": ["return_4", "feature_signal", "rank_feature_signal"]}
+DIRECT = PORTFOLIO | {"algo": "direct", "direct.updates": 8}
+FOLDS = {"folds": 4, "seeds": 1, "workers": 1, "split.test": 0.3}
+SIGNAL_ONLY = {"features": ["feature_signal"], "symbol": "AAA", "fee_bps": 1, "device": "cpu"}
+
+
+def work(function, settings, **own):
+    """Return a call of `probes.carry_out`. Each keyword in `own` takes the object of that name in `OWN_SOURCE`."""
+    bars = PANEL if settings.get("portfolio") else BARS
+    return {"function": function, "bars": bars, "settings": settings, "own": own}
+
+
+FINISHED = {
+    "ppo": work("train", PPO | {"final": True}),
+    "forecast": work("train", TINY | {"features": FEW, "algo": "forecast"}),
+    "gru": work("train", PPO | {"network": "gru", "ppo.memory": 4, "steps": 16384}),
+    "network": work("train", PLAIN_PPO | {"steps": 16384}, network="network"),
+    "reward": work("train", PPO, reward_fn="careful"),
+    "portfolio": work("train", DIRECT | {"rebalance": 2, "max_weight": 0.5}),
+    "regressor": work("walk_forward", SIGNAL_ONLY | FOLDS | {"folds": 2}, fit="regressor"),
+    "function": work(
+        "sweep", SIGNAL_ONLY | {"trials": 2, "workers": 1, "search": {"fit.level": [0.0, 0.5]}}, fit="follow_signal"
+    ),
+    "portfolio-walk-forward": work("walk_forward", DIRECT | FOLDS | {"folds": 2, "final": True}),
 }
-STOPPED_RUNS = {
-    "stopped-ppo": PPO,
-    "stopped-dqn": DQN | {"dqn.prioritised": True},
-    "stopped-tuning": FINISHED_RUNS["continuous"] | {"init_from": "continuous", "diversity.mode": "lagrangian"},
+STOPPED = {
+    "stopped-ppo": work("train", PPO),
+    "stopped-dqn": work("train", DQN),
+    "stopped-grpo": work("train", TINY | {"features": FEW, "algo": "grpo", "forecast.mode": "off", "grpo.group": 4}),
+    "stopped-gru": work("train", PPO | {"network": "gru", "ppo.memory": 4}),
+    "stopped-network": work("train", PLAIN_PPO | {"steps": 2048}, network="network"),
+    "stopped-portfolio-direct": work("train", DIRECT | {"rebalance": "1w"}),
+    "stopped-portfolio-ppo": work("train", PORTFOLIO | {"rollout.fixed_steps": 256, "steps": 2048}),
+    "stopped-regressor": work("walk_forward", SIGNAL_ONLY | FOLDS, fit="regressor"),
+    "stopped-function": work("walk_forward", SIGNAL_ONLY | FOLDS, fit="follow_signal"),
 }
-EXPERIMENTS = {
-    "walk-forward": PPO | {"folds": 2, "seeds": 2, "workers": 1, "symbol": "AAA", "split.test": 0.3},
-    "sweep": PPO | {"trials": 4, "search.hidden": [[4], [6], [8], [4, 4]], "workers": 1},
-}
+KEPT_WHOLE = ["ppo", "portfolio"]  # they stand for the other finished runs, which lose their state and test
+EXPORTED = ["ppo", "gru", "portfolio"]
+
 LOOP = {"retrain.every_bars": 150, "retrain.steps": 1024, "gate.bars": 30, "stage.bars": 20, "log_bars": 10}
 LOOP |= {"start": "2020-01-04"}
-REGISTRY = [
-    f"online {BARS} --policy stopped-dqn --registry registry --end 2020-01-11T12:00 {set_flags(LOOP)}",
-    "registry exclude 2020-01-02 2020-01-03 --reason 'bad feed' --registry registry",
+PAPER_PORTFOLIO = f"online {PANEL} --frozen --registry portfolio-registry"
+REGISTRIES = [
+    f"online {BARS} --symbol AAA --policy stopped-ppo --registry registry --end 2020-01-11T12:00 {set_flags(LOOP)}",
     "registry promote 2 --stage 5% --reason 'looks right' --registry registry",
-    f"online {BARS} --registry registry --end 2020-01-11T18:00",
+    f"online {BARS} --symbol AAA --registry registry --end 2020-01-11T18:00",
+    f"{PAPER_PORTFOLIO} --policy portfolio --start 2021-03-01 --end 2021-04-01",
 ]
-COSTS = {"fee_bps": 2, "fee_fixed": 0.1, "fee_per_unit": 0.01, "spread_bps": 3, "slippage_bps": 1, "impact_bps": 20}
-COSTS |= {"borrow_bps_per_day": 2, "interest_bps_per_day": 1, "positions": [-2, 0, 2]}
-STOPS = {"stop_loss": 0.006, "take_profit": 0.008, "max_drawdown": 0.015}
-FUTURES = {"sizing": "units", "multiplier": 20, "tick_size": 0.25, "lot_size": 1, "per_symbol": {"BBB": {"fee_bps": 1}}}
-RUIN = {"positions": [-150, 0, 150], "loss_aversion": 2, "reward": {"v6": 0.5, "pnl": 2, "drawdown": 1, "ruin": 3}}
+COSTS = {"fee_bps": 2, "spread_bps": 3, "slippage_bps": 1, "borrow_bps_per_day": 2, "interest_bps_per_day": 1}
 SHORT = {"features": ["return_4", "feature_signal"], "episode_bars": 12}
 LATE = {"start": "2020-01-28"}
+LATE_IN_PANEL = {"start": "2021-04-01"}
 
 
-def make_bars():
-    """Two symbols of hourly bars, with a signal strong enough for a tiny network to trade on."""
-    random, count, tables = np.random.default_rng(0), 720, []
-    for symbol, price in (("AAA", 100), ("BBB", 40)):
-        signal = np.sin(np.arange(count) / 3 + price) + 0.3 * random.normal(size=count)
+def make_bars(prices, times):
+    """Return bars for each symbol in `prices`, with a signal strong enough for a tiny network to trade on."""
+    random, count, tables = np.random.default_rng(0), len(times), []
+    for symbol, price in prices.items():
+        signal = lfilter([0.5], [1, -0.8], random.normal(size=count))  # an AR(1) process
         close = price * np.exp(np.cumsum(0.004 * (0.8 * np.r_[0, signal[:-1]] + random.normal(size=count))))
         opens = np.r_[price, close[:-1]] * (1 + 0.0005 * random.normal(size=count))
         table = {
-            "timestamp": pd.date_range("2020-01-01", periods=count, freq="h").strftime("%Y-%m-%d %H:%M"),
+            "timestamp": times,
             "symbol": symbol,
             "open": opens,
             "high": np.maximum(opens, close) * (1 + 0.002 * random.random(count)),
@@ -121,17 +172,17 @@ def make_bars():
             "volume": random.integers(5000, 9999, count),
             "feature_signal": signal,
         }
-        funding = np.where(np.arange(count) % 8, np.nan, 0.0002)
-        tables.append(pd.DataFrame(table).round(2).assign(funding_rate=funding))
+        tables.append(pd.DataFrame(table).round(2))
     return pd.concat(tables)
 
 
-def starting_line(name):
-    """The command that makes a stored run or experiment, without a break."""
-    kind = name.removeprefix("stopped-")
-    if kind in EXPERIMENTS:
-        return f"{kind} {BARS} --out {name} {set_flags(EXPERIMENTS[kind])} --json"
-    return f"train {BARS} --out {name} {set_flags((FINISHED_RUNS | STOPPED_RUNS)[name])} --checkpoint-seconds 0 --json"
+def write_inputs():
+    hours = pd.date_range("2020-01-01", periods=720, freq="h").strftime("%Y-%m-%d %H:%M")
+    make_bars({"AAA": 100, "BBB": 40}, hours).to_csv(BARS, index=False)
+    days = pd.bdate_range("2020-01-01", periods=360).strftime("%Y-%m-%d")
+    panel = make_bars({"AAA": 100, "BBB": 40, "CCC": 61, "DDD": 83}, days)
+    panel.query("symbol != 'DDD' or timestamp >= '2020-03'").to_csv(PANEL, index=False)  # one symbol lists late
+    Path(OWN_CODE).write_text(OWN_SOURCE)
 
 
 def succeed(line):
@@ -145,46 +196,55 @@ def stop_run_half_way(name):
             raise InterruptedError
 
     with suppress(InterruptedError):
-        tradesim_agents.train(BARS, out=name, on_update=stop, checkpoint_seconds=0, **STOPPED_RUNS[name])
+        probes.carry_out(out=name, on_update=stop, **STOPPED[name])
+    assert Path(name, "state.safetensors").exists(), f"{name} was stopped before its first checkpoint."
 
 
-def stop_experiment_early(name):
-    with subprocess.Popen([sys.executable, "-m", "tradesim_agents", *shlex.split(starting_line(name))]) as process:
+def stop_study_early(name):
+    program = f"import probes; probes.carry_out(out={name!r}, **{STOPPED[name]!r})"
+    search_path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
+    with subprocess.Popen([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": search_path}) as process:
         while process.poll() is None and not any(Path(name).glob("policies/*.safetensors")):
             time.sleep(0.001)
         process.terminate()
-    assert process.returncode == 143
-    assert len(list(Path(name).glob("policies/*.safetensors"))) < 4, "It finished before it could be stopped."
+    assert 0 < len(list(Path(name).glob("policies/*.safetensors"))) < 4, f"{name} was not stopped part of the way."
 
 
 def store():
     """Fill the working folder."""
-    make_bars().to_csv(BARS, index=False)
-    for name in (*FINISHED_RUNS, *EXPERIMENTS):
-        succeed(starting_line(name))
-    for name in STOPPED_RUNS:
-        stop_run_half_way(name)
-    for name in EXPERIMENTS:
-        stop_experiment_early(f"stopped-{name}")
-    succeed(f"backtest {BARS} --policy ppo --start 2020-01-29 --out backtest --json")
+    write_inputs()
+    for name, call in FINISHED.items():
+        print(name, file=sys.stderr)
+        probes.carry_out(out=name, **call)
+    for name, call in STOPPED.items():
+        print(name, file=sys.stderr)
+        stop = stop_run_half_way if call["function"] == "train" else stop_study_early
+        stop(name)
+    for name in EXPORTED:
+        succeed(f"export {name} {name}.onnx --json")
+    succeed(f"backtest {PANEL} --policy portfolio --start 2021-05-01 --out backtest --json")
 
     here = f"{Path.cwd()}{os.sep}"
     for path in Path().glob("*/manifest.json"):  # each names the bars by their whole path
         path.write_text(path.read_text().replace(here, ""))
     # A registry notes its first run's whole path, in a record that cannot be edited afterwards.
-    with mock.patch.object(Path, "absolute", lambda path: path):
-        for line in REGISTRY:
+    with mock.patch.object(Path, "absolute", lambda path: Path.cwd() / path if path.suffix == ".sqlite" else path):
+        for line in REGISTRIES:
             succeed(f"{line} --json")
-    with closing(sqlite3.connect("registry/registry.sqlite")) as database:
-        database.execute("VACUUM")  # the log's dropped rows leave empty pages
+    for path in Path().glob("*/registry.sqlite"):
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("VACUUM")  # the log's dropped rows leave empty pages
 
     for path in [path for path in Path().rglob("*") if path.is_file()]:
-        # The first finished run is kept whole, and stands for the others.
-        repeats = path.parts[0] in list(FINISHED_RUNS)[1:] and (path.stem == "state" or path.parent.name == "test")
+        is_trimmed = path.parts[0] in FINISHED.keys() - KEPT_WHOLE
+        repeats = is_trimmed and (path.stem == "state" or path.parent.name == "test")
         if repeats or path.name == "report.html" or path.name.startswith("."):
             path.unlink()
         else:
             assert here.encode() not in path.read_bytes(), path
+    for folder in Path().glob("*/test"):
+        if not any(folder.iterdir()):
+            folder.rmdir()  # git keeps no empty folder
 
 
 @contextmanager
@@ -214,12 +274,15 @@ def settings_by_entry():
     values = table(page) | {"trials": 2}
     contract = table(page.partition("## Costs and contracts")[2].partition("##")[0])
     values |= {f"per_symbol.AAA.{name}": 0.5 if value is None else value for name, value in contract.items()}
+    values["per_symbol.AAA.futures"] = True
+    del values["per_symbol.AAA.maker_fee_bps"]  # it is refused without limit_bps
     taken = {}
     for entry in TAKE_SETTINGS:
         no_bars = probes.refusal(entry, {})
         names = [name for name, value in values.items() if probes.refusal(entry, {name: value}) == no_bars]
         taken[entry] = {"names": names, "choices": [each for each in CHOICES if probes.refusal(entry, each) == no_bars]}
-    assert values.keys() == {name for each in taken.values() for name in each["names"]}
+    refused = values.keys() - {name for each in taken.values() for name in each["names"]}
+    assert not refused, f"Nothing takes {refused} at the values tried."
     return {"values": values, "taken": taken}
 
 
@@ -244,55 +307,57 @@ def case(probe, compare, **inputs):
 
 def env_cases():
     random = np.random.default_rng(1)
+    held = random.integers(3, size=(8, 2)).repeat(3, axis=0).tolist()
+    weights = random.uniform(-0.5, 0.5, (16, 2, 4)).round(2).tolist()
 
-    def held(*shape):
-        return random.integers(3, size=shape).repeat(3, axis=0).tolist()
+    settings = SHORT | {"vol_target": 0.3, "max_leverage": 2, "reward": {"sharpe": 1}}
+    yield "envs: sized by risk", case("vector_env", "ledger", settings=settings, actions=held)
+    settings = SHORT | COSTS | {"rebalance": 2, "stop_loss": 0.01, "autoreset_mode": "SameStep"}
+    yield "envs: portfolio", case("vector_env", "ledger", settings=settings, actions=weights, portfolio=True)
 
-    def targets(*shape):
-        return random.uniform(-1, 1, (*shape, 1)).round(2).tolist()
 
-    continuous = SHORT | {"action_type": "continuous", "no_trade_band": 0.25}
-    single = {
-        "defaults": {},
-        "window and slow bars": {"window": 2, "slow_timeframe": "4h", "features": ["trend", "volume"], "symbol": "BBB"},
-        "costs": SHORT | COSTS,
-        "stops": SHORT | STOPS,
-        "futures": SHORT | FUTURES,
-        "ruin": SHORT | RUIN,
-        "margin": SHORT | {"positions": [-9, 0, 9], "maintenance_margin": 0.108, "cash": 500},
-        "dates": SHORT | {"start": "2020-01-10", "end": "2020-01-12", "random_start": False},
+def backtest_cases():
+    def backtest(policy, settings, compare="ledger", **inputs):
+        return case("backtest", compare, policy=policy, settings=settings, **inputs)
+
+    markets = {
+        "limit orders": {"limit_bps": 5, "maker_fee_bps": -0.5},
+        "stops in ATRs": {"stop_atr": 1, "take_profit_atr": 2, "trailing_stop": 0.01},
+        "a cash account": {"cash_account": True, "positions": [0, 1], "risk_free": 0.03, "fee_min": 6},
+        "a session": {"session": "09:00-17:00", "flat_overnight": True, "tick_size": 0.01, "slippage_ticks": 1},
     }
-    vector = {
-        "next step": {"settings": SHORT | STOPS, "options": {"stagger": True}, "later_reward": {"pnl": 4}},
-        "same step": {"settings": SHORT | RUIN | {"autoreset_mode": "SameStep", "first_env": 5}},
-        "no autoreset": {"settings": SHORT | STOPS | {"autoreset_mode": "Disabled", "copy": False}},
-        "torch": {"settings": SHORT | COSTS | {"output": "torch"}},
-    }
-    for name, settings in single.items():
-        yield f"env: {name}", case("single_env", "ledger", settings=settings, actions=held(12))
-    yield "env: continuous", case("single_env", "ledger", settings=continuous, actions=targets(30))
-    for name, inputs in vector.items():
-        yield f"envs: {name}", case("vector_env", "ledger", actions=held(9, 3), **inputs)
-    yield "envs: continuous", case("vector_env", "ledger", settings=continuous, actions=targets(20, 2))
-    yield "envs: sb3", case("sb3_env", "ledger", settings=SHORT, actions=held(5, 2))
+    for name, settings in markets.items():
+        yield f"backtest: {name}", backtest("momentum", LATE | settings | {"symbol": "AAA"}, tables=["fills"])
+    yield "backtest: trend", backtest("trend", LATE)
+
+    portfolio = LATE_IN_PANEL | COSTS | {"portfolio": True}
+    for policy in ("equal-weight", "inverse-volatility", "buy-and-hold", "momentum", "trend", "column:feature_signal"):
+        yield f"portfolio: {policy}", backtest(policy, portfolio, bars=PANEL)
+    settings = portfolio | {"rebalance": "1w", "max_gross": 1.5}
+    tables = ["weights", "trades", "fills"]
+    yield "portfolio: fixed weights", backtest({"AAA": 1.0, "CCC": -0.5}, settings, bars=PANEL, tables=tables)
+    settings = portfolio | {"rebalance": "1mo", "long_only": True, "max_weight": 0.4}
+    yield "portfolio: a table of weights", backtest("a table", settings, bars=PANEL, tables=["weights"])
+
+    in_registry = json.loads(probes.command("registry show 1 --registry registry --json")[1])["file"]
+    policies = {name: name for name in ("ppo", "forecast", "gru", "network", "reward", "stopped-dqn")}
+    policies |= {name: name for name in ("ppo/final.safetensors", "ppo.onnx", "gru.onnx", "network/policy.onnx")}
+    for name, policy in (policies | {"registry": in_registry}).items():
+        yield f"stored policy: {name}", backtest(policy, LATE, "network")
+    for policy in ("portfolio", "portfolio.onnx", "stopped-portfolio-ppo", "portfolio-walk-forward"):
+        yield f"stored policy: {policy}", backtest(policy, LATE_IN_PANEL, "network", bars=PANEL)
+    yield "stored policy in an env: ppo", case("policy_in_env", "network", path="ppo", steps=30)
+    for name in EXPORTED:
+        yield f"export: {name}", case("exported", "network", policy=name)
 
 
-def function_cases():
-    yield "load_bars", case("bars_read", "ledger", settings={"timezone": "America/New_York", "symbol": ["BBB"]})
-    for policy in ("flat", "buy-and-hold", "random", "column:feature_signal", "an array", "a function"):
-        yield f"backtest: {policy}", case("backtest", "ledger", policy=policy, settings=LATE)
-    settings, tables = LATE | COSTS | {"stop_loss": 0.01}, ["rewards", "history", "trades", "fills"]
-    yield "backtest: momentum", case("backtest", "ledger", policy="momentum", settings=settings, tables=tables)
-    in_experiments = ["walk-forward/policies/fold-2-seed-1.safetensors", "sweep/policies/trial-1-seed-0.safetensors"]
-    in_registry = json.loads(probes.command("registry show 2 --registry registry --json")[1])["file"]
-    for policy in (*FINISHED_RUNS, "stopped-dqn", *in_experiments, in_registry):
-        name = policy.partition("/")[0]
-        yield f"stored policy: {name}", case("backtest", "network", policy=policy, settings=LATE)
-    for name in FINISHED_RUNS:
-        yield f"stored policy in an env: {name}", case("policy_in_env", "network", path=name, steps=60)
-    slots = ["rollout_steps", "noise_target", "diversity_weight", "entropy_coef", "kl_coef", "kl_target"]
-    numeric = re.findall(r"^\| `(diversity|entropy)\.(\w+)` \| `\d", (MANUAL / "settings.md").read_text(), re.M)
-    yield "bus slots", case("bus_slots", "ledger", names=[*slots, *map("_".join, numeric)])
+def resuming_cases():
+    for name, call in (FINISHED | STOPPED).items():
+        is_finished = name in FINISHED
+        resumed = case("resumed", "ledger" if is_finished else "network", out=name, **call)
+        if {"careful", "follow_signal"} & set(call["own"].values()):
+            resumed["python"] = ".".join(platform.python_version_tuple()[:2])  # whose bytecode is in the fingerprint
+        yield f"finished: {name}" if is_finished else name, resumed
 
 
 def command_cases():
@@ -304,52 +369,34 @@ def command_cases():
 
     quick = "--steps 512 --device cpu --no-tensorboard"
     tables = "metrics.json equity.parquet trades.parquet fills.parquet"
-    yield "a mistake", run("ledger", "backtest missing.csv")
-    yield "doctor", run("keys", "doctor")
-    yield "audit", run("keys", f"audit {BARS} --steps 512 --device cpu --hidden 4 --features trend")
-    yield "backtest of the sample", run("ledger", "backtest --policy momentum --start 2011-04-06")
-    yield "data inspect", run("ledger", f"data inspect {BARS}", "data inspect")
-    yield "data convert", run("ledger", f"data convert {BARS} new.parquet --resample 1w", files=["new.parquet"])
-    yield "data synth", run("ledger", "data synth new.parquet --bars 20 --seed 1 --flip-at 0.5", files=["new.parquet"])
+    for shape in ("product", "costs", "relative --symbols 2"):
+        line = f"data synth new.parquet --bars 6 --seed 1 --shape {shape}"
+        yield f"data synth: {shape.split()[0]}", run("ledger", line, files=["new.parquet"])
+    yield "signal", run("network", f"signal {BARS} --policy ppo", f"signal {PANEL} --policy portfolio")
+    yield "compare", run("ledger", "compare portfolio portfolio-walk-forward")
+    yield "train from a stored config", run("keys", f"train {PANEL} --config portfolio/config.toml --out new")
+    yield "train from a stored forecast", run("keys", f"train {BARS} --init-from forecast --out new {quick}")
     files = within("new", "config.toml manifest.json log.jsonl test/metrics.json test/equity.parquet")
-    yield "train", run("keys", f"train {BARS} --out new {quick}", files=files)
-    yield "train dqn", run("keys", f"train {BARS} --out new --algo dqn {quick}", files=["new/log.jsonl"])
-    yield "train from a stored config", run("keys", f"train {BARS} --config dqn/config.toml --out new")
-    yield "train from a sweep's winner", run("keys", f"train {BARS} --config sweep/best.toml --out new")
-    yield "train from a stored ppo", run("keys", f"train {BARS} --init-from ppo --out new {quick}", files=["new"])
-    yield "train from a stored dqn", run("keys", f"train {BARS} --init-from dqn --algo dqn --out new {quick}")
-    yield "train over a stored run", run("keys", f"train {BARS} --out ppo --overwrite {quick}")
-    line = f"backtest {BARS} --policy ppo --start 2020-01-30 --out backtest"
+    yield "train from a stored ppo", run("keys", f"train {BARS} --init-from ppo --out new {quick}", files=files)
+    line = f"backtest {PANEL} --policy portfolio --start 2021-05-10 --out backtest"
     yield "backtest over a stored one", run("network", line, files=within("backtest", tables))
-    yield "finished: train", run("ledger", "train --resume --out ppo")
-    for name in EXPERIMENTS:
-        yield f"finished: {name}", run("ledger", f"{name} --resume --out {name}")
+    lines = ["walk-forward --resume --out regressor", "sweep --resume --out function", "train --resume --out reward"]
+    yield "finished work opens without its code", run("keys", *lines)
 
-    for name in STOPPED_RUNS:
-        lines = (f"train --resume --out {name}", f"backtest {BARS} --policy {name}")
-        yield name, run("network", *lines, files=within(name, "log.jsonl"))
-    name = "stopped-sweep"
-    yield name, run("network", f"sweep --resume --out {name} --workers 1", files=within(name, "trials.parquet"))
-    name = "stopped-walk-forward"
-    yield name, run("network", f"walk-forward --resume --out {name} --workers 1", files=[name])
-    yield f"{name}: the same command again", run("network", starting_line(name).removesuffix(" --json"))
+    def registry(folder, *lines):
+        return [f"registry {line} --registry {folder}" for line in lines]
 
-    def registry(*lines):
-        return [f"registry {line} --registry registry" for line in lines]
-
-    lines = registry("list", "show 1", "show 2", "show 3", "log log.parquet")
+    lines = registry("registry", "list", "show 1", "show 2", "log log.parquet")
     yield "registry: read", run("ledger", *lines, files=["log.parquet"])
-    lines = registry(
-        "promote 2 --stage production", "rollback", "promote 3", "rollback 3", "exclude 2020-01-09 2020-01-10"
-    )
-    yield "registry: change", run("ledger", *lines, *registry("list"))
-    go_on = f"online {BARS} --registry registry"
+    lines = registry("registry", "promote 2 --stage production", "rollback", "list")
+    yield "registry: change", run("ledger", *lines)
+    go_on = f"online {BARS} --symbol AAA --registry registry"
     lines = [f"{go_on} --end 2020-01-12T06:00", f"{go_on} --end 2020-01-15 --out paper --json"]
-    lines += registry("list --json")
     yield "registry: go on", case("commands", "network", lines=lines, files=within("paper", "metrics.json"))
-    yield "registry: retrain", run("keys", f"{go_on} --end 2020-01-19", *registry("show 5"))
-    lines = [f"online {BARS} --policy dqn --frozen --start 2020-01-30T16:00{flag}" for flag in ("", " --json")]
-    yield "online: frozen", case("commands", "network", lines=lines)
+    yield "registry: retrain", run("keys", f"{go_on} --end 2020-01-19", *registry("registry", "show 3"))
+    yield "portfolio registry: read", run("ledger", *registry("portfolio-registry", "list", "show 1"))
+    lines = [f"{PAPER_PORTFOLIO} --end 2021-04-08", f"{PAPER_PORTFOLIO} --out paper --json"]
+    yield "portfolio registry: go on", case("commands", "network", lines=lines, files=within("paper", "metrics.json"))
 
 
 def leaves(paths):
@@ -358,19 +405,16 @@ def leaves(paths):
 
 def cases(stored):
     with chdir(stored):
-        found = dict([*env_cases(), *function_cases(), *command_cases()])
+        found = dict([*env_cases(), *backtest_cases(), *resuming_cases(), *command_cases()])
     for name, each in found.items():
         print(name, file=sys.stderr)
         inputs = each["inputs"]
         with inside_copy(stored):
-            if name.startswith("stopped-"):  # resumed work must end as work that never stopped
-                shutil.rmtree(work := name.partition(":")[0])
-                inputs = inputs | {"lines": [starting_line(work), *inputs["lines"][1:]]}
             seen = getattr(probes, each["probe"])(**inputs)
             for folder in (Path.cwd(), MANUAL.parent):
                 seen = json.loads(json.dumps(seen).replace(f"{folder}{os.sep}", ""))
         for number, line in enumerate(inputs.get("lines", ()), 1):
-            assert seen[f"command {number}"]["status"] == (2 if name == "a mistake" else 0), (line, seen)
+            assert seen[f"command {number}"]["status"] == 0, (line, seen)
         if name.startswith("stored policy:"):
             assert seen["metrics"]["trades"] > 3, f"{name} hardly trades, so it would pin nothing."
         each["seen"] = leaves(probes.key_paths(seen)) if each["compare"] == "keys" else seen
@@ -390,7 +434,7 @@ def write_json(path, content, depth):
 
 
 def main():
-    release = Path(__file__).resolve().with_name(tradesim.__version__)
+    release = HERE / tradesim.__version__
     if release.exists():
         sys.exit(f"{release} exists. A release is recorded once; delete the folder to record it anew.")
     warnings.simplefilter("ignore", tradesim.Notice)
