@@ -17,9 +17,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
-MOST_SECONDS, RATES_SECONDS = 470, 150  # in all, and kept for the rates
+DEFAULT_SECONDS, RATES_SECONDS = 470, 150  # in all, and kept for the rates
 LEAST_SHARE = 0.7  # of the best band rule's figure
 LEARNERS = {"ppo": 300_000, "dqn": 150_000, "grpo": 300_000, "direct": 400_000}  # steps
+READ_PTH_FILES = "import os, site; site.addsitedir(os.path.dirname(__file__))"
 KERNELS = "tests/engine/test_cuda.py"
 TESTS = {
     "parity of single symbols": (KERNELS, "-k", "across_resets"),
@@ -103,11 +104,14 @@ class Checks:
         if given.wheels:
             pip = "-m", "pip", "install", "--no-index", "--no-deps", "--target", scratch / "site"
             self.run("wheels", [*pip, *given.wheels.absolute().glob("*.whl")], lambda output: {})
+            # numba-cuda replaces Numba's own `numba.cuda` through a .pth file, which PYTHONPATH alone would ignore.
+            (scratch / "site").mkdir(exist_ok=True)
+            (scratch / "site" / "sitecustomize.py").write_text(READ_PTH_FILES)
 
     def run(self, name, arguments, read, spare=RATES_SECONDS, **variables):
         began, result = time.monotonic(), {"passed": False}
         try:
-            left = max(self.began + MOST_SECONDS - spare - began, 0)
+            left = max(self.began + self.given.seconds - spare - began, 0)
             command, variables = [sys.executable, *arguments], self.variables | variables
             done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=left)
             if done.returncode:
@@ -170,6 +174,7 @@ if __name__ == "__main__":
     parser.add_argument("--wheels", type=Path, help="as `make gpu-wheels` downloads them")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the file for the results")
     parser.add_argument("--rehearse", action="store_true", help="let the CPU and Numba's simulator stand in")
+    parser.add_argument("--seconds", type=int, default=DEFAULT_SECONDS, help="the time limit for all the checks")
     parser.add_argument("--call", nargs="+", help=argparse.SUPPRESS)
     if (arguments := parser.parse_args()).call:
         print(json.dumps(globals()[arguments.call[0]](*arguments.call[1:])))
