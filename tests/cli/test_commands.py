@@ -134,3 +134,12 @@ def test_commands_load_only_what_they_need(command, unwanted):
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
     assert "typer" in loaded
     assert not loaded & unwanted
+
+
+def test_bars_stamped_at_the_close_are_resampled_into_their_own_hours(cli):
+    times = pd.date_range("2024-01-08 09:30", periods=4, freq="30min")
+    pd.DataFrame({"Date": times, "Close": [1.0, 2, 3, 4], "Up": 3, "Down": 4}).to_csv("ts.csv", index=False)
+    cli("data convert ts.csv hours.parquet --resample 1h --trust jumps,zeros")
+    cli("data convert hours.parquet again.parquet --stamps close")
+    hours = pd.read_parquet("again.parquet")
+    assert (hours["timestamp"].dt.hour.tolist(), hours["close"].tolist()) == ([9, 10], [2, 4])

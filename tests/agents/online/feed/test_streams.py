@@ -219,3 +219,18 @@ def test_an_ex_rights_bar_in_a_feed_is_told_of(tmp_path, band, folder):
     content = BARS.assign(pre_close=before.mask(BARS.index == 90, before * 0.98)).to_csv(index=False).encode()
     _, said = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, 2000))
     assert sum("split or a dividend in 1 row, at line 92" in message for message in said) == 1
+
+
+def test_a_feed_stamped_at_the_close_trades_as_its_opens_do(tmp_path, band, folder):
+    BARS.assign(timestamp=BARS["timestamp"] + pd.Timedelta("1h")).to_csv(path := tmp_path / "bars.csv", index=False)
+    online(path, band, folder, FOLLOW, idle_seconds=0.01, stamps="close")
+    paper.assert_fills(folder, tradesim.backtest(BARS, band).fills)
+
+
+def test_a_split_that_a_feeds_factor_shows_is_no_loss(tmp_path, band, folder):
+    factor = np.where(BARS.index >= 90, 2, 1)
+    prices = {name: BARS[name] / factor for name in ("open", "high", "low", "close")}
+    BARS.assign(**prices, adj_factor=factor, feature_signal=1.0).to_csv(path := tmp_path / "bars.csv", index=False)
+    summary = online(path, band, folder, FOLLOW, idle_seconds=0.01)
+    expected = tradesim.backtest(BARS.assign(feature_signal=1.0), band).equity.iloc[-1]
+    assert summary["final_equity"] == pytest.approx(expected)
