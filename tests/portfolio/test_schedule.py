@@ -11,9 +11,10 @@ from tests.bars import random_bars, several
 from tests.portfolio.panels import portfolio, random_network, with_worthless_end
 from tradesim.evaluation import signal as signalling
 from tradesim.evaluation.signal import signal
+from tradesim.market import schedule
 from tradesim.market.periods import Period
 from tradesim.market.pool import Pool
-from tradesim.market.schedule import Schedule
+from tradesim.market.schedule_settings import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 WEEKDAYS = pd.bdate_range("2024-01-02", "2024-07-10", tz="UTC").drop("2024-03-29")  # Good Friday ends March
@@ -27,7 +28,7 @@ def panel(times):
 
 
 def rebalances(times, rebalance):
-    return times[Schedule.parse(rebalance).rebalances(Pool(tradesim.load_bars(panel(times))))]
+    return times[schedule.rebalances(Pool(tradesim.load_bars(panel(times))), Schedule.parse(rebalance))]
 
 
 @pytest.mark.parametrize(

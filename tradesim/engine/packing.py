@@ -20,7 +20,8 @@ from tradesim.market.feature_names import ACCOUNT_FEATURES
 from tradesim.market.indicators import relative, true_range
 from tradesim.market.periods import DAY_NS
 from tradesim.market.pool import Pool
-from tradesim.market.schedule import Schedule
+from tradesim.market.schedule import rebalances
+from tradesim.market.schedule_settings import Schedule
 from tradesim.market.settings import DELISTED, OPEN_UNKNOWN
 from tradesim.market.volatility import volatilities
 
@@ -158,7 +159,7 @@ def slot_table(pool: Pool, settings: MarketSettings, rows: np.ndarray) -> np.nda
     slots = np.zeros(len(rows), record_type(Slot))
     slots["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
     if isinstance(settings.rebalance, str):
-        slots["scheduled"] = Schedule.parse(settings.rebalance).rebalances(pool)
+        slots["scheduled"] = rebalances(pool, Schedule.parse(settings.rebalance))
     if broker.earns(pool, settings):
         rates = broker.yearly_rates(pool, settings).groupby(pool.calendar.slots).mean()
         slots["interest"] = broker.interest(rates, pool.calendar.times, settings)

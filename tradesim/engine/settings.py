@@ -10,7 +10,7 @@ from tradesim.config import Date, Settings, Several
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import DRAWDOWN_FEATURES, OFFERED, USER_PREFIX, source_of
 from tradesim.market.hours_settings import HoursSettings
-from tradesim.market.schedule import Schedule
+from tradesim.market.schedule_settings import Schedule
 from tradesim.market.settings import RISK_FREE, ReadSettings
 from tradesim.usercode import Code
 

@@ -1,56 +1,30 @@
 """Finds the bars at whose close a portfolio rebalances. Only the clock and earlier bars decide, never a later bar."""
 
-import re
-from typing import NamedTuple, Self
-
 import numpy as np
 
 from tradesim.market.periods import DAY_NS, calendar_slots, commonest, wall_clock
 from tradesim.market.pool import Pool
+from tradesim.market.schedule_settings import Schedule
 
 WEEK_NS = 7 * DAY_NS
 MONTH_NS = 30 * DAY_NS
 PATTERN_WEEKS = 3  # the past weeks that show on which days, and at which hours, the market trades
 UNIT_NS = {"d": DAY_NS, "w": WEEK_NS, "mo": MONTH_NS}
-TRADING_DAYS = {"d": 1, "w": 5, "mo": 21}
-MONTHS_TO_END = {"month-end": 1, "quarter-end": 3, "year-end": 12}
 
 
-class Schedule(NamedTuple):
-    """Periods of the calendar, counted from the start of 1970 so that they do not depend on where the bars begin."""
-
-    length: int
-    unit: str  # a key of `UNIT_NS`
-    at_end: bool  # whether each period's last bar rebalances, and not its first
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        if text in MONTHS_TO_END:
-            return cls(MONTHS_TO_END[text], "mo", True)
-        if match := re.fullmatch(r"([1-9]\d{0,3})(d|w|mo)", text):
-            return cls(int(match[1]), match[2], False)
-        raise ValueError(
-            f"give a whole number of bars, a period such as 1d, 2w or 3mo, or one of {', '.join(MONTHS_TO_END)}"
-        )
-
-    @property
-    def trading_days(self) -> int:
-        """Return the usual number of trading days between two rebalances."""
-        return self.length * TRADING_DAYS[self.unit]
-
-    def rebalances(self, pool: Pool) -> np.ndarray:
-        """Return whether each slot of the pool's calendar is a rebalance."""
-        periods = calendar_slots(pool.calendar.days, UNIT_NS[self.unit]) // self.length
-        is_first = np.diff(periods, prepend=periods[0]) != 0
-        if not self.at_end:
-            return is_first
-        ends = ((periods + 1) * self.length).astype("M8[M]").astype("M8[ns]").view(np.int64)
-        seems_last = ~_more_bars_expected(pool, ends)
-        follows_last = np.r_[False, seems_last[:-1]]
-        # A holiday can end a period without warning. Its rebalance then falls on the next bar.
-        overdue = is_first & ~follows_last
-        repeated = ~is_first & follows_last
-        return (seems_last & ~repeated) | overdue
+def rebalances(pool: Pool, schedule: Schedule) -> np.ndarray:
+    """Return whether each slot of the pool's calendar is a rebalance."""
+    periods = calendar_slots(pool.calendar.days, UNIT_NS[schedule.unit]) // schedule.length
+    is_first = np.diff(periods, prepend=periods[0]) != 0
+    if not schedule.at_end:
+        return is_first
+    ends = ((periods + 1) * schedule.length).astype("M8[M]").astype("M8[ns]").view(np.int64)
+    seems_last = ~_more_bars_expected(pool, ends)
+    follows_last = np.r_[False, seems_last[:-1]]
+    # A holiday can end a period without warning. Its rebalance then falls on the next bar.
+    overdue = is_first & ~follows_last
+    repeated = ~is_first & follows_last
+    return (seems_last & ~repeated) | overdue
 
 
 def _local_clock(pool: Pool) -> np.ndarray:

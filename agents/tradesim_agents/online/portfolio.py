@@ -11,7 +11,8 @@ from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.portfolio.replay import PortfolioReplay
 from tradesim.market.periods import DAY_NS, calendar_slots, stamp, trading_days
 from tradesim.market.pool import Pool
-from tradesim.market.schedule import MONTHS_TO_END, PATTERN_WEEKS, WEEK_NS
+from tradesim.market.schedule import PATTERN_WEEKS, WEEK_NS
+from tradesim.market.schedule_settings import MONTHS_TO_END
 from tradesim_agents.online.book.batch import simulate
 from tradesim_agents.online.book.records import ROLES, Role
 from tradesim_agents.online.book.state import NEVER, LoopState
