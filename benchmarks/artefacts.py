@@ -56,9 +56,9 @@ def flagged(bars: pd.DataFrame, columns) -> dict[str, bool]:
     return {name[8:]: prediction.too_good for name, prediction in leaks.measure(Pool(bars.join(features))).items()}
 
 
-def with_signal(bars: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
+def with_signal(bars: pd.DataFrame, seed: int, phi: float) -> tuple[pd.DataFrame, np.ndarray]:
     """The same bars, with all their oddities, and a true signal added to each one's move from open to close."""
-    signal = planted_signal(len(bars), 0, seed)["feature_signal"].to_numpy()
+    signal = planted_signal(len(bars), 0, seed, phi=phi)["feature_signal"].to_numpy()
     by_symbol = bars["symbol"].array.codes
     usual = (bars["close"].diff().abs() / bars["close"].abs()).groupby(by_symbol).transform("median").to_numpy()
     moving = (bars["volume"] > 0) | (bars["close"].diff() != 0)
@@ -102,7 +102,8 @@ def run_real(folder: Path, first_seed: int) -> None:
         verdicts = Counter[str]()
         for seed in range(first_seed, first_seed + 10):
             stops = {"stop_loss": 0.05} if seed % 2 else {}
-            verdicts[outcome(tradesim.backtest(*with_signal(bars, seed), **settings, **stops))] += 1
+            phi = 0.95 if seed % 10 < 6 else 0.0  # four in ten last a single bar
+            verdicts[outcome(tradesim.backtest(*with_signal(bars, seed, phi), **settings, **stops))] += 1
         wrong, caught = flagged(bars, honest), flagged(bars, leaking)
         print(f"{path.stem}: {Pool(bars).halted.sum():,} halts; with a true signal {dict(verdicts)}")
         print(f"  honest indicators taken for a leak, of {len(wrong)}: {[name for name in wrong if wrong[name]]}")

@@ -54,20 +54,20 @@ def python_of(peer):
     return python
 
 
-def release():
-    """The variables that make Python import tradesim 0.1.0, from this repository's history."""
-    home = HERE.parent / ".peers" / RELEASE
+def release(commit=RELEASE):
+    """Return the variables that make Python import an earlier release, from this repository's history."""
+    home = HERE.parent / ".peers" / commit
     if not home.exists():
         home.parent.mkdir(exist_ok=True)
         subprocess.run(["git", "clone", "--quiet", "--no-checkout", HERE.parent, home], check=True)
-        subprocess.run(["git", "-C", home, "checkout", "--quiet", RELEASE], check=True)
+        subprocess.run(["git", "-C", home, "checkout", "--quiet", commit], check=True)
     return {"PYTHONPATH": os.pathsep.join([str(home), str(home / "agents")])}
 
 
-def run(peer, case, **arguments):
+def run(peer, case, commit=RELEASE, **arguments):
     # Importing tradesim here has set OpenMP's wait policy, which the peers must not inherit.
     clean = {name: value for name, value in os.environ.items() if name not in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")}
-    script, variables = ("tradesim", release()) if peer == "release" else (peer, {})
+    script, variables = ("tradesim", release(commit)) if peer == "release" else (peer, {})
     command = [python_of(peer), HERE / "peers" / f"run_{script}.py", case, json.dumps(arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=clean | variables)
     if done.returncode:

@@ -45,6 +45,19 @@ def step_legs(bars, envs, portfolio):
     return {"rate": w.median_rate(lambda: [vector.step(row) for row in actions], len(actions) * legs)}
 
 
+def verdict(bars):
+    """Return the least time of three that the verdict takes, on a backtest that follows the planted signal."""
+    table = tradesim.load_bars(bars)
+    targets = np.sign(table["feature_signal"].to_numpy())
+    times = []
+    for _ in range(3):
+        result = tradesim.backtest(table, targets, fee_bps=0)
+        start = time.perf_counter()
+        word = result.verdict
+        times.append(time.perf_counter() - start)
+    return {"seconds": min(times), "verdict": word}
+
+
 def single(bars):
     return {"rate": w.single_env_rate(gymnasium.make(ENV, bars=w.read(bars, w.ENV_BARS)))}
 
@@ -120,4 +133,4 @@ def teach(bars, fresh, goal_bps, seed, forecast):
 
 
 if __name__ == "__main__":
-    w.serve(step, step_legs, single, train, column, weights, busy_policy, policy, teach)
+    w.serve(step, step_legs, verdict, single, train, column, weights, busy_policy, policy, teach)

@@ -171,6 +171,35 @@ def test_an_edge_must_survive_a_loss_on_each_delisting_unless_the_loss_is_given(
     assert backtest(paid_in_full, "column:warned", fee_bps=0).verdict == "edge"
 
 
+@pytest.mark.parametrize("jump", [0.015, -0.015], ids=["rolls", "dividends"])
+def test_gaps_that_no_column_marks_are_named(jump):
+    random, days = seeded(), np.arange(6000)
+    bodies = 1 + random.normal(0, 0.01, len(days))
+    close = 100 * np.cumprod(bodies * (1 + random.normal(0, 0.002, len(days)) + jump * (days % 63 == 0)))
+    bars = flawed.table(close[None], (close / bodies)[None])
+    assert_denied(bars, np.sign(jump) * (days % 63 > 59), ["splits"], "dividend, split or contract column", fee_bps=0)
+
+
+def test_a_price_that_is_several_bars_late_is_named():
+    close = 100 * np.cumprod(1 + seeded().normal(0, 0.01, 3005))
+    fresh, late = close[5:], close[:-5]
+    diluted = np.sign(fresh / late - 1 + seeded(1).normal(0, 0.08, 3000))
+    assert_denied(
+        flawed.table(np.array([fresh, late])), np.r_[np.zeros(3000), diluted], ["overlap"], "older", fee_bps=0
+    )
+
+
+def test_doubling_each_losing_bet_is_no_edge():
+    verdicts = []
+    for seed in range(40):
+        moves = seeded(seed).normal(0, 0.01, 1000)
+        bets = [0.01]
+        for move in moves[1:]:
+            bets.append(0.01 if move > 0 else min(2 * bets[-1], 10))
+        verdicts.append(backtest(flawed.table(100 * np.cumprod(1 + moves)[None]), bets, fee_bps=0).verdict)
+    assert "edge" not in verdicts
+
+
 def test_limit_orders_that_buy_bad_ticks_are_named():
     bars = flawed.bad_lows(seeded())
     assert_denied(bars, np.ones(len(bars)), ["ticks", "limits"], "another source", limit_bps=300, take_profit=0.01)

@@ -11,7 +11,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.accounts import baseline, benchmark
 from tradesim.evaluation.episode import Episode
 from tradesim.evaluation.metrics import gains, returns_of
-from tradesim.evaluation.statistics import Bootstrap, interquartile_mean, interval
+from tradesim.evaluation.statistics import NORMAL, Bootstrap, interquartile_mean, interval, t_statistic
 from tradesim.evaluation.stress import delayed
 from tradesim.evaluation.timing import average_holdings_profit
 from tradesim.evaluation.totals import Total
@@ -130,7 +130,7 @@ class Trial:
         market_mean = resampled(market)
         market_variance = resampled(np.square(market)) - np.square(market_mean)
 
-        growths, alphas, betas, timings = [], [], [], []
+        growths, alphas, betas, timings, timing_scores = [], [], [], [], []
         for seed in seeds:
             equity = self.total.level(map(equity_of, seed))
             returns = returns_of(equity, self._in_units)
@@ -142,9 +142,13 @@ class Trial:
             alphas.append(mean - beta * market_mean)
             betas.append(beta[0])
             timings.append(mean - resampled(passive))
+            timing_scores.append(t_statistic(returns - passive))
 
         alpha = self._summarise(alphas) | {"beta": float(interquartile_mean(betas))}
-        return Evidence(self._summarise(growths), alpha, self._summarise(timings))
+        # Doubling each losing bet hides its risk from blocks of bars, so timing must also pass bar by bar.
+        timing = self._summarise(timings)
+        timing["p_value"] = max(timing["p_value"], NORMAL.cdf(-interquartile_mean(timing_scores)))
+        return Evidence(self._summarise(growths), alpha, timing)
 
     def _returns(self, episodes: Sequence[Episode], equity_of: Callable[[Episode], np.ndarray]) -> np.ndarray:
         return returns_of(self.total.level(map(equity_of, episodes)), self._in_units)

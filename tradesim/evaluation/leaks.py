@@ -27,6 +27,7 @@ PLAUSIBLE_SHARE = 0.22  # of a column's news, that later returns explain; that s
 REACHES = (8, 32, 128, 512)  # bars ahead
 MOST_ROWS, PIECE_ROWS, BLOCK_ROWS = 2**16, 2**13, 2**10
 FEWEST_ROWS = 20
+NEXT_BAR = "the next bar's return"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Future:
 
         later = {ahead: self._shifted(self.close, -ahead) for ahead in (1, 2, *HORIZONS)}
         moves = {
-            ("the next bar's return", 1): later[1] - self.close,
+            (NEXT_BAR, 1): later[1] - self.close,
             ("the next bar's move from open to close", 1): later[1] - self._shifted(open_, -1),
             ("the return of the bar after next", 1): later[2] - later[1],
             **{(f"the next {bars} bars' return", bars): later[bars] - self.close for bars in HORIZONS},
@@ -74,12 +75,14 @@ class Future:
         move = self.close - self._shifted(self.close, 1)
         self.moves = [move, move / self._shifted(self.price, 1)]  # in the two scales that a column may have
         trends = [self._scores(self._shifted(past[bars], 1)) for bars in (1, 5, 20)]
-        self.surprises = self._news(self._scores(self.moves[1]), trends)
+        returns = self._scores(self.moves[1])
+        self.surprises = self._news(returns, trends)
+        self.next_returns = _next_few(returns)
 
     def known_to(self, column: np.ndarray, sources: Iterable[np.ndarray] = ()) -> Prediction:
         """`column` has a value for each row of the pool. `sources` are other columns that it may be made from."""
         next_surprises = self._next_surprises(sources)
-        predictions = [Prediction("the next bar's return", 0.0, False)]
+        predictions = [Prediction(NEXT_BAR, 0.0, False)]
         for form in self.forms(column):
             ranks = form.rank()
             views = [(ranks, groups, PLAUSIBLE) for groups in self.groupings]
@@ -174,24 +177,19 @@ class Future:
                 # Changes come in wild times, so the returns are measured against their size on those very rows.
                 products = news[rows] * later[rows]
                 correlation = float(products.sum() / (np.linalg.norm(products) * math.sqrt(len(rows)) or 1))
-                for max_ratio, plausible in PLAUSIBLE_WHEN_FRESH.items():
-                    if abs(correlation) > plausible + chance and _slope_ratio(levels, steps, later) < max_ratio:
-                        cause = "after each change (was it shifted or resampled?)"
-                        yield Prediction(f"{outcome} {cause}", correlation, True)
+                ratio = _slope_ratio(levels, steps, self.next_returns[outcome])
+                limits = [limit for max_ratio, limit in PLAUSIBLE_WHEN_FRESH.items() if ratio < max_ratio]
+                if limits and abs(correlation) > min(limits) + chance:
+                    yield Prediction(f"{outcome} after each change (was it shifted or resampled?)", correlation, True)
 
     def _next_surprises(self, sources: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
         """Return the part of each of the next few returns, and of a few runs of them, that nothing honest foresaw.
 
         That is what neither earlier returns nor the `sources` explain. A source that knows too much is not used.
         """
-        padded = np.r_[self.surprises, np.zeros(max(FRESH_BARS, *FRESH_RUNS))]
-        ahead = np.lib.stride_tricks.sliding_window_view(padded, len(self.surprises))
-        outcomes = {"the next bar's return": ahead[1]}
-        outcomes |= {f"the return {bars} bars later": ahead[bars] for bars in range(2, FRESH_BARS + 1)}
-        outcomes |= {f"the next {bars} bars' return": ahead[1 : bars + 1].sum(axis=0) for bars in FRESH_RUNS}
-
+        outcomes = _next_few(self.surprises)
         scores = (self._scores(self.forms(column)[0]) for column in sources)
-        honest = np.array([each for each in scores if abs(np.mean(each * ahead[1])) < PLAUSIBLE_WHEN_RARE])
+        honest = np.array([each for each in scores if abs(np.mean(each * outcomes[NEXT_BAR])) < PLAUSIBLE_WHEN_RARE])
         if not len(honest):
             return outcomes
         fit = np.linalg.pinv(honest @ honest.T) @ honest
@@ -253,6 +251,15 @@ def futures(pool: Pool, stretches: Iterable[range], portfolio: bool) -> list[Fut
 
 def known_to(views: Iterable[Future], column: np.ndarray, sources: Sequence[np.ndarray] = ()) -> Prediction:
     return _best(future.known_to(column, sources) for future in views)
+
+
+def _next_few(returns: np.ndarray) -> dict[str, np.ndarray]:
+    """Return each of the next few returns, and the sums of a few runs of them, under a description of each."""
+    padded = np.r_[returns, np.zeros(max(FRESH_BARS, *FRESH_RUNS))]
+    ahead = np.lib.stride_tricks.sliding_window_view(padded, len(returns))
+    singles = {f"the return {bars} bars later": ahead[bars] for bars in range(2, FRESH_BARS + 1)}
+    runs = {f"the next {bars} bars' return": ahead[1 : bars + 1].sum(axis=0) for bars in FRESH_RUNS}
+    return {NEXT_BAR: ahead[1]} | singles | runs
 
 
 def _slope_ratio(levels: np.ndarray, steps: np.ndarray, returns: np.ndarray) -> float:

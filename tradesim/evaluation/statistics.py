@@ -20,6 +20,11 @@ def interquartile_mean(values: Any) -> Any:
     return ordered[cut : len(ordered) - cut].mean(axis=0)
 
 
+def t_statistic(values: np.ndarray) -> float:
+    """Return the sum, in standard errors of a sum of values that could as well have the other sign."""
+    return float(values.sum() / (np.linalg.norm(values) or 1))
+
+
 def shape(returns: np.ndarray) -> tuple[float, float]:
     """Skew and kurtosis."""
     scores = (returns - returns.mean()) / returns.std()

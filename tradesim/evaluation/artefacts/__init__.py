@@ -11,7 +11,7 @@ from tradesim.evaluation.evidence import Trial, is_significant
 
 # These can be why a policy was paid for mere holding, so they are worth naming even when the verdict is not edge.
 HOLDING_CHECKS = (prices.interest, prices.delistings)
-TRADING_CHECKS = (prices.splits, prices.bad_ticks, fills.stale_prices, fills.limit_orders, fills.stops, fills.rebates)
+TRADING_CHECKS = (prices.gaps, prices.bad_ticks, fills.stale_prices, fills.limit_orders, fills.stops, fills.rebates)
 
 
 def find(trial: Trial, looks_like_edge: bool) -> list[Artefact]:

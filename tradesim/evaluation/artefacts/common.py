@@ -69,10 +69,5 @@ def moves_into(prices: np.ndarray) -> np.ndarray:
     return np.r_[0.0, relative_change(prices[:-1], prices[1:])]
 
 
-def t_statistic(values: np.ndarray) -> float:
-    """Return the sum, in standard errors of a sum of values that could as well have the other sign."""
-    return float(values.sum() / (np.linalg.norm(values) or 1))
-
-
 def symbol_names(trial: Trial, symbols: list[int]) -> str:
     return listing([trial.simulation.pool.symbols[symbol] for symbol in symbols], 4)

@@ -8,10 +8,10 @@ from tradesim.evaluation.artefacts.common import (
     by_bar,
     forced_exits,
     relative_change,
-    t_statistic,
     takes_the_edge,
 )
 from tradesim.evaluation.evidence import Trial
+from tradesim.evaluation.statistics import t_statistic
 from tradesim.evaluation.track import Track
 
 LONGEST_LULL = 100  # bars without volume. After any more, the vendor has just stopped giving it.

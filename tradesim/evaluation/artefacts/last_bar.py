@@ -19,16 +19,16 @@ from tradesim.evaluation.artefacts.common import (
     moves_into,
     relative_change,
     symbol_names,
-    t_statistic,
 )
-from tradesim.evaluation.artefacts.predictions import Predictions
+from tradesim.evaluation.artefacts.predictions import LAGS, Predictions
 from tradesim.evaluation.evidence import Evidence, Trial
+from tradesim.evaluation.statistics import t_statistic
 from tradesim.evaluation.track import Track
 
 PART = 0.25  # of the gross gain from timing. Losing this much counts, if what is left is no edge.
 LONGER_DELAYS = (2, 4)  # bars. Trades can keep to one side of the spread for that long.
 FADED = 0.6  # the mean share of the gross gain that those delays take from a signal with a half-life of two bars
-SMOOTHED = 0.3  # No traded price has returns with an autocorrelation above this.
+PLAUSIBLE = 0.3  # No traded price has returns that correlate more than this with earlier ones.
 LEANING = 0.5  # of the gross gain from timing, that the move before must amount to for a bounce
 FALSE_OPENS = -0.3  # the correlation of a bar's gap with its move from open to close
 
@@ -40,8 +40,8 @@ class Bounce(NamedTuple):
 
 def check(trial: Trial) -> Artefact | None:
     is_short_lived = _is_gone(trial, trial.delayed_by(1)) or _fades_quickly(trial)
-    # Heavy smoothing drags each move out over many bars, so in those symbols a delay proves nothing.
-    suspected = list(trial.symbol_rows) if is_short_lived else _smoothed_symbols(trial)
+    # A price that is heavily smoothed, or several bars late, stays predictable after a delay.
+    suspected = list(trial.symbol_rows) if is_short_lived else _too_predictable(trial)
     if not suspected:
         return None
 
@@ -63,13 +63,35 @@ def _fades_quickly(trial: Trial) -> bool:
     return bool(np.mean([trial.share_lost(trial.delayed_by(bars)) for bars in LONGER_DELAYS]) >= FADED)
 
 
-def _smoothed_symbols(trial: Trial) -> list[int]:
-    smoothed = []
+def _too_predictable(trial: Trial) -> list[int]:
+    """Return the symbols whose returns follow their own last one, or one of the market's last few, too closely."""
+    moves = _open_moves(trial)
+    market, times = _market_moves(trial, moves)
+    symbols = []
     for symbol, rows in trial.symbol_rows.items():
-        moves = moves_into(trial.simulation.market.bars["open"][rows])
-        if _correlation(moves[:-1], moves[1:]) > SMOOTHED:
-            smoothed.append(symbol)
-    return smoothed
+        earlier = [np.r_[0.0, moves[rows][:-1]]]
+        if len(trial.symbol_rows) > 1:
+            earlier += [market[np.maximum(times[rows] - lag, 0)] for lag in range(1, LAGS + 1)]
+        if max(_correlation(each, moves[rows]) for each in earlier) > PLAUSIBLE:
+            symbols.append(symbol)
+    return symbols
+
+
+def _open_moves(trial: Trial) -> np.ndarray:
+    """Return the move into each of the pool's opens from the one before, and 0 where nothing is traded."""
+    moves = np.zeros(len(trial.simulation.pool))
+    for rows in trial.symbol_rows.values():
+        moves[rows] = moves_into(trial.simulation.market.bars["open"][rows])
+    return moves
+
+
+def _market_moves(trial: Trial, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the symbols' mean move at each time, and for each of the pool's rows the index of its time."""
+    pool = trial.simulation.pool
+    if len(pool.symbols) == 1:
+        return moves, np.arange(len(pool))
+    _, times = np.unique(pool.clock, return_inverse=True)
+    return np.bincount(times, moves) / np.bincount(times), times
 
 
 def _value_after_order(leg: Track) -> np.ndarray:
@@ -95,13 +117,10 @@ def _bounce(trial: Trial) -> Bounce | None:
     This holds even where the policy knows the true price from elsewhere, which no regression on the bars can show.
     """
     pool = trial.simulation.pool
-    moves = np.zeros(len(pool))
-    for rows in trial.symbol_rows.values():
-        moves[rows] = moves_into(trial.simulation.market.bars["open"][rows])
+    moves = _open_moves(trial)
     views = [moves]
     if len(trial.symbol_rows) > 1:  # A move that all the symbols share can hide it.
-        _, times = np.unique(pool.clock, return_inverse=True)
-        market = np.bincount(times, moves) / np.bincount(times)
+        market, times = _market_moves(trial, moves)
         # If some symbols lag the others, the market has momentum, and it is that which reverses their relative moves.
         if t_statistic(market[:-1] * market[1:]) < 3:
             views.append(moves - market[times])
@@ -169,7 +188,7 @@ def _diagnose(trial: Trial, predictions: Predictions, bounce: Bounce | None) -> 
         "last-bar",
         "that may come from how the bars were made",
         f"{finding} Closes that are averaged, smoothed or late seem to have momentum, and cannot be traded. "
-        "Use each bar's last traded price as its close, and its first as its open.",
+        "Build each bar from its own trades alone, with the first as its open and the last traded price as its close.",
     )
 
 

@@ -11,7 +11,6 @@ from tradesim.evaluation.artefacts.common import moves_into, relative_change
 from tradesim.market.pool import Pool
 
 LAGS = 8  # An error in one close takes several returns to show in full.
-PEER_LAGS = 3  # bars by which one symbol may be late, beside another
 MAX_PEERS = 24  # series of other symbols' prices. With more symbols than this, each series is a group's mean.
 BARS_PER_PREDICTOR = 20  # so that overfitting takes at most a twentieth of a true signal
 
@@ -43,16 +42,12 @@ class Predictions(NamedTuple):
             bars = simulation.market.bars[rows]
             returns = np.r_[moves_into(bars["open"])[1:], 0.0]
             room = len(bars) // BARS_PER_PREDICTOR
-            peer_moves = [peer.move_before(pool.times[rows]) for peer in peers]
-            if len(peer_moves) > room // 2:
-                peer_moves = [np.mean(peer_moves, axis=0)]
-            lags = range(min(PEER_LAGS, room // 2 // len(peer_moves)) or 1) if peers else ()
-            peer_moves = [_lagged(moves, lag) for lag in lags for moves in peer_moves]
-            own_prices = list(islice(_own_predictors(bars), max(room - len(peer_moves), 2)))
+            other_prices = _peer_predictors(peers, pool.times[rows], room // 2)
+            own_prices = list(islice(_own_predictors(bars), max(room - len(other_prices), 2)))
 
             predicted = _regress(returns, own_prices)
             predictions.from_own_prices[rows] = predicted
-            predictions.from_all_prices[rows] = _regress(returns, own_prices + peer_moves) if peers else predicted
+            predictions.from_all_prices[rows] = _regress(returns, own_prices + other_prices) if peers else predicted
         return predictions
 
 
@@ -70,6 +65,16 @@ def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
     yield last_move.clip(-2 * moves.std(), 2 * moves.std())
     for lag in range(3, LAGS + 1):
         yield _lagged(moves, lag)
+
+
+def _peer_predictors(peers: list[Peer], times: np.ndarray, room: int) -> list[np.ndarray]:
+    """Return the market's last few moves before each of these times, and each peer's last if there is room."""
+    if not peers:
+        return []
+    moves = [peer.move_before(times) for peer in peers]
+    market = np.mean(moves, axis=0)
+    of_market = [_lagged(market, lag) for lag in range(LAGS)]
+    return (of_market[:1] + moves * (len(moves) < room) + of_market[1:])[: max(room, 1)]
 
 
 def _lagged(values: np.ndarray, bars: int) -> np.ndarray:

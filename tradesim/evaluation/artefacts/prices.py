@@ -1,4 +1,4 @@
-"""Changes of price that are not what they seem: interest, missing delisting returns, splits and bad ticks."""
+"""Changes of price that are not what they seem: interest, missing delisting returns, gaps and bad ticks."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from tradesim.evaluation.artefacts.common import (
     Artefact,
     blame,
     moves_into,
+    relative_change,
     symbol_names,
     takes_the_edge,
     without_price_errors,
@@ -17,14 +18,14 @@ from tradesim.evaluation.artefacts.common import (
 from tradesim.evaluation.evidence import Trial
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.periods import YEAR_NS
-from tradesim.market.reading.bars.doubts import suspected_splits
-from tradesim.market.reading.report import listing
 
 CASH_VOLATILITY = 0.02  # a year. Bills have about 0.003, and bonds of two years about 0.015.
 CASH_SHARPE = 1.5  # that holding the symbol has, with no rate taken off
 DELISTING_RETURNS = {"been worthless": -1.0, "been taken over at a premium of 50%": 0.5}
 MAX_FEED_LAG = 3  # bars that a symbol may lack at the end of the file, without having been delisted
 TICK_WINDOW = 41  # the bars round each one that show what an ordinary move is
+LARGE_GAP = 4.0  # mean absolute gaps
+IN_GAPS = 0.4  # of the gross gain from timing
 BAD_CLOSE_MOVES = 3.0  # mean absolute moves, both there and back. One bar in 7,000 of a Gaussian walk passes this.
 BAD_WICK_RANGES = 1.5  # mean ranges of a bar, beyond its open and close
 
@@ -84,25 +85,30 @@ def delistings(trial: Trial) -> Artefact | None:
     return None
 
 
-def splits(trial: Trial) -> Artefact | None:
-    """Blame gaps that look like unadjusted splits."""
+def gaps(trial: Trial) -> Artefact | None:
+    """Blame rare, large gaps between a close and the next open. Splits, dividends and rolls leave such gaps."""
     pool = trial.simulation.pool
-    is_traded = np.zeros(len(pool), bool)
+    errors = np.zeros(len(pool))
     for rows in trial.symbol_rows.values():
-        is_traded[rows][1:] = True
-    suspected = np.array([split.row for split in suspected_splits(pool.frame) if is_traded[split.row]], int)
-    if not len(suspected):
+        bars = trial.simulation.market.bars[rows]
+        sizes = np.abs(relative_change(bars["close"][:-1], bars["open"][1:]))
+        is_large = sizes > LARGE_GAP * _local_mean(sizes)
+        errors[rows][1:] = (bars["open"][1:] - bars["close"][:-1]) * is_large
+    errors[delisting_rows(pool)] = 0
+    if not errors.any():
         return None
 
-    errors = np.zeros(len(pool))
-    errors[suspected] = pool.column("open")[suspected] - pool.column("close")[suspected - 1]
-    if not takes_the_edge(trial, without_price_errors(trial, errors)):
+    # Part of any true signal lies in these gaps, so they are blamed only for a large share of the gain.
+    rest = without_price_errors(trial, errors)
+    if not takes_the_edge(trial, rest) or trial.share_lost(rest) < IN_GAPS:
         return None
+    large = np.flatnonzero(errors)
     return blame(
         "splits",
-        "it rests on suspected splits",
-        f"It rests on jumps that look like unadjusted splits, in {listing([*map(pool.describe_row, suspected)], 4)}. "
-        "Give an adjusted close for `adjust` to apply, or leave those dates out with `start` and `end`.",
+        "it rests on gaps that may be splits, dividends or rolls",
+        f"The profit rests on rare, large gaps, in {len(large):,} bars, starting with {pool.describe_row(large[0])}. "
+        "They may be splits, dividends or rolls that the bars do not mark. "
+        "Give an adjusted close for `adjust` to apply, or a dividend, split or contract column.",
     )
 
 
