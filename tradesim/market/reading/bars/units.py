@@ -11,7 +11,7 @@ from tradesim.market.settings import CONTRACT, PRICES
 POWERS = (2, 3)  # of ten, between two units of one currency
 TOLERANCE = 0.1  # in log10: the bar's own move may be up to about 25%
 MIN_RATIO = 10 ** (min(POWERS) - TOLERANCE)
-RUN_ROWS = 256
+RUN_ROWS = 4_096
 
 
 def unit_steps(ratios: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray:
