@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from tradesim.market.reading.bars.splits import suspected_splits as suspected_splits
 from tradesim.market.reading.columns.returns import RETURNS_CURE
 from tradesim.market.reading.notation.names import fold
 from tradesim.market.reading.report import ReadReport, listing
