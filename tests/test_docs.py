@@ -10,7 +10,7 @@ import pytest
 from tests import commands
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples need files of the reader's own.
 SELF_CONTAINED = ["README.md"]
 SELF_CONTAINED += [f"docs/{name}.md" for name in ("environment", "backtesting", "training", "portfolios", "your-own")]
