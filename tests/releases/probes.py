@@ -185,7 +185,8 @@ def _study_and_fold():
         kept.write_bytes(cloudpickle.dumps(fold))  # it runs in another process
         return lambda observation: 2 * int(observation[0] > 0)
 
-    study = tradesim_agents.walk_forward(BARS, fit=keep_fold, folds=1, seeds=1, workers=1, device="cpu", out="study")
+    out = Path("study").absolute()  # a study reads its folder again for `equity` and `history`
+    study = tradesim_agents.walk_forward(BARS, fit=keep_fold, folds=1, seeds=1, workers=1, device="cpu", out=out)
     return study, cloudpickle.loads(kept.read_bytes())
 
 

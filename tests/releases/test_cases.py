@@ -15,7 +15,7 @@ FREE = {"error", "notices", "findings", "summary", "reasons", "warnings", "words
 FREE |= {"seconds", "steps_per_second", "device_reason", "source", "file"}
 REWORDED = {"registry: change": {"reason"}}
 # So are the values that have been corrected since a release, in the cases that work them out anew.
-EDGE = {"verdict"}  # 0.1.0 ruled out no artefact
+EDGE = {"verdict"}  # 0.1.0 ruled out no artefact, and 0.2.0 had none of the general tests
 INTERVALS = {"interval_bps", "return_interval", "sharpe_interval"}
 VALIDATION_COSTS = {"cost_bps", "validation_cost_bps"}  # 0.1.0 left funding and borrowing out
 CORRECTED = {
@@ -27,7 +27,8 @@ CORRECTED = {
         "stopped-sweep": INTERVALS | {"overfitting_probability"},
         "stopped-walk-forward": EDGE | INTERVALS | VALIDATION_COSTS,
         "stopped-walk-forward: the same command again": EDGE | INTERVALS | VALIDATION_COSTS,
-    }
+    },
+    "0.2.0": {"finished: regressor": EDGE},
 }
 
 
