@@ -76,6 +76,21 @@ def test_a_weeks_last_close_on_sunday_morning_is_no_edge():
     assert_denied(bars, on_every_bar, ["look-ahead"], "resampled", portfolio=True)
 
 
+@pytest.mark.parametrize("every", ["2h", "3h"])
+def test_short_periods_that_are_filled_onto_every_bar_look_ahead(every):
+    bars = martingales(1, 6000, every="h")
+    close = wide(bars)["S00"]
+    targets = np.sign(close.resample(every).last().diff()).reindex(close.index, method="ffill").fillna(0)
+    assert_denied(bars, targets, ["look-ahead"], "only its own bar")
+
+
+def test_a_symbol_that_is_silent_over_the_end_is_not_delisted():
+    bars = pd.concat([planted_signal(3000, 0.08, seed).assign(symbol=f"S{seed}") for seed in (0, 1)], ignore_index=True)
+    bars = bars.assign(target=1.0 * (bars["feature_signal"] > 0)).drop(range(5800, 5950))
+    bars.loc[5790:5799, "target"] = 1.0
+    assert backtest(bars, "column:target", end=bars["timestamp"][2900].isoformat(), fee_bps=0).verdict == "edge"
+
+
 def test_days_that_overlap_are_refused_in_a_portfolio_and_are_no_edge_outside_one():
     bars = flawed.offset_in_time(seeded())
     leaders_move = np.sign(wide(bars).pct_change().iloc[:, :2].mean(axis=1)).fillna(0)

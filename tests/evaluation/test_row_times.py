@@ -62,6 +62,30 @@ def test_a_row_that_is_stamped_with_its_last_bar_is_traded_at_once(rows, row, fi
     assert first_fill(HOURLY, pd.DatetimeIndex(HOURLY["timestamp"].iloc[rows]), row, form) == fill
 
 
+@pytest.mark.parametrize("keeps_freq", [True, False])
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/Sao_Paulo"])
+@pytest.mark.parametrize(("every", "hours"), [("2h", 2), ("4h", 4)])
+def test_a_period_that_begins_in_the_local_clock_waits_whatever_it_is_in_utc(every, hours, zone, keeps_freq):
+    bars, _ = zoned(zone)
+    labels = bars.set_index("timestamp")["close"].resample(every).last().index
+    targets = pd.Series(1.0 * (np.arange(len(labels)) >= 20), labels if keeps_freq else list(labels))
+    assert backtest(bars, targets).fills["timestamp"].iloc[0] == labels[20] + pd.Timedelta(hours=hours)
+
+
+@pytest.mark.parametrize(
+    "resampling", [{"rule": "2h", "offset": "1h"}, {"rule": "24h", "offset": "22h"}, {"rule": "SMS"}]
+)
+def test_other_periods_of_resample_wait_too(resampling):
+    labels = HOURLY.set_index("timestamp")["close"].resample(**resampling).last().index
+    targets = pd.Series(1.0 * (np.arange(len(labels)) >= 2), labels)
+    assert backtest(HOURLY, targets).fills["timestamp"].iloc[0] == labels[3]
+
+
+def test_an_empty_series_is_refused():
+    with pytest.raises(InputError, match="holds no targets"):
+        backtest(HOURLY, pd.Series(dtype=float, index=pd.DatetimeIndex([])))
+
+
 def test_a_tables_row_on_a_day_without_bars_is_traded_at_the_next_open():
     every_day = pd.date_range("2020-01-01", periods=100, tz="UTC")
     assert first_fill(WEEKDAYS, every_day, "2020-01-11", "table") == "2020-01-13 00:00"

@@ -154,7 +154,7 @@ def test_bars_that_a_policy_has_seen_never_give_edge(tmp_path):
 @pytest.mark.parametrize("bars", [100, 2000])
 def test_the_sharpe_ratio_that_the_bars_could_show_is_found_four_times_in_five(bars):
     told = backtest(planted_signal(bars + 1, 0, seed=0), "flat").assessment
-    assert f"Sharpe ratio of {told['detectable_sharpe']:.1f} four times in five" in told["reasons"][-1]
+    assert f"Sharpe ratio of {told['detectable_sharpe']:.1f} or more" in told["reasons"][-1]
     bootstrap, mean = Bootstrap(bars), told["detectable_sharpe"] / (24 * 365.25) ** 0.5
     histories = np.random.default_rng(0).normal(mean, 1, (400, bars))
     found = np.mean([bootstrap.p_value(bootstrap.means(own)) <= 0.01 for own in histories])

@@ -48,7 +48,7 @@ def _excess_equity(episode: Episode) -> np.ndarray:
     return episode.excess
 
 
-class Trial:
+class Backtests:
     """A policy's backtests over one market. Each seed has an episode for each account.
 
     Seeds are folded into one statistic, their interquartile mean, and only time is resampled.

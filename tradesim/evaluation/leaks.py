@@ -140,16 +140,14 @@ class Future:
         """A figure for a day or a month that is stamped on its first bar, as `resample` does, changes with what that
         period will bring, though its level may say little."""
         changes = self._changes(form)
-        if len(gaps := np.diff(np.unique(self.ticks[changes.notna()]))) < FEWEST_ROWS:
+        change_times = np.unique(self.ticks[changes.notna()])
+        if not (bars := period_of(change_times)):
             return
-        period = np.quantile(gaps, 0.1)
-        if period >= 3 and np.mean((period <= gaps) & (gaps <= 1.2 * period)) >= 0.25:  # it keeps to a schedule
-            bars = round(period)
-            later = ((self._shifted(self.close, -bars) - self.close) / self.price).rank()
-            (value,), (count,) = correlations(changes.rank(), later, self.groupings[0])
-            if abs(value) > PLAUSIBLE + 3 / math.sqrt(max(count, 1) if self.relative else len(gaps)):
-                outcome = f"the next {bars} bars' return after each change (was it resampled?)"
-                yield Prediction(outcome, float(value), True)
+        later = ((self._shifted(self.close, -bars) - self.close) / self.price).rank()
+        (value,), (count,) = correlations(changes.rank(), later, self.groupings[0])
+        if abs(value) > PLAUSIBLE + 3 / math.sqrt(max(count, 1) if self.relative else len(change_times)):
+            outcome = f"the next {bars} bars' return after each change (was it resampled?)"
+            yield Prediction(outcome, float(value), True)
 
     def _is_too_fresh(self, form: pd.Series, next_surprises: dict[str, np.ndarray]) -> Iterator[Prediction]:
         """Find a slow column whose changes foretell one later return, while its level says little.
@@ -251,6 +249,18 @@ def futures(pool: Pool, stretches: Iterable[range], portfolio: bool) -> list[Fut
 
 def known_to(views: Iterable[Future], column: np.ndarray, sources: Sequence[np.ndarray] = ()) -> Prediction:
     return _best(future.known_to(column, sources) for future in views)
+
+
+def period_of(change_bars: np.ndarray) -> int:
+    """Return the bars between changes that keep to a schedule of two bars or more. Otherwise return 0."""
+    gaps = np.diff(change_bars)
+    if len(gaps) < FEWEST_ROWS:
+        return 0
+    period = int(np.quantile(gaps, 0.1, method="higher"))
+    is_on_schedule = (period <= gaps) & (gaps <= 1.25 * period)
+    # Changes at random times are often two or three bars apart too, so a short period must fit nearly all of them.
+    fits = np.mean(gaps % period == 0) >= 0.9 if period < 4 else is_on_schedule.mean() >= 0.25
+    return period if period > 1 and fits else 0
 
 
 def _next_few(returns: np.ndarray) -> dict[str, np.ndarray]:

@@ -154,12 +154,18 @@ def _period_ends(times: pd.DatetimeIndex, timeline: Timeline) -> pd.DatetimeInde
 
     steps = np.diff(np.unique(times.as_unit("ns").asi8))
     step = commonest(steps) or 0
-    if len(steps) + 1 < MIN_GRID_ROWS or not timeline.bar_ns < step < DAY_NS:
+    if step <= timeline.bar_ns:
         return None
+    if isinstance(times.freq, pd.offsets.Tick):  # pandas itself says that the rows are periods of this length
+        return times + pd.Timedelta(step)
+    if len(steps) + 1 < MIN_GRID_ROWS or step >= DAY_NS:
+        return None
+
     wall_times = [clock.as_unit("ns").asi8 for clock in clocks]
-    is_regular = not (steps % step).any() or any(not (wall % step).any() for wall in wall_times)
-    is_on_last_bars = any(not ((wall + timeline.bar_ns) % step).any() for wall in wall_times)
-    return times + pd.Timedelta(step) if is_regular and not is_on_last_bars else None
+    begins_periods = any(not (wall % step).any() for wall in wall_times)
+    ends_periods = not ((wall_times[0] + timeline.bar_ns) % step).any()
+    is_evenly_spaced = not (steps % step).any()
+    return times + pd.Timedelta(step) if begins_periods or (is_evenly_spaced and not ends_periods) else None
 
 
 def _date_period_ends(dates: pd.DatetimeIndex, frequency: object) -> pd.DatetimeIndex:
@@ -170,6 +176,8 @@ def _date_period_ends(dates: pd.DatetimeIndex, frequency: object) -> pd.Datetime
     if (len(steps) + 1 < MIN_GRID_ROWS and frequency is None) or dates.is_month_end.all():
         return next_day
 
+    if isinstance(frequency, pd.offsets.SemiMonthBegin):
+        return dates + frequency
     first_weekdays = (dates.day <= 3) & (dates.day_of_week == MONDAY)
     if step >= 28 and ((dates.day == 1) | first_weekdays).all():
         return (dates.to_period("M") + round(step / DAYS_IN_MONTH)).to_timestamp()

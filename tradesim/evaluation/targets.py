@@ -33,6 +33,8 @@ def from_array(bars: Source, settings: EnvSettings, policy: Any) -> tuple[Pool, 
             "policy must be a run folder, a baseline's name, column:NAME, a function, or a flat array. "
             "With portfolio=True, it may be a table of weights or a dict."
         )
+    if not len(values):
+        raise InputError("The policy holds no targets. Give one for each bar.")
     labels = policy.index if isinstance(policy, pd.Series) else None
     if isinstance(bars, pd.DataFrame) and len(bars) == len(values) and bars.columns.nlevels == 1:
         if labels is not None and not labels.equals(bars.index) and _same_labels(labels, bars.index):

@@ -8,7 +8,7 @@ import numpy as np
 
 from tradesim.evaluation import artefacts
 from tradesim.evaluation.episode import Episode
-from tradesim.evaluation.evidence import LEVEL, ROUNDING_BPS, Test, Trial, is_significant
+from tradesim.evaluation.evidence import LEVEL, ROUNDING_BPS, Backtests, Test, is_significant
 from tradesim.evaluation.metrics import periods_per_year
 from tradesim.market.periods import Period
 
@@ -27,36 +27,36 @@ def assess(seeds: Sequence[Sequence[Episode]], seen: Sequence[Period] = ()) -> d
 
     `seen` has dates that the policy learned from, beyond those that its episodes know of.
     """
-    trial = Trial(seeds)
-    is_flat = all(np.ptp(episode.excess) == 0 for episode in trial.episodes)
-    verdict, summary = ("no-edge", "No edge: the policy stayed flat.") if is_flat else _by_statistics(trial, seen)
+    backtests = Backtests(seeds)
+    is_flat = all(np.ptp(episode.excess) == 0 for episode in backtests.episodes)
+    verdict, summary = ("no-edge", "No edge: the policy stayed flat.") if is_flat else _by_statistics(backtests, seen)
 
-    found = artefacts.find(trial, looks_like_edge=verdict == "edge")
+    found = artefacts.find(backtests, looks_like_edge=verdict == "edge")
     if found and verdict == "edge":
         causes = ", and ".join(artefact.in_brief for artefact in found[:3])
         verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
 
     reasons = [artefact.reason for artefact in found]
-    reasons += ["A flat policy earns nothing, and its Sharpe ratio is undefined."] if is_flat else _describe(trial)
+    reasons += ["A flat policy earns nothing, and its Sharpe ratio is undefined."] if is_flat else _describe(backtests)
     detectable_sharpe = None
-    if trial.bars >= MIN_BARS:
-        detectable_sharpe = trial.detectable_sharpe(POWER) * math.sqrt(periods_per_year(trial.total.times))
+    if backtests.bars >= MIN_BARS:
+        detectable_sharpe = backtests.detectable_sharpe(POWER) * math.sqrt(periods_per_year(backtests.total.times))
     if verdict != "edge":
-        reasons += [*holding(trial.episodes), _describe_power(detectable_sharpe, trial.bars)]
-    elif vouched := trial.simulation.settings.vouch:
+        reasons += [*describe_buy_and_hold(backtests.episodes), _describe_power(detectable_sharpe, backtests.bars)]
+    elif vouched := backtests.simulation.settings.vouch:
         reasons.append(f"Taken on trust, and not checked: {', '.join(vouched)}.")
 
     return {
         "verdict": verdict,
         "summary": summary,
         "reasons": reasons,
-        **trial.evidence._asdict(),
+        **backtests.evidence._asdict(),
         "artefacts": [{"name": each.name, "kind": each.kind, "reason": each.reason} for each in found],
         "detectable_sharpe": detectable_sharpe,
     }
 
 
-def holding(episodes: Sequence[Episode]) -> list[str]:
+def describe_buy_and_hold(episodes: Sequence[Episode]) -> list[str]:
     """Return a sentence if the policy mostly just holds. A portfolio that is always long may still pick its symbols."""
     if episodes[0].simulation.settings.portfolio or all(episode.is_constant for episode in episodes):
         return []
@@ -67,20 +67,20 @@ def holding(episodes: Sequence[Episode]) -> list[str]:
     return [f"It is long in {share:.0%} of the bars, so it is little more than buy-and-hold."]
 
 
-def _by_statistics(trial: Trial, seen: Sequence[Period]) -> tuple[str, str]:
+def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, str]:
     """Return the verdict and its summary, before any artefact is looked for."""
-    net_return, alpha, timing = trial.evidence
-    if all(episode.is_constant for episode in trial.episodes):
+    net_return, alpha, timing = backtests.evidence
+    if all(episode.is_constant for episode in backtests.episodes):
         return "no-edge", "No edge: the policy never changes its position."
-    if trial.bars < MIN_BARS:
-        return "inconclusive", f"Inconclusive: {trial.bars} bars are too few to tell. A verdict needs {MIN_BARS}."
+    if backtests.bars < MIN_BARS:
+        return "inconclusive", f"Inconclusive: {backtests.bars} bars are too few to tell. A verdict needs {MIN_BARS}."
     if net_return["bps"] <= ROUNDING_BPS:
         return "no-edge", "No edge: it made no money after costs."
     if alpha["bps"] <= ROUNDING_BPS:
         return "no-edge", "No edge: it made money, but no more than its exposure to the market explains."
-    if not trial.evidence.has_timing:
+    if not backtests.evidence.has_timing:
         return "no-edge", "No edge: it made money, but keeping its average holdings would have made about as much."
-    if any(episode.in_sample or any(map(episode.period.overlaps, seen)) for episode in trial.episodes):
+    if any(episode.in_sample or any(map(episode.period.overlaps, seen)) for episode in backtests.episodes):
         return "inconclusive", "Inconclusive: the policy has seen these bars, so its profit proves nothing."
     if not is_significant(net_return):
         return "inconclusive", "Inconclusive: it made money, but that could be luck."
@@ -91,11 +91,11 @@ def _by_statistics(trial: Trial, seen: Sequence[Period]) -> tuple[str, str]:
     return "edge", "Edge: it made money after costs, beyond what luck, the market or its average holdings explain."
 
 
-def _describe(trial: Trial) -> list[str]:
+def _describe(backtests: Backtests) -> list[str]:
     """Return a sentence for each of the three tests, and advice if only timing is missing."""
-    net_return, alpha, timing = evidence = trial.evidence
-    over_cash = " over the risk-free rate" if trial.episodes[0].earns else ""
-    market = "the equal-weight portfolio" if trial.simulation.settings.portfolio else "buy-and-hold"
+    net_return, alpha, timing = evidence = backtests.evidence
+    over_cash = " over the risk-free rate" if backtests.episodes[0].earns else ""
+    market = "the equal-weight portfolio" if backtests.simulation.settings.portfolio else "buy-and-hold"
     sentences = [
         f"The net return{over_cash} is {_describe_test(net_return)}",
         f"The alpha over {market}, at a beta of {alpha['beta']:z.2f}, is {_describe_test(alpha)}",
@@ -119,6 +119,6 @@ def _describe_power(sharpe: float | None, bars: int) -> str:
     if sharpe is None:
         return f"Under {MIN_BARS} bars cannot show an edge, whatever its Sharpe ratio."
     return (
-        f"These {bars:,} bars would show an edge with a Sharpe ratio of {sharpe:,.1f} four times in five. "
-        "A smaller one could well be missed."
+        f"With {bars:,} bars, this test reliably detects only a Sharpe ratio of {sharpe:,.1f} or more "
+        f"({POWER:.0%} power)."
     )

@@ -19,7 +19,7 @@ from tradesim.evaluation.reporting import report_of, source_name
 from tradesim.evaluation.result import write_result
 from tradesim.evaluation.scoring import PIECE_BARS, judge
 from tradesim.evaluation.stored import stored_equity
-from tradesim.evaluation.verdict import holding
+from tradesim.evaluation.verdict import describe_buy_and_hold
 from tradesim.files import write_bytes
 from tradesim.market.pool import Source
 from tradesim.policies.loading import load_policy
@@ -252,7 +252,7 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
         usable = simulation.require(chosen.splits.test, "test")
         result = evaluate(simulation, usable, best.policy)
     comparison, training = Comparison([result]), judge(best.policy, simulation, chosen.splits.train)
-    doubts = findings(best, log.lines, training, result.metrics, fitted) + holding(comparison.replays[0])
+    doubts = findings(best, log.lines, training, result.metrics, fitted) + describe_buy_and_hold(comparison.replays[0])
     if trainer.stalled:
         doubts.append(stall(trainer.step, trainer.settings.steps, trainer.improved_at))
     write_result(result, folder / runs.TEST)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tradesim.engine.legs import Reason
-from tradesim.evaluation.evidence import Evidence, Trial, is_significant
+from tradesim.evaluation.evidence import Backtests, Evidence, is_significant
 from tradesim.evaluation.track import Track
 from tradesim.market.reading.report import listing
 
 # The share of the profit that an artefact must explain. Any amount would tip a result that barely passes.
 MATERIAL = 0.1
 # An artefact that is measured only roughly is blamed if it explains this share of the gross gain from timing.
-MOST = 0.75
+DECISIVE_SHARE = 0.75
 
 
 class Artefact(NamedTuple):
@@ -27,22 +27,22 @@ def blame(kind: str, in_brief: str, reason: str) -> Artefact:
     return Artefact(kind, kind, f"{reason} If the profit is real, use --vouch {kind}.", in_brief)
 
 
-def takes_the_edge(trial: Trial, rest: Evidence) -> bool:
-    """Return whether `rest` fails a test that the result passed, and a material share of the profit is gone."""
-    passed = [(before, after) for before, after in zip(trial.evidence, rest, strict=True) if is_significant(before)]
-    fails = not all(is_significant(after) for _, after in passed)
-    shrinks = any(after["bps"] < (1 - MATERIAL) * before["bps"] for before, after in passed)
-    return fails and shrinks
+def takes_the_edge(backtests: Backtests, rest: Evidence) -> bool:
+    """Return whether `rest` fails a test that the result passed, and has lost a material share of that figure."""
+    return any(
+        is_significant(before) and not is_significant(after) and after["bps"] < (1 - MATERIAL) * before["bps"]
+        for before, after in zip(backtests.evidence, rest, strict=True)
+    )
 
 
-def without_price_errors(trial: Trial, errors: np.ndarray) -> Evidence:
+def without_price_errors(backtests: Backtests, errors: np.ndarray) -> Evidence:
     """Return the tests without these changes of price. There is one for each row of the pool, from the close before."""
 
     def money(leg: Track) -> np.ndarray:
         units_before = np.r_[0.0, leg.per_bar("held")[:-1]]
         return units_before * leg.rules.multiplier * errors[leg.rows.start : leg.rows.stop]
 
-    return trial.without(money, errors)
+    return backtests.without(money, errors)
 
 
 def by_bar(leg: Track, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray:
@@ -69,5 +69,5 @@ def moves_into(prices: np.ndarray) -> np.ndarray:
     return np.r_[0.0, relative_change(prices[:-1], prices[1:])]
 
 
-def symbol_names(trial: Trial, symbols: list[int]) -> str:
-    return listing([trial.simulation.pool.symbols[symbol] for symbol in symbols], 4)
+def symbol_names(backtests: Backtests, symbols: list[int]) -> str:
+    return listing([backtests.simulation.pool.symbols[symbol] for symbol in symbols], 4)

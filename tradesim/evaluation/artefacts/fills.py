@@ -10,7 +10,7 @@ from tradesim.evaluation.artefacts.common import (
     relative_change,
     takes_the_edge,
 )
-from tradesim.evaluation.evidence import Trial
+from tradesim.evaluation.evidence import Backtests
 from tradesim.evaluation.statistics import t_statistic
 from tradesim.evaluation.track import Track
 
@@ -18,13 +18,13 @@ LONGEST_LULL = 100  # bars without volume. After any more, the vendor has just s
 MIN_TICK_RANGES = 0.02  # Adjusted prices show no tick, so one is taken to be at least this share of a bar's mean range.
 
 
-def stale_prices(trial: Trial) -> Artefact | None:
+def stale_prices(backtests: Backtests) -> Artefact | None:
     """Blame orders that fill at a price which has stopped changing, or at which nothing traded."""
-    stale_rows = np.unique(np.concatenate([leg.rows.start + _stale_orders(leg)[0]["step"] for leg in trial.legs]))
-    if not len(stale_rows) or not takes_the_edge(trial, trial.without(_gain_over_next_new_price)):
+    stale_rows = np.unique(np.concatenate([leg.rows.start + _stale_orders(leg)[0]["step"] for leg in backtests.legs]))
+    if not len(stale_rows) or not takes_the_edge(backtests, backtests.without(_gain_over_next_new_price)):
         return None
 
-    simulation = trial.simulation
+    simulation = backtests.simulation
     cure = "Drop those bars, or hold them at the last close with a volume of 0 for `halts`, and give true opens."
     return blame(
         "stale",
@@ -62,16 +62,16 @@ def _gain_over_next_new_price(leg: Track) -> np.ndarray:
     return by_bar(leg, steps, orders["units"] * leg.rules.multiplier * (new_price - bars["open"][orders["step"]]))
 
 
-def limit_orders(trial: Trial) -> Artefact | None:
+def limit_orders(backtests: Backtests) -> Artefact | None:
     """Blame limit orders whose profit needs a good place in the queue, or highs and lows that could be traded."""
-    simulation = trial.simulation
+    simulation = backtests.simulation
     if simulation.settings.limit_bps is None:
         return None
 
     ticks = np.array([_tick_fraction(simulation.market.bars[rows]) for rows in simulation.pool.slices()])
-    if takes_the_edge(trial, trial.replayed_in(simulation.with_strict_limit_fills(ticks))):
+    if takes_the_edge(backtests, backtests.replayed_in(simulation.with_strict_limit_fills(ticks))):
         cause = "It is gone if the price must trade two ticks through each limit, with no better price at the open."
-    elif takes_the_edge(trial, trial.without(_gain_of_any_limit_order)):
+    elif takes_the_edge(backtests, backtests.without(_gain_of_any_limit_order)):
         cause = "On these bars any limit order gains by the close, so the highs and lows may not have been tradable."
     else:
         return None
@@ -108,11 +108,11 @@ def _gain_of_any_limit_order(leg: Track) -> np.ndarray:
     return by_bar(leg, orders["step"], money * leg.rules.multiplier)
 
 
-def stops(trial: Trial) -> Artefact | None:
+def stops(backtests: Backtests) -> Artefact | None:
     """Blame exits that are paid their exact level. Unless prices jump, that is no better than the close on average."""
-    if not any(len(forced_exits(leg)) for leg in trial.legs):
+    if not any(len(forced_exits(leg)) for leg in backtests.legs):
         return None
-    if not takes_the_edge(trial, trial.without(_gain_over_exit_at_close)):
+    if not takes_the_edge(backtests, backtests.without(_gain_over_exit_at_close)):
         return None
     return blame(
         "stops",
@@ -131,12 +131,12 @@ def _gain_over_exit_at_close(leg: Track) -> np.ndarray:
     return by_bar(leg, exits["step"], units * (bars["close"] - quote) * is_inside_bar)
 
 
-def rebates(trial: Trial) -> Artefact | None:
+def rebates(backtests: Backtests) -> Artefact | None:
     """Blame impossible rebates. Exchanges pay only for orders that rest, and no more than they charge the taker."""
-    rules = trial.simulation.market.rules
+    rules = backtests.simulation.market.rules
     if (np.minimum(rules["fee_rate"], rules["fee_rate"] + rules["maker_rate"]) >= 0).all():
         return None
-    if not takes_the_edge(trial, trial.without(_rebates_received)):
+    if not takes_the_edge(backtests, backtests.without(_rebates_received)):
         return None
     return blame(
         "rebates",

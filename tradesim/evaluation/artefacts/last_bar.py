@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.evaluation.artefacts.common import (
-    MOST,
+    DECISIVE_SHARE,
     Artefact,
     blame,
     by_bar,
@@ -21,15 +21,17 @@ from tradesim.evaluation.artefacts.common import (
     symbol_names,
 )
 from tradesim.evaluation.artefacts.predictions import LAGS, Predictions
-from tradesim.evaluation.evidence import Evidence, Trial
+from tradesim.evaluation.evidence import Backtests, Evidence
 from tradesim.evaluation.statistics import t_statistic
 from tradesim.evaluation.track import Track
 
-PART = 0.25  # of the gross gain from timing. Losing this much counts, if what is left is no edge.
+MATERIAL_SHARE_LOST = 0.25  # of the gross gain from timing. Losing this much counts, if what is left is no edge.
 LONGER_DELAYS = (2, 4)  # bars. Trades can keep to one side of the spread for that long.
-FADED = 0.6  # the mean share of the gross gain that those delays take from a signal with a half-life of two bars
-PLAUSIBLE = 0.3  # No traded price has returns that correlate more than this with earlier ones.
-LEANING = 0.5  # of the gross gain from timing, that the move before must amount to for a bounce
+MIN_SHARE_FADED = (
+    0.6  # the mean share of the gross gain that those delays take from a signal with a half-life of two bars
+)
+MAX_LAGGED_CORRELATION = 0.3  # No traded price has returns that correlate more than this with earlier ones.
+MIN_SHARE_REVERSED = 0.5  # of the gross gain from timing, that the move before must amount to for a bounce
 FALSE_OPENS = -0.3  # the correlation of a bar's gap with its move from open to close
 
 
@@ -38,56 +40,60 @@ class Bounce(NamedTuple):
     spread_bps: float
 
 
-def check(trial: Trial) -> Artefact | None:
-    is_short_lived = _is_gone(trial, trial.delayed_by(1)) or _fades_quickly(trial)
+def check(backtests: Backtests) -> Artefact | None:
+    """Return the artefact, named for its likely cause, if the edge is short-lived and the latest prices explain it."""
+    if "last-bar" in (backtests.simulation.settings.vouch or ()):
+        return None
+    is_short_lived = _is_gone(backtests, backtests.delayed_by(1)) or _fades_quickly(backtests)
     # A price that is heavily smoothed, or several bars late, stays predictable after a delay.
-    suspected = list(trial.symbol_rows) if is_short_lived else _too_predictable(trial)
+    suspected = list(backtests.symbol_rows) if is_short_lived else _too_predictable(backtests)
     if not suspected:
         return None
 
-    predictions = Predictions.fit(trial.simulation, {symbol: trial.symbol_rows[symbol] for symbol in suspected})
-    rest = trial.without(lambda leg: _money_from(leg, predictions.from_all_prices))
-    bounce = _bounce(trial) if is_short_lived else None
-    if not bounce and not _is_gone(trial, rest):
+    predictions = Predictions.fit(backtests.simulation, {symbol: backtests.symbol_rows[symbol] for symbol in suspected})
+    rest = backtests.without(lambda leg: _money_from(leg, predictions.from_all_prices))
+    bounce = _bounce(backtests) if is_short_lived else None
+    if not bounce and not _is_gone(backtests, rest):
         return None
-    artefact = _diagnose(trial, predictions, bounce)
-    return None if "last-bar" in (trial.simulation.settings.vouch or ()) else artefact
+    return _diagnose(backtests, predictions, bounce)
 
 
-def _is_gone(trial: Trial, rest: Evidence) -> bool:
-    lost = trial.share_lost(rest)
-    return lost >= MOST or (lost >= PART and not rest.passes)
+def _is_gone(backtests: Backtests, rest: Evidence) -> bool:
+    lost = backtests.share_lost(rest)
+    return lost >= DECISIVE_SHARE or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
 
 
-def _fades_quickly(trial: Trial) -> bool:
-    return bool(np.mean([trial.share_lost(trial.delayed_by(bars)) for bars in LONGER_DELAYS]) >= FADED)
+def _fades_quickly(backtests: Backtests) -> bool:
+    return bool(
+        np.mean([backtests.share_lost(backtests.delayed_by(bars)) for bars in LONGER_DELAYS]) >= MIN_SHARE_FADED
+    )
 
 
-def _too_predictable(trial: Trial) -> list[int]:
+def _too_predictable(backtests: Backtests) -> list[int]:
     """Return the symbols whose returns follow their own last one, or one of the market's last few, too closely."""
-    moves = _open_moves(trial)
-    market, times = _market_moves(trial, moves)
+    moves = _open_moves(backtests)
+    market, times = _market_moves(backtests, moves)
     symbols = []
-    for symbol, rows in trial.symbol_rows.items():
+    for symbol, rows in backtests.symbol_rows.items():
         earlier = [np.r_[0.0, moves[rows][:-1]]]
-        if len(trial.symbol_rows) > 1:
+        if len(backtests.symbol_rows) > 1:
             earlier += [market[np.maximum(times[rows] - lag, 0)] for lag in range(1, LAGS + 1)]
-        if max(_correlation(each, moves[rows]) for each in earlier) > PLAUSIBLE:
+        if max(_correlation(each, moves[rows]) for each in earlier) > MAX_LAGGED_CORRELATION:
             symbols.append(symbol)
     return symbols
 
 
-def _open_moves(trial: Trial) -> np.ndarray:
+def _open_moves(backtests: Backtests) -> np.ndarray:
     """Return the move into each of the pool's opens from the one before, and 0 where nothing is traded."""
-    moves = np.zeros(len(trial.simulation.pool))
-    for rows in trial.symbol_rows.values():
-        moves[rows] = moves_into(trial.simulation.market.bars["open"][rows])
+    moves = np.zeros(len(backtests.simulation.pool))
+    for rows in backtests.symbol_rows.values():
+        moves[rows] = moves_into(backtests.simulation.market.bars["open"][rows])
     return moves
 
 
-def _market_moves(trial: Trial, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the symbols' mean move at each time, and for each of the pool's rows the index of its time."""
-    pool = trial.simulation.pool
+    pool = backtests.simulation.pool
     if len(pool.symbols) == 1:
         return moves, np.arange(len(pool))
     _, times = np.unique(pool.clock, return_inverse=True)
@@ -106,35 +112,35 @@ def _money_from(leg: Track, returns: np.ndarray) -> np.ndarray:
     return _value_after_order(leg) * returns[leg.rows.start : leg.rows.stop]
 
 
-def _bps_from(trial: Trial, returns: np.ndarray) -> float:
-    return trial.mean_bps(lambda episode: episode.over_legs(lambda leg: _money_from(leg, returns)))
+def _bps_from(backtests: Backtests, returns: np.ndarray) -> float:
+    return backtests.mean_bps(lambda episode: episode.over_legs(lambda leg: _money_from(leg, returns)))
 
 
-def _bounce(trial: Trial) -> Bounce | None:
+def _bounce(backtests: Backtests) -> Bounce | None:
     """Find positions that gain what the price has just lost, in prices that tend to undo their last move.
 
     A fill at a price that is briefly wrong shows that error twice: in the move before it, and in the move after.
     This holds even where the policy knows the true price from elsewhere, which no regression on the bars can show.
     """
-    pool = trial.simulation.pool
-    moves = _open_moves(trial)
+    pool = backtests.simulation.pool
+    moves = _open_moves(backtests)
     views = [moves]
-    if len(trial.symbol_rows) > 1:  # A move that all the symbols share can hide it.
-        market, times = _market_moves(trial, moves)
+    if len(backtests.symbol_rows) > 1:  # A move that all the symbols share can hide it.
+        market, times = _market_moves(backtests, moves)
         # If some symbols lag the others, the market has momentum, and it is that which reverses their relative moves.
         if t_statistic(market[:-1] * market[1:]) < 3:
             views.append(moves - market[times])
 
     for view in views:
         # Many short symbols may show together what none does alone, and one may show what the others would hide.
-        alone = [leg for leg in trial.legs if _buys_reversals([leg], view, errors=3)]
-        legs = trial.legs if _buys_reversals(trial.legs, view, errors=2.5) else alone
+        alone = [leg for leg in backtests.legs if _buys_reversals([leg], view, errors=3)]
+        legs = backtests.legs if _buys_reversals(backtests.legs, view, errors=2.5) else alone
         symbols = sorted({leg.symbol for leg in legs})
         bouncing = np.zeros(len(pool))
         for symbol in symbols:
-            rows = trial.symbol_rows.get(symbol, slice(0))
+            rows = backtests.symbol_rows.get(symbol, slice(0))
             bouncing[rows] = view[rows]
-        if symbols and -_bps_from(trial, bouncing) >= LEANING * trial.gross_timing_bps:
+        if symbols and -_bps_from(backtests, bouncing) >= MIN_SHARE_REVERSED * backtests.gross_timing_bps:
             # Roll (1984): the covariance of successive moves is minus the square of half the spread.
             covariance = float(bouncing[1:] @ bouncing[:-1]) / int(np.count_nonzero(bouncing))
             return Bounce(sorted({leg.symbol for leg in alone}) or symbols, 2e4 * np.sqrt(max(-covariance, 0)))
@@ -159,13 +165,13 @@ def _buys_reversals(legs: Iterable[Track], moves: np.ndarray, errors: float) -> 
     return leaning < -3 and reversal < -errors
 
 
-def _diagnose(trial: Trial, predictions: Predictions, bounce: Bounce | None) -> Artefact:
+def _diagnose(backtests: Backtests, predictions: Predictions, bounce: Bounce | None) -> Artefact:
     finding = "The profit is short-lived, and the latest prices explain it."
-    if symbols := _symbols_with_false_opens(trial):
+    if symbols := _symbols_with_false_opens(backtests):
         return blame(
             "opens",
             "its opens may not be prices that could be traded",
-            f"{finding} The bars{_of(trial, symbols)} undo the gap that they open with, so the opens may not be "
+            f"{finding} The bars{_of(backtests, symbols)} undo the gap that they open with, so the opens may not be "
             "prices that could be traded, as in Heikin-Ashi bars or a column that lags. "
             "Give the true opens, or only the closes with `columns`.",
         )
@@ -173,11 +179,11 @@ def _diagnose(trial: Trial, predictions: Predictions, bounce: Bounce | None) -> 
         return blame(
             "bounce",
             "it may be the bounce between bid and ask",
-            f"The profit may be the bounce between bid and ask: the closes{_of(trial, bounce.symbols)} swing as under "
-            f"a spread of {bounce.spread_bps:.3g} bp, and the orders buy at its bottom and sell at its top. "
+            f"The profit may be the bounce between bid and ask: the closes{_of(backtests, bounce.symbols)} swing as "
+            f"under a spread of {bounce.spread_bps:.3g} bp, and the orders buy at its bottom and sell at its top. "
             "Set spread_bps, or use mid prices.",
         )
-    if _bps_from(trial, predictions.from_own_prices) < _bps_from(trial, predictions.from_all_prices) / 2:
+    if _bps_from(backtests, predictions.from_own_prices) < _bps_from(backtests, predictions.from_all_prices) / 2:
         return blame(
             "overlap",
             "it may trade on other symbols' bars before they have closed",
@@ -192,10 +198,10 @@ def _diagnose(trial: Trial, predictions: Predictions, bounce: Bounce | None) -> 
     )
 
 
-def _symbols_with_false_opens(trial: Trial) -> list[int]:
+def _symbols_with_false_opens(backtests: Backtests) -> list[int]:
     symbols = []
-    for symbol, rows in trial.symbol_rows.items():
-        bars = trial.simulation.market.bars[rows]
+    for symbol, rows in backtests.symbol_rows.items():
+        bars = backtests.simulation.market.bars[rows]
         gaps = relative_change(bars["close"][:-1], bars["open"][1:])
         if _correlation(gaps, relative_change(bars["open"], bars["close"])[1:]) < FALSE_OPENS:
             symbols.append(symbol)
@@ -210,5 +216,5 @@ def _correlation(one: np.ndarray, other: np.ndarray) -> float:
     return float(np.sign(value) * max(abs(value) - 3 / np.sqrt(len(one)), 0))
 
 
-def _of(trial: Trial, symbols: list[int]) -> str:
-    return f" of {symbol_names(trial, symbols)}" if len(trial.simulation.pool.symbols) > 1 else ""
+def _of(backtests: Backtests, symbols: list[int]) -> str:
+    return f" of {symbol_names(backtests, symbols)}" if len(backtests.simulation.pool.symbols) > 1 else ""

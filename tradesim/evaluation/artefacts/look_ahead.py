@@ -7,28 +7,27 @@ import pandas as pd
 
 from tradesim.evaluation import leaks
 from tradesim.evaluation.artefacts.common import Artefact
-from tradesim.evaluation.evidence import Trial
+from tradesim.evaluation.evidence import Backtests
 from tradesim.evaluation.portfolio.weights import WeightsFunction
 from tradesim.evaluation.track import Track
 from tradesim.policies.actor import Function
 
 ASKED_AGAIN = 1000  # bars
 MAX_CHANGED = 0.1  # the share of those bars in which a filter may still be settling
-MIN_PERIOD = 4  # bars between changes, for targets to count as made from slower bars
 EXCESS_LOSS = 0.4  # of the gross gain from timing
 MAX_SOURCES = 32  # feature columns that may explain why the targets changed
 FOLLOWS = 0.3  # the rank correlation at which targets count as made from a column
 
 
-def in_features(trial: Trial) -> list[Artefact]:
+def in_features(backtests: Backtests) -> list[Artefact]:
     """Check the features in the bars that were traded, and in all up to their end.
 
     A short test period says little, and a long past can dilute a leak.
     """
-    simulation = trial.simulation
+    simulation = backtests.simulation
     if simulation.layout is None or not leaks.user_features(simulation.layout.sources):
         return []
-    legs = _first_seed(trial)
+    legs = _first_seed(backtests)
     traded = _most_profitable(legs)
     known = {leg.symbol: range(simulation.ready[leg.symbol], leg.rows.stop) for leg in legs}
     predictions = leaks.observed_leaks(simulation, traded)
@@ -37,21 +36,21 @@ def in_features(trial: Trial) -> list[Artefact]:
     return _as_artefacts(predictions)
 
 
-def in_targets(trial: Trial, only_if_certain: bool) -> list[Artefact]:
+def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
     """Check decisions whose source nobody can see, and any feature column that they follow."""
-    episode = trial.episodes[0]
-    pool = trial.simulation.pool
-    vouched = trial.simulation.settings.vouch or ()
+    episode = backtests.episodes[0]
+    pool = backtests.simulation.pool
+    vouched = backtests.simulation.settings.vouch or ()
     # A function can read anything, besides its observation.
     name = "targets" if isinstance(episode.actor, Function | WeightsFunction) else episode.script
     if name is None or name in vouched:
         return []
 
-    legs = _first_seed(trial)
+    legs = _first_seed(backtests)
     targets = np.full(len(pool), np.nan)
     for leg in legs:
         targets[leg.rows.start : leg.rows.stop - 1] = leg.tape.decisions
-    views = leaks.futures(pool, _most_profitable(legs).values(), trial.simulation.settings.portfolio)
+    views = leaks.futures(pool, _most_profitable(legs).values(), backtests.simulation.settings.portfolio)
 
     sources = {column: leaks.known_to(views, pool.column(column)) for column in _columns_followed(views[0], targets)}
     predictions = {column: prediction for column, prediction in sources.items() if prediction.too_good}
@@ -66,26 +65,26 @@ def in_targets(trial: Trial, only_if_certain: bool) -> list[Artefact]:
             if prediction.too_good and abs(prediction.correlation) >= least_correlation and column not in vouched
         }
     )
-    return found if found or only_if_certain else _in_schedule(trial, name)
+    return found if found or only_if_certain else _in_schedule(backtests, name)
 
 
-def _in_schedule(trial: Trial, name: str) -> list[Artefact]:
+def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
     """Blame targets that change on a schedule, and lose far more by a delay than the size of their changes explains.
 
     A delay that leaves nine tenths of an honest position as it was costs about a tenth of its gain.
     """
-    decisions = pd.DataFrame(trial.episodes[0].tape.decisions).ffill().fillna(0).to_numpy()
-    period = _bars_between_changes(decisions)
-    if period < MIN_PERIOD:
+    decisions = pd.DataFrame(backtests.episodes[0].tape.decisions).ffill().fillna(0).to_numpy()
+    period = leaks.period_of(np.flatnonzero((decisions[1:] != decisions[:-1]).any(axis=1)))
+    if not period:
         return []
 
-    low, high = trial.evidence.timing["interval_bps"]
-    relative_error = (high - low) / 4 / trial.gross_timing_bps
+    low, high = backtests.evidence.timing["interval_bps"]
+    relative_error = (high - low) / 4 / backtests.gross_timing_bps
     variance = decisions.var(axis=0).sum()
     for delay in sorted({period // 8, period // 4, period} - {0}):
         expected_loss = np.square(decisions[delay:] - decisions[:-delay]).mean(axis=0).sum() / (2 * variance)
         chance = 3 * relative_error * np.sqrt(2 * expected_loss)
-        loss = trial.share_lost(trial.delayed_by(delay))
+        loss = backtests.share_lost(backtests.delayed_by(delay))
         if loss - expected_loss > max(EXCESS_LOSS, chance):
             reason = (
                 f"{name} probably looks ahead: it changes every {period} bars, and a delay of {delay} takes "
@@ -96,22 +95,12 @@ def _in_schedule(trial: Trial, name: str) -> list[Artefact]:
     return []
 
 
-def _bars_between_changes(decisions: np.ndarray) -> int:
-    """Return the period on which these decisions change, or 0 if they keep to none."""
-    gaps = np.diff(np.flatnonzero((decisions[1:] != decisions[:-1]).any(axis=1)))
-    if len(gaps) < leaks.FEWEST_ROWS:
-        return 0
-    period = np.quantile(gaps, 0.1, method="higher")
-    is_on_schedule = (period <= gaps) & (gaps <= 1.25 * period)
-    return int(period) if is_on_schedule.mean() >= 0.25 else 0
-
-
-def in_memory(trial: Trial) -> list[Artefact]:
+def in_memory(backtests: Backtests) -> list[Artefact]:
     """Ask a function about its first symbol again. One that keeps what it has met since then decides otherwise."""
-    first = trial.episodes[0]
-    if len(trial.seeds[0]) < 2 or not isinstance(first.actor, Function):
+    first = backtests.episodes[0]
+    if len(backtests.seeds[0]) < 2 or not isinstance(first.actor, Function):
         return []
-    if "memory" in (trial.simulation.settings.vouch or ()):
+    if "memory" in (backtests.simulation.settings.vouch or ()):
         return []
     again = type(first)(first.simulation, first.symbol, first.rows[:ASKED_AGAIN]).run(first.actor).tape.decisions
     if np.mean(again != first.tape.decisions[: len(again)]) < MAX_CHANGED:
@@ -123,8 +112,8 @@ def in_memory(trial: Trial) -> list[Artefact]:
     return [Artefact("memory", "memory", reason, "the policy may carry one symbol's future into the next")]
 
 
-def _first_seed(trial: Trial) -> list[Track]:
-    return [leg for episode in trial.seeds[0] for leg in episode.legs]
+def _first_seed(backtests: Backtests) -> list[Track]:
+    return [leg for episode in backtests.seeds[0] for leg in episode.legs]
 
 
 def _most_profitable(legs: Sequence[Track]) -> dict[int, range]:

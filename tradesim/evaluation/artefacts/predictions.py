@@ -41,9 +41,9 @@ class Predictions(NamedTuple):
         for rows in symbol_rows.values():
             bars = simulation.market.bars[rows]
             returns = np.r_[moves_into(bars["open"])[1:], 0.0]
-            room = len(bars) // BARS_PER_PREDICTOR
-            other_prices = _peer_predictors(peers, pool.times[rows], room // 2)
-            own_prices = list(islice(_own_predictors(bars), max(room - len(other_prices), 2)))
+            max_predictors = len(bars) // BARS_PER_PREDICTOR
+            other_prices = _peer_predictors(peers, pool.times[rows], max_predictors // 2)
+            own_prices = list(islice(_own_predictors(bars), max(max_predictors - len(other_prices), 2)))
 
             predicted = _regress(returns, own_prices)
             predictions.from_own_prices[rows] = predicted
@@ -67,14 +67,14 @@ def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
         yield _lagged(moves, lag)
 
 
-def _peer_predictors(peers: list[Peer], times: np.ndarray, room: int) -> list[np.ndarray]:
-    """Return the market's last few moves before each of these times, and each peer's last if there is room."""
+def _peer_predictors(peers: list[Peer], times: np.ndarray, max_predictors: int) -> list[np.ndarray]:
+    """Return the market's last few moves before each of these times, and each peer's last if there is space."""
     if not peers:
         return []
     moves = [peer.move_before(times) for peer in peers]
     market = np.mean(moves, axis=0)
     of_market = [_lagged(market, lag) for lag in range(LAGS)]
-    return (of_market[:1] + moves * (len(moves) < room) + of_market[1:])[: max(room, 1)]
+    return (of_market[:1] + moves * (len(moves) < max_predictors) + of_market[1:])[: max(max_predictors, 1)]
 
 
 def _lagged(values: np.ndarray, bars: int) -> np.ndarray:

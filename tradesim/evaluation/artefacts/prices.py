@@ -6,7 +6,7 @@ import numpy as np
 
 from tradesim.engine.tables import Group
 from tradesim.evaluation.artefacts.common import (
-    MOST,
+    DECISIVE_SHARE,
     Artefact,
     blame,
     moves_into,
@@ -15,7 +15,7 @@ from tradesim.evaluation.artefacts.common import (
     takes_the_edge,
     without_price_errors,
 )
-from tradesim.evaluation.evidence import Trial
+from tradesim.evaluation.evidence import Backtests
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.periods import YEAR_NS
 
@@ -25,47 +25,47 @@ DELISTING_RETURNS = {"been worthless": -1.0, "been taken over at a premium of 50
 MAX_FEED_LAG = 3  # bars that a symbol may lack at the end of the file, without having been delisted
 TICK_WINDOW = 41  # the bars round each one that show what an ordinary move is
 LARGE_GAP = 4.0  # mean absolute gaps
-IN_GAPS = 0.4  # of the gross gain from timing
+MIN_SHARE_IN_GAPS = 0.4  # of the gross gain from timing
 BAD_CLOSE_MOVES = 3.0  # mean absolute moves, both there and back. One bar in 7,000 of a Gaussian walk passes this.
 BAD_WICK_RANGES = 1.5  # mean ranges of a bar, beyond its open and close
 
 
-def interest(trial: Trial) -> Artefact | None:
+def interest(backtests: Backtests) -> Artefact | None:
     """Blame symbols that behave like cash. Their rate changes slowly, so even timing them earns only interest."""
-    market = trial.simulation.market
+    market = backtests.simulation.market
     errors = np.zeros(len(market.bars))
-    like_cash = [symbol for symbol, rows in trial.symbol_rows.items() if _is_like_cash(trial, rows)]
+    like_cash = [symbol for symbol, rows in backtests.symbol_rows.items() if _is_like_cash(backtests, rows)]
     for symbol in like_cash:
-        rows = trial.symbol_rows[symbol]
+        rows = backtests.symbol_rows[symbol]
         close = market.bars["close"][rows]
         errors[rows][1:] = np.diff(close)
         if market.rules["groups"][symbol] & Group.EXTRAS and market.rules["funded"][symbol]:
             errors[rows][1:] -= market.extras["interest"][rows][1:] * close[:-1]  # The tests already leave this out.
 
-    if not like_cash or not takes_the_edge(trial, without_price_errors(trial, errors)):
+    if not like_cash or not takes_the_edge(backtests, without_price_errors(backtests, errors)):
         return None
     return blame(
         "interest",
         "that is interest",
-        f"The profit is interest: {symbol_names(trial, like_cash)} rose steadily and with almost no risk, as cash "
+        f"The profit is interest: {symbol_names(backtests, like_cash)} rose steadily and with almost no risk, as cash "
         "does. Set risk_free to the rate that cash earned, or leave such symbols out.",
     )
 
 
-def _is_like_cash(trial: Trial, rows: slice) -> bool:
-    times = trial.simulation.pool.times[rows]
+def _is_like_cash(backtests: Backtests, rows: slice) -> bool:
+    times = backtests.simulation.pool.times[rows]
     years = (int(times[-1]) - int(times[0])) / YEAR_NS
-    moves = moves_into(trial.simulation.pool.column("close")[rows])[1:]
+    moves = moves_into(backtests.simulation.pool.column("close")[rows])[1:]
     volatility = moves.std() * np.sqrt(len(moves) / years)
     return bool(volatility < CASH_VOLATILITY and moves.sum() / years > CASH_SHARPE * volatility)
 
 
-def delistings(trial: Trial) -> Artefact | None:
+def delistings(backtests: Backtests) -> Artefact | None:
     """Blame symbols whose bars just stop. The move that ended them is missing, and may have been a total loss."""
-    pool = trial.simulation.pool
-    last_rows = {symbol: rows.stop - 1 for symbol, rows in trial.symbol_rows.items()}
-    cutoff = trial.total.times[max(trial.bars - MAX_FEED_LAG, 0)]
+    pool = backtests.simulation.pool
+    cutoff = backtests.total.times[max(backtests.bars - MAX_FEED_LAG, 0)]
     settled = set(delisting_rows(pool).tolist())  # These bars already hold what the owners got.
+    last_rows = {symbol: pool.bounds[symbol + 1] - 1 for symbol in backtests.symbol_rows}
     ended = {symbol: row for symbol, row in last_rows.items() if pool.clock[row] < cutoff and row not in settled}
     if not ended:
         return None
@@ -74,23 +74,23 @@ def delistings(trial: Trial) -> Artefact | None:
     for outcome, missing_return in DELISTING_RETURNS.items():
         errors = np.zeros(len(pool))
         errors[rows] = -missing_return * pool.column("close")[rows]
-        if takes_the_edge(trial, without_price_errors(trial, errors)):
+        if takes_the_edge(backtests, without_price_errors(backtests, errors)):
             return blame(
                 "delistings",
                 "it rests on leaving delisted symbols at their last price",
-                f"The bars of {symbol_names(trial, list(ended))} end early, and what was held is valued at the last "
-                f"close. Had each delisted symbol {outcome}, the profit would not be significant. "
+                f"The bars of {symbol_names(backtests, list(ended))} end early, and what was held is valued at the "
+                f"last close. Had each delisted symbol {outcome}, the profit would not be significant. "
                 "Give what its holders got in a delisting_return column, with 0 for no change.",
             )
     return None
 
 
-def gaps(trial: Trial) -> Artefact | None:
+def gaps(backtests: Backtests) -> Artefact | None:
     """Blame rare, large gaps between a close and the next open. Splits, dividends and rolls leave such gaps."""
-    pool = trial.simulation.pool
+    pool = backtests.simulation.pool
     errors = np.zeros(len(pool))
-    for rows in trial.symbol_rows.values():
-        bars = trial.simulation.market.bars[rows]
+    for rows in backtests.symbol_rows.values():
+        bars = backtests.simulation.market.bars[rows]
         sizes = np.abs(relative_change(bars["close"][:-1], bars["open"][1:]))
         is_large = sizes > LARGE_GAP * _local_mean(sizes)
         errors[rows][1:] = (bars["open"][1:] - bars["close"][:-1]) * is_large
@@ -99,8 +99,8 @@ def gaps(trial: Trial) -> Artefact | None:
         return None
 
     # Part of any true signal lies in these gaps, so they are blamed only for a large share of the gain.
-    rest = without_price_errors(trial, errors)
-    if not takes_the_edge(trial, rest) or trial.share_lost(rest) < IN_GAPS:
+    rest = without_price_errors(backtests, errors)
+    if not takes_the_edge(backtests, rest) or backtests.share_lost(rest) < MIN_SHARE_IN_GAPS:
         return None
     large = np.flatnonzero(errors)
     return blame(
@@ -112,18 +112,18 @@ def gaps(trial: Trial) -> Artefact | None:
     )
 
 
-def bad_ticks(trial: Trial) -> Artefact | None:
+def bad_ticks(backtests: Backtests) -> Artefact | None:
     """Blame isolated prices far from their neighbours, by replaying the decisions on bars that lack them."""
-    simulation = trial.simulation
+    simulation = backtests.simulation
     bars = simulation.market.bars.copy()
     has_bad_tick = np.zeros(len(bars), bool)
-    for rows in trial.symbol_rows.values():
+    for rows in backtests.symbol_rows.values():
         has_bad_tick[rows] = _remove_bad_ticks(bars[rows])
     if not has_bad_tick.any():
         return None
 
-    rest = trial.replayed_in(replace(simulation, market=simulation.market._replace(bars=bars)))
-    if not takes_the_edge(trial, rest) and trial.share_lost(rest) < MOST:
+    rest = backtests.replayed_in(replace(simulation, market=simulation.market._replace(bars=bars)))
+    if not takes_the_edge(backtests, rest) and backtests.share_lost(rest) < DECISIVE_SHARE:
         return None
     first = simulation.pool.describe_row(int(has_bad_tick.argmax()))
     return blame(
