@@ -104,7 +104,8 @@ def not_compiled_for_gpu(variant: Variant, error: Exception) -> InputError | Non
     """Return an error that names the line of the `reward_fn` at which numba-cuda failed, or None if it did not."""
     functions = getattr(variant, "functions", [])
     # An error in typing has the place in its message. In code generation, only the compiler's frames have it.
-    instructions = (frame.f_locals.get("inst") for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    instructions = [frame.f_locals["inst"] for frame in frames if "inst" in frame.f_locals]
     places = [f"at {instruction.loc}" for instruction in instructions if hasattr(instruction, "loc")]
     lines = _lines_named("\n".join([*reversed(places), str(error)]), functions)
     if not lines:
