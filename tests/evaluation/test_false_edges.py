@@ -84,6 +84,27 @@ def test_short_periods_that_are_filled_onto_every_bar_look_ahead(every):
     assert_denied(bars, targets, ["look-ahead"], "only its own bar")
 
 
+@pytest.mark.parametrize(("every", "period"), [("h", "W"), ("D", "ME"), ("D", "QE")])
+def test_targets_that_are_made_from_their_periods_mean_look_ahead(every, period):
+    bars = martingales(1, 12_000, every=every)
+    close = wide(bars)["S00"]
+    assert_denied(bars, np.sign(close.resample(period).transform("mean") - close), ["look-ahead"], "its own bar")
+
+
+@pytest.mark.parametrize(("bars_averaged", "noise"), [(20, 0.002), (10, 0.003)])
+def test_noise_does_not_hide_that_closes_are_averaged(bars_averaged, noise):
+    close = martingales(1, 6000)["close"].rolling(bars_averaged, min_periods=1).mean().to_numpy()
+    bars = flawed.table(close[None] * (1 + seeded(1).normal(0, noise, len(close))))
+    assert_denied(bars, "momentum", ["last-bar"], "smoothed")
+
+
+def test_holding_cash_only_over_weekends_is_interest():
+    days = pd.bdate_range("2001-01-01", periods=3000, tz="UTC")
+    close = 100 * 1.05 ** ((days - days[0]).days.to_numpy() / 365) * np.cumprod(1 + seeded().normal(0, 8e-4, 3000))
+    bars = flawed.table(close[None]).assign(timestamp=days)
+    assert_denied(bars, 1.0 * (days.day_of_week == 4), ["interest"], "risk_free", fee_bps=0)
+
+
 def test_a_symbol_that_is_silent_over_the_end_is_not_delisted():
     bars = pd.concat([planted_signal(3000, 0.08, seed).assign(symbol=f"S{seed}") for seed in (0, 1)], ignore_index=True)
     bars = bars.assign(target=1.0 * (bars["feature_signal"] > 0)).drop(range(5800, 5950))

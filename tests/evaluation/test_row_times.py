@@ -73,12 +73,29 @@ def test_a_period_that_begins_in_the_local_clock_waits_whatever_it_is_in_utc(eve
 
 
 @pytest.mark.parametrize(
-    "resampling", [{"rule": "2h", "offset": "1h"}, {"rule": "24h", "offset": "22h"}, {"rule": "SMS"}]
+    "resampling",
+    [{"rule": "2h", "offset": "1h"}, {"rule": "24h", "offset": "22h"}, {"rule": "SMS"}, {"rule": "SME"}, {"rule": "B"}],
 )
 def test_other_periods_of_resample_wait_too(resampling):
     labels = HOURLY.set_index("timestamp")["close"].resample(**resampling).last().index
     targets = pd.Series(1.0 * (np.arange(len(labels)) >= 2), labels)
     assert backtest(HOURLY, targets).fills["timestamp"].iloc[0] == labels[3]
+
+
+@pytest.mark.parametrize("every", ["SMS", "SME", "B"])
+def test_periods_of_days_are_known_without_their_freq(every):
+    bars = random_bars(200, every="D", start="2020-01-01")
+    labels = bars.set_index("timestamp")["close"].resample(every).last().index
+    targets = pd.Series(1.0 * (np.arange(len(labels)) >= 2), list(labels))
+    assert backtest(bars, targets).fills["timestamp"].iloc[0] == labels[3]
+
+
+@pytest.mark.parametrize("hours", [(10, 14), (9, 15), (9, 12), (10, 13)])
+def test_a_daily_entry_and_exit_are_not_taken_for_periods(hours):
+    session = HOURLY[HOURLY["timestamp"].dt.hour.between(9, 16)]
+    labels = pd.DatetimeIndex(session["timestamp"][session["timestamp"].dt.hour.isin(hours)])
+    fills = traded(session, pd.Series(1.0 * (labels.hour == hours[0]), labels), "table").fills
+    assert set(fills["timestamp"].dt.hour) == {hours[0] + 1, hours[1] + 1}
 
 
 def test_an_empty_series_is_refused():
@@ -131,3 +148,5 @@ def test_rows_for_bars_that_are_stamped_at_their_close_may_have_either_stamp(for
     expected = traded(bars, targets, form).equity
     for given in (targets, targets.shift(1, "h")):
         assert traded(at_close, given, form, stamps="close").equity.equals(expected)
+    with pytest.raises(InputError, match="both as their closes"):
+        traded(at_close, targets[50:-50], form, stamps="close", start="2020-01-10", end="2020-02-10")

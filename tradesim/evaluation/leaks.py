@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
 from tradesim.market.cross_section import compared, hedged
 from tradesim.market.feature_names import RELATIVE, USER_PREFIX
+from tradesim.market.periods import DAY_NS, calendar_slots, wall_clock
 from tradesim.market.pool import Pool
 
 PLAUSIBLE = 0.3  # a rank correlation of 0.1 with the next bar is already a superb real signal
@@ -21,6 +23,7 @@ PLAUSIBLE_WHEN_RARE = 0.6  # a column that seldom speaks or changes does so when
 PLAUSIBLE_WHEN_FRESH = {0.3: 0.06, 1.0: PLAUSIBLE}
 FRESH_BARS = 16  # Leaks that reach further are found among `REACHES`.
 FRESH_RUNS = (5, 23)  # the rest of a day, in bars of four hours and of one
+PLAUSIBLE_EXCESS = 0.1  # of a correlation as periods begin over the usual one, both as Fisher's z
 BEYOND_ANY = 0.85
 HORIZONS = (5, 10, 20, 40, 100)
 PLAUSIBLE_SHARE = 0.22  # of a column's news, that later returns explain; that signal's is 0.01
@@ -91,6 +94,7 @@ class Future:
                 views += [(fresh, groups, PLAUSIBLE_WHEN_RARE) for groups in self.groupings[:2]]
             predictions += [self._predicts(*view, *outcome) for view in views for outcome in self.ranks]
             predictions += [*self._predicts_when_it_speaks(form), *self._knows_its_period(form)]
+            predictions += self._knows_calendar_periods(ranks)
             predictions += self._is_too_fresh(form, next_surprises)
             predictions += [*self._made_of_later_returns(form, 1), *self._made_of_later_returns(form, 2)]
         best = _best(predictions)
@@ -148,6 +152,37 @@ class Future:
         if abs(value) > PLAUSIBLE + 3 / math.sqrt(max(count, 1) if self.relative else len(change_times)):
             outcome = f"the next {bars} bars' return after each change (was it resampled?)"
             yield Prediction(outcome, float(value), True)
+
+    def _knows_calendar_periods(self, ranks: pd.Series) -> Iterator[Prediction]:
+        """Find a column that knows far more as a day, a week or a month begins than it does at other times.
+
+        One that is made from its period's mean, as by `transform`, does. It may change at every bar.
+        """
+        everything = self.groupings[0]
+        for name, is_first, later in self._calendar_periods:
+            (usual,), _ = correlations(ranks, later, everything)
+            (at_start,), (count,) = correlations(ranks.where(is_first), later, everything)
+            samples = count if self.relative else min(count, len(np.unique(self.ticks[is_first])))
+            excess = np.arctanh(0.999 * abs(at_start)) - np.arctanh(0.999 * abs(usual))
+            if excess > PLAUSIBLE_EXCESS + 3.5 / math.sqrt(max(samples, 1)):
+                outcome = f"the return of each {name} that it begins (was it made from the whole {name}?)"
+                yield Prediction(outcome, float(at_start), True)
+
+    @cached_property
+    def _calendar_periods(self) -> list[tuple[str, np.ndarray, pd.Series]]:
+        """For each kind of period: its name, the rows that begin one, and each row's return over most of that long."""
+        days = wall_clock(self.pool.times[self.rows], self.pool.zone) // DAY_NS
+        months = calendar_slots(days, 30 * DAY_NS)
+        kinds = {"day": days, "week": calendar_slots(days, 7 * DAY_NS), "month": months}
+        kinds |= {"quarter": months // 3, "year": months // 12}
+        periods = []
+        for name, numbers in kinds.items():
+            is_first = np.r_[False, (np.diff(numbers) != 0) & (np.diff(self.pieces) == 0)]
+            count = np.count_nonzero(is_first)
+            if FEWEST_ROWS <= count <= len(self.rows) / 4:
+                bars = round(2 / 3 * len(self.rows) / count)  # A period's mean says most about this much of it.
+                periods.append((name, is_first, ((self._shifted(self.close, -bars) - self.close) / self.price).rank()))
+        return periods
 
     def _is_too_fresh(self, form: pd.Series, next_surprises: dict[str, np.ndarray]) -> Iterator[Prediction]:
         """Find a slow column whose changes foretell one later return, while its level says little.
@@ -326,7 +361,10 @@ def observed_leaks(simulation: Simulation, usable: Mapping[int, range]) -> dict[
 
 
 def advice(name: str) -> str:
-    return f"A row may use only its own bar and earlier ones. If it does, say so with --vouch {name}."
+    words = f"A row may use only its own bar and earlier ones. If it does, say so with --vouch {name}."
+    if name.startswith(USER_PREFIX):
+        return words
+    return f"{words} If the targets smooth an honest signal, add that signal to the bars as a feature_* column."
 
 
 def note_leaks(simulation: Simulation, usable: Mapping[int, range]) -> None:

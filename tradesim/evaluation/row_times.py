@@ -18,6 +18,7 @@ MIN_DATES = 3  # rows, all at midnight, that show the labels to be dates and not
 MIN_GRID_ROWS = 8  # Fewer rows can be evenly spaced by chance.
 DAYS_IN_MONTH = 30.44
 MONDAY = 0
+FRIDAY = 4
 
 
 class Timeline(NamedTuple):
@@ -50,7 +51,7 @@ class Placement(NamedTuple):
     bars: np.ndarray  # at whose close it is known; -1 if that is before the first bar
     is_own_bar: np.ndarray  # whether its label is that bar's stamp or date
     is_misplaced: np.ndarray  # whether it lies inside a bar that it does not name, or outside all the bars
-    is_coarse: bool  # whether the rows are usually more than a bar apart
+    is_coarse: bool  # whether the rows are not meant to be one for each bar
     waits: np.ndarray  # whether its period kept it past the bar that its label falls in
 
 
@@ -64,6 +65,11 @@ def place_rows(labels: pd.Index, timeline: Timeline, settings: ReadSettings) -> 
             f"The policy's times name no zone, and fit the bars both as times in {timeline.zone} and in UTC. One of "
             "those would act on each row before it was known. Say which they are, with .tz_localize or `timezone`."
         )
+    if settings.stamps == "close" and not first.is_coarse and any((other.bars != first.bars).any() for other in others):
+        raise InputError(
+            "The policy's times fit the bars both as their closes, which the file has, and as their opens, which "
+            "load_bars gives. Give a row for every bar of the file, or give the targets as a column of the bars."
+        )
     return first
 
 
@@ -76,7 +82,8 @@ def note_waits(labels: pd.Index, placement: Placement, timeline: Timeline) -> No
         notify(
             "The policy's rows are further apart than the bars, so each may describe the whole period that it labels, "
             f"as after resample. Each is traded once that period is over: the row of {labels[row]} in the bar at "
-            f"{fill:%Y-%m-%d %H:%M}. If they are known sooner, give a row for every bar."
+            f"{fill:%Y-%m-%d %H:%M}. If they are known sooner, give a row for every bar: .reindex(times) for "
+            "a portfolio, or .reindex(times).ffill().fillna(0) otherwise."
         )
 
 
@@ -89,7 +96,7 @@ def _readings(labels: pd.DatetimeIndex, timeline: Timeline, settings: ReadSettin
         if timeline.zone and not settings.timezone and not are_dates_of_bars:
             zones.append("UTC")  # as `load_bars` gives its times
         readings = [_localized(labels, zone) for zone in zones]
-    if settings.stamps == "close" and timeline.days is None:
+    if settings.stamps == "close" and timeline.days is None and not labels.is_normalized:
         readings += [times - pd.Timedelta(timeline.bar_ns) for times in readings]  # as the file has them
     return readings
 
@@ -109,7 +116,7 @@ def _place(times: pd.DatetimeIndex, timeline: Timeline) -> Placement:
     has_every_bar = own_bars.min() >= 0 and np.bincount(own_bars)[own_bars.min() :].all()
     period_ends = None if has_every_bar else _period_ends(times, timeline)
     step = 0 if has_every_bar else commonest(np.diff(np.unique(labelled))) or 0
-    is_coarse = step > 1.5 * timeline.bar_ns
+    is_coarse = step > 1.5 * timeline.bar_ns or bool(2 * len(labelled) < np.ptp(containing))
     if period_ends is None:
         # A row may also fall where there are no bars, if a bar of its own would fit in that gap.
         next_opens = np.r_[timeline.opens, timeline.opens[-1]][containing + 1]
@@ -129,7 +136,8 @@ def _place(times: pd.DatetimeIndex, timeline: Timeline) -> Placement:
 
     # The label of a period's end may be later than the last bar, by up to that period.
     is_too_late = (own_bars < 0) & (labelled - step * is_coarse > timeline.opens[-1] + timeline.bar_ns)
-    return Placement(bars, own_bars == bars, (bars < 0) | is_too_late, is_coarse, bars > containing)
+    waits = bars > containing
+    return Placement(bars, own_bars == bars, (bars < 0) | is_too_late, is_coarse or bool(waits.any()), waits)
 
 
 def _bars_of_dates(days: np.ndarray, timeline: Timeline) -> np.ndarray:
@@ -164,25 +172,34 @@ def _period_ends(times: pd.DatetimeIndex, timeline: Timeline) -> pd.DatetimeInde
     wall_times = [clock.as_unit("ns").asi8 for clock in clocks]
     begins_periods = any(not (wall % step).any() for wall in wall_times)
     ends_periods = not ((wall_times[0] + timeline.bar_ns) % step).any()
-    is_evenly_spaced = not (steps % step).any()
-    return times + pd.Timedelta(step) if begins_periods or (is_evenly_spaced and not ends_periods) else None
+    is_evenly_spaced = not (steps % step).any() and np.mean(steps == step) > 0.6
+    if not begins_periods and (ends_periods or not is_evenly_spaced):
+        return None
+    # Periods leave no bars between them. A daily entry and exit, which can look like a grid, do.
+    starts = np.sort(times.as_unit("ns").asi8)
+    opens = timeline.opens[(timeline.opens >= starts[0]) & (timeline.opens <= starts[-1])]
+    is_in_a_period = opens - starts[starts.searchsorted(opens, "right") - 1] < step
+    return times + pd.Timedelta(step) if is_in_a_period.sum() >= 0.95 * len(opens) else None
 
 
-def _date_period_ends(dates: pd.DatetimeIndex, frequency: object) -> pd.DatetimeIndex:
+def _date_period_ends(dates: pd.DatetimeIndex, frequency: pd.offsets.BaseOffset | None) -> pd.DatetimeIndex:
     """Return the midnight that ends each date's period. A date that cannot begin a longer period is only that day."""
     steps = np.diff(np.unique(_wall_days(dates)))
     step = commonest(steps) or 1
     next_day = dates + pd.Timedelta(days=1)
+    # pandas knows which of its periods it labels by their first day. Other tools label a week by its Monday.
+    if frequency is not None and pd.Grouper(freq=frequency).label == "left":
+        return dates + frequency
     if (len(steps) + 1 < MIN_GRID_ROWS and frequency is None) or dates.is_month_end.all():
         return next_day
 
-    if isinstance(frequency, pd.offsets.SemiMonthBegin):
-        return dates + frequency
-    first_weekdays = (dates.day <= 3) & (dates.day_of_week == MONDAY)
-    if step >= 28 and ((dates.day == 1) | first_weekdays).all():
+    if dates.is_month_start.all():
         return (dates.to_period("M") + round(step / DAYS_IN_MONTH)).to_timestamp()
-    # pandas labels a week by its last day, and a run of days by its first. Other tools label a week by its Monday.
-    is_run_of_days = step % 7 != 0 or isinstance(frequency, pd.offsets.Day)
-    if not (steps % step).any() and (is_run_of_days or (dates.day_of_week == MONDAY).all()):
+    for half_month in (pd.offsets.SemiMonthBegin(), pd.offsets.SemiMonthEnd()):
+        if step > 7 and all(map(half_month.is_on_offset, dates)):
+            return dates + half_month
+    if step == 1:  # If there are no weekend rows, Friday's may hold the weekend.
+        return dates + pd.offsets.BDay() if (dates.day_of_week <= FRIDAY).all() else next_day
+    if not (steps % step).any() and (step % 7 != 0 or (dates.day_of_week == MONDAY).all()):
         return dates + pd.Timedelta(days=step)
     return next_day

@@ -100,7 +100,7 @@ def _on_bars(
     values: np.ndarray, times: pd.DatetimeIndex, placement: Placement, bars: int, is_portfolio: bool
 ) -> np.ndarray:
     """Return a value for each of one symbol's bars, or NaN where the Series gives none."""
-    is_used = placement.is_coarse | placement.is_own_bar | placement.waits
+    is_used = placement.is_coarse | placement.is_own_bar
     order = np.flatnonzero(is_used)[times[is_used].argsort()]
     targets = pd.Series(values[order]).groupby(placement.bars[order].clip(min=0)).last().reindex(range(bars))
     # A target stands until the next. In a portfolio, NaN already means that.

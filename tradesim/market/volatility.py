@@ -6,7 +6,7 @@ from tradesim.market.periods import DAY_NS, YEAR_NS
 from tradesim.market.pool import Pool
 
 VOLATILITY_DAYS, VOLATILITY_BARS = (28, 112), 20  # the two windows, and the fewest returns in either
-MAX_STALE_BARS = 5  # unchanged closes in a row without volume; any more are taken for a halt
+MAX_STALE_BARS = 5  # unchanged closes in a row without a new volume; any more are taken for a halt
 # A gap between bars is a suspension if it is longer than these days, and than this many of the usual gaps.
 SUSPENSION_DAYS, SUSPENSION_GAPS = 10, 4
 
@@ -29,7 +29,8 @@ def is_enough_history(times_ns: np.ndarray, close: np.ndarray, volume: np.ndarra
 
 
 def _has_traded(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
-    return (volume > 0) | (np.diff(close, prepend=np.nan) != 0)
+    """Return whether each bar has a new close or a new volume. A row that was filled forward has neither."""
+    return ((volume > 0) & (np.diff(volume, prepend=np.nan) != 0)) | (np.diff(close, prepend=np.nan) != 0)
 
 
 def _is_stale(close: np.ndarray, volume: np.ndarray) -> np.ndarray:

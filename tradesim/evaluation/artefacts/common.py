@@ -35,14 +35,28 @@ def takes_the_edge(backtests: Backtests, rest: Evidence) -> bool:
     )
 
 
-def without_price_errors(backtests: Backtests, errors: np.ndarray) -> Evidence:
-    """Return the tests without these changes of price. There is one for each row of the pool, from the close before."""
+def without_price_errors(
+    backtests: Backtests, gap_errors: np.ndarray, body_errors: np.ndarray | None = None
+) -> Evidence:
+    """Return the tests without these changes of price, of which there is one for each row of the pool.
+
+    A gap runs from the close before to the open, and a body from the open to the close.
+    """
 
     def money(leg: Track) -> np.ndarray:
-        units_before = np.r_[0.0, leg.per_bar("held")[:-1]]
-        return units_before * leg.rules.multiplier * errors[leg.rows.start : leg.rows.stop]
+        rows = slice(leg.rows.start, leg.rows.stop)
+        points = np.r_[0.0, leg.per_bar("held")[:-1]] * gap_errors[rows]
+        if body_errors is not None:
+            points += units_after_order(leg) * body_errors[rows]
+        return points * leg.rules.multiplier
 
-    return backtests.without(money, errors)
+    return backtests.without(money, gap_errors if body_errors is None else gap_errors + body_errors)
+
+
+def units_after_order(leg: Track) -> np.ndarray:
+    """Return the units held in each bar once its order has filled, and before any stop."""
+    exits = forced_exits(leg)
+    return leg.per_bar("held") - by_bar(leg, exits["step"], exits["units"])
 
 
 def by_bar(leg: Track, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray:

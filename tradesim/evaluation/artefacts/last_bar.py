@@ -14,11 +14,10 @@ from tradesim.evaluation.artefacts.common import (
     DECISIVE_SHARE,
     Artefact,
     blame,
-    by_bar,
-    forced_exits,
     moves_into,
     relative_change,
     symbol_names,
+    units_after_order,
 )
 from tradesim.evaluation.artefacts.predictions import LAGS, Predictions
 from tradesim.evaluation.evidence import Backtests, Evidence
@@ -32,6 +31,8 @@ MIN_SHARE_FADED = (
 )
 MAX_LAGGED_CORRELATION = 0.3  # No traded price has returns that correlate more than this with earlier ones.
 MIN_SHARE_REVERSED = 0.5  # of the gross gain from timing, that the move before must amount to for a bounce
+RUNS = (1, 4, 16)  # bars. Noise hides smoothing from single returns, but not from their sums.
+NEARLY_ALL = 0.9  # of the gross gain from timing
 FALSE_OPENS = -0.3  # the correlation of a bar's gap with its move from open to close
 
 
@@ -53,14 +54,15 @@ def check(backtests: Backtests) -> Artefact | None:
     predictions = Predictions.fit(backtests.simulation, {symbol: backtests.symbol_rows[symbol] for symbol in suspected})
     rest = backtests.without(lambda leg: _money_from(leg, predictions.from_all_prices))
     bounce = _bounce(backtests) if is_short_lived else None
-    if not bounce and not _is_gone(backtests, rest):
+    # Past prices also reveal much of a true signal that is strong and lasts, so then they must explain nearly all.
+    if not bounce and not _is_gone(backtests, rest, DECISIVE_SHARE if is_short_lived else NEARLY_ALL):
         return None
     return _diagnose(backtests, predictions, bounce)
 
 
-def _is_gone(backtests: Backtests, rest: Evidence) -> bool:
+def _is_gone(backtests: Backtests, rest: Evidence, decisive_share: float = DECISIVE_SHARE) -> bool:
     lost = backtests.share_lost(rest)
-    return lost >= DECISIVE_SHARE or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
+    return lost >= decisive_share or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
 
 
 def _fades_quickly(backtests: Backtests) -> bool:
@@ -70,15 +72,18 @@ def _fades_quickly(backtests: Backtests) -> bool:
 
 
 def _too_predictable(backtests: Backtests) -> list[int]:
-    """Return the symbols whose returns follow their own last one, or one of the market's last few, too closely."""
+    """Return the symbols whose returns follow their own earlier ones, or the market's, too closely."""
     moves = _open_moves(backtests)
     market, times = _market_moves(backtests, moves)
     symbols = []
     for symbol, rows in backtests.symbol_rows.items():
-        earlier = [np.r_[0.0, moves[rows][:-1]]]
+        links = []
+        for bars in RUNS:
+            sums = np.add.reduceat(moves[rows], np.arange(0, len(moves[rows]), bars))
+            links.append(_correlation(np.r_[0.0, sums[:-1]], sums))
         if len(backtests.symbol_rows) > 1:
-            earlier += [market[np.maximum(times[rows] - lag, 0)] for lag in range(1, LAGS + 1)]
-        if max(_correlation(each, moves[rows]) for each in earlier) > MAX_LAGGED_CORRELATION:
+            links += [_correlation(market[np.maximum(times[rows] - lag, 0)], moves[rows]) for lag in range(1, LAGS + 1)]
+        if max(links) > MAX_LAGGED_CORRELATION:
             symbols.append(symbol)
     return symbols
 
@@ -100,16 +105,10 @@ def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, 
     return np.bincount(times, moves) / np.bincount(times), times
 
 
-def _value_after_order(leg: Track) -> np.ndarray:
-    """Return the position's value at each bar's open, once that bar's order has filled."""
-    exits = forced_exits(leg)
-    units = leg.per_bar("held") - by_bar(leg, exits["step"], exits["units"])
-    return units * leg.rules.multiplier * np.abs(leg.bars["open"])
-
-
 def _money_from(leg: Track, returns: np.ndarray) -> np.ndarray:
     """Return what the leg makes of these returns, which run from each of the pool's opens to the next."""
-    return _value_after_order(leg) * returns[leg.rows.start : leg.rows.stop]
+    value = units_after_order(leg) * leg.rules.multiplier * np.abs(leg.bars["open"])
+    return value * returns[leg.rows.start : leg.rows.stop]
 
 
 def _bps_from(backtests: Backtests, returns: np.ndarray) -> float:

@@ -11,6 +11,7 @@ from tradesim.evaluation.artefacts.common import moves_into, relative_change
 from tradesim.market.pool import Pool
 
 LAGS = 8  # An error in one close takes several returns to show in full.
+LONG_LAGS = (16, 32)  # Earlier returns are summed over these many bars.
 MAX_PEERS = 24  # series of other symbols' prices. With more symbols than this, each series is a group's mean.
 BARS_PER_PREDICTOR = 20  # so that overfitting takes at most a twentieth of a true signal
 
@@ -65,6 +66,9 @@ def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
     yield last_move.clip(-2 * moves.std(), 2 * moves.std())
     for lag in range(3, LAGS + 1):
         yield _lagged(moves, lag)
+    total = last_move.cumsum()
+    for length in LONG_LAGS:
+        yield total - _lagged(total, length)
 
 
 def _peer_predictors(peers: list[Peer], times: np.ndarray, max_predictors: int) -> list[np.ndarray]:

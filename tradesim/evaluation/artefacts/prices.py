@@ -19,8 +19,8 @@ from tradesim.evaluation.evidence import Backtests
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.periods import YEAR_NS
 
-CASH_VOLATILITY = 0.02  # a year. Bills have about 0.003, and bonds of two years about 0.015.
-CASH_SHARPE = 1.5  # that holding the symbol has, with no rate taken off
+CASH_VOLATILITY = 0.03  # a year. Bills have about 0.003, and bonds of two years about 0.015.
+CASH_SHARPE = 0.8  # that holding the symbol has, with no rate taken off
 DELISTING_RETURNS = {"been worthless": -1.0, "been taken over at a premium of 50%": 0.5}
 MAX_FEED_LAG = 3  # bars that a symbol may lack at the end of the file, without having been delisted
 TICK_WINDOW = 41  # the bars round each one that show what an ordinary move is
@@ -33,16 +33,21 @@ BAD_WICK_RANGES = 1.5  # mean ranges of a bar, beyond its open and close
 def interest(backtests: Backtests) -> Artefact | None:
     """Blame symbols that behave like cash. Their rate changes slowly, so even timing them earns only interest."""
     market = backtests.simulation.market
-    errors = np.zeros(len(market.bars))
     like_cash = [symbol for symbol, rows in backtests.symbol_rows.items() if _is_like_cash(backtests, rows)]
+    if not like_cash:
+        return None
+
+    in_gaps = np.zeros(len(market.bars))
+    in_bodies = np.zeros(len(market.bars))
     for symbol in like_cash:
         rows = backtests.symbol_rows[symbol]
-        close = market.bars["close"][rows]
-        errors[rows][1:] = np.diff(close)
+        bars = market.bars[rows]
+        in_gaps[rows][1:] = bars["open"][1:] - bars["close"][:-1]
+        in_bodies[rows][1:] = (bars["close"] - bars["open"])[1:]
         if market.rules["groups"][symbol] & Group.EXTRAS and market.rules["funded"][symbol]:
-            errors[rows][1:] -= market.extras["interest"][rows][1:] * close[:-1]  # The tests already leave this out.
+            in_gaps[rows][1:] -= market.extras["interest"][rows][1:] * bars["close"][:-1]  # It is left out already.
 
-    if not like_cash or not takes_the_edge(backtests, without_price_errors(backtests, errors)):
+    if not takes_the_edge(backtests, without_price_errors(backtests, in_gaps, in_bodies)):
         return None
     return blame(
         "interest",
@@ -80,7 +85,7 @@ def delistings(backtests: Backtests) -> Artefact | None:
                 "it rests on leaving delisted symbols at their last price",
                 f"The bars of {symbol_names(backtests, list(ended))} end early, and what was held is valued at the "
                 f"last close. Had each delisted symbol {outcome}, the profit would not be significant. "
-                "Give what its holders got in a delisting_return column, with 0 for no change.",
+                "Give what its holders got in a delisting_return column, in its last row, with 0 for no change.",
             )
     return None
 
