@@ -13,6 +13,7 @@ from tradesim.market.reading.schema import zones_by_symbol
 from tradesim_agents.online.book.history import History, Series
 from tradesim_agents.online.book.state import LoopState
 from tradesim_agents.online.feed.admission import Admission
+from tradesim_agents.online.feed.checks import FeedChecks
 from tradesim_agents.online.feed.faults import Faults
 from tradesim_agents.online.rollout.router import Router
 from tradesim_agents.online.settings import OnlineSettings
@@ -47,6 +48,12 @@ class Intake(ABC):
         self.admissions: dict[str, Admission] = {}
         self.finished: set[str] = set()  # symbols that have had a sound bar after the end
         journal.restore(registry, self.history)
+        self.checks: FeedChecks | None = None  # a file that is replayed has been through the reader's own
+
+    def check_as_feed(self) -> FeedChecks:
+        """From now on, put the bars through the checks that the reader gives a whole file."""
+        self.checks = FeedChecks(self.history, self.state.bar_ns, self.settings, self.faults)
+        return self.checks
 
     @property
     def past_end(self) -> bool:
@@ -58,11 +65,17 @@ class Intake(ABC):
 
     def admit(self, bars: pd.DataFrame) -> dict[str, Admitted]:
         """Those that may be traded, by symbol in sorted order."""
+        self.state.zones |= zones_by_symbol(bars)
+        if self.checks:
+            bars = self.checks.arrived(bars)
         names, codes = bars["symbol"].cat.categories, bars["symbol"].array.codes
         times, values = bars["timestamp"].array.asi8, self.history.values_of(bars)
-        self.state.zones |= zones_by_symbol(bars)
         present = sorted((names[code], code) for code in np.unique(codes))
-        return {name: self._admit(name, times[codes == code], values[codes == code]) for name, code in present}
+        admitted = {name: self._admit(name, times[codes == code], values[codes == code]) for name, code in present}
+        if self.checks:
+            admitted = {name: Admitted(*self.checks.admitted(name, *new)) for name, new in admitted.items()}
+            self.checks.refuse_final_zeros()
+        return admitted
 
     def _admit(self, name: str, times: np.ndarray, values: np.ndarray) -> Admitted:
         if name not in self.admissions:

@@ -14,6 +14,7 @@ from tradesim.market.pool import Pool
 from tradesim.market.schedule import PATTERN_WEEKS, WEEK_NS
 from tradesim.market.schedule_settings import MONTHS_TO_END
 from tradesim_agents.online.book.batch import simulate
+from tradesim_agents.online.book.history import total_losses
 from tradesim_agents.online.book.records import ROLES, Role
 from tradesim_agents.online.book.state import NEVER, LoopState
 from tradesim_agents.online.intake import Admitted, Intake
@@ -102,7 +103,10 @@ class PortfolioTrader(Intake):
 
     def _timely(self, name: str, new: Admitted) -> Admitted:
         """A decision that has been made cannot learn of another bar."""
-        if late := np.count_nonzero((keys := self._keys(name, new.times)) <= self.closed):
+        keys = self._keys(name, new.times)
+        if total_losses(new.values).any() and keys[-1] <= self.closed:  # a loss counts however late it is known
+            return Admitted(np.array([self.state.clock["time"] + self.state.bar_ns]), new.values[-1:])
+        if late := np.count_nonzero(keys <= self.closed):
             self.heard[name] = keys[late - 1]  # so that its next bar is waited for
             message = f"Skipped {late:,} bars of {name} from {stamp(new.times[0])}: the portfolio had decided (late)."
             self.faults.add("late", int(late), message)
@@ -114,7 +118,8 @@ class PortfolioTrader(Intake):
         keys = {name: self._keys(name, series.times[starts[name] :]) for name, series in self.history.series.items()}
         recent = np.unique(np.concatenate(list(keys.values())))[-PATIENCE:]
         latest = self.heard | {name: max(each[-1], self.heard.get(name, NEVER)) for name, each in keys.items()}
-        waits = self.open_ended and any(recent[0] <= key < recent[-1] for key in latest.values())
+        lost = {name for name, series in self.history.series.items() if total_losses(series.values[-1:]).any()}
+        waits = self.open_ended and any(recent[0] <= latest[name] < recent[-1] for name in latest.keys() - lost)
         if (closed := recent[-2] if waits else recent[-1]) <= self.closed:
             return None
         stops = {name: starts[name] + int(each.searchsorted(closed, "right")) for name, each in keys.items()}

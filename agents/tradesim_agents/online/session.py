@@ -4,7 +4,7 @@ import glob
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,7 @@ def run(
             stack.callback(trader.schedule.stop)
 
         received = stack.enter_context(signals.deferred())
+        stack.enter_context(_written_if_refused(trader, out, said))
         for arrived in _arrivals(bars, trader, received) if pool is None else [pool.as_read]:
             for batch in trader.take(arrived):
                 if on_batch is not None:
@@ -95,6 +96,18 @@ def run(
     if not summary["bars"]:
         notify("Too few bars came to trade: the features need at least 64 to warm up.")
     return summary | {"registry": folder and str(folder), "out": out and str(out) if summary["bars"] else None}
+
+
+@contextmanager
+def _written_if_refused(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]) -> Iterator[None]:
+    """When a feed's bars are refused, still write what was traded before them."""
+    try:
+        yield
+    except InputError as error:
+        if out is not None and trader.checks:
+            with suppress(InputError):
+                outcome.conclude(trader, out, [f"Trading stopped early. {error}", *said, *trader.faults.said])
+        raise
 
 
 def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> Pool:
@@ -134,6 +147,7 @@ def _arrivals(bars: Source, trader: Intake, received: list[int]) -> Iterator[pd.
         PipeFeed(source, settings, trader.faults) if piped else FileFeed(source, settings, trader.faults, trader.state)
     )
     stamps = FeedStamps(settings, trader.state.bar_ns)
+    checks = trader.check_as_feed()
     with closing(feed):
         heard = time.monotonic()
         while not (received or feed.ended or trader.past_end):
@@ -142,3 +156,4 @@ def _arrivals(bars: Source, trader: Intake, received: list[int]) -> Iterator[pd.
                 heard = time.monotonic()
             elif settings.idle_seconds and time.monotonic() - heard > settings.idle_seconds:
                 break
+    checks.refuse_final_zeros(ended=True)

@@ -53,7 +53,8 @@ class Trader(Intake):
     def take(self, bars: pd.DataFrame) -> Iterator[BarBatch]:
         bars = corrections.as_named(bars, self.state)
         self._note_newcomers(bars)
-        admitted = self.admit(bars)
+        if not (admitted := self.admit(bars)):
+            return
         names, codes = list(admitted), np.repeat(range(len(admitted)), [len(new.times) for new in admitted.values()])
         times, values = map(np.concatenate, zip(*admitted.values(), strict=True))
         order = np.argsort(times, kind="stable")

@@ -134,6 +134,20 @@ def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
         load_policy(tmp_path)
 
 
+def test_a_run_resumes_on_bars_that_a_new_run_is_refused(tmp_path, monkeypatch):
+    BARS.assign(funding_rate=1e-6).to_parquet(path := tmp_path / "bars.parquet")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("tradesim.market.reading.bars.refuse_filled_funding", lambda *_: None)
+        train(path, out=tmp_path / "whole", **QUICK)
+        with pytest.raises(Crash):
+            train(path, out=tmp_path / "broken", on_update=crash_at(3), **QUICK)
+    with pytest.raises(InputError, match="--funding-hours"):
+        train(path, out=tmp_path / "new", **QUICK)
+    with pytest.warns(tradesim.Notice, match="taken as written"):
+        train(out=tmp_path / "broken", resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
 def test_resuming_needs_the_same_bars_and_an_undamaged_state(tmp_path):
     with pytest.raises(InputError, match=r"no manifest\.json"):
         train(BARS, out=tmp_path, resume=True)

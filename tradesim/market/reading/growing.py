@@ -11,18 +11,25 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
+from tradesim.market.indicators import WARM_UP
 from tradesim.market.reading.bars.adjusting import adjusted
 from tradesim.market.reading.bars.checks import checked
-from tradesim.market.reading.bars.rates import funding_paid_once
+from tradesim.market.reading.bars.delistings import final_zeros
+from tradesim.market.reading.bars.rates import funding_paid_once, refuse_filled_funding, refuse_percent_rates
+from tradesim.market.reading.bars.splits import with_jumps_checked
 from tradesim.market.reading.bars.stamps import opens_of, shows_closes, whole_closes
+from tradesim.market.reading.bars.units import in_one_unit
 from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.files import HEAD_BYTES, SAMPLE_BYTES, BarFile, find_encoding
 from tradesim.market.reading.report import NoRows, ReadReport, Undecided
 from tradesim.market.reading.schema import (
     BAR_RETURN,
     CONVERTED,
+    FINAL_ZERO,
     LIKELY_CLOSE,
     STAMPS,
+    delisted_rows,
+    last_rows,
     nanoseconds,
     symbol_codes,
     utc_times,
@@ -31,7 +38,7 @@ from tradesim.market.reading.schema import (
 from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.tables.json_bars import looks_like_json
 from tradesim.market.reading.values import Piece, read_values
-from tradesim.market.settings import ReadSettings
+from tradesim.market.settings import DELISTED, SPLIT, ReadSettings
 
 RECENT_BARS = 30
 
@@ -47,14 +54,49 @@ def read_unsorted(content: bytes, path: PurePath, settings: ReadSettings, report
             if settings.symbol and named:
                 bars = bars[bars["symbol"].isin(settings.symbol)]
             if len(bars):
-                bars = funding_paid_once(checked(bars, report), settings, report)
-                bars = adjusted(bars, settings, report, live=True) if settings.adjust else bars
+                bars = _prepared(bars, settings, report)
             for shown in filter(None, report.stamps):
                 bars.attrs[STAMPS] = shown
             pieces.append(Piece(bars, named, path))
     if not pieces:
         raise NoRows(f"{report.name} has no rows with prices.")
     return pieces
+
+
+def _prepared(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
+    """Return the bars checked and adjusted. A final close of 0 is kept, and marked unless it is known to be a loss."""
+    if (zero := final_zeros(bars)).any():
+        doubtful = zero & ~delisted_rows(bars) & ("zeros" not in report.trusted)
+        marks = {DELISTED: delisted_rows(bars) | zero, FINAL_ZERO: doubtful}
+        bars = bars.assign(low=bars["low"].mask(zero, 0), **marks)
+    bars = funding_paid_once(checked(bars, report), settings, report)
+    return adjusted(bars, settings, report, live=True) if settings.adjust else bars
+
+
+class FeedReport(ReadReport):
+    """Names a row by its symbol, since its line is no longer known."""
+
+    def __init__(self, bars: pd.DataFrame, trusted: set[str]) -> None:
+        super().__init__("The feed", trusted=trusted)
+        self.symbols = bars["symbol"]
+
+    def where(self, row: int) -> str:
+        return f"a bar of {self.symbols[row]}"
+
+
+def checked_after(bars: pd.DataFrame, known: int, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
+    """Return one symbol's sorted bars, after the checks that need a stretch of them.
+
+    The first `known` rows have been traded. They serve as evidence, and their prices stay as they are.
+    """
+    refuse_percent_rates(bars[known:], settings, report)
+    if len(bars) >= WARM_UP:  # a few equal rates show nothing, and nothing is traded yet
+        refuse_filled_funding(bars, settings, report)
+    bars = pd.concat([bars[:known], in_one_unit(bars, report, sound=True)[known:]])
+    bars[DELISTED] = delisted_rows(bars) & last_rows(bars)
+    if SPLIT in bars:
+        bars[SPLIT] = bars[SPLIT].fillna(1)
+    return with_jumps_checked(bars, settings, report, read_before=False, known=known)
 
 
 class FeedStamps:

@@ -18,6 +18,11 @@ LIKELY_CLOSE = "likely close"  # the layout is one whose times mark the close, a
 BAR_RETURN = " return"
 GROWTH_ONLY = " growth only"  # marks the rows that have a return and no price
 
+# Columns that mark a feed's doubtful rows. Whether they are refused depends on what has been traded already.
+FINAL_ZERO = " final zero"  # a close of 0 that no price has followed yet
+UNDECIDED = " undecided"  # a dividend that the prices may already hold
+MISSTATED = " misstated"  # a dividend that its gap contradicts
+
 
 def is_feature(name: str) -> bool:
     return name.lower().startswith("feature_")

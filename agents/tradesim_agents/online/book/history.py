@@ -19,10 +19,16 @@ from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history
 OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN, *ADJUSTMENTS)  # and then the risk-free rate, and `delisted`
 RARE = len(OPTIONAL)  # how many of the last columns most bars lack
 TARGET, EARNED = -2, -1  # the columns after a bar's own: the book's decision, and production's return in the bar
+ENDS = -3  # the column `delisted`
 HIGH, LOW, CLOSE, VOLUME = map(OHLCV.index, ("high", "low", "close", "volume"))
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
 LEAD_IN = 1024
 VOLATILITY_NS = (max(VOLATILITY_DAYS) + 10) * DAY_NS  # enough for the volatility, unless there was a halt
+
+
+def total_losses(values: np.ndarray) -> np.ndarray:
+    """Mark the bars that end a listing at a close of 0."""
+    return (values[:, ENDS] == 1) & (values[:, CLOSE] == 0)
 
 
 class Series:
@@ -74,6 +80,14 @@ class History:
         delisted = values[:, self.columns.index(DELISTED)]
         delisted[delisted == 0] = np.nan  # a blank takes no room in the registry
         return values
+
+    def bars_of(self, symbol: str, times: np.ndarray, values: np.ndarray) -> pd.DataFrame:
+        """Return these rows of one symbol as read bars, with the columns that have a value."""
+        columns = {name: values[:, at] for at, name in enumerate(self.columns) if not np.isnan(values[:, at]).all()}
+        symbols = pd.Categorical.from_codes(np.zeros(len(times), int), [symbol])
+        bars = pd.DataFrame({"timestamp": stamps(times), "symbol": symbols} | columns)
+        remember_zones(bars, {symbol: self.zones.get(symbol)})
+        return bars
 
     def extend(self, symbol: str, times: np.ndarray, values: np.ndarray) -> None:
         self.given.update(np.flatnonzero(~np.isnan(values).all(axis=0)).tolist())

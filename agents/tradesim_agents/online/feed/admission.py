@@ -12,7 +12,7 @@ import numpy as np
 
 from tradesim.errors import InputError
 from tradesim.market.periods import DAY_NS, stamp
-from tradesim_agents.online.book.history import CLOSE, HIGH, LOW, Series
+from tradesim_agents.online.book.history import CLOSE, ENDS, HIGH, LOW, Series, total_losses
 from tradesim_agents.online.book.staleness import MEMORY_NS
 from tradesim_agents.online.book.state import NEVER
 from tradesim_agents.online.feed.faults import Faults
@@ -39,7 +39,7 @@ class Admission:
 
     def admit(self, known: Series, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The bars to add to `known`, of these and of the one that was held."""
-        sound = (values[:, LOW] > 0) | (self.settings.sizing == "units")
+        sound = (values[:, LOW] > 0) | total_losses(values) | (self.settings.sizing == "units")
         self.skipped["malformed", "whose price is not above 0, as sizing by equity needs"] += times[~sound].tolist()
         times, values, told = times[sound], values[sound], self.held and int(self.held[0][0])
         if len(recent := np.unique(np.r_[known.times[-RECENT_BARS:], times[-RECENT_BARS:]])) > GAP_BARS:
@@ -78,6 +78,10 @@ class Admission:
             gap = past.time != NEVER and self._long_gap(past, time_ns)
             if gap and past.time < limit < time_ns:
                 self.skipped["malformed", "dated in the future"].append(time_ns)
+                continue
+            # No bar will bear out a listing's last. A mark that stands in every row of a symbol says nothing.
+            if values[at, ENDS] == 1 and past.time != NEVER and (not past.marked or values[at, CLOSE] == 0):
+                past.take(at)
                 continue
             jump = self._jump(past, values[at])
             first = self.settings.follow and past.time == NEVER
@@ -150,11 +154,13 @@ class _Past:
         self.closes: dict[int, float] = {}  # of those, by time
         self.time = int(known.times[-1]) if known.count else NEVER
         self.close = float(known.values[-1, CLOSE]) if known.count else np.nan
+        self.marked = bool(known.count and known.values[-1, ENDS] == 1)  # whether the last bar says `delisted`
 
     def take(self, at: int) -> None:
         self.taken.append(at)
         self.time, self.close = int(self.times[at]), self.values[at, CLOSE]
         self.closes[self.time] = self.close
+        self.marked = self.values[at, ENDS] == 1
 
     def close_at(self, when: int) -> float | None:
         at = self.known.times.searchsorted(when)

@@ -35,6 +35,7 @@ def follow(source, policy, folder, steps, **given):
         warnings.catch_warnings(record=True, action="always") as said,
     ):
         files = FileFeed(str(source), trader.settings, trader.faults, trader.state)
+        trader.check_as_feed()
         for _ in steps:
             if (arrived := files.poll()) is not None:
                 list(trader.take(arrived))

@@ -26,6 +26,15 @@ def with_delistings(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     return bars.assign(**{DELISTED: delisted}) if delisted.any() else bars.drop(columns=DELISTED, errors="ignore")
 
 
+def final_zeros(bars: pd.DataFrame) -> np.ndarray:
+    """Mark the closes of 0 that follow a symbol's last price. For a symbol that goes below zero, 0 is a price."""
+    _, _, low, close = price_arrays(bars)
+    if close.all() or not close.any():
+        return np.zeros(len(bars), bool)
+    is_signed = in_symbol_with(bars, (low < 0) | (close < 0))
+    return (close == 0) & ~is_signed & (nanoseconds(bars) > _latest(bars, close > 0))
+
+
 def _latest(bars: pd.DataFrame, marked: np.ndarray) -> np.ndarray:
     """Return, for each row, the time of its symbol's latest marked row."""
     times = pd.Series(np.where(marked, nanoseconds(bars), NEVER))

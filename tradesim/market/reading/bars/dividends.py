@@ -18,18 +18,22 @@ from tradesim.market.reading.bars.gaps import (
 )
 from tradesim.market.reading.notation.names import key
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import symbol_codes
+from tradesim.market.reading.schema import MISSTATED, UNDECIDED, symbol_codes
 from tradesim.market.settings import DIVIDEND, REAL_CLOSE, SPLIT, ReadSettings
 
 SURE_ALONE = 7.0  # the log of the odds at which one symbol's gaps decide for it, whatever the others' show
 SURE_TOGETHER = 4.6  # 100 to 1
 LARGE_YIELD = 0.05  # one payment of this fraction of the price must show in its gap
 NEGLIGIBLE_YIELD = 0.001  # of all of a symbol's payments together
-ASK = "Say so with --dividends-in-prices or --no-dividends-in-prices"
+QUESTION = (
+    "the gaps do not show whether the prices already hold {name}, in {{rows}}. "
+    "Say so with --dividends-in-prices or --no-dividends-in-prices."
+)
 
 
 def with_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Return the bars with the cash that each pays. With `live` the earlier bars cannot be restated."""
+    """Return the bars with the cash that each pays. With `live` the earlier bars cannot be restated, and doubtful
+    dividends are marked instead of refused."""
     if DIVIDEND in bars or not (name := column_for(bars, "dividend")):
         return bars
     dividends = _amounts(bars, name, report)
@@ -49,20 +53,20 @@ def with_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadRepor
         bars = _with_gains_counted_once(bars, stated, gains * included, report)
 
     odds = drop_odds(bars, log_gaps(bars), _drops(yields))
-    held, doubted = _are_in_prices(bars, yields, odds, settings, live)
+    held, doubted = _are_in_prices(bars, yields, odds, settings)
     # yfinance adjusts its prices unless it gives an Adj Close. A feed's prices are as they were traded.
     is_yfinance = key(name) == "dividends" and any(key(each) == "stocksplits" for each in bars)
     usually_held = is_yfinance and odds.sum() < SURE and not live
-    question = f"the gaps do not show whether the prices already hold {name}, in {{rows}}. {ASK}."
-    if not live and "dividends" not in report.trusted and not (settings.dividends_in_prices and held.all()):
-        report.refuse(
-            f"{name} does not fit the price's gap in {{rows}}. It may be in another unit, such as cents, or on the "
-            "wrong date. Correct it, or give --trust dividends to take it as written.",
-            bars,
-            _are_misstated(bars, yields, odds, held | doubted),
-        )
-        report.refuse(question, bars, doubted & (_summed(bars, yields) > NEGLIGIBLE_YIELD) & (not usually_held))
-    report.count(question, bars, doubted)
+    if "dividends" not in report.trusted and not (settings.dividends_in_prices and held.all()):
+        misstated = _are_misstated(bars, yields, odds, held | doubted)
+        undecided = doubted & (_summed(bars, yields) > NEGLIGIBLE_YIELD) & (not usually_held)
+        if live:
+            # The bar before may have been read too long ago to show a gap.
+            no_gap = marked & (yields == 0) & ~_has_adjusted_close(bars) & (settings.dividends_in_prices is None)
+            bars = bars.assign(**{MISSTATED: misstated, UNDECIDED: undecided | no_gap})
+        else:
+            refuse_dividends(bars, name, misstated, undecided, report)
+    report.count(QUESTION.format(name=name), bars, doubted)
     held = np.where(doubted, usually_held, held)
 
     # An adjusted close holds the dividends, which only turn its gain into cash. Some hold only the splits.
@@ -76,6 +80,18 @@ def with_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadRepor
     report.count(f"paid the dividends of {name}, in {{rows}}.", bars, marked & ~held)
     report.count(f"the prices already hold the dividends of {name}, so none is paid in {{rows}}.", bars, marked & held)
     return bars.assign(**{DIVIDEND: stated * ~held * (bars["close"] / real_close(bars)).fillna(1)})
+
+
+def refuse_dividends(
+    bars: pd.DataFrame, name: str, misstated: np.ndarray, undecided: np.ndarray, report: ReadReport
+) -> None:
+    report.refuse(
+        f"{name} does not fit the price's gap in {{rows}}. It may be in another unit, such as cents, or on the "
+        "wrong date. Correct it, or give --trust dividends to take it as written.",
+        bars,
+        misstated,
+    )
+    report.refuse(QUESTION.format(name=name), bars, undecided)
 
 
 def _has_adjusted_close(bars: pd.DataFrame) -> np.ndarray:
@@ -145,7 +161,7 @@ def _are_unseen(yields: np.ndarray, odds: np.ndarray) -> np.ndarray:
 
 
 def _are_in_prices(
-    bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, settings: ReadSettings, live: bool
+    bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, settings: ReadSettings
 ) -> tuple[np.ndarray, np.ndarray]:
     """Mark the rows whose symbol's close already holds the dividends, and the payments for which that is in doubt."""
     may_hold = ~_has_adjusted_close(bars)
@@ -155,8 +171,8 @@ def _are_in_prices(
     unseen = _are_unseen(yields, odds)
     votes = np.where(unseen & (_summed(bars, odds * ~unseen) > SURE), 0, odds)
     own, together = _summed(bars, votes), votes.sum()
-    sure_alone = np.abs(own) > (SURE if live else SURE_ALONE)
-    sure_together = (abs(together) > (SURE if live else SURE_TOGETHER)) & (own * np.sign(together) > -SURE_TOGETHER)
+    sure_alone = np.abs(own) > SURE_ALONE
+    sure_together = (abs(together) > SURE_TOGETHER) & (own * np.sign(together) > -SURE_TOGETHER)
     held = np.where(sure_alone, own, together) < 0
     return may_hold & held, may_hold & (yields > 0) & ~sure_alone & ~sure_together
 

@@ -41,13 +41,16 @@ def suspected_splits(bars: pd.DataFrame) -> list[SuspectedSplit]:
 
 
 def with_jumps_checked(
-    bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, read_before: bool
+    bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, read_before: bool, known: int = 0
 ) -> pd.DataFrame:
-    """Refuse jumps that no holder earned. Bars that are to be traded get the splits that their volume confirms."""
+    """Refuse jumps that no holder earned. Bars that are to be traded get the splits that their volume confirms.
+
+    A feed gives the number of first rows that are `known`, since it has traded them. Its last row is not a final one.
+    """
     if "jumps" in report.trusted:
         return bars
     prices = restated(bars)
-    jumps = find_jumps(prices)
+    jumps = [jump for jump in find_jumps(prices) if jump.row >= known]
     traded = in_period(prices, jumps, Period.of(settings))
     refuse_breaks(prices, traded, report)
     suspects = _suspects(prices, traded)
@@ -56,6 +59,7 @@ def with_jumps_checked(
     if hasattr(settings, "start") and settings.adjust and not is_vouched:
         # A split before the start matters too, since the features look back over it.
         up_to_end = in_period(prices, jumps, Period.parse(None, getattr(settings, "end", None), settings.timezone))
+        up_to_end = [jump for jump in up_to_end if known or jump.row < jump.symbol_rows[-1]]  # the share trades on
         likely = {jump: ratio for jump, ratio in _suspects(prices, up_to_end).items() if _is_likely(prices, jump)}
         sure = {jump: ratio for jump, ratio in likely.items() if _volume_confirms(bars, jump, ratio)}
         if doubted := {jump: ratio for jump, ratio in likely.items() if jump in suspects and jump not in sure}:
@@ -96,7 +100,7 @@ def _split_ratio(bars: pd.DataFrame, jump: Jump) -> float | None:
 
 
 def _is_likely(bars: pd.DataFrame, jump: Jump) -> bool:
-    """A split takes effect while the market is closed, in a share that trades on, and brings no rush of orders."""
+    """A split takes effect while the market is closed, and brings no rush of orders."""
     row, around = jump.row, jump.around
     times, volume = nanoseconds(bars), bars["volume"].to_numpy()
     step_ns = times[row] - times[row - 1]
@@ -104,7 +108,7 @@ def _is_likely(bars: pd.DataFrame, jump: Jump) -> bool:
     price_moves = np.count_nonzero(np.diff(bars["close"].to_numpy()[around])) >= MIN_NEIGHBOURS / 2
     usual_volume = np.median(volume[around.start : row]) * max(1, 1 / gap_ratio(bars, jump))
     is_news = volume[row] > NEWS_VOLUME * usual_volume > 0
-    return bool(follows_a_break and price_moves and not is_news and row < jump.symbol_rows[-1])
+    return bool(follows_a_break and price_moves and not is_news)
 
 
 def _volume_confirms(bars: pd.DataFrame, jump: Jump, ratio: float) -> bool:
