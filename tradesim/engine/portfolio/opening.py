@@ -56,6 +56,15 @@ def call_at(equity: float, margin: float) -> Reason:
 
 
 @rule
+def may_stick(variant: Variant, market: Market, slot: int, symbol: int) -> bool:
+    """Return whether a sale of this listed symbol might not fill whole in the next slot."""
+    row = index(market.rows[slot, symbol])
+    rules = market.rules[symbol]
+    has_bar = market.rows[slot + 1, symbol] > row
+    return not has_bar or is_on(Group.TERMS, variant, rules) or step.is_halted(variant, market, rules, row + 1)
+
+
+@rule
 def survey(variant: Variant, market: Market, slot: int, targets: Array, decides: bool, ledger: Array) -> Opening:
     account, debt = load_account(ledger), _debt(variant, market, slot, ledger)
     rate = market.slots[slot + 1].interest if variant.groups & Group.TERMS else 0.0
@@ -64,7 +73,7 @@ def survey(variant: Variant, market: Market, slot: int, targets: Array, decides:
     margin_at_close = 0.0
     moment = -1
     staggered = False
-    may_stick = False
+    any_may_stick = False
     for symbol in range(market.rules.size):
         if market.rows[slot, symbol] < 0:
             continue
@@ -85,10 +94,7 @@ def survey(variant: Variant, market: Market, slot: int, targets: Array, decides:
             if is_on(Group.EXTRAS, variant, rules) and (is_held or size > 0.0):
                 staggered = staggered or (moment >= 0 and market.extras[row + 1].moment != moment)
                 moment = market.extras[row + 1].moment
-            if is_on(Group.TERMS, variant, rules) or step.is_halted(variant, market, rules, row + 1):
-                may_stick = may_stick or is_held
-        else:
-            may_stick = may_stick or is_held
+        any_may_stick |= is_held & may_stick(variant, market, slot, symbol)
         if variant.groups & Group.TERMS:
             interest += orders.interest(rate, -leg.event.fee - leg.event.slippage, value_at(market, leg, row), rules)
         equity, margin, vol = equity + value, margin + rules.maintenance_margin * abs(value), vol + market.bars[row].vol
@@ -98,7 +104,7 @@ def survey(variant: Variant, market: Market, slot: int, targets: Array, decides:
         margin = margin_at_close
     sizing = account.equity if execution.uses_limits(variant, market.rules[0]) else equity
     scale = fitting(asked, kept, market.rules[0])
-    return Opening(equity, sizing, call_at(equity, margin), scale, debt, interest, vol, staggered, may_stick)
+    return Opening(equity, sizing, call_at(equity, margin), scale, debt, interest, vol, staggered, any_may_stick)
 
 
 @rule

@@ -12,9 +12,9 @@ from tradesim.compiling import rule
 from tradesim.engine import step
 from tradesim.engine.exits import past_limit
 from tradesim.engine.legs import Leg, Reason, aged, holding, is_on, leg_of, rules_of, worth
+from tradesim.engine.portfolio.headroom import Headroom, deal_within, headroom_for_purchases
 from tradesim.engine.portfolio.ledger import load_account, load_leg, store_account, store_leg
 from tradesim.engine.portfolio.opening import BACKED, Opening, call_at, ordering, survey, to_the_open, value_at, wanted
-from tradesim.engine.portfolio.room import Room, deal_within, room_for_purchases
 from tradesim.engine.reward import V6_BOUND, Flows, Step, at_close, ended_segments, flows_of, note_terms, squash
 from tradesim.engine.step import Receipt, cannot_exit, close_out, is_halted, restarted
 from tradesim.engine.tables import Array, Group, Holding, Market, Variant
@@ -32,12 +32,12 @@ class Outcome(NamedTuple):
 
 @rule
 def _rebalance(
-    variant: Variant, market: Market, leg: Leg, cash: float, opening: Opening, room: Room, band: float
+    variant: Variant, market: Market, leg: Leg, cash: float, opening: Opening, headroom: Headroom, band: float
 ) -> tuple[float, Leg]:
     """Only a change of side ends a segment."""
     held = leg.position.units
     units, weight, chosen = wanted(variant, market, leg, opening.sizing, band)
-    deal = deal_within(variant, market, leg, units, chosen, opening, room)
+    deal = deal_within(variant, market, leg, units, chosen, opening, headroom)
     if deal.units == held and deal.unfilled == 0.0:
         return cash, leg
     if deal.unfilled > 0.0:
@@ -49,13 +49,15 @@ def _rebalance(
 
 
 @rule
-def _run(variant: Variant, market: Market, leg: Leg, opening: Opening, room: Room, band: float) -> tuple[float, Leg]:
+def _run(
+    variant: Variant, market: Market, leg: Leg, opening: Opening, headroom: Headroom, band: float
+) -> tuple[float, Leg]:
     """Through the next bar, which the leg has."""
     row, rules = leg.decision.row, rules_of(market, leg)
     cash, leg = to_the_open(variant, market, leg, opening.debt)
     if not is_halted(variant, market, rules, row + 1):
         if opening.call == Reason.NONE:
-            cash, leg = _rebalance(variant, market, leg, cash, opening, room, band)
+            cash, leg = _rebalance(variant, market, leg, cash, opening, headroom, band)
         elif leg.position.units != 0.0 and not cannot_exit(variant, market, leg):
             cash, leg = close_out(variant, market, leg, cash, opening.call, market.bars[row + 1].open)
     cash, leg = step.pay_funding(variant, market, leg, cash, BACKED)
@@ -83,7 +85,14 @@ def _settle(
 
 @rule
 def _move(
-    variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, room: Room, ledger: Array
+    variant: Variant,
+    market: Market,
+    slot: int,
+    symbol: int,
+    target: float,
+    opening: Opening,
+    headroom: Headroom,
+    ledger: Array,
 ) -> Outcome:
     """A leg with no next bar keeps its units and its mark, and its order waits, as it does in a halt or if it has
     not all filled."""
@@ -94,7 +103,7 @@ def _move(
     (_, row, order), cash = leg.decision, 0.0
     before = value_at(market, leg, row)
     if market.rows[slot + 1, symbol] > row:
-        cash, leg = _run(variant, market, leg, opening, room, band)
+        cash, leg = _run(variant, market, leg, opening, headroom, band)
         waits = is_halted(variant, market, market.rules[symbol], row + 1) or leg.order.unfilled > 0.0
         order = order if waits else math.nan
         if leg.exit.reason == Reason.SESSION_END and math.isnan(order):  # it is bought back, rebalance or not
@@ -156,13 +165,13 @@ def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tup
         Beside the receipt comes the factor by which the weights were scaled back.
         """
         before, opening = load_account(ledger), survey(variant, market, slot, targets, decides, ledger)
-        room = room_for_purchases(variant, market, slot, targets, decides, opening, ledger)
+        headroom = headroom_for_purchases(variant, market, slot, targets, decides, opening, ledger)
         cash, value, margin, score = before.cash + opening.interest, 0.0, 0.0, 0.0
         flows, share = Flows(0.0, 0.0, 0.0, 0.0, 0.0), 1.0 / market.slots[slot].listed
         for symbol in range(market.rules.size):
             if market.rows[slot, symbol] >= 0:
                 target = targets[symbol] if decides else math.nan
-                moved = _move(variant, market, slot, symbol, target, opening, room, ledger)
+                moved = _move(variant, market, slot, symbol, target, opening, headroom, ledger)
                 note(market, moved, notes)
                 cash, value, score = cash + moved.cash, value + moved.value, score + moved.score
                 margin += market.rules[symbol].maintenance_margin * abs(moved.value)

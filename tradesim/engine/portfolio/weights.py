@@ -45,8 +45,8 @@ def limited(weight: float, rules: Rules) -> float:
 @rule
 def fitting(asked: float, kept: float, rules: Rules) -> float:
     """The factor that brings the gross weight `asked` for within `max_gross`, beside that of the legs `kept`."""
-    room = max(rules.max_gross - kept, 0.0)
-    return room / asked if asked > room + ROUNDING else 1.0
+    headroom = max(rules.max_gross - kept, 0.0)
+    return headroom / asked if asked > headroom + ROUNDING else 1.0
 
 
 def weights_of(variant: Variant, market: Market, slot: int, targets: np.ndarray) -> np.ndarray:

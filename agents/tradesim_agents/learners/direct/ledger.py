@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.portfolio.room import MIN_SHARE
+from tradesim.engine.portfolio.headroom import MIN_SHARE
 from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.tables import Event, Group

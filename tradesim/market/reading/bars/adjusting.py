@@ -7,7 +7,7 @@ from tradesim.market.reading.bars.checks import ROUNDING
 from tradesim.market.reading.bars.dividends import with_dividends
 from tradesim.market.reading.bars.events import column_for, with_rolls, with_splits
 from tradesim.market.reading.bars.gaps import (
-    SURE,
+    DECISIVE_LOG_ODDS,
     drop_odds,
     factor_steps,
     later_product,
@@ -94,9 +94,9 @@ def _by_factor(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFra
     drops = np.log(factors).groupby(codes).ffill().groupby(codes).diff().fillna(0).to_numpy()
     gaps = log_gaps(bars)
     multiplies, divides = (drop_odds(bars, gaps, sign * drops).sum() for sign in (1, -1))
-    if divides > max(multiplies, SURE):
+    if divides > max(multiplies, DECISIVE_LOG_ODDS):
         drops = -drops
-    elif multiplies < -SURE:
+    elif multiplies < -DECISIVE_LOG_ODDS:
         report.count(f"the prices are already adjusted by {name}, which changes in {{rows}}.", bars, drops != 0)
         return bars
     return _by_steps(bars, np.exp(drops), name, report, live)
@@ -123,7 +123,7 @@ def _without_seams(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     seams = np.roll(is_real, 1) & (steps < -MIN_SEAM) & in_symbol_with(bars, is_real & last_rows(bars)) & ~rolls(bars)
     if seams.any():
         odds = drop_odds(bars, log_gaps(bars), steps * seams)
-        seams &= odds < np.where(steps < -np.log(MIN_SPLIT), 0, SURE)
+        seams &= odds < np.where(steps < -np.log(MIN_SPLIT), 0, DECISIVE_LOG_ODDS)
     if not seams.any():
         return bars
     report.count("the adjustment starts anew in {rows}, as where files were joined, and is carried on.", bars, seams)
@@ -151,7 +151,7 @@ def _with_volume_adjusted_once(bars: pd.DataFrame, report: ReadReport) -> pd.Dat
             change = np.log(np.median(after) / np.median(before))
             evidence[row] = ((change - sizes[row]) ** 2 - change**2) / (2 * VOLUME_DRIFT**2)
     own = np.bincount(codes, evidence)[codes]
-    twice = (sizes != 0) & (np.where(np.abs(own) > SURE, own, evidence.sum()) > 1)
+    twice = (sizes != 0) & (np.where(np.abs(own) > DECISIVE_LOG_ODDS, own, evidence.sum()) > 1)
     report.count("the volume is already adjusted for the splits in {rows}, and is not adjusted again.", bars, twice)
     return bars.assign(volume=bars["volume"] / later_product(bars, np.exp(sizes * twice))) if twice.any() else bars
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from tradesim.market.reading.bars.events import column_for, counted_once
 from tradesim.market.reading.bars.gaps import (
-    SURE,
+    DECISIVE_LOG_ODDS,
     close_before,
     drop_odds,
     factor_steps,
@@ -56,7 +56,7 @@ def with_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadRepor
     held, doubted = _are_in_prices(bars, yields, odds, settings)
     # yfinance adjusts its prices unless it gives an Adj Close. A feed's prices are as they were traded.
     is_yfinance = key(name) == "dividends" and any(key(each) == "stocksplits" for each in bars)
-    usually_held = is_yfinance and odds.sum() < SURE and not live
+    usually_held = is_yfinance and odds.sum() < DECISIVE_LOG_ODDS and not live
     if "dividends" not in report.trusted and not (settings.dividends_in_prices and held.all()):
         misstated = _are_misstated(bars, yields, odds, held | doubted)
         undecided = doubted & (_summed(bars, yields) > NEGLIGIBLE_YIELD) & (not usually_held)
@@ -72,7 +72,7 @@ def with_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadRepor
     # An adjusted close holds the dividends, which only turn its gain into cash. Some hold only the splits.
     steps = _dividend_steps(bars)
     lacking = _has_adjusted_close(bars) & (np.abs(steps) < 0.1 * yields)
-    held |= lacking & (live or settings.dividends_in_prices or _summed(bars, odds * lacking) < -SURE)
+    held |= lacking & (live or settings.dividends_in_prices or _summed(bars, odds * lacking) < -DECISIVE_LOG_ODDS)
     lacking &= ~held
     report.count(f"the adjusted close does not hold {name} in {{rows}}, so it is added.", bars, lacking)
     bars = rescaled_before(bars, np.exp((steps - _drops(yields)) * lacking))
@@ -131,7 +131,7 @@ def _gains_are_included(bars: pd.DataFrame, dividends: np.ndarray, gains: np.nda
     separate = drop_odds(bars, gaps, _drops(dividends + gains) * possible)
     included = drop_odds(bars, gaps, _drops(dividends) * possible)
     odds = separate - np.maximum(included, 0)
-    return possible & (np.where(np.abs(odds) > SURE, odds, _summed(bars, odds)) < SURE / 3)
+    return possible & (np.where(np.abs(odds) > DECISIVE_LOG_ODDS, odds, _summed(bars, odds)) < DECISIVE_LOG_ODDS / 3)
 
 
 def _with_gains_counted_once(
@@ -150,14 +150,14 @@ def _with_gains_counted_once(
             drops[row] = np.log(real / (real - paid[row]))
             surplus[row] = np.log(real / (real - taken_off)) - drops[row]
     in_adjusted_close = _dividend_steps(bars) > drops + surplus / 2
-    in_prices = _summed(bars, drop_odds(bars, log_gaps(bars), -surplus)) > SURE / 3
+    in_prices = _summed(bars, drop_odds(bars, log_gaps(bars), -surplus)) > DECISIVE_LOG_ODDS / 3
     twice = (surplus > 0) & np.where(has_adjusted_close, in_adjusted_close, in_prices)
     report.count("the adjusted prices count capital gains twice in {rows}, and are corrected.", bars, twice)
     return rescaled_before(bars, np.exp(surplus * twice))
 
 
 def _are_unseen(yields: np.ndarray, odds: np.ndarray) -> np.ndarray:
-    return (yields >= LARGE_YIELD) & (odds < -SURE)
+    return (yields >= LARGE_YIELD) & (odds < -DECISIVE_LOG_ODDS)
 
 
 def _are_in_prices(
@@ -169,7 +169,7 @@ def _are_in_prices(
         return may_hold & settings.dividends_in_prices, np.zeros(len(bars), bool)
     # One large payment that is misstated must not outvote the others.
     unseen = _are_unseen(yields, odds)
-    votes = np.where(unseen & (_summed(bars, odds * ~unseen) > SURE), 0, odds)
+    votes = np.where(unseen & (_summed(bars, odds * ~unseen) > DECISIVE_LOG_ODDS), 0, odds)
     own, together = _summed(bars, votes), votes.sum()
     sure_alone = np.abs(own) > SURE_ALONE
     sure_together = (abs(together) > SURE_TOGETHER) & (own * np.sign(together) > -SURE_TOGETHER)
@@ -183,8 +183,8 @@ def _are_misstated(bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, hel
     if not large.any():
         return large
     gaps = log_gaps(bars)
-    raised = drop_odds(bars, gaps, -np.log1p(yields * large)) > SURE  # prices adjusted by the wrong amount
+    raised = drop_odds(bars, gaps, -np.log1p(yields * large)) > DECISIVE_LOG_ODDS  # prices adjusted by the wrong amount
     as_cents = _summed(bars, drop_odds(bars, gaps, _drops(yields / 100) * large))
     usual_yield = pd.Series(yields).where(yields > 0).groupby(symbol_codes(bars)).transform("median").to_numpy()
-    in_cents = (as_cents > SURE) | ((usual_yield >= 2 * LARGE_YIELD) & (as_cents > -SURE))
+    in_cents = (as_cents > DECISIVE_LOG_ODDS) | ((usual_yield >= 2 * LARGE_YIELD) & (as_cents > -DECISIVE_LOG_ODDS))
     return large & (raised | (_are_unseen(yields, odds) & (~held | in_cents)))

@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pandas as pd
 
-from tradesim.market.reading.bars.gaps import SURE, drop_odds, later_product, log_gaps
+from tradesim.market.reading.bars.gaps import DECISIVE_LOG_ODDS, drop_odds, later_product, log_gaps
 from tradesim.market.reading.notation.names import fits, rank
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL, symbol_codes
@@ -75,9 +75,9 @@ def with_splits(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFr
     drops, gaps = np.log(np.where(marked, stated, 1)), log_gaps(bars)
     # Some vendors write a 4-for-1 split as 0.25.
     odds, inverse_odds = drop_odds(bars, gaps, drops), drop_odds(bars, gaps, -drops)
-    ratios = np.where(marked, stated, 1) ** np.where(inverse_odds > np.maximum(odds, SURE), -1, 1)
-    odds = np.maximum(odds, inverse_odds * (inverse_odds > SURE))
-    held = marked & (np.where(np.abs(odds) > SURE, odds, odds.sum()) <= 0) & np.isfinite(gaps)
+    ratios = np.where(marked, stated, 1) ** np.where(inverse_odds > np.maximum(odds, DECISIVE_LOG_ODDS), -1, 1)
+    odds = np.maximum(odds, inverse_odds * (inverse_odds > DECISIVE_LOG_ODDS))
+    held = marked & (np.where(np.abs(odds) > DECISIVE_LOG_ODDS, odds, odds.sum()) <= 0) & np.isfinite(gaps)
     report.count(f"allowed for the splits of {name}, in {{rows}}.", bars, marked & ~held)
     report.count(f"the prices already hold the splits of {name}, in {{rows}}.", bars, held)
     if live:  # the bars before these have been traded

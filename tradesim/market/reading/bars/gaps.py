@@ -6,7 +6,7 @@ import pandas as pd
 from tradesim.market.reading.schema import symbol_codes
 from tradesim.market.settings import PRICES, REAL_CLOSE, SPLIT
 
-SURE = 3.0  # the log of the odds at which the gaps have settled it
+DECISIVE_LOG_ODDS = 3.0  # the log of the odds at which the gaps have settled it
 MIN_USUAL_GAP = 1e-4  # for prices that stand still
 
 

@@ -11,7 +11,7 @@ from tradesim.market.settings import ReadSettings
 
 FUNDING = "funding_rate"
 HOUR_NS = 3_600 * SECOND_NS
-USUAL_FUNDING_HOURS = (8, 4, 1)
+COMMON_FUNDING_HOURS = (8, 4, 1)
 MIN_REPEATS = 8
 MAX_PLAUSIBLE_RATE = 0.2  # a year; 0.25 is far more often a percentage than a fraction
 
@@ -45,7 +45,7 @@ def refuse_filled_funding(bars: pd.DataFrame, settings: ReadSettings, report: Re
     steps = np.diff(times, prepend=0)
     follows = ~first_rows(bars) & (rates != 0) & (np.roll(rates, 1) != 0)
     same = rates == np.roll(rates, 1)
-    for hours in USUAL_FUNDING_HOURS:
+    for hours in COMMON_FUNDING_HOURS:
         period_ns = hours * HOUR_NS
         close_by = follows & (steps < period_ns)
         repeats = close_by & same

@@ -12,44 +12,52 @@ from tradesim.engine import execution, orders
 from tradesim.engine.legs import Leg, Reason, is_locked, is_on, leg_of, rules_of, worth
 from tradesim.engine.orders import Deal
 from tradesim.engine.portfolio.ledger import load_account
-from tradesim.engine.portfolio.opening import BACKED, Opening, ordering, to_the_open, value_at, wanted
+from tradesim.engine.portfolio.opening import BACKED, Opening, may_stick, ordering, to_the_open, value_at, wanted
 from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.step import close_out, is_halted
 from tradesim.engine.tables import Array, Group, Market, Variant
 
-MIN_SHARE = 0.01  # if there is room for less than this share of the purchases, they wait whole
+MIN_SHARE = 0.01  # if there is headroom for less than this share of the purchases, they wait whole
 
 
-class Room(NamedTuple):
+class Headroom(NamedTuple):
     gross_share: float  # of each position's growth, that fits within `max_gross`
     cash_share: float  # the cash, for each unit of it that purchases claim; infinite if it limits none of them
     cash_to_come: bool  # whether a sale that is held up will bring more
 
 
+class Sizes(NamedTuple):
+    """One position's weights at the open, without their sign."""
+
+    held: float
+    ordered: float
+    reached: float  # if a purchase fills whole, and a sale only as far as it surely can
+
+
 @rule
-def room_for_purchases(
+def headroom_for_purchases(
     variant: Variant, market: Market, slot: int, targets: Array, decides: bool, opening: Opening, ledger: Array
-) -> Room:
+) -> Headroom:
     gross_share = 1.0
     if opening.may_stick and opening.call == Reason.NONE:
         gross_share = _gross_share(variant, market, slot, targets, decides, opening, ledger)
     if is_on(Group.TERMS, variant, market.rules[0]) and market.rules[0].cash_account:
         return _with_cash(variant, market, slot, targets, decides, opening, gross_share, ledger)
-    return Room(gross_share, math.inf, False)
+    return Headroom(gross_share, math.inf, False)
 
 
 @rule
 def deal_within(
-    variant: Variant, market: Market, leg: Leg, units: float, chosen: bool, opening: Opening, room: Room
+    variant: Variant, market: Market, leg: Leg, units: float, chosen: bool, opening: Opening, headroom: Headroom
 ) -> Deal:
-    """Return the deal for an order to hold these units. What must wait for room counts as unfilled."""
+    """Return the deal for an order to hold these units. What must wait for headroom counts as unfilled."""
     held = leg.position.units
-    allowed = _within_gross(variant, market, leg, units, room.gross_share)
+    allowed = _within_gross(variant, market, leg, units, headroom.gross_share)
     budget = math.inf
-    if variant.groups & Group.TERMS and room.cash_share < math.inf and allowed > held:
-        budget = room.cash_share * _claim(variant, market, leg, allowed, chosen, opening)
+    if variant.groups & Group.TERMS and headroom.cash_share < math.inf and allowed > held:
+        budget = headroom.cash_share * _claim(variant, market, leg, allowed, chosen, opening)
     deal = execution.deal(variant, market, leg, allowed, chosen, budget, BACKED)
-    waits = allowed != units or (room.cash_to_come and budget < math.inf)
+    waits = allowed != units or (headroom.cash_to_come and budget < math.inf)
     if waits and deal.units != units:
         return Deal(deal.units, deal.quote, deal.rests, deal.inside, 1.0 - (deal.units - held) / (units - held))
     return deal
@@ -71,40 +79,58 @@ def _gross_share(
 ) -> float:
     """Return the share of the positions' growth that may go ahead. Only what cannot be sold counts against it, so that
     drift alone holds no purchase up."""
-    gross = 0.0
-    growth = 0.0
     unsold = 0.0
     for symbol in range(market.rules.size):
-        if market.rows[slot, symbol] < 0 or market.rows[slot + 1, symbol] < 0:
-            continue
-        leg, band = ordering(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
-        rules = market.rules[symbol]
-        row = leg.decision.row
-        price = market.bars[row].close
-        can_trade = market.rows[slot + 1, symbol] > row
-        if can_trade:
-            leg = to_the_open(variant, market, leg, opening.debt)[1]
-            price = price if opening.staggered else execution.sizing_price(variant, market, leg)
-            can_trade = not is_halted(variant, market, rules, row + 1)
-        unit_weight = worth(0.0, 1.0, price, rules) / opening.sizing
-        held = leg.position.units * unit_weight
-        changes = orders.changes_target(leg.decision.target, held, max(band, ROUNDING))
-        weight = leg.decision.target if changes else held
+        if _goes_on(market, slot, symbol) and may_stick(variant, market, slot, symbol):
+            sizes = _sizes(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
+            unsold += max(sizes.reached - sizes.ordered, 0.0)
+    if unsold <= ROUNDING:
+        return 1.0
 
-        reached = held
-        if can_trade and not is_locked(variant, market, rules, row + 1, weight - held):
-            if abs(weight) > abs(held):
-                growth += abs(weight) - abs(held)
-                reached = weight
-            elif not execution.uses_limits(variant, rules):
-                most = market.extras[row + 1].room * unit_weight if is_on(Group.TERMS, variant, rules) else math.inf
-                reached = min(max(weight, held - most), held + most)
-        gross += abs(reached)
-        unsold += max(abs(reached) - abs(weight), 0.0)
+    gross = 0.0
+    growth = 0.0
+    for symbol in range(market.rules.size):
+        if _goes_on(market, slot, symbol):
+            sizes = _sizes(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
+            gross += sizes.reached
+            growth += max(sizes.reached - sizes.held, 0.0)
     cut = min(unsold, gross - market.rules[0].max_gross)
     if cut <= ROUNDING:
         return 1.0
     return 1.0 - cut / growth if cut <= (1.0 - MIN_SHARE) * growth else 0.0
+
+
+@rule
+def _goes_on(market: Market, slot: int, symbol: int) -> bool:
+    """Return whether the symbol is listed in this slot and the next."""
+    return market.rows[slot, symbol] >= 0 and market.rows[slot + 1, symbol] >= 0
+
+
+@rule
+def _sizes(
+    variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, ledger: Array
+) -> Sizes:
+    leg, band = ordering(variant, market, slot, symbol, target, opening, ledger)
+    rules = market.rules[symbol]
+    row = leg.decision.row
+    price = market.bars[row].close
+    can_trade = market.rows[slot + 1, symbol] > row
+    if can_trade:
+        leg = to_the_open(variant, market, leg, opening.debt)[1]
+        price = price if opening.staggered else execution.sizing_price(variant, market, leg)
+        can_trade = not is_halted(variant, market, rules, row + 1)
+    unit_weight = worth(0.0, 1.0, price, rules) / opening.sizing
+    held = leg.position.units * unit_weight
+    changes = orders.changes_target(leg.decision.target, held, max(band, ROUNDING))
+    weight = leg.decision.target if changes else held
+
+    reached = weight
+    if not can_trade or is_locked(variant, market, rules, row + 1, weight - held):
+        reached = held
+    elif is_on(Group.TERMS, variant, rules) and abs(weight) <= abs(held):
+        most = 0.0 if execution.uses_limits(variant, rules) else market.extras[row + 1].room * unit_weight
+        reached = min(max(weight, held - most), held + most)
+    return Sizes(abs(held), abs(weight), abs(reached))
 
 
 @rule
@@ -134,9 +160,9 @@ def _with_cash(
     opening: Opening,
     gross_share: float,
     ledger: Array,
-) -> Room:
-    """Return the room in a cash account. Purchases share the cash and what is sold at their own moment, whatever the
-    symbols' order. Cash is set aside for each purchase that may fill, and no sale that may not is counted on."""
+) -> Headroom:
+    """Return the headroom in a cash account. Purchases share the cash and what is sold at their own moment, whatever
+    the symbols' order. Cash is set aside for each purchase that may fill, and no sale that may not is counted on."""
     cash = load_account(ledger).cash + opening.interest
     crumb = ROUNDING * opening.sizing
     claimed = 0.0
@@ -177,5 +203,5 @@ def _with_cash(
     if cash <= crumb or (cash_to_come and cash < MIN_SHARE * claimed):
         cash = 0.0
     if opening.staggered:  # a purchase can cost more than it claimed, so each gets its part of all the cash
-        return Room(gross_share, cash / max(claimed, crumb), cash_to_come)
-    return Room(gross_share, cash / claimed if claimed > cash else math.inf, cash_to_come)
+        return Headroom(gross_share, cash / max(claimed, crumb), cash_to_come)
+    return Headroom(gross_share, cash / claimed if claimed > cash else math.inf, cash_to_come)
