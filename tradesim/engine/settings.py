@@ -11,7 +11,7 @@ from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import DRAWDOWN_FEATURES, OFFERED, USER_PREFIX, source_of
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.schedule_settings import Schedule
-from tradesim.market.settings import RISK_FREE, ReadSettings
+from tradesim.market.settings import RISK_FREE, ReadSettings, Trading
 from tradesim.usercode import Code
 
 VOUCHABLE = (
@@ -319,3 +319,6 @@ class EnvSettings(MarketSettings, ReadSettings):
         None, description="First date to trade, in the bars' own zone. Earlier bars still warm the features up."
     )
     end: Date = Field(None, description="Last date to trade, included.")
+
+    def trading(self) -> Trading:
+        return Trading(self.start, self.end, self.rate_column, "splits" in (self.vouch or ()))

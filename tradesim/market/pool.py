@@ -43,18 +43,25 @@ class Pool:
         return cls(read_bars(source, settings))
 
     @classmethod
-    def reread(cls, source: Source, settings: ReadSettings, digest: str) -> Self:
-        """Read the bars that stored work began on. Work that began before the reader questioned them still resumes."""
+    def reread(cls, source: Source, settings: ReadSettings, digest: str, release: str) -> Self:
+        """Read the bars that stored work began on, under this release.
+
+        Releases before 0.3 took some bars as written that are now repaired or refused. Their work resumes on the bars
+        as written, if those have its digest.
+        """
+        if not release.startswith(("0.1.", "0.2.")):
+            return cls.read(source, settings)
         with suppress(InputError):
             if (pool := cls.read(source, settings)).digest == digest:
                 return pool
         as_written = {"trust": get_args(Trusted), "stamps": settings.stamps or "open"}
         pool = cls.read(source, settings.model_copy(update=as_written))
-        if pool.digest == digest:
-            notify(
-                "The bars are taken as written, as they were when this work began. A new run would repair or refuse "
-                "them, so its results may be wrong. Start it anew to see why."
-            )
+        if pool.digest != digest:
+            return cls.read(source, settings)
+        notify(
+            "The bars are taken as written, as they were when this work began. A new run would repair or refuse "
+            "them, so its results may be wrong. Start it anew to see why."
+        )
         return pool
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from datetime import timedelta, timezone, tzinfo
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import Field, field_validator
@@ -31,6 +31,15 @@ EVENT_ROLES = ("dividend", "split", CONTRACT)
 ROLES = ("timestamp", "date", "time", "symbol", *PRICES, "volume", *OPTIONAL, *EVENT_ROLES, *RETURN_ROLES)
 
 Trusted = Literal["jumps", "zeros", "dividends", "funding", "rates"]
+
+
+class Trading(NamedTuple):
+    """What the reader must know of bars that are to be traded."""
+
+    start: Any
+    end: Any
+    rate_column: str  # whose rate cash earns
+    vouches_for_splits: bool
 
 
 class ReadSettings(Settings):
@@ -122,6 +131,10 @@ class ReadSettings(Settings):
         if isinstance(given, list | tuple | set):
             return tuple(str(name).strip() for name in given) or None
         return given
+
+    def trading(self) -> Trading | None:
+        """Return how the bars will be traded, or None if they are only read."""
+        return None
 
 
 @lru_cache(maxsize=1024)

@@ -93,7 +93,10 @@ class Experiment(Generic[Chosen]):
             raise InputError(f"Code is never stored. To go on with {folder}, give its fit= again, from Python.")
         with noting(self.warnings):
             wanted = source if resume and bars is None and source != "sample" else bars
-            pool = Pool.reread(wanted, self.settings, digest) if self._resumed else Pool.read(wanted, self.settings)
+            if self._resumed:
+                pool = Pool.reread(wanted, self.settings, digest, str(stored["versions"]["tradesim"]))
+            else:
+                pool = Pool.read(wanted, self.settings)
             self.simulation: Simulation = observed(pool, self.settings)
             note_doubts(self.simulation, self.settings)
             if not self._resumed:

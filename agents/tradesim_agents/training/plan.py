@@ -108,7 +108,8 @@ def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
     if bars is None and source == "DataFrame":
         raise InputError(f"{folder} was trained on a DataFrame. Give the same bars again to resume it.")
     try:
-        pool = Pool.reread(source if bars is None and source != "sample" else bars, settings, digest)
+        wanted = source if bars is None and source != "sample" else bars
+        pool = Pool.reread(wanted, settings, digest, str(manifest["versions"]["tradesim"]))
     except InputError as error:
         raise InputError(f"{error} If the run's bars have moved, give their new path with --resume.") from None
     if pool.digest != digest:

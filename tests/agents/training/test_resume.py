@@ -137,6 +137,7 @@ def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
 def test_a_run_resumes_on_bars_that_a_new_run_is_refused(tmp_path, monkeypatch):
     BARS.assign(funding_rate=1e-6).to_parquet(path := tmp_path / "bars.parquet")
     with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(tradesim, "__version__", "0.2.0")
         earlier_release.setattr("tradesim.market.reading.bars.refuse_filled_funding", lambda *_: None)
         train(path, out=tmp_path / "whole", **QUICK)
         with pytest.raises(Crash):

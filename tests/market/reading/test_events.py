@@ -164,4 +164,7 @@ def test_work_that_began_on_bars_as_written_finds_them_again():
     bars = bars_of(*[100] * 50, every="h", funding_rate=1e-4)
     digest = Pool(load_bars(bars, trust="funding")).digest
     with pytest.warns(Notice, match="taken as written"):
-        assert Pool.reread(bars, ReadSettings(), digest).digest == digest
+        assert Pool.reread(bars, ReadSettings(), digest, "0.2.0").digest == digest
+    for release, stored in (("0.3.0", digest), ("0.2.0", "of other bars")):
+        with pytest.raises(InputError, match="--funding-hours"):
+            Pool.reread(bars, ReadSettings(), stored, release)

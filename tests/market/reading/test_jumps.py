@@ -84,7 +84,7 @@ def test_a_split_that_the_volume_confirms_is_traded_as_one(ratio):
     with pytest.warns(Notice, match="traded as splits"):
         assert backtest(bars).equity.iloc[-1] == pytest.approx(backtest(CALM).equity.iloc[-1])
     assert load_bars(bars)["close"].tolist() == bars["close"].tolist()
-    assert backtest(bars, vouch="splits").equity.iloc[-1] == pytest.approx(backtest(CALM).equity.iloc[-1] / ratio, 0.01)
+    assert backtest(bars, trust="jumps").equity.iloc[-1] == pytest.approx(backtest(CALM).equity.iloc[-1] / ratio, 0.01)
 
 
 def test_one_symbols_swapped_open_and_close_are_swapped_back():
@@ -113,3 +113,37 @@ def test_closes_that_change_sign_like_returns_are_asked_about():
     with pytest.raises(InputError, match=r"look like returns.*--returns"):
         load_bars(returns)
     assert load_bars(returns, columns="close=close")["close"].min() < 0
+
+
+@pytest.mark.parametrize("factor", [0.1, 10, 1e-4, 1e6])
+@pytest.mark.parametrize("rows", [[40], [40, 41, 42], [40, 44, 70]], ids=str)
+@pytest.mark.parametrize("columns", [PRICES, [*PRICES, "adj_close"]])
+def test_a_spike_by_a_power_of_ten_is_converted(factor, rows, columns):
+    true = CALM.assign(adj_close=CALM["close"] * 0.9)[["timestamp", "volume", *columns]]
+    spiked = true.copy()
+    spiked.loc[rows, columns] *= factor
+    pd.testing.assert_frame_equal(load_bars(spiked), load_bars(true))
+    np.testing.assert_allclose(backtest(spiked).equity, backtest(true).equity)
+
+
+@pytest.mark.parametrize("factor", [1 / 150, 1 / 5, 37])
+@pytest.mark.parametrize("rows", [[40], [40, 41, 42]], ids=str)
+def test_any_other_spike_is_refused(factor, rows):
+    spiked = CALM.copy()
+    spiked.loc[rows, PRICES] *= factor
+    with pytest.raises(InputError, match=rf"straight back.*row {rows[-1] + 1}.*--trust jumps"):
+        backtest(spiked)
+    assert load_bars(spiked, trust="jumps")["close"].tolist() == spiked["close"].tolist()
+    assert backtest(spiked, start="2020-03-01").equity.iloc[0] == 10_000
+
+
+def test_a_penny_stocks_jumps_hide_no_other_symbols():
+    penny = bars_of(*[0.01, 0.02] * 3000)
+    changed = pd.concat([CALM[:50], repriced(CALM[50:], 100)])
+    with pytest.raises(InputError, match=r"change of unit.*B from"):
+        load_bars(several(A=penny, B=changed))
+
+
+def test_vouching_for_splits_keeps_the_repair_of_a_confirmed_one():
+    split = pd.concat([CALM[:80].assign(volume=1000.0), repriced(CALM[80:], 0.5).assign(volume=2000.0)])
+    assert backtest(split, vouch="splits").equity.iloc[-1] == pytest.approx(backtest(CALM).equity.iloc[-1])

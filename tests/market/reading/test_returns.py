@@ -158,3 +158,14 @@ def test_a_last_day_without_prices_is_no_loss():
     assert bars["close"].tolist() == [10] * 4
     assert "delisted" not in bars
     assert "delisted" not in load_bars(random_bars(20))
+
+
+def test_a_delisting_return_of_0_marks_a_symbol_that_ends_early():
+    bars = load_bars(several(A=bars_of(10, 11, 12), B=bars_of(20, 21)).assign(delisting_return=0.0))
+    assert bars["delisted"].tolist() == [False, False, False, False, True]
+    assert bars["close"].tolist() == [10, 11, 12, 20, 21]
+
+
+def test_a_return_of_minus_100_percent_keeps_other_symbols_marks():
+    bars = several(A=bars_of(10, 10, 10), B=bars_of(20, 20)).assign(ret=[0, 0, -1, 0, 0], delisted=[0, 0, 0, 0, 1])
+    assert load_bars(bars, returns="fraction")["delisted"].tolist() == [False, False, True, False, True]

@@ -103,7 +103,10 @@ def _by_factor(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFra
 
 
 def _by_steps(bars: pd.DataFrame, steps: np.ndarray, source: str, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Adjust by the ratio by which each bar's events lower the price. A feed takes that as a split."""
+    """Adjust by the ratio by which each bar's events lower the price.
+
+    A feed takes that ratio as a split, unless it has a column of splits or dividends, which is then used instead.
+    """
     if not live:
         changes = (steps != 1).any()
         return _scaled(bars, np.ones(len(bars)), 1 / later_product(bars, steps), source, report) if changes else bars

@@ -1,5 +1,8 @@
 """Large gaps between bars, and those of them that no holder can have earned: new listings and changes of unit."""
 
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +17,7 @@ from tradesim.market.reading.schema import delisted_rows, nanoseconds, symbol_co
 
 MIN_JUMP = 1.45  # as a ratio; a little under 3-for-2
 NEIGHBOURS, MIN_NEIGHBOURS = 20, 10  # bars that show what an ordinary move is: on each side, and in all
-MAX_JUMPS = 5_000
+MAX_JUMPS = 5_000  # of one symbol. Prices that jump more often are not calm, so their jumps show nothing
 MIN_SILENT_BARS, MIN_SILENT_DAYS = 50, 14  # between two listings
 RELISTING_RATIOS = (2, 5)  # a price may move less than the first in any silence, and more than the second in none
 MAX_SILENT_ROWS = 100_000
@@ -33,21 +36,22 @@ class Jump(NamedTuple):
 
 def refuse_breaks(bars: pd.DataFrame, jumps: list[Jump], report: ReadReport) -> None:
     """Refuse the jumps that look like a reused ticker or a change of unit."""
-    unexplained = [jump for jump in jumps if not _is_explained(bars, jump)]
-    if places := [_place(bars, jump, report) for jump in unexplained if _is_relisting(bars, jump)]:
+    all_times = cache(lambda: np.unique(nanoseconds(bars)))  # sorted once, and only if a jump needs them
+    unexplained = [jump for jump in jumps if not is_explained(bars, jump)]
+    if places := [place(bars, jump, report) for jump in unexplained if _is_relisting(bars, jump, all_times)]:
         raise report.error(
             "a symbol comes back from a long silence at a very different price, so it may be a new listing: "
             f"{listing(places, 8)}. If so, give the later rows another symbol. {TRUST}"
         )
-    if places := [_place(bars, jump, report) for jump in unexplained if _changes_unit(bars, jump)]:
+    if places := [place(bars, jump, report) for jump in unexplained if _changes_unit(bars, jump, all_times)]:
         raise report.error(
             "the price changes about 100 or 1,000 times, as in a change of unit or an unadjusted split: "
             f"{listing(places, 8)}. Convert the prices to one unit, or mark a split in a column named split. {TRUST}"
         )
 
 
-def find_jumps(bars: pd.DataFrame) -> list[Jump]:
-    """Return the large gaps from a close to its symbol's next open."""
+def jump_rows(bars: pd.DataFrame) -> np.ndarray:
+    """Return the rows that open at a large gap from their symbol's last close."""
     open_, close = bars["open"].to_numpy(), bars["close"].to_numpy()
     found = [np.empty(0, int)]
     for start in range(1, len(bars), BLOCK_ROWS):
@@ -55,26 +59,25 @@ def find_jumps(bars: pd.DataFrame) -> list[Jump]:
         with np.errstate(all="ignore"):
             gap = close[start - 1 : start - 1 + len(opens)] / opens
         found.append(start + np.flatnonzero((gap > MIN_JUMP) | (gap < 1 / MIN_JUMP)))
-    starts = symbol_starts(bars)
-    ends = np.append(starts[1:], len(bars))
-    rows = np.setdiff1d(np.concatenate(found), starts)
-    rows = rows[(open_[rows] > 0) & (close[rows - 1] > 0) & ~delisted_rows(bars)[rows]][:MAX_JUMPS]
-    symbols = starts.searchsorted(rows, "right") - 1
-    return [Jump(int(row), range(starts[at], ends[at])) for row, at in zip(rows, symbols, strict=True)]
+    rows = np.setdiff1d(np.concatenate(found), symbol_starts(bars))
+    return rows[(open_[rows] > 0) & (close[rows - 1] > 0) & ~delisted_rows(bars)[rows]]
 
 
-def in_period(bars: pd.DataFrame, jumps: list[Jump], period: Period) -> list[Jump]:
-    """Return the jumps that a position could be held through."""
+def jumps_within(bars: pd.DataFrame, rows: np.ndarray, period: Period) -> list[Jump]:
+    """Return the jumps at those of these rows that a position could be held through in the period."""
+    if not len(rows):
+        return []
     zones, codes, times = zones_of(bars), symbol_codes(bars), nanoseconds(bars)
-    periods = (period.local(zones[codes[jump.row]]) for jump in jumps)
-    return [
-        jump
-        for jump, local in zip(jumps, periods, strict=True)
-        if local.start <= times[jump.row - 1] and times[jump.row] <= local.end
-    ]
+    bounds = np.append(symbol_starts(bars), len(bars)).tolist()
+    jumps = []
+    for (start, stop), own in zip(pairwise(bounds), np.split(rows, rows.searchsorted(bounds[1:-1])), strict=True):
+        local = period.local(zones[codes[start]])
+        own = own[(local.start <= times[own - 1]) & (times[own] <= local.end)]
+        jumps += [Jump(row, range(start, stop)) for row in own[:MAX_JUMPS].tolist()]
+    return jumps
 
 
-def _is_explained(bars: pd.DataFrame, jump: Jump) -> bool:
+def is_explained(bars: pd.DataFrame, jump: Jump) -> bool:
     """Return whether a column that has not been applied would take the jump away."""
     row, close = jump.row, bars["close"].to_numpy()
     if "adj_close" in bars:
@@ -102,17 +105,17 @@ def gap_ratio(bars: pd.DataFrame, jump: Jump) -> float:
     return float(bars["open"].to_numpy()[jump.row] / bars["close"].to_numpy()[jump.row - 1])
 
 
-def _changes_unit(bars: pd.DataFrame, jump: Jump) -> bool:
+def _changes_unit(bars: pd.DataFrame, jump: Jump, all_times: Callable[[], np.ndarray]) -> bool:
     ratio = gap_ratio(bars, jump)
     if not unit_steps(np.array(ratio)) or (moves := moves_around(bars, jump)) is None:
         return False
     times = nanoseconds(bars)
-    fails_and_stops = ratio < 1 and jump.row == jump.symbol_rows[-1] and times[jump.row] < times.max()
+    fails_and_stops = ratio < 1 and jump.row == jump.symbol_rows[-1] and times[jump.row] < all_times()[-1]
     off_by = abs(np.log(ratio / 10 ** round(np.log10(ratio))))
     return not fails_and_stops and moves.max() < np.log(MIN_JUMP) and off_by <= max(0.05, 5 * moves.mean())
 
 
-def _is_relisting(bars: pd.DataFrame, jump: Jump) -> bool:
+def _is_relisting(bars: pd.DataFrame, jump: Jump, all_times: Callable[[], np.ndarray]) -> bool:
     """Return whether the price moved far more in a long silence than its volatility allows."""
     row, times = jump.row, nanoseconds(bars)
     close, volume = bars["close"].to_numpy(), bars["volume"].to_numpy()
@@ -133,7 +136,7 @@ def _is_relisting(bars: pd.DataFrame, jump: Jump) -> bool:
     if silent_bars < 3 or abs(np.log(gap_ratio(bars, jump))) <= limit:
         return False
     # If the file has other symbols and they are silent too, it only lacks those dates.
-    others_trade = ((times > times[last]) & (times < times[row])).any()
+    others_trade = all_times().searchsorted(times[row]) > all_times().searchsorted(times[last], "right")
     return bool(others_trade or len(jump.symbol_rows) == len(bars))
 
 
@@ -145,7 +148,7 @@ def show_symbol(bars: pd.DataFrame, row: int) -> str:
     return f"{bars['symbol'].iloc[row]} " if len(bars["symbol"].cat.categories) > 1 else ""
 
 
-def _place(bars: pd.DataFrame, jump: Jump, report: ReadReport) -> str:
+def place(bars: pd.DataFrame, jump: Jump, report: ReadReport) -> str:
     row = jump.row
     prices = f"from {bars['close'].iloc[row - 1]:g} to {bars['open'].iloc[row]:g}"
     return f"{show_symbol(bars, row)}{prices} at {report.where(bars.index[row])} ({show_when(bars, row)})"

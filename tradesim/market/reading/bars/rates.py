@@ -64,7 +64,9 @@ def refuse_filled_funding(bars: pd.DataFrame, settings: ReadSettings, report: Re
 
 def refuse_percent_rates(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> None:
     """Refuse a risk-free rate that could be in either unit, if these settings would have cash earn it."""
-    name = getattr(settings, "rate_column", "")
+    if not (trading := settings.trading()):
+        return
+    name = trading.rate_column
     if name not in bars or "rates" in report.trusted or bars[name].dtype.kind not in "fiu":
         return
     sizes = bars[name].abs()

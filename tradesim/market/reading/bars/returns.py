@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import BAR_RETURN, GROWTH_ONLY, last_rows, symbol_codes
+from tradesim.market.reading.schema import BAR_RETURN, GROWTH_ONLY, delisted_rows, last_rows, nanoseconds, symbol_codes
 from tradesim.market.settings import DELISTED, DELISTING_RETURN, PRICES
 
 START_PRICE = 100.0  # of a symbol that has only returns, before the first of them
@@ -48,7 +48,7 @@ def _compounded(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     else:
         report.note(f"the returns are compounded into closes, from {START_PRICE:g} before each symbol's first row.")
     if total_loss.any():
-        changed[DELISTED] = pd.Series(total_loss, bars.index)
+        changed[DELISTED] = pd.Series(total_loss | delisted_rows(bars), bars.index)
     return bars.drop(columns=[BAR_RETURN, GROWTH_ONLY], errors="ignore").assign(**changed)
 
 
@@ -65,8 +65,9 @@ def _with_delisting_returns(bars: pd.DataFrame, report: ReadReport) -> pd.DataFr
         bars,
         misplaced.to_numpy(),
     )
-    # A 0 is a delisting without a loss, unless the column is filled with 0.
-    is_filler = (stated == 0) & stated.groupby(codes).shift().notna()
+    # A 0 is a delisting without a loss, unless the column is filled with 0 and the symbol lasts to the end.
+    times = nanoseconds(bars)
+    is_filler = (stated == 0) & stated.groupby(codes).shift().notna() & (times == times.max())
     delisted = is_last & stated.notna() & ~is_filler
     bars = bars.drop(columns=DELISTING_RETURN)
     if not delisted.any():

@@ -11,14 +11,15 @@ from tradesim.market.reading.bars.jumps import (
     MIN_NEIGHBOURS,
     TRUST,
     Jump,
-    find_jumps,
     gap_ratio,
-    in_period,
+    jump_rows,
+    jumps_within,
     moves_around,
     refuse_breaks,
     show_symbol,
     show_when,
 )
+from tradesim.market.reading.bars.spikes import find_spikes, refuse_spikes, without_spikes
 from tradesim.market.reading.report import ReadReport, listing
 from tradesim.market.reading.schema import nanoseconds
 from tradesim.market.restating import restated
@@ -37,32 +38,43 @@ class SuspectedSplit(NamedTuple):
 
 def suspected_splits(bars: pd.DataFrame) -> list[SuspectedSplit]:
     """Return the gaps by a round ratio between bars that are otherwise calm."""
-    return [SuspectedSplit(jump.row, _show(ratio)) for jump, ratio in _suspects(bars, find_jumps(bars)).items()]
+    jumps = jumps_within(bars, jump_rows(bars), Period())
+    return [SuspectedSplit(jump.row, _show(ratio)) for jump, ratio in _suspects(bars, jumps).items()]
 
 
 def with_jumps_checked(
     bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, read_before: bool, known: int = 0
 ) -> pd.DataFrame:
-    """Refuse jumps that no holder earned. Bars that are to be traded get the splits that their volume confirms.
+    """Repair or refuse jumps that no holder earned. Bars to be traded get the splits that their volume confirms.
 
     A feed gives the number of first rows that are `known`, since it has traded them. Its last row is not a final one.
     """
     if "jumps" in report.trusted:
         return bars
     prices = restated(bars)
-    jumps = [jump for jump in find_jumps(prices) if jump.row >= known]
-    traded = in_period(prices, jumps, Period.of(settings))
+    rows = jump_rows(prices)
+    spikes = find_spikes(prices, jumps_within(prices, rows[rows >= known], Period()))
+    if convertible := [spike for spike in spikes if spike.power and spike.first >= known]:
+        bars = without_spikes(bars, convertible, report)
+        prices = restated(bars)
+        rows = jump_rows(prices)
+    rows = rows[rows >= known]
+
+    trading = settings.trading()
+    period = Period.parse(trading.start, trading.end, settings.timezone) if trading else Period()
+    traded = jumps_within(prices, rows, period)
+    refuse_spikes(prices, find_spikes(prices, traded), report)
     refuse_breaks(prices, traded, report)
     suspects = _suspects(prices, traded)
 
-    is_vouched = "splits" in (getattr(settings, "vouch", None) or ())
-    if hasattr(settings, "start") and settings.adjust and not is_vouched:
+    if trading and settings.adjust:
         # A split before the start matters too, since the features look back over it.
-        up_to_end = in_period(prices, jumps, Period.parse(None, getattr(settings, "end", None), settings.timezone))
+        up_to_end = jumps_within(prices, rows, Period.parse(None, trading.end, settings.timezone))
         up_to_end = [jump for jump in up_to_end if known or jump.row < jump.symbol_rows[-1]]  # the share trades on
         likely = {jump: ratio for jump, ratio in _suspects(prices, up_to_end).items() if _is_likely(prices, jump)}
         sure = {jump: ratio for jump, ratio in likely.items() if _volume_confirms(bars, jump, ratio)}
-        if doubted := {jump: ratio for jump, ratio in likely.items() if jump in suspects and jump not in sure}:
+        doubted = {jump: ratio for jump, ratio in likely.items() if jump in suspects and jump not in sure}
+        if doubted and not trading.vouches_for_splits:
             raise report.error(
                 f"{_describe(bars, doubted)}. A backtest would count a split as a gain or a loss. Use adjusted prices, "
                 f"mark splits in a column named split, or leave those dates out with --start or --end. {TRUST}"
