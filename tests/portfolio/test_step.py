@@ -209,4 +209,5 @@ def test_later_bars_cannot_change_earlier_weights(policy):
     later = later.assign(**{name: 3 * later[name] for name in ("open", "high", "low", "close")})
     assert whole.iloc[-1].any()
     for changed in (early, pd.concat([early, later, later.assign(symbol=later["symbol"] + "2")])):
-        pd.testing.assert_frame_equal(portfolio(changed, policy).weights[:cut][[*"ABCDE"]], whole, rtol=0, atol=1e-12)
+        weights = portfolio(changed, policy, trust="jumps").weights
+        pd.testing.assert_frame_equal(weights[:cut][[*"ABCDE"]], whole, rtol=0, atol=1e-12)
