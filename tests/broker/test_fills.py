@@ -130,3 +130,10 @@ def test_a_worthless_symbol_leaves_no_nan(policy):
     for table in (result.equity, result.weights, result.rewards, result.fills[["units", "price"]]):
         assert np.isfinite(table.to_numpy(float)).all()
     assert result.weights["E"].iloc[-1] == 0
+
+
+def test_rows_whose_volume_is_filled_forward_too_do_not_raise_the_leverage():
+    bars = random_bars(300, every="D", volume=1000.0)
+    is_filled = pd.Series((bars.index >= 150) & (bars.index < 280))
+    filled, halted = (sizing(with_halts(bars, is_filled, volume), vol_target=0.15) for volume in (1000.0, 0.0))
+    np.testing.assert_allclose(filled["leverage"][280:], halted["leverage"][280:], rtol=0.15)
