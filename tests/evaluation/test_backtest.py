@@ -114,7 +114,7 @@ assert not {"torch", "tradesim_agents"} & set(sys.modules)
 
 def test_equity_beyond_a_float_is_refused():
     with pytest.raises(InputError, match="shorter periods"):
-        trade(bars_of(*[1000, 1] * 120), [1, 0] * 120, sizing="equity")
+        trade(bars_of(*[1000, 1] * 120), [1, 0] * 120, sizing="equity", trust="jumps")
 
 
 @pytest.mark.parametrize(

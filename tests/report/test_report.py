@@ -198,4 +198,4 @@ def test_train_and_backtest_write_reports_and_a_plain_backtest_loads_nothing_for
         return html.unescape(re.search("<main>.*</main>", (tmp_path / folder / "report.html").read_text(), re.S)[0])
 
     assert all(words in body("run") for words in ("DQN on bars.parquet", "Edge: it made", "Diversity weight"))
-    assert all(words in body("all") for words in ("Inconclusive: the policy has seen", "overlap the policy's training"))
+    assert all(words in body("all") for words in ("Inconclusive: the policy has seen", "was trained on or chosen by"))

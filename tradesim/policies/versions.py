@@ -9,6 +9,7 @@ import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
@@ -43,36 +44,33 @@ def selection_periods_of_file(path: Path) -> list[Period]:
         ) from None
 
 
-def selection_periods(sql: sqlite3.Connection, version: int | None) -> list[Period]:
-    """Return the periods of the gates and stages that judged this version, and those that judged its ancestors."""
+def selection_periods(sql: sqlite3.Connection, version: int | None, now: int | None = None) -> list[Period]:
+    """Return the periods of the gates and stages that judged this version, and those that judged its ancestors.
+
+    A stage that is still going on ends `now`, which by default is the ledger's last bar.
+    A running loop must give that time, since it writes the ledger only after each batch of bars.
+    """
+    first_bar, last_bar = sql.execute("SELECT min(time), max(time) FROM ledger").fetchone()
     periods = []
     while version is not None:
-        periods += _own_periods(sql, version)
+        periods += _own_periods(sql, version, first_bar, last_bar if now is None else now)
         (version,) = sql.execute("SELECT parent FROM versions WHERE version = ?", (version,)).fetchone()
     return periods
 
 
-def _own_periods(sql: sqlite3.Connection, version: int) -> list[Period]:
-    periods = []
-    staged_at = None
+def _own_periods(sql: sqlite3.Connection, version: int, first_bar: int | None, now: int | None) -> list[Period]:
+    gates = []
+    stages: list[list[Any]] = []  # An event that came before the first bar has no time.
+    is_staged = False
     for time, kind, details in sql.execute(
         "SELECT time, kind, details FROM events WHERE version = ? ORDER BY id", (version,)
     ).fetchall():
         if kind in ("passed", "rejected"):
-            periods.append(Period.parse(**json.loads(details)["period"]))
-        elif kind == "stage":
-            if staged_at is None:
-                staged_at = Period.start if time is None else time  # it has no time if it came before the first bar
-        elif staged_at is not None:  # it was promoted, rolled back or retired
-            periods += _traded(sql, staged_at, Period.start if time is None else time)
-            staged_at = None
-    if staged_at is not None:
-        periods += _traded(sql, staged_at, Period.end)
-    return periods
-
-
-def _traded(sql: sqlite3.Connection, after: int, until: int) -> list[Period]:
-    """Return the period of the bars that the registry took between these times, if there were any."""
-    query = "SELECT min(time), max(time) FROM ledger WHERE ? < time AND time <= ?"
-    first, last = sql.execute(query, (after, until)).fetchone()
-    return [] if first is None else [Period(first, last)]
+            gates.append(Period.parse(**json.loads(details)["period"]))
+        elif kind == "stage" and not is_staged:
+            stages.append([first_bar if time is None else time, now])
+            is_staged = True
+        elif kind != "stage" and is_staged:  # it was promoted, rolled back or retired
+            stages[-1][1] = time
+            is_staged = False
+    return gates + [Period(start, end) for start, end in stages if None not in (start, end) and start < end]

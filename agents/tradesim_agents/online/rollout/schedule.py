@@ -163,7 +163,7 @@ class Schedule:
         passed = {}
         for policy, about in candidates:
             parent = recipe["parent"] if about["origin"] == "tuned" else None
-            chosen_on = [planned, *selection_periods(self.registry.sql, parent)]
+            chosen_on = [planned, *selection_periods(self.registry.sql, parent, now)]
             about["recipe"]["chosen_on"] = [each.plain() for each in chosen_on]
             version = self.registry.add(policy, parent, about, chosen_on)
             performance = gate.replayed(policy, pool, market, period, excluded)

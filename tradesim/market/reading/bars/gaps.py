@@ -28,7 +28,9 @@ def log_gaps(bars: pd.DataFrame) -> np.ndarray:
 def drop_odds(bars: pd.DataFrame, gaps: np.ndarray, drops: np.ndarray) -> np.ndarray:
     """Return, for each row, the log of the odds that its gap holds this drop, and not none. Tails are heavy."""
     codes, sizes = symbol_codes(bars), pd.Series(np.abs(gaps)).where(drops == 0)
-    usual = np.maximum(1.5 * sizes.groupby(codes).transform("median").fillna(0).to_numpy(), MIN_USUAL_GAP)
+    usual = np.maximum(
+        1.5 * sizes.groupby(codes).transform("quantile", 0.5, "lower").fillna(0).to_numpy(), MIN_USUAL_GAP
+    )
     without, within = (np.log(4 + np.square(each / usual)) for each in (gaps, gaps + drops))
     return np.nan_to_num(2.5 * (without - within))
 
