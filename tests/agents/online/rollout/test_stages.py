@@ -44,9 +44,8 @@ def test_a_canary_has_seen_the_bars_of_its_stages_so_far(folder):
     bars = planted_signal(600, 0.15, 0)
     assert rollout(bars, folder, 1, "shadow") == []
     first, canary = (load_policy(manage.show(folder, version)["file"]) for version in "12")
-    assert [(period.start, period.end) for period in canary.seen] == [
-        tuple(bars["timestamp"].array.asi8[[399, -1]])
-    ]  # from its first decision
+    first_decision, last_bar = bars["timestamp"].array.asi8[[399, -1]]
+    assert [(period.start, period.end) for period in canary.seen] == [(first_decision, last_bar)]
     assert first.seen == ()
 
 
