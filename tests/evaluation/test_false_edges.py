@@ -202,6 +202,9 @@ def test_an_edge_must_survive_a_loss_on_each_delisting_unless_the_loss_is_given(
     assert (assessment["verdict"], assessment["artefacts"][0]["kind"]) == ("inconclusive", "delistings")
     assert "delisting_return" in assessment["reasons"][0]
 
+    contracts = {f"S{number:02}": f"NQ{'HMUZ'[number % 4]}{number // 4}" for number in range(shape[0])}
+    assert backtest(bars.replace({"symbol": contracts}), "column:warned", fee_bps=0).verdict == "edge"
+
     is_last = ~bars.duplicated("symbol", keep="last")
     paid_in_full = bars.assign(delisting_return=np.where(is_last, 0.0, np.nan))
     assert backtest(paid_in_full, "column:warned", fee_bps=0).verdict == "edge"

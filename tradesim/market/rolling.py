@@ -1,7 +1,8 @@
 """One series from overlapping futures contracts. Its `contract` column marks the rolls, and its prices stay real."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pandas as pd
@@ -13,10 +14,19 @@ from tradesim.market.reading.schema import UNNAMED_SYMBOL, nanoseconds, standard
 from tradesim.market.settings import CONTRACT
 
 _DATED = re.compile(r"(.+?)[ _.-]?(?:[FGHJKMNQUVXZ]\d{1,4}|\d{4,8})")  # NQH4, CL_202403
+_WITH_MONTH = re.compile(r"(.+?)[ _.-]?([FGHJKMNQUVXZ])\d{1,4}")  # a product, its month's code and a year
+MIN_MONTHS = 3  # of one product, that show names to be those of contracts
 REUSED_DAYS = 5 * 365  # without a bar, after which a name is a later decade's contract
 
 # From today, the contract held, each one's volume on the day before and its last day: whether to roll.
 Due = Callable[[int, int, pd.Series, np.ndarray], bool]
+
+
+def futures_contracts(symbols: Iterable[str]) -> set[str]:
+    """Return the symbols that are named as a series of expiring contracts, such as NQH4, NQM4 and NQU4."""
+    matches = [match for name in symbols if (match := _WITH_MONTH.fullmatch(name))]
+    months = Counter(product for product, _ in {match.groups() for match in matches})
+    return {match[0] for match in matches if months[match[1]] >= MIN_MONTHS}
 
 
 def continuous(bars: pd.DataFrame, rule: str, zone: str | None) -> pd.DataFrame:

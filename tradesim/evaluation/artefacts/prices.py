@@ -18,6 +18,7 @@ from tradesim.evaluation.artefacts.common import (
 from tradesim.evaluation.evidence import Backtests
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.periods import YEAR_NS
+from tradesim.market.rolling import futures_contracts
 
 CASH_VOLATILITY = 0.03  # a year. Bills have about 0.003, and bonds of two years about 0.015.
 CASH_SHARPE = 0.8  # that holding the symbol has, with no rate taken off
@@ -70,7 +71,9 @@ def delistings(backtests: Backtests) -> Artefact | None:
     pool = backtests.simulation.pool
     cutoff = backtests.total.times[max(backtests.bars - MAX_FEED_LAG, 0)]
     settled = set(delisting_rows(pool).tolist())  # These bars already hold what the owners got.
-    last_rows = {symbol: pool.bounds[symbol + 1] - 1 for symbol in backtests.symbol_rows}
+    expiring = futures_contracts(pool.symbols)  # They are settled at their last price.
+    symbols = [symbol for symbol in backtests.symbol_rows if pool.symbols[symbol] not in expiring]
+    last_rows = {symbol: pool.bounds[symbol + 1] - 1 for symbol in symbols}
     ended = {symbol: row for symbol, row in last_rows.items() if pool.clock[row] < cutoff and row not in settled}
     if not ended:
         return None
