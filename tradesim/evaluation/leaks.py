@@ -32,6 +32,8 @@ MOST_ROWS, PIECE_ROWS, BLOCK_ROWS = 2**16, 2**13, 2**10
 FEWEST_ROWS = 20
 NEXT_BAR = "the next bar's return"
 
+Outcomes = dict[tuple[str, int], np.ndarray]  # later returns, under their description and the bars that they span
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -184,7 +186,7 @@ class Future:
                 periods.append((name, is_first, ((self._shifted(self.close, -bars) - self.close) / self.price).rank()))
         return periods
 
-    def _is_too_fresh(self, form: pd.Series, next_surprises: dict[str, np.ndarray]) -> Iterator[Prediction]:
+    def _is_too_fresh(self, form: pd.Series, next_surprises: Outcomes) -> Iterator[Prediction]:
         """Find a slow column whose changes foretell one later return, while its level says little.
 
         An honest signal's latest value holds all that it knows, so its previous value adds nothing.
@@ -205,24 +207,25 @@ class Future:
             rows = np.flatnonzero(news)
             # Symbols that change together are one sample, unless their common move is hedged away.
             samples = len(rows) if self.relative else len(np.unique(self.ticks[rows]))
-            chance = 4 / math.sqrt(max(samples, 1))
-            for outcome, later in next_surprises.items():
+            span = len(self.rows) if self.relative else self.times
+            for (outcome, bars), later in next_surprises.items():
+                chance = 4 / math.sqrt(max(min(samples, span / bars), 1))  # Runs that overlap are fewer samples too.
                 # Changes come in wild times, so the returns are measured against their size on those very rows.
                 products = news[rows] * later[rows]
                 correlation = float(products.sum() / (np.linalg.norm(products) * math.sqrt(len(rows)) or 1))
-                ratio = _slope_ratio(levels, steps, self.next_returns[outcome])
+                ratio = _slope_ratio(levels, steps, self.next_returns[outcome, bars])
                 limits = [limit for max_ratio, limit in PLAUSIBLE_WHEN_FRESH.items() if ratio < max_ratio]
                 if limits and abs(correlation) > min(limits) + chance:
                     yield Prediction(f"{outcome} after each change (was it shifted or resampled?)", correlation, True)
 
-    def _next_surprises(self, sources: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    def _next_surprises(self, sources: Iterable[np.ndarray]) -> Outcomes:
         """Return the part of each of the next few returns, and of a few runs of them, that nothing honest foresaw.
 
         That is what neither earlier returns nor the `sources` explain. A source that knows too much is not used.
         """
         outcomes = _next_few(self.surprises)
         scores = (self._scores(self.forms(column)[0]) for column in sources)
-        honest = np.array([each for each in scores if abs(np.mean(each * outcomes[NEXT_BAR])) < PLAUSIBLE_WHEN_RARE])
+        honest = np.array([each for each in scores if abs(np.mean(each * outcomes[NEXT_BAR, 1])) < PLAUSIBLE_WHEN_RARE])
         if not len(honest):
             return outcomes
         fit = np.linalg.pinv(honest @ honest.T) @ honest
@@ -298,13 +301,13 @@ def period_of(change_bars: np.ndarray) -> int:
     return period if period > 1 and fits else 0
 
 
-def _next_few(returns: np.ndarray) -> dict[str, np.ndarray]:
-    """Return each of the next few returns, and the sums of a few runs of them, under a description of each."""
+def _next_few(returns: np.ndarray) -> Outcomes:
+    """Return each of the next few returns, and the sums of a few runs of them."""
     padded = np.r_[returns, np.zeros(max(FRESH_BARS, *FRESH_RUNS))]
     ahead = np.lib.stride_tricks.sliding_window_view(padded, len(returns))
-    singles = {f"the return {bars} bars later": ahead[bars] for bars in range(2, FRESH_BARS + 1)}
-    runs = {f"the next {bars} bars' return": ahead[1 : bars + 1].sum(axis=0) for bars in FRESH_RUNS}
-    return {NEXT_BAR: ahead[1]} | singles | runs
+    singles = {(f"the return {bars} bars later", 1): ahead[bars] for bars in range(2, FRESH_BARS + 1)}
+    runs = {(f"the next {bars} bars' return", bars): ahead[1 : bars + 1].sum(axis=0) for bars in FRESH_RUNS}
+    return {(NEXT_BAR, 1): ahead[1]} | singles | runs
 
 
 def _slope_ratio(levels: np.ndarray, steps: np.ndarray, returns: np.ndarray) -> float:
