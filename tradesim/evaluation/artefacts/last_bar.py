@@ -54,15 +54,21 @@ def check(backtests: Backtests) -> Artefact | None:
     predictions = Predictions.fit(backtests.simulation, {symbol: backtests.symbol_rows[symbol] for symbol in suspected})
     rest = backtests.without(lambda leg: _money_from(leg, predictions.from_all_prices))
     bounce = _bounce(backtests) if is_short_lived else None
-    # Past prices also reveal much of a true signal that is strong and lasts, so then they must explain nearly all.
-    if not bounce and not _is_gone(backtests, rest, DECISIVE_SHARE if is_short_lived else NEARLY_ALL):
+    is_explained = _is_gone(backtests, rest) if is_short_lived else _is_nearly_all_gone(backtests, rest)
+    if not bounce and not is_explained:
         return None
     return _diagnose(backtests, predictions, bounce)
 
 
-def _is_gone(backtests: Backtests, rest: Evidence, decisive_share: float = DECISIVE_SHARE) -> bool:
+def _is_gone(backtests: Backtests, rest: Evidence) -> bool:
     lost = backtests.share_lost(rest)
-    return lost >= decisive_share or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
+    return lost >= DECISIVE_SHARE or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
+
+
+def _is_nearly_all_gone(backtests: Backtests, rest: Evidence) -> bool:
+    """Apply a stricter test, for profits that last. Past prices also reveal much of a true signal that is strong."""
+    lost = backtests.share_lost(rest)
+    return lost >= NEARLY_ALL or (lost >= DECISIVE_SHARE and not rest.passes)
 
 
 def _fades_quickly(backtests: Backtests) -> bool:
@@ -165,7 +171,7 @@ def _buys_reversals(legs: Iterable[Track], moves: np.ndarray, errors: float) -> 
 
 
 def _diagnose(backtests: Backtests, predictions: Predictions, bounce: Bounce | None) -> Artefact:
-    finding = "The profit is short-lived, and the latest prices explain it."
+    finding = "The latest prices explain the profit, as they do when bars are flawed."
     if symbols := _symbols_with_false_opens(backtests):
         return blame(
             "opens",
