@@ -15,13 +15,13 @@ import pandas as pd
 import pyarrow.parquet
 
 import tradesim
-from tradesim.evaluation import leaks
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.synthetic import band_rule, planted_signal
+from tradesim.validation import leaks
 
 SIGNALS = ((0.15, 0.95), (0.05, 0.95), (0.5, 0.95), (0.3, 0.5), (0.25, 0.0))  # strength, and autocorrelation
 WINDOWS = (5, 21, 51, 201)
-MOST_BARS = 200_000
+MAX_BARS = 200_000
 
 
 def honest(bars: pd.DataFrame) -> Iterator[tuple[str, pd.Series]]:
@@ -53,7 +53,7 @@ def leaking(bars: pd.DataFrame) -> Iterator[tuple[str, pd.Series]]:
 def flagged(bars: pd.DataFrame, columns) -> dict[str, bool]:
     parts = (pd.DataFrame(dict(columns(part))) for _, part in bars.groupby("symbol", observed=True))
     features = pd.concat(parts).replace([np.inf, -np.inf], np.nan).add_prefix("feature_")
-    return {name[8:]: prediction.too_good for name, prediction in leaks.measure(Pool(bars.join(features))).items()}
+    return {name[8:]: prediction.too_good for name, prediction in leaks.measure(Panel(bars.join(features))).items()}
 
 
 def with_signal(bars: pd.DataFrame, seed: int, phi: float) -> tuple[pd.DataFrame, np.ndarray]:
@@ -83,7 +83,7 @@ def run_planted(markets: int, count: int, first_seed: int) -> None:
         stops = {"stop_loss": 0.01, "trailing_stop": 0.02} if seed % 2 else {}
         targets = band_rule(bars["feature_signal"].to_numpy(), 0.3)
         verdicts[outcome(tradesim.backtest(bars, targets, fee_bps=1, **stops))] += 1
-        wrong["the signal"] += leaks.measure(Pool(bars))["feature_signal"].too_good
+        wrong["the signal"] += leaks.measure(Panel(bars))["feature_signal"].too_good
         plain = bars.drop(columns="feature_signal")
         honest_ones = flagged(plain, honest)
         wrong[f"of {len(honest_ones) * markets:,} honest indicators"] += sum(honest_ones.values())
@@ -96,7 +96,7 @@ def run_real(folder: Path, first_seed: int) -> None:
     for path in sorted(folder.glob("*.parquet")):
         if "close" not in pyarrow.parquet.read_schema(path).names:
             continue
-        bars = tradesim.load_bars(path, adjust=True).iloc[:MOST_BARS, :7]
+        bars = tradesim.load_bars(path, adjust=True).iloc[:MAX_BARS, :7]
         bars = bars.assign(symbol=bars["symbol"].cat.remove_unused_categories())
         settings = {"fee_bps": 0} | ({"sizing": "units"} if bars["low"].min() <= 0 else {})
         verdicts = Counter[str]()
@@ -105,7 +105,7 @@ def run_real(folder: Path, first_seed: int) -> None:
             phi = 0.95 if seed % 10 < 6 else 0.0  # four in ten last a single bar
             verdicts[outcome(tradesim.backtest(*with_signal(bars, seed, phi), **settings, **stops))] += 1
         wrong, caught = flagged(bars, honest), flagged(bars, leaking)
-        print(f"{path.stem}: {Pool(bars).halted.sum():,} halts; with a true signal {dict(verdicts)}")
+        print(f"{path.stem}: {Panel(bars).halted.sum():,} halts; with a true signal {dict(verdicts)}")
         print(f"  honest indicators taken for a leak, of {len(wrong)}: {[name for name in wrong if wrong[name]]}")
         print(f"  leaks missed, of {len(caught)}: {[name for name in caught if not caught[name]]}", flush=True)
 

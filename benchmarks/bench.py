@@ -19,9 +19,9 @@ import pandas as pd
 import startup
 
 from tradesim.engine.settings import MarketSettings
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal, relative_signal
-from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.experiments.oracle import best_band_bps
 
 HERE = Path(__file__).parent
 RELEASE = "95c13eb"
@@ -196,7 +196,7 @@ def race(folder, rounds):
     for strength, (bars, set_ups) in RACES.items():
         planted_signal(bars, strength, seed=1).to_parquet(files["bars"])
         (fresh := planted_signal(100_000, strength, seed=2)).to_parquet(files["fresh"])
-        goal = 0.8 * best_band_bps(Pool(fresh), MarketSettings(), np.arange(0, 1.21, 0.05))
+        goal = 0.8 * best_band_bps(Panel(fresh), MarketSettings(), np.arange(0, 1.21, 0.05))
 
         def times(peer, seeds, goal=goal, **arguments):
             return [run(peer, "teach", **files, goal_bps=goal, seed=seed, **arguments)["seconds"] for seed in seeds]

@@ -23,8 +23,8 @@ from tradesim.engine.cuda import Cuda
 from tradesim.engine.cuda import kernels as cuda_kernels
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import Autoreset, Cursor, Value
-from tradesim.market.pool import Pool
+from tradesim.engine.types import Autoreset, Cursor, Value
+from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.control import rules
 
@@ -55,7 +55,7 @@ class Recorder(Cpu):
 
 def default_batch(envs=4, device=None, **settings):
     bars = planted_signal(100, strength=0, seed=0).drop(columns="feature_signal")
-    simulation = Simulation.observed(Pool(bars), MarketSettings.parse(settings))
+    simulation = Simulation.observed(Panel(bars), MarketSettings.parse(settings))
     return Batch(simulation, simulation.spans(simulation.usable()), envs, Autoreset.SAME_STEP, device or Recorder())
 
 

@@ -14,8 +14,8 @@ from statistics import median
 
 import planted
 
+from tradesim.backtesting.scoring import judge
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.scoring import judge
 from tradesim.market.periods import Period
 from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.trainer import Trainer, fit
@@ -63,8 +63,8 @@ def times_to_learn(signal, seed):
     market, times = "0.05" if signal == "weak" else "0.15", {}
     problem, settings = planted.prepare(market, "ppo", seed, steps=5_000_000, patience=0, **PLAIN)
     column = problem.simulation.market.features[:, problem.simulation.layout.columns.index("feature_signal")]
-    pool, band_bps = planted.fresh(market, 100_000)
-    unseen = Simulation.build(pool, settings, problem.simulation.layout)
+    panel, band_bps = planted.fresh(market, 100_000)
+    unseen = Simulation.build(panel, settings, problem.simulation.layout)
     Trainer(problem, settings).advance()  # loads the kernels
     for length in LENGTHS:
         trainer = Trainer(problem, settings.parse(settings.plain(), {"rollout.fixed_steps": length, "validations": 1}))

@@ -22,11 +22,11 @@ import tradesim_agents
 from tradesim.engine.settings import MarketSettings
 from tradesim.errors import Notice
 from tradesim.market.features import Layout, Scaling
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import Policy
-from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.online import manage, session
 
 BARS = 200_000
@@ -66,7 +66,7 @@ def bps(equity, bars):
 def flip(folder, seed):
     bars, run = planted_signal(BARS, 0.15, seed, flip_at=0.5), trained(folder, seed)
     last = bars[-BARS // 4 :].reset_index(drop=True)
-    flipped = Pool(last.assign(feature_signal=-last["feature_signal"]))
+    flipped = Panel(last.assign(feature_signal=-last["feature_signal"]))
     band = best_band_bps(flipped, MarketSettings.parse(), np.arange(0, 1.21, 0.05))
     frozen = loop(bars, run, folder / "frozen", frozen=True)[1]
     summary, equity, seconds = loop(bars, run, folder)

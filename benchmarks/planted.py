@@ -4,13 +4,13 @@ from functools import cache
 
 import numpy as np
 
+from tradesim.backtesting.scoring import judge
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.scoring import judge
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
@@ -38,8 +38,8 @@ MILLION_STEPS = {"ppo": 10_000_000, "dqn": 3_000_000}
 def fresh(market, bars=FRESH_BARS):
     """Bars that no run trains on, and the best band rule's mean log return on them, in basis points."""
     kind, fee_bps, _ = MARKETS[market]
-    pool, settings = Pool(planted_signal(bars, seed=FRESH_SEED, **kind)), MarketSettings(fee_bps=fee_bps)
-    return pool, best_band_bps(pool, settings, np.arange(0, 1.51, 0.05), kind.get("shape", "single"))
+    panel, settings = Panel(planted_signal(bars, seed=FRESH_SEED, **kind)), MarketSettings(fee_bps=fee_bps)
+    return panel, best_band_bps(panel, settings, np.arange(0, 1.51, 0.05), kind.get("shape", "single"))
 
 
 def prepare(market, algo, seed, parent=None, **changes):
@@ -47,12 +47,12 @@ def prepare(market, algo, seed, parent=None, **changes):
     kind, fee_bps, bars = MARKETS[market]
     steps = {"steps": MILLION_STEPS[algo]} if bars == MILLION and algo in MILLION_STEPS else {}
     settings = TrainSettings.parse({"algo": algo, "seed": seed, "fee_bps": fee_bps}, steps, changes)
-    simulation = observed(Pool(planted_signal(bars, seed=seed, **kind)), settings, parent)
+    simulation = observed(Panel(planted_signal(bars, seed=seed, **kind)), settings, parent)
     splits = divide(simulation, settings)
     return Problem.of(simulation, splits.train, splits.validation, parent), settings
 
 
 def score(market, policy):
-    pool, band_bps = fresh(market)
-    result = judge(policy, Simulation.build(pool, policy.settings, policy.layout), Period())
+    panel, band_bps = fresh(market)
+    result = judge(policy, Simulation.build(panel, policy.settings, policy.layout), Period())
     return {**result, "band_bps": band_bps, "share": result["return_bps"] / band_bps if band_bps > 0.5 else None}

@@ -20,7 +20,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.synthetic import band_rule, planted_signal
 from tradesim.policies.actor import Targets
 
@@ -50,7 +50,7 @@ def run_scripted(markets: int, bars: int, fee_bps: float) -> None:
     edges: Counter[str] = Counter()
     for seed in range(markets):
         frame = noise(bars, seed)
-        simulation = Simulation.build(Pool(frame), MarketSettings.parse({"fee_bps": fee_bps}), None)
+        simulation = Simulation.build(Panel(frame), MarketSettings.parse({"fee_bps": fee_bps}), None)
         for name, seeds in policies(frame):
             results = [evaluate(simulation, simulation.usable(), Targets(targets), quiet=True) for targets in seeds]
             edges[name] += Comparison(results).verdict["verdict"] == "edge"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.bars import EVERY_RULE
+from tests.support.bars import EVERY_RULE
 from tradesim import InputError
 from tradesim.config import read_toml
 from tradesim.engine.settings import EnvSettings

@@ -5,7 +5,7 @@ import sys
 import pandas as pd
 import pytest
 
-from tests import commands
+from tests.support import commands
 from tradesim import load_bars
 from tradesim.cli import frame
 from tradesim.market.synthetic import planted_signal

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import tradesim
-from tests import reference
-from tests.bars import EVERY_RULE, WARM_UP, make_envs, random_bars, repriced, with_broker_columns
+from tests.support import reference
+from tests.support.bars import EVERY_RULE, WARM_UP, make_envs, random_bars, repriced, with_broker_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from tests.bars import (
+from tests.support.bars import (
     BROKERS,
     EVERY_RULE,
     make_envs,
@@ -22,7 +22,7 @@ from tests.bars import (
     with_events,
     with_halts,
 )
-from tests.portfolio.panels import ENV_ID, ragged, with_closes_only, with_worthless_end
+from tests.support.panels import ENV_ID, ragged, with_closes_only, with_worthless_end
 from tradesim import InputError
 from tradesim.engine import devices
 

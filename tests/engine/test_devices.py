@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.bars import make_envs
+from tests.support.bars import make_envs
 from tradesim import InputError, Notice
 from tradesim.engine import devices
 

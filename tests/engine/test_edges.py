@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.bars import WARM_UP, bars_of, make_env, trade
+from tests.support.bars import WARM_UP, bars_of, make_env, trade
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.bars import WARM_UP, bars_of, make_envs, random_bars, with_halts
 from tests.engine.test_against_reference import BARS, NAMES, check, scenario
+from tests.support.bars import WARM_UP, bars_of, make_envs, random_bars, with_halts
 from tradesim import Notice, backtest, load_bars
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")

@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 
 import tradesim
-from tests.bars import repriced
+from tests.support.bars import repriced
+from tradesim.backtesting.accounts import episode_over, episodes
+from tradesim.backtesting.episode import Tally
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.accounts import episode_over, episodes
-from tradesim.evaluation.episode import Tally
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.reading import read_bars
 from tradesim.market.settings import ReadSettings
 
@@ -87,7 +87,7 @@ def market(kind):
     bars, ticks = frame(shown, volume, "D"), frame(shown.reshape(PATHS, -1, 1), volume.repeat(width, 1), "min")
     if kind == "no opens":
         bars["open"] = 0.0
-    return Pool(tradesim.load_bars(bars)), Pool(tradesim.load_bars(ticks)), width, shown[..., -1], true[..., -1]
+    return Panel(tradesim.load_bars(bars)), Panel(tradesim.load_bars(ticks)), width, shown[..., -1], true[..., -1]
 
 
 def targets_for(side, shown, true, random):
@@ -107,12 +107,12 @@ def gain(replay):
     return replay.tape.equity[-1] - replay.tape.totals[Tally.SHORTFALL] - 10_000
 
 
-def free(pool, rules):
-    return Simulation.build(pool, MarketSettings.parse({"fee_bps": 0, "tick_size": TICK}, rules), None)
+def free(panel, rules):
+    return Simulation.build(panel, MarketSettings.parse({"fee_bps": 0, "tick_size": TICK}, rules), None)
 
 
-def gains(pool, targets, rules):
-    simulation = free(pool, rules)
+def gains(panel, targets, rules):
+    simulation = free(panel, rules)
     return np.array(
         [gain(replay.follow(targets[replay.symbol])) for replay in episodes(simulation, simulation.usable())]
     )
@@ -146,18 +146,18 @@ def test_no_rule_earns_on_a_martingale_and_bars_do_no_better_than_ticks(draw):
 
 
 @cache
-def panel(kind, ticks):
+def panel_of(kind, ticks):
     """The paths, laid end to end in a few symbols. "missing" has no bars where "halts" has them."""
     bars = market("halts" if kind == "missing" else kind)[ticks].frame
     symbols, slots = np.divmod(np.arange(len(bars)), len(bars) // LEGS)
     times = pd.to_datetime(slots, unit="m" if ticks else "D", origin="2020", utc=True)
     bars = bars.assign(timestamp=times, symbol=symbols.astype(str))
-    return Pool(tradesim.load_bars(bars[(bars["volume"] > 0) | (kind != "missing") | (symbols == 0)]))
+    return Panel(tradesim.load_bars(bars[(bars["volume"] > 0) | (kind != "missing") | (symbols == 0)]))
 
 
-def portfolio_gains(pool, weights, rules):
+def portfolio_gains(panel, weights, rules):
     """`weights` is (accounts, slots, symbols)."""
-    simulation, count, each = free(pool, rules | {"portfolio": True}), weights.shape[1], []
+    simulation, count, each = free(panel, rules | {"portfolio": True}), weights.shape[1], []
     for number, table in enumerate(weights):
         replay = episode_over(simulation, 0, range(number * count, (number + 1) * count))
         each.append(gain(replay.follow(np.where(replay.due[:, None], table, np.nan))))
@@ -181,11 +181,11 @@ def test_no_rule_earns_on_a_martingale_in_a_portfolio(draw):
     by_tick = np.full((len(weights), BARS * width, LEGS), np.nan)
     by_tick[:, width - 1 :: width] = weights
 
-    on_bars = portfolio_gains(panel(kind, False), weights, rules)
+    on_bars = portfolio_gains(panel_of(kind, False), weights, rules)
     assert on_bars.any()
     assert standard_errors(on_bars) < LIMIT, rules
     if "rebalance" not in rules:  # which counts bars
-        on_ticks = portfolio_gains(panel(kind, True), by_tick, rules)
+        on_ticks = portfolio_gains(panel_of(kind, True), by_tick, rules)
         assert standard_errors(on_bars - on_ticks) < LIMIT, rules
         assert standard_errors(on_ticks) < LIMIT, rules
 
@@ -212,7 +212,7 @@ def hourly(kind, portfolio):
         | (rows == 40)
         | (np.arange(len(bars)) < len(bars) // LEGS)
     )
-    return Pool(read_bars(bars[kept], ReadSettings(dividends_in_prices=False))), kept
+    return Panel(read_bars(bars[kept], ReadSettings(dividends_in_prices=False))), kept
 
 
 @pytest.mark.parametrize("portfolio", [False, True])
@@ -220,7 +220,7 @@ def hourly(kind, portfolio):
 def test_no_term_of_a_brokers_earns_on_a_martingale(draw, portfolio):
     random, (turn, kind) = np.random.default_rng(2000 + draw), divmod(draw, len(MARKETS) + 1)
     kind = (*MARKETS, "events")[kind]
-    (pool, kept), (*_, shown, true) = hourly(kind, portfolio), market("plain" if kind == "events" else kind)
+    (panel, kept), (*_, shown, true) = hourly(kind, portfolio), market("plain" if kind == "events" else kind)
     if turn < len(TERMS):
         rules = {(name := list(TERMS)[turn]): TERMS[name][0]}
     elif turn < len(TERMS) + 4:  # where free money hides
@@ -247,11 +247,11 @@ def test_no_term_of_a_brokers_earns_on_a_martingale(draw, portfolio):
             side.replace("short", "long"),
         )
     simulation, targets = (
-        free(pool, rules | {"portfolio": portfolio}),
+        free(panel, rules | {"portfolio": portfolio}),
         targets_for(side, shown, true, random).ravel()[kept],
     )
     if portfolio:
-        weights, spans = pool.calendar.table(pool, targets / LEGS), np.arange(PATHS * BARS // LEGS).reshape(-1, BARS)
+        weights, spans = panel.calendar.table(panel, targets / LEGS), np.arange(PATHS * BARS // LEGS).reshape(-1, BARS)
         replays = [episode_over(simulation, 0, range(span[0], span[-1] + 1)).follow(weights[span]) for span in spans]
     else:
         replays = [each.follow(targets[each.rows]) for each in episodes(simulation, simulation.usable())]
@@ -265,7 +265,7 @@ def test_no_term_of_a_brokers_earns_on_a_martingale(draw, portfolio):
 def test_no_rule_for_an_orders_fill_earns_on_a_martingale(rule, side):
     """Half the symbols have only closes, which is what locks a price and staggers the orders."""
     _, _, _, shown, true = market("plain")
-    bars = panel("missing" if rule.startswith("moments") else "plain", False).frame
+    bars = panel_of("missing" if rule.startswith("moments") else "plain", False).frame
     shown = shown if len(bars) == shown.size else market("halts")[3]
     closes_only = bars["symbol"].isin(["1", "3"])
     bars = bars.assign(**{name: bars[name].mask(closes_only, bars["close"]) for name in ("open", "high", "low")})
@@ -276,7 +276,7 @@ def test_no_rule_for_an_orders_fill_earns_on_a_martingale(rule, side):
         "strict limits": {"limit_bps": 10},
         "small orders": {"fee_fixed": 100},
     }[rule]
-    simulation = free(Pool(bars.assign(volume=1e6)), rules | {"portfolio": True})
+    simulation = free(Panel(bars.assign(volume=1e6)), rules | {"portfolio": True})
     if rule == "strict limits":
         simulation = simulation.with_strict_limit_fills(np.zeros(LEGS))
     targets = targets_for(side, shown, true, np.random.default_rng(0))

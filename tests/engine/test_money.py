@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.bars import bars_of, several, trade
+from tests.support.bars import bars_of, several, trade
 from tradesim import InputError, Notice
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tradesim.engine import own_math
-from tradesim.engine.own_reward import variant_paying
+from tradesim.engine import custom_math
+from tradesim.engine.custom_reward import variant_paying
 from tradesim.engine.reward import RewardStep
 from tradesim.usercode import Code
 
@@ -55,9 +55,9 @@ def test_a_function_may_cap_an_infinity_and_test_for_nan():
     assert [*map(compiled(careful), (-1.0, 0.0, 2.0))] == [-9, -5, 0.69]
 
 
-@pytest.mark.parametrize("function", own_math._NUMPY_FORMULAS, ids=lambda function: function.__name__)
+@pytest.mark.parametrize("function", custom_math._NUMPY_FORMULAS, ids=lambda function: function.__name__)
 def test_a_formula_gives_what_numpy_does(function):
-    ours = own_math.for_both_devices(function)
+    ours = custom_math.for_both_devices(function)
     others = {np.clip: (-1, 1), np.copysign: (-1,), np.power: (3,)}.get(function, ())
     kernel = numba.njit(lambda *arguments: ours(*arguments))
     with np.errstate(all="ignore"):

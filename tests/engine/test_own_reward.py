@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 
 import tradesim
 import tradesim_agents
-from tests import commands
-from tests.bars import make_envs, random_bars
-from tests.portfolio.panels import ragged, wide
+from tests.support import commands
+from tests.support.bars import make_envs, random_bars
+from tests.support.panels import ragged, wide
 from tradesim import InputError
 from tradesim.market.synthetic import planted_signal
 from tradesim.usercode import Code

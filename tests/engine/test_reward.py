@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.bars import EVERY_RULE, random_bars
+from tests.support.bars import EVERY_RULE, random_bars
 from tradesim import backtest
 from tradesim.engine.settings import RewardSettings
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.bars import bars_of, random_bars, trade
+from tests.support.bars import bars_of, random_bars, trade
 from tradesim import InputError, backtest
 
 

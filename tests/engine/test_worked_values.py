@@ -5,8 +5,8 @@ import math
 import pytest
 
 import tradesim
-from tests import reference
-from tests.bars import bars_of, trade
+from tests.support import reference
+from tests.support.bars import bars_of, trade
 
 BARS = bars_of(
     *[(100, 102, 99, 101), (101, 105, 100, 104), (104, 106, 102, 103), (103, 104, 98, 99)],

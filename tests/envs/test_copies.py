@@ -5,7 +5,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from tests.bars import ENV_ID, random_bars
+from tests.support.bars import ENV_ID, random_bars
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.bars import WARM_UP, make_envs, random_bars, several
+from tests.support.bars import WARM_UP, make_envs, random_bars, several
 from tradesim import Notice
 
 

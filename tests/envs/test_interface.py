@@ -5,7 +5,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 from numpy.testing import assert_array_equal
 
-from tests.bars import make_env, make_envs
+from tests.support.bars import make_env, make_envs
 from tradesim import InputError
 
 

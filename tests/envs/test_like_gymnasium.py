@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 from numpy.testing import assert_array_equal, assert_equal
 
-from tests.bars import make_envs, random_bars, several
+from tests.support.bars import make_envs, random_bars, several
 from tradesim import InputError
 
 BARS = several(A=random_bars(volatility=0.1), B=random_bars(seed=1, volatility=0.1))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.bars import ENV_ID, WARM_UP, bars_of, make_envs, random_bars
+from tests.support.bars import ENV_ID, WARM_UP, bars_of, make_envs, random_bars
 from tradesim import InputError, Notice
 
 sb3 = pytest.importorskip("stable_baselines3")

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from numpy.testing import assert_array_equal
 
-from tests.bars import ENV_ID, EVERY_RULE, WARM_UP, bars_of, make_env, make_envs
+from tests.support.bars import ENV_ID, EVERY_RULE, WARM_UP, bars_of, make_env, make_envs
 from tradesim import InputError
 
 

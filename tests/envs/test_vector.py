@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers.vector import NormalizeObservation, RecordEpisodeStatistics
 from numpy.testing import assert_array_equal
 
-from tests.bars import EVERY_RULE, make_envs, random_bars
+from tests.support.bars import EVERY_RULE, make_envs, random_bars
 from tradesim import InputError
 
 LONG = np.full(4, 2)

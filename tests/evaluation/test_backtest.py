@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.bars import WARM_UP, bars_of, random_bars, random_policy, several, trade
+from tests.support.bars import WARM_UP, bars_of, random_bars, random_policy, several, trade
 from tradesim import InputError, backtest
 
 BARS = random_bars(120)

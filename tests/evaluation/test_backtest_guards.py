@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import tradesim
-from tests.bars import bars_of, random_bars
+from tests.support.bars import bars_of, random_bars
 from tradesim import InputError, Notice
 from tradesim.evaluation.comparison import Comparison
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.bars import EVERY_RULE, bars_of, random_bars, random_policy, several
+from tests.support.bars import EVERY_RULE, bars_of, random_bars, random_policy, several
 from tradesim import InputError, Notice, backtest
 from tradesim.evaluation import result as results
 

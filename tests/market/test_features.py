@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.bars import WARM_UP, bars_of, make_env, observations, random_bars, repriced, several
+from tests.support.bars import WARM_UP, bars_of, make_env, observations, random_bars, repriced, several
 from tradesim import InputError, Notice
 from tradesim.market import indicators
 from tradesim.market.features import Scaling, last_finished

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.commands import result_of, tradesim
+from tests.support.commands import result_of, tradesim
 from tradesim.errors import InputError
 from tradesim.market.reading import load_bars
 from tradesim.market.resample import bucket_bounds, resample

@@ -5,12 +5,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tradesim
-from tests.bars import random_bars
+from tests.support.bars import random_bars
 from tradesim import InputError
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 from tradesim.market.splits import split
 
 
@@ -38,9 +38,9 @@ def test_an_end_takes_in_all_of_what_it_names(end, last):
 
 def test_scaling_comes_from_the_training_period_alone():
     def scaled(later):
-        pool = Pool(tradesim.load_bars(random_bars(70, feature_a=[99] * 64 + [1, 2, 3] + [later] * 3)))
-        simulation = Simulation.observed(pool, MarketSettings(features=("feature_a",)))
-        return simulation.scaled_on(Period(end=int(pool.times[66]))).market.features[64:68, 0]
+        panel = Panel(tradesim.load_bars(random_bars(70, feature_a=[99] * 64 + [1, 2, 3] + [later] * 3)))
+        simulation = Simulation.observed(panel, MarketSettings(features=("feature_a",)))
+        return simulation.scaled_on(Period(end=int(panel.times[66]))).market.features[64:68, 0]
 
     assert list(scaled(10)) == pytest.approx([-1.2247, 0, 1.2247, 9.798], abs=1e-3)
     assert_array_equal(scaled(10)[:3], scaled(-500)[:3])

@@ -12,10 +12,10 @@ import torch
 from numpy.testing import assert_allclose
 
 import tradesim
-from tests import commands
-from tests.agents.online.paper import online
-from tests.bars import random_bars, several
-from tests.portfolio.panels import ragged, random_network
+from tests.support import commands
+from tests.support.bars import random_bars, several
+from tests.support.panels import ragged, random_network
+from tests.support.paper import online
 from tradesim import InputError, Notice
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import load_policy

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.bars import EVERY_RULE, make_env, random_bars, random_policy
+from tests.support.bars import EVERY_RULE, make_env, random_bars, random_policy
 from tradesim import InputError, Notice, backtest, runs, storage
 from tradesim.evaluation import load_policy
 

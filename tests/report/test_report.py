@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.bars import bars_of, random_bars, several
+from tests.support.bars import bars_of, random_bars, several
 from tradesim import backtest
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of

@@ -164,10 +164,10 @@ def _check_target(out: Path, overwrite: bool) -> None:
 
 def _write(bars: Any, out: Path, timezone: str | None = None) -> frame.Result:
     from tradesim.files import atomic, to_parquet
-    from tradesim.market.pool import Pool
+    from tradesim.market.panel import Panel
 
     with atomic(out) as scratch:
         to_parquet(bars, scratch)
-    pool = Pool(bars)
-    span = replace(pool.span, zone=timezone or pool.zone)
-    return {"out": str(out), "rows": len(pool), "symbols": list(pool.symbols), **span.plain()}
+    panel = Panel(bars)
+    span = replace(panel.span, zone=timezone or panel.zone)
+    return {"out": str(out), "rows": len(panel), "symbols": list(panel.symbols), **span.plain()}

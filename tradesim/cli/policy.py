@@ -99,6 +99,6 @@ def compare(
     ] = None,
 ) -> frame.Result:
     """Set runs side by side on their common unseen bars, with an interval for each difference."""
-    from tradesim.evaluation.contest import compare
+    from tradesim.evaluation.compare_runs import compare
 
     return compare(runs, bars, given)

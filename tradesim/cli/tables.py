@@ -23,7 +23,7 @@ _LEG_COLUMNS = (
     ("turnover", "turnover", ",.1f"),
     ("trades", "trades", ","),
 )
-MOST_LEGS = 20
+MAX_LEGS = 20
 
 
 def say(text: str = "") -> None:
@@ -60,7 +60,7 @@ def metrics_table(
 
 
 def legs_table(symbols: dict[str, dict[str, Any]]) -> None:
-    rows, half = sorted(symbols.items(), key=lambda row: -row[1]["profit"]), MOST_LEGS // 2
-    metrics_table(rows if len(rows) <= MOST_LEGS else rows[:half] + rows[-half:], _LEG_COLUMNS)
-    if len(rows) > MOST_LEGS:
+    rows, half = sorted(symbols.items(), key=lambda row: -row[1]["profit"]), MAX_LEGS // 2
+    metrics_table(rows if len(rows) <= MAX_LEGS else rows[:half] + rows[-half:], _LEG_COLUMNS)
+    if len(rows) > MAX_LEGS:
         say(f"These are the {half} best and the {half} worst of {len(rows):,} symbols. --json has them all.")

@@ -6,13 +6,13 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from tradesim.engine.own_reward import not_finite
-from tradesim.engine.portfolio.episodes import MOST_TARGET
+from tradesim.engine.custom_reward import not_finite
+from tradesim.engine.portfolio.episodes import MAX_TARGET
 from tradesim.engine.portfolio.ledger import ledger_width
 from tradesim.engine.reward import TERMS, planes
 from tradesim.engine.settings import RewardSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import (
+from tradesim.engine.types import (
     LEDGER_FIELDS,
     Array,
     Autoreset,
@@ -133,11 +133,11 @@ class Batch:
             raise InputError(f"Env {env} got {given}. {self.settings.action_rule}")
 
     def _bad_action(self, env: int) -> str:
-        action, pool = self.actions[env], self.simulation.pool
+        action, panel = self.actions[env], self.simulation.panel
         if not self.settings.portfolio:
             return f"the bad action {action:g}"
-        symbol, slot = int((np.abs(action) > MOST_TARGET).argmax()), self.state.cursor[env, Cursor.ROW]
-        return f"the weight {action[symbol]:g} for {pool.describe_slot(slot, symbol)}"
+        symbol, slot = int((np.abs(action) > MAX_TARGET).argmax()), self.state.cursor[env, Cursor.ROW]
+        return f"the weight {action[symbol]:g} for {panel.describe_slot(slot, symbol)}"
 
     def set_reward(self, reward: RewardSettings) -> None:
         self.settings = self.settings.model_copy(update={"reward": reward})

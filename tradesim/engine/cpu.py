@@ -10,11 +10,11 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tradesim import threads
-from tradesim.compiling import compiled, index, rule, typed_for
+from tradesim.compiler import threads
+from tradesim.compiler.jit import compiled, index, rule, typed_for
 from tradesim.engine.kinds import episodes_of
 from tradesim.engine.reward import pay
-from tradesim.engine.tables import Array, Autoreset, Cursor, Fault, Market, Output, State, Value, Variant
+from tradesim.engine.types import Array, Autoreset, Cursor, Fault, Market, Output, State, Value, Variant
 
 LEGS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
 LOOK_AHEAD = 8  # envs

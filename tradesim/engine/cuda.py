@@ -11,12 +11,12 @@ from numba import config, cuda, types
 from numba.cuda.extending import typeof_impl
 from numba.extending import intrinsic, overload
 
-from tradesim import enums
-from tradesim.compiling import RULE_OPTIONS, cached
+from tradesim.compiler import enums
+from tradesim.compiler.jit import RULE_OPTIONS, cached
+from tradesim.engine.custom_reward import not_compiled_for_gpu
 from tradesim.engine.kinds import episodes_of
-from tradesim.engine.own_reward import not_compiled_for_gpu
 from tradesim.engine.reward import _as_parts, own_reward, pay
-from tradesim.engine.tables import Array, Market, Output, State, Value, Variant
+from tradesim.engine.types import Array, Market, Output, State, Value, Variant
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 BLOCK = 128

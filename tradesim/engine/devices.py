@@ -11,12 +11,12 @@ from tradesim.engine.batch import Batch, Device
 from tradesim.engine.cpu import Cpu
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import Autoreset
+from tradesim.engine.types import Autoreset
 from tradesim.errors import InputError, notify
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 
-FEWEST_LEGS = 1024
+MIN_LEGS = 1024
 DRIVER = "/dev/nvidiactl"
 
 
@@ -30,14 +30,14 @@ class Unusable(NamedTuple):
     gpu_present: bool
 
 
-def choose(asked: str, needs_torch: bool = False, legs: int = FEWEST_LEGS) -> Choice:
+def choose(asked: str, needs_torch: bool = False, legs: int = MIN_LEGS) -> Choice:
     """For a batch of so many envs, times their symbols."""
     if asked == "cpu":
         return Choice("cpu", "asked for")
     if asked not in ("auto", "cuda"):
         raise InputError(f"Bad setting device = {asked!r}: choose auto, cpu or cuda.")
-    if asked == "auto" and legs < FEWEST_LEGS:
-        reason = f"with under {FEWEST_LEGS:,} envs, a step takes less time than a GPU's launches"
+    if asked == "auto" and legs < MIN_LEGS:
+        reason = f"with under {MIN_LEGS:,} envs, a step takes less time than a GPU's launches"
         if os.path.exists(DRIVER):
             notify(f"Using the CPU, not the GPU: {reason}. Give device cuda to use it anyway.")
         return Choice("cpu", f"{reason}, so no GPU was looked for")
@@ -108,7 +108,7 @@ def _gpu_problem() -> Unusable | None:
         if reason := cuda.missing_gpu():
             return Unusable(f"no CUDA GPU was found ({reason})", False)
         settings = MarketSettings.parse({"episode_bars": 5, "impact_bps": 9, "stop_loss": 0.005, "reward.pnl": 1})
-        simulation = Simulation.observed(Pool(planted_signal(200, strength=0.1, seed=0)), settings)
+        simulation = Simulation.observed(Panel(planted_signal(200, strength=0.1, seed=0)), settings)
         if reason := disagreement(simulation, cuda.Cuda(), envs=8 if cuda.SIMULATED else 300, steps=12):
             return Unusable(f"the GPU failed the parity check: {reason}", True)
     except Exception as error:  # a broken driver or toolkit fails in many ways, and the CPU still works

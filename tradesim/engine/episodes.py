@@ -1,11 +1,11 @@
 """One env's share of a batch step: decode, trade, autoreset and observe. A launcher only chooses `env`."""
 
-from tradesim.compiling import index, rule
+from tradesim.compiler.jit import index, rule
 from tradesim.engine.legs import flat, leg_of
 from tradesim.engine.observation import Standing, decode, is_action, observe
 from tradesim.engine.reward import TERMS, has_failed
 from tradesim.engine.step import Receipt, advance, load, opening_account, store, store_followed
-from tradesim.engine.tables import (
+from tradesim.engine.types import (
     Account,
     Array,
     Autoreset,

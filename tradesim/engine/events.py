@@ -4,10 +4,10 @@ Prices are adjusted, so none of these leaves a gap in them. A dividend or a roll
 same real ones make, and the difference is settled in cash at the close.
 """
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine import orders
 from tradesim.engine.legs import Fill, Leg, Reason, flat, has_event, is_locked, is_on, leg_of, rules_of, worth
-from tradesim.engine.tables import Event, Group, Market, Position, Variant
+from tradesim.engine.types import Event, Group, Market, Position, Variant
 
 
 @rule

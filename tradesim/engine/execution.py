@@ -2,12 +2,12 @@
 
 import math
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine import orders
 from tradesim.engine.exits import exits_before
 from tradesim.engine.legs import Leg, factor_at, is_locked, is_on, rules_of
 from tradesim.engine.orders import Deal
-from tradesim.engine.tables import Group, Market, Rules, Variant
+from tradesim.engine.types import Group, Market, Rules, Variant
 
 STRICT_TICKS = 2.0  # how far the price must trade through a limit, under strict fills
 

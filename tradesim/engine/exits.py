@@ -5,9 +5,9 @@ Prices here are multiplied by the position's side, so that lower is always worse
 
 import math
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine.legs import Fill, Reason, worth
-from tradesim.engine.tables import Bar, Position, Rules
+from tradesim.engine.types import Bar, Position, Rules
 
 
 @rule

@@ -5,7 +5,7 @@ from typing import Any
 
 from tradesim.engine import episodes
 from tradesim.engine.portfolio import episodes as portfolio_episodes
-from tradesim.engine.tables import Variant
+from tradesim.engine.types import Variant
 
 
 def episodes_of(variant: Variant) -> tuple[Callable[..., Any], ...]:

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from tradesim.compiling import rule
-from tradesim.engine.tables import Event, Group, Market, Position, Rules, Variant
-from tradesim.enums import IntEnum
+from tradesim.compiler.enums import IntEnum
+from tradesim.compiler.jit import rule
+from tradesim.engine.types import Event, Group, Market, Position, Rules, Variant
 
 
 class Reason(IntEnum):

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tradesim.compiling import index, rule, side_by_side
+from tradesim.compiler.jit import index, rule, side_by_side
 from tradesim.engine.reward import segment_move
-from tradesim.engine.tables import Account, Array, Bar, Market, Position, Rules, Variant
+from tradesim.engine.types import Account, Array, Bar, Market, Position, Rules, Variant
 from tradesim.market.feature_names import ACCOUNT_FEATURES
 from tradesim.market.indicators import LIMIT, TINY
 

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine.legs import Fill, Leg, Reason, factor_at, is_on, rules_of, worth
-from tradesim.engine.tables import Group, Market, Rules, Variant
+from tradesim.engine.types import Group, Market, Rules, Variant
 
 # In lots or ticks. 0.3 / 0.1 is 2.9999999999999996 in floats, and must count as three.
 _ROUNDING = 1e-7

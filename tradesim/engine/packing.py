@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.compiling import compiled, rule
+from tradesim.compiler.jit import compiled, rule
 from tradesim.engine import broker
+from tradesim.engine.custom_reward import variant_paying
 from tradesim.engine.legs import Plain
-from tradesim.engine.own_reward import variant_paying
 from tradesim.engine.reward import OWN, TERMS
-from tradesim.engine.settings import STOPS, USUAL_CAP, VOUCHABLE, ContractSettings, MarketSettings
-from tradesim.engine.tables import Array, Bar, Event, Extra, Group, Rules, Slot, Variant, record_type
+from tradesim.engine.settings import DEFAULT_CAP, STOPS, VOUCHABLE, ContractSettings, MarketSettings
+from tradesim.engine.types import Array, Bar, Event, Extra, Group, Rules, Slot, Variant, record_type
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.feature_names import ACCOUNT_FEATURES
 from tradesim.market.indicators import relative, true_range
+from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS
-from tradesim.market.pool import Pool
 from tradesim.market.schedule import rebalances
 from tradesim.market.schedule_settings import Schedule
 from tradesim.market.settings import DELISTED, OPEN_UNKNOWN
@@ -32,31 +32,31 @@ BROKERS = Group.EVENTS | Group.TERMS
 COMMON_TERMS = ("v6", "pnl")
 
 
-def check_prices(pool: Pool, settings: MarketSettings, traded: range) -> None:
-    low = pool.column("low")[traded.start : traded.stop]
-    if traded.stop in pool.bounds and low[-1] == 0 and pool.column("close")[traded[-1]] == 0:
+def check_prices(panel: Panel, settings: MarketSettings, traded: range) -> None:
+    low = panel.column("low")[traded.start : traded.stop]
+    if traded.stop in panel.bounds and low[-1] == 0 and panel.column("close")[traded[-1]] == 0:
         low = low[:-1]  # a delisting that paid nothing
     if settings.sizing == "equity" and low.min() <= 0:
         row = int((low <= 0).argmax())
         cure = f"Use --sizing units (sizing='units'){' and no vol_target' * bool(settings.vol_target)}."
         raise InputError(
-            f"The price falls to {low[row]:g} in {pool.describe_row(traded[row])}, so a position cannot be sized as "
+            f"The price falls to {low[row]:g} in {panel.describe_row(traded[row])}, so a position cannot be sized as "
             f"a share of equity. {'Leave that symbol or those dates out.' if settings.portfolio else cure}"
         )
 
 
-def check_market(pool: Pool, settings: MarketSettings) -> None:
-    for symbol in sorted(settings.per_symbol.keys() - set(pool.symbols)):
+def check_market(panel: Panel, settings: MarketSettings) -> None:
+    for symbol in sorted(settings.per_symbol.keys() - set(panel.symbols)):
         # Not an error: one config, or one saved policy, may serve several files.
-        lone = f" Their one symbol is {pool.symbols[0]!r}: use that name, or give the settings without per_symbol."
-        hint = lone if len(pool.symbols) == 1 else suggest(symbol, pool.symbols)
+        lone = f" Their one symbol is {panel.symbols[0]!r}: use that name, or give the settings without per_symbol."
+        hint = lone if len(panel.symbols) == 1 else suggest(symbol, panel.symbols)
         notify(f"per_symbol names {symbol!r}, which these bars lack, so its settings are not used.{hint}")
-    known = (*VOUCHABLE, *pool.frame.columns)
+    known = (*VOUCHABLE, *panel.frame.columns)
     for name in sorted(set(settings.vouch or ()) - set(known)):
         notify(f"vouch names {name!r}, which is no check and no column, so it does nothing.{suggest(name, known)}")
-    for symbol, rows in zip(pool.symbols, pool.slices(), strict=True):
+    for symbol, rows in zip(panel.symbols, panel.slices(), strict=True):
         contract = settings.contract(symbol)
-        if (contract.impact_bps or settings.max_volume_share) and not pool.column("volume")[rows].any():
+        if (contract.impact_bps or settings.max_volume_share) and not panel.column("volume")[rows].any():
             cure = (
                 ("impact_bps", "Use slippage_bps instead.")
                 if contract.impact_bps
@@ -67,14 +67,14 @@ def check_market(pool: Pool, settings: MarketSettings) -> None:
             raise InputError(f"slippage_ticks needs a tick_size, and {symbol} has none.")
 
 
-def note_default_fee(pool: Pool, settings: MarketSettings) -> None:
+def note_default_fee(panel: Panel, settings: MarketSettings) -> None:
     """`settings` must be as parsed from the user's own, since a copy no longer knows which of them were given."""
     if "fee_bps" in settings.model_fields_set:
         return
-    for symbol, rows in zip(pool.symbols, pool.slices(), strict=True):
+    for symbol, rows in zip(panel.symbols, panel.slices(), strict=True):
         contract = settings.contract(symbol)
         if (contract.fee_per_unit or contract.fee_fixed) and "fee_bps" not in settings.per_symbol.get(symbol, {}):
-            name, price = "fee_per_unit" if contract.fee_per_unit else "fee_fixed", abs(pool.column("close")[rows][-1])
+            name, price = "fee_per_unit" if contract.fee_per_unit else "fee_fixed", abs(panel.column("close")[rows][-1])
             notify(
                 f"The default fee_bps of {contract.fee_bps:g} is charged on top of {name}: "
                 f"{contract.fee_bps * BPS * price * contract.multiplier:,.2f} more for a unit of {symbol} "
@@ -83,47 +83,47 @@ def note_default_fee(pool: Pool, settings: MarketSettings) -> None:
             return
 
 
-def bar_table(pool: Pool) -> np.ndarray:
-    bars = np.empty(len(pool), record_type(Bar))
-    open_, high, low, close = (pool.column(name) for name in ("open", "high", "low", "close"))
-    for rows in pool.slices():
+def bar_table(panel: Panel) -> np.ndarray:
+    bars = np.empty(len(panel), record_type(Bar))
+    open_, high, low, close = (panel.column(name) for name in ("open", "high", "low", "close"))
+    for rows in panel.slices():
         _pack(open_[rows], high[rows], low[rows], close[rows], bars[rows])
     # An order in a bar without an open fills at its close, and no exit may then use the range that came before.
-    if OPEN_UNKNOWN in pool.frame:
-        unknown = pool.column(OPEN_UNKNOWN) > 0
+    if OPEN_UNKNOWN in panel.frame:
+        unknown = panel.column(OPEN_UNKNOWN) > 0
         bars["open"][unknown] = bars["high"][unknown] = bars["low"][unknown] = close[unknown]
-    delistings = delisting_rows(pool)
+    delistings = delisting_rows(panel)
     for name in ("vol", "scale"):  # against a close at or near 0, any range is immense
         bars[name][delistings] = bars[name][delistings - 1]
     return bars
 
 
-def extra_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
-    contracts = [settings.contract(symbol) for symbol in pool.symbols]
-    if not any(_has_extras(pool, settings, contract) for contract in contracts):
+def extra_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
+    contracts = [settings.contract(symbol) for symbol in panel.symbols]
+    if not any(_has_extras(panel, settings, contract) for contract in contracts):
         return np.zeros(1, record_type(Extra))
-    extras = np.zeros(len(pool), record_type(Extra))
-    optional = pool.frame.reindex(columns=["spread_bps", "funding_rate"])
-    extras["funding_rate"], rates = optional["funding_rate"].fillna(0), broker.yearly_rates(pool, settings)
-    extras["room"] = settings.max_volume_share * pool.column("volume") if settings.max_volume_share else np.inf
-    if any(broker.has_events(pool, settings, contract) for contract in contracts):
-        broker.pack_events(pool, settings, extras)
-    extras["events"][delisting_rows(pool)] |= Event.DELISTING
-    extras["leverage"] = _leverage(volatilities(pool), settings) if settings.vol_target else 1
-    if settings.portfolio and pool.calendar.moments is not None:
-        extras["moment"] = pool.calendar.moments
-    for contract, rows, zone in zip(contracts, pool.slices(), pool.zones, strict=True):
-        extra, times, volume = extras[rows], pool.times[rows], pd.Series(pool.column("volume")[rows])
+    extras = np.zeros(len(panel), record_type(Extra))
+    optional = panel.frame.reindex(columns=["spread_bps", "funding_rate"])
+    extras["funding_rate"], rates = optional["funding_rate"].fillna(0), broker.yearly_rates(panel, settings)
+    extras["room"] = settings.max_volume_share * panel.column("volume") if settings.max_volume_share else np.inf
+    if any(broker.has_events(panel, settings, contract) for contract in contracts):
+        broker.pack_events(panel, settings, extras)
+    extras["events"][delisting_rows(panel)] |= Event.DELISTING
+    extras["leverage"] = _leverage(volatilities(panel), settings) if settings.vol_target else 1
+    if settings.portfolio and panel.calendar.moments is not None:
+        extras["moment"] = panel.calendar.moments
+    for contract, rows, zone in zip(contracts, panel.slices(), panel.zones, strict=True):
+        extra, times, volume = extras[rows], panel.times[rows], pd.Series(panel.column("volume")[rows])
         extra["days"] = np.diff(times, prepend=times[0]) / DAY_NS
         extra["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
         extra["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
-        if broker.earns(pool, settings):
+        if broker.earns(panel, settings):
             extra["interest"] = broker.interest(rates.iloc[rows], times, settings)
         if contract.stop_atr or contract.take_profit_atr:
-            high, low, close = (pool.column(name)[rows] for name in ("high", "low", "close"))
-            _average_ranges(high, low, close, pool.halted[rows], extra)
+            high, low, close = (panel.column(name)[rows] for name in ("high", "low", "close"))
+            _average_ranges(high, low, close, panel.halted[rows], extra)
         if contract.price_limit:
-            extra["locked"] = broker.locks(pool, contract, rows, zone)
+            extra["locked"] = broker.locks(panel, contract, rows, zone)
     return extras
 
 
@@ -132,7 +132,7 @@ def _leverage(volatility: np.ndarray, settings: MarketSettings) -> np.ndarray:
     with np.errstate(divide="ignore"):
         leverage = np.nan_to_num(settings.vol_target / volatility, posinf=1e12)
     # In a portfolio the cap is on each share, or such a symbol would crowd the others out of `max_gross`.
-    return leverage.clip(max=max(settings.leverage_cap, USUAL_CAP)) if settings.portfolio else leverage
+    return leverage.clip(max=max(settings.leverage_cap, DEFAULT_CAP)) if settings.portfolio else leverage
 
 
 def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSettings) -> None:
@@ -145,24 +145,24 @@ def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSett
 
 
 def calendar_tables(
-    pool: Pool, settings: MarketSettings, ready: list[int], patience: float
+    panel: Panel, settings: MarketSettings, ready: list[int], patience: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """`Market.rows` and `Market.slots`. Symbols can be held from the rows at which they are `ready`."""
     if not settings.portfolio:
         return np.zeros((1, 1), np.int32), np.zeros(1, record_type(Slot))
-    rows = pool.calendar.latest_rows(pool, ready, patience)
-    return rows, slot_table(pool, settings, rows)
+    rows = panel.calendar.latest_rows(panel, ready, patience)
+    return rows, slot_table(panel, settings, rows)
 
 
-def slot_table(pool: Pool, settings: MarketSettings, rows: np.ndarray) -> np.ndarray:
+def slot_table(panel: Panel, settings: MarketSettings, rows: np.ndarray) -> np.ndarray:
     """Return a portfolio's `Market.slots`, given its `Market.rows`."""
     slots = np.zeros(len(rows), record_type(Slot))
     slots["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
     if isinstance(settings.rebalance, str):
-        slots["scheduled"] = rebalances(pool, Schedule.parse(settings.rebalance))
-    if broker.earns(pool, settings):
-        rates = broker.yearly_rates(pool, settings).groupby(pool.calendar.slots).mean()
-        slots["interest"] = broker.interest(rates, pool.calendar.times, settings)
+        slots["scheduled"] = rebalances(panel, Schedule.parse(settings.rebalance))
+    if broker.earns(panel, settings):
+        rates = broker.yearly_rates(panel, settings).groupby(panel.calendar.slots).mean()
+        slots["interest"] = broker.interest(rates, panel.calendar.times, settings)
     return slots
 
 
@@ -192,18 +192,18 @@ def _bits(flags: Iterable[Any]) -> int:
     return sum(2**at for at, flag in enumerate(flags) if flag)
 
 
-def rule_table(pool: Pool, settings: MarketSettings) -> np.ndarray:
-    halts = np.logical_or.reduceat(broker.closed(pool, settings), pool.bounds[:-1])
-    symbols = zip(map(settings.contract, pool.symbols), pool.slices(), halts, strict=True)
-    return np.array([_rules(pool, settings, *symbol) for symbol in symbols], record_type(Rules))
+def rule_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
+    halts = np.logical_or.reduceat(broker.closed(panel, settings), panel.bounds[:-1])
+    symbols = zip(map(settings.contract, panel.symbols), panel.slices(), halts, strict=True)
+    return np.array([_rules(panel, settings, *symbol) for symbol in symbols], record_type(Rules))
 
 
-def _has_extras(pool: Pool, settings: MarketSettings, contract: ContractSettings) -> bool:
-    columns = "spread_bps" in pool.frame or "funding_rate" in pool.frame or settings.vol_target is not None
+def _has_extras(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:
+    columns = "spread_bps" in panel.frame or "funding_rate" in panel.frame or settings.vol_target is not None
     costs = bool(contract.impact_bps or contract.borrow_bps_per_day or contract.interest_bps_per_day)
-    staggered = settings.portfolio and pool.calendar.moments is not None
-    stops_at_delistings = DELISTED in pool.frame and _has_exits(contract)
-    brokers = broker.has_events(pool, settings, contract) or broker.has_terms(pool, settings, contract)
+    staggered = settings.portfolio and panel.calendar.moments is not None
+    stops_at_delistings = DELISTED in panel.frame and _has_exits(contract)
+    brokers = broker.has_events(panel, settings, contract) or broker.has_terms(panel, settings, contract)
     return columns or costs or staggered or stops_at_delistings or brokers
 
 
@@ -211,14 +211,14 @@ def _has_exits(contract: ContractSettings) -> bool:
     return any(getattr(contract, name) for name in (*STOPS, "maintenance_margin"))
 
 
-def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, rows: slice, has_halts: bool) -> Rules:
+def _rules(panel: Panel, settings: MarketSettings, contract: ContractSettings, rows: slice, has_halts: bool) -> Rules:
     groups = {
         Group.EXITS: _has_exits(contract) or settings.max_drawdown,
-        Group.EXTRAS: _has_extras(pool, settings, contract),
+        Group.EXTRAS: _has_extras(panel, settings, contract),
         Group.HALTS: has_halts,
         Group.RESIZES: settings.leverage_cap < math.inf,
-        Group.EVENTS: broker.has_events(pool, settings, contract),
-        Group.TERMS: broker.has_terms(pool, settings, contract),
+        Group.EVENTS: broker.has_events(panel, settings, contract),
+        Group.TERMS: broker.has_terms(panel, settings, contract),
         Group.FLAT_FEES: contract.fee_fixed or contract.fee_min,
     }
     most_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
@@ -258,7 +258,7 @@ def _rules(pool: Pool, settings: MarketSettings, contract: ContractSettings, row
         groups=sum(group for group, on in groups.items() if on),
         terms=_bits(weight_table(settings) != 0),
         cash_account=settings.cash_account,
-        funded=settings.cash_account or not (broker.earns(pool, settings) and broker.is_future(pool, contract, rows)),
+        funded=settings.cash_account or not (broker.earns(panel, settings) and broker.is_future(panel, contract, rows)),
         sized_in_units=settings.sizing == "units",
         sized_by_risk=settings.sized_by_risk,
         rebalance_bars=2**62 if isinstance(settings.rebalance, str) else settings.rebalance,

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import overload
 
-from tradesim.compiling import RULE_OPTIONS, index, rule, side_by_side
+from tradesim.compiler.jit import RULE_OPTIONS, index, rule, side_by_side
 from tradesim.engine.legs import Leg, Reason, costs_of
-from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
+from tradesim.engine.types import Account, Array, Market, Position, Rules, Variant
 from tradesim.market.indicators import TINY
 
 V6_BOUND = 10.0
 PNL_SCALE = 10.0  # for a gain of one ordinary move
 BAR_BOUND = 100.0  # linear on ordinary bars, and bounded on gaps
 SHARPE_BARS = 64  # over which the differential Sharpe ratio's moments fade
-USUAL_SQUARE, LEAST_SQUARE = 0.5, 0.01  # of a bar's return in ordinary moves: at first, and added against flat spells
+DEFAULT_SQUARE, LEAST_SQUARE = 0.5, 0.01  # of a bar's return in ordinary moves: at first, and added against flat spells
 
 
 class RewardStep(NamedTuple):

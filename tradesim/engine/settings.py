@@ -20,9 +20,9 @@ VOUCHABLE = (
 )
 STOPS = ("stop_loss", "take_profit", "trailing_stop", "stop_atr", "take_profit_atr")
 PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
-MOST_RATE = 1.0  # a year; anything higher is a percentage
-USUAL_CAP = 10.0  # on leverage, under `vol_target`
-MOST_SHARES = 3.0  # that a trained policy puts in one symbol, in equal shares of the portfolio
+MAX_RATE = 1.0  # a year; anything higher is a percentage
+DEFAULT_CAP = 10.0  # on leverage, under `vol_target`
+MAX_SHARES = 3.0  # that a trained policy puts in one symbol, in equal shares of the portfolio
 
 
 class RewardSettings(Settings):
@@ -141,7 +141,7 @@ class MarketSettings(HoursSettings, ContractSettings):
             rate = float(str(given).removesuffix("%")) / (100 if str(given).endswith("%") else 1)
         except ValueError:
             return given and str(given).removeprefix("column:")
-        if not abs(rate) < MOST_RATE:
+        if not abs(rate) < MAX_RATE:
             raise ValueError("give it as a fraction: 0.05 is 5% a year")
         return rate
 
@@ -261,13 +261,13 @@ class MarketSettings(HoursSettings, ContractSettings):
     def target_range(self) -> tuple[float, float]:
         """Of a network's continuous choice. In a portfolio it counts equal shares."""
         if self.portfolio:
-            return 0.0 if self.long_only else -MOST_SHARES, MOST_SHARES
+            return 0.0 if self.long_only else -MAX_SHARES, MAX_SHARES
         return min(self.positions), max(self.positions)
 
     @property
     def weight_range(self) -> tuple[float, float]:
         """Of the targets that it makes sense to give a portfolio's symbol."""
-        most = MOST_SHARES if self.vol_target else min(self.max_gross, self.max_weight or math.inf)
+        most = MAX_SHARES if self.vol_target else min(self.max_gross, self.max_weight or math.inf)
         return 0.0 if self.long_only else -most, most
 
     def rebalance_bars(self, bar_ns: int) -> int:
@@ -287,7 +287,7 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     @property
     def leverage_cap(self) -> float:
-        return self.max_leverage or (USUAL_CAP if self.vol_target else math.inf)
+        return self.max_leverage or (DEFAULT_CAP if self.vol_target else math.inf)
 
     @property
     def position_scale(self) -> float:

@@ -8,54 +8,54 @@ import numpy as np
 
 from tradesim.engine import broker, packing
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import Group, Market, Span, Variant, record_type
+from tradesim.engine.types import Group, Market, Span, Variant, record_type
 from tradesim.errors import InputError, notify
 from tradesim.market import features
 from tradesim.market.features import NO_FORECAST, Layout, Scaling
 from tradesim.market.forecast import Forecast
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 
 EVERYTHING = Period()
 
 
-def layout_for(pool: Pool, settings: MarketSettings) -> Layout:
+def layout_for(panel: Panel, settings: MarketSettings) -> Layout:
     shape = settings.window, settings.slow_timeframe, settings.portfolio, settings.has_hours
-    return Layout.choose(pool, settings.features, *shape)
+    return Layout.choose(panel, settings.features, *shape)
 
 
 @dataclass(frozen=True)
 class Simulation:
     """One copy of the market, shared by every env and backtest over it."""
 
-    pool: Pool
+    panel: Panel
     settings: MarketSettings
     layout: Layout | None  # None when nothing will be observed
     market: Market
     ready: list[int]  # per symbol, the first row at which a policy can decide
 
     @classmethod
-    def observed(cls, pool: Pool, settings: MarketSettings) -> Self:
-        return cls.build(pool, settings, layout_for(pool, settings))
+    def observed(cls, panel: Panel, settings: MarketSettings) -> Self:
+        return cls.build(panel, settings, layout_for(panel, settings))
 
     @classmethod
-    def build(cls, pool: Pool, settings: MarketSettings, layout: Layout | None, patience: float = 0) -> Self:
+    def build(cls, panel: Panel, settings: MarketSettings, layout: Layout | None, patience: float = 0) -> Self:
         """Where more bars may come, a portfolio's symbol has not ended until it lacks more than `patience` of them."""
-        packing.check_market(pool, settings)
-        bars = packing.bar_table(pool)
-        values, ready = np.zeros((1, 1), np.float32), pool.bounds[:-1]
+        packing.check_market(panel, settings)
+        bars = packing.bar_table(panel)
+        values, ready = np.zeros((1, 1), np.float32), panel.bounds[:-1]
         if layout is not None:
-            values, bars["scale"], ready = features.compute(pool, layout, settings)
-        extras, rules = packing.extra_table(pool, settings), packing.rule_table(pool, settings)
+            values, bars["scale"], ready = features.compute(panel, layout, settings)
+        extras, rules = packing.extra_table(panel, settings), packing.rule_table(panel, settings)
         if settings.vol_target:
             packing.scale_by_leverage(bars, extras, settings)
         actions, weights = packing.action_table(settings), packing.weight_table(settings)
         forecast = layout.forecasts(values) if layout else NO_FORECAST
-        calendar = packing.calendar_tables(pool, settings, ready, patience)
+        calendar = packing.calendar_tables(panel, settings, ready, patience)
         market = Market(
-            bars, extras, broker.closed(pool, settings), values, forecast, rules, actions, weights, *calendar
+            bars, extras, broker.closed(panel, settings), values, forecast, rules, actions, weights, *calendar
         )
-        return cls(pool, settings, layout, market, ready)
+        return cls(panel, settings, layout, market, ready)
 
     @cached_property
     def variant(self) -> Variant:
@@ -68,12 +68,12 @@ class Simulation:
 
     def factors(self, symbol: int, rows: np.ndarray) -> np.ndarray:
         """Of the step's prices over the real ones, at these rows. 1 for a symbol whose real prices play no part."""
-        return self.pool.factors[rows] if self.market.rules["groups"][symbol] & Group.EVENTS else np.ones(len(rows))
+        return self.panel.factors[rows] if self.market.rules["groups"][symbol] & Group.EVENTS else np.ones(len(rows))
 
     @property
     def symbols_shape(self) -> tuple[int, ...]:
         """What an observation and an action gain in a portfolio."""
-        return (len(self.pool.symbols),) * self.settings.portfolio
+        return (len(self.panel.symbols),) * self.settings.portfolio
 
     def scaled_on(self, period: Period) -> Self:
         """Fit the features' scaling on this period alone, and apply it to all rows. Spends this simulation."""
@@ -93,12 +93,12 @@ class Simulation:
 
     def with_settings(self, settings: MarketSettings) -> Self:
         """The same bars and observations under other costs or rewards."""
-        extras, rules = packing.extra_table(self.pool, settings), packing.rule_table(self.pool, settings)
-        halted, weights = broker.closed(self.pool, settings), packing.weight_table(settings)
+        extras, rules = packing.extra_table(self.panel, settings), packing.rule_table(self.panel, settings)
+        halted, weights = broker.closed(self.panel, settings), packing.weight_table(settings)
         rules["strict_tick"] = self.market.rules["strict_tick"]
         market = self.market._replace(extras=extras, halted=halted, rules=rules, weights=weights)
         if settings.rebalance != self.settings.rebalance:
-            market = market._replace(slots=packing.slot_table(self.pool, settings, market.rows))
+            market = market._replace(slots=packing.slot_table(self.panel, settings, market.rows))
         return replace(self, settings=settings, market=market)
 
     def with_strict_limit_fills(self, ticks: np.ndarray) -> Self:
@@ -115,42 +115,42 @@ class Simulation:
         """Each symbol's rows in the period, past the warm-up. One step needs two."""
         usable = {}
         for symbol, ready in enumerate(self.ready):
-            rows = self.pool.rows(symbol, period)
+            rows = self.panel.rows(symbol, period)
             if len(rows := range(max(rows.start, ready), rows.stop)) >= 2:
                 usable[symbol] = rows
         return usable
 
     def require(self, period: Period = EVERYTHING, purpose: str = "", quiet: bool = False) -> dict[int, range]:
         """As `usable`, but says which symbols are left out, and refuses when none is left."""
-        usable, pool = self.usable(period), self.pool
-        broker.check_bars(pool, self.settings)
+        usable, panel = self.usable(period), self.panel
+        broker.check_bars(panel, self.settings)
         where = f" in the {purpose} period" if purpose else ""
         if not usable:
             if self.usable():
-                raise InputError(f"Too few bars{where or ' from start to end'}. The bars run from {pool.span}.")
-            warm_up = min(ready - first for ready, first in zip(self.ready, pool.bounds, strict=False))
+                raise InputError(f"Too few bars{where or ' from start to end'}. The bars run from {panel.span}.")
+            warm_up = min(ready - first for ready, first in zip(self.ready, panel.bounds, strict=False))
             needs = f"{warm_up:,} to warm up the features and 2 to trade" if warm_up else "2 to trade"
-            raise InputError(f"Too few bars: found {max(np.diff(pool.bounds)):,}, and a symbol needs {needs}.")
+            raise InputError(f"Too few bars: found {max(np.diff(panel.bounds)):,}, and a symbol needs {needs}.")
         for rows in usable.values():
-            packing.check_prices(pool, self.settings, rows)
-        skipped = [name for symbol, name in enumerate(pool.symbols) if symbol not in usable]
+            packing.check_prices(panel, self.settings, rows)
+        skipped = [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]
         if skipped and not quiet:
             more = f" and {len(skipped) - 10} more" if len(skipped) > 10 else ""
             notify(f"Skipped {', '.join(skipped[:10])}{more}: too few bars{where}.")
         return usable
 
     def note_halts(self, usable: dict[int, range]) -> None:
-        halts = [rows.start + np.flatnonzero(self.pool.halted[rows.start : rows.stop]) for rows in usable.values()]
+        halts = [rows.start + np.flatnonzero(self.panel.halted[rows.start : rows.stop]) for rows in usable.values()]
         if self.settings.halts and len(rows := np.concatenate(halts)):
             count = "1 bar is a halt" if len(rows) == 1 else f"{len(rows):,} bars are halts"
             notify(
-                f"{count}, with no volume and no change of price, starting with {self.pool.describe_row(rows[0])}. "
+                f"{count}, with no volume and no change of price, starting with {self.panel.describe_row(rows[0])}. "
                 "Orders and stops wait for the next real price; --no-halts lets them fill."
             )
 
     def slots(self, usable: dict[int, range]) -> range:
         """Of the calendar that these rows share."""
-        slots = self.pool.calendar.slots
+        slots = self.panel.calendar.slots
         return range(
             min(slots[rows[0]] for rows in usable.values()), max(slots[rows[-1]] for rows in usable.values()) + 1
         )

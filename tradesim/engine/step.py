@@ -6,7 +6,7 @@ same stages.
 
 from typing import NamedTuple
 
-from tradesim.compiling import row_reader, rule
+from tradesim.compiler.jit import row_reader, rule
 from tradesim.engine import execution, orders
 from tradesim.engine.events import overnight
 from tradesim.engine.exits import after_order, best_price, entry_prices, exit_due, gapped, past_limit
@@ -23,8 +23,8 @@ from tradesim.engine.legs import (
     rules_of,
     worth,
 )
-from tradesim.engine.reward import USUAL_SQUARE, Step, at_close, ended_segments, flows_of, note_terms
-from tradesim.engine.tables import LEDGER_FIELDS, Account, Array, Bar, Event, Group, Market, Position, Rules, Variant
+from tradesim.engine.reward import DEFAULT_SQUARE, Step, at_close, ended_segments, flows_of, note_terms
+from tradesim.engine.types import LEDGER_FIELDS, Account, Array, Bar, Event, Group, Market, Position, Rules, Variant
 
 
 class Receipt(NamedTuple):
@@ -211,7 +211,7 @@ def waits(variant: Variant, market: Market, rules: Rules, row: int) -> bool:
 
 @rule
 def opening_account(cash: float) -> Account:
-    return Account(cash, cash, cash, 0.0, 0.0, USUAL_SQUARE)
+    return Account(cash, cash, cash, 0.0, 0.0, DEFAULT_SQUARE)
 
 
 _ACCOUNT = len(Account._fields)

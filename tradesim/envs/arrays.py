@@ -6,7 +6,7 @@ import numpy as np
 
 from tradesim.engine import devices
 from tradesim.engine.batch import Batch, Device
-from tradesim.engine.tables import Array, LegValue, Moment
+from tradesim.engine.types import Array, LegValue, Moment
 from tradesim.errors import InputError
 
 

@@ -11,8 +11,8 @@ from tradesim.engine.settings import EnvSettings, RewardSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.features import limit_of
+from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool, Source
 
 
 class Episodes(NamedTuple):
@@ -39,9 +39,9 @@ def prepare(bars: Source | Episodes, given: dict[str, Any], portfolio: bool) -> 
     if settings.reward_fn and not settings.own_reward:
         notify(f"Code is never stored, so these rewards lack reward_fn = {settings.reward_fn}. Give it again.")
     period = Period.of(settings)
-    simulation = Simulation.observed(Pool.read(bars, settings), settings)
+    simulation = Simulation.observed(Panel.read(bars, settings), settings)
     usable = simulation.require(period)
-    note_default_fee(simulation.pool, settings)
+    note_default_fee(simulation.panel, settings)
     simulation.note_halts(usable)
     return Episodes(simulation, simulation.spans(usable))
 

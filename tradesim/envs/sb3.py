@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from tradesim.envs.vector import PortfolioVectorEnv, TradingVectorEnv
 from tradesim.errors import InputError, notify
-from tradesim.market.pool import Source
+from tradesim.market.panel import Source
 
 __all__ = ["TradingVecEnv"]
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from tradesim.engine.batch import Batch
 from tradesim.engine.cpu import Cpu
-from tradesim.engine.tables import Autoreset, Flag, LegValue, Moment, Request, Value
+from tradesim.engine.types import Autoreset, Flag, LegValue, Moment, Request, Value
 from tradesim.envs import common
 from tradesim.errors import InputError
-from tradesim.market.pool import Source
+from tradesim.market.panel import Source
 
 
 class TradingEnv(gymnasium.Env):
@@ -20,7 +20,7 @@ class TradingEnv(gymnasium.Env):
         if device not in ("auto", "cpu"):
             raise InputError(f"device is {device}, but a single env runs on the CPU. Use gymnasium.make_vec for cuda.")
         simulation, spans = common.prepare(bars, settings, self._portfolio)
-        self.symbols = simulation.pool.symbols
+        self.symbols = simulation.panel.symbols
         self.observation_space = common.observation_space(simulation)
         self.observation_names = common.observation_names(simulation)
         self.action_space = common.action_space(simulation)

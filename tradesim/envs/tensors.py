@@ -7,7 +7,7 @@ import torch
 
 from tradesim.engine.batch import Batch, Device
 from tradesim.engine.cpu import Cpu
-from tradesim.engine.tables import Array
+from tradesim.engine.types import Array
 from tradesim.envs.arrays import Arrays
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from tradesim.engine import cuda
-from tradesim.engine.tables import Array
+from tradesim.engine.types import Array
 
 
 class TorchCuda(cuda.Cuda):

@@ -14,13 +14,13 @@ from tradesim.config import Settings
 from tradesim.engine import devices
 from tradesim.engine.batch import Batch
 from tradesim.engine.settings import EnvSettings
-from tradesim.engine.tables import Autoreset, Request
+from tradesim.engine.types import Autoreset, Request
 from tradesim.envs import common
 from tradesim.envs.arrays import Arrays
 from tradesim.errors import InputError
-from tradesim.market.pool import Source
+from tradesim.market.panel import Source
 
-MOST_LEGS = 2**23  # envs × symbols, of a portfolio
+MAX_LEGS = 2**23  # envs × symbols, of a portfolio
 
 
 class _Options(Settings):
@@ -56,11 +56,11 @@ class TradingVectorEnv(VectorEnv):
                 EnvSettings.parse({"portfolio": self._portfolio}, limit).episode_bars for limit in limits
             )
         simulation, spans = common.prepare(bars, settings, self._portfolio)
-        self.symbols = simulation.pool.symbols
-        if simulation.settings.portfolio and num_envs * len(self.symbols) > MOST_LEGS:
+        self.symbols = simulation.panel.symbols
+        if simulation.settings.portfolio and num_envs * len(self.symbols) > MAX_LEGS:
             raise InputError(
-                f"{num_envs:,} envs × {len(self.symbols):,} symbols is past the limit of {MOST_LEGS:,} legs. "
-                f"Use num_envs = {MOST_LEGS // len(self.symbols):,} or fewer."
+                f"{num_envs:,} envs × {len(self.symbols):,} symbols is past the limit of {MAX_LEGS:,} legs. "
+                f"Use num_envs = {MAX_LEGS // len(self.symbols):,} or fewer."
             )
 
         legs = num_envs * math.prod(simulation.symbols_shape)

@@ -5,21 +5,21 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Unpack
 
+from tradesim.backtesting.accounts import baseline, episodes
+from tradesim.backtesting.baselines import BASELINES
+from tradesim.backtesting.notices import warn_of_trouble
+from tradesim.backtesting.portfolio.baselines import ALLOCATIONS
+from tradesim.backtesting.portfolio.weights import Weights, WeightsFunction, is_by_symbol, is_weights, table_of
+from tradesim.backtesting.targets import from_array, from_column
 from tradesim.config import taking
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
-from tradesim.evaluation.accounts import baseline, episodes
-from tradesim.evaluation.baselines import BASELINES
-from tradesim.evaluation.portfolio.baselines import ALLOCATIONS
-from tradesim.evaluation.portfolio.weights import Weights, WeightsFunction, is_by_symbol, is_weights, table_of
 from tradesim.evaluation.result import BacktestResult, result_of
 from tradesim.evaluation.settings import BacktestSettings
-from tradesim.evaluation.targets import from_array, from_column
-from tradesim.evaluation.trouble import warn_of_trouble
 from tradesim.keywords import BacktestKeywords
+from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import DAY_NS, Period, stamp
-from tradesim.market.pool import Pool, Source
 from tradesim.market.reading import as_pandas
 from tradesim.market.resample import show_length
 from tradesim.policies.actor import Actor, Function, Targets
@@ -46,10 +46,10 @@ def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Unpa
 def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> BacktestResult:
     simulation, actor, period = prepare(bars, policy, settings)
     usable = simulation.require(period)
-    note_default_fee(simulation.pool, simulation.settings)
+    note_default_fee(simulation.panel, simulation.settings)
     simulation.note_halts(usable)
     if isinstance(actor, Policy):
-        warn_of_misuse(actor, simulation.pool, usable)
+        warn_of_misuse(actor, simulation.panel, usable)
     return evaluate(simulation, usable, actor)
 
 
@@ -71,24 +71,24 @@ def prepare(bars: Source, policy: Any, settings: dict[str, Any]) -> tuple[Simula
 def _matched(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
     named = policy if isinstance(policy, str) else ""
     if named in ALLOCATIONS:
-        simulation = Simulation.build(Pool.read(bars, settings), settings, None)
+        simulation = Simulation.build(Panel.read(bars, settings), settings, None)
         return simulation, baseline(simulation, named, settings.seed)
     if isinstance(policy, Undescribed):
-        policy = policy.policy(pool := Pool.read(bars, settings), settings)
-        return Simulation.build(pool, settings, policy.layout), policy
+        policy = policy.policy(panel := Panel.read(bars, settings), settings)
+        return Simulation.build(panel, settings, policy.layout), policy
     if isinstance(policy, Policy):
         policy.check_fits(settings)
-        return Simulation.build(Pool.read(bars, settings), settings, policy.layout), policy
+        return Simulation.build(Panel.read(bars, settings), settings, policy.layout), policy
     if function := as_function(policy, settings):
         actor = (WeightsFunction if settings.portfolio else Function)(function)
-        return Simulation.observed(Pool.read(bars, settings), settings), actor
+        return Simulation.observed(Panel.read(bars, settings), settings), actor
     if settings.portfolio and is_weights(policy):
-        pool = Pool.read(bars, settings)
-        return Simulation.build(pool, settings, None), Weights(table_of(pool, policy, settings), "targets")
-    pool, targets = from_column(bars, settings, named[7:]) if named else from_array(bars, settings, policy)
-    simulation, script = Simulation.build(pool, settings, None), named[7:] or "targets"
+        panel = Panel.read(bars, settings)
+        return Simulation.build(panel, settings, None), Weights(table_of(panel, policy, settings), "targets")
+    panel, targets = from_column(bars, settings, named[7:]) if named else from_array(bars, settings, policy)
+    simulation, script = Simulation.build(panel, settings, None), named[7:] or "targets"
     if settings.portfolio:
-        return simulation, Weights(pool.calendar.table(pool, targets), script)
+        return simulation, Weights(panel.calendar.table(panel, targets), script)
     return simulation, Targets(targets, script)
 
 
@@ -99,16 +99,16 @@ def evaluate(simulation: Simulation, usable: dict[int, range], actor: Actor, qui
     return result_of(replays)
 
 
-def warn_of_misuse(policy: Policy, pool: Pool, usable: dict[int, range]) -> None:
-    traded = [Period(int(pool.times[rows[0]]), int(pool.times[rows[-1]])) for rows in usable.values()]
-    if seen := [str(replace(period, zone=pool.zone)) for period in policy.seen if any(map(period.overlaps, traded))]:
-        after = stamp(max(period.end for period in policy.seen) + DAY_NS, pool.zone)
+def warn_of_misuse(policy: Policy, panel: Panel, usable: dict[int, range]) -> None:
+    traded = [Period(int(panel.times[rows[0]]), int(panel.times[rows[-1]])) for rows in usable.values()]
+    if seen := [str(replace(period, zone=panel.zone)) for period in policy.seen if any(map(period.overlaps, traded))]:
+        after = stamp(max(period.end for period in policy.seen) + DAY_NS, panel.zone)
         notify(
             f"These bars overlap the dates that the policy was trained on or chosen by ({'; '.join(seen)}), so the "
             f"result is not out of sample. Use --start {after:%Y-%m-%d} or later."
         )
-    if not 0.8 < pool.bar_ns / policy.layout.bar_ns < 1.25:
-        learned, given = map(show_length, (policy.layout.bar_ns, pool.bar_ns))
+    if not 0.8 < panel.bar_ns / policy.layout.bar_ns < 1.25:
+        learned, given = map(show_length, (policy.layout.bar_ns, panel.bar_ns))
         notify(f"The policy was trained on bars of {learned}, and these are bars of {given}.")
 
 

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.backtesting.accounts import baseline, benchmark
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.metrics import gains, growth_of, returns_of, sharpe
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
-from tradesim.evaluation.accounts import baseline, benchmark
-from tradesim.evaluation.episode import Episode
-from tradesim.evaluation.metrics import gains, growth_of, returns_of, sharpe
 from tradesim.evaluation.result import BacktestResult, result_of
-from tradesim.evaluation.statistics import (
+from tradesim.market.periods import Period
+from tradesim.policies.actor import Actor
+from tradesim.validation.statistics import (
     Bootstrap,
     interquartile_mean,
     interval,
@@ -23,13 +25,11 @@ from tradesim.evaluation.statistics import (
     shape,
     sharpe_of_moments,
 )
-from tradesim.evaluation.stress import Stress
-from tradesim.evaluation.verdict import assess
-from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor
+from tradesim.validation.stress import Stress
+from tradesim.validation.verdict import assess
 
 RANDOM = "matched-random"
-FEWEST_RANDOM_DRAWS = 4
+MIN_RANDOM_DRAWS = 4
 AVERAGED = (
     *("cagr", "sharpe", "sortino", "max_drawdown", "trades", "turnover", "exposure", "max_leverage"),
     *("gross_exposure", "net_exposure"),  # of a portfolio
@@ -101,7 +101,7 @@ class Comparison:
         self.replays = [result._replays for result in results]
         self.simulation = self.replays[0][0].simulation
         first, last = (time.value for time in results[0].equity.index[[0, -1]])
-        self.period = Period(first, last, self.simulation.pool.zone)
+        self.period = Period(first, last, self.simulation.panel.zone)
 
     @cached_property
     def baselines(self) -> dict[str, Seeds]:
@@ -121,7 +121,7 @@ class Comparison:
             with suppress(InputError):  # under all of the policy's rules, so that the difference is what RL added
                 baselines["forecast"] = self._played(self.simulation, rule)
         if not self.policy.constant:
-            draws = -(-FEWEST_RANDOM_DRAWS // len(self.replays))
+            draws = -(-MIN_RANDOM_DRAWS // len(self.replays))
             baselines[RANDOM] = Seeds([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])
         return baselines
 

@@ -8,30 +8,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.evaluation import lessons
+from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.result import PortfolioResult
-from tradesim.evaluation.statistics import interquartile_mean
-from tradesim.evaluation.stress import describe
 from tradesim.market.periods import Period, stamp
 from tradesim.report.contents import Report
+from tradesim.validation.statistics import interquartile_mean
+from tradesim.validation.stress import describe
 
-MOST_SEEDS = 40
+MAX_SEEDS = 40
 ACCOUNT_COLUMNS = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "max_leverage", "costs"]
 LEG_COLUMNS = ["profit", "costs", "turnover", "trades", "exposure", "mean_weight"]
 
 
 def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[tuple[str, Period]] = ()) -> Report:
     """Prices span the shaded `periods`, if there are any. The trades marked on them are the first seed's."""
-    summary, results, pool = comparison.summary, comparison.policy.results, comparison.simulation.pool
+    summary, results, panel = comparison.summary, comparison.policy.results, comparison.simulation.panel
     metrics, lone = summary["metrics"], len(results) == 1
     traded = comparison.period
     first = min((period.start for _, period in periods), default=traded.start)
-    shown = (pool.times >= first) & (pool.times <= traded.end)
+    shown = (panel.times >= first) & (panel.times <= traded.end)
     symbols = results[0].metrics["symbols"]
 
     tables = {"Stress: the same decisions, in other conditions": _stress(summary["stress"], comparison)}
-    tables |= {"By year": lessons.by_year(comparison), "By side": lessons.by_side(results[0])}
+    tables |= {"By year": attribution.by_year(comparison), "By side": attribution.by_side(results[0])}
     if metrics["unfilled_orders"] or metrics["partial_fills"]:
         counts = {"did not fill": metrics["unfilled_orders"], "filled in part": metrics["partial_fills"]}
         tables["Orders"] = pd.DataFrame({"": list(counts), "orders": [f"{count:,.0f}" for count in counts.values()]})
@@ -62,13 +62,13 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
         summary,
         metrics={name: metrics} | {key: row for key, row in summary["baselines"].items() if key != name},
         tables=tables,
-        zone=pool.zone,
+        zone=panel.zone,
         name=name,
         equity=comparison.policy.equity,
         baselines={key: seeds.equity for key, seeds in comparison.baselines.items() if key != name},
-        seeds={} if lone else {str(seed): result.equity for seed, result in enumerate(results[:MOST_SEEDS])},
+        seeds={} if lone else {str(seed): result.equity for seed, result in enumerate(results[:MAX_SEEDS])},
         periods=_periods(periods),
-        prices=pool.frame.assign(close=pool.frame["close"] / _factors(comparison)).loc[
+        prices=panel.frame.assign(close=panel.frame["close"] / _factors(comparison)).loc[
             shown, ["timestamp", "symbol", "close"]
         ],
         fills=results[0].fills,
@@ -77,14 +77,14 @@ def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[t
             "spread, slippage and impact": metrics["slippage"],
             "borrowing and funding": metrics["financing"],
         },
-        remarks=lessons.resemblance(comparison, name),
-        **lessons.features_used(comparison.replays[0]),
+        remarks=attribution.resemblance(comparison, name),
+        **attribution.features_used(comparison.replays[0]),
         **charted,
     )
 
 
 def _factors(comparison: Comparison) -> np.ndarray:
-    bounds = enumerate(pairwise(comparison.simulation.pool.bounds))
+    bounds = enumerate(pairwise(comparison.simulation.panel.bounds))
     return np.concatenate([comparison.simulation.factors(symbol, np.arange(*rows)) for symbol, rows in bounds])
 
 

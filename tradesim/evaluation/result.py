@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 
 from tradesim import runs
+from tradesim.backtesting import trades as tables
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.metrics import curve_metrics
+from tradesim.backtesting.portfolio import figures
+from tradesim.backtesting.totals import Total
 from tradesim.errors import InputError, notify
-from tradesim.evaluation import trades as tables
-from tradesim.evaluation.episode import Episode
-from tradesim.evaluation.metrics import curve_metrics
-from tradesim.evaluation.portfolio import figures
-from tradesim.evaluation.totals import Total
-from tradesim.evaluation.verdict import assess
 from tradesim.files import as_json, to_parquet, together
 from tradesim.market.periods import stamps
+from tradesim.validation.verdict import assess
 
 FORMAT_VERSION = 1
 TOTAL, EXCESS = "(total)", "excess_equity"
@@ -68,7 +68,7 @@ class BacktestResult:
         excess = {EXCESS: self._excess} if self._replays[0].earns else {}
         if self._legs == self._replays[:1]:
             return table.assign(**excess)
-        while name in self._replays[0].simulation.pool.symbols:
+        while name in self._replays[0].simulation.panel.symbols:
             name = f"({name})"
         if name != TOTAL:
             notify(f"A symbol is named {TOTAL}, so the history lists the total as {name}.")
@@ -93,7 +93,7 @@ class BacktestResult:
         if len(rows) == 1:
             return rows[0] | {"symbols": symbols}
         return (
-            curve_metrics(self.equity.to_numpy(), self._total.times, fixed, simulation.pool.zone, self._excess)
+            curve_metrics(self.equity.to_numpy(), self._total.times, fixed, simulation.panel.zone, self._excess)
             | {name: sum(row[name] for row in rows) for name in replays[0].unfilled()}
             | tables.trade_counts(*np.sum(outcomes, axis=0))
             | {name: float(np.mean([total[name] for total in totals])) for name in totals[0]}
@@ -137,7 +137,7 @@ class PortfolioResult(BacktestResult):
     @cached_property
     def weights(self) -> pd.DataFrame:
         """Times by symbols: each position's value over equity, at each close."""
-        symbols = pd.Index(self._replays[0].simulation.pool.symbols, name="symbol")
+        symbols = pd.Index(self._replays[0].simulation.panel.symbols, name="symbol")
         return pd.DataFrame(self._replays[0].weights(), self.equity.index, symbols, copy=False)
 
     @cached_property

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from tradesim.backtesting.accounts import episode_over
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.portfolio.replay import PortfolioReplay
+from tradesim.backtesting.replay import Replay
 from tradesim.engine.orders import changes_target, leverage
 from tradesim.engine.packing import calendar_tables
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify
-from tradesim.evaluation.accounts import episode_over
 from tradesim.evaluation.backtest import prepare, warn_of_misuse
-from tradesim.evaluation.episode import Episode
-from tradesim.evaluation.portfolio.replay import PortfolioReplay
-from tradesim.evaluation.replay import Replay
 from tradesim.market.calendar import delisting_rows
+from tradesim.market.panel import Source
 from tradesim.market.periods import DAY_NS, Period, calendar_slots, parse_time, stamp, trading_days
-from tradesim.market.pool import Source
 from tradesim.market.reading.report import listing
 from tradesim.market.schedule import counted_from
 from tradesim.policies.actor import Actor
@@ -33,9 +33,9 @@ Signal = tuple[float | None, float | None, float]  # the target, the share of eq
 def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any]:
     simulation, actor, period = prepare(bars, policy, settings)
     if simulation.settings.portfolio:  # a holiday or a late feed is no delisting
-        latest, slots = calendar_tables(simulation.pool, simulation.settings, simulation.ready, PATIENCE)
+        latest, slots = calendar_tables(simulation.panel, simulation.settings, simulation.ready, PATIENCE)
         simulation = replace(simulation, market=simulation.market._replace(rows=latest, slots=slots))
-    pool, signals, ended = simulation.pool, dict[int, Signal](), []
+    panel, signals, ended = simulation.panel, dict[int, Signal](), []
     ends = _closed_rows(simulation, period)
     usable = {
         s: rows for s, every in ends.items() if (rows := range(max(every.start, simulation.ready[s]), every.stop))
@@ -44,34 +44,34 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
         simulation.require(period)
         raise InputError("Too few bars have closed to give a signal.")
     if isinstance(actor, Policy):
-        warn_of_misuse(actor, pool, {})
+        warn_of_misuse(actor, panel, {})
     for account, rows in simulation.accounts(usable).items():
         episode = episode_over(simulation, account, rows)
         if isinstance(bars_apart := simulation.settings.rebalance, int) and bars_apart > 1:
-            due = counted_from(pool, _first_rebalance(simulation, actor, period), bars_apart)
+            due = counted_from(panel, _first_rebalance(simulation, actor, period), bars_apart)
             episode.due = np.r_[True, due[rows.start + 1 : rows.stop]]
         decision = episode.decide(actor)
         signals |= _weights(episode, decision) if isinstance(episode, PortfolioReplay) else _target(episode, decision)
         ended += [episode.describe(episode.ended)] * bool(episode.ended)
     if ended:
         notify(f"The account was ruined or reached max_drawdown in {ended[0]}, so it stays flat. Give a later --start.")
-    if lacking := [name for symbol, name in enumerate(pool.symbols) if symbol not in usable]:
+    if lacking := [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]:
         notify(f"There is no signal for {listing(lacking, 8)}: too few bars.")
 
-    for symbol in np.searchsorted(pool.bounds, delisting_rows(pool), "right") - 1:
-        if symbol in usable and usable[symbol].stop == pool.bounds[symbol + 1]:  # it can no longer be held
+    for symbol in np.searchsorted(panel.bounds, delisting_rows(panel), "right") - 1:
+        if symbol in usable and usable[symbol].stop == panel.bounds[symbol + 1]:  # it can no longer be held
             signals[symbol] = 0.0, 0.0, signals[symbol][-1]
 
     def each(values: Any) -> dict[str, Any]:
-        return dict(zip((pool.symbols[symbol] for symbol in usable), values, strict=True))
+        return dict(zip((panel.symbols[symbol] for symbol in usable), values, strict=True))
 
     targets, exposures, held = zip(*(signals[symbol] for symbol in usable), strict=True)
-    times = each(int(pool.times[rows[-1]]) for rows in usable.values())
+    times = each(int(panel.times[rows[-1]]) for rows in usable.values())
     return {
         "targets": each(targets),
         "exposures": each(exposures),
         "held": each(held),
-        "times": each(stamp(pool.times[rows[-1]], pool.zones[s]).isoformat() for s, rows in usable.items()),
+        "times": each(stamp(panel.times[rows[-1]], panel.zones[s]).isoformat() for s, rows in usable.items()),
         "stale": _stale(simulation, times),
     }
 
@@ -79,43 +79,43 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
 def _first_rebalance(simulation: Simulation, actor: Actor, period: Period) -> int:
     """Return the time that a number of bars between rebalances is counted from. It must not be the first bar's, which
     changes every day in a sliding window."""
-    pool = simulation.pool
-    start = period.local(pool.zone).start
+    panel = simulation.panel
+    start = period.local(panel.zone).start
     return min((seen.start for seen in actor.seen), default=0) if start == Period.start else start
 
 
 def _closed_rows(simulation: Simulation, period: Period) -> dict[int, range]:
     """Return each symbol's rows in the period, without a last bar that is still forming."""
-    pool, now = simulation.pool, time.time_ns()
-    every = {symbol: pool.rows(symbol, period) for symbol in range(len(pool.symbols))}
-    if pool.is_daily and period.local(pool.zone).end <= now:  # the user says that the market had closed by then
+    panel, now = simulation.panel, time.time_ns()
+    every = {symbol: panel.rows(symbol, period) for symbol in range(len(panel.symbols))}
+    if panel.is_daily and period.local(panel.zone).end <= now:  # the user says that the market had closed by then
         return every
     forming = [symbol for symbol, rows in every.items() if rows and now < _closing_time(simulation, symbol, rows)]
     if not forming:
         return every
-    cure = " If the market has closed for the day, give its closing time as --end." * pool.is_daily
-    names = listing([pool.symbols[symbol] for symbol in forming], 8)
+    cure = " If the market has closed for the day, give its closing time as --end." * panel.is_daily
+    names = listing([panel.symbols[symbol] for symbol in forming], 8)
     notify(f"The last bar of {names} has not closed yet, so it is left out.{cure}")
     if not simulation.settings.portfolio:
         return every | {symbol: every[symbol][:-1] for symbol in forming}
-    slots = pool.calendar.slots  # a portfolio decides only once all its symbols have closed
+    slots = panel.calendar.slots  # a portfolio decides only once all its symbols have closed
     first_open = min(slots[every[symbol][-1]] for symbol in forming)
     return {symbol: rows[: slots[rows.start : rows.stop].searchsorted(first_open)] for symbol, rows in every.items()}
 
 
 def _closing_time(simulation: Simulation, symbol: int, rows: range) -> int:
     """Return the latest time at which the last of these bars can close."""
-    pool, settings = simulation.pool, simulation.settings
-    opened = int(pool.times[rows[-1]])
-    if not pool.is_daily:
-        session_end = int(pool.sessions(settings).ends[rows[-1]]) if settings.has_hours else 0
-        return min(opened + pool.bar_ns, session_end or Period.end)
-    zone = pool.zones[symbol]
-    days = trading_days(pool.times[rows.start : rows.stop], zone)
-    if pool.bar_ns < 6 * DAY_NS and not np.is_busday(days[-7:].astype("M8[D]")).all():  # it trades round the clock
-        return opened + pool.bar_ns
+    panel, settings = simulation.panel, simulation.settings
+    opened = int(panel.times[rows[-1]])
+    if not panel.is_daily:
+        session_end = int(panel.sessions(settings).ends[rows[-1]]) if settings.has_hours else 0
+        return min(opened + panel.bar_ns, session_end or Period.end)
+    zone = panel.zones[symbol]
+    days = trading_days(panel.times[rows.start : rows.stop], zone)
+    if panel.bar_ns < 6 * DAY_NS and not np.is_busday(days[-7:].astype("M8[D]")).all():  # it trades round the clock
+        return opened + panel.bar_ns
     later = days[-1] + np.arange(32)
-    slots = calendar_slots(later, pool.bar_ns)
+    slots = calendar_slots(later, panel.bar_ns)
     next_bar = later[(slots > slots[0]).argmax()]
     return parse_time(np.datetime64(int(next_bar), "D"), "a date", zone)
 
@@ -142,10 +142,10 @@ def _weights(episode: PortfolioReplay, decision: np.ndarray) -> dict[int, Signal
 
 
 def _stale(simulation: Simulation, times: dict[str, int]) -> list[str]:
-    pool, now = simulation.pool, time.time_ns()
-    if stale := [name for name, last in times.items() if now > last + 2 * pool.bar_ns + WEEKEND_NS * pool.is_daily]:
+    panel, now = simulation.panel, time.time_ns()
+    if stale := [name for name, last in times.items() if now > last + 2 * panel.bar_ns + WEEKEND_NS * panel.is_daily]:
         newest = max(times[name] for name in stale)
-        when, days = stamp(newest, pool.zone), (now - newest) / DAY_NS
+        when, days = stamp(newest, panel.zone), (now - newest) / DAY_NS
         age = f"{days:,.0f} days" if days >= 2 else f"{24 * days:.1f} hours"
         notify(
             f"The signal of {listing(stale, 8)} is stale: it rests on the bar at {when:%Y-%m-%d %H:%M}, "

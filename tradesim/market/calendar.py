@@ -11,10 +11,10 @@ from tradesim.market.resample import show_length
 from tradesim.market.settings import DELISTED, OPEN_UNKNOWN
 
 if TYPE_CHECKING:
-    from tradesim.market.pool import Pool
+    from tradesim.market.panel import Panel
 
-MOST_CELLS = 200_000_000  # times × symbols
-FEWEST_STEPS = 8  # that tell a symbol's bar length
+MAX_CELLS = 200_000_000  # times × symbols
+MIN_STEPS = 8  # that tell a symbol's bar length
 MIN_CLOSES = 50  # bars without a range, that show a symbol to have closes only
 MAX_GAP_VARIANCE = 0.02  # as a share of its moves' variance, in a symbol that trades round the clock
 MAX_OVERLAP = 0.05  # of a daily bar, which allows for summer time
@@ -26,62 +26,62 @@ class Calendar(NamedTuple):
 
     times: np.ndarray  # (slots,) the latest stamp in each
     days: np.ndarray  # (slots,) its local date, in days since 1970
-    slots: np.ndarray  # (rows,) of each of the pool's rows
+    slots: np.ndarray  # (rows,) of each of the panel's rows
     stamps: np.ndarray  # the bars' distinct stamps
     stamp_slots: np.ndarray  # and the slot of each
     moments: np.ndarray | None  # (rows,) equal within a slot where orders fill at the same time; None if they all do
 
     @classmethod
-    def of(cls, pool: "Pool") -> Self:
-        _check_lengths(pool)
-        dates = pool.days if pool.is_daily else None
-        keys = pool.times if dates is None else calendar_slots(dates, pool.bar_ns)
+    def of(cls, panel: "Panel") -> Self:
+        _check_lengths(panel)
+        dates = panel.days if panel.is_daily else None
+        keys = panel.times if dates is None else calendar_slots(dates, panel.bar_ns)
         slots, distinct = pd.factorize(keys, sort=True)
-        if (cells := len(distinct) * len(pool.symbols)) > MOST_CELLS:
+        if (cells := len(distinct) * len(panel.symbols)) > MAX_CELLS:
             raise InputError(
-                f"{len(distinct):,} times × {len(pool.symbols):,} symbols make {cells:,} weights, and a portfolio "
-                f"takes up to {MOST_CELLS:,}. Use fewer symbols, or longer bars."
+                f"{len(distinct):,} times × {len(panel.symbols):,} symbols make {cells:,} weights, and a portfolio "
+                f"takes up to {MAX_CELLS:,}. Use fewer symbols, or longer bars."
             )
         follows = np.diff(slots)
-        follows[np.array(pool.bounds[1:-1], int) - 1] = -1  # not from one symbol into the next
+        follows[np.array(panel.bounds[1:-1], int) - 1] = -1  # not from one symbol into the next
         if not follows.all():
             raise InputError(
-                f"In {pool.describe_row(int((follows == 0).argmax()) + 1)}, a symbol has its second bar of one date, "
-                f"though the bars are of {show_length(pool.bar_ns)}. {_ALIKE}"
+                f"In {panel.describe_row(int((follows == 0).argmax()) + 1)}, a symbol has its second bar of one date, "
+                f"though the bars are of {show_length(panel.bar_ns)}. {_ALIKE}"
             )
         if dates is None:
-            _check_grid(pool, distinct, slots, follows)
-            days = wall_clock(distinct, pool.zone) // DAY_NS
-            return cls(distinct, days, slots, distinct, np.arange(len(distinct)), _moments(pool, distinct, slots))
+            _check_grid(panel, distinct, slots, follows)
+            days = wall_clock(distinct, panel.zone) // DAY_NS
+            return cls(distinct, days, slots, distinct, np.arange(len(distinct)), _moments(panel, distinct, slots))
         latest, days, order = (
-            np.full(len(distinct), pool.times.min()),
+            np.full(len(distinct), panel.times.min()),
             np.empty_like(distinct),
             np.arange(len(distinct)),
         )
-        np.maximum.at(latest, slots, pool.times)
+        np.maximum.at(latest, slots, panel.times)
         days[slots] = dates
         # One market's Monday may be stamped after another's Tuesday, and the times must still rise.
-        times, (codes, stamps) = np.maximum.accumulate(latest - order) + order, pd.factorize(pool.times)
+        times, (codes, stamps) = np.maximum.accumulate(latest - order) + order, pd.factorize(panel.times)
         stamp_slots = np.zeros(len(stamps), int)
         np.maximum.at(stamp_slots, codes, slots)
-        return cls(times, days, slots, stamps, stamp_slots, _moments(pool, latest, slots))
+        return cls(times, days, slots, stamps, stamp_slots, _moments(panel, latest, slots))
 
-    def table(self, pool: "Pool", values: np.ndarray) -> np.ndarray:
-        """(slots, symbols), from a value for each of the pool's rows."""
-        table = np.full((len(pool.symbols), len(self.times)), np.nan)
-        for line, rows in zip(table, pool.slices(), strict=True):
+    def table(self, panel: "Panel", values: np.ndarray) -> np.ndarray:
+        """(slots, symbols), from a value for each of the panel's rows."""
+        table = np.full((len(panel.symbols), len(self.times)), np.nan)
+        for line, rows in zip(table, panel.slices(), strict=True):
             line[self.slots[rows]] = values[rows]
         return table.T
 
-    def by_row(self, pool: "Pool", table: np.ndarray) -> np.ndarray:
-        return np.concatenate([line[self.slots[rows]] for line, rows in zip(table.T, pool.slices(), strict=True)])
+    def by_row(self, panel: "Panel", table: np.ndarray) -> np.ndarray:
+        return np.concatenate([line[self.slots[rows]] for line, rows in zip(table.T, panel.slices(), strict=True)])
 
-    def latest_rows(self, pool: "Pool", ready: list[int], patience: float) -> np.ndarray:
+    def latest_rows(self, panel: "Panel", ready: list[int], patience: float) -> np.ndarray:
         """(slots, symbols): each symbol's latest row, or −1 before it is `ready` and after its last bar. One that
         lacks no more than `patience` of the last slots has not ended, unless its last bar is a delisting."""
-        delistings = set(delisting_rows(pool).tolist())
-        table = np.full((len(pool.symbols), len(self.times)), -1, np.int32)
-        for line, first, stop in zip(table, ready, pool.bounds[1:], strict=True):
+        delistings = set(delisting_rows(panel).tolist())
+        table = np.full((len(panel.symbols), len(self.times)), -1, np.int32)
+        for line, first, stop in zip(table, ready, panel.bounds[1:], strict=True):
             if first < stop:
                 line[self.slots[first:stop]] = np.arange(first, stop)
                 until = self.slots[stop - 1] + 1
@@ -91,58 +91,58 @@ class Calendar(NamedTuple):
         return np.ascontiguousarray(table.T)
 
 
-def delisting_rows(pool: "Pool") -> np.ndarray:
+def delisting_rows(panel: "Panel") -> np.ndarray:
     """Return the symbols' last rows whose close is what holders were paid: those marked so, or that fall to 0."""
-    bounds = np.array(pool.bounds)
+    bounds = np.array(panel.bounds)
     last = bounds[1:][np.diff(bounds) > 1] - 1
-    close = pool.column("close")
+    close = panel.column("close")
     is_delisting = (close[last] == 0) & (close[last - 1] > 0)
-    if DELISTED in pool.frame:
-        is_delisting |= pool.frame[DELISTED].to_numpy()[last] == 1
+    if DELISTED in panel.frame:
+        is_delisting |= panel.frame[DELISTED].to_numpy()[last] == 1
     return last[is_delisting]
 
 
-def _moments(pool: "Pool", times: np.ndarray, slots: np.ndarray) -> np.ndarray | None:
+def _moments(panel: "Panel", times: np.ndarray, slots: np.ndarray) -> np.ndarray | None:
     """Return `Calendar.moments`. Orders fill together if their bars have one stamp, and all or none have opens."""
-    no_open = np.zeros(len(pool), bool)
-    high, low = pool.column("high"), pool.column("low")
-    for rows in pool.slices():
+    no_open = np.zeros(len(panel), bool)
+    high, low = panel.column("high"), panel.column("low")
+    for rows in panel.slices():
         if len(high[rows]) >= MIN_CLOSES and np.array_equal(high[rows], low[rows]):
             no_open[rows] = np.ptp(high[rows]) > 0
-    if OPEN_UNKNOWN in pool.frame:
-        no_open |= pool.column(OPEN_UNKNOWN) > 0
-    early_by = times[slots] - pool.times
+    if OPEN_UNKNOWN in panel.frame:
+        no_open |= panel.column(OPEN_UNKNOWN) > 0
+    early_by = times[slots] - panel.times
     if not early_by.any() and no_open.min() == no_open.max():
         return None
     return pd.factorize(2 * early_by + no_open)[0]
 
 
-def check_daily_overlap(pool: "Pool") -> None:
+def check_daily_overlap(panel: "Panel") -> None:
     """Refuse daily or slower bars that open while another symbol's bar of the date before is still running.
 
     Only a market that trades round the clock is known to run until its next stamp. A share's stamp does not say when it
     closes and, if it is a local midnight, does not say when it opens either.
     """
-    calendar = pool.calendar
+    calendar = panel.calendar
     if calendar.moments is None:
         return
-    ends = np.full(len(pool), Period.start)
-    opens = np.full(len(pool), Period.end)
-    for rows, zone in zip(pool.slices(), pool.zones, strict=True):
-        times = pool.times[rows]
-        if _trades_round_the_clock(pool.column("open")[rows], pool.column("close")[rows]):
-            ends[rows] = np.minimum(times + pool.bar_ns, np.r_[times[1:], Period.end])
+    ends = np.full(len(panel), Period.start)
+    opens = np.full(len(panel), Period.end)
+    for rows, zone in zip(panel.slices(), panel.zones, strict=True):
+        times = panel.times[rows]
+        if _trades_round_the_clock(panel.column("open")[rows], panel.column("close")[rows]):
+            ends[rows] = np.minimum(times + panel.bar_ns, np.r_[times[1:], Period.end])
             opens[rows] = times
         elif zone is not None and (wall_clock(times, zone) % DAY_NS != 0).all():
             opens[rows] = times
     last_ends = np.full(len(calendar.times) + 1, Period.start)
     np.maximum.at(last_ends, calendar.slots + 1, ends)
-    overlaps = opens < last_ends[calendar.slots].clip(min=pool.times.min()) - int(MAX_OVERLAP * pool.bar_ns)
+    overlaps = opens < last_ends[calendar.slots].clip(min=panel.times.min()) - int(MAX_OVERLAP * panel.bar_ns)
     if overlaps.any():
         opening = int(overlaps.argmax())
         running = int(np.where(calendar.slots == calendar.slots[opening] - 1, ends, Period.start).argmax())
         raise InputError(
-            f"The symbols' bars overlap: {pool.describe_row(opening)} opens before {pool.describe_row(running)} has "
+            f"The symbols' bars overlap: {panel.describe_row(opening)} opens before {panel.describe_row(running)} has "
             "closed, so an order could be decided on a later price. Make all the symbols' bars from shorter ones, "
             "with `tradesim data convert --resample` and one --timezone."
         )
@@ -150,7 +150,7 @@ def check_daily_overlap(pool: "Pool") -> None:
 
 def _trades_round_the_clock(open_: np.ndarray, close: np.ndarray) -> bool:
     """Return whether each open is the close before it, or nearly."""
-    if len(close) < FEWEST_STEPS:
+    if len(close) < MIN_STEPS:
         return False
     with np.errstate(all="ignore"):
         gaps = open_[1:] / close[:-1] - 1
@@ -158,25 +158,25 @@ def _trades_round_the_clock(open_: np.ndarray, close: np.ndarray) -> bool:
         return bool(np.nansum(gaps**2) < MAX_GAP_VARIANCE * np.nansum(moves**2))
 
 
-def _check_lengths(pool: "Pool") -> None:
+def _check_lengths(panel: "Panel") -> None:
     """A symbol that misses many bars still has some that follow each other, so its shorter steps tell."""
-    steps = {rows.start: np.sort(np.diff(pool.times[rows][:1000])) for rows in pool.slices()}
-    lengths = {first: int(each[len(each) // 5]) for first, each in steps.items() if len(each) >= FEWEST_STEPS}
+    steps = {rows.start: np.sort(np.diff(panel.times[rows][:1000])) for rows in panel.slices()}
+    lengths = {first: int(each[len(each) // 5]) for first, each in steps.items() if len(each) >= MIN_STEPS}
     if lengths and max(lengths.values()) > 1.4 * min(lengths.values()):
         short, long = (pick(lengths, key=lengths.__getitem__) for pick in (min, max))
         raise InputError(
-            f"The symbols have mixed bar lengths: {show_length(lengths[short])} from {pool.describe_row(short)}, and "
-            f"{show_length(lengths[long])} from {pool.describe_row(long)}. {_ALIKE}"
+            f"The symbols have mixed bar lengths: {show_length(lengths[short])} from {panel.describe_row(short)}, and "
+            f"{show_length(lengths[long])} from {panel.describe_row(long)}. {_ALIKE}"
         )
 
 
-def _check_grid(pool: "Pool", times: np.ndarray, slots: np.ndarray, follows: np.ndarray) -> None:
+def _check_grid(panel: "Panel", times: np.ndarray, slots: np.ndarray, follows: np.ndarray) -> None:
     """If a bar opened while another symbol's was still running, its order could be decided on a later price."""
-    overlaps = np.r_[np.diff(times) < pool.bar_ns, False]
+    overlaps = np.r_[np.diff(times) < panel.bar_ns, False]
     overlaps[slots[:-1][follows == 1]] = False  # a short bar, such as a session's first
     if overlaps.any():
         running, opening = (int((slots == overlaps.argmax() + later).argmax()) for later in (0, 1))
         raise InputError(
-            f"The symbols' bars overlap: {pool.describe_row(opening)} opens before {pool.describe_row(running)} has "
+            f"The symbols' bars overlap: {panel.describe_row(opening)} opens before {panel.describe_row(running)} has "
             f"closed. {_ALIKE}"
         )

@@ -1,7 +1,4 @@
-"""The built-in features' names, apart from their arithmetic so that settings can be checked without numba.
-
-Kernels bake in the account features' order, so `tradesim.compiling` watches this file.
-"""
+"""The built-in features' names, apart from their arithmetic so that settings can be checked without numba."""
 
 # Saved policies name the version they were trained on. Any change to a feature's arithmetic needs a new
 # version, and the old arithmetic must stay.

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from tradesim.compiler.simd import aligned_zeros
 from tradesim.errors import InputError, notify, suggest
-from tradesim.lanes import aligned_zeros
 from tradesim.market.cross_section import compared
 from tradesim.market.feature_names import (
     ACCOUNT_FEATURES,
@@ -28,7 +28,7 @@ from tradesim.market.feature_names import (
 from tradesim.market.forecast import Forecast
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_features, trend_features
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.report import listing
 from tradesim.market.resample import bucket_bounds, show_length
@@ -81,7 +81,7 @@ class Layout:
     @classmethod
     def choose(
         cls,
-        pool: Pool,
+        panel: Panel,
         names: Sequence[str] | None,
         window: int,
         slow_timeframe: str | None,
@@ -89,10 +89,10 @@ class Layout:
         hours: bool = False,
     ) -> Self:
         if names is None:
-            sources = (*COMPARED_FEATURES, *_user_columns(pool)) if portfolio else ()
+            sources = (*COMPARED_FEATURES, *_user_columns(panel)) if portfolio else ()
             built_in = BUILT_IN_FEATURES + SESSION_FEATURES * hours
-            names = [*built_in, *_user_columns(pool), *(p + n for p in (RELATIVE, RANK) for n in sources)]
-        return cls(tuple(names), window, slow_timeframe, pool.bar_ns, portfolio=portfolio)
+            names = [*built_in, *_user_columns(panel), *(p + n for p in (RELATIVE, RANK) for n in sources)]
+        return cls(tuple(names), window, slow_timeframe, panel.bar_ns, portfolio=portfolio)
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -137,15 +137,15 @@ class Features(NamedTuple):
     ready: list[int]  # per symbol, the first row with a whole observation behind it
 
 
-def compute(pool: Pool, layout: Layout, hours: HoursSettings | None = None) -> Features:
-    _check_columns(pool, layout)
-    of_sessions = _session_features(pool, layout, hours)
-    values, scale = aligned_zeros(len(pool), len(layout.columns)), np.empty(len(pool))
-    ohlcv = [pool.column(name) for name in OHLCV]
-    user_columns = {name: pool.column(name) for name in layout.sources if name.startswith(USER_PREFIX)}
+def compute(panel: Panel, layout: Layout, hours: HoursSettings | None = None) -> Features:
+    _check_columns(panel, layout)
+    of_sessions = _session_features(panel, layout, hours)
+    values, scale = aligned_zeros(len(panel), len(layout.columns)), np.empty(len(panel))
+    ohlcv = [panel.column(name) for name in OHLCV]
+    user_columns = {name: panel.column(name) for name in layout.sources if name.startswith(USER_PREFIX)}
     ready, carried, late = [], dict.fromkeys(user_columns, 0), dict[str, list[range]]()
-    for rows in pool.slices():
-        times, prices = pool.times[rows], [column[rows] for column in ohlcv]
+    for rows in panel.slices():
+        times, prices = panel.times[rows], [column[rows] for column in ohlcv]
         columns, scale[rows] = bar_features(*prices)
         columns |= calendar_features(times)
         columns |= {name: column[rows] for name, column in of_sessions.items()}
@@ -162,13 +162,13 @@ def compute(pool: Pool, layout: Layout, hours: HoursSettings | None = None) -> F
             columns, first = columns | slow, max(first, known_from)
         _gather([columns[source_of(name)] for name in layout.columns], values[rows])
         ready.append(rows.start + first + layout.window - 1)
-    _compare(pool, layout, values, ready)
+    _compare(panel, layout, values, ready)
     for name, gaps in carried.items():
         if gaps:
             notify(f"{name} is missing in {gaps:,} rows; each takes the last value before it.")
     for name, lost in late.items():
         notify(
-            f"{name} starts late: it has no value up to {pool.describe_row(lost[0][-1])}. That leaves "
+            f"{name} starts late: it has no value up to {panel.describe_row(lost[0][-1])}. That leaves "
             f"{sum(map(len, lost)):,} bars untraded, and any training, validation and test periods divide the rest. "
             "To use those bars, fill the column or leave it out of `features`."
         )
@@ -177,25 +177,25 @@ def compute(pool: Pool, layout: Layout, hours: HoursSettings | None = None) -> F
     return Features(values, scale, ready)
 
 
-def _session_features(pool: Pool, layout: Layout, hours: HoursSettings | None) -> dict[str, np.ndarray]:
+def _session_features(panel: Panel, layout: Layout, hours: HoursSettings | None) -> dict[str, np.ndarray]:
     """As of each bar's close, and by the clock alone: a day whose bars will stop early does not show it."""
     if not (wanted := [name for name in SESSION_FEATURES if name in layout.sources]):
         return {}
     if hours is None or not hours.has_hours:
         raise InputError(f"The feature {wanted[0]} needs the hours, from session or calendar.")
-    sessions = pool.sessions(hours)
-    left = (sessions.ends - pool.times - layout.bar_ns).clip(min=0) / (sessions.ends - sessions.opens).clip(min=1)
+    sessions = panel.sessions(hours)
+    left = (sessions.ends - panel.times - layout.bar_ns).clip(min=0) / (sessions.ends - sessions.opens).clip(min=1)
     return {"in_session": ~sessions.outside, "session_left": left}
 
 
-def _compare(pool: Pool, layout: Layout, values: np.ndarray, ready: list[int]) -> None:
+def _compare(panel: Panel, layout: Layout, values: np.ndarray, ready: list[int]) -> None:
     """Turns the columns that compare symbols from their sources' values into their own."""
     for at, name in enumerate(layout.columns):
         if name != source_of(name):
             column, limit = values[:, at].astype(float), limit_of(name)
-            for rows, first in zip(pool.slices(), ready, strict=True):
+            for rows, first in zip(panel.slices(), ready, strict=True):
                 column[rows][: first + 1 - layout.window - rows.start] = np.nan  # still warming up
-            values[:, at] = compared(name, pool, column).clip(-limit, limit)
+            values[:, at] = compared(name, panel, column).clip(-limit, limit)
 
 
 def limit_of(name: str) -> float:
@@ -249,7 +249,7 @@ def _gather(columns: list[np.ndarray], out: np.ndarray) -> None:
             out[start : start + _BLOCK, index] = column[start : start + _BLOCK]
 
 
-def note_unobserved(pool: Pool) -> None:
+def note_unobserved(panel: Panel) -> None:
     known = (
         *STANDARD,
         *OPTIONAL,
@@ -257,23 +257,23 @@ def note_unobserved(pool: Pool) -> None:
         OPEN_UNKNOWN,
         DELISTED,
         CONTRACT,
-        *(column_for(pool.frame, role) for role in ("dividend", "capital_gain", "split")),
+        *(column_for(panel.frame, role) for role in ("dividend", "capital_gain", "split")),
     )
-    if others := [name for name in pool.frame.columns if name not in known and not name.startswith(USER_PREFIX)]:
+    if others := [name for name in panel.frame.columns if name not in known and not name.startswith(USER_PREFIX)]:
         notify(
             f"The agent does not see {listing(others, 8)}: it is given only columns named feature_*. "
             f"To add one, rename it, or use --columns feature_{others[0]}={others[0]}."
         )
 
 
-def _user_columns(pool: Pool) -> list[str]:
-    return [name for name in pool.frame.columns if name.startswith(USER_PREFIX)]
+def _user_columns(panel: Panel) -> list[str]:
+    return [name for name in panel.frame.columns if name.startswith(USER_PREFIX)]
 
 
-def _check_columns(pool: Pool, layout: Layout) -> None:
+def _check_columns(panel: Panel, layout: Layout) -> None:
     for name in layout.sources:
         if name.startswith(USER_PREFIX):
-            if name not in pool.frame:
-                raise InputError(f"The bars lack the feature column {name!r}.{suggest(name, _user_columns(pool))}")
-            if pool.frame[name].isna().all():
+            if name not in panel.frame:
+                raise InputError(f"The bars lack the feature column {name!r}.{suggest(name, _user_columns(panel))}")
+            if panel.frame[name].isna().all():
                 raise InputError(f"{name} holds no values. Fill it, drop it, or leave it out of `features`.")

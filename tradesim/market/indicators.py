@@ -9,8 +9,8 @@ import math
 import numpy as np
 import pandas as pd
 
-from tradesim import threads
-from tradesim.compiling import compiled, rule
+from tradesim.compiler import threads
+from tradesim.compiler.jit import compiled, rule
 from tradesim.market.feature_names import BAR_FEATURES, TREND_FEATURES
 from tradesim.market.periods import DAY_NS
 

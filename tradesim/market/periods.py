@@ -11,7 +11,7 @@ from tradesim.errors import InputError
 from tradesim.market.settings import find_zone
 
 SECOND_NS = 10**9
-DAY_NS = 86_400 * SECOND_NS  # kernels bake it in: see `tradesim.compiling`
+DAY_NS = 86_400 * SECOND_NS
 YEAR_NS = 365.25 * DAY_NS
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, calendar_slots, commonest, wall_clock
-from tradesim.market.pool import Pool
 from tradesim.market.schedule_settings import Schedule
 
 WEEK_NS = 7 * DAY_NS
@@ -12,14 +12,14 @@ PATTERN_WEEKS = 3  # the past weeks that show on which days, and at which hours,
 UNIT_NS = {"d": DAY_NS, "w": WEEK_NS, "mo": MONTH_NS}
 
 
-def rebalances(pool: Pool, schedule: Schedule) -> np.ndarray:
-    """Return whether each slot of the pool's calendar is a rebalance."""
-    periods = calendar_slots(pool.calendar.days, UNIT_NS[schedule.unit]) // schedule.length
+def rebalances(panel: Panel, schedule: Schedule) -> np.ndarray:
+    """Return whether each slot of the panel's calendar is a rebalance."""
+    periods = calendar_slots(panel.calendar.days, UNIT_NS[schedule.unit]) // schedule.length
     is_first = np.diff(periods, prepend=periods[0]) != 0
     if not schedule.at_end:
         return is_first
     ends = ((periods + 1) * schedule.length).astype("M8[M]").astype("M8[ns]").view(np.int64)
-    seems_last = ~_more_bars_expected(pool, ends)
+    seems_last = ~_more_bars_expected(panel, ends)
     follows_last = np.r_[False, seems_last[:-1]]
     # A holiday can end a period without warning. Its rebalance then falls on the next bar.
     overdue = is_first & ~follows_last
@@ -27,38 +27,38 @@ def rebalances(pool: Pool, schedule: Schedule) -> np.ndarray:
     return (seems_last & ~repeated) | overdue
 
 
-def _local_clock(pool: Pool) -> np.ndarray:
+def _local_clock(panel: Panel) -> np.ndarray:
     """Return each slot's local time, or its local date for daily and slower bars, in nanoseconds."""
-    calendar = pool.calendar
-    return calendar.days * DAY_NS if pool.is_daily else wall_clock(calendar.times, pool.zone)
+    calendar = panel.calendar
+    return calendar.days * DAY_NS if panel.is_daily else wall_clock(calendar.times, panel.zone)
 
 
-def _more_bars_expected(pool: Pool, ends: np.ndarray) -> np.ndarray:
+def _more_bars_expected(panel: Panel, ends: np.ndarray) -> np.ndarray:
     """Return whether another bar should open after each slot and before its time in `ends`, as in past weeks."""
-    clock = np.maximum.accumulate(_local_clock(pool))
-    if pool.bar_ns >= 27 * DAY_NS:
+    clock = np.maximum.accumulate(_local_clock(panel))
+    if panel.bar_ns >= 27 * DAY_NS:
         return ends - clock > 31 * DAY_NS
     expected = clock - WEEK_NS < clock[0]  # there is no past week to go by
     for weeks in range(1, PATTERN_WEEKS + 1):
         back = weeks * WEEK_NS
         expected |= clock.searchsorted(ends - back) > clock.searchsorted(clock - back, "right")
-    return expected & (clock + pool.bar_ns < ends)
+    return expected & (clock + panel.bar_ns < ends)
 
 
-def counted_from(pool: Pool, anchor_ns: int, bars: int) -> np.ndarray:
+def counted_from(panel: Panel, anchor_ns: int, bars: int) -> np.ndarray:
     """Return whether each slot is a rebalance, if there is one at `anchor_ns` and then after every so many `bars`.
 
     Bars that reach back to the anchor are counted. Otherwise the clock numbers them, so that a window of bars keeps
     its rebalances as it slides forward. A holiday then counts as if it had its bars.
     """
-    times = pool.calendar.times
+    times = panel.calendar.times
     if times[0] <= anchor_ns:
         return (np.arange(len(times)) - times.searchsorted(anchor_ns)) % bars == 0
-    clock = _local_clock(pool)
-    anchor = wall_clock(np.array([anchor_ns]), pool.zone)
-    if pool.is_daily:  # a date need not begin at the stamp's local midnight
-        anchor = anchor + clock[-1] - wall_clock(times[-1:], pool.zone) + DAY_NS // 2
-    numbers = _numbered_by_clock(np.r_[anchor, clock], pool.bar_ns)
+    clock = _local_clock(panel)
+    anchor = wall_clock(np.array([anchor_ns]), panel.zone)
+    if panel.is_daily:  # a date need not begin at the stamp's local midnight
+        anchor = anchor + clock[-1] - wall_clock(times[-1:], panel.zone) + DAY_NS // 2
+    numbers = _numbered_by_clock(np.r_[anchor, clock], panel.bar_ns)
     return np.diff((numbers - numbers[0]) // bars) != 0
 
 

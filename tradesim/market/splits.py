@@ -7,7 +7,7 @@ import numpy as np
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
 
-FEWEST_BARS = 10  # in any period
+MIN_BARS = 10  # in any period
 
 
 class Splits(NamedTuple):
@@ -35,9 +35,9 @@ def split_at(times_ns: np.ndarray, validation_from: int, test_from: int, gap_bar
     """Each gap is taken from the end of the earlier period."""
     edges = [(0, validation_from - gap_bars), (validation_from, test_from - gap_bars), (test_from, len(times_ns))]
     for name, (first, stop) in zip(Splits._fields, edges, strict=True):
-        if stop - first < FEWEST_BARS:
+        if stop - first < MIN_BARS:
             raise InputError(
                 f"Too few bars: of the {len(times_ns):,} left after the features' warm-up, the {name} period would "
-                f"get {max(stop - first, 0)}, and it needs {FEWEST_BARS}. Use more bars, or change the split settings."
+                f"get {max(stop - first, 0)}, and it needs {MIN_BARS}. Use more bars, or change the split settings."
             )
     return Splits(*(Period(int(times_ns[first]), int(times_ns[stop - 1])) for first, stop in edges))

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from tradesim.compiling import compiled
+from tradesim.compiler.jit import compiled
 from tradesim.errors import InputError
 
-MOST_BARS = 2_200_000  # hourly timestamps from 2000 must end before 2262, the last year of a nanosecond clock
-MOST_DAYS, MOST_PANEL_ROWS = 60_000, 50_000_000
+MAX_BARS = 2_200_000  # hourly timestamps from 2000 must end before 2262, the last year of a nanosecond clock
+MAX_DAYS, MAX_PANEL_ROWS = 60_000, 50_000_000
 COMMON_FEATURE = 3.0  # the deviation of a panel's feature in common, beside 1 for each symbol's own
 
 FEATURES, DEAR_BPS = 8, 40.0
@@ -48,7 +48,7 @@ def planted_signal(
     wide spread if the second feature was above zero when it was decided.
     From the fraction `flip_at` of the bars onward, the signal means the opposite.
     """
-    _check(MOST_BARS, bars, strength, seed, flip_at, phi, volatility)
+    _check(MAX_BARS, bars, strength, seed, flip_at, phi, volatility)
     if shape not in SHAPES:
         raise InputError(f"Bad setting shape = {shape!r}: choose from {', '.join(SHAPES)}, or relative for a panel.")
     random, names = np.random.default_rng(seed), _names(shape)
@@ -83,9 +83,9 @@ def relative_signal(
     The signal is `feature_signal` less its mean over the symbols. Most of that feature is common to them all and
     predicts nothing, so one symbol's bars say little.
     """
-    _check(MOST_DAYS, bars, strength, seed, flip_at, phi, volatility)
-    if not 2 <= symbols <= MOST_PANEL_ROWS // bars:
-        raise InputError(f"Bad setting symbols = {symbols}: it must be from 2 to {MOST_PANEL_ROWS // bars:,}.")
+    _check(MAX_DAYS, bars, strength, seed, flip_at, phi, volatility)
+    if not 2 <= symbols <= MAX_PANEL_ROWS // bars:
+        raise InputError(f"Bad setting symbols = {symbols}: it must be from 2 to {MAX_PANEL_ROWS // bars:,}.")
     random = np.random.default_rng(seed)
     own, common = random.standard_normal((symbols, bars)), random.standard_normal((2, bars))
     for series in (*own, common[0]):

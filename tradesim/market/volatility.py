@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, YEAR_NS
-from tradesim.market.pool import Pool
 
 VOLATILITY_DAYS, VOLATILITY_BARS = (28, 112), 20  # the two windows, and the fewest returns in either
 MAX_STALE_BARS = 5  # unchanged closes in a row without a new volume; any more are taken for a halt
@@ -11,13 +11,13 @@ MAX_STALE_BARS = 5  # unchanged closes in a row without a new volume; any more a
 SUSPENSION_DAYS, SUSPENSION_GAPS = 10, 4
 
 
-def volatilities(pool: Pool) -> np.ndarray:
+def volatilities(panel: Panel) -> np.ndarray:
     """Return the yearly volatility at each row's close, or NaN until its symbol has enough returns."""
-    close, volume = pool.column("close"), pool.column("volume")
+    close, volume = panel.column("close"), panel.column("volume")
     estimates = []
-    for rows in pool.slices():
-        traded = ~(pool.halted[rows] | _is_stale(close[rows], volume[rows]))
-        estimate = _yearly_volatility(_without_suspensions(pool.times[rows][traded]), close[rows][traded])
+    for rows in panel.slices():
+        traded = ~(panel.halted[rows] | _is_stale(close[rows], volume[rows]))
+        estimate = _yearly_volatility(_without_suspensions(panel.times[rows][traded]), close[rows][traded])
         estimates.append(estimate[traded.cumsum() - 1])
     return np.concatenate(estimates)
 

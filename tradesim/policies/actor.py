@@ -50,7 +50,7 @@ class Actor(ABC):
 
 
 class Targets(Actor):
-    """A target for each of the pool's rows from `first` on."""
+    """A target for each of the panel's rows from `first` on."""
 
     def __init__(self, values: np.ndarray, script: str | None = None, first: int = 0) -> None:
         self.values, self.script, self.first = values, script, first
@@ -60,7 +60,7 @@ class Targets(Actor):
         if not np.isfinite(targets).all():
             bad = int(np.isfinite(targets).argmin())
             source = "The policy's array" if self.script in (None, "targets") else f"column:{self.script}"
-            where = now.simulation.pool.describe_row(now.rows[bad])
+            where = now.simulation.panel.describe_row(now.rows[bad])
             raise InputError(f"{source} holds {targets[bad]} for {where}. Give every bar a target; 0 is flat.")
         return Course(targets)
 
@@ -75,6 +75,6 @@ class Function(Actor):
         market, answer = now.simulation.market, np.asarray(self.function(now.look()))
         rules = market.rules[now.symbol]
         if answer.size != 1 or answer.dtype.kind not in "biuf" or not is_action(market, rules, answer.item()):
-            where, rule = now.simulation.pool.describe_row(now.rows[0]), now.simulation.settings.action_rule
+            where, rule = now.simulation.panel.describe_row(now.rows[0]), now.simulation.settings.action_rule
             raise InputError(f"The policy gave the bad action {answer!s} for {where}. {rule}")
         return Course(np.array([decode(market, rules, answer.item())]))

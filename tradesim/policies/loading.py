@@ -12,7 +12,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import layout_for
 from tradesim.errors import InputError, notify
 from tradesim.market.feature_names import FEATURES_VERSION
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.policies.graph import Graph, needs_other_files
 from tradesim.policies.imported import Imported
 from tradesim.policies.policy import FORMAT_VERSION, Policy
@@ -28,8 +28,8 @@ class Undescribed(InputError):
         super().__init__(f"{path} was not exported by tradesim, so it can be used only with a file of bars.")
         self.path, self.graph = path, graph
 
-    def policy(self, pool: Pool, settings: MarketSettings) -> Policy:
-        policy = Policy(Imported(self.graph), layout_for(pool, settings), settings.market(), "onnx")
+    def policy(self, panel: Panel, settings: MarketSettings) -> Policy:
+        policy = Policy(Imported(self.graph), layout_for(panel, settings), settings.market(), "onnx")
         try:
             policy.blank_memory()
         except ValueError as error:

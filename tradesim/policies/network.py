@@ -9,11 +9,11 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from tradesim.compiling import compiled, index, rule, subroutine
+from tradesim.compiler.jit import compiled, index, rule, subroutine
+from tradesim.compiler.simd import LANES, WIDE, add_scaled, aligned_zeros, load, padded, store, where_positive, zeros
 from tradesim.engine.observation import Standing, observe
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import Account, Array, Market, Position, Rules, Variant
-from tradesim.lanes import LANES, WIDE, add_scaled, aligned_zeros, load, padded, store, where_positive, zeros
+from tradesim.engine.types import Account, Array, Market, Position, Rules, Variant
 
 
 class Network(NamedTuple):

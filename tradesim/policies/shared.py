@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tradesim.compiling import compiled
+from tradesim.compiler.jit import compiled
 from tradesim.engine.portfolio.weights import target_of_share
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import Array
+from tradesim.engine.types import Array
 from tradesim.policies.network import Network, choose
 
 

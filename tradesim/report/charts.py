@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 CURVE_POINTS = 2200  # for one curve: two for each pixel of a wide chart
 SHARED_POINTS = 18_000  # for a chart's curves together, however many there are
-MOST_SYMBOLS, MOST_RUNS, MOST_HOLDERS, MOST_MARKERS = 40, 24, 40, 600
+MAX_SYMBOLS, MAX_RUNS, MAX_HOLDERS, MAX_MARKERS = 40, 24, 40, 600
 BLUE, GREEN, RED, GREY = "#1f5fbf", "#1a7f4b", "#c2352b", "#7b8494"
 BASELINE_COLOURS = {"flat": GREY, "buy-and-hold": "#d98a12", "momentum": "#8a56c2", "trend": "#8c5a3c"}
 BASELINE_COLOURS |= {"forecast": GREEN, "equal-weight": "#d98a12", "inverse-volatility": "#c2559a"}
@@ -75,13 +75,13 @@ def prices(report: Report) -> list[Chart]:
     if report.prices is None:
         return []
     symbols = report.prices.dropna(subset="close").groupby("symbol", observed=True, sort=False)
-    shown, charts = min(symbols.ngroups, MOST_SYMBOLS), []
+    shown, charts = min(symbols.ngroups, MAX_SYMBOLS), []
     for (symbol, bars), _ in zip(symbols, range(shown), strict=False):
         traces = [line(bars.set_index("timestamp")["close"], "close", _share(shown), color="#4a5361", width=1)]
         note = f"Only the first {shown} of {symbols.ngroups:,} symbols are drawn. " * (shown < symbols.ngroups)
         if report.fills is not None:
             fills = report.fills[report.fills["symbol"] == symbol]
-            most = min(MOST_MARKERS, _share(shown) // 2)
+            most = min(MAX_MARKERS, _share(shown) // 2)
             for name, side, colour, shape in (("buy", 1, GREEN, "triangle-up"), ("sell", -1, RED, "triangle-down")):
                 marked = fills[side * fills["units"] > 0]
                 marked = marked.iloc[evenly(len(marked), most // 2)]
@@ -113,7 +113,7 @@ def learning(report: Report) -> list[Chart]:
         return []
     log = report.log
     runs = [run for _, run in log.groupby("run", sort=False)] if "run" in log else [log]
-    runs, charts = [runs[index] for index in evenly(len(runs), MOST_RUNS)], []
+    runs, charts = [runs[index] for index in evenly(len(runs), MAX_RUNS)], []
     style = {"color": BLUE if len(runs) == 1 else "rgba(31,95,191,.4)", "width": 1.2}
     for column, title in LOG_CURVES.items():
         if column in log and (log[column].fillna(0).any() or column == "validation_return_bps"):
@@ -130,7 +130,7 @@ def timeline(report: Report) -> list[Chart]:
     if report.events is not None:
         for kind, events in report.events.groupby("kind", sort=False, observed=True):
             colour, shape = EVENT_MARKERS.get(str(kind), (GREY, "circle"))
-            events = events.iloc[evenly(len(events), MOST_MARKERS)]
+            events = events.iloc[evenly(len(events), MAX_MARKERS)]
             trace = _markers(
                 time_labels(events["timestamp"]), [1.06] * len(events), kind, color=colour, symbol=shape, size=9
             )
@@ -145,8 +145,8 @@ def _holders(allocation: pd.DataFrame, curve: pd.Series | None) -> list[Json]:
     table = allocation.astype({"holder": str})
     order = table["holder"].unique()
     shares = table.pivot_table("share", "timestamp", "holder", "last")[order].ffill().fillna(0)
-    if len(order) > MOST_HOLDERS:
-        small = shares.max().nsmallest(len(order) - MOST_HOLDERS + 1).index
+    if len(order) > MAX_HOLDERS:
+        small = shares.max().nsmallest(len(order) - MAX_HOLDERS + 1).index
         shares = shares.drop(columns=small).assign(others=shares[small].sum(axis=1))
     changed = shares.diff().ne(0).any(axis=1)
     changed.iloc[-1] = True

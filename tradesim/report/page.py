@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tradesim
 from tradesim.files import write_bytes
-from tradesim.report import charts, lessons, portfolio, tables
+from tradesim.report import attribution, charts, portfolio, tables
 from tradesim.report.contents import Report
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -53,8 +53,8 @@ def sections(report: Report) -> list[Section]:
         Section("Profit and costs by symbol", portfolio.profits(report)),
         Section("In and out of sample", charts.periods(report)),
         Section("Timeline", charts.timeline(report), tables.of(report.events)),
-        Section("What it learned", lessons.dependence(report), remarks=report.remarks),
-        Section("Position against the strongest features", lessons.responses(report), arrangement="grid"),
+        Section("What it learned", attribution.dependence(report), remarks=report.remarks),
+        Section("Position against the strongest features", attribution.responses(report), arrangement="grid"),
         Section("Prices and trades", charts.prices(report), arrangement="choice"),
         Section("Monthly returns", [], tables.monthly(report.equity)),
         Section("Where the costs went", [], tables.costs(report.costs)),

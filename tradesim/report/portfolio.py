@@ -6,14 +6,14 @@ import pandas as pd
 from tradesim.report.charts import BLUE, GREEN, GREY, RED, Chart, Json, line, numbers, plain_text, time_labels
 from tradesim.report.contents import Report
 
-MOST_SYMBOLS, MOST_COLUMNS, ROW_PIXELS = 40, 260, 15
+MAX_SYMBOLS, MAX_COLUMNS, ROW_PIXELS = 40, 260, 15
 
 
 def weights(report: Report) -> list[Chart]:
     if report.weights is None:
         return []
     sizes = report.weights.abs().mean()
-    table = _in_columns(report.weights[sizes.nlargest(MOST_SYMBOLS).index])
+    table = _in_columns(report.weights[sizes.nlargest(MAX_SYMBOLS).index])
     reach = float(np.quantile(table.abs(), 0.99)) or 1.0
     trace: Json = {"type": "heatmap", "x": time_labels(table.index), "y": [*map(plain_text, table.columns)]}
     trace |= {"z": [numbers(column.round(5)) for _, column in table.items()], "zmin": -reach, "zmax": reach}
@@ -55,8 +55,8 @@ def profits(report: Report) -> list[Chart]:
     if report.profits is None:
         return []
     table, note = report.profits.sort_values("profit", ascending=False), "Profits are after costs."
-    if len(table) > MOST_SYMBOLS:
-        half = MOST_SYMBOLS // 2
+    if len(table) > MAX_SYMBOLS:
+        half = MAX_SYMBOLS // 2
         note += f" These are the {half} best and the {half} worst. The other {len(table) - 2 * half:,} made"
         note += f" {table['profit'].iloc[half:-half].sum():+,.2f} together."
         table = pd.concat([table.head(half), table.tail(half)])
@@ -69,7 +69,7 @@ def profits(report: Report) -> list[Chart]:
 
 
 def _in_columns(table: pd.DataFrame) -> pd.DataFrame:
-    groups = np.arange(len(table)) // -(-len(table) // MOST_COLUMNS)
+    groups = np.arange(len(table)) // -(-len(table) // MAX_COLUMNS)
     return table.groupby(groups).mean().set_axis(table.index[np.diff(groups, prepend=-1) > 0])
 
 

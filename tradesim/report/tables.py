@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-MOST_ROWS = 2000
+MAX_ROWS = 2000
 COLUMNS = {
     "total_return": ("return", "+,.2%"),
     "return_interval": ("95% interval", "+,.1%"),
@@ -56,10 +56,10 @@ def of(frame: pd.DataFrame | None) -> Table | None:
     styles = [COLUMNS.get(name, (str(name), "")) for name in frame.columns]
     rows = [
         [_cell(value, style) for value, (_, style) in zip(row, styles, strict=True)]
-        for row in frame.head(MOST_ROWS).itertuples(index=False)
+        for row in frame.head(MAX_ROWS).itertuples(index=False)
     ]
     header = [Cell(title, cell.numeric) for (title, _), cell in zip(styles, rows[0], strict=True)]
-    return Table(header, rows, f"The first {MOST_ROWS:,} of {len(frame):,} rows." * (len(frame) > MOST_ROWS))
+    return Table(header, rows, f"The first {MAX_ROWS:,} of {len(frame):,} rows." * (len(frame) > MAX_ROWS))
 
 
 def metrics(rows: Mapping[str, Mapping[str, Any]]) -> Table | None:

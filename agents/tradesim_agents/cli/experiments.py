@@ -20,7 +20,7 @@ def add_commands(app: typer.Typer) -> None:
 
 
 def _show_test(result: frame.Result) -> None:
-    from tradesim.evaluation.stress import describe
+    from tradesim.validation.stress import describe
 
     def cells(row: dict[str, Any]) -> list[str]:
         span = " to ".join(tables.figure(end, "+,.1%") for end in row["return_interval"] or ())

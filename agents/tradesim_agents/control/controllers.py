@@ -8,9 +8,9 @@ from torch import Tensor
 from tradesim_agents.control import rules
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.control.settings import (
-    FEWEST_ROLLOUT_STEPS,
-    MOST_ROLLOUT_STEPS,
-    USUAL_ROLLOUT_STEPS,
+    DEFAULT_ROLLOUT_STEPS,
+    MAX_ROLLOUT_STEPS,
+    MIN_ROLLOUT_STEPS,
     ControlSettings,
 )
 from tradesim_agents.ranks import Ranks
@@ -25,7 +25,7 @@ LOGGED = (
 
 def within_bounds(rollout_steps: float) -> float:
     """The bus may have been steered past them."""
-    return float(min(max(rollout_steps, FEWEST_ROLLOUT_STEPS), MOST_ROLLOUT_STEPS))
+    return float(min(max(rollout_steps, MIN_ROLLOUT_STEPS), MAX_ROLLOUT_STEPS))
 
 
 def steps_per_env(rollout_steps: float, num_envs: int) -> int:
@@ -54,7 +54,7 @@ class Controllers:
         """The learner says whether it is held near a reference policy, and whether its loss has an entropy bonus."""
         self.settings, self.bus, self.ranks, self.has_entropy = settings, bus, ranks, has_entropy
         # How far above the first noise ratios the default target starts, so that the first length holds.
-        self.slack = USUAL_ROLLOUT_STEPS / (settings.rollout.first_steps or FEWEST_ROLLOUT_STEPS)
+        self.slack = DEFAULT_ROLLOUT_STEPS / (settings.rollout.first_steps or MIN_ROLLOUT_STEPS)
         for group in ("diversity", "entropy"):
             for name, value in getattr(settings, group).plain().items():
                 if f"{group}_{name}" in rules.SLOTS:

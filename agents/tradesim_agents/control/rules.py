@@ -1,8 +1,8 @@
 """The controllers. Each is one function over the signal bus, run on the CPU or as a one-thread CUDA kernel."""
 
-from tradesim.compiling import rule
-from tradesim.engine.tables import Array
-from tradesim_agents.control.settings import FEWEST_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS, USUAL_ROLLOUT_STEPS
+from tradesim.compiler.jit import rule
+from tradesim.engine.types import Array
+from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS, MAX_ROLLOUT_STEPS, MIN_ROLLOUT_STEPS
 
 _HOMEOSTASIS = ("target", "release", "decay", "baseline", "minimum", "maximum")
 CALIBRATION_UPDATES = 5
@@ -38,7 +38,7 @@ def smooth_noise(bus: Array) -> None:
     bus[NOISE_GAIN] = bus[SIGNAL_VARIANCE] / variance if variance > 0 else 0.0
     # The measured ratio does not depend on the rollout's length, so alone it gives the controller no feedback.
     # An estimate's variance falls as 1 / length, and the input is scaled likewise.
-    bus[NOISE_RATIO] = bus[LEVEL] * USUAL_ROLLOUT_STEPS / max(bus[ROLLOUT_STEPS], 1.0)
+    bus[NOISE_RATIO] = bus[LEVEL] * DEFAULT_ROLLOUT_STEPS / max(bus[ROLLOUT_STEPS], 1.0)
 
     count = int(bus[COUNT])
     if count < CALIBRATION_UPDATES:
@@ -56,11 +56,11 @@ def control_rollout(bus: Array) -> None:
     """Gather more before each update when advantages are noisy, and less when they are clean."""
     steps, noise, target = bus[ROLLOUT_STEPS], bus[NOISE_RATIO], bus[NOISE_TARGET]
     if steps == 0:
-        bus[ROLLOUT_STEPS] = FEWEST_ROLLOUT_STEPS
+        bus[ROLLOUT_STEPS] = MIN_ROLLOUT_STEPS
     elif target > 0 and noise >= 0.01 * target:
         factor = 1.5 if noise > 1.5 * target else 1 / 1.5 if noise < target / 1.5 else 1.0
-        wanted = min(max(steps * factor, FEWEST_ROLLOUT_STEPS), MOST_ROLLOUT_STEPS)
-        blend = 1.0 if steps == FEWEST_ROLLOUT_STEPS else max(bus[NOISE_GAIN], 0.4)
+        wanted = min(max(steps * factor, MIN_ROLLOUT_STEPS), MAX_ROLLOUT_STEPS)
+        blend = 1.0 if steps == MIN_ROLLOUT_STEPS else max(bus[NOISE_GAIN], 0.4)
         bus[ROLLOUT_STEPS] = steps + blend * (wanted - steps)
 
 

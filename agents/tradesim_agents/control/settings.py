@@ -7,22 +7,21 @@ from pydantic import Field, model_validator
 
 from tradesim.config import Settings, merge
 
-# Kernels bake these in, so tradesim.compiling watches this file.
-FEWEST_ROLLOUT_STEPS, USUAL_ROLLOUT_STEPS, MOST_ROLLOUT_STEPS = 256, 2048, 8192
+MIN_ROLLOUT_STEPS, DEFAULT_ROLLOUT_STEPS, MAX_ROLLOUT_STEPS = 256, 2048, 8192
 CONTROLLER_ONLY = ("first_steps", "target")  # of the rollout's settings
 
 
 class RolloutSettings(Settings):
     fixed_steps: int | None = Field(
         None,
-        ge=FEWEST_ROLLOUT_STEPS,
-        le=MOST_ROLLOUT_STEPS,
+        ge=MIN_ROLLOUT_STEPS,
+        le=MAX_ROLLOUT_STEPS,
         description="Switch the controller off and use this length.",
     )
     first_steps: int | None = Field(
         None,
-        ge=FEWEST_ROLLOUT_STEPS,
-        le=USUAL_ROLLOUT_STEPS,
+        ge=MIN_ROLLOUT_STEPS,
+        le=DEFAULT_ROLLOUT_STEPS,
         description="The controller's first length; unset, 256, or 2,048 for GRPO, a GRU, a portfolio or init_from.",
     )
     target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, from the first five updates.")

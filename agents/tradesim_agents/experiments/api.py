@@ -12,12 +12,12 @@ from tradesim.config import merge, taking
 from tradesim.errors import notify
 from tradesim.evaluation.comparison import mean_curve
 from tradesim.evaluation.stored import stored_equity, stored_history
-from tradesim.market.pool import Source
+from tradesim.market.panel import Source
 from tradesim.report.summary import summary_html
 from tradesim_agents.experiments import sweep as sweeps
 from tradesim_agents.experiments import walk_forward as walks
+from tradesim_agents.experiments.custom.fold import Fold
 from tradesim_agents.experiments.experiment import Experiment
-from tradesim_agents.experiments.own.fold import Fold
 from tradesim_agents.experiments.settings import SweepSettings, WalkForwardSettings, is_regressor
 from tradesim_agents.keywords import SweepKeywords, WalkForwardKeywords
 from tradesim_agents.progress import progress_bar

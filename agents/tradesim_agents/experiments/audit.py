@@ -6,26 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from tradesim.backtesting.scoring import judge
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
-from tradesim.evaluation import leaks
-from tradesim.evaluation.scoring import judge
 from tradesim.market.feature_names import OFFERED, SESSION_FEATURES
+from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool, Source
 from tradesim.market.settings import ReadSettings
 from tradesim.market.synthetic import planted_signal
+from tradesim.validation import leaks
 from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.independence import independent_bars
-from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, observed
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import fit
 from tradesim_agents.training.unused import check_unused
 
-MOST_BARS, FRESH_BARS = 400_000, 200_000
-FEWEST_BARS = 200  # that a control market can be split at
+MAX_BARS, FRESH_BARS = 400_000, 200_000
+MIN_BARS = 200  # that a control market can be split at
 FEW_BARS, MARKETS = 20_000, 3  # with so few, luck is large, and the median of several markets counts
 STRENGTH = 0.15
 LEARNS = 0.5  # of the best band rule's return
@@ -59,9 +59,9 @@ class Check:
 def audit(bars: Source, given: dict[str, Any], on_check: Callable[[str], None] = lambda name: None) -> dict[str, Any]:
     settings = TrainSettings.parse(given)
     check_unused(settings)
-    pool = None if bars is None else Pool.read(bars, settings)
+    panel = None if bars is None else Panel.read(bars, settings)
     checks = []
-    for name, run in _checks(pool, settings):
+    for name, run in _checks(panel, settings):
         on_check(name)
         checks.append(Check(name, *run()))
     failed = {check.name for check in checks if not check.passed}
@@ -71,13 +71,13 @@ def audit(bars: Source, given: dict[str, Any], on_check: Callable[[str], None] =
 Outcome = tuple[bool, str, str, dict[str, Any]]
 
 
-def _checks(pool: Pool | None, given: TrainSettings) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+def _checks(panel: Panel | None, given: TrainSettings) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     settings = _for_control_markets(given)
     yield "reward", lambda: _reward(settings)
-    if pool is not None:
-        yield "leaks", lambda: _leaks(pool, given)
-    worth = MOST_BARS if pool is None else independent_bars(pool, Period.of(given))
-    bars = min(max(worth, FEWEST_BARS), MOST_BARS)
+    if panel is not None:
+        yield "leaks", lambda: _leaks(panel, given)
+    worth = MAX_BARS if panel is None else independent_bars(panel, Period.of(given))
+    bars = min(max(worth, MIN_BARS), MAX_BARS)
     yield "signal", lambda: _signal(settings, bars)
     yield "noise", lambda: _noise(settings, bars)
 
@@ -117,9 +117,9 @@ def _reward(settings: TrainSettings) -> Outcome:
     return False, finding, f"Pay for each bar's profit and loss: {cure}.", figures
 
 
-def _leaks(pool: Pool, settings: TrainSettings) -> Outcome:
+def _leaks(panel: Panel, settings: TrainSettings) -> Outcome:
     measured = leaks.measure(
-        pool, pool.frame.columns.difference(settings.vouch or (), sort=False), (), settings.portfolio
+        panel, panel.frame.columns.difference(settings.vouch or (), sort=False), (), settings.portfolio
     )
     figures = {name: asdict(outcome) for name, outcome in measured.items()}
     if not (leaking := {name: outcome for name, outcome in measured.items() if outcome.too_good}):
@@ -129,11 +129,11 @@ def _leaks(pool: Pool, settings: TrainSettings) -> Outcome:
     return False, finding, leaks.advice(",".join(leaking)), figures
 
 
-def _train_and_judge(settings: TrainSettings, bars: int, strength: float, by: str) -> tuple[dict[str, float], Pool]:
+def _train_and_judge(settings: TrainSettings, bars: int, strength: float, by: str) -> tuple[dict[str, float], Panel]:
     """The result on fresh bars that is the median `by` this figure."""
-    fresh, results = Pool(planted_signal(FRESH_BARS, strength, settings.seed + MARKETS)), []
+    fresh, results = Panel(planted_signal(FRESH_BARS, strength, settings.seed + MARKETS)), []
     for seed in range(settings.seed, settings.seed + (MARKETS if bars < FEW_BARS else 1)):
-        simulation = observed(Pool(planted_signal(bars, strength, seed)), settings)
+        simulation = observed(Panel(planted_signal(bars, strength, seed)), settings)
         splits = divide(simulation, settings)
         policy = fit(Problem.of(simulation, splits.train, splits.validation), settings)[0].policy
         results.append(judge(policy, Simulation.build(fresh, policy.settings, policy.layout), Period()))

@@ -11,7 +11,7 @@ import pandas as pd
 
 import tradesim
 from tradesim.errors import InputError, notify
-from tradesim_agents.experiments import parcels
+from tradesim_agents.experiments import serialisation
 from tradesim_agents.experiments.jobs import Job
 from tradesim_agents.experiments.workers import WAIT_SECONDS, Lost, Outcome
 
@@ -44,7 +44,7 @@ class ClusterWorkers:
             self._bars = self.client.submit(pd.DataFrame, bars, pure=False)
 
     def submit(self, name: str, job: Job) -> None:
-        future = self.client.submit(parcels.attempt, self._bars, parcels.pack(job), pure=False)
+        future = self.client.submit(serialisation.attempt, self._bars, serialisation.pack(job), pure=False)
         self._names[future] = name
         future.add_done_callback(self._finished.put)
 
@@ -58,7 +58,7 @@ class ClusterWorkers:
             return [] if self.client.status == "running" else [("", gone)]
         name = self._names.pop(future)
         try:
-            return [(name, parcels.unpack(future.result()))]
+            return [(name, serialisation.unpack(future.result()))]
         except KilledWorker:
             return [(name, Lost.by(name))]
         except (CancelledError, OSError):

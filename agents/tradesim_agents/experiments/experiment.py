@@ -16,17 +16,17 @@ from tradesim.config import read_toml
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, noting
 from tradesim.files import remove_link, write_bytes
+from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool, Source
 from tradesim.market.reading import origin
 from tradesim.market.splits import Splits
 from tradesim.policies.policy import FORMAT_VERSION, Policy
 from tradesim.storage import damaged
 from tradesim.usercode import Code
 from tradesim_agents import signals
+from tradesim_agents.experiments.custom.captured import Captured, captured_by, captured_by_network
+from tradesim_agents.experiments.custom.recorded import Recorded
 from tradesim_agents.experiments.jobs import Job, Trained
-from tradesim_agents.experiments.own.captured import Captured, captured_by, captured_by_network
-from tradesim_agents.experiments.own.recorded import Recorded
 from tradesim_agents.experiments.settings import PARAMETER, PLACEMENT, ExperimentSettings, is_regressor
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
 from tradesim_agents.training import plan
@@ -94,14 +94,14 @@ class Experiment(Generic[Chosen]):
         with noting(self.warnings):
             wanted = source if resume and bars is None and source != "sample" else bars
             if self._resumed:
-                pool = Pool.reread(wanted, self.settings, digest, str(stored["versions"]["tradesim"]))
+                panel = Panel.reread(wanted, self.settings, digest, str(stored["versions"]["tradesim"]))
             else:
-                pool = Pool.read(wanted, self.settings)
-            self.simulation: Simulation = observed(pool, self.settings)
+                panel = Panel.read(wanted, self.settings)
+            self.simulation: Simulation = observed(panel, self.settings)
             note_doubts(self.simulation, self.settings)
             if not self._resumed:
                 check_unused(self.settings, getattr(self.settings, "search", None), bool(self.settings.fit))
-        self.manifest: dict[str, Any] = stored if self._resumed else _new_manifest(command, bars, pool)
+        self.manifest: dict[str, Any] = stored if self._resumed else _new_manifest(command, bars, panel)
         self._captured = _captured_by(self.settings)
         self._must_repeat = False  # whether finished runs are kept only if `fit` gives them again
         if self._resumed:
@@ -136,8 +136,8 @@ class Experiment(Generic[Chosen]):
     def simulation_for(self, policy: Policy | Recorded) -> Simulation:
         settings = policy.settings.model_copy(update={"reward_fn": self.settings.reward_fn})
         if policy.layout is None:  # its features are still checked for look-ahead
-            return Simulation.observed(self.simulation.pool, settings)
-        return Simulation.build(self.simulation.pool, settings, policy.layout)
+            return Simulation.observed(self.simulation.panel, settings)
+        return Simulation.build(self.simulation.panel, settings, policy.layout)
 
     def run(self, jobs: dict[str, Job], forgiving: bool = False) -> dict[str, InputError]:
         """Do those jobs that have no file yet. With `forgiving`, jobs' own failures are returned, not raised."""
@@ -212,13 +212,13 @@ class Experiment(Generic[Chosen]):
         return f"{self._done} of {self._total} runs are done. Go on with --resume --out {self.folder}."
 
     def _connect(self) -> Workers:
-        settings, bars = self.settings, self.simulation.pool.frame
+        settings, bars = self.settings, self.simulation.panel.frame
         if settings.scheduler:
             from tradesim_agents.experiments.cluster import ClusterWorkers
 
             return ClusterWorkers(bars, settings.scheduler)
         fitting = default_count(
-            settings.device, settings.legs_wanted(len(self.simulation.pool.symbols))
+            settings.device, settings.legs_wanted(len(self.simulation.panel.symbols))
         )  # also refuses a GPU that is not there
         return LocalWorkers(bars, settings.workers or fitting)
 
@@ -233,7 +233,7 @@ class Experiment(Generic[Chosen]):
             old, asked = before.lookup(name), self.settings.lookup(name)
             if old != asked and name not in ("fit", *PLACEMENT, *plan.FREE_ON_RESUME):
                 raise InputError(f"{self.folder} was started with {name} = {old}, not {asked}. {START_AGAIN}")
-        if self.simulation.pool.digest != digest:
+        if self.simulation.panel.digest != digest:
             raise InputError(f"These are not the bars that {self.folder} was started on ({source}). {START_AGAIN}")
 
     def _check_same_code(self, old: str | None, resume: bool) -> None:
@@ -304,9 +304,9 @@ def _captured_by(settings: ExperimentSettings) -> Captured | None:
     return None
 
 
-def _new_manifest(command: str, bars: Source, pool: Pool) -> dict[str, Any]:
+def _new_manifest(command: str, bars: Source, panel: Panel) -> dict[str, Any]:
     return {
         "command": command,
-        "data": {"source": origin(bars), "sha256": pool.digest},
+        "data": {"source": origin(bars), "sha256": panel.digest},
         "versions": {"tradesim": tradesim.__version__} | {name: version(name) for name in ("numpy", "torch", "optuna")},
     }

@@ -4,27 +4,27 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 
 
-def independent_bars(pool: Pool, period: Period) -> int:
+def independent_bars(panel: Panel, period: Period) -> int:
     """Return the number of one symbol's bars that would tell as much about a signal as these do.
 
     The evidence for a signal is a sum of feature × next return. Where two symbols' returns have a correlation of r, so
     do their features, and those products have r². So each symbol's bars are divided by 1 + Σr² over the others.
     """
-    rows = [pool.rows(symbol, period) for symbol in range(len(pool.symbols))]
+    rows = [panel.rows(symbol, period) for symbol in range(len(panel.symbols))]
     counts = np.array([len(each) for each in rows])
     symbols = np.repeat(np.arange(len(rows)), counts)
     every_row = np.concatenate([np.arange(each.start, each.stop) for each in rows])
 
     # Ranks, so that a few jumps do not set the correlation.
-    moves = pd.Series(pool.column("close")[every_row]).groupby(symbols).pct_change(fill_method=None)
+    moves = pd.Series(panel.column("close")[every_row]).groupby(symbols).pct_change(fill_method=None)
     ranks = moves.groupby(symbols).rank()
     scores = ((ranks - ranks.groupby(symbols).transform("mean")) / ranks.groupby(symbols).transform("std")).fillna(0)
 
-    places = pd.factorize(pool.clock[every_row])[0], symbols
+    places = pd.factorize(panel.clock[every_row])[0], symbols
     shape = len(every_row), len(rows)
     table = sparse.csr_array((scores.to_numpy(), places), shape)
     present = sparse.csr_array((np.ones(len(every_row)), places), shape)

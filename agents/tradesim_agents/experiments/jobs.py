@@ -13,20 +13,20 @@ import pandas as pd
 
 from tradesim import storage
 from tradesim.errors import noting
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 from tradesim.policies import policy
 from tradesim.policies.loading import load_policy
 from tradesim.report.thinning import evenly
 from tradesim.usercode import Code
-from tradesim_agents.experiments.own.fold import between
-from tradesim_agents.experiments.own.recorded import Recorded
+from tradesim_agents.experiments.custom.fold import between
+from tradesim_agents.experiments.custom.recorded import Recorded
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import observed
 from tradesim_agents.training.settings import TrainSettings
 
 RECORD_VERSION = 1
-MOST_LOG_LINES = 200  # besides those of validations
+MAX_LOG_LINES = 200  # besides those of validations
 
 # Thread counts and warning filters belong to the process, so a worker with several threads still runs one job.
 _alone = threading.Lock()
@@ -69,7 +69,7 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
     import numba
     import torch
 
-    from tradesim_agents.experiments.own.fitting import fit_own
+    from tradesim_agents.experiments.custom.fitting import fit_own
 
     notices: list[str] = []
     with _alone, noting(notices, repeat=False):
@@ -87,8 +87,8 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
 def _train(past: pd.DataFrame, job: Job) -> tuple[policy.Policy, dict[str, Any]]:
     from tradesim_agents.training.trainer import fit
 
-    best, log = fit(Problem.of(observed(Pool(past), job.settings), job.train, job.validation), job.settings)
-    kept = set(evenly(len(log), MOST_LOG_LINES).tolist())
+    best, log = fit(Problem.of(observed(Panel(past), job.settings), job.train, job.validation), job.settings)
+    kept = set(evenly(len(log), MAX_LOG_LINES).tolist())
     log = [line | {"seconds": None} for at, line in enumerate(log) if at in kept or "validation_return" in line]
     record = {"best_step": best.step, "validation": best.validation, "log": log}
     return best.policy.having_seen(job.chosen_by), record

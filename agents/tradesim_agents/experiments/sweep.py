@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.backtesting.metrics import log_returns, periods_per_year, returns_of
 from tradesim.errors import InputError, noting
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison, Seeds, mean_curve, sharpe_and_shape
-from tradesim.evaluation.metrics import log_returns, periods_per_year, returns_of
 from tradesim.evaluation.result import BacktestResult
-from tradesim.evaluation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability
 from tradesim.files import write_bytes
 from tradesim.market.periods import Period
-from tradesim.market.splits import FEWEST_BARS
+from tradesim.market.splits import MIN_BARS
+from tradesim.validation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability
 from tradesim_agents.experiments.experiment import BEST, TRIALS, Experiment, Progress
 from tradesim_agents.experiments.outcome import conclude, write_table
 from tradesim_agents.experiments.search import propose
@@ -25,7 +25,7 @@ from tradesim_agents.training.preparing import divide, tradable_times
 
 Trial = dict[str, Any]  # trial, values, and once it has run: return_bps, sharpe, error
 
-MOST_BLOCKS = 12
+MAX_BLOCKS = 12
 CONVINCING = 0.95
 
 
@@ -36,14 +36,14 @@ class Sweep:
         times, gap = tradable_times(self.simulation, self.settings), self.settings.split.gap_bars
         times = times[(times >= self.splits.validation.start) & (times <= self.splits.validation.end)]
         # A checkpoint is the best of many on the bars that chose it, so trials are scored on others.
-        if (half := (len(times) - gap) // 2) < FEWEST_BARS:
+        if (half := (len(times) - gap) // 2) < MIN_BARS:
             raise InputError(
-                f"Too few bars: a sweep halves its {len(times):,} validation bars, and each half needs {FEWEST_BARS}. "
+                f"Too few bars: a sweep halves its {len(times):,} validation bars, and each half needs {MIN_BARS}. "
                 "Use more bars, or raise split.validation."
             )
-        pool, parts = self.simulation.pool, (times[:half], times[half + gap :])
-        self.choosing, self.scoring = (Period(int(part[0]), int(part[-1]), pool.zone) for part in parts)
-        self.times = np.unique(pool.clock[(pool.times >= self.scoring.start) & (pool.times <= self.scoring.end)])
+        panel, parts = self.simulation.panel, (times[:half], times[half + gap :])
+        self.choosing, self.scoring = (Period(int(part[0]), int(part[-1]), panel.zone) for part in parts)
+        self.times = np.unique(panel.clock[(panel.times >= self.scoring.start) & (panel.times <= self.scoring.end)])
         self.moments: dict[int, tuple[float, float, float] | None] = {}  # Sharpe ratio, skew, kurtosis
         self.returns: dict[int, np.ndarray] = {}  # in logs, of each trial that ran, on the scoring bars
 
@@ -136,7 +136,7 @@ class Sweep:
     def _luck(self, winner: int) -> dict[str, float | None]:
         returns, best, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
         ratios = [moments[0] if moments else 0.0 for moments in self.moments.values()]
-        variance, blocks = float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, min(MOST_BLOCKS, bars // 8 * 2)
+        variance, blocks = float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, min(MAX_BLOCKS, bars // 8 * 2)
         deflated = best and deflated_sharpe(best[0], bars, *best[1:], len(ratios), variance)
         overfitting = overfitting_probability(returns, blocks) if len(returns) > 1 and returns.any() else None
         if deflated is not None and deflated < CONVINCING:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.backtesting.accounts import episodes
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.metrics import returns_of
+from tradesim.backtesting.notices import warn_of_trouble
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, noting
-from tradesim.evaluation.accounts import episodes
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.episode import Episode
-from tradesim.evaluation.metrics import returns_of
 from tradesim.evaluation.result import result_of
-from tradesim.evaluation.trouble import warn_of_trouble
 from tradesim.market.periods import Period
-from tradesim.market.splits import FEWEST_BARS, Splits, split_at
+from tradesim.market.splits import MIN_BARS, Splits, split_at
 from tradesim_agents.experiments.experiment import Experiment, Progress
 from tradesim_agents.experiments.outcome import conclude
 from tradesim_agents.experiments.settings import WalkForwardSettings
@@ -77,17 +77,17 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
     """The first fold is an ordinary split, with its test period cut short. Each later one moves all of it forward."""
     times, whole = tradable_times(simulation, settings), divide(simulation, settings)
     validation_from, test_from = times.searchsorted([whole.validation.start, whole.test.start]).tolist()
-    if (test_bars := len(times) - test_from) < settings.folds * FEWEST_BARS:
+    if (test_bars := len(times) - test_from) < settings.folds * MIN_BARS:
         raise InputError(
             f"Too few bars: {settings.folds:,} folds would share {test_bars:,} test bars, and each needs "
-            f"{FEWEST_BARS}. Use fewer folds or more bars."
+            f"{MIN_BARS}. Use fewer folds or more bars."
         )
     folds = []
     for shift, stop in pairwise(fold * test_bars // settings.folds for fold in range(settings.folds + 1)):
         first = shift if settings.rolling else 0
         edges = validation_from + shift - first, test_from + shift - first
         folds.append(split_at(times[first : test_from + stop], *edges, settings.split.gap_bars))
-    return [fold.shown_in(simulation.pool.zone) for fold in folds]
+    return [fold.shown_in(simulation.panel.zone) for fold in folds]
 
 
 def join(simulation_for: Callable[[Any], Simulation], usable: dict[int, range], turns: Sequence[Turn]) -> Comparison:

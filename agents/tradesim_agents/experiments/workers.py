@@ -16,7 +16,7 @@ import psutil
 from loky.backend import get_context
 
 from tradesim.errors import notify
-from tradesim_agents.experiments import parcels
+from tradesim_agents.experiments import serialisation
 
 if TYPE_CHECKING:
     from tradesim_agents.experiments.jobs import Job
@@ -69,7 +69,7 @@ class LocalWorkers:
         self._deaths: Counter[str] = Counter()
 
     def submit(self, name: str, job: "Job") -> None:
-        self._waiting.append((name, parcels.pack(job)))
+        self._waiting.append((name, serialisation.pack(job)))
 
     def collect(self) -> list[Outcome]:
         self._dispatch()
@@ -77,7 +77,7 @@ class LocalWorkers:
         for pipe in cast(list[Connection], wait(list(self.running), WAIT_SECONDS)):  # on Windows, of a sister class
             name, job = self.running.pop(pipe)
             try:
-                finished.append((name, parcels.unpack(pipe.recv())))
+                finished.append((name, serialisation.unpack(pipe.recv())))
             except (EOFError, OSError):
                 self._end(pipe)
                 self._deaths[name] += 1
@@ -129,7 +129,7 @@ def _serve(pipe: Connection, parent: int) -> None:
         while True:
             sent, job = pipe.recv()
             bars = bars if sent is None else sent
-            pipe.send(parcels.attempt(bars, job))
+            pipe.send(serialisation.attempt(bars, job))
 
 
 def _end_with(parent: int) -> None:

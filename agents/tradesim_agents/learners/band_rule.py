@@ -4,9 +4,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import Array
+from tradesim.engine.types import Array
 from tradesim.market.forecast import Forecast
 from tradesim.policies.network import held_positions, rule_score
 from tradesim_agents.learners.fused.columns import Column, Number, clamp, column

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.tables import Array
+from tradesim.engine.types import Array
 from tradesim.policies.models import Banded, Perceptron
 from tradesim_agents.learners.band_rule import BandRule, with_scores, with_target
 from tradesim_agents.learners.fused.columns import Column, Number, best, column, equal, exp, one_at, softmax, total

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.compiling import rule
-from tradesim.engine.tables import Array
+from tradesim.compiler.jit import rule
+from tradesim.engine.types import Array
 from tradesim.policies.models import Perceptron
 from tradesim_agents.control.controllers import noise_ratio
 from tradesim_agents.learners.band_rule import BandRule, with_scores

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from tradesim.engine.portfolio.weights import equal_share, target_of_share
 from tradesim.engine.reward import PNL_SCALE, TERMS
-from tradesim.engine.tables import Cursor
+from tradesim.engine.types import Cursor
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
-from tradesim_agents.learners.luck import reward_surprises
+from tradesim_agents.learners.control_variate import reward_surprises
 from tradesim_agents.learners.problem import Problem
 
-USUAL_WIDTH = 0.3  # of the band, in equal shares, where no forecast gives one
+DEFAULT_WIDTH = 0.3  # of the band, in equal shares, where no forecast gives one
 SHARED_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin", "sharpe", "fn")]  # every leg gets the account's
 
 
@@ -30,7 +30,7 @@ class Legs:
         self.at = {name: envs.observation_names.index(name) for name in ("position", "listed", "rebalances")}
         self.slots = as_tensor(self.batch.device, self.batch.state.cursor)[:, Cursor.ROW]
         self.terms = as_tensor(self.batch.device, self.batch.out.terms)[0]
-        self.lean, self.width, self.risk, rows = 0.0, USUAL_WIDTH, 0.0, problem.simulation.market.rows
+        self.lean, self.width, self.risk, rows = 0.0, DEFAULT_WIDTH, 0.0, problem.simulation.market.rows
         if problem.fitted and (forecast := problem.forecast):
             self.lean, self.width = forecast.lean_and_width
             # Without the rule's own charge for risk, the best of every leg would be its largest position.

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from tradesim.compiling import rule
-from tradesim.engine.tables import Array
+from tradesim.compiler.jit import rule
+from tradesim.engine.types import Array
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.learners.fused.columns import Column, Number, clamp, exp, one_at, total
 

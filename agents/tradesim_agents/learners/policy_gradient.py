@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tradesim.policies.models import Model
 from tradesim_agents.control.controllers import GROUP, noise_ratio, steps_per_env
-from tradesim_agents.control.settings import USUAL_ROLLOUT_STEPS
+from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 from tradesim_agents.learners.distributions import Aim, Categorical, Draws, Gaussian
 from tradesim_agents.learners.fused.passes import Turns
 from tradesim_agents.learners.learner import Arrays, Setup
@@ -58,7 +58,7 @@ class PolicyGradient(ABC):
             collector.inherit(problem.parent.learner_state, self.optimiser.weights)
         self.reference = copy.deepcopy(self.policy).requires_grad_(False)
         self.tensors = self.optimiser.tensors() | {"reference": flatten(self.reference.parameters())}
-        usual = steps_per_env(settings.rollout.fixed_steps or USUAL_ROLLOUT_STEPS, collector.num_envs)
+        usual = steps_per_env(settings.rollout.fixed_steps or DEFAULT_ROLLOUT_STEPS, collector.num_envs)
         self.usual_steps = min(usual, collector.most_steps)
 
     @abstractmethod

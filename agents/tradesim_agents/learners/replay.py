@@ -11,8 +11,7 @@ PRIORITY_EXPONENT = 0.6
 
 
 class Transitions(NamedTuple):
-    """Columns of one table, so that drawing a batch is one read of each row. Kernels bake their order in, so
-    tradesim.compiling watches this file."""
+    """Columns of one table, so that drawing a batch is one read of each row."""
 
     observations: Tensor  # (rows, size)
     following: Tensor  # (rows, size), up to n steps later

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tradesim import threads
+from tradesim.backtesting.metrics import RUIN
+from tradesim.compiler import threads
 from tradesim.engine.cpu import Stepper
-from tradesim.engine.tables import LEDGER_FIELDS, Cursor
+from tradesim.engine.types import LEDGER_FIELDS, Cursor
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
-from tradesim.evaluation.metrics import RUIN
 from tradesim.storage import prefixed, under
 from tradesim_agents.control.controllers import Controllers, steps_per_env, within_bounds
 from tradesim_agents.control.rules import SLOTS
-from tradesim_agents.control.settings import MOST_ROLLOUT_STEPS
+from tradesim_agents.control.settings import MAX_ROLLOUT_STEPS
 from tradesim_agents.learners.band_rule import BandRule
+from tradesim_agents.learners.control_variate import Luck
 from tradesim_agents.learners.fused.passes import ONE_TURN, Turns, as_arrays
-from tradesim_agents.learners.fused.turns import stepping
+from tradesim_agents.learners.fused.rollout import stepping
 from tradesim_agents.learners.learner import Arrays, Setup
 from tradesim_agents.learners.legs import Legs
-from tradesim_agents.learners.luck import Luck
 from tradesim_agents.learners.networks import to_numpy
 from tradesim_agents.learners.optimiser import inherit, restore_generator
 
@@ -32,9 +32,7 @@ Choose = Callable[[slice, Tensor, Tensor, Turns], None]
 
 class Rollout(NamedTuple):
     """Envs restart in the step after an episode ends. So the observation after an ending is that episode's own
-    last one, ready to bootstrap from, and the step that follows is no transition at all: it is not `real`.
-
-    Kernels bake these fields' order in, so tradesim.compiling watches this file."""
+    last one, ready to bootstrap from, and the step that follows is no transition at all: it is not `real`."""
 
     observations: Tensor  # (steps + 1, envs, size)
     actions: Tensor  # (steps, envs) float32
@@ -84,7 +82,7 @@ class Collector:
         self.reward_scale = torch.zeros((), device=self.device)
 
         self.most_steps = most = min(
-            steps_per_env(MOST_ROLLOUT_STEPS, self.num_envs), -(-settings.steps // self.num_envs)
+            steps_per_env(MAX_ROLLOUT_STEPS, self.num_envs), -(-settings.steps // self.num_envs)
         )
         self.buffers = Rollout(
             observations.new_empty(most + 1, self.num_envs, self.size),

@@ -11,17 +11,17 @@ from tradesim.errors import InputError
 from tradesim.files import storable
 from tradesim.usercode import Code
 from tradesim_agents.control.settings import (
-    FEWEST_ROLLOUT_STEPS,
-    MOST_ROLLOUT_STEPS,
-    USUAL_ROLLOUT_STEPS,
+    DEFAULT_ROLLOUT_STEPS,
+    MAX_ROLLOUT_STEPS,
+    MIN_ROLLOUT_STEPS,
     ControlSettings,
 )
 
-FEWEST_ENVS = 32  # and `rollout_steps` counts the transitions of this many
+MIN_ENVS = 32  # and `rollout_steps` counts the transitions of this many
 ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # that the default num_envs keeps the longest rollout within
 ENV_STEPS = 100 * 64  # that the default num_envs leaves for each env: 100 rollouts of the usual length
 REPLAY_BYTES = 2**30
-GAMMAS, MOST_GAMMA = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}, 0.99
+GAMMAS, MAX_GAMMA = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}, 0.99
 
 
 class Algorithm(NamedTuple):
@@ -54,7 +54,7 @@ class ForecastSettings(Settings):
 
 
 def _gamma(name: str) -> Any:
-    meaning = f"Discount for each bar; unset, {GAMMAS[name]}, or up to {MOST_GAMMA} for a slow forecast."
+    meaning = f"Discount for each bar; unset, {GAMMAS[name]}, or up to {MAX_GAMMA} for a slow forecast."
     return Field(None, ge=0, lt=1, description=meaning)
 
 
@@ -183,9 +183,9 @@ class LearnerSettings(ControlSettings, EnvSettings):
             raise ValueError(
                 "algo = forecast fits a forecast anew, so it cannot go with forecast.mode = off or init_from"
             )
-        if self.algo == "grpo" and (self.num_envs or FEWEST_ENVS) % self.grpo.group:
+        if self.algo == "grpo" and (self.num_envs or MIN_ENVS) % self.grpo.group:
             raise ValueError(
-                f"grpo.group ({self.grpo.group}) must divide num_envs ({self.num_envs or f'{FEWEST_ENVS} where unset'})"
+                f"grpo.group ({self.grpo.group}) must divide num_envs ({self.num_envs or f'{MIN_ENVS} where unset'})"
             )
         if self.no_trade_band >= self.largest_position:
             raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
@@ -217,29 +217,27 @@ class LearnerSettings(ControlSettings, EnvSettings):
         """With what follows from the step budget, the observation and the forecast's horizon filled in. Each of a
         portfolio's `legs` takes a step, and is observed, as an env is."""
         observation_size *= 1 + self.portfolio
-        if (self.num_envs or 0) > max(self.steps, FEWEST_ENVS):
+        if (self.num_envs or 0) > max(self.steps, MIN_ENVS):
             raise InputError(
                 f"num_envs = {self.num_envs:,} is more than steps = {self.steps:,}, so no env would take a second "
                 "step. Lower num_envs or leave it unset, or raise steps."
             )
         fitting = min(self.steps // (ENV_STEPS * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
-        envs = self.num_envs or -(
-            min(max(fitting // 32 * 32, FEWEST_ENVS), 65_536 if device == "cuda" else 2048) // -legs
-        )
+        envs = self.num_envs or -(min(max(fitting // 32 * 32, MIN_ENVS), 65_536 if device == "cuda" else 2048) // -legs)
         # A short rollout would cut GRPO's returns and a GRU's gradients, and might hold no rebalance. A parent is past
         # the rough first steps that it suits.
         long = self.algo == "grpo" or self.network == "gru" or self.portfolio or has_parent
-        first_steps = USUAL_ROLLOUT_STEPS if long else FEWEST_ROLLOUT_STEPS
+        first_steps = DEFAULT_ROLLOUT_STEPS if long else MIN_ROLLOUT_STEPS
         sizes = {
             "rollout.first_steps": self.rollout.first_steps or (None if self.rollout.fixed_steps else first_steps),
             "num_envs": envs,
             "dqn.batch_size": self.dqn.batch_size or max(4 * envs, 256),
             "dqn.replay_size": self.dqn.replay_size or min(max(REPLAY_BYTES // (8 * observation_size), 256), 500_000),
         }
-        slow = min(round(1 - 1 / horizon, 3), MOST_GAMMA)
+        slow = min(round(1 - 1 / horizon, 3), MAX_GAMMA)
         return self.parse({f"{name}.gamma": max(least, slow) for name, least in GAMMAS.items()}, self.plain(), sizes)
 
 
 def rollout_bytes(observation_size: int) -> int:
     """Of one env's observations in the longest rollout."""
-    return 4 * observation_size * (MOST_ROLLOUT_STEPS // FEWEST_ENVS + 1)
+    return 4 * observation_size * (MAX_ROLLOUT_STEPS // MIN_ENVS + 1)

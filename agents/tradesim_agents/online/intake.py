@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 from tradesim.market.reading.schema import zones_by_symbol
 from tradesim_agents.online.book.history import History, Series
 from tradesim_agents.online.book.state import LoopState
+from tradesim_agents.online.deployment.router import Router
 from tradesim_agents.online.feed.admission import Admission
 from tradesim_agents.online.feed.checks import FeedChecks
 from tradesim_agents.online.feed.faults import Faults
-from tradesim_agents.online.rollout.router import Router
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store import journal
 from tradesim_agents.online.store.registry import Registry
@@ -25,10 +25,10 @@ class Decided(Protocol):
     """Some bars that have just been decided on."""
 
     @property
-    def pool(self) -> Pool: ...
+    def panel(self) -> Panel: ...
 
     def traded(self) -> dict[int, range]:
-        """The pool's rows, by symbol."""
+        """The panel's rows, by symbol."""
 
     def decisions(self) -> Iterator[dict[str, Any]]:
         """What a broker bridge reads."""

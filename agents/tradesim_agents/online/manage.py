@@ -15,7 +15,7 @@ from tradesim.policies.loading import load_policy
 from tradesim.policies.versions import selection_periods
 from tradesim_agents.online import opening
 from tradesim_agents.online.book.records import ROLES, Role
-from tradesim_agents.online.rollout.router import Router
+from tradesim_agents.online.deployment.router import Router
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store import journal
 from tradesim_agents.online.store.registry import FORMATS, Registry, absent, opened

@@ -11,7 +11,7 @@ from tradesim.market.feature_names import TREND_FEATURES
 from tradesim.market.periods import Period
 from tradesim.policies.policy import FIXED_SETTINGS, Policy
 from tradesim_agents.online.book.state import LoopState
-from tradesim_agents.online.rollout.router import Router
+from tradesim_agents.online.deployment.router import Router
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store.registry import Registry
 from tradesim_agents.training.settings import TrainSettings, learner_of

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tradesim.backtesting.baselines import Baseline
 from tradesim.errors import notify, noting
 from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.baselines import Baseline
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of
 from tradesim.evaluation.result import BacktestResult, write_result
@@ -43,11 +43,11 @@ def conclude(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]
         return _portfolio(trader, out, said) | summary
     if not any(np.isfinite(series.values[:, TARGET]).sum() > 1 for series in trader.history.series.values()):
         return _NO_TRADING | summary
-    pool, values = trader.history.during(Period())
-    simulation, traded = simulate(pool, book_settings(trader.market), None), np.isfinite(values[:, TARGET])
+    panel, values = trader.history.during(Period())
+    simulation, traded = simulate(panel, book_settings(trader.market), None), np.isfinite(values[:, TARGET])
     usable = {
         symbol: range(rows.stop - count, rows.stop)
-        for symbol, rows in enumerate(pool.slices())
+        for symbol, rows in enumerate(panel.slices())
         if (count := int(traded[rows].sum())) > 1
     }
     with noting(said):
@@ -61,7 +61,7 @@ def conclude(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]
     verdict = Comparison([result], [Period.parse(**seen) for version in brought for seen in version["seen"]]).verdict
     if out is not None:
         held = evaluate(simulation, usable, Baseline("buy-and-hold"), quiet=True)
-        report = replace(_report(trader, result, held, events, said), verdict=verdict, zone=pool.zone)
+        report = replace(_report(trader, result, held, events, said), verdict=verdict, zone=panel.zone)
         write_result(result, out, render(report))
     return result.metrics | verdict | summary
 
@@ -73,7 +73,7 @@ def _portfolio(trader: PortfolioTrader, out: Path | None, said: list[str]) -> di
         simulation.note_halts(usable)
         result, latest = evaluate(simulation, usable, trader.policy), simulation.market.rows[-PATIENCE:]
         still = (latest[0] == latest[-1]) & (result._replays[0].tape.units[-1] != 0)
-        if silent := np.array(simulation.pool.symbols)[still].tolist():
+        if silent := np.array(simulation.panel.symbols)[still].tolist():
             notify(
                 f"No bars have come lately for {listing(silent, 8)}. A feed cannot say that a symbol has ended, "
                 "so what is held stays at its last close."

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from tradesim.backtesting.portfolio.replay import PortfolioReplay
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.portfolio.replay import PortfolioReplay
+from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, calendar_slots, stamp, trading_days
-from tradesim.market.pool import Pool
 from tradesim.market.schedule import PATTERN_WEEKS, WEEK_NS
 from tradesim.market.schedule_settings import MONTHS_TO_END
 from tradesim_agents.online.book.batch import simulate
@@ -33,8 +33,8 @@ class Rebalances(NamedTuple):
     version: int
 
     @property
-    def pool(self) -> Pool:
-        return self.replay.simulation.pool
+    def panel(self) -> Panel:
+        return self.replay.simulation.panel
 
     def traded(self) -> dict[int, range]:
         latest = enumerate(self.replay.latest[self.first :].T)
@@ -50,7 +50,7 @@ class Rebalances(NamedTuple):
                 (factor,) = simulation.factors(int(symbol), np.array([row]))
                 yield {
                     "timestamp": stamp(replay.times[step]).isoformat(),
-                    "symbol": self.pool.symbols[symbol],
+                    "symbol": self.panel.symbols[symbol],
                     "target": target,
                     "guard": None,
                     "close": float(simulation.market.bars["close"][row] / factor),
@@ -90,7 +90,7 @@ class PortfolioTrader(Intake):
         return self._simulate({name: range(count) for name, count in self.decided.items()})
 
     def _simulate(self, rows: dict[str, range]) -> Simulation:
-        return simulate(self.history.pool(sorted(rows.items()))[0], self.market, self.policy.layout, self.open_ended)
+        return simulate(self.history.panel(sorted(rows.items()))[0], self.market, self.policy.layout, self.open_ended)
 
     def _keys(self, name: str, times: np.ndarray) -> np.ndarray:
         """Equal for the bars that meet."""
@@ -124,13 +124,13 @@ class PortfolioTrader(Intake):
             return None
         stops = {name: starts[name] + int(each.searchsorted(closed, "right")) for name, each in keys.items()}
         rows = {name: range(self._first_needed(name), stop) for name, stop in stops.items()}
-        if any(np.isnan(self.history.pool(rows.items())[0].column(name)).all() for name in self.history.user_features):
+        if any(np.isnan(self.history.panel(rows.items())[0].column(name)).all() for name in self.history.user_features):
             return None
         simulation, earlier = self._simulate(rows), self.replay
         if earlier:
             self._keep_features(earlier.simulation, simulation, stops)
-        times, listed = simulation.pool.calendar.times, (simulation.market.rows >= 0).any(axis=1)
-        begun = listed & (times >= (earlier.times[-1] if earlier else self.period.local(simulation.pool.zone).start))
+        times, listed = simulation.panel.calendar.times, (simulation.market.rows >= 0).any(axis=1)
+        begun = listed & (times >= (earlier.times[-1] if earlier else self.period.local(simulation.panel.zone).start))
         if not begun.any():
             return None
 
@@ -148,8 +148,8 @@ class PortfolioTrader(Intake):
 
     def _keep_features(self, old: Simulation, new: Simulation, stops: dict[str, int]) -> None:
         """A symbol that has long been silent was compared with bars that the others' slices no longer reach."""
-        for name, stop in zip(old.pool.symbols, old.pool.bounds[1:], strict=True):
-            until = new.pool.bounds[new.pool.symbols.index(name) + 1] - (stops[name] - self.decided[name])
+        for name, stop in zip(old.panel.symbols, old.panel.bounds[1:], strict=True):
+            until = new.panel.bounds[new.panel.symbols.index(name) + 1] - (stops[name] - self.decided[name])
             count = min(self.market.window, self.decided[name])
             new.market.features[until - count : until] = old.market.features[stop - count : stop]
         new.market.forecast[:] = self.policy.layout.forecasts(new.market.features)

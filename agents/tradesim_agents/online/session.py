@@ -16,8 +16,8 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, noting
 from tradesim.evaluation.backtest import warn_of_misuse
 from tradesim.evaluation.result import check_not_a_run
+from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool, Source
 from tradesim.market.reading.growing import FeedStamps
 from tradesim.policies.loading import Undescribed, load_policy
 from tradesim.policies.policy import Policy
@@ -51,7 +51,7 @@ def run(
     except Undescribed as file:
         if (alone := OnlineSettings.parse(given)).follow or (isinstance(bars, str) and bars == STDIN):
             raise
-        policy = file.policy(Pool.read(bars, alone), alone)
+        policy = file.policy(Panel.read(bars, alone), alone)
     with ExitStack() as stack:
         home = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tradesim-")))
         if policy is None and folder is None:
@@ -62,7 +62,7 @@ def run(
         streamed = settings.follow or (isinstance(bars, str) and bars == STDIN)
         newcomer, said = None if state and state.symbols else policy, list[str]()
         with noting(said):
-            pool = None if streamed else _checked(bars, settings, newcomer)
+            panel = None if streamed else _checked(bars, settings, newcomer)
         if state is None:
             assert policy is not None
             state = opening.create(registry, policy, Path(run_folder or ""), settings)
@@ -76,7 +76,7 @@ def run(
 
         received = stack.enter_context(signals.deferred())
         stack.enter_context(_written_if_refused(trader, out, said))
-        for arrived in _arrivals(bars, trader, received) if pool is None else [pool.as_read]:
+        for arrived in _arrivals(bars, trader, received) if panel is None else [panel.as_read]:
             for batch in trader.take(arrived):
                 if on_batch is not None:
                     on_batch(batch)
@@ -110,21 +110,21 @@ def _written_if_refused(trader: Trader | PortfolioTrader, out: Path | None, said
         raise
 
 
-def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> Pool:
+def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> Panel:
     """A file to replay is read as for a backtest. Only a new registry needs it to hold the warm-up."""
-    pool = Pool.read(bars, settings)
-    simulation = Simulation.build(pool, settings.market(), policy.layout if policy else None)
+    panel = Panel.read(bars, settings)
+    simulation = Simulation.build(panel, settings.market(), policy.layout if policy else None)
     if policy is not None:
-        note_default_fee(pool, settings)
-        warn_of_misuse(policy, pool, simulation.require(Period.of(settings)))
-    return pool
+        note_default_fee(panel, settings)
+        warn_of_misuse(policy, panel, simulation.require(Period.of(settings)))
+    return panel
 
 
 def _warn_once_of_misuse(policy: Policy, batch: Decided, faults: Faults) -> None:
     said: list[str] = []
     with noting(said, repeat=False):
         if traded := batch.traded():
-            warn_of_misuse(policy, batch.pool, traded)
+            warn_of_misuse(policy, batch.panel, traded)
     for message in said:
         faults.tell(message, topic=message)
 
@@ -132,8 +132,8 @@ def _warn_once_of_misuse(policy: Policy, batch: Decided, faults: Faults) -> None
 def _warn_once_of_missing_features(batch: Decided, trader: Intake) -> None:
     rows = np.array([row for rows in batch.traded().values() for row in rows], int)
     for name in trader.history.user_features:
-        if len(missing := rows[~np.isfinite(batch.pool.column(name)[rows])]):
-            where = batch.pool.describe_row(missing[0])
+        if len(missing := rows[~np.isfinite(batch.panel.column(name)[rows])]):
+            where = batch.panel.describe_row(missing[0])
             trader.faults.tell(f"{name} is missing, first in {where}; such a bar takes the last value before it.", name)
 
 

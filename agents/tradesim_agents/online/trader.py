@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.tables import record_type
+from tradesim.engine.types import record_type
 from tradesim.errors import notify
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.periods import Period
@@ -18,8 +18,8 @@ from tradesim_agents.online.book import kernel
 from tradesim_agents.online.book.batch import BarBatch, simulate
 from tradesim_agents.online.book.records import Limits, Role
 from tradesim_agents.online.book.state import LoopState
+from tradesim_agents.online.deployment.schedule import Schedule
 from tradesim_agents.online.intake import Intake
-from tradesim_agents.online.rollout.schedule import Schedule
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store import corrections, journal
 from tradesim_agents.online.store.registry import Corrupt, Registry

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tradesim import storage
-from tradesim.engine.tables import LATER_FIELDS, LEDGER_FIELDS
+from tradesim.engine.types import LATER_FIELDS, LEDGER_FIELDS
 from tradesim.errors import InputError
 from tradesim.policies.policy import Policy
-from tradesim_agents.training.keeper import Best
+from tradesim_agents.training.selection import Best
 from tradesim_agents.training.trainer import Trainer
 
 FORMAT_VERSION = 1

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tradesim.backtesting.metrics import RUIN
 from tradesim.errors import notify
-from tradesim.evaluation.metrics import RUIN
-from tradesim_agents.control.settings import USUAL_ROLLOUT_STEPS
+from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 
 if TYPE_CHECKING:  # they load numba
-    from tradesim_agents.learners.forecast.fitted import Fitted
-    from tradesim_agents.training.keeper import Best
+    from tradesim_agents.forecast.fitted import Fitted
+    from tradesim_agents.training.selection import Best
 
 FEW_UPDATES = 20  # of the usual length
 KEPT = 1 / 3  # of its return a bar in training, below which a policy's test shows overfitting
@@ -82,8 +82,8 @@ def up_to_date(result: dict[str, Any]) -> dict[str, Any]:
 
 def brevity(log: list[dict[str, Any]]) -> str:
     """What to add when a run found nothing, so that a short one is not taken for proof that there is no edge."""
-    updates, length = log[-1]["update"], min(log[0].get("rollout_steps") or math.inf, USUAL_ROLLOUT_STEPS)
-    if updates * length >= FEW_UPDATES * USUAL_ROLLOUT_STEPS or not log[-1]["step"] or "stalled" in log[-1]:
+    updates, length = log[-1]["update"], min(log[0].get("rollout_steps") or math.inf, DEFAULT_ROLLOUT_STEPS)
+    if updates * length >= FEW_UPDATES * DEFAULT_ROLLOUT_STEPS or not log[-1]["step"] or "stalled" in log[-1]:
         return ""
     count = f"{updates} update{'s' * (updates != 1)}"
     return f" Training ended after only {count}, which may be too few to learn: raise steps, or lower num_envs."

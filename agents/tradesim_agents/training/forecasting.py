@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from tradesim.backtesting.scoring import judge
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import Notice
-from tradesim.evaluation.scoring import judge
 from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES
 from tradesim.market.periods import Period
 from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
-from tradesim_agents.learners.forecast.fitted import Fitted
+from tradesim_agents.forecast.fitted import Fitted
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LearnerSettings
 
@@ -39,8 +39,8 @@ def with_forecast(
     if stored is not None:
         return _showing(problem, Fitted.load(stored, problem.simulation.observation_size))
 
-    from tradesim_agents.learners.forecast.choice import fit  # scikit-learn takes a second to load
-    from tradesim_agents.learners.forecast.portfolio import fit_portfolio
+    from tradesim_agents.forecast.choice import fit  # scikit-learn takes a second to load
+    from tradesim_agents.forecast.portfolio import fit_portfolio
 
     fitting = fit_portfolio if settings.portfolio else fit
     fitted = fitting(
@@ -73,4 +73,4 @@ def with_trends(problem: Problem, settings: LearnerSettings) -> Simulation:
     compared = (f"{prefix}return_256" for prefix in (RELATIVE, RANK) if layout.portfolio)
     layout = replace(layout, names=(*layout.names, *TREND_FEATURES, *compared), scaling=None)
     with warnings.catch_warnings(action="ignore", category=Notice):  # they have been given
-        return Simulation.build(simulation.pool, simulation.settings, layout).scaled_on(problem.train)
+        return Simulation.build(simulation.panel, simulation.settings, layout).scaled_on(problem.train)

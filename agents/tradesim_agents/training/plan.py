@@ -14,13 +14,13 @@ import numpy as np
 
 import tradesim
 from tradesim import runs
+from tradesim.backtesting.accounts import episode_over
+from tradesim.backtesting.notices import warn_of_trouble
+from tradesim.backtesting.portfolio.baselines import Allocation
 from tradesim.config import read_toml
 from tradesim.errors import InputError, notify
-from tradesim.evaluation.accounts import episode_over
-from tradesim.evaluation.portfolio.baselines import Allocation
-from tradesim.evaluation.trouble import warn_of_trouble
+from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool, Source
 from tradesim.market.reading import origin
 from tradesim.market.splits import Splits
 from tradesim.policies.actor import Targets
@@ -63,14 +63,14 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
 def new(bars: Source, given: dict[str, Any]) -> Plan:
     settings, parent = inherit(given)
     check_unused(settings)
-    pool = Pool.read(bars, settings)
-    problem, splits = _problem(pool, settings, parent, None)
+    panel = Panel.read(bars, settings)
+    problem, splits = _problem(panel, settings, parent, None)
     libraries = ("numpy", "numba", "pandas", "gymnasium", "torch")
     manifest = {
         "status": "training",
         "algo": settings.algo,
         "seed": settings.seed,
-        "data": {"source": origin(bars), "sha256": pool.digest, "rows": len(pool), "symbols": pool.symbols},
+        "data": {"source": origin(bars), "sha256": panel.digest, "rows": len(panel), "symbols": panel.symbols},
         "splits": splits.plain(),
         "versions": {"tradesim": tradesim.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in libraries},
@@ -109,19 +109,19 @@ def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
         raise InputError(f"{folder} was trained on a DataFrame. Give the same bars again to resume it.")
     try:
         wanted = source if bars is None and source != "sample" else bars
-        pool = Pool.reread(wanted, settings, digest, str(manifest["versions"]["tradesim"]))
+        panel = Panel.reread(wanted, settings, digest, str(manifest["versions"]["tradesim"]))
     except InputError as error:
         raise InputError(f"{error} If the run's bars have moved, give their new path with --resume.") from None
-    if pool.digest != digest:
+    if panel.digest != digest:
         raise InputError(f"These are not the bars that {folder} was started on ({source}). Resume with the same bars.")
     parent = load_policy(folder / runs.PARENT) if settings.init_from else None
-    return Plan(settings, *_problem(pool, settings, parent, splits.shown_in(pool.zone)), manifest)
+    return Plan(settings, *_problem(panel, settings, parent, splits.shown_in(panel.zone)), manifest)
 
 
 def _problem(
-    pool: Pool, settings: TrainSettings, parent: Policy | None, splits: Splits | None
+    panel: Panel, settings: TrainSettings, parent: Policy | None, splits: Splits | None
 ) -> tuple[Problem, Splits]:
-    simulation = observed(pool, settings, parent)
+    simulation = observed(panel, settings, parent)
     splits = splits or divide(simulation, settings)
     note_doubts(simulation, settings)
     for name in ("validation", "test"):
@@ -132,7 +132,7 @@ def _problem(
     if settings.portfolio and usable:
         first_orders = [episode_over(simulation, 0, simulation.slots(usable)[-2:]).run(Allocation("equal-weight"))]
     else:
-        largest = Targets(np.broadcast_to(max(settings.positions, key=abs), len(pool)))
+        largest = Targets(np.broadcast_to(max(settings.positions, key=abs), len(panel)))
         first_orders = [episode_over(simulation, symbol, rows[:2]).run(largest) for symbol, rows in usable.items()]
     for order in first_orders:
         warn_of_trouble([order])

@@ -5,17 +5,17 @@ import numpy as np
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
-from tradesim.evaluation.leaks import note_leaks
 from tradesim.market.features import note_unobserved
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period, parse_time
-from tradesim.market.pool import Pool
 from tradesim.market.splits import Splits, split, split_at
 from tradesim.policies.policy import Policy
 from tradesim.usercode import Code
+from tradesim.validation.leaks import note_leaks
 from tradesim_agents.training.settings import TrainSettings
 
 
-def observed(pool: Pool, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
+def observed(panel: Panel, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
     if settings.reward_fn and not settings.own_reward:
         raise InputError(
             f"This was trained with reward_fn = {settings.reward_fn}, and code is never stored. Give it again, with "
@@ -26,22 +26,22 @@ def observed(pool: Pool, settings: TrainSettings, parent: Policy | None = None) 
             f"This was trained with network = {settings.network}, and code is never stored. Give it again."
         )
     if parent is None:
-        return Simulation.observed(pool, settings.market())
+        return Simulation.observed(panel, settings.market())
     if parent.layout.scaling is None:
         raise InputError("Training cannot go on from an ONNX file. Give init_from the run that it was exported from.")
     parent.check_fits(settings)
     if parent.learner_state and parent.algo != settings.algo:
         raise InputError(f"The init_from policy is {parent.algo}, so algo cannot be {settings.algo}.")
-    return Simulation.build(pool, settings.market(), parent.layout)
+    return Simulation.build(panel, settings.market(), parent.layout)
 
 
 def note_doubts(simulation: Simulation, settings: TrainSettings) -> None:
     """What the user should hear about these bars before time is spent on them."""
     usable = simulation.require(Period.of(settings), quiet=True)
-    note_default_fee(simulation.pool, settings)
+    note_default_fee(simulation.panel, settings)
     simulation.note_halts(usable)
     if settings.features is None and not settings.init_from:
-        note_unobserved(simulation.pool)
+        note_unobserved(simulation.panel)
     note_leaks(simulation, usable)
 
 
@@ -50,13 +50,13 @@ def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarra
     usable = simulation.require(Period.of(settings), quiet=True)
     if settings.portfolio:
         slots = simulation.slots(usable)
-        return simulation.pool.calendar.times[slots.start : slots.stop]
-    times = [simulation.pool.times[rows.start : rows.stop] for rows in usable.values()]
+        return simulation.panel.calendar.times[slots.start : slots.stop]
+    times = [simulation.panel.times[rows.start : rows.stop] for rows in usable.values()]
     return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
 
 
 def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
-    times, given, zone = tradable_times(simulation, settings), settings.split, simulation.pool.zone
+    times, given, zone = tradable_times(simulation, settings), settings.split, simulation.panel.zone
     if not (given.validation_start or given.test_start):
         return split(times, given.validation, given.test, given.gap_bars).shown_in(zone)
 
@@ -73,7 +73,7 @@ def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
 
 def final_periods(simulation: Simulation, settings: TrainSettings, splits: Splits) -> tuple[Period, Period, Period]:
     """Of the fit on all bars: training, a validation period as long as before that ends with them, and the whole."""
-    times, zone = tradable_times(simulation, settings), simulation.pool.zone
+    times, zone = tradable_times(simulation, settings), simulation.panel.zone
     held = np.count_nonzero((splits.validation.start <= times) & (times <= splits.validation.end))
     edges = (0, -held - settings.split.gap_bars - 1), (-held, -1), (0, -1)
     train, validation, whole = (Period(int(times[first]), int(times[last]), zone) for first, last in edges)

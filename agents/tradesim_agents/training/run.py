@@ -11,23 +11,23 @@ from typing import Any, Unpack
 import pandas as pd
 
 from tradesim import runs
+from tradesim.backtesting.scoring import PIECE_BARS, judge
 from tradesim.config import merge, taking
 from tradesim.errors import InputError, notify, noting
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of, source_name
 from tradesim.evaluation.result import write_result
-from tradesim.evaluation.scoring import PIECE_BARS, judge
 from tradesim.evaluation.stored import stored_equity
-from tradesim.evaluation.verdict import describe_buy_and_hold
 from tradesim.files import write_bytes
-from tradesim.market.pool import Source
+from tradesim.market.panel import Source
 from tradesim.policies.loading import load_policy
 from tradesim.policies.policy import Policy
 from tradesim.report import write_report
 from tradesim.report.summary import summary_html
 from tradesim.report.tables import figure
 from tradesim.usercode import Code
+from tradesim.validation.verdict import describe_buy_and_hold
 from tradesim_agents import signals
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.keywords import TrainKeywords
@@ -282,7 +282,7 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
 def _fit_to_all_bars(folder: Path, chosen: plan.Plan, tested: Trainer, received: list[int], on_fit: OnFit) -> None:
     settings, parent = tested.settings, chosen.problem.parent
     with noting([], repeat=False):  # they have been given
-        simulation = observed(chosen.problem.simulation.pool, settings, parent)
+        simulation = observed(chosen.problem.simulation.panel, settings, parent)
         train, validation, whole = final_periods(simulation, settings, chosen.splits)
         problem = Problem.of(simulation, train, validation, parent)
     trainer = Trainer(with_forecast(problem, settings), settings)

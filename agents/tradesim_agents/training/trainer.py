@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tradesim import threads
+from tradesim.compiler import threads
 from tradesim.engine import devices
 from tradesim.envs.tensors import Tensors
 from tradesim.errors import InputError
@@ -19,8 +19,8 @@ from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.ranks import Ranks
 from tradesim_agents.training.forecasting import with_forecast
-from tradesim_agents.training.keeper import Best, Keeper
 from tradesim_agents.training.modes import torch_defaults
+from tradesim_agents.training.selection import Best, Keeper
 from tradesim_agents.training.settings import TrainSettings
 
 ALONE = Ranks()
@@ -33,7 +33,7 @@ class Diverged(InputError):
 
 
 def choose_device(settings: TrainSettings, problem: Problem) -> devices.Choice:
-    return devices.choose(settings.device, True, settings.legs_wanted(len(problem.simulation.pool.symbols)))
+    return devices.choose(settings.device, True, settings.legs_wanted(len(problem.simulation.panel.symbols)))
 
 
 class Trainer:
@@ -42,7 +42,7 @@ class Trainer:
         self.problem, self.ranks = problem, ranks
         horizon = problem.fitted.horizon if problem.fitted else 1
         simulation, legs = problem.simulation, math.prod(problem.simulation.symbols_shape)
-        horizon = max(horizon, 2 * settings.rebalance_bars(simulation.pool.bar_ns))
+        horizon = max(horizon, 2 * settings.rebalance_bars(simulation.panel.bar_ns))
         self.settings = settings.resolved(
             self.device, simulation.observation_size, ranks.size, horizon, legs, bool(problem.parent)
         )

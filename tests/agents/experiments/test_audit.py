@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import tradesim
-from tests.bars import from_closes, several
+from tests.support.bars import from_closes, several
 from tradesim import Notice
 from tradesim.engine.settings import MarketSettings
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.audit import audit
@@ -54,7 +54,7 @@ def test_symbols_that_move_together_count_for_fewer_bars(correlation, worth):
     common, *own = np.random.default_rng(0).normal(0, 0.01, (11, 2000))
     moves = np.sqrt(correlation) * common + np.sqrt(1 - correlation) * np.array(own)
     bars = several(**{f"S{at}": from_closes(100 * np.exp(each.cumsum())) for at, each in enumerate(moves)})
-    assert independent_bars(Pool(tradesim.load_bars(bars)), Period()) == pytest.approx(2000 * worth, rel=0.08)
+    assert independent_bars(Panel(tradesim.load_bars(bars)), Period()) == pytest.approx(2000 * worth, rel=0.08)
 
 
 def test_too_few_bars_to_find_an_edge_in_fail_the_signal_check():

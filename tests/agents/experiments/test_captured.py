@@ -19,12 +19,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import tradesim_agents
-from tests.agents.experiments.small import InProcess, stamps
+from tests.support.experiments import InProcess, stamps
 from tradesim import InputError
 from tradesim.errors import suggest
 from tradesim.market.synthetic import planted_signal
+from tradesim_agents.experiments.custom.captured import captured_by, captured_by_network
 from tradesim_agents.experiments.experiment import Experiment
-from tradesim_agents.experiments.own.captured import captured_by, captured_by_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS, ROWS = planted_signal(1500, 0.3, seed=0), np.arange(100.0).reshape(50, 2)
@@ -120,7 +120,7 @@ def following(side):
 
 @pytest.fixture
 def walk(tmp_path, monkeypatch):
-    monkeypatch.setattr(Experiment, "_connect", lambda self: InProcess(self.simulation.pool.frame))
+    monkeypatch.setattr(Experiment, "_connect", lambda self: InProcess(self.simulation.panel.frame))
     return partial(tradesim_agents.walk_forward, BARS, out=tmp_path, folds=2, seeds=1, features=["feature_signal"])
 
 

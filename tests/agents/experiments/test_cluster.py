@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.agents.experiments.small import carry_out, policies, written
+from tests.support.experiments import carry_out, policies, written
 from tradesim import InputError, Notice
 from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents import walk_forward

@@ -12,11 +12,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import tradesim
 import tradesim_agents
-from tests import commands
-from tests.agents.experiments.small import InProcess
-from tests.bars import several
+from tests.support import commands
+from tests.support.bars import several
+from tests.support.experiments import InProcess
 from tradesim import InputError, Notice
-from tradesim.evaluation.contest import compare
+from tradesim.evaluation.compare_runs import compare
 from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents.experiments.experiment import Experiment
 
@@ -29,7 +29,7 @@ ONE = {"features": ["feature_signal"]}
 def here(monkeypatch):
     """Without worker processes."""
     monkeypatch.setattr(InProcess, "close", lambda self: None, raising=False)
-    monkeypatch.setattr(Experiment, "_connect", lambda self: InProcess(self.simulation.pool.frame))
+    monkeypatch.setattr(Experiment, "_connect", lambda self: InProcess(self.simulation.panel.frame))
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_a_fold_holds_no_test_bar(here, walk):
             times = getattr(fold, part)["timestamp"]
             assert [time.isoformat() for time in times.iloc[[0, -1]]] == [about[part]["start"], about[part]["end"]]
             simulation = fold.make_vec(2, part).batch.simulation
-            assert simulation.pool.times.max() == times.iloc[-1].value
+            assert simulation.panel.times.max() == times.iloc[-1].value
         assert fold._bars["timestamp"].max() < pd.Timestamp(about["test"]["start"])
 
 

@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.agents.experiments.small import carry_out, policies, stamps, written
-from tests.commands import tradesim
+from tests.support.commands import tradesim
+from tests.support.experiments import carry_out, policies, stamps, written
 from tradesim import InputError, backtest
 from tradesim.config import read_toml
-from tradesim.evaluation import statistics
 from tradesim.market.synthetic import planted_signal
+from tradesim.validation import statistics
 from tradesim_agents import signals
 from tradesim_agents.experiments.search import propose
 from tradesim_agents.experiments.settings import SweepSettings

@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.agents.experiments.small import QUICK, carry_out, policies, stamps, written
-from tests.bars import WARM_UP, bars_of, random_bars, random_policy, several
-from tests.commands import result_of
+from tests.support.bars import WARM_UP, bars_of, random_bars, random_policy, several
+from tests.support.commands import result_of
+from tests.support.experiments import QUICK, carry_out, policies, stamps, written
 from tradesim import InputError, Notice, backtest, load_bars, runs
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation import load_policy
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.models import Perceptron
 from tradesim_agents import signals
@@ -42,14 +42,14 @@ def finished(bars, tmp_path_factory):
 
 def simulated(bars, **given):
     settings = WalkForwardSettings.parse(given)
-    return Simulation.observed(Pool(load_bars(bars)), settings), settings
+    return Simulation.observed(Panel(load_bars(bars)), settings), settings
 
 
 @pytest.mark.parametrize(("rolling", "starts"), [(False, [0, 0, 0]), (True, [0, 33, 66])])
 def test_folds_by_hand(rolling, starts):
     given = {"folds": 3, "rolling": rolling, "split.gap_bars": 5}
     simulation, settings = simulated(random_bars(WARM_UP + 210), **given)
-    times = simulation.pool.times[WARM_UP:]
+    times = simulation.panel.times[WARM_UP:]
     folds = [[times.searchsorted([p.start, p.end]).tolist() for p in fold] for fold in plan_folds(simulation, settings)]
     assert folds == [
         [[starts[0], 79], [85, 104], [110, 142]],
@@ -66,10 +66,12 @@ def test_a_seam_costs_what_the_change_of_position_costs():
         policy = random_policy(bars, hold_bias=0, positions=(-10, 0, 10))
         return replace(policy, model=Perceptron([(np.zeros((3, simulation.observation_size)), np.eye(3)[action])]))
 
-    times = simulation.pool.times[WARM_UP:]
+    times = simulation.panel.times[WARM_UP:]
     turns = [(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]
     [result] = join(
-        lambda policy: Simulation.build(simulation.pool, simulation.settings, policy.layout), simulation.usable(), turns
+        lambda policy: Simulation.build(simulation.panel, simulation.settings, policy.layout),
+        simulation.usable(),
+        turns,
     ).policy.results
     # Long, still long at no cost, then one reversal at the open after the third fold's first close.
     assert (10_000 - result.equity).tolist() == pytest.approx([0, 1, 1, 1, 1, 1, 1, 3, 3])
@@ -78,10 +80,12 @@ def test_a_seam_costs_what_the_change_of_position_costs():
 def test_one_policy_through_every_fold_is_its_backtest_whenever_symbols_come_and_go():
     bars = several(early=random_bars(200), late=random_bars(200, 1, start="2020-01-05"), whole=random_bars(300, 2))
     policy, (simulation, _) = random_policy(bars, stop_loss=0.01), simulated(bars, stop_loss=0.01)
-    times = np.unique(simulation.pool.times)[WARM_UP:]
+    times = np.unique(simulation.panel.times)[WARM_UP:]
     turns = [(Period(part[0], part[-1]), [policy]) for part in np.array_split(times, 5)]
     [result] = join(
-        lambda policy: Simulation.build(simulation.pool, simulation.settings, policy.layout), simulation.usable(), turns
+        lambda policy: Simulation.build(simulation.panel, simulation.settings, policy.layout),
+        simulation.usable(),
+        turns,
     ).policy.results
     alone = backtest(bars, policy)
     assert len(result.fills) > 100
@@ -140,7 +144,7 @@ def test_a_signal_stops_it_and_it_goes_on_from_there(bars, finished, tmp_path, n
 def test_after_kill_9_no_worker_is_left_and_the_same_command_finishes(bars, finished, tmp_path):
     script = f"""if True:
         import os, pathlib
-        from tests.agents.experiments.small import carry_out
+        from tests.support.experiments import carry_out
         die = lambda done, *_: done == 2 and os.kill(os.getpid(), 9)
         carry_out("walk-forward", {str(bars)!r}, pathlib.Path({str(tmp_path)!r}), die, folds=2, workers=1)
     """

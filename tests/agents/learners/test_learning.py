@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
+from tradesim.backtesting.scoring import judge
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.scoring import judge
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments.yardstick import best_band_bps
+from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.learners.distributions import Draws
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.diagnosis import reward_rose_as_equity_fell
@@ -23,14 +23,14 @@ def likeliest(actor, x):
 
 def problem(bars, parent=None, **given):
     settings = TrainSettings.parse({"device": "cpu", "validations": 4, "forecast.mode": "off"}, given)
-    simulation = observed(Pool(bars), settings, parent)
+    simulation = observed(Panel(bars), settings, parent)
     splits = divide(simulation, settings)
     return Problem.of(simulation, splits.train, splits.validation, parent), settings
 
 
 def on_fresh_bars(policy, strength):
-    pool = Pool(planted_signal(50_000, strength, seed=99))
-    return judge(policy, Simulation.build(pool, policy.settings, policy.layout), Period()), pool
+    panel = Panel(planted_signal(50_000, strength, seed=99))
+    return judge(policy, Simulation.build(panel, policy.settings, policy.layout), Period()), panel
 
 
 @pytest.mark.parametrize(
@@ -46,16 +46,16 @@ def on_fresh_bars(policy, strength):
 )
 def test_each_agent_learns_a_planted_signal(given):
     best, _ = fit(*problem(planted_signal(100_000, 0.15, seed=1), **given))
-    result, pool = on_fresh_bars(best.policy, 0.15)
-    assert result["return_bps"] > 0.7 * best_band_bps(pool, best.policy.settings, [0.2, 0.3, 0.4])
+    result, panel = on_fresh_bars(best.policy, 0.15)
+    assert result["return_bps"] > 0.7 * best_band_bps(panel, best.policy.settings, [0.2, 0.3, 0.4])
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_a_position_that_is_a_sliver_of_the_cash_is_learned_too(algo):
     given = {"algo": algo, "steps": 120_000, "sizing": "units", "cash": 1e8}
     best, _ = fit(*problem(planted_signal(20_000, 0.3, seed=1), **given))
-    result, pool = on_fresh_bars(best.policy, 0.3)
-    assert result["return_bps"] > 0.7 * best_band_bps(pool, best.policy.settings, [0.2])
+    result, panel = on_fresh_bars(best.policy, 0.3)
+    assert result["return_bps"] > 0.7 * best_band_bps(panel, best.policy.settings, [0.2])
 
 
 def test_pure_v6_earns_reward_on_noise_while_losing_money_and_the_run_notices():

@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim_agents.learners.fused.columns import column
 from tradesim_agents.learners.networks import Mlp
 

@@ -66,7 +66,7 @@ mlp, generator = network((19, 64, 64, 3))
 x, found = torch.randn(5000, 19, generator=generator), []
 for count in (1, 4, 3, 2):
     torch.set_num_threads(count)
-    with tradesim.threads.limited(count):
+    with tradesim.compiler.threads.limited(count):
         found.append(torch.cat([part.flatten() for part in with_gradient(mlp, x)]))
 print(len(torch.stack(found).unique(dim=0)))
 """

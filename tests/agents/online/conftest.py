@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from tests.agents.online.paper import band_policy
+from tests.support.paper import band_policy
 from tradesim.errors import Notice
 
 

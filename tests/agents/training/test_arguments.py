@@ -5,8 +5,8 @@ import pytest
 import tomli_w
 
 import tradesim_agents
-from tests import commands
-from tests.agents.experiments.small import carry_out, written
+from tests.support import commands
+from tests.support.experiments import carry_out, written
 from tradesim import InputError
 from tradesim.errors import noting
 from tradesim.evaluation.result import check_not_a_run

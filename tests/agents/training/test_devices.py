@@ -12,9 +12,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests import commands
+from tests.support import commands
 from tradesim import runs, storage
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.learners.fused import passes
 from tradesim_agents.learners.problem import Problem
@@ -46,7 +46,7 @@ def trainer_on(device, **given):
     settings = TrainSettings.parse(
         {"device": device, "num_envs": 32, "rollout.fixed_steps": 256, "validations": 1}, given
     )
-    simulation = observed(Pool(planted_signal(600, 0.5, seed=0)), settings)
+    simulation = observed(Panel(planted_signal(600, 0.5, seed=0)), settings)
     splits = divide(simulation, settings)
     problem = with_forecast(Problem.of(simulation, splits.train, splits.validation), settings)
     assert (problem.forecast is None) == (settings.forecast.mode == "off")
@@ -72,7 +72,7 @@ def count_in_simulator(given):
         return mock.patch.object(owner, name, call)
 
     with (
-        mock.patch.object(passes, "MOST_CELLS", 0),  # as on a GPU, though the simulator's tensors are the host's
+        mock.patch.object(passes, "MAX_CELLS", 0),  # as on a GPU, though the simulator's tensors are the host's
         counted(TorchCuda, "simulate"), counted(TorchCuda, "get"), counted(TorchCuda, "write"),
         counted(TorchCuda, "put"), counted(TorchCuda, "wait"),
         counted(torch.Tensor, "tolist"), counted(torch.Tensor, "numpy"), Waits() as waits,

@@ -7,16 +7,16 @@ import warnings
 
 import pytest
 
-from tests.agents.experiments.small import carry_out, written
-from tests.bars import bars_of
-from tests.commands import result_of, tradesim
+from tests.support.bars import bars_of
+from tests.support.commands import result_of, tradesim
+from tests.support.experiments import carry_out, written
 from tradesim import InputError, backtest, runs
+from tradesim.backtesting.baselines import Baseline
+from tradesim.backtesting.scoring import judge
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.evaluation.baselines import Baseline
-from tradesim.evaluation.scoring import judge
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.pool import Pool
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
 from tradesim_agents.training.settings import TrainSettings
@@ -105,8 +105,8 @@ def test_a_stored_edge_from_before_the_checks_is_not_repeated(tmp_path):
 
 
 def test_validation_counts_financing_among_the_costs():
-    pool = Pool(bars_of(100, 100, 100, funding_rate=0.001, symbol="a").astype({"symbol": "category"}))
-    simulation = Simulation.build(pool, MarketSettings(fee_bps=0), None)
+    panel = Panel(bars_of(100, 100, 100, funding_rate=0.001, symbol="a").astype({"symbol": "category"}))
+    simulation = Simulation.build(panel, MarketSettings(fee_bps=0), None)
     assert judge(Baseline("buy-and-hold"), simulation, Period())["cost_bps"] == pytest.approx(10, rel=1e-3)
 
 

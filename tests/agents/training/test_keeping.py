@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import tradesim
-from tests.commands import tradesim as command
+from tests.support.commands import tradesim as command
 from tradesim import InputError, Notice, runs
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
-from tradesim_agents.training.keeper import Keeper
+from tradesim_agents.training.selection import Keeper
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 SIGNAL, NOISE = planted_signal(3000, 0.3, seed=1), planted_signal(3000, 0, seed=1)

@@ -7,7 +7,7 @@ from tradesim import Notice, runs
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
 from tradesim_agents.experiments.experiment import OLD_DEFAULTS
-from tradesim_agents.training import keeper, plan
+from tradesim_agents.training import plan, selection
 from tradesim_agents.training.settings import TrainSettings, as_stored
 from tradesim_agents.training.trainer import fit
 
@@ -46,9 +46,9 @@ def test_patience_is_counted_from_the_last_better_checkpoint():
 
 
 def test_a_run_goes_on_while_its_return_rises_though_luck_is_not_yet_ruled_out(monkeypatch):
-    score, rises = keeper.score, iter(range(1000))
-    monkeypatch.setattr(keeper, "score", lambda replays: score(replays) | {"return_bps": min(next(rises), 12)})
-    monkeypatch.setattr(keeper.Challenge, "gain_bps", lambda *_: -1.0)
+    score, rises = selection.score, iter(range(1000))
+    monkeypatch.setattr(selection, "score", lambda replays: score(replays) | {"return_bps": min(next(rises), 12)})
+    monkeypatch.setattr(selection.Challenge, "gain_bps", lambda *_: -1.0)
     chosen = plan.new(NOISE, GIVEN | {"validations": 20})
     best, log = fit(chosen.problem, chosen.settings)
     last_rise = [line["step"] for line in log if "validation_return" in line][11]

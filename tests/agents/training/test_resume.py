@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tradesim
-from tests import commands
+from tests.support import commands
 from tradesim import InputError, runs, storage
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.bars import bars_of, random_bars, several
+from tests.support.bars import bars_of, random_bars, several
 from tradesim import InputError, Notice, backtest, load_bars
-from tradesim.market.pool import Pool
+from tradesim.market.panel import Panel
 from tradesim.market.settings import ReadSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
@@ -162,9 +162,9 @@ def test_a_rate_that_may_be_a_percentage_is_asked_about(name, settings):
 
 def test_work_that_began_on_bars_as_written_finds_them_again():
     bars = bars_of(*[100] * 50, every="h", funding_rate=1e-4)
-    digest = Pool(load_bars(bars, trust="funding")).digest
+    digest = Panel(load_bars(bars, trust="funding")).digest
     with pytest.warns(Notice, match="taken as written"):
-        assert Pool.reread(bars, ReadSettings(), digest, "0.2.0").digest == digest
+        assert Panel.reread(bars, ReadSettings(), digest, "0.2.0").digest == digest
     for release, stored in (("0.3.0", digest), ("0.2.0", "of other bars")):
         with pytest.raises(InputError, match="--funding-hours"):
-            Pool.reread(bars, ReadSettings(), stored, release)
+            Panel.reread(bars, ReadSettings(), stored, release)

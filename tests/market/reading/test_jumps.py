@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.bars import bars_of, random_bars, repriced, several
+from tests.support.bars import bars_of, random_bars, repriced, several
 from tradesim import InputError, Notice, backtest, load_bars
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")

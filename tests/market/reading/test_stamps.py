@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.bars import random_bars
+from tests.support.bars import random_bars
 from tradesim import InputError, backtest, load_bars
 from tradesim.cli.data import ConvertSettings
 from tradesim.market.reading import read_bars

@@ -10,7 +10,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tests.bars import bars_of, random_bars, repriced, several
+from tests.support.bars import bars_of, random_bars, repriced, several
 from tradesim import InputError, Notice, backtest, load_bars
 from tradesim.market.reading import files as bar_files
 

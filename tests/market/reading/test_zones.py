@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.bars import bars_of, random_bars, repriced, several
-from tests.commands import result_of, tradesim
+from tests.support.bars import bars_of, random_bars, repriced, several
+from tests.support.commands import result_of, tradesim
 from tradesim import InputError, Notice, backtest, load_bars
 from tradesim.market.resample import resample
 

@@ -2,7 +2,7 @@
 
 import math
 
-from tradesim.compiling import index, rule
+from tradesim.compiler.jit import index, rule
 from tradesim.engine.episodes import begin, check_reward, earn_nothing, flag, report
 from tradesim.engine.portfolio.ledger import load_account, open_ledger
 from tradesim.engine.portfolio.observation import observe_legs
@@ -10,7 +10,7 @@ from tradesim.engine.portfolio.step import Outcome, advancing
 from tradesim.engine.portfolio.weights import is_due
 from tradesim.engine.reward import leg_reward, ordinary_gain
 from tradesim.engine.step import Receipt
-from tradesim.engine.tables import (
+from tradesim.engine.types import (
     Array,
     Autoreset,
     Cursor,
@@ -25,7 +25,7 @@ from tradesim.engine.tables import (
     Variant,
 )
 
-MOST_TARGET = 1e100  # past this, a sum of weights could overflow
+MAX_TARGET = 1e100  # past this, a sum of weights could overflow
 
 
 @rule
@@ -73,7 +73,7 @@ def fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Arra
         return Fault.NEEDS_RESET if autoreset == Autoreset.DISABLED else Fault.NONE
     bad = False
     for symbol in range(actions.shape[1]):
-        bad |= math.fabs(actions[env, symbol]) > MOST_TARGET
+        bad |= math.fabs(actions[env, symbol]) > MAX_TARGET
     return Fault.BAD_ACTION if bad else Fault.NONE
 
 

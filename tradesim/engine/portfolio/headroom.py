@@ -7,7 +7,7 @@ neither gross weight nor cash. The purchases share what there is in proportion, 
 import math
 from typing import NamedTuple
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine import execution, orders
 from tradesim.engine.legs import Leg, Reason, is_locked, is_on, leg_of, rules_of, worth
 from tradesim.engine.orders import Deal
@@ -15,7 +15,7 @@ from tradesim.engine.portfolio.ledger import load_account
 from tradesim.engine.portfolio.opening import BACKED, Opening, may_stick, ordering, to_the_open, value_at, wanted
 from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.step import close_out, is_halted
-from tradesim.engine.tables import Array, Group, Market, Variant
+from tradesim.engine.types import Array, Group, Market, Variant
 
 MIN_SHARE = 0.01  # if there is headroom for less than this share of the purchases, they wait whole
 

@@ -2,10 +2,10 @@
 
 import math
 
-from tradesim.compiling import index, rule
+from tradesim.compiler.jit import index, rule
 from tradesim.engine.legs import flat
 from tradesim.engine.step import read_account, read_position
-from tradesim.engine.tables import LEG_FIELDS, Account, Array, Holding, Position
+from tradesim.engine.types import LEG_FIELDS, Account, Array, Holding, Position
 
 _ACCOUNT, _POSITION, _LEG = len(Account._fields), len(Position._fields), len(LEG_FIELDS)
 

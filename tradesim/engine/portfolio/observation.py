@@ -1,12 +1,12 @@
 """A portfolio is observed as a row for each symbol, in terms that do not depend on how many there are."""
 
-from tradesim.compiling import index, rule
+from tradesim.compiler.jit import index, rule
 from tradesim.engine.legs import worth
 from tradesim.engine.observation import Standing, observe
 from tradesim.engine.orders import leverage
 from tradesim.engine.portfolio.ledger import load_account, load_leg
 from tradesim.engine.portfolio.weights import equal_share
-from tradesim.engine.tables import Account, Array, Market, Position, Variant
+from tradesim.engine.types import Account, Array, Market, Position, Variant
 from tradesim.market.indicators import LIMIT, TINY
 
 

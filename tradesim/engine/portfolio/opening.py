@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
-from tradesim.compiling import index, rule
+from tradesim.compiler.jit import index, rule
 from tradesim.engine import execution, orders, step
 from tradesim.engine.events import overnight
 from tradesim.engine.legs import Leg, Reason, has_event, is_on, leg_of, rules_of, worth
 from tradesim.engine.portfolio.ledger import load_account, load_leg
 from tradesim.engine.portfolio.weights import ROUNDING, fitting, limited, weight_of_target
-from tradesim.engine.tables import Array, Event, Group, Market, Variant
+from tradesim.engine.types import Array, Event, Group, Market, Variant
 
 BACKED = 1e200  # as a leg's backing, it leaves the leg no margin call of its own
 

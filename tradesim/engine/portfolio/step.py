@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine import step
 from tradesim.engine.exits import past_limit
 from tradesim.engine.legs import Leg, Reason, aged, holding, is_on, leg_of, rules_of, worth
@@ -17,7 +17,7 @@ from tradesim.engine.portfolio.ledger import load_account, load_leg, store_accou
 from tradesim.engine.portfolio.opening import BACKED, Opening, call_at, ordering, survey, to_the_open, value_at, wanted
 from tradesim.engine.reward import V6_BOUND, Flows, Step, at_close, ended_segments, flows_of, note_terms, squash
 from tradesim.engine.step import Receipt, cannot_exit, close_out, is_halted, restarted
-from tradesim.engine.tables import Array, Group, Holding, Market, Variant
+from tradesim.engine.types import Array, Group, Holding, Market, Variant
 
 
 class Outcome(NamedTuple):

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.compiling import rule
+from tradesim.compiler.jit import rule
 from tradesim.engine import orders
-from tradesim.engine.tables import Market, Rules, Variant
+from tradesim.engine.types import Market, Rules, Variant
 
 ROUNDING = 1e-12  # of a weight: a difference this small is no order, and pays no fixed fee
 

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast
 from tradesim.policies.models import Banded
+from tradesim_agents.learners.control_variate import share_left
 from tradesim_agents.learners.direct.ledger import keep_books, within_limits
 from tradesim_agents.learners.direct.windows import Sampler, Windows
 from tradesim_agents.learners.learner import Arrays, Setup
-from tradesim_agents.learners.luck import share_left
 from tradesim_agents.learners.networks import Mlp, to_numpy, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, inherit, restore_generator
 
-USUAL_SIZE = 0.6  # of one symbol's position, beside its largest; in a portfolio it is one equal share
+DEFAULT_SIZE = 0.6  # of one symbol's position, beside its largest; in a portfolio it is one equal share
 FIRST_WIDTH = 0.1  # of the band, beside that size, without a forecast: inside it there is no gradient
 BAND_PACE = 10.0  # the band's width moves this much faster than a weight
-FEWEST_WINDOWS, BARS_A_YEAR = 8, 256
+MIN_WINDOWS, BARS_A_YEAR = 8, 256
 
 
 class Aims(nn.Module):
@@ -32,7 +32,7 @@ class Aims(nn.Module):
         self, layout: Layout, hidden: tuple[int, ...], forecast: Forecast | None, generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.size = 1.0 if layout.portfolio else USUAL_SIZE
+        self.size = 1.0 if layout.portfolio else DEFAULT_SIZE
         self.sees = np.tile([name not in layout.account for name in layout.observed], 1 + layout.portfolio)
         self.net = Mlp((int(self.sees.sum()), *hidden, 1), 0.0 if forecast else 0.3, generator)
         self.lean, self.first_width = float(bool(forecast)), self.size * (forecast.band if forecast else FIRST_WIDTH)
@@ -69,10 +69,10 @@ class Direct:
         self.tensors = self.optimiser.tensors() | {"gain": self.aims.gain}
         if problem.parent and problem.parent.learner_state:
             inherit(self.optimiser.weights, problem.parent.learner_state["weights"])
-        bars = min(max(32, 4 * self.settings.rebalance_bars(simulation.pool.bar_ns)), 256)
+        bars = min(max(32, 4 * self.settings.rebalance_bars(simulation.panel.bar_ns)), 256)
         self.sampler = Sampler(problem, self.config.bars or bars, self.generator)
-        self.window_steps = self.sampler.steps * len(simulation.pool.symbols) * self.ranks.size
-        self.windows = max(self.settings.steps // (self.config.updates * self.window_steps), FEWEST_WINDOWS)
+        self.window_steps = self.sampler.steps * len(simulation.panel.symbols) * self.ranks.size
+        self.windows = max(self.settings.steps // (self.config.updates * self.window_steps), MIN_WINDOWS)
         # As far as it learns from raw returns, it pays more: their noise is fast, and so is dear to follow.
         self.surcharge = (self.config.cost_multiple - 1) * share_left(problem)
         least, most = simulation.market.rules[["least_weight", "most_weight"]][0].tolist()

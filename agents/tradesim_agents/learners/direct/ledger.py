@@ -16,13 +16,13 @@ from torch import Tensor
 from tradesim.engine.portfolio.headroom import MIN_SHARE
 from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import Event, Group
+from tradesim.engine.types import Event, Group
 
 OF_ORDERS = ("buying", "selling", "impact", "trades")
 
 
 class Bars(NamedTuple):
-    """What a value earns and pays in a bar: for each of the pool's rows, or (steps, windows, symbols)."""
+    """What a value earns and pays in a bar: for each of the panel's rows, or (steps, windows, symbols)."""
 
     gap: Tensor  # from the last close to the open
     move: Tensor  # from there to the close
@@ -41,7 +41,7 @@ class Bars(NamedTuple):
 
     @classmethod
     def of(cls, simulation: Simulation, device: str, dtype: torch.dtype = torch.float32) -> Self:
-        market, counts = simulation.market, np.diff(simulation.pool.bounds)
+        market, counts = simulation.market, np.diff(simulation.panel.bounds)
 
         def rule(name: str) -> np.ndarray:
             return market.rules[name].repeat(counts)
@@ -50,7 +50,7 @@ class Bars(NamedTuple):
             return np.where(rule("groups") & Group.EXTRAS, market.extras[name], otherwise)
 
         open_, close, days = market.bars["open"], market.bars["close"], extra("days", 0)
-        real, unit, events = open_ / simulation.pool.factors, open_ * rule("multiplier"), extra("events", 0)
+        real, unit, events = open_ / simulation.panel.factors, open_ * rule("multiplier"), extra("events", 0)
         with np.errstate(all="ignore"):  # in rows that are never traded
             spread = extra("half_spread", rule("half_spread")) + rule("slippage") + rule("slippage_points") / real
             for_units = rule("fee_per_unit") / (real * rule("multiplier"))

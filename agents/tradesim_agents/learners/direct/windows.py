@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tradesim.engine.packing import bar_table
 from tradesim.engine.portfolio.weights import equal_share, is_due
+from tradesim_agents.learners.control_variate import surprises
 from tradesim_agents.learners.direct.ledger import Bars
-from tradesim_agents.learners.luck import surprises
 from tradesim_agents.learners.problem import Problem
 
 
@@ -31,25 +31,25 @@ class Sampler:
 
     def __init__(self, problem: Problem, bars: int, generator: torch.Generator) -> None:
         simulation, self.generator = problem.simulation, generator
-        pool, market, self.settings = simulation.pool, simulation.market, simulation.settings
+        panel, market, self.settings = simulation.panel, simulation.market, simulation.settings
         self.rules, self.has_forecast = market.rules[0], market.forecast.size > 1
-        allowed = np.zeros(len(pool) + 1, bool)  # the last is for a row of −1
+        allowed = np.zeros(len(panel) + 1, bool)  # the last is for a row of −1
         for piece in problem.pieces:
             allowed[piece.start : piece.stop] = True
-        latest = pool.calendar.latest_rows(pool, simulation.ready, 0)
+        latest = panel.calendar.latest_rows(panel, simulation.ready, 0)
         latest[~allowed[latest]] = -1
         used = np.flatnonzero((latest >= 0).any(axis=1))
         slots = slice(used[0], used[-1] + 1)
         scheduled = market.slots["scheduled"] if self.settings.portfolio else np.zeros(len(latest), int)
-        forecast = market.forecast if self.has_forecast else np.zeros(len(pool), np.float32)
-        leverage = market.extras["leverage"] if self.settings.vol_target else np.ones(len(pool))
+        forecast = market.forecast if self.has_forecast else np.zeros(len(panel), np.float32)
+        leverage = market.extras["leverage"] if self.settings.vol_target else np.ones(len(panel))
 
         def on_device(values: np.ndarray) -> Tensor:
             return torch.from_numpy(np.ascontiguousarray(values)).to(generator.device)
 
         self.latest, self.scheduled = on_device(latest[slots].astype(np.int64)), on_device(scheduled[slots])
         self.features, self.forecast = on_device(market.features), on_device(forecast)
-        self.luck = on_device((surprises(problem) * bar_table(pool)["vol"]).astype("f4"))
+        self.luck = on_device((surprises(problem) * bar_table(panel)["vol"]).astype("f4"))
         self.leverage = on_device(leverage.clip(max=max(self.settings.leverage_cap, 1)).astype("f4"))
         self.bars, self.steps = Bars.of(simulation, str(generator.device)), min(bars, len(self.latest) - 1)
         # Times with more symbols have more to teach.

@@ -15,8 +15,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from tradesim.compiling import rule, rule_by_types
-from tradesim.lanes import Lanes, spread, width_of, zeros
+from tradesim.compiler.jit import rule, rule_by_types
+from tradesim.compiler.simd import Lanes, spread, width_of, zeros
 
 Column = Any
 Number = Any

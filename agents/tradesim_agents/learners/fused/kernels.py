@@ -9,10 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim import threads
-from tradesim.compiling import compiled, index, rule, subroutine
-from tradesim.engine.tables import Array
-from tradesim.lanes import LANES, WIDE, add_product, add_scaled, load, store, sum_of, where_positive, width_of, zeros
+from tradesim.compiler import threads
+from tradesim.compiler.jit import compiled, index, rule, subroutine
+from tradesim.compiler.simd import (
+    LANES,
+    WIDE,
+    add_product,
+    add_scaled,
+    load,
+    store,
+    sum_of,
+    where_positive,
+    width_of,
+    zeros,
+)
+from tradesim.engine.types import Array
 
 TILE = 48  # rows
 # How `_multiply` finishes a product with `other`. Numba would compile it anew for each plain `int`.

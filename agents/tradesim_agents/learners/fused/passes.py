@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim import lanes, threads
-from tradesim.compiling import compiled, index, rule
-from tradesim.engine.tables import Array
-from tradesim.lanes import LANES, aligned_zeros, padded
+from tradesim.compiler import simd, threads
+from tradesim.compiler.jit import compiled, index, rule
+from tradesim.compiler.simd import LANES, aligned_zeros, padded
+from tradesim.engine.types import Array
 from tradesim_agents.learners.fused import kernels
 from tradesim_agents.learners.fused.columns import Column, column, write
 
-MOST_CELLS = 65_000  # a larger table leaves the cache, and torch's products are the faster
-MOST_OUTPUTS = 32  # a head's code grows with them
-SHARE_ROWS, MOST_SHARES = 256, 8
+MAX_CELLS = 65_000  # a larger table leaves the cache, and torch's products are the faster
+MAX_OUTPUTS = 32  # a head's code grows with them
+SHARE_ROWS, MAX_SHARES = 256, 8
 _NO_GRADIENT = np.zeros(0, np.float32)
 
 Head = Callable[..., Column]  # a rule of (outputs, at, *arguments), in the arithmetic of `columns`
@@ -41,7 +41,7 @@ def _heights(sizes: tuple[int, ...]) -> list[int]:
 
 
 def fits(sizes: tuple[int, ...]) -> bool:
-    return len(sizes) > 2 and sum(_heights(sizes)) * padded(max(sizes[1:])) <= MOST_CELLS and sizes[-1] <= MOST_OUTPUTS
+    return len(sizes) > 2 and sum(_heights(sizes)) * padded(max(sizes[1:])) <= MAX_CELLS and sizes[-1] <= MAX_OUTPUTS
 
 
 @cache
@@ -59,7 +59,7 @@ def _tasks(head: Head, width: int) -> Callable[..., threads.Task]:
     @rule
     def on_rows(top: int, bottom: int, outputs: Array, arguments: Any) -> None:
         for at in range(top, bottom):
-            write(head(column(lanes.zeros(width), outputs, index(at)), index(at), *arguments), outputs, index(at))
+            write(head(column(simd.zeros(width), outputs, index(at)), index(at), *arguments), outputs, index(at))
 
     @compiled((head.__name__, width), _nrt=False)
     def task(room: int, outputs: Array, arguments: Any) -> threads.Task:
@@ -89,8 +89,8 @@ class Passes:
             aligned_zeros(rows, columns),
             aligned_zeros(columns, rows),
             np.stack([_weights_in(each, layers) for each in (cells.reshape(rows, -1), cells.reshape(columns, -1).T)]),
-            aligned_zeros(MOST_SHARES, 2, len(layers) - 1, kernels.TILE, columns),
-            aligned_zeros(MOST_SHARES, rows, columns),
+            aligned_zeros(MAX_SHARES, 2, len(layers) - 1, kernels.TILE, columns),
+            aligned_zeros(MAX_SHARES, rows, columns),
         )
         self._room = threads.Room()
 
@@ -113,7 +113,7 @@ class Passes:
         outputs, arrays = np.empty((self.sizes[-1], len(rows)), np.float32), as_arrays(arguments)
         task = _tasks(head, len(outputs))(self._room.address, outputs, arrays) if head else threads.NO_TASK
         # A power of two that follows from the rows alone, so that no bit of a sum depends on the number of threads.
-        shares, cores = min(1 << (len(rows) // (2 * SHARE_ROWS)).bit_length(), MOST_SHARES), torch.get_num_threads()
+        shares, cores = min(1 << (len(rows) // (2 * SHARE_ROWS)).bit_length(), MAX_SHARES), torch.get_num_threads()
         if gradient is None:
             shares = min(shares, cores, max(len(rows) // turns.number, 1))
         sums = _NO_GRADIENT if gradient is None else gradient.numpy()

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from tradesim.backtesting.track import Entry
 from tradesim.engine.batch import GOLDEN, split_mix
 from tradesim.engine.packing import rule_table, variant_of
 from tradesim.engine.reward import TERMS
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.tables import Group, Market, record_type
+from tradesim.engine.types import Group, Market, record_type
 from tradesim.errors import Notice
-from tradesim.evaluation.track import Entry
 from tradesim.market.features import Layout
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period, stamps
-from tradesim.market.pool import Pool
 from tradesim.policies.policy import Policy
 from tradesim_agents.online.book.history import History
 from tradesim_agents.online.book.records import BOOK, GUARDS, ROLES, SLEEVES, Arrival, Blotter, LogRow
@@ -29,10 +29,10 @@ from tradesim_agents.online.book.state import LoopState
 from tradesim_agents.online.settings import OnlineSettings
 
 
-def simulate(pool: Pool, market: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Simulation:
+def simulate(panel: Panel, market: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Simulation:
     """Of a slice of the history. Its notices would be repeated for every slice."""
     with warnings.catch_warnings(action="ignore", category=Notice):
-        return Simulation.build(pool, market, layout, math.inf if open_ended else 0)
+        return Simulation.build(panel, market, layout, math.inf if open_ended else 0)
 
 
 def book_settings(market: MarketSettings) -> MarketSettings:
@@ -57,25 +57,25 @@ class BarBatch:
         settings: OnlineSettings,
         market: MarketSettings,
     ) -> None:
-        self.pool, self.values = history.pool(new.items())
+        self.panel, self.values = history.panel(new.items())
         self.new, self._markets = new, dict[Policy, Market]()
-        self.offsets = [stop - rows.stop for stop, rows in zip(self.pool.bounds[1:], new.values(), strict=True)]
+        self.offsets = [stop - rows.stop for stop, rows in zip(self.panel.bounds[1:], new.values(), strict=True)]
         self.written = 0  # arrivals that are in the registry
 
         arrivals = np.zeros(0, record_type(Arrival))
         # While a feature has yet to get its first value, every symbol is still warming up.
-        if not any(np.isnan(self.pool.column(name)).all() for name in history.user_features):
-            self.simulation = simulate(self.pool, market, history.layout)
+        if not any(np.isnan(self.panel.column(name)).all() for name in history.user_features):
+            self.simulation = simulate(self.panel, market, history.layout)
             arrivals = np.concatenate([self._arrivals(history, at, state, settings) for at in range(len(new))])
-        self.book_rules = rule_table(self.pool, book_settings(market))
+        self.book_rules = rule_table(self.panel, book_settings(market))
         self.blotter = Blotter(
             arrivals[np.argsort(arrivals["time"], kind="stable")],
             variant_of(self.book_rules, history.layout.account, market),
             choices(market),
-            np.zeros((len(self.pool), SLEEVES + 1), record_type(LogRow)),
-            np.zeros((SLEEVES + 1, 2, len(TERMS), len(self.pool))),
-            np.zeros((SLEEVES + 1, len(self.pool))),
-            np.zeros((len(self.pool), SLEEVES, len(history.layout.account)), np.float32),
+            np.zeros((len(self.panel), SLEEVES + 1), record_type(LogRow)),
+            np.zeros((SLEEVES + 1, 2, len(TERMS), len(self.panel))),
+            np.zeros((SLEEVES + 1, len(self.panel))),
+            np.zeros((len(self.panel), SLEEVES, len(history.layout.account)), np.float32),
             np.zeros((len(arrivals), 3), record_type(Entry)),
         )
 
@@ -88,7 +88,7 @@ class BarBatch:
             assert simulation.layout is not None
             if policy.layout.names != simulation.layout.names:
                 simulation = simulate(
-                    self.pool, simulation.settings, replace(policy.layout, scaling=None, forecast=None)
+                    self.panel, simulation.settings, replace(policy.layout, scaling=None, forecast=None)
                 )
             policy.layout.scaling.apply(features := simulation.market.features.copy())
             self._markets[policy] = simulation.market._replace(
@@ -97,17 +97,17 @@ class BarBatch:
         return self._markets[policy]
 
     def traded(self) -> dict[int, range]:
-        """The pool's rows that are decided on, by symbol."""
+        """The panel's rows that are decided on, by symbol."""
         arrivals = self.blotter.arrivals
         rows = {int(symbol): arrivals["row"][arrivals["symbol"] == symbol] for symbol in np.unique(arrivals["symbol"])}
         return {symbol: range(symbol_rows[0], symbol_rows[-1] + 1) for symbol, symbol_rows in rows.items()}
 
     def names(self, rows: np.ndarray) -> list[str]:
-        return [self.pool.symbols[at] for at in (np.searchsorted(self.pool.bounds, rows, "right") - 1).tolist()]
+        return [self.panel.symbols[at] for at in (np.searchsorted(self.panel.bounds, rows, "right") - 1).tolist()]
 
     def factors(self, rows: np.ndarray) -> np.ndarray:
         """As `Simulation.factors`. The symbols of a feed all have the same columns."""
-        return self.pool.factors[rows] if (self.book_rules["groups"] & Group.EVENTS).any() else np.ones(len(rows))
+        return self.panel.factors[rows] if (self.book_rules["groups"] & Group.EVENTS).any() else np.ones(len(rows))
 
     def observations(self, rows: np.ndarray, sleeves: np.ndarray) -> np.ndarray:
         """Before a policy's own scaling, as an env gives them."""
@@ -120,9 +120,9 @@ class BarBatch:
         rows = self.blotter.arrivals["row"]
         book, sleeves = self.blotter.steps[rows, BOOK], self.blotter.steps[rows, :SLEEVES]
         for when, name, close, (target, guard, units, equity), policies in zip(
-            stamps(self.pool.times[rows]),
+            stamps(self.panel.times[rows]),
             self.names(rows),
-            (self.pool.column("close")[rows] / self.factors(rows)).tolist(),
+            (self.panel.column("close")[rows] / self.factors(rows)).tolist(),
             book[["target", "guard", "units", "equity"]].tolist(),
             sleeves[["version", "role", "share", "target"]].tolist(),
             strict=True,
@@ -143,7 +143,7 @@ class BarBatch:
             }
 
     def _arrivals(self, history: History, symbol: int, state: LoopState, settings: OnlineSettings) -> np.ndarray:
-        name = self.pool.symbols[symbol]
+        name = self.panel.symbols[symbol]
         series, new, bar_ns = history.series[name], self.new[name], state.bar_ns
         arrivals, times = np.zeros(len(new), record_type(Arrival)), series.times[new.start : new.stop]
         arrivals["time"], arrivals["row"] = times, np.array(new) + self.offsets[symbol]
@@ -159,7 +159,7 @@ class BarBatch:
             # The gates have already seen other symbols' later bars.
             doubtful |= times < state.clock["time"]
         arrivals["stale"] = doubtful
-        start = Period.of(settings).local(self.pool.zones[symbol]).start
+        start = Period.of(settings).local(self.panel.zones[symbol]).start
         return arrivals[(arrivals["row"] >= self.simulation.ready[symbol]) & (times >= start)]
 
 

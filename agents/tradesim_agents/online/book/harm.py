@@ -2,7 +2,7 @@
 
 import math
 
-from tradesim.compiling import compiled, rule
+from tradesim.compiler.jit import compiled, rule
 from tradesim_agents.online.book.records import BOOK, SLEEVES, Books, Gate, Record, Role
 
 VOLATILITY_BARS = 250

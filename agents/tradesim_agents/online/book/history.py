@@ -9,8 +9,8 @@ from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.features import OHLCV, Layout, last_finished
 from tradesim.market.indicators import WARM_UP
+from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, Period, stamps
-from tradesim.market.pool import Pool
 from tradesim.market.reading.schema import remember_zones
 from tradesim.market.restating import EVENTS, growth, restated
 from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, DELISTED, OPEN_UNKNOWN, RISK_FREE
@@ -98,12 +98,12 @@ class History:
         latest = [series.times[: series.rows(Period(end=until)).stop][-count:] for series in self.series.values()]
         return np.unique(np.concatenate(latest))[-count:]
 
-    def during(self, period: Period) -> tuple[Pool, np.ndarray]:
-        return self.pool((name, series.rows(period)) for name, series in sorted(self.series.items()))
+    def during(self, period: Period) -> tuple[Panel, np.ndarray]:
+        return self.panel((name, series.rows(period)) for name, series in sorted(self.series.items()))
 
-    def pool(self, wanted: Iterable[tuple[str, range]]) -> tuple[Pool, np.ndarray]:
+    def panel(self, wanted: Iterable[tuple[str, range]]) -> tuple[Panel, np.ndarray]:
         """These rows of each symbol, after enough earlier ones that they are observed and priced, to the bit, as they
-        would be after all of them. Beside the pool come its rows as they are kept here."""
+        would be after all of them. Beside the panel come its rows as they are kept here."""
         names, times, parts, factors = [], [], [], []
         for name, rows in wanted:
             if len(rows):
@@ -116,7 +116,7 @@ class History:
         values, codes = np.concatenate(parts), np.repeat(np.arange(len(names)), [len(part) for part in parts])
         bars = self._frame(np.concatenate(times), pd.Categorical.from_codes(codes, names), values)
         remember_zones(bars, {name: self.zones.get(name) for name in names})
-        return Pool(restated(bars, np.array(factors))), values
+        return Panel(restated(bars, np.array(factors))), values
 
     def _frame(self, times: np.ndarray, symbols: pd.Categorical, values: np.ndarray) -> pd.DataFrame:
         columns = {

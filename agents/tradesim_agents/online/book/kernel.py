@@ -7,15 +7,15 @@ sleeves' positions weighted by their shares. So moving capital is an order like 
 
 import math
 
-from tradesim.compiling import compiled, rule
+from tradesim.backtesting.metrics import RUIN
+from tradesim.backtesting.track import enter
+from tradesim.compiler.jit import compiled, rule
 from tradesim.engine.legs import Leg, Reason, costs_of, factor_at, flat, is_on, leg_of
 from tradesim.engine.observation import Standing, decode, observe_account
 from tradesim.engine.orders import changes_target, leverage
 from tradesim.engine.reward import pay
 from tradesim.engine.step import Receipt, advance, load, opening_account, store, waits
-from tradesim.engine.tables import Account, Array, Group, Market, Rules, Variant
-from tradesim.evaluation.metrics import RUIN
-from tradesim.evaluation.track import enter
+from tradesim.engine.types import Account, Array, Group, Market, Rules, Variant
 from tradesim.market.periods import DAY_NS
 from tradesim.policies.network import Network, act
 from tradesim_agents.online.book.harm import finish_tick

@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import tradesim.compiling  # noqa: F401  (the kernel bakes these constants in, so the cache must watch this file)
-from tradesim.engine.tables import Array, Variant
-from tradesim.enums import IntEnum
+from tradesim.compiler.enums import IntEnum
+from tradesim.engine.types import Array, Variant
 
 SLEEVES = BOOK = 4  # the book's row comes after the sleeves'
 Record = Any  # a row of one of the arrays below

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim.engine.tables import LATER_FIELDS, LEDGER_FIELDS, record_type
+from tradesim.engine.types import LATER_FIELDS, LEDGER_FIELDS, record_type
 from tradesim.market.features import Layout
 from tradesim_agents.online.book.records import BOOK, SLEEVES, Books, Clock, Holding, Sleeve
 

@@ -9,7 +9,7 @@ from tradesim.errors import notify
 
 FIRST_NOTICES = 20  # of each sort
 QUIET_SECONDS = 60.0  # between later ones
-MOST_KEPT = 200
+MAX_KEPT = 200
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Faults(Counter[str]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.said: deque[str] = deque(maxlen=MOST_KEPT)  # for the report
+        self.said: deque[str] = deque(maxlen=MAX_KEPT)  # for the report
         self.topics: set[object] = set()
         self.sorts: dict[str, _Sort] = {}
 

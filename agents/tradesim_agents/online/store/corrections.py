@@ -9,8 +9,8 @@ from dataclasses import replace
 import pandas as pd
 
 from tradesim.engine.simulation import Simulation
+from tradesim.market.panel import Panel
 from tradesim.market.periods import Period, stamp
-from tradesim.market.pool import Pool
 from tradesim.market.reading.schema import UNNAMED_SYMBOL
 from tradesim_agents.online.book.state import LoopState
 from tradesim_agents.online.store.registry import Registry
@@ -24,14 +24,14 @@ def as_traded(simulation: Simulation, registry: Registry, state: LoopState) -> S
     """For replaying the ledger."""
     if not state.old_rules:
         return simulation
-    pool, market = simulation.pool, simulation.market
+    panel, market = simulation.panel, simulation.market
     bars, halted = market.bars.copy(), market.halted.copy()
-    for symbol, rows in _old_rows(pool, state).items():
+    for symbol, rows in _old_rows(panel, state).items():
         halted[rows.start : rows.stop] = False
-        name, multiplier = pool.symbols[symbol], float(market.rules[symbol]["multiplier"])
+        name, multiplier = panel.symbols[symbol], float(market.rules[symbol]["multiplier"])
         for time, quote in registry.sql.execute(_TRAILED, (multiplier, name, state.old_rules[name])):
             # The exit is now at the close, and leaves nothing to mark there.
-            bars["close"][pool.rows(symbol, Period(time, time)).start] = quote
+            bars["close"][panel.rows(symbol, Period(time, time)).start] = quote
     return replace(simulation, market=market._replace(bars=bars, halted=halted))
 
 
@@ -45,7 +45,7 @@ def as_named(bars: pd.DataFrame, state: LoopState) -> pd.DataFrame:
 
 def notice(simulation: Simulation, state: LoopState) -> str | None:
     """If the old books used either rule."""
-    old, market = _old_rows(simulation.pool, state), simulation.market
+    old, market = _old_rows(simulation.panel, state), simulation.market
     used = {
         "let orders fill in halts": any(market.halted[rows.start : rows.stop].any() for rows in old.values()),
         "paid trailing stops too much": any(market.rules[symbol]["trailing_stop"] for symbol in old),
@@ -53,12 +53,12 @@ def notice(simulation: Simulation, state: LoopState) -> str | None:
     if not any(used.values()):
         return None
     return (
-        f"Up to {stamp(max(state.old_rules.values()), simulation.pool.zone):%Y-%m-%d %H:%M} this registry traded under "
-        f"tradesim 0.1.0, which {' and '.join(rule for rule in used if used[rule])}. Those books stand, and may "
+        f"Up to {stamp(max(state.old_rules.values()), simulation.panel.zone):%Y-%m-%d %H:%M} this registry traded "
+        f"under tradesim 0.1.0, which {' and '.join(rule for rule in used if used[rule])}. Those books stand, and may "
         "overstate its profit. Later bars trade under the corrected rule."
     )
 
 
-def _old_rows(pool: Pool, state: LoopState) -> dict[int, range]:
-    named = ((symbol, name) for symbol, name in enumerate(pool.symbols) if name in state.old_rules)
-    return {symbol: pool.rows(symbol, Period(end=state.old_rules[name])) for symbol, name in named}
+def _old_rows(panel: Panel, state: LoopState) -> dict[int, range]:
+    named = ((symbol, name) for symbol, name in enumerate(panel.symbols) if name in state.old_rules)
+    return {symbol: panel.rows(symbol, Period(end=state.old_rules[name])) for symbol, name in named}

@@ -43,7 +43,7 @@ def catch_up(registry: Registry, history: History, batch: BarBatch, stop: int, k
     """Write down the arrivals before `stop`, for the gates and retraining to read."""
     arrivals, trades = batch.blotter.arrivals[batch.written : stop], batch.blotter.trades[batch.written : stop]
     batch.written = stop
-    for symbol, name in enumerate(batch.pool.symbols):
+    for symbol, name in enumerate(batch.panel.symbols):
         rows = arrivals["row"][arrivals["symbol"] == symbol]
         book, values = batch.blotter.steps[rows, BOOK], history.series[name].values
         kept = rows - batch.offsets[symbol]
@@ -51,7 +51,7 @@ def catch_up(registry: Registry, history: History, batch: BarBatch, stop: int, k
 
     fills = trades[(trades["units"] != 0) | (trades["reason"] == Reason.ROLL)]
     rows, factors = fills["step"], batch.factors(fills["step"])
-    columns = [batch.pool.times[rows], batch.names(rows), np.array(REASONS)[fills["reason"]], fills["target"]]
+    columns = [batch.panel.times[rows], batch.names(rows), np.array(REASONS)[fills["reason"]], fills["target"]]
     columns += [fills["units"] * factors, fills["price"] / factors, fills["fee"], fills["slippage"]]
     registry.sql.executemany("INSERT INTO fills VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", _rows(columns))
     if keep_log and len(batch.blotter.arrivals):
@@ -63,9 +63,9 @@ def close(registry: Registry, batch: BarBatch, oldest: int) -> None:
     rows = np.concatenate(
         [np.array(new) + offset for new, offset in zip(batch.new.values(), batch.offsets, strict=True)]
     )
-    rows = rows[np.argsort(batch.pool.times[rows], kind="stable")]
+    rows = rows[np.argsort(batch.panel.times[rows], kind="stable")]
     book = batch.blotter.steps[rows, BOOK]
-    columns = [batch.pool.times[rows], batch.names(rows), _bars(batch.values[rows])]
+    columns = [batch.panel.times[rows], batch.names(rows), _bars(batch.values[rows])]
     columns += [np.where(book["decided"], book[name], np.nan) for name in ("target", "earned", "equity", "units")]
     registry.sql.executemany("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", _rows(columns))
     registry.sql.execute("DELETE FROM log WHERE time < ?", (oldest,))
@@ -90,12 +90,12 @@ def read_log(registry: Registry, period: Period, role: str | None = None) -> pd.
 def _write_log(registry: Registry, batch: BarBatch) -> None:
     steps = batch.blotter.steps[:, :SLEEVES]
     rows, sleeves = np.nonzero(steps["settled"] > steps["decided"])  # outcomes of decisions that are already written
-    keys = [batch.pool.times[rows], batch.names(rows), sleeves]
+    keys = [batch.panel.times[rows], batch.names(rows), sleeves]
     registry.sql.executemany(_OUTCOME, _rows(_outcomes(batch, rows, sleeves) + keys))
 
     rows, sleeves = np.nonzero(steps["decided"])
     logged = steps[rows, sleeves]
-    columns = [batch.pool.times[rows], batch.names(rows), sleeves, logged["version"], np.array(ROLES)[logged["role"]]]
+    columns = [batch.panel.times[rows], batch.names(rows), sleeves, logged["version"], np.array(ROLES)[logged["role"]]]
     columns += [logged["share"], *batch.values[rows, : len(OHLCV)].T, _blobs(batch.observations(rows, sleeves))]
     columns += [logged["action"], logged["probability"], np.array(GUARDS)[logged["guard"]]]
     columns += [logged["target"], logged["equity"]]

@@ -9,9 +9,8 @@ import pandas as pd
 import pytest
 
 import tradesim
-from tests.agents.online import paper
-from tests.agents.online.paper import band_policy, hand_over, in_time_order, online, scripted_bars, table, trader_at
-from tests.bars import (
+from tests.support import paper
+from tests.support.bars import (
     BROKERS,
     EVERY_RULE,
     random_bars,
@@ -21,6 +20,7 @@ from tests.bars import (
     with_events,
     with_halts,
 )
+from tests.support.paper import band_policy, hand_over, in_time_order, online, scripted_bars, table, trader_at
 from tradesim.evaluation import load_policy
 from tradesim.market.reading import sample_path
 from tradesim.market.synthetic import planted_signal

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 import tradesim
-from tests.agents.online import paper
-from tests.agents.online.paper import hand_over, in_time_order, online, scripted_bars, table, trader_at
-from tests.bars import several
+from tests.support import paper
+from tests.support.bars import several
+from tests.support.paper import hand_over, in_time_order, online, scripted_bars, table, trader_at
 from tradesim.errors import InputError, Notice
 
 BARS = in_time_order(scripted_bars([100, 101, 102, 101] * 5))

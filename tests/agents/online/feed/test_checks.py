@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 import tradesim
-from tests.agents.online.paper import band_policy, online, table
-from tests.bars import bars_of, random_bars, several
-from tests.portfolio.panels import ragged, random_network
+from tests.support.bars import bars_of, random_bars, several
+from tests.support.panels import ragged, random_network
+from tests.support.paper import band_policy, online, table
 from tradesim.errors import InputError
 from tradesim_agents.online import session
 from tradesim_agents.online.feed import streams

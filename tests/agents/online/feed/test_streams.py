@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 import tradesim
-from tests.agents.online import paper
-from tests.agents.online.paper import online, trader_at
-from tests.commands import SCRIPT, result_of
+from tests.support import paper
+from tests.support.commands import SCRIPT, result_of
+from tests.support.paper import online, trader_at
 from tradesim.errors import InputError
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.online.feed import faults, streams

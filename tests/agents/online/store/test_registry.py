@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.agents.online import paper
-from tests.agents.online.paper import NO_RETRAINING, band_policy, online, scripted_bars, table
-from tests.bars import random_policy, several
-from tests.commands import tradesim, unprivileged
+from tests.support import paper
+from tests.support.bars import random_policy, several
+from tests.support.commands import tradesim, unprivileged
+from tests.support.paper import NO_RETRAINING, band_policy, online, scripted_bars, table
 from tradesim.errors import InputError, Notice
 from tradesim.market.periods import Period
 from tradesim.policies.loading import load_policy

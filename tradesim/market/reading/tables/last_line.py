@@ -7,7 +7,7 @@ import pandas as pd
 from tradesim.market.reading.tables.header import is_value, split_line
 
 ROWS_ABOVE = 200
-FEWEST_ROWS = 5  # to show what a column usually holds
+MIN_ROWS = 5  # to show what a column usually holds
 _NUMBER = re.compile(r"\D{0,4}?(\d[\d.,' ]*)\D{0,4}")
 
 
@@ -28,7 +28,7 @@ def field_is_cut(column: pd.Series) -> bool:
     """Judged by the fields above it, before anything is known of their meaning."""
     *above, last = (text.strip() for text in column.iloc[-ROWS_ABOVE:].fillna("").tolist())
     filled = [text for text in above if text]
-    if len(filled) < FEWEST_ROWS or last in above:
+    if len(filled) < MIN_ROWS or last in above:
         return False
     if not last:
         return True

@@ -11,7 +11,7 @@ from tradesim.market.reading.notation.numbers import looks_like_number, parse_nu
 from tradesim.market.reading.notation.times import looks_like_time
 from tradesim.market.reading.report import NoRows, ReadReport
 from tradesim.market.reading.schema import BAR_RETURN, GROWTH_ONLY
-from tradesim.market.reading.tables.last_line import FEWEST_ROWS, ROWS_ABOVE
+from tradesim.market.reading.tables.last_line import MIN_ROWS, ROWS_ABOVE
 from tradesim.market.settings import PRICES, RETURNS
 
 FIXED_POINT = 1e9  # Databento's raw prices count billionths
@@ -95,8 +95,8 @@ def _footer(times: pd.Series, empty: np.ndarray) -> np.ndarray:
 def _price_is_cut(cells: pd.Series, prices: dict[str, pd.Series]) -> bool:
     """Whether the last field, a price, is shorter than usual and does not fit. A volume may be of any size."""
     if len(prices) < 4:
-        *above, last = prices["close"].iloc[-FEWEST_ROWS - 1 :]
-        misfit = len(above) == FEWEST_ROWS and SHRUNK * abs(last) < min(above)
+        *above, last = prices["close"].iloc[-MIN_ROWS - 1 :]
+        misfit = len(above) == MIN_ROWS and SHRUNK * abs(last) < min(above)
     else:
         open_, high, low, close = (numbers.iloc[-1] for numbers in prices.values())
         misfit = min(open_, close) < low or max(open_, close) > high

@@ -1,0 +1,116 @@
+"""A portfolio's policy, traded on paper."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.support.bars import random_bars, several, with_halts
+from tests.support.panels import portfolio, ragged, random_network
+from tests.support.paper import hand_over, in_time_order, online
+from tradesim import InputError, Notice
+from tradesim.evaluation import load_policy
+from tradesim_agents.online import manage, opening, session
+from tradesim_agents.online.portfolio import PortfolioTrader
+from tradesim_agents.online.store.registry import opened
+
+pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
+BARS, FROZEN = ragged(130, ends=False), {"frozen": True}
+
+
+@pytest.fixture
+def policy(tmp_path):
+    random_network(BARS, rebalance=3, window=2).save(tmp_path / "policy.safetensors")
+    return tmp_path / "policy.safetensors"
+
+
+def fed(folder, policy, bars, sizes):
+    with opened(folder, write=True, create=True) as registry:
+        settings = opening.settle(registry, state := registry.state(), load_policy(policy), FROZEN)
+        state = state or opening.create(registry, load_policy(policy), policy, settings)
+        return hand_over(PortfolioTrader(registry, state, settings, open_ended=True), bars, sizes)
+
+
+def test_a_replay_equals_the_backtest(policy, tmp_path):
+    bars, decisions = ragged(130), []
+    summary = session.run(
+        bars, FROZEN, policy, None, tmp_path / "out", lambda batch: decisions.extend(batch.decisions())
+    )
+    expected = portfolio(bars, policy)
+    assert (summary["final_equity"], summary["verdict"]) == (expected.equity.iloc[-1], expected.verdict)
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out" / "fills.parquet"), expected.fills)
+    targets = [line["target"] for line in decisions if line["symbol"] == "A"]
+    assert set(targets[1::3]) == {None}
+    np.testing.assert_allclose(np.trim_zeros(targets[:-1:3]), expected.fills.query("symbol == 'A'")["target"])
+
+
+def test_decisions_do_not_depend_on_how_the_bars_come_or_on_restarts(policy, tmp_path):
+    bars = in_time_order(BARS)
+    whole = fed(tmp_path / "whole", policy, bars, [len(bars)])
+    parts = [
+        line
+        for part in (bars[:400], bars[400:503], bars[503:])
+        for line in fed(tmp_path / "parts", policy, part, [2, 31, 7])
+    ]
+    assert parts == whole
+    assert whole[-1]["equity"] == portfolio(BARS, policy).equity.iloc[-1]
+    assert online(BARS, None, tmp_path / "parts", FROZEN)["final_equity"] == whole[-1]["equity"]
+
+
+def test_a_bar_that_comes_after_its_decision_is_skipped(policy, tmp_path):
+    bars = in_time_order(BARS)
+    late = (bars["symbol"] == "A") & (bars["timestamp"] > bars["timestamp"].iloc[-20])
+    fed(tmp_path / "registry", policy, bars[~late], [1000])
+    with pytest.warns(Notice, match="bars of A from .*: the portfolio had decided"):
+        fed(tmp_path / "registry", policy, bars[late], [1000])
+
+
+def test_a_feed_cannot_say_that_a_symbol_has_ended(policy, tmp_path):
+    with pytest.warns(Notice, match="No bars have come lately for E"):
+        online(ragged(130), policy, tmp_path / "registry", FROZEN)
+
+
+def test_what_the_loop_cannot_do_with_a_portfolio_is_refused(policy, tmp_path):
+    with pytest.raises(InputError, match="Give --frozen"):
+        online(BARS, policy, tmp_path / "registry")
+    with pytest.raises(InputError, match=r"guard\.daily_loss cannot act on a portfolio"):
+        online(BARS, policy, tmp_path / "registry", FROZEN, {"guard.daily_loss": 0.1})
+    online(BARS, policy, registry := tmp_path / "registry", FROZEN)
+    assert manage.listing(registry)["versions"][0]["status"] == "production"
+    for refused in (
+        lambda: manage.promote(registry, "1", None, ""),
+        lambda: manage.rollback(registry, None, ""),
+        lambda: manage.export_log(registry, tmp_path / "log.csv"),
+    ):
+        with pytest.raises(InputError, match="trades a portfolio with one frozen policy"):
+            refused()
+
+
+def test_a_symbol_that_comes_late_or_comes_back_is_waited_for_again(policy, tmp_path):
+    bars = BARS[BARS["symbol"].isin(["A", "B", "E"])]
+    bars = in_time_order(bars[(bars["symbol"] != "E") | ~bars["timestamp"].between("2020-03-10", "2020-03-25")])
+    lines = pd.DataFrame(fed(tmp_path / "registry", policy, bars, [1]))
+    assert lines.groupby("symbol")["close"].last().to_dict() == bars.groupby("symbol")["close"].last().to_dict()
+
+
+def test_a_feed_is_told_of_a_delisting_by_its_last_bar(policy, tmp_path):
+    bars = ragged(130)
+    bars["delisting_return"] = np.where(bars.index == bars.index[-1], -0.6, np.nan)
+    online(bars[bars["timestamp"] < "2020-05-01"], policy, tmp_path / "registry", FROZEN)
+    summary, expected = online(bars, None, tmp_path / "registry", FROZEN), portfolio(bars, policy)
+    assert "delisted" in set(expected.fills["reason"])
+    assert summary["final_equity"] == pytest.approx(expected.equity.iloc[-1], rel=1e-12)
+
+
+@pytest.mark.parametrize("settings", [{"rebalance": "month-end"}, {"vol_target": 0.2}], ids=str)
+def test_a_feed_keeps_enough_bars_for_month_ends_and_long_halts(settings, policy, tmp_path):
+    every, start = ("5min", "2020-01-20") if "rebalance" in settings else ("4h", "2020-01-01")
+    a, b = (random_bars(4000, seed, 0.001, every, start) for seed in range(2))
+    bars = in_time_order(several(A=a, B=with_halts(b, b.index.to_series().between(2000, 3490))))
+    random_network(bars, **settings).save(policy)
+    assert fed(tmp_path / "parts", policy, bars, [6900, 30, 60, 2000]) == fed(tmp_path / "whole", policy, bars, [8000])
+
+
+def test_a_long_silence_changes_no_decision(policy, tmp_path):
+    bars = in_time_order(several(A=random_bars(1400), B=random_bars(1400, 1), C=random_bars(100, 2)))
+    random_network(bars).save(policy)
+    assert fed(tmp_path / "parts", policy, bars, [400]) == fed(tmp_path / "whole", policy, bars, [len(bars)])

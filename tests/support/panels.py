@@ -1,0 +1,100 @@
+"""Panels for the portfolio tests, and a plain share ledger that shares no code with tradesim."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+import tradesim
+from tests.support.bars import random_bars, several, with_halts
+from tradesim.engine.settings import MarketSettings
+from tradesim.market.features import Layout, Scaling
+from tradesim.market.panel import Panel
+from tradesim.policies.models import Banded
+from tradesim.policies.policy import Policy
+
+ENV_ID = "tradesim:tradesim/Portfolio-v0"
+PRICES = ("open", "high", "low", "close")
+
+
+def ragged(count=160, ends=True, **columns):
+    """A is whole, B lists late, C misses bars, D halts, and E ends early."""
+    a, b, c, d, e = (random_bars(count, seed, 0.02, every="D", **columns) for seed in range(5))
+    some = np.random.default_rng(0).random(count) < 0.2
+    some[[0, -1]] = False
+    return several(
+        A=a, B=b[count // 8 :], C=c[~some], D=with_halts(d, pd.Series(some[::-1])), E=e[: -count // 8 if ends else None]
+    )
+
+
+def with_closes_only(bars, symbol):
+    return bars.assign(**{name: bars[name].mask(bars["symbol"] == symbol, bars["close"]) for name in PRICES})
+
+
+def with_worthless_end(bars, symbol):
+    """The symbol's last bar has every price at 0."""
+    last = bars.index == bars.index[bars["symbol"] == symbol][-1]
+    return bars.assign(**{name: bars[name].mask(last, 0.0) for name in PRICES})
+
+
+def wide(bars, column="close"):
+    return bars.pivot(index="timestamp", columns="symbol", values=column)
+
+
+def random_weights(bars, seed=0, size=0.6, keeping=0.3):
+    random, shape = np.random.default_rng(seed), wide(bars)
+    weights = pd.DataFrame(random.normal(0.2 * size, size, shape.shape), shape.index, shape.columns)
+    weights[random.random(len(weights)) < keeping] = np.nan
+    return weights
+
+
+def portfolio(bars, policy, **settings):
+    return tradesim.backtest(bars, policy, portfolio=True, **settings)
+
+
+def random_network(bars, seed=0, **given):
+    random, settings = np.random.default_rng(seed), MarketSettings.parse(given, {"portfolio": True})
+    layout = Layout.choose(Panel(tradesim.load_bars(bars)), settings.features, settings.window, None, portfolio=True)
+    width, inputs = len(layout.columns), 2 * len(layout.observed)
+    scaling = Scaling(np.float32(random.normal(0, 0.2, width)), np.float32(random.uniform(0.5, 2, width)))
+    layers = [(np.float32(random.normal(0, 0.3, shape)), np.zeros(shape[0], "f4")) for shape in ((9, inputs), (1, 9))]
+    return Policy(Banded(layers, 0.0, 0.2), layout.scaled(scaling), settings, "direct")
+
+
+def share_ledger(bars, weights, fee_bps, max_gross, slippage_bps=0, cash=10_000.0):
+    """The equity at each close."""
+    opens, closes, volumes = (wide(bars, name).to_dict("records") for name in ("open", "close", "volume"))
+    ends = wide(bars).reset_index(drop=True).apply(pd.Series.last_valid_index)
+    shares, marks, orders, curve = {}, {}, {}, []
+
+    def buy(name, count, quote):
+        price = quote * (1 + math.copysign(slippage_bps / 1e4, count))
+        shares[name] = shares.get(name, 0) + count
+        return count * price + abs(count) * price * fee_bps / 1e4
+
+    for at, decided in enumerate(weights.to_dict("records")):
+        quotes = {name: price for name, price in opens[at].items() if price > 0}
+        equity = cash + sum(count * quotes.get(name, marks[name]) for name, count in shares.items())
+        for name in [name for name in marks if at > ends[name]]:
+            cash -= buy(name, -shares.get(name, 0), marks[name])
+            del marks[name], shares[name]
+            orders.pop(name, None)
+        ready = [name for name in orders if name in quotes and (volumes[at][name] or closes[at][name] != marks[name])]
+        sizes = {name: abs(shares.get(name, 0) * quotes.get(name, marks[name])) / equity for name in marks}
+        growth = {name: max(abs(orders[name]) - sizes[name], 0) for name in ready}
+        unsold = sum(max(sizes[name] - abs(orders[name]), 0) for name in orders if name not in ready)
+        excess = min(unsold, sum(abs(orders[name]) if name in ready else sizes[name] for name in marks) - max_gross)
+        for name in ready:
+            if excess > 1e-12 and growth[name]:
+                cut = excess / sum(growth.values())
+                size = abs(orders[name]) - growth[name] * (1 if cut > 0.99 else cut)
+                weight = math.copysign(size, orders[name])
+            else:
+                weight = orders.pop(name)
+            cash -= buy(name, weight * equity / quotes[name] - shares.get(name, 0), quotes[name])
+        marks |= {name: closes[at][name] for name in quotes}
+        curve.append(cash + sum(count * marks[name] for name, count in shares.items()))
+        if wanted := {name: decided[name] for name in marks if not math.isnan(decided[name])}:
+            scale = min(1, max_gross / sum(map(abs, wanted.values())))
+            orders = {name: scale * weight for name, weight in wanted.items()}
+    return np.array(curve)

@@ -1,0 +1,1 @@
+"""Decides whether a backtest shows an edge: its statistics, stress tests and checks for artefacts."""

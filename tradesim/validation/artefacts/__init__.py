@@ -1,0 +1,42 @@
+"""Artefacts: profits that the bars show, and that no trader could have had.
+
+Most checks ask one question. Would the result still be an edge under a less trusting assumption about the bars?
+"""
+
+from collections.abc import Iterable
+
+from tradesim.validation.artefacts import fills, last_bar, look_ahead, prices
+from tradesim.validation.artefacts.common import Artefact
+from tradesim.validation.evidence import Backtests, is_significant
+
+# These can be why a policy was paid for mere holding, so they are worth naming even when the verdict is not edge.
+HOLDING_CHECKS = (prices.interest, prices.delistings)
+TRADING_CHECKS = (prices.gaps, prices.bad_ticks, fills.stale_prices, fills.limit_orders, fills.stops, fills.rebates)
+
+
+def find(backtests: Backtests, looks_like_edge: bool) -> list[Artefact]:
+    """Return the artefacts that explain the result, leaving out those that the user vouches for."""
+    found = look_ahead.in_features(backtests)
+    if is_significant(backtests.evidence.net_return):
+        found += [artefact for check in HOLDING_CHECKS if (artefact := check(backtests))]
+    if not looks_like_edge:
+        return _not_vouched(backtests, found)
+
+    found += look_ahead.in_memory(backtests)
+    found += [artefact for check in TRADING_CHECKS if (artefact := check(backtests))]
+    # Stale prices and interest also follow from the last bar, and their own reasons say more.
+    # They are the same profit, so vouching for them covers it too.
+    is_diagnosed = any(artefact.kind in ("stale", "interest") for artefact in found)
+    from_last_bar = None if is_diagnosed else last_bar.check(backtests)
+    found = _not_vouched(backtests, found)
+    if found:
+        return found + _not_vouched(backtests, [from_last_bar])
+
+    # Targets that exploit an artefact seem to know the next return, so they are blamed only when that is beyond doubt.
+    found = _not_vouched(backtests, [from_last_bar])
+    return look_ahead.in_targets(backtests, only_if_certain=bool(found)) + found
+
+
+def _not_vouched(backtests: Backtests, artefacts: Iterable[Artefact | None]) -> list[Artefact]:
+    vouched = backtests.simulation.settings.vouch or ()
+    return [artefact for artefact in artefacts if artefact and artefact.name not in vouched]

@@ -1,0 +1,87 @@
+"""What the checks for artefacts share."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tradesim.backtesting.track import Track
+from tradesim.engine.legs import Reason
+from tradesim.market.reading.report import listing
+from tradesim.validation.evidence import Backtests, Evidence, is_significant
+
+# The share of the profit that an artefact must explain. Any amount would tip a result that barely passes.
+MATERIAL = 0.1
+# An artefact that is measured only roughly is blamed if it explains this share of the gross gain from timing.
+DECISIVE_SHARE = 0.75
+
+
+class Artefact(NamedTuple):
+    name: str  # what `vouch` takes
+    kind: str
+    reason: str  # the cause and the cure
+    in_brief: str  # ends the sentence "It made money, but ..."
+
+
+def blame(kind: str, in_brief: str, reason: str) -> Artefact:
+    """Return an artefact that `vouch` knows by its kind."""
+    return Artefact(kind, kind, f"{reason} If the profit is real, use --vouch {kind}.", in_brief)
+
+
+def takes_the_edge(backtests: Backtests, rest: Evidence) -> bool:
+    """Return whether `rest` fails a test that the result passed, and has lost a material share of that figure."""
+    return any(
+        is_significant(before) and not is_significant(after) and after["bps"] < (1 - MATERIAL) * before["bps"]
+        for before, after in zip(backtests.evidence, rest, strict=True)
+    )
+
+
+def without_price_errors(
+    backtests: Backtests, gap_errors: np.ndarray, body_errors: np.ndarray | None = None
+) -> Evidence:
+    """Return the tests without these changes of price, of which there is one for each row of the panel.
+
+    A gap runs from the close before to the open, and a body from the open to the close.
+    """
+
+    def money(leg: Track) -> np.ndarray:
+        rows = slice(leg.rows.start, leg.rows.stop)
+        points = np.r_[0.0, leg.per_bar("held")[:-1]] * gap_errors[rows]
+        if body_errors is not None:
+            points += units_after_order(leg) * body_errors[rows]
+        return points * leg.rules.multiplier
+
+    return backtests.without(money, gap_errors if body_errors is None else gap_errors + body_errors)
+
+
+def units_after_order(leg: Track) -> np.ndarray:
+    """Return the units held in each bar once its order has filled, and before any stop."""
+    exits = forced_exits(leg)
+    return leg.per_bar("held") - by_bar(leg, exits["step"], exits["units"])
+
+
+def by_bar(leg: Track, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    """Return the sum of the amounts in each of the leg's bars."""
+    return np.bincount(steps, amounts, len(leg.rows))
+
+
+def forced_exits(leg: Track) -> np.ndarray:
+    """Return the fills that the policy did not order, such as stops."""
+    entries = leg.entries
+    return entries[(entries["reason"] > Reason.RESIZE) & (entries["units"] != 0)]
+
+
+def relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return the change over the mean of both prices, so that a move and its undoing cancel."""
+    level = np.abs(before)
+    level += np.abs(after)
+    level[level == 0] = 1
+    return 2 * (after - before) / level
+
+
+def moves_into(prices: np.ndarray) -> np.ndarray:
+    """Return the relative change into each price. The first is 0."""
+    return np.r_[0.0, relative_change(prices[:-1], prices[1:])]
+
+
+def symbol_names(backtests: Backtests, symbols: list[int]) -> str:
+    return listing([backtests.simulation.panel.symbols[symbol] for symbol in symbols], 4)

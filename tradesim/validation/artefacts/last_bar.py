@@ -1,0 +1,225 @@
+"""An edge that is gone a bar later, and that the latest prices explain, cannot be told from how the bars were made.
+
+Averaged closes, the bid-ask bounce, opens from the past and bars that overlap all make the next return follow from the
+latest ones. This check does not need to know which of them it has met. It tells them apart only to suggest a cure.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.backtesting.track import Track
+from tradesim.validation.artefacts.common import (
+    DECISIVE_SHARE,
+    Artefact,
+    blame,
+    moves_into,
+    relative_change,
+    symbol_names,
+    units_after_order,
+)
+from tradesim.validation.artefacts.predictions import LAGS, Predictions
+from tradesim.validation.evidence import Backtests, Evidence
+from tradesim.validation.statistics import t_statistic
+
+MATERIAL_SHARE_LOST = 0.25  # of the gross gain from timing. Losing this much counts, if what is left is no edge.
+LONGER_DELAYS = (2, 4)  # bars. Trades can keep to one side of the spread for that long.
+MIN_SHARE_FADED = (
+    0.6  # the mean share of the gross gain that those delays take from a signal with a half-life of two bars
+)
+MAX_LAGGED_CORRELATION = 0.3  # No traded price has returns that correlate more than this with earlier ones.
+MIN_SHARE_REVERSED = 0.5  # of the gross gain from timing, that the move before must amount to for a bounce
+RUNS = (1, 4, 16)  # bars. Noise hides smoothing from single returns, but not from their sums.
+NEARLY_ALL = 0.9  # of the gross gain from timing
+FALSE_OPENS = -0.3  # the correlation of a bar's gap with its move from open to close
+
+
+class Bounce(NamedTuple):
+    symbols: list[int]
+    spread_bps: float
+
+
+def check(backtests: Backtests) -> Artefact | None:
+    """Return the artefact, named for its likely cause, if the edge is short-lived and the latest prices explain it."""
+    if "last-bar" in (backtests.simulation.settings.vouch or ()):
+        return None
+    is_short_lived = _is_gone(backtests, backtests.delayed_by(1)) or _fades_quickly(backtests)
+    # A price that is heavily smoothed, or several bars late, stays predictable after a delay.
+    suspected = list(backtests.symbol_rows) if is_short_lived else _too_predictable(backtests)
+    if not suspected:
+        return None
+
+    predictions = Predictions.fit(backtests.simulation, {symbol: backtests.symbol_rows[symbol] for symbol in suspected})
+    rest = backtests.without(lambda leg: _money_from(leg, predictions.from_all_prices))
+    bounce = _bounce(backtests) if is_short_lived else None
+    is_explained = _is_gone(backtests, rest) if is_short_lived else _is_nearly_all_gone(backtests, rest)
+    if not bounce and not is_explained:
+        return None
+    return _diagnose(backtests, predictions, bounce)
+
+
+def _is_gone(backtests: Backtests, rest: Evidence) -> bool:
+    lost = backtests.share_lost(rest)
+    return lost >= DECISIVE_SHARE or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
+
+
+def _is_nearly_all_gone(backtests: Backtests, rest: Evidence) -> bool:
+    """Apply a stricter test, for profits that last. Past prices also reveal much of a true signal that is strong."""
+    lost = backtests.share_lost(rest)
+    return lost >= NEARLY_ALL or (lost >= DECISIVE_SHARE and not rest.passes)
+
+
+def _fades_quickly(backtests: Backtests) -> bool:
+    return bool(
+        np.mean([backtests.share_lost(backtests.delayed_by(bars)) for bars in LONGER_DELAYS]) >= MIN_SHARE_FADED
+    )
+
+
+def _too_predictable(backtests: Backtests) -> list[int]:
+    """Return the symbols whose returns follow their own earlier ones, or the market's, too closely."""
+    moves = _open_moves(backtests)
+    market, times = _market_moves(backtests, moves)
+    symbols = []
+    for symbol, rows in backtests.symbol_rows.items():
+        links = []
+        for bars in RUNS:
+            sums = np.add.reduceat(moves[rows], np.arange(0, len(moves[rows]), bars))
+            links.append(_correlation(np.r_[0.0, sums[:-1]], sums))
+        if len(backtests.symbol_rows) > 1:
+            links += [_correlation(market[np.maximum(times[rows] - lag, 0)], moves[rows]) for lag in range(1, LAGS + 1)]
+        if max(links) > MAX_LAGGED_CORRELATION:
+            symbols.append(symbol)
+    return symbols
+
+
+def _open_moves(backtests: Backtests) -> np.ndarray:
+    """Return the move into each of the panel's opens from the one before, and 0 where nothing is traded."""
+    moves = np.zeros(len(backtests.simulation.panel))
+    for rows in backtests.symbol_rows.values():
+        moves[rows] = moves_into(backtests.simulation.market.bars["open"][rows])
+    return moves
+
+
+def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the symbols' mean move at each time, and for each of the panel's rows the index of its time."""
+    panel = backtests.simulation.panel
+    if len(panel.symbols) == 1:
+        return moves, np.arange(len(panel))
+    _, times = np.unique(panel.clock, return_inverse=True)
+    return np.bincount(times, moves) / np.bincount(times), times
+
+
+def _money_from(leg: Track, returns: np.ndarray) -> np.ndarray:
+    """Return what the leg makes of these returns, which run from each of the panel's opens to the next."""
+    value = units_after_order(leg) * leg.rules.multiplier * np.abs(leg.bars["open"])
+    return value * returns[leg.rows.start : leg.rows.stop]
+
+
+def _bps_from(backtests: Backtests, returns: np.ndarray) -> float:
+    return backtests.mean_bps(lambda episode: episode.over_legs(lambda leg: _money_from(leg, returns)))
+
+
+def _bounce(backtests: Backtests) -> Bounce | None:
+    """Find positions that gain what the price has just lost, in prices that tend to undo their last move.
+
+    A fill at a price that is briefly wrong shows that error twice: in the move before it, and in the move after.
+    This holds even where the policy knows the true price from elsewhere, which no regression on the bars can show.
+    """
+    panel = backtests.simulation.panel
+    moves = _open_moves(backtests)
+    views = [moves]
+    if len(backtests.symbol_rows) > 1:  # A move that all the symbols share can hide it.
+        market, times = _market_moves(backtests, moves)
+        # If some symbols lag the others, the market has momentum, and it is that which reverses their relative moves.
+        if t_statistic(market[:-1] * market[1:]) < 3:
+            views.append(moves - market[times])
+
+    for view in views:
+        # Many short symbols may show together what none does alone, and one may show what the others would hide.
+        alone = [leg for leg in backtests.legs if _buys_reversals([leg], view, errors=3)]
+        legs = backtests.legs if _buys_reversals(backtests.legs, view, errors=2.5) else alone
+        symbols = sorted({leg.symbol for leg in legs})
+        bouncing = np.zeros(len(panel))
+        for symbol in symbols:
+            rows = backtests.symbol_rows.get(symbol, slice(0))
+            bouncing[rows] = view[rows]
+        if symbols and -_bps_from(backtests, bouncing) >= MIN_SHARE_REVERSED * backtests.gross_timing_bps:
+            # Roll (1984): the covariance of successive moves is minus the square of half the spread.
+            covariance = float(bouncing[1:] @ bouncing[:-1]) / int(np.count_nonzero(bouncing))
+            return Bounce(sorted({leg.symbol for leg in alone}) or symbols, 2e4 * np.sqrt(max(-covariance, 0)))
+    return None
+
+
+def _buys_reversals(legs: Iterable[Track], moves: np.ndarray, errors: float) -> bool:
+    """Return whether the positions go against the last move, and whether moves reverse where positions are taken."""
+    leanings, reversals, times = [], [], []
+    for leg in legs:
+        targets = leg.tape.decisions[:-1] - leg.tape.decisions.mean()
+        fills = slice(leg.rows.start + 1, leg.rows.stop - 1)
+        move_before = moves[fills]  # into the open at which the decision fills
+        move_after = moves[fills.start + 1 : fills.stop + 1]
+        leanings.append(targets * move_before)
+        reversals.append(np.abs(targets) * move_before * move_after)
+        times.append(leg.simulation.panel.clock[fills])
+
+    # Symbols move together, so each time counts as one sample.
+    samples = pd.factorize(np.concatenate(times))[0]
+    leaning, reversal = (t_statistic(np.bincount(samples, np.concatenate(each))) for each in (leanings, reversals))
+    return leaning < -3 and reversal < -errors
+
+
+def _diagnose(backtests: Backtests, predictions: Predictions, bounce: Bounce | None) -> Artefact:
+    finding = "The latest prices explain the profit, as they do when bars are flawed."
+    if symbols := _symbols_with_false_opens(backtests):
+        return blame(
+            "opens",
+            "its opens may not be prices that could be traded",
+            f"{finding} The bars{_of(backtests, symbols)} undo the gap that they open with, so the opens may not be "
+            "prices that could be traded, as in Heikin-Ashi bars or a column that lags. "
+            "Give the true opens, or only the closes with `columns`.",
+        )
+    if bounce:
+        return blame(
+            "bounce",
+            "it may be the bounce between bid and ask",
+            f"The profit may be the bounce between bid and ask: the closes{_of(backtests, bounce.symbols)} swing as "
+            f"under a spread of {bounce.spread_bps:.3g} bp, and the orders buy at its bottom and sell at its top. "
+            "Set spread_bps, or use mid prices.",
+        )
+    if _bps_from(backtests, predictions.from_own_prices) < _bps_from(backtests, predictions.from_all_prices) / 2:
+        return blame(
+            "overlap",
+            "it may trade on other symbols' bars before they have closed",
+            f"{finding} Symbols follow each other's last move, so their bars may overlap in time, or some prices may "
+            "be older than their stamps. Use bars that close at the same moment, or shift the targets one bar later.",
+        )
+    return blame(
+        "last-bar",
+        "that may come from how the bars were made",
+        f"{finding} Closes that are averaged, smoothed or late seem to have momentum, and cannot be traded. "
+        "Build each bar from its own trades alone, with the first as its open and the last traded price as its close.",
+    )
+
+
+def _symbols_with_false_opens(backtests: Backtests) -> list[int]:
+    symbols = []
+    for symbol, rows in backtests.symbol_rows.items():
+        bars = backtests.simulation.market.bars[rows]
+        gaps = relative_change(bars["close"][:-1], bars["open"][1:])
+        if _correlation(gaps, relative_change(bars["open"], bars["close"])[1:]) < FALSE_OPENS:
+            symbols.append(symbol)
+    return symbols
+
+
+def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    """Return the correlation, moved three standard errors toward 0. It is 0 if either series is constant."""
+    one = one - one.mean()
+    other = other - other.mean()
+    value = (one @ other) / (np.linalg.norm(one) * np.linalg.norm(other) or 1)
+    return float(np.sign(value) * max(abs(value) - 3 / np.sqrt(len(one)), 0))
+
+
+def _of(backtests: Backtests, symbols: list[int]) -> str:
+    return f" of {symbol_names(backtests, symbols)}" if len(backtests.simulation.panel.symbols) > 1 else ""

@@ -1,0 +1,141 @@
+"""Policies that were shown the future: in a feature, in targets that were made elsewhere, or by their own memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from tradesim.backtesting.portfolio.weights import WeightsFunction
+from tradesim.backtesting.track import Track
+from tradesim.policies.actor import Function
+from tradesim.validation import leaks
+from tradesim.validation.artefacts.common import Artefact
+from tradesim.validation.evidence import Backtests
+
+ASKED_AGAIN = 1000  # bars
+MAX_CHANGED = 0.1  # the share of those bars in which a filter may still be settling
+EXCESS_LOSS = 0.4  # of the gross gain from timing
+MAX_SOURCES = 32  # feature columns that may explain why the targets changed
+FOLLOWS = 0.3  # the rank correlation at which targets count as made from a column
+
+
+def in_features(backtests: Backtests) -> list[Artefact]:
+    """Check the features in the bars that were traded, and in all up to their end.
+
+    A short test period says little, and a long past can dilute a leak.
+    """
+    simulation = backtests.simulation
+    if simulation.layout is None or not leaks.user_features(simulation.layout.sources):
+        return []
+    legs = _first_seed(backtests)
+    traded = _most_profitable(legs)
+    known = {leg.symbol: range(simulation.ready[leg.symbol], leg.rows.stop) for leg in legs}
+    predictions = leaks.observed_leaks(simulation, traded)
+    if known != traded:
+        predictions = leaks.observed_leaks(simulation, known) | predictions
+    return _as_artefacts(predictions)
+
+
+def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
+    """Check decisions whose source nobody can see, and any feature column that they follow."""
+    episode = backtests.episodes[0]
+    panel = backtests.simulation.panel
+    vouched = backtests.simulation.settings.vouch or ()
+    # A function can read anything, besides its observation.
+    name = "targets" if isinstance(episode.actor, Function | WeightsFunction) else episode.script
+    if name is None or name in vouched:
+        return []
+
+    legs = _first_seed(backtests)
+    targets = np.full(len(panel), np.nan)
+    for leg in legs:
+        targets[leg.rows.start : leg.rows.stop - 1] = leg.tape.decisions
+    views = leaks.futures(panel, _most_profitable(legs).values(), backtests.simulation.settings.portfolio)
+
+    sources = {column: leaks.known_to(views, panel.column(column)) for column in _columns_followed(views[0], targets)}
+    predictions = {column: prediction for column, prediction in sources.items() if prediction.too_good}
+    if not predictions:
+        features = [column for column in leaks.user_features(panel.frame.columns) if column != name][:MAX_SOURCES]
+        predictions = {name: leaks.known_to(views, targets, [*map(panel.column, features)])}
+    least_correlation = leaks.BEYOND_ANY if only_if_certain else 0
+    found = _as_artefacts(
+        {
+            column: prediction
+            for column, prediction in predictions.items()
+            if prediction.too_good and abs(prediction.correlation) >= least_correlation and column not in vouched
+        }
+    )
+    return found if found or only_if_certain else _in_schedule(backtests, name)
+
+
+def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
+    """Blame targets that change on a schedule, and lose far more by a delay than the size of their changes explains.
+
+    A delay that leaves nine tenths of an honest position as it was costs about a tenth of its gain.
+    """
+    decisions = pd.DataFrame(backtests.episodes[0].tape.decisions).ffill().fillna(0).to_numpy()
+    period = leaks.period_of(np.flatnonzero((decisions[1:] != decisions[:-1]).any(axis=1)))
+    if not period:
+        return []
+
+    low, high = backtests.evidence.timing["interval_bps"]
+    relative_error = (high - low) / 4 / backtests.gross_timing_bps
+    variance = decisions.var(axis=0).sum()
+    for delay in sorted({period // 8, period // 4, period} - {0}):
+        expected_loss = np.square(decisions[delay:] - decisions[:-delay]).mean(axis=0).sum() / (2 * variance)
+        chance = 3 * relative_error * np.sqrt(2 * expected_loss)
+        loss = backtests.share_lost(backtests.delayed_by(delay))
+        if loss - expected_loss > max(EXCESS_LOSS, chance):
+            reason = (
+                f"{name} probably looks ahead: it changes every {period} bars, and a delay of {delay} takes "
+                f"{loss:.0%} of the gain where {expected_loss:.0%} would be expected, as if those bars were already "
+                f"known. Was it resampled? {leaks.advice(name)}"
+            )
+            return [Artefact(name, "look-ahead", reason, f"{name} probably looks ahead")]
+    return []
+
+
+def in_memory(backtests: Backtests) -> list[Artefact]:
+    """Ask a function about its first symbol again. One that keeps what it has met since then decides otherwise."""
+    first = backtests.episodes[0]
+    if len(backtests.seeds[0]) < 2 or not isinstance(first.actor, Function):
+        return []
+    if "memory" in (backtests.simulation.settings.vouch or ()):
+        return []
+    again = type(first)(first.simulation, first.symbol, first.rows[:ASKED_AGAIN]).run(first.actor).tape.decisions
+    if np.mean(again != first.tape.decisions[: len(again)]) < MAX_CHANGED:
+        return []
+    reason = (
+        "Asked about the same bars again, the policy decides otherwise. If it has a memory, what it kept of one symbol "
+        "was the next one's future: backtest each symbol alone. If it is only random, use --vouch memory."
+    )
+    return [Artefact("memory", "memory", reason, "the policy may carry one symbol's future into the next")]
+
+
+def _first_seed(backtests: Backtests) -> list[Track]:
+    return [leg for episode in backtests.seeds[0] for leg in episode.legs]
+
+
+def _most_profitable(legs: Sequence[Track]) -> dict[int, range]:
+    """Return the rows of as many symbols as the leak check reads whole. A leak is where the money was made."""
+    best = sorted(legs, key=lambda leg: -leg.tape.equity[-1])
+    count = np.cumsum([len(leg.rows) for leg in best]).searchsorted(leaks.MAX_ROWS, "right")
+    return {leg.symbol: leg.rows for leg in best[: max(int(count), 1)]}
+
+
+def _columns_followed(future: leaks.Future, targets: np.ndarray) -> list[str]:
+    target_ranks = pd.Series(targets[future.rows]).rank()
+    followed = []
+    for name in leaks.user_features(future.panel.frame.columns):
+        forms = future.forms(future.panel.column(name))
+        links = (leaks.correlations(target_ranks, form.rank(), future.pieces)[0] for form in forms)
+        if max(np.abs(link).max() for link in links) > FOLLOWS:
+            followed.append(name)
+    return followed
+
+
+def _as_artefacts(predictions: dict[str, leaks.Prediction]) -> list[Artefact]:
+    return [
+        Artefact(name, "look-ahead", f"{prediction.finding(name)} {leaks.advice(name)}", f"{name} probably looks ahead")
+        for name, prediction in predictions.items()
+    ]

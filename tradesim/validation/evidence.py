@@ -1,0 +1,204 @@
+"""The three statistical tests that an edge must pass, on a backtest as it ran or under other assumptions."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tradesim.backtesting.accounts import baseline, benchmark
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.metrics import gains, returns_of
+from tradesim.backtesting.totals import Total
+from tradesim.backtesting.track import Track
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.validation.statistics import NORMAL, Bootstrap, interquartile_mean, interval, t_statistic
+from tradesim.validation.stress import delayed
+from tradesim.validation.timing import average_holdings_profit
+
+LEVEL = 0.01  # one-sided
+ROUNDING_BPS = 1e-8
+MIN_TIMING_SHARE = 0.05  # of the net return. A fixed mix can earn less than this just by drifting between rebalances.
+
+Test = dict[str, Any]  # `bps` a bar, `interval_bps` and `p_value`
+Money = Callable[[Track], np.ndarray]  # an amount for each of a symbol's bars
+
+
+def is_significant(test: Test) -> bool:
+    return test["bps"] > ROUNDING_BPS and test["p_value"] <= LEVEL
+
+
+class Evidence(NamedTuple):
+    net_return: Test
+    alpha: Test  # over the benchmark; it has `beta` too
+    timing: Test  # over the policy's own average holdings
+
+    @property
+    def has_timing(self) -> bool:
+        """Whether timing earned more than a trace of the net return."""
+        return self.timing["bps"] > max(MIN_TIMING_SHARE * self.net_return["bps"], ROUNDING_BPS)
+
+    @property
+    def passes(self) -> bool:
+        return self.has_timing and all(map(is_significant, self))
+
+
+def _excess_equity(episode: Episode) -> np.ndarray:
+    return episode.excess
+
+
+class Backtests:
+    """A policy's backtests over one market. Each seed has an episode for each account.
+
+    Seeds are folded into one statistic, their interquartile mean, and only time is resampled.
+    A thousand seeds that all bought the same rally are one piece of evidence.
+    """
+
+    def __init__(self, seeds: Sequence[Sequence[Episode]]) -> None:
+        self.seeds = seeds
+        self.episodes = [episode for seed in seeds for episode in seed]
+        self.simulation = self.episodes[0].simulation
+        self.total = Total(seeds[0])
+        self.bars = len(self.total.times) - 1
+        self._bootstrap = Bootstrap(self.bars)
+        self._in_units = self.simulation.settings.sizing == "units"
+        self._benchmark = _benchmark_episodes(seeds[0])
+        self._market = self._returns(self._benchmark, _excess_equity)
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """The tests of the backtests as they ran."""
+        return self._test(self.seeds, self._market)
+
+    @cached_property
+    def legs(self) -> list[Track]:
+        """Each seed's record in each symbol."""
+        return [leg for episode in self.episodes for leg in episode.legs]
+
+    @cached_property
+    def symbol_rows(self) -> dict[int, slice]:
+        """The panel's rows that were traded, for each symbol."""
+        usable = self.simulation.usable(self.episodes[0].period) if self.simulation.settings.portfolio else {}
+        usable = usable or {episode.symbol: episode.rows for episode in self.seeds[0]}
+        return {symbol: slice(rows.start, rows.stop) for symbol, rows in usable.items()}
+
+    def without(self, money: Money, price_errors: np.ndarray | None = None) -> Evidence:
+        """Return the tests once this money is taken from the policy and from the benchmark.
+
+        If the money comes from errors in the prices, `price_errors` takes them out of the average holdings too.
+        """
+        equity_of = partial(_equity_without, money)
+        return self._test(self.seeds, self._returns(self._benchmark, equity_of), equity_of, price_errors)
+
+    def delayed_by(self, bars: int) -> Evidence:
+        """Return the tests with each decision carried out this many bars late."""
+        seeds = [[old.again().follow(delayed(old.tape.decisions, bars)) for old in seed] for seed in self.seeds]
+        return self._test(seeds, self._market)
+
+    def replayed_in(self, simulation: Simulation) -> Evidence:
+        """Return the tests of the same decisions, on other prices or under other rules for fills."""
+        seeds = [[old.again(simulation).follow(old.tape.decisions) for old in seed] for seed in self.seeds]
+        return self._test(seeds, self._market)
+
+    @cached_property
+    def gross_timing_bps(self) -> float:
+        """What timing earned a bar, before costs."""
+        return self.evidence.timing["bps"] + max(self.mean_bps(lambda episode: episode.costs()), 0)
+
+    def share_lost(self, rest: Evidence) -> float:
+        """Return the share of the gross gain from timing that is missing from `rest`."""
+        return (self.evidence.timing["bps"] - rest.timing["bps"]) / self.gross_timing_bps
+
+    def mean_bps(self, money: Callable[[Episode], np.ndarray]) -> float:
+        """Return an amount that each account has for each bar, as mean basis points of equity."""
+        means = [self._as_returns(seed, map(money, seed)).mean() for seed in self.seeds]
+        return float(1e4 * interquartile_mean(means))
+
+    def detectable_sharpe(self, power: float) -> float:
+        """Return the Sharpe ratio, for one bar, that these many bars would show with this probability."""
+        return self._bootstrap.detectable_sharpe(LEVEL, power)
+
+    def _test(
+        self,
+        seeds: Sequence[Sequence[Episode]],
+        market: np.ndarray,
+        equity_of: Callable[[Episode], np.ndarray] = _excess_equity,
+        price_errors: np.ndarray | None = None,
+    ) -> Evidence:
+        resampled = self._bootstrap.means
+        market_mean = resampled(market)
+        market_variance = resampled(np.square(market)) - np.square(market_mean)
+
+        growths, alphas, betas, timings, timing_scores = [], [], [], [], []
+        for seed in seeds:
+            equity = self.total.level(map(equity_of, seed))
+            returns = returns_of(equity, self._in_units)
+            mean = resampled(returns)
+            covariance = resampled(returns * market) - mean * market_mean
+            beta = np.divide(covariance, market_variance, out=np.zeros_like(mean), where=market_variance > 1e-24)
+            passive = self._as_returns(seed, (average_holdings_profit(episode, price_errors) for episode in seed))
+            growths.append(resampled(gains(equity, self._in_units)))
+            alphas.append(mean - beta * market_mean)
+            betas.append(beta[0])
+            timings.append(mean - resampled(passive))
+            timing_scores.append(t_statistic(returns - passive))
+
+        alpha = self._summarise(alphas) | {"beta": float(interquartile_mean(betas))}
+        # Doubling each losing bet hides its risk from blocks of bars, so timing must also pass bar by bar.
+        timing = self._summarise(timings)
+        timing["p_value"] = max(timing["p_value"], NORMAL.cdf(-interquartile_mean(timing_scores)))
+        return Evidence(self._summarise(growths), alpha, timing)
+
+    def _returns(self, episodes: Sequence[Episode], equity_of: Callable[[Episode], np.ndarray]) -> np.ndarray:
+        return returns_of(self.total.level(map(equity_of, episodes)), self._in_units)
+
+    def _as_returns(self, seed: Sequence[Episode], amounts: Iterable[np.ndarray]) -> np.ndarray:
+        """Return each account's money in each bar, added up, as a fraction of the equity before that bar."""
+        money = self.total.flow(amount[1:] for amount in amounts)
+        equity = self.total.equity(seed)
+        if self._in_units:
+            return money / equity[0]
+        return np.divide(money, equity[:-1], out=np.zeros(len(money)), where=equity[:-1] > 0)
+
+    def _summarise(self, seed_estimates: list[np.ndarray]) -> Test:
+        estimates = interquartile_mean(seed_estimates)
+        return {
+            "bps": float(1e4 * estimates[0]),
+            "interval_bps": (1e4 * interval(estimates, self._bootstrap.blocks)).tolist(),
+            "p_value": self._bootstrap.p_value(estimates),
+        }
+
+
+def _equity_without(money: Money, episode: Episode) -> np.ndarray:
+    """Return the account's excess equity, had it not made this money."""
+    equity = episode.tape.equity
+    removed = episode.over_legs(money)
+    if episode.rules.sized_in_units:
+        return episode.discounted(np.maximum(equity - removed.cumsum(), 0))
+    growth = np.divide(equity[1:] - removed[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0)
+    return episode.discounted(equity[0] * np.r_[1.0, np.maximum(growth, 0).cumprod()])
+
+
+def _benchmark_episodes(episodes: Sequence[Episode]) -> list[Episode]:
+    """Return buy-and-hold over the same bars, or for a portfolio equal weights on its schedule.
+
+    It has none of the user's costs, stops or leverage, since beating a hobbled benchmark is no alpha.
+    It keeps `vol_target` and the hours, since what those add to holding is none either.
+    """
+    simulation = episodes[0].simulation
+    settings = simulation.settings
+    kept = ["portfolio", "rebalance", "session", "calendar", "flat_overnight", "risk_free"]
+    if settings.sized_by_risk:
+        kept += ["vol_target", "max_leverage", "max_gross"]
+    plain = {"fee_bps": 0} | {name: getattr(settings, name) for name in kept}
+    if episodes[0].earns:
+        funded = zip(simulation.panel.symbols, simulation.market.rules["funded"].tolist(), strict=True)
+        plain["per_symbol"] = {name: {"futures": not is_funded} for name, is_funded in funded}
+    if settings.sizing == "units" and simulation.panel.column("low").min() <= 0:
+        plain |= {"sizing": "units", "cash": 4 * float(np.abs(simulation.panel.column("close")).max()) or 1}
+
+    simulation = simulation.with_settings(MarketSettings.parse(plain))
+    if settings.portfolio:
+        return [episodes[0].again(simulation).run(baseline(simulation, benchmark(simulation)))]
+    return [episode.again(simulation).follow(np.ones(len(episode.rows))) for episode in episodes]

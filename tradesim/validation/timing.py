@@ -1,0 +1,108 @@
+"""What a policy would have earned by keeping its own average holdings, without ever timing them.
+
+Interest and risk premia are paid for holding, so they are in this baseline. What a policy earns beyond it is timing.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.portfolio.replay import PortfolioReplay
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.types import Event, Group
+
+
+class Holding(NamedTuple):
+    """One symbol's position in an account, at each of that symbol's closes."""
+
+    symbol: int
+    rows: slice  # the symbol's bars in the panel
+    steps: np.ndarray | slice  # where each of those bars is in the account's episode
+    units: np.ndarray  # times the multiplier, so that a change of price gives money
+
+
+def average_holdings_profit(episode: Episode, price_errors: np.ndarray | None = None) -> np.ndarray:
+    """Return the money that the account's average position in each symbol would have made in each bar.
+
+    It pays no trading costs, and is in excess of any risk-free rate.
+    `price_errors` has a value for each of the panel's rows, which is left out of that bar's change of price.
+    """
+    profit = np.zeros(len(episode.rows))
+    for holding in _holdings(episode):
+        units_per_target = _units_per_target(episode, holding)
+        counted = (units_per_target > 0) & _can_be_held(episode.simulation, holding)
+        if not counted.any():
+            continue
+        average_target = np.mean(holding.units[counted] / units_per_target[counted])
+        gains = _gains_per_unit(episode.simulation, holding, is_long=average_target > 0)
+        if price_errors is not None:
+            gains[1:] -= price_errors[holding.rows][1:]
+        gains[1:] *= average_target * units_per_target[:-1]
+        profit[holding.steps] += gains
+    return profit
+
+
+def _holdings(episode: Episode) -> Iterator[Holding]:
+    """Yield each symbol's position. A portfolio's come from its tape, since its `legs` would replay it."""
+    if not isinstance(episode, PortfolioReplay):
+        (leg,) = episode.legs
+        rows = slice(leg.rows.start, leg.rows.stop)
+        yield Holding(leg.symbol, rows, slice(None), leg.per_bar("held") * leg.rules.multiplier)
+        return
+
+    simulation = episode.simulation
+    for symbol, latest in enumerate(episode.latest.T):
+        listed = latest[latest >= 0]
+        if len(listed):
+            rows = slice(listed[0], listed[-1] + 1)
+            # The symbol's first bar may be from before the episode began.
+            steps = np.maximum(simulation.panel.calendar.slots[rows] - episode.rows.start, 0)
+            multiplier = simulation.market.rules["multiplier"][symbol]
+            yield Holding(symbol, rows, steps, episode.tape.units[steps, symbol] * multiplier)
+
+
+def _units_per_target(episode: Episode, holding: Holding) -> np.ndarray:
+    """Return the units that a target of 1 stands for at each close. So what `vol_target` adds is not timing."""
+    simulation = episode.simulation
+    settings = simulation.settings
+    if settings.sizing == "units":
+        return 1 / simulation.factors(holding.symbol, np.arange(holding.rows.start, holding.rows.stop))
+
+    value = episode.tape.equity[holding.steps]
+    if settings.vol_target:
+        value = value * np.minimum(simulation.market.extras["leverage"][holding.rows], settings.leverage_cap)
+        if settings.portfolio:
+            value /= simulation.market.slots["listed"][episode.rows.start :][holding.steps]
+    close = simulation.market.bars["close"][holding.rows]
+    return np.divide(value, close, out=np.zeros(len(close)), where=close > 0)
+
+
+def _can_be_held(simulation: Simulation, holding: Holding) -> np.ndarray | bool:
+    """Return whether the rules allow a position at each close."""
+    if not simulation.settings.flat_overnight:
+        return True
+    ends_session = simulation.market.extras["events"][holding.rows] & Event.LAST != 0
+    return ~(ends_session | simulation.panel.sessions(simulation.settings).outside[holding.rows])
+
+
+def _gains_per_unit(simulation: Simulation, holding: Holding, is_long: bool) -> np.ndarray:
+    """Return what one unit gains in each bar, after funding and the interest that it forgoes. The first is 0."""
+    market = simulation.market
+    bars = market.bars[holding.rows]
+    rules = market.rules[holding.symbol]
+    gains = np.diff(bars["close"], prepend=bars["close"][0])
+    if not rules.groups & Group.EXTRAS:
+        return gains
+
+    extras = market.extras[holding.rows]
+    gains -= extras["funding_rate"] * np.abs(bars["open"])
+    if is_long and rules.funded:
+        gains[1:] -= extras["interest"][1:] * bars["close"][:-1]
+    if simulation.settings.flat_overnight:
+        begins_session = extras["events"] & Event.NEW_SESSION != 0
+        gains[begins_session] = (bars["close"] - bars["open"])[begins_session]
+        gains[simulation.panel.sessions(simulation.settings).outside[holding.rows]] = 0
+    gains[0] = 0
+    return gains

@@ -1,0 +1,124 @@
+"""The verdict. A result is an edge only if it passes three statistical tests, and no artefact explains it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.metrics import periods_per_year
+from tradesim.market.periods import Period
+from tradesim.validation import artefacts
+from tradesim.validation.evidence import LEVEL, ROUNDING_BPS, Backtests, Test, is_significant
+
+POWER = 0.8
+MIN_BARS = 100
+HOLDING = 0.9  # the share of bars spent long that makes a policy buy-and-hold in all but name
+
+TIMING_ADVICE = (
+    "Interest and risk premia are paid for holding, so they are no edge. "
+    "To show one, the policy must hold more of a symbol before it rises than before it falls."
+)
+
+
+def assess(seeds: Sequence[Sequence[Episode]], seen: Sequence[Period] = ()) -> dict[str, Any]:
+    """Return the verdict on a policy's backtests, which have an episode for each seed and account.
+
+    `seen` has dates that the policy learned from, beyond those that its episodes know of.
+    """
+    backtests = Backtests(seeds)
+    is_flat = all(np.ptp(episode.excess) == 0 for episode in backtests.episodes)
+    verdict, summary = ("no-edge", "No edge: the policy stayed flat.") if is_flat else _by_statistics(backtests, seen)
+
+    found = artefacts.find(backtests, looks_like_edge=verdict == "edge")
+    if found and verdict == "edge":
+        causes = ", and ".join(artefact.in_brief for artefact in found[:3])
+        verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
+
+    reasons = [artefact.reason for artefact in found]
+    reasons += ["A flat policy earns nothing, and its Sharpe ratio is undefined."] if is_flat else _describe(backtests)
+    detectable_sharpe = None
+    if backtests.bars >= MIN_BARS:
+        detectable_sharpe = backtests.detectable_sharpe(POWER) * math.sqrt(periods_per_year(backtests.total.times))
+    if verdict != "edge":
+        reasons += [*describe_buy_and_hold(backtests.episodes), _describe_power(detectable_sharpe, backtests.bars)]
+    elif vouched := backtests.simulation.settings.vouch:
+        reasons.append(f"Taken on trust, and not checked: {', '.join(vouched)}.")
+
+    return {
+        "verdict": verdict,
+        "summary": summary,
+        "reasons": reasons,
+        **backtests.evidence._asdict(),
+        "artefacts": [{"name": each.name, "kind": each.kind, "reason": each.reason} for each in found],
+        "detectable_sharpe": detectable_sharpe,
+    }
+
+
+def describe_buy_and_hold(episodes: Sequence[Episode]) -> list[str]:
+    """Return a sentence if the policy mostly just holds. A portfolio that is always long may still pick its symbols."""
+    if episodes[0].simulation.settings.portfolio or all(episode.is_constant for episode in episodes):
+        return []
+    long_bars = sum(np.count_nonzero(leg.per_bar("held") > 0) for episode in episodes for leg in episode.legs)
+    share = long_bars / sum(len(episode.rows) - 1 for episode in episodes)
+    if share < HOLDING:
+        return []
+    return [f"It is long in {share:.0%} of the bars, so it is little more than buy-and-hold."]
+
+
+def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, str]:
+    """Return the verdict and its summary, before any artefact is looked for."""
+    net_return, alpha, timing = backtests.evidence
+    if all(episode.is_constant for episode in backtests.episodes):
+        return "no-edge", "No edge: the policy never changes its position."
+    if backtests.bars < MIN_BARS:
+        return "inconclusive", f"Inconclusive: {backtests.bars} bars are too few to tell. A verdict needs {MIN_BARS}."
+    if net_return["bps"] <= ROUNDING_BPS:
+        return "no-edge", "No edge: it made no money after costs."
+    if alpha["bps"] <= ROUNDING_BPS:
+        return "no-edge", "No edge: it made money, but no more than its exposure to the market explains."
+    if not backtests.evidence.has_timing:
+        return "no-edge", "No edge: it made money, but keeping its average holdings would have made about as much."
+    if any(episode.in_sample or any(map(episode.period.overlaps, seen)) for episode in backtests.episodes):
+        return "inconclusive", "Inconclusive: the policy has seen these bars, so its profit proves nothing."
+    if not is_significant(net_return):
+        return "inconclusive", "Inconclusive: it made money, but that could be luck."
+    if not is_significant(alpha):
+        return "inconclusive", "Inconclusive: it made money, but that could be its exposure to the market."
+    if not is_significant(timing):
+        return "inconclusive", "Inconclusive: it made money, but that could come from its average holdings alone."
+    return "edge", "Edge: it made money after costs, beyond what luck, the market or its average holdings explain."
+
+
+def _describe(backtests: Backtests) -> list[str]:
+    """Return a sentence for each of the three tests, and advice if only timing is missing."""
+    net_return, alpha, timing = evidence = backtests.evidence
+    over_cash = " over the risk-free rate" if backtests.episodes[0].earns else ""
+    market = "the equal-weight portfolio" if backtests.simulation.settings.portfolio else "buy-and-hold"
+    sentences = [
+        f"The net return{over_cash} is {_describe_test(net_return)}",
+        f"The alpha over {market}, at a beta of {alpha['beta']:z.2f}, is {_describe_test(alpha)}",
+        f"The gain from timing, over its own average holdings, is {_describe_test(timing)}",
+    ]
+    if is_significant(net_return) and is_significant(alpha) and not evidence.passes:
+        sentences.append(TIMING_ADVICE)
+    return sentences
+
+
+def _describe_test(test: Test) -> str:
+    low, high = test["interval_bps"]
+    digits = min(max(1 - math.floor(math.log10(max(high - low, 1e-6))), 2), 5)
+    value, low, high = (f"{figure:+z.{digits}f}" for figure in (test["bps"], low, high))
+    odds = "p<0.001" if test["p_value"] < 0.001 else f"p={test['p_value']:.3f}"
+    outcome = "passes" if is_significant(test) else "fails"
+    return f"{value} bp a bar (95% interval {low} to {high}). It {outcome} the one-sided {LEVEL:.0%} test: {odds}."
+
+
+def _describe_power(sharpe: float | None, bars: int) -> str:
+    if sharpe is None:
+        return f"Under {MIN_BARS} bars cannot show an edge, whatever its Sharpe ratio."
+    return (
+        f"With {bars:,} bars, this test reliably detects only a Sharpe ratio of {sharpe:,.1f} or more "
+        f"({POWER:.0%} power)."
+    )
