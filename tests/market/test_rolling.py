@@ -6,7 +6,7 @@ import tradesim
 from tests.support import commands
 from tests.support.bars import bars_of, several
 from tradesim import InputError
-from tradesim.market.rolling import continuous
+from tradesim.market.rolling import continuous_series
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 CONTRACTS = {
@@ -18,7 +18,7 @@ CONTRACTS = {
 
 
 def rolled(rule, **contracts):
-    return continuous(tradesim.load_bars(several(**contracts or CONTRACTS)), rule, None)
+    return continuous_series(tradesim.load_bars(several(**contracts or CONTRACTS)), rule, None)
 
 
 @pytest.mark.parametrize(("rule", "days"), [("volume", 3), ("1d", 4), ("2020-01-03", 2), ("2021-01-01", 6)])

@@ -11,7 +11,7 @@ from tradesim.validation.statistics import Bootstrap
 
 def test_deflated_sharpe_of_the_published_example():
     sharpe, variance = 2.5 / math.sqrt(250), 0.5 / 250
-    assert statistics.luckiest_sharpe(100, variance) == pytest.approx(0.1132, abs=5e-5)
+    assert statistics.expected_max_sharpe(100, variance) == pytest.approx(0.1132, abs=5e-5)
     assert statistics.deflated_sharpe(sharpe, 1250, -3, 10, 100, variance) == pytest.approx(0.9004, abs=5e-5)
     assert statistics.deflated_sharpe(sharpe, 1250, -3, 10, 46, variance) == pytest.approx(0.9505, abs=5e-5)
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from tradesim.errors import InputError, notify
 from tradesim.market.panel import Panel
-from tradesim.market.periods import DAY_NS, calendar_slots, commonest, stamps, trading_days
+from tradesim.market.periods import DAY_NS, most_common, period_numbers, stamps, trading_days
 from tradesim.market.settings import ReadSettings, find_zone
 
 MIN_DATES = 3  # rows, all at midnight, that show the labels to be dates and not the stamps of midnight's bars
@@ -35,7 +35,7 @@ class Timeline(NamedTuple):
     def of_portfolio(cls, panel: Panel) -> Self:
         calendar = panel.calendar
         days = calendar.days if panel.is_daily else None
-        return cls(calendar.times, days, calendar.stamps, calendar.stamp_slots, panel.bar_ns, panel.zone)
+        return cls(calendar.times, days, calendar.stamps, calendar.stamp_indices, panel.bar_ns, panel.zone)
 
     @classmethod
     def of_symbol(cls, panel: Panel, symbol: int) -> Self:
@@ -115,7 +115,7 @@ def _place(times: pd.DatetimeIndex, timeline: Timeline) -> Placement:
 
     has_every_bar = own_bars.min() >= 0 and np.bincount(own_bars)[own_bars.min() :].all()
     period_ends = None if has_every_bar else _period_ends(times, timeline)
-    step = 0 if has_every_bar else commonest(np.diff(np.unique(labelled))) or 0
+    step = 0 if has_every_bar else most_common(np.diff(np.unique(labelled))) or 0
     is_coarse = step > 1.5 * timeline.bar_ns or bool(2 * len(labelled) < np.ptp(containing))
     if period_ends is None:
         # A row may also fall where there are no bars, if a bar of its own would fit in that gap.
@@ -131,8 +131,8 @@ def _place(times: pd.DatetimeIndex, timeline: Timeline) -> Placement:
         bars = np.maximum(bars, _bars_of_dates(_wall_days(ends) - 1, timeline))
         dates = _wall_days(times.tz_convert(ends.tz))
         containing = _bars_of_dates(dates, timeline)
-        bar_periods = calendar_slots(timeline.days[containing], timeline.bar_ns)
-        own_bars = np.where(bar_periods == calendar_slots(dates, timeline.bar_ns), containing, -1)
+        bar_periods = period_numbers(timeline.days[containing], timeline.bar_ns)
+        own_bars = np.where(bar_periods == period_numbers(dates, timeline.bar_ns), containing, -1)
 
     # The label of a period's end may be later than the last bar, by up to that period.
     is_too_late = (own_bars < 0) & (labelled - step * is_coarse > timeline.opens[-1] + timeline.bar_ns)
@@ -143,8 +143,8 @@ def _place(times: pd.DatetimeIndex, timeline: Timeline) -> Placement:
 def _bars_of_dates(days: np.ndarray, timeline: Timeline) -> np.ndarray:
     """Return the daily or slower bar that covers each date, or else the last one before it."""
     assert timeline.days is not None
-    periods = calendar_slots(timeline.days, timeline.bar_ns)
-    return periods.searchsorted(calendar_slots(days, timeline.bar_ns), "right") - 1
+    periods = period_numbers(timeline.days, timeline.bar_ns)
+    return periods.searchsorted(period_numbers(days, timeline.bar_ns), "right") - 1
 
 
 def _wall_days(times: pd.DatetimeIndex) -> np.ndarray:
@@ -161,7 +161,7 @@ def _period_ends(times: pd.DatetimeIndex, timeline: Timeline) -> pd.DatetimeInde
             return _localized(_date_period_ends(clock, times.freq), zone)
 
     steps = np.diff(np.unique(times.as_unit("ns").asi8))
-    step = commonest(steps) or 0
+    step = most_common(steps) or 0
     if step <= timeline.bar_ns:
         return None
     if isinstance(times.freq, pd.offsets.Tick):  # pandas itself says that the rows are periods of this length
@@ -185,7 +185,7 @@ def _period_ends(times: pd.DatetimeIndex, timeline: Timeline) -> pd.DatetimeInde
 def _date_period_ends(dates: pd.DatetimeIndex, frequency: pd.offsets.BaseOffset | None) -> pd.DatetimeIndex:
     """Return the midnight that ends each date's period. A date that cannot begin a longer period is only that day."""
     steps = np.diff(np.unique(_wall_days(dates)))
-    step = commonest(steps) or 1
+    step = most_common(steps) or 1
     next_day = dates + pd.Timedelta(days=1)
     # pandas knows which of its periods it labels by their first day. Other tools label a week by its Monday.
     if frequency is not None and pd.Grouper(freq=frequency).label == "left":

@@ -12,7 +12,7 @@ class Total:
     def __init__(self, replays: Sequence[Episode]) -> None:
         self.replays, self.times = replays, replays[0].times
         if len(replays) > 1:
-            clock = replays[0].simulation.panel.clock
+            clock = replays[0].simulation.panel.aligned_times
             self._clocks = [clock[replay.rows.start : replay.rows.stop] for replay in replays]
             if any(times[0] == times[1] for times in self._clocks):  # the total must start before anything is traded
                 self._clocks = [replay.times for replay in replays]

@@ -92,10 +92,10 @@ def convert(
 ) -> frame.Result:
     """Write clean parquet. Prices stay as they are, for trading commands to adjust, unless resampling."""
     from tradesim.market import resample as resampling
+    from tradesim.market.adjustment import adjusted_prices
     from tradesim.market.reading import read_bars
     from tradesim.market.reading.schema import LIKELY_CLOSE, STAMPS, TRUSTED
-    from tradesim.market.restating import restated
-    from tradesim.market.rolling import continuous
+    from tradesim.market.rolling import continuous_series
 
     _check_target(out, overwrite)
     settings = ConvertSettings.parse(given, {"adjust": adjust or bool(resample)})  # one long bar may span a split
@@ -105,7 +105,7 @@ def convert(
         # A contract's name is reused after ten years, which rolling allows for.
         unadjusted = settings.model_copy(update={"adjust": False, "trust": (*(settings.trust or ()), "jumps")})
         contracts = read_bars(bars, unadjusted)
-        joined = continuous(contracts, roll, settings.timezone)
+        joined = continuous_series(contracts, roll, settings.timezone)
         joined.attrs = contracts.attrs | joined.attrs | {TRUSTED: ",".join(settings.trust or ())}
         clean = read_bars(joined, ReadSettings(adjust=settings.adjust))
     else:
@@ -113,7 +113,7 @@ def convert(
     if resample and clean.attrs.get(STAMPS) == LIKELY_CLOSE:
         notify("The times are moved from each bar's close to its open before resampling. --stamps open leaves them.")
         clean = read_bars(clean, ReadSettings(stamps="close"))
-    clean = restated(clean, backward=True) if settings.adjust else clean
+    clean = adjusted_prices(clean, backward=True) if settings.adjust else clean
     slower = resampling.resample(clean, resample, settings.timezone, settings) if resample else clean
     slower.attrs = clean.attrs | slower.attrs
     return _write(slower, out, settings.timezone)

@@ -137,7 +137,7 @@ class Batch:
         if not self.settings.portfolio:
             return f"the bad action {action:g}"
         symbol, slot = int((np.abs(action) > MAX_TARGET).argmax()), self.state.cursor[env, Cursor.ROW]
-        return f"the weight {action[symbol]:g} for {panel.describe_slot(slot, symbol)}"
+        return f"the weight {action[symbol]:g} for {panel.describe_time(slot, symbol)}"
 
     def set_reward(self, reward: RewardSettings) -> None:
         self.settings = self.settings.model_copy(update={"reward": reward})

@@ -6,10 +6,10 @@ import pandas as pd
 from tradesim.engine.settings import MAX_RATE, ContractSettings, MarketSettings
 from tradesim.engine.types import Event
 from tradesim.errors import InputError, suggest
+from tradesim.market.adjustment import EVENT_COLUMNS, rolls
 from tradesim.market.calendar import check_daily_overlap, delisting_rows
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, YEAR_NS, wall_clock
-from tradesim.market.restating import EVENTS, rolls
 from tradesim.market.settings import CONTRACT_ID, DIVIDEND, OPEN_UNKNOWN, REAL_CLOSE
 
 LIMIT_ROUNDING = 0.05  # of `price_limit`: an exchange rounds the limit price to a tick, so a move can fall just short
@@ -18,7 +18,7 @@ LIMIT_ROUNDING = 0.05  # of `price_limit`: an exchange rounds the limit price to
 def has_events(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:
     """With only an adjusted close, and nothing that counts units, adjusted prices serve as well as real ones."""
     counts = contract.fee_per_unit or contract.lot_size or contract.tick_size or settings.sizing == "units"
-    stated = any(name in panel.frame for name in EVENTS)
+    stated = any(name in panel.frame for name in EVENT_COLUMNS)
     return bool(settings.flat_overnight or stated or (counts and REAL_CLOSE in panel.frame))
 
 

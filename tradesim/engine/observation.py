@@ -6,7 +6,7 @@ from tradesim.compiler.jit import index, rule, side_by_side
 from tradesim.engine.reward import segment_move
 from tradesim.engine.types import Account, Array, Bar, Market, Position, Rules, Variant
 from tradesim.market.feature_names import ACCOUNT_FEATURES
-from tradesim.market.indicators import LIMIT, TINY
+from tradesim.market.indicators import FEATURE_LIMIT, TINY
 
 DRAWDOWN_MOVES = 10.0  # ordinary moves of depth that are observed as 1
 
@@ -28,7 +28,7 @@ def position(now: Standing) -> float:
 
 @rule
 def segment_return(now: Standing) -> float:
-    return min(max(segment_move(now.position, now.account.equity, now.bar.scale), -LIMIT), LIMIT)
+    return min(max(segment_move(now.position, now.account.equity, now.bar.scale), -FEATURE_LIMIT), FEATURE_LIMIT)
 
 
 @rule
@@ -49,7 +49,7 @@ def rebalances(now: Standing) -> float:
 
 @rule
 def _in_moves(depth: float, now: Standing) -> float:
-    return min(depth / max(DRAWDOWN_MOVES * now.bar.scale, TINY), LIMIT)
+    return min(depth / max(DRAWDOWN_MOVES * now.bar.scale, TINY), FEATURE_LIMIT)
 
 
 @rule

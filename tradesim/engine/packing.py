@@ -17,7 +17,7 @@ from tradesim.engine.types import Array, Bar, Event, Extra, Group, Rules, Slot, 
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.feature_names import ACCOUNT_FEATURES
-from tradesim.market.indicators import relative, true_range
+from tradesim.market.indicators import price_fraction, true_range
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS
 from tradesim.market.schedule import rebalances
@@ -110,8 +110,8 @@ def extra_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
         broker.pack_events(panel, settings, extras)
     extras["events"][delisting_rows(panel)] |= Event.DELISTING
     extras["leverage"] = _leverage(volatilities(panel), settings) if settings.vol_target else 1
-    if settings.portfolio and panel.calendar.moments is not None:
-        extras["moment"] = panel.calendar.moments
+    if settings.portfolio and panel.calendar.fill_groups is not None:
+        extras["moment"] = panel.calendar.fill_groups
     for contract, rows, zone in zip(contracts, panel.slices(), panel.zones, strict=True):
         extra, times, volume = extras[rows], panel.times[rows], pd.Series(panel.column("volume")[rows])
         extra["days"] = np.diff(times, prepend=times[0]) / DAY_NS
@@ -161,7 +161,7 @@ def slot_table(panel: Panel, settings: MarketSettings, rows: np.ndarray) -> np.n
     if isinstance(settings.rebalance, str):
         slots["scheduled"] = rebalances(panel, Schedule.parse(settings.rebalance))
     if broker.earns(panel, settings):
-        rates = broker.yearly_rates(panel, settings).groupby(panel.calendar.slots).mean()
+        rates = broker.yearly_rates(panel, settings).groupby(panel.calendar.time_indices).mean()
         slots["interest"] = broker.interest(rates, panel.calendar.times, settings)
     return slots
 
@@ -201,7 +201,7 @@ def rule_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
 def _has_extras(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:
     columns = "spread_bps" in panel.frame or "funding_rate" in panel.frame or settings.vol_target is not None
     costs = bool(contract.impact_bps or contract.borrow_bps_per_day or contract.interest_bps_per_day)
-    staggered = settings.portfolio and panel.calendar.moments is not None
+    staggered = settings.portfolio and panel.calendar.fill_groups is not None
     stops_at_delistings = DELISTED in panel.frame and _has_exits(contract)
     brokers = broker.has_events(panel, settings, contract) or broker.has_terms(panel, settings, contract)
     return columns or costs or staggered or stops_at_delistings or brokers
@@ -293,4 +293,4 @@ def _pack(open_: Array, high: Array, low: Array, close: Array, bars: Array) -> N
     for t in range(close.size):
         atr, bar = _next_atr(atr, t, t, high, low, close), bars[t]
         bar.open, bar.high, bar.low, bar.close = open_[t], high[t], low[t], close[t]
-        bar.vol = bar.scale = relative(atr, close[t])
+        bar.vol = bar.scale = price_fraction(atr, close[t])

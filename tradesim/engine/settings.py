@@ -8,7 +8,7 @@ from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from tradesim.config import Date, Settings, Several
 from tradesim.errors import InputError, suggest
-from tradesim.market.feature_names import DRAWDOWN_FEATURES, OFFERED, USER_PREFIX, source_of
+from tradesim.market.feature_names import AVAILABLE_FEATURES, DRAWDOWN_FEATURES, USER_PREFIX, source_of
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.schedule_settings import Schedule
 from tradesim.market.settings import RISK_FREE, ReadSettings, Trading
@@ -177,8 +177,10 @@ class MarketSettings(HoursSettings, ContractSettings):
         if shared := [name for name in names or () if name != source_of(name) in DRAWDOWN_FEATURES]:
             raise ValueError(f"there is no feature {shared[0]!r}, since a portfolio's symbols share one drawdown")
         for name in map(source_of, names or ()):
-            if name not in OFFERED and not name.startswith(USER_PREFIX):
-                hint = suggest(name, OFFERED) or f" Choose from {', '.join(OFFERED)} and feature_*."
+            if name not in AVAILABLE_FEATURES and not name.startswith(USER_PREFIX):
+                hint = (
+                    suggest(name, AVAILABLE_FEATURES) or f" Choose from {', '.join(AVAILABLE_FEATURES)} and feature_*."
+                )
                 raise ValueError(f"there is no feature {name!r}.{hint}")
         return names
 

@@ -150,7 +150,7 @@ class Simulation:
 
     def slots(self, usable: dict[int, range]) -> range:
         """Of the calendar that these rows share."""
-        slots = self.panel.calendar.slots
+        slots = self.panel.calendar.time_indices
         return range(
             min(slots[rows[0]] for rows in usable.values()), max(slots[rows[-1]] for rows in usable.values()) + 1
         )

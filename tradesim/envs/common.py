@@ -38,7 +38,7 @@ def prepare(bars: Source | Episodes, given: dict[str, Any], portfolio: bool) -> 
         )
     if settings.reward_fn and not settings.own_reward:
         notify(f"Code is never stored, so these rewards lack reward_fn = {settings.reward_fn}. Give it again.")
-    period = Period.of(settings)
+    period = Period.from_settings(settings)
     simulation = Simulation.observed(Panel.read(bars, settings), settings)
     usable = simulation.require(period)
     note_default_fee(simulation.panel, settings)

@@ -62,7 +62,7 @@ def prepare(bars: Source, policy: Any, settings: dict[str, Any]) -> tuple[Simula
         policy = _open(fspath(policy))
     saved = policy.defaults_under(settings) if isinstance(policy, Policy) else {}
     chosen = BacktestSettings.parse(saved, settings)
-    period = Period.of(chosen)
+    period = Period.from_settings(chosen)
     if not chosen.portfolio and (is_by_symbol(policy) or named in ALLOCATIONS.keys() - BASELINES):
         raise InputError(f"{named or 'A weight for each symbol'} makes a portfolio. Add --portfolio (portfolio=True).")
     return *_matched(bars, policy, chosen), period

@@ -18,7 +18,7 @@ from tradesim.errors import InputError, notify
 from tradesim.evaluation.backtest import prepare, warn_of_misuse
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.panel import Source
-from tradesim.market.periods import DAY_NS, Period, calendar_slots, parse_time, stamp, trading_days
+from tradesim.market.periods import DAY_NS, Period, parse_time, period_numbers, stamp, trading_days
 from tradesim.market.reading.report import listing
 from tradesim.market.schedule import counted_from
 from tradesim.policies.actor import Actor
@@ -98,7 +98,7 @@ def _closed_rows(simulation: Simulation, period: Period) -> dict[int, range]:
     notify(f"The last bar of {names} has not closed yet, so it is left out.{cure}")
     if not simulation.settings.portfolio:
         return every | {symbol: every[symbol][:-1] for symbol in forming}
-    slots = panel.calendar.slots  # a portfolio decides only once all its symbols have closed
+    slots = panel.calendar.time_indices  # a portfolio decides only once all its symbols have closed
     first_open = min(slots[every[symbol][-1]] for symbol in forming)
     return {symbol: rows[: slots[rows.start : rows.stop].searchsorted(first_open)] for symbol, rows in every.items()}
 
@@ -115,7 +115,7 @@ def _closing_time(simulation: Simulation, symbol: int, rows: range) -> int:
     if panel.bar_ns < 6 * DAY_NS and not np.is_busday(days[-7:].astype("M8[D]")).all():  # it trades round the clock
         return opened + panel.bar_ns
     later = days[-1] + np.arange(32)
-    slots = calendar_slots(later, panel.bar_ns)
+    slots = period_numbers(later, panel.bar_ns)
     next_bar = later[(slots > slots[0]).argmax()]
     return parse_time(np.datetime64(int(next_bar), "D"), "a date", zone)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.periods import DAY_NS, Period, calendar_slots, wall_clock
+from tradesim.market.periods import DAY_NS, Period, period_numbers, wall_clock
 from tradesim.market.resample import show_length
 from tradesim.market.settings import DELISTED, OPEN_UNKNOWN
 
@@ -26,16 +26,18 @@ class Calendar(NamedTuple):
 
     times: np.ndarray  # (slots,) the latest stamp in each
     days: np.ndarray  # (slots,) its local date, in days since 1970
-    slots: np.ndarray  # (rows,) of each of the panel's rows
+    time_indices: np.ndarray  # (rows,) of each of the panel's rows
     stamps: np.ndarray  # the bars' distinct stamps
-    stamp_slots: np.ndarray  # and the slot of each
-    moments: np.ndarray | None  # (rows,) equal within a slot where orders fill at the same time; None if they all do
+    stamp_indices: np.ndarray  # and the slot of each
+    fill_groups: (
+        np.ndarray | None
+    )  # (rows,) equal within a slot where orders fill at the same time; None if they all do
 
     @classmethod
     def of(cls, panel: "Panel") -> Self:
         _check_lengths(panel)
         dates = panel.days if panel.is_daily else None
-        keys = panel.times if dates is None else calendar_slots(dates, panel.bar_ns)
+        keys = panel.times if dates is None else period_numbers(dates, panel.bar_ns)
         slots, distinct = pd.factorize(keys, sort=True)
         if (cells := len(distinct) * len(panel.symbols)) > MAX_CELLS:
             raise InputError(
@@ -62,19 +64,21 @@ class Calendar(NamedTuple):
         days[slots] = dates
         # One market's Monday may be stamped after another's Tuesday, and the times must still rise.
         times, (codes, stamps) = np.maximum.accumulate(latest - order) + order, pd.factorize(panel.times)
-        stamp_slots = np.zeros(len(stamps), int)
-        np.maximum.at(stamp_slots, codes, slots)
-        return cls(times, days, slots, stamps, stamp_slots, _moments(panel, latest, slots))
+        stamp_indices = np.zeros(len(stamps), int)
+        np.maximum.at(stamp_indices, codes, slots)
+        return cls(times, days, slots, stamps, stamp_indices, _moments(panel, latest, slots))
 
     def table(self, panel: "Panel", values: np.ndarray) -> np.ndarray:
         """(slots, symbols), from a value for each of the panel's rows."""
         table = np.full((len(panel.symbols), len(self.times)), np.nan)
         for line, rows in zip(table, panel.slices(), strict=True):
-            line[self.slots[rows]] = values[rows]
+            line[self.time_indices[rows]] = values[rows]
         return table.T
 
     def by_row(self, panel: "Panel", table: np.ndarray) -> np.ndarray:
-        return np.concatenate([line[self.slots[rows]] for line, rows in zip(table.T, panel.slices(), strict=True)])
+        return np.concatenate(
+            [line[self.time_indices[rows]] for line, rows in zip(table.T, panel.slices(), strict=True)]
+        )
 
     def latest_rows(self, panel: "Panel", ready: list[int], patience: float) -> np.ndarray:
         """(slots, symbols): each symbol's latest row, or −1 before it is `ready` and after its last bar. One that
@@ -83,8 +87,8 @@ class Calendar(NamedTuple):
         table = np.full((len(panel.symbols), len(self.times)), -1, np.int32)
         for line, first, stop in zip(table, ready, panel.bounds[1:], strict=True):
             if first < stop:
-                line[self.slots[first:stop]] = np.arange(first, stop)
-                until = self.slots[stop - 1] + 1
+                line[self.time_indices[first:stop]] = np.arange(first, stop)
+                until = self.time_indices[stop - 1] + 1
                 may_return = len(line) - until <= patience and stop - 1 not in delistings
                 listed = line[: None if may_return else until]
                 np.maximum.accumulate(listed, out=listed)
@@ -103,7 +107,7 @@ def delisting_rows(panel: "Panel") -> np.ndarray:
 
 
 def _moments(panel: "Panel", times: np.ndarray, slots: np.ndarray) -> np.ndarray | None:
-    """Return `Calendar.moments`. Orders fill together if their bars have one stamp, and all or none have opens."""
+    """Return `Calendar.fill_groups`. Orders fill together if their bars have one stamp, and all or none have opens."""
     no_open = np.zeros(len(panel), bool)
     high, low = panel.column("high"), panel.column("low")
     for rows in panel.slices():
@@ -124,7 +128,7 @@ def check_daily_overlap(panel: "Panel") -> None:
     closes and, if it is a local midnight, does not say when it opens either.
     """
     calendar = panel.calendar
-    if calendar.moments is None:
+    if calendar.fill_groups is None:
         return
     ends = np.full(len(panel), Period.start)
     opens = np.full(len(panel), Period.end)
@@ -136,11 +140,13 @@ def check_daily_overlap(panel: "Panel") -> None:
         elif zone is not None and (wall_clock(times, zone) % DAY_NS != 0).all():
             opens[rows] = times
     last_ends = np.full(len(calendar.times) + 1, Period.start)
-    np.maximum.at(last_ends, calendar.slots + 1, ends)
-    overlaps = opens < last_ends[calendar.slots].clip(min=panel.times.min()) - int(MAX_OVERLAP * panel.bar_ns)
+    np.maximum.at(last_ends, calendar.time_indices + 1, ends)
+    overlaps = opens < last_ends[calendar.time_indices].clip(min=panel.times.min()) - int(MAX_OVERLAP * panel.bar_ns)
     if overlaps.any():
         opening = int(overlaps.argmax())
-        running = int(np.where(calendar.slots == calendar.slots[opening] - 1, ends, Period.start).argmax())
+        running = int(
+            np.where(calendar.time_indices == calendar.time_indices[opening] - 1, ends, Period.start).argmax()
+        )
         raise InputError(
             f"The symbols' bars overlap: {panel.describe_row(opening)} opens before {panel.describe_row(running)} has "
             "closed, so an order could be decided on a later price. Make all the symbols' bars from shorter ones, "

@@ -20,7 +20,7 @@ def compared(name: str, panel: Panel, values: np.ndarray) -> np.ndarray:
 
 def hedged(panel: Panel, *names: str) -> list[np.ndarray]:
     """These prices over an equally weighted index of the closes: what a position that is hedged with the rest earns."""
-    close, slots = panel.column("close"), panel.calendar.slots
+    close, slots = panel.column("close"), panel.calendar.time_indices
     with np.errstate(all="ignore"):
         moves = np.log(close / np.roll(close, 1))
     moves[panel.bounds[:-1]] = np.nan

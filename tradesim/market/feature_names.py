@@ -28,7 +28,7 @@ ALWAYS_OBSERVED = ("position", "segment_return", "segment_age")
 PORTFOLIO_FEATURES = ("listed", "rebalances")
 DRAWDOWN_FEATURES = ("drawdown", "worst_drawdown")  # chosen in `features`
 ACCOUNT_FEATURES = (*ALWAYS_OBSERVED, *PORTFOLIO_FEATURES, *DRAWDOWN_FEATURES)
-OFFERED = BUILT_IN_FEATURES + TREND_FEATURES + SESSION_FEATURES + DRAWDOWN_FEATURES
+AVAILABLE_FEATURES = BUILT_IN_FEATURES + TREND_FEATURES + SESSION_FEATURES + DRAWDOWN_FEATURES
 USER_PREFIX = "feature_"
 # In a portfolio, either prefix compares a feature across the symbols. By default these and the user's own are.
 RANK, RELATIVE = "rank_", "relative_"

@@ -27,7 +27,7 @@ from tradesim.market.feature_names import (
 )
 from tradesim.market.forecast import Forecast
 from tradesim.market.hours_settings import HoursSettings
-from tradesim.market.indicators import LIMIT, WARM_UP, bar_features, calendar_features, trend_features
+from tradesim.market.indicators import FEATURE_LIMIT, WARM_UP, bar_features, calendar_features, trend_features
 from tradesim.market.panel import Panel
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.report import listing
@@ -54,7 +54,7 @@ class Scaling(NamedTuple):
         constant = deviation <= 1e-6 * np.abs(mean) + 1e-30
         return cls(np.asarray(mean, np.float32), np.where(constant, 1, deviation).astype(np.float32))
 
-    def apply(self, values: np.ndarray, limit: float = LIMIT) -> None:
+    def apply(self, values: np.ndarray, limit: float = FEATURE_LIMIT) -> None:
         """Turn rows of features into clipped z-scores, in place."""
         # Spread over a block beforehand, since NumPy is slow to broadcast so short a row.
         mean, deviation = (np.tile(part, (min(len(values), _BLOCK), 1)) for part in self)
@@ -200,7 +200,7 @@ def _compare(panel: Panel, layout: Layout, values: np.ndarray, ready: list[int])
 
 def limit_of(name: str) -> float:
     """Of an observed value, either side of zero."""
-    return FLOAT32_MAX if name.removeprefix(RELATIVE).startswith(USER_PREFIX) else LIMIT
+    return FLOAT32_MAX if name.removeprefix(RELATIVE).startswith(USER_PREFIX) else FEATURE_LIMIT
 
 
 def last_finished(times_ns: np.ndarray, bar_ns: int, every: str) -> tuple[np.ndarray, np.ndarray]:
@@ -249,7 +249,7 @@ def _gather(columns: list[np.ndarray], out: np.ndarray) -> None:
             out[start : start + _BLOCK, index] = column[start : start + _BLOCK]
 
 
-def note_unobserved(panel: Panel) -> None:
+def warn_of_unobserved_columns(panel: Panel) -> None:
     known = (
         *STANDARD,
         *OPTIONAL,

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tradesim.market.indicators import LIMIT
+from tradesim.market.indicators import FEATURE_LIMIT
 
 CELLS = 2**20  # of terms' values, held at a time
 
@@ -53,7 +53,7 @@ class Forecast(NamedTuple):
             # Term by term, so that a row's bits depend on no other row.
             for weight, term in zip(self.weights, self.terms.values(features, starts[at : at + size]), strict=True):
                 values[at : at + size] += weight * term
-        return values.clip(-LIMIT, LIMIT)
+        return values.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
 
     @classmethod
     def nothing(cls) -> Self:

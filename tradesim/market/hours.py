@@ -31,7 +31,7 @@ class _Ranges(NamedTuple):
     session: np.ndarray  # a rising number, which the ranges of one session share
 
 
-def of_symbols(times: np.ndarray, counts: np.ndarray, zones: list[str | None], hours: HoursSettings) -> Sessions:
+def find_sessions(times: np.ndarray, counts: np.ndarray, zones: list[str | None], hours: HoursSettings) -> Sessions:
     """Each symbol has so many bars, in its own zone."""
     opens, ends, resumed = np.zeros((3, len(times)), np.int64)
     outside = np.ones(len(times), bool)

@@ -15,7 +15,7 @@ from tradesim.market.feature_names import BAR_FEATURES, TREND_FEATURES
 from tradesim.market.periods import DAY_NS
 
 WARM_UP = 64  # bars before the first complete row of features
-LIMIT = 10.0  # features are clipped to this, either side of zero
+FEATURE_LIMIT = 10.0  # features are clipped to this, either side of zero
 TINY = 1e-300
 _PIECE = 2**15  # bars that a thread takes at a time
 Quarters = tuple[float, float, float, float]
@@ -27,7 +27,7 @@ def true_range(high: float, low: float, previous_close: float) -> float:
 
 
 @rule
-def relative(size: float, close: float) -> float:
+def price_fraction(size: float, close: float) -> float:
     """A range as a fraction of the price. The floor keeps still markets from dividing by nothing."""
     return min(max(size / max(abs(close), TINY), 1e-4), 1e6)
 
@@ -81,7 +81,7 @@ def _fill(ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, sc
             top, bottom = high[t], low[t]
             for i in range(np.uint64(t - 63), np.uint64(t)):
                 top, bottom = max(top, high[i]), min(bottom, low[i])
-        scale[t] = relative(unit, now)
+        scale[t] = price_fraction(unit, now)
         values = (
             _ratio(now - close[t - 1], unit),
             _ratio(now - close[t - 4], 2.0 * unit),
@@ -97,7 +97,7 @@ def _fill(ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, sc
             _log_ratio(volume[t], _mean(v64, 64)),
         )
         for column in range(len(values)):
-            out[t, column] = min(max(values[column], -LIMIT), LIMIT)
+            out[t, column] = min(max(values[column], -FEATURE_LIMIT), FEATURE_LIMIT)
 
 
 def bar_features(*ohlcv: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -133,7 +133,7 @@ def _fill_trends(close: np.ndarray, scale: np.ndarray, means: np.ndarray, out: n
             _ratio(m64 - total / 16, 6.0 * unit),
         )
         for column in range(len(values)):
-            out[t, column] = min(max(values[column], -LIMIT), LIMIT)
+            out[t, column] = min(max(values[column], -FEATURE_LIMIT), FEATURE_LIMIT)
 
 
 def trend_features(close: np.ndarray, scale: np.ndarray) -> dict[str, np.ndarray]:

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify
+from tradesim.market.adjustment import adjusted_prices
 from tradesim.market.calendar import Calendar
-from tradesim.market.hours import Sessions, of_symbols
+from tradesim.market.hours import Sessions, find_sessions
 from tradesim.market.hours_settings import HoursSettings
-from tradesim.market.periods import DAY_NS, Period, calendar_slots, commonest, stamp, trading_days
+from tradesim.market.periods import DAY_NS, Period, most_common, period_numbers, stamp, trading_days
 from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
-from tradesim.market.restating import restated
 from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings, Trusted
 
 ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
@@ -28,7 +28,7 @@ class Panel:
     """One or more symbols' bars. Each symbol's rows lie together, oldest first, and its prices are adjusted."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
-        self.as_read, self.frame = frame, restated(frame)
+        self.as_read, self.frame = frame, adjusted_prices(frame)
         self._sessions: dict[tuple[str | None, str | None], Sessions] = {}
         self.symbols: tuple[str, ...] = tuple(frame["symbol"].cat.categories)
         codes = frame["symbol"].array.codes
@@ -88,7 +88,7 @@ class Panel:
         name = f" of {self.symbols[symbol]}" if len(self.symbols) > 1 else ""
         return f"the bar{name} at {stamp(self.times[row], self.zones[symbol]):%Y-%m-%d %H:%M:%S}"
 
-    def describe_slot(self, slot: int, symbol: int | None = None) -> str:
+    def describe_time(self, slot: int, symbol: int | None = None) -> str:
         """Of the `calendar`."""
         name = "the bars" if symbol is None else self.symbols[symbol]
         return f"{name} at {stamp(self.calendar.times[slot], self.zone):%Y-%m-%d %H:%M:%S}"
@@ -100,7 +100,7 @@ class Panel:
     @cached_property
     def bar_ns(self) -> int:
         """The usual length of a bar: the commonest step among each symbol's first bars."""
-        return commonest(np.concatenate([np.diff(self.times[rows][:1000]) for rows in self.slices()])) or DAY_NS
+        return most_common(np.concatenate([np.diff(self.times[rows][:1000]) for rows in self.slices()])) or DAY_NS
 
     @property
     def is_daily(self) -> bool:
@@ -119,12 +119,12 @@ class Panel:
         return Calendar.of(self)
 
     @cached_property
-    def clock(self) -> np.ndarray:
+    def aligned_times(self) -> np.ndarray:
         """For each row, the time at which it meets the other symbols' bars: the latest stamp among those of its date,
         or within the day, of its interval. By their stamps, bars a few hours apart would seem to move independently."""
         if len(self.symbols) == 1:
             return self.times
-        slots = calendar_slots(self.days, self.bar_ns) if self.is_daily else self.times // self.bar_ns
+        slots = period_numbers(self.days, self.bar_ns) if self.is_daily else self.times // self.bar_ns
         codes, distinct = pd.factorize(slots, sort=True)
         uneven = np.count_nonzero(np.diff(codes) == 0) > 1 + ODD_SHARE * len(self)  # they keep to no grid
         if uneven or len(pd.unique(self.times)) <= (1 + ODD_SHARE) * len(distinct):
@@ -135,7 +135,7 @@ class Panel:
 
     def sessions(self, hours: HoursSettings) -> Sessions:
         if (named := (hours.session, hours.calendar)) not in self._sessions:
-            self._sessions[named] = of_symbols(self.times, np.diff(self.bounds), self.zones, hours)
+            self._sessions[named] = find_sessions(self.times, np.diff(self.bounds), self.zones, hours)
         return self._sessions[named]
 
     @cached_property

@@ -25,7 +25,7 @@ class Period:
     written: tuple[Any, Any] | None = field(default=None, compare=False)  # its ends, while their zone is still open
 
     @classmethod
-    def of(cls, settings: Any) -> "Period":
+    def from_settings(cls, settings: Any) -> "Period":
         """The period that `start` and `end` name: in `timezone`, or else in the zone of the bars that it meets."""
         return cls.parse(getattr(settings, "start", None), getattr(settings, "end", None), settings.timezone)
 
@@ -102,13 +102,13 @@ def trading_days(times_ns: np.ndarray, zone: str | None) -> np.ndarray:
     return readings[int(other < likely / 4)]
 
 
-def calendar_slots(days: np.ndarray, bar_ns: int) -> np.ndarray:
+def period_numbers(days: np.ndarray, bar_ns: int) -> np.ndarray:
     """A number for the day, the week from Monday, or the month, whichever a bar of this length covers."""
     if bar_ns >= 27 * DAY_NS:
         return days.astype("M8[D]").astype("M8[M]").view(np.int64)
     return (days + 3) // 7 if bar_ns >= 6 * DAY_NS else days
 
 
-def commonest(steps_ns: np.ndarray) -> int | None:
+def most_common(steps_ns: np.ndarray) -> int | None:
     lengths, counts = np.unique(steps_ns, return_counts=True)
     return int(lengths[counts.argmax()]) if len(lengths) else None

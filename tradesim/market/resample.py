@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify
-from tradesim.market.hours import Sessions, of_symbols
+from tradesim.market.hours import Sessions, find_sessions
 from tradesim.market.hours_settings import HoursSettings
-from tradesim.market.periods import DAY_NS, SECOND_NS, commonest, wall_clock
+from tradesim.market.periods import DAY_NS, SECOND_NS, most_common, wall_clock
 from tradesim.market.reading.schema import ZONE, nanoseconds, symbol_codes, utc_times, zones_of
 from tradesim.market.reading.values.zones import first_moments
 from tradesim.market.settings import DIVIDEND, OPEN_UNKNOWN, find_zone
@@ -96,7 +96,7 @@ def resample(
 
 
 def _in_sessions(bars: pd.DataFrame, hours: HoursSettings) -> tuple[pd.DataFrame, Sessions]:
-    sessions = of_symbols(nanoseconds(bars), np.bincount(symbol_codes(bars)), zones_of(bars), hours)
+    sessions = find_sessions(nanoseconds(bars), np.bincount(symbol_codes(bars)), zones_of(bars), hours)
     if (outside := sessions.outside).all():
         raise InputError("No bar opens within the session. Check its hours, and their timezone.")
     if outside.any():
@@ -123,7 +123,7 @@ def _check_aligned(times: np.ndarray, length_ns: int, sessions: Sessions) -> Non
 
 def bar_length_ns(times_ns: np.ndarray, codes: np.ndarray) -> int | None:
     """The commonest step from a symbol's bar to its next; None when no symbol has two."""
-    return commonest(np.diff(times_ns)[codes[1:] == codes[:-1]])
+    return most_common(np.diff(times_ns)[codes[1:] == codes[:-1]])
 
 
 def show_length(length_ns: int) -> str:

@@ -29,7 +29,7 @@ def futures_contracts(symbols: Iterable[str]) -> set[str]:
     return {match[0] for match in matches if months[match[1]] >= MIN_MONTHS}
 
 
-def continuous(bars: pd.DataFrame, rule: str, zone: str | None) -> pd.DataFrame:
+def continuous_series(bars: pd.DataFrame, rule: str, zone: str | None) -> pd.DataFrame:
     """Of bars whose symbols are contracts. `rule` is volume, a number of days such as 5d, or dates."""
     names, zone = bars["symbol"].cat.categories, zone or zones_of(bars)[0]
     if spreads := [

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tradesim.market.panel import Panel
-from tradesim.market.periods import DAY_NS, calendar_slots, commonest, wall_clock
+from tradesim.market.periods import DAY_NS, most_common, period_numbers, wall_clock
 from tradesim.market.schedule_settings import Schedule
 
 WEEK_NS = 7 * DAY_NS
@@ -14,7 +14,7 @@ UNIT_NS = {"d": DAY_NS, "w": WEEK_NS, "mo": MONTH_NS}
 
 def rebalances(panel: Panel, schedule: Schedule) -> np.ndarray:
     """Return whether each slot of the panel's calendar is a rebalance."""
-    periods = calendar_slots(panel.calendar.days, UNIT_NS[schedule.unit]) // schedule.length
+    periods = period_numbers(panel.calendar.days, UNIT_NS[schedule.unit]) // schedule.length
     is_first = np.diff(periods, prepend=periods[0]) != 0
     if not schedule.at_end:
         return is_first
@@ -66,11 +66,11 @@ def _numbered_by_clock(clock: np.ndarray, bar_ns: int) -> np.ndarray:
     """Return how many bars a market with these bars' weekdays and hours has had from 1970 to each local time."""
     days, times_of_day = np.divmod(clock, DAY_NS)
     if bar_ns >= 6 * DAY_NS:
-        return calendar_slots(days, bar_ns)
+        return period_numbers(days, bar_ns)
     traded_weekdays = np.bincount((days[1:] + 3) % 7, minlength=7)
     weekmask = traded_weekdays > traded_weekdays.max() / 4
     dates, counts = np.unique(days[1:], return_counts=True)
-    bars_a_day = commonest(counts) or 1
+    bars_a_day = most_common(counts) or 1
     round_the_clock = bars_a_day > 1 and bars_a_day * bar_ns >= 0.9 * DAY_NS
     if round_the_clock or len(dates) < 4:
         return clock // bar_ns

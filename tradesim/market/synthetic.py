@@ -13,7 +13,7 @@ MAX_BARS = 2_200_000  # hourly timestamps from 2000 must end before 2262, the la
 MAX_DAYS, MAX_PANEL_ROWS = 60_000, 50_000_000
 COMMON_FEATURE = 3.0  # the deviation of a panel's feature in common, beside 1 for each symbol's own
 
-FEATURES, DEAR_BPS = 8, 40.0
+FEATURES, WIDE_SPREAD_BPS = 8, 40.0
 # What the next return follows, with unit variance, from (features, bars).
 SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "single": lambda features: features[0],
@@ -63,7 +63,7 @@ def planted_signal(
             "symbol": pd.Categorical.from_codes(np.zeros(bars, np.int8), ["synthetic"]),
             **_prices(returns, volatility, random),
             **dict(zip(names, features, strict=True)),
-            **({"spread_bps": np.r_[0, DEAR_BPS * (features[1, :-1] > 0)]} if shape == "costs" else {}),
+            **({"spread_bps": np.r_[0, WIDE_SPREAD_BPS * (features[1, :-1] > 0)]} if shape == "costs" else {}),
         }
     )
 

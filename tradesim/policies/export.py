@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tradesim
 from tradesim.engine.portfolio.weights import target_of_share
-from tradesim.market.indicators import LIMIT
+from tradesim.market.indicators import FEATURE_LIMIT
 from tradesim.policies.encoders import Gru, Trunk
 from tradesim.policies.imported import Imported
 from tradesim.policies.loading import METADATA
@@ -145,14 +145,14 @@ def _as_trained(policy: Policy, observation: Any) -> Any:
     mean, deviation = (
         np.r_[np.tile(part, layout.window), [rest] * account] for rest, part in enumerate(layout.scaling)
     )
-    values = ((observation - mean) / deviation).clip(-LIMIT, LIMIT)
+    values = ((observation - mean) / deviation).clip(-FEATURE_LIMIT, FEATURE_LIMIT)
     if layout.forecast is None:
         return values
     if layout.forecast.is_nothing:
         return values.join(0 * values[[0]])
     terms = layout.forecast.terms
     a, b, c = (values[terms.inputs[:, at]].clip(terms.low[:, at], terms.high[:, at]) for at in range(3))
-    return values.join((a * b * c).op("MatMul", layout.forecast.weights[:, None]).clip(-LIMIT, LIMIT))
+    return values.join((a * b * c).op("MatMul", layout.forecast.weights[:, None]).clip(-FEATURE_LIMIT, FEATURE_LIMIT))
 
 
 def _remembered(gru: Gru, values: Any, memory: Any) -> Any:

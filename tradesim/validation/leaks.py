@@ -14,7 +14,7 @@ from tradesim.errors import notify
 from tradesim.market.cross_section import compared, hedged
 from tradesim.market.feature_names import RELATIVE, USER_PREFIX
 from tradesim.market.panel import Panel
-from tradesim.market.periods import DAY_NS, calendar_slots, wall_clock
+from tradesim.market.periods import DAY_NS, period_numbers, wall_clock
 
 PLAUSIBLE = 0.3  # a rank correlation of 0.1 with the next bar is already a superb real signal
 PLAUSIBLE_WHEN_RARE = 0.6  # a column that seldom speaks or changes does so when a signal is at its strongest
@@ -61,7 +61,7 @@ class Future:
         blocks = np.concatenate([np.arange(len(piece)) // BLOCK_ROWS for piece in pieces]) + PIECE_ROWS * self.pieces
         self.groupings = [np.zeros_like(self.pieces), self.pieces, pd.factorize(blocks)[0]]
         self._ties: dict[tuple[str, int], list[np.ndarray]] = {}
-        times, self.ticks = np.unique(panel.clock[self.rows], return_inverse=True)
+        times, self.ticks = np.unique(panel.aligned_times[self.rows], return_inverse=True)
         self.times = len(times)  # symbols move together, so they add little evidence
         prices = hedged(panel, "open", "close") if relative else map(panel.column, ("open", "close"))
         open_, self.close = (pd.Series(price[self.rows]) for price in prices)
@@ -174,8 +174,8 @@ class Future:
     def _calendar_periods(self) -> list[tuple[str, np.ndarray, pd.Series]]:
         """For each kind of period: its name, the rows that begin one, and each row's return over most of that long."""
         days = wall_clock(self.panel.times[self.rows], self.panel.zone) // DAY_NS
-        months = calendar_slots(days, 30 * DAY_NS)
-        kinds = {"day": days, "week": calendar_slots(days, 7 * DAY_NS), "month": months}
+        months = period_numbers(days, 30 * DAY_NS)
+        kinds = {"day": days, "week": period_numbers(days, 7 * DAY_NS), "month": months}
         kinds |= {"quarter": months // 3, "year": months // 12}
         periods = []
         for name, numbers in kinds.items():
@@ -370,7 +370,7 @@ def advice(name: str) -> str:
     return f"{words} If the targets smooth an honest signal, add that signal to the bars as a feature_* column."
 
 
-def note_leaks(simulation: Simulation, usable: Mapping[int, range]) -> None:
+def warn_of_leaks(simulation: Simulation, usable: Mapping[int, range]) -> None:
     """Before time is spent on training."""
     for name, prediction in observed_leaks(simulation, usable).items():
         notify(f"{prediction.finding(name)} No policy that sees it can get the verdict edge. {advice(name)}")

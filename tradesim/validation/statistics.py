@@ -38,7 +38,7 @@ def probabilistic_sharpe(sharpe: float, bars: int, skew: float, kurtosis: float,
     return NORMAL.cdf((sharpe - threshold) / math.sqrt(variance))
 
 
-def luckiest_sharpe(trials: int, variance: float) -> float:
+def expected_max_sharpe(trials: int, variance: float) -> float:
     """The best Sharpe ratio to expect from this many trials without skill, whose ratios have this variance."""
     if trials < 2:
         return 0.0
@@ -48,7 +48,7 @@ def luckiest_sharpe(trials: int, variance: float) -> float:
 
 def deflated_sharpe(sharpe: float, bars: int, skew: float, kurtosis: float, trials: int, variance: float) -> float:
     """The probability that the best of several trials is better than the luckiest of them would be."""
-    return probabilistic_sharpe(sharpe, bars, skew, kurtosis, luckiest_sharpe(trials, variance))
+    return probabilistic_sharpe(sharpe, bars, skew, kurtosis, expected_max_sharpe(trials, variance))
 
 
 def sharpe_of_moments(mean: np.ndarray, mean_square: np.ndarray) -> np.ndarray:

@@ -58,7 +58,7 @@ def _holdings(episode: Episode) -> Iterator[Holding]:
         if len(listed):
             rows = slice(listed[0], listed[-1] + 1)
             # The symbol's first bar may be from before the episode began.
-            steps = np.maximum(simulation.panel.calendar.slots[rows] - episode.rows.start, 0)
+            steps = np.maximum(simulation.panel.calendar.time_indices[rows] - episode.rows.start, 0)
             multiplier = simulation.market.rules["multiplier"][symbol]
             yield Holding(symbol, rows, steps, episode.tape.units[steps, symbol] * multiplier)
 

@@ -9,7 +9,7 @@ import numpy as np
 from tradesim.backtesting.scoring import judge
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
-from tradesim.market.feature_names import OFFERED, SESSION_FEATURES
+from tradesim.market.feature_names import AVAILABLE_FEATURES, SESSION_FEATURES
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
 from tradesim.market.settings import ReadSettings
@@ -76,7 +76,7 @@ def _checks(panel: Panel | None, given: TrainSettings) -> Iterator[tuple[str, Ca
     yield "reward", lambda: _reward(settings)
     if panel is not None:
         yield "leaks", lambda: _leaks(panel, given)
-    worth = MAX_BARS if panel is None else independent_bars(panel, Period.of(given))
+    worth = MAX_BARS if panel is None else independent_bars(panel, Period.from_settings(given))
     bars = min(max(worth, MIN_BARS), MAX_BARS)
     yield "signal", lambda: _signal(settings, bars)
     yield "noise", lambda: _noise(settings, bars)
@@ -86,7 +86,7 @@ def _for_control_markets(settings: TrainSettings) -> TrainSettings:
     kept = {name: value for name, value in settings.plain().items() if name not in OF_THE_USERS_BARS}
     if settings.features is not None:
         kept["features"] = [
-            *(name for name in settings.features if name in OFFERED and name not in SESSION_FEATURES),
+            *(name for name in settings.features if name in AVAILABLE_FEATURES and name not in SESSION_FEATURES),
             "feature_signal",
         ]
     if settings.slow_timeframe is not None:

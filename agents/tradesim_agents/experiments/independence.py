@@ -24,7 +24,7 @@ def independent_bars(panel: Panel, period: Period) -> int:
     ranks = moves.groupby(symbols).rank()
     scores = ((ranks - ranks.groupby(symbols).transform("mean")) / ranks.groupby(symbols).transform("std")).fillna(0)
 
-    places = pd.factorize(panel.clock[every_row])[0], symbols
+    places = pd.factorize(panel.aligned_times[every_row])[0], symbols
     shape = len(every_row), len(rows)
     table = sparse.csr_array((scores.to_numpy(), places), shape)
     present = sparse.csr_array((np.ones(len(every_row)), places), shape)

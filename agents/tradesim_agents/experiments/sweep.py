@@ -16,7 +16,7 @@ from tradesim.evaluation.result import BacktestResult
 from tradesim.files import write_bytes
 from tradesim.market.periods import Period
 from tradesim.market.splits import MIN_BARS
-from tradesim.validation.statistics import deflated_sharpe, luckiest_sharpe, overfitting_probability
+from tradesim.validation.statistics import deflated_sharpe, expected_max_sharpe, overfitting_probability
 from tradesim_agents.experiments.experiment import BEST, TRIALS, Experiment, Progress
 from tradesim_agents.experiments.outcome import conclude, write_table
 from tradesim_agents.experiments.search import propose
@@ -43,7 +43,9 @@ class Sweep:
             )
         panel, parts = self.simulation.panel, (times[:half], times[half + gap :])
         self.choosing, self.scoring = (Period(int(part[0]), int(part[-1]), panel.zone) for part in parts)
-        self.times = np.unique(panel.clock[(panel.times >= self.scoring.start) & (panel.times <= self.scoring.end)])
+        self.times = np.unique(
+            panel.aligned_times[(panel.times >= self.scoring.start) & (panel.times <= self.scoring.end)]
+        )
         self.moments: dict[int, tuple[float, float, float] | None] = {}  # Sharpe ratio, skew, kurtosis
         self.returns: dict[int, np.ndarray] = {}  # in logs, of each trial that ran, on the scoring bars
 
@@ -120,7 +122,7 @@ class Sweep:
         periods = {"train": self.splits.train, "choosing": self.choosing, "scoring": self.scoring}
         periods["test"] = self.splits.test
         ranked = table(trials).sort_values("return_bps", ascending=False, kind="stable").astype({"trial": str})
-        luck = ("return_bps", "sharpe", "luckiest_sharpe", "deflated_sharpe", "overfitting_probability")
+        luck = ("return_bps", "sharpe", "expected_max_sharpe", "deflated_sharpe", "overfitting_probability")
         tables = {
             "The winner, on the scoring bars": pd.DataFrame(
                 [{"trial": str(best["trial"])} | {k: best[k] for k in luck}]
@@ -149,7 +151,8 @@ class Sweep:
                 f"The probability of backtest overfitting is {overfitting:.2f}: the trials' ranking does not last."
             )
         return {
-            "luckiest_sharpe": luckiest_sharpe(len(returns), variance) * math.sqrt(periods_per_year(self.times)),
+            "expected_max_sharpe": expected_max_sharpe(len(returns), variance)
+            * math.sqrt(periods_per_year(self.times)),
             "deflated_sharpe": deflated,
             "overfitting_probability": overfitting,
         }

@@ -48,7 +48,10 @@ class Fitted:
 
     def out_of_fold(self, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
         assert simulation.layout is not None
-        folds, values = self.edges.searchsorted(simulation.panel.clock[rows], "right"), np.zeros(len(rows), np.float32)
+        folds, values = (
+            self.edges.searchsorted(simulation.panel.aligned_times[rows], "right"),
+            np.zeros(len(rows), np.float32),
+        )
         for fold, weights in enumerate(self.folds):
             starts, forecast = simulation.layout.starts(rows[folds == fold]), self.forecast._replace(weights=weights)
             values[folds == fold] = forecast.values(simulation.market.features, starts)

@@ -24,7 +24,7 @@ def fit_portfolio(
         return max(parts or (absolute, relative), key=lambda part: part.t)
 
     rows = rows_in_hours(simulation, pieces)
-    moves, slots = next_moves(simulation, rows), simulation.panel.calendar.slots[rows]
+    moves, slots = next_moves(simulation, rows), simulation.panel.calendar.time_indices[rows]
     values = np.array([part.out_of_fold(simulation, rows) for part in parts], float)
     # Regressing 1 on their returns gives the mixture with the highest Sharpe ratio (Britten-Jones, 1999).
     returns = np.array([np.bincount(slots, each * moves) for each in values]) / np.bincount(slots).clip(min=1)

@@ -33,9 +33,9 @@ class Sample:
         panel, rows = simulation.panel, rows_in_hours(simulation, pieces)
         moves = next_moves(simulation, rows)
         if relative:
-            slots = panel.calendar.slots[rows]
+            slots = panel.calendar.time_indices[rows]
             moves -= (np.bincount(slots, moves) / np.bincount(slots).clip(min=1))[slots]
-        order = np.argsort(times := panel.clock[rows], kind="stable")
+        order = np.argsort(times := panel.aligned_times[rows], kind="stable")
         starts = times[order[np.arange(FOLDS * BLOCKS) * len(rows) // (FOLDS * BLOCKS)]]
         edges = starts[BLOCKS::BLOCKS]
         # Purged: a horizon stops at its fold's end, so no return is both fitted to and scored on.

@@ -30,7 +30,7 @@ def surprises(problem: Problem) -> np.ndarray:
     by_row = np.zeros(len(simulation.panel))
     by_row[rows] = (1 - left) * moves
     if simulation.settings.portfolio:
-        by_row[rows] += left * _common(moves, simulation.panel.calendar.slots[rows])
+        by_row[rows] += left * _common(moves, simulation.panel.calendar.time_indices[rows])
     return by_row
 
 

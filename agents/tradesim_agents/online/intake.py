@@ -44,7 +44,7 @@ class Intake(ABC):
         self.registry, self.state, self.settings, self.market = registry, state, settings, settings.market()
         self.history = History(state.layout, state.zones, settings.sized_by_risk, settings.rate_column)
         self.faults = Faults()
-        self.router, self.period = Router(registry, state, settings), Period.of(settings)
+        self.router, self.period = Router(registry, state, settings), Period.from_settings(settings)
         self.admissions: dict[str, Admission] = {}
         self.finished: set[str] = set()  # symbols that have had a sound bar after the end
         journal.restore(registry, self.history)

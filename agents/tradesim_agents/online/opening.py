@@ -57,7 +57,7 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
             f"The policy learned from reward_fn = {settings.reward_fn}, which retraining cannot use. Give --frozen, "
             "or --set reward_fn=none to retrain on the weighted terms alone."
         )
-    Period.of(settings)
+    Period.from_settings(settings)
     return settings
 
 

@@ -10,7 +10,7 @@ from tradesim.backtesting.portfolio.replay import PortfolioReplay
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
-from tradesim.market.periods import DAY_NS, calendar_slots, stamp, trading_days
+from tradesim.market.periods import DAY_NS, period_numbers, stamp, trading_days
 from tradesim.market.schedule import PATTERN_WEEKS, WEEK_NS
 from tradesim.market.schedule_settings import MONTHS_TO_END
 from tradesim_agents.online.book.batch import simulate
@@ -97,7 +97,7 @@ class PortfolioTrader(Intake):
         if self.state.bar_ns < 0.9 * DAY_NS:
             return times
         known = self.history.series[name].times[-RECENT_BARS:] if name in self.history.series else times[:0]
-        return calendar_slots(
+        return period_numbers(
             trading_days(np.r_[known, times], self.state.zones[name])[len(known) :], self.state.bar_ns
         )
 

@@ -116,7 +116,7 @@ def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> P
     simulation = Simulation.build(panel, settings.market(), policy.layout if policy else None)
     if policy is not None:
         note_default_fee(panel, settings)
-        warn_of_misuse(policy, panel, simulation.require(Period.of(settings)))
+        warn_of_misuse(policy, panel, simulation.require(Period.from_settings(settings)))
     return panel
 
 

@@ -5,13 +5,13 @@ import numpy as np
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
-from tradesim.market.features import note_unobserved
+from tradesim.market.features import warn_of_unobserved_columns
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period, parse_time
 from tradesim.market.splits import Splits, split, split_at
 from tradesim.policies.policy import Policy
 from tradesim.usercode import Code
-from tradesim.validation.leaks import note_leaks
+from tradesim.validation.leaks import warn_of_leaks
 from tradesim_agents.training.settings import TrainSettings
 
 
@@ -37,17 +37,17 @@ def observed(panel: Panel, settings: TrainSettings, parent: Policy | None = None
 
 def note_doubts(simulation: Simulation, settings: TrainSettings) -> None:
     """What the user should hear about these bars before time is spent on them."""
-    usable = simulation.require(Period.of(settings), quiet=True)
+    usable = simulation.require(Period.from_settings(settings), quiet=True)
     note_default_fee(simulation.panel, settings)
     simulation.note_halts(usable)
     if settings.features is None and not settings.init_from:
-        note_unobserved(simulation.panel)
-    note_leaks(simulation, usable)
+        warn_of_unobserved_columns(simulation.panel)
+    warn_of_leaks(simulation, usable)
 
 
 def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:
     """The sorted, distinct times at which some symbol can be traded, within `start` and `end`."""
-    usable = simulation.require(Period.of(settings), quiet=True)
+    usable = simulation.require(Period.from_settings(settings), quiet=True)
     if settings.portfolio:
         slots = simulation.slots(usable)
         return simulation.panel.calendar.times[slots.start : slots.stop]

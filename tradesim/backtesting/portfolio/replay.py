@@ -115,7 +115,7 @@ class PortfolioReplay(Episode):
         return range(self.times.searchsorted(period.start), self.times.searchsorted(period.end, "right"))
 
     def describe(self, step: int) -> str:
-        return self.simulation.panel.describe_slot(self.rows[step])
+        return self.simulation.panel.describe_time(self.rows[step])
 
     def _look(self, step: int) -> np.ndarray:
         simulation, symbols = self.simulation, len(self.simulation.panel.symbols)
@@ -140,7 +140,7 @@ class LegTrack(Track):
         self, replay: PortfolioReplay, symbol: int, rows: range, entries: Array, financing: Array, standing: Array
     ) -> None:
         self.simulation, self.symbol, self.rows, self.script = replay.simulation, symbol, rows, replay.script
-        self.rules, slots = self.simulation.market.rules[symbol], self.simulation.panel.calendar.slots
+        self.rules, slots = self.simulation.market.rules[symbol], self.simulation.panel.calendar.time_indices
         # Of each of its bars, in the portfolio's episode. The first may be from before that began.
         self.steps = np.maximum(slots[rows.start : rows.stop] - replay.rows.start, 0)
         self.capital = replay.tape.equity[self.steps]

@@ -45,7 +45,7 @@ class WeightsFunction(Actor):
         weights = _by_symbol(panel, answer) if is_by_symbol(answer) else np.asarray(answer)
         if weights.shape != (len(panel.symbols),) or weights.dtype.kind not in "biuf":
             raise InputError(
-                f"The policy gave {weights.dtype} of shape {weights.shape} for {panel.describe_slot(now.rows[0])}. "
+                f"The policy gave {weights.dtype} of shape {weights.shape} for {panel.describe_time(now.rows[0])}. "
                 f"It must give a dict, or {len(panel.symbols):,} weights in the order of the observation's rows."
             )
         return now.holding_after(_checked(weights[None].astype(float), now)[0])
@@ -132,7 +132,7 @@ def _latest_in_each_slot(
     twice = table[is_repeated].groupby(placement.bars[is_repeated]).count() > 1
     if twice.any(axis=None):
         row, column = np.argwhere(twice.to_numpy())[0]
-        raise InputError(f"There are two weights for {panel.describe_slot(twice.index[row], columns[column])}.")
+        raise InputError(f"There are two weights for {panel.describe_time(twice.index[row], columns[column])}.")
     order = weights.index.argsort()
     latest = table.iloc[order].groupby(placement.bars[order]).last()
     return latest.index.to_numpy(), latest.to_numpy()
@@ -141,7 +141,7 @@ def _latest_in_each_slot(
 def _checked(targets: np.ndarray, now: Situation) -> np.ndarray:
     if (bad := np.abs(targets) > MAX_TARGET).any():
         step, symbol = np.argwhere(bad)[0]
-        where = now.simulation.panel.describe_slot(now.rows[step], symbol)
+        where = now.simulation.panel.describe_time(now.rows[step], symbol)
         raise InputError(f"The weight of {where} is {targets[step, symbol]:g}. Give a share of equity; 0 is flat.")
     return targets
 
@@ -153,7 +153,7 @@ def _note_idle_cells(targets: np.ndarray, now: Situation) -> None:
         step, symbol = np.argwhere(absent)[0]
         notify(
             f"{np.count_nonzero(absent):,} weights are for symbols before their first bar or after their last, "
-            f"starting with {panel.describe_slot(now.rows[step], symbol)}. That share stays in cash."
+            f"starting with {panel.describe_time(now.rows[step], symbol)}. That share stays in cash."
         )
     if (blank := np.isnan(targets)).any():
         held = np.abs(pd.DataFrame(targets).ffill().to_numpy()) > 0
@@ -162,5 +162,5 @@ def _note_idle_cells(targets: np.ndarray, now: Situation) -> None:
             step, symbol = np.argwhere(blank)[0]
             notify(
                 f"{np.count_nonzero(blank):,} weights are NaN beside others that are not, starting with "
-                f"{panel.describe_slot(now.rows[step], symbol)}. NaN keeps what is held: write 0 to sell."
+                f"{panel.describe_time(now.rows[step], symbol)}. NaN keeps what is held: write 0 to sell."
             )

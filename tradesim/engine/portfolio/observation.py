@@ -7,7 +7,7 @@ from tradesim.engine.orders import leverage
 from tradesim.engine.portfolio.ledger import load_account, load_leg
 from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.types import Account, Array, Market, Position, Variant
-from tradesim.market.indicators import LIMIT, TINY
+from tradesim.market.indicators import FEATURE_LIMIT, TINY
 
 
 @rule
@@ -27,7 +27,9 @@ def observe_legs(
         row, rules, (held, own) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
         value, start = worth(0.0, held.units, market.bars[row].close, rules), held.start_equity * share
         weights[symbol] = weight = value * for_each_unit
-        shares = min(max(weight / max(share * leverage(variant, market, rules, row), TINY), -LIMIT), LIMIT)
+        shares = min(
+            max(weight / max(share * leverage(variant, market, rules, row), TINY), -FEATURE_LIMIT), FEATURE_LIMIT
+        )
         equity = max(start + own.cash + value - held.start_equity, TINY)
         alone = Account(0.0, equity, equity * account.peak * for_each_unit, account.deepest, 0.0, 0.0)
         position = Position(

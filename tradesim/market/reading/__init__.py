@@ -13,6 +13,7 @@ import pandas as pd
 from tradesim.config import taking
 from tradesim.errors import InputError, notify
 from tradesim.keywords import ReadKeywords
+from tradesim.market.adjustment import adjusted_prices
 from tradesim.market.reading.bars import make_bars
 from tradesim.market.reading.bars.doubts import note_doubts, refuse_returns
 from tradesim.market.reading.bars.splits import with_jumps_checked
@@ -24,7 +25,6 @@ from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.tables.frames import from_frame
 from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.reading.values import Piece, read_values
-from tradesim.market.restating import restated
 from tradesim.market.settings import STANDARD, ReadSettings
 
 
@@ -75,7 +75,7 @@ def load_bars(source: Source = None, *, adjust: bool = False, **read_settings: U
     every repair is told in a Notice.
     """
     bars = read_bars(source, ReadSettings.parse(read_settings, {"adjust": adjust}))
-    return restated(bars, backward=True) if adjust else bars
+    return adjusted_prices(bars, backward=True) if adjust else bars
 
 
 def read_bars(source: Source, settings: ReadSettings) -> pd.DataFrame:

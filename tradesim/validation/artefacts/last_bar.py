@@ -107,7 +107,7 @@ def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, 
     panel = backtests.simulation.panel
     if len(panel.symbols) == 1:
         return moves, np.arange(len(panel))
-    _, times = np.unique(panel.clock, return_inverse=True)
+    _, times = np.unique(panel.aligned_times, return_inverse=True)
     return np.bincount(times, moves) / np.bincount(times), times
 
 
@@ -162,7 +162,7 @@ def _buys_reversals(legs: Iterable[Track], moves: np.ndarray, errors: float) -> 
         move_after = moves[fills.start + 1 : fills.stop + 1]
         leanings.append(targets * move_before)
         reversals.append(np.abs(targets) * move_before * move_after)
-        times.append(leg.simulation.panel.clock[fills])
+        times.append(leg.simulation.panel.aligned_times[fills])
 
     # Symbols move together, so each time counts as one sample.
     samples = pd.factorize(np.concatenate(times))[0]

@@ -74,7 +74,9 @@ def delistings(backtests: Backtests) -> Artefact | None:
     expiring = futures_contracts(panel.symbols)  # They are settled at their last price.
     symbols = [symbol for symbol in backtests.symbol_rows if panel.symbols[symbol] not in expiring]
     last_rows = {symbol: panel.bounds[symbol + 1] - 1 for symbol in symbols}
-    ended = {symbol: row for symbol, row in last_rows.items() if panel.clock[row] < cutoff and row not in settled}
+    ended = {
+        symbol: row for symbol, row in last_rows.items() if panel.aligned_times[row] < cutoff and row not in settled
+    }
     if not ended:
         return None
 

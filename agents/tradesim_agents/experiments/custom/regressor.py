@@ -11,7 +11,7 @@ import pandas as pd
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify
 from tradesim.market.forecast import Forecast
-from tradesim.market.indicators import LIMIT
+from tradesim.market.indicators import FEATURE_LIMIT
 from tradesim_agents.forecast.band import Trial
 from tradesim_agents.forecast.choice import MIN_ROWS
 from tradesim_agents.forecast.sample import BLOCKS, HORIZONS, Sample, rows_in_hours
@@ -33,7 +33,7 @@ class Regression(NamedTuple):
         """With its forecast observed at these rows."""
         simulation = simulation.forecasting(self.forecast)
         if self.model is not None and len(rows):
-            rows = rows[np.argsort(simulation.panel.clock[rows], kind="stable")]
+            rows = rows[np.argsort(simulation.panel.aligned_times[rows], kind="stable")]
             values = _predicted(self.model, inputs := _inputs(simulation, rows))
             earlier = _predicted(self.model, inputs[: -(-len(rows) // 2)])
             if not np.allclose(earlier, values[: len(earlier)], atol=1e-3 * self.scale):
@@ -42,7 +42,7 @@ class Regression(NamedTuple):
                     "look ahead. Make predict treat each row alone, with no randomness."
                 )
             values = _less_the_mean(values, simulation, rows) if self.relative else values
-            simulation.market.forecast[rows] = (values / self.scale).clip(-LIMIT, LIMIT)
+            simulation.market.forecast[rows] = (values / self.scale).clip(-FEATURE_LIMIT, FEATURE_LIMIT)
         return simulation
 
 
@@ -68,7 +68,7 @@ def fit_regressor(problem: Problem, make: Callable[[], Any]) -> Regression:
             values[folds == fold] = _predicted(model, inputs[folds == fold])
         values = _less_the_mean(values, simulation, rows) if relative else values
         scale = float(np.sqrt(np.square(values).mean())) or 1.0
-        values = (values / scale).clip(-LIMIT, LIMIT).astype("f4")
+        values = (values / scale).clip(-FEATURE_LIMIT, FEATURE_LIMIT).astype("f4")
         earned = np.bincount(blocks, values * sample.returns[0])
         band, t = trial.band(values[tried], earned.sum() / len(rows)), earned.sum() / (np.linalg.norm(earned) or 1)
         if (merit := t * band.kept) > top:
@@ -112,5 +112,5 @@ def _predicted(model: Any, inputs: pd.DataFrame) -> np.ndarray:
 
 
 def _less_the_mean(values: np.ndarray, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
-    slots = simulation.panel.calendar.slots[rows]
+    slots = simulation.panel.calendar.time_indices[rows]
     return values - (np.bincount(slots, values) / np.bincount(slots).clip(min=1))[slots]

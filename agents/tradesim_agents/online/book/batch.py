@@ -159,7 +159,7 @@ class BarBatch:
             # The gates have already seen other symbols' later bars.
             doubtful |= times < state.clock["time"]
         arrivals["stale"] = doubtful
-        start = Period.of(settings).local(self.panel.zones[symbol]).start
+        start = Period.from_settings(settings).local(self.panel.zones[symbol]).start
         return arrivals[(arrivals["row"] >= self.simulation.ready[symbol]) & (times >= start)]
 
 

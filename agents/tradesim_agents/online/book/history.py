@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, suggest
+from tradesim.market.adjustment import EVENT_COLUMNS, adjusted_prices, factor_changes
 from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.features import OHLCV, Layout, last_finished
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, Period, stamps
 from tradesim.market.reading.schema import remember_zones
-from tradesim.market.restating import EVENTS, growth, restated
 from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, DELISTED, OPEN_UNKNOWN, RISK_FREE
 from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history
 
@@ -116,7 +116,7 @@ class History:
         values, codes = np.concatenate(parts), np.repeat(np.arange(len(names)), [len(part) for part in parts])
         bars = self._frame(np.concatenate(times), pd.Categorical.from_codes(codes, names), values)
         remember_zones(bars, {name: self.zones.get(name) for name in names})
-        return Panel(restated(bars, np.array(factors))), values
+        return Panel(adjusted_prices(bars, np.array(factors))), values
 
     def _frame(self, times: np.ndarray, symbols: pd.Categorical, values: np.ndarray) -> pd.DataFrame:
         columns = {
@@ -129,10 +129,12 @@ class History:
     def _factor(self, series: Series, row: int) -> float:
         """That adjusts this row's prices, from the events of all the bars before."""
         known, factor = series.factor if series.factor[0] <= row else (0, 1.0)
-        if known < row and self.given & {*map(self.columns.index, EVENTS)}:
+        if known < row and self.given & {*map(self.columns.index, EVENT_COLUMNS)}:
             part = self._carried(series.values, known, row + 1)
             symbols = pd.Categorical.from_codes(np.zeros(len(part), int), [""])
-            factor = np.r_[factor, growth(self._frame(series.times[known : row + 1], symbols, part))].cumprod()[-1]
+            factor = np.r_[factor, factor_changes(self._frame(series.times[known : row + 1], symbols, part))].cumprod()[
+                -1
+            ]
         series.factor = row, factor
         return factor
 

@@ -38,11 +38,11 @@ def replayed(
     policy: Policy, panel: Panel, market: MarketSettings, period: Period, excluded: list[Period]
 ) -> Performance:
     simulation = simulate(panel, market, policy.layout)
-    usable, times = simulation.usable(period), np.unique(panel.clock[within(panel.times, [period])])[1:]
+    usable, times = simulation.usable(period), np.unique(panel.aligned_times[within(panel.times, [period])])[1:]
     returns, costs = np.zeros((2, len(times)))
     for symbol, rows in usable.items():
         replay = Replay(simulation, symbol, rows).run(policy)
-        at = times.searchsorted(panel.clock[rows.start + 1 : rows.stop])
+        at = times.searchsorted(panel.aligned_times[rows.start + 1 : rows.stop])
         returns += np.bincount(at, log_returns(replay.excess), len(times)) / len(usable)
         costs += np.bincount(at, replay.cost_shares(), len(times)) / len(usable)
     kept = ~within(times, excluded)  # choosing a policy by these bars would be learning from them

@@ -89,7 +89,7 @@ class FeedChecks:
 
     def _is_wanted(self, name: str, time_ns: int) -> bool:
         """Return whether a bar at this time is yet to be traded."""
-        end = Period.of(self.settings).local(self.history.zones.get(name)).end
+        end = Period.from_settings(self.settings).local(self.history.zones.get(name)).end
         return self.latest.get(name, Period.start) < time_ns <= end
 
     def _refuse_dividends(self, bars: pd.DataFrame) -> None:

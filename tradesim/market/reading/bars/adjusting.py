@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from tradesim.market.adjustment import rolls
 from tradesim.market.reading.bars.checks import ROUNDING
 from tradesim.market.reading.bars.dividends import with_dividends
 from tradesim.market.reading.bars.events import column_for, with_rolls, with_splits
@@ -18,7 +19,6 @@ from tradesim.market.reading.bars.gaps import (
 from tradesim.market.reading.notation.names import fits
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import delisted_rows, in_symbol_with, last_rows, symbol_codes
-from tradesim.market.restating import rolls
 from tradesim.market.settings import DIVIDEND, PRICES, REAL_CLOSE, SPLIT, ReadSettings
 
 FEW_EVENTS, EVENT_SHARE = 3, 0.1  # of a symbol's bars, the most that can be days on which something goes

@@ -8,11 +8,11 @@ import zlib
 import numpy as np
 import pandas as pd
 
+from tradesim.market.adjustment import rolls
 from tradesim.market.reading.bars.gaps import DECISIVE_LOG_ODDS, drop_odds, later_product, log_gaps
 from tradesim.market.reading.notation.names import fits, rank
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL, symbol_codes
-from tradesim.market.restating import rolls
 from tradesim.market.settings import CONTRACT, CONTRACT_ID, PRICES, REAL_CLOSE, SPLIT
 
 CONTINUOUS_SYMBOL = r"\.[cnv]\.\d+$"  # Databento's NQ.v.0

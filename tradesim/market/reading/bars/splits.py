@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from tradesim.market.adjustment import adjusted_prices
 from tradesim.market.periods import DAY_NS, Period
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.bars.jumps import (
@@ -22,7 +23,6 @@ from tradesim.market.reading.bars.jumps import (
 from tradesim.market.reading.bars.spikes import find_spikes, refuse_spikes, without_spikes
 from tradesim.market.reading.report import ReadReport, listing
 from tradesim.market.reading.schema import nanoseconds
-from tradesim.market.restating import restated
 from tradesim.market.settings import REAL_CLOSE, SPLIT, ReadSettings
 
 SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
@@ -51,12 +51,12 @@ def with_jumps_checked(
     """
     if "jumps" in report.trusted:
         return bars
-    prices = restated(bars)
+    prices = adjusted_prices(bars)
     rows = jump_rows(prices)
     spikes = find_spikes(prices, jumps_within(prices, rows[rows >= known], Period()))
     if convertible := [spike for spike in spikes if spike.power and spike.first >= known]:
         bars = without_spikes(bars, convertible, report)
-        prices = restated(bars)
+        prices = adjusted_prices(bars)
         rows = jump_rows(prices)
     rows = rows[rows >= known]
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from tradesim.market.hours import of_symbols
+from tradesim.market.hours import find_sessions
 from tradesim.market.hours_settings import HoursSettings
-from tradesim.market.periods import DAY_NS, SECOND_NS, commonest, wall_clock
+from tradesim.market.periods import DAY_NS, SECOND_NS, most_common, wall_clock
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import (
     CONVERTED,
@@ -50,7 +50,7 @@ def stamped_at_open(bars: pd.DataFrame, settings: ReadSettings, report: ReadRepo
     for start, stop, zone in zip(starts, [*starts[1:], len(bars)], zones_of(bars), strict=True):
         own = closes[start:stop]
         # A symbol with few bars may have no two in a row.
-        length_ns = commonest(np.diff(own)) if len(own) > 100 else None
+        length_ns = most_common(np.diff(own)) if len(own) > 100 else None
         opens[start:stop] = opens_of(own, length_ns or usual_ns, zone, settings)
     bars = bars.assign(timestamp=utc_times(opens, bars.index))
     bars.attrs[STAMPS] = CONVERTED
@@ -72,7 +72,7 @@ def opens_of(closes: np.ndarray, length_ns: int, zone: str | None, settings: Rea
     previous = np.append(opens[0], closes[:-1])
     opens = np.where(previous < closes, np.maximum(opens, previous), opens)
     if hours := _hours(settings):
-        sessions = of_symbols(closes - 1, np.array([len(closes)]), [zone], hours)
+        sessions = find_sessions(closes - 1, np.array([len(closes)]), [zone], hours)
         follows_a_break = opens != np.append(0, closes[:-1])
         opens = np.where(follows_a_break & ~sessions.outside, np.maximum(opens, sessions.resumed), opens)
     return opens
@@ -110,8 +110,8 @@ def shows_closes(bars: pd.DataFrame, settings: ReadSettings, by_layout: bool) ->
     zones = zones_of(bars)
     counts = np.bincount(codes, minlength=len(zones))
     zones = [zone for zone, count in zip(zones, counts, strict=True) if count]
-    ending = of_symbols(times - 1, counts[counts > 0], zones, hours)
-    following = of_symbols(times + length_ns - 1, counts[counts > 0], zones, hours)
+    ending = find_sessions(times - 1, counts[counts > 0], zones, hours)
+    following = find_sessions(times + length_ns - 1, counts[counts > 0], zones, hours)
     at_open = np.count_nonzero(~following.outside & (times <= following.opens))
     after_open = np.count_nonzero(~ending.outside & (times <= ending.opens + length_ns))
     at_end = np.count_nonzero(times == ending.ends)
@@ -132,7 +132,7 @@ def _breaks_show_closes(times: np.ndarray, codes: np.ndarray, length_ns: int) ->
 
 
 def _bar_length(times: np.ndarray, codes: np.ndarray) -> int | None:
-    return commonest(np.diff(times)[codes[1:] == codes[:-1]])
+    return most_common(np.diff(times)[codes[1:] == codes[:-1]])
 
 
 def _hours(settings: ReadSettings) -> HoursSettings | None:

@@ -6,7 +6,7 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.settings import CONTRACT_ID, DIVIDEND, PRICES, REAL_CLOSE, SPLIT
 
-EVENTS = (DIVIDEND, SPLIT, CONTRACT_ID)
+EVENT_COLUMNS = (DIVIDEND, SPLIT, CONTRACT_ID)
 
 
 def rolls(bars: pd.DataFrame) -> np.ndarray:
@@ -17,15 +17,15 @@ def rolls(bars: pd.DataFrame) -> np.ndarray:
     return (bars[CONTRACT_ID].groupby(symbols).ffill().groupby(symbols).diff().abs() > 0).to_numpy()
 
 
-def restated(bars: pd.DataFrame, firsts: np.ndarray | None = None, backward: bool = False) -> pd.DataFrame:
+def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backward: bool = False) -> pd.DataFrame:
     """Of sorted bars. Rows that have a real close are adjusted already.
 
     Each symbol's first price is its real one, times its number in `firsts`, so that no bar depends on a later one.
     With `backward` its last is real, as in a vendor's adjusted prices.
     """
-    if not any(name in bars for name in EVENTS) or (REAL_CLOSE in bars and bars[REAL_CLOSE].notna().all()):
+    if not any(name in bars for name in EVENT_COLUMNS) or (REAL_CLOSE in bars and bars[REAL_CLOSE].notna().all()):
         return bars
-    steps, symbols = growth(bars), bars["symbol"].array.codes
+    steps, symbols = factor_changes(bars), bars["symbol"].array.codes
     factors = np.concatenate(
         [
             np.r_[1.0 if firsts is None else firsts[at], each[1:]].cumprod()
@@ -38,7 +38,7 @@ def restated(bars: pd.DataFrame, firsts: np.ndarray | None = None, backward: boo
     return bars.assign(**scaled, **{"volume": bars["volume"] / factors, REAL_CLOSE: real})
 
 
-def growth(bars: pd.DataFrame) -> np.ndarray:
+def factor_changes(bars: pd.DataFrame) -> np.ndarray:
     """How much each bar's events raise the factor that adjusts it."""
     events = bars.reindex(columns=[DIVIDEND, SPLIT, REAL_CLOSE])
     before, rolled = np.roll(bars["close"].to_numpy(), 1), rolls(bars)
