@@ -17,7 +17,7 @@ from tradesim_agents.ranks import Ranks
 
 GROUP = 32  # `rollout_steps` counts the transitions of this many envs
 NOISE_WINDOW = 8
-LOGGED = (
+LOGGED_SLOTS = (
     *("rollout_steps", "noise_ratio", "noise_target", "noise_gain"),
     *("diversity", "diversity_weight", "entropy", "entropy_coef", "kl", "kl_coef"),
 )

@@ -218,7 +218,7 @@ class Experiment(Generic[Chosen]):
 
             return ClusterWorkers(bars, settings.scheduler)
         fitting = default_count(
-            settings.device, settings.legs_wanted(len(self.simulation.panel.symbols))
+            settings.device, settings.parallel_legs(len(self.simulation.panel.symbols))
         )  # also refuses a GPU that is not there
         return LocalWorkers(bars, settings.workers or fitting)
 

@@ -16,14 +16,18 @@ from tradesim_agents.learners.problem import Problem
 HALF_BARS = 200_000  # of training, at which half is left in
 
 
-def share_left(problem: Problem) -> float:
-    rows = len(rows_in_hours(problem.simulation, problem.pieces))
+def residual_share_kept(problem: Problem) -> float:
+    rows = len(rows_in_hours(problem.simulation, problem.train_ranges))
     return rows / (HALF_BARS + rows) if problem.forecast else 1.0
 
 
-def surprises(problem: Problem) -> np.ndarray:
+def removed_residuals(problem: Problem) -> np.ndarray:
     """For each row, what is taken out of the next return, in ordinary moves."""
-    simulation, rows, left = problem.simulation, rows_in_hours(problem.simulation, problem.pieces), share_left(problem)
+    simulation, rows, left = (
+        problem.simulation,
+        rows_in_hours(problem.simulation, problem.train_ranges),
+        residual_share_kept(problem),
+    )
     moves = next_moves(simulation, rows)
     if problem.fitted and problem.forecast:
         moves -= problem.fitted.slope * simulation.market.forecast[rows]
@@ -41,9 +45,9 @@ def _common(moves: np.ndarray, slots: np.ndarray) -> np.ndarray:
     return others * (others @ moves) / (others @ others or 1) * HALF_BARS / (HALF_BARS + np.count_nonzero(counts))
 
 
-def reward_surprises(problem: Problem) -> np.ndarray:
+def reward_residuals(problem: Problem) -> np.ndarray:
     """For each row, what is taken out of the reward of a target of 1."""
-    simulation, moves = problem.simulation, surprises(problem)
+    simulation, moves = problem.simulation, removed_residuals(problem)
     settings, market = simulation.settings, simulation.market
     if settings.sizing == "units":
         multipliers = market.rules["multiplier"].repeat(np.diff(simulation.panel.bounds))
@@ -51,10 +55,10 @@ def reward_surprises(problem: Problem) -> np.ndarray:
     return (moves * PNL_SCALE * settings.reward.pnl).astype(np.float32)
 
 
-class Luck:
+class ControlVariate:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         settings = problem.simulation.settings
-        self.by_row = torch.from_numpy(reward_surprises(problem)).to(device)
+        self.by_row = torch.from_numpy(reward_residuals(problem)).to(device)
         self.targets = self.by_row.new_tensor(settings.positions) if settings.action_type == "discrete" else None
 
     def of(self, rows: Tensor, actions: Tensor) -> Tensor:

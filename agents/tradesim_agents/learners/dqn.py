@@ -14,7 +14,7 @@ from tradesim_agents.control.controllers import noise_ratio
 from tradesim_agents.learners.band_rule import BandRule, with_scores
 from tradesim_agents.learners.fused.columns import Column, apart, best, column, joined, one_at, softmax, total
 from tradesim_agents.learners.fused.passes import Turns
-from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.networks import Mlp, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
 from tradesim_agents.learners.replay import ReplayBuffer, n_step
@@ -77,11 +77,11 @@ def td_slopes(outputs: Column, at: Any, batch: Any, band: BandRule, lesson: Less
 
 
 class Dqn:
-    def __init__(self, setup: Setup) -> None:
-        problem, settings, _, ranks, self.bus = setup
-        first_weights, self.generator = setup.generators()
+    def __init__(self, context: LearnerContext) -> None:
+        problem, settings, _, ranks, self.bus = context
+        first_weights, self.generator = context.generators()
         self.config, self.budget, self.actions = settings.dqn, settings.steps, len(settings.positions)
-        self.collector = collector = Collector(setup, self.generator, has_entropy=False)
+        self.collector = collector = Collector(context, self.generator, has_entropy=False)
         size, envs, device = collector.size, collector.num_envs, collector.device
         self.rule = collector.band_rule(RULE_WEIGHT)
         self.model = Mlp((size, *settings.hidden, self.actions + 1), 0.01 * (not self.rule.weight), first_weights).to(
@@ -105,7 +105,7 @@ class Dqn:
         rollout = self._gather(self.collector.length(step), step / self.budget)
         return self.collector.finish(step, rollout, self._learn(rollout, step / self.budget), self.optimiser.weights)
 
-    def actor(self) -> tuple[Perceptron, Arrays]:
+    def export(self) -> tuple[Perceptron, Arrays]:
         # The target network is a running mean of the weights, so its choices are steadier than the latest.
         *hidden, (weight, bias) = self.target.export()
         biases = (0.0, RULE_WEIGHT) if self.rule.weight else (self.config.hold_bias, 0.0)
@@ -143,7 +143,7 @@ class Dqn:
 
     def _learn(self, rollout: Rollout, progress: float) -> dict[str, Tensor]:
         config, replay, size = self.config, self.replay, self.config.batch_size or 0
-        self.optimiser.rate.fill_(config.learning_rate * (1 - progress))
+        self.optimiser.set_learning_rate(config.learning_rate * (1 - progress))
         bonus, unit = self.collector.diversity_bonus(rollout, rollout.actions.long()), self.collector.unit
 
         def measure(rows: Tensor, weights: Tensor, learns: bool) -> Tensor:

@@ -17,7 +17,7 @@ from tradesim.policies.graph import Graph
 from tradesim.policies.models import Model
 from tradesim.usercode import Code
 from tradesim_agents.forecast.sample import decision_rows, next_moves
-from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.losses import WEIGHT
 from tradesim_agents.learners.networks import to_numpy
 from tradesim_agents.learners.policy_gradient import Minibatch
@@ -109,28 +109,28 @@ class _OneRow(nn.Module):
 
 
 class Encoded(Ppo):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        collector, problem = self.collector, setup.problem
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context)
+        collector, problem = self.collector, context.problem
         self.tensors["memory"] = self.memory = torch.zeros(
             collector.num_envs, self.encoder.width, device=collector.device
         )
-        moves, rows = np.zeros(len(problem.simulation.panel), np.float32), decision_rows(problem.pieces)
+        moves, rows = np.zeros(len(problem.simulation.panel), np.float32), decision_rows(problem.train_ranges)
         moves[rows] = next_moves(problem.simulation, rows)
         self.moves = torch.from_numpy(moves / (moves[rows].std() or 1)).to(collector.device)
         self._met: list[tuple[Tensor, Tensor]] = []  # at each step: the memory before it, and the inputs
 
-    def encoders(self, setup: Setup, inputs: int) -> list[nn.Module]:
+    def encoders(self, context: LearnerContext, inputs: int) -> list[nn.Module]:
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(setup.settings.seed)
-            given = setup.settings.network
+            torch.default_generator.manual_seed(context.settings.seed)
+            given = context.settings.network
             self.encoder = (
-                Trunk(inputs, given.value) if isinstance(given, Code) else Gru(inputs, setup.settings.ppo.memory)
+                Trunk(inputs, given.value) if isinstance(given, Code) else Gru(inputs, context.settings.ppo.memory)
             )
         return [self.encoder]
 
-    def actor(self) -> tuple[Model, Arrays]:
-        return replace(self.policy.export(), encoder=self.encoder.export()), super().actor()[1]
+    def export(self) -> tuple[Model, Arrays]:
+        return replace(self.policy.export(), encoder=self.encoder.export()), super().export()[1]
 
     def inputs(self, at: slice, observations: Tensor) -> Tensor:
         before, encoded = self.memory.clone(), self.encoder(observations, self.memory)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tradesim_agents.learners.learner import Setup
+from tradesim_agents.learners.learner import LearnerContext
 from tradesim_agents.learners.losses import Objective
 from tradesim_agents.learners.policy_gradient import PolicyGradient
 from tradesim_agents.learners.rollouts import Rollout
@@ -25,9 +25,9 @@ def group_advantages(rewards: Tensor, terminated: Tensor, ended: Tensor, gamma: 
 
 
 class Grpo(PolicyGradient):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, setup.settings.grpo, has_critic=False)
-        self.group = setup.settings.grpo.group
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context, context.settings.grpo, has_critic=False)
+        self.group = context.settings.grpo.group
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         self.collector.regroup(self.group)

@@ -15,7 +15,7 @@ from tradesim_agents.ranks import Ranks
 Arrays = dict[str, np.ndarray]
 
 
-class Setup(NamedTuple):
+class LearnerContext(NamedTuple):
     problem: Problem
     settings: LearnerSettings  # resolved
     device: str
@@ -30,14 +30,14 @@ class Setup(NamedTuple):
 
 
 class Learner(Protocol):
-    def __init__(self, setup: Setup) -> None:
-        """It starts from `setup.problem.parent`, if there is one."""
+    def __init__(self, context: LearnerContext) -> None:
+        """It starts from `context.problem.parent`, if there is one."""
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         """Learn a little, `step` steps into the budget. Returns the steps that all ranks took, and statistics for the
         log: `loss`, `reward`, `return_bps` and any others. They stay on the device, for the trainer to read at once."""
 
-    def actor(self) -> tuple[Model, Arrays]:
+    def export(self) -> tuple[Model, Arrays]:
         """The model that would trade now, and the rest of what a later run needs to start from it."""
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:

@@ -14,7 +14,7 @@ from tradesim.engine.reward import PNL_SCALE, TERMS
 from tradesim.engine.types import Cursor
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
-from tradesim_agents.learners.control_variate import reward_surprises
+from tradesim_agents.learners.control_variate import reward_residuals
 from tradesim_agents.learners.problem import Problem
 
 DEFAULT_WIDTH = 0.3  # of the band, in equal shares, where no forecast gives one
@@ -36,7 +36,7 @@ class Legs:
             # Without the rule's own charge for risk, the best of every leg would be its largest position.
             self.risk = PNL_SCALE * self.settings.reward.pnl * problem.fitted.slope * forecast.risk
         moves = np.diff(rows, axis=0, append=rows[-1:]) > 0  # without a next bar, the surprise is still to come
-        self.luck = torch.from_numpy(reward_surprises(problem)[rows] * moves).to(self.slots.device)
+        self.luck = torch.from_numpy(reward_residuals(problem)[rows] * moves).to(self.slots.device)
 
     def reset(self, **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
         self.seen, info = self.envs.reset(**arguments)

@@ -18,7 +18,7 @@ def flatten(parameters: Iterable[nn.Parameter]) -> Tensor:
     return weights
 
 
-def inherit(weights: Tensor, parents: np.ndarray) -> None:
+def load_parent_weights(weights: Tensor, parents: np.ndarray) -> None:
     if parents.shape != weights.shape:
         raise InputError(
             "The init_from policy's network has another shape. Leave `hidden` unset to take its own, "
@@ -45,6 +45,9 @@ class Optimiser:
         self.max_grad_norm, self.ranks, self.weight_decay = max_grad_norm, ranks, weight_decay
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.count, self.rate = self.weights.new_zeros(()), self.weights.new_zeros(())
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        self.rate.fill_(learning_rate)
 
     def step(self, skip: Tensor | None = None) -> None:
         """Down the gradient that has gathered in the parameters, which it clears. `skip` (1.0 or 0.0) cancels the step

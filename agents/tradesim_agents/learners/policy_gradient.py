@@ -15,7 +15,7 @@ from tradesim_agents.control.controllers import GROUP, noise_ratio, steps_per_en
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 from tradesim_agents.learners.distributions import Aim, Categorical, Draws, Gaussian
 from tradesim_agents.learners.fused.passes import Turns
-from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.legs import Legs
 from tradesim_agents.learners.losses import MEASURES, MOVED, OWN_SLOPE, Objective
 from tradesim_agents.learners.networks import Mlp, weight_shapes
@@ -34,12 +34,12 @@ class Minibatch(NamedTuple):
 
 
 class PolicyGradient(ABC):
-    def __init__(self, setup: Setup, config: PolicyGradientSettings, has_critic: bool) -> None:
-        problem, settings, _, self.ranks, self.bus = setup
-        first_weights, self.generator = setup.generators()
+    def __init__(self, context: LearnerContext, config: PolicyGradientSettings, has_critic: bool) -> None:
+        problem, settings, _, self.ranks, self.bus = context
+        first_weights, self.generator = context.generators()
         self.config, self.budget = config, settings.steps
-        self.collector = collector = Collector(setup, self.generator, has_entropy=True)
-        encoders = self.encoders(setup, collector.size)
+        self.collector = collector = Collector(context, self.generator, has_entropy=True)
+        encoders = self.encoders(context, collector.size)
         encoded = sum(encoder.width for encoder in encoders)
         sizes, rule = (encoded + collector.size, *settings.hidden), collector.band_rule(RULE_WEIGHT, encoded)
         net = Mlp((*sizes, len(rule.held) or 1), 0.01 * (not rule.weight), first_weights)
@@ -69,7 +69,7 @@ class PolicyGradient(ABC):
     def teach_baseline(self, inputs: Tensor, goal: Objective) -> None:
         """Gather the gradient of whatever gave the baselines."""
 
-    def encoders(self, setup: Setup, inputs: int) -> list[Any]:
+    def encoders(self, context: LearnerContext, inputs: int) -> list[Any]:
         """Networks whose values come before the observation, in what `inputs` gives."""
         return []
 
@@ -95,11 +95,11 @@ class PolicyGradient(ABC):
             )
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        self.optimiser.rate.fill_(self.config.learning_rate * (1 - step / self.budget))
+        self.optimiser.set_learning_rate(self.config.learning_rate * (1 - step / self.budget))
         rollout, log_probabilities = self._gather(self.collector.length(step))
         return self.collector.finish(step, rollout, self._learn(rollout, log_probabilities), self.optimiser.weights)
 
-    def actor(self) -> tuple[Model, Arrays]:
+    def export(self) -> tuple[Model, Arrays]:
         return self.policy.export(), self.collector.bequeath(self.optimiser.weights)
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:

@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from tradesim_agents.learners.learner import Setup
+from tradesim_agents.learners.learner import LearnerContext
 from tradesim_agents.learners.losses import Objective, value_slopes
 from tradesim_agents.learners.networks import Mlp
 from tradesim_agents.learners.policy_gradient import PolicyGradient
@@ -24,9 +24,9 @@ def gae(rewards: Tensor, values: Tensor, terminated: Tensor, ended: Tensor, gamm
 
 
 class Ppo(PolicyGradient):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, setup.settings.ppo, has_critic=True)
-        self.ppo, self.critic = setup.settings.ppo, cast(Mlp, self.model[1])
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context, context.settings.ppo, has_critic=True)
+        self.ppo, self.critic = context.settings.ppo, cast(Mlp, self.model[1])
 
     def estimate(self, rollout: Rollout, rewards: Tensor) -> tuple[Tensor, Tensor]:
         chunks = rollout.observations.flatten(0, 1).split(CPU_CHUNK if self.collector.device.type == "cpu" else 2**20)

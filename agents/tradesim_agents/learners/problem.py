@@ -34,7 +34,7 @@ class Problem:
         return Episodes(self.simulation, self.spans)
 
     @property
-    def pieces(self) -> list[range]:
+    def train_ranges(self) -> list[range]:
         """The unbroken runs of rows that training episodes are drawn from."""
         if self.simulation.settings.portfolio:
             return list(self.simulation.usable(self.train).values())

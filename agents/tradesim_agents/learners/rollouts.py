@@ -18,13 +18,13 @@ from tradesim_agents.control.controllers import Controllers, steps_per_env, with
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.control.settings import MAX_ROLLOUT_STEPS
 from tradesim_agents.learners.band_rule import BandRule
-from tradesim_agents.learners.control_variate import Luck
+from tradesim_agents.learners.control_variate import ControlVariate
 from tradesim_agents.learners.fused.passes import ONE_TURN, Turns, as_arrays
 from tradesim_agents.learners.fused.rollout import stepping
-from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.legs import Legs
 from tradesim_agents.learners.networks import to_numpy
-from tradesim_agents.learners.optimiser import inherit, restore_generator
+from tradesim_agents.learners.optimiser import load_parent_weights, restore_generator
 
 # Given some of a rollout's steps × envs, and their observations, it writes their actions.
 Choose = Callable[[slice, Tensor, Tensor, Turns], None]
@@ -58,8 +58,8 @@ class Rollout(NamedTuple):
 class Collector:
     """The envs, the controllers that steer them, and the random stream that explores them."""
 
-    def __init__(self, setup: Setup, generator: torch.Generator, has_entropy: bool) -> None:
-        problem, settings, device, self.ranks, self.bus = setup
+    def __init__(self, context: LearnerContext, generator: torch.Generator, has_entropy: bool) -> None:
+        problem, settings, device, self.ranks, self.bus = context
         assert settings.num_envs is not None
         self.settings, self.generator = settings, generator
         self.num_envs = settings.num_envs * math.prod(problem.simulation.symbols_shape)  # or legs
@@ -93,7 +93,7 @@ class Collector:
             observations.new_empty(most + 1, self.num_envs, dtype=torch.float64),
             observations.new_empty(most, self.num_envs, dtype=torch.int64),
         )
-        self.luck = Luck(problem, self.device) if problem.forecast and not settings.portfolio else None
+        self.luck = ControlVariate(problem, self.device) if problem.forecast and not settings.portfolio else None
         self._cursor = as_tensor(envs.batch.device, envs.batch.state.cursor)[:, Cursor.ROW]
         self._by_step, self._room = [buffer.unbind() for buffer in self.buffers], threads.Room()
         self.buffers.observations[0], self.buffers.equity[0] = observations, info["equity"]
@@ -177,7 +177,7 @@ class Collector:
         return {"weights": to_numpy(weights), "reward_scale": to_numpy(self.reward_scale)}
 
     def inherit(self, state: Arrays, weights: Tensor) -> None:
-        inherit(weights, state["weights"])
+        load_parent_weights(weights, state["weights"])
         self.reward_scale.copy_(torch.tensor(state["reward_scale"]))
 
     def state(self, tensors: dict[str, Tensor], shapes: dict[str, list[int]]) -> tuple[Arrays, dict[str, Any]]:

@@ -5,19 +5,19 @@ from typing import Any
 from torch import Tensor
 
 from tradesim.policies.models import Model, band_rule
-from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.learner import Arrays, LearnerContext
 
 
 class Rule:
-    def __init__(self, setup: Setup) -> None:
-        simulation, self.zero = setup.problem.simulation, setup.bus.tensor.new_zeros(())
+    def __init__(self, context: LearnerContext) -> None:
+        simulation, self.zero = context.problem.simulation, context.bus.tensor.new_zeros(())
         assert simulation.layout is not None
         self.model = band_rule(simulation.layout, simulation.settings)
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         return 0, dict.fromkeys(("loss", "reward", "return_bps"), self.zero)
 
-    def actor(self) -> tuple[Model, Arrays]:
+    def export(self) -> tuple[Model, Arrays]:
         return self.model, {}
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:

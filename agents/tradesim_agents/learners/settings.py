@@ -26,19 +26,26 @@ GAMMAS, MAX_GAMMA = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}, 0.99
 
 class Algorithm(NamedTuple):
     learner: str  # as module:class, which is loaded when it is used
-    continuous: bool = True  # whether it can choose any target, and not only among `positions`
-    weights: bool = False  # whether it can choose a portfolio's
-    settles: bool = False  # whether its last weights are its best, so that validation would only add noise
-    rewarded: bool = True  # whether it learns from rewards
+    supports_continuous: bool = True  # whether it can choose any target, and not only among `positions`
+    supports_portfolio: bool = False  # whether it can choose a portfolio's
+    keeps_last_weights: bool = False  # whether its last weights are its best
+    uses_rewards: bool = True  # whether it learns from rewards
     takes_steps: bool = True  # whether it learns from envs at all
 
 
 LEARNERS = {
-    "ppo": Algorithm("tradesim_agents.learners.ppo:Ppo", weights=True),
-    "dqn": Algorithm("tradesim_agents.learners.dqn:Dqn", continuous=False),
+    "ppo": Algorithm("tradesim_agents.learners.ppo:Ppo", supports_portfolio=True),
+    "dqn": Algorithm("tradesim_agents.learners.dqn:Dqn", supports_continuous=False),
     "grpo": Algorithm("tradesim_agents.learners.grpo:Grpo"),
-    "direct": Algorithm("tradesim_agents.learners.direct.learner:Direct", weights=True, settles=True, rewarded=False),
-    "forecast": Algorithm("tradesim_agents.learners.rule:Rule", weights=True, rewarded=False, takes_steps=False),
+    "direct": Algorithm(
+        "tradesim_agents.learners.direct.learner:Direct",
+        supports_portfolio=True,
+        keeps_last_weights=True,
+        uses_rewards=False,
+    ),
+    "forecast": Algorithm(
+        "tradesim_agents.learners.rule:Rule", supports_portfolio=True, uses_rewards=False, takes_steps=False
+    ),
 }
 
 
@@ -165,8 +172,8 @@ class LearnerSettings(ControlSettings, EnvSettings):
     def _trainable(self) -> Self:
         if not self.hidden or not 1 <= min(self.hidden) <= max(self.hidden) <= 8192:
             raise ValueError("hidden needs one or more widths from 1 to 8192, such as 64,64")
-        if self.portfolio and not LEARNERS[self.algo].weights:
-            *others, last = (name for name, algorithm in LEARNERS.items() if algorithm.weights)
+        if self.portfolio and not LEARNERS[self.algo].supports_portfolio:
+            *others, last = (name for name, algorithm in LEARNERS.items() if algorithm.supports_portfolio)
             raise ValueError(
                 f"{self.algo.upper()} cannot choose a portfolio's weights. Use algo {', '.join(others)} or {last}"
             )
@@ -176,8 +183,8 @@ class LearnerSettings(ControlSettings, EnvSettings):
             raise ValueError("A portfolio's network cannot have a memory. Use window, or slower features")
         if self.algo == "direct" and self.sizing == "units":
             raise ValueError("algo = direct learns shares of equity, so it cannot go with sizing = units")
-        if self.action_type == "continuous" and not LEARNERS[self.algo].continuous:
-            able = " or ".join(name for name, algorithm in LEARNERS.items() if algorithm.continuous)
+        if self.action_type == "continuous" and not LEARNERS[self.algo].supports_continuous:
+            able = " or ".join(name for name, algorithm in LEARNERS.items() if algorithm.supports_continuous)
             raise ValueError(f"{self.algo.upper()} needs discrete actions. Use algo {able} for continuous ones")
         if self.algo == "forecast" and (self.forecast.mode == "off" or self.init_from):
             raise ValueError(
@@ -189,8 +196,8 @@ class LearnerSettings(ControlSettings, EnvSettings):
             )
         if self.no_trade_band >= self.largest_position:
             raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
-        if self.reward_fn and not LEARNERS[self.algo].rewarded:
-            able = ", ".join(name for name, algorithm in LEARNERS.items() if algorithm.rewarded)
+        if self.reward_fn and not LEARNERS[self.algo].uses_rewards:
+            able = ", ".join(name for name, algorithm in LEARNERS.items() if algorithm.uses_rewards)
             raise ValueError(f"algo = {self.algo} learns from no reward, so it cannot use reward_fn. Use {able}")
         if not (any(self.reward.plain().values()) or self.reward_fn):
             raise ValueError("Every reward weight is 0, so there is nothing to learn")
@@ -200,7 +207,7 @@ class LearnerSettings(ControlSettings, EnvSettings):
     def learner(self) -> str:
         return LEARNERS[self.algo].learner if self.network == "mlp" else "tradesim_agents.learners.encoded:Encoded"
 
-    def legs_wanted(self, symbols: int) -> int:
+    def parallel_legs(self, symbols: int) -> int:
         """That it would step at once, given a GPU. A learner without envs has nothing that a GPU would speed up."""
         wanted = self.num_envs * (symbols if self.portfolio else 1) if self.num_envs else self.steps // ENV_STEPS
         return wanted * LEARNERS[self.algo].takes_steps

@@ -29,7 +29,7 @@ def with_forecast(
     problem: Problem, settings: LearnerSettings, progress: OnFit = unheard, stored: Path | None = None
 ) -> Problem:
     """Fitted to the training and validation bars, unless it was `stored`. A parent's own is kept."""
-    pieces = [*problem.pieces, *problem.simulation.usable(problem.validation).values()]
+    pieces = [*problem.train_ranges, *problem.simulation.usable(problem.validation).values()]
     if problem.parent is not None:
         forecast = problem.parent.layout.forecast
         return replace(problem, fitted=forecast and Fitted.inherited(problem.simulation, pieces, forecast))

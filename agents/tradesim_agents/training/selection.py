@@ -39,7 +39,7 @@ class Keeper:
         self.highest_bps = -math.inf  # of any policy's validation returns, luck included
         accounts = problem.simulation.accounts(problem.simulation.usable(problem.validation))
         short = sum(map(len, accounts.values())) < SHORT_BARS
-        self.settles = LEARNERS[first.algo].settles
+        self.settles = LEARNERS[first.algo].keeps_last_weights
         self.averages = average and short and not self.settles and problem.fitted is None and problem.parent is None
         if problem.fitted is not None:
             # As wide as the learner's network, and with its first weights, so that a later run can start from it.

@@ -1,7 +1,6 @@
 """The training loop, in memory: update, validate now and then, and keep the best policy."""
 
 import math
-import pkgutil
 import time
 from typing import Any
 
@@ -13,8 +12,9 @@ from tradesim.envs.tensors import Tensors
 from tradesim.errors import InputError
 from tradesim.policies.policy import Policy
 from tradesim_agents.control.bus import Bus
-from tradesim_agents.control.controllers import LOGGED
-from tradesim_agents.learners.learner import Learner, Setup
+from tradesim_agents.control.controllers import LOGGED_SLOTS
+from tradesim_agents.learners.factory import make_learner
+from tradesim_agents.learners.learner import Learner, LearnerContext
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.ranks import Ranks
@@ -33,7 +33,7 @@ class Diverged(InputError):
 
 
 def choose_device(settings: TrainSettings, problem: Problem) -> devices.Choice:
-    return devices.choose(settings.device, True, settings.legs_wanted(len(problem.simulation.panel.symbols)))
+    return devices.choose(settings.device, True, settings.parallel_legs(len(problem.simulation.panel.symbols)))
 
 
 class Trainer:
@@ -47,8 +47,8 @@ class Trainer:
             self.device, simulation.observation_size, ranks.size, horizon, legs, bool(problem.parent)
         )
         self.bus = Bus(Tensors.open_device(self.device))
-        setup = Setup(problem, self.settings, self.device, ranks, self.bus)
-        self.learner: Learner = pkgutil.resolve_name(settings.learner)(setup)
+        context = LearnerContext(problem, self.settings, self.device, ranks, self.bus)
+        self.learner: Learner = make_learner(context)
         self.step, self.updates, self.seconds = 0, 0, 0.0
         self.improved_at = 0  # the step of the last checkpoint that was better, or earned more, than all before it
         self.keeper = Keeper(problem, self.policy(), settings.average and settings.network == "mlp")
@@ -92,7 +92,11 @@ class Trainer:
 
         validated = self._validations_due(self.step)
         self.step, self.updates = self.step + steps, self.updates + 1
-        line: dict[str, Any] = {"step": self.step, "update": self.updates, **{name: self.bus[name] for name in LOGGED}}
+        line: dict[str, Any] = {
+            "step": self.step,
+            "update": self.updates,
+            **{name: self.bus[name] for name in LOGGED_SLOTS},
+        }
         line |= measured
         if self._validations_due(self.step) > validated:
             line |= {f"validation_{name}": value for name, value in self._validate().items()}
@@ -105,7 +109,7 @@ class Trainer:
         """As the weights stand now."""
         simulation = self.problem.simulation
         assert simulation.layout is not None
-        model, state = self.learner.actor()
+        model, state = self.learner.export()
         return Policy(model, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state)
 
     def _validations_due(self, step: int) -> int:

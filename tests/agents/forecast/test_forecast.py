@@ -122,7 +122,7 @@ def test_training_bars_get_a_forecast_that_is_out_of_fold():
 
 def test_no_return_reaches_across_a_folds_end():
     problem, _ = plain(market("one", 3000))
-    sample = Sample.of(problem.simulation, problem.pieces)
+    sample = Sample.of(problem.simulation, problem.train_ranges)
     for stop in sample.bounds[BLOCKS::BLOCKS]:
         assert sample.returns[:, stop - 1] * HORIZONS == pytest.approx([sample.returns[0, stop - 1]] * 4, abs=1e-6)
     assert sample.returns[2, 0] == pytest.approx(sample.returns[0, :16].mean(), abs=1e-6)

@@ -49,7 +49,7 @@ class Regression(NamedTuple):
 def fit_regressor(problem: Problem, make: Callable[[], Any]) -> Regression:
     """To the training and validation bars. Its horizon and its band are chosen out of fold."""
     simulation = problem.simulation
-    pieces = [*problem.pieces, *simulation.usable(problem.validation).values()]
+    pieces = [*problem.train_ranges, *simulation.usable(problem.validation).values()]
     if (count := len(rows_in_hours(simulation, pieces))) < MIN_ROWS:
         raise InputError(f"Too few bars: a regressor needs {MIN_ROWS} before the test, and this fold has {count}.")
     samples = [

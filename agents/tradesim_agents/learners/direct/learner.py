@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast
 from tradesim.policies.models import Banded
-from tradesim_agents.learners.control_variate import share_left
+from tradesim_agents.learners.control_variate import residual_share_kept
 from tradesim_agents.learners.direct.ledger import keep_books, within_limits
 from tradesim_agents.learners.direct.windows import Sampler, Windows
-from tradesim_agents.learners.learner import Arrays, Setup
+from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.networks import Mlp, to_numpy, weight_shapes
-from tradesim_agents.learners.optimiser import Optimiser, inherit, restore_generator
+from tradesim_agents.learners.optimiser import Optimiser, load_parent_weights, restore_generator
 
 DEFAULT_SIZE = 0.6  # of one symbol's position, beside its largest; in a portfolio it is one equal share
 FIRST_WIDTH = 0.1  # of the band, beside that size, without a forecast: inside it there is no gradient
@@ -59,27 +59,27 @@ class Aims(nn.Module):
 
 
 class Direct:
-    def __init__(self, setup: Setup) -> None:
-        problem, self.settings, _, self.ranks, _ = setup
-        first_weights, self.generator = setup.generators()
+    def __init__(self, context: LearnerContext) -> None:
+        problem, self.settings, _, self.ranks, _ = context
+        first_weights, self.generator = context.generators()
         simulation, self.config, device = problem.simulation, self.settings.direct, self.generator.device
         assert simulation.layout is not None
         self.aims = Aims(simulation.layout, self.settings.hidden, problem.forecast, first_weights).to(device)
         self.optimiser = Optimiser(self.aims, self.config.max_grad_norm, self.ranks, self.config.weight_decay)
         self.tensors = self.optimiser.tensors() | {"gain": self.aims.gain}
         if problem.parent and problem.parent.learner_state:
-            inherit(self.optimiser.weights, problem.parent.learner_state["weights"])
+            load_parent_weights(self.optimiser.weights, problem.parent.learner_state["weights"])
         bars = min(max(32, 4 * self.settings.rebalance_bars(simulation.panel.bar_ns)), 256)
         self.sampler = Sampler(problem, self.config.bars or bars, self.generator)
         self.window_steps = self.sampler.steps * len(simulation.panel.symbols) * self.ranks.size
         self.windows = max(self.settings.steps // (self.config.updates * self.window_steps), MIN_WINDOWS)
         # As far as it learns from raw returns, it pays more: their noise is fast, and so is dear to follow.
-        self.surcharge = (self.config.cost_multiple - 1) * share_left(problem)
+        self.surcharge = (self.config.cost_multiple - 1) * residual_share_kept(problem)
         least, most = simulation.market.rules[["least_weight", "most_weight"]][0].tolist()
         self.limits = least, most, self.settings.max_gross if self.settings.portfolio else math.inf
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        self.optimiser.rate.fill_(self.config.learning_rate * (1 - step / self.settings.steps))
+        self.optimiser.set_learning_rate(self.config.learning_rate * (1 - step / self.settings.steps))
         windows, settings = self.sampler.draw(self.windows), self.settings
         aims, width, listed = self.aims.forward(windows), self.aims.width(), windows.unit > 0
         low, high = (edge * settings.position_scale for edge in settings.target_range)
@@ -102,7 +102,7 @@ class Direct:
         statistics["return_bps"] = 1e4 * books.returns.log1p().mean()
         return self.windows * self.window_steps, {name: value.detach() for name, value in statistics.items()}
 
-    def actor(self) -> tuple[Banded, Arrays]:
+    def export(self) -> tuple[Banded, Arrays]:
         return self.aims.export(), {"weights": to_numpy(self.optimiser.weights)}
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tradesim.engine.packing import bar_table
 from tradesim.engine.portfolio.weights import equal_share, is_due
-from tradesim_agents.learners.control_variate import surprises
+from tradesim_agents.learners.control_variate import removed_residuals
 from tradesim_agents.learners.direct.ledger import Bars
 from tradesim_agents.learners.problem import Problem
 
@@ -34,7 +34,7 @@ class Sampler:
         panel, market, self.settings = simulation.panel, simulation.market, simulation.settings
         self.rules, self.has_forecast = market.rules[0], market.forecast.size > 1
         allowed = np.zeros(len(panel) + 1, bool)  # the last is for a row of −1
-        for piece in problem.pieces:
+        for piece in problem.train_ranges:
             allowed[piece.start : piece.stop] = True
         latest = panel.calendar.latest_rows(panel, simulation.ready, 0)
         latest[~allowed[latest]] = -1
@@ -49,7 +49,7 @@ class Sampler:
 
         self.latest, self.scheduled = on_device(latest[slots].astype(np.int64)), on_device(scheduled[slots])
         self.features, self.forecast = on_device(market.features), on_device(forecast)
-        self.luck = on_device((surprises(problem) * bar_table(panel)["vol"]).astype("f4"))
+        self.luck = on_device((removed_residuals(problem) * bar_table(panel)["vol"]).astype("f4"))
         self.leverage = on_device(leverage.clip(max=max(self.settings.leverage_cap, 1)).astype("f4"))
         self.bars, self.steps = Bars.of(simulation, str(generator.device)), min(bars, len(self.latest) - 1)
         # Times with more symbols have more to teach.
