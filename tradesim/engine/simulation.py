@@ -91,6 +91,26 @@ class Simulation:
             self, layout=layout, market=self.market._replace(forecast=layout.forecasts(self.market.features))
         )
 
+    def with_features(self, values: np.ndarray) -> Self:
+        """Return this simulation with other (rows, features) values, already scaled, and the forecast of them."""
+        assert self.layout is not None
+        return self._with_arrays(features=values, forecast=self.layout.forecasts(values))
+
+    def with_forecast_values(self, values: np.ndarray) -> Self:
+        """Return this simulation with these (rows,) values observed in place of its forecast's own."""
+        return self._with_arrays(forecast=np.asarray(values, np.float32))
+
+    def with_bars(self, bars: np.ndarray) -> Self:
+        """Return this simulation with orders filled and positions marked on these `Bar` records."""
+        return self._with_arrays(bars=bars)
+
+    def with_rules(self, rules: np.ndarray) -> Self:
+        """Return this simulation with other `Rules` records, one for each symbol."""
+        return self._with_arrays(rules=rules)
+
+    def _with_arrays(self, **arrays: np.ndarray) -> Self:
+        return replace(self, market=self.market._replace(**arrays))
+
     def with_settings(self, settings: MarketSettings) -> Self:
         """The same bars and observations under other costs or rewards."""
         extras, rules = packing.extra_table(self.panel, settings), packing.rule_table(self.panel, settings)
