@@ -180,7 +180,6 @@ class Holding(NamedTuple):
 
 
 LEDGER_FIELDS = Account._fields + Position._fields  # the columns of `State.ledger`
-LATER_FIELDS = ("mean_move", "mean_square", "entry_atr")  # which 0.1.0 did not store, and are 0 under its rules
 LEG_FIELDS = Position._fields + Holding._fields  # a portfolio's has its `Account`, and then these for each symbol
 
 

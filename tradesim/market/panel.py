@@ -4,14 +4,12 @@ import hashlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
-from typing import Self, get_args
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from tradesim.errors import InputError, notify
 from tradesim.market.adjustment import adjusted_prices
 from tradesim.market.calendar import Calendar
 from tradesim.market.hours import Sessions, find_sessions
@@ -19,7 +17,7 @@ from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.periods import DAY_NS, Period, most_common, period_numbers, stamp, trading_days
 from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
-from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings, Trusted
+from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings
 
 ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
 
@@ -41,28 +39,6 @@ class Panel:
     @classmethod
     def read(cls, source: Source, settings: ReadSettings) -> Self:
         return cls(read_bars(source, settings))
-
-    @classmethod
-    def reread(cls, source: Source, settings: ReadSettings, digest: str, release: str) -> Self:
-        """Read the bars that stored work began on, under this release.
-
-        Releases before 0.3 took some bars as written that are now repaired or refused. Their work resumes on the bars
-        as written, if those have its digest.
-        """
-        if not release.startswith(("0.1.", "0.2.")):
-            return cls.read(source, settings)
-        with suppress(InputError):
-            if (panel := cls.read(source, settings)).digest == digest:
-                return panel
-        as_written = {"trust": get_args(Trusted), "stamps": settings.stamps or "open"}
-        panel = cls.read(source, settings.model_copy(update=as_written))
-        if panel.digest != digest:
-            return cls.read(source, settings)
-        notify(
-            "The bars are taken as written, as they were when this work began. A new run would repair or refuse "
-            "them, so its results may be wrong. Start it anew to see why."
-        )
-        return panel
 
     def __len__(self) -> int:
         return len(self.frame)

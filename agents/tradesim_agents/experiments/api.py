@@ -14,6 +14,7 @@ from tradesim.evaluation.comparison import mean_curve
 from tradesim.evaluation.stored import stored_equity, stored_history
 from tradesim.market.panel import Source
 from tradesim.report.summary import summary_html
+from tradesim_agents import migrations
 from tradesim_agents.experiments import sweep as sweeps
 from tradesim_agents.experiments import walk_forward as walks
 from tradesim_agents.experiments.custom.fold import Fold
@@ -21,7 +22,6 @@ from tradesim_agents.experiments.experiment import Experiment
 from tradesim_agents.experiments.settings import SweepSettings, WalkForwardSettings, is_regressor
 from tradesim_agents.keywords import SweepKeywords, WalkForwardKeywords
 from tradesim_agents.progress import progress_bar
-from tradesim_agents.training.diagnosis import up_to_date
 from tradesim_agents.training.settings import RunOptions
 
 COMMANDS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
@@ -149,6 +149,6 @@ def carry_out(
     experiment = Experiment(command, kind, bars, given, folder, options.resume, options.overwrite)
     if experiment.result:
         notify(f"{experiment.folder} has already finished, so there is nothing to resume.")
-        return Study(experiment.folder, up_to_date(experiment.result))
+        return Study(experiment.folder, migrations.upgrade_result(experiment.result))
     with progress_bar(options.progress) as advance:
         return Study(experiment.folder, work(experiment, advance))

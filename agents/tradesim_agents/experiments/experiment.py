@@ -23,7 +23,7 @@ from tradesim.market.splits import Splits
 from tradesim.policies.policy import FORMAT_VERSION, Policy
 from tradesim.storage import damaged
 from tradesim.usercode import Code
-from tradesim_agents import signals
+from tradesim_agents import migrations, signals
 from tradesim_agents.experiments.custom.captured import Captured, captured_by, captured_by_network
 from tradesim_agents.experiments.custom.recorded import Recorded
 from tradesim_agents.experiments.jobs import Job, Trained
@@ -31,12 +31,11 @@ from tradesim_agents.experiments.settings import PARAMETER, PLACEMENT, Experimen
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
 from tradesim_agents.training import plan
 from tradesim_agents.training.preparing import final_periods, note_doubts, observed
-from tradesim_agents.training.settings import TrainSettings, as_stored
+from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.unused import check_unused
 
 POLICIES, EQUITY, TRIALS, BEST = "policies", "equity.parquet", "trials.parquet", "best.toml"
 FILES = (POLICIES, EQUITY, TRIALS, BEST)
-OLD_DEFAULTS = as_stored({"ppo.gamma": 0.9, "dqn.gamma": 0.95, "dqn.replay_size": 500_000})
 START_AGAIN = "Choose another --out, or replace it with --overwrite."
 
 Progress = Callable[[int, int, str], None]  # runs done, of how many, and a remark
@@ -77,10 +76,11 @@ class Experiment(Generic[Chosen]):
             raise InputError(
                 f"{folder / runs.CONFIG} has changed since the work began. Put it back, or use --overwrite."
             )
-        # Without --resume the command must say all that it said, but for what 0.1.0 took by default.
-        old_defaults = OLD_DEFAULTS if before and "forecast" not in before else {}
-        before = before and as_stored(before)
-        self.settings: Chosen = kind.parse(before if resume else old_defaults, given)
+        if before and not resume and migrations.predates_forecast(before):
+            notify(f"{folder} was started under other defaults, so it goes on with its stored settings.")
+            resume = True
+        before = before and migrations.upgrade_config(before)
+        self.settings: Chosen = kind.parse(before if resume else {}, given)
         self.result: dict[str, Any] | None = stored.get("result")
         self.warnings: list[str] = []
         try:
@@ -94,7 +94,7 @@ class Experiment(Generic[Chosen]):
         with noting(self.warnings):
             wanted = source if resume and bars is None and source != "sample" else bars
             if self._resumed:
-                panel = Panel.reread(wanted, self.settings, digest, str(stored["versions"]["tradesim"]))
+                panel = migrations.read_stored_bars(wanted, self.settings, digest, str(stored["versions"]["tradesim"]))
             else:
                 panel = Panel.read(wanted, self.settings)
             self.simulation: Simulation = observed(panel, self.settings)

@@ -4,12 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tradesim import storage
-from tradesim.engine.types import LATER_FIELDS, LEDGER_FIELDS
 from tradesim.errors import InputError
 from tradesim.policies.policy import Policy
+from tradesim_agents import migrations
 from tradesim_agents.training.selection import Best
 from tradesim_agents.training.trainer import Trainer
 
@@ -45,7 +43,7 @@ def restore(trainer: Trainer, path: Path) -> None:
         if about["ranks"] != trainer.ranks.size:
             raise InputError(f"This run was trained by {about['ranks']} processes. Resume it with as many.")
         _, layout = trainer.learner.state()
-        _widen_ledgers(arrays, about["layout"])
+        migrations.upgrade_checkpoint(arrays, about["layout"], layout)
         if moved := [part for part, ours in layout.items() if json.dumps(about["layout"][part]) != json.dumps(ours)]:
             raise ValueError(f"another layout of {' and '.join(moved)}")
         trainer.learner.restore(storage.under(f"rank{trainer.ranks.rank}", arrays))
@@ -62,13 +60,3 @@ def restore(trainer: Trainer, path: Path) -> None:
         raise
     except (KeyError, RuntimeError, ValueError) as error:
         raise storage.damaged(path, f"it does not fit the run's config.toml ({error})") from None
-
-
-def _widen_ledgers(arrays: dict[str, np.ndarray], layout: dict[str, Any]) -> None:
-    """Those of 0.1.0, in place."""
-    old = [name for name in LEDGER_FIELDS if name not in LATER_FIELDS]
-    if layout.get("envs.ledger") == old:
-        layout["envs.ledger"] = LEDGER_FIELDS
-        for name in [name for name in arrays if name.endswith(".envs.ledger")]:
-            arrays[name], narrow = np.zeros((len(arrays[name]), len(LEDGER_FIELDS))), arrays[name]
-            arrays[name][:, [*map(LEDGER_FIELDS.index, old)]] = narrow

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tradesim.backtesting.metrics import RUIN
-from tradesim.errors import notify
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 
 if TYPE_CHECKING:  # they load numba
@@ -66,18 +65,6 @@ def stall(step: int, budget: int, improved_at: int) -> str:
 
 def _percent(value: float) -> str:
     return f"{value:+,.1%}" if abs(value) < 1e10 else f"{100 * value:+.3g}%"
-
-
-def up_to_date(result: dict[str, Any]) -> dict[str, Any]:
-    """Return a stored result with a verdict that can be believed. An `edge` from before today's tests is withdrawn."""
-    if "timing" in result:
-        return result
-    release = "0.2.0" if "artefacts" in result else "0.1.0"
-    notify(f"This result is from tradesim {release}, whose verdict had fewer tests. CHANGELOG.md says what to rerun.")
-    if result.get("verdict", "edge") != "edge":
-        return result
-    summary = "Inconclusive: this result has not passed all of today's tests. Run it again, or backtest its policy."
-    return {"reasons": [], **result, "verdict": "inconclusive", "summary": summary}
 
 
 def brevity(log: list[dict[str, Any]]) -> str:

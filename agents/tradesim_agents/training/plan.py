@@ -27,9 +27,10 @@ from tradesim.policies.actor import Targets
 from tradesim.policies.loading import load_policy
 from tradesim.policies.policy import Policy
 from tradesim.storage import damaged
+from tradesim_agents import migrations
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import divide, note_doubts, observed
-from tradesim_agents.training.settings import TrainSettings, as_stored, learner_of
+from tradesim_agents.training.settings import TrainSettings, learner_of
 from tradesim_agents.training.unused import check_unused
 
 # These do not alter what is learned, so a resumed run may change them.
@@ -88,7 +89,10 @@ def stored_settings(folder: Path, given: dict[str, Any]) -> TrainSettings:
     anew = f"start a new run with --init-from {folder}" if (folder / runs.POLICY).exists() else "start a new run"
     if fingerprint(stored) != runs.read_manifest(folder).get("config_sha256"):
         raise InputError(f"{folder / runs.CONFIG} has changed since the run began. Put it back, or {anew}.")
-    before, after = TrainSettings.parse(as_stored(stored)), TrainSettings.parse(as_stored(stored), given)
+    before, after = (
+        TrainSettings.parse(migrations.upgrade_config(stored)),
+        TrainSettings.parse(migrations.upgrade_config(stored), given),
+    )
     for name, _ in TrainSettings.leaves():
         if name not in FREE_ON_RESUME and (old := before.lookup(name)) != (asked := after.lookup(name)):
             raise InputError(
@@ -109,7 +113,7 @@ def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
         raise InputError(f"{folder} was trained on a DataFrame. Give the same bars again to resume it.")
     try:
         wanted = source if bars is None and source != "sample" else bars
-        panel = Panel.reread(wanted, settings, digest, str(manifest["versions"]["tradesim"]))
+        panel = migrations.read_stored_bars(wanted, settings, digest, str(manifest["versions"]["tradesim"]))
     except InputError as error:
         raise InputError(f"{error} If the run's bars have moved, give their new path with --resume.") from None
     if panel.digest != digest:

@@ -28,14 +28,14 @@ from tradesim.report.summary import summary_html
 from tradesim.report.tables import figure
 from tradesim.usercode import Code
 from tradesim.validation.verdict import describe_buy_and_hold
-from tradesim_agents import signals
+from tradesim_agents import migrations, signals
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.keywords import TrainKeywords
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.progress import progress_bar
 from tradesim_agents.ranks import joined, take_own_gpu
 from tradesim_agents.training import checkpoint, plan
-from tradesim_agents.training.diagnosis import findings, stall, up_to_date
+from tradesim_agents.training.diagnosis import findings, stall
 from tradesim_agents.training.forecasting import OnFit, unheard, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
@@ -160,7 +160,7 @@ def train_with(
         plan.stored_settings(folder, given)
         load_policy(folder)
         notify(f"{folder} has already finished, so there is nothing to resume.")
-        return Run(folder, up_to_date(manifest["result"]))
+        return Run(folder, migrations.upgrade_result(manifest["result"]))
 
     said: list[str] = []
     with noting(said):

@@ -1,26 +1,23 @@
 """The settings of a training run."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from tradesim.config import Settings, merge
+from tradesim.config import Date, Settings
 from tradesim_agents.learners.settings import LearnerSettings
 
 if TYPE_CHECKING:
     from tradesim.policies.policy import Policy
-
-# Written as 0.1.0 stored it, since a resumed run must be given the settings that it began with.
-Start = Annotated[str | None, BeforeValidator(lambda value: value and str(value))]
 
 
 class SplitSettings(Settings):
     validation: float = Field(0.15, gt=0, lt=1, description="Share of the dates that choose the checkpoint.")
     test: float = Field(0.15, gt=0, lt=1, description="Share of the dates, the last, that are used once at the end.")
     gap_bars: int = Field(10, ge=0, description="Bars left out between two periods.")
-    validation_start: Start = Field(None, description="First validation date, in place of the share.")
-    test_start: Start = Field(None, description="First test date, in place of the share.")
+    validation_start: Date = Field(None, description="First validation date, in place of the share.")
+    test_start: Date = Field(None, description="First test date, in place of the share.")
 
     @model_validator(mode="after")
     def _leaves_training(self) -> Self:
@@ -50,12 +47,6 @@ class RunOptions(Settings):
     overwrite: bool
     progress: bool | None
     on_update: Callable[..., Any] | None = None
-
-
-def as_stored(config: dict[str, Any]) -> dict[str, Any]:
-    """Settings that were stored before there was a forecast go on as 0.1.0 trained."""
-    old = {} if "forecast" in config else {"patience": 0, "rollout.first_steps": 2048, "ppo.hold_bias": 3.5}
-    return merge({"forecast": {"mode": "off"}, "average": False}, old, config)
 
 
 def learner_of(policy: "Policy") -> dict[str, Any]:

@@ -6,9 +6,7 @@ from tests.agents.learners.test_learning import problem
 from tradesim import Notice, runs
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
-from tradesim_agents.experiments.experiment import OLD_DEFAULTS
 from tradesim_agents.training import plan, selection
-from tradesim_agents.training.settings import TrainSettings, as_stored
 from tradesim_agents.training.trainer import fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
@@ -70,10 +68,3 @@ def test_a_run_goes_on_while_its_return_rises_though_luck_is_not_yet_ruled_out(m
 def test_these_take_every_step(given):
     _, log = fit(*problem(NOISE, **GIVEN | {"validations": 20, "average": False} | given))
     assert log[-1]["step"] >= 100_000
-
-
-def test_only_settings_that_0_1_0_stored_go_on_with_its_defaults():
-    old, new = (TrainSettings.parse(as_stored(each)) for each in ({"rollout": {"target": 4}}, TrainSettings().plain()))
-    assert (old.patience, old.rollout.first_steps, old.rollout.target, old.ppo.hold_bias) == (0, 2048, 4, 3.5)
-    assert new == TrainSettings()
-    assert TrainSettings.parse(OLD_DEFAULTS).ppo.hold_bias == 3.5

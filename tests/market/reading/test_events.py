@@ -5,9 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.support.bars import bars_of, random_bars, several
-from tradesim import InputError, Notice, backtest, load_bars
-from tradesim.market.panel import Panel
-from tradesim.market.settings import ReadSettings
+from tradesim import InputError, backtest, load_bars
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 PRICES = ["open", "high", "low", "close"]
@@ -158,13 +156,3 @@ def test_a_rate_that_may_be_a_percentage_is_asked_about(name, settings):
         final(bars, policy="flat", **settings)
     assert final(bars, policy="flat", trust="rates", **settings) == pytest.approx(12_500, rel=1e-3)
     assert final(bars, policy="flat", risk_free=0) == 10_000
-
-
-def test_work_that_began_on_bars_as_written_finds_them_again():
-    bars = bars_of(*[100] * 50, every="h", funding_rate=1e-4)
-    digest = Panel(load_bars(bars, trust="funding")).digest
-    with pytest.warns(Notice, match="taken as written"):
-        assert Panel.reread(bars, ReadSettings(), digest, "0.2.0").digest == digest
-    for release, stored in (("0.3.0", digest), ("0.2.0", "of other bars")):
-        with pytest.raises(InputError, match="--funding-hours"):
-            Panel.reread(bars, ReadSettings(), stored, release)

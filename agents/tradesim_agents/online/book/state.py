@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim.engine.types import LATER_FIELDS, LEDGER_FIELDS, record_type
+from tradesim.engine.types import LEDGER_FIELDS, record_type
 from tradesim.market.features import Layout
+from tradesim_agents.migrations import LEDGER_FIELDS_ADDED_IN_0_2
 from tradesim_agents.online.book.records import BOOK, SLEEVES, Books, Clock, Holding, Sleeve
 
 NEVER = int(np.iinfo(np.int64).min)
@@ -77,7 +78,7 @@ class LoopState:
     def from_plain(cls, saved: dict[str, Any]) -> Self:
         books = _books(len(saved["symbols"]))
         for part, array in _records(books).items():
-            for name in set(array.dtype.names) - (set(LATER_FIELDS) - saved["books"][part].keys()):
+            for name in set(array.dtype.names) - (set(LEDGER_FIELDS_ADDED_IN_0_2) - saved["books"][part].keys()):
                 array[name] = np.reshape(saved["books"][part][name], array.shape)
         if memories := saved["books"].get("memories"):
             books = books._replace(memories=np.array(memories, np.float32))
