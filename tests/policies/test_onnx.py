@@ -27,7 +27,7 @@ from tradesim.policies.encoders import Gru
 from tradesim.policies.export import to_onnx
 from tradesim.policies.graph import Graph
 from tradesim.policies.imported import Imported
-from tradesim.policies.models import Banded, Perceptron, band_rule
+from tradesim.policies.models import BandedPerceptron, Perceptron, band_rule
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.encoded import Trunk
 
@@ -62,7 +62,7 @@ def made(rule_weight=0.0, lean=None, encoder=None, **market):
     elif encoder:
         encoder = Gru(normal(15, size), normal(15), normal(15, 5), normal(15))
     layers = [(normal(8, size + 5 * bool(encoder)), normal(8)), (normal(outputs, 8), normal(outputs) / 9)]
-    model = Banded(layers, lean, 0.2) if lean else Perceptron(layers, 0.1, rule_weight, encoder=encoder)
+    model = BandedPerceptron(layers, lean, 0.2) if lean else Perceptron(layers, 0.1, rule_weight, encoder=encoder)
     return Policy(model, layout, settings, "ppo")
 
 

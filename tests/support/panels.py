@@ -10,7 +10,7 @@ from tests.support.bars import random_bars, several, with_halts
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.panel import Panel
-from tradesim.policies.models import Banded
+from tradesim.policies.models import BandedPerceptron
 from tradesim.policies.policy import Policy
 
 ENV_ID = "tradesim:tradesim/Portfolio-v0"
@@ -58,7 +58,7 @@ def random_network(bars, seed=0, **given):
     width, inputs = len(layout.columns), 2 * len(layout.observed)
     scaling = Scaling(np.float32(random.normal(0, 0.2, width)), np.float32(random.uniform(0.5, 2, width)))
     layers = [(np.float32(random.normal(0, 0.3, shape)), np.zeros(shape[0], "f4")) for shape in ((9, inputs), (1, 9))]
-    return Policy(Banded(layers, 0.0, 0.2), layout.scaled(scaling), settings, "direct")
+    return Policy(BandedPerceptron(layers, 0.0, 0.2), layout.scaled(scaling), settings, "direct")
 
 
 def share_ledger(bars, weights, fee_bps, max_gross, slippage_bps=0, cash=10_000.0):

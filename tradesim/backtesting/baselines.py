@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tradesim.engine.simulation import Simulation
-from tradesim.policies.actor import Actor, Course, Situation
+from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 
 MOMENTUM_BARS, TREND_BARS = 20, 256
 
@@ -18,15 +18,15 @@ def _long(simulation: Simulation) -> float:
     return 1.0 if settings.sizing == "equity" or max(settings.positions) <= 0 else max(settings.positions)
 
 
-def flat(now: Situation, seed: int) -> np.ndarray:
+def flat(now: DecisionContext, seed: int) -> np.ndarray:
     return np.zeros(len(now.rows))
 
 
-def buy_and_hold(now: Situation, seed: int) -> np.ndarray:
+def buy_and_hold(now: DecisionContext, seed: int) -> np.ndarray:
     return np.full(len(now.rows), _long(now.simulation))
 
 
-def _following(bars: int, now: Situation, seed: int) -> np.ndarray:
+def _following(bars: int, now: DecisionContext, seed: int) -> np.ndarray:
     """Long after a rise over the last bars and short after a fall, at the extremes of `positions`."""
     close, rows = now.simulation.panel.column("close"), np.arange(now.rows.start, now.rows.stop)
     then = np.where(rows - bars >= now.simulation.panel.bounds[now.symbol], rows - bars, rows)
@@ -34,13 +34,13 @@ def _following(bars: int, now: Situation, seed: int) -> np.ndarray:
     return np.array([min(reach), 0.0, max(reach)])[np.sign(close[rows] - close[then]).astype(int) + 1]
 
 
-def random(now: Situation, seed: int) -> np.ndarray:
+def random(now: DecisionContext, seed: int) -> np.ndarray:
     """A fresh draw from `positions` at every bar."""
     generator = np.random.default_rng([seed, zlib.crc32(now.simulation.panel.symbols[now.symbol].encode())])
     return generator.choice(now.simulation.settings.positions, len(now.rows))
 
 
-BASELINES: dict[str, Callable[[Situation, int], np.ndarray]] = {
+BASELINES: dict[str, Callable[[DecisionContext, int], np.ndarray]] = {
     "flat": flat,
     "buy-and-hold": buy_and_hold,
     "momentum": partial(_following, MOMENTUM_BARS),
@@ -53,5 +53,5 @@ class Baseline(Actor):
     def __init__(self, name: str, seed: int = 0) -> None:
         self.targets, self.seed = BASELINES[name], seed
 
-    def course(self, now: Situation) -> Course:
-        return Course(self.targets(now, self.seed))
+    def plan(self, now: DecisionContext) -> TargetPlan:
+        return TargetPlan(self.targets(now, self.seed))

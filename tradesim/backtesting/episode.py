@@ -20,8 +20,8 @@ from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Array, Market
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor, Course, Situation
-from tradesim.policies.graph import undecided
+from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
+from tradesim.policies.graph import no_action_error
 from tradesim.policies.network import best_action
 
 MAX_EQUITY = 1e290  # past this, sums and products of money overflow a float
@@ -99,7 +99,7 @@ class Episode(ABC):
     def _look(self, step: int) -> np.ndarray: ...
 
     @abstractmethod
-    def _play(self, start: int, stop: int, course: Course) -> None: ...
+    def _play(self, start: int, stop: int, course: TargetPlan) -> None: ...
 
     @cached_property
     def due(self) -> np.ndarray:
@@ -160,11 +160,11 @@ class Episode(ABC):
         """Let it decide at the closes of the episode's bars from `start` to before `stop`, or else to the end."""
         stop, zone = len(self.rows) - 1 if stop is None else stop, self.period.zone
         decided = Period(int(self.times[start]), int(self.times[stop]), zone)
-        self.in_sample, self.script = self.in_sample or any(map(decided.overlaps, actor.seen)), actor.script
+        self.in_sample, self.script = self.in_sample or any(map(decided.overlaps, actor.seen)), actor.targets_name
         self.actor = actor
         while start < stop and not self.ended:
             rows, look = self.rows[start:stop], partial(self._look, start)
-            course = actor.course(Situation(self.simulation, self.symbol, rows, look, self.due[start:stop]))
+            course = actor.plan(DecisionContext(self.simulation, self.symbol, rows, look, self.due[start:stop]))
             self.memory = course.network.blank_memory()
             begun, start = start, min(start + (len(course.targets) or len(rows)), stop)
             self._follow(begun, start, course)
@@ -176,25 +176,25 @@ class Episode(ABC):
         if self.run(actor).ended:
             return np.zeros(simulation.symbols_shape)
         look = partial(self._look, last)
-        targets, network = actor.course(Situation(simulation, self.symbol, self.rows[last:], look, self.due[last:]))
+        targets, network = actor.plan(DecisionContext(simulation, self.symbol, self.rows[last:], look, self.due[last:]))
         if len(targets):
             return targets[0]
         (scratch := network.scratch())[0, : simulation.observation_size] = look()
         if math.isnan(action := best_action(network, scratch, self.memory if last else network.blank_memory())):
-            raise undecided(f" for {self.describe(last)}")
+            raise no_action_error(f" for {self.describe(last)}")
         return np.array(decode(simulation.market, self.rules, action))
 
     def follow(self, decisions: np.ndarray) -> Self:
         """`decisions[t]` is made at the close of the episode's bar t."""
-        self._follow(0, len(self.rows) - 1, Course(decisions))
+        self._follow(0, len(self.rows) - 1, TargetPlan(decisions))
         return self
 
-    def _follow(self, start: int, stop: int, course: Course) -> None:
+    def _follow(self, start: int, stop: int, course: TargetPlan) -> None:
         targets = np.ascontiguousarray(course.targets, np.float64).view()
         targets.flags.writeable = False
-        self._play(start, stop, Course(targets, course.network))
+        self._play(start, stop, TargetPlan(targets, course.network))
         if self.tape.totals[Tally.UNDECIDED]:
-            raise undecided(f" for {self.describe(self.ended)}")
+            raise no_action_error(f" for {self.describe(self.ended)}")
         if self.ended and not self.tape.equity[self.ended] < MAX_EQUITY:
             raise InputError(
                 f"Equity passes {MAX_EQUITY:g} in {self.describe(self.ended)}, beyond "

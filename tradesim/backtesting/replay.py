@@ -17,7 +17,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.engine.step import advance, load, opening_account, store
 from tradesim.engine.types import LEDGER_FIELDS, Array, Group, Market, Variant, record_type
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Course
+from tradesim.policies.actor import TargetPlan
 from tradesim.policies.network import act
 
 
@@ -42,7 +42,7 @@ def _note(fill: Fill, step: int, target: float, tape: Tape) -> None:
 def _kernels(variant: Variant) -> tuple[Any, Any]:
     @compiled(variant, _nrt=False)
     def play(
-        market: Market, symbol: int, first: int, steps: tuple[int, ...], course: Course, room: Any, tape: Tape
+        market: Market, symbol: int, first: int, steps: tuple[int, ...], course: TargetPlan, room: Any, tape: Tape
     ) -> None:
         """`steps` has where to start and stop, and where the episode ends. `room` is the scratch and the memory."""
         rules, (account, position) = market.rules[symbol], load(tape.ledger, 0)
@@ -144,7 +144,7 @@ class Replay(Track, Episode):
         _kernels(simulation.variant)[1](simulation.market, self.symbol, self.rows[step], self.tape.ledger, observation)
         return observation
 
-    def _play(self, start: int, stop: int, course: Course) -> None:
+    def _play(self, start: int, stop: int, course: TargetPlan) -> None:
         market, play = self.simulation.market, _kernels(self.simulation.variant)[0]
         room = course.network.scratch(), self.memory
         play(market, self.symbol, self.rows[0], (start, stop, self.final), course, room, self.tape)

@@ -22,9 +22,9 @@ from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import DAY_NS, Period, stamp
 from tradesim.market.reading import as_pandas
 from tradesim.market.resample import show_length
-from tradesim.policies.actor import Actor, Function, Targets
+from tradesim.policies.actor import Actor, FunctionActor, Targets
 from tradesim.policies.foreign import as_function
-from tradesim.policies.loading import Undescribed, load_policy
+from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.policies.policy import Policy
 
 
@@ -60,7 +60,7 @@ def prepare(bars: Source, policy: Any, settings: dict[str, Any]) -> tuple[Simula
         policy = table.set_index(times[0]) if len(times) else table
     if isinstance(policy, str | PathLike) and named not in ALLOCATIONS and not named.startswith("column:"):
         policy = _open(fspath(policy))
-    saved = policy.defaults_under(settings) if isinstance(policy, Policy) else {}
+    saved = policy.default_settings(settings) if isinstance(policy, Policy) else {}
     chosen = BacktestSettings.parse(saved, settings)
     period = Period.from_settings(chosen)
     if not chosen.portfolio and (is_by_symbol(policy) or named in ALLOCATIONS.keys() - BASELINES):
@@ -73,14 +73,14 @@ def _matched(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Sim
     if named in ALLOCATIONS:
         simulation = Simulation.build(Panel.read(bars, settings), settings, None)
         return simulation, baseline(simulation, named, settings.seed)
-    if isinstance(policy, Undescribed):
+    if isinstance(policy, ForeignOnnxFile):
         policy = policy.policy(panel := Panel.read(bars, settings), settings)
         return Simulation.build(panel, settings, policy.layout), policy
     if isinstance(policy, Policy):
         policy.check_fits(settings)
         return Simulation.build(Panel.read(bars, settings), settings, policy.layout), policy
     if function := as_function(policy, settings):
-        actor = (WeightsFunction if settings.portfolio else Function)(function)
+        actor = (WeightsFunction if settings.portfolio else FunctionActor)(function)
         return Simulation.observed(Panel.read(bars, settings), settings), actor
     if settings.portfolio and is_weights(policy):
         panel = Panel.read(bars, settings)
@@ -112,7 +112,7 @@ def warn_of_misuse(policy: Policy, panel: Panel, usable: dict[int, range]) -> No
         notify(f"The policy was trained on bars of {learned}, and these are bars of {given}.")
 
 
-def _open(policy: str) -> Policy | Undescribed:
+def _open(policy: str) -> Policy | ForeignOnnxFile:
     if not Path(policy).expanduser().exists():
         raise InputError(
             f"There is no policy {policy!r}.{suggest(policy, ALLOCATIONS)} "
@@ -120,5 +120,5 @@ def _open(policy: str) -> Policy | Undescribed:
         )
     try:
         return load_policy(policy)
-    except Undescribed as file:
+    except ForeignOnnxFile as file:
         return file

@@ -20,7 +20,7 @@ from tradesim.evaluation.result import EXCESS
 from tradesim.evaluation.stored import equity_in, stored_history
 from tradesim.market.panel import Source
 from tradesim.market.periods import parse_time, stamp
-from tradesim.policies.loading import Undescribed, load_policy
+from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.validation.statistics import Bootstrap, interquartile_mean, interval, sharpe_of_moments
 
 MIN_BARS = 30
@@ -94,7 +94,7 @@ def _backtested(names: Sequence[str], bars: Source, given: dict[str, Any]) -> li
     for name in names:
         try:
             seen += [period.end for period in load_policy(name).seen]
-        except Undescribed:
+        except ForeignOnnxFile:
             continue
     later = {"start": stamp(max(seen) + 10**9).isoformat()} if seen else {}
     if seen and given.get("start") and parse_time(given["start"], "start", given.get("timezone")) <= max(seen):

@@ -13,22 +13,22 @@ from tradesim.market.periods import Period
 from tradesim.policies.network import Network
 
 
-class Situation(NamedTuple):
+class DecisionContext(NamedTuple):
     simulation: Simulation
     symbol: int
     rows: range  # at whose closes decisions are wanted; the first is now. A portfolio's are slots
-    look: Callable[[], np.ndarray]  # the observation now
+    observe: Callable[[], np.ndarray]  # the observation now
     due: np.ndarray  # for each of those rows, whether a decision there counts
 
-    def holding_after(self, weights: np.ndarray) -> "Course":
+    def hold_until_next_rebalance(self, weights: np.ndarray) -> "TargetPlan":
         """A portfolio's weights now, if they count, and no others until the next decision that does."""
         wait = 1 + int(self.due[1:].argmax()) if len(self.due) > 1 else 1
         targets = np.full((wait if self.due[wait % len(self.due)] else len(self.due), len(weights)), np.nan)
         targets[0] = weights if self.due[0] else np.nan
-        return Course(targets)
+        return TargetPlan(targets)
 
 
-class Course(NamedTuple):
+class TargetPlan(NamedTuple):
     """What compiled code follows until it must ask the actor again: a target for each of the next bars (in a
     portfolio, a row of them) or, without any, a network to the end."""
 
@@ -38,7 +38,7 @@ class Course(NamedTuple):
 
 class Actor(ABC):
     seen: Sequence[Period] = ()  # the dates that it was trained on or chosen by
-    script: str | None = None  # its name, if it follows targets of the user's
+    targets_name: str | None = None  # its name, if it follows targets of the user's
 
     @property
     def forecast_rule(self) -> "Actor | None":
@@ -46,35 +46,35 @@ class Actor(ABC):
         return None
 
     @abstractmethod
-    def course(self, now: Situation) -> Course: ...
+    def plan(self, now: DecisionContext) -> TargetPlan: ...
 
 
 class Targets(Actor):
     """A target for each of the panel's rows from `first` on."""
 
-    def __init__(self, values: np.ndarray, script: str | None = None, first: int = 0) -> None:
-        self.values, self.script, self.first = values, script, first
+    def __init__(self, values: np.ndarray, targets_name: str | None = None, first: int = 0) -> None:
+        self.values, self.targets_name, self.first = values, targets_name, first
 
-    def course(self, now: Situation) -> Course:
+    def plan(self, now: DecisionContext) -> TargetPlan:
         targets = self.values[now.rows.start - self.first : now.rows.stop - self.first]
         if not np.isfinite(targets).all():
             bad = int(np.isfinite(targets).argmin())
-            source = "The policy's array" if self.script in (None, "targets") else f"column:{self.script}"
+            source = "The policy's array" if self.targets_name in (None, "targets") else f"column:{self.targets_name}"
             where = now.simulation.panel.describe_row(now.rows[bad])
             raise InputError(f"{source} holds {targets[bad]} for {where}. Give every bar a target; 0 is flat.")
-        return Course(targets)
+        return TargetPlan(targets)
 
 
-class Function(Actor):
+class FunctionActor(Actor):
     """The user's function from an observation to an action, asked at every bar."""
 
     def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
         self.function = function
 
-    def course(self, now: Situation) -> Course:
-        market, answer = now.simulation.market, np.asarray(self.function(now.look()))
+    def plan(self, now: DecisionContext) -> TargetPlan:
+        market, answer = now.simulation.market, np.asarray(self.function(now.observe()))
         rules = market.rules[now.symbol]
         if answer.size != 1 or answer.dtype.kind not in "biuf" or not is_action(market, rules, answer.item()):
             where, rule = now.simulation.panel.describe_row(now.rows[0]), now.simulation.settings.action_rule
             raise InputError(f"The policy gave the bad action {answer!s} for {where}. {rule}")
-        return Course(np.array([decode(market, rules, answer.item())]))
+        return TargetPlan(np.array([decode(market, rules, answer.item())]))

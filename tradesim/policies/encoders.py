@@ -30,7 +30,7 @@ class Gru(NamedTuple):
         return self._asdict()
 
 
-class Trunk:
+class CustomEncoder:
     """The user's own network, from one row of inputs to one row of `width` values."""
 
     def __init__(self, graph: Graph) -> None:
@@ -54,10 +54,10 @@ class Trunk:
         return 0.0
 
 
-Encoder = Gru | Trunk
+Encoder = Gru | CustomEncoder
 
 
 def encoder_of(arrays: dict[str, np.ndarray]) -> Encoder | None:
     if "onnx" in arrays:
-        return Trunk(Graph(arrays["onnx"].tobytes()))
+        return CustomEncoder(Graph(arrays["onnx"].tobytes()))
     return Gru(*(arrays[name] for name in Gru._fields)) if arrays else None

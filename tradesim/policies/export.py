@@ -11,10 +11,10 @@ from onnx import TensorProto, helper, numpy_helper
 import tradesim
 from tradesim.engine.portfolio.weights import target_of_share
 from tradesim.market.indicators import FEATURE_LIMIT
-from tradesim.policies.encoders import Gru, Trunk
+from tradesim.policies.encoders import CustomEncoder, Gru
 from tradesim.policies.imported import Imported
 from tradesim.policies.loading import METADATA
-from tradesim.policies.models import Banded, Perceptron
+from tradesim.policies.models import BandedPerceptron, Perceptron
 from tradesim.policies.network import Network, rule_score
 from tradesim.policies.policy import FORMAT_VERSION, Policy
 
@@ -77,7 +77,7 @@ def input_names(policy: Policy) -> list[str]:
 def to_onnx(policy: Policy) -> bytes:
     if isinstance(model := policy.model, Imported):
         return _with_seen(model.graph.content, policy)
-    assert isinstance(model, Perceptron | Banded)
+    assert isinstance(model, Perceptron | BandedPerceptron)
     layout, network, nodes = policy.layout, policy.network, list[onnx.NodeProto]()
     names, rows = input_names(policy), ["batch", *["symbols"] * layout.portfolio]
     inputs, outputs = [_described("observation", [*rows, len(names)])], {}
@@ -91,7 +91,7 @@ def to_onnx(policy: Policy) -> bytes:
         inputs.append(_described("memory", ["batch", network.memory]))
         outputs["next_memory"] = memory = _remembered(model.encoder, values, _Value(nodes, "memory"))
         values = memory.join(values)
-    elif isinstance(model.encoder, Trunk):
+    elif isinstance(model.encoder, CustomEncoder):
         values = _encoded(model.encoder, values).join(values)
 
     position, forecast = (values[[at]].cast(np.float64) for at in (network.position_at, network.sizes[0] - 1))
@@ -127,7 +127,7 @@ def _with_seen(content: bytes, policy: Policy) -> bytes:
     return model.SerializeToString()
 
 
-def _encoded(trunk: Trunk, values: _Value) -> _Value:
+def _encoded(trunk: CustomEncoder, values: _Value) -> _Value:
     """Run the user's network on each row in turn. Its graph was traced on one row, and may have that size built in."""
     body = onnx.compose.add_prefix(onnx.load_from_string(trunk.graph.content), "own/").graph
     for put, width in ((body.input[0], trunk.inputs), (body.output[0], trunk.width)):

@@ -82,7 +82,7 @@ class Callback:
         self.address = int(ctypes.cast(self._pointer, ctypes.c_void_p).value or 0)
 
 
-def undecided(where: str = "") -> BaseException:
+def no_action_error(where: str = "") -> BaseException:
     """Why a policy gave NaN for an action."""
     if _raised:
         return _raised.pop()

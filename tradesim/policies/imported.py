@@ -9,7 +9,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.errors import InputError
 from tradesim.market.features import Layout
 from tradesim.policies.graph import Callback, Graph
-from tradesim.policies.network import Network, held_positions
+from tradesim.policies.network import Network, action_positions
 
 
 def action_of(answer: np.ndarray, settings: MarketSettings) -> Any:
@@ -57,7 +57,7 @@ class Imported:
             return _checked(np.asarray(action_of(answer, settings)), settings)
 
         self._callbacks.append(callback := Callback(decide, size, memory))
-        nothing = Network.absent()._replace(sizes=np.array([size]), held=held_positions(settings))
+        nothing = Network.absent()._replace(sizes=np.array([size]), held=action_positions(settings))
         return nothing._replace(memory=memory, callback=callback.address)
 
     def weights(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
@@ -70,7 +70,7 @@ class Imported:
             raise InputError(f"The ONNX policy gave {weights.size:,} weights for {len(observation):,} symbols.")
         return weights
 
-    def moved(self, toward: Self, share: float) -> Self:
+    def interpolate(self, toward: Self, share: float) -> Self:
         return toward
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

@@ -21,7 +21,7 @@ from tradesim.policies.versions import selection_periods_of_file
 METADATA = "tradesim"  # the key of an exported policy's description
 
 
-class Undescribed(InputError):
+class ForeignOnnxFile(InputError):
     """An ONNX file from elsewhere. It becomes a policy once the bars and settings say what it observes."""
 
     def __init__(self, path: Path, graph: Graph) -> None:
@@ -92,7 +92,7 @@ def _read_onnx(path: Path) -> tuple[dict[str, np.ndarray], dict]:
         raise InputError(f"Cannot read {path} as ONNX: {error}") from None
     content, described = model.SerializeToString(), {entry.key: entry.value for entry in model.metadata_props}
     if METADATA not in described:
-        raise Undescribed(path, Graph(content))
+        raise ForeignOnnxFile(path, Graph(content))
     about = json.loads(described[METADATA])
     storage.check_version(path, about["format_version"], FORMAT_VERSION)
     return {"onnx": np.frombuffer(content, np.uint8)}, about

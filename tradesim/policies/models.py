@@ -12,7 +12,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout
 from tradesim.policies.encoders import Encoder, Gru, encoder_of
 from tradesim.policies.imported import Imported
-from tradesim.policies.network import Network, held_positions, laid_out
+from tradesim.policies.network import Network, action_positions, laid_out
 
 
 class Model(Protocol):
@@ -28,7 +28,7 @@ class Model(Protocol):
     def network(self, layout: Layout, settings: MarketSettings) -> Network:
         """Raises ValueError unless it fits these observations and actions, since the forward pass trusts it."""
 
-    def moved(self, toward: Self, share: float) -> Self:
+    def interpolate(self, toward: Self, share: float) -> Self:
         """With its weights this share of the way to those of another of its shape."""
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -51,7 +51,7 @@ class _Layered:
     @staticmethod
     def sizes(layout: Layout, settings: MarketSettings, hidden: Sequence[int]) -> list[int]:
         """A portfolio's network also sees the mean over its symbols."""
-        return [len(layout.observed) * (1 + layout.portfolio), *hidden, max(len(held_positions(settings)), 1)]
+        return [len(layout.observed) * (1 + layout.portfolio), *hidden, max(len(action_positions(settings)), 1)]
 
     @property
     def hidden(self) -> list[int]:
@@ -61,7 +61,7 @@ class _Layered:
     def remembers(self) -> bool:
         return isinstance(self.encoder, Gru)
 
-    def moved(self, toward: Self, share: float) -> Self:
+    def interpolate(self, toward: Self, share: float) -> Self:
         layers = [
             (weight + share * (new_weight - weight), bias + share * (new_bias - bias))
             for (weight, bias), (new_weight, new_bias) in zip(self.layers, toward.layers, strict=True)
@@ -80,7 +80,6 @@ class _Layered:
         if about["activation"] != "relu":
             raise ValueError(f"its activation is {about['activation']!r}, and this tradesim runs only 'relu'")
         layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])]
-        about = {"rule_weight": 0.0} | about  # which version 1 lacks
         numbers = (about[number.name] for number in fields(cls)[2:])
         return cls(layers, *numbers, encoder=encoder_of(storage.under("encoder", arrays)))
 
@@ -101,7 +100,7 @@ class _Layered:
             np.array(sizes, np.int64),
             laid_out(self.layers),
             sizes[0] - len(layout.observed) + layout.observed.index("position"),
-            held_positions(settings),
+            action_positions(settings),
             0.0,
             *settings.target_range,
             unit=settings.largest_position,
@@ -126,7 +125,7 @@ class Perceptron(_Layered):
 
 
 @dataclass(frozen=True, eq=False)
-class Banded(_Layered):
+class BandedPerceptron(_Layered):
     """Its output plus `lean` times the forecast is an aim. The position moves only as far as the nearer edge of a band
     round that, which is the best way to trade under proportional costs (Imaki et al., 2021)."""
 
@@ -140,12 +139,16 @@ class Banded(_Layered):
         return self._network(layout, settings, bool(self.lean))._replace(lean=float(self.lean), width=float(self.width))
 
 
-def band_rule(layout: Layout, settings: MarketSettings, hidden: Sequence[int] = ()) -> Perceptron | Banded:
+def band_rule(layout: Layout, settings: MarketSettings, hidden: Sequence[int] = ()) -> Perceptron | BandedPerceptron:
     """The forecast's rule alone. On a forecast of nothing, it goes as near to flat as `positions` let it."""
     assert layout.forecast is not None
     sizes = _Layered.sizes(layout, settings, hidden)
     layers = [(np.zeros((outputs, inputs), "f4"), np.zeros(outputs, "f4")) for inputs, outputs in pairwise(sizes)]
-    return Banded(layers, *layout.forecast.lean_and_width) if layout.portfolio else Perceptron(layers, rule_weight=1.0)
+    return (
+        BandedPerceptron(layers, *layout.forecast.lean_and_width)
+        if layout.portfolio
+        else Perceptron(layers, rule_weight=1.0)
+    )
 
 
-KINDS: dict[str, type[Model]] = {"mlp": Perceptron, "banded": Banded, "onnx": Imported}
+KINDS: dict[str, type[Model]] = {"mlp": Perceptron, "banded": BandedPerceptron, "onnx": Imported}

@@ -48,6 +48,12 @@ class Network(NamedTuple):
         """Room for three layers' activations. The observation goes in the first row."""
         return aligned_zeros(3, padded(max([1 + 3 * self.memory, *self.sizes.tolist()])))
 
+    def action(self, observation: Array, memory: Array) -> float:
+        """Return the action for one scaled observation, or NaN if there is none. Updates `memory` in place."""
+        scratch = self.scratch()
+        scratch[0, : len(observation)] = observation
+        return best_action(self, scratch, memory)
+
     def blank_memory(self, *shape: int) -> Array:
         return np.zeros((*shape, self.memory), np.float32)
 
@@ -183,7 +189,7 @@ def act(
     return choose(network, scratch, memory)
 
 
-def held_positions(settings: MarketSettings) -> np.ndarray:
+def action_positions(settings: MarketSettings) -> np.ndarray:
     """For each action, the observed position at which it places no order. Continuous actions have none."""
     positions = np.array(settings.positions if settings.action_type == "discrete" else [])
     return (positions * settings.position_scale).astype(np.float32)

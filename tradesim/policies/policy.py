@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim import storage
+from tradesim import migrations, storage
 from tradesim.engine.settings import MarketSettings
 from tradesim.errors import InputError
 from tradesim.files import write_bytes
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor, Course, Situation
-from tradesim.policies.graph import undecided
+from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
+from tradesim.policies.graph import no_action_error
 from tradesim.policies.imported import Imported
 from tradesim.policies.models import KINDS, Model, band_rule
 from tradesim.policies.network import Network, best_action
@@ -50,6 +50,28 @@ class Policy(Actor):
     def network(self) -> Network:
         return self.model.network(self.layout, self.settings)
 
+    @property
+    def uses_onnx(self) -> bool:
+        """Return whether some or all of its network is an ONNX graph, which tradesim cannot train further."""
+        return bool(self.network.callback)
+
+    @property
+    def memory_size(self) -> int:
+        """Return the number of values that its network computes before the layers and keeps between bars."""
+        return self.network.memory
+
+    @classmethod
+    def from_forecast(
+        cls,
+        layout: Layout,
+        settings: MarketSettings,
+        algo: str = "forecast",
+        seen: Iterable[Period] = (),
+        hidden: Iterable[int] = (),
+    ) -> Self:
+        """Return the policy that trades the layout's forecast by its band rule alone."""
+        return cls(band_rule(layout, settings, tuple(hidden)), layout, settings, algo, tuple(seen))
+
     def __getstate__(self) -> dict[str, Any]:
         """A network may point into this process."""
         return {name: value for name, value in vars(self).items() if name != "network"}
@@ -68,10 +90,10 @@ class Policy(Actor):
             return None
         return Policy(band_rule(self.layout, self.settings), self.layout, self.settings, "forecast", self.seen)
 
-    def course(self, now: Situation) -> Course:
+    def plan(self, now: DecisionContext) -> TargetPlan:
         if not self.layout.portfolio:
-            return Course(network=self.network)
-        return now.holding_after(self._weights(now.look(), now.simulation.settings))
+            return TargetPlan(network=self.network)
+        return now.hold_until_next_rebalance(self._weights(now.observe(), now.simulation.settings))
 
     def _weights(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
         if isinstance(self.model, Imported):
@@ -116,7 +138,7 @@ class Policy(Actor):
             self.layout.scaling.apply(rows[:, start : start + width])
         return rows if forecast is None else np.c_[rows, forecast.values(rows, rows.shape[1] * np.arange(len(rows)))]
 
-    def defaults_under(self, given: dict[str, Any]) -> dict[str, Any]:
+    def default_settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """Its market settings, to layer `given` over. A cost given for all symbols replaces its per-symbol ones."""
         saved = self.settings.plain()
         if saved["fee_bps"] == MarketSettings().fee_bps:  # so that another kind of fee can still point it out
@@ -155,7 +177,8 @@ class Policy(Actor):
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
         """Raises KeyError or ValueError for parts that this version would run wrongly."""
-        if (kind := about.get("kind", "mlp")) not in KINDS:
+        about = migrations.upgrade_policy(about)
+        if (kind := about["kind"]) not in KINDS:
             raise ValueError(f"its kind is {kind!r}, and this tradesim runs only {', '.join(KINDS)}")
         model, settings = KINDS[kind].from_parts(arrays, about), MarketSettings.parse(about["settings"])
         scaling = None if kind == Imported.kind else Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
@@ -184,5 +207,5 @@ class Policy(Actor):
 
 def _finite(actions: np.ndarray) -> np.ndarray:
     if np.isnan(actions).any():
-        raise undecided()
+        raise no_action_error()
     return actions

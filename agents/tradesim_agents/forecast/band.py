@@ -7,7 +7,7 @@ import numpy as np
 from tradesim.compiler.jit import compiled
 from tradesim.engine.simulation import Simulation
 from tradesim.policies.network import rule_score
-from tradesim_agents.forecast.sample import next_moves, trading_cost
+from tradesim_agents.forecast.sample import next_returns, trading_cost
 
 BANDS = (0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)
 RUNS, RUN_ROWS = 16, 2048
@@ -55,7 +55,9 @@ class Trial(NamedTuple):
             targets = np.linspace(*settings.target_range, 25 if settings.portfolio else 9)
         if settings.portfolio:
             return cls(tried, targets, cost, None, settings.rebalance_bars(simulation.panel.bar_ns))
-        drag = exposure * float(np.median(simulation.market.bars["vol"][rows]) * next_moves(simulation, rows).var()) / 2
+        drag = (
+            exposure * float(np.median(simulation.market.bars["vol"][rows]) * next_returns(simulation, rows).var()) / 2
+        )
         return cls(tried, targets * settings.position_scale, cost, drag)
 
     def band(self, forecast: np.ndarray, slope: float) -> Band:

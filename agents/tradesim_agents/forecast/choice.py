@@ -11,9 +11,9 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.feature_names import TREND_FEATURES, USER_PREFIX, source_of
 from tradesim.market.forecast import Forecast, Terms
 from tradesim_agents.forecast.band import Band, Trial
-from tradesim_agents.forecast.fitted import Fitted, lifetime
+from tradesim_agents.forecast.fitted import FittedForecast, lifetime
 from tradesim_agents.forecast.models import Kind, fit_all
-from tradesim_agents.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, rows_in_hours
+from tradesim_agents.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, tradable_rows
 from tradesim_agents.forecast.terms import Values, constants, factors, joined, leaving_out, screen
 
 MIN_ROWS = 200
@@ -54,7 +54,7 @@ def fit(
     exposure: float,
     progress: Callable[[float], None],
     relative: bool = False,
-) -> Fitted:
+) -> FittedForecast:
     """To these rows of a scaled simulation, whose largest position is usually worth `exposure` times the equity.
 
     `progress` is told the share of the work that is done. A `relative` forecast is of returns less their mean over
@@ -64,11 +64,11 @@ def fit(
     assert layout is not None
     names = [name for name in layout.columns if (name != source_of(name)) == relative]
     names.sort(key=lambda name: not source_of(name).startswith(USER_PREFIX))
-    if (too_few := len(rows_in_hours(simulation, pieces)) < MIN_ROWS) or not names:
-        return Fitted.nothing(too_few=too_few)
+    if (too_few := len(tradable_rows(simulation, pieces)) < MIN_ROWS) or not names:
+        return FittedForecast.nothing(too_few=too_few)
     sample = Sample.of(simulation, pieces, relative)
     if not np.diff(sample.bounds[::BLOCKS]).all():  # many symbols, on a few dates
-        return Fitted.nothing(too_few=True)
+        return FittedForecast.nothing(too_few=True)
     starts, count = layout.starts(sample.rows), len(sample.rows)
 
     def values(terms: Terms, chunk: slice) -> np.ndarray:
@@ -96,7 +96,7 @@ def fit(
     credible = (evidence >= EVIDENCE) & (kept > 0)
     progress(1)
     if not credible.any():
-        return Fitted.nothing(float(ts.max()))
+        return FittedForecast.nothing(float(ts.max()))
     merits = evidence * kept / kept[credible].max()
     shares = np.exp((merits - merits.max()) / TEMPERATURE)
     shares *= shares >= LEAST_SHARE
@@ -108,7 +108,7 @@ def fit(
     horizon = max(models[best].horizon, lifetime(run_of(weights)))
     forecast = Forecast(terms.take(used), plain[-1, used], band.width, band.risk)
     name = f"{'relative ' * relative}{models[best].kind.name}"
-    return Fitted(forecast, plain[:-1, used], sample.edges, slope, horizon, float(ts[credible].max()), name)
+    return FittedForecast(forecast, plain[:-1, used], sample.edges, slope, horizon, float(ts[credible].max()), name)
 
 
 def _moments(sample: Sample, terms: Terms, values: Values, tell: Callable[[int], None]) -> Moments:

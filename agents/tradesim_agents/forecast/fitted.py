@@ -9,14 +9,14 @@ import numpy as np
 from tradesim import storage
 from tradesim.engine.simulation import Simulation
 from tradesim.market.forecast import Forecast
-from tradesim_agents.forecast.sample import decision_rows, next_moves
+from tradesim_agents.forecast.sample import decision_rows, next_returns
 
 FORMAT_VERSION = 1
 LONGEST_HORIZON = 256
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedForecast:
     forecast: Forecast
     folds: np.ndarray  # (folds, terms): the weights as fitted without each fold
     edges: np.ndarray  # (folds − 1,) the time at which each fold but the first begins
@@ -37,10 +37,10 @@ class Fitted:
         values = simulation.market.forecast[rows].astype(float)
         if not values.any():
             return cls.nothing()
-        slope = float((values * next_moves(simulation, rows)).sum() / np.square(values).sum())
+        slope = float((values * next_returns(simulation, rows)).sum() / np.square(values).sum())
         return cls(forecast, forecast.weights[None], np.zeros(0, np.int64), slope, lifetime(values), model="inherited")
 
-    def shown_to(self, simulation: Simulation, until: int) -> Simulation:
+    def attached_to(self, simulation: Simulation, until: int) -> Simulation:
         """With the forecast observed: out of fold up to that time, and as it will trade after it."""
         simulation, rows = simulation.forecasting(self.forecast), np.flatnonzero(simulation.panel.times <= until)
         simulation.market.forecast[rows] = self.out_of_fold(simulation, rows)

@@ -9,22 +9,21 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.forecast import Forecast
 from tradesim_agents.forecast.band import Trial
 from tradesim_agents.forecast.choice import fit
-from tradesim_agents.forecast.fitted import Fitted
-from tradesim_agents.forecast.sample import next_moves, rows_in_hours
+from tradesim_agents.forecast.sample import next_returns, tradable_rows
 from tradesim_agents.forecast.terms import joined
 
 
 def fit_portfolio(
     simulation: Simulation, pieces: list[range], exposure: float, progress: Callable[[float], None]
-) -> Fitted:
+) -> FittedForecast:
     absolute = fit(simulation, pieces, exposure, lambda share: progress(0.7 * share))
     relative = fit(simulation, pieces, exposure, lambda share: progress(0.7 + 0.3 * share), relative=True)
     parts = [part for part in (absolute, relative) if not part.forecast.is_nothing]
     if len(parts) < 2:
         return max(parts or (absolute, relative), key=lambda part: part.t)
 
-    rows = rows_in_hours(simulation, pieces)
-    moves, slots = next_moves(simulation, rows), simulation.panel.calendar.time_indices[rows]
+    rows = tradable_rows(simulation, pieces)
+    moves, slots = next_returns(simulation, rows), simulation.panel.calendar.time_indices[rows]
     values = np.array([part.out_of_fold(simulation, rows) for part in parts], float)
     # Regressing 1 on their returns gives the mixture with the highest Sharpe ratio (Britten-Jones, 1999).
     returns = np.array([np.bincount(slots, each * moves) for each in values]) / np.bincount(slots).clip(min=1)
@@ -39,4 +38,4 @@ def fit_portfolio(
     folds = np.hstack([share * part.folds for share, part in zip(shares, parts, strict=True)])
     forecast = Forecast(joined(*(part.forecast.terms for part in parts)), weights.astype("f4"), band.width, band.risk)
     best = max(parts, key=lambda part: part.t)
-    return Fitted(forecast, folds.astype("f4"), best.edges, slope, best.horizon, best.t, best.model)
+    return FittedForecast(forecast, folds.astype("f4"), best.edges, slope, best.horizon, best.t, best.model)

@@ -30,8 +30,8 @@ class Sample:
     @classmethod
     def of(cls, simulation: Simulation, pieces: list[range], relative: bool = False) -> Self:
         """Nothing is read beyond the end of a piece."""
-        panel, rows = simulation.panel, rows_in_hours(simulation, pieces)
-        moves = next_moves(simulation, rows)
+        panel, rows = simulation.panel, tradable_rows(simulation, pieces)
+        moves = next_returns(simulation, rows)
         if relative:
             slots = panel.calendar.time_indices[rows]
             moves -= (np.bincount(slots, moves) / np.bincount(slots).clip(min=1))[slots]
@@ -57,13 +57,13 @@ def decision_rows(pieces: list[range]) -> np.ndarray:
     return np.concatenate([np.arange(piece.start, piece.stop - 2) for piece in pieces])
 
 
-def rows_in_hours(simulation: Simulation, pieces: list[range]) -> np.ndarray:
+def tradable_rows(simulation: Simulation, pieces: list[range]) -> np.ndarray:
     """The `decision_rows` whose orders would reach a session."""
     rows, settings = decision_rows(pieces), simulation.settings
     return rows[~simulation.panel.sessions(settings).outside[rows + 1]] if settings.has_hours else rows
 
 
-def next_moves(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
+def next_returns(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
     """From the open at which an order decided at each row would fill to the next open, in ordinary moves."""
     bars = bar_table(simulation.panel)
     until = bars["open"][rows + 2]

@@ -8,7 +8,7 @@ from tradesim.compiler.jit import rule
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.types import Array
 from tradesim.market.forecast import Forecast
-from tradesim.policies.network import held_positions, rule_score
+from tradesim.policies.network import action_positions, rule_score
 from tradesim_agents.learners.fused.columns import Column, Number, clamp, column
 
 
@@ -27,7 +27,7 @@ class BandRule(NamedTuple):
     ) -> Self:
         terms = (weight, forecast.band, forecast.risk) if forecast else (0, 1, 1)
         edges = (pick(settings.positions) * settings.position_scale for pick in (min, max))
-        held = torch.from_numpy(held_positions(settings))[:, None].to(device)
+        held = torch.from_numpy(action_positions(settings))[:, None].to(device)
         return cls(held, position_at, *map(float, (*terms, *edges)))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tradesim.engine.reward import PNL_SCALE
-from tradesim_agents.forecast.sample import next_moves, rows_in_hours
+from tradesim_agents.forecast.sample import next_returns, tradable_rows
 from tradesim_agents.learners.problem import Problem
 
 HALF_BARS = 200_000  # of training, at which half is left in

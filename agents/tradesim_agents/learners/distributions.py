@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tradesim.compiler.jit import rule
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.types import Array
-from tradesim.policies.models import Banded, Perceptron
+from tradesim.policies.models import BandedPerceptron, Perceptron
 from tradesim_agents.learners.band_rule import BandRule, with_scores, with_target
 from tradesim_agents.learners.fused.columns import Column, Number, best, column, equal, exp, one_at, softmax, total
 from tradesim_agents.learners.fused.passes import ONE_TURN, Head, Turns
@@ -153,7 +153,7 @@ class Gaussian(Distribution):
     def own(self) -> nn.Parameter:
         return self.log_deviation
 
-    def export(self) -> Perceptron | Banded:
+    def export(self) -> Perceptron | BandedPerceptron:
         return Perceptron(self.net.export(), rule_weight=self.band.weight)
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
@@ -179,8 +179,8 @@ class Aim(Gaussian):
         super().__init__(net, band._replace(weight=0.0), settings)
         self.lean, self.width = lean, width
 
-    def export(self) -> Banded:
-        return Banded(self.net.export(), self.lean, self.width)
+    def export(self) -> BandedPerceptron:
+        return BandedPerceptron(self.net.export(), self.lean, self.width)
 
     def for_env(self, actions: Tensor) -> Tensor:
         return actions.nan_to_num()

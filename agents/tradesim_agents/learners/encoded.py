@@ -74,7 +74,7 @@ class Trunk(nn.Module):
     def forward(self, observations: Tensor, memory: Tensor) -> Tensor:
         return self.module(observations)
 
-    def export(self) -> encoders.Trunk:
+    def export(self) -> encoders.CustomEncoder:
         """Return the network as ONNX. It is traced on one row, as it decides, since a trace fixes `len(x)`."""
         from tradesim.policies.export import OPSET
 
@@ -86,7 +86,7 @@ class Trunk(nn.Module):
             # of whatever a trace might get wrong, which the comparison below settles.
             with warnings.catch_warnings(action="ignore"):
                 torch.onnx.export(module, (rows[:1],), file, dynamo=False, opset_version=OPSET)  # type: ignore[arg-type]
-            trunk = encoders.Trunk(Graph(file.getvalue()))
+            trunk = encoders.CustomEncoder(Graph(file.getvalue()))
             stored = np.concatenate([trunk.graph(row[None])[0] for row in rows.numpy()])
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(f"network cannot be stored as ONNX: {str(error).splitlines()[0]}") from error

@@ -22,7 +22,7 @@ SHARED_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin", "sharpe", "fn
 
 
 class Legs:
-    """An action is the score of a `Banded` model, and an observation is that model's input."""
+    """An action is the score of a `BandedPerceptron` model, and an observation is that model's input."""
 
     def __init__(self, envs: TradingVectorEnv, problem: Problem) -> None:
         self.envs, self.batch, self.device, self.settings = envs, envs.batch, envs.device, problem.simulation.settings

@@ -10,7 +10,6 @@ from tradesim.envs.common import Episodes
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.policy import Policy
-from tradesim_agents.forecast.fitted import Fitted
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Problem:
     validation: Period
     spans: np.ndarray  # that training episodes are drawn from
     parent: Policy | None  # the policy to start from
-    fitted: Fitted | None = None  # the forecast that was fitted for it
+    fitted: FittedForecast | None = None  # the forecast that was fitted for it
 
     @classmethod
     def of(cls, simulation: Simulation, train: Period, validation: Period, parent: Policy | None = None) -> Self:

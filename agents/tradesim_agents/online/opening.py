@@ -25,7 +25,7 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
     if state is None:
         if policy is None:
             raise InputError("Give --policy RUN, the run folder to start from.")
-        settings = OnlineSettings.parse(policy.defaults_under(given), given).resolved(policy.layout.bar_ns)
+        settings = OnlineSettings.parse(policy.default_settings(given), given).resolved(policy.layout.bar_ns)
         policy.check_fits(settings)
     else:
         before, settings = (
@@ -48,7 +48,7 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
         raise InputError(
             "A portfolio's policy cannot be explored, retrained or rolled out yet. Give --frozen to paper-trade it."
         )
-    if not settings.frozen and (not state.training if state else policy and policy.network.callback):
+    if not settings.frozen and (not state.training if state else policy and policy.uses_onnx):
         raise InputError("An ONNX policy, or one with your own network, cannot be retrained. Give --frozen.")
     if settings.own_reward:
         raise InputError("Paper trading cannot take a reward_fn. Leave it out: a policy needs none to trade.")
@@ -64,7 +64,7 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
 def create(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> LoopState:
     about = about_run(run)
     training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
-    training = merge(training, learner_of(policy)) if not policy.network.callback else {}
+    training = merge(training, learner_of(policy)) if not policy.uses_onnx else {}
     if training:  # or else it cannot be retrained
         training.setdefault("forecast", {"mode": "auto" if policy.layout.forecast else "off"})
     training.get("dqn", {}).pop("batch_size", None)

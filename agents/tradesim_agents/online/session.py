@@ -19,7 +19,7 @@ from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
 from tradesim.market.reading.growing import FeedStamps
-from tradesim.policies.loading import Undescribed, load_policy
+from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.policies.policy import Policy
 from tradesim_agents import signals
 from tradesim_agents.online import opening, outcome
@@ -48,7 +48,7 @@ def run(
         raise InputError(f"There is no run folder {run_folder}. Give --policy one that `tradesim train` wrote.")
     try:
         policy = None if run_folder is None else load_policy(run_folder)
-    except Undescribed as file:
+    except ForeignOnnxFile as file:
         if (alone := OnlineSettings.parse(given)).follow or (isinstance(bars, str) and bars == STDIN):
             raise
         policy = file.policy(Panel.read(bars, alone), alone)

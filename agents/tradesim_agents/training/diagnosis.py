@@ -9,7 +9,6 @@ from tradesim.backtesting.metrics import RUIN
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 
 if TYPE_CHECKING:  # they load numba
-    from tradesim_agents.forecast.fitted import Fitted
     from tradesim_agents.training.selection import Best
 
 FEW_UPDATES = 20  # of the usual length
@@ -21,7 +20,7 @@ def findings(
     log: list[dict[str, Any]],
     training: dict[str, float],
     test: dict[str, Any],
-    fitted: "Fitted | None" = None,
+    fitted: "FittedForecast | None" = None,
 ) -> list[str]:
     """The gravest first. `training` is as `judge` gives it, and `test` a backtest's metrics."""
     doubts = []

@@ -12,32 +12,31 @@ from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES
 from tradesim.market.periods import Period
 from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
-from tradesim_agents.forecast.fitted import Fitted
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LearnerSettings
 
 LONG_BARS = 1024  # of one symbol's training period: four of the longest trend
 
-OnFit = Callable[[float, str], None]  # the share that is done, and of what
+FitProgress = Callable[[float, str], None]  # the share that is done, and of what
 
 
-def unheard(share: float, remark: str) -> None:
+def ignore_progress(share: float, remark: str) -> None:
     """The progress that nobody watches."""
 
 
 def with_forecast(
-    problem: Problem, settings: LearnerSettings, progress: OnFit = unheard, stored: Path | None = None
+    problem: Problem, settings: LearnerSettings, progress: FitProgress = ignore_progress, stored: Path | None = None
 ) -> Problem:
     """Fitted to the training and validation bars, unless it was `stored`. A parent's own is kept."""
     pieces = [*problem.train_ranges, *problem.simulation.usable(problem.validation).values()]
     if problem.parent is not None:
         forecast = problem.parent.layout.forecast
-        return replace(problem, fitted=forecast and Fitted.inherited(problem.simulation, pieces, forecast))
+        return replace(problem, fitted=forecast and FittedForecast.inherited(problem.simulation, pieces, forecast))
     if settings.forecast.mode == "off":
         return problem
-    problem = replace(problem, simulation=with_trends(problem, settings))
+    problem = replace(problem, simulation=with_trend_features(problem, settings))
     if stored is not None:
-        return _showing(problem, Fitted.load(stored, problem.simulation.observation_size))
+        return _showing(problem, FittedForecast.load(stored, problem.simulation.observation_size))
 
     from tradesim_agents.forecast.choice import fit  # scikit-learn takes a second to load
     from tradesim_agents.forecast.portfolio import fit_portfolio
@@ -50,7 +49,7 @@ def with_forecast(
     # The fit knows of orders' costs only. The step has the last word, with its carry, stops and lots.
     seen = Period(problem.train.start, problem.validation.end)
     if shown.forecast and judge(rule_policy(shown, settings), shown.simulation, seen)["return_bps"] <= 0:
-        return _showing(problem, Fitted.nothing(fitted.t))
+        return _showing(problem, FittedForecast.nothing(fitted.t))
     return shown
 
 
@@ -60,11 +59,11 @@ def rule_policy(problem: Problem, settings: LearnerSettings) -> Policy:
     return Policy(band_rule(layout, market), layout, market, settings.algo, problem.seen)
 
 
-def _showing(problem: Problem, fitted: Fitted) -> Problem:
-    return replace(problem, simulation=fitted.shown_to(problem.simulation, problem.validation.end), fitted=fitted)
+def _showing(problem: Problem, fitted: FittedForecast) -> Problem:
+    return replace(problem, simulation=fitted.attached_to(problem.simulation, problem.validation.end), fitted=fitted)
 
 
-def with_trends(problem: Problem, settings: LearnerSettings) -> Simulation:
+def with_trend_features(problem: Problem, settings: LearnerSettings) -> Simulation:
     simulation, layout = problem.simulation, problem.simulation.layout
     assert layout is not None
     long = max(map(len, simulation.usable(problem.train).values())) >= LONG_BARS

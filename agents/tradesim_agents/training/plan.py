@@ -58,7 +58,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
     parent = load_policy(given["init_from"])
     # A band rule has no network to hand on, so any learner can start from it.
     inherited = learner_of(parent) if parent.learner_state else {}
-    return TrainSettings.parse(parent.defaults_under(given), inherited, given), parent
+    return TrainSettings.parse(parent.default_settings(given), inherited, given), parent
 
 
 def new(bars: Source, given: dict[str, Any]) -> Plan:

@@ -147,7 +147,7 @@ def train_with(
     resume: bool,
     overwrite: bool,
     on_update: OnUpdate | None,
-    on_fit: OnFit = unheard,
+    on_fit: FitProgress = ignore_progress,
 ) -> Run:
     if resume and (out is None or overwrite):
         raise InputError("--resume needs --out RUN, the run to go on with, and cannot be used with --overwrite.")
@@ -279,7 +279,9 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
     }
 
 
-def _fit_to_all_bars(folder: Path, chosen: plan.Plan, tested: Trainer, received: list[int], on_fit: OnFit) -> None:
+def _fit_to_all_bars(
+    folder: Path, chosen: plan.Plan, tested: Trainer, received: list[int], on_fit: FitProgress
+) -> None:
     settings, parent = tested.settings, chosen.problem.parent
     with noting([], repeat=False):  # they have been given
         simulation = observed(chosen.problem.simulation.panel, settings, parent)

@@ -86,4 +86,4 @@ class Keeper:
 
 def _moved(mean: Policy, policy: Policy, share: float) -> Policy:
     state = {name: old + share * (policy.learner_state[name] - old) for name, old in mean.learner_state.items()}
-    return replace(mean, model=mean.model.moved(policy.model, share), learner_state=state)
+    return replace(mean, model=mean.model.interpolate(policy.model, share), learner_state=state)

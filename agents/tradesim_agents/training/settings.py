@@ -53,5 +53,5 @@ def learner_of(policy: "Policy") -> dict[str, Any]:
     """The settings that training needs to go on from it."""
     learner = {"algo": policy.algo, "hidden": policy.model.hidden} if policy.model.hidden else {"algo": policy.algo}
     if policy.model.remembers:
-        return learner | {"network": "gru", "ppo.memory": policy.network.memory}
+        return learner | {"network": "gru", "ppo.memory": policy.memory_size}
     return learner

@@ -8,7 +8,7 @@ import pandas as pd
 from tradesim.backtesting.baselines import TREND_BARS
 from tradesim.engine.simulation import Simulation
 from tradesim.market.volatility import volatilities
-from tradesim.policies.actor import Actor, Course, Situation
+from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 
 MOMENTUM_BARS = 128
 
@@ -81,9 +81,9 @@ class Allocation(Actor):
     def __init__(self, name: str, seed: int = 0) -> None:
         self.shares, self.seed = ALLOCATIONS[name], seed
 
-    def course(self, now: Situation) -> Course:
+    def plan(self, now: DecisionContext) -> TargetPlan:
         market, slots = now.simulation.market, slice(now.rows.start, now.rows.stop)
         targets = self.shares(now.simulation, market.rows[slots], self.seed)
         if not now.simulation.settings.vol_target:
             targets /= market.slots["listed"][slots, None]
-        return Course(np.where(now.due[:, None], targets, np.nan))
+        return TargetPlan(np.where(now.due[:, None], targets, np.nan))

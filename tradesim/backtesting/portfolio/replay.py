@@ -18,7 +18,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.engine.step import opening_account
 from tradesim.engine.types import Array, record_type
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor, Course
+from tradesim.policies.actor import Actor, TargetPlan
 
 
 class PortfolioReplay(Episode):
@@ -123,7 +123,7 @@ class PortfolioReplay(Episode):
         look(simulation.market, self.rows[step], self.due[step], self.tape.ledger, out, np.empty(symbols))
         return out
 
-    def _play(self, start: int, stop: int, course: Course) -> None:
+    def _play(self, start: int, stop: int, course: TargetPlan) -> None:
         play, market = kernels(self.simulation.variant)[1], self.simulation.market
         play(market, self.rows[0], (start, stop, self.final), course.targets, self.tape)
 

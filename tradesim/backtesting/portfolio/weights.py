@@ -12,16 +12,16 @@ from tradesim.engine.portfolio.episodes import MAX_TARGET
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.panel import Panel
 from tradesim.market.settings import ReadSettings
-from tradesim.policies.actor import Actor, Course, Situation
+from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 
 
 class Weights(Actor):
     """A table with a row for each slot. Each rebalance takes the latest weights given since the last."""
 
     def __init__(self, table: np.ndarray, script: str) -> None:
-        self.table, self.script = table, script
+        self.table, self.targets_name = table, script
 
-    def course(self, now: Situation) -> Course:
+    def plan(self, now: DecisionContext) -> TargetPlan:
         targets = self.table[now.rows.start : now.rows.stop]
         if now.rows.start and np.isnan(targets[0]).any():  # weights from before the start still stand
             targets = np.r_[pd.DataFrame(self.table[: now.rows.start + 1]).ffill().to_numpy()[-1:], targets[1:]]
@@ -31,7 +31,7 @@ class Weights(Actor):
             due, latest = np.flatnonzero(now.due), pd.DataFrame(targets).groupby(now.due.cumsum() - now.due).last()
             targets = np.full(targets.shape, np.nan)
             targets[due] = latest.to_numpy()[: len(due)]
-        return Course(targets)
+        return TargetPlan(targets)
 
 
 class WeightsFunction(Actor):
@@ -40,15 +40,15 @@ class WeightsFunction(Actor):
     def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
         self.function = function
 
-    def course(self, now: Situation) -> Course:
-        panel, answer = now.simulation.panel, self.function(now.look())
+    def plan(self, now: DecisionContext) -> TargetPlan:
+        panel, answer = now.simulation.panel, self.function(now.observe())
         weights = _by_symbol(panel, answer) if is_by_symbol(answer) else np.asarray(answer)
         if weights.shape != (len(panel.symbols),) or weights.dtype.kind not in "biuf":
             raise InputError(
                 f"The policy gave {weights.dtype} of shape {weights.shape} for {panel.describe_time(now.rows[0])}. "
                 f"It must give a dict, or {len(panel.symbols):,} weights in the order of the observation's rows."
             )
-        return now.holding_after(_checked(weights[None].astype(float), now)[0])
+        return now.hold_until_next_rebalance(_checked(weights[None].astype(float), now)[0])
 
 
 def is_by_symbol(policy: Any) -> bool:
@@ -138,7 +138,7 @@ def _latest_in_each_slot(
     return latest.index.to_numpy(), latest.to_numpy()
 
 
-def _checked(targets: np.ndarray, now: Situation) -> np.ndarray:
+def _checked(targets: np.ndarray, now: DecisionContext) -> np.ndarray:
     if (bad := np.abs(targets) > MAX_TARGET).any():
         step, symbol = np.argwhere(bad)[0]
         where = now.simulation.panel.describe_time(now.rows[step], symbol)
@@ -146,7 +146,7 @@ def _checked(targets: np.ndarray, now: Situation) -> np.ndarray:
     return targets
 
 
-def _note_idle_cells(targets: np.ndarray, now: Situation) -> None:
+def _note_idle_cells(targets: np.ndarray, now: DecisionContext) -> None:
     """Those that may not do what was meant."""
     panel, latest = now.simulation.panel, now.simulation.market.rows[now.rows.start : now.rows.stop]
     if (absent := latest < 0).any() and (absent := absent & (np.abs(targets) > 0)).any():

@@ -7,7 +7,7 @@ import pandas as pd
 
 from tradesim.backtesting.portfolio.weights import WeightsFunction
 from tradesim.backtesting.track import Track
-from tradesim.policies.actor import Function
+from tradesim.policies.actor import FunctionActor
 from tradesim.validation import leaks
 from tradesim.validation.artefacts.common import Artefact
 from tradesim.validation.evidence import Backtests
@@ -42,7 +42,7 @@ def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
     panel = backtests.simulation.panel
     vouched = backtests.simulation.settings.vouch or ()
     # A function can read anything, besides its observation.
-    name = "targets" if isinstance(episode.actor, Function | WeightsFunction) else episode.script
+    name = "targets" if isinstance(episode.actor, FunctionActor | WeightsFunction) else episode.script
     if name is None or name in vouched:
         return []
 
@@ -98,7 +98,7 @@ def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
 def in_memory(backtests: Backtests) -> list[Artefact]:
     """Ask a function about its first symbol again. One that keeps what it has met since then decides otherwise."""
     first = backtests.episodes[0]
-    if len(backtests.seeds[0]) < 2 or not isinstance(first.actor, Function):
+    if len(backtests.seeds[0]) < 2 or not isinstance(first.actor, FunctionActor):
         return []
     if "memory" in (backtests.simulation.settings.vouch or ()):
         return []

@@ -13,14 +13,13 @@ from tradesim.errors import InputError
 from tradesim.evaluation.backtest import prepare
 from tradesim.market.panel import Panel
 from tradesim.policies.actor import Actor
-from tradesim.policies.models import band_rule
 from tradesim.policies.policy import FIXED_SETTINGS, Policy
 from tradesim_agents.experiments.custom.fold import Fold
 from tradesim_agents.experiments.custom.recorded import Recorded, record
-from tradesim_agents.experiments.custom.regressor import fit_regressor
 from tradesim_agents.experiments.settings import is_regressor
+from tradesim_agents.forecast.regressor import fit_regressor
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.training.forecasting import with_trends
+from tradesim_agents.training.forecasting import with_trend_features
 from tradesim_agents.training.preparing import observed
 
 if TYPE_CHECKING:
@@ -41,22 +40,23 @@ def fit_own(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Recorde
     simulation, actor, found = (_regressed if is_regressor(job.fit.value) else _returned)(bars, past, job)
     seen = (*actor.seen, job.train, job.validation, *job.chosen_by)
     name = "fit" if job.fit.name == "<lambda>" else job.fit.name
-    return Recorded(*record(simulation, actor, job.traded), market, name, seen, actor.script or "targets"), found
+    return Recorded(*record(simulation, actor, job.traded), market, name, seen, actor.targets_name or "targets"), found
 
 
 def _regressed(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Simulation, Actor, dict[str, Any]]:
     problem = Problem.of(observed(Panel(past), job.settings), job.train, job.validation)
-    problem = replace(problem, simulation=with_trends(problem, job.settings))
-    regression = fit_regressor(problem, partial(_cloned, job))
+    problem = replace(problem, simulation=with_trend_features(problem, job.settings))
+    ranges = [*problem.pieces, *problem.simulation.usable(problem.validation).values()]
+    regression = fit_regressor(problem.simulation, ranges, problem.exposure, partial(_cloned, job))
     simulation = Simulation.build(Panel(bars), problem.simulation.settings, problem.simulation.layout)
     # One bar earlier too: a portfolio's symbol may have no bar at a period's first time.
     rows = [
         np.arange(each.start - 1, each.stop) for period in job.traded for each in simulation.usable(period).values()
     ]
-    simulation = regression.shown_to(simulation, np.unique(np.concatenate([np.zeros(0, int), *rows])))
+    simulation = regression.attached_to(simulation, np.unique(np.concatenate([np.zeros(0, int), *rows])))
     layout = simulation.layout
     assert layout is not None
-    policy = Policy(band_rule(layout, simulation.settings), layout, simulation.settings, "forecast")
+    policy = Policy.from_forecast(layout, simulation.settings)
     return simulation, policy, {"forecast": regression.summary}
 
 

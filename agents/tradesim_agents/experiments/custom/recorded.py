@@ -15,7 +15,7 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor, Course, Function, Situation
+from tradesim.policies.actor import Actor, DecisionContext, FunctionActor, TargetPlan
 from tradesim.policies.foreign import is_agent
 
 
@@ -29,16 +29,16 @@ class Recorded(Actor):
     settings: MarketSettings
     algo: str
     seen: tuple[Period, ...] = ()
-    script: str | None = "targets"  # so that it answers for look-ahead, as any targets of the user's do
+    targets_name: str | None = "targets"  # so that it is checked for look-ahead, as custom targets are do
 
-    def course(self, now: Situation) -> Course:
+    def plan(self, now: DecisionContext) -> TargetPlan:
         places = self.rows.searchsorted(now.rows).clip(max=len(self.rows) - 1)
         targets = self.targets[places]
         targets[self.rows[places] != now.rows] = np.nan if self.settings.portfolio else 0
-        return Course(targets)
+        return TargetPlan(targets)
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        about = {"kind": self.kind, "algo": self.algo, "script": self.script, "settings": self.settings.plain()}
+        about = {"kind": self.kind, "algo": self.algo, "script": self.targets_name, "settings": self.settings.plain()}
         return {"rows": self.rows, "targets": self.targets}, about | {"seen": [each.plain() for each in self.seen]}
 
     @classmethod
@@ -49,7 +49,7 @@ class Recorded(Actor):
 
 def _copier(actor: Actor) -> Callable[[], Actor]:
     """Symbols are played one after another, so whatever a function remembered of one would be the next one's future."""
-    if not isinstance(actor, Function):
+    if not isinstance(actor, FunctionActor):
         return lambda: actor
     models: list[Any] = []
 

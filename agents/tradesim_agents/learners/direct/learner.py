@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast
-from tradesim.policies.models import Banded
-from tradesim_agents.learners.control_variate import residual_share_kept
+from tradesim.policies.models import BandedPerceptron
+from tradesim_agents.learners.control_variate import share_left
 from tradesim_agents.learners.direct.ledger import keep_books, within_limits
 from tradesim_agents.learners.direct.windows import Sampler, Windows
 from tradesim_agents.learners.learner import Arrays, LearnerContext
@@ -24,7 +24,7 @@ MIN_WINDOWS, BARS_A_YEAR = 8, 256
 
 
 class Aims(nn.Module):
-    """A `Banded` model that is blind to the account, so that one pass serves a whole window."""
+    """A `BandedPerceptron` model that is blind to the account, so that one pass serves a whole window."""
 
     gain: Tensor
 
@@ -50,12 +50,12 @@ class Aims(nn.Module):
         self.gain.copy_(gain.detach())
         return gain * aims
 
-    def export(self) -> Banded:
+    def export(self) -> BandedPerceptron:
         layers, gain = self.net.export(), self.gain.item()
         first = np.zeros((len(layers[0][1]), len(self.sees)), np.float32)
         first[:, self.sees] = layers[0][0]
         layers[0], layers[-1] = (first, layers[0][1]), (gain * layers[-1][0], gain * layers[-1][1])
-        return Banded(layers, gain * self.lean, self.width().item())
+        return BandedPerceptron(layers, gain * self.lean, self.width().item())
 
 
 class Direct:
@@ -102,7 +102,7 @@ class Direct:
         statistics["return_bps"] = 1e4 * books.returns.log1p().mean()
         return self.windows * self.window_steps, {name: value.detach() for name, value in statistics.items()}
 
-    def export(self) -> tuple[Banded, Arrays]:
+    def actor(self) -> tuple[BandedPerceptron, Arrays]:
         return self.aims.export(), {"weights": to_numpy(self.optimiser.weights)}
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:

@@ -14,8 +14,7 @@ from tradesim.market.forecast import Forecast
 from tradesim.market.indicators import FEATURE_LIMIT
 from tradesim_agents.forecast.band import Trial
 from tradesim_agents.forecast.choice import MIN_ROWS
-from tradesim_agents.forecast.sample import BLOCKS, HORIZONS, Sample, rows_in_hours
-from tradesim_agents.learners.problem import Problem
+from tradesim_agents.forecast.sample import BLOCKS, HORIZONS, Sample, tradable_rows
 
 TRIED = HORIZONS[:3]
 FOLDS_TOGETHER = 2  # of a `Sample`'s, so that a model is fitted four times to be cross-validated
@@ -29,7 +28,7 @@ class Regression(NamedTuple):
     forecast: Forecast  # which has its band and no terms
     summary: dict[str, Any]
 
-    def shown_to(self, simulation: Simulation, rows: np.ndarray) -> Simulation:
+    def attached_to(self, simulation: Simulation, rows: np.ndarray) -> Simulation:
         """With its forecast observed at these rows."""
         simulation = simulation.forecasting(self.forecast)
         if self.model is not None and len(rows):
@@ -46,17 +45,15 @@ class Regression(NamedTuple):
         return simulation
 
 
-def fit_regressor(problem: Problem, make: Callable[[], Any]) -> Regression:
+def fit_regressor(simulation: Simulation, pieces: list[range], exposure: float, make: Callable[[], Any]) -> Regression:
     """To the training and validation bars. Its horizon and its band are chosen out of fold."""
-    simulation = problem.simulation
-    pieces = [*problem.train_ranges, *simulation.usable(problem.validation).values()]
-    if (count := len(rows_in_hours(simulation, pieces))) < MIN_ROWS:
+    if (count := len(tradable_rows(simulation, pieces))) < MIN_ROWS:
         raise InputError(f"Too few bars: a regressor needs {MIN_ROWS} before the test, and this fold has {count}.")
     samples = [
         Sample.of(simulation, pieces, relative) for relative in (False, True)[: 1 + simulation.settings.portfolio]
     ]
     rows, edges = samples[0].rows, samples[0].bounds[:: FOLDS_TOGETHER * BLOCKS]
-    inputs, trial = _inputs(simulation, rows), Trial.of(simulation, rows, problem.exposure)
+    inputs, trial = _inputs(simulation, rows), Trial.of(simulation, rows, exposure)
     folds, tried = edges.searchsorted(np.arange(len(rows)), "right"), pd.Index(rows).get_indexer(trial.rows)
     blocks = samples[0].bounds.searchsorted(np.arange(len(rows)), "right")
 
