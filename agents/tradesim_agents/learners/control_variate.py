@@ -17,7 +17,7 @@ HALF_BARS = 200_000  # of training, at which half is left in
 
 
 def residual_share_kept(problem: Problem) -> float:
-    rows = len(rows_in_hours(problem.simulation, problem.train_ranges))
+    rows = len(tradable_rows(problem.simulation, problem.train_ranges))
     return rows / (HALF_BARS + rows) if problem.forecast else 1.0
 
 
@@ -25,10 +25,10 @@ def removed_residuals(problem: Problem) -> np.ndarray:
     """For each row, what is taken out of the next return, in ordinary moves."""
     simulation, rows, left = (
         problem.simulation,
-        rows_in_hours(problem.simulation, problem.train_ranges),
+        tradable_rows(problem.simulation, problem.train_ranges),
         residual_share_kept(problem),
     )
-    moves = next_moves(simulation, rows)
+    moves = next_returns(simulation, rows)
     if problem.fitted and problem.forecast:
         moves -= problem.fitted.slope * simulation.market.forecast[rows]
     by_row = np.zeros(len(simulation.panel))

@@ -16,7 +16,7 @@ from tradesim.policies import encoders
 from tradesim.policies.graph import Graph
 from tradesim.policies.models import Model
 from tradesim.usercode import Code
-from tradesim_agents.forecast.sample import decision_rows, next_moves
+from tradesim_agents.forecast.sample import decision_rows, next_returns
 from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.losses import WEIGHT
 from tradesim_agents.learners.networks import to_numpy
@@ -116,7 +116,7 @@ class Encoded(Ppo):
             collector.num_envs, self.encoder.width, device=collector.device
         )
         moves, rows = np.zeros(len(problem.simulation.panel), np.float32), decision_rows(problem.train_ranges)
-        moves[rows] = next_moves(problem.simulation, rows)
+        moves[rows] = next_returns(problem.simulation, rows)
         self.moves = torch.from_numpy(moves / (moves[rows].std() or 1)).to(collector.device)
         self._met: list[tuple[Tensor, Tensor]] = []  # at each step: the memory before it, and the inputs
 

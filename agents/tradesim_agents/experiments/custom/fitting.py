@@ -46,7 +46,7 @@ def fit_own(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Recorde
 def _regressed(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Simulation, Actor, dict[str, Any]]:
     problem = Problem.of(observed(Panel(past), job.settings), job.train, job.validation)
     problem = replace(problem, simulation=with_trend_features(problem, job.settings))
-    ranges = [*problem.pieces, *problem.simulation.usable(problem.validation).values()]
+    ranges = [*problem.train_ranges, *problem.simulation.usable(problem.validation).values()]
     regression = fit_regressor(problem.simulation, ranges, problem.exposure, partial(_cloned, job))
     simulation = Simulation.build(Panel(bars), problem.simulation.settings, problem.simulation.layout)
     # One bar earlier too: a portfolio's symbol may have no bar at a period's first time.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast
 from tradesim.policies.models import BandedPerceptron
-from tradesim_agents.learners.control_variate import share_left
+from tradesim_agents.learners.control_variate import residual_share_kept
 from tradesim_agents.learners.direct.ledger import keep_books, within_limits
 from tradesim_agents.learners.direct.windows import Sampler, Windows
 from tradesim_agents.learners.learner import Arrays, LearnerContext
@@ -102,7 +102,7 @@ class Direct:
         statistics["return_bps"] = 1e4 * books.returns.log1p().mean()
         return self.windows * self.window_steps, {name: value.detach() for name, value in statistics.items()}
 
-    def actor(self) -> tuple[BandedPerceptron, Arrays]:
+    def export(self) -> tuple[BandedPerceptron, Arrays]:
         return self.aims.export(), {"weights": to_numpy(self.optimiser.weights)}
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:
