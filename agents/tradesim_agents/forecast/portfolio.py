@@ -9,6 +9,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.forecast import Forecast
 from tradesim_agents.forecast.band import Trial
 from tradesim_agents.forecast.choice import fit
+from tradesim_agents.forecast.fitted import FittedForecast
 from tradesim_agents.forecast.sample import next_returns, tradable_rows
 from tradesim_agents.forecast.terms import joined
 

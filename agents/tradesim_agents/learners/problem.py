@@ -10,6 +10,7 @@ from tradesim.envs.common import Episodes
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.policy import Policy
+from tradesim_agents.forecast.fitted import FittedForecast
 
 
 @dataclass(frozen=True)

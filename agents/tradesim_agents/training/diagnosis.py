@@ -9,6 +9,7 @@ from tradesim.backtesting.metrics import RUIN
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 
 if TYPE_CHECKING:  # they load numba
+    from tradesim_agents.forecast.fitted import FittedForecast
     from tradesim_agents.training.selection import Best
 
 FEW_UPDATES = 20  # of the usual length

@@ -12,6 +12,7 @@ from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES
 from tradesim.market.periods import Period
 from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
+from tradesim_agents.forecast.fitted import FittedForecast
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LearnerSettings
 
