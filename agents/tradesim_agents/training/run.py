@@ -36,7 +36,7 @@ from tradesim_agents.progress import progress_bar
 from tradesim_agents.ranks import joined, take_own_gpu
 from tradesim_agents.training import checkpoint, plan
 from tradesim_agents.training.diagnosis import findings, stall
-from tradesim_agents.training.forecasting import OnFit, unheard, with_forecast
+from tradesim_agents.training.forecasting import FitProgress, ignore_progress, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, observed
