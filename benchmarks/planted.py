@@ -12,7 +12,7 @@ from tradesim.market.periods import Period
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.training.preparing import divide, observed
+from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings
 
 FRESH_BARS, FRESH_SEED = 1_000_000, 2026  # defaults were tuned on other seeds than this one and those that train here
@@ -47,8 +47,8 @@ def prepare(market, algo, seed, parent=None, **changes):
     kind, fee_bps, bars = MARKETS[market]
     steps = {"steps": MILLION_STEPS[algo]} if bars == MILLION and algo in MILLION_STEPS else {}
     settings = TrainSettings.parse({"algo": algo, "seed": seed, "fee_bps": fee_bps}, steps, changes)
-    simulation = observed(Panel(planted_signal(bars, seed=seed, **kind)), settings, parent)
-    splits = divide(simulation, settings)
+    simulation = prepare_simulation(Panel(planted_signal(bars, seed=seed, **kind)), settings, parent)
+    splits = split_periods(simulation, settings)
     return Problem.of(simulation, splits.train, splits.validation, parent), settings
 
 

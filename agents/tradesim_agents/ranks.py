@@ -16,7 +16,7 @@ class Ranks:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """The leader alone validates and writes the run."""
         return self.rank == 0
 
@@ -31,7 +31,7 @@ class Ranks:
         """Every rank's value, in rank order, for the leader; nothing for the others."""
         if self.size == 1:
             return [value]
-        values = [None] * self.size * self.leads
+        values = [None] * self.size * self.is_leader
         dist.gather_object(value, values or None, dst=0)
         return values
 

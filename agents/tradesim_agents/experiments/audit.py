@@ -19,7 +19,7 @@ from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.independence import independent_bars
 from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.training.preparing import divide, observed
+from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import fit
 from tradesim_agents.training.unused import check_unused
@@ -133,8 +133,8 @@ def _train_and_judge(settings: TrainSettings, bars: int, strength: float, by: st
     """The result on fresh bars that is the median `by` this figure."""
     fresh, results = Panel(planted_signal(FRESH_BARS, strength, settings.seed + MARKETS)), []
     for seed in range(settings.seed, settings.seed + (MARKETS if bars < FEW_BARS else 1)):
-        simulation = observed(Panel(planted_signal(bars, strength, seed)), settings)
-        splits = divide(simulation, settings)
+        simulation = prepare_simulation(Panel(planted_signal(bars, strength, seed)), settings)
+        splits = split_periods(simulation, settings)
         policy = fit(Problem.of(simulation, splits.train, splits.validation), settings)[0].policy
         results.append(judge(policy, Simulation.build(fresh, policy.settings, policy.layout), Period()))
     return sorted(results, key=lambda result: result[by])[len(results) // 2] | {"bars": bars}, fresh

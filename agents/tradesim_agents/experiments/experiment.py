@@ -30,7 +30,7 @@ from tradesim_agents.experiments.jobs import Job, Trained
 from tradesim_agents.experiments.settings import PARAMETER, PLACEMENT, ExperimentSettings, is_regressor
 from tradesim_agents.experiments.workers import LocalWorkers, Lost, Workers, default_count
 from tradesim_agents.training import plan
-from tradesim_agents.training.preparing import final_periods, note_doubts, observed
+from tradesim_agents.training.preparing import final_periods, note_doubts, prepare_simulation
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.unused import check_unused
 
@@ -97,7 +97,7 @@ class Experiment(Generic[Chosen]):
                 panel = migrations.read_stored_bars(wanted, self.settings, digest, str(stored["versions"]["tradesim"]))
             else:
                 panel = Panel.read(wanted, self.settings)
-            self.simulation: Simulation = observed(panel, self.settings)
+            self.simulation: Simulation = prepare_simulation(panel, self.settings)
             note_doubts(self.simulation, self.settings)
             if not self._resumed:
                 check_unused(self.settings, getattr(self.settings, "search", None), bool(self.settings.fit))

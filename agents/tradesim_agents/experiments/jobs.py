@@ -22,7 +22,7 @@ from tradesim.usercode import Code
 from tradesim_agents.experiments.custom.fold import between
 from tradesim_agents.experiments.custom.recorded import Recorded
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.training.preparing import observed
+from tradesim_agents.training.preparing import prepare_simulation
 from tradesim_agents.training.settings import TrainSettings
 
 RECORD_VERSION = 1
@@ -87,7 +87,7 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
 def _train(past: pd.DataFrame, job: Job) -> tuple[policy.Policy, dict[str, Any]]:
     from tradesim_agents.training.trainer import fit
 
-    best, log = fit(Problem.of(observed(Panel(past), job.settings), job.train, job.validation), job.settings)
+    best, log = fit(Problem.of(prepare_simulation(Panel(past), job.settings), job.train, job.validation), job.settings)
     kept = set(evenly(len(log), MAX_LOG_LINES).tolist())
     log = [line | {"seconds": None} for at, line in enumerate(log) if at in kept or "validation_return" in line]
     record = {"best_step": best.step, "validation": best.validation, "log": log}

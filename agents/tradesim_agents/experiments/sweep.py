@@ -21,7 +21,7 @@ from tradesim_agents.experiments.experiment import BEST, TRIALS, Experiment, Pro
 from tradesim_agents.experiments.outcome import conclude, write_table
 from tradesim_agents.experiments.search import propose
 from tradesim_agents.experiments.settings import SweepSettings
-from tradesim_agents.training.preparing import divide, tradable_times
+from tradesim_agents.training.preparing import split_periods, tradable_times
 
 Trial = dict[str, Any]  # trial, values, and once it has run: return_bps, sharpe, error
 
@@ -32,7 +32,7 @@ CONVINCING = 0.95
 class Sweep:
     def __init__(self, experiment: Experiment[SweepSettings]) -> None:
         self.experiment, self.settings, self.simulation = experiment, experiment.settings, experiment.simulation
-        self.splits = divide(self.simulation, self.settings)
+        self.splits = split_periods(self.simulation, self.settings)
         times, gap = tradable_times(self.simulation, self.settings), self.settings.split.gap_bars
         times = times[(times >= self.splits.validation.start) & (times <= self.splits.validation.end)]
         # A checkpoint is the best of many on the bars that chose it, so trials are scored on others.

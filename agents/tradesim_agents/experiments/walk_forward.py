@@ -20,7 +20,7 @@ from tradesim.market.splits import MIN_BARS, Splits, split_at
 from tradesim_agents.experiments.experiment import Experiment, Progress
 from tradesim_agents.experiments.outcome import conclude
 from tradesim_agents.experiments.settings import WalkForwardSettings
-from tradesim_agents.training.preparing import divide, tradable_times
+from tradesim_agents.training.preparing import split_periods, tradable_times
 
 _KEPT = ("best_step", "validation", "forecast")
 
@@ -75,7 +75,7 @@ Turn = tuple[Period, Sequence[Any]]  # a test period, and its policy for each se
 
 def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Splits]:
     """The first fold is an ordinary split, with its test period cut short. Each later one moves all of it forward."""
-    times, whole = tradable_times(simulation, settings), divide(simulation, settings)
+    times, whole = tradable_times(simulation, settings), split_periods(simulation, settings)
     validation_from, test_from = times.searchsorted([whole.validation.start, whole.test.start]).tolist()
     if (test_bars := len(times) - test_from) < settings.folds * MIN_BARS:
         raise InputError(

@@ -14,7 +14,7 @@ from tradesim_agents.online.book.state import LoopState
 from tradesim_agents.online.deployment.router import Router
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store.registry import Registry
-from tradesim_agents.training.settings import TrainSettings, learner_of
+from tradesim_agents.training.settings import TrainSettings, learner_settings_of
 
 # Of a run's settings, these suit its own bars and step budget only.
 _NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "device", "init_from", "tensorboard", "final")
@@ -64,7 +64,7 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
 def create(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> LoopState:
     about = about_run(run)
     training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
-    training = merge(training, learner_of(policy)) if not policy.uses_onnx else {}
+    training = merge(training, learner_settings_of(policy)) if not policy.uses_onnx else {}
     if training:  # or else it cannot be retrained
         training.setdefault("forecast", {"mode": "auto" if policy.layout.forecast else "off"})
     training.get("dqn", {}).pop("batch_size", None)

@@ -18,7 +18,7 @@ def save(trainer: Trainer, path: Path) -> None:
     """Every rank calls this; the leader writes."""
     state, layout = trainer.learner.state()
     states = trainer.ranks.gather(state)
-    if not trainer.ranks.leads:
+    if not trainer.ranks.is_leader:
         return
     arrays: dict[str, Any] = {}
     for rank, state in enumerate(states):

@@ -19,7 +19,7 @@ BLOCKS = 64  # of time, whose sums are taken as independent
 KNOWN_ERRORS, REST_ERRORS = 1.5, 2.5  # standard errors that are put down to luck: the best of 20 has plenty
 
 
-class Challenge:
+class PairedTest:
     def __init__(self, problem: Problem, rule: Iterable[Episode], by_risk: bool = False) -> None:
         """`rule` has the replays of the validation period by the policy to beat. With no forecast, none is known.
         `by_risk` sizes each challenger to that policy's risk, so that only a higher Sharpe ratio can win."""

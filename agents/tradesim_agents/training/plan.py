@@ -29,8 +29,8 @@ from tradesim.policies.policy import Policy
 from tradesim.storage import damaged
 from tradesim_agents import migrations
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.training.preparing import divide, note_doubts, observed
-from tradesim_agents.training.settings import TrainSettings, learner_of
+from tradesim_agents.training.preparing import note_doubts, prepare_simulation, split_periods
+from tradesim_agents.training.settings import TrainSettings, learner_settings_of
 from tradesim_agents.training.unused import check_unused
 
 # These do not alter what is learned, so a resumed run may change them.
@@ -57,7 +57,7 @@ def inherit(given: dict[str, Any]) -> tuple[TrainSettings, Policy | None]:
     TrainSettings.parse({"init_from": given["init_from"]})  # refuses what is not a path
     parent = load_policy(given["init_from"])
     # A band rule has no network to hand on, so any learner can start from it.
-    inherited = learner_of(parent) if parent.learner_state else {}
+    inherited = learner_settings_of(parent) if parent.learner_state else {}
     return TrainSettings.parse(parent.default_settings(given), inherited, given), parent
 
 
@@ -125,8 +125,8 @@ def resumed(folder: Path, bars: Source, given: dict[str, Any]) -> Plan:
 def _problem(
     panel: Panel, settings: TrainSettings, parent: Policy | None, splits: Splits | None
 ) -> tuple[Problem, Splits]:
-    simulation = observed(panel, settings, parent)
-    splits = splits or divide(simulation, settings)
+    simulation = prepare_simulation(panel, settings, parent)
+    splits = splits or split_periods(simulation, settings)
     note_doubts(simulation, settings)
     for name in ("validation", "test"):
         if parent is not None and any(getattr(splits, name).overlaps(seen) for seen in parent.seen):

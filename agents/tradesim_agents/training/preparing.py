@@ -15,7 +15,7 @@ from tradesim.validation.leaks import warn_of_leaks
 from tradesim_agents.training.settings import TrainSettings
 
 
-def observed(panel: Panel, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
+def prepare_simulation(panel: Panel, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
     if settings.reward_fn and not settings.own_reward:
         raise InputError(
             f"This was trained with reward_fn = {settings.reward_fn}, and code is never stored. Give it again, with "
@@ -55,7 +55,7 @@ def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarra
     return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
 
 
-def divide(simulation: Simulation, settings: TrainSettings) -> Splits:
+def split_periods(simulation: Simulation, settings: TrainSettings) -> Splits:
     times, given, zone = tradable_times(simulation, settings), settings.split, simulation.panel.zone
     if not (given.validation_start or given.test_start):
         return split(times, given.validation, given.test, given.gap_bars).shown_in(zone)

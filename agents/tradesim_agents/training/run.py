@@ -39,7 +39,7 @@ from tradesim_agents.training.diagnosis import findings, stall
 from tradesim_agents.training.forecasting import FitProgress, ignore_progress, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
-from tradesim_agents.training.preparing import final_periods, observed
+from tradesim_agents.training.preparing import final_periods, prepare_simulation
 from tradesim_agents.training.settings import RunOptions, TrainSettings
 from tradesim_agents.training.trainer import Diverged, Trainer, choose_device
 
@@ -173,7 +173,7 @@ def train_with(
         chosen = replace(chosen, problem=with_forecast(chosen.problem, chosen.settings, on_fit, stored))
         trainer = Trainer(chosen.problem, chosen.settings.model_copy(update={"device": device.device}), ranks)
         log = None
-        if ranks.leads:
+        if ranks.is_leader:
             stack.enter_context(runs.sole_writer(folder))
             if resume:
                 runs.remove_links(folder)
@@ -183,7 +183,7 @@ def train_with(
             checkpoint.restore(trainer, folder / runs.STATE)
         elif resume:
             notify(f"{folder} has no checkpoint ({runs.STATE}), so it trains from the start.")
-        if ranks.leads:
+        if ranks.is_leader:
             log = stack.enter_context(closing(Log(folder, trainer.updates, trainer.step, tensorboard)))
         _train(trainer, folder, log, received, on_update)
         if log is None:
@@ -229,7 +229,7 @@ def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int],
             raise Diverged(f"{error} {kept if saved_step else unsaved}") from None
         if log is not None:
             log.add(line)
-        if trainer.best is not None and trainer.best is not saved_best and trainer.ranks.leads:
+        if trainer.best is not None and trainer.best is not saved_best and trainer.ranks.is_leader:
             (saved_best := trainer.best).policy.save(folder / runs.POLICY)
         if on_update is not None:
             on_update(Update(line, trainer.settings.steps, trainer.bus))
@@ -284,7 +284,7 @@ def _fit_to_all_bars(
 ) -> None:
     settings, parent = tested.settings, chosen.problem.parent
     with noting([], repeat=False):  # they have been given
-        simulation = observed(chosen.problem.simulation.panel, settings, parent)
+        simulation = prepare_simulation(chosen.problem.simulation.panel, settings, parent)
         train, validation, whole = final_periods(simulation, settings, chosen.splits)
         problem = Problem.of(simulation, train, validation, parent)
     trainer = Trainer(with_forecast(problem, settings), settings)

@@ -9,10 +9,10 @@ from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
-from tradesim_agents.training.paired_test import Challenge
+from tradesim_agents.training.paired_test import PairedTest
 
 SHORT_BARS = 2000  # of validation, which are too few to choose among checkpoints
-GAIN = "gain_bps"  # over the policy that stood at first, as `Challenge` counts it
+GAIN = "gain_bps"  # over the policy that stood at first, as `PairedTest` counts it
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Best:
         return self.validation["return_bps"] > 0
 
 
-class Keeper:
+class CheckpointSelector:
     """With a forecast, its rule or the parent stands until a checkpoint shows itself better. Without, the best
     checkpoint does, or the mean of them all if the validation period is short, or the last if the learner settles."""
 
     def __init__(self, problem: Problem, first: Policy, average: bool) -> None:
         self.problem, self.by_risk = problem, first.settings.portfolio or first.algo == "direct"
         self.best: Best | None = None
-        self.challenge: Challenge | None = None
+        self.challenge: PairedTest | None = None
         self.mean: Policy | None = None
         self.checkpoints = 0  # in the mean
         self.highest_bps = -math.inf  # of any policy's validation returns, luck included
@@ -49,7 +49,7 @@ class Keeper:
             replays = self._play(standing)
             self.best, self.challenge = (
                 Best(standing, 0, score(replays) | {GAIN: 0.0}),
-                Challenge(problem, replays, self.by_risk),
+                PairedTest(problem, replays, self.by_risk),
             )
             self.highest_bps = self.best.validation["return_bps"]
 
@@ -77,7 +77,7 @@ class Keeper:
         """There will be no more checkpoints."""
         if self.mean and self.best:
             replays = self._play(self.mean)
-            if Challenge(self.problem, replays, self.by_risk).gain_bps(self._play(self.best.policy)) <= 0:
+            if PairedTest(self.problem, replays, self.by_risk).gain_bps(self._play(self.best.policy)) <= 0:
                 self.best = Best(self.mean, step, score(replays) | {"checkpoints": self.checkpoints})
 
     def _play(self, policy: Policy) -> list[Episode]:

@@ -49,7 +49,7 @@ class RunOptions(Settings):
     on_update: Callable[..., Any] | None = None
 
 
-def learner_of(policy: "Policy") -> dict[str, Any]:
+def learner_settings_of(policy: "Policy") -> dict[str, Any]:
     """The settings that training needs to go on from it."""
     learner = {"algo": policy.algo, "hidden": policy.model.hidden} if policy.model.hidden else {"algo": policy.algo}
     if policy.model.remembers:

@@ -20,7 +20,7 @@ from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.ranks import Ranks
 from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.modes import torch_defaults
-from tradesim_agents.training.selection import Best, Keeper
+from tradesim_agents.training.selection import Best, CheckpointSelector
 from tradesim_agents.training.settings import TrainSettings
 
 ALONE = Ranks()
@@ -51,7 +51,7 @@ class Trainer:
         self.learner: Learner = make_learner(context)
         self.step, self.updates, self.seconds = 0, 0, 0.0
         self.improved_at = 0  # the step of the last checkpoint that was better, or earned more, than all before it
-        self.keeper = Keeper(problem, self.policy(), settings.average and settings.network == "mlp")
+        self.keeper = CheckpointSelector(problem, self.policy(), settings.average and settings.network == "mlp")
         self.votes: dict[str, bool] = {}
 
     @property
@@ -118,7 +118,7 @@ class Trainer:
 
     def _validate(self) -> dict[str, float]:
         """Only the leader judges, and the other ranks hear whether the checkpoint was better."""
-        result, *news = self.keeper.offer(self.policy(), self.step) if self.ranks.leads else ({}, False, False)
+        result, *news = self.keeper.offer(self.policy(), self.step) if self.ranks.is_leader else ({}, False, False)
         better, rising = self.ranks.mean(self.bus.tensor.new_tensor(news)).tolist()
         if better or rising:
             self.improved_at = self.step

@@ -23,8 +23,8 @@ from tradesim_agents.learners.dqn import note_action
 from tradesim_agents.learners.grpo import group_advantages
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.forecasting import rule_policy, with_forecast
-from tradesim_agents.training.paired_test import Challenge
-from tradesim_agents.training.preparing import divide, observed
+from tradesim_agents.training.paired_test import PairedTest
+from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Trainer, fit
 
@@ -41,8 +41,8 @@ def market(shape, bars, seed=1, strength=0.1):
 
 def plain(bars, **given):
     settings = TrainSettings.parse({"device": "cpu", "fee_bps": 3}, given)
-    simulation = observed(Panel(tradesim.load_bars(bars)), settings)
-    splits = divide(simulation, settings)
+    simulation = prepare_simulation(Panel(tradesim.load_bars(bars)), settings)
+    splits = split_periods(simulation, settings)
     return Problem.of(simulation, splits.train, splits.validation), settings
 
 
@@ -205,7 +205,7 @@ def test_a_lucky_policy_does_not_beat_the_rule():
     problem, settings = fitted(market("one", 3000))
     rule = rule_policy(problem, settings)
     standing = list(play(rule, problem.simulation, problem.validation))
-    challenge, random, lucky = Challenge(problem, standing), np.random.default_rng(0), 0
+    challenge, random, lucky = PairedTest(problem, standing), np.random.default_rng(0), 0
     for _ in range(40):
         [(weight, bias)] = rule.model.layers
         model = replace(rule.model, layers=[(random.normal(0, 0.1, weight.shape).astype("f4"), bias)])

@@ -11,7 +11,7 @@ from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.learners.distributions import Draws
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.diagnosis import reward_rose_as_equity_fell
-from tradesim_agents.training.preparing import divide, observed
+from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Trainer, fit
 
@@ -23,8 +23,8 @@ def likeliest(actor, x):
 
 def problem(bars, parent=None, **given):
     settings = TrainSettings.parse({"device": "cpu", "validations": 4, "forecast.mode": "off"}, given)
-    simulation = observed(Panel(bars), settings, parent)
-    splits = divide(simulation, settings)
+    simulation = prepare_simulation(Panel(bars), settings, parent)
+    splits = split_periods(simulation, settings)
     return Problem.of(simulation, splits.train, splits.validation, parent), settings
 
 

@@ -19,7 +19,7 @@ from tradesim.market.synthetic import planted_signal
 from tradesim_agents.learners.fused import passes
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.forecasting import with_forecast
-from tradesim_agents.training.preparing import divide, observed
+from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Trainer
 
@@ -46,8 +46,8 @@ def trainer_on(device, **given):
     settings = TrainSettings.parse(
         {"device": device, "num_envs": 32, "rollout.fixed_steps": 256, "validations": 1}, given
     )
-    simulation = observed(Panel(planted_signal(600, 0.5, seed=0)), settings)
-    splits = divide(simulation, settings)
+    simulation = prepare_simulation(Panel(planted_signal(600, 0.5, seed=0)), settings)
+    splits = split_periods(simulation, settings)
     problem = with_forecast(Problem.of(simulation, splits.train, splits.validation), settings)
     assert (problem.forecast is None) == (settings.forecast.mode == "off")
     return Trainer(problem, settings)

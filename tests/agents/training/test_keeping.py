@@ -9,7 +9,7 @@ from tradesim import InputError, Notice, runs
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
-from tradesim_agents.training.selection import Keeper
+from tradesim_agents.training.selection import CheckpointSelector
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 SIGNAL, NOISE = planted_signal(3000, 0.3, seed=1), planted_signal(3000, 0, seed=1)
@@ -50,9 +50,9 @@ def test_algo_forecast_is_the_baseline_of_the_others(tmp_path):
 
 
 def test_plain_rl_on_few_bars_keeps_the_mean_of_its_checkpoints(tmp_path, monkeypatch):
-    offered, offer = [], Keeper.offer
+    offered, offer = [], CheckpointSelector.offer
     monkeypatch.setattr(
-        Keeper, "offer", lambda self, policy, *rest: offered.append(policy) or offer(self, policy, *rest)
+        CheckpointSelector, "offer", lambda self, policy, *rest: offered.append(policy) or offer(self, policy, *rest)
     )
     run = train(NOISE, out=tmp_path, forecast={"mode": "off"}, **QUICK)
     assert run.summary["validation"]["checkpoints"] == len(offered) > 3

@@ -18,7 +18,7 @@ from tradesim.config import read_toml
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.actor import Targets
 from tradesim_agents.training import plan
-from tradesim_agents.training.paired_test import Challenge
+from tradesim_agents.training.paired_test import PairedTest
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS = with_events(random_bars(400, volatility=0.002))
@@ -105,4 +105,4 @@ def test_interest_wins_no_checkpoint_its_place():
         targets = Targets(np.full(len(chosen.simulation.panel), size))
         return list(play(targets, chosen.simulation, chosen.validation))
 
-    assert abs(Challenge(chosen, held(1.0), by_risk=True).gain_bps(held(0.01))) < 5
+    assert abs(PairedTest(chosen, held(1.0), by_risk=True).gain_bps(held(0.01))) < 5

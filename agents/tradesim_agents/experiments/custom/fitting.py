@@ -20,7 +20,7 @@ from tradesim_agents.experiments.settings import is_regressor
 from tradesim_agents.forecast.regressor import fit_regressor
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.forecasting import with_trend_features
-from tradesim_agents.training.preparing import observed
+from tradesim_agents.training.preparing import prepare_simulation
 
 if TYPE_CHECKING:
     from tradesim_agents.experiments.jobs import Job
@@ -44,7 +44,7 @@ def fit_own(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Recorde
 
 
 def _regressed(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Simulation, Actor, dict[str, Any]]:
-    problem = Problem.of(observed(Panel(past), job.settings), job.train, job.validation)
+    problem = Problem.of(prepare_simulation(Panel(past), job.settings), job.train, job.validation)
     problem = replace(problem, simulation=with_trend_features(problem, job.settings))
     ranges = [*problem.train_ranges, *problem.simulation.usable(problem.validation).values()]
     regression = fit_regressor(problem.simulation, ranges, problem.exposure, partial(_cloned, job))

@@ -24,7 +24,7 @@ from tradesim.policies.loading import load_policy
 from tradesim.policies.policy import Policy
 from tradesim_agents import migrations
 from tradesim_agents.online.book.history import EARNED, History
-from tradesim_agents.training.settings import TrainSettings, learner_of
+from tradesim_agents.training.settings import TrainSettings, learner_settings_of
 
 MIN_BARS = 100  # to learn from
 PERIODS = 40  # that the training bars are cut into, to find where production did worst
@@ -92,7 +92,7 @@ def _candidate(job: Retraining, parent: Policy | None) -> Candidate:
     from tradesim_agents.training.trainer import fit
 
     recipe, excluded = job.recipe, [Period(*period) for period in job.recipe["excluded"]]
-    inherited = learner_of(parent) if parent else {}
+    inherited = learner_settings_of(parent) if parent else {}
     settings = TrainSettings.parse(migrations.upgrade_config(recipe["settings"]), inherited)
     bars = job.bars[~within(job.bars["timestamp"].array.asi8, excluded)]
     if len(bars) < MIN_BARS:
