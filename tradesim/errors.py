@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -38,3 +38,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence to append that offers the nearest known name, or nothing when none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def format_list(names: Sequence[object], limit: int = 24) -> str:
+    """Return the first `limit` names, joined by commas for a message, with a count of any that are left out."""
+    shown = ", ".join(str(name)[:60] for name in names[:limit])
+    if len(names) <= limit:
+        return shown
+    return f"{shown} and {len(names) - limit:,} more"

@@ -11,9 +11,8 @@ from tradesim.backtesting.replay import Replay
 from tradesim.backtesting.track import Track
 from tradesim.engine.orders import MIN_ORDER_FEES
 from tradesim.engine.types import Group
-from tradesim.errors import notify
+from tradesim.errors import format_list, notify
 from tradesim.market.calendar import delisting_rows
-from tradesim.market.reading.report import listing
 
 LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
@@ -73,7 +72,8 @@ def _warn_of_weights(replay: PortfolioReplay) -> None:
     if len(sold := np.flatnonzero(tape.sums["delisted"] * ~payout_known)):
         first = simulation.panel.describe_row(simulation.panel.bounds[sold[0] + 1] - 1)
         notify(
-            f"The bars of {listing(names[sold].tolist(), 8)} end early, so what was held was sold at the last close, "
+            f"The bars of {format_list(names[sold].tolist(), 8)} end early, so what was held was sold "
+            "at the last close, "
             f"with costs, starting with {first}. If holders got less, give that as a last bar or a delisting_return."
         )
     chosen = replay.actor is not None and replay.actor.seen  # a trained policy has learned to be scaled back
@@ -90,7 +90,8 @@ def _warn_of_weights(replay: PortfolioReplay) -> None:
             limit = " or ".join(filter(None, [least_orders[idle][0], "no_trade_band" * bool(band)]))
             cure = "Lower that." if band else "Raise cash."
             notify(
-                f"Every order in {listing(names[idle].tolist(), 8)} was smaller than {limit}, and not traded. {cure}"
+                f"Every order in {format_list(names[idle].tolist(), 8)} was smaller than {limit}, "
+                f"and not traded. {cure}"
             )
 
 

@@ -14,12 +14,11 @@ from tradesim.engine.orders import changes_target, leverage
 from tradesim.engine.packing import calendar_tables
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, notify
+from tradesim.errors import InputError, format_list, notify
 from tradesim.evaluation.backtest import prepare, warn_of_misuse
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.panel import Source
 from tradesim.market.periods import DAY_NS, Period, parse_time, period_numbers, stamp, trading_days
-from tradesim.market.reading.report import listing
 from tradesim.market.schedule import counted_from
 from tradesim.policies.actor import Actor
 from tradesim.policies.policy import Policy
@@ -56,7 +55,7 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
     if ended:
         notify(f"The account was ruined or reached max_drawdown in {ended[0]}, so it stays flat. Give a later --start.")
     if lacking := [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]:
-        notify(f"There is no signal for {listing(lacking, 8)}: too few bars.")
+        notify(f"There is no signal for {format_list(lacking, 8)}: too few bars.")
 
     for symbol in np.searchsorted(panel.bounds, delisting_rows(panel), "right") - 1:
         if symbol in usable and usable[symbol].stop == panel.bounds[symbol + 1]:  # it can no longer be held
@@ -94,7 +93,7 @@ def _closed_rows(simulation: Simulation, period: Period) -> dict[int, range]:
     if not forming:
         return every
     cure = " If the market has closed for the day, give its closing time as --end." * panel.is_daily
-    names = listing([panel.symbols[symbol] for symbol in forming], 8)
+    names = format_list([panel.symbols[symbol] for symbol in forming], 8)
     notify(f"The last bar of {names} has not closed yet, so it is left out.{cure}")
     if not simulation.settings.portfolio:
         return every | {symbol: every[symbol][:-1] for symbol in forming}
@@ -148,7 +147,7 @@ def _stale(simulation: Simulation, times: dict[str, int]) -> list[str]:
         when, days = stamp(newest, panel.zone), (now - newest) / DAY_NS
         age = f"{days:,.0f} days" if days >= 2 else f"{24 * days:.1f} hours"
         notify(
-            f"The signal of {listing(stale, 8)} is stale: it rests on the bar at {when:%Y-%m-%d %H:%M}, "
+            f"The signal of {format_list(stale, 8)} is stale: it rests on the bar at {when:%Y-%m-%d %H:%M}, "
             f"{age} ago. Unless the market has been shut since, the open that it is for has passed."
         )
     return stale

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.compiler.simd import aligned_zeros
-from tradesim.errors import InputError, notify, suggest
+from tradesim.errors import InputError, format_list, notify, suggest
 from tradesim.market.cross_section import compared
 from tradesim.market.feature_names import (
     ACCOUNT_FEATURES,
@@ -30,7 +30,6 @@ from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.indicators import FEATURE_LIMIT, WARM_UP, bar_features, calendar_features, trend_features
 from tradesim.market.panel import Panel
 from tradesim.market.reading.bars.events import column_for
-from tradesim.market.reading.report import listing
 from tradesim.market.resample import bucket_bounds, show_length
 from tradesim.market.settings import ADJUSTMENTS, CONTRACT, DELISTED, OPEN_UNKNOWN, OPTIONAL, STANDARD
 
@@ -261,7 +260,7 @@ def warn_of_unobserved_columns(panel: Panel) -> None:
     )
     if others := [name for name in panel.frame.columns if name not in known and not name.startswith(USER_PREFIX)]:
         notify(
-            f"The agent does not see {listing(others, 8)}: it is given only columns named feature_*. "
+            f"The agent does not see {format_list(others, 8)}: it is given only columns named feature_*. "
             f"To add one, rename it, or use --columns feature_{others[0]}={others[0]}."
         )
 

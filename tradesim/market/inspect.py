@@ -7,7 +7,7 @@ import pandas as pd
 
 from tradesim.market.periods import DAY_NS, SECOND_NS
 from tradesim.market.reading import Source, read_with_report
-from tradesim.market.reading.report import show_time
+from tradesim.market.reading.report import format_time
 from tradesim.market.reading.schema import nanoseconds, symbol_codes, symbol_starts, zones_of
 from tradesim.market.resample import bar_length_ns, show_length
 from tradesim.market.settings import STANDARD, ReadSettings
@@ -105,4 +105,4 @@ def _where(bars: pd.DataFrame, marked: np.ndarray) -> str:
     first = bars.iloc[marked.argmax()]
     zone = zones_of(bars)[symbol_codes(bars)[marked.argmax()]]
     symbol = f" in {first['symbol']}" if len(bars["symbol"].cat.categories) > 1 else ""
-    return f"{marked.sum():,} of {len(bars):,} bars, first on {show_time(first['timestamp'], zone)}{symbol}"
+    return f"{marked.sum():,} of {len(bars):,} bars, first on {format_time(first['timestamp'], zone)}{symbol}"

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import pandas as pd
 
-from tradesim.errors import InputError, notify
+from tradesim.errors import InputError, format_list, notify
 from tradesim.market.periods import DAY_NS, parse_time, wall_clock
-from tradesim.market.reading.report import listing
 from tradesim.market.reading.schema import UNNAMED_SYMBOL, nanoseconds, standard_frame, symbol_codes, zones_of
 from tradesim.market.settings import CONTRACT
 
@@ -35,7 +34,7 @@ def continuous_series(bars: pd.DataFrame, rule: str, zone: str | None) -> pd.Dat
     if spreads := [
         name for name in names if len(legs := re.split("[-:/]", name)) > 1 and all(map(_DATED.fullmatch, legs))
     ]:
-        notify(f"Left out the spreads {listing(spreads, 4)}.")
+        notify(f"Left out the spreads {format_list(spreads, 4)}.")
     if len(outright := names.difference(spreads)) < 2:
         raise InputError("Rolling needs several contracts. If a column names them, use --columns symbol=NAME.")
     roots = {name: dated[1] if (dated := _DATED.fullmatch(name)) else None for name in outright}

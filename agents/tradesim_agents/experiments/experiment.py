@@ -18,7 +18,7 @@ from tradesim.errors import InputError, notify, noting
 from tradesim.files import remove_link, write_bytes
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
-from tradesim.market.reading import origin
+from tradesim.market.reading import describe_source
 from tradesim.market.splits import Splits
 from tradesim.policies.policy import FORMAT_VERSION, Policy
 from tradesim.storage import damaged
@@ -307,6 +307,6 @@ def _captured_by(settings: ExperimentSettings) -> Captured | None:
 def _new_manifest(command: str, bars: Source, panel: Panel) -> dict[str, Any]:
     return {
         "command": command,
-        "data": {"source": origin(bars), "sha256": panel.digest},
+        "data": {"source": describe_source(bars), "sha256": panel.digest},
         "versions": {"tradesim": tradesim.__version__} | {name: version(name) for name in ("numpy", "torch", "optuna")},
     }

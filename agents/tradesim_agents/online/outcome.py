@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.baselines import Baseline
-from tradesim.errors import notify, noting
+from tradesim.errors import format_list, notify, noting
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of
 from tradesim.evaluation.result import BacktestResult, write_result
 from tradesim.market.periods import Period, stamps
-from tradesim.market.reading.report import listing
 from tradesim.policies.actor import Targets
 from tradesim.report import Report, render
 from tradesim_agents.online.book.batch import book_settings, simulate
@@ -75,7 +74,7 @@ def _portfolio(trader: PortfolioTrader, out: Path | None, said: list[str]) -> di
         still = (latest[0] == latest[-1]) & (result._replays[0].tape.units[-1] != 0)
         if silent := np.array(simulation.panel.symbols)[still].tolist():
             notify(
-                f"No bars have come lately for {listing(silent, 8)}. A feed cannot say that a symbol has ended, "
+                f"No bars have come lately for {format_list(silent, 8)}. A feed cannot say that a symbol has ended, "
                 "so what is held stays at its last close."
             )
     comparison = Comparison([result])

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from tradesim.engine.types import record_type
-from tradesim.errors import notify
+from tradesim.errors import format_list, notify
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.periods import Period
-from tradesim.market.reading.report import listing
 from tradesim.policies.network import Network
 from tradesim.policies.policy import Policy
 from tradesim_agents.online.book import kernel
@@ -100,7 +99,8 @@ class Trader(Intake):
             begun = np.unique(times)[: WARM_UP + 1][-1] if self.state.time is None else Period.start
             if late := sorted(repr(name) for name in new if firsts[name] > begun):
                 self.faults.tell(
-                    f"New since trading began: {listing(late, 4)}. A new symbol has its own account, and no decisions "
+                    f"New since trading began: {format_list(late, 4)}. A new symbol has its own account, "
+                    "and no decisions "
                     "until its features have warmed up. If it renames another, that one's position stays open."
                 )
 

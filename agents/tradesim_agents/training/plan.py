@@ -21,7 +21,7 @@ from tradesim.config import read_toml
 from tradesim.errors import InputError, notify
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
-from tradesim.market.reading import origin
+from tradesim.market.reading import describe_source
 from tradesim.market.splits import Splits
 from tradesim.policies.actor import Targets
 from tradesim.policies.loading import load_policy
@@ -71,7 +71,7 @@ def new(bars: Source, given: dict[str, Any]) -> Plan:
         "status": "training",
         "algo": settings.algo,
         "seed": settings.seed,
-        "data": {"source": origin(bars), "sha256": panel.digest, "rows": len(panel), "symbols": panel.symbols},
+        "data": {"source": describe_source(bars), "sha256": panel.digest, "rows": len(panel), "symbols": panel.symbols},
         "splits": splits.plain(),
         "versions": {"tradesim": tradesim.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in libraries},

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias, Unpack, runtime_checkable
 import pandas as pd
 
 from tradesim.config import taking
-from tradesim.errors import InputError, notify
+from tradesim.errors import InputError, format_list, notify
 from tradesim.keywords import ReadKeywords
 from tradesim.market.adjustment import adjusted_prices
 from tradesim.market.reading.bars import make_bars
@@ -19,7 +19,7 @@ from tradesim.market.reading.bars.doubts import note_doubts, refuse_returns
 from tradesim.market.reading.bars.splits import with_jumps_checked
 from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.files import find_files
-from tradesim.market.reading.report import NoRows, ReadReport, Undecided, listing
+from tradesim.market.reading.report import NoRows, ReadReport, Undecided
 from tradesim.market.reading.schema import TRUSTED, has_standard_form
 from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.tables.frames import from_frame
@@ -57,7 +57,7 @@ def as_pandas(table: Any) -> Any:
     return table.cast(pyarrow.schema(fields)).to_pandas(date_as_object=False)
 
 
-def origin(source: Source) -> str:
+def describe_source(source: Source) -> str:
     """Where the bars are, as a manifest records it."""
     if isinstance(source, str | os.PathLike):
         return str(Path(source).expanduser().absolute())
@@ -135,7 +135,7 @@ def _read_files(settings: ReadSettings, report: ReadReport) -> list[Piece]:
     if not pieces:
         raise report.error("none of its files has any bars.")
     if empty:
-        report.note(f"left out for having no bars: {listing(empty, 8)}.")
+        report.note(f"left out for having no bars: {format_list(empty, 8)}.")
     return pieces
 
 

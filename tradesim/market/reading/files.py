@@ -18,10 +18,10 @@ from typing import IO, NamedTuple
 
 import pyarrow as pa
 
-from tradesim.errors import InputError, suggest
+from tradesim.errors import InputError, format_list, suggest
 from tradesim.market.reading import limits
 from tradesim.market.reading.notation.names import has_role
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 
 WORKBOOKS = (".xlsx", ".xlsm")
 SUFFIXES = (
@@ -74,7 +74,7 @@ def find_files(report: ReadReport, stack: ExitStack) -> list[BarFile]:
     # Beside other files of bars, a workbook is more likely someone's notes on them.
     others = [file for file in files if file.path.suffix.lower() not in WORKBOOKS]
     if others and (workbooks := [file.name for file in files if file.path.suffix.lower() in WORKBOOKS]):
-        report.note(f"passed over {listing(workbooks, 4)}: workbooks are not read beside other files of bars.")
+        report.note(f"passed over {format_list(workbooks, 4)}: workbooks are not read beside other files of bars.")
     return (others or files) if len(files) > 1 else [files[0]._replace(name=source)]
 
 

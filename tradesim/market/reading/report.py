@@ -1,7 +1,6 @@
 """What the stages tell the user: where a row came from, what was repaired, and why a source is refused."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +57,7 @@ class ReadReport:
         """Where the first marked row is in its file, with its time once that is known."""
         row = int(rows.index[marked].min())
         timed = isinstance(rows, pd.DataFrame) and "timestamp" in rows
-        return self.where(row) + (f" ({show_time(rows.at[row, 'timestamp'], self.zone)})" if timed else "")
+        return self.where(row) + (f" ({format_time(rows.at[row, 'timestamp'], self.zone)})" if timed else "")
 
     def quote(self, cells: pd.Series, position: int | np.integer, link: str = " at") -> str:
         """A cell, and where it is."""
@@ -94,10 +93,5 @@ def _rows_at(count: int, first: str) -> str:
     return f"1 row, at {first}" if count == 1 else f"{count:,} rows, first at {first}"
 
 
-def show_time(time: pd.Timestamp, zone: str | None) -> str:
+def format_time(time: pd.Timestamp, zone: str | None) -> str:
     return str(time.tz_convert(find_zone(zone or "UTC")).tz_localize(None)).removesuffix(" 00:00:00")
-
-
-def listing(names: Sequence[Any], most: int = 24) -> str:
-    shown = ", ".join(str(name)[:60] for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

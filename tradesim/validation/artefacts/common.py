@@ -6,7 +6,7 @@ import numpy as np
 
 from tradesim.backtesting.track import Track
 from tradesim.engine.legs import Reason
-from tradesim.market.reading.report import listing
+from tradesim.errors import format_list
 from tradesim.validation.evidence import Backtests, Evidence, is_significant
 
 # The share of the profit that an artefact must explain. Any amount would tip a result that barely passes.
@@ -84,4 +84,4 @@ def moves_into(prices: np.ndarray) -> np.ndarray:
 
 
 def symbol_names(backtests: Backtests, symbols: list[int]) -> str:
-    return listing([backtests.simulation.panel.symbols[symbol] for symbol in symbols], 4)
+    return format_list([backtests.simulation.panel.symbols[symbol] for symbol in symbols], 4)

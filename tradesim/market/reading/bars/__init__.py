@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from tradesim.errors import suggest
+from tradesim.errors import format_list, suggest
 from tradesim.market.reading.bars.adjusting import adjusted
 from tradesim.market.reading.bars.checks import checked, with_open_before_close
 from tradesim.market.reading.bars.delistings import with_delistings
@@ -11,7 +11,7 @@ from tradesim.market.reading.bars.order import sort_bars
 from tradesim.market.reading.bars.rates import funding_paid_once, refuse_filled_funding, refuse_percent_rates
 from tradesim.market.reading.bars.returns import has_returns, priced
 from tradesim.market.reading.bars.stamps import stamped_at_open
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.values import Piece
 from tradesim.market.settings import ReadSettings
 
@@ -24,7 +24,7 @@ def make_bars(pieces: list[Piece], settings: ReadSettings, report: ReadReport, r
     for name in settings.symbol or ():
         if name not in known:
             hint = suggest(name, known) or suggest(name.upper(), known)
-            raise report.error(f"there is no symbol {name!r}.{hint} It holds {listing(known)}.")
+            raise report.error(f"there is no symbol {name!r}.{hint} It holds {format_list(known)}.")
     if settings.symbol and set(settings.symbol) != set(known):
         bars = bars[bars["symbol"].isin(settings.symbol)]
     if has_returns(bars):  # compounding needs the rows in order, and the checks need prices

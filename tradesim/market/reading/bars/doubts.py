@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import format_list
 from tradesim.market.reading.columns.returns import RETURNS_CURE
 from tradesim.market.reading.notation.names import fold
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import first_rows, symbol_codes
 from tradesim.market.settings import ReadSettings
 
@@ -36,7 +37,7 @@ def note_doubts(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) 
     # Most bytes are valid in several code pages, and only known column names tell those apart.
     encoding, guessed = report.layout.get("encoding", "utf"), [name for name in symbols if not name.isascii()]
     if guessed and not settings.encoding and not encoding.startswith("utf"):
-        such = listing(guessed, 3)
+        such = format_list(guessed, 3)
         report.note(f"the text is read as {encoding}, with symbols such as {such}. --encoding gives another.")
 
     # Twins are not merged, since some exchanges tell shares apart by a small letter.
@@ -44,4 +45,4 @@ def note_doubts(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) 
     for name in symbols:
         spellings.setdefault(fold(name).rstrip("."), []).append(name)
     if twins := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
-        report.note(f"{listing(twins, 4)} are read as different symbols. If they are the same, spell them alike.")
+        report.note(f"{format_list(twins, 4)} are read as different symbols. If they are the same, spell them alike.")

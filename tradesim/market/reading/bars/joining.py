@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
+from tradesim.errors import format_list
 from tradesim.files import storable
 from tradesim.market.reading.files import SUFFIXES
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL, nanoseconds, standard_frame, zones_by_symbol
 from tradesim.market.reading.values import Piece
 from tradesim.market.settings import CONTRACT
@@ -43,7 +44,7 @@ def join(pieces: list[Piece], report: ReadReport) -> pd.DataFrame:
     bars = pd.concat([piece.bars.drop(columns="symbol") for piece in pieces])
     bars["symbol"] = union_categoricals([frame["symbol"] for frame in frames], sort_categories=True)
     if partial := [name for name in bars if not all(name in piece.bars for piece in pieces)]:
-        report.note(f"only some files have {listing(partial)}; the others get NaN there.")
+        report.note(f"only some files have {format_list(partial)}; the others get NaN there.")
     if CONTRACT in bars and bars[CONTRACT].dtype.kind != "f":
         bars[CONTRACT] = bars[CONTRACT].astype("string").astype("category")
     # Booleans that some file lacks come out of the join as objects.
@@ -68,7 +69,7 @@ def _name_files(pieces: list[Piece], beside_named: bool, report: ReadReport) -> 
     symbols = sorted(set(names))
     report.note(
         f"{len(pieces):,} files name no symbol, and are read as {len(symbols):,} symbols named after them: "
-        f"{listing(symbols, 8)}. If they are one series, give them a symbol column."
+        f"{format_list(symbols, 8)}. If they are one series, give them a symbol column."
     )
     return names
 

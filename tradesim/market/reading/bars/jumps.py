@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import format_list
 from tradesim.market.periods import DAY_NS, Period
 from tradesim.market.reading.bars.checks import BLOCK_ROWS
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.bars.units import has_event, unit_steps
-from tradesim.market.reading.report import ReadReport, listing, show_time
+from tradesim.market.reading.report import ReadReport, format_time
 from tradesim.market.reading.schema import delisted_rows, nanoseconds, symbol_codes, symbol_starts, zones_of
 
 MIN_JUMP = 1.45  # as a ratio; a little under 3-for-2
@@ -41,12 +42,13 @@ def refuse_breaks(bars: pd.DataFrame, jumps: list[Jump], report: ReadReport) -> 
     if places := [place(bars, jump, report) for jump in unexplained if _is_relisting(bars, jump, all_times)]:
         raise report.error(
             "a symbol comes back from a long silence at a very different price, so it may be a new listing: "
-            f"{listing(places, 8)}. If so, give the later rows another symbol. {TRUST}"
+            f"{format_list(places, 8)}. If so, give the later rows another symbol. {TRUST}"
         )
     if places := [place(bars, jump, report) for jump in unexplained if _changes_unit(bars, jump, all_times)]:
         raise report.error(
             "the price changes about 100 or 1,000 times, as in a change of unit or an unadjusted split: "
-            f"{listing(places, 8)}. Convert the prices to one unit, or mark a split in a column named split. {TRUST}"
+            f"{format_list(places, 8)}. Convert the prices to one unit, "
+            f"or mark a split in a column named split. {TRUST}"
         )
 
 
@@ -141,7 +143,7 @@ def _is_relisting(bars: pd.DataFrame, jump: Jump, all_times: Callable[[], np.nda
 
 
 def show_when(bars: pd.DataFrame, row: int) -> str:
-    return show_time(bars["timestamp"].iloc[row], zones_of(bars)[symbol_codes(bars)[row]])
+    return format_time(bars["timestamp"].iloc[row], zones_of(bars)[symbol_codes(bars)[row]])
 
 
 def show_symbol(bars: pd.DataFrame, row: int) -> str:

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from tradesim.market.reading.report import ReadReport, listing, show_time
+from tradesim.errors import format_list
+from tradesim.market.reading.report import ReadReport, format_time
 from tradesim.market.reading.schema import nanoseconds, symbol_codes, symbol_starts
 from tradesim.market.settings import ROLES, find_zone
 
@@ -90,13 +91,13 @@ def _conflict(bars: pd.DataFrame, rows: np.ndarray, name: str, report: ReadRepor
     pair = bars.iloc[rows[0] - 1 : rows[0] + 1]
     one, other = (report.where(row) for row in pair.index)
     symbol = f" for {pair['symbol'].iloc[0]}" if len(bars["symbol"].cat.categories) > 1 else ""
-    time = show_time(pair["timestamp"].iloc[0], report.zone)
+    time = format_time(pair["timestamp"].iloc[0], report.zone)
     message = (
         f"{one} and {other} have a duplicate time{symbol}, {time}, but {name} differs: "
         f"{pair[name].iloc[0]} and {pair[name].iloc[1]}. "
     )
     if left_out := report.layout.get("left_out"):
-        message += f"If {listing(left_out, 6)} can tell two instruments apart, make that part of the symbol. "
+        message += f"If {format_list(left_out, 6)} can tell two instruments apart, make that part of the symbol. "
     if len(rows) > len(bars) / 10 and len(rows) > 2:
         return message + (
             f"{len(rows):,} rows conflict so. If a column holds the symbol or the time of day, "

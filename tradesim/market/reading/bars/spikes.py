@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import format_list
 from tradesim.market.reading.bars.jumps import MIN_JUMP, MIN_NEIGHBOURS, TRUST, Jump, gap_ratio, is_explained, place
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 from tradesim.market.settings import PRICES, REAL_CLOSE
 
 MIN_SPIKE = 4.5  # as a ratio; a little under 5
@@ -33,7 +34,7 @@ def refuse_spikes(bars: pd.DataFrame, spikes: list[Spike], report: ReadReport) -
     if places := [place(bars, spike.back, report) for spike in spikes]:
         raise report.error(
             "the price stands far from its calm neighbours for a few bars, and comes straight back: "
-            f"{listing(places, 8)}. Correct or remove the bars before that. {TRUST}"
+            f"{format_list(places, 8)}. Correct or remove the bars before that. {TRUST}"
         )
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import format_list
 from tradesim.market.adjustment import adjusted_prices
 from tradesim.market.periods import DAY_NS, Period
 from tradesim.market.reading.bars.events import column_for
@@ -21,7 +22,7 @@ from tradesim.market.reading.bars.jumps import (
     show_when,
 )
 from tradesim.market.reading.bars.spikes import find_spikes, refuse_spikes, without_spikes
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import nanoseconds
 from tradesim.market.settings import REAL_CLOSE, SPLIT, ReadSettings
 
@@ -146,4 +147,4 @@ def _describe(bars: pd.DataFrame, splits: dict[Jump, float]) -> str:
         f"{show_symbol(bars, jump.row)}{_show(ratio)} on {show_when(bars, jump.row)}" for jump, ratio in splits.items()
     ]
     many = f"{len(places):,} jumps look like unadjusted splits"
-    return f"{many if len(places) > 1 else '1 jump looks like an unadjusted split'}: {listing(places, 8)}"
+    return f"{many if len(places) > 1 else '1 jump looks like an unadjusted split'}: {format_list(places, 8)}"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import format_list
 from tradesim.market.reading.notation.names import fits, rank
 from tradesim.market.reading.notation.numbers import examples, mostly, parse_numbers, sample
 from tradesim.market.reading.notation.times import YEAR_MONTH, looks_like_time
-from tradesim.market.reading.report import listing
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ def ranked(columns: Iterable[Column], role: str) -> list[Column]:
 
 
 def described(columns: list[Column]) -> str:
-    return listing([column.name or f"{column.position + 1} (no name)" for column in columns])
+    return format_list([column.name or f"{column.position + 1} (no name)" for column in columns])
 
 
 def sampled_numbers(columns: list[Column]) -> np.ndarray:

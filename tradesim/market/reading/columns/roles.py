@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass
 
+from tradesim.errors import format_list
 from tradesim.market.reading.columns.column import Column, described, ranked, sampled_numbers, share_outside
 from tradesim.market.reading.notation.names import key, rank
 from tradesim.market.reading.notation.numbers import looks_like_number
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 from tradesim.market.settings import OPTIONAL, PRICES
 
 _NOT_VOLUME = re.compile(r"ma\d*$|avg|average|change|ratio|taker|buy|sell|adj|up|down|bid|ask|log|rel|score|\d|%")
@@ -111,10 +112,12 @@ def _affixed(free: list[Column], some_price_fits: bool, report: ReadReport) -> d
         return next(iter(full.values()), {})
     for side in ("mid", "bid"):
         if side in full:
-            report.note(f"there are prices for {listing(list(full))}; the {side} is used. --columns picks others.")
+            report.note(f"there are prices for {format_list(list(full))}; the {side} is used. --columns picks others.")
             return full[side]
     first = ",".join(f"{role}={column.name}" for role, column in next(iter(full.values())).items())
-    raise report.error(f"there are several sets of prices: {listing(list(full))}. Choose, as in --columns '{first}'.")
+    raise report.error(
+        f"there are several sets of prices: {format_list(list(full))}. Choose, as in --columns '{first}'."
+    )
 
 
 def _require_prices(columns: list[Column], sure: dict[str, Column], has_tickers: bool, report: ReadReport) -> None:

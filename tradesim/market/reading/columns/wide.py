@@ -6,13 +6,14 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
+from tradesim.errors import format_list
 from tradesim.market.reading.columns.column import Column, sampled_numbers
 from tradesim.market.reading.columns.returns import RETURNS_CURE, is_crsp
 from tradesim.market.reading.limits import check_size
 from tradesim.market.reading.notation.names import fits, key
 from tradesim.market.reading.notation.numbers import MISSING, looks_like_number, mostly
 from tradesim.market.reading.notation.times import looks_like_clock
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import is_feature
 from tradesim.market.settings import PRICES, RETURNS, ReadSettings
 
@@ -48,18 +49,18 @@ def stack_if_wide(columns: list[Column], name: str, settings: ReadSettings, repo
             return []
         if sum(text.startswith("-") for text in texts) > len(texts) / 10:
             raise report.error(
-                f"many values of {listing(symbols, 4)} are negative, so they look like returns, not prices. "
+                f"many values of {format_list(symbols, 4)} are negative, so they look like returns, not prices. "
                 f"{RETURNS_CURE} If one column holds prices, name it with --columns close=NAME."
             )
     dates = [column.cells for column in times if not any(map(looks_like_clock, column.examples))]
     if len(dates) > 1 and times[-1].position > closes[0].position and not all(map(dates[0].equals, dates)):
         raise report.error("its symbols have columns of dates that differ. Give them one, or save a file for each.")
     if twice := sorted(symbol for symbol, count in Counter(symbols).items() if count > 1):
-        raise report.error(f"several columns are named {listing(twice)}. Keep one for each symbol.")
+        raise report.error(f"several columns are named {format_list(twice)}. Keep one for each symbol.")
 
     check_size(name, rows * len(closes))
     content = "returns" if settings.returns else "closes"
-    report.note(f"the columns are read as the {content} of {len(symbols):,} symbols: {listing(symbols, 8)}.")
+    report.note(f"the columns are read as the {content} of {len(symbols):,} symbols: {format_list(symbols, 8)}.")
     again = np.tile(np.arange(rows), len(closes))
     return [
         *(Column(at, column.name, column.cells.iloc[again].reset_index(drop=True)) for at, column in enumerate(shared)),

@@ -9,10 +9,10 @@ from datetime import timedelta
 from itertools import chain, islice
 from typing import IO, Any
 
-from tradesim.errors import InputError
+from tradesim.errors import InputError, format_list
 from tradesim.market.reading import limits
 from tradesim.market.reading.files import BarFile, unpacked
-from tradesim.market.reading.report import ReadReport, listing
+from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.tables.header import HEAD_LINES
 from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.reading.tables.text import read_text
@@ -36,7 +36,7 @@ def _sheet_as_text(stream: IO[bytes], name: str, report: ReadReport) -> IO[str]:
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
             sheet, *others = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
             if others := [other.title for other in others if (other.max_row or 2) > 1]:
-                report.note(f"only the first sheet, {sheet.title}, is read, and not {listing(others, 4)}.")
+                report.note(f"only the first sheet, {sheet.title}, is read, and not {format_list(others, 4)}.")
             sheet.reset_dimensions()  # some writers misstate them
             rows = islice(sheet.iter_rows(), SHEET_ROWS)
             first = list(islice(rows, HEAD_LINES))
