@@ -36,7 +36,7 @@ def conclude(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]
         "production": router.version(Role.PRODUCTION),
         "canary": router.version(Role.CANARY),
         "holders": router.holders(),
-        "skipped": {kind: trader.faults[kind] for kind in ("repeated", "late", "malformed")},
+        "skipped": {kind: trader.faults.skipped[kind] for kind in ("repeated", "late", "malformed")},
     }
     if isinstance(trader, PortfolioTrader):
         return _portfolio(trader, out, said) | summary

@@ -11,13 +11,14 @@ from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, period_numbers, stamp, trading_days
+from tradesim.market.reading.feed import BarArrays
 from tradesim.market.schedule import PATTERN_WEEKS, WEEK_NS
 from tradesim.market.schedule_settings import MONTHS_TO_END
 from tradesim_agents.online.book.batch import simulate
 from tradesim_agents.online.book.history import total_losses
 from tradesim_agents.online.book.records import ROLES, Role
 from tradesim_agents.online.book.state import NEVER, LoopState
-from tradesim_agents.online.intake import Admitted, Intake
+from tradesim_agents.online.intake import Intake
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.store import journal
 from tradesim_agents.online.store.registry import Registry
@@ -75,7 +76,7 @@ class PortfolioTrader(Intake):
             self._decide()
 
     def take(self, bars: pd.DataFrame) -> Iterator[Rebalances]:
-        admitted = {name: self._timely(name, new) for name, new in self.admit(bars).items()}
+        admitted = {name: self._timely(name, new) for name, new in self.validator.validate(bars).items()}
         if admitted := {name: new for name, new in admitted.items() if len(new.times)}:
             with self.registry.transaction(self.state):
                 for name, new in admitted.items():
@@ -101,16 +102,16 @@ class PortfolioTrader(Intake):
             trading_days(np.r_[known, times], self.state.zones[name])[len(known) :], self.state.bar_ns
         )
 
-    def _timely(self, name: str, new: Admitted) -> Admitted:
+    def _timely(self, name: str, new: BarArrays) -> BarArrays:
         """A decision that has been made cannot learn of another bar."""
         keys = self._keys(name, new.times)
         if total_losses(new.values).any() and keys[-1] <= self.closed:  # a loss counts however late it is known
-            return Admitted(np.array([self.state.clock["time"] + self.state.bar_ns]), new.values[-1:])
+            return BarArrays(np.array([self.state.clock["time"] + self.state.bar_ns]), new.values[-1:])
         if late := np.count_nonzero(keys <= self.closed):
             self.heard[name] = keys[late - 1]  # so that its next bar is waited for
             message = f"Skipped {late:,} bars of {name} from {stamp(new.times[0])}: the portfolio had decided (late)."
-            self.faults.add("late", int(late), message)
-        return Admitted(new.times[late:], new.values[late:])
+            self.faults.skip("late", int(late), message)
+        return BarArrays(new.times[late:], new.values[late:])
 
     def _decide(self) -> Rebalances | None:
         """On every time whose bars are all there, or that a later bar has followed."""

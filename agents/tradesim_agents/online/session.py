@@ -1,6 +1,5 @@
 """One run of `tradesim online`, from opening the registry to the closing summary."""
 
-import glob
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -18,13 +17,11 @@ from tradesim.evaluation.backtest import warn_of_misuse
 from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
-from tradesim.market.reading.growing import FeedStamps
+from tradesim.market.reading.feed import STDIN, FeedFaults, open_feed
 from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.policies.policy import Policy
 from tradesim_agents import signals
 from tradesim_agents.online import opening, outcome
-from tradesim_agents.online.feed.faults import Faults
-from tradesim_agents.online.feed.streams import STDIN, FileFeed, PipeFeed
 from tradesim_agents.online.intake import Decided, Intake
 from tradesim_agents.online.portfolio import PortfolioTrader
 from tradesim_agents.online.settings import OnlineSettings
@@ -92,7 +89,7 @@ def run(
             raise signals.Interrupted("Stopped. With a registry, the same command goes on from here.", received[0])
         if folder is not None and isinstance(trader, Trader):
             trader.schedule.finish(received)
-        summary = outcome.conclude(trader, out, [*said, *trader.faults.said])
+        summary = outcome.conclude(trader, out, [*said, *trader.faults.notices])
     if not summary["bars"]:
         notify("Too few bars came to trade: the features need at least 64 to warm up.")
     return summary | {"registry": folder and str(folder), "out": out and str(out) if summary["bars"] else None}
@@ -104,9 +101,9 @@ def _written_if_refused(trader: Trader | PortfolioTrader, out: Path | None, said
     try:
         yield
     except InputError as error:
-        if out is not None and trader.checks:
+        if out is not None and trader.streamed:
             with suppress(InputError):
-                outcome.conclude(trader, out, [f"Trading stopped early. {error}", *said, *trader.faults.said])
+                outcome.conclude(trader, out, [f"Trading stopped early. {error}", *said, *trader.faults.notices])
         raise
 
 
@@ -120,13 +117,13 @@ def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> P
     return panel
 
 
-def _warn_once_of_misuse(policy: Policy, batch: Decided, faults: Faults) -> None:
+def _warn_once_of_misuse(policy: Policy, batch: Decided, faults: FeedFaults) -> None:
     said: list[str] = []
     with noting(said, repeat=False):
         if traded := batch.traded():
             warn_of_misuse(policy, batch.panel, traded)
     for message in said:
-        faults.tell(message, topic=message)
+        faults.notify(message, topic=message)
 
 
 def _warn_once_of_missing_features(batch: Decided, trader: Intake) -> None:
@@ -134,26 +131,21 @@ def _warn_once_of_missing_features(batch: Decided, trader: Intake) -> None:
     for name in trader.history.user_features:
         if len(missing := rows[~np.isfinite(batch.panel.column(name)[rows])]):
             where = batch.panel.describe_row(missing[0])
-            trader.faults.tell(f"{name} is missing, first in {where}; such a bar takes the last value before it.", name)
+            trader.faults.notify(
+                f"{name} is missing, first in {where}; such a bar takes the last value before it.", name
+            )
 
 
 def _arrivals(bars: Source, trader: Intake, received: list[int]) -> Iterator[pd.DataFrame]:
-    source, settings = STDIN if bars is None else str(bars), trader.settings
-    path = Path(source).expanduser()
-    if source != STDIN and not path.exists() and not glob.has_magic(source):
-        raise InputError(f"No such file or folder: {source}. Create it first; it may be empty.")
-    piped = source == STDIN or (path.exists() and not path.is_file() and not path.is_dir())
-    feed = (
-        PipeFeed(source, settings, trader.faults) if piped else FileFeed(source, settings, trader.faults, trader.state)
-    )
-    stamps = FeedStamps(settings, trader.state.bar_ns)
-    checks = trader.check_as_feed()
+    settings = trader.settings
+    feed = open_feed(bars, settings, trader.state.bar_ns, trader.faults, trader.state)
+    trader.validate_as(streamed=True)
     with closing(feed):
         heard = time.monotonic()
-        while not (received or feed.ended or trader.past_end):
+        while not (received or feed.ended or trader.validator.past_end):
             if (arrived := feed.poll()) is not None:
-                yield stamps.at_open(arrived)
+                yield arrived
                 heard = time.monotonic()
             elif settings.idle_seconds and time.monotonic() - heard > settings.idle_seconds:
                 break
-    checks.refuse_final_zeros(ended=True)
+    trader.validator.finish()

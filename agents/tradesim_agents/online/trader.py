@@ -37,7 +37,7 @@ class Trader(Intake):
         if state.old_rules:
             books = simulate(self.history.during(Period())[0], self.market, None)
             if message := corrections.notice(books, state):
-                self.faults.tell(message)
+                self.faults.notify(message)
         self.announced = len(registry.events())
         if state.frozen and not settings.frozen:
             notify(f"{registry.folder} last ran frozen, and will now explore and retrain. Give --frozen to keep it so.")
@@ -52,7 +52,7 @@ class Trader(Intake):
     def take(self, bars: pd.DataFrame) -> Iterator[BarBatch]:
         bars = corrections.as_named(bars, self.state)
         self._note_newcomers(bars)
-        if not (admitted := self.admit(bars)):
+        if not (admitted := self.validator.validate(bars)):
             return
         names, codes = list(admitted), np.repeat(range(len(admitted)), [len(new.times) for new in admitted.values()])
         times, values = map(np.concatenate, zip(*admitted.values(), strict=True))
@@ -95,10 +95,10 @@ class Trader(Intake):
         times = bars["timestamp"].array.asi8
         firsts = pd.Series(times).groupby(bars["symbol"].array, observed=True).min().to_dict()
         going_on = self.settings.follow or self.state.time is not None
-        if going_on and (new := firsts.keys() - self.admissions.keys() - self.history.series.keys()):
+        if going_on and (new := firsts.keys() - self.validator.symbols):
             begun = np.unique(times)[: WARM_UP + 1][-1] if self.state.time is None else Period.start
             if late := sorted(repr(name) for name in new if firsts[name] > begun):
-                self.faults.tell(
+                self.faults.notify(
                     f"New since trading began: {format_list(late, 4)}. A new symbol has its own account, "
                     "and no decisions "
                     "until its features have warmed up. If it renames another, that one's position stays open."

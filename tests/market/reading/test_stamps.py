@@ -8,7 +8,7 @@ from tests.support.bars import random_bars
 from tradesim import InputError, backtest, load_bars
 from tradesim.cli.data import ConvertSettings
 from tradesim.market.reading import read_bars
-from tradesim.market.reading.growing import FeedStamps
+from tradesim.market.reading.feed.stamps import FeedStamps
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 HOURS = {"session": "09:30-16:00", "timezone": "America/New_York"}

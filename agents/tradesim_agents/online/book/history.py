@@ -81,14 +81,6 @@ class History:
         delisted[delisted == 0] = np.nan  # a blank takes no room in the registry
         return values
 
-    def bars_of(self, symbol: str, times: np.ndarray, values: np.ndarray) -> pd.DataFrame:
-        """Return these rows of one symbol as read bars, with the columns that have a value."""
-        columns = {name: values[:, at] for at, name in enumerate(self.columns) if not np.isnan(values[:, at]).all()}
-        symbols = pd.Categorical.from_codes(np.zeros(len(times), int), [symbol])
-        bars = pd.DataFrame({"timestamp": stamps(times), "symbol": symbols} | columns)
-        remember_zones(bars, {symbol: self.zones.get(symbol)})
-        return bars
-
     def extend(self, symbol: str, times: np.ndarray, values: np.ndarray) -> None:
         self.given.update(np.flatnonzero(~np.isnan(values).all(axis=0)).tolist())
         self.series.setdefault(symbol, Series(values.shape[1])).extend(times, values)

@@ -9,8 +9,8 @@ from tests.support.bars import bars_of, random_bars, several
 from tests.support.panels import ragged, random_network
 from tests.support.paper import band_policy, online, table
 from tradesim.errors import InputError
-from tradesim_agents.online import session
-from tradesim_agents.online.feed import streams
+from tradesim.market.reading.feed import sources
+from tradesim.market.reading.feed.sources import FileFeed
 
 PRICES = ["open", "high", "low", "close"]
 CALM = random_bars(120, 0, 0.002, every="D").assign(volume=1000.0)
@@ -33,15 +33,15 @@ def fed(tmp_path, long, monkeypatch):
         first = live_from if how == "live" else len(lines)
         parts = [header + "".join(lines[:first]), *lines[first:]]
 
-        class Written(streams.FileFeed):
+        class Written(FileFeed):
             def poll(self):
                 with path.open("a") as file:
                     file.write(parts.pop(0))
                 self.ended = not parts
                 return super().poll()
 
-        monkeypatch.setattr(streams, "POLL_SECONDS", 0)
-        monkeypatch.setattr(session, "FileFeed", Written)
+        monkeypatch.setattr(sources, "POLL_SECONDS", 0)
+        monkeypatch.setattr(sources, "FileFeed", Written)
         path.write_text(parts[0] if how == "replay" else "")
         return online(path, policy, folder, frozen=True, follow=how != "replay", **given)["final_equity"]
 

@@ -14,9 +14,8 @@ from tests.support import paper
 from tests.support.commands import SCRIPT, result_of
 from tests.support.paper import online, trader_at
 from tradesim.errors import InputError
+from tradesim.market.reading.feed import FeedFaults, faults, open_feed, sources
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.online.feed import faults, streams
-from tradesim_agents.online.feed.streams import FileFeed
 
 BARS = planted_signal(110, 0.15, 3, phi=0.5).drop(columns="symbol").set_index("timestamp").round(4).reset_index()
 HEADER, *LINES = BARS.to_csv(index=False).splitlines(keepends=True)
@@ -25,7 +24,7 @@ FOLLOW = {"frozen": True, "follow": True}
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(streams, "POLL_SECONDS", 0)
+    monkeypatch.setattr(sources, "POLL_SECONDS", 0)
 
 
 def follow(source, policy, folder, steps, **given):
@@ -34,13 +33,13 @@ def follow(source, policy, folder, steps, **given):
         trader_at(folder, policy, FOLLOW | given) as trader,
         warnings.catch_warnings(record=True, action="always") as said,
     ):
-        files = FileFeed(str(source), trader.settings, trader.faults, trader.state)
-        trader.check_as_feed()
+        files = open_feed(source, trader.settings, trader.state.bar_ns, trader.faults, trader.state)
+        trader.validate_as(streamed=True)
         for _ in steps:
             if (arrived := files.poll()) is not None:
                 list(trader.take(arrived))
         files.close()
-    return +trader.faults, [str(notice.message) for notice in said]
+    return +trader.faults.skipped, [str(notice.message) for notice in said]
 
 
 def appending(path, content, size):
@@ -185,15 +184,15 @@ def test_a_rolling_file_is_told_of_once(tmp_path, band, folder):
 
 
 def test_a_flood_of_one_fault_silences_no_other_nor_itself_for_long(monkeypatch):
-    counted, now = faults.Faults(), [0.0]
+    counted, now = FeedFaults(), [0.0]
     monkeypatch.setattr(faults.time, "monotonic", lambda: now[0])
     for line in range(500):
-        counted.add("malformed", 1, f"Skipped line {line}: close is 'x{line}'.")
-    counted.tell("A bar came late.")
+        counted.skip("malformed", 1, f"Skipped line {line}: close is 'x{line}'.")
+    counted.notify("A bar came late.")
     now[0] = 61
-    counted.add("malformed", 1, "Skipped line 900: close is 'y'.")
-    assert (counted["malformed"], len(counted.said)) == (501, 22)
-    assert list(counted.said)[-2:] == [
+    counted.skip("malformed", 1, "Skipped line 900: close is 'y'.")
+    assert (counted.skipped["malformed"], len(counted.notices)) == (501, 22)
+    assert list(counted.notices)[-2:] == [
         "A bar came late.",
         "Skipped line 900: close is 'y'. 480 more like it were only counted.",
     ]

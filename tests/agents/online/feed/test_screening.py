@@ -38,7 +38,7 @@ def changed(rows, days=0, factor=1):
 def test_a_wrong_time_or_price_costs_only_its_own_bar(rows, fault, size, band, folder):
     with trader_at(folder, band, FOLLOW | {"end": "2020-01-15"}) as trader:
         hand_over(trader, changed(rows, **fault), [size])
-    assert (+trader.faults, trader.past_end) == ({"malformed": len(rows)}, False)
+    assert (+trader.faults.skipped, trader.validator.past_end) == ({"malformed": len(rows)}, False)
     assert table(folder, "ledger")["time"].tolist() == BARS["timestamp"].drop(rows).array.asi8.tolist()
 
 
@@ -62,9 +62,9 @@ def test_following_ends_once_every_symbol_is_past_the_end(band, folder):
     bars = in_time_order(several(A=own, B=own))
     with trader_at(folder, band, FOLLOW | {"end": "2020-01-01 10:00"}) as trader:
         hand_over(trader, bars[: 2 * 75 + 1], [1000])
-        assert not trader.past_end
+        assert not trader.validator.past_end
         hand_over(trader, bars[2 * 75 + 1 : 2 * 76], [1])
-        assert trader.past_end
+        assert trader.validator.past_end
 
 
 @pytest.mark.parametrize("follow", [False, True])
@@ -76,7 +76,7 @@ def test_a_forming_bar_is_traded_only_when_finished(follow, band, folder, monkey
             assert len(hand_over(trader, early, [1000])) == 19
         monkeypatch.setattr(time, "time_ns", lambda: opened + 3600 * 10**9)
         assert [own["close"] for own in hand_over(trader, BARS, [1000])] == [101]
-    assert not trader.faults["malformed"]
+    assert not trader.faults.skipped["malformed"]
 
 
 @pytest.mark.parametrize("follow", [False, True])

@@ -1,0 +1,12 @@
+"""Bars that arrive over time, from a growing file, a growing folder or a pipe. docs/online.md describes the rules.
+
+`open_feed` gives a `Feed`, whose `poll` returns the bars that have arrived. A `BarValidator` then decides which of
+them may be traded. Both report skipped bars and other faults to one `FeedFaults`.
+"""
+
+from tradesim.market.reading.feed.faults import FeedFaults
+from tradesim.market.reading.feed.history import BarArrays
+from tradesim.market.reading.feed.sources import STDIN, Feed, open_feed
+from tradesim.market.reading.feed.validation import BarValidator
+
+__all__ = ["STDIN", "BarArrays", "BarValidator", "Feed", "FeedFaults", "open_feed"]

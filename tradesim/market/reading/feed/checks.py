@@ -1,0 +1,197 @@
+"""The checks that the reader gives a whole file, applied to bars that arrive a few at a time.
+
+New bars are judged together with those accepted before them, so a restart changes nothing. An accepted bar is never
+changed. Where a backtest would refuse the bars, the session stops before it trades them.
+"""
+
+import time
+
+import numpy as np
+import pandas as pd
+
+from tradesim.errors import InputError
+from tradesim.market.indicators import WARM_UP
+from tradesim.market.periods import DAY_NS, Period, stamp, stamps
+from tradesim.market.reading.bars.dividends import refuse_dividends
+from tradesim.market.reading.bars.events import column_for
+from tradesim.market.reading.bars.jumps import MIN_JUMP
+from tradesim.market.reading.bars.rates import FUNDING, MAX_PLAUSIBLE_RATE, refuse_filled_funding, refuse_percent_rates
+from tradesim.market.reading.bars.splits import with_jumps_checked
+from tradesim.market.reading.bars.units import in_one_unit
+from tradesim.market.reading.feed.faults import FeedFaults
+from tradesim.market.reading.feed.history import BarArrays, BarHistory, ColumnIndex
+from tradesim.market.reading.report import ReadReport
+from tradesim.market.reading.schema import (
+    FINAL_ZERO,
+    MISSTATED,
+    UNDECIDED,
+    delisted_rows,
+    last_rows,
+    nanoseconds,
+    remember_zones,
+)
+from tradesim.market.settings import DELISTED, PRICES, RISK_FREE, SPLIT, ReadSettings
+
+RECENT_BARS = 1_000  # the accepted bars of a symbol that its new ones are compared with
+LIVE_NS = 7 * DAY_NS  # a bar that closed this recently has its prices as traded, whatever a vendor does to older ones
+MAX_SILENCE_NS = 7 * DAY_NS  # a symbol that sends nothing for this long after a close of 0 has ended
+
+
+class _FeedReport(ReadReport):
+    """A report that names a row by its symbol, since the line that it came from is no longer known."""
+
+    def __init__(self, bars: pd.DataFrame, trusted: set[str]) -> None:
+        super().__init__("The feed", trusted=trusted)
+        self._symbols = bars["symbol"]
+
+    def where(self, row: int) -> str:
+        """Return a phrase that names the row's symbol, such as "a bar of SPY"."""
+        return f"a bar of {self._symbols[row]}"
+
+
+class FeedChecks:
+    """Repairs or refuses a feed's new bars, as the reader would if they were at the end of a whole file."""
+
+    def __init__(self, history: BarHistory, bar_ns: int, settings: ReadSettings, faults: FeedFaults) -> None:
+        self.history = history
+        self.bar_ns = bar_ns
+        self.settings = settings
+        self.faults = faults
+        self._columns = ColumnIndex.of(history)
+        self._trusted = set[str](settings.trust or ())
+        self._skipped_zeros: dict[str, int] = {}  # the time of each symbol's latest close of 0 that was not traded
+        self._last_times = {symbol: int(bars.times[-1]) for symbol, bars in history.series.items()}
+
+    def resolve_marks(self, bars: pd.DataFrame) -> pd.DataFrame:
+        """Act on the rows that reading marked as uncertain, and return the bars that are left.
+
+        An uncertain dividend raises an error. A close of 0 that may be only a missing price is skipped.
+        """
+        if column_for(bars, "funding_hours"):  # the history does not keep this column
+            self._trusted.add("funding")
+        if UNDECIDED in bars:
+            self._refuse_marked_dividends(bars)
+        if FINAL_ZERO not in bars:
+            return bars
+        is_zero = (bars[FINAL_ZERO] == 1).to_numpy()
+        for symbol, time_ns in zip(bars["symbol"][is_zero], nanoseconds(bars)[is_zero].tolist(), strict=True):
+            if self._is_yet_to_trade(symbol, time_ns):
+                self._skipped_zeros[symbol] = time_ns
+                self.faults.skip("malformed", 1, f"Skipped the bar of {symbol} at {stamp(time_ns)}, whose close is 0.")
+        return bars[~is_zero]
+
+    def check(self, symbol: str, known: BarArrays, new: BarArrays) -> BarArrays:
+        """Return a symbol's new bars with the repairs that a backtest would make, or raise the error that it would."""
+        if not len(new.times):
+            return new
+        recent = known.select(slice(-RECENT_BARS, None))
+        first_new = len(recent.times)
+        bars = self._end_at_total_loss(symbol, recent.followed_by(new))
+        if self._needs_checks(bars.values, first_new):
+            self._repair(symbol, bars, first_new)
+        self._last_times[symbol] = int(bars.times[-1])
+        return bars.select(slice(first_new, None))
+
+    def refuse_final_zeros(self, feed_ended: bool = False) -> None:
+        """Raise if no price has followed a close of 0, once its symbol has long been silent or the feed has ended."""
+        zeros = {
+            symbol: time_ns
+            for symbol, time_ns in self._skipped_zeros.items()
+            if time_ns > self._last_times.get(symbol, time_ns)
+        }
+        if not zeros:
+            return
+        latest_ns = max(self._last_times.values())
+        # Several symbols at 0 after everyone's last price are a vendor's placeholders for a holiday.
+        is_holiday = len(zeros) > 1 and min(zeros.values()) > latest_ns
+        for symbol, time_ns in zeros.items():
+            is_long_silent = latest_ns - time_ns > MAX_SILENCE_NS + self.bar_ns
+            if is_long_silent or (feed_ended and not is_holiday):
+                raise InputError(
+                    f"The last bar of {symbol}, at {stamp(time_ns)}, closes at 0, which could be a total loss or a "
+                    "missing price. If it is a loss, give --trust zeros. If not, remove that row."
+                )
+
+    def _is_yet_to_trade(self, symbol: str, time_ns: int) -> bool:
+        """Return whether a bar at this time is later than the symbol's last accepted one, and not past `end`."""
+        end_ns = Period.from_settings(self.settings).local(self.history.zones.get(symbol)).end
+        return self._last_times.get(symbol, Period.start) < time_ns <= end_ns
+
+    def _refuse_marked_dividends(self, bars: pd.DataFrame) -> None:
+        """Raise if a bar that is yet to be traded has a misstated dividend, or one that its prices may include."""
+        bars = bars.reset_index(drop=True)
+        bars = bars[(bars[UNDECIDED] == 1) | (bars[MISSTATED] == 1)]
+        times = nanoseconds(bars)
+        is_yet_to_trade = np.array(list(map(self._is_yet_to_trade, bars["symbol"], times.tolist())), bool)
+        is_live = np.abs(times - time.time_ns()) < LIVE_NS + self.bar_ns
+        misstated = is_yet_to_trade & (bars[MISSTATED] == 1).to_numpy()
+        undecided = is_yet_to_trade & ~is_live
+        refuse_dividends(bars, "the dividend", misstated, undecided, _FeedReport(bars, self._trusted))
+
+    def _end_at_total_loss(self, symbol: str, bars: BarArrays) -> BarArrays:
+        """Return the bars up to and including the symbol's first total loss. Raise if it has prices after that."""
+        is_loss = self._columns.total_losses(bars.values)
+        if not is_loss.any():
+            return bars
+        loss_row = int(is_loss.argmax())
+        if bars.values[loss_row + 1 :, self._columns.close].any():
+            raise InputError(
+                f"{symbol} was a total loss at {stamp(bars.times[loss_row])}, and has prices again. "
+                "If it is a new listing, give the later rows another symbol."
+            )
+        return bars.select(slice(loss_row + 1))
+
+    def _needs_checks(self, values: np.ndarray, first_new: int) -> bool:
+        """Return whether the new rows hold a jump, a funding rate or a high interest rate.
+
+        Most bars hold none, and this quick test spares them the slow checks.
+        """
+        new = values[first_new:]
+        close = values[:, self._columns.close]
+        previous_close = np.append(close[0], close[:-1])[first_new:]
+        true_high = np.maximum(new[:, self._columns.high], previous_close)
+        true_low = np.minimum(new[:, self._columns.low], previous_close)
+        has_jump = true_high > MIN_JUMP * true_low
+        has_funding = np.abs(self._column(new, FUNDING)) > 0
+        trading = self.settings.trading()
+        has_high_rate = np.abs(self._column(new, trading.rate_column if trading else RISK_FREE)) >= MAX_PLAUSIBLE_RATE
+        return bool((has_jump | has_funding | has_high_rate).any())
+
+    def _repair(self, symbol: str, arrays: BarArrays, first_new: int) -> None:
+        """Check the rows from `first_new` on, and write any repaired prices and splits into `arrays`.
+
+        The earlier rows have been traded. They serve as evidence, and stay as they are.
+        """
+        bars = self._to_frame(symbol, arrays)
+        report = _FeedReport(bars, self._trusted)
+        refuse_percent_rates(bars[first_new:], self.settings, report)
+        if len(bars) >= WARM_UP:  # a few equal rates show nothing, and nothing is traded yet
+            refuse_filled_funding(bars, self.settings, report)
+        converted = in_one_unit(bars, report, sound=True)
+        bars = pd.concat([bars[:first_new], converted[first_new:]])
+        bars[DELISTED] = delisted_rows(bars) & last_rows(bars)
+        if SPLIT in bars:
+            bars[SPLIT] = bars[SPLIT].fillna(1)
+        bars = with_jumps_checked(bars, self.settings, report, read_before=False, known=first_new)
+
+        for name in bars.columns.intersection([*PRICES, SPLIT]):
+            self._column(arrays.values, name)[first_new:] = bars[name].to_numpy()[first_new:]
+        for notice in report.notices():
+            self.faults.notify(notice)
+
+    def _column(self, values: np.ndarray, name: str) -> np.ndarray:
+        """Return a view of the named column in an array of values."""
+        return values[:, self.history.columns.index(name)]
+
+    def _to_frame(self, symbol: str, arrays: BarArrays) -> pd.DataFrame:
+        """Return one symbol's arrays as a DataFrame in the reader's standard form, without columns that are all NaN."""
+        columns = {
+            "timestamp": stamps(arrays.times),
+            "symbol": pd.Categorical.from_codes(np.zeros(len(arrays.times), int), [symbol]),
+        }
+        for name, column in zip(self.history.columns, arrays.values.T, strict=False):
+            if not np.isnan(column).all():
+                columns[name] = column
+        bars = pd.DataFrame(columns)
+        remember_zones(bars, {symbol: self.history.zones.get(symbol)})
+        return bars

@@ -1,0 +1,67 @@
+"""Reads one chunk of a feed, which is a few lines or a whole small file, with the stages that read any file."""
+
+import io
+from functools import partial
+from pathlib import PurePath
+
+import pandas as pd
+
+from tradesim.market.reading.bars.adjusting import adjusted
+from tradesim.market.reading.bars.checks import checked
+from tradesim.market.reading.bars.delistings import final_zeros
+from tradesim.market.reading.bars.rates import funding_paid_once
+from tradesim.market.reading.columns import label_columns
+from tradesim.market.reading.files import BarFile
+from tradesim.market.reading.report import NoRows, ReadReport, Undecided
+from tradesim.market.reading.schema import BAR_RETURN, FINAL_ZERO, STAMPS, delisted_rows
+from tradesim.market.reading.tables import read_tables
+from tradesim.market.reading.values import Piece, read_values
+from tradesim.market.settings import DELISTED, ReadSettings
+
+
+def read_chunk(content: bytes, path: PurePath, settings: ReadSettings, report: ReadReport) -> list[Piece]:
+    """Return the checked and adjusted bars of each table in these bytes, in the order in which they were written.
+
+    They are not sorted, because only that order shows which bars came late.
+    """
+    file = BarFile(report.name, path, partial(io.BytesIO, content))
+    parts = []
+    for table in read_tables(file, settings.encoding, report):
+        try:
+            part = read_values(label_columns(table, settings, report), path, settings, report)
+        except NoRows:
+            continue
+        parts.append(part._replace(bars=_prepare(part, settings, report)))
+    if not parts:
+        raise NoRows(f"{report.name} has no rows with prices.")
+    return parts
+
+
+def _prepare(part: Piece, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
+    """Return one table's bars of the wanted symbols, after the checks and adjustments that need no earlier bars."""
+    bars = part.bars
+    if BAR_RETURN in bars:
+        raise Undecided(f"{report.name} holds returns, and a feed needs prices. Give it a column of closes.")
+    if settings.symbol and part.named:
+        bars = bars[bars["symbol"].isin(settings.symbol)]
+    if len(bars):
+        bars = checked(_mark_final_zeros(bars, report), report)
+        bars = funding_paid_once(bars, settings, report)
+        if settings.adjust:
+            bars = adjusted(bars, settings, report, live=True)
+    for evidence in filter(None, report.stamps):
+        bars.attrs[STAMPS] = evidence
+    return bars
+
+
+def _mark_final_zeros(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+    """Return the bars with each close of 0 that no price has followed yet marked as a delisting, so that it is kept.
+
+    Unless the file or the user says that it is a total loss, it is also marked for the `BarValidator` to decide on.
+    """
+    is_final_zero = final_zeros(bars)
+    if not is_final_zero.any():
+        return bars
+    is_known_loss = delisted_rows(bars) | ("zeros" in report.trusted)
+    marks = {DELISTED: delisted_rows(bars) | is_final_zero, FINAL_ZERO: is_final_zero & ~is_known_loss}
+    return bars.assign(low=bars["low"].mask(is_final_zero, 0), **marks)

@@ -1,0 +1,71 @@
+"""What bar validation needs to know about the bars that a session has already accepted."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+
+from tradesim.market.settings import DELISTED
+
+
+class SymbolBars(Protocol):
+    """Some bars of one symbol, as arrays."""
+
+    @property
+    def times(self) -> np.ndarray:
+        """Return the times of the bars' opens, in nanoseconds since 1970 UTC."""
+
+    @property
+    def values(self) -> np.ndarray:
+        """Return the bars' prices and other numbers, with a row for each bar and NaN where a value is missing."""
+
+
+class BarHistory(Protocol):
+    """Every bar that a session has accepted. The session adds to it, and bar validation compares new bars with it."""
+
+    zones: dict[str, str | None]  # each symbol's time zone, or None for UTC. Bar validation adds new symbols
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """Return the names of the leading columns of each array of values. Any later columns are left alone."""
+
+    @property
+    def series(self) -> Mapping[str, SymbolBars]:
+        """Return the accepted bars of each symbol, oldest first."""
+
+    def values_of(self, bars: pd.DataFrame) -> np.ndarray:
+        """Return the numbers of a DataFrame of bars as an array, in the order of `columns`."""
+
+
+class BarArrays(NamedTuple):
+    """Some bars of one symbol, as an array of times and an array of values."""
+
+    times: np.ndarray  # (bars,) int64, nanoseconds since 1970 UTC
+    values: np.ndarray  # (bars, columns) float64, laid out as in the history
+
+    def select(self, rows: np.ndarray | slice | list[int]) -> "BarArrays":
+        """Return the bars at these rows, which may be a mask, a slice or a list of positions."""
+        return BarArrays(self.times[rows], self.values[rows])
+
+    def followed_by(self, later: "BarArrays") -> "BarArrays":
+        """Return new arrays that hold these bars and then the `later` ones."""
+        return BarArrays(np.concatenate([self.times, later.times]), np.concatenate([self.values, later.values]))
+
+
+class ColumnIndex(NamedTuple):
+    """The positions, in an array of values, of the columns that bar validation reads most."""
+
+    high: int
+    low: int
+    close: int
+    delisted: int
+
+    @classmethod
+    def of(cls, history: BarHistory) -> "ColumnIndex":
+        """Return the positions of the high, low, close and delisting mark in this history's arrays."""
+        return cls(*map(history.columns.index, ("high", "low", "close", DELISTED)))
+
+    def total_losses(self, values: np.ndarray) -> np.ndarray:
+        """Return whether each bar ends its symbol's listing at a close of 0."""
+        return (values[:, self.delisted] == 1) & (values[:, self.close] == 0)

@@ -1,0 +1,99 @@
+"""Bar validation: decides which of the bars that a session is given may be traded."""
+
+import numpy as np
+import pandas as pd
+
+from tradesim.market.periods import Period
+from tradesim.market.reading.feed.checks import FeedChecks
+from tradesim.market.reading.feed.faults import FeedFaults
+from tradesim.market.reading.feed.history import BarArrays, BarHistory, ColumnIndex
+from tradesim.market.reading.feed.screening import ScreeningRules, SymbolScreen
+from tradesim.market.reading.schema import nanoseconds, symbol_codes, zones_by_symbol
+from tradesim.market.settings import ReadSettings
+
+
+class BarValidator:
+    """Decides which arriving bars may be traded, by comparing them with the bars in `history`.
+
+    Repeated, late and malformed bars are skipped, and a suspicious one is held until the next confirms it. The caller
+    adds the bars that pass to `history` before it validates more.
+
+    Args:
+        bar_ns: The expected length of a bar, in nanoseconds.
+        streamed: Whether the bars come from a feed, and so still need the checks that the reader gives a whole file.
+        follow: Whether bars are taken as they come. A replay trades every price, as a backtest does.
+        jump_ranges: With `follow`, a move of this many mean true ranges is held. 0 turns that off.
+        positive_prices: Whether to skip bars at or below 0, which cannot be traded if positions are sized by equity.
+    """
+
+    def __init__(
+        self,
+        history: BarHistory,
+        settings: ReadSettings,
+        faults: FeedFaults,
+        *,
+        bar_ns: int,
+        streamed: bool,
+        follow: bool,
+        jump_ranges: float,
+        positive_prices: bool,
+    ) -> None:
+        self._history = history
+        self._faults = faults
+        self._bar_ns = bar_ns
+        self._period = Period.from_settings(settings)
+        self._rules = ScreeningRules(follow, jump_ranges, positive_prices)
+        self._checks = FeedChecks(history, bar_ns, settings, faults) if streamed else None
+        self._screens: dict[str, SymbolScreen] = {}
+        self._symbols_past_end: set[str] = set()
+
+    @property
+    def symbols(self) -> set[str]:
+        """Return every symbol that is in the history or has been given to `validate`."""
+        return self._screens.keys() | self._history.series.keys()
+
+    @property
+    def past_end(self) -> bool:
+        """Return whether every symbol has had a valid bar after the `end` setting, so that the session can stop."""
+        return bool(self._symbols_past_end) and self._symbols_past_end >= self.symbols
+
+    def validate(self, bars: pd.DataFrame) -> dict[str, BarArrays]:
+        """Return the bars that may be traded now, for each symbol in sorted order. Give the bars in order of arrival.
+
+        If a backtest would refuse any of them, this raises InputError, and none of them should be traded.
+        """
+        self._history.zones |= zones_by_symbol(bars)
+        if self._checks is not None:
+            bars = self._checks.resolve_marks(bars)
+        arrived = BarArrays(nanoseconds(bars), self._history.values_of(bars))
+        codes = symbol_codes(bars)
+        symbols = bars["symbol"].cat.categories
+        valid = {}
+        for code in sorted(np.unique(codes), key=symbols.__getitem__):
+            valid[symbols[code]] = self._screen(symbols[code], arrived.select(codes == code))
+        if self._checks is not None:
+            for symbol, new in valid.items():
+                valid[symbol] = self._checks.check(symbol, self._known(symbol, like=new), new)
+            self._checks.refuse_final_zeros()
+        return valid
+
+    def finish(self) -> None:
+        """Make the last check when a feed ends: raise if a symbol's final close is an unexplained 0."""
+        if self._checks is not None:
+            self._checks.refuse_final_zeros(feed_ended=True)
+
+    def _screen(self, symbol: str, arrived: BarArrays) -> BarArrays:
+        """Return those of one symbol's bars whose times and prices are credible, and that are not past `end`."""
+        if symbol not in self._screens:
+            columns = ColumnIndex.of(self._history)
+            self._screens[symbol] = SymbolScreen(symbol, self._bar_ns, self._rules, columns, self._faults)
+        accepted = self._screens[symbol].screen(self._known(symbol, like=arrived), arrived)
+        is_past_end = accepted.times > self._period.local(self._history.zones[symbol]).end
+        if is_past_end.any():
+            self._symbols_past_end.add(symbol)
+        return accepted.select(~is_past_end)
+
+    def _known(self, symbol: str, like: BarArrays) -> BarArrays:
+        """Return the symbol's bars in the history. For a new symbol, return empty arrays as wide as `like`."""
+        series = self._history.series.get(symbol)
+        return like.select(slice(0)) if series is None else BarArrays(series.times, series.values)
