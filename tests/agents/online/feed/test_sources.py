@@ -29,6 +29,7 @@ def _no_waiting(monkeypatch):
 
 def follow(source, policy, folder, steps, **given):
     """Polls after each step of a generator that writes. Returns the faults counted and the notices."""
+    source.touch()
     with (
         trader_at(folder, policy, FOLLOW | given) as trader,
         warnings.catch_warnings(record=True, action="always") as said,
