@@ -256,7 +256,7 @@ def _run_stored_policy(folder, bars, settings):
 
 
 def _columns_of(result):
-    """Return every column of a backtest's tables, each metric for the whole and for each symbol, and counts of fills."""
+    """Return a backtest's tables by column, its metrics (overall, then by symbol) and its counts of fills."""
     columns = {"equity": result.equity, "rewards": result.rewards}
     for table in ("fills", "trades", "history"):
         columns |= {f"{table}.{name}": values for name, values in getattr(result, table).items()}
