@@ -17,7 +17,7 @@ import pyarrow.parquet
 import tradesim
 from tradesim.market.panel import Panel
 from tradesim.market.synthetic import band_rule, planted_signal
-from tradesim.validation import leaks
+from tradesim.validation.leaks.columns import measure_features
 
 SIGNALS = ((0.15, 0.95), (0.05, 0.95), (0.5, 0.95), (0.3, 0.5), (0.25, 0.0))  # strength, and autocorrelation
 WINDOWS = (5, 21, 51, 201)
@@ -53,7 +53,7 @@ def leaking(bars: pd.DataFrame) -> Iterator[tuple[str, pd.Series]]:
 def flagged(bars: pd.DataFrame, columns) -> dict[str, bool]:
     parts = (pd.DataFrame(dict(columns(part))) for _, part in bars.groupby("symbol", observed=True))
     features = pd.concat(parts).replace([np.inf, -np.inf], np.nan).add_prefix("feature_")
-    return {name[8:]: prediction.too_good for name, prediction in leaks.measure(Panel(bars.join(features))).items()}
+    return {name[8:]: prediction.too_good for name, prediction in measure_features(Panel(bars.join(features))).items()}
 
 
 def with_signal(bars: pd.DataFrame, seed: int, phi: float) -> tuple[pd.DataFrame, np.ndarray]:
@@ -83,7 +83,7 @@ def run_planted(markets: int, count: int, first_seed: int) -> None:
         stops = {"stop_loss": 0.01, "trailing_stop": 0.02} if seed % 2 else {}
         targets = band_rule(bars["feature_signal"].to_numpy(), 0.3)
         verdicts[outcome(tradesim.backtest(bars, targets, fee_bps=1, **stops))] += 1
-        wrong["the signal"] += leaks.measure(Panel(bars))["feature_signal"].too_good
+        wrong["the signal"] += measure_features(Panel(bars))["feature_signal"].too_good
         plain = bars.drop(columns="feature_signal")
         honest_ones = flagged(plain, honest)
         wrong[f"of {len(honest_ones) * markets:,} honest indicators"] += sum(honest_ones.values())

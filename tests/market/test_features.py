@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.support.bars import WARM_UP, bars_of, make_env, observations, random_bars, repriced, several
 from tradesim import InputError, Notice
 from tradesim.market import indicators
-from tradesim.market.features import Scaling, last_finished
+from tradesim.market.features import Scaling
+from tradesim.market.slow_features import last_finished
 from tradesim.market.synthetic import planted_signal
 
 LAYOUTS = [{}, {"window": 5}, {"slow_timeframe": "3h"}, {"window": 2, "slow_timeframe": "3h"}]
@@ -152,5 +153,5 @@ def test_features_made_in_pieces_are_those_of_one_pass(monkeypatch):
     bars = planted_signal(1000, 0, seed=0)
     ohlcv = [bars[name].to_numpy() for name in ("open", "high", "low", "close", "volume")]
     whole = indicators.bar_features(*ohlcv)
-    monkeypatch.setattr(indicators, "_PIECE", 37)
+    monkeypatch.setattr(indicators, "BARS_PER_TASK", 37)
     np.testing.assert_equal(indicators.bar_features(*ohlcv), whole)

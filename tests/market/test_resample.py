@@ -4,8 +4,9 @@ import pytest
 
 from tests.support.commands import result_of, tradesim
 from tradesim.errors import InputError
+from tradesim.market.intervals import bucket_bounds
 from tradesim.market.reading import load_bars
-from tradesim.market.resample import bucket_bounds, resample
+from tradesim.market.resample import resample
 
 NAN = np.nan
 

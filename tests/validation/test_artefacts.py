@@ -8,7 +8,7 @@ from tests.support.bars import bars_of, from_closes, random_policy, repriced, se
 from tradesim import Notice, backtest, load_bars
 from tradesim.market.panel import Panel
 from tradesim.market.synthetic import band_rule, planted_signal
-from tradesim.validation import leaks
+from tradesim.validation.leaks.columns import measure_features
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
@@ -144,7 +144,7 @@ def test_a_leak_counts_only_against_a_policy_that_uses_it():
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_look_ahead_is_told_from_honest_features(make, too_good):
     bars = PLANTED.assign(feature_x=make(PLANTED["close"]))
-    assert leaks.measure(Panel(bars))["feature_x"].too_good == too_good
+    assert measure_features(Panel(bars))["feature_x"].too_good == too_good
 
 
 def test_a_leak_is_found_among_many_short_symbols():
@@ -216,7 +216,7 @@ def test_a_slower_bars_return_written_on_all_its_rows_looks_ahead(bars_in_one):
     bars = from_closes(walk())
     slower = bars.groupby(bars.index // bars_in_one)
     own = slower["close"].transform("last") / slower["open"].transform("first")
-    found = leaks.measure(Panel(load_bars(bars.assign(feature_own=own, feature_last=own.shift(bars_in_one)))))
+    found = measure_features(Panel(load_bars(bars.assign(feature_own=own, feature_last=own.shift(bars_in_one)))))
     assert [prediction.too_good for prediction in found.values()] == [True, False]
 
 
@@ -229,7 +229,7 @@ def test_the_side_of_a_centred_slope_looks_ahead(width):
 def test_true_mean_reversion_does_not_look_ahead():
     spread = pd.Series(np.random.default_rng(0).normal(0, 0.05, COUNT)).ewm(alpha=0.15, adjust=False).mean()
     bars = from_closes(100 * np.exp(spread.to_numpy()), feature_z=spread - spread.rolling(50).mean())
-    assert not leaks.measure(Panel(load_bars(bars)))["feature_z"].too_good
+    assert not measure_features(Panel(load_bars(bars)))["feature_z"].too_good
 
 
 def test_a_true_signal_in_many_symbols_that_revert_is_no_bounce():

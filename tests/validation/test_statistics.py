@@ -25,7 +25,7 @@ def test_probabilistic_sharpe():
 
 
 def test_skew_and_kurtosis():
-    assert statistics.shape(np.array([0.0, 0, 0, 1])) == pytest.approx((2 / 3**0.5, 7 / 3))
+    assert statistics.skew_and_kurtosis(np.array([0.0, 0, 0, 1])) == pytest.approx((2 / 3**0.5, 7 / 3))
 
 
 def test_probability_of_overfitting():

@@ -18,10 +18,10 @@ from tradesim.errors import InputError, notify, suggest
 from tradesim.evaluation.result import BacktestResult, result_of
 from tradesim.evaluation.settings import BacktestSettings
 from tradesim.keywords import BacktestKeywords
+from tradesim.market.intervals import show_length
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import DAY_NS, Period, stamp
 from tradesim.market.reading import as_pandas
-from tradesim.market.resample import show_length
 from tradesim.policies.actor import Actor, FunctionActor, Targets
 from tradesim.policies.foreign import as_function
 from tradesim.policies.loading import ForeignOnnxFile, load_policy

@@ -22,8 +22,8 @@ from tradesim.validation.statistics import (
     interquartile_mean,
     interval,
     probabilistic_sharpe,
-    shape,
     sharpe_of_moments,
+    skew_and_kurtosis,
 )
 from tradesim.validation.stress import Stress
 from tradesim.validation.verdict import assess
@@ -85,7 +85,11 @@ class Seeds:
 def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] | None:
     """The Sharpe ratio a bar, skew and kurtosis of the seeds' returns, or None if every seed stayed flat."""
     ratios = [sharpe(returns) for returns in seeds]
-    if not (shapes := [shape(returns) for returns, ratio in zip(seeds, ratios, strict=True) if ratio is not None]):
+    if not (
+        shapes := [
+            skew_and_kurtosis(returns) for returns, ratio in zip(seeds, ratios, strict=True) if ratio is not None
+        ]
+    ):
         return None
     skew, kurtosis = interquartile_mean(shapes).tolist()
     return float(interquartile_mean([ratio or 0 for ratio in ratios])), skew, kurtosis

@@ -1,4 +1,4 @@
-"""Prices that run on unbroken through dividends, splits and rolls, with the real close kept beside them."""
+"""Adjusts prices for dividends, splits and futures rolls, and keeps the unadjusted close beside them."""
 
 import numpy as np
 import pandas as pd
@@ -10,48 +10,66 @@ EVENT_COLUMNS = (DIVIDEND, SPLIT, CONTRACT_ID)
 
 
 def rolls(bars: pd.DataFrame) -> np.ndarray:
-    """Whether each bar is a new contract's first. A blank belongs to the contract before it."""
+    """Return whether each bar is the first of a new futures contract. A blank belongs to the contract before it."""
     if CONTRACT_ID not in bars:
         return np.zeros(len(bars), bool)
     symbols = bars["symbol"].array.codes
-    return (bars[CONTRACT_ID].groupby(symbols).ffill().groupby(symbols).diff().abs() > 0).to_numpy()
+    contracts = bars[CONTRACT_ID].groupby(symbols).ffill()
+    return (contracts.groupby(symbols).diff().abs() > 0).to_numpy()
 
 
 def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backward: bool = False) -> pd.DataFrame:
-    """Of sorted bars. Rows that have a real close are adjusted already.
+    """Return sorted bars with their prices and volumes adjusted for the events in their columns.
 
-    Each symbol's first price is its real one, times its number in `firsts`, so that no bar depends on a later one.
-    With `backward` its last is real, as in a vendor's adjusted prices.
+    Prices are adjusted forward, so that no bar depends on a later one: each symbol starts at its unadjusted price,
+    times its factor in `firsts`. With `backward` it ends at its unadjusted price, as a vendor's adjusted prices do.
+    Rows that have an unadjusted close beside them are adjusted already.
     """
-    if not any(name in bars for name in EVENT_COLUMNS) or (REAL_CLOSE in bars and bars[REAL_CLOSE].notna().all()):
+    has_events = any(name in bars for name in EVENT_COLUMNS)
+    is_adjusted = REAL_CLOSE in bars and bars[REAL_CLOSE].notna().all()
+    if not has_events or is_adjusted:
         return bars
-    steps, symbols = factor_changes(bars), bars["symbol"].array.codes
-    factors = np.concatenate(
-        [
-            np.r_[1.0 if firsts is None else firsts[at], each[1:]].cumprod()
-            for at, each in enumerate(np.split(steps, np.flatnonzero(np.diff(symbols)) + 1))
-        ]
-    )
-    factors /= pd.Series(factors).groupby(symbols).transform("last").to_numpy() if backward else 1
-    real = bars[REAL_CLOSE].fillna(bars["close"]) if REAL_CLOSE in bars else bars["close"]
-    scaled = {name: bars[name] * factors for name in (*PRICES, DIVIDEND) if name in bars}
-    return bars.assign(**scaled, **{"volume": bars["volume"] / factors, REAL_CLOSE: real})
+
+    symbols = bars["symbol"].array.codes
+    changes_by_symbol = np.split(factor_changes(bars), np.flatnonzero(np.diff(symbols)) + 1)
+    factors_by_symbol = []
+    for symbol, changes in enumerate(changes_by_symbol):
+        first_factor = 1.0 if firsts is None else firsts[symbol]
+        factors_by_symbol.append(np.r_[first_factor, changes[1:]].cumprod())
+    factors = np.concatenate(factors_by_symbol)
+    if backward:
+        factors /= pd.Series(factors).groupby(symbols).transform("last").to_numpy()
+
+    columns = {name: bars[name] * factors for name in (*PRICES, DIVIDEND) if name in bars}
+    columns["volume"] = bars["volume"] / factors
+    columns[REAL_CLOSE] = bars[REAL_CLOSE].fillna(bars["close"]) if REAL_CLOSE in bars else bars["close"]
+    return bars.assign(**columns)
 
 
 def factor_changes(bars: pd.DataFrame) -> np.ndarray:
-    """How much each bar's events raise the factor that adjusts it."""
+    """Return the ratio of each bar's price adjustment factor to the previous bar's. It is 1 where nothing happens."""
     events = bars.reindex(columns=[DIVIDEND, SPLIT, REAL_CLOSE])
-    before, rolled = np.roll(bars["close"].to_numpy(), 1), rolls(bars)
-    split, dividend = events[SPLIT].fillna(1).to_numpy(), events[DIVIDEND].fillna(0).to_numpy()
+    splits = events[SPLIT].fillna(1).to_numpy()
+    dividends = events[DIVIDEND].fillna(0).to_numpy()
+    previous_close = np.roll(bars["close"].to_numpy(), 1)
+    is_roll = rolls(bars)
     with np.errstate(all="ignore"):
-        paid = np.where(dividend != 0, before / (before / split - dividend), split)
-        steps = np.where(rolled, before / bars["open"].to_numpy(), paid)
-    steps[events[REAL_CLOSE].notna().to_numpy() | (np.diff(bars["symbol"].array.codes, prepend=-1) != 0)] = 1
-    if len(wrong := np.flatnonzero(~np.isfinite(steps) | (steps <= 0))):
-        bar, cause = bars.iloc[wrong[0]], "The dividend is as large as the price"
-        cause = "The price is 0, or changes its sign, at the roll" if rolled[wrong[0]] else cause
+        changes = np.where(dividends != 0, previous_close / (previous_close / splits - dividends), splits)
+        changes = np.where(is_roll, previous_close / bars["open"].to_numpy(), changes)
+
+    is_adjusted = events[REAL_CLOSE].notna().to_numpy()
+    begins_symbol = np.diff(bars["symbol"].array.codes, prepend=-1) != 0
+    changes[is_adjusted | begins_symbol] = 1
+
+    impossible = np.flatnonzero(~np.isfinite(changes) | (changes <= 0))
+    if len(impossible):
+        bar = bars.iloc[impossible[0]]
+        if is_roll[impossible[0]]:
+            cause = "The price is 0, or changes its sign, at the roll"
+        else:
+            cause = "The dividend is as large as the price"
         raise InputError(
             f"{cause} in the bar of {bar['symbol']} at {bar['timestamp']:%Y-%m-%d %H:%M} UTC. Correct it, or use the "
             "prices as they are with --no-adjust."
         )
-    return steps
+    return changes

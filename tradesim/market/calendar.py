@@ -1,4 +1,4 @@
-"""The one calendar that a portfolio's symbols share."""
+"""Builds the one timeline on which a portfolio trades its symbols, and refuses bars that do not fit one."""
 
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -6,126 +6,125 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
+from tradesim.market.intervals import show_length
 from tradesim.market.periods import DAY_NS, Period, period_numbers, wall_clock
-from tradesim.market.resample import show_length
 from tradesim.market.settings import DELISTED, OPEN_UNKNOWN
 
 if TYPE_CHECKING:
     from tradesim.market.panel import Panel
 
 MAX_CELLS = 200_000_000  # times × symbols
-MIN_STEPS = 8  # that tell a symbol's bar length
-MIN_CLOSES = 50  # bars without a range, that show a symbol to have closes only
-MAX_GAP_VARIANCE = 0.02  # as a share of its moves' variance, in a symbol that trades round the clock
+MIN_STEPS = 8  # A symbol needs this many steps between bars before they are judged.
+LENGTH_SAMPLE = 1000  # the first bars of each symbol, whose lengths are compared
+MAX_LENGTH_RATIO = 1.4  # of the longest bars to the shortest
+MIN_CLOSES = 50  # This many bars without any range show that a symbol has closes only.
+MAX_GAP_VARIANCE = 0.02  # as a share of the variance of its returns, in a symbol that trades round the clock
 MAX_OVERLAP = 0.05  # of a daily bar, which allows for summer time
-_ALIKE = "A portfolio needs bars of one length, on one grid. Make them so with `tradesim data convert --resample`."
+_ADVICE = "A portfolio needs bars of one length, on one grid. Make them so with `tradesim data convert --resample`."
 
 
 class Calendar(NamedTuple):
-    """A slot is a time at which some symbol has a bar. Daily and slower bars meet by their local date."""
+    """All the times at which any symbol of a panel has a bar. A time index is a position in this timeline.
 
-    times: np.ndarray  # (slots,) the latest stamp in each
-    days: np.ndarray  # (slots,) its local date, in days since 1970
-    time_indices: np.ndarray  # (rows,) of each of the panel's rows
-    stamps: np.ndarray  # the bars' distinct stamps
-    stamp_indices: np.ndarray  # and the slot of each
-    fill_groups: (
-        np.ndarray | None
-    )  # (rows,) equal within a slot where orders fill at the same time; None if they all do
+    Daily and longer bars of one local date share a time index, even if their timestamps differ.
+    """
+
+    times: np.ndarray  # (times,) the latest timestamp of the bars at each time index
+    days: np.ndarray  # (times,) the local date, in days since 1970
+    time_indices: np.ndarray  # (rows,) the time index of each row of the panel
+    stamps: np.ndarray  # the distinct timestamps of the bars
+    stamp_indices: np.ndarray  # the time index of each of `stamps`
+    # (rows,) a number that the bars of one time index share if their orders fill at the same moment; None if all do
+    fill_groups: np.ndarray | None
 
     @classmethod
     def of(cls, panel: "Panel") -> Self:
+        """Build the calendar of a panel, or raise an error if its symbols cannot be traded together."""
         _check_lengths(panel)
-        dates = panel.days if panel.is_daily else None
-        keys = panel.times if dates is None else period_numbers(dates, panel.bar_ns)
-        slots, distinct = pd.factorize(keys, sort=True)
-        if (cells := len(distinct) * len(panel.symbols)) > MAX_CELLS:
-            raise InputError(
-                f"{len(distinct):,} times × {len(panel.symbols):,} symbols make {cells:,} weights, and a portfolio "
-                f"takes up to {MAX_CELLS:,}. Use fewer symbols, or longer bars."
-            )
-        follows = np.diff(slots)
-        follows[np.array(panel.bounds[1:-1], int) - 1] = -1  # not from one symbol into the next
-        if not follows.all():
-            raise InputError(
-                f"In {panel.describe_row(int((follows == 0).argmax()) + 1)}, a symbol has its second bar of one date, "
-                f"though the bars are of {show_length(panel.bar_ns)}. {_ALIKE}"
-            )
-        if dates is None:
-            _check_grid(panel, distinct, slots, follows)
-            days = wall_clock(distinct, panel.zone) // DAY_NS
-            return cls(distinct, days, slots, distinct, np.arange(len(distinct)), _moments(panel, distinct, slots))
-        latest, days, order = (
-            np.full(len(distinct), panel.times.min()),
-            np.empty_like(distinct),
-            np.arange(len(distinct)),
+        return cls._of_daily_bars(panel) if panel.is_daily else cls._of_intraday_bars(panel)
+
+    @classmethod
+    def _of_intraday_bars(cls, panel: "Panel") -> Self:
+        time_indices, times = _index_times(panel, panel.times)
+        _check_grid(panel, times, time_indices)
+        return cls(
+            times=times,
+            days=wall_clock(times, panel.zone) // DAY_NS,
+            time_indices=time_indices,
+            stamps=times,
+            stamp_indices=np.arange(len(times)),
+            fill_groups=_fill_groups(panel, times, time_indices),
         )
-        np.maximum.at(latest, slots, panel.times)
-        days[slots] = dates
-        # One market's Monday may be stamped after another's Tuesday, and the times must still rise.
-        times, (codes, stamps) = np.maximum.accumulate(latest - order) + order, pd.factorize(panel.times)
+
+    @classmethod
+    def _of_daily_bars(cls, panel: "Panel") -> Self:
+        dates = panel.days
+        time_indices, periods = _index_times(panel, period_numbers(dates, panel.bar_ns))
+        days = np.empty_like(periods)
+        days[time_indices] = dates
+
+        latest = np.full(len(periods), panel.times.min())
+        np.maximum.at(latest, time_indices, panel.times)
+        # One market's Monday may be stamped after another's Tuesday. The times must still rise, if only by 1 ns.
+        offsets = np.arange(len(periods))
+        times = np.maximum.accumulate(latest - offsets) + offsets
+
+        stamp_codes, stamps = pd.factorize(panel.times)
         stamp_indices = np.zeros(len(stamps), int)
-        np.maximum.at(stamp_indices, codes, slots)
-        return cls(times, days, slots, stamps, stamp_indices, _moments(panel, latest, slots))
+        np.maximum.at(stamp_indices, stamp_codes, time_indices)
+        return cls(times, days, time_indices, stamps, stamp_indices, _fill_groups(panel, latest, time_indices))
 
     def table(self, panel: "Panel", values: np.ndarray) -> np.ndarray:
-        """(slots, symbols), from a value for each of the panel's rows."""
+        """Pivot a value for each row of the panel into a (times, symbols) table, with NaN where there is no bar."""
         table = np.full((len(panel.symbols), len(self.times)), np.nan)
         for line, rows in zip(table, panel.slices(), strict=True):
             line[self.time_indices[rows]] = values[rows]
         return table.T
 
     def by_row(self, panel: "Panel", table: np.ndarray) -> np.ndarray:
-        return np.concatenate(
-            [line[self.time_indices[rows]] for line, rows in zip(table.T, panel.slices(), strict=True)]
-        )
+        """Unpivot a (times, symbols) table into a value for each row of the panel."""
+        symbols = zip(table.T, panel.slices(), strict=True)
+        return np.concatenate([line[self.time_indices[rows]] for line, rows in symbols])
 
-    def latest_rows(self, panel: "Panel", ready: list[int], patience: float) -> np.ndarray:
-        """(slots, symbols): each symbol's latest row, or −1 before it is `ready` and after its last bar. One that
-        lacks no more than `patience` of the last slots has not ended, unless its last bar is a delisting."""
+    def latest_rows(self, panel: "Panel", first_rows: list[int], patience: float) -> np.ndarray:
+        """Return a (times, symbols) table of each symbol's latest row, or −1 while the symbol cannot be held.
+
+        A symbol can be held from its row in `first_rows` to its last bar. If it lacks no more than `patience` of the
+        final times, it may still return and so stays listed, unless its last bar is a delisting.
+        """
         delistings = set(delisting_rows(panel).tolist())
         table = np.full((len(panel.symbols), len(self.times)), -1, np.int32)
-        for line, first, stop in zip(table, ready, panel.bounds[1:], strict=True):
-            if first < stop:
-                line[self.time_indices[first:stop]] = np.arange(first, stop)
-                until = self.time_indices[stop - 1] + 1
-                may_return = len(line) - until <= patience and stop - 1 not in delistings
-                listed = line[: None if may_return else until]
-                np.maximum.accumulate(listed, out=listed)
+        for line, first, stop in zip(table, first_rows, panel.bounds[1:], strict=True):
+            if first >= stop:
+                continue
+            line[self.time_indices[first:stop]] = np.arange(first, stop)
+            last_row = stop - 1
+            listed_until = self.time_indices[last_row] + 1
+            may_return = len(line) - listed_until <= patience and last_row not in delistings
+            listed = line if may_return else line[:listed_until]
+            np.maximum.accumulate(listed, out=listed)
         return np.ascontiguousarray(table.T)
 
 
 def delisting_rows(panel: "Panel") -> np.ndarray:
-    """Return the symbols' last rows whose close is what holders were paid: those marked so, or that fall to 0."""
+    """Return the rows that are delistings: a symbol's last bar, if it is marked as one or its close falls to 0.
+
+    The close of such a bar is what the holders were paid.
+    """
     bounds = np.array(panel.bounds)
-    last = bounds[1:][np.diff(bounds) > 1] - 1
+    last_rows = bounds[1:][np.diff(bounds) > 1] - 1
     close = panel.column("close")
-    is_delisting = (close[last] == 0) & (close[last - 1] > 0)
+    is_delisting = (close[last_rows] == 0) & (close[last_rows - 1] > 0)
     if DELISTED in panel.frame:
-        is_delisting |= panel.frame[DELISTED].to_numpy()[last] == 1
-    return last[is_delisting]
-
-
-def _moments(panel: "Panel", times: np.ndarray, slots: np.ndarray) -> np.ndarray | None:
-    """Return `Calendar.fill_groups`. Orders fill together if their bars have one stamp, and all or none have opens."""
-    no_open = np.zeros(len(panel), bool)
-    high, low = panel.column("high"), panel.column("low")
-    for rows in panel.slices():
-        if len(high[rows]) >= MIN_CLOSES and np.array_equal(high[rows], low[rows]):
-            no_open[rows] = np.ptp(high[rows]) > 0
-    if OPEN_UNKNOWN in panel.frame:
-        no_open |= panel.column(OPEN_UNKNOWN) > 0
-    early_by = times[slots] - panel.times
-    if not early_by.any() and no_open.min() == no_open.max():
-        return None
-    return pd.factorize(2 * early_by + no_open)[0]
+        is_delisting |= panel.frame[DELISTED].to_numpy()[last_rows] == 1
+    return last_rows[is_delisting]
 
 
 def check_daily_overlap(panel: "Panel") -> None:
-    """Refuse daily or slower bars that open while another symbol's bar of the date before is still running.
+    """Refuse daily or longer bars that open while another symbol's bar of the date before is still running.
 
-    Only a market that trades round the clock is known to run until its next stamp. A share's stamp does not say when it
-    closes and, if it is a local midnight, does not say when it opens either.
+    Only a market that trades round the clock is known to run until its next timestamp. A share's timestamp does not say
+    when it closes and, if it is a local midnight, does not say when it opens either.
     """
     calendar = panel.calendar
     if calendar.fill_groups is None:
@@ -139,14 +138,15 @@ def check_daily_overlap(panel: "Panel") -> None:
             opens[rows] = times
         elif zone is not None and (wall_clock(times, zone) % DAY_NS != 0).all():
             opens[rows] = times
-    last_ends = np.full(len(calendar.times) + 1, Period.start)
-    np.maximum.at(last_ends, calendar.time_indices + 1, ends)
-    overlaps = opens < last_ends[calendar.time_indices].clip(min=panel.times.min()) - int(MAX_OVERLAP * panel.bar_ns)
+
+    previous_ends = np.full(len(calendar.times) + 1, Period.start)
+    np.maximum.at(previous_ends, calendar.time_indices + 1, ends)
+    earliest_opens = previous_ends[calendar.time_indices].clip(min=panel.times.min()) - int(MAX_OVERLAP * panel.bar_ns)
+    overlaps = opens < earliest_opens
     if overlaps.any():
         opening = int(overlaps.argmax())
-        running = int(
-            np.where(calendar.time_indices == calendar.time_indices[opening] - 1, ends, Period.start).argmax()
-        )
+        is_date_before = calendar.time_indices == calendar.time_indices[opening] - 1
+        running = int(np.where(is_date_before, ends, Period.start).argmax())
         raise InputError(
             f"The symbols' bars overlap: {panel.describe_row(opening)} opens before {panel.describe_row(running)} has "
             "closed, so an order could be decided on a later price. Make all the symbols' bars from shorter ones, "
@@ -154,35 +154,91 @@ def check_daily_overlap(panel: "Panel") -> None:
         )
 
 
+def _index_times(panel: "Panel", keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's time index, and the sorted distinct keys. Rows that have the same key share an index."""
+    time_indices, distinct = pd.factorize(keys, sort=True)
+    cells = len(distinct) * len(panel.symbols)
+    if cells > MAX_CELLS:
+        raise InputError(
+            f"{len(distinct):,} times × {len(panel.symbols):,} symbols make {cells:,} weights, and a portfolio "
+            f"takes up to {MAX_CELLS:,}. Use fewer symbols, or longer bars."
+        )
+    repeats = _index_steps(panel, time_indices) == 0
+    if repeats.any():
+        raise InputError(
+            f"In {panel.describe_row(int(repeats.argmax()) + 1)}, a symbol has its second bar of one date, "
+            f"though the bars are of {show_length(panel.bar_ns)}. {_ADVICE}"
+        )
+    return time_indices, distinct
+
+
+def _index_steps(panel: "Panel", time_indices: np.ndarray) -> np.ndarray:
+    """Return how far the time index advances from each row to the next, or −1 where the next is another symbol's."""
+    steps = np.diff(time_indices)
+    steps[np.array(panel.bounds[1:-1], int) - 1] = -1
+    return steps
+
+
+def _fill_groups(panel: "Panel", times: np.ndarray, time_indices: np.ndarray) -> np.ndarray | None:
+    """Return a number for each row that is shared by bars whose orders fill at the same moment, or None if all do.
+
+    Orders fill together if their bars have one timestamp, and either all or none of them have an open.
+    """
+    has_no_open = np.zeros(len(panel), bool)
+    high = panel.column("high")
+    low = panel.column("low")
+    for rows in panel.slices():
+        if len(high[rows]) >= MIN_CLOSES and np.array_equal(high[rows], low[rows]):
+            has_no_open[rows] = np.ptp(high[rows]) > 0
+    if OPEN_UNKNOWN in panel.frame:
+        has_no_open |= panel.column(OPEN_UNKNOWN) > 0
+    early_by_ns = times[time_indices] - panel.times
+    if not early_by_ns.any() and has_no_open.min() == has_no_open.max():
+        return None
+    return pd.factorize(2 * early_by_ns + has_no_open)[0]
+
+
 def _trades_round_the_clock(open_: np.ndarray, close: np.ndarray) -> bool:
-    """Return whether each open is the close before it, or nearly."""
+    """Return whether each bar opens at about the previous close, as in a market that never shuts."""
     if len(close) < MIN_STEPS:
         return False
     with np.errstate(all="ignore"):
         gaps = open_[1:] / close[:-1] - 1
-        moves = close[1:] / close[:-1] - 1
-        return bool(np.nansum(gaps**2) < MAX_GAP_VARIANCE * np.nansum(moves**2))
+        returns = close[1:] / close[:-1] - 1
+        return bool(np.nansum(gaps**2) < MAX_GAP_VARIANCE * np.nansum(returns**2))
 
 
 def _check_lengths(panel: "Panel") -> None:
-    """A symbol that misses many bars still has some that follow each other, so its shorter steps tell."""
-    steps = {rows.start: np.sort(np.diff(panel.times[rows][:1000])) for rows in panel.slices()}
-    lengths = {first: int(each[len(each) // 5]) for first, each in steps.items() if len(each) >= MIN_STEPS}
-    if lengths and max(lengths.values()) > 1.4 * min(lengths.values()):
-        short, long = (pick(lengths, key=lengths.__getitem__) for pick in (min, max))
+    """Refuse symbols whose bars have different lengths.
+
+    A symbol that misses many bars still has some that follow each other, so its shorter steps give its length.
+    """
+    length_by_first_row = {}
+    for rows in panel.slices():
+        steps = np.sort(np.diff(panel.times[rows][:LENGTH_SAMPLE]))
+        if len(steps) >= MIN_STEPS:
+            length_by_first_row[rows.start] = int(steps[len(steps) // 5])
+    if not length_by_first_row:
+        return
+    short_row, shortest = min(length_by_first_row.items(), key=lambda item: item[1])
+    long_row, longest = max(length_by_first_row.items(), key=lambda item: item[1])
+    if longest > MAX_LENGTH_RATIO * shortest:
         raise InputError(
-            f"The symbols have mixed bar lengths: {show_length(lengths[short])} from {panel.describe_row(short)}, and "
-            f"{show_length(lengths[long])} from {panel.describe_row(long)}. {_ALIKE}"
+            f"The symbols have mixed bar lengths: {show_length(shortest)} from {panel.describe_row(short_row)}, and "
+            f"{show_length(longest)} from {panel.describe_row(long_row)}. {_ADVICE}"
         )
 
 
-def _check_grid(panel: "Panel", times: np.ndarray, slots: np.ndarray, follows: np.ndarray) -> None:
-    """If a bar opened while another symbol's was still running, its order could be decided on a later price."""
-    overlaps = np.r_[np.diff(times) < panel.bar_ns, False]
-    overlaps[slots[:-1][follows == 1]] = False  # a short bar, such as a session's first
-    if overlaps.any():
-        running, opening = (int((slots == overlaps.argmax() + later).argmax()) for later in (0, 1))
+def _check_grid(panel: "Panel", times: np.ndarray, time_indices: np.ndarray) -> None:
+    """Refuse an intraday bar that opens while another symbol's is running, since its order could see a later price."""
+    overlaps_next = np.r_[np.diff(times) < panel.bar_ns, False]
+    # A bar that its own symbol follows at the next time is only a short one, such as a session's first.
+    overlaps_next[time_indices[:-1][_index_steps(panel, time_indices) == 1]] = False
+    if overlaps_next.any():
+        time_index = overlaps_next.argmax()
+        running = int((time_indices == time_index).argmax())
+        opening = int((time_indices == time_index + 1).argmax())
         raise InputError(
             f"The symbols' bars overlap: {panel.describe_row(opening)} opens before {panel.describe_row(running)} has "
-            f"closed. {_ALIKE}"
+            f"closed. {_ADVICE}"
         )

@@ -1,30 +1,45 @@
-"""Features that compare a symbol with the others that have a bar at the same time."""
+"""Cross-sectional values, which compare a symbol with the others that have a bar at the same time."""
 
 import numpy as np
 import pandas as pd
 
-from tradesim.market.feature_names import RANK
 from tradesim.market.panel import Panel
 
 
-def compared(name: str, panel: Panel, values: np.ndarray) -> np.ndarray:
-    """Each row's rank from −1 to 1, or its distance from the mean. A row that is NaN takes no part, and gets 0."""
+def cross_sectional_ranks(panel: Panel, values: np.ndarray) -> np.ndarray:
+    """Return each row's rank among the symbols at its time, from −1 to 1. A NaN is not ranked, and gets 0."""
     table = panel.calendar.table(panel, values)
-    counts = np.count_nonzero(~np.isnan(table), axis=1, keepdims=True).clip(min=1)
-    if name.startswith(RANK):
-        table = (2 * pd.DataFrame(table, copy=False).rank(axis=1).to_numpy() - 1) / counts - 1
-    else:
-        table = table - np.nansum(table, axis=1, keepdims=True) / counts
-    return np.nan_to_num(panel.calendar.by_row(panel, table))
+    ranks = pd.DataFrame(table, copy=False).rank(axis=1).to_numpy()
+    scaled_ranks = (2 * ranks - 1) / _count_known(table) - 1
+    return np.nan_to_num(panel.calendar.by_row(panel, scaled_ranks))
 
 
-def hedged(panel: Panel, *names: str) -> list[np.ndarray]:
-    """These prices over an equally weighted index of the closes: what a position that is hedged with the rest earns."""
-    close, slots = panel.column("close"), panel.calendar.time_indices
+def cross_sectional_deviations(panel: Panel, values: np.ndarray) -> np.ndarray:
+    """Return each row's value less the mean over the symbols at its time. A row that is NaN is left out, and gets 0."""
+    table = panel.calendar.table(panel, values)
+    means = np.nansum(table, axis=1, keepdims=True) / _count_known(table)
+    return np.nan_to_num(panel.calendar.by_row(panel, table - means))
+
+
+def _count_known(table: np.ndarray) -> np.ndarray:
+    """Return how many symbols have a value at each time, and at least 1."""
+    return np.count_nonzero(~np.isnan(table), axis=1, keepdims=True).clip(min=1)
+
+
+def hedged_prices(panel: Panel) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's open and close, divided by an equally weighted index of all the symbols.
+
+    Their changes are what a position earns when it is hedged with the rest of the market.
+    """
+    close = panel.column("close")
+    time_indices = panel.calendar.time_indices
     with np.errstate(all="ignore"):
-        moves = np.log(close / np.roll(close, 1))
-    moves[panel.bounds[:-1]] = np.nan
-    known = np.isfinite(moves)
-    count = np.bincount(slots, known).clip(min=1)
-    index = np.exp((np.bincount(slots, np.where(known, moves, 0)) / count).cumsum())
-    return [panel.column(name) / (index[slots] if name == "close" else np.r_[1, index][slots]) for name in names]
+        log_returns = np.log(close / np.roll(close, 1))
+    log_returns[panel.bounds[:-1]] = np.nan
+    known = np.isfinite(log_returns)
+
+    counts = np.bincount(time_indices, known).clip(min=1)
+    mean_returns = np.bincount(time_indices, np.where(known, log_returns, 0)) / counts
+    index_at_close = np.exp(mean_returns.cumsum())
+    index_at_open = np.r_[1, index_at_close]
+    return panel.column("open") / index_at_open[time_indices], close / index_at_close[time_indices]

@@ -1,4 +1,4 @@
-"""The built-in features' names, apart from their arithmetic so that settings can be checked without numba."""
+"""The names of the built-in features. They are kept apart from the arithmetic, so that settings load without Numba."""
 
 # Saved policies name the version they were trained on. Any change to a feature's arithmetic needs a new
 # version, and the old arithmetic must stay.
@@ -23,18 +23,22 @@ BUILT_IN_FEATURES = BAR_FEATURES + CALENDAR_FEATURES
 # Training adds these where the bars are long enough. Elsewhere they are chosen in `features`.
 TREND_FEATURES = ("return_128", "return_256", "trend_64", "trend_128", "trend_256")
 SESSION_FEATURES = ("in_session", "session_left")  # observed by default where there are hours
-# Of the account, in the order observed.
+
+# The features that describe the account, in the order in which they are observed.
 ALWAYS_OBSERVED = ("position", "segment_return", "segment_age")
 PORTFOLIO_FEATURES = ("listed", "rebalances")
 DRAWDOWN_FEATURES = ("drawdown", "worst_drawdown")  # chosen in `features`
 ACCOUNT_FEATURES = (*ALWAYS_OBSERVED, *PORTFOLIO_FEATURES, *DRAWDOWN_FEATURES)
 AVAILABLE_FEATURES = BUILT_IN_FEATURES + TREND_FEATURES + SESSION_FEATURES + DRAWDOWN_FEATURES
 USER_PREFIX = "feature_"
-# In a portfolio, either prefix compares a feature across the symbols. By default these and the user's own are.
-RANK, RELATIVE = "rank_", "relative_"
+
+# In a portfolio, either prefix turns a feature into a cross-sectional one.
+RANK = "rank_"
+RELATIVE = "relative_"
+# By default, both prefixes are applied to these features and to the user's.
 COMPARED_FEATURES = ("return_4", "return_16", "return_64", "volatility")
 
 
 def source_of(name: str) -> str:
-    """The feature that this one compares across symbols, or else itself."""
+    """Return the feature's name without any `rank_` or `relative_` prefix."""
     return name.removeprefix(RANK if name.startswith(RANK) else RELATIVE)

@@ -1,5 +1,6 @@
-"""The market's half of an observation: which features, their values, and their scaling."""
+"""The market features that a policy observes: which they are, their values and their scaling."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -9,7 +10,7 @@ import pandas as pd
 
 from tradesim.compiler.simd import aligned_zeros
 from tradesim.errors import InputError, format_list, notify, suggest
-from tradesim.market.cross_section import compared
+from tradesim.market.cross_section import cross_sectional_deviations, cross_sectional_ranks
 from tradesim.market.feature_names import (
     ACCOUNT_FEATURES,
     ALWAYS_OBSERVED,
@@ -30,35 +31,40 @@ from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.indicators import FEATURE_LIMIT, WARM_UP, bar_features, calendar_features, trend_features
 from tradesim.market.panel import Panel
 from tradesim.market.reading.bars.events import column_for
-from tradesim.market.resample import bucket_bounds, show_length
 from tradesim.market.settings import ADJUSTMENTS, CONTRACT, DELISTED, OPEN_UNKNOWN, OPTIONAL, STANDARD
+from tradesim.market.slow_features import slow_features
 
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 NO_FORECAST = np.zeros(1, np.float32)
-_BLOCK = 4096  # rows worked on at a time, so that they stay in the cache
+BLOCK_ROWS = 4096  # rows that are worked on at a time, so that they stay in the CPU's cache
 
 
 class Scaling(NamedTuple):
+    """The mean and standard deviation by which each feature is turned into a z-score."""
+
     mean: np.ndarray  # (features,) float32
     deviation: np.ndarray  # (features,) float32
 
     @classmethod
-    def fit(cls, blocks: Sequence[np.ndarray]) -> Self:
-        """The mean and population deviation of these rows. A constant feature is only centred."""
-        pieces = [block[i : i + _BLOCK] for block in blocks for i in range(0, len(block), _BLOCK)]
-        count = sum(map(len, pieces))
-        mean = sum(piece.sum(axis=0, dtype=np.float64) for piece in pieces) / count
-        deviation = np.sqrt(sum(np.square(piece - mean).sum(axis=0) for piece in pieces) / count)
-        constant = deviation <= 1e-6 * np.abs(mean) + 1e-30
-        return cls(np.asarray(mean, np.float32), np.where(constant, 1, deviation).astype(np.float32))
+    def fit(cls, tables: Sequence[np.ndarray]) -> Self:
+        """Measure each feature over the rows of all these tables. A constant feature is only centred."""
+        blocks = [table[start : start + BLOCK_ROWS] for table in tables for start in range(0, len(table), BLOCK_ROWS)]
+        count = sum(map(len, blocks))
+        mean = sum(block.sum(axis=0, dtype=np.float64) for block in blocks) / count
+        variance = sum(np.square(block - mean).sum(axis=0) for block in blocks) / count
+        deviation = np.sqrt(variance)
+        is_constant = deviation <= 1e-6 * np.abs(mean) + 1e-30
+        return cls(np.asarray(mean, np.float32), np.where(is_constant, 1, deviation).astype(np.float32))
 
     def apply(self, values: np.ndarray, limit: float = FEATURE_LIMIT) -> None:
-        """Turn rows of features into clipped z-scores, in place."""
-        # Spread over a block beforehand, since NumPy is slow to broadcast so short a row.
-        mean, deviation = (np.tile(part, (min(len(values), _BLOCK), 1)) for part in self)
+        """Turn rows of features into z-scores, clipped to ±`limit`, in place."""
+        # NumPy is slow to broadcast so short a row, so it is repeated over a block beforehand.
+        block_shape = (min(len(values), BLOCK_ROWS), 1)
+        mean = np.tile(self.mean, block_shape)
+        deviation = np.tile(self.deviation, block_shape)
         with np.errstate(over="ignore"):
-            for block in np.split(values, range(_BLOCK, len(values), _BLOCK)):
+            for block in np.split(values, range(BLOCK_ROWS, len(values), BLOCK_ROWS)):
                 block -= mean[: len(block)]
                 block /= deviation[: len(block)]
                 np.clip(block, -limit, limit, out=block)
@@ -66,16 +72,19 @@ class Scaling(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """An observation is `window` rows of `columns`, oldest first, followed by the account and any forecast."""
+    """The contents and order of an observation.
 
-    names: tuple[str, ...]
+    It has the market features of the last `window` bars, oldest first, then the account features, then any forecast.
+    """
+
+    names: tuple[str, ...]  # the features that were chosen
     window: int = 1
     slow_timeframe: str | None = None
-    bar_ns: int = 0  # a bar's length, which tells when a slow bar is finished
+    bar_ns: int = 0  # a bar's length, which tells when a bar of the slow timeframe has finished
     scaling: Scaling | None = None
     version: int = FEATURES_VERSION  # of the features' arithmetic
-    forecast: Forecast | None = None  # from the scaled features
-    portfolio: bool = False  # then there is such a row for each symbol
+    forecast: Forecast | None = None  # which is computed from the scaled features
+    portfolio: bool = False  # A portfolio's observation has one such row for each symbol.
 
     @classmethod
     def choose(
@@ -87,192 +96,226 @@ class Layout:
         portfolio: bool = False,
         hours: bool = False,
     ) -> Self:
+        """Return the layout of the named features or, if `names` is None, of the default features for these bars."""
         if names is None:
-            sources = (*COMPARED_FEATURES, *_user_columns(panel)) if portfolio else ()
-            built_in = BUILT_IN_FEATURES + SESSION_FEATURES * hours
-            names = [*built_in, *_user_columns(panel), *(p + n for p in (RELATIVE, RANK) for n in sources)]
+            names = _default_features(panel, portfolio, hours)
         return cls(tuple(names), window, slow_timeframe, panel.bar_ns, portfolio=portfolio)
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """The features of single symbols that it is made from."""
+        """The features that must be computed for each symbol, with `rank_` and `relative_` taken off their names."""
         return tuple(dict.fromkeys(map(source_of, self.names)))
 
     @property
     def slow_names(self) -> tuple[str, ...]:
-        return tuple(name for name in self.names if name in BAR_FEATURES) if self.slow_timeframe else ()
+        """The features that are also computed on the slow timeframe."""
+        if not self.slow_timeframe:
+            return ()
+        return tuple(name for name in self.names if name in BAR_FEATURES)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*(name for name in self.names if name not in ACCOUNT_FEATURES), *(f"slow_{n}" for n in self.slow_names))
+        """The names of the market features of one bar, in order."""
+        market = [name for name in self.names if name not in ACCOUNT_FEATURES]
+        slow = [f"slow_{name}" for name in self.slow_names]
+        return (*market, *slow)
 
     @property
     def account(self) -> tuple[str, ...]:
-        observed = ALWAYS_OBSERVED + PORTFOLIO_FEATURES * self.portfolio + self.names
+        """The names of the account features that are observed, in order."""
+        observed = ALWAYS_OBSERVED + self.names
+        if self.portfolio:
+            observed += PORTFOLIO_FEATURES
         return tuple(name for name in ACCOUNT_FEATURES if name in observed)
 
     @property
     def observed(self) -> tuple[str, ...]:
-        """A name for each value of an observation."""
-        lags = range(self.window - 1, -1, -1)
-        market = (f"{name}[-{lag}]" if lag else name for lag in lags for name in self.columns)
-        return (*market, *self.account, *["forecast"] * (self.forecast is not None))
+        """A name for each value of an observation. The feature of two bars ago is written as `name[-2]`."""
+        names = []
+        for lag in reversed(range(self.window)):
+            names += [f"{name}[-{lag}]" if lag else name for name in self.columns]
+        names += self.account
+        if self.forecast is not None:
+            names.append("forecast")
+        return tuple(names)
 
     def starts(self, rows: np.ndarray) -> np.ndarray:
-        """Where each row's window begins in the flattened features."""
+        """Return the offset at which each row's window of features begins in the flattened feature table."""
         return np.maximum(rows + 1 - self.window, 0) * len(self.columns)
 
     def forecasts(self, scaled: np.ndarray) -> np.ndarray:
-        """For each row of features."""
-        return self.forecast.values(scaled, self.starts(np.arange(len(scaled)))) if self.forecast else NO_FORECAST
+        """Return the forecast at each row of the scaled features, or one placeholder if there is no forecast."""
+        if self.forecast is None:
+            return NO_FORECAST
+        return self.forecast.values(scaled, self.starts(np.arange(len(scaled))))
 
     def scaled(self, scaling: Scaling) -> Self:
+        """Return the same layout with this scaling of its features."""
         return replace(self, scaling=scaling)
 
 
 class Features(NamedTuple):
+    """The market features of every row of a panel."""
+
     values: np.ndarray  # (rows, columns) float32
-    scale: np.ndarray  # (rows,) float64, an ordinary bar's move as a fraction of the price
-    ready: list[int]  # per symbol, the first row with a whole observation behind it
+    volatility_unit: np.ndarray  # (rows,) float64: the average true range, as a fraction of the price
+    first_rows: list[int]  # each symbol's first row at which a whole observation can be made
 
 
 def compute(panel: Panel, layout: Layout, hours: HoursSettings | None = None) -> Features:
-    _check_columns(panel, layout)
-    of_sessions = _session_features(panel, layout, hours)
-    values, scale = aligned_zeros(len(panel), len(layout.columns)), np.empty(len(panel))
+    """Compute the layout's market features for every row of the panel, and scale them if it has a scaling."""
+    user_columns = _UserColumns(panel, layout)
+    session_columns = _session_features(panel, layout, hours)
     ohlcv = [panel.column(name) for name in OHLCV]
-    user_columns = {name: panel.column(name) for name in layout.sources if name.startswith(USER_PREFIX)}
-    ready, carried, late = [], dict.fromkeys(user_columns, 0), dict[str, list[range]]()
+    needs_trends = not set(layout.sources).isdisjoint(TREND_FEATURES)
+
+    values = aligned_zeros(len(panel), len(layout.columns))
+    volatility_unit = np.empty(len(panel))
+    first_rows = []
     for rows in panel.slices():
-        times, prices = panel.times[rows], [column[rows] for column in ohlcv]
-        columns, scale[rows] = bar_features(*prices)
+        times = panel.times[rows]
+        bars = [column[rows] for column in ohlcv]
+        columns, volatility_unit[rows] = bar_features(*bars)
         columns |= calendar_features(times)
-        columns |= {name: column[rows] for name, column in of_sessions.items()}
-        if set(layout.sources) & set(TREND_FEATURES):
-            columns |= trend_features(prices[OHLCV.index("close")], scale[rows])
-        first = WARM_UP
-        for name, column in user_columns.items():
-            columns[name], known_from, gaps = _carry_forward(column[rows])
-            first, carried[name] = max(first, known_from), carried[name] + gaps
-            if known_from > WARM_UP:
-                late.setdefault(name, []).append(range(rows.start + WARM_UP, rows.start + known_from))
-        if layout.slow_names:
-            slow, known_from = _slow_features(times, prices, layout)
-            columns, first = columns | slow, max(first, known_from)
-        _gather([columns[source_of(name)] for name in layout.columns], values[rows])
-        ready.append(rows.start + first + layout.window - 1)
-    _compare(panel, layout, values, ready)
-    for name, gaps in carried.items():
-        if gaps:
-            notify(f"{name} is missing in {gaps:,} rows; each takes the last value before it.")
-    for name, lost in late.items():
-        notify(
-            f"{name} starts late: it has no value up to {panel.describe_row(lost[0][-1])}. That leaves "
-            f"{sum(map(len, lost)):,} bars untraded, and any training, validation and test periods divide the rest. "
-            "To use those bars, fill the column or leave it out of `features`."
-        )
+        columns |= {name: column[rows] for name, column in session_columns.items()}
+        if needs_trends:
+            columns |= trend_features(bars[OHLCV.index("close")], volatility_unit[rows])
+
+        filled_columns, user_warm_up = user_columns.filled(rows)
+        columns |= filled_columns
+        warm_up = max(WARM_UP, user_warm_up)
+        if layout.slow_timeframe and layout.slow_names:
+            slow, slow_warm_up = slow_features(times, bars, layout.bar_ns, layout.slow_timeframe, layout.slow_names)
+            columns |= slow
+            warm_up = max(warm_up, slow_warm_up)
+
+        _copy_columns([columns[source_of(name)] for name in layout.columns], values[rows])
+        first_rows.append(rows.start + warm_up + layout.window - 1)
+
+    _make_cross_sectional(panel, layout, values, first_rows)
+    user_columns.warn_of_missing_values()
     if layout.scaling is not None:
         layout.scaling.apply(values)
-    return Features(values, scale, ready)
-
-
-def _session_features(panel: Panel, layout: Layout, hours: HoursSettings | None) -> dict[str, np.ndarray]:
-    """As of each bar's close, and by the clock alone: a day whose bars will stop early does not show it."""
-    if not (wanted := [name for name in SESSION_FEATURES if name in layout.sources]):
-        return {}
-    if hours is None or not hours.has_hours:
-        raise InputError(f"The feature {wanted[0]} needs the hours, from session or calendar.")
-    sessions = panel.sessions(hours)
-    left = (sessions.ends - panel.times - layout.bar_ns).clip(min=0) / (sessions.ends - sessions.opens).clip(min=1)
-    return {"in_session": ~sessions.outside, "session_left": left}
-
-
-def _compare(panel: Panel, layout: Layout, values: np.ndarray, ready: list[int]) -> None:
-    """Turns the columns that compare symbols from their sources' values into their own."""
-    for at, name in enumerate(layout.columns):
-        if name != source_of(name):
-            column, limit = values[:, at].astype(float), limit_of(name)
-            for rows, first in zip(panel.slices(), ready, strict=True):
-                column[rows][: first + 1 - layout.window - rows.start] = np.nan  # still warming up
-            values[:, at] = compared(name, panel, column).clip(-limit, limit)
+    return Features(values, volatility_unit, first_rows)
 
 
 def limit_of(name: str) -> float:
-    """Of an observed value, either side of zero."""
-    return FLOAT32_MAX if name.removeprefix(RELATIVE).startswith(USER_PREFIX) else FEATURE_LIMIT
-
-
-def last_finished(times_ns: np.ndarray, bar_ns: int, every: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each slow bar's first row, and for each row the last slow bar finished by its close (−1 before any)."""
-    starts, ends = bucket_bounds(times_ns, every)
-    if len(starts) and ends[0] - starts[0] <= bar_ns:
-        raise InputError(f"slow_timeframe = {every!r} must be longer than the bars, {show_length(bar_ns)}.")
-    opens_bucket = np.r_[True, starts[1:] != starts[:-1]]
-    # A row finishes its slow bar only if it is the bar's last and the clock alone says so. Where the clock says
-    # so too early, because the bars are shorter than `bar_ns`, later rows would leak into the slow bar.
-    finishes = times_ns + bar_ns >= ends
-    opens_bucket[1:] |= finishes[:-1]
-    return np.flatnonzero(opens_bucket), np.cumsum(opens_bucket) - 2 + finishes
-
-
-def _slow_features(times: np.ndarray, prices: list[np.ndarray], layout: Layout) -> tuple[dict[str, np.ndarray], int]:
-    firsts, finished = last_finished(times, layout.bar_ns, str(layout.slow_timeframe))
-    open_, high, low, close, volume = prices
-    slow_bars = [
-        open_[firsts],
-        np.maximum.reduceat(high, firsts),
-        np.minimum.reduceat(low, firsts),
-        close[np.r_[firsts[1:], len(times)] - 1],
-        np.add.reduceat(volume, firsts),
-    ]
-    for column in slow_bars:
-        column.flags.writeable = False
-    columns, _ = bar_features(*slow_bars)
-    # The first slow bar may be cut short by the start of the data, but only its close is ever read.
-    known = np.maximum(finished, 0)
-    return {f"slow_{name}": columns[name][known] for name in layout.slow_names}, int(finished.searchsorted(WARM_UP))
-
-
-def _carry_forward(column: np.ndarray) -> tuple[np.ndarray, int, int]:
-    """The column without gaps, its first known row, and how many gaps came after that."""
-    missing = np.isnan(column)
-    known_from = len(column) if missing.all() else int(missing.argmin())
-    if missing.any():
-        column = pd.Series(column).ffill().fillna(0).to_numpy()
-    return np.clip(column, -FLOAT32_MAX, FLOAT32_MAX), known_from, int(missing[known_from:].sum())
-
-
-def _gather(columns: list[np.ndarray], out: np.ndarray) -> None:
-    for start in range(0, len(out), _BLOCK):
-        for index, column in enumerate(columns):
-            out[start : start + _BLOCK, index] = column[start : start + _BLOCK]
+    """Return the largest absolute value that this feature can have. The user's own features have no practical limit."""
+    is_users = name.removeprefix(RELATIVE).startswith(USER_PREFIX)
+    return FLOAT32_MAX if is_users else FEATURE_LIMIT
 
 
 def warn_of_unobserved_columns(panel: Panel) -> None:
-    known = (
-        *STANDARD,
-        *OPTIONAL,
-        *ADJUSTMENTS,
-        OPEN_UNKNOWN,
-        DELISTED,
-        CONTRACT,
-        *(column_for(panel.frame, role) for role in ("dividend", "capital_gain", "split")),
-    )
-    if others := [name for name in panel.frame.columns if name not in known and not name.startswith(USER_PREFIX)]:
+    """Tell the user of columns that the agent will not see, because their names do not begin with `feature_`."""
+    event_columns = [column_for(panel.frame, role) for role in ("dividend", "capital_gain", "split")]
+    known = (*STANDARD, *OPTIONAL, *ADJUSTMENTS, OPEN_UNKNOWN, DELISTED, CONTRACT, *event_columns)
+    others = [name for name in panel.frame.columns if name not in known and not name.startswith(USER_PREFIX)]
+    if others:
         notify(
             f"The agent does not see {format_list(others, 8)}: it is given only columns named feature_*. "
             f"To add one, rename it, or use --columns feature_{others[0]}={others[0]}."
         )
 
 
-def _user_columns(panel: Panel) -> list[str]:
+class _UserColumns:
+    """The user's `feature_*` columns that a layout needs. It fills their gaps, and counts them for a notice."""
+
+    def __init__(self, panel: Panel, layout: Layout) -> None:
+        names = [name for name in layout.sources if name.startswith(USER_PREFIX)]
+        for name in names:
+            if name not in panel.frame:
+                hint = suggest(name, _user_column_names(panel))
+                raise InputError(f"The bars lack the feature column {name!r}.{hint}")
+            if panel.frame[name].isna().all():
+                raise InputError(f"{name} holds no values. Fill it, drop it, or leave it out of `features`.")
+        self._panel = panel
+        self._columns = {name: panel.column(name) for name in names}
+        self._gap_counts = Counter[str]()
+        self._untraded_rows: dict[str, list[range]] = {}  # for each column that starts after the warm-up
+
+    def filled(self, rows: slice) -> tuple[dict[str, np.ndarray], int]:
+        """Return one symbol's columns with gaps filled forward, and how many bars pass before all have a value."""
+        columns = {}
+        warm_up = 0
+        for name, whole_column in self._columns.items():
+            column = whole_column[rows]
+            missing = np.isnan(column)
+            first_known = len(column) if missing.all() else int(missing.argmin())
+            if missing.any():
+                column = pd.Series(column).ffill().fillna(0).to_numpy()
+            columns[name] = np.clip(column, -FLOAT32_MAX, FLOAT32_MAX)
+            warm_up = max(warm_up, first_known)
+
+            self._gap_counts[name] += int(missing[first_known:].sum())
+            if first_known > WARM_UP:
+                untraded = range(rows.start + WARM_UP, rows.start + first_known)
+                self._untraded_rows.setdefault(name, []).append(untraded)
+        return columns, warm_up
+
+    def warn_of_missing_values(self) -> None:
+        """Tell the user of the gaps that were filled, and of columns that start too late for some bars to be traded."""
+        for name, gaps in self._gap_counts.items():
+            if gaps:
+                notify(f"{name} is missing in {gaps:,} rows; each takes the last value before it.")
+        for name, untraded in self._untraded_rows.items():
+            last_missing = self._panel.describe_row(untraded[0][-1])
+            notify(
+                f"{name} starts late: it has no value up to {last_missing}. That leaves "
+                f"{sum(map(len, untraded)):,} bars untraded, and any training, validation and test periods divide the "
+                "rest. To use those bars, fill the column or leave it out of `features`."
+            )
+
+
+def _default_features(panel: Panel, portfolio: bool, has_hours: bool) -> list[str]:
+    """Return the features that are observed when the user names none."""
+    user_names = _user_column_names(panel)
+    names = list(BUILT_IN_FEATURES)
+    if has_hours:
+        names += SESSION_FEATURES
+    names += user_names
+    if portfolio:
+        for prefix in (RELATIVE, RANK):
+            names += [prefix + name for name in (*COMPARED_FEATURES, *user_names)]
+    return names
+
+
+def _user_column_names(panel: Panel) -> list[str]:
     return [name for name in panel.frame.columns if name.startswith(USER_PREFIX)]
 
 
-def _check_columns(panel: Panel, layout: Layout) -> None:
-    for name in layout.sources:
-        if name.startswith(USER_PREFIX):
-            if name not in panel.frame:
-                raise InputError(f"The bars lack the feature column {name!r}.{suggest(name, _user_columns(panel))}")
-            if panel.frame[name].isna().all():
-                raise InputError(f"{name} holds no values. Fill it, drop it, or leave it out of `features`.")
+def _session_features(panel: Panel, layout: Layout, hours: HoursSettings | None) -> dict[str, np.ndarray]:
+    """Return whether each bar is in the trading session, and the share of the session that is left at its close.
+
+    Only the clock is used, so a day whose bars will stop early does not show it.
+    """
+    wanted = [name for name in SESSION_FEATURES if name in layout.sources]
+    if not wanted:
+        return {}
+    if hours is None or not hours.has_hours:
+        raise InputError(f"The feature {wanted[0]} needs the trading hours. Give them as session or calendar.")
+    sessions = panel.sessions(hours)
+    remaining_ns = (sessions.ends - panel.times - layout.bar_ns).clip(min=0)
+    length_ns = (sessions.ends - sessions.opens).clip(min=1)
+    return {"in_session": ~sessions.outside, "session_left": remaining_ns / length_ns}
+
+
+def _make_cross_sectional(panel: Panel, layout: Layout, values: np.ndarray, first_rows: list[int]) -> None:
+    """Replace each `rank_` or `relative_` column, which so far holds the plain feature, by its cross-sectional form."""
+    for index, name in enumerate(layout.columns):
+        if name == source_of(name):
+            continue
+        column = values[:, index].astype(float)
+        for rows, first_row in zip(panel.slices(), first_rows, strict=True):
+            warm_up = first_row + 1 - layout.window - rows.start
+            column[rows][:warm_up] = np.nan
+        compare = cross_sectional_ranks if name.startswith(RANK) else cross_sectional_deviations
+        limit = limit_of(name)
+        values[:, index] = compare(panel, column).clip(-limit, limit)
+
+
+def _copy_columns(columns: list[np.ndarray], out: np.ndarray) -> None:
+    """Copy separate columns into a row-major table, a block of rows at a time."""
+    for start in range(0, len(out), BLOCK_ROWS):
+        block = slice(start, start + BLOCK_ROWS)
+        for index, column in enumerate(columns):
+            out[block, index] = column[block]

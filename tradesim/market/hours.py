@@ -1,4 +1,7 @@
-"""Which session each bar opens in, by the clock and an exchange's calendar. The bars themselves are never consulted."""
+"""Finds the trading session in which each bar opens, from the clock and an exchange's calendar.
+
+The prices are never consulted, so a session's end is known in advance.
+"""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,16 +11,16 @@ import pandas as pd
 
 from tradesim.errors import InputError, suggest
 from tradesim.market.hours_settings import HoursSettings, read_session
-from tradesim.market.periods import DAY_NS, SECOND_NS, stamp
+from tradesim.market.periods import DAY_NS, MINUTE_NS, stamp
 from tradesim.market.settings import find_zone
 
 MARGIN_DAYS = 2  # a bar's session may open or end this far from the bar's date in UTC
 
 
 class Sessions(NamedTuple):
-    """The session of each bar, in nanoseconds. A session is one trading day, and includes any breaks."""
+    """The trading session of each bar, with times in nanoseconds. A session is one trading day, with any breaks."""
 
-    opens: np.ndarray  # 0 between sessions
+    opens: np.ndarray  # when it opened; 0 between sessions
     ends: np.ndarray  # when it is due to end; 0 between sessions
     resumed: np.ndarray  # the session's open, or the end of its latest break
     outside: np.ndarray  # whether the market is closed: between sessions, or in a break
@@ -32,30 +35,32 @@ class _Ranges(NamedTuple):
 
 
 def find_sessions(times: np.ndarray, counts: np.ndarray, zones: list[str | None], hours: HoursSettings) -> Sessions:
-    """Each symbol has so many bars, in its own zone."""
+    """Return the trading session of each bar. `counts` has each symbol's number of bars, and `zones` its time zone."""
     opens, ends, resumed = np.zeros((3, len(times)), np.int64)
     outside = np.ones(len(times), bool)
     for zone in set(zones):
         rows = np.repeat([each == zone for each in zones], counts)
-        if len((ranges := _trading_ranges(times[rows], hours, zone)).opens):
+        ranges = _trading_ranges(times[rows], hours, zone)
+        if len(ranges.opens):
             opens[rows], ends[rows], resumed[rows], outside[rows] = _locate(times[rows], ranges)
     return Sessions(opens, ends, resumed, outside)
 
 
 def _trading_ranges(times: np.ndarray, hours: HoursSettings, zone: str | None) -> _Ranges:
-    """Return the ranges around these times. With both a `session` and a `calendar`, trading needs both."""
+    """Return the ranges of trading hours around these times. With a `session` and a `calendar`, both must agree."""
     first_day = int(times.min()) // DAY_NS - MARGIN_DAYS
     last_day = int(times.max()) // DAY_NS + MARGIN_DAYS
     if not hours.calendar:
         return _session_ranges(str(hours.session), first_day, last_day, zone)
 
     _check_covered(hours.calendar, int(times.min()), int(times.max()))
-    exchange = _exchange_ranges(hours.calendar, *(pd.Timestamp(day, unit="D").year for day in (first_day, last_day)))
+    first_year = pd.Timestamp(first_day, unit="D").year
+    last_year = pd.Timestamp(last_day, unit="D").year
+    exchange = _exchange_ranges(hours.calendar, first_year, last_year)
     if not hours.session:
         return exchange
-    return _intersection(
-        exchange, _session_ranges(hours.session, first_day, last_day, str(_calendar(hours.calendar).tz))
-    )
+    exchange_zone = str(_calendar(hours.calendar).tz)
+    return _intersection(exchange, _session_ranges(hours.session, first_day, last_day, exchange_zone))
 
 
 def _locate(times: np.ndarray, ranges: _Ranges) -> Sessions:
@@ -71,7 +76,7 @@ def _locate(times: np.ndarray, ranges: _Ranges) -> Sessions:
 
 
 def _intersection(one: _Ranges, other: _Ranges) -> _Ranges:
-    """Return the ranges in which both trade. A session ends wherever either one's does."""
+    """Return the trading hours that two schedules have in common. A session ends wherever either one's does."""
     opens = np.union1d(one.opens, other.opens)
     in_one = one.opens.searchsorted(opens, "right") - 1
     in_other = other.opens.searchsorted(opens, "right") - 1
@@ -82,19 +87,19 @@ def _intersection(one: _Ranges, other: _Ranges) -> _Ranges:
 
 @lru_cache(maxsize=64)
 def _session_ranges(session: str, first_day: int, last_day: int, zone: str | None) -> _Ranges:
-    """Return the ranges of a `session` setting on each of these days. `zone` serves if it names none."""
-    minutes, own_zone = read_session(session)
+    """Return the trading hours that a `session` setting gives on these days. `zone` applies if it names no zone."""
+    minutes, session_zone = read_session(session)
     days = np.arange(first_day, last_day + 1)
-    clock = np.add.outer(days * DAY_NS, np.ravel(minutes) * 60 * SECOND_NS).ravel()
+    clock = np.add.outer(days * DAY_NS, np.ravel(minutes) * MINUTE_NS).ravel()
     edges = pd.DatetimeIndex(clock.view("M8[ns]")).tz_localize(
-        find_zone(own_zone or zone or "UTC"), ambiguous=True, nonexistent="shift_forward"
+        find_zone(session_zone or zone or "UTC"), ambiguous=True, nonexistent="shift_forward"
     )
     return _Ranges(edges.asi8[::2], edges.asi8[1::2], np.repeat(days, len(minutes)))
 
 
 @lru_cache(maxsize=16)
 def _exchange_ranges(name: str, first_year: int, last_year: int) -> _Ranges:
-    """Return an exchange's ranges in as much of these years as its calendar covers."""
+    """Return an exchange's trading hours in these years, as far as its calendar covers them."""
     calendar = _calendar(name)
     start = max(pd.Timestamp(first_year, 1, 1), calendar.bound_min() or pd.Timestamp.min)
     end = min(pd.Timestamp(last_year, 12, 31), calendar.bound_max() or pd.Timestamp.max)
@@ -110,12 +115,14 @@ def _check_covered(name: str, first_ns: int, last_ns: int) -> None:
     """Refuse bars on dates whose holidays the calendar does not know."""
     calendar = _calendar(name)
     first, last = (stamp(time, str(calendar.tz)).tz_localize(None).normalize() for time in (first_ns, last_ns))
-    if (earliest := calendar.bound_min()) is not None and first < earliest:
+    earliest = calendar.bound_min()
+    latest = calendar.bound_max()
+    if earliest is not None and first < earliest:
         raise InputError(
             f"The calendar {name} does not cover these bars: it begins on {earliest:%Y-%m-%d}, and they begin on "
             f"{first:%Y-%m-%d}. Give the hours as a session, or leave the earlier bars out."
         )
-    if (latest := calendar.bound_max()) is not None and last > latest:
+    if latest is not None and last > latest:
         raise InputError(
             f"The calendar {name} does not cover these bars: it ends on {latest:%Y-%m-%d}, and they end on "
             f"{last:%Y-%m-%d}. Upgrade exchange_calendars, or give the hours as a session."
@@ -129,7 +136,8 @@ def _calendar(name: str) -> Any:
         import exchange_calendars
     except ImportError:
         raise InputError("calendar needs exchange_calendars. Install tradesim's `calendars` extra.") from None
-    if name.upper() not in (known := exchange_calendars.get_calendar_names()) and name not in known:
+    known = exchange_calendars.get_calendar_names()
+    if name.upper() not in known and name not in known:
         hint = suggest(name.upper(), known) or " Names are market codes, such as XNYS, XLON and CMES."
         raise InputError(f"There is no calendar {name!r}.{hint}")
     return exchange_calendars.get_calendar(name if name in known else name.upper())

@@ -14,6 +14,8 @@ DAY_MINUTES = 24 * 60
 
 
 class HoursSettings(Settings):
+    """The hours in which a market trades."""
+
     session: str | None = Field(
         default=None,
         description="The local hours that are traded, such as 09:30-16:00, or 09:00-11:30,13:30-15:00 with a break. "
@@ -25,30 +27,38 @@ class HoursSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _keeps_its_zone(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """So that a saved policy trades the same hours, however its next bars are read."""
-        hours, zone = _SESSION.fullmatch(str(given.get("session")).strip()), str(given.get("timezone")).replace(" ", "")
-        return given | {"session": f"{hours[0]} {zone}"} if hours and not hours["zone"] and find_zone(zone) else given
+    def _add_zone_to_session(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Append `timezone` to a session that names no zone.
+
+        A saved policy then trades the same hours, however its next bars are read.
+        """
+        hours = _SESSION.fullmatch(str(given.get("session")).strip())
+        zone = str(given.get("timezone")).replace(" ", "")
+        if hours and not hours["zone"] and find_zone(zone):
+            return given | {"session": f"{hours[0]} {zone}"}
+        return given
 
     @field_validator("session")
     @classmethod
-    def _two_times(cls, given: str | None) -> str | None:
+    def _check_session(cls, given: str | None) -> str | None:
         if given is not None:
             read_session(given)
         return given
 
     @property
     def has_hours(self) -> bool:
+        """Whether trading is limited to certain hours or days."""
         return bool(self.session or self.calendar)
 
 
 def read_session(text: str) -> tuple[list[tuple[int, int]], str | None]:
-    """Return the session's ranges, and its zone if it names one.
+    """Parse trading hours such as "09:30-16:00 America/New_York" into ranges of minutes, and any time zone.
 
-    Each range opens and ends so many minutes after the midnight before the session's open. They are read in the order
-    written, so a session may run on into the next day.
+    Minutes are counted from the midnight before the session's open. The ranges are read in the order written, so a
+    session may run on into the next day.
     """
-    if not (hours := _SESSION.fullmatch(text.strip())):
+    hours = _SESSION.fullmatch(text.strip())
+    if not hours:
         raise ValueError("write the hours as 09:30-16:00, or as 09:00-11:30,13:30-15:00, on a 24-hour clock")
     if hours["zone"] and not find_zone(hours["zone"]):
         raise ValueError(f"there is no time zone {hours['zone']!r}; give a name like America/New_York")

@@ -1,6 +1,6 @@
-"""The built-in market features. Each is causal, free of price scale, and reads a fixed number of bars.
+"""Computes the built-in market features. Each is causal, does not depend on the price's scale, and has a fixed window.
 
-Moves are measured in mean true ranges, not in logs, so zero and negative prices need no special case.
+Moves are measured in average true ranges and not in logs, so zero and negative prices need no special case.
 Every window is summed afresh, so a value is the same to the bit however much history came before it.
 """
 
@@ -12,142 +12,190 @@ import pandas as pd
 from tradesim.compiler import threads
 from tradesim.compiler.jit import compiled, rule
 from tradesim.market.feature_names import BAR_FEATURES, TREND_FEATURES
-from tradesim.market.periods import DAY_NS
+from tradesim.market.periods import DAY_NS, WEEK_NS
 
 WARM_UP = 64  # bars before the first complete row of features
 FEATURE_LIMIT = 10.0  # features are clipped to this, either side of zero
-TINY = 1e-300
-_PIECE = 2**15  # bars that a thread takes at a time
-Quarters = tuple[float, float, float, float]
+TINY = 1e-300  # a floor on divisors
+
+MIN_PRICE_FRACTION = 1e-4
+MAX_PRICE_FRACTION = 1e6
+BARS_PER_TASK = 2**15  # that a thread takes at a time
+
+# A window's sum is kept in four parts, each over every fourth value. When the window slides by one bar, three parts
+# carry over, so only a quarter of it is added up again.
+PartialSums = tuple[float, float, float, float]
 
 
 @rule
 def true_range(high: float, low: float, previous_close: float) -> float:
+    """Return the bar's range, extended to the previous close."""
     return max(high, previous_close) - min(low, previous_close)
 
 
 @rule
 def price_fraction(size: float, close: float) -> float:
-    """A range as a fraction of the price. The floor keeps still markets from dividing by nothing."""
-    return min(max(size / max(abs(close), TINY), 1e-4), 1e6)
+    """Return a range as a fraction of the price. It has a floor, so that a still market never gives 0."""
+    return min(max(size / max(abs(close), TINY), MIN_PRICE_FRACTION), MAX_PRICE_FRACTION)
 
 
 @rule
-def _strided(values: np.ndarray, last: int, count: int) -> float:
-    """The sum of every fourth value of a window, up to its last."""
-    total = 0.0
-    for i in range(np.uint64(last + 4 - count), np.uint64(last + 1), np.uint64(4)):
-        total += values[i]
-    return total
+def _slide(sums: PartialSums, values: np.ndarray, last: int, window: int) -> PartialSums:
+    """Return the partial sums of the window that ends at `last`, given those of the window one bar earlier."""
+    newest = 0.0
+    for row in range(np.uint64(last + 4 - window), np.uint64(last + 1), np.uint64(4)):
+        newest += values[row]
+    return sums[1], sums[2], sums[3], newest
 
 
 @rule
-def _slid(sums: Quarters, values: np.ndarray, last: int, count: int) -> Quarters:
-    """A window's four strided sums, from those of the window before. Three of them are the same."""
-    return sums[1], sums[2], sums[3], _strided(values, last, count)
+def _mean(sums: PartialSums, window: int) -> float:
+    return (sums[0] + sums[1] + sums[2] + sums[3]) / window
 
 
 @rule
-def _mean(sums: Quarters, count: int) -> float:
-    return (sums[0] + sums[1] + sums[2] + sums[3]) / count
+def _ratio(numerator: float, denominator: float) -> float:
+    """Return the ratio, or 0 if the denominator is not positive."""
+    return numerator / denominator if denominator > 0.0 else 0.0
 
 
 @rule
-def _ratio(top: float, bottom: float) -> float:
-    return top / bottom if bottom > 0.0 else 0.0
+def _log_ratio(numerator: float, denominator: float) -> float:
+    """Return the log of the ratio, with a soft floor so that a numerator of zero gives about −3."""
+    return math.log(0.05 + 0.95 * numerator / denominator) if denominator > 0.0 else 0.0
 
 
 @rule
-def _log_ratio(top: float, bottom: float) -> float:
-    """ln(top / bottom), eased so that a top of zero gives −3."""
-    return math.log(0.05 + 0.95 * top / bottom) if bottom > 0.0 else 0.0
+def _location(price: float, low: float, high: float) -> float:
+    """Return where a price lies in a range, from −1 at its low to 1 at its high."""
+    return _ratio((price - low) - (high - price), high - low)
+
+
+@rule
+def _clipped(value: float) -> float:
+    return min(max(value, -FEATURE_LIMIT), FEATURE_LIMIT)
 
 
 @compiled(_nrt=False)
-def _fill(ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, scale: np.ndarray) -> None:
+def _fill_bar_features(
+    ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, volatility_unit: np.ndarray
+) -> None:
+    """Write one symbol's `BAR_FEATURES` into `out`, and its volatility unit. `ranges` is scratch space."""
     open_, high, low, close, volume = ohlcv
     for t in range(1, close.size):
         ranges[t] = true_range(high[t], low[t], close[t - 1])
-    top, bottom = -math.inf, math.inf
-    r8 = r32 = r64 = c8 = c32 = v64 = (0.0, 0.0, 0.0, 0.0)
-    for t in range(WARM_UP - 3, close.size):
-        r8, r32, r64 = _slid(r8, ranges, t, 8), _slid(r32, ranges, t, 32), _slid(r64, ranges, t, 64)
-        c8, c32, v64 = _slid(c8, close, t, 8), _slid(c32, close, t, 32), _slid(v64, volume, t, 64)
+
+    channel_high = -math.inf
+    channel_low = math.inf
+    ranges_8 = ranges_32 = ranges_64 = closes_8 = closes_32 = volumes_64 = (0.0, 0.0, 0.0, 0.0)
+    for t in range(WARM_UP - 3, close.size):  # Three slides before the first row fill the partial sums.
+        ranges_8 = _slide(ranges_8, ranges, t, 8)
+        ranges_32 = _slide(ranges_32, ranges, t, 32)
+        ranges_64 = _slide(ranges_64, ranges, t, 64)
+        closes_8 = _slide(closes_8, close, t, 8)
+        closes_32 = _slide(closes_32, close, t, 32)
+        volumes_64 = _slide(volumes_64, volume, t, 64)
         if t < WARM_UP:
             continue
-        unit, now = _mean(r32, 32), close[t]
-        top, bottom = max(top, high[t]), min(bottom, low[t])
-        if t == WARM_UP or high[t - 64] == top or low[t - 64] == bottom:  # an extreme has left the window
-            top, bottom = high[t], low[t]
-            for i in range(np.uint64(t - 63), np.uint64(t)):
-                top, bottom = max(top, high[i]), min(bottom, low[i])
-        scale[t] = price_fraction(unit, now)
+
+        channel_high = max(channel_high, high[t])
+        channel_low = min(channel_low, low[t])
+        extreme_has_left = high[t - 64] == channel_high or low[t - 64] == channel_low
+        if t == WARM_UP or extreme_has_left:
+            channel_high = high[t]
+            channel_low = low[t]
+            for row in range(np.uint64(t - 63), np.uint64(t)):
+                channel_high = max(channel_high, high[row])
+                channel_low = min(channel_low, low[row])
+
+        price = close[t]
+        atr = _mean(ranges_32, 32)
+        volatility_unit[t] = price_fraction(atr, price)
         values = (
-            _ratio(now - close[t - 1], unit),
-            _ratio(now - close[t - 4], 2.0 * unit),
-            _ratio(now - close[t - 16], 4.0 * unit),
-            _ratio(now - close[t - 64], 8.0 * unit),
-            _ratio(open_[t] - close[t - 1], unit),
-            _log_ratio(high[t] - low[t], unit),
-            _ratio((now - low[t]) - (high[t] - now), high[t] - low[t]),
-            math.log(100.0 * scale[t]),
-            _log_ratio(_mean(r8, 8), _mean(r64, 64)),
-            _ratio(_mean(c8, 8) - _mean(c32, 32), 2.0 * unit),
-            _ratio((now - bottom) - (top - now), top - bottom),
-            _log_ratio(volume[t], _mean(v64, 64)),
+            _ratio(price - close[t - 1], atr),  # return_1
+            _ratio(price - close[t - 4], 2.0 * atr),  # return_4
+            _ratio(price - close[t - 16], 4.0 * atr),  # return_16
+            _ratio(price - close[t - 64], 8.0 * atr),  # return_64
+            _ratio(open_[t] - close[t - 1], atr),  # gap
+            _log_ratio(high[t] - low[t], atr),  # range
+            _location(price, low[t], high[t]),  # close_location
+            math.log(100.0 * volatility_unit[t]),  # volatility
+            _log_ratio(_mean(ranges_8, 8), _mean(ranges_64, 64)),  # volatility_change
+            _ratio(_mean(closes_8, 8) - _mean(closes_32, 32), 2.0 * atr),  # trend
+            _location(price, channel_low, channel_high),  # channel
+            _log_ratio(volume[t], _mean(volumes_64, 64)),  # volume
         )
         for column in range(len(values)):
-            out[t, column] = min(max(values[column], -FEATURE_LIMIT), FEATURE_LIMIT)
+            out[t, column] = _clipped(values[column])
 
 
 def bar_features(*ohlcv: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """One symbol's `BAR_FEATURES`, and the size of its ordinary move as a fraction of the price."""
+    """Return one symbol's built-in bar features by name, and its average true range as a fraction of the price."""
     count = len(ohlcv[0])
-    out, scale = np.zeros((count, len(BAR_FEATURES)), np.float32), np.ones(count)
+    out = np.zeros((count, len(BAR_FEATURES)), np.float32)
+    volatility_unit = np.ones(count)
 
     def fill(rows: slice) -> None:
-        _fill(tuple(column[rows] for column in ohlcv), np.zeros(len(scale[rows])), out[rows], scale[rows])
+        ranges = np.zeros(len(out[rows]))
+        _fill_bar_features(tuple(column[rows] for column in ohlcv), ranges, out[rows], volatility_unit[rows])
 
-    threads.for_each(fill, [slice(start, start + _PIECE + WARM_UP) for start in range(0, count, _PIECE)])
-    return dict(zip(BAR_FEATURES, out.T, strict=True)), scale
+    tasks = [slice(start, start + BARS_PER_TASK + WARM_UP) for start in range(0, count, BARS_PER_TASK)]
+    threads.for_each(fill, tasks)
+    return dict(zip(BAR_FEATURES, out.T, strict=True)), volatility_unit
+
+
+@rule
+def _moving_average(means_16: np.ndarray, t: int, window: int) -> float:
+    """Return the mean close over a window that is a multiple of 16 bars, from the 16-bar moving average."""
+    blocks = window // 16
+    total = 0.0
+    for block in range(blocks):
+        total += means_16[max(t - 16 * block, 15)]
+    return total / blocks
 
 
 @compiled(_nrt=False)
-def _fill_trends(close: np.ndarray, scale: np.ndarray, means: np.ndarray, out: np.ndarray) -> None:
-    """A window that would reach back past the first bar takes what there is, so these need no longer warm-up."""
+def _fill_trend_features(close: np.ndarray, volatility_unit: np.ndarray, means_16: np.ndarray, out: np.ndarray) -> None:
+    """Write one symbol's `TREND_FEATURES` into `out`. `means_16` is scratch space.
+
+    A window that would reach back past the first bar takes what there is, so these need no longer warm-up.
+    """
     sums = (0.0, 0.0, 0.0, 0.0)
-    for t in range(12, close.size):  # whole from 15 on
-        sums = _slid(sums, close, t, 16)
-        means[t] = _mean(sums, 16)
+    for t in range(12, close.size):  # The means are complete from bar 15 on.
+        sums = _slide(sums, close, t, 16)
+        means_16[t] = _mean(sums, 16)
+
     for t in range(WARM_UP, close.size):
-        unit, total, m32, m64, m128 = scale[t] * abs(close[t]), 0.0, 0.0, 0.0, 0.0
-        for block in range(16):
-            total += means[max(t - 16 * block, 15)]
-            m32, m64 = total / 2 if block == 1 else m32, total / 4 if block == 3 else m64
-            m128 = total / 8 if block == 7 else m128
+        atr = volatility_unit[t] * abs(close[t])
+        mean_32 = _moving_average(means_16, t, 32)
+        mean_64 = _moving_average(means_16, t, 64)
+        mean_128 = _moving_average(means_16, t, 128)
+        mean_256 = _moving_average(means_16, t, 256)
         values = (
-            _ratio(close[t] - close[max(t - 128, 0)], 11.0 * unit),
-            _ratio(close[t] - close[max(t - 256, 0)], 16.0 * unit),
-            _ratio(means[t] - m64, 3.0 * unit),
-            _ratio(m32 - m128, 4.0 * unit),
-            _ratio(m64 - total / 16, 6.0 * unit),
+            _ratio(close[t] - close[max(t - 128, 0)], 11.0 * atr),  # return_128
+            _ratio(close[t] - close[max(t - 256, 0)], 16.0 * atr),  # return_256
+            _ratio(means_16[t] - mean_64, 3.0 * atr),  # trend_64
+            _ratio(mean_32 - mean_128, 4.0 * atr),  # trend_128
+            _ratio(mean_64 - mean_256, 6.0 * atr),  # trend_256
         )
         for column in range(len(values)):
-            out[t, column] = min(max(values[column], -FEATURE_LIMIT), FEATURE_LIMIT)
+            out[t, column] = _clipped(values[column])
 
 
-def trend_features(close: np.ndarray, scale: np.ndarray) -> dict[str, np.ndarray]:
+def trend_features(close: np.ndarray, volatility_unit: np.ndarray) -> dict[str, np.ndarray]:
+    """Return one symbol's slow returns and moving-average crossovers, by name."""
     out = np.zeros((len(close), len(TREND_FEATURES)), np.float32)
-    _fill_trends(close, scale, np.zeros(len(close)), out)
+    _fill_trend_features(close, volatility_unit, np.zeros(len(close)), out)
     return dict(zip(TREND_FEATURES, out.T, strict=True))
 
 
 def calendar_features(times_ns: np.ndarray) -> dict[str, np.ndarray]:
-    """The bar's place in the UTC day and week, as points on a circle."""
-    which, places = pd.factorize(times_ns % (7 * DAY_NS), size_hint=2**14)  # they repeat, and a sine is slow
-    cycles = {"day": DAY_NS, "week": 7 * DAY_NS}
-    return {
-        f"{cycle}_{wave.__name__}": wave(places % length * (2 * np.pi / length)).astype(np.float32).take(which)
-        for cycle, length in cycles.items()
-        for wave in (np.sin, np.cos)
-    }
+    """Return the sine and cosine of each bar's time of day and time of week, in UTC."""
+    # A sine is slow and the times of the week repeat, so each is computed once.
+    codes, times_of_week = pd.factorize(times_ns % WEEK_NS, size_hint=2**14)
+    features = {}
+    for cycle, length_ns in (("day", DAY_NS), ("week", WEEK_NS)):
+        angles = times_of_week % length_ns * (2 * np.pi / length_ns)
+        features[f"{cycle}_sin"] = np.sin(angles).astype(np.float32).take(codes)
+        features[f"{cycle}_cos"] = np.cos(angles).astype(np.float32).take(codes)
+    return features

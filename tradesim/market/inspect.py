@@ -1,108 +1,125 @@
-"""What a file of bars holds, and what is odd about it."""
+"""Describes a file of bars for `tradesim data inspect`: its symbols, dates, gaps and anything odd."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tradesim.market.periods import DAY_NS, SECOND_NS
+from tradesim.market.intervals import bar_length_ns, show_length
+from tradesim.market.periods import DAY_NS, SECOND_NS, WEEK_NS, stamp
 from tradesim.market.reading import Source, read_with_report
 from tradesim.market.reading.report import format_time
 from tradesim.market.reading.schema import nanoseconds, symbol_codes, symbol_starts, zones_of
-from tradesim.market.resample import bar_length_ns, show_length
 from tradesim.market.settings import STANDARD, ReadSettings
 
-GAP_BARS = 1.5  # above a month of 31 days after one of 28, or a day in which the clocks change
-LONGEST_GAPS = 5
+# A gap is longer than this many bars. That passes a month of 31 days after one of 28, and a change of clocks.
+GAP_BARS = 1.5
+LONGEST_GAPS = 5  # that are listed
+FIRST_SATURDAY_NOON_NS = 5 * DAY_NS // 2  # of 1970
+MAX_WEEKEND_NS = 4.5 * DAY_NS
+
 STALE_BARS = 20
-WILD_MOVE = 0.2
-WILD_MULTIPLE = 30
+# A move is reported if it is larger than this fraction, and than this multiple of the median move.
+LARGE_MOVE = 0.2
+LARGE_MOVE_MULTIPLE = 30
 
 
 def inspect_bars(source: Source, settings: ReadSettings) -> dict[str, Any]:
-    """Read the bars and describe them in plain JSON types. Notices go into `oddities` instead of being raised."""
+    """Read the bars and describe them in plain JSON types. The reader's notices are listed under `oddities`."""
     bars, report = read_with_report(source, settings)
-    times, codes = nanoseconds(bars), symbol_codes(bars)
-    starts = symbol_starts(bars)
-    ends = np.append(starts[1:], len(bars)) - 1
-    length_ns = bar_length_ns(times, codes)
+    times = nanoseconds(bars)
+    length_ns = bar_length_ns(times, symbol_codes(bars))
+    notices = [notice.removeprefix(f"{report.name}: ") for notice in report.notices()]
     return {
         "source": report.name,
         "layout": report.layout,
         "rows": len(bars),
         "columns": list(bars.columns),
-        "first_timestamp": _iso(times.min()),
-        "last_timestamp": _iso(times.max()),
+        "first_timestamp": stamp(times.min()).isoformat(),
+        "last_timestamp": stamp(times.max()).isoformat(),
         "bar_length": length_ns and show_length(length_ns),
         "bar_seconds": length_ns and length_ns / SECOND_NS,
-        "symbols": {
-            name: {
-                "rows": int(end - start + 1),
-                "first_timestamp": _iso(times[start]),
-                "last_timestamp": _iso(times[end]),
-                "first_open": float(bars["open"].iloc[start]),
-                "last_close": float(bars["close"].iloc[end]),
-            }
-            for name, start, end in zip(bars["symbol"].cat.categories, starts, ends, strict=True)
-        },
-        "gaps": _gaps(bars, length_ns or 0),
-        "oddities": [notice.removeprefix(f"{report.name}: ") for notice in report.notices()] + _oddities(bars),
+        "symbols": _describe_symbols(bars),
+        "gaps": _describe_gaps(bars, length_ns or 0),
+        "oddities": notices + _describe_oddities(bars),
     }
 
 
-def _iso(time_ns: int) -> str:
-    return pd.Timestamp(time_ns, tz="UTC").isoformat()
+def _describe_symbols(bars: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    """Return each symbol's number of bars, and its first and last time and price."""
+    times = nanoseconds(bars)
+    first_rows = symbol_starts(bars)
+    last_rows = np.append(first_rows[1:], len(bars)) - 1
+    return {
+        name: {
+            "rows": int(last - first + 1),
+            "first_timestamp": stamp(times[first]).isoformat(),
+            "last_timestamp": stamp(times[last]).isoformat(),
+            "first_open": float(bars["open"].iloc[first]),
+            "last_close": float(bars["close"].iloc[last]),
+        }
+        for name, first, last in zip(bars["symbol"].cat.categories, first_rows, last_rows, strict=True)
+    }
 
 
-def _gaps(bars: pd.DataFrame, length_ns: int) -> dict[str, Any]:
-    times, codes = nanoseconds(bars), symbol_codes(bars)
+def _describe_gaps(bars: pd.DataFrame, length_ns: int) -> dict[str, Any]:
+    """Return how many gaps in time there are between bars, how many are weekends, and the longest few."""
+    times = nanoseconds(bars)
+    codes = symbol_codes(bars)
     steps = np.diff(times)
     rows = np.flatnonzero((steps > GAP_BARS * length_ns) & (codes[1:] == codes[:-1]))
-    # Day 2 of the Unix calendar was a Saturday.
-    saturday_noons = (times[np.stack([rows, rows + 1])] - 5 * DAY_NS // 2) // (7 * DAY_NS)
-    weekends = (saturday_noons[0] != saturday_noons[1]) & (steps[rows] > DAY_NS) & (steps[rows] < 4.5 * DAY_NS)
+
+    weeks = (times - FIRST_SATURDAY_NOON_NS) // WEEK_NS
+    spans_saturday_noon = weeks[rows] != weeks[rows + 1]
+    is_weekend = spans_saturday_noon & (steps[rows] > DAY_NS) & (steps[rows] < MAX_WEEKEND_NS)
+    longest_rows = rows[np.argsort(-steps[rows], kind="stable")[:LONGEST_GAPS]]
     return {
         "count": len(rows),
-        "weekends": int(weekends.sum()),
+        "weekends": int(is_weekend.sum()),
         "longest": [
             {
                 "symbol": bars["symbol"].iloc[row],
-                "after": _iso(times[row]),
-                "until": _iso(times[row + 1]),
+                "after": stamp(times[row]).isoformat(),
+                "until": stamp(times[row + 1]).isoformat(),
                 "missing_bars": round(int(steps[row]) / length_ns) - 1,
             }
-            for row in rows[np.argsort(-steps[rows], kind="stable")[:LONGEST_GAPS]]
+            for row in longest_rows
         ],
     }
 
 
-def _oddities(bars: pd.DataFrame) -> list[str]:
-    """Things that are valid, and that change what a backtest means."""
+def _describe_oddities(bars: pd.DataFrame) -> list[str]:
+    """Return a sentence for each thing that is valid but changes what a backtest means, such as stale prices."""
     high, low, close, volume = (bars[name].to_numpy() for name in ("high", "low", "close", "volume"))
     codes = symbol_codes(bars)
-    follows = np.append(False, codes[1:] == codes[:-1])
-    previous = np.roll(close, 1)
+    has_previous = np.append(False, codes[1:] == codes[:-1])
+    previous_close = np.roll(close, 1)
     with np.errstate(all="ignore"):
-        move = np.where(follows & (previous != 0), np.abs(close / previous - 1), 0.0)
-    wild = max(WILD_MOVE, WILD_MULTIPLE * float(np.median(move)))
-    unchanged = follows & (close == previous)
+        moves = np.where(has_previous & (previous_close != 0), np.abs(close / previous_close - 1), 0.0)
+    large_move = max(LARGE_MOVE, LARGE_MOVE_MULTIPLE * float(np.median(moves)))
+
     rows = np.arange(len(bars))
-    run = rows - np.maximum.accumulate(np.where(unchanged, 0, rows))
-    marks = {
+    is_unchanged = has_previous & (close == previous_close)
+    bars_unchanged = rows - np.maximum.accumulate(np.where(is_unchanged, 0, rows))
+
+    masks = {
         "a price is 0 or negative, which needs sizing in units,": low <= 0,
         "high equals low": high == low,
         "volume is 0": volume == 0,
-        f"the close moves by more than {wild:.0%}": move > wild,
-        f"the close has not changed for {STALE_BARS} bars or more": run >= STALE_BARS,
-        **{f"{name} is missing": bars[name].isna().to_numpy() for name in bars.columns[len(STANDARD) :]},
+        f"the close moves by more than {large_move:.0%}": moves > large_move,
+        f"the close has not changed for {STALE_BARS} bars or more": bars_unchanged >= STALE_BARS,
     }
-    return [f"{what} in {_where(bars, marked)}." for what, marked in marks.items() if marked.any()]
+    for name in bars.columns[len(STANDARD) :]:
+        masks[f"{name} is missing"] = bars[name].isna().to_numpy()
+    return [f"{oddity} in {_describe_rows(bars, mask)}." for oddity, mask in masks.items() if mask.any()]
 
 
-def _where(bars: pd.DataFrame, marked: np.ndarray) -> str:
-    if marked.all():
+def _describe_rows(bars: pd.DataFrame, mask: np.ndarray) -> str:
+    """Return a phrase that says how many bars the mask selects, and where the first one is."""
+    if mask.all():
         return "every bar"
-    first = bars.iloc[marked.argmax()]
-    zone = zones_of(bars)[symbol_codes(bars)[marked.argmax()]]
+    first_row = mask.argmax()
+    first = bars.iloc[first_row]
+    zone = zones_of(bars)[symbol_codes(bars)[first_row]]
     symbol = f" in {first['symbol']}" if len(bars["symbol"].cat.categories) > 1 else ""
-    return f"{marked.sum():,} of {len(bars):,} bars, first on {format_time(first['timestamp'], zone)}{symbol}"
+    return f"{mask.sum():,} of {len(bars):,} bars, first on {format_time(first['timestamp'], zone)}{symbol}"

@@ -1,4 +1,4 @@
-"""Clean bars, indexed by symbol and time."""
+"""The panel: clean, adjusted bars of one or more symbols, indexed by symbol and time."""
 
 import hashlib
 from bisect import bisect_right
@@ -14,137 +14,162 @@ from tradesim.market.adjustment import adjusted_prices
 from tradesim.market.calendar import Calendar
 from tradesim.market.hours import Sessions, find_sessions
 from tradesim.market.hours_settings import HoursSettings
-from tradesim.market.periods import DAY_NS, Period, most_common, period_numbers, stamp, trading_days
+from tradesim.market.periods import DAY_NS, MIN_DAILY_NS, Period, most_common, period_numbers, stamp, trading_days
 from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
 from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings
 
-ODD_SHARE = 0.02  # of the bars, that may be off their symbols' common grid
+MAX_OFF_GRID_SHARE = 0.02  # of the bars, that may lie off their symbols' common grid of times
+BAR_LENGTH_SAMPLE = 1000  # the first bars of each symbol, from which the bar length is measured
 
 
 class Panel:
-    """One or more symbols' bars. Each symbol's rows lie together, oldest first, and its prices are adjusted."""
+    """Clean bars of one or more symbols, with adjusted prices. Each symbol's rows lie together, oldest first."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
-        self.as_read, self.frame = frame, adjusted_prices(frame)
-        self._sessions: dict[tuple[str | None, str | None], Sessions] = {}
+        self.as_read = frame
+        self.frame = adjusted_prices(frame)
         self.symbols: tuple[str, ...] = tuple(frame["symbol"].cat.categories)
         codes = frame["symbol"].array.codes
-        firsts = np.searchsorted(codes, np.arange(len(self.symbols), dtype=codes.dtype))
-        self.bounds: list[int] = [*firsts.tolist(), len(frame)]
-        self.times: np.ndarray = frame["timestamp"].array.asi8
-        self.zones = zones_of(frame)  # for each symbol; None is UTC
-        self.zone = Counter(self.zones).most_common(1)[0][0]  # for dates that are about all symbols
+        first_rows = np.searchsorted(codes, np.arange(len(self.symbols), dtype=codes.dtype))
+        self.bounds: list[int] = [*first_rows.tolist(), len(frame)]  # Symbol i has rows bounds[i] to bounds[i + 1].
+        self.times: np.ndarray = frame["timestamp"].array.asi8  # (rows,) nanoseconds since 1970 UTC
+        self.zones = zones_of(frame)  # each symbol's time zone; None is UTC
+        self.zone = Counter(self.zones).most_common(1)[0][0]  # the time zone of dates that concern all symbols
+        self._sessions: dict[tuple[str | None, str | None], Sessions] = {}
 
     @classmethod
     def read(cls, source: Source, settings: ReadSettings) -> Self:
+        """Read and check the bars of a file, a folder or a DataFrame."""
         return cls(read_bars(source, settings))
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def column(self, name: str) -> np.ndarray:
-        """Read-only float64, so that each kernel is compiled once whatever pandas hands over."""
+        """Return a column as a read-only float64 array, so that kernels see one type whatever pandas stores."""
         values = np.ascontiguousarray(self.frame[name].to_numpy(dtype=np.float64, na_value=np.nan)).view()
         values.flags.writeable = False
         return values
 
     def slices(self) -> Iterator[slice]:
+        """Yield the slice of rows that belongs to each symbol."""
         return map(slice, self.bounds[:-1], self.bounds[1:])
 
     def rows(self, symbol: int, period: Period) -> range:
-        first, period = self.bounds[symbol], period.local(self.zones[symbol])
-        times = self.times[first : self.bounds[symbol + 1]]
-        return range(
-            first + int(times.searchsorted(period.start)), first + int(times.searchsorted(period.end, "right"))
-        )
+        """Return the rows of this symbol that fall in the period."""
+        period = period.local(self.zones[symbol])
+        first_row = self.bounds[symbol]
+        times = self.times[first_row : self.bounds[symbol + 1]]
+        start = int(times.searchsorted(period.start))
+        stop = int(times.searchsorted(period.end, "right"))
+        return range(first_row + start, first_row + stop)
 
     def describe_row(self, row: int) -> str:
+        """Return a phrase that names a row in a message, such as "the bar of SPY at 2024-01-31 09:30:00"."""
         symbol = bisect_right(self.bounds, row) - 1
         name = f" of {self.symbols[symbol]}" if len(self.symbols) > 1 else ""
         return f"the bar{name} at {stamp(self.times[row], self.zones[symbol]):%Y-%m-%d %H:%M:%S}"
 
-    def describe_time(self, slot: int, symbol: int | None = None) -> str:
-        """Of the `calendar`."""
+    def describe_time(self, time_index: int, symbol: int | None = None) -> str:
+        """Return a phrase that names a time of the calendar in a message, such as "SPY at 2024-01-31 09:30:00"."""
         name = "the bars" if symbol is None else self.symbols[symbol]
-        return f"{name} at {stamp(self.calendar.times[slot], self.zone):%Y-%m-%d %H:%M:%S}"
+        return f"{name} at {stamp(self.calendar.times[time_index], self.zone):%Y-%m-%d %H:%M:%S}"
 
     @cached_property
     def span(self) -> Period:
+        """The period from the first bar of any symbol to the last."""
         return Period(int(self.times.min()), int(self.times.max()), self.zone)
 
     @cached_property
     def bar_ns(self) -> int:
-        """The usual length of a bar: the commonest step among each symbol's first bars."""
-        return most_common(np.concatenate([np.diff(self.times[rows][:1000]) for rows in self.slices()])) or DAY_NS
+        """The length of a bar in nanoseconds, taken as the most common step between each symbol's first bars."""
+        steps = [np.diff(self.times[rows][:BAR_LENGTH_SAMPLE]) for rows in self.slices()]
+        return most_common(np.concatenate(steps)) or DAY_NS
 
     @property
     def is_daily(self) -> bool:
-        """Or slower."""
-        return self.bar_ns >= 0.9 * DAY_NS
+        """Whether the bars are daily or longer."""
+        return self.bar_ns >= MIN_DAILY_NS
 
     @property
     def days(self) -> np.ndarray:
-        """The local date of each daily or slower bar, in days since 1970."""
+        """The local trading date of each daily or longer bar, in days since 1970."""
         symbols = zip(self.slices(), self.zones, strict=True)
         return np.concatenate([trading_days(self.times[rows], zone) for rows, zone in symbols])
 
     @cached_property
     def calendar(self) -> Calendar:
-        """Unlike `clock`, it refuses bars that cannot be traded together."""
+        """The common timeline on which a portfolio trades these symbols. Bars that do not fit one are an error."""
         return Calendar.of(self)
 
     @cached_property
     def aligned_times(self) -> np.ndarray:
-        """For each row, the time at which it meets the other symbols' bars: the latest stamp among those of its date,
-        or within the day, of its interval. By their stamps, bars a few hours apart would seem to move independently."""
+        """Each row's time, moved so that the symbols' bars of one date or interval share one timestamp.
+
+        That timestamp is the latest among them. By their own timestamps, bars a few hours apart would seem to move
+        independently. Bars that keep to no common grid keep their times, where `calendar` would refuse them.
+        """
         if len(self.symbols) == 1:
             return self.times
-        slots = period_numbers(self.days, self.bar_ns) if self.is_daily else self.times // self.bar_ns
-        codes, distinct = pd.factorize(slots, sort=True)
-        uneven = np.count_nonzero(np.diff(codes) == 0) > 1 + ODD_SHARE * len(self)  # they keep to no grid
-        if uneven or len(pd.unique(self.times)) <= (1 + ODD_SHARE) * len(distinct):
+        intervals = period_numbers(self.days, self.bar_ns) if self.is_daily else self.times // self.bar_ns
+        codes, distinct = pd.factorize(intervals, sort=True)
+        repeats = np.count_nonzero(np.diff(codes) == 0)
+        is_off_grid = repeats > 1 + MAX_OFF_GRID_SHARE * len(self)
+        if is_off_grid:
+            return self.times
+        is_aligned = len(pd.unique(self.times)) <= (1 + MAX_OFF_GRID_SHARE) * len(distinct)
+        if is_aligned:
             return self.times
         latest = np.full(len(distinct), Period.start)
         np.maximum.at(latest, codes, self.times)
-        return np.maximum.accumulate(latest)[codes]  # one market's Monday may be stamped after another's Tuesday
+        # One market's Monday may be stamped after another's Tuesday, and the times must not fall.
+        return np.maximum.accumulate(latest)[codes]
 
     def sessions(self, hours: HoursSettings) -> Sessions:
-        if (named := (hours.session, hours.calendar)) not in self._sessions:
-            self._sessions[named] = find_sessions(self.times, np.diff(self.bounds), self.zones, hours)
-        return self._sessions[named]
+        """Return the trading session in which each row opens, under these trading hours."""
+        key = (hours.session, hours.calendar)
+        if key not in self._sessions:
+            self._sessions[key] = find_sessions(self.times, np.diff(self.bounds), self.zones, hours)
+        return self._sessions[key]
 
     @cached_property
     def factors(self) -> np.ndarray:
-        """For each row, its prices over the real ones."""
-        ratios = (self.frame["close"] / self.frame.get(REAL_CLOSE, np.nan)).groupby(self.frame["symbol"].array.codes)
-        return ratios.ffill().fillna(1).to_numpy()
-
-    def _still(self, rows: np.ndarray) -> np.ndarray:
-        """Whether each of these rows shows no new price: it stands at the last close, or repeats the last bar."""
-        prices = [self.column(name) for name in PRICES]
-        before = prices[-1][rows - 1]
-        flat = np.logical_and.reduce([column[rows] == before for column in prices])
-        repeats = np.logical_and.reduce([column[rows] == column[rows - 1] for column in prices])
-        return (flat | repeats) & ~np.isin(rows, self.bounds)
+        """Each row's adjustment factor: its adjusted price over its unadjusted price."""
+        ratios = self.frame["close"] / self.frame.get(REAL_CLOSE, np.nan)
+        return ratios.groupby(self.frame["symbol"].array.codes).ffill().fillna(1).to_numpy()
 
     @cached_property
     def halted(self) -> np.ndarray:
-        """For each row, whether it is still and has no volume, in a symbol that has had some."""
-        idle, halted = self.column("volume") == 0, np.zeros(len(self), bool)
-        if idle.any():
-            for symbol_rows in self.slices():
-                idle[symbol_rows] &= np.logical_or.accumulate(~idle[symbol_rows])
-            rows = np.flatnonzero(idle)
-            halted[rows] = self._still(rows)
+        """Whether each row is a trading halt: it has no new price and no volume, in a symbol that has had volume."""
+        no_volume = self.column("volume") == 0
+        halted = np.zeros(len(self), bool)
+        if not no_volume.any():
+            return halted
+        for symbol_rows in self.slices():
+            has_had_volume = np.logical_or.accumulate(~no_volume[symbol_rows])
+            no_volume[symbol_rows] &= has_had_volume
+        rows = np.flatnonzero(no_volume)
+        halted[rows] = self._has_no_new_price(rows)
         return halted
+
+    def _has_no_new_price(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether each of these rows stays at the previous close, or repeats the previous bar."""
+        prices = [self.column(name) for name in PRICES]
+        previous_close = self.column("close")[rows - 1]
+        stays = np.logical_and.reduce([column[rows] == previous_close for column in prices])
+        repeats = np.logical_and.reduce([column[rows] == column[rows - 1] for column in prices])
+        begins_symbol = np.isin(rows, self.bounds)
+        return (stays | repeats) & ~begins_symbol
 
     @cached_property
     def digest(self) -> str:
+        """A SHA-256 hash of the bars, by which stored work checks that it resumes on the same data."""
         digest = hashlib.sha256(repr((self.symbols, self.bounds)).encode())
         digest.update(np.ascontiguousarray(self.times).data)
+        left_out = ("timestamp", OPEN_UNKNOWN, DELISTED, *ADJUSTMENTS)
         for name, column in self.as_read.items():
-            if name not in ("timestamp", OPEN_UNKNOWN, DELISTED, *ADJUSTMENTS) and column.dtype != "category":
+            if name not in left_out and column.dtype != "category":
                 digest.update(str(name).encode())
                 digest.update(np.ascontiguousarray(column.to_numpy(np.float64, na_value=np.nan)).data)
         return digest.hexdigest()

@@ -3,17 +3,26 @@
 import numpy as np
 
 from tradesim.market.panel import Panel
-from tradesim.market.periods import DAY_NS, most_common, period_numbers, wall_clock
+from tradesim.market.periods import (
+    DAY_NS,
+    MIN_DAILY_NS,
+    MIN_MONTHLY_NS,
+    MIN_WEEKLY_NS,
+    WEEK_NS,
+    most_common,
+    period_numbers,
+    wall_clock,
+    weekdays,
+)
 from tradesim.market.schedule_settings import Schedule
 
-WEEK_NS = 7 * DAY_NS
 MONTH_NS = 30 * DAY_NS
 PATTERN_WEEKS = 3  # the past weeks that show on which days, and at which hours, the market trades
 UNIT_NS = {"d": DAY_NS, "w": WEEK_NS, "mo": MONTH_NS}
 
 
 def rebalances(panel: Panel, schedule: Schedule) -> np.ndarray:
-    """Return whether each slot of the panel's calendar is a rebalance."""
+    """Return whether the portfolio rebalances at each time of the panel's calendar."""
     periods = period_numbers(panel.calendar.days, UNIT_NS[schedule.unit]) // schedule.length
     is_first = np.diff(periods, prepend=periods[0]) != 0
     if not schedule.at_end:
@@ -28,15 +37,15 @@ def rebalances(panel: Panel, schedule: Schedule) -> np.ndarray:
 
 
 def _local_clock(panel: Panel) -> np.ndarray:
-    """Return each slot's local time, or its local date for daily and slower bars, in nanoseconds."""
+    """Return the calendar's times as local times, or as local dates for daily and slower bars, in nanoseconds."""
     calendar = panel.calendar
     return calendar.days * DAY_NS if panel.is_daily else wall_clock(calendar.times, panel.zone)
 
 
 def _more_bars_expected(panel: Panel, ends: np.ndarray) -> np.ndarray:
-    """Return whether another bar should open after each slot and before its time in `ends`, as in past weeks."""
+    """Return, for each time of the calendar, whether past weeks suggest another bar before its period `ends`."""
     clock = np.maximum.accumulate(_local_clock(panel))
-    if panel.bar_ns >= 27 * DAY_NS:
+    if panel.bar_ns >= MIN_MONTHLY_NS:
         return ends - clock > 31 * DAY_NS
     expected = clock - WEEK_NS < clock[0]  # there is no past week to go by
     for weeks in range(1, PATTERN_WEEKS + 1):
@@ -46,7 +55,7 @@ def _more_bars_expected(panel: Panel, ends: np.ndarray) -> np.ndarray:
 
 
 def counted_from(panel: Panel, anchor_ns: int, bars: int) -> np.ndarray:
-    """Return whether each slot is a rebalance, if there is one at `anchor_ns` and then after every so many `bars`.
+    """Return whether each time of the calendar is a rebalance, given one at `anchor_ns` and one every `bars` bars.
 
     Bars that reach back to the anchor are counted. Otherwise the clock numbers them, so that a window of bars keeps
     its rebalances as it slides forward. A holiday then counts as if it had its bars.
@@ -63,15 +72,18 @@ def counted_from(panel: Panel, anchor_ns: int, bars: int) -> np.ndarray:
 
 
 def _numbered_by_clock(clock: np.ndarray, bar_ns: int) -> np.ndarray:
-    """Return how many bars a market with these bars' weekdays and hours has had from 1970 to each local time."""
+    """Return how many bars there would have been from 1970 to each local time, at the same weekdays and hours.
+
+    The first time is only numbered. The others also show when the market trades.
+    """
     days, times_of_day = np.divmod(clock, DAY_NS)
-    if bar_ns >= 6 * DAY_NS:
+    if bar_ns >= MIN_WEEKLY_NS:
         return period_numbers(days, bar_ns)
-    traded_weekdays = np.bincount((days[1:] + 3) % 7, minlength=7)
+    traded_weekdays = np.bincount(weekdays(days[1:]), minlength=7)
     weekmask = traded_weekdays > traded_weekdays.max() / 4
     dates, counts = np.unique(days[1:], return_counts=True)
     bars_a_day = most_common(counts) or 1
-    round_the_clock = bars_a_day > 1 and bars_a_day * bar_ns >= 0.9 * DAY_NS
+    round_the_clock = bars_a_day > 1 and bars_a_day * bar_ns >= MIN_DAILY_NS
     if round_the_clock or len(dates) < 4:
         return clock // bar_ns
     if dates[-1] - dates[0] < 7 * PATTERN_WEEKS:  # too few weeks to tell a holiday from a weekend

@@ -1,4 +1,4 @@
-"""Reads a `rebalance` that names periods of the calendar. Settings import it, so it must load nothing heavy."""
+"""Parses a `rebalance` setting such as 2w or month-end. Settings import this, so it must load nothing heavy."""
 
 import re
 from typing import NamedTuple, Self
@@ -8,7 +8,10 @@ MONTHS_TO_END = {"month-end": 1, "quarter-end": 3, "year-end": 12}
 
 
 class Schedule(NamedTuple):
-    """Periods of the calendar, counted from the start of 1970 so that they do not depend on where the bars begin."""
+    """A schedule that rebalances once in every `length` days, weeks or months.
+
+    The periods are counted from the start of 1970, so that they do not depend on where the bars begin.
+    """
 
     length: int
     unit: str  # a key of `TRADING_DAYS`
@@ -17,9 +20,10 @@ class Schedule(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         if text in MONTHS_TO_END:
-            return cls(MONTHS_TO_END[text], "mo", True)
-        if match := re.fullmatch(r"([1-9]\d{0,3})(d|w|mo)", text):
-            return cls(int(match[1]), match[2], False)
+            return cls(MONTHS_TO_END[text], "mo", at_end=True)
+        match = re.fullmatch(r"([1-9]\d{0,3})(d|w|mo)", text)
+        if match:
+            return cls(int(match[1]), match[2], at_end=False)
         raise ValueError(
             f"give a whole number of bars, a period such as 1d, 2w or 3mo, or one of {', '.join(MONTHS_TO_END)}"
         )

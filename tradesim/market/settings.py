@@ -1,4 +1,4 @@
-"""What a file of bars cannot say for itself. Imports nothing heavy, since `--help` reads it."""
+"""The settings for reading bars, and the names of their columns. This loads nothing heavy, since `--help` reads it."""
 
 import re
 from collections.abc import Mapping
@@ -14,19 +14,25 @@ from tradesim.errors import suggest
 
 PRICES = ("open", "high", "low", "close")
 STANDARD = ("timestamp", "symbol", *PRICES, "volume")
-RISK_FREE, CONTRACT = "risk_free", "contract"
+RISK_FREE = "risk_free"
+CONTRACT = "contract"
 OPTIONAL = ("funding_rate", "spread_bps", "adj_close", RISK_FREE)
-# Adjusting adds these. They say what happens as a bar opens, and what it closed at before it was adjusted.
-DIVIDEND, SPLIT, CONTRACT_ID, REAL_CLOSE = ADJUSTMENTS = (
-    "event_dividend",
-    "event_split",
-    "event_contract",
-    "unadjusted_close",
-)
+
+# Adjusting the prices adds these columns. The first three are events that take effect as a bar opens.
+DIVIDEND = "event_dividend"
+SPLIT = "event_split"
+CONTRACT_ID = "event_contract"
+REAL_CLOSE = "unadjusted_close"
+ADJUSTMENTS = (DIVIDEND, SPLIT, CONTRACT_ID, REAL_CLOSE)
+
 OPEN_UNKNOWN = "open_unknown"  # the column that marks bars whose open is only a copy of their close
 DELISTED = "delisted"  # the column that marks a symbol's last bar, when its close is what the holders got
+
 # The reader turns these two into prices, so they are never in its result.
-RETURNS, DELISTING_RETURN = RETURN_ROLES = ("returns", "delisting_return")
+RETURNS = "returns"
+DELISTING_RETURN = "delisting_return"
+RETURN_ROLES = (RETURNS, DELISTING_RETURN)
+
 EVENT_ROLES = ("dividend", "split", CONTRACT)
 ROLES = ("timestamp", "date", "time", "symbol", *PRICES, "volume", *OPTIONAL, *EVENT_ROLES, *RETURN_ROLES)
 
@@ -34,15 +40,17 @@ Trusted = Literal["jumps", "zeros", "dividends", "funding", "rates"]
 
 
 class Trading(NamedTuple):
-    """What the reader must know of bars that are to be traded."""
+    """The trading settings that the reader needs, to decide which faults in the bars would affect a result."""
 
     start: Any
     end: Any
-    rate_column: str  # whose rate cash earns
+    rate_column: str  # the column with the interest rate that cash earns
     vouches_for_splits: bool
 
 
 class ReadSettings(Settings):
+    """The settings that say how to read a file of bars, where the file itself is ambiguous."""
+
     timezone: str | None = Field(
         default=None,
         description="Zone of times that name none, such as America/New_York or +02:00. Left out, they are read as UTC.",
@@ -85,7 +93,7 @@ class ReadSettings(Settings):
 
     @field_validator("timezone", mode="before")
     @classmethod
-    def _known_zone(cls, name: Any) -> Any:
+    def _check_timezone(cls, name: Any) -> Any:
         if name is None or find_zone(str(name)):
             return name and str(name)
         hint = suggest(str(name), available_timezones()).rstrip("?")
@@ -93,7 +101,7 @@ class ReadSettings(Settings):
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
+    def _check_encoding(cls, name: str | None) -> str | None:
         try:
             "".encode(name or "utf-8")
         except (LookupError, ValueError):
@@ -102,7 +110,8 @@ class ReadSettings(Settings):
 
     @field_validator("columns", mode="before")
     @classmethod
-    def _names_or_pairs(cls, given: Any) -> Any:
+    def _parse_columns(cls, given: Any) -> Any:
+        """Parse `columns` into either a tuple of all the names in order, or a mapping from standard names."""
         if isinstance(given, str):
             given = given.split(",")
         if isinstance(given, list | tuple):
@@ -125,7 +134,8 @@ class ReadSettings(Settings):
 
     @field_validator("symbol", mode="before")
     @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
+    def _parse_symbols(cls, given: Any) -> Any:
+        """Parse one symbol, a list of symbols, or symbols with commas between them, into a tuple."""
         if isinstance(given, str | int):
             given = str(given).split(",")
         if isinstance(given, list | tuple | set):
@@ -133,16 +143,17 @@ class ReadSettings(Settings):
         return given
 
     def trading(self) -> Trading | None:
-        """Return how the bars will be traded, or None if they are only read."""
+        """Return the trading settings that affect the reader's checks, or None if the bars will not be traded."""
         return None
 
 
 @lru_cache(maxsize=1024)
 def find_zone(name: str) -> tzinfo | None:
-    """The zone for an IANA name or an offset from UTC (+02:00, -0500, UTC+2), if it is one."""
+    """Return the time zone for an IANA name or an offset such as +02:00, -0500 or UTC+2, or None if it is neither."""
     if name.upper() in ("UTC", "GMT", "Z"):
         return timezone(timedelta(0))
-    if offset := re.fullmatch(r"(?:UTC|GMT)? ?([+-])([01]?\d)(?::?([0-5]\d))?(?::([0-5]\d))?", name, re.IGNORECASE):
+    offset = re.fullmatch(r"(?:UTC|GMT)? ?([+-])([01]?\d)(?::?([0-5]\d))?(?::([0-5]\d))?", name, re.IGNORECASE)
+    if offset:
         hours, minutes, seconds = (int(part or 0) for part in offset.groups()[1:])
         size = timedelta(hours=hours, minutes=minutes, seconds=seconds)
         return timezone(size if offset[1] == "+" else -size)

@@ -1,4 +1,4 @@
-"""Control markets, where the right answer is known."""
+"""Synthetic markets with a planted signal, in which the best policy is known."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,16 @@ import pandas as pd
 from tradesim.compiler.jit import compiled
 from tradesim.errors import InputError
 
-MAX_BARS = 2_200_000  # hourly timestamps from 2000 must end before 2262, the last year of a nanosecond clock
-MAX_DAYS, MAX_PANEL_ROWS = 60_000, 50_000_000
-COMMON_FEATURE = 3.0  # the deviation of a panel's feature in common, beside 1 for each symbol's own
+MAX_BARS = 2_200_000  # Hourly timestamps from 2000 must end before 2262, the last year of a nanosecond clock.
+MAX_DAYS = 60_000
+MAX_PANEL_ROWS = 50_000_000
 
-FEATURES, WIDE_SPREAD_BPS = 8, 40.0
-# What the next return follows, with unit variance, from (features, bars).
+FIRST_PRICE = 100.0
+FEATURES = 8  # in every shape but `single`
+WIDE_SPREAD_BPS = 40.0  # in the `costs` shape
+COMMON_FEATURE = 3.0  # the standard deviation of the part of a panel's feature that its symbols share; their own is 1
+
+# Each shape turns (features, bars) into the signal that the next return follows, which has unit variance.
 SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "single": lambda features: features[0],
     "one": lambda features: features[0],
@@ -42,30 +46,33 @@ def planted_signal(
     volatility: float = 0.005,
     drift_bps: float = 0.0,
 ) -> pd.DataFrame:
-    """Hourly bars whose next return is `volatility × (strength × signal + noise)`.
+    """Return hourly bars of one symbol, whose next return is `volatility × (strength × signal + noise)`.
 
     The `single` shape has one feature, which is the signal. The others have eight. In `costs`, an order pays half of a
     wide spread if the second feature was above zero when it was decided.
     From the fraction `flip_at` of the bars onward, the signal means the opposite.
     """
-    _check(MAX_BARS, bars, strength, seed, flip_at, phi, volatility)
+    _check_settings(MAX_BARS, bars, strength, seed, flip_at, phi, volatility)
     if shape not in SHAPES:
         raise InputError(f"Bad setting shape = {shape!r}: choose from {', '.join(SHAPES)}, or relative for a panel.")
-    random, names = np.random.default_rng(seed), _names(shape)
-    features, noise = random.standard_normal((len(names), bars)), random.standard_normal(bars)
+    random = np.random.default_rng(seed)
+    names = _feature_names(shape)
+    features = random.standard_normal((len(names), bars))
+    noise = random.standard_normal(bars)
     for feature in features:
         _autoregress(float(phi), feature)
+
     signal = SHAPES[shape](features)
-    returns = volatility * (strength * _followed(signal, flip_at) + noise) + drift_bps * 1e-4
-    return pd.DataFrame(
-        {
-            "timestamp": pd.date_range("2000-01-01", periods=bars, freq="h", tz="UTC", unit="ns"),
-            "symbol": pd.Categorical.from_codes(np.zeros(bars, np.int8), ["synthetic"]),
-            **_prices(returns, volatility, random),
-            **dict(zip(names, features, strict=True)),
-            **({"spread_bps": np.r_[0, WIDE_SPREAD_BPS * (features[1, :-1] > 0)]} if shape == "costs" else {}),
-        }
-    )
+    returns = volatility * (strength * _lagged_signal(signal, flip_at) + noise) + drift_bps * 1e-4
+    columns = {
+        "timestamp": pd.date_range("2000-01-01", periods=bars, freq="h", tz="UTC", unit="ns"),
+        "symbol": pd.Categorical.from_codes(np.zeros(bars, np.int8), ["synthetic"]),
+        **_ohlcv(returns, volatility, random),
+        **dict(zip(names, features, strict=True)),
+    }
+    if shape == "costs":
+        columns["spread_bps"] = np.r_[0, WIDE_SPREAD_BPS * (features[1, :-1] > 0)]
+    return pd.DataFrame(columns)
 
 
 def relative_signal(
@@ -78,36 +85,56 @@ def relative_signal(
     phi: float = 0.95,
     volatility: float = 0.012,
 ) -> pd.DataFrame:
-    """Daily bars of several symbols, whose next return is `volatility × (strength × signal + noise + common noise)`.
+    """Return daily bars of several symbols, with a planted signal that says which will beat the others.
 
-    The signal is `feature_signal` less its mean over the symbols. Most of that feature is common to them all and
-    predicts nothing, so one symbol's bars say little.
+    The next return is `volatility × (strength × signal + noise + common noise)`. The signal is `feature_signal` less
+    its mean over the symbols. Most of that feature is common to them all and predicts nothing, so one symbol's bars
+    say little.
     """
-    _check(MAX_DAYS, bars, strength, seed, flip_at, phi, volatility)
+    _check_settings(MAX_DAYS, bars, strength, seed, flip_at, phi, volatility)
     if not 2 <= symbols <= MAX_PANEL_ROWS // bars:
         raise InputError(f"Bad setting symbols = {symbols}: it must be from 2 to {MAX_PANEL_ROWS // bars:,}.")
     random = np.random.default_rng(seed)
-    own, common = random.standard_normal((symbols, bars)), random.standard_normal((2, bars))
-    for series in (*own, common[0]):
+    specific_features = random.standard_normal((symbols, bars))
+    common_feature, common_noise = random.standard_normal((2, bars))
+    for series in (*specific_features, common_feature):
         _autoregress(float(phi), series)
-    names = [f"S{number:0{len(str(symbols))}}" for number in range(1, symbols + 1)]
-    noise = random.standard_normal((symbols, bars)) + common[1]
-    prices = _prices(volatility * (strength * _followed(own - own.mean(axis=0), flip_at) + noise), volatility, random)
+
+    signal = specific_features - specific_features.mean(axis=0)
+    noise = random.standard_normal((symbols, bars)) + common_noise
+    returns = volatility * (strength * _lagged_signal(signal, flip_at) + noise)
+    dates = pd.bdate_range("2000-01-03", periods=bars, tz="UTC", unit="ns")
+    digits = len(str(symbols))
+    names = [f"S{number:0{digits}}" for number in range(1, symbols + 1)]
     return pd.DataFrame(
         {
-            "timestamp": pd.bdate_range("2000-01-03", periods=bars, tz="UTC", unit="ns")[np.tile(range(bars), symbols)],
+            "timestamp": dates[np.tile(range(bars), symbols)],
             "symbol": pd.Categorical.from_codes(np.arange(symbols).repeat(bars), names),
-            **{name: values.ravel() for name, values in prices.items()},
-            "feature_signal": (own + COMMON_FEATURE * common[0]).ravel(),
+            **{name: values.ravel() for name, values in _ohlcv(returns, volatility, random).items()},
+            "feature_signal": (specific_features + COMMON_FEATURE * common_feature).ravel(),
         }
     )
 
 
-def _check(
-    most_bars: int, bars: int, strength: float, seed: int, flip_at: float | None, phi: float, volatility: float
+def true_signal(bars: pd.DataFrame, shape: str) -> np.ndarray:
+    """Return the signal that `planted_signal` planted in bars of this shape."""
+    return SHAPES[shape](bars[_feature_names(shape)].to_numpy().T)
+
+
+def band_rule(signal: np.ndarray, threshold: float) -> np.ndarray:
+    """Return targets that go long above the threshold, go short below its negative, and otherwise hold.
+
+    With the right threshold, this is the best policy on a planted signal.
+    """
+    side = np.where(np.abs(signal) > threshold, np.sign(signal), np.nan)
+    return pd.Series(side).ffill().fillna(0).to_numpy()
+
+
+def _check_settings(
+    max_bars: int, bars: int, strength: float, seed: int, flip_at: float | None, phi: float, volatility: float
 ) -> None:
     for name, value, low, high in (
-        ("bars", bars, 2, most_bars),
+        ("bars", bars, 2, max_bars),
         ("strength", strength, -2, 2),
         ("seed", seed, 0, 2**63),
         ("flip_at", flip_at or 0, 0, 1),
@@ -118,33 +145,32 @@ def _check(
             raise InputError(f"Bad setting {name} = {value}: it must be from {low:,} to {high:,}.")
 
 
-def _followed(signal: np.ndarray, flip_at: float | None) -> np.ndarray:
-    """A bar later, along the last axis."""
+def _lagged_signal(signal: np.ndarray, flip_at: float | None) -> np.ndarray:
+    """Return the signal delayed by one bar along the last axis, with its sign reversed from `flip_at` on."""
     bars = signal.shape[-1]
-    meaning = np.where(np.arange(bars) >= (bars if flip_at is None else flip_at * bars), -1.0, 1.0)
-    return np.insert((meaning * signal)[..., :-1], 0, 0.0, axis=-1)
+    flip_bar = bars if flip_at is None else flip_at * bars
+    signs = np.where(np.arange(bars) >= flip_bar, -1.0, 1.0)
+    return np.insert((signs * signal)[..., :-1], 0, 0.0, axis=-1)
 
 
-def _prices(returns: np.ndarray, volatility: float, random: np.random.Generator) -> dict[str, np.ndarray]:
+def _ohlcv(returns: np.ndarray, volatility: float, random: np.random.Generator) -> dict[str, np.ndarray]:
+    """Return bars whose closes have these returns. Each opens at the previous close, with a random range and volume."""
     with np.errstate(over="ignore", under="ignore"):
-        close = 100 * np.cumprod(1 + returns, axis=-1)
+        close = FIRST_PRICE * np.cumprod(1 + returns, axis=-1)
     if not 1e-250 < close.min() <= close.max() < 1e250:
         raise InputError("These prices would leave the range of a float. Ask for fewer bars or less volatility.")
-    open_ = np.insert(close[..., :-1], 0, 100.0, axis=-1)
-    wicks = np.abs(random.normal(0, volatility / 2, (2, *returns.shape)))
-    high, low = np.maximum(open_, close) * (1 + wicks[0]), np.minimum(open_, close) * (1 - wicks[1])
-    return {"open": open_, "high": high, "low": low, "close": close, "volume": random.lognormal(8, 0.5, returns.shape)}
+    open_ = np.insert(close[..., :-1], 0, FIRST_PRICE, axis=-1)
+    upper_wick, lower_wick = np.abs(random.normal(0, volatility / 2, (2, *returns.shape)))
+    return {
+        "open": open_,
+        "high": np.maximum(open_, close) * (1 + upper_wick),
+        "low": np.minimum(open_, close) * (1 - lower_wick),
+        "close": close,
+        "volume": random.lognormal(8, 0.5, returns.shape),
+    }
 
 
-def true_signal(bars: pd.DataFrame, shape: str) -> np.ndarray:
-    return SHAPES[shape](bars[_names(shape)].to_numpy().T)
-
-
-def _names(shape: str) -> list[str]:
-    return ["feature_signal"] if shape == "single" else [f"feature_{number + 1}" for number in range(FEATURES)]
-
-
-def band_rule(signal: np.ndarray, threshold: float) -> np.ndarray:
-    """The planted market's best kind of policy: long above the threshold, short below its negative, else hold."""
-    side = np.where(np.abs(signal) > threshold, np.sign(signal), np.nan)
-    return pd.Series(side).ffill().fillna(0).to_numpy()
+def _feature_names(shape: str) -> list[str]:
+    if shape == "single":
+        return ["feature_signal"]
+    return [f"feature_{number}" for number in range(1, FEATURES + 1)]

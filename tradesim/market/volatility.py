@@ -1,19 +1,23 @@
-"""The estimate of volatility that positions are sized by. Time in which a symbol did not trade is left out of it."""
+"""Estimates the volatility by which positions are sized. Time in which a symbol did not trade is left out."""
 
 import numpy as np
 
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, YEAR_NS
 
-VOLATILITY_DAYS, VOLATILITY_BARS = (28, 112), 20  # the two windows, and the fewest returns in either
+VOLATILITY_DAYS = (28, 112)  # The estimate averages the variances over these two windows.
+VOLATILITY_BARS = 20  # the fewest returns in a window
 MAX_STALE_BARS = 5  # unchanged closes in a row without a new volume; any more are taken for a halt
 # A gap between bars is a suspension if it is longer than these days, and than this many of the usual gaps.
-SUSPENSION_DAYS, SUSPENSION_GAPS = 10, 4
+SUSPENSION_DAYS = 10
+SUSPENSION_GAPS = 4
+FIXED_POINT_SCALE = 2.0**52
 
 
 def volatilities(panel: Panel) -> np.ndarray:
     """Return the yearly volatility at each row's close, or NaN until its symbol has enough returns."""
-    close, volume = panel.column("close"), panel.column("volume")
+    close = panel.column("close")
+    volume = panel.column("volume")
     estimates = []
     for rows in panel.slices():
         traded = ~(panel.halted[rows] | _is_stale(close[rows], volume[rows]))
@@ -23,7 +27,7 @@ def volatilities(panel: Panel) -> np.ndarray:
 
 
 def is_enough_history(times_ns: np.ndarray, close: np.ndarray, volume: np.ndarray) -> bool:
-    """Return whether no bar before these could change the estimate at the last of them."""
+    """Return whether these bars reach back far enough that no earlier one could change the last volatility estimate."""
     clock = _without_suspensions(times_ns[_has_traded(close, volume)])[VOLATILITY_BARS:]
     return len(clock) > VOLATILITY_BARS and clock[-1] - clock[0] > max(VOLATILITY_DAYS) * DAY_NS
 
@@ -53,14 +57,15 @@ def _without_suspensions(times_ns: np.ndarray) -> np.ndarray:
 
 
 def _yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
-    """Return the estimate at each close, from squared returns over the time that they took."""
+    """Return the annualised volatility at each close, from the squared returns and the time that they took."""
     with np.errstate(all="ignore"):
         returns = np.nan_to_num(np.diff(close, prepend=close[0]) / np.r_[1, close[:-1]]).clip(-1, 1)
     # Whole numbers add up exactly, so a window's sum is the same however much came before it, even if they wrap round.
-    sums, rows = (np.square(returns) * 2.0**52).astype(np.uint64).cumsum(), np.arange(len(close))
+    sums = (np.square(returns) * FIXED_POINT_SCALE).astype(np.uint64).cumsum()
+    rows = np.arange(len(close))
     variance = np.where(rows < VOLATILITY_BARS, np.nan, 0)
     for days in VOLATILITY_DAYS:
         starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS).clip(min=0)
         years = np.maximum(times_ns - times_ns[starts], 1) / YEAR_NS
-        variance += (sums - sums[starts]) / 2.0**52 / years / len(VOLATILITY_DAYS)
+        variance += (sums - sums[starts]) / FIXED_POINT_SCALE / years / len(VOLATILITY_DAYS)
     return np.sqrt(variance)

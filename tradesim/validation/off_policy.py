@@ -1,52 +1,58 @@
-"""What a policy would have earned, estimated from another policy's logged actions.
+"""Off-policy evaluation: estimates what a policy would have earned from another policy's logged actions.
 
-Each decision counts as a bandit problem of its own: the estimates say nothing of the positions that the policy
-would have built up. A replay over the bars does, so these are reported beside it and decide nothing.
+Each decision counts as a bandit problem of its own, so the estimates say nothing of the positions that the
+policy would have built up. A replay over the bars does, so these are reported beside it and decide nothing.
 """
 
 import numpy as np
 
-RIDGE = 100.0  # rows' worth of belief that an input does not matter; returns are nearly all noise
+RIDGE = 100.0  # The penalty is strong, because returns are nearly all noise.
 
 
 def estimates(
     actions: np.ndarray, rewards: np.ndarray, logged: np.ndarray, target: np.ndarray, model: np.ndarray
 ) -> dict[str, float | None]:
-    """The mean reward of a decision under the target policy.
+    """Estimate the target policy's mean reward by inverse propensity scoring, and by the doubly robust method.
 
     `logged` (rows,) is the probability with which each action was taken. `target` and `model` are (rows, actions):
     the target policy's probabilities, and the rewards that a model expects.
     """
     rows = np.arange(len(actions))
     weights = target[rows, actions] / logged
-    total = weights.sum()
-    corrected = (target * model).sum(axis=1) + weights * (rewards - model[rows, actions])
+    total_weight = weights.sum()
+    model_value = (target * model).sum(axis=1)
+    model_error = rewards - model[rows, actions]
     return {
         "ips": float((weights * rewards).mean()),
-        "self_normalised": float((weights * rewards).sum() / total) if total else None,
-        "doubly_robust": float(corrected.mean()),
-        "effective_sample_size": float(total**2 / np.square(weights).sum()) if total else 0.0,
+        "self_normalised": float((weights * rewards).sum() / total_weight) if total_weight else None,
+        "doubly_robust": float((model_value + weights * model_error).mean()),
+        "effective_sample_size": float(total_weight**2 / np.square(weights).sum()) if total_weight else 0.0,
     }
 
 
 def reward_model(observations: np.ndarray, actions: np.ndarray, rewards: np.ndarray, choices: int) -> np.ndarray:
-    """Each action's expected reward in each row, by ridge regression.
+    """Return each action's expected reward for each observation, from a ridge regression.
 
     Each half of the rows is predicted from the other, since a model that had seen a row's reward would cancel the
     correction that makes the doubly robust estimate unbiased.
     """
     values = observations.astype(np.float64)
     deviation = values.std(axis=0)
-    inputs = np.c_[(values - values.mean(axis=0)) / np.where(deviation > 0, deviation, 1), np.ones(len(values))]
-    early = np.arange(len(values)) < len(values) // 2
+    z_scores = (values - values.mean(axis=0)) / np.where(deviation > 0, deviation, 1)
+    inputs = np.c_[z_scores, np.ones(len(values))]
+    is_early = np.arange(len(values)) < len(values) // 2
     expected = np.zeros((len(values), choices))
-    for half in (early, ~early):
+    for half in (is_early, ~is_early):
         for action in range(choices):
-            known = ~half & (actions == action)
-            x, y = inputs[known], rewards[known]
-            if len(x) < x.shape[1]:  # the same solution from the smaller system
-                slopes = x.T @ np.linalg.solve(x @ x.T + RIDGE * np.eye(len(x)), y)
-            else:
-                slopes = np.linalg.solve(x.T @ x + RIDGE * np.eye(x.shape[1]), x.T @ y)
-            expected[half, action] = inputs[half] @ slopes
+            training_rows = ~half & (actions == action)
+            coefficients = _ridge(inputs[training_rows], rewards[training_rows])
+            expected[half, action] = inputs[half] @ coefficients
     return expected
+
+
+def _ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the coefficients of a ridge regression, from whichever of its two equivalent systems is smaller."""
+    rows, columns = x.shape
+    if rows < columns:
+        return x.T @ np.linalg.solve(x @ x.T + RIDGE * np.eye(rows), y)
+    return np.linalg.solve(x.T @ x + RIDGE * np.eye(columns), x.T @ y)

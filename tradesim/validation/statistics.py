@@ -1,4 +1,7 @@
-"""How much of a result may be luck. Sharpe ratios here are for one bar, and kurtosis is 3 for a normal sample."""
+"""Statistics that say how much of a result may be luck.
+
+Sharpe ratios here are for one bar, and kurtosis is 3 for a normal sample.
+"""
 
 import math
 from itertools import combinations
@@ -7,72 +10,77 @@ from typing import Any
 
 import numpy as np
 
-DRAWS = 4000
+DRAWS = 4000  # of the bootstrap
 MAX_BLOCKS = 250
 MIN_STARTS_IN_BLOCK = 100
 NORMAL = NormalDist()
 
 
 def interquartile_mean(values: Any) -> Any:
-    """The mean of the middle half, along the first axis. Of fewer than four values, none is dropped."""
+    """Return the mean of the middle half of the values, along the first axis. Of fewer than four, none is dropped."""
     ordered = np.sort(values, axis=0)
     cut = len(ordered) // 4
     return ordered[cut : len(ordered) - cut].mean(axis=0)
 
 
 def t_statistic(values: np.ndarray) -> float:
-    """Return the sum, in standard errors of a sum of values that could as well have the other sign."""
+    """Return the sum of the values over its standard error, under the null hypothesis that their signs are random."""
     return float(values.sum() / (np.linalg.norm(values) or 1))
 
 
-def shape(returns: np.ndarray) -> tuple[float, float]:
-    """Skew and kurtosis."""
+def skew_and_kurtosis(returns: np.ndarray) -> tuple[float, float]:
+    """Return the skewness and the kurtosis of the returns."""
     scores = (returns - returns.mean()) / returns.std()
     squares = np.square(scores)
     return float((squares * scores).mean()), float(np.square(squares).mean())
 
 
 def probabilistic_sharpe(sharpe: float, bars: int, skew: float, kurtosis: float, threshold: float = 0.0) -> float:
-    """The probability that the true Sharpe ratio is above `threshold` (Bailey and López de Prado)."""
+    """Return the probability that the true Sharpe ratio is above `threshold` (Bailey and López de Prado)."""
     variance = max(1 - skew * sharpe + (kurtosis - 1) / 4 * sharpe**2, 1e-12) / (bars - 1)
     return NORMAL.cdf((sharpe - threshold) / math.sqrt(variance))
 
 
 def expected_max_sharpe(trials: int, variance: float) -> float:
-    """The best Sharpe ratio to expect from this many trials without skill, whose ratios have this variance."""
+    """Return the best Sharpe ratio to expect by luck from this many trials, whose ratios have this variance."""
     if trials < 2:
         return 0.0
-    low, high = NORMAL.inv_cdf(1 - 1 / trials), NORMAL.inv_cdf(1 - 1 / (trials * math.e))
+    low = NORMAL.inv_cdf(1 - 1 / trials)
+    high = NORMAL.inv_cdf(1 - 1 / (trials * math.e))
     return math.sqrt(variance) * ((1 - np.euler_gamma) * low + np.euler_gamma * high)
 
 
 def deflated_sharpe(sharpe: float, bars: int, skew: float, kurtosis: float, trials: int, variance: float) -> float:
-    """The probability that the best of several trials is better than the luckiest of them would be."""
+    """Return the deflated Sharpe ratio: the probability that the best of several trials beats what luck would give."""
     return probabilistic_sharpe(sharpe, bars, skew, kurtosis, expected_max_sharpe(trials, variance))
 
 
 def sharpe_of_moments(mean: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
-    """0 where nothing varied."""
+    """Return the Sharpe ratio from the mean return and the mean squared return, or 0 where the returns do not vary."""
     deviation = np.sqrt(np.maximum(mean_square - np.square(mean), 0))
     return np.divide(mean, deviation, out=np.zeros_like(mean), where=deviation > 1e-14)
 
 
 def overfitting_probability(returns: np.ndarray, blocks: int = 12) -> float:
-    """How often the trial that earns most on half of the blocks is below the median on the other half.
+    """Return the probability of backtest overfitting, given (trials, bars) of log returns.
 
-    `returns` is (trials, bars), in logs. Every choice of half is tried. A trial at the median exactly counts a half.
+    It is how often the trial that earns most on half of the blocks of bars is below the median on the other half.
+    Every choice of half is tried. A trial that is exactly at the median counts a half.
     """
     earned = np.array([part.sum(1) for part in np.array_split(returns, blocks, axis=1)])
     halves = np.array([np.isin(range(blocks), half) for half in combinations(range(blocks), blocks // 2)])
-    inside, outside = ((chosen @ earned).round(10) for chosen in (halves, ~halves))  # or rounding would break ties
-    winners = np.take_along_axis(outside, inside.argmax(1)[:, None], 1)
-    return float((1 + np.sign(np.sign(outside - winners).sum(1))).mean() / 2)
+    # The sums are rounded, so that floating-point error does not break ties.
+    in_sample = (halves @ earned).round(10)
+    out_of_sample = (~halves @ earned).round(10)
+    winners_result = np.take_along_axis(out_of_sample, in_sample.argmax(1)[:, None], 1)
+    better_less_worse = np.sign(out_of_sample - winners_result).sum(1)
+    return float((1 + np.sign(better_less_worse)).mean() / 2)
 
 
 class Bootstrap:
-    """Histories made of blocks of consecutive bars, drawn round a circle, so that short-range dependence stays.
+    """A circular block bootstrap, which resamples runs of consecutive bars so that short-range dependence is kept.
 
-    Every series is resampled at the same bars: seeds and the market they traded share one history.
+    Every series is resampled at the same bars, since all seeds and the market that they traded share one history.
     """
 
     def __init__(self, bars: int) -> None:
@@ -83,7 +91,7 @@ class Bootstrap:
         self._starts = np.random.default_rng(0).integers(bars // self._stride, size=(DRAWS, self.blocks))
 
     def means(self, series: np.ndarray) -> np.ndarray:
-        """(1 + DRAWS,): the series' own mean, then its mean in each resampled history."""
+        """Return the mean of the series, followed by its mean in each of the `DRAWS` resamples."""
         firsts = self._stride * np.arange(len(series) // self._stride)
         cells = np.add.reduceat(series, firsts)
         cells_in_block = self.length // self._stride
@@ -93,19 +101,22 @@ class Bootstrap:
         return np.r_[series.mean(), block_sums.take(self._starts).mean(1) / bars_in_block]
 
     def p_value(self, estimates: np.ndarray) -> float:
-        """One-sided, against zero or less, for a statistic laid out as `means` gives it.
+        """Return the one-sided p-value that a statistic is above zero, given its estimate and then its resamples.
 
-        The worse of two tests: Student's t allows for few blocks, and the share of draws for a long losing tail.
+        It is the worse of two tests. Student's t allows for few blocks, and the share of draws for a long losing tail.
         """
         from scipy.special import stdtr
 
-        value, draws = estimates[0], estimates[1:]
+        value = estimates[0]
+        draws = estimates[1:]
         if self.blocks < 2 or not draws.std() > 1e-15:  # nothing varied but rounding
             return 1.0
-        return float(max(stdtr(self.blocks - 1, -value / draws.std()), (1 + (draws <= 0).sum()) / (1 + DRAWS)))
+        by_student_t = stdtr(self.blocks - 1, -value / draws.std())
+        by_share_of_draws = (1 + (draws <= 0).sum()) / (1 + DRAWS)
+        return float(max(by_student_t, by_share_of_draws))
 
     def detectable_sharpe(self, level: float, power: float) -> float:
-        """The true Sharpe ratio at which `p_value` is at or under `level` with this probability."""
+        """Return the true Sharpe ratio that this test detects at the significance `level`, with probability `power`."""
         from scipy.special import nctdtrinc, stdtrit
 
         critical = stdtrit(self.blocks - 1, 1 - level)
@@ -113,7 +124,10 @@ class Bootstrap:
 
 
 def interval(estimates: np.ndarray, blocks: int = MAX_BLOCKS) -> np.ndarray:
-    """The middle 95% of the draws, widened as Student's t is: few blocks give a spread that is low and unsure."""
+    """Return a 95% confidence interval for a statistic, given its estimate and then its bootstrap resamples.
+
+    It is widened as Student's t is, because few blocks give a spread that is low and uncertain.
+    """
     from scipy.special import stdtrit
 
     widening = stdtrit(max(blocks - 1, 1), 0.975) / NORMAL.inv_cdf(0.975)

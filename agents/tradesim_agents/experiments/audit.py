@@ -14,7 +14,7 @@ from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
 from tradesim.market.settings import ReadSettings
 from tradesim.market.synthetic import planted_signal
-from tradesim.validation import leaks
+from tradesim.validation.leaks.columns import leak_advice, measure_features
 from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.independence import independent_bars
 from tradesim_agents.experiments.oracle import best_band_bps
@@ -118,7 +118,7 @@ def _reward(settings: TrainSettings) -> Outcome:
 
 
 def _leaks(panel: Panel, settings: TrainSettings) -> Outcome:
-    measured = leaks.measure(
+    measured = measure_features(
         panel, panel.frame.columns.difference(settings.vouch or (), sort=False), (), settings.portfolio
     )
     figures = {name: asdict(outcome) for name, outcome in measured.items()}
@@ -126,7 +126,7 @@ def _leaks(panel: Panel, settings: TrainSettings) -> Outcome:
         finding = f"None of the {len(measured)} feature columns predicts returns implausibly well."
         return True, finding if measured else "The bars have no feature_* columns to check.", "", figures
     finding = " ".join(outcome.finding(name) for name, outcome in leaking.items())
-    return False, finding, leaks.advice(",".join(leaking)), figures
+    return False, finding, leak_advice(",".join(leaking)), figures
 
 
 def _train_and_judge(settings: TrainSettings, bars: int, strength: float, by: str) -> tuple[dict[str, float], Panel]:

@@ -11,7 +11,7 @@ from tradesim.market.periods import Period, parse_time
 from tradesim.market.splits import Splits, split, split_at
 from tradesim.policies.policy import Policy
 from tradesim.usercode import Code
-from tradesim.validation.leaks import warn_of_leaks
+from tradesim.validation.leaks.columns import warn_of_leaks
 from tradesim_agents.training.settings import TrainSettings
 
 

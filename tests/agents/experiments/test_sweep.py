@@ -52,7 +52,9 @@ def test_the_winners_figures_follow_from_backtests_of_the_scoring_bars(bars, fin
     returns = pd.DataFrame({at: backtest(bars, file, **splits["scoring"]).equity for at, file in enumerate(files, 1)})
     returns = returns.pct_change().dropna()
     own, ratios = returns[best["trial"]].to_numpy(), (returns.mean() / returns.std()).fillna(0)
-    deflated = statistics.deflated_sharpe(ratios[best["trial"]], len(own), *statistics.shape(own), 4, ratios.var())
+    deflated = statistics.deflated_sharpe(
+        ratios[best["trial"]], len(own), *statistics.skew_and_kurtosis(own), 4, ratios.var()
+    )
     assert best["return_bps"] == pytest.approx(1e4 * np.log1p(own).mean())
     assert best["deflated_sharpe"] == pytest.approx(deflated)
     assert best["overfitting_probability"] == statistics.overfitting_probability(np.log1p(returns.T.to_numpy()))

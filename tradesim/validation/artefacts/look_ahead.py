@@ -8,15 +8,16 @@ import pandas as pd
 from tradesim.backtesting.portfolio.weights import WeightsFunction
 from tradesim.backtesting.track import Track
 from tradesim.policies.actor import FunctionActor
-from tradesim.validation import leaks
 from tradesim.validation.artefacts.common import Artefact
 from tradesim.validation.evidence import Backtests
+from tradesim.validation.leaks.columns import LeakCheck, leak_advice, observed_leaks, user_features
+from tradesim.validation.leaks.detectors import NEVER_PLAUSIBLE, Prediction, period_of
+from tradesim.validation.leaks.sample import MAX_ROWS
 
 ASKED_AGAIN = 1000  # bars
 MAX_CHANGED = 0.1  # the share of those bars in which a filter may still be settling
 EXCESS_LOSS = 0.4  # of the gross gain from timing
 MAX_SOURCES = 32  # feature columns that may explain why the targets changed
-FOLLOWS = 0.3  # the rank correlation at which targets count as made from a column
 
 
 def in_features(backtests: Backtests) -> list[Artefact]:
@@ -25,14 +26,14 @@ def in_features(backtests: Backtests) -> list[Artefact]:
     A short test period says little, and a long past can dilute a leak.
     """
     simulation = backtests.simulation
-    if simulation.layout is None or not leaks.user_features(simulation.layout.sources):
+    if simulation.layout is None or not user_features(simulation.layout.sources):
         return []
     legs = _first_seed(backtests)
     traded = _most_profitable(legs)
     known = {leg.symbol: range(simulation.ready[leg.symbol], leg.rows.stop) for leg in legs}
-    predictions = leaks.observed_leaks(simulation, traded)
+    predictions = observed_leaks(simulation, traded)
     if known != traded:
-        predictions = leaks.observed_leaks(simulation, known) | predictions
+        predictions = observed_leaks(simulation, known) | predictions
     return _as_artefacts(predictions)
 
 
@@ -50,14 +51,14 @@ def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
     targets = np.full(len(panel), np.nan)
     for leg in legs:
         targets[leg.rows.start : leg.rows.stop - 1] = leg.tape.decisions
-    views = leaks.futures(panel, _most_profitable(legs).values(), backtests.simulation.settings.portfolio)
+    check = LeakCheck(panel, _most_profitable(legs).values(), backtests.simulation.settings.portfolio)
 
-    sources = {column: leaks.known_to(views, panel.column(column)) for column in _columns_followed(views[0], targets)}
+    sources = {column: check.measure(panel.column(column)) for column in check.features_followed_by(targets)}
     predictions = {column: prediction for column, prediction in sources.items() if prediction.too_good}
     if not predictions:
-        features = [column for column in leaks.user_features(panel.frame.columns) if column != name][:MAX_SOURCES]
-        predictions = {name: leaks.known_to(views, targets, [*map(panel.column, features)])}
-    least_correlation = leaks.BEYOND_ANY if only_if_certain else 0
+        features = [column for column in user_features(panel.frame.columns) if column != name][:MAX_SOURCES]
+        predictions = {name: check.measure(targets, [*map(panel.column, features)])}
+    least_correlation = NEVER_PLAUSIBLE if only_if_certain else 0
     found = _as_artefacts(
         {
             column: prediction
@@ -74,7 +75,7 @@ def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
     A delay that leaves nine tenths of an honest position as it was costs about a tenth of its gain.
     """
     decisions = pd.DataFrame(backtests.episodes[0].tape.decisions).ffill().fillna(0).to_numpy()
-    period = leaks.period_of(np.flatnonzero((decisions[1:] != decisions[:-1]).any(axis=1)))
+    period = period_of(np.flatnonzero((decisions[1:] != decisions[:-1]).any(axis=1)))
     if not period:
         return []
 
@@ -89,7 +90,7 @@ def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
             reason = (
                 f"{name} probably looks ahead: it changes every {period} bars, and a delay of {delay} takes "
                 f"{loss:.0%} of the gain where {expected_loss:.0%} would be expected, as if those bars were already "
-                f"known. Was it resampled? {leaks.advice(name)}"
+                f"known. Was it resampled? {leak_advice(name)}"
             )
             return [Artefact(name, "look-ahead", reason, f"{name} probably looks ahead")]
     return []
@@ -119,23 +120,12 @@ def _first_seed(backtests: Backtests) -> list[Track]:
 def _most_profitable(legs: Sequence[Track]) -> dict[int, range]:
     """Return the rows of as many symbols as the leak check reads whole. A leak is where the money was made."""
     best = sorted(legs, key=lambda leg: -leg.tape.equity[-1])
-    count = np.cumsum([len(leg.rows) for leg in best]).searchsorted(leaks.MAX_ROWS, "right")
+    count = np.cumsum([len(leg.rows) for leg in best]).searchsorted(MAX_ROWS, "right")
     return {leg.symbol: leg.rows for leg in best[: max(int(count), 1)]}
 
 
-def _columns_followed(future: leaks.Future, targets: np.ndarray) -> list[str]:
-    target_ranks = pd.Series(targets[future.rows]).rank()
-    followed = []
-    for name in leaks.user_features(future.panel.frame.columns):
-        forms = future.forms(future.panel.column(name))
-        links = (leaks.correlations(target_ranks, form.rank(), future.pieces)[0] for form in forms)
-        if max(np.abs(link).max() for link in links) > FOLLOWS:
-            followed.append(name)
-    return followed
-
-
-def _as_artefacts(predictions: dict[str, leaks.Prediction]) -> list[Artefact]:
+def _as_artefacts(predictions: dict[str, Prediction]) -> list[Artefact]:
     return [
-        Artefact(name, "look-ahead", f"{prediction.finding(name)} {leaks.advice(name)}", f"{name} probably looks ahead")
+        Artefact(name, "look-ahead", f"{prediction.finding(name)} {leak_advice(name)}", f"{name} probably looks ahead")
         for name, prediction in predictions.items()
     ]

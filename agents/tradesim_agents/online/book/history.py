@@ -8,12 +8,13 @@ import pandas as pd
 from tradesim.errors import InputError, suggest
 from tradesim.market.adjustment import EVENT_COLUMNS, adjusted_prices, factor_changes
 from tradesim.market.feature_names import USER_PREFIX
-from tradesim.market.features import OHLCV, Layout, last_finished
+from tradesim.market.features import OHLCV, Layout
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, Period, stamps
 from tradesim.market.reading.schema import remember_zones
 from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, DELISTED, OPEN_UNKNOWN, RISK_FREE
+from tradesim.market.slow_features import last_finished
 from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history
 
 OPTIONAL = ("spread_bps", "funding_rate", OPEN_UNKNOWN, *ADJUSTMENTS)  # and then the risk-free rate, and `delisted`

@@ -1,0 +1,221 @@
+"""A sample of a panel's rows with the returns that came before and after each, for the look-ahead detectors."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.market.cross_section import cross_sectional_deviations, hedged_prices
+from tradesim.market.panel import Panel
+from tradesim.market.periods import DAY_NS, WEEK_NS, period_numbers, wall_clock
+
+MAX_ROWS = 2**16  # in the sample
+SEGMENT_ROWS = 2**13  # The sample is made of unbroken segments of up to this many rows.
+BLOCK_ROWS = 2**10  # Each segment is also tested in blocks of this many.
+MIN_ROWS = 20  # A statistic needs this many rows.
+MAX_Z_SCORE = 6
+
+HORIZONS = (5, 10, 20, 40, 100)  # in bars
+NEAR_BARS = 16  # Each of this many next returns is tested alone.
+NEAR_HORIZONS = (5, 23)  # the rest of a day, in bars of four hours and of one
+
+
+class Outcome(NamedTuple):
+    """A later return that a column might know of."""
+
+    description: str
+    bars: int  # how many bars it spans
+
+
+NEXT_BAR = Outcome("the next bar's return", 1)
+
+
+class CalendarPeriod(NamedTuple):
+    """A day, week, month, quarter or year, as it falls on the sample's rows."""
+
+    name: str
+    is_first: np.ndarray  # (rows,) whether the row begins such a period
+    later_ranks: pd.Series  # (rows,) the rank of the return over most of one such period from the row
+
+
+class Sample:
+    """Unbroken segments of rows from all over a panel, with the returns before and after each row.
+
+    If it is `hedged`, prices and columns are taken relative to the other symbols'. A strong common move would otherwise
+    hide what a column knows of the rest.
+    """
+
+    def __init__(self, panel: Panel, ranges: Iterable[range], hedged: bool = False) -> None:
+        self.panel = panel
+        self.hedged = hedged
+        segments = _choose_segments(ranges)
+        self.rows = np.concatenate([np.arange(segment.start, segment.stop) for segment in segments])
+
+        # A leak may be in one symbol, or in one stretch of time, so rows are tested in three groupings.
+        self.whole = np.zeros(len(self.rows), int)
+        self.segments = np.repeat(np.arange(len(segments)), list(map(len, segments)))
+        block_in_segment = np.concatenate([np.arange(len(segment)) // BLOCK_ROWS for segment in segments])
+        self.blocks = pd.factorize(block_in_segment + SEGMENT_ROWS * self.segments)[0]
+
+        # Symbols move together, so evidence is counted in distinct times and not in rows.
+        times, self.time_indices = np.unique(panel.aligned_times[self.rows], return_inverse=True)
+        self.time_count = len(times)
+
+        open_, close = hedged_prices(panel) if hedged else (panel.column("open"), panel.column("close"))
+        self._close = pd.Series(close[self.rows])
+        self._price = self._close.abs().where(self._close != 0)
+        self.later_ranks = self._rank_later_returns(pd.Series(open_[self.rows]))
+        earlier_returns = {bars: self._earlier_return(bars) for bars in (1, *HORIZONS)}
+        self.earlier_ranks = {bars: returns.rank() for bars, returns in earlier_returns.items()}
+        self._autocorrelations: dict[tuple[Outcome, int], np.ndarray] = {}
+
+        self.price_changes = self._close - self.shifted(self._close, 1)
+        self.returns = self.price_changes / self.shifted(self._price, 1)
+        return_scores = self.z_scores(self.returns)
+        trends = [self.z_scores(self.shifted(earlier_returns[bars], 1)) for bars in (1, 5, 20)]
+        self.return_residuals = self.residuals(return_scores, trends)  # what earlier returns do not explain
+        self.near_returns = near_outcomes(return_scores)
+
+    def forms(self, column: np.ndarray) -> list[pd.Series]:
+        """Return the versions of a column to test: itself and, if it looks like a price, its distance from the close.
+
+        A later price predicts nothing as a level, and everything once the present price is taken from it.
+        """
+        close = self.panel.column("close")
+        values = pd.Series(column[self.rows])
+        forms = [column]
+        if values.any() and 0.5 < (values / close[self.rows]).median() < 2:
+            with np.errstate(all="ignore"):
+                forms.append(np.where(close != 0, (column - close) / np.abs(close), np.nan))
+        if self.hedged:
+            forms = [cross_sectional_deviations(self.panel, form) for form in forms]
+        return [pd.Series(form[self.rows]) for form in forms]
+
+    def shifted(self, values: pd.Series, bars: int) -> pd.Series:
+        """Return the values of so many bars earlier, or later if it is negative, without crossing between segments."""
+        return values.groupby(self.segments).shift(bars)
+
+    def changes(self, values: pd.Series) -> pd.Series:
+        """Return each change from the previous value, or NaN where there is none beyond rounding."""
+        changes = values - self.shifted(values, 1)
+        return changes.where(changes.abs() > 1e-9 * values.abs())
+
+    def z_scores(self, values: pd.Series) -> np.ndarray:
+        """Return z-scores within each segment, clipped so that no bar counts for much. A missing value gives 0."""
+        for _ in range(2):  # The second pass measures the deviation without the outliers.
+            segments = values.groupby(self.segments)
+            scores = (values - segments.transform("mean")) / segments.transform("std")
+            values = scores.clip(-MAX_Z_SCORE, MAX_Z_SCORE)
+        return values.fillna(0).to_numpy()
+
+    def residuals(self, values: Any, regressors: list[Any]) -> np.ndarray:
+        """Return the residuals of a linear regression of the values on the regressors, as z-scores."""
+        table = np.column_stack([values, *regressors])
+        known = np.isfinite(table).all(axis=1)
+        residuals = np.full(len(table), np.nan)
+        if known.sum() >= MIN_ROWS:
+            table = table[known] / np.maximum(np.abs(table[known]).max(axis=0), 1e-300)
+            table -= table.mean(axis=0)
+            y = table[:, 0]
+            x = table[:, 1:]
+            unexplained = y - x @ np.linalg.lstsq(x, y, None)[0]
+            if unexplained.std() > 1e-9:  # Otherwise only rounding is left.
+                residuals[known] = unexplained
+        return self.z_scores(pd.Series(residuals))
+
+    def later_return_ranks(self, bars: int) -> pd.Series:
+        """Return the rank of each row's return over the next so many bars."""
+        return ((self.shifted(self._close, -bars) - self._close) / self._price).rank()
+
+    def autocorrelations(self, outcome: Outcome, groups: np.ndarray) -> np.ndarray:
+        """Return, for each group of rows, the rank correlation of a later return with the equally long earlier one."""
+        key = (outcome, groups[-1])  # Groupings with the same number of groups are the same.
+        if key not in self._autocorrelations:
+            earlier = self.earlier_ranks[outcome.bars]
+            self._autocorrelations[key], _ = correlations(earlier, self.later_ranks[outcome], groups)
+        return self._autocorrelations[key]
+
+    def count_times(self, rows: Any) -> int:
+        """Return how many distinct times the selected rows of the sample have."""
+        return len(np.unique(self.time_indices[rows]))
+
+    @cached_property
+    def calendar_periods(self) -> list[CalendarPeriod]:
+        """The kinds of calendar period, from days to years, that begin often enough in the sample to be tested."""
+        days = wall_clock(self.panel.times[self.rows], self.panel.zone) // DAY_NS
+        months = period_numbers(days, 30 * DAY_NS)
+        numbers_by_name = {
+            "day": days,
+            "week": period_numbers(days, WEEK_NS),
+            "month": months,
+            "quarter": months // 3,
+            "year": months // 12,
+        }
+        periods = []
+        for name, numbers in numbers_by_name.items():
+            is_first = np.r_[False, (np.diff(numbers) != 0) & (np.diff(self.segments) == 0)]
+            count = np.count_nonzero(is_first)
+            if MIN_ROWS <= count <= len(self.rows) / 4:
+                bars = round(2 / 3 * len(self.rows) / count)  # A period's mean says most about this much of it.
+                periods.append(CalendarPeriod(name, is_first, self.later_return_ranks(bars)))
+        return periods
+
+    def _earlier_return(self, bars: int) -> pd.Series:
+        return (self._close - self.shifted(self._close, bars)) / self._price
+
+    def _rank_later_returns(self, open_: pd.Series) -> dict[Outcome, pd.Series]:
+        """Return the ranks of each later return that a column's level is tested against."""
+        next_close = self.shifted(self._close, -1)
+        next_body = next_close - self.shifted(open_, -1)
+        move_after_next = self.shifted(self._close, -2) - next_close
+        ranks = {
+            NEXT_BAR: self.later_return_ranks(1),
+            Outcome("the next bar's move from open to close", 1): (next_body / self._price).rank(),
+            Outcome("the return of the bar after next", 1): (move_after_next / self._price).rank(),
+        }
+        for bars in HORIZONS:
+            ranks[Outcome(f"the next {bars} bars' return", bars)] = self.later_return_ranks(bars)
+        return ranks
+
+
+def _choose_segments(ranges: Iterable[range]) -> list[range]:
+    """Cut the ranges of rows into segments, and keep evenly spaced ones that come to about `MAX_ROWS` rows."""
+    segments = [rows[start : start + SEGMENT_ROWS] for rows in ranges for start in range(0, len(rows), SEGMENT_ROWS)]
+    stride = math.ceil(sum(map(len, segments)) / MAX_ROWS)
+    return segments[::stride]
+
+
+def near_outcomes(returns: np.ndarray) -> dict[Outcome, np.ndarray]:
+    """Return, for each row, each of the next few returns alone, and their sums over a few short horizons."""
+    padded = np.r_[returns, np.zeros(max(NEAR_BARS, *NEAR_HORIZONS))]
+    ahead = np.lib.stride_tricks.sliding_window_view(padded, len(returns))
+    outcomes = {NEXT_BAR: ahead[1]}
+    for bars in range(2, NEAR_BARS + 1):
+        outcomes[Outcome(f"the return {bars} bars later", 1)] = ahead[bars]
+    for bars in NEAR_HORIZONS:
+        outcomes[Outcome(f"the next {bars} bars' return", bars)] = ahead[1 : bars + 1].sum(axis=0)
+    return outcomes
+
+
+def correlations(one: pd.Series, other: pd.Series, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the correlation of two series in each group of rows, and the number of rows where both have a value.
+
+    The groups are runs of rows, numbered from 0. The correlation is 0 where either series is constant.
+    """
+    first_rows = groups.searchsorted(np.arange(groups[-1] + 1))
+    known = ~np.isnan(one.to_numpy() + other.to_numpy())
+    x = np.where(known, one.to_numpy(), 0)
+    y = np.where(known, other.to_numpy(), 0)
+    counts = np.add.reduceat(known, first_rows, dtype=int)
+    sum_x = np.add.reduceat(x, first_rows)
+    sum_y = np.add.reduceat(y, first_rows)
+
+    covariance = counts * np.add.reduceat(x * y, first_rows) - sum_x * sum_y
+    variance_x = counts * np.add.reduceat(x * x, first_rows) - sum_x**2
+    variance_y = counts * np.add.reduceat(y * y, first_rows) - sum_y**2
+    varies = (variance_x > 1e-12 * sum_x**2) & (variance_y > 1e-12 * sum_y**2) & (counts >= MIN_ROWS)
+    deviations = np.sqrt(np.abs(variance_x * variance_y))
+    return np.divide(covariance, deviations, out=np.zeros(len(first_rows)), where=varies), counts
