@@ -108,7 +108,7 @@ def _takes_boolean(annotation: Any) -> bool:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def taking(settings: type[Settings]) -> Callable[[Function], Function]:
+def shows_settings(settings: type[Settings]) -> Callable[[Function], Function]:
     """Lists what its `**settings` takes in a function's signature, for `help` and for a notebook's completion."""
 
     def decorate(function: Function) -> Function:

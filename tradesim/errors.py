@@ -19,7 +19,7 @@ def notify(message: str) -> None:
 
 
 @contextmanager
-def noting(said: list[str], repeat: bool = True) -> Iterator[None]:
+def collecting_notices(said: list[str], repeat: bool = True) -> Iterator[None]:
     """Add the block's notices to `said`, for a report's warnings. With `repeat`, the user gets them too."""
     caught: list[warnings.WarningMessage] = []
     try:

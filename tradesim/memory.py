@@ -7,7 +7,7 @@ from tradesim.errors import InputError
 
 
 @contextmanager
-def needing(size: int, what: str, cure: str) -> Iterator[None]:
+def memory_limit(size: int, what: str, cure: str) -> Iterator[None]:
     """For a block that allocates about `size` bytes."""
     import psutil
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import commands
 from tradesim import load_bars
-from tradesim.cli import frame
+from tradesim.cli import framework
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.cli import app
 
@@ -22,7 +22,7 @@ def cli(tmp_path, monkeypatch, capsys):
     def run(line, status=0):
         monkeypatch.setattr(sys, "argv", ["tradesim", *line.split()])
         with pytest.raises(SystemExit) as stop:
-            frame.main(app)
+            framework.main(app)
         out, error = capsys.readouterr()
         assert (stop.value.code or 0) == status, error
         return json.loads(out) if "--json" in line else out + error

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tradesim.cli import frame, tables
+from tradesim.cli import framework, tables
 from tradesim.evaluation.settings import BacktestSettings
 
 if TYPE_CHECKING:
     from tradesim.evaluation.result import BacktestResult
 
 
-def _show(result: frame.Result) -> None:
+def _show(result: framework.Result) -> None:
     symbols = result["symbols"]
     tables.say(f"{result['policy']}: {result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
     if "gross_exposure" in result:
@@ -32,10 +32,10 @@ def _show(result: frame.Result) -> None:
         tables.say(f"Written to {result['out']}")
 
 
-@frame.command(_show, BacktestSettings, without=("episode_bars", "random_start"))
+@framework.command(_show, BacktestSettings, without=("episode_bars", "random_start"))
 def command(
     given: dict[str, Any],
-    bars: frame.OptionalBars = None,
+    bars: framework.OptionalBars = None,
     policy: Annotated[
         str,
         typer.Option(
@@ -44,7 +44,7 @@ def command(
         ),
     ] = "buy-and-hold",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the tables and report.html here.")] = None,
-) -> frame.Result:
+) -> framework.Result:
     """Run a policy over bars, after costs. A run brings its own market settings, which flags override."""
     from tradesim.evaluation.backtest import backtest_with
 
@@ -53,7 +53,7 @@ def command(
 
 
 def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "BacktestResult":
-    from tradesim.errors import noting
+    from tradesim.errors import collecting_notices
     from tradesim.evaluation.backtest import backtest_with
     from tradesim.evaluation.comparison import Comparison
     from tradesim.evaluation.reporting import report_of, source_name
@@ -62,7 +62,7 @@ def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "
 
     check_not_a_run(out)
     said: list[str] = []
-    with noting(said):
+    with collecting_notices(said):
         result = backtest_with(bars, policy, given)
     comparison, name = Comparison([result]), policy
     if comparison.simulation.layout is not None:  # only a saved policy observes features

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tradesim.cli import frame, tables
+from tradesim.cli import framework, tables
 from tradesim.errors import InputError, notify
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.settings import ReadSettings
 
-app = frame.new_app("Look at, convert and make files of bars.")
+app = framework.new_app("Look at, convert and make files of bars.")
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to write.", show_default=False)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
 
@@ -21,7 +21,7 @@ class ConvertSettings(HoursSettings, ReadSettings):
     """The hours are for resampling."""
 
 
-def _show_inspection(inspection: frame.Result) -> None:
+def _show_inspection(inspection: framework.Result) -> None:
     layout, gaps = dict(inspection["layout"]), inspection["gaps"]
     layout["columns"] = [
         role if role == name else f"{role} = {name}" for role, name in layout.get("columns", {}).items()
@@ -43,7 +43,7 @@ def _show_inspection(inspection: frame.Result) -> None:
         tables.say(f"  {oddity}")
 
 
-def _symbol_row(name: str, facts: frame.Result) -> list[str]:
+def _symbol_row(name: str, facts: framework.Result) -> list[str]:
     times = map(_when, (facts["first_timestamp"], facts["last_timestamp"]))
     return [name, f"{facts['rows']:,}", *times, f"{facts['first_open']:g}", f"{facts['last_close']:g}"]
 
@@ -60,13 +60,13 @@ def _when(timestamp: str) -> str:
     return timestamp[:16].replace("T", " ")
 
 
-def _show_written(result: frame.Result) -> None:
+def _show_written(result: framework.Result) -> None:
     tables.say(f"Wrote {result['rows']:,} bars, {result['start'][:10]} to {result['end'][:10]}, to {result['out']}")
 
 
 @app.command("inspect")
-@frame.command(_show_inspection, ReadSettings, without=("adjust",))
-def inspect(given: dict[str, Any], bars: frame.OptionalBars = None) -> frame.Result:
+@framework.command(_show_inspection, ReadSettings, without=("adjust",))
+def inspect(given: dict[str, Any], bars: framework.OptionalBars = None) -> framework.Result:
     """Show the layout found, the span, the bar length, gaps and oddities."""
     from tradesim.market.inspect import inspect_bars
     from tradesim.market.reading import sample_path
@@ -75,10 +75,10 @@ def inspect(given: dict[str, Any], bars: frame.OptionalBars = None) -> frame.Res
 
 
 @app.command("convert")
-@frame.command(_show_written, ConvertSettings, without=("adjust",))
+@framework.command(_show_written, ConvertSettings, without=("adjust",))
 def convert(
     given: dict[str, Any],
-    bars: frame.Bars,
+    bars: framework.Bars,
     out: Out,
     resample: Annotated[str | None, typer.Option(metavar="LENGTH", help="Make longer bars: 15min, 1h, 1d, 1w.")] = None,
     roll: Annotated[
@@ -89,7 +89,7 @@ def convert(
     ] = None,
     adjust: Annotated[bool, typer.Option(help="Adjust the prices now for dividends, splits and rolls.")] = False,
     overwrite: Overwrite = False,
-) -> frame.Result:
+) -> framework.Result:
     """Write clean parquet. Prices stay as they are, for trading commands to adjust, unless resampling."""
     from tradesim.market import resample as resampling
     from tradesim.market.adjustment import adjusted_prices
@@ -120,7 +120,7 @@ def convert(
 
 
 @app.command("synth")
-@frame.command(_show_written)
+@framework.command(_show_written)
 def synth(
     out: Out,
     bars: Annotated[
@@ -138,7 +138,7 @@ def synth(
     phi: Annotated[float, typer.Option(help="The signal's autocorrelation from bar to bar.")] = 0.95,
     volatility: Annotated[float | None, typer.Option(help="Of a bar's return: 0.005, or 0.012 in a panel.")] = None,
     overwrite: Overwrite = False,
-) -> frame.Result:
+) -> framework.Result:
     """Write a control market whose next return is volatility × (strength × signal + noise)."""
     from tradesim.market.synthetic import planted_signal, relative_signal
 
@@ -162,7 +162,7 @@ def _check_target(out: Path, overwrite: bool) -> None:
         raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
 
 
-def _write(bars: Any, out: Path, timezone: str | None = None) -> frame.Result:
+def _write(bars: Any, out: Path, timezone: str | None = None) -> framework.Result:
     from tradesim.files import atomic, to_parquet
     from tradesim.market.panel import Panel
 

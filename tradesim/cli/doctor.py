@@ -4,12 +4,12 @@ import platform
 from importlib import metadata
 
 import tradesim
-from tradesim.cli import frame, tables
+from tradesim.cli import framework, tables
 
 LIBRARIES = ("numpy", "numba", "numba-cuda", "pandas", "pyarrow", "gymnasium", "torch")
 
 
-def _show(result: frame.Result) -> None:
+def _show(result: framework.Result) -> None:
     tables.say(f"Device: {result['device']}, because {result['reason']}.")
     tables.say(f"CPU threads: {result['threads']}")
     tables.say(
@@ -24,8 +24,8 @@ def _version(name: str) -> str | None:
         return None
 
 
-@frame.command(_show)
-def command() -> frame.Result:
+@framework.command(_show)
+def command() -> framework.Result:
     """Say which device training will use and, if not the GPU, why."""
     import numba
 

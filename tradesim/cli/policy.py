@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from tradesim.cli import frame, tables
+from tradesim.cli import framework, tables
 from tradesim.errors import InputError
 from tradesim.evaluation.settings import BacktestSettings
 
 _OF_ENVS = ("episode_bars", "random_start", "reward_fn")
 
 
-def _show_signal(result: frame.Result) -> None:
+def _show_signal(result: framework.Result) -> None:
     columns = {"held": "held", "target": "targets"}
     columns |= (
         {"share of equity": "exposures"}
@@ -30,30 +30,30 @@ def _size(value: float | None) -> str:
     return "keep" if value is None else f"{value:+z.4g}"
 
 
-@frame.command(_show_signal, BacktestSettings, without=_OF_ENVS)
+@framework.command(_show_signal, BacktestSettings, without=_OF_ENVS)
 def signal(
     given: dict[str, Any],
-    bars: frame.Bars,
+    bars: framework.Bars,
     policy: Annotated[str, typer.Option(metavar="RUN", help="A run folder, an .onnx file or a baseline.")],
-) -> frame.Result:
+) -> framework.Result:
     """Each symbol's target for the next open, as a backtest of these bars would decide it at their last close."""
     from tradesim.evaluation.signal import signal
 
     return signal(bars, policy, given)
 
 
-def _show_export(result: frame.Result) -> None:
+def _show_export(result: framework.Result) -> None:
     tables.say(
         f"Wrote {result['out']}. Its observation has {len(result['inputs'])} values: {', '.join(result['inputs'])}"
     )
 
 
-@frame.command(_show_export)
+@framework.command(_show_export)
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or a policy file.")],
     out: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
-) -> frame.Result:
+) -> framework.Result:
     """Write a policy as ONNX, from the env's observation to its action."""
     from tradesim.files import write_bytes
     from tradesim.policies.export import input_names, to_onnx
@@ -68,7 +68,7 @@ def export(
     return {"out": str(out), "inputs": input_names(policy)}
 
 
-def _show_comparison(result: frame.Result) -> None:
+def _show_comparison(result: framework.Result) -> None:
     def cells(row: dict[str, Any]) -> list[str]:
         spans = {key: (row[key], *row[f"{key}_interval"]) for key in ("return_bps", "sharpe")}
         return [
@@ -89,7 +89,7 @@ def _show_comparison(result: frame.Result) -> None:
     tables.say("\nA difference whose interval spans 0 could be luck. Among many, one in twenty will seem real.")
 
 
-@frame.command(_show_comparison, BacktestSettings, without=_OF_ENVS)
+@framework.command(_show_comparison, BacktestSettings, without=_OF_ENVS)
 def compare(
     given: dict[str, Any],
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders of runs, walk-forwards or sweeps.")],
@@ -97,7 +97,7 @@ def compare(
         str | None,
         typer.Option("--bars", metavar="BARS", help="Backtest the policies on these, after all that they saw."),
     ] = None,
-) -> frame.Result:
+) -> framework.Result:
     """Set runs side by side on their common unseen bars, with an interval for each difference."""
     from tradesim.evaluation.compare_runs import compare
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tradesim.cli.frame import printable
+from tradesim.cli.framework import printable
 
 _COLUMNS = (
     ("total_return", "return", "+,.2%"),

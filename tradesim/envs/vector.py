@@ -78,7 +78,7 @@ class TradingVectorEnv(VectorEnv):
 
             kind = Tensors
         size = self.num_envs * Batch.bytes_per_env(simulation)
-        with memory.needing(size, f"num_envs = {self.num_envs:,}", "Use fewer envs, or a smaller window."):
+        with memory.memory_limit(size, f"num_envs = {self.num_envs:,}", "Use fewer envs, or a smaller window."):
             self.action_space = batch_space(self.single_action_space, self.num_envs)
             self.batch = Batch(simulation, spans, self.num_envs, Autoreset[mode.name], kind.open_device(self.device))
         self._arrays = kind(self.batch, copy, with_final=mode == AutoresetMode.SAME_STEP)

@@ -11,7 +11,7 @@ from tradesim.backtesting.notices import warn_of_trouble
 from tradesim.backtesting.portfolio.baselines import ALLOCATIONS
 from tradesim.backtesting.portfolio.weights import Weights, WeightsFunction, is_by_symbol, is_weights, table_of
 from tradesim.backtesting.targets import from_array, from_column
-from tradesim.config import taking
+from tradesim.config import shows_settings
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
@@ -28,7 +28,7 @@ from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.policies.policy import Policy
 
 
-@taking(BacktestSettings)
+@shows_settings(BacktestSettings)
 def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Unpack[BacktestKeywords]) -> BacktestResult:
     """Run a policy over bars (a path or a DataFrame; the sample by default), one unbroken episode a symbol.
 

@@ -1,9 +1,9 @@
 """The `tradesim` script: the simulator's commands, and those that train."""
 
-from tradesim.cli import add_commands, frame
+from tradesim.cli import add_commands, framework
 from tradesim_agents.cli import audit, experiments, online, train
 
-app = frame.new_app("Does an RL agent find an edge in your bars, after costs?")
+app = framework.new_app("Does an RL agent find an edge in your bars, after costs?")
 app.command("train")(train.command)
 add_commands(app)
 app.command("audit")(audit.command)
@@ -12,4 +12,4 @@ online.add_commands(app)
 
 
 def main() -> None:
-    frame.main(app)
+    framework.main(app)

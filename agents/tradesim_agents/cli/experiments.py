@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tradesim.cli import frame, tables
+from tradesim.cli import framework, tables
 from tradesim_agents.cli.train import show_final
 from tradesim_agents.experiments.settings import UNUSED, SweepSettings, WalkForwardSettings
 
@@ -19,7 +19,7 @@ def add_commands(app: typer.Typer) -> None:
     app.command("sweep")(sweep)
 
 
-def _show_test(result: frame.Result) -> None:
+def _show_test(result: framework.Result) -> None:
     from tradesim.validation.stress import describe
 
     def cells(row: dict[str, Any]) -> list[str]:
@@ -46,7 +46,7 @@ def _show_test(result: frame.Result) -> None:
     show_final(result)
 
 
-def _show_sweep(result: frame.Result) -> None:
+def _show_sweep(result: framework.Result) -> None:
     best = result["best"]
     values = ", ".join(f"{name} = {value:{'.4g' * isinstance(value, float)}}" for name, value in best["values"].items())
     outcome = "won" if best["return_bps"] > 0 else "did best, though none beat staying flat"
@@ -60,32 +60,32 @@ def _show_sweep(result: frame.Result) -> None:
     _show_test(result)
 
 
-def _carry_out(*arguments: Any) -> frame.Result:
+def _carry_out(*arguments: Any) -> framework.Result:
     from tradesim_agents.experiments.api import carry_out
 
     study = carry_out(*arguments, progress=True)  # type: ignore[misc]
     return {**study.summary, "out": str(study.path)}
 
 
-@frame.command(_show_test, WalkForwardSettings, without=(*UNUSED, "fit"))
+@framework.command(_show_test, WalkForwardSettings, without=(*UNUSED, "fit"))
 def walk_forward(
     given: dict[str, Any],
-    bars: frame.OptionalBars = None,
+    bars: framework.OptionalBars = None,
     out: Out = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
-) -> frame.Result:
+) -> framework.Result:
     """Is the edge real? Train on each fold's past with several seeds, and judge the joined test periods."""
     return _carry_out("walk-forward", bars, given, out, resume, overwrite)
 
 
-@frame.command(_show_sweep, SweepSettings, without=(*UNUSED, "fit"))
+@framework.command(_show_sweep, SweepSettings, without=(*UNUSED, "fit"))
 def sweep(
     given: dict[str, Any],
-    bars: frame.OptionalBars = None,
+    bars: framework.OptionalBars = None,
     out: Out = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
-) -> frame.Result:
+) -> framework.Result:
     """Search the settings in --config's [search] table on validation bars, and test the winner once."""
     return _carry_out("sweep", bars, given, out, resume, overwrite)

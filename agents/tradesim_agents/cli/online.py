@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tradesim.cli import frame, tables
+from tradesim.cli import framework, tables
 from tradesim_agents.cli import registry
 from tradesim_agents.online.settings import OnlineSettings
 
 
-def _show(result: frame.Result) -> None:
+def _show(result: framework.Result) -> None:
     with redirect_stdout(sys.stderr):  # stdout holds decisions and nothing else
         if result["bars"]:
             tables.say(f"{result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
@@ -29,7 +29,7 @@ def _print_decisions(batch: Any) -> None:
     sys.stdout.flush()
 
 
-@frame.command(_show, OnlineSettings, without=("episode_bars", "random_start"))
+@framework.command(_show, OnlineSettings, without=("episode_bars", "random_start"))
 def command(
     given: dict[str, Any],
     bars: Annotated[
@@ -41,7 +41,7 @@ def command(
         Path | None, typer.Option("--registry", metavar="DIR", help="Keeps versions, ledger and log, for a restart.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a backtest's files and the report.")] = None,
-) -> frame.Result:
+) -> framework.Result:
     """Trade on paper, retrain, and give new policies capital by stages. Prints each decision as a JSON line."""
     from tradesim_agents.online.session import run
 

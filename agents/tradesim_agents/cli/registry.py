@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from tradesim.cli import frame, tables
+from tradesim.cli import framework, tables
 
-app = frame.new_app("Look at the policies that `online` keeps, and move them by hand.")
+app = framework.new_app("Look at the policies that `online` keeps, and move them by hand.")
 Folder = Annotated[Path, typer.Option("--registry", metavar="DIR", help="The registry.", show_default=False)]
 Version = Annotated[str, typer.Argument(metavar="VERSION", help="Its number, or the start of its hash.")]
 Reason = Annotated[str, typer.Option(help="Kept in the record.", show_default=False)]
 
 
-def holders(result: frame.Result) -> str:
+def holders(result: framework.Result) -> str:
     return "Capital: " + ", ".join(f"{name} {100 * share:.4g}%" for name, share in result["holders"].items()) + "."
 
 
@@ -21,13 +21,13 @@ def _dates(period: dict[str, str]) -> str:
     return f"{period['start'][:10]} to {period['end'][:10]}"
 
 
-def _show_exclusion(exclusion: frame.Result) -> None:
+def _show_exclusion(exclusion: framework.Result) -> None:
     versions = ", ".join(f"v{version}" for version in exclusion["seen_by"]) or "no version"
     reason = f" ({exclusion['reason']})" if exclusion["reason"] else ""
     tables.say(f"Not to be learned from: {_dates(exclusion)}{reason}. Seen by {versions}.")
 
 
-def _show_list(result: frame.Result) -> None:
+def _show_list(result: framework.Result) -> None:
     def row(version: dict[str, Any]) -> list[str]:
         parent = f"v{version['parent']}" if version["parent"] else ""
         return [f"v{version['version']}", version["sha256"][:12], version["origin"], parent, version["status"]]
@@ -38,7 +38,7 @@ def _show_list(result: frame.Result) -> None:
         _show_exclusion(exclusion)
 
 
-def _show_version(version: frame.Result) -> None:
+def _show_version(version: framework.Result) -> None:
     parent = f", from v{version['parent']}" if version["parent"] else ""
     tables.say(f"v{version['version']}: {version['status']}; {version['algo']}, {version['origin']}{parent}")
     tables.say(f"File: {version['file']}")
@@ -62,13 +62,13 @@ def _show_version(version: frame.Result) -> None:
             )
 
 
-def _show_change(result: frame.Result) -> None:
+def _show_change(result: framework.Result) -> None:
     tables.say(f"v{result['version']}: {result['reason']}\n{holders(result)}")
 
 
 @app.command("list")
-@frame.command(_show_list)
-def list_versions(folder: Folder) -> frame.Result:
+@framework.command(_show_list)
+def list_versions(folder: Folder) -> framework.Result:
     """Every version and its status, who holds the capital, and the excluded dates."""
     from tradesim_agents.online import manage
 
@@ -76,8 +76,8 @@ def list_versions(folder: Folder) -> frame.Result:
 
 
 @app.command("show")
-@frame.command(_show_version)
-def show(version: Version, folder: Folder) -> frame.Result:
+@framework.command(_show_version)
+def show(version: Version, folder: Folder) -> framework.Result:
     """A version's parent, data, gate results and history; with --json, its settings too."""
     from tradesim_agents.online import manage
 
@@ -85,7 +85,7 @@ def show(version: Version, folder: Folder) -> frame.Result:
 
 
 @app.command("promote")
-@frame.command(_show_change)
+@framework.command(_show_change)
 def promote(
     version: Annotated[str, typer.Argument(metavar="VERSION", help="A version, or a run folder to add as one.")],
     folder: Folder,
@@ -93,7 +93,7 @@ def promote(
         str | None, typer.Option(help="shadow, a share such as 5%, or production; default: the next.")
     ] = None,
     reason: Reason = "",
-) -> frame.Result:
+) -> framework.Result:
     """Move a version up the stages, without the offline gate."""
     from tradesim_agents.online import manage
 
@@ -101,14 +101,14 @@ def promote(
 
 
 @app.command("rollback")
-@frame.command(_show_change)
+@framework.command(_show_change)
 def rollback(
     folder: Folder,
     version: Annotated[
         str | None, typer.Argument(metavar="VERSION", help="Default: the canary, else production.")
     ] = None,
     reason: Reason = "",
-) -> frame.Result:
+) -> framework.Result:
     """Take a version's capital back. Production's goes to the version before it, or flat."""
     from tradesim_agents.online import manage
 
@@ -116,13 +116,13 @@ def rollback(
 
 
 @app.command("exclude")
-@frame.command(_show_exclusion)
+@framework.command(_show_exclusion)
 def exclude(
     start: Annotated[str, typer.Argument(metavar="START", help="First date.")],
     end: Annotated[str, typer.Argument(metavar="END", help="Last date, included.")],
     folder: Folder,
     reason: Reason = "",
-) -> frame.Result:
+) -> framework.Result:
     """Mark dates as not to be learned from, and say which versions have seen them."""
     from tradesim_agents.online import manage
 
@@ -130,12 +130,12 @@ def exclude(
 
 
 @app.command("log")
-@frame.command(lambda result: tables.say(f"Wrote {result['rows']:,} decisions to {result['out']}"))
+@framework.command(lambda result: tables.say(f"Wrote {result['rows']:,} decisions to {result['out']}"))
 def log(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The parquet or CSV file to write.")],
     folder: Folder,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
-) -> frame.Result:
+) -> framework.Result:
     """Write the event log as a table."""
     from tradesim_agents.online import manage
 

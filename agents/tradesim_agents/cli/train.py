@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tradesim.cli import frame, tables
+from tradesim.cli import framework, tables
 from tradesim_agents.training.settings import TrainSettings
 
 
@@ -16,7 +16,7 @@ def _time(stamp: str) -> str:
     return stamp[:16].replace("T", " ").removesuffix(" 00:00")
 
 
-def _show(result: frame.Result) -> None:
+def _show(result: framework.Result) -> None:
     if not result["beats_flat"]:
         tables.say(result["findings"][0])
     dates = {name: f"{_time(period['start'])} to {_time(period['end'])}" for name, period in result["splits"].items()}
@@ -49,21 +49,21 @@ def _show(result: frame.Result) -> None:
     show_final(result)
 
 
-def show_final(result: frame.Result) -> None:
+def show_final(result: framework.Result) -> None:
     if "final" in result:
         tables.say(f"The policy fitted to all the bars, and tested on none, is {Path(result['out'], result['final'])}")
 
 
-@frame.command(_show, TrainSettings)
+@framework.command(_show, TrainSettings)
 def command(
     given: dict[str, Any],
-    bars: frame.OptionalBars = None,
+    bars: framework.OptionalBars = None,
     out: Annotated[
         Path | None, typer.Option(metavar="RUN", help="The run folder; default: a new one in runs/.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
-) -> frame.Result:
+) -> framework.Result:
     """Train an agent, keep its best checkpoint on validation, and backtest that out of sample."""
     from tradesim_agents.training.run import train_watched
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import pandas as pd
 
 from tradesim import runs
-from tradesim.config import merge, taking
+from tradesim.config import merge, shows_settings
 from tradesim.errors import notify
 from tradesim.evaluation.comparison import mean_curve
 from tradesim.evaluation.stored import stored_equity, stored_history
@@ -93,7 +93,7 @@ class Study:
         return summary_html(self.summary, rows, self.equity, self.report)
 
 
-@taking(WalkForwardSettings)
+@shows_settings(WalkForwardSettings)
 def walk_forward(
     bars: Source = None,
     *,
@@ -112,7 +112,7 @@ def walk_forward(
     return carry_out("walk-forward", bars, merge(once, settings, _given(fit)), out, resume, overwrite, progress)
 
 
-@taking(SweepSettings)
+@shows_settings(SweepSettings)
 def sweep(
     bars: Source = None,
     *,

@@ -14,7 +14,7 @@ import tradesim
 from tradesim import runs, storage
 from tradesim.config import read_toml
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, notify, noting
+from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.files import remove_link, write_bytes
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
@@ -91,7 +91,7 @@ class Experiment(Generic[Chosen]):
             raise InputError(f"{folder} was started on a DataFrame. Give the same bars again to resume it.")
         if self.settings.fit and self.result is None and not getattr(self.settings.fit, "value", None):
             raise InputError(f"Code is never stored. To go on with {folder}, give its fit= again, from Python.")
-        with noting(self.warnings):
+        with collecting_notices(self.warnings):
             wanted = source if resume and bars is None and source != "sample" else bars
             if self._resumed:
                 panel = migrations.read_stored_bars(wanted, self.settings, digest, str(stored["versions"]["tradesim"]))

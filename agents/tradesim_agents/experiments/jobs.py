@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import pandas as pd
 
 from tradesim import storage
-from tradesim.errors import noting
+from tradesim.errors import collecting_notices
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.policies import policy
@@ -72,7 +72,7 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
     from tradesim_agents.experiments.custom.fitting import fit_own
 
     notices: list[str] = []
-    with _alone, noting(notices, repeat=False):
+    with _alone, collecting_notices(notices, repeat=False):
         numba.set_num_threads(1)  # first, since starting numba's threads resets torch's count
         torch.set_num_threads(1)
         if job.settings.device != "cpu" and torch.cuda.is_available():

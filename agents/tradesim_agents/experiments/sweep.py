@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.metrics import log_returns, periods_per_year, returns_of
-from tradesim.errors import InputError, noting
+from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison, Seeds, mean_curve, sharpe_and_shape
 from tradesim.evaluation.result import BacktestResult
@@ -117,7 +117,7 @@ class Sweep:
         best = best | self._luck(best["trial"])
         write_bytes(experiment.folder / BEST, self.settings.training(best["values"]).toml().encode())
 
-        with noting(experiment.warnings):
+        with collecting_notices(experiment.warnings):
             comparison = Comparison(self._backtests(best["trial"], self.splits.test, quiet=False))
         periods = {"train": self.splits.train, "choosing": self.choosing, "scoring": self.scoring}
         periods["test"] = self.splits.test

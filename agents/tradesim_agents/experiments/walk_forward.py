@@ -12,7 +12,7 @@ from tradesim.backtesting.episode import Episode
 from tradesim.backtesting.metrics import returns_of
 from tradesim.backtesting.notices import warn_of_trouble
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, noting
+from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.result import result_of
 from tradesim.market.periods import Period
@@ -35,7 +35,7 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
         for fold, fold_names in zip(folds, names, strict=True)
         for seed, name in zip(settings.seed_range, fold_names, strict=True)
     }
-    with noting(experiment.warnings):
+    with collecting_notices(experiment.warnings):
         usable = simulation.require(whole, "test")
 
     with experiment.open(len(jobs), progress):
@@ -45,7 +45,7 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
             (fold.test, [trained[name].policy for name in fold_names])
             for fold, fold_names in zip(folds, names, strict=True)
         ]
-        with noting(experiment.warnings):
+        with collecting_notices(experiment.warnings):
             comparison = join(experiment.simulation_for, usable, turns)
 
         returns = np.array([_fold_returns(result.equity, folds) for result in comparison.policy.results]).T

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.baselines import Baseline
-from tradesim.errors import format_list, notify, noting
+from tradesim.errors import collecting_notices, format_list, notify
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of
@@ -49,7 +49,7 @@ def conclude(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]
         for symbol, rows in enumerate(panel.slices())
         if (count := int(traded[rows].sum())) > 1
     }
-    with noting(said):
+    with collecting_notices(said):
         simulation.note_halts(usable)
         traded_on = corrections.as_traded(simulation, trader.registry, trader.state)
         result = evaluate(traded_on, usable, Targets(values[:, TARGET]))
@@ -68,7 +68,7 @@ def conclude(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]
 def _portfolio(trader: PortfolioTrader, out: Path | None, said: list[str]) -> dict[str, Any]:
     if trader.replay is None or not (usable := (simulation := trader.whole()).usable(trader.period)):
         return _NO_TRADING
-    with noting(said):
+    with collecting_notices(said):
         simulation.note_halts(usable)
         result, latest = evaluate(simulation, usable, trader.policy), simulation.market.rows[-PATIENCE:]
         still = (latest[0] == latest[-1]) & (result._replays[0].tape.units[-1] != 0)

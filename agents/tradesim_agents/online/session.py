@@ -12,7 +12,7 @@ import pandas as pd
 
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, notify, noting
+from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.evaluation.backtest import warn_of_misuse
 from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.panel import Panel, Source
@@ -58,7 +58,7 @@ def run(
         settings = opening.settle(registry, state, policy, given)
         streamed = settings.follow or (isinstance(bars, str) and bars == STDIN)
         newcomer, said = None if state and state.symbols else policy, list[str]()
-        with noting(said):
+        with collecting_notices(said):
             panel = None if streamed else _checked(bars, settings, newcomer)
         if state is None:
             assert policy is not None
@@ -119,7 +119,7 @@ def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> P
 
 def _warn_once_of_misuse(policy: Policy, batch: Decided, faults: FeedFaults) -> None:
     said: list[str] = []
-    with noting(said, repeat=False):
+    with collecting_notices(said, repeat=False):
         if traded := batch.traded():
             warn_of_misuse(policy, batch.panel, traded)
     for message in said:

@@ -12,8 +12,8 @@ import pandas as pd
 
 from tradesim import runs
 from tradesim.backtesting.scoring import PIECE_BARS, judge
-from tradesim.config import merge, taking
-from tradesim.errors import InputError, notify, noting
+from tradesim.config import merge, shows_settings
+from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import report_of, source_name
@@ -90,7 +90,7 @@ class Update:
 OnUpdate = Callable[[Update], None]
 
 
-@taking(TrainSettings)
+@shows_settings(TrainSettings)
 def train(
     bars: Source = None,
     *,
@@ -163,7 +163,7 @@ def train_with(
         return Run(folder, migrations.upgrade_result(manifest["result"]))
 
     said: list[str] = []
-    with noting(said):
+    with collecting_notices(said):
         chosen = plan.resumed(folder, bars, given) if resume else plan.new(bars, given)
     tensorboard = wants_tensorboard(chosen.settings.tensorboard)
     take_own_gpu()
@@ -248,7 +248,7 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
     best, simulation, fitted = trainer.best, chosen.problem.simulation, chosen.problem.fitted
     assert best is not None
     best.policy.save(folder / runs.POLICY)
-    with noting(said):
+    with collecting_notices(said):
         usable = simulation.require(chosen.splits.test, "test")
         result = evaluate(simulation, usable, best.policy)
     comparison, training = Comparison([result]), judge(best.policy, simulation, chosen.splits.train)
@@ -283,7 +283,7 @@ def _fit_to_all_bars(
     folder: Path, chosen: plan.Plan, tested: Trainer, received: list[int], on_fit: FitProgress
 ) -> None:
     settings, parent = tested.settings, chosen.problem.parent
-    with noting([], repeat=False):  # they have been given
+    with collecting_notices([], repeat=False):  # they have been given
         simulation = prepare_simulation(chosen.problem.simulation.panel, settings, parent)
         train, validation, whole = final_periods(simulation, settings, chosen.splits)
         problem = Problem.of(simulation, train, validation, parent)

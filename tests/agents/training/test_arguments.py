@@ -8,7 +8,7 @@ import tradesim_agents
 from tests.support import commands
 from tests.support.experiments import carry_out, written
 from tradesim import InputError
-from tradesim.errors import noting
+from tradesim.errors import collecting_notices
 from tradesim.evaluation.result import check_not_a_run
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.experiments.settings import SweepSettings
@@ -68,7 +68,7 @@ def test_a_search_takes_no_boolean_for_a_number():
     ],
 )
 def test_a_setting_that_nothing_reads_is_pointed_out(given, more, expected):
-    with noting(said := [], repeat=False):
+    with collecting_notices(said := [], repeat=False):
         check_unused(TrainSettings.parse(given), **more)
     assert [expected in each for each in said] == [True] * bool(expected)
 

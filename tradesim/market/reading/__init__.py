@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, Unpack, runtime_checkable
 
 import pandas as pd
 
-from tradesim.config import taking
+from tradesim.config import shows_settings
 from tradesim.errors import InputError, format_list, notify
 from tradesim.keywords import ReadKeywords
 from tradesim.market.adjustment import adjusted_prices
@@ -64,7 +64,7 @@ def describe_source(source: Source) -> str:
     return "sample" if source is None else "DataFrame"
 
 
-@taking(ReadSettings)
+@shows_settings(ReadSettings)
 def load_bars(source: Source = None, *, adjust: bool = False, **read_settings: Unpack[ReadKeywords]) -> pd.DataFrame:
     """Read bars from a file, a folder, a glob or a DataFrame of pandas or polars; by default, the sample.
 
