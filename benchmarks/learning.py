@@ -14,7 +14,7 @@ from statistics import median
 
 import planted
 
-from tradesim.backtesting.scoring import judge
+from tradesim.backtesting.scoring import score_policy
 from tradesim.engine.simulation import Simulation
 from tradesim.market.periods import Period
 from tradesim_agents.training.forecasting import with_forecast
@@ -78,7 +78,7 @@ def times_to_learn(signal, seed):
             due = trainer.step + (trainer.step - start) // 16  # judging takes longer than an update
             while trainer.step <= due and not trainer.finished:
                 trainer.advance()
-            if judge(trainer.policy(), unseen, Period())["return_bps"] >= 0.8 * band_bps:
+            if score_policy(trainer.policy(), unseen, Period())["return_bps"] >= 0.8 * band_bps:
                 times[str(length)] = trainer.seconds - began
                 break
     return times

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from tradesim.backtesting.scoring import judge
+from tradesim.backtesting.scoring import score_policy
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
@@ -54,5 +54,5 @@ def prepare(market, algo, seed, parent=None, **changes):
 
 def score(market, policy):
     panel, band_bps = fresh(market)
-    result = judge(policy, Simulation.build(panel, policy.settings, policy.layout), Period())
+    result = score_policy(policy, Simulation.build(panel, policy.settings, policy.layout), Period())
     return {**result, "band_bps": band_bps, "share": result["return_bps"] / band_bps if band_bps > 0.5 else None}

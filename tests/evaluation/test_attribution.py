@@ -5,7 +5,7 @@ import tradesim_agents
 from tradesim import backtest
 from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import report_of
+from tradesim.evaluation.reporting import build_report
 from tradesim.market.synthetic import planted_signal
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
@@ -13,7 +13,7 @@ BARS = planted_signal(10_000, 0.3, seed=0)
 
 
 def report(policy, **settings):
-    return report_of(Comparison([backtest(BARS, policy, **settings)]), "mine", "")
+    return build_report(Comparison([backtest(BARS, policy, **settings)]), "mine", "")
 
 
 def test_the_feature_that_decides_is_named_with_its_direction(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from tests.support.bars import bars_of, random_bars, several
 from tradesim import backtest
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import report_of
+from tradesim.evaluation.reporting import build_report
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal, relative_signal
 from tradesim.report import Report, write_report
@@ -65,7 +65,7 @@ def full_report(tmp_path_factory):
     """Every section, with markup wherever a user's text can go."""
     bars = several(**{MARKUP: random_bars(400), "plain": random_bars(400, seed=1)})
     comparison = Comparison([backtest(bars, "random", seed=seed) for seed in range(2)])
-    report = report_of(comparison, MARKUP, MARKUP, [(MARKUP, Period.parse("2020-01-02", "2020-01-05"))])
+    report = build_report(comparison, MARKUP, MARKUP, [(MARKUP, Period.parse("2020-01-02", "2020-01-05"))])
     times = report.equity.index[[0, 200]]
     more = {
         "warnings": [MARKUP],
@@ -120,7 +120,7 @@ def test_a_portfolio_of_500_symbols_stays_readable(open_page, tmp_path, width):
     bars["symbol"] = bars["symbol"].astype(str).replace(bars["symbol"].iloc[0], MARKUP)
     weights = dict.fromkeys(bars["symbol"].unique(), -0.001) | {MARKUP: 0.5}
     result = backtest(bars, weights, portfolio=True, rebalance="1mo")
-    write_report(path := tmp_path / "report.html", report := report_of(Comparison([result]), "wide", ""))
+    write_report(path := tmp_path / "report.html", report := build_report(Comparison([result]), "wide", ""))
     assert path.stat().st_size < 10e6
     assert len(section(report, "Profit and costs by symbol").charts[0].data[0]["y"]) == 40
 
@@ -135,7 +135,7 @@ def test_a_portfolio_of_500_symbols_stays_readable(open_page, tmp_path, width):
 def test_what_a_policy_learned_is_drawn(open_page, tmp_path):
     bars = planted_signal(1000, 0.1, seed=0).rename(columns={"feature_signal": (name := f"feature_{MARKUP}")})
     result = backtest(bars, lambda seen: 1 + (seen[0] > -2), features=[name, "gap"])
-    write_report(path := tmp_path / "report.html", report_of(Comparison([result]), "mine", ""))
+    write_report(path := tmp_path / "report.html", build_report(Comparison([result]), "mine", ""))
     page, faults = open_page(path, 375)
     learned = page.locator("section", has_text="What it learned")
     assert "in effect buy-and-hold" in learned.text_content()
@@ -169,7 +169,7 @@ def test_monthly_returns_run_from_close_to_close():
 
 def test_costs_are_shown_by_kind():
     result = backtest(bars_of(100, 100), [1, 1], fee_bps=0, fee_fixed=30, slippage_bps=10)
-    rows = cells(section(report_of(Comparison([result]), "p", ""), "Where the costs went").table)
+    rows = cells(section(build_report(Comparison([result]), "p", ""), "Where the costs went").table)
     assert [row[1:] for row in rows] == [["30.00", "75%"], ["10.00", "25%"], ["0.00", "0%"], ["40.00", "100%"]]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tradesim.market.periods import DAY_NS, YEAR_NS, stamp
 
 # What is left of a ruined account, so that its log return is finite.
-RUIN = 1e-6
+RUIN_FLOOR = 1e-6
 
 
 def periods_per_year(times_ns: np.ndarray) -> float:
@@ -21,7 +21,7 @@ def periods_per_year(times_ns: np.ndarray) -> float:
     return steps * YEAR_NS / span
 
 
-def returns_of(equity: np.ndarray, fixed: bool = False) -> np.ndarray:
+def simple_returns(equity: np.ndarray, fixed: bool = False) -> np.ndarray:
     """Each bar's simple return. A ruined account returns nothing from then on.
 
     `fixed` sizes do not compound, so they are judged on money gained over starting cash. Over what was left, a
@@ -32,18 +32,18 @@ def returns_of(equity: np.ndarray, fixed: bool = False) -> np.ndarray:
     return np.divide(equity[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0) - 1
 
 
-def growth_of(ratio: np.ndarray) -> np.ndarray:
+def log_growth(ratio: np.ndarray) -> np.ndarray:
     """The log of equity over its starting value."""
-    return np.log(np.maximum(ratio, RUIN))
+    return np.log(np.maximum(ratio, RUIN_FLOOR))
 
 
 def log_returns(equity: np.ndarray) -> np.ndarray:
-    return np.diff(growth_of(equity / equity[0]))
+    return np.diff(log_growth(equity / equity[0]))
 
 
-def gains(equity: np.ndarray, fixed: bool) -> np.ndarray:
+def additive_returns(equity: np.ndarray, fixed: bool) -> np.ndarray:
     """Each bar's share of the whole gain or loss, so that their sum has its sign."""
-    return returns_of(equity, fixed) if fixed else log_returns(equity)
+    return simple_returns(equity, fixed) if fixed else log_returns(equity)
 
 
 def drawdown(equity: np.ndarray) -> np.ndarray:
@@ -74,8 +74,8 @@ def curve_metrics(
 ) -> dict[str, Any]:
     """`excess` is the equity less what cash would have earned."""
     per_year, growth = periods_per_year(times_ns), float(equity[-1] / equity[0])
-    returns = returns_of(equity, fixed)[: np.count_nonzero(equity)]
-    beyond = returns if excess is None or excess is equity else returns_of(excess, fixed)[: len(returns)]
+    returns = simple_returns(equity, fixed)[: np.count_nonzero(equity)]
+    beyond = returns if excess is None or excess is equity else simple_returns(excess, fixed)[: len(returns)]
 
     def yearly(per_bar: float | None) -> float | None:
         return None if per_bar is None else per_bar * math.sqrt(per_year)

@@ -19,7 +19,7 @@ LARGE_LEVERAGE = 10
 TINY_POSITION = 0.05  # of equity
 
 
-def warn_of_trouble(replays: Sequence[Episode]) -> None:
+def warn_of_problems(replays: Sequence[Episode]) -> None:
     for replay in replays:
         if replay.ended:
             cause = "was ruined" if replay.tape.equity[-1] == 0 else "reached max_drawdown"

@@ -8,7 +8,7 @@ import pandas as pd
 from tradesim.backtesting.episode import Episode
 
 
-class Total:
+class CombinedAccounts:
     def __init__(self, replays: Sequence[Episode]) -> None:
         self.replays, self.times = replays, replays[0].times
         if len(replays) > 1:

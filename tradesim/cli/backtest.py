@@ -56,7 +56,7 @@ def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "
     from tradesim.errors import collecting_notices
     from tradesim.evaluation.backtest import backtest_with
     from tradesim.evaluation.comparison import Comparison
-    from tradesim.evaluation.reporting import report_of, source_name
+    from tradesim.evaluation.reporting import build_report, source_name
     from tradesim.evaluation.result import check_not_a_run, write_result
     from tradesim.report import render
 
@@ -67,6 +67,6 @@ def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "
     comparison, name = Comparison([result]), policy
     if comparison.simulation.layout is not None:  # only a saved policy observes features
         name = Path(policy).resolve().name
-    report = report_of(comparison, name, f"Backtest of {name} on {source_name(bars or 'sample')}")
+    report = build_report(comparison, name, f"Backtest of {name} on {source_name(bars or 'sample')}")
     write_result(result, out, render(replace(report, warnings=said)))
     return result

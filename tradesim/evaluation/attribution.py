@@ -8,7 +8,7 @@ import pandas as pd
 
 from tradesim.backtesting.accounts import benchmark
 from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.metrics import returns_of, sharpe
+from tradesim.backtesting.metrics import sharpe, simple_returns
 from tradesim.evaluation.comparison import RANDOM, Comparison, mean_curve
 from tradesim.evaluation.result import BacktestResult
 from tradesim.market.settings import find_zone
@@ -23,9 +23,9 @@ ASSOCIATED = "The share of the position's variance that each feature explains al
 
 def resemblance(comparison: Comparison, name: str) -> list[str]:
     """A sentence on the baseline that the policy is most like, if it is very like one."""
-    ours, links = returns_of(comparison.policy.equity.to_numpy()), {}
+    ours, links = simple_returns(comparison.policy.equity.to_numpy()), {}
     for other, seeds in comparison.baselines.items():
-        theirs = returns_of(seeds.equity.to_numpy())
+        theirs = simple_returns(seeds.equity.to_numpy())
         if other not in (name, RANDOM) and ours.std() > 0 and theirs.std() > 0:
             links[other] = float(np.corrcoef(ours, theirs)[0, 1])
     held = benchmark(comparison.simulation)
@@ -40,7 +40,7 @@ def by_year(comparison: Comparison) -> pd.DataFrame:
     curves = comparison.policy.equity, comparison.baselines[benchmark(comparison.simulation)].equity
     years = curves[0].index.tz_convert(find_zone(comparison.simulation.panel.zone or "UTC")).year[1:]
     levels = *(curve.to_numpy() for curve in curves), mean_curve(comparison.policy.excess)
-    ours, market, excess = (pd.Series(returns_of(level)).groupby(years.to_numpy()) for level in levels)
+    ours, market, excess = (pd.Series(simple_returns(level)).groupby(years.to_numpy()) for level in levels)
     yearly = comparison.policy.results[0].metrics["periods_per_year"] ** 0.5
     table = {
         "total_return": ours.agg(lambda returns: (1 + returns).prod() - 1),

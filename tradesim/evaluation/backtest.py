@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from tradesim.backtesting.accounts import baseline, episodes
 from tradesim.backtesting.baselines import BASELINES
-from tradesim.backtesting.notices import warn_of_trouble
+from tradesim.backtesting.notices import warn_of_problems
 from tradesim.backtesting.portfolio.baselines import ALLOCATIONS
 from tradesim.backtesting.portfolio.weights import Weights, WeightsFunction, is_by_symbol, is_weights, table_of
 from tradesim.backtesting.targets import from_array, from_column
@@ -15,7 +15,7 @@ from tradesim.config import shows_settings
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
-from tradesim.evaluation.result import BacktestResult, result_of
+from tradesim.evaluation.result import BacktestResult, build_result
 from tradesim.evaluation.settings import BacktestSettings
 from tradesim.keywords import BacktestKeywords
 from tradesim.market.intervals import show_length
@@ -95,8 +95,8 @@ def _matched(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Sim
 def evaluate(simulation: Simulation, usable: dict[int, range], actor: Actor, quiet: bool = False) -> BacktestResult:
     replays = [replay.run(actor) for replay in episodes(simulation, usable)]
     if not quiet:
-        warn_of_trouble(replays)
-    return result_of(replays)
+        warn_of_problems(replays)
+    return build_result(replays)
 
 
 def warn_of_misuse(policy: Policy, panel: Panel, usable: dict[int, range]) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting.metrics import drawdown, gains, periods_per_year, returns_of
+from tradesim.backtesting.metrics import additive_returns, drawdown, periods_per_year, simple_returns
 from tradesim.config import read_toml
 from tradesim.engine.settings import STOPS, ContractSettings
 from tradesim.errors import InputError, notify
 from tradesim.evaluation.backtest import backtest_with
 from tradesim.evaluation.result import EXCESS
-from tradesim.evaluation.stored import equity_in, stored_history
+from tradesim.evaluation.stored import equity_by_seed, stored_history
 from tradesim.market.panel import Source
 from tradesim.market.periods import parse_time, stamp
 from tradesim.policies.loading import ForeignOnnxFile, load_policy
@@ -40,7 +40,7 @@ def compare(names: Sequence[str], bars: Source, given: dict[str, Any]) -> dict[s
     if bars is None and given:
         raise InputError(f"Stored results cannot be given another {next(iter(given))}. Add --bars, to backtest anew.")
     entrants = dict(zip(names, map(_stored, names) if bars is None else _backtested(names, bars, given), strict=True))
-    curves = {name: equity_in(entrant.history) for name, entrant in entrants.items()}
+    curves = {name: equity_by_seed(entrant.history) for name, entrant in entrants.items()}
     times = reduce(pd.Index.intersection, (curve.index for curve in curves.values()))
     if len(times) < MIN_BARS:
         spans = "; ".join(f"{name}: {c.index[0]:%Y-%m-%d} to {c.index[-1]:%Y-%m-%d}" for name, c in curves.items())
@@ -53,11 +53,11 @@ def compare(names: Sequence[str], bars: Source, given: dict[str, Any]) -> dict[s
         seeds, fixed = curve.loc[times].to_numpy().T, entrants[name].settings.get("sizing") == "units"
         if not seeds[:, 0].all():
             raise InputError(f"{name} was ruined before the common bars begin. Add --bars, to backtest anew.")
-        excess = equity_in(entrants[name].history, EXCESS).loc[times].to_numpy().T
-        returns = [returns_of(seed, fixed) for seed in excess]
+        excess = equity_by_seed(entrants[name].history, EXCESS).loc[times].to_numpy().T
+        returns = [simple_returns(seed, fixed) for seed in excess]
         ratios = [sharpe_of_moments(bootstrap.means(each), bootstrap.means(np.square(each))) for each in returns]
         draws[name] = {
-            "return_bps": 1e4 * interquartile_mean([bootstrap.means(gains(seed, fixed)) for seed in seeds]),
+            "return_bps": 1e4 * interquartile_mean([bootstrap.means(additive_returns(seed, fixed)) for seed in seeds]),
             "sharpe": yearly * interquartile_mean(ratios),
         }
         rows[name] = _estimates(draws[name], bootstrap) | {

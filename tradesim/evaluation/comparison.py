@@ -11,10 +11,10 @@ import pandas as pd
 
 from tradesim.backtesting.accounts import baseline, benchmark
 from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.metrics import gains, growth_of, returns_of, sharpe
+from tradesim.backtesting.metrics import additive_returns, log_growth, sharpe, simple_returns
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
-from tradesim.evaluation.result import BacktestResult, result_of
+from tradesim.evaluation.result import BacktestResult, build_result
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor
 from tradesim.validation.statistics import (
@@ -40,10 +40,10 @@ AVERAGED = (
 def mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
     """Averaged in logs, as returns compound."""
     cash = curves[0][0]
-    return curves[0] if len(curves) == 1 else cash * np.exp(interquartile_mean(growth_of(np.array(curves) / cash)))
+    return curves[0] if len(curves) == 1 else cash * np.exp(interquartile_mean(log_growth(np.array(curves) / cash)))
 
 
-class Seeds:
+class SeedGroup:
     """Backtests that differ only by seed. Each figure is the interquartile mean of theirs."""
 
     def __init__(self, results: Sequence[BacktestResult]) -> None:
@@ -70,9 +70,11 @@ class Seeds:
             figures[name] = None if set(values) == {None} else float(interquartile_mean([v or 0 for v in values]))
         figures |= {"return_interval": None, "sharpe_interval": None, "probabilistic_sharpe": None}
 
-        returns = [returns_of(curve, self.fixed) for curve in self.excess]
+        returns = [simple_returns(curve, self.fixed) for curve in self.excess]
         if (moments := sharpe_and_shape(returns)) and bootstrap.blocks > 2:
-            growth = bars * interquartile_mean([bootstrap.means(gains(curve, self.fixed)) for curve in self.curves])
+            growth = bars * interquartile_mean(
+                [bootstrap.means(additive_returns(curve, self.fixed)) for curve in self.curves]
+            )
             ratios = [sharpe_of_moments(bootstrap.means(each), bootstrap.means(np.square(each))) for each in returns]
             yearly = interquartile_mean(ratios) * math.sqrt(rows[0]["periods_per_year"])
             ends = interval(growth, bootstrap.blocks)
@@ -101,18 +103,18 @@ class Comparison:
     ) -> None:
         """`seen` has dates that the policy learned from, for replays that only follow its targets. `forecast` is the
         backtest of its forecast's band rule, where several policies took turns."""
-        self.policy, self.seen, self._forecast = Seeds(results), seen, forecast
+        self.policy, self.seen, self._forecast = SeedGroup(results), seen, forecast
         self.replays = [result._replays for result in results]
         self.simulation = self.replays[0][0].simulation
         first, last = (time.value for time in results[0].equity.index[[0, -1]])
         self.period = Period(first, last, self.simulation.panel.zone)
 
     @cached_property
-    def baselines(self) -> dict[str, Seeds]:
+    def baselines(self) -> dict[str, SeedGroup]:
         # With the user's costs but not their stops: holding that is stopped out and re-enters would flatter any policy.
         unstopped = self.simulation.with_settings(self.simulation.settings.without_exits())
 
-        def played(name: str) -> Seeds:
+        def played(name: str) -> SeedGroup:
             return self._played(unstopped, baseline(unstopped, name))
 
         baselines = {name: played(name) for name in ("flat", benchmark(unstopped))}
@@ -120,13 +122,13 @@ class Comparison:
             with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
                 baselines[name] = played(name)
         if self._forecast is not None:
-            baselines["forecast"] = Seeds([self._forecast])
+            baselines["forecast"] = SeedGroup([self._forecast])
         elif (actor := self.replays[0][0].actor) and (rule := actor.forecast_rule):
             with suppress(InputError):  # under all of the policy's rules, so that the difference is what RL added
                 baselines["forecast"] = self._played(self.simulation, rule)
         if not self.policy.constant:
             draws = -(-MIN_RANDOM_DRAWS // len(self.replays))
-            baselines[RANDOM] = Seeds([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])
+            baselines[RANDOM] = SeedGroup([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])
         return baselines
 
     @cached_property
@@ -145,11 +147,11 @@ class Comparison:
             "stress": Stress(self.replays).summary(),
         }
 
-    def _played(self, simulation: Simulation, actor: Actor) -> Seeds:
-        return Seeds([result_of([replay.again(simulation).run(actor) for replay in self.replays[0]])])
+    def _played(self, simulation: Simulation, actor: Actor) -> SeedGroup:
+        return SeedGroup([build_result([replay.again(simulation).run(actor) for replay in self.replays[0]])])
 
     def _shifted(self, replays: Sequence[Episode], draw: int) -> BacktestResult:
         """The policy's own decisions, moved round in time: as many trades, held as long, but blind to the prices."""
         share = np.random.default_rng(draw).uniform(0.1, 0.9)
         moved = {replay: np.roll(replay.tape.decisions, int(share * len(replay.rows)), axis=0) for replay in replays}
-        return result_of([old.again(self.simulation).follow(moved[old]) for old in replays])
+        return build_result([old.again(self.simulation).follow(moved[old]) for old in replays])

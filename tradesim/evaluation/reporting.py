@@ -21,7 +21,7 @@ ACCOUNT_COLUMNS = ["total_return", "sharpe", "max_drawdown", "trades", "exposure
 LEG_COLUMNS = ["profit", "costs", "turnover", "trades", "exposure", "mean_weight"]
 
 
-def report_of(comparison: Comparison, name: str, title: str, periods: Sequence[tuple[str, Period]] = ()) -> Report:
+def build_report(comparison: Comparison, name: str, title: str, periods: Sequence[tuple[str, Period]] = ()) -> Report:
     """Prices span the shaded `periods`, if there are any. The trades marked on them are the first seed's."""
     summary, results, panel = comparison.summary, comparison.policy.results, comparison.simulation.panel
     metrics, lone = summary["metrics"], len(results) == 1

@@ -14,7 +14,7 @@ from tradesim.backtesting import trades as tables
 from tradesim.backtesting.episode import Episode
 from tradesim.backtesting.metrics import curve_metrics
 from tradesim.backtesting.portfolio import figures
-from tradesim.backtesting.totals import Total
+from tradesim.backtesting.totals import CombinedAccounts
 from tradesim.errors import InputError, notify
 from tradesim.files import as_json, to_parquet, together
 from tradesim.market.periods import stamps
@@ -30,7 +30,7 @@ class BacktestResult:
     _history_columns = staticmethod(tables.history_columns)
 
     def __init__(self, replays: Sequence[Any]) -> None:
-        self._replays, self._total = replays, Total(replays)
+        self._replays, self._total = replays, CombinedAccounts(replays)
 
     @property
     def verdict(self) -> str:
@@ -145,7 +145,7 @@ class PortfolioResult(BacktestResult):
         return figures.metrics(self._replays[0])
 
 
-def result_of(replays: Sequence[Episode]) -> BacktestResult:
+def build_result(replays: Sequence[Episode]) -> BacktestResult:
     return (PortfolioResult if replays[0].simulation.settings.portfolio else BacktestResult)(replays)
 
 

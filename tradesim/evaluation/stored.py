@@ -24,7 +24,7 @@ def stored_history(folder: Path) -> pd.DataFrame:
     return history if "seed" in history else history.assign(seed=manifest.get("seed", 0))
 
 
-def equity_in(history: pd.DataFrame, column: str = "equity") -> pd.DataFrame:
+def equity_by_seed(history: pd.DataFrame, column: str = "equity") -> pd.DataFrame:
     """Times by seeds, of the whole account. Without `risk_free` there is no excess column, and equity stands for it."""
     totals = history[history["close"].isna()]
     return (totals if len(totals) else history).pivot(
@@ -33,4 +33,4 @@ def equity_in(history: pd.DataFrame, column: str = "equity") -> pd.DataFrame:
 
 
 def stored_equity(folder: Path) -> pd.DataFrame:
-    return equity_in(stored_history(folder))
+    return equity_by_seed(stored_history(folder))

@@ -8,8 +8,8 @@ import numpy as np
 
 from tradesim.backtesting.accounts import baseline, benchmark
 from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.metrics import gains, returns_of
-from tradesim.backtesting.totals import Total
+from tradesim.backtesting.metrics import additive_returns, simple_returns
+from tradesim.backtesting.totals import CombinedAccounts
 from tradesim.backtesting.track import Track
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
@@ -59,7 +59,7 @@ class Backtests:
         self.seeds = seeds
         self.episodes = [episode for seed in seeds for episode in seed]
         self.simulation = self.episodes[0].simulation
-        self.total = Total(seeds[0])
+        self.total = CombinedAccounts(seeds[0])
         self.bars = len(self.total.times) - 1
         self._bootstrap = Bootstrap(self.bars)
         self._in_units = self.simulation.settings.sizing == "units"
@@ -133,12 +133,12 @@ class Backtests:
         growths, alphas, betas, timings, timing_scores = [], [], [], [], []
         for seed in seeds:
             equity = self.total.level(map(equity_of, seed))
-            returns = returns_of(equity, self._in_units)
+            returns = simple_returns(equity, self._in_units)
             mean = resampled(returns)
             covariance = resampled(returns * market) - mean * market_mean
             beta = np.divide(covariance, market_variance, out=np.zeros_like(mean), where=market_variance > 1e-24)
             passive = self._as_returns(seed, (average_holdings_profit(episode, price_errors) for episode in seed))
-            growths.append(resampled(gains(equity, self._in_units)))
+            growths.append(resampled(additive_returns(equity, self._in_units)))
             alphas.append(mean - beta * market_mean)
             betas.append(beta[0])
             timings.append(mean - resampled(passive))
@@ -151,7 +151,7 @@ class Backtests:
         return Evidence(self._summarise(growths), alpha, timing)
 
     def _returns(self, episodes: Sequence[Episode], equity_of: Callable[[Episode], np.ndarray]) -> np.ndarray:
-        return returns_of(self.total.level(map(equity_of, episodes)), self._in_units)
+        return simple_returns(self.total.level(map(equity_of, episodes)), self._in_units)
 
     def _as_returns(self, seed: Sequence[Episode], amounts: Iterable[np.ndarray]) -> np.ndarray:
         """Return each account's money in each bar, added up, as a fraction of the equity before that bar."""

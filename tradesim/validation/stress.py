@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.metrics import growth_of
+from tradesim.backtesting.metrics import log_growth
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
@@ -63,7 +63,7 @@ class Stress:
             finals = [np.mean([*map(final, seed)]) for seed in self._seeds]
         except InputError:  # equity overflowed, as a planted signal's can without costs
             return math.inf
-        return float(interquartile_mean(growth_of(np.array(finals) / simulation.settings.cash)))
+        return float(interquartile_mean(log_growth(np.array(finals) / simulation.settings.cash)))
 
     def break_even_fee_bps(self) -> float | None:
         """The fee, on every symbol, at which nothing is earned. None if it loses without one, or wins at any."""

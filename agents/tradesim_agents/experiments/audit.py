@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.backtesting.scoring import judge
+from tradesim.backtesting.scoring import score_policy
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
 from tradesim.market.feature_names import AVAILABLE_FEATURES, SESSION_FEATURES
@@ -136,7 +136,7 @@ def _train_and_judge(settings: TrainSettings, bars: int, strength: float, by: st
         simulation = prepare_simulation(Panel(planted_signal(bars, strength, seed)), settings)
         splits = split_periods(simulation, settings)
         policy = fit(Problem.of(simulation, splits.train, splits.validation), settings)[0].policy
-        results.append(judge(policy, Simulation.build(fresh, policy.settings, policy.layout), Period()))
+        results.append(score_policy(policy, Simulation.build(fresh, policy.settings, policy.layout), Period()))
     return sorted(results, key=lambda result: result[by])[len(results) // 2] | {"bars": bars}, fresh
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tradesim.backtesting.scoring import judge
+from tradesim.backtesting.scoring import score_policy
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
@@ -18,4 +18,4 @@ def best_band_bps(panel: Panel, settings: MarketSettings, thresholds: Iterable[f
     simulation, signal = Simulation.build(panel, settings, None), true_signal(panel.frame, shape)
     levels = np.array([min(settings.positions), 0, max(settings.positions)])
     rules = (Targets(levels[band_rule(signal, threshold).astype(int) + 1]) for threshold in thresholds)
-    return max(judge(rule, simulation, Period())["return_bps"] for rule in rules)
+    return max(score_policy(rule, simulation, Period())["return_bps"] for rule in rules)

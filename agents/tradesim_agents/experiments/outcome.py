@@ -8,7 +8,7 @@ import pandas as pd
 
 from tradesim import runs
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import report_of, source_name
+from tradesim.evaluation.reporting import build_report, source_name
 from tradesim.files import atomic, to_parquet
 from tradesim.market.periods import Period
 from tradesim.report import write_report
@@ -50,7 +50,7 @@ def conclude(
 
     title = f"{experiment.command.capitalize()} on {source_name(experiment.manifest['data']['source'])}"
     algo = next(iter(trained.values())).policy.algo
-    report = report_of(comparison, algo, title, periods)
+    report = build_report(comparison, algo, title, periods)
     each = {"Seeds": pd.DataFrame(seeds).astype({"seed": str})} if len(seeds) > 1 else {}
     log = pd.DataFrame([line | {"run": name} for name, record in agents.items() for line in record["log"]])
     report = replace(report, warnings=experiment.warnings, tables={**tables, **each, **report.tables})

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.metrics import log_returns, periods_per_year, returns_of
+from tradesim.backtesting.metrics import log_returns, periods_per_year, simple_returns
 from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.comparison import Comparison, Seeds, mean_curve, sharpe_and_shape
+from tradesim.evaluation.comparison import Comparison, SeedGroup, mean_curve, sharpe_and_shape
 from tradesim.evaluation.result import BacktestResult
 from tradesim.files import write_bytes
 from tradesim.market.periods import Period
@@ -93,13 +93,13 @@ class Sweep:
         return [evaluate(simulation, usable, policy, quiet) for policy in policies]
 
     def _score(self, trial: int) -> dict[str, float | None]:
-        seeds = Seeds(self._backtests(trial, self.scoring, quiet=True))
+        seeds = SeedGroup(self._backtests(trial, self.scoring, quiet=True))
         # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
         rows = np.maximum(seeds.equity.index.asi8.searchsorted(self.times, "right") - 1, 0)
         self.returns[trial] = log_returns(mean_curve(seeds.excess)[rows])
         # Of the seeds' own curves: their mean is smoother than any policy that could be traded.
         moments = self.moments[trial] = sharpe_and_shape(
-            [returns_of(curve[rows], seeds.fixed) for curve in seeds.excess]
+            [simple_returns(curve[rows], seeds.fixed) for curve in seeds.excess]
         )
         return {
             "return_bps": float(1e4 * self.returns[trial].mean()),

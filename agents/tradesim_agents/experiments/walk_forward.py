@@ -9,12 +9,12 @@ import pandas as pd
 
 from tradesim.backtesting.accounts import episodes
 from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.metrics import returns_of
-from tradesim.backtesting.notices import warn_of_trouble
+from tradesim.backtesting.metrics import simple_returns
+from tradesim.backtesting.notices import warn_of_problems
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.result import result_of
+from tradesim.evaluation.result import build_result
 from tradesim.market.periods import Period
 from tradesim.market.splits import MIN_BARS, Splits, split_at
 from tradesim_agents.experiments.experiment import Experiment, Progress
@@ -67,7 +67,7 @@ def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress
 def _fold_returns(equity: pd.Series, folds: list[Splits]) -> np.ndarray:
     """From a fold's first decision to the next fold's, so that they compound to the whole."""
     firsts = equity.index.asi8.searchsorted([fold.test.start for fold in folds]).clip(max=len(equity) - 1)
-    return returns_of(equity.to_numpy()[[*firsts, -1]])
+    return simple_returns(equity.to_numpy()[[*firsts, -1]])
 
 
 Turn = tuple[Period, Sequence[Any]]  # a test period, and its policy for each seed
@@ -106,5 +106,5 @@ def join(simulation_for: Callable[[Any], Simulation], usable: dict[int, range], 
                     replay.simulation = scaled
                     replay.run(policy, start, stop)
     for replays in played[:count]:
-        warn_of_trouble(replays)
-    return Comparison([*map(result_of, played[:count])], forecast=result_of(played[-1]) if has_forecast else None)
+        warn_of_problems(replays)
+    return Comparison([*map(build_result, played[:count])], forecast=build_result(played[-1]) if has_forecast else None)

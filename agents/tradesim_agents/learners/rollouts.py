@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tradesim.backtesting.metrics import RUIN
+from tradesim.backtesting.metrics import RUIN_FLOOR
 from tradesim.compiler import threads
 from tradesim.engine.cpu import Stepper
 from tradesim.engine.types import LEDGER_FIELDS, Cursor
@@ -161,7 +161,7 @@ class Collector:
         self, step: int, rollout: Rollout, statistics: dict[str, Tensor], weights: Tensor
     ) -> tuple[int, dict[str, Tensor]]:
         """What `Learner.update` returns, once the rollout has been learned from. The next goes on from its end."""
-        returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN).log()
+        returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN_FLOOR).log()
         statistics |= {"reward": rollout.mean(rollout.rewards), "return_bps": 1e4 * rollout.mean(returns)}
         statistics["loss"] = statistics["loss"] + 0 * weights.sum()  # NaN if any weight is not finite
         # The length that this update used: the bus is yet to be read again.

@@ -11,7 +11,7 @@ from tradesim.backtesting.baselines import Baseline
 from tradesim.errors import collecting_notices, format_list, notify
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import report_of
+from tradesim.evaluation.reporting import build_report
 from tradesim.evaluation.result import BacktestResult, write_result
 from tradesim.market.periods import Period, stamps
 from tradesim.policies.actor import Targets
@@ -79,7 +79,7 @@ def _portfolio(trader: PortfolioTrader, out: Path | None, said: list[str]) -> di
             )
     comparison = Comparison([result])
     if out is not None:
-        write_result(result, out, render(replace(report_of(comparison, "book", "Paper trading"), warnings=said)))
+        write_result(result, out, render(replace(build_report(comparison, "book", "Paper trading"), warnings=said)))
     return result.metrics | comparison.verdict
 
 

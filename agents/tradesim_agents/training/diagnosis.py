@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tradesim.backtesting.metrics import RUIN
+from tradesim.backtesting.metrics import RUIN_FLOOR
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 
 if TYPE_CHECKING:  # they load numba
@@ -37,7 +37,7 @@ def findings(
             "No checkpoint beat staying flat on the validation bars "
             f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(log)}"
         )
-    test_bps = 1e4 * math.log(max(1 + test["total_return"], RUIN)) / (test["bars"] - 1)
+    test_bps = 1e4 * math.log(max(1 + test["total_return"], RUIN_FLOOR)) / (test["bars"] - 1)
     if not test["constant"] and training["return_bps"] > max(test_bps / KEPT, 0):
         doubts.append(
             f"It made {_percent(training['return'])} on the training bars ({training['return_bps']:+.2f} bp a "

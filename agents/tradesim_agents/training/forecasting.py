@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from tradesim.backtesting.scoring import judge
+from tradesim.backtesting.scoring import score_policy
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import Notice
 from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES
@@ -49,7 +49,7 @@ def with_forecast(
     shown = _showing(problem, fitted)
     # The fit knows of orders' costs only. The step has the last word, with its carry, stops and lots.
     seen = Period(problem.train.start, problem.validation.end)
-    if shown.forecast and judge(rule_policy(shown, settings), shown.simulation, seen)["return_bps"] <= 0:
+    if shown.forecast and score_policy(rule_policy(shown, settings), shown.simulation, seen)["return_bps"] <= 0:
         return _showing(problem, FittedForecast.nothing(fitted.t))
     return shown
 

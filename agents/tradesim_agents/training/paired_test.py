@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.metrics import log_returns, returns_of
+from tradesim.backtesting.metrics import log_returns, simple_returns
 from tradesim.backtesting.track import Track
 from tradesim.engine.packing import bar_table
 from tradesim_agents.learners.problem import Problem
@@ -48,9 +48,9 @@ class PairedTest:
         sums = np.zeros((4, BLOCKS))
         for replay in replays:
             equity, blocks = replay.excess, self._edges.searchsorted(replay.times[:-1], "right")
-            rest = returns_of(equity) - self._known(replay)
+            rest = simple_returns(equity) - self._known(replay)
             for total, values in zip(
-                sums, (log_returns(equity) - rest, rest, None, np.square(returns_of(equity))), strict=True
+                sums, (log_returns(equity) - rest, rest, None, np.square(simple_returns(equity))), strict=True
             ):
                 total += np.bincount(blocks, values, BLOCKS)
         return sums

@@ -15,7 +15,7 @@ import numpy as np
 import tradesim
 from tradesim import runs
 from tradesim.backtesting.accounts import episode_over
-from tradesim.backtesting.notices import warn_of_trouble
+from tradesim.backtesting.notices import warn_of_problems
 from tradesim.backtesting.portfolio.baselines import Allocation
 from tradesim.config import read_toml
 from tradesim.errors import InputError, notify
@@ -139,5 +139,5 @@ def _problem(
         largest = Targets(np.broadcast_to(max(settings.positions, key=abs), len(panel)))
         first_orders = [episode_over(simulation, symbol, rows[:2]).run(largest) for symbol, rows in usable.items()]
     for order in first_orders:
-        warn_of_trouble([order])
+        warn_of_problems([order])
     return Problem.of(simulation, splits.train, splits.validation, parent), splits

@@ -11,12 +11,12 @@ from typing import Any, Unpack
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting.scoring import PIECE_BARS, judge
+from tradesim.backtesting.scoring import MAX_EPISODE_BARS, score_policy
 from tradesim.config import merge, shows_settings
 from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import report_of, source_name
+from tradesim.evaluation.reporting import build_report, source_name
 from tradesim.evaluation.result import write_result
 from tradesim.evaluation.stored import stored_equity
 from tradesim.files import write_bytes
@@ -251,7 +251,7 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
     with collecting_notices(said):
         usable = simulation.require(chosen.splits.test, "test")
         result = evaluate(simulation, usable, best.policy)
-    comparison, training = Comparison([result]), judge(best.policy, simulation, chosen.splits.train)
+    comparison, training = Comparison([result]), score_policy(best.policy, simulation, chosen.splits.train)
     doubts = findings(best, log.lines, training, result.metrics, fitted) + describe_buy_and_hold(comparison.replays[0])
     if trainer.stalled:
         doubts.append(stall(trainer.step, trainer.settings.steps, trainer.improved_at))
@@ -304,12 +304,12 @@ def _report(
 
     in_sample = []
     for period in (chosen.splits.train, chosen.splits.validation):
-        usable = {symbol: rows[-PIECE_BARS:] for symbol, rows in simulation.usable(period).items()}
+        usable = {symbol: rows[-MAX_EPISODE_BARS:] for symbol, rows in simulation.usable(period).items()}
         with suppress(InputError):  # equity overflowed, which must not cost the run its result
             in_sample.append(evaluate(simulation, usable, policy, quiet=True).equity)
 
     title = f"{policy.algo.upper()} on {source_name(chosen.manifest['data']['source'])}"
-    report = report_of(comparison, policy.algo, title, list(chosen.splits._asdict().items()))
+    report = build_report(comparison, policy.algo, title, list(chosen.splits._asdict().items()))
     report = replace(
         report,
         subtitle=f"The test period: {report.subtitle} This is one seed on one split; walk-forward tries several.",

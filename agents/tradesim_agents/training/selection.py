@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.scoring import play, score
+from tradesim.backtesting.scoring import backtest_period, score_records
 from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.problem import Problem
@@ -48,7 +48,7 @@ class CheckpointSelector:
             standing = replace(first, model=parent.model if parent and parent.learner_state else rule)
             replays = self._play(standing)
             self.best, self.challenge = (
-                Best(standing, 0, score(replays) | {GAIN: 0.0}),
+                Best(standing, 0, score_records(replays) | {GAIN: 0.0}),
                 PairedTest(problem, replays, self.by_risk),
             )
             self.highest_bps = self.best.validation["return_bps"]
@@ -56,7 +56,7 @@ class CheckpointSelector:
     def offer(self, policy: Policy, step: int) -> tuple[dict[str, float], bool, bool]:
         """Returns the checkpoint's figures on the validation period, whether it is better than all before it, and
         whether it earned more than they did, which a learner may do for long before luck is ruled out."""
-        result = score(replays := self._play(policy))
+        result = score_records(replays := self._play(policy))
         rising, self.highest_bps = result["return_bps"] > self.highest_bps, max(self.highest_bps, result["return_bps"])
         if self.challenge and self.best:
             result[GAIN] = self.challenge.gain_bps(replays)
@@ -78,10 +78,10 @@ class CheckpointSelector:
         if self.mean and self.best:
             replays = self._play(self.mean)
             if PairedTest(self.problem, replays, self.by_risk).gain_bps(self._play(self.best.policy)) <= 0:
-                self.best = Best(self.mean, step, score(replays) | {"checkpoints": self.checkpoints})
+                self.best = Best(self.mean, step, score_records(replays) | {"checkpoints": self.checkpoints})
 
     def _play(self, policy: Policy) -> list[Episode]:
-        return list(play(policy, self.problem.simulation, self.problem.validation))
+        return list(backtest_period(policy, self.problem.simulation, self.problem.validation))
 
 
 def _moved(mean: Policy, policy: Policy, share: float) -> Policy:

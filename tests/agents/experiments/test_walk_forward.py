@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from tests.support.bars import WARM_UP, bars_of, random_bars, random_policy, several
-from tests.support.commands import result_of
+from tests.support.commands import build_result
 from tests.support.experiments import QUICK, carry_out, policies, stamps, written
 from tradesim import InputError, Notice, backtest, load_bars, runs
 from tradesim.engine.simulation import Simulation
@@ -155,7 +155,7 @@ def test_after_kill_9_no_worker_is_left_and_the_same_command_finishes(bars, fini
     flags = [f"--set={name}={json.dumps(value)}" for name, value in QUICK.items()]
     with pytest.raises(InputError, match="started with folds = 2"):
         carry_out("walk-forward", bars, tmp_path)
-    result = result_of("walk-forward", bars, "--out", tmp_path, "--folds", 2, "--workers", 1, *flags)
+    result = build_result("walk-forward", bars, "--out", tmp_path, "--folds", 2, "--workers", 1, *flags)
     assert result.items() >= finished[1].items()
     assert before.items() < stamps(tmp_path).items()
 

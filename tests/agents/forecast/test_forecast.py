@@ -10,7 +10,7 @@ import torch
 import tradesim
 from tests.agents.learners.test_learning import likeliest
 from tests.support.bars import several
-from tradesim.backtesting.scoring import judge, play
+from tradesim.backtesting.scoring import backtest_period, score_policy
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.market import synthetic
@@ -60,7 +60,9 @@ def fresh(shape):
 
 def share(policy, shape):
     panel, best_bps = fresh(shape)
-    return judge(policy, Simulation.build(panel, policy.settings, policy.layout), Period())["return_bps"] / best_bps
+    return (
+        score_policy(policy, Simulation.build(panel, policy.settings, policy.layout), Period())["return_bps"] / best_bps
+    )
 
 
 @pytest.mark.parametrize(
@@ -157,7 +159,9 @@ def test_trend_features_need_long_bars_and_a_slow_forecast_sets_gamma():
 def test_a_learner_starts_as_the_rule_and_is_saved_as_it_acts(given):
     problem, settings = fitted(market("one", 3000, strength=0.2), steps=20_000, **given)
     trainer = Trainer(problem, settings)
-    start, rule = (judge(each, problem.simulation, problem.train) for each in (trainer.policy(), trainer.best.policy))
+    start, rule = (
+        score_policy(each, problem.simulation, problem.train) for each in (trainer.policy(), trainer.best.policy)
+    )
     assert start == rule
     assert 20 < rule["orders"] < 400
     while not trainer.finished:
@@ -179,7 +183,7 @@ def test_a_learner_starts_as_the_rule_and_is_saved_as_it_acts(given):
 def test_the_rule_holds_less_where_variance_would_eat_the_gain():
     def sizes(leverage):
         problem, settings = fitted(market("one", 5000), positions=leverage * np.linspace(-1, 1, 5))
-        [replay] = play(rule_policy(problem, settings), problem.simulation, problem.train)
+        [replay] = backtest_period(rule_policy(problem, settings), problem.simulation, problem.train)
         return np.abs(replay.tape.decisions).mean() / leverage
 
     assert sizes(1) > 0.95 > 0.7 > sizes(20) > 0.2
@@ -204,12 +208,12 @@ def test_rl_learns_to_wait_out_the_costs_that_a_band_cannot_see():
 def test_a_lucky_policy_does_not_beat_the_rule():
     problem, settings = fitted(market("one", 3000))
     rule = rule_policy(problem, settings)
-    standing = list(play(rule, problem.simulation, problem.validation))
+    standing = list(backtest_period(rule, problem.simulation, problem.validation))
     challenge, random, lucky = PairedTest(problem, standing), np.random.default_rng(0), 0
     for _ in range(40):
         [(weight, bias)] = rule.model.layers
         model = replace(rule.model, layers=[(random.normal(0, 0.1, weight.shape).astype("f4"), bias)])
-        replays = list(play(replace(rule, model=model), problem.simulation, problem.validation))
+        replays = list(backtest_period(replace(rule, model=model), problem.simulation, problem.validation))
         lucky += replays[0].tape.equity[-1] > standing[0].tape.equity[-1]
         assert challenge.gain_bps(replays) <= 0
     assert lucky > 3

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tradesim.backtesting.scoring import judge
+from tradesim.backtesting.scoring import score_policy
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
@@ -30,7 +30,7 @@ def problem(bars, parent=None, **given):
 
 def on_fresh_bars(policy, strength):
     panel = Panel(planted_signal(50_000, strength, seed=99))
-    return judge(policy, Simulation.build(panel, policy.settings, policy.layout), Period()), panel
+    return score_policy(policy, Simulation.build(panel, policy.settings, policy.layout), Period()), panel
 
 
 @pytest.mark.parametrize(

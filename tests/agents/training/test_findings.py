@@ -8,11 +8,11 @@ import warnings
 import pytest
 
 from tests.support.bars import bars_of
-from tests.support.commands import result_of, tradesim
+from tests.support.commands import build_result, tradesim
 from tests.support.experiments import carry_out, written
 from tradesim import InputError, backtest, runs
 from tradesim.backtesting.baselines import Baseline
-from tradesim.backtesting.scoring import judge
+from tradesim.backtesting.scoring import score_policy
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
@@ -86,8 +86,8 @@ def test_the_command_shows_training_beside_test_and_the_verdict(tmp_path):
     assert f"{result['training']['return']:+,.2%} in training" in done.stdout
     assert "on the training bars" in done.stderr
     assert f"\n{result['summary']}\n" in done.stdout
-    assert result_of("train", "--resume", "--out", tmp_path / "run")["verdict"] == result["verdict"] != "edge"
-    tested = result_of("backtest", bars, "--policy", tmp_path / "run", "--start", result["splits"]["test"]["start"])
+    assert build_result("train", "--resume", "--out", tmp_path / "run")["verdict"] == result["verdict"] != "edge"
+    tested = build_result("backtest", bars, "--policy", tmp_path / "run", "--start", result["splits"]["test"]["start"])
     assert [tested[name] for name in ("verdict", "reasons")] == [result[name] for name in ("verdict", "reasons")]
 
 
@@ -99,7 +99,7 @@ def test_a_stored_edge_from_before_the_checks_is_not_repeated(tmp_path):
     for missing, release in (("timing", "0.2.0"), ("artefacts", "0.1.0")):
         del manifest["result"][missing]
         (out / runs.MANIFEST).write_text(json.dumps(manifest))
-        again = result_of("walk-forward", "--resume", "--out", out)
+        again = build_result("walk-forward", "--resume", "--out", out)
         assert again["verdict"] == "inconclusive"
         assert release in again["notices"][-1]
 
@@ -107,7 +107,7 @@ def test_a_stored_edge_from_before_the_checks_is_not_repeated(tmp_path):
 def test_validation_counts_financing_among_the_costs():
     panel = Panel(bars_of(100, 100, 100, funding_rate=0.001, symbol="a").astype({"symbol": "category"}))
     simulation = Simulation.build(panel, MarketSettings(fee_bps=0), None)
-    assert judge(Baseline("buy-and-hold"), simulation, Period())["cost_bps"] == pytest.approx(10, rel=1e-3)
+    assert score_policy(Baseline("buy-and-hold"), simulation, Period())["cost_bps"] == pytest.approx(10, rel=1e-3)
 
 
 def test_default_sizes_fit_a_wide_observation_in_memory():

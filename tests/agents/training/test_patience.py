@@ -44,8 +44,10 @@ def test_patience_is_counted_from_the_last_better_checkpoint():
 
 
 def test_a_run_goes_on_while_its_return_rises_though_luck_is_not_yet_ruled_out(monkeypatch):
-    score, rises = selection.score, iter(range(1000))
-    monkeypatch.setattr(selection, "score", lambda replays: score(replays) | {"return_bps": min(next(rises), 12)})
+    score, rises = selection.score_records, iter(range(1000))
+    monkeypatch.setattr(
+        selection, "score_records", lambda replays: score(replays) | {"return_bps": min(next(rises), 12)}
+    )
     monkeypatch.setattr(selection.PairedTest, "gain_bps", lambda *_: -1.0)
     chosen = plan.new(NOISE, GIVEN | {"validations": 20})
     best, log = fit(chosen.problem, chosen.settings)

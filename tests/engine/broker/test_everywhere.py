@@ -13,7 +13,7 @@ from tests.support import commands
 from tests.support.bars import BROKERS, HOURS, WARM_UP, make_env, random_bars, random_policy, several, with_events
 from tests.support.panels import random_network
 from tests.support.paper import online
-from tradesim.backtesting.scoring import play
+from tradesim.backtesting.scoring import backtest_period
 from tradesim.config import read_toml
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.actor import Targets
@@ -74,7 +74,7 @@ def test_a_feed_of_real_prices_is_traded_as_its_file_is(tmp_path):
     lines, expected = BARS.to_csv(index=False).splitlines(True), tradesim.backtest(BARS, policy)
     for part in (lines[1:200], lines[200:]):
         flags = "--policy", policy, "--registry", tmp_path / "registry", "--frozen", "--no-dividends-in-prices"
-        summary = commands.result_of("online", "-", *flags, input="".join([lines[0], *part]))
+        summary = commands.build_result("online", "-", *flags, input="".join([lines[0], *part]))
     assert summary["final_equity"] == pytest.approx(expected.equity.iloc[-1])
 
 
@@ -103,6 +103,6 @@ def test_interest_wins_no_checkpoint_its_place():
 
     def held(size):
         targets = Targets(np.full(len(chosen.simulation.panel), size))
-        return list(play(targets, chosen.simulation, chosen.validation))
+        return list(backtest_period(targets, chosen.simulation, chosen.validation))
 
     assert abs(PairedTest(chosen, held(1.0), by_risk=True).gain_bps(held(0.01))) < 5

@@ -7,7 +7,7 @@ sleeves' positions weighted by their shares. So moving capital is an order like 
 
 import math
 
-from tradesim.backtesting.metrics import RUIN
+from tradesim.backtesting.metrics import RUIN_FLOOR
 from tradesim.backtesting.track import enter
 from tradesim.compiler.jit import compiled, rule
 from tradesim.engine.legs import Leg, Reason, costs_of, factor_at, flat, is_on, leg_of
@@ -47,7 +47,7 @@ def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books
 
     factor = factor_at(blotter.variant, market, rules, arrival.row)
     step.settled, step.fill_units, step.fill_price = 1, order.units * factor, order.price / factor
-    step.cost, step.gain = costs_of(leg), math.log(max(account.equity / before.equity, RUIN))
+    step.cost, step.gain = costs_of(leg), math.log(max(account.equity / before.equity, RUIN_FLOOR))
     if is_on(Group.TERMS, blotter.variant, rules):
         step.gain -= math.log1p(market.extras[arrival.row].interest)
     holding.ended = receipt.terminated
