@@ -1,4 +1,4 @@
-"""What all settings share: strict parsing, layering, and TOML in and out."""
+"""The base class of all settings, with strict parsing, layering, and conversion to and from TOML."""
 
 import inspect
 import tomllib
@@ -16,24 +16,28 @@ from pydantic.fields import FieldInfo
 from tradesim.errors import InputError, suggest
 from tradesim.usercode import Code
 
+MAX_ERRORS_SHOWN = 3
+
 
 class Settings(BaseModel):
+    """An immutable group of settings. Unknown names and bad values are refused with a message for the user."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _exponent(cls, value: Any, about: ValidationInfo) -> Any:
-        """A count may be written as 1e4."""
-        if cls.model_fields[str(about.field_name)].annotation in (int, int | None) and isinstance(value, str):
+    def _allow_exponent(cls, value: Any, info: ValidationInfo) -> Any:
+        """Let a whole-number setting be written with an exponent, such as 1e4."""
+        if cls.model_fields[str(info.field_name)].annotation in (int, int | None) and isinstance(value, str):
             with suppress(ValueError):
                 return float(value) if "e" in value.lower() else value
         return value
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_boolean_for_a_number(cls, value: Any, about: ValidationInfo) -> Any:
-        """Pydantic would read True as 1."""
-        if _holds_boolean(value) and not _takes_boolean(cls.model_fields[str(about.field_name)].annotation):
+    def _refuse_boolean_for_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuse True or False for a setting that is not a switch, since Pydantic would read them as 1 and 0."""
+        if _holds_boolean(value) and not _takes_boolean(cls.model_fields[str(info.field_name)].annotation):
             raise ValueError("this setting is not a switch, so it does not take true or false")
         return value
 
@@ -44,11 +48,15 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, *layers: Mapping[str, Any]) -> Self:
-        """Build from layers of names and values; later layers win. `a.b` and `{"a": {"b": ...}}` are the same."""
+        """Build and check the settings from layers of names and values, in which later layers win.
+
+        The name `a.b` and the nested `{"a": {"b": ...}}` mean the same.
+        """
         try:
             return cls.model_validate(merge(*layers))
         except ValidationError as error:
-            raise InputError(" ".join(cls._explain(problem) for problem in error.errors()[:3])) from None
+            problems = error.errors()[:MAX_ERRORS_SHOWN]
+            raise InputError(" ".join(map(cls._explain, problems))) from None
 
     @classmethod
     def take(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +65,7 @@ class Settings(BaseModel):
 
     @classmethod
     def leaves(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-        """Every setting, by its dotted name. Those in groups come last."""
+        """Yield the dotted name and the field of every setting. Those in nested groups come last."""
         grouped: list[tuple[str, FieldInfo]] = []
         for name, field in cls.model_fields.items():
             if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
@@ -68,30 +76,40 @@ class Settings(BaseModel):
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
+        """Turn one of Pydantic's validation errors into a sentence for the user."""
         name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        value = problem["input"]
         if problem["type"] == "extra_forbidden":
-            if isinstance(problem["input"], dict) and problem["input"]:
-                name += f".{next(iter(problem['input']))}"
+            if isinstance(value, dict) and value:
+                name += f".{next(iter(value))}"
             known = [leaf for leaf, _ in cls.leaves()]
             hint = suggest(name, known) or suggest(problem["loc"][-1], known)
             return f"Unknown setting {name!r}.{hint or ' docs/settings.md says which settings each command takes.'}"
+
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        reason += "" if reason.endswith("?") else "."
-        if not name or isinstance(problem["input"], dict):
+        if not reason.endswith("?"):
+            reason += "."
+        if not name or isinstance(value, dict):
             return reason
+        message = f"Bad setting {name} = {value!r}: {reason[0].lower()}{reason[1:]}"
         field = dict(cls.leaves()).get(name)
-        meaning = f" ({field.description})" if field and field.description and problem["type"] != "value_error" else ""
-        return f"Bad setting {name} = {problem['input']!r}: {reason[0].lower()}{reason[1:]}{meaning}"
+        is_our_message = problem["type"] == "value_error"
+        if field and field.description and not is_our_message:
+            message += f" ({field.description})"
+        return message
 
     def lookup(self, dotted_name: str) -> Any:
+        """Return the value of a setting by its name, such as `reward.pnl`."""
         return reduce(getattr, dotted_name.split("."), self)
 
     def plain(self) -> dict[str, Any]:
-        """As JSON and TOML hold it. A setting that is off (None) is left out, since TOML has no null."""
-        code = {name: value for name, value in self if isinstance(value, Code)}  # text that still knows its function
+        """Return the settings as a dict for JSON or TOML. Those that are None are left out, since TOML has no null."""
+        # A `Code` is text already, and dumping it would lose the function that it holds.
+        code = {name: value for name, value in self if isinstance(value, Code)}
         return self.model_dump(mode="json", exclude_none=True) | code
 
     def toml(self) -> str:
+        """Return the settings as the text of a TOML file."""
         return tomli_w.dumps(self.plain())
 
 
@@ -109,59 +127,64 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def shows_settings(settings: type[Settings]) -> Callable[[Function], Function]:
-    """Lists what its `**settings` takes in a function's signature, for `help` and for a notebook's completion."""
+    """Return a decorator that adds these settings to a function's signature, for `help` and notebooks' completion."""
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
-        *own, rest = signature.parameters.values()
-        more = [
-            inspect.Parameter(
-                name, rest.KEYWORD_ONLY, default=None if isinstance(field.default, Settings) else field.default
-            )
-            for name, field in settings.model_fields.items()
-            if name not in signature.parameters
-        ]
-        function.__signature__ = signature.replace(parameters=[*own, *more, rest])  # type: ignore[attr-defined]
+        *parameters, keywords = signature.parameters.values()
+        for name, field in settings.model_fields.items():
+            if name not in signature.parameters:
+                default = None if isinstance(field.default, Settings) else field.default
+                parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        function.__signature__ = signature.replace(parameters=[*parameters, keywords])  # type: ignore[attr-defined]
         return function
 
     return decorate
 
 
-def _listed(value: Any) -> Any:
+def _split_at_commas(value: Any) -> Any:
+    """Turn text such as "64,64", or a lone number, into a list. Anything else is left as it is."""
     if not isinstance(value, str | int) or isinstance(value, bool):
         return value
-    return [part.strip(" '\"") for part in str(value).strip("[]() ").split(",") if part.strip()]
+    parts = str(value).strip("[]() ").split(",")
+    return [part.strip(" '\"") for part in parts if part.strip()]
 
 
-def _as_text(value: Any) -> Any:
-    return value.isoformat() if isinstance(value, date) else None if value is None else str(value)
+def _date_as_text(value: Any) -> str | None:
+    """Return a date as text, since TOML and Python each have their own types for one."""
+    if value is None:
+        return None
+    return value.isoformat() if isinstance(value, date) else str(value)
 
 
 Item = TypeVar("Item")
-Several = Annotated[tuple[Item, ...], BeforeValidator(_listed)]  # also as text: 64,64
-Date = Annotated[str | None, BeforeValidator(_as_text)]  # TOML and Python have types of their own for one
+Several = Annotated[tuple[Item, ...], BeforeValidator(_split_at_commas)]  # a tuple, which may be written as 64,64
+Date = Annotated[str | None, BeforeValidator(_date_as_text)]
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge layers of settings into one nested dict, in which later layers win. A name `a.b` sets `b` in group `a`."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():
-            head, dot, rest = name.partition(".")
+            group, dot, rest = name.partition(".")
             if dot:
                 # Only the last dot of the rest splits, so that a symbol may hold dots: per_symbol.BRK.B.fee_bps.
-                middle, dot, last = rest.rpartition(".")
-                value = {middle: {last: value}} if dot else {last: value}
-            merged[head] = _overlay(merged.get(head), value)
+                symbol, dot, setting = rest.rpartition(".")
+                value = {symbol: {setting: value}} if dot else {setting: value}
+            merged[group] = _overlay(merged.get(group), value)
     return merged
 
 
 def _overlay(old: Any, new: Any) -> Any:
+    """Return the new value. If both are mappings, it is merged into the old one, at every depth."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         return {**old, **{name: _overlay(old.get(name), value) for name, value in new.items()}}
     return new
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file of settings, or raise an `InputError` that says why it cannot be read."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

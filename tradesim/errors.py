@@ -1,4 +1,4 @@
-"""How tradesim tells the user that something is wrong, or worth knowing."""
+"""The errors and notices by which tradesim tells the user that something is wrong, or worth knowing."""
 
 import difflib
 import warnings
@@ -7,20 +7,21 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """A mistake the user can mend. The message names the cause and the cure."""
+    """A mistake in the user's data or settings. The message names the cause and how to fix it."""
 
 
 class Notice(UserWarning):
-    """The work went on, but something was repaired, skipped or looks doubtful."""
+    """A warning that the work went on, but something was repaired, was skipped or looks doubtful."""
 
 
 def notify(message: str) -> None:
+    """Issue a `Notice` warning with this message."""
     warnings.warn(message, Notice, stacklevel=2)
 
 
 @contextmanager
-def collecting_notices(said: list[str], repeat: bool = True) -> Iterator[None]:
-    """Add the block's notices to `said`, for a report's warnings. With `repeat`, the user gets them too."""
+def collecting_notices(notices: list[str], repeat: bool = True) -> Iterator[None]:
+    """Append the text of each notice that the block issues to a list, for a report. `repeat` also issues them again."""
     caught: list[warnings.WarningMessage] = []
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -28,14 +29,14 @@ def collecting_notices(said: list[str], repeat: bool = True) -> Iterator[None]:
             yield
     finally:
         for warning in caught:
-            if issubclass(warning.category, Notice) and str(warning.message) not in said:
-                said.append(str(warning.message))
+            if issubclass(warning.category, Notice) and str(warning.message) not in notices:
+                notices.append(str(warning.message))
             if repeat:
                 warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence to append that offers the nearest known name, or nothing when none is near."""
+    """Return " Did you mean ...?" with the known name that is closest to `name`, or "" if none is close."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 

@@ -1,4 +1,4 @@
-"""Atomic writes: a reader sees the old file or the new one, never a part."""
+"""Writes files atomically, so that a reader sees the old file or the new one and never a part."""
 
 import json
 import os
@@ -15,9 +15,10 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 @contextmanager
 def together(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
-    """Yield a scratch path for each name. They replace the files once the block ends without an error.
+    """Write several files of a folder as one change. This yields a temporary path to write for each name.
 
-    An old file never stands beside a new one. Any but the first may be left unwritten, which removes it.
+    They replace the files once the block ends without an error, and an old file never stands beside a new one.
+    Any but the first may be left unwritten, which removes it.
     """
     paths = [folder / name for name in names]
     scratches = [folder / f".{name}.{os.getpid()}{PARTIAL}" for name in names]
@@ -28,49 +29,62 @@ def together(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
             for scratch in scratches:
                 remove_link(scratch)
             yield scratches
-            written = {scratch: path for scratch, path in zip(scratches, paths, strict=True) if scratch.exists()}
-            written = {scratches[0]: paths[0]} | written
-            for scratch in written:
-                with scratch.open("rb+") as file:
-                    os.fsync(file.fileno())
-            for path in paths[1:]:
-                path.unlink(missing_ok=True)
-            for scratch, path in written.items():
-                scratch.replace(path)
+            _put_in_place(scratches, paths)
         finally:
             for scratch in scratches:
                 scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write {folder if paths[1:] else paths[0]}: {error.strerror or error}.") from error
-    _sync(folder)
+        target = folder if len(paths) > 1 else paths[0]
+        raise InputError(f"Cannot write {target}: {error.strerror or error}.") from error
+    _sync_folder(folder)
+
+
+def _put_in_place(scratches: list[Path], paths: list[Path]) -> None:
+    """Flush the temporary files to disk, remove all old files but the first, and then rename the new ones."""
+    moves = {scratches[0]: paths[0]}
+    moves |= {scratch: path for scratch, path in zip(scratches, paths, strict=True) if scratch.exists()}
+    for scratch in moves:
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+    for path in paths[1:]:
+        path.unlink(missing_ok=True)
+    for scratch, path in moves.items():
+        scratch.replace(path)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write, which replaces the file at `path` once the block ends without an error."""
     with together(path.parent, [path.name]) as (scratch,):
         yield scratch
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file atomically."""
     with atomic(path) as scratch:
         scratch.write_bytes(content)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a value to a JSON file atomically."""
     write_bytes(path, as_json(value))
 
 
 def as_json(value: Any) -> bytes:
+    """Encode a value as indented JSON. NaN and infinity are errors, since JSON has neither."""
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
 
 
 def storable(text: str) -> str:
-    """File names and arguments that are not UTF-8 reach Python as lone surrogates, which no format can hold."""
+    """Return the text with any lone surrogates escaped, so that it can be stored as UTF-8.
+
+    File names and arguments that are not UTF-8 reach Python with those in them.
+    """
     return text.encode(errors="backslashreplace").decode()
 
 
 def to_parquet(table: Any, scratch: Path) -> None:
-    """Given a path as text, Arrow would refuse one that is not UTF-8."""
+    """Write a DataFrame as parquet. The path is passed as bytes, since Arrow refuses text that is not UTF-8."""
     import pyarrow
 
     with pyarrow.OSFile(os.fsencode(scratch), "wb") as file:
@@ -80,32 +94,36 @@ def to_parquet(table: Any, scratch: Path) -> None:
 def to_csv(table: Any, scratch: Path) -> None:
     """Write a DataFrame as CSV. Text that a spreadsheet would take for a formula gets a ' in front."""
     texts = table.select_dtypes(["object", "string", "category"])
-    table = table.assign(**{name: column.map(_inert) for name, column in texts.items()})
-    table.rename(columns=_inert).to_csv(scratch, index=False)
+    table = table.assign(**{name: column.map(_escape_formula) for name, column in texts.items()})
+    table.rename(columns=_escape_formula).to_csv(scratch, index=False)
 
 
-def _inert(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS) else cell
 
 
 def remove_link(path: Path) -> None:
-    """Remove it if it is a symbolic link, so that writing there cannot reach whatever it points to."""
+    """Remove the path if it is a symbolic link, so that writing there cannot reach what it points to."""
     if path.is_symlink():
         path.unlink()
 
 
 def remove_leftovers(folder: Path) -> None:
-    """The scratch files of writers that were killed."""
+    """Delete the temporary files that were left in this folder by writers that were killed."""
     for path in folder.glob(f".*.*{PARTIAL}"):
         import psutil
 
         with suppress(OSError, ValueError, OverflowError):
-            if not psutil.pid_exists(int(path.stem.rpartition(".")[2])):
+            writer_pid = int(path.stem.rpartition(".")[2])
+            if not psutil.pid_exists(writer_pid):
                 path.unlink()
 
 
-def _sync(folder: Path) -> None:
-    """Until its folder is synced, a power cut can undo a rename. Windows and some network disks cannot do it."""
+def _sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to disk, so that a power cut cannot undo a rename.
+
+    Windows and some network disks cannot do this, and it is then skipped.
+    """
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

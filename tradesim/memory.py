@@ -1,4 +1,4 @@
-"""Refuses a job that cannot fit, before the system is asked for it. Linux may promise the memory, and kill later."""
+"""Refuses a job that cannot fit in memory before it starts, since Linux may grant the memory and kill it later."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ from tradesim.errors import InputError
 
 @contextmanager
 def memory_limit(size: int, what: str, cure: str) -> Iterator[None]:
-    """For a block that allocates about `size` bytes."""
+    """Guard a block that allocates about `size` bytes. If they do not fit, the error names `what` and gives `cure`."""
     import psutil
 
-    problem = InputError(f"{what} would need {size / 2**30:,.1f} GB, which is more memory than there is. {cure}")
+    error = InputError(f"{what} would need {size / 2**30:,.1f} GB, which is more memory than there is. {cure}")
     if size > psutil.virtual_memory().total:
-        raise problem
+        raise error
     try:
         yield
     except MemoryError:
-        raise problem from None
+        raise error from None

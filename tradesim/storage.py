@@ -1,4 +1,7 @@
-"""Named arrays and a JSON description in one safetensors file, versioned and checksummed. Nothing is pickled."""
+"""Stores named arrays and a JSON description in one safetensors file, with a version and a checksum.
+
+Nothing is pickled, so opening a file cannot run code.
+"""
 
 import json
 import zlib
@@ -14,17 +17,21 @@ from tradesim.files import write_bytes
 
 
 def pack(arrays: dict[str, np.ndarray], description: dict[str, Any], version: int) -> bytes:
+    """Return the bytes of a file that holds these arrays and their description, in this version of its format."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     content = {"format_version": version, **description}
-    # One metadata entry, since safetensors writes several in no fixed order and equal content must give equal bytes.
-    return save(arrays, {"tradesim": json.dumps({**content, "checksum": _checksum(arrays, content)})})
+    content["checksum"] = _checksum(arrays, content)
+    # There is one metadata entry, because safetensors writes several in no fixed order and the bytes must repeat.
+    return save(arrays, {"tradesim": json.dumps(content)})
 
 
 def write(path: Path, arrays: dict[str, np.ndarray], description: dict[str, Any], version: int) -> None:
+    """Write these arrays and their description to a file, atomically."""
     write_bytes(path, pack(arrays, description, version))
 
 
 def read(path: Path, version: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Return a file's arrays and its description. It is refused if it is damaged, or newer than `version`."""
     if not path.is_file():
         raise InputError(f"{path} is missing.")
     try:
@@ -41,15 +48,18 @@ def read(path: Path, version: int) -> tuple[dict[str, np.ndarray], dict[str, Any
 
 
 def under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The arrays named `prefix.NAME`, by NAME."""
-    return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix}.")}
+    """Return the arrays whose names begin with `prefix.`, with that taken off their names."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)}
 
 
 def prefixed(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the arrays with `prefix.` put before each name."""
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
 def check_version(path: Path, version: Any, newest: int) -> None:
+    """Refuse a file whose format version is invalid, or is later than the `newest` that this release reads."""
     if not isinstance(version, int) or version < 1:
         raise damaged(path, f"its format_version is {version!r}")
     if version > newest:
@@ -57,7 +67,9 @@ def check_version(path: Path, version: Any, newest: int) -> None:
 
 
 def damaged(path: Path, cause: object) -> InputError:
-    cause = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
+    """Return the error to raise for a stored file that cannot be read."""
+    if isinstance(cause, KeyError):
+        cause = f"it lacks {cause}"
     return InputError(f"{path} is damaged, or was not written by tradesim: {cause}. Restore it from a copy.")
 
 

@@ -1,4 +1,4 @@
-"""The user's code as a setting. Only its name is ever stored, so opening a folder cannot run it."""
+"""Holds the user's functions as settings. Only a name and a fingerprint are stored, so opening a run runs no code."""
 
 import hashlib
 import inspect
@@ -10,92 +10,127 @@ from typing import Any, Self
 
 from tradesim.errors import InputError, suggest
 
+FINGERPRINT_DIGITS = 8
+
 
 class Code(str):
-    """Reads as NAME#FINGERPRINT. One that was read back from a file has no `value`."""
+    """A reference to a function or object of the user's, whose text is NAME#FINGERPRINT.
+
+    `value` is the object itself. It is None if the reference was read back from a file.
+    """
 
     value: Any = None
 
     @classmethod
     def of(cls, value: Any, essence: object = None) -> Self:
-        """`essence` tells it from others of its name. A function's is its code and the values that it reads."""
+        """Return a reference to this object, with a fingerprint of its code and of the values that it reads.
+
+        If `essence` is given, the fingerprint is of that instead.
+        """
         name = getattr(value, "__name__", type(value).__name__)
-        digest = hashlib.sha256(repr(_essence(value if essence is None else essence, set())).encode())
-        code = cls(f"{name}#{digest.hexdigest()[:8]}")
+        content = _content(value if essence is None else essence, visited=set())
+        fingerprint = hashlib.sha256(repr(content).encode()).hexdigest()[:FINGERPRINT_DIGITS]
+        code = cls(f"{name}#{fingerprint}")
         code.value = value
         return code
 
     @classmethod
     def stored(cls, given: object) -> Self | None:
-        """`given`, if it is one already or is the text of one."""
-        if isinstance(given, str) and given[-9:-8] == "#":
-            return given if isinstance(given, cls) else cls(given)
-        return None
+        """Return `given` as a reference if it is one, or is the text of one, and otherwise None."""
+        if not isinstance(given, str) or not given[:-FINGERPRINT_DIGITS].endswith("#"):
+            return None
+        return given if isinstance(given, cls) else cls(given)
 
     @property
     def name(self) -> str:
+        """The object's name, without the fingerprint."""
         return self.rpartition("#")[0]
 
 
-def _essence(value: Any, met: set[int]) -> object:
-    value = getattr(value, "py_func", value)  # if Numba has compiled it
+def _content(value: Any, visited: set[int]) -> object:
+    """Reduce a value to plain data that changes when its behaviour would, and whose `repr` can be hashed."""
+    value = getattr(value, "py_func", value)  # the original function, if Numba has compiled it
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _essence(value.co_consts, met)
-    if isinstance(value, FunctionType) and id(value) not in met:
-        met.add(id(value))
-        # A library's functions are not followed, since they read state that changes as a program runs.
-        read = [each for each in reads(value).values() if not isinstance(each, FunctionType) or is_near(each, value)]
-        names, holders = sorted(_names(value.__code__)), [each for each in read if _is_users(each)]
-        read += [getattr(each, name) for each in holders for name in names if name in vars(each)]
-        return _essence((value.__code__, value.__defaults__, value.__kwdefaults__, read), met)
+        return value.co_code, value.co_names, _content(value.co_consts, visited)
+    if isinstance(value, FunctionType) and id(value) not in visited:
+        visited.add(id(value))
+        parts = (value.__code__, value.__defaults__, value.__kwdefaults__, _dependencies(value))
+        return _content(parts, visited)
     if isinstance(value, tuple):
-        return [_essence(each, met) for each in value]
-    if isinstance(value, list | dict) and id(value) not in met:
-        met.add(id(value))
-        return _essence(tuple(value.items() if isinstance(value, dict) else value), met)
+        return [_content(item, visited) for item in value]
+    if isinstance(value, list | dict) and id(value) not in visited:
+        visited.add(id(value))
+        items = value.items() if isinstance(value, dict) else value
+        return _content(tuple(items), visited)
     if isinstance(value, ModuleType):
         return value.__name__
     if isinstance(value, int | float | str | bytes | None):
         return value
-    if hasattr(type(value), "tobytes") and getattr(value, "dtype", object) != object:  # noqa: E721
+    is_numeric_array = hasattr(type(value), "tobytes") and getattr(value, "dtype", object) != object  # noqa: E721
+    if is_numeric_array:
         return hashlib.sha256(value.tobytes()).digest()
     return getattr(value, "__name__", type(value).__name__)
 
 
+def _dependencies(function: FunctionType) -> list[Any]:
+    """Return the values that a function reads, including attributes of the user's own modules and objects.
+
+    A library's functions are left out, since they read state that changes as a program runs.
+    """
+    values = [
+        value for value in reads(function).values() if not isinstance(value, FunctionType) or is_near(value, function)
+    ]
+    names = sorted(_names_used(function.__code__))
+    attributes = []
+    for holder in filter(_is_users_object, values):
+        attributes += [getattr(holder, name) for name in names if name in vars(holder)]
+    return values + attributes
+
+
 def is_installed(file: str | None) -> bool:
-    return bool(file) and bool({"site-packages", "dist-packages"} & set(Path(str(file)).parts))
+    """Return whether this source file belongs to an installed library, and not to the user's own code."""
+    if not file:
+        return False
+    return any(folder in ("site-packages", "dist-packages") for folder in Path(file).parts)
 
 
 def is_near(helper: FunctionType, function: FunctionType) -> bool:
+    """Return whether a helper that `function` calls is the user's too: it shares its module, or is in no library."""
     return helper.__module__ == function.__module__ or not is_installed(helper.__code__.co_filename)
 
 
-def _is_users(value: Any) -> bool:
-    """Whether it is a module or an object of the user's own, whose attributes may be settings."""
+def _is_users_object(value: Any) -> bool:
+    """Return whether the value is a module or an object of the user's own, whose attributes may act as settings."""
     if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0] not in sys.stdlib_module_names and not is_installed(
-            vars(value).get("__file__")
-        )
+        is_standard = value.__name__.partition(".")[0] in sys.stdlib_module_names
+        return not is_standard and not is_installed(vars(value).get("__file__"))
     return hasattr(value, "__dict__") and not isinstance(value, FunctionType)
 
 
-def _names(code: CodeType) -> set[str]:
-    """In it, and in the functions that it defines."""
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _names_used(code: CodeType) -> set[str]:
+    """Return the global and attribute names that this code uses, with those of the functions defined inside it."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _names_used(constant)
+    return names
 
 
 def reads(function: FunctionType) -> dict[str, Any]:
-    """The globals and the enclosing functions' variables that it names."""
-    named = {
-        name: function.__globals__[name] for name in sorted(_names(function.__code__) & function.__globals__.keys())
-    }
-    return named | dict(inspect.getclosurevars(function).nonlocals)
+    """Return the global and closure variables that a function refers to, by name."""
+    global_names = sorted(_names_used(function.__code__) & function.__globals__.keys())
+    global_values = {name: function.__globals__[name] for name in global_names}
+    return global_values | dict(inspect.getclosurevars(function).nonlocals)
 
 
 def load_function(reference: str) -> Any:
-    """Runs the file of `file.py:name`. Only what the user has just typed may be given to this."""
+    """Run the file in a reference of the form `file.py:name`, and return the function of that name.
+
+    This runs code, so it may only be given what the user has just typed.
+    """
     file, _, name = reference.rpartition(":")
-    if not (path := Path(file).expanduser()).is_file():
+    path = Path(file).expanduser()
+    if not path.is_file():
         fault = f"There is no file {file!r}" if file else f"{reference!r} names no function"
         raise InputError(f"{fault}. Give it as file.py:name.")
     sys.path.insert(0, str(path.absolute().parent))  # as for a script, so that it can import its neighbours

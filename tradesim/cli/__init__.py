@@ -6,8 +6,10 @@ from tradesim.cli import backtest, data, doctor, policy
 
 
 def add_commands(app: typer.Typer) -> None:
+    """Add every command that needs no training to the `tradesim` script."""
     app.command("backtest")(backtest.command)
-    for name in ("signal", "export", "compare"):
-        app.command(name)(getattr(policy, name))
+    app.command("signal")(policy.signal)
+    app.command("export")(policy.export)
+    app.command("compare")(policy.compare)
     app.add_typer(data.app, name="data")
     app.command("doctor")(doctor.command)

@@ -1,4 +1,4 @@
-"""`tradesim backtest`."""
+"""The `tradesim backtest` command."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +16,16 @@ if TYPE_CHECKING:
 def _show(result: framework.Result) -> None:
     symbols = result["symbols"]
     tables.say(f"{result['policy']}: {result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
-    if "gross_exposure" in result:
+    is_portfolio = "gross_exposure" in result
+    if is_portfolio:
         tables.metrics_table([("portfolio", result)])
         tables.say()
         tables.legs_table(symbols)
     else:
-        tables.metrics_table([*symbols.items(), *[("equal-weight total", result)] * (len(symbols) > 1)])
+        rows = list(symbols.items())
+        if len(symbols) > 1:
+            rows.append(("equal-weight total", result))
+        tables.metrics_table(rows)
     if result["unfilled_orders"] or result["partial_fills"]:
         tables.say(
             f"{result['unfilled_orders']:,} orders did not fill, and {result['partial_fills']:,} filled in part."
@@ -48,11 +52,12 @@ def command(
     """Run a policy over bars, after costs. A run brings its own market settings, which flags override."""
     from tradesim.evaluation.backtest import backtest_with
 
-    result = backtest_with(bars, policy, given) if out is None else _saved(bars, policy, given, out.expanduser())
+    result = backtest_with(bars, policy, given) if out is None else _run_and_save(bars, policy, given, out.expanduser())
     return {"policy": policy, **result.metrics, **result.assessment, "out": out and str(out)}
 
 
-def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "BacktestResult":
+def _run_and_save(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "BacktestResult":
+    """Run the backtest, and write its tables and its report into the folder `out`."""
     from tradesim.errors import collecting_notices
     from tradesim.evaluation.backtest import backtest_with
     from tradesim.evaluation.comparison import Comparison
@@ -61,12 +66,12 @@ def _saved(bars: str | None, policy: str, given: dict[str, Any], out: Path) -> "
     from tradesim.report import render
 
     check_not_a_run(out)
-    said: list[str] = []
-    with collecting_notices(said):
+    notices: list[str] = []
+    with collecting_notices(notices):
         result = backtest_with(bars, policy, given)
-    comparison, name = Comparison([result]), policy
-    if comparison.simulation.layout is not None:  # only a saved policy observes features
-        name = Path(policy).resolve().name
+    comparison = Comparison([result])
+    is_saved_policy = comparison.simulation.layout is not None  # No other kind observes features.
+    name = Path(policy).resolve().name if is_saved_policy else policy
     report = build_report(comparison, name, f"Backtest of {name} on {source_name(bars or 'sample')}")
-    write_result(result, out, render(replace(report, warnings=said)))
+    write_result(result, out, render(replace(report, warnings=notices)))
     return result

@@ -1,9 +1,9 @@
-"""`tradesim data`: inspect, convert and synth."""
+"""The `tradesim data` commands, which inspect, convert and generate files of bars."""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,52 +12,62 @@ from tradesim.errors import InputError, notify
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.settings import ReadSettings
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 app = framework.new_app("Look at, convert and make files of bars.")
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to write.", show_default=False)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
 
 
 class ConvertSettings(HoursSettings, ReadSettings):
-    """The hours are for resampling."""
+    """The settings of `data convert`: how to read the file, and the trading hours to resample it by."""
 
 
 def _show_inspection(inspection: framework.Result) -> None:
-    layout, gaps = dict(inspection["layout"]), inspection["gaps"]
-    layout["columns"] = [
-        role if role == name else f"{role} = {name}" for role, name in layout.get("columns", {}).items()
-    ]
     tables.say(f"{inspection['source']}: {inspection['rows']:,} bars of {inspection['bar_length']}")
-    for name, value in layout.items():
-        if value not in (None, []):
-            tables.say(
-                f"  {name.replace('_', ' ')}: {', '.join(map(str, value)) if isinstance(value, list) else value}"
-            )
+    _show_layout(inspection["layout"])
     tables.say()
     header = ["symbol", "bars", "first (UTC)", "last (UTC)", "first open", "last close"]
     tables.table(header, (_symbol_row(name, facts) for name, facts in inspection["symbols"].items()))
+
+    gaps = inspection["gaps"]
     tables.say(f"\nGaps: {gaps['count']:,}, of which {gaps['weekends']:,} are weekends.")
     for gap in gaps["longest"]:
-        tables.say(f"  {gap['symbol']}: {gap['missing_bars']:,} bars missing after {_when(gap['after'])}")
+        after = tables.to_the_minute(gap["after"])
+        tables.say(f"  {gap['symbol']}: {gap['missing_bars']:,} bars missing after {after}")
     tables.say(f"Oddities: {len(inspection['oddities']) or 'none'}")
     for oddity in inspection["oddities"]:
         tables.say(f"  {oddity}")
 
 
+def _show_layout(layout: dict[str, Any]) -> None:
+    """Print what the reader found out about the file's format and columns."""
+    columns = [role if role == name else f"{role} = {name}" for role, name in layout.get("columns", {}).items()]
+    for name, value in (layout | {"columns": columns}).items():
+        if value in (None, []):
+            continue
+        text = ", ".join(map(str, value)) if isinstance(value, list) else value
+        tables.say(f"  {name.replace('_', ' ')}: {text}")
+
+
 def _symbol_row(name: str, facts: framework.Result) -> list[str]:
-    times = map(_when, (facts["first_timestamp"], facts["last_timestamp"]))
-    return [name, f"{facts['rows']:,}", *times, f"{facts['first_open']:g}", f"{facts['last_close']:g}"]
+    return [
+        name,
+        f"{facts['rows']:,}",
+        tables.to_the_minute(facts["first_timestamp"]),
+        tables.to_the_minute(facts["last_timestamp"]),
+        f"{facts['first_open']:g}",
+        f"{facts['last_close']:g}",
+    ]
 
 
-def _count(text: str) -> int:
-    """Takes 5e4 and 50_000, as the settings do."""
+def _parse_count(text: str) -> int:
+    """Parse a whole number, which may be written as 5e4 or 50_000, as in the settings."""
     with suppress(ValueError):
         if float(text).is_integer():
             return int(float(text))
     raise typer.BadParameter(f"{text!r} is not a whole number.")
-
-
-def _when(timestamp: str) -> str:
-    return timestamp[:16].replace("T", " ")
 
 
 def _show_written(result: framework.Result) -> None:
@@ -67,7 +77,7 @@ def _show_written(result: framework.Result) -> None:
 @app.command("inspect")
 @framework.command(_show_inspection, ReadSettings, without=("adjust",))
 def inspect(given: dict[str, Any], bars: framework.OptionalBars = None) -> framework.Result:
-    """Show the layout found, the span, the bar length, gaps and oddities."""
+    """Show how a file of bars is read: its columns, dates, bar length, gaps and anything odd."""
     from tradesim.market.inspect import inspect_bars
     from tradesim.market.reading import sample_path
 
@@ -90,33 +100,43 @@ def convert(
     adjust: Annotated[bool, typer.Option(help="Adjust the prices now for dividends, splits and rolls.")] = False,
     overwrite: Overwrite = False,
 ) -> framework.Result:
-    """Write clean parquet. Prices stay as they are, for trading commands to adjust, unless resampling."""
+    """Write the bars as clean parquet. Prices are adjusted only with --adjust or --resample."""
     from tradesim.market import resample as resampling
     from tradesim.market.adjustment import adjusted_prices
     from tradesim.market.reading import read_bars
-    from tradesim.market.reading.schema import LIKELY_CLOSE, STAMPS, TRUSTED
-    from tradesim.market.rolling import continuous_series
+    from tradesim.market.reading.schema import LIKELY_CLOSE, STAMPS
 
-    _check_target(out, overwrite)
-    settings = ConvertSettings.parse(given, {"adjust": adjust or bool(resample)})  # one long bar may span a split
+    _check_output_path(out, overwrite)
+    # Resampling always adjusts, because one long bar may span a split.
+    settings = ConvertSettings.parse(given, {"adjust": adjust or bool(resample)})
     if settings.has_hours and not resample:
         raise InputError("Here --session and --calendar are for --resample. To keep the bars' length, give that.")
-    if roll:
-        # A contract's name is reused after ten years, which rolling allows for.
-        unadjusted = settings.model_copy(update={"adjust": False, "trust": (*(settings.trust or ()), "jumps")})
-        contracts = read_bars(bars, unadjusted)
-        joined = continuous_series(contracts, roll, settings.timezone)
-        joined.attrs = contracts.attrs | joined.attrs | {TRUSTED: ",".join(settings.trust or ())}
-        clean = read_bars(joined, ReadSettings(adjust=settings.adjust))
-    else:
-        clean = read_bars(bars, settings)
+
+    clean = _read_continuous_series(bars, roll, settings) if roll else read_bars(bars, settings)
     if resample and clean.attrs.get(STAMPS) == LIKELY_CLOSE:
         notify("The times are moved from each bar's close to its open before resampling. --stamps open leaves them.")
         clean = read_bars(clean, ReadSettings(stamps="close"))
-    clean = adjusted_prices(clean, backward=True) if settings.adjust else clean
-    slower = resampling.resample(clean, resample, settings.timezone, settings) if resample else clean
-    slower.attrs = clean.attrs | slower.attrs
-    return _write(slower, out, settings.timezone)
+    if settings.adjust:
+        clean = adjusted_prices(clean, backward=True)
+    if resample:
+        resampled = resampling.resample(clean, resample, settings.timezone, settings)
+        resampled.attrs = clean.attrs | resampled.attrs
+        clean = resampled
+    return _write(clean, out, settings.timezone)
+
+
+def _read_continuous_series(source: str, roll: str, settings: ConvertSettings) -> "pd.DataFrame":
+    """Read bars of several futures contracts, and join them into one series for each product."""
+    from tradesim.market.reading import read_bars
+    from tradesim.market.reading.schema import TRUSTED
+    from tradesim.market.rolling import continuous_series
+
+    trusted = settings.trust or ()
+    # A contract's name is reused after ten years. That looks like a jump, and rolling allows for it.
+    contracts = read_bars(source, settings.model_copy(update={"adjust": False, "trust": (*trusted, "jumps")}))
+    series = continuous_series(contracts, roll, settings.timezone)
+    series.attrs = contracts.attrs | series.attrs | {TRUSTED: ",".join(trusted)}
+    return read_bars(series, ReadSettings(adjust=settings.adjust))
 
 
 @app.command("synth")
@@ -125,7 +145,7 @@ def synth(
     out: Out,
     bars: Annotated[
         int | None,
-        typer.Option(parser=_count, metavar="NUMBER", help="100,000 hourly bars, or 3,000 daily of a panel."),
+        typer.Option(parser=_parse_count, metavar="NUMBER", help="100,000 hourly bars, or 3,000 daily of a panel."),
     ] = None,
     strength: Annotated[float | None, typer.Option(help="Of the signal: 0.15, or 0.03 in a panel. 0 is noise.")] = None,
     shape: Annotated[
@@ -139,30 +159,32 @@ def synth(
     volatility: Annotated[float | None, typer.Option(help="Of a bar's return: 0.005, or 0.012 in a panel.")] = None,
     overwrite: Overwrite = False,
 ) -> framework.Result:
-    """Write a control market whose next return is volatility × (strength × signal + noise)."""
+    """Write a synthetic market whose next return is volatility × (strength × signal + noise)."""
     from tradesim.market.synthetic import planted_signal, relative_signal
 
-    _check_target(out, overwrite)
-    given = {"bars": bars, "strength": strength, "shape": shape, "symbols": symbols, "volatility": volatility}
-    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    chosen |= {"seed": seed, "flip_at": flip_at, "phi": phi}
-    if shape != "relative" and chosen.pop("symbols", 1) == 1:
-        chosen = {"bars": 100_000, "strength": 0.15} | chosen
-        return _write(planted_signal(**chosen), out)
-    if chosen.pop("shape", "relative") != "relative":
+    _check_output_path(out, overwrite)
+    options = {"bars": bars, "strength": strength, "volatility": volatility}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given |= {"seed": seed, "flip_at": flip_at, "phi": phi}
+
+    if shape != "relative" and symbols in (None, 1):
+        defaults: dict[str, Any] = {"bars": 100_000, "strength": 0.15, "shape": "single" if shape is None else shape}
+        return _write(planted_signal(**(defaults | given)), out)
+    if shape not in (None, "relative"):
         raise InputError(f"Several symbols make a panel, whose shape is relative. Leave --shape {shape} out.")
-    chosen = {"symbols": 30 if symbols is None else symbols, "bars": 3000, "strength": 0.03} | chosen
-    return _write(relative_signal(**chosen), out)
+    defaults = {"bars": 3000, "strength": 0.03, "symbols": 30 if symbols is None else symbols}
+    return _write(relative_signal(**(defaults | given)), out)
 
 
-def _check_target(out: Path, overwrite: bool) -> None:
+def _check_output_path(out: Path, overwrite: bool) -> None:
     if out.is_dir() or out.suffix.lower() not in (".parquet", ".pq", ".parq"):
         raise InputError(f"{out} would hold parquet, so give it a file name that ends in .parquet.")
     if out.exists() and not overwrite:
         raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
 
 
-def _write(bars: Any, out: Path, timezone: str | None = None) -> framework.Result:
+def _write(bars: "pd.DataFrame", out: Path, timezone: str | None = None) -> framework.Result:
+    """Write the bars as parquet, and return a summary of what was written."""
     from tradesim.files import atomic, to_parquet
     from tradesim.market.panel import Panel
 

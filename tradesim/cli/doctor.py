@@ -1,4 +1,4 @@
-"""`tradesim doctor`."""
+"""The `tradesim doctor` command, which reports the device and the versions of the libraries."""
 
 import platform
 from importlib import metadata
@@ -12,12 +12,11 @@ LIBRARIES = ("numpy", "numba", "numba-cuda", "pandas", "pyarrow", "gymnasium", "
 def _show(result: framework.Result) -> None:
     tables.say(f"Device: {result['device']}, because {result['reason']}.")
     tables.say(f"CPU threads: {result['threads']}")
-    tables.say(
-        "Versions: " + ", ".join(f"{name} {version or 'missing'}" for name, version in result["versions"].items())
-    )
+    versions = [f"{name} {version or 'missing'}" for name, version in result["versions"].items()]
+    tables.say(f"Versions: {', '.join(versions)}")
 
 
-def _version(name: str) -> str | None:
+def _installed_version(name: str) -> str | None:
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -32,8 +31,6 @@ def command() -> framework.Result:
     from tradesim.engine import devices
 
     choice = devices.choose("auto", needs_torch=True)
-    versions = {"tradesim": tradesim.__version__, "python": platform.python_version()}
-    return choice._asdict() | {
-        "threads": numba.config.NUMBA_NUM_THREADS,
-        "versions": versions | {name: _version(name) for name in LIBRARIES},
-    }
+    versions: dict[str, str | None] = {"tradesim": tradesim.__version__, "python": platform.python_version()}
+    versions |= {name: _installed_version(name) for name in LIBRARIES}
+    return choice._asdict() | {"threads": numba.config.NUMBA_NUM_THREADS, "versions": versions}

@@ -1,4 +1,4 @@
-"""`report.html`: one self-contained page, made from the tables that it is handed."""
+"""Renders `report.html`, one self-contained page, from the tables that it is given."""
 
 from tradesim.report.contents import Report as Report
 from tradesim.report.page import render as render

@@ -1,26 +1,34 @@
-"""The charts of what a policy has learned."""
+"""The charts that show which features a policy's decisions depend on."""
 
-from tradesim.report.charts import BLUE, Chart, Json, line, numbers, plain_text
 from tradesim.report.contents import Report
-from tradesim.report.portfolio import by_name
+from tradesim.report.traces import BLUE, Chart, horizontal_bars, line, row_layout
 
 MAX_FEATURES = 12
 
 
 def dependence(report: Report) -> list[Chart]:
+    """Return the bar chart of how much the policy's decisions depend on each of its strongest features."""
     if report.dependence is None:
         return []
     shown = report.dependence.nlargest(MAX_FEATURES)
-    bars = {"type": "bar", "orientation": "h", "y": [*map(plain_text, shown.index)], "x": numbers(shown)}
-    layout = by_name(len(shown)) | {"xaxis": {"tickformat": ".1~%", "showgrid": True}, "showlegend": False}
-    more = f" These are the first {len(shown)} of {len(report.dependence):,}." * (len(shown) < len(report.dependence))
-    return [Chart([bars | {"marker": {"color": BLUE}}], layout, note=f"{report.dependence.name}{more}")]
+    layout = row_layout(len(shown)) | {"xaxis": {"tickformat": ".1~%", "showgrid": True}, "showlegend": False}
+    note = str(report.dependence.name)
+    if len(shown) < len(report.dependence):
+        note += f" These are the first {len(shown)} of {len(report.dependence):,}."
+    return [Chart([horizontal_bars(shown, BLUE)], layout, note=note)]
 
 
 def responses(report: Report) -> list[Chart]:
-    layout: Json = {"height": 200, "showlegend": False, "hovermode": "closest", "yaxis": {"zeroline": True}}
-    layout["xaxis"] = {"title": {"text": "standard deviations from its mean", "font": {"size": 10}}}
-    return [
-        Chart([line(curve, "mean position", color=BLUE, width=1.5) | {"mode": "lines+markers"}], layout, name)
-        for name, curve in report.responses.items()
-    ]
+    """Return a chart for each strong feature, of the policy's mean position at each level of that feature."""
+    layout = {
+        "height": 200,
+        "showlegend": False,
+        "hovermode": "closest",
+        "yaxis": {"zeroline": True},
+        "xaxis": {"title": {"text": "standard deviations from its mean", "font": {"size": 10}}},
+    }
+    charts = []
+    for name, curve in report.responses.items():
+        trace = line(curve, "mean position", color=BLUE, width=1.5) | {"mode": "lines+markers"}
+        charts.append(Chart([trace], layout, name))
+    return charts
