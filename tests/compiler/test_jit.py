@@ -1,5 +1,6 @@
 """The disk cache of kernels, tried on a small package that holds a copy of the compiler helpers."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -30,6 +31,19 @@ from tradesim.helper import fee
 def kernel():
     return fee()
 """
+CLOSURE = """
+import os
+from tradesim.compiler.jit import compiled, rule
+
+def paying(amount):
+    @rule
+    def fee():
+        return amount
+
+    return compiled()(lambda: fee())
+
+kernel = paying(int(os.environ["AMOUNT"]))
+"""
 
 
 @pytest.fixture
@@ -51,6 +65,7 @@ def run_kernel(package, first="", **variables):
     return int(done.stdout), done.stderr
 
 
+@pytest.mark.slow
 def test_the_cache_is_used_until_a_rule_in_another_file_changes(package):
     assert run_kernel(package) == (1, COMPILING)
     assert run_kernel(package) == (1, "")
@@ -58,6 +73,7 @@ def test_the_cache_is_used_until_a_rule_in_another_file_changes(package):
     assert run_kernel(package) == (2, COMPILING)
 
 
+@pytest.mark.slow
 def test_a_constant_from_a_file_without_compiled_code_counts_by_its_value(package):
     assert run_kernel(package) == (1, COMPILING)
     (package / "constants.py").write_text("SCALE = 1  # a new comment")
@@ -66,6 +82,7 @@ def test_a_constant_from_a_file_without_compiled_code_counts_by_its_value(packag
     assert run_kernel(package) == (3, COMPILING)
 
 
+@pytest.mark.slow
 def test_a_rule_that_is_handed_to_a_kernel_counts_too(package):
     factory = """
 from tradesim.compiler.jit import compiled
@@ -80,13 +97,25 @@ def calling(function):
     assert run_kernel(package) == (2, COMPILING)
 
 
+@pytest.mark.slow
+def test_a_kernel_is_cached_by_what_its_closure_holds_and_not_by_how_python_loaded_it(package):
+    (package / "kernel.py").write_text(CLOSURE)
+    assert run_kernel(package, AMOUNT="1") == (1, COMPILING)
+    compileall.compile_dir(package, quiet=1)
+    assert run_kernel(package, AMOUNT="1") == (1, "")
+    assert run_kernel(package, AMOUNT="2") == (2, COMPILING)
+
+
+@pytest.mark.slow
 def test_kernels_still_run_where_no_cache_can_be_written(package):
-    (blocked := package / "__pycache__").touch()  # a file, so that nothing can be made in it
+    blocked = package / "__pycache__"
+    blocked.touch()  # a file, so that nothing can be made in it
     result, logged = run_kernel(package, **dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked)))
     assert (result, "NUMBA_CACHE_DIR" in logged) == (1, True)
 
 
 @pytest.mark.parametrize("free_bytes", [0, 2000])  # the second leaves room for the index, but not for the code
+@pytest.mark.slow
 def test_kernels_still_run_on_a_full_disk(package, free_bytes):
     fill_disk = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({free_bytes}, {free_bytes}))"
     result, logged = run_kernel(package, fill_disk)
@@ -94,6 +123,7 @@ def test_kernels_still_run_on_a_full_disk(package, free_bytes):
     assert not list(package.parent.glob("cache/*/*"))
 
 
+@pytest.mark.slow
 def test_a_truncated_cache_file_is_compiled_and_cached_again(package):
     run_kernel(package)
     for suffix, kept_bytes in (("nbi", 0), ("nbi", 100), ("nbc", 100)):
@@ -103,6 +133,7 @@ def test_a_truncated_cache_file_is_compiled_and_cached_again(package):
     assert run_kernel(package) == (1, "")
 
 
+@pytest.mark.slow
 def test_an_untested_numba_gets_its_own_compiler(package):
     (package / "linking.py").write_text("raise ImportError")
     pretend = "import numba; numba.version_info = numba.version_info._replace(short=(0, 99))"
@@ -124,6 +155,7 @@ def test_a_kernel_sees_a_member_of_an_enum_as_an_integer():
     assert table.tolist() == [[2, 2], [2, 4]]
 
 
+@pytest.mark.slow
 def test_each_variant_of_the_step_is_compiled_once_and_stays_itself():
     script = (
         "from tests.support.bars import bars_of, trade\n"
@@ -139,10 +171,12 @@ def test_each_variant_of_the_step_is_compiled_once_and_stays_itself():
     assert "Compiling" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_second_training_compiles_nothing():
     script = (
-        "from tests.agents.training.test_devices import trainer_on\n"
-        "for algo in ('ppo', 'dqn'): trainer_on('cpu', algo=algo).advance()"
+        "from tradesim_agents import train\n"
+        "for algo in ('ppo', 'dqn'):\n"
+        "    train(algo=algo, symbol='FB,IBM', start='2009', steps=8192, num_envs=32, validations=1, device='cpu')"
     )
     for _ in range(2):
         command = [sys.executable, "-c", script]

@@ -12,21 +12,22 @@ from numba.extending import typeof_impl
 
 
 class _Metaclass(enum.EnumType):
-    """Lets Numba tell these enums from all others, which it goes on typing in its own way."""
+    """Marks tradesim's enums, so that Numba's typing changes for them and for no other library's enums."""
 
 
 class IntEnum(enum.IntEnum, metaclass=_Metaclass):  # noqa: TID251
-    """An `enum.IntEnum` whose members are of type int64 in a kernel."""
+    """An `enum.IntEnum` whose members are plain int64 values in compiled code, so that they can index arrays."""
 
 
 def _type_of_class(enum_class: type[IntEnum], context: Any) -> types.Type:
-    kind = types.IntEnumClass(enum_class, types.int64)
-    kind.member_type = types.int64
-    return kind
+    """Return the Numba type of an enum class, set up so that looking up one of its members gives an int64."""
+    class_type = types.IntEnumClass(enum_class, types.int64)
+    class_type.member_type = types.int64
+    return class_type
 
 
 def register_types(typeof: Any) -> None:
-    """Tell a compiler's `typeof_impl` about these enums. Numba and numba-cuda each have their own."""
+    """Make a compiler treat members of tradesim's enums as int64. Numba and numba-cuda each have a `typeof_impl`."""
     typeof.register(_Metaclass, _type_of_class)
     typeof.register(IntEnum, lambda member, context: types.int64)
 

@@ -1,18 +1,18 @@
-"""What all compiled code is made with, and a disk cache that never runs stale code."""
+"""The decorators that all compiled code is made with.
 
-import logging
+A kernel is a compiled function that Python calls. A kernel rule is a function that kernels call, on the CPU or on CUDA.
+"""
+
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-from numba.core import event
 from numba.core.compiler import Compiler
 from numba.extending import overload
 
 from tradesim.compiler.cache_key import RULES, cache_key
+from tradesim.compiler.disk_cache import enable_disk_cache
 
 # `linking` depends on Numba's internals, so it is used only on the versions that it is tested with.
 # Numba's own compiler takes about twice as long to make the same kernels.
@@ -24,142 +24,123 @@ else:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
+
+# No reference counting, so no allocation either. Division by zero gives infinity or NaN instead of raising.
 RULE_OPTIONS = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
+_MAX_INDEX = 2**31 - 1
 
 
 def rule(function: Function, inlined: bool = True) -> Function:
-    """Plain Python that CPU kernels, CUDA kernels and the CUDA simulator can all call. It cannot allocate."""
-    overload(function, RULE_OPTIONS, strict=False)(lambda *_, **__: function)
-    rule_by_types(function, inlined)(lambda *_, **__: function)
+    """Make a function callable from CPU and CUDA kernels, and return it unchanged so that Python can call it too.
+
+    The function cannot allocate memory.
+    """
+
+    def implementation(*_: Any, **__: Any) -> Function:
+        return function
+
+    overload(function, RULE_OPTIONS, strict=False)(implementation)
+    rule_by_types(function, inlined)(implementation)
     return function
 
 
+def subroutine(function: Function) -> Function:
+    """Make a function callable from kernels as `rule` does, but without inlining it. Use this for large functions."""
+    return rule(function, inlined=False)
+
+
 def rule_by_types(function: Callable[..., Any], inlined: bool = True) -> Callable[[Function], Function]:
-    """Decorates what gives a CPU kernel the code for `function`, from its arguments' types."""
+    """Return a decorator that registers how CPU kernels implement `function`, as Numba's `overload` does.
+
+    The decorated function is given the Numba types of the arguments. It returns the implementation for those types.
+    """
     RULES.add(function)
     options = RULE_OPTIONS | {"pipeline_class": RuleCompiler, "forceinline": inlined, "no_cfunc_wrapper": True}
     return overload(function, options, strict=False, target="cpu")
 
 
-def subroutine(function: Function) -> Function:
-    """A rule that is too large to copy to each place that calls it."""
-    return rule(function, inlined=False)
-
-
 @rule
 def index(value: int) -> int:
-    """The same value, which the compiler now knows is not negative: that spares each use a wrap-around test."""
-    return value & 0x7FFFFFFF
+    """Return an array index unchanged, in a form that tells the compiler it is not negative.
+
+    Numba otherwise tests every index for wrap-around. The value must be from 0 to 2**31 - 1.
+    """
+    return value & _MAX_INDEX
 
 
 def side_by_side(functions: Sequence[Callable[[Any], Value]], off: Value) -> Callable[[int, Any], tuple[Value, ...]]:
-    """One rule that gives every function's value for a subject. Those whose bit is not set in `wanted` give `off`, and
-    where that is known as the kernel is compiled, they are left out of it."""
-    first, *others = functions
-    if not others:
-        return rule(lambda wanted, subject: (first(subject) if wanted & 1 else off,))
-    rest = side_by_side(others, off)
-    return rule(lambda wanted, subject: (first(subject) if wanted & 1 else off,) + rest(wanted >> 1, subject))  # noqa: RUF005
+    """Combine several kernel rules into one, `(mask, argument) -> tuple`, that returns the result of each.
+
+    Function `i` is called only if bit `i` of the mask is set. Otherwise its place in the tuple holds `off`.
+    If the mask is a constant of the kernel, the functions that it leaves out are not compiled in.
+    """
+    function, *remaining = functions
+
+    @rule
+    def call_first(mask: int, argument: Any) -> tuple[Value, ...]:
+        return (function(argument) if mask & 1 else off,)
+
+    if not remaining:
+        return call_first
+    call_remaining = side_by_side(remaining, off)
+
+    @rule
+    def call_all(mask: int, argument: Any) -> tuple[Value, ...]:
+        result = function(argument) if mask & 1 else off
+        return (result,) + call_remaining(mask >> 1, argument)  # noqa: RUF005
+
+    return call_all
 
 
 @cache
 def row_reader(count: int) -> Callable[[Any, int], tuple[float, ...]]:
-    """A rule that gives `count` values of a row, from a column on, as a tuple."""
+    """Return a kernel rule, `(row, start) -> tuple`, that reads `count` consecutive values of a 1-D array.
+
+    Numba cannot build a tuple in a loop, so the rule joins the tuples of two readers of half the length.
+    """
     if count == 1:
-        return rule(lambda row, at: (row[at],))
+        return rule(lambda row, start: (row[start],))
     half = count // 2
-    left, right = row_reader(half), row_reader(count - half)
-    return rule(lambda row, at: left(row, at) + right(row, at + half))
+    read_left = row_reader(half)
+    read_right = row_reader(count - half)
+    return rule(lambda row, start: read_left(row, start) + read_right(row, start + half))
 
 
 def compiled(variant: Sequence[object] = (), **options: Any) -> Callable[[Function], Function]:
-    """A CPU kernel, cached on disk. `variant` has the constants that it closes over, if it is one of a family."""
+    """Return a decorator that turns a function into a CPU kernel, which releases the GIL and is cached on disk.
+
+    If the function closes over constants that differ between its copies, give those as `variant`.
+    The `options` go to `numba.njit`.
+    """
 
     def decorate(function: Function) -> Function:
-        return cached(
-            numba.njit(
-                nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler, **options
-            ),
-            function,
-            variant,
+        jit = numba.njit(
+            nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler, **options
         )
+        return cached(jit, function, variant)
 
     return decorate
 
 
 def cached(jit: Callable[[Any], Any], function: Any, variant: Sequence[object] = ()) -> Any:
-    """The kernel that `jit` makes of it, for either device, kept on disk."""
+    """Apply a CPU or CUDA `jit` decorator to the function, and return the kernel with its disk cache turned on.
+
+    A variant with a custom reward is not cached, because the user's code can change in ways that no key would show.
+    """
     # Numba names its cache files after the function, so the key goes in the name.
     # Variants need names of their own too: loaded from the cache under one name, they would replace each other.
-    marks = (*variant, cache_key(function))
-    function.__qualname__ = "_".join(map(str, (function.__name__, *marks)))
-    function.is_cached = not getattr(variant, "own", 0)  # the user's code can change in ways that no key would show
+    name_parts = (function.__name__, *variant, cache_key(function))
+    function.__qualname__ = "_".join(map(str, name_parts))
+    function.is_cached = not getattr(variant, "own", 0)
     kernel = jit(function)
-    try:
-        if function.is_cached:
-            kernel.enable_caching()
-            _survive_faults(kernel._cache)
-    except RuntimeError:  # no folder that Numba tries can be written to
-        _FirstCompile.outlook = "no cache can be written, so set NUMBA_CACHE_DIR to keep them"
+    if function.is_cached:
+        enable_disk_cache(kernel)
     return kernel
 
 
-def _survive_faults(disk_cache: Any) -> None:
-    """Make a damaged cache file count as a miss, and a failure to write one cost only the next compilation."""
-    load = disk_cache.load_overload
-    save = disk_cache.save_overload
+def specialise(kernel: Any, *arguments: Any) -> Callable[..., Any]:
+    """Compile the kernel for the types of these arguments, and return an entry point that does not check types.
 
-    def forget() -> None:
-        # Numba writes the index first. After a failed save, it could name a file that holds another signature's code.
-        with suppress(OSError):
-            Path(disk_cache._cache_file._index_path).unlink()
-
-    def load_or_miss(*arguments: Any) -> Any:
-        try:
-            return load(*arguments)
-        except Exception:  # unpickling a damaged file can raise any exception
-            forget()
-            return None
-
-    def save_or_warn(*arguments: Any) -> None:
-        try:
-            save(*arguments)
-        except Exception as error:  # saving reads the index too
-            forget()
-            _warn_not_cached(getattr(error, "strerror", None) or str(error))
-
-    disk_cache.load_overload = load_or_miss
-    disk_cache.save_overload = save_or_warn
-
-
-@cache
-def _warn_not_cached(cause: str) -> None:
-    """Log the warning once for each cause."""
-    logging.getLogger("tradesim").warning(
-        "Cannot cache tradesim's kernels (%s), so the next run will compile them again. "
-        "Set NUMBA_CACHE_DIR to keep them in another folder.",
-        cause,
-    )
-
-
-def typed_for(kernel: Any, *arguments: Any) -> Callable[..., Any]:
-    """The kernel for arguments like these. Working out their types at each call would cost more than one env's step."""
+    Numba's usual dispatch works out the types at every call, which would cost more than stepping one env.
+    """
     return kernel.compile(tuple(map(numba.typeof, arguments)))
-
-
-class _FirstCompile(event.Listener):
-    """Explains the wait. Numba sends this event only when its cache has missed."""
-
-    said, outlook = False, "they are cached"
-
-    def on_start(self, compile_event: Any) -> None:
-        dispatcher = compile_event.data["dispatcher"]
-        if not self.said and getattr(dispatcher.py_func, "is_cached", False):
-            self.said = True
-            logging.getLogger("tradesim").warning("Compiling tradesim's kernels for this machine; %s.", self.outlook)
-
-    def on_end(self, compile_event: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _FirstCompile())

@@ -1,7 +1,8 @@
-"""Has LLVM work on a kernel once, as a whole.
+"""Shortens compilation by having LLVM optimise each kernel once, as a whole.
 
-Left alone, Numba optimises each function three times and makes machine code of it, with all that it calls inlined.
-Rules nest deeply and only ever run inside a kernel, so most of that is wasted.
+By default Numba optimises every function three times and makes machine code of it, with all that it calls inlined.
+Kernel rules nest deeply and only ever run inside a kernel, so most of that work is wasted. Here a rule is kept as
+lightly simplified LLVM IR, and the kernel links in all its rules before one optimisation.
 """
 
 from types import SimpleNamespace
@@ -18,11 +19,14 @@ from numba.core.types.containers import NamedTuple, NamedUniTuple
 from numba.core.untyped_passes import InlineClosureLikes, IRProcessing
 
 # Kernels do no arithmetic on whole arrays and define no functions, and LLVM does their inlining.
-_NEEDLESS = (NopythonRewrites, InlineClosureLikes, InlineOverloads)
+_SKIPPED_PASSES = (NopythonRewrites, InlineClosureLikes, InlineOverloads)
 
 
-class _InOnePiece:
-    """Numba takes a tuple apart for every call and return, and puts it together again: a third of all the code."""
+class _PassAsStruct:
+    """A mixin for Numba's data models that passes and returns a tuple as one LLVM struct.
+
+    By default Numba takes a tuple apart for every call and puts it together again, which is a third of all the code.
+    """
 
     def get_argument_type(self: Any) -> Any:
         return self.get_value_type()
@@ -30,34 +34,43 @@ class _InOnePiece:
     def as_argument(self, builder: Any, value: Any) -> Any:
         return value
 
-    get_return_type, from_argument, as_return, from_return = get_argument_type, as_argument, as_argument, as_argument
+    get_return_type = get_argument_type
+    from_argument = as_argument
+    as_return = as_argument
+    from_return = as_argument
 
 
-def _pass_ours_in_one_piece(kind: type, usual: type) -> None:
-    whole = type(usual.__name__, (_InOnePiece, usual), {})
+def _pass_tuples_as_structs(tuple_kind: type, default_model: type) -> None:
+    """Make CPU code pass tradesim's named tuples as single structs. Other libraries and CUDA keep the default."""
+    struct_model = type(default_model.__name__, (_PassAsStruct, default_model), {})
 
-    def model(manager: Any, tuples: Any) -> Any:
-        ours = manager is default_manager and tuples.instance_class.__module__.startswith("tradesim")  # not CUDA's
-        return (whole if ours else usual)(manager, tuples)
+    def create_model(manager: Any, tuple_type: Any) -> Any:
+        on_cpu = manager is default_manager
+        if on_cpu and tuple_type.instance_class.__module__.startswith("tradesim"):
+            return struct_model(manager, tuple_type)
+        return default_model(manager, tuple_type)
 
-    default_manager.register(kind, model)
-
-
-_pass_ours_in_one_piece(NamedTuple, models.TupleModel)
-_pass_ours_in_one_piece(NamedUniTuple, models.UniTupleModel)
+    default_manager.register(tuple_kind, create_model)
 
 
-class _Tidied(JITCodeLibrary):
+_pass_tuples_as_structs(NamedTuple, models.TupleModel)
+_pass_tuples_as_structs(NamedUniTuple, models.UniTupleModel)
+
+
+class _SimplifiedLibrary(JITCodeLibrary):
+    """A Numba code library that runs two cheap LLVM passes on each function, in place of a full optimisation."""
+
     def _optimize_functions(self, module: Any) -> None:
-        """Only so that there is less to inline."""
-        module.data_layout, passes = self._codegen._data_layout, llvm.create_new_module_pass_manager()
+        """Shrink the module's functions, so that there is less code to inline later."""
+        module.data_layout = self._codegen._data_layout
+        passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, self._codegen._pass_builder())
 
 
-class _Part(_Tidied):
-    """It never becomes machine code of its own."""
+class _RuleLibrary(_SimplifiedLibrary):
+    """Holds a kernel rule's LLVM IR for kernels to link in. It never becomes machine code of its own."""
 
     codegen = SimpleNamespace(set_env=lambda *_: None)
 
@@ -65,33 +78,24 @@ class _Part(_Tidied):
         for function in self._final_module.functions:
             if not function.is_declaration and function.linkage == llvm.Linkage.external:
                 function.linkage = "linkonce_odr"
-        self._finalized, self._shared_module = True, self._final_module
+        self._finalized = True
+        self._shared_module = self._final_module
 
     def get_pointer_to_function(self, name: str) -> int:
         return 0
 
     def _get_module_for_linking(self) -> Any:
-        """For a caller that is none of our kernels."""
-        return _with_callees(self, self._final_module.clone())
+        """Return the rule's IR with everything that it calls, for a caller that Numba's own compiler builds."""
+        module = self._final_module.clone()
+        _link_callees(self, module)
+        return module
 
 
-def _with_callees(library: Any, module: Any) -> Any:
-    def callees_first(caller: Any) -> None:
-        for callee in caller._linking_libraries if isinstance(caller, _Tidied) else ():
-            if callee not in found:
-                callees_first(callee)
-                found[callee] = None
+class _KernelLibrary(_SimplifiedLibrary):
+    """Holds a kernel's LLVM IR, links in every rule that it calls, and optimises the result once."""
 
-    found: dict[Any, None] = {}
-    callees_first(library)
-    for callee in reversed(found):  # the linker drops what nothing calls yet
-        module.link_in(JITCodeLibrary._get_module_for_linking(callee), preserve=True)
-    return module
-
-
-class _Whole(_Tidied):
     def finalize(self) -> None:
-        _with_callees(self, self._final_module)
+        _link_callees(self, self._final_module)
         self._linking_libraries.clear()
         super().finalize()
 
@@ -103,9 +107,31 @@ class _Whole(_Tidied):
         passes.run(self._final_module, builder)
 
 
+def _link_callees(library: Any, module: Any) -> None:
+    """Link into the LLVM module every library that `library` calls, directly or not, each one once."""
+    callees_first: dict[Any, None] = {}  # used as an ordered set
+
+    def visit(caller: Any) -> None:
+        if not isinstance(caller, _SimplifiedLibrary):  # Numba's own libraries already hold their callees
+            return
+        for callee in caller._linking_libraries:
+            if callee not in callees_first:
+                visit(callee)
+                callees_first[callee] = None
+
+    visit(library)
+    # Callers go in before their callees, because the linker drops a function that nothing calls yet.
+    for callee in reversed(callees_first):
+        module.link_in(JITCodeLibrary._get_module_for_linking(callee), preserve=True)
+
+
 @register_pass(mutates_CFG=False, analysis_only=False)
 class _FoldFalse(FunctionPass):
-    """An argument's class may list the rules that are `ALWAYS_FALSE` of it. Numba drops what they guard, unread."""
+    """A compiler pass that replaces calls of certain rules with the constant False.
+
+    The class of a named tuple lists, as `ALWAYS_FALSE`, the rules that are false whenever it is an argument.
+    Numba then drops the branches that those calls guard, without spending time on their types.
+    """
 
     _name = "fold_false"
 
@@ -113,37 +139,52 @@ class _FoldFalse(FunctionPass):
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
-        classes = [getattr(kind, "instance_class", None) for kind in state.args]
-        false, code = [rule for each in classes for rule in getattr(each, "ALWAYS_FALSE", ())], state.func_ir
-        for block in code.blocks.values():
-            for line in block.find_insts(ir.Assign):
-                if getattr(line.value, "op", None) == "call":
-                    callee = ir_utils.guard(ir_utils.get_definition, code, line.value.func)
-                    if isinstance(callee, ir.Global) and callee.value in false:
-                        line.value = ir.Const(False, line.loc, use_literal_type=False)
-        code._definitions = ir_utils.build_definitions(code.blocks)
+        false_rules: list[Any] = []
+        for argument_type in state.args:
+            argument_class = getattr(argument_type, "instance_class", None)
+            false_rules += getattr(argument_class, "ALWAYS_FALSE", ())
+
+        function_ir = state.func_ir
+        for block in function_ir.blocks.values():
+            for assignment in block.find_insts(ir.Assign):
+                if getattr(assignment.value, "op", None) != "call":
+                    continue
+                callee = ir_utils.guard(ir_utils.get_definition, function_ir, assignment.value.func)
+                if isinstance(callee, ir.Global) and callee.value in false_rules:
+                    assignment.value = ir.Const(False, assignment.loc, use_literal_type=False)
+        function_ir._definitions = ir_utils.build_definitions(function_ir.blocks)
         return True
 
 
 class KernelCompiler(Compiler):
-    library: ClassVar[type[_Tidied]] = _Whole
+    """Numba's compiler pipeline for a kernel, changed to optimise the kernel and all that it calls only once."""
+
+    library_class: ClassVar[type[_SimplifiedLibrary]] = _KernelLibrary
 
     def define_pipelines(self) -> Any:
-        self.state.library = self.library(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
-        self.state.library.enable_object_caching()
-        (passes,) = super().define_pipelines()
-        passes.passes = [each for each in passes.passes if each[0] not in _NEEDLESS]
-        passes.add_pass_after(_FoldFalse, IRProcessing)
-        passes.finalize()
-        return [passes]
+        state = self.state
+        state.library = self.library_class(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.library.enable_object_caching()
+
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [(step, label) for step, label in pipeline.passes if step not in _SKIPPED_PASSES]
+        pipeline.add_pass_after(_FoldFalse, IRProcessing)
+        pipeline.finalize()
+        return [pipeline]
 
 
 class RuleCompiler(KernelCompiler):
-    library = _Part
-    _done: ClassVar[dict[Any, Any]] = {}
+    """Numba's compiler pipeline for a function that only kernels call. It stops at LLVM IR."""
+
+    library_class = _RuleLibrary
+    _results: ClassVar[dict[Any, Any]] = {}
 
     def compile_extra(self, function: Any) -> Any:
-        """Once for each kind of arguments. Numba would do it again for each caller that has other options."""
-        if (key := (function, self.state.args)) not in self._done:
-            self._done[key] = super().compile_extra(function)
-        return self._done[key]._replace(metadata={})
+        """Compile the function once for each set of argument types, and reuse that result.
+
+        Numba would compile it again for each caller that has different options.
+        """
+        key = (function, self.state.args)
+        if key not in self._results:
+            self._results[key] = super().compile_extra(function)
+        return self._results[key]._replace(metadata={})

@@ -1,6 +1,9 @@
-"""A run of float32 values as one compiled value, which LLVM maps to the machine's vector registers.
+"""SIMD vectors of float32 for CPU kernels, which LLVM keeps in the machine's vector registers.
 
 Numba vectorises loops, but cannot keep a block of sums in registers through one, as a matrix product must.
+
+The functions marked `@intrinsic` work only in compiled code. Numba passes their first argument, `typing`, itself.
+Each is given its arguments' types, and returns a signature and a function that emits the LLVM instructions.
 """
 
 import math
@@ -12,116 +15,159 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-LANES = 16  # a cache line
-# Six runs of so many just fit the registers. No result depends on it.
-WIDE = 64 if binding.get_host_cpu_features().get("avx512f") else LANES
+FLOAT_BYTES = 4
+VECTOR_WIDTH = 16  # float32 values in a cache line
+# The width for matrix products, at which six vectors just fit the registers. No result depends on it.
+BLOCK_WIDTH = 64 if binding.get_host_cpu_features().get("avx512f") else VECTOR_WIDTH
+
+_INT32 = ir.IntType(32)
 
 
 def padded(size: Any) -> Any:
-    return -(-size // LANES) * LANES
+    """Return the size rounded up to a multiple of the SIMD vector width."""
+    return -(-size // VECTOR_WIDTH) * VECTOR_WIDTH
 
 
 def aligned_zeros(*shape: int) -> np.ndarray:
-    """Of float32, starting on a cache line, so that a run is on one line and not two."""
-    raw = np.zeros(math.prod(shape) + LANES, np.float32)
-    return raw[-raw.ctypes.data // 4 % LANES :][: math.prod(shape)].reshape(shape)
+    """Return a float32 array of zeros that starts on a cache line, so that a SIMD load reads one line and not two."""
+    size = math.prod(shape)
+    buffer = np.zeros(size + VECTOR_WIDTH, np.float32)
+    start = -buffer.ctypes.data // FLOAT_BYTES % VECTOR_WIDTH
+    return buffer[start : start + size].reshape(shape)
 
 
-class Lanes(types.Type):
+class Vector(types.Type):
+    """The Numba type of a SIMD vector of `width` float32 values."""
+
     def __init__(self, width: int) -> None:
-        super().__init__(f"Lanes{width}")
-        self.width, self.vector = width, ir.VectorType(ir.FloatType(), width)
+        super().__init__(f"Vector{width}")
+        self.width = width
+        self.vector = ir.VectorType(ir.FloatType(), width)  # the LLVM type
         self.zeros = ir.Constant(self.vector, None)
 
 
-@register_model(Lanes)
-class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Lanes) -> None:
-        super().__init__(manager, kind, kind.vector)
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    """Tells Numba to hold a SIMD vector as one LLVM vector value."""
+
+    def __init__(self, manager: Any, vector_type: Vector) -> None:
+        super().__init__(manager, vector_type, vector_type.vector)
 
 
-def spread(builder: Any, kind: Lanes, number: Any) -> Any:
-    """LLVM's code for one number in every lane."""
-    first = builder.insert_element(kind.zeros, number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), kind.width), None))
+def broadcast(builder: Any, vector_type: Vector, number: Any) -> Any:
+    """Emit the LLVM instructions that copy one number into every element of a SIMD vector."""
+    in_first_element = builder.insert_element(vector_type.zeros, number, _INT32(0))
+    all_from_first = ir.Constant(ir.VectorType(_INT32, vector_type.width), None)
+    return builder.shuffle_vector(in_first_element, in_first_element, all_from_first)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """Of `array[place]`, where the arguments are a run, the array and the place. Nothing checks the bounds."""
-    (run, kind, _), (_, array, place) = signature.args, arguments
-    array, place = context.make_array(kind)(context, builder, array), cgutils.unpack_tuple(builder, place)
-    return builder.bitcast(cgutils.get_item_pointer(context, builder, kind, array, place), run.vector.as_pointer())
+def _vector_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Emit a pointer to the vector that starts at `array[indices]`, for the arguments `(vector, array, indices)`."""
+    vector_type, array_type, _ = signature.args
+    _, array_value, indices_value = arguments
+    array = context.make_array(array_type)(context, builder, array_value)
+    indices = cgutils.unpack_tuple(builder, indices_value)
+    element = cgutils.get_item_pointer(context, builder, array_type, array, indices)
+    return builder.bitcast(element, vector_type.vector.as_pointer())
+
+
+def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    """Emit `total + left * right`, and let LLVM fuse it into one instruction."""
+    product = builder.fmul(left, right, flags=["contract"])
+    return builder.fadd(total, product, flags=["contract"])
 
 
 @intrinsic(prefer_literal=True)
 def zeros(typing: Any, width: Any = None) -> Any:
-    """The `width` must be a constant."""
-    kind = Lanes(width.literal_value)
-    return kind(width), lambda *_: kind.zeros
+    """Return a SIMD vector of zeros. The `width` must be a compile-time constant."""
+    vector_type = Vector(width.literal_value)
+    return vector_type(width), lambda *_: vector_type.zeros
 
 
 @intrinsic
-def width_of(typing: Any, run: Any = None) -> Any:
-    return types.intp(run), lambda context, *_: context.get_constant(types.intp, run.width)
+def width_of(typing: Any, vector: Any = None) -> Any:
+    """Return the number of elements in a SIMD vector."""
+    return types.intp(vector), lambda context, *_: context.get_constant(types.intp, vector.width)
 
 
 @intrinsic
-def load(typing: Any, like: Any, array: Any, place: Any = None) -> Any:
-    """A run as wide as `like`, from `array[place]` on. The place is a tuple, and the array's rows are contiguous."""
+def load(typing: Any, like: Any, array: Any, indices: Any = None) -> Any:
+    """Return a SIMD vector as wide as `like`, read from consecutive elements that start at `array[indices]`.
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=4)
+    The indices are a tuple, and the array's rows must be contiguous. Nothing checks the bounds.
+    """
 
-    return like(like, array, types.UniTuple(types.intp, array.ndim)), generate
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _vector_pointer(context, builder, signature, arguments)
+        return builder.load(pointer, align=FLOAT_BYTES)
+
+    return like(like, array, types.UniTuple(types.intp, array.ndim)), emit
 
 
 @intrinsic
-def store(typing: Any, values: Any, array: Any, place: Any = None) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[0], _address(context, builder, signature, arguments), align=4)
+def store(typing: Any, vector: Any, array: Any, indices: Any = None) -> Any:
+    """Write a SIMD vector to consecutive elements that start at `array[indices]`. Nothing checks the bounds."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector_value, _, _ = arguments
+        pointer = _vector_pointer(context, builder, signature, arguments)
+        builder.store(vector_value, pointer, align=FLOAT_BYTES)
         return context.get_dummy_value()
 
-    return types.void(values, array, types.UniTuple(types.intp, array.ndim)), generate
-
-
-def _fused(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    return builder.fadd(total, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
+    return types.void(vector, array, types.UniTuple(types.intp, array.ndim)), emit
 
 
 @intrinsic
-def add_scaled(typing: Any, total: Any, scale: Any, values: Any = None) -> Any:
-    """`total + scale * values`, for one number `scale`."""
+def add_scaled(typing: Any, total: Any, scale: Any, vector: Any = None) -> Any:
+    """Return `total + scale * vector`, where `scale` is one number and the others are SIMD vectors."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _fused(builder, arguments[0], spread(builder, total, arguments[1]), arguments[2])
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total_value, scale_value, vector_value = arguments
+        return _multiply_add(builder, total_value, broadcast(builder, total, scale_value), vector_value)
 
-    return total(total, types.float32, values), generate
-
-
-@intrinsic
-def add_product(typing: Any, total: Any, a: Any, b: Any = None) -> Any:
-    return total(total, a, b), lambda _, builder, __, arguments: _fused(builder, *arguments)
+    return total(total, types.float32, vector), emit
 
 
 @intrinsic
-def sum_of(typing: Any, values: Any = None) -> Any:
-    """By halves, so the width must be a power of two."""
+def add_product(typing: Any, total: Any, left: Any, right: Any = None) -> Any:
+    """Return `total + left * right`, element by element, for three SIMD vectors."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (run,), whole = arguments, ir.IntType(32)
-        while half := run.type.count // 2:
-            masks = (ir.Constant(ir.VectorType(whole, half), list(range(at, at + half))) for at in (0, half))
-            run = builder.fadd(*(builder.shuffle_vector(run, run, mask) for mask in masks))
-        return builder.extract_element(run, whole(0))
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _multiply_add(builder, *arguments)
 
-    return types.float32(values), generate
+    return total(total, left, right), emit
 
 
 @intrinsic
-def where_positive(typing: Any, gate: Any, values: Any = None) -> Any:
-    """`values`, with 0 wherever `gate` is 0 or less. A NaN gate lets its value through, as torch's ReLU does."""
+def sum_of(typing: Any, vector: Any = None) -> Any:
+    """Return the sum of a SIMD vector's elements. It adds halves together, so the width must be a power of two."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<=", arguments[0], gate.zeros), gate.zeros, arguments[1])
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def take(values: Any, elements: range) -> Any:
+            mask = ir.Constant(ir.VectorType(_INT32, len(elements)), list(elements))
+            return builder.shuffle_vector(values, values, mask)
 
-    return values(gate, values), generate
+        (sums,) = arguments
+        while sums.type.count > 1:
+            half = sums.type.count // 2
+            lower = take(sums, range(half))
+            upper = take(sums, range(half, 2 * half))
+            sums = builder.fadd(lower, upper)
+        return builder.extract_element(sums, _INT32(0))
+
+    return types.float32(vector), emit
+
+
+@intrinsic
+def where_positive(typing: Any, gate: Any, vector: Any = None) -> Any:
+    """Return the SIMD vector with 0 wherever `gate` is 0 or less, as a ReLU and its gradient need.
+
+    A NaN in the gate lets its element through, as torch's ReLU does.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        gate_value, vector_value = arguments
+        is_blocked = builder.fcmp_ordered("<=", gate_value, gate.zeros)
+        return builder.select(is_blocked, gate.zeros, vector_value)
+
+    return vector(gate, vector), emit

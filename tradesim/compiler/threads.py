@@ -1,13 +1,14 @@
-"""Shares a kernel's work among Numba's threads. Under OpenMP they are torch's too, and each library disturbs the other.
+"""Runs a kernel's loop on Numba's threads, and keeps those from disturbing torch, which shares them under OpenMP.
 
-Numba compiles the body of a `prange` three times. So there is just one, and it is handed the address of the work.
+Numba compiles the body of a `prange` three times. So tradesim has just one `prange`, in a small kernel called the
+runner. Other kernels hand it a task: the address of a compiled function, and the address of that function's arguments.
 """
 
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -20,147 +21,197 @@ from numba.extending import intrinsic
 
 from tradesim.compiler.jit import cached, rule
 
-_PAIR = (types.int64, types.int64)
-_TASK = (*_PAIR, types.int64)  # it is called with two numbers, and the address of its other arguments
-_RUNNER = (*_PAIR, *_PAIR)
-TASK_BYTES = 4096  # that a task's arguments may take
-Task = tuple[int, int]  # the addresses of its code and of its arguments
+Task = tuple[int, int]  # the address of its code, and the address of its arguments
 NO_TASK = (0, 0)
-_started = threading.Event()
-_one_at_a_time = threading.Lock()
+NO_RUNNER = 0  # in place of the runner's address, this keeps the work on the calling thread
+MAX_TASK_BYTES = 4096  # the most that a task's arguments may take
+
+_RANGE_TYPES = (types.int64, types.int64)  # start, stop
+_TASK_SIGNATURE = (*_RANGE_TYPES, types.int64)  # start, stop, the address of the other arguments
+_RUNNER_SIGNATURE = (types.int64,) * 4  # the parameters of `_run_in_parallel`
+
+_threads_started = threading.Event()
+_workqueue_lock = threading.Lock()
 
 
-class Room:
-    """For a task's arguments. The task is good while this and its arrays are kept, and this is given to no other."""
+class TaskBuffer:
+    """Memory that holds a task's arguments, so that the task can outlive the kernel call that made it.
+
+    The task stays valid while this buffer and the task's arrays are kept alive, and no other task is given the buffer.
+    """
 
     def __init__(self) -> None:
-        self._cells = np.zeros(TASK_BYTES // 8, np.int64)
-        self.address = self._cells.ctypes.data
+        self._memory = np.zeros(MAX_TASK_BYTES // np.dtype(np.int64).itemsize, np.int64)
+        self.address = self._memory.ctypes.data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Room, ()
+        """Copy or pickle this as a new, empty buffer, since the addresses in it would not be valid in a copy."""
+        return TaskBuffer, ()
 
 
 @intrinsic
-def task_of(typing: Any, work: Any, arguments: Any, room: Any = None) -> Any:
-    """Makes the rule `work(first, second, *arguments)` two addresses, for `perform`. The arguments are copied to the
-    address `room` or, if that is None, to the caller's stack. Nothing keeps their arrays alive."""
-    called = work.get_call_type(typing, (*_PAIR, *arguments), {})
+def make_task(typing: Any, work: Any, arguments: Any, buffer_address: Any = None) -> Any:
+    """In compiled code, bind the kernel rule `work(start, stop, *arguments)` to its arguments, and return a `Task`.
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        module, convention, kind = builder.module, context.call_conv, values[1].type
-        assert context.get_abi_sizeof(kind) <= TASK_BYTES
-        place = (
-            cgutils.alloca_once(builder, kind) if room == types.none else builder.inttoptr(values[2], kind.as_pointer())
-        )
-        builder.store(values[1], place)
-        task = ir.Function(module, convention.get_function_type(types.none, _TASK), module.get_unique_name("task"))
-        task.linkage, inside = "internal", ir.IRBuilder(task.append_basic_block())
-        task.attributes.add("noinline")
-        *pair, address = convention.get_arguments(task)
-        given = cgutils.unpack_tuple(inside, inside.load(inside.inttoptr(address, place.type)))
-        context.get_function(work, called)(inside, [*pair, *given])
-        convention.return_native_none(inside)
-        addresses = [builder.ptrtoint(each, ir.IntType(64)) for each in (task, place)]
+    The arguments are copied to the `TaskBuffer` at `buffer_address` or, if that is None, to the caller's stack.
+    Nothing keeps their arrays alive.
+    """
+    work_signature = work.get_call_type(typing, (*_RANGE_TYPES, *arguments), {})
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        _, arguments_value, buffer_value = values
+        assert context.get_abi_sizeof(arguments_value.type) <= MAX_TASK_BYTES
+        if buffer_address == types.none:
+            storage = cgutils.alloca_once(builder, arguments_value.type)
+        else:
+            storage = builder.inttoptr(buffer_value, arguments_value.type.as_pointer())
+        builder.store(arguments_value, storage)
+
+        function = _emit_task_function(context, builder.module, work, work_signature, storage.type)
+        addresses = [builder.ptrtoint(pointer, ir.IntType(64)) for pointer in (function, storage)]
         return context.make_tuple(builder, signature.return_type, addresses)
 
-    return types.UniTuple(types.int64, 2)(work, arguments, room), generate
+    return types.UniTuple(types.int64, 2)(work, arguments, buffer_address), emit
+
+
+def _emit_task_function(context: Any, module: Any, work: Any, work_signature: Any, storage_type: Any) -> Any:
+    """Emit an LLVM function `(start, stop, address)` that loads the arguments at the address and calls `work`."""
+    convention = context.call_conv
+    function_type = convention.get_function_type(types.none, _TASK_SIGNATURE)
+    function = ir.Function(module, function_type, module.get_unique_name("task"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+
+    builder = ir.IRBuilder(function.append_basic_block())
+    start, stop, address = convention.get_arguments(function)
+    arguments = cgutils.unpack_tuple(builder, builder.load(builder.inttoptr(address, storage_type)))
+    context.get_function(work, work_signature)(builder, [start, stop, *arguments])
+    convention.return_native_none(builder)
+    return function
 
 
 @intrinsic
-def _call(typing: Any, address: Any = None, arguments: Any = None) -> Any:
-    """A compiled function of integers."""
+def _call_address(typing: Any, address: Any = None, arguments: Any = None) -> Any:
+    """In compiled code, call the compiled function at an address with a tuple of integers, and pass on any error."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        convention, kinds = context.call_conv, tuple(arguments)
-        function = builder.inttoptr(values[0], convention.get_function_type(types.none, kinds).as_pointer())
-        status, _ = convention.call_function(
-            builder, function, types.none, kinds, cgutils.unpack_tuple(builder, values[1])
-        )
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address_value, arguments_value = values
+        convention = context.call_conv
+        argument_types = tuple(arguments)
+        function_type = convention.get_function_type(types.none, argument_types)
+        function = builder.inttoptr(address_value, function_type.as_pointer())
+        unpacked = cgutils.unpack_tuple(builder, arguments_value)
+        status, _ = convention.call_function(builder, function, types.none, argument_types, unpacked)
         with cgutils.if_unlikely(builder, status.is_error):
             convention.return_status_propagate(builder, status)
         return context.get_dummy_value()
 
-    return types.none(types.int64, arguments), generate
+    return types.none(types.int64, arguments), emit
 
 
 @rule
-def perform(task: Task, first: int, second: int) -> None:
-    _call(task[0], (first, second, task[1]))
+def run_task(task: Task, start: int, stop: int) -> None:
+    """Run a task, made by `make_task`, for the items from `start` up to `stop`, on the calling thread."""
+    code_address, arguments_address = task
+    _call_address(code_address, (start, stop, arguments_address))
 
 
 @rule
-def share_out(runner: int, shares: int, count: int, task: Task) -> None:
-    """Divides `range(count)`, and performs the task for each share's start and stop. A `runner` of 0 keeps them on this
-    thread. The task must not raise: on another thread, that would end its share unnoticed."""
-    if runner:
-        _call(runner, (shares, count, task[0], task[1]))
+def parallel_for(runner: int, chunks: int, count: int, task: Task) -> None:
+    """Split `range(count)` into even chunks, and run the task on each, in parallel unless `runner` is `NO_RUNNER`.
+
+    A kernel gets its `runner` from `bind_runner`. The task must not raise: on another thread, that would end its
+    chunk unnoticed.
+    """
+    if runner != NO_RUNNER:
+        code_address, arguments_address = task
+        _call_address(runner, (chunks, count, code_address, arguments_address))
     else:
-        for share in range(shares):
-            perform(task, share * count // shares, (share + 1) * count // shares)
+        for chunk in range(chunks):
+            run_task(task, chunk * count // chunks, (chunk + 1) * count // chunks)
 
 
-def _run(shares: int, count: int, address: int, place: int) -> None:
-    for each in numba.prange(shares):
-        share = numba.int64(each)
-        perform((address, place), share * count // shares, (share + 1) * count // shares)
+def _run_in_parallel(chunks: int, count: int, code_address: int, arguments_address: int) -> None:
+    """Split `range(count)` into even chunks, and run the task at these addresses on each, on Numba's threads."""
+    for unsigned_chunk in numba.prange(chunks):
+        chunk = numba.int64(unsigned_chunk)
+        run_task((code_address, arguments_address), chunk * count // chunks, (chunk + 1) * count // chunks)
 
 
-_run_kernel = cached(numba.njit(parallel=True, no_cfunc_wrapper=True), _run)
+_runner_kernel = cached(numba.njit(parallel=True, no_cfunc_wrapper=True), _run_in_parallel)
 
 
 @cache
-def _runner() -> int:
-    _start()  # before compiling or loading starts them
-    _run_kernel.compile(_RUNNER)
-    result = _run_kernel.overloads[_RUNNER]
+def _runner_address() -> int:
+    """Compile or load the kernel that holds the parallel loop, and return the address of its machine code."""
+    _start_threads()  # compiling or loading would start them too, but without protecting torch's setting
+    _runner_kernel.compile(_RUNNER_SIGNATURE)
+    result = _runner_kernel.overloads[_RUNNER_SIGNATURE]
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
 
 
-def launcher(kernel: Callable[..., None], parallel: bool) -> Callable[..., None]:
-    """Gives a kernel its first argument, the runner for `share_out`. It is then safe to call from any Python thread."""
-    launch = partial(kernel, _runner() if parallel else 0)
-    if not parallel or numba.threading_layer() != "workqueue":
+def bind_runner(kernel: Callable[..., None], parallel: bool) -> Callable[..., None]:
+    """Return the kernel with its first argument, the `runner` that `parallel_for` needs, filled in.
+
+    The result is safe to call from any Python thread. Unless `parallel` is set, it runs on the calling thread alone.
+    """
+    if not parallel:
+        return partial(kernel, NO_RUNNER)
+    launch = partial(kernel, _runner_address())
+    if numba.threading_layer() != "workqueue":
         return launch
 
-    def in_turn(*arguments: Any) -> None:
-        with _one_at_a_time:  # Numba's fallback, where there is no OpenMP, ends the process if two calls overlap
+    def launch_under_lock(*arguments: Any) -> None:
+        with _workqueue_lock:  # Numba's fallback, where there is no OpenMP, ends the process if two calls overlap
             launch(*arguments)
 
-    return in_turn
+    return launch_under_lock
 
 
-def for_each(work: Callable[[Any], None], parts: Sequence[Any]) -> None:
-    """For work that lets go of the GIL. These threads end with it, so unlike Numba's they leave a later fork safe."""
-    if len(parts) < 2:
-        list(map(work, parts))
+def for_each(work: Callable[[Any], None], items: Sequence[Any]) -> None:
+    """Call `work` on each item in a pool of Python threads, which helps only if it releases the GIL.
+
+    These threads end with the call, so unlike Numba's they leave a later fork safe.
+    """
+    if len(items) < 2:
+        for item in items:
+            work(item)
         return
-    count = numba.config.NUMBA_NUM_THREADS
-    with suppress(ValueError):  # Numba's have not started, and asking for their number would start them
-        count = numba.threading_layer() and numba.get_num_threads()
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(work, parts))
+    with ThreadPoolExecutor(_thread_count()) as pool:
+        list(pool.map(work, items))
+
+
+def _thread_count() -> int:
+    """Return how many threads Numba would use, without starting them as `numba.get_num_threads` does."""
+    try:
+        numba.threading_layer()
+    except ValueError:  # they have not started
+        return numba.config.NUMBA_NUM_THREADS
+    return numba.get_num_threads()
 
 
 @contextmanager
 def limited(count: int) -> Iterator[None]:
-    """Use no more threads than this. GNU OpenMP ends and starts threads whenever two users' counts alternate."""
-    if not _started.is_set():  # asking would start them, and a child forked after that could not use them
+    """Make Numba use at most `count` threads inside the `with` block.
+
+    Use it to match torch's count: GNU OpenMP ends and starts threads whenever two libraries' counts alternate.
+    """
+    if not _threads_started.is_set():  # asking would start them, and a child forked after that could not use them
         yield
         return
-    before = numba.get_num_threads()
-    numba.set_num_threads(min(count, before))
+    previous_count = numba.get_num_threads()
+    numba.set_num_threads(min(count, previous_count))
     try:
         yield
     finally:
-        numba.set_num_threads(before)
+        numba.set_num_threads(previous_count)
 
 
-def _start() -> None:
-    """As numba starts its threads it resets OpenMP's count of them, which is torch's too. So put that back."""
+def _start_threads() -> None:
+    """Start Numba's threads, and restore torch's thread count, which Numba resets because both use OpenMP's."""
     torch = sys.modules.get("torch")
-    before = torch and torch.get_num_threads()
+    torch_count = torch.get_num_threads() if torch else None
     numba.get_num_threads()
-    if torch and torch.get_num_threads() != before:
-        torch.set_num_threads(before)
-    _started.set()
+    if torch and torch.get_num_threads() != torch_count:
+        torch.set_num_threads(torch_count)
+    _threads_started.set()

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tradesim.compiler import threads
-from tradesim.compiler.jit import compiled, index, rule, typed_for
+from tradesim.compiler.jit import compiled, index, rule, specialise
 from tradesim.engine.kinds import episodes_of
 from tradesim.engine.reward import pay
 from tradesim.engine.types import Array, Autoreset, Cursor, Fault, Market, Output, State, Value, Variant
@@ -92,9 +92,9 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
         out: Output,
     ) -> threads.Task:
         """With no shares, it only makes the task."""
-        task = threads.task_of(step_range, (market, spans, autoreset, actions, state, out), room)
+        task = threads.make_task(step_range, (market, spans, autoreset, actions, state, out), room)
         if shares and not refuse(market, autoreset, actions, state, out):
-            threads.share_out(runner, shares, len(actions), task)
+            threads.parallel_for(runner, shares, len(actions), task)
         return task
 
     @compiled(variant, _nrt=False)
@@ -110,7 +110,7 @@ class Stepper(partial):
     fault: it holds the position, and leaves a note for `Batch.check`."""
 
     task: threads.Task
-    room: threads.Room
+    room: threads.TaskBuffer
 
 
 class Cpu:
@@ -139,10 +139,10 @@ class Cpu:
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Stepper:
         shares = max(min(envs * buffers[0].rows.shape[1] // LEGS_PER_THREAD, envs, numba.config.NUMBA_NUM_THREADS), 1)
-        step, room = typed_for(_kernels(variant)[0], 0, shares, 0, *buffers), threads.Room()
-        stepper = Stepper(threads.launcher(step, shares > 1), shares, room.address, *buffers)
+        step, room = specialise(_kernels(variant)[0], 0, shares, 0, *buffers), threads.TaskBuffer()
+        stepper = Stepper(threads.bind_runner(step, shares > 1), shares, room.address, *buffers)
         stepper.task, stepper.room = step(0, 0, room.address, *buffers), room
         return stepper
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        return partial(typed_for(_kernels(variant)[1], *buffers), *buffers)
+        return partial(specialise(_kernels(variant)[1], *buffers), *buffers)

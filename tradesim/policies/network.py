@@ -10,7 +10,17 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from tradesim.compiler.jit import compiled, index, rule, subroutine
-from tradesim.compiler.simd import LANES, WIDE, add_scaled, aligned_zeros, load, padded, store, where_positive, zeros
+from tradesim.compiler.simd import (
+    BLOCK_WIDTH,
+    VECTOR_WIDTH,
+    add_scaled,
+    aligned_zeros,
+    load,
+    padded,
+    store,
+    where_positive,
+    zeros,
+)
 from tradesim.engine.observation import Standing, observe
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.types import Account, Array, Market, Position, Rules, Variant
@@ -71,12 +81,12 @@ def laid_out(layers: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
 @subroutine
 def _linear(weights: Array, at: int, inputs: Array, count: int, outputs: Array, width: int, relu: bool) -> int:
     """The layer that starts at `weights[at]`. Returns where the next one does."""
-    step = (width + LANES - 1) // LANES * LANES
-    wide = step // WIDE * WIDE
-    for column in range(0, wide, WIDE):
-        store(_sums(zeros(WIDE), weights, at + column, step, inputs, count, relu), outputs, (column,))
-    for column in range(wide, step, LANES):
-        store(_sums(zeros(LANES), weights, at + column, step, inputs, count, relu), outputs, (column,))
+    step = (width + VECTOR_WIDTH - 1) // VECTOR_WIDTH * VECTOR_WIDTH
+    wide = step // BLOCK_WIDTH * BLOCK_WIDTH
+    for column in range(0, wide, BLOCK_WIDTH):
+        store(_sums(zeros(BLOCK_WIDTH), weights, at + column, step, inputs, count, relu), outputs, (column,))
+    for column in range(wide, step, VECTOR_WIDTH):
+        store(_sums(zeros(VECTOR_WIDTH), weights, at + column, step, inputs, count, relu), outputs, (column,))
     return at + (count + 1) * step
 
 

@@ -95,7 +95,7 @@ class Collector:
         )
         self.luck = ControlVariate(problem, self.device) if problem.forecast and not settings.portfolio else None
         self._cursor = as_tensor(envs.batch.device, envs.batch.state.cursor)[:, Cursor.ROW]
-        self._by_step, self._room = [buffer.unbind() for buffer in self.buffers], threads.Room()
+        self._by_step, self._room = [buffer.unbind() for buffer in self.buffers], threads.TaskBuffer()
         self.buffers.observations[0], self.buffers.equity[0] = observations, info["equity"]
 
     @property

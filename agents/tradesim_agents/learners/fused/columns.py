@@ -1,7 +1,7 @@
 """Arithmetic on a network's outputs, for rules that serve both torch and the CPU's kernels.
 
 In torch a `Column` is a (values, samples) tensor, a `Number` is (samples,), and `at` is a slice of them all. Compiled,
-they are one sample's `Lanes`, a float, and its row. Either way + − × / and `abs` work, and a number spreads over a
+they are one sample's `Vector`, a float, and its row. Either way + − × / and `abs` work, and a number spreads over a
 column.
 """
 
@@ -16,7 +16,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from tradesim.compiler.jit import rule, rule_by_types
-from tradesim.compiler.simd import Lanes, spread, width_of, zeros
+from tradesim.compiler.simd import Vector, broadcast, width_of, zeros
 
 Column = Any
 Number = Any
@@ -25,15 +25,17 @@ Number = Any
 def _lanewise(build: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
     @intrinsic
     def operation(typing: Any, a: Any, b: Any = None) -> Any:
-        kind = a if isinstance(a, Lanes) else b
+        kind = a if isinstance(a, Vector) else b
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             pairs = zip(values, signature.args, strict=True)
-            return build(builder, *(value if each == kind else spread(builder, kind, value) for value, each in pairs))
+            return build(
+                builder, *(value if each == kind else broadcast(builder, kind, value) for value, each in pairs)
+            )
 
         return kind(*(each if each == kind else types.float32 for each in (a, b))), generate
 
-    return lambda a, b: (lambda a, b: operation(a, b)) if Lanes in (type(a), type(b)) else None
+    return lambda a, b: (lambda a, b: operation(a, b)) if Vector in (type(a), type(b)) else None
 
 
 for _operator, _build in {
@@ -64,14 +66,14 @@ def _each(function: Callable[[float], float]) -> Callable[[Column], Column]:
     return apply
 
 
-rule_by_types(abs)(lambda values: _each(abs) if isinstance(values, Lanes) else None)
+rule_by_types(abs)(lambda values: _each(abs) if isinstance(values, Vector) else None)
 
 
 def exp(values: Any) -> Any:
     return values.exp()
 
 
-rule_by_types(exp)(lambda values: _each(math.exp) if isinstance(values, Lanes) else lambda values: math.exp(values))
+rule_by_types(exp)(lambda values: _each(math.exp) if isinstance(values, Vector) else lambda values: math.exp(values))
 
 
 def clamp(value: Number, least: Number, most: Number) -> Number:

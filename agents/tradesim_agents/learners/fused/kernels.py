@@ -1,7 +1,8 @@
 """Takes a tile of rows through every layer, the head, and back, while it is in the cache. Threads share the rows.
 
 `table` holds the layers one under another: a row for each input, then a row of biases. Its columns are the outputs,
-padded with zeros to a multiple of `LANES`. The last layer would be nearly all padding, so it has a row for each output.
+padded with zeros to a multiple of `VECTOR_WIDTH`. The last layer would be nearly all padding, so it has
+a row for each output.
 A row of `layers` is a layer's first row in the table, its inputs and its outputs.
 """
 
@@ -12,8 +13,8 @@ import numpy as np
 from tradesim.compiler import threads
 from tradesim.compiler.jit import compiled, index, rule, subroutine
 from tradesim.compiler.simd import (
-    LANES,
-    WIDE,
+    BLOCK_WIDTH,
+    VECTOR_WIDTH,
     add_product,
     add_scaled,
     load,
@@ -49,9 +50,9 @@ class Work(NamedTuple):
 @subroutine
 def _multiply(a: Array, b: Array, finish: np.integer, other: Array, out: Array) -> None:
     """`a @ b`."""
-    wide = b.shape[1] // WIDE * WIDE
-    _in_blocks(zeros(WIDE), 0, wide, a, b, finish, other, out)
-    _in_blocks(zeros(LANES), wide, b.shape[1], a, b, finish, other, out)
+    wide = b.shape[1] // BLOCK_WIDTH * BLOCK_WIDTH
+    _in_blocks(zeros(BLOCK_WIDTH), 0, wide, a, b, finish, other, out)
+    _in_blocks(zeros(VECTOR_WIDTH), wide, b.shape[1], a, b, finish, other, out)
 
 
 @rule
@@ -93,8 +94,8 @@ def _forward(layers: Array, table: Array, x: Array, activations: Array, outputs:
     (start, inputs, width), last = layers[-1], len(activations) - 1
     for output in range(width):
         for row in range(len(x)):
-            sums = zeros(LANES)
-            for column in range(0, inputs, LANES):
+            sums = zeros(VECTOR_WIDTH)
+            for column in range(0, inputs, VECTOR_WIDTH):
                 weights = load(sums, table, (start + output, column))
                 sums = add_product(sums, weights, load(sums, activations, (last, row, column)))
             outputs[output, row] = sum_of(sums) + table[start + width, output]
@@ -117,8 +118,8 @@ def _backward(tables: Tables, x: Array, activations: Array, slopes: Array, room:
         before = activations[layer - 1, :, :inputs] if layer else x
         gradient, layer_sums = room[layer, :, :width], sums[start:, :]
         _multiply(before.T, gradient, ADD, layer_sums, layer_sums)
-        for column in range(0, width, LANES):
-            of_biases = load(zeros(LANES), layer_sums, (inputs, column))
+        for column in range(0, width, VECTOR_WIDTH):
+            of_biases = load(zeros(VECTOR_WIDTH), layer_sums, (inputs, column))
             for row in range(len(x)):
                 of_biases = add_scaled(of_biases, 1.0, load(of_biases, gradient, (row, column)))
             store(of_biases, layer_sums, (inputs, column))
@@ -132,8 +133,8 @@ def _run_share(first: int, stop: int, shares: int, tables: Tables, x: Array, out
     share = max(stop * shares - 1, 0) // max(width, 1)  # each has its own number, as long as none is empty
     sums = tables.sums[share]
     for row in range(len(sums) * work.learns):
-        for column in range(0, sums.shape[1], LANES):
-            store(zeros(LANES), sums, (row, column))
+        for column in range(0, sums.shape[1], VECTOR_WIDTH):
+            store(zeros(VECTOR_WIDTH), sums, (row, column))
     for left in range(first, stop, TILE):
         rows = min(TILE, stop - left)
         activations = tables.room[share, 0, :, :rows]
@@ -142,7 +143,7 @@ def _run_share(first: int, stop: int, shares: int, tables: Tables, x: Array, out
             _forward(tables.layers, tables.table, tile, activations, results)
             for task in (work.head, work.then):
                 if task[0]:
-                    threads.perform(task, top, top + rows)
+                    threads.run_task(task, top, top + rows)
             if work.learns:
                 _backward(tables, tile, activations, results, tables.room[share, 1, :, :rows], sums)
 
@@ -173,14 +174,14 @@ def run(
     _lay_out(weights, tables.places[0], tables.table)
     if learns:
         _lay_out(weights, tables.places[1], tables.transposed)
-    task = threads.task_of(_run_share, (shares, tables, x, outputs, Work(head, then, turns, learns)), None)
-    threads.share_out(runner, shares, len(x) // turns, task)
+    task = threads.make_task(_run_share, (shares, tables, x, outputs, Work(head, then, turns, learns)), None)
+    threads.parallel_for(runner, shares, len(x) // turns, task)
     if learns:
         sums, cells = tables.sums[0], tables.sums[0].flat
         for share in range(1, shares):
             for row in range(len(sums)):
-                for column in range(0, sums.shape[1], LANES):
-                    part = load(zeros(LANES), tables.sums, (share, row, column))
+                for column in range(0, sums.shape[1], VECTOR_WIDTH):
+                    part = load(zeros(VECTOR_WIDTH), tables.sums, (share, row, column))
                     store(add_scaled(load(part, sums, (row, column)), 1.0, part), sums, (row, column))
         for weight in range(len(gradient)):
             gradient[weight] += cells[tables.places[0, weight]]

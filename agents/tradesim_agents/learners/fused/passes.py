@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tradesim.compiler import simd, threads
 from tradesim.compiler.jit import compiled, index, rule
-from tradesim.compiler.simd import LANES, aligned_zeros, padded
+from tradesim.compiler.simd import VECTOR_WIDTH, aligned_zeros, padded
 from tradesim.engine.types import Array
 from tradesim_agents.learners.fused import kernels
 from tradesim_agents.learners.fused.columns import Column, column, write
@@ -47,10 +47,10 @@ def fits(sizes: tuple[int, ...]) -> bool:
 @cache
 def _kernel(parallel: bool) -> Callable[..., None]:
     """Compiled once for any strides of the inputs."""
-    real, whole, tables = numba.float32, numba.int64, numba.typeof(Passes((1, LANES, 1)).tables)
+    real, whole, tables = numba.float32, numba.int64, numba.typeof(Passes((1, VECTOR_WIDTH, 1)).tables)
     task = numba.typeof(threads.NO_TASK)
     types = (whole, whole, tables, real[::1], real[:, :], real[:, ::1], task, task, whole, real[::1])
-    return threads.launcher(kernels.run.compile(types), parallel)  # type: ignore[attr-defined]
+    return threads.bind_runner(kernels.run.compile(types), parallel)  # type: ignore[attr-defined]
 
 
 @cache
@@ -63,7 +63,7 @@ def _tasks(head: Head, width: int) -> Callable[..., threads.Task]:
 
     @compiled((head.__name__, width), _nrt=False)
     def task(room: int, outputs: Array, arguments: Any) -> threads.Task:
-        return threads.task_of(on_rows, (outputs, arguments), room)
+        return threads.make_task(on_rows, (outputs, arguments), room)
 
     return task
 
@@ -92,7 +92,7 @@ class Passes:
             aligned_zeros(MAX_SHARES, 2, len(layers) - 1, kernels.TILE, columns),
             aligned_zeros(MAX_SHARES, rows, columns),
         )
-        self._room = threads.Room()
+        self._room = threads.TaskBuffer()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Passes, (self.sizes,)  # a copy's arrays would not be aligned

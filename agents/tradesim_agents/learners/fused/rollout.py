@@ -19,7 +19,7 @@ def _step(
     for each in range(first, stop):
         env = index(each)
         actions[env], rollout.rows[step, env] = rollout.actions[step, env], cursor[env, Cursor.ROW]
-    threads.perform(step_envs, first, stop)
+    threads.run_task(step_envs, first, stop)
     for each in range(first, stop):
         env = index(each)
         rollout.rewards[step, env] = out.values[Value.REWARD, env]
@@ -34,4 +34,4 @@ def _step(
 @compiled(_nrt=False)
 def stepping(room: int, arguments: Any) -> threads.Task:
     """The task that takes the actions in a range of a rollout's rows, and records what follows."""
-    return threads.task_of(_step, arguments, room)
+    return threads.make_task(_step, arguments, room)
