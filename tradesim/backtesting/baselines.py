@@ -1,57 +1,186 @@
-"""Policies that need no training, as a target for each bar."""
+"""Policies that need no training. Each has a name, and a rule for one symbol's account or a portfolio or both."""
 
 import zlib
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
+from tradesim.market.panel import Panel
+from tradesim.market.volatility import volatilities
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 
-MOMENTUM_BARS, TREND_BARS = 20, 256
+MOMENTUM_BARS = 20
+RELATIVE_MOMENTUM_BARS = 128  # for a portfolio, which ranks its symbols
+TREND_BARS = 256
 
-
-def _long(simulation: Simulation) -> float:
-    """Fully invested, without leverage. Units have no such size, so the largest on offer stands in."""
-    settings = simulation.settings
-    return 1.0 if settings.sizing == "equity" or max(settings.positions) <= 0 else max(settings.positions)
-
-
-def flat(now: DecisionContext, seed: int) -> np.ndarray:
-    return np.zeros(len(now.rows))
-
-
-def buy_and_hold(now: DecisionContext, seed: int) -> np.ndarray:
-    return np.full(len(now.rows), _long(now.simulation))
-
-
-def _following(bars: int, now: DecisionContext, seed: int) -> np.ndarray:
-    """Long after a rise over the last bars and short after a fall, at the extremes of `positions`."""
-    close, rows = now.simulation.panel.column("close"), np.arange(now.rows.start, now.rows.stop)
-    then = np.where(rows - bars >= now.simulation.panel.bounds[now.symbol], rows - bars, rows)
-    reach = (0.0, *now.simulation.settings.positions)
-    return np.array([min(reach), 0.0, max(reach)])[np.sign(close[rows] - close[then]).astype(int) + 1]
-
-
-def random(now: DecisionContext, seed: int) -> np.ndarray:
-    """A fresh draw from `positions` at every bar."""
-    generator = np.random.default_rng([seed, zlib.crc32(now.simulation.panel.symbols[now.symbol].encode())])
-    return generator.choice(now.simulation.settings.positions, len(now.rows))
-
-
-BASELINES: dict[str, Callable[[DecisionContext, int], np.ndarray]] = {
-    "flat": flat,
-    "buy-and-hold": buy_and_hold,
-    "momentum": partial(_following, MOMENTUM_BARS),
-    "trend": partial(_following, TREND_BARS),
-    "random": random,
-}
+# From what an actor is told and a seed, to a target for each of the rows asked about.
+TargetRule = Callable[[DecisionContext, int], np.ndarray]
+# From a simulation, each symbol's latest rows as (times, symbols) and a seed, to a number of equal shares in each.
+ShareRule = Callable[[Simulation, np.ndarray, int], np.ndarray]
 
 
 class Baseline(Actor):
+    """The actor that follows one of `BASELINES`. Only `random` uses the seed."""
+
     def __init__(self, name: str, seed: int = 0) -> None:
-        self.targets, self.seed = BASELINES[name], seed
+        self.name = name
+        self.seed = seed
 
     def plan(self, now: DecisionContext) -> TargetPlan:
-        return TargetPlan(self.targets(now, self.seed))
+        """Return the baseline's targets for all the bars that are asked about."""
+        rule = _rule_for(self.name, now.simulation.settings)
+        assert rule is not None
+        return TargetPlan(rule(now, self.seed))
+
+
+def is_available(name: str, settings: MarketSettings) -> bool:
+    """Return whether the named baseline can trade the kind of account that these settings ask for."""
+    return _rule_for(name, settings) is not None
+
+
+def benchmark_name(settings: MarketSettings) -> str:
+    """Return the name of the baseline that only holds the market, against which alpha is measured."""
+    return "equal-weight" if is_available("equal-weight", settings) else "buy-and-hold"
+
+
+def _rule_for(name: str, settings: MarketSettings) -> TargetRule | None:
+    """Return the function that gives a baseline's targets under these settings, or None if it needs a portfolio."""
+    definition = BASELINES[name]
+    return partial(_weights_of_shares, definition.shares) if settings.portfolio else definition.targets
+
+
+def _direction(panel: Panel, rows: np.ndarray, first_rows: np.ndarray, bars: int) -> np.ndarray:
+    """Return the sign of the close's change over the `bars` before each row, or 0 where the symbol has too few."""
+    close = panel.column("close")
+    earlier_rows = np.where(rows - bars >= first_rows, rows - bars, rows)
+    return np.sign(close[rows] - close[earlier_rows])
+
+
+# Rules for an account that trades one symbol.
+
+
+def _flat_targets(now: DecisionContext, seed: int) -> np.ndarray:
+    """Return a target of 0 for every bar."""
+    return np.zeros(len(now.rows))
+
+
+def _buy_and_hold_targets(now: DecisionContext, seed: int) -> np.ndarray:
+    """Return a target of 1 for every bar. Units have no fully invested size, so there it is the largest position."""
+    settings = now.simulation.settings
+    largest = max(settings.positions)
+    return np.full(len(now.rows), 1.0 if settings.sizing == "equity" or largest <= 0 else largest)
+
+
+def _following_targets(bars: int, now: DecisionContext, seed: int) -> np.ndarray:
+    """Return the longest of `positions` after a rise over the last `bars`, and the shortest after a fall."""
+    panel = now.simulation.panel
+    rows = np.arange(now.rows.start, now.rows.stop)
+    direction = _direction(panel, rows, np.array(panel.bounds[now.symbol]), bars)
+    positions = (0.0, *now.simulation.settings.positions)
+    return np.array([min(positions), 0.0, max(positions)])[direction.astype(int) + 1]
+
+
+def _random_targets(now: DecisionContext, seed: int) -> np.ndarray:
+    """Return a fresh draw from `positions` for every bar. A symbol's draws depend on its name, and not on the others."""
+    name = now.simulation.panel.symbols[now.symbol]
+    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return generator.choice(now.simulation.settings.positions, len(now.rows))
+
+
+# Rules for a portfolio. One equal share of every listed symbol is fully invested, without leverage.
+
+
+def _weights_of_shares(shares: ShareRule, now: DecisionContext, seed: int) -> np.ndarray:
+    """Return the weights that a rule's equal shares stand for, with NaN between rebalances."""
+    simulation = now.simulation
+    times = slice(now.rows.start, now.rows.stop)
+    targets = shares(simulation, simulation.market.rows[times], seed)
+    if not simulation.settings.vol_target:  # Under it, a target of 1 is already an equal share.
+        targets /= simulation.market.slots["listed"][times, None]
+    targets[~now.due] = np.nan
+    return targets
+
+
+def _no_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return no shares of any symbol."""
+    return np.zeros(latest_rows.shape)
+
+
+def _equal_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return one share of each symbol that is listed."""
+    return (latest_rows >= 0).astype(float)
+
+
+def _buy_and_hold_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return one share of each symbol at the first bar, and after it NaN, which keeps what is held.
+
+    Under `vol_target` there is no size to buy at first, and holding means being resized, so the shares are repeated.
+    """
+    shares = _equal_shares(simulation, latest_rows, seed)
+    if not simulation.settings.vol_target:
+        shares[1:] = np.nan
+    return shares
+
+
+def _inverse_volatility_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return shares in inverse proportion to each symbol's recent volatility."""
+    if simulation.settings.vol_target:  # It already divides each target by the volatility.
+        return _equal_shares(simulation, latest_rows, seed)
+    volatility = volatilities(simulation.panel)
+    inverse = np.divide(1, volatility, out=np.zeros(len(volatility)), where=volatility > 0)
+    return _fully_invested(inverse[latest_rows], latest_rows)
+
+
+def _relative_momentum_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return long shares of the symbols that beat the median return and short ones of the rest, sized by rank."""
+    close = simulation.panel.column("close")
+    earlier_rows = latest_rows - RELATIVE_MOMENTUM_BARS
+    has_history = earlier_rows >= simulation.panel.bounds[:-1]
+    earlier_close = np.where(has_history, close[np.where(has_history, earlier_rows, latest_rows)], np.nan)
+    ranks = pd.DataFrame(close[latest_rows] / earlier_close - 1).rank(axis=1)
+    centred = ranks.sub(ranks.mean(axis=1), axis=0).fillna(0).to_numpy()
+    if simulation.settings.long_only:
+        centred = centred.clip(min=0)
+    return _fully_invested(centred, latest_rows)
+
+
+def _trend_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return one long share of each symbol that rose over `TREND_BARS`, and one short share of each that fell."""
+    return _direction(simulation.panel, latest_rows, np.array(simulation.panel.bounds[:-1]), TREND_BARS)
+
+
+def _random_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return a long share, a short share or none, drawn afresh for each symbol and time."""
+    return np.random.default_rng(seed).choice([-1.0, 0.0, 1.0], latest_rows.shape)
+
+
+def _fully_invested(sizes: np.ndarray, latest_rows: np.ndarray) -> np.ndarray:
+    """Return the listed symbols' sizes, scaled so that longs and shorts add up to one share for each of them."""
+    is_listed = latest_rows >= 0
+    sizes = sizes * is_listed
+    listed = np.count_nonzero(is_listed, axis=1, keepdims=True)
+    total = np.abs(sizes).sum(axis=1, keepdims=True)
+    return sizes * np.divide(listed, total, out=np.zeros(total.shape), where=total > 0)
+
+
+class Definition(NamedTuple):
+    """What a baseline holds in each kind of account."""
+
+    targets: TargetRule | None  # for one symbol; None if it makes sense only across several
+    shares: ShareRule  # for a portfolio
+
+
+BASELINES = {
+    "flat": Definition(_flat_targets, _no_shares),
+    "buy-and-hold": Definition(_buy_and_hold_targets, _buy_and_hold_shares),
+    "equal-weight": Definition(None, _equal_shares),
+    "inverse-volatility": Definition(None, _inverse_volatility_shares),
+    "momentum": Definition(partial(_following_targets, MOMENTUM_BARS), _relative_momentum_shares),
+    "trend": Definition(partial(_following_targets, TREND_BARS), _trend_shares),
+    "random": Definition(_random_targets, _random_shares),
+}

@@ -1,202 +1,316 @@
-"""An account's one unbroken episode, which any actor can be run over. It is one symbol's, or a portfolio's."""
+"""A backtest in progress. It asks an actor for targets, has a kernel carry them out, and ends as a `Record`."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Any, Self
+from functools import partial
+from typing import ClassVar, Self
 
 import numpy as np
 
-from tradesim.backtesting.track import Track
-from tradesim.compiler.enums import IntEnum
-from tradesim.compiler.jit import compiled, rule
-from tradesim.engine.broker import earns
+from tradesim.backtesting.fills import FILL_DTYPE
+from tradesim.backtesting.kernels import (
+    MAX_EQUITY,
+    MAX_FILLS_PER_LEG,
+    Buffers,
+    Progress,
+    portfolio_kernels,
+    symbol_kernels,
+)
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.spans import AccountSpan
+from tradesim.compiler.jit import compiled
 from tradesim.engine.custom_reward import not_finite
-from tradesim.engine.legs import Fill
+from tradesim.engine.legs import Reason, flat
 from tradesim.engine.observation import decode
-from tradesim.engine.reward import pay
+from tradesim.engine.portfolio.ledger import ledger_width, legs_of, load_account, open_ledger, store_account
+from tradesim.engine.reward import TERMS, pay, planes
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Array, Market
+from tradesim.engine.step import opening_account, store
+from tradesim.engine.types import LEDGER_FIELDS, LEG_FIELDS, Array, Market, record_type
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 from tradesim.policies.graph import no_action_error
-from tradesim.policies.network import best_action
 
-MAX_EQUITY = 1e290  # past this, sums and products of money overflow a float
+MAX_FIRST_CAPACITY = 2**23  # fills, which reserve 600 MB of address space
 
-
-class Tally(IntEnum):
-    FILLS = 0  # so far
-    ENDED = 1  # the bar at which the episode ended early, or 0
-    SHORTFALL = 2
-    UNDECIDED = 3  # 1 if it ended because the network's scores were not finite
-    SCALED = 4  # decisions whose weights `max_gross` cut back
-    UNFILLED = 5  # orders of which nothing filled
-    PARTIAL = 6
-
-
-@rule
-def tally_unfilled(order: Fill, totals: Array) -> None:
-    if order.unfilled > 0.0:
-        totals[Tally.UNFILLED if order.unfilled == 1.0 else Tally.PARTIAL] += 1
-
-
-@compiled(_nrt=False)
-def _pay(market: Market, terms: Array, rewards: Array) -> None:
-    pay(market, terms, 0, rewards.size, rewards)
+_PROGRESS_DTYPE = record_type(Progress)
 
 
 class Episode(ABC):
-    """`run` an actor over it to the end, and read its tape: `equity`, `decisions`, `terms` and `totals`."""
+    """One account being stepped through its span, without a reset. `new_episode` makes the right kind."""
 
-    tape: Any
+    NO_DECISION: ClassVar[float]  # what the record shows where no decision was made
 
-    def __init__(self, simulation: Simulation, symbol: int, rows: range) -> None:
-        """As `Simulation.accounts` gives them."""
-        self.simulation, self.symbol, self.rows = simulation, symbol, rows
-        self.rules = simulation.market.rules[symbol]
-        self.in_sample = False  # whether what decides has learned from these dates
-        self.script: str | None = None  # the name of the user's targets, if it follows any
-        self.actor: Actor | None = None  # the last to decide
-        self.memory = np.zeros(0, np.float32)  # its network's, which starts blank in each run
-        self.final = len(rows) - 1  # the bar at which the episode ends; 0 if more may come
-
-    @property
-    @abstractmethod
-    def times(self) -> np.ndarray: ...
+    def __init__(self, span: AccountSpan, keep_fills: bool, due: np.ndarray | None) -> None:
+        self.span = span
+        self.due = span.due() if due is None else due  # (steps,) whether a decision at each close counts
+        self._legs = span.leg_count
+        self._buffers = self._allocate(keep_fills)
+        self._progress = self._buffers.progress[0]
+        self._ledger = self._opening_ledger()
+        self._final_step = len(span.rows) - 1  # where open segments are scored; 0 if more bars may follow
+        self._actor: Actor | None = None
+        self._memory = np.zeros(0, np.float32)  # of the actor's network, which starts blank with each plan
+        self._in_sample = False
 
     @property
-    @abstractmethod
-    def period(self) -> Period: ...
-
-    @property
-    @abstractmethod
-    def legs(self) -> Sequence[Track]: ...
-
-    @property
-    @abstractmethod
-    def is_constant(self) -> bool:
-        """Whether it only ever keeps to its first decision."""
-
-    @abstractmethod
-    def costs(self) -> np.ndarray:
-        """All that was paid in each bar."""
-
-    @abstractmethod
-    def over_legs(self, amounts: Callable[[Track], np.ndarray]) -> np.ndarray:
-        """The sum in each bar, of an amount for each of a leg's own bars."""
-
-    @abstractmethod
-    def steps(self, period: Period) -> range:
-        """The bars of this period, counted from the episode's first."""
-
-    @abstractmethod
-    def describe(self, step: int) -> str: ...
-
-    @abstractmethod
-    def _look(self, step: int) -> np.ndarray: ...
-
-    @abstractmethod
-    def _play(self, start: int, stop: int, course: TargetPlan) -> None: ...
-
-    @cached_property
-    def due(self) -> np.ndarray:
-        """For each bar, whether a decision at its close counts."""
-        return np.broadcast_to(True, len(self.rows))
-
-    @property
-    def ended(self) -> int:
-        """The bar at which ruin or the drawdown limit ended the episode, or 0."""
-        return int(self.tape.totals[Tally.ENDED])
-
-    @cached_property
-    def rewards(self) -> np.ndarray:
-        """Of each decision, once the episode is over."""
-        _pay(self.simulation.market, self.tape.terms, rewards := np.empty(len(self.rows) - 1))
-        if self.simulation.variant.own and not (finite := np.isfinite(rewards)).all():
-            raise not_finite(self.simulation.variant, self.tape.terms[:, :, finite.argmin()])
-        return rewards
+    def equity(self) -> np.ndarray:
+        """The equity at each close. Values after the step that has been reached are arbitrary."""
+        return self._buffers.equity
 
     @property
     def excess(self) -> np.ndarray:
-        """Its equity, less what cash would have earned."""
-        return (
-            self.discounted(self.tape.equity)
-            if self.tape.totals[Tally.FILLS] or not self.earns
-            else np.full(len(self.rows), self.rules.cash)
-        )
+        """The equity at each close, less what cash would have earned at the risk-free rate."""
+        return self.span.excess_equity(self.equity, self.ended, has_traded=self._progress["fills"] > 0)
 
     @property
-    def earns(self) -> bool:
-        return earns(self.simulation.panel, self.simulation.settings)
+    def ended(self) -> int:
+        """The step at which ruin or the drawdown limit ended the episode, or 0."""
+        return int(self._progress["ended"])
 
-    def discounted(self, equity: np.ndarray) -> np.ndarray:
-        if not self.earns:
-            return equity
-        market = self.simulation.market
-        rates = (market.slots if self.simulation.settings.portfolio else market.extras)["interest"]
-        growth = np.r_[1, 1 + rates[self.rows.start + 1 : self.rows.stop]]
-        growth[(self.ended or len(growth)) + 1 :] = 1
-        return equity / growth.cumprod()
+    def continued_in(self, simulation: Simulation) -> Self:
+        """Return an episode that takes over this one's account, and observes another simulation of the same bars.
 
-    def unfilled(self) -> dict[str, int]:
-        return {
-            "unfilled_orders": int(self.tape.totals[Tally.UNFILLED]),
-            "partial_fills": int(self.tape.totals[Tally.PARTIAL]),
-        }
-
-    def cost_shares(self) -> np.ndarray:
-        """All that was paid in each bar but the first, as a fraction of the equity before it."""
-        before = self.tape.equity[:-1]
-        return np.divide(self.costs()[1:], before, out=np.zeros(len(before)), where=before > 0)
-
-    def again(self, simulation: Simulation | None = None) -> Self:
-        """A new episode over the same bars."""
-        return type(self)(simulation or self.simulation, self.symbol, self.rows)
+        This one must not be used afterwards.
+        """
+        episode = copy.copy(self)
+        episode.span = self.span.under(simulation)
+        return episode
 
     def run(self, actor: Actor, start: int = 0, stop: int | None = None) -> Self:
-        """Let it decide at the closes of the episode's bars from `start` to before `stop`, or else to the end."""
-        stop, zone = len(self.rows) - 1 if stop is None else stop, self.period.zone
-        decided = Period(int(self.times[start]), int(self.times[stop]), zone)
-        self.in_sample, self.script = self.in_sample or any(map(decided.overlaps, actor.seen)), actor.targets_name
-        self.actor = actor
+        """Let the actor decide at each step from `start` to before `stop`, or to the end, and return this episode."""
+        span = self.span
+        if stop is None:
+            stop = len(span.rows) - 1
+        times = span.times
+        traded = Period(int(times[start]), int(times[stop]), span.zone)
+        self._in_sample |= any(map(traded.overlaps, actor.seen))
+        self._actor = actor
+
         while start < stop and not self.ended:
-            rows, look = self.rows[start:stop], partial(self._look, start)
-            course = actor.plan(DecisionContext(self.simulation, self.symbol, rows, look, self.due[start:stop]))
-            self.memory = course.network.blank_memory()
-            begun, start = start, min(start + (len(course.targets) or len(rows)), stop)
-            self._follow(begun, start, course)
+            plan = actor.plan(self._context(start, stop))
+            self._memory = plan.network.blank_memory()
+            plan_stop = min(start + len(plan.targets), stop) if len(plan.targets) else stop
+            self._carry_out(plan, start, plan_stop)
+            start = plan_stop
+        return self
+
+    def follow(self, decisions: np.ndarray) -> Self:
+        """Carry out `decisions[step]` as if made at each step's close, and return this episode."""
+        self._carry_out(TargetPlan(decisions), 0, len(self.span.rows) - 1)
         return self
 
     def decide(self, actor: Actor) -> np.ndarray:
-        """Run as an episode that has no end yet. Returns the decision at the last close, still to be carried out."""
-        last, self.final, simulation = len(self.rows) - 1, 0, self.simulation
-        if self.run(actor).ended:
-            return np.zeros(simulation.symbols_shape)
-        look = partial(self._look, last)
-        targets, network = actor.plan(DecisionContext(simulation, self.symbol, self.rows[last:], look, self.due[last:]))
-        if len(targets):
-            return targets[0]
-        (scratch := network.scratch())[0, : simulation.observation_size] = look()
-        if math.isnan(action := best_action(network, scratch, self.memory if last else network.blank_memory())):
-            raise no_action_error(f" for {self.describe(last)}")
-        return np.array(decode(simulation.market, self.rules, action))
+        """Run the actor as if more bars were to come, and return its decision at the last close."""
+        span = self.span
+        self._final_step = 0
+        self.run(actor)
+        if self.ended:
+            return np.zeros(span.simulation.symbols_shape)
 
-    def follow(self, decisions: np.ndarray) -> Self:
-        """`decisions[t]` is made at the close of the episode's bar t."""
-        self._follow(0, len(self.rows) - 1, TargetPlan(decisions))
-        return self
+        last = len(span.rows) - 1
+        plan = actor.plan(self._context(last, last + 1))
+        if len(plan.targets):
+            return plan.targets[0]
+        memory = self._memory if last else plan.network.blank_memory()
+        action = plan.network.action(self._observe(last), memory)
+        if math.isnan(action):
+            raise no_action_error(f" for {span.describe(last)}")
+        return np.array(decode(span.simulation.market, span.rules, action))
 
-    def _follow(self, start: int, stop: int, course: TargetPlan) -> None:
-        targets = np.ascontiguousarray(course.targets, np.float64).view()
+    def finish(self) -> Record:
+        """Return the record of an episode that has kept its fills and run to its end. It cannot be run afterwards."""
+        buffers = self._buffers
+        progress = self._progress
+        # Shrinking in place frees the spare rows without a copy. It is safe, since no view of the buffer was made.
+        buffers.fills.resize(progress["fills"], refcheck=False)
+        return Record(
+            self.span,
+            buffers.equity,
+            buffers.decisions,
+            buffers.fills,
+            buffers.financing if progress["has_financing"] else None,
+            rewards=partial(_rewards_from_terms, self.span.simulation, buffers.reward_terms),
+            ended=self.ended,
+            shortfall=float(progress["shortfall"]),
+            unfilled_orders=int(progress["unfilled_orders"]),
+            partial_fills=int(progress["partial_fills"]),
+            scaled_decisions=int(progress["scaled_decisions"]),
+            actor=self._actor,
+            in_sample=self._in_sample,
+        )
+
+    def _allocate(self, keep_fills: bool) -> Buffers:
+        """Return new buffers, with space for one fill a leg and bar. Pages that are never written take no memory."""
+        simulation = self.span.simulation
+        steps = len(self.span.rows)
+        capacity = min(steps * self._legs, MAX_FIRST_CAPACITY) + MAX_FILLS_PER_LEG * self._legs
+        equity = np.empty(steps)
+        equity[0] = self.span.rules.cash
+        return Buffers(
+            equity=equity,
+            decisions=np.full((steps - 1, *simulation.symbols_shape), self.NO_DECISION),
+            fills=np.empty(capacity if keep_fills else 0, FILL_DTYPE),
+            financing=np.zeros((steps if keep_fills else 0, self._legs, 2)),
+            reward_terms=np.zeros((planes(simulation.variant), len(TERMS), steps - 1)),
+            leg_cash=np.zeros(self._legs),
+            progress=np.zeros(1, _PROGRESS_DTYPE),
+        )
+
+    def _context(self, start: int, stop: int) -> DecisionContext:
+        """Return what an actor is told when it is asked for decisions from step `start` to before `stop`."""
+        span = self.span
+        observe = partial(self._observe, start)
+        return DecisionContext(span.simulation, span.symbol, span.rows[start:stop], observe, self.due[start:stop])
+
+    def _carry_out(self, plan: TargetPlan, start: int, stop: int) -> None:
+        """Step through a plan from `start` to `stop`, growing the buffer of fills whenever it runs out."""
+        # Targets are always passed read-only, since a writable array would compile a second kernel.
+        targets = np.ascontiguousarray(plan.targets, np.float64).view()
         targets.flags.writeable = False
-        self._play(start, stop, TargetPlan(targets, course.network))
-        if self.tape.totals[Tally.UNDECIDED]:
-            raise no_action_error(f" for {self.describe(self.ended)}")
-        if self.ended and not self.tape.equity[self.ended] < MAX_EQUITY:
+
+        step = start
+        while True:
+            step = self._run_kernel(TargetPlan(targets[step - start :], plan.network), step, stop)
+            if self._progress["has_no_action"]:
+                raise no_action_error(f" for {self.span.describe(step)}")
+            if step == stop or self.ended:
+                break
+            self._grow_fills()
+
+        if self.ended and not self.equity[step] < MAX_EQUITY:
             raise InputError(
-                f"Equity passes {MAX_EQUITY:g} in {self.describe(self.ended)}, beyond "
-                "what a float can add up. Backtest shorter periods, with --start and --end."
+                f"Equity passes {MAX_EQUITY:g} in {self.span.describe(step)}, beyond what a float can add up. "
+                "Backtest shorter periods, with --start and --end."
             )
+
+    def _grow_fills(self) -> None:
+        """Double the buffer of fills."""
+        count = self._progress["fills"]
+        fills = np.empty(2 * len(self._buffers.fills), FILL_DTYPE)
+        fills[:count] = self._buffers.fills[:count]
+        self._buffers = self._buffers._replace(fills=fills)
+
+    @abstractmethod
+    def _opening_ledger(self) -> np.ndarray:
+        """Return the engine's state for an account that holds only its starting cash."""
+
+    @abstractmethod
+    def _observe(self, step: int) -> np.ndarray:
+        """Return the observation at the close of the step that has been reached."""
+
+    @abstractmethod
+    def _run_kernel(self, plan: TargetPlan, start: int, stop: int) -> int:
+        """Run the compiled loop from step `start` towards `stop`, and return the step that it reached."""
+
+
+class SymbolEpisode(Episode):
+    """The episode of an account that trades one symbol."""
+
+    NO_DECISION = 0.0
+
+    def _opening_ledger(self) -> np.ndarray:
+        ledger = np.zeros((1, len(LEDGER_FIELDS)))
+        store(opening_account(self.span.rules.cash), flat(), ledger, 0)
+        return ledger
+
+    def _observe(self, step: int) -> np.ndarray:
+        span = self.span
+        simulation = span.simulation
+        observation = np.empty(simulation.observation_size, np.float32)
+        kernels = symbol_kernels(simulation.variant)
+        kernels.observe(simulation.market, span.symbol, span.rows[step], self._ledger, observation)
+        return observation
+
+    def _run_kernel(self, plan: TargetPlan, start: int, stop: int) -> int:
+        span = self.span
+        return symbol_kernels(span.simulation.variant).run(
+            span.simulation.market,
+            span.symbol,
+            span.rows.start,
+            start,
+            stop,
+            self._final_step,
+            plan,
+            plan.network.scratch(),
+            self._memory,
+            self._ledger,
+            self._buffers,
+        )
+
+
+class PortfolioEpisode(Episode):
+    """The episode of an account that trades all the symbols."""
+
+    NO_DECISION = np.nan
+
+    def take_over(self, earlier: "PortfolioEpisode") -> None:
+        """Start from the account and positions of an episode whose last bar is this one's first."""
+        self.equity[:] = earlier.equity[-1]
+        self._progress["ended"] = bool(earlier.ended)
+        store_account(load_account(earlier._ledger), self._ledger)
+        symbols = self.span.simulation.panel.symbols
+        legs = legs_of(self._ledger)
+        legs[[symbols.index(name) for name in earlier.span.simulation.panel.symbols]] = legs_of(earlier._ledger)
+
+        brought_forward = np.zeros(len(legs), FILL_DTYPE)
+        brought_forward["leg"] = np.arange(len(legs))
+        brought_forward["reason"] = Reason.RESIZE
+        brought_forward["held"] = legs[:, LEG_FIELDS.index("units")]
+        self._buffers.fills[: len(legs)] = brought_forward
+        self._progress["fills"] = len(legs)
+
+    def _opening_ledger(self) -> np.ndarray:
+        ledger = np.zeros(ledger_width(self._legs))
+        open_ledger(opening_account(self.span.rules.cash), ledger)
+        return ledger
+
+    def _observe(self, step: int) -> np.ndarray:
+        simulation = self.span.simulation
+        observation = np.empty((self._legs, simulation.observation_size), np.float32)
+        weights = np.empty(self._legs)
+        kernels = portfolio_kernels(simulation.variant)
+        kernels.observe(simulation.market, self.span.rows[step], self.due[step], self._ledger, observation, weights)
+        return observation
+
+    def _run_kernel(self, plan: TargetPlan, start: int, stop: int) -> int:
+        span = self.span
+        return portfolio_kernels(span.simulation.variant).run(
+            span.simulation.market,
+            span.rows.start,
+            start,
+            stop,
+            self._final_step,
+            plan.targets,
+            self._ledger,
+            self._buffers,
+        )
+
+
+def new_episode(span: AccountSpan, keep_fills: bool = True, due: np.ndarray | None = None) -> Episode:
+    """Return an episode at the span's first bar, with only its starting cash.
+
+    Without `keep_fills` it gives equity but no record, in less time and memory.
+    `due` says at which steps a portfolio's decision counts, in place of the usual schedule.
+    """
+    kind = PortfolioEpisode if span.simulation.settings.portfolio else SymbolEpisode
+    return kind(span, keep_fills, due)
+
+
+def _rewards_from_terms(simulation: Simulation, terms: np.ndarray) -> np.ndarray:
+    """Return each step's reward from the terms that the step wrote. This overwrites the terms, so call it once."""
+    rewards = np.empty(terms.shape[-1])
+    _sum_rewards(simulation.market, terms, rewards)
+    if simulation.variant.own:
+        is_finite = np.isfinite(rewards)
+        if not is_finite.all():
+            raise not_finite(simulation.variant, terms[:, :, is_finite.argmin()])
+    return rewards
+
+
+@compiled(_nrt=False)
+def _sum_rewards(market: Market, terms: Array, rewards: Array) -> None:
+    """Write the weighted sum of each step's terms into `rewards`."""
+    pay(market, terms, 0, rewards.size, rewards)

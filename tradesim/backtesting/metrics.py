@@ -1,4 +1,4 @@
-"""Measures of an equity curve. One that is undefined is None."""
+"""Measures of an equity curve. A measure that is undefined is None."""
 
 import math
 from typing import Any
@@ -7,62 +7,75 @@ import numpy as np
 
 from tradesim.market.periods import DAY_NS, YEAR_NS, stamp
 
-# What is left of a ruined account, so that its log return is finite.
-RUIN_FLOOR = 1e-6
+RUIN_FLOOR = 1e-6  # the share of its equity that a ruined account is taken to keep, so that its log return is finite
+MAX_LOG_GROWTH = 700  # The exponential of much more overflows a float.
+MIN_DEVIATION = 1e-14  # A steady return has a smaller one, which is only rounding error.
+MIN_BARS_PER_CYCLE = 1.5  # Bars are counted over whole weeks or days only if one of those holds more than this many.
 
 
 def periods_per_year(times_ns: np.ndarray) -> float:
-    """Counted over whole weeks (or days) where there are any, so that nights and weekends have their due share."""
-    span, steps = int(times_ns[-1]) - int(times_ns[0]), len(times_ns) - 1
-    for cycle in (7 * DAY_NS, DAY_NS):
-        if span >= cycle > 1.5 * span / steps:
-            span -= span % cycle
-            return int(times_ns.searchsorted(int(times_ns[0]) + span)) * YEAR_NS / span
-    return steps * YEAR_NS / span
+    """Return how many bars there are in a year, judging by these times.
 
-
-def simple_returns(equity: np.ndarray, fixed: bool = False) -> np.ndarray:
-    """Each bar's simple return. A ruined account returns nothing from then on.
-
-    `fixed` sizes do not compound, so they are judged on money gained over starting cash. Over what was left, a
-    recovery from near nothing would outweigh the larger loss before it.
+    They are counted over whole weeks or days where there are any, so that nights and weekends get their due share.
     """
-    if fixed:
+    first = int(times_ns[0])
+    elapsed = int(times_ns[-1]) - first
+    steps = len(times_ns) - 1
+    for cycle in (7 * DAY_NS, DAY_NS):
+        if elapsed >= cycle > MIN_BARS_PER_CYCLE * elapsed / steps:
+            whole_cycles = elapsed - elapsed % cycle
+            return int(times_ns.searchsorted(first + whole_cycles)) * YEAR_NS / whole_cycles
+    return steps * YEAR_NS / elapsed
+
+
+def simple_returns(equity: np.ndarray, fixed_size: bool = False) -> np.ndarray:
+    """Return each bar's simple return. A ruined account returns 0 from then on.
+
+    Positions of a `fixed_size` do not compound, so their return is the money gained over the starting cash. Measured on
+    what was left, a recovery from almost nothing would outweigh the larger loss before it.
+    """
+    if fixed_size:
         return np.diff(equity) / equity[0]
     return np.divide(equity[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0) - 1
 
 
 def log_growth(ratio: np.ndarray) -> np.ndarray:
-    """The log of equity over its starting value."""
+    """Return the log of a ratio of equity to its starting value, with a floor that keeps ruin finite."""
     return np.log(np.maximum(ratio, RUIN_FLOOR))
 
 
 def log_returns(equity: np.ndarray) -> np.ndarray:
+    """Return each bar's log return, with a floor on equity that keeps ruin finite."""
     return np.diff(log_growth(equity / equity[0]))
 
 
-def additive_returns(equity: np.ndarray, fixed: bool) -> np.ndarray:
-    """Each bar's share of the whole gain or loss, so that their sum has its sign."""
-    return simple_returns(equity, fixed) if fixed else log_returns(equity)
+def additive_returns(equity: np.ndarray, fixed_size: bool) -> np.ndarray:
+    """Return each bar's return in a form whose sum has the sign of the whole gain or loss.
+
+    Those are log returns, or for positions of a `fixed_size` the money gained over the starting cash.
+    """
+    return simple_returns(equity, fixed_size) if fixed_size else log_returns(equity)
 
 
 def drawdown(equity: np.ndarray) -> np.ndarray:
+    """Return how far equity is below its peak so far at each bar, as a fraction that is 0 or negative."""
     return equity / np.maximum.accumulate(equity) - 1
 
 
 def sharpe(returns: np.ndarray) -> float | None:
-    """For one bar, with the sample deviation."""
+    """Return the mean return over its sample standard deviation, not annualised, or None if returns do not vary."""
     deviation = returns.std(ddof=1) if len(returns) > 1 else 0.0
-    # A steady return has a deviation of rounding error alone.
-    return float(returns.mean() / deviation) if deviation > 1e-14 else None
+    return float(returns.mean() / deviation) if deviation > MIN_DEVIATION else None
 
 
 def sortino(returns: np.ndarray) -> float | None:
+    """Return the mean return over its downside deviation, not annualised, or None if nothing was ever lost."""
     downside = math.sqrt(np.square(np.minimum(returns, 0)).mean())
-    return float(returns.mean() / downside) if downside > 1e-14 and len(returns) > 1 else None
+    return float(returns.mean() / downside) if downside > MIN_DEVIATION and len(returns) > 1 else None
 
 
 def cagr(growth: float, years: float) -> float | None:
+    """Return the compound annual rate at which equity grows by this factor, or None if it is too large for a float."""
     try:
         return math.pow(growth, 1 / years) - 1
     except OverflowError:
@@ -70,29 +83,35 @@ def cagr(growth: float, years: float) -> float | None:
 
 
 def curve_metrics(
-    equity: np.ndarray, times_ns: np.ndarray, fixed: bool, zone: str | None, excess: np.ndarray | None = None
+    equity: np.ndarray, times_ns: np.ndarray, fixed_size: bool, zone: str | None, excess: np.ndarray | None = None
 ) -> dict[str, Any]:
-    """`excess` is the equity less what cash would have earned."""
-    per_year, growth = periods_per_year(times_ns), float(equity[-1] / equity[0])
-    returns = simple_returns(equity, fixed)[: np.count_nonzero(equity)]
-    beyond = returns if excess is None or excess is equity else simple_returns(excess, fixed)[: len(returns)]
+    """Return the metrics that depend only on an equity curve, such as its return, Sharpe ratio and drawdown.
 
-    def yearly(per_bar: float | None) -> float | None:
-        return None if per_bar is None else per_bar * math.sqrt(per_year)
+    `excess` is the equity less what cash would have earned. If it is given, the two ratios are measured on it.
+    """
+    bars_per_year = periods_per_year(times_ns)
+    years = (int(times_ns[-1]) - int(times_ns[0])) / YEAR_NS
+    growth = float(equity[-1] / equity[0])
+    returns = simple_returns(equity, fixed_size)[: np.count_nonzero(equity)]  # Bars after ruin do not count.
+    excess_returns = returns
+    if excess is not None and excess is not equity:
+        excess_returns = simple_returns(excess, fixed_size)[: len(returns)]
 
-    def earned(ratio: float | None) -> float | None:
-        """Huge gains before ruin can leave the mean return positive, which says nothing of the account."""
-        return None if growth == 0 and (ratio or 0) > 0 else yearly(ratio)
+    def annualised_ratio(ratio: float | None) -> float | None:
+        # Huge gains before ruin can leave the mean return positive, which says nothing about the account.
+        if ratio is None or (growth == 0 and ratio > 0):
+            return None
+        return ratio * math.sqrt(bars_per_year)
 
     return {
         "total_return": growth - 1,
-        "cagr": cagr(growth, (int(times_ns[-1]) - int(times_ns[0])) / YEAR_NS),
-        "sharpe": earned(sharpe(beyond)),
-        "sortino": earned(sortino(beyond)),
-        "volatility": yearly(float(returns.std(ddof=1)) if len(returns) > 1 else None),
+        "cagr": cagr(growth, years),
+        "sharpe": annualised_ratio(sharpe(excess_returns)),
+        "sortino": annualised_ratio(sortino(excess_returns)),
+        "volatility": float(returns.std(ddof=1)) * math.sqrt(bars_per_year) if len(returns) > 1 else None,
         "max_drawdown": float(drawdown(equity).min()),
         "final_equity": float(equity[-1]),
-        "periods_per_year": per_year,
+        "periods_per_year": bars_per_year,
         "bars": len(equity),
         "start": stamp(times_ns[0], zone).isoformat(),
         "end": stamp(times_ns[-1], zone).isoformat(),

@@ -1,14 +1,14 @@
-"""What the user should be told of a backtest that has run."""
+"""The notices that tell the user what went wrong, or may not be what they meant, in a backtest that has run."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tradesim.backtesting.episode import Episode, Tally
-from tradesim.backtesting.portfolio.replay import PortfolioReplay
-from tradesim.backtesting.replay import Replay
-from tradesim.backtesting.track import Track
+from tradesim.backtesting.legs import LegRecord
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.spans import PortfolioSpan
+from tradesim.engine.legs import Reason
 from tradesim.engine.orders import MIN_ORDER_FEES
 from tradesim.engine.types import Group
 from tradesim.errors import format_list, notify
@@ -16,93 +16,128 @@ from tradesim.market.calendar import delisting_rows
 
 LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
-TINY_POSITION = 0.05  # of equity
+MAX_NAMES = 8  # of symbols in one notice
+
+# Targets look like predicted returns if most are smaller than this share of equity, and they take many values.
+TINY_POSITION = 0.05
+TINY_QUANTILE = 0.9
+MAX_BARS_PER_VALUE = 20
+MAX_DISCRETE_VALUES = 3
+SAMPLED_ACCOUNTS = 20
+SAMPLED_DECISIONS = 1000  # the latest in each of those accounts
 
 
-def warn_of_problems(replays: Sequence[Episode]) -> None:
-    for replay in replays:
-        if replay.ended:
-            cause = "was ruined" if replay.tape.equity[-1] == 0 else "reached max_drawdown"
-            notify(f"The account {cause} in {replay.describe(replay.ended)}.")
-        if replay.simulation.market.rules["impact"].any():
-            for leg in replay.legs:
-                _warn_of_impact(leg)
-        if isinstance(replay, PortfolioReplay):
-            _warn_of_weights(replay)
-        elif isinstance(replay, Replay):
-            _warn_of_targets(replay)
-    _warn_of_forecasts(replays)
+def warn_of_problems(records: Sequence[Record]) -> None:
+    """Give a notice for each sign in a backtest's records that its settings or targets are not what the user meant."""
+    has_impact = records[0].simulation.market.rules["impact"].any()
+    for record in records:
+        span = record.span
+        if record.ended:
+            cause = "was ruined" if record.equity[-1] == 0 else "reached max_drawdown"
+            notify(f"The account {cause} in {span.describe(record.ended)}.")
+        if has_impact:
+            for leg in record.iter_legs():
+                _warn_of_large_orders(leg)
+        if isinstance(span, PortfolioSpan):
+            _warn_of_delistings(record, span)
+            _warn_of_scaled_weights(record)
+            _warn_of_untraded_symbols(record, span)
+        else:
+            _warn_of_targets(record)
+    _warn_of_tiny_targets(records)
 
 
-def _warn_of_impact(leg: Track) -> None:
-    if leg.rules.impact:
-        entries = leg.entries
-        shares = np.abs(entries["units"]) / leg.simulation.market.extras["volume"][leg.rows[0] + entries["step"] - 1]
-        if large := np.count_nonzero(shares > LARGE_ORDER):
-            notify(
-                f"{large:,} of {len(shares):,} orders in {leg.name} exceed {LARGE_ORDER:.0%} of the bar's volume "
-                f"(the largest is {shares.max():,.0%}). The square-root impact model is a guess at that size."
-            )
-
-
-def _warn_of_targets(replay: Replay) -> None:
-    entries = replay.entries
-    settings, largest = replay.simulation.settings, np.abs(entries["target"]).max(initial=0)
-    if settings.sizing == "equity" and largest > max(settings.largest_position, LARGE_LEVERAGE):
-        notify(f"Targets in {replay.name} reach {largest:,.4g} times equity. If they count units, use --sizing units.")
-    if settings.cash_account and replay.tape.decisions.min() < 0:
-        notify(f"Targets in {replay.name} go below 0, where a cash_account stays flat.")
-    if len(entries) and not entries["units"].any() and (limit := _least_order(replay.rules)):
-        notify(f"Every order in {replay.name} was smaller than {limit}, so nothing was traded. Raise cash.")
-
-
-def _least_order(rules: Any) -> str:
-    """Return the names of the settings that make an order too small under a symbol's rules, if there are any."""
-    has_flat_fee = rules["groups"] & Group.FLAT_FEES and not rules["sized_in_units"]
-    limits = {
-        "lot_size": rules["lot_size"],
-        f"{MIN_ORDER_FEES:g} times its fee": has_flat_fee,
-    }
-    return " or ".join(name for name, applies in limits.items() if applies)
-
-
-def _warn_of_weights(replay: PortfolioReplay) -> None:
-    simulation, tape, names = replay.simulation, replay.tape, np.array(replay.simulation.panel.symbols)
-    payout_known = np.isin(np.array(simulation.panel.bounds[1:]) - 1, delisting_rows(simulation.panel))
-    if len(sold := np.flatnonzero(tape.sums["delisted"] * ~payout_known)):
-        first = simulation.panel.describe_row(simulation.panel.bounds[sold[0] + 1] - 1)
-        notify(
-            f"The bars of {format_list(names[sold].tolist(), 8)} end early, so what was held was sold "
-            "at the last close, "
-            f"with costs, starting with {first}. If holders got less, give that as a last bar or a delisting_return."
-        )
-    chosen = replay.actor is not None and replay.actor.seen  # a trained policy has learned to be scaled back
-    if (scaled := int(tape.totals[Tally.SCALED])) and not chosen:
-        notify(
-            f"In {scaled:,} decisions the weights were scaled back to max_gross = {simulation.settings.max_gross:g}."
-        )
-    band = simulation.settings.no_trade_band
-    least_orders = np.array([_least_order(rules) for rules in simulation.market.rules])
-    limited = (least_orders != "") | bool(band)
-    if limited.any():
-        wanted = ((np.abs(tape.decisions) > 0) & (replay.latest[:-1] >= 0)).any(axis=0)
-        if (idle := limited & wanted & (tape.sums["fills"] == 0)).any():
-            limit = " or ".join(filter(None, [least_orders[idle][0], "no_trade_band" * bool(band)]))
-            cure = "Lower that." if band else "Raise cash."
-            notify(
-                f"Every order in {format_list(names[idle].tolist(), 8)} was smaller than {limit}, "
-                f"and not traded. {cure}"
-            )
-
-
-def _warn_of_forecasts(replays: Sequence[Episode]) -> None:
-    """A predicted return is a small number that changes at every bar."""
-    if replays[0].script is None or replays[0].simulation.settings.sizing != "equity":
+def _warn_of_large_orders(leg: LegRecord) -> None:
+    """Warn of orders so large a part of a bar's volume that the model of market impact cannot be trusted."""
+    if not leg.rules.impact:
         return
-    sizes = np.abs(np.concatenate([replay.tape.decisions[-1000:] for replay in replays[:20]]))
-    sizes = np.nansum(sizes.reshape(len(sizes), -1), axis=1)
+    fills = leg.fills
+    volume = leg.simulation.market.extras["volume"][leg.rows.start + fills["step"] - 1]
+    shares = np.abs(fills["units"]) / volume
+    large = np.count_nonzero(shares > LARGE_ORDER)
+    if large:
+        notify(
+            f"{large:,} of {len(shares):,} orders in {leg.name} exceed {LARGE_ORDER:.0%} of the bar's volume "
+            f"(the largest is {shares.max():,.0%}). The square-root impact model is a guess at that size."
+        )
+
+
+def _warn_of_targets(record: Record) -> None:
+    """Warn if one symbol's targets look like units, ask a cash account to go short, or are too small to trade."""
+    settings = record.simulation.settings
+    name = record.simulation.panel.symbols[record.symbol]
+    fills = record.fills
+    largest = np.abs(fills["target"]).max(initial=0)
+    if settings.sizing == "equity" and largest > max(settings.largest_position, LARGE_LEVERAGE):
+        notify(f"Targets in {name} reach {largest:,.4g} times equity. If they count units, use --sizing units.")
+    if settings.cash_account and record.decisions.min() < 0:
+        notify(f"Targets in {name} go below 0, where a cash_account stays flat.")
+    if len(fills) and not fills["units"].any():
+        limits = _minimum_order_limits(record.rules)
+        if limits:
+            notify(f"Every order in {name} was smaller than {' or '.join(limits)}, so nothing was traded. Raise cash.")
+
+
+def _minimum_order_limits(rules: Any) -> list[str]:
+    """Return words for each setting that can make an order too small to place under a symbol's rules."""
+    limits = []
+    if rules["lot_size"]:
+        limits.append("lot_size")
+    if rules["groups"] & Group.FLAT_FEES and not rules["sized_in_units"]:
+        limits.append(f"{MIN_ORDER_FEES:g} times its fee")
+    return limits
+
+
+def _warn_of_delistings(record: Record, span: PortfolioSpan) -> None:
+    """Warn of symbols that a portfolio sold when their bars ended, unless the bars say what holders were paid."""
+    if (span.latest_rows[-1] >= 0).all():
+        return
+    panel = record.simulation.panel
+    last_rows = np.array(panel.bounds[1:]) - 1
+    is_payout_known = np.isin(last_rows, delisting_rows(panel))
+    sold = np.flatnonzero((record.totals.legs["last_reason"] == Reason.DELISTED) & ~is_payout_known)
+    if len(sold):
+        names = format_list([panel.symbols[symbol] for symbol in sold], MAX_NAMES)
+        notify(
+            f"The bars of {names} end early, so what was held was sold at the last close, with costs, starting with "
+            f"{panel.describe_row(last_rows[sold[0]])}. If holders got less, give that as a last bar or a "
+            "delisting_return."
+        )
+
+
+def _warn_of_scaled_weights(record: Record) -> None:
+    """Warn if `max_gross` cut back a portfolio's weights, unless a trained policy chose them knowing that limit."""
+    is_trained = record.actor is not None and bool(record.actor.seen)
+    if record.scaled_decisions and not is_trained:
+        max_gross = record.simulation.settings.max_gross
+        notify(f"In {record.scaled_decisions:,} decisions the weights were scaled back to max_gross = {max_gross:g}.")
+
+
+def _warn_of_untraded_symbols(record: Record, span: PortfolioSpan) -> None:
+    """Warn of symbols that a portfolio asked for and never traded, because each order was too small."""
+    simulation = record.simulation
+    has_band = bool(simulation.settings.no_trade_band)
+    limits = [_minimum_order_limits(rules) + ["no_trade_band"] * has_band for rules in simulation.market.rules]
+    has_limit = np.array([bool(symbol_limits) for symbol_limits in limits])
+    if not has_limit.any():
+        return
+    was_wanted = ((np.abs(record.decisions) > 0) & (span.latest_rows[:-1] >= 0)).any(axis=0)
+    untraded = np.flatnonzero(has_limit & was_wanted & (record.totals.legs["fills"] == 0))
+    if len(untraded):
+        names = format_list([simulation.panel.symbols[symbol] for symbol in untraded], MAX_NAMES)
+        cure = "Lower that." if has_band else "Raise cash."
+        notify(f"Every order in {names} was smaller than {' or '.join(limits[untraded[0]])}, and not traded. {cure}")
+
+
+def _warn_of_tiny_targets(records: Sequence[Record]) -> None:
+    """Warn if the user's targets look like predicted returns, which are small and change at every bar."""
+    if records[0].targets_name is None or records[0].simulation.settings.sizing != "equity":
+        return
+    decisions = np.concatenate([record.decisions[-SAMPLED_DECISIONS:] for record in records[:SAMPLED_ACCOUNTS]])
+    sizes = np.nansum(np.abs(decisions).reshape(len(decisions), -1), axis=1)
     sizes = sizes[sizes > 0]
-    if len(np.unique(sizes)) > max(len(sizes) / 20, 3) and np.quantile(sizes, 0.9) < TINY_POSITION:
+    takes_many_values = len(np.unique(sizes)) > max(len(sizes) / MAX_BARS_PER_VALUE, MAX_DISCRETE_VALUES)
+    if takes_many_values and np.quantile(sizes, TINY_QUANTILE) < TINY_POSITION:
         notify(
             f"The targets are tiny: the usual position is {np.median(sizes):.2%} of equity. A target is a position, "
             "not a forecast. Trade a forecast's sign, or scale it so that 1 is fully invested."

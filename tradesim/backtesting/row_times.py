@@ -55,6 +55,11 @@ class Placement(NamedTuple):
     waits: np.ndarray  # whether its period kept it past the bar that its label falls in
 
 
+def holds_times(labels: pd.Index) -> bool:
+    """Return whether an index holds times or dates."""
+    return labels.inferred_type in ("datetime64", "datetime", "date")
+
+
 def place_rows(labels: pd.Index, timeline: Timeline, settings: ReadSettings) -> Placement:
     """Return the bar at whose close each row is known. Times without a zone are read in whichever way fits the bars."""
     placements = [_place(times, timeline) for times in _readings(pd.DatetimeIndex(labels), timeline, settings)]
@@ -73,7 +78,7 @@ def place_rows(labels: pd.Index, timeline: Timeline, settings: ReadSettings) -> 
     return first
 
 
-def note_waits(labels: pd.Index, placement: Placement, timeline: Timeline) -> None:
+def warn_of_waiting_rows(labels: pd.Index, placement: Placement, timeline: Timeline) -> None:
     """Tell the user if rows are acted on later than their labels suggest."""
     waiting = np.flatnonzero(placement.waits & (placement.bars + 1 < len(timeline.opens)))
     if len(waiting):

@@ -5,36 +5,50 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tradesim.backtesting.accounts import episode_over
-from tradesim.backtesting.episode import Episode, Tally
-from tradesim.backtesting.metrics import RUIN_FLOOR
+from tradesim.backtesting.metrics import MAX_LOG_GROWTH, RUIN_FLOOR
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.run import run_actor
+from tradesim.backtesting.spans import account_spans
 from tradesim.engine.simulation import Simulation
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor
 
-MAX_EPISODE_BARS = 100_000  # a good policy's equity would overflow over a much longer stretch
+MAX_EPISODE_BARS = 100_000  # A good policy's equity would overflow over a much longer episode.
 
 
 def score_policy(actor: Actor, simulation: Simulation, period: Period) -> dict[str, float]:
+    """Backtest an actor over a period, and return its mean return, cost and reward, as `score_records` does."""
     return score_records(backtest_period(actor, simulation, period))
 
 
-def backtest_period(actor: Actor, simulation: Simulation, period: Period) -> Iterator[Episode]:
-    for symbol, rows in simulation.accounts(simulation.usable(period)).items():
-        for start in range(0, len(rows) - 1, MAX_EPISODE_BARS):
-            yield episode_over(simulation, symbol, rows[start : start + MAX_EPISODE_BARS + 1]).run(actor)
+def backtest_period(actor: Actor, simulation: Simulation, period: Period) -> Iterator[Record]:
+    """Yield the records of an actor's backtest over a period. Each account restarts every `MAX_EPISODE_BARS` bars."""
+    for span in account_spans(simulation, simulation.usable(period)):
+        for start in range(0, len(span.rows) - 1, MAX_EPISODE_BARS):
+            yield run_actor(span.part(start, start + MAX_EPISODE_BARS + 1), actor)
 
 
-def score_records(replays: Iterable[Episode]) -> dict[str, float]:
-    """Mean log return over cash's, cost and reward a bar, and the accounts' mean total return."""
-    by_symbol, costs, rewards, orders, steps = defaultdict[int, float](float), 0.0, 0.0, 0, 0
-    for replay in replays:
-        by_symbol[replay.symbol] += np.log(replay.excess[-1] / replay.tape.equity[0] or RUIN_FLOOR)
-        costs, rewards = costs + replay.cost_shares().sum(), rewards + replay.rewards.sum()
-        orders, steps = orders + int(replay.tape.totals[Tally.FILLS]), steps + len(replay.rows) - 1
-    growth = np.array(list(by_symbol.values()))
+def score_records(records: Iterable[Record]) -> dict[str, float]:
+    """Return the figures that summarise a policy's records. Returns are net of costs and of the risk-free rate.
+
+    `return` is the accounts' mean total return, and `orders` counts the fills. `return_bps` (a log return), `cost_bps`
+    and `reward` are means for one bar.
+    """
+    growth_by_account = defaultdict[int, float](float)
+    costs = 0.0
+    rewards = 0.0
+    orders = 0
+    steps = 0
+    for record in records:
+        growth_by_account[record.symbol] += np.log(record.excess[-1] / record.equity[0] or RUIN_FLOOR)
+        costs += record.cost_shares().sum()
+        rewards += record.rewards.sum()
+        orders += len(record.fills)
+        steps += len(record.decisions)
+
+    growth = np.array(list(growth_by_account.values()))
     return {
-        "return": float(np.expm1(growth.clip(max=700)).mean()),
+        "return": float(np.expm1(growth.clip(max=MAX_LOG_GROWTH)).mean()),
         "return_bps": float(1e4 * growth.sum() / steps),
         "cost_bps": float(1e4 * costs / steps),
         "reward": float(rewards / steps),

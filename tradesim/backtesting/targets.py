@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.row_times import Placement, Timeline, note_waits, place_rows
-from tradesim.engine.settings import EnvSettings
+from tradesim.backtesting.row_times import Placement, Timeline, holds_times, place_rows, warn_of_waiting_rows
 from tradesim.errors import InputError, notify
 from tradesim.market.panel import Panel, Source
 from tradesim.market.reading import read_with_report
 from tradesim.market.settings import ReadSettings
 
-_COLUMN = "policy_targets"
+_TEMPORARY_COLUMN = "policy_targets"
 
 
-def from_column(bars: Source, settings: ReadSettings, name: str) -> tuple[Panel, np.ndarray]:
+def targets_from_column(bars: Source, settings: ReadSettings, name: str) -> tuple[Panel, np.ndarray]:
+    """Read the bars, and return their panel and the named column as a target for each of its rows."""
     panel = Panel.read(bars, settings)
     numeric = list(panel.frame.select_dtypes(["number", "bool"]))
     if name not in numeric:
@@ -23,47 +23,68 @@ def from_column(bars: Source, settings: ReadSettings, name: str) -> tuple[Panel,
     return panel, panel.column(name)
 
 
-def from_array(bars: Source, settings: EnvSettings, policy: Any) -> tuple[Panel, np.ndarray]:
+def targets_from_array(
+    bars: Source, settings: ReadSettings, policy: Any, hold_between_rows: bool
+) -> tuple[Panel, np.ndarray]:
+    """Read the bars, and return their panel and a target for each of its rows, from the user's array or Series.
+
+    A Series is matched by its index, and an array by its order. If a Series has far fewer rows than there are bars,
+    `hold_between_rows` repeats each target until the next. Otherwise the bars between them get NaN.
+    """
+    values = _flat_values(policy)
+    labels = policy.index if isinstance(policy, pd.Series) else None
+    if isinstance(bars, pd.DataFrame) and len(bars) == len(values) and bars.columns.nlevels == 1:
+        column = _in_frame_order(values, labels, bars.index)
+        if column is not None:
+            # As a column, each target stays with its bar however the rows are then sorted or dropped.
+            return targets_from_column(bars.assign(**{_TEMPORARY_COLUMN: column}), settings, _TEMPORARY_COLUMN)
+    if labels is None or _only_counts_rows(labels):
+        return _match_by_order(bars, settings, values)
+    panel = Panel.read(bars, settings)
+    return panel, _match_by_time(panel, settings, values, labels, hold_between_rows)
+
+
+def _flat_values(policy: Any) -> np.ndarray:
+    """Return the policy as a one-dimensional array of floats, or raise `InputError` if it is none."""
     try:
         values = np.asarray(policy, np.float64)
     except (TypeError, ValueError):
-        values = np.empty(())
-    if values.ndim != 1:
+        values = None
+    if values is None or values.ndim != 1:
         raise InputError(
             "policy must be a run folder, a baseline's name, column:NAME, a function, or a flat array. "
             "With portfolio=True, it may be a table of weights or a dict."
         )
     if not len(values):
         raise InputError("The policy holds no targets. Give one for each bar.")
-    labels = policy.index if isinstance(policy, pd.Series) else None
-    if isinstance(bars, pd.DataFrame) and len(bars) == len(values) and bars.columns.nlevels == 1:
-        if labels is not None and not labels.equals(bars.index) and _same_labels(labels, bars.index):
-            values, labels = values[labels.get_indexer(bars.index)], None
-        if labels is None or labels.equals(bars.index) or _only_counts(labels):
-            # As a column, each target stays with its bar however the rows are then sorted or dropped.
-            return from_column(bars.assign(**{_COLUMN: values}), settings, _COLUMN)
-    if labels is None or _only_counts(labels):
-        return _in_order(bars, settings, values)
-    panel = Panel.read(bars, settings)
-    return panel, _by_time(panel, settings, values, labels)
+    return values
 
 
-def _same_labels(ours: pd.Index, theirs: pd.Index) -> bool:
-    return ours.nlevels == theirs.nlevels and ours.is_unique and theirs.is_unique and bool(ours.isin(theirs).all())
+def _in_frame_order(values: np.ndarray, labels: pd.Index | None, frame_labels: pd.Index) -> np.ndarray | None:
+    """Return the values in the order of a DataFrame's rows, or None if their labels are not that DataFrame's."""
+    if labels is None or labels.equals(frame_labels):
+        return values
+    are_unique = labels.nlevels == frame_labels.nlevels and labels.is_unique and frame_labels.is_unique
+    if are_unique and labels.isin(frame_labels).all():
+        return values[labels.get_indexer(frame_labels)]
+    return values if _only_counts_rows(labels) else None
 
 
-def _only_counts(labels: pd.Index) -> bool:
+def _only_counts_rows(labels: pd.Index) -> bool:
+    """Return whether an index is 0, 1, 2 and so on, which says no more than an array's order."""
     return labels.equals(pd.RangeIndex(len(labels)))
 
 
-def _in_order(bars: Source, settings: ReadSettings, values: np.ndarray) -> tuple[Panel, np.ndarray]:
+def _match_by_order(bars: Source, settings: ReadSettings, values: np.ndarray) -> tuple[Panel, np.ndarray]:
+    """Read the bars, and return their panel and these values, taken in the order that `load_bars` gives."""
     frame, report = read_with_report(bars, settings)
     for notice in report.notices():
         notify(notice)
     if len(values) != len(frame):
         raise InputError(f"The policy's array has {len(values):,} targets for {len(frame):,} bars. Give one a bar.")
     panel = Panel(frame)
-    if report.layout["order"] != ("oldest first" if len(panel.symbols) == 1 else "by symbol, oldest first"):
+    panel_order = "oldest first" if len(panel.symbols) == 1 else "by symbol, oldest first"
+    if report.layout["order"] != panel_order:
         notify(
             "The bars' rows were sorted by symbol, then time, as load_bars gives them. The policy's array is taken in "
             "that order, not the file's."
@@ -71,43 +92,47 @@ def _in_order(bars: Source, settings: ReadSettings, values: np.ndarray) -> tuple
     return panel, values
 
 
-def _by_time(panel: Panel, settings: EnvSettings, values: np.ndarray, labels: pd.Index) -> np.ndarray:
-    levels = sorted(map(labels.get_level_values, range(labels.nlevels)), key=lambda level: not holds_times(level))
-    if not holds_times(levels[0]) or len(levels) > 2 or not labels.is_unique:
-        raise InputError(
-            "The policy's Series cannot be matched to the bars. Index it as the bars' DataFrame is, by time, or by "
-            "time and symbol, with no label twice. To take it in row order, pass its .to_numpy()."
-        )
-    times = pd.DatetimeIndex(levels[0])
+def _match_by_time(
+    panel: Panel, settings: ReadSettings, values: np.ndarray, labels: pd.Index, hold_between_rows: bool
+) -> np.ndarray:
+    """Return a target for each of the panel's rows, from values labelled by time, or by time and symbol."""
+    times, symbols = _times_and_symbols(labels)
     # Without a level of symbols, every symbol gets all the rows.
-    symbol_rows = pd.RangeIndex(len(times)).groupby(levels[1].astype(str)) if len(levels) > 1 else None
+    rows_by_symbol = None if symbols is None else pd.RangeIndex(len(times)).groupby(symbols.astype(str))
     targets = np.full(len(panel), np.nan)
-    is_noted = False
-    for symbol, (name, bars) in enumerate(zip(panel.symbols, panel.slices(), strict=True)):
-        rows = slice(None) if symbol_rows is None else symbol_rows.get(name)
+    has_warned = False
+    for symbol, (name, panel_rows) in enumerate(zip(panel.symbols, panel.slices(), strict=True)):
+        rows = slice(None) if rows_by_symbol is None else rows_by_symbol.get(name)
         if rows is None:
             continue
         timeline = Timeline.of_symbol(panel, symbol)
         placement = place_rows(times[rows], timeline, settings)
-        targets[bars] = _on_bars(values[rows], times[rows], placement, len(timeline.opens), settings.portfolio)
-        if placement.waits.any() and not is_noted:
-            note_waits(times[rows], placement, timeline)
-            is_noted = True
+        targets[panel_rows] = _on_bars(values[rows], times[rows], placement, len(timeline.opens), hold_between_rows)
+        if placement.waits.any() and not has_warned:
+            warn_of_waiting_rows(times[rows], placement, timeline)
+            has_warned = True
     return targets
 
 
+def _times_and_symbols(labels: pd.Index) -> tuple[pd.DatetimeIndex, pd.Index | None]:
+    """Return the level of times in a Series' index, and its level of symbols if it has one."""
+    levels = [labels.get_level_values(level) for level in range(labels.nlevels)]
+    times, *others = sorted(levels, key=lambda level: not holds_times(level))
+    if not holds_times(times) or len(others) > 1 or not labels.is_unique:
+        raise InputError(
+            "The policy's Series cannot be matched to the bars. Index it as the bars' DataFrame is, by time, or by "
+            "time and symbol, with no label twice. To take it in row order, pass its .to_numpy()."
+        )
+    return pd.DatetimeIndex(times), others[0] if others else None
+
+
 def _on_bars(
-    values: np.ndarray, times: pd.DatetimeIndex, placement: Placement, bars: int, is_portfolio: bool
+    values: np.ndarray, times: pd.DatetimeIndex, placement: Placement, bars: int, hold_between_rows: bool
 ) -> np.ndarray:
-    """Return a value for each of one symbol's bars, or NaN where the Series gives none."""
+    """Return the latest value that is known at each of one symbol's bars, or NaN where the Series gives none."""
     is_used = placement.is_coarse | placement.is_own_bar
     order = np.flatnonzero(is_used)[times[is_used].argsort()]
     targets = pd.Series(values[order]).groupby(placement.bars[order].clip(min=0)).last().reindex(range(bars))
-    # A target stands until the next. In a portfolio, NaN already means that.
-    if placement.is_coarse and not is_portfolio:
+    if placement.is_coarse and hold_between_rows:
         targets = targets.ffill().fillna(0)
     return targets.to_numpy()
-
-
-def holds_times(level: pd.Index) -> bool:
-    return level.inferred_type in ("datetime64", "datetime", "date")

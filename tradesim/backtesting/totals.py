@@ -1,41 +1,128 @@
-"""Several symbols' accounts as one: their mean, bar by bar."""
+"""Adds up a record's fills and financing, by leg and by step, in one compiled pass."""
 
-from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.spans import AccountSpan
+from tradesim.compiler.jit import compiled, index, rule
+from tradesim.engine.legs import Reason, keeps_segment
+from tradesim.engine.types import Array, record_type
 
 
-class CombinedAccounts:
-    def __init__(self, replays: Sequence[Episode]) -> None:
-        self.replays, self.times = replays, replays[0].times
-        if len(replays) > 1:
-            clock = replays[0].simulation.panel.aligned_times
-            self._clocks = [clock[replay.rows.start : replay.rows.stop] for replay in replays]
-            if any(times[0] == times[1] for times in self._clocks):  # the total must start before anything is traded
-                self._clocks = [replay.times for replay in replays]
-            self.times = np.sort(pd.unique(np.concatenate(self._clocks)))
+class LegTotals(NamedTuple):
+    """What one leg's fills add up to. It describes a row of a record array."""
 
-    def level(self, curves: Iterable[np.ndarray]) -> np.ndarray:
-        """Of a value at each close. A symbol waits at its first before its first bar, and keeps its last after."""
-        if len(self.replays) == 1:
-            return next(iter(curves))
-        rows = (np.maximum(clock.searchsorted(self.times, "right") - 1, 0) for clock in self._clocks)
-        return np.divide(
-            sum(curve[symbol_rows] for curve, symbol_rows in zip(curves, rows, strict=True)), len(self.replays)
-        )
+    fills: int
+    fees: float  # money
+    slippage: float  # money
+    financing: float  # money
+    spent: float  # money paid for units and fees, less what sales and dividends brought in
+    turnover: float  # the value traded, in multiples of equity
+    trades: int  # segments that held a position, including one that is still open
+    closed_trades: int
+    winning_trades: int  # closed with a profit after costs
+    last_step: int  # of the latest fill
+    last_reason: int  # of the latest fill
+    held: float  # units after the latest fill
+    segment_equity: float  # the leg's equity as its latest segment began
+    is_in_trade: bool  # whether that segment has held a position
 
-    def flow(self, amounts: Iterable[np.ndarray]) -> np.ndarray:
-        """Of an amount at each close but the last."""
-        if len(self.replays) == 1:
-            return next(iter(amounts))
-        count = len(self.times) - 1
-        rows = (self.times.searchsorted(clock[:-1]).clip(max=count - 1) for clock in self._clocks)
-        spread = (np.bincount(symbol_rows, amount, count) for amount, symbol_rows in zip(amounts, rows, strict=True))
-        return np.divide(sum(spread), len(self.replays))
 
-    def equity(self, replays: Sequence[Episode]) -> np.ndarray:
-        """Of any replays of the same bars."""
-        return self.level(replay.tape.equity for replay in replays)
+class Totals(NamedTuple):
+    """The sums that a record's metrics are made from."""
+
+    legs: np.ndarray  # (legs,) of `LegTotals`
+    costs: np.ndarray  # (steps,) fees, slippage and financing, in money
+    turnover: np.ndarray  # (steps,) the value traded, over the equity at the close before
+    holdings: np.ndarray  # (steps, legs) adjusted units at each close
+
+
+_LEG_TOTALS_DTYPE = record_type(LegTotals)
+
+
+def add_up(
+    span: AccountSpan, equity: np.ndarray, fills: np.ndarray, financing: np.ndarray | None, ended: int
+) -> Totals:
+    """Return the totals of a record's arrays. Nothing counts as held after `ended`, unless that is 0."""
+    multipliers = span.multipliers
+    steps = len(equity)
+    legs = len(multipliers)
+    totals = Totals(np.zeros(legs, _LEG_TOTALS_DTYPE), np.zeros(steps), np.zeros(steps), np.zeros((steps, legs)))
+    if financing is None:
+        financing = np.zeros((0, legs, 2))
+    stop = ended + 1 if ended else steps
+    _add_up(equity, fills, financing, multipliers, span.LEG_RECORD.EQUITY_FLOOR, stop, *totals)
+    return totals
+
+
+@compiled(_nrt=False)
+def _add_up(
+    equity: Array,
+    fills: Array,
+    financing: Array,
+    multipliers: Array,
+    equity_floor: float,
+    stop: int,
+    legs: Array,
+    costs: Array,
+    turnover: Array,
+    holdings: Array,
+) -> None:
+    """Fill in the last four arrays, which are the fields of `Totals` and start as zeros."""
+    for number in range(fills.size):
+        fill = fills[number]
+        leg = index(fill.leg)
+        step = index(fill.step)
+        totals = legs[leg]
+        traded = abs(fill.units * fill.price) * multipliers[leg] / equity[step - 1]
+        totals.turnover += traded
+        turnover[step] += traded
+        costs[step] += fill.fee + fill.slippage
+        _add_costs(fill, multipliers[leg], totals)
+        _count_trades(fill, equity_floor, totals)
+        _hold_until(step, leg, totals, holdings)
+        totals.fills += 1
+        totals.last_step = step
+        totals.last_reason = fill.reason
+        totals.held = fill.held
+
+    for leg in range(legs.size):
+        _hold_until(stop, leg, legs[leg], holdings)
+
+    for step in range(financing.shape[0]):
+        for leg in range(legs.size):
+            paid = financing[step, leg, 0] + financing[step, leg, 1]
+            legs[leg].financing += paid
+            costs[step] += paid
+
+
+@rule
+def _add_costs(fill: Any, multiplier: float, totals: Any) -> None:
+    """Add a fill's fee, slippage and outlay to its leg's totals."""
+    totals.fees += fill.fee
+    totals.slippage += fill.slippage
+    totals.spent += (fill.held - totals.held) * fill.price * multiplier + fill.fee
+    if fill.reason == Reason.ROLL:  # Any other fill has its slippage in the price.
+        totals.spent += fill.slippage
+
+
+@rule
+def _count_trades(fill: Any, equity_floor: float, totals: Any) -> None:
+    """Count the trade that a fill closes and the one that it opens, if it does either."""
+    if not keeps_segment(fill.reason):
+        equity = max(fill.boundary, equity_floor)
+        totals.closed_trades += totals.is_in_trade
+        totals.winning_trades += totals.is_in_trade & (equity > totals.segment_equity)
+        totals.segment_equity = equity
+        totals.is_in_trade = False
+    opens_trade = (fill.held != 0.0) & (not totals.is_in_trade)
+    totals.trades += opens_trade
+    totals.is_in_trade |= opens_trade
+
+
+@rule
+def _hold_until(stop: int, leg: int, totals: Any, holdings: Array) -> None:
+    """Write the units that a leg's latest fill left into `holdings`, from that fill's step to before `stop`."""
+    for step in range(totals.last_step, stop):
+        holdings[index(step), leg] = totals.held

@@ -1,4 +1,4 @@
-"""Backtests, their statistics and the verdict. Nothing here loads torch."""
+"""What users call: `backtest` and its result, `signal`, `compare` and a report's tables. Nothing here loads torch."""
 
 from typing import TYPE_CHECKING
 

@@ -6,107 +6,172 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.accounts import benchmark
-from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.baselines import benchmark_name
 from tradesim.backtesting.metrics import sharpe, simple_returns
-from tradesim.evaluation.comparison import RANDOM, Comparison, mean_curve
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.run import run_actor
+from tradesim.backtesting.spans import AccountSpan
+from tradesim.evaluation.comparison import MATCHED_RANDOM, Comparison, mean_curve
 from tradesim.evaluation.result import BacktestResult
 from tradesim.market.settings import find_zone
 from tradesim.policies.policy import Policy
 
-ALIKE = 0.95  # the correlation of returns at which two policies are one in effect
-MAX_DECISIONS, MAX_BARS = 6000, 2000  # that are played again for each feature: in all, and of one account
-MAX_ROWS, LEVELS, STRONGEST = 100_000, 10, 3
+SAME_POLICY_CORRELATION = 0.95  # of returns, from which two policies are in effect one
+
+# Each feature's importance is measured by running the policy again over the latest bars of a few accounts.
+MAX_SHUFFLED_ACCOUNTS = 20
+MAX_SHUFFLED_DECISIONS = 6000  # over all accounts and legs
+MIN_SHUFFLED_BARS = 20  # of one account
+MAX_SHUFFLED_BARS = 2000
+SHUFFLE_SHIFT = 0.382  # the share of the rows by which a feature is rotated; a golden section lines up with no cycle
+
+MAX_RESPONSE_ROWS = 100_000
+RESPONSE_QUANTILES = 10
+RESPONSES_SHOWN = 3  # for the features that matter most
+
 SHUFFLED = "How much the latest decisions change when one feature is taken from other times, beside when all are."
 ASSOCIATED = "The share of the position's variance that each feature explains alone. It may only move with the cause."
 
 
 def resemblance(comparison: Comparison, name: str) -> list[str]:
-    """A sentence on the baseline that the policy is most like, if it is very like one."""
-    ours, links = simple_returns(comparison.policy.equity.to_numpy()), {}
-    for other, seeds in comparison.baselines.items():
-        theirs = simple_returns(seeds.equity.to_numpy())
-        if other not in (name, RANDOM) and ours.std() > 0 and theirs.std() > 0:
-            links[other] = float(np.corrcoef(ours, theirs)[0, 1])
-    held = benchmark(comparison.simulation)
-    if name in comparison.baselines or not (alike := [other for other, link in links.items() if link >= ALIKE]):
+    """Return a sentence that names the baseline whose returns the policy's closely follow, or none if there is none."""
+    if name in comparison.baselines:
         return []
-    other = held if held in alike else max(alike, key=links.__getitem__)
-    called = {held: held, "forecast": "its forecast's band rule"}.get(other, f"the {other} baseline")
-    return [f"The policy is in effect {called}: their returns have a correlation of {links[other]:.2f}."]
+    returns = simple_returns(comparison.policy.equity.to_numpy())
+    alike = {}
+    for baseline, group in comparison.baselines.items():
+        baseline_returns = simple_returns(group.equity.to_numpy())
+        if baseline != MATCHED_RANDOM and returns.std() > 0 and baseline_returns.std() > 0:
+            correlation = float(np.corrcoef(returns, baseline_returns)[0, 1])
+            if correlation >= SAME_POLICY_CORRELATION:
+                alike[baseline] = correlation
+    if not alike:
+        return []
+
+    benchmark = benchmark_name(comparison.simulation.settings)
+    closest = benchmark if benchmark in alike else max(alike, key=alike.__getitem__)
+    words = {benchmark: benchmark, "forecast": "its forecast's band rule"}.get(closest, f"the {closest} baseline")
+    return [f"The policy is in effect {words}: their returns have a correlation of {alike[closest]:.2f}."]
 
 
 def by_year(comparison: Comparison) -> pd.DataFrame:
-    curves = comparison.policy.equity, comparison.baselines[benchmark(comparison.simulation)].equity
-    years = curves[0].index.tz_convert(find_zone(comparison.simulation.panel.zone or "UTC")).year[1:]
-    levels = *(curve.to_numpy() for curve in curves), mean_curve(comparison.policy.excess)
-    ours, market, excess = (pd.Series(simple_returns(level)).groupby(years.to_numpy()) for level in levels)
-    yearly = comparison.policy.results[0].metrics["periods_per_year"] ** 0.5
+    """Return a row for each calendar year, with the policy's return and Sharpe ratio and the benchmark's return."""
+    simulation = comparison.simulation
+    equity = comparison.policy.equity
+    benchmark = comparison.baselines[benchmark_name(simulation.settings)].equity
+    years = equity.index.tz_convert(find_zone(simulation.panel.zone or "UTC")).year[1:].to_numpy()
+    annualising = comparison.policy.results[0].metrics["periods_per_year"] ** 0.5
+
+    def yearly_returns(curve: np.ndarray) -> Any:
+        return pd.Series(simple_returns(curve)).groupby(years)
+
+    def compounded(returns: pd.Series) -> float:
+        return (1 + returns).prod() - 1
+
+    def annual_sharpe(returns: pd.Series) -> float:
+        return annualising * (sharpe(returns.to_numpy()) or np.nan)
+
+    returns = yearly_returns(equity.to_numpy())
     table = {
-        "total_return": ours.agg(lambda returns: (1 + returns).prod() - 1),
-        "benchmark_return": market.agg(lambda returns: (1 + returns).prod() - 1),
-        "sharpe": excess.agg(lambda returns: yearly * (sharpe(returns.to_numpy()) or np.nan)),
-        "bars": ours.size(),
+        "total_return": returns.agg(compounded),
+        "benchmark_return": yearly_returns(benchmark.to_numpy()).agg(compounded),
+        "sharpe": yearly_returns(mean_curve(comparison.policy.excess)).agg(annual_sharpe),
+        "bars": returns.size(),
     }
     return pd.DataFrame(table).rename(index=str).reset_index(names="")
 
 
 def by_side(result: BacktestResult) -> pd.DataFrame:
+    """Return a row for the long trades and one for the short, with their profit, costs, number and win rate."""
     trades = result.trades.assign(won=result.trades["pnl"] > 0)
     sides = trades.groupby(trades["side"].astype(str))
     table = sides.agg(profit=("pnl", "sum"), costs=("costs", "sum"), trades=("pnl", "size"), win_rate=("won", "mean"))
     return table.reset_index(names="")
 
 
-def features_used(replays: Sequence[Episode]) -> dict[str, Any]:
-    """A report's `dependence` and `responses`."""
-    simulation, actor = replays[0].simulation, replays[0].actor
-    if simulation.layout is None or all(replay.is_constant for replay in replays):
+def features_used(records: Sequence[Record]) -> dict[str, Any]:
+    """Return how a policy uses its features, as the `dependence` and `responses` of a `Report`.
+
+    The first scores each feature. The second gives the mean decision in each decile of the few that matter most.
+    The dict is empty if the policy observed no features, or never changed its position.
+    """
+    simulation = records[0].simulation
+    if simulation.layout is None or all(record.is_constant for record in records):
         return {}
-    legs, names = [leg for replay in replays for leg in replay.legs], list(simulation.layout.columns)
+    legs = [leg for record in records for leg in record.legs]
     rows = np.concatenate([np.arange(leg.rows.start, leg.rows.stop - 1) for leg in legs])
-    kept = slice(None, None, 1 + len(rows) // MAX_ROWS)
-    positions = pd.Series(np.concatenate([leg.tape.decisions for leg in legs])[kept])
-    values = pd.DataFrame(simulation.market.features[rows[kept]].astype(float), columns=names)
-    values = (values - values.mean()) / values.std().replace(0, 1)
-    levels = np.ceil(LEVELS * values.rank(pct=True))
-    dependence = _shuffled(replays, actor) if isinstance(actor, Policy) else None
+    sample = slice(None, None, 1 + len(rows) // MAX_RESPONSE_ROWS)
+    decisions = pd.Series(np.concatenate([leg.decisions for leg in legs])[sample])
+    features = pd.DataFrame(simulation.market.features[rows[sample]].astype(float), columns=simulation.layout.columns)
+    features = (features - features.mean()) / features.std().replace(0, 1)
+    quantiles = np.ceil(RESPONSE_QUANTILES * features.rank(pct=True))
+
+    actor = records[0].actor
+    dependence = _permutation_importance(records, actor) if isinstance(actor, Policy) else None
     if dependence is None:
-        explained = {name: positions.groupby(levels[name]).transform("mean").var() for name in names}
-        dependence = (pd.Series(explained) / (positions.var() or 1)).rename(ASSOCIATED)
-    responses = {
-        name: positions.groupby(levels[name]).mean().set_axis(values[name].groupby(levels[name]).mean().round(3))
-        for name in dependence[dependence > 0].nlargest(STRONGEST).index
-    }
+        explained = {name: decisions.groupby(quantiles[name]).transform("mean").var() for name in features}
+        dependence = (pd.Series(explained) / (decisions.var() or 1)).rename(ASSOCIATED)
+
+    responses = {}
+    for name in dependence[dependence > 0].nlargest(RESPONSES_SHOWN).index:
+        mean_feature = features[name].groupby(quantiles[name]).mean().round(3)
+        responses[name] = decisions.groupby(quantiles[name]).mean().set_axis(mean_feature)
     return {"dependence": dependence, "responses": responses}
 
 
-def _shuffled(replays: Sequence[Episode], policy: Policy) -> pd.Series | None:
-    """None if the policy's latest decisions go by no feature, as may happen in the last fold."""
-    simulation, layout = replays[0].simulation, policy.layout
-    market, legs = simulation.market, len(simulation.panel.symbols) if layout.portfolio else 1
-    replays = replays[:: 1 + len(replays) // 20]
-    bars = min(max(MAX_DECISIONS // (legs * len(replays)), 20), MAX_BARS)
-    stretches = [type(replay)(simulation, replay.symbol, replay.rows[-bars:]) for replay in replays]
-    if layout.portfolio:
-        rows = np.unique(market.rows[stretches[0].rows])
-    else:
-        rows = np.concatenate([np.array(stretch.rows) for stretch in stretches])
-    rows = rows[rows >= 0]
-    true, forecasts = market.features[rows], market.forecast[rows if layout.forecast else 0]
+def _permutation_importance(records: Sequence[Record], policy: Policy) -> pd.Series | None:
+    """Return how much the latest decisions change when each feature is shuffled, as a share of when all are.
 
-    def decisions(columns: Any) -> np.ndarray:
-        """The market is changed in place, since a copy of it may be far larger than these rows."""
-        try:
-            market.features[np.ix_(rows, columns)] = np.roll(true[:, columns], int(0.382 * len(rows)), axis=0)
-            if layout.forecast:
-                market.forecast[rows] = layout.forecast.values(market.features, layout.starts(rows))
-            return np.nan_to_num(np.concatenate([each.again().run(policy).tape.decisions for each in stretches]))
-        finally:
-            market.features[rows], market.forecast[rows if layout.forecast else 0] = true, forecasts
+    Return None if those decisions depend on no feature, as may happen in the last fold of a walk-forward.
+    """
+    shuffler = _FeatureShuffler(_latest_spans(records), policy)
+    columns = list(range(len(policy.layout.columns)))
+    usual = shuffler.decisions([])
 
-    every, usual = np.arange(len(layout.columns)), decisions(np.zeros(0, int))
-    if not (whole := np.abs(decisions(every) - usual).sum()):
+    def change(shuffled_columns: list[int]) -> float:
+        return np.abs(shuffler.decisions(shuffled_columns) - usual).sum()
+
+    change_by_all = change(columns)
+    if not change_by_all:
         return None
-    shares = [min(np.abs(decisions([column]) - usual).sum() / whole, 1) for column in every]
-    return pd.Series(shares, layout.columns, name=SHUFFLED)
+    shares = [min(change([column]) / change_by_all, 1) for column in columns]
+    return pd.Series(shares, policy.layout.columns, name=SHUFFLED)
+
+
+def _latest_spans(records: Sequence[Record]) -> list[AccountSpan]:
+    """Return the latest bars of a few of the accounts: few enough to run a policy over once for each feature."""
+    simulation = records[0].simulation
+    records = records[:: 1 + len(records) // MAX_SHUFFLED_ACCOUNTS]
+    legs = sum(record.span.leg_count for record in records)
+    bars = min(max(MAX_SHUFFLED_DECISIONS // legs, MIN_SHUFFLED_BARS), MAX_SHUFFLED_BARS)
+    return [record.span.under(simulation).part(-bars) for record in records]
+
+
+class _FeatureShuffler:
+    """Runs a policy over some spans, with chosen features taken from other times within them.
+
+    The features may be far larger than those spans. So one copy is made, and its rows are overwritten for each run.
+    """
+
+    def __init__(self, spans: Sequence[AccountSpan], policy: Policy) -> None:
+        simulation = spans[0].simulation
+        self._spans = spans
+        self._policy = policy
+        self._rows = np.concatenate([np.array(leg.rows) for span in spans for leg in span.leg_spans()])
+        self._true_features = simulation.market.features[self._rows]
+        self._features = simulation.market.features.copy()
+        self._forecasts = simulation.market.forecast.copy()
+        self._simulation = simulation.with_features(self._features).with_forecast_values(self._forecasts)
+
+    def decisions(self, shuffled_columns: list[int]) -> np.ndarray:
+        """Return the policy's decisions with these features rotated in time, and 0 where it made none."""
+        features = self._true_features.copy()
+        shift = int(SHUFFLE_SHIFT * len(features))
+        features[:, shuffled_columns] = np.roll(features[:, shuffled_columns], shift, axis=0)
+        self._features[self._rows] = features
+
+        layout = self._policy.layout
+        if layout.forecast:
+            self._forecasts[self._rows] = layout.forecast.values(self._features, layout.starts(self._rows))
+        records = [run_actor(span.under(self._simulation), self._policy) for span in self._spans]
+        return np.nan_to_num(np.concatenate([record.decisions for record in records]))

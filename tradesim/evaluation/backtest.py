@@ -1,16 +1,15 @@
-"""`backtest`: any kind of policy, through the same step as training."""
+"""`backtest`, which runs any kind of policy through the same step as training."""
 
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Unpack
 
-from tradesim.backtesting.accounts import baseline, episodes
-from tradesim.backtesting.baselines import BASELINES
+from tradesim.backtesting.baselines import BASELINES, Baseline, is_available
 from tradesim.backtesting.notices import warn_of_problems
-from tradesim.backtesting.portfolio.baselines import ALLOCATIONS
-from tradesim.backtesting.portfolio.weights import Weights, WeightsFunction, is_by_symbol, is_weights, table_of
-from tradesim.backtesting.targets import from_array, from_column
+from tradesim.backtesting.run import run_backtest
+from tradesim.backtesting.targets import targets_from_array, targets_from_column
+from tradesim.backtesting.weights import Weights, WeightsFunction, is_by_symbol, is_weights, weights_table
 from tradesim.config import shows_settings
 from tradesim.engine.packing import note_default_fee
 from tradesim.engine.simulation import Simulation
@@ -27,15 +26,19 @@ from tradesim.policies.foreign import as_function
 from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.policies.policy import Policy
 
+COLUMN_PREFIX = "column:"
+UNNAMED_TARGETS = "targets"  # what messages and `vouch` call targets that are no column of the bars
+BAR_LENGTH_TOLERANCE = 1.25  # Bars count as of one length if neither is longer than the other by this factor.
+
 
 @shows_settings(BacktestSettings)
 def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Unpack[BacktestKeywords]) -> BacktestResult:
-    """Run a policy over bars (a path or a DataFrame; the sample by default), one unbroken episode a symbol.
+    """Run a policy over bars (a path or a DataFrame; the sample by default), and return the result.
 
     `policy` is a run folder, an .onnx file, "flat", "buy-and-hold", "momentum", "trend", "random", "column:NAME", an
     array with one target for each bar, a function from an observation to an action, a torch module or a
     Stable-Baselines3 model. A saved policy brings its own market settings, which `settings` override. `start` and
-    `end` limit the dates traded; earlier bars warm features up.
+    `end` limit the dates traded; earlier bars warm features up. Each symbol trades its own account, without a reset.
 
     With `portfolio=True`, one account trades all the symbols, and targets are weights. `policy` may then also be
     a table of times by symbols, a dict of fixed weights, "equal-weight" or "inverse-volatility".
@@ -44,6 +47,7 @@ def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Unpa
 
 
 def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> BacktestResult:
+    """Run `backtest` with its settings given as a dict, as the command line has them."""
     simulation, actor, period = prepare(bars, policy, settings)
     usable = simulation.require(period)
     note_default_fee(simulation.panel, simulation.settings)
@@ -53,72 +57,127 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
     return evaluate(simulation, usable, actor)
 
 
+def evaluate(simulation: Simulation, usable: dict[int, range], actor: Actor, quiet: bool = False) -> BacktestResult:
+    """Backtest an actor over these rows of each symbol, and return the result. `quiet` leaves out the notices."""
+    records = run_backtest(simulation, usable, actor)
+    if not quiet:
+        warn_of_problems(records)
+    return build_result(records)
+
+
 def prepare(bars: Source, policy: Any, settings: dict[str, Any]) -> tuple[Simulation, Actor, Period]:
-    bars, named = as_pandas(bars), policy if isinstance(policy, str) else ""
-    if (table := as_pandas(policy)) is not policy:  # it has no index, so its times are a column
-        times = table.select_dtypes(["datetime", "datetimetz"]).columns
-        policy = table.set_index(times[0]) if len(times) else table
-    if isinstance(policy, str | PathLike) and named not in ALLOCATIONS and not named.startswith("column:"):
-        policy = _open(fspath(policy))
-    saved = policy.default_settings(settings) if isinstance(policy, Policy) else {}
-    chosen = BacktestSettings.parse(saved, settings)
-    period = Period.from_settings(chosen)
-    if not chosen.portfolio and (is_by_symbol(policy) or named in ALLOCATIONS.keys() - BASELINES):
-        raise InputError(f"{named or 'A weight for each symbol'} makes a portfolio. Add --portfolio (portfolio=True).")
-    return *_matched(bars, policy, chosen), period
+    """Return the simulation, the actor and the period to trade that the arguments of `backtest` stand for."""
+    bars = as_pandas(bars)
+    policy = _as_pandas_policy(policy)
+    if isinstance(policy, str | PathLike) and not _is_baseline(policy) and not _is_column(policy):
+        policy = _load(fspath(policy))
+    saved_settings = policy.default_settings(settings) if isinstance(policy, Policy) else {}
+    parsed = BacktestSettings.parse(saved_settings, settings)
+    period = Period.from_settings(parsed)
+    simulation, actor = _simulation_and_actor(bars, policy, parsed)
+    return simulation, actor, period
 
 
-def _matched(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
-    named = policy if isinstance(policy, str) else ""
-    if named in ALLOCATIONS:
-        simulation = Simulation.build(Panel.read(bars, settings), settings, None)
-        return simulation, baseline(simulation, named, settings.seed)
+def warn_of_misuse(policy: Policy, panel: Panel, usable: dict[int, range]) -> None:
+    """Warn if a trained policy is run on dates that it learned from, or on bars of another length."""
+    traded = [Period(int(panel.times[rows[0]]), int(panel.times[rows[-1]])) for rows in usable.values()]
+    overlapping = [period for period in policy.seen if any(map(period.overlaps, traded))]
+    if overlapping:
+        dates = "; ".join(str(replace(period, zone=panel.zone)) for period in overlapping)
+        first_unseen_day = stamp(max(period.end for period in policy.seen) + DAY_NS, panel.zone)
+        notify(
+            f"These bars overlap the dates that the policy was trained on or chosen by ({dates}), so the "
+            f"result is not out of sample. Use --start {first_unseen_day:%Y-%m-%d} or later."
+        )
+    if not 1 / BAR_LENGTH_TOLERANCE < panel.bar_ns / policy.layout.bar_ns < BAR_LENGTH_TOLERANCE:
+        trained_length = show_length(policy.layout.bar_ns)
+        notify(
+            f"The policy was trained on bars of {trained_length}, and these are bars of {show_length(panel.bar_ns)}."
+        )
+
+
+def _is_baseline(policy: Any) -> bool:
+    return isinstance(policy, str) and policy in BASELINES
+
+
+def _is_column(policy: Any) -> bool:
+    return isinstance(policy, str) and policy.startswith(COLUMN_PREFIX)
+
+
+def _as_pandas_policy(policy: Any) -> Any:
+    """Return a table from another library as a DataFrame indexed by its column of times. Anything else is unchanged."""
+    table = as_pandas(policy)
+    if table is policy:
+        return policy
+    time_columns = table.select_dtypes(["datetime", "datetimetz"]).columns
+    return table.set_index(time_columns[0]) if len(time_columns) else table
+
+
+def _load(path: str) -> Policy | ForeignOnnxFile:
+    """Return the policy that is saved at a path, or an ONNX file that needs the bars before it can become one."""
+    if not Path(path).expanduser().exists():
+        raise InputError(
+            f"There is no policy {path!r}.{suggest(path, BASELINES)} "
+            f"Give a run folder, {', '.join(BASELINES)} or column:NAME."
+        )
+    try:
+        return load_policy(path)
+    except ForeignOnnxFile as file:
+        return file
+
+
+def _simulation_and_actor(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
+    """Return a simulation of the bars, with features only if the policy observes them, and the policy as an actor."""
+    if _is_baseline(policy):
+        if not is_available(policy, settings):
+            raise _needs_portfolio(policy)
+        return Simulation.build(Panel.read(bars, settings), settings, None), Baseline(policy, settings.seed)
     if isinstance(policy, ForeignOnnxFile):
-        policy = policy.policy(panel := Panel.read(bars, settings), settings)
+        panel = Panel.read(bars, settings)
+        policy = policy.policy(panel, settings)
         return Simulation.build(panel, settings, policy.layout), policy
     if isinstance(policy, Policy):
         policy.check_fits(settings)
         return Simulation.build(Panel.read(bars, settings), settings, policy.layout), policy
-    if function := as_function(policy, settings):
-        actor = (WeightsFunction if settings.portfolio else FunctionActor)(function)
-        return Simulation.observed(Panel.read(bars, settings), settings), actor
-    if settings.portfolio and is_weights(policy):
+    match = _match_weights if settings.portfolio else _match_targets
+    return match(bars, policy, settings)
+
+
+def _match_targets(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
+    """Return the simulation and the actor for the user's function or targets, where each symbol has an account."""
+    if is_by_symbol(policy):
+        raise _needs_portfolio("A weight for each symbol")
+    function = as_function(policy, settings)
+    if function:
+        return Simulation.observed(Panel.read(bars, settings), settings), FunctionActor(function)
+    panel, targets, name = _targets_by_row(bars, policy, settings, hold_between_rows=True)
+    return Simulation.build(panel, settings, None), Targets(targets, name)
+
+
+def _match_weights(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
+    """Return the simulation and the actor for the user's function or weights, in a portfolio."""
+    function = as_function(policy, settings)
+    if function:
+        return Simulation.observed(Panel.read(bars, settings), settings), WeightsFunction(function)
+    if is_weights(policy):
         panel = Panel.read(bars, settings)
-        return Simulation.build(panel, settings, None), Weights(table_of(panel, policy, settings), "targets")
-    panel, targets = from_column(bars, settings, named[7:]) if named else from_array(bars, settings, policy)
-    simulation, script = Simulation.build(panel, settings, None), named[7:] or "targets"
-    if settings.portfolio:
-        return simulation, Weights(panel.calendar.table(panel, targets), script)
-    return simulation, Targets(targets, script)
+        simulation = Simulation.build(panel, settings, None)
+        return simulation, Weights(weights_table(panel, policy, settings), UNNAMED_TARGETS)
+    # In a portfolio, the NaN of a bar without a row already keeps what is held.
+    panel, targets, name = _targets_by_row(bars, policy, settings, hold_between_rows=False)
+    simulation = Simulation.build(panel, settings, None)
+    return simulation, Weights(panel.calendar.table(panel, targets), name)
 
 
-def evaluate(simulation: Simulation, usable: dict[int, range], actor: Actor, quiet: bool = False) -> BacktestResult:
-    replays = [replay.run(actor) for replay in episodes(simulation, usable)]
-    if not quiet:
-        warn_of_problems(replays)
-    return build_result(replays)
+def _targets_by_row(
+    bars: Source, policy: Any, settings: BacktestSettings, hold_between_rows: bool
+) -> tuple[Panel, Any, str]:
+    """Return the panel, a target for each of its rows, and the targets' name, from a column, an array or a Series."""
+    if _is_column(policy):
+        name = policy.removeprefix(COLUMN_PREFIX)
+        return *targets_from_column(bars, settings, name), name or UNNAMED_TARGETS
+    return *targets_from_array(bars, settings, policy, hold_between_rows), UNNAMED_TARGETS
 
 
-def warn_of_misuse(policy: Policy, panel: Panel, usable: dict[int, range]) -> None:
-    traded = [Period(int(panel.times[rows[0]]), int(panel.times[rows[-1]])) for rows in usable.values()]
-    if seen := [str(replace(period, zone=panel.zone)) for period in policy.seen if any(map(period.overlaps, traded))]:
-        after = stamp(max(period.end for period in policy.seen) + DAY_NS, panel.zone)
-        notify(
-            f"These bars overlap the dates that the policy was trained on or chosen by ({'; '.join(seen)}), so the "
-            f"result is not out of sample. Use --start {after:%Y-%m-%d} or later."
-        )
-    if not 0.8 < panel.bar_ns / policy.layout.bar_ns < 1.25:
-        learned, given = map(show_length, (policy.layout.bar_ns, panel.bar_ns))
-        notify(f"The policy was trained on bars of {learned}, and these are bars of {given}.")
-
-
-def _open(policy: str) -> Policy | ForeignOnnxFile:
-    if not Path(policy).expanduser().exists():
-        raise InputError(
-            f"There is no policy {policy!r}.{suggest(policy, ALLOCATIONS)} "
-            f"Give a run folder, {', '.join(ALLOCATIONS)} or column:NAME."
-        )
-    try:
-        return load_policy(policy)
-    except ForeignOnnxFile as file:
-        return file
+def _needs_portfolio(subject: str) -> InputError:
+    return InputError(f"{subject} makes a portfolio. Add --portfolio (portfolio=True).")

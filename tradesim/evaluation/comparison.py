@@ -1,17 +1,19 @@
-"""One policy's backtests, a seed each and all on the same bars, beside the baselines."""
+"""One policy's backtests, one for each seed and all on the same bars, beside the baselines."""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.accounts import baseline, benchmark
-from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.metrics import additive_returns, log_growth, sharpe, simple_returns
+from tradesim.backtesting.account_metrics import has_fixed_size
+from tradesim.backtesting.baselines import Baseline, benchmark_name, is_available
+from tradesim.backtesting.metrics import MAX_LOG_GROWTH, additive_returns, log_growth, sharpe, simple_returns
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.run import replay, run_actor
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
 from tradesim.evaluation.result import BacktestResult, build_result
@@ -28,130 +30,206 @@ from tradesim.validation.statistics import (
 from tradesim.validation.stress import Stress
 from tradesim.validation.verdict import assess
 
-RANDOM = "matched-random"
+MATCHED_RANDOM = "matched-random"  # the baseline that makes the policy's own trades at other times
 MIN_RANDOM_DRAWS = 4
+SHIFT_RANGE = (0.1, 0.9)  # the share of the bars by which that baseline moves the decisions
+ACTIVE_BASELINES = ("inverse-volatility", "momentum", "trend")
+MIN_BLOCKS = 3  # of the bootstrap, for an interval to mean anything
+# The metrics that are averaged over seeds. Only a portfolio has the gross and net exposure.
 AVERAGED = (
     *("cagr", "sharpe", "sortino", "max_drawdown", "trades", "turnover", "exposure", "max_leverage"),
-    *("gross_exposure", "net_exposure"),  # of a portfolio
+    *("gross_exposure", "net_exposure"),
     *("costs", "fees", "slippage", "financing", "unfilled_orders", "partial_fills"),
 )
 
 
+class ResultSummary(NamedTuple):
+    """What a comparison keeps of a baseline's result. It leaves out the records, whose fills can be very large."""
+
+    equity: pd.Series
+    excess_equity: np.ndarray
+    metrics: dict[str, Any]
+
+    @classmethod
+    def of(cls, result: BacktestResult) -> "ResultSummary":
+        """Return the curves and metrics of a result."""
+        return cls(result.equity, result.excess_equity, result.metrics)
+
+
+Result = TypeVar("Result", BacktestResult, ResultSummary)
+
+
 def mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
-    """Averaged in logs, as returns compound."""
+    """Return the interquartile mean of equity curves that start alike. It is taken in logs, since returns compound."""
+    if len(curves) == 1:
+        return curves[0]
     cash = curves[0][0]
-    return curves[0] if len(curves) == 1 else cash * np.exp(interquartile_mean(log_growth(np.array(curves) / cash)))
-
-
-class SeedGroup:
-    """Backtests that differ only by seed. Each figure is the interquartile mean of theirs."""
-
-    def __init__(self, results: Sequence[BacktestResult]) -> None:
-        self.results = results
-        self.curves = [result.equity.to_numpy() for result in results]
-        self.excess = [result._excess for result in results]
-        self.fixed = results[0]._replays[0].simulation.settings.sizing == "units"
-
-    @cached_property
-    def equity(self) -> pd.Series:
-        first = self.results[0].equity
-        return first if len(self.curves) == 1 else pd.Series(mean_curve(self.curves), first.index)
-
-    @property
-    def constant(self) -> bool:
-        return all(result.metrics["constant"] for result in self.results)
-
-    def metrics(self, bootstrap: Bootstrap) -> dict[str, Any]:
-        rows, bars = [result.metrics for result in self.results], len(self.equity) - 1
-        figures: dict[str, Any] = {"total_return": float(self.equity.iloc[-1] / self.equity.iloc[0] - 1)}
-        for name in filter(rows[0].__contains__, AVERAGED):
-            # A flat seed has no Sharpe ratio, but leaving it out would flatter the rest.
-            values = [row[name] for row in rows]
-            figures[name] = None if set(values) == {None} else float(interquartile_mean([v or 0 for v in values]))
-        figures |= {"return_interval": None, "sharpe_interval": None, "probabilistic_sharpe": None}
-
-        returns = [simple_returns(curve, self.fixed) for curve in self.excess]
-        if (moments := sharpe_and_shape(returns)) and bootstrap.blocks > 2:
-            growth = bars * interquartile_mean(
-                [bootstrap.means(additive_returns(curve, self.fixed)) for curve in self.curves]
-            )
-            ratios = [sharpe_of_moments(bootstrap.means(each), bootstrap.means(np.square(each))) for each in returns]
-            yearly = interquartile_mean(ratios) * math.sqrt(rows[0]["periods_per_year"])
-            ends = interval(growth, bootstrap.blocks)
-            figures["return_interval"] = (ends.clip(min=-1) if self.fixed else np.expm1(ends.clip(max=700))).tolist()
-            figures["sharpe_interval"] = interval(yearly, bootstrap.blocks).tolist()
-            figures["probabilistic_sharpe"] = probabilistic_sharpe(moments[0], bars, *moments[1:])
-        return figures
+    return cash * np.exp(interquartile_mean(log_growth(np.array(curves) / cash)))
 
 
 def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] | None:
-    """The Sharpe ratio a bar, skew and kurtosis of the seeds' returns, or None if every seed stayed flat."""
+    """Return the Sharpe ratio for one bar, the skew and the kurtosis of returns, as interquartile means over seeds.
+
+    Return None if every seed stayed flat.
+    """
     ratios = [sharpe(returns) for returns in seeds]
-    if not (
-        shapes := [
-            skew_and_kurtosis(returns) for returns, ratio in zip(seeds, ratios, strict=True) if ratio is not None
-        ]
-    ):
+    shapes = [skew_and_kurtosis(returns) for returns, ratio in zip(seeds, ratios, strict=True) if ratio is not None]
+    if not shapes:
         return None
     skew, kurtosis = interquartile_mean(shapes).tolist()
     return float(interquartile_mean([ratio or 0 for ratio in ratios])), skew, kurtosis
 
 
+def resampled_sharpe(seeds: Sequence[np.ndarray], bootstrap: Bootstrap) -> np.ndarray:
+    """Return the Sharpe ratio for one bar in each of a bootstrap's samples, as an interquartile mean over seeds."""
+    ratios = [sharpe_of_moments(bootstrap.means(returns), bootstrap.means(np.square(returns))) for returns in seeds]
+    return interquartile_mean(ratios)
+
+
+def resampled_return(curves: Sequence[np.ndarray], fixed_size: bool, bootstrap: Bootstrap) -> np.ndarray:
+    """Return the mean return for one bar in each of a bootstrap's samples, as an interquartile mean over seeds."""
+    return interquartile_mean([bootstrap.means(additive_returns(curve, fixed_size)) for curve in curves])
+
+
+class SeedGroup(Generic[Result]):
+    """Backtests that differ only by seed. Each of its figures is the interquartile mean of theirs."""
+
+    def __init__(self, results: Sequence[Result], fixed_size: bool) -> None:
+        """`fixed_size` says that positions are counted in units, so that their gains do not compound."""
+        self.results: Sequence[Result] = results
+        self.curves = [result.equity.to_numpy() for result in results]
+        self.excess = [result.excess_equity for result in results]
+        self.fixed_size = fixed_size
+
+    @cached_property
+    def equity(self) -> pd.Series:
+        """The seeds' mean equity at each close."""
+        first = self.results[0].equity
+        return first if len(self.curves) == 1 else pd.Series(mean_curve(self.curves), first.index)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether every seed only ever kept to its first decision."""
+        return all(result.metrics["constant"] for result in self.results)
+
+    def metrics(self, bootstrap: Bootstrap) -> dict[str, Any]:
+        """Return the seeds' mean metrics, with confidence intervals for the total return and the Sharpe ratio."""
+        seeds = [result.metrics for result in self.results]
+        metrics: dict[str, Any] = {"total_return": float(self.equity.iloc[-1] / self.equity.iloc[0] - 1)}
+        for name in AVERAGED:
+            if name in seeds[0]:
+                metrics[name] = _mean_metric([seed[name] for seed in seeds])
+        return metrics | self._uncertainty(bootstrap)
+
+    def _uncertainty(self, bootstrap: Bootstrap) -> dict[str, Any]:
+        """Return the intervals and the probabilistic Sharpe ratio. They are None for a flat or very short backtest."""
+        returns = [simple_returns(curve, self.fixed_size) for curve in self.excess]
+        moments = sharpe_and_shape(returns)
+        if moments is None or bootstrap.blocks < MIN_BLOCKS:
+            return {"return_interval": None, "sharpe_interval": None, "probabilistic_sharpe": None}
+
+        bars = len(self.equity) - 1
+        growth = interval(bars * resampled_return(self.curves, self.fixed_size, bootstrap), bootstrap.blocks)
+        total_return = growth.clip(min=-1) if self.fixed_size else np.expm1(growth.clip(max=MAX_LOG_GROWTH))
+        annualised = resampled_sharpe(returns, bootstrap) * math.sqrt(self.results[0].metrics["periods_per_year"])
+        sharpe_per_bar, skew, kurtosis = moments
+        return {
+            "return_interval": total_return.tolist(),
+            "sharpe_interval": interval(annualised, bootstrap.blocks).tolist(),
+            "probabilistic_sharpe": probabilistic_sharpe(sharpe_per_bar, bars, skew, kurtosis),
+        }
+
+
+def _mean_metric(values: Sequence[float | None]) -> float | None:
+    """Return the interquartile mean of one metric over seeds, or None if it is undefined for all of them."""
+    if all(value is None for value in values):
+        return None
+    # A flat seed has no Sharpe ratio. It counts as 0, since leaving it out would flatter the rest.
+    return float(interquartile_mean([value or 0 for value in values]))
+
+
 class Comparison:
+    """A policy's backtests with their verdict, stress tests and baselines. Each is worked out when first read."""
+
     def __init__(
         self, results: Sequence[BacktestResult], seen: Sequence[Period] = (), forecast: BacktestResult | None = None
     ) -> None:
-        """`seen` has dates that the policy learned from, for replays that only follow its targets. `forecast` is the
-        backtest of its forecast's band rule, where several policies took turns."""
-        self.policy, self.seen, self._forecast = SeedGroup(results), seen, forecast
-        self.replays = [result._replays for result in results]
-        self.simulation = self.replays[0][0].simulation
-        first, last = (time.value for time in results[0].equity.index[[0, -1]])
-        self.period = Period(first, last, self.simulation.panel.zone)
+        """`results` has a backtest for each seed.
+
+        `seen` has dates that the policy learned from, if its records do not know them.
+        `forecast` is the backtest of its forecast's band rule, if several policies took turns.
+        """
+        self.records = [result.records for result in results]  # by seed, and then by account
+        self.simulation = self.records[0][0].simulation
+        self.policy = SeedGroup(results, has_fixed_size(self.records[0][0]))
+        self.seen = seen
+        times = results[0].equity.index
+        self.period = Period(times[0].value, times[-1].value, self.simulation.panel.zone)
+        self._forecast = forecast
 
     @cached_property
-    def baselines(self) -> dict[str, SeedGroup]:
-        # With the user's costs but not their stops: holding that is stopped out and re-enters would flatter any policy.
-        unstopped = self.simulation.with_settings(self.simulation.settings.without_exits())
+    def baselines(self) -> dict[str, SeedGroup[ResultSummary]]:
+        """The results of the baselines on the same bars, by name."""
+        # They have the user's costs but not their stops. Holding that is stopped out and re-enters would flatter any
+        # policy.
+        settings = self.simulation.settings.without_exits()
+        without_stops = self.simulation.with_settings(settings)
+        summaries = {name: [self._run(Baseline(name), without_stops)] for name in ("flat", benchmark_name(settings))}
+        for name in ACTIVE_BASELINES:
+            if is_available(name, settings):
+                with suppress(InputError):  # Its equity overflowed, which must not cost the policy its result.
+                    summaries[name] = [self._run(Baseline(name), without_stops)]
 
-        def played(name: str) -> SeedGroup:
-            return self._played(unstopped, baseline(unstopped, name))
-
-        baselines = {name: played(name) for name in ("flat", benchmark(unstopped))}
-        for name in (*["inverse-volatility"] * unstopped.settings.portfolio, "momentum", "trend"):
-            with suppress(InputError):  # its equity overflowed, which must not cost the policy its result
-                baselines[name] = played(name)
-        if self._forecast is not None:
-            baselines["forecast"] = SeedGroup([self._forecast])
-        elif (actor := self.replays[0][0].actor) and (rule := actor.forecast_rule):
-            with suppress(InputError):  # under all of the policy's rules, so that the difference is what RL added
-                baselines["forecast"] = self._played(self.simulation, rule)
-        if not self.policy.constant:
-            draws = -(-MIN_RANDOM_DRAWS // len(self.replays))
-            baselines[RANDOM] = SeedGroup([self._shifted(seed, draw) for draw, seed in enumerate(self.replays * draws)])
-        return baselines
+        forecast = self._forecast_summary()
+        if forecast is not None:
+            summaries["forecast"] = [forecast]
+        if not self.policy.is_constant:
+            draws_per_seed = math.ceil(MIN_RANDOM_DRAWS / len(self.records))
+            draws = enumerate(self.records * draws_per_seed)
+            summaries[MATCHED_RANDOM] = [self._shifted(records, draw) for draw, records in draws]
+        return {name: SeedGroup(seeds, self.policy.fixed_size) for name, seeds in summaries.items()}
 
     @cached_property
     def verdict(self) -> dict[str, Any]:
-        return assess(self.replays, self.seen)
+        """The verdict over all the seeds, with its reasons and evidence."""
+        return assess(self.records, self.seen)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """Everything, as JSON holds it."""
-        first = self.policy.results[0].metrics
-        bootstrap = Bootstrap(first["bars"] - 1)
+        """The verdict, the policy's and the baselines' metrics, and the stress tests, in a form that JSON can hold."""
+        first_seed = self.policy.results[0].metrics
+        bootstrap = Bootstrap(first_seed["bars"] - 1)
         return self.verdict | {
-            **{name: first[name] for name in ("start", "end", "bars")},
+            **{name: first_seed[name] for name in ("start", "end", "bars")},
             "metrics": self.policy.metrics(bootstrap),
             "baselines": {name: group.metrics(bootstrap) for name, group in self.baselines.items()},
-            "stress": Stress(self.replays).summary(),
+            "stress": Stress(self.records).summary(),
         }
 
-    def _played(self, simulation: Simulation, actor: Actor) -> SeedGroup:
-        return SeedGroup([build_result([replay.again(simulation).run(actor) for replay in self.replays[0]])])
+    def _run(self, actor: Actor, simulation: Simulation) -> ResultSummary:
+        """Return the curves and metrics of another actor on the policy's bars."""
+        records = [run_actor(record.span.under(simulation), actor) for record in self.records[0]]
+        return ResultSummary.of(build_result(records))
 
-    def _shifted(self, replays: Sequence[Episode], draw: int) -> BacktestResult:
-        """The policy's own decisions, moved round in time: as many trades, held as long, but blind to the prices."""
-        share = np.random.default_rng(draw).uniform(0.1, 0.9)
-        moved = {replay: np.roll(replay.tape.decisions, int(share * len(replay.rows)), axis=0) for replay in replays}
-        return build_result([old.again(self.simulation).follow(moved[old]) for old in replays])
+    def _forecast_summary(self) -> ResultSummary | None:
+        """Return the curves and metrics of the band rule on the policy's forecast, if it has one."""
+        if self._forecast is not None:
+            return ResultSummary.of(self._forecast)
+        actor = self.records[0][0].actor
+        rule = actor.forecast_rule if actor else None
+        if rule is None:
+            return None
+        try:
+            # It trades under all of the policy's rules, stops included, so that the difference is what RL added.
+            return self._run(rule, self.simulation)
+        except InputError:  # Its equity overflowed.
+            return None
+
+    def _shifted(self, records: Sequence[Record], draw: int) -> ResultSummary:
+        """Return the result of one seed's decisions rotated in time: as many trades, as long, but blind to prices."""
+        share = np.random.default_rng(draw).uniform(*SHIFT_RANGE)
+        shifted = [
+            replay(record, np.roll(record.decisions, int(share * len(record.rows)), axis=0), self.simulation)
+            for record in records
+        ]
+        return ResultSummary.of(build_result(shifted))

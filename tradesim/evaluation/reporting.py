@@ -1,76 +1,60 @@
-"""Makes a report's tables from backtests."""
+"""Makes the tables and series of a report from a policy's backtests."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from tradesim.engine.simulation import Simulation
 from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.result import PortfolioResult
+from tradesim.evaluation.result import BacktestResult, PortfolioResult
 from tradesim.market.periods import Period, stamp
 from tradesim.report.contents import Report
 from tradesim.validation.statistics import interquartile_mean
 from tradesim.validation.stress import describe
 
-MAX_SEEDS = 40
+MAX_SEEDS_DRAWN = 40
 ACCOUNT_COLUMNS = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "max_leverage", "costs"]
 LEG_COLUMNS = ["profit", "costs", "turnover", "trades", "exposure", "mean_weight"]
 
 
-def build_report(comparison: Comparison, name: str, title: str, periods: Sequence[tuple[str, Period]] = ()) -> Report:
-    """Prices span the shaded `periods`, if there are any. The trades marked on them are the first seed's."""
-    summary, results, panel = comparison.summary, comparison.policy.results, comparison.simulation.panel
-    metrics, lone = summary["metrics"], len(results) == 1
-    traded = comparison.period
-    first = min((period.start for _, period in periods), default=traded.start)
-    shown = (panel.times >= first) & (panel.times <= traded.end)
-    symbols = results[0].metrics["symbols"]
+class _AccountSection(NamedTuple):
+    """The parts of a report that differ between separate accounts and a portfolio."""
 
-    tables = {"Stress: the same decisions, in other conditions": _stress(summary["stress"], comparison)}
-    tables |= {"By year": attribution.by_year(comparison), "By side": attribution.by_side(results[0])}
-    if metrics["unfilled_orders"] or metrics["partial_fills"]:
-        counts = {"did not fill": metrics["unfilled_orders"], "filled in part": metrics["partial_fills"]}
-        tables["Orders"] = pd.DataFrame({"": list(counts), "orders": [f"{count:,.0f}" for count in counts.values()]})
-    portfolio, charted = comparison.simulation.settings.portfolio, dict[str, Any]()
-    if len(symbols) > 1 or portfolio:
-        columns = LEG_COLUMNS if portfolio else ACCOUNT_COLUMNS
-        seeds = [pd.DataFrame(result.metrics["symbols"]).T[columns] for result in results]
-        if not lone:
-            means = interquartile_mean([seed.astype(float).fillna(0).to_numpy() for seed in seeds])
-            seeds = [pd.DataFrame(means, seeds[0].index, columns)]
-        tables["Symbols"] = seeds[0].reset_index(names="")
-    if isinstance(results[0], PortfolioResult):
-        tables["Symbols"] = seeds[0].sort_values("profit", ascending=False).reset_index(names="")
-        turnover = pd.Series(comparison.replays[0][0].tape.turnover, results[0].equity.index)
-        charted = {"weights": results[0].weights, "turnover": turnover, "profits": seeds[0].astype(float)}
-    about = f"{traded}, {summary['bars']:,} bars of "
-    about += (
-        f"{len(symbols):,} symbols, {'in one portfolio' if portfolio else 'equally weighted'}."
-        if len(symbols) > 1
-        else f"{next(iter(symbols))}."
-    )
-    if not lone:
-        about += f" Figures are interquartile means over {len(results)} seeds; "
-        about += f"the trades{' and weights' * portfolio} shown, and what it learned, are the first seed's."
+    arrangement: str  # how the symbols share the money, in words
+    first_seed_parts: str  # what is drawn for the first seed only, in words
+    symbols: pd.DataFrame | None  # a row for each symbol
+    charts: dict[str, Any]  # further fields of the `Report`
+
+
+def build_report(comparison: Comparison, name: str, title: str, periods: Sequence[tuple[str, Period]] = ()) -> Report:
+    """Return the report on a policy's backtests, in which the policy is called `name`.
+
+    The chart of prices covers and shades the named `periods`, if there are any. Its trades are the first seed's.
+    """
+    summary = comparison.summary
+    metrics = summary["metrics"]
+    results = comparison.policy.results
+    section = _account_section(results)
+    seeds = results[:MAX_SEEDS_DRAWN] if len(results) > 1 else []
+    first_time = min((period.start for _, period in periods), default=comparison.period.start)
     return Report(
         title,
-        about,
+        _subtitle(comparison, section),
         summary,
         metrics={name: metrics} | {key: row for key, row in summary["baselines"].items() if key != name},
-        tables=tables,
-        zone=panel.zone,
+        tables=_tables(comparison, section),
+        zone=comparison.simulation.panel.zone,
         name=name,
         equity=comparison.policy.equity,
-        baselines={key: seeds.equity for key, seeds in comparison.baselines.items() if key != name},
-        seeds={} if lone else {str(seed): result.equity for seed, result in enumerate(results[:MAX_SEEDS])},
-        periods=_periods(periods),
-        prices=panel.frame.assign(close=panel.frame["close"] / _factors(comparison)).loc[
-            shown, ["timestamp", "symbol", "close"]
-        ],
+        baselines={key: group.equity for key, group in comparison.baselines.items() if key != name},
+        seeds={str(seed): result.equity for seed, result in enumerate(seeds)},
+        periods=_periods_table(periods),
+        prices=_real_closes(comparison.simulation, first_time, comparison.period.end),
         fills=results[0].fills,
         costs={
             "fees": metrics["fees"],
@@ -78,26 +62,82 @@ def build_report(comparison: Comparison, name: str, title: str, periods: Sequenc
             "borrowing and funding": metrics["financing"],
         },
         remarks=attribution.resemblance(comparison, name),
-        **attribution.features_used(comparison.replays[0]),
-        **charted,
+        **attribution.features_used(comparison.records[0]),
+        **section.charts,
     )
 
 
-def _factors(comparison: Comparison) -> np.ndarray:
-    bounds = enumerate(pairwise(comparison.simulation.panel.bounds))
-    return np.concatenate([comparison.simulation.factors(symbol, np.arange(*rows)) for symbol, rows in bounds])
-
-
 def source_name(origin: str) -> str:
-    """Without its folders, which a report that is passed on should not give away."""
+    """Return a name for where the bars came from. It leaves out folders, which a shared report should not give away."""
     return {"sample": "the sample", "DataFrame": "a DataFrame"}.get(origin) or Path(origin).resolve().name
 
 
-def _periods(periods: Sequence[tuple[str, Period]]) -> pd.DataFrame | None:
+def _account_section(results: Sequence[BacktestResult]) -> _AccountSection:
+    """Return the table of symbols, and the charts and words that depend on the kind of account."""
+    first = results[0]
+    if not isinstance(first, PortfolioResult):
+        symbols = _symbols_table(results, ACCOUNT_COLUMNS) if len(first.records) > 1 else None
+        return _AccountSection("equally weighted", "trades", symbols, {})
+
+    symbols = _symbols_table(results, LEG_COLUMNS)
+    charts = {
+        "weights": first.weights,
+        "turnover": pd.Series(first.records[0].totals.turnover, first.equity.index),
+        "profits": symbols.astype(float),
+    }
+    by_profit = symbols.sort_values("profit", ascending=False)
+    return _AccountSection("in one portfolio", "trades and weights", by_profit, charts)
+
+
+def _symbols_table(results: Sequence[BacktestResult], columns: list[str]) -> pd.DataFrame:
+    """Return these metrics of each symbol, as interquartile means if there are several seeds."""
+    seeds = [pd.DataFrame(result.metrics["symbols"]).T[columns] for result in results]
+    if len(seeds) == 1:
+        return seeds[0]
+    means = interquartile_mean([seed.astype(float).fillna(0).to_numpy() for seed in seeds])
+    return pd.DataFrame(means, seeds[0].index, columns)
+
+
+def _subtitle(comparison: Comparison, section: _AccountSection) -> str:
+    """Return the sentences that say which dates, symbols and seeds a report covers."""
+    results = comparison.policy.results
+    symbols = list(results[0].metrics["symbols"])
+    traded = f"{len(symbols):,} symbols, {section.arrangement}" if len(symbols) > 1 else symbols[0]
+    subtitle = f"{comparison.period}, {comparison.summary['bars']:,} bars of {traded}."
+    if len(results) > 1:
+        subtitle += (
+            f" Figures are interquartile means over {len(results)} seeds; "
+            f"the {section.first_seed_parts} shown, and what it learned, are the first seed's."
+        )
+    return subtitle
+
+
+def _tables(comparison: Comparison, section: _AccountSection) -> dict[str, pd.DataFrame]:
+    """Return a report's tables by their headings, leaving out those that have nothing to say."""
+    metrics = comparison.summary["metrics"]
+    stress = describe(comparison.summary["stress"]) if metrics["trades"] else []
+    tables = {
+        "Stress: the same decisions, in other conditions": pd.DataFrame(stress, columns=["", "total_return"]),
+        "By year": attribution.by_year(comparison),
+        "By side": attribution.by_side(comparison.policy.results[0]),
+    }
+    if metrics["unfilled_orders"] or metrics["partial_fills"]:
+        counts = {"did not fill": metrics["unfilled_orders"], "filled in part": metrics["partial_fills"]}
+        tables["Orders"] = pd.DataFrame({"": list(counts), "orders": [f"{count:,.0f}" for count in counts.values()]})
+    if section.symbols is not None:
+        tables["Symbols"] = section.symbols.reset_index(names="")
+    return tables
+
+
+def _real_closes(simulation: Simulation, start: int, end: int) -> pd.DataFrame:
+    """Return the timestamp, symbol and unadjusted close of each bar between two times, in nanoseconds."""
+    panel = simulation.panel
+    factors = [simulation.factors(symbol, np.arange(*rows)) for symbol, rows in enumerate(pairwise(panel.bounds))]
+    closes = panel.frame[["timestamp", "symbol"]].assign(close=panel.frame["close"] / np.concatenate(factors))
+    return closes[(panel.times >= start) & (panel.times <= end)]
+
+
+def _periods_table(periods: Sequence[tuple[str, Period]]) -> pd.DataFrame | None:
+    """Return a row with the name, start and end of each period, or None if there are none."""
     rows = [(name, stamp(period.start), stamp(period.end)) for name, period in periods]
     return pd.DataFrame(rows, columns=["name", "start", "end"]) if rows else None
-
-
-def _stress(stress: dict[str, Any], comparison: Comparison) -> pd.DataFrame:
-    idle = not comparison.summary["metrics"]["trades"]
-    return pd.DataFrame([] if idle else describe(stress), columns=["", "total_return"])

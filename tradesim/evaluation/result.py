@@ -1,4 +1,4 @@
-"""What a backtest gives back. Each table is built when it is first asked for."""
+"""What a backtest returns. Each table is built from its records when it is first asked for."""
 
 import json
 from collections.abc import Sequence
@@ -10,115 +10,108 @@ import numpy as np
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting import trades as tables
-from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.metrics import curve_metrics
-from tradesim.backtesting.portfolio import figures
-from tradesim.backtesting.totals import CombinedAccounts
+from tradesim.backtesting.account_metrics import portfolio_metrics, separate_accounts_metrics
+from tradesim.backtesting.combined import CombinedAccounts
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.tables import fills_table, history_table, trades_table
 from tradesim.errors import InputError, notify
 from tradesim.files import as_json, to_parquet, together
 from tradesim.market.periods import stamps
 from tradesim.validation.verdict import assess
 
 FORMAT_VERSION = 1
-TOTAL, EXCESS = "(total)", "excess_equity"
+TOTAL = "(total)"  # the symbol under which the history lists the whole account
+EXCESS = "excess_equity"  # the history's column of equity less what cash would have earned
 
 
 class BacktestResult:
-    """Each symbol trades its own account of `cash`. With several, the headline figures are their mean."""
+    """The equity, tables, metrics and verdict of a backtest in which each symbol trades its own account of `cash`.
 
-    _history_columns = staticmethod(tables.history_columns)
+    With several symbols, the headline figures are those of the accounts' mean.
+    """
 
-    def __init__(self, replays: Sequence[Any]) -> None:
-        self._replays, self._total = replays, CombinedAccounts(replays)
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = records
+        self._combined = CombinedAccounts(records)
 
     @property
     def verdict(self) -> str:
-        """One of edge, no-edge and inconclusive."""
+        """Whether the result shows skill: "edge", "no-edge" or "inconclusive"."""
         return str(self.assessment["verdict"])
 
     @cached_property
     def assessment(self) -> dict[str, Any]:
         """The verdict with its reasons and evidence, as `--json` gives them."""
-        return assess([self._replays])
+        return assess([self.records])
 
     @cached_property
     def equity(self) -> pd.Series:
-        """At each bar's close. A symbol waits in cash before its first bar, and keeps its last value after."""
-        return pd.Series(self._total.equity(self._replays), stamps(self._total.times), name="equity", copy=False)
+        """The equity at each close. A symbol waits in cash before its first bar, and keeps its last value after."""
+        return pd.Series(self._combined.equity(self.records), stamps(self._combined.times), name="equity", copy=False)
+
+    @cached_property
+    def excess_equity(self) -> np.ndarray:
+        """The equity at each close, less what cash would have earned at the risk-free rate."""
+        if not self._earns_interest:
+            return self.equity.to_numpy()
+        return self._combined.level(record.excess for record in self.records)
 
     @cached_property
     def rewards(self) -> pd.Series:
-        """Of the decision at each bar's close; the last bar has none."""
-        values = self._total.flow(replay.rewards for replay in self._replays)
-        return pd.Series(values, stamps(self._total.times[:-1]), name="reward", copy=False)
+        """The reward for the decision at each close. The last bar has none."""
+        values = self._combined.flow(record.rewards for record in self.records)
+        return pd.Series(values, stamps(self._combined.times[:-1]), name="reward", copy=False)
 
     @cached_property
     def trades(self) -> pd.DataFrame:
-        return tables.table(self._legs, tables.trade_columns)
+        """A row for each position that was held, with its times, prices, profit, costs and reason for ending."""
+        return trades_table(self.records)
 
     @cached_property
     def fills(self) -> pd.DataFrame:
-        return tables.table(self._legs, tables.fill_columns)
+        """A row for each order, resize and forced exit, with its units, price and costs."""
+        return fills_table(self.records)
 
     @cached_property
     def history(self) -> pd.DataFrame:
-        """A row for each symbol and bar, then the total's rows unless one symbol is the whole account."""
-        table, name = tables.table(self._legs, self._history_columns), TOTAL
-        excess = {EXCESS: self._excess} if self._replays[0].earns else {}
-        if self._legs == self._replays[:1]:
+        """A row for each symbol and bar, and then the total's rows, unless one symbol is the whole account."""
+        table = history_table(self.records)
+        excess = {EXCESS: self.excess_equity} if self._earns_interest else {}
+        if not self._has_total:
             return table.assign(**excess)
-        while name in self._replays[0].simulation.panel.symbols:
-            name = f"({name})"
-        if name != TOTAL:
-            notify(f"A symbol is named {TOTAL}, so the history lists the total as {name}.")
-        total = self.equity.reset_index().assign(symbol=name, reward=np.r_[self.rewards, np.nan], **excess)
+        total = self.equity.reset_index().assign(
+            symbol=self._total_name(), reward=np.r_[self.rewards, np.nan], **excess
+        )
         return pd.concat([table, total], ignore_index=True)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        replays, simulation = self._replays, self._replays[0].simulation
-        fixed = simulation.settings.sizing == "units"
-        totals, outcomes = list(map(tables.trading_totals, replays)), list(map(tables.outcomes, replays))
-        symbols = {
-            replay.name: curve_metrics(replay.tape.equity, replay.times, fixed, replay.period.zone, replay.excess)
-            | replay.unfilled()
-            | tables.trade_counts(*counts)
-            | total
-            | {"max_leverage": tables.greatest_leverage(replay)}
-            | {"ruined": bool(replay.tape.equity[-1] == 0), "constant": replay.is_constant}
-            for replay, counts, total in zip(replays, outcomes, totals, strict=True)
-        }
-        rows = list(symbols.values())
-        if len(rows) == 1:
-            return rows[0] | {"symbols": symbols}
-        return (
-            curve_metrics(self.equity.to_numpy(), self._total.times, fixed, simulation.panel.zone, self._excess)
-            | {name: sum(row[name] for row in rows) for name in replays[0].unfilled()}
-            | tables.trade_counts(*np.sum(outcomes, axis=0))
-            | {name: float(np.mean([total[name] for total in totals])) for name in totals[0]}
-            | {"max_leverage": max(row["max_leverage"] for row in rows)}
-            | {"ruined": any(row["ruined"] for row in rows), "constant": all(row["constant"] for row in rows)}
-            | {"symbols": symbols}
-        )
-
-    @cached_property
-    def _excess(self) -> np.ndarray:
-        """The equity, less what cash would have earned."""
-        return (
-            self._total.level(replay.excess for replay in self._replays)
-            if self._replays[0].earns
-            else self.equity.to_numpy()
-        )
-
-    @property
-    def _legs(self) -> list[Any]:
-        return [leg for replay in self._replays for leg in replay.legs]
+        """The return, risk, trading and cost figures, with each symbol's own under `symbols`."""
+        return separate_accounts_metrics(self.records, self._combined)
 
     def save(self, folder: str | Path) -> None:
-        """Write equity.parquet, trades.parquet, fills.parquet and metrics.json."""
-        check_not_a_run(folder := Path(folder).expanduser())
+        """Write equity.parquet, trades.parquet, fills.parquet and metrics.json into a folder."""
+        folder = Path(folder).expanduser()
+        check_not_a_run(folder)
         write_result(self, folder)
+
+    @property
+    def _earns_interest(self) -> bool:
+        return self.records[0].span.earns_interest
+
+    @property
+    def _has_total(self) -> bool:
+        """Whether the headline equity differs from that of every symbol, and so needs rows of its own."""
+        return len(self.records) > 1
+
+    def _total_name(self) -> str:
+        """Return a name for the total's rows in the history that no symbol has."""
+        name = TOTAL
+        while name in self.records[0].simulation.panel.symbols:
+            name = f"({name})"
+        if name != TOTAL:
+            notify(f"A symbol is named {TOTAL}, so the history lists the total as {name}.")
+        return name
 
     def _repr_html_(self) -> str:
         from tradesim.report.summary import summary_html
@@ -126,45 +119,55 @@ class BacktestResult:
         return summary_html(self.assessment, {"policy": self.metrics}, self.equity)
 
     def __repr__(self) -> str:
-        return f"<BacktestResult: {len(self._total.times):,} bars, equity {self.equity.iloc[-1]:,.2f}>"
+        return f"<BacktestResult: {len(self._combined.times):,} bars, equity {self.equity.iloc[-1]:,.2f}>"
 
 
 class PortfolioResult(BacktestResult):
-    """One account of `cash` trades all the symbols."""
-
-    _history_columns = staticmethod(figures.history_columns)  # type: ignore[assignment]
+    """The result of a backtest in which one account of `cash` trades all the symbols."""
 
     @cached_property
     def weights(self) -> pd.DataFrame:
-        """Times by symbols: each position's value over equity, at each close."""
-        symbols = pd.Index(self._replays[0].simulation.panel.symbols, name="symbol")
-        return pd.DataFrame(self._replays[0].weights(), self.equity.index, symbols, copy=False)
+        """Each position's value over equity at each close, as a table of times by symbols."""
+        (record,) = self.records
+        symbols = pd.Index(record.simulation.panel.symbols, name="symbol")
+        return pd.DataFrame(record.weights(), self.equity.index, symbols, copy=False)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        return figures.metrics(self._replays[0])
+        """The return, risk, trading and cost figures, with each symbol's profit and costs under `symbols`."""
+        (record,) = self.records
+        return portfolio_metrics(record)
+
+    @property
+    def _has_total(self) -> bool:
+        return True
 
 
-def build_result(replays: Sequence[Episode]) -> BacktestResult:
-    return (PortfolioResult if replays[0].simulation.settings.portfolio else BacktestResult)(replays)
+def build_result(records: Sequence[Record]) -> BacktestResult:
+    """Return the result that presents these records, of which there is one for each symbol or one for a portfolio."""
+    kind = PortfolioResult if records[0].simulation.settings.portfolio else BacktestResult
+    return kind(records)
 
 
 def write_result(result: BacktestResult, folder: Path, report: bytes | None = None) -> None:
-    """An earlier backtest is replaced, its report too, only once all of this one is written."""
+    """Write a result's tables, its metrics and any report into a folder.
+
+    An earlier backtest there, with its report, is replaced only once all of this one is written.
+    """
     # The metrics come first, as they mark the folder as a backtest's.
-    with together(folder, [*runs.BACKTEST, runs.REPORT]) as (metrics, *scratches, page):
-        metrics.write_bytes(as_json(result.metrics))
-        for table, scratch in zip((result.history, result.trades, result.fills), scratches, strict=True):
-            table.attrs["format_version"] = FORMAT_VERSION  # kept in the file's metadata
-            to_parquet(table, scratch)
+    with together(folder, [*runs.BACKTEST, runs.REPORT]) as (metrics_path, *table_paths, report_path):
+        metrics_path.write_bytes(as_json(result.metrics))
+        for table, path in zip((result.history, result.trades, result.fills), table_paths, strict=True):
+            table.attrs["format_version"] = FORMAT_VERSION  # It is kept in the file's metadata.
+            to_parquet(table, path)
         if report is not None:
-            page.write_bytes(report)
+            report_path.write_bytes(report)
 
 
 def check_not_a_run(folder: Path) -> None:
-    """Refuse a folder where a backtest would replace anything but an earlier backtest."""
-    owners = (path.parent if path.name == runs.TEST else path for path in (folder, folder.resolve()))
-    if any((run / runs.MANIFEST).exists() for run in owners):
+    """Raise `InputError` if writing a backtest into this folder would replace anything but an earlier backtest."""
+    possible_runs = (path.parent if path.name == runs.TEST else path for path in (folder, folder.resolve()))
+    if any((run / runs.MANIFEST).exists() for run in possible_runs):
         raise InputError(f"{folder} belongs to a run, whose own results would be replaced. Choose another --out.")
     taken = [name for name in (*runs.BACKTEST, runs.REPORT) if (folder / name).exists()]
     if taken and not _holds_backtest(folder):
@@ -172,6 +175,7 @@ def check_not_a_run(folder: Path) -> None:
 
 
 def _holds_backtest(folder: Path) -> bool:
+    """Return whether the folder has a metrics.json that a backtest wrote."""
     try:
         return {"periods_per_year", "symbols"} <= json.loads((folder / runs.METRICS).read_bytes()).keys()
     except (OSError, ValueError, AttributeError):

@@ -1,15 +1,15 @@
 """What a policy wants to hold from the next open: the decision that a backtest would make at the last close."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.accounts import episode_over
-from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.portfolio.replay import PortfolioReplay
-from tradesim.backtesting.replay import Replay
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.run import decide
+from tradesim.backtesting.spans import AccountSpan, account_spans
 from tradesim.engine.orders import changes_target, leverage
 from tradesim.engine.packing import calendar_tables
 from tradesim.engine.portfolio.weights import weights_of
@@ -17,137 +17,196 @@ from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, format_list, notify
 from tradesim.evaluation.backtest import prepare, warn_of_misuse
 from tradesim.market.calendar import delisting_rows
-from tradesim.market.panel import Source
+from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import DAY_NS, Period, parse_time, period_numbers, stamp, trading_days
 from tradesim.market.schedule import counted_from
 from tradesim.policies.actor import Actor
 from tradesim.policies.policy import Policy
 
-PATIENCE = 10  # of a portfolio's last times, that a symbol may lack and still be held
+MAX_MISSING_BARS = 10  # of a portfolio's last times, that a symbol may lack and still be held
 WEEKEND_NS = 3 * DAY_NS  # with a holiday: how much later than its length the next daily bar may close
+MIN_WEEKLY_NS = 6 * DAY_NS
+DAYS_IN_WEEK = 7
+MAX_DAYS_TO_NEXT_BAR = 31
+MAX_NAMES = 8  # of symbols in one notice
 
-Signal = tuple[float | None, float | None, float]  # the target, the share of equity that it means, and what is held
+
+class Signal(NamedTuple):
+    """What to hold of one symbol from the next open."""
+
+    target: float | None  # None between a portfolio's rebalances, when what is held is kept
+    exposure: float | None  # the share of equity that the target stands for; None if it counts units
+    held: float  # the target, or in a portfolio the weight, that is held at the last close
 
 
 def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return what a policy wants to hold of each symbol from the next open, in a form that JSON can hold.
+
+    `targets`, `exposures`, `held` and `times` are dicts by symbol, and `stale` lists the symbols whose bars are old.
+    """
     simulation, actor, period = prepare(bars, policy, settings)
-    if simulation.settings.portfolio:  # a holiday or a late feed is no delisting
-        latest, slots = calendar_tables(simulation.panel, simulation.settings, simulation.ready, PATIENCE)
-        simulation = replace(simulation, market=simulation.market._replace(rows=latest, slots=slots))
-    panel, signals, ended = simulation.panel, dict[int, Signal](), []
-    ends = _closed_rows(simulation, period)
-    usable = {
-        s: rows for s, every in ends.items() if (rows := range(max(every.start, simulation.ready[s]), every.stop))
-    }
-    if not usable:
-        simulation.require(period)
-        raise InputError("Too few bars have closed to give a signal.")
+    simulation = _with_late_bars_allowed(simulation)
+    panel = simulation.panel
+    usable = _usable_rows(simulation, period)
     if isinstance(actor, Policy):
         warn_of_misuse(actor, panel, {})
-    for account, rows in simulation.accounts(usable).items():
-        episode = episode_over(simulation, account, rows)
-        if isinstance(bars_apart := simulation.settings.rebalance, int) and bars_apart > 1:
-            due = counted_from(panel, _first_rebalance(simulation, actor, period), bars_apart)
-            episode.due = np.r_[True, due[rows.start + 1 : rows.stop]]
-        decision = episode.decide(actor)
-        signals |= _weights(episode, decision) if isinstance(episode, PortfolioReplay) else _target(episode, decision)
-        ended += [episode.describe(episode.ended)] * bool(episode.ended)
-    if ended:
-        notify(f"The account was ruined or reached max_drawdown in {ended[0]}, so it stays flat. Give a later --start.")
-    if lacking := [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]:
-        notify(f"There is no signal for {format_list(lacking, 8)}: too few bars.")
 
+    signals = _signals(simulation, usable, actor, period)
+    lacking = [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]
+    if lacking:
+        notify(f"There is no signal for {format_list(lacking, MAX_NAMES)}: too few bars.")
     for symbol in np.searchsorted(panel.bounds, delisting_rows(panel), "right") - 1:
-        if symbol in usable and usable[symbol].stop == panel.bounds[symbol + 1]:  # it can no longer be held
-            signals[symbol] = 0.0, 0.0, signals[symbol][-1]
+        if symbol in usable and usable[symbol].stop == panel.bounds[symbol + 1]:  # It can no longer be held.
+            signals[symbol] = signals[symbol]._replace(target=0.0, exposure=0.0)
 
-    def each(values: Any) -> dict[str, Any]:
+    def by_name(values: Iterable[Any]) -> dict[str, Any]:
         return dict(zip((panel.symbols[symbol] for symbol in usable), values, strict=True))
 
-    targets, exposures, held = zip(*(signals[symbol] for symbol in usable), strict=True)
-    times = each(int(panel.times[rows[-1]]) for rows in usable.values())
+    last_times = {symbol: int(panel.times[rows[-1]]) for symbol, rows in usable.items()}
     return {
-        "targets": each(targets),
-        "exposures": each(exposures),
-        "held": each(held),
-        "times": each(stamp(panel.times[rows[-1]], panel.zones[s]).isoformat() for s, rows in usable.items()),
-        "stale": _stale(simulation, times),
+        "targets": by_name(signals[symbol].target for symbol in usable),
+        "exposures": by_name(signals[symbol].exposure for symbol in usable),
+        "held": by_name(signals[symbol].held for symbol in usable),
+        "times": by_name(stamp(last_times[symbol], panel.zones[symbol]).isoformat() for symbol in usable),
+        "stale": _stale_symbols(panel, by_name(last_times.values())),
     }
 
 
-def _first_rebalance(simulation: Simulation, actor: Actor, period: Period) -> int:
-    """Return the time that a number of bars between rebalances is counted from. It must not be the first bar's, which
-    changes every day in a sliding window."""
-    panel = simulation.panel
-    start = period.local(panel.zone).start
-    return min((seen.start for seen in actor.seen), default=0) if start == Period.start else start
+def _with_late_bars_allowed(simulation: Simulation) -> Simulation:
+    """Return the simulation in which a portfolio does not take a holiday or a late feed for a delisting."""
+    latest, slots = calendar_tables(simulation.panel, simulation.settings, simulation.ready, MAX_MISSING_BARS)
+    return replace(simulation, market=simulation.market._replace(rows=latest, slots=slots))
+
+
+def _usable_rows(simulation: Simulation, period: Period) -> dict[int, range]:
+    """Return each symbol's rows in the period that have closed and are past the warm-up. One is enough to decide on."""
+    usable = {}
+    for symbol, closed in _closed_rows(simulation, period).items():
+        rows = range(max(closed.start, simulation.ready[symbol]), closed.stop)
+        if rows:
+            usable[symbol] = rows
+    if not usable:
+        simulation.require(period)  # It gives the cause, if the bars are too few in any case.
+        raise InputError("Too few bars have closed to give a signal.")
+    return usable
+
+
+def _signals(simulation: Simulation, usable: dict[int, range], actor: Actor, period: Period) -> dict[int, Signal]:
+    """Run the actor up to the last close in each account, and return each symbol's signal."""
+    read_signals = _portfolio_signals if simulation.settings.portfolio else _symbol_signal
+    signals: dict[int, Signal] = {}
+    endings = []
+    for span in account_spans(simulation, usable):
+        record, decision = decide(span, actor, _due(span, actor, period))
+        signals |= read_signals(record, decision)
+        if record.ended:
+            endings.append(span.describe(record.ended))
+    if endings:
+        notify(
+            f"The account was ruined or reached max_drawdown in {endings[0]}, so it stays flat. Give a later --start."
+        )
+    return signals
+
+
+def _due(span: AccountSpan, actor: Actor, period: Period) -> np.ndarray:
+    """Return whether a decision counts at each step, with a number of bars between rebalances kept to fixed dates.
+
+    A backtest counts those bars from its first one, which would change every day in a sliding window.
+    """
+    panel = span.simulation.panel
+    bars_apart = span.simulation.settings.rebalance
+    if not isinstance(bars_apart, int) or bars_apart <= 1:
+        return span.due()
+    first_rebalance = period.local(panel.zone).start
+    if first_rebalance == Period.start:  # The user gave no start.
+        first_rebalance = min((seen.start for seen in actor.seen), default=0)
+    due = counted_from(panel, first_rebalance, bars_apart)
+    return np.r_[True, due[span.rows.start + 1 : span.rows.stop]]
 
 
 def _closed_rows(simulation: Simulation, period: Period) -> dict[int, range]:
     """Return each symbol's rows in the period, without a last bar that is still forming."""
-    panel, now = simulation.panel, time.time_ns()
-    every = {symbol: panel.rows(symbol, period) for symbol in range(len(panel.symbols))}
-    if panel.is_daily and period.local(panel.zone).end <= now:  # the user says that the market had closed by then
-        return every
-    forming = [symbol for symbol, rows in every.items() if rows and now < _closing_time(simulation, symbol, rows)]
+    panel = simulation.panel
+    now = time.time_ns()
+    all_rows = {symbol: panel.rows(symbol, period) for symbol in range(len(panel.symbols))}
+    if panel.is_daily and period.local(panel.zone).end <= now:  # The user says that the market had closed by then.
+        return all_rows
+    forming = [symbol for symbol, rows in all_rows.items() if rows and now < _closing_time(simulation, symbol, rows)]
     if not forming:
-        return every
-    cure = " If the market has closed for the day, give its closing time as --end." * panel.is_daily
-    names = format_list([panel.symbols[symbol] for symbol in forming], 8)
+        return all_rows
+
+    names = format_list([panel.symbols[symbol] for symbol in forming], MAX_NAMES)
+    cure = " If the market has closed for the day, give its closing time as --end." if panel.is_daily else ""
     notify(f"The last bar of {names} has not closed yet, so it is left out.{cure}")
     if not simulation.settings.portfolio:
-        return every | {symbol: every[symbol][:-1] for symbol in forming}
-    slots = panel.calendar.time_indices  # a portfolio decides only once all its symbols have closed
-    first_open = min(slots[every[symbol][-1]] for symbol in forming)
-    return {symbol: rows[: slots[rows.start : rows.stop].searchsorted(first_open)] for symbol, rows in every.items()}
+        return all_rows | {symbol: all_rows[symbol][:-1] for symbol in forming}
+
+    # A portfolio decides only once all its symbols have closed.
+    time_indices = panel.calendar.time_indices
+    first_forming = min(time_indices[all_rows[symbol][-1]] for symbol in forming)
+    return {
+        symbol: rows[: time_indices[rows.start : rows.stop].searchsorted(first_forming)]
+        for symbol, rows in all_rows.items()
+    }
 
 
 def _closing_time(simulation: Simulation, symbol: int, rows: range) -> int:
-    """Return the latest time at which the last of these bars can close."""
-    panel, settings = simulation.panel, simulation.settings
-    opened = int(panel.times[rows[-1]])
+    """Return the latest time, in nanoseconds, at which the last of a symbol's bars in these rows can close."""
+    panel = simulation.panel
+    settings = simulation.settings
+    full_length_end = int(panel.times[rows[-1]]) + panel.bar_ns
     if not panel.is_daily:
         session_end = int(panel.sessions(settings).ends[rows[-1]]) if settings.has_hours else 0
-        return min(opened + panel.bar_ns, session_end or Period.end)
+        return min(full_length_end, session_end) if session_end else full_length_end
+
     zone = panel.zones[symbol]
     days = trading_days(panel.times[rows.start : rows.stop], zone)
-    if panel.bar_ns < 6 * DAY_NS and not np.is_busday(days[-7:].astype("M8[D]")).all():  # it trades round the clock
-        return opened + panel.bar_ns
-    later = days[-1] + np.arange(32)
-    slots = period_numbers(later, panel.bar_ns)
-    next_bar = later[(slots > slots[0]).argmax()]
-    return parse_time(np.datetime64(int(next_bar), "D"), "a date", zone)
+    trades_at_weekends = not np.is_busday(days[-DAYS_IN_WEEK:].astype("M8[D]")).all()
+    if panel.bar_ns < MIN_WEEKLY_NS and trades_at_weekends:  # Such a market trades round the clock.
+        return full_length_end
+    coming_days = days[-1] + np.arange(MAX_DAYS_TO_NEXT_BAR + 1)
+    periods = period_numbers(coming_days, panel.bar_ns)
+    next_bar_day = coming_days[(periods > periods[0]).argmax()]
+    return parse_time(np.datetime64(int(next_bar_day), "D"), "a date", zone)
 
 
-def _target(episode: Episode, decision: np.ndarray) -> dict[int, Signal]:
-    assert isinstance(episode, Replay)
-    simulation, rules, held = episode.simulation, episode.rules, float(episode.per_bar("target")[-1])
+def _symbol_signal(record: Record, decision: np.ndarray) -> dict[int, Signal]:
+    """Return the signal of an account that trades one symbol. Inside the no-trade band, its target is the one held."""
+    simulation = record.simulation
+    rules = record.rules
+    held = float(record.fills["target"][-1]) if len(record.fills) else 0.0
     target = float(decision) if changes_target(float(decision), held, rules.no_trade_band) else held
-    size = target * leverage(simulation.variant, simulation.market, rules, episode.rows[-1])
-    exposure = None if rules.sized_in_units else float(np.clip(size, -rules.max_leverage, rules.max_leverage))
-    return {episode.symbol: (target, exposure, held)}
+    exposure = None
+    if not rules.sized_in_units:
+        size = target * leverage(simulation.variant, simulation.market, rules, record.rows[-1])
+        exposure = float(np.clip(size, -rules.max_leverage, rules.max_leverage))
+    return {record.symbol: Signal(target, exposure, held)}
 
 
-def _weights(episode: PortfolioReplay, decision: np.ndarray) -> dict[int, Signal]:
-    """Between rebalances there is no target, and what is held is kept."""
-    simulation, held = episode.simulation, episode.weights()[-1].tolist()
-    weights = weights_of(simulation.variant, simulation.market, episode.rows[-1], decision).tolist()
+def _portfolio_signals(record: Record, decision: np.ndarray) -> dict[int, Signal]:
+    """Return the signal of each of a portfolio's symbols, whose target is its weight within the limits."""
+    simulation = record.simulation
     if np.isnan(decision).all():
-        notify(
-            f"The last bar is no rebalance (rebalance = {simulation.settings.rebalance}), so nothing is to be traded."
-        )
-    wanted = [None if np.isnan(weight) else weight for weight in weights]
-    return {symbol: (weight, weight, held[symbol]) for symbol, weight in enumerate(wanted)}
+        rebalance = simulation.settings.rebalance
+        notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
+    held = record.weights()[-1].tolist()
+    weights = weights_of(simulation.variant, simulation.market, record.rows[-1], decision).tolist()
+    targets = [None if np.isnan(weight) else weight for weight in weights]
+    return {symbol: Signal(target, target, held[symbol]) for symbol, target in enumerate(targets)}
 
 
-def _stale(simulation: Simulation, times: dict[str, int]) -> list[str]:
-    panel, now = simulation.panel, time.time_ns()
-    if stale := [name for name, last in times.items() if now > last + 2 * panel.bar_ns + WEEKEND_NS * panel.is_daily]:
-        newest = max(times[name] for name in stale)
-        when, days = stamp(newest, panel.zone), (now - newest) / DAY_NS
+def _stale_symbols(panel: Panel, last_times: dict[str, int]) -> list[str]:
+    """Return the symbols whose last bar is so old that another should have closed since, and warn of them."""
+    now = time.time_ns()
+    max_age = 2 * panel.bar_ns + (WEEKEND_NS if panel.is_daily else 0)
+    stale = [name for name, last_time in last_times.items() if now - last_time > max_age]
+    if stale:
+        newest = max(last_times[name] for name in stale)
+        days = (now - newest) / DAY_NS
         age = f"{days:,.0f} days" if days >= 2 else f"{24 * days:.1f} hours"
         notify(
-            f"The signal of {format_list(stale, 8)} is stale: it rests on the bar at {when:%Y-%m-%d %H:%M}, "
-            f"{age} ago. Unless the market has been shut since, the open that it is for has passed."
+            f"The signal of {format_list(stale, MAX_NAMES)} is stale: it rests on the bar at "
+            f"{stamp(newest, panel.zone):%Y-%m-%d %H:%M}, {age} ago. Unless the market has been shut since, "
+            "the open that it is for has passed."
         )
     return stale

@@ -1,4 +1,4 @@
-"""What a finished run or experiment made on its test bars, as its folder keeps it."""
+"""Reads what a finished run or experiment made on its test bars from its folder."""
 
 from pathlib import Path
 
@@ -12,10 +12,12 @@ EQUITY = "equity.parquet"
 
 
 def stored_history(folder: Path) -> pd.DataFrame:
-    """A backtest's `history`, with a `seed` column."""
-    if (manifest := runs.read_manifest(folder)).get("status") != "finished":
+    """Return the `history` table of a run's or experiment's test backtests, with a `seed` column."""
+    manifest = runs.read_manifest(folder)
+    if manifest.get("status") != "finished":
         raise InputError(f"{folder} has not finished, so it has no test result. Go on with it, with --resume.")
-    path = folder / EQUITY if "command" in manifest else folder / runs.TEST / EQUITY
+    is_experiment = "command" in manifest
+    path = folder / EQUITY if is_experiment else folder / runs.TEST / EQUITY
     try:
         with path.open("rb") as file:
             history = pd.read_parquet(file)
@@ -25,12 +27,15 @@ def stored_history(folder: Path) -> pd.DataFrame:
 
 
 def equity_by_seed(history: pd.DataFrame, column: str = "equity") -> pd.DataFrame:
-    """Times by seeds, of the whole account. Without `risk_free` there is no excess column, and equity stands for it."""
-    totals = history[history["close"].isna()]
-    return (totals if len(totals) else history).pivot(
-        index="timestamp", columns="seed", values=column if column in history else "equity"
-    )
+    """Return the whole account's equity, or another column of a stored history, as a table of times by seeds.
+
+    A backtest without `risk_free` has no column of excess equity, so equity stands in for a column that is missing.
+    """
+    total_rows = history[history["close"].isna()]
+    account = total_rows if len(total_rows) else history
+    return account.pivot(index="timestamp", columns="seed", values=column if column in history else "equity")
 
 
 def stored_equity(folder: Path) -> pd.DataFrame:
+    """Return the equity of a run's or experiment's test backtests, as a table of times by seeds."""
     return equity_by_seed(stored_history(folder))

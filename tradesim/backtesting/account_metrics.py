@@ -1,0 +1,116 @@
+"""A result's `metrics`, from its records: of separate accounts and their equal-weight total, or of a portfolio."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tradesim.backtesting.combined import CombinedAccounts
+from tradesim.backtesting.metrics import curve_metrics
+from tradesim.backtesting.record import Record
+from tradesim.engine.legs import Reason
+
+Metrics = dict[str, Any]
+
+# The metrics of separate accounts that their equal-weight total adds up, and those that it averages.
+_SUMMED = ("unfilled_orders", "partial_fills")
+_AVERAGED = ("turnover", "exposure", "costs", "fees", "slippage", "financing", "shortfall")
+
+
+def separate_accounts_metrics(records: Sequence[Record], combined: CombinedAccounts) -> Metrics:
+    """Return the metrics of the equal-weight total of one account a symbol, with each one's own under `symbols`."""
+    simulation = records[0].simulation
+    symbols = {simulation.panel.symbols[record.symbol]: _symbol_metrics(record) for record in records}
+    accounts = list(symbols.values())
+    if len(accounts) == 1:
+        return accounts[0] | {"symbols": symbols}
+
+    equity = combined.equity(records)
+    excess = combined.level(record.excess for record in records) if records[0].span.earns_interest else None
+    return {
+        **curve_metrics(equity, combined.times, has_fixed_size(records[0]), simulation.panel.zone, excess),
+        **{name: sum(account[name] for account in accounts) for name in _SUMMED},
+        **_trade_metrics([record.totals.legs for record in records]),
+        **{name: float(np.mean([account[name] for account in accounts])) for name in _AVERAGED},
+        "max_leverage": max(account["max_leverage"] for account in accounts),
+        "ruined": any(account["ruined"] for account in accounts),
+        "constant": all(account["constant"] for account in accounts),
+        "symbols": symbols,
+    }
+
+
+def portfolio_metrics(record: Record) -> Metrics:
+    """Return a portfolio's metrics, with each symbol's profit, costs and mean weight under `symbols`."""
+    weights = record.weights()
+    gross = np.abs(weights).sum(axis=1)
+    was_flat = np.r_[True, gross[:-1] == 0]
+    is_exposed = (gross > 0) | (was_flat & (record.totals.turnover > 0))  # The second is in and out within one bar.
+
+    legs = record.totals.legs
+    last = record.ended or -1
+    by_symbol = {
+        "profit": weights[last] * record.equity[last] - legs["spent"] - legs["financing"],
+        **_trading_costs(record),
+        "mean_weight": weights[1:].mean(axis=0),
+        "exposure": (record.holdings[1:] != 0).mean(axis=0),
+    }
+    symbols = {
+        name: {metric: float(values[leg]) for metric, values in by_symbol.items()} | _trade_metrics([legs[leg]])
+        for leg, name in enumerate(record.simulation.panel.symbols)
+    }
+    return _account_metrics(record, is_exposed, gross) | {
+        "gross_exposure": float(gross[1:].mean()),
+        "net_exposure": float(weights[1:].sum(axis=1).mean()),
+        "symbols": symbols,
+    }
+
+
+def has_fixed_size(record: Record) -> bool:
+    """Return whether the account's positions are counted in units, so that its gains do not compound."""
+    return bool(record.rules["sized_in_units"])
+
+
+def _symbol_metrics(record: Record) -> Metrics:
+    """Return the metrics of an account that trades one symbol."""
+    fills = record.fills
+    is_exposed = record.holdings[:, 0] != 0
+    forced_exits = np.flatnonzero(fills["reason"] > Reason.RESIZE)
+    forced_exits = forced_exits[fills["units"][forced_exits] != 0]
+    is_exposed[fills["step"][forced_exits]] = True  # The position was held for part of that bar.
+    return _account_metrics(record, is_exposed, np.abs(record.weights()))
+
+
+def _account_metrics(record: Record, is_exposed: np.ndarray, leverage: np.ndarray) -> Metrics:
+    """Return the metrics that both kinds of account have, given each bar's exposure and gross leverage."""
+    return {
+        **curve_metrics(record.equity, record.times, has_fixed_size(record), record.span.zone, record.excess),
+        "unfilled_orders": record.unfilled_orders,
+        "partial_fills": record.partial_fills,
+        **_trade_metrics([record.totals.legs]),
+        **{name: float(values.sum()) for name, values in _trading_costs(record).items()},
+        "exposure": float(is_exposed[1:].mean()),
+        "shortfall": record.shortfall,
+        "max_leverage": float(leverage.max()),
+        "ruined": bool(record.equity[-1] == 0),
+        "constant": record.is_constant,
+    }
+
+
+def _trading_costs(record: Record) -> dict[str, np.ndarray]:
+    """Return each leg's turnover, and the money that it paid in each kind of cost and in all."""
+    legs = record.totals.legs
+    return {
+        "turnover": legs["turnover"],
+        "costs": legs["fees"] + legs["slippage"] + legs["financing"],
+        "fees": legs["fees"],
+        "slippage": legs["slippage"],
+        "financing": legs["financing"],
+    }
+
+
+def _trade_metrics(leg_totals: Sequence[np.ndarray]) -> Metrics:
+    """Return the number of trades in all these legs, and the share of the closed ones that made money."""
+    trades, closed, won = (
+        sum(int(legs[count].sum()) for legs in leg_totals) for count in ("trades", "closed_trades", "winning_trades")
+    )
+    return {"trades": trades, "win_rate": won / closed if closed else None}

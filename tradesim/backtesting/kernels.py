@@ -1,0 +1,248 @@
+"""The compiled loops of a backtest, which step the engine and write down what happens.
+
+One symbol's account and a portfolio have different steps, and so a loop each. Both write the same `Buffers`.
+"""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+from tradesim.backtesting.fills import write_fill
+from tradesim.compiler.jit import compiled, index, rule
+from tradesim.engine.legs import Fill, Leg, Reason, leg_of
+from tradesim.engine.observation import Standing, decode, observe
+from tradesim.engine.portfolio.ledger import load_account
+from tradesim.engine.portfolio.observation import observe_legs
+from tradesim.engine.portfolio.step import Outcome, advancing
+from tradesim.engine.step import Receipt, advance, load, store
+from tradesim.engine.types import Array, Market, Variant
+from tradesim.policies.actor import TargetPlan
+from tradesim.policies.network import act
+
+MAX_EQUITY = 1e290  # Past this, sums and products of money overflow a float.
+MAX_FILLS_PER_LEG = 4  # in one step: an overnight event, an order, a stop, and a margin call at the close
+MIN_UNSCALED_FACTOR = 0.99  # Weights that `max_gross` multiplies by less than this count as scaled back.
+
+
+class Progress(NamedTuple):
+    """The counts and flags that a backtest keeps as it runs. It describes the one row of a record array."""
+
+    fills: int
+    unfilled_orders: int
+    partial_fills: int
+    scaled_decisions: int
+    ended: int  # the step at which the episode ended early, or 0
+    shortfall: float  # money that ruin left unpaid
+    has_financing: bool
+    has_no_action: bool  # whether the loop stopped because the network's scores were not finite
+
+
+class Buffers(NamedTuple):
+    """The arrays that a backtest writes. `Record` describes the first four."""
+
+    equity: Array
+    decisions: Array
+    fills: Array  # with spare rows at the end; empty if fills are not kept
+    financing: Array  # empty if fills are not kept
+    reward_terms: Array  # (planes, terms, steps − 1), as the step writes them
+    leg_cash: Array  # (legs,) the cash that each of a portfolio's legs has brought in so far
+    progress: Array  # (1,) of `Progress`
+
+
+class Kernels(NamedTuple):
+    """The compiled functions for one kind of account and one set of trading rules."""
+
+    run: Any  # steps the account, and returns the step that it has reached
+    observe: Any
+
+
+@rule
+def _is_full(buffers: Buffers, legs: int) -> bool:
+    """Return whether the next step could make more fills than the buffer has space for."""
+    capacity = buffers.fills.size
+    return capacity > 0 and buffers.progress[0].fills + MAX_FILLS_PER_LEG * legs > capacity
+
+
+@rule
+def _record_fill(fill: Fill, target: float, step: int, leg: int, boundary: float, buffers: Buffers) -> None:
+    """Count a fill, and append it to the buffer if fills are kept."""
+    progress = buffers.progress[0]
+    if buffers.fills.size:
+        out = buffers.fills[index(progress.fills)]
+        write_fill(fill, step, leg, target, out)
+        out.boundary = boundary
+    progress.fills += 1
+
+
+@rule
+def _record_leg(
+    leg: Leg, number: int, step: int, event_step: int, leg_cash: float, starting_cash: float, buffers: Buffers
+) -> None:
+    """Record what happened to an account's leg with this `number` in the bar at `step`.
+
+    Its overnight event is dated `event_step`. The two amounts of cash are added to each fill's boundary.
+    """
+    if leg.event.reason != Reason.NONE:
+        target = 0.0 if leg.event.reason == Reason.SESSION_END else leg.event.closed.target
+        _record_fill(leg.event, target, event_step, number, leg.event.boundary + leg_cash + starting_cash, buffers)
+    if leg.order.reason != Reason.NONE:
+        boundary = leg.order.boundary + leg_cash + starting_cash
+        _record_fill(leg.order, leg.decision.target, step, number, boundary, buffers)
+    if leg.exit.reason != Reason.NONE:
+        _record_fill(leg.exit, 0.0, step, number, leg.exit.boundary + leg_cash + starting_cash, buffers)
+
+    progress = buffers.progress[0]
+    if leg.order.unfilled == 1.0:
+        progress.unfilled_orders += 1
+    elif leg.order.unfilled > 0.0:
+        progress.partial_fills += 1
+
+    if (leg.carry != 0.0 or leg.funding != 0.0) and buffers.financing.size:
+        buffers.financing[step, number, 0] = leg.carry
+        buffers.financing[step, number, 1] = leg.funding
+        progress.has_financing = True
+
+
+@rule
+def _record_close(equity: float, result: Receipt, step: int, buffers: Buffers) -> bool:
+    """Record the equity at a step's close, and return whether the episode ends there."""
+    buffers.equity[step] = equity
+    ends = result.terminated or not equity < MAX_EQUITY
+    if ends:
+        buffers.progress[0].ended = step
+        buffers.progress[0].shortfall = result.shortfall
+        for later in range(step, buffers.equity.size):
+            buffers.equity[later] = equity
+    return ends
+
+
+@cache
+def symbol_kernels(variant: Variant) -> Kernels:
+    """Return the kernels for an account that trades one symbol. A network can decide inside this loop."""
+
+    @compiled(variant, _nrt=False)
+    def run_symbol(
+        market: Market,
+        symbol: int,
+        first_row: int,
+        start: int,
+        stop: int,
+        final_step: int,
+        plan: TargetPlan,
+        scratch: Array,
+        memory: Array,
+        ledger: Array,
+        buffers: Buffers,
+    ) -> int:
+        """Carry out the plan's decisions from step `start` to before `stop`, and return the step reached.
+
+        It returns sooner if the episode ends or the buffer of fills is full.
+        """
+        rules = market.rules[symbol]
+        account, position = load(ledger, 0)
+        step = index(start)
+        while step < stop and not _is_full(buffers, 1):
+            row = index(first_row + step)
+            if plan.targets.size:
+                target = plan.targets[index(step - start)]
+            else:
+                action = act(variant, market, rules, row, account, position, plan.network, scratch, memory)
+                if math.isnan(action):
+                    buffers.progress[0].has_no_action = True
+                    break
+                target = decode(market, rules, action)
+            buffers.decisions[step] = target
+
+            leg = leg_of(index(symbol), row, target, position)
+            is_last = step + 1 == final_step
+            account, leg, result = advance(variant, market, account, leg, is_last, buffers.reward_terms[:, :, step])
+            position = leg.position
+
+            event_step = step + 1
+            if leg.event.reason == Reason.SESSION_END:
+                # The session's bars stopped early, so the position was sold at the last close. Only now is that known.
+                event_step = step
+                if leg.event.cash > 0.0:
+                    buffers.equity[step] = leg.event.cash
+            step = index(step + 1)
+            _record_leg(leg, 0, step, event_step, 0.0, 0.0, buffers)
+            if _record_close(account.equity, result, step, buffers):
+                break
+        store(account, position, ledger, 0)
+        return step
+
+    @compiled(variant, _nrt=False)
+    def observe_symbol(market: Market, symbol: int, row: int, ledger: Array, out: Array) -> None:
+        """Write the observation at this row's close into `out`."""
+        account, position = load(ledger, 0)
+        observe(variant, market, row, Standing(account, position, market.rules[symbol], market.bars[row], True), out)
+
+    return Kernels(run_symbol, observe_symbol)
+
+
+@rule
+def _record_portfolio_leg(market: Market, result: Outcome, context: tuple[Buffers, int, int]) -> None:
+    """Record one leg's part of a portfolio's step. The engine calls this for each leg in turn."""
+    buffers, step, first_time = context
+    leg = result.leg
+    symbol = index(leg.decision.symbol)
+    event_step = step
+    if leg.event.reason == Reason.SESSION_END:
+        # The session's bars stopped early, so the leg was sold at its last close. Only now is that known, and the
+        # other symbols may have had several bars since.
+        while event_step > 0 and market.rows[first_time + event_step - 1, symbol] == leg.decision.row:
+            event_step -= 1
+            buffers.equity[event_step] -= leg.event.fee + leg.event.slippage
+    # The engine counts a leg's cash from 0 in each step, and a record counts it from the account's starting cash.
+    _record_leg(leg, symbol, step, event_step, buffers.leg_cash[symbol], market.rules[symbol].cash, buffers)
+    buffers.leg_cash[symbol] += result.cash
+
+
+_advance_portfolio = advancing(_record_portfolio_leg)
+
+
+@cache
+def portfolio_kernels(variant: Variant) -> Kernels:
+    """Return the kernels for an account that trades all the symbols, by weights that are given to it."""
+
+    @compiled(variant, _nrt=False)
+    def run_portfolio(
+        market: Market,
+        first_time: int,
+        start: int,
+        stop: int,
+        final_step: int,
+        targets: Array,
+        ledger: Array,
+        buffers: Buffers,
+    ) -> int:
+        """Carry out a row of `targets` at each step from `start` to before `stop`, and return the step reached.
+
+        It returns sooner if the episode ends or the buffer of fills is full.
+        """
+        step = index(start)
+        while step < stop and not _is_full(buffers, market.rules.size):
+            decision = buffers.decisions[step]
+            for symbol in range(decision.size):
+                decision[symbol] = targets[index(step - start), symbol]
+
+            is_last = step + 1 == final_step
+            terms = buffers.reward_terms[:, :, step]
+            context = (buffers, step + 1, first_time)
+            result, scale = _advance_portfolio(
+                variant, market, first_time + step, decision, True, is_last, ledger, terms, context
+            )
+            buffers.progress[0].scaled_decisions += scale < MIN_UNSCALED_FACTOR
+            step = index(step + 1)
+            if _record_close(load_account(ledger).equity, result, step, buffers):
+                break
+        return step
+
+    @compiled(variant, _nrt=False)
+    def observe_portfolio(
+        market: Market, time_index: int, decides: bool, ledger: Array, out: Array, weights: Array
+    ) -> None:
+        """Write each symbol's observation at this time's close into `out`, and its weight into `weights`."""
+        observe_legs(variant, market, time_index, decides, ledger, out, weights)
+
+    return Kernels(run_portfolio, observe_portfolio)

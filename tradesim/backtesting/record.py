@@ -1,0 +1,148 @@
+"""What an account did over its bars. Every table, metric and report is read from a `Record`."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tradesim.backtesting.legs import AccountArrays, LegRecord
+from tradesim.backtesting.spans import AccountSpan
+from tradesim.backtesting.totals import Totals, add_up
+from tradesim.engine.simulation import Simulation
+from tradesim.market.periods import Period
+from tradesim.policies.actor import Actor
+
+
+class Record:
+    """The equity, decisions, fills and financing of one account, which is a symbol's or a portfolio's.
+
+    It is made from plain arrays, so a backtest and a paper-trading journal can both supply one. Holdings, weights and
+    costs follow from the fills, and nothing is ever simulated to find them.
+    """
+
+    def __init__(
+        self,
+        span: AccountSpan,
+        equity: np.ndarray,
+        decisions: np.ndarray,
+        fills: np.ndarray,
+        financing: np.ndarray | None = None,
+        *,
+        rewards: np.ndarray | Callable[[], np.ndarray] | None = None,
+        ended: int = 0,
+        shortfall: float = 0.0,
+        unfilled_orders: int = 0,
+        partial_fills: int = 0,
+        scaled_decisions: int = 0,
+        actor: Actor | None = None,
+        in_sample: bool = False,
+    ) -> None:
+        self.span = span
+        self.equity = equity  # (steps,) at each close
+        # (steps − 1,) the target asked for at each close, or (steps − 1, symbols) in a portfolio, where NaN is none
+        self.decisions = decisions
+        self.fills = fills  # of `FILL_DTYPE`; each leg's are in time order
+        self.financing = financing  # (steps, legs, 2) money paid before and after each bar's order; None if none was
+        self.ended = ended  # the step at which ruin or the drawdown limit ended trading, or 0
+        self.shortfall = shortfall  # money that ruin left unpaid
+        self.unfilled_orders = unfilled_orders  # orders of which nothing filled
+        self.partial_fills = partial_fills
+        self.scaled_decisions = scaled_decisions  # decisions whose weights `max_gross` cut back
+        self.actor = actor  # the last to decide; None if the decisions were given as an array
+        self.in_sample = in_sample  # whether any actor had learned from the dates that it traded
+        self._rewards = rewards  # (steps − 1,), or a function that is called once if they are read
+
+    @property
+    def simulation(self) -> Simulation:
+        """The market that was traded."""
+        return self.span.simulation
+
+    @property
+    def symbol(self) -> int:
+        """The index of the account's symbol, or 0 for a portfolio."""
+        return self.span.symbol
+
+    @property
+    def rows(self) -> range:
+        """The panel row of each step, or for a portfolio its time index."""
+        return self.span.rows
+
+    @property
+    def rules(self) -> Any:
+        """The account's `Rules` record, which has its costs and starting cash."""
+        return self.span.rules
+
+    @property
+    def times(self) -> np.ndarray:
+        """The time of each step, in nanoseconds."""
+        return self.span.times
+
+    @property
+    def period(self) -> Period:
+        """The period from the first bar's time to the last's."""
+        return self.span.period
+
+    @property
+    def targets_name(self) -> str | None:
+        """The name of the user's targets, if the account followed some that were made elsewhere."""
+        return self.actor.targets_name if self.actor else None
+
+    @cached_property
+    def rewards(self) -> np.ndarray:
+        """The reward for each decision, or NaN if rewards were not recorded."""
+        if self._rewards is None:
+            return np.full(len(self.decisions), np.nan)
+        return self._rewards() if callable(self._rewards) else self._rewards
+
+    @property
+    def excess(self) -> np.ndarray:
+        """The equity at each close, less what cash would have earned at the risk-free rate."""
+        return self.span.excess_equity(self.equity, self.ended, has_traded=len(self.fills) > 0)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the account only ever kept to its first decision."""
+        return self.span.is_constant(self.decisions, self.fills)
+
+    @cached_property
+    def totals(self) -> Totals:
+        """The fills and financing added up, by leg and by step."""
+        return add_up(self.span, self.equity, self.fills, self.financing, self.ended)
+
+    @property
+    def holdings(self) -> np.ndarray:
+        """The adjusted units held at each close, as (steps, legs)."""
+        return self.totals.holdings
+
+    def weights(self) -> np.ndarray:
+        """Return each position's value over equity at each close, as (steps, legs). It is 0 after ruin."""
+        weights = self.holdings * self.span.multipliers
+        weights *= self.span.closes()
+        weights /= np.where(self.equity > 0, self.equity, np.inf)[:, None]
+        return weights
+
+    def costs(self) -> np.ndarray:
+        """Return the money paid in each bar for fees, slippage and financing."""
+        return self.totals.costs
+
+    def cost_shares(self) -> np.ndarray:
+        """Return the costs of each bar but the first, as a fraction of the equity at the close before."""
+        equity_before = self.equity[:-1]
+        return np.divide(self.costs()[1:], equity_before, out=np.zeros(len(equity_before)), where=equity_before > 0)
+
+    @cached_property
+    def legs(self) -> list[LegRecord]:
+        """Each symbol's part of this record, on that symbol's own bars."""
+        return list(self.iter_legs())
+
+    def iter_legs(self) -> Iterator[LegRecord]:
+        """Yield each symbol's part of this record without keeping it, which saves a copy of a portfolio's fills."""
+        return self.span.leg_records(AccountArrays(self.equity, self.decisions, self.fills, self.financing))
+
+    def over_legs(self, amounts: Callable[[LegRecord], np.ndarray]) -> np.ndarray:
+        """Return the sum at each step of an amount that `amounts` gives for each of a leg's own bars."""
+        total = np.zeros(len(self.rows))
+        for leg in self.legs:
+            total[leg.steps] += amounts(leg)
+        return total

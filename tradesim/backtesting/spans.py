@@ -1,0 +1,240 @@
+"""The bars that one account trades. How a symbol's account and a portfolio lie on the panel is known only here."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Self
+
+import numpy as np
+
+from tradesim.backtesting.legs import AccountArrays, LegRecord, LegSpan, PortfolioLegRecord
+from tradesim.engine.broker import earns
+from tradesim.engine.legs import Reason, keeps_segment
+from tradesim.engine.portfolio.weights import is_due
+from tradesim.engine.simulation import Simulation
+from tradesim.market.periods import Period
+
+
+class AccountSpan(ABC):
+    """An unbroken run of bars that one account trades. A step is an index into that run."""
+
+    LEG_RECORD: ClassVar[type[LegRecord]]
+
+    def __init__(self, simulation: Simulation, symbol: int, rows: range) -> None:
+        """For a portfolio, `symbol` is 0 and `rows` are time indices of the calendar. Otherwise they are panel rows."""
+        self.simulation = simulation
+        self.symbol = symbol
+        self.rows = rows
+        self.rules = simulation.market.rules[symbol]
+
+    def under(self, simulation: Simulation) -> Self:
+        """Return the same bars in another simulation of the same panel, such as one with other costs."""
+        return type(self)(simulation, self.symbol, self.rows)
+
+    def part(self, start: int | None = None, stop: int | None = None) -> Self:
+        """Return the span of the steps from `start` to before `stop`, which count as in a slice."""
+        return type(self)(self.simulation, self.symbol, self.rows[start:stop])
+
+    @property
+    def period(self) -> Period:
+        """The period from the first bar's time to the last's."""
+        times = self.times
+        return Period(int(times[0]), int(times[-1]), self.zone)
+
+    @property
+    def leg_count(self) -> int:
+        """The number of symbols that the account can hold."""
+        return len(self.multipliers)
+
+    @property
+    def earns_interest(self) -> bool:
+        """Whether cash earns a risk-free rate."""
+        return earns(self.simulation.panel, self.simulation.settings)
+
+    def discounted(self, equity: np.ndarray, ended: int) -> np.ndarray:
+        """Return an equity curve divided by the growth of cash at the risk-free rate.
+
+        `ended` is the step at which the account stopped early, and so stopped earning, or 0 if it did not.
+        """
+        if not self.earns_interest:
+            return equity
+        growth = np.r_[1, 1 + self._interest_rates()[self.rows.start + 1 : self.rows.stop]]
+        if ended:
+            growth[ended + 1 :] = 1
+        return equity / growth.cumprod()
+
+    def excess_equity(self, equity: np.ndarray, ended: int, has_traded: bool) -> np.ndarray:
+        """Return equity less what cash would have earned. It is exactly flat for an account that never traded."""
+        if self.earns_interest and not has_traded:
+            return np.full(len(self.rows), self.rules.cash)
+        return self.discounted(equity, ended)
+
+    @property
+    @abstractmethod
+    def times(self) -> np.ndarray:
+        """The time of each step, in nanoseconds."""
+
+    @property
+    @abstractmethod
+    def zone(self) -> str | None:
+        """The time zone in which the bars' times are shown."""
+
+    @property
+    @abstractmethod
+    def multipliers(self) -> np.ndarray:
+        """Each leg's contract multiplier."""
+
+    @abstractmethod
+    def closes(self) -> np.ndarray:
+        """Return each leg's latest close, as (steps, legs). It is arbitrary while the leg cannot be held."""
+
+    @abstractmethod
+    def due(self, elapsed: int = 0) -> np.ndarray:
+        """Return whether a decision counts at each step, for an episode that began `elapsed` steps before this span."""
+
+    @abstractmethod
+    def steps_in(self, period: Period) -> range:
+        """Return the steps whose bars lie in the period."""
+
+    @abstractmethod
+    def describe(self, step: int) -> str:
+        """Return words that name a step's bar, for use in a message."""
+
+    @abstractmethod
+    def leg_spans(self) -> Iterator[LegSpan]:
+        """Yield where each symbol's bars lie, leaving out any symbol that has none in the span."""
+
+    @abstractmethod
+    def leg_records(self, account: AccountArrays) -> Iterator[LegRecord]:
+        """Yield each symbol's part of a record over this span, if that symbol has the two bars needed to trade."""
+
+    @abstractmethod
+    def is_constant(self, decisions: np.ndarray, fills: np.ndarray) -> bool:
+        """Return whether a policy with these decisions and fills only ever kept to its first decision."""
+
+    @abstractmethod
+    def _interest_rates(self) -> np.ndarray:
+        """Return the fraction that cash earns in each bar, in an array that `rows` indexes."""
+
+
+class SymbolSpan(AccountSpan):
+    """Consecutive bars of one symbol, which has an account to itself."""
+
+    LEG_RECORD = LegRecord
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.simulation.panel.times[self.rows.start : self.rows.stop]
+
+    @property
+    def zone(self) -> str | None:
+        return self.simulation.panel.zones[self.symbol]
+
+    @property
+    def multipliers(self) -> np.ndarray:
+        return np.array([self.rules["multiplier"]])
+
+    def closes(self) -> np.ndarray:
+        return self.simulation.market.bars["close"][self.rows.start : self.rows.stop, None]
+
+    def due(self, elapsed: int = 0) -> np.ndarray:
+        return np.broadcast_to(True, len(self.rows))
+
+    def steps_in(self, period: Period) -> range:
+        rows = self.simulation.panel.rows(self.symbol, period)
+        first = self.rows.start
+        return range(max(rows.start - first, 0), min(rows.stop, self.rows.stop) - first)
+
+    def describe(self, step: int) -> str:
+        return self.simulation.panel.describe_row(self.rows[step])
+
+    def leg_spans(self) -> Iterator[LegSpan]:
+        yield LegSpan(0, self.symbol, self.rows, slice(None))
+
+    def leg_records(self, account: AccountArrays) -> Iterator[LegRecord]:
+        return (LegRecord(self.simulation, span, account) for span in self.leg_spans())
+
+    def is_constant(self, decisions: np.ndarray, fills: np.ndarray) -> bool:
+        """Return whether the position never changed, apart from taking up the first decision and resizing it."""
+        settings = self.simulation.settings
+        segment_starts = np.flatnonzero(~keeps_segment(fills["reason"]))
+        if settings.has_hours or settings.max_volume_share:  # Under these, one decision may take many orders.
+            reasons = set(fills["reason"][segment_starts])
+            return not np.ptp(decisions) and reasons <= {Reason.ORDER, Reason.SESSION_END}
+        return len(segment_starts) <= 1 and all(decisions[0] == fills["target"][segment_starts])
+
+    def _interest_rates(self) -> np.ndarray:
+        return self.simulation.market.extras["interest"]
+
+
+class PortfolioSpan(AccountSpan):
+    """Consecutive times of the calendar that a portfolio's symbols share. Every symbol of the panel is a leg."""
+
+    LEG_RECORD = PortfolioLegRecord
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.simulation.panel.calendar.times[self.rows.start : self.rows.stop]
+
+    @property
+    def zone(self) -> str | None:
+        return self.simulation.panel.zone
+
+    @property
+    def multipliers(self) -> np.ndarray:
+        return self.simulation.market.rules["multiplier"].copy()
+
+    @property
+    def latest_rows(self) -> np.ndarray:
+        """Each symbol's latest row of the panel, as (steps, symbols). It is −1 while the symbol cannot be held."""
+        return self.simulation.market.rows[self.rows.start : self.rows.stop]
+
+    def closes(self) -> np.ndarray:
+        return self.simulation.market.bars["close"][self.latest_rows]
+
+    def due(self, elapsed: int = 0) -> np.ndarray:
+        scheduled = self.simulation.market.slots["scheduled"][self.rows.start : self.rows.stop]
+        return is_due(self.rules, elapsed + np.arange(len(self.rows)), scheduled)
+
+    def steps_in(self, period: Period) -> range:
+        return range(self.times.searchsorted(period.start), self.times.searchsorted(period.end, "right"))
+
+    def describe(self, step: int) -> str:
+        return self.simulation.panel.describe_time(self.rows[step])
+
+    def leg_spans(self) -> Iterator[LegSpan]:
+        time_indices = self.simulation.panel.calendar.time_indices
+        for symbol, latest in enumerate(self.latest_rows.T):
+            listed = latest[latest >= 0]
+            if len(listed):
+                rows = range(listed[0], listed[-1] + 1)
+                # The symbol's first bar may be from before the span begins.
+                steps = np.maximum(time_indices[rows.start : rows.stop] - self.rows.start, 0)
+                yield LegSpan(symbol, symbol, rows, steps)
+
+    def leg_records(self, account: AccountArrays) -> Iterator[LegRecord]:
+        leg_count = self.leg_count
+        legs = account.fills["leg"].astype(np.min_scalar_type(leg_count))  # NumPy sorts small integers in linear time.
+        by_leg = np.argsort(legs, kind="stable")
+        bounds = np.r_[0, np.bincount(legs, minlength=leg_count).cumsum()]
+        for span in self.leg_spans():
+            if len(span.rows) > 1:
+                fill_indices = by_leg[bounds[span.leg] : bounds[span.leg + 1]]
+                yield PortfolioLegRecord(self.simulation, span, account, fill_indices)
+
+    def is_constant(self, decisions: np.ndarray, fills: np.ndarray) -> bool:
+        """Return whether each symbol was asked for the same weight at every rebalance."""
+        return not (np.fmax.reduce(decisions) > np.fmin.reduce(decisions)).any()
+
+    def _interest_rates(self) -> np.ndarray:
+        return self.simulation.market.slots["interest"]
+
+
+def account_span(simulation: Simulation, symbol: int, rows: range) -> AccountSpan:
+    """Return the span of one account, from a symbol and its rows as `Simulation.accounts` gives them."""
+    kind = PortfolioSpan if simulation.settings.portfolio else SymbolSpan
+    return kind(simulation, symbol, rows)
+
+
+def account_spans(simulation: Simulation, usable: dict[int, range]) -> list[AccountSpan]:
+    """Return a span for each account that trades these rows of each symbol: one a symbol, or one portfolio."""
+    return [account_span(simulation, symbol, rows) for symbol, rows in simulation.accounts(usable).items()]
