@@ -67,8 +67,10 @@ def signalled(times, policy, **settings):
 @pytest.mark.parametrize("times", [pd.bdate_range("2020-01-01", periods=300, tz="UTC"), EVERY_DAY, SESSIONS])
 def test_a_sliding_window_keeps_the_rebalances_of_the_policys_own_bars(times):
     policy = replace(random_network(panel(times), rebalance=6), seen=(Period(times[64].value, times[70].value),))
-    replay = portfolio(panel(times), policy)._replays[0]
-    assert signalled(times, policy) == [time for time in times[64:][replay.due] if times[-19] <= time < times[-1]]
+    replay = portfolio(panel(times), policy).records[0]
+    assert signalled(times, policy) == [
+        time for time in times[64:][replay.span.due()] if times[-19] <= time < times[-1]
+    ]
 
 
 def test_a_sliding_window_counts_from_start_or_else_by_the_clock():

@@ -8,8 +8,8 @@ import pytest
 
 import tradesim
 from tests.support.bars import repriced
-from tradesim.backtesting.accounts import episode_over, episodes
-from tradesim.backtesting.episode import Tally
+from tradesim.backtesting.run import follow
+from tradesim.backtesting.spans import account_span, account_spans
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
@@ -104,7 +104,7 @@ def targets_for(side, shown, true, random):
 
 def gain(replay):
     """What a ruined account could not pay is its broker's loss, and no gain of the rule's."""
-    return replay.tape.equity[-1] - replay.tape.totals[Tally.SHORTFALL] - 10_000
+    return replay.equity[-1] - replay.shortfall - 10_000
 
 
 def free(panel, rules):
@@ -114,7 +114,7 @@ def free(panel, rules):
 def gains(panel, targets, rules):
     simulation = free(panel, rules)
     return np.array(
-        [gain(replay.follow(targets[replay.symbol])) for replay in episodes(simulation, simulation.usable())]
+        [gain(follow(span, targets[span.symbol])) for span in account_spans(simulation, simulation.usable())]
     )
 
 
@@ -159,8 +159,8 @@ def portfolio_gains(panel, weights, rules):
     """`weights` is (accounts, slots, symbols)."""
     simulation, count, each = free(panel, rules | {"portfolio": True}), weights.shape[1], []
     for number, table in enumerate(weights):
-        replay = episode_over(simulation, 0, range(number * count, (number + 1) * count))
-        each.append(gain(replay.follow(np.where(replay.due[:, None], table, np.nan))))
+        span = account_span(simulation, 0, range(number * count, (number + 1) * count))
+        each.append(gain(follow(span, np.where(span.due()[:, None], table, np.nan))))
     return np.array(each)
 
 
@@ -252,10 +252,10 @@ def test_no_term_of_a_brokers_earns_on_a_martingale(draw, portfolio):
     )
     if portfolio:
         weights, spans = panel.calendar.table(panel, targets / LEGS), np.arange(PATHS * BARS // LEGS).reshape(-1, BARS)
-        replays = [episode_over(simulation, 0, range(span[0], span[-1] + 1)).follow(weights[span]) for span in spans]
+        replays = [follow(account_span(simulation, 0, range(span[0], span[-1] + 1)), weights[span]) for span in spans]
     else:
-        replays = [each.follow(targets[each.rows]) for each in episodes(simulation, simulation.usable())]
-    earned = np.array([replay.excess[-1] - replay.tape.totals[Tally.SHORTFALL] - 10_000 for replay in replays])
+        replays = [follow(each, targets[each.rows]) for each in account_spans(simulation, simulation.usable())]
+    earned = np.array([replay.excess[-1] - replay.shortfall - 10_000 for replay in replays])
     assert earned.any()
     assert standard_errors(earned) < LIMIT, rules
 
@@ -282,7 +282,7 @@ def test_no_rule_for_an_orders_fill_earns_on_a_martingale(rule, side):
     targets = targets_for(side, shown, true, np.random.default_rng(0))
     earned = []
     for number, weights in enumerate((targets / LEGS).reshape(LEGS, -1, BARS).transpose(1, 2, 0)):
-        replay = episode_over(simulation, 0, range(number * BARS, (number + 1) * BARS)).follow(weights)
+        replay = follow(account_span(simulation, 0, range(number * BARS, (number + 1) * BARS)), weights)
         earned.append(gain(replay) + replay.costs().sum() * (rule == "small orders"))
     assert np.any(earned)
     assert standard_errors(np.array(earned)) < LIMIT

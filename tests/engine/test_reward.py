@@ -28,7 +28,7 @@ def test_the_drawdown_is_observed_in_tens_of_ordinary_moves():
     result = backtest(
         bars, lambda values: seen.append(values[-2:]) or 2, features=["gap", "drawdown", "worst_drawdown"]
     )
-    depth, scale = 1 - result.equity / result.equity.cummax(), result._replays[0].bars["scale"]
+    depth, scale = 1 - result.equity / result.equity.cummax(), result.records[0].legs[0].bars["scale"]
     np.testing.assert_allclose(seen, (np.c_[depth, depth.cummax()] / (10 * scale[:, None]))[:-1], atol=1e-6)
 
 

@@ -66,4 +66,4 @@ def test_a_save_that_fails_leaves_the_earlier_backtest_whole(tmp_path, monkeypat
 
 
 def test_a_finished_backtest_keeps_room_only_for_the_fills_that_it_made():
-    assert [len(own.tape.entries) for own in backtest(random_bars())._replays] == [1]
+    assert [len(own.fills) for own in backtest(random_bars()).records] == [1]

@@ -28,7 +28,7 @@ def separate_accounts_metrics(records: Sequence[Record], combined: CombinedAccou
     equity = combined.equity(records)
     excess = combined.level(record.excess for record in records) if records[0].span.earns_interest else None
     return {
-        **curve_metrics(equity, combined.times, has_fixed_size(records[0]), simulation.panel.zone, excess),
+        **curve_metrics(equity, combined.times, records[0].has_fixed_size, simulation.panel.zone, excess),
         **{name: sum(account[name] for account in accounts) for name in _SUMMED},
         **_trade_metrics([record.totals.legs for record in records]),
         **{name: float(np.mean([account[name] for account in accounts])) for name in _AVERAGED},
@@ -65,11 +65,6 @@ def portfolio_metrics(record: Record) -> Metrics:
     }
 
 
-def has_fixed_size(record: Record) -> bool:
-    """Return whether the account's positions are counted in units, so that its gains do not compound."""
-    return bool(record.rules["sized_in_units"])
-
-
 def _symbol_metrics(record: Record) -> Metrics:
     """Return the metrics of an account that trades one symbol."""
     fills = record.fills
@@ -83,7 +78,7 @@ def _symbol_metrics(record: Record) -> Metrics:
 def _account_metrics(record: Record, is_exposed: np.ndarray, leverage: np.ndarray) -> Metrics:
     """Return the metrics that both kinds of account have, given each bar's exposure and gross leverage."""
     return {
-        **curve_metrics(record.equity, record.times, has_fixed_size(record), record.span.zone, record.excess),
+        **curve_metrics(record.equity, record.times, record.has_fixed_size, record.span.zone, record.excess),
         "unfilled_orders": record.unfilled_orders,
         "partial_fills": record.partial_fills,
         **_trade_metrics([record.totals.legs]),

@@ -18,7 +18,7 @@ from tradesim.backtesting.kernels import (
     symbol_kernels,
 )
 from tradesim.backtesting.record import Record
-from tradesim.backtesting.spans import AccountSpan
+from tradesim.backtesting.spans import AccountSpan, PortfolioSpan, SymbolSpan
 from tradesim.compiler.jit import compiled
 from tradesim.engine.custom_reward import not_finite
 from tradesim.engine.legs import Reason, flat
@@ -108,7 +108,7 @@ class Episode(ABC):
         self._final_step = 0
         self.run(actor)
         if self.ended:
-            return np.zeros(span.simulation.symbols_shape)
+            return np.zeros(span.decision_shape)
 
         last = len(span.rows) - 1
         plan = actor.plan(self._context(last, last + 1))
@@ -151,7 +151,7 @@ class Episode(ABC):
         equity[0] = self.span.rules.cash
         return Buffers(
             equity=equity,
-            decisions=np.full((steps - 1, *simulation.symbols_shape), self.NO_DECISION),
+            decisions=np.full((steps - 1, *self.span.decision_shape), self.NO_DECISION),
             fills=np.empty(capacity if keep_fills else 0, FILL_DTYPE),
             financing=np.zeros((steps if keep_fills else 0, self._legs, 2)),
             reward_terms=np.zeros((planes(simulation.variant), len(TERMS), steps - 1)),
@@ -289,14 +289,16 @@ class PortfolioEpisode(Episode):
         )
 
 
+_EPISODE_TYPES: dict[type[AccountSpan], type[Episode]] = {SymbolSpan: SymbolEpisode, PortfolioSpan: PortfolioEpisode}
+
+
 def new_episode(span: AccountSpan, keep_fills: bool = True, due: np.ndarray | None = None) -> Episode:
     """Return an episode at the span's first bar, with only its starting cash.
 
     Without `keep_fills` it gives equity but no record, in less time and memory.
     `due` says at which steps a portfolio's decision counts, in place of the usual schedule.
     """
-    kind = PortfolioEpisode if span.simulation.settings.portfolio else SymbolEpisode
-    return kind(span, keep_fills, due)
+    return _EPISODE_TYPES[type(span)](span, keep_fills, due)
 
 
 def _rewards_from_terms(simulation: Simulation, terms: np.ndarray) -> np.ndarray:

@@ -88,6 +88,11 @@ class Record:
         """The name of the user's targets, if the account followed some that were made elsewhere."""
         return self.actor.targets_name if self.actor else None
 
+    @property
+    def has_fixed_size(self) -> bool:
+        """Whether positions are counted in units, so that their gains do not compound."""
+        return bool(self.rules["sized_in_units"])
+
     @cached_property
     def rewards(self) -> np.ndarray:
         """The reward for each decision, or NaN if rewards were not recorded."""

@@ -1,7 +1,6 @@
 """The ways to run a backtest: with an actor, with given decisions, or with several actors in turn."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +11,8 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor
 
-
-class Turn(NamedTuple):
-    """One period of a walk-forward backtest, and the policies that trade it."""
-
-    period: Period
-    simulation: Simulation  # with the features scaled as these actors expect
-    actors: Sequence[Actor]  # one for each of the backtests that run side by side, such as one a seed
+# One period of a walk-forward backtest, the simulation that its actors observe, and an actor for each backtest.
+Turn = tuple[Period, Simulation, Sequence[Actor]]
 
 
 def run_backtest(simulation: Simulation, usable: dict[int, range], actor: Actor) -> list[Record]:
@@ -63,7 +57,7 @@ def decide(span: AccountSpan, actor: Actor, due: np.ndarray | None = None) -> tu
 def run_in_turns(usable: dict[int, range], turns: Iterable[Turn]) -> list[list[Record]]:
     """Run unbroken backtests whose policy changes at each turn, and return each one's records.
 
-    There is a backtest for each place in the turns' `actors`. A new actor inherits the position, and pays to change it.
+    Every turn has an actor for each backtest, such as one a seed. It inherits the position, and pays to change it.
     The turns must cover the `usable` rows in order. They are taken one at a time, so a generator of them need not
     keep every simulation in memory.
     """

@@ -83,6 +83,11 @@ class AccountSpan(ABC):
     def multipliers(self) -> np.ndarray:
         """Each leg's contract multiplier."""
 
+    @property
+    @abstractmethod
+    def decision_shape(self) -> tuple[int, ...]:
+        """The shape of one step's decision, which is a single target or a weight for each symbol."""
+
     @abstractmethod
     def closes(self) -> np.ndarray:
         """Return each leg's latest close, as (steps, legs). It is arbitrary while the leg cannot be held."""
@@ -133,6 +138,10 @@ class SymbolSpan(AccountSpan):
     def multipliers(self) -> np.ndarray:
         return np.array([self.rules["multiplier"]])
 
+    @property
+    def decision_shape(self) -> tuple[int, ...]:
+        return ()
+
     def closes(self) -> np.ndarray:
         return self.simulation.market.bars["close"][self.rows.start : self.rows.stop, None]
 
@@ -182,6 +191,10 @@ class PortfolioSpan(AccountSpan):
     @property
     def multipliers(self) -> np.ndarray:
         return self.simulation.market.rules["multiplier"].copy()
+
+    @property
+    def decision_shape(self) -> tuple[int, ...]:
+        return (self.leg_count,)
 
     @property
     def latest_rows(self) -> np.ndarray:

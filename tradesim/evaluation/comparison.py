@@ -9,7 +9,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.account_metrics import has_fixed_size
 from tradesim.backtesting.baselines import Baseline, benchmark_name, is_available
 from tradesim.backtesting.metrics import MAX_LOG_GROWTH, additive_returns, log_growth, sharpe, simple_returns
 from tradesim.backtesting.record import Record
@@ -49,11 +48,12 @@ class ResultSummary(NamedTuple):
     equity: pd.Series
     excess_equity: np.ndarray
     metrics: dict[str, Any]
+    has_fixed_size: bool
 
     @classmethod
     def of(cls, result: BacktestResult) -> "ResultSummary":
         """Return the curves and metrics of a result."""
-        return cls(result.equity, result.excess_equity, result.metrics)
+        return cls(result.equity, result.excess_equity, result.metrics, result.has_fixed_size)
 
 
 Result = TypeVar("Result", BacktestResult, ResultSummary)
@@ -94,12 +94,11 @@ def resampled_return(curves: Sequence[np.ndarray], fixed_size: bool, bootstrap: 
 class SeedGroup(Generic[Result]):
     """Backtests that differ only by seed. Each of its figures is the interquartile mean of theirs."""
 
-    def __init__(self, results: Sequence[Result], fixed_size: bool) -> None:
-        """`fixed_size` says that positions are counted in units, so that their gains do not compound."""
+    def __init__(self, results: Sequence[Result]) -> None:
         self.results: Sequence[Result] = results
         self.curves = [result.equity.to_numpy() for result in results]
         self.excess = [result.excess_equity for result in results]
-        self.fixed_size = fixed_size
+        self.fixed_size = results[0].has_fixed_size
 
     @cached_property
     def equity(self) -> pd.Series:
@@ -161,7 +160,7 @@ class Comparison:
         """
         self.records = [result.records for result in results]  # by seed, and then by account
         self.simulation = self.records[0][0].simulation
-        self.policy = SeedGroup(results, has_fixed_size(self.records[0][0]))
+        self.policy = SeedGroup(results)
         self.seen = seen
         times = results[0].equity.index
         self.period = Period(times[0].value, times[-1].value, self.simulation.panel.zone)
@@ -187,7 +186,7 @@ class Comparison:
             draws_per_seed = math.ceil(MIN_RANDOM_DRAWS / len(self.records))
             draws = enumerate(self.records * draws_per_seed)
             summaries[MATCHED_RANDOM] = [self._shifted(records, draw) for draw, records in draws]
-        return {name: SeedGroup(seeds, self.policy.fixed_size) for name, seeds in summaries.items()}
+        return {name: SeedGroup(seeds) for name, seeds in summaries.items()}
 
     @cached_property
     def verdict(self) -> dict[str, Any]:

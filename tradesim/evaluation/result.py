@@ -56,6 +56,11 @@ class BacktestResult:
             return self.equity.to_numpy()
         return self._combined.level(record.excess for record in self.records)
 
+    @property
+    def has_fixed_size(self) -> bool:
+        """Whether positions are counted in units, so that their gains do not compound."""
+        return self.records[0].has_fixed_size
+
     @cached_property
     def rewards(self) -> pd.Series:
         """The reward for the decision at each close. The last bar has none."""

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.accounts import baseline, benchmark
-from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.baselines import Baseline, benchmark_name
+from tradesim.backtesting.combined import CombinedAccounts
+from tradesim.backtesting.legs import LegRecord
 from tradesim.backtesting.metrics import additive_returns, simple_returns
-from tradesim.backtesting.totals import CombinedAccounts
-from tradesim.backtesting.track import Track
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.run import replay, run_actor
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.validation.statistics import NORMAL, Bootstrap, interquartile_mean, interval, t_statistic
@@ -22,7 +23,7 @@ ROUNDING_BPS = 1e-8
 MIN_TIMING_SHARE = 0.05  # of the net return. A fixed mix can earn less than this just by drifting between rebalances.
 
 Test = dict[str, Any]  # `bps` a bar, `interval_bps` and `p_value`
-Money = Callable[[Track], np.ndarray]  # an amount for each of a symbol's bars
+Money = Callable[[LegRecord], np.ndarray]  # an amount for each of a symbol's bars
 
 
 def is_significant(test: Test) -> bool:
@@ -44,26 +45,26 @@ class Evidence(NamedTuple):
         return self.has_timing and all(map(is_significant, self))
 
 
-def _excess_equity(episode: Episode) -> np.ndarray:
-    return episode.excess
+def _excess_equity(record: Record) -> np.ndarray:
+    return record.excess
 
 
 class Backtests:
-    """A policy's backtests over one market. Each seed has an episode for each account.
+    """A policy's backtests over one market. Each seed has a record for each account.
 
     Seeds are folded into one statistic, their interquartile mean, and only time is resampled.
     A thousand seeds that all bought the same rally are one piece of evidence.
     """
 
-    def __init__(self, seeds: Sequence[Sequence[Episode]]) -> None:
+    def __init__(self, seeds: Sequence[Sequence[Record]]) -> None:
         self.seeds = seeds
-        self.episodes = [episode for seed in seeds for episode in seed]
-        self.simulation = self.episodes[0].simulation
+        self.records = [record for seed in seeds for record in seed]
+        self.simulation = self.records[0].simulation
         self.total = CombinedAccounts(seeds[0])
         self.bars = len(self.total.times) - 1
         self._bootstrap = Bootstrap(self.bars)
         self._in_units = self.simulation.settings.sizing == "units"
-        self._benchmark = _benchmark_episodes(seeds[0])
+        self._benchmark = _benchmark_records(seeds[0])
         self._market = self._returns(self._benchmark, _excess_equity)
 
     @cached_property
@@ -72,15 +73,15 @@ class Backtests:
         return self._test(self.seeds, self._market)
 
     @cached_property
-    def legs(self) -> list[Track]:
+    def legs(self) -> list[LegRecord]:
         """Each seed's record in each symbol."""
-        return [leg for episode in self.episodes for leg in episode.legs]
+        return [leg for record in self.records for leg in record.legs]
 
     @cached_property
     def symbol_rows(self) -> dict[int, slice]:
         """The panel's rows that were traded, for each symbol."""
-        usable = self.simulation.usable(self.episodes[0].period) if self.simulation.settings.portfolio else {}
-        usable = usable or {episode.symbol: episode.rows for episode in self.seeds[0]}
+        usable = self.simulation.usable(self.records[0].period) if self.simulation.settings.portfolio else {}
+        usable = usable or {record.symbol: record.rows for record in self.seeds[0]}
         return {symbol: slice(rows.start, rows.stop) for symbol, rows in usable.items()}
 
     def without(self, money: Money, price_errors: np.ndarray | None = None) -> Evidence:
@@ -93,24 +94,24 @@ class Backtests:
 
     def delayed_by(self, bars: int) -> Evidence:
         """Return the tests with each decision carried out this many bars late."""
-        seeds = [[old.again().follow(delayed(old.tape.decisions, bars)) for old in seed] for seed in self.seeds]
+        seeds = [[replay(old, delayed(old.decisions, bars)) for old in seed] for seed in self.seeds]
         return self._test(seeds, self._market)
 
     def replayed_in(self, simulation: Simulation) -> Evidence:
         """Return the tests of the same decisions, on other prices or under other rules for fills."""
-        seeds = [[old.again(simulation).follow(old.tape.decisions) for old in seed] for seed in self.seeds]
+        seeds = [[replay(old, old.decisions, simulation) for old in seed] for seed in self.seeds]
         return self._test(seeds, self._market)
 
     @cached_property
     def gross_timing_bps(self) -> float:
         """What timing earned a bar, before costs."""
-        return self.evidence.timing["bps"] + max(self.mean_bps(lambda episode: episode.costs()), 0)
+        return self.evidence.timing["bps"] + max(self.mean_bps(lambda record: record.costs()), 0)
 
     def share_lost(self, rest: Evidence) -> float:
         """Return the share of the gross gain from timing that is missing from `rest`."""
         return (self.evidence.timing["bps"] - rest.timing["bps"]) / self.gross_timing_bps
 
-    def mean_bps(self, money: Callable[[Episode], np.ndarray]) -> float:
+    def mean_bps(self, money: Callable[[Record], np.ndarray]) -> float:
         """Return an amount that each account has for each bar, as mean basis points of equity."""
         means = [self._as_returns(seed, map(money, seed)).mean() for seed in self.seeds]
         return float(1e4 * interquartile_mean(means))
@@ -121,9 +122,9 @@ class Backtests:
 
     def _test(
         self,
-        seeds: Sequence[Sequence[Episode]],
+        seeds: Sequence[Sequence[Record]],
         market: np.ndarray,
-        equity_of: Callable[[Episode], np.ndarray] = _excess_equity,
+        equity_of: Callable[[Record], np.ndarray] = _excess_equity,
         price_errors: np.ndarray | None = None,
     ) -> Evidence:
         resampled = self._bootstrap.means
@@ -137,7 +138,7 @@ class Backtests:
             mean = resampled(returns)
             covariance = resampled(returns * market) - mean * market_mean
             beta = np.divide(covariance, market_variance, out=np.zeros_like(mean), where=market_variance > 1e-24)
-            passive = self._as_returns(seed, (average_holdings_profit(episode, price_errors) for episode in seed))
+            passive = self._as_returns(seed, (average_holdings_profit(record, price_errors) for record in seed))
             growths.append(resampled(additive_returns(equity, self._in_units)))
             alphas.append(mean - beta * market_mean)
             betas.append(beta[0])
@@ -150,10 +151,10 @@ class Backtests:
         timing["p_value"] = max(timing["p_value"], NORMAL.cdf(-interquartile_mean(timing_scores)))
         return Evidence(self._summarise(growths), alpha, timing)
 
-    def _returns(self, episodes: Sequence[Episode], equity_of: Callable[[Episode], np.ndarray]) -> np.ndarray:
-        return simple_returns(self.total.level(map(equity_of, episodes)), self._in_units)
+    def _returns(self, records: Sequence[Record], equity_of: Callable[[Record], np.ndarray]) -> np.ndarray:
+        return simple_returns(self.total.level(map(equity_of, records)), self._in_units)
 
-    def _as_returns(self, seed: Sequence[Episode], amounts: Iterable[np.ndarray]) -> np.ndarray:
+    def _as_returns(self, seed: Sequence[Record], amounts: Iterable[np.ndarray]) -> np.ndarray:
         """Return each account's money in each bar, added up, as a fraction of the equity before that bar."""
         money = self.total.flow(amount[1:] for amount in amounts)
         equity = self.total.equity(seed)
@@ -170,29 +171,29 @@ class Backtests:
         }
 
 
-def _equity_without(money: Money, episode: Episode) -> np.ndarray:
+def _equity_without(money: Money, record: Record) -> np.ndarray:
     """Return the account's excess equity, had it not made this money."""
-    equity = episode.tape.equity
-    removed = episode.over_legs(money)
-    if episode.rules.sized_in_units:
-        return episode.discounted(np.maximum(equity - removed.cumsum(), 0))
+    equity = record.equity
+    removed = record.over_legs(money)
+    if record.rules.sized_in_units:
+        return record.span.discounted(np.maximum(equity - removed.cumsum(), 0), record.ended)
     growth = np.divide(equity[1:] - removed[1:], equity[:-1], out=np.ones(len(equity) - 1), where=equity[:-1] > 0)
-    return episode.discounted(equity[0] * np.r_[1.0, np.maximum(growth, 0).cumprod()])
+    return record.span.discounted(equity[0] * np.r_[1.0, np.maximum(growth, 0).cumprod()], record.ended)
 
 
-def _benchmark_episodes(episodes: Sequence[Episode]) -> list[Episode]:
+def _benchmark_records(records: Sequence[Record]) -> list[Record]:
     """Return buy-and-hold over the same bars, or for a portfolio equal weights on its schedule.
 
     It has none of the user's costs, stops or leverage, since beating a hobbled benchmark is no alpha.
     It keeps `vol_target` and the hours, since what those add to holding is none either.
     """
-    simulation = episodes[0].simulation
+    simulation = records[0].simulation
     settings = simulation.settings
     kept = ["portfolio", "rebalance", "session", "calendar", "flat_overnight", "risk_free"]
     if settings.sized_by_risk:
         kept += ["vol_target", "max_leverage", "max_gross"]
     plain = {"fee_bps": 0} | {name: getattr(settings, name) for name in kept}
-    if episodes[0].earns:
+    if records[0].span.earns_interest:
         funded = zip(simulation.panel.symbols, simulation.market.rules["funded"].tolist(), strict=True)
         plain["per_symbol"] = {name: {"futures": not is_funded} for name, is_funded in funded}
     if settings.sizing == "units" and simulation.panel.column("low").min() <= 0:
@@ -200,5 +201,5 @@ def _benchmark_episodes(episodes: Sequence[Episode]) -> list[Episode]:
 
     simulation = simulation.with_settings(MarketSettings.parse(plain))
     if settings.portfolio:
-        return [episodes[0].again(simulation).run(baseline(simulation, benchmark(simulation)))]
-    return [episode.again(simulation).follow(np.ones(len(episode.rows))) for episode in episodes]
+        return [run_actor(records[0].span.under(simulation), Baseline(benchmark_name(settings)))]
+    return [replay(record, np.ones(len(record.rows)), simulation) for record in records]

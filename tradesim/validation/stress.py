@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.backtesting.episode import Episode
 from tradesim.backtesting.metrics import log_growth
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.run import replay_equity
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
@@ -46,8 +47,8 @@ def _changed(simulation: Simulation, names: Sequence[str], change: Callable[[flo
 
 
 class Stress:
-    def __init__(self, seeds: Sequence[Sequence[Episode]]) -> None:
-        """Each seed has a replay for each account, all over one market."""
+    def __init__(self, seeds: Sequence[Sequence[Record]]) -> None:
+        """Each seed has a record for each account, all over one market."""
         self.simulation, self._seeds = seeds[0][0].simulation, seeds
 
     def growth(
@@ -55,9 +56,8 @@ class Stress:
     ) -> float:
         """The log of final over starting equity: the interquartile mean over the seeds."""
 
-        def final(replay: Episode) -> float:
-            again = replay.again(simulation).follow(alter(replay.tape.decisions))
-            return (again.excess if excess else again.tape.equity)[-1]
+        def final(record: Record) -> float:
+            return replay_equity(record, alter(record.decisions), simulation, excess)[-1]
 
         try:
             finals = [np.mean([*map(final, seed)]) for seed in self._seeds]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.portfolio.replay import PortfolioReplay
+from tradesim.backtesting.record import Record
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Event, Group
 
@@ -19,24 +18,24 @@ class Holding(NamedTuple):
 
     symbol: int
     rows: slice  # the symbol's bars in the panel
-    steps: np.ndarray | slice  # where each of those bars is in the account's episode
+    steps: np.ndarray | slice  # where each of those bars is in the account's record
     units: np.ndarray  # times the multiplier, so that a change of price gives money
 
 
-def average_holdings_profit(episode: Episode, price_errors: np.ndarray | None = None) -> np.ndarray:
+def average_holdings_profit(record: Record, price_errors: np.ndarray | None = None) -> np.ndarray:
     """Return the money that the account's average position in each symbol would have made in each bar.
 
     It pays no trading costs, and is in excess of any risk-free rate.
     `price_errors` has a value for each of the panel's rows, which is left out of that bar's change of price.
     """
-    profit = np.zeros(len(episode.rows))
-    for holding in _holdings(episode):
-        units_per_target = _units_per_target(episode, holding)
-        counted = (units_per_target > 0) & _can_be_held(episode.simulation, holding)
+    profit = np.zeros(len(record.rows))
+    for holding in _holdings(record):
+        units_per_target = _units_per_target(record, holding)
+        counted = (units_per_target > 0) & _can_be_held(record.simulation, holding)
         if not counted.any():
             continue
         average_target = np.mean(holding.units[counted] / units_per_target[counted])
-        gains = _gains_per_unit(episode.simulation, holding, is_long=average_target > 0)
+        gains = _gains_per_unit(record.simulation, holding, is_long=average_target > 0)
         if price_errors is not None:
             gains[1:] -= price_errors[holding.rows][1:]
         gains[1:] *= average_target * units_per_target[:-1]
@@ -44,37 +43,26 @@ def average_holdings_profit(episode: Episode, price_errors: np.ndarray | None = 
     return profit
 
 
-def _holdings(episode: Episode) -> Iterator[Holding]:
-    """Yield each symbol's position. A portfolio's come from its tape, since its `legs` would replay it."""
-    if not isinstance(episode, PortfolioReplay):
-        (leg,) = episode.legs
-        rows = slice(leg.rows.start, leg.rows.stop)
-        yield Holding(leg.symbol, rows, slice(None), leg.per_bar("held") * leg.rules.multiplier)
-        return
-
-    simulation = episode.simulation
-    for symbol, latest in enumerate(episode.latest.T):
-        listed = latest[latest >= 0]
-        if len(listed):
-            rows = slice(listed[0], listed[-1] + 1)
-            # The symbol's first bar may be from before the episode began.
-            steps = np.maximum(simulation.panel.calendar.time_indices[rows] - episode.rows.start, 0)
-            multiplier = simulation.market.rules["multiplier"][symbol]
-            yield Holding(symbol, rows, steps, episode.tape.units[steps, symbol] * multiplier)
+def _holdings(record: Record) -> Iterator[Holding]:
+    """Yield each symbol's position."""
+    multipliers = record.span.multipliers
+    for leg in record.span.leg_spans():
+        units = record.holdings[leg.steps, leg.leg] * multipliers[leg.leg]
+        yield Holding(leg.symbol, slice(leg.rows.start, leg.rows.stop), leg.steps, units)
 
 
-def _units_per_target(episode: Episode, holding: Holding) -> np.ndarray:
+def _units_per_target(record: Record, holding: Holding) -> np.ndarray:
     """Return the units that a target of 1 stands for at each close. So what `vol_target` adds is not timing."""
-    simulation = episode.simulation
+    simulation = record.simulation
     settings = simulation.settings
     if settings.sizing == "units":
         return 1 / simulation.factors(holding.symbol, np.arange(holding.rows.start, holding.rows.stop))
 
-    value = episode.tape.equity[holding.steps]
+    value = record.equity[holding.steps]
     if settings.vol_target:
         value = value * np.minimum(simulation.market.extras["leverage"][holding.rows], settings.leverage_cap)
         if settings.portfolio:
-            value /= simulation.market.slots["listed"][episode.rows.start :][holding.steps]
+            value /= simulation.market.slots["listed"][record.rows.start :][holding.steps]
     close = simulation.market.bars["close"][holding.rows]
     return np.divide(value, close, out=np.zeros(len(close)), where=close > 0)
 

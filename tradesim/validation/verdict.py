@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.backtesting.episode import Episode
 from tradesim.backtesting.metrics import periods_per_year
+from tradesim.backtesting.record import Record
 from tradesim.market.periods import Period
 from tradesim.validation import artefacts
 from tradesim.validation.evidence import LEVEL, ROUNDING_BPS, Backtests, Test, is_significant
@@ -22,13 +22,13 @@ TIMING_ADVICE = (
 )
 
 
-def assess(seeds: Sequence[Sequence[Episode]], seen: Sequence[Period] = ()) -> dict[str, Any]:
-    """Return the verdict on a policy's backtests, which have an episode for each seed and account.
+def assess(seeds: Sequence[Sequence[Record]], seen: Sequence[Period] = ()) -> dict[str, Any]:
+    """Return the verdict on a policy's backtests, which have a record for each seed and account.
 
-    `seen` has dates that the policy learned from, beyond those that its episodes know of.
+    `seen` has dates that the policy learned from, beyond those that its records know of.
     """
     backtests = Backtests(seeds)
-    is_flat = all(np.ptp(episode.excess) == 0 for episode in backtests.episodes)
+    is_flat = all(np.ptp(record.excess) == 0 for record in backtests.records)
     verdict, summary = ("no-edge", "No edge: the policy stayed flat.") if is_flat else _by_statistics(backtests, seen)
 
     found = artefacts.find(backtests, looks_like_edge=verdict == "edge")
@@ -42,7 +42,7 @@ def assess(seeds: Sequence[Sequence[Episode]], seen: Sequence[Period] = ()) -> d
     if backtests.bars >= MIN_BARS:
         detectable_sharpe = backtests.detectable_sharpe(POWER) * math.sqrt(periods_per_year(backtests.total.times))
     if verdict != "edge":
-        reasons += [*describe_buy_and_hold(backtests.episodes), _describe_power(detectable_sharpe, backtests.bars)]
+        reasons += [*describe_buy_and_hold(backtests.records), _describe_power(detectable_sharpe, backtests.bars)]
     elif vouched := backtests.simulation.settings.vouch:
         reasons.append(f"Taken on trust, and not checked: {', '.join(vouched)}.")
 
@@ -56,12 +56,12 @@ def assess(seeds: Sequence[Sequence[Episode]], seen: Sequence[Period] = ()) -> d
     }
 
 
-def describe_buy_and_hold(episodes: Sequence[Episode]) -> list[str]:
+def describe_buy_and_hold(records: Sequence[Record]) -> list[str]:
     """Return a sentence if the policy mostly just holds. A portfolio that is always long may still pick its symbols."""
-    if episodes[0].simulation.settings.portfolio or all(episode.is_constant for episode in episodes):
+    if records[0].simulation.settings.portfolio or all(record.is_constant for record in records):
         return []
-    long_bars = sum(np.count_nonzero(leg.per_bar("held") > 0) for episode in episodes for leg in episode.legs)
-    share = long_bars / sum(len(episode.rows) - 1 for episode in episodes)
+    long_bars = sum(np.count_nonzero(leg.held > 0) for record in records for leg in record.legs)
+    share = long_bars / sum(len(record.rows) - 1 for record in records)
     if share < HOLDING:
         return []
     return [f"It is long in {share:.0%} of the bars, so it is little more than buy-and-hold."]
@@ -70,7 +70,7 @@ def describe_buy_and_hold(episodes: Sequence[Episode]) -> list[str]:
 def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, str]:
     """Return the verdict and its summary, before any artefact is looked for."""
     net_return, alpha, timing = backtests.evidence
-    if all(episode.is_constant for episode in backtests.episodes):
+    if all(record.is_constant for record in backtests.records):
         return "no-edge", "No edge: the policy never changes its position."
     if backtests.bars < MIN_BARS:
         return "inconclusive", f"Inconclusive: {backtests.bars} bars are too few to tell. A verdict needs {MIN_BARS}."
@@ -80,7 +80,7 @@ def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, s
         return "no-edge", "No edge: it made money, but no more than its exposure to the market explains."
     if not backtests.evidence.has_timing:
         return "no-edge", "No edge: it made money, but keeping its average holdings would have made about as much."
-    if any(episode.in_sample or any(map(episode.period.overlaps, seen)) for episode in backtests.episodes):
+    if any(record.in_sample or any(map(record.period.overlaps, seen)) for record in backtests.records):
         return "inconclusive", "Inconclusive: the policy has seen these bars, so its profit proves nothing."
     if not is_significant(net_return):
         return "inconclusive", "Inconclusive: it made money, but that could be luck."
@@ -94,7 +94,7 @@ def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, s
 def _describe(backtests: Backtests) -> list[str]:
     """Return a sentence for each of the three tests, and advice if only timing is missing."""
     net_return, alpha, timing = evidence = backtests.evidence
-    over_cash = " over the risk-free rate" if backtests.episodes[0].earns else ""
+    over_cash = " over the risk-free rate" if backtests.records[0].span.earns_interest else ""
     market = "the equal-weight portfolio" if backtests.simulation.settings.portfolio else "buy-and-hold"
     sentences = [
         f"The net return{over_cash} is {_describe_test(net_return)}",

@@ -99,7 +99,7 @@ class Sweep:
         self.returns[trial] = log_returns(mean_curve(seeds.excess)[rows])
         # Of the seeds' own curves: their mean is smoother than any policy that could be traded.
         moments = self.moments[trial] = sharpe_and_shape(
-            [simple_returns(curve[rows], seeds.fixed) for curve in seeds.excess]
+            [simple_returns(curve[rows], seeds.fixed_size) for curve in seeds.excess]
         )
         return {
             "return_bps": float(1e4 * self.returns[trial].mean()),

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.accounts import episodes
-from tradesim.backtesting.episode import Episode
 from tradesim.backtesting.metrics import simple_returns
 from tradesim.backtesting.notices import warn_of_problems
+from tradesim.backtesting.run import run_in_turns
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.comparison import Comparison
@@ -93,18 +92,12 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
 def join(simulation_for: Callable[[Any], Simulation], usable: dict[int, range], turns: Sequence[Turn]) -> Comparison:
     """Of one unbroken episode for each seed. Each policy inherits the position, and pays to change it."""
     count, has_forecast = len(turns[0][1]), turns[0][1][0].forecast_rule is not None
-    played: list[list[Episode]] = []
-    for period, policies in turns:
-        # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
-        scaled = simulation_for(policies[0])
-        played = played or [episodes(scaled, usable) for _ in range(count + has_forecast)]
-        for replays, policy in zip(played, filter(None, (*policies, policies[0].forecast_rule)), strict=True):
-            for replay in replays:
-                steps = replay.steps(period)
-                start, stop = steps.start, min(steps.stop, len(replay.rows) - 1)
-                if start < stop:
-                    replay.simulation = scaled
-                    replay.run(policy, start, stop)
+    # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
+    folds = (
+        (period, simulation_for(policies[0]), [*filter(None, (*policies, policies[0].forecast_rule))])
+        for period, policies in turns
+    )
+    played = run_in_turns(usable, folds)
     for replays in played[:count]:
         warn_of_problems(replays)
     return Comparison([*map(build_result, played[:count])], forecast=build_result(played[-1]) if has_forecast else None)

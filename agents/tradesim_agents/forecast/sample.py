@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from tradesim.backtesting.replay import Replay
+from tradesim.backtesting.run import follow
+from tradesim.backtesting.spans import SymbolSpan
 from tradesim.engine.packing import bar_table
 from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.simulation import Simulation
@@ -85,8 +86,8 @@ def trading_cost(simulation: Simulation, rows: np.ndarray) -> float:
         target = equal_share(simulation.settings, len(panel.symbols))
     for row in rows[:: max(len(rows) // TRIAL_ORDERS, 1)].tolist():
         symbol = int(np.searchsorted(panel.bounds, row, "right")) - 1
-        replay = Replay(simulation, symbol, range(row, row + 3)).follow(np.array([target, 0, 0]))
-        fills = replay.entries
+        replay = follow(SymbolSpan(simulation, symbol, range(row, row + 3)), np.array([target, 0, 0]))
+        fills = replay.fills
         if value := np.abs(fills["units"] * fills["price"]).sum() * replay.rules.multiplier:
             costs.append((fills["fee"] + fills["slippage"]).sum() / (value * vol[row]))
     # A price that has stood still has next to no ordinary move, and must not speak for the rest.

@@ -53,8 +53,8 @@ def conclude(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]
         simulation.note_halts(usable)
         traded_on = corrections.as_traded(simulation, trader.registry, trader.state)
         result = evaluate(traded_on, usable, Targets(values[:, TARGET]))
-    for replay in result._replays:
-        replay.simulation = replace(simulation, layout=trader.state.layout)  # the true bars, and what was observed
+    for replay in result.records:
+        replay.span = replay.span.under(replace(simulation, layout=trader.state.layout))  # the true bars, as observed
     # A candidate trades only after the bars that it learned from, but a policy that was brought in may know any.
     brought = (version for version in trader.registry.versions() if version["origin"] == "run")
     verdict = Comparison([result], [Period.parse(**seen) for version in brought for seen in version["seen"]]).verdict
@@ -71,7 +71,7 @@ def _portfolio(trader: PortfolioTrader, out: Path | None, said: list[str]) -> di
     with collecting_notices(said):
         simulation.note_halts(usable)
         result, latest = evaluate(simulation, usable, trader.policy), simulation.market.rows[-PATIENCE:]
-        still = (latest[0] == latest[-1]) & (result._replays[0].tape.units[-1] != 0)
+        still = (latest[0] == latest[-1]) & (result.records[0].holdings[-1] != 0)
         if silent := np.array(simulation.panel.symbols)[still].tolist():
             notify(
                 f"No bars have come lately for {format_list(silent, 8)}. A feed cannot say that a symbol has ended, "

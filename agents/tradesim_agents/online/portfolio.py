@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.portfolio.replay import PortfolioReplay
+from tradesim.backtesting.episode import PortfolioEpisode
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.spans import PortfolioSpan
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
@@ -28,7 +30,7 @@ RECENT_BARS = 250  # that tell which date a stamp stands for
 
 
 class Rebalances(NamedTuple):
-    replay: PortfolioReplay
+    replay: Record
     targets: np.ndarray  # (slots, symbols), at the last close too
     first: int  # of the slots that are new
     version: int
@@ -38,16 +40,17 @@ class Rebalances(NamedTuple):
         return self.replay.simulation.panel
 
     def traded(self) -> dict[int, range]:
-        latest = enumerate(self.replay.latest[self.first :].T)
+        latest = enumerate(self.replay.simulation.market.rows[self.replay.rows[self.first :]].T)
         return {symbol: range(rows[0], rows[-1] + 1) for symbol, all_ in latest if len(rows := all_[all_ >= 0])}
 
     def decisions(self) -> Iterator[dict[str, Any]]:
         """A target is the weight to hold from the next open, within the limits. It is null between rebalances."""
-        replay, simulation, tape = self.replay, self.replay.simulation, self.replay.tape
+        replay, simulation = self.replay, self.replay.simulation
         for step in range(self.first, len(replay.rows)):
             weights = weights_of(simulation.variant, simulation.market, replay.rows[step], self.targets[step])
-            for symbol in np.flatnonzero(replay.latest[step] >= 0):
-                target, row = None if np.isnan(weights[symbol]) else float(weights[symbol]), replay.latest[step, symbol]
+            for symbol in np.flatnonzero(simulation.market.rows[replay.rows[step]] >= 0):
+                target = None if np.isnan(weights[symbol]) else float(weights[symbol])
+                row = simulation.market.rows[replay.rows[step], symbol]
                 (factor,) = simulation.factors(int(symbol), np.array([row]))
                 yield {
                     "timestamp": stamp(replay.times[step]).isoformat(),
@@ -55,8 +58,8 @@ class Rebalances(NamedTuple):
                     "target": target,
                     "guard": None,
                     "close": float(simulation.market.bars["close"][row] / factor),
-                    "units": float(tape.units[step, symbol] * factor),
-                    "equity": float(tape.equity[step]),
+                    "units": float(replay.holdings[step, symbol] * factor),
+                    "equity": float(replay.equity[step]),
                     "policies": [
                         {"version": self.version, "role": ROLES[Role.PRODUCTION], "share": 1.0, "target": target}
                     ],
@@ -69,8 +72,9 @@ class PortfolioTrader(Intake):
         super().__init__(registry, state, settings)
         self.open_ended, self.version = open_ended, int(self.router.version(Role.PRODUCTION) or 0)
         self.policy = registry.load(self.version)
-        self.replay: PortfolioReplay | None = None  # the latest stretch of the one episode
+        self.replay: PortfolioEpisode | None = None  # the latest stretch of the one episode
         self.closed, self.decided = NEVER, dict[str, int]()  # the last key decided on, and each symbol's bars up to it
+        self.elapsed = 0  # steps of the episode so far
         self.heard: dict[str, int] = {}  # each symbol's latest key among the bars that came too late
         if self.history.series:
             self._decide()
@@ -129,15 +133,25 @@ class PortfolioTrader(Intake):
             return None
         simulation, earlier = self._simulate(rows), self.replay
         if earlier:
-            self._keep_features(earlier.simulation, simulation, stops)
+            self._keep_features(earlier.span.simulation, simulation, stops)
         times, listed = simulation.panel.calendar.times, (simulation.market.rows >= 0).any(axis=1)
-        begun = listed & (times >= (earlier.times[-1] if earlier else self.period.local(simulation.panel.zone).start))
+        begun = listed & (
+            times >= (earlier.span.times[-1] if earlier else self.period.local(simulation.panel.zone).start)
+        )
         if not begun.any():
             return None
 
-        self.replay = replay = PortfolioReplay(simulation, 0, range(int(begun.argmax()), len(times)))
+        span = PortfolioSpan(simulation, 0, range(int(begun.argmax()), len(times)))
+        self.replay = episode = PortfolioEpisode(span, True, span.due(self.elapsed))
+        self.elapsed += len(span.rows) - 1
+        if earlier:
+            episode.take_over(earlier)
+        latest_decision = episode.decide(self.policy)
+        record = episode.finish()
         self.closed, self.decided, self.state.clock["time"] = closed, stops, times[-1]
-        return Rebalances(replay, replay.go_on(self.policy, earlier), int(earlier is not None), self.version)
+        return Rebalances(
+            record, np.r_[record.decisions, latest_decision[None]], int(earlier is not None), self.version
+        )
 
     def _first_needed(self, name: str) -> int:
         """Return the symbol's last row that was decided on, or an earlier one if the schedule goes by past weeks."""

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.legs import LegRecord
 from tradesim.backtesting.metrics import log_returns, simple_returns
-from tradesim.backtesting.track import Track
+from tradesim.backtesting.record import Record
 from tradesim.engine.packing import bar_table
 from tradesim_agents.learners.problem import Problem
 
@@ -20,7 +20,7 @@ KNOWN_ERRORS, REST_ERRORS = 1.5, 2.5  # standard errors that are put down to luc
 
 
 class PairedTest:
-    def __init__(self, problem: Problem, rule: Iterable[Episode], by_risk: bool = False) -> None:
+    def __init__(self, problem: Problem, rule: Iterable[Record], by_risk: bool = False) -> None:
         """`rule` has the replays of the validation period by the policy to beat. With no forecast, none is known.
         `by_risk` sizes each challenger to that policy's risk, so that only a higher Sharpe ratio can win."""
         simulation, (start, end) = problem.simulation, (problem.validation.start, problem.validation.end)
@@ -33,7 +33,7 @@ class PairedTest:
         self._edges = times[np.arange(1, BLOCKS) * len(times) // BLOCKS]
         self._rule, self._by_risk = self._sums(rule), by_risk
 
-    def gain_bps(self, replays: Iterable[Episode]) -> float:
+    def gain_bps(self, replays: Iterable[Record]) -> float:
         """Over the rule, a bar, less what could be luck."""
         sums = self._sums(replays)
         risks = self._rule[3].sum(), sums[3].sum()
@@ -43,7 +43,7 @@ class PairedTest:
         doubt, luck = np.sqrt(BLOCKS) * KNOWN_ERRORS * known.std(), np.sqrt(BLOCKS) * REST_ERRORS * rest.std()
         return float(1e4 * (known.sum() - doubt + rest.sum() - np.clip(rest.sum(), -luck, luck)) / sums[2].sum())
 
-    def _sums(self, replays: Iterable[Episode]) -> np.ndarray:
+    def _sums(self, replays: Iterable[Record]) -> np.ndarray:
         """(4, BLOCKS): the known part of the growth, the rest, the bars, and the squares of their returns."""
         sums = np.zeros((4, BLOCKS))
         for replay in replays:
@@ -55,14 +55,12 @@ class PairedTest:
                 total += np.bincount(blocks, values, BLOCKS)
         return sums
 
-    def _known(self, replay: Episode) -> np.ndarray | float:
+    def _known(self, replay: Record) -> np.ndarray | float:
         if self._forecasts is None:
             return 0.0
-        money, equity = replay.over_legs(self._forecast_money)[1:], replay.tape.equity[:-1]
+        money, equity = replay.over_legs(self._forecast_money)[1:], replay.equity[:-1]
         return np.divide(money, equity, out=np.zeros(len(money)), where=equity > 0) - replay.cost_shares()
 
-    def _forecast_money(self, leg: Track) -> np.ndarray:
+    def _forecast_money(self, leg: LegRecord) -> np.ndarray:
         assert self._forecasts is not None
-        return (
-            leg.per_bar("held") * leg.rules.multiplier * np.r_[0, self._forecasts[leg.rows.start : leg.rows.stop - 1]]
-        )
+        return leg.held * leg.rules.multiplier * np.r_[0, self._forecasts[leg.rows.start : leg.rows.stop - 1]]

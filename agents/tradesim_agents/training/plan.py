@@ -14,9 +14,10 @@ import numpy as np
 
 import tradesim
 from tradesim import runs
-from tradesim.backtesting.accounts import episode_over
+from tradesim.backtesting.baselines import Baseline
 from tradesim.backtesting.notices import warn_of_problems
-from tradesim.backtesting.portfolio.baselines import Allocation
+from tradesim.backtesting.run import run_actor
+from tradesim.backtesting.spans import account_spans
 from tradesim.config import read_toml
 from tradesim.errors import InputError, notify
 from tradesim.market.panel import Panel, Source
@@ -134,10 +135,12 @@ def _problem(
     # One order in each symbol, so that lots too large for the cash are told now and not taken for "no edge".
     usable = simulation.usable(splits.train)
     if settings.portfolio and usable:
-        first_orders = [episode_over(simulation, 0, simulation.slots(usable)[-2:]).run(Allocation("equal-weight"))]
+        first_orders = [
+            run_actor(span.part(-2), Baseline("equal-weight")) for span in account_spans(simulation, usable)
+        ]
     else:
         largest = Targets(np.broadcast_to(max(settings.positions, key=abs), len(panel)))
-        first_orders = [episode_over(simulation, symbol, rows[:2]).run(largest) for symbol, rows in usable.items()]
+        first_orders = [run_actor(span.part(0, 2), largest) for span in account_spans(simulation, usable)]
     for order in first_orders:
         warn_of_problems([order])
     return Problem.of(simulation, splits.train, splits.validation, parent), splits

@@ -252,7 +252,7 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
         usable = simulation.require(chosen.splits.test, "test")
         result = evaluate(simulation, usable, best.policy)
     comparison, training = Comparison([result]), score_policy(best.policy, simulation, chosen.splits.train)
-    doubts = findings(best, log.lines, training, result.metrics, fitted) + describe_buy_and_hold(comparison.replays[0])
+    doubts = findings(best, log.lines, training, result.metrics, fitted) + describe_buy_and_hold(comparison.records[0])
     if trainer.stalled:
         doubts.append(stall(trainer.step, trainer.settings.steps, trainer.improved_at))
     write_result(result, folder / runs.TEST)
@@ -261,7 +261,7 @@ def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said:
         **comparison.verdict,
         "findings": doubts,
         "beats_flat": best.beats_flat,
-        "out_of_sample": not any(replay.in_sample for replay in comparison.replays[0]),
+        "out_of_sample": not any(replay.in_sample for replay in comparison.records[0]),
         "bars": source_name(chosen.manifest["data"]["source"]),
         "algo": trainer.settings.algo,
         "steps": trainer.step,

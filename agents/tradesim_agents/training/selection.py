@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.record import Record
 from tradesim.backtesting.scoring import backtest_period, score_records
 from tradesim.policies.models import band_rule
 from tradesim.policies.policy import Policy
@@ -80,7 +80,7 @@ class CheckpointSelector:
             if PairedTest(self.problem, replays, self.by_risk).gain_bps(self._play(self.best.policy)) <= 0:
                 self.best = Best(self.mean, step, score_records(replays) | {"checkpoints": self.checkpoints})
 
-    def _play(self, policy: Policy) -> list[Episode]:
+    def _play(self, policy: Policy) -> list[Record]:
         return list(backtest_period(policy, self.problem.simulation, self.problem.validation))
 
 

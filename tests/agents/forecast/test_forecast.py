@@ -184,7 +184,7 @@ def test_the_rule_holds_less_where_variance_would_eat_the_gain():
     def sizes(leverage):
         problem, settings = fitted(market("one", 5000), positions=leverage * np.linspace(-1, 1, 5))
         [replay] = backtest_period(rule_policy(problem, settings), problem.simulation, problem.train)
-        return np.abs(replay.tape.decisions).mean() / leverage
+        return np.abs(replay.decisions).mean() / leverage
 
     assert sizes(1) > 0.95 > 0.7 > sizes(20) > 0.2
 
@@ -214,7 +214,7 @@ def test_a_lucky_policy_does_not_beat_the_rule():
         [(weight, bias)] = rule.model.layers
         model = replace(rule.model, layers=[(random.normal(0, 0.1, weight.shape).astype("f4"), bias)])
         replays = list(backtest_period(replace(rule, model=model), problem.simulation, problem.validation))
-        lucky += replays[0].tape.equity[-1] > standing[0].tape.equity[-1]
+        lucky += replays[0].equity[-1] > standing[0].equity[-1]
         assert challenge.gain_bps(replays) <= 0
     assert lucky > 3
 

@@ -56,21 +56,21 @@ def share_of_the_best(policy):
 )
 def test_the_differentiable_ledger_equals_the_step(bars, settings, tolerance):
     weights = random_weights(bars, keeping=0)
-    replay = portfolio(bars, weights, max_gross=2, **settings)._replays[0]
+    replay = portfolio(bars, weights, max_gross=2, **settings).records[0]
     latest, asked = (
-        torch.tensor(replay.latest[:, None]).long(),
+        torch.tensor(replay.span.latest_rows[:, None]).long(),
         torch.tensor(weights.to_numpy()[:, None], requires_grad=True),
     )
     limits = replay.rules["least_weight"], replay.rules["most_weight"], 2
     books = keep_books(
         Bars.of(replay.simulation, "cpu", torch.float64).along(latest),
         latest[1:] >= 0,
-        torch.tensor(replay.due)[:, None, None],
+        torch.tensor(replay.span.due())[:, None, None],
         torch.zeros_like(asked[0]),
         lambda step, _: within_limits(asked[step] * (latest[step] >= 0), *limits),
         max_gross=2,
     )
-    equity = replay.tape.equity
+    equity = replay.equity
     assert_allclose(books.returns[:, 0].detach(), equity[1:] / equity[:-1] - 1, atol=tolerance)
     assert_allclose(books.costs[:, 0].detach(), replay.cost_shares(), atol=tolerance)
     (gradient,) = torch.autograd.grad(books.returns.sum(), asked)

@@ -7,7 +7,7 @@ import pytest
 import tradesim
 from tests.support.bars import bars_of, make_env, random_bars, several, with_halts
 from tests.support.panels import ragged, random_network, with_worthless_end
-from tradesim.backtesting.portfolio.baselines import ALLOCATIONS
+from tradesim.backtesting.baselines import BASELINES
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
@@ -123,7 +123,7 @@ def test_nothing_is_bought_at_a_price_of_zero(portfolio):
     assert trade(bars_of(100, 100, 0), [0, 1, 1], portfolio=portfolio).equity.tolist() == [10_000] * 3
 
 
-@pytest.mark.parametrize("policy", [*ALLOCATIONS, "network"])
+@pytest.mark.parametrize("policy", [*BASELINES, "network"])
 def test_a_worthless_symbol_leaves_no_nan(policy):
     bars = with_worthless_end(ragged(320), "E")
     result = tradesim.backtest(bars, random_network(bars) if policy == "network" else policy, portfolio=True)

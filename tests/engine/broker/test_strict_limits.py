@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tradesim.backtesting.accounts import episodes
+from tradesim.backtesting.run import run_backtest
 from tradesim.evaluation.backtest import prepare
 from tradesim.validation.stress import with_costs
 
@@ -18,8 +18,8 @@ def fill_prices(open_, low, portfolio, **settings):
     settings |= {"portfolio": portfolio, "limit_bps": 100, "fee_bps": 0}
     usual, actor, _ = prepare(bars, "buy-and-hold", settings)
     strict = with_costs(usual.with_strict_limit_fills(np.array([0.001])), 1)
-    replays = [episodes(each, each.usable())[0].run(actor) for each in (usual, strict)]
-    return [replay.legs[0].entries["price"].tolist() for replay in replays]
+    replays = [run_backtest(each, each.usable(), actor)[0] for each in (usual, strict)]
+    return [replay.legs[0].fills["price"].tolist() for replay in replays]
 
 
 @pytest.mark.parametrize("portfolio", [False, True])

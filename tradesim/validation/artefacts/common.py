@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.track import Track
+from tradesim.backtesting.legs import LegRecord
 from tradesim.engine.legs import Reason
 from tradesim.errors import format_list
 from tradesim.validation.evidence import Backtests, Evidence, is_significant
@@ -43,9 +43,9 @@ def without_price_errors(
     A gap runs from the close before to the open, and a body from the open to the close.
     """
 
-    def money(leg: Track) -> np.ndarray:
+    def money(leg: LegRecord) -> np.ndarray:
         rows = slice(leg.rows.start, leg.rows.stop)
-        points = np.r_[0.0, leg.per_bar("held")[:-1]] * gap_errors[rows]
+        points = np.r_[0.0, leg.held[:-1]] * gap_errors[rows]
         if body_errors is not None:
             points += units_after_order(leg) * body_errors[rows]
         return points * leg.rules.multiplier
@@ -53,21 +53,21 @@ def without_price_errors(
     return backtests.without(money, gap_errors if body_errors is None else gap_errors + body_errors)
 
 
-def units_after_order(leg: Track) -> np.ndarray:
+def units_after_order(leg: LegRecord) -> np.ndarray:
     """Return the units held in each bar once its order has filled, and before any stop."""
     exits = forced_exits(leg)
-    return leg.per_bar("held") - by_bar(leg, exits["step"], exits["units"])
+    return leg.held - by_bar(leg, exits["step"], exits["units"])
 
 
-def by_bar(leg: Track, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+def by_bar(leg: LegRecord, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray:
     """Return the sum of the amounts in each of the leg's bars."""
     return np.bincount(steps, amounts, len(leg.rows))
 
 
-def forced_exits(leg: Track) -> np.ndarray:
+def forced_exits(leg: LegRecord) -> np.ndarray:
     """Return the fills that the policy did not order, such as stops."""
-    entries = leg.entries
-    return entries[(entries["reason"] > Reason.RESIZE) & (entries["units"] != 0)]
+    fills = leg.fills
+    return fills[(fills["reason"] > Reason.RESIZE) & (fills["units"] != 0)]
 
 
 def relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:

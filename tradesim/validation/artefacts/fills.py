@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tradesim.backtesting.track import Track
+from tradesim.backtesting.legs import LegRecord
 from tradesim.validation.artefacts.common import (
     Artefact,
     blame,
@@ -35,7 +35,7 @@ def stale_prices(backtests: Backtests) -> Artefact | None:
     )
 
 
-def _stale_orders(leg: Track) -> tuple[np.ndarray, np.ndarray]:
+def _stale_orders(leg: LegRecord) -> tuple[np.ndarray, np.ndarray]:
     """Return the orders that filled at a stale price, and the bars that have a new one."""
     orders = leg.orders
     steps = orders["step"]
@@ -45,14 +45,14 @@ def _stale_orders(leg: Track) -> tuple[np.ndarray, np.ndarray]:
     return orders[is_stale[steps] | opens_at_stale_close], np.flatnonzero(~is_stale)
 
 
-def _is_lull(leg: Track) -> np.ndarray:
+def _is_lull(leg: LegRecord) -> np.ndarray:
     """Return whether each bar lacks volume, between bars that have some."""
     has_volume = leg.simulation.panel.column("volume")[leg.rows.start : leg.rows.stop] > 0
     runs = has_volume.cumsum()
     return ~has_volume & (runs > 0) & (np.bincount(runs)[runs] <= LONGEST_LULL)
 
 
-def _gain_over_next_new_price(leg: Track) -> np.ndarray:
+def _gain_over_next_new_price(leg: LegRecord) -> np.ndarray:
     """Return what the stale orders would have lost by waiting for the next new price."""
     orders, fresh_steps = _stale_orders(leg)
     bars = leg.bars
@@ -91,7 +91,7 @@ def _tick_fraction(bars: np.ndarray) -> float:
     return max(smallest_step, MIN_TICK_RANGES * relative_change(bars["low"], bars["high"]).mean())
 
 
-def _gain_of_any_limit_order(leg: Track) -> np.ndarray:
+def _gain_of_any_limit_order(leg: LegRecord) -> np.ndarray:
     """Return, for the leg's orders, what an order at the same distance gains by its close with no signal at all.
 
     That is measured by placing one in every bar. On a martingale whose highs and lows are true, it is nothing.
@@ -122,7 +122,7 @@ def stops(backtests: Backtests) -> Artefact | None:
     )
 
 
-def _gain_over_exit_at_close(leg: Track) -> np.ndarray:
+def _gain_over_exit_at_close(leg: LegRecord) -> np.ndarray:
     exits = forced_exits(leg)
     units = exits["units"] * leg.rules.multiplier
     bars = leg.bars[exits["step"]]
@@ -146,5 +146,5 @@ def rebates(backtests: Backtests) -> Artefact | None:
     )
 
 
-def _rebates_received(leg: Track) -> np.ndarray:
-    return by_bar(leg, leg.entries["step"], -np.minimum(leg.entries["fee"], 0))
+def _rebates_received(leg: LegRecord) -> np.ndarray:
+    return by_bar(leg, leg.fills["step"], -np.minimum(leg.fills["fee"], 0))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.track import Track
+from tradesim.backtesting.legs import LegRecord
 from tradesim.validation.artefacts.common import (
     DECISIVE_SHARE,
     Artefact,
@@ -111,14 +111,14 @@ def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, 
     return np.bincount(times, moves) / np.bincount(times), times
 
 
-def _money_from(leg: Track, returns: np.ndarray) -> np.ndarray:
+def _money_from(leg: LegRecord, returns: np.ndarray) -> np.ndarray:
     """Return what the leg makes of these returns, which run from each of the panel's opens to the next."""
     value = units_after_order(leg) * leg.rules.multiplier * np.abs(leg.bars["open"])
     return value * returns[leg.rows.start : leg.rows.stop]
 
 
 def _bps_from(backtests: Backtests, returns: np.ndarray) -> float:
-    return backtests.mean_bps(lambda episode: episode.over_legs(lambda leg: _money_from(leg, returns)))
+    return backtests.mean_bps(lambda record: record.over_legs(lambda leg: _money_from(leg, returns)))
 
 
 def _bounce(backtests: Backtests) -> Bounce | None:
@@ -152,11 +152,11 @@ def _bounce(backtests: Backtests) -> Bounce | None:
     return None
 
 
-def _buys_reversals(legs: Iterable[Track], moves: np.ndarray, errors: float) -> bool:
+def _buys_reversals(legs: Iterable[LegRecord], moves: np.ndarray, errors: float) -> bool:
     """Return whether the positions go against the last move, and whether moves reverse where positions are taken."""
     leanings, reversals, times = [], [], []
     for leg in legs:
-        targets = leg.tape.decisions[:-1] - leg.tape.decisions.mean()
+        targets = leg.decisions[:-1] - leg.decisions.mean()
         fills = slice(leg.rows.start + 1, leg.rows.stop - 1)
         move_before = moves[fills]  # into the open at which the decision fills
         move_after = moves[fills.start + 1 : fills.stop + 1]

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.portfolio.weights import WeightsFunction
-from tradesim.backtesting.track import Track
+from tradesim.backtesting.legs import LegRecord
+from tradesim.backtesting.run import run_actor
+from tradesim.backtesting.weights import WeightsFunction
 from tradesim.policies.actor import FunctionActor
 from tradesim.validation.artefacts.common import Artefact
 from tradesim.validation.evidence import Backtests
@@ -39,18 +40,18 @@ def in_features(backtests: Backtests) -> list[Artefact]:
 
 def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
     """Check decisions whose source nobody can see, and any feature column that they follow."""
-    episode = backtests.episodes[0]
+    record = backtests.records[0]
     panel = backtests.simulation.panel
     vouched = backtests.simulation.settings.vouch or ()
     # A function can read anything, besides its observation.
-    name = "targets" if isinstance(episode.actor, FunctionActor | WeightsFunction) else episode.script
+    name = "targets" if isinstance(record.actor, FunctionActor | WeightsFunction) else record.targets_name
     if name is None or name in vouched:
         return []
 
     legs = _first_seed(backtests)
     targets = np.full(len(panel), np.nan)
     for leg in legs:
-        targets[leg.rows.start : leg.rows.stop - 1] = leg.tape.decisions
+        targets[leg.rows.start : leg.rows.stop - 1] = leg.decisions
     check = LeakCheck(panel, _most_profitable(legs).values(), backtests.simulation.settings.portfolio)
 
     sources = {column: check.measure(panel.column(column)) for column in check.features_followed_by(targets)}
@@ -74,7 +75,7 @@ def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
 
     A delay that leaves nine tenths of an honest position as it was costs about a tenth of its gain.
     """
-    decisions = pd.DataFrame(backtests.episodes[0].tape.decisions).ffill().fillna(0).to_numpy()
+    decisions = pd.DataFrame(backtests.records[0].decisions).ffill().fillna(0).to_numpy()
     period = period_of(np.flatnonzero((decisions[1:] != decisions[:-1]).any(axis=1)))
     if not period:
         return []
@@ -98,13 +99,13 @@ def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
 
 def in_memory(backtests: Backtests) -> list[Artefact]:
     """Ask a function about its first symbol again. One that keeps what it has met since then decides otherwise."""
-    first = backtests.episodes[0]
+    first = backtests.records[0]
     if len(backtests.seeds[0]) < 2 or not isinstance(first.actor, FunctionActor):
         return []
     if "memory" in (backtests.simulation.settings.vouch or ()):
         return []
-    again = type(first)(first.simulation, first.symbol, first.rows[:ASKED_AGAIN]).run(first.actor).tape.decisions
-    if np.mean(again != first.tape.decisions[: len(again)]) < MAX_CHANGED:
+    again = run_actor(first.span.part(stop=ASKED_AGAIN), first.actor).decisions
+    if np.mean(again != first.decisions[: len(again)]) < MAX_CHANGED:
         return []
     reason = (
         "Asked about the same bars again, the policy decides otherwise. If it has a memory, what it kept of one symbol "
@@ -113,13 +114,13 @@ def in_memory(backtests: Backtests) -> list[Artefact]:
     return [Artefact("memory", "memory", reason, "the policy may carry one symbol's future into the next")]
 
 
-def _first_seed(backtests: Backtests) -> list[Track]:
-    return [leg for episode in backtests.seeds[0] for leg in episode.legs]
+def _first_seed(backtests: Backtests) -> list[LegRecord]:
+    return [leg for record in backtests.seeds[0] for leg in record.legs]
 
 
-def _most_profitable(legs: Sequence[Track]) -> dict[int, range]:
+def _most_profitable(legs: Sequence[LegRecord]) -> dict[int, range]:
     """Return the rows of as many symbols as the leak check reads whole. A leak is where the money was made."""
-    best = sorted(legs, key=lambda leg: -leg.tape.equity[-1])
+    best = sorted(legs, key=lambda leg: -leg.equity[-1])
     count = np.cumsum([len(leg.rows) for leg in best]).searchsorted(MAX_ROWS, "right")
     return {leg.symbol: leg.rows for leg in best[: max(int(count), 1)]}
 

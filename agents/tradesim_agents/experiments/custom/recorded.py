@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 import cloudpickle
 import numpy as np
 
-from tradesim.backtesting.accounts import episode_over
-from tradesim.backtesting.portfolio.replay import PortfolioReplay
+from tradesim.backtesting.run import decide
+from tradesim.backtesting.spans import account_spans
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
@@ -78,11 +78,11 @@ def record(simulation: Simulation, actor: Actor, periods: dict[Period, Period]) 
     fresh = _copier(actor) if len(periods) * len(simulation.accounts(simulation.usable())) > 1 else lambda: actor
     rows, targets = [np.full(1, -1)], [np.zeros((1, *simulation.symbols_shape))]
     for period, whole in periods.items():
-        for account, span in simulation.accounts(simulation.usable(period)).items():
-            if isinstance(episode := episode_over(simulation, account, span), PortfolioReplay):
-                episode.elapsed = span.start - simulation.slots(simulation.usable(whole)).start
-            last = episode.decide(fresh())
-            rows.append(np.array(span))
-            targets += [episode.tape.decisions, last[None]]
+        whole_rows = simulation.accounts(simulation.usable(whole))
+        for span in account_spans(simulation, simulation.usable(period)):
+            elapsed = span.rows.start - whole_rows[span.symbol].start
+            backtest, last = decide(span, fresh(), span.due(elapsed))
+            rows.append(np.array(span.rows))
+            targets += [backtest.decisions, last[None]]
     order = np.argsort(every := np.concatenate(rows))
     return every[order], np.concatenate(targets)[order]

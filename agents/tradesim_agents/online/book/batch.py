@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.backtesting.track import Entry
+from tradesim.backtesting.fills import FILL_DTYPE
 from tradesim.engine.batch import GOLDEN, split_mix
 from tradesim.engine.packing import rule_table, variant_of
 from tradesim.engine.reward import TERMS
@@ -76,7 +76,7 @@ class BarBatch:
             np.zeros((SLEEVES + 1, 2, len(TERMS), len(self.panel))),
             np.zeros((SLEEVES + 1, len(self.panel))),
             np.zeros((len(self.panel), SLEEVES, len(history.layout.account)), np.float32),
-            np.zeros((len(arrivals), 3), record_type(Entry)),
+            np.zeros((len(arrivals), 3), FILL_DTYPE),
         )
 
     def market(self, policy: Policy | None) -> Market:

@@ -7,8 +7,8 @@ sleeves' positions weighted by their shares. So moving capital is an order like 
 
 import math
 
+from tradesim.backtesting.fills import write_fill
 from tradesim.backtesting.metrics import RUIN_FLOOR
-from tradesim.backtesting.track import enter
 from tradesim.compiler.jit import compiled, rule
 from tradesim.engine.legs import Leg, Reason, costs_of, factor_at, flat, is_on, leg_of
 from tradesim.engine.observation import Standing, decode, observe_account
@@ -62,9 +62,9 @@ def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books
         ) and holding.target != position.target:
             holding.blend = position.target  # its order did not fill, so the next decision must place it again
         ends = leg.event.reason == Reason.SESSION_END  # at the close before
-        enter(leg.event, arrival.row - ends, 0.0 if ends else held.target, blotter.trades[at, 0])
-        enter(order, arrival.row, leg.decision.target, blotter.trades[at, 1])
-        enter(exit_, arrival.row, 0.0, blotter.trades[at, 2])
+        write_fill(leg.event, arrival.row - ends, 0, 0.0 if ends else held.target, blotter.trades[at, 0])
+        write_fill(order, arrival.row, 0, leg.decision.target, blotter.trades[at, 1])
+        write_fill(exit_, arrival.row, 0, 0.0, blotter.trades[at, 2])
     elif books.sleeves[sleeve].role == Role.PRODUCTION:
         blotter.steps[arrival.row, BOOK].earned = step.gain
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.metrics import log_returns, sharpe
-from tradesim.backtesting.replay import Replay
+from tradesim.backtesting.run import run_actor
+from tradesim.backtesting.spans import account_span
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
@@ -41,7 +42,7 @@ def replayed(
     usable, times = simulation.usable(period), np.unique(panel.aligned_times[within(panel.times, [period])])[1:]
     returns, costs = np.zeros((2, len(times)))
     for symbol, rows in usable.items():
-        replay = Replay(simulation, symbol, rows).run(policy)
+        replay = run_actor(account_span(simulation, symbol, rows), policy)
         at = times.searchsorted(panel.aligned_times[rows.start + 1 : rows.stop])
         returns += np.bincount(at, log_returns(replay.excess), len(times)) / len(usable)
         costs += np.bincount(at, replay.cost_shares(), len(times)) / len(usable)
