@@ -86,7 +86,7 @@ def _following_targets(bars: int, now: DecisionContext, seed: int) -> np.ndarray
 
 
 def _random_targets(now: DecisionContext, seed: int) -> np.ndarray:
-    """Return a fresh draw from `positions` for every bar. A symbol's draws depend on its name, and not on the others."""
+    """Return a fresh draw from `positions` for every bar. The draws depend on the seed and the symbol's name."""
     name = now.simulation.panel.symbols[now.symbol]
     generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
     return generator.choice(now.simulation.settings.positions, len(now.rows))
