@@ -1,4 +1,4 @@
-"""A batch of envs on one device: its buffers, allocated once, and the calls that move it."""
+"""A batch of envs on one device: its buffers, which are allocated once, and the calls that step and reset it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,167 +6,189 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from tradesim.engine.buffers import Autoreset, Cursor, Fault, Flag, LegValue, Moment, Output, Request, State, Value
 from tradesim.engine.custom_reward import not_finite
-from tradesim.engine.portfolio.episodes import MAX_TARGET
-from tradesim.engine.portfolio.ledger import ledger_width
-from tradesim.engine.reward import TERMS, planes
+from tradesim.engine.portfolio.weights import MAX_TARGET
+from tradesim.engine.reward import PART_PLANES, TERM_COUNT
 from tradesim.engine.settings import RewardSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import (
-    LEDGER_FIELDS,
-    Array,
-    Autoreset,
-    Cursor,
-    Fault,
-    Flag,
-    LegValue,
-    Market,
-    Moment,
-    Output,
-    Request,
-    State,
-    Value,
-    Variant,
-)
+from tradesim.engine.types import Array, Market, Variant
 from tradesim.errors import InputError
 
-GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, by which SplitMix64 spaces its inputs
 
 
 def split_mix(bits: np.ndarray) -> np.ndarray:
-    """SplitMix64: distinct values give distinct, unrelated ones."""
+    """Return the SplitMix64 hash of each 64-bit value. Distinct values give distinct, unrelated hashes."""
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> 31)
 
 
 class Device(Protocol):
+    """The CPU or a GPU: where a batch keeps its arrays and runs its kernels."""
+
     name: str
-    state_order: Literal["C", "F"]
+    state_order: Literal["C", "F"]  # the memory order in which the envs' state is fastest there
 
-    def put(self, array: np.ndarray) -> Array: ...
-    def mailbox(self, size: int) -> Array: ...
-    def get(self, array: Array) -> np.ndarray: ...
-    def write(self, values: np.ndarray, array: Array) -> None: ...
-    def wait(self) -> None: ...
-    def run_once(self, rule: Callable[[Array], None], array: Array) -> None: ...
-    def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]: ...
-    def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]: ...
+    def put(self, array: np.ndarray) -> Array:
+        """Return the array on the device. On the CPU that is the same array, and not a copy."""
 
+    def mailbox(self, size: int) -> Array:
+        """Return zeroed integers that kernels can write, and that the host can read without waiting for them."""
 
-def _ledger_width(simulation: Simulation) -> int:
-    return ledger_width(*simulation.symbols_shape) if simulation.settings.portfolio else len(LEDGER_FIELDS)
+    def get(self, array: Array) -> np.ndarray:
+        """Return a device array's values on the host, once all launched work has finished."""
+
+    def write(self, values: np.ndarray, array: Array) -> None:
+        """Copy values from the host into a device array."""
+
+    def wait(self) -> None:
+        """Block until all launched work has finished."""
+
+    def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
+        """Call a kernel rule once on a device array, without copying the array to the host."""
+
+    def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
+        """Return a function that steps every env in these buffers."""
+
+    def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
+        """Return a function that resets those envs in these buffers whose request asks for it."""
 
 
 class Batch:
+    """Many envs over one simulation, which are stepped together by one kernel on one device."""
+
     def __init__(
         self, simulation: Simulation, spans: np.ndarray, envs: int, autoreset: Autoreset, device: Device
     ) -> None:
-        self.simulation, self.settings, self.envs, self.device = simulation, simulation.settings, envs, device
-        self.spans, self.autoreset = spans, autoreset
-        put, order, legs = device.put, device.state_order, simulation.symbols_shape
-        # The rules and weights are copied because `set_reward` writes to them.
-        market = simulation.market
-        self.market = Market(*map(put, market._replace(rules=market.rules.copy(), weights=market.weights.copy())))
-        self.actions = put(np.zeros((envs, *legs)))
+        self.simulation = simulation
+        self.settings = simulation.settings
+        self.spans = spans
+        self.envs = envs
+        self.autoreset = autoreset
+        self.device = device
+
+        put = device.put
+        symbols = simulation.symbols_shape
+        # The batch has reward weights of its own, because `set_reward` changes them.
+        self._reward_weights = put(simulation.market.reward_weights.copy())
+        self.market = Market(*map(put, simulation.market))._replace(reward_weights=self._reward_weights)
+        self.actions = put(np.zeros((envs, *symbols)))
         self.requests = put(np.zeros(envs, np.int8))
         self.state = State(
-            put(np.zeros((envs, _ledger_width(simulation)), order=order)),
-            put(np.zeros((envs, len(Cursor)), np.int64, order=order)),
+            ledger=put(np.zeros((envs, simulation.ledger_width), order=device.state_order)),
+            cursor=put(np.zeros((envs, len(Cursor)), np.int64, order=device.state_order)),
         )
         self.out = Output(
-            put(np.zeros((len(Moment), envs, *legs, simulation.observation_size), np.float32)),
-            put(np.zeros((len(Value), envs))),
-            put(np.zeros((len(Flag), envs), np.bool_)),
-            put(np.zeros((len(LegValue), envs, *legs) if legs else (1, 1, 1))),
-            put(np.zeros((planes(simulation.variant), len(TERMS), envs))),
-            device.mailbox(2),
+            observations=put(np.zeros((len(Moment), envs, *symbols, simulation.observation_size), np.float32)),
+            values=put(np.zeros((len(Value), envs))),
+            flags=put(np.zeros((len(Flag), envs), np.bool_)),
+            legs=put(np.zeros((len(LegValue), envs, *symbols) if symbols else (1, 1, 1))),
+            terms=put(simulation.new_terms(envs)),
+            fault=device.mailbox(2),
         )
         self._spans = put(spans)
         self._bind(simulation.variant)
 
     def _bind(self, variant: Variant) -> None:
-        fixed, moving = (variant, self.envs, self.market, self._spans), (self.state, self.out)
-        self.stepper = self.device.stepper(*fixed, int(self.autoreset), self.actions, *moving)
-        self._reset, self.variant = self.device.resetter(*fixed, self.requests, *moving), variant
+        """Bind this variant's step and reset kernels to the batch's buffers."""
+        fixed = (variant, self.envs, self.market, self._spans)
+        self.stepper = self.device.stepper(*fixed, int(self.autoreset), self.actions, self.state, self.out)
+        self._reset = self.device.resetter(*fixed, self.requests, self.state, self.out)
+        self.variant = variant
 
     @staticmethod
     def bytes_per_env(simulation: Simulation) -> int:
-        legs = math.prod(simulation.symbols_shape) * (1 + len(LegValue) + simulation.observation_size)
-        return 8 * (_ledger_width(simulation) + len(Cursor) + len(Value) + 2 * len(TERMS) + legs)
+        """Return roughly how much memory each env of a batch over this simulation takes."""
+        # A leg has its action, its values, and two float32 observations.
+        words_per_leg = 1 + len(LegValue) + simulation.observation_size
+        words = simulation.ledger_width + len(Cursor) + len(Value) + PART_PLANES * TERM_COUNT
+        return 8 * (words + math.prod(simulation.symbols_shape) * words_per_leg)
 
     def seed(self, seed: int | Sequence[int], first_env: int = 0, chosen: np.ndarray | slice = slice(None)) -> None:
-        """Give each env a stream that depends on the seed and its global index alone, or on its own seed alone."""
+        """Restart the random streams of the `chosen` envs.
+
+        Given one seed, an env's stream depends only on that and on its index, counted from `first_env`. Given a seed
+        for each env, it depends only on its own.
+        """
         if isinstance(seed, Sequence):
-            seeds, indices = seed, np.zeros(self.envs, np.uint64)
+            seeds = seed
+            indices = np.zeros(self.envs, np.uint64)
         else:
-            seeds, indices = [seed], np.arange(first_env, first_env + self.envs, dtype=np.uint64)
+            seeds = [seed]
+            indices = np.arange(first_env, first_env + self.envs, dtype=np.uint64)
         base = np.concatenate([np.random.SeedSequence(each).generate_state(1, np.uint64) for each in seeds])
         keys = split_mix(base + indices * np.uint64(GOLDEN))[chosen]
         cursor = self.device.get(self.state.cursor)
-        cursor[chosen, Cursor.KEY_LOW], cursor[chosen, Cursor.KEY_HIGH] = keys & 0xFFFFFFFF, keys >> 32
+        cursor[chosen, Cursor.KEY_LOW] = keys & 0xFFFFFFFF
+        cursor[chosen, Cursor.KEY_HIGH] = keys >> 32
         cursor[chosen, Cursor.DRAWS] = 0
         self.device.write(cursor, self.state.cursor)
 
     def reset(self, requests: np.ndarray | int = Request.RESTART) -> None:
+        """Start new episodes, as one `Request` for all the envs or one for each asks."""
         self.device.write(np.full(self.envs, requests, np.int8), self.requests)
         self._reset()
 
     def step(self) -> None:
-        """Apply `actions`. On a GPU this returns at once, and a fault surfaces in a later call."""
+        """Step every env with its entry in `actions`. On a GPU this returns at once, and a later call raises any fault."""
         self.stepper()
         if self.out.fault[0]:
             self.check()
 
     def check(self) -> None:
-        """Wait for the steps launched so far, and raise any fault that they met."""
+        """Wait for the steps launched so far, and raise any fault that they met as an `InputError`."""
         self.device.wait()
-        problem, env = self.out.fault.tolist()
+        fault, env = self.out.fault.tolist()
         self.out.fault[:] = Fault.NONE
-        if problem == Fault.NEEDS_RESET:
+        if fault == Fault.NEEDS_RESET:
             raise InputError(f"The episode of env {env} has ended. Reset it before the next step.")
-        if problem == Fault.BAD_REWARD:
+        if fault == Fault.BAD_REWARD:
             raise not_finite(self.variant, self.device.get(self.out.terms)[:, :, env])
-        if problem == Fault.BAD_ACTION:
-            on_cpu = self.device.name == "cpu"
-            given = self._bad_action(env) if on_cpu else "a bad action, and held its position"
-            raise InputError(f"Env {env} got {given}. {self.settings.action_rule}")
+        if fault == Fault.BAD_ACTION:
+            raise InputError(f"Env {env} got {self._describe_bad_action(env)}. {self.settings.action_rule}")
 
-    def _bad_action(self, env: int) -> str:
-        action, panel = self.actions[env], self.simulation.panel
-        if not self.settings.portfolio:
+    def _describe_bad_action(self, env: int) -> str:
+        if self.device.name != "cpu":  # later steps may have overwritten the action by now
+            return "a bad action, and held its position"
+        action = self.actions[env]
+        if np.ndim(action) == 0:
             return f"the bad action {action:g}"
-        symbol, slot = int((np.abs(action) > MAX_TARGET).argmax()), self.state.cursor[env, Cursor.ROW]
-        return f"the weight {action[symbol]:g} for {panel.describe_time(slot, symbol)}"
+        symbol = int((np.abs(action) > MAX_TARGET).argmax())
+        when = self.simulation.panel.describe_time(self.state.cursor[env, Cursor.ROW], symbol)
+        return f"the weight {action[symbol]:g} for {when}"
 
     def set_reward(self, reward: RewardSettings) -> None:
-        self.settings = self.settings.model_copy(update={"reward": reward})
-        changed = self.simulation.with_settings(self.settings)
-        self.device.write(changed.market.rules, self.market.rules)
-        self.device.write(changed.market.weights, self.market.weights)
+        """Use these reward weights from the next step on. A term that the kernel lacks makes it change kernels."""
+        changed = self.simulation.with_reward(reward)
+        self.settings = changed.settings
+        self.device.write(changed.market.reward_weights, self._reward_weights)
         self.device.write(np.zeros(self.out.terms.shape), self.out.terms)  # a term that is off is never written
         if changed.variant.terms & ~self.variant.terms:
             self._bind(changed.variant)
 
     def save(self) -> dict[str, np.ndarray]:
-        return {name: np.array(self.device.get(array), order="C") for name, array in self._resumable().items()}
+        """Return host copies of the arrays from which `restore` can continue every episode."""
+        return {name: np.array(self.device.get(array), order="C") for name, array in self._saved_arrays().items()}
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
-        for name, array in self._resumable().items():
+        """Continue the episodes that `save` recorded, which may have been on another device."""
+        for name, array in self._saved_arrays().items():
             order = self.device.state_order if name in State._fields else "C"
             self.device.write(np.array(saved[name], order=order).reshape(array.shape, order="A"), array)
 
+    def _saved_arrays(self) -> dict[str, Array]:
+        return {**self.state._asdict(), "observations": self.out.observations}
+
     def __getstate__(self) -> tuple[Any, ...]:
-        """For copies and pickles. The kernels are bound to these very buffers, so a copy is built afresh."""
-        made_from = self.simulation, self.spans, self.envs, self.autoreset, type(self.device)
-        return *made_from, self.settings.reward, self.save(), self.device.get(self.out.values)
+        """Return what a copy or a pickle is rebuilt from. The kernels are bound to these buffers, so they are left out."""
+        arguments = (self.simulation, self.spans, self.envs, self.autoreset, type(self.device))
+        return *arguments, self.settings.reward, self.save(), self.device.get(self.out.values)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        simulation, spans, envs, autoreset, kind, reward, saved, values = state
-        Batch.__init__(self, simulation, spans, envs, autoreset, kind())
+        simulation, spans, envs, autoreset, device_class, reward, saved, values = state
+        Batch.__init__(self, simulation, spans, envs, autoreset, device_class())
         self.set_reward(reward)
         self.restore(saved)
         self.device.write(values, self.out.values)
-
-    def _resumable(self) -> dict[str, Array]:
-        return {**self.state._asdict(), "observations": self.out.observations}

@@ -1,8 +1,8 @@
-"""Launches the step on the CPU: on every core for a large batch, on one for a small batch."""
+"""Launches the step on the CPU: on every core for a large batch, and on one core for a small batch."""
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numba
 import numpy as np
@@ -11,58 +11,72 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tradesim.compiler import threads
-from tradesim.compiler.jit import compiled, index, rule, specialise
-from tradesim.engine.kinds import episodes_of
-from tradesim.engine.reward import pay
-from tradesim.engine.types import Array, Autoreset, Cursor, Fault, Market, Output, State, Value, Variant
+from tradesim.compiler.jit import compiled, index, rule, typed_for
+from tradesim.engine.buffers import Autoreset, Cursor, Fault, Output, State, Value
+from tradesim.engine.kinds import env_rules
+from tradesim.engine.reward import sum_rewards
+from tradesim.engine.types import Array, Market, Variant
 
 LEGS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share of the work
-LOOK_AHEAD = 8  # envs
+PREFETCH_ENVS = 8  # how many envs ahead the market's data is asked for
 
 
 @intrinsic
 def _prefetch(typing_context: Any, address: Any = None) -> Any:
+    """Ask the CPU to bring the memory at this address into its cache, without waiting for it."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, flag = cgutils.voidptr_t, ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), flag(0), flag(3), flag(1)])  # read, keep, data
+        pointer = cgutils.voidptr_t
+        int32 = ir.IntType(32)
+        function_type = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        for_reading = int32(0)
+        in_all_cache_levels = int32(3)
+        as_data = int32(1)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), for_reading, in_all_cache_levels, as_data])
         return context.get_dummy_value()
 
     return numba.void(numba.int64), generate
 
 
 @rule
-def _ask_early(market: Market, row: int) -> None:
-    """Each env reads a different part of the market, and this hides the wait for memory."""
-    _prefetch(market.bars.ctypes.data + row * market.bars.itemsize - 16)
-    _prefetch(market.bars.ctypes.data + row * market.bars.itemsize + 40)
+def _prefetch_row(market: Market, row: int) -> None:
+    """Prefetch a row's bar and features. Each env reads a different part of the market, so this hides a long wait."""
+    bar = market.bars.ctypes.data + row * market.bars.itemsize
+    _prefetch(bar - 16)  # the previous bar's volatility units
+    _prefetch(bar + 40)  # this bar's last field
     _prefetch(market.features.ctypes.data + row * market.features.strides[0])
 
 
 @rule
-def _ask_for_legs(market: Market, slot: int) -> None:
-    for row in market.rows[slot]:
-        _ask_early(market, index(row + 1))
+def _prefetch_legs(market: Market, time_index: int) -> None:
+    for row in market.rows[time_index]:
+        _prefetch_row(market, index(row + 1))
+
+
+class _Kernels(NamedTuple):
+    step: Any
+    reset: Any
 
 
 @cache
-def _kernels(variant: Variant) -> tuple[Any, Any]:
-    """To step, and to reset. Each is compiled when it is first used."""
-    step_env, reset_env, fault = episodes_of(variant)
+def _kernels(variant: Variant) -> _Kernels:
+    """Return the kernels that step and reset a batch of this variant. Each is compiled when it is first used."""
+    step_env, reset_env, find_fault = env_rules(variant)
 
     @rule
-    def refuse(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
-        """Find a fault before any env moves, so that the caller can mend it and step again."""
+    def has_fault(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
+        """Look for a fault, and report the first, before any env moves. The caller can then mend it and step again."""
         suspect = autoreset == Autoreset.DISABLED
         # This loop never leaves early and, as under SAME_STEP, reads only the actions. So it is vectorised.
         for env in range(len(actions)):
-            suspect |= fault(index(env), market, Autoreset.SAME_STEP, actions, state.cursor) != Fault.NONE
+            suspect |= find_fault(index(env), market, Autoreset.SAME_STEP, actions, state.cursor) != Fault.NONE
         if suspect:
             for env in range(len(actions)):
-                problem = fault(index(env), market, autoreset, actions, state.cursor)
-                if problem != Fault.NONE:
-                    out.fault[0], out.fault[1] = problem, env
+                fault = find_fault(index(env), market, autoreset, actions, state.cursor)
+                if fault != Fault.NONE:
+                    out.fault[0] = fault
+                    out.fault[1] = env
                     return True
         return False
 
@@ -71,13 +85,16 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
     def step_range(
         first: int, stop: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
     ) -> None:
+        """Step the envs from `first` up to `stop`, and write their rewards."""
         for env in range(first, stop):
             if variant.portfolio:
-                _ask_for_legs(market, index(state.cursor[index(min(env + 1, stop - 1)), Cursor.ROW]))
+                next_env = index(min(env + 1, stop - 1))
+                _prefetch_legs(market, index(state.cursor[next_env, Cursor.ROW]))
             else:
-                _ask_early(market, index(state.cursor[index(min(env + LOOK_AHEAD, stop - 1)), Cursor.ROW] + 1))
+                later_env = index(min(env + PREFETCH_ENVS, stop - 1))
+                _prefetch_row(market, index(state.cursor[later_env, Cursor.ROW] + 1))
             step_env(variant, index(env), market, spans, autoreset, actions, state, out)
-        pay(market, out.terms, first, stop, out.values[Value.REWARD])
+        sum_rewards(market, out.terms, first, stop, out.values[Value.REWARD])
 
     @compiled(variant, _nrt=False)
     def step(
@@ -91,10 +108,10 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
         state: State,
         out: Output,
     ) -> threads.Task:
-        """With no shares, it only makes the task."""
-        task = threads.make_task(step_range, (market, spans, autoreset, actions, state, out), room)
-        if shares and not refuse(market, autoreset, actions, state, out):
-            threads.parallel_for(runner, shares, len(actions), task)
+        """Step all the envs, split into `shares` among threads. With 0 shares, only return the task that would do so."""
+        task = threads.task_of(step_range, (market, spans, autoreset, actions, state, out), room)
+        if shares and not has_fault(market, autoreset, actions, state, out):
+            threads.share_out(runner, shares, len(actions), task)
         return task
 
     @compiled(variant, _nrt=False)
@@ -102,19 +119,22 @@ def _kernels(variant: Variant) -> tuple[Any, Any]:
         for env in range(requests.size):
             reset_env(variant, env, market, spans, requests, state, out)
 
-    return step, reset
+    return _Kernels(step, reset)
 
 
 class Stepper(partial):
-    """Steps every env. Compiled code can instead perform its `task` for a range of them, which acts as a GPU does on a
-    fault: it holds the position, and leaves a note for `Batch.check`."""
+    """A function that steps every env of a batch on the CPU.
+
+    Compiled code can instead perform its `task` for a range of the envs. A bad action then acts as it does on a GPU:
+    the env holds its position, and `Batch.check` raises the fault.
+    """
 
     task: threads.Task
-    room: threads.TaskBuffer
+    room: threads.Room  # holds the task's arguments, so it must live as long as the task
 
 
 class Cpu:
-    """Kernels work on the NumPy arrays themselves."""
+    """The CPU as a `Device`. Its kernels work on the NumPy arrays themselves."""
 
     name = "cpu"
     state_order: Literal["C", "F"] = "C"  # an env's state shares cache lines
@@ -138,11 +158,15 @@ class Cpu:
         rule(array)
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Stepper:
-        shares = max(min(envs * buffers[0].rows.shape[1] // LEGS_PER_THREAD, envs, numba.config.NUMBA_NUM_THREADS), 1)
-        step, room = specialise(_kernels(variant)[0], 0, shares, 0, *buffers), threads.TaskBuffer()
-        stepper = Stepper(threads.bind_runner(step, shares > 1), shares, room.address, *buffers)
-        stepper.task, stepper.room = step(0, 0, room.address, *buffers), room
+        market, *_ = buffers
+        legs = envs * market.rows.shape[1]
+        shares = max(min(legs // LEGS_PER_THREAD, envs, numba.config.NUMBA_NUM_THREADS), 1)
+        step = typed_for(_kernels(variant).step, 0, shares, 0, *buffers)
+        room = threads.Room()
+        stepper = Stepper(threads.launcher(step, shares > 1), shares, room.address, *buffers)
+        stepper.task = step(0, 0, room.address, *buffers)
+        stepper.room = room
         return stepper
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        return partial(specialise(_kernels(variant)[1], *buffers), *buffers)
+        return partial(typed_for(_kernels(variant).reset, *buffers), *buffers)

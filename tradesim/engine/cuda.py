@@ -1,10 +1,10 @@
-"""Launches the step on a GPU, one thread to an env. Every call into numba-cuda is in this file."""
+"""Launches the step on a GPU, with one thread for each env. Every call into numba-cuda is in this file."""
 
 import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numba import config, cuda, types
@@ -13,30 +13,36 @@ from numba.extending import intrinsic, overload
 
 from tradesim.compiler import enums
 from tradesim.compiler.jit import RULE_OPTIONS, cached
+from tradesim.engine.buffers import Output, State, Value
 from tradesim.engine.custom_reward import not_compiled_for_gpu
-from tradesim.engine.kinds import episodes_of
-from tradesim.engine.reward import _as_parts, own_reward, pay
-from tradesim.engine.types import Array, Market, Output, State, Value, Variant
+from tradesim.engine.custom_term import as_parts, call_reward_fn
+from tradesim.engine.kinds import env_rules
+from tradesim.engine.reward import sum_rewards
+from tradesim.engine.types import Array, Market, Variant
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
-BLOCK = 128
+BLOCK = 128  # threads
+MAX_ERROR_WORDS = 16  # that are quoted from the driver's message
 
 enums.register_types(typeof_impl)
 
 
-@overload(own_reward, jit_options=RULE_OPTIONS, strict=False, target="cuda")
-def _compile_own_reward(variant: Any, step: Any) -> Any:
-    """An exception in the `reward_fn` gives NaN, as on the CPU. Uncaught, it would end the env's step unnoticed."""
-    function: Any = getattr(variant.instance_class, "reward_fn", None)
-    if function is None:
+@overload(call_reward_fn, jit_options=RULE_OPTIONS, strict=False, target="cuda")
+def _compile_call_for_gpu(variant: Any, step: Any) -> Any:
+    """Return the GPU's version of `call_reward_fn`.
+
+    An exception gives NaN, as on the CPU. Uncaught, it would end the env's step unnoticed.
+    """
+    reward_fn: Any = getattr(variant.instance_class, "reward_fn", None)
+    if reward_fn is None:
         return lambda variant, step: (0.0, 0.0)
 
     @intrinsic
     def parts_or_nan(typing: Any, step: Any = None) -> Any:
-        """CUDA code has no `try`, but each call returns a status that says whether it raised."""
+        """Call the function, and give NaN if it raises. CUDA code has no `try`, so this reads the call's status."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            callee = context.compile_subroutine(builder, lambda step: _as_parts(function(step)), signature)
+            callee = context.compile_subroutine(builder, lambda step: as_parts(reward_fn(step)), signature)
             status, parts = context.call_internal_no_propagate(builder, callee.fndesc, signature, arguments)
             return builder.select(status.is_error, parts.type([0.0, math.nan]), parts)
 
@@ -46,93 +52,121 @@ def _compile_own_reward(variant: Any, step: Any) -> Any:
 
 
 def _kernel(function: Any, variant: Sequence[int] = ()) -> Any:
+    """Return the function as a CUDA kernel, which is cached on disk unless the GPU is simulated."""
     return cuda.jit(function) if SIMULATED else cached(cuda.jit, function, variant)
 
 
+class Kernels(NamedTuple):
+    """The CUDA kernels that step and reset a batch of envs."""
+
+    step: Any
+    reset: Any
+
+
 @cache
-def kernels(variant: Variant) -> tuple[Any, Any]:
-    step_env, reset_env, _ = episodes_of(variant)
+def kernels(variant: Variant) -> Kernels:
+    """Return the kernels for a batch of this variant. Each is compiled when it is first used."""
+    step_env, reset_env, _ = env_rules(variant)
 
     def step_cuda(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
         env = cuda.grid(1)
         if env < len(actions):
             step_env(variant, env, market, spans, autoreset, actions, state, out)
-            pay(market, out.terms, env, env + 1, out.values[Value.REWARD])
+            sum_rewards(market, out.terms, env, env + 1, out.values[Value.REWARD])
 
     def reset_cuda(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
         env = cuda.grid(1)
         if env < requests.size:
             reset_env(variant, env, market, spans, requests, state, out)
 
-    return _kernel(step_cuda, variant), _kernel(reset_cuda, variant)
+    return Kernels(_kernel(step_cuda, variant), _kernel(reset_cuda, variant))
 
 
 @cache
 def one_thread_kernel(rule: Callable[..., None]) -> Any:
-    """A rule over a few numbers, run where they live so that the host need not wait for them."""
+    """Return a kernel that runs a rule over a few numbers on the GPU, so that the host need not wait for them."""
     return _kernel(rule)
 
 
 def missing_gpu() -> str | None:
-    """Why numba-cuda sees no GPU, or None when it sees one."""
+    """Return why numba-cuda sees no GPU, or None if it sees one."""
     if cuda.is_available():
         return None
     # Without an error from the driver, what is missing is the compiler.
-    return " ".join(str(cuda.cuda_error() or "NVVM is missing; install tradesim with its cuda extra").split()[:16])
+    error = cuda.cuda_error() or "NVVM is missing; install tradesim with its cuda extra"
+    return " ".join(str(error).split()[:MAX_ERROR_WORDS])
 
 
 def gpu_name() -> str:
+    """Return the model name of the GPU in use."""
     name = "CUDA simulator" if SIMULATED else cuda.get_current_device().name
     return name.decode() if isinstance(name, bytes) else name
 
 
-def _own_context() -> Any:
-    """That of torch's current card, which is how workers and ranks choose theirs. Left alone, numba-cuda would take
-    the first card for a thread that has no context yet, and refuse to change."""
+def _current_context() -> Any:
+    """Return the CUDA context of torch's current card, which is how workers and ranks choose their GPU.
+
+    Left alone, numba-cuda would take the first card for a thread that has no context yet, and then refuse to change.
+    """
     torch = sys.modules.get("torch")
     return cuda.current_context(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None)
 
 
 class Launch:
-    """A kernel with its arguments laid out once. numba-cuda does that at each launch, in far more time than a step."""
+    """A function that launches a kernel whose arguments are laid out once, ahead of time.
+
+    numba-cuda lays them out at each launch, which takes far longer than a step.
+    """
 
     def __init__(self, kernel: Any, blocks: int, block: int, buffers: Sequence[Any], stream: Callable[[], int]) -> None:
         from cuda.bindings import driver
 
-        self._driver, self._context, self._stream = driver, _own_context().handle, stream
-        compiled, parameters = kernel.compile(tuple(map(kernel.typeof_pyval, buffers))), list[Any]()
-        for kind, buffer in zip(compiled.argument_types, buffers, strict=True):
-            compiled._prepare_args(kind, buffer, 0, [], parameters)
+        self._driver = driver
+        self._context = _current_context().handle
+        self._stream = stream
+        self._buffers = buffers  # kept alive, since the kernel has only their addresses
+
+        compiled = kernel.compile(tuple(map(kernel.typeof_pyval, buffers)))
+        parameters: list[Any] = []
+        for argument_type, buffer in zip(compiled.argument_types, buffers, strict=True):
+            compiled._prepare_args(argument_type, buffer, 0, [], parameters)
         # Each is an address, a size or an integer, in 64 bits.
-        self.values, self._buffers = np.array([getattr(each, "value", each) for each in parameters], np.int64), buffers
-        self._addresses = self.values.ctypes.data + 8 * np.arange(len(self.values))
-        self._function = compiled.library.get_cufunc()
-        self._shape = driver.CUfunction(int(self._function.handle)), blocks, 1, 1, block, 1, 1, 0
+        self.values = np.array([getattr(each, "value", each) for each in parameters], np.int64)
+        self._addresses = self.values.ctypes.data + self.values.itemsize * np.arange(len(self.values))
         self._parameters = self._addresses.ctypes.data
+
+        self._function = compiled.library.get_cufunc()
+        grid_shape = (blocks, 1, 1)
+        block_shape = (block, 1, 1)
+        shared_bytes = 0
+        self._configuration = (driver.CUfunction(int(self._function.handle)), *grid_shape, *block_shape, shared_bytes)
 
     def __call__(self) -> None:
         driver = self._driver
-        if elsewhere := int(driver.cuCtxGetCurrent()[1]) != int(self._context):  # as in another thread
+        _, current = driver.cuCtxGetCurrent()
+        in_other_context = int(current) != int(self._context)  # as when another thread calls
+        if in_other_context:
             driver.cuCtxPushCurrent(self._context)
-        (status,) = driver.cuLaunchKernel(*self._shape, self._stream(), self._parameters, 0)
-        if elsewhere:
+        (status,) = driver.cuLaunchKernel(*self._configuration, self._stream(), self._parameters, 0)
+        if in_other_context:
             driver.cuCtxPopCurrent()
         if status:
             raise RuntimeError(f"The launch of a CUDA kernel failed: {status.name}.")
 
 
 def borrow(tensor: Any) -> Array:
-    """A kernel's view of a torch tensor, with no copy. The simulator's memory is the host's."""
+    """Return an array by which a kernel can use a torch tensor, with no copy. In the simulator it is a NumPy array."""
     return tensor.numpy() if SIMULATED else cuda.as_cuda_array(tensor, sync=False)
 
 
 @cache
 def _foreign_stream(handle: int) -> Any:
+    """Return numba-cuda's object for the stream that has this driver handle."""
     return cuda.external_stream(handle) if handle else 0
 
 
 class Cuda:
-    """The market, the state and the outputs stay on the GPU."""
+    """A GPU as a `Device`. The market, the state and the outputs all stay on it."""
 
     name = "cuda"
     state_order: Literal["C", "F"] = "F"  # neighbouring threads read neighbouring addresses
@@ -140,10 +174,10 @@ class Cuda:
     def __init__(self) -> None:
         self._launches: dict[tuple[Any, int], Callable[[], None]] = {}
         if not SIMULATED:
-            _own_context()
+            _current_context()
 
     def stream(self) -> int:
-        """The driver's handle. 0 is the default stream."""
+        """Return the driver's handle of the stream that kernels are launched on. 0 is the default stream."""
         return 0
 
     def put(self, array: np.ndarray) -> Array:
@@ -153,7 +187,6 @@ class Cuda:
         return on_device
 
     def mailbox(self, size: int) -> Array:
-        """Host memory that kernels can write, so that the host can look at it without waiting for them."""
         box = np.empty(size, np.int64) if SIMULATED else cuda.mapped_array(size, np.int64)
         box[:] = 0
         return box
@@ -169,26 +202,31 @@ class Cuda:
         cuda.synchronize()
 
     def launcher(self, kernel: Any, threads: int, *buffers: Any) -> Callable[[], None]:
-        blocks = -(-threads // (block := min(threads, BLOCK)))
+        """Return a function that launches the kernel on these buffers, with at least this many threads."""
+        block = min(threads, BLOCK)
+        blocks = math.ceil(threads / block)
         if SIMULATED:
             return partial(self.simulate, kernel, blocks, block, buffers)
         return Launch(kernel, blocks, block, buffers, lambda: self.stream())
 
     def simulate(self, kernel: Any, blocks: int, block: int, buffers: Sequence[Any]) -> None:
+        """Run the kernel in Numba's CUDA simulator."""
         kernel[blocks, block, self.stream()](*buffers)
 
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
-        if (key := (rule, id(array))) not in self._launches:  # which keeps the array, and so its id
+        key = (rule, id(array))  # the launch keeps the array alive, so its id is never reused
+        if key not in self._launches:
             self._launches[key] = self.launcher(one_thread_kernel(rule), 1, array)
         self._launches[key]()
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
         try:
-            return self.launcher(kernels(variant)[0], envs, *buffers)
+            return self.launcher(kernels(variant).step, envs, *buffers)
         except Exception as error:
-            if refusal := not_compiled_for_gpu(variant, error):
+            refusal = not_compiled_for_gpu(variant, error)
+            if refusal:
                 raise refusal from None
             raise
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        return self.launcher(kernels(variant)[1], envs, *buffers)
+        return self.launcher(kernels(variant).reset, envs, *buffers)

@@ -1,4 +1,4 @@
-"""The versions of Python's and NumPy's functions that a `reward_fn` is compiled with, which suit both devices.
+"""Versions of Python's and NumPy's functions that behave alike on the CPU and CUDA, for compiling a `reward_fn`.
 
 Compiled code does not raise where Python would: `math.log(-1.0)` is NaN, and `min` or `int` may then turn that into
 an ordinary number, which differs between the CPU and CUDA. These versions raise, and the step reports the failure.
@@ -12,8 +12,7 @@ import numpy as np
 from numba import types
 from numba.extending import overload, register_jitable
 
-from tradesim.compiler.jit import RULE_OPTIONS, rule
-from tradesim.engine.reward import squash
+from tradesim.compiler.jit import RULE_OPTIONS
 
 MAX_INT64 = 2.0**63
 WHOLE_FROM = 2.0**52  # every float of this size is a whole number
@@ -76,17 +75,6 @@ def _compiled_as(numpy_function: Callable[..., Any], formula: Callable[..., Any]
     return function
 
 
-@rule
-def _tanh(x: float) -> float:
-    """Return tanh(x) to 1e-14. Rewards are often bounded by it, and the library's takes half as long as a step."""
-    if abs(x) > 0.7:
-        return squash(x, 1.0)
-    square = x * x  # near 0, this is Lambert's continued fraction
-    fourth = square * square
-    above = 135135.0 + 17325.0 * square + fourth * (378.0 + square)
-    return x * above / (135135.0 + 62370.0 * square + fourth * (3150.0 + 28.0 * square))
-
-
 # These raise in Python for a number outside their domain.
 _PARTIAL_FUNCTIONS = (
     *(math.sqrt, math.pow, math.log, math.log1p, math.log2, math.log10, math.gamma),
@@ -109,10 +97,9 @@ _NUMPY_FORMULAS: dict[Any, Callable[..., Any]] = {
     np.sign: lambda x: (x > 0) - (x < 0) if x == x else x,
     np.sqrt: lambda x: math.sqrt(x),
     np.square: lambda x: x * x,
+    np.tanh: lambda x: math.tanh(x),
 }
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    math.tanh: _tanh,
-    np.tanh: _tanh,
     **{function: _refusing_nan(function) for function in (min, max, *_PARTIAL_FUNCTIONS)},
     **{function: _refusing_overflow(function) for function in (int, round, math.floor, math.ceil, math.trunc)},
     **{function: _compiled_as(function, formula) for function, formula in _NUMPY_FORMULAS.items()},
@@ -121,4 +108,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 
 def for_both_devices(value: Any) -> Any:
     """Return the version of a function that a `reward_fn` should call. Any other value is returned as it is."""
-    return next((ours for theirs, ours in _REPLACEMENTS.items() if value is theirs), value)
+    for original, replacement in _REPLACEMENTS.items():
+        if value is original:  # not a look-up, since the value may be unhashable
+            return replacement
+    return value

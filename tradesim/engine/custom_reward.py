@@ -1,4 +1,4 @@
-"""Compiles the user's `reward_fn` for the kernels, and says at which line it fails."""
+"""Prepares the user's `reward_fn` to be compiled into the kernels, and explains at which line it fails."""
 
 import builtins
 import dis
@@ -19,58 +19,83 @@ from numba.extending import register_jitable
 
 from tradesim.compiler.jit import RULE_OPTIONS
 from tradesim.engine import custom_math
-from tradesim.engine.reward import RewardStep
+from tradesim.engine.custom_term import RewardStep
+from tradesim.engine.reward import PART_PLANES
 from tradesim.engine.types import Variant
 from tradesim.errors import InputError, suggest
 from tradesim.usercode import Code, is_near, reads
 
-_NUMBERS = (numba.types.Integer, numba.types.Float, numba.types.Boolean)
-_PLACE = re.compile(r'File "([^"]+)", line (\d+)|(?:at|from) ([^\n]+?) \((\d+)\)')
+_NUMBER_TYPES = (numba.types.Integer, numba.types.Float, numba.types.Boolean)
+# The two ways in which Numba's messages give a file and a line.
+_LOCATION = re.compile(r'File "([^"]+)", line (\d+)|(?:at|from) ([^\n]+?) \((\d+)\)')
+
+Copies = dict[Any, FunctionType]  # each of the user's functions, and its copy for the kernels
 
 
 @cache
-def variant_paying(code: Code) -> type[Variant]:
-    """A type of its own, by which `own_reward` finds the function while a kernel is compiled."""
-    copies: dict[Any, FunctionType] = {}
-    function = _frozen(code.value, copies)
+def variant_class_for(code: Code) -> type[Variant]:
+    """Return a subclass of `Variant` that holds this `reward_fn`, or raise an `InputError` if it cannot be compiled.
+
+    A kernel is compiled for its arguments' types, so the class is how the compiler finds the function.
+    """
+    copies: Copies = {}
+    reward_fn = _frozen_copy(code.value, copies)
     functions = list(copies.values())
-    for source in (each.__code__ for each in functions):
-        for step in dis.get_instructions(source):
-            if step.opname == "RAISE_VARARGS" and step.positions:
-                where = _line(source.co_filename, step.positions.lineno or source.co_firstlineno)
+    _refuse_raising(code, functions)
+    _check_compiles(code, reward_fn, functions)
+    return type(f"Variant_{code[-8:]}", (Variant,), {"reward_fn": staticmethod(reward_fn), "functions": functions})
+
+
+def _refuse_raising(code: Code, functions: list[FunctionType]) -> None:
+    """Raise an `InputError` if any of the functions has a `raise` or an `assert`, whose message a kernel would lose."""
+    for function in functions:
+        source = function.__code__
+        for instruction in dis.get_instructions(source):
+            if instruction.opname == "RAISE_VARARGS" and instruction.positions:
+                where = _quote_line(source.co_filename, instruction.positions.lineno or source.co_firstlineno)
                 raise InputError(
                     f"reward_fn {code.name} cannot raise or assert, since its message would be lost, at {where}\n"
                     "Return math.nan there instead, which stops with an error that names the line."
                 )
-    trial = numba.njit(**RULE_OPTIONS)(lambda step: function(step))
+
+
+def _check_compiles(code: Code, reward_fn: FunctionType, functions: list[FunctionType]) -> None:
+    """Raise an `InputError` unless Numba can compile the function, and it returns a number or a pair of numbers."""
+    trial = numba.njit(**RULE_OPTIONS)(lambda step: reward_fn(step))
+    step_type = numba.typeof(RewardStep(*[0.0] * len(RewardStep._fields)))
     try:
-        trial.compile((numba.typeof(RewardStep(*[0.0] * len(RewardStep._fields))),))
+        trial.compile((step_type,))
     except (NumbaError, UnsupportedBytecodeError) as error:
-        raise InputError(_not_compiled(code, str(error), functions)) from None
-    kind = trial.nopython_signatures[0].return_type
-    parts = kind if isinstance(kind, numba.types.BaseTuple) and len(kind) == 2 else [kind]
-    if not all(isinstance(part, _NUMBERS) for part in parts):
-        where = _line(function.__code__.co_filename, function.__code__.co_firstlineno)
-        raise InputError(f"reward_fn {code.name} must always return a number, not {kind}, at {where}")
-    return type(f"Variant_{code[-8:]}", (Variant,), {"reward_fn": staticmethod(function), "functions": functions})
+        raise InputError(_explain_compile_error(code, str(error), functions)) from None
+    returned = trial.nopython_signatures[0].return_type
+    is_pair = isinstance(returned, numba.types.BaseTuple) and len(returned) == 2
+    parts = returned if is_pair else [returned]
+    if not all(isinstance(part, _NUMBER_TYPES) for part in parts):
+        where = _quote_definition(reward_fn)
+        raise InputError(f"reward_fn {code.name} must always return a number, not {returned}, at {where}")
 
 
-def _frozen(function: Any, copies: dict[Any, FunctionType]) -> FunctionType:
-    """A rule that reads what the function reads now, whatever is assigned later. Its helpers become rules too."""
+def _frozen_copy(function: Any, copies: Copies) -> FunctionType:
+    """Return a copy of the function that kernels can call, with its globals fixed at their present values.
+
+    The user's helpers that it calls are copied in the same way.
+    """
     function = getattr(function, "py_func", function)
-    if function not in copies:
-        source, names = function.__code__, {**function.__globals__}
-        cells = {name: CellType() for name in source.co_freevars}
-        copy = FunctionType(source, names, None, function.__defaults__, tuple(cells.values()))
-        copies[function] = register_jitable(**RULE_OPTIONS)(copy)  # compiled in full, since it may do such as print
-        named = _names_in(source)
-        used_builtins = {name: vars(builtins)[name] for name in named & vars(builtins).keys()}
-        for name, value in (used_builtins | reads(function)).items():
-            value = _for_kernels(value, function, copies)
-            if name in cells:
-                cells[name].cell_contents = value
-            else:
-                names[name] = value
+    if function in copies:
+        return copies[function]
+    source = function.__code__
+    copy_globals = dict(function.__globals__)
+    cells = {name: CellType() for name in source.co_freevars}
+    copy = FunctionType(source, copy_globals, None, function.__defaults__, tuple(cells.values()))
+    # Not a `rule`: it needs Numba's whole compiler, since it may do such things as print.
+    copies[function] = register_jitable(**RULE_OPTIONS)(copy)
+    used_builtins = {name: vars(builtins)[name] for name in _names_in(source) & vars(builtins).keys()}
+    for name, value in (used_builtins | reads(function)).items():
+        value = _for_kernels(value, function, copies)
+        if name in cells:
+            cells[name].cell_contents = value
+        else:
+            copy_globals[name] = value
     return copies[function]
 
 
@@ -80,8 +105,12 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _for_kernels(value: Any, reader: FunctionType, copies: dict[Any, FunctionType], within: tuple = ()) -> Any:
-    """Return what a kernel should see in place of a value that `reader` names. `within` has the enclosing modules."""
+def _for_kernels(value: Any, reader: FunctionType, copies: Copies, within: tuple = ()) -> Any:
+    """Return what a kernel should see in place of a value that the function `reader` uses.
+
+    The user's functions become frozen copies, and library functions become their versions for both devices. `within`
+    has the modules that the value was found in.
+    """
     if isinstance(value, ModuleType) and value not in within:
         module = ModuleType(value.__name__)
         vars(module).update(vars(value))
@@ -89,19 +118,24 @@ def _for_kernels(value: Any, reader: FunctionType, copies: dict[Any, FunctionTyp
             vars(module)[name] = _for_kernels(vars(value)[name], reader, copies, (*within, value))
         return module
     if hasattr(value, "py_func") or (isinstance(value, FunctionType) and is_near(value, reader)):
-        return _frozen(value, copies)
+        return _frozen_copy(value, copies)
     return custom_math.for_both_devices(value)
 
 
 def _lines_named(message: str, functions: list[FunctionType]) -> list[str]:
     """Return each line of these functions' files that a message of Numba's points to."""
-    files = {PurePath(each.__code__.co_filename).name: each.__code__.co_filename for each in functions}
-    places = ((PurePath(a or c).name, int(b or d)) for a, b, c, d in _PLACE.findall(message))
-    return [_line(files[name], line) for name, line in places if name in files]
+    paths = {PurePath(each.__code__.co_filename).name: each.__code__.co_filename for each in functions}
+    lines = []
+    for match in _LOCATION.finditer(message):
+        file, number = filter(None, match.groups())
+        name = PurePath(file).name
+        if name in paths:
+            lines.append(_quote_line(paths[name], int(number)))
+    return lines
 
 
 def not_compiled_for_gpu(variant: Variant, error: Exception) -> InputError | None:
-    """Return an error that names the line of the `reward_fn` at which numba-cuda failed, or None if it did not."""
+    """Return an error that names the line of the `reward_fn` at which numba-cuda failed, or None if it failed elsewhere."""
     functions = getattr(variant, "functions", [])
     # An error in typing has the place in its message. In code generation, only the compiler's frames have it.
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -116,52 +150,74 @@ def not_compiled_for_gpu(variant: Variant, error: Exception) -> InputError | Non
     )
 
 
-def _not_compiled(code: Code, message: str, functions: list[FunctionType]) -> str:
-    source = functions[0].__code__
-    where = [*_lines_named(message, functions), _line(source.co_filename, source.co_firstlineno)][0]
+def _explain_compile_error(code: Code, message: str, functions: list[FunctionType]) -> str:
+    """Return a short error for the user, with the line and a cure, in place of Numba's long message."""
+    lines = _lines_named(message, functions)
+    where = lines[0] if lines else _quote_definition(functions[0])
     advice = "It must take one step, and may use arithmetic, if, min, max, math, constants and other such functions."
-    if unknown := re.search(r"Unknown attribute '(\w+)' of type RewardStep", message):
-        hint = suggest(unknown[1], RewardStep._fields) or f" It has {', '.join(RewardStep._fields)}."
-        advice = f"A step has no {unknown[1]!r}.{hint}"
-    elif unknown := re.search(r"name '\w+' is not defined|Untyped global name '\w+'", message):
-        advice = f"{unknown[0][0].upper()}{unknown[0][1:]}. {advice}"
+    unknown_field = re.search(r"Unknown attribute '(\w+)' of type RewardStep", message)
+    unknown_name = re.search(r"name '\w+' is not defined|Untyped global name '\w+'", message)
+    if unknown_field:
+        field = unknown_field.group(1)
+        hint = suggest(field, RewardStep._fields) or f" It has {', '.join(RewardStep._fields)}."
+        advice = f"A step has no {field!r}.{hint}"
+    elif unknown_name:
+        cause = unknown_name.group()
+        advice = f"{cause[0].upper()}{cause[1:]}. {advice}"
     return f"Numba cannot compile reward_fn {code.name}, at {where}\n{advice}"
 
 
 def not_finite(variant: Variant, terms: np.ndarray) -> InputError:
-    """For a step's (planes, terms), which hold what the function was given. It is run again in Python, and watched."""
-    function = vars(type(variant))["reward_fn"].__func__
-    step = RewardStep(*terms[2:].ravel()[: len(RewardStep._fields)])
-    place, blamed = (function.__code__.co_filename, function.__code__.co_firstlineno), []
+    """Return the error for a step in which the `reward_fn` gave NaN or infinity, naming the line to blame.
 
-    files = {each.__code__.co_filename for each in vars(type(variant))["functions"]}
+    `terms` is that step's (planes, terms) table, in which the kernel has kept what the function was given.
+    """
+    attributes = vars(type(variant))
+    reward_fn = attributes["reward_fn"].__func__
+    step = RewardStep(*terms[PART_PLANES:].ravel()[: len(RewardStep._fields)])
+    outcome, where = _trace_failure(reward_fn, step, attributes["functions"])
+    message = f"reward_fn {reward_fn.__name__} {outcome}, from {where}\nA reward must be finite."
+    inputs = [f"{name} = {getattr(step, name):g}" for name in step._fields if name in reward_fn.__code__.co_names]
+    if inputs:
+        message += f" The step had {', '.join(inputs)}."
+    return InputError(message)
+
+
+def _trace_failure(reward_fn: FunctionType, step: RewardStep, functions: list[FunctionType]) -> tuple[str, str]:
+    """Run the function again in Python. Return what it did, in words, and the first line that raised or overflowed."""
+    user_files = {each.__code__.co_filename for each in functions}
+    latest_line = (reward_fn.__code__.co_filename, reward_fn.__code__.co_firstlineno)
+    blamed_lines = []
 
     def watch(frame: FrameType, event: str, value: Any) -> Any:
-        nonlocal place
-        values = (*frame.f_locals.values(), *(value if isinstance(value, tuple) else [value]))
+        nonlocal latest_line
+        returned = value if isinstance(value, tuple) else (value,)
+        values = (*frame.f_locals.values(), *returned)
         if event == "exception" or any(isinstance(each, float) and not math.isfinite(each) for each in values):
-            blamed.append(place)
-        if event == "line" and frame.f_code.co_filename in files:
-            place = frame.f_code.co_filename, frame.f_lineno
+            blamed_lines.append(latest_line)
+        if event == "line" and frame.f_code.co_filename in user_files:
+            latest_line = (frame.f_code.co_filename, frame.f_lineno)
         return watch
 
-    before = sys.gettrace()
+    earlier_tracer = sys.gettrace()
     sys.settrace(watch)
     try:
         with np.errstate(all="ignore"):
-            outcome = f"returned {np.sum(function(step))}".replace("nan", "NaN")
+            outcome = f"returned {np.sum(reward_fn(step))}".replace("nan", "NaN")
     except (ArithmeticError, ValueError):  # where compiled code gives NaN
         outcome = "returned NaN"
     except Exception as error:
         outcome = f"raised {error!r}"
     finally:
-        sys.settrace(before)
-    read = ", ".join(f"{name} = {getattr(step, name):g}" for name in step._fields if name in function.__code__.co_names)
-    return InputError(
-        f"reward_fn {function.__name__} {outcome}, from {_line(*[*blamed, place][0])}\n"
-        f"A reward must be finite.{f' The step had {read}.' * bool(read)}"
-    )
+        sys.settrace(earlier_tracer)
+    file, number = blamed_lines[0] if blamed_lines else latest_line
+    return outcome, _quote_line(file, number)
 
 
-def _line(file: str, number: int) -> str:
+def _quote_definition(function: FunctionType) -> str:
+    return _quote_line(function.__code__.co_filename, function.__code__.co_firstlineno)
+
+
+def _quote_line(file: str, number: int) -> str:
+    """Return a line's number, its file's name and, if the source can be found, its text."""
     return f"line {number} of {PurePath(file).name}: {linecache.getline(file, number).strip()}".removesuffix(": ")

@@ -8,30 +8,40 @@ from typing import NamedTuple
 import numpy as np
 
 from tradesim.engine.batch import Batch, Device
+from tradesim.engine.buffers import Autoreset
 from tradesim.engine.cpu import Cpu
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Autoreset
 from tradesim.errors import InputError, notify
 from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 
-MIN_LEGS = 1024
+MIN_LEGS = 1024  # with fewer, a CPU's step takes less time than a GPU's launches
 DRIVER = "/dev/nvidiactl"
+MAX_ERROR_CHARACTERS = 300  # that are quoted from an exception
+# How far each buffer may differ between devices. The GPU fuses multiply and add, so the last bits may differ.
+_TOLERANCES = {"cursor": 0, "flags": 0, "observations": 1e-5, "ledger": 1e-9, "values": 1e-9, "legs": 1e-9, "terms": 1e-9}
 
 
 class Choice(NamedTuple):
+    """The device that will be used, and why."""
+
     device: str  # "cpu" or "cuda"
     reason: str
 
 
 class Unusable(NamedTuple):
+    """Why no GPU can be used, and whether the machine has one all the same."""
+
     reason: str
     gpu_present: bool
 
 
 def choose(asked: str, needs_torch: bool = False, legs: int = MIN_LEGS) -> Choice:
-    """For a batch of so many envs, times their symbols."""
+    """Return the device for a batch, given the setting "auto", "cpu" or "cuda". `legs` is its envs times their symbols.
+
+    A GPU is chosen only after it has passed a short parity check against the CPU.
+    """
     if asked == "cpu":
         return Choice("cpu", "asked for")
     if asked not in ("auto", "cuda"):
@@ -56,6 +66,7 @@ def choose(asked: str, needs_torch: bool = False, legs: int = MIN_LEGS) -> Choic
 
 
 def open_device(name: str) -> Device:
+    """Return the device that is called "cpu" or "cuda"."""
     if name == "cpu":
         return Cpu()
     from tradesim.engine.cuda import Cuda
@@ -66,36 +77,44 @@ def open_device(name: str) -> Device:
 def disagreement(
     simulation: Simulation, device: Device, envs: int, steps: int, autoreset: Autoreset = Autoreset.SAME_STEP
 ) -> str:
-    """Run the same random episodes on the CPU and on `device`. Describes the first difference; empty if none."""
-    spans, positions = simulation.spans(simulation.usable()), simulation.settings.positions
-    batches = [Batch(simulation, spans, envs, autoreset, where) for where in (Cpu(), device)]
+    """Run the same random episodes on the CPU and on `device`. Return their first difference in words, or ""."""
+    settings = simulation.settings
+    spans = simulation.spans(simulation.usable())
+    on_cpu = Batch(simulation, spans, envs, autoreset, Cpu())
+    on_device = Batch(simulation, spans, envs, autoreset, device)
     random = np.random.default_rng(0)
-    for batch in batches:
+    for batch in (on_cpu, on_device):
         batch.seed(0)
         batch.reset()
     for step in range(steps):
-        actions = random.integers(len(positions), size=envs).astype(float)
-        if simulation.settings.action_type == "continuous":
-            actions = random.uniform(min(positions), max(positions), batches[0].actions.shape)
-        for batch in batches:
+        actions = random.integers(len(settings.positions), size=envs).astype(float)
+        if settings.action_type == "continuous":
+            actions = random.uniform(min(settings.positions), max(settings.positions), on_cpu.actions.shape)
+        for batch in (on_cpu, on_device):
             batch.device.write(actions, batch.actions)
             batch.step()
-        ours, theirs = ({**batch.state._asdict(), **batch.out._asdict()} for batch in batches)
-        # The GPU fuses multiply and add, so the last bits may differ.
-        close = {"cursor": 0, "flags": 0, "observations": 1e-5} | dict.fromkeys(
-            ("ledger", "values", "legs", "terms"), 1e-9
-        )
-        for name, tolerance in close.items():
-            slack = tolerance * (simulation.settings.cash if name == "ledger" else 1)
-            if not np.allclose(
-                device.get(theirs[name]), ours[name], rtol=tolerance, atol=slack, equal_nan=name == "ledger"
-            ):
-                return f"its {name} differ from the CPU's at step {step}"
+        differing = _first_differing_buffer(on_cpu, on_device)
+        if differing:
+            return f"its {differing} differ from the CPU's at step {step}"
     return ""
+
+
+def _first_differing_buffer(on_cpu: Batch, on_device: Batch) -> str | None:
+    """Return the name of the first buffer that differs between two batches by more than rounding, or None."""
+    expected = on_cpu.state._asdict() | on_cpu.out._asdict()
+    found = on_device.state._asdict() | on_device.out._asdict()
+    for name, tolerance in _TOLERANCES.items():
+        is_ledger = name == "ledger"  # it holds money, and NaN where no order is pending
+        slack = tolerance * on_cpu.settings.cash if is_ledger else tolerance
+        values = on_device.device.get(found[name])
+        if not np.allclose(values, expected[name], rtol=tolerance, atol=slack, equal_nan=is_ledger):
+            return name
+    return None
 
 
 @cache
 def _gpu_problem() -> Unusable | None:
+    """Return why no GPU can run the step, or None if one has passed the parity check."""
     try:
         importlib.metadata.version("numba-cuda")
     except importlib.metadata.PackageNotFoundError:
@@ -105,18 +124,22 @@ def _gpu_problem() -> Unusable | None:
     try:
         from tradesim.engine import cuda
 
-        if reason := cuda.missing_gpu():
+        reason = cuda.missing_gpu()
+        if reason:
             return Unusable(f"no CUDA GPU was found ({reason})", False)
         settings = MarketSettings.parse({"episode_bars": 5, "impact_bps": 9, "stop_loss": 0.005, "reward.pnl": 1})
         simulation = Simulation.observed(Panel(planted_signal(200, strength=0.1, seed=0)), settings)
-        if reason := disagreement(simulation, cuda.Cuda(), envs=8 if cuda.SIMULATED else 300, steps=12):
+        reason = disagreement(simulation, cuda.Cuda(), envs=8 if cuda.SIMULATED else 300, steps=12)
+        if reason:
             return Unusable(f"the GPU failed the parity check: {reason}", True)
     except Exception as error:  # a broken driver or toolkit fails in many ways, and the CPU still works
-        return Unusable(f"the CUDA kernels did not run ({type(error).__name__}: {str(error)[:300]})", True)
+        cause = f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARACTERS]}"
+        return Unusable(f"the CUDA kernels did not run ({cause})", True)
     return None
 
 
 def _torch_problem() -> Unusable | None:
+    """Return why torch cannot use the GPU, or None if it can."""
     from tradesim.engine.cuda import SIMULATED
 
     # Reached only for torch outputs, so the caller is about to load torch anyway.

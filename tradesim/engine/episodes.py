@@ -1,66 +1,131 @@
-"""One env's share of a batch step: decode, trade, autoreset and observe. A launcher only chooses `env`."""
+"""Runs one env's episodes: random starts, checks of the action, termination, truncation and autoreset.
+
+These are the same for single symbols and portfolios. An `AccountKind` supplies the rest.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tradesim.compiler.jit import index, rule
-from tradesim.engine.legs import flat, leg_of
-from tradesim.engine.observation import Standing, decode, is_action, observe
-from tradesim.engine.reward import TERMS, has_failed
-from tradesim.engine.step import Receipt, advance, load, opening_account, store, store_followed
-from tradesim.engine.types import (
-    Account,
-    Array,
-    Autoreset,
-    Cursor,
-    Fault,
-    Flag,
-    Market,
-    Moment,
-    Output,
-    Position,
-    Request,
-    State,
-    Value,
-    Variant,
-)
+from tradesim.engine.accounting import opening_account
+from tradesim.engine.buffers import Autoreset, Cursor, Fault, Flag, Output, Request, State, Value
+from tradesim.engine.reward import TERM_COUNT, custom_term_failed
+from tradesim.engine.types import Account, Array, Market, StepResult, Variant
 
-_TERMS = len(TERMS)
+_LOW_32_BITS = 0xFFFFFFFF
+
+
+class AccountKind(NamedTuple):
+    """The rules by which an env works on one kind of account.
+
+    They pass each other the env's `books`, which is the account in whatever form suits that kind.
+    """
+
+    accepts: Callable[..., bool]  # (market, actions, env): whether the env's action is valid
+    restart: Callable[..., Any]  # (env, account, state): open the account with no positions, and return its books
+    start_step: Callable[..., Any]  # (env, state, out): return the books
+    advance: Callable[..., Any]  # (variant, env, market, books, actions, acts, is_last, state, out): books, StepResult
+    publish: Callable[..., None]  # (variant, env, market, books, is_final, state, out): store and observe the books
+
+
+class EnvRules(NamedTuple):
+    """The rules that a launcher runs for each env."""
+
+    step: Callable[..., None]
+    reset: Callable[..., None]
+    find_fault: Callable[..., Fault]
+
+
+def make_env_rules(kind: AccountKind) -> EnvRules:
+    """Return the rules that step, reset and check one env that has this kind of account."""
+    accepts, restart, start_step, advance, publish = kind
+
+    @rule
+    def find_fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Array) -> Fault:
+        """Return why the env cannot take its action, or `Fault.NONE` if it can."""
+        if autoreset != Autoreset.SAME_STEP and cursor[env, Cursor.ENDED]:  # an env that is restarting takes no action
+            return Fault.NEEDS_RESET if autoreset == Autoreset.DISABLED else Fault.NONE
+        return Fault.NONE if accepts(market, actions, env) else Fault.BAD_ACTION
+
+    @rule
+    def reset(
+        variant: Variant, env: int, market: Market, spans: Array, requests: Array, state: State, out: Output
+    ) -> None:
+        """Start a new episode in the env, if its request asks for one."""
+        if requests[env] != Request.KEEP:
+            account = _draw_episode(env, market, spans, requests[env] == Request.RESTART_STAGGERED, state.cursor)
+            publish(variant, env, market, restart(env, account, state), False, state, out)
+
+    @rule
+    def step(
+        variant: Variant,
+        env: int,
+        market: Market,
+        spans: Array,
+        autoreset: int,
+        actions: Array,
+        state: State,
+        out: Output,
+    ) -> None:
+        """Step the env by one bar and write its outputs, except the reward, which the launcher sums afterwards."""
+        cursor = state.cursor
+        books = start_step(env, state, out)
+        fault = find_fault(env, market, autoreset, actions, cursor)
+        _report_fault(env, fault, out)
+
+        result = StepResult(False, 0.0)
+        truncated = False
+        restarts = autoreset == Autoreset.NEXT_STEP and cursor[env, Cursor.ENDED] != 0
+        if cursor[env, Cursor.ENDED]:
+            _clear_terms(env, out)
+        else:
+            next_row = index(cursor[env, Cursor.ROW]) + 1
+            is_last = next_row == cursor[env, Cursor.STOP]
+            books, result = advance(variant, env, market, books, actions, fault == Fault.NONE, is_last, state, out)
+            cursor[env, Cursor.ROW] = next_row
+            truncated = is_last and not result.terminated
+            if custom_term_failed(variant, out.terms[:, :, env]):
+                _report_fault(env, Fault.BAD_REWARD, out)
+            if result.terminated or truncated:
+                cursor[env, Cursor.ENDED] = 1
+                restarts = autoreset == Autoreset.SAME_STEP
+                publish(variant, env, market, books, True, state, out)
+        if restarts:
+            books = restart(env, _draw_episode(env, market, spans, False, cursor), state)
+        publish(variant, env, market, books, False, state, out)
+
+        out.values[Value.SHORTFALL, env] = result.shortfall
+        out.flags[Flag.TERMINATED, env] = result.terminated
+        out.flags[Flag.TRUNCATED, env] = truncated
+        out.flags[Flag.DONE, env] = result.terminated or truncated
+
+    return EnvRules(step, reset, find_fault)
 
 
 @rule
-def _mix(x: int) -> int:
-    """A 32-bit hash. No product passes 63 bits, so Python, the CPU and the GPU get the same value."""
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+def _hash32(x: int) -> int:
+    """Return a 32-bit hash. No product passes 63 bits, so Python, the CPU and the GPU all get the same value."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_32_BITS
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32_BITS
     return x ^ (x >> 15)
 
 
 @rule
-def _draw(cursor: Array, env: int, count: int) -> int:
-    """The env's next random integer below `count`. A float could round up to `count`; integers cannot."""
+def _random_below(cursor: Array, env: int, count: int) -> int:
+    """Return the env's next random integer below `count`. It uses integers only, as a float could round up to `count`."""
     cursor[env, Cursor.DRAWS] += 1
-    bits = _mix(
-        _mix((cursor[env, Cursor.DRAWS] + cursor[env, Cursor.KEY_LOW]) & 0xFFFFFFFF) ^ cursor[env, Cursor.KEY_HIGH]
-    )
+    counter = (cursor[env, Cursor.DRAWS] + cursor[env, Cursor.KEY_LOW]) & _LOW_32_BITS
+    bits = _hash32(_hash32(counter) ^ cursor[env, Cursor.KEY_HIGH])
     return (bits * count) >> 32
 
 
 @rule
-def _publish(
-    variant: Variant, env: int, market: Market, account: Account, position: Position, state: State, out: Output
-) -> None:
-    rules, row = market.rules[index(state.cursor[env, Cursor.SYMBOL])], index(state.cursor[env, Cursor.ROW])
-    store_followed(variant, account, position, state.ledger, env)
-    now = Standing(account, position, rules, market.bars[row], True)
-    observe(variant, market, row, now, out.observations[Moment.CURRENT, env])
-    out.values[Value.EQUITY, env] = account.equity
-    out.values[Value.POSITION, env] = position.target
-
-
-@rule
-def begin(env: int, market: Market, spans: Array, staggered: bool, cursor: Array) -> Account:
-    span = spans[_draw(cursor, env, spans.size)]
+def _draw_episode(env: int, market: Market, spans: Array, staggered: bool, cursor: Array) -> Account:
+    """Move the env's cursor to a random start, and return the new episode's opening account."""
+    span = spans[_random_below(cursor, env, spans.size)]
     rules = market.rules[span.symbol]
-    row = span.first + _draw(cursor, env, span.starts)
-    length = 1 + _draw(cursor, env, rules.episode_bars) if staggered else rules.episode_bars
+    row = span.first + _random_below(cursor, env, span.starts)
+    length = 1 + _random_below(cursor, env, rules.episode_bars) if staggered else rules.episode_bars
     cursor[env, Cursor.ROW] = row
     cursor[env, Cursor.STOP] = min(row + length, span.last)
     cursor[env, Cursor.SYMBOL] = span.symbol
@@ -69,81 +134,15 @@ def begin(env: int, market: Market, spans: Array, staggered: bool, cursor: Array
 
 
 @rule
-def reset_env(
-    variant: Variant, env: int, market: Market, spans: Array, requests: Array, state: State, out: Output
-) -> None:
-    if requests[env] != Request.KEEP:
-        account = begin(env, market, spans, requests[env] == Request.RESTART_STAGGERED, state.cursor)
-        store(account, flat(), state.ledger, env)
-        _publish(variant, env, market, account, flat(), state, out)
+def _report_fault(env: int, fault: Fault, out: Output) -> None:
+    """Leave a fault for the host to raise when it next looks, since a kernel cannot raise."""
+    if fault != Fault.NONE:
+        out.fault[1] = env  # first, so that the host never sees a fault without its env
+        out.fault[0] = fault
 
 
 @rule
-def fault(env: int, market: Market, autoreset: int, actions: Array, cursor: Array) -> Fault:
-    if autoreset != Autoreset.SAME_STEP and cursor[env, Cursor.ENDED]:  # an env that is restarting takes no action
-        return Fault.NEEDS_RESET if autoreset == Autoreset.DISABLED else Fault.NONE
-    return Fault.NONE if is_action(market, market.rules[0], actions[env]) else Fault.BAD_ACTION
-
-
-@rule
-def step_env(
-    variant: Variant, env: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output
-) -> None:
-    """All of the step but the reward's last arithmetic, which the launcher leaves to `pay`."""
-    cursor, (account, position) = state.cursor, load(state.ledger, env)
-    receipt, truncated = Receipt(False, 0.0), False
-    problem = fault(env, market, autoreset, actions, cursor)
-    report(env, problem, out)
-
-    restart = autoreset == Autoreset.NEXT_STEP and cursor[env, Cursor.ENDED] != 0
-    if cursor[env, Cursor.ENDED]:
-        earn_nothing(env, out)
-    else:
-        symbol, row = index(cursor[env, Cursor.SYMBOL]), index(cursor[env, Cursor.ROW])
-        rules = market.rules[symbol]
-        target = decode(market, rules, actions[env]) if problem == Fault.NONE else position.target
-        last, leg = row + 1 == cursor[env, Cursor.STOP], leg_of(symbol, row, target, position)
-        account, leg, receipt = advance(variant, market, account, leg, last, out.terms[:, :, env])
-        position, truncated = leg.position, last and not receipt.terminated
-        cursor[env, Cursor.ROW] = row + 1
-        check_reward(variant, env, out)
-        if receipt.terminated or truncated:
-            cursor[env, Cursor.ENDED] = 1
-            restart = autoreset == Autoreset.SAME_STEP
-            now = Standing(account, position, rules, market.bars[row + 1], True)
-            observe(variant, market, row + 1, now, out.observations[Moment.FINAL, env])
-            out.values[Value.FINAL_EQUITY, env] = account.equity
-            out.values[Value.FINAL_POSITION, env] = position.target
-    if restart:
-        account, position = begin(env, market, spans, False, cursor), flat()
-
-    _publish(variant, env, market, account, position, state, out)
-    flag(env, receipt, truncated, out)
-
-
-@rule
-def report(env: int, problem: Fault, out: Output) -> None:
-    """A kernel cannot raise. The position is held, and the host raises when it next looks."""
-    if problem != Fault.NONE:
-        out.fault[1] = env
-        out.fault[0] = problem
-
-
-@rule
-def check_reward(variant: Variant, env: int, out: Output) -> None:
-    if has_failed(variant, out.terms[:, :, env]):
-        report(env, Fault.BAD_REWARD, out)
-
-
-@rule
-def earn_nothing(env: int, out: Output) -> None:
-    for term in range(_TERMS):
-        out.terms[0, term, env] = out.terms[1, term, env] = 0.0
-
-
-@rule
-def flag(env: int, receipt: Receipt, truncated: bool, out: Output) -> None:
-    out.values[Value.SHORTFALL, env] = receipt.shortfall
-    out.flags[Flag.TERMINATED, env] = receipt.terminated
-    out.flags[Flag.TRUNCATED, env] = truncated
-    out.flags[Flag.DONE, env] = receipt.terminated or truncated
+def _clear_terms(env: int, out: Output) -> None:
+    for term in range(TERM_COUNT):
+        out.terms[0, term, env] = 0.0
+        out.terms[1, term, env] = 0.0

@@ -1,116 +1,182 @@
-"""How much of an order fills, and where: limit orders, the cap on a bar's volume, and what a cash account can pay."""
+"""The simulated venue, which turns an order into a fill.
+
+It decides how much fills and at what quote, under limit orders, the volume cap, locked prices and a cash account's
+budget. It then adds the costs. It never changes the account.
+"""
 
 import math
+from typing import NamedTuple
 
 from tradesim.compiler.jit import rule
-from tradesim.engine import orders
-from tradesim.engine.exits import exits_before
-from tradesim.engine.legs import Leg, factor_at, is_locked, is_on, rules_of
-from tradesim.engine.orders import Deal
-from tradesim.engine.types import Group, Market, Rules, Variant
+from tradesim.engine.conditions import is_locked, is_on, price_factor
+from tradesim.engine.costs import limit_order_price, market_order_price, order_fee, unit_fee
+from tradesim.engine.exits import exits_before_limit
+from tradesim.engine.legs import rules_of
+from tradesim.engine.rounding import round_to_tick, whole_lots
+from tradesim.engine.sizing import is_too_small
+from tradesim.engine.types import Fill, Group, Leg, Market, Order, Reason, Rules, Variant
 
 STRICT_TICKS = 2.0  # how far the price must trade through a limit, under strict fills
+PRICE_TOLERANCE = 1e-12  # as a fraction of the price
+
+
+class Match(NamedTuple):
+    """How much of an order the market takes, and at what quote, before costs."""
+
+    units_after: float  # the position afterwards
+    quote: float
+    is_limit: bool  # a limit order pays no spread or slippage
+    after_open: bool  # whether it fills later than the bar's open
+    unfilled: float  # the share of the order that does not fill
 
 
 @rule
-def uses_limits(variant: Variant, rules: Rules) -> bool:
-    return is_on(Group.TERMS, variant, rules) and rules.limit >= 0.0
+def execute(variant: Variant, market: Market, leg: Leg, order: Order, budget: float, collateral: float) -> Fill:
+    """Return the fill that a sized order gets in the bar after its decision.
+
+    `budget` is the most that a cash account may spend. `collateral` is the cash that backs the position: a margin call
+    or a stop may close it before the price reaches a limit order.
+    """
+    return _add_costs(variant, market, leg, order.reason, _match(variant, market, leg, order, budget, collateral))
 
 
 @rule
-def would_rest(chosen: bool, rules: Rules) -> bool:
-    """An order that the policy has not chosen is for risk, and always fills."""
-    return chosen and rules.limit >= 0.0
+def execute_exit(variant: Variant, market: Market, leg: Leg, order: Order) -> Fill:
+    """Return the fill of a forced exit, which trades in full as a market order at the price that triggered it."""
+    return _add_costs(variant, market, leg, order.reason, Match(order.units, order.price, False, False, 0.0))
 
 
 @rule
-def sizing_price(variant: Variant, market: Market, leg: Leg) -> float:
-    """The agent has seen the decision's close, so the next open is the first price that it could get. A limit order's
-    side and size must be settled before that."""
-    row = leg.decision.row
-    return market.bars[row].close if uses_limits(variant, rules_of(market, leg)) else market.bars[row + 1].open
+def is_limit_order(order: Order, rules: Rules) -> bool:
+    """Return whether the order is placed as a limit order. One that only reduces risk must fill, so it never is."""
+    return order.reason == Reason.ORDER and rules.uses_limits != 0
 
 
 @rule
-def _limit(variant: Variant, market: Market, leg: Leg, side: float) -> float:
-    close = market.bars[leg.decision.row].close
-    return orders.on_tick(variant, market, leg, close - side * abs(close) * rules_of(market, leg).limit, -side)
+def cash_needed(variant: Variant, market: Market, leg: Leg, size: float, is_limit: bool) -> float:
+    """Return the most cash that buying `size` units could take, with its fee."""
+    price = _highest_price(variant, market, leg, size, is_limit)
+    return size * price * rules_of(market, leg).multiplier + order_fee(variant, market, leg, size, price, is_limit)
 
 
 @rule
-def _dearest(variant: Variant, market: Market, leg: Leg, size: float, rests: bool) -> float:
-    """That a purchase can cost a unit."""
-    if rests:
-        return orders.resting_price(market, leg, size, _limit(variant, market, leg, 1.0))
-    return orders.market_price(variant, market, leg, size, market.bars[leg.decision.row + 1].open)
+def _add_costs(variant: Variant, market: Market, leg: Leg, reason: Reason, match: Match) -> Fill:
+    """Return the fill for a match, with its price after spread, slippage and impact, and its fee."""
+    held = leg.position.units
+    units = match.units_after - held
+    size = abs(units)
+    if size == 0.0:
+        return Fill(reason, 0.0, match.quote, match.quote, 0.0, 0.0, held, False, match.unfilled)
+    if match.is_limit:
+        price = limit_order_price(market, leg, units, match.quote)
+    else:
+        price = market_order_price(variant, market, leg, units, match.quote)
+    fee = order_fee(variant, market, leg, size, price, match.is_limit)
+    slippage = size * rules_of(market, leg).multiplier * abs(price - match.quote)
+    return Fill(reason, units, price, match.quote, fee, slippage, match.units_after, match.after_open, match.unfilled)
 
 
 @rule
-def outlay(variant: Variant, market: Market, leg: Leg, size: float, rests: bool) -> float:
-    """The cash that a purchase must have behind it."""
-    price = _dearest(variant, market, leg, size, rests)
-    return size * price * rules_of(market, leg).multiplier + orders.fee_of(variant, market, leg, size, price, rests)
-
-
-@rule
-def _affordable(variant: Variant, market: Market, leg: Leg, size: float, rests: bool, budget: float) -> float:
-    rules, price = rules_of(market, leg), _dearest(variant, market, leg, size, rests)
-    value, most = price * rules.multiplier, size
-    if value > 0.0:
-        most = (budget - rules.fee_fixed) / (value + orders.fee_a_unit(variant, market, leg, price, rests))
-        most = min(most, (budget - rules.fee_min) / value)
-    return size if most >= size else orders.whole_lots(variant, market, leg, max(most, 0.0))
-
-
-@rule
-def _limit_fill(variant: Variant, market: Market, leg: Leg, side: float, backing: float) -> tuple[bool, float, bool]:
-    """Return whether a limit order fills in the next bar, its price, and whether it fills after the open."""
+def _match(variant: Variant, market: Market, leg: Leg, order: Order, budget: float, collateral: float) -> Match:
+    """Return how much of an order fills in the next bar, and at what quote."""
     rules = rules_of(market, leg)
-    row = leg.decision.row + 1
-    bar = market.bars[row]
-    limit = _limit(variant, market, leg, side)
-    # Others are ahead in the queue at the limit, so only a trade beyond it shows that the order was reached.
-    beyond = side * limit - min(side * bar.low, side * bar.high)
-    rounding = 1e-12 * abs(limit)
-    reached = beyond > rounding
-    trigger = limit
-    price = side * min(side * bar.open, side * limit)
-    if rules.strict_tick >= 0.0:
-        tick = rules.tick_size * factor_at(variant, market, rules, row)
-        margin = STRICT_TICKS * (tick if tick > 0.0 else rules.strict_tick * abs(limit))
-        reached = reached and beyond >= margin - rounding
-        trigger = limit - side * margin
-        price = limit
-    inside = side * bar.open > side * trigger
-    if reached and inside and exits_before(backing, leg.position, bar, trigger, rules):
-        reached = False
-    return reached, price, inside
+    held = leg.position.units
+    quote = market.bars[leg.row + 1].open
+    if not is_on(Group.BROKER, variant, rules) or order.units == held:
+        return Match(order.units, quote, False, False, 0.0)
 
+    side = math.copysign(1.0, order.units - held)
+    size = abs(order.units - held)
+    is_limit = is_limit_order(order, rules)
+    if is_locked(variant, market, rules, leg.row + 1, side):
+        return Match(held, quote, is_limit, False, 1.0)
 
-@rule
-def deal(variant: Variant, market: Market, leg: Leg, units: float, chosen: bool, budget: float, backing: float) -> Deal:
-    """Of an order for a position of these units."""
-    rules, row, held = rules_of(market, leg), leg.decision.row, leg.position.units
-    bar = market.bars[row + 1]
-    if not is_on(Group.TERMS, variant, rules) or units == held:
-        return orders.at_market(units, bar.open)
-    side, size, rests = math.copysign(1.0, units - held), abs(units - held), would_rest(chosen, rules)
-    paid = _affordable(variant, market, leg, size, rests, budget) if rules.cash_account and side > 0.0 else size
-    if paid < size and orders.is_too_small(variant, rules, paid, bar.open):
-        paid = 0.0
-    filled, quote, room = paid, bar.open, market.extras[row + 1].room
-    if rests:  # only those who trade against it can fill it
-        room = min(room, market.extras[row + 1].volume)
-    if chosen and room < paid:
-        filled = orders.whole_lots(variant, market, leg, room)
-    if filled < size and orders.is_too_small(variant, rules, filled, bar.open):
+    affordable = size
+    if rules.cash_account and side > 0.0:
+        affordable = _affordable_size(variant, market, leg, size, is_limit, budget)
+    if affordable < size and is_too_small(variant, rules, affordable, quote):
+        affordable = 0.0
+
+    filled = affordable
+    if order.reason == Reason.ORDER:
+        filled = _within_volume_cap(variant, market, leg, affordable, is_limit)
+    if filled < size and is_too_small(variant, rules, filled, quote):
         filled = 0.0
-    if is_locked(variant, market, rules, row + 1, side):
-        return Deal(held, quote, rests, False, 1.0)
-    inside = False
-    if rests:
-        reached, quote, inside = _limit_fill(variant, market, leg, side, backing)
+
+    after_open = False
+    if is_limit:
+        reached, quote, after_open = _match_limit(variant, market, leg, side, collateral)
         if not reached:
             filled = 0.0
-    after = units if filled == size else held + side * filled
-    return Deal(after, quote, rests, inside, 1.0 - filled / paid if paid > 0.0 else 0.0)
+
+    units_after = order.units if filled == size else held + side * filled
+    unfilled = 1.0 - filled / affordable if affordable > 0.0 else 0.0
+    return Match(units_after, quote, is_limit, after_open, unfilled)
+
+
+@rule
+def _within_volume_cap(variant: Variant, market: Market, leg: Leg, size: float, is_limit: bool) -> float:
+    """Return how many of these units the next bar's volume allows."""
+    extras = market.extras[leg.row + 1]
+    cap = extras.volume_cap
+    if is_limit:  # only those who trade against it can fill it
+        cap = min(cap, extras.volume)
+    return whole_lots(variant, market, leg, cap) if cap < size else size
+
+
+@rule
+def _limit_price(variant: Variant, market: Market, leg: Leg, side: float) -> float:
+    """Return the limit of a buy order (`side` 1) or a sell order (−1), which is set from the decision's close."""
+    close = market.bars[leg.row].close
+    limit = close - side * abs(close) * rules_of(market, leg).limit_offset
+    return round_to_tick(variant, market, leg, limit, -side)
+
+
+@rule
+def _highest_price(variant: Variant, market: Market, leg: Leg, size: float, is_limit: bool) -> float:
+    """Return the highest price per unit that this buy order could pay."""
+    if is_limit:
+        return limit_order_price(market, leg, size, _limit_price(variant, market, leg, 1.0))
+    return market_order_price(variant, market, leg, size, market.bars[leg.row + 1].open)
+
+
+@rule
+def _affordable_size(variant: Variant, market: Market, leg: Leg, size: float, is_limit: bool, budget: float) -> float:
+    """Return how many of these units the budget can buy, in whole lots and after fees."""
+    rules = rules_of(market, leg)
+    price = _highest_price(variant, market, leg, size, is_limit)
+    unit_value = price * rules.multiplier
+    max_size = size
+    if unit_value > 0.0:
+        max_size = (budget - rules.fee_fixed) / (unit_value + unit_fee(variant, market, leg, price, is_limit))
+        max_size = min(max_size, (budget - rules.fee_min) / unit_value)
+    return size if max_size >= size else whole_lots(variant, market, leg, max(max_size, 0.0))
+
+
+@rule
+def _match_limit(
+    variant: Variant, market: Market, leg: Leg, side: float, collateral: float
+) -> tuple[bool, float, bool]:
+    """Return whether a limit order fills in the next bar, its quote, and whether it fills after the open."""
+    rules = rules_of(market, leg)
+    row = leg.row + 1
+    bar = market.bars[row]
+    limit = _limit_price(variant, market, leg, side)
+
+    # Others are ahead in the queue at the limit, so only a trade beyond it shows that the order was reached.
+    traded_through = side * limit - min(side * bar.low, side * bar.high)
+    tolerance = PRICE_TOLERANCE * abs(limit)
+    reached = traded_through > tolerance
+    trigger = limit
+    quote = side * min(side * bar.open, side * limit)
+    if rules.strict_limits:
+        tick = rules.tick_size * price_factor(variant, market, rules, row)
+        required = STRICT_TICKS * (tick if tick > 0.0 else rules.strict_tick * abs(limit))
+        reached = reached and traded_through >= required - tolerance
+        trigger = limit - side * required
+        quote = limit
+
+    after_open = side * bar.open > side * trigger
+    if reached and after_open and exits_before_limit(collateral, leg.position, bar, trigger, rules):
+        reached = False
+    return reached, quote, after_open

@@ -1,137 +1,191 @@
-"""Forced exits inside a bar: stops, take-profit, liquidation and ruin.
+"""The risk limits that force a position to close: stops, take-profit, margin, ruin and the drawdown limit.
 
-Prices here are multiplied by the position's side, so that lower is always worse and one rule serves both sides.
+Inside a bar, prices are multiplied by the position's side. Lower is then always worse, and one rule serves longs and
+shorts. `collateral` is the cash that backs a position. It is infinite for a portfolio's leg, which has no margin call
+of its own.
 """
 
 import math
 
 from tradesim.compiler.jit import rule
-from tradesim.engine.legs import Fill, Reason, worth
-from tradesim.engine.types import Bar, Position, Rules
+from tradesim.engine.conditions import cannot_exit, has_event, is_locked, is_on
+from tradesim.engine.legs import equity_at, exit_order, rules_of
+from tradesim.engine.types import Bar, Event, Group, Leg, Market, Order, Position, Reason, Rules, Variant
+
+LEVEL_TOLERANCE = 1e-12  # as a fraction of the level
 
 
 @rule
-def _trail(best: float, rules: Rules) -> float:
-    return best - abs(best) * rules.trailing_stop
+def size_exit(variant: Variant, market: Market, leg: Leg, collateral: float, peak: float) -> Order:
+    """Return the order that a risk limit or the session's end forces in the next bar. Its reason is NONE if none does."""
+    rules = rules_of(market, leg)
+    row = leg.row + 1
+    units = leg.position.units
+    bar = bar_after_trade(market, leg)
+    lowest_equity = min(equity_at(collateral, units, bar.low, rules), equity_at(collateral, units, bar.high, rules))
+    session_ends = (
+        units != 0.0
+        and has_event(Event.SESSION_END, variant, market, leg)
+        and not is_locked(variant, market, rules, row, -units)
+    )
+    if lowest_equity > 0.0 and not session_ends and not is_on(Group.EXITS, variant, rules):
+        return exit_order(Reason.NONE, 0.0)
+
+    reason, quote = _limit_breached(collateral, leg.position, peak, bar, rules)
+    if quote != bar.open and is_on(Group.EXTRAS, variant, rules) and market.extras[row].events & Event.DELISTING:
+        quote = bar.close
+    # Exits wait out a halt or a locked price too, unless the account has meanwhile been used up.
+    waits = cannot_exit(variant, market, leg) and equity_at(collateral, units, bar.close, rules) > 0.0
+    if reason != Reason.NONE and not waits:
+        return exit_order(reason, quote)
+    return exit_order(Reason.SESSION_END if session_ends else Reason.NONE, bar.close)
 
 
 @rule
-def _distance(position: Position, fraction: float, atrs: float) -> float:
-    """From the entry price to the nearer of two levels; infinite if both are off."""
-    by_price, by_range = abs(position.entry_price) * fraction, position.entry_atr * atrs
-    return min(by_price if fraction > 0.0 else math.inf, by_range if by_range > 0.0 else math.inf)
+def breaches_drawdown_limit(equity: float, peak: float, rules: Rules) -> bool:
+    """Return whether equity has fallen far enough to end the episode: by `max_drawdown` if that is set, or else to 0."""
+    return equity <= peak * rules.min_equity_share
 
 
 @rule
-def _floor(cash: float, position: Position, best: float, rules: Rules) -> tuple[Reason, float]:
-    """The first exit that a worsening price meets, and its level."""
-    entry = math.copysign(1.0, position.units) * position.entry_price
-    reason, level = Reason.RUIN, -cash / (abs(position.units) * rules.multiplier)
-    if rules.maintenance_margin > 0.0:
-        # Where equity has fallen to the margin's share of the position's value.
-        reason, level = Reason.MARGIN, level / (1.0 - math.copysign(rules.maintenance_margin, level))
-    if rules.trailing_stop > 0.0 and _trail(best, rules) > level:
-        reason, level = Reason.TRAILING_STOP, _trail(best, rules)
-    stop = entry - _distance(position, rules.stop_loss, rules.stop_atr)
-    if stop >= level:
-        reason, level = Reason.STOP_LOSS, stop
-    return reason, level
+def exits_at_open(collateral: float, position: Position, target: float, bar: Bar, rules: Rules) -> bool:
+    """Return whether the bar opens past an exit level of a position that `target` would keep, at any size."""
+    if not position.units * target > 0.0:
+        return False
+    reason, _ = _exit_in_bar(collateral, position, bar, True, rules)
+    return reason != Reason.NONE
 
 
 @rule
-def _reached(price: float, level: float) -> bool:
-    """Whether the price is at or under the level. A stop worked out as 94.99999999999999 is hit by a low of 95."""
-    return price <= level + 1e-12 * abs(level)
+def exit_preempts_order(variant: Variant, market: Market, leg: Leg, target: float, collateral: float) -> bool:
+    """Return whether a forced exit at the next open cancels an order for `target` that would keep the position."""
+    rules = rules_of(market, leg)
+    bar = market.bars[leg.row + 1]
+    return is_on(Group.EXITS, variant, rules) and exits_at_open(collateral, leg.position, target, bar, rules)
 
 
 @rule
-def _forced_exit(cash: float, position: Position, bar: Bar, open_only: bool, rules: Rules) -> tuple[Reason, float]:
-    """Why the position is closed in this bar (NONE if it is not), and at what quote."""
+def exits_before_limit(collateral: float, position: Position, bar: Bar, limit: float, rules: Rules) -> bool:
+    """Return whether a forced exit may have closed the position before the price came to an order's limit."""
+    if position.units == 0.0:
+        return False
+    # Prices beyond the limit surely came later.
+    low = limit if limit < bar.open else bar.low
+    high = bar.high if limit < bar.open else limit
+    up_to_limit = Bar(bar.open, high, low, limit, bar.vol, bar.scale)
+    before_fill = _part_of_bar(up_to_limit, bar.open, limit, position.units, limit)
+    reason, _ = _exit_in_bar(collateral, position, before_fill, False, rules)
+    return reason != Reason.NONE
+
+
+@rule
+def bar_after_trade(market: Market, leg: Leg) -> Bar:
+    """Return the part of the next bar that comes after the leg's trade. That is all of it, except after a limit order.
+
+    The extreme on the far side from the limit may have come before the fill, so it can trigger no take-profit.
+    """
+    record = market.bars[leg.row + 1]
+    bar = Bar(record.open, record.high, record.low, record.close, record.vol, record.scale)
+    fill = leg.trade.fill
+    if not fill.after_open:
+        return bar
+    extreme_past_limit = bar.low if fill.units > 0.0 else bar.high
+    return _part_of_bar(bar, fill.price, bar.close, fill.units_after, extreme_past_limit)
+
+
+@rule
+def _part_of_bar(bar: Bar, start: float, end: float, units: float, known_price: float) -> Bar:
+    """Return the part of a bar from the price `start` to the price `end`, which is known to include `known_price`.
+
+    It is also taken to include the bar's worst price for a position of these units, which may have come at any time.
+    """
+    worst = bar.low if units > 0.0 else bar.high
+    high = max(start, end, known_price, worst)
+    low = min(start, end, known_price, worst)
+    return Bar(start, high, low, end, bar.vol, bar.scale)
+
+
+@rule
+def _limit_breached(collateral: float, position: Position, peak: float, bar: Bar, rules: Rules) -> tuple[Reason, float]:
+    """Return the first limit breached in this bar and its quote, counting the account's own limits at the close."""
+    reason = Reason.NONE
+    quote = bar.open
+    if position.units != 0.0:
+        reason, quote = _exit_in_bar(collateral, position, bar, False, rules)
+    if reason != Reason.NONE:
+        is_ruined = equity_at(collateral, position.units, quote, rules) <= 0.0  # a gap can pass every level at once
+        return (Reason.RUIN if is_ruined else reason), quote
+    if breaches_drawdown_limit(equity_at(collateral, position.units, bar.close, rules), peak, rules):
+        ruined_by_costs = position.units == 0.0 and collateral <= 0.0
+        return (Reason.RUIN if ruined_by_costs else Reason.MAX_DRAWDOWN), bar.close
+    return reason, quote
+
+
+@rule
+def _exit_in_bar(
+    collateral: float, position: Position, bar: Bar, open_only: bool, rules: Rules
+) -> tuple[Reason, float]:
+    """Return why a stop, take-profit or margin call closes the position in this bar (NONE if none does), and its quote."""
     side = math.copysign(1.0, position.units)
-    open_, entry = side * bar.open, side * position.entry_price
-    worst, best = min(side * bar.low, side * bar.high), max(side * bar.low, side * bar.high)
-    reason, floor = _floor(cash, position, max(side * position.best_price, open_), rules)
-    ceiling = entry + _distance(position, rules.take_profit, rules.take_profit_atr)
-    takes_profit = ceiling < math.inf
+    open_ = side * bar.open
+    worst = min(side * bar.low, side * bar.high)
+    best = max(side * bar.low, side * bar.high)
+    reason, floor = _loss_level(collateral, position, max(side * position.best_price, open_), rules)
+    ceiling = side * position.entry_price + _distance_from_entry(position, rules.take_profit, rules.take_profit_atr)
+    has_floor = floor > -math.inf
+    has_ceiling = ceiling < math.inf
 
-    if _reached(open_, floor):
+    if has_floor and _is_at_or_below(open_, floor):
         return reason, bar.open
-    if takes_profit and _reached(ceiling, open_):
+    if has_ceiling and _is_at_or_below(ceiling, open_):
         return Reason.TAKE_PROFIT, bar.open
     if not open_only:
         # A bar does not say whether its high or its low came first, so the loss is taken first.
-        if _reached(worst, floor):
+        if has_floor and _is_at_or_below(worst, floor):
             return reason, side * floor
-        if takes_profit and _reached(ceiling, best):
+        if has_ceiling and _is_at_or_below(ceiling, best):
             return Reason.TAKE_PROFIT, side * ceiling
         # A close beyond the trail from this bar's own best proves that the stop was hit, but not where: the trail may
         # have stood lower then. Paying its final level would sell with hindsight, so the exit is at the close.
-        if rules.trailing_stop > 0.0 and _reached(side * bar.close, _trail(best, rules)):
+        if rules.trailing_stop > 0.0 and _is_at_or_below(side * bar.close, _trailing_level(best, rules)):
             return Reason.TRAILING_STOP, bar.close
     return Reason.NONE, 0.0
 
 
 @rule
-def gapped(cash: float, position: Position, target: float, bar: Bar, rules: Rules) -> bool:
-    """Whether an exit at the open closes a position that `target` would keep, at this size or another."""
-    return position.units * target > 0.0 and _forced_exit(cash, position, bar, True, rules)[0] != Reason.NONE
+def _loss_level(collateral: float, position: Position, best: float, rules: Rules) -> tuple[Reason, float]:
+    """Return the first exit that a worsening price meets, and its level."""
+    reason = Reason.RUIN
+    level = -collateral / (abs(position.units) * rules.multiplier)
+    if rules.maintenance_margin > 0.0:
+        # At this price, equity has fallen to the margin's share of the position's value.
+        reason = Reason.MARGIN
+        level = level / (1.0 - math.copysign(rules.maintenance_margin, level))
+    if rules.trailing_stop > 0.0 and _trailing_level(best, rules) > level:
+        reason = Reason.TRAILING_STOP
+        level = _trailing_level(best, rules)
+    entry = math.copysign(1.0, position.units) * position.entry_price
+    stop = entry - _distance_from_entry(position, rules.stop_loss, rules.stop_atr)
+    if stop >= level:
+        reason = Reason.STOP_LOSS
+        level = stop
+    return reason, level
 
 
 @rule
-def _stretch(bar: Bar, start: float, end: float, units: float, sure: float) -> Bar:
-    """Of a bar that a limit order's fill cuts in two. It is `sure` to hold one price beside its ends, and is taken to
-    hold the bar's worst for a position of these units, which may have come on either side of the fill."""
-    worst = bar.low if units > 0.0 else bar.high
-    return Bar(start, max(start, end, sure, worst), min(start, end, sure, worst), end, bar.vol, bar.scale)
+def _trailing_level(best: float, rules: Rules) -> float:
+    return best - abs(best) * rules.trailing_stop
 
 
 @rule
-def exits_before(cash: float, position: Position, bar: Bar, limit: float, rules: Rules) -> bool:
-    """Whether the position may have been closed before the price came to an order's limit."""
-    if position.units == 0.0:
-        return False
-    # Prices beyond the limit surely came later.
-    low, high = (limit, bar.high) if limit < bar.open else (bar.low, limit)
-    before = _stretch(Bar(bar.open, high, low, limit, bar.vol, bar.scale), bar.open, limit, position.units, limit)
-    return _forced_exit(cash, position, before, False, rules)[0] != Reason.NONE
+def _distance_from_entry(position: Position, fraction: float, atrs: float) -> float:
+    """Return the smaller of a fraction of the entry price and a number of ATRs, or infinity if both are off."""
+    by_price = abs(position.entry_price) * fraction
+    by_atr = position.entry_atr * atrs
+    return min(by_price if fraction > 0.0 else math.inf, by_atr if by_atr > 0.0 else math.inf)
 
 
 @rule
-def after_order(bar: Bar, order: Fill) -> Bar:
-    """What the position meets of its bar. The extreme away from a limit may have come first, so it takes no profit."""
-    if not order.inside:
-        return bar
-    return _stretch(bar, order.price, bar.close, order.held, bar.low if order.units > 0.0 else bar.high)
-
-
-@rule
-def past_limit(equity: float, peak: float, rules: Rules) -> bool:
-    return equity <= peak * rules.lowest_share
-
-
-@rule
-def exit_due(cash: float, position: Position, peak: float, bar: Bar, rules: Rules) -> tuple[Reason, float]:
-    """As `_forced_exit`, and with the account's own limits at the close."""
-    reason, quote = Reason.NONE, bar.open
-    if position.units != 0.0:
-        reason, quote = _forced_exit(cash, position, bar, False, rules)
-    if reason != Reason.NONE and worth(cash, position.units, quote, rules) <= 0.0:
-        return Reason.RUIN, quote  # a gap past a stop can also be past everything
-    if reason == Reason.NONE and past_limit(worth(cash, position.units, bar.close, rules), peak, rules):
-        # Costs alone can ruin an account that holds nothing.
-        return (Reason.RUIN if position.units == 0.0 and cash <= 0.0 else Reason.MAX_DRAWDOWN), bar.close
-    return reason, quote
-
-
-@rule
-def entry_prices(position: Position, units: float, price: float, atr: float) -> tuple[float, float, float]:
-    """The mean entry price, the best price since and the mean ATR, once an order at `price` has left `units`."""
-    if position.units * units <= 0.0:
-        return price, price, atr
-    added, entry, mean_atr = max(1.0 - position.units / units, 0.0), position.entry_price, position.entry_atr
-    return entry + added * (price - entry), position.best_price, mean_atr + added * (atr - mean_atr)
-
-
-@rule
-def best_price(position: Position, bar: Bar) -> float:
-    return max(position.best_price, bar.high) if position.units > 0.0 else min(position.best_price, bar.low)
+def _is_at_or_below(price: float, level: float) -> bool:
+    """Return whether the price has reached the level. A stop worked out as 94.99999999999999 is hit by a low of 95."""
+    return price <= level + LEVEL_TOLERANCE * abs(level)

@@ -1,13 +1,11 @@
-"""The rules that a launcher runs for each env, which has one leg or is a portfolio."""
+"""Chooses between the two kinds of env: one that trades a single symbol, and one that trades a portfolio."""
 
-from collections.abc import Callable
-from typing import Any
-
-from tradesim.engine import episodes
-from tradesim.engine.portfolio import episodes as portfolio_episodes
+from tradesim.engine.episodes import EnvRules
+from tradesim.engine.portfolio.env import PORTFOLIO_ENV
+from tradesim.engine.single_env import SINGLE_ENV
 from tradesim.engine.types import Variant
 
 
-def episodes_of(variant: Variant) -> tuple[Callable[..., Any], ...]:
-    kind: Any = portfolio_episodes if variant.portfolio else episodes
-    return kind.step_env, kind.reset_env, kind.fault
+def env_rules(variant: Variant) -> EnvRules:
+    """Return the rules that step, reset and check one env of this variant."""
+    return PORTFOLIO_ENV if variant.portfolio else SINGLE_ENV

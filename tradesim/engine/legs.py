@@ -1,135 +1,123 @@
-"""An account's legs, one for each instrument that it trades."""
+"""Makes and updates the immutable tuples that the step passes between its stages: legs, positions, orders and fills.
 
-from typing import Any, NamedTuple
+Compiled code has no `_replace`, so each `with_` function here stands in for it.
+"""
 
-from tradesim.compiler.enums import IntEnum
+import math
+from typing import Any
+
 from tradesim.compiler.jit import rule
-from tradesim.engine.types import Event, Group, Market, Position, Rules, Variant
-
-
-class Reason(IntEnum):
-    """Why a fill happened. Those from a dividend to a resize keep the segment, and the later ones are forced exits."""
-
-    NONE, ORDER, DIVIDEND, ROLL, RESIZE = range(5)
-    STOP_LOSS, TRAILING_STOP, TAKE_PROFIT, MARGIN, RUIN, MAX_DRAWDOWN, DELISTED, SESSION_END = range(5, 13)
-
-
-REASONS = tuple(reason.name.lower() for reason in Reason)
-
-
-class Fill(NamedTuple):
-    reason: Reason
-    units: float  # bought, or sold when negative
-    price: float
-    fee: float
-    slippage: float  # spread, slippage, impact and tick rounding, in money
-    closing_cost: float  # the share of both that belongs to the segment being closed
-    boundary: float  # equity once that share is paid: where one segment ends and the next starts
-    cash: float  # afterwards
-    held: float  # units afterwards
-    closed: Position  # the segment that it ends
-    inside: bool  # whether it is a limit order that filled after the open
-    unfilled: float  # the share of the order; with the reason NONE it is 1, if there was an order
-
-
-class Decision(NamedTuple):
-    symbol: int
-    row: int  # at whose close it was made
-    target: float  # once there has been an order, the one that it reached
-
-
-class Leg(NamedTuple):
-    """One instrument during one step. The stages fill in what happens to it, in this order."""
-
-    decision: Decision
-    position: Position
-    event: Fill  # a dividend, a roll, or the end of a session whose bars stopped early; all at the decision's close
-    carry: float  # borrow and interest
-    order: Fill  # the trader's or a resize
-    funding: float
-    exit: Fill  # a forced one
+from tradesim.engine.types import Fill, Leg, Market, Order, Position, Reason, Rules, Transaction
 
 
 @rule
-def is_on(group: Group, variant: Variant, rules: Rules) -> bool:
-    return variant.groups & rules.groups & group != 0
-
-
-@rule
-def flat() -> Position:
+def flat_position() -> Position:
+    """Return a position that holds nothing."""
     return Position(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 @rule
-def aged(held: Position, bars_held: float) -> Position:
-    return Position(
-        held.target, held.units, held.start_equity, bars_held, held.entry_price, held.best_price, held.entry_atr
-    )
+def with_segment(held: Position, start_equity: float, bars_held: float) -> Position:
+    """Return the position with another starting equity and age for its open segment."""
+    return Position(held.target, held.units, start_equity, bars_held, held.entry_price, held.best_price, held.entry_atr)
+
+
+@rule
+def exit_order(reason: Reason, price: float) -> Order:
+    """Return an order that closes the whole position at this price. With the reason NONE it means no order."""
+    return Order(reason, 0.0, 0.0, price)
 
 
 @rule
 def no_fill(unfilled: float) -> Fill:
-    return Fill(Reason.NONE, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, flat(), False, unfilled)
+    """Return a fill in which nothing was traded. `unfilled` is 1 if an order failed to fill, and otherwise 0."""
+    return Fill(Reason.NONE, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, False, unfilled)
+
+
+@rule
+def with_unfilled(fill: Fill, unfilled: float) -> Fill:
+    """Return the fill with another share of its order left unfilled."""
+    reason, units, price, quote, fee, slippage, units_after, after_open, _ = fill
+    return Fill(reason, units, price, quote, fee, slippage, units_after, after_open, unfilled)
+
+
+@rule
+def with_reason(fill: Fill, reason: Reason) -> Fill:
+    """Return the fill with another reason."""
+    _, units, price, quote, fee, slippage, units_after, after_open, unfilled = fill
+    return Fill(reason, units, price, quote, fee, slippage, units_after, after_open, unfilled)
+
+
+@rule
+def no_transaction(unfilled: float) -> Transaction:
+    """Return a transaction in which nothing was traded. `unfilled` is 1 if an order failed to fill, and otherwise 0."""
+    return Transaction(no_fill(unfilled), 0.0, 0.0, 0.0, 0.0, flat_position())
 
 
 @rule
 def keeps_segment(reason: Any) -> Any:
-    """It also takes an array."""
+    """Return whether a fill for this reason, or each in an array of reasons, leaves the position's segment open."""
     return (reason > Reason.ORDER) & (reason <= Reason.RESIZE)
 
 
 @rule
-def worth(cash: float, units: float, price: float, rules: Rules) -> float:
-    return cash + units * rules.multiplier * price
-
-
-@rule
-def leg_of(symbol: int, row: int, target: float, position: Position) -> Leg:
-    return Leg(Decision(symbol, row, target), position, no_fill(0.0), 0.0, no_fill(0.0), 0.0, no_fill(0.0))
+def new_leg(symbol: int, row: int, target: float, position: Position) -> Leg:
+    """Return a leg at the start of a step, with an unsized order for the target decided at this row's close."""
+    order = Order(Reason.ORDER, target, math.nan, math.nan)
+    nothing = no_transaction(0.0)
+    return Leg(symbol, row, order, position, nothing, 0.0, nothing, 0.0, nothing)
 
 
 @rule
 def rules_of(market: Market, leg: Leg) -> Rules:
-    return market.rules[leg.decision.symbol]
+    """Return the settings of the leg's symbol."""
+    return market.rules[leg.symbol]
 
 
 @rule
-def costs_of(leg: Leg) -> float:
-    fills = leg.order.fee + leg.order.slippage + leg.exit.fee + leg.exit.slippage
-    return fills + leg.carry + leg.funding + leg.event.fee + leg.event.slippage
+def with_position(leg: Leg, position: Position) -> Leg:
+    """Return the leg with another position."""
+    return Leg(leg.symbol, leg.row, leg.order, position, leg.event, leg.carry, leg.trade, leg.funding, leg.exit)
 
 
 @rule
-def holding(leg: Leg, position: Position) -> Leg:
-    return Leg(leg.decision, position, leg.event, leg.carry, leg.order, leg.funding, leg.exit)
+def with_event(leg: Leg, event: Transaction, position: Position) -> Leg:
+    """Return the leg with its dividend, roll or early session end, and the position that this leaves."""
+    return Leg(leg.symbol, leg.row, leg.order, position, event, leg.carry, leg.trade, leg.funding, leg.exit)
 
 
 @rule
-def ordered(leg: Leg, target: float, position: Position, order: Fill) -> Leg:
-    decision = Decision(leg.decision.symbol, leg.decision.row, target)
-    return Leg(decision, position, leg.event, leg.carry, order, leg.funding, leg.exit)
+def with_trade(leg: Leg, trade: Transaction, position: Position) -> Leg:
+    """Return the leg with the result of its order, and the position that this leaves."""
+    return Leg(leg.symbol, leg.row, leg.order, position, leg.event, leg.carry, trade, leg.funding, leg.exit)
 
 
 @rule
-def has_event(event: Event, variant: Variant, market: Market, leg: Leg) -> bool:
-    """In the bar after its decision."""
-    return (
-        is_on(Group.EVENTS, variant, rules_of(market, leg)) and market.extras[leg.decision.row + 1].events & event != 0
-    )
+def with_exit(leg: Leg, exit_: Transaction, position: Position) -> Leg:
+    """Return the leg with its forced exit, and the position that this leaves."""
+    return Leg(leg.symbol, leg.row, leg.order, position, leg.event, leg.carry, leg.trade, leg.funding, exit_)
 
 
 @rule
-def is_locked(variant: Variant, market: Market, rules: Rules, row: int, units: float) -> bool:
-    """Return whether the price is locked at its limit against buying these units, or selling them if negative."""
-    return is_on(Group.TERMS, variant, rules) and market.extras[row].locked * units > 0.0
-
-
-class Plain(Variant):
-    """A variant with no group on. It compiles sooner, since the rarer rules are never read."""
-
-    ALWAYS_FALSE = (is_on, has_event, is_locked)
+def with_financing(leg: Leg, carry: float, funding: float) -> Leg:
+    """Return the leg with the carry and the funding that it has paid in this step."""
+    return Leg(leg.symbol, leg.row, leg.order, leg.position, leg.event, carry, leg.trade, funding, leg.exit)
 
 
 @rule
-def factor_at(variant: Variant, market: Market, rules: Rules, row: int) -> float:
-    return market.extras[row].factor if is_on(Group.EVENTS, variant, rules) else 1.0
+def total_costs(leg: Leg) -> float:
+    """Return all the fees, slippage, carry and funding that the leg has paid in this step."""
+    trading = leg.trade.fill.fee + leg.trade.fill.slippage + leg.exit.fill.fee + leg.exit.fill.slippage
+    return trading + leg.carry + leg.funding + leg.event.fill.fee + leg.event.fill.slippage
+
+
+@rule
+def equity_at(cash: float, units: float, price: float, rules: Rules) -> float:
+    """Return the cash plus the value of these units at this price."""
+    return cash + units * rules.multiplier * price
+
+
+@rule
+def value_at(units: float, price: float, rules: Rules) -> float:
+    """Return the value of these units at this price, which is negative for a short."""
+    return 0.0 + units * rules.multiplier * price  # the sum turns −0.0 into 0.0

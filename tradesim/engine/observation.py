@@ -1,65 +1,75 @@
-"""Between a policy and the step: what it observes, and what its action means."""
+"""What a policy observes of the market and its account, and the target that its action stands for."""
 
 from typing import NamedTuple
 
 from tradesim.compiler.jit import index, rule, side_by_side
-from tradesim.engine.reward import segment_move
+from tradesim.engine.segments import segment_move
 from tradesim.engine.types import Account, Array, Bar, Market, Position, Rules, Variant
 from tradesim.market.feature_names import ACCOUNT_FEATURES
 from tradesim.market.indicators import FEATURE_LIMIT, TINY
 
-DRAWDOWN_MOVES = 10.0  # ordinary moves of depth that are observed as 1
+DRAWDOWN_UNITS = 10.0  # a drawdown of this many volatility units is observed as 1
+HALF_AGE_BARS = 16.0  # a segment of this age is observed as 0.5
+BOX_TOLERANCE = 1e-6  # of a continuous action's range, whose bounds Gymnasium rounds to float32
 
 
-class Standing(NamedTuple):
-    """What an account feature may read, at a bar's close."""
+class Snapshot(NamedTuple):
+    """An account at a bar's close, with everything that an account feature may read."""
 
     account: Account
     position: Position
     rules: Rules
     bar: Bar
-    rebalances: bool  # whether a decision now would count
+    rebalances: bool  # whether a decision at this close would be carried out
 
 
 @rule
-def position(now: Standing) -> float:
+def position(now: Snapshot) -> float:
+    """Return the target that is held, scaled so that the largest possible one is 1."""
     return now.position.target * now.rules.position_scale
 
 
 @rule
-def segment_return(now: Standing) -> float:
-    return min(max(segment_move(now.position, now.account.equity, now.bar.scale), -FEATURE_LIMIT), FEATURE_LIMIT)
+def segment_return(now: Snapshot) -> float:
+    """Return the return since the current target was taken, in units of the move that chance would make."""
+    move = segment_move(now.position, now.account.equity, now.bar.scale)
+    return min(max(move, -FEATURE_LIMIT), FEATURE_LIMIT)
 
 
 @rule
-def segment_age(now: Standing) -> float:
-    return now.position.bars_held / (now.position.bars_held + 16.0)
+def segment_age(now: Snapshot) -> float:
+    """Return how long the current target has been held, on a scale from 0 to 1."""
+    return now.position.bars_held / (now.position.bars_held + HALF_AGE_BARS)
 
 
 @rule
-def listed(now: Standing) -> float:
-    """A symbol that cannot be held is all zeros."""
+def listed(now: Snapshot) -> float:
+    """Return 1, which marks a symbol that can be held. One that cannot is observed as all zeros."""
     return 1.0
 
 
 @rule
-def rebalances(now: Standing) -> float:
+def rebalances(now: Snapshot) -> float:
+    """Return 1 if a portfolio's decision at this close would be carried out, and otherwise 0."""
     return 1.0 if now.rebalances else 0.0
 
 
 @rule
-def _in_moves(depth: float, now: Standing) -> float:
-    return min(depth / max(DRAWDOWN_MOVES * now.bar.scale, TINY), FEATURE_LIMIT)
+def _scaled_drawdown(depth: float, now: Snapshot) -> float:
+    return min(depth / max(DRAWDOWN_UNITS * now.bar.scale, TINY), FEATURE_LIMIT)
 
 
 @rule
-def drawdown(now: Standing) -> float:
-    return _in_moves(1.0 - now.account.equity / now.account.peak if now.account.peak > 0.0 else 1.0, now)
+def drawdown(now: Snapshot) -> float:
+    """Return how far equity is below its peak, in tens of volatility units."""
+    depth = 1.0 - now.account.equity / now.account.peak if now.account.peak > 0.0 else 1.0
+    return _scaled_drawdown(depth, now)
 
 
 @rule
-def worst_drawdown(now: Standing) -> float:
-    return _in_moves(now.account.deepest, now)
+def worst_drawdown(now: Snapshot) -> float:
+    """Return the episode's worst drawdown so far, in tens of volatility units."""
+    return _scaled_drawdown(now.account.worst_drawdown, now)
 
 
 # Each name in `ACCOUNT_FEATURES` is a function above.
@@ -67,50 +77,59 @@ _account_values = side_by_side([globals()[name] for name in ACCOUNT_FEATURES], 0
 
 
 @rule
-def _copy(features: Array, row: int, out: Array, at: int) -> None:
+def _copy_features(features: Array, row: int, out: Array, start: int) -> None:
+    """Copy one row of features into `out`, from `start` on."""
+    source = features[index(row)]
+    width = features.shape[1]
+    done = 0
     # Eight loads and then eight stores become one vector move. A plain loop's set-up costs more than a row.
-    source, width, done = features[index(row)], features.shape[1], 0
     while done + 8 <= width:
-        i, o = index(done), index(at + done)
+        i = index(done)
+        o = index(start + done)
         a, b, c, d = source[i], source[i + 1], source[i + 2], source[i + 3]
         e, f, g, h = source[i + 4], source[i + 5], source[i + 6], source[i + 7]
         out[o], out[o + 1], out[o + 2], out[o + 3] = a, b, c, d
         out[o + 4], out[o + 5], out[o + 6], out[o + 7] = e, f, g, h
         done += 8
-    for left in range(width & 7):
-        out[index(at + done + left)] = source[index(done + left)]
+    for rest in range(width & 7):
+        out[index(start + done + rest)] = source[index(done + rest)]
 
 
 @rule
-def observe(variant: Variant, market: Market, row: int, now: Standing, out: Array) -> None:
-    at = 0
-    for seen in range(row + 1 - now.rules.window, row + 1):
-        _copy(market.features, seen, out, at)
-        at = index(at + market.features.shape[1])
-    at = observe_account(variant, now, out, at)
+def observe(variant: Variant, market: Market, row: int, now: Snapshot, out: Array) -> None:
+    """Write the observation at a row into `out`: a window of market features, the account's features, and any forecast."""
+    written = 0
+    for window_row in range(row + 1 - now.rules.window, row + 1):
+        _copy_features(market.features, window_row, out, written)
+        written = index(written + market.features.shape[1])
+    written = observe_account(variant, now, out, written)
     if market.forecast.size > 1:
-        out[at] = market.forecast[row]
+        out[written] = market.forecast[row]
 
 
 @rule
-def observe_account(variant: Variant, now: Standing, out: Array, at: int) -> int:
-    """Writes from `at` on, and returns where it has got to."""
+def observe_account(variant: Variant, now: Snapshot, out: Array, start: int) -> int:
+    """Write the account's features into `out` from `start` on, and return the index after the last one."""
+    stop = start
     for bit, value in enumerate(_account_values(variant.features, now)):
         if variant.features >> bit & 1:
-            out[at] = value
-            at = index(at + 1)
-    return at
+            out[stop] = value
+            stop = index(stop + 1)
+    return stop
 
 
 @rule
 def is_action(market: Market, rules: Rules, action: float) -> bool:
-    """False for NaN too."""
+    """Return whether a number is in a single-symbol env's action space. NaN is not."""
     if rules.continuous:
-        slack = 1e-6 * (market.positions[1] - market.positions[0])  # a Box's bounds are rounded to float32
-        return market.positions[0] - slack <= action <= market.positions[1] + slack
+        lowest = market.positions[0]
+        highest = market.positions[1]
+        slack = BOX_TOLERANCE * (highest - lowest)
+        return lowest - slack <= action <= highest + slack
     return 0.0 <= action < market.positions.size and action == int(action)
 
 
 @rule
 def decode(market: Market, rules: Rules, action: float) -> float:
+    """Return the target that a valid action stands for."""
     return action if rules.continuous else market.positions[index(int(action))]

@@ -1,22 +1,16 @@
-"""Checks that bars and settings fit each other, and packs them into the arrays that the step reads."""
+"""Packs bars and settings into the arrays of a `Market`, which the step reads."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tradesim.compiler.jit import compiled, rule
-from tradesim.engine import broker
-from tradesim.engine.custom_reward import variant_paying
-from tradesim.engine.legs import Plain
-from tradesim.engine.reward import OWN, TERMS
-from tradesim.engine.settings import DEFAULT_CAP, STOPS, VOUCHABLE, ContractSettings, MarketSettings
-from tradesim.engine.types import Array, Bar, Event, Extra, Group, Rules, Slot, Variant, record_type
-from tradesim.errors import InputError, notify, suggest
+from tradesim.engine import broker_terms
+from tradesim.engine.reward import CUSTOM_TERM, TERMS
+from tradesim.engine.settings import BPS, DEFAULT_CAP, STOPS, ContractSettings, MarketSettings
+from tradesim.engine.types import Array, Bar, BarExtras, CalendarTime, Event, Group, Rules, record_type
 from tradesim.market.calendar import delisting_rows
-from tradesim.market.feature_names import ACCOUNT_FEATURES
 from tradesim.market.indicators import price_fraction, true_range
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS
@@ -25,73 +19,23 @@ from tradesim.market.schedule_settings import Schedule
 from tradesim.market.settings import DELISTED, OPEN_UNKNOWN
 from tradesim.market.volatility import volatilities
 
-BPS = 1e-4
 ATR_BARS = 14
-RESIZE_BAND = 0.2  # of the size that `vol_target` wants
-BROKERS = Group.EVENTS | Group.TERMS
-COMMON_TERMS = ("v6", "pnl")
-
-
-def check_prices(panel: Panel, settings: MarketSettings, traded: range) -> None:
-    low = panel.column("low")[traded.start : traded.stop]
-    if traded.stop in panel.bounds and low[-1] == 0 and panel.column("close")[traded[-1]] == 0:
-        low = low[:-1]  # a delisting that paid nothing
-    if settings.sizing == "equity" and low.min() <= 0:
-        row = int((low <= 0).argmax())
-        cure = f"Use --sizing units (sizing='units'){' and no vol_target' * bool(settings.vol_target)}."
-        raise InputError(
-            f"The price falls to {low[row]:g} in {panel.describe_row(traded[row])}, so a position cannot be sized as "
-            f"a share of equity. {'Leave that symbol or those dates out.' if settings.portfolio else cure}"
-        )
-
-
-def check_market(panel: Panel, settings: MarketSettings) -> None:
-    for symbol in sorted(settings.per_symbol.keys() - set(panel.symbols)):
-        # Not an error: one config, or one saved policy, may serve several files.
-        lone = f" Their one symbol is {panel.symbols[0]!r}: use that name, or give the settings without per_symbol."
-        hint = lone if len(panel.symbols) == 1 else suggest(symbol, panel.symbols)
-        notify(f"per_symbol names {symbol!r}, which these bars lack, so its settings are not used.{hint}")
-    known = (*VOUCHABLE, *panel.frame.columns)
-    for name in sorted(set(settings.vouch or ()) - set(known)):
-        notify(f"vouch names {name!r}, which is no check and no column, so it does nothing.{suggest(name, known)}")
-    for symbol, rows in zip(panel.symbols, panel.slices(), strict=True):
-        contract = settings.contract(symbol)
-        if (contract.impact_bps or settings.max_volume_share) and not panel.column("volume")[rows].any():
-            cure = (
-                ("impact_bps", "Use slippage_bps instead.")
-                if contract.impact_bps
-                else ("max_volume_share", "Leave it out.")
-            )
-            raise InputError(f"{cure[0]} needs volume, and {symbol} has none. {cure[1]}")
-        if contract.slippage_ticks and not contract.tick_size:
-            raise InputError(f"slippage_ticks needs a tick_size, and {symbol} has none.")
-
-
-def note_default_fee(panel: Panel, settings: MarketSettings) -> None:
-    """`settings` must be as parsed from the user's own, since a copy no longer knows which of them were given."""
-    if "fee_bps" in settings.model_fields_set:
-        return
-    for symbol, rows in zip(panel.symbols, panel.slices(), strict=True):
-        contract = settings.contract(symbol)
-        if (contract.fee_per_unit or contract.fee_fixed) and "fee_bps" not in settings.per_symbol.get(symbol, {}):
-            name, price = "fee_per_unit" if contract.fee_per_unit else "fee_fixed", abs(panel.column("close")[rows][-1])
-            notify(
-                f"The default fee_bps of {contract.fee_bps:g} is charged on top of {name}: "
-                f"{contract.fee_bps * BPS * price * contract.multiplier:,.2f} more for a unit of {symbol} "
-                f"at {price:,g}. Use --fee-bps 0 if {name} is the whole fee."
-            )
-            return
+RESIZE_BAND = 0.2  # as a share of the size that `vol_target` wants
+MAX_WANTED_LEVERAGE = 1e12  # keeps the arithmetic finite for prices that stand still, until `max_leverage` cuts it
+DRAWDOWN_TOLERANCE = 1e-12  # so that a drawdown of exactly `max_drawdown` counts, despite rounding
 
 
 def bar_table(panel: Panel) -> np.ndarray:
+    """Return a `Bar` record for each row of the panel."""
     bars = np.empty(len(panel), record_type(Bar))
     open_, high, low, close = (panel.column(name) for name in ("open", "high", "low", "close"))
     for rows in panel.slices():
-        _pack(open_[rows], high[rows], low[rows], close[rows], bars[rows])
+        _pack_bars(open_[rows], high[rows], low[rows], close[rows], bars[rows])
     # An order in a bar without an open fills at its close, and no exit may then use the range that came before.
     if OPEN_UNKNOWN in panel.frame:
         unknown = panel.column(OPEN_UNKNOWN) > 0
-        bars["open"][unknown] = bars["high"][unknown] = bars["low"][unknown] = close[unknown]
+        for name in ("open", "high", "low"):
+            bars[name][unknown] = close[unknown]
     delistings = delisting_rows(panel)
     for name in ("vol", "scale"):  # against a close at or near 0, any range is immense
         bars[name][delistings] = bars[name][delistings - 1]
@@ -99,47 +43,55 @@ def bar_table(panel: Panel) -> np.ndarray:
 
 
 def extra_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
+    """Return a `BarExtras` record for each row of the panel, or one unread record if no symbol needs them."""
     contracts = [settings.contract(symbol) for symbol in panel.symbols]
     if not any(_has_extras(panel, settings, contract) for contract in contracts):
-        return np.zeros(1, record_type(Extra))
-    extras = np.zeros(len(panel), record_type(Extra))
+        return np.zeros(1, record_type(BarExtras))
+
+    extras = np.zeros(len(panel), record_type(BarExtras))
     optional = panel.frame.reindex(columns=["spread_bps", "funding_rate"])
-    extras["funding_rate"], rates = optional["funding_rate"].fillna(0), broker.yearly_rates(panel, settings)
-    extras["room"] = settings.max_volume_share * panel.column("volume") if settings.max_volume_share else np.inf
-    if any(broker.has_events(panel, settings, contract) for contract in contracts):
-        broker.pack_events(panel, settings, extras)
+    rates = broker_terms.yearly_rates(panel, settings)
+    extras["funding_rate"] = optional["funding_rate"].fillna(0)
+    extras["volume_cap"] = settings.max_volume_share * panel.column("volume") if settings.max_volume_share else np.inf
+    if any(broker_terms.has_events(panel, settings, contract) for contract in contracts):
+        broker_terms.pack_events(panel, settings, extras)
     extras["events"][delisting_rows(panel)] |= Event.DELISTING
-    extras["leverage"] = _leverage(volatilities(panel), settings) if settings.vol_target else 1
-    if settings.portfolio and panel.calendar.fill_groups is not None:
+    extras["leverage"] = _target_leverage(volatilities(panel), settings) if settings.vol_target else 1
+    if _is_staggered(panel, settings):
         extras["moment"] = panel.calendar.fill_groups
+
     for contract, rows, zone in zip(contracts, panel.slices(), panel.zones, strict=True):
-        extra, times, volume = extras[rows], panel.times[rows], pd.Series(panel.column("volume")[rows])
-        extra["days"] = np.diff(times, prepend=times[0]) / DAY_NS
-        extra["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
-        extra["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
-        if broker.earns(panel, settings):
-            extra["interest"] = broker.interest(rates.iloc[rows], times, settings)
+        symbol_extras = extras[rows]
+        times = panel.times[rows]
+        volume = pd.Series(panel.column("volume")[rows])
+        symbol_extras["days"] = np.diff(times, prepend=times[0]) / DAY_NS
+        symbol_extras["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
+        symbol_extras["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
+        if broker_terms.earns_interest(panel, settings):
+            symbol_extras["interest"] = broker_terms.interest_per_bar(rates.iloc[rows], times, settings)
         if contract.stop_atr or contract.take_profit_atr:
             high, low, close = (panel.column(name)[rows] for name in ("high", "low", "close"))
-            _average_ranges(high, low, close, panel.halted[rows], extra)
+            _pack_stop_atr(high, low, close, panel.halted[rows], symbol_extras)
         if contract.price_limit:
-            extra["locked"] = broker.locks(panel, contract, rows, zone)
+            symbol_extras["locked"] = broker_terms.price_locks(panel, contract, rows, zone)
     return extras
 
 
-def _leverage(volatility: np.ndarray, settings: MarketSettings) -> np.ndarray:
-    """Prices that have stood still would want any size, and get the cap."""
+def _target_leverage(volatility: np.ndarray, settings: MarketSettings) -> np.ndarray:
+    """Return the leverage that brings each yearly volatility to `vol_target`, or 0 where there is no estimate yet."""
     with np.errstate(divide="ignore"):
-        leverage = np.nan_to_num(settings.vol_target / volatility, posinf=1e12)
-    # In a portfolio the cap is on each share, or such a symbol would crowd the others out of `max_gross`.
+        leverage = np.nan_to_num(settings.vol_target / volatility, posinf=MAX_WANTED_LEVERAGE)
+    # In a portfolio the cap is on each share, or a very calm symbol would crowd the others out of `max_gross`.
     return leverage.clip(max=max(settings.leverage_cap, DEFAULT_CAP)) if settings.portfolio else leverage
 
 
 def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSettings) -> None:
-    """Rewards and the account's features count in ordinary moves of the position, which `vol_target` evens out."""
-    leverage = np.minimum(
-        extras["leverage"], math.inf if settings.portfolio else settings.leverage_cap * settings.position_scale
-    )
+    """Multiply the bars' volatility units by `vol_target`'s leverage, in place.
+
+    Rewards and account features are measured in the volatility of the position, which `vol_target` evens out.
+    """
+    cap = math.inf if settings.portfolio else settings.leverage_cap * settings.position_scale
+    leverage = np.minimum(extras["leverage"], cap)
     for name in ("vol", "scale"):
         bars[name] *= np.where(leverage > 0, leverage, 1)
 
@@ -147,88 +99,100 @@ def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSett
 def calendar_tables(
     panel: Panel, settings: MarketSettings, ready: list[int], patience: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`Market.rows` and `Market.slots`. Symbols can be held from the rows at which they are `ready`."""
+    """Return `Market.rows` and `Market.calendar`. Each symbol can be held from the row at which it is `ready`."""
     if not settings.portfolio:
-        return np.zeros((1, 1), np.int32), np.zeros(1, record_type(Slot))
+        return np.zeros((1, 1), np.int32), np.zeros(1, record_type(CalendarTime))
     rows = panel.calendar.latest_rows(panel, ready, patience)
-    return rows, slot_table(panel, settings, rows)
+    return rows, calendar_table(panel, settings, rows)
 
 
-def slot_table(panel: Panel, settings: MarketSettings, rows: np.ndarray) -> np.ndarray:
-    """Return a portfolio's `Market.slots`, given its `Market.rows`."""
-    slots = np.zeros(len(rows), record_type(Slot))
-    slots["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
+def calendar_table(panel: Panel, settings: MarketSettings, rows: np.ndarray) -> np.ndarray:
+    """Return a `CalendarTime` record for each time in a portfolio's calendar, given its `Market.rows`."""
+    calendar = np.zeros(len(rows), record_type(CalendarTime))
+    calendar["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
     if isinstance(settings.rebalance, str):
-        slots["scheduled"] = rebalances(panel, Schedule.parse(settings.rebalance))
-    if broker.earns(panel, settings):
-        rates = broker.yearly_rates(panel, settings).groupby(panel.calendar.time_indices).mean()
-        slots["interest"] = broker.interest(rates, panel.calendar.times, settings)
-    return slots
+        calendar["scheduled"] = rebalances(panel, Schedule.parse(settings.rebalance))
+    if broker_terms.earns_interest(panel, settings):
+        rates = broker_terms.yearly_rates(panel, settings).groupby(panel.calendar.time_indices).mean()
+        calendar["interest"] = broker_terms.interest_per_bar(rates, panel.calendar.times, settings)
+    return calendar
 
 
 def action_table(settings: MarketSettings) -> np.ndarray:
+    """Return the target of each discrete action, or the two bounds of a continuous action."""
     positions = settings.positions
     return np.array(positions if settings.action_type == "discrete" else (min(positions), max(positions)))
 
 
 def weight_table(settings: MarketSettings) -> np.ndarray:
-    weights = settings.reward.plain() | {TERMS[OWN]: settings.own_reward is not None}
+    """Return the weight of each reward term, in the order of `TERMS`. A `reward_fn` has a weight of 1."""
+    weights = settings.reward.plain() | {TERMS[CUSTOM_TERM]: settings.custom_reward is not None}
     return np.array([weights[term] for term in TERMS], np.float64)
 
 
-def variant_of(rules: np.ndarray, account_features: Sequence[str], settings: MarketSettings) -> Variant:
-    """The kernel for what is on. Each takes seconds to compile, so the rarer rules and terms come all together: with
-    any of them on, the others are built in too, and cost a test of their bit. A broker's come together apart."""
-    groups, terms = (int(np.bitwise_or.reduce(rules[name])) for name in ("groups", "terms"))
-    common, own = _bits(term in COMMON_TERMS for term in TERMS) | terms & 2**OWN, settings.own_reward
-    every = sum(Group) - BROKERS * (not groups & BROKERS)
-    groups, terms = (every, 2 ** len(TERMS) - 1) if groups or terms & ~common else (0, common)
-    features = _bits(name in account_features for name in ACCOUNT_FEATURES)
-    kind = variant_paying(own) if own else Variant if groups else Plain
-    return kind(groups, terms, features, int(settings.portfolio), 1 + int(own[-8:], 16) if own else 0)
-
-
-def _bits(flags: Iterable[Any]) -> int:
-    return sum(2**at for at, flag in enumerate(flags) if flag)
-
-
 def rule_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
-    halts = np.logical_or.reduceat(broker.closed(panel, settings), panel.bounds[:-1])
-    symbols = zip(map(settings.contract, panel.symbols), panel.slices(), halts, strict=True)
-    return np.array([_rules(panel, settings, *symbol) for symbol in symbols], record_type(Rules))
+    """Return a `Rules` record for each symbol."""
+    halts = np.logical_or.reduceat(broker_terms.untradable_rows(panel, settings), panel.bounds[:-1])
+    rules = [
+        _symbol_rules(panel, settings, settings.contract(symbol), rows, has_halts)
+        for symbol, rows, has_halts in zip(panel.symbols, panel.slices(), halts, strict=True)
+    ]
+    return np.array(rules, record_type(Rules))
+
+
+def _is_staggered(panel: Panel, settings: MarketSettings) -> bool:
+    """Return whether this is a portfolio whose symbols' orders do not all fill at the same moment."""
+    return settings.portfolio and panel.calendar.fill_groups is not None
 
 
 def _has_extras(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:
-    columns = "spread_bps" in panel.frame or "funding_rate" in panel.frame or settings.vol_target is not None
-    costs = bool(contract.impact_bps or contract.borrow_bps_per_day or contract.interest_bps_per_day)
-    staggered = settings.portfolio and panel.calendar.fill_groups is not None
-    stops_at_delistings = DELISTED in panel.frame and _has_exits(contract)
-    brokers = broker.has_events(panel, settings, contract) or broker.has_terms(panel, settings, contract)
-    return columns or costs or staggered or stops_at_delistings or brokers
+    """Return whether any rule that is on for this contract reads `BarExtras`."""
+    return bool(
+        "spread_bps" in panel.frame
+        or "funding_rate" in panel.frame
+        or settings.vol_target
+        or contract.impact_bps
+        or contract.borrow_bps_per_day
+        or contract.interest_bps_per_day
+        or _is_staggered(panel, settings)
+        or (DELISTED in panel.frame and _has_exits(contract))
+        or broker_terms.has_events(panel, settings, contract)
+        or broker_terms.has_broker_terms(panel, settings, contract)
+    )
 
 
 def _has_exits(contract: ContractSettings) -> bool:
     return any(getattr(contract, name) for name in (*STOPS, "maintenance_margin"))
 
 
-def _rules(panel: Panel, settings: MarketSettings, contract: ContractSettings, rows: slice, has_halts: bool) -> Rules:
-    groups = {
+def _groups(panel: Panel, settings: MarketSettings, contract: ContractSettings, has_halts: bool) -> int:
+    """Return the `Group` bits of the optional rules that are on for one symbol."""
+    is_on = {
         Group.EXITS: _has_exits(contract) or settings.max_drawdown,
         Group.EXTRAS: _has_extras(panel, settings, contract),
         Group.HALTS: has_halts,
         Group.RESIZES: settings.leverage_cap < math.inf,
-        Group.EVENTS: broker.has_events(panel, settings, contract),
-        Group.TERMS: broker.has_terms(panel, settings, contract),
+        Group.EVENTS: broker_terms.has_events(panel, settings, contract),
+        Group.BROKER: broker_terms.has_broker_terms(panel, settings, contract),
         Group.FLAT_FEES: contract.fee_fixed or contract.fee_min,
     }
-    most_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
+    return sum(group for group, on in is_on.items() if on)
+
+
+def _symbol_rules(
+    panel: Panel, settings: MarketSettings, contract: ContractSettings, rows: slice, has_halts: bool
+) -> Rules:
+    """Return one symbol's settings in the form that kernels read."""
+    max_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
+    maker_fee_bps = contract.fee_bps if contract.maker_fee_bps is None else contract.maker_fee_bps
+    leaves_cash_free = broker_terms.earns_interest(panel, settings) and broker_terms.is_future(panel, contract, rows)
     return Rules(
         cash=settings.cash,
         fee_rate=contract.fee_bps * BPS,
         fee_per_unit=contract.fee_per_unit,
         fee_fixed=contract.fee_fixed,
         fee_min=contract.fee_min or -math.inf,
-        maker_rate=(contract.fee_bps if contract.maker_fee_bps is None else contract.maker_fee_bps) * BPS,
+        maker_rate=maker_fee_bps * BPS,
         half_spread=contract.spread_bps * BPS / 2,
         slippage=contract.slippage_bps * BPS,
         slippage_points=contract.slippage_ticks * (contract.tick_size or 0.0),
@@ -244,24 +208,25 @@ def _rules(panel: Panel, settings: MarketSettings, contract: ContractSettings, r
         trailing_stop=contract.trailing_stop or 0.0,
         stop_atr=contract.stop_atr or 0.0,
         take_profit_atr=contract.take_profit_atr or 0.0,
-        limit=-1.0 if settings.limit_bps is None else settings.limit_bps * BPS,
-        strict_tick=-1.0,
+        limit_offset=(settings.limit_bps or 0.0) * BPS,
+        strict_tick=0.0,
         maintenance_margin=contract.maintenance_margin,
-        lowest_share=1 - settings.max_drawdown + 1e-12 if settings.max_drawdown else 0.0,
+        min_equity_share=1 - settings.max_drawdown + DRAWDOWN_TOLERANCE if settings.max_drawdown else 0.0,
         max_leverage=settings.leverage_cap,
         resize_band=RESIZE_BAND if settings.vol_target and not settings.portfolio else math.inf,
         max_gross=settings.max_gross,
-        least_weight=0.0 if settings.long_only else -most_weight,
-        most_weight=most_weight,
+        min_weight=0.0 if settings.long_only else -max_weight,
+        max_weight=max_weight,
         loss_aversion=settings.loss_aversion,
         position_scale=settings.position_scale,
-        groups=sum(group for group, on in groups.items() if on),
-        terms=_bits(weight_table(settings) != 0),
+        groups=_groups(panel, settings, contract, has_halts),
+        uses_limits=settings.limit_bps is not None,
+        strict_limits=False,
         cash_account=settings.cash_account,
-        funded=settings.cash_account or not (broker.earns(panel, settings) and broker.is_future(panel, contract, rows)),
+        funded=settings.cash_account or not leaves_cash_free,
         sized_in_units=settings.sizing == "units",
         sized_by_risk=settings.sized_by_risk,
-        rebalance_bars=2**62 if isinstance(settings.rebalance, str) else settings.rebalance,
+        rebalance_bars=0 if isinstance(settings.rebalance, str) else settings.rebalance,
         continuous=settings.action_type == "continuous",
         window=settings.window,
         episode_bars=settings.episode_bars,
@@ -269,28 +234,33 @@ def _rules(panel: Panel, settings: MarketSettings, contract: ContractSettings, r
 
 
 @rule
-def _next_atr(atr: float, count: int, t: int, high: Array, low: Array, close: Array) -> float:
-    """Return the ATR at bar `t`, from the ATR over `count` bars before it."""
+def _next_atr(atr: float, count: int, row: int, high: Array, low: Array, close: Array) -> float:
+    """Return the average true range at this row, given the average over the `count` bars before it."""
     share = 1.0 / ATR_BARS if count >= ATR_BARS else 1.0 / (count + 1)  # a plain mean, then Wilder's smoothing
-    return atr * (1.0 - share) + true_range(high[t], low[t], close[max(t - 1, 0)]) * share
+    return atr * (1.0 - share) + true_range(high[row], low[row], close[max(row - 1, 0)]) * share
 
 
 @compiled(_nrt=False)
-def _average_ranges(high: Array, low: Array, close: Array, halted: Array, extras: Array) -> None:
+def _pack_stop_atr(high: Array, low: Array, close: Array, halted: Array, extras: Array) -> None:
     """Write the ATR that stops are set by. Halts are left out, or a long one would shrink the stops to nothing."""
     atr = 0.0
     count = 0
-    for t in range(close.size):
-        if not halted[t]:
-            atr = _next_atr(atr, count, t, high, low, close)
+    for row in range(close.size):
+        if not halted[row]:
+            atr = _next_atr(atr, count, row, high, low, close)
             count += 1
-        extras[t].atr = atr
+        extras[row].atr = atr
 
 
 @compiled(_nrt=False)
-def _pack(open_: Array, high: Array, low: Array, close: Array, bars: Array) -> None:
+def _pack_bars(open_: Array, high: Array, low: Array, close: Array, bars: Array) -> None:
+    """Write one symbol's prices and volatility units into its `Bar` records."""
     atr = 0.0
-    for t in range(close.size):
-        atr, bar = _next_atr(atr, t, t, high, low, close), bars[t]
-        bar.open, bar.high, bar.low, bar.close = open_[t], high[t], low[t], close[t]
-        bar.vol = bar.scale = price_fraction(atr, close[t])
+    for row in range(close.size):
+        atr = _next_atr(atr, row, row, high, low, close)
+        bar = bars[row]
+        bar.open = open_[row]
+        bar.high = high[row]
+        bar.low = low[row]
+        bar.close = close[row]
+        bar.vol = bar.scale = price_fraction(atr, close[row])

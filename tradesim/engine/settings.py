@@ -20,12 +20,18 @@ VOUCHABLE = (
 )
 STOPS = ("stop_loss", "take_profit", "trailing_stop", "stop_atr", "take_profit_atr")
 PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
-MAX_RATE = 1.0  # a year; anything higher is a percentage
-DEFAULT_CAP = 10.0  # on leverage, under `vol_target`
-MAX_SHARES = 3.0  # that a trained policy puts in one symbol, in equal shares of the portfolio
+BPS = 1e-4  # one basis point
+MAX_RATE = 1.0  # a yearly rate this high must have been given as a percentage by mistake
+DEFAULT_CAP = 10.0  # the cap on leverage under `vol_target`, unless `max_leverage` sets one
+MAX_SHARES = 3.0  # the most that a trained policy puts in one symbol, in equal shares of the portfolio
+MAX_REBALANCE_BARS = 2**31 - 1
+_DAY_NS = 86_400 * 10**9
+_TRUE_WORDS = ("true", "1", "yes", "y", "on", "t")  # as pydantic reads a bool
 
 
 class RewardSettings(Settings):
+    """The weight of each term in the reward."""
+
     v6: float = Field(1.0, ge=0, description="Weight of the v6 term, paid when a segment closes.")
     pnl: float = Field(0.0, ge=0, description="Weight of each bar's return, in units of volatility.")
     drawdown: float = Field(0.0, ge=0, description="Weight of each deepening of the episode's worst drawdown.")
@@ -33,7 +39,8 @@ class RewardSettings(Settings):
     sharpe: float = Field(0.0, ge=0, description="Weight of the differential Sharpe ratio.")
 
 
-def _function(given: Any) -> Code | None:
+def _parse_reward_fn(given: Any) -> Code | None:
+    """Return the `Code` for a reward function, or for the name and fingerprint under which one was stored."""
     if given is None or Code.stored(given):
         return Code.stored(given)
     if not isinstance(getattr(given, "py_func", given), FunctionType):
@@ -42,7 +49,7 @@ def _function(given: Any) -> Code | None:
 
 
 class ContractSettings(Settings):
-    """What may differ from symbol to symbol."""
+    """The costs, contract terms and stops, which may differ from symbol to symbol."""
 
     fee_bps: float = Field(5.0, ge=-1000, description="Fee on the value traded; below 0, a rebate.")
     maker_fee_bps: float | None = Field(None, ge=-1000, description="The same for a limit order; unset, fee_bps.")
@@ -75,6 +82,8 @@ class ContractSettings(Settings):
 
 
 class MarketSettings(HoursSettings, ContractSettings):
+    """Everything that defines a market: its costs, sizing, limits, episodes, reward and observation."""
+
     cash: float = Field(10_000.0, gt=0, description="Starting equity, for each symbol or for the portfolio.")
     positions: Several[float] = Field((-1.0, 0.0, 1.0), description="The targets that actions choose from.")
     sizing: Literal["equity", "units"] = Field("equity", description="A target is a multiple of equity, or units.")
@@ -116,7 +125,7 @@ class MarketSettings(HoursSettings, ContractSettings):
     random_start: bool = Field(True, description="Start episodes at a random bar, not at the first usable one.")
     loss_aversion: float = Field(1.5, gt=0, description="How much more a loss weighs than a gain in the v6 term.")
     reward: RewardSettings = RewardSettings()
-    reward_fn: Annotated[str | None, PlainValidator(_function)] = Field(
+    reward_fn: Annotated[str | None, PlainValidator(_parse_reward_fn)] = Field(
         None, description="Your function of a step, added to the reward; on the command line, file.py:name."
     )
     features: Several[str] | None = Field(None, description="The features observed; all of them when unset.")
@@ -125,22 +134,25 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _implied(cls, given: dict[str, Any]) -> dict[str, Any]:
-        weighs, in_cash = (
-            str(given.get(name)).lower() in ("true", "1", "yes", "y", "on", "t")  # as pydantic reads it
-            for name in ("portfolio", "cash_account")
-        )
-        if in_cash:
-            given = ({"long_only": True} if weighs else {"positions": (0, 1)}) | given
-        return given | {"action_type": "continuous"} if weighs else given
+    def _add_implied_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Add the settings that others imply: a cash account has no shorts, and a portfolio has continuous actions."""
+        is_portfolio = str(given.get("portfolio")).lower() in _TRUE_WORDS
+        if str(given.get("cash_account")).lower() in _TRUE_WORDS:
+            no_shorts = {"long_only": True} if is_portfolio else {"positions": (0, 1)}
+            given = no_shorts | given
+        return given | {"action_type": "continuous"} if is_portfolio else given
 
     @field_validator("risk_free")
     @classmethod
     def _rate_or_column(cls, given: float | str | None) -> float | str | None:
+        """Return `risk_free` as a yearly fraction if it is a number or a percentage, or else as a column's name."""
+        text = str(given)
         try:
-            rate = float(str(given).removesuffix("%")) / (100 if str(given).endswith("%") else 1)
+            rate = float(text.removesuffix("%"))
         except ValueError:
-            return given and str(given).removeprefix("column:")
+            return given and text.removeprefix("column:")
+        if text.endswith("%"):
+            rate /= 100
         if not abs(rate) < MAX_RATE:
             raise ValueError("give it as a fraction: 0.05 is 5% a year")
         return rate
@@ -148,7 +160,8 @@ class MarketSettings(HoursSettings, ContractSettings):
     @field_validator("rebalance", mode="before")
     @classmethod
     def _bars_or_period(cls, given: Any) -> Any:
-        if str(given).isdecimal() and 1 <= int(given) < 2**31:
+        """Return `rebalance` as a number of bars if it is one. Otherwise check that it names a schedule."""
+        if str(given).isdecimal() and 1 <= int(given) <= MAX_REBALANCE_BARS:
             return int(given)
         Schedule.parse(str(given))
         return given
@@ -156,8 +169,12 @@ class MarketSettings(HoursSettings, ContractSettings):
     @field_validator("per_symbol", mode="before")
     @classmethod
     def _numbers_are_not_switches(cls, given: Any) -> Any:
-        for symbol, contract in given.items() if isinstance(given, dict) else ():
-            for name, value in contract.items() if isinstance(contract, dict) else ():
+        """Refuse true or false where a per-symbol setting takes a number, since it would be read as 1 or 0."""
+        contracts = given if isinstance(given, dict) else {}
+        for symbol, contract in contracts.items():
+            if not isinstance(contract, dict):
+                continue
+            for name, value in contract.items():
                 if isinstance(value, bool) and name != "futures":
                     raise ValueError(f"Bad setting per_symbol.{symbol}.{name} = {value}: it takes a number")
         return given
@@ -172,77 +189,100 @@ class MarketSettings(HoursSettings, ContractSettings):
     @field_validator("features")
     @classmethod
     def _known_features(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if names is not None and set(names) <= set(DRAWDOWN_FEATURES):
+        """Refuse a list of features that has an unknown name, or has no feature of the market."""
+        if names is None:
+            return None
+        if set(names) <= set(DRAWDOWN_FEATURES):
             raise ValueError("name at least one feature of the market")
-        if shared := [name for name in names or () if name != source_of(name) in DRAWDOWN_FEATURES]:
-            raise ValueError(f"there is no feature {shared[0]!r}, since a portfolio's symbols share one drawdown")
-        for name in map(source_of, names or ()):
+        for name in names:
+            if name != source_of(name) and source_of(name) in DRAWDOWN_FEATURES:
+                raise ValueError(f"there is no feature {name!r}, since a portfolio's symbols share one drawdown")
+        for name in map(source_of, names):
             if name not in AVAILABLE_FEATURES and not name.startswith(USER_PREFIX):
-                hint = (
-                    suggest(name, AVAILABLE_FEATURES) or f" Choose from {', '.join(AVAILABLE_FEATURES)} and feature_*."
-                )
-                raise ValueError(f"there is no feature {name!r}.{hint}")
+                choices = f" Choose from {', '.join(AVAILABLE_FEATURES)} and feature_*."
+                raise ValueError(f"there is no feature {name!r}.{suggest(name, AVAILABLE_FEATURES) or choices}")
         return names
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_sizing(self) -> Self:
+        """Refuse positions that cannot be sized, or that the maintenance margin would liquidate at once."""
         if len(self.positions) < 2:
             raise ValueError("positions needs at least two targets to choose from, such as 0,1")
         if self.vol_target and self.sizing == "units":
             raise ValueError("vol_target sizes a position by the equity, so it cannot be used with sizing = units")
-        most = min(math.inf if self.vol_target else self.largest_position, self.leverage_cap)
-        most, lower = (self.max_gross, "max_gross") if self.portfolio else (most, "positions or max_leverage")
-        for symbol in ("", *self.per_symbol):
-            margin = self.contract(symbol).maintenance_margin
-            if self.sizing == "equity" and margin * most >= 1:
+        if self.portfolio:
+            largest = self.max_gross
+            set_by = "max_gross"
+        else:
+            largest = self.leverage_cap if self.vol_target else min(self.largest_position, self.leverage_cap)
+            set_by = "positions or max_leverage"
+        for contract in self._contracts():
+            margin = contract.maintenance_margin
+            if self.sizing == "equity" and margin * largest >= 1:
                 raise ValueError(
-                    f"A position of {most:g} times equity would be liquidated at once with "
-                    f"maintenance_margin = {margin:g}. Lower that, or the position with {lower}"
+                    f"A position of {largest:g} times equity would be liquidated at once with "
+                    f"maintenance_margin = {margin:g}. Lower that, or the position with {set_by}"
                 )
         return self
 
     @model_validator(mode="after")
-    def _suits_its_accounts(self) -> Self:
+    def _check_account_kind(self) -> Self:
+        """Refuse a portfolio's settings for single symbols, and single symbols' settings for a portfolio."""
+
         def changed(names: tuple[str, ...]) -> list[str]:
             return [name for name in names if getattr(self, name) != MarketSettings.model_fields[name].default]
 
-        compared = [name for name in self.features or () if name != source_of(name)]
-        if not self.portfolio and (names := changed(PORTFOLIO_SETTINGS) + compared):
-            raise ValueError(f"{names[0]} is for portfolios. Add --portfolio (portfolio=True)")
-        if self.portfolio and (names := changed(("positions", "sizing"))):
-            raise ValueError(
-                f"A portfolio takes weights, so {names[0]} cannot be used with it. "
-                "Limit them with max_gross, max_weight and long_only"
-            )
+        if self.portfolio:
+            misplaced = changed(("positions", "sizing"))
+            if misplaced:
+                raise ValueError(
+                    f"A portfolio takes weights, so {misplaced[0]} cannot be used with it. "
+                    "Limit them with max_gross, max_weight and long_only"
+                )
+        else:
+            cross_sectional = [name for name in self.features or () if name != source_of(name)]
+            misplaced = changed(PORTFOLIO_SETTINGS) + cross_sectional
+            if misplaced:
+                raise ValueError(f"{misplaced[0]} is for portfolios. Add --portfolio (portfolio=True)")
         return self
 
     @model_validator(mode="after")
-    def _suits_a_broker(self) -> Self:
-        contracts, in_cash = [self.contract(symbol) for symbol in ("", *self.per_symbol)], self.cash_account
-        clashes = {
-            "flat_overnight needs the hours, from session or calendar": self.flat_overnight and not self.has_hours,
-            "slippage_ticks needs a tick_size": any(
-                each.slippage_ticks and not each.tick_size for each in contracts[bool(self.per_symbol) :]
-            ),
-            "A cash_account cannot trade futures": in_cash and any(each.futures for each in contracts),
-            "A cash_account cannot go short, so it needs long_only": in_cash and self.portfolio and not self.long_only,
-            "A cash_account cannot go short, as positions would": in_cash
-            and not self.portfolio
-            and min(self.positions) < 0,
-            "A cash_account cannot borrow, as positions over 1 would": in_cash
-            and self.sizing == "equity"
-            and not self.vol_target
-            and max(self.positions) > 1,
-            "A cash_account cannot borrow, as a max_gross over 1 would": in_cash and self.max_gross > 1,
-            "A cash_account cannot borrow, as a max_leverage over 1 would": in_cash and (self.max_leverage or 0) > 1,
-            "maker_fee_bps is for limit orders, and needs limit_bps": self.limit_bps is None
-            and any(each.maker_fee_bps is not None for each in contracts),
-        }
-        if clash := next(filter(clashes.get, clashes), None):
-            raise ValueError(clash)
+    def _check_broker_terms(self) -> Self:
+        """Refuse a broker's term that lacks a setting which it needs, or that conflicts with another."""
+        if self.flat_overnight and not self.has_hours:
+            raise ValueError("flat_overnight needs the hours, from session or calendar")
+        # Where symbols have settings of their own, the shared ones need not be complete.
+        complete = [self.contract(symbol) for symbol in self.per_symbol] or [self]
+        if any(contract.slippage_ticks and not contract.tick_size for contract in complete):
+            raise ValueError("slippage_ticks needs a tick_size")
+        if self.cash_account:
+            self._check_cash_account()
+        if self.limit_bps is None and any(contract.maker_fee_bps is not None for contract in self._contracts()):
+            raise ValueError("maker_fee_bps is for limit orders, and needs limit_bps")
         return self
 
+    def _check_cash_account(self) -> None:
+        """Refuse any setting under which a cash account would go short or borrow."""
+        if any(contract.futures for contract in self._contracts()):
+            raise ValueError("A cash_account cannot trade futures")
+        if self.portfolio:
+            if not self.long_only:
+                raise ValueError("A cash_account cannot go short, so it needs long_only")
+        elif min(self.positions) < 0:
+            raise ValueError("A cash_account cannot go short, as positions would")
+        if self.sizing == "equity" and not self.vol_target and max(self.positions) > 1:
+            raise ValueError("A cash_account cannot borrow, as positions over 1 would")
+        if self.max_gross > 1:
+            raise ValueError("A cash_account cannot borrow, as a max_gross over 1 would")
+        if self.max_leverage and self.max_leverage > 1:
+            raise ValueError("A cash_account cannot borrow, as a max_leverage over 1 would")
+
+    def _contracts(self) -> list[ContractSettings]:
+        """Return the shared contract settings, and then those of each symbol that has its own."""
+        return [self, *map(self.contract, self.per_symbol)]
+
     def contract(self, symbol: str) -> ContractSettings:
+        """Return a symbol's costs and contract terms: the shared ones, overridden by its entry in `per_symbol`."""
         if symbol not in self.per_symbol:
             return self
         try:
@@ -251,53 +291,59 @@ class MarketSettings(HoursSettings, ContractSettings):
             raise InputError(f"In per_symbol.{symbol}, which takes only costs and contract settings: {error}") from None
 
     @property
-    def own_reward(self) -> Code | None:
-        """`reward_fn`, unless only its name is known."""
+    def custom_reward(self) -> Code | None:
+        """The user's `reward_fn`, or None if there is none or if only its stored name is known."""
         return self.reward_fn if isinstance(self.reward_fn, Code) and self.reward_fn.value else None
 
     @property
     def largest_position(self) -> float:
+        """The size of the largest target in `positions`, long or short."""
         return max(map(abs, self.positions))
 
     @property
     def target_range(self) -> tuple[float, float]:
-        """Of a network's continuous choice. In a portfolio it counts equal shares."""
+        """The lowest and highest target that a network may choose. In a portfolio they count equal shares."""
         if self.portfolio:
             return 0.0 if self.long_only else -MAX_SHARES, MAX_SHARES
         return min(self.positions), max(self.positions)
 
     @property
     def weight_range(self) -> tuple[float, float]:
-        """Of the targets that it makes sense to give a portfolio's symbol."""
-        most = MAX_SHARES if self.vol_target else min(self.max_gross, self.max_weight or math.inf)
-        return 0.0 if self.long_only else -most, most
+        """The lowest and highest target that it makes sense to give one of a portfolio's symbols."""
+        highest = MAX_SHARES if self.vol_target else min(self.max_gross, self.max_weight or math.inf)
+        return 0.0 if self.long_only else -highest, highest
 
     def rebalance_bars(self, bar_ns: int) -> int:
-        """Roughly, where the calendar decides."""
+        """Return the number of bars of this length between rebalances. For a calendar schedule it is approximate."""
         if isinstance(self.rebalance, int):
             return self.rebalance
-        return max(Schedule.parse(self.rebalance).trading_days * 86_400 * 10**9 // bar_ns, 1)
+        return max(Schedule.parse(self.rebalance).trading_days * _DAY_NS // bar_ns, 1)
 
     @property
     def rate_column(self) -> str:
-        """Empty if a number is given."""
-        return self.risk_free if isinstance(self.risk_free, str) else RISK_FREE * (self.risk_free is None)
+        """The name of the column that the risk-free rate is read from, or "" if the rate is given as a number."""
+        if self.risk_free is None:
+            return RISK_FREE
+        return self.risk_free if isinstance(self.risk_free, str) else ""
 
     @property
     def sized_by_risk(self) -> bool:
+        """Whether `vol_target` sizes positions by their volatility."""
         return self.vol_target is not None
 
     @property
     def leverage_cap(self) -> float:
+        """The most that a position may be worth, as a multiple of equity. It is infinite if there is no cap."""
         return self.max_leverage or (DEFAULT_CAP if self.vol_target else math.inf)
 
     @property
     def position_scale(self) -> float:
-        """Brings the largest target to 1, for the observation."""
+        """The factor that brings the largest target to 1 in the observation."""
         return 1 / self.largest_position
 
     @property
     def action_rule(self) -> str:
+        """A sentence that says which actions are valid, for error messages."""
         if self.portfolio:
             return "An action is a finite weight for each symbol, or NaN to keep what is held."
         if self.action_type == "continuous":
@@ -305,22 +351,27 @@ class MarketSettings(HoursSettings, ContractSettings):
         return f"An action is a whole number from 0 to {len(self.positions) - 1}: an index into {self.positions}."
 
     def without_exits(self) -> Self:
-        off = dict.fromkeys((*STOPS, "max_drawdown"))
+        """Return these settings with every stop, take-profit and drawdown limit switched off."""
+        exits = dict.fromkeys((*STOPS, "max_drawdown"))
         per_symbol = {
-            name: {k: v for k, v in contract.items() if k not in off} for name, contract in self.per_symbol.items()
+            symbol: {name: value for name, value in contract.items() if name not in exits}
+            for symbol, contract in self.per_symbol.items()
         }
-        return self.model_copy(update={**off, "per_symbol": per_symbol})
+        return self.model_copy(update={**exits, "per_symbol": per_symbol})
 
     def market(self) -> "MarketSettings":
-        """These settings without a subclass's."""
+        """Return only the market's settings, without those that a subclass adds."""
         return MarketSettings.parse(MarketSettings.take(self.plain()))
 
 
 class EnvSettings(MarketSettings, ReadSettings):
+    """A market's settings, with how to read its bars and which dates to trade."""
+
     start: Date = Field(
         None, description="First date to trade, in the bars' own zone. Earlier bars still warm the features up."
     )
     end: Date = Field(None, description="Last date to trade, included.")
 
     def trading(self) -> Trading:
+        """Return what the reader needs to know of how the bars will be traded."""
         return Trading(self.start, self.end, self.rate_column, "splits" in (self.vouch or ()))

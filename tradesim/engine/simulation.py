@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from tradesim.engine import broker, packing
-from tradesim.engine.settings import MarketSettings
+from tradesim.engine import broker_terms, checks, packing
+from tradesim.engine.accounting import opening_account
+from tradesim.engine.ledger import ledger_width, open_ledger
+from tradesim.engine.portfolio import weights
+from tradesim.engine.reward import TERM_COUNT, term_planes
+from tradesim.engine.settings import MarketSettings, RewardSettings
 from tradesim.engine.types import Group, Market, Span, Variant, record_type
+from tradesim.engine.variants import variant_of
 from tradesim.errors import InputError, notify
 from tradesim.market import features
 from tradesim.market.features import NO_FORECAST, Layout, Scaling
@@ -17,88 +22,151 @@ from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 
 EVERYTHING = Period()
+MIN_BARS = 2  # one step goes from a close to the next
+MAX_SYMBOLS_NAMED = 10  # in a notice
 
 
 def layout_for(panel: Panel, settings: MarketSettings) -> Layout:
-    shape = settings.window, settings.slow_timeframe, settings.portfolio, settings.has_hours
-    return Layout.choose(panel, settings.features, *shape)
+    """Return the layout of the observation that these settings ask for on these bars."""
+    return Layout.choose(
+        panel, settings.features, settings.window, settings.slow_timeframe, settings.portfolio, settings.has_hours
+    )
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """One copy of the market, shared by every env and backtest over it."""
+    """Bars and settings packed into the arrays that the step reads. Every env and backtest over them shares one.
+
+    It never changes. Each `with_` method returns another, which shares the arrays that stay the same.
+    """
 
     panel: Panel
     settings: MarketSettings
     layout: Layout | None  # None when nothing will be observed
     market: Market
-    ready: list[int]  # per symbol, the first row at which a policy can decide
+    ready: list[int]  # for each symbol, the first row at which its features are warmed up
 
     @classmethod
     def observed(cls, panel: Panel, settings: MarketSettings) -> Self:
+        """Return a simulation with the features that the settings ask for."""
         return cls.build(panel, settings, layout_for(panel, settings))
 
     @classmethod
     def build(cls, panel: Panel, settings: MarketSettings, layout: Layout | None, patience: float = 0) -> Self:
-        """Where more bars may come, a portfolio's symbol has not ended until it lacks more than `patience` of them."""
-        packing.check_market(panel, settings)
+        """Return a simulation with the features of `layout`, or with none.
+
+        `patience` is for bars that are still arriving: a portfolio's symbol counts as delisted only once it has missed
+        more than that many.
+        """
+        checks.check_settings(panel, settings)
         bars = packing.bar_table(panel)
-        values, ready = np.zeros((1, 1), np.float32), panel.bounds[:-1]
-        if layout is not None:
+        if layout is None:
+            values = np.zeros((1, 1), np.float32)
+            ready = panel.bounds[:-1]
+        else:
             values, bars["scale"], ready = features.compute(panel, layout, settings)
-        extras, rules = packing.extra_table(panel, settings), packing.rule_table(panel, settings)
+        extras = packing.extra_table(panel, settings)
         if settings.vol_target:
             packing.scale_by_leverage(bars, extras, settings)
-        actions, weights = packing.action_table(settings), packing.weight_table(settings)
-        forecast = layout.forecasts(values) if layout else NO_FORECAST
-        calendar = packing.calendar_tables(panel, settings, ready, patience)
+        rows, calendar = packing.calendar_tables(panel, settings, ready, patience)
         market = Market(
-            bars, extras, broker.closed(panel, settings), values, forecast, rules, actions, weights, *calendar
+            bars=bars,
+            extras=extras,
+            halted=broker_terms.untradable_rows(panel, settings),
+            features=values,
+            forecast=layout.forecasts(values) if layout else NO_FORECAST,
+            rules=packing.rule_table(panel, settings),
+            positions=packing.action_table(settings),
+            reward_weights=packing.weight_table(settings),
+            rows=rows,
+            calendar=calendar,
         )
         return cls(panel, settings, layout, market, ready)
 
     @cached_property
     def variant(self) -> Variant:
-        observed = (self.layout or Layout((), portfolio=self.settings.portfolio)).account
-        return packing.variant_of(self.market.rules, observed, self.settings)
+        """The options that this simulation's kernels are compiled for."""
+        layout = self.layout or Layout((), portfolio=self.settings.portfolio)
+        return variant_of(self.market.rules, layout.account, self.settings)
 
     @cached_property
     def observation_size(self) -> int:
+        """The number of values in one symbol's observation."""
         return len(self.layout.observed) if self.layout else 0
-
-    def factors(self, symbol: int, rows: np.ndarray) -> np.ndarray:
-        """Of the step's prices over the real ones, at these rows. 1 for a symbol whose real prices play no part."""
-        return self.panel.factors[rows] if self.market.rules["groups"][symbol] & Group.EVENTS else np.ones(len(rows))
 
     @property
     def symbols_shape(self) -> tuple[int, ...]:
-        """What an observation and an action gain in a portfolio."""
-        return (len(self.panel.symbols),) * self.settings.portfolio
+        """The symbol axis of observations and actions: `(symbols,)` for a portfolio, and `()` otherwise."""
+        return (len(self.panel.symbols),) if self.settings.portfolio else ()
+
+    @property
+    def ledger_width(self) -> int:
+        """The number of floats in which one account is stored."""
+        return ledger_width(*self.symbols_shape)
+
+    @property
+    def raw_bars(self) -> np.ndarray:
+        """The `Bar` records, with a volatility unit that is not multiplied by `vol_target`'s leverage."""
+        return packing.bar_table(self.panel) if self.settings.vol_target else self.market.bars
+
+    def new_ledger(self) -> np.ndarray:
+        """Return the ledger of an account that has its starting cash and no positions."""
+        ledger = np.empty(self.ledger_width)
+        open_ledger(opening_account(self.settings.cash), ledger)
+        return ledger
+
+    def new_terms(self, steps: int) -> np.ndarray:
+        """Return an empty (planes, terms, steps) table, for the step to write the reward's terms into."""
+        return np.zeros((term_planes(self.variant), TERM_COUNT, steps))
+
+    def price_factors(self, symbol: int, rows: np.ndarray) -> np.ndarray:
+        """Return the step's adjusted prices over the real ones at these rows, or 1 if real prices play no part."""
+        uses_real_prices = self.market.rules["groups"][symbol] & Group.EVENTS
+        return self.panel.factors[rows] if uses_real_prices else np.ones(len(rows))
+
+    def equal_share(self, listed: Any) -> Any:
+        """Return one symbol's equal share of a portfolio with `listed` symbols, which may be an array or a tensor."""
+        return weights.equal_share(self.settings, listed)
+
+    def target_of_share(self, listed: Any) -> Any:
+        """Return the target that asks for one equal share of a portfolio with `listed` symbols."""
+        return weights.target_of_share(self.settings, listed)
+
+    def weight_per_target(self, time_index: int) -> np.ndarray:
+        """Return the portfolio weight that a target of 1 stands for in each symbol, or 0 where it cannot be held."""
+        return weights.unit_weights(self.variant, self.market, time_index)
+
+    def limited_weights(self, time_index: int, targets: np.ndarray) -> np.ndarray:
+        """Return the weights that a portfolio would order for these targets, within its limits. NaN stays NaN."""
+        return weights.weights_of(self.variant, self.market, time_index, targets)
 
     def scaled_on(self, period: Period) -> Self:
-        """Fit the features' scaling on this period alone, and apply it to all rows. Spends this simulation."""
+        """Return this simulation with all its features scaled by statistics that are fitted on this period alone."""
         assert self.layout is not None
-        values = self.market.features
+        values = self.market.features.copy()
         scaling = Scaling.fit([values[rows.start : rows.stop] for rows in self.usable(period).values()])
         scaling.apply(values)
-        return replace(self, layout=self.layout.scaled(scaling))
+        return replace(self._with_arrays(features=values), layout=self.layout.scaled(scaling))
 
-    def forecasting(self, forecast: Forecast | None) -> Self:
-        """The same bars and scaled features, with this forecast observed."""
+    def with_forecast(self, forecast: Forecast | None, values: np.ndarray | None = None) -> Self:
+        """Return this simulation with a forecast added to the observation, or with it removed.
+
+        `values` has a number for each row, such as out-of-fold predictions, to be observed in place of the forecast's.
+        """
         assert self.layout is not None
         layout = replace(self.layout, forecast=forecast)
-        return replace(
-            self, layout=layout, market=self.market._replace(forecast=layout.forecasts(self.market.features))
-        )
+        if values is None:
+            values = layout.forecasts(self.market.features)
+        return replace(self.with_forecast_values(values), layout=layout)
+
+    def with_forecast_values(self, values: np.ndarray) -> Self:
+        """Return this simulation with these (rows,) values observed in place of its forecast's own."""
+        return self._with_arrays(forecast=np.asarray(values, np.float32))
 
     def with_features(self, values: np.ndarray) -> Self:
         """Return this simulation with other (rows, features) values, already scaled, and the forecast of them."""
         assert self.layout is not None
         return self._with_arrays(features=values, forecast=self.layout.forecasts(values))
-
-    def with_forecast_values(self, values: np.ndarray) -> Self:
-        """Return this simulation with these (rows,) values observed in place of its forecast's own."""
-        return self._with_arrays(forecast=np.asarray(values, np.float32))
 
     def with_bars(self, bars: np.ndarray) -> Self:
         """Return this simulation with orders filled and positions marked on these `Bar` records."""
@@ -108,18 +176,27 @@ class Simulation:
         """Return this simulation with other `Rules` records, one for each symbol."""
         return self._with_arrays(rules=rules)
 
-    def _with_arrays(self, **arrays: np.ndarray) -> Self:
-        return replace(self, market=self.market._replace(**arrays))
+    def with_reward(self, reward: RewardSettings) -> Self:
+        """Return this simulation with other weights on the reward's terms."""
+        settings = self.settings.model_copy(update={"reward": reward})
+        return replace(self._with_arrays(reward_weights=packing.weight_table(settings)), settings=settings)
 
     def with_settings(self, settings: MarketSettings) -> Self:
-        """The same bars and observations under other costs or rewards."""
-        extras, rules = packing.extra_table(self.panel, settings), packing.rule_table(self.panel, settings)
-        halted, weights = broker.closed(self.panel, settings), packing.weight_table(settings)
-        rules["strict_tick"] = self.market.rules["strict_tick"]
-        market = self.market._replace(extras=extras, halted=halted, rules=rules, weights=weights)
+        """Return a simulation of the same bars and observations under other costs, trading rules or rewards."""
+        rules = packing.rule_table(self.panel, settings)
+        for name in ("strict_limits", "strict_tick"):  # no setting gives these
+            rules[name] = self.market.rules[name]
+        calendar = self.market.calendar
         if settings.rebalance != self.settings.rebalance:
-            market = market._replace(slots=packing.slot_table(self.panel, settings, market.rows))
-        return replace(self, settings=settings, market=market)
+            calendar = packing.calendar_table(self.panel, settings, self.market.rows)
+        changed = self._with_arrays(
+            extras=packing.extra_table(self.panel, settings),
+            halted=broker_terms.untradable_rows(self.panel, settings),
+            rules=rules,
+            reward_weights=packing.weight_table(settings),
+            calendar=calendar,
+        )
+        return replace(changed, settings=settings)
 
     def with_strict_limit_fills(self, ticks: np.ndarray) -> Self:
         """Return this simulation with a pessimistic rule for limit orders, to test an edge that rests on them.
@@ -128,58 +205,80 @@ class Simulation:
         limit. `ticks` has each symbol's tick as a fraction of the price. A symbol's `tick_size` takes precedence.
         """
         rules = self.market.rules.copy()
+        rules["strict_limits"] = True
         rules["strict_tick"] = ticks
-        return replace(self, market=self.market._replace(rules=rules))
+        return self.with_rules(rules)
+
+    def _with_arrays(self, **arrays: np.ndarray) -> Self:
+        return replace(self, market=self.market._replace(**arrays))
 
     def usable(self, period: Period = EVERYTHING) -> dict[int, range]:
-        """Each symbol's rows in the period, past the warm-up. One step needs two."""
+        """Return each symbol's rows in the period that are past its warm-up. A symbol with under two is left out."""
         usable = {}
         for symbol, ready in enumerate(self.ready):
-            rows = self.panel.rows(symbol, period)
-            if len(rows := range(max(rows.start, ready), rows.stop)) >= 2:
+            in_period = self.panel.rows(symbol, period)
+            rows = range(max(in_period.start, ready), in_period.stop)
+            if len(rows) >= MIN_BARS:
                 usable[symbol] = rows
         return usable
 
     def require(self, period: Period = EVERYTHING, purpose: str = "", quiet: bool = False) -> dict[int, range]:
-        """As `usable`, but says which symbols are left out, and refuses when none is left."""
-        usable, panel = self.usable(period), self.panel
-        broker.check_bars(panel, self.settings)
+        """Return each symbol's tradable rows in the period, or raise an `InputError` if the bars cannot be traded.
+
+        Unless `quiet`, a notice names the symbols that have too few bars. `purpose` names the period in messages.
+        """
+        usable = self.usable(period)
+        checks.check_bars(self.panel, self.settings)
         where = f" in the {purpose} period" if purpose else ""
         if not usable:
-            if self.usable():
-                raise InputError(f"Too few bars{where or ' from start to end'}. The bars run from {panel.span}.")
-            warm_up = min(ready - first for ready, first in zip(self.ready, panel.bounds, strict=False))
-            needs = f"{warm_up:,} to warm up the features and 2 to trade" if warm_up else "2 to trade"
-            raise InputError(f"Too few bars: found {max(np.diff(panel.bounds)):,}, and a symbol needs {needs}.")
+            raise self._too_few_bars(where)
         for rows in usable.values():
-            packing.check_prices(panel, self.settings, rows)
-        skipped = [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]
+            checks.check_prices(self.panel, self.settings, rows)
+        skipped = [name for symbol, name in enumerate(self.panel.symbols) if symbol not in usable]
         if skipped and not quiet:
-            more = f" and {len(skipped) - 10} more" if len(skipped) > 10 else ""
-            notify(f"Skipped {', '.join(skipped[:10])}{more}: too few bars{where}.")
+            names = ", ".join(skipped[:MAX_SYMBOLS_NAMED])
+            if len(skipped) > MAX_SYMBOLS_NAMED:
+                names += f" and {len(skipped) - MAX_SYMBOLS_NAMED} more"
+            notify(f"Skipped {names}: too few bars{where}.")
         return usable
 
-    def note_halts(self, usable: dict[int, range]) -> None:
-        halts = [rows.start + np.flatnonzero(self.panel.halted[rows.start : rows.stop]) for rows in usable.values()]
-        if self.settings.halts and len(rows := np.concatenate(halts)):
-            count = "1 bar is a halt" if len(rows) == 1 else f"{len(rows):,} bars are halts"
+    def _too_few_bars(self, where: str) -> InputError:
+        """Return the error for a period in which no symbol can be traded. It says whether any other period would do."""
+        if self.usable():
+            return InputError(f"Too few bars{where or ' from start to end'}. The bars run from {self.panel.span}.")
+        bounds = self.panel.bounds
+        warm_up = min(ready - first for ready, first in zip(self.ready, bounds, strict=False))
+        needs = f"{MIN_BARS} to trade"
+        if warm_up:
+            needs = f"{warm_up:,} to warm up the features and {needs}"
+        return InputError(f"Too few bars: found {max(np.diff(bounds)):,}, and a symbol needs {needs}.")
+
+    def warn_of_halts(self, usable: dict[int, range]) -> None:
+        """Give a notice if any of these rows is a trading halt, in which orders and stops wait."""
+        halted = self.panel.halted
+        halts = np.concatenate([rows.start + np.flatnonzero(halted[rows.start : rows.stop]) for rows in usable.values()])
+        if self.settings.halts and len(halts):
+            count = "1 bar is a halt" if len(halts) == 1 else f"{len(halts):,} bars are halts"
             notify(
-                f"{count}, with no volume and no change of price, starting with {self.panel.describe_row(rows[0])}. "
+                f"{count}, with no volume and no change of price, starting with {self.panel.describe_row(halts[0])}. "
                 "Orders and stops wait for the next real price; --no-halts lets them fill."
             )
 
-    def slots(self, usable: dict[int, range]) -> range:
-        """Of the calendar that these rows share."""
-        slots = self.panel.calendar.time_indices
-        return range(
-            min(slots[rows[0]] for rows in usable.values()), max(slots[rows[-1]] for rows in usable.values()) + 1
-        )
+    def time_indices(self, usable: dict[int, range]) -> range:
+        """Return the range of the portfolio's calendar that covers all these symbols' rows."""
+        indices = self.panel.calendar.time_indices
+        first = min(indices[rows[0]] for rows in usable.values())
+        last = max(indices[rows[-1]] for rows in usable.values())
+        return range(first, last + 1)
 
     def accounts(self, usable: dict[int, range]) -> dict[int, range]:
-        """What each account trades: its symbol's rows or, as a portfolio is the only one, the calendar's slots."""
-        return {0: self.slots(usable)} if self.settings.portfolio and usable else usable
+        """Return the range that each account trades: its symbol's rows, or the time indices of the one portfolio."""
+        return {0: self.time_indices(usable)} if self.symbols_shape and usable else usable
 
     def spans(self, usable: dict[int, range]) -> np.ndarray:
-        anywhere, usable = self.settings.random_start, self.accounts(usable)
-        spans = [Span(s, rows[0], len(rows) - 1 if anywhere else 1, rows[-1]) for s, rows in usable.items()]
+        """Return the `Span` records from which envs draw their episodes, one for each account."""
+        spans = []
+        for symbol, rows in self.accounts(usable).items():
+            starts = len(rows) - 1 if self.settings.random_start else 1
+            spans.append(Span(symbol, rows[0], starts, rows[-1]))
         return np.array(spans, record_type(Span))

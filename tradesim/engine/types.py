@@ -1,6 +1,7 @@
-"""What the step reads and writes. `Market` is fixed, `State` changes, and `Output` is what an agent sees.
+"""The types that the step works with: the fixed `Market`, and the accounts, positions, orders and fills that change.
 
-`Bar`, `Extra`, `Slot`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's values together.
+`Bar`, `BarExtras`, `CalendarTime`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's
+values together in memory.
 """
 
 from typing import Any, NamedTuple
@@ -13,222 +14,251 @@ Array = Any  # a NumPy array on the CPU, a device array on the GPU
 
 
 def record_type(fields: Any) -> np.dtype:
-    return np.dtype((np.record, [(name, kind) for name, kind in fields.__annotations__.items()]), align=True)
+    """Return the NumPy record dtype that has the same fields as a `NamedTuple` class."""
+    return np.dtype((np.record, list(fields.__annotations__.items())), align=True)
 
 
 class Bar(NamedTuple):
+    """One bar's adjusted prices, and its volatility unit (ATR over close)."""
+
     open: float
     high: float
     low: float
     close: float
-    vol: float  # ATR(14) over the close, times any leverage from `vol_target`, for the reward
-    scale: float  # the same over a fixed window, for the observation, which must forget old bars
+    vol: float  # the volatility unit for the reward: ATR(14) over the close, times any leverage from `vol_target`
+    scale: float  # the volatility unit for the observation: over a fixed window, so that old bars cannot affect it
 
 
-class Extra(NamedTuple):
-    """What only some markets need of a bar, kept apart so that the others never load it."""
+class BarExtras(NamedTuple):
+    """The data of a bar that only some markets need. It is stored apart so that the others never load it."""
 
-    days: float  # since the previous bar's open
-    half_spread: float
-    volume: float  # the latest above zero; infinite before there is one
-    funding_rate: float
-    leverage: float  # what a target of 1 is worth, in equities; 0 until `vol_target` has an estimate
-    atr: float
-    room: float  # the units that an order may fill in this bar
-    interest: float  # that cash has earned since the previous bar, as a fraction
-    factor: float  # prices here are the real ones times this, and units the real ones over it
-    kept: float  # of the units held at the last close: the rest is paid out as a dividend, or at a roll
-    events: int  # of `Event`
-    locked: int  # 1 if the price stands at its upper limit for the whole bar, and −1 at its lower
-    moment: int  # equal for those of a portfolio's bars in one slot whose orders fill at the same time
+    days: float  # calendar days since the previous bar's open
+    half_spread: float  # as a fraction of the price
+    volume: float  # the latest volume above zero; infinite before there is one
+    funding_rate: float  # as a fraction of the position's value; longs pay when it is positive
+    leverage: float  # the value of a target of 1, as a multiple of equity; 0 until `vol_target` has an estimate
+    atr: float  # in price, for ATR stops
+    volume_cap: float  # the most units that an order may fill in this bar
+    interest: float  # the return on cash since the previous bar, as a fraction
+    factor: float  # adjusted price over real price, which is also real units over adjusted units
+    units_kept: float  # the share of the units held that remains after this bar's dividend or roll; the rest is cash
+    events: int  # `Event` bits
+    locked: int  # 1 if the price stands at its upper limit for the whole bar, −1 at its lower limit, otherwise 0
+    moment: int  # equal for those bars of one time index whose orders fill at the same instant
 
 
 class Event(IntEnum):
-    """Of a bar, as bits."""
+    """The things that can happen at a bar, as bits."""
 
     DIVIDEND = 1
-    ROLL = 2  # it is a new contract's first
-    LAST = 4  # by the clock, of a session that must end flat
-    NEW_SESSION = 8  # the bar before was in such a session, and this one is not in the same
-    DELISTING = 16  # its close is what holders were paid, which no stop can get out ahead of
+    ROLL = 2  # the bar is a new futures contract's first
+    SESSION_END = 4  # by the clock, the bar is the last of a session that must end flat
+    NEW_SESSION = 8  # the bar before was in a session that must end flat, and this bar is not in that session
+    DELISTING = 16  # the bar's close is what holders were paid, and no stop can get out ahead of it
 
 
-class Slot(NamedTuple):
-    """A time in a portfolio's calendar."""
+class CalendarTime(NamedTuple):
+    """One time in a portfolio's calendar."""
 
-    listed: int  # symbols that can be held, or 1 if there are none
-    scheduled: int  # 1 if `rebalance` names a period of the calendar, and this is its rebalance
-    interest: float  # as an `Extra`'s
+    listed: int  # the number of symbols that can be held, or 1 if there are none
+    scheduled: int  # 1 if `rebalance` names a calendar period, and that period's rebalance falls here
+    interest: float  # the return on cash since the previous time, as a fraction
 
 
 class Group(IntEnum):
-    """The groups of rules that most markets do without, as bits."""
+    """The groups of trading rules that most markets do without, as bits."""
 
     EXITS = 1  # stops, take-profit, margin and the drawdown limit
-    EXTRAS = 2  # whatever reads an `Extra`
+    EXTRAS = 2  # every rule that reads `BarExtras`
     HALTS = 4
     RESIZES = 8  # vol_target and max_leverage
     EVENTS = 16  # each `Event`, and real prices
-    TERMS = 32  # a broker's: limit orders, the cap on volume, ATR stops, the least fee, ticks, cash accounts, interest
-    FLAT_FEES = 64  # a fixed or a least fee, which a small order is not worth
+    BROKER = 32  # limit orders, the volume cap, ATR stops, the minimum fee, ticks, cash accounts and interest
+    FLAT_FEES = 64  # a fixed or minimum fee, which a small order is not worth
 
 
 class Variant(NamedTuple):
-    """What a kernel is built from, each as a set of bits. It is a constant there, so what is off is not compiled."""
+    """The options that a kernel is compiled for. They are constants in it, so whatever is off is left out."""
 
-    groups: int  # of `Group`
-    terms: int  # by their order in `reward.TERMS`
-    features: int  # by their order in `ACCOUNT_FEATURES`
-    portfolio: int = 0
-    own: int = 0  # the fingerprint of the `reward_fn`, if there is one. A subclass then has the function
+    groups: int  # `Group` bits
+    terms: int  # a bit for each reward term, in the order of `reward.TERMS`
+    features: int  # a bit for each account feature, in the order of `ACCOUNT_FEATURES`
+    portfolio: int = 0  # 1 if all symbols share one account
+    custom_reward: int = 0  # the fingerprint of the `reward_fn`, or 0. A subclass then holds the function
 
 
 class Rules(NamedTuple):
-    """One symbol's settings, as fractions and flags."""
+    """One symbol's settings, in the form that kernels read. Rates are fractions, and flags are 0 or 1."""
 
-    cash: float
+    cash: float  # the starting equity
     fee_rate: float
     fee_per_unit: float
     fee_fixed: float
-    fee_min: float  # minus infinity when off
-    maker_rate: float
+    fee_min: float  # minus infinity if there is no minimum, since a rebate makes the fee negative
+    maker_rate: float  # the fee rate for limit orders
     half_spread: float
     slippage: float
-    slippage_points: float  # of the real price
-    impact: float
-    borrow_rate: float  # a day
-    interest_rate: float  # a day
+    slippage_points: float  # in points of the real price
+    impact: float  # for an order as large as a bar's volume
+    borrow_rate: float  # per day
+    interest_rate: float  # per day
     multiplier: float
-    lot_size: float  # here and below, 0 is off
-    tick_size: float
+    lot_size: float  # 0 when off
+    tick_size: float  # 0 when off
     no_trade_band: float
-    stop_loss: float
-    take_profit: float
-    trailing_stop: float
-    stop_atr: float
-    take_profit_atr: float
-    limit: float  # from the close; negative for market orders
-    strict_tick: float  # a tick as a fraction of the price, for strict limit fills; negative for the usual fills
+    stop_loss: float  # 0 when off
+    take_profit: float  # 0 when off
+    trailing_stop: float  # 0 when off
+    stop_atr: float  # 0 when off
+    take_profit_atr: float  # 0 when off
+    limit_offset: float  # a limit order's distance from the decision's close, as a fraction of it
+    strict_tick: float  # one tick as a fraction of the price, under `strict_limits`
     maintenance_margin: float
-    lowest_share: float  # of its peak, at which equity ends the episode
-    max_leverage: float  # this and the next are infinite when off
-    resize_band: float
+    min_equity_share: float  # the episode ends when equity falls to this share of its peak
+    max_leverage: float  # infinite when off
+    resize_band: float  # how far a position may drift from the size that `vol_target` wants; infinite when off
     max_gross: float
-    least_weight: float  # this and the next are infinite when off
-    most_weight: float
+    min_weight: float  # minus infinity when off
+    max_weight: float  # infinite when off
     loss_aversion: float
     position_scale: float  # brings the largest target to 1 in the observation
-    groups: int  # those of `Group` that are on
-    terms: int  # the reward terms that have a weight
+    groups: int  # the `Group` bits that are on for this symbol
+    uses_limits: int  # whether the policy's orders are limit orders
+    strict_limits: int  # whether a limit order fills only if the price trades well through it
     cash_account: int
-    funded: int  # 1 if a long position ties up cash, as a future does not
+    funded: int  # whether a long position ties up cash, which a future does not
     sized_in_units: int
     sized_by_risk: int
-    rebalance_bars: int
-    continuous: int
+    rebalance_bars: int  # 0 if the calendar decides when to rebalance
+    continuous: int  # whether an action is a target, and not an index into the positions
     window: int
     episode_bars: int
 
 
 class Span(NamedTuple):
-    """Rows that an episode may be drawn from. A portfolio's are slots."""
+    """A range of rows that episodes may be drawn from. For a portfolio they are time indices."""
 
     symbol: int
     first: int
-    starts: int  # how many rows from `first` an episode may start at
+    starts: int  # how many rows, from `first` on, an episode may start at
     last: int
 
 
 class Market(NamedTuple):
+    """The arrays that the step reads and never writes. An array that a market does not need has one unread row."""
+
     bars: Array  # (rows,) Bar
-    extras: Array  # (rows,) Extra; one unread row when no symbol has EXTRAS
-    halted: Array  # (rows,) bool, also outside the session; read only for a symbol that has HALTS
+    extras: Array  # (rows,) BarExtras; needed only if a symbol has `Group.EXTRAS`
+    halted: Array  # (rows,) bool, also true outside the session; read only for a symbol that has `Group.HALTS`
     features: Array  # (rows, features) float32
-    forecast: Array  # (rows,) float32; one unread row when none is observed
+    forecast: Array  # (rows,) float32; needed only if a forecast is observed
     rules: Array  # (symbols,) Rules
-    positions: Array  # (actions,) float64; for a Box, its two bounds
-    weights: Array  # (terms,) float64, of the reward
-    # For a portfolio; otherwise each has one unread value.
-    rows: Array  # (slots, symbols) int32: the symbol's latest row, or −1 while it cannot be held
-    slots: Array  # (slots,) Slot
+    positions: Array  # (actions,) float64: the target of each discrete action, or the two bounds of a continuous one
+    reward_weights: Array  # (terms,) float64. A `Batch` swaps in a buffer of its own, which `set_reward` changes
+    rows: Array  # (times, symbols) int32, for a portfolio: each symbol's latest row, or −1 while it cannot be held
+    calendar: Array  # (times,) CalendarTime, for a portfolio
 
 
 class Account(NamedTuple):
-    cash: float  # quote currency
-    equity: float  # at the last close
-    peak: float  # the highest such equity
-    deepest: float  # the worst drawdown so far
-    mean_move: float  # this and the next fade, in ordinary moves, and are followed only for the `sharpe` term
-    mean_square: float
+    """An account's money at a close, in the quote currency."""
+
+    cash: float
+    equity: float
+    peak: float  # the highest equity at any close so far
+    worst_drawdown: float  # so far, as a fraction of the peak
+    mean_move: float  # the exponential mean of bar returns, in volatility units; kept only for the `sharpe` term
+    mean_square: float  # the exponential mean of their squares; kept only for the `sharpe` term
 
 
 class Position(NamedTuple):
-    target: float
+    """What an account holds of one symbol."""
+
+    target: float  # the target that the position stands for
     units: float  # negative when short
     start_equity: float  # when the open segment began
-    bars_held: float  # closes marked since then
-    entry_price: float  # the mean over the orders that built the position; followed only with EXITS
-    best_price: float  # since it was opened, likewise
-    entry_atr: float  # at those orders' decisions, likewise
+    bars_held: float  # closes since the open segment began
+    entry_price: float  # the mean over the orders that built the position; kept only with `Group.EXITS`
+    best_price: float  # the most favourable since the position was opened; kept only with `Group.EXITS`
+    entry_atr: float  # the mean ATR at those orders' decisions; kept only with `Group.EXITS`
 
 
-class Holding(NamedTuple):
-    """What a portfolio keeps of a leg, beside its `Position`."""
+class Reason(IntEnum):
+    """Why an order or a fill happened."""
 
-    cash: float  # with the position's value: the account's equity as the segment began, plus the leg's profit since
-    order: float  # the weight that waits for an open; NaN if none does
-
-
-LEDGER_FIELDS = Account._fields + Position._fields  # the columns of `State.ledger`
-LEG_FIELDS = Position._fields + Holding._fields  # a portfolio's has its `Account`, and then these for each symbol
-
-
-class Cursor(IntEnum):
-    """The columns of `State.cursor`. An env's random stream is its two keys and the number of draws made."""
-
-    ROW, STOP, SYMBOL, ENDED, KEY_LOW, KEY_HIGH, DRAWS = range(7)
-    FIRST = SYMBOL  # a portfolio has every symbol, and keeps its episode's first slot here
-
-
-class State(NamedTuple):
-    ledger: Array  # (envs, LEDGER_FIELDS) float64
-    cursor: Array  # (envs, Cursor) int64
+    NONE = 0
+    ORDER = 1  # the policy's decision, which ends one segment and starts the next
+    # These keep the segment open.
+    DIVIDEND = 2
+    ROLL = 3
+    RESIZE = 4
+    # These are forced exits, which close the position.
+    STOP_LOSS = 5
+    TRAILING_STOP = 6
+    TAKE_PROFIT = 7
+    MARGIN = 8
+    RUIN = 9
+    MAX_DRAWDOWN = 10
+    DELISTED = 11
+    SESSION_END = 12
 
 
-class Moment(IntEnum):
-    CURRENT, FINAL = range(2)  # FINAL is as the episode that has just ended left it
+REASONS = tuple(reason.name.lower() for reason in Reason)
 
 
-class Value(IntEnum):
-    REWARD, EQUITY, POSITION, FINAL_EQUITY, FINAL_POSITION, SHORTFALL = range(6)
+class Order(NamedTuple):
+    """A request to change a position, as a target or as units.
+
+    A policy gives only a target, and a sizer adds the units. A backtest sizes at the next open. A live order must be
+    sized before that is known.
+    """
+
+    reason: Reason  # NONE if there is nothing to trade
+    target: float
+    units: float  # the position to hold once it has filled; NaN until the order is sized
+    price: float  # at which it was sized or, for a forced exit, triggered; NaN until the order is sized
 
 
-class LegValue(IntEnum):
-    WEIGHT, FINAL_WEIGHT, REWARD = range(3)
+class Fill(NamedTuple):
+    """What a venue reports of an order. It says nothing of the account, so a real broker can supply it."""
+
+    reason: Reason
+    units: float  # bought, or sold when negative
+    price: float  # paid or received for each unit
+    quote: float  # the market's price before spread, slippage and impact
+    fee: float  # in money
+    slippage: float  # spread, slippage, impact and tick rounding, in money
+    units_after: float  # the position afterwards. Adding `units` to the old one could leave a rounding error
+    after_open: bool  # whether it is a limit order that filled later than the bar's open
+    unfilled: float  # the share of the order that did not fill
 
 
-class Flag(IntEnum):
-    TERMINATED, TRUNCATED, DONE = range(3)
+class Transaction(NamedTuple):
+    """A fill, with what it did to the account. Its fill's reason is NONE if nothing was traded."""
+
+    fill: Fill
+    target: float  # the position's target afterwards
+    closing_cost: float  # the part of the fee and slippage that belongs to the segment being closed
+    boundary: float  # equity once that part is paid, at which one segment ends and the next starts
+    cash: float  # afterwards
+    before: Position  # the position before the fill
 
 
-class Fault(IntEnum):
-    NONE, BAD_ACTION, NEEDS_RESET, BAD_REWARD = range(4)
+class Leg(NamedTuple):
+    """One symbol's part of an account during one step. The step's stages fill in the last five fields, in order."""
+
+    symbol: int
+    row: int  # the bar at whose close the decision was made
+    order: Order  # the policy's decision
+    position: Position
+    event: Transaction  # at the decision's close: a dividend, a roll, or the end of a session whose bars stopped early
+    carry: float  # borrow fees and interest paid
+    trade: Transaction  # the policy's order, or a resize
+    funding: float  # funding paid
+    exit: Transaction  # a forced exit
 
 
-class Autoreset(IntEnum):
-    NEXT_STEP, SAME_STEP, DISABLED = range(3)
+class StepResult(NamedTuple):
+    """Whether a step ended its episode early, and what the account then still owed."""
 
-
-class Request(IntEnum):
-    """What a reset is asked to do with an env."""
-
-    KEEP, RESTART, RESTART_STAGGERED = range(3)
-
-
-class Output(NamedTuple):
-    observations: Array  # (Moment, envs, size) float32; a portfolio's is (Moment, envs, symbols, size)
-    values: Array  # (Value, envs) float64
-    flags: Array  # (Flag, envs) bool
-    legs: Array  # (LegValue, envs, symbols) float64 for a portfolio; otherwise one unwritten value
-    terms: Array  # (planes, terms, envs) float64: first the reward's terms, weighted, as `pay` leaves them
-    fault: Array  # (2,) int64: a Fault, and the env that has it
+    terminated: bool  # by ruin or the drawdown limit
+    shortfall: float  # the money that ruin left unpaid

@@ -1,1 +1,1 @@
-"""Many legs under one account: its ledger, its weights, its step, what it observes, and its episodes."""
+"""What differs when many symbols share one account: sizing by weights, shared limits, and margin on the whole."""

@@ -1,6 +1,6 @@
-"""How far a portfolio's purchases can go while its sales are incomplete.
+"""Limits a portfolio's purchases while its sales are incomplete.
 
-A sale may be held up by a missing bar, a halt, a locked price, the cap on volume or its limit. Until it fills, it frees
+A sale may be held up by a missing bar, a halt, a locked price, the volume cap or its limit. Until it fills, it frees
 neither gross weight nor cash. The purchases share what there is in proportion, and the rest of each one waits.
 """
 
@@ -8,26 +8,31 @@ import math
 from typing import NamedTuple
 
 from tradesim.compiler.jit import rule
-from tradesim.engine import execution, orders
-from tradesim.engine.legs import Leg, Reason, is_locked, is_on, leg_of, rules_of, worth
-from tradesim.engine.orders import Deal
-from tradesim.engine.portfolio.ledger import load_account
-from tradesim.engine.portfolio.opening import BACKED, Opening, may_stick, ordering, to_the_open, value_at, wanted
+from tradesim.engine.accounting import apply_fill
+from tradesim.engine.conditions import is_halted, is_locked, is_on, uses_limits
+from tradesim.engine.execution import cash_needed, execute, is_limit_order
+from tradesim.engine.ledger import load_account
+from tradesim.engine.legs import exit_order, new_leg, rules_of, value_at, with_unfilled
+from tradesim.engine.portfolio.opening import Opening, carry_to_open, sale_may_wait, value_at_close
+from tradesim.engine.portfolio.sizing import LEG_COLLATERAL, leg_with_order, size_to_weight
 from tradesim.engine.portfolio.weights import ROUNDING
-from tradesim.engine.step import close_out, is_halted
-from tradesim.engine.types import Array, Group, Market, Variant
+from tradesim.engine.sizing import changes_target, sizing_price, tradable_units
+from tradesim.engine.step import close_position
+from tradesim.engine.types import Array, Fill, Group, Leg, Market, Order, Reason, Variant
 
 MIN_SHARE = 0.01  # if there is headroom for less than this share of the purchases, they wait whole
 
 
 class Headroom(NamedTuple):
-    gross_share: float  # of each position's growth, that fits within `max_gross`
-    cash_share: float  # the cash, for each unit of it that purchases claim; infinite if it limits none of them
+    """How much of its purchases a portfolio can make at the next open."""
+
+    gross_share: float  # the share of each position's growth that fits within `max_gross`
+    cash_share: float  # the cash there is, over the cash that purchases claim; infinite if it limits none of them
     cash_to_come: bool  # whether a sale that is held up will bring more
 
 
-class Sizes(NamedTuple):
-    """One position's weights at the open, without their sign."""
+class _Sizes(NamedTuple):
+    """One position's absolute weights at the open."""
 
     held: float
     ordered: float
@@ -36,53 +41,57 @@ class Sizes(NamedTuple):
 
 @rule
 def headroom_for_purchases(
-    variant: Variant, market: Market, slot: int, targets: Array, decides: bool, opening: Opening, ledger: Array
+    variant: Variant, market: Market, time_index: int, targets: Array, decides: bool, opening: Opening, ledger: Array
 ) -> Headroom:
+    """Return how much of the portfolio's purchases `max_gross` and a cash account's cash allow at the next open."""
     gross_share = 1.0
-    if opening.may_stick and opening.call == Reason.NONE:
-        gross_share = _gross_share(variant, market, slot, targets, decides, opening, ledger)
-    if is_on(Group.TERMS, variant, market.rules[0]) and market.rules[0].cash_account:
-        return _with_cash(variant, market, slot, targets, decides, opening, gross_share, ledger)
+    if opening.sales_may_wait and opening.liquidation == Reason.NONE:
+        gross_share = _gross_share(variant, market, time_index, targets, decides, opening, ledger)
+    if is_on(Group.BROKER, variant, market.rules[0]) and market.rules[0].cash_account:
+        return _cash_headroom(variant, market, time_index, targets, decides, opening, gross_share, ledger)
     return Headroom(gross_share, math.inf, False)
 
 
 @rule
-def deal_within(
-    variant: Variant, market: Market, leg: Leg, units: float, chosen: bool, opening: Opening, headroom: Headroom
-) -> Deal:
-    """Return the deal for an order to hold these units. What must wait for headroom counts as unfilled."""
+def execute_within(
+    variant: Variant, market: Market, leg: Leg, order: Order, opening: Opening, headroom: Headroom
+) -> Fill:
+    """Execute as much of a leg's order as the headroom allows. The part that must wait counts as unfilled."""
     held = leg.position.units
-    allowed = _within_gross(variant, market, leg, units, headroom.gross_share)
+    allowed = _within_gross(variant, market, leg, order, headroom.gross_share)
     budget = math.inf
-    if variant.groups & Group.TERMS and headroom.cash_share < math.inf and allowed > held:
-        budget = headroom.cash_share * _claim(variant, market, leg, allowed, chosen, opening)
-    deal = execution.deal(variant, market, leg, allowed, chosen, budget, BACKED)
-    waits = allowed != units or (headroom.cash_to_come and budget < math.inf)
-    if waits and deal.units != units:
-        return Deal(deal.units, deal.quote, deal.rests, deal.inside, 1.0 - (deal.units - held) / (units - held))
-    return deal
+    if variant.groups & Group.BROKER and headroom.cash_share < math.inf and allowed.units > held:
+        budget = headroom.cash_share * _cash_claimed(variant, market, leg, allowed, opening)
+    fill = execute(variant, market, leg, allowed, budget, LEG_COLLATERAL)
+    rest_waits = allowed.units != order.units or (headroom.cash_to_come and budget < math.inf)
+    if rest_waits and fill.units_after != order.units:
+        return with_unfilled(fill, 1.0 - (fill.units_after - held) / (order.units - held))
+    return fill
 
 
 @rule
-def _within_gross(variant: Variant, market: Market, leg: Leg, units: float, gross_share: float) -> float:
-    """Return the units to hold, if the position may grow by only this share of what is wanted."""
+def _within_gross(variant: Variant, market: Market, leg: Leg, order: Order, gross_share: float) -> Order:
+    """Return the order cut back, so that the position grows by only this share of what it asks for."""
     size = abs(leg.position.units)
-    if gross_share == 1.0 or abs(units) <= size:
-        return units
-    allowed = math.copysign(size + gross_share * (abs(units) - size), units)
-    return orders.tradable_units(variant, market, leg, allowed, execution.sizing_price(variant, market, leg))
+    if gross_share == 1.0 or abs(order.units) <= size:
+        return order
+    allowed = math.copysign(size + gross_share * (abs(order.units) - size), order.units)
+    return Order(order.reason, order.target, tradable_units(variant, market, leg, allowed, order.price), order.price)
 
 
 @rule
 def _gross_share(
-    variant: Variant, market: Market, slot: int, targets: Array, decides: bool, opening: Opening, ledger: Array
+    variant: Variant, market: Market, time_index: int, targets: Array, decides: bool, opening: Opening, ledger: Array
 ) -> float:
-    """Return the share of the positions' growth that may go ahead. Only what cannot be sold counts against it, so that
-    drift alone holds no purchase up."""
+    """Return the share of the positions' growth that may go ahead within `max_gross`.
+
+    Only what cannot be sold counts against it, so that drift alone holds no purchase up.
+    """
     unsold = 0.0
     for symbol in range(market.rules.size):
-        if _goes_on(market, slot, symbol) and may_stick(variant, market, slot, symbol):
-            sizes = _sizes(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
+        if _stays_listed(market, time_index, symbol) and sale_may_wait(variant, market, time_index, symbol):
+            target = targets[symbol] if decides else math.nan
+            sizes = _sizes_at_open(variant, market, time_index, symbol, target, opening, ledger)
             unsold += max(sizes.reached - sizes.ordered, 0.0)
     if unsold <= ROUNDING:
         return 1.0
@@ -90,118 +99,127 @@ def _gross_share(
     gross = 0.0
     growth = 0.0
     for symbol in range(market.rules.size):
-        if _goes_on(market, slot, symbol):
-            sizes = _sizes(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
+        if _stays_listed(market, time_index, symbol):
+            target = targets[symbol] if decides else math.nan
+            sizes = _sizes_at_open(variant, market, time_index, symbol, target, opening, ledger)
             gross += sizes.reached
             growth += max(sizes.reached - sizes.held, 0.0)
-    cut = min(unsold, gross - market.rules[0].max_gross)
-    if cut <= ROUNDING:
+    excess = min(unsold, gross - market.rules[0].max_gross)
+    if excess <= ROUNDING:
         return 1.0
-    return 1.0 - cut / growth if cut <= (1.0 - MIN_SHARE) * growth else 0.0
+    return 1.0 - excess / growth if excess <= (1.0 - MIN_SHARE) * growth else 0.0
 
 
 @rule
-def _goes_on(market: Market, slot: int, symbol: int) -> bool:
-    """Return whether the symbol is listed in this slot and the next."""
-    return market.rows[slot, symbol] >= 0 and market.rows[slot + 1, symbol] >= 0
+def _stays_listed(market: Market, time_index: int, symbol: int) -> bool:
+    """Return whether the symbol can be held both at this time index and at the next."""
+    return market.rows[time_index, symbol] >= 0 and market.rows[time_index + 1, symbol] >= 0
 
 
 @rule
-def _sizes(
-    variant: Variant, market: Market, slot: int, symbol: int, target: float, opening: Opening, ledger: Array
-) -> Sizes:
-    leg, band = ordering(variant, market, slot, symbol, target, opening, ledger)
+def _sizes_at_open(
+    variant: Variant, market: Market, time_index: int, symbol: int, target: float, opening: Opening, ledger: Array
+) -> _Sizes:
+    """Return the absolute weight that a leg holds at the next open, the one that it orders, and the one it may reach."""
+    leg, band = leg_with_order(variant, market, time_index, symbol, target, opening, ledger)
     rules = market.rules[symbol]
-    row = leg.decision.row
+    row = leg.row
     price = market.bars[row].close
-    can_trade = market.rows[slot + 1, symbol] > row
+    can_trade = market.rows[time_index + 1, symbol] > row
     if can_trade:
-        leg = to_the_open(variant, market, leg, opening.debt)[1]
-        price = price if opening.staggered else execution.sizing_price(variant, market, leg)
+        _, leg = carry_to_open(variant, market, leg, opening.debt_ratio)
+        price = price if opening.staggered else sizing_price(variant, market, leg)
         can_trade = not is_halted(variant, market, rules, row + 1)
-    unit_weight = worth(0.0, 1.0, price, rules) / opening.sizing
+    unit_weight = value_at(1.0, price, rules) / opening.sizing_equity
     held = leg.position.units * unit_weight
-    changes = orders.changes_target(leg.decision.target, held, max(band, ROUNDING))
-    weight = leg.decision.target if changes else held
+    ordered = leg.order.target if changes_target(leg.order.target, held, max(band, ROUNDING)) else held
 
-    reached = weight
-    if not can_trade or is_locked(variant, market, rules, row + 1, weight - held):
+    reached = ordered
+    if not can_trade or is_locked(variant, market, rules, row + 1, ordered - held):
         reached = held
-    elif is_on(Group.TERMS, variant, rules) and abs(weight) <= abs(held):
-        most = 0.0 if execution.uses_limits(variant, rules) else market.extras[row + 1].room * unit_weight
-        reached = min(max(weight, held - most), held + most)
-    return Sizes(abs(held), abs(weight), abs(reached))
+    elif is_on(Group.BROKER, variant, rules) and abs(ordered) <= abs(held):
+        sure_sale = 0.0 if uses_limits(variant, rules) else market.extras[row + 1].volume_cap * unit_weight
+        reached = min(max(ordered, held - sure_sale), held + sure_sale)
+    return _Sizes(abs(held), abs(ordered), abs(reached))
 
 
 @rule
-def _planned_change(market: Market, leg: Leg, opening: Opening) -> float:
-    """Return the value that the leg's order would buy at the decision's close. A sale's is negative."""
-    if math.isnan(leg.decision.target):
+def _planned_purchase(market: Market, leg: Leg, opening: Opening) -> float:
+    """Return the value that the leg's order would buy at the decision's close. It is negative for a sale."""
+    if math.isnan(leg.order.target):
         return 0.0
-    return leg.decision.target * opening.sizing - value_at(market, leg, leg.decision.row)
+    return leg.order.target * opening.sizing_equity - value_at_close(market, leg, leg.row)
 
 
 @rule
-def _claim(variant: Variant, market: Market, leg: Leg, units: float, chosen: bool, opening: Opening) -> float:
-    """Return the cash that a purchase up to these units asks for."""
+def _cash_claimed(variant: Variant, market: Market, leg: Leg, order: Order, opening: Opening) -> float:
+    """Return the cash that a buy order asks a cash account to set aside for it."""
     if opening.staggered:
-        return max(_planned_change(market, leg, opening), 0.0)
-    rests = execution.would_rest(chosen, rules_of(market, leg))
-    return execution.outlay(variant, market, leg, units - leg.position.units, rests)
+        return max(_planned_purchase(market, leg, opening), 0.0)
+    is_limit = is_limit_order(order, rules_of(market, leg))
+    return cash_needed(variant, market, leg, order.units - leg.position.units, is_limit)
 
 
 @rule
-def _with_cash(
+def _cash_headroom(
     variant: Variant,
     market: Market,
-    slot: int,
+    time_index: int,
     targets: Array,
     decides: bool,
     opening: Opening,
     gross_share: float,
     ledger: Array,
 ) -> Headroom:
-    """Return the headroom in a cash account. Purchases share the cash and what is sold at their own moment, whatever
-    the symbols' order. Cash is set aside for each purchase that may fill, and no sale that may not is counted on."""
+    """Return the headroom for purchases in a cash account, which cannot borrow.
+
+    Purchases share the cash and the proceeds of sales at the same moment, whatever the symbols' order. Cash is set
+    aside for each purchase that may fill, and no sale that may fail is counted on.
+    """
     cash = load_account(ledger).cash + opening.interest
-    crumb = ROUNDING * opening.sizing
+    negligible = ROUNDING * opening.sizing_equity
     claimed = 0.0
     cash_to_come = False
     for symbol in range(market.rules.size):
-        if market.rows[slot, symbol] < 0:
+        if market.rows[time_index, symbol] < 0:
             continue
-        leg, band = ordering(variant, market, slot, symbol, targets[symbol] if decides else math.nan, opening, ledger)
+        target = targets[symbol] if decides else math.nan
+        leg, band = leg_with_order(variant, market, time_index, symbol, target, opening, ledger)
         rules = market.rules[symbol]
-        row = leg.decision.row
-        if market.rows[slot + 1, symbol] < 0:
-            ended = leg_of(symbol, row - 1, math.nan, leg.position)
-            cash = close_out(variant, market, ended, cash, Reason.DELISTED, market.bars[row].close)[0]
-            continue
-        can_trade = market.rows[slot + 1, symbol] > row
-        if can_trade:
-            brought, leg = to_the_open(variant, market, leg, opening.debt)
-            cash += brought
-            can_trade = not is_halted(variant, market, rules, row + 1)
-        if opening.staggered or not can_trade:
-            change = _planned_change(market, leg, opening)
-            cash_to_come = cash_to_come or change < -crumb
-            claimed += max(change, 0.0) if can_trade else 0.0
+        row = leg.row
+        if market.rows[time_index + 1, symbol] < 0:
+            last_leg = new_leg(symbol, row - 1, math.nan, leg.position)  # so that it trades in its last bar
+            delisting = exit_order(Reason.DELISTED, market.bars[row].close)
+            cash, _ = close_position(variant, market, last_leg, cash, delisting)
             continue
 
-        units, _, chosen = wanted(variant, market, leg, opening.sizing, band)
-        units = _within_gross(variant, market, leg, units, gross_share)
-        if units > leg.position.units:
+        can_trade = market.rows[time_index + 1, symbol] > row
+        if can_trade:
+            overnight_cash, leg = carry_to_open(variant, market, leg, opening.debt_ratio)
+            cash += overnight_cash
+            can_trade = not is_halted(variant, market, rules, row + 1)
+        if opening.staggered or not can_trade:
+            purchase = _planned_purchase(market, leg, opening)
+            cash_to_come = cash_to_come or purchase < -negligible
+            claimed += max(purchase, 0.0) if can_trade else 0.0
+            continue
+
+        order = size_to_weight(variant, market, leg, opening.sizing_equity, band)
+        order = _within_gross(variant, market, leg, order, gross_share)
+        if order.units > leg.position.units:
             if not is_locked(variant, market, rules, row + 1, 1.0):
-                claimed += _claim(variant, market, leg, units, chosen, opening)
-        elif units < leg.position.units:
-            if execution.would_rest(chosen, rules):
+                claimed += _cash_claimed(variant, market, leg, order, opening)
+        elif order.units < leg.position.units:
+            if is_limit_order(order, rules):
                 cash_to_come = True
             else:
-                sale = execution.deal(variant, market, leg, units, chosen, math.inf, BACKED)
-                cash = orders.fill(variant, market, leg, Reason.ORDER, cash, sale).cash
-                cash_to_come = cash_to_come or sale.unfilled > 0.0
-    if cash <= crumb or (cash_to_come and cash < MIN_SHARE * claimed):
+                fill = execute(variant, market, leg, order, math.inf, LEG_COLLATERAL)
+                sale, _ = apply_fill(variant, market, leg, cash, fill, order.target)
+                cash = sale.cash
+                cash_to_come = cash_to_come or fill.unfilled > 0.0
+
+    if cash <= negligible or (cash_to_come and cash < MIN_SHARE * claimed):
         cash = 0.0
     if opening.staggered:  # a purchase can cost more than it claimed, so each gets its part of all the cash
-        return Headroom(gross_share, cash / max(claimed, crumb), cash_to_come)
+        return Headroom(gross_share, cash / max(claimed, negligible), cash_to_come)
     return Headroom(gross_share, cash / claimed if claimed > cash else math.inf, cash_to_come)

@@ -1,10 +1,10 @@
-"""A portfolio is observed as a row for each symbol, in terms that do not depend on how many there are."""
+"""Observes a portfolio as one row for each symbol, in terms that do not depend on how many symbols there are."""
 
 from tradesim.compiler.jit import index, rule
-from tradesim.engine.legs import worth
-from tradesim.engine.observation import Standing, observe
-from tradesim.engine.orders import leverage
-from tradesim.engine.portfolio.ledger import load_account, load_leg
+from tradesim.engine.conditions import leverage
+from tradesim.engine.ledger import load_account, load_leg_state, load_position
+from tradesim.engine.legs import value_at
+from tradesim.engine.observation import Snapshot, observe
 from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.types import Account, Array, Market, Position, Variant
 from tradesim.market.indicators import FEATURE_LIMIT, TINY
@@ -12,27 +12,36 @@ from tradesim.market.indicators import FEATURE_LIMIT, TINY
 
 @rule
 def observe_legs(
-    variant: Variant, market: Market, slot: int, decides: bool, ledger: Array, out: Array, weights: Array
+    variant: Variant, market: Market, time_index: int, decides: bool, ledger: Array, out: Array, weights: Array
 ) -> None:
-    """Each leg is shown as an account that holds one equal share, and is as far below its peak as the whole is.
-    `weights` gets those at this close."""
-    account, share = load_account(ledger), equal_share(market.rules[0], market.slots[slot].listed)
-    for_each_unit = 1.0 / account.equity if account.equity > 0.0 else 0.0
+    """Write each symbol's observation into its row of `out`, and its weight at this close into `weights`.
+
+    A leg is shown as an account of its own that has one equal share of the equity, and the whole portfolio's drawdown.
+    """
+    account = load_account(ledger)
+    share = equal_share(market.rules[0], market.calendar[time_index].listed)
+    inverse_equity = 1.0 / account.equity if account.equity > 0.0 else 0.0
     for symbol in range(market.rules.size):
-        if market.rows[slot, symbol] < 0:
+        if market.rows[time_index, symbol] < 0:
             weights[symbol] = 0.0
-            for at in range(out.shape[1]):
-                out[symbol, at] = 0.0
+            for column in range(out.shape[1]):
+                out[symbol, column] = 0.0
             continue
-        row, rules, (held, own) = index(market.rows[slot, symbol]), market.rules[symbol], load_leg(ledger, symbol)
-        value, start = worth(0.0, held.units, market.bars[row].close, rules), held.start_equity * share
-        weights[symbol] = weight = value * for_each_unit
-        shares = min(
-            max(weight / max(share * leverage(variant, market, rules, row), TINY), -FEATURE_LIMIT), FEATURE_LIMIT
-        )
-        equity = max(start + own.cash + value - held.start_equity, TINY)
-        alone = Account(0.0, equity, equity * account.peak * for_each_unit, account.deepest, 0.0, 0.0)
+        row = index(market.rows[time_index, symbol])
+        rules = market.rules[symbol]
+        held = load_position(ledger, symbol)
+        segment_cash = load_leg_state(ledger, symbol).segment_cash
+        value = value_at(held.units, market.bars[row].close, rules)
+        weight = value * inverse_equity
+        weights[symbol] = weight
+
+        shares_held = weight / max(share * leverage(variant, market, rules, row), TINY)
+        shares_held = min(max(shares_held, -FEATURE_LIMIT), FEATURE_LIMIT)
+        start_equity = held.start_equity * share
+        equity = max(start_equity + segment_cash + value - held.start_equity, TINY)
+        peak = equity * account.peak * inverse_equity
+        leg_account = Account(0.0, equity, peak, account.worst_drawdown, 0.0, 0.0)
         position = Position(
-            shares, held.units, start, held.bars_held, held.entry_price, held.best_price, held.entry_atr
+            shares_held, held.units, start_equity, held.bars_held, held.entry_price, held.best_price, held.entry_atr
         )
-        observe(variant, market, row, Standing(alone, position, rules, market.bars[row], decides), out[symbol])
+        observe(variant, market, row, Snapshot(leg_account, position, rules, market.bars[row], decides), out[symbol])

@@ -1,7 +1,7 @@
 """One bar of a portfolio: every leg goes through the step's stages, and one account pays for them all.
 
-Stops act on each leg. Margin and ruin act on the account at the open and the close, since the legs' lows do not happen
-together.
+Stops act on each leg. Margin and ruin act on the account, at the open and at the close, since the legs' lows do not
+happen together.
 """
 
 import math
@@ -9,197 +9,278 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tradesim.compiler.jit import rule
-from tradesim.engine import step
-from tradesim.engine.exits import past_limit
-from tradesim.engine.legs import Leg, Reason, aged, holding, is_on, leg_of, rules_of, worth
-from tradesim.engine.portfolio.headroom import Headroom, deal_within, headroom_for_purchases
-from tradesim.engine.portfolio.ledger import load_account, load_leg, store_account, store_leg
-from tradesim.engine.portfolio.opening import BACKED, Opening, call_at, ordering, survey, to_the_open, value_at, wanted
-from tradesim.engine.reward import V6_BOUND, Flows, Step, at_close, ended_segments, flows_of, note_terms, squash
-from tradesim.engine.step import Receipt, cannot_exit, close_out, is_halted, restarted
-from tradesim.engine.types import Array, Group, Holding, Market, Variant
+from tradesim.engine.accounting import mark_account, mark_position
+from tradesim.engine.conditions import cannot_exit, is_halted, is_on
+from tradesim.engine.exits import breaches_drawdown_limit
+from tradesim.engine.ledger import LegState, load_account, load_leg_state, load_position, store_account, store_leg
+from tradesim.engine.legs import exit_order, new_leg, rules_of, value_at, with_position, with_reason, with_segment
+from tradesim.engine.portfolio.headroom import Headroom, execute_within, headroom_for_purchases
+from tradesim.engine.portfolio.opening import Opening, assess_opening, carry_to_open, liquidation_reason, value_at_close
+from tradesim.engine.portfolio.sizing import LEG_COLLATERAL, leg_with_order, size_to_weight
+from tradesim.engine.reward import Activity, Transition, activity_of, write_terms
+from tradesim.engine.segments import V6_BOUND, score_ended_segments, squash
+from tradesim.engine.step import book_trade, close_position, force_exit, pay_funding
+from tradesim.engine.types import Array, Group, Leg, Market, Reason, Rules, StepResult, Variant
 
 
-class Outcome(NamedTuple):
-    """Of one leg, up to its latest close. Its fills' `cash` and `boundary` count from 0."""
+class LegResult(NamedTuple):
+    """What one leg did up to its latest close. Its transactions' `cash` and `boundary` count from 0."""
 
     leg: Leg
-    cash: float  # that it brought the account
-    value: float
+    cash: float  # that it brought into the account
+    value: float  # of its position at the close
     profit: float
-    score: float  # of the segments that it ended, for the v6 term
+    score: float  # the v6 score of the segments that it ended
+
+
+def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[..., tuple[StepResult, float]]:
+    """Return the portfolio's step, which calls the rule `on_leg(market, result, context)` for each leg that it moves.
+
+    A leg gets a second call in the same step if the account is liquidated at the close, or the episode ends.
+    """
+
+    @rule
+    def advance(
+        variant: Variant,
+        market: Market,
+        time_index: int,
+        targets: Array,
+        decides: bool,
+        is_last: bool,
+        ledger: Array,
+        terms: Array,
+        context: Any,
+    ) -> tuple[StepResult, float]:
+        """Move the portfolio in `ledger` to the next close, trading to the `targets` if `decides` is true.
+
+        A NaN target keeps its leg as it is. `is_last` ends the episode, and the reward's terms are written to `terms`.
+        Return the step's result, and the factor by which the weights were scaled back to fit `max_gross`.
+        """
+        before = load_account(ledger)
+        opening = assess_opening(variant, market, time_index, targets, decides, ledger)
+        headroom = headroom_for_purchases(variant, market, time_index, targets, decides, opening, ledger)
+
+        cash = before.cash + opening.interest
+        value = 0.0
+        margin = 0.0
+        score = 0.0
+        activity = Activity(0.0, 0.0, 0.0, 0.0, 0.0)
+        share = 1.0 / market.calendar[time_index].listed
+        for symbol in range(market.rules.size):
+            if market.rows[time_index, symbol] >= 0:
+                target = targets[symbol] if decides else math.nan
+                moved = _move_leg(variant, market, time_index, symbol, target, opening, headroom, ledger)
+                on_leg(market, moved, context)
+                cash += moved.cash
+                value += moved.value
+                score += moved.score
+                margin += market.rules[symbol].maintenance_margin * abs(moved.value)
+                if variant.custom_reward:
+                    has_new_bar = market.rows[time_index + 1, symbol] > market.rows[time_index, symbol]
+                    activity = _add_activity(activity, activity_of(market, moved.leg, moved.value, has_new_bar), share)
+
+        equity = cash + value
+        liquidation = _liquidation_at_close(opening, equity, margin, before.peak, market.rules[0])
+        if liquidation != Reason.NONE or is_last:
+            for symbol in range(market.rules.size):
+                if market.rows[time_index + 1, symbol] >= 0:
+                    closed = _finish_leg(variant, market, time_index, symbol, liquidation, equity, is_last, ledger)
+                    on_leg(market, closed, context)
+                    cash += closed.cash
+                    value = value + closed.profit - closed.cash
+                    score += closed.score
+                    if variant.custom_reward and closed.leg.exit.fill.reason != Reason.NONE:
+                        activity = _add_activity(activity, _liquidation_activity(market, closed), 0.0)
+
+        equity = cash + value
+        shortfall = max(0.0, -equity)
+        if liquidation == Reason.RUIN or equity <= 0.0:
+            cash = equity = net_weight = 0.0
+        else:
+            net_weight = value / equity
+        after = mark_account(variant, before, cash, equity, opening.mean_vol)
+        store_account(after, ledger)
+        terminated = breaches_drawdown_limit(equity, before.peak, market.rules[0])
+        scores = (0.0, score)
+        transition = Transition(before, after, scores, opening.mean_vol, is_last, terminated, activity, net_weight)
+        write_terms(variant, market, transition, terms)
+        return StepResult(terminated, shortfall), opening.weight_scale
+
+    return advance
+
+
+@rule
+def _move_leg(
+    variant: Variant,
+    market: Market,
+    time_index: int,
+    symbol: int,
+    target: float,
+    opening: Opening,
+    headroom: Headroom,
+    ledger: Array,
+) -> LegResult:
+    """Move one leg to the next time index, store it, and return its result.
+
+    A leg with no bar there keeps its units and its price. Its order then waits, as it does in a halt or after a
+    partial fill.
+    """
+    leg, band = leg_with_order(variant, market, time_index, symbol, target, opening, ledger)
+    row = leg.row
+    pending_weight = leg.order.target
+    value_before = value_at_close(market, leg, row)
+    cash = 0.0
+    if market.rows[time_index + 1, symbol] > row:
+        cash, leg = _run_stages(variant, market, leg, opening, headroom, band)
+        order_waits = is_halted(variant, market, market.rules[symbol], row + 1) or leg.trade.fill.unfilled > 0.0
+        if not order_waits:
+            pending_weight = math.nan
+        if leg.exit.fill.reason == Reason.SESSION_END and math.isnan(pending_weight):
+            pending_weight = leg.exit.before.target  # it is bought back, whether or not a rebalance is due
+    else:
+        leg = new_leg(symbol, row - 1, pending_weight, leg.position)  # so that it is priced in its latest bar
+        if market.rows[time_index + 1, symbol] < 0 and leg.position.units != 0.0:
+            cash, leg = close_position(variant, market, leg, cash, exit_order(Reason.DELISTED, market.bars[row].close))
+    return _score_and_store(market, leg, cash, value_before, pending_weight, opening.equity, False, ledger)
+
+
+@rule
+def _run_stages(
+    variant: Variant, market: Market, leg: Leg, opening: Opening, headroom: Headroom, band: float
+) -> tuple[float, Leg]:
+    """Take a leg through its next bar. Return the cash that it brings into the account, and the leg."""
+    rules = rules_of(market, leg)
+    cash, leg = carry_to_open(variant, market, leg, opening.debt_ratio)
+    if not is_halted(variant, market, rules, leg.row + 1):
+        if opening.liquidation == Reason.NONE:
+            cash, leg = _rebalance(variant, market, leg, cash, opening, headroom, band)
+        elif leg.position.units != 0.0 and not cannot_exit(variant, market, leg):
+            order = exit_order(opening.liquidation, market.bars[leg.row + 1].open)
+            cash, leg = close_position(variant, market, leg, cash, order)
+    cash, leg = pay_funding(variant, market, leg, cash, LEG_COLLATERAL)
+    if is_on(Group.EXITS, variant, rules) or is_on(Group.EVENTS, variant, rules):
+        cash, leg = force_exit(variant, market, leg, cash, LEG_COLLATERAL, 0.0)
+    return cash, with_position(leg, mark_position(variant, market, leg))
 
 
 @rule
 def _rebalance(
     variant: Variant, market: Market, leg: Leg, cash: float, opening: Opening, headroom: Headroom, band: float
 ) -> tuple[float, Leg]:
-    """Only a change of side ends a segment."""
+    """Size a leg's order, execute it, and book the fill. In a portfolio, only a change of side ends a segment."""
     held = leg.position.units
-    units, weight, chosen = wanted(variant, market, leg, opening.sizing, band)
-    deal = deal_within(variant, market, leg, units, chosen, opening, headroom)
-    if deal.units == held and deal.unfilled == 0.0:
+    order = size_to_weight(variant, market, leg, opening.sizing_equity, band)
+    if order.units == held:
         return cash, leg
-    if deal.unfilled > 0.0:
-        weight = worth(0.0, deal.units, deal.quote, rules_of(market, leg)) / opening.sizing
-    reason, weight = Reason.RESIZE if deal.units * held > 0.0 else Reason.ORDER, weight if deal.units != 0.0 else 0.0
-    cash, leg = step.trade(variant, market, leg, cash, reason, weight, deal)
-    begins = leg.order.reason == Reason.ORDER
-    return cash, holding(leg, restarted(leg.position, opening.equity - leg.order.closing_cost)) if begins else leg
+    fill = execute_within(variant, market, leg, order, opening, headroom)
+    if fill.units_after == held and fill.unfilled == 0.0:
+        return cash, leg
+
+    weight = order.target
+    if fill.units_after == 0.0:
+        weight = 0.0
+    elif fill.unfilled > 0.0:
+        weight = value_at(fill.units_after, fill.quote, rules_of(market, leg)) / opening.sizing_equity
+    reason = Reason.RESIZE if fill.units_after * held > 0.0 else Reason.ORDER
+    cash, leg = book_trade(variant, market, leg, cash, with_reason(fill, reason), weight)
+    if leg.trade.fill.reason == Reason.ORDER:  # the new segment starts from the whole account's equity
+        leg = with_position(leg, with_segment(leg.position, opening.equity - leg.trade.closing_cost, 0.0))
+    return cash, leg
 
 
 @rule
-def _run(
-    variant: Variant, market: Market, leg: Leg, opening: Opening, headroom: Headroom, band: float
-) -> tuple[float, Leg]:
-    """Through the next bar, which the leg has."""
-    row, rules = leg.decision.row, rules_of(market, leg)
-    cash, leg = to_the_open(variant, market, leg, opening.debt)
-    if not is_halted(variant, market, rules, row + 1):
-        if opening.call == Reason.NONE:
-            cash, leg = _rebalance(variant, market, leg, cash, opening, headroom, band)
-        elif leg.position.units != 0.0 and not cannot_exit(variant, market, leg):
-            cash, leg = close_out(variant, market, leg, cash, opening.call, market.bars[row + 1].open)
-    cash, leg = step.pay_funding(variant, market, leg, cash, BACKED)
-    if is_on(Group.EXITS, variant, rules) or is_on(Group.EVENTS, variant, rules):
-        cash, leg = step.force_exit(variant, market, leg, cash, BACKED, 0.0)
-    return cash, step.mark(variant, market, leg, 0.0)[1]
+def _liquidation_at_close(opening: Opening, equity: float, margin: float, peak: float, rules: Rules) -> Reason:
+    """Return why every leg is closed at the close: ruin, the drawdown limit or margin. It is NONE if they are not."""
+    reason = liquidation_reason(equity, margin)
+    if reason == Reason.RUIN or opening.liquidation == Reason.RUIN:
+        return Reason.RUIN
+    if breaches_drawdown_limit(equity, peak, rules):
+        return Reason.MAX_DRAWDOWN
+    if opening.staggered:  # one market may have shut before another's close made the margin call
+        return Reason.NONE
+    return reason
 
 
 @rule
-def _settle(
-    market: Market, leg: Leg, cash: float, before: float, held: Holding, equity: float, last: bool, ledger: Array
-) -> Outcome:
-    """Store a leg that was worth `before`, and has brought in `cash`. A new segment starts from this `equity`."""
-    row, own = leg.decision.row, held.cash
-    if leg.order.reason == Reason.ORDER:
-        own = equity - leg.order.closing_cost - leg.order.boundary
-    value = value_at(market, leg, row + 1)
-    first, score = ended_segments(leg, held.cash, own + cash + value, market.bars[row].vol, last, rules_of(market, leg))
-    if last:
-        store_leg(restarted(leg.position, equity), Holding(equity - value, held.order), ledger, leg.decision.symbol)
-    else:
-        store_leg(leg.position, Holding(own + cash, held.order), ledger, leg.decision.symbol)
-    return Outcome(leg, cash, value, cash + value - before, score + (squash(first, V6_BOUND) if first != 0.0 else 0.0))
-
-
-@rule
-def _move(
+def _finish_leg(
     variant: Variant,
     market: Market,
-    slot: int,
+    time_index: int,
     symbol: int,
-    target: float,
-    opening: Opening,
-    headroom: Headroom,
+    liquidation: Reason,
+    equity: float,
+    is_last: bool,
     ledger: Array,
-) -> Outcome:
-    """A leg with no next bar keeps its units and its mark, and its order waits, as it does in a halt or if it has
-    not all filled."""
-    (leg, band), (position, held) = (
-        ordering(variant, market, slot, symbol, target, opening, ledger),
-        load_leg(ledger, symbol),
-    )
-    (_, row, order), cash = leg.decision, 0.0
-    before = value_at(market, leg, row)
-    if market.rows[slot + 1, symbol] > row:
-        cash, leg = _run(variant, market, leg, opening, headroom, band)
-        waits = is_halted(variant, market, market.rules[symbol], row + 1) or leg.order.unfilled > 0.0
-        order = order if waits else math.nan
-        if leg.exit.reason == Reason.SESSION_END and math.isnan(order):  # it is bought back, rebalance or not
-            order = leg.exit.closed.target
+) -> LegResult:
+    """Apply a liquidation at the close, or the episode's end, to one leg. Store it, and return its result.
+
+    Ruin closes every position. Any other liquidation closes only those that can be traded at this close.
+    """
+    row = market.rows[time_index + 1, symbol]
+    position = load_position(ledger, symbol)
+    pending_weight = load_leg_state(ledger, symbol).pending_weight
+    leg = new_leg(symbol, row - 1, math.nan, position)
+    value_before = value_at_close(market, leg, row)
+    has_new_bar = row > market.rows[time_index, symbol]
+    cash = 0.0
+    if liquidation != Reason.NONE:
+        pending_weight = math.nan
+        can_trade = has_new_bar and not cannot_exit(variant, market, leg)
+        if position.units != 0.0 and (liquidation == Reason.RUIN or can_trade):
+            # As for any other exit in this bar, its close does not count toward the segment's age.
+            leg = with_position(leg, with_segment(position, position.start_equity, position.bars_held - has_new_bar))
+            cash, leg = close_position(variant, market, leg, cash, exit_order(liquidation, market.bars[row].close))
+    return _score_and_store(market, leg, cash, value_before, pending_weight, equity, is_last, ledger)
+
+
+@rule
+def _score_and_store(
+    market: Market,
+    leg: Leg,
+    cash: float,
+    value_before: float,
+    pending_weight: float,
+    equity: float,
+    is_last: bool,
+    ledger: Array,
+) -> LegResult:
+    """Score the segments that a leg has ended, write it to the ledger, and return its result.
+
+    The leg has brought `cash` into the account. A segment that it starts does so from the account's `equity`.
+    """
+    old_segment_cash = load_leg_state(ledger, leg.symbol).segment_cash
+    segment_cash = old_segment_cash
+    if leg.trade.fill.reason == Reason.ORDER:
+        segment_cash = equity - leg.trade.closing_cost - leg.trade.boundary
+    segment_cash += cash
+    value = value_at_close(market, leg, leg.row + 1)
+    vol = market.bars[leg.row].vol
+    raw, score = score_ended_segments(leg, old_segment_cash, segment_cash + value, vol, is_last, rules_of(market, leg))
+    score += squash(raw, V6_BOUND) if raw != 0.0 else 0.0
+
+    if is_last:  # the open segment has been scored, so it starts anew, or bootstrapping would count it twice
+        store_leg(with_segment(leg.position, equity, 0.0), LegState(equity - value, pending_weight), ledger, leg.symbol)
     else:
-        leg = leg_of(symbol, row - 1, order, position)  # so that the bar which it is priced in is its latest
-        if market.rows[slot + 1, symbol] < 0 and position.units != 0.0:
-            cash, leg = close_out(variant, market, leg, cash, Reason.DELISTED, market.bars[row].close)
-    return _settle(market, leg, cash, before, Holding(held.cash, order), opening.equity, False, ledger)
+        store_leg(leg.position, LegState(segment_cash, pending_weight), ledger, leg.symbol)
+    return LegResult(leg, cash, value, cash + value - value_before, score)
 
 
 @rule
-def _close(
-    variant: Variant, market: Market, slot: int, symbol: int, call: Reason, equity: float, last: bool, ledger: Array
-) -> Outcome:
-    """What a call on the account, or the episode's end, does to a leg at the close. Only ruin waits for no price."""
-    row, (position, held) = market.rows[slot + 1, symbol], load_leg(ledger, symbol)
-    cash, leg = 0.0, leg_of(symbol, row - 1, math.nan, position)
-    before, trades = value_at(market, leg, row), row > market.rows[slot, symbol]
-    if call != Reason.NONE:
-        held = Holding(held.cash, math.nan)
-        if position.units != 0.0 and (call == Reason.RUIN or (trades and not cannot_exit(variant, market, leg))):
-            unmarked = aged(position, position.bars_held - trades)  # as for any exit in this bar
-            cash, leg = close_out(variant, market, holding(leg, unmarked), cash, call, market.bars[row].close)
-    return _settle(market, leg, cash, before, held, equity, last, ledger)
+def _add_activity(total: Activity, leg: Activity, share: float) -> Activity:
+    """Return the total with one leg's activity added. Only this `share` of the leg's market return counts."""
+    return Activity(
+        total.market_return + share * leg.market_return,
+        total.costs + leg.costs,
+        total.traded + leg.traded,
+        total.gross + leg.gross,
+        total.value_bars + leg.value_bars,
+    )
 
 
 @rule
-def _added(a: Flows, b: Flows, share: float) -> Flows:
-    """With this `share` of the second's market return."""
-    market = a.market_return + share * b.market_return
-    return Flows(market, a.costs + b.costs, a.traded + b.traded, a.gross + b.gross, a.held + b.held)
-
-
-@rule
-def _sold(market: Market, closed: Outcome) -> Flows:
-    """What a call at the close changes, of the flows that its leg was counted with."""
-    flows, was = flows_of(market, closed.leg, 0.0, False), closed.cash - closed.profit
-    return Flows(0.0, flows.costs, flows.traded, -abs(was), -abs(was) * (closed.leg.exit.closed.bars_held + 1.0))
-
-
-def advancing(note: Callable[[Market, Outcome, Any], None]) -> Callable[..., tuple[Receipt, float]]:
-    """The step, for a caller that wants to `note` each `Outcome`. A leg can have two in one step."""
-
-    @rule
-    def advance(
-        variant: Variant,
-        market: Market,
-        slot: int,
-        targets: Array,
-        decides: bool,
-        last: bool,
-        ledger: Array,
-        terms: Array,
-        notes: Any,
-    ) -> tuple[Receipt, float]:
-        """Act on the `targets` if it `decides` in this slot, and run to the next slot's close. NaN keeps a leg.
-
-        Beside the receipt comes the factor by which the weights were scaled back.
-        """
-        before, opening = load_account(ledger), survey(variant, market, slot, targets, decides, ledger)
-        headroom = headroom_for_purchases(variant, market, slot, targets, decides, opening, ledger)
-        cash, value, margin, score = before.cash + opening.interest, 0.0, 0.0, 0.0
-        flows, share = Flows(0.0, 0.0, 0.0, 0.0, 0.0), 1.0 / market.slots[slot].listed
-        for symbol in range(market.rules.size):
-            if market.rows[slot, symbol] >= 0:
-                target = targets[symbol] if decides else math.nan
-                moved = _move(variant, market, slot, symbol, target, opening, headroom, ledger)
-                note(market, moved, notes)
-                cash, value, score = cash + moved.cash, value + moved.value, score + moved.score
-                margin += market.rules[symbol].maintenance_margin * abs(moved.value)
-                if variant.own:
-                    has_bar = market.rows[slot + 1, symbol] > market.rows[slot, symbol]
-                    flows = _added(flows, flows_of(market, moved.leg, moved.value, has_bar), share)
-
-        equity, limits = cash + value, market.rules[0]
-        call = Reason.RUIN if opening.call == Reason.RUIN else call_at(equity, margin)
-        if call == Reason.MARGIN and opening.staggered:  # one market may have shut before another's close made the call
-            call = Reason.NONE
-        if call != Reason.RUIN and past_limit(equity, before.peak, limits):
-            call = Reason.MAX_DRAWDOWN
-        if call != Reason.NONE or last:
-            for symbol in range(market.rules.size):
-                if market.rows[slot + 1, symbol] >= 0:
-                    closed = _close(variant, market, slot, symbol, call, equity, last, ledger)
-                    note(market, closed, notes)
-                    cash, value, score = cash + closed.cash, value + closed.profit - closed.cash, score + closed.score
-                    if variant.own and closed.leg.exit.reason != Reason.NONE:
-                        flows = _added(flows, _sold(market, closed), 0.0)
-        equity = cash + value
-        ruined = call == Reason.RUIN or equity <= 0.0
-        after = at_close(variant, before, 0.0 if ruined else cash, 0.0 if ruined else equity, opening.vol)
-        store_account(after, ledger)
-        terminated = past_limit(after.equity, before.peak, limits)
-        net = 0.0 if ruined else value / equity
-        note_terms(variant, market, Step(before, after, (0.0, score), opening.vol, last, terminated, flows, net), terms)
-        return Receipt(terminated, max(0.0, -equity)), opening.scale
-
-    return advance
+def _liquidation_activity(market: Market, closed: LegResult) -> Activity:
+    """Return how liquidating a leg at the close changes the activity that has already been counted for it."""
+    sale = activity_of(market, closed.leg, 0.0, False)
+    value_sold = abs(closed.cash - closed.profit)
+    bars_held = closed.leg.exit.before.bars_held + 1.0
+    return Activity(0.0, sale.costs, sale.traded, -value_sold, -value_sold * bars_held)

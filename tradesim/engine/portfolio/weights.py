@@ -1,58 +1,72 @@
-"""When a portfolio's decision counts, and the weight that each of its targets stands for."""
+"""When a portfolio rebalances, and the weight that each of its targets stands for."""
 
 from typing import Any
 
 import numpy as np
 
 from tradesim.compiler.jit import rule
-from tradesim.engine import orders
+from tradesim.engine.conditions import leverage
 from tradesim.engine.types import Market, Rules, Variant
 
-ROUNDING = 1e-12  # of a weight: a difference this small is no order, and pays no fixed fee
+ROUNDING = 1e-12  # a change of weight this small is no order, and pays no fixed fee
+MAX_TARGET = 1e100  # past this, a sum of weights could overflow
 
 
 @rule
 def is_due(rules: Any, elapsed: Any, scheduled: Any) -> Any:
-    """Whether a decision counts, this many slots into its episode. It also takes arrays of slots."""
-    return (elapsed % rules.rebalance_bars == 0) | (scheduled != 0)
+    """Return whether a portfolio rebalances `elapsed` time indices into its episode. It also works on arrays.
+
+    `scheduled` is the calendar's flag for that time. An episode's first decision always counts.
+    """
+    since_rebalance = elapsed % rules.rebalance_bars if rules.rebalance_bars else elapsed
+    return (since_rebalance == 0) | (scheduled != 0)
 
 
 @rule
 def equal_share(rules: Any, listed: Any) -> Any:
-    """Of `vol_target` if there is one, and otherwise of `max_gross`."""
+    """Return one symbol's equal share among those `listed`: of `vol_target` if it is set, and else of `max_gross`."""
     return (1.0 if rules.sized_by_risk else rules.max_gross) / listed
 
 
 @rule
 def target_of_share(rules: Any, listed: Any) -> Any:
-    """The target that asks for one equal share."""
+    """Return the target that asks for one equal share of a portfolio with this many listed symbols."""
     return 1.0 if rules.sized_by_risk else equal_share(rules, listed)
 
 
 @rule
-def weight_of_target(variant: Variant, market: Market, rules: Rules, slot: int, row: int) -> float:
-    """Of a target of 1."""
+def weight_of_target(variant: Variant, market: Market, rules: Rules, time_index: int, row: int) -> float:
+    """Return the weight that a target of 1 stands for: 1, or under `vol_target` an equal share of the risk."""
     if not rules.sized_by_risk:
         return 1.0
-    return equal_share(rules, market.slots[slot].listed) * orders.leverage(variant, market, rules, row)
+    return equal_share(rules, market.calendar[time_index].listed) * leverage(variant, market, rules, row)
 
 
 @rule
-def limited(weight: float, rules: Rules) -> float:
-    return min(max(weight, rules.least_weight), rules.most_weight)
+def clip_weight(weight: float, rules: Rules) -> float:
+    """Return the weight cut to the limits that `max_weight`, `max_leverage` and `long_only` set for one symbol."""
+    return min(max(weight, rules.min_weight), rules.max_weight)
 
 
 @rule
-def fitting(asked: float, kept: float, rules: Rules) -> float:
-    """The factor that brings the gross weight `asked` for within `max_gross`, beside that of the legs `kept`."""
+def gross_scale(asked: float, kept: float, rules: Rules) -> float:
+    """Return the factor that fits the gross weight `asked` for into what the legs `kept` leave of `max_gross`."""
     headroom = max(rules.max_gross - kept, 0.0)
     return headroom / asked if asked > headroom + ROUNDING else 1.0
 
 
-def weights_of(variant: Variant, market: Market, slot: int, targets: np.ndarray) -> np.ndarray:
-    """What the step will order, if no leg that it keeps holds anything."""
-    weights = np.zeros(len(targets))
-    for symbol in np.flatnonzero(market.rows[slot] >= 0):
-        rules, row = market.rules[symbol], market.rows[slot, symbol]
-        weights[symbol] = limited(targets[symbol] * weight_of_target(variant, market, rules, slot, row), rules)
-    return weights * fitting(np.nansum(np.abs(weights)), 0.0, market.rules[0])
+def unit_weights(variant: Variant, market: Market, time_index: int) -> np.ndarray:
+    """Return the weight that a target of 1 stands for in each symbol, or 0 for a symbol that cannot be held."""
+    rows = market.rows[time_index]
+    weights = np.zeros(len(rows))
+    for symbol in np.flatnonzero(rows >= 0):
+        weights[symbol] = weight_of_target(variant, market, market.rules[symbol], time_index, rows[symbol])
+    return weights
+
+
+def weights_of(variant: Variant, market: Market, time_index: int, targets: np.ndarray) -> np.ndarray:
+    """Return the weights that the step would order for these targets, if the legs with a NaN target hold nothing."""
+    weights = unit_weights(variant, market, time_index)
+    for symbol in np.flatnonzero(market.rows[time_index] >= 0):
+        weights[symbol] = clip_weight(targets[symbol] * weights[symbol], market.rules[symbol])
+    return weights * gross_scale(np.nansum(np.abs(weights)), 0.0, market.rules[0])

@@ -1,0 +1,101 @@
+"""Applies fills to an account's cash and positions, and marks them at the close. Nothing else changes a position."""
+
+import math
+
+from tradesim.compiler.jit import rule
+from tradesim.engine.conditions import is_on
+from tradesim.engine.exits import bar_after_trade
+from tradesim.engine.legs import equity_at, flat_position, rules_of
+from tradesim.engine.reward import INITIAL_MEAN_SQUARE, updated_moments
+from tradesim.engine.types import Account, Fill, Group, Leg, Market, Position, Reason, Rules, Transaction, Variant
+
+
+@rule
+def opening_account(cash: float) -> Account:
+    """Return a new account that holds only this cash."""
+    return Account(cash, cash, cash, 0.0, 0.0, INITIAL_MEAN_SQUARE)
+
+
+@rule
+def apply_fill(
+    variant: Variant, market: Market, leg: Leg, cash: float, fill: Fill, target: float
+) -> tuple[Transaction, Position]:
+    """Book a fill. Return the transaction, which has the new cash, and the new position, which stands for `target`."""
+    rules = rules_of(market, leg)
+    held = leg.position
+    if is_on(Group.EVENTS, variant, rules) and Reason.DIVIDEND <= fill.reason <= Reason.ROLL:
+        return _apply_adjustment(held, cash, fill, rules)
+
+    transaction = _pay_for(held, cash, fill, target, rules)
+    if fill.reason >= Reason.STOP_LOSS:
+        return transaction, flat_position()
+
+    entry_price = best_price = fill.price
+    entry_atr = 0.0
+    if is_on(Group.EXITS, variant, rules):
+        atr = market.extras[leg.row].atr if is_on(Group.BROKER, variant, rules) else 0.0
+        entry_price, best_price, entry_atr = _entry_levels(held, fill, atr)
+
+    start_equity = held.start_equity
+    bars_held = held.bars_held
+    if fill.reason == Reason.ORDER:  # it starts a new segment
+        start_equity = max(transaction.boundary, 0.0)
+        bars_held = 0.0
+    return transaction, Position(target, fill.units_after, start_equity, bars_held, entry_price, best_price, entry_atr)
+
+
+@rule
+def _pay_for(held: Position, cash: float, fill: Fill, target: float, rules: Rules) -> Transaction:
+    """Return the transaction for a trade. Its costs are split between the units that it closes and those it opens."""
+    equity = equity_at(cash, held.units, fill.quote, rules)
+    size = abs(fill.units)
+    if size == 0.0:
+        return Transaction(fill, target, 0.0, equity, cash, held)
+    units_closed = min(max(-held.units * math.copysign(1.0, fill.units), 0.0), size)
+    closing_cost = (fill.fee + fill.slippage) * (units_closed / size)
+    cash_after = equity_at(cash - fill.fee, -fill.units, fill.price, rules)
+    return Transaction(fill, target, closing_cost, equity - closing_cost, cash_after, held)
+
+
+@rule
+def _apply_adjustment(held: Position, cash: float, fill: Fill, rules: Rules) -> tuple[Transaction, Position]:
+    """Book a dividend or a roll, which changes the number of adjusted units and settles the difference in cash."""
+    units = fill.units_after
+    cash_after = equity_at(cash - fill.fee - fill.slippage, held.units - units, fill.price, rules)
+    equity = equity_at(cash_after, units, fill.price, rules)
+    position = Position(
+        held.target, units, held.start_equity, held.bars_held, held.entry_price, held.best_price, held.entry_atr
+    )
+    return Transaction(fill, held.target, 0.0, equity, cash_after, held), position
+
+
+@rule
+def _entry_levels(held: Position, fill: Fill, atr: float) -> tuple[float, float, float]:
+    """Return what stops are measured from after a fill: the mean entry price, the best price since, and the mean ATR."""
+    if held.units * fill.units_after <= 0.0:
+        return fill.price, fill.price, atr
+    added_share = max(1.0 - held.units / fill.units_after, 0.0)
+    entry_price = held.entry_price + added_share * (fill.price - held.entry_price)
+    entry_atr = held.entry_atr + added_share * (atr - held.entry_atr)
+    return entry_price, held.best_price, entry_atr
+
+
+@rule
+def mark_position(variant: Variant, market: Market, leg: Leg) -> Position:
+    """Return the leg's position at the next close: one bar older, and with its best price brought up to date."""
+    held = leg.position
+    bars_held = (held.bars_held + 1.0) * (held.target != 0.0)
+    best_price = held.best_price
+    if is_on(Group.EXITS, variant, rules_of(market, leg)):
+        bar = bar_after_trade(market, leg)
+        best_price = max(best_price, bar.high) if held.units > 0.0 else min(best_price, bar.low)
+    return Position(held.target, held.units, held.start_equity, bars_held, held.entry_price, best_price, held.entry_atr)
+
+
+@rule
+def mark_account(variant: Variant, before: Account, cash: float, equity: float, vol: float) -> Account:
+    """Return the account at the next close, with its peak, worst drawdown and return statistics brought up to date."""
+    mean_move, mean_square = updated_moments(variant, before, equity, vol)
+    peak = max(before.peak, equity)
+    worst_drawdown = max(before.worst_drawdown, 1.0 - equity / before.peak)
+    return Account(cash, equity, peak, worst_drawdown, mean_move, mean_square)

@@ -1,0 +1,96 @@
+"""The layout of the arrays that a batch of envs keeps its state in, and writes its outputs to."""
+
+from typing import NamedTuple
+
+from tradesim.compiler.enums import IntEnum
+from tradesim.engine.types import Array
+
+
+class Cursor(IntEnum):
+    """The columns of `State.cursor`, which say where each env is in its episode and in its random stream."""
+
+    ROW = 0  # the current row, or a portfolio's time index
+    STOP = 1  # the row at which the episode is truncated
+    SYMBOL = 2
+    ENDED = 3  # 1 from the end of an episode until the env is reset
+    KEY_LOW = 4  # the two halves of the random stream's key
+    KEY_HIGH = 5
+    DRAWS = 6  # the number of random numbers drawn so far
+    FIRST = SYMBOL  # a portfolio has every symbol, so it keeps its episode's first time index in that column
+
+
+class State(NamedTuple):
+    """Everything that changes as a batch of envs is stepped."""
+
+    ledger: Array  # (envs, ledger width) float64
+    cursor: Array  # (envs, Cursor) int64
+
+
+class Moment(IntEnum):
+    """The first axis of `Output.observations`."""
+
+    CURRENT = 0
+    FINAL = 1  # the last observation of the episode that has just ended
+
+
+class Value(IntEnum):
+    """The rows of `Output.values`. The final ones are those of the episode that has just ended."""
+
+    REWARD = 0
+    EQUITY = 1
+    POSITION = 2
+    FINAL_EQUITY = 3
+    FINAL_POSITION = 4
+    SHORTFALL = 5
+
+
+class LegValue(IntEnum):
+    """The first axis of `Output.legs`."""
+
+    WEIGHT = 0
+    FINAL_WEIGHT = 1
+    REWARD = 2
+
+
+class Flag(IntEnum):
+    """The rows of `Output.flags`."""
+
+    TERMINATED = 0
+    TRUNCATED = 1
+    DONE = 2
+
+
+class Fault(IntEnum):
+    """The errors that a kernel can report. It cannot raise them, so the host does."""
+
+    NONE = 0
+    BAD_ACTION = 1
+    NEEDS_RESET = 2
+    BAD_REWARD = 3
+
+
+class Autoreset(IntEnum):
+    """When an env whose episode has ended starts the next, as in Gymnasium's `AutoresetMode`."""
+
+    NEXT_STEP = 0
+    SAME_STEP = 1
+    DISABLED = 2
+
+
+class Request(IntEnum):
+    """What a reset is asked to do with an env."""
+
+    KEEP = 0
+    RESTART = 1
+    RESTART_STAGGERED = 2  # with a first episode of random length, so that the envs do not all end together
+
+
+class Output(NamedTuple):
+    """What a step or a reset gives the agent."""
+
+    observations: Array  # (Moment, envs, size) float32; a portfolio's is (Moment, envs, symbols, size)
+    values: Array  # (Value, envs) float64
+    flags: Array  # (Flag, envs) bool
+    legs: Array  # (LegValue, envs, symbols) float64 for a portfolio; otherwise one unwritten value
+    terms: Array  # (planes, terms, envs) float64; after a step, plane 0 has the reward's weighted terms
+    fault: Array  # (2,) int64: a `Fault`, and the env that has it

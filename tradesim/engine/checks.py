@@ -1,0 +1,85 @@
+"""Checks that bars and settings fit each other, so that kernels can trust their arrays."""
+
+from tradesim.engine.settings import BPS, VOUCHABLE, MarketSettings
+from tradesim.errors import InputError, notify, suggest
+from tradesim.market.calendar import check_daily_overlap
+from tradesim.market.panel import Panel
+
+
+def check_settings(panel: Panel, settings: MarketSettings) -> None:
+    """Raise an `InputError` if a setting needs something that a symbol lacks, and warn of names that match nothing."""
+    for symbol in sorted(settings.per_symbol.keys() - set(panel.symbols)):
+        # This is not an error, since one config or one saved policy may serve several files.
+        hint = suggest(symbol, panel.symbols)
+        if len(panel.symbols) == 1:
+            hint = f" Their one symbol is {panel.symbols[0]!r}: use that name, or give the settings without per_symbol."
+        notify(f"per_symbol names {symbol!r}, which these bars lack, so its settings are not used.{hint}")
+
+    known = (*VOUCHABLE, *panel.frame.columns)
+    for name in sorted(set(settings.vouch or ()) - set(known)):
+        notify(f"vouch names {name!r}, which is no check and no column, so it does nothing.{suggest(name, known)}")
+
+    for symbol, rows in zip(panel.symbols, panel.slices(), strict=True):
+        contract = settings.contract(symbol)
+        if contract.impact_bps and not panel.column("volume")[rows].any():
+            raise InputError(f"impact_bps needs volume, and {symbol} has none. Use slippage_bps instead.")
+        if settings.max_volume_share and not panel.column("volume")[rows].any():
+            raise InputError(f"max_volume_share needs volume, and {symbol} has none. Leave it out.")
+        if contract.slippage_ticks and not contract.tick_size:
+            raise InputError(f"slippage_ticks needs a tick_size, and {symbol} has none.")
+
+
+def check_bars(panel: Panel, settings: MarketSettings) -> None:
+    """Raise an `InputError` if the settings do not suit the bars as a whole. A feed's latest few cannot show this."""
+    rate = settings.risk_free
+    if isinstance(rate, str) and rate not in panel.frame:
+        hint = suggest(rate, panel.frame.columns)
+        raise InputError(f"risk_free names the column {rate!r}, which these bars lack.{hint}")
+    if settings.portfolio and panel.is_daily:
+        check_daily_overlap(panel)
+    if settings.has_hours and panel.is_daily:
+        given = "session" if settings.session else "calendar"
+        raise InputError(f"{given} needs bars shorter than a day, and these are daily or slower.")
+    if settings.has_hours and panel.sessions(settings).outside.all():
+        raise InputError("No bar opens within the session. Check its hours, and their timezone.")
+
+
+def check_prices(panel: Panel, settings: MarketSettings, traded: range) -> None:
+    """Raise an `InputError` if a price in these rows is 0 or less, while positions are sized as a share of equity."""
+    low = panel.column("low")[traded.start : traded.stop]
+    ends_worthless = traded.stop in panel.bounds and low[-1] == 0 and panel.column("close")[traded[-1]] == 0
+    if ends_worthless:  # a delisting that paid nothing
+        low = low[:-1]
+    if settings.sizing != "equity" or not low.min() <= 0:
+        return
+    if settings.portfolio:
+        cure = "Leave that symbol or those dates out."
+    elif settings.vol_target:
+        cure = "Use --sizing units (sizing='units') and no vol_target."
+    else:
+        cure = "Use --sizing units (sizing='units')."
+    first = int((low <= 0).argmax())
+    raise InputError(
+        f"The price falls to {low[first]:g} in {panel.describe_row(traded[first])}, so a position cannot be sized as "
+        f"a share of equity. {cure}"
+    )
+
+
+def warn_of_default_fee(panel: Panel, settings: MarketSettings) -> None:
+    """Give a notice if the default `fee_bps` is charged on top of a fixed or per-unit fee that the user gave.
+
+    `settings` must be those parsed from the user's input, since a copy no longer knows which of them were given.
+    """
+    if "fee_bps" in settings.model_fields_set:
+        return
+    for symbol, rows in zip(panel.symbols, panel.slices(), strict=True):
+        contract = settings.contract(symbol)
+        if (contract.fee_per_unit or contract.fee_fixed) and "fee_bps" not in settings.per_symbol.get(symbol, {}):
+            name = "fee_per_unit" if contract.fee_per_unit else "fee_fixed"
+            price = abs(panel.column("close")[rows][-1])
+            extra_fee = contract.fee_bps * BPS * price * contract.multiplier
+            notify(
+                f"The default fee_bps of {contract.fee_bps:g} is charged on top of {name}: {extra_fee:,.2f} more for a "
+                f"unit of {symbol} at {price:,g}. Use --fee-bps 0 if {name} is the whole fee."
+            )
+            return

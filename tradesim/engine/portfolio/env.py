@@ -1,0 +1,91 @@
+"""The env whose account is a portfolio. Its books are its ledger, which the step changes in place."""
+
+import math
+
+from tradesim.compiler.jit import index, rule
+from tradesim.engine.buffers import Cursor, LegValue, Moment, Output, State, Value
+from tradesim.engine.episodes import AccountKind, make_env_rules
+from tradesim.engine.ledger import load_account, open_ledger
+from tradesim.engine.portfolio.observation import observe_legs
+from tradesim.engine.portfolio.step import LegResult, make_advance
+from tradesim.engine.portfolio.weights import MAX_TARGET, is_due
+from tradesim.engine.reward import leg_reward, money_volatility
+from tradesim.engine.types import Account, Array, Market, StepResult, Variant
+
+
+@rule
+def _accepts(market: Market, actions: Array, env: int) -> bool:
+    """Return whether all of the env's targets are of a usable size. NaN is valid, and keeps what is held."""
+    too_large = False
+    for symbol in range(actions.shape[1]):
+        too_large |= math.fabs(actions[env, symbol]) > MAX_TARGET
+    return not too_large
+
+
+@rule
+def _restart(env: int, account: Account, state: State) -> Array:
+    open_ledger(account, state.ledger[env])
+    state.cursor[env, Cursor.FIRST] = state.cursor[env, Cursor.ROW]
+    return state.ledger[env]
+
+
+@rule
+def _start_step(env: int, state: State, out: Output) -> Array:
+    """Clear the rewards of the env's legs, and return its ledger."""
+    rewards = out.legs[LegValue.REWARD, env]
+    for symbol in range(rewards.size):
+        rewards[symbol] = 0.0
+    return state.ledger[env]
+
+
+@rule
+def _rebalances_now(env: int, market: Market, cursor: Array) -> bool:
+    time_index = index(cursor[env, Cursor.ROW])
+    return is_due(market.rules[0], time_index - cursor[env, Cursor.FIRST], market.calendar[time_index].scheduled)
+
+
+@rule
+def _credit_leg(market: Market, result: LegResult, context: tuple[Array, float]) -> None:
+    """Add a leg's result to its own reward. `context` has the legs' rewards, and the equity at the decision."""
+    rewards, equity = context
+    profit = result.profit / money_volatility(equity, market.bars[result.leg.row].vol)
+    rewards[result.leg.symbol] += leg_reward(market, profit, result.score)
+
+
+_advance_portfolio = make_advance(_credit_leg)
+
+
+@rule
+def _advance(
+    variant: Variant,
+    env: int,
+    market: Market,
+    ledger: Array,
+    actions: Array,
+    acts: bool,
+    is_last: bool,
+    state: State,
+    out: Output,
+) -> tuple[Array, StepResult]:
+    """Move the env's portfolio by one time index. It takes its action if `acts` is true and a rebalance is due."""
+    time_index = index(state.cursor[env, Cursor.ROW])
+    decides = acts and _rebalances_now(env, market, state.cursor)
+    context = (out.legs[LegValue.REWARD, env], load_account(ledger).equity)
+    terms = out.terms[:, :, env]
+    result, _ = _advance_portfolio(variant, market, time_index, actions[env], decides, is_last, ledger, terms, context)
+    return ledger, result
+
+
+@rule
+def _publish(
+    variant: Variant, env: int, market: Market, ledger: Array, is_final: bool, state: State, out: Output
+) -> None:
+    """Write the env's observation, weights and equity, as the current ones or as an ended episode's final ones."""
+    observations = out.observations[Moment.FINAL if is_final else Moment.CURRENT, env]
+    weights = out.legs[LegValue.FINAL_WEIGHT if is_final else LegValue.WEIGHT, env]
+    time_index = index(state.cursor[env, Cursor.ROW])
+    observe_legs(variant, market, time_index, _rebalances_now(env, market, state.cursor), ledger, observations, weights)
+    out.values[Value.FINAL_EQUITY if is_final else Value.EQUITY, env] = load_account(ledger).equity
+
+
+PORTFOLIO_ENV = make_env_rules(AccountKind(_accepts, _restart, _start_step, _advance, _publish))
