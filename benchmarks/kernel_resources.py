@@ -18,12 +18,12 @@ import numpy as np
 from numba import cuda
 
 from tradesim.engine.batch import Batch
+from tradesim.engine.buffers import Autoreset, Cursor, Value
 from tradesim.engine.cpu import Cpu
 from tradesim.engine.cuda import Cuda
 from tradesim.engine.cuda import kernels as cuda_kernels
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Autoreset, Cursor, Value
 from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.control import rules

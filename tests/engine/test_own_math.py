@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tradesim.engine import custom_math
-from tradesim.engine.custom_reward import variant_paying
-from tradesim.engine.reward import RewardStep
+from tradesim.engine.custom_reward import variant_class_for
+from tradesim.engine.custom_term import RewardStep
 from tradesim.usercode import Code
 
 NUMBERS = [-math.inf, -1e300, -2.5, -1.0, 0.0, 0.3, 2.0, 1e300, math.inf, math.nan]
@@ -18,7 +18,7 @@ NUMBERS = [-math.inf, -1e300, -2.5, -1.0, 0.0, 0.3, 2.0, 1e300, math.inf, math.n
 
 def compiled(reward_fn):
     """Return the function as kernels run it, from a bar's return to its reward."""
-    prepared = variant_paying(Code.of(reward_fn)).reward_fn
+    prepared = variant_class_for(Code.of(reward_fn)).reward_fn
     kernel = numba.njit(lambda step: prepared(step))
     zeros = RewardStep(*[0.0] * len(RewardStep._fields))
     return lambda bar_return: kernel(zeros._replace(bar_return=bar_return))

@@ -8,7 +8,7 @@ import numpy as np
 from tradesim.backtesting.combined import CombinedAccounts
 from tradesim.backtesting.metrics import curve_metrics
 from tradesim.backtesting.record import Record
-from tradesim.engine.legs import Reason
+from tradesim.engine.types import Reason
 
 Metrics = dict[str, Any]
 

@@ -101,7 +101,7 @@ def _weights_of_shares(shares: ShareRule, now: DecisionContext, seed: int) -> np
     times = slice(now.rows.start, now.rows.stop)
     targets = shares(simulation, simulation.market.rows[times], seed)
     if not simulation.settings.vol_target:  # Under it, a target of 1 is already an equal share.
-        targets /= simulation.market.slots["listed"][times, None]
+        targets /= simulation.market.calendar["listed"][times, None]
     targets[~now.due] = np.nan
     return targets
 

@@ -20,14 +20,22 @@ from tradesim.backtesting.kernels import (
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.spans import AccountSpan, PortfolioSpan, SymbolSpan
 from tradesim.compiler.jit import compiled
+from tradesim.engine.accounting import opening_account
 from tradesim.engine.custom_reward import not_finite
-from tradesim.engine.legs import Reason, flat
+from tradesim.engine.ledger import (
+    LEDGER_FIELDS,
+    ledger_width,
+    legs_of,
+    load_account,
+    open_ledger,
+    store_account,
+    store_single,
+)
+from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
-from tradesim.engine.portfolio.ledger import ledger_width, legs_of, load_account, open_ledger, store_account
-from tradesim.engine.reward import TERMS, pay, planes
+from tradesim.engine.reward import TERMS, sum_rewards, term_planes
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.step import opening_account, store
-from tradesim.engine.types import LEDGER_FIELDS, LEG_FIELDS, Array, Market, record_type
+from tradesim.engine.types import LEG_FIELDS, Array, Market, Reason, record_type
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
@@ -154,7 +162,7 @@ class Episode(ABC):
             decisions=np.full((steps - 1, *self.span.decision_shape), self.NO_DECISION),
             fills=np.empty(capacity if keep_fills else 0, FILL_DTYPE),
             financing=np.zeros((steps if keep_fills else 0, self._legs, 2)),
-            reward_terms=np.zeros((planes(simulation.variant), len(TERMS), steps - 1)),
+            reward_terms=np.zeros((term_planes(simulation.variant), len(TERMS), steps - 1)),
             leg_cash=np.zeros(self._legs),
             progress=np.zeros(1, _PROGRESS_DTYPE),
         )
@@ -213,7 +221,7 @@ class SymbolEpisode(Episode):
 
     def _opening_ledger(self) -> np.ndarray:
         ledger = np.zeros((1, len(LEDGER_FIELDS)))
-        store(opening_account(self.span.rules.cash), flat(), ledger, 0)
+        store_single(opening_account(self.span.rules.cash), flat_position(), ledger, 0)
         return ledger
 
     def _observe(self, step: int) -> np.ndarray:
@@ -305,7 +313,7 @@ def _rewards_from_terms(simulation: Simulation, terms: np.ndarray) -> np.ndarray
     """Return each step's reward from the terms that the step wrote. This overwrites the terms, so call it once."""
     rewards = np.empty(terms.shape[-1])
     _sum_rewards(simulation.market, terms, rewards)
-    if simulation.variant.own:
+    if simulation.variant.custom_reward:
         is_finite = np.isfinite(rewards)
         if not is_finite.all():
             raise not_finite(simulation.variant, terms[:, :, is_finite.argmin()])
@@ -315,4 +323,4 @@ def _rewards_from_terms(simulation: Simulation, terms: np.ndarray) -> np.ndarray
 @compiled(_nrt=False)
 def _sum_rewards(market: Market, terms: Array, rewards: Array) -> None:
     """Write the weighted sum of each step's terms into `rewards`."""
-    pay(market, terms, 0, rewards.size, rewards)
+    sum_rewards(market, terms, 0, rewards.size, rewards)

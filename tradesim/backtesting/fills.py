@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tradesim.compiler.jit import rule
-from tradesim.engine.legs import Fill
-from tradesim.engine.types import record_type
+from tradesim.engine.types import Fill, record_type
 
 
 class RecordedFill(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from tradesim.backtesting.fills import write_fill
 from tradesim.compiler.jit import compiled, index, rule
-from tradesim.engine.legs import Fill, Leg, Reason, leg_of
-from tradesim.engine.observation import Standing, decode, observe
-from tradesim.engine.portfolio.ledger import load_account
+from tradesim.engine.ledger import load_account, load_single, store_single
+from tradesim.engine.legs import new_leg
+from tradesim.engine.observation import Snapshot, decode, observe
 from tradesim.engine.portfolio.observation import observe_legs
-from tradesim.engine.portfolio.step import Outcome, advancing
-from tradesim.engine.step import Receipt, advance, load, store
-from tradesim.engine.types import Array, Market, Variant
+from tradesim.engine.portfolio.step import LegResult, make_advance
+from tradesim.engine.step import advance
+from tradesim.engine.types import Array, Fill, Leg, Market, Reason, StepResult, Variant
 from tradesim.policies.actor import TargetPlan
 from tradesim.policies.network import act
 
@@ -104,7 +104,7 @@ def _record_leg(
 
 
 @rule
-def _record_close(equity: float, result: Receipt, step: int, buffers: Buffers) -> bool:
+def _record_close(equity: float, result: StepResult, step: int, buffers: Buffers) -> bool:
     """Record the equity at a step's close, and return whether the episode ends there."""
     buffers.equity[step] = equity
     ends = result.terminated or not equity < MAX_EQUITY
@@ -139,7 +139,7 @@ def symbol_kernels(variant: Variant) -> Kernels:
         It returns sooner if the episode ends or the buffer of fills is full.
         """
         rules = market.rules[symbol]
-        account, position = load(ledger, 0)
+        account, position = load_single(ledger, 0)
         step = index(start)
         while step < stop and not _is_full(buffers, 1):
             row = index(first_row + step)
@@ -153,7 +153,7 @@ def symbol_kernels(variant: Variant) -> Kernels:
                 target = decode(market, rules, action)
             buffers.decisions[step] = target
 
-            leg = leg_of(index(symbol), row, target, position)
+            leg = new_leg(index(symbol), row, target, position)
             is_last = step + 1 == final_step
             account, leg, result = advance(variant, market, account, leg, is_last, buffers.reward_terms[:, :, step])
             position = leg.position
@@ -168,29 +168,29 @@ def symbol_kernels(variant: Variant) -> Kernels:
             _record_leg(leg, 0, step, event_step, 0.0, 0.0, buffers)
             if _record_close(account.equity, result, step, buffers):
                 break
-        store(account, position, ledger, 0)
+        store_single(account, position, ledger, 0)
         return step
 
     @compiled(variant, _nrt=False)
     def observe_symbol(market: Market, symbol: int, row: int, ledger: Array, out: Array) -> None:
         """Write the observation at this row's close into `out`."""
-        account, position = load(ledger, 0)
-        observe(variant, market, row, Standing(account, position, market.rules[symbol], market.bars[row], True), out)
+        account, position = load_single(ledger, 0)
+        observe(variant, market, row, Snapshot(account, position, market.rules[symbol], market.bars[row], True), out)
 
     return Kernels(run_symbol, observe_symbol)
 
 
 @rule
-def _record_portfolio_leg(market: Market, result: Outcome, context: tuple[Buffers, int, int]) -> None:
+def _record_portfolio_leg(market: Market, result: LegResult, context: tuple[Buffers, int, int]) -> None:
     """Record one leg's part of a portfolio's step. The engine calls this for each leg in turn."""
     buffers, step, first_time = context
     leg = result.leg
-    symbol = index(leg.decision.symbol)
+    symbol = index(leg.symbol)
     event_step = step
     if leg.event.reason == Reason.SESSION_END:
         # The session's bars stopped early, so the leg was sold at its last close. Only now is that known, and the
         # other symbols may have had several bars since.
-        while event_step > 0 and market.rows[first_time + event_step - 1, symbol] == leg.decision.row:
+        while event_step > 0 and market.rows[first_time + event_step - 1, symbol] == leg.row:
             event_step -= 1
             buffers.equity[event_step] -= leg.event.fee + leg.event.slippage
     # The engine counts a leg's cash from 0 in each step, and a record counts it from the account's starting cash.
@@ -198,7 +198,7 @@ def _record_portfolio_leg(market: Market, result: Outcome, context: tuple[Buffer
     buffers.leg_cash[symbol] += result.cash
 
 
-_advance_portfolio = advancing(_record_portfolio_leg)
+_advance_portfolio = make_advance(_record_portfolio_leg)
 
 
 @cache

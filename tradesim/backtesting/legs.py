@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tradesim.engine.legs import Reason
 from tradesim.engine.simulation import Simulation
+from tradesim.engine.types import Reason
 
 
 class LegSpan(NamedTuple):
@@ -101,7 +101,7 @@ class LegRecord:
         """Return the adjusted price over the real price in these bars, or in all of them."""
         if steps is None:
             steps = np.arange(len(self.rows))
-        return self.simulation.factors(self.symbol, self.rows.start + steps)
+        return self.simulation.price_factors(self.symbol, self.rows.start + steps)
 
     def equity_at_risk(self, opening_fills: np.ndarray) -> np.ndarray:
         """Return the account's equity as each of these fills opened a trade. A trade's return is measured on it."""

@@ -8,9 +8,8 @@ import numpy as np
 from tradesim.backtesting.legs import LegRecord
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.spans import PortfolioSpan
-from tradesim.engine.legs import Reason
-from tradesim.engine.orders import MIN_ORDER_FEES
-from tradesim.engine.types import Group
+from tradesim.engine.sizing import MIN_ORDER_FEES
+from tradesim.engine.types import Group, Reason
 from tradesim.errors import format_list, notify
 from tradesim.market.calendar import delisting_rows
 

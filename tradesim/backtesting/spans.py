@@ -7,10 +7,11 @@ from typing import ClassVar, Self
 import numpy as np
 
 from tradesim.backtesting.legs import AccountArrays, LegRecord, LegSpan, PortfolioLegRecord
-from tradesim.engine.broker import earns
-from tradesim.engine.legs import Reason, keeps_segment
+from tradesim.engine.broker_terms import earns_interest
+from tradesim.engine.legs import keeps_segment
 from tradesim.engine.portfolio.weights import is_due
 from tradesim.engine.simulation import Simulation
+from tradesim.engine.types import Reason
 from tradesim.market.periods import Period
 
 
@@ -48,7 +49,7 @@ class AccountSpan(ABC):
     @property
     def earns_interest(self) -> bool:
         """Whether cash earns a risk-free rate."""
-        return earns(self.simulation.panel, self.simulation.settings)
+        return earns_interest(self.simulation.panel, self.simulation.settings)
 
     def discounted(self, equity: np.ndarray, ended: int) -> np.ndarray:
         """Return an equity curve divided by the growth of cash at the risk-free rate.
@@ -205,7 +206,7 @@ class PortfolioSpan(AccountSpan):
         return self.simulation.market.bars["close"][self.latest_rows]
 
     def due(self, elapsed: int = 0) -> np.ndarray:
-        scheduled = self.simulation.market.slots["scheduled"][self.rows.start : self.rows.stop]
+        scheduled = self.simulation.market.calendar["scheduled"][self.rows.start : self.rows.stop]
         return is_due(self.rules, elapsed + np.arange(len(self.rows)), scheduled)
 
     def steps_in(self, period: Period) -> range:
@@ -239,7 +240,7 @@ class PortfolioSpan(AccountSpan):
         return not (np.fmax.reduce(decisions) > np.fmin.reduce(decisions)).any()
 
     def _interest_rates(self) -> np.ndarray:
-        return self.simulation.market.slots["interest"]
+        return self.simulation.market.calendar["interest"]
 
 
 def account_span(simulation: Simulation, symbol: int, rows: range) -> AccountSpan:

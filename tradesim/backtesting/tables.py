@@ -8,7 +8,8 @@ import pandas as pd
 
 from tradesim.backtesting.legs import LegRecord
 from tradesim.backtesting.record import Record
-from tradesim.engine.legs import REASONS, Reason, keeps_segment
+from tradesim.engine.legs import keeps_segment
+from tradesim.engine.types import REASONS, Reason
 from tradesim.market.periods import stamps
 
 Columns = dict[str, np.ndarray]  # Times are nanoseconds, and words are indices into a list of them.

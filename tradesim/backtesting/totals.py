@@ -6,8 +6,8 @@ import numpy as np
 
 from tradesim.backtesting.spans import AccountSpan
 from tradesim.compiler.jit import compiled, index, rule
-from tradesim.engine.legs import Reason, keeps_segment
-from tradesim.engine.types import Array, record_type
+from tradesim.engine.legs import keeps_segment
+from tradesim.engine.types import Array, Reason, record_type
 
 
 class LegTotals(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.row_times import Timeline, holds_times, place_rows, warn_of_waiting_rows
-from tradesim.engine.portfolio.episodes import MAX_TARGET
+from tradesim.engine.portfolio.weights import MAX_TARGET
 from tradesim.errors import InputError, notify, suggest
 from tradesim.market.panel import Panel
 from tradesim.market.settings import ReadSettings

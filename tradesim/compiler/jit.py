@@ -131,7 +131,7 @@ def cached(jit: Callable[[Any], Any], function: Any, variant: Sequence[object] =
     # Variants need names of their own too: loaded from the cache under one name, they would replace each other.
     name_parts = (function.__name__, *variant, cache_key(function))
     function.__qualname__ = "_".join(map(str, name_parts))
-    function.is_cached = not getattr(variant, "own", 0)
+    function.is_cached = not getattr(variant, "custom_reward", 0)
     kernel = jit(function)
     if function.is_cached:
         enable_disk_cache(kernel)

@@ -71,7 +71,7 @@ def _apply_adjustment(held: Position, cash: float, fill: Fill, rules: Rules) -> 
 
 @rule
 def _entry_levels(held: Position, fill: Fill, atr: float) -> tuple[float, float, float]:
-    """Return what stops are measured from after a fill: the mean entry price, the best price since, and the mean ATR."""
+    """Return the mean entry price, the best price since entry and the mean entry ATR after a fill, for the stops."""
     if held.units * fill.units_after <= 0.0:
         return fill.price, fill.price, atr
     added_share = max(1.0 - held.units / fill.units_after, 0.0)

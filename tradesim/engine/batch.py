@@ -132,7 +132,7 @@ class Batch:
         self._reset()
 
     def step(self) -> None:
-        """Step every env with its entry in `actions`. On a GPU this returns at once, and a later call raises any fault."""
+        """Step every env by its entry in `actions`. On a GPU this returns at once, and a later call raises a fault."""
         self.stepper()
         if self.out.fault[0]:
             self.check()
@@ -182,7 +182,7 @@ class Batch:
         return {**self.state._asdict(), "observations": self.out.observations}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """Return what a copy or a pickle is rebuilt from. The kernels are bound to these buffers, so they are left out."""
+        """Return what a copy or a pickle is rebuilt from, without the kernels, which are bound to these buffers."""
         arguments = (self.simulation, self.spans, self.envs, self.autoreset, type(self.device))
         return *arguments, self.settings.reward, self.save(), self.device.get(self.out.values)
 

@@ -73,7 +73,7 @@ def price_locks(panel: Panel, contract: ContractSettings, rows: slice, zone: str
 
 
 def untradable_rows(panel: Panel, settings: MarketSettings) -> np.ndarray:
-    """Return whether nothing can fill in each row: a halt, a bar outside the session, or a delisting at a price of 0."""
+    """Return a mask of the rows in which nothing fills: halts, bars outside the session, and worthless delistings."""
     untradable = panel.halted if settings.halts else np.zeros(len(panel), bool)
     if settings.sizing == "equity":
         worthless = _worthless_delistings(panel)
@@ -93,7 +93,7 @@ def _worthless_delistings(panel: Panel) -> np.ndarray:
 
 
 def pack_events(panel: Panel, settings: MarketSettings, extras: np.ndarray) -> None:
-    """Write each bar's price factor, its events, and the share of units that they leave, into the `BarExtras` records."""
+    """Write each bar's price factor, its events, and the share of units that they leave, into its `BarExtras`."""
     rolled = rolls(panel.frame)
     factors = panel.factors
     dividends = np.nan_to_num(panel.column(DIVIDEND)) if DIVIDEND in panel.frame else np.zeros(len(panel))

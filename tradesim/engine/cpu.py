@@ -108,7 +108,7 @@ def _kernels(variant: Variant) -> _Kernels:
         state: State,
         out: Output,
     ) -> threads.Task:
-        """Step all the envs, split into `shares` among threads. With 0 shares, only return the task that would do so."""
+        """Step all the envs, split into `shares` among threads. With 0 shares, only return the task for that."""
         task = threads.task_of(step_range, (market, spans, autoreset, actions, state, out), room)
         if shares and not has_fault(market, autoreset, actions, state, out):
             threads.share_out(runner, shares, len(actions), task)

@@ -135,7 +135,7 @@ def _lines_named(message: str, functions: list[FunctionType]) -> list[str]:
 
 
 def not_compiled_for_gpu(variant: Variant, error: Exception) -> InputError | None:
-    """Return an error that names the line of the `reward_fn` at which numba-cuda failed, or None if it failed elsewhere."""
+    """Return an error that names the line of the `reward_fn` that numba-cuda could not compile, or else None."""
     functions = getattr(variant, "functions", [])
     # An error in typing has the place in its message. In code generation, only the compiler's frames have it.
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

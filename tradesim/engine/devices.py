@@ -20,7 +20,15 @@ MIN_LEGS = 1024  # with fewer, a CPU's step takes less time than a GPU's launche
 DRIVER = "/dev/nvidiactl"
 MAX_ERROR_CHARACTERS = 300  # that are quoted from an exception
 # How far each buffer may differ between devices. The GPU fuses multiply and add, so the last bits may differ.
-_TOLERANCES = {"cursor": 0, "flags": 0, "observations": 1e-5, "ledger": 1e-9, "values": 1e-9, "legs": 1e-9, "terms": 1e-9}
+_TOLERANCES = {
+    "cursor": 0,
+    "flags": 0,
+    "observations": 1e-5,
+    "ledger": 1e-9,
+    "values": 1e-9,
+    "legs": 1e-9,
+    "terms": 1e-9,
+}
 
 
 class Choice(NamedTuple):

@@ -112,7 +112,7 @@ def _hash32(x: int) -> int:
 
 @rule
 def _random_below(cursor: Array, env: int, count: int) -> int:
-    """Return the env's next random integer below `count`. It uses integers only, as a float could round up to `count`."""
+    """Return the env's next random integer below `count`. It avoids floats, which could round up to `count`."""
     cursor[env, Cursor.DRAWS] += 1
     counter = (cursor[env, Cursor.DRAWS] + cursor[env, Cursor.KEY_LOW]) & _LOW_32_BITS
     bits = _hash32(_hash32(counter) ^ cursor[env, Cursor.KEY_HIGH])

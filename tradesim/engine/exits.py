@@ -17,7 +17,7 @@ LEVEL_TOLERANCE = 1e-12  # as a fraction of the level
 
 @rule
 def size_exit(variant: Variant, market: Market, leg: Leg, collateral: float, peak: float) -> Order:
-    """Return the order that a risk limit or the session's end forces in the next bar. Its reason is NONE if none does."""
+    """Return the order that a risk limit or the session's end forces in the next bar, or one with reason NONE."""
     rules = rules_of(market, leg)
     row = leg.row + 1
     units = leg.position.units
@@ -43,7 +43,7 @@ def size_exit(variant: Variant, market: Market, leg: Leg, collateral: float, pea
 
 @rule
 def breaches_drawdown_limit(equity: float, peak: float, rules: Rules) -> bool:
-    """Return whether equity has fallen far enough to end the episode: by `max_drawdown` if that is set, or else to 0."""
+    """Return whether equity has fallen far enough to end the episode: by `max_drawdown` if it is set, or to 0."""
     return equity <= peak * rules.min_equity_share
 
 
@@ -125,7 +125,7 @@ def _limit_breached(collateral: float, position: Position, peak: float, bar: Bar
 def _exit_in_bar(
     collateral: float, position: Position, bar: Bar, open_only: bool, rules: Rules
 ) -> tuple[Reason, float]:
-    """Return why a stop, take-profit or margin call closes the position in this bar (NONE if none does), and its quote."""
+    """Return which stop, take-profit or margin call closes the position in this bar, or NONE, and at what quote."""
     side = math.copysign(1.0, position.units)
     open_ = side * bar.open
     worst = min(side * bar.low, side * bar.high)

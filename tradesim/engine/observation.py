@@ -97,7 +97,7 @@ def _copy_features(features: Array, row: int, out: Array, start: int) -> None:
 
 @rule
 def observe(variant: Variant, market: Market, row: int, now: Snapshot, out: Array) -> None:
-    """Write the observation at a row into `out`: a window of market features, the account's features, and any forecast."""
+    """Write the observation at a row into `out`: a window of market features, account features and any forecast."""
     written = 0
     for window_row in range(row + 1 - now.rules.window, row + 1):
         _copy_features(market.features, window_row, out, written)

@@ -155,7 +155,7 @@ def activity_of(market: Market, leg: Leg, value: float, has_new_bar: bool) -> Ac
 
 @rule
 def leg_reward(market: Market, profit: float, score: float) -> float:
-    """Return one portfolio leg's share of the v6 and pnl terms, from its profit in volatility units and its v6 score."""
+    """Return a portfolio leg's share of the v6 and pnl terms, from its profit in volatility units and its score."""
     weights = market.reward_weights
     return weights[_V6_TERM] * score + weights[_PNL_TERM] * PNL_SCALE * profit
 

@@ -256,7 +256,9 @@ class Simulation:
     def warn_of_halts(self, usable: dict[int, range]) -> None:
         """Give a notice if any of these rows is a trading halt, in which orders and stops wait."""
         halted = self.panel.halted
-        halts = np.concatenate([rows.start + np.flatnonzero(halted[rows.start : rows.stop]) for rows in usable.values()])
+        halts = np.concatenate(
+            [rows.start + np.flatnonzero(halted[rows.start : rows.stop]) for rows in usable.values()]
+        )
         if self.settings.halts and len(halts):
             count = "1 bar is a halt" if len(halts) == 1 else f"{len(halts):,} bars are halts"
             notify(

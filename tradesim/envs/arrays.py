@@ -6,7 +6,8 @@ import numpy as np
 
 from tradesim.engine import devices
 from tradesim.engine.batch import Batch, Device
-from tradesim.engine.types import Array, LegValue, Moment
+from tradesim.engine.buffers import LegValue, Moment
+from tradesim.engine.types import Array
 from tradesim.errors import InputError
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tradesim.engine.batch import Batch
-from tradesim.engine.packing import note_default_fee
+from tradesim.engine.checks import warn_of_default_fee
 from tradesim.engine.settings import EnvSettings, RewardSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
@@ -36,13 +36,13 @@ def prepare(bars: Source | Episodes, given: dict[str, Any], portfolio: bool) -> 
         raise InputError(
             f"With portfolio = {settings.portfolio}, make tradesim/{'Trading' if portfolio else 'Portfolio'}-v0."
         )
-    if settings.reward_fn and not settings.own_reward:
+    if settings.reward_fn and not settings.custom_reward:
         notify(f"Code is never stored, so these rewards lack reward_fn = {settings.reward_fn}. Give it again.")
     period = Period.from_settings(settings)
     simulation = Simulation.observed(Panel.read(bars, settings), settings)
     usable = simulation.require(period)
-    note_default_fee(simulation.panel, settings)
-    simulation.note_halts(usable)
+    warn_of_default_fee(simulation.panel, settings)
+    simulation.warn_of_halts(usable)
     return Episodes(simulation, simulation.spans(usable))
 
 

@@ -6,8 +6,8 @@ import gymnasium
 import numpy as np
 
 from tradesim.engine.batch import Batch
+from tradesim.engine.buffers import Autoreset, Flag, LegValue, Moment, Request, Value
 from tradesim.engine.cpu import Cpu
-from tradesim.engine.types import Autoreset, Flag, LegValue, Moment, Request, Value
 from tradesim.envs import common
 from tradesim.errors import InputError
 from tradesim.market.panel import Source

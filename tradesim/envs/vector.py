@@ -13,8 +13,8 @@ from tradesim import memory
 from tradesim.config import Settings
 from tradesim.engine import devices
 from tradesim.engine.batch import Batch
+from tradesim.engine.buffers import Autoreset, Request
 from tradesim.engine.settings import EnvSettings
-from tradesim.engine.types import Autoreset, Request
 from tradesim.envs import common
 from tradesim.envs.arrays import Arrays
 from tradesim.errors import InputError

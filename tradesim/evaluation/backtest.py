@@ -11,7 +11,7 @@ from tradesim.backtesting.run import run_backtest
 from tradesim.backtesting.targets import targets_from_array, targets_from_column
 from tradesim.backtesting.weights import Weights, WeightsFunction, is_by_symbol, is_weights, weights_table
 from tradesim.config import shows_settings
-from tradesim.engine.packing import note_default_fee
+from tradesim.engine.checks import warn_of_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
 from tradesim.evaluation.result import BacktestResult, build_result
@@ -50,8 +50,8 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
     """Run `backtest` with its settings given as a dict, as the command line has them."""
     simulation, actor, period = prepare(bars, policy, settings)
     usable = simulation.require(period)
-    note_default_fee(simulation.panel, simulation.settings)
-    simulation.note_halts(usable)
+    warn_of_default_fee(simulation.panel, simulation.settings)
+    simulation.warn_of_halts(usable)
     if isinstance(actor, Policy):
         warn_of_misuse(actor, simulation.panel, usable)
     return evaluate(simulation, usable, actor)

@@ -132,7 +132,7 @@ def _tables(comparison: Comparison, section: _AccountSection) -> dict[str, pd.Da
 def _real_closes(simulation: Simulation, start: int, end: int) -> pd.DataFrame:
     """Return the timestamp, symbol and unadjusted close of each bar between two times, in nanoseconds."""
     panel = simulation.panel
-    factors = [simulation.factors(symbol, np.arange(*rows)) for symbol, rows in enumerate(pairwise(panel.bounds))]
+    factors = [simulation.price_factors(symbol, np.arange(*rows)) for symbol, rows in enumerate(pairwise(panel.bounds))]
     closes = panel.frame[["timestamp", "symbol"]].assign(close=panel.frame["close"] / np.concatenate(factors))
     return closes[(panel.times >= start) & (panel.times <= end)]
 

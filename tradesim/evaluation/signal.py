@@ -10,10 +10,11 @@ import numpy as np
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import decide
 from tradesim.backtesting.spans import AccountSpan, account_spans
-from tradesim.engine.orders import changes_target, leverage
+from tradesim.engine.conditions import leverage
 from tradesim.engine.packing import calendar_tables
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
+from tradesim.engine.sizing import changes_target
 from tradesim.errors import InputError, format_list, notify
 from tradesim.evaluation.backtest import prepare, warn_of_misuse
 from tradesim.market.calendar import delisting_rows
@@ -75,7 +76,7 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
 def _with_late_bars_allowed(simulation: Simulation) -> Simulation:
     """Return the simulation in which a portfolio does not take a holiday or a late feed for a delisting."""
     latest, slots = calendar_tables(simulation.panel, simulation.settings, simulation.ready, MAX_MISSING_BARS)
-    return replace(simulation, market=simulation.market._replace(rows=latest, slots=slots))
+    return replace(simulation, market=simulation.market._replace(rows=latest, calendar=slots))
 
 
 def _usable_rows(simulation: Simulation, period: Period) -> dict[int, range]:

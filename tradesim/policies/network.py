@@ -21,7 +21,7 @@ from tradesim.compiler.simd import (
     where_positive,
     zeros,
 )
-from tradesim.engine.observation import Standing, observe
+from tradesim.engine.observation import Snapshot, observe
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.types import Account, Array, Market, Position, Rules, Variant
 
@@ -195,7 +195,7 @@ def act(
     memory: Array,
 ) -> float:
     """The network's action at this row's close."""
-    observe(variant, market, row, Standing(account, position, rules, market.bars[row], True), scratch[0])
+    observe(variant, market, row, Snapshot(account, position, rules, market.bars[row], True), scratch[0])
     return choose(network, scratch, memory)
 
 

@@ -56,13 +56,13 @@ def _units_per_target(record: Record, holding: Holding) -> np.ndarray:
     simulation = record.simulation
     settings = simulation.settings
     if settings.sizing == "units":
-        return 1 / simulation.factors(holding.symbol, np.arange(holding.rows.start, holding.rows.stop))
+        return 1 / simulation.price_factors(holding.symbol, np.arange(holding.rows.start, holding.rows.stop))
 
     value = record.equity[holding.steps]
     if settings.vol_target:
         value = value * np.minimum(simulation.market.extras["leverage"][holding.rows], settings.leverage_cap)
         if settings.portfolio:
-            value /= simulation.market.slots["listed"][record.rows.start :][holding.steps]
+            value /= simulation.market.calendar["listed"][record.rows.start :][holding.steps]
     close = simulation.market.bars["close"][holding.rows]
     return np.divide(value, close, out=np.zeros(len(close)), where=close > 0)
 
@@ -71,7 +71,7 @@ def _can_be_held(simulation: Simulation, holding: Holding) -> np.ndarray | bool:
     """Return whether the rules allow a position at each close."""
     if not simulation.settings.flat_overnight:
         return True
-    ends_session = simulation.market.extras["events"][holding.rows] & Event.LAST != 0
+    ends_session = simulation.market.extras["events"][holding.rows] & Event.SESSION_END != 0
     return ~(ends_session | simulation.panel.sessions(simulation.settings).outside[holding.rows])
 
 

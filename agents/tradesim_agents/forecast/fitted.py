@@ -42,7 +42,7 @@ class FittedForecast:
 
     def attached_to(self, simulation: Simulation, until: int) -> Simulation:
         """With the forecast observed: out of fold up to that time, and as it will trade after it."""
-        simulation, rows = simulation.forecasting(self.forecast), np.flatnonzero(simulation.panel.times <= until)
+        simulation, rows = simulation.with_forecast(self.forecast), np.flatnonzero(simulation.panel.times <= until)
         simulation.market.forecast[rows] = self.out_of_fold(simulation, rows)
         return simulation
 

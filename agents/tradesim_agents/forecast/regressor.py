@@ -30,7 +30,7 @@ class Regression(NamedTuple):
 
     def attached_to(self, simulation: Simulation, rows: np.ndarray) -> Simulation:
         """With its forecast observed at these rows."""
-        simulation = simulation.forecasting(self.forecast)
+        simulation = simulation.with_forecast(self.forecast)
         if self.model is not None and len(rows):
             rows = rows[np.argsort(simulation.panel.aligned_times[rows], kind="stable")]
             values = _predicted(self.model, inputs := _inputs(simulation, rows))

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tradesim.engine.buffers import Cursor
 from tradesim.engine.portfolio.weights import equal_share, target_of_share
 from tradesim.engine.reward import PNL_SCALE, TERMS
-from tradesim.engine.types import Cursor
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
 from tradesim_agents.learners.control_variate import reward_residuals

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from tradesim.backtesting.metrics import RUIN_FLOOR
 from tradesim.compiler import threads
+from tradesim.engine.buffers import Cursor
 from tradesim.engine.cpu import Stepper
-from tradesim.engine.types import LEDGER_FIELDS, Cursor
+from tradesim.engine.ledger import LEDGER_FIELDS
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
 from tradesim.storage import prefixed, under

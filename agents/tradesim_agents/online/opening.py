@@ -50,7 +50,7 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
         )
     if not settings.frozen and (not state.training if state else policy and policy.uses_onnx):
         raise InputError("An ONNX policy, or one with your own network, cannot be retrained. Give --frozen.")
-    if settings.own_reward:
+    if settings.custom_reward:
         raise InputError("Paper trading cannot take a reward_fn. Leave it out: a policy needs none to trade.")
     if settings.reward_fn and not settings.frozen:
         raise InputError(

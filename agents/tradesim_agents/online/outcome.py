@@ -50,7 +50,7 @@ def conclude(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]
         if (count := int(traded[rows].sum())) > 1
     }
     with collecting_notices(said):
-        simulation.note_halts(usable)
+        simulation.warn_of_halts(usable)
         traded_on = corrections.as_traded(simulation, trader.registry, trader.state)
         result = evaluate(traded_on, usable, Targets(values[:, TARGET]))
     for replay in result.records:
@@ -69,7 +69,7 @@ def _portfolio(trader: PortfolioTrader, out: Path | None, said: list[str]) -> di
     if trader.replay is None or not (usable := (simulation := trader.whole()).usable(trader.period)):
         return _NO_TRADING
     with collecting_notices(said):
-        simulation.note_halts(usable)
+        simulation.warn_of_halts(usable)
         result, latest = evaluate(simulation, usable, trader.policy), simulation.market.rows[-PATIENCE:]
         still = (latest[0] == latest[-1]) & (result.records[0].holdings[-1] != 0)
         if silent := np.array(simulation.panel.symbols)[still].tolist():

@@ -51,7 +51,7 @@ class Rebalances(NamedTuple):
             for symbol in np.flatnonzero(simulation.market.rows[replay.rows[step]] >= 0):
                 target = None if np.isnan(weights[symbol]) else float(weights[symbol])
                 row = simulation.market.rows[replay.rows[step], symbol]
-                (factor,) = simulation.factors(int(symbol), np.array([row]))
+                (factor,) = simulation.price_factors(int(symbol), np.array([row]))
                 yield {
                     "timestamp": stamp(replay.times[step]).isoformat(),
                     "symbol": self.panel.symbols[symbol],

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.packing import note_default_fee
+from tradesim.engine.checks import warn_of_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.evaluation.backtest import warn_of_misuse
@@ -112,7 +112,7 @@ def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> P
     panel = Panel.read(bars, settings)
     simulation = Simulation.build(panel, settings.market(), policy.layout if policy else None)
     if policy is not None:
-        note_default_fee(panel, settings)
+        warn_of_default_fee(panel, settings)
         warn_of_misuse(policy, panel, simulation.require(Period.from_settings(settings)))
     return panel
 

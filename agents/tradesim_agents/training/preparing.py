@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tradesim.engine.packing import note_default_fee
+from tradesim.engine.checks import warn_of_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
 from tradesim.market.features import warn_of_unobserved_columns
@@ -16,7 +16,7 @@ from tradesim_agents.training.settings import TrainSettings
 
 
 def prepare_simulation(panel: Panel, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
-    if settings.reward_fn and not settings.own_reward:
+    if settings.reward_fn and not settings.custom_reward:
         raise InputError(
             f"This was trained with reward_fn = {settings.reward_fn}, and code is never stored. Give it again, with "
             "--reward-fn FILE.py:NAME (reward_fn=...)."
@@ -38,8 +38,8 @@ def prepare_simulation(panel: Panel, settings: TrainSettings, parent: Policy | N
 def note_doubts(simulation: Simulation, settings: TrainSettings) -> None:
     """What the user should hear about these bars before time is spent on them."""
     usable = simulation.require(Period.from_settings(settings), quiet=True)
-    note_default_fee(simulation.panel, settings)
-    simulation.note_halts(usable)
+    warn_of_default_fee(simulation.panel, settings)
+    simulation.warn_of_halts(usable)
     if settings.features is None and not settings.init_from:
         warn_of_unobserved_columns(simulation.panel)
     warn_of_leaks(simulation, usable)
@@ -49,7 +49,7 @@ def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarra
     """The sorted, distinct times at which some symbol can be traded, within `start` and `end`."""
     usable = simulation.require(Period.from_settings(settings), quiet=True)
     if settings.portfolio:
-        slots = simulation.slots(usable)
+        slots = simulation.time_indices(usable)
         return simulation.panel.calendar.times[slots.start : slots.stop]
     times = [simulation.panel.times[rows.start : rows.stop] for rows in usable.values()]
     return times[0] if len(times) == 1 else np.unique(np.concatenate(times))

@@ -120,7 +120,7 @@ def _stays_listed(market: Market, time_index: int, symbol: int) -> bool:
 def _sizes_at_open(
     variant: Variant, market: Market, time_index: int, symbol: int, target: float, opening: Opening, ledger: Array
 ) -> _Sizes:
-    """Return the absolute weight that a leg holds at the next open, the one that it orders, and the one it may reach."""
+    """Return the absolute weight that a leg holds at the next open, the one it orders, and the one it may reach."""
     leg, band = leg_with_order(variant, market, time_index, symbol, target, opening, ledger)
     rules = market.rules[symbol]
     row = leg.row

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tradesim.backtesting.legs import LegRecord
-from tradesim.engine.legs import Reason
+from tradesim.engine.types import Reason
 from tradesim.errors import format_list
 from tradesim.validation.evidence import Backtests, Evidence, is_significant
 

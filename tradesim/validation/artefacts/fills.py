@@ -101,7 +101,7 @@ def _gain_of_any_limit_order(leg: LegRecord) -> np.ndarray:
     orders = leg.orders
     money = np.zeros(len(orders))
     for side, extreme in ((1, bars["low"][1:]), (-1, bars["high"][1:])):
-        limit = close_before - side * np.abs(close_before) * leg.rules.limit
+        limit = close_before - side * np.abs(close_before) * leg.rules.limit_offset
         gains = side * relative_change(limit, bars["close"][1:])[side * (limit - extreme) > 0]
         if t_statistic(gains) > 1:
             money += gains.mean() * np.maximum(side * orders["units"], 0) * np.abs(orders["price"])

@@ -75,7 +75,7 @@ class Direct:
         self.windows = max(self.settings.steps // (self.config.updates * self.window_steps), MIN_WINDOWS)
         # As far as it learns from raw returns, it pays more: their noise is fast, and so is dear to follow.
         self.surcharge = (self.config.cost_multiple - 1) * residual_share_kept(problem)
-        least, most = simulation.market.rules[["least_weight", "most_weight"]][0].tolist()
+        least, most = simulation.market.rules[["min_weight", "max_weight"]][0].tolist()
         self.limits = least, most, self.settings.max_gross if self.settings.portfolio else math.inf
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:

@@ -66,7 +66,7 @@ class Bars(NamedTuple):
                 ~(market.halted & (rule("groups") & Group.HALTS > 0)),
                 extra("interest", 0) * rule("funded"),
                 events & Event.ROLL > 0,
-                (events & Event.LAST | np.roll(events, -1) & Event.NEW_SESSION) > 0,
+                (events & Event.SESSION_END | np.roll(events, -1) & Event.NEW_SESSION) > 0,
                 extra("locked", 0),
                 extra("moment", 0) + 1,
             ]

@@ -40,7 +40,7 @@ class Sampler:
         latest[~allowed[latest]] = -1
         used = np.flatnonzero((latest >= 0).any(axis=1))
         slots = slice(used[0], used[-1] + 1)
-        scheduled = market.slots["scheduled"] if self.settings.portfolio else np.zeros(len(latest), int)
+        scheduled = market.calendar["scheduled"] if self.settings.portfolio else np.zeros(len(latest), int)
         forecast = market.forecast if self.has_forecast else np.zeros(len(panel), np.float32)
         leverage = market.extras["leverage"] if self.settings.vol_target else np.ones(len(panel))
 

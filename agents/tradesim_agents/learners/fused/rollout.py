@@ -7,7 +7,8 @@ from typing import Any
 
 from tradesim.compiler import threads
 from tradesim.compiler.jit import compiled, index, rule
-from tradesim.engine.types import Array, Cursor, Flag, Moment, Output, Value
+from tradesim.engine.buffers import Cursor, Flag, Moment, Output, Value
+from tradesim.engine.types import Array
 
 
 @rule

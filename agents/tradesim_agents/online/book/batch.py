@@ -12,11 +12,12 @@ import numpy as np
 
 from tradesim.backtesting.fills import FILL_DTYPE
 from tradesim.engine.batch import GOLDEN, split_mix
-from tradesim.engine.packing import rule_table, variant_of
+from tradesim.engine.packing import rule_table
 from tradesim.engine.reward import TERMS
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Group, Market, record_type
+from tradesim.engine.variants import variant_of
 from tradesim.errors import Notice
 from tradesim.market.features import Layout
 from tradesim.market.panel import Panel

@@ -10,12 +10,15 @@ import math
 from tradesim.backtesting.fills import write_fill
 from tradesim.backtesting.metrics import RUIN_FLOOR
 from tradesim.compiler.jit import compiled, rule
-from tradesim.engine.legs import Leg, Reason, costs_of, factor_at, flat, is_on, leg_of
-from tradesim.engine.observation import Standing, decode, observe_account
-from tradesim.engine.orders import changes_target, leverage
-from tradesim.engine.reward import pay
-from tradesim.engine.step import Receipt, advance, load, opening_account, store, waits
-from tradesim.engine.types import Account, Array, Group, Market, Rules, Variant
+from tradesim.engine.accounting import opening_account
+from tradesim.engine.conditions import is_on, leverage, must_wait, price_factor
+from tradesim.engine.ledger import load_single, store_single
+from tradesim.engine.legs import flat_position, new_leg, total_costs
+from tradesim.engine.observation import Snapshot, decode, observe_account
+from tradesim.engine.reward import sum_rewards
+from tradesim.engine.sizing import changes_target
+from tradesim.engine.step import advance
+from tradesim.engine.types import Account, Array, Group, Leg, Market, Reason, Rules, StepResult, Variant
 from tradesim.market.periods import DAY_NS
 from tradesim.policies.network import Network, act
 from tradesim_agents.online.book.harm import finish_tick
@@ -25,7 +28,7 @@ from tradesim_agents.online.book.records import BOOK, SLEEVES, Blotter, Books, G
 @compiled(_nrt=False)
 def _advance(
     variant: Variant, market: Market, account: Account, leg: Leg, terms: Array
-) -> tuple[Account, Leg, Receipt]:
+) -> tuple[Account, Leg, StepResult]:
     return advance(variant, market, account, leg, False, terms)
 
 
@@ -35,20 +38,20 @@ def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books
     arrival = blotter.arrivals[at]
     holding, ledger = books.holdings[arrival.account, sleeve], books.ledgers[arrival.account]
     step = blotter.steps[arrival.row - 1, sleeve]
-    before, held = load(ledger, sleeve)
+    before, held = load_single(ledger, sleeve)
     if arrival.time // DAY_NS != holding.day:
         holding.day, holding.day_equity, holding.halted = arrival.time // DAY_NS, before.equity, 0
     rules = market.rules[arrival.symbol]
-    leg = leg_of(arrival.symbol, arrival.row - 1, holding.target, held)
+    leg = new_leg(arrival.symbol, arrival.row - 1, holding.target, held)
     account, leg, receipt = _advance(blotter.variant, market, before, leg, blotter.terms[sleeve, :, :, arrival.row - 1])
-    pay(market, blotter.terms[sleeve], arrival.row - 1, arrival.row, blotter.rewards[sleeve])
-    position, order, exit_ = leg.position, leg.order, leg.exit
-    store(account, position, ledger, sleeve)
+    sum_rewards(market, blotter.terms[sleeve], arrival.row - 1, arrival.row, blotter.rewards[sleeve])
+    position, order, exit_ = leg.position, leg.trade.fill, leg.exit
+    store_single(account, position, ledger, sleeve)
 
-    factor = factor_at(blotter.variant, market, rules, arrival.row)
+    factor = price_factor(blotter.variant, market, rules, arrival.row)
     step.settled, step.fill_units, step.fill_price = 1, order.units * factor, order.price / factor
-    step.cost, step.gain = costs_of(leg), math.log(max(account.equity / before.equity, RUIN_FLOOR))
-    if is_on(Group.TERMS, blotter.variant, rules):
+    step.cost, step.gain = total_costs(leg), math.log(max(account.equity / before.equity, RUIN_FLOOR))
+    if is_on(Group.BROKER, blotter.variant, rules):
         step.gain -= math.log1p(market.extras[arrival.row].interest)
     holding.ended = receipt.terminated
     holding.gain += step.gain
@@ -58,7 +61,7 @@ def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books
         exposure = abs(bar.close) * rules.multiplier / before.equity if rules.sized_in_units else 1.0
         holding.move += bar.scale * exposure / rules.position_scale
         if (
-            waits(blotter.variant, market, rules, arrival.row - 1) or order.unfilled > 0.0
+            must_wait(blotter.variant, market, rules, arrival.row - 1) or order.unfilled > 0.0
         ) and holding.target != position.target:
             holding.blend = position.target  # its order did not fill, so the next decision must place it again
         ends = leg.event.reason == Reason.SESSION_END  # at the close before
@@ -108,7 +111,7 @@ def _commit(
 ) -> None:
     """Pass a sleeve's target through the guardrails, and leave it for the next bar."""
     holding = books.holdings[arrival.account, sleeve]
-    account, position = load(books.ledgers[arrival.account], sleeve)
+    account, position = load_single(books.ledgers[arrival.account], sleeve)
     target, step.guard = _guarded(target, position.target, account.equity, arrival, limits, holding)
     holding.target = target if changes_target(target, position.target, rules.no_trade_band) else position.target
     step.decided, step.target, step.equity, step.units = 1, holding.target, account.equity, position.units
@@ -118,7 +121,7 @@ def _commit(
 def _open(equity: float, arrival: Record, sleeve: int, books: Books) -> None:
     holding = books.holdings[arrival.account, sleeve]
     holding.started, holding.ended, holding.day, holding.day_equity = 1, equity <= 0.0, arrival.time // DAY_NS, equity
-    store(opening_account(equity), flat(), books.ledgers[arrival.account], sleeve)
+    store_single(opening_account(equity), flat_position(), books.ledgers[arrival.account], sleeve)
 
 
 @rule
@@ -140,7 +143,7 @@ def _drift(unit_value: float, holdings: Array, ledger: Array, sleeves: Array) ->
     """How far prices have carried the sleeves that place no order from their targets, weighted by their shares."""
     drift = 0.0
     for at in range(SLEEVES):
-        account, position = load(ledger, at)
+        account, position = load_single(ledger, at)
         if holdings[at].target == position.target and account.equity > 0.0:
             drift += sleeves[at].share * (position.units * unit_value / account.equity - position.target)
     return drift
@@ -151,7 +154,7 @@ def _commit_book(price: float, rules: Rules, arrival: Record, limits: Record, bo
     """Order when the blend changes. An order sizes the whole book anew, so it carries over the other sleeves' drift:
     or else the smallest share would rebalance everyone's capital. `price` is the close, over any leverage."""
     holdings, ledger = books.holdings[arrival.account], books.ledgers[arrival.account]
-    holding, (account, position) = holdings[BOOK], load(ledger, BOOK)
+    holding, (account, position) = holdings[BOOK], load_single(ledger, BOOK)
     current = holding.blend if position.target != 0.0 else 0.0  # a stop may have closed it
     blend, unit_value = _blend(rules, holdings, books.sleeves), price * rules.multiplier
     blend, step.guard = _guarded(blend, current, account.equity, arrival, limits, holding)
@@ -200,10 +203,10 @@ def trade(
             if sleeves[sleeve].role == Role.VACANT:
                 continue
             if not holdings[sleeve].started:
-                _open(load(ledger, BOOK)[0].equity, arrival, sleeve, books)
-            step, (account, position) = blotter.steps[row, sleeve], load(ledger, sleeve)
+                _open(load_single(ledger, BOOK)[0].equity, arrival, sleeve, books)
+            step, (account, position) = blotter.steps[row, sleeve], load_single(ledger, sleeve)
             market, variant = markets[sleeve], blotter.variant
-            now = Standing(account, position, rules, market.bars[row], True)
+            now = Snapshot(account, position, rules, market.bars[row], True)
             observe_account(variant, now, blotter.accounts[row, sleeve], 0)
             memory = books.memories[arrival.account, sleeve]
             action = act(variant, market, rules, row, account, position, networks[sleeve], scratch, memory)
@@ -220,5 +223,5 @@ def trade(
         price = markets[0].bars[row].close / (leverage(blotter.variant, markets[0], rules, row) or 1.0)
         _commit_book(price, book_rules, arrival, limits, books, step)
         step.guard = max(step.guard, guard)
-        step.units *= factor_at(blotter.variant, markets[0], rules, row)
+        step.units *= price_factor(blotter.variant, markets[0], rules, row)
     return blotter.arrivals.size

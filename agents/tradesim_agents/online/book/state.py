@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim.engine.types import LEDGER_FIELDS, record_type
+from tradesim.engine.ledger import LEDGER_FIELDS
+from tradesim.engine.types import record_type
 from tradesim.market.features import Layout
 from tradesim_agents.migrations import LEDGER_FIELDS_ADDED_IN_0_2
 from tradesim_agents.online.book.records import BOOK, SLEEVES, Books, Clock, Holding, Sleeve

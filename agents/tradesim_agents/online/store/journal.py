@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.legs import REASONS, Reason
-from tradesim.engine.reward import OWN
+from tradesim.engine.reward import CUSTOM_TERM
+from tradesim.engine.types import REASONS, Reason
 from tradesim.market.features import OHLCV
 from tradesim.market.periods import Period, stamps
 from tradesim_agents.online.book.batch import BarBatch
@@ -107,7 +107,7 @@ def _outcomes(batch: BarBatch, rows: np.ndarray, sleeves: np.ndarray) -> list[An
     """SQLite stores NaN as NULL."""
     logged = batch.blotter.steps[rows, sleeves]
     price = np.where(logged["fill_units"] != 0, logged["fill_price"], np.nan)
-    terms = np.delete(batch.blotter.terms[sleeves, 0, :, rows].T, OWN, axis=0)
+    terms = np.delete(batch.blotter.terms[sleeves, 0, :, rows].T, CUSTOM_TERM, axis=0)
     columns = [logged["fill_units"], price, logged["cost"], logged["gain"], *terms]
     return [np.where(logged["settled"], column, np.nan) for column in columns]
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tradesim import runs
-from tradesim.engine.reward import OWN, TERMS
+from tradesim.engine.reward import CUSTOM_TERM, TERMS
 from tradesim.errors import InputError
 from tradesim.files import atomic, storable, write_bytes
 from tradesim.market.feature_names import FEATURES_VERSION
@@ -25,7 +25,7 @@ from tradesim.storage import check_version, damaged
 from tradesim_agents.online.book.state import LoopState
 
 FORMATS = {"registry": 1, "log": 1, "state": 2}
-REWARD_COLUMNS = [f"reward_{term}" for term in TERMS if term != TERMS[OWN]]
+REWARD_COLUMNS = [f"reward_{term}" for term in TERMS if term != TERMS[CUSTOM_TERM]]
 
 # Times are nanoseconds since 1970 UTC. The log's `seat` numbers the sleeve, and it ends with `REWARD_COLUMNS`.
 _SCHEMA = """
