@@ -18,7 +18,7 @@ _LOW_32_BITS = 0xFFFFFFFF
 class AccountKind(NamedTuple):
     """The rules by which an env works on one kind of account.
 
-    They pass each other the env's `books`, which is the account in whatever form suits that kind.
+    They pass each other the env's `books`, which is whatever that kind keeps outside the ledger during a step.
     """
 
     accepts: Callable[..., bool]  # (market, actions, env): whether the env's action is valid

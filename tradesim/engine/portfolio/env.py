@@ -1,4 +1,4 @@
-"""The env whose account is a portfolio. Its books are its ledger, which the step changes in place."""
+"""The env whose account is a portfolio. It needs no books, since the step changes its ledger in place."""
 
 import math
 
@@ -23,19 +23,17 @@ def _accepts(market: Market, actions: Array, env: int) -> bool:
 
 
 @rule
-def _restart(env: int, account: Account, state: State) -> Array:
+def _restart(env: int, account: Account, state: State) -> None:
     open_ledger(account, state.ledger[env])
     state.cursor[env, Cursor.FIRST] = state.cursor[env, Cursor.ROW]
-    return state.ledger[env]
 
 
 @rule
-def _start_step(env: int, state: State, out: Output) -> Array:
-    """Clear the rewards of the env's legs, and return its ledger."""
+def _start_step(env: int, state: State, out: Output) -> None:
+    """Clear the rewards of the env's legs."""
     rewards = out.legs[LegValue.REWARD, env]
     for symbol in range(rewards.size):
         rewards[symbol] = 0.0
-    return state.ledger[env]
 
 
 @rule
@@ -60,27 +58,29 @@ def _advance(
     variant: Variant,
     env: int,
     market: Market,
-    ledger: Array,
+    books: None,
     actions: Array,
     acts: bool,
     is_last: bool,
     state: State,
     out: Output,
-) -> tuple[Array, StepResult]:
+) -> tuple[None, StepResult]:
     """Move the env's portfolio by one time index. It takes its action if `acts` is true and a rebalance is due."""
     time_index = index(state.cursor[env, Cursor.ROW])
+    ledger = state.ledger[env]
     decides = acts and _rebalances_now(env, market, state.cursor)
     context = (out.legs[LegValue.REWARD, env], load_account(ledger).equity)
     terms = out.terms[:, :, env]
     result, _ = _advance_portfolio(variant, market, time_index, actions[env], decides, is_last, ledger, terms, context)
-    return ledger, result
+    return None, result
 
 
 @rule
 def _publish(
-    variant: Variant, env: int, market: Market, ledger: Array, is_final: bool, state: State, out: Output
+    variant: Variant, env: int, market: Market, books: None, is_final: bool, state: State, out: Output
 ) -> None:
     """Write the env's observation, weights and equity, as the current ones or as an ended episode's final ones."""
+    ledger = state.ledger[env]
     observations = out.observations[Moment.FINAL if is_final else Moment.CURRENT, env]
     weights = out.legs[LegValue.FINAL_WEIGHT if is_final else LegValue.WEIGHT, env]
     time_index = index(state.cursor[env, Cursor.ROW])
