@@ -24,6 +24,7 @@ from tradesim.engine.accounting import opening_account
 from tradesim.engine.custom_reward import not_finite
 from tradesim.engine.ledger import (
     LEDGER_FIELDS,
+    LEG_FIELDS,
     ledger_width,
     legs_of,
     load_account,
@@ -35,7 +36,7 @@ from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
 from tradesim.engine.reward import TERMS, sum_rewards, term_planes
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import LEG_FIELDS, Array, Market, Reason, record_type
+from tradesim.engine.types import Array, Market, Reason, record_type
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan

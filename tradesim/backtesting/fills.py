@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tradesim.compiler.jit import rule
-from tradesim.engine.types import Fill, record_type
+from tradesim.engine.types import Transaction, record_type
 
 
 class RecordedFill(NamedTuple):
@@ -31,8 +31,9 @@ FILL_DTYPE = record_type(RecordedFill)
 
 
 @rule
-def write_fill(fill: Fill, step: int, leg: int, target: float, out: Any) -> None:
+def write_fill(transaction: Transaction, step: int, leg: int, out: Any) -> None:
     """Copy one of the engine's fills into `out`, which is a row of an array of `FILL_DTYPE`."""
+    fill = transaction.fill
     out.step = step
     out.leg = leg
     out.reason = fill.reason
@@ -40,6 +41,6 @@ def write_fill(fill: Fill, step: int, leg: int, target: float, out: Any) -> None
     out.price = fill.price
     out.fee = fill.fee
     out.slippage = fill.slippage
-    out.boundary = fill.boundary
-    out.target = target
-    out.held = fill.held
+    out.boundary = transaction.boundary
+    out.target = transaction.target
+    out.held = fill.units_after

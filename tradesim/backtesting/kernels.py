@@ -15,7 +15,7 @@ from tradesim.engine.observation import Snapshot, decode, observe
 from tradesim.engine.portfolio.observation import observe_legs
 from tradesim.engine.portfolio.step import LegResult, make_advance
 from tradesim.engine.step import advance
-from tradesim.engine.types import Array, Fill, Leg, Market, Reason, StepResult, Variant
+from tradesim.engine.types import Array, Leg, Market, Reason, StepResult, Transaction, Variant
 from tradesim.policies.actor import TargetPlan
 from tradesim.policies.network import act
 
@@ -64,12 +64,12 @@ def _is_full(buffers: Buffers, legs: int) -> bool:
 
 
 @rule
-def _record_fill(fill: Fill, target: float, step: int, leg: int, boundary: float, buffers: Buffers) -> None:
+def _record_fill(transaction: Transaction, step: int, leg: int, boundary: float, buffers: Buffers) -> None:
     """Count a fill, and append it to the buffer if fills are kept."""
     progress = buffers.progress[0]
     if buffers.fills.size:
         out = buffers.fills[index(progress.fills)]
-        write_fill(fill, step, leg, target, out)
+        write_fill(transaction, step, leg, out)
         out.boundary = boundary
     progress.fills += 1
 
@@ -82,19 +82,17 @@ def _record_leg(
 
     Its overnight event is dated `event_step`. The two amounts of cash are added to each fill's boundary.
     """
-    if leg.event.reason != Reason.NONE:
-        target = 0.0 if leg.event.reason == Reason.SESSION_END else leg.event.closed.target
-        _record_fill(leg.event, target, event_step, number, leg.event.boundary + leg_cash + starting_cash, buffers)
-    if leg.order.reason != Reason.NONE:
-        boundary = leg.order.boundary + leg_cash + starting_cash
-        _record_fill(leg.order, leg.decision.target, step, number, boundary, buffers)
-    if leg.exit.reason != Reason.NONE:
-        _record_fill(leg.exit, 0.0, step, number, leg.exit.boundary + leg_cash + starting_cash, buffers)
+    if leg.event.fill.reason != Reason.NONE:
+        _record_fill(leg.event, event_step, number, leg.event.boundary + leg_cash + starting_cash, buffers)
+    if leg.trade.fill.reason != Reason.NONE:
+        _record_fill(leg.trade, step, number, leg.trade.boundary + leg_cash + starting_cash, buffers)
+    if leg.exit.fill.reason != Reason.NONE:
+        _record_fill(leg.exit, step, number, leg.exit.boundary + leg_cash + starting_cash, buffers)
 
     progress = buffers.progress[0]
-    if leg.order.unfilled == 1.0:
+    if leg.trade.fill.unfilled == 1.0:
         progress.unfilled_orders += 1
-    elif leg.order.unfilled > 0.0:
+    elif leg.trade.fill.unfilled > 0.0:
         progress.partial_fills += 1
 
     if (leg.carry != 0.0 or leg.funding != 0.0) and buffers.financing.size:
@@ -159,7 +157,7 @@ def symbol_kernels(variant: Variant) -> Kernels:
             position = leg.position
 
             event_step = step + 1
-            if leg.event.reason == Reason.SESSION_END:
+            if leg.event.fill.reason == Reason.SESSION_END:
                 # The session's bars stopped early, so the position was sold at the last close. Only now is that known.
                 event_step = step
                 if leg.event.cash > 0.0:
@@ -187,12 +185,12 @@ def _record_portfolio_leg(market: Market, result: LegResult, context: tuple[Buff
     leg = result.leg
     symbol = index(leg.symbol)
     event_step = step
-    if leg.event.reason == Reason.SESSION_END:
+    if leg.event.fill.reason == Reason.SESSION_END:
         # The session's bars stopped early, so the leg was sold at its last close. Only now is that known, and the
         # other symbols may have had several bars since.
         while event_step > 0 and market.rows[first_time + event_step - 1, symbol] == leg.row:
             event_step -= 1
-            buffers.equity[event_step] -= leg.event.fee + leg.event.slippage
+            buffers.equity[event_step] -= leg.event.fill.fee + leg.event.fill.slippage
     # The engine counts a leg's cash from 0 in each step, and a record counts it from the account's starting cash.
     _record_leg(leg, symbol, step, event_step, buffers.leg_cash[symbol], market.rules[symbol].cash, buffers)
     buffers.leg_cash[symbol] += result.cash

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tradesim.compiler import threads
-from tradesim.compiler.jit import compiled, index, rule, typed_for
+from tradesim.compiler.jit import compiled, index, rule, specialise
 from tradesim.engine.buffers import Autoreset, Cursor, Fault, Output, State, Value
 from tradesim.engine.kinds import env_rules
 from tradesim.engine.reward import sum_rewards
@@ -109,9 +109,9 @@ def _kernels(variant: Variant) -> _Kernels:
         out: Output,
     ) -> threads.Task:
         """Step all the envs, split into `shares` among threads. With 0 shares, only return the task for that."""
-        task = threads.task_of(step_range, (market, spans, autoreset, actions, state, out), room)
+        task = threads.make_task(step_range, (market, spans, autoreset, actions, state, out), room)
         if shares and not has_fault(market, autoreset, actions, state, out):
-            threads.share_out(runner, shares, len(actions), task)
+            threads.parallel_for(runner, shares, len(actions), task)
         return task
 
     @compiled(variant, _nrt=False)
@@ -130,7 +130,7 @@ class Stepper(partial):
     """
 
     task: threads.Task
-    room: threads.Room  # holds the task's arguments, so it must live as long as the task
+    room: threads.TaskBuffer  # holds the task's arguments, so it must live as long as the task
 
 
 class Cpu:
@@ -161,12 +161,12 @@ class Cpu:
         market, *_ = buffers
         legs = envs * market.rows.shape[1]
         shares = max(min(legs // LEGS_PER_THREAD, envs, numba.config.NUMBA_NUM_THREADS), 1)
-        step = typed_for(_kernels(variant).step, 0, shares, 0, *buffers)
-        room = threads.Room()
-        stepper = Stepper(threads.launcher(step, shares > 1), shares, room.address, *buffers)
+        step = specialise(_kernels(variant).step, 0, shares, 0, *buffers)
+        room = threads.TaskBuffer()
+        stepper = Stepper(threads.bind_runner(step, shares > 1), shares, room.address, *buffers)
         stepper.task = step(0, 0, room.address, *buffers)
         stepper.room = room
         return stepper
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        return partial(typed_for(_kernels(variant).reset, *buffers), *buffers)
+        return partial(specialise(_kernels(variant).reset, *buffers), *buffers)

@@ -22,10 +22,11 @@ class LegState(NamedTuple):
 # The columns of a single-symbol ledger, by the names that checkpoints and registries store them under.
 _STORED_NAMES = {"worst_drawdown": "deepest"}
 LEDGER_FIELDS = tuple(_STORED_NAMES.get(name, name) for name in Account._fields + Position._fields)
+LEG_FIELDS = Position._fields + LegState._fields  # the columns of each leg in a portfolio's ledger
 
 _ACCOUNT_WIDTH = len(Account._fields)
 _POSITION_WIDTH = len(Position._fields)
-_LEG_WIDTH = _POSITION_WIDTH + len(LegState._fields)
+_LEG_WIDTH = len(LEG_FIELDS)
 # A bit for each column that a kernel without optional rules never changes.
 _OPTIONAL_COLUMNS = sum(2 ** LEDGER_FIELDS.index(name) for name in ("mean_move", "mean_square", "entry_atr"))
 _read_account = row_reader(_ACCOUNT_WIDTH)
@@ -38,7 +39,7 @@ def ledger_width(symbols: int | None = None) -> int:
 
 
 def legs_of(ledger: Array) -> Array:
-    """Return a view of a portfolio's ledger that has one row for each leg. It is for use outside kernels."""
+    """Return a view of a portfolio's ledger that has a row of `LEG_FIELDS` for each leg."""
     return ledger[_ACCOUNT_WIDTH:].reshape(-1, _LEG_WIDTH)
 
 

@@ -176,6 +176,11 @@ class Simulation:
         """Return this simulation with other `Rules` records, one for each symbol."""
         return self._with_arrays(rules=rules)
 
+    def with_patience(self, patience: float) -> Self:
+        """Return this simulation in which a portfolio's symbol is not delisted for missing this many last bars."""
+        rows, calendar = packing.calendar_tables(self.panel, self.settings, self.ready, patience)
+        return self._with_arrays(rows=rows, calendar=calendar)
+
     def with_reward(self, reward: RewardSettings) -> Self:
         """Return this simulation with other weights on the reward's terms."""
         settings = self.settings.model_copy(update={"reward": reward})

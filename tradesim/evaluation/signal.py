@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,6 @@ from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import decide
 from tradesim.backtesting.spans import AccountSpan, account_spans
 from tradesim.engine.conditions import leverage
-from tradesim.engine.packing import calendar_tables
 from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.sizing import changes_target
@@ -46,7 +44,7 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
     `targets`, `exposures`, `held` and `times` are dicts by symbol, and `stale` lists the symbols whose bars are old.
     """
     simulation, actor, period = prepare(bars, policy, settings)
-    simulation = _with_late_bars_allowed(simulation)
+    simulation = simulation.with_patience(MAX_MISSING_BARS)
     panel = simulation.panel
     usable = _usable_rows(simulation, period)
     if isinstance(actor, Policy):
@@ -71,12 +69,6 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
         "times": by_name(stamp(last_times[symbol], panel.zones[symbol]).isoformat() for symbol in usable),
         "stale": _stale_symbols(panel, by_name(last_times.values())),
     }
-
-
-def _with_late_bars_allowed(simulation: Simulation) -> Simulation:
-    """Return the simulation in which a portfolio does not take a holiday or a late feed for a delisting."""
-    latest, slots = calendar_tables(simulation.panel, simulation.settings, simulation.ready, MAX_MISSING_BARS)
-    return replace(simulation, market=simulation.market._replace(rows=latest, calendar=slots))
 
 
 def _usable_rows(simulation: Simulation, period: Period) -> dict[int, range]:

@@ -1,7 +1,5 @@
 """Changes of price that are not what they seem: interest, missing delisting returns, gaps and bad ticks."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from tradesim.engine.types import Group
@@ -132,7 +130,7 @@ def bad_ticks(backtests: Backtests) -> Artefact | None:
     if not has_bad_tick.any():
         return None
 
-    rest = backtests.replayed_in(replace(simulation, market=simulation.market._replace(bars=bars)))
+    rest = backtests.replayed_in(simulation.with_bars(bars))
     if not takes_the_edge(backtests, rest) and backtests.share_lost(rest) < DECISIVE_SHARE:
         return None
     first = simulation.panel.describe_row(int(has_bad_tick.argmax()))

@@ -64,10 +64,10 @@ def _settle(market: Market, blotter: Blotter, at: int, sleeve: int, books: Books
             must_wait(blotter.variant, market, rules, arrival.row - 1) or order.unfilled > 0.0
         ) and holding.target != position.target:
             holding.blend = position.target  # its order did not fill, so the next decision must place it again
-        ends = leg.event.reason == Reason.SESSION_END  # at the close before
-        write_fill(leg.event, arrival.row - ends, 0, 0.0 if ends else held.target, blotter.trades[at, 0])
-        write_fill(order, arrival.row, 0, leg.decision.target, blotter.trades[at, 1])
-        write_fill(exit_, arrival.row, 0, 0.0, blotter.trades[at, 2])
+        ends = leg.event.fill.reason == Reason.SESSION_END  # at the close before
+        write_fill(leg.event, arrival.row - ends, 0, blotter.trades[at, 0])
+        write_fill(leg.trade, arrival.row, 0, blotter.trades[at, 1])
+        write_fill(exit_, arrival.row, 0, blotter.trades[at, 2])
     elif books.sleeves[sleeve].role == Role.PRODUCTION:
         blotter.steps[arrival.row, BOOK].earned = step.gain
 
