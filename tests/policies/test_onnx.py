@@ -21,12 +21,12 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import load_policy
 from tradesim.evaluation.signal import signal
 from tradesim.market.features import Layout, Scaling
-from tradesim.market.forecast import Forecast, Terms
+from tradesim.market.forecast import Forecast, ForecastRule, Terms
 from tradesim.market.periods import Period
 from tradesim.policies.encoders import Gru
 from tradesim.policies.export import to_onnx
 from tradesim.policies.graph import Graph
-from tradesim.policies.imported import Imported
+from tradesim.policies.imported import OnnxModel
 from tradesim.policies.models import BandedPerceptron, Perceptron, band_rule
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.encoded import Trunk
@@ -53,7 +53,7 @@ def made(rule_weight=0.0, lean=None, encoder=None, **market):
         return np.float32(random.normal(0, 0.4, shape))
 
     terms = Terms(random.integers(6, size=(4, 3)), normal(4, 3) - 1, normal(4, 3) + 1)
-    forecast = Forecast(terms, 3 * normal(4), 0.3, 0.4) if rule_weight or lean else None
+    forecast = Forecast(terms, 3 * normal(4), ForecastRule(0.3, 0.4)) if rule_weight or lean else None
     layout = Layout(NAMES, 2, None, 3600 * 10**9, Scaling(normal(3), 1 + normal(3) ** 2), forecast=forecast)
     size, outputs = len(layout.observed), 1 if market.get("action_type") else len(settings.positions)
     if encoder == "own":
@@ -169,7 +169,7 @@ def test_a_policy_reads_no_other_file(where, tmp_path, monkeypatch):
     tensor.ClearField("raw_data")
 
     (tmp_path / "p.onnx").write_bytes(content := model.SerializeToString())
-    replace(policy, model=Imported(Graph(content))).save(tmp_path / "p.safetensors")
+    replace(policy, model=OnnxModel(Graph(content))).save(tmp_path / "p.safetensors")
     for name in ("p.onnx", "p.safetensors"):
         with pytest.raises(InputError, match=rf"{name} .*external data.*reads no other file"):
             tradesim.backtest(BARS, name)

@@ -54,7 +54,7 @@ def export(
 ) -> framework.Result:
     """Write a policy as an ONNX model that maps the env's observation to an action."""
     from tradesim.files import write_bytes
-    from tradesim.policies.export import input_names, to_onnx
+    from tradesim.policies.export import to_onnx
     from tradesim.policies.loading import load_policy
 
     if out.suffix.lower() != ".onnx":
@@ -65,7 +65,7 @@ def export(
     if path.is_file() and not overwrite and path.read_bytes() != content:
         raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
     write_bytes(path, content)
-    return {"out": str(out), "inputs": input_names(policy)}
+    return {"out": str(out), "inputs": list(policy.input_names)}
 
 
 def _estimates(row: dict[str, Any]) -> list[str]:

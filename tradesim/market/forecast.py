@@ -1,4 +1,7 @@
-"""A fitted forecast of the next return: a weighted sum of terms, each the product of three clipped features."""
+"""Evaluates a stored forecast of the next bar's return. The package `tradesim_agents.forecast` fits it.
+
+A forecast is a weighted sum of terms, and each term is the product of up to three clipped features.
+"""
 
 from typing import NamedTuple, Self
 
@@ -6,74 +9,113 @@ import numpy as np
 
 from tradesim.market.indicators import FEATURE_LIMIT
 
-CELLS = 2**20  # of terms' values, held at a time
+FACTORS_PER_TERM = 3
+MAX_VALUES_IN_MEMORY = 2**20  # terms × windows that are evaluated at a time
 
 
 class Terms(NamedTuple):
-    """Each is (terms, 3). A factor that is not needed has both bounds at 1."""
+    """Products of clipped features. A factor that a term does not need is clipped to exactly 1."""
 
-    inputs: np.ndarray  # int64: where in the window of scaled features
-    low: np.ndarray  # float32
-    high: np.ndarray
+    inputs: np.ndarray  # (terms, 3) int64: each factor's index in the window of scaled features
+    low: np.ndarray  # (terms, 3) float32: each factor's lower bound
+    high: np.ndarray  # (terms, 3) float32: each factor's upper bound
 
-    def take(self, chosen: np.ndarray) -> "Terms":
-        return Terms(*(part[chosen] for part in self))
+    @classmethod
+    def constants(cls, count: int) -> Self:
+        """Return `count` terms that are always 1."""
+        shape = count, FACTORS_PER_TERM
+        return cls(np.zeros(shape, np.int64), np.ones(shape, np.float32), np.ones(shape, np.float32))
+
+    @property
+    def size(self) -> int:
+        """Return the number of terms."""
+        return len(self.inputs)
+
+    def take(self, indices: np.ndarray) -> "Terms":
+        """Return only the terms at these indices."""
+        return Terms(self.inputs[indices], self.low[indices], self.high[indices])
 
     def values(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """(terms, windows), for the windows that begin at `starts` in the flattened features."""
-        places = (used := np.unique(self.inputs)).searchsorted(self.inputs)
-        inputs, values = features.take(used[:, None] + starts, mode="clip"), np.ones((len(places), len(starts)), "f4")
-        for slot in range(3):
-            needed = (self.low[:, slot] != 1) | (self.high[:, slot] != 1)
-            low, high = self.low[needed, slot, None], self.high[needed, slot, None]
-            values[needed] *= inputs[places[needed, slot]].clip(low, high)
+        """Return each term's value in each observation window, as (terms, windows) float32.
+
+        `starts` gives the index at which each window begins in the flattened array of scaled features.
+        """
+        used_inputs = np.unique(self.inputs)
+        feature_values = features.take(used_inputs[:, None] + starts, mode="clip")
+        feature_indices = used_inputs.searchsorted(self.inputs)
+        values = np.ones((self.size, len(starts)), np.float32)
+        for factor in range(FACTORS_PER_TERM):
+            needed = (self.low[:, factor] != 1) | (self.high[:, factor] != 1)
+            low = self.low[needed, factor, None]
+            high = self.high[needed, factor, None]
+            values[needed] *= feature_values[feature_indices[needed, factor]].clip(low, high)
         return values
 
 
+class ForecastRule(NamedTuple):
+    """The parameters of the band rule that trades a forecast. Both are in the forecast's standard deviations."""
+
+    threshold: float  # the forecast gain per unit traded at which an order just pays for its costs
+    risk_aversion: float  # the forecast that the largest position needs, to make up for what variance takes from growth
+
+
+# The stored format requires a rule. For a forecast of nothing it holds this one, which never takes a position.
+_STORED_FOR_NOTHING = ForecastRule(threshold=1.0, risk_aversion=1e60)
+
+
 class Forecast(NamedTuple):
-    """In its own standard deviations. With no terms it says "nothing here"."""
+    """A fitted forecast of the next bar's return, scaled to a standard deviation of 1, and the rule that trades it."""
 
     terms: Terms
     weights: np.ndarray  # (terms,) float32
-    band: float  # how much of it a change of position must gain, to pay for its costs
-    risk: float  # how much of it the largest position needs, to make up for what its variance takes from growth
+    rule: ForecastRule | None  # None if the fit found nothing worth trading
 
-    @property
-    def is_nothing(self) -> bool:
-        return not self.weights.size
-
-    @property
-    def lean_and_width(self) -> tuple[float, float]:
-        """The band rule among continuous targets: its aim for a forecast of 1, and how far from that it may stay."""
-        return 1 / (2 * self.risk), self.band / (2 * self.risk)
-
-    def values(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        values, size = np.zeros(len(starts), np.float32), max(CELLS // max(len(self.weights), 1), 1)
-        for at in range(0, len(starts), size):
-            # Term by term, so that a row's bits depend on no other row.
-            for weight, term in zip(self.weights, self.terms.values(features, starts[at : at + size]), strict=True):
-                values[at : at + size] += weight * term
-        return values.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
+    @classmethod
+    def without_terms(cls, rule: ForecastRule | None) -> Self:
+        """Return a forecast that evaluates to 0, as a stand-in for values that another model supplies."""
+        return cls(Terms.constants(0), np.zeros(0, np.float32), rule)
 
     @classmethod
     def nothing(cls) -> Self:
-        """Its risk is so great that the band rule holds no position, to the last bit of a float32."""
-        bounds = np.zeros((0, 3), np.float32)
-        return cls(Terms(np.zeros((0, 3), np.int64), bounds, bounds), np.zeros(0, np.float32), 1.0, 1e60)
+        """Return the forecast of a fit that found nothing worth trading. It is always 0, and its policy stays flat."""
+        return cls.without_terms(rule=None)
+
+    @property
+    def is_nothing(self) -> bool:
+        """Return whether the fit found nothing worth trading."""
+        return self.rule is None
+
+    def values(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Return the forecast for each observation window that begins at `starts` in the flattened scaled features."""
+        values = np.zeros(len(starts), np.float32)
+        chunk_size = max(MAX_VALUES_IN_MEMORY // max(len(self.weights), 1), 1)
+        for first in range(0, len(starts), chunk_size):
+            chunk = slice(first, first + chunk_size)
+            term_values = self.terms.values(features, starts[chunk])
+            # A matrix product could round a row differently depending on the other rows, so add term by term.
+            for weight, term in zip(self.weights, term_values, strict=True):
+                values[chunk] += weight * term
+        return values.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
 
     def parts(self) -> dict[str, np.ndarray]:
+        """Return the forecast as named arrays, for storing."""
+        rule = self.rule or _STORED_FOR_NOTHING
         return {
             **self.terms._asdict(),
             "weights": self.weights,
-            "band": np.array(self.band),
-            "risk": np.array(self.risk),
+            "band": np.array(rule.threshold),
+            "risk": np.array(rule.risk_aversion),
         }
 
     @classmethod
-    def from_parts(cls, arrays: dict[str, np.ndarray], inputs: int) -> Self:
-        terms, weights = Terms(*(arrays[name] for name in Terms._fields)), arrays["weights"]
-        fits = {part.shape for part in terms} == {(*weights.shape, 3)} and np.isin(terms.inputs, range(inputs)).all()
-        band, risk = float(arrays["band"]), float(arrays["risk"])
-        if not fits or not all(np.isfinite(part).all() for part in arrays.values()) or min(band, risk) <= 0:
+    def from_parts(cls, arrays: dict[str, np.ndarray], input_count: int) -> Self:
+        """Return the forecast that `parts` stored. Raise ValueError unless it is valid for this many input values."""
+        terms = Terms(arrays["inputs"], arrays["low"], arrays["high"])
+        weights = arrays["weights"]
+        rule = ForecastRule(float(arrays["band"]), float(arrays["risk"]))
+        shapes_match = {part.shape for part in terms} == {(*weights.shape, FACTORS_PER_TERM)}
+        inputs_exist = np.isin(terms.inputs, range(input_count)).all()
+        is_finite = all(np.isfinite(part).all() for part in arrays.values())
+        if not (shapes_match and inputs_exist and is_finite and min(rule) > 0):
             raise ValueError("its forecast does not fit its features")
-        return cls(terms, weights, band, risk)
+        return cls(terms, weights, rule if weights.size else None)

@@ -1,1 +1,4 @@
-"""What decides: the `Actor`, the one compiled forward pass, and saved policies. Nothing here loads torch."""
+"""Decision makers: the `Actor` interface, the no-trade band, the compiled network and saved policies.
+
+Nothing here loads torch.
+"""

@@ -1,4 +1,4 @@
-"""Whatever decides an episode's targets is an `Actor`."""
+"""The interface of everything that decides a backtest's targets, and the two simplest such actors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,67 +14,89 @@ from tradesim.policies.network import Network
 
 
 class DecisionContext(NamedTuple):
+    """What an actor is told when a backtest asks it for its next targets."""
+
     simulation: Simulation
     symbol: int
-    rows: range  # at whose closes decisions are wanted; the first is now. A portfolio's are slots
-    observe: Callable[[], np.ndarray]  # the observation now
-    due: np.ndarray  # for each of those rows, whether a decision there counts
+    rows: range  # the bars at whose closes decisions are wanted, the current one first; in a portfolio, time indices
+    observe: Callable[[], np.ndarray]  # returns the current observation
+    due: np.ndarray  # (rows,) bool: whether a decision at that bar is acted on
 
     def hold_until_next_rebalance(self, weights: np.ndarray) -> "TargetPlan":
-        """A portfolio's weights now, if they count, and no others until the next decision that does."""
-        wait = 1 + int(self.due[1:].argmax()) if len(self.due) > 1 else 1
-        targets = np.full((wait if self.due[wait % len(self.due)] else len(self.due), len(weights)), np.nan)
-        targets[0] = weights if self.due[0] else np.nan
+        """Return a plan that asks for these portfolio weights now, and for no change until the next rebalance.
+
+        If the current bar is not a rebalance, the weights are ignored.
+        """
+        later = self.due[1:]
+        bars = len(self.due)
+        if later.size and later[later.argmax()]:
+            bars = 1 + int(later.argmax())
+        targets = np.full((bars, len(weights)), np.nan)  # NaN keeps what is held
+        if self.due[0]:
+            targets[0] = weights
         return TargetPlan(targets)
 
 
 class TargetPlan(NamedTuple):
-    """What compiled code follows until it must ask the actor again: a target for each of the next bars (in a
-    portfolio, a row of them) or, without any, a network to the end."""
+    """What a backtest's kernel follows until it asks the actor again: fixed targets, or else a network to the end."""
 
-    targets: np.ndarray = np.zeros(0)
+    targets: np.ndarray = np.zeros(0)  # (bars,), or (bars, symbols) in a portfolio; empty if the network decides
     network: Network = Network.absent()
 
 
 class Actor(ABC):
+    """Anything that decides targets in a backtest: a policy, a baseline, the user's targets or the user's function."""
+
     seen: Sequence[Period] = ()  # the dates that it was trained on or chosen by
-    targets_name: str | None = None  # its name, if it follows targets of the user's
+    targets_name: str | None = None  # "targets" or a column's name, if it follows targets that the user supplied
 
     @property
     def forecast_rule(self) -> "Actor | None":
-        """The band rule on its forecast, if it has one."""
+        """Return the actor that trades this one's forecast by the band rule alone, or None without a forecast."""
         return None
 
     @abstractmethod
-    def plan(self, now: DecisionContext) -> TargetPlan: ...
+    def plan(self, context: DecisionContext) -> TargetPlan:
+        """Return what to hold after the first of `context.rows`, and after as many more as are known already."""
 
 
 class Targets(Actor):
-    """A target for each of the panel's rows from `first` on."""
+    """An actor that follows an array with a target for each of the panel's rows, from row `first` on."""
 
     def __init__(self, values: np.ndarray, targets_name: str | None = None, first: int = 0) -> None:
-        self.values, self.targets_name, self.first = values, targets_name, first
+        self.values = values
+        self.targets_name = targets_name
+        self.first = first
 
-    def plan(self, now: DecisionContext) -> TargetPlan:
-        targets = self.values[now.rows.start - self.first : now.rows.stop - self.first]
-        if not np.isfinite(targets).all():
-            bad = int(np.isfinite(targets).argmin())
+    def plan(self, context: DecisionContext) -> TargetPlan:
+        """Return the targets for all the rows that are asked about. Raise InputError if any is not finite."""
+        rows = context.rows
+        targets = self.values[rows.start - self.first : rows.stop - self.first]
+        is_finite = np.isfinite(targets)
+        if not is_finite.all():
+            bad = int(is_finite.argmin())
             source = "The policy's array" if self.targets_name in (None, "targets") else f"column:{self.targets_name}"
-            where = now.simulation.panel.describe_row(now.rows[bad])
+            where = context.simulation.panel.describe_row(rows[bad])
             raise InputError(f"{source} holds {targets[bad]} for {where}. Give every bar a target; 0 is flat.")
         return TargetPlan(targets)
 
 
 class FunctionActor(Actor):
-    """The user's function from an observation to an action, asked at every bar."""
+    """An actor that calls the user's function at every bar, with the observation, to get the action."""
 
     def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
         self.function = function
 
-    def plan(self, now: DecisionContext) -> TargetPlan:
-        market, answer = now.simulation.market, np.asarray(self.function(now.observe()))
-        rules = market.rules[now.symbol]
-        if answer.size != 1 or answer.dtype.kind not in "biuf" or not is_action(market, rules, answer.item()):
-            where, rule = now.simulation.panel.describe_row(now.rows[0]), now.simulation.settings.action_rule
-            raise InputError(f"The policy gave the bad action {answer!s} for {where}. {rule}")
-        return TargetPlan(np.array([decode(market, rules, answer.item())]))
+    def plan(self, context: DecisionContext) -> TargetPlan:
+        """Return the function's target for the current bar only. Raise InputError if its action is not valid."""
+        simulation = context.simulation
+        market = simulation.market
+        rules = market.rules[context.symbol]
+        action = np.asarray(self.function(context.observe()))
+        is_number = action.size == 1 and action.dtype.kind in "biuf"
+        if not (is_number and is_action(market, rules, action.item())):
+            where = simulation.panel.describe_row(context.rows[0])
+            raise InputError(
+                f"The policy gave the bad action {action!s} for {where}. {simulation.settings.action_rule}"
+            )
+        return TargetPlan(np.array([decode(market, rules, action.item())]))

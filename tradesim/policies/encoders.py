@@ -1,63 +1,87 @@
-"""What may come before a model's layers. They then see its values, followed by the observation."""
+"""Encoders, which come before a model's layers. The layers see the encoder's output, followed by the observation."""
 
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from tradesim.policies.graph import Callback, Graph
-from tradesim.policies.network import Network, laid_out
+from tradesim.policies.trunk import GRU_GATES, Layer, Trunk, TrunkKind, pack_layers
 
 
 class Gru(NamedTuple):
-    """As torch's `GRUCell` keeps them: the reset, update and new gates, one above the other."""
+    """A GRU cell's weights, as `torch.nn.GRUCell` keeps them, with the reset, update and candidate gates stacked."""
 
-    weight_ih: np.ndarray
-    bias_ih: np.ndarray
-    weight_hh: np.ndarray
-    bias_hh: np.ndarray
+    weight_ih: np.ndarray  # (3 × width, inputs)
+    bias_ih: np.ndarray  # (3 × width,)
+    weight_hh: np.ndarray  # (3 × width, width)
+    bias_hh: np.ndarray  # (3 × width,)
 
     @property
     def width(self) -> int:
+        """Return the size of the hidden state."""
         return self.weight_hh.shape[-1]
 
-    def before(self, network: Network) -> Network:
-        inputs, gates = network.sizes[0] - self.width, 3 * self.width
+    @property
+    def input_layer(self) -> Layer:
+        """Return the linear layer from the observation to the gates."""
+        return self.weight_ih, self.bias_ih
+
+    @property
+    def memory_layer(self) -> Layer:
+        """Return the linear layer from the hidden state to the gates."""
+        return self.weight_hh, self.bias_hh
+
+    def prepend_to(self, trunk: Trunk) -> Trunk:
+        """Return the trunk with this GRU before its layers. Raise ValueError if their sizes do not match."""
+        inputs = trunk.sizes[0] - self.width
+        gates = GRU_GATES * self.width
         if [part.shape for part in self] != [(gates, inputs), (gates,), (gates, self.width), (gates,)]:
             raise ValueError("its GRU does not fit its features")
-        return network._replace(memory=self.width, gates=laid_out([self[:2], self[2:]]))
+        packed = pack_layers([self.input_layer, self.memory_layer])
+        return trunk._replace(kind=TrunkKind.GRU.value, memory_size=self.width, gates=packed)
 
     def parts(self) -> dict[str, np.ndarray]:
+        """Return the weights as named arrays, for storing."""
         return self._asdict()
 
 
 class CustomEncoder:
-    """The user's own network, from one row of inputs to one row of `width` values."""
+    """The user's network as an ONNX graph, from one row of `inputs` values to one row of `width` values."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.inputs = graph, graph.inputs[0].shape[1]
-        self.width = graph(np.zeros((1, self.inputs), np.float32))[0].shape[1]
+        self.graph = graph
+        self.inputs = graph.inputs[0].shape[1]
+        trial_output = graph(np.zeros((1, self.inputs), np.float32))[0]
+        self.width = trial_output.shape[1]
         self._callback = Callback(self._encode, self.inputs, self.width)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Graph]]:
+        """Pickle only the graph, since a callback's address means nothing in another process."""
         return type(self), (self.graph,)
 
-    def before(self, network: Network) -> Network:
-        if network.sizes[0] != self.width + self.inputs:
-            raise ValueError("its own network does not fit its features")
-        return network._replace(memory=self.width, callback=self._callback.address)
+    def prepend_to(self, trunk: Trunk) -> Trunk:
+        """Return the trunk with this encoder before its layers. Raise ValueError if their sizes do not match."""
+        if trunk.sizes[0] != self.width + self.inputs:
+            raise ValueError("its custom network does not fit its features")
+        return trunk._replace(kind=TrunkKind.CUSTOM.value, memory_size=self.width, callback=self._callback.address)
 
     def parts(self) -> dict[str, np.ndarray]:
-        return {"onnx": np.frombuffer(self.graph.content, np.uint8)}
+        """Return the graph as a named array of bytes, for storing."""
+        return self.graph.parts()
 
-    def _encode(self, inputs: np.ndarray, values: np.ndarray) -> float:
-        values[:] = self.graph(inputs)[0]
+    def _encode(self, inputs: np.ndarray, outputs: np.ndarray) -> float:
+        """Write the encoding of `inputs` into `outputs`, and return 0 for success."""
+        outputs[:] = self.graph(inputs)[0]
         return 0.0
 
 
 Encoder = Gru | CustomEncoder
 
 
-def encoder_of(arrays: dict[str, np.ndarray]) -> Encoder | None:
+def encoder_from_parts(arrays: dict[str, np.ndarray]) -> Encoder | None:
+    """Return the encoder that was stored as these arrays, or None if there are none."""
+    if not arrays:
+        return None
     if "onnx" in arrays:
-        return CustomEncoder(Graph(arrays["onnx"].tobytes()))
-    return Gru(*(arrays[name] for name in Gru._fields)) if arrays else None
+        return CustomEncoder(Graph.from_parts(arrays))
+    return Gru(*(arrays[name] for name in Gru._fields))

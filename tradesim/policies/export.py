@@ -1,183 +1,205 @@
-"""Writes a policy as one ONNX graph, from the env's observation to its action. Tests hold it to `best_action`."""
+"""Writes a policy as one ONNX graph, from the env's observation to its action.
+
+The no-trade band and the continuous heads are the functions that backtests run, called here on graph nodes.
+The scaling, the forecast, the trunk and the discrete heads are translations, which tests compare with the policy.
+"""
 
 import json
-from functools import partialmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 import tradesim
-from tradesim.engine.portfolio.weights import target_of_share
+from tradesim.market.features import Layout
+from tradesim.market.forecast import FACTORS_PER_TERM, Forecast
 from tradesim.market.indicators import FEATURE_LIMIT
+from tradesim.policies.band import action_score, count_listed, scores_to_shares, shares_to_targets
 from tradesim.policies.encoders import CustomEncoder, Gru
-from tradesim.policies.imported import Imported
-from tradesim.policies.loading import METADATA
-from tradesim.policies.models import BandedPerceptron, Perceptron
-from tradesim.policies.network import Network, rule_score
+from tradesim.policies.head import Head, HeadKind, continuous_target
+from tradesim.policies.imported import OnnxModel
+from tradesim.policies.loading import METADATA_KEY
+from tradesim.policies.models import LayeredModel
+from tradesim.policies.onnx_nodes import Node
 from tradesim.policies.policy import FORMAT_VERSION, Policy
+from tradesim.policies.trunk import GRU_GATES
 
-OPSET, IR_VERSION = 17, 8
-DESCRIBED = ("algo", "features_version", "features", "account", "bar_ns", "settings", "seen")
-
-
-class _Value:
-    """A tensor in the graph. Arithmetic on it adds nodes, and numbers and arrays become constants of its type."""
-
-    __array_ufunc__ = None  # so that an array's operators leave the work to these
-
-    def __init__(self, nodes: list[onnx.NodeProto], name: str, dtype: type = np.float32) -> None:
-        self.nodes, self.name, self.dtype = nodes, name, dtype
-
-    def op(self, kind: str, *others: Any, reverse: bool = False, **attributes: Any) -> "_Value":
-        names = [each.name if isinstance(each, _Value) else self._constant(each).name for each in (self, *others)]
-        return self._node(kind, names[:: -1 if reverse else 1], **attributes)
-
-    def _constant(self, value: Any, dtype: type | None = None) -> "_Value":
-        return self._node("Constant", [], value=numpy_helper.from_array(np.array(value, dtype or self.dtype)))
-
-    def _node(self, kind: str, inputs: list[str], **attributes: Any) -> "_Value":
-        self.nodes.append(helper.make_node(kind, inputs, [name := f"{kind}_{len(self.nodes)}"], **attributes))
-        return _Value(self.nodes, name, self.dtype)
-
-    def __getitem__(self, places: Any) -> "_Value":
-        """Along the last axis."""
-        return self.op("Gather", self._constant(places, np.int64), axis=-1)
-
-    def sum(self, axis: int) -> "_Value":
-        return self.op("ReduceSum", self._constant([axis], np.int64))
-
-    def clip(self, low: Any, high: Any) -> "_Value":
-        return self.op("Max", low).op("Min", high)
-
-    def cast(self, dtype: type) -> "_Value":
-        return _Value(self.nodes, self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).name, dtype)
-
-    def join(self, other: "_Value") -> "_Value":
-        return self.op("Concat", other, axis=-1)
-
-    def shaped(self, *shape: int) -> "_Value":
-        return self.op("Reshape", self._constant(shape, np.int64))
-
-    def linear(self, weight: np.ndarray, bias: np.ndarray) -> "_Value":
-        return self.op("MatMul", weight.T) + bias
-
-    __add__ = __radd__ = partialmethod(op, "Add")
-    __mul__ = __rmul__ = partialmethod(op, "Mul")
-    __sub__, __rsub__ = partialmethod(op, "Sub"), partialmethod(op, "Sub", reverse=True)
-    __truediv__, __rtruediv__ = partialmethod(op, "Div"), partialmethod(op, "Div", reverse=True)
-    __abs__ = partialmethod(op, "Abs")
+OPSET = 17
+IR_VERSION = 8
+# The keys of a policy's description that its ONNX file keeps.
+EXPORTED_KEYS = ("algo", "features_version", "features", "account", "bar_ns", "settings", "seen")
 
 
-def input_names(policy: Policy) -> list[str]:
-    return [name for name in policy.layout.observed if name != "forecast"]
+class _Port(NamedTuple):
+    """One of the graph's inputs or outputs."""
+
+    node: Node
+    shape: list[int | str]  # a string names an axis of any size
+    element_type: int = TensorProto.FLOAT
+
+
+_Ports = dict[str, _Port]
 
 
 def to_onnx(policy: Policy) -> bytes:
-    if isinstance(model := policy.model, Imported):
-        return _with_seen(model.graph.content, policy)
-    assert isinstance(model, Perceptron | BandedPerceptron)
-    layout, network, nodes = policy.layout, policy.network, list[onnx.NodeProto]()
-    names, rows = input_names(policy), ["batch", *["symbols"] * layout.portfolio]
-    inputs, outputs = [_described("observation", [*rows, len(names)])], {}
+    """Return the content of an ONNX file that decides as the policy does, from an env's unscaled observations."""
+    model = policy.model
+    if isinstance(model, OnnxModel):
+        return _with_seen_dates(model.graph.content, policy)
+    assert isinstance(model, LayeredModel)
+    nodes: list[onnx.NodeProto] = []
+    build = _build_portfolio if policy.layout.portfolio else _build_single
+    inputs, outputs = build(policy, model, Node(nodes, "observation"))
+    nodes += [helper.make_node("Identity", [port.node.name], [name]) for name, port in outputs.items()]
+    graph = helper.make_graph(nodes, "policy", _describe(inputs), _describe(outputs))
 
-    values: Any = _as_trained(policy, _Value(nodes, "observation"))
-    if layout.portfolio:
-        listed = values[[network.listed_at]]
-        count = listed.sum(1).op("Max", 1)
-        values = ((values * listed).sum(1) / count + 0 * values).join(values).shaped(-1, 2 * len(layout.observed))
+    exported = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+    exported.producer_name = "tradesim"
+    exported.producer_version = tradesim.__version__
+    helper.set_model_props(exported, _metadata(policy))
+    return exported.SerializeToString()
+
+
+def _build_single(policy: Policy, model: LayeredModel, observation: Node) -> tuple[_Ports, _Ports]:
+    """Add the nodes of a policy for single symbols, and return the graph's inputs and outputs by name."""
+    inputs = {"observation": _Port(observation, ["batch", len(policy.input_names)])}
+    memory_outputs = {}
+    observed = _preprocess(policy.layout, observation)
+    layer_inputs = observed
     if isinstance(model.encoder, Gru):
-        inputs.append(_described("memory", ["batch", network.memory]))
-        outputs["next_memory"] = memory = _remembered(model.encoder, values, _Value(nodes, "memory"))
-        values = memory.join(values)
-    elif isinstance(model.encoder, CustomEncoder):
-        values = _encoded(model.encoder, values).join(values)
+        memory = Node(observation.nodes, "memory")
+        next_memory = _update_gru(model.encoder, observed, memory)
+        inputs["memory"] = _Port(memory, ["batch", policy.memory_size])
+        memory_outputs["next_memory"] = _Port(next_memory, ["batch", policy.memory_size])
+        layer_inputs = next_memory.concatenate(observed)
 
-    position, forecast = (values[[at]].cast(np.float64) for at in (network.position_at, network.sizes[0] - 1))
-    for depth, layer in enumerate(model.layers):
-        values = (values.op("Relu") if depth else values).linear(*layer)
-    action = _action(network, values.cast(np.float64), position, forecast)
-    if layout.portfolio:
-        shares = action.op("Reshape", listed.op("Shape")) * listed
-        action = (shares * target_of_share(policy.settings, count)).clip(*policy.settings.weight_range).shaped(0, -1)
-
-    shape = rows if layout.portfolio or network.held.size else [*rows, 1]
-    results = [_described("action", shape, TensorProto.INT64 if network.held.size else TensorProto.FLOAT)]
-    results += [_described(name, ["batch", network.memory]) for name in outputs]
-    nodes += [
-        helper.make_node("Identity", [value.name], [name]) for name, value in {"action": action, **outputs}.items()
-    ]
-    graph = helper.make_graph(nodes, "policy", inputs, results)
-    made = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
-    made.producer_name, made.producer_version = "tradesim", tradesim.__version__
-    about = {name: value for name, value in policy.parts()[1].items() if name in DESCRIBED}
-    about |= {"format_version": FORMAT_VERSION, "kind": Imported.kind}
-    metadata = {"inputs": json.dumps(names), "action": policy.settings.action_rule, METADATA: json.dumps(about)}
-    helper.set_model_props(made, metadata)
-    return made.SerializeToString()
+    head = policy.network.head
+    scores = _scores(model, layer_inputs)
+    position = observed[[head.position_index]].astype(np.float64)
+    forecast = observed[[head.forecast_index]].astype(np.float64)
+    if policy.settings.action_type == "discrete":
+        action = _Port(_best_action(head, scores, position, forecast), ["batch"], TensorProto.INT64)
+    else:
+        target = continuous_target(head, scores, position, forecast).clip(head.low, head.high)
+        action = _Port(target.astype(np.float32), ["batch", 1])
+    return inputs, {"action": action, **memory_outputs}
 
 
-def _with_seen(content: bytes, policy: Policy) -> bytes:
+def _build_portfolio(policy: Policy, model: LayeredModel, observation: Node) -> tuple[_Ports, _Ports]:
+    """Add the nodes of a portfolio's policy, and return the graph's inputs and outputs by name."""
+    names = policy.layout.observed
+    observed = _preprocess(policy.layout, observation)
+    listed = observed[names.index("listed")]
+    total = (observed * listed.reshape(0, 0, 1)).sum(1, keepdims=True)
+    mean = total / count_listed(listed).reshape(0, 1, 1)
+    mean_for_each_symbol = mean + 0 * observed
+    rows = mean_for_each_symbol.concatenate(observed).reshape(-1, 2 * len(names))
+
+    head = policy.network.head
+    scores = _scores(model, rows).op("Reshape", listed.op("Shape"))
+    positions = observed[head.position_index].astype(np.float64)
+    forecasts = observed[head.forecast_index].astype(np.float64)
+    shares = scores_to_shares(head.band, policy.settings, scores, positions, forecasts, listed.astype(np.float64))
+    targets = shares_to_targets(policy.settings, shares.astype(np.float32), listed)
+    inputs = {"observation": _Port(observation, ["batch", "symbols", len(policy.input_names)])}
+    return inputs, {"action": _Port(targets, ["batch", "symbols"])}
+
+
+def _preprocess(layout: Layout, observation: Node) -> Node:
+    """Return the observation as the network sees it: with its features scaled, and any forecast at its end."""
+    assert layout.scaling is not None
+    account_size = len(layout.account)  # the account's values are not scaled
+    mean = np.r_[np.tile(layout.scaling.mean, layout.window), np.zeros(account_size)]
+    deviation = np.r_[np.tile(layout.scaling.deviation, layout.window), np.ones(account_size)]
+    scaled = ((observation - mean) / deviation).clip(-FEATURE_LIMIT, FEATURE_LIMIT)
+    if layout.forecast is None:
+        return scaled
+    return scaled.concatenate(_forecast(layout.forecast, scaled))
+
+
+def _forecast(forecast: Forecast, scaled: Node) -> Node:
+    """Return the forecast for each scaled observation, with a last axis of size 1."""
+    terms = forecast.terms
+    if not terms.size:
+        return 0 * scaled[[0]]
+    first, second, third = (
+        scaled[terms.inputs[:, factor]].clip(terms.low[:, factor], terms.high[:, factor])
+        for factor in range(FACTORS_PER_TERM)
+    )
+    weighted_sum = (first * second * third).op("MatMul", forecast.weights[:, None])
+    return weighted_sum.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
+
+
+def _update_gru(gru: Gru, observed: Node, memory: Node) -> Node:
+    """Return the GRU's next memory, as `torch.nn.GRUCell` computes it."""
+    from_input = observed.linear(*gru.input_layer)
+    from_memory = memory.linear(*gru.memory_layer)
+    reset_units, update_units, candidate_units = np.arange(GRU_GATES * gru.width).reshape(GRU_GATES, -1)
+    reset = (from_input[reset_units] + from_memory[reset_units]).op("Sigmoid")
+    update = (from_input[update_units] + from_memory[update_units]).op("Sigmoid")
+    candidate = (from_input[candidate_units] + reset * from_memory[candidate_units]).op("Tanh")
+    return candidate + update * (memory - candidate)
+
+
+def _scores(model: LayeredModel, rows: Node) -> Node:
+    """Return the float64 outputs of the model's custom encoder, if it has one, and layers for (rows, values) inputs."""
+    values = rows
+    if isinstance(model.encoder, CustomEncoder):
+        values = _encode(model.encoder, rows).concatenate(rows)
+    *hidden_layers, output_layer = model.layers
+    for layer in hidden_layers:
+        values = values.linear(*layer).op("Relu")
+    return values.linear(*output_layer).astype(np.float64)
+
+
+def _encode(encoder: CustomEncoder, rows: Node) -> Node:
+    """Run the user's network on each row in turn. Its graph was traced on one row, and may have that size built in."""
+    body = onnx.compose.add_prefix(onnx.load_from_string(encoder.graph.content), "own/").graph
+    for port, width in ((body.input[0], encoder.inputs), (body.output[0], encoder.width)):
+        port.CopyFrom(helper.make_tensor_value_info(port.name, TensorProto.FLOAT, [1, width]))
+    encoded = rows.reshape(-1, 1, encoder.inputs).op("Scan", body=body, num_scan_inputs=1)
+    return encoded.reshape(-1, encoder.width)
+
+
+def _best_action(head: Head, scores: Any, position: Any, forecast: Any) -> Node:
+    """Return the index of the action that a discrete head chooses, for each row of scores."""
+    targets = head.positions.astype(np.float64)
+    if head.kind == HeadKind.DISCRETE_FLAT:
+        scores = 0 * scores + np.eye(len(targets))[head.flat_action]
+    else:
+        keeps_position = 1 - abs((position - targets).op("Sign"))
+        scores = scores + head.hold_bias * keeps_position
+    if head.kind == HeadKind.DISCRETE_WITH_RULE:
+        scores = scores + head.rule_weight * action_score(
+            targets, position, forecast, head.threshold, head.risk_aversion
+        )
+    return scores.op("ArgMax", axis=-1, keepdims=0)
+
+
+def _describe(ports: _Ports) -> list[onnx.ValueInfoProto]:
+    """Return ONNX's descriptions of these inputs or outputs."""
+    return [helper.make_tensor_value_info(name, port.element_type, port.shape) for name, port in ports.items()]
+
+
+def _metadata(policy: Policy) -> dict[str, str]:
+    """Return the file's metadata: the names of its inputs, what its action means, and the policy's description."""
+    _, stored = policy.parts()
+    description = {key: value for key, value in stored.items() if key in EXPORTED_KEYS}
+    description |= {"format_version": FORMAT_VERSION, "kind": OnnxModel.kind}
+    return {
+        "inputs": json.dumps(policy.input_names),
+        "action": policy.settings.action_rule,
+        METADATA_KEY: json.dumps(description),
+    }
+
+
+def _with_seen_dates(content: bytes, policy: Policy) -> bytes:
     """Return an exported graph again, with any dates that the policy has seen since it was imported."""
     model = onnx.load_from_string(content)
     for entry in model.metadata_props:
-        if entry.key == METADATA:
-            entry.value = json.dumps(json.loads(entry.value) | {"seen": [period.plain() for period in policy.seen]})
+        if entry.key == METADATA_KEY:
+            description = json.loads(entry.value)
+            description["seen"] = [period.plain() for period in policy.seen]
+            entry.value = json.dumps(description)
     return model.SerializeToString()
-
-
-def _encoded(trunk: CustomEncoder, values: _Value) -> _Value:
-    """Run the user's network on each row in turn. Its graph was traced on one row, and may have that size built in."""
-    body = onnx.compose.add_prefix(onnx.load_from_string(trunk.graph.content), "own/").graph
-    for put, width in ((body.input[0], trunk.inputs), (body.output[0], trunk.width)):
-        put.CopyFrom(_described(put.name, [1, width]))
-    return values.shaped(-1, 1, trunk.inputs).op("Scan", body=body, num_scan_inputs=1).shaped(-1, trunk.width)
-
-
-def _described(name: str, shape: list[Any], kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, kind, shape)
-
-
-def _as_trained(policy: Policy, observation: Any) -> Any:
-    layout, account = policy.layout, len(policy.layout.account)
-    assert layout.scaling is not None
-    mean, deviation = (
-        np.r_[np.tile(part, layout.window), [rest] * account] for rest, part in enumerate(layout.scaling)
-    )
-    values = ((observation - mean) / deviation).clip(-FEATURE_LIMIT, FEATURE_LIMIT)
-    if layout.forecast is None:
-        return values
-    if layout.forecast.is_nothing:
-        return values.join(0 * values[[0]])
-    terms = layout.forecast.terms
-    a, b, c = (values[terms.inputs[:, at]].clip(terms.low[:, at], terms.high[:, at]) for at in range(3))
-    return values.join((a * b * c).op("MatMul", layout.forecast.weights[:, None]).clip(-FEATURE_LIMIT, FEATURE_LIMIT))
-
-
-def _remembered(gru: Gru, values: Any, memory: Any) -> Any:
-    seen, recalled = values.linear(*gru[:2]), memory.linear(*gru[2:])
-    first, second, third = np.arange(3 * gru.width).reshape(3, -1)
-    reset, kept = ((seen[gate] + recalled[gate]).op("Sigmoid") for gate in (first, second))
-    new = (seen[third] + reset * recalled[third]).op("Tanh")
-    return new + kept * (memory - new)
-
-
-def _action(network: Network, scores: Any, position: Any, forecast: Any) -> Any:
-    band, risk, low, high = network.band, network.risk, network.low, network.high
-    if network.held.size:
-        held = network.held.astype(float)
-        scores = scores + network.hold_bias * (1 - abs((position - held).op("Sign")))
-        if network.rule_weight:
-            scores = scores + network.rule_weight * rule_score(held, position, forecast, band, risk)
-        return scores.op("ArgMax", axis=-1, keepdims=0)
-    target = (high - low) / 2 * scores
-    if network.width >= 0:
-        aim = scores + network.lean * forecast
-        target = position.clip(aim - network.width, aim + network.width) * network.unit
-    elif network.rule_weight:
-        ruled = position.clip((forecast - band) / (2 * risk), (forecast + band) / (2 * risk))
-        target = target + (ruled * network.unit).clip(low, high)
-    else:
-        target = target + (high + low) / 2
-    return target.clip(low, high).cast(np.float32)

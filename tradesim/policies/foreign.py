@@ -1,4 +1,4 @@
-"""Other libraries' models as functions from an observation to an action. None of those libraries is imported here."""
+"""Wraps other libraries' models as functions from an observation to an action, without importing those libraries."""
 
 import copy
 import sys
@@ -9,47 +9,61 @@ import numpy as np
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.errors import InputError
-from tradesim.policies.imported import action_of
+from tradesim.policies.imported import action_from_output
+
+ActionFunction = Callable[[np.ndarray], Any]
 
 
 def is_agent(model: Any) -> bool:
-    """As Stable-Baselines3 makes them."""
+    """Return whether the model has the interface of a Stable-Baselines3 agent."""
     return hasattr(type(model), "predict") and hasattr(model, "action_space")
 
 
-def as_function(model: Any, settings: MarketSettings) -> Callable[[np.ndarray], Any] | None:
-    """For a Stable-Baselines3 model, a torch module or any other callable."""
+def as_function(model: Any, settings: MarketSettings) -> ActionFunction | None:
+    """Return a Stable-Baselines3 agent, a torch module or a callable as a function from an observation to an action.
+
+    Return None for anything else. Raise InputError for a regressor, which forecasts returns and chooses no actions.
+    """
     if is_agent(model):
-        return _predicting(model)
+        return _wrap_agent(model)
     if hasattr(model, "named_parameters"):
-        return _forwarding(model, settings)
-    if hasattr(model, "predict") and not callable(model):
+        return _wrap_torch_module(model, settings)
+    if callable(model):
+        return model
+    if hasattr(model, "predict"):
         raise InputError(
             f"A {type(model).__name__} forecasts, and chooses no actions. Give it unfitted to "
             "tradesim_agents.walk_forward(fit=...), which trades its forecast."
         )
-    return model if callable(model) else None
+    return None
 
 
-def _predicting(model: Any) -> Callable[[np.ndarray], Any]:
-    normaliser, state = getattr(model, "get_vec_normalize_env", lambda: None)(), None
+def _wrap_agent(agent: Any) -> ActionFunction:
+    """Return a function that gives the agent's deterministic action, with its normalisation and recurrent state."""
+    normaliser = agent.get_vec_normalize_env() if hasattr(agent, "get_vec_normalize_env") else None
+    state = None
 
     def decide(observation: np.ndarray) -> Any:
         nonlocal state
-        seen = normaliser.normalize_obs(observation) if normaliser else observation
-        action, state = model.predict(seen, state, deterministic=True)
+        if normaliser:
+            observation = normaliser.normalize_obs(observation)
+        action, state = agent.predict(observation, state, deterministic=True)
         return action
 
     return decide
 
 
-def _forwarding(module: Any, settings: MarketSettings) -> Callable[[np.ndarray], Any]:
-    torch, like = sys.modules["torch"], next(module.parameters(), None)
-    module, like = copy.deepcopy(module).eval(), None if like is None else like.new_zeros(0).detach()
+def _wrap_torch_module(module: Any, settings: MarketSettings) -> ActionFunction:
+    """Return a function that runs a copy of the module in evaluation mode, on its own device and in its own dtype."""
+    torch = sys.modules["torch"]
+    module = copy.deepcopy(module).eval()
+    parameter = next(module.parameters(), None)
 
     def decide(observation: np.ndarray) -> Any:
         with torch.no_grad():
             batch = torch.from_numpy(observation)[None]
-            return action_of(module(batch if like is None else batch.to(like)).cpu().numpy(), settings)
+            if parameter is not None:
+                batch = batch.to(parameter)
+            return action_from_output(module(batch).cpu().numpy(), settings)
 
     return decide

@@ -1,4 +1,4 @@
-"""A policy that is all one ONNX graph: from the env's observation, and perhaps a memory, to the action."""
+"""A model that is one ONNX graph, from the env's observation and perhaps a memory, to the action."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -9,81 +9,124 @@ from tradesim.engine.settings import MarketSettings
 from tradesim.errors import InputError
 from tradesim.market.features import Layout
 from tradesim.policies.graph import Callback, Graph
-from tradesim.policies.network import Network, action_positions
+from tradesim.policies.head import Head, HeadKind, round_as_observed
+from tradesim.policies.network import Network
+from tradesim.policies.trunk import Trunk, TrunkKind
 
 
-def action_of(answer: np.ndarray, settings: MarketSettings) -> Any:
-    """Of another library's model, for one observation. It may score the actions, and may overshoot a Box."""
-    if answer.dtype.kind not in "biuf":
-        return answer
+def action_from_output(output: np.ndarray, settings: MarketSettings) -> Any:
+    """Return the action that another library's model means by its output for one observation.
+
+    A score for each discrete action becomes the best action, and a continuous output is clipped to its range.
+    Anything else is returned unchanged, for the caller to check.
+    """
+    if output.dtype.kind not in "biuf":
+        return output
     if settings.action_type == "continuous":
-        return answer.ravel().clip(*(settings.weight_range if settings.portfolio else settings.target_range))
-    return answer.argmax() if answer.size == len(settings.positions) and np.isfinite(answer).all() else answer
+        low, high = settings.weight_range if settings.portfolio else settings.target_range
+        return output.ravel().clip(low, high)
+    is_scores = output.size == len(settings.positions) and np.isfinite(output).all()
+    return output.argmax() if is_scores else output
 
 
 @dataclass(frozen=True, eq=False)
-class Imported:
+class OnnxModel:
+    """A `Model` that is an ONNX graph. It takes unscaled observations, and cannot be trained further."""
+
     kind: ClassVar[str] = "onnx"
     graph: Graph
-    _callbacks: list[Callback] = field(default_factory=list, repr=False)  # which its networks point to
+    _callbacks: list[Callback] = field(default_factory=list, repr=False)  # kept alive for the networks that call them
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Imported, (self.graph,)
+        """Pickle only the graph, since a callback's address means nothing in another process."""
+        return OnnxModel, (self.graph,)
 
     @property
     def hidden(self) -> list[int]:
+        """Return no hidden layers, since training cannot continue from a graph."""
         return []
 
     @property
     def remembers(self) -> bool:
+        """Return whether the graph has a second input, which is a memory that it carries from bar to bar."""
         return len(self.graph.inputs) > 1
 
     def network(self, layout: Layout, settings: MarketSettings) -> Network:
-        size, memory = len(layout.observed), self.graph.inputs[1].shape[-1] if self.remembers else 0
-        if isinstance(taken := self.graph.inputs[0].shape[-1], int) and taken != size:
+        """Return a network that calls the graph. Raise ValueError if the graph does not fit these observations."""
+        size = len(layout.observed)
+        memory_size = self._check_inputs(layout)
+
+        def decide(observation: np.ndarray, memory: np.ndarray) -> float:
+            if memory_size:
+                output, next_memory, *_ = self.graph(observation, memory)
+                memory[:] = next_memory
+            else:
+                output = self.graph(observation)[0]
+            return _checked_action(np.asarray(action_from_output(output, settings)), settings)
+
+        callback = Callback(decide, size, memory_size)
+        self._callbacks.append(callback)
+        trunk = Trunk(TrunkKind.ONNX.value, np.array([size]), memory_size=memory_size, callback=callback.address)
+        return Network(trunk, Head(HeadKind.ABSENT.value))
+
+    def _check_inputs(self, layout: Layout) -> int:
+        """Return the size of the graph's memory, or 0. Raise ValueError if it cannot take these observations."""
+        size = len(layout.observed)
+        input_size = self.graph.inputs[0].shape[-1]
+        if isinstance(input_size, int) and input_size != size:
             raise ValueError(
-                f"its graph takes {taken} values, and an observation has {size}: {', '.join(layout.observed)}"
+                f"its graph takes {input_size} values, and an observation has {size}: {', '.join(layout.observed)}"
             )
-        if not isinstance(memory, int) or (memory and layout.portfolio):
+        memory_size = self.graph.inputs[1].shape[-1] if self.remembers else 0
+        is_portfolio = layout.portfolio
+        if not isinstance(memory_size, int) or (memory_size and is_portfolio):
             raise ValueError("its second input is not one symbol's memory, of a fixed size")
-        if not layout.portfolio:
-            answers = self.graph(*(np.zeros((1, width), np.float32) for width in (size, memory) if width))
-            if memory and [answer.shape for answer in answers[1:2]] != [(1, memory)]:
-                raise ValueError("its second output is not its memory")
+        if not is_portfolio:  # a portfolio's number of symbols is not known yet
+            self._try_on_zeros(size, memory_size)
+        return memory_size
 
-        def decide(observation: np.ndarray, remembered: np.ndarray) -> float:
-            answer, *rest = self.graph(observation, *[remembered] * self.remembers)
-            remembered[:] = rest[0] if memory else 0
-            return _checked(np.asarray(action_of(answer, settings)), settings)
+    def _try_on_zeros(self, size: int, memory_size: int) -> None:
+        """Run the graph once, and raise ValueError if it fails or does not return its next memory."""
+        inputs = [np.zeros((1, width), np.float32) for width in (size, memory_size) if width]
+        outputs = self.graph(*inputs)
+        if memory_size and (len(outputs) < 2 or outputs[1].shape != (1, memory_size)):
+            raise ValueError("its second output is not its memory")
 
-        self._callbacks.append(callback := Callback(decide, size, memory))
-        nothing = Network.absent()._replace(sizes=np.array([size]), held=action_positions(settings))
-        return nothing._replace(memory=memory, callback=callback.address)
-
-    def weights(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
-        """A portfolio's, for (symbols, values)."""
+    def portfolio_targets(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
+        """Return the graph's target for each symbol of a portfolio, given a (symbols, values) observation."""
         try:
-            weights = action_of(self.graph(observation[None])[0], settings).astype(float)
+            output = self.graph(observation[None])[0]
+            targets = action_from_output(output, settings).astype(float)
         except ValueError as error:
             raise InputError(f"The ONNX policy does not fit these bars: {error}") from None
-        if weights.shape != observation.shape[:1]:
-            raise InputError(f"The ONNX policy gave {weights.size:,} weights for {len(observation):,} symbols.")
-        return weights
+        if targets.shape != (len(observation),):
+            raise InputError(
+                f"The ONNX policy gave {targets.size:,} weights for {len(observation):,} symbols. "
+                "Its first output must have one weight for each symbol."
+            )
+        return targets
 
     def interpolate(self, toward: Self, share: float) -> Self:
+        """Return the other model, since graphs cannot be averaged."""
         return toward
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        return {"onnx": np.frombuffer(self.graph.content, np.uint8)}, {}
+        """Return the model's arrays and its JSON description, for storing."""
+        return self.graph.parts(), {}
 
     @classmethod
-    def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
-        return cls(Graph(arrays["onnx"].tobytes()))
+    def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
+        """Return the model that `parts` stored."""
+        return cls(Graph.from_parts(arrays))
 
 
-def _checked(action: np.ndarray, settings: MarketSettings) -> float:
-    discrete = settings.action_type == "discrete"
-    if action.size != 1 or not (action.item() in range(len(settings.positions)) if discrete else np.isfinite(action)):
-        raise InputError(f"The ONNX policy gave the bad action {action.ravel()!s:.60}. {settings.action_rule}")
-    unit = settings.largest_position  # a target is rounded as it will be observed, so that holding it is no order
-    return float(action.item()) if discrete else float(np.float32(action.item() / unit)) * unit
+def _checked_action(action: np.ndarray, settings: MarketSettings) -> float:
+    """Return a graph's action as one number. Raise InputError if it is not a valid action."""
+    if action.size == 1:
+        value = action.item()
+        if settings.action_type == "discrete":
+            if value in range(len(settings.positions)):
+                return float(value)
+        elif np.isfinite(action):
+            return float(round_as_observed(value, settings.largest_position))
+    raise InputError(f"The ONNX policy gave the bad action {action.ravel()!s:.60}. {settings.action_rule}")

@@ -1,8 +1,9 @@
-"""Opens a policy, wherever it is kept: in a run folder, in a policy file, or as ONNX."""
+"""Opens a policy from a run folder, a safetensors file or an ONNX file."""
 
 import json
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,25 +14,31 @@ from tradesim.engine.simulation import layout_for
 from tradesim.errors import InputError, notify
 from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.panel import Panel
-from tradesim.policies.graph import Graph, needs_other_files
-from tradesim.policies.imported import Imported
+from tradesim.policies.graph import Graph, has_external_data
+from tradesim.policies.imported import OnnxModel
 from tradesim.policies.policy import FORMAT_VERSION, Policy
 from tradesim.policies.versions import selection_periods_of_file
 
-METADATA = "tradesim"  # the key of an exported policy's description
+METADATA_KEY = "tradesim"  # under which an exported ONNX file holds the policy's description
+TABLE_SUFFIXES = (".csv", ".parquet", ".xlsx")
 
 
 class ForeignOnnxFile(InputError):
-    """An ONNX file from elsewhere. It becomes a policy once the bars and settings say what it observes."""
+    """Raised on opening an ONNX file that tradesim did not export, and that so does not say what it observes.
+
+    A caller that has bars and settings can catch this, and call `policy`.
+    """
 
     def __init__(self, path: Path, graph: Graph) -> None:
         super().__init__(f"{path} was not exported by tradesim, so it can be used only with a file of bars.")
-        self.path, self.graph = path, graph
+        self.path = path
+        self.graph = graph
 
     def policy(self, panel: Panel, settings: MarketSettings) -> Policy:
-        policy = Policy(Imported(self.graph), layout_for(panel, settings), settings.market(), "onnx")
+        """Return the file as a policy that observes what an env would, with these bars and settings."""
+        policy = Policy(OnnxModel(self.graph), layout_for(panel, settings), settings.market(), "onnx")
         try:
-            policy.blank_memory()
+            policy.network  # noqa: B018 (building it checks the graph)
         except ValueError as error:
             raise InputError(f"{self.path} does not fit these bars and settings: {error}.") from None
         notify(f"{self.path.name} does not say which dates it learned from. Set start to a later one.")
@@ -41,48 +48,62 @@ class ForeignOnnxFile(InputError):
 def load_policy(path: str | PathLike[str]) -> Policy:
     """Open a run folder's policy, a policy file or an exported .onnx file."""
     path = Path(path).expanduser()
-    path = _in_folder(path) if path.is_dir() else path
-    policy = read_policy(path)
-    return policy.having_seen(selection_periods_of_file(path))
+    if path.is_dir():
+        path = _policy_file_in(path)
+    return read_policy(path).having_seen(selection_periods_of_file(path))
 
 
 def read_policy(path: Path) -> Policy:
-    """Return what a policy file holds, without asking the registry that it may lie in."""
-    if path.suffix in (".csv", ".parquet", ".xlsx"):
+    """Return the policy in a file, without the dates on which a registry that holds the file has since tested it."""
+    if path.suffix in TABLE_SUFFIXES:
         raise InputError(f"{path} is a table, not a policy. Put its targets in a column of the bars: column:NAME.")
     try:
-        arrays, about = _read_onnx(path) if path.suffix.lower() == ".onnx" else storage.read(path, FORMAT_VERSION)
-        if about.get("kind") == "decisions":
-            raise InputError(f"{path} holds only what your own model decided, since code is never stored.")
-        storage.check_version(path, about["features_version"], FEATURES_VERSION)
-        return Policy.from_parts(arrays, about)
+        if path.suffix.lower() == ".onnx":
+            arrays, description = _read_onnx(path)
+        else:
+            arrays, description = storage.read(path, FORMAT_VERSION)
+        if description.get("kind") == "decisions":
+            raise _only_decisions_error(path)
+        storage.check_version(path, description["features_version"], FEATURES_VERSION)
+        return Policy.from_parts(arrays, description)
     except InputError:
         raise
     except (KeyError, ValueError, TypeError) as error:
         raise storage.damaged(path, error) from None
 
 
-def _in_folder(path: Path) -> Path:
-    if "command" in (manifest := runs.read_manifest(path)):
-        if (path / runs.FINAL).exists():
-            return path / runs.FINAL
-        if "fit" in read_toml(path / runs.CONFIG):
-            raise InputError(f"{path} holds only what your own model decided, since code is never stored.")
-        raise InputError(f"{path} holds a {manifest['command']} of many runs. Give one file of {path / 'policies'}.")
+def _policy_file_in(folder: Path) -> Path:
+    """Return the path of the policy that a run or an experiment produced. Raise InputError if it has no single one."""
+    manifest = runs.read_manifest(folder)
+    is_experiment = "command" in manifest
+    if is_experiment:
+        if (folder / runs.FINAL).exists():
+            return folder / runs.FINAL
+        if "fit" in read_toml(folder / runs.CONFIG):
+            raise _only_decisions_error(folder)
+        raise InputError(
+            f"{folder} holds a {manifest['command']} of many runs. Give one file of {folder / 'policies'}."
+        )
     if manifest.get("status") == "training":
-        if not (path / runs.POLICY).exists():
-            raise InputError(f"{path} has not trained far enough to have a policy. Resume it, or train anew.")
-        notify(f"{path} has not finished training; this is its best policy so far.")
-    return path / runs.POLICY
+        if not (folder / runs.POLICY).exists():
+            raise InputError(f"{folder} has not trained far enough to have a policy. Resume it, or train again.")
+        notify(f"{folder} has not finished training; this is its best policy so far.")
+    return folder / runs.POLICY
 
 
-def _read_onnx(path: Path) -> tuple[dict[str, np.ndarray], dict]:
+def _only_decisions_error(path: Path) -> InputError:
+    """Return the error for a file or folder that holds a custom model's past decisions, and no policy."""
+    return InputError(f"{path} holds only what your own model decided, since code is never stored.")
+
+
+def _read_onnx(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Return an exported ONNX file as a policy's arrays and description. Raise ForeignOnnxFile if it has none."""
     import onnx
     from google.protobuf.message import DecodeError
 
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
-        if needs_other_files(model):
+        if has_external_data(model):
             raise InputError(
                 f"{path} keeps tensors in other files (external data), and a policy reads no other file. If you trust "
                 "it, make it one file with onnx.save(onnx.load(path), path)."
@@ -90,9 +111,10 @@ def _read_onnx(path: Path) -> tuple[dict[str, np.ndarray], dict]:
         onnx.checker.check_model(model)
     except (OSError, DecodeError, onnx.checker.ValidationError) as error:
         raise InputError(f"Cannot read {path} as ONNX: {error}") from None
-    content, described = model.SerializeToString(), {entry.key: entry.value for entry in model.metadata_props}
-    if METADATA not in described:
-        raise ForeignOnnxFile(path, Graph(content))
-    about = json.loads(described[METADATA])
-    storage.check_version(path, about["format_version"], FORMAT_VERSION)
-    return {"onnx": np.frombuffer(content, np.uint8)}, about
+    graph = Graph(model.SerializeToString())
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if METADATA_KEY not in metadata:
+        raise ForeignOnnxFile(path, graph)
+    description = json.loads(metadata[METADATA_KEY])
+    storage.check_version(path, description["format_version"], FORMAT_VERSION)
+    return graph.parts(), description

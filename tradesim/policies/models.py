@@ -1,7 +1,7 @@
-"""The kinds of model that a saved policy can hold. Each lays itself out for the one forward pass."""
+"""The kinds of model that a saved policy can hold. Each can be stored, and turned into a compiled `Network`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, ClassVar, Protocol, Self
 
@@ -10,145 +10,212 @@ import numpy as np
 from tradesim import storage
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout
-from tradesim.policies.encoders import Encoder, Gru, encoder_of
-from tradesim.policies.imported import Imported
-from tradesim.policies.network import Network, action_positions, laid_out
+from tradesim.market.forecast import Forecast
+from tradesim.policies.band import NoTradeBand
+from tradesim.policies.encoders import Encoder, Gru, encoder_from_parts
+from tradesim.policies.head import Head, HeadKind, action_positions
+from tradesim.policies.imported import OnnxModel
+from tradesim.policies.network import Network
+from tradesim.policies.trunk import Layer, Trunk, TrunkKind, pack_layers
+
+Layers = list[Layer]
 
 
 class Model(Protocol):
-    kind: ClassVar[str]
+    """The trained part of a policy, which maps observations to actions."""
+
+    kind: ClassVar[str]  # its name in stored files
 
     @property
     def hidden(self) -> list[int]:
-        """The widths of the hidden layers that training would go on with."""
+        """Return the widths of the hidden layers, which further training must keep."""
 
     @property
-    def remembers(self) -> bool: ...
+    def remembers(self) -> bool:
+        """Return whether the model carries a memory from one bar to the next."""
 
     def network(self, layout: Layout, settings: MarketSettings) -> Network:
-        """Raises ValueError unless it fits these observations and actions, since the forward pass trusts it."""
+        """Return the model in the form that kernels run.
+
+        Raise ValueError unless it fits these observations and actions, since the forward pass checks no bounds.
+        """
 
     def interpolate(self, toward: Self, share: float) -> Self:
-        """With its weights this share of the way to those of another of its shape."""
+        """Return a model whose weights are `share` of the way from this one's to those of another of the same shape."""
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """Its arrays and its description."""
+        """Return the model's arrays and its JSON description, for storing."""
 
     @classmethod
-    def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self: ...
-
-
-Layers = list[tuple[np.ndarray, np.ndarray]]  # (weight, bias) as torch keeps them, the weight (outputs, inputs)
+    def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
+        """Return the model that `parts` stored."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Layered:
-    """Linear layers with ReLU between them. A kind's other fields are single numbers."""
+class LayeredModel:
+    """A `Model` of linear layers with ReLU between them, after an optional encoder. Each subclass adds a head."""
 
+    head_parameters: ClassVar[dict[str, str]]  # the stored name of each of a subclass's fields, which are all numbers
     layers: Layers
     encoder: Encoder | None = field(default=None, kw_only=True)
 
-    @staticmethod
-    def sizes(layout: Layout, settings: MarketSettings, hidden: Sequence[int]) -> list[int]:
-        """A portfolio's network also sees the mean over its symbols."""
-        return [len(layout.observed) * (1 + layout.portfolio), *hidden, max(len(action_positions(settings)), 1)]
-
     @property
     def hidden(self) -> list[int]:
+        """Return the widths of the hidden layers."""
         return [bias.size for _, bias in self.layers[:-1]]
 
     @property
     def remembers(self) -> bool:
+        """Return whether the model has a GRU, which carries a memory from one bar to the next."""
         return isinstance(self.encoder, Gru)
 
+    def network(self, layout: Layout, settings: MarketSettings) -> Network:
+        """Return the model in the form that kernels run. Raise ValueError if it does not fit the layout or actions."""
+        trunk = self._trunk(layout, settings)
+        head = self._head(_plain_head(layout, settings), layout.forecast)
+        if layout.portfolio and self.remembers:
+            raise ValueError("it is for a portfolio, and a portfolio's network cannot have a memory")
+        if layout.portfolio and head.kind != HeadKind.BANDED:
+            raise ValueError("it is for a portfolio, and has no no-trade band")
+        return Network(trunk, head)
+
+    def _trunk(self, layout: Layout, settings: MarketSettings) -> Trunk:
+        """Return the encoder and the layers as a trunk. Raise ValueError if any of their sizes is wrong."""
+        sizes = _layer_sizes(layout, settings, self.hidden)
+        if self.encoder:
+            sizes[0] += self.encoder.width
+        needed_shapes = [((outputs, inputs), (outputs,)) for inputs, outputs in pairwise(sizes)]
+        if [(weight.shape, bias.shape) for weight, bias in self.layers] != needed_shapes:
+            raise ValueError("its layers do not fit its features and actions")
+        trunk = Trunk(TrunkKind.MLP.value, np.array(sizes, np.int64), pack_layers(self.layers))
+        return self.encoder.prepend_to(trunk) if self.encoder else trunk
+
+    def _head(self, plain: Head, forecast: Forecast | None) -> Head:
+        """Return this model's head, made from the `plain` one that takes the scores as they are."""
+        raise NotImplementedError
+
     def interpolate(self, toward: Self, share: float) -> Self:
+        """Return a model whose layers and head parameters are `share` of the way from this one's to another's."""
+
+        def between(old: Any, new: Any) -> Any:
+            return old + share * (new - old)
+
         layers = [
-            (weight + share * (new_weight - weight), bias + share * (new_bias - bias))
+            (between(weight, new_weight), between(bias, new_bias))
             for (weight, bias), (new_weight, new_bias) in zip(self.layers, toward.layers, strict=True)
         ]
-        numbers = {name: old + share * (getattr(toward, name) - old) for name, old in self._numbers().items()}
-        return replace(self, layers=layers, **numbers)
+        parameters = {name: between(getattr(self, name), getattr(toward, name)) for name in self.head_parameters}
+        return replace(self, layers=layers, **parameters)
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        arrays = storage.prefixed("encoder", self.encoder.parts() if self.encoder else {})
+        """Return the model's arrays and its JSON description, for storing."""
+        arrays = storage.prefixed("encoder", self.encoder.parts()) if self.encoder else {}
         for index, (weight, bias) in enumerate(self.layers):
-            arrays |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
-        return arrays, {"layers": len(self.layers), "activation": "relu", **self._numbers()}
+            arrays[f"layers.{index}.weight"] = weight
+            arrays[f"layers.{index}.bias"] = bias
+        parameters = {stored: getattr(self, name) for name, stored in self.head_parameters.items()}
+        return arrays, {"layers": len(self.layers), "activation": "relu", **parameters}
 
     @classmethod
-    def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
-        if about["activation"] != "relu":
-            raise ValueError(f"its activation is {about['activation']!r}, and this tradesim runs only 'relu'")
-        layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(about["layers"])]
-        numbers = (about[number.name] for number in fields(cls)[2:])
-        return cls(layers, *numbers, encoder=encoder_of(storage.under("encoder", arrays)))
-
-    def _numbers(self) -> dict[str, Any]:
-        return {number.name: getattr(self, number.name) for number in fields(self)[2:]}
-
-    def _network(self, layout: Layout, settings: MarketSettings, follows_forecast: bool) -> Network:
-        sizes = self.sizes(layout, settings, self.hidden)
-        sizes[0] += self.encoder.width if self.encoder else 0
-        needed = [((outputs, inputs), (outputs,)) for inputs, outputs in pairwise(sizes)]
-        if [(weight.shape, bias.shape) for weight, bias in self.layers] != needed:
-            raise ValueError("its layers do not fit its features and actions")
-        if follows_forecast and layout.forecast is None:
-            raise ValueError("it follows a forecast, and has none")
-        if self.remembers and layout.portfolio:
-            raise ValueError("it is a portfolio's, and has a memory")
-        network = Network(
-            np.array(sizes, np.int64),
-            laid_out(self.layers),
-            sizes[0] - len(layout.observed) + layout.observed.index("position"),
-            action_positions(settings),
-            0.0,
-            *settings.target_range,
-            unit=settings.largest_position,
-            listed_at=layout.observed.index("listed") if layout.portfolio else 0,
-        )
-        return self.encoder.before(network) if self.encoder else network
+    def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
+        """Return the model that `parts` stored. Raise KeyError or ValueError if it is incomplete or unsupported."""
+        if description["activation"] != "relu":
+            raise ValueError(f"its activation is {description['activation']!r}, and this tradesim runs only 'relu'")
+        layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(description["layers"])]
+        parameters = {name: description[stored] for name, stored in cls.head_parameters.items()}
+        return cls(layers, encoder=encoder_from_parts(storage.under("encoder", arrays)), **parameters)
 
 
 @dataclass(frozen=True, eq=False)
-class Perceptron(_Layered):
-    """It scores the actions. With a `rule_weight`, it only corrects the forecast's band rule."""
+class Perceptron(LayeredModel):
+    """An MLP that scores each discrete action, or gives one continuous target.
+
+    With a `rule_weight`, its outputs are only a correction to the band rule on the forecast.
+    """
 
     kind: ClassVar[str] = "mlp"
-    hold_bias: float = 0.0
-    rule_weight: float = 0.0
+    head_parameters: ClassVar[dict[str, str]] = {"hold_bias": "hold_bias", "rule_weight": "rule_weight"}
+    hold_bias: float = 0.0  # added to the score of the action that keeps the position
+    rule_weight: float = 0.0  # multiplies the band rule's scores; with continuous actions, it only switches the rule on
 
-    def network(self, layout: Layout, settings: MarketSettings) -> Network:
-        band, risk = (layout.forecast.band, layout.forecast.risk) if layout.forecast else (1.0, 1.0)
-        return self._network(layout, settings, bool(self.rule_weight))._replace(
-            hold_bias=float(self.hold_bias), rule_weight=float(self.rule_weight), band=band, risk=risk
+    def _head(self, plain: Head, forecast: Forecast | None) -> Head:
+        head = plain._replace(hold_bias=float(self.hold_bias), rule_weight=float(self.rule_weight))
+        if not self.rule_weight:
+            return head
+        rule = _required(forecast).rule
+        if plain.kind == HeadKind.CONTINUOUS:
+            return head._replace(kind=HeadKind.CONTINUOUS_WITH_RULE.value, band=NoTradeBand.from_rule(rule))
+        if rule is None:
+            return head._replace(kind=HeadKind.DISCRETE_FLAT.value, flat_action=int(np.abs(head.positions).argmin()))
+        return head._replace(
+            kind=HeadKind.DISCRETE_WITH_RULE.value,
+            threshold=float(rule.threshold),
+            risk_aversion=float(rule.risk_aversion),
         )
 
 
 @dataclass(frozen=True, eq=False)
-class BandedPerceptron(_Layered):
-    """Its output plus `lean` times the forecast is an aim. The position moves only as far as the nearer edge of a band
-    round that, which is the best way to trade under proportional costs (Imaki et al., 2021)."""
+class BandedPerceptron(LayeredModel):
+    """An MLP whose one output, plus `signal_gain` times the forecast, is the centre of a no-trade band."""
 
     kind: ClassVar[str] = "banded"
-    lean: float
-    width: float
+    head_parameters: ClassVar[dict[str, str]] = {"signal_gain": "lean", "half_width": "width"}
+    signal_gain: float
+    half_width: float
 
-    def network(self, layout: Layout, settings: MarketSettings) -> Network:
-        if settings.action_type != "continuous" or self.width < 0:
+    def _head(self, plain: Head, forecast: Forecast | None) -> Head:
+        if plain.kind != HeadKind.CONTINUOUS or self.half_width < 0:
             raise ValueError("its band does not fit its actions")
-        return self._network(layout, settings, bool(self.lean))._replace(lean=float(self.lean), width=float(self.width))
+        if self.signal_gain:
+            _required(forecast)
+        band = NoTradeBand(float(self.signal_gain), float(self.half_width))
+        return plain._replace(kind=HeadKind.BANDED.value, band=band)
+
+
+KINDS: dict[str, type[Model]] = {model.kind: model for model in (Perceptron, BandedPerceptron, OnnxModel)}
 
 
 def band_rule(layout: Layout, settings: MarketSettings, hidden: Sequence[int] = ()) -> Perceptron | BandedPerceptron:
-    """The forecast's rule alone. On a forecast of nothing, it goes as near to flat as `positions` let it."""
-    assert layout.forecast is not None
-    sizes = _Layered.sizes(layout, settings, hidden)
-    layers = [(np.zeros((outputs, inputs), "f4"), np.zeros(outputs, "f4")) for inputs, outputs in pairwise(sizes)]
-    return (
-        BandedPerceptron(layers, *layout.forecast.lean_and_width)
-        if layout.portfolio
-        else Perceptron(layers, rule_weight=1.0)
+    """Return a model that trades the layout's forecast by its band rule alone, with layers that are all zero.
+
+    On a forecast of nothing, it stays as near to flat as `positions` allow.
+    """
+    sizes = _layer_sizes(layout, settings, hidden)
+    layers = [
+        (np.zeros((outputs, inputs), np.float32), np.zeros(outputs, np.float32)) for inputs, outputs in pairwise(sizes)
+    ]
+    if layout.portfolio:
+        return BandedPerceptron(layers, *NoTradeBand.from_rule(_required(layout.forecast).rule))
+    return Perceptron(layers, rule_weight=1.0)
+
+
+def _layer_sizes(layout: Layout, settings: MarketSettings, hidden: Sequence[int]) -> list[int]:
+    """Return the numbers of inputs, hidden units and outputs of a network without an encoder."""
+    inputs = len(layout.observed)
+    if layout.portfolio:  # it also sees the mean observation over the symbols
+        inputs *= 2
+    outputs = len(settings.positions) if settings.action_type == "discrete" else 1
+    return [inputs, *hidden, outputs]
+
+
+def _plain_head(layout: Layout, settings: MarketSettings) -> Head:
+    """Return the head that takes a network's scores as they are, with no bias to hold, band or forecast."""
+    kind = HeadKind.DISCRETE if settings.action_type == "discrete" else HeadKind.CONTINUOUS
+    observed = layout.observed
+    low, high = settings.target_range
+    return Head(
+        kind.value,
+        position_index=observed.index("position"),
+        forecast_index=len(observed) - 1,
+        positions=action_positions(settings),
+        low=float(low),
+        high=float(high),
+        position_unit=float(settings.largest_position),
     )
 
 
-KINDS: dict[str, type[Model]] = {"mlp": Perceptron, "banded": BandedPerceptron, "onnx": Imported}
+def _required(forecast: Forecast | None) -> Forecast:
+    """Return the forecast that a model follows. Raise ValueError if its policy has none."""
+    if forecast is None:
+        raise ValueError("it follows a forecast, and has none")
+    return forecast

@@ -1,5 +1,6 @@
-"""A saved policy: its weights, and everything needed to show it the market as it was trained to see it."""
+"""A trained policy: its model, and everything needed to show it the market as it was trained to see it."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,48 +18,30 @@ from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 from tradesim.policies.graph import no_action_error
-from tradesim.policies.imported import Imported
+from tradesim.policies.imported import OnnxModel
 from tradesim.policies.models import KINDS, Model, band_rule
-from tradesim.policies.network import Network, best_action
-from tradesim.policies.shared import best_targets
+from tradesim.policies.network import Network
+from tradesim.policies.portfolio import portfolio_targets
+from tradesim.policies.trunk import TrunkKind
 
-FORMAT_VERSION = 2  # version 1 names no kind, and is an MLP without a forecast
-# Settings that give the network's inputs and outputs their meaning.
+FORMAT_VERSION = 2
+# These settings give the network's inputs and outputs their meaning, so a policy cannot run with others.
 FIXED_SETTINGS = ("portfolio", "positions", "sizing", "action_type", "features", "window", "slow_timeframe")
 
 
 @dataclass(frozen=True, eq=False)
 class Policy(Actor):
-    """Call it with observations of an env made with `policy.env_settings`, to get its best actions.
+    """A trained policy. Call it with observations of an env made with `policy.env_settings`, to get its best actions.
 
-    One that remembers also takes `memory`, from `policy.blank_memory(envs)`, and updates it in place.
+    A policy with a GRU also takes `memory`, from `policy.blank_memory(envs)`, and updates it in place.
     """
 
     model: Model
-    layout: Layout
-    settings: MarketSettings
+    layout: Layout  # the features that it observes, their scaling and any forecast
+    settings: MarketSettings  # the market that it was trained in
     algo: str
-    seen: tuple[Period, ...] = ()
-    # The rest of what training needs to go on from here, such as a critic.
-    learner_state: dict[str, np.ndarray] = field(default_factory=dict)
-
-    @property
-    def env_settings(self) -> dict[str, Any]:
-        return {**self.settings.plain(), "features": list(self.layout.names)}
-
-    @cached_property
-    def network(self) -> Network:
-        return self.model.network(self.layout, self.settings)
-
-    @property
-    def uses_onnx(self) -> bool:
-        """Return whether some or all of its network is an ONNX graph, which tradesim cannot train further."""
-        return bool(self.network.callback)
-
-    @property
-    def memory_size(self) -> int:
-        """Return the number of values that its network computes before the layers and keeps between bars."""
-        return self.network.memory
+    seen: tuple[Period, ...] = ()  # the dates that it was trained on or chosen by
+    learner_state: dict[str, np.ndarray] = field(default_factory=dict)  # what more training needs, such as a critic
 
     @classmethod
     def from_forecast(
@@ -69,11 +52,41 @@ class Policy(Actor):
         seen: Iterable[Period] = (),
         hidden: Iterable[int] = (),
     ) -> Self:
-        """Return the policy that trades the layout's forecast by its band rule alone."""
+        """Return the policy that trades the layout's forecast by its band rule alone.
+
+        Its network is all zeros. `hidden` sets the widths of its layers, so that training can start from it.
+        """
         return cls(band_rule(layout, settings, tuple(hidden)), layout, settings, algo, tuple(seen))
 
+    @property
+    def env_settings(self) -> dict[str, Any]:
+        """Return the keyword arguments for an env whose observations and actions are those that this policy expects."""
+        return {**self.settings.plain(), "features": list(self.layout.names)}
+
+    @cached_property
+    def network(self) -> Network:
+        """Return the model in the form that kernels run. Raise ValueError if it does not fit the policy's layout."""
+        return self.model.network(self.layout, self.settings)
+
+    @property
+    def uses_onnx(self) -> bool:
+        """Return whether some or all of the model is an ONNX graph, which tradesim cannot train further."""
+        return self.network.trunk.kind in (TrunkKind.CUSTOM, TrunkKind.ONNX)
+
+    @property
+    def memory_size(self) -> int:
+        """Return the number of values in one env's memory, such as the width of a GRU."""
+        return self.network.memory_size
+
+    @property
+    def forecast_rule(self) -> "Policy | None":
+        """Return the policy that trades this one's forecast by the band rule alone, or None without a forecast."""
+        if self.layout.forecast is None:
+            return None
+        return Policy.from_forecast(self.layout, self.settings, seen=self.seen)
+
     def __getstate__(self) -> dict[str, Any]:
-        """A network may point into this process."""
+        """Return what is pickled. That leaves out the cached network, which may hold an address in this process."""
         return {name: value for name, value in vars(self).items() if name != "network"}
 
     def having_seen(self, periods: Iterable[Period]) -> Self:
@@ -82,66 +95,102 @@ class Policy(Actor):
         return replace(self, seen=(*self.seen, *added)) if added else self
 
     def blank_memory(self, *envs: int) -> np.ndarray:
+        """Return the memory that the policy starts an episode with, for one env or for this many."""
         return self.network.blank_memory(*envs)
 
-    @property
-    def forecast_rule(self) -> "Policy | None":
-        if self.layout.forecast is None:
-            return None
-        return Policy(band_rule(self.layout, self.settings), self.layout, self.settings, "forecast", self.seen)
-
-    def plan(self, now: DecisionContext) -> TargetPlan:
+    def plan(self, context: DecisionContext) -> TargetPlan:
+        """Return the network for a kernel to run to the end or, in a portfolio, the targets for one rebalance."""
         if not self.layout.portfolio:
             return TargetPlan(network=self.network)
-        return now.hold_until_next_rebalance(self._weights(now.observe(), now.simulation.settings))
+        targets = self._checked_targets(context.observe(), context.simulation.settings)
+        return context.hold_until_next_rebalance(targets)
 
-    def _weights(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
-        if isinstance(self.model, Imported):
-            return self.model.weights(observation, settings)
-        return _finite(best_targets(self.network, settings, observation))
+    def portfolio_targets(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
+        """Return each symbol's target for a scaled (symbols, values) observation, or NaN if its score is not finite."""
+        if isinstance(self.model, OnnxModel):
+            return self.model.portfolio_targets(observation, settings)
+        listed = observation[:, self._listed_index] != 0
+        return portfolio_targets(self.network, settings, observation, listed)
+
+    def _checked_targets(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
+        """Return a portfolio's targets for a scaled observation, and raise an error if the network gave none."""
+        targets = self.portfolio_targets(observation, settings)
+        if not isinstance(self.model, OnnxModel):  # a graph may use NaN to keep what is held
+            _require_actions(targets)
+        return targets
+
+    @cached_property
+    def _listed_index(self) -> int:
+        """Return the index of the observed value that says whether a portfolio can hold the symbol."""
+        return self.layout.observed.index("listed")
 
     def __call__(self, observations: Any, memory: np.ndarray | None = None) -> Any:
-        given, portfolio = np.array(observations, np.float32, ndmin=1), self.layout.portfolio
-        size = len(self.layout.observed) - (self.layout.forecast is not None)
-        if given.ndim - portfolio not in (1, 2) or given.shape[-1] != size:
-            each = " for each symbol" * portfolio
-            raise InputError(
-                f"This policy observes {size} values{each}, not {given.shape[-1]}. Use policy.env_settings."
-            )
-        if not np.isfinite(given).all():
-            raise InputError("An observation holds NaN or infinity, so the policy has no action for it.")
-        rows = self._as_trained(given.reshape(-1, size))
-        if portfolio:
-            accounts = rows.reshape(-1, given.shape[-2], rows.shape[1])
-            return np.reshape([self._weights(observation, self.settings) for observation in accounts], given.shape[:-1])
-        scratch, actions, after = self.network.scratch(), np.empty(len(rows)), self.blank_memory(len(rows))
-        if self.model.remembers:
-            if memory is None or memory.size != after.size:
-                raise InputError(
-                    "This policy remembers. Give it memory=policy.blank_memory(envs), zeroed at each reset."
-                )
-            after[:] = memory.reshape(after.shape)
-        for index, row in enumerate(rows):
-            scratch[0, : len(row)] = row
-            actions[index] = best_action(self.network, scratch, after[index])
-        if memory is not None and self.model.remembers:
-            memory[...] = after.reshape(memory.shape)
-        actions = _finite(actions).astype(np.int64) if self.network.held.size else _finite(actions)[:, None]
+        """Return the best action for an env's unscaled observation, or for each of a batch of them."""
+        given = np.array(observations, np.float32, ndmin=1, order="C")
+        if self.layout.portfolio:
+            self._check_observations(given, dimensions=2, unit="values for each symbol")
+            return self._portfolio_actions(given)
+        self._check_observations(given, dimensions=1, unit="values")
+        actions = self._single_actions(np.atleast_2d(given), memory)
         return actions[0] if given.ndim == 1 else actions
 
-    def _as_trained(self, rows: np.ndarray) -> np.ndarray:
-        """An env's observations, scaled and with the forecast."""
-        if self.layout.scaling is None:
+    def _check_observations(self, given: np.ndarray, dimensions: int, unit: str) -> None:
+        """Raise InputError unless this is one finite observation with so many dimensions, or a batch of them."""
+        size = len(self.input_names)
+        if given.ndim not in (dimensions, dimensions + 1) or given.shape[-1] != size:
+            raise InputError(f"This policy observes {size} {unit}, not {given.shape[-1]}. Use policy.env_settings.")
+        if not np.isfinite(given).all():
+            raise InputError("An observation holds NaN or infinity, so the policy has no action for it.")
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
+        """Return the name of each value in an env's observation. The policy adds its forecast to these itself."""
+        observed = self.layout.observed
+        return observed if self.layout.forecast is None else observed[:-1]
+
+    def _portfolio_actions(self, given: np.ndarray) -> np.ndarray:
+        """Return the (..., symbols) targets for unscaled (..., symbols, values) observations."""
+        symbols, size = given.shape[-2:]
+        rows = self._preprocess(given.reshape(-1, size))
+        observations = rows.reshape(-1, symbols, rows.shape[1])
+        targets = np.array([self._checked_targets(observation, self.settings) for observation in observations])
+        return targets.reshape(given.shape[:-1])
+
+    def _single_actions(self, given: np.ndarray, memory: np.ndarray | None) -> np.ndarray:
+        """Return the actions for unscaled (envs, values) observations, and update any memory in place."""
+        rows = self._preprocess(given)
+        memories = self.blank_memory(len(rows))
+        if not self.model.remembers:
+            actions = self.network.actions(rows, memories)
+        elif memory is None or memory.size != memories.size:
+            raise InputError("This policy remembers. Give it memory=policy.blank_memory(envs), zeroed at each reset.")
+        else:
+            memories[:] = memory.reshape(memories.shape)
+            actions = self.network.actions(rows, memories)
+            memory[...] = memories.reshape(memory.shape)
+        _require_actions(actions)
+        return actions.astype(np.int64) if self.settings.action_type == "discrete" else actions[:, None]
+
+    def _preprocess(self, rows: np.ndarray) -> np.ndarray:
+        """Return rows of an env's observations as the network sees them: scaled in place, with the forecast added."""
+        layout = self.layout
+        if layout.scaling is None:
             return rows
-        width, forecast = len(self.layout.columns), self.layout.forecast
-        for start in range(0, self.layout.window * width, width):
-            self.layout.scaling.apply(rows[:, start : start + width])
-        return rows if forecast is None else np.c_[rows, forecast.values(rows, rows.shape[1] * np.arange(len(rows)))]
+        bar_size = len(layout.columns)
+        for start in range(0, layout.window * bar_size, bar_size):
+            layout.scaling.apply(rows[:, start : start + bar_size])
+        if layout.forecast is None:
+            return rows
+        window_starts = rows.shape[1] * np.arange(len(rows))
+        return np.c_[rows, layout.forecast.values(rows, window_starts)]
 
     def default_settings(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Its market settings, to layer `given` over. A cost given for all symbols replaces its per-symbol ones."""
+        """Return the market settings that the policy was trained with, as defaults for the user's `given` ones.
+
+        A cost that is given for all symbols replaces the per-symbol values that the policy has for it.
+        """
         saved = self.settings.plain()
-        if saved["fee_bps"] == MarketSettings().fee_bps:  # so that another kind of fee can still point it out
+        if saved["fee_bps"] == MarketSettings().fee_bps:  # left unset, a notice can still say that it is the default
             del saved["fee_bps"]
         for contract in saved["per_symbol"].values():
             for name in contract.keys() & given.keys():
@@ -149,63 +198,100 @@ class Policy(Actor):
         return saved
 
     def check_fits(self, settings: MarketSettings) -> None:
+        """Raise InputError if these settings would change the meaning of the policy's observations or actions."""
         for name in FIXED_SETTINGS:
-            asked, trained = getattr(settings, name), getattr(self.settings, name)
-            if asked != trained and not (name == "features" and asked == self.layout.names):
+            asked = getattr(settings, name)
+            trained = getattr(self.settings, name)
+            spells_out_features = name == "features" and asked == self.layout.names
+            if asked != trained and not spells_out_features:
                 raise InputError(f"The policy was trained with {name} = {trained}, so it cannot run with {asked}.")
 
-    def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """Its arrays and its description, which `from_parts` puts together again."""
-        arrays, about = self.model.parts()
-        arrays |= storage.prefixed("scaling", self.layout.scaling._asdict() if self.layout.scaling else {})
-        arrays |= storage.prefixed("learner", self.learner_state)
+    def weights_hash(self) -> str:
+        """Return the SHA-256 of the model's arrays, the scaling and the forecast. Dates and settings do not count."""
+        model_arrays, _ = self.model.parts()
+        arrays = [*model_arrays.values(), *(self.layout.scaling or ())]
         if self.layout.forecast is not None:
-            arrays |= storage.prefixed("forecast", self.layout.forecast.parts())
+            stored = self.layout.forecast.parts()
+            arrays += [stored[name] for name in ("inputs", "low", "high", "weights", "band")]
+        return hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in arrays)).hexdigest()
+
+    def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """Return the policy's arrays and its JSON description, which `from_parts` puts together again."""
+        layout = self.layout
+        arrays, model_description = self.model.parts()
+        if layout.scaling is not None:
+            arrays |= storage.prefixed("scaling", layout.scaling._asdict())
+        arrays |= storage.prefixed("learner", self.learner_state)
+        if layout.forecast is not None:
+            arrays |= storage.prefixed("forecast", layout.forecast.parts())
         description = {
             "kind": self.model.kind,
-            **about,
+            **model_description,
             "algo": self.algo,
-            "features_version": self.layout.version,
-            "features": self.layout.names,
-            "account": self.layout.account,
-            "bar_ns": self.layout.bar_ns,
+            "features_version": layout.version,
+            "features": layout.names,
+            "account": layout.account,
+            "bar_ns": layout.bar_ns,
             "settings": self.settings.plain(),
             "seen": [period.plain() for period in self.seen],
         }
         return arrays, description
 
     @classmethod
-    def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
-        """Raises KeyError or ValueError for parts that this version would run wrongly."""
-        about = migrations.upgrade_policy(about)
-        if (kind := about["kind"]) not in KINDS:
+    def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
+        """Return the policy that `parts` stored. Raise KeyError or ValueError if this version would run it wrongly."""
+        description = migrations.upgrade_policy(description)
+        kind = description["kind"]
+        if kind not in KINDS:
             raise ValueError(f"its kind is {kind!r}, and this tradesim runs only {', '.join(KINDS)}")
-        model, settings = KINDS[kind].from_parts(arrays, about), MarketSettings.parse(about["settings"])
-        scaling = None if kind == Imported.kind else Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
-        names, slow = tuple(about["features"]), settings.slow_timeframe
-        layout = Layout(names, settings.window, slow, about["bar_ns"], scaling, about["features_version"])
-        layout = replace(layout, portfolio=settings.portfolio)
-        if tuple(about["account"]) != layout.account:
-            raise ValueError(f"its account is {about['account']!r}, and this tradesim runs only {[*layout.account]!r}")
-        if scaling and {part.shape for part in scaling} != {(len(layout.columns),)}:
-            raise ValueError("its scaling does not fit its features")
-        if parts := storage.under("forecast", arrays):
-            layout = replace(layout, forecast=Forecast.from_parts(parts, layout.window * len(layout.columns)))
-        seen = tuple(Period.parse(**period) for period in about["seen"])
-        policy = cls(model, layout, settings, about["algo"], seen, storage.under("learner", arrays))
-        finite = all(np.isfinite(part).all() for part in (*policy.network, *(scaling or ())))
-        if not finite or (scaling and not scaling.deviation.all()):
+        model = KINDS[kind].from_parts(arrays, description)
+        settings = MarketSettings.parse(description["settings"])
+        # An ONNX graph does its own scaling.
+        scaling = None if kind == OnnxModel.kind else Scaling(arrays["scaling.mean"], arrays["scaling.deviation"])
+        layout = _layout_from_parts(arrays, description, settings, scaling)
+        seen = tuple(Period.parse(**period) for period in description["seen"])
+        policy = cls(model, layout, settings, description["algo"], seen, storage.under("learner", arrays))
+        can_scale = scaling is None or (np.isfinite(scaling).all() and scaling.deviation.all())
+        if not (policy.network.is_finite() and can_scale):
             raise ValueError("its weights or its scaling are not finite")
         return policy
 
     def to_bytes(self) -> bytes:
-        return storage.pack(*self.parts(), FORMAT_VERSION)
+        """Return the content of the policy's safetensors file. Equal policies give equal bytes."""
+        arrays, description = self.parts()
+        return storage.pack(arrays, description, FORMAT_VERSION)
 
     def save(self, path: Path) -> None:
+        """Write the policy to a safetensors file."""
         write_bytes(path, self.to_bytes())
 
 
-def _finite(actions: np.ndarray) -> np.ndarray:
+def _layout_from_parts(
+    arrays: dict[str, np.ndarray], description: dict[str, Any], settings: MarketSettings, scaling: Scaling | None
+) -> Layout:
+    """Return the observation layout of a stored policy. Raise ValueError if its parts do not fit each other."""
+    layout = Layout(
+        names=tuple(description["features"]),
+        window=settings.window,
+        slow_timeframe=settings.slow_timeframe,
+        bar_ns=description["bar_ns"],
+        scaling=scaling,
+        version=description["features_version"],
+        portfolio=settings.portfolio,
+    )
+    if tuple(description["account"]) != layout.account:
+        raise ValueError(
+            f"its account is {description['account']!r}, and this tradesim runs only {[*layout.account]!r}"
+        )
+    if scaling and {part.shape for part in scaling} != {(len(layout.columns),)}:
+        raise ValueError("its scaling does not fit its features")
+    forecast_arrays = storage.under("forecast", arrays)
+    if not forecast_arrays:
+        return layout
+    return replace(layout, forecast=Forecast.from_parts(forecast_arrays, layout.window * len(layout.columns)))
+
+
+def _require_actions(actions: np.ndarray) -> None:
+    """Raise the error that explains why the network failed, if any of its actions is NaN."""
     if np.isnan(actions).any():
         raise no_action_error()
-    return actions

@@ -1,7 +1,8 @@
-"""Reads the dates on which a registry chose one of its versions.
+"""Reads the dates on which a paper-trading registry tested one of its policy versions.
 
-A version's file never changes, but the rollout goes on judging the version after the file is written. So those dates
-are in the registry's events, and whoever opens the file must look there.
+A version's file never changes, but the deployment goes on testing the version after the file is written. Those dates
+helped to select it, so they are not out of sample. They are in the registry's events, and whoever opens the file must
+look there.
 """
 
 import json
@@ -9,24 +10,31 @@ import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
 
 DATABASE = "registry.sqlite"
-VERSIONS = "versions"  # the folder beside it, in which each file is named after its hash
+VERSIONS = "versions"  # the folder beside the database, in which each policy file is named after its hash
+GATE_EVENTS = ("passed", "rejected")
 
 
 def connect(path: Path, write: bool) -> sqlite3.Connection:
-    """A reader needs to make files beside the database, unless it is told that no writer can come."""
-    at_rest = not write and not path.with_name(f"{DATABASE}-wal").exists()
-    sealed = at_rest and not (os.access(path.parent, os.W_OK) and os.access(path, os.W_OK))
-    return sqlite3.connect(path.absolute().as_uri() + "?immutable=1" * sealed, uri=True, isolation_level=None)
+    """Open a registry's database in autocommit mode, even in a folder that cannot be written to.
+
+    Even a reader creates files beside the database, unless SQLite is told that it is immutable. That is safe only if
+    no writer has left a write-ahead log.
+    """
+    has_log = path.with_name(f"{DATABASE}-wal").exists()
+    is_writable = os.access(path.parent, os.W_OK) and os.access(path, os.W_OK)
+    uri = path.absolute().as_uri()
+    if not (write or has_log or is_writable):
+        uri += "?immutable=1"
+    return sqlite3.connect(uri, uri=True, isolation_level=None)
 
 
 def selection_periods_of_file(path: Path) -> list[Period]:
-    """Return the selection periods of a policy file that lies in a registry, and none for any other file."""
+    """Return the periods on which a registry tested the policy in this file, or none if it is not in a registry."""
     path = path.resolve()
     database = path.parent.parent / DATABASE
     # SQLite would take an empty file for a new database, and delete its write-ahead log.
@@ -36,7 +44,7 @@ def selection_periods_of_file(path: Path) -> list[Period]:
         with closing(connect(database, write=False)) as sql:
             sql.execute("BEGIN")
             row = sql.execute("SELECT version FROM versions WHERE sha256 = ?", (path.stem,)).fetchone()
-            return selection_periods(sql, row and row[0])
+            return selection_periods(sql, row[0] if row else None)
     except sqlite3.DatabaseError as error:
         raise InputError(
             f"Cannot read {database}, which says on which dates {path.name} was chosen: {error}. "
@@ -45,32 +53,39 @@ def selection_periods_of_file(path: Path) -> list[Period]:
 
 
 def selection_periods(sql: sqlite3.Connection, version: int | None, now: int | None = None) -> list[Period]:
-    """Return the periods of the gates and stages that judged this version, and those that judged its ancestors.
+    """Return the periods of the gates and deployment stages that tested this policy version or its ancestors.
 
-    A stage that is still going on ends `now`, which by default is the ledger's last bar.
+    A stage that is still going on ends at `now`, which by default is the ledger's last bar.
     A running loop must give that time, since it writes the ledger only after each batch of bars.
     """
     first_bar, last_bar = sql.execute("SELECT min(time), max(time) FROM ledger").fetchone()
+    if now is None:
+        now = last_bar
     periods = []
     while version is not None:
-        periods += _own_periods(sql, version, first_bar, last_bar if now is None else now)
+        periods += _periods_of_version(sql, version, first_bar, now)
         (version,) = sql.execute("SELECT parent FROM versions WHERE version = ?", (version,)).fetchone()
     return periods
 
 
-def _own_periods(sql: sqlite3.Connection, version: int, first_bar: int | None, now: int | None) -> list[Period]:
+def _periods_of_version(sql: sqlite3.Connection, version: int, first_bar: int | None, now: int | None) -> list[Period]:
+    """Return the periods of the gates and deployment stages that tested this one version."""
     gates = []
-    stages: list[list[Any]] = []  # An event that came before the first bar has no time.
+    stages = []
     is_staged = False
-    for time, kind, details in sql.execute(
-        "SELECT time, kind, details FROM events WHERE version = ? ORDER BY id", (version,)
-    ).fetchall():
-        if kind in ("passed", "rejected"):
+    staged_since = None
+    events = sql.execute("SELECT time, kind, details FROM events WHERE version = ? ORDER BY id", (version,))
+    for time, kind, details in events.fetchall():
+        if kind in GATE_EVENTS:
             gates.append(Period.parse(**json.loads(details)["period"]))
         elif kind == "stage" and not is_staged:
-            stages.append([first_bar if time is None else time, now])
+            staged_since = first_bar if time is None else time  # an event before the first bar has no time
             is_staged = True
         elif kind != "stage" and is_staged:  # it was promoted, rolled back or retired
-            stages[-1][1] = time
+            stages.append((staged_since, time))
             is_staged = False
-    return gates + [Period(start, end) for start, end in stages if None not in (start, end) and start < end]
+    if is_staged:
+        stages.append((staged_since, now))
+    return gates + [
+        Period(start, end) for start, end in stages if start is not None and end is not None and start < end
+    ]

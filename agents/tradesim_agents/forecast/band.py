@@ -1,74 +1,125 @@
-"""The band that suits a forecast, and what the rule can then expect to keep of it."""
+"""Chooses the band rule that suits a forecast, and estimates how much of the forecast's return it keeps after costs."""
 
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from tradesim.backtesting.replay import Replay
 from tradesim.compiler.jit import compiled
+from tradesim.engine.packing import bar_table
+from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.simulation import Simulation
-from tradesim.policies.network import rule_score
-from tradesim_agents.forecast.sample import next_returns, trading_cost
+from tradesim.market.forecast import ForecastRule
+from tradesim.policies.band import action_score
+from tradesim_agents.forecast.sample import next_returns
 
-BANDS = (0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)
-RUNS, RUN_ROWS = 16, 2048
-SHARE_RISK = 0.5  # makes a forecast of 1 aim at one equal share
-
-
-class Band(NamedTuple):
-    width: float  # this and the next are as `Forecast` has them
-    risk: float
-    kept: float  # the share of what the forecast would earn without frictions
-
-
-@compiled(_nrt=False)
-def _follow(forecast: np.ndarray, targets: np.ndarray, band: float, risk: float) -> tuple[float, float]:
-    """What the rule is forecast to earn less its risk, and how much it trades."""
-    position, earned, traded = 0.0, 0.0, 0.0
-    for value in forecast:
-        best, top = position, -np.inf
-        for target in targets:
-            score = rule_score(target, position, value, band, risk)
-            if score > top:
-                best, top = target, score
-        earned += best * (value - risk * best)
-        traded += abs(best - position)
-        position = best
-    return earned, traded
+THRESHOLDS = (0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)  # that are tried
+MAX_RUNS = 16  # of consecutive rows, on which they are tried
+MAX_RUN_ROWS = 2048
+# How many evenly spaced targets stand in for continuous actions.
+SINGLE_GRID_SIZE = 9
+PORTFOLIO_GRID_SIZE = 25
+PORTFOLIO_RISK_AVERSION = 0.5  # with this, a forecast of 1 asks for one equal share
+MIN_RISK_AVERSION = 1e-6
+ROUND_TRIPS = 200  # about how many are simulated to measure costs
+COST_QUANTILE = 0.9  # at which their costs are capped
 
 
-class Trial(NamedTuple):
-    """Runs of consecutive bars on which bands are tried, and what a position of 1 loses there, in ordinary moves."""
+class RuleChoice(NamedTuple):
+    """The best band rule for a forecast."""
 
-    rows: np.ndarray
-    targets: np.ndarray  # as they are observed
-    cost: float  # to an order
-    drag: float | None  # to each bar's variance, in growth. None in a portfolio, whose risk is `SHARE_RISK`
-    every: int = 1  # bars between decisions
+    rule: ForecastRule
+    share_kept: float  # of what the forecast would earn without costs or variance; 0 if no rule makes a profit
+
+
+class RuleSearch(NamedTuple):
+    """The rows on which band rules are tried, and what trading costs there. Costs are in volatility units."""
+
+    rows: np.ndarray  # runs of consecutive rows of the panel
+    targets: np.ndarray  # the positions that a rule chooses from, as they are observed
+    order_cost: float  # of trading a position of 1
+    variance_drag: float | None  # the growth that a position of 1 loses per bar; None in a portfolio
+    bars_per_decision: int
 
     @classmethod
     def of(cls, simulation: Simulation, rows: np.ndarray, exposure: float) -> Self:
-        """From among these rows. The largest position is usually worth `exposure` times the equity."""
-        settings, cost = simulation.settings, trading_cost(simulation, rows)
-        runs = np.array_split(np.sort(rows), min(-(-len(rows) // RUN_ROWS), RUNS))
-        tried, targets = np.concatenate([run[:RUN_ROWS] for run in runs]), np.array(settings.positions)
-        if settings.action_type == "continuous":
-            targets = np.linspace(*settings.target_range, 25 if settings.portfolio else 9)
+        """Return a search over some of these rows. The largest position is usually worth `exposure` times equity."""
+        settings = simulation.settings
+        run_count = min(-(-len(rows) // MAX_RUN_ROWS), MAX_RUNS)
+        search_rows = np.concatenate([run[:MAX_RUN_ROWS] for run in np.array_split(np.sort(rows), run_count)])
+
         if settings.portfolio:
-            return cls(tried, targets, cost, None, settings.rebalance_bars(simulation.panel.bar_ns))
-        drag = (
-            exposure * float(np.median(simulation.market.bars["vol"][rows]) * next_returns(simulation, rows).var()) / 2
-        )
-        return cls(tried, targets * settings.position_scale, cost, drag)
+            targets = np.linspace(*settings.target_range, PORTFOLIO_GRID_SIZE)
+            cost = trading_cost(simulation, rows, equal_share(settings, len(simulation.panel.symbols)))
+            return cls(search_rows, targets, cost, None, settings.rebalance_bars(simulation.panel.bar_ns))
 
-    def band(self, forecast: np.ndarray, slope: float) -> Band:
-        """For the forecast at `rows`, each unit of which is worth `slope` a bar.
+        targets = np.array(settings.positions)
+        if settings.action_type == "continuous":
+            targets = np.linspace(*settings.target_range, SINGLE_GRID_SIZE)
+        cost = trading_cost(simulation, rows, max(settings.positions, key=abs))
+        volatility_unit = np.median(simulation.market.bars["vol"][rows])
+        variance_drag = exposure * float(volatility_unit * next_returns(simulation, rows).var()) / 2
+        return cls(search_rows, targets * settings.position_scale, cost, variance_drag, bars_per_decision=1)
 
-        Positions are valued by the forecast and not by the returns, whose noise would choose the band.
+    def best_rule(self, forecast: np.ndarray, slope: float) -> RuleChoice:
+        """Return the rule that earns most after costs, given the forecast at `rows` and the return per unit of it.
+
+        Positions are valued by the forecast and not by the realised returns, whose noise would decide the choice.
         """
-        forecast, targets = np.ascontiguousarray(forecast[:: self.every]), self.targets
-        free = slope * np.maximum(targets.min() * forecast, targets.max() * forecast).sum()
-        if slope <= 0 or free <= 0:
-            return Band(1.0, 1.0, 0.0)
-        risk = SHARE_RISK if self.drag is None else max(self.drag / slope, 1e-6)
-        nets = np.array([_follow(forecast, targets, band, risk) for band in BANDS]) @ (slope, -self.cost / self.every)
-        return Band(BANDS[nets.argmax()], risk, max(nets.max(), 0) / free)
+        forecast = np.ascontiguousarray(forecast[:: self.bars_per_decision])
+        frictionless_return = slope * np.maximum(self.targets.min() * forecast, self.targets.max() * forecast).sum()
+        if slope <= 0 or frictionless_return <= 0:
+            return RuleChoice(ForecastRule(threshold=1.0, risk_aversion=1.0), share_kept=0.0)
+
+        risk_aversion = PORTFOLIO_RISK_AVERSION
+        if self.variance_drag is not None:
+            risk_aversion = max(self.variance_drag / slope, MIN_RISK_AVERSION)
+        outcomes = [_follow_rule(forecast, self.targets, threshold, risk_aversion) for threshold in THRESHOLDS]
+        cost_per_turnover = self.order_cost / self.bars_per_decision
+        net_returns = np.array(outcomes) @ (slope, -cost_per_turnover)
+        rule = ForecastRule(THRESHOLDS[net_returns.argmax()], risk_aversion)
+        return RuleChoice(rule, max(net_returns.max(), 0) / frictionless_return)
+
+
+@compiled(_nrt=False)
+def _follow_rule(
+    forecast: np.ndarray, targets: np.ndarray, threshold: float, risk_aversion: float
+) -> tuple[float, float]:
+    """Run a band rule over a forecast, and return its total forecast return less its risk penalty, and its turnover."""
+    position = 0.0
+    utility = 0.0
+    turnover = 0.0
+    for value in forecast:
+        best_target = position
+        best_score = -np.inf
+        for target in targets:
+            score = action_score(target, position, value, threshold, risk_aversion)
+            if score > best_score:
+                best_target = target
+                best_score = score
+        utility += best_target * (value - risk_aversion * best_target)
+        turnover += abs(best_target - position)
+        position = best_target
+    return utility, turnover
+
+
+def trading_cost(simulation: Simulation, rows: np.ndarray, target: float) -> float:
+    """Return the typical cost of an order as a share of its value, in volatility units.
+
+    It is measured by running round trips to `target` through the step at some of these rows, so every fee counts.
+    """
+    panel = simulation.panel
+    volatility_units = bar_table(panel)["vol"]
+    round_trip = np.array([target, 0, 0])
+    costs = []
+    for row in rows[:: max(len(rows) // ROUND_TRIPS, 1)].tolist():
+        symbol = int(np.searchsorted(panel.bounds, row, "right")) - 1
+        replay = Replay(simulation, symbol, range(row, row + 3)).follow(round_trip)
+        fills = replay.entries
+        traded_value = np.abs(fills["units"] * fills["price"]).sum() * replay.rules.multiplier
+        if traded_value:
+            costs.append((fills["fee"] + fills["slippage"]).sum() / (traded_value * volatility_units[row]))
+    if not costs:
+        return 0.0
+    # Where the price has stood still, the volatility unit is near 0 and the cost is huge. That must not set the mean.
+    return float(np.minimum(costs, np.quantile(costs, COST_QUANTILE)).mean())

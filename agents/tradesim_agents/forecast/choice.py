@@ -1,155 +1,134 @@
-"""Fits every model to every horizon without each fold, and blends them by what they earn on it after costs."""
+"""Fits a forecast: cross-validates every candidate model, and blends the best by what they earn after costs."""
 
 from collections.abc import Callable
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tradesim.engine.simulation import Simulation
-from tradesim.market.feature_names import TREND_FEATURES, USER_PREFIX, source_of
+from tradesim.market.feature_names import USER_PREFIX, source_of
+from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast, Terms
-from tradesim_agents.forecast.band import Band, Trial
-from tradesim_agents.forecast.fitted import FittedForecast, lifetime
-from tradesim_agents.forecast.models import Kind, fit_all
-from tradesim_agents.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample, tradable_rows
-from tradesim_agents.forecast.terms import Values, constants, factors, joined, leaving_out, screen
+from tradesim_agents.forecast.band import RuleChoice, RuleSearch
+from tradesim_agents.forecast.fitted import FittedForecast, decay_time
+from tradesim_agents.forecast.models import Candidate, fit_candidates
+from tradesim_agents.forecast.moments import Moments, normalise_weights
+from tradesim_agents.forecast.sample import MIN_ROWS, Sample, leave_each_fold_out, tradable_rows
+from tradesim_agents.forecast.terms import concatenate_terms, screen_nonlinear_terms, single_features
 
-MIN_ROWS = 200
-EVIDENCE = 2.6  # the t, after its handicap, that some model must reach: noise does in about one market in twenty
-HORIZON_HANDICAP = 0.3  # for each doubling: overlapping returns are fewer samples
-TEMPERATURE = 0.4  # of the blend, in units of t
-LEAST_SHARE = 0.05  # of the best model's, under which another is left out of the blend
-SLOW_FEATURES = ("return_16", "return_64", "trend", "channel", *TREND_FEATURES)
+# Some model's t statistic must reach this after its complexity penalty. Noise does so in about one market in twenty.
+MIN_EVIDENCE = 2.6
+BLEND_TEMPERATURE = 0.4  # of the softmax over the models' scores, in units of t
+MIN_BLEND_SHARE = 0.05  # a model with less than this share of the best one's weight is left out of the blend
+# The shares of the time that the two passes over the sample take, for reporting progress.
+SCREEN_WORK = 0.6
+MOMENTS_WORK = 0.3
 
-
-class Moments(NamedTuple):
-    """Sums over the rows, of terms that are centred and scaled. The first is the constant, and stays 1."""
-
-    grams: np.ndarray  # (FOLDS, terms, terms)
-    products: np.ndarray  # (FOLDS, horizons, terms), with the returns
-    earnings: np.ndarray  # (FOLDS, BLOCKS, terms), with the next bar's return
-    standardise: np.ndarray  # (terms, terms): makes these terms from the plain ones
-
-    def evidence(self, weights: np.ndarray) -> tuple[float, float]:
-        """The slope of the next bar's return on a forecast, and its t, from the weights fitted without each fold."""
-        earned = self.earnings @ weights[:FOLDS, :, None]
-        squares = sum(each @ gram @ each for each, gram in zip(weights, self.grams, strict=False))
-        if not squares > 0 or not earned.std() > 0:
-            return 0.0, 0.0
-        return float(earned.sum() / squares), float(earned.mean() / earned.std() * np.sqrt(earned.size))
+Progress = Callable[[float], None]  # is told the share of the work that is done
 
 
-class Model(NamedTuple):
-    kind: Kind
-    horizon: int
-    weights: np.ndarray  # (FOLDS + 1, terms): without each fold, and then with all
+class _Evaluation(NamedTuple):
+    """How well one set of weights forecasts out of fold."""
+
+    slope: float  # the next bar's return for a forecast of 1, in volatility units
+    t: float  # the slope's t statistic
+    choice: RuleChoice
+    values: np.ndarray  # the forecast, as fitted to all folds, at the rows on which rules are tried
 
 
 @threadpool_limits.wrap(limits=1, user_api="blas")  # so that its bits do not depend on the number of cores
 def fit(
-    simulation: Simulation,
-    pieces: list[range],
-    exposure: float,
-    progress: Callable[[float], None],
-    relative: bool = False,
+    simulation: Simulation, ranges: list[range], exposure: float, progress: Progress, relative: bool = False
 ) -> FittedForecast:
-    """To these rows of a scaled simulation, whose largest position is usually worth `exposure` times the equity.
+    """Fit a forecast to these ranges of a scaled simulation's rows. It is "nothing" unless some model is credible.
 
-    `progress` is told the share of the work that is done. A `relative` forecast is of returns less their mean over
-    the symbols, and is made from the features that compare symbols; any other is made from the rest.
+    The largest position is usually worth `exposure` times the equity. A `relative` forecast is of returns less their
+    mean over the symbols, and uses only the features that compare symbols. Any other forecast uses the rest.
     """
-    layout, features = simulation.layout, simulation.market.features
+    layout = simulation.layout
     assert layout is not None
-    names = [name for name in layout.columns if (name != source_of(name)) == relative]
-    names.sort(key=lambda name: not source_of(name).startswith(USER_PREFIX))
-    if (too_few := len(tradable_rows(simulation, pieces)) < MIN_ROWS) or not names:
-        return FittedForecast.nothing(too_few=too_few)
-    sample = Sample.of(simulation, pieces, relative)
-    if not np.diff(sample.bounds[::BLOCKS]).all():  # many symbols, on a few dates
+    if len(tradable_rows(simulation, ranges)) < MIN_ROWS:
         return FittedForecast.nothing(too_few=True)
-    starts, count = layout.starts(sample.rows), len(sample.rows)
+    names = _input_features(layout, relative)
+    if not names:
+        return FittedForecast.nothing()
+    sample = Sample.of(simulation, ranges, relative)
+    if not np.diff(sample.fold_bounds).all():  # a fold is empty, as with many symbols on a few dates
+        return FittedForecast.nothing(too_few=True)
+
+    terms, moments, candidates = _cross_validate(simulation, sample, names, progress)
+    search = RuleSearch.of(simulation, sample.rows, exposure)
+    term_values = terms.values(simulation.market.features, layout.starts(search.rows))
+
+    def evaluate(weights: np.ndarray) -> _Evaluation:
+        slope, t = moments.out_of_fold_regression(weights)
+        values = moments.raw_weights(weights[-1]) @ term_values
+        return _Evaluation(slope, t, search.best_rule(values, slope), values)
+
+    shares, t = _blend_shares(candidates, [evaluate(candidate.weights) for candidate in candidates])
+    progress(1)
+    if shares is None:
+        return FittedForecast.nothing(t)
+
+    blend = np.tensordot(shares, [candidate.weights for candidate in candidates], 1)
+    blend = normalise_weights(blend, leave_each_fold_out(moments.grams))
+    evaluation = evaluate(blend)
+    weights = moments.raw_weights(blend)
+    used = np.flatnonzero(weights.any(axis=0))
+    best = candidates[int(shares.argmax())]
+    return FittedForecast(
+        Forecast(terms.take(used), weights[-1, used], evaluation.choice.rule),
+        fold_weights=weights[:-1, used],
+        fold_starts=sample.fold_starts,
+        slope=evaluation.slope,
+        horizon=max(best.horizon, decay_time(evaluation.values)),
+        t=t,
+        model=f"relative {best.kind.name}" if relative else best.kind.name,
+    )
+
+
+def _input_features(layout: Layout, relative: bool) -> list[str]:
+    """Return the features that compare symbols if `relative`, and otherwise the rest. The user's own come first."""
+    names = [name for name in layout.columns if (name != source_of(name)) == relative]
+    return sorted(names, key=lambda name: not source_of(name).startswith(USER_PREFIX))
+
+
+def _cross_validate(
+    simulation: Simulation, sample: Sample, names: list[str], progress: Progress
+) -> tuple[Terms, Moments, list[Candidate]]:
+    """Return the terms made from these features, their moments, and every model fitted without each fold."""
+    layout = simulation.layout
+    assert layout is not None
+    window_starts = layout.starts(sample.rows)
+    row_count = len(sample.rows)
 
     def values(terms: Terms, chunk: slice) -> np.ndarray:
-        return terms.values(features, starts[chunk])
+        return terms.values(simulation.market.features, window_starts[chunk])
 
     inputs = np.array([layout.observed.index(name) for name in names])
-    screened, flags = screen(sample, inputs, values, lambda done: progress(0.6 * done / count))
-    terms = joined(constants(1), factors(inputs), screened)
-    moments = _moments(sample, terms, values, lambda done: progress(0.6 + 0.3 * done / count))
-    models = _models(moments, [*map(source_of, names)], flags)
-
-    trial = Trial.of(simulation, sample.rows, exposure)
-    tried = terms.values(features, layout.starts(trial.rows))
-
-    def run_of(weights: np.ndarray) -> np.ndarray:
-        return (weights[-1] @ moments.standardise).astype("f4") @ tried
-
-    def weigh(weights: np.ndarray) -> tuple[float, float, Band]:
-        slope, t = moments.evidence(weights)
-        return slope, t, trial.band(run_of(weights), slope)
-
-    ts, kept = np.array([(max(t, 0), band.kept) for _, t, band in (weigh(model.weights) for model in models)]).T
-    handicaps = np.array([model.kind.handicap + HORIZON_HANDICAP * np.log2(model.horizon) for model in models])
-    evidence = np.sqrt(np.maximum(ts**2 - 2 * handicaps, 0))
-    credible = (evidence >= EVIDENCE) & (kept > 0)
-    progress(1)
-    if not credible.any():
-        return FittedForecast.nothing(float(ts.max()))
-    merits = evidence * kept / kept[credible].max()
-    shares = np.exp((merits - merits.max()) / TEMPERATURE)
-    shares *= shares >= LEAST_SHARE
-    weights = _unit(np.tensordot(shares, [model.weights for model in models], 1), leaving_out(moments.grams))
-    slope, _, band = weigh(weights)
-
-    plain, best = (weights @ moments.standardise).astype("f4"), int(shares.argmax())
-    used = np.flatnonzero(plain.any(axis=0))
-    horizon = max(models[best].horizon, lifetime(run_of(weights)))
-    forecast = Forecast(terms.take(used), plain[-1, used], band.width, band.risk)
-    name = f"{'relative ' * relative}{models[best].kind.name}"
-    return FittedForecast(forecast, plain[:-1, used], sample.edges, slope, horizon, float(ts[credible].max()), name)
+    nonlinear, is_screened = screen_nonlinear_terms(
+        sample, inputs, values, lambda done: progress(SCREEN_WORK * done / row_count)
+    )
+    terms = concatenate_terms(Terms.constants(1), single_features(inputs), nonlinear)
+    moments = Moments.of(sample, terms, values, lambda done: progress(SCREEN_WORK + MOMENTS_WORK * done / row_count))
+    return terms, moments, fit_candidates(moments, [source_of(name) for name in names], is_screened)
 
 
-def _moments(sample: Sample, terms: Terms, values: Values, tell: Callable[[int], None]) -> Moments:
-    size = len(terms.inputs)
-    grams, products = np.zeros((FOLDS, size, size)), np.zeros((FOLDS, len(HORIZONS), size))
-    earnings = np.zeros((FOLDS * BLOCKS, size))
-    for fold, chunk in sample.chunks():
-        table = values(terms, chunk).astype(float)
-        grams[fold] += table @ table.T
-        products[fold] += sample.returns[:, chunk] @ table.T
-        blocks, firsts = np.unique(sample.bounds.searchsorted(np.r_[chunk], "right") - 1, return_index=True)
-        earnings[blocks] += np.add.reduceat(table * sample.returns[0, chunk], firsts, axis=1).T
-        tell(chunk.stop)
-    overall = grams.sum(axis=0) / len(sample.rows)
-    means = np.r_[0, overall[0, 1:]]
-    variances = overall.diagonal() - means**2
-    scales = np.where(variances > 1e-9, 1 / np.sqrt(variances.clip(min=1e-9)), 0)
-    standardise = np.diag(scales)
-    standardise[:, 0] -= means * scales
-    earnings = (earnings @ standardise.T).reshape(FOLDS, BLOCKS, size)
-    return Moments(standardise @ grams @ standardise.T, products @ standardise.T, earnings, standardise)
+def _blend_shares(candidates: list[Candidate], evaluations: list[_Evaluation]) -> tuple[np.ndarray | None, float]:
+    """Return each model's weight in the blend, and the highest t statistic of any credible model.
 
-
-def _models(moments: Moments, names: list[str], flags: np.ndarray) -> list[Model]:
-    """The terms are the constant, the features of these `names`, and those screened."""
-    grams, products = leaving_out(moments.grams), leaving_out(moments.products)
-    linear = np.arange(grams.shape[1]) <= len(names)
-    screened = np.pad(flags, ((0, 0), (0, 0), (1 + len(names), 0)))
-    users = [at for at, name in enumerate(names, 1) if name.startswith(USER_PREFIX)]
-    slow = [at for at, name in enumerate(names, 1) if name in SLOW_FEATURES]
-    groups = [np.array(group) for group in (users, [0, *slow], range(len(names) + 1)) if group]
-    fits: dict[tuple[int, int, Kind], list[np.ndarray]] = {}
-    for at, fold in product(range(len(HORIZONS)), range(FOLDS + 1)):
-        rows = grams[fold, 0, 0]
-        family = fit_all(grams[fold] / rows, products[fold, at] / rows, groups, linear, screened[fold, at])
-        for number, (kind, weights) in enumerate(family):
-            fits.setdefault((at, number, kind), []).append(weights)
-    return [Model(kind, HORIZONS[at], _unit(np.array(weights), grams)) for (at, _, kind), weights in fits.items()]
-
-
-def _unit(weights: np.ndarray, grams: np.ndarray) -> np.ndarray:
-    """Each fold's weights, scaled so that its forecast has a mean square of 1."""
-    squares = np.array([each @ gram @ each / gram[0, 0] for each, gram in zip(weights, grams, strict=True)])
-    return weights / np.sqrt(np.where(squares > 0, squares, 1))[:, None]
+    A model is credible if its evidence reaches `MIN_EVIDENCE` and its rule makes a profit after costs.
+    If none is, return None and the highest t statistic of them all.
+    """
+    t_statistics = np.array([max(evaluation.t, 0.0) for evaluation in evaluations])
+    shares_kept = np.array([evaluation.choice.share_kept for evaluation in evaluations])
+    penalties = np.array([candidate.penalty for candidate in candidates])
+    evidence = np.sqrt(np.maximum(t_statistics**2 - 2 * penalties, 0))  # half of t squared is a log likelihood
+    is_credible = (evidence >= MIN_EVIDENCE) & (shares_kept > 0)
+    if not is_credible.any():
+        return None, float(t_statistics.max())
+    scores = evidence * shares_kept / shares_kept[is_credible].max()
+    shares = np.exp((scores - scores.max()) / BLEND_TEMPERATURE)
+    shares[shares < MIN_BLEND_SHARE] = 0
+    return shares, float(t_statistics[is_credible].max())

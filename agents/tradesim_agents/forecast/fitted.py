@@ -1,4 +1,4 @@
-"""A fitted forecast with its folds' versions, which is all that training needs of it, and its file."""
+"""The result of fitting a forecast, which is all that training needs of it, and its file."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,69 +12,91 @@ from tradesim.market.forecast import Forecast
 from tradesim_agents.forecast.sample import decision_rows, next_returns
 
 FORMAT_VERSION = 1
-LONGEST_HORIZON = 256
+MAX_DECAY_TIME = 256  # in bars
 
 
 @dataclass(frozen=True)
 class FittedForecast:
+    """A forecast, its versions fitted without each cross-validation fold, and the figures of its fit."""
+
     forecast: Forecast
-    folds: np.ndarray  # (folds, terms): the weights as fitted without each fold
-    edges: np.ndarray  # (folds − 1,) the time at which each fold but the first begins
-    slope: float = 0.0  # the next bar's return for a forecast of 1, in ordinary moves
-    horizon: int = 1  # the bars over which it pays
-    t: float = 0.0  # of the best model's return out of fold, before costs
-    model: str = "nothing"
-    too_few: bool = False  # whether the bars were too few to try
+    fold_weights: np.ndarray  # (folds, terms) float32: the weights as fitted without each fold
+    fold_starts: np.ndarray  # (folds − 1,) the time at which each fold after the first begins
+    slope: float = 0.0  # the next bar's return for a forecast of 1, in volatility units
+    horizon: int = 1  # the number of bars over which the forecast pays
+    t: float = 0.0  # the t statistic of the best model's return out of fold, before costs
+    model: str = "nothing"  # the best model's kind
+    too_few: bool = False  # whether there were too few bars to try a fit
 
     @classmethod
     def nothing(cls, t: float = 0.0, too_few: bool = False) -> Self:
-        return cls(Forecast.nothing(), np.zeros((1, 0), np.float32), np.zeros(0, np.int64), t=t, too_few=too_few)
+        """Return the result of a fit that found nothing worth trading."""
+        return cls._without_folds(Forecast.nothing(), t=t, too_few=too_few)
 
     @classmethod
-    def inherited(cls, simulation: Simulation, pieces: list[range], forecast: Forecast) -> Self:
-        """The forecast that this simulation shows already, with what it is worth on these rows."""
-        rows = decision_rows(pieces)
-        values = simulation.market.forecast[rows].astype(float)
+    def inherited(cls, simulation: Simulation, ranges: list[range], forecast: Forecast) -> Self:
+        """Return a parent policy's forecast unchanged, with its slope and horizon measured on these ranges of rows.
+
+        The simulation must observe that forecast already.
+        """
+        rows = decision_rows(ranges)
+        values = simulation.market.forecast[rows].astype(np.float64)
         if not values.any():
             return cls.nothing()
         slope = float((values * next_returns(simulation, rows)).sum() / np.square(values).sum())
-        return cls(forecast, forecast.weights[None], np.zeros(0, np.int64), slope, lifetime(values), model="inherited")
+        return cls._without_folds(forecast, slope=slope, horizon=decay_time(values), model="inherited")
+
+    @classmethod
+    def _without_folds(cls, forecast: Forecast, **figures: Any) -> Self:
+        """Return a result in which the forecast's own weights serve every row."""
+        return cls(forecast, forecast.weights[None], np.zeros(0, np.int64), **figures)
 
     def attached_to(self, simulation: Simulation, until: int) -> Simulation:
-        """With the forecast observed: out of fold up to that time, and as it will trade after it."""
-        simulation, rows = simulation.with_forecast(self.forecast), np.flatnonzero(simulation.panel.times <= until)
-        simulation.market.forecast[rows] = self.out_of_fold(simulation, rows)
-        return simulation
+        """Return the simulation with this forecast as the last value of each observation.
+
+        Bars up to the time `until` get the out-of-fold forecast, so that a learner cannot profit from its overfitting.
+        Later bars get the forecast that will be traded.
+        """
+        simulation = simulation.forecasting(self.forecast)
+        rows = np.flatnonzero(simulation.panel.times <= until)
+        values = simulation.market.forecast.copy()
+        values[rows] = self.out_of_fold(simulation, rows)
+        return simulation.with_forecast_values(values)
 
     def out_of_fold(self, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
+        """Return the forecast at each of these rows, from the weights that were fitted without that row's fold."""
         assert simulation.layout is not None
-        folds, values = (
-            self.edges.searchsorted(simulation.panel.aligned_times[rows], "right"),
-            np.zeros(len(rows), np.float32),
-        )
-        for fold, weights in enumerate(self.folds):
-            starts, forecast = simulation.layout.starts(rows[folds == fold]), self.forecast._replace(weights=weights)
-            values[folds == fold] = forecast.values(simulation.market.features, starts)
+        fold_of_row = self.fold_starts.searchsorted(simulation.panel.aligned_times[rows], "right")
+        values = np.zeros(len(rows), np.float32)
+        for fold, weights in enumerate(self.fold_weights):
+            in_fold = fold_of_row == fold
+            window_starts = simulation.layout.starts(rows[in_fold])
+            values[in_fold] = self.forecast._replace(weights=weights).values(simulation.market.features, window_starts)
         return values
 
     def summary(self) -> dict[str, Any]:
-        return {"model": self.model, "horizon": self.horizon, "t": self.t, "band": self.forecast.band}
+        """Return the figures that a run's summary shows for its forecast. `band` is the rule's threshold."""
+        return {"model": self.model, "horizon": self.horizon, "t": self.t, "band": float(self.forecast.parts()["band"])}
 
     def save(self, path: Path) -> None:
-        arrays = self.forecast.parts() | {"folds": self.folds, "edges": self.edges}
-        storage.write(path, arrays, self.summary() | {"slope": self.slope, "too_few": self.too_few}, FORMAT_VERSION)
+        """Write the result to a safetensors file, so that a resumed run need not fit it again."""
+        arrays = self.forecast.parts() | {"folds": self.fold_weights, "edges": self.fold_starts}
+        description = self.summary() | {"slope": self.slope, "too_few": self.too_few}
+        storage.write(path, arrays, description, FORMAT_VERSION)
 
     @classmethod
-    def load(cls, path: Path, inputs: int) -> Self:
-        arrays, about = storage.read(path, FORMAT_VERSION)
+    def load(cls, path: Path, input_count: int) -> Self:
+        """Return what `save` wrote. Raise InputError if it is damaged, or reads past `input_count` observed values."""
+        arrays, description = storage.read(path, FORMAT_VERSION)
         try:
-            figures = (about[name] for name in ("slope", "horizon", "t", "model", "too_few"))
-            return cls(Forecast.from_parts(arrays, inputs), arrays["folds"], arrays["edges"], *figures)
+            figures = {name: description[name] for name in ("slope", "horizon", "t", "model", "too_few")}
+            return cls(Forecast.from_parts(arrays, input_count), arrays["folds"], arrays["edges"], **figures)
         except (KeyError, ValueError) as error:
             raise storage.damaged(path, error) from None
 
 
-def lifetime(forecast: np.ndarray) -> int:
-    """The bars in which a forecast fades to 1 / e of itself, going by how much it changes from one to the next."""
-    fading = np.square(np.diff(forecast)).mean() / (2 * np.square(forecast).mean() or 1)
-    return round(1 / max(float(fading), 1 / LONGEST_HORIZON))
+def decay_time(forecast: np.ndarray) -> int:
+    """Return the number of bars in which a forecast fades to 1/e of itself, taking it as an AR(1) process."""
+    mean_square_change = np.square(np.diff(forecast)).mean()
+    decay_rate = mean_square_change / (2 * np.square(forecast).mean() or 1)
+    return round(1 / max(float(decay_rate), 1 / MAX_DECAY_TIME))

@@ -1,42 +1,59 @@
-"""A portfolio's forecast: one of returns, and one of returns less their mean over the symbols, blended."""
+"""Fits a portfolio's forecast, which blends one of returns with one of returns relative to the other symbols."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import nnls
 
 from tradesim.engine.simulation import Simulation
 from tradesim.market.forecast import Forecast
-from tradesim_agents.forecast.band import Trial
-from tradesim_agents.forecast.choice import fit
+from tradesim_agents.forecast.band import RuleSearch
+from tradesim_agents.forecast.choice import Progress, fit
 from tradesim_agents.forecast.fitted import FittedForecast
-from tradesim_agents.forecast.sample import next_returns, tradable_rows
-from tradesim_agents.forecast.terms import joined
+from tradesim_agents.forecast.sample import cross_sectional_mean, next_returns, tradable_rows
+from tradesim_agents.forecast.terms import concatenate_terms
+
+ABSOLUTE_WORK = 0.7  # the share of the time that the first fit takes, for reporting progress
 
 
-def fit_portfolio(
-    simulation: Simulation, pieces: list[range], exposure: float, progress: Callable[[float], None]
-) -> FittedForecast:
-    absolute = fit(simulation, pieces, exposure, lambda share: progress(0.7 * share))
-    relative = fit(simulation, pieces, exposure, lambda share: progress(0.7 + 0.3 * share), relative=True)
-    parts = [part for part in (absolute, relative) if not part.forecast.is_nothing]
-    if len(parts) < 2:
-        return max(parts or (absolute, relative), key=lambda part: part.t)
+def fit_portfolio(simulation: Simulation, ranges: list[range], exposure: float, progress: Progress) -> FittedForecast:
+    """Fit an absolute and a relative forecast to these ranges of rows, and return the best mixture of the two."""
+    absolute = fit(simulation, ranges, exposure, lambda share: progress(ABSOLUTE_WORK * share))
+    relative = fit(
+        simulation, ranges, exposure, lambda share: progress(1 - (1 - ABSOLUTE_WORK) * (1 - share)), relative=True
+    )
+    found = [part for part in (absolute, relative) if not part.forecast.is_nothing]
+    if len(found) < 2:
+        return _most_significant(found or [absolute, relative])
+    return _mix(simulation, tradable_rows(simulation, ranges), exposure, found)
 
-    rows = tradable_rows(simulation, pieces)
-    moves, slots = next_returns(simulation, rows), simulation.panel.calendar.time_indices[rows]
-    values = np.array([part.out_of_fold(simulation, rows) for part in parts], float)
-    # Regressing 1 on their returns gives the mixture with the highest Sharpe ratio (Britten-Jones, 1999).
-    returns = np.array([np.bincount(slots, each * moves) for each in values]) / np.bincount(slots).clip(min=1)
-    if not (shares := nnls(returns.T, np.ones(returns.shape[1]))[0]).all():
+
+def _mix(simulation: Simulation, rows: np.ndarray, exposure: float, parts: list[FittedForecast]) -> FittedForecast:
+    """Return the mixture of these forecasts that has the highest Sharpe ratio out of fold, with its own band rule."""
+    returns = next_returns(simulation, rows)
+    values = np.array([part.out_of_fold(simulation, rows) for part in parts], np.float64)
+    # Regressing 1 on the parts' returns gives the mixture with the highest Sharpe ratio (Britten-Jones, 1999).
+    part_returns = np.array([cross_sectional_mean(each * returns, simulation, rows) for each in values])
+    shares, _ = nnls(part_returns.T, np.ones(part_returns.shape[1]))
+    if not shares.all():
         return parts[int(shares.argmax())]
     shares /= np.sqrt(np.square(shares @ values).mean())
 
-    blended, trial = shares @ values, Trial.of(simulation, rows, exposure)
-    slope = float(blended @ moves / (blended @ blended))
-    band = trial.band(blended[rows.searchsorted(trial.rows)].astype("f4"), slope)
+    mixed = shares @ values
+    slope = float(mixed @ returns / (mixed @ mixed))
+    search = RuleSearch.of(simulation, rows, exposure)
+    rule = search.best_rule(mixed[rows.searchsorted(search.rows)].astype(np.float32), slope).rule
+    terms = concatenate_terms(*(part.forecast.terms for part in parts))
     weights = np.concatenate([share * part.forecast.weights for share, part in zip(shares, parts, strict=True)])
-    folds = np.hstack([share * part.folds for share, part in zip(shares, parts, strict=True)])
-    forecast = Forecast(joined(*(part.forecast.terms for part in parts)), weights.astype("f4"), band.width, band.risk)
-    best = max(parts, key=lambda part: part.t)
-    return FittedForecast(forecast, folds.astype("f4"), best.edges, slope, best.horizon, best.t, best.model)
+    fold_weights = np.hstack([share * part.fold_weights for share, part in zip(shares, parts, strict=True)])
+    return replace(
+        _most_significant(parts),
+        forecast=Forecast(terms, weights.astype(np.float32), rule),
+        fold_weights=fold_weights.astype(np.float32),
+        slope=slope,
+    )
+
+
+def _most_significant(parts: list[FittedForecast]) -> FittedForecast:
+    """Return the forecast with the highest t statistic."""
+    return max(parts, key=lambda part: part.t)

@@ -1,4 +1,4 @@
-"""Fits a scikit-learn style regressor to later returns, and trades its forecast through the band that suits it."""
+"""Fits the user's scikit-learn style regressor to later returns, and chooses the band rule that trades its forecast."""
 
 import re
 from collections.abc import Callable
@@ -10,86 +10,145 @@ import pandas as pd
 
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify
-from tradesim.market.forecast import Forecast
+from tradesim.market.forecast import Forecast, ForecastRule
 from tradesim.market.indicators import FEATURE_LIMIT
-from tradesim_agents.forecast.band import Trial
-from tradesim_agents.forecast.choice import MIN_ROWS
-from tradesim_agents.forecast.sample import BLOCKS, HORIZONS, Sample, tradable_rows
+from tradesim_agents.forecast.band import RuleSearch
+from tradesim_agents.forecast.sample import HORIZONS, MIN_ROWS, Sample, subtract_cross_sectional_mean, tradable_rows
 
-TRIED = HORIZONS[:3]
-FOLDS_TOGETHER = 2  # of a `Sample`'s, so that a model is fitted four times to be cross-validated
-REFUSED_IN_NAMES = re.compile(r'[\[\]{}<",:\s]')
+REGRESSOR_HORIZONS = HORIZONS[:3]
+FOLDS_MERGED = 2  # of a `Sample`'s eight, so that cross-validating a model takes four fits
+PREDICTION_TOLERANCE = 1e-3  # of the predictions' scale, by which two predictions for one bar may differ
+REFUSED_IN_NAMES = re.compile(r'[\[\]{}<",:\s]')  # the characters that LightGBM or XGBoost refuses in a column's name
 
 
-class Regression(NamedTuple):
-    model: Any
+class FittedRegressor(NamedTuple):
+    """The user's regressor once fitted, and how its predictions become a forecast that a band rule trades."""
+
+    model: Any  # None if no horizon paid for its costs
     relative: bool  # whether it forecasts returns less their mean over the symbols
-    scale: float  # of its predictions
-    forecast: Forecast  # which has its band and no terms
-    summary: dict[str, Any]
+    scale: float  # the root mean square of its out-of-fold predictions
+    rule: ForecastRule | None
+    summary: dict[str, Any]  # what the fold's record says of it
 
     def attached_to(self, simulation: Simulation, rows: np.ndarray) -> Simulation:
-        """With its forecast observed at these rows."""
-        simulation = simulation.with_forecast(self.forecast)
-        if self.model is not None and len(rows):
-            rows = rows[np.argsort(simulation.panel.aligned_times[rows], kind="stable")]
-            values = _predicted(self.model, inputs := _inputs(simulation, rows))
-            earlier = _predicted(self.model, inputs[: -(-len(rows) // 2)])
-            if not np.allclose(earlier, values[: len(earlier)], atol=1e-3 * self.scale):
-                raise InputError(
-                    "The model's prediction for a bar changes with the other rows that it is asked about, so it could "
-                    "look ahead. Make predict treat each row alone, with no randomness."
-                )
-            values = _less_the_mean(values, simulation, rows) if self.relative else values
-            simulation.market.forecast[rows] = (values / self.scale).clip(-FEATURE_LIMIT, FEATURE_LIMIT)
-        return simulation
+        """Return the simulation with the model's forecast observed at these rows, and 0 at all others."""
+        simulation = simulation.forecasting(Forecast.without_terms(self.rule))
+        if self.model is None or not len(rows):
+            return simulation
+        rows = rows[np.argsort(simulation.panel.aligned_times[rows], kind="stable")]
+        predictions = self._predict_without_look_ahead(_feature_table(simulation, rows))
+        if self.relative:
+            predictions = subtract_cross_sectional_mean(predictions, simulation, rows)
+        values = np.zeros(len(simulation.panel), np.float32)
+        values[rows] = _as_forecast(predictions, self.scale)
+        return simulation.with_forecast_values(values)
+
+    def _predict_without_look_ahead(self, features: pd.DataFrame) -> np.ndarray:
+        """Return the predictions for rows in time order. Raise InputError if the later rows change the earlier ones."""
+        predictions = _predict(self.model, features)
+        half = (len(features) + 1) // 2
+        first_half_alone = _predict(self.model, features[:half])
+        if not np.allclose(first_half_alone, predictions[:half], atol=PREDICTION_TOLERANCE * self.scale):
+            raise InputError(
+                "The model's prediction for a bar changes with the other rows that it is asked about, so it could "
+                "look ahead. Make predict treat each row alone, with no randomness."
+            )
+        return predictions
 
 
-def fit_regressor(simulation: Simulation, pieces: list[range], exposure: float, make: Callable[[], Any]) -> Regression:
-    """To the training and validation bars. Its horizon and its band are chosen out of fold."""
-    if (count := len(tradable_rows(simulation, pieces))) < MIN_ROWS:
-        raise InputError(f"Too few bars: a regressor needs {MIN_ROWS} before the test, and this fold has {count}.")
-    samples = [
-        Sample.of(simulation, pieces, relative) for relative in (False, True)[: 1 + simulation.settings.portfolio]
-    ]
-    rows, edges = samples[0].rows, samples[0].bounds[:: FOLDS_TOGETHER * BLOCKS]
-    inputs, trial = _inputs(simulation, rows), Trial.of(simulation, rows, exposure)
-    folds, tried = edges.searchsorted(np.arange(len(rows)), "right"), pd.Index(rows).get_indexer(trial.rows)
-    blocks = samples[0].bounds.searchsorted(np.arange(len(rows)), "right")
+def fit_regressor(
+    simulation: Simulation, ranges: list[range], exposure: float, make_model: Callable[[], Any]
+) -> FittedRegressor:
+    """Fit a new model to these ranges of rows, with the horizon and the band rule that do best out of fold.
 
-    best, top = Regression(None, False, 1.0, Forecast.nothing(), {"model": "nothing"}), 0.0
-    for (relative, sample), at in product(enumerate(samples), range(len(TRIED))):
-        values = np.zeros(len(rows))
-        for fold in np.unique(folds):
-            (model := make()).fit(inputs[folds != fold], sample.returns[at, folds != fold])
-            values[folds == fold] = _predicted(model, inputs[folds == fold])
-        values = _less_the_mean(values, simulation, rows) if relative else values
-        scale = float(np.sqrt(np.square(values).mean())) or 1.0
-        values = (values / scale).clip(-FEATURE_LIMIT, FEATURE_LIMIT).astype("f4")
-        earned = np.bincount(blocks, values * sample.returns[0])
-        band, t = trial.band(values[tried], earned.sum() / len(rows)), earned.sum() / (np.linalg.norm(earned) or 1)
-        if (merit := t * band.kept) > top:
-            summary = {"horizon": TRIED[at], "relative": bool(relative), "t": float(t), "band": band.width}
-            forecast = Forecast.nothing()._replace(band=band.width, risk=band.risk)
-            best, top, returns = Regression(None, bool(relative), scale, forecast, summary), merit, sample.returns[at]
-    if not top:
+    A portfolio also tries returns less their mean over the symbols. The largest position is usually worth `exposure`
+    times the equity.
+    """
+    row_count = len(tradable_rows(simulation, ranges))
+    if row_count < MIN_ROWS:
+        raise InputError(f"Too few bars: a regressor needs {MIN_ROWS} before the test, and this fold has {row_count}.")
+    relative_options = (False, True) if simulation.settings.portfolio else (False,)
+    samples = {relative: Sample.of(simulation, ranges, relative) for relative in relative_options}
+    validation = _CrossValidation(simulation, samples[False], exposure, make_model)
+
+    horizon_indices = range(len(REGRESSOR_HORIZONS))
+    trials = [validation.run(samples[relative], relative, at) for relative, at in product(samples, horizon_indices)]
+    profitable = [trial for trial in trials if trial.score > 0]
+    if not profitable:
         notify("In some folds the model's forecast did not pay for its costs out of fold, so it stays flat there.")
-        return best
-    (model := make()).fit(inputs, returns)
-    return best._replace(model=model)
+        return FittedRegressor(model=None, relative=False, scale=1.0, rule=None, summary={"model": "nothing"})
+
+    best = max(profitable, key=lambda trial: trial.score)
+    model = make_model()
+    model.fit(validation.features, best.returns)
+    return best.regressor._replace(model=model)
 
 
-def _inputs(simulation: Simulation, rows: np.ndarray) -> pd.DataFrame:
-    """The window of scaled features, by name."""
+class _Trial(NamedTuple):
+    """The cross-validated result of fitting the model to one kind of return."""
+
+    regressor: FittedRegressor  # without its model
+    returns: np.ndarray  # that it was fitted to
+    score: float  # its t statistic, times the share of its return that costs leave
+
+
+class _CrossValidation:
+    """Scores a regressor out of fold, on one sample's rows."""
+
+    def __init__(self, simulation: Simulation, sample: Sample, exposure: float, make_model: Callable[[], Any]) -> None:
+        self.simulation = simulation
+        self.make_model = make_model
+        self.features = _feature_table(simulation, sample.rows)
+        self.search = RuleSearch.of(simulation, sample.rows, exposure)
+        self.search_indices = pd.Index(sample.rows).get_indexer(self.search.rows)
+        indices = np.arange(len(sample.rows))
+        self.fold_of_row = sample.fold_bounds[::FOLDS_MERGED].searchsorted(indices, "right")
+        self.block_of_row = sample.block_bounds.searchsorted(indices, "right")
+
+    def run(self, sample: Sample, relative: bool, horizon_index: int) -> _Trial:
+        """Return how well a model of the sample's returns over this horizon trades out of fold."""
+        returns = sample.returns[horizon_index]
+        predictions = self._out_of_fold(returns)
+        if relative:
+            predictions = subtract_cross_sectional_mean(predictions, self.simulation, sample.rows)
+        scale = float(np.sqrt(np.square(predictions).mean())) or 1.0
+        forecast = _as_forecast(predictions, scale)
+
+        block_profits = np.bincount(self.block_of_row, forecast * sample.returns[0])
+        slope = block_profits.sum() / len(forecast)
+        t = float(block_profits.sum() / (np.linalg.norm(block_profits) or 1))
+        rule, share_kept = self.search.best_rule(forecast[self.search_indices], slope)
+        summary = {"horizon": REGRESSOR_HORIZONS[horizon_index], "relative": relative, "t": t, "band": rule.threshold}
+        return _Trial(FittedRegressor(None, relative, scale, rule, summary), returns, t * share_kept)
+
+    def _out_of_fold(self, returns: np.ndarray) -> np.ndarray:
+        """Return each row's prediction by a new model that was fitted to the returns of the other folds."""
+        predictions = np.zeros(len(returns))
+        for fold in np.unique(self.fold_of_row):
+            held_out = self.fold_of_row == fold
+            model = self.make_model()
+            model.fit(self.features[~held_out], returns[~held_out])
+            predictions[held_out] = _predict(model, self.features[held_out])
+        return predictions
+
+
+def _as_forecast(predictions: np.ndarray, scale: float) -> np.ndarray:
+    """Return predictions in units of their scale, clipped as any observed feature is."""
+    return (predictions / scale).clip(-FEATURE_LIMIT, FEATURE_LIMIT).astype(np.float32)
+
+
+def _feature_table(simulation: Simulation, rows: np.ndarray) -> pd.DataFrame:
+    """Return the window of scaled features at each of these rows, as a table with a named column for each value."""
     layout = simulation.layout
     assert layout is not None
     lags = range(layout.window - 1, -1, -1)
     names = [f"{name}_lag{lag}" if lag else name for lag in lags for name in layout.columns]
-    return pd.DataFrame(np.hstack([simulation.market.features[rows - lag] for lag in lags]), columns=_safe(names))
+    values = np.hstack([simulation.market.features[rows - lag] for lag in lags])
+    return pd.DataFrame(values, columns=_safe_names(names))
 
 
-def _safe(names: list[str]) -> list[str]:
-    """Return distinct names that LightGBM and XGBoost accept, with `_` for each character that either refuses."""
+def _safe_names(names: list[str]) -> list[str]:
+    """Return distinct column names that LightGBM and XGBoost accept, with `_` for each refused character."""
     taken = set(names)
     safe_names = []
     for name in names:
@@ -101,13 +160,9 @@ def _safe(names: list[str]) -> list[str]:
     return safe_names
 
 
-def _predicted(model: Any, inputs: pd.DataFrame) -> np.ndarray:
-    values = np.asarray(model.predict(inputs), float).ravel()
-    if len(values) != len(inputs) or not np.isfinite(values).all():
+def _predict(model: Any, features: pd.DataFrame) -> np.ndarray:
+    """Return the model's prediction for each row. Raise InputError unless it gives one finite number for each."""
+    predictions = np.asarray(model.predict(features), float).ravel()
+    if len(predictions) != len(features) or not np.isfinite(predictions).all():
         raise InputError(f"{type(model).__name__}.predict must give one finite number for each row.")
-    return values
-
-
-def _less_the_mean(values: np.ndarray, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
-    slots = simulation.panel.calendar.time_indices[rows]
-    return values - (np.bincount(slots, values) / np.bincount(slots).clip(min=1))[slots]
+    return predictions

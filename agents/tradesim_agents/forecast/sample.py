@@ -1,4 +1,4 @@
-"""What a forecast is fitted to: later returns in ordinary moves, cut into folds by time, and what trading costs."""
+"""The data that a forecast is fitted to: later returns in volatility units, cut into folds by time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,88 +7,120 @@ from typing import Self
 
 import numpy as np
 
-from tradesim.backtesting.run import follow
-from tradesim.backtesting.spans import SymbolSpan
 from tradesim.engine.packing import bar_table
-from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Event
 
-HORIZONS = (1, 4, 16, 64)  # bars
-FOLDS, BLOCKS = 8, 512  # blocks of time in each fold: bars of one time are one piece of evidence, whatever their symbol
-MAX_MOVES = 5.0  # a return is clipped to this many ordinary moves, so that one crash cannot write the model
-CHUNK = 4096  # rows
-TRIAL_ORDERS = 200
+HORIZONS = (1, 4, 16, 64)  # in bars
+FOLDS = 8
+# A block is a short span of time, and counts as one piece of evidence however many symbols have bars in it.
+BLOCKS_PER_FOLD = 512
+MIN_ROWS = 200  # with fewer, no forecast is fitted
+MAX_RETURN = 5.0  # in volatility units. Returns are clipped to this, so that one crash cannot decide the model
+CHUNK_ROWS = 4096  # that are worked on at a time, to bound memory
 
 
 @dataclass(frozen=True)
 class Sample:
-    rows: np.ndarray  # of the panel, in the order of its clock
-    returns: np.ndarray  # (horizons, rows) float32: the mean a bar over each horizon
-    bounds: np.ndarray  # (FOLDS × BLOCKS + 1,) of the blocks, in `rows`
-    edges: np.ndarray  # (FOLDS − 1,) the time at which each fold but the first begins
+    """The rows that a forecast is fitted to, in time order, with their later returns and cross-validation folds."""
+
+    rows: np.ndarray  # (rows,) indices into the panel
+    returns: np.ndarray  # (horizons, rows) float32: the mean return per bar over each of `HORIZONS`
+    block_bounds: np.ndarray  # (FOLDS × BLOCKS_PER_FOLD + 1,) where each block begins in `rows`, and the last one ends
+    fold_starts: np.ndarray  # (FOLDS − 1,) the time at which each fold after the first begins
 
     @classmethod
-    def of(cls, simulation: Simulation, pieces: list[range], relative: bool = False) -> Self:
-        """Nothing is read beyond the end of a piece."""
-        panel, rows = simulation.panel, tradable_rows(simulation, pieces)
-        moves = next_returns(simulation, rows)
+    def of(cls, simulation: Simulation, ranges: list[range], relative: bool = False) -> Self:
+        """Return the sample of these ranges of rows. No return reads a bar past the end of its range or its fold.
+
+        With `relative`, each return has the mean over the symbols at its time subtracted.
+        """
+        rows = tradable_rows(simulation, ranges)
+        returns = next_returns(simulation, rows)
         if relative:
-            slots = panel.calendar.time_indices[rows]
-            moves -= (np.bincount(slots, moves) / np.bincount(slots).clip(min=1))[slots]
-        order = np.argsort(times := panel.aligned_times[rows], kind="stable")
-        starts = times[order[np.arange(FOLDS * BLOCKS) * len(rows) // (FOLDS * BLOCKS)]]
-        edges = starts[BLOCKS::BLOCKS]
-        # Purged: a horizon stops at its fold's end, so no return is both fitted to and scored on.
-        cuts = np.flatnonzero((np.diff(rows) != 1) | (np.diff(edges.searchsorted(times, "right")) != 0)) + 1
-        places, sums = np.arange(len(rows)), np.r_[0, moves.cumsum()]
-        ends = np.r_[cuts, len(rows)][cuts.searchsorted(places, "right")]
-        returns = [((sums[np.minimum(places + h, ends)] - sums[:-1]) / h)[order].astype("f4") for h in HORIZONS]
-        return cls(rows[order], np.array(returns), np.r_[times[order].searchsorted(starts), len(rows)], edges)
+            returns = subtract_cross_sectional_mean(returns, simulation, rows)
+
+        times = simulation.panel.aligned_times[rows]
+        order = np.argsort(times, kind="stable")
+        sorted_times = times[order]
+        blocks = FOLDS * BLOCKS_PER_FOLD
+        block_starts = sorted_times[np.arange(blocks) * len(rows) // blocks]
+        block_bounds = np.r_[sorted_times.searchsorted(block_starts), len(rows)]
+        fold_starts = block_starts[BLOCKS_PER_FOLD::BLOCKS_PER_FOLD]
+
+        horizon_returns = _purged_horizon_returns(returns, rows, fold_starts.searchsorted(times, "right"))
+        return cls(rows[order], np.array([each[order] for each in horizon_returns]), block_bounds, fold_starts)
+
+    @property
+    def fold_bounds(self) -> np.ndarray:
+        """Return where each fold begins in `rows`, followed by where the last one ends."""
+        return self.block_bounds[::BLOCKS_PER_FOLD]
 
     def chunks(self) -> Iterator[tuple[int, slice]]:
-        """A few rows at a time, with their fold."""
-        for fold, (first, stop) in enumerate(pairwise(self.bounds[::BLOCKS].tolist())):
-            for start in range(first, stop, CHUNK):
-                yield fold, slice(start, min(start + CHUNK, stop))
+        """Yield `(fold, slice of rows)` pairs that cover the sample in order. No slice spans two folds."""
+        for fold, (first, stop) in enumerate(pairwise(self.fold_bounds.tolist())):
+            for start in range(first, stop, CHUNK_ROWS):
+                yield fold, slice(start, min(start + CHUNK_ROWS, stop))
 
 
-def decision_rows(pieces: list[range]) -> np.ndarray:
-    """Those whose next move ends within their piece."""
-    return np.concatenate([np.arange(piece.start, piece.stop - 2) for piece in pieces])
+def _purged_horizon_returns(returns: np.ndarray, rows: np.ndarray, folds: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield, for each of `HORIZONS`, the sum of the next so many returns from each row, divided by the horizon.
+
+    A sum stops at a gap in the rows and at the end of its fold, so that no return is both fitted to and scored on.
+    """
+    run_starts = np.flatnonzero((np.diff(rows) != 1) | (np.diff(folds) != 0)) + 1
+    indices = np.arange(len(rows))
+    run_ends = np.r_[run_starts, len(rows)][run_starts.searchsorted(indices, "right")]
+    cumulative = np.r_[0, returns.cumsum()]
+    for horizon in HORIZONS:
+        ends = np.minimum(indices + horizon, run_ends)
+        yield ((cumulative[ends] - cumulative[:-1]) / horizon).astype(np.float32)
 
 
-def tradable_rows(simulation: Simulation, pieces: list[range]) -> np.ndarray:
-    """The `decision_rows` whose orders would reach a session."""
-    rows, settings = decision_rows(pieces), simulation.settings
-    return rows[~simulation.panel.sessions(settings).outside[rows + 1]] if settings.has_hours else rows
+def decision_rows(ranges: list[range]) -> np.ndarray:
+    """Return the rows of these ranges whose next return ends within their range: all but the last two of each."""
+    return np.concatenate([np.arange(rows.start, rows.stop - 2) for rows in ranges])
+
+
+def tradable_rows(simulation: Simulation, ranges: list[range]) -> np.ndarray:
+    """Return the `decision_rows` whose next bar is within trading hours, so that an order could fill in it."""
+    rows = decision_rows(ranges)
+    if not simulation.settings.has_hours:
+        return rows
+    outside_hours = simulation.panel.sessions(simulation.settings).outside
+    return rows[~outside_hours[rows + 1]]
 
 
 def next_returns(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
-    """From the open at which an order decided at each row would fill to the next open, in ordinary moves."""
+    """Return what a long position decided at each row's close earns in one bar, in volatility units and clipped.
+
+    It runs from the next open, where the order fills, to the open after that. Under `flat_overnight` it ends at the
+    session's close instead. It is 0 if the next bar is a halt.
+    """
     bars = bar_table(simulation.panel)
-    until = bars["open"][rows + 2]
+    entry_price = bars["open"][rows + 1]
+    exit_price = bars["open"][rows + 2]
     if simulation.settings.flat_overnight:
-        until = np.where(
-            simulation.market.extras["events"][rows + 2] & Event.NEW_SESSION, bars["close"][rows + 1], until
-        )
+        ends_session = simulation.market.extras["events"][rows + 2] & Event.NEW_SESSION
+        exit_price = np.where(ends_session, bars["close"][rows + 1], exit_price)
     with np.errstate(all="ignore"):
-        moves = (until - bars["open"][rows + 1]) / (np.abs(bars["close"][rows]) * bars["vol"][rows])
-    moves = np.nan_to_num(moves).clip(-MAX_MOVES, MAX_MOVES)
-    return moves * ~simulation.market.halted[rows + 1]
+        returns = (exit_price - entry_price) / (np.abs(bars["close"][rows]) * bars["vol"][rows])
+    returns = np.nan_to_num(returns).clip(-MAX_RETURN, MAX_RETURN)
+    return returns * ~simulation.market.halted[rows + 1]
 
 
-def trading_cost(simulation: Simulation, rows: np.ndarray) -> float:
-    """Of an order, in ordinary moves of its value, as the step charges it for round trips at some of these rows."""
-    panel, costs = simulation.panel, []
-    vol, target = bar_table(panel)["vol"], max(simulation.settings.positions, key=abs)
-    if simulation.settings.portfolio:
-        target = equal_share(simulation.settings, len(panel.symbols))
-    for row in rows[:: max(len(rows) // TRIAL_ORDERS, 1)].tolist():
-        symbol = int(np.searchsorted(panel.bounds, row, "right")) - 1
-        replay = follow(SymbolSpan(simulation, symbol, range(row, row + 3)), np.array([target, 0, 0]))
-        fills = replay.fills
-        if value := np.abs(fills["units"] * fills["price"]).sum() * replay.rules.multiplier:
-            costs.append((fills["fee"] + fills["slippage"]).sum() / (value * vol[row]))
-    # A price that has stood still has next to no ordinary move, and must not speak for the rest.
-    return float(np.minimum(costs, np.quantile(costs, 0.9)).mean()) if costs else 0.0
+def cross_sectional_mean(values: np.ndarray, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
+    """Return the mean over the symbols of these rows' values, for each time index. It is 0 where there are none."""
+    time_indices = simulation.panel.calendar.time_indices[rows]
+    return np.bincount(time_indices, values) / np.bincount(time_indices).clip(min=1)
+
+
+def subtract_cross_sectional_mean(values: np.ndarray, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
+    """Return each row's value less the mean of all the symbols' values at the same time."""
+    return values - cross_sectional_mean(values, simulation, rows)[simulation.panel.calendar.time_indices[rows]]
+
+
+def leave_each_fold_out(by_fold: np.ndarray) -> np.ndarray:
+    """Return (FOLDS + 1, ...) totals from (FOLDS, ...) sums: over all folds but each one in turn, and then over all."""
+    total = by_fold.sum(axis=0, keepdims=True)
+    return np.concatenate([total - by_fold, total])

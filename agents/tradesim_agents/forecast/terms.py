@@ -1,4 +1,4 @@
-"""The terms that a forecast may be made of, and the screen that keeps a few of the thousands that are not linear."""
+"""The terms that a forecast may be made of, and the screen that keeps a few of the thousands of nonlinear ones."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,92 +6,129 @@ from typing import NamedTuple
 import numpy as np
 
 from tradesim.market.forecast import Terms
-from tradesim_agents.forecast.sample import BLOCKS, FOLDS, HORIZONS, Sample
+from tradesim_agents.forecast.sample import FOLDS, HORIZONS, Sample, leave_each_fold_out
 
-REACH = 4.0  # standard deviations of a feature, past which it counts no more
-KNOTS = (-1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5)
-STEP = 0.1  # half the width of a step
-MAX_BENT, MAX_TRIPLED = 64, 32  # features that enter curves and pairs; and triples
-SURVIVORS = 24  # for each fold and horizon
+# These three are in a feature's standard deviations.
+FEATURE_CLIP = 4.0
+KNOTS = (-1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5)  # where steps rise and hinges bend
+STEP_HALF_WIDTH = 0.1
 
-Values = Callable[[Terms, slice], np.ndarray]  # (terms, rows) for a slice of the sample
+MAX_PAIRED_FEATURES = 64  # that enter steps, hinges and products of two
+MAX_TRIPLED_FEATURES = 32  # that enter products of three
+TERMS_KEPT = 24  # by the screen, for each fold and horizon
+VARIANCE_FLOOR = 1e-4  # as a share of a term's mean square, so that a nearly constant term cannot look correlated
+
+TermValues = Callable[[Terms, slice], np.ndarray]  # gives (terms, rows) values for a slice of the sample's rows
 
 
-def factors(inputs: np.ndarray, low: float = -REACH, high: float = REACH) -> Terms:
-    terms = constants(len(inputs))
-    terms.inputs[:, 0], terms.low[:, 0], terms.high[:, 0] = inputs, low, high
+def single_features(inputs: np.ndarray, low: float = -FEATURE_CLIP, high: float = FEATURE_CLIP) -> Terms:
+    """Return one term for each of these inputs: the feature alone, clipped to the range from `low` to `high`."""
+    terms = Terms.constants(len(inputs))
+    terms.inputs[:, 0] = inputs
+    terms.low[:, 0] = low
+    terms.high[:, 0] = high
     return terms
 
 
-def constants(count: int) -> Terms:
-    return Terms(np.zeros((count, 3), np.int64), np.ones((count, 3), "f4"), np.ones((count, 3), "f4"))
+def concatenate_terms(*groups: Terms) -> Terms:
+    """Return all the terms of these groups, in order."""
+    return Terms(*(np.concatenate(arrays) for arrays in zip(*groups, strict=True)))
 
 
-def joined(*terms: Terms) -> Terms:
-    return Terms(*map(np.concatenate, zip(*terms, strict=True)))
+def _multiply(left: Terms, right: Terms) -> Terms:
+    """Return the products, pair by pair, of terms with one factor and terms with at most two."""
+    return Terms(*(np.c_[first[:, :1], others[:, :2]] for first, others in zip(left, right, strict=True)))
 
 
-def _times(factor: Terms, rest: Terms) -> Terms:
-    return Terms(*(np.c_[first[:, :1], others[:, :2]] for first, others in zip(factor, rest, strict=True)))
+class ProductGrid(NamedTuple):
+    """Candidate terms that are each a `left` term times a `right` one, so one matrix product gives all their sums."""
 
-
-class Grid(NamedTuple):
-    """Products of `factors` and `rest`, whose sums over the rows are all one product of matrices."""
-
-    factors: Terms
-    rest: Terms
-    cells: tuple[np.ndarray, ...]  # those wanted, each once
+    left: Terms
+    right: Terms
+    cells: tuple[np.ndarray, ...]  # the candidates' indices into `left` and into `right`, without duplicates
 
     @property
     def terms(self) -> Terms:
-        return _times(self.factors.take(self.cells[0]), self.rest.take(self.cells[1]))
+        """Return the candidate terms themselves."""
+        left_indices, right_indices = self.cells
+        return _multiply(self.left.take(left_indices), self.right.take(right_indices))
+
+    def sums(self, values: TermValues, chunk: slice, targets: np.ndarray) -> np.ndarray:
+        """Return the sums over these rows of each candidate times each target, and then of its square.
+
+        `targets` is (targets, rows), and the result is (targets + 1, candidates).
+        """
+        left = values(self.left, chunk)
+        right = values(self.right, chunk)
+        products = [(left * target) @ right.T for target in targets]
+        products.append(np.square(left) @ np.square(right).T)
+        return np.array([product[self.cells] for product in products])
 
 
-def _grids(inputs: np.ndarray) -> list[Grid]:
-    """Steps and hinges of one feature; pairs, also of signs, as when one switches another on; and triples."""
-    bent, tripled = inputs[:MAX_BENT], factors(inputs[:MAX_TRIPLED])
-    bounds = [pair for knot in KNOTS for pair in ((knot - STEP, knot + STEP), (knot, REACH), (-REACH, knot))]
-    curves = joined(*(factors(bent, *pair) for pair in (*bounds, (-1, 1))))
-    paired = joined(factors(bent), factors(bent, -STEP, STEP))
-    first, second = np.triu_indices(len(tripled.inputs))
-    pairs = _times(tripled.take(first), tripled.take(second))
-    return [
-        Grid(curves, constants(1), np.nonzero(np.ones((len(curves.inputs), 1)))),
-        Grid(paired, paired, np.triu_indices(len(paired.inputs))),
-        Grid(tripled, pairs, np.nonzero(np.arange(len(tripled.inputs))[:, None] <= first)),
-    ]
+def _curves(inputs: np.ndarray) -> ProductGrid:
+    """Return the nonlinear functions of one feature: a step and two hinges at each knot, and a clip at ±1."""
+    bounds = []
+    for knot in KNOTS:
+        bounds += [(knot - STEP_HALF_WIDTH, knot + STEP_HALF_WIDTH), (knot, FEATURE_CLIP), (-FEATURE_CLIP, knot)]
+    bounds.append((-1.0, 1.0))
+    curves = concatenate_terms(*(single_features(inputs, low, high) for low, high in bounds))
+    return ProductGrid(curves, Terms.constants(1), np.nonzero(np.ones((curves.size, 1))))
 
 
-def leaving_out(by_fold: np.ndarray) -> np.ndarray:
-    """Sums over all folds but each one, and lastly over all."""
-    total = by_fold.sum(axis=0, keepdims=True)
-    return np.concatenate([total - by_fold, total])
+def _pairs(inputs: np.ndarray) -> ProductGrid:
+    """Return the products of two features or their signs. A sign lets one feature switch another on."""
+    signs = single_features(inputs, -STEP_HALF_WIDTH, STEP_HALF_WIDTH)
+    factors = concatenate_terms(single_features(inputs), signs)
+    return ProductGrid(factors, factors, np.triu_indices(factors.size))
 
 
-def screen(sample: Sample, inputs: np.ndarray, values: Values, tell: Callable[[int], None]) -> tuple[Terms, np.ndarray]:
-    """The terms most correlated with later returns, and (FOLDS + 1, horizons, terms) flags for where each of them is.
+def _triples(inputs: np.ndarray) -> ProductGrid:
+    """Return the products of three features, each combination once."""
+    features = single_features(inputs)
+    second, third = np.triu_indices(features.size)
+    pairs = _multiply(features.take(second), features.take(third))
+    first = np.arange(features.size)[:, None]
+    return ProductGrid(features, pairs, np.nonzero(first <= second))
 
-    Each fold has its own, picked without its rows: or else the pick would already know what it is scored on.
+
+def screen_nonlinear_terms(
+    sample: Sample, inputs: np.ndarray, values: TermValues, on_rows_done: Callable[[int], None]
+) -> tuple[Terms, np.ndarray]:
+    """Return the nonlinear terms of these inputs that are most correlated with later returns, and flags for each.
+
+    The (FOLDS + 1, horizons, terms) flags say which fits may use a term: one without each fold, and last one with all.
+    A fold's terms are chosen without its rows, or the choice would already know the returns that it is scored on.
     """
-    grids, targets = _grids(inputs), np.r_[sample.returns, np.ones((1, len(sample.rows)), "f4")]
-    terms = joined(*(grid.terms for grid in grids))
-    sums = np.zeros((FOLDS, len(HORIZONS) + 2, len(terms.inputs)))  # times each return, times 1, and squared
-    for fold, chunk in sample.chunks():
-        parts = []
-        for grid in grids:
-            left, right = values(grid.factors, chunk), values(grid.rest, chunk)
-            products = [(left * target) @ right.T for target in targets[:, chunk]]
-            parts.append([product[grid.cells] for product in (*products, np.square(left) @ np.square(right).T)])
-        sums[fold] += np.concatenate(parts, axis=1)
-        tell(chunk.stop)
+    paired = inputs[:MAX_PAIRED_FEATURES]
+    grids = [_curves(paired), _pairs(paired), _triples(inputs[:MAX_TRIPLED_FEATURES])]
+    candidates = concatenate_terms(*(grid.terms for grid in grids))
 
-    bounds = sample.bounds[::BLOCKS]
-    totals = leaving_out(np.array([targets[:, bounds[at] : bounds[at + 1]].sum(1, "f8") for at in range(FOLDS)]))
-    moments = leaving_out(sums) / totals[:, -1:, None]
-    means, squares = moments[:, -2:-1], moments[:, -1:]
-    covariances = moments[:, :-2] - means * (totals[:, :-1] / totals[:, -1:])[..., None]
-    strengths = np.abs(covariances) / np.sqrt(np.maximum(squares - means**2, 0) + 1e-4 * squares + 1e-30)
-    flags = np.zeros(strengths.shape, bool)
-    np.put_along_axis(flags, np.argsort(-strengths, kind="stable")[..., :SURVIVORS], True, axis=-1)
-    kept = np.flatnonzero(flags.any(axis=(0, 1)))
-    return terms.take(kept), flags[..., kept]
+    targets = np.r_[sample.returns, np.ones((1, len(sample.rows)), np.float32)]
+    sums = np.zeros((FOLDS, len(targets) + 1, candidates.size))
+    for fold, chunk in sample.chunks():
+        sums[fold] += np.concatenate([grid.sums(values, chunk, targets[:, chunk]) for grid in grids], axis=1)
+        on_rows_done(chunk.stop)
+
+    strengths = _correlation_strengths(sample, sums)
+    strongest = np.argsort(-strengths, kind="stable")[..., :TERMS_KEPT]
+    is_chosen = np.zeros(strengths.shape, bool)
+    np.put_along_axis(is_chosen, strongest, True, axis=-1)
+    kept = np.flatnonzero(is_chosen.any(axis=(0, 1)))
+    return candidates.take(kept), is_chosen[..., kept]
+
+
+def _correlation_strengths(sample: Sample, sums: np.ndarray) -> np.ndarray:
+    """Return (FOLDS + 1, horizons, terms) values in proportion to each term's absolute correlation with the returns.
+
+    `sums` is (FOLDS, horizons + 2, terms): each fold's sums of a term times each return, the term and its square.
+    """
+    bounds = sample.fold_bounds
+    counts = leave_each_fold_out(np.diff(bounds))
+    return_sums = np.array([sample.returns[:, bounds[i] : bounds[i + 1]].sum(1, np.float64) for i in range(FOLDS)])
+    mean_returns = leave_each_fold_out(return_sums) / counts[:, None]
+
+    moments = leave_each_fold_out(sums) / counts[:, None, None]
+    mean_products, means, mean_squares = np.split(moments, [len(HORIZONS), len(HORIZONS) + 1], axis=1)
+    covariances = mean_products - means * mean_returns[..., None]
+    variances = np.maximum(mean_squares - means**2, 0)
+    return np.abs(covariances) / np.sqrt(variances + VARIANCE_FLOOR * mean_squares + 1e-30)

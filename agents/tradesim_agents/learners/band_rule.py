@@ -1,34 +1,70 @@
-"""The rule on the forecast that a learner's network corrects, as `best_action` applies it."""
+"""The band rule on the forecast, for batches of a learner's inputs. The learner's network only corrects it."""
 
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from tradesim.compiler.jit import rule
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.types import Array
 from tradesim.market.forecast import Forecast
-from tradesim.policies.network import action_positions, rule_score
-from tradesim_agents.learners.fused.columns import Column, Number, clamp, column
+from tradesim.policies.band import NoTradeBand, action_score, rule_position
+from tradesim.policies.head import action_positions
+from tradesim_agents.learners.fused.columns import Column, Number, column
 
 
 class BandRule(NamedTuple):
-    held: Array  # (actions, 1): the observed position that each action would keep
-    position_at: int  # in the network's inputs, the last of which is the forecast
-    weight: float  # 0 where there is no forecast
-    band: float
-    risk: float
-    low: float  # the least position, as it is observed
-    high: float
+    """The band rule's parameters, as a flat tuple that compiled kernels can take too.
+
+    Its methods take a network's (batch, size) inputs, of which the last value is the forecast.
+    """
+
+    positions: Tensor  # (actions,) float32: the observed position that each discrete action asks for
+    position_index: int  # where the inputs hold the current position
+    weight: float  # multiplies the rule's scores; 0 if there is no forecast to follow
+    threshold: float  # of the `ForecastRule`
+    risk_aversion: float  # of the `ForecastRule`
+    band: NoTradeBand  # the same rule, for continuous actions
+    low: float  # the lowest position, as it is observed
+    high: float  # the highest position, as it is observed
 
     @classmethod
     def of(
-        cls, settings: MarketSettings, forecast: Forecast | None, weight: float, position_at: int, device: Any
+        cls, settings: MarketSettings, forecast: Forecast | None, weight: float, position_index: int, device: Any
     ) -> Self:
-        terms = (weight, forecast.band, forecast.risk) if forecast else (0, 1, 1)
-        edges = (pick(settings.positions) * settings.position_scale for pick in (min, max))
-        held = torch.from_numpy(action_positions(settings))[:, None].to(device)
-        return cls(held, position_at, *map(float, (*terms, *edges)))
+        """Return the rule that trades this forecast. If there is none to trade, the rule has a weight of 0."""
+        forecast_rule = None if forecast is None else forecast.rule
+        threshold, risk_aversion = forecast_rule or (1.0, 1.0)
+        return cls(
+            positions=torch.from_numpy(action_positions(settings)).to(device),
+            position_index=position_index,
+            weight=float(weight) if forecast_rule else 0.0,
+            threshold=float(threshold),
+            risk_aversion=float(risk_aversion),
+            band=NoTradeBand.from_rule(forecast_rule),
+            low=float(min(settings.positions) * settings.position_scale),
+            high=float(max(settings.positions) * settings.position_scale),
+        )
+
+    def holds(self, inputs: Tensor) -> Tensor:
+        """Return (batch, actions) values that are 1 for the action that keeps the current position, and else 0."""
+        return (inputs[:, self.position_index, None] == self.positions).to(inputs.dtype)
+
+    def scores(self, inputs: Tensor) -> Tensor:
+        """Return the rule's (batch, actions) scores times its weight, to add to a network's logits or Q values."""
+        if not self.weight:
+            return inputs.new_zeros(len(inputs), len(self.positions))
+        position = inputs[:, self.position_index, None]
+        forecast = inputs[:, -1, None]
+        return self.weight * action_score(self.positions, position, forecast, self.threshold, self.risk_aversion)
+
+    def target(self, inputs: Tensor) -> Tensor:
+        """Return the rule's (batch,) continuous action on a scale from −1 to 1, to add to a network's mean action."""
+        if not self.weight:
+            return inputs.new_zeros(len(inputs))
+        position = rule_position(self.band, inputs[:, self.position_index], inputs[:, -1], self.low, self.high)
+        return 2 * (position - self.low) / (self.high - self.low) - 1
 
 
 @rule
@@ -36,8 +72,8 @@ def with_scores(scores: Column, x: Array, at: Any, band: BandRule) -> Column:
     """Adds the rule's score to each action's."""
     if not band.weight:
         return scores
-    held, position = column(scores, band.held, 0), x[at, band.position_at]
-    return scores + band.weight * rule_score(held, position, x[at, -1], band.band, band.risk)
+    held, position = column(scores, band.positions[:, None], 0), x[at, band.position_index]
+    return scores + band.weight * action_score(held, position, x[at, -1], band.threshold, band.risk_aversion)
 
 
 @rule
@@ -45,6 +81,5 @@ def with_target(mean: Number, x: Array, at: Any, band: BandRule) -> Number:
     """Adds the rule's target, on a scale from −1 to 1."""
     if not band.weight:
         return mean
-    least, most = (x[at, -1] - band.band) / (2 * band.risk), (x[at, -1] + band.band) / (2 * band.risk)
-    target = clamp(clamp(x[at, band.position_at], least, most), band.low, band.high)
+    target = rule_position(band.band, x[at, band.position_index], x[at, -1], band.low, band.high)
     return mean + (2 * (target - band.low) / (band.high - band.low) - 1)

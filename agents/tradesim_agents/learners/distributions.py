@@ -36,7 +36,7 @@ class Draws(NamedTuple):
 @rule
 def _logits(outputs: Column, x: Array, at: Any, band: BandRule, hold_bias: Array) -> tuple[Column, Column]:
     """And which action keeps the position."""
-    holds = equal(column(outputs, band.held, 0), x[at, band.position_at])
+    holds = equal(column(outputs, band.positions[:, None], 0), x[at, band.position_index])
     return with_scores(outputs + hold_bias[()] * holds, x, at, band), holds
 
 
@@ -124,7 +124,7 @@ class Categorical(Distribution):
 
     def noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
         """Gumbel noise: the greatest noisy logit is a sample."""
-        uniform = torch.rand(steps, len(self.band.held), envs, generator=generator, device=generator.device)
+        uniform = torch.rand(steps, len(self.band.positions), envs, generator=generator, device=generator.device)
         return uniform.clamp_min_(1e-20).log_().neg_().log_().neg_().transpose(0, 1).flatten(1)
 
     def for_env(self, actions: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class Categorical(Distribution):
         return actions.long()
 
     def relative_entropy(self, entropy: Tensor) -> Tensor:
-        return entropy / math.log(len(self.band.held))
+        return entropy / math.log(len(self.band.positions))
 
 
 class Gaussian(Distribution):

@@ -44,7 +44,7 @@ def q_values(outputs: Column, x: Array, at: Any, band: BandRule) -> Column:
     """Dueling: the last output is the state's value, and the others are the actions' advantages."""
     advantages, value = apart(outputs)
     advantages = with_scores(advantages, x, at, band)
-    return advantages + (value - total(advantages) / len(band.held))
+    return advantages + (value - total(advantages) / len(band.positions))
 
 
 @rule
@@ -73,7 +73,7 @@ def td_slopes(outputs: Column, at: Any, batch: Any, band: BandRule, lesson: Less
         kl, coef = total(p * gaps), lesson.kl_coef[()] / size
         slopes, measures[KL, at] = slopes + p * (gaps - kl) * (coef / TEMPERATURE), kl / size
         measures[LOSS, at] += coef * kl
-    return joined(slopes - total(slopes) / len(band.held), total(slopes))
+    return joined(slopes - total(slopes) / len(band.positions), total(slopes))
 
 
 class Dqn:

@@ -1,6 +1,6 @@
-"""Portfolios as a learner meets them: each leg is an env of its own, which is credited with its own result.
+"""Shows portfolios to a learner as many envs of one symbol each, so that each leg is credited with its own result.
 
-Paid the whole account's return, a leg could not tell what its own choice had earned, and all would stay equal.
+If every leg were paid the whole account's return, none could tell what its own choice had earned.
 """
 
 from typing import Any
@@ -9,62 +9,106 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.buffers import Cursor
-from tradesim.engine.portfolio.weights import equal_share, target_of_share
+from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.reward import PNL_SCALE, TERMS
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
+from tradesim.policies.band import NoTradeBand, count_listed, scores_to_shares, shares_to_targets
 from tradesim_agents.learners.control_variate import reward_residuals
 from tradesim_agents.learners.problem import Problem
 
-DEFAULT_WIDTH = 0.3  # of the band, in equal shares, where no forecast gives one
-SHARED_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin", "sharpe", "fn")]  # every leg gets the account's
+DEFAULT_BAND = NoTradeBand(signal_gain=0.0, half_width=0.3)  # in equal shares, for when no forecast gives one
+# These reward terms belong to the whole account, so every leg gets them in full.
+ACCOUNT_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin", "sharpe", "fn")]
 
 
 class Legs:
-    """An action is the score of a `BandedPerceptron` model, and an observation is that model's input."""
+    """Wraps a vector env of portfolios as a vector env with one row for each symbol of each portfolio.
+
+    An observation is the input of a `BandedPerceptron`, and an action is that model's score.
+    """
 
     def __init__(self, envs: TradingVectorEnv, problem: Problem) -> None:
-        self.envs, self.batch, self.device, self.settings = envs, envs.batch, envs.device, problem.simulation.settings
-        self.observation_names = (*(f"mean_{name}" for name in envs.observation_names), *envs.observation_names)
-        self.at = {name: envs.observation_names.index(name) for name in ("position", "listed", "rebalances")}
-        self.slots = as_tensor(self.batch.device, self.batch.state.cursor)[:, Cursor.ROW]
-        self.terms = as_tensor(self.batch.device, self.batch.out.terms)[0]
-        self.lean, self.width, self.risk, rows = 0.0, DEFAULT_WIDTH, 0.0, problem.simulation.market.rows
-        if problem.fitted and (forecast := problem.forecast):
-            self.lean, self.width = forecast.lean_and_width
-            # Without the rule's own charge for risk, the best of every leg would be its largest position.
-            self.risk = PNL_SCALE * self.settings.reward.pnl * problem.fitted.slope * forecast.risk
-        moves = np.diff(rows, axis=0, append=rows[-1:]) > 0  # without a next bar, the surprise is still to come
-        self.luck = torch.from_numpy(reward_residuals(problem)[rows] * moves).to(self.slots.device)
+        self.envs = envs
+        self.batch = envs.batch
+        self.device = envs.device
+        self.settings = problem.simulation.settings
+
+        names = envs.observation_names
+        self.observation_names = (*(f"mean_{name}" for name in names), *names)
+        self._position_index = names.index("position")
+        self._listed_index = names.index("listed")
+        self._rebalances_index = names.index("rebalances")
+
+        # Views of the envs' own buffers, which every step updates.
+        self._time_indices = as_tensor(self.batch.device, self.batch.state.cursor)[:, Cursor.ROW]
+        self._reward_terms = as_tensor(self.batch.device, self.batch.out.terms)[0]
+
+        self.band = DEFAULT_BAND
+        self._risk_penalty = 0.0  # taken from the reward, times the square of a leg's position
+        rule = problem.forecast.rule if problem.forecast else None
+        if problem.fitted and rule:
+            self.band = NoTradeBand.from_rule(rule)
+            # Without the rule's own charge for risk, every leg would do best at its largest position.
+            self._risk_penalty = PNL_SCALE * self.settings.reward.pnl * problem.fitted.slope * rule.risk_aversion
+        self._residuals = torch.from_numpy(_residuals_by_time(problem)).to(self._time_indices.device)
 
     def reset(self, **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        self.seen, info = self.envs.reset(**arguments)
+        """Reset the portfolios, and return each leg's observation and its portfolio's equity."""
+        self._observations, info = self.envs.reset(**arguments)
         return self._inputs(), {"equity": self._for_each_leg(info["equity"])}
 
     def step(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        """A leg that cannot be held counts as truncated, so that nothing is learned from it."""
-        position, listed, due = (self.seen[..., at].clone() for at in self.at.values())
-        aims, count = scores.view_as(position) + self.lean * self.seen[..., -1], listed.sum(1, True).clamp_min(1)
-        shares = position.clamp(aims - self.width, aims + self.width).clamp(*self.settings.target_range) * listed
-        luck = self.luck[self.slots]
-        self.seen, _, ruined, truncated, info = self.envs.step(shares * target_of_share(self.settings, count))
+        """Turn each leg's score into a target, step the portfolios, and return Gymnasium's five results for each leg.
 
-        fitting = 1.0 if self.settings.vol_target else (count / shares.abs().sum(1, True)).clamp_max(1)
-        held = torch.where(due > 0, shares * fitting, position)
-        rewards = info["leg_reward"] / equal_share(self.settings, count) + self.terms[SHARED_TERMS].sum(0)[:, None]
-        rewards = rewards - held * luck - self.risk * held.square()
-        truncated = truncated[:, None] | (self.seen[..., self.at["listed"]] == 0)
-        info = {"equity": self._for_each_leg(info["equity"])}
-        return self._inputs(), rewards.flatten(), self._for_each_leg(ruined), truncated.flatten(), info
+        A leg that cannot be held counts as truncated, so that nothing is learned from it.
+        """
+        settings = self.settings
+        # The step overwrites the observations and the time indices, so copy what is needed after it.
+        positions = self._observations[..., self._position_index].clone()
+        listed = self._observations[..., self._listed_index].clone()
+        rebalances = self._observations[..., self._rebalances_index] > 0
+        residuals = self._residuals[self._time_indices]
+
+        forecasts = self._observations[..., -1]
+        shares = scores_to_shares(self.band, settings, scores.view_as(positions), positions, forecasts, listed)
+        self._observations, _, terminated, truncated, info = self.envs.step(shares_to_targets(settings, shares, listed))
+
+        listed_count = count_listed(listed)
+        held = torch.where(rebalances, self._within_max_gross(shares, listed_count), positions)
+        account_rewards = self._reward_terms[ACCOUNT_TERMS].sum(0)[:, None]
+        rewards = info["leg_reward"] / equal_share(settings, listed_count) + account_rewards
+        rewards = rewards - held * residuals - self._risk_penalty * held.square()
+
+        truncated = truncated[:, None] | (self._observations[..., self._listed_index] == 0)
+        leg_info = {"equity": self._for_each_leg(info["equity"])}
+        return self._inputs(), rewards.flatten(), self._for_each_leg(terminated), truncated.flatten(), leg_info
 
     def decides(self, inputs: Tensor) -> Tensor:
-        """1 where an action counts."""
-        return inputs[..., self.at["rebalances"] - len(self.envs.observation_names)]
+        """Return 1 for each observation at which the portfolio rebalances, and 0 where actions are ignored."""
+        return inputs[..., self._rebalances_index - len(self.envs.observation_names)]
+
+    def _within_max_gross(self, shares: Tensor, listed_count: Tensor) -> Tensor:
+        """Return the numbers of equal shares, scaled down as the step scales weights that exceed `max_gross`."""
+        if self.settings.vol_target:  # they are then shares of the risk, and not of `max_gross`
+            return shares
+        return shares * (listed_count / shares.abs().sum(1, keepdim=True)).clamp_max(1)
 
     def _inputs(self) -> Tensor:
-        means = self.seen.sum(1, True) / self.seen[..., self.at["listed"], None].sum(1, True).clamp_min(1)
-        return torch.cat([means.expand_as(self.seen), self.seen], 2).flatten(0, 1)
+        """Return one row for each leg: the mean observation over its portfolio's listed symbols, and then its own."""
+        observations = self._observations
+        listed_count = count_listed(observations[..., self._listed_index])
+        means = observations.sum(1, keepdim=True) / listed_count[..., None]
+        return torch.cat([means.expand_as(observations), observations], 2).flatten(0, 1)
 
     def _for_each_leg(self, values: Tensor) -> Tensor:
-        return values.repeat_interleave(self.seen.shape[1])
+        """Return each portfolio's value repeated once for each of its symbols."""
+        return values.repeat_interleave(self._observations.shape[1])
+
+
+def _residuals_by_time(problem: Problem) -> np.ndarray:
+    """Return the (times, symbols) control variates: what is taken out of the reward of holding one equal share."""
+    latest_rows = problem.simulation.market.rows
+    # A symbol with no bar at the next time has not moved yet. Its residual is taken out when that bar comes.
+    has_next_bar = np.diff(latest_rows, axis=0, append=latest_rows[-1:]) > 0
+    return reward_residuals(problem)[latest_rows] * has_next_bar

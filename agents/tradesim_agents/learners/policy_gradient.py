@@ -42,11 +42,11 @@ class PolicyGradient(ABC):
         encoders = self.encoders(context, collector.size)
         encoded = sum(encoder.width for encoder in encoders)
         sizes, rule = (encoded + collector.size, *settings.hidden), collector.band_rule(RULE_WEIGHT, encoded)
-        net = Mlp((*sizes, len(rule.held) or 1), 0.01 * (not rule.weight), first_weights)
+        net = Mlp((*sizes, len(rule.positions) or 1), 0.01 * (not rule.weight), first_weights)
         self._at_once = bool(net.passes) and not encoders
         self.policy: Categorical | Gaussian
         if isinstance(legs := collector.envs, Legs):
-            self.policy = Aim(net, rule, settings, legs.lean, legs.width)
+            self.policy = Aim(net, rule, settings, *legs.band)
         elif settings.action_type == "discrete":
             self.policy = Categorical(net, rule, self.config.hold_bias)
         else:

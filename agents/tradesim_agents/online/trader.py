@@ -110,7 +110,7 @@ class Trader(Intake):
             trading = [self.policies.get(version) for version in state.books.sleeves["version"].tolist()]
             networks = tuple(Network.absent() if policy is None else policy.network for policy in trading)
             scratch = max((network.scratch() for network in networks), key=np.size)
-            state.make_room(max(network.memory for network in networks))
+            state.make_room(max(network.memory_size for network in networks))
             state.clock["due"] = min(self.router.due(), self.schedule.due())
             markets = (*map(batch.market, trading), batch.simulation.market._replace(rules=batch.book_rules))
             at = kernel.trade(markets, networks, scratch, self.limits, blotter, at, state.books)

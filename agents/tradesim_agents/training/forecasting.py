@@ -1,76 +1,49 @@
-"""Gives a problem its forecast, and the slow features that one can use."""
+"""Gives a training problem its forecast, which is fitted, read from the run folder, or inherited from a parent."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from tradesim.backtesting.scoring import score_policy
-from tradesim.engine.simulation import Simulation
-from tradesim.errors import Notice
-from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES
 from tradesim.market.periods import Period
-from tradesim.policies.models import band_rule
-from tradesim.policies.policy import Policy
+from tradesim_agents.forecast.attach import fit_and_attach, with_trend_features
 from tradesim_agents.forecast.fitted import FittedForecast
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LearnerSettings
 
-LONG_BARS = 1024  # of one symbol's training period: four of the longest trend
-
-FitProgress = Callable[[float, str], None]  # the share that is done, and of what
+FitProgress = Callable[[float, str], None]  # is told the share of the work that is done, and what the work is
 
 
 def ignore_progress(share: float, remark: str) -> None:
-    """The progress that nobody watches."""
+    """Do nothing. This is the `FitProgress` for a caller that shows none."""
 
 
 def with_forecast(
     problem: Problem, settings: LearnerSettings, progress: FitProgress = ignore_progress, stored: Path | None = None
 ) -> Problem:
-    """Fitted to the training and validation bars, unless it was `stored`. A parent's own is kept."""
-    pieces = [*problem.train_ranges, *problem.simulation.usable(problem.validation).values()]
+    """Return the problem with a forecast of the next return, fitted to its training and validation bars.
+
+    A resumed run reads it from the file `stored` instead. With a parent policy, the parent's forecast is kept.
+    """
+    ranges = forecast_ranges(problem)
     if problem.parent is not None:
         forecast = problem.parent.layout.forecast
-        return replace(problem, fitted=forecast and FittedForecast.inherited(problem.simulation, pieces, forecast))
+        inherited = None if forecast is None else FittedForecast.inherited(problem.simulation, ranges, forecast)
+        return replace(problem, fitted=inherited)
     if settings.forecast.mode == "off":
         return problem
-    problem = replace(problem, simulation=with_trend_features(problem, settings))
-    if stored is not None:
-        return _showing(problem, FittedForecast.load(stored, problem.simulation.observation_size))
 
-    from tradesim_agents.forecast.choice import fit  # scikit-learn takes a second to load
-    from tradesim_agents.forecast.portfolio import fit_portfolio
-
-    fitting = fit_portfolio if settings.portfolio else fit
-    fitted = fitting(
-        problem.simulation, pieces, problem.exposure, lambda share: progress(share, "fitting the forecast")
-    )
-    shown = _showing(problem, fitted)
-    # The fit knows of orders' costs only. The step has the last word, with its carry, stops and lots.
-    seen = Period(problem.train.start, problem.validation.end)
-    if shown.forecast and score_policy(rule_policy(shown, settings), shown.simulation, seen)["return_bps"] <= 0:
-        return _showing(problem, FittedForecast.nothing(fitted.t))
-    return shown
+    simulation = with_trend_features(problem.simulation, problem.train)
+    period = Period(problem.train.start, problem.validation.end)
+    if stored is None:
+        simulation, fitted = fit_and_attach(
+            simulation, ranges, period, problem.exposure, lambda share: progress(share, "fitting the forecast")
+        )
+    else:
+        fitted = FittedForecast.load(stored, simulation.observation_size)
+        simulation = fitted.attached_to(simulation, period.end)
+    return replace(problem, simulation=simulation, fitted=fitted)
 
 
-def rule_policy(problem: Problem, settings: LearnerSettings) -> Policy:
-    layout, market = problem.simulation.layout, problem.simulation.settings
-    assert layout is not None
-    return Policy(band_rule(layout, market), layout, market, settings.algo, problem.seen)
-
-
-def _showing(problem: Problem, fitted: FittedForecast) -> Problem:
-    return replace(problem, simulation=fitted.attached_to(problem.simulation, problem.validation.end), fitted=fitted)
-
-
-def with_trend_features(problem: Problem, settings: LearnerSettings) -> Simulation:
-    simulation, layout = problem.simulation, problem.simulation.layout
-    assert layout is not None
-    long = max(map(len, simulation.usable(problem.train).values())) >= LONG_BARS
-    if not long or settings.features is not None or set(TREND_FEATURES) & set(layout.names):
-        return simulation
-    compared = (f"{prefix}return_256" for prefix in (RELATIVE, RANK) if layout.portfolio)
-    layout = replace(layout, names=(*layout.names, *TREND_FEATURES, *compared), scaling=None)
-    with warnings.catch_warnings(action="ignore", category=Notice):  # they have been given
-        return Simulation.build(simulation.panel, simulation.settings, layout).scaled_on(problem.train)
+def forecast_ranges(problem: Problem) -> list[range]:
+    """Return the ranges of rows that a forecast is fitted to: those of training, and then those of validation."""
+    return [*problem.train_ranges, *problem.simulation.usable(problem.validation).values()]

@@ -16,13 +16,14 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market import synthetic
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.policies.network import best_action
+from tradesim.policies.policy import Policy
 from tradesim_agents.experiments.oracle import best_band_bps
-from tradesim_agents.forecast.sample import BLOCKS, HORIZONS, Sample, trading_cost
+from tradesim_agents.forecast.band import trading_cost
+from tradesim_agents.forecast.sample import HORIZONS, Sample
 from tradesim_agents.learners.dqn import note_action
 from tradesim_agents.learners.grpo import group_advantages
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.training.forecasting import rule_policy, with_forecast
+from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.paired_test import PairedTest
 from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings
@@ -49,6 +50,10 @@ def plain(bars, **given):
 def fitted(bars, **given):
     problem, settings = plain(bars, **given)
     return with_forecast(problem, settings), settings
+
+
+def rule_policy(problem, settings):
+    return Policy.from_forecast(problem.simulation.layout, problem.simulation.settings, settings.algo, problem.seen)
 
 
 @lru_cache(1)
@@ -107,25 +112,25 @@ def test_later_bars_cannot_change_it():
 
 def test_training_bars_get_a_forecast_that_is_out_of_fold():
     problem, _ = fitted(market("many", 5000))
-    simulation, (first, *_, last) = problem.simulation, problem.fitted.edges
+    simulation, (first, *_, last) = problem.simulation, problem.fitted.fold_starts
     features, starts = simulation.market.features, simulation.layout.starts(np.arange(5000))
     for rows, weights in (
-        (simulation.panel.times < first, problem.fitted.folds[0]),
+        (simulation.panel.times < first, problem.fitted.fold_weights[0]),
         (
             (simulation.panel.times >= last) & (simulation.panel.times <= problem.validation.end),
-            problem.fitted.folds[-1],
+            problem.fitted.fold_weights[-1],
         ),
         (simulation.panel.times > problem.validation.end, problem.forecast.weights),
     ):
         expected = problem.forecast._replace(weights=weights).values(features, starts[rows])
         assert (simulation.market.forecast[rows] == expected).all()
-    assert not np.allclose(problem.fitted.folds[0], problem.forecast.weights, atol=0.01)
+    assert not np.allclose(problem.fitted.fold_weights[0], problem.forecast.weights, atol=0.01)
 
 
 def test_no_return_reaches_across_a_folds_end():
     problem, _ = plain(market("one", 3000))
     sample = Sample.of(problem.simulation, problem.train_ranges)
-    for stop in sample.bounds[BLOCKS::BLOCKS]:
+    for stop in sample.fold_bounds[1:]:
         assert sample.returns[:, stop - 1] * HORIZONS == pytest.approx([sample.returns[0, stop - 1]] * 4, abs=1e-6)
     assert sample.returns[2, 0] == pytest.approx(sample.returns[0, :16].mean(), abs=1e-6)
 
@@ -133,7 +138,7 @@ def test_no_return_reaches_across_a_folds_end():
 def test_every_cost_of_an_order_counts():
     def cost(**given):
         problem, _ = plain(market("one", 500), **given)
-        return trading_cost(problem.simulation, np.arange(100, 300))
+        return trading_cost(problem.simulation, np.arange(100, 300), target=1.0)
 
     assert cost(fee_bps=0, spread_bps=4, slippage_bps=3, fee_fixed=1) == pytest.approx(2 * cost(), rel=0.01)
 
@@ -169,15 +174,14 @@ def test_a_learner_starts_as_the_rule_and_is_saved_as_it_acts(given):
     assert 0 < line["kl"] < 0.5
 
     learner, network = trainer.learner, trainer.policy().network
-    observations, scratch = learner.collector.buffers.observations[:8].flatten(0, 1), network.scratch()
+    observations = learner.collector.buffers.observations[:8].flatten(0, 1)
     if settings.algo == "dqn":
         expected, greedy = torch.empty(len(observations)), torch.full((len(observations),), -1)
         learner.target.run(observations, note_action, observations, learner.rule, greedy, expected)
     else:
         expected = likeliest(learner.policy, observations)
     for observation, action in zip(observations.numpy(), expected.tolist(), strict=True):
-        scratch[0, : len(observation)] = observation
-        assert best_action(network, scratch, network.blank_memory()) == pytest.approx(action, abs=1e-4)
+        assert network.action(observation, network.blank_memory()) == pytest.approx(action, abs=1e-4)
 
 
 def test_the_rule_holds_less_where_variance_would_eat_the_gain():

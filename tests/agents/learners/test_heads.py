@@ -6,6 +6,8 @@ from torch import distributions
 from torch.distributions import kl_divergence
 
 from tradesim.engine.settings import MarketSettings
+from tradesim.market.forecast import ForecastRule
+from tradesim.policies.band import NoTradeBand
 from tradesim_agents.control.rules import SLOTS
 from tradesim_agents.learners import dqn, losses
 from tradesim_agents.learners.band_rule import BandRule, with_scores, with_target
@@ -32,7 +34,7 @@ def net(outputs, compiled):
 
 
 def band(weight):
-    return BandRule(HELD[:, None], 1, weight, 0.7, 0.3, -1.0, 0.5)
+    return BandRule(HELD, 1, weight, 0.7, 0.3, NoTradeBand.from_rule(ForecastRule(0.7, 0.3)), -1.0, 0.5)
 
 
 def observations(rows=ROWS):

@@ -15,7 +15,7 @@ from tradesim import InputError
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents import train
-from tradesim_agents.learners.direct.ledger import Bars, keep_books, within_limits
+from tradesim_agents.learners.direct.ledger import BarRates, run_ledger, within_limits
 from tradesim_agents.training import plan
 from tradesim_agents.training.trainer import fit
 
@@ -61,9 +61,9 @@ def test_the_differentiable_ledger_equals_the_step(bars, settings, tolerance):
         torch.tensor(replay.span.latest_rows[:, None]).long(),
         torch.tensor(weights.to_numpy()[:, None], requires_grad=True),
     )
-    limits = replay.rules["min_weight"], replay.rules["max_weight"], 2
-    books = keep_books(
-        Bars.of(replay.simulation, "cpu", torch.float64).along(latest),
+    limits = replay.rules["least_weight"], replay.rules["most_weight"], 2
+    books = run_ledger(
+        BarRates.of(replay.simulation, "cpu", torch.float64).along(latest),
         latest[1:] >= 0,
         torch.tensor(replay.span.due())[:, None, None],
         torch.zeros_like(asked[0]),

@@ -56,8 +56,8 @@ def test_plain_rl_on_few_bars_keeps_the_mean_of_its_checkpoints(tmp_path, monkey
     )
     run = train(NOISE, out=tmp_path, forecast={"mode": "off"}, **QUICK)
     assert run.summary["validation"]["checkpoints"] == len(offered) > 3
-    mean = np.mean([policy.network.weights for policy in offered], axis=0)
-    assert load_policy(run).network.weights == pytest.approx(mean, abs=1e-6)
+    mean = np.mean([policy.network.trunk.weights for policy in offered], axis=0)
+    assert load_policy(run).network.trunk.weights == pytest.approx(mean, abs=1e-6)
 
 
 def test_the_final_fit_learns_from_the_test_bars_and_is_never_out_of_sample(tmp_path):

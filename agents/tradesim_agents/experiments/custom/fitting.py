@@ -17,9 +17,10 @@ from tradesim.policies.policy import FIXED_SETTINGS, Policy
 from tradesim_agents.experiments.custom.fold import Fold
 from tradesim_agents.experiments.custom.recorded import Recorded, record
 from tradesim_agents.experiments.settings import is_regressor
+from tradesim_agents.forecast.attach import with_trend_features
 from tradesim_agents.forecast.regressor import fit_regressor
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.training.forecasting import with_trend_features
+from tradesim_agents.training.forecasting import forecast_ranges
 from tradesim_agents.training.preparing import prepare_simulation
 
 if TYPE_CHECKING:
@@ -45,8 +46,8 @@ def fit_own(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Recorde
 
 def _regressed(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Simulation, Actor, dict[str, Any]]:
     problem = Problem.of(prepare_simulation(Panel(past), job.settings), job.train, job.validation)
-    problem = replace(problem, simulation=with_trend_features(problem, job.settings))
-    ranges = [*problem.train_ranges, *problem.simulation.usable(problem.validation).values()]
+    problem = replace(problem, simulation=with_trend_features(problem.simulation, problem.train))
+    ranges = forecast_ranges(problem)
     regression = fit_regressor(problem.simulation, ranges, problem.exposure, partial(_cloned, job))
     simulation = Simulation.build(Panel(bars), problem.simulation.settings, problem.simulation.layout)
     # One bar earlier too: a portfolio's symbol may have no bar at a period's first time.

@@ -1,1 +1,1 @@
-"""`--algo direct`: the net Sharpe ratio, climbed by gradient through a ledger that can be differentiated."""
+"""`--algo direct`: maximises the Sharpe ratio after costs, by gradient ascent through a differentiable ledger."""

@@ -1,4 +1,4 @@
-"""The direct learner: no rewards and no critic, since a ledger says exactly what other weights would have earned."""
+"""The direct learner. It needs no rewards and no critic, since a ledger says exactly what any weights would earn."""
 
 import math
 from typing import Any
@@ -9,107 +9,174 @@ from torch import Tensor, nn
 
 from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast
+from tradesim.policies.band import NoTradeBand, band_centre, band_edges, trade_into_band
 from tradesim.policies.models import BandedPerceptron
 from tradesim_agents.learners.control_variate import residual_share_kept
-from tradesim_agents.learners.direct.ledger import keep_books, within_limits
-from tradesim_agents.learners.direct.windows import Sampler, Windows
+from tradesim_agents.learners.direct.ledger import LedgerResult, run_ledger, within_limits
+from tradesim_agents.learners.direct.windows import Windows, WindowSampler
 from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.networks import Mlp, to_numpy, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, load_parent_weights, restore_generator
 
-DEFAULT_SIZE = 0.6  # of one symbol's position, beside its largest; in a portfolio it is one equal share
-FIRST_WIDTH = 0.1  # of the band, beside that size, without a forecast: inside it there is no gradient
-BAND_PACE = 10.0  # the band's width moves this much faster than a weight
-MIN_WINDOWS, BARS_A_YEAR = 8, 256
+# The root mean square of the band's centre, in observed positions.
+SINGLE_POSITION_SIZE = 0.6  # as a share of the largest position
+PORTFOLIO_POSITION_SIZE = 1.0  # one equal share
+# The first half-width without a forecast, as a share of that size. It is narrow, since inside the band the network
+# gets no gradient.
+DEFAULT_HALF_WIDTH = 0.1
+WIDENING_RATE = 10.0  # the log of the half-width learns this many times as fast as a weight
+OUTPUT_GAIN = 0.3  # of the last layer's first weights without a forecast; with one they are 0
+
+# Unless it is set, a window holds this many rebalances, within these bounds on its bars.
+REBALANCES_PER_WINDOW = 4
+MIN_WINDOW_BARS = 32
+MAX_WINDOW_BARS = 256
+MIN_WINDOWS = 8  # in an update
+BARS_PER_YEAR = 256  # only scales the loss
 
 
-class Aims(nn.Module):
-    """A `BandedPerceptron` model that is blind to the account, so that one pass serves a whole window."""
+class BandNetwork(nn.Module):
+    """A trainable `BandedPerceptron` that does not observe the account, so one forward pass serves a whole window."""
 
-    gain: Tensor
+    gain: Tensor  # the factor by which the latest forward pass scaled the band's centres
 
     def __init__(
         self, layout: Layout, hidden: tuple[int, ...], forecast: Forecast | None, generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.size = 1.0 if layout.portfolio else DEFAULT_SIZE
-        self.sees = np.tile([name not in layout.account for name in layout.observed], 1 + layout.portfolio)
-        self.net = Mlp((int(self.sees.sum()), *hidden, 1), 0.0 if forecast else 0.3, generator)
-        self.lean, self.first_width = float(bool(forecast)), self.size * (forecast.band if forecast else FIRST_WIDTH)
+        is_market_value = [name not in layout.account for name in layout.observed]
+        self.position_size = SINGLE_POSITION_SIZE
+        if layout.portfolio:
+            self.position_size = PORTFOLIO_POSITION_SIZE
+            is_market_value *= 2  # the means over the symbols come first
+        self.is_input = np.array(is_market_value)  # which of the exported model's inputs this network sees
+
+        rule = None if forecast is None else forecast.rule
+        self.signal_gain = 1.0 if rule else 0.0
+        self.first_half_width = self.position_size * (rule.threshold if rule else DEFAULT_HALF_WIDTH)
+        self.net = Mlp((int(self.is_input.sum()), *hidden, 1), 0.0 if rule else OUTPUT_GAIN, generator)
         self.widening = nn.Parameter(torch.zeros(1))
-        self.register_buffer("gain", torch.tensor(self.size))
+        self.register_buffer("gain", torch.tensor(self.position_size))
 
-    def width(self) -> Tensor:
-        return self.first_width * (BAND_PACE * self.widening).exp()
+    def band(self) -> NoTradeBand:
+        """Return the no-trade band, whose half-width is a tensor with a gradient."""
+        return NoTradeBand(self.signal_gain, self.first_half_width * (WIDENING_RATE * self.widening).exp())
 
-    def forward(self, windows: Windows) -> Tensor:
-        """Always of the usual size, which a Sharpe ratio would leave to chance. `gain` keeps what that took."""
-        listed = windows.unit > 0
-        aims = self.net.forward(windows.inputs.flatten(0, -2)).view_as(listed) + self.lean * windows.forecast
-        gain = self.size * ((aims.square() * listed).sum() / listed.sum().clamp_min(1) + 1e-12).rsqrt()
+    def forward(self, windows: Windows, band: NoTradeBand) -> Tensor:
+        """Return the band's (steps, windows, symbols) centres, scaled to a root mean square of `position_size`.
+
+        A Sharpe ratio does not depend on the positions' scale, so without this the scale would drift by chance.
+        """
+        listed = windows.unit_weight > 0
+        scores = self.net.forward(windows.inputs.flatten(0, -2)).view_as(listed)
+        centres = band_centre(band, scores, windows.forecast)
+        mean_square = (centres.square() * listed).sum() / listed.sum().clamp_min(1)
+        gain = self.position_size * (mean_square + 1e-12).rsqrt()
         self.gain.copy_(gain.detach())
-        return gain * aims
+        return gain * centres
 
     def export(self) -> BandedPerceptron:
-        layers, gain = self.net.export(), self.gain.item()
-        first = np.zeros((len(layers[0][1]), len(self.sees)), np.float32)
-        first[:, self.sees] = layers[0][0]
-        layers[0], layers[-1] = (first, layers[0][1]), (gain * layers[-1][0], gain * layers[-1][1])
-        return BandedPerceptron(layers, gain * self.lean, self.width().item())
+        """Return the model that trades: it has the latest gain built in, and zero weights on the account's values."""
+        layers = self.net.export()
+        weight, bias = layers[0]
+        full_weight = np.zeros((len(bias), len(self.is_input)), np.float32)
+        full_weight[:, self.is_input] = weight
+        layers[0] = (full_weight, bias)
+
+        gain = self.gain.item()
+        weight, bias = layers[-1]
+        layers[-1] = (gain * weight, gain * bias)
+        return BandedPerceptron(layers, gain * self.signal_gain, self.band().half_width.item())
 
 
 class Direct:
+    """A `Learner` that climbs the gradient of the Sharpe ratio after costs, over random windows of training bars."""
+
     def __init__(self, context: LearnerContext) -> None:
-        problem, self.settings, _, self.ranks, _ = context
-        first_weights, self.generator = context.generators()
-        simulation, self.config, device = problem.simulation, self.settings.direct, self.generator.device
+        problem = context.problem
+        simulation = problem.simulation
         assert simulation.layout is not None
-        self.aims = Aims(simulation.layout, self.settings.hidden, problem.forecast, first_weights).to(device)
-        self.optimiser = Optimiser(self.aims, self.config.max_grad_norm, self.ranks, self.config.weight_decay)
-        self.tensors = self.optimiser.tensors() | {"gain": self.aims.gain}
+        self.settings = settings = context.settings
+        self.config = config = settings.direct
+        weight_generator, self.generator = context.generators()
+
+        self.network = BandNetwork(simulation.layout, settings.hidden, problem.forecast, weight_generator)
+        self.network.to(self.generator.device)
+        self.optimiser = Optimiser(self.network, config.max_grad_norm, context.ranks, config.weight_decay)
         if problem.parent and problem.parent.learner_state:
             load_parent_weights(self.optimiser.weights, problem.parent.learner_state["weights"])
-        bars = min(max(32, 4 * self.settings.rebalance_bars(simulation.panel.bar_ns)), 256)
-        self.sampler = Sampler(problem, self.config.bars or bars, self.generator)
-        self.window_steps = self.sampler.steps * len(simulation.panel.symbols) * self.ranks.size
-        self.windows = max(self.settings.steps // (self.config.updates * self.window_steps), MIN_WINDOWS)
-        # As far as it learns from raw returns, it pays more: their noise is fast, and so is dear to follow.
-        self.surcharge = (self.config.cost_multiple - 1) * residual_share_kept(problem)
-        least, most = simulation.market.rules[["min_weight", "max_weight"]][0].tolist()
-        self.limits = least, most, self.settings.max_gross if self.settings.portfolio else math.inf
+        self.tensors = self.optimiser.tensors() | {"gain": self.network.gain}  # that a checkpoint holds
+
+        rebalance_bars = settings.rebalance_bars(simulation.panel.bar_ns)
+        default_bars = min(max(REBALANCES_PER_WINDOW * rebalance_bars, MIN_WINDOW_BARS), MAX_WINDOW_BARS)
+        self.sampler = WindowSampler(problem, config.bars or default_bars, self.generator)
+        self.steps_per_window = self.sampler.steps * len(simulation.panel.symbols) * context.ranks.size
+        self.windows_per_update = max(settings.steps // (config.updates * self.steps_per_window), MIN_WINDOWS)
+
+        # To the extent that it learns from raw returns, it is charged extra costs. Their noise changes fast, so it is
+        # expensive to follow, and the extra costs keep the network from doing so.
+        self.extra_cost_share = (config.cost_multiple - 1) * residual_share_kept(problem)
+        rules = simulation.market.rules[0]
+        self.min_weight = float(rules["least_weight"])
+        self.max_weight = float(rules["most_weight"])
+        self.max_gross = settings.max_gross if self.sampler.is_portfolio else math.inf
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
+        """Take one gradient step on new windows, and return the number of bars used and the log's statistics."""
         self.optimiser.set_learning_rate(self.config.learning_rate * (1 - step / self.settings.steps))
-        windows, settings = self.sampler.draw(self.windows), self.settings
-        aims, width, listed = self.aims.forward(windows), self.aims.width(), windows.unit > 0
-        low, high = (edge * settings.position_scale for edge in settings.target_range)
-        floors, ceilings = ((aims + side * width).clamp(low, high).unbind() for side in (-1, 1))
-        units, positions = windows.unit.unbind(), (listed / windows.unit.clamp_min(1e-12)).unbind()
-
-        def limited(shares: Tensor, at: int) -> Tensor:
-            return within_limits(shares * units[at], *self.limits)
-
-        def decide(at: int, weights: Tensor) -> Tensor:
-            return limited((weights * positions[at]).clamp(floors[at], ceilings[at]), at)
-
-        first = limited(aims[0].clamp(low, high), 0)
-        books = keep_books(windows.bars, windows.stays, windows.due, first, decide, max_gross=self.limits[-1])
-        mean = (books.returns - (books.held * windows.luck).sum(-1) - self.surcharge * books.costs).mean()
-        sharpe = mean / (books.returns.var() + 1e-14).sqrt() * math.sqrt(BARS_A_YEAR)
+        windows = self.sampler.draw(self.windows_per_update)
+        result = self._trade(windows)
+        sharpe = self._sharpe_ratio(windows, result)
         (-sharpe).backward()
         self.optimiser.step()
-        statistics = {"loss": 0 * self.optimiser.weights.sum() - sharpe, "reward": sharpe}  # NaN if any weight is
-        statistics["return_bps"] = 1e4 * books.returns.log1p().mean()
-        return self.windows * self.window_steps, {name: value.detach() for name, value in statistics.items()}
+
+        nan_if_diverged = 0 * self.optimiser.weights.sum()
+        statistics = {
+            "loss": nan_if_diverged - sharpe,
+            "reward": sharpe,
+            "return_bps": 1e4 * result.returns.log1p().mean(),
+        }
+        steps = self.windows_per_update * self.steps_per_window
+        return steps, {name: value.detach() for name, value in statistics.items()}
+
+    def _trade(self, windows: Windows) -> LedgerResult:
+        """Run the current policy through the ledger over these windows, each starting at the centre of its band."""
+        low, high = (bound * self.settings.position_scale for bound in self.settings.target_range)
+        band = self.network.band()
+        centres = self.network.forward(windows, band)
+        # Whatever does not depend on the position is computed for all steps at once, outside the ledger's loop.
+        lower_edges, upper_edges = (edges.clamp(low, high).unbind() for edges in band_edges(band, centres))
+        unit_weights = windows.unit_weight.unbind()
+        positions_per_weight = ((windows.unit_weight > 0) / windows.unit_weight.clamp_min(1e-12)).unbind()
+
+        def as_weights(positions: Tensor, step: int) -> Tensor:
+            return within_limits(positions * unit_weights[step], self.min_weight, self.max_weight, self.max_gross)
+
+        def decide(step: int, weights: Tensor) -> Tensor:
+            positions = weights * positions_per_weight[step]
+            return as_weights(trade_into_band(band, positions, lower_edges[step], upper_edges[step]), step)
+
+        first_weights = as_weights(centres[0].clamp(low, high), 0)
+        return run_ledger(windows.rates, windows.stays_listed, windows.due, first_weights, decide, self.max_gross)
+
+    def _sharpe_ratio(self, windows: Windows, result: LedgerResult) -> Tensor:
+        """Return the objective: a Sharpe ratio whose mean return excludes the control variate and pays extra costs."""
+        control_variate = (result.held * windows.residual).sum(-1)
+        mean_return = (result.returns - control_variate - self.extra_cost_share * result.costs).mean()
+        return mean_return / (result.returns.var() + 1e-14).sqrt() * math.sqrt(BARS_PER_YEAR)
 
     def export(self) -> tuple[BandedPerceptron, Arrays]:
-        return self.aims.export(), {"weights": to_numpy(self.optimiser.weights)}
+        """Return the model that would trade now, and the raw weights that a later run can start from."""
+        return self.network.export(), {"weights": to_numpy(self.optimiser.weights)}
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:
+        """Return the arrays that resuming needs, and the shapes of the weights, which must be the same then."""
         arrays = {name: to_numpy(tensor) for name, tensor in self.tensors.items()}
-        return arrays | {"generator": self.generator.get_state().numpy()}, {"weights": weight_shapes(self.aims)}
+        arrays["generator"] = self.generator.get_state().numpy()
+        return arrays, {"weights": weight_shapes(self.network)}
 
     def restore(self, arrays: Arrays) -> None:
+        """Resume from the arrays that `state` returned."""
         for name, tensor in self.tensors.items():
             tensor.copy_(torch.tensor(arrays[name]))
         restore_generator(self.generator, arrays["generator"], int(arrays["adam.count"]))

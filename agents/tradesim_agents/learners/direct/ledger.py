@@ -1,8 +1,10 @@
-"""A portfolio's returns and costs in torch, as fractions of equity. A test ties it to the step, which alone judges.
+"""A differentiable ledger: a portfolio's returns and costs in torch, as fractions of its equity.
 
-It leaves out what has no gradient: stops, margin, lots, rounding to ticks, fixed and least fees, the no-trade band,
-and whether a limit or a cap on volume lets an order fill.
-Returns are over the risk-free rate, and dividends stay invested.
+It only supplies gradients. Every reported result comes from the simulator's step, and a test holds this ledger to it.
+
+It leaves out what has no gradient: stops, margin, lots, rounding to ticks, fixed and minimum fees, the `no_trade_band`
+setting, and whether a limit price or a volume cap lets an order fill.
+Returns are in excess of the risk-free rate, and dividends stay invested.
 """
 
 import math
@@ -18,149 +20,237 @@ from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Event, Group
 
-OF_ORDERS = ("buying", "selling", "impact", "trades")
+# An order needs these fields even in a step in which its symbol has no new bar, as when the symbol is delisted.
+ORDER_FIELDS = ("buy_cost", "sell_cost", "impact", "can_fill")
+MIN_EQUITY = 0.01  # as a share of the bar before's. Ruin would have no gradient
 
 
-class Bars(NamedTuple):
-    """What a value earns and pays in a bar: for each of the panel's rows, or (steps, windows, symbols)."""
+class BarRates(NamedTuple):
+    """What one unit of value earns and pays in a bar. Each is (panel rows,), or (steps, windows, symbols)."""
 
-    gap: Tensor  # from the last close to the open
-    move: Tensor  # from there to the close
-    borrow: Tensor
-    interest: Tensor
-    funding: Tensor
-    buying: Tensor
-    selling: Tensor
-    impact: Tensor  # times the value traded to the power of 1.5, at the starting equity
-    trades: Tensor  # 1 if an order can fill
-    riskless: Tensor  # that cash in a long position would have earned
-    rolls: Tensor  # 1 if a round trip is paid
-    closes: Tensor  # 1 if the position is sold at this close
-    locked: Tensor  # 1 if nothing can be bought, and −1 if nothing can be sold
-    moment: Tensor  # equal, and above 0, for the symbols whose orders fill at the same time; 0 without a bar
+    gap: Tensor  # the return from the last close to the open
+    move: Tensor  # the return from the open to the close
+    borrow: Tensor  # the fee on a short position
+    interest: Tensor  # on borrowed cash
+    funding: Tensor  # paid by a long position, and earned by a short one
+    buy_cost: Tensor  # the spread, slippage and fees of a purchase
+    sell_cost: Tensor  # the spread, slippage and fees of a sale
+    impact: Tensor  # multiplies the value traded to the power of 1.5, at the starting equity
+    can_fill: Tensor  # 1 if an order can fill
+    risk_free: Tensor  # what the cash in a long position would have earned
+    rolls: Tensor  # 1 if a futures contract rolls, which costs a round trip
+    closes: Tensor  # 1 if the position is closed at this bar's close
+    locked: Tensor  # 1 if a price limit blocks purchases, and −1 if it blocks sales
+    fill_group: Tensor  # equal, and above 0, for symbols whose orders fill at the same moment; 0 without a bar
 
     @classmethod
     def of(cls, simulation: Simulation, device: str, dtype: torch.dtype = torch.float32) -> Self:
-        market, counts = simulation.market, np.diff(simulation.panel.bounds)
+        """Return the rates for every row of the simulation's panel."""
+        market = simulation.market
+        rows_per_symbol = np.diff(simulation.panel.bounds)
 
         def rule(name: str) -> np.ndarray:
-            return market.rules[name].repeat(counts)
+            return market.rules[name].repeat(rows_per_symbol)
 
-        def extra(name: str, otherwise: np.ndarray | float) -> np.ndarray:
-            return np.where(rule("groups") & Group.EXTRAS, market.extras[name], otherwise)
+        def extra(name: str, default: np.ndarray | float = 0) -> np.ndarray:
+            return np.where(rule("groups") & Group.EXTRAS, market.extras[name], default)
 
-        open_, close, days = market.bars["open"], market.bars["close"], extra("days", 0)
-        real, unit, events = open_ / simulation.panel.factors, open_ * rule("multiplier"), extra("events", 0)
-        with np.errstate(all="ignore"):  # in rows that are never traded
-            spread = extra("half_spread", rule("half_spread")) + rule("slippage") + rule("slippage_points") / real
-            for_units = rule("fee_per_unit") / (real * rule("multiplier"))
-            fees = (rule("fee_rate") * (1 + side * spread) + for_units for side in (1, -1))
-            columns = [
-                open_ / np.roll(close, 1) - 1,
-                close / open_ - 1,
-                days * rule("borrow_rate"),
-                days * rule("interest_rate"),
-                extra("funding_rate", 0),
-                *(spread + fee for fee in fees),
-                rule("impact") * np.sqrt(rule("cash") / unit / np.roll(extra("volume", np.inf), 1)),
-                ~(market.halted & (rule("groups") & Group.HALTS > 0)),
-                extra("interest", 0) * rule("funded"),
-                events & Event.ROLL > 0,
-                (events & Event.SESSION_END | np.roll(events, -1) & Event.NEW_SESSION) > 0,
-                extra("locked", 0),
-                extra("moment", 0) + 1,
-            ]
-        return cls(*(torch.tensor(np.nan_to_num(column, posinf=0), dtype=dtype, device=device) for column in columns))
+        open_price = market.bars["open"]
+        close = market.bars["close"]
+        real_price = open_price / simulation.panel.factors  # before adjustment for dividends, splits and rolls
+        days = extra("days")
+        events = extra("events")
+        with np.errstate(all="ignore"):  # rows that are never traded may divide by 0
+            spread = extra("half_spread", rule("half_spread")) + rule("slippage") + rule("slippage_points") / real_price
+            unit_fee = rule("fee_per_unit") / (real_price * rule("multiplier"))
+            units_for_all_cash = rule("cash") / (open_price * rule("multiplier"))
+            previous_volume = np.roll(extra("volume", np.inf), 1)
+            columns = {
+                "gap": open_price / np.roll(close, 1) - 1,
+                "move": close / open_price - 1,
+                "borrow": days * rule("borrow_rate"),
+                "interest": days * rule("interest_rate"),
+                "funding": extra("funding_rate"),
+                "buy_cost": spread + (rule("fee_rate") * (1 + spread) + unit_fee),
+                "sell_cost": spread + (rule("fee_rate") * (1 - spread) + unit_fee),
+                "impact": rule("impact") * np.sqrt(units_for_all_cash / previous_volume),
+                "can_fill": ~(market.halted & (rule("groups") & Group.HALTS > 0)),
+                "risk_free": extra("interest") * rule("funded"),
+                "rolls": events & Event.ROLL > 0,
+                "closes": ((events & Event.LAST) | (np.roll(events, -1) & Event.NEW_SESSION)) > 0,
+                "locked": extra("locked"),
+                "fill_group": extra("moment") + 1,
+            }
+        finite = {name: np.nan_to_num(column, posinf=0) for name, column in columns.items()}
+        return cls(**{name: torch.tensor(column, dtype=dtype, device=device) for name, column in finite.items()})
 
-    def along(self, latest: Tensor) -> "Bars":
-        """For the steps between (steps + 1, windows, symbols) of latest rows, which are −1 where none can be held."""
-        before, after = latest[:-1], latest[1:]
-        rows, moves, ends = torch.maximum(before, after), (after > before) & (before >= 0), (after < 0) & (before >= 0)
-        bars = Bars(*(column[rows] for column in self))
-        passing = {name: getattr(bars, name) * moves for name in bars._fields if name not in OF_ORDERS}
-        return bars._replace(**passing, trades=bars.trades * moves + ends)
+    def along(self, latest_rows: Tensor) -> "BarRates":
+        """Return the (steps, windows, symbols) rates of the steps between successive times.
+
+        `latest_rows` is (steps + 1, windows, symbols): each symbol's latest row, or −1 if it cannot be held.
+        A symbol without a new bar earns and pays nothing. One that ends can still be sold.
+        """
+        before = latest_rows[:-1]
+        after = latest_rows[1:]
+        has_new_bar = (after > before) & (before >= 0)
+        ends = (after < 0) & (before >= 0)
+        rows = torch.maximum(before, after)
+        rates = BarRates(*(column[rows] for column in self))
+        masked = {name: rate * has_new_bar for name, rate in rates._asdict().items() if name not in ORDER_FIELDS}
+        return rates._replace(**masked, can_fill=rates.can_fill * has_new_bar + ends)
 
 
-class Books(NamedTuple):
+class LedgerResult(NamedTuple):
+    """What happened in each step, as fractions of the equity before it."""
+
     returns: Tensor  # (steps, windows), after costs
-    costs: Tensor
-    held: Tensor  # (steps, windows, symbols), after the orders
+    costs: Tensor  # (steps, windows)
+    held: Tensor  # (steps, windows, symbols): each position's value after the orders
 
 
-def within_limits(weights: Tensor, least: float, most: float, max_gross: float) -> Tensor:
-    weights = weights.clamp(least, most)
-    return weights / (weights.abs().sum(-1, keepdim=True) / max_gross).clamp_min(1)
+def within_limits(weights: Tensor, min_weight: float, max_weight: float, max_gross: float) -> Tensor:
+    """Return the weights clipped to their bounds, and then scaled down together to fit `max_gross`."""
+    weights = weights.clamp(min_weight, max_weight)
+    return weights / (_total(weights.abs()) / max_gross).clamp_min(1)
 
 
-def keep_books(
-    bars: Bars,
+def run_ledger(
+    rates: BarRates,
     listed: Tensor,
     due: Tensor,
     weights: Tensor,
     decide: Callable[[int, Tensor], Tensor],
     max_gross: float = math.inf,
-) -> Books:
-    """From these `weights` at the first close. `decide(step, weights)` gives the next, which count where `due`.
-    `listed` says whether each symbol can still be held at the step's end."""
-    order, waiting, growth, books = weights, torch.zeros_like(weights), torch.ones_like(weights[..., :1]), []
-    has_carry, has_impact = bool(bars.borrow.any() or bars.interest.any()), bool(bars.impact.any())
-    has_events = bool(bars.riskless.any() or bars.rolls.any() or bars.closes.any())
-    has_locks, has_moments = bool(bars.locked.any()), bool((bars.moment > 1).any())
-    # Only in these steps can a sale be held up. A symbol that has yet to list holds nothing.
-    was_traded = bars.moment.cummax(0).values > 0
-    was_traded |= weights != 0
-    sticks = (listed & was_traded & ((bars.trades == 0) | (bars.locked != 0))).flatten(1).any(1).tolist()
-    for step, bar in enumerate(map(Bars._make, zip(*bars, strict=True))):
-        order, waiting = torch.where(due[step], decide(step, weights), order), waiting.masked_fill(due[step], 1)
-        carry = _carry(weights, bar) if has_carry else 0.0
-        equity, value = 1 + (weights * bar.gap).sum(-1, keepdim=True) - carry, weights * (1 + bar.gap)
-        sizing, planned = equity, value
-        if has_moments:
-            staggered = _is_staggered(bar, (weights != 0) | (waiting * order != 0))
-            sizing, planned = torch.where(staggered, 1, equity), torch.where(staggered, weights, value)
-        wanted = order * sizing * listed[step]
-        fills = bar.trades * waiting.masked_fill(~listed[step], 1)
-        if has_locks:
-            fills = fills * (bar.locked * (wanted - value) <= 0)
+) -> LedgerResult:
+    """Simulate portfolios that hold these (windows, symbols) `weights` at the first close, keeping gradients.
+
+    At each close, `decide(step, weights)` gives the target weights. They become orders where `due`, which is
+    (steps, windows, 1). `listed` is (steps, windows, symbols), and says which symbols can be held at the step's end.
+    """
+    ledger = _Ledger(rates, weights, max_gross)
+    sales_can_stall = _steps_where_sales_can_stall(rates, listed, weights)
+    results = []
+    for step, columns in enumerate(zip(*rates, strict=True)):
+        ledger.place_orders(decide(step, ledger.weights), due[step])
+        results.append(ledger.advance(BarRates(*columns), listed[step], sales_can_stall[step]))
+    return LedgerResult(*(torch.stack(column) for column in zip(*results, strict=True)))
+
+
+class _Ledger:
+    """The state of a batch of portfolios between steps. Values are fractions of the equity at the last close."""
+
+    def __init__(self, rates: BarRates, weights: Tensor, max_gross: float) -> None:
+        self.max_gross = max_gross
+        self.weights = weights  # (windows, symbols) at the last close
+        self.targets = weights  # the weights that the latest orders ask for
+        self.waiting = torch.zeros_like(weights)  # 1 for each order that has not filled yet
+        self.growth = torch.ones_like(weights[..., :1])  # the equity over the starting equity, which impact needs
+
+        # Whatever no bar needs is skipped, since each operation costs time in every step.
+        self.has_carry = bool(rates.borrow.any() or rates.interest.any())
+        self.has_impact = bool(rates.impact.any())
+        self.has_events = bool(rates.risk_free.any() or rates.rolls.any() or rates.closes.any())
+        self.has_locks = bool(rates.locked.any())
+        self.has_fill_groups = bool((rates.fill_group > 1).any())
+
+    def place_orders(self, targets: Tensor, due: Tensor) -> None:
+        """Replace the orders of the portfolios that are due to rebalance with orders for these weights."""
+        self.targets = torch.where(due, targets, self.targets)
+        self.waiting = self.waiting.masked_fill(due, 1)
+
+    def advance(self, bar: BarRates, listed: Tensor, sales_can_stall: bool) -> LedgerResult:
+        """Move through one bar, from the last close to the next, and return what it earned and cost."""
+        weights = self.weights
+        carry = _carry_cost(weights, bar) if self.has_carry else 0.0
+        equity_at_open = 1 + _total(weights * bar.gap) - carry
+        values_at_open = weights * (1 + bar.gap)
+
+        traded = self._fill_orders(bar, listed, equity_at_open, values_at_open, sales_can_stall)
+        held = values_at_open + traded
+        values_at_close = held * (1 + bar.move)
+
+        paid = traded * torch.where(traded > 0, bar.buy_cost, -bar.sell_cost) + held * bar.funding
+        if self.has_events:
+            forgone_interest = weights.relu() * bar.risk_free
+            roll_cost = weights.abs() * bar.rolls * (bar.buy_cost + bar.sell_cost)
+            closing_cost = bar.closes * values_at_close * torch.where(values_at_close > 0, bar.sell_cost, -bar.buy_cost)
+            paid = paid + forgone_interest + roll_cost + closing_cost
+            values_at_close = values_at_close * (1 - bar.closes)
+        if self.has_impact:
+            paid = paid + bar.impact * self.growth.sqrt() * traded.abs() ** 1.5
+        costs = _total(paid)
+
+        equity = (equity_at_open + _total(held * bar.move) - costs).clamp_min(MIN_EQUITY)
+        self.weights = values_at_close / equity
+        if self.has_impact:
+            self.growth = self.growth * equity.detach()
+        return LedgerResult(returns=equity[..., 0] - 1, costs=(costs + carry)[..., 0], held=held)
+
+    def _fill_orders(
+        self, bar: BarRates, listed: Tensor, equity: Tensor, values: Tensor, sales_can_stall: bool
+    ) -> Tensor:
+        """Return the value that each symbol trades at the open, and leave the orders that cannot finish waiting."""
+        sizing_equity = equity
+        sizing_values = values
+        if self.has_fill_groups:
+            # An order that fills early cannot know the later opens, so all are then sized at the last close.
+            is_involved = (self.weights != 0) | (self.waiting * self.targets != 0)
+            is_staggered = _is_staggered(bar, is_involved)
+            sizing_equity = torch.where(is_staggered, 1, equity)
+            sizing_values = torch.where(is_staggered, self.weights, values)
+        wanted = self.targets * sizing_equity * listed
+
+        fills = bar.can_fill * self.waiting.masked_fill(~listed, 1)  # a symbol that ends is sold without an order
+        if self.has_locks:
+            fills = fills * (bar.locked * (wanted - values) <= 0)
         finished = fills
-        if sticks[step] and max_gross < math.inf:
-            cut = _share_cut(planned.abs(), wanted.abs(), fills, waiting, max_gross * sizing)
-            held_back = cut * (wanted.abs() - value.abs()).relu()
-            wanted = wanted - wanted.sign() * held_back
-            finished = fills * (held_back == 0)
-        change, waiting = fills * (wanted - value), waiting * (1 - finished)
-        held = value + change
-        paid = change * torch.where(change > 0, bar.buying, -bar.selling) + held * bar.funding
-        after = held * (1 + bar.move)
-        if has_events:
-            paid = paid + weights.relu() * bar.riskless + weights.abs() * bar.rolls * (bar.buying + bar.selling)
-            paid = paid + bar.closes * after * torch.where(after > 0, bar.selling, -bar.buying)
-            after = after * (1 - bar.closes)
-        costs = (paid + bar.impact * growth.sqrt() * change.abs() ** 1.5 if has_impact else paid).sum(-1, keepdim=True)
-        equity = (equity + (held * bar.move).sum(-1, keepdim=True) - costs).clamp_min(0.01)  # a ruin has no gradient
-        weights, growth = after / equity, growth * equity.detach() if has_impact else growth
-        books.append((equity[..., 0] - 1, (costs + carry)[..., 0], held))
-    return Books(*map(torch.stack, zip(*books, strict=True)))
+        if sales_can_stall and self.max_gross < math.inf:
+            gross_limit = self.max_gross * sizing_equity
+            share = _share_deferred(sizing_values.abs(), wanted.abs(), fills, self.waiting, gross_limit)
+            deferred = share * (wanted.abs() - values.abs()).relu()
+            wanted = wanted - wanted.sign() * deferred
+            finished = fills * (deferred == 0)
+        traded = fills * (wanted - values)
+        self.waiting = self.waiting * (1 - finished)
+        return traded
 
 
-def _is_staggered(bar: Bars, involved: Tensor) -> Tensor:
-    """Return whether the symbols that are held or ordered trade at different moments."""
-    moments = bar.moment * involved
-    return ((moments > 0) & (moments < moments.amax(-1, keepdim=True))).any(-1, keepdim=True)
+def _total(values: Tensor) -> Tensor:
+    """Return the sum over the symbols, keeping that axis."""
+    return values.sum(-1, keepdim=True)
 
 
-def _share_cut(held: Tensor, wanted: Tensor, fills: Tensor, waiting: Tensor, most: Tensor) -> Tensor:
-    """Return the share of the positions' growth that must wait for sales. Sizes are values, whether long or short."""
-    growth = (fills * (wanted - held).relu()).sum(-1, keepdim=True)
-    unsold = (waiting * (1 - fills) * (held - wanted).relu()).sum(-1, keepdim=True)
-    gross = (held + fills * (wanted - held)).sum(-1, keepdim=True)
-    cut = torch.minimum(unsold, gross - most)
+def _steps_where_sales_can_stall(rates: BarRates, listed: Tensor, first_weights: Tensor) -> list[bool]:
+    """Return, for each step, whether some symbol that may be held cannot trade freely, so that a sale may wait."""
+    has_had_a_bar = rates.fill_group.cummax(0).values > 0
+    may_be_held = listed & (has_had_a_bar | (first_weights != 0))
+    is_blocked = (rates.can_fill == 0) | (rates.locked != 0)
+    return (may_be_held & is_blocked).flatten(1).any(1).tolist()
+
+
+def _is_staggered(bar: BarRates, is_involved: Tensor) -> Tensor:
+    """Return, for each portfolio, whether the symbols that it holds or orders fill at different moments."""
+    groups = bar.fill_group * is_involved
+    return ((groups > 0) & (groups < groups.amax(-1, keepdim=True))).any(-1, keepdim=True)
+
+
+def _share_deferred(held: Tensor, wanted: Tensor, fills: Tensor, waiting: Tensor, gross_limit: Tensor) -> Tensor:
+    """Return the share of each portfolio's purchases that must wait for stalled sales, to stay within `gross_limit`.
+
+    `held` and `wanted` are absolute values, so a purchase here is any order that enlarges a position, long or short.
+    """
+    purchases = _total(fills * (wanted - held).relu())
+    stalled_sales = _total(waiting * (1 - fills) * (held - wanted).relu())
+    gross = _total(held + fills * (wanted - held))
+    excess = torch.minimum(stalled_sales, gross - gross_limit)
     rounding = max(ROUNDING, 10 * torch.finfo(held.dtype).eps)
-    share = cut * (cut > rounding) / growth.clamp_min(rounding)
+    share = excess * (excess > rounding) / purchases.clamp_min(rounding)
     return torch.where(share > 1 - MIN_SHARE, 1, share)
 
 
-def _carry(weights: Tensor, bar: Bars) -> Tensor:
+def _carry_cost(weights: Tensor, bar: BarRates) -> Tensor:
+    """Return each portfolio's fees for borrowing what it is short of, plus the interest on any borrowed cash."""
     long = weights.relu()
-    debt = (weights.sum(-1, keepdim=True) - 1).relu() / long.sum(-1, keepdim=True).clamp_min(1)
-    return ((long - weights) * bar.borrow + debt * long * bar.interest).sum(-1, keepdim=True)
+    short = long - weights
+    share_on_credit = (_total(weights) - 1).relu() / _total(long).clamp_min(1)
+    return _total(short * bar.borrow + share_on_credit * long * bar.interest)

@@ -1,4 +1,4 @@
-"""Random stretches of the training period, with all that the network sees of them and all that they pay."""
+"""Samples random windows of the training period, with all that the network sees in them and all that they pay."""
 
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -10,70 +10,108 @@ from torch import Tensor
 from tradesim.engine.packing import bar_table
 from tradesim.engine.portfolio.weights import equal_share, is_due
 from tradesim_agents.learners.control_variate import removed_residuals
-from tradesim_agents.learners.direct.ledger import Bars
+from tradesim_agents.learners.direct.ledger import BarRates
 from tradesim_agents.learners.problem import Problem
 
 
 class Windows(NamedTuple):
-    """Each is (steps, windows, symbols) unless it says otherwise."""
+    """A batch of windows of consecutive times. Each field is (steps, windows, symbols) unless it says otherwise."""
 
-    inputs: Tensor  # and then the network's: a window of features and the forecast, after their means in a portfolio
+    inputs: (
+        Tensor  # with a last axis of the network's inputs: a window of features and the forecast, without the account
+    )
     forecast: Tensor
-    luck: Tensor  # the part of the next return that is not to be learned from
-    unit: Tensor  # the weight that is observed as a position of 1; 0 for a symbol that cannot be held
-    due: Tensor  # (steps, windows, 1)
-    stays: Tensor  # whether it can still be held at the step's end
-    bars: Bars
+    residual: Tensor  # the control variate: the part of the next return that is not to be learned from
+    unit_weight: Tensor  # the weight that is observed as a position of 1; 0 for a symbol that cannot be held
+    due: Tensor  # (steps, windows, 1): whether the portfolio rebalances
+    stays_listed: Tensor  # whether the symbol can still be held at the step's end
+    rates: BarRates
 
 
-class Sampler:
-    """Without a portfolio, the symbols' own accounts are taken as equal parts of one."""
+class WindowSampler:
+    """Holds the training period on the device, and draws `Windows` from it.
 
-    def __init__(self, problem: Problem, bars: int, generator: torch.Generator) -> None:
-        simulation, self.generator = problem.simulation, generator
-        panel, market, self.settings = simulation.panel, simulation.market, simulation.settings
-        self.rules, self.has_forecast = market.rules[0], market.forecast.size > 1
-        allowed = np.zeros(len(panel) + 1, bool)  # the last is for a row of −1
-        for piece in problem.train_ranges:
-            allowed[piece.start : piece.stop] = True
-        latest = panel.calendar.latest_rows(panel, simulation.ready, 0)
-        latest[~allowed[latest]] = -1
-        used = np.flatnonzero((latest >= 0).any(axis=1))
-        slots = slice(used[0], used[-1] + 1)
-        scheduled = market.calendar["scheduled"] if self.settings.portfolio else np.zeros(len(latest), int)
-        forecast = market.forecast if self.has_forecast else np.zeros(len(panel), np.float32)
-        leverage = market.extras["leverage"] if self.settings.vol_target else np.ones(len(panel))
+    Without a portfolio, the symbols' separate accounts are treated as equal parts of one.
+    """
 
-        def on_device(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(np.ascontiguousarray(values)).to(generator.device)
+    def __init__(self, problem: Problem, window_bars: int, generator: torch.Generator) -> None:
+        simulation = problem.simulation
+        panel = simulation.panel
+        market = simulation.market
+        self.generator = generator
+        self.settings = settings = simulation.settings
+        self.is_portfolio = settings.portfolio
+        self.has_forecast = simulation.layout is not None and simulation.layout.forecast is not None
+        self.schedule = SimpleNamespace(rebalance_bars=int(market.rules[0]["rebalance_bars"]))
 
-        self.latest, self.scheduled = on_device(latest[slots].astype(np.int64)), on_device(scheduled[slots])
-        self.features, self.forecast = on_device(market.features), on_device(forecast)
-        self.luck = on_device((removed_residuals(problem) * bar_table(panel)["vol"]).astype("f4"))
-        self.leverage = on_device(leverage.clip(max=max(self.settings.leverage_cap, 1)).astype("f4"))
-        self.bars, self.steps = Bars.of(simulation, str(generator.device)), min(bars, len(self.latest) - 1)
-        # Times with more symbols have more to teach.
-        self.shares = (self.latest[: len(self.latest) - self.steps] >= 0).sum(1).cumsum(0)
+        def on_device(values: np.ndarray, dtype: type | None = None) -> Tensor:
+            return torch.from_numpy(np.array(values, dtype, order="C")).to(generator.device)
+
+        # By time index, from the first time of training to the last.
+        latest_rows = _latest_training_rows(problem)
+        used_times = np.flatnonzero((latest_rows >= 0).any(axis=1))
+        times = slice(used_times[0], used_times[-1] + 1)
+        scheduled = market.slots["scheduled"] if self.is_portfolio else np.zeros(len(latest_rows), int)
+        self.latest_rows = on_device(latest_rows[times], np.int64)
+        self.scheduled = on_device(scheduled[times])
+
+        # By row of the panel.
+        leverage = market.extras["leverage"] if settings.vol_target else np.ones(len(panel))
+        self.features = on_device(market.features)
+        self.forecast = on_device(market.forecast if self.has_forecast else np.zeros(len(panel)), np.float32)
+        self.residuals = on_device(removed_residuals(problem) * bar_table(panel)["vol"], np.float32)
+        self.leverage = on_device(leverage.clip(max=max(settings.leverage_cap, 1)), np.float32)
+        self.rates = BarRates.of(simulation, str(generator.device))
+
+        self.steps = min(window_bars, len(self.latest_rows) - 1)
+        # A window starts at a time in proportion to the symbols listed then, since more symbols have more to teach.
+        possible_starts = self.latest_rows[: len(self.latest_rows) - self.steps]
+        self.cumulative_symbols = (possible_starts >= 0).sum(1).cumsum(0)
 
     def draw(self, count: int) -> Windows:
-        device, settings = self.generator.device, self.settings
-        draws = torch.randint(int(self.shares[-1]), (count,), generator=self.generator, device=device)
+        """Return `count` windows that start at random times."""
+        device = self.generator.device
+        draws = torch.randint(int(self.cumulative_symbols[-1]), (count,), generator=self.generator, device=device)
         elapsed = torch.arange(self.steps + 1, device=device)[:, None]
-        slots = torch.searchsorted(self.shares, draws, right=True) + elapsed
-        latest = self.latest[slots]
-        rows, listed = latest[:-1], latest[:-1] >= 0
-        symbols = listed.sum(-1, keepdim=True).clamp_min(1)
+        times = torch.searchsorted(self.cumulative_symbols, draws, right=True) + elapsed
 
-        inputs = self.features[(rows[..., None] + torch.arange(1 - settings.window, 1, device=device)).clamp_min(0)]
-        inputs, forecast = inputs.flatten(-2), self.forecast[rows] * listed
-        inputs = torch.cat([inputs, forecast[..., None]], -1) if self.has_forecast else inputs
-        if settings.portfolio:
-            means = (inputs * listed[..., None]).sum(-2, keepdim=True) / symbols[..., None]
+        latest_rows = self.latest_rows[times]
+        rows = latest_rows[:-1]
+        next_rows = latest_rows[1:]
+        listed = rows >= 0
+        listed_count = listed.sum(-1, keepdim=True).clamp_min(1)
+        forecast = self.forecast[rows] * listed
+
+        inputs = self._inputs(rows, forecast)
+        if self.is_portfolio:
+            means = (inputs * listed[..., None]).sum(-2, keepdim=True) / listed_count[..., None]
             inputs = torch.cat([means.expand_as(inputs), inputs], -1)
-        share = equal_share(settings, symbols) if settings.portfolio else settings.largest_position / symbols
-        schedule = SimpleNamespace(rebalance_bars=int(self.rules["rebalance_bars"]))
-        due = is_due(schedule, elapsed[:-1], self.scheduled[slots[:-1]])[..., None]
-        unit = share * self.leverage[rows] * listed
+            share = equal_share(self.settings, listed_count)
+        else:
+            share = self.settings.largest_position / listed_count
         return Windows(
-            inputs, forecast, self.luck[rows] * (latest[1:] > rows), unit, due, latest[1:] >= 0, self.bars.along(latest)
+            inputs=inputs,
+            forecast=forecast,
+            residual=self.residuals[rows] * (next_rows > rows),
+            unit_weight=share * self.leverage[rows] * listed,
+            due=is_due(self.schedule, elapsed[:-1], self.scheduled[times[:-1]])[..., None],
+            stays_listed=next_rows >= 0,
+            rates=self.rates.along(latest_rows),
         )
+
+    def _inputs(self, rows: Tensor, forecast: Tensor) -> Tensor:
+        """Return each row's window of features, oldest first, followed by the forecast if the policy observes one."""
+        lags = torch.arange(1 - self.settings.window, 1, device=rows.device)
+        features = self.features[(rows[..., None] + lags).clamp_min(0)].flatten(-2)
+        return torch.cat([features, forecast[..., None]], -1) if self.has_forecast else features
+
+
+def _latest_training_rows(problem: Problem) -> np.ndarray:
+    """Return each symbol's latest row at each time, as (times, symbols), with −1 for any row outside training."""
+    simulation = problem.simulation
+    panel = simulation.panel
+    is_training = np.zeros(len(panel) + 1, bool)  # the extra last one is what a row of −1 reads
+    for rows in problem.train_ranges:
+        is_training[rows.start : rows.stop] = True
+    latest_rows = panel.calendar.latest_rows(panel, simulation.ready, 0)
+    return np.where(is_training[latest_rows], latest_rows, -1)

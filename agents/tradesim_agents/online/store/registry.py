@@ -10,8 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tradesim import runs
 from tradesim.engine.reward import CUSTOM_TERM, TERMS
 from tradesim.errors import InputError
@@ -81,7 +79,7 @@ class Registry:
 
     def holds(self, policy: Policy) -> bool:
         """By its weights, since its bytes change whenever tradesim gains a setting."""
-        return _weights_hash(policy) in {entry["weights_sha256"] for entry in self.versions()}
+        return policy.weights_hash() in {entry["weights_sha256"] for entry in self.versions()}
 
     def add(self, policy: Policy, parent: int | None, about: dict[str, Any], chosen_on: Sequence[Period] = ()) -> int:
         """The file comes first. If the row is never committed, the file is merely unused.
@@ -92,7 +90,7 @@ class Registry:
         content = policy.having_seen(chosen_on).to_bytes()
         write_bytes(self.path(_hash(content)), content)
         about = about | {"algo": policy.algo, "seen": [period.plain() for period in policy.seen]}
-        about["weights_sha256"] = _weights_hash(policy)
+        about["weights_sha256"] = policy.weights_hash()
         self.sql.execute(
             "INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", (_hash(content), parent, json.dumps(about))
         )
@@ -221,13 +219,6 @@ def _remove_if_empty(folder: Path) -> None:
 
 def absent(folder: Path) -> InputError:
     return InputError(f"There is no registry in {folder}. `tradesim online --policy RUN --registry DIR` makes one.")
-
-
-def _weights_hash(policy: Policy) -> str:
-    arrays = [*policy.model.parts()[0].values(), *(policy.layout.scaling or ())]
-    if (forecast := policy.layout.forecast) is not None:
-        arrays += [*forecast.terms, forecast.weights, np.array(forecast.band)]
-    return _hash(b"".join(array.astype("<f4").tobytes() for array in arrays))
 
 
 def _hash(content: bytes) -> str:

@@ -1,0 +1,79 @@
+"""The sums over a sample's rows from which every linear model of its terms can be fitted and scored."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tradesim.market.forecast import Terms
+from tradesim_agents.forecast.sample import BLOCKS_PER_FOLD, FOLDS, HORIZONS, Sample
+from tradesim_agents.forecast.terms import TermValues
+
+MIN_VARIANCE = 1e-9  # a term that varies less than this is dropped
+
+
+class Moments(NamedTuple):
+    """Each fold's sums of products of standardised terms. The first term is the constant, and stays 1."""
+
+    grams: np.ndarray  # (FOLDS, terms, terms): with each other
+    products: np.ndarray  # (FOLDS, horizons, terms): with the returns over each horizon
+    block_products: np.ndarray  # (FOLDS, BLOCKS_PER_FOLD, terms): with the next bar's return, in each block
+    standardiser: np.ndarray  # (terms, terms): the matrix that centres and scales the raw terms
+
+    @classmethod
+    def of(cls, sample: Sample, terms: Terms, values: TermValues, on_rows_done: Callable[[int], None]) -> Self:
+        """Return the moments of these terms, of which the first must be the constant, from one pass over the sample."""
+        grams = np.zeros((FOLDS, terms.size, terms.size))
+        products = np.zeros((FOLDS, len(HORIZONS), terms.size))
+        block_products = np.zeros((FOLDS * BLOCKS_PER_FOLD, terms.size))
+        for fold, chunk in sample.chunks():
+            table = values(terms, chunk).astype(np.float64)
+            grams[fold] += table @ table.T
+            products[fold] += sample.returns[:, chunk] @ table.T
+            block_of_row = sample.block_bounds.searchsorted(np.arange(chunk.start, chunk.stop), "right") - 1
+            blocks, block_starts = np.unique(block_of_row, return_index=True)
+            block_products[blocks] += np.add.reduceat(table * sample.returns[0, chunk], block_starts, axis=1).T
+            on_rows_done(chunk.stop)
+
+        standardiser = _standardiser(grams.sum(axis=0) / len(sample.rows))
+        return cls(
+            standardiser @ grams @ standardiser.T,
+            products @ standardiser.T,
+            (block_products @ standardiser.T).reshape(FOLDS, BLOCKS_PER_FOLD, terms.size),
+            standardiser,
+        )
+
+    def out_of_fold_regression(self, weights: np.ndarray) -> tuple[float, float]:
+        """Return the slope of the next bar's return on a forecast, and its t statistic, both out of fold.
+
+        `weights` is (FOLDS + 1, terms). Each fold is forecast with its own row, which was fitted without that fold.
+        """
+        fold_weights = weights[:FOLDS]
+        block_profits = self.block_products @ fold_weights[:, :, None]
+        sum_of_squares = sum(each @ gram @ each for each, gram in zip(fold_weights, self.grams, strict=True))
+        if not (sum_of_squares > 0 and block_profits.std() > 0):
+            return 0.0, 0.0
+        slope = block_profits.sum() / sum_of_squares
+        t = block_profits.mean() / block_profits.std() * np.sqrt(block_profits.size)
+        return float(slope), float(t)
+
+    def raw_weights(self, weights: np.ndarray) -> np.ndarray:
+        """Return the float32 weights of the raw terms that give the same forecast as these of the standardised ones."""
+        return (weights @ self.standardiser).astype(np.float32)
+
+
+def _standardiser(mean_products: np.ndarray) -> np.ndarray:
+    """Return the matrix that gives every term but the constant a mean of 0 and a variance of 1."""
+    means = np.r_[0, mean_products[0, 1:]]
+    variances = mean_products.diagonal() - means**2
+    scales = np.where(variances > MIN_VARIANCE, 1 / np.sqrt(variances.clip(min=MIN_VARIANCE)), 0)
+    standardiser = np.diag(scales)
+    standardiser[:, 0] -= means * scales
+    return standardiser
+
+
+def normalise_weights(weights: np.ndarray, grams: np.ndarray) -> np.ndarray:
+    """Return each row of weights scaled so that its forecast has a mean square of 1, under the matching Gram matrix."""
+    row_counts = grams[:, 0, 0]  # the constant term's sum of squares
+    mean_squares = np.array([each @ gram @ each for each, gram in zip(weights, grams, strict=True)]) / row_counts
+    return weights / np.sqrt(np.where(mean_squares > 0, mean_squares, 1))[:, None]

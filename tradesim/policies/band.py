@@ -1,0 +1,107 @@
+"""The no-trade band, and the step from a network's scores to a portfolio's targets.
+
+Under proportional costs, the best policy leaves a position alone while it is inside a band around the ideal one, and
+otherwise trades to the band's nearer edge (Imaki et al., 2021).
+
+This is the only definition. It uses nothing but arithmetic, `abs`, `clip` and `sum`, so the same functions run on
+scalars in compiled kernels, on NumPy arrays, on torch tensors with gradients, and on the nodes of an ONNX graph.
+Positions are in observed units: 1 is the largest of `positions`, or one equal share of a portfolio.
+"""
+
+from typing import Any, NamedTuple, Self
+
+from tradesim.compiler.jit import rule, rule_by_types
+from tradesim.engine.portfolio.weights import target_of_share
+from tradesim.engine.settings import MarketSettings
+from tradesim.market.forecast import ForecastRule
+
+Values = Any  # a scalar in a kernel, a NumPy array, a torch tensor or an ONNX node
+
+
+class NoTradeBand(NamedTuple):
+    """The parameters of a no-trade band around a target position."""
+
+    signal_gain: Values  # how far a forecast of 1 moves the band's centre
+    half_width: Values  # how far the position may be from the centre without trading
+
+    @classmethod
+    def from_rule(cls, forecast_rule: ForecastRule | None) -> Self:
+        """Return the band whose choices maximise `action_score`. Without a rule, the band is the single point 0."""
+        if forecast_rule is None:
+            return cls(signal_gain=0.0, half_width=0.0)
+        threshold, risk_aversion = forecast_rule
+        return cls(signal_gain=1 / (2 * risk_aversion), half_width=threshold / (2 * risk_aversion))
+
+
+def clip(values: Values, low: Values, high: Values) -> Values:
+    """Return the values limited to the range from `low` to `high`. Kernels can call this on scalars."""
+    return values.clip(low, high)
+
+
+@rule_by_types(clip)
+def _clip_scalar(*_types: Any) -> Any:
+    """Return the code that a kernel runs for `clip`."""
+    return lambda values, low, high: min(max(values, low), high)
+
+
+@rule
+def band_centre(band: NoTradeBand, score: Values, forecast: Values) -> Values:
+    """Return the position that would be held if trading were free: the network's score plus the scaled forecast."""
+    return score + band.signal_gain * forecast
+
+
+@rule
+def band_edges(band: NoTradeBand, centre: Values) -> tuple[Values, Values]:
+    """Return the lowest and the highest position that are close enough to the centre to be left alone."""
+    return centre - band.half_width, centre + band.half_width
+
+
+@rule
+def trade_into_band(band: NoTradeBand, position: Values, lower: Values, upper: Values) -> Values:
+    """Return the position after trading: unchanged if it is between the band's edges, and else the nearer edge."""
+    return clip(position, lower, upper)
+
+
+@rule
+def next_position(band: NoTradeBand, position: Values, score: Values, forecast: Values) -> Values:
+    """Return the position to hold next, under a no-trade band centred on the network's score and the forecast."""
+    lower, upper = band_edges(band, band_centre(band, score, forecast))
+    return trade_into_band(band, position, lower, upper)
+
+
+@rule
+def rule_position(band: NoTradeBand, position: Values, forecast: Values, low: float, high: float) -> Values:
+    """Return the position between `low` and `high` that the band rule holds next, going by the forecast alone."""
+    return clip(next_position(band, position, 0.0, forecast), low, high)
+
+
+@rule
+def action_score(target: Values, position: Values, forecast: Values, threshold: float, risk_aversion: float) -> Values:
+    """Return the band rule's score for moving from `position` to `target`. Among discrete targets, the highest wins.
+
+    The score is the target's forecast return, less a penalty for its variance and the cost of the order.
+    Its unit is the cost of trading a position of 1.
+    """
+    return target * (forecast - risk_aversion * target) / threshold - abs(target - position)
+
+
+def scores_to_shares(
+    band: NoTradeBand, settings: MarketSettings, scores: Values, positions: Values, forecasts: Values, listed: Values
+) -> Values:
+    """Return how many equal shares of a portfolio each symbol should hold next.
+
+    All the arrays are (..., symbols). `listed` is 1 for a symbol that can be held, and 0 for any other.
+    """
+    low, high = settings.target_range
+    return clip(next_position(band, positions, scores, forecasts), low, high) * listed
+
+
+def shares_to_targets(settings: MarketSettings, shares: Values, listed: Values) -> Values:
+    """Return the portfolio targets that ask for these (..., symbols) numbers of equal shares."""
+    low, high = settings.weight_range
+    return clip(shares * target_of_share(settings, count_listed(listed)), low, high)
+
+
+def count_listed(listed: Values) -> Values:
+    """Return the number of symbols that can be held, as (..., 1). It is at least 1, so that it can divide."""
+    return listed.sum(-1, keepdims=True).clip(1, None)

@@ -1,0 +1,102 @@
+"""The head of a compiled network: the step from the output layer's scores to an action."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tradesim.compiler.enums import IntEnum
+from tradesim.compiler.jit import rule
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.types import Array
+from tradesim.policies.band import NoTradeBand, Values, action_score, clip, next_position
+
+
+class HeadKind(IntEnum):
+    """How scores become an action."""
+
+    ABSENT = 0  # the trunk is a placeholder, or gives the action itself
+    DISCRETE = 1  # the action with the highest score
+    DISCRETE_WITH_RULE = 2  # the action with the highest sum of its score and the band rule's
+    DISCRETE_FLAT = 3  # always the action nearest to flat, as the band rule does on a forecast of nothing
+    CONTINUOUS = 4  # a score from −1 to 1 spans the range of targets
+    CONTINUOUS_WITH_RULE = 5  # the score corrects the band rule's target
+    BANDED = 6  # the score moves the centre of a no-trade band
+
+
+class Head(NamedTuple):
+    """The parameters of a head. All kinds have the same fields, so that they are one Numba type."""
+
+    kind: int  # a `HeadKind`
+    position_index: int = 0  # where the observation holds the position
+    forecast_index: int = 0  # the observation's last value, which is the forecast if there is one
+
+    # Discrete heads
+    positions: Array = np.zeros(0, np.float32)  # (actions,) as `action_positions` gives them
+    hold_bias: float = 0.0  # added to the score of the action that keeps the position
+    rule_weight: float = 0.0  # multiplies the band rule's scores
+    threshold: float = 0.0  # of the `ForecastRule`
+    risk_aversion: float = 0.0  # of the `ForecastRule`
+    flat_action: int = 0  # the action whose position is nearest to 0
+
+    # Continuous heads
+    low: float = 0.0  # the lowest target
+    high: float = 0.0  # the highest target
+    position_unit: float = 1.0  # the target that is observed as a position of 1
+    band: NoTradeBand = NoTradeBand.from_rule(None)
+
+
+def action_positions(settings: MarketSettings) -> np.ndarray:
+    """Return the observed position that each discrete action asks for. It is empty if actions are continuous."""
+    positions = np.array(settings.positions if settings.action_type == "discrete" else [])
+    return (positions * settings.position_scale).astype(np.float32)
+
+
+@rule
+def run_head(head: Head, scores: Array, position: float, forecast: float) -> float:
+    """Return the action for these scores: an index into `positions`, or a continuous target."""
+    if head.kind == HeadKind.DISCRETE_FLAT:
+        return float(head.flat_action)
+    if head.kind == HeadKind.DISCRETE or head.kind == HeadKind.DISCRETE_WITH_RULE:
+        return float(_best_action(head, scores, position, forecast))
+    target = continuous_target(head, scores[0], position, forecast)
+    if head.kind != HeadKind.CONTINUOUS:
+        target = round_as_observed(target, head.position_unit)
+    return clip(target, head.low, head.high)
+
+
+@rule
+def continuous_target(head: Head, score: Values, position: Values, forecast: Values) -> Values:
+    """Return the target that a continuous head asks for, before it is limited to the range of targets."""
+    if head.kind == HeadKind.BANDED:
+        return next_position(head.band, position, score, forecast) * head.position_unit
+    if head.kind == HeadKind.CONTINUOUS_WITH_RULE:
+        base = clip(next_position(head.band, position, 0.0, forecast) * head.position_unit, head.low, head.high)
+    else:
+        base = (head.high + head.low) / 2
+    half_range = (head.high - head.low) / 2
+    return base + half_range * score
+
+
+@rule
+def round_as_observed(target: float, position_unit: float) -> float:
+    """Return the target rounded to the float32 precision of an observed position.
+
+    A policy that then asks to keep the position that it observes repeats the same target exactly, and places no order.
+    """
+    return np.float64(np.float32(target / position_unit)) * position_unit
+
+
+@rule
+def _best_action(head: Head, scores: Array, position: float, forecast: float) -> int:
+    """Return the first action with the highest score, counting the bias to hold and any band rule's scores."""
+    best_action = 0
+    best_score = -np.inf
+    for action in range(head.positions.size):
+        target = head.positions[action]
+        score = scores[action] + (head.hold_bias if target == position else 0.0)
+        if head.kind == HeadKind.DISCRETE_WITH_RULE:
+            score += head.rule_weight * action_score(target, position, forecast, head.threshold, head.risk_aversion)
+        if score > best_score:
+            best_action = action
+            best_score = score
+    return best_action

@@ -1,0 +1,49 @@
+"""Runs one network for all of a portfolio's symbols. It sees their mean observation, and then one symbol's own."""
+
+import math
+
+import numpy as np
+
+from tradesim.compiler.jit import compiled
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.types import Array
+from tradesim.policies.band import scores_to_shares, shares_to_targets
+from tradesim.policies.network import Network
+from tradesim.policies.trunk import Trunk, run_trunk, score_row
+
+
+def portfolio_targets(network: Network, settings: MarketSettings, observation: Array, listed: Array) -> Array:
+    """Return each symbol's target for a scaled (symbols, values) observation, or NaN where its score is not finite.
+
+    `listed` is True for the symbols that can be held. The others get a target of 0.
+    """
+    trunk, head = network
+    scores = np.zeros(len(observation))
+    if not listed.any():
+        return scores
+    # In float64, the order of the symbols leaves no trace in the float32 mean.
+    mean = observation[listed].mean(axis=0, dtype=np.float64)
+    _score_symbols(trunk, mean, observation, listed, network.scratch(), network.blank_memory(), scores)
+
+    positions = observation[:, head.position_index].astype(np.float64)
+    forecasts = observation[:, head.forecast_index].astype(np.float64)
+    shares = scores_to_shares(head.band, settings, scores, positions, forecasts, listed)
+    # Positions are observed in float32. Rounded alike, a share that is kept asks for the same target again.
+    shares = shares.astype(np.float32).astype(np.float64)
+    return np.where(listed, shares_to_targets(settings, shares, listed), 0.0)
+
+
+@compiled(_nrt=False)
+def _score_symbols(
+    trunk: Trunk, mean: Array, observation: Array, listed: Array, scratch: Array, memory: Array, scores: Array
+) -> None:
+    """Write the network's score for each listed symbol into `scores`, or NaN if it is not finite."""
+    size = mean.size
+    for symbol in range(len(observation)):
+        if not listed[symbol]:
+            continue
+        for column in range(size):
+            scratch[0, column] = mean[column]
+            scratch[0, size + column] = observation[symbol, column]
+        is_finite = run_trunk(trunk, scratch, memory)
+        scores[symbol] = scratch[score_row(trunk), 0] if is_finite else math.nan
