@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tradesim.compiler.jit import compiled, rule
-from tradesim.engine.observation import Standing, observe
+from tradesim.engine.observation import Snapshot, observe
 from tradesim.engine.types import Account, Array, Market, Position, Rules, Variant
 from tradesim.policies.head import Head, HeadKind, run_head
 from tradesim.policies.trunk import Trunk, TrunkKind, run_callback, run_trunk, score_row
@@ -71,7 +71,7 @@ def act(
     memory: Array,
 ) -> float:
     """Return the network's action for the market and the account at this row's close, or NaN if it has none."""
-    observe(variant, market, row, Standing(account, position, rules, market.bars[row], True), scratch[0])
+    observe(variant, market, row, Snapshot(account, position, rules, market.bars[row], True), scratch[0])
     return _choose(network, scratch, memory)
 
 

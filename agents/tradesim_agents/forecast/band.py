@@ -4,10 +4,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tradesim.backtesting.replay import Replay
+from tradesim.backtesting.run import follow
+from tradesim.backtesting.spans import SymbolSpan
 from tradesim.compiler.jit import compiled
-from tradesim.engine.packing import bar_table
-from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.simulation import Simulation
 from tradesim.market.forecast import ForecastRule
 from tradesim.policies.band import action_score
@@ -50,7 +49,7 @@ class RuleSearch(NamedTuple):
 
         if settings.portfolio:
             targets = np.linspace(*settings.target_range, PORTFOLIO_GRID_SIZE)
-            cost = trading_cost(simulation, rows, equal_share(settings, len(simulation.panel.symbols)))
+            cost = trading_cost(simulation, rows, simulation.equal_share(len(simulation.panel.symbols)))
             return cls(search_rows, targets, cost, None, settings.rebalance_bars(simulation.panel.bar_ns))
 
         targets = np.array(settings.positions)
@@ -109,14 +108,14 @@ def trading_cost(simulation: Simulation, rows: np.ndarray, target: float) -> flo
     It is measured by running round trips to `target` through the step at some of these rows, so every fee counts.
     """
     panel = simulation.panel
-    volatility_units = bar_table(panel)["vol"]
+    volatility_units = simulation.raw_bars["vol"]
     round_trip = np.array([target, 0, 0])
     costs = []
     for row in rows[:: max(len(rows) // ROUND_TRIPS, 1)].tolist():
         symbol = int(np.searchsorted(panel.bounds, row, "right")) - 1
-        replay = Replay(simulation, symbol, range(row, row + 3)).follow(round_trip)
-        fills = replay.entries
-        traded_value = np.abs(fills["units"] * fills["price"]).sum() * replay.rules.multiplier
+        record = follow(SymbolSpan(simulation, symbol, range(row, row + 3)), round_trip)
+        fills = record.fills
+        traded_value = np.abs(fills["units"] * fills["price"]).sum() * record.rules.multiplier
         if traded_value:
             costs.append((fills["fee"] + fills["slippage"]).sum() / (traded_value * volatility_units[row]))
     if not costs:

@@ -57,7 +57,7 @@ class FittedForecast:
         Bars up to the time `until` get the out-of-fold forecast, so that a learner cannot profit from its overfitting.
         Later bars get the forecast that will be traded.
         """
-        simulation = simulation.forecasting(self.forecast)
+        simulation = simulation.with_forecast(self.forecast)
         rows = np.flatnonzero(simulation.panel.times <= until)
         values = simulation.market.forecast.copy()
         values[rows] = self.out_of_fold(simulation, rows)

@@ -32,16 +32,14 @@ class FittedRegressor(NamedTuple):
 
     def attached_to(self, simulation: Simulation, rows: np.ndarray) -> Simulation:
         """Return the simulation with the model's forecast observed at these rows, and 0 at all others."""
-        simulation = simulation.forecasting(Forecast.without_terms(self.rule))
-        if self.model is None or not len(rows):
-            return simulation
-        rows = rows[np.argsort(simulation.panel.aligned_times[rows], kind="stable")]
-        predictions = self._predict_without_look_ahead(_feature_table(simulation, rows))
-        if self.relative:
-            predictions = subtract_cross_sectional_mean(predictions, simulation, rows)
         values = np.zeros(len(simulation.panel), np.float32)
-        values[rows] = _as_forecast(predictions, self.scale)
-        return simulation.with_forecast_values(values)
+        if self.model is not None and len(rows):
+            rows = rows[np.argsort(simulation.panel.aligned_times[rows], kind="stable")]
+            predictions = self._predict_without_look_ahead(_feature_table(simulation, rows))
+            if self.relative:
+                predictions = subtract_cross_sectional_mean(predictions, simulation, rows)
+            values[rows] = _as_forecast(predictions, self.scale)
+        return simulation.with_forecast(Forecast.without_terms(self.rule), values)
 
     def _predict_without_look_ahead(self, features: pd.DataFrame) -> np.ndarray:
         """Return the predictions for rows in time order. Raise InputError if the later rows change the earlier ones."""

@@ -7,7 +7,6 @@ from typing import Self
 
 import numpy as np
 
-from tradesim.engine.packing import bar_table
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Event
 
@@ -97,7 +96,7 @@ def next_returns(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
     It runs from the next open, where the order fills, to the open after that. Under `flat_overnight` it ends at the
     session's close instead. It is 0 if the next bar is a halt.
     """
-    bars = bar_table(simulation.panel)
+    bars = simulation.raw_bars
     entry_price = bars["open"][rows + 1]
     exit_price = bars["open"][rows + 2]
     if simulation.settings.flat_overnight:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.portfolio.weights import equal_share
+from tradesim.engine.buffers import Cursor
 from tradesim.engine.reward import PNL_SCALE, TERMS
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
@@ -32,6 +32,7 @@ class Legs:
         self.envs = envs
         self.batch = envs.batch
         self.device = envs.device
+        self.simulation = problem.simulation
         self.settings = problem.simulation.settings
 
         names = envs.observation_names
@@ -77,7 +78,7 @@ class Legs:
         listed_count = count_listed(listed)
         held = torch.where(rebalances, self._within_max_gross(shares, listed_count), positions)
         account_rewards = self._reward_terms[ACCOUNT_TERMS].sum(0)[:, None]
-        rewards = info["leg_reward"] / equal_share(settings, listed_count) + account_rewards
+        rewards = info["leg_reward"] / self.simulation.equal_share(listed_count) + account_rewards
         rewards = rewards - held * residuals - self._risk_penalty * held.square()
 
         truncated = truncated[:, None] | (self._observations[..., self._listed_index] == 0)

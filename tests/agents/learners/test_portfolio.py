@@ -61,7 +61,7 @@ def test_the_differentiable_ledger_equals_the_step(bars, settings, tolerance):
         torch.tensor(replay.span.latest_rows[:, None]).long(),
         torch.tensor(weights.to_numpy()[:, None], requires_grad=True),
     )
-    limits = replay.rules["least_weight"], replay.rules["most_weight"], 2
+    limits = replay.rules["min_weight"], replay.rules["max_weight"], 2
     books = run_ledger(
         BarRates.of(replay.simulation, "cpu", torch.float64).along(latest),
         latest[1:] >= 0,

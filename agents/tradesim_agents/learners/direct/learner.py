@@ -117,8 +117,8 @@ class Direct:
         # expensive to follow, and the extra costs keep the network from doing so.
         self.extra_cost_share = (config.cost_multiple - 1) * residual_share_kept(problem)
         rules = simulation.market.rules[0]
-        self.min_weight = float(rules["least_weight"])
-        self.max_weight = float(rules["most_weight"])
+        self.min_weight = float(rules["min_weight"])
+        self.max_weight = float(rules["max_weight"])
         self.max_gross = settings.max_gross if self.sampler.is_portfolio else math.inf
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:

@@ -77,7 +77,7 @@ class BarRates(NamedTuple):
                 "can_fill": ~(market.halted & (rule("groups") & Group.HALTS > 0)),
                 "risk_free": extra("interest") * rule("funded"),
                 "rolls": events & Event.ROLL > 0,
-                "closes": ((events & Event.LAST) | (np.roll(events, -1) & Event.NEW_SESSION)) > 0,
+                "closes": ((events & Event.SESSION_END) | (np.roll(events, -1) & Event.NEW_SESSION)) > 0,
                 "locked": extra("locked"),
                 "fill_group": extra("moment") + 1,
             }

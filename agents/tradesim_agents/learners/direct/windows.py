@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.packing import bar_table
-from tradesim.engine.portfolio.weights import equal_share, is_due
+from tradesim.engine.portfolio.weights import is_due
 from tradesim_agents.learners.control_variate import removed_residuals
 from tradesim_agents.learners.direct.ledger import BarRates
 from tradesim_agents.learners.problem import Problem
@@ -35,7 +34,7 @@ class WindowSampler:
     """
 
     def __init__(self, problem: Problem, window_bars: int, generator: torch.Generator) -> None:
-        simulation = problem.simulation
+        self.simulation = simulation = problem.simulation
         panel = simulation.panel
         market = simulation.market
         self.generator = generator
@@ -51,7 +50,7 @@ class WindowSampler:
         latest_rows = _latest_training_rows(problem)
         used_times = np.flatnonzero((latest_rows >= 0).any(axis=1))
         times = slice(used_times[0], used_times[-1] + 1)
-        scheduled = market.slots["scheduled"] if self.is_portfolio else np.zeros(len(latest_rows), int)
+        scheduled = market.calendar["scheduled"] if self.is_portfolio else np.zeros(len(latest_rows), int)
         self.latest_rows = on_device(latest_rows[times], np.int64)
         self.scheduled = on_device(scheduled[times])
 
@@ -59,7 +58,7 @@ class WindowSampler:
         leverage = market.extras["leverage"] if settings.vol_target else np.ones(len(panel))
         self.features = on_device(market.features)
         self.forecast = on_device(market.forecast if self.has_forecast else np.zeros(len(panel)), np.float32)
-        self.residuals = on_device(removed_residuals(problem) * bar_table(panel)["vol"], np.float32)
+        self.residuals = on_device(removed_residuals(problem) * simulation.raw_bars["vol"], np.float32)
         self.leverage = on_device(leverage.clip(max=max(settings.leverage_cap, 1)), np.float32)
         self.rates = BarRates.of(simulation, str(generator.device))
 
@@ -86,7 +85,7 @@ class WindowSampler:
         if self.is_portfolio:
             means = (inputs * listed[..., None]).sum(-2, keepdim=True) / listed_count[..., None]
             inputs = torch.cat([means.expand_as(inputs), inputs], -1)
-            share = equal_share(self.settings, listed_count)
+            share = self.simulation.equal_share(listed_count)
         else:
             share = self.settings.largest_position / listed_count
         return Windows(
