@@ -1,3 +1,5 @@
+"""What a report says that a policy has learned."""
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,7 @@ def report(policy, **settings):
     return build_report(Comparison([backtest(BARS, policy, **settings)]), "mine", "")
 
 
+@pytest.mark.slow
 def test_the_feature_that_decides_is_named_with_its_direction(tmp_path):
     run = tradesim_agents.train(BARS, algo="forecast", out=tmp_path, tensorboard=False)
     contrary = report(lambda seen: 2 * (seen[1] < 0), features=["gap", "feature_signal", "range"])
@@ -25,6 +28,7 @@ def test_the_feature_that_decides_is_named_with_its_direction(tmp_path):
         assert list(found.responses["feature_signal"].iloc[[0, -1]]) == pytest.approx([-side, side], abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_policy_that_is_in_effect_a_baseline_is_told_so():
     following = backtest(BARS, "momentum").history["decision"].to_numpy()
     assert "in effect buy-and-hold" in report(np.arange(len(BARS)) % 500 > 0).remarks[0]

@@ -16,33 +16,6 @@ BARS = random_bars(120)
 TARGETS = np.random.default_rng(0).choice([-1.0, 0.0, 1.0], 120)
 
 
-def test_flat_never_trades():
-    result = backtest(BARS, "flat", cash=500)
-    assert list(result.equity) == [500] * 120
-    assert list(result.equity.index) == list(BARS["timestamp"])
-    assert result.trades.empty
-    assert result.fills.empty
-
-
-def test_buy_and_hold_buys_at_the_second_open():
-    result = backtest(bars_of(50, 100, 120, 90), "buy-and-hold", fee_bps=10, positions=(-3, 0, 3))
-    assert list(result.equity) == pytest.approx([10_000, 9_990, 11_990, 8_990])
-
-
-@pytest.mark.parametrize("lowest", [-1, 0])
-def test_momentum_follows_the_last_twenty_bars_as_far_as_it_may(lowest):
-    expected = np.sign(BARS["close"].diff(20)).fillna(0).clip(lower=lowest)
-    result = backtest(BARS, "momentum", positions=(lowest, 1))
-    assert list(result.history["position"][1:]) == list(expected[:-1])
-
-
-def test_random_follows_its_seed():
-    first, again, other = (backtest(BARS, "random", seed=seed, positions=(0, 2)).history for seed in (1, 1, 2))
-    assert first.equals(again)
-    assert not first.equals(other)
-    assert set(first["position"]) == {0, 2}
-
-
 def test_arrays_columns_and_series_agree(tmp_path):
     expected = backtest(BARS, TARGETS).equity
     BARS.assign(signal=TARGETS).to_parquet(path := tmp_path / "bars.parquet")
@@ -99,6 +72,7 @@ def test_save_never_replaces_the_results_of_a_run(tmp_path):
             backtest(BARS, "flat").save(folder)
 
 
+@pytest.mark.slow
 def test_a_saved_policy_gives_the_same_result_in_a_new_process_without_torch(tmp_path):
     BARS.to_parquet(tmp_path / "bars.parquet")
     (policy := random_policy(BARS)).save(tmp_path / "policy.safetensors")

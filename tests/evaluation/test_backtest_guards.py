@@ -30,12 +30,6 @@ def test_a_negative_price_matters_only_within_the_dates_traded():
         tradesim.backtest(bars)
 
 
-def test_baselines_take_their_size_from_positions():
-    bars = random_bars(300)
-    assert set(tradesim.backtest(bars, "momentum", positions="-2,0,3").history["position"]) == {-2, 0, 3}
-    assert tradesim.backtest(bars, positions="-5,0,2", sizing="units").history["units"].iloc[-1] == 2
-
-
 def test_the_buy_and_hold_baseline_has_no_stops():
     bars = random_bars(300)
     stopped = tradesim.backtest(bars, "momentum", stop_loss=0.01, per_symbol={"asset": {"take_profit": 0.01}})

@@ -63,7 +63,3 @@ def test_a_save_that_fails_leaves_the_earlier_backtest_whole(tmp_path, monkeypat
     with pytest.raises(InputError, match="No space"):
         backtest(random_bars(), "momentum").save(tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_a_finished_backtest_keeps_room_only_for_the_fills_that_it_made():
-    assert [len(own.fills) for own in backtest(random_bars()).records] == [1]

@@ -18,32 +18,40 @@ PRICES = ("open", "high", "low", "close")
 
 
 def ragged(count=160, ends=True, **columns):
-    """A is whole, B lists late, C misses bars, D halts, and E ends early."""
+    """Return daily bars of five symbols: A is whole, B lists late, C misses bars, D halts, and E ends early."""
     a, b, c, d, e = (random_bars(count, seed, 0.02, every="D", **columns) for seed in range(5))
-    some = np.random.default_rng(0).random(count) < 0.2
-    some[[0, -1]] = False
+    is_missing = np.random.default_rng(0).random(count) < 0.2
+    is_missing[[0, -1]] = False
     return several(
-        A=a, B=b[count // 8 :], C=c[~some], D=with_halts(d, pd.Series(some[::-1])), E=e[: -count // 8 if ends else None]
+        A=a,
+        B=b[count // 8 :],
+        C=c[~is_missing],
+        D=with_halts(d, pd.Series(is_missing[::-1])),
+        E=e[: -count // 8] if ends else e,
     )
 
 
 def with_closes_only(bars, symbol):
+    """Return the bars with every price of this symbol set to its close."""
     return bars.assign(**{name: bars[name].mask(bars["symbol"] == symbol, bars["close"]) for name in PRICES})
 
 
 def with_worthless_end(bars, symbol):
-    """The symbol's last bar has every price at 0."""
+    """Return the bars with every price of this symbol's last bar set to 0."""
     last = bars.index == bars.index[bars["symbol"] == symbol][-1]
     return bars.assign(**{name: bars[name].mask(last, 0.0) for name in PRICES})
 
 
 def wide(bars, column="close"):
+    """Return a column of the bars as a table of times by symbols."""
     return bars.pivot(index="timestamp", columns="symbol", values=column)
 
 
 def random_weights(bars, seed=0, size=0.6, keeping=0.3):
-    random, shape = np.random.default_rng(seed), wide(bars)
-    weights = pd.DataFrame(random.normal(0.2 * size, size, shape.shape), shape.index, shape.columns)
+    """Return random weights for the bars, with NaN in the share `keeping` of the rows."""
+    random = np.random.default_rng(seed)
+    closes = wide(bars)
+    weights = pd.DataFrame(random.normal(0.2 * size, size, closes.shape), closes.index, closes.columns)
     weights[random.random(len(weights)) < keeping] = np.nan
     return weights
 
@@ -53,16 +61,19 @@ def portfolio(bars, policy, **settings):
 
 
 def random_network(bars, seed=0, **given):
-    random, settings = np.random.default_rng(seed), MarketSettings.parse(given, {"portfolio": True})
+    """Return an untrained portfolio policy for the bars, under the `given` settings."""
+    random = np.random.default_rng(seed)
+    settings = MarketSettings.parse(given, {"portfolio": True})
     layout = Layout.choose(Panel(tradesim.load_bars(bars)), settings.features, settings.window, None, portfolio=True)
-    width, inputs = len(layout.columns), 2 * len(layout.observed)
+    width = len(layout.columns)
+    inputs = 2 * len(layout.observed)
     scaling = Scaling(np.float32(random.normal(0, 0.2, width)), np.float32(random.uniform(0.5, 2, width)))
     layers = [(np.float32(random.normal(0, 0.3, shape)), np.zeros(shape[0], "f4")) for shape in ((9, inputs), (1, 9))]
     return Policy(BandedPerceptron(layers, 0.0, 0.2), layout.scaled(scaling), settings, "direct")
 
 
 def share_ledger(bars, weights, fee_bps, max_gross, slippage_bps=0, cash=10_000.0):
-    """The equity at each close."""
+    """Return the equity at each close of an account that trades to these weights, worked out share by share."""
     opens, closes, volumes = (wide(bars, name).to_dict("records") for name in ("open", "close", "volume"))
     ends = wide(bars).reset_index(drop=True).apply(pd.Series.last_valid_index)
     shares, marks, orders, curve = {}, {}, {}, []

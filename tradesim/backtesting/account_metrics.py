@@ -30,7 +30,7 @@ def separate_accounts_metrics(records: Sequence[Record], combined: CombinedAccou
     return {
         **curve_metrics(equity, combined.times, records[0].has_fixed_size, simulation.panel.zone, excess),
         **{name: sum(account[name] for account in accounts) for name in _SUMMED},
-        **_trade_metrics([record.totals.legs for record in records]),
+        **_trade_metrics(*np.concatenate([_trade_counts(record) for record in records]).sum(axis=0)),
         **{name: float(np.mean([account[name] for account in accounts])) for name in _AVERAGED},
         "max_leverage": max(account["max_leverage"] for account in accounts),
         "ruined": any(account["ruined"] for account in accounts),
@@ -54,8 +54,9 @@ def portfolio_metrics(record: Record) -> Metrics:
         "mean_weight": weights[1:].mean(axis=0),
         "exposure": (record.holdings[1:] != 0).mean(axis=0),
     }
+    counts = _trade_counts(record).tolist()
     symbols = {
-        name: {metric: float(values[leg]) for metric, values in by_symbol.items()} | _trade_metrics([legs[leg]])
+        name: {metric: float(values[leg]) for metric, values in by_symbol.items()} | _trade_metrics(*counts[leg])
         for leg, name in enumerate(record.simulation.panel.symbols)
     }
     return _account_metrics(record, is_exposed, gross) | {
@@ -81,7 +82,7 @@ def _account_metrics(record: Record, is_exposed: np.ndarray, leverage: np.ndarra
         **curve_metrics(record.equity, record.times, record.has_fixed_size, record.span.zone, record.excess),
         "unfilled_orders": record.unfilled_orders,
         "partial_fills": record.partial_fills,
-        **_trade_metrics([record.totals.legs]),
+        **_trade_metrics(*_trade_counts(record).sum(axis=0)),
         **{name: float(values.sum()) for name, values in _trading_costs(record).items()},
         "exposure": float(is_exposed[1:].mean()),
         "shortfall": record.shortfall,
@@ -103,9 +104,12 @@ def _trading_costs(record: Record) -> dict[str, np.ndarray]:
     }
 
 
-def _trade_metrics(leg_totals: Sequence[np.ndarray]) -> Metrics:
-    """Return the number of trades in all these legs, and the share of the closed ones that made money."""
-    trades, closed, won = (
-        sum(int(legs[count].sum()) for legs in leg_totals) for count in ("trades", "closed_trades", "winning_trades")
-    )
-    return {"trades": trades, "win_rate": won / closed if closed else None}
+def _trade_counts(record: Record) -> np.ndarray:
+    """Return how many trades each leg made, closed and won, as (legs, 3)."""
+    legs = record.totals.legs
+    return np.column_stack([legs["trades"], legs["closed_trades"], legs["winning_trades"]])
+
+
+def _trade_metrics(trades: int, closed: int, won: int) -> Metrics:
+    """Return the number of trades, and the share of the closed ones that made money."""
+    return {"trades": int(trades), "win_rate": float(won / closed) if closed else None}

@@ -44,7 +44,8 @@ from tradesim.policies.graph import no_action_error
 
 MAX_FIRST_CAPACITY = 2**23  # fills, which reserve 600 MB of address space
 
-_PROGRESS_DTYPE = record_type(Progress)
+# Python reads the fields of a plain structured row several times as fast as those of a `numpy.record`.
+_PROGRESS_DTYPE = np.dtype((np.void, record_type(Progress)))
 
 
 class Episode(ABC):

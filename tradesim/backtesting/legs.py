@@ -56,7 +56,7 @@ class LegRecord:
 
     @property
     def name(self) -> str:
-        """The symbol's name."""
+        """The name of the symbol that this leg trades."""
         return self.simulation.panel.symbols[self.symbol]
 
     @cached_property

@@ -82,9 +82,14 @@ def _minimum_order_limits(rules: Any) -> list[str]:
     limits = []
     if rules["lot_size"]:
         limits.append("lot_size")
-    if rules["groups"] & Group.FLAT_FEES and not rules["sized_in_units"]:
+    if _has_fee_limit(rules):
         limits.append(f"{MIN_ORDER_FEES:g} times its fee")
     return limits
+
+
+def _has_fee_limit(rules: Any) -> Any:
+    """Return whether a flat fee rules out small orders, under one symbol's rules or each of an array of them."""
+    return (rules["groups"] & Group.FLAT_FEES != 0) & (rules["sized_in_units"] == 0)
 
 
 def _warn_of_delistings(record: Record, span: PortfolioSpan) -> None:
@@ -116,16 +121,19 @@ def _warn_of_untraded_symbols(record: Record, span: PortfolioSpan) -> None:
     """Warn of symbols that a portfolio asked for and never traded, because each order was too small."""
     simulation = record.simulation
     has_band = bool(simulation.settings.no_trade_band)
-    limits = [_minimum_order_limits(rules) + ["no_trade_band"] * has_band for rules in simulation.market.rules]
-    has_limit = np.array([bool(symbol_limits) for symbol_limits in limits])
+    rules = simulation.market.rules
+    has_limit = (rules["lot_size"] > 0) | _has_fee_limit(rules) | has_band
     if not has_limit.any():
         return
     was_wanted = ((np.abs(record.decisions) > 0) & (span.latest_rows[:-1] >= 0)).any(axis=0)
     untraded = np.flatnonzero(has_limit & was_wanted & (record.totals.legs["fills"] == 0))
     if len(untraded):
         names = format_list([simulation.panel.symbols[symbol] for symbol in untraded], MAX_NAMES)
+        limits = _minimum_order_limits(rules[untraded[0]])
+        if has_band:
+            limits.append("no_trade_band")
         cure = "Lower that." if has_band else "Raise cash."
-        notify(f"Every order in {names} was smaller than {' or '.join(limits[untraded[0]])}, and not traded. {cure}")
+        notify(f"Every order in {names} was smaller than {' or '.join(limits)}, and not traded. {cure}")
 
 
 def _warn_of_tiny_targets(records: Sequence[Record]) -> None:

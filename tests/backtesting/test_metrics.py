@@ -19,7 +19,7 @@ CALENDARS = {
 
 
 def metrics_of(equity, times=None):
-    """Is fully invested, so that equity is the close."""
+    """Return the metrics of a fully invested account whose closes, and so its equity, are these values."""
     opens = [equity[0], *equity[:-1]]
     bars = bars_of(*[(a, max(a, b), min(a, b), b) for a, b in zip(opens, equity, strict=True)])
     return trade(

@@ -1,4 +1,4 @@
-"""When a portfolio rebalances, in a backtest and in `signal`, and which bar `signal` rests on."""
+"""Which bar `signal` rests on, and when a portfolio rebalances, there and in a backtest."""
 
 from dataclasses import replace
 
@@ -65,6 +65,7 @@ def signalled(times, policy, **settings):
 
 
 @pytest.mark.parametrize("times", [pd.bdate_range("2020-01-01", periods=300, tz="UTC"), EVERY_DAY, SESSIONS])
+@pytest.mark.slow
 def test_a_sliding_window_keeps_the_rebalances_of_the_policys_own_bars(times):
     policy = replace(random_network(panel(times), rebalance=6), seen=(Period(times[64].value, times[70].value),))
     replay = portfolio(panel(times), policy).records[0]
@@ -73,6 +74,7 @@ def test_a_sliding_window_keeps_the_rebalances_of_the_policys_own_bars(times):
     ]
 
 
+@pytest.mark.slow
 def test_a_sliding_window_counts_from_start_or_else_by_the_clock():
     given = {"portfolio": True, "rebalance": 6}
     assert signalled(EVERY_DAY, "equal-weight", start=str(EVERY_DAY[-21]), **given) == list(EVERY_DAY[-15:-1:6])

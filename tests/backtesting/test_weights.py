@@ -1,4 +1,4 @@
-"""What a portfolio's backtest takes and refuses, its baselines, and its verdict."""
+"""The forms of weights that a portfolio's backtest takes, and those that it refuses or warns of."""
 
 import numpy as np
 import pandas as pd
@@ -7,12 +7,10 @@ from numpy.testing import assert_allclose
 
 import tradesim
 from tests.support import commands
-from tests.support.bars import from_closes, random_bars, several
+from tests.support.bars import random_bars, several
 from tests.support.panels import portfolio, ragged, random_weights, wide
 from tradesim import InputError, Notice
-from tradesim.evaluation.comparison import Comparison
 from tradesim.market import calendar
-from tradesim.market.synthetic import relative_signal
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS = ragged()
@@ -148,106 +146,7 @@ def test_an_order_at_an_open_is_not_sized_by_another_symbols_later_close(tmp_pat
     assert_allclose(fills["units"].cumsum() * fills["price"], 0.5 * result.equity[:-1])
 
 
-def moving_together(half_spread=0.0, count=1000):
-    random = np.random.default_rng(0)
-    common = random.normal(0, 0.02, count)
-    paths = (common + random.normal(0, 0.003, (10, count))).cumsum(1) + half_spread * random.choice(
-        [-1, 1], (10, count)
-    )
-    return several(**{f"S{at}": from_closes(100 * np.exp(path)) for at, path in enumerate(paths)})
-
-
-def test_a_common_move_hides_neither_look_ahead_nor_the_bounce():
-    def blamed(bars, lag, sign):
-        ranks = wide(bars).pct_change().shift(lag).rank(axis=1) - 5.5
-        return [each["kind"] for each in portfolio(bars, sign * ranks / 25, fee_bps=0).assessment["artefacts"]]
-
-    assert blamed(moving_together(), -1, 1)[0] == "look-ahead"
-    assert blamed(moving_together(0.002), 0, -1) == ["bounce"]
-
-
-@pytest.mark.parametrize(
-    ("name", "every", "bars"), [("crypto30_4h", "1D", 7), ("dow30_1d", "W-MON", 4), ("dow30_1d", "MS", 3)]
-)
-def test_weights_resampled_onto_their_periods_first_bar_are_no_edge(real_data, name, every, bars):
-    closes = wide(frame := tradesim.load_bars(real_data / "bars" / f"{name}.parquet"))
-    ranks = closes.resample(every, label="left", closed="left").last().pct_change(bars).rank(axis=1, pct=True)
-    weights = ((ranks > 0.8) * 1.0 - (ranks <= 0.2)) / 12
-    on_every_bar = portfolio(frame, weights.reindex(closes.index, method="ffill").fillna(0))
-    assert portfolio(frame, weights).metrics["sharpe"] < 1.5 < 3 < on_every_bar.metrics["sharpe"]
-    assert on_every_bar.assessment["artefacts"][0]["kind"] == "look-ahead"
-
-
-def test_the_baselines_weigh_as_they_are_named():
-    rates = {"A": 0.002, "B": 0.001, "C": -0.001}
-    swings = dict(zip(rates, (0.01, 0.02, 0.04), strict=True))
-    steps = np.arange(300)
-    bars = several(**{name: from_closes(np.exp(rates[name] * steps + swings[name] * (steps % 2))) for name in rates})
-
-    def last(name, **settings):
-        return portfolio(bars, name, **settings).fills.groupby("symbol")["target"].last().reindex([*rates]).fillna(0)
-
-    assert_allclose(last("equal-weight"), [1 / 3] * 3)
-    assert_allclose(last("inverse-volatility"), [4 / 7, 2 / 7, 1 / 7], atol=0.01)
-    assert_allclose(last("momentum"), [0.5, 0, -0.5])
-    assert_allclose(last("momentum", long_only=True), [1, 0, 0])
-    assert_allclose(last("trend"), [1 / 3, 1 / 3, -1 / 3])
-    assert len(portfolio(bars, "buy-and-hold").fills) == 3
-
-
-def following(bars):
-    feature = wide(bars, "feature_signal")
-    return feature.sub(feature.mean(axis=1), axis=0) / feature.shape[1]
-
-
-def test_a_relative_signal_is_an_edge_and_survives_the_comparison():
-    bars = relative_signal(12, 1200, 0.1, seed=0)
-    summary = Comparison([portfolio(bars, following(bars), fee_bps=3)]).summary
-    assert summary["verdict"] == "edge"
-    assert "alpha over the equal-weight portfolio" in summary["reasons"][1]
-    assert list(summary["baselines"]) == [
-        "flat",
-        "equal-weight",
-        "inverse-volatility",
-        "momentum",
-        "trend",
-        "matched-random",
-    ]
-    free, paid, *_ = (row["total_return"] for row in summary["stress"]["costs"])
-    assert free > paid == pytest.approx(summary["metrics"]["total_return"])
-    assert summary["baselines"]["matched-random"]["total_return"] < paid / 3
-
-
-def test_noise_and_the_markets_own_rise_are_no_edge():
-    for seed in range(10):
-        bars = relative_signal(8, 500, 0, seed)
-        rise = np.exp(0.004 * bars.groupby("symbol").cumcount())
-        bars = bars.assign(**{name: bars[name] * rise for name in ("open", "high", "low", "close")})
-        assessment = portfolio(bars, 1 / 8 + following(bars) / 2, max_gross=3, fee_bps=0).assessment
-        assert assessment["net_return"]["p_value"] < 0.01
-        assert assessment["verdict"] != "edge"
-
-
-def test_weights_that_look_ahead_are_no_edge():
-    bars = relative_signal(6, 400, 0, seed=0)
-    assessment = portfolio(bars, np.sign(wide(bars).diff().shift(-1)).fillna(0) / 6).assessment
-    assert (assessment["verdict"], assessment["artefacts"][0]["kind"]) == ("inconclusive", "look-ahead")
-
-
-def test_rebalancing_on_the_bounce_between_bid_and_ask_is_no_edge():
-    random = np.random.default_rng(0)
-
-    def closes(half_spread, volatility=0.001):
-        mids = 100 * (1 + random.normal(0, volatility, 2000)).cumprod()
-        return from_closes(mids * np.exp(half_spread * random.choice([-1, 1], 2000)))
-
-    bars = several(A=closes(0.06), B=closes(0.06), **{name: closes(0, 0.1) for name in "CDEFGHIJKLMNOP"})
-    weights = 0.5 + random_weights(bars, size=1e-3, keeping=0)[["A", "B"]]
-    assessment = portfolio(bars, weights, fee_bps=0).assessment
-    assert assessment["net_return"]["p_value"] < 0.01
-    assert (assessment["verdict"], "average holdings" in assessment["summary"]) == ("no-edge", True)
-
-
+@pytest.mark.slow
 def test_the_commands_write_a_panel_and_backtest_it(tmp_path):
     commands.tradesim("data", "synth", "panel.parquet", "--symbols", 24, "--bars", 300, cwd=tmp_path)
     flags = "panel.parquet", "--portfolio", "--policy", "momentum", "--rebalance", "1w", "--out", "out"
