@@ -12,7 +12,7 @@ from tradesim.backtesting.episode import Episode
 from tradesim.backtesting.fills import FILL_DTYPE, RecordedFill
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.spans import account_spans
-from tradesim.engine.legs import Reason
+from tradesim.engine.types import Reason
 from tradesim.evaluation.backtest import prepare
 from tradesim.evaluation.result import build_result
 
