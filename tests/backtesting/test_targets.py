@@ -39,7 +39,8 @@ def test_labels_that_match_nothing_are_refused(targets):
 
 
 def test_an_array_for_a_reordered_file_gets_a_notice(tmp_path):
-    NEWEST_FIRST.to_csv(path := tmp_path / "bars.csv", index=False)
+    path = tmp_path / "bars.csv"
+    NEWEST_FIRST.to_csv(path, index=False)
     with pytest.warns(Notice, match="not the file's"):
         result = tradesim.backtest(path, policy=ONE["target"].to_numpy())
     assert result.equity.iloc[-1] == pytest.approx(tradesim.backtest(ONE, policy="column:target").equity.iloc[-1])

@@ -34,7 +34,9 @@ def test_every_form_of_the_same_weights_gives_the_same_result():
 
 
 def test_fixed_weights_and_a_function_that_gives_them_agree():
-    fixed, start, seen = {"A": 0.5, "C": -0.3}, "2020-04-01", []
+    fixed = {"A": 0.5, "C": -0.3}
+    start = "2020-04-01"
+    seen = []
     expected = portfolio(BARS, fixed, start=start, rebalance=7).equity
     for form in (pd.Series(fixed), lambda _: fixed, lambda rows: seen.append(rows.shape) or [0.5, 0, -0.3, 0, 0]):
         assert portfolio(BARS, form, start=start, rebalance=7).equity.equals(expected)

@@ -38,7 +38,8 @@ def test_a_policy_that_is_in_effect_a_baseline_is_told_so():
 
 def test_years_and_sides_add_up_to_the_whole():
     result = backtest(BARS, "momentum")
-    years, sides = attribution.by_year(Comparison([result])), attribution.by_side(result)
+    years = attribution.by_year(Comparison([result]))
+    sides = attribution.by_side(result)
     assert list(years[""]) == ["2000", "2001"]
     assert (1 + years["total_return"]).prod() - 1 == pytest.approx(result.metrics["total_return"])
     assert list(sides[""]) == ["long", "short"]

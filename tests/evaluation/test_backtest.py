@@ -18,7 +18,8 @@ TARGETS = np.random.default_rng(0).choice([-1.0, 0.0, 1.0], 120)
 
 def test_arrays_columns_and_series_agree(tmp_path):
     expected = backtest(BARS, TARGETS).equity
-    BARS.assign(signal=TARGETS).to_parquet(path := tmp_path / "bars.parquet")
+    path = tmp_path / "bars.parquet"
+    BARS.assign(signal=TARGETS).to_parquet(path)
     dated = pd.Series(TARGETS, BARS["timestamp"])
     for bars, policy in [(path, "column:signal"), (path, list(TARGETS)), (BARS, dated[::-1])]:
         pd.testing.assert_series_equal(backtest(bars, policy).equity, expected)
@@ -31,7 +32,8 @@ def test_targets_stay_with_their_bars_when_rows_are_sorted():
 
 @pytest.mark.parametrize(("action_type", "offset"), [("discrete", 1), ("continuous", 0)])
 def test_a_function_trades_from_the_end_of_the_warm_up(action_type, offset):
-    bars, chosen = BARS.assign(feature_target=TARGETS), {"features": ["feature_target"], "action_type": action_type}
+    bars = BARS.assign(feature_target=TARGETS)
+    chosen = {"features": ["feature_target"], "action_type": action_type}
     result = backtest(bars, lambda observation: observation[0] + offset, **chosen)
     expected = backtest(bars, TARGETS, start=str(BARS["timestamp"][WARM_UP]))
     pd.testing.assert_frame_equal(result.history, expected.history)
@@ -75,7 +77,8 @@ def test_save_never_replaces_the_results_of_a_run(tmp_path):
 @pytest.mark.slow
 def test_a_saved_policy_gives_the_same_result_in_a_new_process_without_torch(tmp_path):
     BARS.to_parquet(tmp_path / "bars.parquet")
-    (policy := random_policy(BARS)).save(tmp_path / "policy.safetensors")
+    policy = random_policy(BARS)
+    policy.save(tmp_path / "policy.safetensors")
     script = """
 import sys, tradesim
 result = tradesim.backtest("bars.parquet", "policy.safetensors")

@@ -5,7 +5,7 @@ import pytest
 
 import tradesim
 from tests.support.bars import from_closes, several
-from tests.support.panels import portfolio, random_weights, wide
+from tests.support.panels import following, portfolio, random_weights, wide
 from tradesim.evaluation.comparison import Comparison
 from tradesim.market.synthetic import relative_signal
 
@@ -13,17 +13,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
 
 def moving_together(half_spread=0.0, count=1000):
+    """Return ten symbols that share most of each move, and bounce between bid and ask by this half spread."""
     random = np.random.default_rng(0)
     common = random.normal(0, 0.02, count)
-    paths = (common + random.normal(0, 0.003, (10, count))).cumsum(1) + half_spread * random.choice(
-        [-1, 1], (10, count)
-    )
+    mids = (common + random.normal(0, 0.003, (10, count))).cumsum(1)
+    paths = mids + half_spread * random.choice([-1, 1], (10, count))
     return several(**{f"S{at}": from_closes(100 * np.exp(path)) for at, path in enumerate(paths)})
-
-
-def following(bars):
-    feature = wide(bars, "feature_signal")
-    return feature.sub(feature.mean(axis=1), axis=0) / feature.shape[1]
 
 
 @pytest.mark.slow
@@ -41,7 +36,8 @@ def test_a_common_move_hides_neither_look_ahead_nor_the_bounce():
 )
 @pytest.mark.slow
 def test_weights_resampled_onto_their_periods_first_bar_are_no_edge(real_data, name, every, bars):
-    closes = wide(frame := tradesim.load_bars(real_data / "bars" / f"{name}.parquet"))
+    frame = tradesim.load_bars(real_data / "bars" / f"{name}.parquet")
+    closes = wide(frame)
     ranks = closes.resample(every, label="left", closed="left").last().pct_change(bars).rank(axis=1, pct=True)
     weights = ((ranks > 0.8) * 1.0 - (ranks <= 0.2)) / 12
     on_every_bar = portfolio(frame, weights.reindex(closes.index, method="ffill").fillna(0))

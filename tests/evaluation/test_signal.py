@@ -56,7 +56,8 @@ def test_a_month_end_is_known_without_the_next_bar_and_traded_at_the_next_open()
 
 def signalled(times, policy, **settings):
     """Return the times among the last 18 at which the latest 100 bars give a target."""
-    bars, found = panel(times), []
+    bars = panel(times)
+    found = []
     for last in range(len(times) - 19, len(times) - 1):
         window = bars[bars["timestamp"].between(times[last - 99], times[last])]
         if signal(window, policy, settings)["targets"]["A"] is not None:
@@ -68,9 +69,9 @@ def signalled(times, policy, **settings):
 @pytest.mark.slow
 def test_a_sliding_window_keeps_the_rebalances_of_the_policys_own_bars(times):
     policy = replace(random_network(panel(times), rebalance=6), seen=(Period(times[64].value, times[70].value),))
-    replay = portfolio(panel(times), policy).records[0]
+    (record,) = portfolio(panel(times), policy).records
     assert signalled(times, policy) == [
-        time for time in times[64:][replay.span.due()] if times[-19] <= time < times[-1]
+        time for time in times[64:][record.span.due()] if times[-19] <= time < times[-1]
     ]
 
 

@@ -56,6 +56,12 @@ def random_weights(bars, seed=0, size=0.6, keeping=0.3):
     return weights
 
 
+def following(bars):
+    """Return weights in proportion to how far each symbol's `feature_signal` is from the mean of them all."""
+    feature = wide(bars, "feature_signal")
+    return feature.sub(feature.mean(axis=1), axis=0) / feature.shape[1]
+
+
 def portfolio(bars, policy, **settings):
     return tradesim.backtest(bars, policy, portfolio=True, **settings)
 

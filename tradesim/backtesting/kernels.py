@@ -80,7 +80,8 @@ def _record_leg(
 ) -> None:
     """Record what happened to an account's leg with this `number` in the bar at `step`.
 
-    Its overnight event is dated `event_step`. The two amounts of cash are added to each fill's boundary.
+    Its overnight event is dated `event_step`. `leg_cash` and `starting_cash` are added to each fill's boundary, to make
+    it the leg's equity. They are 0 for one symbol's account, where it already is.
     """
     if leg.event.fill.reason != Reason.NONE:
         _record_fill(leg.event, event_step, number, leg.event.boundary + leg_cash + starting_cash, buffers)
