@@ -34,7 +34,7 @@ from tradesim.engine.ledger import (
 )
 from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
-from tradesim.engine.reward import TERMS, sum_rewards, term_planes
+from tradesim.engine.reward import sum_rewards
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Array, Market, Reason, record_type
 from tradesim.errors import InputError
@@ -164,7 +164,7 @@ class Episode(ABC):
             decisions=np.full((steps - 1, *self.span.decision_shape), self.NO_DECISION),
             fills=np.empty(capacity if keep_fills else 0, FILL_DTYPE),
             financing=np.zeros((steps if keep_fills else 0, self._legs, 2)),
-            reward_terms=np.zeros((term_planes(simulation.variant), len(TERMS), steps - 1)),
+            reward_terms=simulation.new_terms(steps - 1),
             leg_cash=np.zeros(self._legs),
             progress=np.zeros(1, _PROGRESS_DTYPE),
         )
