@@ -1,8 +1,8 @@
-"""The run folder: its files, its manifest, and who may write to it."""
+"""The files of a run folder, which holds a training run or a study: their names, its manifest, its log and its lock."""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +11,38 @@ from tradesim.files import PARTIAL, remove_link, write_json
 from tradesim.storage import check_version, damaged
 
 FORMAT_VERSION = 1
+
+# In every run folder
 CONFIG = "config.toml"
 MANIFEST = "manifest.json"
+REPORT = "report.html"
+FINAL = "final.safetensors"
+
+# In a training run's
 POLICY = "policy.safetensors"
 PARENT = "parent.safetensors"
 FORECAST = "forecast.safetensors"
-FINAL = "final.safetensors"
 ONNX = "policy.onnx"
 STATE = "state.safetensors"
 LOG = "log.jsonl"
 TEST = "test"
 TENSORBOARD = "tensorboard"
-REPORT = "report.html"
+RUN_FILES = (POLICY, PARENT, FORECAST, FINAL, STATE, LOG, TEST, TENSORBOARD, REPORT, CONFIG, MANIFEST)
+
+# In a study's
+POLICIES = "policies"
+EQUITY = "equity.parquet"
+TRIALS = "trials.parquet"
+BEST_SETTINGS = "best.toml"
+STUDY_FILES = (POLICIES, EQUITY, TRIALS, BEST_SETTINGS)
+
+# In a saved backtest, such as a training run's `TEST` folder
 METRICS = "metrics.json"
-BACKTEST = (METRICS, "equity.parquet", "trades.parquet", "fills.parquet")
-CONTENTS = (POLICY, PARENT, FORECAST, FINAL, STATE, LOG, TEST, TENSORBOARD, REPORT, CONFIG, MANIFEST)
+BACKTEST = (METRICS, EQUITY, "trades.parquet", "fills.parquet")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Return a run folder's manifest, and refuse one that is missing, damaged or of a later format."""
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder} is not a whole run folder: it has no {MANIFEST}.")
@@ -44,61 +58,28 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    """Write a run folder's manifest atomically, with its format version."""
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
-    """The whole lines of the log; a killed run may have left half of one."""
+    """Return a run's training log, with a dict for each update. A last line that a kill cut short is left out."""
     path = folder / LOG
+    if not path.exists():
+        return []
+    *whole_lines, _ = path.read_bytes().split(b"\n")
     try:
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        return [json.loads(line) for line in whole_lines]
     except ValueError as error:
         raise damaged(path, error) from None
 
 
-def check_vacant(folder: Path, overwrite: bool) -> None:
-    """Refuse a folder where a new run would replace something that the user did not ask to lose."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --out a folder.")
-    if (folder / MANIFEST).exists():
-        read_manifest(folder)  # another program's manifest does not make its folder ours to clear
-        if not overwrite:
-            raise InputError(
-                f"{folder} already holds a run. Choose another --out, go on with it with --resume, "
-                "or replace it with --overwrite."
-            )
-    elif taken := [name for name in CONTENTS if (folder / name).exists()]:
-        raise InputError(f"{folder} is not a run folder, and a run would replace its {taken[0]}. Choose another --out.")
-
-
-def remove_export(folder: Path) -> None:
-    """If the manifest says that the run wrote it. Any other is the user's."""
-    if (folder / MANIFEST).exists() and "onnx" in read_manifest(folder).get("result", {}):
-        (folder / ONNX).unlink(missing_ok=True)
-
-
-def remove_links(folder: Path) -> None:
-    """Remove links that stand in for a run's subfolders. What they point to is outside the run, and is left alone."""
-    remove_link(folder / TEST)
-    remove_link(folder / TENSORBOARD)
-
-
-def clear(folder: Path) -> None:
-    """Remove a run's own files and no others. The manifest stays, for the next run to replace."""
-    remove_links(folder)
-    events = (folder / TENSORBOARD).glob("events.out.tfevents.*")
-    remove_export(folder)
-    for path in (*events, *(folder / TEST / name for name in BACKTEST), *(folder / name for name in CONTENTS)):
-        if path.is_dir() and not path.is_symlink():
-            with suppress(OSError):  # not empty
-                path.rmdir()
-        elif path.name != MANIFEST:
-            path.unlink(missing_ok=True)
-
-
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Hold the folder's lock. The system frees it however the process ends."""
+    """Create the folder and hold its lock for the block, or refuse if another process holds it.
+
+    The system frees the lock however the process ends. Scratch files that a killed writer left are removed.
+    """
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / ".lock", timeout=0)

@@ -1,4 +1,4 @@
-"""A progress bar in a notebook or on stderr, or a line now and then where that is no terminal."""
+"""A progress bar in a notebook or on stderr, or a line now and then where stderr is not a terminal."""
 
 import html
 import sys
@@ -9,28 +9,35 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-Advance = Callable[[int, int, str], None]  # done, of how many, and a remark
+REFRESHES_PER_SECOND = 4
+BAR_COLUMNS = 20
+LINES_PER_STAGE = 10  # where there is no terminal
+
+ReportProgress = Callable[[int, int, str], None]  # takes the units of work done, their total, and a remark
 
 
-def progress_bar(wanted: bool | None = True) -> AbstractContextManager[Advance]:
-    """With None, only in a notebook."""
+def progress_bar(wanted: bool | None = True) -> AbstractContextManager[ReportProgress]:
+    """Return a context that gives a function to report progress to. With None, a bar is shown only in a notebook."""
     console = Console(stderr=True)
-    if wanted is False or not (wanted or console.is_jupyter):
+    if wanted is None:
+        wanted = console.is_jupyter
+    if not wanted:
         return nullcontext(lambda done, total, remark: None)
     return _in_notebook() if console.is_jupyter else _on_stderr(console)
 
 
 @contextmanager
-def _in_notebook() -> Iterator[Advance]:
-    """Rich's own bar would need ipywidgets there."""
+def _in_notebook() -> Iterator[ReportProgress]:
+    """Show progress as an HTML element in a notebook, where Rich's bar would need ipywidgets."""
     from IPython.display import HTML, display
 
-    handle, due = display(HTML(""), display_id=True), 0.0
+    handle = display(HTML(""), display_id=True)
+    next_refresh = 0.0
 
     def report(done: int, total: int, remark: str) -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            due = time.monotonic() + 0.25
+        nonlocal next_refresh
+        if time.monotonic() >= next_refresh:
+            next_refresh = time.monotonic() + 1 / REFRESHES_PER_SECOND
             handle.update(HTML(f'<progress value="{done}" max="{total}"></progress> {html.escape(remark)}'))
 
     try:
@@ -40,25 +47,34 @@ def _in_notebook() -> Iterator[Advance]:
 
 
 @contextmanager
-def _on_stderr(console: Console) -> Iterator[Advance]:
-    remark = TextColumn("{task.description}", markup=False)
-    columns = (BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), remark)
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4)
-    task, tenths = bar.add_task(""), 0
+def _on_stderr(console: Console) -> Iterator[ReportProgress]:
+    """Show progress on stderr: as a bar on a terminal, and otherwise as a line for each tenth of the work."""
+    bar = Progress(
+        BarColumn(BAR_COLUMNS),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=REFRESHES_PER_SECOND,
+    )
+    task_id = bar.add_task("")
+    (task,) = bar.tasks
+    lines_printed = 0
 
     def report(done: int, total: int, remark: str) -> None:
-        nonlocal tenths
-        if total != bar.tasks[0].total:  # another stage of the work
-            bar.reset(task)
-            tenths = 0
-        bar.update(task, completed=done, total=total, description=remark)
+        nonlocal lines_printed
+        if total != task.total:  # another stage of the work has begun
+            bar.reset(task_id)
+            lines_printed = 0
+        bar.update(task_id, completed=done, total=total, description=remark)
+        lines_due = LINES_PER_STAGE * done // total
         if console.is_terminal:
             bar.start()
-        elif (now := 10 * done // total) > tenths:
-            tenths = now
-            print(
-                f"{min(done / total, 1):4.0%}  {bar.tasks[0].time_remaining or 0:.0f} s left  {remark}", file=sys.stderr
-            )
+        elif lines_due > lines_printed:
+            lines_printed = lines_due
+            print(f"{min(done / total, 1):4.0%}  {task.time_remaining or 0:.0f} s left  {remark}", file=sys.stderr)
 
     try:
         yield report

@@ -1,4 +1,4 @@
-"""The processes that train one policy together. Under `torchrun` there are several; otherwise one."""
+"""The processes that train one policy together. Under `torchrun` there are several; otherwise there is one."""
 
 import os
 from collections.abc import Iterator
@@ -12,46 +12,49 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those that train one policy, and the operations that they perform together."""
+
     rank: int = 0
-    size: int = 1
+    size: int = 1  # the number of processes
 
     @property
     def is_leader(self) -> bool:
-        """The leader alone validates and writes the run."""
+        """Whether this is the first process, which alone validates checkpoints and writes the run folder."""
         return self.rank == 0
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """Average over the ranks, in place. Every rank gets the same bits, so all take the same decisions."""
+        """Average a tensor over the processes, in place. All get the same bits, so all take the same decisions."""
         if self.size > 1:
             dist.all_reduce(tensor)
             tensor /= self.size
         return tensor
 
     def gather(self, value: object) -> list:
-        """Every rank's value, in rank order, for the leader; nothing for the others."""
+        """Return every process's value, in rank order, to the leader. The others get an empty list."""
         if self.size == 1:
             return [value]
-        values = [None] * self.size * self.is_leader
-        dist.gather_object(value, values or None, dst=0)
-        return values
+        values = [None] * self.size if self.is_leader else None
+        dist.gather_object(value, values, dst=0)
+        return values or []
 
 
-def take_own_gpu() -> None:
-    """Under `torchrun`, each rank uses the GPU of its local rank."""
+def select_local_gpu() -> None:
+    """Under `torchrun`, make the GPU with this process's local rank its current device."""
     if "LOCAL_RANK" in os.environ and torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Ranks]:
+def process_group(device: str) -> Iterator[Ranks]:
+    """Join the other processes that `torchrun` started, if there are any, and yield this one's `Ranks`."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
         yield Ranks()
         return
-    ours = not dist.is_initialized()
-    if ours:
+    belongs_to_caller = dist.is_initialized()
+    if not belongs_to_caller:
         dist.init_process_group("nccl" if device == "cuda" and torch.cuda.is_available() else "gloo")
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size())
     finally:
-        if ours:
+        if not belongs_to_caller:
             dist.destroy_process_group()

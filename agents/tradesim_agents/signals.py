@@ -6,29 +6,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+MAX_DEFERRED = 2  # make and torchrun each pass a signal on, so one Ctrl-C can arrive twice
+SIGNAL_EXIT_BASE = 128  # a shell's exit status for a signal is this plus its number
+
 
 class Interrupted(KeyboardInterrupt):
-    """The work was saved and stopped early."""
+    """A signal stopped the work early, after it was saved."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
-        self.exit_status = 128 + signal_number
+        self.exit_status = SIGNAL_EXIT_BASE + signal_number
 
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Yields the list of signals received so far. A third stops at once; make and torchrun pass on a second."""
+    """Hold back SIGINT and SIGTERM during the block, and yield a list that collects their numbers for it to check.
+
+    A third signal raises `KeyboardInterrupt` at once. Outside the main thread, signals are left as they are.
+    """
     received: list[int] = []
 
-    def note(number: int, frame: Any) -> None:
+    def handle(number: int, frame: Any) -> None:
         received.append(number)
-        if len(received) > 2:
+        if len(received) > MAX_DEFERRED:
             raise KeyboardInterrupt
 
-    wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in wanted}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, handle)
     try:
         yield received
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

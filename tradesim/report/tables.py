@@ -18,7 +18,7 @@ COLUMNS = {
     "sharpe": ("Sharpe", ".2f"),
     "sharpe_interval": ("95% interval", ".2f"),
     "probabilistic_sharpe": ("P(Sharpe > 0)", ".1%"),
-    "expected_max_sharpe": ("Sharpe of the luckiest", ".2f"),
+    "luckiest_sharpe": ("Sharpe of the luckiest", ".2f"),
     "deflated_sharpe": ("deflated Sharpe", ".2f"),
     "overfitting_probability": ("P(overfitting)", ".2f"),
     "max_drawdown": ("drawdown", ".2%"),

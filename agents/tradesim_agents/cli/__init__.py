@@ -12,4 +12,5 @@ online.add_commands(app)
 
 
 def main() -> None:
-    framework.main(app)
+    """Run the `tradesim` command that the process's arguments name."""
+    frame.main(app)

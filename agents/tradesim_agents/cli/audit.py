@@ -1,4 +1,4 @@
-"""`tradesim audit`."""
+"""The `tradesim audit` command."""
 
 import sys
 from typing import Annotated, Any
@@ -8,25 +8,25 @@ import typer
 from tradesim.cli import framework, tables
 from tradesim_agents.training.settings import TrainSettings
 
+UNUSED_SETTINGS = ("init_from", "checkpoint_seconds", "tensorboard", "start", "end", "final")
+ADVICE_INDENT = " " * len("FAIL  reward  ")
 
-def _show(result: framework.Result) -> None:
+Bars = Annotated[str | None, typer.Argument(metavar="BARS", help="Check for look-ahead, and learn from as many.")]
+
+
+def _show_audit(result: framework.Result) -> None:
+    """Print each check's outcome, with the advice for any that failed."""
     for check in result["checks"]:
-        tables.say(f"{'pass' if check['passed'] else 'FAIL'}  {check['name']:<6}  {check['finding']}")
+        outcome = "pass" if check["passed"] else "FAIL"
+        tables.say(f"{outcome}  {check['name']:<6}  {check['finding']}")
         if check["advice"]:
-            tables.say(f"{'':14}{check['advice']}")
+            tables.say(ADVICE_INDENT + check["advice"])
     tables.say("\nThese settings passed every check." if result["passed"] else "\nDo not trust these settings yet.")
 
 
-@framework.command(
-    _show, TrainSettings, without=("init_from", "checkpoint_seconds", "tensorboard", "start", "end", "final")
-)
-def command(
-    given: dict[str, Any],
-    bars: Annotated[
-        str | None, typer.Argument(metavar="BARS", help="Check for look-ahead, and learn from as many.")
-    ] = None,
-) -> framework.Result:
+@framework.command(_show_audit, TrainSettings, without=UNUSED_SETTINGS)
+def command(given: dict[str, Any], bars: Bars = None) -> framework.Result:
     """Check settings before trusting them: do they learn a planted signal, stay out of noise, resist gaming?"""
     from tradesim_agents.experiments.audit import audit
 
-    return audit(bars, given, lambda name: print(f"Checking: {name}", file=sys.stderr))
+    return audit(bars, given, on_check=lambda name: print(f"Checking: {name}", file=sys.stderr))

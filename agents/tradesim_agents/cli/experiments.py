@@ -1,13 +1,18 @@
-"""`tradesim walk-forward` and `tradesim sweep`."""
+"""The `tradesim walk-forward` and `tradesim sweep` commands."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tradesim import runs
 from tradesim.cli import framework, tables
-from tradesim_agents.cli.train import show_final
-from tradesim_agents.experiments.settings import UNUSED, SweepSettings, WalkForwardSettings
+from tradesim_agents.cli.train import show_final_policy
+from tradesim_agents.experiments.settings import TRAIN_ONLY, SweepSettings, WalkForwardSettings
+from tradesim_agents.training.settings import RunOptions
+
+UNUSED_SETTINGS = (*TRAIN_ONLY, "fit")  # `fit` can be given only from Python
+TEST_HEADER = ("", "return", "95% interval", "Sharpe", "P(Sharpe > 0)", "drawdown", "turnover")
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder for it all; default: a new one in runs/.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the work in --out, under its own settings.")]
@@ -15,59 +20,79 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the work i
 
 
 def add_commands(app: typer.Typer) -> None:
+    """Add `walk-forward` and `sweep` to the command-line app."""
     app.command("walk-forward")(walk_forward)
     app.command("sweep")(sweep)
 
 
+def _format_return(value: float | None) -> str:
+    return tables.figure(value, "+,.1%")
+
+
+def _test_row(name: str, metrics: dict[str, Any]) -> list[str]:
+    """Return the cells of one policy's row in the table of test results, in the order of `TEST_HEADER`."""
+    interval = metrics["return_interval"]
+    return [
+        name,
+        _format_return(metrics["total_return"]),
+        " to ".join(map(_format_return, interval)) if interval else "n/a",
+        tables.figure(metrics["sharpe"], ".2f"),
+        tables.figure(metrics["probabilistic_sharpe"], ".0%"),
+        tables.figure(metrics["max_drawdown"], ".1%"),
+        tables.figure(metrics["turnover"], ",.0f"),
+    ]
+
+
 def _show_test(result: framework.Result) -> None:
+    """Print a study's verdict, its test results beside the baselines', and its stress tests."""
     from tradesim.validation.stress import describe
 
-    def cells(row: dict[str, Any]) -> list[str]:
-        span = " to ".join(tables.figure(end, "+,.1%") for end in row["return_interval"] or ())
-        styles = {"sharpe": ".2f", "probabilistic_sharpe": ".0%", "max_drawdown": ".1%", "turnover": ",.0f"}
-        rest = (tables.figure(row[name], style) for name, style in styles.items())
-        return [tables.figure(row["total_return"], "+,.1%"), span or "n/a", *rest]
-
     tables.verdict(result)
-    seeds = f", interquartile mean of {count} seeds" if (count := len(result["seeds"])) > 1 else ""
-    tables.say(f"\nOut of sample, {result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars{seeds}:")
-    rows = {result["algo"]: result["metrics"], **result["baselines"]}
-    header = ["", "return", "95% interval", "Sharpe", "P(Sharpe > 0)", "drawdown", "turnover"]
-    tables.table(header, ([name, *cells(row)] for name, row in rows.items()))
-    if seeds:
-        tables.say("Each seed: " + ", ".join(tables.figure(seed["total_return"], "+,.1%") for seed in result["seeds"]))
+    seeds = result["seeds"]
+    first_day, last_day = (result[end].partition("T")[0] for end in ("start", "end"))
+    averaging = f", interquartile mean of {len(seeds)} seeds" if len(seeds) > 1 else ""
+    tables.say(f"\nOut of sample, {first_day} to {last_day}, {result['bars']:,} bars{averaging}:")
+    policies = {result["algo"]: result["metrics"], **result["baselines"]}
+    tables.table(TEST_HEADER, [_test_row(name, metrics) for name, metrics in policies.items()])
+    if len(seeds) > 1:
+        tables.say("Each seed: " + ", ".join(_format_return(seed["total_return"]) for seed in seeds))
     if result["metrics"]["trades"]:
+        stress_rows = [[name, _format_return(value)] for name, value in describe(result["stress"])]
         tables.say()
-        stress = describe(result["stress"])
-        tables.table(
-            ["The same decisions", "return"], ([name, tables.figure(value, "+,.1%")] for name, value in stress)
-        )
-    tables.say(f"\nThe report is {Path(result['out'], 'report.html')}")
-    show_final(result)
+        tables.table(["The same decisions", "return"], stress_rows)
+    tables.say(f"\nThe report is {Path(result['out'], runs.REPORT)}")
+    show_final_policy(result)
 
 
 def _show_sweep(result: framework.Result) -> None:
+    """Print a sweep's winning trial, how much of its score may be luck, and then its test."""
     best = result["best"]
-    values = ", ".join(f"{name} = {value:{'.4g' * isinstance(value, float)}}" for name, value in best["values"].items())
-    outcome = "won" if best["return_bps"] > 0 else "did best, though none beat staying flat"
-    tables.say(f"Trial {best['trial']} of {len(result['trials'])} {outcome}: {values}")
-    sharpe, deflated, overfitting = (
-        tables.figure(best[name], ".2f") for name in ("sharpe", "deflated_sharpe", "overfitting_probability")
+    values = ", ".join(
+        f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
+        for name, value in best["values"].items()
     )
+    outcome = "won" if best["return_bps"] > 0 else "did best, though none beat staying flat"
+    sharpe = tables.figure(best["sharpe"], ".2f")
+    deflated = tables.figure(best["deflated_sharpe"], ".2f")
+    overfitting = tables.figure(best["overfitting_probability"], ".2f")
+    tables.say(f"Trial {best['trial']} of {len(result['trials'])} {outcome}: {values}")
     tables.say(f"  In validation it made {best['return_bps']:+.2f} bp a bar, at a Sharpe ratio of {sharpe}.")
     tables.say(f"  Deflated Sharpe ratio {deflated}; probability of backtest overfitting {overfitting}.")
-    tables.say(f"  Its settings are in {Path(result['out'], 'best.toml')}\n")
+    tables.say(f"  Its settings are in {Path(result['out'], runs.BEST_SETTINGS)}\n")
     _show_test(result)
 
 
-def _carry_out(*arguments: Any) -> framework.Result:
-    from tradesim_agents.experiments.api import carry_out
+def _run_study(
+    command: str, bars: str | None, given: dict[str, Any], out: Path | None, resume: bool, overwrite: bool
+) -> framework.Result:
+    """Run a walk-forward or a sweep with a progress bar, and return its summary with the path of its folder."""
+    from tradesim_agents.experiments.api import run_study
 
-    study = carry_out(*arguments, progress=True)  # type: ignore[misc]
+    study = run_study(command, bars, given, out, RunOptions(resume=resume, overwrite=overwrite, progress=True))
     return {**study.summary, "out": str(study.path)}
 
 
-@framework.command(_show_test, WalkForwardSettings, without=(*UNUSED, "fit"))
+@framework.command(_show_test, WalkForwardSettings, without=UNUSED_SETTINGS)
 def walk_forward(
     given: dict[str, Any],
     bars: framework.OptionalBars = None,
@@ -76,10 +101,10 @@ def walk_forward(
     overwrite: Overwrite = False,
 ) -> framework.Result:
     """Is the edge real? Train on each fold's past with several seeds, and judge the joined test periods."""
-    return _carry_out("walk-forward", bars, given, out, resume, overwrite)
+    return _run_study("walk-forward", bars, given, out, resume, overwrite)
 
 
-@framework.command(_show_sweep, SweepSettings, without=(*UNUSED, "fit"))
+@framework.command(_show_sweep, SweepSettings, without=UNUSED_SETTINGS)
 def sweep(
     given: dict[str, Any],
     bars: framework.OptionalBars = None,
@@ -88,4 +113,4 @@ def sweep(
     overwrite: Overwrite = False,
 ) -> framework.Result:
     """Search the settings in --config's [search] table on validation bars, and test the winner once."""
-    return _carry_out("sweep", bars, given, out, resume, overwrite)
+    return _run_study("sweep", bars, given, out, resume, overwrite)

@@ -1,4 +1,4 @@
-"""`tradesim train`."""
+"""The `tradesim train` command."""
 
 import os
 import sys
@@ -8,67 +8,91 @@ from typing import Annotated, Any
 import typer
 
 from tradesim.cli import framework, tables
-from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.settings import RunOptions, TrainSettings
+
+Out = Annotated[Path | None, typer.Option(metavar="RUN", help="The run folder; default: a new one in runs/.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")]
 
 
-def _time(stamp: str) -> str:
-    """As --start and --end take it: a period may begin within a day."""
-    return stamp[:16].replace("T", " ").removesuffix(" 00:00")
-
-
-def _show(result: framework.Result) -> None:
+def _show_run(result: framework.Result) -> None:
+    """Print a finished run: how it trained, which policy it kept, its test beside the baselines, and the verdict."""
+    dates = {name: _format_period(period) for name, period in result["splits"].items()}
     if not result["beats_flat"]:
         tables.say(result["findings"][0])
-    dates = {name: f"{_time(period['start'])} to {_time(period['end'])}" for name, period in result["splits"].items()}
     if result["steps"]:
+        early_stop = " It was not learning, so it stopped early." if result.get("stalled") else ""
         tables.say(
             f"Trained {result['algo']} on {result['bars']}, {dates['train']}: {result['steps']:,} steps "
-            f"at {result['steps_per_second']:,.0f} a second, on {result['device']}."
-            + " It was not learning, so it stopped early."
-            * result.get("stalled", False)
+            f"at {result['steps_per_second']:,.0f} a second, on {result['device']}.{early_stop}"
         )
-    averaged = result["validation"].get("checkpoints")
-    kept = f"the mean of {averaged} checkpoints" if averaged else f"step {result['best_step']:,}"
-    if (forecast := result.get("forecast")) and forecast["model"] not in ("nothing", "inherited"):
+    if _fitted_a_forecast(result):
+        forecast = result["forecast"]
         tables.say(
             f"The forecast is mostly a {forecast['model']}, with a horizon of {forecast['horizon']} bars. "
             f"The best model's t out of fold is {forecast['t']:.1f}."
         )
-        kept = kept if result["best_step"] else "the forecast's band rule"
-    elif not result["best_step"]:
-        kept = "the policy that it started as" if result["test"]["exposure"] else "the flat policy"
-    returned = tables.figure(result["validation"]["return"], "+,.2%")
-    fitted = f"{tables.figure(result['training']['return'], '+,.2%')} in training and " if "training" in result else ""
-    tables.say(f"Kept {kept}, which returned {fitted}{returned} in validation, {dates['validation']}.")
-    tables.say(f"\n{'Out of sample' if result['out_of_sample'] else 'Test period'}, {dates['test']}:")
-    baselines = (row for row in result["baselines"].items() if row[0] != result["algo"])
+
+    returns = f"{tables.figure(result['validation']['return'], '+,.2%')} in validation"
+    if "training" in result:
+        returns = f"{tables.figure(result['training']['return'], '+,.2%')} in training and {returns}"
+    tables.say(f"Kept {_describe_kept_policy(result)}, which returned {returns}, {dates['validation']}.")
+
+    heading = "Out of sample" if result["out_of_sample"] else "Test period"
+    tables.say(f"\n{heading}, {dates['test']}:")
+    baselines = [(name, metrics) for name, metrics in result["baselines"].items() if name != result["algo"]]
     tables.metrics_table([(result["algo"], result["test"]), *baselines])
     tables.say()
     tables.verdict(result)
     tables.say(f"\nSaved in {result['out']}")
-    show_final(result)
+    show_final_policy(result)
 
 
-def show_final(result: framework.Result) -> None:
+def _format_period(period: dict[str, str]) -> str:
+    """Return a period's first and last times as --start and --end take them: a date, with any time of day."""
+
+    def format_time(iso_time: str) -> str:
+        to_the_minute = iso_time[: len("2020-01-01T00:00")]
+        return to_the_minute.replace("T", " ").removesuffix(" 00:00")
+
+    return f"{format_time(period['start'])} to {format_time(period['end'])}"
+
+
+def _fitted_a_forecast(result: framework.Result) -> bool:
+    """Return whether the run found a forecast of its own, as opposed to having none or inheriting one."""
+    forecast = result.get("forecast")
+    return forecast is not None and forecast["model"] not in ("nothing", "inherited")
+
+
+def _describe_kept_policy(result: framework.Result) -> str:
+    """Return a few words that say which policy the run kept, such as "step 40,000"."""
+    if result["best_step"]:
+        averaged = result["validation"].get("checkpoints")
+        return f"the mean of {averaged} checkpoints" if averaged else f"step {result['best_step']:,}"
+    if _fitted_a_forecast(result):
+        return "the forecast's band rule"
+    return "the policy that it started as" if result["test"]["exposure"] else "the flat policy"
+
+
+def show_final_policy(result: framework.Result) -> None:
+    """Print the path of the policy that --final fitted to all the bars, if there is one."""
     if "final" in result:
         tables.say(f"The policy fitted to all the bars, and tested on none, is {Path(result['out'], result['final'])}")
 
 
-@framework.command(_show, TrainSettings)
+@framework.command(_show_run, TrainSettings)
 def command(
     given: dict[str, Any],
     bars: framework.OptionalBars = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="The run folder; default: a new one in runs/.")
-    ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
+    out: Out = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
 ) -> framework.Result:
     """Train an agent, keep its best checkpoint on validation, and backtest that out of sample."""
-    from tradesim_agents.training.run import train_watched
+    from tradesim_agents.training.run import run_training
 
-    leads = os.environ.get("RANK", "0") == "0"
-    run = train_watched(bars, given, out, resume, overwrite, None, leads)
-    if not leads:
+    is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, only the first process prints
+    run = run_training(bars, given, out, RunOptions(resume=resume, overwrite=overwrite, progress=is_leader))
+    if not is_leader:
         sys.exit()
     return {**run.summary, "out": str(run.path)}

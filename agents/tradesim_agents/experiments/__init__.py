@@ -1,1 +1,1 @@
-"""Questions that take more than one run to answer."""
+"""Studies that take more than one training run: walk-forwards, sweeps and audits."""

@@ -1,6 +1,6 @@
 """`walk_forward` and `sweep`, as Python and the command line call them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
@@ -8,25 +8,25 @@ from typing import Any, Unpack
 import pandas as pd
 
 from tradesim import runs
-from tradesim.config import merge, shows_settings
-from tradesim.errors import notify
+from tradesim.config import merge, taking
 from tradesim.evaluation.comparison import mean_curve
 from tradesim.evaluation.stored import stored_equity, stored_history
 from tradesim.market.panel import Source
 from tradesim.report.summary import summary_html
-from tradesim_agents import migrations
-from tradesim_agents.experiments import sweep as sweeps
-from tradesim_agents.experiments import walk_forward as walks
 from tradesim_agents.experiments.custom.fold import Fold
 from tradesim_agents.experiments.experiment import Experiment
 from tradesim_agents.experiments.settings import SweepSettings, WalkForwardSettings, is_regressor
+from tradesim_agents.experiments.sweep import run_sweep, trials_table
+from tradesim_agents.experiments.walk_forward import run_walk_forward
 from tradesim_agents.keywords import SweepKeywords, WalkForwardKeywords
 from tradesim_agents.progress import progress_bar
+from tradesim_agents.run_folder import RunFolder
 from tradesim_agents.training.settings import RunOptions
 
+# For each command, the class of its settings and the function that does its work.
 COMMANDS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
-    "walk-forward": (WalkForwardSettings, walks.walk_forward),
-    "sweep": (SweepSettings, sweeps.sweep),
+    "walk-forward": (WalkForwardSettings, run_walk_forward),
+    "sweep": (SweepSettings, run_sweep),
 }
 
 
@@ -39,48 +39,54 @@ class Study:
 
     @property
     def verdict(self) -> str:
-        """One of edge, no-edge and inconclusive. `summary` has its reasons."""
+        """The verdict on the test bars: edge, no-edge or inconclusive. `summary` has its reasons."""
         return str(self.summary["verdict"])
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """The backtest metrics on the test bars, as interquartile means over the seeds."""
         return self.summary["metrics"]
 
     @property
     def report(self) -> Path:
+        """The path of the study's HTML report."""
         return self.path / runs.REPORT
 
     @property
     def equity(self) -> pd.Series:
-        """At each close, as the seeds' interquartile mean."""
-        seeds = stored_equity(self.path)
-        return pd.Series(mean_curve([*seeds.to_numpy().T]), seeds.index, name="equity")
+        """The equity at each close of the test bars, as the interquartile mean over the seeds."""
+        by_seed = stored_equity(self.path)
+        curves = list(by_seed.to_numpy().T)
+        return pd.Series(mean_curve(curves), by_seed.index, name="equity")
 
     @property
     def history(self) -> pd.DataFrame:
-        """A row for each seed, symbol and bar."""
+        """A table of the equity and the position on the test bars, with a row for each seed, symbol and bar."""
         return stored_history(self.path)
 
     @property
     def baselines(self) -> pd.DataFrame:
+        """A table of the metrics of each baseline policy, such as buy-and-hold, on the test bars."""
         return pd.DataFrame.from_dict(self.summary["baselines"], orient="index")
 
     @property
     def seeds(self) -> pd.DataFrame:
+        """A table of each seed's metrics on the test bars."""
         return pd.DataFrame(self.summary["seeds"])
 
     @property
     def folds(self) -> pd.DataFrame:
-        """A row for each fold and seed of a walk-forward."""
-        folds = self.summary.get("folds", ())
-        return pd.json_normalize(
-            [{k: v for k, v in each.items() if k != "runs"} | run for each in folds for run in each["runs"]]
-        )
+        """A table of a walk-forward's dates and returns, with a row for each fold and seed. A sweep's is empty."""
+        rows = []
+        for fold in self.summary.get("folds", ()):
+            about_fold = {name: value for name, value in fold.items() if name != "runs"}
+            rows += [about_fold | run for run in fold["runs"]]
+        return pd.json_normalize(rows)
 
     @property
     def trials(self) -> pd.DataFrame:
-        """A row for each trial of a sweep. `summary["best"]` has the winner."""
-        return sweeps.table(self.summary["trials"]) if "trials" in self.summary else pd.DataFrame()
+        """A table of a sweep's settings and scores, with a row for each trial. `summary["best"]` has the winner."""
+        return trials_table(self.summary["trials"]) if "trials" in self.summary else pd.DataFrame()
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -108,8 +114,11 @@ def walk_forward(
 
     `fit` is a scikit-learn style regressor, or a function from a `Fold` to a policy. Without it, an agent is trained.
     """
-    once = {"seeds": 1} if is_regressor(fit) and not resume else {}  # most regressors give the same for any seed
-    return carry_out("walk-forward", bars, merge(once, settings, _given(fit)), out, resume, overwrite, progress)
+    given = _with_fit(settings, fit)
+    if is_regressor(fit) and not resume:
+        given.setdefault("seeds", 1)  # most regressors give the same for any seed
+    options = RunOptions.parse({"resume": resume, "overwrite": overwrite, "progress": progress})
+    return run_study("walk-forward", bars, given, out, options)
 
 
 @shows_settings(SweepSettings)
@@ -127,28 +136,21 @@ def sweep(
 
     `fit` is as for `walk_forward`. `search={"fit.alpha": [1, 100]}` sets a regressor's parameter, or `fold.params`.
     """
-    return carry_out("sweep", bars, merge(settings, _given(fit)), out, resume, overwrite, progress)
-
-
-def _given(fit: Any) -> dict[str, Any]:
-    return {} if fit is None else {"fit": fit}
-
-
-def carry_out(
-    command: str,
-    bars: Source,
-    given: dict[str, Any],
-    out: str | Path | None,
-    resume: bool,
-    overwrite: bool,
-    progress: bool | None,
-) -> Study:
-    kind, work = COMMANDS[command]
     options = RunOptions.parse({"resume": resume, "overwrite": overwrite, "progress": progress})
-    folder = None if out is None else Path(out)
-    experiment = Experiment(command, kind, bars, given, folder, options.resume, options.overwrite)
-    if experiment.result:
-        notify(f"{experiment.folder} has already finished, so there is nothing to resume.")
-        return Study(experiment.folder, migrations.upgrade_result(experiment.result))
-    with progress_bar(options.progress) as advance:
-        return Study(experiment.folder, work(experiment, advance))
+    return run_study("sweep", bars, _with_fit(settings, fit), out, options)
+
+
+def _with_fit(settings: Mapping[str, Any], fit: Any) -> dict[str, Any]:
+    """Return the given settings, with `fit` among them unless it is None."""
+    return merge(settings, {} if fit is None else {"fit": fit})
+
+
+def run_study(command: str, bars: Source, given: dict[str, Any], out: str | Path | None, options: RunOptions) -> Study:
+    """Start or resume a "walk-forward" or a "sweep" in the folder `out`, and return it finished."""
+    settings_class, run_command = COMMANDS[command]
+    folder = RunFolder(command, out, options.resume, options.overwrite)
+    experiment = Experiment(folder, settings_class, bars, given)
+    if folder.is_finished:
+        return Study(folder.path, folder.stored_result())
+    with progress_bar(options.progress) as report:
+        return Study(folder.path, run_command(experiment, report))

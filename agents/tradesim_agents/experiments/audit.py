@@ -1,6 +1,6 @@
-"""Checks a configuration on markets where the answer is known, and the user's bars for look-ahead."""
+"""`audit`: checks training settings on synthetic markets whose answer is known, and the user's bars for look-ahead."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -24,15 +24,22 @@ from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import fit
 from tradesim_agents.training.unused import check_unused
 
-MAX_BARS, FRESH_BARS = 400_000, 200_000
-MIN_BARS = 200  # that a control market can be split at
-FEW_BARS, MARKETS = 20_000, 3  # with so few, luck is large, and the median of several markets counts
-STRENGTH = 0.15
-LEARNS = 0.5  # of the best band rule's return
-NOISE_COST_BPS = 0.25  # a bar: under 5 bp fees, a reversal every 40 bars
+# The size of a control market, which is a synthetic one to train on.
+MIN_BARS = 200  # fewer cannot be split into periods
+MAX_BARS = 400_000
+MIN_BARS_FOR_ONE_MARKET = 20_000  # with fewer, luck is large, so the median of `MARKETS` counts
+MARKETS = 3
+TEST_BARS = 200_000  # of the separate market that the trained policies are scored on
+
+SIGNAL_STRENGTH = 0.15  # the planted signal's correlation with the next return
+BAND_THRESHOLDS = np.arange(0, 2.51, 0.1)  # in standard deviations of the signal
+MIN_SHARE_OF_BAND = 0.5  # of the best band rule's return
+MAX_NOISE_COST_BPS = 0.25  # a bar: under 5 bp fees, a reversal every 40 bars
+
 # These belong to the user's own bars, and mean nothing on a control market.
-OF_THE_USERS_BARS = {*ReadSettings.model_fields, "start", "end", "split", "per_symbol", "init_from", "vouch"}
-OF_THE_CONTRACT = (
+DATA_SETTINGS = {*ReadSettings.model_fields, "start", "end", "split", "per_symbol", "init_from", "vouch"}
+# These suit the prices and hours of the user's instrument, and not a control market's.
+INSTRUMENT_SETTINGS = (
     "sizing",
     "multiplier",
     "lot_size",
@@ -49,6 +56,8 @@ OF_THE_CONTRACT = (
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one of the audit's checks, as `--json` gives it."""
+
     name: str
     passed: bool
     finding: str
@@ -57,110 +66,142 @@ class Check:
 
 
 def audit(bars: Source, given: dict[str, Any], on_check: Callable[[str], None] = lambda name: None) -> dict[str, Any]:
+    """Check that the `given` settings resist gaming, learn a planted signal and stay out of noise.
+
+    Any `bars` are checked for look-ahead, and set the size of the control markets. `on_check` is called with each
+    check's name before it runs. Return the result that `--json` prints.
+    """
     settings = TrainSettings.parse(given)
     check_unused(settings)
     panel = None if bars is None else Panel.read(bars, settings)
-    checks = []
-    for name, run in _checks(panel, settings):
-        on_check(name)
-        checks.append(Check(name, *run()))
-    failed = {check.name for check in checks if not check.passed}
-    return {"passed": not failed, "gameable": "reward" in failed, "checks": [asdict(check) for check in checks]}
+    control_settings = _for_control_markets(settings)
 
-
-Outcome = tuple[bool, str, str, dict[str, Any]]
-
-
-def _checks(panel: Panel | None, given: TrainSettings) -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    settings = _for_control_markets(given)
-    yield "reward", lambda: _reward(settings)
+    on_check("reward")
+    reward = check_reward(control_settings)
+    checks = [reward]
+    control_bars = MAX_BARS
     if panel is not None:
-        yield "leaks", lambda: _leaks(panel, given)
-    worth = MAX_BARS if panel is None else independent_bars(panel, Period.from_settings(given))
-    bars = min(max(worth, MIN_BARS), MAX_BARS)
-    yield "signal", lambda: _signal(settings, bars)
-    yield "noise", lambda: _noise(settings, bars)
+        on_check("leaks")
+        checks.append(check_leaks(panel, settings))
+        equivalent_bars = independent_bars(panel, Period.from_settings(settings))
+        control_bars = min(max(equivalent_bars, MIN_BARS), MAX_BARS)
+    on_check("signal")
+    checks.append(check_signal(control_settings, control_bars))
+    on_check("noise")
+    checks.append(check_noise(control_settings, control_bars))
+    return {
+        "passed": all(check.passed for check in checks),
+        "gameable": not reward.passed,
+        "checks": [asdict(check) for check in checks],
+    }
 
 
 def _for_control_markets(settings: TrainSettings) -> TrainSettings:
-    kept = {name: value for name, value in settings.plain().items() if name not in OF_THE_USERS_BARS}
+    """Return the user's settings, adapted to hourly synthetic bars that are priced near 100."""
+    kept = {name: value for name, value in settings.plain().items() if name not in DATA_SETTINGS}
     if settings.features is not None:
-        kept["features"] = [
-            *(name for name in settings.features if name in AVAILABLE_FEATURES and name not in SESSION_FEATURES),
-            "feature_signal",
-        ]
+        built_in = [name for name in settings.features if name in AVAILABLE_FEATURES and name not in SESSION_FEATURES]
+        kept["features"] = [*built_in, "feature_signal"]
     if settings.slow_timeframe is not None:
         kept["slow_timeframe"] = "4h"
     if settings.sizing == "units":
         kept["positions"] = [position * settings.position_scale for position in settings.positions]
         kept["no_trade_band"] = settings.no_trade_band * settings.position_scale
-    if changed := [name for name in OF_THE_CONTRACT if kept.pop(name, None) != TrainSettings().lookup(name)]:
-        notify(f"The control markets are hourly and priced near 100, so they run without your {', '.join(changed)}.")
-    return TrainSettings.parse(kept)
+
+    defaults = TrainSettings()
+    dropped = [name for name in INSTRUMENT_SETTINGS if kept.get(name) != defaults.lookup(name)]
+    if dropped:
+        notify(f"The control markets are hourly and priced near 100, so they run without your {', '.join(dropped)}.")
+    return TrainSettings.parse({name: value for name, value in kept.items() if name not in INSTRUMENT_SETTINGS})
 
 
-def _reward(settings: TrainSettings) -> Outcome:
-    earned, pnl_weight = exploits.play_all(settings.market()), settings.reward.pnl
-    figures = {name: {"reward": by.reward(pnl_weight), "return_bps": by.return_bps} for name, by in earned.items()}
-    if not (gaming := [name for name, by in earned.items() if by.games(pnl_weight)]):
-        return True, "No scripted policy earns reward on noise.", "", figures
-    worst = max(gaming, key=lambda name: earned[name].reward(pnl_weight))
+def check_reward(settings: TrainSettings) -> Check:
+    """Check that no scripted policy earns reward on pure noise, where no money can be made."""
+    earned = exploits.run_scripts(settings.market())
+    pnl_weight = settings.reward.pnl
+    rewards = {name: earnings.mean_reward(pnl_weight) for name, earnings in earned.items()}
+    figures = {name: {"reward": rewards[name], "return_bps": earned[name].return_bps} for name in earned}
+    exploiting = [name for name, earnings in earned.items() if earnings.games_reward(pnl_weight)]
+    if not exploiting:
+        return Check("reward", True, "No scripted policy earns reward on noise.", "", figures)
+
+    worst = max(exploiting, key=lambda name: rewards[name])
     finding = (
-        f"The reward is gameable: on noise, the script '{worst}' earns {earned[worst].reward(pnl_weight):+.3g} "
+        f"The reward is gameable: on noise, the script '{worst}' earns {rewards[worst]:+.3g} "
         f"reward a bar while its money returns {earned[worst].return_bps:+.2f} bp a bar."
     )
-    if (own := earned[worst].own_term) >= earned[worst].reward(pnl_weight) / 2:
-        advice = f"Your reward_fn pays it {own:+.3g} a bar. Change it so that only profit is paid."
-        return False, finding, advice, figures
-    weight = exploits.safe_pnl_weight(earned, above=pnl_weight)
-    cure = f"--set reward.pnl={weight:g}" if weight else "--set reward.v6=0 --set reward.pnl=1"
-    return False, finding, f"Pay for each bar's profit and loss: {cure}.", figures
+    custom_reward = earned[worst].custom_term
+    if custom_reward >= rewards[worst] / 2:
+        advice = f"Your reward_fn pays it {custom_reward:+.3g} a bar. Change it so that only profit is paid."
+    else:
+        weight = exploits.safe_pnl_weight(earned, above=pnl_weight)
+        flags = f"--set reward.pnl={weight:g}" if weight else "--set reward.v6=0 --set reward.pnl=1"
+        advice = f"Pay for each bar's profit and loss: {flags}."
+    return Check("reward", False, finding, advice, figures)
 
 
-def _leaks(panel: Panel, settings: TrainSettings) -> Outcome:
-    measured = measure_features(
-        panel, panel.frame.columns.difference(settings.vouch or (), sort=False), (), settings.portfolio
-    )
-    figures = {name: asdict(outcome) for name, outcome in measured.items()}
-    if not (leaking := {name: outcome for name, outcome in measured.items() if outcome.too_good}):
-        finding = f"None of the {len(measured)} feature columns predicts returns implausibly well."
-        return True, finding if measured else "The bars have no feature_* columns to check.", "", figures
-    finding = " ".join(outcome.finding(name) for name, outcome in leaking.items())
-    return False, finding, leak_advice(",".join(leaking)), figures
+def check_leaks(panel: Panel, settings: TrainSettings) -> Check:
+    """Check that none of the user's feature columns predicts later returns so well that it must look ahead."""
+    columns = panel.frame.columns.difference(settings.vouch or (), sort=False)
+    predictions = measure_features(panel, columns, (), settings.portfolio)
+    figures = {name: asdict(prediction) for name, prediction in predictions.items()}
+    leaking = [name for name, prediction in predictions.items() if prediction.too_good]
+    if leaking:
+        finding = " ".join(predictions[name].finding(name) for name in leaking)
+        return Check("leaks", False, finding, leak_advice(",".join(leaking)), figures)
+    if not predictions:
+        return Check("leaks", True, "The bars have no feature_* columns to check.", "", figures)
+    finding = f"None of the {len(predictions)} feature columns predicts returns implausibly well."
+    return Check("leaks", True, finding, "", figures)
 
 
-def _train_and_judge(settings: TrainSettings, bars: int, strength: float, by: str) -> tuple[dict[str, float], Panel]:
-    """The result on fresh bars that is the median `by` this figure."""
-    fresh, results = Panel(planted_signal(FRESH_BARS, strength, settings.seed + MARKETS)), []
-    for seed in range(settings.seed, settings.seed + (MARKETS if bars < FEW_BARS else 1)):
-        simulation = prepare_simulation(Panel(planted_signal(bars, strength, seed)), settings)
-        splits = split_periods(simulation, settings)
-        policy = fit(Problem.of(simulation, splits.train, splits.validation), settings)[0].policy
-        results.append(score_policy(policy, Simulation.build(fresh, policy.settings, policy.layout), Period()))
-    return sorted(results, key=lambda result: result[by])[len(results) // 2] | {"bars": bars}, fresh
-
-
-def _signal(settings: TrainSettings, bars: int) -> Outcome:
-    result, fresh = _train_and_judge(settings, bars, STRENGTH, "return_bps")
-    band_bps = best_band_bps(fresh, settings.market(), np.arange(0, 2.51, 0.1))
-    figures = {**result, "band_bps": band_bps}
+def check_signal(settings: TrainSettings, bars: int) -> Check:
+    """Check that training on this many bars of a planted signal earns at least half of what the best band rule does."""
+    test_market = _test_market(settings, SIGNAL_STRENGTH)
+    scores = _median_scores(settings, bars, SIGNAL_STRENGTH, test_market, ranked_by="return_bps")
+    band_bps = best_band_bps(test_market, settings.market(), BAND_THRESHOLDS)
+    figures = {**scores, "band_bps": band_bps}
     if band_bps <= 0:
         finding = "Under these costs even the best band rule loses on the planted signal, so there is nothing to learn."
         advice = "Check the cost settings; the control market's bars move 0.5% from a price of 100."
-        return False, finding, advice, figures
-    share = figures["share"] = result["return_bps"] / band_bps
+        return Check("signal", False, finding, advice, figures)
+
+    share = scores["return_bps"] / band_bps
+    passed = share >= MIN_SHARE_OF_BAND
     finding = (
-        f"From {bars:,} bars of a planted signal it earns {result['return_bps']:.2f} bp a bar, {share:.0%} of the best "
-        f"band rule. So an edge whose correlation with the next return is {STRENGTH} "
-        f"{'could be found' if share >= LEARNS else 'would be missed'} in as many."
+        f"From {bars:,} bars of a planted signal it earns {scores['return_bps']:.2f} bp a bar, {share:.0%} of the best "
+        f"band rule. So an edge whose correlation with the next return is {SIGNAL_STRENGTH} "
+        f"{'could be found' if passed else 'would be missed'} in as many."
     )
     advice = "Use more bars, train for more steps, or go back to the default reward and learner settings."
-    return share >= LEARNS, finding, "" if share >= LEARNS else advice, figures
+    return Check("signal", passed, finding, "" if passed else advice, figures | {"share": share})
 
 
-def _noise(settings: TrainSettings, bars: int) -> Outcome:
-    result, _ = _train_and_judge(settings, bars, 0, "cost_bps")
-    passed = result["cost_bps"] <= NOISE_COST_BPS
-    finding = f"On pure noise it pays {result['cost_bps']:.3f} bp a bar in costs (the limit is {NOISE_COST_BPS})."
+def check_noise(settings: TrainSettings, bars: int) -> Check:
+    """Check that training on this many bars of pure noise gives a policy that pays almost nothing in costs."""
+    scores = _median_scores(settings, bars, 0, _test_market(settings, 0), ranked_by="cost_bps")
+    passed = scores["cost_bps"] <= MAX_NOISE_COST_BPS
+    finding = f"On pure noise it pays {scores['cost_bps']:.3f} bp a bar in costs (the limit is {MAX_NOISE_COST_BPS})."
     advice = "It trades where there is no edge. Raise reward.pnl, or train for more steps."
-    return passed, finding, "" if passed else advice, result
+    return Check("noise", passed, finding, "" if passed else advice, scores)
+
+
+def _test_market(settings: TrainSettings, strength: float) -> Panel:
+    """Return a long market with a planted signal of this strength, from a seed that no training market uses."""
+    return Panel(planted_signal(TEST_BARS, strength, settings.seed + MARKETS))
+
+
+def _median_scores(
+    settings: TrainSettings, bars: int, strength: float, test_market: Panel, ranked_by: str
+) -> dict[str, float]:
+    """Train on one control market, or several if they are short. Return the median policy's scores on `test_market`."""
+    market_count = MARKETS if bars < MIN_BARS_FOR_ONE_MARKET else 1
+    all_scores = []
+    for seed in range(settings.seed, settings.seed + market_count):
+        simulation = prepare_simulation(Panel(planted_signal(bars, strength, seed)), settings)
+        splits = split_periods(simulation, settings)
+        best, _ = fit(Problem.of(simulation, splits.train, splits.validation), settings)
+        test_simulation = Simulation.build(test_market, best.policy.settings, best.policy.layout)
+        all_scores.append(judge(best.policy, test_simulation, Period()))
+    all_scores.sort(key=lambda scores: scores[ranked_by])
+    return all_scores[market_count // 2] | {"bars": bars}

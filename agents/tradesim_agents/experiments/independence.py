@@ -1,4 +1,4 @@
-"""Counts how many independent bars several symbols' bars are worth."""
+"""Counts how many independent bars the bars of several correlated symbols amount to."""
 
 import numpy as np
 import pandas as pd
@@ -9,30 +9,34 @@ from tradesim.market.periods import Period
 
 
 def independent_bars(panel: Panel, period: Period) -> int:
-    """Return the number of one symbol's bars that would tell as much about a signal as these do.
+    """Return the number of one symbol's bars that would tell as much about a signal as the panel's do in this period.
 
     The evidence for a signal is a sum of feature × next return. Where two symbols' returns have a correlation of r, so
     do their features, and those products have r². So each symbol's bars are divided by 1 + Σr² over the others.
     """
-    rows = [panel.rows(symbol, period) for symbol in range(len(panel.symbols))]
-    counts = np.array([len(each) for each in rows])
-    symbols = np.repeat(np.arange(len(rows)), counts)
-    every_row = np.concatenate([np.arange(each.start, each.stop) for each in rows])
+    ranges = [panel.rows(symbol, period) for symbol in range(len(panel.symbols))]
+    bar_counts = np.array([len(each) for each in ranges])
+    rows = np.concatenate([np.arange(each.start, each.stop) for each in ranges])
+    symbols = np.repeat(np.arange(len(ranges)), bar_counts)
+    time_indices, _ = pd.factorize(panel.aligned_times[rows])
 
-    # Ranks, so that a few jumps do not set the correlation.
-    moves = pd.Series(panel.column("close")[every_row]).groupby(symbols).pct_change(fill_method=None)
-    ranks = moves.groupby(symbols).rank()
-    scores = ((ranks - ranks.groupby(symbols).transform("mean")) / ranks.groupby(symbols).transform("std")).fillna(0)
-
-    places = pd.factorize(panel.aligned_times[every_row])[0], symbols
-    shape = len(every_row), len(rows)
-    table = sparse.csr_array((scores.to_numpy(), places), shape)
-    present = sparse.csr_array((np.ones(len(every_row)), places), shape)
-    products = (table.T @ table).toarray()
-    shared_bars = (present.T @ present).toarray()
+    shape = (len(rows), len(ranges))  # times by symbols; there are no more times than rows
+    ranks = _standardised_return_ranks(panel.column("close")[rows], symbols)
+    rank_table = sparse.csr_array((ranks, (time_indices, symbols)), shape)
+    has_bar = sparse.csr_array((np.ones(len(rows)), (time_indices, symbols)), shape)
+    products = (rank_table.T @ rank_table).toarray()
+    shared_bars = (has_bar.T @ has_bar).toarray()
 
     # Each is r² times the bars that two symbols share. Chance alone makes that 1, which is taken off.
-    repeated = products**2 / shared_bars.clip(min=1) - (shared_bars > 0)
-    np.fill_diagonal(repeated, 0)
-    copies = 1 + repeated.sum(axis=1).clip(min=0) / counts.clip(min=1)
-    return round(float((counts / copies).sum()))
+    repeated_bars = products**2 / shared_bars.clip(min=1) - (shared_bars > 0)
+    np.fill_diagonal(repeated_bars, 0)
+    redundancy = 1 + repeated_bars.sum(axis=1).clip(min=0) / bar_counts.clip(min=1)
+    return round(float((bar_counts / redundancy).sum()))
+
+
+def _standardised_return_ranks(closes: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+    """Return each bar's rank among its symbol's returns, as a z-score, so that a few jumps do not set a correlation."""
+    returns = pd.Series(closes).groupby(symbols).pct_change(fill_method=None)
+    ranks = returns.groupby(symbols).rank()
+    by_symbol = ranks.groupby(symbols)
+    return ((ranks - by_symbol.transform("mean")) / by_symbol.transform("std")).fillna(0).to_numpy()

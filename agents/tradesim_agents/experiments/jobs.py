@@ -1,11 +1,7 @@
-"""One training run of an experiment, as a worker does it: bars in, the bytes of a policy file out."""
+"""One training run of a study, as a worker does it: it takes the bars, and returns the bytes of a policy file."""
 
-import getpass
-import os
-import tempfile
 import threading
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,98 +11,109 @@ from tradesim import storage
 from tradesim.errors import collecting_notices
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.policies import policy
 from tradesim.policies.loading import load_policy
+from tradesim.policies.policy import FORMAT_VERSION, Policy
 from tradesim.report.thinning import evenly
 from tradesim.usercode import Code
-from tradesim_agents.experiments.custom.fold import between
-from tradesim_agents.experiments.custom.recorded import Recorded
+from tradesim_agents.experiments.custom.fold import bars_within
+from tradesim_agents.experiments.custom.recorded import RecordedDecisions
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import prepare_simulation
 from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.workers.gpus import gpu_of_this_process
 
 RECORD_VERSION = 1
 MAX_LOG_LINES = 200  # besides those of validations
 
 # Thread counts and warning filters belong to the process, so a worker with several threads still runs one job.
-_alone = threading.Lock()
+_one_job_at_a_time = threading.Lock()
+
+
+class CustomFit(NamedTuple):
+    """The user's regressor or function that a job fits in place of an agent, and what its policy must decide on."""
+
+    code: Code
+    params: dict[str, Any]  # a sweep's values of `fit.NAME`, by NAME
+    traded: dict[Period, Period]  # each period to decide on, and the whole backtest that it is part of
+    has_default_reward: bool  # whether the user left the reward of a fold's envs unset
 
 
 @dataclass(frozen=True)
 class Job:
+    """One policy to fit, on one pair of periods. A worker calls it with the study's bars."""
+
     settings: TrainSettings
     train: Period
     validation: Period
-    chosen_by: tuple[Period, ...] = ()  # later bars on which its policy will be picked among others
-    # With the user's own `fit`:
-    fit: Code | None = None
-    params: dict[str, Any] = field(default_factory=dict)
-    traded: dict[Period, Period] = field(default_factory=dict)  # what it must decide on, each in its whole episode
-    plain_reward: bool = False  # whether the user left the reward to us
+    chosen_on: tuple[Period, ...] = ()  # later periods on which its policy will be picked from among others
+    custom: CustomFit | None = None
+
+    @property
+    def user_code(self) -> list[object]:
+        """The user's functions and objects that this job holds, whose definitions must travel with it."""
+        settings = (self.custom.code if self.custom else None, self.settings.reward_fn, self.settings.network)
+        return [setting.value for setting in settings if isinstance(setting, Code)]
+
+    def __call__(self, bars: pd.DataFrame) -> bytes:
+        return perform(bars, self)
 
 
-class Trained(NamedTuple):
-    """A job's file is an ordinary policy file, with this record added to its description."""
+class JobResult(NamedTuple):
+    """A job's policy, and the record of how it was fitted. Its file is an ordinary policy file, with that added."""
 
-    policy: policy.Policy | Recorded
-    record: dict[str, Any]  # notices and, of an agent, best_step, validation and log
+    policy: Policy | RecordedDecisions
+    record: dict[str, Any]  # notices; of an agent, best_step, validation and log; of a regressor, forecast
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        arrays, about = storage.read(path, policy.FORMAT_VERSION)
-        storage.check_version(path, about.get("record", {}).get("format_version"), RECORD_VERSION)
-        own = about.get("kind") == Recorded.kind
-        return cls(Recorded.from_parts(arrays, about) if own else load_policy(path), about["record"])
+        """Read a finished job's file."""
+        arrays, description = storage.read(path, FORMAT_VERSION)
+        storage.check_version(path, description.get("record", {}).get("format_version"), RECORD_VERSION)
+        if description.get("kind") == RecordedDecisions.kind:
+            return cls(RecordedDecisions.from_parts(arrays, description), description["record"])
+        return cls(load_policy(path), description["record"])
 
     def to_bytes(self) -> bytes:
-        arrays, about = self.policy.parts()
+        """Return the content of the job's file."""
+        arrays, description = self.policy.parts()
         record = {"format_version": RECORD_VERSION, **self.record}
-        return storage.pack(arrays, about | {"record": record}, policy.FORMAT_VERSION)
+        return storage.pack(arrays, description | {"record": record}, FORMAT_VERSION)
 
 
 def perform(bars: pd.DataFrame, job: Job) -> bytes:
-    """The same bytes on any worker with the same hardware, since a run has one thread and records no time."""
+    """Fit the job's policy on these bars, and return the content of its file.
+
+    The bytes are the same on any worker with the same hardware, since a job has one thread and records no time.
+    """
     import numba
     import torch
 
-    from tradesim_agents.experiments.custom.fitting import fit_own
+    from tradesim_agents.experiments.custom.fitting import fit_custom
 
     notices: list[str] = []
-    with _alone, collecting_notices(notices, repeat=False):
-        numba.set_num_threads(1)  # first, since starting numba's threads resets torch's count
+    with _one_job_at_a_time, noting(notices, repeat=False):
+        numba.set_num_threads(1)  # first, since starting Numba's threads resets torch's count
         torch.set_num_threads(1)
         if job.settings.device != "cpu" and torch.cuda.is_available():
-            gpus = tuple(str(torch.cuda.get_device_properties(at).uuid) for at in range(torch.cuda.device_count()))
-            torch.cuda.set_device(claim(gpus, Path(tempfile.gettempdir()))[0])
+            torch.cuda.set_device(gpu_of_this_process().device_index)
         # Later bars are cut off, so that no fault in a learner or a feature could let them in.
-        past = between(bars, Period(end=job.validation.end))
-        made, record = fit_own(bars, past, job) if job.fit else _train(past, job)
-    return Trained(made, record | {"notices": notices}).to_bytes()
+        past_bars = bars_within(bars, Period(end=job.validation.end))
+        policy, record = fit_custom(bars, past_bars, job) if job.custom else _train_agent(past_bars, job)
+    return JobResult(policy, record | {"notices": notices}).to_bytes()
 
 
-def _train(past: pd.DataFrame, job: Job) -> tuple[policy.Policy, dict[str, Any]]:
+def _train_agent(past_bars: pd.DataFrame, job: Job) -> tuple[Policy, dict[str, Any]]:
+    """Train one of tradesim's learners, and return its best policy and the job's record."""
     from tradesim_agents.training.trainer import fit
 
-    best, log = fit(Problem.of(prepare_simulation(Panel(past), job.settings), job.train, job.validation), job.settings)
-    kept = set(evenly(len(log), MAX_LOG_LINES).tolist())
-    log = [line | {"seconds": None} for at, line in enumerate(log) if at in kept or "validation_return" in line]
-    record = {"best_step": best.step, "validation": best.validation, "log": log}
-    return best.policy.having_seen(job.chosen_by), record
+    simulation = prepare_simulation(Panel(past_bars), job.settings)
+    best, log = fit(Problem.of(simulation, job.train, job.validation), job.settings)
+    record = {"best_step": best.step, "validation": best.validation, "log": _shortened(log)}
+    return best.policy.having_seen(job.chosen_on), record
 
 
-@cache
-def claim(gpus: tuple[str, ...], folder: Path) -> tuple[int, Any]:
-    """The first GPU that no other worker on this machine holds, and the lock that holds it until this process ends.
-
-    A worker that replaces a dead one thus gets the GPU that fell free. With more workers than GPUs, they share.
-    """
-    from filelock import FileLock, Timeout
-
-    for index, name in enumerate(gpus):
-        lock = FileLock(folder / f"tradesim-{getpass.getuser()}-{name}.lock", timeout=0, thread_local=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            continue
-        return index, lock
-    return os.getpid() % len(gpus), None
+def _shortened(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return evenly spaced lines of a training log, and those of its validations, without their timings."""
+    sampled = set(evenly(len(log), MAX_LOG_LINES).tolist())
+    kept = [line for index, line in enumerate(log) if index in sampled or "validation_return" in line]
+    return [line | {"seconds": None} for line in kept]

@@ -1,4 +1,4 @@
-"""The yardstick on a planted-signal market: what the best band rule earns there."""
+"""The oracle that learners are measured against on a planted-signal market: the best band rule on the true signal."""
 
 from collections.abc import Iterable
 
@@ -14,8 +14,17 @@ from tradesim.policies.actor import Targets
 
 
 def best_band_bps(panel: Panel, settings: MarketSettings, thresholds: Iterable[float], shape: str = "single") -> float:
-    """Mean log return a bar, at the threshold that proves best, trading the extremes of `positions`."""
-    simulation, signal = Simulation.build(panel, settings, None), true_signal(panel.frame, shape)
-    levels = np.array([min(settings.positions), 0, max(settings.positions)])
-    rules = (Targets(levels[band_rule(signal, threshold).astype(int) + 1]) for threshold in thresholds)
-    return max(score_policy(rule, simulation, Period())["return_bps"] for rule in rules)
+    """Return the net log return, in basis points a bar, of the best band rule on a synthetic market's true signal.
+
+    The rule takes the largest long or short of `positions` when the signal passes a threshold, and holds it until the
+    signal passes the opposite one. The best of `thresholds` is chosen with hindsight. `shape` is that of `data synth`.
+    """
+    simulation = Simulation.build(panel, settings, None)
+    signal = true_signal(panel.frame, shape)
+    short_flat_long = np.array([min(settings.positions), 0, max(settings.positions)])
+
+    def return_bps(threshold: float) -> float:
+        sides = band_rule(signal, threshold).astype(int)
+        return judge(Targets(short_flat_long[sides + 1]), simulation, Period())["return_bps"]
+
+    return max(map(return_bps, thresholds))

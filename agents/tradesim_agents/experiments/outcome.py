@@ -1,7 +1,8 @@
-"""How both experiments end: a verdict on the test bars, its tables and its report."""
+"""How a walk-forward or a sweep ends: with a verdict on the test bars, its tables and its report."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -12,56 +13,74 @@ from tradesim.evaluation.reporting import build_report, source_name
 from tradesim.files import atomic, to_parquet
 from tradesim.market.periods import Period
 from tradesim.report import write_report
-from tradesim_agents.experiments.experiment import EQUITY, Experiment
-from tradesim_agents.experiments.jobs import Trained
-from tradesim_agents.training.diagnosis import brevity
+from tradesim_agents.experiments.experiment import Experiment
+from tradesim_agents.experiments.jobs import JobResult
+from tradesim_agents.training.diagnosis import short_run_hint
+
+SEED_METRICS = ("total_return", "sharpe", "max_drawdown", "trades", "turnover", "exposure", "costs")
 
 
-def conclude(
+def finish_study(
     experiment: Experiment,
     comparison: Comparison,
-    trained: Mapping[str, Trained],
+    tested_runs: Mapping[str, JobResult],
     periods: Sequence[tuple[str, Period]],
-    findings: dict[str, Any],
+    details: dict[str, Any],
     tables: dict[str, pd.DataFrame],
-    spread: pd.DataFrame | None = None,
+    fold_returns: pd.DataFrame | None = None,
 ) -> dict[str, Any]:
-    """`trained` has the runs that traded the test bars, and `findings` what the command adds to the result."""
-    settings, folder = experiment.settings, experiment.folder
-    results = dict(zip(settings.seed_range, comparison.policy.results, strict=True))
-    agents = {name: run.record for name, run in trained.items() if "log" in run.record}
-    if weak := [record for record in agents.values() if record["validation"]["return_bps"] <= 0]:
-        experiment.warn(
-            f"In {len(weak)} of {len(trained)} runs tested, nothing beat staying flat on the validation bars."
-            + brevity(max((record["log"] for record in weak), key=lambda log: log[-1]["update"]))
-        )
-    if stalled := sum("stalled" in record["log"][-1] for record in agents.values()):
-        experiment.warn(
-            f"{stalled} of {len(trained)} runs tested had stopped learning, and so ended early. "
-            "New runs with patience=0 take every step."
-        )
-    if still := sum(result.metrics["constant"] for result in results.values()):
-        experiment.warn(f"With {still} of {len(results)} seeds, the policy never changes its position.")
+    """Write a study's equity table and report, mark it finished, and return its result.
 
-    columns = ("total_return", "sharpe", "max_drawdown", "trades", "turnover", "exposure", "costs")
-    seeds = [{"seed": seed} | {name: result.metrics[name] for name in columns} for seed, result in results.items()]
-    histories = pd.concat([result.history.assign(seed=seed) for seed, result in results.items()], ignore_index=True)
-    write_table(experiment, EQUITY, histories)
+    `comparison` has each seed's backtest on the test bars, and `tested_runs` the runs that traded them. `details` is
+    what the command adds to the result. `periods`, `tables` and `fold_returns` are what it adds to the report.
+    """
+    folder = experiment.folder
+    backtests = dict(zip(experiment.settings.seed_range, comparison.policy.results, strict=True))
+    agent_records = {name: run.record for name, run in tested_runs.items() if "log" in run.record}
+    _warn_of_weak_runs(experiment, list(agent_records.values()), len(tested_runs))
+    constant_seeds = sum(backtest.metrics["constant"] for backtest in backtests.values())
+    if constant_seeds:
+        experiment.warn(f"With {constant_seeds} of {len(backtests)} seeds, the policy never changes its position.")
 
-    title = f"{experiment.command.capitalize()} on {source_name(experiment.manifest['data']['source'])}"
-    algo = next(iter(trained.values())).policy.algo
-    report = build_report(comparison, algo, title, periods)
-    each = {"Seeds": pd.DataFrame(seeds).astype({"seed": str})} if len(seeds) > 1 else {}
-    log = pd.DataFrame([line | {"run": name} for name, record in agents.items() for line in record["log"]])
-    report = replace(report, warnings=experiment.warnings, tables={**tables, **each, **report.tables})
-    write_report(folder / runs.REPORT, replace(report, spread=spread, log=log))
+    histories = [backtest.history.assign(seed=seed) for seed, backtest in backtests.items()]
+    write_table(folder.path / runs.EQUITY, pd.concat(histories, ignore_index=True))
 
-    result = {**comparison.summary, "algo": algo, "seeds": seeds, **findings, "warnings": experiment.warnings}
-    experiment.record(status="finished", result=result)
+    seeds = [
+        {"seed": seed} | {name: backtest.metrics[name] for name in SEED_METRICS} for seed, backtest in backtests.items()
+    ]
+    if len(seeds) > 1:
+        tables = tables | {"Seeds": pd.DataFrame(seeds).astype({"seed": str})}
+    algo = next(iter(tested_runs.values())).policy.algo
+    title = f"{folder.command.capitalize()} on {source_name(folder.manifest['data']['source'])}"
+    log = pd.DataFrame([line | {"run": name} for name, record in agent_records.items() for line in record["log"]])
+    report = report_of(comparison, algo, title, periods)
+    report = replace(report, warnings=experiment.warnings, tables=tables | report.tables, spread=fold_returns, log=log)
+    write_report(folder.path / runs.REPORT, report)
+
+    result = {**comparison.summary, "algo": algo, "seeds": seeds, **details, "warnings": experiment.warnings}
+    folder.finish(result)
     return result
 
 
-def write_table(experiment: Experiment, name: str, table: pd.DataFrame) -> None:
-    table.attrs["format_version"] = runs.FORMAT_VERSION  # kept in the file's metadata
-    with atomic(experiment.folder / name) as scratch:
+def _warn_of_weak_runs(experiment: Experiment, agent_records: list[dict[str, Any]], run_count: int) -> None:
+    """Warn of tested agents that did not beat staying flat in validation, and of those that stopped early."""
+    weak_logs = [record["log"] for record in agent_records if record["validation"]["return_bps"] <= 0]
+    if weak_logs:
+        longest = max(weak_logs, key=lambda log: log[-1]["update"])
+        experiment.warn(
+            f"In {len(weak_logs)} of {run_count} runs tested, nothing beat staying flat on the validation bars."
+            + short_run_hint(longest)
+        )
+    stalled = sum("stalled" in record["log"][-1] for record in agent_records)
+    if stalled:
+        experiment.warn(
+            f"{stalled} of {run_count} runs tested had stopped learning, and so ended early. "
+            "New runs with patience=0 take every step."
+        )
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Write one of a study's tables as a parquet file, atomically, with the format version in its metadata."""
+    table.attrs["format_version"] = runs.FORMAT_VERSION
+    with atomic(path) as scratch:
         to_parquet(table, scratch)

@@ -1,4 +1,4 @@
-"""Asks Optuna what to try next."""
+"""Asks Optuna which settings a sweep should try next."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,41 +10,57 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from tradesim_agents.experiments.settings import Range, SweepSettings
 
 RANDOM_TRIALS = 8  # before the sampler starts to model the scores
+# These count the draws, for each trial wanted, that may repeat an earlier trial.
+GUIDED_DRAWS = 3  # after which it samples at random, since the TPE sampler keeps to what it knows
+MAX_DRAWS = 100
 
 
 def propose(settings: SweepSettings, earlier: Sequence[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """Values for up to `count` more trials, none of them tried before; none at all once the choices run out.
+    """Return the searched settings' values for up to `count` new trials, or fewer once the choices run out.
 
-    They follow from the earlier trials' `values` and `return_bps` alone. So a sweep is the same however many workers
+    They follow from the `earlier` trials' `values` and `return_bps` alone. So a sweep is the same however many workers
     it has, in whatever order they finish, and however often it is stopped.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    spaces = {name: _distribution(settings, name) for name in sorted(settings.search)}
+    distributions = {name: _distribution(settings, name) for name in sorted(settings.search)}
     choices = {name: space for name, space in settings.search.items() if not isinstance(space, Range)}
     seed = int(np.random.SeedSequence([settings.seed, len(earlier)]).generate_state(1)[0])
-    study = optuna.create_study(
-        direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
-    )
-    worst = min((trial["return_bps"] for trial in earlier if trial["return_bps"] is not None), default=0)
-    for trial in earlier:
-        params = trial["values"] | {name: options.index(trial["values"][name]) for name, options in choices.items()}
-        score = worst - 1 if trial["return_bps"] is None else trial["return_bps"]  # steers it away from failures
-        study.add_trial(optuna.trial.create_trial(params=params, distributions=spaces, value=score))
+    study = _study_of(earlier, distributions, choices, seed)
 
     tried = [trial["values"] for trial in earlier]
-    for attempt in range(100 * count):
-        if attempt == 3 * count:  # it keeps to what it knows, so look anywhere
+    proposals: list[dict[str, Any]] = []
+    for draw in range(MAX_DRAWS * count):
+        if draw == GUIDED_DRAWS * count:
             study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
-        params = study.ask(spaces).params
+        params = study.ask(distributions).params
         values = params | {name: options[params[name]] for name, options in choices.items()}
-        if values not in tried:
-            tried.append(values)
-        if len(tried) == len(earlier) + count:
+        if values not in tried and values not in proposals:
+            proposals.append(values)
+        if len(proposals) == count:
             break
-    return tried[len(earlier) :]
+    return proposals
+
+
+def _study_of(
+    trials: Sequence[dict[str, Any]],
+    distributions: dict[str, BaseDistribution],
+    choices: dict[str, list[Any]],
+    seed: int,
+) -> optuna.Study:
+    """Return an Optuna study that knows these trials' scores. A failed trial scores worst, to steer away from it."""
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    worst_score = min((trial["return_bps"] for trial in trials if trial["return_bps"] is not None), default=0)
+    for trial in trials:
+        values = trial["values"]
+        params = values | {name: options.index(values[name]) for name, options in choices.items()}
+        score = worst_score - 1 if trial["return_bps"] is None else trial["return_bps"]
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=score))
+    return study
 
 
 def _distribution(settings: SweepSettings, name: str) -> BaseDistribution:
+    """Return the Optuna distribution that the named setting is drawn from."""
     space = settings.search[name]
     if not isinstance(space, Range):
         return CategoricalDistribution(range(len(space)))  # by index, since a choice may be a list

@@ -13,26 +13,33 @@ from tradesim.market.settings import ReadSettings
 from tradesim.usercode import Code
 from tradesim_agents.training.settings import SplitSettings, TrainSettings
 
-# They say where the runs happen, and alter no result.
+# These say where the runs happen, and alter no result.
 PLACEMENT = ("workers", "scheduler")
-UNUSED = ("init_from", "checkpoint_seconds", "tensorboard")
+# A study has no use for these settings of `train`.
+TRAIN_ONLY = ("init_from", "checkpoint_seconds", "tensorboard")
 # Searching these would pick the kindest market or dates, not the best agent.
 UNSEARCHABLE = {
     *ReadSettings.model_fields,
     *ContractSettings.model_fields.keys() - set(STOPS),
-    *("cash", "halts", "vouch", "per_symbol", "portfolio", "start", "end", "split", "seed", "device", "final", *UNUSED),
-    *("reward_fn", "max_volume_share", "cash_account", "risk_free", "session", "calendar"),
+    *("cash", "halts", "per_symbol", "portfolio", "max_volume_share", "cash_account", "risk_free"),
+    *("start", "end", "split", "session", "calendar"),
+    *("vouch", "seed", "device", "final", "reward_fn", *TRAIN_ONLY),
 }
-
-
-PARAMETER = "fit."  # in a search, begins the name of one of the user's own
+FIT_PREFIX = "fit."  # in a search, begins the name of a parameter of the user's model
 
 
 def is_regressor(fit: Any) -> bool:
+    """Return whether the user's `fit` is a scikit-learn style model, as opposed to a function of a fold."""
     return hasattr(fit, "fit") and hasattr(fit, "predict")
 
 
-def _fit(given: Any) -> Code | None:
+def fit_parameters(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a trial's values that are named `fit.NAME`, and so are for the user's model, by NAME."""
+    return {name.removeprefix(FIT_PREFIX): value for name, value in values.items() if name.startswith(FIT_PREFIX)}
+
+
+def _parse_fit(given: Any) -> Code | None:
+    """Return the setting `fit` as named code, and refuse anything but a regressor or a function."""
     if given is None or Code.stored(given):
         return Code.stored(given)
     if isinstance(given, type):
@@ -40,14 +47,19 @@ def _fit(given: Any) -> Code | None:
     if hasattr(given, "predict_proba"):
         raise ValueError("it is fitted to returns, so give a regressor and not a classifier")
     if is_regressor(given):
-        return Code.of(given, getattr(given, "get_params", lambda: vars(given))())
+        parameters = given.get_params() if hasattr(given, "get_params") else vars(given)
+        return Code.of(given, parameters)
     if not callable(given) or hasattr(given, "named_parameters"):
         raise ValueError("from Python, give a scikit-learn style regressor, or a function from a fold to a policy")
-    return Code.of(given, (given.func, given.args, given.keywords) if isinstance(given, partial) else None)
+    if isinstance(given, partial):
+        return Code.of(given, (given.func, given.args, given.keywords))
+    return Code.of(given)
 
 
 class ExperimentSettings(TrainSettings):
-    fit: Annotated[str | None, PlainValidator(_fit)] = Field(
+    """The settings that a walk-forward and a sweep share: those of training, the seeds, and where the runs happen."""
+
+    fit: Annotated[str | None, PlainValidator(_parse_fit)] = Field(
         None, description="From Python: your regressor, or your function of a fold, in place of an agent."
     )
     seeds: int = Field(1, ge=1, le=1000, description="Runs of each kind, with the seeds from `seed` upward.")
@@ -55,7 +67,7 @@ class ExperimentSettings(TrainSettings):
     scheduler: str | None = Field(None, description="Run on the Dask cluster at this address: tcp://HOST:8786.")
 
     @model_validator(mode="after")
-    def _runnable(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.init_from:
             raise ValueError("init_from cannot be used here, as that policy may have seen the dates that judge it")
         if self.fit and (self.final or self.network != "mlp"):
@@ -66,19 +78,25 @@ class ExperimentSettings(TrainSettings):
 
     @property
     def seed_range(self) -> range:
+        """The seeds with which each fold or trial is run."""
         return range(self.seed, self.seed + self.seeds)
 
-    def training(self, *changes: Mapping[str, Any]) -> TrainSettings:
-        ours = ({name: value for name, value in each.items() if not name.startswith(PARAMETER)} for each in changes)
-        return TrainSettings.parse(TrainSettings.take(self.plain()), *ours)
+    def training(self, changes: Mapping[str, Any] | None = None) -> TrainSettings:
+        """Return the settings of one training run of this study, with any `changes`, such as a trial's, applied."""
+        overrides = {name: value for name, value in (changes or {}).items() if not name.startswith(FIT_PREFIX)}
+        return TrainSettings.parse(TrainSettings.take(self.plain()), overrides)
 
 
 class FoldSplit(SplitSettings):
+    """How a walk-forward divides the dates: as for one run, but with half of them for the folds' test periods."""
+
     validation: float = Field(0.1, gt=0, lt=1, description="Share of the dates that choose each fold's checkpoint.")
     test: float = Field(0.5, gt=0, lt=1, description="Share of the dates, the last, that the folds divide for testing.")
 
 
 class WalkForwardSettings(ExperimentSettings):
+    """The settings of a walk-forward, which trains on each fold's past and joins the folds' test periods."""
+
     seeds: int = Field(4, ge=1, le=1000, description="Runs of each fold, with the seeds from `seed` upward.")
     folds: int = Field(4, ge=1, description="Test periods, each traded by a policy trained on its past.")
     rolling: bool = Field(False, description="Keep each training period as long as the first, not growing.")
@@ -86,24 +104,30 @@ class WalkForwardSettings(ExperimentSettings):
 
 
 class Range(Settings):
+    """An interval from which a sweep draws a setting's values, evenly or, with `log`, evenly in their logarithms."""
+
     low: int | float
     high: int | float
     log: bool = False
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _check_bounds(self) -> Self:
         if not self.low < self.high or (self.log and self.low <= 0):
             raise ValueError("low must be below high, and above 0 with log = true")
         return self
 
 
 class SweepSplit(SplitSettings):
+    """How a sweep divides the dates: as for one run, but with a validation period that is long enough to halve."""
+
     validation: float = Field(
         0.3, gt=0, lt=1, description="Share of the dates: its first half chooses checkpoints, its second scores trials."
     )
 
 
 class SweepSettings(ExperimentSettings):
+    """The settings of a sweep, which tries the values in `search` and tests the best combination."""
+
     trials: int = Field(24, ge=2, description="Combinations of settings to try.")
     round_trials: int = Field(8, ge=1, description="Trials proposed together, which can then run side by side.")
     search: dict[str, Range | list[Any]] = Field({}, description="For each setting searched, a list or a range.")
@@ -111,37 +135,41 @@ class SweepSettings(ExperimentSettings):
 
     @field_validator("search", mode="before")
     @classmethod
-    def _dotted(cls, search: Any) -> Any:
-        return dict(_spaces(search)) if isinstance(search, Mapping) else search
+    def _flatten_search(cls, search: Any) -> Any:
+        return dict(_search_spaces(search)) if isinstance(search, Mapping) else search
 
     @model_validator(mode="after")
-    def _searchable(self) -> Self:
+    def _check_search(self) -> Self:
         if not self.search:
             raise ValueError(
                 "There is nothing to search. Give --config a file with a [search] table, holding lines such as "
                 "reward.pnl = [2, 8] or ppo.learning_rate = {low = 1e-4, high = 1e-2, log = true}"
             )
         for name, space in self.search.items():
-            if name.startswith(PARAMETER) and self.fit:
+            if name.startswith(FIT_PREFIX) and self.fit:
                 continue
             if name.partition(".")[0] in UNSEARCHABLE:
-                raise ValueError(f"{name} cannot be searched: all trials must face the same bars and costs. Fix it")
-            for value in (space.low, space.high) if isinstance(space, Range) else space:
-                # Whether it suits the other settings can depend on the rest of a trial, so it is checked alone too.
-                if (problem := _refusal(self.training().plain(), name, value)) and _refusal({}, name, value):
+                raise ValueError(f"{name} cannot be searched: all trials must face the same bars and costs")
+            values = (space.low, space.high) if isinstance(space, Range) else space
+            for value in values:
+                # A value that does not suit the other settings may suit the rest of a trial, so it is tried alone too.
+                problem = _why_refused(self.training().plain(), name, value)
+                if problem and _why_refused({}, name, value):
                     raise ValueError(f"In search: {problem}")
         return self
 
 
-def _refusal(others: dict[str, Any], name: str, value: Any) -> str | None:
+def _why_refused(other_settings: dict[str, Any], name: str, value: Any) -> str | None:
+    """Return the error message that this value of a training setting gets beside the others, or None if it is valid."""
     try:
-        TrainSettings.parse(others, {name: value})
+        TrainSettings.parse(other_settings, {name: value})
     except InputError as error:
         return str(error)
     return None
 
 
-def _spaces(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Range | list[Any]]]:
+def _search_spaces(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Range | list[Any]]]:
+    """Yield each setting in a nested `search` table by its dotted name, with its range or its list of choices."""
     for key, space in table.items():
         name = prefix + key
         if isinstance(space, Mapping) and space.keys() & {"low", "high"}:
@@ -153,7 +181,7 @@ def _spaces(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, R
                     "log = true only if low is above 0"
                 ) from None
         elif isinstance(space, Mapping) and space:
-            yield from _spaces(space, f"{name}.")
+            yield from _search_spaces(space, f"{name}.")
         elif isinstance(space, list | tuple) and space:
             yield name, list(space)
         else:

@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.metrics import log_returns, periods_per_year, simple_returns
-from tradesim.errors import InputError, collecting_notices
+from tradesim import runs
+from tradesim.backtesting.metrics import log_returns, periods_per_year, returns_of
+from tradesim.errors import InputError, noting
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison, SeedGroup, mean_curve, sharpe_and_shape
 from tradesim.evaluation.result import BacktestResult
@@ -17,154 +18,233 @@ from tradesim.files import write_bytes
 from tradesim.market.periods import Period
 from tradesim.market.splits import MIN_BARS
 from tradesim.validation.statistics import deflated_sharpe, expected_max_sharpe, overfitting_probability
-from tradesim_agents.experiments.experiment import BEST, TRIALS, Experiment, Progress
-from tradesim_agents.experiments.outcome import conclude, write_table
+from tradesim_agents.experiments.experiment import Experiment
+from tradesim_agents.experiments.outcome import finish_study, write_table
 from tradesim_agents.experiments.search import propose
 from tradesim_agents.experiments.settings import SweepSettings
+from tradesim_agents.progress import ReportProgress
 from tradesim_agents.training.preparing import split_periods, tradable_times
 
-Trial = dict[str, Any]  # trial, values, and once it has run: return_bps, sharpe, error
+Trial = dict[str, Any]  # as the result holds it: trial (its number), values, return_bps, sharpe and error
 
-MAX_BLOCKS = 12
-CONVINCING = 0.95
+MAX_BLOCKS = 12  # that the scoring bars are cut into, for the probability of backtest overfitting
+MIN_BLOCK_BARS = 4
+MIN_DEFLATED_SHARPE = 0.95
+MAX_OVERFITTING_PROBABILITY = 0.5
+WINNER_COLUMNS = ("return_bps", "sharpe", "luckiest_sharpe", "deflated_sharpe", "overfitting_probability")
+
+
+class Moments(NamedTuple):
+    """The Sharpe ratio of a trial's returns, a bar and not annualised, and the shape of their distribution."""
+
+    sharpe: float
+    skew: float
+    kurtosis: float
 
 
 class Sweep:
+    """A search over settings in rounds of trials.
+
+    The first half of the validation period chooses each run's checkpoint, and the second half scores the trial. They
+    must differ, since a checkpoint is the best of many on the bars that chose it.
+    """
+
     def __init__(self, experiment: Experiment[SweepSettings]) -> None:
-        self.experiment, self.settings, self.simulation = experiment, experiment.settings, experiment.simulation
-        self.splits = split_periods(self.simulation, self.settings)
-        times, gap = tradable_times(self.simulation, self.settings), self.settings.split.gap_bars
+        self.experiment = experiment
+        self.settings = experiment.settings
+        self.splits = split_periods(experiment.simulation, self.settings)
+        self.choosing, self.scoring = self._halve_validation()
+
+        panel = experiment.simulation.panel
+        is_scored = (panel.times >= self.scoring.start) & (panel.times <= self.scoring.end)
+        self._scoring_times = np.unique(panel.aligned_times[is_scored])
+        self._annualiser = math.sqrt(periods_per_year(self._scoring_times))
+        # These are by the number of each trial that ran, and of the scoring bars.
+        self._log_returns: dict[int, np.ndarray] = {}
+        self._moments: dict[int, Moments | None] = {}  # None if its returns never vary
+
+    def run(self, progress: ReportProgress) -> dict[str, Any]:
+        """Run every trial that has not been run, test the winner, and return the sweep's result."""
+        experiment = self.experiment
+        experiment.simulation.require(self.splits.test, "test", quiet=True)
+        trials: list[Trial] = []
+        with experiment.running(self.settings.trials * self.settings.seeds, progress):
+            while len(trials) < self.settings.trials:
+                proposals = self._next_proposals(trials)
+                if not proposals:
+                    experiment.warn(f"The search found only {len(trials)} different combinations to try.")
+                    break
+                trials += self._run_round(dict(enumerate(proposals, start=len(trials) + 1)))
+                write_table(experiment.folder.path / runs.TRIALS, trials_table(trials))
+            return self._test_winner(trials)
+
+    def _halve_validation(self) -> tuple[Period, Period]:
+        """Return the two halves of the validation period, with the usual gap between them."""
+        simulation = self.experiment.simulation
+        times = tradable_times(simulation, self.settings)
         times = times[(times >= self.splits.validation.start) & (times <= self.splits.validation.end)]
-        # A checkpoint is the best of many on the bars that chose it, so trials are scored on others.
-        if (half := (len(times) - gap) // 2) < MIN_BARS:
+        gap = self.settings.split.gap_bars
+        half = (len(times) - gap) // 2
+        if half < MIN_BARS:
             raise InputError(
                 f"Too few bars: a sweep halves its {len(times):,} validation bars, and each half needs {MIN_BARS}. "
                 "Use more bars, or raise split.validation."
             )
-        panel, parts = self.simulation.panel, (times[:half], times[half + gap :])
-        self.choosing, self.scoring = (Period(int(part[0]), int(part[-1]), panel.zone) for part in parts)
-        self.times = np.unique(
-            panel.aligned_times[(panel.times >= self.scoring.start) & (panel.times <= self.scoring.end)]
-        )
-        self.moments: dict[int, tuple[float, float, float] | None] = {}  # Sharpe ratio, skew, kurtosis
-        self.returns: dict[int, np.ndarray] = {}  # in logs, of each trial that ran, on the scoring bars
+        first = Period(int(times[0]), int(times[half - 1]), simulation.panel.zone)
+        second = Period(int(times[half + gap]), int(times[-1]), simulation.panel.zone)
+        return first, second
 
-    def run(self, progress: Progress) -> dict[str, Any]:
-        experiment, settings = self.experiment, self.settings
-        self.simulation.require(self.splits.test, "test", quiet=True)
-        with experiment.open(settings.trials * settings.seeds, progress):
-            proposed, trials = list(experiment.manifest.get("proposed", [])), list[Trial]()
-            while count := min(settings.round_trials, settings.trials - len(trials)):
-                if len(proposed) == len(trials):
-                    # Stored before they run, so that another version of Optuna still resumes the same trials.
-                    proposed += propose(settings, trials, count)
-                    experiment.record(proposed=proposed)
-                if not (values := proposed[len(trials) : len(trials) + count]):
-                    experiment.warn(f"The search found only {len(trials)} different combinations to try.")
-                    break
-                trials += self._round(dict(enumerate(values, len(trials) + 1)))
-                write_table(experiment, TRIALS, table(trials))
-            return self._conclude(trials)
+    def _next_proposals(self, trials: list[Trial]) -> list[dict[str, Any]]:
+        """Return the searched settings' values for each trial of the next round, or none if the choices have run out.
 
-    def _names(self, trial: int) -> dict[str, int]:
+        They are stored before they run, so that another version of Optuna still resumes the same trials.
+        """
+        folder = self.experiment.folder
+        count = min(self.settings.round_trials, self.settings.trials - len(trials))
+        proposed = folder.manifest.get("proposed", [])
+        if len(proposed) == len(trials):
+            proposed = proposed + propose(self.settings, trials, count)
+            folder.record(proposed=proposed)
+        return proposed[len(trials) : len(trials) + count]
+
+    def _run_seeds(self, trial: int) -> dict[str, int]:
+        """Return the seed of each of a trial's runs, by the run's name."""
         return {f"trial-{trial}-seed-{seed}": seed for seed in self.settings.seed_range}
 
-    def _round(self, proposed: dict[int, dict[str, Any]]) -> list[Trial]:
-        jobs, errors, splits = {}, {}, self.splits._replace(validation=self.choosing)
+    def _run_round(self, proposals: dict[int, dict[str, Any]]) -> list[Trial]:
+        """Train and score these trials, which are given by number. A trial that fails is returned with its error."""
+        splits = self.splits._replace(validation=self.choosing)
         traded = {period: period for period in (self.scoring, self.splits.test)}
-        for trial, values in proposed.items():
-            try:
-                for name, seed in self._names(trial).items():
-                    jobs[name] = self.experiment.job(values | {"seed": seed}, splits, traded, self.scoring)
-            except InputError as error:  # values that are each allowed, but not together
-                errors[trial] = error
-        failed = self.experiment.run(jobs, forgiving=True)
-        trials = []
-        for trial, values in proposed.items():
-            problem = errors.get(trial) or next(filter(None, map(failed.get, self._names(trial))), None)
-            scores = {"return_bps": None, "sharpe": None} if problem else self._score(trial)
-            trials.append({"trial": trial, "values": values, **scores, "error": problem and str(problem)})
+        jobs = {}
+        failures = {}
+        for trial, values in proposals.items():
+            for name, seed in self._run_seeds(trial).items():
+                try:
+                    jobs[name] = self.experiment.job(values | {"seed": seed}, splits, traded, chosen_on=(self.scoring,))
+                except InputError as error:  # values that are each allowed, but not together
+                    failures[name] = error
+        failures |= self.experiment.run_jobs(jobs, keep_going=True)
+
+        trials: list[Trial] = []
+        for trial, values in proposals.items():
+            errors = [str(failures[name]) for name in self._run_seeds(trial) if name in failures]
+            if errors:
+                outcome: dict[str, Any] = {"return_bps": None, "sharpe": None, "error": errors[0]}
+            else:
+                outcome = {**self._score(trial), "error": None}
+            trials.append({"trial": trial, "values": values, **outcome})
         return trials
 
-    def _backtests(self, trial: int, period: Period, quiet: bool) -> list[BacktestResult]:
-        policies = [self.experiment.read(name).policy for name in self._names(trial)]
+    def _backtests(self, trial: int, period: Period, period_name: str, quiet: bool) -> list[BacktestResult]:
+        """Return a backtest on this period for each of a trial's seeds."""
+        policies = [self.experiment.read_result(name).policy for name in self._run_seeds(trial)]
         simulation = self.experiment.simulation_for(policies[0])
-        usable = simulation.require(period, "validation" if quiet else "test", quiet)
+        usable = simulation.require(period, period_name, quiet)
         return [evaluate(simulation, usable, policy, quiet) for policy in policies]
 
     def _score(self, trial: int) -> dict[str, float | None]:
-        seeds = SeedGroup(self._backtests(trial, self.scoring, quiet=True))
+        """Return a trial's mean log return a bar and yearly Sharpe ratio on the scoring bars, and keep its returns."""
+        seeds = Seeds(self._backtests(trial, self.scoring, "validation", quiet=True))
         # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
-        rows = np.maximum(seeds.equity.index.asi8.searchsorted(self.times, "right") - 1, 0)
-        self.returns[trial] = log_returns(mean_curve(seeds.excess)[rows])
-        # Of the seeds' own curves: their mean is smoother than any policy that could be traded.
-        moments = self.moments[trial] = sharpe_and_shape(
-            [simple_returns(curve[rows], seeds.fixed_size) for curve in seeds.excess]
-        )
+        rows = np.maximum(seeds.equity.index.asi8.searchsorted(self._scoring_times, "right") - 1, 0)
+        returns = log_returns(mean_curve(seeds.excess)[rows])
+        # The Sharpe ratio is of the seeds' own curves, since their mean is smoother than any policy that could trade.
+        measured = sharpe_and_shape([returns_of(curve[rows], seeds.fixed) for curve in seeds.excess])
+        moments = Moments(*measured) if measured else None
+        self._log_returns[trial] = returns
+        self._moments[trial] = moments
         return {
-            "return_bps": float(1e4 * self.returns[trial].mean()),
-            "sharpe": moments[0] * math.sqrt(periods_per_year(self.times)) if moments else None,
+            "return_bps": float(1e4 * returns.mean()),
+            "sharpe": moments.sharpe * self._annualiser if moments else None,
         }
 
-    def _conclude(self, trials: list[Trial]) -> dict[str, Any]:
-        experiment, ran = self.experiment, [trial for trial in trials if not trial["error"]]
-        if failures := [trial for trial in trials if trial["error"]]:
-            message = f"{len(failures)} of {len(trials)} trials failed. The first: {failures[0]['error']}"
-            if not ran:
+    def _test_winner(self, trials: list[Trial]) -> dict[str, Any]:
+        """Backtest the trial with the highest score on the test bars, write the report, and return the result."""
+        experiment = self.experiment
+        best = self._best_trial(trials)
+        best = best | self._selection_bias(best["trial"])
+        best_settings = self.settings.training(best["values"])
+        write_bytes(experiment.folder.path / runs.BEST_SETTINGS, best_settings.toml().encode())
+        with noting(experiment.warnings):
+            comparison = Comparison(self._backtests(best["trial"], self.splits.test, "test", quiet=False))
+
+        periods = {
+            "train": self.splits.train,
+            "choosing": self.choosing,
+            "scoring": self.scoring,
+            "test": self.splits.test,
+        }
+        details = {"best": best, "trials": trials, "splits": {name: period.plain() for name, period in periods.items()}}
+        details |= experiment.fit_to_all_bars(best_settings, self.splits)
+        winning_runs = {name: experiment.read_result(name) for name in self._run_seeds(best["trial"])}
+        tables = _report_tables(best, trials)
+        return finish_study(experiment, comparison, winning_runs, list(periods.items()), details, tables)
+
+    def _best_trial(self, trials: list[Trial]) -> Trial:
+        """Return the trial with the highest return. Warn if some trials failed, and refuse if all did."""
+        failed = [trial for trial in trials if trial["error"]]
+        if failed:
+            message = f"{len(failed)} of {len(trials)} trials failed. The first: {failed[0]['error']}"
+            if len(failed) == len(trials):
                 raise InputError(message)
-            experiment.warn(message)
-        best = max(ran, key=lambda trial: trial["return_bps"])
-        best = best | self._luck(best["trial"])
-        write_bytes(experiment.folder / BEST, self.settings.training(best["values"]).toml().encode())
+            self.experiment.warn(message)
+        return max((trial for trial in trials if not trial["error"]), key=lambda trial: trial["return_bps"])
 
-        with collecting_notices(experiment.warnings):
-            comparison = Comparison(self._backtests(best["trial"], self.splits.test, quiet=False))
-        periods = {"train": self.splits.train, "choosing": self.choosing, "scoring": self.scoring}
-        periods["test"] = self.splits.test
-        ranked = table(trials).sort_values("return_bps", ascending=False, kind="stable").astype({"trial": str})
-        luck = ("return_bps", "sharpe", "expected_max_sharpe", "deflated_sharpe", "overfitting_probability")
-        tables = {
-            "The winner, on the scoring bars": pd.DataFrame(
-                [{"trial": str(best["trial"])} | {k: best[k] for k in luck}]
-            ),
-            "Trials, best first": ranked.fillna({"error": ""}) if failures else ranked.drop(columns="error"),
-        }
-        splits = {name: period.plain() for name, period in periods.items()}
-        findings = {"best": best, "trials": trials, "splits": splits}
-        findings |= experiment.fit_to_all_bars(self.settings.training(best["values"]), self.splits)
-        winners = {name: experiment.read(name) for name in self._names(best["trial"])}
-        return conclude(experiment, comparison, winners, list(periods.items()), findings, tables)
+    def _selection_bias(self, winner: int) -> dict[str, float | None]:
+        """Return statistics of how much of the winner's score comes from being the best of many, and warn if much does.
 
-    def _luck(self, winner: int) -> dict[str, float | None]:
-        returns, best, bars = np.array(list(self.returns.values())), self.moments[winner], len(self.times) - 1
-        ratios = [moments[0] if moments else 0.0 for moments in self.moments.values()]
-        variance, blocks = float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, min(MAX_BLOCKS, bars // 8 * 2)
-        deflated = best and deflated_sharpe(best[0], bars, *best[1:], len(ratios), variance)
-        overfitting = overfitting_probability(returns, blocks) if len(returns) > 1 and returns.any() else None
-        if deflated is not None and deflated < CONVINCING:
+        They are the highest Sharpe ratio to expect of as many unskilled trials, the deflated Sharpe ratio, and the
+        probability of backtest overfitting.
+        """
+        returns = np.array(list(self._log_returns.values()))  # (trials, bars)
+        trial_count, bars = returns.shape
+        sharpe_ratios = [moments.sharpe if moments else 0.0 for moments in self._moments.values()]
+        variance = float(np.var(sharpe_ratios, ddof=1)) if trial_count > 1 else 0.0
+
+        deflated = None
+        if best := self._moments[winner]:
+            deflated = deflated_sharpe(best.sharpe, bars, best.skew, best.kurtosis, trial_count, variance)
+        if deflated is not None and deflated < MIN_DEFLATED_SHARPE:
             self.experiment.warn(
-                f"The winner's deflated Sharpe ratio is {deflated:.2f}, under {CONVINCING}: "
-                f"it may be just the luckiest of {len(returns)} trials."
+                f"The winner's deflated Sharpe ratio is {deflated:.2f}, under {MIN_DEFLATED_SHARPE}: "
+                f"it may be just the luckiest of {trial_count} trials."
             )
-        if overfitting is not None and overfitting > 0.5:
+
+        overfitting = None
+        if trial_count > 1 and returns.any():
+            block_pairs = bars // (2 * MIN_BLOCK_BARS)  # the number of blocks must be even
+            overfitting = overfitting_probability(returns, min(MAX_BLOCKS, 2 * block_pairs))
+        if overfitting is not None and overfitting > MAX_OVERFITTING_PROBABILITY:
             self.experiment.warn(
                 f"The probability of backtest overfitting is {overfitting:.2f}: the trials' ranking does not last."
             )
         return {
-            "expected_max_sharpe": expected_max_sharpe(len(returns), variance)
-            * math.sqrt(periods_per_year(self.times)),
+            "luckiest_sharpe": expected_max_sharpe(trial_count, variance) * self._annualiser,
             "deflated_sharpe": deflated,
             "overfitting_probability": overfitting,
         }
 
 
-def sweep(experiment: Experiment[SweepSettings], progress: Progress) -> dict[str, Any]:
+def run_sweep(experiment: Experiment[SweepSettings], progress: ReportProgress) -> dict[str, Any]:
+    """Run a sweep's trials, test the winner, and return the result that `--json` prints."""
     return Sweep(experiment).run(progress)
 
 
-def table(trials: Sequence[Trial]) -> pd.DataFrame:
-    rows = pd.DataFrame([{"trial": trial["trial"], **trial["values"], **trial} for trial in trials])
+def trials_table(trials: Sequence[Trial]) -> pd.DataFrame:
+    """Return a table with a row for each trial: its number, the values that it tried, its scores and any error."""
+    table = pd.DataFrame([{"trial": trial["trial"], **trial["values"], **trial} for trial in trials])
     for name in trials[0]["values"]:
-        if rows[name].dtype == object:  # lists, or choices of several types
-            rows[name] = rows[name].map(json.dumps)
-    return rows.drop(columns="values").astype({"return_bps": float, "sharpe": float, "error": "str"})
+        if table[name].dtype == object:  # lists, or choices of several types
+            table[name] = table[name].map(json.dumps)
+    return table.drop(columns="values").astype({"return_bps": float, "sharpe": float, "error": "str"})
+
+
+def _report_tables(best: Trial, trials: list[Trial]) -> dict[str, pd.DataFrame]:
+    """Return the report's tables of the winner and of all the trials, by title."""
+    winner = {"trial": str(best["trial"])} | {name: best[name] for name in WINNER_COLUMNS}
+    ranked = trials_table(trials).sort_values("return_bps", ascending=False, kind="stable").astype({"trial": str})
+    any_failed = any(trial["error"] for trial in trials)
+    return {
+        "The winner, on the scoring bars": pd.DataFrame([winner]),
+        "Trials, best first": ranked.fillna({"error": ""}) if any_failed else ranked.drop(columns="error"),
+    }

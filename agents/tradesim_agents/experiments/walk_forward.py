@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,80 +16,84 @@ from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.result import build_result
 from tradesim.market.periods import Period
 from tradesim.market.splits import MIN_BARS, Splits, split_at
-from tradesim_agents.experiments.experiment import Experiment, Progress
-from tradesim_agents.experiments.outcome import conclude
+from tradesim_agents.experiments.experiment import Experiment
+from tradesim_agents.experiments.jobs import JobResult
+from tradesim_agents.experiments.outcome import finish_study
 from tradesim_agents.experiments.settings import WalkForwardSettings
+from tradesim_agents.progress import ReportProgress
 from tradesim_agents.training.preparing import split_periods, tradable_times
 
-_KEPT = ("best_step", "validation", "forecast")
+RECORD_KEYS_IN_RESULT = ("best_step", "validation", "forecast")
 
 
-def walk_forward(experiment: Experiment[WalkForwardSettings], progress: Progress) -> dict[str, Any]:
-    settings, simulation = experiment.settings, experiment.simulation
-    folds = plan_folds(simulation, settings)
-    names = [[f"fold-{number}-seed-{seed}" for seed in settings.seed_range] for number in range(1, len(folds) + 1)]
-    whole = Period(folds[0].test.start, folds[-1].test.end)
+class FoldPolicies(NamedTuple):
+    """A fold's test period, and the policies that trade it."""
+
+    period: Period
+    policies: Sequence[Any]  # one for each seed
+
+
+def run_walk_forward(experiment: Experiment[WalkForwardSettings], progress: ReportProgress) -> dict[str, Any]:
+    """Train each fold with each seed, backtest the joined test periods, and return the result that `--json` prints."""
+    settings = experiment.settings
+    planned = plan_folds(experiment.simulation, settings)
+    folds = dict(enumerate(planned, start=1))
+    whole_test = Period(planned[0].test.start, planned[-1].test.end)
     jobs = {
-        name: experiment.job({"seed": seed}, fold, {fold.test: whole})
-        for fold, fold_names in zip(folds, names, strict=True)
-        for seed, name in zip(settings.seed_range, fold_names, strict=True)
+        _run_name(number, seed): experiment.job({"seed": seed}, fold, traded={fold.test: whole_test})
+        for number, fold in folds.items()
+        for seed in settings.seed_range
     }
-    with collecting_notices(experiment.warnings):
-        usable = simulation.require(whole, "test")
+    with noting(experiment.warnings):
+        usable = experiment.simulation.require(whole_test, "test")
 
-    with experiment.open(len(jobs), progress):
-        experiment.run(jobs)
-        trained = {name: experiment.read(name) for name in jobs}
-        turns = [
-            (fold.test, [trained[name].policy for name in fold_names])
-            for fold, fold_names in zip(folds, names, strict=True)
+    with experiment.running(len(jobs), progress):
+        experiment.run_jobs(jobs)
+        trained = {name: experiment.read_result(name) for name in jobs}
+        fold_policies = [
+            FoldPolicies(fold.test, [trained[_run_name(number, seed)].policy for seed in settings.seed_range])
+            for number, fold in folds.items()
         ]
-        with collecting_notices(experiment.warnings):
-            comparison = join(experiment.simulation_for, usable, turns)
+        with noting(experiment.warnings):
+            comparison = backtest_folds(experiment.simulation_for, usable, fold_policies)
 
-        returns = np.array([_fold_returns(result.equity, folds) for result in comparison.policy.results]).T
-        fold_records, spread, table = [], [], []
-        for number, (fold, fold_names, earned) in enumerate(zip(folds, names, returns.tolist(), strict=True), 1):
-            each = [
-                {"seed": seed, "total_return": value} | {k: v for k, v in trained[name].record.items() if k in _KEPT}
-                for seed, name, value in zip(settings.seed_range, fold_names, earned, strict=True)
-            ]
-            fold_records.append({"fold": number, **fold.plain(), "runs": each})
-            spread += [{"fold": number, **run} for run in each]
-            table.append({"fold": str(number)} | {name: str(period) for name, period in fold._asdict().items()})
-        periods = [(f"fold {number}", fold.test) for number, fold in enumerate(folds, 1)]
-        tables = {"Folds": pd.DataFrame(table)}
-        findings = {"folds": fold_records, **experiment.fit_to_all_bars(settings.training(), folds[-1])}
-        return conclude(experiment, comparison, trained, periods, findings, tables, pd.DataFrame(spread))
-
-
-def _fold_returns(equity: pd.Series, folds: list[Splits]) -> np.ndarray:
-    """From a fold's first decision to the next fold's, so that they compound to the whole."""
-    firsts = equity.index.asi8.searchsorted([fold.test.start for fold in folds]).clip(max=len(equity) - 1)
-    return simple_returns(equity.to_numpy()[[*firsts, -1]])
-
-
-Turn = tuple[Period, Sequence[Any]]  # a test period, and its policy for each seed
+        summaries = _fold_summaries(planned, settings.seed_range, trained, comparison)
+        details = {"folds": summaries, **experiment.fit_to_all_bars(settings.training(), planned[-1])}
+        periods = [(f"fold {number}", fold.test) for number, fold in folds.items()]
+        tables = {"Folds": _dates_table(folds)}
+        fold_returns = pd.DataFrame([{"fold": fold["fold"], **run} for fold in summaries for run in fold["runs"]])
+        return finish_study(experiment, comparison, trained, periods, details, tables, fold_returns)
 
 
 def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Splits]:
-    """The first fold is an ordinary split, with its test period cut short. Each later one moves all of it forward."""
-    times, whole = tradable_times(simulation, settings), split_periods(simulation, settings)
+    """Return each fold's training, validation and test periods.
+
+    The first fold is an ordinary split, with its test period cut short. Each later one moves all of that forward.
+    """
+    times = tradable_times(simulation, settings)
+    whole = split_periods(simulation, settings)
     validation_from, test_from = times.searchsorted([whole.validation.start, whole.test.start]).tolist()
-    if (test_bars := len(times) - test_from) < settings.folds * MIN_BARS:
+    test_bars = len(times) - test_from
+    if test_bars < settings.folds * MIN_BARS:
         raise InputError(
             f"Too few bars: {settings.folds:,} folds would share {test_bars:,} test bars, and each needs "
             f"{MIN_BARS}. Use fewer folds or more bars."
         )
+
     folds = []
-    for shift, stop in pairwise(fold * test_bars // settings.folds for fold in range(settings.folds + 1)):
-        first = shift if settings.rolling else 0
-        edges = validation_from + shift - first, test_from + shift - first
-        folds.append(split_at(times[first : test_from + stop], *edges, settings.split.gap_bars))
-    return [fold.shown_in(simulation.panel.zone) for fold in folds]
+    offsets = [fold * test_bars // settings.folds for fold in range(settings.folds + 1)]  # into the test bars
+    for offset, next_offset in pairwise(offsets):
+        first = offset if settings.rolling else 0
+        fold_times = times[first : test_from + next_offset]
+        shift = offset - first
+        fold = split_at(fold_times, validation_from + shift, test_from + shift, settings.split.gap_bars)
+        folds.append(fold.shown_in(simulation.panel.zone))
+    return folds
 
 
-def join(simulation_for: Callable[[Any], Simulation], usable: dict[int, range], turns: Sequence[Turn]) -> Comparison:
+def backtest_folds(
+    simulation_for: Callable[[Any], Simulation], usable: dict[int, range], turns: Sequence[FoldPolicies]
+) -> Comparison:
     """Of one unbroken episode for each seed. Each policy inherits the position, and pays to change it."""
     count, has_forecast = len(turns[0][1]), turns[0][1][0].forecast_rule is not None
     # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
@@ -99,5 +103,40 @@ def join(simulation_for: Callable[[Any], Simulation], usable: dict[int, range], 
     )
     played = run_in_turns(usable, folds)
     for replays in played[:count]:
-        warn_of_problems(replays)
-    return Comparison([*map(build_result, played[:count])], forecast=build_result(played[-1]) if has_forecast else None)
+        warn_of_trouble(replays)
+    return Comparison([*map(result_of, played[:count])], forecast=result_of(played[-1]) if has_forecast else None)
+
+
+def _run_name(fold_number: int, seed: int) -> str:
+    return f"fold-{fold_number}-seed-{seed}"
+
+
+def _fold_summaries(
+    folds: list[Splits], seeds: range, trained: dict[str, JobResult], comparison: Comparison
+) -> list[dict[str, Any]]:
+    """Return what the result says of each fold: its dates and, for each seed, its test return and how it trained."""
+    summaries: list[dict[str, Any]] = [
+        {"fold": number, **fold.plain(), "runs": []} for number, fold in enumerate(folds, start=1)
+    ]
+    for seed, backtest in zip(seeds, comparison.policy.results, strict=True):
+        for summary, total_return in zip(summaries, _fold_returns(backtest.equity, folds), strict=True):
+            record = trained[_run_name(summary["fold"], seed)].record
+            training = {name: value for name, value in record.items() if name in RECORD_KEYS_IN_RESULT}
+            summary["runs"].append({"seed": seed, "total_return": total_return, **training})
+    return summaries
+
+
+def _fold_returns(equity: pd.Series, folds: list[Splits]) -> list[float]:
+    """Return each fold's return, from its first decision to the next fold's, so that they compound to the whole."""
+    last = len(equity) - 1
+    firsts = equity.index.asi8.searchsorted([fold.test.start for fold in folds]).clip(max=last)
+    return returns_of(equity.to_numpy()[[*firsts, last]]).tolist()
+
+
+def _dates_table(folds: dict[int, Splits]) -> pd.DataFrame:
+    """Return the report's table of each fold's three periods."""
+    rows = [
+        {"fold": str(number), "train": str(fold.train), "validation": str(fold.validation), "test": str(fold.test)}
+        for number, fold in folds.items()
+    ]
+    return pd.DataFrame(rows)

@@ -1,1 +1,1 @@
-"""One training run: its settings, its loop, its checkpoints and its folder."""
+"""One training run: its settings, its loop, its checkpoints and its test."""

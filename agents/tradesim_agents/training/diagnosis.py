@@ -1,4 +1,4 @@
-"""What a finished run should say about itself before anyone trusts it."""
+"""The warnings that a finished run gives about itself, such as overfitting, before anyone trusts it."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -10,86 +10,122 @@ from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 
 if TYPE_CHECKING:  # they load numba
     from tradesim_agents.forecast.fitted import FittedForecast
-    from tradesim_agents.training.selection import Best
+    from tradesim_agents.training.selection import BestCheckpoint
 
-FEW_UPDATES = 20  # of the usual length
-KEPT = 1 / 3  # of its return a bar in training, below which a policy's test shows overfitting
+MIN_UPDATES = 20  # with rollouts of the default length; fewer may be too few to learn from
+MIN_SHARE_KEPT = 1 / 3  # of the return a bar in training; a test that keeps less shows overfitting
+MIN_QUARTER_UPDATES = 3  # to compare the first quarter of a run with the last
+CLEAR_STANDARD_ERRORS = 3
+MAX_PLAIN_RETURN = 1e10  # a larger one is written with an exponent
+
+LogLines = list[dict[str, Any]]  # a dict for each update
 
 
-def findings(
-    best: "Best",
-    log: list[dict[str, Any]],
-    training: dict[str, float],
-    test: dict[str, Any],
+def diagnose(
+    best: "BestCheckpoint",
+    log: LogLines,
+    training_scores: dict[str, float],
+    test_metrics: dict[str, Any],
     fitted: "FittedForecast | None" = None,
 ) -> list[str]:
-    """The gravest first. `training` is as `judge` gives it, and `test` a backtest's metrics."""
-    doubts = []
-    if fitted is not None and fitted.forecast.is_nothing and best.step == 0 and test["constant"]:
-        why = (
-            "There are too few bars for a forecast" if fitted.too_few else "No forecast held up out of fold after costs"
-        )
-        nor = ", and no checkpoint beat staying flat by more than luck" if log[-1]["step"] else ""
-        does = "only holds the smallest of positions, which has no 0" if test["exposure"] else "stays flat"
-        doubts.append(f"{why}{nor}. So the policy {does}.{'' if fitted.too_few else brevity(log)}")
+    """Return a warning for each reason to distrust the policy that a run kept, the gravest first."""
+    findings = []
+    has_empty_forecast = fitted is not None and fitted.forecast.is_nothing
+    if fitted is not None and has_empty_forecast and best.step == 0 and test_metrics["constant"]:
+        findings.append(_describe_nothing_found(fitted.too_few, log, test_metrics))
     elif not best.beats_flat:
-        doubts.append(
-            "No checkpoint beat staying flat on the validation bars "
-            f"(the best returned {best.validation['return']:+.2%}). Do not trade this policy.{brevity(log)}"
+        findings.append(
+            f"No checkpoint beat staying flat on the validation bars (the best returned "
+            f"{best.validation['return']:+.2%}). Do not trade this policy.{short_run_hint(log)}"
         )
-    test_bps = 1e4 * math.log(max(1 + test["total_return"], RUIN_FLOOR)) / (test["bars"] - 1)
-    if not test["constant"] and training["return_bps"] > max(test_bps / KEPT, 0):
-        doubts.append(
-            f"It made {_percent(training['return'])} on the training bars ({training['return_bps']:+.2f} bp a "
-            f"bar) and {_percent(test['total_return'])} on the test bars ({test_bps:+.2f} bp). Most of what it "
-            "learned was those bars' noise, or a pattern that has ended. Only the test figure says what to expect."
-        )
+    if overfitting := _describe_overfitting(training_scores, test_metrics):
+        findings.append(overfitting)
     if reward_rose_as_equity_fell(log):
-        doubts.append(
+        findings.append(
             "Reward rose while equity fell in training, so the agent is earning reward without earning money. "
             "Raise the pnl weight (--set reward.pnl=8), and check the settings with `tradesim audit`."
         )
-    if test["constant"]:
-        held = "stays flat" if test["exposure"] == 0 else "never changes its position"
-        doubts.append(f"The policy is constant: it {held} throughout the test period.")
-    return doubts
+    if test_metrics["constant"]:
+        behaviour = "stays flat" if test_metrics["exposure"] == 0 else "never changes its position"
+        findings.append(f"The policy is constant: it {behaviour} throughout the test period.")
+    return findings
 
 
-def stall(step: int, budget: int, improved_at: int) -> str:
-    since = f"the one at step {improved_at:,}" if improved_at else "the policy that it started from"
+def _describe_nothing_found(too_few_bars: bool, log: LogLines, test_metrics: dict[str, Any]) -> str:
+    """Return the warning for a run in which neither the forecast nor the learner found anything to trade."""
+    cause = "There are too few bars for a forecast" if too_few_bars else "No forecast held up out of fold after costs"
+    if log[-1]["step"]:
+        cause += ", and no checkpoint beat staying flat by more than luck"
+    behaviour = "only holds the smallest of positions, which has no 0" if test_metrics["exposure"] else "stays flat"
+    hint = "" if too_few_bars else short_run_hint(log)
+    return f"{cause}. So the policy {behaviour}.{hint}"
+
+
+def _describe_overfitting(training_scores: dict[str, float], test_metrics: dict[str, Any]) -> str | None:
+    """Return a warning if the policy made money in training, and kept too little of that return a bar in the test."""
+    training_bps = training_scores["return_bps"]
+    test_growth = max(1 + test_metrics["total_return"], RUIN)
+    test_bps = 1e4 * math.log(test_growth) / (test_metrics["bars"] - 1)
+    if test_metrics["constant"] or training_bps <= max(test_bps / MIN_SHARE_KEPT, 0):
+        return None
     return (
-        f"Training stopped at {step:,} of {budget:,} steps, as it had stopped improving: no later checkpoint did "
-        f"better on the validation bars than {since}. A new run with patience=0 takes every step."
+        f"It made {_percent(training_scores['return'])} on the training bars ({training_bps:+.2f} bp a bar) and "
+        f"{_percent(test_metrics['total_return'])} on the test bars ({test_bps:+.2f} bp). Most of what it "
+        "learned was those bars' noise, or a pattern that has ended. Only the test figure says what to expect."
     )
 
 
 def _percent(value: float) -> str:
-    return f"{value:+,.1%}" if abs(value) < 1e10 else f"{100 * value:+.3g}%"
+    return f"{value:+,.1%}" if abs(value) < MAX_PLAIN_RETURN else f"{100 * value:+.3g}%"
 
 
-def brevity(log: list[dict[str, Any]]) -> str:
-    """What to add when a run found nothing, so that a short one is not taken for proof that there is no edge."""
-    updates, length = log[-1]["update"], min(log[0].get("rollout_steps") or math.inf, DEFAULT_ROLLOUT_STEPS)
-    if updates * length >= FEW_UPDATES * DEFAULT_ROLLOUT_STEPS or not log[-1]["step"] or "stalled" in log[-1]:
+def describe_early_stop(step: int, budget: int, improved_at: int) -> str:
+    """Return the notice for a run that stopped before its step budget, having last improved at step `improved_at`."""
+    last_better = f"the one at step {improved_at:,}" if improved_at else "the policy that it started from"
+    return (
+        f"Training stopped at {step:,} of {budget:,} steps, as it had stopped improving: no later checkpoint did "
+        f"better on the validation bars than {last_better}. A new run with patience=0 takes every step."
+    )
+
+
+def short_run_hint(log: LogLines) -> str:
+    """Return a sentence to append to a warning if the run made too few updates to learn, or else an empty string.
+
+    It keeps a short run that found nothing from being taken for proof that there is no edge.
+    """
+    last = log[-1]
+    if last["step"] == 0 or "stalled" in last:
         return ""
-    count = f"{updates} update{'s' * (updates != 1)}"
+    updates = last["update"]
+    rollout_steps = min(log[0].get("rollout_steps") or DEFAULT_ROLLOUT_STEPS, DEFAULT_ROLLOUT_STEPS)
+    if updates * rollout_steps >= MIN_UPDATES * DEFAULT_ROLLOUT_STEPS:
+        return ""
+    count = "1 update" if updates == 1 else f"{updates} updates"
     return f" Training ended after only {count}, which may be too few to learn: raise steps, or lower num_envs."
 
 
-def reward_rose_as_equity_fell(log: list[dict[str, Any]]) -> bool:
-    """Compares the first quarter of the updates with the last, and asks for more than their noise."""
+def reward_rose_as_equity_fell(log: LogLines) -> bool:
+    """Return whether the agent learned to earn more reward while losing money, which means that it games the reward.
+
+    It compares the first quarter of the updates with the last, and counts only differences beyond their noise.
+    """
     quarter = len(log) // 4
-    if quarter < 3:
+    if quarter < MIN_QUARTER_UPDATES:
         return False
-    reward, returns = (np.array([line[name] for line in log]) for name in ("reward", "return_bps"))
+    rewards = np.array([line["reward"] for line in log])
+    returns = np.array([line["return_bps"] for line in log])
+    early = slice(quarter)
+    late = slice(-quarter, None)
 
-    def clearly_positive(values: np.ndarray) -> bool:
-        return bool(values.mean() > 3 * values.std(ddof=1) / np.sqrt(len(values)))
-
-    early, late = slice(quarter), slice(-quarter, None)
-    if not clearly_positive(-returns[late]):
+    if not _is_clearly_positive(-returns[late]):
         return False
-    if clearly_positive(reward[late]):  # the rise can be over within a few updates
-        return bool(reward[late].mean() > reward[0])
+    if _is_clearly_positive(rewards[late]):
+        return bool(rewards[late].mean() > rewards[0])  # the rise can be over within a few updates
     # Learning to trade less also raises the reward while money is still lost, but then the losses shrink.
-    return clearly_positive(reward[late] - reward[early]) and clearly_positive(returns[early] - returns[late])
+    reward_rose = _is_clearly_positive(rewards[late] - rewards[early])
+    return reward_rose and _is_clearly_positive(returns[early] - returns[late])
+
+
+def _is_clearly_positive(values: np.ndarray) -> bool:
+    """Return whether the mean of the values is several standard errors above zero."""
+    return bool(values.mean() > CLEAR_STANDARD_ERRORS * values.std(ddof=1) / np.sqrt(len(values)))

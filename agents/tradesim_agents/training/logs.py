@@ -11,6 +11,7 @@ from tradesim.files import storable, write_bytes
 
 
 def wants_tensorboard(setting: bool | None) -> bool:
+    """Return whether to write TensorBoard curves: as the setting says or, if it is unset, whenever it is installed."""
     installed = importlib.util.find_spec("tensorboard") is not None
     if setting and not installed:
         raise InputError("tensorboard is on, but not installed. Install tradesim with its tensorboard extra.")
@@ -18,42 +19,53 @@ def wants_tensorboard(setting: bool | None) -> bool:
 
 
 class Log:
+    """A run's training log, open for writing from the checkpoint that was made after `updates` updates, at `step`.
+
+    Any later lines are dropped, since training will make them again.
+    """
+
     def __init__(self, folder: Path, updates: int, step: int, tensorboard: bool) -> None:
-        """Lines past the first `updates` are dropped: they came after the checkpoint, and will be made again."""
-        self.path, self.lines = folder / runs.LOG, runs.read_log(folder)[:updates]
+        self.path = folder / runs.LOG
+        self.lines = runs.read_log(folder)[:updates]
         if len(self.lines) < updates:
             notify(f"{self.path} has lost {updates - len(self.lines):,} of its lines. Training is not affected.")
         write_bytes(self.path, b"".join(map(_encode, self.lines)))
-        self.board = None
-        if tensorboard and storable(str(folder)) != str(folder):
-            notify(f"TensorBoard cannot write to {folder}, whose name is not UTF-8, so there are no curves.")
-        elif tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board = SummaryWriter(folder / runs.TENSORBOARD, purge_step=step + 1, max_queue=1000)
+        self._tensorboard = _open_tensorboard(folder, step) if tensorboard else None
 
     def add(self, line: dict[str, Any]) -> None:
+        """Append an update's statistics to log.jsonl and to the TensorBoard curves."""
         self.lines.append(line)
         try:
             with self.path.open("ab") as file:
                 file.write(_encode(line))
-            if self.board is not None:
-                self._plot(line)
+            if self._tensorboard is not None:
+                _plot(self._tensorboard, line)
         except OSError as error:
             raise InputError(f"Cannot write {self.path}: {error.strerror}. Make room, then use --resume.") from None
 
     def close(self) -> None:
-        if self.board is not None:
-            self.board.close()
-
-    def _plot(self, line: dict[str, Any]) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        assert self.board is not None
-        # One event for the whole line: an event for each value would take a twentieth of a run's time.
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in line.items() if name != "step"]
-        self.board.file_writer.add_summary(Summary(value=values), line["step"])  # type: ignore[attr-defined]
+        """Write out any TensorBoard events that are still queued, and close their file."""
+        if self._tensorboard is not None:
+            self._tensorboard.close()
 
 
 def _encode(line: dict[str, Any]) -> bytes:
     return (json.dumps(line) + "\n").encode()
+
+
+def _open_tensorboard(folder: Path, step: int) -> Any:
+    """Return a TensorBoard writer that hides any earlier events after this step, or None if it cannot write there."""
+    if storable(str(folder)) != str(folder):
+        notify(f"TensorBoard cannot write to {folder}, whose name is not UTF-8, so there are no curves.")
+        return None
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter(folder / runs.TENSORBOARD, purge_step=step + 1, max_queue=1000)
+
+
+def _plot(writer: Any, line: dict[str, Any]) -> None:
+    """Add a log line to TensorBoard as one event. An event for each value would take a twentieth of a run's time."""
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in line.items() if name != "step"]
+    writer.file_writer.add_summary(Summary(value=values), line["step"])

@@ -1,4 +1,6 @@
-"""From the user's bars and settings to a market and its periods."""
+"""Turns the user's bars and settings into a simulation, and divides its dates into periods."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,16 +17,17 @@ from tradesim.validation.leaks.columns import warn_of_leaks
 from tradesim_agents.training.settings import TrainSettings
 
 
+class FinalPeriods(NamedTuple):
+    """The periods of the last fit, which uses all the bars and so has no test period."""
+
+    train: Period
+    validation: Period  # ends with the last bar
+    whole: Period
+
+
 def prepare_simulation(panel: Panel, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
-    if settings.reward_fn and not settings.custom_reward:
-        raise InputError(
-            f"This was trained with reward_fn = {settings.reward_fn}, and code is never stored. Give it again, with "
-            "--reward-fn FILE.py:NAME (reward_fn=...)."
-        )
-    if isinstance(settings.network, Code) and settings.network.value is None:
-        raise InputError(
-            f"This was trained with network = {settings.network}, and code is never stored. Give it again."
-        )
+    """Return the simulation to train on. It observes a `parent` policy's features, or else new, unscaled ones."""
+    _check_code_is_present(settings)
     if parent is None:
         return Simulation.observed(panel, settings.market())
     if parent.layout.scaling is None:
@@ -35,8 +38,21 @@ def prepare_simulation(panel: Panel, settings: TrainSettings, parent: Policy | N
     return Simulation.build(panel, settings.market(), parent.layout)
 
 
-def note_doubts(simulation: Simulation, settings: TrainSettings) -> None:
-    """What the user should hear about these bars before time is spent on them."""
+def _check_code_is_present(settings: TrainSettings) -> None:
+    """Refuse stored settings that name a custom reward or network which has not been given again."""
+    if settings.reward_fn and not settings.own_reward:
+        raise InputError(
+            f"This was trained with reward_fn = {settings.reward_fn}, and code is never stored. Give it again, with "
+            "--reward-fn FILE.py:NAME (reward_fn=...)."
+        )
+    if isinstance(settings.network, Code) and settings.network.value is None:
+        raise InputError(
+            f"This was trained with network = {settings.network}, and code is never stored. Give it again."
+        )
+
+
+def warn_of_data_problems(simulation: Simulation, settings: TrainSettings) -> None:
+    """Warn of a default fee on top of the user's, halts, unused columns and look-ahead, before training starts."""
     usable = simulation.require(Period.from_settings(settings), quiet=True)
     warn_of_default_fee(simulation.panel, settings)
     simulation.warn_of_halts(usable)
@@ -46,7 +62,7 @@ def note_doubts(simulation: Simulation, settings: TrainSettings) -> None:
 
 
 def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:
-    """The sorted, distinct times at which some symbol can be traded, within `start` and `end`."""
+    """Return the sorted, distinct times at which some symbol can be traded, from `start` to `end`, in nanoseconds."""
     usable = simulation.require(Period.from_settings(settings), quiet=True)
     if settings.portfolio:
         slots = simulation.time_indices(usable)
@@ -56,25 +72,34 @@ def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarra
 
 
 def split_periods(simulation: Simulation, settings: TrainSettings) -> Splits:
-    times, given, zone = tradable_times(simulation, settings), settings.split, simulation.panel.zone
-    if not (given.validation_start or given.test_start):
-        return split(times, given.validation, given.test, given.gap_bars).shown_in(zone)
+    """Return the training, validation and test periods, from the shares or the dates in `settings.split`."""
+    times = tradable_times(simulation, settings)
+    wanted = settings.split
+    zone = simulation.panel.zone
+    if not (wanted.validation_start or wanted.test_start):
+        return split(times, wanted.validation, wanted.test, wanted.gap_bars).shown_in(zone)
 
-    def first_row(name: str, otherwise: int) -> int:
-        date = getattr(given, name)
-        return (
-            int(times.searchsorted(parse_time(date, f"split.{name}", settings.timezone or zone))) if date else otherwise
-        )
+    def index_of(date: str, setting: str) -> int:
+        return int(times.searchsorted(parse_time(date, setting, settings.timezone or zone)))
 
-    test_from = first_row("test_start", len(times) - round(len(times) * given.test))
-    validation_from = first_row("validation_start", test_from - given.gap_bars - round(len(times) * given.validation))
-    return split_at(times, validation_from, test_from, given.gap_bars).shown_in(zone)
+    if wanted.test_start:
+        test_from = index_of(wanted.test_start, "split.test_start")
+    else:
+        test_from = len(times) - round(len(times) * wanted.test)
+    if wanted.validation_start:
+        validation_from = index_of(wanted.validation_start, "split.validation_start")
+    else:
+        validation_from = test_from - wanted.gap_bars - round(len(times) * wanted.validation)
+    return split_at(times, validation_from, test_from, wanted.gap_bars).shown_in(zone)
 
 
-def final_periods(simulation: Simulation, settings: TrainSettings, splits: Splits) -> tuple[Period, Period, Period]:
-    """Of the fit on all bars: training, a validation period as long as before that ends with them, and the whole."""
-    times, zone = tradable_times(simulation, settings), simulation.panel.zone
-    held = np.count_nonzero((splits.validation.start <= times) & (times <= splits.validation.end))
-    edges = (0, -held - settings.split.gap_bars - 1), (-held, -1), (0, -1)
-    train, validation, whole = (Period(int(times[first]), int(times[last]), zone) for first, last in edges)
-    return train, validation, whole
+def final_periods(simulation: Simulation, settings: TrainSettings, splits: Splits) -> FinalPeriods:
+    """Return the periods for a fit to all the bars. The newest bars validate, as many of them as did in `splits`."""
+    times = tradable_times(simulation, settings)
+    validation_bars = np.count_nonzero((splits.validation.start <= times) & (times <= splits.validation.end))
+    training_bars = len(times) - validation_bars - settings.split.gap_bars
+
+    def period_of(part: np.ndarray) -> Period:
+        return Period(int(part[0]), int(part[-1]), simulation.panel.zone)
+
+    return FinalPeriods(period_of(times[:training_bars]), period_of(times[-validation_bars:]), period_of(times))

@@ -1,9 +1,10 @@
 """`train`: a training run kept in a folder, from its first checkpoint to its test backtest."""
 
+import math
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -11,39 +12,35 @@ from typing import Any, Unpack
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting.scoring import MAX_EPISODE_BARS, score_policy
-from tradesim.config import merge, shows_settings
-from tradesim.errors import InputError, collecting_notices, notify
-from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import build_report, source_name
-from tradesim.evaluation.result import write_result
+from tradesim.config import merge, taking
+from tradesim.errors import notify, noting
 from tradesim.evaluation.stored import stored_equity
 from tradesim.files import write_bytes
 from tradesim.market.panel import Source
 from tradesim.policies.loading import load_policy
-from tradesim.policies.policy import Policy
-from tradesim.report import write_report
 from tradesim.report.summary import summary_html
 from tradesim.report.tables import figure
 from tradesim.usercode import Code
-from tradesim.validation.verdict import describe_buy_and_hold
-from tradesim_agents import migrations, signals
+from tradesim_agents import signals
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.keywords import TrainKeywords
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.progress import progress_bar
-from tradesim_agents.ranks import joined, take_own_gpu
+from tradesim_agents.progress import ReportProgress, progress_bar
+from tradesim_agents.ranks import process_group, select_local_gpu
+from tradesim_agents.run_folder import TRAIN, RunFolder, unused_path
 from tradesim_agents.training import checkpoint, plan
-from tradesim_agents.training.diagnosis import findings, stall
-from tradesim_agents.training.forecasting import FitProgress, ignore_progress, with_forecast
+from tradesim_agents.training.evaluation import evaluate_run
+from tradesim_agents.training.forecasting import FitProgress, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, prepare_simulation
 from tradesim_agents.training.settings import RunOptions, TrainSettings
 from tradesim_agents.training.trainer import Diverged, Trainer, choose_device
 
-SHOWN = ("flat", "buy-and-hold", "equal-weight", "inverse-volatility", "trend", "forecast")  # baselines, in the summary
+# A replay buffer of gigabytes takes seconds to save, which must stay a small share of the run.
+MIN_TRAINING_PER_SAVING = 10
+QUIET_FIT_SECONDS = 1  # a quicker fit needs no progress bar, nor its ten lines in a log
+FIT_PROGRESS_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -55,17 +52,17 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Of the test period."""
+        """The backtest metrics of the kept policy on the test period."""
         return self.summary["test"]
 
     @property
     def verdict(self) -> str:
-        """On the test period: edge, no-edge or inconclusive. `summary` has its reasons."""
+        """The verdict on the test period: edge, no-edge or inconclusive. `summary` has its reasons."""
         return str(self.summary["verdict"])
 
     @property
     def equity(self) -> pd.Series:
-        """At each close of the test period."""
+        """The account's equity at each close of the test period."""
         return stored_equity(self.path).iloc[:, 0].rename("equity")
 
     def _repr_html_(self) -> str | None:
@@ -80,11 +77,11 @@ class Run:
 
 @dataclass(frozen=True)
 class Update:
-    """What `on_update` is given after each update."""
+    """The state of training that the `on_update` callback is given after each update."""
 
     log: dict[str, Any]  # the line just written to log.jsonl
-    steps: int  # the run's budget
-    bus: Bus
+    steps: int  # the run's budget of env steps
+    bus: Bus  # the controllers' values, which the callback may set
 
 
 OnUpdate = Callable[[Update], None]
@@ -107,214 +104,187 @@ def train(
     A `progress` bar is shown in a notebook, unless that says otherwise.
     """
     options = RunOptions.parse({"resume": resume, "overwrite": overwrite, "progress": progress, "on_update": on_update})
-    return train_watched(bars, merge(settings), out, options.resume, options.overwrite, on_update, options.progress)
-
-
-def train_watched(
-    bars: Source,
-    given: dict[str, Any],
-    out: str | Path | None,
-    resume: bool,
-    overwrite: bool,
-    on_update: OnUpdate | None,
-    progress: bool | None,
-) -> Run:
-    validation, began = "not yet", dict[str, float]()
-
-    def watch(update: Update) -> None:
-        nonlocal validation
-        if "validation_return" in (line := update.log):
-            validation = figure(line["validation_return"], "+,.2%")
-        rate = line["step"] / max(line["seconds"], 1e-3)
-        report(line["step"], update.steps, f"{rate:,.0f} steps/s  validation {validation}")
-        if on_update is not None:
-            on_update(update)
-
-    def on_fit(share: float, remark: str) -> None:
-        # A quick fit needs no bar, nor its ten lines in a log.
-        if time.monotonic() > began.setdefault(remark, time.monotonic()) + 1:
-            report(round(1000 * share), 1000, remark)
-
-    with progress_bar(progress) as report:
-        return train_with(bars, given, out, resume, overwrite, watch, on_fit)
+    return run_training(bars, merge(settings), out, options)
 
 
 @torch_defaults()
-def train_with(
-    bars: Source,
-    given: dict[str, Any],
-    out: str | Path | None,
-    resume: bool,
-    overwrite: bool,
-    on_update: OnUpdate | None,
-    on_fit: FitProgress = ignore_progress,
-) -> Run:
-    if resume and (out is None or overwrite):
-        raise InputError("--resume needs --out RUN, the run to go on with, and cannot be used with --overwrite.")
-    folder = Path(out).expanduser() if out is not None else plan.unused_folder(plan.inherit(given)[0].algo)
-    if not resume:
-        runs.check_vacant(folder, overwrite)
-    if (resume or (folder / runs.MANIFEST).exists()) and "command" in (manifest := runs.read_manifest(folder)):
-        raise InputError(f"{folder} holds a {manifest['command']}, not a training run. Choose another --out.")
-    if resume and manifest.get("status") == "finished":
-        plan.stored_settings(folder, given)
-        load_policy(folder)
-        notify(f"{folder} has already finished, so there is nothing to resume.")
-        return Run(folder, migrations.upgrade_result(manifest["result"]))
+def run_training(bars: Source, given: dict[str, Any], out: str | Path | None, options: RunOptions) -> Run:
+    """Start or resume a training run in the folder `out`, under the `given` settings, and return it finished."""
+    if out is None and not options.resume:
+        settings, _ = plan.settings_and_parent(given)
+        out = unused_path(settings.algo)
+    folder = RunFolder(TRAIN, out, options.resume, options.overwrite)
+    if folder.is_finished:
+        folder.resumed_settings(TrainSettings, given)  # refuses other settings
+        load_policy(folder.path)  # refuses a damaged policy
+        return Run(folder.path, folder.stored_result())
 
-    said: list[str] = []
-    with collecting_notices(said):
-        chosen = plan.resumed(folder, bars, given) if resume else plan.new(bars, given)
-    tensorboard = wants_tensorboard(chosen.settings.tensorboard)
-    take_own_gpu()
-    device = choose_device(chosen.settings, chosen.problem)
-    with joined(device.device) as ranks, signals.deferred() as received, ExitStack() as stack:
-        stored = folder / runs.FORECAST if resume and (folder / runs.FORECAST).exists() else None
-        chosen = replace(chosen, problem=with_forecast(chosen.problem, chosen.settings, on_fit, stored))
-        trainer = Trainer(chosen.problem, chosen.settings.model_copy(update={"device": device.device}), ranks)
-        log = None
-        if ranks.is_leader:
-            stack.enter_context(runs.sole_writer(folder))
-            if resume:
-                runs.remove_links(folder)
-            else:
-                _begin(folder, chosen, trainer, overwrite)
-        if resume and (folder / runs.STATE).exists():
-            checkpoint.restore(trainer, folder / runs.STATE)
-        elif resume:
-            notify(f"{folder} has no checkpoint ({runs.STATE}), so it trains from the start.")
-        if ranks.is_leader:
-            log = stack.enter_context(closing(Log(folder, trainer.updates, trainer.step, tensorboard)))
-        _train(trainer, folder, log, received, on_update)
-        if log is None:
-            return Run(folder, {})
-        summary = _conclude(folder, chosen, trainer, log, said)
-        summary |= {"device": device.device, "device_reason": device.reason}
-        if isinstance(chosen.settings.network, Code) and trainer.best and not (folder / runs.ONNX).exists():
-            from tradesim.policies.export import to_onnx
-
-            write_bytes(folder / runs.ONNX, to_onnx(trainer.best.policy))
-            summary["onnx"] = runs.ONNX
-        if chosen.settings.final:
-            _fit_to_all_bars(folder, chosen, trainer, received, on_fit)
-            summary["final"] = runs.FINAL
-        runs.write_manifest(folder, chosen.manifest | {"status": "finished", "result": summary})
-    for finding in summary["findings"]:
+    with progress_bar(options.progress) as report:
+        summary = _train_and_test(folder, bars, given, _Progress(report, options.on_update))
+    for finding in summary.get("findings", ()):
         notify(finding)
-    return Run(folder, summary)
+    return Run(folder.path, summary)
 
 
-def _begin(folder: Path, chosen: plan.Plan, trainer: Trainer, overwrite: bool) -> None:
-    runs.check_vacant(folder, overwrite)  # again, now that no other process can get in between
-    resolved = trainer.settings.model_copy(update={"device": chosen.settings.device})
-    chosen.manifest["config_sha256"] = plan.fingerprint(resolved.plain())
-    runs.clear(folder)
-    runs.write_manifest(folder, chosen.manifest)
-    write_bytes(folder / runs.CONFIG, resolved.toml().encode())
-    if chosen.problem.parent is not None:
-        chosen.problem.parent.save(folder / runs.PARENT)
-    if chosen.problem.fitted is not None:
-        chosen.problem.fitted.save(folder / runs.FORECAST)
+class _Progress:
+    """Passes a run's progress on to its progress bar, and to the user's `on_update` callback."""
+
+    def __init__(self, report: ReportProgress, on_update: OnUpdate | None) -> None:
+        self._report = report
+        self._on_update = on_update
+        self._validation_return = "not yet"
+        self._fit_began: dict[str, float] = {}  # by the name of the stage
+
+    def updated(self, update: Update) -> None:
+        """Report that the learner has made an update."""
+        line = update.log
+        if "validation_return" in line:
+            self._validation_return = figure(line["validation_return"], "+,.2%")
+        speed = line["step"] / max(line["seconds"], 1e-3)
+        self._report(line["step"], update.steps, f"{speed:,.0f} steps/s  validation {self._validation_return}")
+        if self._on_update is not None:
+            self._on_update(update)
+
+    def fitting(self, share_done: float, stage: str) -> None:
+        """Report how far a stage outside the training loop has come, such as the fitting of the forecast."""
+        began = self._fit_began.setdefault(stage, time.monotonic())
+        if time.monotonic() > began + QUIET_FIT_SECONDS:
+            self._report(round(FIT_PROGRESS_STEPS * share_done), FIT_PROGRESS_STEPS, stage)
 
 
-def _train(trainer: Trainer, folder: Path, log: Log | None, received: list[int], on_update: OnUpdate | None) -> None:
-    save_at, saved_step, saved_best = -float("inf"), trainer.step, None
+def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], progress: _Progress) -> dict[str, Any]:
+    """Fit the forecast, train, and test the kept policy. Return the summary, which only the leading rank has."""
+    notices: list[str] = []
+    with noting(notices):
+        run_plan = plan.resumed(folder, bars, given) if folder.is_resumed else plan.new(bars, given)
+    settings = run_plan.settings
+    tensorboard = wants_tensorboard(settings.tensorboard)
+    select_local_gpu()
+    device = choose_device(settings, run_plan.problem)
+    with process_group(device.device) as ranks, signals.deferred() as received:
+        forecast_file = folder.path / runs.FORECAST
+        stored_forecast = forecast_file if folder.is_resumed and forecast_file.exists() else None
+        problem = with_forecast(run_plan.problem, settings, progress.fitting, stored_forecast)
+        run_plan = replace(run_plan, problem=problem)  # frees the market that had no forecast
+        trainer = Trainer(problem, settings.model_copy(update={"device": device.device}), ranks)
+        if not ranks.is_leader:
+            _restore(trainer, folder)
+            _train(trainer, folder, None, received, progress)
+            return {}
+
+        with folder.locked():
+            if not folder.is_resumed:
+                _begin(folder, bars, run_plan, trainer)
+            _restore(trainer, folder)
+            with closing(Log(folder.path, trainer.updates, trainer.step, tensorboard)) as log:
+                _train(trainer, folder, log, received, progress)
+            trainer.best_policy.save(folder.path / runs.POLICY)
+            summary = evaluate_run(folder, trainer, run_plan.splits, log.lines, notices)
+            summary |= {"device": device.device, "device_reason": device.reason}
+            summary |= _export_custom_network(trainer, folder)
+            if settings.final:
+                _fit_to_all_bars(folder, run_plan, trainer.settings, received, progress.fitting)
+                summary["final"] = runs.FINAL
+            folder.finish(summary)
+    return summary
+
+
+def _begin(folder: RunFolder, bars: Source, run_plan: plan.Plan, trainer: Trainer) -> None:
+    """Write the files that a new run starts with: its settings, its manifest, and any parent policy and forecast."""
+    problem = trainer.problem
+    # The device is stored as it was asked for, so that `auto` chooses again on the machine that resumes.
+    settings = trainer.settings.model_copy(update={"device": run_plan.settings.device})
+    facts = {"algo": settings.algo, "seed": settings.seed, "splits": run_plan.splits.plain()}
+    folder.begin(settings, bars, problem.simulation.panel, **facts)
+    if problem.parent is not None:
+        problem.parent.save(folder.path / runs.PARENT)
+    if problem.fitted is not None:
+        problem.fitted.save(folder.path / runs.FORECAST)
+
+
+def _restore(trainer: Trainer, folder: RunFolder) -> None:
+    """If the run is being resumed, bring the trainer to its last checkpoint."""
+    if not folder.is_resumed:
+        return
+    if (folder.path / runs.STATE).exists():
+        checkpoint.restore(trainer, folder.path / runs.STATE)
+    else:
+        notify(f"{folder.path} has no checkpoint ({runs.STATE}), so it trains from the start.")
+
+
+def _train(trainer: Trainer, folder: RunFolder, log: Log | None, received: list[int], progress: _Progress) -> None:
+    """Update until training is finished, saving checkpoints on the way. Save and stop if a signal is `received`.
+
+    Only the leading rank has a `log`. All ranks save and stop together, whichever of them asks to.
+    """
+    next_save_time = -math.inf
+    saved_step = trainer.step
+    saved_best = None
     while not trainer.finished:
-        due = time.monotonic() >= save_at
         try:
-            line = trainer.advance(stop=bool(received), save=due)
+            line = trainer.advance(stop=bool(received), save=time.monotonic() >= next_save_time)
         except Diverged as error:
-            kept = f"{folder} keeps its last good state, from step {saved_step:,}."
-            unsaved = f"Nothing was learned, so start again with --overwrite --out {folder}."
-            raise Diverged(f"{error} {kept if saved_step else unsaved}") from None
+            if saved_step:
+                raise Diverged(f"{error} {folder.path} keeps its last good state, from step {saved_step:,}.") from None
+            raise Diverged(
+                f"{error} Nothing was learned, so start again with --overwrite --out {folder.path}."
+            ) from None
+
         if log is not None:
             log.add(line)
-        if trainer.best is not None and trainer.best is not saved_best and trainer.ranks.is_leader:
-            (saved_best := trainer.best).policy.save(folder / runs.POLICY)
-        if on_update is not None:
-            on_update(Update(line, trainer.settings.steps, trainer.bus))
-        if trainer.finished or any(trainer.votes.values()):
-            began, wait = time.monotonic(), trainer.settings.checkpoint_seconds
-            checkpoint.save(trainer, folder / runs.STATE)
-            # A replay of gigabytes takes seconds to save, which must stay a small share of the run.
-            save_at, saved_step = began + (wait and max(wait, 10 * (time.monotonic() - began))), trainer.step
-        if trainer.votes["stop"] and not trainer.finished:
-            message = f"Stopped and saved at step {trainer.step:,}. Go on with --resume --out {folder}."
-            raise signals.Interrupted(message, received[0] if received else signal.SIGTERM)
+        if trainer.ranks.is_leader and trainer.best is not saved_best:
+            trainer.best_policy.save(folder.path / runs.POLICY)
+            saved_best = trainer.best
+        progress.updated(Update(line, trainer.settings.steps, trainer.bus))
+
+        if trainer.finished or trainer.requests["save"] or trainer.requests["stop"]:
+            next_save_time = _save_checkpoint(trainer, folder)
+            saved_step = trainer.step
+        if trainer.requests["stop"] and not trainer.finished:
+            signal_number = received[0] if received else signal.SIGTERM  # otherwise another rank got the signal
+            message = f"Stopped and saved at step {trainer.step:,}. {folder.how_to_resume}"
+            raise signals.Interrupted(message, signal_number)
 
 
-def _conclude(folder: Path, chosen: plan.Plan, trainer: Trainer, log: Log, said: list[str]) -> dict[str, Any]:
-    """The one use of the test bars."""
-    best, simulation, fitted = trainer.best, chosen.problem.simulation, chosen.problem.fitted
-    assert best is not None
-    best.policy.save(folder / runs.POLICY)
-    with collecting_notices(said):
-        usable = simulation.require(chosen.splits.test, "test")
-        result = evaluate(simulation, usable, best.policy)
-    comparison, training = Comparison([result]), score_policy(best.policy, simulation, chosen.splits.train)
-    doubts = findings(best, log.lines, training, result.metrics, fitted) + describe_buy_and_hold(comparison.records[0])
-    if trainer.stalled:
-        doubts.append(stall(trainer.step, trainer.settings.steps, trainer.improved_at))
-    write_result(result, folder / runs.TEST)
-    _report(folder, chosen, best.policy, comparison, log, [*doubts, *said])
-    return {
-        **comparison.verdict,
-        "findings": doubts,
-        "beats_flat": best.beats_flat,
-        "out_of_sample": not any(replay.in_sample for replay in comparison.records[0]),
-        "bars": source_name(chosen.manifest["data"]["source"]),
-        "algo": trainer.settings.algo,
-        "steps": trainer.step,
-        "stalled": trainer.stalled,
-        "updates": trainer.updates,
-        "seconds": trainer.seconds,
-        "steps_per_second": trainer.step / trainer.seconds,
-        "splits": chosen.splits.plain(),
-        "best_step": best.step,
-        "training": training,
-        "validation": best.validation,
-        "test": result.metrics,
-        "forecast": fitted and fitted.summary(),
-        "baselines": {name: seeds.results[0].metrics for name, seeds in comparison.baselines.items() if name in SHOWN},
-    }
+def _save_checkpoint(trainer: Trainer, folder: RunFolder) -> float:
+    """Save the trainer's state, and return the `time.monotonic` at which the next checkpoint is due."""
+    began = time.monotonic()
+    checkpoint.save(trainer, folder.path / runs.STATE)
+    saving_seconds = time.monotonic() - began
+    interval = trainer.settings.checkpoint_seconds
+    if interval == 0:  # the user wants one after every update, whatever it costs
+        return began
+    return began + max(interval, MIN_TRAINING_PER_SAVING * saving_seconds)
+
+
+def _export_custom_network(trainer: Trainer, folder: RunFolder) -> dict[str, str]:
+    """Write a policy with the user's network as ONNX, unless that file exists. Return what the summary says of it."""
+    path = folder.path / runs.ONNX
+    if not isinstance(trainer.settings.network, Code) or path.exists():
+        return {}
+    from tradesim.policies.export import to_onnx
+
+    write_bytes(path, to_onnx(trainer.best_policy))
+    return {"onnx": runs.ONNX}
 
 
 def _fit_to_all_bars(
-    folder: Path, chosen: plan.Plan, tested: Trainer, received: list[int], on_fit: FitProgress
+    folder: RunFolder, run_plan: plan.Plan, settings: TrainSettings, received: list[int], on_progress: FitProgress
 ) -> None:
-    settings, parent = tested.settings, chosen.problem.parent
-    with collecting_notices([], repeat=False):  # they have been given
-        simulation = prepare_simulation(chosen.problem.simulation.panel, settings, parent)
-        train, validation, whole = final_periods(simulation, settings, chosen.splits)
-        problem = Problem.of(simulation, train, validation, parent)
+    """Train once more on all the bars, the test bars included, and save that policy as the one to trade."""
+    parent = run_plan.problem.parent
+    with noting([], repeat=False):  # the user has had these notices already
+        simulation = prepare_simulation(run_plan.problem.simulation.panel, settings, parent)
+        periods = final_periods(simulation, settings, run_plan.splits)
+        problem = Problem.of(simulation, periods.train, periods.validation, parent)
+
     trainer = Trainer(with_forecast(problem, settings), settings)
     while not trainer.finished:
         if received:
-            message = f"Stopped in the final fit, which will start again. Go on with --resume --out {folder}."
+            message = f"Stopped in the final fit, which will start again. {folder.how_to_resume}"
             raise signals.Interrupted(message, received[0])
-        on_fit(trainer.advance()["step"] / settings.steps, "fitting to all the bars")
-    assert trainer.best is not None
-    replace(trainer.best.policy, seen=(*(parent.seen if parent else ()), whole)).save(folder / runs.FINAL)
+        trainer.advance()
+        on_progress(trainer.step / settings.steps, "fitting to all the bars")
 
-
-def _report(
-    folder: Path, chosen: plan.Plan, policy: Policy, comparison: Comparison, log: Log, warnings: list[str]
-) -> None:
-    simulation = chosen.problem.simulation
-
-    in_sample = []
-    for period in (chosen.splits.train, chosen.splits.validation):
-        usable = {symbol: rows[-MAX_EPISODE_BARS:] for symbol, rows in simulation.usable(period).items()}
-        with suppress(InputError):  # equity overflowed, which must not cost the run its result
-            in_sample.append(evaluate(simulation, usable, policy, quiet=True).equity)
-
-    title = f"{policy.algo.upper()} on {source_name(chosen.manifest['data']['source'])}"
-    report = build_report(comparison, policy.algo, title, list(chosen.splits._asdict().items()))
-    report = replace(
-        report,
-        subtitle=f"The test period: {report.subtitle} This is one seed on one split; walk-forward tries several.",
-        warnings=warnings,
-        in_sample=in_sample,
-        log=pd.DataFrame(log.lines),
-    )
-    write_report(folder / runs.REPORT, report)
+    seen_by_parent = parent.seen if parent else ()
+    replace(trainer.best_policy, seen=(*seen_by_parent, periods.whole)).save(folder.path / runs.FINAL)

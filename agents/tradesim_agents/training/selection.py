@@ -1,89 +1,124 @@
-"""Which policy a run keeps. It goes by equity and never by reward, which can be earned while losing money."""
+"""Chooses which policy a run keeps. It goes by equity and never by reward, which can be earned while losing money."""
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from tradesim.backtesting.record import Record
-from tradesim.backtesting.scoring import backtest_period, score_records
-from tradesim.policies.models import band_rule
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.scoring import play, score
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.training.paired_test import PairedTest
 
-SHORT_BARS = 2000  # of validation, which are too few to choose among checkpoints
-GAIN = "gain_bps"  # over the policy that stood at first, as `PairedTest` counts it
+MIN_BARS_TO_CHOOSE = 2000  # fewer validation bars cannot tell checkpoints apart, so their weights are averaged
 
 
 @dataclass(frozen=True)
-class Best:
+class BestCheckpoint:
+    """The policy that a run keeps, with the env step at which it was reached and its validation scores."""
+
     policy: Policy
     step: int
-    validation: dict[str, float]  # as `judge` gives it
+    validation: dict[str, float]  # return, return_bps, cost_bps, reward, orders; and gain_bps or checkpoints
 
     @property
     def beats_flat(self) -> bool:
+        """Whether the policy earned more than holding cash on the validation bars."""
         return self.validation["return_bps"] > 0
 
 
+class Validation(NamedTuple):
+    """How a checkpoint did on the validation period."""
+
+    scores: dict[str, float]
+    is_better: bool  # than every earlier checkpoint, by the test that selects among them
+    is_highest: bool  # in return, which may rise for long before the paired test rules out chance
+
+
 class CheckpointSelector:
-    """With a forecast, its rule or the parent stands until a checkpoint shows itself better. Without, the best
-    checkpoint does, or the mean of them all if the validation period is short, or the last if the learner settles."""
+    """Backtests a run's checkpoints on the validation period, and keeps the best.
 
-    def __init__(self, problem: Problem, first: Policy, average: bool) -> None:
-        self.problem, self.by_risk = problem, first.settings.portfolio or first.algo == "direct"
-        self.best: Best | None = None
-        self.challenge: PairedTest | None = None
-        self.mean: Policy | None = None
-        self.checkpoints = 0  # in the mean
-        self.highest_bps = -math.inf  # of any policy's validation returns, luck included
-        accounts = problem.simulation.accounts(problem.simulation.usable(problem.validation))
-        short = sum(map(len, accounts.values())) < SHORT_BARS
-        self.settles = LEARNERS[first.algo].keeps_last_weights
-        self.averages = average and short and not self.settles and problem.fitted is None and problem.parent is None
+    With a forecast, the baseline (its rule, or the parent policy) is kept until a checkpoint beats it in a paired test.
+    Without one, the checkpoint with the highest return is kept, or the last if the learner's last weights are its best.
+    If `average` is set and the validation period is short, the mean of all checkpoints' weights is kept.
+    """
+
+    def __init__(self, problem: Problem, first_policy: Policy, average: bool) -> None:
+        self._problem = problem
+        self._match_risk = first_policy.settings.portfolio or first_policy.algo == "direct"
+        self.keeps_last = LEARNERS[first_policy.algo].keeps_last_weights
+        from_scratch = problem.fitted is None and problem.parent is None
+        self.averages = average and from_scratch and not self.keeps_last and self._has_few_validation_bars()
+
+        self.best: BestCheckpoint | None = None
+        self.highest_return_bps = -math.inf  # of any policy so far, by chance or not
+        self.mean_policy: Policy | None = None
+        self.averaged_count = 0  # the checkpoints in `mean_policy`
+        self._paired_test: PairedTest | None = None
         if problem.fitted is not None:
-            # As wide as the learner's network, and with its first weights, so that a later run can start from it.
-            rule = band_rule(first.layout, first.settings, first.model.hidden)
-            parent = problem.parent
-            standing = replace(first, model=parent.model if parent and parent.learner_state else rule)
-            replays = self._play(standing)
-            self.best, self.challenge = (
-                Best(standing, 0, score_records(replays) | {GAIN: 0.0}),
-                PairedTest(problem, replays, self.by_risk),
-            )
-            self.highest_bps = self.best.validation["return_bps"]
+            self._start_from_baseline(first_policy)
 
-    def offer(self, policy: Policy, step: int) -> tuple[dict[str, float], bool, bool]:
-        """Returns the checkpoint's figures on the validation period, whether it is better than all before it, and
-        whether it earned more than they did, which a learner may do for long before luck is ruled out."""
-        result = score_records(replays := self._play(policy))
-        rising, self.highest_bps = result["return_bps"] > self.highest_bps, max(self.highest_bps, result["return_bps"])
-        if self.challenge and self.best:
-            result[GAIN] = self.challenge.gain_bps(replays)
-            better = kept = result[GAIN] > self.best.validation[GAIN]
-        elif self.best and not self.settles:
-            now, before = result["return_bps"], self.best.validation["return_bps"]
-            better, kept = now > before, now >= before
+    def offer(self, policy: Policy, step: int) -> Validation:
+        """Backtest a checkpoint on the validation period, keep it if it is the best so far, and say how it did."""
+        records = self._backtest(policy)
+        scores = score(records)
+        is_highest = scores["return_bps"] > self.highest_return_bps
+        if is_highest:
+            self.highest_return_bps = scores["return_bps"]
+
+        is_tie = False  # a tie keeps the later checkpoint, but is no improvement
+        if self.best and self._paired_test:
+            scores["gain_bps"] = self._paired_test.gain_bps(records)
+            is_better = scores["gain_bps"] > self.best.validation["gain_bps"]
+        elif self.best and not self.keeps_last:
+            is_better = scores["return_bps"] > self.best.validation["return_bps"]
+            is_tie = scores["return_bps"] == self.best.validation["return_bps"]
         else:
-            better = kept = True
-        if kept:
-            self.best = Best(policy, step, result)
+            is_better = True
+        if is_better or is_tie:
+            self.best = BestCheckpoint(policy, step, scores)
+
         if self.averages:
-            self.checkpoints += 1
-            self.mean = _moved(self.mean or policy, policy, 1 / self.checkpoints)
-        return result, better, rising
+            self.averaged_count += 1
+            self.mean_policy = _interpolate(self.mean_policy or policy, policy, 1 / self.averaged_count)
+        return Validation(scores, is_better, is_highest)
 
-    def conclude(self, step: int) -> None:
-        """There will be no more checkpoints."""
-        if self.mean and self.best:
-            replays = self._play(self.mean)
-            if PairedTest(self.problem, replays, self.by_risk).gain_bps(self._play(self.best.policy)) <= 0:
-                self.best = Best(self.mean, step, score_records(replays) | {"checkpoints": self.checkpoints})
+    def finish(self, step: int) -> None:
+        """After the last checkpoint, keep any mean of the checkpoints, unless the best beats it in a paired test."""
+        if self.mean_policy is None or self.best is None:
+            return
+        mean_records = self._backtest(self.mean_policy)
+        against_mean = PairedTest(self._problem, mean_records, self._match_risk)
+        if against_mean.gain_bps(self._backtest(self.best.policy)) <= 0:
+            scores = score(mean_records) | {"checkpoints": self.averaged_count}
+            self.best = BestCheckpoint(self.mean_policy, step, scores)
 
-    def _play(self, policy: Policy) -> list[Record]:
-        return list(backtest_period(policy, self.problem.simulation, self.problem.validation))
+    def _has_few_validation_bars(self) -> bool:
+        simulation = self._problem.simulation
+        accounts = simulation.accounts(simulation.usable(self._problem.validation))
+        return sum(map(len, accounts.values())) < MIN_BARS_TO_CHOOSE
+
+    def _start_from_baseline(self, first_policy: Policy) -> None:
+        """Make the parent policy, or else the forecast rule, the best checkpoint and the one for others to beat."""
+        parent = self._problem.parent
+        if parent is not None and parent.learner_state:
+            model = parent.model
+        else:
+            # It is as wide as the learner's network, and keeps its first weights, so a later run can start from it.
+            hidden = first_policy.model.hidden
+            model = Policy.from_forecast(first_policy.layout, first_policy.settings, hidden=hidden).model
+        baseline = replace(first_policy, model=model)
+        records = self._backtest(baseline)
+        self.best = BestCheckpoint(baseline, 0, score(records) | {"gain_bps": 0.0})
+        self.highest_return_bps = self.best.validation["return_bps"]
+        self._paired_test = PairedTest(self._problem, records, self._match_risk)
+
+    def _backtest(self, policy: Policy) -> list[Episode]:
+        return list(play(policy, self._problem.simulation, self._problem.validation))
 
 
-def _moved(mean: Policy, policy: Policy, share: float) -> Policy:
-    state = {name: old + share * (policy.learner_state[name] - old) for name, old in mean.learner_state.items()}
-    return replace(mean, model=mean.model.interpolate(policy.model, share), learner_state=state)
+def _interpolate(start: Policy, end: Policy, share: float) -> Policy:
+    """Return the policy whose weights lie this share of the way from those of `start` to those of `end`."""
+    state = {name: old + share * (end.learner_state[name] - old) for name, old in start.learner_state.items()}
+    return replace(start, model=start.model.interpolate(end.model, share), learner_state=state)

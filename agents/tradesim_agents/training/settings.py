@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class SplitSettings(Settings):
+    """How the dates are divided into training, validation and test periods."""
+
     validation: float = Field(0.15, gt=0, lt=1, description="Share of the dates that choose the checkpoint.")
     test: float = Field(0.15, gt=0, lt=1, description="Share of the dates, the last, that are used once at the end.")
     gap_bars: int = Field(10, ge=0, description="Bars left out between two periods.")
@@ -20,13 +22,15 @@ class SplitSettings(Settings):
     test_start: Date = Field(None, description="First test date, in place of the share.")
 
     @model_validator(mode="after")
-    def _leaves_training(self) -> Self:
+    def _check_leaves_training_dates(self) -> Self:
         if self.validation + self.test >= 1:
             raise ValueError("split.validation and split.test must add up to less than 1")
         return self
 
 
 class TrainSettings(LearnerSettings):
+    """All the settings of a training run: those of its market and learner, and how it validates, stops and saves."""
+
     validations: int = Field(20, ge=1, description="Times that the policy is judged on the validation period.")
     patience: int = Field(
         2_000_000,
@@ -50,8 +54,10 @@ class RunOptions(Settings):
 
 
 def learner_settings_of(policy: "Policy") -> dict[str, Any]:
-    """The settings that training needs to go on from it."""
-    learner = {"algo": policy.algo, "hidden": policy.model.hidden} if policy.model.hidden else {"algo": policy.algo}
+    """Return the learner and network settings under which training can go on from this policy's weights."""
+    settings: dict[str, Any] = {"algo": policy.algo}
+    if policy.model.hidden:
+        settings["hidden"] = policy.model.hidden
     if policy.model.remembers:
-        return learner | {"network": "gru", "ppo.memory": policy.memory_size}
-    return learner
+        settings |= {"network": "gru", "ppo.memory": policy.memory_size}
+    return settings

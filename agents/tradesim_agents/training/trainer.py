@@ -14,125 +14,174 @@ from tradesim.policies.policy import Policy
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.control.controllers import LOGGED_SLOTS
 from tradesim_agents.learners.factory import make_learner
-from tradesim_agents.learners.learner import Learner, LearnerContext
+from tradesim_agents.learners.learner import LearnerContext
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.ranks import Ranks
 from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.modes import torch_defaults
-from tradesim_agents.training.selection import Best, CheckpointSelector
+from tradesim_agents.training.selection import BestCheckpoint, CheckpointSelector, Validation
 from tradesim_agents.training.settings import TrainSettings
 
-ALONE = Ranks()
-LOOSENING = 1.5
-PATIENT_VALIDATIONS = 5
+SINGLE_PROCESS = Ranks()
+KL_TARGET_GROWTH = 1.5  # each time that a checkpoint beats the best so far, in a run with a forecast
+MIN_VALIDATIONS_TO_STALL = 5
 
 
 class Diverged(InputError):
-    pass
+    """Training cannot go on, because its loss is no longer finite."""
 
 
 def choose_device(settings: TrainSettings, problem: Problem) -> devices.Choice:
-    return devices.choose(settings.device, True, settings.parallel_legs(len(problem.simulation.panel.symbols)))
+    """Return the device to train on, "cpu" or "cuda", with the reason for the choice."""
+    legs = settings.parallel_legs(len(problem.simulation.panel.symbols))
+    return devices.choose(settings.device, needs_torch=True, legs=legs)
 
 
 class Trainer:
-    def __init__(self, problem: Problem, settings: TrainSettings, ranks: Ranks = ALONE) -> None:
+    """Trains a learner one update at a time, validates its checkpoints, and knows when to stop. It writes no file."""
+
+    def __init__(self, problem: Problem, settings: TrainSettings, ranks: Ranks = SINGLE_PROCESS) -> None:
+        self.problem = problem
+        self.ranks = ranks
         self.device = choose_device(settings, problem).device
-        self.problem, self.ranks = problem, ranks
-        horizon = problem.fitted.horizon if problem.fitted else 1
-        simulation, legs = problem.simulation, math.prod(problem.simulation.symbols_shape)
-        horizon = max(horizon, 2 * settings.rebalance_bars(simulation.panel.bar_ns))
-        self.settings = settings.resolved(
-            self.device, simulation.observation_size, ranks.size, horizon, legs, bool(problem.parent)
-        )
+        self.settings = _resolve(settings, problem, self.device, ranks)
         self.bus = Bus(Tensors.open_device(self.device))
-        context = LearnerContext(problem, self.settings, self.device, ranks, self.bus)
-        self.learner: Learner = make_learner(context)
-        self.step, self.updates, self.seconds = 0, 0, 0.0
+        self.learner = make_learner(LearnerContext(problem, self.settings, self.device, ranks, self.bus))
+        self.selector = CheckpointSelector(problem, self.policy(), settings.average and settings.network == "mlp")
+
+        self.step = 0  # env steps taken, by all ranks together
+        self.updates = 0
+        self.seconds = 0.0
         self.improved_at = 0  # the step of the last checkpoint that was better, or earned more, than all before it
-        self.keeper = CheckpointSelector(problem, self.policy(), settings.average and settings.network == "mlp")
-        self.votes: dict[str, bool] = {}
+        self.requests: dict[str, bool] = {}  # which of the last `advance`'s requests any rank made
 
     @property
-    def best(self) -> Best | None:
-        return self.keeper.best
+    def best(self) -> BestCheckpoint | None:
+        """The checkpoint that the run would keep if it ended now. Without a forecast, None until a validation."""
+        return self.selector.best
+
+    @property
+    def best_policy(self) -> Policy:
+        """The policy of the best checkpoint, which must exist."""
+        assert self.best is not None
+        return self.best.policy
 
     @property
     def stalled(self) -> bool:
-        """Whether, as of the latest validation, it has stopped learning with steps to spare."""
-        settings, due = self.settings, self._validations_due(self.step)
-        if self.step >= settings.steps or self.keeper.settles or self.keeper.averages:
+        """Whether training should stop early, because validations have shown no improvement for `patience` steps."""
+        settings = self.settings
+        uses_every_step = settings.patience == 0 or self.selector.keeps_last or self.selector.averages
+        if uses_every_step or self.step >= settings.steps:
             return False
-        explored = int(settings.dqn.explore_share * settings.steps) if settings.algo == "dqn" else 0
-        since = max(self.improved_at, explored)
-        waited = due**2 * settings.steps // settings.validations**2 - since
-        return 0 < settings.patience <= waited and due - self._validations_due(since) >= PATIENT_VALIDATIONS
+        exploring_steps = int(settings.dqn.explore_share * settings.steps) if settings.algo == "dqn" else 0
+        waiting_since = max(self.improved_at, exploring_steps)
+        validations = self._validations_due(self.step)
+        steps_waited = self._step_of_validation(validations) - waiting_since
+        validations_waited = validations - self._validations_due(waiting_since)
+        return steps_waited >= settings.patience and validations_waited >= MIN_VALIDATIONS_TO_STALL
 
     @property
     def finished(self) -> bool:
+        """Whether training is over, because the step budget is spent or it has stalled."""
         if not LEARNERS[self.settings.algo].takes_steps:
             return self.updates > 0
         return self.step >= self.settings.steps or self.stalled
 
-    def advance(self, **wishes: bool) -> dict[str, Any]:
-        """One update; returns its line of the log. Afterwards `votes` says which `wishes` any rank had."""
-        began, settings = time.perf_counter(), self.settings
+    def advance(self, **requests: bool) -> dict[str, Any]:
+        """Make one update, validate if that is due, and return the update's line of the log.
+
+        `requests`, such as `stop=True`, are shared among the ranks: afterwards `self.requests` says which any made.
+        """
+        began = time.perf_counter()
         with threads.limited(torch.get_num_threads()):
-            steps, statistics = self.learner.update(self.step)
-        statistics |= {name: self.bus.tensor.new_full((), wish) for name, wish in wishes.items()}
-        agreed = self.ranks.mean(torch.stack([value.float() for value in statistics.values()]))
-        measured = self.bus.read(dict(zip(statistics, agreed, strict=True)))
-        self.votes = {name: measured.pop(name) > 0 for name in wishes}
-        if not all(map(math.isfinite, measured.values())):
+            steps_taken, device_statistics = self.learner.update(self.step)
+        statistics = self._read_statistics(device_statistics, requests)
+        if not all(map(math.isfinite, statistics.values())):
             raise Diverged(
                 f"The loss stopped being finite in update {self.updates + 1}, after {self.step:,} steps. "
-                f"Lower {settings.algo}.learning_rate or the reward weights."
+                f"Lower {self.settings.algo}.learning_rate or the reward weights."
             )
 
-        validated = self._validations_due(self.step)
-        self.step, self.updates = self.step + steps, self.updates + 1
-        line: dict[str, Any] = {
-            "step": self.step,
-            "update": self.updates,
-            **{name: self.bus[name] for name in LOGGED_SLOTS},
-        }
-        line |= measured
-        if self._validations_due(self.step) > validated:
+        validations_done = self._validations_due(self.step)
+        self.step += steps_taken
+        self.updates += 1
+        line: dict[str, Any] = {"step": self.step, "update": self.updates}
+        line |= {name: self.bus[name] for name in LOGGED_SLOTS}
+        line |= statistics
+        if self._validations_due(self.step) > validations_done:
             line |= {f"validation_{name}": value for name, value in self._validate().items()}
         if self.stalled:
             line["stalled"] = 1
         self.seconds += time.perf_counter() - began
-        return line | {"seconds": round(self.seconds, 3)}
+        line["seconds"] = round(self.seconds, 3)
+        return line
 
     def policy(self) -> Policy:
-        """As the weights stand now."""
+        """Return a policy with a copy of the learner's present weights."""
         simulation = self.problem.simulation
         assert simulation.layout is not None
         model, state = self.learner.export()
         return Policy(model, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state)
 
+    def _read_statistics(self, statistics: dict[str, torch.Tensor], requests: dict[str, bool]) -> dict[str, float]:
+        """Return an update's statistics, averaged over the ranks, and set `self.requests`.
+
+        All go through one tensor, so that an update waits once for the other ranks and once for a GPU.
+        """
+        tensors = statistics | {name: self.bus.tensor.new_full((), wanted) for name, wanted in requests.items()}
+        means = self.ranks.mean(torch.stack([value.float() for value in tensors.values()]))
+        values = self.bus.read(dict(zip(tensors, means, strict=True)))
+        self.requests = {name: values.pop(name) > 0 for name in requests}
+        return values
+
     def _validations_due(self, step: int) -> int:
-        """They come thickest early on: with few bars the best policy is an early one, before it has learned noise."""
-        return math.isqrt(min(step, self.settings.steps) * self.settings.validations**2 // self.settings.steps)
+        """Return how many validations should have been made by this step.
+
+        The count grows as the square root of the steps, so they come most often early on. With few bars the best
+        policy is an early one, before it has learned noise.
+        """
+        budget = self.settings.steps
+        return math.isqrt(min(step, budget) * self.settings.validations**2 // budget)
+
+    def _step_of_validation(self, number: int) -> int:
+        """Return the step at which this validation, counted from 1, falls due."""
+        return number**2 * self.settings.steps // self.settings.validations**2
 
     def _validate(self) -> dict[str, float]:
-        """Only the leader judges, and the other ranks hear whether the checkpoint was better."""
-        result, *news = self.keeper.offer(self.policy(), self.step) if self.ranks.is_leader else ({}, False, False)
-        better, rising = self.ranks.mean(self.bus.tensor.new_tensor(news)).tolist()
-        if better or rising:
+        """Offer the present policy to the checkpoint selector, and return its scores on the validation period.
+
+        Only the leading rank backtests it. The others learn whether it improved, and return no scores.
+        """
+        if self.ranks.is_leader:
+            validation = self.selector.offer(self.policy(), self.step)
+        else:
+            validation = Validation({}, is_better=False, is_highest=False)
+        flags = self.bus.tensor.new_tensor([validation.is_better, validation.is_highest])
+        is_better, is_highest = self.ranks.mean(flags).tolist()
+        if is_better or is_highest:
             self.improved_at = self.step
-        if better and self.problem.forecast:  # leaving the rule has paid, so the KL controller may let it go further
-            self.bus.slot("kl_target").mul_(LOOSENING)
+        if is_better and self.problem.forecast:  # leaving the forecast rule has paid, so the policy may go further
+            self.bus.slot("kl_target").mul_(KL_TARGET_GROWTH)
         if self.finished:
-            self.keeper.conclude(self.step)
-        return result
+            self.selector.finish(self.step)
+        return validation.scores
+
+
+def _resolve(settings: TrainSettings, problem: Problem, device: str, ranks: Ranks) -> TrainSettings:
+    """Return the settings with the sizes and discounts that the user left unset filled in to suit this problem."""
+    simulation = problem.simulation
+    forecast_horizon = problem.fitted.horizon if problem.fitted else 1
+    horizon = max(forecast_horizon, 2 * settings.rebalance_bars(simulation.panel.bar_ns))
+    legs = math.prod(simulation.symbols_shape)
+    return settings.resolved(device, simulation.observation_size, ranks.size, horizon, legs, bool(problem.parent))
 
 
 @torch_defaults()
-def fit(problem: Problem, settings: TrainSettings) -> tuple[Best, list[dict[str, Any]]]:
-    """Train to the end with no run folder. Returns the best checkpoint and the log."""
-    trainer, log = Trainer(with_forecast(problem, settings), settings), []
+def fit(problem: Problem, settings: TrainSettings) -> tuple[BestCheckpoint, list[dict[str, Any]]]:
+    """Fit the forecast and train to the end, with no run folder. Return the best checkpoint and the log."""
+    trainer = Trainer(with_forecast(problem, settings), settings)
+    log = []
     while not trainer.finished:
         log.append(trainer.advance())
     assert trainer.best is not None

@@ -8,25 +8,19 @@ from tradesim_agents.control.settings import CONTROLLER_ONLY
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.training.settings import TrainSettings
 
-# A run's config.toml has these filled in for every learner.
+# A run's config.toml has these filled in for every learner, so a value in them need not be the user's.
 FILLED_IN = ("ppo.gamma", "dqn.gamma", "grpo.gamma", "dqn.batch_size", "dqn.replay_size")
-OF_AGENTS = (
-    "algo",
-    "steps",
-    "hidden",
-    "num_envs",
-    "rollout",
-    "diversity",
-    "entropy",
-    "kl",
-    *LEARNERS.keys() - {"forecast"},
-)
+# Each learner has a group of settings under its name. The group `forecast` serves all of them.
+LEARNER_GROUPS = LEARNERS.keys() - {"forecast"}
+AGENT_SETTINGS = ("algo", "steps", "hidden", "num_envs", "rollout", "diversity", "entropy", "kl", *LEARNER_GROUPS)
+GRU_SETTINGS = ("ppo.memory", "ppo.prediction_coef")
 
 
 def check_unused(settings: TrainSettings, search: Mapping[str, Any] | None = None, has_fit: bool = False) -> None:
-    """Check what was set, and what is in a sweep's `search`.
+    """Point out settings that nothing will read, among those that were changed and those in a sweep's `search`.
 
     Settings that contradict each other are refused. Others get a notice, since one file may serve several learners.
+    `has_fit` says that the user's own model replaces the agent.
     """
     search = search or {}
     changed = [
@@ -35,32 +29,37 @@ def check_unused(settings: TrainSettings, search: Mapping[str, Any] | None = Non
         if name in search or (name not in FILLED_IN and settings.lookup(name) != field.default)
     ]
     for name in CONTROLLER_ONLY:
-        if {"rollout.fixed_steps", f"rollout.{name}"} <= set(changed):
+        if "rollout.fixed_steps" in changed and f"rollout.{name}" in changed:
             raise InputError(
                 f"rollout.fixed_steps switches the controller off, so rollout.{name} would do nothing. "
                 "Give only one of them."
             )
     if has_fit:
-        _note(changed, OF_AGENTS, "fit replaces tradesim's own agent")
+        _warn_of_unused(changed, AGENT_SETTINGS, "fit replaces tradesim's own agent")
         return
 
     algos = search.get("algo", [settings.algo])
-    _note(changed, LEARNERS.keys() - {"forecast", *algos}, f"algo is {' or '.join(algos)}")
+    _warn_of_unused(changed, LEARNER_GROUPS - set(algos), f"algo is {' or '.join(algos)}")
     if "gru" not in search.get("network", [settings.network]):
-        _note(changed, ("ppo.memory", "ppo.prediction_coef"), "network is not gru")
-
-    diversity, entropy = settings.diversity, settings.entropy
-    clamps = {"diversity": diversity.mode == "weighted", "entropy": entropy.adaptive}
-    for name in clamps:
-        group = settings.lookup(name)
-        if clamps[name] and not group.minimum <= group.baseline <= group.maximum:
-            notify(
-                f"{name}.baseline = {group.baseline:g} is never reached, because the controller stays between "
-                f"{name}.minimum ({group.minimum:g}) and {name}.maximum ({group.maximum:g})."
-            )
+        _warn_of_unused(changed, GRU_SETTINGS, "network is not gru")
+    if settings.diversity.mode == "weighted":
+        _warn_of_unreachable_baseline(settings, "diversity")
+    if settings.entropy.adaptive:
+        _warn_of_unreachable_baseline(settings, "entropy")
 
 
-def _note(changed: list[str], unused: Collection[str], reason: str) -> None:
-    """`unused` has names of settings, and of groups of them."""
-    if names := [name for name in changed if name in unused or name.partition(".")[0] in unused]:
+def _warn_of_unused(changed: list[str], unused: Collection[str], reason: str) -> None:
+    """Warn of each `changed` setting that is listed in `unused`, by its own name or by its group's."""
+    names = [name for name in changed if name in unused or name.partition(".")[0] in unused]
+    if names:
         notify(f"Since {reason}, these settings have no effect: {', '.join(names)}.")
+
+
+def _warn_of_unreachable_baseline(settings: TrainSettings, controller: str) -> None:
+    """Warn if the named controller's resting value lies outside the bounds that it is clamped to."""
+    group = settings.lookup(controller)
+    if not group.minimum <= group.baseline <= group.maximum:
+        notify(
+            f"{controller}.baseline = {group.baseline:g} is never reached, because the controller stays between "
+            f"{controller}.minimum ({group.minimum:g}) and {controller}.maximum ({group.maximum:g})."
+        )

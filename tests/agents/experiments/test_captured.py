@@ -19,12 +19,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import tradesim_agents
-from tests.support.experiments import InProcess, stamps
-from tradesim import InputError
+from tests.support.experiments import run_jobs_in_process, stamps
+from tradesim import InputError, Notice
 from tradesim.errors import suggest
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments.custom.captured import captured_by, captured_by_network
-from tradesim_agents.experiments.experiment import Experiment
+from tradesim_agents.experiments.custom.fingerprint import fingerprint_fit, fingerprint_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS, ROWS = planted_signal(1500, 0.3, seed=0), np.arange(100.0).reshape(50, 2)
@@ -89,16 +88,16 @@ FITS = ROUTES | {name: lambda side, make=make: reading(make(side)) for name, mak
 
 @pytest.mark.parametrize("name", FITS)
 def test_other_data_gives_another_fingerprint(name):
-    first, again, other = (captured_by(FITS[name](side)) for side in (1, 1, -1))
+    first, again, other = (fingerprint_fit(FITS[name](side)) for side in (1, 1, -1))
     assert first == again
     assert other.changed_since(first)
 
 
 def test_another_process_gives_the_same_fingerprints():
-    script = f"from {__name__} import *; print(json.dumps([captured_by(make(1)) for make in FITS.values()]))"
+    script = f"from {__name__} import *; print(json.dumps([fingerprint_fit(make(1)) for make in FITS.values()]))"
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": os.pathsep.join(sys.path)}
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, env=environment).stdout
-    assert json.loads(printed) == [list(captured_by(make(1))) for make in FITS.values()]
+    assert json.loads(printed) == [list(fingerprint_fit(make(1))) for make in FITS.values()]
 
 
 def test_a_network_is_known_by_all_but_the_weights_that_it_trains():
@@ -106,7 +105,7 @@ def test_a_network_is_known_by_all_but_the_weights_that_it_trains():
         recurrent = torch.nn.LSTM(2, 2)
         return torch.nn.Sequential(linear(frozen)[0].requires_grad_(False), torch.nn.LazyLinear(2), recurrent)
 
-    assert captured_by_network(network(1)) == captured_by_network(network(1)) != captured_by_network(network(2))
+    assert fingerprint_network(network(1)) == fingerprint_network(network(1)) != fingerprint_network(network(2))
 
 
 def following(side):
@@ -120,25 +119,28 @@ def following(side):
 
 @pytest.fixture
 def walk(tmp_path, monkeypatch):
-    monkeypatch.setattr(Experiment, "_connect", lambda self: InProcess(self.simulation.panel.frame))
+    run_jobs_in_process(monkeypatch)
     return partial(tradesim_agents.walk_forward, BARS, out=tmp_path, folds=2, seeds=1, features=["feature_signal"])
 
 
-@pytest.mark.parametrize("finished", [True, False])
-@pytest.mark.parametrize("has_fingerprint", [True, False], ids=["today", "0.2.0"])
-def test_a_study_resumes_only_with_the_data_that_it_began_with(walk, tmp_path, has_fingerprint, finished):
-    expected = walk(fit=following(1)).metrics
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
+def edit_stored_study(folder, finished, has_fingerprint):
+    manifest = json.loads((folder / "manifest.json").read_text())
     if not has_fingerprint:
         del manifest["captured"]
     if not finished:
         del manifest["result"]
         manifest["status"] = "running"
-        (tmp_path / "policies" / "fold-2-seed-0.safetensors").unlink()
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+        (folder / "policies" / "fold-2-seed-0.safetensors").unlink()
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_study_resumes_only_with_the_data_that_it_began_with(walk, tmp_path, finished):
+    expected = walk(fit=following(1)).metrics
+    edit_stored_study(tmp_path, finished, has_fingerprint=True)
     before = stamps(tmp_path)
 
-    with pytest.raises(InputError, match="other data in sides" if has_fingerprint else "no longer makes the decisions"):
+    with pytest.raises(InputError, match="other data in sides"):
         walk(fit=following(-1), resume=True)
     assert stamps(tmp_path) == before
     assert walk(fit=following(1), resume=True).metrics == expected
@@ -148,16 +150,23 @@ def test_a_study_resumes_only_with_the_data_that_it_began_with(walk, tmp_path, h
     assert walk(fit=following(-1), overwrite=True).metrics["total_return"] < 0 < expected["total_return"]
 
 
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_study_without_a_fingerprint_resumes_and_says_that_its_data_is_unchecked(walk, tmp_path, finished):
+    expected = walk(fit=following(1)).metrics
+    edit_stored_study(tmp_path, finished, has_fingerprint=False)
+    before = stamps(tmp_path)
+    with pytest.warns(Notice, match="no fingerprint .* cannot be detected"):
+        assert walk(fit=following(1), resume=True).metrics == expected
+    assert stamps(tmp_path).items() >= before.items()
+
+
 @pytest.mark.parametrize("has_fingerprint", [True, False], ids=["today", "0.2.0"])
 def test_an_upgrade_of_tradesim_does_not_change_a_function_that_calls_it(walk, tmp_path, monkeypatch, has_fingerprint):
     def fit(fold):
         return "momentum" if suggest("", []) == "" else "flat"
 
     expected = walk(fit=fit).metrics
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    if not has_fingerprint:
-        del manifest["captured"]
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    edit_stored_study(tmp_path, finished=True, has_fingerprint=has_fingerprint)
     monkeypatch.setattr(suggest, "__code__", (lambda name, known: "").__code__)
     assert walk(fit=fit, resume=True).metrics == expected
 

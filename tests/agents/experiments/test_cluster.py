@@ -9,7 +9,7 @@ from tests.support.experiments import carry_out, policies, written
 from tradesim import InputError, Notice
 from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents import walk_forward
-from tradesim_agents.experiments import cluster, jobs
+from tradesim_agents.workers import cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 SETTINGS = {"algo": "ppo", "folds": 3, "ppo.hold_bias": 0}
@@ -126,14 +126,3 @@ def test_a_missing_dask_or_scheduler_is_explained(bars, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="cluster extra"):
         cluster.ClusterWorkers(None, "tcp://127.0.0.1:1")
     assert not (tmp_path / "out").exists()
-
-
-def test_each_worker_claims_a_gpu_of_its_own_and_a_freed_one_is_taken_again(tmp_path):
-    def new_worker():
-        return jobs.claim.__wrapped__(("a", "b", "c"), tmp_path)
-
-    claims = [new_worker() for _ in range(4)]
-    assert [index for index, _ in claims[:3]] == [0, 1, 2]
-    assert claims[3][1] is None
-    claims[1][1].release()
-    assert new_worker()[0] == 1

@@ -14,11 +14,10 @@ import tradesim
 import tradesim_agents
 from tests.support import commands
 from tests.support.bars import several
-from tests.support.experiments import InProcess
+from tests.support.experiments import run_jobs_in_process
 from tradesim import InputError, Notice
 from tradesim.evaluation.compare_runs import compare
 from tradesim.market.synthetic import planted_signal, relative_signal
-from tradesim_agents.experiments.experiment import Experiment
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS, NOISE = planted_signal(8000, 0.15, seed=0), planted_signal(8000, 0, seed=0)
@@ -28,8 +27,7 @@ ONE = {"features": ["feature_signal"]}
 @pytest.fixture
 def here(monkeypatch):
     """Without worker processes."""
-    monkeypatch.setattr(InProcess, "close", lambda self: None, raising=False)
-    monkeypatch.setattr(Experiment, "_connect", lambda self: InProcess(self.simulation.panel.frame))
+    run_jobs_in_process(monkeypatch)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from tradesim.market.synthetic import planted_signal
 from tradesim.policies.models import Perceptron
 from tradesim_agents import signals
 from tradesim_agents.experiments.settings import WalkForwardSettings
-from tradesim_agents.experiments.walk_forward import join, plan_folds
+from tradesim_agents.experiments.walk_forward import FoldPolicies, backtest_folds, plan_folds
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 STORED = Path(__file__).parent / "stored"
@@ -67,8 +67,8 @@ def test_a_seam_costs_what_the_change_of_position_costs():
         return replace(policy, model=Perceptron([(np.zeros((3, simulation.observation_size)), np.eye(3)[action])]))
 
     times = simulation.panel.times[WARM_UP:]
-    turns = [(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]
-    [result] = join(
+    turns = [FoldPolicies(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]
+    [result] = backtest_folds(
         lambda policy: Simulation.build(simulation.panel, simulation.settings, policy.layout),
         simulation.usable(),
         turns,
@@ -81,8 +81,8 @@ def test_one_policy_through_every_fold_is_its_backtest_whenever_symbols_come_and
     bars = several(early=random_bars(200), late=random_bars(200, 1, start="2020-01-05"), whole=random_bars(300, 2))
     policy, (simulation, _) = random_policy(bars, stop_loss=0.01), simulated(bars, stop_loss=0.01)
     times = np.unique(simulation.panel.times)[WARM_UP:]
-    turns = [(Period(part[0], part[-1]), [policy]) for part in np.array_split(times, 5)]
-    [result] = join(
+    turns = [FoldPolicies(Period(part[0], part[-1]), [policy]) for part in np.array_split(times, 5)]
+    [result] = backtest_folds(
         lambda policy: Simulation.build(simulation.panel, simulation.settings, policy.layout),
         simulation.usable(),
         turns,

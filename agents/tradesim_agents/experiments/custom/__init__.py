@@ -1,1 +1,1 @@
-"""`fit=`: the user's own model, fitted in a worker. Only what it then decides is kept."""
+"""Custom models, given as `fit=`. Each is fitted in a worker, and only the decisions that it then makes are kept."""

@@ -1,9 +1,9 @@
-"""Runs the user's `fit` on a fold's past, and then lets what it made decide on later bars."""
+"""Fits the user's regressor or function on a fold's past, and records what the result decides on later bars."""
 
 import random
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from tradesim.market.panel import Panel
 from tradesim.policies.actor import Actor
 from tradesim.policies.policy import FIXED_SETTINGS, Policy
 from tradesim_agents.experiments.custom.fold import Fold
-from tradesim_agents.experiments.custom.recorded import Recorded, record
+from tradesim_agents.experiments.custom.recorded import RecordedDecisions, record_decisions
 from tradesim_agents.experiments.settings import is_regressor
 from tradesim_agents.forecast.attach import with_trend_features
 from tradesim_agents.forecast.regressor import fit_regressor
@@ -24,73 +24,101 @@ from tradesim_agents.training.forecasting import forecast_ranges
 from tradesim_agents.training.preparing import prepare_simulation
 
 if TYPE_CHECKING:
-    from tradesim_agents.experiments.jobs import Job
+    from tradesim_agents.experiments.jobs import CustomFit, Job
 
-# Other libraries' learners want rewards near 1, and v6 alone can be gamed. Here a gain of one ordinary move is 1.
-PLAIN_REWARD = {"v6": 0.0, "pnl": 0.1}
+# Other libraries' learners want rewards near 1, and v6 alone can be gamed. This pays 1 for a volatility unit's gain.
+DEFAULT_FOLD_REWARD = {"v6": 0.0, "pnl": 0.1}
+SEED_LIMIT = 2**32  # NumPy's global generator and scikit-learn take no larger seed
 
 
-def fit_own(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Recorded, dict[str, Any]]:
-    """Beside its decisions comes what the job's record should say."""
+class _FittedModel(NamedTuple):
+    actor: Actor
+    simulation: Simulation  # of all the bars, with what the actor observes
+    record: dict[str, Any]  # what the job's record should say of it
+
+
+def fit_custom(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job") -> tuple[RecordedDecisions, dict[str, Any]]:
+    """Fit the job's custom model on `past_bars`. Return its decisions on the later `bars`, and the job's record."""
     import torch
 
-    assert job.fit is not None
-    seed, market = job.settings.seed, job.settings.market()
-    for seeding in (random.seed, np.random.seed, torch.manual_seed):
-        seeding(seed % 2**32)
-    simulation, actor, found = (_regressed if is_regressor(job.fit.value) else _returned)(bars, past, job)
-    seen = (*actor.seen, job.train, job.validation, *job.chosen_by)
-    name = "fit" if job.fit.name == "<lambda>" else job.fit.name
-    return Recorded(*record(simulation, actor, job.traded), market, name, seen, actor.targets_name or "targets"), found
+    custom = job.custom
+    assert custom is not None
+    seed = job.settings.seed % SEED_LIMIT
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+    fit = _fit_regressor if is_regressor(custom.code.value) else _call_function
+    fitted = fit(bars, past_bars, job, custom)
+    rows, targets = record_decisions(fitted.simulation, fitted.actor, custom.traded)
+    decisions = RecordedDecisions(
+        rows,
+        targets,
+        job.settings.market(),
+        algo="fit" if custom.code.name == "<lambda>" else custom.code.name,
+        seen=(*fitted.actor.seen, job.train, job.validation, *job.chosen_on),
+        targets_name=fitted.actor.targets_name or "targets",
+    )
+    return decisions, fitted.record
 
 
-def _regressed(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Simulation, Actor, dict[str, Any]]:
-    problem = Problem.of(prepare_simulation(Panel(past), job.settings), job.train, job.validation)
-    problem = replace(problem, simulation=with_trend_features(problem.simulation, problem.train))
-    ranges = forecast_ranges(problem)
-    regression = fit_regressor(problem.simulation, ranges, problem.exposure, partial(_cloned, job))
-    simulation = Simulation.build(Panel(bars), problem.simulation.settings, problem.simulation.layout)
-    # One bar earlier too: a portfolio's symbol may have no bar at a period's first time.
-    rows = [
-        np.arange(each.start - 1, each.stop) for period in job.traded for each in simulation.usable(period).values()
-    ]
-    simulation = regression.attached_to(simulation, np.unique(np.concatenate([np.zeros(0, int), *rows])))
-    layout = simulation.layout
-    assert layout is not None
-    policy = Policy.from_forecast(layout, simulation.settings)
-    return simulation, policy, {"forecast": regression.summary}
+def _fit_regressor(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job", custom: "CustomFit") -> _FittedModel:
+    """Fit a copy of the user's regressor to later returns, and return the forecast rule that trades its predictions."""
+    problem = Problem.of(prepare_simulation(Panel(past_bars), job.settings), job.train, job.validation)
+    problem = replace(problem, simulation=with_trend_features(problem, job.settings))
+    past = problem.simulation
+    fitting_ranges = [*problem.train_ranges, *past.usable(problem.validation).values()]
+    make_model = partial(_clone_regressor, custom, job.settings.seed % SEED_LIMIT)
+    regression = fit_regressor(past, fitting_ranges, problem.exposure, make_model)
+
+    simulation = Simulation.build(Panel(bars), past.settings, past.layout)
+    predicted_rows = [np.zeros(0, int)]
+    for period in custom.traded:
+        # It starts one bar early, since a portfolio's symbol may have no bar at a period's first time.
+        predicted_rows += [np.arange(rows.start - 1, rows.stop) for rows in simulation.usable(period).values()]
+    simulation = regression.attached_to(simulation, np.unique(np.concatenate(predicted_rows)))
+    assert simulation.layout is not None
+    policy = Policy.from_forecast(simulation.layout, simulation.settings)
+    return _FittedModel(policy, simulation, {"forecast": regression.summary})
 
 
-def _cloned(job: "Job") -> Any:
+def _clone_regressor(custom: "CustomFit", seed: int) -> Any:
+    """Return an unfitted copy of the user's regressor, with a trial's parameters and any unset `random_state` set."""
     from sklearn.base import clone
 
-    model = clone(job.fit and job.fit.value, safe=False)
-    known = model.get_params() if hasattr(model, "get_params") else {}
-    if unknown := job.params.keys() - known.keys():
+    model = clone(custom.code.value, safe=False)
+    parameters = model.get_params() if hasattr(model, "get_params") else {}
+    unknown = custom.params.keys() - parameters.keys()
+    if unknown:
         raise InputError(f"search names fit.{min(unknown)}, and {type(model).__name__} has no such parameter.")
-    unseeded = (name for name, value in known.items() if name.endswith("random_state") and value is None)
-    if changes := dict.fromkeys(unseeded, job.settings.seed % 2**32) | job.params:
-        model.set_params(**changes)
+    seeds = {name: seed for name, value in parameters.items() if name.endswith("random_state") and value is None}
+    if seeds or custom.params:
+        model.set_params(**(seeds | custom.params))
     return model
 
 
-def _returned(bars: pd.DataFrame, past: pd.DataFrame, job: "Job") -> tuple[Simulation, Actor, dict[str, Any]]:
-    assert job.fit is not None
-    market, periods = job.settings.market(), {"train": job.train, "validation": job.validation}
-    paying = market.parse(market.plain(), {"reward": PLAIN_REWARD} if job.plain_reward else {})
-    policy = job.fit.value(Fold(job.settings.seed, job.params, past, periods, paying))
-    if policy is None or isinstance(policy, np.ndarray | pd.DataFrame | list | tuple) or _is_dated(policy):
+def _call_function(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job", custom: "CustomFit") -> _FittedModel:
+    """Call the user's function with the job's fold, and return the policy that it gives, ready to backtest."""
+    market = job.settings.market()
+    fold_market = market.parse(market.plain(), {"reward": DEFAULT_FOLD_REWARD} if custom.has_default_reward else {})
+    periods = {"train": job.train, "validation": job.validation}
+    policy = custom.code.value(Fold(job.settings.seed, custom.params, past_bars, periods, fold_market))
+    _check_decides_on_later_bars(policy)
+
+    left_out = {"reward", "reward_fn"}
+    is_trained_run = isinstance(policy, Policy) or hasattr(policy, "__fspath__")
+    if is_trained_run:  # it brings its own observations and actions, and trades in the study's market
+        left_out |= set(FIXED_SETTINGS) - {"portfolio", "sizing"}
+    simulation, actor, _ = prepare(bars, policy, {name: value for name, value in market if name not in left_out})
+    return _FittedModel(actor, simulation, {})
+
+
+def _check_decides_on_later_bars(policy: Any) -> None:
+    """Refuse a result of `fit` that is missing, or is a list of targets, which could cover only bars it has seen."""
+    is_dated_series = isinstance(policy, pd.Series) and policy.index.inferred_type != "string"
+    if policy is None or is_dated_series or isinstance(policy, np.ndarray | pd.DataFrame | list | tuple):
+        returned = "None" if policy is None else f"a {type(policy).__name__}"
         raise InputError(
-            f"fit returned {'None' if policy is None else f'a {type(policy).__name__}'}. It must return a policy for "
-            "later bars: a function of the observation, a torch module, a Stable-Baselines3 model or a run."
+            f"fit returned {returned}. It must return a policy for later bars: a function of the observation, "
+            "a torch module, a Stable-Baselines3 model or a run."
         )
-    # A run brings its own observations and actions, and trades in the experiment's market.
-    brings = isinstance(policy, Policy) or hasattr(policy, "__fspath__")
-    own = set(FIXED_SETTINGS) - {"portfolio", "sizing"} if brings else ()
-    given = {name: value for name, value in market if name not in own and name not in ("reward", "reward_fn")}
-    simulation, actor, _ = prepare(bars, policy, given)
-    return simulation, actor, {}
-
-
-def _is_dated(policy: Any) -> bool:
-    return isinstance(policy, pd.Series) and policy.index.inferred_type != "string"

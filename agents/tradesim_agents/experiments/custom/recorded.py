@@ -20,7 +20,7 @@ from tradesim.policies.foreign import is_agent
 
 
 @dataclass(frozen=True, eq=False)
-class Recorded(Actor):
+class RecordedDecisions(Actor):
     kind: ClassVar[str] = "decisions"
     layout: ClassVar[None] = None
 
@@ -73,7 +73,7 @@ def _copier(actor: Actor) -> Callable[[], Actor]:
     return lambda: Unpacker(io.BytesIO(file.getvalue())).load()
 
 
-def record(simulation: Simulation, actor: Actor, periods: dict[Period, Period]) -> tuple[np.ndarray, np.ndarray]:
+def record_decisions(simulation: Simulation, actor: Actor, periods: dict[Period, Period]) -> tuple[np.ndarray, np.ndarray]:
     """Its decisions in each period, begun flat. Each period is part of a longer one, whose rebalances it keeps to."""
     fresh = _copier(actor) if len(periods) * len(simulation.accounts(simulation.usable())) > 1 else lambda: actor
     rows, targets = [np.full(1, -1)], [np.zeros((1, *simulation.symbols_shape))]

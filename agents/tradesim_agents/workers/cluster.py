@@ -4,6 +4,7 @@ import importlib.metadata
 import logging
 import queue
 import warnings
+from collections.abc import Iterable
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -11,27 +12,28 @@ import pandas as pd
 
 import tradesim
 from tradesim.errors import InputError, notify
-from tradesim_agents.experiments import serialisation
-from tradesim_agents.experiments.jobs import Job
-from tradesim_agents.experiments.workers import WAIT_SECONDS, Lost, Outcome
+from tradesim_agents.workers.pool import POLL_SECONDS, Outcome, WorkerLost
+from tradesim_agents.workers.serialisation import Task, pack_task, run_packed_task
 
 CONNECT_SECONDS = 10
 
 
 class ClusterWorkers:
+    """The workers of the Dask scheduler at `address`. Each task is called with `bars`, which are sent only once."""
+
     def __init__(self, bars: pd.DataFrame, address: str) -> None:
         try:
             from distributed import Client
         except ImportError:
             raise InputError("--scheduler needs Dask. Install tradesim with its cluster extra.") from None
         try:
-            self.client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"No Dask scheduler answers at {address} ({error}). Start one with `dask scheduler`, and give the "
                 "address that it prints."
             ) from None
-        self._names: dict[Any, str] = {}
+        self._task_names: dict[Any, str] = {}  # by future
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
             self._check_workers()
@@ -39,40 +41,44 @@ class ClusterWorkers:
             self.close()
             raise
         with warnings.catch_warnings():
-            # As a task and not scattered, the scheduler keeps the bars, and they outlive any loss of workers.
+            # The scheduler keeps a task's arguments, so bars sent as a task, and not scattered, outlive lost workers.
             warnings.filterwarnings("ignore", "Sending large graph")
-            self._bars = self.client.submit(pd.DataFrame, bars, pure=False)
+            self._bars = self._client.submit(pd.DataFrame, bars, pure=False)
 
-    def submit(self, name: str, job: Job) -> None:
-        future = self.client.submit(serialisation.attempt, self._bars, serialisation.pack(job), pure=False)
-        self._names[future] = name
+    def submit(self, name: str, task: Task, user_code: Iterable[object] = ()) -> None:
+        """Send a picklable callable to the scheduler. `user_code` lists the user's functions that it holds."""
+        future = self._client.submit(run_packed_task, pack_task(task, user_code), self._bars, pure=False)
+        self._task_names[future] = name
         future.add_done_callback(self._finished.put)
 
-    def collect(self) -> list[Outcome]:
+    def collect(self, timeout: float = POLL_SECONDS) -> list[Outcome]:
+        """Wait up to `timeout` seconds for a task to end, and return a list of its outcome, or an empty list."""
         from distributed import KilledWorker
 
-        gone = Lost("The connection to the Dask scheduler was lost.")
+        disconnected = WorkerLost("The connection to the Dask scheduler was lost.")
         try:
-            future = self._finished.get(timeout=WAIT_SECONDS)
+            future = self._finished.get(timeout=timeout)
         except queue.Empty:
-            return [] if self.client.status == "running" else [("", gone)]
-        name = self._names.pop(future)
+            return [] if self._client.status == "running" else [Outcome("", error=disconnected)]
+        name = self._task_names.pop(future)
         try:
-            return [(name, serialisation.unpack(future.result()))]
+            return [Outcome.from_reply(name, future.result())]
         except KilledWorker:
-            return [(name, Lost.by(name))]
+            return [Outcome(name, error=WorkerLost.while_running(name))]
         except (CancelledError, OSError):
-            return [(name, gone)]
+            return [Outcome(name, error=disconnected)]
         finally:
             future.release()
 
     def close(self) -> None:
-        if self.client.status != "running":  # it would log a traceback for its unfinished attempt to reconnect
+        """Disconnect from the scheduler, which abandons all unfinished tasks."""
+        if self._client.status != "running":  # it would log a traceback for its unfinished attempt to reconnect
             logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
-        self.client.close()
+        self._client.close()
 
     def _check_workers(self) -> None:
-        versions = self.client.run(importlib.metadata.version, "tradesim-rl", on_error="return")
+        """Refuse a cluster with another version of tradesim, and warn of one with no workers or with idle threads."""
+        versions = self._client.run(importlib.metadata.version, "tradesim-rl", on_error="return")
         for worker, version in versions.items():
             if isinstance(version, importlib.metadata.PackageNotFoundError | str) and version != tradesim.__version__:
                 installed = f"tradesim {version}" if isinstance(version, str) else "no tradesim"
@@ -81,5 +87,5 @@ class ClusterWorkers:
                 )
         if not versions:
             notify("The cluster has no workers yet. The runs wait for them.")
-        if any(threads > 1 for threads in self.client.nthreads().values()):
+        if any(threads > 1 for threads in self._client.nthreads().values()):
             notify("A worker does one run at a time, however many threads it has. Start workers with --nthreads 1.")

@@ -18,43 +18,49 @@ import pandas as pd
 
 from tradesim.usercode import is_installed
 
-_OWN_PACKAGES = ("tradesim", "tradesim_agents")
+_TRADESIM_PACKAGES = ("tradesim", "tradesim_agents")
+_PICKLE_PROTOCOL = 4  # fixed, since stored fingerprints depend on it
 _SCALARS = (int, float, complex, str, bytes, type(None))
 
 
-class Captured(NamedTuple):
-    """Plain values, such as numbers and lists of them, count as code. Arrays, tables and other objects are data."""
+class Fingerprint(NamedTuple):
+    """Hashes of the user's code, and of each variable of data that the code reads.
+
+    Plain values, such as numbers and lists of them, count as code. Arrays, tables and other objects are data.
+    """
 
     code: str
     data: dict[str, str]  # by the name of the variable that holds it
 
-    def changed_since(self, before: "Captured") -> list[str]:
-        """Return the variables that both read, and that now hold other data."""
-        return [name for name, digest in self.data.items() if before.data.get(name, digest) != digest]
+    def changed_since(self, before: "Fingerprint") -> list[str]:
+        """Return the names of the variables that are in both fingerprints, and whose data has changed."""
+        return [name for name, digest in self._data_hashes.items() if before.data.get(name, digest) != digest]
 
 
-def captured_by(fit: Any) -> Captured:
-    """Return the fingerprints of a function of a fold, or of a regressor."""
+def fingerprint_fit(fit: Any) -> Fingerprint:
+    """Return the fingerprint of the user's `fit`, which is a function of a fold or a regressor."""
     function = fit.func if isinstance(fit, partial) else fit
-    walk = _Walk(home=function.__module__ if isinstance(function, FunctionType) else None)
+    hasher = _Hasher(fit_module=function.__module__ if isinstance(function, FunctionType) else None)
     if hasattr(fit, "get_params"):  # it is cloned, so whatever it has been fitted to is dropped
-        walk.add_variables({"fit": type(fit), **fit.get_params()})
+        hasher.add_variables({"fit": type(fit), **fit.get_params()})
     else:
-        walk.add_variables({"fit": fit})
-    return walk.captured()
+        hasher.add_variables({"fit": fit})
+    return hasher.fingerprint()
 
 
-def captured_by_network(module: Any) -> Captured:
-    """Return the fingerprints of a torch module. The weights that it trains are left out: they are drawn at random."""
-    walk = _Walk(home=None)
+def fingerprint_network(module: Any) -> Fingerprint:
+    """Return the fingerprint of a torch module. Its trainable weights are left out, since they start at random."""
+    hasher = _Hasher(fit_module=None)
     for weights in module.parameters():
         if weights.requires_grad:
-            walk.leave_out(weights)
-    walk.add_variables({"network": module})
-    return walk.captured()
+            hasher.leave_out(weights)
+    hasher.add_variables({"network": module})
+    return hasher.fingerprint()
 
 
 class _Digest(NamedTuple):
+    """The hash of one value, and whether that value holds any data, as opposed to only code and constants."""
+
     value: bytes
     is_data: bool = False
 
@@ -63,56 +69,63 @@ def _hashed(content: Any, is_data: bool = False) -> _Digest:
     return _Digest(hashlib.sha256(content).digest(), is_data)
 
 
-def _joined(parts: Iterable[_Digest], is_data: bool = False) -> _Digest:
+def _combined(parts: Iterable[_Digest], is_data: bool = False) -> _Digest:
+    """Return one digest of several, in their order. It counts as data if any of them does."""
     parts = list(parts)
     return _hashed(b"".join(part.value for part in parts), is_data or any(part.is_data for part in parts))
 
 
-class _Walk:
-    """Follows the user's functions and classes to the values that they read. A library's are known by name alone."""
+class _Hasher:
+    """Hashes the user's functions and classes, and all that they read. Of a library's, it hashes only the names."""
 
-    def __init__(self, home: str | None) -> None:
-        self.home = home  # the module of `fit`, which is the user's even if it is installed
-        self.code = hashlib.sha256()
-        self.data: dict[str, Any] = {}
+    def __init__(self, fit_module: str | None) -> None:
+        self._fit_module = fit_module  # it counts as the user's even if it is installed
+        self._code_hash = hashlib.sha256()
+        self._data_hashes: dict[str, Any] = {}  # by the name of the variable
         self._known: dict[int, tuple[Any, _Digest]] = {}  # each object is kept, so that no other takes its id
 
     def add_variables(self, variables: dict[str, Any]) -> None:
+        """Hash these named values. One that holds data goes under its own name, and any other into the code's hash."""
         for name, value in variables.items():
             digest = self._digest(value)
-            total = self.data.setdefault(name, hashlib.sha256()) if digest.is_data else self.code
+            total = self._data_hashes.setdefault(name, hashlib.sha256()) if digest.is_data else self._code_hash
             total.update(digest.value)
 
     def leave_out(self, value: Any) -> None:
+        """Make this object count as a constant wherever it is met, whatever it holds."""
         self._known[id(value)] = value, _hashed(b"left out")
 
-    def captured(self) -> Captured:
-        return Captured(self.code.hexdigest(), {name: digest.hexdigest() for name, digest in self.data.items()})
+    def fingerprint(self) -> Fingerprint:
+        """Return the fingerprint of all that has been added."""
+        return Fingerprint(self._code_hash.hexdigest(), {name: digest.hexdigest() for name, digest in self._data_hashes.items()})
 
     def _digest(self, value: Any) -> _Digest:
+        """Return the digest of any value. Each object is hashed once, so that cycles end."""
         if isinstance(value, _SCALARS):
             return _hashed(ascii(value).encode())
         if id(value) not in self._known:
             self.leave_out(value)  # where it is met again within itself
-            self._known[id(value)] = value, self._digest_anew(value)
+            self._known[id(value)] = value, self._compute_digest(value)
         return self._known[id(value)][1]
 
-    def _digest_anew(self, value: Any) -> _Digest:
+    def _compute_digest(self, value: Any) -> _Digest:
+        """Return the digest of a container, an array, a piece of code or any other object not yet hashed."""
         if type(value) in (tuple, list):
-            return _joined(map(self._digest, value))
+            return _combined(map(self._digest, value))
         if type(value) is dict:
-            return _joined(map(self._digest, value.items()))
+            return _combined(map(self._digest, value.items()))
         if isinstance(value, set | frozenset):
-            return _joined(sorted(map(self._digest, value)), is_data=isinstance(value, set))
+            return _combined(sorted(map(self._digest, value)), is_data=isinstance(value, set))
         if type(value) is np.ndarray and not value.dtype.hasobject and not value.dtype.names:
             content = _hashed(np.ascontiguousarray(value).reshape(-1).view(np.uint8), is_data=True)
-            return _joined([self._digest((value.dtype.str, value.shape)), content])
-        if (code := self._as_code(value)) is not None:
+            return _combined([self._digest((value.dtype.str, value.shape)), content])
+        code = self._as_code(value)
+        if code is not None:
             return self._digest(code)
-        return _joined([self._digest(type(value)), self._digest(_contents(value))], is_data=True)
+        return _combined([self._digest(type(value)), self._digest(_contents(value))], is_data=True)
 
     def _as_code(self, value: Any) -> object:
-        """Return what stands for a piece of code, and add the variables that it reads. Return None for data."""
+        """Return simpler values that identify a function, class or module, and hash what it reads. Data gives None."""
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, value.co_consts
         if isinstance(value, ModuleType):
@@ -124,20 +137,21 @@ class _Walk:
         if isinstance(value, property):
             return (value.fget,)
         if isinstance(value, type):
-            return self._class(value)
-        if isinstance(value, FunctionType) and self._is_users(value.__globals__):
+            return self._add_class(value)
+        if isinstance(value, FunctionType) and self._is_users_module(value.__globals__):
             self.add_variables(self._variables(value))
-            self.code.update(self._digest(value.__code__).value)
+            self._code_hash.update(self._digest(value.__code__).value)
             return value.__qualname__
-        is_named_callable = callable(value) and hasattr(value, "__name__") and not self._owns(type(value))
+        is_named_callable = callable(value) and hasattr(value, "__name__") and not self._is_users_class(type(value))
         if is_named_callable or isinstance(value, classmethod):
             # A library's function may wrap the user's, and a built-in method belongs to an object.
             return value.__name__, getattr(value, "__wrapped__", None), getattr(value, "__self__", None)
         return None
 
-    def _class(self, kind: type) -> str:
+    def _add_class(self, kind: type) -> str:
+        """Hash the members of this class and its bases, where the user wrote them, and return its name."""
         for base in kind.__mro__:
-            if self._owns(base):
+            if self._is_users_class(base):
                 self.add_variables(
                     {
                         f"{base.__name__}.{name}": member
@@ -148,7 +162,7 @@ class _Walk:
         return kind.__qualname__
 
     def _variables(self, function: FunctionType) -> dict[str, Any]:
-        """Return its defaults, and the variables that it names, those in the user's other modules included."""
+        """Return, by name, the globals, closure variables, defaults and module attributes that a function reads."""
         code = function.__code__
         instructions = list(_instructions(code))
         loaded = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -158,35 +172,37 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has not been assigned yet
                 variables[name] = cell.cell_contents
-        variables |= zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+        argument_names = code.co_varnames[: code.co_argcount]
+        variables |= zip(reversed(argument_names), reversed(function.__defaults__ or ()), strict=False)
         variables |= function.__kwdefaults__ or {}
 
         modules = [value for value in variables.values() if isinstance(value, ModuleType)]
         for module in modules:  # it grows, by the modules within them
-            if self._is_users(vars(module)):
+            if self._is_users_module(vars(module)):
                 for name in sorted(attributes & vars(module).keys()):
-                    variables[f"{module.__name__}.{name}"] = value = getattr(module, name)
+                    value = getattr(module, name)
+                    variables[f"{module.__name__}.{name}"] = value
                     if isinstance(value, ModuleType) and value not in modules:
                         modules.append(value)
         return variables
 
-    def _owns(self, kind: type) -> bool:
+    def _is_users_class(self, kind: type) -> bool:
         """Return whether the user wrote this class."""
-        return self._is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+        return self._is_users_module(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
 
-    def _is_users(self, namespace: dict[str, Any]) -> bool:
+    def _is_users_module(self, namespace: dict[str, Any]) -> bool:
         """Return whether these are the globals of the user's own module, script or notebook."""
         name = str(namespace.get("__name__"))
-        if name in (self.home, "__main__"):
+        if name in (self._fit_module, "__main__"):
             return True
         package = name.partition(".")[0]
-        if package in sys.stdlib_module_names or package in _OWN_PACKAGES:
+        if package in sys.stdlib_module_names or package in _TRADESIM_PACKAGES:
             return False
         return not is_installed(namespace.get("__file__"))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Yield its instructions, and those of the functions that it defines."""
+    """Yield the bytecode instructions of this code, and those of the functions that it defines."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -203,7 +219,8 @@ def _contents(value: Any) -> object:
         return value.name, value.index, str(value.dtype), _row_hashes(value)
     if isinstance(value, pd.DataFrame):
         return value.index, [(name, str(column.dtype), _row_hashes(column)) for name, column in value.items()]
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch is not None:
         if isinstance(value, torch.nn.Module):  # its mode is set anew, and each process numbers its hooks
             return {name: part for name, part in vars(value).items() if "hook" not in name and name != "training"}
         if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
@@ -213,11 +230,12 @@ def _contents(value: Any) -> object:
             return str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy()
     try:
         reducer = copyreg.dispatch_table.get(type(value))
-        parts = reducer(value) if reducer else value.__reduce_ex__(4)
+        parts = reducer(value) if reducer else value.__reduce_ex__(_PICKLE_PROTOCOL)
     except Exception:  # such as an open file, which holds no data of its own
         return None
     return parts if isinstance(parts, str) else [list(part) if isinstance(part, Iterator) else part for part in parts]
 
 
 def _row_hashes(values: pd.Series | pd.Index) -> np.ndarray:
+    """Return a 64-bit hash of each value, which is the same in every process."""
     return pd.util.hash_pandas_object(values, index=False, categorize=False).to_numpy()

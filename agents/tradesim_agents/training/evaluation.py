@@ -1,0 +1,92 @@
+"""How a training run ends: the one backtest on its test bars, with its verdict, its report and its summary."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from tradesim import runs
+from tradesim.backtesting.scoring import PIECE_BARS, judge
+from tradesim.engine.simulation import Simulation
+from tradesim.errors import InputError, noting
+from tradesim.evaluation.backtest import evaluate
+from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.reporting import report_of, source_name
+from tradesim.evaluation.result import write_result
+from tradesim.market.splits import Splits
+from tradesim.policies.policy import Policy
+from tradesim.report import write_report
+from tradesim.validation.verdict import describe_buy_and_hold
+from tradesim_agents.run_folder import RunFolder
+from tradesim_agents.training.diagnosis import describe_early_stop, diagnose
+from tradesim_agents.training.trainer import Trainer
+
+BASELINES_IN_SUMMARY = ("flat", "buy-and-hold", "equal-weight", "inverse-volatility", "trend", "forecast")
+
+
+def evaluate_run(
+    folder: RunFolder, trainer: Trainer, splits: Splits, log: list[dict[str, Any]], notices: list[str]
+) -> dict[str, Any]:
+    """Backtest the kept policy on the test bars, write that backtest and the report, and return the run's summary.
+
+    This is a run's only use of its test bars. `notices` are those given so far, for the report to repeat.
+    """
+    best = trainer.best
+    assert best is not None
+    simulation = trainer.problem.simulation
+    fitted = trainer.problem.fitted
+    with noting(notices):
+        test_result = evaluate(simulation, simulation.require(splits.test, "test"), best.policy)
+    comparison = Comparison([test_result])
+    training_score = judge(best.policy, simulation, splits.train)
+
+    findings = diagnose(best, log, training_score, test_result.metrics, fitted)
+    findings += describe_buy_and_hold(comparison.replays[0])
+    if trainer.stalled:
+        findings.append(describe_early_stop(trainer.step, trainer.settings.steps, trainer.improved_at))
+
+    write_result(test_result, folder.path / runs.TEST)
+    bars_name = source_name(folder.manifest["data"]["source"])
+    title = f"{best.policy.algo.upper()} on {bars_name}"
+    report = report_of(comparison, best.policy.algo, title, list(splits._asdict().items()))
+    report = replace(
+        report,
+        subtitle=f"The test period: {report.subtitle} This is one seed on one split; walk-forward tries several.",
+        warnings=[*findings, *notices],
+        in_sample=_in_sample_equity(best.policy, simulation, splits),
+        log=pd.DataFrame(log),
+    )
+    write_report(folder.path / runs.REPORT, report)
+
+    baselines = comparison.baselines
+    return {
+        **comparison.verdict,
+        "findings": findings,
+        "beats_flat": best.beats_flat,
+        "out_of_sample": not any(record.in_sample for record in comparison.replays[0]),
+        "bars": bars_name,
+        "algo": trainer.settings.algo,
+        "steps": trainer.step,
+        "stalled": trainer.stalled,
+        "updates": trainer.updates,
+        "seconds": trainer.seconds,
+        "steps_per_second": trainer.step / trainer.seconds,
+        "splits": splits.plain(),
+        "best_step": best.step,
+        "training": training_score,
+        "validation": best.validation,
+        "test": test_result.metrics,
+        "forecast": None if fitted is None else fitted.summary(),
+        "baselines": {name: baselines[name].results[0].metrics for name in baselines if name in BASELINES_IN_SUMMARY},
+    }
+
+
+def _in_sample_equity(policy: Policy, simulation: Simulation, splits: Splits) -> list[pd.Series]:
+    """Return the policy's equity curves on the latest training bars and on the validation bars, for the report."""
+    curves = []
+    for period in (splits.train, splits.validation):
+        latest_rows = {symbol: rows[-PIECE_BARS:] for symbol, rows in simulation.usable(period).items()}
+        with suppress(InputError):  # equity overflowed, which must not cost the run its result
+            curves.append(evaluate(simulation, latest_rows, policy, quiet=True).equity)
+    return curves
