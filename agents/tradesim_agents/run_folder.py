@@ -185,7 +185,12 @@ class RunFolder:
         self.manifest = {
             **({"command": self.command} if self._is_study else {}),
             **facts,
-            "data": {"source": describe_source(bars), "sha256": panel.digest, "rows": len(panel), "symbols": panel.symbols},
+            "data": {
+                "source": describe_source(bars),
+                "sha256": panel.digest,
+                "rows": len(panel),
+                "symbols": panel.symbols,
+            },
             "versions": {"tradesim": tradesim.__version__, "python": platform.python_version(), **libraries},
         }
         self.record(status="starting")  # until the old files are gone, nothing may resume with them

@@ -16,7 +16,7 @@ from tests.support.panels import ragged, wide
 from tradesim import InputError
 from tradesim.market.synthetic import planted_signal
 from tradesim.usercode import Code
-from tradesim_agents.experiments.audit import _reward
+from tradesim_agents.experiments.audit import check_reward
 from tradesim_agents.training.settings import TrainSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
@@ -144,10 +144,10 @@ def test_a_function_is_known_by_its_code_and_the_values_that_it_reads():
 
 
 def test_the_audit_finds_a_function_that_pays_for_holding():
-    passed, finding, advice, _ = _reward(TrainSettings.parse({"reward_fn": lambda step: step.holding_time / 10}))
-    assert not passed
-    assert "the script 'always" in finding
-    assert "Your reward_fn pays it" in advice
+    check = check_reward(TrainSettings.parse({"reward_fn": lambda step: step.holding_time / 10}))
+    assert not check.passed
+    assert "the script 'always" in check.finding
+    assert "Your reward_fn pays it" in check.advice
 
 
 def test_an_agent_learns_from_it_and_its_folder_never_runs_it(tmp_path):

@@ -13,4 +13,4 @@ online.add_commands(app)
 
 def main() -> None:
     """Run the `tradesim` command that the process's arguments name."""
-    frame.main(app)
+    framework.main(app)

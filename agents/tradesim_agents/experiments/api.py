@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import pandas as pd
 
 from tradesim import runs
-from tradesim.config import merge, taking
+from tradesim.config import merge, shows_settings
 from tradesim.evaluation.comparison import mean_curve
 from tradesim.evaluation.stored import stored_equity, stored_history
 from tradesim.market.panel import Source

@@ -202,6 +202,6 @@ def _median_scores(
         splits = split_periods(simulation, settings)
         best, _ = fit(Problem.of(simulation, splits.train, splits.validation), settings)
         test_simulation = Simulation.build(test_market, best.policy.settings, best.policy.layout)
-        all_scores.append(judge(best.policy, test_simulation, Period()))
+        all_scores.append(score_policy(best.policy, test_simulation, Period()))
     all_scores.sort(key=lambda scores: scores[ranked_by])
     return all_scores[market_count // 2] | {"bars": bars}

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from tradesim import runs
 from tradesim.engine import devices
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, notify, noting
+from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.files import write_bytes
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
@@ -52,7 +52,7 @@ class Experiment(Generic[StudySettings]):
         if isinstance(settings.fit, Code) and settings.fit.value is None and not folder.is_finished:
             raise InputError(f"Code is never stored. To go on with {folder.path}, give its fit= again, from Python.")
 
-        with noting(self.warnings):
+        with collecting_notices(self.warnings):
             panel = folder.resumed_bars(bars, settings) if folder.is_resumed else Panel.read(bars, settings)
             self.simulation = prepare_simulation(panel, settings)
             warn_of_data_problems(self.simulation, settings)

@@ -91,7 +91,7 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
     from tradesim_agents.experiments.custom.fitting import fit_custom
 
     notices: list[str] = []
-    with _one_job_at_a_time, noting(notices, repeat=False):
+    with _one_job_at_a_time, collecting_notices(notices, repeat=False):
         numba.set_num_threads(1)  # first, since starting Numba's threads resets torch's count
         torch.set_num_threads(1)
         if job.settings.device != "cpu" and torch.cuda.is_available():
@@ -106,8 +106,8 @@ def _train_agent(past_bars: pd.DataFrame, job: Job) -> tuple[Policy, dict[str, A
     """Train one of tradesim's learners, and return its best policy and the job's record."""
     from tradesim_agents.training.trainer import fit
 
-    simulation = prepare_simulation(Panel(past_bars), job.settings)
-    best, log = fit(Problem.of(simulation, job.train, job.validation), job.settings)
+    problem = Problem.of(prepare_simulation(Panel(past_bars), job.settings), job.train, job.validation)
+    best, log = fit(problem, job.settings)
     record = {"best_step": best.step, "validation": best.validation, "log": _shortened(log)}
     return best.policy.having_seen(job.chosen_on), record
 

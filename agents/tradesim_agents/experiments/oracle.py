@@ -25,6 +25,6 @@ def best_band_bps(panel: Panel, settings: MarketSettings, thresholds: Iterable[f
 
     def return_bps(threshold: float) -> float:
         sides = band_rule(signal, threshold).astype(int)
-        return judge(Targets(short_flat_long[sides + 1]), simulation, Period())["return_bps"]
+        return score_policy(Targets(short_flat_long[sides + 1]), simulation, Period())["return_bps"]
 
     return max(map(return_bps, thresholds))

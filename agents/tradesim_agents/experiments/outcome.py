@@ -53,8 +53,9 @@ def finish_study(
     algo = next(iter(tested_runs.values())).policy.algo
     title = f"{folder.command.capitalize()} on {source_name(folder.manifest['data']['source'])}"
     log = pd.DataFrame([line | {"run": name} for name, record in agent_records.items() for line in record["log"]])
-    report = report_of(comparison, algo, title, periods)
-    report = replace(report, warnings=experiment.warnings, tables=tables | report.tables, spread=fold_returns, log=log)
+    report = build_report(comparison, algo, title, periods)
+    tables = {**tables, **report.tables}
+    report = replace(report, warnings=experiment.warnings, tables=tables, spread=fold_returns, log=log)
     write_report(folder.path / runs.REPORT, report)
 
     result = {**comparison.summary, "algo": algo, "seeds": seeds, **details, "warnings": experiment.warnings}

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting.metrics import log_returns, periods_per_year, returns_of
-from tradesim.errors import InputError, noting
+from tradesim.backtesting.metrics import log_returns, periods_per_year, simple_returns
+from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison, SeedGroup, mean_curve, sharpe_and_shape
 from tradesim.evaluation.result import BacktestResult
@@ -144,12 +144,12 @@ class Sweep:
 
     def _score(self, trial: int) -> dict[str, float | None]:
         """Return a trial's mean log return a bar and yearly Sharpe ratio on the scoring bars, and keep its returns."""
-        seeds = Seeds(self._backtests(trial, self.scoring, "validation", quiet=True))
+        seeds = SeedGroup(self._backtests(trial, self.scoring, "validation", quiet=True))
         # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
         rows = np.maximum(seeds.equity.index.asi8.searchsorted(self._scoring_times, "right") - 1, 0)
         returns = log_returns(mean_curve(seeds.excess)[rows])
         # The Sharpe ratio is of the seeds' own curves, since their mean is smoother than any policy that could trade.
-        measured = sharpe_and_shape([returns_of(curve[rows], seeds.fixed) for curve in seeds.excess])
+        measured = sharpe_and_shape([simple_returns(curve[rows], seeds.fixed_size) for curve in seeds.excess])
         moments = Moments(*measured) if measured else None
         self._log_returns[trial] = returns
         self._moments[trial] = moments
@@ -165,7 +165,7 @@ class Sweep:
         best = best | self._selection_bias(best["trial"])
         best_settings = self.settings.training(best["values"])
         write_bytes(experiment.folder.path / runs.BEST_SETTINGS, best_settings.toml().encode())
-        with noting(experiment.warnings):
+        with collecting_notices(experiment.warnings):
             comparison = Comparison(self._backtests(best["trial"], self.splits.test, "test", quiet=False))
 
         periods = {

@@ -1,10 +1,9 @@
 """`walk-forward`: train on each fold's past with several seeds, and judge the joined test periods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.metrics import simple_returns
@@ -44,7 +43,7 @@ def run_walk_forward(experiment: Experiment[WalkForwardSettings], progress: Repo
         for number, fold in folds.items()
         for seed in settings.seed_range
     }
-    with noting(experiment.warnings):
+    with collecting_notices(experiment.warnings):
         usable = experiment.simulation.require(whole_test, "test")
 
     with experiment.running(len(jobs), progress):
@@ -54,7 +53,7 @@ def run_walk_forward(experiment: Experiment[WalkForwardSettings], progress: Repo
             FoldPolicies(fold.test, [trained[_run_name(number, seed)].policy for seed in settings.seed_range])
             for number, fold in folds.items()
         ]
-        with noting(experiment.warnings):
+        with collecting_notices(experiment.warnings):
             comparison = backtest_folds(experiment.simulation_for, usable, fold_policies)
 
         summaries = _fold_summaries(planned, settings.seed_range, trained, comparison)
@@ -92,19 +91,28 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
 
 
 def backtest_folds(
-    simulation_for: Callable[[Any], Simulation], usable: dict[int, range], turns: Sequence[FoldPolicies]
+    simulation_for: Callable[[Any], Simulation], usable: dict[int, range], folds: Sequence[FoldPolicies]
 ) -> Comparison:
-    """Of one unbroken episode for each seed. Each policy inherits the position, and pays to change it."""
-    count, has_forecast = len(turns[0][1]), turns[0][1][0].forecast_rule is not None
-    # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
-    folds = (
-        (period, simulation_for(policies[0]), [*filter(None, (*policies, policies[0].forecast_rule))])
-        for period, policies in turns
-    )
-    played = run_in_turns(usable, folds)
-    for replays in played[:count]:
-        warn_of_trouble(replays)
-    return Comparison([*map(result_of, played[:count])], forecast=result_of(played[-1]) if has_forecast else None)
+    """Return one unbroken backtest for each seed over the `usable` rows, and one of the forecast rule if there is one.
+
+    Each fold's policy inherits the position, and pays to change it. `simulation_for` gives the simulation with a
+    policy's own feature scaling.
+    """
+    seed_count = len(folds[0].policies)
+
+    def turns() -> Iterator[tuple[Period, Simulation, list[Any]]]:
+        for period, policies in folds:
+            # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
+            forecast_rule = policies[0].forecast_rule
+            actors = [*policies, forecast_rule] if forecast_rule else [*policies]
+            yield period, simulation_for(policies[0]), actors
+
+    backtests = run_in_turns(usable, turns())
+    for records in backtests[:seed_count]:
+        warn_of_problems(records)
+    results = [build_result(records) for records in backtests]
+    forecast_result = results[seed_count] if len(results) > seed_count else None
+    return Comparison(results[:seed_count], forecast=forecast_result)
 
 
 def _run_name(fold_number: int, seed: int) -> str:
@@ -130,7 +138,7 @@ def _fold_returns(equity: pd.Series, folds: list[Splits]) -> list[float]:
     """Return each fold's return, from its first decision to the next fold's, so that they compound to the whole."""
     last = len(equity) - 1
     firsts = equity.index.asi8.searchsorted([fold.test.start for fold in folds]).clip(max=last)
-    return returns_of(equity.to_numpy()[[*firsts, last]]).tolist()
+    return simple_returns(equity.to_numpy()[[*firsts, last]]).tolist()
 
 
 def _dates_table(folds: dict[int, Splits]) -> pd.DataFrame:

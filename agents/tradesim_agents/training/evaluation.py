@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting.scoring import PIECE_BARS, judge
+from tradesim.backtesting.scoring import MAX_EPISODE_BARS, score_policy
 from tradesim.engine.simulation import Simulation
-from tradesim.errors import InputError, noting
+from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.backtest import evaluate
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import report_of, source_name
+from tradesim.evaluation.reporting import build_report, source_name
 from tradesim.evaluation.result import write_result
 from tradesim.market.splits import Splits
 from tradesim.policies.policy import Policy
@@ -36,20 +36,20 @@ def evaluate_run(
     assert best is not None
     simulation = trainer.problem.simulation
     fitted = trainer.problem.fitted
-    with noting(notices):
+    with collecting_notices(notices):
         test_result = evaluate(simulation, simulation.require(splits.test, "test"), best.policy)
     comparison = Comparison([test_result])
-    training_score = judge(best.policy, simulation, splits.train)
+    training_score = score_policy(best.policy, simulation, splits.train)
 
     findings = diagnose(best, log, training_score, test_result.metrics, fitted)
-    findings += describe_buy_and_hold(comparison.replays[0])
+    findings += describe_buy_and_hold(comparison.records[0])
     if trainer.stalled:
         findings.append(describe_early_stop(trainer.step, trainer.settings.steps, trainer.improved_at))
 
     write_result(test_result, folder.path / runs.TEST)
     bars_name = source_name(folder.manifest["data"]["source"])
     title = f"{best.policy.algo.upper()} on {bars_name}"
-    report = report_of(comparison, best.policy.algo, title, list(splits._asdict().items()))
+    report = build_report(comparison, best.policy.algo, title, list(splits._asdict().items()))
     report = replace(
         report,
         subtitle=f"The test period: {report.subtitle} This is one seed on one split; walk-forward tries several.",
@@ -64,7 +64,7 @@ def evaluate_run(
         **comparison.verdict,
         "findings": findings,
         "beats_flat": best.beats_flat,
-        "out_of_sample": not any(record.in_sample for record in comparison.replays[0]),
+        "out_of_sample": not any(record.in_sample for record in comparison.records[0]),
         "bars": bars_name,
         "algo": trainer.settings.algo,
         "steps": trainer.step,
@@ -86,7 +86,7 @@ def _in_sample_equity(policy: Policy, simulation: Simulation, splits: Splits) ->
     """Return the policy's equity curves on the latest training bars and on the validation bars, for the report."""
     curves = []
     for period in (splits.train, splits.validation):
-        latest_rows = {symbol: rows[-PIECE_BARS:] for symbol, rows in simulation.usable(period).items()}
+        latest_rows = {symbol: rows[-MAX_EPISODE_BARS:] for symbol, rows in simulation.usable(period).items()}
         with suppress(InputError):  # equity overflowed, which must not cost the run its result
             curves.append(evaluate(simulation, latest_rows, policy, quiet=True).equity)
     return curves

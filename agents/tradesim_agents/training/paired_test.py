@@ -1,66 +1,115 @@
-"""Whether a checkpoint has shown itself better than the forecast's rule, on a validation period that is mostly noise.
+"""Tests whether a checkpoint beats a baseline policy, on a validation period whose returns are mostly noise.
 
-What the forecast says a position is worth, and what it costs, are known almost exactly. The rest of its return is luck
-unless it is large. So waiting out high costs counts in full at once, and a lucky run of trades does not.
+Each bar's return is split in two. The expected part is what the forecast says that the position will earn, less its
+costs, and is known almost exactly. The residual is put down to chance unless it is large. So a policy that waits out
+high costs gets full credit at once, and one with a lucky run of trades does not.
 """
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from tradesim.backtesting.legs import LegRecord
 from tradesim.backtesting.metrics import log_returns, simple_returns
 from tradesim.backtesting.record import Record
-from tradesim.engine.packing import bar_table
 from tradesim_agents.learners.problem import Problem
 
-BLOCKS = 64  # of time, whose sums are taken as independent
-KNOWN_ERRORS, REST_ERRORS = 1.5, 2.5  # standard errors that are put down to luck: the best of 20 has plenty
+BLOCKS = 64  # of consecutive bars, whose sums are taken as independent
+# The standard errors of each part of the gain that are put down to chance. The best of 20 checkpoints has plenty.
+EXPECTED_STANDARD_ERRORS = 1.5
+RESIDUAL_STANDARD_ERRORS = 2.5
+
+
+class _BlockSums(NamedTuple):
+    """A policy's validation results, summed over its accounts within each block of time. Each field is (BLOCKS,)."""
+
+    expected: np.ndarray  # log return, less the residual
+    residual: np.ndarray  # return that neither the forecast nor the costs explain
+    squared_returns: np.ndarray
+    bars: np.ndarray
 
 
 class PairedTest:
-    def __init__(self, problem: Problem, rule: Iterable[Record], by_risk: bool = False) -> None:
-        """`rule` has the replays of the validation period by the policy to beat. With no forecast, none is known.
-        `by_risk` sizes each challenger to that policy's risk, so that only a higher Sharpe ratio can win."""
-        simulation, (start, end) = problem.simulation, (problem.validation.start, problem.validation.end)
-        bars, times = bar_table(simulation.panel), simulation.panel.times
-        with np.errstate(invalid="ignore"):  # at a price of 0
-            moves = np.nan_to_num(np.abs(bars["close"]) * bars["vol"])
-        # In points of price.
-        self._forecasts = problem.fitted.slope * simulation.market.forecast * moves if problem.fitted else None
-        times = np.unique(times[(start <= times) & (times <= end)])
-        self._edges = times[np.arange(1, BLOCKS) * len(times) // BLOCKS]
-        self._rule, self._by_risk = self._sums(rule), by_risk
+    """Compares policies with one baseline, block by block, on the same validation bars.
 
-    def gain_bps(self, replays: Iterable[Record]) -> float:
-        """Over the rule, a bar, less what could be luck."""
-        sums = self._sums(replays)
-        risks = self._rule[3].sum(), sums[3].sum()
-        known, rest = (
-            sums[:2] * (math.sqrt(risks[0] / risks[1]) if self._by_risk and all(risks) else 1) - self._rule[:2]
-        )
-        doubt, luck = np.sqrt(BLOCKS) * KNOWN_ERRORS * known.std(), np.sqrt(BLOCKS) * REST_ERRORS * rest.std()
-        return float(1e4 * (known.sum() - doubt + rest.sum() - np.clip(rest.sum(), -luck, luck)) / sums[2].sum())
+    `baseline` has the records of the policy to beat. With `match_risk`, each candidate's returns are scaled to the
+    baseline's volatility, so that only a higher Sharpe ratio can win. Without a forecast, all return is residual.
+    """
 
-    def _sums(self, replays: Iterable[Record]) -> np.ndarray:
-        """(4, BLOCKS): the known part of the growth, the rest, the bars, and the squares of their returns."""
-        sums = np.zeros((4, BLOCKS))
-        for replay in replays:
-            equity, blocks = replay.excess, self._edges.searchsorted(replay.times[:-1], "right")
-            rest = simple_returns(equity) - self._known(replay)
-            for total, values in zip(
-                sums, (log_returns(equity) - rest, rest, None, np.square(simple_returns(equity))), strict=True
-            ):
-                total += np.bincount(blocks, values, BLOCKS)
-        return sums
+    def __init__(self, problem: Problem, baseline: Iterable[Record], match_risk: bool = False) -> None:
+        times = problem.simulation.panel.times
+        times = np.unique(times[(problem.validation.start <= times) & (times <= problem.validation.end)])
+        self._block_starts = times[np.arange(1, BLOCKS) * len(times) // BLOCKS]  # of every block but the first
+        self._price_forecasts = _price_forecasts(problem)
+        self._match_risk = match_risk
+        self._baseline = self._block_sums(baseline)
 
-    def _known(self, replay: Record) -> np.ndarray | float:
-        if self._forecasts is None:
+    def gain_bps(self, records: Iterable[Record]) -> float:
+        """Return a conservative estimate of a policy's gain over the baseline, in basis points per bar."""
+        candidate = self._block_sums(records)
+        scale = self._risk_scale(candidate)
+        expected = candidate.expected * scale - self._baseline.expected
+        residual = candidate.residual * scale - self._baseline.residual
+
+        gain = expected.sum() - EXPECTED_STANDARD_ERRORS * _standard_error_of_sum(expected)
+        gain += _soft_threshold(residual.sum(), RESIDUAL_STANDARD_ERRORS * _standard_error_of_sum(residual))
+        return float(1e4 * gain / candidate.bars.sum())
+
+    def _risk_scale(self, candidate: _BlockSums) -> float:
+        """Return the factor that gives the candidate's returns the baseline's volatility, or 1 if none applies."""
+        baseline_squares = self._baseline.squared_returns.sum()
+        candidate_squares = candidate.squared_returns.sum()
+        if self._match_risk and baseline_squares and candidate_squares:
+            return math.sqrt(baseline_squares / candidate_squares)
+        return 1.0
+
+    def _block_sums(self, records: Iterable[Record]) -> _BlockSums:
+        """Split each bar's return into its expected part and its residual, and add them up by block."""
+        expected, residual, squared_returns, bars = np.zeros((len(_BlockSums._fields), BLOCKS))
+        for record in records:
+            blocks = self._block_starts.searchsorted(record.times[:-1], "right")
+            equity = record.excess
+            returns = simple_returns(equity)
+            residuals = returns - self._expected_returns(record)
+            expected += np.bincount(blocks, log_returns(equity) - residuals, BLOCKS)
+            residual += np.bincount(blocks, residuals, BLOCKS)
+            squared_returns += np.bincount(blocks, np.square(returns), BLOCKS)
+            bars += np.bincount(blocks, minlength=BLOCKS)
+        return _BlockSums(expected, residual, squared_returns, bars)
+
+    def _expected_returns(self, record: Record) -> np.ndarray | float:
+        """Return each bar's forecast profit less its costs, as a fraction of equity, or 0 if there is no forecast."""
+        if self._price_forecasts is None:
             return 0.0
-        money, equity = replay.over_legs(self._forecast_money)[1:], replay.equity[:-1]
-        return np.divide(money, equity, out=np.zeros(len(money)), where=equity > 0) - replay.cost_shares()
+        profits = record.over_legs(self._forecast_profits)[1:]
+        equity_before = record.equity[:-1]
+        gross_returns = np.divide(profits, equity_before, out=np.zeros(len(profits)), where=equity_before > 0)
+        return gross_returns - record.cost_shares()
 
-    def _forecast_money(self, leg: LegRecord) -> np.ndarray:
-        assert self._forecasts is not None
-        return leg.held * leg.rules.multiplier * np.r_[0, self._forecasts[leg.rows.start : leg.rows.stop - 1]]
+    def _forecast_profits(self, leg: LegRecord) -> np.ndarray:
+        """Return the money that one symbol's position was forecast, at the previous close, to make in each bar."""
+        assert self._price_forecasts is not None
+        previous_forecasts = np.r_[0, self._price_forecasts[leg.rows.start : leg.rows.stop - 1]]
+        return leg.held * leg.rules.multiplier * previous_forecasts
+
+
+def _price_forecasts(problem: Problem) -> np.ndarray | None:
+    """Return the forecast of the next bar's change in price at each row of the panel, or None without a forecast."""
+    if problem.fitted is None:
+        return None
+    bars = problem.simulation.raw_bars
+    with np.errstate(invalid="ignore"):  # at a price of 0
+        volatility_in_price = np.nan_to_num(np.abs(bars["close"]) * bars["vol"])
+    return problem.fitted.slope * problem.simulation.market.forecast * volatility_in_price
+
+
+def _standard_error_of_sum(values: np.ndarray) -> float:
+    """Return the standard error of the sum of independent values."""
+    return math.sqrt(len(values)) * values.std()
+
+
+def _soft_threshold(value: float, threshold: float) -> float:
+    """Return the value moved toward zero by the threshold, or zero if it is smaller than that."""
+    return value - np.clip(value, -threshold, threshold)

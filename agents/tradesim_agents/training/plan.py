@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from tradesim import runs
-from tradesim.backtesting.accounts import episode_over
-from tradesim.backtesting.notices import warn_of_trouble
-from tradesim.backtesting.portfolio.baselines import Allocation
+from tradesim.backtesting.baselines import Baseline
+from tradesim.backtesting.notices import warn_of_problems
+from tradesim.backtesting.run import run_actor
+from tradesim.backtesting.spans import account_spans
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
 from tradesim.market.panel import Panel, Source
@@ -81,14 +82,11 @@ def _checked_plan(simulation: Simulation, settings: TrainSettings, splits: Split
 
 def _try_one_order(simulation: Simulation, period: Period) -> None:
     """Place one order in each symbol, so that lots too large for the cash are told now and not taken for no edge."""
-    usable = simulation.usable(period)
     settings = simulation.settings
-    if settings.portfolio and usable:
-        first_orders = [
-            run_actor(span.part(-2), Baseline("equal-weight")) for span in account_spans(simulation, usable)
-        ]
-    else:
-        largest = Targets(np.broadcast_to(max(settings.positions, key=abs), len(simulation.panel)))
-        first_orders = [episode_over(simulation, symbol, rows[:2]).run(largest) for symbol, rows in usable.items()]
-    for order in first_orders:
-        warn_of_trouble([order])
+    largest_position = Targets(np.broadcast_to(max(settings.positions, key=abs), len(simulation.panel)))
+    for span in account_spans(simulation, simulation.usable(period)):
+        if settings.portfolio:  # at its last bars, so that symbols which list late are included
+            record = run_actor(span.part(-2), Baseline("equal-weight"))
+        else:
+            record = run_actor(span.part(0, 2), largest_position)
+        warn_of_problems([record])

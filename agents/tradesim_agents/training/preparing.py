@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tradesim.backtesting.spans import account_spans
 from tradesim.engine.checks import warn_of_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
@@ -40,7 +41,7 @@ def prepare_simulation(panel: Panel, settings: TrainSettings, parent: Policy | N
 
 def _check_code_is_present(settings: TrainSettings) -> None:
     """Refuse stored settings that name a custom reward or network which has not been given again."""
-    if settings.reward_fn and not settings.own_reward:
+    if settings.reward_fn and not settings.custom_reward:
         raise InputError(
             f"This was trained with reward_fn = {settings.reward_fn}, and code is never stored. Give it again, with "
             "--reward-fn FILE.py:NAME (reward_fn=...)."
@@ -64,10 +65,7 @@ def warn_of_data_problems(simulation: Simulation, settings: TrainSettings) -> No
 def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:
     """Return the sorted, distinct times at which some symbol can be traded, from `start` to `end`, in nanoseconds."""
     usable = simulation.require(Period.from_settings(settings), quiet=True)
-    if settings.portfolio:
-        slots = simulation.time_indices(usable)
-        return simulation.panel.calendar.times[slots.start : slots.stop]
-    times = [simulation.panel.times[rows.start : rows.stop] for rows in usable.values()]
+    times = [span.times for span in account_spans(simulation, usable)]
     return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
 
 

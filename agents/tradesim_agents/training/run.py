@@ -12,8 +12,8 @@ from typing import Any, Unpack
 import pandas as pd
 
 from tradesim import runs
-from tradesim.config import merge, taking
-from tradesim.errors import notify, noting
+from tradesim.config import merge, shows_settings
+from tradesim.errors import collecting_notices, notify
 from tradesim.evaluation.stored import stored_equity
 from tradesim.files import write_bytes
 from tradesim.market.panel import Source
@@ -155,7 +155,7 @@ class _Progress:
 def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], progress: _Progress) -> dict[str, Any]:
     """Fit the forecast, train, and test the kept policy. Return the summary, which only the leading rank has."""
     notices: list[str] = []
-    with noting(notices):
+    with collecting_notices(notices):
         run_plan = plan.resumed(folder, bars, given) if folder.is_resumed else plan.new(bars, given)
     settings = run_plan.settings
     tensorboard = wants_tensorboard(settings.tensorboard)
@@ -273,10 +273,11 @@ def _fit_to_all_bars(
 ) -> None:
     """Train once more on all the bars, the test bars included, and save that policy as the one to trade."""
     parent = run_plan.problem.parent
-    with noting([], repeat=False):  # the user has had these notices already
+    with collecting_notices([], repeat=False):  # the user has had these notices already
         simulation = prepare_simulation(run_plan.problem.simulation.panel, settings, parent)
         periods = final_periods(simulation, settings, run_plan.splits)
         problem = Problem.of(simulation, periods.train, periods.validation, parent)
+    del simulation  # the problem has a scaled copy of its features
 
     trainer = Trainer(with_forecast(problem, settings), settings)
     while not trainer.finished:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tradesim.backtesting.episode import Episode
-from tradesim.backtesting.scoring import play, score
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.scoring import backtest_period, score_records
 from tradesim.policies.policy import Policy
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
@@ -62,7 +62,7 @@ class CheckpointSelector:
     def offer(self, policy: Policy, step: int) -> Validation:
         """Backtest a checkpoint on the validation period, keep it if it is the best so far, and say how it did."""
         records = self._backtest(policy)
-        scores = score(records)
+        scores = score_records(records)
         is_highest = scores["return_bps"] > self.highest_return_bps
         if is_highest:
             self.highest_return_bps = scores["return_bps"]
@@ -91,7 +91,7 @@ class CheckpointSelector:
         mean_records = self._backtest(self.mean_policy)
         against_mean = PairedTest(self._problem, mean_records, self._match_risk)
         if against_mean.gain_bps(self._backtest(self.best.policy)) <= 0:
-            scores = score(mean_records) | {"checkpoints": self.averaged_count}
+            scores = score_records(mean_records) | {"checkpoints": self.averaged_count}
             self.best = BestCheckpoint(self.mean_policy, step, scores)
 
     def _has_few_validation_bars(self) -> bool:
@@ -110,12 +110,12 @@ class CheckpointSelector:
             model = Policy.from_forecast(first_policy.layout, first_policy.settings, hidden=hidden).model
         baseline = replace(first_policy, model=model)
         records = self._backtest(baseline)
-        self.best = BestCheckpoint(baseline, 0, score(records) | {"gain_bps": 0.0})
+        self.best = BestCheckpoint(baseline, 0, score_records(records) | {"gain_bps": 0.0})
         self.highest_return_bps = self.best.validation["return_bps"]
         self._paired_test = PairedTest(self._problem, records, self._match_risk)
 
-    def _backtest(self, policy: Policy) -> list[Episode]:
-        return list(play(policy, self._problem.simulation, self._problem.validation))
+    def _backtest(self, policy: Policy) -> list[Record]:
+        return list(backtest_period(policy, self._problem.simulation, self._problem.validation))
 
 
 def _interpolate(start: Policy, end: Policy, share: float) -> Policy:

@@ -67,7 +67,9 @@ def test_a_seam_costs_what_the_change_of_position_costs():
         return replace(policy, model=Perceptron([(np.zeros((3, simulation.observation_size)), np.eye(3)[action])]))
 
     times = simulation.panel.times[WARM_UP:]
-    turns = [FoldPolicies(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))]
+    turns = [
+        FoldPolicies(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))
+    ]
     [result] = backtest_folds(
         lambda policy: Simulation.build(simulation.panel, simulation.settings, policy.layout),
         simulation.usable(),

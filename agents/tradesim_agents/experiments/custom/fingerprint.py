@@ -34,7 +34,7 @@ class Fingerprint(NamedTuple):
 
     def changed_since(self, before: "Fingerprint") -> list[str]:
         """Return the names of the variables that are in both fingerprints, and whose data has changed."""
-        return [name for name, digest in self._data_hashes.items() if before.data.get(name, digest) != digest]
+        return [name for name, digest in self.data.items() if before.data.get(name, digest) != digest]
 
 
 def fingerprint_fit(fit: Any) -> Fingerprint:
@@ -97,7 +97,8 @@ class _Hasher:
 
     def fingerprint(self) -> Fingerprint:
         """Return the fingerprint of all that has been added."""
-        return Fingerprint(self._code_hash.hexdigest(), {name: digest.hexdigest() for name, digest in self._data_hashes.items()})
+        data = {name: total.hexdigest() for name, total in self._data_hashes.items()}
+        return Fingerprint(self._code_hash.hexdigest(), data)
 
     def _digest(self, value: Any) -> _Digest:
         """Return the digest of any value. Each object is hashed once, so that cycles end."""

@@ -65,11 +65,10 @@ def fit_custom(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job") -> tuple
 def _fit_regressor(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job", custom: "CustomFit") -> _FittedModel:
     """Fit a copy of the user's regressor to later returns, and return the forecast rule that trades its predictions."""
     problem = Problem.of(prepare_simulation(Panel(past_bars), job.settings), job.train, job.validation)
-    problem = replace(problem, simulation=with_trend_features(problem, job.settings))
+    problem = replace(problem, simulation=with_trend_features(problem.simulation, problem.train))
     past = problem.simulation
-    fitting_ranges = [*problem.train_ranges, *past.usable(problem.validation).values()]
     make_model = partial(_clone_regressor, custom, job.settings.seed % SEED_LIMIT)
-    regression = fit_regressor(past, fitting_ranges, problem.exposure, make_model)
+    regression = fit_regressor(past, forecast_ranges(problem), problem.exposure, make_model)
 
     simulation = Simulation.build(Panel(bars), past.settings, past.layout)
     predicted_rows = [np.zeros(0, int)]

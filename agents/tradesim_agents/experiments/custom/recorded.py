@@ -1,4 +1,4 @@
-"""What the user's model decided, which stands in for it once its worker is done."""
+"""The decisions that the user's model made in its worker. They stand in for the model, whose code is never stored."""
 
 import io
 import pickle
@@ -21,68 +21,97 @@ from tradesim.policies.foreign import is_agent
 
 @dataclass(frozen=True, eq=False)
 class RecordedDecisions(Actor):
-    kind: ClassVar[str] = "decisions"
-    layout: ClassVar[None] = None
+    """A policy that repeats the targets which a custom model chose for certain bars."""
 
-    rows: np.ndarray  # sorted; a portfolio's are slots
-    targets: np.ndarray
+    kind: ClassVar[str] = "decisions"
+    layout: ClassVar[None] = None  # it observes no features
+
+    rows: np.ndarray  # (decisions,) sorted panel rows, or a portfolio's time indices
+    targets: np.ndarray  # (decisions,), or a portfolio's weights as (decisions, symbols)
     settings: MarketSettings
-    algo: str
+    algo: str  # the name of the user's function or regressor
     seen: tuple[Period, ...] = ()
-    targets_name: str | None = "targets"  # so that it is checked for look-ahead, as custom targets are do
+    targets_name: str | None = "targets"  # so that they are checked for look-ahead, as all of the user's targets are
 
     def plan(self, now: DecisionContext) -> TargetPlan:
-        places = self.rows.searchsorted(now.rows).clip(max=len(self.rows) - 1)
-        targets = self.targets[places]
-        targets[self.rows[places] != now.rows] = np.nan if self.settings.portfolio else 0
+        """Return the recorded targets for these bars. Where there is none, a target is flat, and weights are kept."""
+        indices = self.rows.searchsorted(now.rows).clip(max=len(self.rows) - 1)
+        is_missing = self.rows[indices] != now.rows
+        targets = self.targets[indices]
+        targets[is_missing] = 0 if targets.ndim == 1 else np.nan
         return TargetPlan(targets)
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        about = {"kind": self.kind, "algo": self.algo, "script": self.targets_name, "settings": self.settings.plain()}
-        return {"rows": self.rows, "targets": self.targets}, about | {"seen": [each.plain() for each in self.seen]}
+        """Return the arrays and the JSON description that store these decisions in a file."""
+        description = {
+            "kind": self.kind,
+            "algo": self.algo,
+            "script": self.targets_name,
+            "settings": self.settings.plain(),
+            "seen": [period.plain() for period in self.seen],
+        }
+        return {"rows": self.rows, "targets": self.targets}, description
 
     @classmethod
-    def from_parts(cls, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> Self:
-        settings, seen = MarketSettings.parse(about["settings"]), tuple(Period.parse(**each) for each in about["seen"])
-        return cls(arrays["rows"], arrays["targets"], settings, about["algo"], seen, about["script"])
+    def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
+        """Return the decisions that a file's arrays and JSON description hold."""
+        settings = MarketSettings.parse(description["settings"])
+        seen = tuple(Period.parse(**period) for period in description["seen"])
+        return cls(arrays["rows"], arrays["targets"], settings, description["algo"], seen, description["script"])
 
 
-def _copier(actor: Actor) -> Callable[[], Actor]:
-    """Symbols are played one after another, so whatever a function remembered of one would be the next one's future."""
-    if not isinstance(actor, FunctionActor):
-        return lambda: actor
-    models: list[Any] = []
+def record_decisions(
+    simulation: Simulation, actor: Actor, periods: dict[Period, Period]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run an actor over each period, starting flat. Return the sorted rows at which it decided, and its targets there.
 
-    class Packer(cloudpickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if is_agent(value):  # it has no memory of its own, and holds envs and open files
-                models.append(value)
-                return len(models)
-            return None
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Any:
-            return models[number - 1]
-
-    try:
-        Packer(file := io.BytesIO()).dump(actor)
-    except (TypeError, RuntimeError, pickle.PicklingError) as error:
-        raise InputError(
-            f"The policy that fit returned must be copied for each symbol, and cannot be: {error}."
-        ) from None
-    return lambda: Unpacker(io.BytesIO(file.getvalue())).load()
-
-
-def record_decisions(simulation: Simulation, actor: Actor, periods: dict[Period, Period]) -> tuple[np.ndarray, np.ndarray]:
-    """Its decisions in each period, begun flat. Each period is part of a longer one, whose rebalances it keeps to."""
-    fresh = _copier(actor) if len(periods) * len(simulation.accounts(simulation.usable())) > 1 else lambda: actor
-    rows, targets = [np.full(1, -1)], [np.zeros((1, *simulation.symbols_shape))]
+    `periods` maps each period to the longer backtest that it is part of, whose schedule of rebalances it keeps to.
+    """
+    backtest_count = len(periods) * len(simulation.accounts(simulation.usable()))
+    fresh_actor = _actor_copier(actor) if backtest_count > 1 else lambda: actor
+    # A first entry that matches no bar keeps the arrays from being empty.
+    rows = [np.full(1, -1)]
+    targets = [np.zeros((1, *simulation.symbols_shape))]
     for period, whole in periods.items():
         whole_rows = simulation.accounts(simulation.usable(whole))
         for span in account_spans(simulation, simulation.usable(period)):
             elapsed = span.rows.start - whole_rows[span.symbol].start
-            backtest, last = decide(span, fresh(), span.due(elapsed))
+            record, last_decision = decide(span, fresh_actor(), span.due(elapsed))
             rows.append(np.array(span.rows))
-            targets += [backtest.decisions, last[None]]
-    order = np.argsort(every := np.concatenate(rows))
-    return every[order], np.concatenate(targets)[order]
+            targets += [record.decisions, last_decision[None]]
+    all_rows = np.concatenate(rows)
+    order = np.argsort(all_rows)
+    return all_rows[order], np.concatenate(targets)[order]
+
+
+def _actor_copier(actor: Actor) -> Callable[[], Actor]:
+    """Return a function that gives a fresh copy of the actor, as it is now, at each call.
+
+    Symbols are backtested one after another, so whatever the user's function remembered of one would be the next one's
+    future. Other actors remember nothing, and are not copied.
+    """
+    if not isinstance(actor, FunctionActor):
+        return lambda: actor
+    shared_models: list[Any] = []
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            """Keep a Stable-Baselines3 model out of the copy: it has no memory, and holds envs and open files."""
+            if not is_agent(value):
+                return None
+            shared_models.append(value)
+            return len(shared_models) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            """Return a model that all the copies share."""
+            return shared_models[index]
+
+    buffer = io.BytesIO()
+    try:
+        Pickler(buffer).dump(actor)
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"The policy that fit returned must be copied for each symbol, and cannot be: {error}."
+        ) from None
+    return lambda: Unpickler(io.BytesIO(buffer.getvalue())).load()
