@@ -27,6 +27,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.control import rules
+from tradesim_agents.control.slots import Slot
 
 ARCHITECTURES = ("sm_80", "sm_90")
 CONTROLLERS = (
@@ -66,7 +67,7 @@ def shaped_reward(step):
 
 def kernels():
     """Each kernel's function and arguments, by name."""
-    named = {rule.__name__: (rule, (np.zeros(len(rules.SLOTS), np.float32),)) for rule in CONTROLLERS}
+    named = {rule.__name__: (rule, (np.zeros(len(Slot), np.float32),)) for rule in CONTROLLERS}
     sorts = {"": {}, ", every rule": {"stop_loss": 0.1}, ", portfolio": {"stop_loss": 0.1, "portfolio": True}}
     sorts |= {", broker": {"limit_bps": 1}, ", portfolio and broker": {"limit_bps": 1, "portfolio": True}}
     sorts[", reward_fn"] = {"reward_fn": shaped_reward}

@@ -254,10 +254,10 @@ def test_steps_follow_the_current_torch_stream(cuda, count):
 
 def test_the_controllers_match_the_cpu(cuda):
     from benchmarks.kernel_resources import CONTROLLERS
-    from tradesim_agents.control.rules import COUNT, SLOTS
+    from tradesim_agents.control.slots import Slot
 
-    device, bus = cuda.Cuda(), np.random.default_rng(0).uniform(0.1, 0.9, len(SLOTS)).astype(np.float32)
-    bus[[0, COUNT]] = 0
+    device, bus = cuda.Cuda(), np.random.default_rng(0).uniform(0.1, 0.9, len(Slot)).astype(np.float32)
+    bus[[Slot.ROLLOUT_STEPS, Slot.NOISE_COUNT]] = 0
     on_device = device.put(bus.copy())
     for controller in CONTROLLERS * 7:
         controller(bus)

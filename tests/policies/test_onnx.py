@@ -29,7 +29,7 @@ from tradesim.policies.graph import Graph
 from tradesim.policies.imported import OnnxModel
 from tradesim.policies.models import BandedPerceptron, Perceptron, band_rule
 from tradesim.policies.policy import Policy
-from tradesim_agents.learners.encoded import Trunk
+from tradesim_agents.learners.encoders import ModuleEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS, NAMES = several(A=random_bars(400), B=random_bars(300, 1)), ("return_1", "gap", "trend")
@@ -58,7 +58,7 @@ def made(rule_weight=0.0, lean=None, encoder=None, **market):
     size, outputs = len(layout.observed), 1 if market.get("action_type") else len(settings.positions)
     if encoder == "own":
         torch.manual_seed(0)
-        encoder = Trunk(size, torch.nn.Sequential(torch.nn.LazyLinear(5), torch.nn.GELU())).export()
+        encoder = ModuleEncoder(size, torch.nn.Sequential(torch.nn.LazyLinear(5), torch.nn.GELU())).export()
     elif encoder:
         encoder = Gru(normal(15, size), normal(15), normal(15, 5), normal(15))
     layers = [(normal(8, size + 5 * bool(encoder)), normal(8)), (normal(outputs, 8), normal(outputs) / 9)]

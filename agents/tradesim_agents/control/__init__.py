@@ -1,1 +1,1 @@
-"""The signal bus, and the controllers that read and write it."""
+"""The signal bus, and the controllers that tune a learner's hyperparameters through it while it trains."""

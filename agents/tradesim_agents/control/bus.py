@@ -8,43 +8,57 @@ import torch
 
 from tradesim.envs.tensors import as_tensor
 from tradesim.errors import InputError, suggest
-from tradesim_agents.control.rules import SLOTS
+from tradesim_agents.control.slots import SLOT_NAMES
+
+MAX_VALUE = np.finfo(np.float32).max.item()
 
 
 class Bus:
-    """`bus["entropy_coef"]` is the value as of the last update; assigning to it steers the run from the next."""
+    """The hyperparameters that controllers tune during training, and the measurements that they tune them by.
+
+    The values live on the device, so that tuning them never makes the host wait for a GPU. `bus["entropy_coef"]` gives
+    the host's copy, as of the last update. Assigning to it steers the run from the next update on.
+    """
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._array = device.put(np.zeros(len(SLOTS), np.float32))
+        self._array = device.put(np.zeros(len(SLOT_NAMES), np.float32))
         self.tensor = as_tensor(device, self._array)
-        self._seen = dict.fromkeys(SLOTS, 0.0)
+        self._slots = dict(zip(SLOT_NAMES, self.tensor.unbind(), strict=True))
+        self._host_copy = dict.fromkeys(SLOT_NAMES, 0.0)
 
     def __getitem__(self, name: str) -> float:
-        return self._seen[SLOTS[_index(name)]]
+        _check_name(name)
+        return self._host_copy[name]
 
     def __setitem__(self, name: str, value: float) -> None:
         is_number = isinstance(value, SupportsFloat) and not isinstance(value, bool | np.bool_)
-        if not (is_number and 0 <= value <= np.finfo(np.float32).max.item()):
+        if not (is_number and 0 <= value <= MAX_VALUE):
             raise InputError(f"The bus slot {name} takes a finite number, 0 or more, not {value!r}.")
         self.slot(name).fill_(value)
-        self._seen[name] = float(np.float32(value))
+        self._host_copy[name] = float(np.float32(value))
 
     def slot(self, name: str) -> torch.Tensor:
-        """A live view, to read or write on the device without waiting for it."""
-        return self.tensor[_index(name)]
+        """Return a scalar tensor that views the named slot, to read or write on the device without waiting for it."""
+        _check_name(name)
+        return self._slots[name]
 
     def apply(self, controller: Callable[[Any], None]) -> None:
+        """Run one of the update rules in `rules.py` on the bus, on its device."""
         self._device.run_once(controller, self._array)
 
     def read(self, statistics: dict[str, torch.Tensor]) -> dict[str, float]:
-        """The one copy to the host that an update makes: the whole bus, and these statistics with it."""
-        values = torch.cat([self.tensor, *(value.float().reshape(1) for value in statistics.values())]).tolist()
-        self._seen = dict(zip(SLOTS, values, strict=False))
-        return dict(zip(statistics, values[len(SLOTS) :], strict=True))
+        """Refresh the host's copy of the bus, and return the scalar tensors in `statistics` as floats.
+
+        Both come in one transfer, which is the only time in an update that the host waits for a GPU.
+        """
+        scalars = [value.float().reshape(1) for value in statistics.values()]
+        values = torch.cat([self.tensor, *scalars]).tolist()
+        self._host_copy = dict(zip(SLOT_NAMES, values[: len(SLOT_NAMES)], strict=True))
+        return dict(zip(statistics, values[len(SLOT_NAMES) :], strict=True))
 
 
-def _index(name: str) -> int:
-    if name not in SLOTS:
-        raise InputError(f"The bus has no slot {name!r}.{suggest(name, SLOTS)}")
-    return SLOTS.index(name)
+def _check_name(name: str) -> None:
+    """Raise an InputError, which suggests the nearest name, unless the bus has a slot of this name."""
+    if name not in SLOT_NAMES:
+        raise InputError(f"The bus has no slot {name!r}.{suggest(name, SLOT_NAMES)}")

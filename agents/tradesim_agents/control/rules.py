@@ -1,94 +1,126 @@
-"""The controllers. Each is one function over the signal bus, run on the CPU or as a one-thread CUDA kernel."""
+"""The controllers' update rules. Each changes the signal bus in place, on the CPU or as a one-thread CUDA kernel."""
 
 from tradesim.compiler.jit import rule
 from tradesim.engine.types import Array
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS, MAX_ROLLOUT_STEPS, MIN_ROLLOUT_STEPS
+from tradesim_agents.control.slots import HomeostasisOffset, Slot
 
-_HOMEOSTASIS = ("target", "release", "decay", "baseline", "minimum", "maximum")
-CALIBRATION_UPDATES = 5
-SLOTS = (
-    *("rollout_steps", "noise_ratio", "noise_target", "noise_gain"),
-    *("noise_measured", "noise_level", "noise_trend", "signal_variance", "noise_variance", "noise_count"),
-    *(f"noise_sample_{i}" for i in range(CALIBRATION_UPDATES)),
-    *("diversity", "diversity_weight", *(f"diversity_{name}" for name in _HOMEOSTASIS), "diversity_dual_rate"),
-    *("entropy", "entropy_coef", *(f"entropy_{name}" for name in _HOMEOSTASIS)),
-    *("kl", "kl_coef", "kl_target"),
-)
-ROLLOUT_STEPS, NOISE_RATIO, NOISE_TARGET, NOISE_GAIN = range(4)
-MEASURED, LEVEL, TREND, SIGNAL_VARIANCE, NOISE_VARIANCE, COUNT, SAMPLES = range(4, 11)
-DIVERSITY, DUAL_RATE, ENTROPY, KL = map(SLOTS.index, ("diversity", "diversity_dual_rate", "entropy", "kl"))
-# Slots counted from a measurement's own: the weight that it steers, and that weight's settings.
-WEIGHT, TARGET, RELEASE, DECAY, BASELINE, MINIMUM, MAXIMUM = range(1, 8)
+# The rates of the noise filter's moving averages, per update.
+LEVEL_RATE = 0.3
+TREND_RATE = 0.1
+VARIANCE_RATE = 0.2
+
+CALIBRATION_UPDATES = Slot.NOISE_SAMPLE_4 - Slot.NOISE_SAMPLE_0 + 1  # whose median noise ratio is the default target
+ADJUSTMENT_FACTOR = 1.5  # how far a measurement may stray from its target, and the step that is taken when it does
+NOISE_FLOOR = 0.01  # a noise ratio under this share of its target counts as no measurement
+MIN_ROLLOUT_BLEND = 0.4  # the least share of the way to its wanted length that a rollout moves
+MIN_KL_COEF = 1e-4
+MAX_KL_COEF = 100.0
 
 
 def smooth_noise(bus: Array) -> None:
-    """Turn this update's measured noise ratio into the rollout controller's input, target and Wiener gain."""
-    measured = bus[MEASURED]
-    if measured <= 0:  # nothing was at stake: there is no input, and the last one must not be acted on again
-        bus[NOISE_RATIO] = 0
+    """Filter this update's measured noise ratio into the rollout controller's input, target and Wiener gain."""
+    measured = bus[Slot.NOISE_MEASURED]
+    if measured <= 0:
+        # The rollout earned no reward, so there is no input. The previous one must not be acted on again.
+        bus[Slot.NOISE_RATIO] = 0
         return
-    if bus[COUNT] == 0:
-        bus[LEVEL] = bus[TREND] = measured
-    bus[LEVEL] += 0.3 * (measured - bus[LEVEL])
-    bus[TREND] += 0.1 * (bus[LEVEL] - bus[TREND])
-    # What smoothing removes is noise; how far the smoothed level strays from its slow trend is signal.
-    bus[NOISE_VARIANCE] += 0.2 * ((measured - bus[LEVEL]) ** 2 - bus[NOISE_VARIANCE])
-    bus[SIGNAL_VARIANCE] += 0.2 * ((bus[LEVEL] - bus[TREND]) ** 2 - bus[SIGNAL_VARIANCE])
-    variance = bus[SIGNAL_VARIANCE] + bus[NOISE_VARIANCE]
-    bus[NOISE_GAIN] = bus[SIGNAL_VARIANCE] / variance if variance > 0 else 0.0
+
+    if bus[Slot.NOISE_COUNT] == 0:
+        bus[Slot.NOISE_LEVEL] = measured
+        bus[Slot.NOISE_TREND] = measured
+    bus[Slot.NOISE_LEVEL] += LEVEL_RATE * (measured - bus[Slot.NOISE_LEVEL])
+    level = bus[Slot.NOISE_LEVEL]
+    bus[Slot.NOISE_TREND] += TREND_RATE * (level - bus[Slot.NOISE_TREND])
+
+    # What smoothing removes is noise. How far the smoothed level strays from its slow trend is signal.
+    noise = measured - level
+    signal = level - bus[Slot.NOISE_TREND]
+    bus[Slot.NOISE_VARIANCE] += VARIANCE_RATE * (noise**2 - bus[Slot.NOISE_VARIANCE])
+    bus[Slot.SIGNAL_VARIANCE] += VARIANCE_RATE * (signal**2 - bus[Slot.SIGNAL_VARIANCE])
+    variance = bus[Slot.SIGNAL_VARIANCE] + bus[Slot.NOISE_VARIANCE]
+    bus[Slot.NOISE_GAIN] = bus[Slot.SIGNAL_VARIANCE] / variance if variance > 0 else 0.0
+
     # The measured ratio does not depend on the rollout's length, so alone it gives the controller no feedback.
-    # An estimate's variance falls as 1 / length, and the input is scaled likewise.
-    bus[NOISE_RATIO] = bus[LEVEL] * DEFAULT_ROLLOUT_STEPS / max(bus[ROLLOUT_STEPS], 1.0)
-
-    count = int(bus[COUNT])
-    if count < CALIBRATION_UPDATES:
-        at = SAMPLES + count
-        while at > SAMPLES and bus[at - 1] > measured:  # kept sorted, for the median
-            bus[at] = bus[at - 1]
-            at -= 1
-        bus[at] = measured
-        bus[COUNT] = count + 1
-    if bus[COUNT] == CALIBRATION_UPDATES and bus[NOISE_TARGET] == 0:
-        bus[NOISE_TARGET] = bus[SAMPLES + CALIBRATION_UPDATES // 2]
-
-
-def control_rollout(bus: Array) -> None:
-    """Gather more before each update when advantages are noisy, and less when they are clean."""
-    steps, noise, target = bus[ROLLOUT_STEPS], bus[NOISE_RATIO], bus[NOISE_TARGET]
-    if steps == 0:
-        bus[ROLLOUT_STEPS] = MIN_ROLLOUT_STEPS
-    elif target > 0 and noise >= 0.01 * target:
-        factor = 1.5 if noise > 1.5 * target else 1 / 1.5 if noise < target / 1.5 else 1.0
-        wanted = min(max(steps * factor, MIN_ROLLOUT_STEPS), MAX_ROLLOUT_STEPS)
-        blend = 1.0 if steps == MIN_ROLLOUT_STEPS else max(bus[NOISE_GAIN], 0.4)
-        bus[ROLLOUT_STEPS] = steps + blend * (wanted - steps)
+    # An estimate's variance falls as 1 / length, so the input is scaled by that.
+    bus[Slot.NOISE_RATIO] = level * DEFAULT_ROLLOUT_STEPS / max(bus[Slot.ROLLOUT_STEPS], 1.0)
+    _calibrate_noise_target(bus, measured)
 
 
 @rule
-def _homeostasis(bus: Array, at: int) -> None:
-    """Release, decay, clamp."""
-    weight = bus[at + WEIGHT] + bus[at + RELEASE] * max(bus[at + TARGET] - bus[at], 0.0)
-    weight = bus[at + DECAY] * weight + (1 - bus[at + DECAY]) * bus[at + BASELINE]
-    bus[at + WEIGHT] = min(max(weight, bus[at + MINIMUM]), bus[at + MAXIMUM])
+def _calibrate_noise_target(bus: Array, measured: float) -> None:
+    """Record the first few noise ratios, and make their median the target if none has been set."""
+    count = int(bus[Slot.NOISE_COUNT])
+    if count < CALIBRATION_UPDATES:
+        # One step of an insertion sort.
+        slot = Slot.NOISE_SAMPLE_0 + count
+        while slot > Slot.NOISE_SAMPLE_0 and bus[slot - 1] > measured:
+            bus[slot] = bus[slot - 1]
+            slot -= 1
+        bus[slot] = measured
+        bus[Slot.NOISE_COUNT] = count + 1
+    if bus[Slot.NOISE_COUNT] == CALIBRATION_UPDATES and bus[Slot.NOISE_TARGET] == 0:
+        bus[Slot.NOISE_TARGET] = bus[Slot.NOISE_SAMPLE_0 + CALIBRATION_UPDATES // 2]
+
+
+@rule
+def _adjustment(measured: float, target: float) -> float:
+    """Return 1.5 if the measurement is well above its target, 1 / 1.5 if it is well below, and otherwise 1."""
+    if measured > ADJUSTMENT_FACTOR * target:
+        return ADJUSTMENT_FACTOR
+    if measured < target / ADJUSTMENT_FACTOR:
+        return 1 / ADJUSTMENT_FACTOR
+    return 1.0
+
+
+def control_rollout(bus: Array) -> None:
+    """Lengthen the rollout when the advantages are noisier than the target, and shorten it when they are cleaner."""
+    steps = bus[Slot.ROLLOUT_STEPS]
+    noise = bus[Slot.NOISE_RATIO]
+    target = bus[Slot.NOISE_TARGET]
+    if steps == 0:
+        bus[Slot.ROLLOUT_STEPS] = MIN_ROLLOUT_STEPS
+    elif target > 0 and noise >= NOISE_FLOOR * target:
+        wanted = min(max(steps * _adjustment(noise, target), MIN_ROLLOUT_STEPS), MAX_ROLLOUT_STEPS)
+        blend = 1.0 if steps == MIN_ROLLOUT_STEPS else max(bus[Slot.NOISE_GAIN], MIN_ROLLOUT_BLEND)
+        bus[Slot.ROLLOUT_STEPS] = steps + blend * (wanted - steps)
+
+
+@rule
+def _homeostasis(bus: Array, slot: int) -> None:
+    """Raise a weight if the measurement in `slot` is under its target, then decay it to its baseline and clamp it."""
+    shortfall = max(bus[slot + HomeostasisOffset.TARGET] - bus[slot], 0.0)
+    weight = bus[slot + HomeostasisOffset.WEIGHT] + bus[slot + HomeostasisOffset.RELEASE] * shortfall
+
+    decay = bus[slot + HomeostasisOffset.DECAY]
+    weight = decay * weight + (1 - decay) * bus[slot + HomeostasisOffset.BASELINE]
+
+    weight = max(weight, bus[slot + HomeostasisOffset.MINIMUM])
+    bus[slot + HomeostasisOffset.WEIGHT] = min(weight, bus[slot + HomeostasisOffset.MAXIMUM])
 
 
 def control_diversity(bus: Array) -> None:
-    _homeostasis(bus, DIVERSITY)
+    """Raise the diversity bonus's weight while actions are less diverse than the target, and otherwise let it decay."""
+    _homeostasis(bus, Slot.DIVERSITY)
 
 
 def constrain_diversity(bus: Array) -> None:
-    """Dual ascent on the constraint that diversity is at least its target."""
-    missing = bus[DIVERSITY + TARGET] - bus[DIVERSITY]
-    bus[DIVERSITY + WEIGHT] = max(bus[DIVERSITY + WEIGHT] + bus[DUAL_RATE] * missing, 0.0)
+    """Take a step of dual ascent on the diversity bonus's weight, to keep diversity at its target or above."""
+    shortfall = bus[Slot.DIVERSITY_TARGET] - bus[Slot.DIVERSITY]
+    weight = bus[Slot.DIVERSITY_WEIGHT] + bus[Slot.DIVERSITY_DUAL_RATE] * shortfall
+    bus[Slot.DIVERSITY_WEIGHT] = max(weight, 0.0)
 
 
 def control_entropy(bus: Array) -> None:
-    _homeostasis(bus, ENTROPY)
+    """Raise the entropy coefficient while the policy's entropy is under the target, and otherwise let it decay."""
+    _homeostasis(bus, Slot.ENTROPY)
 
 
 def control_kl(bus: Array) -> None:
-    """Tighten the penalty when the policy strays past its target KL from the reference, and ease it well short."""
-    kl, target = bus[KL], bus[KL + TARGET]
-    factor = 1.5 if kl > 1.5 * target else 1 / 1.5 if kl < target / 1.5 else 1.0
-    if bus[KL + WEIGHT] > 0:
-        bus[KL + WEIGHT] = min(max(bus[KL + WEIGHT] * factor, 1e-4), 100.0)
+    """Raise the KL penalty's weight when the KL from the reference policy is over its target, and lower it when under.
+
+    This is the adaptive KL penalty of Schulman et al. (2017). A weight of 0 switches it off, and stays 0.
+    """
+    if bus[Slot.KL_COEF] > 0:
+        coef = bus[Slot.KL_COEF] * _adjustment(bus[Slot.KL], bus[Slot.KL_TARGET])
+        bus[Slot.KL_COEF] = min(max(coef, MIN_KL_COEF), MAX_KL_COEF)

@@ -1,4 +1,4 @@
-"""The controllers' settings."""
+"""Defines the settings of the controllers that tune a learner while it trains."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -7,11 +7,16 @@ from pydantic import Field, model_validator
 
 from tradesim.config import Settings, merge
 
-MIN_ROLLOUT_STEPS, DEFAULT_ROLLOUT_STEPS, MAX_ROLLOUT_STEPS = 256, 2048, 8192
-CONTROLLER_ONLY = ("first_steps", "target")  # of the rollout's settings
+ROLLOUT_ENVS = 32  # a rollout's length counts the transitions of this many envs
+MIN_ROLLOUT_STEPS = 256
+DEFAULT_ROLLOUT_STEPS = 2048
+MAX_ROLLOUT_STEPS = 8192
+CONTROLLER_ONLY = ("first_steps", "target")  # the rollout settings that mean nothing once its length is fixed
 
 
 class RolloutSettings(Settings):
+    """Settings of the controller that chooses how many steps are collected before each update."""
+
     fixed_steps: int | None = Field(
         None,
         ge=MIN_ROLLOUT_STEPS,
@@ -27,18 +32,22 @@ class RolloutSettings(Settings):
     target: float | None = Field(None, gt=0, description="Noise ratio aimed at; unset, from the first five updates.")
 
 
-class Homeostasis(Settings):
+class HomeostasisSettings(Settings):
+    """The bounds of a weight that a controller raises when needed, and that otherwise decays to a baseline."""
+
     minimum: float
     maximum: float
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _check_bounds(self) -> Self:
         if self.minimum > self.maximum:
             raise ValueError(f"A controller's minimum ({self.minimum:g}) is above its maximum ({self.maximum:g})")
         return self
 
 
-class DiversitySettings(Homeostasis):
+class DiversitySettings(HomeostasisSettings):
+    """Settings of the reward bonus for rarely taken actions, and of the controller that tunes its weight."""
+
     mode: Literal["weighted", "lagrangian", "off"] = Field("weighted", description="How the bonus's weight is set.")
     target: float = Field(0.55, ge=0, le=1, description="Diversity under which the weight rises.")
     release: float = Field(0.03, ge=0, description="Rise of the weight for each unit of diversity missing.")
@@ -49,7 +58,9 @@ class DiversitySettings(Homeostasis):
     dual_rate: float = Field(0.3, gt=0, description="Step size of the Lagrangian multiplier.")
 
 
-class EntropySettings(Homeostasis):
+class EntropySettings(HomeostasisSettings):
+    """Settings of the controller that tunes the entropy bonus in PPO's and GRPO's loss."""
+
     adaptive: bool = Field(True, description="Tune PPO's entropy coefficient; otherwise it stays at the baseline.")
     target: float = Field(0.05, ge=0, le=1, description="Entropy, over its maximum, under which the coefficient rises.")
     release: float = Field(0.05, ge=0, description="Rise of the coefficient for each unit of entropy missing.")
@@ -60,12 +71,16 @@ class EntropySettings(Homeostasis):
 
 
 class KlSettings(Settings):
+    """Settings of the KL penalty that holds a policy near the one that it started from."""
+
     coef: float = Field(0.05, ge=0, description="First weight of the KL penalty to the init_from policy; 0 is off.")
     adaptive: bool = Field(True, description="Tune that weight to hold the target.")
     target: float = Field(0.05, gt=0, description="KL from the init_from policy that is aimed at, in nats.")
 
 
 class ControlSettings(Settings):
+    """The settings of all four controllers."""
+
     rollout: RolloutSettings = RolloutSettings()
     diversity: DiversitySettings = DiversitySettings()
     entropy: EntropySettings = EntropySettings()
@@ -73,8 +88,13 @@ class ControlSettings(Settings):
 
     @classmethod
     def overriding(cls, stored: Mapping[str, Any], *changes: Mapping[str, Any]) -> dict[str, Any]:
-        """Stored settings have the controller's filled in, and a fixed length replaces those."""
+        """Return a run's stored settings with the `changes` applied.
+
+        Stored settings have the rollout controller's filled in. If the result has a fixed rollout length, those are
+        unset, so that they are not mistaken for a conflicting choice by the user.
+        """
         merged = merge(stored, *changes)
-        if isinstance(rollout := merged.get("rollout"), Mapping) and rollout.get("fixed_steps"):
+        rollout = merged.get("rollout")
+        if isinstance(rollout, Mapping) and rollout.get("fixed_steps"):
             return merge(stored, {"rollout": dict.fromkeys(CONTROLLER_ONLY)}, *changes)
         return merged

@@ -1,1 +1,1 @@
-"""The learning algorithms, and the parts that they are made of."""
+"""The learning algorithms, and the parts that they share. Start with `ppo.py` or `dqn.py`."""

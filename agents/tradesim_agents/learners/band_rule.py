@@ -5,13 +5,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tradesim.compiler.jit import rule
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.types import Array
 from tradesim.market.forecast import Forecast
 from tradesim.policies.band import NoTradeBand, action_score, rule_position
 from tradesim.policies.head import action_positions
-from tradesim_agents.learners.fused.columns import Column, Number, column
 
 
 class BandRule(NamedTuple):
@@ -65,21 +62,3 @@ class BandRule(NamedTuple):
             return inputs.new_zeros(len(inputs))
         position = rule_position(self.band, inputs[:, self.position_index], inputs[:, -1], self.low, self.high)
         return 2 * (position - self.low) / (self.high - self.low) - 1
-
-
-@rule
-def with_scores(scores: Column, x: Array, at: Any, band: BandRule) -> Column:
-    """Adds the rule's score to each action's."""
-    if not band.weight:
-        return scores
-    held, position = column(scores, band.positions[:, None], 0), x[at, band.position_index]
-    return scores + band.weight * action_score(held, position, x[at, -1], band.threshold, band.risk_aversion)
-
-
-@rule
-def with_target(mean: Number, x: Array, at: Any, band: BandRule) -> Number:
-    """Adds the rule's target, on a scale from −1 to 1."""
-    if not band.weight:
-        return mean
-    target = rule_position(band.band, x[at, band.position_index], x[at, -1], band.low, band.high)
-    return mean + (2 * (target - band.low) / (band.high - band.low) - 1)

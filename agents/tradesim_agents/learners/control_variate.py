@@ -1,8 +1,9 @@
-"""Takes out of a learner's rewards the part of each return that the forecast did not expect.
+"""A control variate that takes the forecast's residual, the part of each return that it missed, out of the rewards.
 
-On few bars that part is all but noise, which an agent would learn by heart. Without it, the agent is paid what its
-positions were worth and charged what they cost, and so can learn when to wait, size and exit. The more bars there are,
-the more is left in, for it to find what the forecast has missed. A portfolio's common move goes too.
+On few bars the residual is almost all noise, which an agent would learn by heart. Without it, the agent is paid what
+its positions were expected to earn and charged what they cost, and so can learn when to wait, size and exit. The more
+bars there are, the more of the residual is kept, for the agent to find what the forecast has missed. In a portfolio,
+the move that the symbols have in common is taken out too.
 """
 
 import numpy as np
@@ -13,57 +14,70 @@ from tradesim.engine.reward import PNL_SCALE
 from tradesim_agents.forecast.sample import next_returns, tradable_rows
 from tradesim_agents.learners.problem import Problem
 
-HALF_BARS = 200_000  # of training, at which half is left in
+HALF_KEPT_BARS = 200_000  # with this many training bars, half of the residual is kept
 
 
 def residual_share_kept(problem: Problem) -> float:
-    rows = len(tradable_rows(problem.simulation, problem.train_ranges))
-    return rows / (HALF_BARS + rows) if problem.forecast else 1.0
+    """Return the share of the forecast's residual that stays in the rewards, which grows with the training bars."""
+    if not problem.forecast:
+        return 1.0
+    bar_count = len(tradable_rows(problem.simulation, problem.train_ranges))
+    return bar_count / (HALF_KEPT_BARS + bar_count)
 
 
 def removed_residuals(problem: Problem) -> np.ndarray:
-    """For each row, what is taken out of the next return, in ordinary moves."""
-    simulation, rows, left = (
-        problem.simulation,
-        tradable_rows(problem.simulation, problem.train_ranges),
-        residual_share_kept(problem),
-    )
-    moves = next_returns(simulation, rows)
+    """Return, for each row of the panel, the part of the next return that is taken out, in volatility units."""
+    simulation = problem.simulation
+    rows = tradable_rows(simulation, problem.train_ranges)
+    residuals = next_returns(simulation, rows)
     if problem.fitted and problem.forecast:
-        moves -= problem.fitted.slope * simulation.market.forecast[rows]
-    by_row = np.zeros(len(simulation.panel))
-    by_row[rows] = (1 - left) * moves
+        residuals -= problem.fitted.slope * simulation.market.forecast[rows]
+
+    kept = residual_share_kept(problem)
+    removed = np.zeros(len(simulation.panel))
+    removed[rows] = (1 - kept) * residuals
     if simulation.settings.portfolio:
-        by_row[rows] += left * _common(moves, simulation.panel.calendar.time_indices[rows])
-    return by_row
+        removed[rows] += kept * _common_component(residuals, simulation.panel.calendar.time_indices[rows])
+    return removed
 
 
-def _common(moves: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """What the other symbols' moves explain of each. However many symbols share it, there is one sample a time."""
-    counts = np.bincount(slots)
-    others = (np.bincount(slots, moves)[slots] - moves) / (counts[slots] - 1).clip(min=1)
-    return others * (others @ moves) / (others @ others or 1) * HALF_BARS / (HALF_BARS + np.count_nonzero(counts))
+def _common_component(residuals: np.ndarray, time_indices: np.ndarray) -> np.ndarray:
+    """Return the part of each residual that the other symbols' mean residual at the same time explains.
+
+    However many symbols share a move, it is one sample. So it is shrunk by the number of times, and not of rows.
+    """
+    counts = np.bincount(time_indices)
+    sums = np.bincount(time_indices, residuals)
+    others_mean = (sums[time_indices] - residuals) / (counts[time_indices] - 1).clip(min=1)
+    explained = others_mean * (others_mean @ residuals) / (others_mean @ others_mean or 1)
+    return explained * HALF_KEPT_BARS / (HALF_KEPT_BARS + np.count_nonzero(counts))
 
 
 def reward_residuals(problem: Problem) -> np.ndarray:
-    """For each row, what is taken out of the reward of a target of 1."""
-    simulation, moves = problem.simulation, removed_residuals(problem)
-    settings, market = simulation.settings, simulation.market
-    if settings.sizing == "units":
+    """Return, for each row of the panel, what the control variate takes out of the reward for a target of 1."""
+    simulation = problem.simulation
+    settings = simulation.settings
+    residuals = removed_residuals(problem)
+    if settings.sizing == "units":  # a target of 1 is then one unit, which is worth this share of the equity
+        market = simulation.market
         multipliers = market.rules["multiplier"].repeat(np.diff(simulation.panel.bounds))
-        moves *= np.abs(market.bars["close"]) / simulation.panel.factors * multipliers / settings.cash
-    return (moves * PNL_SCALE * settings.reward.pnl).astype(np.float32)
+        residuals *= np.abs(market.bars["close"]) / simulation.panel.factors * multipliers / settings.cash
+    return (residuals * PNL_SCALE * settings.reward.pnl).astype(np.float32)
 
 
 class ControlVariate:
+    """Works out, on the device, how much of a single symbol's rewards is due to the forecast's residual."""
+
     def __init__(self, problem: Problem, device: torch.device) -> None:
         settings = problem.simulation.settings
-        self.by_row = torch.from_numpy(reward_residuals(problem)).to(device)
-        self.targets = self.by_row.new_tensor(settings.positions) if settings.action_type == "discrete" else None
+        self._residuals = torch.from_numpy(reward_residuals(problem)).to(device)
+        is_discrete = settings.action_type == "discrete"
+        self._positions = self._residuals.new_tensor(settings.positions) if is_discrete else None
 
-    def of(self, rows: Tensor, actions: Tensor) -> Tensor:
-        """In the rewards for the actions that were chosen at these rows.
+    def rewards(self, rows: Tensor, actions: Tensor) -> Tensor:
+        """Return the amount to subtract from the reward for each action, which was chosen at that row of the panel.
 
-        It goes by the target and not by what is then held, since a stop's exit depends on the very surprise.
+        It goes by the target and not by what is then held, since a stop's exit depends on that very residual.
         """
-        return self.by_row[rows] * (actions if self.targets is None else self.targets[actions.long()])
+        targets = actions if self._positions is None else self._positions[actions.long()]
+        return self._residuals[rows] * targets

@@ -1,187 +1,286 @@
-"""Double, dueling, n-step Q-learning."""
+"""Deep Q-learning (Mnih et al., 2015), with double Q-learning, a dueling network and n-step returns.
+
+Each update collects a rollout, adds its transitions to the replay buffer, and takes gradient steps on `dqn_loss`.
+
+This file is the definition. On a CPU, `fused/` computes the same actions and gradients faster. Each run first compares
+the two, and uses this file alone if they differ, so an edit to the loss takes effect. That check does not cover
+`collect`. TRADESIM_ACCELERATOR=off switches `fused/` off. See "Changing a learner" in docs/learning.md.
+"""
 
 import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tradesim.compiler.jit import rule
-from tradesim.engine.types import Array
 from tradesim.policies.models import Perceptron
 from tradesim_agents.control.controllers import noise_ratio
-from tradesim_agents.learners.band_rule import BandRule, with_scores
-from tradesim_agents.learners.fused.columns import Column, apart, best, column, joined, one_at, softmax, total
-from tradesim_agents.learners.fused.passes import Turns
+from tradesim_agents.learners.band_rule import BandRule
+from tradesim_agents.learners.distributions import Categorical
 from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.networks import Mlp, weight_shapes
 from tradesim_agents.learners.optimiser import Optimiser, flatten
-from tradesim_agents.learners.replay import ReplayBuffer, n_step
+from tradesim_agents.learners.replay import ReplayBuffer, Transitions, n_step_transitions
 from tradesim_agents.learners.rollouts import Collector, Rollout
 
-# The KL penalty needs a distribution: a softmax over Q-values at this temperature, in deviations of reward.
-TEMPERATURE = 0.1
-RULE_WEIGHT = 0.2  # what the band rule takes a change of one position to cost, in the same units
-MEASURES = ERROR, LOSS, KL = range(3)  # the last two add up to a batch's means
+# Q-values, and so these two constants, are in units of `Collector.reward_unit`.
+KL_TEMPERATURE = 0.1  # of the softmax over Q-values, which gives the KL penalty the distributions that it needs
+BAND_RULE_WEIGHT = 0.2  # what the forecast's band rule charges for moving by the largest position
+
+OUTPUT_GAIN = 0.01
+GREEDY = -1  # in place of an exploring action: the env follows the network
+INITIAL_IMPORTANCE_EXPONENT = 0.4  # prioritised replay's β, which rises to 1 over the run
+BATCHES_PER_PASS = 4  # when new transitions' TD errors are measured; this bounds a wide network's activations
 
 
-class Lesson(NamedTuple):
-    """What a batch of transitions is learned from."""
+class QNetwork(nn.Module):
+    """A dueling Q-network (Wang et al., 2016). Where there is a forecast, it only corrects the forecast's band rule."""
 
-    chooser: Array  # the network's outputs for the following observations
-    judge: Array  # the target network's
-    reference: Array  # the reference's for the observations; without any, there is no KL penalty
-    weights: Array
-    bonus: Array  # (actions, 1)
-    unit: Array  # of reward
-    kl_coef: Array
-    measures: Array
+    def __init__(self, net: Mlp, band_rule: BandRule) -> None:
+        """Wrap a network whose outputs are each action's advantage, and then the state's value."""
+        super().__init__()
+        self.net = net
+        self.band_rule = band_rule
 
-
-@rule
-def q_values(outputs: Column, x: Array, at: Any, band: BandRule) -> Column:
-    """Dueling: the last output is the state's value, and the others are the actions' advantages."""
-    advantages, value = apart(outputs)
-    advantages = with_scores(advantages, x, at, band)
-    return advantages + (value - total(advantages) / len(band.positions))
+    def forward(self, observations: Tensor) -> Tensor:
+        """Return the (batch, actions) Q-values of (batch, size) observations."""
+        outputs = self.net(observations)
+        advantages = outputs[:, :-1]
+        state_values = outputs[:, -1:]
+        if self.band_rule.weight:
+            advantages = advantages + self.band_rule.scores(observations)
+        return advantages + (state_values - advantages.mean(-1, keepdim=True))
 
 
-@rule
-def note_action(outputs: Column, at: Any, x: Array, band: BandRule, exploring: Array, actions: Array) -> Column:
-    greedy = best(q_values(outputs, x, at, band))
-    actions[at] = greedy + (exploring[at] - greedy) * (exploring[at] >= 0)
-    return outputs
+class RewardShaping(NamedTuple):
+    """What turns the replay buffer's raw returns into the rewards that the Q-network learns from."""
+
+    bonuses: Tensor  # (actions,): each action's current diversity bonus, which is added
+    unit: Tensor  # scalar: the reward that counts as 1
 
 
-@rule
-def td_slopes(outputs: Column, at: Any, batch: Any, band: BandRule, lesson: Lesson) -> Column:
-    """One network picks the next action and the other values it, so that neither's errors are maximised."""
-    q, measures, size = q_values(outputs, batch.observations, at, band), lesson.measures, len(lesson.weights)
-    chosen = one_at(q, best(q_values(column(outputs, lesson.chooser, at), batch.following, at, band)))
-    later = total(chosen * q_values(column(outputs, lesson.judge, at), batch.following, at, band))
-    earned = batch.returns[at, 0] + total(column(q, batch.taken.T, at) * column(q, lesson.bonus, 0))
-    taken = one_at(q, batch.actions[at, 0])
-    error = earned / lesson.unit[()] + batch.discounts[at, 0] * later - total(taken * q)
-    # Squared, not Huber: a robust loss would learn the median return and ignore the tails.
-    pull = error * lesson.weights[at] / size
-    slopes, measures[ERROR, at], measures[LOSS, at], measures[KL, at] = taken * -pull, error, 0.5 * error * pull, 0.0
-    if len(lesson.reference):
-        p, log_p = softmax(q / TEMPERATURE)
-        reference = q_values(column(outputs, lesson.reference, at), batch.observations, at, band)
-        gaps = log_p - softmax(reference / TEMPERATURE)[1]
-        kl, coef = total(p * gaps), lesson.kl_coef[()] / size
-        slopes, measures[KL, at] = slopes + p * (gaps - kl) * (coef / TEMPERATURE), kl / size
-        measures[LOSS, at] += coef * kl
-    return joined(slopes - total(slopes) / len(band.positions), total(slopes))
+class LossTerms(NamedTuple):
+    """A batch's loss, and what the KL controller and prioritised replay take from it."""
+
+    loss: Tensor  # scalar
+    reference_kl: Tensor  # scalar: from the policy that the run started with; 0 without a KL penalty
+    td_errors: Tensor  # (batch,)
+
+
+@torch.no_grad()
+def td_targets(online: QNetwork, target: QNetwork, batch: Transitions, shaping: RewardShaping) -> Tensor:
+    """Return each transition's n-step double Q-learning target (van Hasselt et al., 2016).
+
+    The online network picks the next action and the target network values it, so that neither's errors are maximised.
+    """
+    next_actions = online(batch.next_observations).argmax(-1)
+    next_values = _q_of(target(batch.next_observations), next_actions)
+    rewards = (batch.returns + batch.action_counts @ shaping.bonuses) / shaping.unit
+    return rewards + batch.discounts * next_values
+
+
+def dqn_loss(
+    online: QNetwork, reference: QNetwork | None, batch: Transitions, targets: Tensor, weights: Tensor, kl_coef: Tensor
+) -> LossTerms:
+    """Return half the weighted mean squared TD error (Mnih et al., 2015), plus a KL penalty.
+
+    The error is squared because a robust loss, such as Huber's, would learn the median return and ignore the tails.
+    The penalty holds a softmax over the Q-values near that of the `reference` network, if there is one.
+    """
+    q_values = online(batch.observations)
+    td_errors = targets - _q_of(q_values, batch.actions)
+    td_loss = 0.5 * (weights * td_errors.square()).mean()
+
+    reference_kl = torch.zeros_like(td_loss)
+    if reference is not None:
+        policy = Categorical(q_values / KL_TEMPERATURE)
+        reference_policy = Categorical(reference(batch.observations) / KL_TEMPERATURE)
+        reference_kl = policy.kl(reference_policy).mean()
+
+    return LossTerms(td_loss + kl_coef * reference_kl, reference_kl, td_errors)
+
+
+def _q_of(q_values: Tensor, actions: Tensor) -> Tensor:
+    """Return the Q-value of each row's action, from (batch, actions) Q-values."""
+    return q_values.gather(-1, actions.long()[:, None]).squeeze(-1)
 
 
 class Dqn:
+    """The DQN learner, for discrete actions on single symbols."""
+
     def __init__(self, context: LearnerContext) -> None:
-        problem, settings, _, ranks, self.bus = context
-        first_weights, self.generator = context.generators()
-        self.config, self.budget, self.actions = settings.dqn, settings.steps, len(settings.positions)
-        self.collector = collector = Collector(context, self.generator, has_entropy=False)
-        size, envs, device = collector.size, collector.num_envs, collector.device
-        self.rule = collector.band_rule(RULE_WEIGHT)
-        self.model = Mlp((size, *settings.hidden, self.actions + 1), 0.01 * (not self.rule.weight), first_weights).to(
-            device
+        settings = context.settings
+        self.settings = settings
+        self.config = settings.dqn
+        self.bus = context.bus
+        self.num_actions = len(settings.positions)
+        weights_generator, self.generator = context.generators()
+        self.collector = Collector(context, self.generator, has_entropy=False)
+        envs = self.collector.num_envs
+        device = self.collector.device
+
+        band_rule = self.collector.band_rule(BAND_RULE_WEIGHT)
+        # With a forecast, the network starts at zero so that the first policy is exactly the band rule.
+        output_gain = 0.0 if band_rule.weight else OUTPUT_GAIN
+        sizes = (self.collector.observation_size, *settings.hidden, self.num_actions + 1)
+        self.online = QNetwork(Mlp(sizes, output_gain, weights_generator), band_rule).to(device)
+        self.optimiser = Optimiser(self.online, self.config.max_grad_norm, context.ranks, self.config.weight_decay)
+        self.collector.load_parent(self.optimiser.weights)
+
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self.target_weights = flatten(self.target.parameters())
+        initial_network = copy.deepcopy(self.online).requires_grad_(False)
+        self.initial_weights = flatten(initial_network.parameters())
+        self.reference = initial_network if self.collector.has_reference else None
+
+        assert self.config.replay_size is not None
+        capacity = max(self.config.replay_size, self.collector.max_steps * envs)  # it must hold the longest rollout
+        capacity = min(capacity, settings.steps + envs)
+        self.replay = ReplayBuffer(
+            capacity, self.collector.observation_size, self.num_actions, self.config.prioritised, device
         )
-        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, ranks, self.config.weight_decay)
-        self.first_epsilon = self.config.epsilon if settings.init_from or self.rule.weight else 1.0
-        if problem.parent and problem.parent.learner_state:
-            collector.inherit(problem.parent.learner_state, self.optimiser.weights)
-        self.target, self.reference = (copy.deepcopy(self.model).requires_grad_(False) for _ in range(2))
-        self.target_weights, self.reference_weights = (
-            flatten(net.parameters()) for net in (self.target, self.reference)
-        )
-        capacity = min(max(self.config.replay_size or 0, collector.most_steps * envs), settings.steps + envs)
-        self.replay = ReplayBuffer(capacity, size, self.actions, self.config.prioritised, device)
-        # The action that each env is exploring with, or −1 while it follows the network.
-        self.exploring = torch.randint(self.actions, (envs,), generator=self.generator, device=device)
-        self.owed = 0.0  # transitions still to be learned from, to keep the replay ratio exact
+        self.replay_debt = 0.0  # transitions still to be learned from, which keeps the replay ratio exact
+
+        # A policy that is already sensible has no need to start by acting at random.
+        starts_sensible = bool(settings.init_from or band_rule.weight)
+        self.initial_epsilon = self.config.epsilon if starts_sensible else 1.0
+        # The action that each env is exploring with, or GREEDY.
+        self.exploring = torch.randint(self.num_actions, (envs,), generator=self.generator, device=device)
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        rollout = self._gather(self.collector.length(step), step / self.budget)
-        return self.collector.finish(step, rollout, self._learn(rollout, step / self.budget), self.optimiser.weights)
+        """Collect one rollout, store it, and learn from the replay. Return the env steps taken, and statistics."""
+        progress = step / self.settings.steps
+        epsilon = self.epsilon(progress)
+        self.optimiser.set_learning_rate(self.config.learning_rate * (1 - progress))
+        with torch.no_grad():
+            rollout = self.collect(self.draw_exploration(self.collector.next_length(step), epsilon))
+            bonuses = self.collector.diversity_bonus(rollout, rollout.actions.long())
+            shaping = RewardShaping(bonuses, self.collector.reward_unit)
+            td_errors = self.store(rollout, shaping)
+        loss, reference_kl = self.optimise(rollout.actions.numel(), shaping, progress)
 
-    def export(self) -> tuple[Perceptron, Arrays]:
-        # The target network is a running mean of the weights, so its choices are steadier than the latest.
-        *hidden, (weight, bias) = self.target.export()
-        biases = (0.0, RULE_WEIGHT) if self.rule.weight else (self.config.hold_bias, 0.0)
-        model = Perceptron([*hidden, (weight[:-1], bias[:-1])], *biases)
-        return model, self.collector.bequeath(self.target_weights)
+        noise = noise_ratio(td_errors, rollout.rewards) * shaping.unit
+        self.collector.controllers.after_update(noise, entropy=torch.zeros_like(noise), kl=reference_kl)
+        statistics = {"loss": loss, "epsilon": loss.new_full((), epsilon)}
+        return self.collector.finish_update(step, rollout, statistics, self.optimiser.weights)
 
-    def state(self) -> tuple[Arrays, dict[str, Any]]:
-        arrays, layout = self.collector.state(self._tensors(), weight_shapes(self.model))
-        return arrays | {"replay.added": np.array(self.replay.added), "owed": np.array(self.owed)}, layout
-
-    def restore(self, arrays: Arrays) -> None:
-        self.replay.added, self.owed = int(arrays["replay.added"]), float(arrays["owed"])
-        self.collector.restore(arrays, self._tensors())
+    # Collecting
 
     def epsilon(self, progress: float) -> float:
-        first = self.first_epsilon
-        return first + (self.config.epsilon - first) * min(progress / self.config.explore_share, 1)
+        """Return the share of steps to explore in, when this share of the step budget is spent."""
+        decayed = min(progress / self.config.explore_share, 1)
+        return self.initial_epsilon + (self.config.epsilon - self.initial_epsilon) * decayed
 
-    def _gather(self, steps: int, progress: float) -> Rollout:
-        # A random action at every bar would only teach that trading costs money, so each choice lasts a while.
+    def draw_exploration(self, steps: int, epsilon: float) -> Tensor:
+        """Return, for the next rollout's (steps, envs), a random action where an env explores and GREEDY elsewhere.
+
+        A new random action at every bar would only teach that trading costs money. So each ε-greedy choice is held for
+        `explore_bars` bars on average, into the next rollout if need be.
+        """
         shape = (steps, self.collector.num_envs)
-        renews, explores = torch.rand(2, *shape, generator=self.generator, device=self.collector.device)
-        choices = torch.randint(self.actions, shape, generator=self.generator, device=self.collector.device)
-        choices = torch.cat([self.exploring[None], choices.where(explores < self.epsilon(progress), -1)])
-        renewed = torch.arange(1, steps + 1, device=choices.device)[:, None] * (renews < 1 / self.config.explore_bars)
-        exploring = choices.gather(0, renewed.cummax(0).values)
-        self.exploring.copy_(exploring[-1])
+        device = self.collector.device
+        renew_draws, explore_draws = torch.rand(2, *shape, generator=self.generator, device=device)
+        random_actions = torch.randint(self.num_actions, shape, generator=self.generator, device=device)
+        new_choices = random_actions.where(explore_draws < epsilon, GREEDY)
 
-        def choose(at: slice, observations: Tensor, actions: Tensor, turns: Turns) -> None:
-            self.model.run(
-                observations, note_action, observations, self.rule, exploring.view(-1)[at], actions, turns=turns
-            )
+        # Row 0 is the choice that each env already holds. Each step takes the row at which its env last chose anew.
+        choices = torch.cat([self.exploring[None], new_choices])
+        renews = renew_draws < 1 / self.config.explore_bars
+        renewal_rows = torch.arange(1, steps + 1, device=device)[:, None] * renews
+        exploration = choices.gather(0, renewal_rows.cummax(0).values)
+        self.exploring.copy_(exploration[-1])
+        return exploration
 
-        return self.collector.collect(steps, choose, bool(self.model.passes))
+    def collect(self, exploration: Tensor) -> Rollout:
+        """Step every env once for each row of the (steps, envs) exploring actions, and return the rollout."""
+        return self.collector.collect(len(exploration), lambda step, seen: self.act(seen, exploration[step]))
 
-    def _learn(self, rollout: Rollout, progress: float) -> dict[str, Tensor]:
-        config, replay, size = self.config, self.replay, self.config.batch_size or 0
-        self.optimiser.set_learning_rate(config.learning_rate * (1 - progress))
-        bonus, unit = self.collector.diversity_bonus(rollout, rollout.actions.long()), self.collector.unit
+    def act(self, observations: Tensor, exploration: Tensor) -> Tensor:
+        """Return each row's exploring action or, where that is GREEDY, the action with the greatest Q-value."""
+        greedy_actions = self.online(observations).argmax(-1)
+        return torch.where(exploration == GREEDY, greedy_actions, exploration).float()
 
-        def measure(rows: Tensor, weights: Tensor, learns: bool) -> Tensor:
-            batch, measures = replay.columns(rows), rows.new_empty(len(MEASURES), len(rows))
-            chooser, judge = (net.run(batch.following) for net in (self.model, self.target))
-            near = self.reference.run(batch.observations) if learns and self.collector.anchored else measures[:0]
-            lesson = Lesson(chooser, judge, near, weights, bonus[:, None], unit, self.bus.slot("kl_coef"), measures)
-            (self.model.learn if learns else self.model.run)(batch.observations, td_slopes, batch, self.rule, lesson)
-            return measures
+    def store(self, rollout: Rollout, shaping: RewardShaping) -> Tensor:
+        """Add the rollout's n-step transitions to the replay buffer, and return their (steps, envs) TD errors."""
+        assert self.config.gamma is not None
+        assert self.config.batch_size is not None
+        table = n_step_transitions(rollout, self.config.n_step, self.config.gamma, self.num_actions)
+        chunks = table.split(BATCHES_PER_PASS * self.config.batch_size)
+        td_errors = torch.cat([self.td_errors(self.replay.unpack(chunk), shaping) for chunk in chunks])
+        td_errors *= rollout.valid.flatten()
+        self.replay.add(table, td_errors)
+        return td_errors.view(rollout.actions.shape)
 
-        assert config.gamma is not None
-        table = n_step(rollout, config.n_step, config.gamma, self.actions)
-        fresh_errors = torch.cat(
-            [measure(part, part.new_ones(len(part)), False)[ERROR] for part in table.split(4 * size)]
-        )
-        fresh_errors *= table[:, -1]
-        replay.add(table, fresh_errors)
-        batches, self.owed = divmod(self.owed + len(table) * config.replay_ratio, size)
+    def td_errors(self, batch: Transitions, shaping: RewardShaping) -> Tensor:
+        """Return each transition's target less the online network's Q-value, without learning from it."""
+        targets = td_targets(self.online, self.target, batch, shaping)
+        return targets - _q_of(self.online(batch.observations), batch.actions)
 
-        totals = table.new_zeros(len(MEASURES))
-        for rows, weights in zip(*replay.draw(int(batches), size, 0.4 + 0.6 * progress, self.generator), strict=True):
-            measures = measure(replay.table.index_select(0, rows), weights, True)
+    # Learning
+
+    def optimise(self, new_transitions: int, shaping: RewardShaping, progress: float) -> tuple[Tensor, Tensor]:
+        """Take the gradient steps that the replay ratio calls for, and return their mean loss and reference KL."""
+        batch_size = self.config.batch_size
+        assert batch_size is not None
+        self.replay_debt += new_transitions * self.config.replay_ratio
+        batch_count, self.replay_debt = divmod(self.replay_debt, batch_size)
+
+        exponent = INITIAL_IMPORTANCE_EXPONENT + (1 - INITIAL_IMPORTANCE_EXPONENT) * progress
+        rows_by_batch, weights_by_batch = self.replay.draw(int(batch_count), batch_size, exponent, self.generator)
+        total_loss = torch.zeros_like(shaping.unit)
+        total_kl = torch.zeros_like(shaping.unit)
+        for rows, weights in zip(rows_by_batch, weights_by_batch, strict=True):
+            terms = self.backward(self.replay.fetch(rows), weights, shaping)
             self.optimiser.step()
-            self.target_weights.lerp_(self.optimiser.weights, config.tau)
-            replay.reprioritise(rows, measures[ERROR])
-            totals += measures.sum(1)
+            self.target_weights.lerp_(self.optimiser.weights, self.config.tau)
+            self.replay.reprioritise(rows, terms.td_errors)
+            total_loss += terms.loss
+            total_kl += terms.reference_kl
+        return total_loss / max(batch_count, 1), total_kl / max(batch_count, 1)
 
-        _, loss, kl = totals / max(batches, 1)
-        noise = noise_ratio(fresh_errors.view(rollout.actions.shape), rollout.rewards) * unit
-        self.collector.controllers.after_update(noise, torch.zeros_like(noise), kl)
-        return {"loss": loss, "epsilon": loss.new_full((), self.epsilon(progress))}
+    def backward(self, batch: Transitions, weights: Tensor, shaping: RewardShaping) -> LossTerms:
+        """Add the gradient of the batch's loss to the online network's `grad`, and return the loss's terms."""
+        targets = td_targets(self.online, self.target, batch, shaping)
+        terms = dqn_loss(self.online, self.reference, batch, targets, weights, self.bus.slot("kl_coef"))
+        terms.loss.backward()
+        return LossTerms(*(term.detach() for term in terms))
 
-    def _tensors(self) -> dict[str, Tensor]:
-        held = len(self.replay)
+    # Saving
+
+    def export(self) -> tuple[Perceptron, Arrays]:
+        """Return the target network as a model that trades, and the arrays that a later run needs to train on from it.
+
+        The target network is a running mean of the weights, so its choices are steadier than the online network's.
+        """
+        *hidden_layers, (weight, bias) = self.target.net.export()
+        layers = [*hidden_layers, (weight[:-1], bias[:-1])]  # the state's value changes no choice
+        if self.target.band_rule.weight:
+            model = Perceptron(layers, rule_weight=BAND_RULE_WEIGHT)
+        else:
+            model = Perceptron(layers, hold_bias=self.config.hold_bias)
+        return model, self.collector.parent_state(self.target_weights)
+
+    def state(self) -> tuple[Arrays, dict[str, Any]]:
+        """Return the arrays that a checkpoint must hold, and a description of their layout."""
+        arrays, layout = self.collector.state(self._checkpointed(), weight_shapes(self.online.net))
+        arrays["replay.added"] = np.array(self.replay.added)
+        arrays["owed"] = np.array(self.replay_debt)
+        return arrays, layout
+
+    def restore(self, arrays: Arrays) -> None:
+        """Load the arrays that `state` returned, so that training goes on exactly where it stopped."""
+        self.replay.added = int(arrays["replay.added"])
+        self.replay_debt = float(arrays["owed"])
+        self.collector.restore(arrays, self._checkpointed())
+
+    def _checkpointed(self) -> dict[str, Tensor]:
+        """Return the tensors that a checkpoint holds, under their stored names. Empty replay rows are left out."""
+        filled = len(self.replay)
         return self.optimiser.tensors() | {
             "target": self.target_weights,
-            "reference": self.reference_weights,
+            "reference": self.initial_weights,
             "exploring": self.exploring,
-            "replay.table": self.replay.table[:held],
-            "replay.priorities": self.replay.priorities[:held],
+            "replay.table": self.replay.table[:filled],
+            "replay.priorities": self.replay.priorities[:filled],
         }

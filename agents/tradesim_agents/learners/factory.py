@@ -1,10 +1,12 @@
-"""Builds the learner that the settings name."""
+"""Builds the learner that the settings name. This is the only module that uses the CPU accelerator in `fused/`."""
 
 import pkgutil
 
+from tradesim_agents.learners.fused.accelerator import accelerated_learner
 from tradesim_agents.learners.learner import Learner, LearnerContext
 
 
 def make_learner(context: LearnerContext) -> Learner:
-    """Return a new learner of the algorithm and network that `context.settings` name."""
-    return pkgutil.resolve_name(context.settings.learner)(context)
+    """Return a new learner of the algorithm that the settings name, with compiled CPU kernels wherever they apply."""
+    learner_class = pkgutil.resolve_name(context.settings.learner)
+    return accelerated_learner(learner_class, context) or learner_class(context)

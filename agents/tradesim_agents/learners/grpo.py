@@ -1,43 +1,44 @@
-"""Group-relative policy optimisation (Shao et al., 2024): no critic, since a group's envs share the market's noise."""
+"""Group-relative policy optimisation (Shao et al., 2024), which is PPO's loss without a critic.
+
+The envs of a group trade the same bars from the same account. Their mean return is the baseline, so that the market's
+noise, which they share, cancels.
+"""
 
 import torch
 from torch import Tensor
 
-from tradesim_agents.learners.learner import LearnerContext
-from tradesim_agents.learners.losses import Objective
-from tradesim_agents.learners.policy_gradient import PolicyGradient
+from tradesim_agents.learners.ppo import Ppo, discounted_sums
 from tradesim_agents.learners.rollouts import Rollout
 
 
-def group_advantages(rewards: Tensor, terminated: Tensor, ended: Tensor, gamma: float, group: int) -> Tensor:
-    """Discounted returns of (steps, envs) rewards, less their group's mean. Each group's envs are neighbours.
+def group_advantages(rewards: Tensor, terminated: Tensor, ended: Tensor, gamma: float, group_size: int) -> Tensor:
+    """Return the discounted returns of (steps, envs) rewards, less the mean of each env's group of neighbouring envs.
 
-    An env that was ruined restarts elsewhere, so it earns nothing more, and is out of its group from then on.
+    An env that was ruined restarts on other bars, so it earns nothing more, and is out of its group from then on.
     """
-    present = (terminated.cumsum(0) - terminated.long() == 0).float()
-    returns = rewards * present
-    rows, carried = returns.unbind(), (gamma * ~ended).unbind()
-    for step in range(len(rows) - 2, -1, -1):
-        rows[step].addcmul_(carried[step], rows[step + 1])
-    returns, present = returns.unflatten(1, (-1, group)), present.unflatten(1, (-1, group))
-    means = returns.sum(2, keepdim=True) / present.sum(2, keepdim=True).clamp_min(1)
-    return ((returns - means) * present).flatten(1)
+    earlier_ruins = terminated.cumsum(0) - terminated.long()
+    in_group = (earlier_ruins == 0).float()
+    returns = discounted_sums(rewards * in_group, gamma * ~ended)
+
+    returns = returns.unflatten(1, (-1, group_size))  # (steps, groups, group_size)
+    in_group = in_group.unflatten(1, (-1, group_size))
+    group_means = returns.sum(2, keepdim=True) / in_group.sum(2, keepdim=True).clamp_min(1)
+    return ((returns - group_means) * in_group).flatten(1)
 
 
-class Grpo(PolicyGradient):
-    def __init__(self, context: LearnerContext) -> None:
-        super().__init__(context, context.settings.grpo, has_critic=False)
-        self.group = context.settings.grpo.group
+class Grpo(Ppo):
+    """The GRPO learner. It differs from PPO only in how it starts a rollout and how it estimates advantages."""
+
+    has_critic = False
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        self.collector.regroup(self.group)
+        """Put each group's envs in the same state, then collect one rollout and learn from it as PPO does."""
+        self.collector.synchronise_groups(self.settings.grpo.group)
         return super().update(step)
 
-    def estimate(self, rollout: Rollout, rewards: Tensor) -> tuple[Tensor, Tensor]:
-        gamma = self.config.gamma
-        assert gamma is not None
-        advantages = group_advantages(rewards, rollout.terminated, rollout.ended[1:], gamma, self.group)
+    def estimate_advantages(self, rollout: Rollout, rewards: Tensor) -> tuple[Tensor, Tensor]:
+        """Return zeros in place of a critic's values, and each env's advantage over its group, both (steps, envs)."""
+        config = self.settings.grpo
+        assert config.gamma is not None
+        advantages = group_advantages(rewards, rollout.terminated, rollout.ended[1:], config.gamma, config.group)
         return torch.zeros_like(advantages), advantages
-
-    def teach_baseline(self, inputs: Tensor, goal: Objective) -> None:
-        """A group's mean has nothing to learn."""

@@ -1,4 +1,4 @@
-"""What the trainer asks of a learning algorithm, and what it gives one to work with."""
+"""Defines the interface between the trainer and a learning algorithm."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -16,31 +16,44 @@ Arrays = dict[str, np.ndarray]
 
 
 class LearnerContext(NamedTuple):
+    """Everything that the trainer gives a learner when it builds one."""
+
     problem: Problem
-    settings: LearnerSettings  # resolved
-    device: str
-    ranks: Ranks
+    settings: LearnerSettings  # with the unset values filled in by `LearnerSettings.resolved`
+    device: str  # "cpu" or "cuda"
+    ranks: Ranks  # the processes that train this policy together
     bus: Bus  # the trainer logs it, and the user may write to it
 
     def generators(self) -> tuple[torch.Generator, torch.Generator]:
-        """For first weights, the same on every rank; and for all else, on the device and this rank's own."""
+        """Return two seeded random generators: one for the initial weights, and one for everything else.
+
+        The first is on the CPU, and is the same on every rank. The second is on the device, and differs between ranks.
+        """
         seeds = np.random.SeedSequence([self.settings.seed, 1]).generate_state(self.ranks.size + 1).tolist()
-        on_device = torch.Generator(self.bus.tensor.device).manual_seed(seeds[1 + self.ranks.rank])
-        return torch.Generator().manual_seed(seeds[0]), on_device
+        weights_seed, *rank_seeds = seeds
+        weights_generator = torch.Generator().manual_seed(weights_seed)
+        rank_generator = torch.Generator(self.bus.tensor.device).manual_seed(rank_seeds[self.ranks.rank])
+        return weights_generator, rank_generator
 
 
 class Learner(Protocol):
+    """A learning algorithm, which the trainer updates again and again, validates and checkpoints."""
+
     def __init__(self, context: LearnerContext) -> None:
-        """It starts from `context.problem.parent`, if there is one."""
+        """Build the networks, starting from the weights of `context.problem.parent` if there is one."""
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        """Learn a little, `step` steps into the budget. Returns the steps that all ranks took, and statistics for the
-        log: `loss`, `reward`, `return_bps` and any others. They stay on the device, for the trainer to read at once."""
+        """Collect some experience and learn from it, given that `step` env steps of the budget are already spent.
+
+        Return the env steps that all ranks took together, and statistics for the log: `loss`, `reward`, `return_bps`
+        and any others. They are scalar tensors that stay on the device, so that the trainer can read them all at once.
+        """
 
     def export(self) -> tuple[Model, Arrays]:
-        """The model that would trade now, and the rest of what a later run needs to start from it."""
+        """Return the model that would trade now, and the arrays that a later run needs to train on from it."""
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:
-        """All that resuming needs, and the arrays' layout, which must be the same then."""
+        """Return the arrays that a checkpoint must hold, and a description of their layout, which resuming checks."""
 
-    def restore(self, arrays: Arrays) -> None: ...
+    def restore(self, arrays: Arrays) -> None:
+        """Load the arrays that `state` returned, so that training goes on exactly where it stopped."""

@@ -1,34 +1,36 @@
-"""Adam over a model's parameters laid end to end, so that clipping, averaging and stepping are one call each."""
+"""AdamW over a model's parameters held in one flat tensor, so that clipping and stepping are one call each."""
 
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from tradesim.errors import InputError
 from tradesim_agents.ranks import Ranks
 
 
 def flatten(parameters: Iterable[nn.Parameter]) -> Tensor:
-    """Move them into one tensor, which they become views of."""
+    """Move the parameters into one flat tensor, of which they become views, and return that tensor."""
     parameters = list(parameters)
     weights = nn.utils.parameters_to_vector(parameters).detach()
     nn.utils.vector_to_parameters(weights, parameters)
     return weights
 
 
-def load_parent_weights(weights: Tensor, parents: np.ndarray) -> None:
-    if parents.shape != weights.shape:
+def load_parent_weights(weights: Tensor, parent_weights: np.ndarray) -> None:
+    """Overwrite a model's flat weights with those of the `init_from` policy, which must have the same shape."""
+    if parent_weights.shape != weights.shape:
         raise InputError(
             "The init_from policy's network has another shape. Leave `hidden` unset to take its own, "
             "and give any `network` again."
         )
-    weights.copy_(torch.tensor(parents))
+    weights.copy_(torch.tensor(parent_weights))
 
 
 def restore_generator(generator: torch.Generator, state: np.ndarray, seed: int) -> None:
-    """A state suits one kind of device. A run that has moved to the other kind draws afresh, from the `seed`."""
+    """Restore a random generator's saved state, or reseed it with `seed` if that came from another kind of device."""
     if len(state) == len(generator.get_state()):
         generator.set_state(torch.tensor(state))
     else:
@@ -36,31 +38,66 @@ def restore_generator(generator: torch.Generator, state: np.ndarray, seed: int) 
 
 
 class Optimiser:
+    """AdamW (Loshchilov and Hutter, 2019) with gradients averaged over the ranks and clipped by their norm.
+
+    Its learning rate and step count are tensors on the model's device, so a step never makes the host wait for a GPU.
+    """
+
     def __init__(self, model: nn.Module, max_grad_norm: float, ranks: Ranks, weight_decay: float = 0.0) -> None:
+        self.max_grad_norm = max_grad_norm
+        self.ranks = ranks
+        self.weight_decay = weight_decay
+
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.weights = flatten(parameters)
         self.gradient = torch.zeros_like(self.weights)
-        for parameter, part in zip(parameters, self.gradient.split([p.numel() for p in parameters]), strict=True):
+        gradient_parts = self.gradient.split([parameter.numel() for parameter in parameters])
+        for parameter, part in zip(parameters, gradient_parts, strict=True):
             parameter.grad = part.view_as(parameter)
-        self.max_grad_norm, self.ranks, self.weight_decay = max_grad_norm, ranks, weight_decay
-        self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
-        self.count, self.rate = self.weights.new_zeros(()), self.weights.new_zeros(())
+
+        self.first_moment = torch.zeros_like(self.weights)
+        self.second_moment = torch.zeros_like(self.weights)
+        self.step_count = self.weights.new_zeros(())
+        self.learning_rate = self.weights.new_zeros(())
 
     def set_learning_rate(self, learning_rate: float) -> None:
-        self.rate.fill_(learning_rate)
+        """Set the learning rate of all later steps."""
+        self.learning_rate.fill_(learning_rate)
 
     def step(self, skip: Tensor | None = None) -> None:
-        """Down the gradient that has gathered in the parameters, which it clears. `skip` (1.0 or 0.0) cancels the step
-        on the device, so the host need not wait to learn whether to."""
+        """Take one step down the gradient that has accumulated in the parameters, and then clear the gradient.
+
+        A `skip` of 1.0 cancels the step, and 0.0 does not. It is a tensor so that a GPU can decide without the host.
+        """
         gradient = self.ranks.mean(self.gradient)
-        excess = torch.linalg.vector_norm(gradient).div_(self.max_grad_norm).clamp_min_(1)
-        self.count += 1 if skip is None else 1 - skip
-        torch._fused_adamw_(  # torch.optim's wrapper round this takes several times as long as the step
-            [self.weights], [gradient], [self.mean], [self.square], [], [self.count],
-            grad_scale=excess, found_inf=skip, lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8,
-            weight_decay=self.weight_decay, amsgrad=False, maximize=False,
-        )  # fmt: skip
+        clip_divisor = torch.linalg.vector_norm(gradient).div_(self.max_grad_norm).clamp_min_(1)
+        # This is the functional form of `torch.optim.AdamW`. The class takes longer than the step itself on a small
+        # network, and building one imports torch's compiler.
+        adamw(
+            params=[self.weights],
+            grads=[gradient],
+            exp_avgs=[self.first_moment],
+            exp_avg_sqs=[self.second_moment],
+            max_exp_avg_sqs=[],
+            state_steps=[self.step_count],
+            fused=True,
+            grad_scale=clip_divisor,
+            found_inf=skip,
+            lr=self.learning_rate,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=self.weight_decay,
+            amsgrad=False,
+            maximize=False,
+        )
         gradient.zero_()
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"weights": self.weights, "adam.mean": self.mean, "adam.square": self.square, "adam.count": self.count}
+        """Return the weights and Adam's state, under the names that a checkpoint stores them by."""
+        return {
+            "weights": self.weights,
+            "adam.mean": self.first_moment,
+            "adam.square": self.second_moment,
+            "adam.count": self.step_count,
+        }

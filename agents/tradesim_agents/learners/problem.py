@@ -1,4 +1,4 @@
-"""What an agent is asked to learn: a scaled market, the period to train on, and the period to be judged on."""
+"""Defines what an agent is asked to learn: a market, the period to train on, and the period to validate on."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,50 +15,61 @@ from tradesim_agents.forecast.fitted import FittedForecast
 
 @dataclass(frozen=True)
 class Problem:
+    """A simulated market with scaled features, its training and validation periods, and any policy to start from."""
+
     simulation: Simulation
     train: Period
     validation: Period
-    spans: np.ndarray  # that training episodes are drawn from
-    parent: Policy | None  # the policy to start from
-    fitted: FittedForecast | None = None  # the forecast that was fitted for it
+    spans: np.ndarray  # records of the stretches of the training period that episodes are drawn from
+    parent: Policy | None  # the `init_from` policy
+    fitted: FittedForecast | None = None  # the forecast that was fitted for this problem, with its folds
 
     @classmethod
     def of(cls, simulation: Simulation, train: Period, validation: Period, parent: Policy | None = None) -> Self:
-        """Takes over an `observed` simulation. A parent's scaling is kept, since its weights depend on it."""
+        """Return a problem whose features are scaled on the training period. Both periods must have tradable bars.
+
+        With a `parent` policy, the simulation keeps that policy's scaling, since its weights depend on it.
+        """
         spans = simulation.spans(simulation.require(train, "training"))
         simulation.require(validation, "validation", quiet=True)
-        return cls(simulation if parent else simulation.scaled_on(train), train, validation, spans, parent)
+        scaled = simulation if parent else simulation.scaled_on(train)
+        return cls(scaled, train, validation, spans, parent)
 
     @property
     def episodes(self) -> Episodes:
+        """Return the training episodes, in the form that a vector env takes in place of bars."""
         return Episodes(self.simulation, self.spans)
 
     @property
     def train_ranges(self) -> list[range]:
-        """The unbroken runs of rows that training episodes are drawn from."""
-        if self.simulation.settings.portfolio:
+        """Return the unbroken ranges of the panel's rows that training episodes are drawn from."""
+        if self.simulation.settings.portfolio:  # its spans hold time indices, and not rows
             return list(self.simulation.usable(self.train).values())
-        firsts: dict[int, int] = {}
+        first_by_last: dict[int, int] = {}
         for first, last in self.spans[["first", "last"]].tolist():
-            firsts[last] = min(first, firsts.get(last, first))
-        return [range(first, last + 1) for last, first in firsts.items()]
+            first_by_last[last] = min(first, first_by_last.get(last, first))
+        return [range(first, last + 1) for last, first in first_by_last.items()]
 
     @property
     def forecast(self) -> Forecast | None:
-        """Whose band rule the learner's network corrects, if there is one."""
+        """Return the forecast whose band rule the learner starts from, or None if there is none or it found nothing."""
         layout = self.simulation.layout
-        return layout.forecast if layout and layout.forecast and not layout.forecast.is_nothing else None
+        forecast = layout.forecast if layout else None
+        return None if forecast is None or forecast.is_nothing else forecast
 
     @property
     def exposure(self) -> float:
-        """The largest position's usual value, in multiples of the starting equity."""
-        settings, market = self.simulation.settings, self.simulation.market
+        """Return the typical value of the largest allowed position, as a multiple of the starting equity."""
+        settings = self.simulation.settings
         if settings.sizing == "equity":
             return settings.largest_position
-        prices = [np.abs(market.bars["close"][span.first : span.last]).mean() for span in self.spans]
-        unit_value = float(np.median(prices * market.rules["multiplier"][self.spans["symbol"]]))
+        market = self.simulation.market
+        mean_prices = [np.abs(market.bars["close"][span.first : span.last]).mean() for span in self.spans]
+        unit_value = float(np.median(mean_prices * market.rules["multiplier"][self.spans["symbol"]]))
         return settings.largest_position * unit_value / settings.cash
 
     @property
     def seen(self) -> tuple[Period, ...]:
-        return tuple(dict.fromkeys((*(self.parent.seen if self.parent else ()), self.train, self.validation)))
+        """Return every period that a policy trained on this problem will have seen, including its parent's."""
+        inherited = self.parent.seen if self.parent else ()
+        return tuple(dict.fromkeys((*inherited, self.train, self.validation)))

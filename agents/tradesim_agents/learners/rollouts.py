@@ -1,4 +1,4 @@
-"""A learner's envs, and the rollouts that it gathers from them."""
+"""A learner's envs, and the rollouts that it collects from them."""
 
 import math
 from collections.abc import Callable
@@ -8,192 +8,244 @@ import torch
 from torch import Tensor
 
 from tradesim.backtesting.metrics import RUIN_FLOOR
-from tradesim.compiler import threads
 from tradesim.engine.buffers import Cursor
-from tradesim.engine.cpu import Stepper
 from tradesim.engine.ledger import LEDGER_FIELDS
 from tradesim.envs.tensors import as_tensor
 from tradesim.envs.vector import TradingVectorEnv
 from tradesim.storage import prefixed, under
-from tradesim_agents.control.controllers import Controllers, steps_per_env, within_bounds
-from tradesim_agents.control.rules import SLOTS
+from tradesim_agents.control.controllers import Controllers, clamp_rollout_steps, steps_per_env
 from tradesim_agents.control.settings import MAX_ROLLOUT_STEPS
+from tradesim_agents.control.slots import SLOT_NAMES
 from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.control_variate import ControlVariate
-from tradesim_agents.learners.fused.passes import ONE_TURN, Turns, as_arrays
-from tradesim_agents.learners.fused.rollout import stepping
 from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.legs import Legs
 from tradesim_agents.learners.networks import to_numpy
 from tradesim_agents.learners.optimiser import load_parent_weights, restore_generator
 
-# Given some of a rollout's steps × envs, and their observations, it writes their actions.
-Choose = Callable[[slice, Tensor, Tensor, Turns], None]
-
 
 class Rollout(NamedTuple):
-    """Envs restart in the step after an episode ends. So the observation after an ending is that episode's own
-    last one, ready to bootstrap from, and the step that follows is no transition at all: it is not `real`."""
+    """The experience of some consecutive steps in every env.
+
+    An env restarts in the step after its episode ends. So the observation after an ending is that episode's last one,
+    ready to bootstrap from, and the step that follows is no transition at all: it is not `valid`.
+    """
 
     observations: Tensor  # (steps + 1, envs, size)
     actions: Tensor  # (steps, envs) float32
     rewards: Tensor  # (steps, envs)
-    terminated: Tensor  # (steps, envs) bool
-    ended: Tensor  # (steps + 1, envs) bool: whether each observation ends an episode
-    equity: Tensor  # (steps + 1, envs)
-    rows: Tensor  # (steps, envs) int64: of the market, at which each action was chosen
+    terminated: Tensor  # (steps, envs) bool: whether the step ruined the account
+    ended: Tensor  # (steps + 1, envs) bool: whether each observation is the last of an episode
+    equity: Tensor  # (steps + 1, envs) float64
+    rows: Tensor  # (steps, envs) int64: the row of the panel at which each action was chosen
 
     @property
-    def real(self) -> Tensor:
+    def valid(self) -> Tensor:
+        """Return a (steps, envs) mask of the steps that are transitions, and not only an env's restart."""
         return ~self.ended[:-1]
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the real transitions."""
-        return values.where(self.real, 0).sum() / self.real.sum().clamp_min(1)
+        """Return the mean of (steps, envs) values over the steps that are transitions, and not restarts."""
+        valid = self.valid
+        return values.where(valid, 0).sum() / valid.sum().clamp_min(1)
 
     def first(self, steps: int) -> "Rollout":
-        spare = len(self.actions) - steps
-        return Rollout(*(buffer[: len(buffer) - spare] for buffer in self))
+        """Return a view of the first `steps` steps."""
+        dropped = len(self.actions) - steps
+        return Rollout(*(buffer[: len(buffer) - dropped] for buffer in self))
 
 
 class Collector:
-    """The envs, the controllers that steer them, and the random stream that explores them."""
+    """Owns a learner's envs, rollout buffers and controllers, and saves their state with the learner's.
+
+    Each of a portfolio's legs counts as one env.
+    """
 
     def __init__(self, context: LearnerContext, generator: torch.Generator, has_entropy: bool) -> None:
-        problem, settings, device, self.ranks, self.bus = context
+        """Start the envs. `has_entropy` says whether the learner's loss has an entropy bonus to be tuned."""
+        problem = context.problem
+        settings = context.settings
         assert settings.num_envs is not None
-        self.settings, self.generator = settings, generator
-        self.num_envs = settings.num_envs * math.prod(problem.simulation.symbols_shape)  # or legs
-        # Whether a KL penalty holds the policy near where it started: at its parent, or at the forecast's rule.
-        self.anchored, self.forecast = (
-            bool(problem.parent or problem.forecast) and settings.kl.coef > 0,
-            problem.forecast,
-        )
-        self.controllers = Controllers(settings, self.bus, self.ranks, self.anchored, has_entropy)
-        # Rewards shrink with the position's share of equity. A bonus that did not would drown them. Legs need none.
-        self.bonus_scale = 0.0 if settings.portfolio else min(problem.exposure, 1.0)
-        first_env = self.ranks.rank * settings.num_envs
-        envs = TradingVectorEnv(
-            settings.num_envs, problem.episodes, device=device, output="torch", copy=False, first_env=first_env
-        )
-        self.envs = Legs(envs, problem) if settings.portfolio else envs
-        observations, info = self.envs.reset(seed=settings.seed, options={"stagger": True})
-        self.device, self.size = observations.device, observations.shape[1]
-        # The networks work in standard deviations of reward, measured on the first rollout that has any.
-        self.reward_scale = torch.zeros((), device=self.device)
+        self.problem = problem
+        self.settings = settings
+        self.ranks = context.ranks
+        self.bus = context.bus
+        self.generator = generator
+        self.num_envs = settings.num_envs * math.prod(problem.simulation.symbols_shape)
+        self.device = self.bus.tensor.device
 
-        self.most_steps = most = min(
-            steps_per_env(MAX_ROLLOUT_STEPS, self.num_envs), -(-settings.steps // self.num_envs)
+        # Whether a KL penalty holds the policy near where it started: at its parent, or at the forecast's rule.
+        self.has_reference = bool(problem.parent or problem.forecast) and settings.kl.coef > 0
+        self.controllers = Controllers(settings, self.bus, self.ranks, self.has_reference, has_entropy)
+
+        envs = TradingVectorEnv(
+            settings.num_envs,
+            problem.episodes,
+            device=context.device,
+            output="torch",
+            copy=False,
+            first_env=self.ranks.rank * settings.num_envs,
         )
-        self.buffers = Rollout(
-            observations.new_empty(most + 1, self.num_envs, self.size),
-            observations.new_empty(most, self.num_envs),
-            observations.new_empty(most, self.num_envs),
-            observations.new_empty(most, self.num_envs, dtype=torch.bool),
-            observations.new_zeros(most + 1, self.num_envs, dtype=torch.bool),
-            observations.new_empty(most + 1, self.num_envs, dtype=torch.float64),
-            observations.new_empty(most, self.num_envs, dtype=torch.int64),
+        self.envs: TradingVectorEnv | Legs
+        if settings.portfolio:  # legs need no diversity bonus, and apply the control variate themselves
+            self.envs = Legs(envs, problem)
+            self._bonus_scale = 0.0
+            self._control_variate = None
+        else:
+            self.envs = envs
+            # Rewards shrink with the position's share of equity. A bonus that did not would drown them.
+            self._bonus_scale = min(problem.exposure, 1.0)
+            self._control_variate = ControlVariate(problem, self.device) if problem.forecast else None
+        self._current_rows = as_tensor(envs.batch.device, envs.batch.state.cursor)[:, Cursor.ROW]
+        self._reward_scale = torch.zeros((), device=self.device)  # 0 until a rollout has earned a reward
+
+        observations, info = self.envs.reset(seed=settings.seed, options={"stagger": True})
+        self.observation_size = observations.shape[1]
+        budget_per_env = math.ceil(settings.steps / self.num_envs)
+        self.max_steps = min(steps_per_env(MAX_ROLLOUT_STEPS, self.num_envs), budget_per_env)
+        self.buffers = self._allocate_buffers()
+        self.buffers.observations[0] = observations
+        self.buffers.equity[0] = info["equity"]
+        # Indexing a tuple of views is faster than indexing a tensor at each step.
+        self._buffers_by_step = [buffer.unbind() for buffer in self.buffers]
+
+    def _allocate_buffers(self) -> Rollout:
+        """Return uninitialised buffers for the longest rollout, in which no episode has ended."""
+        steps = (self.max_steps, self.num_envs)
+        states = (self.max_steps + 1, self.num_envs)
+        return Rollout(
+            observations=torch.empty((*states, self.observation_size), dtype=torch.float32, device=self.device),
+            actions=torch.empty(steps, dtype=torch.float32, device=self.device),
+            rewards=torch.empty(steps, dtype=torch.float32, device=self.device),
+            terminated=torch.empty(steps, dtype=torch.bool, device=self.device),
+            ended=torch.zeros(states, dtype=torch.bool, device=self.device),
+            equity=torch.empty(states, dtype=torch.float64, device=self.device),
+            rows=torch.empty(steps, dtype=torch.int64, device=self.device),
         )
-        self.luck = ControlVariate(problem, self.device) if problem.forecast and not settings.portfolio else None
-        self._cursor = as_tensor(envs.batch.device, envs.batch.state.cursor)[:, Cursor.ROW]
-        self._by_step, self._room = [buffer.unbind() for buffer in self.buffers], threads.TaskBuffer()
-        self.buffers.observations[0], self.buffers.equity[0] = observations, info["equity"]
 
     @property
-    def unit(self) -> Tensor:
-        return torch.where(self.reward_scale > 0, self.reward_scale, 1)
+    def reward_unit(self) -> Tensor:
+        """Return the reward that the networks count as 1: the root mean square of the first rollout that had any."""
+        return torch.where(self._reward_scale > 0, self._reward_scale, 1)
 
-    def band_rule(self, weight: float, before: int = 0) -> BandRule:
-        """For inputs that have so many values `before` the observation."""
-        position_at = before + self.envs.observation_names.index("position")
-        return BandRule.of(self.settings, self.forecast, weight, position_at, self.device)
+    def band_rule(self, weight: float, encoded_size: int = 0) -> BandRule:
+        """Return the forecast's band rule, for network inputs with `encoded_size` values before the observation."""
+        position_index = encoded_size + self.envs.observation_names.index("position")
+        return BandRule.of(self.settings, self.problem.forecast, weight, position_index, self.device)
 
-    def length(self, step: int) -> int:
-        """Of the next rollout, in steps of each env."""
-        left = -((step - self.settings.steps) // (self.num_envs * self.ranks.size))
-        return min(self.controllers.rollout_length(self.num_envs), left)
+    def next_length(self, step: int) -> int:
+        """Return how many steps each env takes in the next rollout, when `step` steps of the budget are spent."""
+        remaining = math.ceil((self.settings.steps - step) / (self.num_envs * self.ranks.size))
+        return min(steps_per_env(self.bus["rollout_steps"], self.num_envs), remaining)
 
-    def regroup(self, size: int) -> None:
-        """Make each run of `size` envs copies of its first: the same bar, account and stream of later starts."""
-        batch, leaders = self.envs.batch, torch.arange(self.num_envs, device=self.device) // size * size
-        latest = (buffer[0] for buffer in (self.buffers.observations, self.buffers.ended, self.buffers.equity))
-        for tensor in (*(as_tensor(batch.device, array) for array in batch.state), *latest):
+    def synchronise_groups(self, group_size: int) -> None:
+        """Make each group of neighbouring envs copies of its first: the same bar, account and later episodes."""
+        batch = self.envs.batch
+        leaders = torch.arange(self.num_envs, device=self.device) // group_size * group_size
+        env_state = [as_tensor(batch.device, array) for array in batch.state]
+        for tensor in (*env_state, *self._starting_state().values()):
             tensor.copy_(tensor[leaders])
 
     @torch.no_grad()
     def collect(
-        self, steps: int, choose: Choose, at_once: bool, for_env: Callable[[Tensor], Tensor] = lambda actions: actions
+        self,
+        steps: int,
+        act: Callable[[int, Tensor], Tensor],
+        to_env_actions: Callable[[Tensor], Tensor] = lambda actions: actions,
     ) -> Rollout:
-        """If `choose` is no more than a network's compiled passes, it may be given all the steps `at_once`."""
-        rollout, batch = self.buffers.first(steps), self.envs.batch
-        # Only a single symbol's discrete actions go to the step just as they were chosen.
-        if at_once and isinstance(batch.stepper, Stepper) and self.settings.action_type == "discrete":
-            arguments = batch.stepper.task, batch.actions, batch.state.cursor, batch.out, as_arrays(rollout)
-            turns = Turns(steps, stepping(self._room.address, arguments))
-            choose(slice(None), rollout.observations[:-1].flatten(0, 1), rollout.actions.flatten(), turns)
-            batch.check()
-        else:
-            self._step_by_step(steps, choose, for_env)
-        spread = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
-        self.reward_scale.copy_(torch.where(self.reward_scale > 0, self.reward_scale, spread))
-        if self.luck:
-            rollout.rewards.sub_(self.luck.of(rollout.rows, for_env(rollout.actions)) * rollout.real)
-        return rollout
+        """Step every env `steps` times, choosing actions by `act(step, observations)`, and return the rollout.
 
-    def _step_by_step(self, steps: int, choose: Choose, for_env: Callable[[Tensor], Tensor]) -> None:
-        observations, actions, rewards, terminated, ended, equity, rows = self._by_step
+        The rollout is a view of `buffers`, so the next one overwrites it.
+        """
+        observations, actions, rewards, terminated, ended, equity, rows = self._buffers_by_step
         for step in range(steps):
-            choose(slice(step * self.num_envs, (step + 1) * self.num_envs), observations[step], actions[step], ONE_TURN)
-            rows[step].view(len(self._cursor), -1).copy_(self._cursor[:, None])
-            seen, reward, ruined, truncated, info = self.envs.step(for_env(actions[step]))
-            observations[step + 1].copy_(seen)
-            rewards[step].copy_(reward)
+            actions[step].copy_(act(step, observations[step]))
+            rows[step].view(len(self._current_rows), -1).copy_(self._current_rows[:, None])
+            next_observations, step_rewards, ruined, truncated, info = self.envs.step(to_env_actions(actions[step]))
+            observations[step + 1].copy_(next_observations)
+            rewards[step].copy_(step_rewards)
             terminated[step].copy_(ruined)
             torch.logical_or(ruined, truncated, out=ended[step + 1])
             equity[step + 1].copy_(info["equity"])
 
-    def diversity_bonus(self, rollout: Rollout, kinds: Tensor) -> Tensor:
-        """For each kind of action, from how often this rollout took it."""
-        counts = rollout.rewards.new_zeros(len(self.settings.positions))
-        counts.scatter_add_(0, kinds.flatten(), rollout.real.flatten().float())
-        return self.bonus_scale * self.controllers.after_rollout(counts)
+        rollout = self.buffers.first(steps)
+        self.adjust_rewards(rollout, to_env_actions)
+        return rollout
 
-    def finish(
+    def adjust_rewards(
+        self, rollout: Rollout, to_env_actions: Callable[[Tensor], Tensor] = lambda actions: actions
+    ) -> None:
+        """Subtract the control variate from a new rollout's rewards, after setting `reward_unit` if it is unset."""
+        root_mean_square = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
+        self._reward_scale.copy_(torch.where(self._reward_scale > 0, self._reward_scale, root_mean_square))
+        if self._control_variate:
+            residuals = self._control_variate.rewards(rollout.rows, to_env_actions(rollout.actions))
+            rollout.rewards.sub_(residuals * rollout.valid)
+
+    def diversity_bonus(self, rollout: Rollout, action_bins: Tensor) -> Tensor:
+        """Return the reward bonus for each bin of actions, which is larger the less often this rollout chose it."""
+        counts = rollout.rewards.new_zeros(len(self.settings.positions))
+        counts.scatter_add_(0, action_bins.flatten(), rollout.valid.flatten().float())
+        return self._bonus_scale * self.controllers.after_rollout(counts)
+
+    def finish_update(
         self, step: int, rollout: Rollout, statistics: dict[str, Tensor], weights: Tensor
     ) -> tuple[int, dict[str, Tensor]]:
-        """What `Learner.update` returns, once the rollout has been learned from. The next goes on from its end."""
-        returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN_FLOOR).log()
-        statistics |= {"reward": rollout.mean(rollout.rewards), "return_bps": 1e4 * rollout.mean(returns)}
-        statistics["loss"] = statistics["loss"] + 0 * weights.sum()  # NaN if any weight is not finite
-        # The length that this update used: the bus is yet to be read again.
-        statistics["rollout_steps"] = weights.new_full((), within_bounds(self.bus["rollout_steps"]))
-        for buffer in (rollout.observations, rollout.ended, rollout.equity):
-            buffer[0] = buffer[-1]
-        steps = rollout.actions.numel() * self.ranks.size
-        self.controllers.after_steps(step / self.settings.steps, (step + steps) / self.settings.steps)
-        return steps, statistics
+        """Prepare the next rollout to go on from this one's end, and return what `Learner.update` returns.
 
-    def bequeath(self, weights: Tensor) -> Arrays:
-        """What a saved policy carries so that a later run can start from it."""
-        return {"weights": to_numpy(weights), "reward_scale": to_numpy(self.reward_scale)}
+        That is the env steps that all ranks took, and the learner's `statistics` with the rollout's added.
+        """
+        log_returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN_FLOOR).log()
+        statistics = statistics | {
+            # This makes the loss NaN if any weight is not finite, so that the trainer notices.
+            "loss": statistics["loss"] + 0 * weights.sum(),
+            "reward": rollout.mean(rollout.rewards),
+            "return_bps": 1e4 * rollout.mean(log_returns),
+            # The host's copy of the bus still has the length that this update used.
+            "rollout_steps": weights.new_full((), clamp_rollout_steps(self.bus["rollout_steps"])),
+        }
 
-    def inherit(self, state: Arrays, weights: Tensor) -> None:
-        load_parent_weights(weights, state["weights"])
-        self.reward_scale.copy_(torch.tensor(state["reward_scale"]))
+        length = len(rollout.actions)
+        for buffer in (self.buffers.observations, self.buffers.ended, self.buffers.equity):
+            buffer[0] = buffer[length]
+        steps_taken = rollout.actions.numel() * self.ranks.size
+        self.controllers.anneal_noise_target(step / self.settings.steps, (step + steps_taken) / self.settings.steps)
+        return steps_taken, statistics
+
+    def parent_state(self, weights: Tensor) -> Arrays:
+        """Return the arrays that a saved policy carries so that a later run can train on from these weights."""
+        return {"weights": to_numpy(weights), "reward_scale": to_numpy(self._reward_scale)}
+
+    def load_parent(self, weights: Tensor) -> None:
+        """Overwrite `weights` and the reward unit with those of the `init_from` policy, if it has any."""
+        parent = self.problem.parent
+        if parent and parent.learner_state:
+            load_parent_weights(weights, parent.learner_state["weights"])
+            self._reward_scale.copy_(torch.tensor(parent.learner_state["reward_scale"]))
 
     def state(self, tensors: dict[str, Tensor], shapes: dict[str, list[int]]) -> tuple[Arrays, dict[str, Any]]:
-        """`Learner.state`, given the learner's own tensors and the shapes of its weights."""
-        arrays = {name: to_numpy(tensor) for name, tensor in (tensors | self._tensors()).items()}
-        arrays |= {"generator": self.generator.get_state().numpy(), **prefixed("envs", self.envs.batch.save())}
-        return arrays, {"weights": shapes, "bus": SLOTS, "envs.ledger": LEDGER_FIELDS}
+        """Return a checkpoint's arrays and their layout, given the learner's tensors and the shapes of its weights."""
+        arrays = {name: to_numpy(tensor) for name, tensor in (tensors | self._checkpointed()).items()}
+        arrays["generator"] = self.generator.get_state().numpy()
+        arrays |= prefixed("envs", self.envs.batch.save())
+        return arrays, {"weights": shapes, "bus": SLOT_NAMES, "envs.ledger": LEDGER_FIELDS}
 
     def restore(self, arrays: Arrays, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in (tensors | self._tensors()).items():
+        """Load a checkpoint's arrays into the learner's `tensors`, the envs, the bus and the random generator."""
+        for name, tensor in (tensors | self._checkpointed()).items():
             tensor.copy_(torch.tensor(arrays[name]))
-        restore_generator(self.generator, arrays["generator"], int(arrays["envs.cursor"].sum()))
+        restore_generator(self.generator, arrays["generator"], seed=int(arrays["envs.cursor"].sum()))
         self.envs.batch.restore(under("envs", arrays))
         self.bus.read({})
 
-    def _tensors(self) -> dict[str, Tensor]:
-        latest = {f"latest.{name}": getattr(self.buffers, name)[0] for name in ("observations", "ended", "equity")}
-        return latest | {"bus": self.bus.tensor, "reward_scale": self.reward_scale}
+    def _starting_state(self) -> dict[str, Tensor]:
+        """Return views of the observations, episode endings and equity that the next rollout starts from."""
+        return {
+            "latest.observations": self.buffers.observations[0],
+            "latest.ended": self.buffers.ended[0],
+            "latest.equity": self.buffers.equity[0],
+        }
+
+    def _checkpointed(self) -> dict[str, Tensor]:
+        """Return the collector's tensors that a checkpoint holds, under their stored names."""
+        return self._starting_state() | {"bus": self.bus.tensor, "reward_scale": self._reward_scale}

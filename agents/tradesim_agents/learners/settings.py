@@ -1,5 +1,6 @@
-"""The learners that there are, and their settings. Nothing here loads torch."""
+"""Lists the learners and defines their settings. Nothing here loads torch."""
 
+import math
 import os
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -14,23 +15,38 @@ from tradesim_agents.control.settings import (
     DEFAULT_ROLLOUT_STEPS,
     MAX_ROLLOUT_STEPS,
     MIN_ROLLOUT_STEPS,
+    ROLLOUT_ENVS,
     ControlSettings,
 )
 
-MIN_ENVS = 32  # and `rollout_steps` counts the transitions of this many
-ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # that the default num_envs keeps the longest rollout within
-ENV_STEPS = 100 * 64  # that the default num_envs leaves for each env: 100 rollouts of the usual length
-REPLAY_BYTES = 2**30
-GAMMAS, MAX_GAMMA = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}, 0.99
+# Limits on the values that `LearnerSettings.resolved` chooses for settings that are unset.
+MIN_ENVS = ROLLOUT_ENVS  # and the number of envs is a multiple of this
+MAX_ENVS = {"cpu": 2048, "cuda": 65_536}
+MAX_ROLLOUT_BYTES = {"cpu": 2**29, "cuda": 2**33}  # for the observations of the longest rollout
+STEPS_PER_ENV = 100 * 64  # the budget that is left for each env: 100 rollouts of the default length
+MIN_DQN_BATCH = 256
+DQN_BATCH_PER_ENV = 4
+MIN_REPLAY_SIZE = 256
+MAX_REPLAY_SIZE = 500_000
+MAX_REPLAY_BYTES = 2**30
+DEFAULT_GAMMAS = {"ppo": 0.9, "dqn": 0.95, "grpo": 0.9}
+MAX_GAMMA = 0.99
+
+MAX_HIDDEN_WIDTH = 8192
+DIRECT_HIDDEN = (16,)
+FLOAT32_BYTES = 4
+ENCODED_PPO = "tradesim_agents.learners.encoded_ppo:EncodedPpo"
 
 
 class Algorithm(NamedTuple):
-    learner: str  # as module:class, which is loaded when it is used
+    """Where a learning algorithm's class is, and what the algorithm can do."""
+
+    learner: str  # as module:class, so that it is imported only when it is used
     supports_continuous: bool = True  # whether it can choose any target, and not only among `positions`
-    supports_portfolio: bool = False  # whether it can choose a portfolio's
-    keeps_last_weights: bool = False  # whether its last weights are its best
-    uses_rewards: bool = True  # whether it learns from rewards
-    takes_steps: bool = True  # whether it learns from envs at all
+    supports_portfolio: bool = False  # whether it can choose a portfolio's weights
+    keeps_last_weights: bool = False  # whether its last weights are its best, so that selecting would only add noise
+    uses_rewards: bool = True  # whether it learns from the envs' rewards
+    takes_steps: bool = True  # whether it spends the step budget at all
 
 
 LEARNERS = {
@@ -50,24 +66,31 @@ LEARNERS = {
 
 
 class TrainingReward(RewardSettings):
+    """The weights of the reward's terms in training, where the `pnl` term is on by default."""
+
     # v6 alone can be earned while losing money, by taking small wins and sitting on losers.
     pnl: float = Field(8.0, ge=0, description=RewardSettings.model_fields["pnl"].description)
 
 
 class ForecastSettings(Settings):
+    """Settings of the forecast that is fitted before training."""
+
     mode: Literal["auto", "off"] = Field(
         "auto", description="Fit a forecast first, for the learner to observe and start from; off is plain RL."
     )
 
 
-def _gamma(name: str) -> Any:
-    meaning = f"Discount for each bar; unset, {GAMMAS[name]}, or up to {MAX_GAMMA} for a slow forecast."
-    return Field(None, ge=0, lt=1, description=meaning)
+def _gamma_field(name: str) -> Any:
+    """Return the pydantic field for the named learner's discount factor."""
+    description = f"Discount for each bar; unset, {DEFAULT_GAMMAS[name]}, or up to {MAX_GAMMA} for a slow forecast."
+    return Field(None, ge=0, lt=1, description=description)
 
 
 class PolicyGradientSettings(Settings):
+    """The settings that PPO and GRPO share."""
+
     learning_rate: float = Field(2e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
-    gamma: float | None = _gamma("ppo")
+    gamma: float | None = _gamma_field("ppo")
     epochs: int = Field(1, ge=1, description="Passes over each rollout.")
     minibatches: int = Field(
         8, ge=1, le=256, description="Gradient steps in a pass over a rollout of 2,048, or of the fixed length."
@@ -81,6 +104,8 @@ class PolicyGradientSettings(Settings):
 
 
 class PpoSettings(PolicyGradientSettings):
+    """Settings of PPO, including its critic and its optional GRU."""
+
     gae_lambda: float = Field(0.8, ge=0, le=1, description="GAE's λ.")
     value_clip: float = Field(1.0, gt=0, description="Clip range of the value, in standard deviations of reward.")
     value_coef: float = Field(0.5, ge=0, description="Weight of the value loss.")
@@ -89,12 +114,16 @@ class PpoSettings(PolicyGradientSettings):
 
 
 class GrpoSettings(PolicyGradientSettings):
+    """Settings of GRPO, which is PPO with a group's mean return in place of a critic."""
+
     group: int = Field(8, ge=2, description="Envs that share one market path and start. It must divide num_envs.")
 
 
 class DqnSettings(Settings):
+    """Settings of DQN, including its replay buffer and its exploration."""
+
     learning_rate: float = Field(1e-3, gt=0, description="Adam's first step size; it falls linearly to 0.")
-    gamma: float | None = _gamma("dqn")
+    gamma: float | None = _gamma_field("dqn")
     n_step: int = Field(3, ge=1, le=64, description="Bars of reward in a target before it bootstraps.")
     batch_size: int | None = Field(None, ge=1, description="Transitions in a gradient step; unset, follows num_envs.")
     replay_ratio: float = Field(2.0, gt=0, description="Transitions learned from for each one gathered.")
@@ -114,6 +143,8 @@ class DqnSettings(Settings):
 
 
 class DirectSettings(Settings):
+    """Settings of the `direct` learner, which climbs the gradient of the Sharpe ratio after costs."""
+
     learning_rate: float = Field(1e-2, gt=0, description="Adam's first step size; it falls linearly to 0.")
     updates: int = Field(200, ge=1, description="Gradient steps that `steps` is shared among.")
     bars: int | None = Field(
@@ -124,19 +155,22 @@ class DirectSettings(Settings):
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
 
 
-def _network(given: Any) -> str:
-    if code := Code.stored(given):
-        return code
+def _parse_network(given: Any) -> str:
+    """Return the `network` setting as "mlp", "gru", or the name and fingerprint of a custom torch module."""
+    stored_code = Code.stored(given)
+    if stored_code:
+        return stored_code
     if hasattr(given, "named_parameters"):
-        return Code.of(
-            given, (repr(given), type(given).forward.__code__.co_consts, type(given).forward.__code__.co_code)
-        )
+        forward = type(given).forward.__code__
+        return Code.of(given, (repr(given), forward.co_consts, forward.co_code))
     if given not in ("mlp", "gru"):
         raise ValueError("choose mlp or gru or, from Python, give a torch module")
     return str(given)
 
 
 class LearnerSettings(ControlSettings, EnvSettings):
+    """Every setting that a learner reads: the market's, the controllers', and each algorithm's."""
+
     algo: Literal[*LEARNERS] = Field("ppo", description="The learner.")  # type: ignore[valid-type]
     steps: int = Field(5_000_000, ge=1, description="Env steps to train for.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of everything random.")
@@ -145,7 +179,7 @@ class LearnerSettings(ControlSettings, EnvSettings):
         None, ge=1, le=2**22, description="Envs in each process; unset, follows steps and the observation's size."
     )
     hidden: Several[int] = Field((64, 64), description="Widths of the hidden layers; for direct, 16 unless set.")
-    network: Annotated[str, PlainValidator(_network)] = Field(
+    network: Annotated[str, PlainValidator(_parse_network)] = Field(
         "mlp", description="PPO's: mlp, gru for a memory (with no forecast unless set), or your own torch module."
     )
     init_from: str | None = Field(None, description="Start from this run's policy, held near it by a KL penalty.")
@@ -158,29 +192,47 @@ class LearnerSettings(ControlSettings, EnvSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _suits_its_learner(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _fill_algorithm_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the given settings with the defaults that a GRU or the `direct` learner needs."""
         if given.get("network") == "gru":  # a forecast from one bar would hide what a memory is there to find
             given = {"forecast": {"mode": "off"}} | given
-        return {"hidden": (16,)} | given | {"action_type": "continuous"} if given.get("algo") == "direct" else given
+        if given.get("algo") == "direct":
+            given = {"hidden": DIRECT_HIDDEN} | given | {"action_type": "continuous"}
+        return given
 
     @field_validator("init_from", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
+        """Return a path as text that can be stored in a config file, and any other value unchanged."""
         return storable(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
 
     @model_validator(mode="after")
-    def _trainable(self) -> Self:
-        if not self.hidden or not 1 <= min(self.hidden) <= max(self.hidden) <= 8192:
-            raise ValueError("hidden needs one or more widths from 1 to 8192, such as 64,64")
-        if self.portfolio and not LEARNERS[self.algo].supports_portfolio:
+    def _check_trainable(self) -> Self:
+        """Raise a ValueError, which names the settings to change, if no agent could be trained with these."""
+        if not self.hidden or not 1 <= min(self.hidden) <= max(self.hidden) <= MAX_HIDDEN_WIDTH:
+            raise ValueError(f"hidden needs one or more widths from 1 to {MAX_HIDDEN_WIDTH}, such as 64,64")
+        if self.portfolio:
+            self._check_portfolio()
+        self._check_algorithm()
+        if self.no_trade_band >= self.largest_position:
+            raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
+        self._check_reward()
+        return self
+
+    def _check_portfolio(self) -> None:
+        """Raise a ValueError unless the algorithm and the network can choose a portfolio's weights."""
+        if not LEARNERS[self.algo].supports_portfolio:
             *others, last = (name for name, algorithm in LEARNERS.items() if algorithm.supports_portfolio)
             raise ValueError(
                 f"{self.algo.upper()} cannot choose a portfolio's weights. Use algo {', '.join(others)} or {last}"
             )
+        if self.network == "gru":
+            raise ValueError("A portfolio's network cannot have a memory. Use window, or slower features")
+
+    def _check_algorithm(self) -> None:
+        """Raise a ValueError if the chosen algorithm cannot work with one of the other settings."""
         if self.network != "mlp" and self.algo != "ppo":
             raise ValueError(f"network = {self.network} is for algo = ppo, not {self.algo}")
-        if self.network == "gru" and self.portfolio:
-            raise ValueError("A portfolio's network cannot have a memory. Use window, or slower features")
         if self.algo == "direct" and self.sizing == "units":
             raise ValueError("algo = direct learns shares of equity, so it cannot go with sizing = units")
         if self.action_type == "continuous" and not LEARNERS[self.algo].supports_continuous:
@@ -191,26 +243,33 @@ class LearnerSettings(ControlSettings, EnvSettings):
                 "algo = forecast fits a forecast anew, so it cannot go with forecast.mode = off or init_from"
             )
         if self.algo == "grpo" and (self.num_envs or MIN_ENVS) % self.grpo.group:
-            raise ValueError(
-                f"grpo.group ({self.grpo.group}) must divide num_envs ({self.num_envs or f'{MIN_ENVS} where unset'})"
-            )
-        if self.no_trade_band >= self.largest_position:
-            raise ValueError("no_trade_band is as large as the largest of positions, so no order would ever be placed")
+            envs = self.num_envs or f"{MIN_ENVS} where unset"
+            raise ValueError(f"grpo.group ({self.grpo.group}) must divide num_envs ({envs})")
+
+    def _check_reward(self) -> None:
+        """Raise a ValueError if there is no reward, or a custom one that the algorithm would ignore."""
         if self.reward_fn and not LEARNERS[self.algo].uses_rewards:
             able = ", ".join(name for name, algorithm in LEARNERS.items() if algorithm.uses_rewards)
             raise ValueError(f"algo = {self.algo} learns from no reward, so it cannot use reward_fn. Use {able}")
         if not (any(self.reward.plain().values()) or self.reward_fn):
             raise ValueError("Every reward weight is 0, so there is nothing to learn")
-        return self
 
     @property
     def learner(self) -> str:
-        return LEARNERS[self.algo].learner if self.network == "mlp" else "tradesim_agents.learners.encoded:Encoded"
+        """Return the class that trains with these settings, as module:class."""
+        return LEARNERS[self.algo].learner if self.network == "mlp" else ENCODED_PPO
+
+    def input_size(self, observation_size: int) -> int:
+        """Return how many values a network sees: one symbol's observation, and in a portfolio the symbols' mean too."""
+        return 2 * observation_size if self.portfolio else observation_size
 
     def parallel_legs(self, symbols: int) -> int:
-        """That it would step at once, given a GPU. A learner without envs has nothing that a GPU would speed up."""
-        wanted = self.num_envs * (symbols if self.portfolio else 1) if self.num_envs else self.steps // ENV_STEPS
-        return wanted * LEARNERS[self.algo].takes_steps
+        """Return how many legs (envs × symbols in each) training would step at once, if it had a GPU."""
+        if not LEARNERS[self.algo].takes_steps:
+            return 0
+        if self.num_envs is None:
+            return self.steps // STEPS_PER_ENV
+        return self.num_envs * symbols if self.portfolio else self.num_envs
 
     def resolved(
         self,
@@ -221,30 +280,46 @@ class LearnerSettings(ControlSettings, EnvSettings):
         legs: int = 1,
         has_parent: bool = False,
     ) -> Self:
-        """With what follows from the step budget, the observation and the forecast's horizon filled in. Each of a
-        portfolio's `legs` takes a step, and is observed, as an env is."""
-        observation_size *= 1 + self.portfolio
+        """Return these settings with the number of envs, batch sizes, first rollout length and discounts filled in.
+
+        They follow from the step budget, the size of one symbol's observation, the number of training processes
+        (`ranks`), the forecast's `horizon` in bars, and the number of symbols in each env (`legs`).
+        """
         if (self.num_envs or 0) > max(self.steps, MIN_ENVS):
             raise InputError(
                 f"num_envs = {self.num_envs:,} is more than steps = {self.steps:,}, so no env would take a second "
                 "step. Lower num_envs or leave it unset, or raise steps."
             )
-        fitting = min(self.steps // (ENV_STEPS * ranks), ROLLOUT_BYTES[device] // rollout_bytes(observation_size))
-        envs = self.num_envs or -(min(max(fitting // 32 * 32, MIN_ENVS), 65_536 if device == "cuda" else 2048) // -legs)
-        # A short rollout would cut GRPO's returns and a GRU's gradients, and might hold no rebalance. A parent is past
-        # the rough first steps that it suits.
-        long = self.algo == "grpo" or self.network == "gru" or self.portfolio or has_parent
-        first_steps = DEFAULT_ROLLOUT_STEPS if long else MIN_ROLLOUT_STEPS
+        input_bytes = FLOAT32_BYTES * self.input_size(observation_size)
+        num_envs = self.num_envs or self._default_num_envs(device, input_bytes, ranks, legs)
+        fitting_transitions = MAX_REPLAY_BYTES // (2 * input_bytes)  # each holds two observations
         sizes = {
-            "rollout.first_steps": self.rollout.first_steps or (None if self.rollout.fixed_steps else first_steps),
-            "num_envs": envs,
-            "dqn.batch_size": self.dqn.batch_size or max(4 * envs, 256),
-            "dqn.replay_size": self.dqn.replay_size or min(max(REPLAY_BYTES // (8 * observation_size), 256), 500_000),
+            "rollout.first_steps": self.rollout.first_steps or self._default_first_steps(has_parent),
+            "num_envs": num_envs,
+            "dqn.batch_size": self.dqn.batch_size or max(DQN_BATCH_PER_ENV * num_envs, MIN_DQN_BATCH),
+            "dqn.replay_size": self.dqn.replay_size or min(max(fitting_transitions, MIN_REPLAY_SIZE), MAX_REPLAY_SIZE),
         }
-        slow = min(round(1 - 1 / horizon, 3), MAX_GAMMA)
-        return self.parse({f"{name}.gamma": max(least, slow) for name, least in GAMMAS.items()}, self.plain(), sizes)
+        horizon_gamma = min(round(1 - 1 / horizon, 3), MAX_GAMMA)
+        gammas = {f"{name}.gamma": max(gamma, horizon_gamma) for name, gamma in DEFAULT_GAMMAS.items()}
+        return self.parse(gammas, self.plain(), sizes)
 
+    def _default_num_envs(self, device: str, input_bytes: int, ranks: int, legs: int) -> int:
+        """Return the most envs that leave each enough of the step budget, and whose longest rollout fits in memory."""
+        by_budget = self.steps // (STEPS_PER_ENV * ranks)
+        observations_per_env = MAX_ROLLOUT_STEPS // ROLLOUT_ENVS + 1
+        by_memory = MAX_ROLLOUT_BYTES[device] // (observations_per_env * input_bytes)
+        total_legs = min(by_budget, by_memory) // MIN_ENVS * MIN_ENVS
+        total_legs = min(max(total_legs, MIN_ENVS), MAX_ENVS[device])
+        # Each of a portfolio's legs takes a step, and is observed, as an env is.
+        return math.ceil(total_legs / legs)
 
-def rollout_bytes(observation_size: int) -> int:
-    """Of one env's observations in the longest rollout."""
-    return 4 * observation_size * (MAX_ROLLOUT_STEPS // MIN_ENVS + 1)
+    def _default_first_steps(self, has_parent: bool) -> int | None:
+        """Return the rollout length that the controller starts from, or None if the length is fixed.
+
+        A short rollout would cut GRPO's returns and a GRU's gradients, and might hold none of a portfolio's rebalances.
+        It suits only the rough first updates, which a run from a parent policy is past.
+        """
+        if self.rollout.fixed_steps:
+            return None
+        needs_long_rollouts = self.algo == "grpo" or self.network == "gru" or self.portfolio or has_parent
+        return DEFAULT_ROLLOUT_STEPS if needs_long_rollouts else MIN_ROLLOUT_STEPS

@@ -1,3 +1,5 @@
+"""The controllers, against traces worked by hand."""
+
 import numpy as np
 import pytest
 import torch
@@ -106,7 +108,7 @@ def test_only_the_default_target_tightens_and_the_rollout_follows_it(target, las
     control = controllers(rollout={"target": target})
     seen = lengths(control, [10] * 5)
     for part in range(100):
-        control.after_steps(part / 100, (part + 1) / 100)
+        control.anneal_noise_target(part / 100, (part + 1) / 100)
         seen += lengths(control, [10])
     assert control.bus.slot("noise_target").item() == pytest.approx(last, rel=1e-4)
     assert seen == sorted(seen)

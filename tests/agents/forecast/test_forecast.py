@@ -5,10 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 import pytest
-import torch
 
 import tradesim
-from tests.agents.learners.test_learning import likeliest
 from tests.support.bars import several
 from tradesim.backtesting.scoring import backtest_period, score_policy
 from tradesim.engine.settings import MarketSettings
@@ -20,8 +18,6 @@ from tradesim.policies.policy import Policy
 from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.forecast.band import trading_cost
 from tradesim_agents.forecast.sample import HORIZONS, Sample
-from tradesim_agents.learners.dqn import note_action
-from tradesim_agents.learners.grpo import group_advantages
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.paired_test import PairedTest
@@ -151,39 +147,6 @@ def test_trend_features_need_long_bars_and_a_slow_forecast_sets_gamma():
     assert Trainer(problem, settings.parse(settings.plain(), {"ppo.gamma": 0.5})).settings.ppo.gamma == 0.5
 
 
-@pytest.mark.parametrize(
-    "given",
-    [
-        {"algo": "ppo"},
-        {"algo": "dqn", "positions": (0, 0.5, 2)},
-        {"algo": "grpo", "sizing": "units", "positions": (-70, 0, 70)},
-        {"action_type": "continuous", "positions": (-0.3, 0.7)},
-    ],
-    ids=str,
-)
-def test_a_learner_starts_as_the_rule_and_is_saved_as_it_acts(given):
-    problem, settings = fitted(market("one", 3000, strength=0.2), steps=20_000, **given)
-    trainer = Trainer(problem, settings)
-    start, rule = (
-        score_policy(each, problem.simulation, problem.train) for each in (trainer.policy(), trainer.best.policy)
-    )
-    assert start == rule
-    assert 20 < rule["orders"] < 400
-    while not trainer.finished:
-        line = trainer.advance()
-    assert 0 < line["kl"] < 0.5
-
-    learner, network = trainer.learner, trainer.policy().network
-    observations = learner.collector.buffers.observations[:8].flatten(0, 1)
-    if settings.algo == "dqn":
-        expected, greedy = torch.empty(len(observations)), torch.full((len(observations),), -1)
-        learner.target.run(observations, note_action, observations, learner.rule, greedy, expected)
-    else:
-        expected = likeliest(learner.policy, observations)
-    for observation, action in zip(observations.numpy(), expected.tolist(), strict=True):
-        assert network.action(observation, network.blank_memory()) == pytest.approx(action, abs=1e-4)
-
-
 def test_the_rule_holds_less_where_variance_would_eat_the_gain():
     def sizes(leverage):
         problem, settings = fitted(market("one", 5000), positions=leverage * np.linspace(-1, 1, 5))
@@ -191,15 +154,6 @@ def test_the_rule_holds_less_where_variance_would_eat_the_gain():
         return np.abs(replay.decisions).mean() / leverage
 
     assert sizes(1) > 0.95 > 0.7 > sizes(20) > 0.2
-
-
-def test_luck_is_taken_out_of_the_rewards():
-    problem, settings = fitted(market("one", 3000), steps=4096)
-    collector = Trainer(problem, settings).learner.collector
-    rollout = collector.collect(64, lambda at, observations, actions, turns: actions.fill_(2), at_once=False)
-    assert rollout.mean(rollout.rewards.square()).sqrt() < 0.3 * collector.unit
-    forecasts, rewards = rollout.observations[:-1, :, -1][rollout.real], rollout.rewards[rollout.real]
-    assert np.corrcoef(forecasts, rewards)[0, 1] > 0.6
 
 
 def test_rl_learns_to_wait_out_the_costs_that_a_band_cannot_see():
@@ -221,21 +175,3 @@ def test_a_lucky_policy_does_not_beat_the_rule():
         lucky += replays[0].equity[-1] > standing[0].equity[-1]
         assert challenge.gain_bps(replays) <= 0
     assert lucky > 3
-
-
-def test_group_advantages_by_hand():
-    rewards = torch.tensor([[1.0, 3, 0, 0], [2, 4, -6, 2], [0, 0, 50, 2]])
-    terminated = torch.zeros(3, 4, dtype=torch.bool)
-    terminated[1, 2] = True
-    # The returns at a gamma of a half are [[2, 5, −3, 1.5], [2, 4, −6, 3], [0, 0, out, 2]].
-    expected = [[-1.5, 1.5, -2.25, 2.25], [-1, 1, -4.5, 4.5], [0, 0, 0, 0]]
-    assert group_advantages(rewards, terminated, terminated, 0.5, 2).tolist() == expected
-
-
-def test_a_groups_envs_share_their_bars_through_restarts():
-    problem, settings = plain(market("one", 3000), algo="grpo", steps=8192, episode_bars=10)
-    trainer = Trainer(problem, settings)
-    trainer.advance()
-    features = trainer.learner.collector.buffers.observations[1:64, :, 0].unflatten(1, (4, 8))
-    assert (features == features[..., :1]).all()
-    assert (features[:, 0] != features[:, 1]).any()

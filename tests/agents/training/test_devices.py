@@ -16,7 +16,6 @@ from tests.support import commands
 from tradesim import runs, storage
 from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.learners.fused import passes
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.preparing import prepare_simulation, split_periods
@@ -72,7 +71,6 @@ def count_in_simulator(given):
         return mock.patch.object(owner, name, call)
 
     with (
-        mock.patch.object(passes, "MAX_CELLS", 0),  # as on a GPU, though the simulator's tensors are the host's
         counted(TorchCuda, "simulate"), counted(TorchCuda, "get"), counted(TorchCuda, "write"),
         counted(TorchCuda, "put"), counted(TorchCuda, "wait"),
         counted(torch.Tensor, "tolist"), counted(torch.Tensor, "numpy"), Waits() as waits,

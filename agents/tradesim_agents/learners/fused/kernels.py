@@ -1,9 +1,7 @@
-"""Takes a tile of rows through every layer, the head, and back, while it is in the cache. Threads share the rows.
+"""The compiled forward and backward passes of a small MLP.
 
-`table` holds the layers one under another: a row for each input, then a row of biases. Its columns are the outputs,
-padded with zeros to a multiple of `VECTOR_WIDTH`. The last layer would be nearly all padding, so it has
-a row for each output.
-A row of `layers` is a layer's first row in the table, its inputs and its outputs.
+Threads divide the rows. Each takes a tile of rows through every layer, the epilogue, and back, while the tile is in
+the cache. `Workspace` describes how the weights are laid out for that.
 """
 
 from typing import Any, NamedTuple
@@ -26,162 +24,224 @@ from tradesim.compiler.simd import (
 )
 from tradesim.engine.types import Array
 
-TILE = 48  # rows
-# How `_multiply` finishes a product with `other`. Numba would compile it anew for each plain `int`.
-ADD_BIAS_THEN_RELU, ADD, GATE = np.arange(3)
+TILE_ROWS = 48
+BLOCK_ROWS = 6  # of a matrix product, whose sums are held in registers at once
+
+# How `_matmul` combines its product with `other`. Numba would compile it anew for each plain `int`.
+ADD_BIAS_THEN_RELU = np.int64(0)  # the first row of `other` is the bias
+ACCUMULATE = np.int64(1)  # `other` is added
+MASK_BY_RELU = np.int64(2)  # the product is zeroed where `other`, a ReLU's output, is not positive
 
 
-class Tables(NamedTuple):
-    layers: Array  # (layers, 3) int64
-    table: Array
-    transposed: Array
-    places: Array  # (2, weights) uint32: the cell of each weight in the table, and in its transpose
-    room: Array  # (shares, 2, hidden layers, TILE, columns): for a tile's activations, and their gradients
-    sums: Array  # (shares, rows, columns): of the weights' gradients, laid out like the table
+class Workspace(NamedTuple):
+    """One network's weights as the kernels read them, and the kernels' scratch space.
+
+    `packed` holds the layers one under another: a row for each input, then a row of biases. Its columns are the
+    outputs, padded with zeros to a multiple of `VECTOR_WIDTH`. The last layer would be nearly all padding that way, so
+    it has a row for each output, then a row of biases.
+    """
+
+    layers: Array  # (layers, 3) int64: each layer's first row in `packed`, and its numbers of inputs and outputs
+    packed: Array  # (rows, columns) float32
+    transposed: Array  # (columns, rows) float32: the transpose of `packed`, for the backward pass
+    packed_cells: Array  # (weights,) uint32: where each of the network's flat weights goes in `packed`
+    transposed_cells: Array  # (weights,) uint32: where each goes in `transposed`
+    activations: Array  # (chunks, hidden layers, TILE_ROWS, columns) float32, for each thread's chunk of the rows
+    activation_gradients: Array  # (chunks, hidden layers, TILE_ROWS, columns) float32
+    packed_gradients: Array  # (chunks, rows, columns) float32: the weights' gradients, laid out as `packed` is
 
 
-class Work(NamedTuple):
-    head: threads.Task  # for a range of rows, like `then`
-    then: threads.Task
-    turns: int  # of equal rows: a tile goes through its place in each, and `then` may write the next one's inputs
-    learns: bool
+class Job(NamedTuple):
+    """What one call of the kernel does with each tile after the forward pass."""
+
+    epilogue: threads.Task  # is run on the tile's range of rows, unless it is NO_TASK
+    step_envs: threads.Task  # is run next, unless it is NO_TASK; it writes the inputs of those envs' next step
+    steps: int  # the rows are this many steps of the same envs, and a tile of envs takes all its steps in order
+    backward: bool  # whether the epilogue leaves the loss's gradient in the outputs, to be propagated back
 
 
 @subroutine
-def _multiply(a: Array, b: Array, finish: np.integer, other: Array, out: Array) -> None:
-    """`a @ b`."""
-    wide = b.shape[1] // BLOCK_WIDTH * BLOCK_WIDTH
-    _in_blocks(zeros(BLOCK_WIDTH), 0, wide, a, b, finish, other, out)
-    _in_blocks(zeros(VECTOR_WIDTH), wide, b.shape[1], a, b, finish, other, out)
+def _matmul(left: Array, right: Array, mode: np.integer, other: Array, out: Array) -> None:
+    """Write `left @ right` to `out`, after combining it with `other` as `mode` says."""
+    columns = right.shape[1]
+    wide_columns = columns // BLOCK_WIDTH * BLOCK_WIDTH
+    _matmul_columns(zeros(BLOCK_WIDTH), 0, wide_columns, left, right, mode, other, out)
+    _matmul_columns(zeros(VECTOR_WIDTH), wide_columns, columns, left, right, mode, other, out)
 
 
 @rule
-def _in_blocks(
-    zero: Any, left: int, right: int, a: Array, b: Array, finish: np.integer, other: Array, out: Array
+def _matmul_columns(
+    zero: Any, start: int, stop: int, left: Array, right: Array, mode: np.integer, other: Array, out: Array
 ) -> None:
-    """These columns of it, in blocks of 6 rows."""
-    last = len(a) - 1
-    for column in range(left, right, width_of(zero)):
-        for top in range(0, len(a), 6):
-            # A short block repeats its last row.
-            r1, r2, r3 = index(min(top + 1, last)), index(min(top + 2, last)), index(min(top + 3, last))
-            r0, r4, r5 = index(top), index(min(top + 4, last)), index(min(top + 5, last))
-            s0 = s1 = s2 = s3 = s4 = s5 = zero
-            for count in range(len(b)):
-                k = index(count)  # left plain, LLVM would step a pointer for each row, and run out of registers
-                run = load(zero, b, (k, column))
-                s0, s1, s2 = add_scaled(s0, a[r0, k], run), add_scaled(s1, a[r1, k], run), add_scaled(s2, a[r2, k], run)
-                s3, s4, s5 = add_scaled(s3, a[r3, k], run), add_scaled(s4, a[r4, k], run), add_scaled(s5, a[r5, k], run)
-            for row in range(top, min(top + 6, len(a))):
-                store(_finished(s0, finish, other, row, column), out, (row, column))
-                s0, s1, s2, s3, s4 = s1, s2, s3, s4, s5
+    """Compute columns `start` to `stop` of `_matmul`, in blocks of six rows that are as wide as the vector `zero`."""
+    last_row = len(left) - 1
+    for column in range(start, stop, width_of(zero)):
+        for top in range(0, len(left), BLOCK_ROWS):
+            # The block is written out so that its sums stay in registers. A short block repeats its last row.
+            row0 = index(top)
+            row1 = index(min(top + 1, last_row))
+            row2 = index(min(top + 2, last_row))
+            row3 = index(min(top + 3, last_row))
+            row4 = index(min(top + 4, last_row))
+            row5 = index(min(top + 5, last_row))
+            sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = zero
+            for count in range(len(right)):
+                inner = index(count)  # left plain, LLVM would step a pointer for each row, and run out of registers
+                right_values = load(zero, right, (inner, column))
+                sum0 = add_scaled(sum0, left[row0, inner], right_values)
+                sum1 = add_scaled(sum1, left[row1, inner], right_values)
+                sum2 = add_scaled(sum2, left[row2, inner], right_values)
+                sum3 = add_scaled(sum3, left[row3, inner], right_values)
+                sum4 = add_scaled(sum4, left[row4, inner], right_values)
+                sum5 = add_scaled(sum5, left[row5, inner], right_values)
+            for row in range(top, min(top + BLOCK_ROWS, len(left))):
+                store(_combine(sum0, mode, other, row, column), out, (row, column))
+                sum0, sum1, sum2, sum3, sum4 = sum1, sum2, sum3, sum4, sum5  # the next row's sum moves to the front
 
 
 @rule
-def _finished(sums: Any, finish: np.integer, other: Array, row: int, column: int) -> Any:
-    if finish == GATE:
-        return where_positive(load(sums, other, (row, column)), sums)
-    sums = add_scaled(sums, 1.0, load(sums, other, (row if finish == ADD else 0, column)))  # biases are one row
-    return where_positive(sums, sums) if finish == ADD_BIAS_THEN_RELU else sums
+def _combine(products: Any, mode: np.integer, other: Array, row: int, column: int) -> Any:
+    """Return a vector of a matrix product's values, from this row and column on, combined with `other` by `mode`."""
+    if mode == MASK_BY_RELU:
+        return where_positive(load(products, other, (row, column)), products)
+    other_row = row if mode == ACCUMULATE else 0
+    sums = add_scaled(products, 1.0, load(products, other, (other_row, column)))
+    return where_positive(sums, sums) if mode == ADD_BIAS_THEN_RELU else sums
 
 
 @rule
-def _forward(layers: Array, table: Array, x: Array, activations: Array, outputs: Array) -> None:
+def _forward(layers: Array, packed: Array, inputs: Array, activations: Array, outputs: Array) -> None:
+    """Run a tile of inputs through the network, writing each hidden layer's activations and the (outputs, rows)."""
     for layer in range(len(activations)):
-        start, inputs, width = layers[layer]
-        before, biases = activations[layer - 1] if layer else x, table[start + inputs :, :]
-        _multiply(before, table[start : start + inputs, :width], ADD_BIAS_THEN_RELU, biases, activations[layer])
-    (start, inputs, width), last = layers[-1], len(activations) - 1
-    for output in range(width):
-        for row in range(len(x)):
+        start, fan_in, fan_out = layers[layer]
+        layer_inputs = activations[layer - 1] if layer else inputs
+        weights = packed[start : start + fan_in, :fan_out]
+        biases = packed[start + fan_in :, :]
+        _matmul(layer_inputs, weights, ADD_BIAS_THEN_RELU, biases, activations[layer])
+
+    # The last layer has few outputs, so each is a dot product.
+    start, fan_in, fan_out = layers[-1]
+    last_hidden = len(activations) - 1
+    for output in range(fan_out):
+        for row in range(len(inputs)):
             sums = zeros(VECTOR_WIDTH)
-            for column in range(0, inputs, VECTOR_WIDTH):
-                weights = load(sums, table, (start + output, column))
-                sums = add_product(sums, weights, load(sums, activations, (last, row, column)))
-            outputs[output, row] = sum_of(sums) + table[start + width, output]
+            for column in range(0, fan_in, VECTOR_WIDTH):
+                output_weights = load(sums, packed, (start + output, column))
+                sums = add_product(sums, output_weights, load(sums, activations, (last_hidden, row, column)))
+            outputs[output, row] = sum_of(sums) + packed[start + fan_out, output]
 
 
 @rule
-def _backward(tables: Tables, x: Array, activations: Array, slopes: Array, room: Array, sums: Array) -> None:
-    """Add the tile's part of the weights' gradients to `sums`, which is laid out like the table."""
-    start, inputs, width = tables.layers[-1]
-    before, layer_sums = activations[-1, :, :inputs], sums[start:, :]
-    _multiply(slopes, before, ADD, layer_sums, layer_sums)
-    for output in range(width):
-        of_bias = layer_sums[width, output]
-        for row in range(len(x)):
-            of_bias += slopes[output, row]
-        layer_sums[width, output] = of_bias
-    _multiply(slopes.T, tables.table[start : start + width, :inputs], GATE, before, room[-1])
+def _backward(
+    workspace: Workspace,
+    inputs: Array,
+    activations: Array,
+    output_gradients: Array,
+    activation_gradients: Array,
+    packed_gradients: Array,
+) -> None:
+    """Propagate a tile's (outputs, rows) gradients back, and add the weights' gradients to `packed_gradients`."""
+    start, fan_in, fan_out = workspace.layers[-1]
+    last_inputs = activations[-1, :, :fan_in]
+    weight_gradients = packed_gradients[start:, :]
+    _matmul(output_gradients, last_inputs, ACCUMULATE, weight_gradients, weight_gradients)
+    for output in range(fan_out):
+        bias_gradient = weight_gradients[fan_out, output]
+        for row in range(len(inputs)):
+            bias_gradient += output_gradients[output, row]
+        weight_gradients[fan_out, output] = bias_gradient
+    last_weights = workspace.packed[start : start + fan_out, :fan_in]
+    _matmul(output_gradients.T, last_weights, MASK_BY_RELU, last_inputs, activation_gradients[-1])
+
     for layer in range(len(activations) - 1, -1, -1):
-        start, inputs, width = tables.layers[layer]
-        before = activations[layer - 1, :, :inputs] if layer else x
-        gradient, layer_sums = room[layer, :, :width], sums[start:, :]
-        _multiply(before.T, gradient, ADD, layer_sums, layer_sums)
-        for column in range(0, width, VECTOR_WIDTH):
-            of_biases = load(zeros(VECTOR_WIDTH), layer_sums, (inputs, column))
-            for row in range(len(x)):
-                of_biases = add_scaled(of_biases, 1.0, load(of_biases, gradient, (row, column)))
-            store(of_biases, layer_sums, (inputs, column))
+        start, fan_in, fan_out = workspace.layers[layer]
+        layer_inputs = activations[layer - 1, :, :fan_in] if layer else inputs
+        gradients = activation_gradients[layer, :, :fan_out]
+        weight_gradients = packed_gradients[start:, :]
+        _matmul(layer_inputs.T, gradients, ACCUMULATE, weight_gradients, weight_gradients)
+        for column in range(0, fan_out, VECTOR_WIDTH):
+            bias_gradients = load(zeros(VECTOR_WIDTH), weight_gradients, (fan_in, column))
+            for row in range(len(inputs)):
+                bias_gradients = add_scaled(bias_gradients, 1.0, load(bias_gradients, gradients, (row, column)))
+            store(bias_gradients, weight_gradients, (fan_in, column))
         if layer:
-            _multiply(gradient, tables.transposed[:width, start : start + inputs], GATE, before, room[layer - 1])
+            weights = workspace.transposed[:fan_out, start : start + fan_in]
+            _matmul(gradients, weights, MASK_BY_RELU, layer_inputs, activation_gradients[layer - 1])
 
 
 @rule
-def _run_share(first: int, stop: int, shares: int, tables: Tables, x: Array, outputs: Array, work: Work) -> None:
-    width = len(x) // work.turns
-    share = max(stop * shares - 1, 0) // max(width, 1)  # each has its own number, as long as none is empty
-    sums = tables.sums[share]
-    for row in range(len(sums) * work.learns):
-        for column in range(0, sums.shape[1], VECTOR_WIDTH):
-            store(zeros(VECTOR_WIDTH), sums, (row, column))
-    for left in range(first, stop, TILE):
-        rows = min(TILE, stop - left)
-        activations = tables.room[share, 0, :, :rows]
-        for top in range(left, len(x), width):
-            tile, results = x[top : top + rows], outputs[:, top : top + rows]
-            _forward(tables.layers, tables.table, tile, activations, results)
-            for task in (work.head, work.then):
-                if task[0]:
+def _run_chunk(
+    first: int, stop: int, chunks: int, workspace: Workspace, inputs: Array, outputs: Array, job: Job
+) -> None:
+    """Do the job for one thread's chunk of the rows, from `first` to `stop` in each step, a tile at a time."""
+    rows_per_step = len(inputs) // job.steps
+    chunk = max(stop * chunks - 1, 0) // max(rows_per_step, 1)  # this chunk's number, as long as none is empty
+    packed_gradients = workspace.packed_gradients[chunk]
+    if job.backward:
+        for row in range(len(packed_gradients)):
+            for column in range(0, packed_gradients.shape[1], VECTOR_WIDTH):
+                store(zeros(VECTOR_WIDTH), packed_gradients, (row, column))
+
+    for tile_start in range(first, stop, TILE_ROWS):
+        rows = min(TILE_ROWS, stop - tile_start)
+        activations = workspace.activations[chunk, :, :rows]
+        activation_gradients = workspace.activation_gradients[chunk, :, :rows]
+        for top in range(tile_start, len(inputs), rows_per_step):
+            tile_inputs = inputs[top : top + rows]
+            tile_outputs = outputs[:, top : top + rows]
+            _forward(workspace.layers, workspace.packed, tile_inputs, activations, tile_outputs)
+            for task in (job.epilogue, job.step_envs):
+                code_address, _ = task
+                if code_address:
                     threads.run_task(task, top, top + rows)
-            if work.learns:
-                _backward(tables, tile, activations, results, tables.room[share, 1, :, :rows], sums)
+            if job.backward:
+                _backward(workspace, tile_inputs, activations, tile_outputs, activation_gradients, packed_gradients)
 
 
 @rule
-def _lay_out(weights: Array, places: Array, table: Array) -> None:
-    cells = table.flat
-    for weight in range(len(places)):
-        if cells[places[weight]] != weights[weight]:  # a write would take the line out of the other cores' caches
-            cells[places[weight]] = weights[weight]
+def _pack(weights: Array, cells: Array, table: Array) -> None:
+    """Copy each of the network's flat weights to its cell of the table."""
+    flat_table = table.flat
+    for weight in range(len(cells)):
+        # Writing a value that has not changed would still take its line out of the other cores' caches.
+        if flat_table[cells[weight]] != weights[weight]:
+            flat_table[cells[weight]] = weights[weight]
+
+
+@rule
+def _add_gradients(workspace: Workspace, chunks: int, gradient: Array) -> None:
+    """Sum the chunks' packed gradients, in a fixed order, and add the result to the network's flat gradient."""
+    totals = workspace.packed_gradients[0]
+    for chunk in range(1, chunks):
+        for row in range(len(totals)):
+            for column in range(0, totals.shape[1], VECTOR_WIDTH):
+                part = load(zeros(VECTOR_WIDTH), workspace.packed_gradients, (chunk, row, column))
+                store(add_scaled(load(part, totals, (row, column)), 1.0, part), totals, (row, column))
+    flat_totals = totals.flat
+    for weight in range(len(gradient)):
+        gradient[weight] += flat_totals[workspace.packed_cells[weight]]
 
 
 @compiled(_nrt=False)
-def run(
+def run_network(
     runner: int,
-    shares: int,
-    tables: Tables,
+    chunks: int,
+    workspace: Workspace,
     weights: Array,
-    x: Array,
+    inputs: Array,
     outputs: Array,
-    head: threads.Task,
-    then: threads.Task,
-    turns: int,
+    job: Job,
     gradient: Array,
 ) -> None:
-    """Unless `gradient` is empty, the head leaves the loss's slopes in `outputs`, and the weights' are added to it."""
-    learns = gradient.size > 0
-    _lay_out(weights, tables.places[0], tables.table)
-    if learns:
-        _lay_out(weights, tables.places[1], tables.transposed)
-    task = threads.make_task(_run_share, (shares, tables, x, outputs, Work(head, then, turns, learns)), None)
-    threads.parallel_for(runner, shares, len(x) // turns, task)
-    if learns:
-        sums, cells = tables.sums[0], tables.sums[0].flat
-        for share in range(1, shares):
-            for row in range(len(sums)):
-                for column in range(0, sums.shape[1], VECTOR_WIDTH):
-                    part = load(zeros(VECTOR_WIDTH), tables.sums, (share, row, column))
-                    store(add_scaled(load(part, sums, (row, column)), 1.0, part), sums, (row, column))
-        for weight in range(len(gradient)):
-            gradient[weight] += cells[tables.places[0, weight]]
+    """Run (rows, inputs) through the network with these flat weights, and do the job on its (outputs, rows).
+
+    The rows are divided into `chunks` parts, which `runner` hands to threads. If the job has a backward pass, the
+    weights' gradient is added to `gradient`.
+    """
+    _pack(weights, workspace.packed_cells, workspace.packed)
+    if job.backward:
+        _pack(weights, workspace.transposed_cells, workspace.transposed)
+    task = threads.make_task(_run_chunk, (chunks, workspace, inputs, outputs, job), None)
+    threads.parallel_for(runner, chunks, len(inputs) // job.steps, task)
+    if job.backward:
+        _add_gradients(workspace, chunks, gradient)

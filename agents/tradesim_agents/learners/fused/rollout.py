@@ -1,38 +1,79 @@
-"""Steps the envs between a network's passes, so that a whole rollout is one call.
+"""Collects a whole rollout of discrete actions in one call, by stepping the envs between the network's passes.
 
-Envs are independent, so each tile of them takes all its steps on one core, and no core waits for another.
+Envs are independent, so each tile of them takes all its steps on one core, and no core waits for another. The step is
+the same compiled code that `envs.step` runs.
 """
 
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from tradesim.compiler import threads
 from tradesim.compiler.jit import compiled, index, rule
 from tradesim.engine.buffers import Cursor, Flag, Moment, Output, Value
 from tradesim.engine.types import Array
+from tradesim_agents.learners.fused.mlp import Epilogue, FusedMlp
+from tradesim_agents.learners.rollouts import Collector, Rollout
+
+
+def collect_in_one_call(
+    collector: Collector,
+    steps: int,
+    network: FusedMlp,
+    choose_action: Epilogue,
+    make_arguments: Callable[[np.ndarray, np.ndarray], Any],
+) -> Rollout:
+    """Step every env `steps` times in compiled code, and return the same rollout that `Collector.collect` would.
+
+    The epilogue `choose_action` writes each row's action. `make_arguments(observations, actions)` builds its arguments
+    from the rollout's two arrays, which have a row for each step of each env.
+    """
+    rollout = collector.buffers.first(steps)
+    arrays = Rollout(*(buffer.numpy() for buffer in rollout))  # type: ignore[arg-type]
+    observations = rollout.observations[:-1].flatten(0, 1).numpy()
+    arguments = make_arguments(observations, rollout.actions.flatten().numpy())
+
+    batch: Any = collector.envs.batch
+    task_buffer = threads.TaskBuffer()
+    step_envs = _make_step_task(
+        task_buffer.address, (batch.stepper.task, batch.actions, batch.state.cursor, batch.out, arrays)
+    )
+    network.forward(observations, choose_action, arguments, steps, step_envs)
+    batch.check()
+
+    collector.adjust_rewards(rollout)
+    return rollout
 
 
 @rule
-def _step(
-    top: int, bottom: int, step_envs: threads.Task, actions: Array, cursor: Array, out: Output, rollout: Any
+def _step_and_record(
+    first_row: int, stop_row: int, step_envs: threads.Task, env_actions: Array, cursor: Array, out: Output, rollout: Any
 ) -> None:
-    step, first = index(top // len(actions)), index(top % len(actions))
-    stop = first + bottom - top
-    for each in range(first, stop):
-        env = index(each)
-        actions[env], rollout.rows[step, env] = rollout.actions[step, env], cursor[env, Cursor.ROW]
-    threads.run_task(step_envs, first, stop)
-    for each in range(first, stop):
-        env = index(each)
+    """Take the actions in a range of the rollout's rows, which are some envs at one step, and record what follows."""
+    step = index(first_row // len(env_actions))
+    first_env = index(first_row % len(env_actions))
+    stop_env = first_env + stop_row - first_row
+    for count in range(first_env, stop_env):
+        env = index(count)
+        env_actions[env] = rollout.actions[step, env]
+        rollout.rows[step, env] = cursor[env, Cursor.ROW]
+
+    threads.run_task(step_envs, first_env, stop_env)
+
+    for count in range(first_env, stop_env):
+        env = index(count)
         rollout.rewards[step, env] = out.values[Value.REWARD, env]
         rollout.terminated[step, env] = out.flags[Flag.TERMINATED, env]
         rollout.ended[step + 1, env] = out.flags[Flag.DONE, env]
         rollout.equity[step + 1, env] = out.values[Value.EQUITY, env]
-    seen, kept = out.observations[Moment.CURRENT, first:stop].flat, rollout.observations[step + 1, first:stop].flat
-    for cell in range((stop - first) * out.observations.shape[2]):
-        kept[index(cell)] = seen[index(cell)]
+    observed = out.observations[Moment.CURRENT, first_env:stop_env].flat
+    recorded = rollout.observations[step + 1, first_env:stop_env].flat
+    for cell in range((stop_env - first_env) * out.observations.shape[2]):
+        recorded[index(cell)] = observed[index(cell)]
 
 
 @compiled(_nrt=False)
-def stepping(room: int, arguments: Any) -> threads.Task:
-    """The task that takes the actions in a range of a rollout's rows, and records what follows."""
-    return threads.make_task(_step, arguments, room)
+def _make_step_task(buffer_address: int, arguments: Any) -> threads.Task:
+    """Return `_step_and_record` as a task, with these arguments copied to the memory at `buffer_address`."""
+    return threads.make_task(_step_and_record, arguments, buffer_address)

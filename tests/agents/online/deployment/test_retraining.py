@@ -27,7 +27,7 @@ from tradesim.market.periods import Period
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.export import to_onnx
 from tradesim.policies.loading import load_policy
-from tradesim_agents.learners.rollouts import Collector
+from tradesim_agents.learners import rollouts
 from tradesim_agents.online import manage
 from tradesim_agents.online.deployment import gate, retrain
 from tradesim_agents.online.settings import OnlineSettings
@@ -213,10 +213,7 @@ def test_excluded_dates_are_not_learned_from(learned, tmp_path):
 
 
 def test_a_tuned_candidate_that_diverges_does_not_cost_the_fresh_one(learned, folder, monkeypatch):
-    inherit = Collector.inherit
-    monkeypatch.setattr(
-        Collector, "inherit", lambda self, state, weights: inherit(self, state, weights) or weights.fill_(np.nan)
-    )
+    monkeypatch.setattr(rollouts, "load_parent_weights", lambda weights, parent_weights: weights.fill_(np.nan))
     online(BARS[:900], learned[0], folder, GIVEN)
     assert [own["origin"] for own in manage.listing(folder)["versions"]] == ["run", "fresh"]
     assert "The tuned candidate's loss stopped being finite." in table(folder, "events")["reason"].tolist()

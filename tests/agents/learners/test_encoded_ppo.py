@@ -1,4 +1,4 @@
-"""PPO with a GRU, and with the user's own network."""
+"""PPO with a GRU, and with a custom network."""
 
 import numpy as np
 import onnxruntime
@@ -6,15 +6,16 @@ import pytest
 import torch
 
 import tradesim
-from tests.agents.training.test_resume import QUICK, Crash, assert_same_run, crash_at
+from tests.support.resuming import QUICK, Crash, assert_same_run, crash_at
 from tradesim import InputError
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents import train
-from tradesim_agents.learners.encoded import Trunk
+from tradesim_agents.learners.encoders import ModuleEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
-BARS, PLAIN = planted_signal(6000, 0.4, seed=3), QUICK | {"forecast": {"mode": "off"}, "validations": 3}
+BARS = planted_signal(6000, 0.4, seed=3)
+PLAIN = QUICK | {"forecast": {"mode": "off"}, "validations": 3}
 
 
 def module():
@@ -22,6 +23,7 @@ def module():
     return torch.nn.Sequential(torch.nn.LazyLinear(8), torch.nn.Tanh())
 
 
+@pytest.mark.slow
 def test_a_gru_trades_on_a_signal_that_only_an_average_shows(tmp_path):
     def blurred(count, seed):
         bars = planted_signal(count, 0.3, seed, phi=0.98)
@@ -33,8 +35,10 @@ def test_a_gru_trades_on_a_signal_that_only_an_average_shows(tmp_path):
     assert gru > 1.5 * max(plain, 1)
 
 
+@pytest.mark.slow
 def test_the_users_module_learns_and_is_stored_as_onnx(tmp_path):
-    run = train(BARS, network=(mine := module()), out=tmp_path / "whole", **PLAIN)
+    mine = module()
+    run = train(BARS, network=mine, out=tmp_path / "whole", **PLAIN)
     assert run.verdict == "edge"
     assert mine[0].has_uninitialized_params()
     exported = tradesim.backtest(BARS, run.path / "policy.onnx", start=run.metrics["start"])
@@ -48,6 +52,7 @@ def test_the_users_module_learns_and_is_stored_as_onnx(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 def test_it_serves_a_portfolio_too(tmp_path):
     bars = relative_signal(4, 600, 0.3, seed=0)
     run = train(bars, portfolio=True, network=module(), out=tmp_path, **PLAIN | {"steps": 8000})
@@ -75,19 +80,22 @@ class Formula(torch.nn.Module):
         return self.formula(x)
 
 
+@pytest.mark.slow
 def test_a_network_with_an_lstm_and_len_trains_and_its_export_takes_any_number_of_rows(tmp_path):
     run = train(BARS, network=Recurrent(), out=tmp_path, **PLAIN | {"steps": 2000, "action_type": "continuous"})
-    session, policy = onnxruntime.InferenceSession(run.path / "policy.onnx"), load_policy(run)
+    session = onnxruntime.InferenceSession(run.path / "policy.onnx")
+    policy = load_policy(run)
     for count in (1, 2, 7):
         rows = np.float32(np.random.default_rng(count).normal(size=(count, 20)))
         np.testing.assert_allclose(session.run(None, {"observation": rows})[0], policy(rows), atol=1e-5)
 
 
 def test_an_lstm_is_in_the_mode_that_cudnn_trains_in_and_drops_nothing():
-    trunk, rows = Trunk(20, Recurrent()), torch.randn(3, 20)
-    trunk.export()
-    assert trunk.module.lstm.training
-    assert torch.equal(trunk.module(rows), trunk.module(rows))
+    encoder = ModuleEncoder(20, Recurrent())
+    rows = torch.randn(3, 20)
+    encoder.export()
+    assert encoder.module.lstm.training
+    assert torch.equal(encoder.module(rows), encoder.module(rows))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +110,7 @@ def test_an_lstm_is_in_the_mode_that_cudnn_trains_in_and_drops_nothing():
 )
 def test_the_stored_graph_gives_what_the_network_does(formula):
     row = torch.linspace(-1, 1, 20)[None]
-    stored = Trunk(20, Formula(formula)).export().graph(row.numpy())[0]
+    stored = ModuleEncoder(20, Formula(formula)).export().graph(row.numpy())[0]
     np.testing.assert_allclose(stored, formula(row.repeat(3, 1))[:1], atol=1e-6)
 
 

@@ -1,0 +1,141 @@
+"""The actor networks of PPO and GRPO, which map observations to a distribution over actions.
+
+Where there is a forecast, an actor's network only corrects the forecast's band rule, so training starts from that rule.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.policies.band import NoTradeBand
+from tradesim.policies.models import BandedPerceptron, Perceptron
+from tradesim_agents.learners.band_rule import BandRule
+from tradesim_agents.learners.distributions import Categorical, Normal
+from tradesim_agents.learners.networks import Mlp
+
+INITIAL_LOG_STD = -1.0
+
+
+class Actor(nn.Module, ABC):
+    """A stochastic policy that is being trained. Checkpoints store its parameters under their attribute names."""
+
+    def __init__(self, net: Mlp, band_rule: BandRule) -> None:
+        super().__init__()
+        self.net = net
+        self.band_rule = band_rule
+
+    @abstractmethod
+    def forward(self, inputs: Tensor) -> Categorical | Normal:
+        """Return the distribution over actions for each row of (batch, size) inputs."""
+
+    @abstractmethod
+    def draw_noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
+        """Return the (steps, envs, outputs) random noise from which a whole rollout's actions are sampled."""
+
+    @abstractmethod
+    def to_env_actions(self, actions: Tensor) -> Tensor:
+        """Return the sampled actions in the form that the envs take."""
+
+    @abstractmethod
+    def action_bins(self, actions: Tensor) -> Tensor:
+        """Return the int64 bin in which the diversity bonus counts each action. There is one for each position."""
+
+    @abstractmethod
+    def relative_entropy(self, entropy: Tensor) -> Tensor:
+        """Return an entropy in nats rescaled to run from 0, for a deterministic policy, to 1, for a uniform one."""
+
+    @abstractmethod
+    def export(self) -> Perceptron | BandedPerceptron:
+        """Return a model that always takes this actor's most likely action, and that runs without torch."""
+
+
+class CategoricalActor(Actor):
+    """An actor that chooses one of the `positions` in the settings.
+
+    Random trading costs so much that agents learn to stay flat. So without a forecast, whose band does the same job,
+    the action that keeps the current position starts with a bias on its logit.
+    """
+
+    def __init__(self, net: Mlp, band_rule: BandRule, hold_bias: float) -> None:
+        super().__init__(net, band_rule)
+        self.num_actions = len(band_rule.positions)
+        self.hold_bias = nn.Parameter(torch.tensor(0.0 if band_rule.weight else float(hold_bias)))
+
+    def forward(self, inputs: Tensor) -> Categorical:
+        logits = self.net(inputs) + self.hold_bias * self.band_rule.holds(inputs)
+        if self.band_rule.weight:
+            logits = logits + self.band_rule.scores(inputs)
+        return Categorical(logits)
+
+    def draw_noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
+        uniform = torch.rand(steps, self.num_actions, envs, generator=generator, device=generator.device)
+        gumbel = uniform.clamp_min_(1e-20).log_().neg_().log_().neg_()  # −ln(−ln u), in place
+        return gumbel.transpose(1, 2).contiguous()
+
+    def to_env_actions(self, actions: Tensor) -> Tensor:
+        return actions
+
+    def action_bins(self, actions: Tensor) -> Tensor:
+        return actions.long()
+
+    def relative_entropy(self, entropy: Tensor) -> Tensor:
+        return entropy / math.log(self.num_actions)
+
+    def export(self) -> Perceptron:
+        return Perceptron(self.net.export(), self.hold_bias.item(), self.band_rule.weight)
+
+
+class GaussianActor(Actor):
+    """An actor that chooses any target from the least to the greatest of `positions`, on a scale from −1 to 1."""
+
+    bin_edges: Tensor  # between equal parts of that scale
+
+    def __init__(self, net: Mlp, band_rule: BandRule, settings: MarketSettings) -> None:
+        super().__init__(net, band_rule)
+        self.log_deviation = nn.Parameter(torch.tensor(INITIAL_LOG_STD))
+        self.low = min(settings.positions)
+        self.high = max(settings.positions)
+        inner_edges = torch.linspace(-1, 1, len(settings.positions) + 1)[1:-1]
+        self.register_buffer("bin_edges", inner_edges, persistent=False)
+
+    def forward(self, inputs: Tensor) -> Normal:
+        mean = self.net(inputs).squeeze(-1)
+        if self.band_rule.weight:
+            mean = mean + self.band_rule.target(inputs)
+        return Normal(mean, self.log_deviation)
+
+    def draw_noise(self, steps: int, envs: int, generator: torch.Generator) -> Tensor:
+        return torch.randn(steps, envs, 1, generator=generator, device=generator.device)
+
+    def to_env_actions(self, actions: Tensor) -> Tensor:
+        # Weights that have diverged are reported after the update, not as a bad action in the middle of a rollout.
+        actions = actions.nan_to_num().clamp(-1, 1).double()
+        half_range = (self.high - self.low) / 2
+        return self.low + (actions + 1) * half_range
+
+    def action_bins(self, actions: Tensor) -> Tensor:
+        return torch.bucketize(actions, self.bin_edges)
+
+    def relative_entropy(self, entropy: Tensor) -> Tensor:
+        """Return the width of the uniform distribution that has this entropy, as a share of the range of actions."""
+        return (entropy.exp() / 2).clamp_max(1)
+
+    def export(self) -> Perceptron | BandedPerceptron:
+        return Perceptron(self.net.export(), rule_weight=self.band_rule.weight)
+
+
+class PortfolioActor(GaussianActor):
+    """An actor that gives each of a portfolio's symbols a score. The envs (`Legs`) add the forecast and the band."""
+
+    def __init__(self, net: Mlp, band_rule: BandRule, settings: MarketSettings, band: NoTradeBand) -> None:
+        super().__init__(net, band_rule._replace(weight=0.0), settings)
+        self.band = band
+
+    def to_env_actions(self, actions: Tensor) -> Tensor:
+        return actions.nan_to_num()
+
+    def export(self) -> BandedPerceptron:
+        return BandedPerceptron(self.net.export(), *self.band)

@@ -1,0 +1,47 @@
+"""Decides whether a learner runs on the compiled CPU kernels, or in plain torch."""
+
+import logging
+import os
+
+from tradesim_agents.learners.dqn import Dqn
+from tradesim_agents.learners.fused.dqn import FusedDqn
+from tradesim_agents.learners.fused.mlp import is_small_enough
+from tradesim_agents.learners.fused.ppo import FusedGrpo, FusedPpo
+from tradesim_agents.learners.fused.probe import find_mismatch
+from tradesim_agents.learners.grpo import Grpo
+from tradesim_agents.learners.learner import Learner, LearnerContext
+from tradesim_agents.learners.ppo import Ppo
+
+SWITCH = "TRADESIM_ACCELERATOR"  # set this environment variable to "off" to train in plain torch
+FUSED_CLASSES: dict[type, type[FusedPpo | FusedDqn]] = {Ppo: FusedPpo, Grpo: FusedGrpo, Dqn: FusedDqn}
+
+
+def accelerated_learner(learner_class: type, context: LearnerContext) -> Learner | None:
+    """Return a new learner that does what `learner_class` does on compiled CPU kernels, or None if there is none.
+
+    If the kernels no longer compute what the class does, because its loss has been edited, this logs a warning.
+    """
+    if learner_class not in FUSED_CLASSES or not _kernels_apply(context):
+        return None
+    learner = FUSED_CLASSES[learner_class](context)
+    mismatch = find_mismatch(learner)
+    if mismatch is None:
+        return learner
+    logging.getLogger("tradesim").warning(
+        "The CPU accelerator no longer matches the code of %s: they differ in %s. This run uses that code, with "
+        "autograd, and so is slower. To regain the speed, make the same change in learners/fused/.",
+        context.settings.algo.upper(),
+        mismatch,
+    )
+    return None
+
+
+def _kernels_apply(context: LearnerContext) -> bool:
+    """Return whether the run is on a CPU, has a network small enough for the kernels, and has not switched them off."""
+    if context.device != "cpu" or os.environ.get(SWITCH) == "off":
+        return False
+    settings = context.settings
+    inputs = settings.input_size(context.problem.simulation.observation_size)
+    # DQN's network has the most outputs: one for each action, and the state's value.
+    outputs = len(settings.positions) + 1 if settings.action_type == "discrete" else 1
+    return is_small_enough((inputs, *settings.hidden, outputs))

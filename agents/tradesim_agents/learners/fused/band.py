@@ -1,0 +1,46 @@
+"""The compiled forms of `BandRule`'s methods, for one row of a network's inputs."""
+
+from tradesim.compiler.jit import rule
+from tradesim.engine.types import Array
+from tradesim.policies.band import NoTradeBand, action_score, rule_position
+from tradesim_agents.learners.band_rule import BandRule
+from tradesim_agents.learners.fused.vectors import Vector, equal, read
+
+
+def for_kernels(band_rule: BandRule) -> BandRule:
+    """Return the band rule with its tensor as a NumPy array, which is how a kernel takes it."""
+    return band_rule._replace(positions=band_rule.positions.numpy())  # type: ignore[arg-type]
+
+
+def with_moderate_scale(band_rule: BandRule) -> BandRule:
+    """Return a band rule whose scores are near 1, for the probe. Larger ones would hide the network's in a softmax."""
+    return band_rule._replace(threshold=2.0, risk_aversion=0.6, band=NoTradeBand(signal_gain=0.8, half_width=0.4))
+
+
+@rule
+def holds(like: Vector, inputs: Array, row: int, band_rule: BandRule) -> Vector:
+    """Return a vector as wide as `like`, with 1 for the action that keeps this row's position and 0 for the others."""
+    return equal(read(like, band_rule.positions), inputs[row, band_rule.position_index])
+
+
+@rule
+def add_scores(scores: Vector, inputs: Array, row: int, band_rule: BandRule) -> Vector:
+    """Return each action's score plus the band rule's score for it. Without a forecast, nothing is added."""
+    if not band_rule.weight:
+        return scores
+    targets = read(scores, band_rule.positions)
+    position = inputs[row, band_rule.position_index]
+    forecast = inputs[row, -1]
+    rule_scores = action_score(targets, position, forecast, band_rule.threshold, band_rule.risk_aversion)
+    return scores + band_rule.weight * rule_scores
+
+
+@rule
+def add_target(mean: float, inputs: Array, row: int, band_rule: BandRule) -> float:
+    """Return a mean action plus the band rule's target, which runs from −1 to 1, if there is a forecast."""
+    if not band_rule.weight:
+        return mean
+    position = inputs[row, band_rule.position_index]
+    forecast = inputs[row, -1]
+    target = rule_position(band_rule.band, position, forecast, band_rule.low, band_rule.high)
+    return mean + (2 * (target - band_rule.low) / (band_rule.high - band_rule.low) - 1)

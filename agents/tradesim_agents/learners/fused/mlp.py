@@ -1,0 +1,171 @@
+"""Runs an `Mlp` through the compiled kernels, with an epilogue between its forward and backward passes."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from tradesim.compiler import simd, threads
+from tradesim.compiler.jit import compiled, index, rule
+from tradesim.compiler.simd import VECTOR_WIDTH, aligned_zeros, padded
+from tradesim.engine.types import Array
+from tradesim_agents.learners.fused.kernels import TILE_ROWS, Job, Workspace, run_network
+from tradesim_agents.learners.fused.vectors import Vector, read_column, write_column
+from tradesim_agents.learners.networks import Mlp
+
+MAX_CELLS = 65_000  # of packed weights; more would leave the cache, and torch's matrix products are then faster
+MAX_OUTPUTS = 33  # an epilogue's code grows with them
+MIN_CHUNK_ROWS = 256  # for each thread
+MAX_CHUNKS = 8
+NO_OUTPUTS = np.zeros((0, 0), np.float32)  # for a kernel, in place of those of a network that is absent
+_NO_GRADIENT = np.zeros(0, np.float32)
+
+# A rule of (one row's outputs, that row's index, a named tuple of arrays and numbers). What it returns replaces those
+# outputs. Before a backward pass, that must be the loss's gradient with respect to them.
+Epilogue = Callable[[Vector, int, Any], Vector]
+
+
+def is_small_enough(sizes: tuple[int, ...]) -> bool:
+    """Return whether the kernels suit an MLP with these layer widths: it has a hidden layer, and fits the cache."""
+    cells = sum(_layer_heights(sizes)) * padded(max(sizes[1:]))
+    return len(sizes) > 2 and cells <= MAX_CELLS and sizes[-1] <= MAX_OUTPUTS
+
+
+class FusedMlp:
+    """The compiled passes of one `Mlp`, whose current weights each call reads.
+
+    Each call overwrites the same scratch space, so only one Python thread may use it at a time.
+    """
+
+    def __init__(self, mlp: Mlp) -> None:
+        self.mlp = mlp
+        self._weights = mlp.weights
+        self._workspace = _allocate_workspace(mlp.sizes)
+        self._task_buffer = threads.TaskBuffer()
+
+    def forward(
+        self,
+        inputs: np.ndarray,
+        epilogue: Epilogue | None = None,
+        arguments: Any = None,
+        steps: int = 1,
+        step_envs: threads.Task = threads.NO_TASK,
+    ) -> np.ndarray:
+        """Return the network's (outputs, rows) for (rows, inputs), after any epilogue has been applied to each row.
+
+        To collect a rollout, the rows are `steps` steps of the same envs, and `step_envs` writes each later step's.
+        """
+        rows_per_step = max(len(inputs) // steps, 1)
+        chunks = min(_chunk_count(len(inputs)), torch.get_num_threads(), rows_per_step)
+        outputs = self._new_outputs(inputs)
+        job = Job(self._epilogue_task(epilogue, outputs, arguments), step_envs, steps, False)
+        self._launch(chunks, inputs, outputs, job, _NO_GRADIENT)
+        return outputs
+
+    def backward(self, inputs: np.ndarray, epilogue: Epilogue, arguments: Any) -> None:
+        """Add a loss's gradient to the weights' `grad`. The epilogue gives its gradient in each row's outputs."""
+        assert self._weights.grad is not None
+        outputs = self._new_outputs(inputs)
+        job = Job(self._epilogue_task(epilogue, outputs, arguments), threads.NO_TASK, 1, True)
+        # The chunks follow from the rows alone, so that no bit of the gradient depends on the number of threads.
+        self._launch(_chunk_count(len(inputs)), inputs, outputs, job, self._weights.grad.numpy())
+
+    def _new_outputs(self, inputs: np.ndarray) -> np.ndarray:
+        """Return an empty (outputs, rows) array, after checking the inputs, since the kernels check nothing."""
+        sizes = self.mlp.sizes
+        if inputs.shape[1:] != sizes[:1] or inputs.dtype != np.float32:
+            raise ValueError(f"Expected rows of {sizes[0]} float32 values, not {inputs.dtype} of shape {inputs.shape}.")
+        return np.empty((sizes[-1], len(inputs)), np.float32)
+
+    def _epilogue_task(self, epilogue: Epilogue | None, outputs: np.ndarray, arguments: Any) -> threads.Task:
+        """Return the task that applies the epilogue to a range of rows. The caller must keep the arrays alive."""
+        if epilogue is None:
+            return threads.NO_TASK
+        return _task_maker(epilogue, len(outputs))(self._task_buffer.address, outputs, arguments)
+
+    def _launch(self, chunks: int, inputs: np.ndarray, outputs: np.ndarray, job: Job, gradient: np.ndarray) -> None:
+        """Run the kernel on the network's current weights, on several threads if there are several chunks."""
+        kernel = _kernel(parallel=chunks > 1 and torch.get_num_threads() > 1)
+        kernel(chunks, self._workspace, self._weights.detach().numpy(), inputs, outputs, job, gradient)
+
+
+def _chunk_count(rows: int) -> int:
+    """Return how many parts to divide the rows into for threads: the largest power of two that leaves each enough."""
+    return min(1 << (rows // (2 * MIN_CHUNK_ROWS)).bit_length(), MAX_CHUNKS)
+
+
+@cache
+def _kernel(parallel: bool) -> Callable[..., None]:
+    """Return `run_network`, compiled once for inputs of any strides, with its `runner` argument filled in."""
+    flat_floats = numba.float32[::1]
+    argument_types = (
+        numba.int64,
+        numba.int64,
+        numba.typeof(_allocate_workspace((1, VECTOR_WIDTH, 1))),
+        flat_floats,
+        numba.float32[:, :],
+        numba.float32[:, ::1],
+        numba.typeof(Job(threads.NO_TASK, threads.NO_TASK, 1, False)),
+        flat_floats,
+    )
+    return threads.bind_runner(run_network.compile(argument_types), parallel)  # type: ignore[attr-defined]
+
+
+@cache
+def _task_maker(epilogue: Epilogue, width: int) -> Callable[..., threads.Task]:
+    """Return a compiled function that binds an epilogue for `width` outputs to its arguments, as a task."""
+
+    # Numba's cache key pickles this with all that it names, so an intrinsic must be reached through its module.
+    @rule
+    def apply_to_rows(first: int, stop: int, outputs: Array, arguments: Any) -> None:
+        for count in range(first, stop):
+            row = index(count)
+            row_outputs = read_column(simd.zeros(width), outputs, row)
+            write_column(epilogue(row_outputs, row, arguments), outputs, row)
+
+    @compiled((epilogue.__name__, width), _nrt=False)
+    def bind(buffer_address: int, outputs: Array, arguments: Any) -> threads.Task:
+        return threads.make_task(apply_to_rows, (outputs, arguments), buffer_address)
+
+    return bind
+
+
+def _layer_heights(sizes: tuple[int, ...]) -> list[int]:
+    """Return how many rows of `Workspace.packed` each layer takes, with its biases and padding."""
+    hidden_heights = [padded(fan_in + 1) for fan_in in sizes[:-2]]
+    return [*hidden_heights, padded(sizes[-1] + 1)]
+
+
+def _allocate_workspace(sizes: tuple[int, ...]) -> Workspace:
+    """Return an empty workspace for an MLP with these layer widths."""
+    columns = padded(max(sizes[1:]))
+    *starts, rows = np.cumsum([0, *_layer_heights(sizes)])
+    layers = np.array([(start, *fans) for start, fans in zip(starts, pairwise(sizes), strict=True)], np.int64)
+    cells = np.arange(rows * columns, dtype=np.uint32)
+    tile_shape = (MAX_CHUNKS, len(layers) - 1, TILE_ROWS, columns)
+    return Workspace(
+        layers=layers,
+        packed=aligned_zeros(rows, columns),
+        transposed=aligned_zeros(columns, rows),
+        packed_cells=_weight_cells(cells.reshape(rows, columns), layers),
+        transposed_cells=_weight_cells(cells.reshape(columns, rows).T, layers),
+        activations=aligned_zeros(*tile_shape),
+        activation_gradients=aligned_zeros(*tile_shape),
+        packed_gradients=aligned_zeros(MAX_CHUNKS, rows, columns),
+    )
+
+
+def _weight_cells(table: np.ndarray, layers: np.ndarray) -> np.ndarray:
+    """Return the entries of a table shaped like `Workspace.packed` that hold weights, in the order of `Mlp.weights`."""
+    parts = []
+    for start, fan_in, fan_out in layers[:-1]:
+        parts.append(table[start : start + fan_in, :fan_out].T)
+        parts.append(table[start + fan_in, :fan_out])
+    start, fan_in, fan_out = layers[-1]
+    parts.append(table[start : start + fan_out, :fan_in])
+    parts.append(table[start + fan_out, :fan_out])
+    return np.concatenate([part.ravel() for part in parts])

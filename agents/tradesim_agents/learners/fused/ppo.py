@@ -1,0 +1,146 @@
+"""PPO and GRPO with their networks' passes and their losses' gradients run by compiled CPU kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tradesim_agents.learners.actors import Actor, CategoricalActor
+from tradesim_agents.learners.fused import ppo_epilogues as epilogues
+from tradesim_agents.learners.fused import probe
+from tradesim_agents.learners.fused.band import for_kernels
+from tradesim_agents.learners.fused.mlp import NO_OUTPUTS, FusedMlp
+from tradesim_agents.learners.fused.rollout import collect_in_one_call
+from tradesim_agents.learners.grpo import Grpo
+from tradesim_agents.learners.learner import LearnerContext
+from tradesim_agents.learners.ppo import Batch, LossTerms, Ppo
+from tradesim_agents.learners.rollouts import Rollout
+
+
+class FusedPpo(Ppo):
+    """A faster `Ppo` for small networks on a CPU. Each method that it overrides gives what `Ppo`'s does."""
+
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context)
+        self._actor_net = FusedMlp(self.actor.net)
+        self._critic_net = FusedMlp(self.critic) if self.critic else None
+        self._reference_net = FusedMlp(self.reference.net) if self.reference else None
+        self._scalar = _scalar_parameter(self.actor)
+        self._reference_scalar = _scalar_parameter(self.reference or self.actor)
+        self._is_discrete = isinstance(self.actor, CategoricalActor)
+
+    def collect(self, steps: int) -> tuple[Rollout, Tensor]:
+        """Run the actor in every env for `steps` steps. Return the rollout, and its actions' log probabilities."""
+        if not self._is_discrete:  # only discrete actions go to the envs' step just as they were sampled
+            return super().collect(steps)
+        envs = self.collector.num_envs
+        noise = self.actor.draw_noise(steps, envs, self.generator).flatten(0, 1).numpy()
+        log_probs = np.empty(steps * envs, np.float32)
+
+        def make_arguments(observations: np.ndarray, actions: np.ndarray) -> epilogues.SamplingArguments:
+            return self._sampling_arguments(observations, noise, actions, log_probs)
+
+        sample = epilogues.sample_categorical
+        rollout = collect_in_one_call(self.collector, steps, self._actor_net, sample, make_arguments)
+        return rollout, torch.from_numpy(log_probs).view(steps, envs)
+
+    def sample(self, inputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return an action for each row of inputs, sampled from the actor with this noise, and its log probability."""
+        actions, log_probs = np.empty((2, len(inputs)), np.float32)
+        arguments = self._sampling_arguments(inputs.numpy(), noise.numpy(), actions, log_probs)
+        epilogue = epilogues.sample_categorical if self._is_discrete else epilogues.sample_normal
+        self._actor_net.forward(arguments.inputs, epilogue, arguments)
+        return torch.from_numpy(actions), torch.from_numpy(log_probs)
+
+    def _sampling_arguments(
+        self, inputs: np.ndarray, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
+    ) -> epilogues.SamplingArguments:
+        """Return the arguments with which a sampling epilogue fills `actions` and `log_probs`."""
+        band_rule = for_kernels(self.actor.band_rule)
+        return epilogues.SamplingArguments(inputs, band_rule, _float32(self._scalar), noise, actions, log_probs)
+
+    def predict_values(self, inputs: Tensor) -> Tensor:
+        """Return the critic's value for each row of inputs."""
+        assert self._critic_net is not None
+        [values] = self._critic_net.forward(inputs.numpy())
+        return torch.from_numpy(values)
+
+    def backward(self, batch: Batch) -> LossTerms:
+        """Add the gradient of the minibatch's whole loss to the parameters' `grad`, and return the loss's terms."""
+        inputs = batch.inputs.numpy()
+        weights = batch.weights.numpy()
+        terms = np.empty((len(epilogues.Term), len(inputs)), np.float32)
+        policy_loss = epilogues.PolicyLossArguments(
+            inputs=inputs,
+            band_rule=for_kernels(self.actor.band_rule),
+            scalar=_float32(self._scalar),
+            has_reference=self._reference_net is not None,
+            reference_outputs=self._reference_net.forward(inputs) if self._reference_net else NO_OUTPUTS,
+            reference_scalar=_float32(self._reference_scalar),
+            actions=batch.actions.numpy(),
+            log_probs=batch.log_probs.numpy(),
+            advantages=batch.advantages.numpy(),
+            weights=weights,
+            clip=self.config.clip,
+            entropy_coef=_float32(self.bus.slot("entropy_coef")),
+            kl_coef=_float32(self.bus.slot("kl_coef")),
+            terms=terms,
+        )
+        epilogue = epilogues.categorical_gradient if self._is_discrete else epilogues.normal_gradient
+        self._actor_net.backward(inputs, epilogue, policy_loss)
+
+        if self._critic_net:
+            config = self.settings.ppo
+            value_loss = epilogues.ValueLossArguments(
+                batch.values.numpy(), batch.returns.numpy(), weights, config.value_clip, config.value_coef, terms
+            )
+            self._critic_net.backward(inputs, epilogues.value_gradient, value_loss)
+
+        *loss_terms, scalar_gradient = torch.from_numpy(terms).sum(1).unbind()
+        assert self._scalar.grad is not None
+        self._scalar.grad.add_(scalar_gradient)
+        return LossTerms(*loss_terms)
+
+    def networks(self) -> list[Any]:
+        """Return the actor, and the critic and the reference policy if there are any."""
+        return [network for network in (self.actor, self.critic, self.reference) if network is not None]
+
+    def compare(self, generator: torch.Generator) -> probe.Comparisons:
+        """Return what the kernels and plain `Ppo` each make of one random batch, for `probe.find_mismatch`."""
+        inputs = probe.random_inputs(self.collector.observation_size, self.actor.band_rule, generator)
+        [noise] = self.actor.draw_noise(1, len(inputs), generator)
+        with torch.no_grad():
+            actions, log_probs = Ppo.sample(self, inputs, noise)
+
+        required_fields = [name for name in Batch._fields if name not in Batch._field_defaults]
+        fields: dict[str, Any] = {name: probe.heavy_tailed(generator) for name in required_fields}
+        fields["inputs"] = inputs
+        fields["actions"] = actions
+        fields["log_probs"] = log_probs + probe.heavy_tailed(generator).clamp(-2.5, 2.5)  # ratios from 0.08 to 12
+        fields["weights"] = 2 * torch.rand(len(inputs), generator=generator)
+        batch = Batch(**fields)
+        comparisons: probe.Comparisons = {
+            "the sampled actions": (self.sample(inputs, noise), (actions, log_probs)),
+            "the loss or its gradient": (
+                probe.with_gradient(self.optimiser, lambda: self.backward(batch)),
+                probe.with_gradient(self.optimiser, lambda: Ppo.backward(self, batch)),
+            ),
+        }
+        if self.critic:
+            comparisons["the critic's values"] = ([self.predict_values(inputs)], [Ppo.predict_values(self, inputs)])
+        return comparisons
+
+
+class FusedGrpo(FusedPpo, Grpo):
+    """A faster `Grpo` for small networks on a CPU, which runs on PPO's kernels."""
+
+
+def _scalar_parameter(actor: Actor) -> nn.Parameter:
+    """Return the actor's one parameter outside its network: its hold bias, or its log standard deviation."""
+    return actor.get_parameter("hold_bias" if isinstance(actor, CategoricalActor) else "log_deviation")
+
+
+def _float32(scalar: Tensor) -> Any:
+    """Return a scalar tensor's value as a number that a kernel takes as float32."""
+    return np.float32(scalar.item())

@@ -1,0 +1,112 @@
+"""Checks, as a run starts, that an accelerated learner still computes what its plain torch class does.
+
+Someone who edits a loss must get the loss that they wrote, and not the kernels' old one. So both are run on a made-up
+batch, and compared. A run's real first batch would not do: its ratios are all 1, its KL is 0 and its network may be all
+zeros, so a new term could vanish there. The probe has random weights, nonzero coefficients, and values of many sizes.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tradesim_agents.control.bus import Bus
+from tradesim_agents.learners.band_rule import BandRule
+from tradesim_agents.learners.fused.band import with_moderate_scale
+from tradesim_agents.learners.optimiser import Optimiser
+
+PROBE_ROWS = 128
+TOLERANCE = 2e-5  # of a result's norm, or of 1 if that is larger; rounding stays well under it
+PROBE_SEEDS = (0, 1)
+PROBE_COEFS = {"entropy_coef": 0.3, "kl_coef": 0.4}
+
+# Two results that should be equal, by what they are called in the warning: the kernels', and then torch's.
+Comparisons = dict[str, tuple[Sequence[Tensor], Sequence[Tensor]]]
+
+
+class Probed(Protocol):
+    """An accelerated learner that can be compared with the class that it inherits from."""
+
+    bus: Bus
+    optimiser: Optimiser
+
+    def networks(self) -> list[Any]:
+        """Return every torch module that the losses read. Those that correct a band rule have it as `band_rule`."""
+
+    def compare(self, generator: torch.Generator) -> Comparisons:
+        """Run the kernels and plain torch on one random batch, and return both of their results."""
+
+
+def find_mismatch(learner: Probed) -> str | None:
+    """Return the name of a result on which the learner's kernels and plain torch differ, or None if they agree.
+
+    The learner, and every random stream, is left as it was.
+    """
+    mismatch = None
+    # By rare chance, a row lies so near a kink of ReLU or of a clip that rounding puts the two on opposite sides.
+    # So a mismatch counts only if it happens again on another batch.
+    for seed in PROBE_SEEDS:
+        generator = torch.Generator().manual_seed(seed)
+        with _randomised(learner, generator), torch.enable_grad():
+            comparisons = learner.compare(generator)
+        mismatch = next((name for name, results in comparisons.items() if not _agree(*results)), None)
+        if mismatch is None:
+            break
+    return mismatch
+
+
+def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Return whether each pair of tensors is equal but for float32 rounding. A NaN never agrees."""
+    return all(
+        (first - second).norm() <= TOLERANCE * second.norm().clamp_min(1)
+        for first, second in zip(actual, expected, strict=True)
+    )
+
+
+@contextmanager
+def _randomised(learner: Probed, generator: torch.Generator) -> Iterator[None]:
+    """Give the learner random weights, nonzero coefficients and a moderate band rule, and then put its own back."""
+    networks = learner.networks()
+    parameters = [parameter.detach() for network in networks for parameter in network.parameters()]
+    saved_tensors = [(tensor, tensor.clone()) for tensor in (*parameters, learner.bus.tensor)]
+    saved_rules = [(network, network.band_rule) for network in networks if hasattr(network, "band_rule")]
+    try:
+        # This scale keeps the activations near 1 through every layer.
+        width = max(max(module.sizes) for module in networks[0].modules() if hasattr(module, "sizes"))
+        for parameter in parameters:
+            parameter.normal_(0, math.sqrt(2 / width), generator=generator)
+        for name, coef in PROBE_COEFS.items():
+            learner.bus.slot(name).fill_(coef)
+        for network, band_rule in saved_rules:
+            network.band_rule = with_moderate_scale(band_rule)
+        yield
+    finally:
+        for tensor, saved in saved_tensors:
+            tensor.copy_(saved)
+        for network, band_rule in saved_rules:
+            network.band_rule = band_rule
+
+
+def random_inputs(size: int, band_rule: BandRule, generator: torch.Generator) -> Tensor:
+    """Return a probe's random network inputs. With discrete actions, each row holds one of the allowed positions."""
+    inputs = torch.randn(PROBE_ROWS, size, generator=generator)
+    if len(band_rule.positions):
+        held = torch.randint(len(band_rule.positions), (PROBE_ROWS,), generator=generator)
+        inputs[:, band_rule.position_index] = band_rule.positions[held]
+    return inputs
+
+
+def heavy_tailed(generator: torch.Generator) -> Tensor:
+    """Return one random value for each of a probe's rows, of either sign, from about 0.01 to about 10 in size."""
+    values, log_scales = torch.randn(2, PROBE_ROWS, generator=generator)
+    return values * log_scales.clamp_max(2).exp()
+
+
+def with_gradient(optimiser: Optimiser, backward: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+    """Call `backward`, and return its results followed by the gradient that it left, which is then cleared."""
+    results = [*backward(), optimiser.gradient.clone()]
+    optimiser.gradient.zero_()
+    return results
