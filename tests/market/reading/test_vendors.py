@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.bars import bars_of, random_bars, repriced, several
 from tradesim import InputError, Notice, backtest, load_bars
-from tradesim.market.reading import files as bar_files
+from tradesim.market.reading.files import encoding as encodings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
@@ -183,7 +183,7 @@ def test_a_byte_that_does_not_fit_names_the_setting(read, monkeypatch):
         read(content, encoding="utf-8")
     with pytest.raises(InputError, match="no such encoding"):
         read(content, encoding="base64")
-    monkeypatch.setattr(bar_files, "SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(encodings, "SAMPLE_BYTES", 1000)
     with pytest.raises(InputError, match="--encoding"):
         read(content)
 

@@ -1,6 +1,14 @@
-"""Bars from any ordinary file or DataFrame, in one checked form. docs/data.md describes the rules.
+"""Reads bars from any ordinary file or DataFrame into one checked form. docs/data.md describes the rules.
 
-The stages run one way, and none imports a later one: `files`, `tables`, `columns`, `values`, `bars`.
+A source passes through five stages, each a package that imports none of the later ones:
+
+1. `files` finds the source's files and unpacks them.
+2. `tables` splits each file into columns of cells.
+3. `columns` decides which column holds what.
+4. `values` parses the cells into numbers, times and symbols.
+5. `bars` joins the tables, and checks, sorts and adjusts the bars.
+
+`notation` tells every stage what a name or a cell could mean. `feed` uses the stages on bars that arrive over time.
 """
 
 import os
@@ -15,22 +23,22 @@ from tradesim.errors import InputError, format_list, notify
 from tradesim.keywords import ReadKeywords
 from tradesim.market.adjustment import adjusted_prices
 from tradesim.market.reading.bars import make_bars
-from tradesim.market.reading.bars.doubts import note_doubts, refuse_returns
-from tradesim.market.reading.bars.splits import with_jumps_checked
+from tradesim.market.reading.bars.plausibility import refuse_returns_as_prices, warn_of_odd_symbols
+from tradesim.market.reading.bars.unmarked_splits import check_jumps
 from tradesim.market.reading.columns import label_columns
-from tradesim.market.reading.files import find_files
-from tradesim.market.reading.report import NoRows, ReadReport, Undecided
+from tradesim.market.reading.files.finding import find_files
+from tradesim.market.reading.report import AmbiguityError, NoRowsError, ReadReport
 from tradesim.market.reading.schema import TRUSTED, has_standard_form
 from tradesim.market.reading.tables import read_tables
-from tradesim.market.reading.tables.frames import from_frame
+from tradesim.market.reading.tables.frames import tables_from_frame
 from tradesim.market.reading.tables.raw import RawTable
-from tradesim.market.reading.values import Piece, read_values
+from tradesim.market.reading.values import TableBars, read_values
 from tradesim.market.settings import STANDARD, ReadSettings
 
 
 @runtime_checkable
 class Frame(Protocol):
-    """A table that Arrow can read, such as one of polars."""
+    """A table from another library that Arrow can read, such as a polars DataFrame."""
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
@@ -39,26 +47,27 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Frame | None
 
 
 def sample_path() -> Path:
-    """The sample bars: inside the package once installed, and in `data/` in a checkout."""
+    """Return the path of the sample bars, which are inside the package once installed, and in `data/` in a checkout."""
     packaged = Path(__file__).parents[1] / "sample" / "sample.parquet"
     return packaged if packaged.exists() else Path(__file__).parents[3] / "data" / "sample.parquet"
 
 
 def as_pandas(table: Any) -> Any:
-    """Another library's DataFrame as pandas', and anything else as it is."""
-    if isinstance(table, pd.DataFrame) or not (isinstance(table, Frame) and hasattr(table, "schema")):
+    """Return another library's DataFrame, such as a polars one, as a pandas DataFrame. Return anything else as is."""
+    is_foreign_frame = not isinstance(table, pd.DataFrame) and isinstance(table, Frame) and hasattr(table, "schema")
+    if not is_foreign_frame:
         return table
     import pyarrow
 
     table = pyarrow.table(table)
-    # polars numbers its categories with unsigned integers, which older Arrows cannot give to pandas.
-    coded = pyarrow.dictionary(pyarrow.int32(), pyarrow.large_string())
-    fields = (field.with_type(coded) if pyarrow.types.is_dictionary(field.type) else field for field in table.schema)
+    # polars numbers its categories with unsigned integers, which older versions of Arrow cannot give to pandas.
+    category = pyarrow.dictionary(pyarrow.int32(), pyarrow.large_string())
+    fields = [field.with_type(category) if pyarrow.types.is_dictionary(field.type) else field for field in table.schema]
     return table.cast(pyarrow.schema(fields)).to_pandas(date_as_object=False)
 
 
 def describe_source(source: Source) -> str:
-    """Where the bars are, as a manifest records it."""
+    """Return where the bars came from, for a run's manifest: an absolute path, "sample" or "DataFrame"."""
     if isinstance(source, str | os.PathLike):
         return str(Path(source).expanduser().absolute())
     return "sample" if source is None else "DataFrame"
@@ -66,19 +75,20 @@ def describe_source(source: Source) -> str:
 
 @shows_settings(ReadSettings)
 def load_bars(source: Source = None, *, adjust: bool = False, **read_settings: Unpack[ReadKeywords]) -> pd.DataFrame:
-    """Read bars from a file, a folder, a glob or a DataFrame of pandas or polars; by default, the sample.
+    """Read bars from a file, a folder, a glob, or a pandas or polars DataFrame. With no source, read the sample.
 
     The result is sorted by symbol, then time. Its columns are `timestamp` (UTC, the bar's open), `symbol`, `open`,
     `high`, `low`, `close` and `volume`, then `feature_*` and any other columns of numbers.
 
     `adjust=True` adjusts the prices for dividends, splits and rolls. Wrong or ambiguous bars raise InputError, and
-    every repair is told in a Notice.
+    every repair is reported in a Notice.
     """
     bars = read_bars(source, ReadSettings.parse(read_settings, {"adjust": adjust}))
     return adjusted_prices(bars, backward=True) if adjust else bars
 
 
 def read_bars(source: Source, settings: ReadSettings) -> pd.DataFrame:
+    """Return the source's bars in the standard form, and send the user a notice of each kind of repair."""
     bars, report = read_with_report(source, settings)
     for notice in report.notices():
         notify(notice)
@@ -86,69 +96,90 @@ def read_bars(source: Source, settings: ReadSettings) -> pd.DataFrame:
 
 
 def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFrame, ReadReport]:
+    """Return the source's bars in the standard form, and a report of its layout and repairs. No notices are sent."""
     source = sample_path() if source is None else as_pandas(source)
-    source = source.to_frame("close") if isinstance(source, pd.Series) else source
-    if read_before := isinstance(source, pd.DataFrame) and has_standard_form(source):
-        # Such bars may come back with the settings that described their file.
-        pairs = settings.columns if isinstance(settings.columns, dict) else {}
-        pairs = {role: name for role, name in pairs.items() if name in source.columns and name not in STANDARD}
-        settings = settings.model_copy(update={"columns": pairs or None})
+    if isinstance(source, pd.Series):
+        source = source.to_frame("close")
+
+    read_before = False
     if isinstance(source, pd.DataFrame):
+        read_before = has_standard_form(source)
+        if read_before:
+            settings = _drop_stale_columns_setting(settings, source)
         report = ReadReport("DataFrame")
-        pieces = _read_pieces(from_frame(source, report.name, "DataFrame"), PurePath(), settings, report)
+        parts = _parse_tables(tables_from_frame(source, report.name, "DataFrame"), PurePath(), settings, report)
     elif isinstance(source, str | os.PathLike):
         report = ReadReport(os.fspath(source))
-        pieces = _read_files(settings, report)
+        parts = _parse_files(settings, report)
     else:
-        cure = " Call .collect() on it." * hasattr(source, "collect")
+        cure = " Call .collect() on it." if hasattr(source, "collect") else ""
         raise InputError(f"Bars must be a path or a DataFrame, not {type(source).__name__}.{cure}")
-    bars = make_bars(pieces, settings, report, read_before)
-    bars = with_jumps_checked(bars, settings, report, read_before)
+
+    bars = make_bars(parts, settings, report, read_before)
+    bars = check_jumps(bars, settings, report, read_before)
     if not read_before:
-        refuse_returns(bars, settings, report)
-        note_doubts(bars, settings, report)
+        refuse_returns_as_prices(bars, settings, report)
+        warn_of_odd_symbols(bars, settings, report)
     bars = bars.reset_index(drop=True)
     if report.trusted:
         bars.attrs[TRUSTED] = ",".join(sorted(report.trusted))
     return bars, report
 
 
-def _read_files(settings: ReadSettings, report: ReadReport) -> list[Piece]:
-    pieces, empty = [], []
+def _drop_stale_columns_setting(settings: ReadSettings, bars: pd.DataFrame) -> ReadSettings:
+    """Return the settings without the column names that no longer apply to bars that have been read once already.
+
+    Such bars are often passed in again together with the settings that described their original file.
+    """
+    names_by_role = settings.columns if isinstance(settings.columns, dict) else {}
+    still_valid = {role: name for role, name in names_by_role.items() if name in bars.columns and name not in STANDARD}
+    return settings.model_copy(update={"columns": still_valid or None})
+
+
+def _parse_files(settings: ReadSettings, report: ReadReport) -> list[TableBars]:
+    """Return the unchecked bars of each table in the file, folder or glob that `report.name` names."""
+    parts = []
+    empty_files = []
     with ExitStack() as stack:
-        files = find_files(report, stack)
-        if (count := len(files)) > 1:
-            report.layout["files"] = count
-        for turn, file in enumerate(files):
+        queue = find_files(report, stack)
+        file_count = len(queue)
+        if file_count > 1:
+            report.layout["files"] = file_count
+        for position, file in enumerate(queue):
+            is_first_try = position < file_count
             try:
-                pieces += _read_pieces(read_tables(file, settings.encoding, report), file.path, settings, report)
+                parts += _parse_tables(read_tables(file, settings.encoding, report), file.path, settings, report)
             except InputError as error:
-                if count == 1:
+                if file_count == 1:
                     raise
-                if isinstance(error, Undecided) and turn < count:
-                    files.append(file)  # once more, after the others have had their say
-                elif isinstance(error, NoRows) and turn < count:
-                    empty.append(file.name)
+                if isinstance(error, AmbiguityError) and is_first_try:
+                    queue.append(file)  # the other files may show how it should be read
+                elif isinstance(error, NoRowsError) and is_first_try:
+                    empty_files.append(file.name)
                 else:
-                    named = report.name if file.name in str(error) else f"{file.name} in {report.name}"
-                    raise type(error)(str(error).replace(report.name, named, 1)) from None
-    if not pieces:
+                    place = report.name if file.name in str(error) else f"{file.name} in {report.name}"
+                    raise type(error)(str(error).replace(report.name, place, 1)) from None
+    if not parts:
         raise report.error("none of its files has any bars.")
-    if empty:
-        report.note(f"left out for having no bars: {format_list(empty, 8)}.")
-    return pieces
+    if empty_files:
+        report.note(f"left out for having no bars: {format_list(empty_files, 8)}.")
+    return parts
 
 
-def _read_pieces(tables: list[RawTable], path: PurePath, settings: ReadSettings, report: ReadReport) -> list[Piece]:
-    """Takes the tables out of their list, so that their text is freed as it is read."""
-    pieces, name = [], tables[0].name
-    for symbol in (symbols := [table.symbol for table in tables]):
+def _parse_tables(
+    tables: list[RawTable], path: PurePath, settings: ReadSettings, report: ReadReport
+) -> list[TableBars]:
+    """Return the unchecked bars of each of one file's tables. The list is emptied, to free their text early."""
+    parts = []
+    name = tables[0].name
+    symbols = [table.symbol for table in tables]
+    for symbol in symbols:
         try:
-            pieces.append(read_values(label_columns(tables.pop(0), settings, report), path, settings, report))
-        except NoRows:
+            parts.append(read_values(label_columns(tables.pop(0), settings, report), path, settings, report))
+        except NoRowsError:
             if symbol is None or len(symbols) == 1:
                 raise
             report.note(f"left out {symbol}, which has no prices.")
-    if not pieces:
-        raise NoRows(f"{name} has no rows with prices.")
-    return pieces
+    if not parts:
+        raise NoRowsError(f"{name} has no rows with prices.")
+    return parts

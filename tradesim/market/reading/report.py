@@ -1,8 +1,8 @@
-"""What the stages tell the user: where a row came from, what was repaired, and why a source is refused."""
+"""What the reader tells the user: where a row came from, what was repaired, and why a source is refused."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,88 +10,129 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.settings import find_zone
 
-
-class Undecided(InputError):
-    """The file reads two ways. Another file of the same folder may settle which."""
+MAX_QUOTED_CHARS = 60
 
 
-class NoRows(InputError):
-    """A file without bars, which a folder may hold among others."""
+class AmbiguityError(InputError):
+    """The error for a file that can be read in two ways. Another file of the same folder may show which is right."""
+
+
+class NoRowsError(InputError):
+    """The error for a file that holds no bars. In a folder, such a file is only left out."""
+
+
+class _TableSource(NamedTuple):
+    """Where one table's rows are in their file."""
+
+    name: str  # of the file
+    first_line: int | None  # the line that holds row 0, or None if the file is not text
+    rows: int
+
+
+class _MarkedRows(NamedTuple):
+    """The rows that a message is about."""
+
+    total: int
+    first_place: str
+
+    def __str__(self) -> str:
+        if self.total == 1:
+            return f"1 row, at {self.first_place}"
+        return f"{self.total:,} rows, first at {self.first_place}"
 
 
 @dataclass
 class ReadReport:
-    """Knows where each row came from, and gathers the notices so that a kind of repair is told once.
+    """The record of reading one source: its layout, the place of each row in its file, and the notices for the user.
 
-    Rows are numbered through all the tables of a source, and frames carry that number as their index.
+    Rows are numbered consecutively through all the source's tables, and every DataFrame in the reader keeps those
+    numbers as its index. That is how a message can name the line of a bad row. Each kind of repair gets one notice.
     """
 
-    name: str
-    layout: dict[str, Any] = field(default_factory=dict)
-    settled: dict[str, Any] = field(default_factory=dict)  # read settings that some table has proved
-    zone: str | None = None  # that messages give times in
-    trusted: set[str] = field(default_factory=set)  # the `trust` setting, and what earlier readings were given
-    stamps: set[str | None] = field(default_factory=set)  # what each table shows of which end its times mark
-    _starts: list[int] = field(default_factory=lambda: [0])
-    _origins: list[tuple[str, int | None, int]] = field(default_factory=list)
-    _notes: dict[str, tuple[int, str]] = field(default_factory=dict)
+    name: str  # the source's name in messages
+    layout: dict[str, Any] = field(default_factory=dict)  # what was found out, as `tradesim data inspect` shows it
+    inferred_settings: dict[str, Any] = field(default_factory=dict)  # `day_first` and `decimal`, once a table shows them
+    zone: str | None = None  # the time zone in which messages give times
+    trusted: set[str] = field(default_factory=set)  # the `trust` setting, of this reading and of earlier ones
+    stamp_evidence: set[str | None] = field(default_factory=set)  # from each table: CONVERTED, LIKELY_CLOSE or None
+    _table_starts: list[int] = field(default_factory=lambda: [0])  # each table's first row number, then the next free
+    _table_sources: list[_TableSource] = field(default_factory=list)
+    _notes: dict[str, _MarkedRows | None] = field(default_factory=dict)  # by message
 
     def number_rows(self, name: str, first_line: int | None, table_rows: int, rows: int) -> pd.RangeIndex:
-        """A wide table has more `rows` than `table_rows`, once its columns are put one under another."""
-        self._starts.append(self._starts[-1] + rows)
-        self._origins.append((name, first_line, table_rows))
-        return pd.RangeIndex(*self._starts[-2:])
+        """Register the source's next table, and return the numbers for its `rows` rows.
 
-    def tables_of(self, rows: np.ndarray) -> np.ndarray:
-        """A number for the table that each row came from."""
-        return np.searchsorted(self._starts, rows, side="right")
+        `table_rows` is how many rows it has in its file. A wide table has more once its symbols' columns are stacked.
+        """
+        start = self._table_starts[-1]
+        self._table_starts.append(start + rows)
+        self._table_sources.append(_TableSource(name, first_line, table_rows))
+        return pd.RangeIndex(start, start + rows)
+
+    def table_numbers(self, rows: np.ndarray) -> np.ndarray:
+        """Return, for each of these row numbers, a number that identifies the table that the row came from."""
+        return np.searchsorted(self._table_starts, rows, side="right")
 
     def where(self, row: int) -> str:
-        table = bisect_right(self._starts, row) - 1
-        name, first_line, rows = self._origins[table]
-        row = (row - self._starts[table]) % rows
-        place = f"row {row}" if first_line is None else f"line {first_line + row}"
-        return place if name == self.name else f"{place} of {name}"
+        """Return a row's place in its file for use in a message, such as "line 12 of spy.csv" or "row 10"."""
+        table = bisect_right(self._table_starts, row) - 1
+        source = self._table_sources[table]
+        row_in_file = (row - self._table_starts[table]) % source.rows
+        place = f"row {row_in_file}" if source.first_line is None else f"line {source.first_line + row_in_file}"
+        return place if source.name == self.name else f"{place} of {source.name}"
 
-    def first(self, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> str:
-        """Where the first marked row is in its file, with its time once that is known."""
+    def where_first(self, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> str:
+        """Return the place in its file of the first marked row, followed by its time if `rows` has timestamps."""
         row = int(rows.index[marked].min())
-        timed = isinstance(rows, pd.DataFrame) and "timestamp" in rows
-        return self.where(row) + (f" ({format_time(rows.at[row, 'timestamp'], self.zone)})" if timed else "")
+        if isinstance(rows, pd.DataFrame) and "timestamp" in rows:
+            return f"{self.where(row)} ({format_time(rows.at[row, 'timestamp'], self.zone)})"
+        return self.where(row)
 
     def quote(self, cells: pd.Series, position: int | np.integer, link: str = " at") -> str:
-        """A cell, and where it is."""
-        return f"{str(cells.iloc[position])[:60]!r}{link} {self.where(cells.index[position])}"
+        """Return one cell's text in quotes, then `link`, then its place in the file, such as "'abc' at line 12"."""
+        text = str(cells.iloc[position])[:MAX_QUOTED_CHARS]
+        return f"{text!r}{link} {self.where(cells.index[position])}"
 
     def error(self, message: str) -> InputError:
+        """Return an InputError with this message, prefixed with the source's name."""
         return InputError(f"{self.name}: {message}")
 
-    def refuse(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
-        """Raise if any row is marked. `{rows}` stands for how many and where, and `{first}` for where alone."""
-        if count := int(np.count_nonzero(marked)):
-            first = self.first(rows, marked)
-            raise self.error(message.replace("{rows}", _rows_at(count, first)).replace("{first}", first))
+    def refuse_rows(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
+        """Raise an InputError with this message if any row is marked.
+
+        In the message, `{first}` is replaced by the first marked row's place, and `{rows}` by a count and that place.
+        """
+        count = int(np.count_nonzero(marked))
+        if count:
+            found = _MarkedRows(count, self.where_first(rows, marked))
+            raise self.error(message.replace("{rows}", str(found)).replace("{first}", found.first_place))
 
     def note(self, message: str) -> None:
-        self._notes.setdefault(message, (0, ""))
+        """Add a notice about the source as a whole, unless it is there already."""
+        self._notes.setdefault(message, None)
 
-    def count(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
-        """Note something about the marked rows, if there are any. `{rows}` stands for how many, and where."""
-        if count := int(np.count_nonzero(marked)):
-            total, first = self._notes.get(message) or (0, self.first(rows, marked))
-            self._notes[message] = (total + count, first)
+    def note_rows(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
+        """Add a notice about the marked rows, if there are any. Calls with the same message add up to one notice.
 
-    def note_cut(self, line: int, name: str) -> None:
-        place = f"line {line}" if name == self.name else f"line {line} of {name}"
+        In the message, `{rows}` is replaced by the number of rows and the place of the first.
+        """
+        count = int(np.count_nonzero(marked))
+        if count:
+            earlier = self._notes.get(message) or _MarkedRows(0, self.where_first(rows, marked))
+            self._notes[message] = _MarkedRows(earlier.total + count, earlier.first_place)
+
+    def note_truncated_line(self, line: int, file_name: str) -> None:
+        """Add a notice that a file's last line was dropped, because it seems to have been cut short."""
+        place = f"line {line}" if file_name == self.name else f"line {line} of {file_name}"
         self.note(f"dropped 1 row, at {place}, which is cut short. If it is whole, end it with a line break.")
 
     def notices(self) -> list[str]:
-        return [f"{self.name}: " + text.replace("{rows}", _rows_at(*rows)) for text, rows in self._notes.items()]
-
-
-def _rows_at(count: int, first: str) -> str:
-    return f"1 row, at {first}" if count == 1 else f"{count:,} rows, first at {first}"
+        """Return the full text of every notice, in the order in which they were first added."""
+        texts = [text if rows is None else text.replace("{rows}", str(rows)) for text, rows in self._notes.items()]
+        return [f"{self.name}: {text}" for text in texts]
 
 
 def format_time(time: pd.Timestamp, zone: str | None) -> str:
-    return str(time.tz_convert(find_zone(zone or "UTC")).tz_localize(None)).removesuffix(" 00:00:00")
+    """Return a time as the clocks in `zone` show it, for a message. Midnight is written as the date alone."""
+    local_time = time.tz_convert(find_zone(zone or "UTC")).tz_localize(None)
+    return str(local_time).removesuffix(" 00:00:00")

@@ -1,172 +1,235 @@
-"""Splits and dividends: apply the adjusted close, a factor or the ex-rights close, and then the file's own events."""
+"""Allows for a file's splits, dividends and rolls.
+
+First the prices are adjusted by the file's adjusted close, its adjustment factor or its ex-rights close, whichever it
+has. Then its columns of contracts, splits and dividends become events, which the trading rules act on.
+"""
 
 import numpy as np
 import pandas as pd
 
 from tradesim.market.adjustment import rolls
-from tradesim.market.reading.bars.checks import ROUNDING
-from tradesim.market.reading.bars.dividends import with_dividends
-from tradesim.market.reading.bars.events import column_for, with_rolls, with_splits
+from tradesim.market.reading.bars.dividends import add_dividends
+from tradesim.market.reading.bars.events import add_contract_ids, add_splits, column_for
 from tradesim.market.reading.bars.gaps import (
     DECISIVE_LOG_ODDS,
-    drop_odds,
-    factor_steps,
-    later_product,
+    SUGGESTIVE_LOG_ODDS,
+    drop_log_odds,
+    log_factor_changes,
     log_gaps,
-    real_close,
-    rescaled_before,
+    product_of_later,
+    rescale_earlier_bars,
+    unadjusted_close,
 )
-from tradesim.market.reading.notation.names import fits
+from tradesim.market.reading.bars.ranges import ROUNDING
+from tradesim.market.reading.notation.names import matches_role
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import delisted_rows, in_symbol_with, last_rows, symbol_codes
+from tradesim.market.reading.schema import any_in_symbol, delisted_rows, last_rows, sum_by_symbol, symbol_codes
 from tradesim.market.settings import DIVIDEND, PRICES, REAL_CLOSE, SPLIT, ReadSettings
 
-FEW_EVENTS, EVENT_SHARE = 3, 0.1  # of a symbol's bars, the most that can be days on which something goes
-MIN_SEAM = 0.002  # a smaller change of the factor may be rounding
-MIN_SPLIT = 1.4  # a smaller change of the factor may be a dividend
-VOLUME_BARS = 20  # on each side of a split
-VOLUME_DRIFT = 0.35  # the usual change of the log of their median volume, without a split
+MAX_EVENT_FRACTION = 0.1  # at most this fraction of a symbol's bars can be ex-rights days,
+FEW_EVENTS = 3  # or this many in a short file
+MIN_RESTART = 0.002  # a smaller fall in the log of the adjustment factor may be rounding
+MIN_SPLIT = 1.4  # a smaller ratio between two adjustment factors may be a dividend
+VOLUME_BARS = 20  # on each side of a split, whose median volumes are compared
+VOLUME_DRIFT = 0.35  # the standard deviation of the log of the ratio of those medians, where there is no split
 
 
-def adjusted(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool = False) -> pd.DataFrame:
-    """With `live`, the bars before these have been traded already, and cannot be restated."""
+def apply_adjustments(
+    bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool = False
+) -> pd.DataFrame:
+    """Return the bars adjusted by their adjusted close or the like, with their rolls, splits and dividends as events.
+
+    With `live`, the bars are a feed's. Earlier ones have then been traded already, and cannot be rescaled.
+    """
     adjusted_before = REAL_CLOSE in bars or SPLIT in bars
     if "adj_close" in bars:
-        bars = _by_adj_close(bars, report)
-    elif column_for(bars, "adj_factor"):
-        bars = _by_factor(bars, report, live)
-    else:
-        bars = _by_pre_close(bars, report, live)
-    bars = with_rolls(bars, report)
+        bars = _adjust_by_adj_close(bars, report)
+    elif factor_name := column_for(bars, "adj_factor"):
+        bars = _adjust_by_factor(bars, factor_name, report, live)
+    elif pre_close_name := column_for(bars, "pre_close"):
+        bars = _adjust_by_pre_close(bars, pre_close_name, report, live)
+    bars = add_contract_ids(bars, report)
     if REAL_CLOSE in bars and not live:
-        raw = bars[REAL_CLOSE].isna().to_numpy()
-        report.refuse(
-            "some bars of a symbol were adjusted before they were joined, and {rows} were not. Join them unadjusted.",
-            bars,
-            raw & in_symbol_with(bars, ~raw),
-        )
-        bars = _without_seams(bars, report)
-    bars = with_splits(bars, report, live)
+        _refuse_partly_adjusted(bars, report)
+        bars = _join_separate_adjustments(bars, report)
+    bars = add_splits(bars, report, live)
     if not live and not adjusted_before:
-        bars = _with_volume_adjusted_once(bars, report)
-    return with_dividends(bars, settings, report, live)
+        bars = _avoid_adjusting_volume_twice(bars, report)
+    return add_dividends(bars, settings, report, live)
 
 
-def _by_adj_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Scale each bar by adj_close / close, and its volume the other way, so that the value traded stays true."""
-    close, stated = bars["close"].to_numpy(), bars["adj_close"].to_numpy()
-    if (lost := delisted_rows(bars) & (close == 0)).any():  # such a bar is adjusted as the one before it is
-        close, stated = (np.where(lost, np.roll(prices, 1), prices) for prices in (close, stated))
-    # A symbol with no adjusted close at all, from another file perhaps, stays as it is.
-    changed = in_symbol_with(bars, ~np.isnan(stated)) & (stated != close)
+def _adjust_by_adj_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+    """Return the bars with each one's prices scaled by adj_close / close, and without the `adj_close` column."""
+    close = bars["close"].to_numpy()
+    adj_close = bars["adj_close"].to_numpy()
+    is_total_loss = delisted_rows(bars) & (close == 0)
+    if is_total_loss.any():  # such a bar has no ratio of its own, so it takes the previous bar's
+        close = np.where(is_total_loss, np.roll(close, 1), close)
+        adj_close = np.where(is_total_loss, np.roll(adj_close, 1), adj_close)
+    # A symbol with no adjusted close at all, perhaps from another file, stays as it is.
+    differs = any_in_symbol(bars, ~np.isnan(adj_close)) & (adj_close != close)
     bars = bars.drop(columns="adj_close")
-    if not changed.any():
+    if not differs.any():
         return bars
-    fault = "the adjusted close is missing, 0 or of another sign than the close in {rows}."
-    cure = "Correct it, or use the prices as they are with --no-adjust."
-    report.refuse(f"{fault} {cure}", bars, changed & ~(np.sign(stated) * np.sign(close) > 0))
-    return _scaled(bars, np.where(changed, close, 1.0), np.where(changed, stated, 1.0), "Adj Close", report)
+    has_same_sign = np.sign(adj_close) * np.sign(close) > 0
+    report.refuse_rows(
+        "the adjusted close is missing, 0 or of another sign than the close in {rows}. "
+        "Correct it, or use the prices as they are with --no-adjust.",
+        bars,
+        differs & ~has_same_sign,
+    )
+    return _rescale(bars, np.where(differs, close, 1.0), np.where(differs, adj_close, 1.0), "Adj Close", report)
 
 
-def _by_pre_close(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Chinese vendors give each bar the close before it, restated on the day that a right or a dividend goes."""
-    if (name := column_for(bars, "pre_close")) is None:
-        return bars
-    codes, before = symbol_codes(bars), bars.groupby("symbol", observed=True)["close"].shift().to_numpy()
-    stated = bars[name].to_numpy(np.float64)
-    known = (stated > 0) & (before > 0)
-    ratio = np.divide(stated, before, out=np.ones(len(bars)), where=known)
-    restated = np.abs(ratio - 1) > ROUNDING
-    compared, events = np.bincount(codes, known), np.bincount(codes, restated)
-    # Intraday bars may all name yesterday's close, and adjusted ones a raw close.
-    unfit = ((events > np.maximum(FEW_EVENTS, EVENT_SHARE * compared)) | (events > (compared + 1) / 2))[codes]
-    report.count(f"{name} is seldom the close of the bar before, so it adjusts nothing in {{rows}}.", bars, unfit)
-    restated &= ~unfit
-    return _by_steps(bars, np.where(restated, 1 / ratio, 1.0), name, report, live)
+def _adjust_by_pre_close(bars: pd.DataFrame, name: str, report: ReadReport, live: bool) -> pd.DataFrame:
+    """Return the bars adjusted by the named column of ex-rights closes, which Chinese vendors give.
+
+    That column holds the previous close, reduced on each day that a dividend or a right goes ex.
+    """
+    codes = symbol_codes(bars)
+    previous_close = bars.groupby("symbol", observed=True)["close"].shift().to_numpy()
+    pre_close = bars[name].to_numpy(np.float64)
+    is_comparable = (pre_close > 0) & (previous_close > 0)
+    ratio = np.divide(pre_close, previous_close, out=np.ones(len(bars)), where=is_comparable)
+    differs = np.abs(ratio - 1) > ROUNDING
+
+    # It may differ too often to mark events: intraday bars may all give yesterday's close, and adjusted ones a raw one.
+    comparable_count = np.bincount(codes, is_comparable)
+    max_events = np.minimum(np.maximum(FEW_EVENTS, MAX_EVENT_FRACTION * comparable_count), (comparable_count + 1) / 2)
+    is_unusable = (np.bincount(codes, differs) > max_events)[codes]
+    message = f"{name} is seldom the close of the bar before, so it adjusts nothing in {{rows}}."
+    report.note_rows(message, bars, is_unusable)
+    return _adjust_by_ratios(bars, np.where(differs & ~is_unusable, 1 / ratio, 1.0), name, report, live)
 
 
-def _by_factor(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFrame:
-    """A cumulative factor multiplies the prices, as Tushare's does, unless the gaps show that it divides them."""
-    name = str(column_for(bars, "adj_factor"))
-    codes, factors = symbol_codes(bars), bars[name].astype(np.float64)
-    wrong = ((factors <= 0) | np.isinf(factors)).to_numpy()
-    report.refuse(f"{name} is 0, negative or infinite in {{rows}}. Correct it, or give --no-adjust.", bars, wrong)
+def _adjust_by_factor(bars: pd.DataFrame, name: str, report: ReadReport, live: bool) -> pd.DataFrame:
+    """Return the bars adjusted by the named column of cumulative adjustment factors.
+
+    The factor multiplies the prices, as Tushare's does, unless the gaps show that it divides them or is applied already.
+    """
+    codes = symbol_codes(bars)
+    factors = bars[name].astype(np.float64)
+    is_invalid = ((factors <= 0) | np.isinf(factors)).to_numpy()
+    message = f"{name} is 0, negative or infinite in {{rows}}. Correct it, or give --no-adjust."
+    report.refuse_rows(message, bars, is_invalid)
     drops = np.log(factors).groupby(codes).ffill().groupby(codes).diff().fillna(0).to_numpy()
     gaps = log_gaps(bars)
-    multiplies, divides = (drop_odds(bars, gaps, sign * drops).sum() for sign in (1, -1))
-    if divides > max(multiplies, DECISIVE_LOG_ODDS):
+    odds_it_multiplies = drop_log_odds(bars, gaps, drops).sum()
+    odds_it_divides = drop_log_odds(bars, gaps, -drops).sum()
+    if odds_it_divides > max(odds_it_multiplies, DECISIVE_LOG_ODDS):
         drops = -drops
-    elif multiplies < -DECISIVE_LOG_ODDS:
-        report.count(f"the prices are already adjusted by {name}, which changes in {{rows}}.", bars, drops != 0)
+    elif odds_it_multiplies < -DECISIVE_LOG_ODDS:
+        report.note_rows(f"the prices are already adjusted by {name}, which changes in {{rows}}.", bars, drops != 0)
         return bars
-    return _by_steps(bars, np.exp(drops), name, report, live)
+    return _adjust_by_ratios(bars, np.exp(drops), name, report, live)
 
 
-def _by_steps(bars: pd.DataFrame, steps: np.ndarray, source: str, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Adjust by the ratio by which each bar's events lower the price.
+def _adjust_by_ratios(
+    bars: pd.DataFrame, ratios: np.ndarray, source: str, report: ReadReport, live: bool
+) -> pd.DataFrame:
+    """Return the bars adjusted for events that divide the price by these ratios as each bar opens.
 
-    A feed takes that ratio as a split, unless it has a column of splits or dividends, which is then used instead.
+    A feed takes each ratio as a split, unless it has a column of splits or dividends, which is then used instead.
+    `source` names the column that the ratios came from, for the notice.
     """
-    if not live:
-        changes = (steps != 1).any()
-        return _scaled(bars, np.ones(len(bars)), 1 / later_product(bars, steps), source, report) if changes else bars
-    if column_for(bars, "split") or column_for(bars, "dividend"):
+    has_event = ratios != 1
+    if live:
+        if column_for(bars, "split") or column_for(bars, "dividend"):
+            return bars
+        report.note_rows(f"{source} shows a split or a dividend in {{rows}}, which is allowed for.", bars, has_event)
+        return bars.assign(**{SPLIT: ratios})
+    if not has_event.any():
         return bars
-    report.count(f"{source} shows a split or a dividend in {{rows}}, which is allowed for.", bars, steps != 1)
-    return bars.assign(**{SPLIT: steps})
+    return _rescale(bars, np.ones(len(bars)), 1 / product_of_later(bars, ratios), source, report)
 
 
-def _without_seams(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Carry the adjustment on through files that were each adjusted to their own last price, and then joined.
+def _rescale(bars: pd.DataFrame, old: np.ndarray, new: np.ndarray, source: str, report: ReadReport) -> pd.DataFrame:
+    """Return the bars with their prices multiplied by new / old, and the unadjusted close kept beside them.
 
-    At such a seam the factor falls from exactly 1, while the real price shows no reverse split.
+    The volume is scaled the other way, so that the value traded stays the same.
     """
-    steps = np.nan_to_num(factor_steps(bars))
-    is_real = np.abs(bars["close"] / bars[REAL_CLOSE] - 1).to_numpy() < ROUNDING
-    seams = np.roll(is_real, 1) & (steps < -MIN_SEAM) & in_symbol_with(bars, is_real & last_rows(bars)) & ~rolls(bars)
-    if seams.any():
-        odds = drop_odds(bars, log_gaps(bars), steps * seams)
-        seams &= odds < np.where(steps < -np.log(MIN_SPLIT), 0, DECISIVE_LOG_ODDS)
-    if not seams.any():
-        return bars
-    report.count("the adjustment starts anew in {rows}, as where files were joined, and is carried on.", bars, seams)
-    steps = np.exp(steps * seams)
-    paid = {DIVIDEND: bars[DIVIDEND] * later_product(bars, steps)} if DIVIDEND in bars else {}
-    return rescaled_before(bars, steps).assign(**paid)
-
-
-def _with_volume_adjusted_once(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Some vendors adjust the volume for splits and leave the prices. Their volume then does not change at a split."""
-    if SPLIT not in bars and REAL_CLOSE not in bars:
-        return bars
-    sizes = np.log(bars[SPLIT].to_numpy()) if SPLIT in bars else factor_steps(bars)
-    sizes = np.where((np.abs(sizes) > np.log(MIN_SPLIT)) & ~rolls(bars), sizes, 0)
-    if not sizes.any():
-        return bars
-    codes = symbol_codes(bars)
-    as_written = (bars["volume"] * bars["close"] / real_close(bars)).to_numpy()
-    evidence = np.zeros(len(bars))
-    for row in np.flatnonzero(sizes).tolist():
-        near = np.arange(max(row - VOLUME_BARS, 0), min(row + VOLUME_BARS, len(bars)))
-        near = near[(codes[near] == codes[row]) & (as_written[near] > 0)]
-        before, after = as_written[near[near < row]], as_written[near[near >= row]]
-        if len(before) and len(after):
-            change = np.log(np.median(after) / np.median(before))
-            evidence[row] = ((change - sizes[row]) ** 2 - change**2) / (2 * VOLUME_DRIFT**2)
-    own = np.bincount(codes, evidence)[codes]
-    twice = (sizes != 0) & (np.where(np.abs(own) > DECISIVE_LOG_ODDS, own, evidence.sum()) > 1)
-    report.count("the volume is already adjusted for the splits in {rows}, and is not adjusted again.", bars, twice)
-    return bars.assign(volume=bars["volume"] / later_product(bars, np.exp(sizes * twice))) if twice.any() else bars
-
-
-def _scaled(bars: pd.DataFrame, old: np.ndarray, new: np.ndarray, source: str, report: ReadReport) -> pd.DataFrame:
+    changes = old != new
     report.note(
-        f"adjusted {(old != new).sum():,} of {len(bars):,} bars for splits and dividends, by {source}. "
+        f"adjusted {changes.sum():,} of {len(bars):,} bars for splits and dividends, by {source}. "
         "Use --no-adjust for the prices as traded."
     )
     # Dividing first keeps a price that equalled the close exactly equal to it.
-    prices = {name: bars[name].to_numpy() / old * new for name in PRICES}
-    prices[REAL_CLOSE] = np.where(in_symbol_with(bars, old != new), bars["close"], np.nan)
-    bars = bars.assign(**prices, volume=bars["volume"].to_numpy() * (old / new))
-    # Left in, these would adjust the bars again when they are next read.
-    return bars.drop(columns=[name for name in bars if fits(name, "pre_close", "adj_factor")])
+    columns = {name: bars[name].to_numpy() / old * new for name in PRICES}
+    columns[REAL_CLOSE] = np.where(any_in_symbol(bars, changes), bars["close"], np.nan)
+    columns["volume"] = bars["volume"].to_numpy() * (old / new)
+    # If these were kept, they would adjust the bars again when they are next read.
+    used_up = [name for name in bars if matches_role(name, "pre_close", "adj_factor")]
+    return bars.assign(**columns).drop(columns=used_up)
+
+
+def _refuse_partly_adjusted(bars: pd.DataFrame, report: ReadReport) -> None:
+    """Raise an InputError if a symbol has both adjusted and unadjusted bars, as it can after files are joined."""
+    is_unadjusted = bars[REAL_CLOSE].isna().to_numpy()
+    report.refuse_rows(
+        "some bars of a symbol were adjusted before they were joined, and {rows} were not. Join them unadjusted.",
+        bars,
+        is_unadjusted & any_in_symbol(bars, ~is_unadjusted),
+    )
+
+
+def _join_separate_adjustments(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+    """Return the bars adjusted as one series, if they were joined from files that were each adjusted to their own end.
+
+    Where two such files meet, the adjustment factor falls from exactly 1, while the real price shows no reverse split.
+    """
+    changes = np.nan_to_num(log_factor_changes(bars))
+    factor_is_one = np.abs(bars["close"] / bars[REAL_CLOSE] - 1).to_numpy() < ROUNDING
+    is_adjusted_backward = any_in_symbol(bars, factor_is_one & last_rows(bars))
+    restarts = np.roll(factor_is_one, 1) & (changes < -MIN_RESTART) & is_adjusted_backward & ~rolls(bars)
+    if restarts.any():
+        odds_of_real_event = drop_log_odds(bars, log_gaps(bars), changes * restarts)
+        is_split_sized = changes < -np.log(MIN_SPLIT)
+        restarts &= odds_of_real_event < np.where(is_split_sized, 0, DECISIVE_LOG_ODDS)
+    if not restarts.any():
+        return bars
+    message = "the adjustment starts anew in {rows}, as where files were joined, and is carried on."
+    report.note_rows(message, bars, restarts)
+    ratios = np.exp(changes * restarts)
+    if DIVIDEND in bars:
+        bars = bars.assign(**{DIVIDEND: bars[DIVIDEND] * product_of_later(bars, ratios)})
+    return rescale_earlier_bars(bars, ratios)
+
+
+def _avoid_adjusting_volume_twice(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+    """Return the bars with a vendor's own adjustment of the volume for splits undone, so that it is made only once.
+
+    Some vendors adjust the volume and leave the prices. Their volume then does not change at a split.
+    """
+    if SPLIT not in bars and REAL_CLOSE not in bars:
+        return bars
+    log_splits = np.log(bars[SPLIT].to_numpy()) if SPLIT in bars else log_factor_changes(bars)
+    is_split = (np.abs(log_splits) > np.log(MIN_SPLIT)) & ~rolls(bars)
+    if not is_split.any():
+        return bars
+    log_splits = np.where(is_split, log_splits, 0)
+    odds = _adjusted_volume_log_odds(bars, log_splits)
+    # A symbol whose own splits do not decide follows all the symbols together.
+    symbol_odds = sum_by_symbol(bars, odds)
+    odds = np.where(np.abs(symbol_odds) > DECISIVE_LOG_ODDS, symbol_odds, odds.sum())
+    already_adjusted = is_split & (odds > SUGGESTIVE_LOG_ODDS)
+    if not already_adjusted.any():
+        return bars
+    message = "the volume is already adjusted for the splits in {rows}, and is not adjusted again."
+    report.note_rows(message, bars, already_adjusted)
+    return bars.assign(volume=bars["volume"] / product_of_later(bars, np.exp(log_splits * already_adjusted)))
+
+
+def _adjusted_volume_log_odds(bars: pd.DataFrame, log_splits: np.ndarray) -> np.ndarray:
+    """Return, at each split, the log odds that the file's volume stays level there and does not change by its ratio."""
+    codes = symbol_codes(bars)
+    volume_as_written = (bars["volume"] * bars["close"] / unadjusted_close(bars)).to_numpy()
+    odds = np.zeros(len(bars))
+    for row in np.flatnonzero(log_splits).tolist():
+        nearby = np.arange(max(row - VOLUME_BARS, 0), min(row + VOLUME_BARS, len(bars)))
+        nearby = nearby[(codes[nearby] == codes[row]) & (volume_as_written[nearby] > 0)]
+        before = volume_as_written[nearby[nearby < row]]
+        after = volume_as_written[nearby[nearby >= row]]
+        if len(before) and len(after):
+            change = np.log(np.median(after) / np.median(before))
+            odds[row] = ((change - log_splits[row]) ** 2 - change**2) / (2 * VOLUME_DRIFT**2)
+    return odds

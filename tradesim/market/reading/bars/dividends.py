@@ -1,190 +1,203 @@
-"""A file's own dividends, paid once.
+"""Turns a file's column of dividends into payments, each of which is counted once.
 
-Vendors give them beside prices as traded or prices that already hold them, and do not say which. The gaps tell.
+A vendor's prices may be as traded, or already adjusted for the dividends beside them, and files do not say which.
+Paying a dividend that the prices already include would count it twice, so the opening gaps are used to decide.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from tradesim.market.reading.bars.events import column_for, counted_once
+from tradesim.market.adjustment import is_dividend_unadjusted
+from tradesim.market.reading.bars.capital_gains import gains_included_in_dividends, undo_double_counted_gains
+from tradesim.market.reading.bars.events import column_for, distinct_events
 from tradesim.market.reading.bars.gaps import (
     DECISIVE_LOG_ODDS,
-    close_before,
-    drop_odds,
-    factor_steps,
+    dividend_factor_changes,
+    drop_log_odds,
+    has_adjusted_close,
+    log_drops,
     log_gaps,
-    real_close,
-    rescaled_before,
+    previous_unadjusted_close,
+    rescale_earlier_bars,
+    split_ratios,
+    unadjusted_close,
 )
-from tradesim.market.reading.notation.names import key
+from tradesim.market.reading.notation.names import normalize_name
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import MISSTATED, UNDECIDED, symbol_codes
-from tradesim.market.settings import DIVIDEND, REAL_CLOSE, SPLIT, ReadSettings
+from tradesim.market.reading.schema import AMBIGUOUS_DIVIDEND, MISSTATED_DIVIDEND, sum_by_symbol, symbol_codes
+from tradesim.market.settings import DIVIDEND, REAL_CLOSE, ReadSettings
 
-SURE_ALONE = 7.0  # the log of the odds at which one symbol's gaps decide for it, whatever the others' show
-SURE_TOGETHER = 4.6  # 100 to 1
+SYMBOL_LOG_ODDS = 7.0  # about 1,000 to 1, at which one symbol's gaps decide for it, whatever the others' show
+POOLED_LOG_ODDS = 4.6  # 100 to 1, at which all the symbols' gaps together decide
 LARGE_YIELD = 0.05  # one payment of this fraction of the price must show in its gap
-NEGLIGIBLE_YIELD = 0.001  # of all of a symbol's payments together
-QUESTION = (
+NEGLIGIBLE_YIELD = 0.001  # if all of a symbol's payments come to less, the user is not asked about them
+CENTS = 100  # in one unit of money
+_QUESTION = (
     "the gaps do not show whether the prices already hold {name}, in {{rows}}. "
     "Say so with --dividends-in-prices or --no-dividends-in-prices."
 )
 
 
-def with_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Return the bars with the cash that each pays. With `live` the earlier bars cannot be restated, and doubtful
-    dividends are marked instead of refused."""
-    if DIVIDEND in bars or not (name := column_for(bars, "dividend")):
+class _Payments(NamedTuple):
+    """The distributions that a file lists, as arrays with an element for each bar."""
+
+    is_paid: np.ndarray  # bool
+    amounts: np.ndarray  # money for one unit, at the time
+    yields: np.ndarray  # as a fraction of the previous close, or 0 where that close is unknown
+    included_gains: np.ndarray  # the part of each amount that the file also lists as a capital gain
+
+
+def add_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool) -> pd.DataFrame:
+    """Return the bars with a column of the cash that each pays for one unit, if the file has a column of dividends.
+
+    Dividends that the prices already include are not paid. One that is uncertain or implausible raises an InputError.
+    With `live`, it is only marked for bar validation to decide on, and earlier bars are never rescaled.
+    """
+    name = None if DIVIDEND in bars else column_for(bars, "dividend")
+    if name is None:
         return bars
-    dividends = _amounts(bars, name, report)
-    gains = _amounts(bars, column_for(bars, "capital_gain"), report)
+    dividends = _read_amounts(bars, name, report)
+    gains = _read_amounts(bars, column_for(bars, "capital_gain"), report)
     if not live and not (dividends + gains).any():
         return bars
-    marked = counted_once(bars, name, dividends + gains > 0, "dividends", report)
-    per_price = np.nan_to_num(marked * np.asarray(bars.get(SPLIT, 1)) / close_before(bars))
-    included = _gains_are_included(bars, dividends * per_price, gains * per_price)
-    report.count(f"{name} already holds the capital gains in {{rows}}, which are not paid again.", bars, included)
-    stated = (dividends + gains * ~included) * marked
-    yields = stated * per_price
+    payments = _combine_payments(bars, name, dividends, gains, report)
     if not settings.dividends_in_prices or REAL_CLOSE in bars:
-        cure = "Give it in money, for one unit."
-        report.refuse(f"{name} is as large as the price in {{rows}}. {cure}", bars, yields >= 1)
-    if included.any() and not live:
-        bars = _with_gains_counted_once(bars, stated, gains * included, report)
+        message = f"{name} is as large as the price in {{rows}}. Give it in money, for one unit."
+        report.refuse_rows(message, bars, payments.yields >= 1)
+    if payments.included_gains.any() and not live:
+        bars = undo_double_counted_gains(bars, payments.amounts, payments.included_gains, report)
 
-    odds = drop_odds(bars, log_gaps(bars), _drops(yields))
-    held, doubted = _are_in_prices(bars, yields, odds, settings)
+    odds = drop_log_odds(bars, log_gaps(bars), log_drops(payments.yields))
+    in_prices, is_uncertain = _are_in_prices(bars, payments.yields, odds, settings)
     # yfinance adjusts its prices unless it gives an Adj Close. A feed's prices are as they were traded.
-    is_yfinance = key(name) == "dividends" and any(key(each) == "stocksplits" for each in bars)
-    usually_held = is_yfinance and odds.sum() < DECISIVE_LOG_ODDS and not live
-    if "dividends" not in report.trusted and not (settings.dividends_in_prices and held.all()):
-        misstated = _are_misstated(bars, yields, odds, held | doubted)
-        undecided = doubted & (_summed(bars, yields) > NEGLIGIBLE_YIELD) & (not usually_held)
+    assume_in_prices = not live and _is_yfinance(bars, name) and odds.sum() < DECISIVE_LOG_ODDS
+    user_has_answered = "dividends" in report.trusted or (settings.dividends_in_prices and in_prices.all())
+    if not user_has_answered:
+        is_misstated = _are_misstated(bars, payments.yields, odds, in_prices | is_uncertain)
+        is_material = sum_by_symbol(bars, payments.yields) > NEGLIGIBLE_YIELD
+        is_ambiguous = is_uncertain & is_material & (not assume_in_prices)
         if live:
-            # The bar before may have been read too long ago to show a gap.
-            no_gap = marked & (yields == 0) & ~_has_adjusted_close(bars) & (settings.dividends_in_prices is None)
-            bars = bars.assign(**{MISSTATED: misstated, UNDECIDED: undecided | no_gap})
+            # The symbol's previous bar may not be in this chunk of the feed, and then there is no gap to judge by.
+            if settings.dividends_in_prices is None:
+                is_ambiguous |= payments.is_paid & (payments.yields == 0) & ~has_adjusted_close(bars)
+            bars = bars.assign(**{MISSTATED_DIVIDEND: is_misstated, AMBIGUOUS_DIVIDEND: is_ambiguous})
         else:
-            refuse_dividends(bars, name, misstated, undecided, report)
-    report.count(QUESTION.format(name=name), bars, doubted)
-    held = np.where(doubted, usually_held, held)
+            refuse_dividends(bars, name, is_misstated, is_ambiguous, report)
+    report.note_rows(_QUESTION.format(name=name), bars, is_uncertain)
+    in_prices = np.where(is_uncertain, assume_in_prices, in_prices)
 
-    # An adjusted close holds the dividends, which only turn its gain into cash. Some hold only the splits.
-    steps = _dividend_steps(bars)
-    lacking = _has_adjusted_close(bars) & (np.abs(steps) < 0.1 * yields)
-    held |= lacking & (live or settings.dividends_in_prices or _summed(bars, odds * lacking) < -DECISIVE_LOG_ODDS)
-    lacking &= ~held
-    report.count(f"the adjusted close does not hold {name} in {{rows}}, so it is added.", bars, lacking)
-    bars = rescaled_before(bars, np.exp((steps - _drops(yields)) * lacking))
+    # An adjusted close usually includes the dividends, and paying one then only turns that gain into cash. Some include
+    # only the splits. Their dividends must be added, unless the unadjusted prices include them already.
+    factor_changes = dividend_factor_changes(bars)
+    is_left_out = has_adjusted_close(bars) & is_dividend_unadjusted(factor_changes, payments.yields)
+    shows_no_drops = sum_by_symbol(bars, odds * is_left_out) < -DECISIVE_LOG_ODDS
+    in_prices |= is_left_out & (bool(settings.dividends_in_prices) | shows_no_drops)
+    is_left_out &= ~in_prices
+    report.note_rows(f"the adjusted close does not hold {name} in {{rows}}, so it is added.", bars, is_left_out)
+    if not live:  # for a feed, `adjusted_prices` raises the later prices instead
+        bars = rescale_earlier_bars(bars, np.exp((factor_changes - log_drops(payments.yields)) * is_left_out))
 
-    report.count(f"paid the dividends of {name}, in {{rows}}.", bars, marked & ~held)
-    report.count(f"the prices already hold the dividends of {name}, so none is paid in {{rows}}.", bars, marked & held)
-    return bars.assign(**{DIVIDEND: stated * ~held * (bars["close"] / real_close(bars)).fillna(1)})
+    report.note_rows(f"paid the dividends of {name}, in {{rows}}.", bars, payments.is_paid & ~in_prices)
+    message = f"the prices already hold the dividends of {name}, so none is paid in {{rows}}."
+    report.note_rows(message, bars, payments.is_paid & in_prices)
+    adjustment_factors = (bars["close"] / unadjusted_close(bars)).fillna(1)
+    return bars.assign(**{DIVIDEND: payments.amounts * ~in_prices * adjustment_factors})
 
 
 def refuse_dividends(
-    bars: pd.DataFrame, name: str, misstated: np.ndarray, undecided: np.ndarray, report: ReadReport
+    bars: pd.DataFrame, name: str, is_misstated: np.ndarray, is_ambiguous: np.ndarray, report: ReadReport
 ) -> None:
-    report.refuse(
+    """Raise an InputError if any dividend is marked as contradicted by its gap, or as perhaps included in the prices."""
+    report.refuse_rows(
         f"{name} does not fit the price's gap in {{rows}}. It may be in another unit, such as cents, or on the "
         "wrong date. Correct it, or give --trust dividends to take it as written.",
         bars,
-        misstated,
+        is_misstated,
     )
-    report.refuse(QUESTION.format(name=name), bars, undecided)
+    report.refuse_rows(_QUESTION.format(name=name), bars, is_ambiguous)
 
 
-def _has_adjusted_close(bars: pd.DataFrame) -> np.ndarray:
-    return bars[REAL_CLOSE].notna().to_numpy() if REAL_CLOSE in bars else np.zeros(len(bars), bool)
+def misstated_payments(bars: pd.DataFrame) -> np.ndarray:
+    """Return a mask of the large dividends that their gaps contradict, in bars that `add_dividends` has been through."""
+    amounts = bars[DIVIDEND] * unadjusted_close(bars) / bars["close"]
+    yields = np.nan_to_num(amounts.to_numpy() * split_ratios(bars) / previous_unadjusted_close(bars))
+    odds = drop_log_odds(bars, log_gaps(bars), log_drops(yields))
+    return _are_misstated(bars, yields, odds, may_be_in_prices=np.zeros(len(bars), bool))
 
 
-def _dividend_steps(bars: pd.DataFrame) -> np.ndarray:
-    """Return the log of the drop that the adjusted close allows for in each bar, apart from splits."""
-    return np.nan_to_num(factor_steps(bars) - np.log(np.asarray(bars.get(SPLIT, 1))))
-
-
-def _amounts(bars: pd.DataFrame, name: str | None, report: ReadReport) -> np.ndarray:
+def _read_amounts(bars: pd.DataFrame, name: str | None, report: ReadReport) -> np.ndarray:
+    """Return the named column of payments with 0 for each blank, or all zeros for None. Raise if one is negative."""
     if name is None:
         return np.zeros(len(bars))
-    amounts = np.nan_to_num(bars[name].to_numpy(np.float64), posinf=-1)
-    report.refuse(f"{name} is negative or infinite in {{rows}}. Correct it.", bars, amounts < 0)
-    return amounts
+    amounts = bars[name].to_numpy(np.float64)
+    is_invalid = (amounts < 0) | np.isinf(amounts)
+    report.refuse_rows(f"{name} is negative or infinite in {{rows}}. Correct it.", bars, is_invalid)
+    return np.nan_to_num(amounts)
 
 
-def _drops(yields: np.ndarray) -> np.ndarray:
-    """Return the fall of the log price that each yield should cause."""
-    return -np.log1p(-np.minimum(yields, 0.999))
+def _combine_payments(
+    bars: pd.DataFrame, name: str, dividends: np.ndarray, gains: np.ndarray, report: ReadReport
+) -> _Payments:
+    """Return each bar's total distribution: its dividend, plus any capital gain that the dividend does not include."""
+    is_paid = distinct_events(bars, name, dividends + gains > 0, "dividends", report)
+    yield_per_amount = np.nan_to_num(is_paid * split_ratios(bars) / previous_unadjusted_close(bars))
+    is_included = gains_included_in_dividends(bars, dividends * yield_per_amount, gains * yield_per_amount)
+    message = f"{name} already holds the capital gains in {{rows}}, which are not paid again."
+    report.note_rows(message, bars, is_included)
+    amounts = (dividends + gains * ~is_included) * is_paid
+    return _Payments(is_paid, amounts, amounts * yield_per_amount, gains * is_included)
 
 
-def _summed(bars: pd.DataFrame, values: np.ndarray) -> np.ndarray:
-    """Return, for each row, the sum over its symbol."""
-    codes = symbol_codes(bars)
-    return np.bincount(codes, values)[codes]
+def _is_yfinance(bars: pd.DataFrame, dividend_name: str) -> bool:
+    """Return whether the bars have yfinance's pair of columns, Dividends and Stock Splits."""
+    return normalize_name(dividend_name) == "dividends" and "stocksplits" in map(normalize_name, bars.columns)
 
 
-def _gains_are_included(bars: pd.DataFrame, dividends: np.ndarray, gains: np.ndarray) -> np.ndarray:
-    """Mark the capital gains that are part of the dividend beside them, as they usually are. Both come as yields."""
-    possible = (gains > 0) & (dividends >= 0.99 * gains)
-    if not possible.any():
-        return possible
-    gaps = log_gaps(bars)
-    separate = drop_odds(bars, gaps, _drops(dividends + gains) * possible)
-    included = drop_odds(bars, gaps, _drops(dividends) * possible)
-    odds = separate - np.maximum(included, 0)
-    return possible & (np.where(np.abs(odds) > DECISIVE_LOG_ODDS, odds, _summed(bars, odds)) < DECISIVE_LOG_ODDS / 3)
-
-
-def _with_gains_counted_once(
-    bars: pd.DataFrame, paid: np.ndarray, gains: np.ndarray, report: ReadReport
-) -> pd.DataFrame:
-    """Correct adjusted prices that take off these gains a second time, as Yahoo's do, though `paid` holds them."""
-    codes, before = symbol_codes(bars), close_before(bars)
-    has_adjusted_close = _has_adjusted_close(bars)
-    drops, surplus = np.zeros((2, len(bars)))
-    factors = np.ones(codes.max() + 1)  # by which each symbol's later payments would have lowered its prices
-    for row in np.flatnonzero((paid > 0) & (before > 0))[::-1]:
-        taken_off = paid[row] + gains[row]
-        real = before[row] if has_adjusted_close[row] else before[row] / factors[codes[row]] + taken_off
-        if real > taken_off:
-            factors[codes[row]] *= 1 - taken_off / real
-            drops[row] = np.log(real / (real - paid[row]))
-            surplus[row] = np.log(real / (real - taken_off)) - drops[row]
-    in_adjusted_close = _dividend_steps(bars) > drops + surplus / 2
-    in_prices = _summed(bars, drop_odds(bars, log_gaps(bars), -surplus)) > DECISIVE_LOG_ODDS / 3
-    twice = (surplus > 0) & np.where(has_adjusted_close, in_adjusted_close, in_prices)
-    report.count("the adjusted prices count capital gains twice in {rows}, and are corrected.", bars, twice)
-    return rescaled_before(bars, np.exp(surplus * twice))
-
-
-def _are_unseen(yields: np.ndarray, odds: np.ndarray) -> np.ndarray:
+def _large_without_drop(yields: np.ndarray, odds: np.ndarray) -> np.ndarray:
+    """Return a mask of the large payments at which the price clearly did not drop, given the log odds of each drop."""
     return (yields >= LARGE_YIELD) & (odds < -DECISIVE_LOG_ODDS)
 
 
 def _are_in_prices(
     bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, settings: ReadSettings
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Mark the rows whose symbol's close already holds the dividends, and the payments for which that is in doubt."""
-    may_hold = ~_has_adjusted_close(bars)
+    """Return a mask of the rows whose prices already include their symbol's dividends, and one of uncertain payments.
+
+    The `dividends_in_prices` setting decides if it is given. Otherwise the `odds` of each payment's drop are added up.
+    """
+    is_plain_close = ~has_adjusted_close(bars)
     if settings.dividends_in_prices is not None:
-        return may_hold & settings.dividends_in_prices, np.zeros(len(bars), bool)
+        return is_plain_close & settings.dividends_in_prices, np.zeros(len(bars), bool)
     # One large payment that is misstated must not outvote the others.
-    unseen = _are_unseen(yields, odds)
-    votes = np.where(unseen & (_summed(bars, odds * ~unseen) > DECISIVE_LOG_ODDS), 0, odds)
-    own, together = _summed(bars, votes), votes.sum()
-    sure_alone = np.abs(own) > SURE_ALONE
-    sure_together = (abs(together) > SURE_TOGETHER) & (own * np.sign(together) > -SURE_TOGETHER)
-    held = np.where(sure_alone, own, together) < 0
-    return may_hold & held, may_hold & (yields > 0) & ~sure_alone & ~sure_together
+    is_outlier = _large_without_drop(yields, odds)
+    others_show_drops = sum_by_symbol(bars, odds * ~is_outlier) > DECISIVE_LOG_ODDS
+    odds = np.where(is_outlier & others_show_drops, 0, odds)
+
+    symbol_odds = sum_by_symbol(bars, odds)
+    pooled_odds = odds.sum()
+    symbol_decides = np.abs(symbol_odds) > SYMBOL_LOG_ODDS
+    symbol_disagrees = symbol_odds * np.sign(pooled_odds) <= -POOLED_LOG_ODDS
+    pool_decides = (abs(pooled_odds) > POOLED_LOG_ODDS) & ~symbol_disagrees
+    in_prices = np.where(symbol_decides, symbol_odds, pooled_odds) < 0
+    is_uncertain = (yields > 0) & ~symbol_decides & ~pool_decides
+    return is_plain_close & in_prices, is_plain_close & is_uncertain
 
 
-def _are_misstated(bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """Mark the large dividends whose gaps fit neither prices as traded nor prices that hold them."""
-    large = yields >= LARGE_YIELD
-    if not large.any():
-        return large
+def _are_misstated(
+    bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, may_be_in_prices: np.ndarray
+) -> np.ndarray:
+    """Return a mask of the large dividends whose gaps fit neither prices as traded nor prices that include them."""
+    is_large = yields >= LARGE_YIELD
+    if not is_large.any():
+        return is_large
     gaps = log_gaps(bars)
-    raised = drop_odds(bars, gaps, -np.log1p(yields * large)) > DECISIVE_LOG_ODDS  # prices adjusted by the wrong amount
-    as_cents = _summed(bars, drop_odds(bars, gaps, _drops(yields / 100) * large))
+    # Prices that were adjusted for too large a dividend rise at it.
+    price_rises = drop_log_odds(bars, gaps, -np.log1p(yields * is_large)) > DECISIVE_LOG_ODDS
+    odds_of_cents = sum_by_symbol(bars, drop_log_odds(bars, gaps, log_drops(yields / CENTS) * is_large))
     usual_yield = pd.Series(yields).where(yields > 0).groupby(symbol_codes(bars)).transform("median").to_numpy()
-    in_cents = (as_cents > DECISIVE_LOG_ODDS) | ((usual_yield >= 2 * LARGE_YIELD) & (as_cents > -DECISIVE_LOG_ODDS))
-    return large & (raised | (_are_unseen(yields, odds) & (~held | in_cents)))
+    is_usually_huge = usual_yield >= 2 * LARGE_YIELD
+    is_in_cents = (odds_of_cents > DECISIVE_LOG_ODDS) | (is_usually_huge & (odds_of_cents > -DECISIVE_LOG_ODDS))
+    lacks_its_drop = _large_without_drop(yields, odds) & (~may_be_in_prices | is_in_cents)
+    return is_large & (price_rises | lacks_its_drop)

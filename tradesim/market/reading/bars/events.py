@@ -1,7 +1,4 @@
-"""A file's own splits and contracts, as events that each count once.
-
-Vendors give them beside prices as traded or prices that already hold them, and do not say which. The gaps tell.
-"""
+"""Turns a file's columns of splits and futures contracts into events, each of which counts once."""
 
 import zlib
 
@@ -9,85 +6,123 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.adjustment import rolls
-from tradesim.market.reading.bars.gaps import DECISIVE_LOG_ODDS, drop_odds, later_product, log_gaps
-from tradesim.market.reading.notation.names import fits, rank
+from tradesim.market.reading.bars.gaps import DECISIVE_LOG_ODDS, drop_log_odds, log_gaps, product_of_later
+from tradesim.market.reading.notation.names import matches_role, role_rank
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import UNNAMED_SYMBOL, symbol_codes
+from tradesim.market.reading.schema import UNNAMED_SYMBOL, any_in_symbol, symbol_codes
 from tradesim.market.settings import CONTRACT, CONTRACT_ID, PRICES, REAL_CLOSE, SPLIT
 
-CONTINUOUS_SYMBOL = r"\.[cnv]\.\d+$"  # Databento's NQ.v.0
-MIN_CONTRACT_DAYS = 15
+CONTINUOUS_SYMBOL = r"\.[cnv]\.\d+$"  # Databento's names for continuous futures, such as NQ.v.0
+MIN_CONTRACT_DAYS = 15  # on average, between the rolls of a future
+MIN_DAYS_BETWEEN_EVENTS = 25  # an equal value this long after the last is a new event, such as a monthly dividend
+MAX_COPIED_DAYS = 0.99  # an event may be copied to all the bars of one day, and no further
+_DAY = pd.Timedelta(days=1)
 
 
 def column_for(bars: pd.DataFrame, role: str) -> str | None:
-    names = [name for name in bars if fits(name, role) and bars[name].dtype.kind in "fiu"]
-    return min(names, key=lambda name: rank(name, role) or 0, default=None)
+    """Return the name of the numeric column that best suits a role such as "dividend", or None if there is none."""
+    names = [name for name in bars if matches_role(name, role) and bars[name].dtype.kind in "fiu"]
+    return min(names, key=lambda name: role_rank(name, role) or 0, default=None)
 
 
-def with_rolls(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with a number for each one's contract, if the file names them."""
-    if CONTRACT_ID in bars or (contracts := _contracts(bars)) is None:
+def add_contract_ids(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+    """Return the bars with a number for each one's futures contract, if the file names them. A change is a roll."""
+    contracts = None if CONTRACT_ID in bars else _contract_labels(bars)
+    if contracts is None:
         return bars
-    codes, names = pd.factorize(contracts)
-    ids = [zlib.crc32(str(name).removesuffix(".0").encode(errors="replace")) for name in names]
-    known = pd.Series(np.array([*ids, np.nan])[codes]).groupby(symbol_codes(bars)).ffill()
-    rolled = rolls(bars := bars.assign(**{CONTRACT_ID: known.to_numpy()}))
-    report.count("the contract rolls in {rows}. Each gap is no profit, and costs a round trip.", bars, rolled)
+    codes, labels = pd.factorize(contracts)
+    # A hash gives a contract the same number in every file, and in every chunk of a feed.
+    ids = [zlib.crc32(str(label).removesuffix(".0").encode(errors="replace")) for label in labels]
+    row_ids = np.array([*ids, np.nan])[codes]  # a blank has the code -1, and so picks the NaN
+    filled_ids = pd.Series(row_ids).groupby(symbol_codes(bars)).ffill()
+    bars = bars.assign(**{CONTRACT_ID: filled_ids.to_numpy()})
+    report.note_rows("the contract rolls in {rows}. Each gap is no profit, and costs a round trip.", bars, rolls(bars))
     return bars
 
 
-def _contracts(bars: pd.DataFrame) -> pd.Series | None:
-    """In a continuous future only the instrument's number may mark a roll. A share's number can change daily."""
+def _contract_labels(bars: pd.DataFrame) -> pd.Series | None:
+    """Return the column that says which futures contract each bar belongs to, or None if there is none.
+
+    An `instrument_id` counts only for a continuous future, since a share's can change daily.
+    """
     if CONTRACT in bars:
         return bars[CONTRACT]
-    if not (name := column_for(bars, "instrument_id")):
+    name = column_for(bars, "instrument_id")
+    if name is None:
         return None
-    symbols, numbers = bars["symbol"].cat.categories, bars[name]
-    is_continuous = symbols.str.contains(CONTINUOUS_SYMBOL)
+    symbols = bars["symbol"].cat.categories
     if list(symbols) == [UNNAMED_SYMBOL]:
-        changes = bars["timestamp"][numbers.diff().abs() > 0]
-        days = (bars["timestamp"].max() - bars["timestamp"].min()) / pd.Timedelta(days=1)
-        is_continuous[0] = 0 < len(changes) <= days / MIN_CONTRACT_DAYS
-    return numbers.where(is_continuous[symbol_codes(bars)]) if is_continuous.any() else None
+        changes = (bars[name].diff().abs() > 0).sum()
+        days = (bars["timestamp"].max() - bars["timestamp"].min()) / _DAY
+        return bars[name] if 0 < changes <= days / MIN_CONTRACT_DAYS else None
+    is_continuous = symbols.str.contains(CONTINUOUS_SYMBOL)
+    return bars[name].where(is_continuous[symbol_codes(bars)]) if is_continuous.any() else None
 
 
-def counted_once(bars: pd.DataFrame, name: str, marked: np.ndarray, what: str, report: ReadReport) -> np.ndarray:
-    """Of those that are marked. One that is copied to all of a day's bars counts once, and one that lasts for days is
-    something else, such as a yearly figure."""
-    codes, values = symbol_codes(bars), bars[name]
-    days = bars["timestamp"].groupby(codes).diff() / pd.Timedelta(days=1)
-    repeats = marked & (values == values.groupby(codes).shift()).to_numpy() & (days < 25).to_numpy()  # not each month's
-    lasting = days.where(repeats, 0).groupby(np.cumsum(~repeats)).transform("sum").to_numpy() > 0.99
-    unfit = np.isin(codes, codes[lasting])
-    report.count(f"{name} repeats from day to day, so it is not taken for {what} in {{rows}}.", bars, unfit & marked)
-    return marked & ~unfit & ~repeats
+def distinct_events(bars: pd.DataFrame, name: str, has_value: np.ndarray, kind: str, report: ReadReport) -> np.ndarray:
+    """Return a mask of the rows at which the named column records an event, out of those where it has a value.
+
+    A value that is copied to all of a day's bars counts once. One that lasts for days is something else, such as a
+    yearly figure, and then its symbol has no events. `kind` names them in the notice, as "dividends" does.
+    """
+    codes = symbol_codes(bars)
+    days_since_previous = bars["timestamp"].groupby(codes).diff() / _DAY
+    equals_previous = (bars[name] == bars[name].groupby(codes).shift()).to_numpy()
+    is_copy = has_value & equals_previous & (days_since_previous < MIN_DAYS_BETWEEN_EVENTS).to_numpy()
+    run_numbers = np.cumsum(~is_copy)
+    run_days = days_since_previous.where(is_copy, 0).groupby(run_numbers).transform("sum").to_numpy()
+    is_not_events = any_in_symbol(bars, run_days > MAX_COPIED_DAYS)
+    message = f"{name} repeats from day to day, so it is not taken for {kind} in {{rows}}."
+    report.note_rows(message, bars, is_not_events & has_value)
+    return has_value & ~is_not_events & ~is_copy
 
 
-def with_splits(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Prices that have no real close beside them come back as they were traded, as far as the file tells."""
-    if SPLIT in bars or not (name := column_for(bars, "split")):
+def add_splits(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFrame:
+    """Return the bars with the splits of the file's own column as events, each as new units for an old one.
+
+    If the gaps show that the prices were already adjusted for a split, that is undone, to recover the prices as traded.
+    With `live`, earlier bars have been traded and cannot be changed, so such a split is ignored.
+    """
+    name = None if SPLIT in bars else column_for(bars, "split")
+    if name is None:
         return bars
-    stated = bars[name].to_numpy(np.float64)
-    report.refuse(f"{name} is negative or infinite in {{rows}}. Correct it.", bars, (stated < 0) | np.isinf(stated))
-    if not live and not ((stated > 0) & (stated != 1)).any():
+    written = bars[name].to_numpy(np.float64)
+    is_invalid = (written < 0) | np.isinf(written)
+    report.refuse_rows(f"{name} is negative or infinite in {{rows}}. Correct it.", bars, is_invalid)
+    has_value = (written > 0) & (written != 1)
+    if not live and not has_value.any():
         return bars
-    marked = counted_once(bars, name, (stated > 0) & (stated != 1), "splits", report)
-    drops, gaps = np.log(np.where(marked, stated, 1)), log_gaps(bars)
+
+    is_split = distinct_events(bars, name, has_value, "splits", report)
+    ratios = np.where(is_split, written, 1)
+    gaps = log_gaps(bars)
+    odds = drop_log_odds(bars, gaps, np.log(ratios))
     # Some vendors write a 4-for-1 split as 0.25.
-    odds, inverse_odds = drop_odds(bars, gaps, drops), drop_odds(bars, gaps, -drops)
-    ratios = np.where(marked, stated, 1) ** np.where(inverse_odds > np.maximum(odds, DECISIVE_LOG_ODDS), -1, 1)
-    odds = np.maximum(odds, inverse_odds * (inverse_odds > DECISIVE_LOG_ODDS))
-    held = marked & (np.where(np.abs(odds) > DECISIVE_LOG_ODDS, odds, odds.sum()) <= 0) & np.isfinite(gaps)
-    report.count(f"allowed for the splits of {name}, in {{rows}}.", bars, marked & ~held)
-    report.count(f"the prices already hold the splits of {name}, in {{rows}}.", bars, held)
-    if live:  # the bars before these have been traded
-        return bars.assign(**{SPLIT: np.where(held, 1, ratios)})
-    later = later_product(bars, np.where(held, ratios, 1))
-    is_real = bars[REAL_CLOSE].isna().to_numpy() if REAL_CLOSE in bars else np.ones(len(bars), bool)
-    changed = {each: bars[each] * np.where(is_real, later, 1) for each in PRICES}
-    changed |= {
-        each: bars[each] * later
-        for each in (REAL_CLOSE, column_for(bars, "dividend"), column_for(bars, "capital_gain"))
-        if each and each in bars
-    }
-    return bars.assign(**changed, **{"volume": bars["volume"] / np.where(is_real, later, 1), SPLIT: ratios})
+    inverse_odds = drop_log_odds(bars, gaps, -np.log(ratios))
+    is_inverted = inverse_odds > np.maximum(odds, DECISIVE_LOG_ODDS)
+    ratios = ratios ** np.where(is_inverted, -1, 1)
+    odds = np.maximum(odds, np.where(inverse_odds > DECISIVE_LOG_ODDS, inverse_odds, 0))
+    # A split whose own gap does not decide follows all the splits together.
+    odds = np.where(np.abs(odds) > DECISIVE_LOG_ODDS, odds, odds.sum())
+    already_adjusted = is_split & (odds <= 0) & np.isfinite(gaps)
+
+    report.note_rows(f"allowed for the splits of {name}, in {{rows}}.", bars, is_split & ~already_adjusted)
+    report.note_rows(f"the prices already hold the splits of {name}, in {{rows}}.", bars, already_adjusted)
+    if live:
+        return bars.assign(**{SPLIT: np.where(already_adjusted, 1, ratios)})
+    return _undo_splits(bars, np.where(already_adjusted, ratios, 1)).assign(**{SPLIT: ratios})
+
+
+def _undo_splits(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:
+    """Return the bars with the prices, volumes and dividends before each of these splits as they were at the time.
+
+    In rows that have an unadjusted close beside them, that changes in place of the prices and the volume.
+    """
+    factors = product_of_later(bars, ratios)
+    price_factors = np.where(bars[REAL_CLOSE].isna(), factors, 1) if REAL_CLOSE in bars else factors
+    columns = {name: bars[name] * price_factors for name in PRICES}
+    columns["volume"] = bars["volume"] / price_factors
+    for name in (REAL_CLOSE, column_for(bars, "dividend"), column_for(bars, "capital_gain")):
+        if name is not None and name in bars:
+            columns[name] = bars[name] * factors
+    return bars.assign(**columns)

@@ -1,4 +1,8 @@
-"""What the gap from a close to the next open shows of an event, and how to restate the bars before one."""
+"""Weighs what the opening gap, from one close to the next open, shows about a dividend or a split.
+
+Vendors do not say whether their prices are adjusted for the events beside them. Unadjusted prices drop at the event,
+and adjusted ones do not, so the gap is evidence. It is measured as log odds, which can be added up over events.
+"""
 
 import numpy as np
 import pandas as pd
@@ -6,51 +10,84 @@ import pandas as pd
 from tradesim.market.reading.schema import symbol_codes
 from tradesim.market.settings import PRICES, REAL_CLOSE, SPLIT
 
-DECISIVE_LOG_ODDS = 3.0  # the log of the odds at which the gaps have settled it
-MIN_USUAL_GAP = 1e-4  # for prices that stand still
+DECISIVE_LOG_ODDS = 3.0  # about 20 to 1
+SUGGESTIVE_LOG_ODDS = 1.0  # about 3 to 1
+GAP_DEGREES_OF_FREEDOM = 4  # ordinary gaps are modelled by Student's t distribution, which has heavy tails
+SCALE_OVER_MEDIAN_GAP = 1.5  # the scale of that distribution, over the median size of a gap
+MIN_GAP_SCALE = 1e-4  # for prices that stand still
+MAX_YIELD = 0.999  # keeps the log of the remaining price finite
 
 
-def real_close(bars: pd.DataFrame) -> pd.Series:
+def unadjusted_close(bars: pd.DataFrame) -> pd.Series:
+    """Return each bar's close as it was traded. That is the close itself unless the bars have been adjusted."""
     return bars[REAL_CLOSE].fillna(bars["close"]) if REAL_CLOSE in bars else bars["close"]
 
 
-def close_before(bars: pd.DataFrame) -> np.ndarray:
-    return real_close(bars).groupby(symbol_codes(bars)).shift().to_numpy()
+def has_adjusted_close(bars: pd.DataFrame) -> np.ndarray:
+    """Return whether each bar's prices have been adjusted, so that it has its unadjusted close beside them."""
+    return bars[REAL_CLOSE].notna().to_numpy() if REAL_CLOSE in bars else np.zeros(len(bars), bool)
+
+
+def previous_unadjusted_close(bars: pd.DataFrame) -> np.ndarray:
+    """Return the close, as traded, of the symbol's previous bar, or NaN for a symbol's first bar."""
+    return unadjusted_close(bars).groupby(symbol_codes(bars)).shift().to_numpy()
+
+
+def split_ratios(bars: pd.DataFrame) -> np.ndarray:
+    """Return the new units for each old one as each bar opens, from the splits that have been recognised so far."""
+    return bars[SPLIT].to_numpy() if SPLIT in bars else np.ones(len(bars))
 
 
 def log_gaps(bars: pd.DataFrame) -> np.ndarray:
-    """Return each bar's gap in the real prices, less any split that is known."""
+    """Return the log of each bar's open over the previous close, in prices as traded, with any known split undone."""
     with np.errstate(all="ignore"):
-        opens = (bars["open"] / bars["close"] * real_close(bars) * bars.get(SPLIT, 1)).to_numpy()
-        return np.log(opens / close_before(bars))
+        opens = (bars["open"] / bars["close"] * unadjusted_close(bars) * split_ratios(bars)).to_numpy()
+        return np.log(opens / previous_unadjusted_close(bars))
 
 
-def drop_odds(bars: pd.DataFrame, gaps: np.ndarray, drops: np.ndarray) -> np.ndarray:
-    """Return, for each row, the log of the odds that its gap holds this drop, and not none. Tails are heavy."""
-    codes, sizes = symbol_codes(bars), pd.Series(np.abs(gaps)).where(drops == 0)
-    usual = np.maximum(
-        1.5 * sizes.groupby(codes).transform("quantile", 0.5, "lower").fillna(0).to_numpy(), MIN_USUAL_GAP
-    )
-    without, within = (np.log(4 + np.square(each / usual)) for each in (gaps, gaps + drops))
-    return np.nan_to_num(2.5 * (without - within))
+def log_drops(yields: np.ndarray) -> np.ndarray:
+    """Return the fall in the log price that paying out each of these fractions of the price should cause."""
+    return -np.log1p(-np.minimum(yields, MAX_YIELD))
 
 
-def factor_steps(bars: pd.DataFrame) -> np.ndarray:
-    """Return the log of each bar's change in the ratio of its adjusted close to its real one."""
+def drop_log_odds(bars: pd.DataFrame, gaps: np.ndarray, drops: np.ndarray) -> np.ndarray:
+    """Return, for each bar, the log odds that its gap includes a given drop in the log price, as against no drop.
+
+    A positive value favours the drop. Each gap is compared with its symbol's usual gap in the bars whose drop is 0.
+    """
+    ordinary_sizes = pd.Series(np.abs(gaps)).where(drops == 0)
+    median_size = ordinary_sizes.groupby(symbol_codes(bars)).transform("quantile", 0.5, "lower").fillna(0).to_numpy()
+    scale = np.maximum(SCALE_OVER_MEDIAN_GAP * median_size, MIN_GAP_SCALE)
+    misfit_without_drop = np.log(GAP_DEGREES_OF_FREEDOM + np.square(gaps / scale))
+    misfit_with_drop = np.log(GAP_DEGREES_OF_FREEDOM + np.square((gaps + drops) / scale))
+    return np.nan_to_num((GAP_DEGREES_OF_FREEDOM + 1) / 2 * (misfit_without_drop - misfit_with_drop))
+
+
+def log_factor_changes(bars: pd.DataFrame) -> np.ndarray:
+    """Return the change from the previous bar in the log of the adjusted close over the unadjusted one.
+
+    It is 0 except at an event that the prices are adjusted for, and NaN for a symbol's first bar.
+    """
     with np.errstate(all="ignore"):
-        factors = np.log((bars["close"] / real_close(bars)).abs())
-    return factors.groupby(symbol_codes(bars)).diff().to_numpy()
+        log_factors = np.log((bars["close"] / unadjusted_close(bars)).abs())
+    return log_factors.groupby(symbol_codes(bars)).diff().to_numpy()
 
 
-def later_product(bars: pd.DataFrame, steps: np.ndarray) -> np.ndarray:
-    """Return, for each row, the product of the steps of its symbol's later rows."""
+def dividend_factor_changes(bars: pd.DataFrame) -> np.ndarray:
+    """Return the drop in the log price that the adjusted close allows for as each bar opens, apart from splits."""
+    return np.nan_to_num(log_factor_changes(bars) - np.log(split_ratios(bars)))
+
+
+def product_of_later(bars: pd.DataFrame, ratios: np.ndarray) -> np.ndarray:
+    """Return, for each row, the product of `ratios` over all the later rows of the same symbol."""
     codes = symbol_codes(bars)
-    return pd.Series(steps[::-1]).groupby(codes[::-1]).cumprod().to_numpy()[::-1] / steps
+    from_here_on = pd.Series(ratios[::-1]).groupby(codes[::-1]).cumprod().to_numpy()[::-1]
+    return from_here_on / ratios
 
 
-def rescaled_before(bars: pd.DataFrame, steps: np.ndarray) -> pd.DataFrame:
-    """Return the bars with the adjusted prices before each row multiplied by that row's step."""
-    if (steps == 1).all():
+def rescale_earlier_bars(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:
+    """Return the bars with each row's ratio multiplying all its symbol's earlier prices, and dividing their volumes."""
+    if (ratios == 1).all():
         return bars
-    factors = later_product(bars, steps)
+    factors = product_of_later(bars, ratios)
     return bars.assign(**{name: bars[name] * factors for name in PRICES}, volume=bars["volume"] / factors)

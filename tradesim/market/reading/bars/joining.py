@@ -1,8 +1,10 @@
-"""Several tables as one. Files that name no symbol are either pieces of one series, or a symbol each."""
+"""Joins the bars of several files. Files that name no symbol are either pieces of one series, or one symbol each."""
 
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,15 +12,15 @@ from pandas.api.types import union_categoricals
 
 from tradesim.errors import format_list
 from tradesim.files import storable
-from tradesim.market.reading.files import SUFFIXES
+from tradesim.market.reading.files.finding import DATA_SUFFIXES
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL, nanoseconds, standard_frame, zones_by_symbol
-from tradesim.market.reading.values import Piece
+from tradesim.market.reading.values import TableBars
 from tradesim.market.settings import CONTRACT
 
-SEAM = 0.1  # the largest relative jump between two files that carry on one series without saying so
+MAX_JUMP_BETWEEN_FILES = 0.1  # as a fraction of the price, for files with unrelated names to be taken as one series
 _MONTHS = "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?|oct(ober)?|(nov|dec)(ember)?"
-_PERIOD = re.compile(
+_DATE_OR_PART_NUMBER = re.compile(  # what tells apart the files of one series, such as -2024-01 or _part3
     r"[-_. ]*(?:"
     r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}(-c?\d+)?"  # a writer's random name
     r"|\b(year|month|day|date|hour)=[^/]*"
@@ -31,87 +33,132 @@ _PERIOD = re.compile(
 )
 
 
-def join(pieces: list[Piece], report: ReadReport) -> pd.DataFrame:
-    if len(pieces) == 1:
-        return pieces[0].bars
-    unnamed = [piece for piece in pieces if not piece.named]
-    chosen = iter(_name_files(unnamed, len(unnamed) < len(pieces), report) if unnamed else [])
-    frames = [
-        bars if named else bars.assign(symbol=bars["symbol"].cat.rename_categories([next(chosen)]))
-        for bars, named, _ in pieces
-    ]
-    zones = [pair for frame in frames for pair in zones_by_symbol(frame).items()]
-    bars = pd.concat([piece.bars.drop(columns="symbol") for piece in pieces])
+class _Closes(NamedTuple):
+    """The times and closes of one file, in the file's order."""
+
+    times: np.ndarray
+    prices: np.ndarray
+
+
+def join_tables(parts: list[TableBars], report: ReadReport) -> pd.DataFrame:
+    """Return the bars of all the tables as one unsorted DataFrame. Tables that name no symbol are given one."""
+    if len(parts) == 1:
+        return parts[0].bars
+    frames = _frames_with_symbols(parts, report)
+    bars = pd.concat([part.bars.drop(columns="symbol") for part in parts])
     bars["symbol"] = union_categoricals([frame["symbol"] for frame in frames], sort_categories=True)
-    if partial := [name for name in bars if not all(name in piece.bars for piece in pieces)]:
-        report.note(f"only some files have {format_list(partial)}; the others get NaN there.")
+    incomplete = [name for name in bars if not all(name in part.bars for part in parts)]
+    if incomplete:
+        report.note(f"only some files have {format_list(incomplete)}; the others get NaN there.")
     if CONTRACT in bars and bars[CONTRACT].dtype.kind != "f":
         bars[CONTRACT] = bars[CONTRACT].astype("string").astype("category")
-    # Booleans that some file lacks come out of the join as objects.
+    # A column of booleans that some file lacks comes out of the join as objects.
     columns = {name: column.astype(float) if column.dtype == object else column for name, column in bars.items()}
-    # A month's file shows one offset, and only one that spans a change of clocks shows the zone.
-    return standard_frame(columns, dict(sorted(zones, key=lambda pair: "/" in (pair[1] or ""))))
+    return standard_frame(columns, _merge_zones(frames))
 
 
-def _name_files(pieces: list[Piece], beside_named: bool, report: ReadReport) -> list[str]:
-    paths = [_without_suffix(piece.path) for piece in pieces]
-    undated = _distinguishing([_PERIOD.sub("", path) for path in paths])
-    groups: dict[str, list[Piece]] = {}
-    for name, piece in zip(undated, pieces, strict=True):
-        groups.setdefault(name, []).append(piece)
+def _frames_with_symbols(parts: list[TableBars], report: ReadReport) -> list[pd.DataFrame]:
+    """Return each table's bars, with a symbol chosen for those that name none."""
+    unnamed = [part for part in parts if not part.has_symbols]
+    symbols = iter(_choose_symbols(unnamed, len(unnamed) < len(parts), report) if unnamed else [])
+    frames = []
+    for part in parts:
+        bars = part.bars
+        if not part.has_symbols:
+            bars = bars.assign(symbol=bars["symbol"].cat.rename_categories([next(symbols)]))
+        frames.append(bars)
+    return frames
 
-    if not beside_named and not _clash(pieces) and (len(groups) == 1 or _carry_on(pieces)):
+
+def _merge_zones(frames: list[pd.DataFrame]) -> dict[str, str | None]:
+    """Return each symbol's time zone, preferring a named zone such as Europe/Berlin to a fixed offset.
+
+    A month's file shows only one offset. Only a file that spans a change of the clocks shows the zone.
+    """
+    offsets = {}
+    named_zones = {}
+    for frame in frames:
+        for symbol, zone in zones_by_symbol(frame).items():
+            if zone and "/" in zone:
+                named_zones[symbol] = zone
+            else:
+                offsets[symbol] = zone
+    return offsets | named_zones
+
+
+def _choose_symbols(parts: list[TableBars], others_have_symbols: bool, report: ReadReport) -> list[str]:
+    """Return a symbol for each of these files that name none, and add a notice that says how they were chosen.
+
+    Pieces of one series all get the default symbol. Otherwise each file is named after its path, without its date.
+    """
+    paths = [_path_without_suffixes(part.path) for part in parts]
+    undated_names = _distinguishing_names([_DATE_OR_PART_NUMBER.sub("", path) for path in paths])
+    groups: dict[str, list[TableBars]] = {}
+    for name, part in zip(undated_names, parts, strict=True):
+        groups.setdefault(name, []).append(part)
+
+    if not others_have_symbols and not _prices_conflict(parts) and (len(groups) == 1 or _prices_continue(parts)):
         report.note(
-            f"the {len(pieces):,} files are read as pieces of one series. If they are not, give each a symbol column."
+            f"the {len(parts):,} files are read as pieces of one series. If they are not, give each a symbol column."
         )
-        return [UNNAMED_SYMBOL] * len(pieces)
-    names = undated if all(groups) and not any(map(_clash, groups.values())) else _distinguishing(paths)
+        return [UNNAMED_SYMBOL] * len(parts)
+    groups_are_series = "" not in groups and not any(map(_prices_conflict, groups.values()))
+    names = undated_names if groups_are_series else _distinguishing_names(paths)
     symbols = sorted(set(names))
     report.note(
-        f"{len(pieces):,} files name no symbol, and are read as {len(symbols):,} symbols named after them: "
+        f"{len(parts):,} files name no symbol, and are read as {len(symbols):,} symbols named after them: "
         f"{format_list(symbols, 8)}. If they are one series, give them a symbol column."
     )
     return names
 
 
-def _without_suffix(path: PurePath) -> str:
-    while path.suffix.lower() in (*SUFFIXES, ".snappy", ".zstd"):
+def _path_without_suffixes(path: PurePath) -> str:
+    """Return a path as text, without any endings for its format and compression, such as .csv.gz."""
+    while path.suffix.lower() in (*DATA_SUFFIXES, ".snappy", ".zstd"):
         path = path.with_suffix("")
     return storable(path.as_posix())
 
 
-def _distinguishing(paths: list[str]) -> list[str]:
-    """Each path without the folders, or the file name, that all of them share."""
-    parts = [[part.strip("-_. ") for part in path.split("/") if part.strip("-_. ")] for path in paths]
-    shared = set.intersection(*map(set, parts))
-    return ["/".join(part for part in path if part not in shared) or "".join(path[-1:]) for path in parts]
+def _distinguishing_names(paths: list[str]) -> list[str]:
+    """Return each path without the folders or file name that all of them share. If nothing is left, use its last part."""
+    parts_by_path = []
+    for path in paths:
+        stripped = (part.strip("-_. ") for part in path.split("/"))
+        parts_by_path.append([part for part in stripped if part])
+    shared = set.intersection(*map(set, parts_by_path))
+    return ["/".join([part for part in parts if part not in shared] or parts[-1:]) for parts in parts_by_path]
 
 
-def _in_time_order(pieces: list[Piece]) -> list[tuple[np.ndarray, np.ndarray]]:
-    series = [(nanoseconds(piece.bars), piece.bars["close"].to_numpy()) for piece in pieces]
-    return sorted(series, key=lambda pair: pair[0].min())
+def _consecutive_files(parts: list[TableBars]) -> Iterator[tuple[_Closes, _Closes]]:
+    """Return the closes of each file paired with those of the next, with the files in order of their first times."""
+    files = [_Closes(nanoseconds(part.bars), part.bars["close"].to_numpy()) for part in parts]
+    return itertools.pairwise(sorted(files, key=lambda file: file.times.min()))
 
 
-def _clash(pieces: list[Piece]) -> bool:
-    """Whether two of the files give different prices for the same times. One bar may be an unfinished copy."""
-    for (times, close), (next_times, next_close) in itertools.pairwise(_in_time_order(pieces)):
-        if next_times.min() < times.max():
-            _, here, there = np.intersect1d(times, next_times, return_indices=True)
-            if (close[here] != next_close[there]).sum() > max(1, len(here) / 2):
+def _prices_conflict(parts: list[TableBars]) -> bool:
+    """Return whether two of the files give different closes at most of the times that they share.
+
+    One difference is allowed, since a download's last bar may have been unfinished.
+    """
+    for earlier, later in _consecutive_files(parts):
+        if later.times.min() < earlier.times.max():
+            shared, earlier_rows, later_rows = np.intersect1d(earlier.times, later.times, return_indices=True)
+            differences = (earlier.prices[earlier_rows] != later.prices[later_rows]).sum()
+            if differences > max(1, len(shared) / 2):
                 return True
     return False
 
 
-def _carry_on(pieces: list[Piece]) -> bool:
-    """Whether each file starts about where the one before it stopped."""
-    for (times, close), (next_times, next_close) in itertools.pairwise(_in_time_order(pieces)):
-        start = next_times.argmin()
-        if next_times[start] < times.max():
-            if next_times[start] not in times:
-                return False
-            last = close[(times == next_times[start]).argmax()]
-        else:
-            last = close[times.argmax()]
-        if not abs(next_close[start] - last) <= SEAM * abs(last):
+def _prices_continue(parts: list[TableBars]) -> bool:
+    """Return whether each file starts at about the price that the one before it had reached by then."""
+    for earlier, later in _consecutive_files(parts):
+        first_row = later.times.argmin()
+        meeting_time = min(later.times[first_row], earlier.times.max())
+        at_meeting = earlier.times == meeting_time
+        if not at_meeting.any():  # they overlap, and yet do not share their times
+            return False
+        price = earlier.prices[at_meeting.argmax()]
+        is_near = abs(later.prices[first_row] - price) <= MAX_JUMP_BETWEEN_FILES * abs(price)
+        if not is_near:
             return False
     return True

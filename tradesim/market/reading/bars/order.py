@@ -1,4 +1,4 @@
-"""Sort by symbol then time, and leave one bar for each time."""
+"""Sorts bars by symbol and then time, and leaves one bar for each symbol and time."""
 
 import numpy as np
 import pandas as pd
@@ -8,97 +8,129 @@ from tradesim.market.reading.report import ReadReport, format_time
 from tradesim.market.reading.schema import nanoseconds, symbol_codes, symbol_starts
 from tradesim.market.settings import ROLES, find_zone
 
+MANY_CONFLICTS = 0.1  # if over this fraction of the rows conflict, a column that tells them apart was probably missed
+
 
 def sort_bars(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    times, codes = nanoseconds(bars), symbol_codes(bars)
-    report.layout["order"] = "by symbol, oldest first"
-    if not _in_order(times, codes):
-        order = np.argsort(codes, kind="stable")
-        report.layout["order"] = "oldest first"
-        if not _in_order(times[order], codes[order]):
-            order = np.lexsort((times, codes))
-            report.layout["order"] = "newest first" if (times[1:] <= times[:-1]).all() else "unsorted"
-        bars = _drop_repeats(bars.take(order), report)
-        if report.layout["order"] == "unsorted":
-            _note_disorder(bars, report)
-    elif len(bars["symbol"].cat.categories) == 1:
-        report.layout["order"] = "oldest first"
+    """Return the bars sorted by symbol and time, without duplicates, and record in the report how they were ordered.
 
-    used = symbol_codes(bars)[symbol_starts(bars)]
-    if len(used) < len(bars["symbol"].cat.categories):
+    Raise an InputError if two different bars have the same symbol and time.
+    """
+    order_name, rows = _find_order(bars)
+    report.layout["order"] = order_name
+    if rows is not None:
+        bars = _drop_duplicates(bars.take(rows), report)
+    if order_name == "unsorted":
+        _note_rows_out_of_order(bars, report)
+
+    if len(symbol_starts(bars)) < len(bars["symbol"].cat.categories):
         bars = bars.assign(symbol=bars["symbol"].cat.remove_unused_categories())
     return bars
 
 
-def _in_order(times: np.ndarray, codes: np.ndarray) -> bool:
-    return bool((codes[1:] >= codes[:-1]).all() and ((times[1:] > times[:-1]) | (codes[1:] != codes[:-1])).all())
+def _find_order(bars: pd.DataFrame) -> tuple[str, np.ndarray | None]:
+    """Return a description of the bars' order, and the row positions that sort them, or None if they are sorted."""
+    times = nanoseconds(bars)
+    codes = symbol_codes(bars)
+    if _is_sorted(times, codes):
+        has_one_symbol = len(bars["symbol"].cat.categories) == 1
+        return "oldest first" if has_one_symbol else "by symbol, oldest first", None
+    rows = np.argsort(codes, kind="stable")  # enough for interleaved symbols, and faster than a full sort
+    if _is_sorted(times[rows], codes[rows]):
+        return "oldest first", rows
+    is_newest_first = (times[1:] <= times[:-1]).all()
+    return "newest first" if is_newest_first else "unsorted", np.lexsort((times, codes))
 
 
-def _note_disorder(bars: pd.DataFrame, report: ReadReport) -> None:
-    """Each symbol of each file may run either way in time. Rows that go against that may have a wrong date."""
+def _is_sorted(times: np.ndarray, codes: np.ndarray) -> bool:
+    """Return whether rows are in order of their symbol codes, with strictly rising times within each symbol."""
+    if not (codes[1:] >= codes[:-1]).all():
+        return False
+    return bool(((times[1:] > times[:-1]) | (codes[1:] != codes[:-1])).all())
+
+
+def _note_rows_out_of_order(bars: pd.DataFrame, report: ReadReport) -> None:
+    """Add a notice about rows that ran against the order of their symbol in their file, as rows with wrong dates do.
+
+    Each symbol of each file may run either forward or backward in time.
+    """
     as_written = bars[["timestamp", "symbol"]].take(np.lexsort((bars.index, symbol_codes(bars))))
-    codes, tables = symbol_codes(as_written), report.tables_of(as_written.index.to_numpy())
-    follows = np.append(False, (codes[1:] == codes[:-1]) & (tables[1:] == tables[:-1]))
-    strays = _against_the_order(nanoseconds(as_written), follows)
-    if not strays.any():
+    codes = symbol_codes(as_written)
+    tables = report.table_numbers(as_written.index.to_numpy())
+    continues_series = np.append(False, (codes[1:] == codes[:-1]) & (tables[1:] == tables[:-1]))
+    is_out_of_order = _against_series_order(nanoseconds(as_written), continues_series)
+    if not is_out_of_order.any():
         return
     message = "the time is out of order in {rows}; the bars are sorted."
-    local = as_written["timestamp"].dt.tz_convert(find_zone(report.layout["timezone"]) or "UTC").dt.tz_localize(None)
-    if not _against_the_order(_swap_day_and_month(local.to_numpy()), follows).any():
+    zone = find_zone(report.layout["timezone"]) or "UTC"
+    local_times = as_written["timestamp"].dt.tz_convert(zone).dt.tz_localize(None).to_numpy()
+    if not _against_series_order(_swap_day_and_month(local_times), continues_series).any():
         message += (
             " Swapping day and month where the day is 12 or less would restore the order, so those dates are probably"
             " wrong. A spreadsheet mangles them so: export the file again, or check --day-first."
         )
-    report.count(message, as_written, strays)
+    report.note_rows(message, as_written, is_out_of_order)
 
 
-def _against_the_order(times: np.ndarray, follows: np.ndarray) -> np.ndarray:
-    """Rows that step the other way than most of their series. `follows` is False where a series begins."""
-    steps = np.append(0, (times[1:] > times[:-1]).astype(np.int8) - (times[1:] < times[:-1])) * follows
-    series = np.cumsum(~follows) - 1
-    direction = np.where(np.bincount(series, steps) < 0, -1, 1)
-    return steps == -direction[series]
+def _against_series_order(times: np.ndarray, continues_series: np.ndarray) -> np.ndarray:
+    """Return a mask of the rows at which time steps the other way than it does in most of their series.
+
+    `continues_series` is False in the first row of each series.
+    """
+    directions = (times[1:] > times[:-1]).astype(np.int8) - (times[1:] < times[:-1])
+    directions = np.append(0, directions) * continues_series
+    series = np.cumsum(~continues_series) - 1
+    usual_directions = np.where(np.bincount(series, directions) < 0, -1, 1)
+    return directions == -usual_directions[series]
 
 
 def _swap_day_and_month(times: np.ndarray) -> np.ndarray:
+    """Return datetime64 times with their day and month exchanged, wherever the day is 12 or less."""
     years, months, days = (times.astype(f"M8[{unit}]") for unit in "YMD")
-    month, day = (months - years).astype(int), (days - months).astype(int)  # from 0
-    swapped = (years.astype("M8[M]") + day % 12).astype("M8[D]") + month
-    return np.where(day < 12, swapped + (times - days), times)
+    month_index = (months - years).astype(int)  # from 0
+    day_index = (days - months).astype(int)  # from 0
+    swapped_days = (years.astype("M8[M]") + day_index % 12).astype("M8[D]") + month_index
+    time_of_day = times - days
+    return np.where(day_index < 12, swapped_days + time_of_day, times)
 
 
-def _drop_repeats(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    times, codes = nanoseconds(bars), symbol_codes(bars)
-    repeat = np.append(False, (times[1:] == times[:-1]) & (codes[1:] == codes[:-1]))
-    rows = np.flatnonzero(repeat)
+def _drop_duplicates(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+    """Return sorted bars with only the first row for each symbol and time. Raise if the copies' prices differ."""
+    times = nanoseconds(bars)
+    codes = symbol_codes(bars)
+    is_duplicate = np.append(False, (times[1:] == times[:-1]) & (codes[1:] == codes[:-1]))
+    rows = np.flatnonzero(is_duplicate)
     if not rows.size:
         return bars
     for name in bars.columns.drop(["timestamp", "symbol"]):
         values = bars[name].array.codes if bars[name].dtype == "category" else bars[name].to_numpy()
-        earlier, later = values[rows - 1], values[rows]
+        earlier = values[rows - 1]
+        later = values[rows]
         differs = (earlier != later) & ~(np.isnan(earlier) & np.isnan(later))
         if not differs.any():
             continue
         if name in ROLES or name.startswith("feature_"):
-            raise report.error(_conflict(bars, rows[differs], name, report))
-        # A row counter or a percentage change differs between two downloads of the same bar.
+            raise report.error(_describe_conflict(bars, rows[differs], name, report))
+        # A row counter or a percentage change may differ between two downloads of the same bar.
         report.note(f"rows that repeat a bar disagree on {name!r}; the first of each is kept.")
-    report.count("dropped {rows}, as duplicates of earlier rows.", bars, repeat)
-    return bars[~repeat]
+    report.note_rows("dropped {rows}, as duplicates of earlier rows.", bars, is_duplicate)
+    return bars[~is_duplicate]
 
 
-def _conflict(bars: pd.DataFrame, rows: np.ndarray, name: str, report: ReadReport) -> str:
+def _describe_conflict(bars: pd.DataFrame, rows: np.ndarray, name: str, report: ReadReport) -> str:
+    """Return the error message for these rows, which repeat the previous row's time and differ in the named column."""
     pair = bars.iloc[rows[0] - 1 : rows[0] + 1]
-    one, other = (report.where(row) for row in pair.index)
+    first_place, second_place = map(report.where, pair.index)
     symbol = f" for {pair['symbol'].iloc[0]}" if len(bars["symbol"].cat.categories) > 1 else ""
     time = format_time(pair["timestamp"].iloc[0], report.zone)
     message = (
-        f"{one} and {other} have a duplicate time{symbol}, {time}, but {name} differs: "
+        f"{first_place} and {second_place} have a duplicate time{symbol}, {time}, but {name} differs: "
         f"{pair[name].iloc[0]} and {pair[name].iloc[1]}. "
     )
-    if left_out := report.layout.get("left_out"):
+    left_out = report.layout.get("left_out")
+    if left_out:
         message += f"If {format_list(left_out, 6)} can tell two instruments apart, make that part of the symbol. "
-    if len(rows) > len(bars) / 10 and len(rows) > 2:
+    if len(rows) / len(bars) > MANY_CONFLICTS and len(rows) > 2:
         return message + (
             f"{len(rows):,} rows conflict so. If a column holds the symbol or the time of day, "
             "name it with --columns symbol=NAME or --columns time=NAME."

@@ -1,11 +1,23 @@
-"""Move times that mark each bar's close to its open."""
+"""Moves timestamps that mark each bar's close to its open, and detects bars that are stamped at the close."""
 
 import numpy as np
 import pandas as pd
 
 from tradesim.market.hours import find_sessions
 from tradesim.market.hours_settings import HoursSettings
-from tradesim.market.periods import DAY_NS, SECOND_NS, most_common, wall_clock
+from tradesim.market.periods import (
+    DAY_NS,
+    MIN_DAILY_NS,
+    MIN_MONTHLY_NS,
+    MIN_WEEKLY_NS,
+    MINUTE_NS,
+    SATURDAY,
+    SECOND_NS,
+    WEEK_NS,
+    most_common,
+    wall_clock,
+    weekdays,
+)
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import (
     CONVERTED,
@@ -20,120 +32,165 @@ from tradesim.market.reading.schema import (
 from tradesim.market.reading.values.zones import first_moments
 from tradesim.market.settings import ReadSettings, find_zone
 
-MINUTE_NS = 60 * SECOND_NS
 HALF_HOUR_NS = 30 * MINUTE_NS
-INTRADAY_NS = 0.9 * DAY_NS  # a bar shorter than this is intraday
-SAMPLE_ROWS = 50_000
-MIN_BREAKS = 2
+MEAN_MONTH_NS = 30.44 * DAY_NS
+MAX_DAILY_NS = 1.1 * DAY_NS
+MONDAY = 0
+FEW_BARS = 100  # a symbol with no more than this may have no two in a row, and so may not show their length
+SAMPLE_ROWS = 50_000  # the first rows, from which the stamps are judged
+OVERWHELMING_RATIO = 10  # one kind of evidence decides if it is this many times as common as the other
+MIN_BREAKS = 2  # in trading, to show anything
+MIN_BREAK_NS = 45 * MINUTE_NS
+MAX_BAR_NS_FOR_BREAKS = 10 * MINUTE_NS  # longer bars often end on the half hour by chance
+MIN_MATCHING_BREAKS = 0.7  # the fraction of the breaks that must suggest closes
 
 
-def stamped_at_open(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
-    """Return sorted bars whose times mark their opens. Their `attrs` record a move, so that none is made twice."""
-    if CONVERTED in report.stamps:
-        if len(report.stamps) > 1:
+def stamp_at_open(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
+    """Return sorted bars whose timestamps mark their opens, moving them if the user or the file says they are closes.
+
+    A move is recorded in the bars' `attrs`, so that it is never made twice.
+    """
+    if CONVERTED in report.stamp_evidence:
+        if len(report.stamp_evidence) > 1:
             raise report.error("only some files have had their times moved from close to open. Convert them all alike.")
         bars.attrs[STAMPS] = CONVERTED
         return bars
-    by_layout = settings.stamps is None and report.stamps == {LIKELY_CLOSE}
-    if settings.stamps is None and shows_closes(bars, settings, by_layout):
-        report.note("the times mark each bar's close, and are moved to its open. If they do not, give --stamps open.")
-    elif settings.stamps != "close":
-        if by_layout:
-            report.note("in this layout the times usually mark each bar's end. --stamps close moves them to its open.")
-            bars.attrs[STAMPS] = LIKELY_CLOSE
+    if settings.stamps == "open":
         return bars
+    if settings.stamps == "close":
+        return _move_to_open(bars, settings)
 
-    closes = whole_closes(nanoseconds(bars))
+    layout_suggests_closes = report.stamp_evidence == {LIKELY_CLOSE}
+    if are_stamped_at_close(bars, settings, layout_suggests_closes):
+        report.note("the times mark each bar's close, and are moved to its open. If they do not, give --stamps open.")
+        return _move_to_open(bars, settings)
+    if layout_suggests_closes:
+        report.note("in this layout the times usually mark each bar's end. --stamps close moves them to its open.")
+        bars.attrs[STAMPS] = LIKELY_CLOSE
+    return bars
+
+
+def _move_to_open(bars: pd.DataFrame, settings: ReadSettings) -> pd.DataFrame:
+    """Return sorted bars with each timestamp moved from the bar's close to its open, and that noted in `attrs`."""
+    closes = round_up_closes(nanoseconds(bars))
     opens = np.empty_like(closes)
+    usual_length_ns = _bar_length(closes, symbol_codes(bars)) or DAY_NS
     starts = symbol_starts(bars)
-    usual_ns = _bar_length(closes, symbol_codes(bars)) or DAY_NS
-    for start, stop, zone in zip(starts, [*starts[1:], len(bars)], zones_of(bars), strict=True):
-        own = closes[start:stop]
-        # A symbol with few bars may have no two in a row.
-        length_ns = most_common(np.diff(own)) if len(own) > 100 else None
-        opens[start:stop] = opens_of(own, length_ns or usual_ns, zone, settings)
+    stops = [*starts[1:], len(bars)]
+    for start, stop, zone in zip(starts, stops, zones_of(bars), strict=True):
+        symbol_closes = closes[start:stop]
+        length_ns = most_common(np.diff(symbol_closes)) if len(symbol_closes) > FEW_BARS else None
+        opens[start:stop] = open_times(symbol_closes, length_ns or usual_length_ns, zone, settings)
     bars = bars.assign(timestamp=utc_times(opens, bars.index))
     bars.attrs[STAMPS] = CONVERTED
     return bars
 
 
-def whole_closes(times_ns: np.ndarray) -> np.ndarray:
-    """Return the times, rounded up if they all stop just short of a minute, as 09:59:59.999 does."""
-    short_by = -times_ns % MINUTE_NS
-    return times_ns + short_by if (short_by <= SECOND_NS).all() else times_ns
+def round_up_closes(times_ns: np.ndarray) -> np.ndarray:
+    """Return the times rounded up to the minute if all are within a second of it, as 09:59:59.999 is, or else as is."""
+    short_by_ns = -times_ns % MINUTE_NS
+    return times_ns + short_by_ns if (short_by_ns <= SECOND_NS).all() else times_ns
 
 
-def opens_of(closes: np.ndarray, length_ns: int, zone: str | None, settings: ReadSettings) -> np.ndarray:
-    """Return the open of each of one symbol's bars, given their closes."""
-    if length_ns >= INTRADAY_NS:
+def open_times(closes: np.ndarray, length_ns: int, zone: str | None, settings: ReadSettings) -> np.ndarray:
+    """Return the times at which one symbol's bars opened, given the sorted times of their closes, in nanoseconds.
+
+    An intraday bar opens one length earlier, but not before the previous bar's close or its session's open.
+    """
+    if length_ns >= MIN_DAILY_NS:
         return _period_starts(closes, length_ns, zone)
     opens = closes - length_ns
     # A short bar, such as a session's last, begins when the one before it closes.
-    previous = np.append(opens[0], closes[:-1])
-    opens = np.where(previous < closes, np.maximum(opens, previous), opens)
-    if hours := _hours(settings):
-        sessions = find_sessions(closes - 1, np.array([len(closes)]), [zone], hours)
-        follows_a_break = opens != np.append(0, closes[:-1])
-        opens = np.where(follows_a_break & ~sessions.outside, np.maximum(opens, sessions.resumed), opens)
-    return opens
+    previous_closes = np.append(opens[0], closes[:-1])
+    opens = np.where(previous_closes < closes, np.maximum(opens, previous_closes), opens)
+    hours = _market_hours(settings)
+    if hours is None:
+        return opens
+    last_moments = closes - 1
+    sessions = find_sessions(last_moments, np.array([len(closes)]), [zone], hours)
+    follows_a_break = opens != np.append(0, closes[:-1])
+    return np.where(follows_a_break & ~sessions.outside, np.maximum(opens, sessions.resumed), opens)
 
 
 def _period_starts(closes: np.ndarray, length_ns: int, zone: str | None) -> np.ndarray:
-    """Daily and slower bars open at the local midnight that begins their day, week or month."""
-    clock = wall_clock(closes, zone)
-    days = (clock - 1) // DAY_NS
-    if length_ns >= 27 * DAY_NS:
-        months = round(length_ns / (30.44 * DAY_NS))
-        first_days = (days.astype("M8[D]").astype("M8[M]") - (months - 1)).astype("M8[D]").view(np.int64)
-    elif length_ns >= 6 * DAY_NS:
-        weeks = round(length_ns / (7 * DAY_NS))
-        first_days = days - (days + 3) % 7 - 7 * (weeks - 1)
-    else:
-        weekdays = (clock // DAY_NS + 3) % 7  # Monday is 0
-        rests_at_weekends = np.count_nonzero(weekdays >= 5) <= np.count_nonzero(weekdays == 0) / 10
-        if length_ns > 1.1 * DAY_NS or ((clock % DAY_NS).any() and not rests_at_weekends):
-            return closes - length_ns
+    """Return the opens of daily or longer bars: the local midnight that begins each one's day, week or month."""
+    local_ns = wall_clock(closes, zone)
+    last_days = (local_ns - 1) // DAY_NS  # a bar that closes at midnight belongs to the day before
+    if length_ns >= MIN_MONTHLY_NS:
+        months = round(length_ns / MEAN_MONTH_NS)
+        first_months = last_days.astype("M8[D]").astype("M8[M]") - (months - 1)
+        first_days = first_months.astype("M8[D]").view(np.int64)
+    elif length_ns >= MIN_WEEKLY_NS:
+        weeks = round(length_ns / WEEK_NS)
+        first_days = last_days - weekdays(last_days) - 7 * (weeks - 1)
+    elif length_ns > MAX_DAILY_NS:
+        return closes - length_ns
+    elif _rests_at_weekends(local_ns // DAY_NS):
         # Bare dates from Monday to Friday name the day itself, and not the midnight that ends the one before.
-        first_days = clock // DAY_NS if rests_at_weekends else days
+        first_days = local_ns // DAY_NS
+    elif (local_ns % DAY_NS).any():  # a market that never closes, whose days do not end at midnight
+        return closes - length_ns
+    else:
+        first_days = last_days
     return first_moments(first_days * DAY_NS, find_zone(zone or "UTC"))
 
 
-def shows_closes(bars: pd.DataFrame, settings: ReadSettings, by_layout: bool) -> bool:
-    """Return whether hours are set, and these sorted intraday bars are nearly sure to be stamped at their close."""
-    if not (hours := _hours(settings)):
+def _rests_at_weekends(days: np.ndarray) -> bool:
+    """Return whether far fewer of these dates, given in days since 1970, fall on weekends than on Mondays."""
+    day_of_week = weekdays(days)
+    return np.count_nonzero(day_of_week >= SATURDAY) <= np.count_nonzero(day_of_week == MONDAY) / OVERWHELMING_RATIO
+
+
+def are_stamped_at_close(bars: pd.DataFrame, settings: ReadSettings, layout_suggests_closes: bool) -> bool:
+    """Return whether sorted intraday bars almost surely have timestamps that mark their closes.
+
+    It is False unless the settings give market hours, since only then would a bar land in the wrong session.
+    """
+    hours = _market_hours(settings)
+    if hours is None:
         return False
-    times = whole_closes(nanoseconds(bars)[:SAMPLE_ROWS])
+    times = round_up_closes(nanoseconds(bars)[:SAMPLE_ROWS])
     codes = symbol_codes(bars)[:SAMPLE_ROWS]
     length_ns = _bar_length(times, codes)
-    if not length_ns or length_ns >= INTRADAY_NS:
-        return by_layout and not length_ns
-    zones = zones_of(bars)
-    counts = np.bincount(codes, minlength=len(zones))
-    zones = [zone for zone, count in zip(zones, counts, strict=True) if count]
-    ending = find_sessions(times - 1, counts[counts > 0], zones, hours)
-    following = find_sessions(times + length_ns - 1, counts[counts > 0], zones, hours)
-    at_open = np.count_nonzero(~following.outside & (times <= following.opens))
-    after_open = np.count_nonzero(~ending.outside & (times <= ending.opens + length_ns))
-    at_end = np.count_nonzero(times == ending.ends)
-    if at_end > 10 * at_open and after_open >= at_end / 2:
+    if not length_ns:
+        return layout_suggests_closes
+    if length_ns >= MIN_DAILY_NS:
+        return False
+
+    all_zones = zones_of(bars)
+    sampled_codes, counts = np.unique(codes, return_counts=True)
+    zones = [all_zones[code] for code in sampled_codes]
+    # The session that holds each bar's last moment, if its time is read as a close and if it is read as an open.
+    if_closes = find_sessions(times - 1, counts, zones, hours)
+    if_opens = find_sessions(times + length_ns - 1, counts, zones, hours)
+    at_session_open = np.count_nonzero(~if_opens.outside & (times <= if_opens.opens))
+    one_bar_after_open = np.count_nonzero(~if_closes.outside & (times <= if_closes.opens + length_ns))
+    at_session_end = np.count_nonzero(times == if_closes.ends)
+    if at_session_end > OVERWHELMING_RATIO * at_session_open and one_bar_after_open >= at_session_end / 2:
         return True
-    if at_open > 10 * at_end and at_open >= MIN_BREAKS:
+    if at_session_open > OVERWHELMING_RATIO * at_session_end and at_session_open >= MIN_BREAKS:
         return False
-    return by_layout or _breaks_show_closes(times, codes, length_ns)
+    return layout_suggests_closes or _breaks_suggest_closes(times, codes, length_ns)
 
 
-def _breaks_show_closes(times: np.ndarray, codes: np.ndarray, length_ns: int) -> bool:
-    """Markets stop and start on the half hour, so such bars run from 18:01 to 17:00 and not from 18:00 to 16:59."""
-    breaks = np.flatnonzero((np.diff(times) >= 1.5 * HALF_HOUR_NS) & (codes[1:] == codes[:-1]))
-    if length_ns > 10 * MINUTE_NS or len(breaks) < MIN_BREAKS:
+def _breaks_suggest_closes(times: np.ndarray, codes: np.ndarray, length_ns: int) -> bool:
+    """Return whether short bars stop on the half hour at most breaks in trading, and resume one bar past it.
+
+    Markets stop and start on the half hour, so bars stamped at the close run from 18:01 to 17:00, not 18:00 to 16:59.
+    """
+    before_break = np.flatnonzero((np.diff(times) >= MIN_BREAK_NS) & (codes[1:] == codes[:-1]))
+    if length_ns > MAX_BAR_NS_FOR_BREAKS or len(before_break) < MIN_BREAKS:
         return False
-    fits = (times[breaks] % HALF_HOUR_NS == 0) & (times[breaks + 1] % HALF_HOUR_NS == length_ns)
-    return bool(fits.mean() > 0.7)
+    stops_on_half_hour = times[before_break] % HALF_HOUR_NS == 0
+    resumes_one_bar_later = times[before_break + 1] % HALF_HOUR_NS == length_ns
+    return bool((stops_on_half_hour & resumes_one_bar_later).mean() > MIN_MATCHING_BREAKS)
 
 
 def _bar_length(times: np.ndarray, codes: np.ndarray) -> int | None:
+    """Return the most common time between a symbol's consecutive bars in nanoseconds, or None if no symbol has two."""
     return most_common(np.diff(times)[codes[1:] == codes[:-1]])
 
 
-def _hours(settings: ReadSettings) -> HoursSettings | None:
+def _market_hours(settings: ReadSettings) -> HoursSettings | None:
+    """Return the settings if they give market hours, through `session` or `calendar`, or else None."""
     return settings if isinstance(settings, HoursSettings) and settings.has_hours else None

@@ -1,89 +1,134 @@
-"""Stage 3, columns: which column is which. The user's word comes first, then the names, and without any the values."""
+"""Stage 3, columns: decides what each column of a table holds, which is called its role.
+
+The user's `columns` setting comes first, then the columns' names. A table without names is judged by its values.
+"""
 
 import re
 from dataclasses import replace
 from typing import NamedTuple
 
 from tradesim.errors import suggest
-from tradesim.market.reading.columns.column import Column, described
+from tradesim.market.reading.columns.column import Column, describe_columns
 from tradesim.market.reading.columns.headerless import guess_names
-from tradesim.market.reading.columns.returns import close_as_returns, first_table, name_returns
+from tradesim.market.reading.columns.returns import assign_return_roles, drop_later_tables, use_close_as_returns
 from tradesim.market.reading.columns.roles import Roles, find_roles
-from tradesim.market.reading.columns.times import find_times
+from tradesim.market.reading.columns.times import find_time_columns
 from tradesim.market.reading.columns.wide import stack_if_wide
 from tradesim.market.reading.limits import check_size
-from tradesim.market.reading.notation.names import key
-from tradesim.market.reading.report import NoRows, ReadReport
+from tradesim.market.reading.notation.names import normalize_name
+from tradesim.market.reading.report import NoRowsError, ReadReport
 from tradesim.market.reading.schema import TRUSTED, is_feature
 from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.settings import STANDARD, ReadSettings
 
+MIN_LISTED_NAMES = 5  # the time and four prices
+
 
 class LabelledTable(NamedTuple):
-    origin: RawTable  # without its cells, so that each column's text is freed once it has been read
-    columns: list[Column]  # indexed by the report's row numbers
+    """A table whose columns have been given their roles, and whose cells are not yet parsed."""
+
+    raw: RawTable  # without its cells, so that each column's text can be freed once it has been parsed
+    columns: list[Column]  # their cells are indexed by the report's row numbers
     roles: Roles
-    wide_rows: int  # that a wide table had before its columns were put one under another; else 0
+    wide_rows: int | None  # the rows that a wide table had before its columns were stacked, or None if it was not wide
 
 
 def label_columns(table: RawTable, settings: ReadSettings, report: ReadReport) -> LabelledTable:
+    """Return the table with its time, symbol, price and volume columns identified. Raise if it has no time or close."""
     if not len(table):
-        raise NoRows(f"{table.name} has no rows of bars.")
-    rows = len(table := first_table(table, report))
-    columns = [Column(at, *pair) for at, pair in enumerate(zip(table.names, table.columns, strict=True))]
+        raise NoRowsError(f"{table.name} has no rows of bars.")
+    table = drop_later_tables(table, report)
+    named_cells = zip(table.names, table.columns, strict=True)
+    columns = [Column(position, name, cells) for position, (name, cells) in enumerate(named_cells)]
     stacked = stack_if_wide(columns, table.name, settings, report)
     columns = stacked or columns
-    index = report.number_rows(table.name, table.first_line, rows, len(columns[0].cells))
-    check_size(report.name, index.stop, len(columns))
-    report.layout.update(table.layout)
-    report.trusted.update(settings.trust or (), re.findall(r"\w+", str(table.remembered.get(TRUSTED, ""))))
-    for column in columns:
-        column.cells = column.cells.set_axis(index)
+    _register_table(table, columns, settings, report)
 
-    given: dict[str, Column] = {}
-    if isinstance(settings.columns, tuple):
-        _rename(columns, settings.columns, table.index_columns, report)
-    elif settings.columns:
-        given = {role: _pick(columns, name, report) for role, name in settings.columns.items()}
-    if read_before := tuple(column.name for column in columns[: len(STANDARD)]) == STANDARD:
-        # Bars that were read before keep their meaning, whatever their other columns are called.
-        taken = {"timestamp" if role == "date" else role for role in given}
-        given |= {c.name: c for c in columns[: len(STANDARD)] if c.name not in taken and c not in given.values()}
+    given = _apply_columns_setting(columns, table.index_columns, settings, report)
+    read_before = tuple(column.name for column in columns[: len(STANDARD)]) == STANDARD
+    if read_before:
+        given |= _standard_roles(columns, given)
     if not any(column.name for column in columns) and "close" not in given:
         for column, name in zip(columns, guess_names(columns, table.separator, settings, report), strict=True):
             column.name = name
-    given = name_returns(columns, given, settings, report)
-    free = [column for column in columns if column not in given.values() and not is_feature(column.name)]
-    chosen = [given.pop(role) for role in ("timestamp", "date", "time") if role in given]
-    times = find_times(columns, free, chosen, table.index_columns, report)
-    roles = find_roles(columns, [column for column in free if column not in times.values()], times, given, report)
-    if settings.returns:
-        close_as_returns(roles.sure, read_before, report)
-    return LabelledTable(replace(table, columns=[]), columns, roles, rows if stacked else 0)
+    given = assign_return_roles(columns, given, settings, report)
+
+    unassigned = [column for column in columns if column not in given.values() and not is_feature(column.name)]
+    given_times = [given.pop(role) for role in ("timestamp", "date", "time") if role in given]
+    times = find_time_columns(columns, unassigned, given_times, table.index_columns, report)
+    unassigned = [column for column in unassigned if column not in times.values()]
+    roles = find_roles(columns, unassigned, times, given, report)
+    if settings.returns and not read_before:  # in bars that were read before, the returns have become prices
+        use_close_as_returns(roles.assigned, report)
+    return LabelledTable(replace(table, columns=[]), columns, roles, len(table) if stacked else None)
 
 
-def _rename(columns: list[Column], names: tuple[str, ...], index_columns: int, report: ReadReport) -> None:
-    renamed = columns[index_columns:] if len(names) <= len(columns) - index_columns else columns
-    # Without a header, naming the first few is enough. With one, a short list is more likely a slip.
-    if len(names) > len(columns) or (len(names) < min(len(renamed), 5) and any(column.name for column in columns)):
+def _register_table(table: RawTable, columns: list[Column], settings: ReadSettings, report: ReadReport) -> None:
+    """Add a table's rows, layout and `trust` to the report, and index its cells by the report's row numbers."""
+    row_numbers = report.number_rows(table.name, table.first_line, len(table), len(columns[0].cells))
+    check_size(report.name, row_numbers.stop, len(columns))
+    report.layout.update(table.layout)
+    trusted_earlier = re.findall(r"\w+", str(table.attrs.get(TRUSTED, "")))
+    report.trusted.update(settings.trust or (), trusted_earlier)
+    for column in columns:
+        column.cells = column.cells.set_axis(row_numbers)
+
+
+def _apply_columns_setting(
+    columns: list[Column], index_columns: int, settings: ReadSettings, report: ReadReport
+) -> dict[str, Column]:
+    """Return the columns that the `columns` setting names, by role. If it is a list, rename the columns instead."""
+    if isinstance(settings.columns, tuple):
+        _rename_in_order(columns, settings.columns, index_columns, report)
+        return {}
+    return {role: _find_named(columns, name, report) for role, name in (settings.columns or {}).items()}
+
+
+def _standard_roles(columns: list[Column], given: dict[str, Column]) -> dict[str, Column]:
+    """Return the standard columns of bars that were read before, by role, apart from any that the user has overridden.
+
+    They keep their meaning, whatever the other columns are called.
+    """
+    given_roles = {"timestamp" if role == "date" else role for role in given}
+    return {
+        column.name: column
+        for column in columns[: len(STANDARD)]
+        if column.name not in given_roles and column not in given.values()
+    }
+
+
+def _rename_in_order(columns: list[Column], names: tuple[str, ...], index_columns: int, report: ReadReport) -> None:
+    """Give the columns these names, from left to right. A DataFrame's index is skipped unless there are enough names."""
+    names_the_index = len(names) > len(columns) - index_columns
+    renamed = columns if names_the_index else columns[index_columns:]
+    # Without a header, naming the first few is enough. With one, a short list is more likely a mistake.
+    has_header = any(column.name for column in columns)
+    is_too_short = has_header and len(names) < min(len(renamed), MIN_LISTED_NAMES)
+    if is_too_short or len(names) > len(columns):
         raise report.error(
-            f"--columns gives {len(names)} names, but there are {len(columns)} columns: {described(columns)}. "
+            f"--columns gives {len(names)} names, but there are {len(columns)} columns: {describe_columns(columns)}. "
             "Name each in order (- leaves one out), or some by pairs, as in close=Last."
         )
     for column, name in zip(renamed, names, strict=False):
         column.name = "" if name in ("-", "_") else name
+    taken = set(map(normalize_name, names))
     for column in renamed[len(names) :]:
-        column.name = "" if key(column.name) in map(key, names) else column.name
+        if normalize_name(column.name) in taken:
+            column.name = ""
 
 
-def _pick(columns: list[Column], name: str, report: ReadReport) -> Column:
+def _find_named(columns: list[Column], name: str, report: ReadReport) -> Column:
+    """Return the column that the user means by this name: an exact match, a loose match, or a position from 1."""
     names = [column.name for column in columns]
-    for wanted, spellings in ((name, names), (key(name), [*map(key, names)])):
-        if wanted and wanted in spellings:
-            return columns[spellings.index(wanted)]
+    if name and name in names:
+        return columns[names.index(name)]
+    loose_name = normalize_name(name)
+    loose_names = list(map(normalize_name, names))
+    if loose_name and loose_name in loose_names:
+        return columns[loose_names.index(loose_name)]
     if name.isdecimal() and 1 <= int(name) <= len(columns):
         return columns[int(name) - 1]
     raise report.error(
         f"--columns names {name!r}, but there is no such column.{suggest(name, names)} "
-        f"The columns are {described(columns)}."
+        f"The columns are {describe_columns(columns)}."
     )

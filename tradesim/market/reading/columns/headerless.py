@@ -1,90 +1,141 @@
-"""Names for the columns of a file that has none, from what they hold."""
+"""Guesses the names of the columns in a file that has no header, from the values that they hold."""
 
 import re
 
 import numpy as np
 
-from tradesim.market.reading.columns.column import Column, share_outside
-from tradesim.market.reading.notation.numbers import find_decimal_mark, looks_like_number, mostly, parse_numbers, sample
+from tradesim.market.reading.columns.column import Column, fraction_outside_range
+from tradesim.market.reading.notation.cells import sample_rows, true_for_most
+from tradesim.market.reading.notation.decimal_mark import find_decimal_mark
+from tradesim.market.reading.notation.numbers import looks_like_number, parse_numbers
 from tradesim.market.reading.notation.times import is_date, looks_like_clock
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.settings import PRICES, ReadSettings
 
-# Nearly everyone uses the first; Coinbase the second; Bitfinex and KuCoin the third.
-ORDERS = (PRICES, ("low", "high", "open", "close"), ("open", "close", "high", "low"))
+PRICE_ORDERS = (
+    PRICES,  # nearly every vendor
+    ("low", "high", "open", "close"),  # Coinbase
+    ("open", "close", "high", "low"),  # Bitfinex and KuCoin
+)
+MAX_OUTSIDE_FRACTION = 0.05  # of the bars may open or close outside their range, in an order that fits
+MIN_ROWS_FOR_ONE_OUTLIER = 6  # from this many rows on, one such bar is always allowed
+MAX_RATIO_STEP = 0.02  # the usual change, from bar to bar, in the log of another price over the close
+LOG_RATIO_RANGE = (-5, 0.1)  # of that ratio. An adjusted close can be far below the close, but hardly above it
 
 
 def guess_names(columns: list[Column], separator: str, settings: ReadSettings, report: ReadReport) -> list[str]:
-    # Named so, any whole numbers of a code's length that come before the time count as codes.
-    samples = [Column(column.position, "code", sample(column.cells)) for column in columns]
-    time = next((column for column in samples if column.holds_times()), samples[0])
-    names = {"timestamp": time}
-    numeric: list[Column] = []
-    for column in samples:
-        if column is time or not (texts := column.examples):
-            continue
-        if column.position == time.position + 1 and mostly(looks_like_clock, texts):
-            names["time"] = column
-        elif not mostly(looks_like_number, texts):
-            if not numeric and not column.holds_times():
-                names.setdefault("symbol", column)
-        elif column.position > time.position:
-            numeric.append(column)
-        elif column.holds_codes():
-            names.setdefault("code", column)
+    """Return a name for each column of a table that has no header, with "" for those to leave out.
 
-    prices = [columns[column.position].cells for column in numeric[:5]]
-    mark = settings.decimal or find_decimal_mark(prices, [], separator, report)
-    values = [parse_numbers(column.cells, mark)[0].to_numpy() for column in numeric]
-    if len(values) > 4 and "time" not in names and _clock_first(time, numeric[0], values):
-        names["time"], values = numeric.pop(0), values[1:]
-    elif len(values) > 4 and numeric[0].holds_times() and not numeric[1].holds_times():
-        numeric, values = numeric[1:], values[1:]  # the bar's end, beside its start
-    if not (order := ("close",) if len(values) == 1 else _fitting_order(values)):
-        first = ", ".join(str(column.cells.iloc[0])[:24] for column in columns[:8])
+    The time is expected first, after an optional symbol, and then the prices and the volume.
+    """
+    # Under the name "code", whole numbers of a code's length count as codes even without leading zeros.
+    samples = [Column(column.position, "code", sample_rows(column.cells)) for column in columns]
+    named, numeric = _split_labels_from_numbers(samples)
+    price_cells = [columns[column.position].cells for column in numeric[: len(PRICES) + 1]]
+    decimal_mark = settings.decimal or find_decimal_mark(price_cells, [], separator, report)
+    values = {column: parse_numbers(column.cells, decimal_mark)[0].to_numpy() for column in numeric}
+
+    if len(numeric) > len(PRICES):
+        if "time" not in named and _starts_with_clock(named["timestamp"], values):
+            named["time"] = numeric.pop(0)
+        elif numeric[0].holds_times() and not numeric[1].holds_times():
+            del numeric[0]  # it is the time of the bar's end
+
+    order = ("close",) if len(numeric) == 1 else _find_price_order([values[column] for column in numeric])
+    if order is None:
+        first_row = ", ".join(str(column.cells.iloc[0])[:24] for column in columns[:8])
         raise report.error(
             f"there is no header, and the {len(columns)} columns fit no usual order of time, open, high, low and "
-            f"close. The first row is: {first}. Name them in order, as in --columns date,open,high,low,close,volume."
+            f"close. The first row is: {first_row}. Name them in order, as in "
+            "--columns date,open,high,low,close,volume."
         )
-    if order in ORDERS[1:]:
+    if order in PRICE_ORDERS and order != PRICES:
         report.note(f"there is no header; the prices fit the order {', '.join(order)}. --columns gives another.")
-    names |= zip(order, numeric, strict=False)
-    if len(values) > 5 and _is_a_price(values[4], values[order.index("close")]):
-        names["volume"] = numeric[5]
-        report.note(
-            f"there is no header; column {numeric[4].position + 1} follows the price and is left out, and column "
-            f"{numeric[5].position + 1} is read as the volume. If it is an adjusted close, name it with --columns."
-        )
-    elif len(values) > 4 and not (numeric[4].holds_times() and _steady(values[4])):
-        names["volume"] = numeric[4]
-    name_of = {column: name for name, column in names.items()}
-    return [name_of.get(column, "") for column in samples]
+    named |= zip(order, numeric, strict=False)
+    volume = _find_volume(numeric[len(PRICES) :], values, values[named["close"]], report)
+    if volume is not None:
+        named["volume"] = volume
+    names = {column: name for name, column in named.items()}
+    return [names.get(column, "") for column in samples]
 
 
-def _steady(values: np.ndarray) -> bool:
-    return bool((np.diff(values) > 0).all() or (np.diff(values) < 0).all())
+def _split_labels_from_numbers(columns: list[Column]) -> tuple[dict[str, Column], list[Column]]:
+    """Return the columns for the time and the symbol, by name, and the columns of numbers that follow the time."""
+    timestamp = next((column for column in columns if column.holds_times()), columns[0])
+    named = {"timestamp": timestamp}
+    numeric: list[Column] = []
+    for column in columns:
+        if column is timestamp:
+            continue
+        texts = column.examples
+        if not texts:
+            continue
+        if column.position == timestamp.position + 1 and true_for_most(looks_like_clock, texts):
+            named["time"] = column
+        elif not true_for_most(looks_like_number, texts):
+            if not numeric and not column.holds_times():
+                named.setdefault("symbol", column)
+        elif column.position > timestamp.position:
+            numeric.append(column)
+        elif column.holds_codes():
+            named.setdefault("code", column)
+    return named, numeric
 
 
-def _fitting_order(values: list[np.ndarray]) -> tuple[str, ...] | None:
-    for order in ORDERS if len(values) >= 4 else ():
-        rows = len(values[0])
-        if share_outside(*(values[order.index(name)] for name in PRICES)) <= max(0.05, 1 / rows if rows > 5 else 0):
+def _find_price_order(values: list[np.ndarray]) -> tuple[str, ...] | None:
+    """Return the first usual order of prices under which the first four columns make valid bars, or None."""
+    if len(values) < len(PRICES):
+        return None
+    rows = len(values[0])
+    allowed = max(MAX_OUTSIDE_FRACTION, 1 / rows) if rows >= MIN_ROWS_FOR_ONE_OUTLIER else MAX_OUTSIDE_FRACTION
+    for order in PRICE_ORDERS:
+        prices = [values[order.index(name)] for name in PRICES]
+        if fraction_outside_range(*prices) <= allowed:
             return order
     return None
 
 
-def _clock_first(dates: Column, column: Column, values: list[np.ndarray]) -> bool:
-    """Whether the number after the date is a time of day, such as 93000."""
-    if not mostly(is_date, dates.examples) or not mostly(re.compile(r"\d{1,6}").fullmatch, column.examples):
+def _starts_with_clock(dates: Column, values: dict[Column, np.ndarray]) -> bool:
+    """Return whether the first column of numbers after the dates is a time of day, such as 93000, and not a price."""
+    first_column = next(iter(values))
+    if not true_for_most(is_date, dates.examples):
         return False
-    no_price = not dates.cells.is_unique or not values[0].any() or not _fitting_order(values)
-    return no_price and _fitting_order(values[1:]) == PRICES
+    if not true_for_most(re.compile(r"\d{1,6}").fullmatch, first_column.examples):
+        return False
+    arrays = list(values.values())
+    could_be_price = dates.cells.is_unique and values[first_column].any() and _find_price_order(arrays) is not None
+    return not could_be_price and _find_price_order(arrays[1:]) == PRICES
 
 
-def _is_a_price(values: np.ndarray, close: np.ndarray) -> bool:
-    """An average or adjusted price keeps in step with the close, which a volume never does."""
-    known = (values > 0) & (close > 0)
-    if known.sum() < 2 or np.ptp(values[known]) == 0:
+def _find_volume(
+    after_prices: list[Column], values: dict[Column, np.ndarray], close: np.ndarray, report: ReadReport
+) -> Column | None:
+    """Return the volume among the columns that follow the four prices, skipping one that is a price or a time."""
+    if not after_prices:
+        return None
+    first = after_prices[0]
+    if len(after_prices) > 1 and _tracks_close(values[first], close):
+        second = after_prices[1]
+        report.note(
+            f"there is no header; column {first.position + 1} follows the price and is left out, and column "
+            f"{second.position + 1} is read as the volume. If it is an adjusted close, name it with --columns."
+        )
+        return second
+    is_time = first.holds_times() and _is_monotonic(values[first])
+    return None if is_time else first
+
+
+def _is_monotonic(values: np.ndarray) -> bool:
+    """Return whether the values only rise or only fall, as times do."""
+    steps = np.diff(values)
+    return bool((steps > 0).all() or (steps < 0).all())
+
+
+def _tracks_close(values: np.ndarray, close: np.ndarray) -> bool:
+    """Return whether the values move in step with the close, as an average or adjusted price does and volume does not."""
+    both_positive = (values > 0) & (close > 0)
+    if both_positive.sum() < 2 or np.ptp(values[both_positive]) == 0:
         return False
-    ratio = np.log(values[known] / close[known])
-    return bool(np.median(np.abs(np.diff(ratio))) < 0.02 and -5 < np.median(ratio) < 0.1)
+    log_ratio = np.log(values[both_positive] / close[both_positive])
+    lowest, highest = LOG_RATIO_RANGE
+    return bool(np.median(np.abs(np.diff(log_ratio))) < MAX_RATIO_STEP and lowest < np.median(log_ratio) < highest)

@@ -1,77 +1,95 @@
-"""Which columns hold returns, and in what unit."""
+"""Finds the columns that hold returns, and not prices."""
 
 import re
 from dataclasses import replace
 
-from tradesim.market.reading.columns.column import Column, ranked
-from tradesim.market.reading.notation.names import fits, key
+from tradesim.market.reading.columns.column import Column, columns_for_role
+from tradesim.market.reading.notation.names import matches_role, normalize_name
 from tradesim.market.reading.notation.times import YEAR_MONTH
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.settings import DELISTING_RETURN, PRICES, RETURNS, ReadSettings
 
 RETURNS_CURE = "Give their unit with --returns fraction or --returns percent."
+_CRSP_RETURN_NAMES = ("ret", "dlyret", "mthret")
 
 
-def first_table(table: RawTable, report: ReadReport) -> RawTable:
-    """Ken French's files put more tables, such as yearly returns, under the first. Each repeats the header."""
-    if len(table.columns) < 2 or table.first_line is None or table.names[0] or not table.names[1]:
+def drop_later_tables(table: RawTable, report: ReadReport) -> RawTable:
+    """Return a monthly table without any further tables below it, such as the yearly returns in Ken French's files.
+
+    Such a file has an unnamed first column of months, and repeats its header above each table.
+    """
+    is_text = table.first_line is not None
+    if not is_text or len(table.columns) < 2 or table.names[0] or not table.names[1]:
         return table
-    if not re.fullmatch(YEAR_MONTH, str(table.columns[0].iloc[0]).strip()):
+    first_cell = str(table.columns[0].iloc[0]).strip()
+    if not re.fullmatch(YEAR_MONTH, first_cell):
         return table
     is_header = (table.columns[1].str.strip() == table.names[1]).to_numpy(bool, na_value=False)
     if not is_header.any():
         return table
     stop = int(is_header.argmax())
-    report.note(f"another table starts at line {table.first_line + stop}. Only the first is read.")
-    return replace(table, columns=[cells.iloc[:stop] for cells in table.columns], last_field=None)
+    report.note(f"another table starts at line {(table.first_line or 0) + stop}. Only the first is read.")
+    return replace(table, columns=[cells.iloc[:stop] for cells in table.columns], unterminated_column=None)
 
 
 def is_crsp(columns: list[Column]) -> bool:
-    """Return whether this is CRSP's layout, whose returns are known to be total returns, as fractions."""
-    has_returns = any(key(column.name) in ("ret", "dlyret", "mthret") for column in columns)
-    return has_returns and any(key(column.name) == "permno" or fits(column.name, "crsp_price") for column in columns)
+    """Return whether the columns are those of a CRSP export, whose returns are known to be total returns in fractions."""
+    names = [column.name for column in columns]
+    has_returns = any(normalize_name(name) in _CRSP_RETURN_NAMES for name in names)
+    return has_returns and any(normalize_name(name) == "permno" or matches_role(name, "crsp_price") for name in names)
 
 
-def name_returns(
+def assign_return_roles(
     columns: list[Column], given: dict[str, Column], settings: ReadSettings, report: ReadReport
 ) -> dict[str, Column]:
-    """Return the roles that the user has given, with those of any returns added.
+    """Return the roles that the user has given, together with those of any columns of returns.
 
-    Returns that have no prices beside them take the role of the close too. A column such as `return` is otherwise
-    used only on request, since it may as well be a model's label.
+    Returns that have no prices beside them take the role of the close too. Outside CRSP's files, a column such as
+    `return` is used only if the `returns` setting asks for it, since it may as well be a model's label.
     """
     roles = dict(given)
-    free = [column for column in columns if column not in given.values()]
-    if delisting := ranked(free, DELISTING_RETURN):
-        roles.setdefault(DELISTING_RETURN, delisting[0])
-    if crsp := is_crsp(columns):
-        for column in free:
-            if key(column.name) == "permno":  # tickers change, and are reused
-                roles.setdefault("symbol", column)
-        if quoted := ranked(free, "crsp_price"):
-            roles.setdefault("close", quoted[0])
+    unassigned = [column for column in columns if column not in given.values()]
+    _assign_best(roles, DELISTING_RETURN, columns_for_role(unassigned, DELISTING_RETURN))
+    from_crsp = is_crsp(columns)
+    if from_crsp:
+        # PERMNO is used for the symbol, because tickers change and are reused.
+        _assign_best(roles, "symbol", [column for column in unassigned if normalize_name(column.name) == "permno"])
+        _assign_best(roles, "close", columns_for_role(unassigned, "crsp_price"))
 
-    named = ranked(free, RETURNS)
-    prices = [given["close"]] if "close" in given else ranked(columns, "close") + ranked(columns, "adj_close")
-    has_prices = bool(prices) or any("close" in key(column.name) for column in columns)
-    if not settings.returns and not crsp:
-        if unread := given.get(RETURNS) or (named[0] if named and not has_prices else None):
-            raise report.error(f"{unread.name!r} holds returns, not prices. {RETURNS_CURE}")
+    named_returns = columns_for_role(unassigned, RETURNS)
+    has_prices = "close" in given or any(map(_names_a_close, columns))
+    if not settings.returns and not from_crsp:
+        if RETURNS in given or (named_returns and not has_prices):
+            column = given.get(RETURNS) or named_returns[0]
+            raise report.error(f"{column.name!r} holds returns, not prices. {RETURNS_CURE}")
         return roles
-    if "close" in given and not fits(given["close"].name, "close") and (settings.returns or not named):
-        roles.setdefault(RETURNS, given["close"])
-    elif named:
-        roles.setdefault(RETURNS, named[0])
+
+    # A column that the user calls the close holds the returns, unless its own name says that it is a close.
+    given_close = given.get("close")
+    if given_close and not matches_role(given_close.name, "close") and (settings.returns or not named_returns):
+        roles.setdefault(RETURNS, given_close)
+    _assign_best(roles, RETURNS, named_returns)
     if RETURNS in roles and not has_prices:
         roles.setdefault("close", roles[RETURNS])
     return roles
 
 
-def close_as_returns(sure: dict[str, Column], read_before: bool, report: ReadReport) -> None:
-    """Take a lone close for the returns that were asked for. In bars that were read before, they are prices by now."""
-    if RETURNS in sure or read_before:
+def use_close_as_returns(assigned: dict[str, Column], report: ReadReport) -> None:
+    """Give the role of returns to a table's lone close, if the user asked for returns and no column is named so."""
+    if RETURNS in assigned:
         return
-    if all(role in sure for role in PRICES):
+    if all(role in assigned for role in PRICES):
         raise report.error("--returns is given, but these are prices. Name the returns with --columns returns=NAME.")
-    sure[RETURNS] = sure["close"]
+    assigned[RETURNS] = assigned["close"]
+
+
+def _assign_best(roles: dict[str, Column], role: str, candidates: list[Column]) -> None:
+    """Give a role to the first of the candidates, if there is one and no column has that role yet."""
+    if candidates:
+        roles.setdefault(role, candidates[0])
+
+
+def _names_a_close(column: Column) -> bool:
+    """Return whether a column's name is one for a close or an adjusted close, or has "close" in it."""
+    return matches_role(column.name, "close", "adj_close") or "close" in normalize_name(column.name)

@@ -1,91 +1,109 @@
-"""Which columns hold the prices, the volume and the symbol, by their names."""
+"""Finds the columns that hold the prices, the volume and the symbol, by their names."""
 
 import re
 from dataclasses import dataclass
 
 from tradesim.errors import format_list
-from tradesim.market.reading.columns.column import Column, described, ranked, sampled_numbers, share_outside
-from tradesim.market.reading.notation.names import key, rank
+from tradesim.market.reading.columns.column import (
+    Column,
+    columns_for_role,
+    describe_columns,
+    fraction_outside_range,
+    sample_numbers,
+)
+from tradesim.market.reading.notation.names import normalize_name, role_rank
 from tradesim.market.reading.notation.numbers import looks_like_number
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.settings import OPTIONAL, PRICES
 
-_NOT_VOLUME = re.compile(r"ma\d*$|avg|average|change|ratio|taker|buy|sell|adj|up|down|bid|ask|log|rel|score|\d|%")
+_DERIVED_VOLUME = re.compile(r"ma\d*$|avg|average|change|ratio|taker|buy|sell|adj|up|down|bid|ask|log|rel|score|\d|%")
 _UNIT_COUNTS = ("shares", "units", "quantity", "qty", "contracts", "anzahl", "titres")
+_AFFIXED_NAME = re.compile("(?P<prefix>.*?)(?P<field>open|high|low|adjclose|adjusted$|close|volume)(?P<suffix>.*)")
+_QUOTE_LETTER = re.compile("(?P<side>bid|ask|mid)(?P<letter>[ohlc])")
+_PRICE_LETTERS = dict(zip("ohlc", PRICES, strict=True))
+_FIELD_LETTERS = (*_PRICE_LETTERS, "v")
 
 
 @dataclass
 class Roles:
-    sure: dict[str, Column]  # by standard name; `time` is the time of day. The values decide about those below
-    volumes: list[Column]  # likeliest first
-    volume_parts: list[Column]  # traded on rising and on falling prices
-    maybe_symbol: Column | None
+    """What each column of a table holds, as far as the names show. The values later decide among the candidates."""
+
+    assigned: dict[str, Column]  # by role, which is a standard column name. "time" is the time of day
+    volume_candidates: list[Column]  # likeliest first
+    up_and_down_volume: list[Column]  # the volume traded on rising and on falling prices, or empty
+    symbol_candidate: Column | None  # it is the symbol only if it separates rows that have the same time
 
 
 def find_roles(
-    columns: list[Column], free: list[Column], times: dict[str, Column], given: dict[str, Column], report: ReadReport
+    columns: list[Column],
+    unassigned: list[Column],
+    times: dict[str, Column],
+    given: dict[str, Column],
+    report: ReadReport,
 ) -> Roles:
-    """`free` have no role yet, and the user has `given` some."""
-    tickers = _stray_letters(columns, free)
-    meant = [column for column in free if column not in tickers]
-    fitting = {role: ranked(meant, role) for role in ("symbol", *PRICES, *OPTIONAL) if role not in given}
-    if fitting.get("close") == []:  # the close may have been named to stand in for another price too
-        fitting["close"] = ranked((column for column in columns if column in map(given.get, PRICES)), "close")
-    if "adj_close" in fitting:  # a flag may be called `adjusted` too
-        fitting["adj_close"] = [column for column in fitting["adj_close"] if not column.holds_flags()]
-    if "close" not in given and not all(role in given or fitting[role] for role in PRICES):
-        affixed = _affixed(free, any(map(fitting.get, PRICES)), report)
-        fitting |= {role: [column] for role, column in affixed.items() if role not in given}
-    sure = times | {role: _only(role, *candidates, report=report) for role, candidates in fitting.items() if candidates}
-    sure |= given
-    if not any(role in sure for role in PRICES):
-        taken = {*sure.values(), *ranked(meant, "volume")}
-        rest = [column for column in free if column.name and column not in taken]
-        if "adj_close" in sure:
-            sure["close"] = sure["adj_close"]
-        elif len(columns) == 2 and rest and any(map(looks_like_number, rest[0].examples)):
-            report.note(f"{rest[0].name!r}, the only column beside the time, is read as the close.")
-            sure["close"] = rest[0]
-    _require_prices(columns, sure, bool(tickers), report)
-    if sure.get("adj_close") is sure["close"]:
-        del sure["adj_close"]
+    """Return which columns hold the prices, the volume, the symbol and the optional values. Raise if prices are missing.
 
-    volumes = [sure.pop("volume")] if "volume" in sure else _volumes(free, meant)
-    unnamed = [column for column in free if column.position < 2 and not column.name and column not in sure.values()]
-    labels = ranked(free, "maybe_symbol") + [c for c in unnamed if not any(map(looks_like_number, c.examples))]
-    roles = Roles(sure, volumes, [] if volumes else _up_and_down(free), labels[0] if labels else None)
-    for column in fitting.get("adj_close", [])[1:]:
-        column.name = ""  # left in, it would adjust the bars again when they are next read
+    `times` holds the time columns, `given` the roles that the user has set, and `unassigned` the remaining columns.
+    """
+    tickers = _one_letter_tickers(columns, unassigned)
+    fields = [column for column in unassigned if column not in tickers]
+    candidates = _candidates_by_role(columns, fields, given)
+    if "close" not in given and not all(role in given or candidates[role] for role in PRICES):
+        has_plain_price = any(candidates.get(role) for role in PRICES)
+        affixed = _affixed_prices(unassigned, has_plain_price, report)
+        candidates |= {role: [column] for role, column in affixed.items() if role not in given}
+    best = {role: _best_candidate(role, found, report) for role, found in candidates.items() if found}
+    assigned = times | best | given
+
+    if not any(role in assigned for role in PRICES):
+        close = _substitute_close(columns, fields, unassigned, assigned, report)
+        if close is not None:
+            assigned["close"] = close
+    _require_prices(columns, assigned, bool(tickers), report)
+    if assigned.get("adj_close") is assigned["close"]:
+        del assigned["adj_close"]
+
+    volumes = [assigned.pop("volume")] if "volume" in assigned else _volume_candidates(unassigned, fields)
+    up_and_down = [] if volumes else _up_and_down_volume(unassigned)
+    roles = Roles(assigned, volumes, up_and_down, _symbol_candidate(unassigned, assigned))
+    for column in candidates.get("adj_close", [])[1:]:
+        column.name = ""  # if it were kept, it would adjust the bars again when they are next read
     return roles
 
 
-def _stray_letters(columns: list[Column], free: list[Column]) -> list[Column]:
-    """O, H, L, C and V are tickers too. They name a bar's fields only when the first four make bars together."""
-    letters = [key(re.sub(r"[(\[].*", "", column.name)) for column in columns]
-    lettered = [column for column in free if letters[column.position] in tuple("ohlcv")]
-    if not lettered or not set("ohlc") <= set(letters):
+def _one_letter_tickers(columns: list[Column], unassigned: list[Column]) -> list[Column]:
+    """Return the columns named O, H, L, C or V, unless the first four are all there and make valid bars together.
+
+    Those letters are tickers too, so a table of closes may use them for its symbols.
+    """
+    bare_names = [normalize_name(re.sub(r"[(\[].*", "", column.name)) for column in columns]
+    lettered = [column for column in unassigned if bare_names[column.position] in _FIELD_LETTERS]
+    if not lettered or not all(letter in bare_names for letter in _PRICE_LETTERS):
         return lettered
-    prices = sampled_numbers([columns[letters.index(letter)] for letter in "ohlc"])
-    return [] if share_outside(*prices) <= 0.5 else lettered
+    prices = sample_numbers([columns[bare_names.index(letter)] for letter in _PRICE_LETTERS])
+    return [] if fraction_outside_range(*prices) <= 0.5 else lettered
 
 
-def _volumes(free: list[Column], meant: list[Column]) -> list[Column]:
-    loose = [column for column in free if "volume" in key(column.name) and not _NOT_VOLUME.search(key(column.name))]
-    volumes = list(dict.fromkeys(ranked(meant, "volume") + loose))
-    # Alone, these could as well be a position or the shares outstanding.
-    return volumes and volumes + [column for column in free if key(column.name) in _UNIT_COUNTS]
+def _candidates_by_role(
+    columns: list[Column], fields: list[Column], given: dict[str, Column]
+) -> dict[str, list[Column]]:
+    """Return, for each role that the user has not set, the columns among `fields` whose names suit it, best first."""
+    open_roles = [role for role in ("symbol", *PRICES, *OPTIONAL) if role not in given]
+    candidates = {role: columns_for_role(fields, role) for role in open_roles}
+    if "close" in candidates and not candidates["close"]:
+        # The user may have named the close to stand in for another price, and it is then still the close.
+        given_prices = [given.get(role) for role in PRICES]
+        candidates["close"] = columns_for_role((column for column in columns if column in given_prices), "close")
+    if "adj_close" in candidates:  # a flag may be called `adjusted` too
+        candidates["adj_close"] = [column for column in candidates["adj_close"] if not column.holds_flags()]
+    return candidates
 
 
-def _up_and_down(free: list[Column]) -> list[Column]:
-    """TradeStation splits an intraday bar's volume in two."""
-    sides = {re.sub("(volume|vol|ticks)$", "", key(column.name)): column for column in free}
-    parts = [sides[side] for side in ("up", "down") if side in sides]
-    return parts if len(parts) == 2 and not all(part.holds_flags() for part in parts) else []
-
-
-def _only(role: str, best: Column, *others: Column, report: ReadReport) -> Column:
+def _best_candidate(role: str, candidates: list[Column], report: ReadReport) -> Column:
+    """Return the first of the ranked columns for a role. Raise if another ranks equally and holds different values."""
+    best, *others = candidates
     for other in others:
-        if rank(other.name, role) == rank(best.name, role) and not other.cells.equals(best.cells):
+        if role_rank(other.name, role) == role_rank(best.name, role) and not other.cells.equals(best.cells):
             raise report.error(
                 f"columns {best.position + 1} and {other.position + 1}, {best.name!r} and {other.name!r}, could both "
                 f"be the {role}. Choose one by name or number, as in --columns {role}={best.position + 1}."
@@ -93,44 +111,119 @@ def _only(role: str, best: Column, *others: Column, report: ReadReport) -> Colum
     return best
 
 
-def _affixed(free: list[Column], some_price_fits: bool, report: ReadReport) -> dict[str, Column]:
-    """Prices whose names share a prefix or a suffix: AAPL.Open, bidopen, Close_BTC."""
-    groups: dict[tuple[str, str], dict[str, Column]] = {}
-    for column in free:
-        if parts := re.fullmatch("(.*?)(open|high|low|adjclose|adjusted$|close|volume)(.*)", key(column.name)):
-            role = "adj_close" if parts[2].startswith("adj") else parts[2]
-            groups.setdefault((parts[1], parts[3]), {})[role] = column
-        elif parts := re.fullmatch("(bid|ask|mid)([ohlc])", key(column.name)):
-            groups.setdefault((parts[1], ""), {})[PRICES["ohlc".index(parts[2])]] = column
-    if "adj_close" in groups.get(("", ""), {}) and ("adj", "") in groups:
-        groups["adj", ""]["close"] = groups["", ""]["adj_close"]
-    full = {"".join(affixes): group for affixes, group in groups.items() if all(role in group for role in PRICES)}
-    if not full and not some_price_fits:
-        closes = {"".join(affixes): group for affixes, group in groups.items() if "close" in group}
-        full = {affix: group for affix, group in closes.items() if not re.search("time|date|prev|pre$|%", affix)}
-    if len(full) <= 1:
-        return next(iter(full.values()), {})
+def _affixed_prices(unassigned: list[Column], has_plain_price: bool, report: ReadReport) -> dict[str, Column]:
+    """Return, by role, one set of prices whose names share a prefix or suffix, such as AAPL.Open or Close_BTC.
+
+    Of bid, ask and mid prices, the mid is chosen, or else the bid. Any other choice between sets raises an error.
+    """
+    groups = _group_by_affix(unassigned)
+    price_sets = {affix: group for affix, group in groups if all(role in group for role in PRICES)}
+    if not price_sets and not has_plain_price:
+        # A close alone will do, unless its name shows it to be a time, an earlier close or a change.
+        price_sets = {
+            affix: group
+            for affix, group in groups
+            if "close" in group and not re.search("time|date|prev|pre$|%", affix)
+        }
+    first_set = next(iter(price_sets.values()), {})
+    if len(price_sets) <= 1:
+        return first_set
+    affixes = format_list(list(price_sets))
     for side in ("mid", "bid"):
-        if side in full:
-            report.note(f"there are prices for {format_list(list(full))}; the {side} is used. --columns picks others.")
-            return full[side]
-    first = ",".join(f"{role}={column.name}" for role, column in next(iter(full.values())).items())
-    raise report.error(
-        f"there are several sets of prices: {format_list(list(full))}. Choose, as in --columns '{first}'."
-    )
+        if side in price_sets:
+            report.note(f"there are prices for {affixes}; the {side} is used. --columns picks others.")
+            return price_sets[side]
+    example = ",".join(f"{role}={column.name}" for role, column in first_set.items())
+    raise report.error(f"there are several sets of prices: {affixes}. Choose, as in --columns '{example}'.")
 
 
-def _require_prices(columns: list[Column], sure: dict[str, Column], has_tickers: bool, report: ReadReport) -> None:
-    """All four, or the close alone."""
-    missing, hint = [role for role in PRICES if role not in sure] if "close" in sure else ["close"], ""
-    if len(missing) in (0, 3):
+def _group_by_affix(columns: list[Column]) -> list[tuple[str, dict[str, Column]]]:
+    """Return each text that surrounds a price's or volume's name, such as "bid" in bidopen, with its columns by role."""
+    groups: dict[tuple[str, str], dict[str, Column]] = {}  # by prefix and suffix
+    for column in columns:
+        name = normalize_name(column.name)
+        if parts := _AFFIXED_NAME.fullmatch(name):
+            role = "adj_close" if parts["field"].startswith("adj") else parts["field"]
+            groups.setdefault((parts["prefix"], parts["suffix"]), {})[role] = column
+        elif parts := _QUOTE_LETTER.fullmatch(name):
+            groups.setdefault((parts["side"], ""), {})[_PRICE_LETTERS[parts["letter"]]] = column
+    # Adj Close is also the close of Adj Open, Adj High and Adj Low.
+    adjusted_close = groups.get(("", ""), {}).get("adj_close")
+    if adjusted_close is not None and ("adj", "") in groups:
+        groups["adj", ""]["close"] = adjusted_close
+    return [(prefix + suffix, group) for (prefix, suffix), group in groups.items()]
+
+
+def _substitute_close(
+    columns: list[Column],
+    fields: list[Column],
+    unassigned: list[Column],
+    assigned: dict[str, Column],
+    report: ReadReport,
+) -> Column | None:
+    """Return the column to use as the close in a table that names no price, or None if there is none.
+
+    That is the adjusted close, or else a column of numbers that is the only one beside the time.
+    """
+    if "adj_close" in assigned:
+        return assigned["adj_close"]
+    taken = {*assigned.values(), *columns_for_role(fields, "volume")}
+    spare = next((column for column in unassigned if column.name and column not in taken), None)
+    if len(columns) != 2 or spare is None or not any(map(looks_like_number, spare.examples)):
+        return None
+    report.note(f"{spare.name!r}, the only column beside the time, is read as the close.")
+    return spare
+
+
+def _require_prices(columns: list[Column], assigned: dict[str, Column], has_tickers: bool, report: ReadReport) -> None:
+    """Raise an InputError that names the missing prices, unless the table has all four or the close alone."""
+    found = [role for role in PRICES if role in assigned]
+    if found in (list(PRICES), ["close"]):
         return
-    if "close" in sure:
-        at = sure["close"].position + 1
-        hint = f" If there is none, --columns {missing[0]}={at} uses the close: {at} is its position among the columns."
+    if "close" in found:
+        missing = [role for role in PRICES if role not in found]
+        number = assigned["close"].position + 1
+        hint = (
+            f" If there is none, --columns {missing[0]}={number} uses the close: "
+            f"{number} is its position among the columns."
+        )
+    else:
+        missing = ["close"]
+        hint = ""
     if has_tickers:
         hint += " One-letter names count only when o, h, l and c are all there, and o and c lie between l and h."
     raise report.error(
-        f"found no column for the {' or the '.join(missing)} among {described(columns)}. "
+        f"found no column for the {' or the '.join(missing)} among {describe_columns(columns)}. "
         f"Name it with --columns {missing[0]}=NAME.{hint}"
     )
+
+
+def _volume_candidates(unassigned: list[Column], fields: list[Column]) -> list[Column]:
+    """Return the columns that may hold the volume, likeliest first: known names, then any other with "volume" in it."""
+    names = {column: normalize_name(column.name) for column in unassigned}
+    loose_matches = [column for column, name in names.items() if "volume" in name and not _DERIVED_VOLUME.search(name)]
+    volumes = list(dict.fromkeys(columns_for_role(fields, "volume") + loose_matches))
+    if not volumes:
+        return []  # without a volume beside it, "shares" could as well be a position or the shares outstanding
+    return volumes + [column for column, name in names.items() if name in _UNIT_COUNTS]
+
+
+def _up_and_down_volume(unassigned: list[Column]) -> list[Column]:
+    """Return the Up and Down columns into which TradeStation splits an intraday bar's volume, or else an empty list."""
+    by_side = {re.sub("(volume|vol|ticks)$", "", normalize_name(column.name)): column for column in unassigned}
+    if "up" not in by_side or "down" not in by_side:
+        return []
+    pair = [by_side["up"], by_side["down"]]
+    return [] if all(column.holds_flags() for column in pair) else pair
+
+
+def _symbol_candidate(unassigned: list[Column], assigned: dict[str, Column]) -> Column | None:
+    """Return a column that might hold the symbol: one with a name like "asset", or unnamed text among the first two."""
+    named = columns_for_role(unassigned, "possible_symbol")
+    if named:
+        return named[0]
+    for column in unassigned:
+        is_spare = column.position < 2 and not column.name and column not in assigned.values()
+        if is_spare and not any(map(looks_like_number, column.examples)):
+            return column
+    return None

@@ -1,4 +1,4 @@
-"""A table with a column of closes for each symbol, made into one with a row for each symbol and time."""
+"""Recognises a wide table, which has a column of closes for each symbol, and stacks it into one row for each bar."""
 
 import re
 from collections import Counter
@@ -7,100 +7,155 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import format_list
-from tradesim.market.reading.columns.column import Column, sampled_numbers
+from tradesim.market.reading.columns.column import Column, sample_numbers
 from tradesim.market.reading.columns.returns import RETURNS_CURE, is_crsp
 from tradesim.market.reading.limits import check_size
-from tradesim.market.reading.notation.names import fits, key
-from tradesim.market.reading.notation.numbers import MISSING, looks_like_number, mostly
+from tradesim.market.reading.notation.cells import MISSING_TEXTS, true_for_most
+from tradesim.market.reading.notation.names import matches_role, normalize_name
+from tradesim.market.reading.notation.numbers import looks_like_number
 from tradesim.market.reading.notation.times import looks_like_clock
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import is_feature
 from tradesim.market.settings import PRICES, RETURNS, ReadSettings
 
-_FIELDS = re.compile(r"(?i)(^|[^a-z])(bid|ask|mid|volume|change|returns?|spread|signal|value)([^a-z]|$)")
-_CLOSE = re.compile(r"(?i)^close[-_. ]+|[-_. ]+close$")  # AAPL_close
-_RETURN = re.compile(r"(?i)^ret(urns?)?[-_. ]+|[-_. ]+ret(urns?)?$")
-BAR_MOVES = 8  # the four prices of one bar lie within this many usual moves of each other
+MAX_NEGATIVE_FRACTION = 0.1  # of the values. With more, they are taken for returns
+MAX_TICKER_LIKE_CHARS = 3  # a time column's name that is this short, such as T or DAY, may be a ticker
+MAX_BAR_COLUMNS = 20  # a table with more columns of numbers is wide, even if some are named like prices
+SEARCHED_COLUMNS = 8  # the first columns, among which four prices of one bar are looked for
+MIN_BOUNDED_FRACTION = 0.9  # of the rows, in which one such column must be the highest and one the lowest
+MAX_RANGE_IN_MOVES = 8  # the four prices of one bar lie within this many mean bar-to-bar moves of each other
+
+_FIELD_WORD = re.compile(r"(?i)(^|[^a-z])(bid|ask|mid|volume|change|returns?|spread|signal|value)([^a-z]|$)")
+_CLOSE_AFFIX = re.compile(r"(?i)^close[-_. ]+|[-_. ]+close$")  # as in AAPL_close
+_RETURN_AFFIX = re.compile(r"(?i)^ret(urns?)?[-_. ]+|[-_. ]+ret(urns?)?$")
 
 
-def stack_if_wide(columns: list[Column], name: str, settings: ReadSettings, report: ReadReport) -> list[Column]:
-    """The columns of the long table, or none if this one is not wide."""
-    if isinstance(settings.columns, tuple) or not set(settings.columns or ()) <= {"timestamp", "date", "time"}:
-        return []
-    if any(len(column.name) > 1 and fits(column.name, "close", "adj_close") for column in columns):
-        return []
-    if is_crsp(columns) or any(fits(column.name, RETURNS) for column in columns):
-        return []
-    times, rows = list(filter(_holds_time, columns)), len(columns[0].cells)
+def stack_if_wide(columns: list[Column], name: str, settings: ReadSettings, report: ReadReport) -> list[Column] | None:
+    """Return a table with a column of closes or returns for each symbol as time, symbol and close columns.
+
+    Return None if the table is not of that kind. `name` is its file's, for messages.
+    """
+    if _names_show_long_table(columns, settings):
+        return None
+    times = list(filter(_is_time_column, columns))
     shared = times + [column for column in columns if is_feature(column.name)]
-    closes = [column for column in columns if column.name and column not in shared and _holds_numbers(column)]
-    symbols = [column.name for column in closes]
-    if all(map(_CLOSE.search, symbols)):
-        symbols = [_CLOSE.sub("", symbol) for symbol in symbols]
-    elif all(map(_RETURN.search, symbols)):
-        symbols = [_RETURN.sub("", symbol) for symbol in symbols]
-    # Times that repeat are those of a long table, whose symbols are in a column.
-    once = times and 2 * pd.concat([column.cells for column in times], axis=1).duplicated().sum() < rows
-    texts = [text for column in closes for text in column.examples]
-    if not (once and len(symbols) > 1 and mostly(looks_like_number, texts)):
-        return []
+    closes = [column for column in columns if column.name and column not in shared and _may_hold_numbers(column)]
+    symbols = _strip_common_affix([column.name for column in closes])
+    examples = [text for column in closes for text in column.examples]
+    if len(symbols) < 2 or not _has_one_row_per_time(times) or not true_for_most(looks_like_number, examples):
+        return None
     if not settings.returns:
-        if not _are_symbols(symbols) or _hold_a_bar(closes):
-            return []
-        if sum(text.startswith("-") for text in texts) > len(texts) / 10:
+        if not _look_like_symbols(symbols) or _include_a_bar(closes):
+            return None
+        negatives = sum(text.startswith("-") for text in examples)
+        if negatives / len(examples) > MAX_NEGATIVE_FRACTION:
             raise report.error(
                 f"many values of {format_list(symbols, 4)} are negative, so they look like returns, not prices. "
                 f"{RETURNS_CURE} If one column holds prices, name it with --columns close=NAME."
             )
-    dates = [column.cells for column in times if not any(map(looks_like_clock, column.examples))]
-    if len(dates) > 1 and times[-1].position > closes[0].position and not all(map(dates[0].equals, dates)):
-        raise report.error("its symbols have columns of dates that differ. Give them one, or save a file for each.")
-    if twice := sorted(symbol for symbol, count in Counter(symbols).items() if count > 1):
-        raise report.error(f"several columns are named {format_list(twice)}. Keep one for each symbol.")
+    _refuse_separate_dates(times, closes, report)
+    repeated = sorted(symbol for symbol, count in Counter(symbols).items() if count > 1)
+    if repeated:
+        raise report.error(f"several columns are named {format_list(repeated)}. Keep one for each symbol.")
 
-    check_size(name, rows * len(closes))
+    check_size(name, len(columns[0].cells) * len(closes))
     content = "returns" if settings.returns else "closes"
     report.note(f"the columns are read as the {content} of {len(symbols):,} symbols: {format_list(symbols, 8)}.")
-    again = np.tile(np.arange(rows), len(closes))
-    return [
-        *(Column(at, column.name, column.cells.iloc[again].reset_index(drop=True)) for at, column in enumerate(shared)),
-        Column(len(shared), "symbol", pd.Series(pd.Categorical(symbols, symbols).repeat(rows))),
-        Column(len(shared) + 1, "close", pd.concat([column.cells for column in closes], ignore_index=True)),
-    ]
+    return _stack(shared, closes, symbols)
 
 
-def _holds_time(column: Column) -> bool:
-    """Past the first column, numbers are times only under such a name: T and DAY are tickers."""
-    texts = column.examples
-    if fits(column.name, "timestamp") and (not column.position or len(column.name) > 3):
+def _stack(shared: list[Column], closes: list[Column], symbols: list[str]) -> list[Column]:
+    """Return the `shared` columns repeated for each symbol, a column of symbols, and all the closes in one column."""
+    rows = len(closes[0].cells)
+    source_rows = np.tile(np.arange(rows), len(closes))
+    named_cells = [(column.name, column.cells.iloc[source_rows].reset_index(drop=True)) for column in shared]
+    named_cells.append(("symbol", pd.Series(pd.Categorical(symbols, symbols).repeat(rows))))
+    named_cells.append(("close", pd.concat([column.cells for column in closes], ignore_index=True)))
+    return [Column(position, name, cells) for position, (name, cells) in enumerate(named_cells)]
+
+
+def _names_show_long_table(columns: list[Column], settings: ReadSettings) -> bool:
+    """Return whether the header or the `columns` setting names a close or another field, so that a row is one bar."""
+    if isinstance(settings.columns, tuple) or not set(settings.columns or ()) <= {"timestamp", "date", "time"}:
         return True
-    if column.position and any(map(looks_like_number, texts)):
+    # A column named C may be a ticker.
+    if any(len(column.name) > 1 and matches_role(column.name, "close", "adj_close") for column in columns):
+        return True
+    return is_crsp(columns) or any(matches_role(column.name, RETURNS) for column in columns)
+
+
+def _is_time_column(column: Column) -> bool:
+    """Return whether a column of a possibly wide table holds dates or times of day, and not one symbol's prices."""
+    is_first = column.position == 0
+    if matches_role(column.name, "timestamp") and (is_first or len(column.name) > MAX_TICKER_LIKE_CHARS):
+        return True
+    texts = column.examples
+    if not is_first and any(map(looks_like_number, texts)):
         return False
     return column.holds_times() or (bool(texts) and all(map(looks_like_clock, texts)))
 
 
-def _holds_numbers(column: Column) -> bool:
-    cells = [looks_like_number(text) or text.lower() in MISSING for text in column.examples]
-    return column.cells.dtype.kind not in "bM" and (not cells or any(cells))
-
-
-def _are_symbols(names: list[str]) -> bool:
-    """LOW and OPEN are tickers too, so only several such names make it a table of bars that lacks its close."""
-    if any((_FIELDS.search(name) and not name.isupper()) or key(name) == "volume" for name in names):
+def _may_hold_numbers(column: Column) -> bool:
+    """Return whether a column holds some numbers or missing values, and is not of booleans or timestamps."""
+    if column.cells.dtype.kind in "bM":
         return False
-    fields = {role for role in PRICES for name in names if len(name) > 1 and fits(name, role)}
-    return not set(map(key, names)) <= set("ohlcv") and (len(fields) < 2 or len(names) > 20)
+    texts = column.examples
+    return not texts or any(looks_like_number(text) or text.lower() in MISSING_TEXTS for text in texts)
 
 
-def _hold_a_bar(columns: list[Column]) -> bool:
-    """Return whether four of the columns are the prices of one bar, under unknown names."""
-    values = sampled_numbers(columns[:8])
-    return any(_are_one_bar(values[at : at + 4]) for at in range(len(values) - 3))
+def _strip_common_affix(names: list[str]) -> list[str]:
+    """Return the column names without a "close" or a "return" that they all share, so AAPL_close becomes AAPL."""
+    for affix in (_CLOSE_AFFIX, _RETURN_AFFIX):
+        if all(map(affix.search, names)):
+            return [affix.sub("", name) for name in names]
+    return names
 
 
-def _are_one_bar(prices: np.ndarray) -> bool:
+def _has_one_row_per_time(times: list[Column]) -> bool:
+    """Return whether most rows have a time of their own. Times repeat in a table that has its symbols in a column."""
+    if not times:
+        return False
+    is_repeat = pd.concat([column.cells for column in times], axis=1).duplicated()
+    return bool(2 * is_repeat.sum() < len(is_repeat))
+
+
+def _look_like_symbols(names: list[str]) -> bool:
+    """Return whether column names could be tickers, and are not the fields of bars or quotes that lack a close.
+
+    LOW and OPEN are tickers too, so it takes two names of prices to rule that out.
+    """
+    for name in names:
+        if normalize_name(name) == "volume" or (_FIELD_WORD.search(name) and not name.isupper()):
+            return False
+    if set(map(normalize_name, names)) <= set("ohlcv"):
+        return False
+    named_prices = {role for role in PRICES for name in names if len(name) > 1 and matches_role(name, role)}
+    return len(named_prices) < 2 or len(names) > MAX_BAR_COLUMNS
+
+
+def _include_a_bar(columns: list[Column]) -> bool:
+    """Return whether four adjacent columns are one symbol's open, high, low and close, under unknown names."""
+    values = sample_numbers(columns[:SEARCHED_COLUMNS])
+    starts = range(len(values) - len(PRICES) + 1)
+    return any(_are_bar_prices(values[start : start + len(PRICES)]) for start in starts)
+
+
+def _are_bar_prices(prices: np.ndarray) -> bool:
+    """Return whether a (4, bars) array behaves as bars: its rows stay close, one is the high, and one is the low."""
     prices = prices[:, ~np.isnan(prices).any(axis=0)]
     if prices.shape[1] < 2:
         return False
-    bounded = min((prices == ends).mean(axis=1).max() for ends in (prices.max(axis=0), prices.min(axis=0))) > 0.9
-    return bounded and np.median(np.ptp(prices, axis=0)) <= BAR_MOVES * np.abs(np.diff(prices)).mean()
+    has_high = (prices == prices.max(axis=0)).mean(axis=1).max() > MIN_BOUNDED_FRACTION
+    has_low = (prices == prices.min(axis=0)).mean(axis=1).max() > MIN_BOUNDED_FRACTION
+    if not (has_high and has_low):
+        return False
+    usual_range = np.median(np.ptp(prices, axis=0))
+    return bool(usual_range <= MAX_RANGE_IN_MOVES * np.abs(np.diff(prices)).mean())
+
+
+def _refuse_separate_dates(times: list[Column], closes: list[Column], report: ReadReport) -> None:
+    """Raise an InputError if a wide table has columns of dates among its symbols, and those dates differ."""
+    dates = [column.cells for column in times if not any(map(looks_like_clock, column.examples))]
+    is_interleaved = times[-1].position > closes[0].position
+    if is_interleaved and len(dates) > 1 and not all(map(dates[0].equals, dates)):
+        raise report.error("its symbols have columns of dates that differ. Give them one, or save a file for each.")

@@ -16,15 +16,15 @@ from tradesim.market.reading.bars.dividends import refuse_dividends
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.bars.jumps import MIN_JUMP
 from tradesim.market.reading.bars.rates import FUNDING, MAX_PLAUSIBLE_RATE, refuse_filled_funding, refuse_percent_rates
-from tradesim.market.reading.bars.splits import with_jumps_checked
-from tradesim.market.reading.bars.units import in_one_unit
+from tradesim.market.reading.bars.unmarked_splits import check_jumps
+from tradesim.market.reading.bars.units import convert_to_one_unit
 from tradesim.market.reading.feed.faults import FeedFaults
 from tradesim.market.reading.feed.history import BarArrays, BarHistory, ColumnIndex
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import (
     FINAL_ZERO,
-    MISSTATED,
-    UNDECIDED,
+    MISSTATED_DIVIDEND,
+    AMBIGUOUS_DIVIDEND,
     delisted_rows,
     last_rows,
     nanoseconds,
@@ -69,7 +69,7 @@ class FeedChecks:
         """
         if column_for(bars, "funding_hours"):  # the history does not keep this column
             self._trusted.add("funding")
-        if UNDECIDED in bars:
+        if AMBIGUOUS_DIVIDEND in bars:
             self._refuse_marked_dividends(bars)
         if FINAL_ZERO not in bars:
             return bars
@@ -120,13 +120,13 @@ class FeedChecks:
     def _refuse_marked_dividends(self, bars: pd.DataFrame) -> None:
         """Raise if a bar that is yet to be traded has a misstated dividend, or one that its prices may include."""
         bars = bars.reset_index(drop=True)
-        bars = bars[(bars[UNDECIDED] == 1) | (bars[MISSTATED] == 1)]
+        bars = bars[(bars[AMBIGUOUS_DIVIDEND] == 1) | (bars[MISSTATED_DIVIDEND] == 1)]
         times = nanoseconds(bars)
         is_yet_to_trade = np.array(list(map(self._is_yet_to_trade, bars["symbol"], times.tolist())), bool)
         is_live = np.abs(times - time.time_ns()) < LIVE_NS + self.bar_ns
-        misstated = is_yet_to_trade & (bars[MISSTATED] == 1).to_numpy()
-        undecided = is_yet_to_trade & ~is_live
-        refuse_dividends(bars, "the dividend", misstated, undecided, _FeedReport(bars, self._trusted))
+        misstated = is_yet_to_trade & (bars[MISSTATED_DIVIDEND] == 1).to_numpy()
+        ambiguous = is_yet_to_trade & ~is_live
+        refuse_dividends(bars, "the dividend", misstated, ambiguous, _FeedReport(bars, self._trusted))
 
     def _end_at_total_loss(self, symbol: str, bars: BarArrays) -> BarArrays:
         """Return the bars up to and including the symbol's first total loss. Raise if it has prices after that."""
@@ -167,12 +167,12 @@ class FeedChecks:
         refuse_percent_rates(bars[first_new:], self.settings, report)
         if len(bars) >= WARM_UP:  # a few equal rates show nothing, and nothing is traded yet
             refuse_filled_funding(bars, self.settings, report)
-        converted = in_one_unit(bars, report, sound=True)
+        converted = convert_to_one_unit(bars, report, ranges_are_valid=True)
         bars = pd.concat([bars[:first_new], converted[first_new:]])
         bars[DELISTED] = delisted_rows(bars) & last_rows(bars)
         if SPLIT in bars:
             bars[SPLIT] = bars[SPLIT].fillna(1)
-        bars = with_jumps_checked(bars, self.settings, report, read_before=False, known=first_new)
+        bars = check_jumps(bars, self.settings, report, read_before=False, traded_rows=first_new)
 
         for name in bars.columns.intersection([*PRICES, SPLIT]):
             self._column(arrays.values, name)[first_new:] = bars[name].to_numpy()[first_new:]

@@ -6,20 +6,20 @@ from pathlib import PurePath
 
 import pandas as pd
 
-from tradesim.market.reading.bars.adjusting import adjusted
-from tradesim.market.reading.bars.checks import checked
+from tradesim.market.reading.bars.adjusting import apply_adjustments
+from tradesim.market.reading.bars.checks import check_bars
 from tradesim.market.reading.bars.delistings import final_zeros
-from tradesim.market.reading.bars.rates import funding_paid_once
+from tradesim.market.reading.bars.rates import pay_funding_once
 from tradesim.market.reading.columns import label_columns
-from tradesim.market.reading.files import BarFile
-from tradesim.market.reading.report import NoRows, ReadReport, Undecided
+from tradesim.market.reading.files.opening import BarFile
+from tradesim.market.reading.report import NoRowsError, ReadReport, AmbiguityError
 from tradesim.market.reading.schema import BAR_RETURN, FINAL_ZERO, STAMPS, delisted_rows
 from tradesim.market.reading.tables import read_tables
-from tradesim.market.reading.values import Piece, read_values
+from tradesim.market.reading.values import TableBars, read_values
 from tradesim.market.settings import DELISTED, ReadSettings
 
 
-def read_chunk(content: bytes, path: PurePath, settings: ReadSettings, report: ReadReport) -> list[Piece]:
+def read_chunk(content: bytes, path: PurePath, settings: ReadSettings, report: ReadReport) -> list[TableBars]:
     """Return the checked and adjusted bars of each table in these bytes, in the order in which they were written.
 
     They are not sorted, because only that order shows which bars came late.
@@ -29,27 +29,27 @@ def read_chunk(content: bytes, path: PurePath, settings: ReadSettings, report: R
     for table in read_tables(file, settings.encoding, report):
         try:
             part = read_values(label_columns(table, settings, report), path, settings, report)
-        except NoRows:
+        except NoRowsError:
             continue
         parts.append(part._replace(bars=_prepare(part, settings, report)))
     if not parts:
-        raise NoRows(f"{report.name} has no rows with prices.")
+        raise NoRowsError(f"{report.name} has no rows with prices.")
     return parts
 
 
-def _prepare(part: Piece, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
+def _prepare(part: TableBars, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
     """Return one table's bars of the wanted symbols, after the checks and adjustments that need no earlier bars."""
     bars = part.bars
     if BAR_RETURN in bars:
-        raise Undecided(f"{report.name} holds returns, and a feed needs prices. Give it a column of closes.")
-    if settings.symbol and part.named:
+        raise AmbiguityError(f"{report.name} holds returns, and a feed needs prices. Give it a column of closes.")
+    if settings.symbol and part.has_symbols:
         bars = bars[bars["symbol"].isin(settings.symbol)]
     if len(bars):
-        bars = checked(_mark_final_zeros(bars, report), report)
-        bars = funding_paid_once(bars, settings, report)
+        bars = check_bars(_mark_final_zeros(bars, report), report)
+        bars = pay_funding_once(bars, settings, report)
         if settings.adjust:
-            bars = adjusted(bars, settings, report, live=True)
-    for evidence in filter(None, report.stamps):
+            bars = apply_adjustments(bars, settings, report, live=True)
+    for evidence in filter(None, report.stamp_evidence):
         bars.attrs[STAMPS] = evidence
     return bars
 

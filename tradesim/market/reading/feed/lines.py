@@ -13,9 +13,9 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.reading.feed.chunks import read_chunk
 from tradesim.market.reading.feed.faults import FeedFaults
-from tradesim.market.reading.report import ReadReport, Undecided
+from tradesim.market.reading.report import ReadReport, AmbiguityError
 from tradesim.market.reading.tables.header import split_line
-from tradesim.market.reading.values import Piece
+from tradesim.market.reading.values import TableBars
 from tradesim.market.settings import ReadSettings
 
 CONTEXT_LINES = 32  # the latest good lines are parsed again with new ones, so that those are read the same way
@@ -60,10 +60,10 @@ class _LineReport(ReadReport):
         """Return the row's place in the whole feed, such as "line 85"."""
         return f"line {self.lines[row % len(self.lines)].number}"
 
-    def count(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
+    def note_rows(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
         """Add a notice about the marked rows, leaving out those that an earlier chunk has reported on."""
         is_new = rows.index.to_numpy() % len(self.lines) >= self.context_rows
-        super().count(message, rows, marked & is_new)
+        super().note_rows(message, rows, marked & is_new)
 
     def note(self, message: str) -> None:
         """Add a notice about the feed as a whole, but only in its first chunk, so that it is not repeated."""
@@ -113,7 +113,7 @@ class LineReader:
         self._field_count = 0  # of the first bar's line
         self._inferred_settings: dict[str, Any] = {}
 
-    def read(self, texts: list[str]) -> list[Piece]:
+    def read(self, texts: list[str]) -> list[TableBars]:
         """Return the bars in these next whole lines. Malformed lines are skipped, and reported to `faults`."""
         lines = []
         for text in texts:
@@ -127,7 +127,7 @@ class LineReader:
         self._waiting += lines
         return self._read_start() if lines else []
 
-    def _read_start(self) -> list[Piece]:
+    def _read_start(self) -> list[TableBars]:
         """Look for the header and the first bar in the waiting lines, and return their bars if it is found.
 
         All the lines are tried first, since any of them may show how dates are written. Then ever fewer are tried, in
@@ -139,7 +139,7 @@ class LineReader:
         for size in (len(lines), *shorter):
             try:
                 parts, report = self._parse(lines[:size], context_rows=0)
-            except Undecided:
+            except AmbiguityError:
                 raise
             except InputError as error:
                 self.start_error = self.start_error or error
@@ -152,7 +152,7 @@ class LineReader:
             raise self.start_error
         return []
 
-    def _learn_layout(self, header: list[Line], parts: list[Piece], report: _LineReport) -> None:
+    def _learn_layout(self, header: list[Line], parts: list[TableBars], report: _LineReport) -> None:
         """Remember the header, the separator and the first bar's line, from the first lines that could be parsed."""
         first_row = min(part.bars.index.min() % report.rows for part in parts)
         first_bar = self._waiting[len(header) + first_row]
@@ -167,7 +167,7 @@ class LineReader:
             if "line" not in notice.removeprefix(self.name):
                 self.faults.notify(notice)
 
-    def _read_rows(self, lines: list[Line]) -> list[Piece]:
+    def _read_rows(self, lines: list[Line]) -> list[TableBars]:
         """Return the bars in these lines from below the header, skipping the lines that have too few fields."""
         complete = []
         for line in lines:
@@ -177,7 +177,7 @@ class LineReader:
                 self._skip(line, "it is cut short")
         return self._read_or_bisect(complete) if complete else []
 
-    def _read_or_bisect(self, lines: list[Line]) -> list[Piece]:
+    def _read_or_bisect(self, lines: list[Line]) -> list[TableBars]:
         """Return the bars in these lines. If the reader refuses them, halve them until the bad lines are found."""
         assert self._header is not None
         context = self._context.lines()
@@ -185,7 +185,7 @@ class LineReader:
             parts, report = self._parse(self._header + context + lines, len(context))
             if report.rows != len(context) + len(lines):
                 raise InputError("it is not one bar.")
-        except Undecided:
+        except AmbiguityError:
             raise  # only the user can resolve this, and no single line is at fault
         except InputError as error:
             if len(lines) == 1:
@@ -205,16 +205,16 @@ class LineReader:
             self.faults.notify(notice)
         return parts
 
-    def _parse(self, lines: list[Line], context_rows: int) -> tuple[list[Piece], _LineReport]:
+    def _parse(self, lines: list[Line], context_rows: int) -> tuple[list[TableBars], _LineReport]:
         """Read these lines as a file, and return its bars and the report on them."""
         texts = [line.text for line in lines]
         text = f"[{','.join(texts)}]" if is_json_line(texts[0]) else "\n".join(texts) + "\n"
-        report = _LineReport(self.name, settled=dict(self._inferred_settings), lines=lines, context_rows=context_rows)
+        report = _LineReport(self.name, inferred_settings=dict(self._inferred_settings), lines=lines, context_rows=context_rows)
         # Any symbol's bar will do for finding the header.
         symbol = None if self._header is None else self.settings.symbol
         settings = self.settings.model_copy(update={"encoding": "utf-8", "symbol": symbol})
         parts = read_chunk(text.encode(), self.path, settings, report)
-        self._inferred_settings = report.settled
+        self._inferred_settings = report.inferred_settings
         return parts, report
 
     def _count_fields(self, text: str) -> int:

@@ -18,10 +18,11 @@ from tradesim.files import storable
 from tradesim.market.reading.feed.faults import FeedFaults
 from tradesim.market.reading.feed.stamps import FeedStamps
 from tradesim.market.reading.feed.stream import ByteStream, concat_parts
-from tradesim.market.reading.files import BarFile, find_files
+from tradesim.market.reading.files.opening import BarFile
+from tradesim.market.reading.files.finding import find_files
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL
-from tradesim.market.reading.values import Piece
+from tradesim.market.reading.values import TableBars
 from tradesim.market.settings import ReadSettings
 
 STDIN = "-"
@@ -135,7 +136,7 @@ class FileFeed:
 
     def poll(self) -> pd.DataFrame | None:
         """Return the bars of the files that have changed since the last call, or wait a moment and return None."""
-        parts_by_file: list[list[Piece]] = []
+        parts_by_file: list[list[TableBars]] = []
         with ExitStack() as stack:
             try:
                 files = find_files(ReadReport(self._source), stack)
@@ -158,7 +159,7 @@ class FileFeed:
         for stream in self._streams.values():
             stream.close()
 
-    def _read_changes(self, file: BarFile) -> list[Piece]:
+    def _read_changes(self, file: BarFile) -> list[TableBars]:
         """Return the new bars in one file. A file that is unchanged, or cannot be read just now, gives none."""
         try:
             version = _version_on_disk(file.path)
@@ -173,13 +174,13 @@ class FileFeed:
             return []
         return [part for part in parts if len(part.bars)]
 
-    def _with_symbol(self, part: Piece, series_count: int) -> Piece:
+    def _with_symbol(self, part: TableBars, series_count: int) -> TableBars:
         """Return a file's bars with a symbol taken from its name, if it is in a folder and names none itself.
 
         A series that is at first alone in its folder has the default symbol, as it would in a backtest. The session
         remembers which series that was, so that its symbol does not change when others arrive.
         """
-        if part.named or Path(self._source).expanduser().is_file():
+        if part.has_symbols or Path(self._source).expanduser().is_file():
             return part
         series = _series_name(part.path)
         if self._names.lone_file is None and series_count == 1 and series not in self._names.symbols:
@@ -187,7 +188,7 @@ class FileFeed:
         symbol = UNNAMED_SYMBOL if series == self._names.lone_file else series
         bars = part.bars.assign(symbol=pd.Categorical([symbol] * len(part.bars)))
         is_wanted = not self._settings.symbol or symbol in self._settings.symbol
-        return Piece(bars if is_wanted else bars[:0], True, part.path)
+        return TableBars(bars if is_wanted else bars[:0], True, part.path)
 
 
 def _version_on_disk(path: PurePath) -> _FileVersion:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.reading.bars.stamps import opens_of, shows_closes, whole_closes
+from tradesim.market.reading.bars.stamps import open_times, are_stamped_at_close, round_up_closes
 from tradesim.market.reading.schema import (
     CONVERTED,
     LIKELY_CLOSE,
@@ -38,11 +38,11 @@ class FeedStamps:
             self._refuse_likely_closes(bars)
         if self.settings.stamps != "close":
             return bars
-        times = whole_closes(nanoseconds(bars)).copy()
+        times = round_up_closes(nanoseconds(bars)).copy()
         zones = zones_by_symbol(bars)
         for symbol, rows in bars.groupby("symbol", observed=True).indices.items():
             closes = np.union1d(self._recent_closes.get(symbol, times[:0]), times[rows])
-            opens = opens_of(closes, self.length_ns, zones[symbol], self.settings)
+            opens = open_times(closes, self.length_ns, zones[symbol], self.settings)
             times[rows] = opens[closes.searchsorted(times[rows])]
             self._recent_closes[symbol] = closes[-RECENT_BARS:]
         return bars.assign(timestamp=utc_times(times, bars.index))
@@ -56,5 +56,5 @@ class FeedStamps:
             return
         sorted_bars = bars.take(np.lexsort((nanoseconds(bars), symbol_codes(bars))))
         layout_suggests_closes = bars.attrs.get(STAMPS) == LIKELY_CLOSE
-        if shows_closes(sorted_bars, self.settings, layout_suggests_closes):
+        if are_stamped_at_close(sorted_bars, self.settings, layout_suggests_closes):
             raise InputError("The feed's times seem to mark each bar's close. Give --stamps close or --stamps open.")

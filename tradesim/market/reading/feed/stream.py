@@ -10,12 +10,13 @@ from tradesim.errors import InputError
 from tradesim.market.reading.feed.chunks import read_chunk
 from tradesim.market.reading.feed.faults import FeedFaults
 from tradesim.market.reading.feed.lines import LineReader, is_json_line
-from tradesim.market.reading.files import HEAD_BYTES, SAMPLE_BYTES, BarFile, find_encoding, not_text
+from tradesim.market.reading.files.opening import HEAD_BYTES, BarFile
+from tradesim.market.reading.files.encoding import SAMPLE_BYTES, decoding_error, find_encoding
 from tradesim.market.reading.limits import MAX_LINE_CHARS
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import remember_zones, zones_by_symbol
 from tradesim.market.reading.tables.json_bars import looks_like_json
-from tradesim.market.reading.values import Piece
+from tradesim.market.reading.values import TableBars
 from tradesim.market.settings import ReadSettings
 
 TAIL_BYTES = 256  # a file has grown, and not been rewritten, if this many of the last bytes read are unchanged
@@ -45,7 +46,7 @@ class ByteStream:
         self._bytes_read = 0
         self._tail = b""
 
-    def append(self, content: bytes) -> list[Piece]:
+    def append(self, content: bytes) -> list[TableBars]:
         """Take the stream's next bytes, and return the bars of the lines that they finish."""
         self._bytes_read += len(content)
         self._tail = (self._tail + content[-TAIL_BYTES:])[-TAIL_BYTES:]
@@ -63,7 +64,7 @@ class ByteStream:
         try:
             text = self._unfinished_line + self._decoder.decode(content)
         except UnicodeError as error:
-            raise not_text(self.name, self._encoding, error) from None
+            raise decoding_error(self.name, self._encoding, error) from None
 
         # A \r alone finishes a line, so the \n of a \r\n may belong to a line that has been read already.
         if self._tail[: -len(content)].endswith(b"\r"):
@@ -73,7 +74,7 @@ class ByteStream:
             raise InputError(f"{self.name} has a line of over {MAX_LINE_CHARS:,} characters. A bar should be a line.")
         return self._lines.read(finished)
 
-    def read_changes(self, file: BarFile) -> list[Piece]:
+    def read_changes(self, file: BarFile) -> list[TableBars]:
         """Return the bars that were appended to the file since the last call, or all its bars if it was rewritten."""
         with file.open() as opened:
             opened.seek(self._bytes_read - len(self._tail))
@@ -89,7 +90,7 @@ class ByteStream:
             return [part._replace(bars=_sort_by_time(part.bars[::-1])) for part in reversed(parts)]
         return parts
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[TableBars]:
         """Return the bars that could not be read until the pipe closed. Raise if its lines never held a bar."""
         parts = self._read_whole() if self._undecoded else []
         if self._lines.start_error:
@@ -101,7 +102,7 @@ class ByteStream:
         if self._unfinished_line.strip():
             self.faults.skip("malformed", 1, f"{self.name}: its last line is half-written, and was not traded.")
 
-    def _read_whole(self) -> list[Piece]:
+    def _read_whole(self) -> list[TableBars]:
         """Return all the bars, in time order, of a stream that is not lines of text, such as a parquet file."""
         report = ReadReport(self.name)
         parts = read_chunk(self._undecoded, self.path, self.settings, report)
@@ -109,7 +110,7 @@ class ByteStream:
             self.faults.notify(notice)
         return [part._replace(bars=_sort_by_time(part.bars)) for part in parts]
 
-    def _read_whole_if_complete(self) -> list[Piece]:
+    def _read_whole_if_complete(self) -> list[TableBars]:
         """Return all the bars of a file that is not lines of text, or none if it cannot be read yet."""
         try:
             return self._read_whole()
@@ -121,7 +122,7 @@ class ByteStream:
             return []
 
 
-def concat_parts(parts: list[Piece]) -> pd.DataFrame | None:
+def concat_parts(parts: list[TableBars]) -> pd.DataFrame | None:
     """Return the bars of all these tables in one DataFrame, in the same order, or None if there are no bars."""
     frames = [part.bars for part in parts if len(part.bars)]
     if len(frames) <= 1:
@@ -153,7 +154,7 @@ def _sort_by_time(bars: pd.DataFrame) -> pd.DataFrame:
     return bars.sort_values("timestamp", kind="stable")
 
 
-def _is_newest_first(parts: list[Piece]) -> bool:
+def _is_newest_first(parts: list[TableBars]) -> bool:
     """Return whether time runs backward more often than forward from one bar of a symbol to its next."""
     bars = concat_parts(parts)
     if bars is None:

@@ -1,4 +1,7 @@
-"""What vendors call each column. Within a role, an earlier name beats a later one."""
+"""The names that vendors give to each kind of column.
+
+A role is what a column holds, such as "close" or "volume". Within a role, an earlier name is preferred to a later one.
+"""
 
 import re
 import unicodedata
@@ -18,7 +21,7 @@ _ALIASES = {
     "end_time": "close_time end_time time_close time_period_end period_end end",
     "symbol": "symbol ticker symbols tickers sym tic ts_code ticker_symbol pair trading_symbol 股票代码 证券代码 代码",
     # Taken as the symbol only where times repeat: a continuous future also has a column for its contract.
-    "maybe_symbol": """
+    "possible_symbol": """
         instrument asset code stock security secid coin market product product_id contract name ric isin permno
         stock_code sec_code security_code 종목코드 코드 銘柄コード コード 股票代號 證券代號
         currency_pair company s t instrument_id asset_id item_id unique_id id
@@ -74,38 +77,48 @@ _HEADER_ROLES = (
     "timestamp", "end_time", "symbol", "open", "high", "low", "close", "adj_close", "volume", "returns", "pre_close",
     "funding_rate", "spread_bps", "risk_free",
 )  # fmt: skip
+_UNIT_SUFFIX_PENALTY = 1_000  # added to the rank of a name that matches only without its unit
 
 
-def fold(text: str) -> str:
-    """Lower case, without accents."""
+def fold_text(text: str) -> str:
+    """Return the text in lower case and without accents."""
     letters = unicodedata.normalize("NFKD", text.casefold())
     return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 
 @lru_cache(maxsize=4_096)
-def key(name: str) -> str:
-    """A name without its case, accents, punctuation or numbering: `<CLOSE>` and `4. close` are both `close`."""
-    name = re.sub(r"^\d+[a-z]?\. ", "", fold(name.strip()))
-    return "".join(letter for letter in name if letter.isalnum() or letter == "%")
+def normalize_name(name: str) -> str:
+    """Return a column name without case, accents, punctuation or numbering. `<CLOSE>` and `4. close` give `close`."""
+    unnumbered = re.sub(r"^\d+[a-z]?\. ", "", fold_text(name.strip()))
+    return "".join(letter for letter in unnumbered if letter.isalnum() or letter == "%")
 
 
-RANKS = {role: {key(name): rank for rank, name in enumerate(names.split())} for role, names in _ALIASES.items()}
+_RANKS = {
+    role: {normalize_name(name): rank for rank, name in enumerate(names.split())} for role, names in _ALIASES.items()
+}
 
 
-def rank(name: str, role: str) -> int | None:
-    """Lower is surer. A name that fits only without its unit, as `Close (USD)` does, comes after all that fit."""
-    if (exact := RANKS[role].get(key(name))) is not None:
-        return exact
+def role_rank(name: str, role: str) -> int | None:
+    """Return how well a column name suits a role such as "close", where 0 is best, or None if it does not suit it.
+
+    A name that matches only without its unit, as `Close (USD)` does, ranks below every name that matches outright.
+    """
+    ranks = _RANKS[role]
+    rank = ranks.get(normalize_name(name))
+    if rank is not None:
+        return rank
     if "(" not in name and "[" not in name:
         return None
-    bare = RANKS[role].get(key(re.sub(r"[(\[][^%]*[)\]]", "", name)))
-    return None if bare is None else 1_000 + bare
+    without_unit = re.sub(r"[(\[][^%]*[)\]]", "", name)
+    rank = ranks.get(normalize_name(without_unit))
+    return None if rank is None else _UNIT_SUFFIX_PENALTY + rank
 
 
-def fits(name: str, *roles: str) -> bool:
-    return any(rank(name, role) is not None for role in roles)
+def matches_role(name: str, *roles: str) -> bool:
+    """Return whether a column name is one that vendors use for any of these roles, such as "Last" for "close"."""
+    return any(role_rank(name, role) is not None for role in roles)
 
 
-def has_role(name: str) -> bool:
-    """Return whether the name is one that shows a line to be a header."""
-    return fits(name, *_HEADER_ROLES)
+def is_header_name(name: str) -> bool:
+    """Return whether a cell is a known name of a main column, such as "Date", and so suggests a header line."""
+    return matches_role(name, *_HEADER_ROLES)

@@ -1,4 +1,4 @@
-"""Stage 2, table: a file's cells in columns, whatever its format. `read_tables` picks the reader."""
+"""Stage 2, tables: splits a file into columns of cells, whatever its format. `read_tables` picks the parser."""
 
 import codecs
 import io
@@ -8,52 +8,65 @@ from urllib.parse import unquote
 
 import pandas as pd
 
-from tradesim.market.reading import files
-from tradesim.market.reading.notation.names import fits, key
+from tradesim.market.reading.files import encoding as encodings
+from tradesim.market.reading.files.opening import (
+    HEAD_BYTES,
+    ZIP_SIGNATURE,
+    BarFile,
+    explaining_read_errors,
+    open_decompressed,
+    read_start,
+)
+from tradesim.market.reading.notation.names import matches_role, normalize_name
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.tables.frames import ARROW_MARKS, read_arrow
+from tradesim.market.reading.tables.arrow import ARROW_SIGNATURES, read_arrow
 from tradesim.market.reading.tables.json_bars import looks_like_json, read_json
 from tradesim.market.reading.tables.raw import RawTable
 from tradesim.market.reading.tables.text import read_text
 from tradesim.market.reading.tables.workbook import read_workbook
 
 
-def read_tables(file: files.BarFile, encoding: str | None, report: ReadReport) -> list[RawTable]:
-    """One table, or one for each symbol where the file keeps them apart."""
-    with files.naming_damage(file.name):
-        head = files.read_start(file, files.HEAD_BYTES)
-        if head.startswith(ARROW_MARKS):
+def read_tables(file: BarFile, encoding: str | None, report: ReadReport) -> list[RawTable]:
+    """Return a file's cells as one table, or as one for each symbol if the file keeps its symbols apart.
+
+    The format is recognised from the file's first bytes. If it is text and `encoding` is None, that is detected too.
+    """
+    with explaining_read_errors(file.name):
+        head = read_start(file, HEAD_BYTES)
+        if head.startswith(ARROW_SIGNATURES):
             tables = read_arrow(file, head)
-        elif head.startswith(files.ZIP):
+        elif head.startswith(ZIP_SIGNATURE):  # any other zip archive has been split into its members
             tables = read_workbook(file, report)
         else:
-            encoding = encoding or files.find_encoding(files.read_start(file, files.SAMPLE_BYTES))
-            tables = _read_encoded(file, head, encoding, report)
-    return [_with_partitions(table, file.path) for table in tables]
+            encoding = encoding or encodings.find_encoding(read_start(file, encodings.SAMPLE_BYTES))
+            tables = _read_json_or_text(file, head, encoding, report)
+    return [_add_partition_values(table, file.path) for table in tables]
 
 
-def _read_encoded(file: files.BarFile, head: bytes, encoding: str, report: ReadReport) -> list[RawTable]:
+def _read_json_or_text(file: BarFile, head: bytes, encoding: str, report: ReadReport) -> list[RawTable]:
+    """Return the tables in a text file, which its first bytes, `head`, show to be either JSON or delimited text."""
     try:
-        with files.unpacked(file) as stream:
-            if looks_like_json(codecs.getincrementaldecoder(encoding)().decode(head)):
+        head_text = codecs.getincrementaldecoder(encoding)().decode(head)
+        with open_decompressed(file) as stream:
+            if looks_like_json(head_text):
                 tables = read_json(stream, encoding, file.name)
             else:
                 with io.TextIOWrapper(stream, encoding) as text:
                     tables = read_text(text, file.name, report)
     except UnicodeError as error:
-        raise files.not_text(file.name, encoding, error) from None
+        raise encodings.decoding_error(file.name, encoding, error) from None
     return [replace(table, layout=table.layout | {"encoding": encoding}) for table in tables]
 
 
-def _with_partitions(table: RawTable, path: PurePath) -> RawTable:
-    """Folders such as symbol=SPY or date=2024-01-31 hold a column that their files leave out."""
+def _add_partition_values(table: RawTable, path: PurePath) -> RawTable:
+    """Return the table with the symbol or date that its folders name, as symbol=SPY or date=2024-01-31 do."""
     for folder in path.parts[:-1]:
         name, equals, value = folder.partition("=")
-        if not equals or key(name) in map(key, table.names):
+        if not equals or normalize_name(name) in map(normalize_name, table.names):
             continue
-        if fits(name, "symbol", "maybe_symbol"):
+        if matches_role(name, "symbol", "possible_symbol"):
             table = replace(table, symbol=table.symbol or unquote(value))
-        elif key(name) == "date" and any(table.names):
+        elif normalize_name(name) == "date" and any(table.names):
             dates = pd.Series(unquote(value), index=range(len(table)), dtype="category")
             table = replace(table, names=[*table.names, "trading_day"], columns=[*table.columns, dates])
     return table

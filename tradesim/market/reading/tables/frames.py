@@ -1,63 +1,73 @@
-"""DataFrames, parquet and Feather as tables, whatever they keep in their index or in levels of column names."""
+"""Turns a pandas DataFrame into tables, including whatever it keeps in its index or in levels of column names."""
 
-import io
-import json
-import os
 import re
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from tradesim.market.reading import limits
-from tradesim.market.reading.files import BarFile, read_whole, unpacked
 from tradesim.market.reading.limits import check_size
-from tradesim.market.reading.notation.names import fits
 from tradesim.market.reading.notation.times import YEAR_MONTH
-from tradesim.market.reading.schema import ZONE
 from tradesim.market.reading.tables.raw import RawTable, clean_name, split_by_symbol
 
+MAX_COLUMN_NUMBER = 999  # a larger integer label is an exchange's code for a symbol
+MAX_ROW_NUMBER = 10**7 - 1  # a larger integer in an index is a date or a Unix time
 
-def from_frame(frame: pd.DataFrame, name: str, form: str) -> list[RawTable]:
+
+def tables_from_frame(frame: pd.DataFrame, name: str, format_name: str) -> list[RawTable]:
+    """Return a DataFrame as one table, or as one for each symbol if a level of its column names holds symbols.
+
+    The meaningful levels of its index become the first columns. `name` and `format_name` are for messages.
+    """
     check_size(name, *frame.shape)
-    index = _index_columns(frame)
-    columns = [*index.values(), *(_plain(column.reset_index(drop=True)) for _, column in frame.items())]
-    top, *lower = ([*map(_label, frame.columns.get_level_values(at))] for at in range(frame.columns.nlevels))
-    if all(isinstance(label, int | np.integer) and label < 1000 for label in frame.columns):  # larger ones are codes
-        top, lower = [""] * len(top), []
-    zones = frame.attrs.get(ZONE)
-    table = RawTable(name, [*index, *top], columns, {"format": form}, remembered_zones=zones, index_columns=len(index))
-    table = replace(table, remembered=frame.attrs)
-    return split_by_symbol(table, [table.names, *([""] * len(index) + level for level in lower)])
+    index_columns = _index_columns(frame)
+    columns = list(index_columns.values())
+    columns += [_to_plain_type(column.reset_index(drop=True)) for _, column in frame.items()]
+
+    is_numbered = all(isinstance(label, int | np.integer) and label <= MAX_COLUMN_NUMBER for label in frame.columns)
+    if is_numbered:
+        levels = [[""] * len(frame.columns)]
+    else:
+        labels = map(frame.columns.get_level_values, range(frame.columns.nlevels))
+        levels = [list(map(_label_text, level)) for level in labels]
+    names = [*index_columns, *levels[0]]
+    lower_levels = [[""] * len(index_columns) + level for level in levels[1:]]
+    table = RawTable(name, names, columns, {"format": format_name}, attrs=frame.attrs, index_columns=len(index_columns))
+    return split_by_symbol(table, [names, *lower_levels])
 
 
-def _label(label: Any) -> str:
-    return "" if label is None or label != label else clean_name(str(label))
+def _label_text(label: Any) -> str:
+    """Return the label of a column or an index level as text, or "" if it is None or NaN."""
+    is_missing = label is None or label != label
+    return "" if is_missing else clean_name(str(label))
 
 
 def _index_columns(frame: pd.DataFrame) -> dict[str, pd.Series]:
-    """The levels of the index that say something: times, symbols, or anything with a name."""
+    """Return the levels of a DataFrame's index as columns, by name, leaving out any that only numbers the rows."""
     columns = {}
-    for at, label in enumerate(frame.index.names):
-        level = frame.index.get_level_values(at)
-        name = _label(label)
-        if not name and level.dtype.kind in "iu" and (not len(level) or _is_row_number(level[0])):
+    for position, label in enumerate(frame.index.names):
+        level = frame.index.get_level_values(position)
+        name = _label_text(label)
+        if not name and _holds_row_numbers(level):
             continue
-        column = _plain(pd.Series(level, copy=False))
+        column = _to_plain_type(pd.Series(level, copy=False))
         if not name and frame.index.nlevels > 1 and column.dtype.kind == "O":
-            name = "instrument"  # as pd.concat(frames, keys=symbols) leaves it
-        if name not in columns and not (name and name in frame.columns):
+            name = "instrument"  # pd.concat(frames, keys=symbols) leaves the symbols' level without a name
+        is_also_a_column = bool(name) and name in frame.columns
+        if name not in columns and not is_also_a_column:
             columns[name] = column
     return columns
 
 
-def _is_row_number(label: int) -> bool:
-    return abs(label) < 10**7 and not re.fullmatch(YEAR_MONTH, str(label))
+def _holds_row_numbers(level: pd.Index) -> bool:
+    """Return whether an index holds integers that count its rows, and not dates or months written as integers."""
+    if level.dtype.kind not in "iu":
+        return False
+    return not len(level) or (abs(level[0]) <= MAX_ROW_NUMBER and not re.fullmatch(YEAR_MONTH, str(level[0])))
 
 
-def _plain(column: pd.Series) -> pd.Series:
+def _to_plain_type(column: pd.Series) -> pd.Series:
+    """Return a column of periods, Arrow timestamps, sparse values or Python objects in an ordinary pandas type."""
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.to_timestamp()
     if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind == "M":
@@ -65,35 +75,3 @@ def _plain(column: pd.Series) -> pd.Series:
     if isinstance(column.dtype, pd.SparseDtype):
         return column.sparse.to_dense()
     return column.infer_objects() if column.dtype == object else column
-
-
-ARROW_MARKS = (b"PAR1", b"ARROW1", b"FEA1", b"\xff\xff\xff\xff")
-
-
-def read_arrow(file: BarFile, head: bytes) -> list[RawTable]:
-    from pyarrow import feather, parquet
-
-    with (
-        unpacked(file) as stream,
-        pa.OSFile(os.fsencode(stream.name))
-        if isinstance(stream, io.BufferedReader)
-        else pa.BufferReader(read_whole(stream, limits.MAX_TEXT_BYTES, file.name)) as source,
-    ):
-        if head.startswith(b"PAR1"):
-            metadata = parquet.read_metadata(source)
-            limits.check_size(file.name, metadata.num_rows, metadata.num_columns)
-            # As dictionaries, a symbol repeated on millions of rows takes a few bytes each.
-            symbols = [name for name in metadata.schema.names if fits(name, "symbol")]
-            form, table = "parquet", parquet.ParquetFile(source, metadata=metadata, read_dictionary=symbols).read()
-        else:
-            form = "Feather"
-            table = pa.ipc.open_stream(source).read_all() if head[0] == 0xFF else feather.read_table(source)
-        attributes = json.loads((table.schema.metadata or {}).get(b"PANDAS_ATTRS", b"{}"))
-        frame = table.to_pandas(date_as_object=False, split_blocks=True, self_destruct=True, use_threads=False)
-    frame.attrs = attributes
-    del table
-    for at, (_, column) in enumerate(frame.items()):
-        if column.dtype.kind in "iufbM":
-            frame.isetitem(at, column.copy())  # Arrow's memory is read-only, and the user may want to edit
-    pa.default_memory_pool().release_unused()
-    return from_frame(frame, file.name, form)

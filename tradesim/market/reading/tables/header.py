@@ -1,4 +1,4 @@
-"""The shape of delimited text, from its first lines: the separator, any titles, the header and the first bar."""
+"""Finds the layout of delimited text from its first lines: the separator, any titles, the header and the first bar."""
 
 import csv
 import re
@@ -7,149 +7,213 @@ from typing import NamedTuple
 
 from tradesim.errors import InputError
 from tradesim.market.reading.limits import check_size
-from tradesim.market.reading.notation.names import fits, has_role, key, rank
+from tradesim.market.reading.notation.names import is_header_name, matches_role, normalize_name, role_rank
 from tradesim.market.reading.notation.numbers import looks_like_number
 from tradesim.market.reading.notation.times import looks_like_clock, looks_like_time
-from tradesim.market.reading.report import NoRows
+from tradesim.market.reading.report import NoRowsError
 from tradesim.market.reading.tables.raw import clean_name
 
-HEAD_LINES = 300
+HEAD_LINES = 300  # the first bar must be within this many lines
 SEPARATORS = ("\t", ";", ",", "|")
-_LEVEL_NAMES = ("", "price", "ticker", "tickers", "symbol", "symbols", "attributes")
+MIN_SEPARATOR_SCORE = 0.6  # as a fraction of the score of spaces, which are the separator if no other reaches it
+MIN_KNOWN_NAMES = 2  # a line with this many known column names is surely the header
+MAX_SAMPLED_CHARS = 2_000  # of a line, when choosing the separator
+MAX_SAMPLED_CELLS = 40  # of a line, when deciding whether it is a bar
+TYPICAL_BAR_CELLS = 8  # a line counts as a bar with half this many values, however wide the table is
+MAX_TITLE_CHARS = 200
+_LEVEL_NAMES = ("", "price", "ticker", "tickers", "symbol", "symbols", "attributes")  # that start a header's levels
 
 
-class TextShape(NamedTuple):
+class TextLayout(NamedTuple):
+    """How a file of delimited text is laid out."""
+
     separator: str
-    levels: list[list[str]]  # one list of names for each header line; all "" when there is no header
-    start: int  # lines before the first bar
-    titles: list[str]
-    usual_fields: int
+    levels: list[list[str]]  # one list of column names for each header line. Without a header, one list of ""
+    lines_above_bars: int
+    titles: list[str]  # the lines above the header
+    bar_fields: int  # the number of fields in the first bar's line
+
+    @property
+    def width(self) -> int:
+        """Return the number of columns in the table."""
+        return len(self.levels[0])
+
+
+class _Header(NamedTuple):
+    """The header's place among a file's lines, and the column names in it."""
+
+    start: int
+    stop: int  # the line after its last
+    levels: list[list[str]]
 
 
 def split_line(line: str, separator: str) -> list[str]:
+    """Return the fields of one line of delimited text, without their quotes or surrounding spaces."""
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     except csv.Error:  # a field of over 131,072 characters
-        return [cell.strip() for cell in line.split(separator)]
+        fields = line.split(separator)
+    return [field.strip() for field in fields]
 
 
 def is_value(cell: str) -> bool:
+    """Return whether a cell looks like data, which is a number, a timestamp or a time of day, and not like a name."""
     return looks_like_number(cell) or looks_like_time(cell) or looks_like_clock(cell)
 
 
+def find_layout(lines: list[str], name: str) -> TextLayout:
+    """Return the layout of delimited text, given its first lines. Raise an InputError if they hold no table of bars."""
+    check_size(name, columns=max(line.count(separator) for line in lines for separator in SEPARATORS) + 1)
+    separator = _find_separator(lines)
+    rows = [split_line(line, separator) for line in lines]
+    usual_width = _usual_width(rows)
+    first_bar = next((position for position, row in enumerate(rows) if _is_bar(row, usual_width)), None)
+    header_line = _find_header_line(rows, first_bar, name)
+
+    if header_line is None:
+        assert first_bar is not None
+        # A dated line above the first bar is a row too, perhaps with its prices missing.
+        dated = (position for position, row in enumerate(rows[:first_bar]) if row and looks_like_time(row[0]))
+        start = next(dated, first_bar)
+        width = max(len(row) for row in rows[start:] if len(row) <= usual_width or _is_bar(row, usual_width))
+        return TextLayout(separator, [[""] * width], start, _titles(lines[:start]), len(rows[start]))
+
+    header = _read_header(rows, header_line)
+    start = next((position for position in range(header.stop, len(rows)) if any(rows[position])), None)
+    if start is None:
+        raise NoRowsError(f"{name} has a header but no rows of bars.")
+    bar = rows[start if first_bar is None else first_bar]
+    levels = header.levels
+    if len(levels) == 1:
+        levels = [_align_names(levels[0], bar, separator)]
+    width = max(map(len, levels))
+    levels = [list(map(clean_name, level)) + [""] * (width - len(level)) for level in levels]
+    return TextLayout(separator, levels, start, _titles(lines[: header.start]), len(bar))
+
+
 def _find_separator(lines: list[str]) -> str:
-    """The one that cuts the most numbers and times out of the last lines."""
-    filled = [line[:2_000] for line in lines if line.strip(" \t,;")]
-    filled = filled[len(filled) // 2 :][:6] + filled[-3:]
+    """Return the separator that splits a sample of the lines into the most numbers, times and known column names."""
+    filled = [line[:MAX_SAMPLED_CHARS] for line in lines if line.strip(" \t,;")]
+    middle = len(filled) // 2
+    sample = filled[middle : middle + 6] + filled[-3:]  # the first lines may be titles
 
     def score(separator: str) -> int:
-        rows = [split_line(line, separator) for line in filled]
-        return sum(is_value(cell) or has_role(cell) for row in rows if len(row) > 1 for cell in row)
+        rows = [split_line(line, separator) for line in sample]
+        return sum(is_value(cell) or is_header_name(cell) for row in rows if len(row) > 1 for cell in row)
 
     scores = {separator: score(separator) for separator in SEPARATORS}
     best = max(scores, key=scores.__getitem__)
-    return " " if scores[best] < 0.6 * score(" ") else best
+    return " " if scores[best] < MIN_SEPARATOR_SCORE * score(" ") else best
 
 
-def find_shape(lines: list[str], name: str) -> TextShape:
-    check_size(name, columns=max(line.count(mark) for line in lines for mark in SEPARATORS) + 1)
-    separator = _find_separator(lines)
-    rows = [split_line(line, separator) for line in lines]
-    usual = Counter(len(row) for row in rows[len(rows) // 2 :] if any(row)).most_common(1)
-    width = usual[0][0] if usual else 0
-    first_bar = next((at for at, row in enumerate(rows) if _is_bar(row, width)), None)
-    above = range(len(rows) if first_bar is None else first_bar)
-    known = {at: len({key(cell) for cell in rows[at] if has_role(cell)}) for at in above}
-    header = max(known, key=lambda at: (known[at], -at), default=None)
-    if header is None or known[header] < 2:
-        if first_bar is None:
-            raise InputError(
-                f"{name}: found no table of bars. It should have a line for each bar, with a time and prices "
-                "set apart by commas, semicolons or tabs. In a workbook, that is on its first sheet."
-            )
-        fitting = [at for at in above if _is_header(rows[at], rows[first_bar])]
-        header = max(fitting, key=lambda at: (known[at], at), default=None)
-    if header is None:
-        start = next(at for at, row in enumerate(rows) if at == first_bar or (row and looks_like_time(row[0])))
-        width = max(len(row) for row in rows[start:] if len(row) <= width or _is_bar(row, width))
-        return TextShape(separator, [[""] * width], start, _titles(lines[:start]), len(rows[start]))
+def _usual_width(rows: list[list[str]]) -> int:
+    """Return the most common number of fields in the later half of the rows, or 0 if those are all blank."""
+    widths = Counter(len(row) for row in rows[len(rows) // 2 :] if any(row))
+    return max(widths, key=widths.__getitem__, default=0)
 
-    top, levels, start = _header_lines(rows, header)
-    start = next((at for at in range(start, len(rows)) if any(rows[at])), len(rows))
-    if start == len(rows):
-        raise NoRows(f"{name} has a header but no rows of bars.")
-    bar = rows[start if first_bar is None else first_bar]
-    if len(levels) == 1:
-        levels = [_align(levels[0], bar, separator)]
-    width = max(map(len, levels))
-    levels = [[clean_name(cell) for cell in level] + [""] * (width - len(level)) for level in levels]
-    return TextShape(separator, levels, start, _titles(lines[:top]), len(bar))
+
+def _find_header_line(rows: list[list[str]], first_bar: int | None, name: str) -> int | None:
+    """Return the position of the line that names the columns, or None if the bars have no header.
+
+    That is the line above the bars with the most known column names. Failing that, it is a line of words that is about
+    as wide as the bars.
+    """
+    known_names = [len({normalize_name(cell) for cell in row if is_header_name(cell)}) for row in rows[:first_bar]]
+    if max(known_names, default=0) >= MIN_KNOWN_NAMES:
+        return known_names.index(max(known_names))
+    if first_bar is None:
+        raise InputError(
+            f"{name}: found no table of bars. It should have a line for each bar, with a time and prices "
+            "set apart by commas, semicolons or tabs. In a workbook, that is on its first sheet."
+        )
+    candidates = [position for position in range(first_bar) if _could_be_header(rows[position], rows[first_bar])]
+    return max(candidates, key=lambda position: (known_names[position], position), default=None)
 
 
 def _titles(lines: list[str]) -> list[str]:
-    return [title for line in lines if (title := line.strip(' \t,;"')[:200])]
+    """Return the text of the lines above a table, without blank lines or the separators that pad them."""
+    titles = [line.strip(' \t,;"')[:MAX_TITLE_CHARS] for line in lines]
+    return [title for title in titles if title]
 
 
-def _is_bar(row: list[str], width: int) -> bool:
-    cells = [cell for cell in row[:40] if cell]
-    numbering = [str(number) for number in range(len(cells))]  # the header that pandas writes for unnamed columns
-    if len(cells) < max(2, min(width, 8) / 2) or cells == numbering:
+def _is_bar(row: list[str], usual_width: int) -> bool:
+    """Return whether a line's fields look like a bar: enough of them are filled, and enough hold numbers or times."""
+    cells = [cell for cell in row[:MAX_SAMPLED_CELLS] if cell]
+    if len(cells) < max(2, min(usual_width, TYPICAL_BAR_CELLS) / 2):
+        return False
+    if cells == [str(number) for number in range(len(cells))]:  # the header that pandas writes for unnamed columns
+        return False
+    if role_rank(cells[0], "timestamp"):  # a header, whose other names may be symbols that are numbers
         return False
     values = sum(map(is_value, cells))
-    return values >= 2 and 2 * values >= min(len(cells), 8) and not any(rank(cell, "timestamp") for cell in cells[:1])
+    return values >= max(2, min(len(cells), TYPICAL_BAR_CELLS) / 2)
 
 
-def _is_header(row: list[str], bar: list[str]) -> bool:
+def _could_be_header(row: list[str], bar: list[str]) -> bool:
+    """Return whether a line could name the columns of this bar: it holds words, and at most one field fewer."""
     names = [cell for cell in row if cell]
-    worded = not any(map(is_value, names)) or fits(names[0], "timestamp")  # symbols may be numbers
-    return len(names) >= max(sum(map(bool, bar)) - 1, 2) and worded
+    filled_cells = sum(map(bool, bar))
+    if len(names) < max(filled_cells - 1, 2):
+        return False
+    return not any(map(is_value, names)) or matches_role(names[0], "timestamp")  # symbols may be numbers
 
 
-def _header_lines(rows: list[list[str]], header: int) -> tuple[int, list[list[str]], int]:
-    """The header's first line, its levels, and the line after it. pandas writes a line per level of column names."""
-    top, end = header, header + 1
+def _read_header(rows: list[list[str]], header_line: int) -> _Header:
+    """Return the header around this line. It takes several lines where pandas wrote two levels of column names."""
+    start = header_line
+    stop = header_line + 1
+    width = len(rows[header_line])
+    if stop < len(rows) and _is_header_level(rows[stop], width, may_be_merged=False):
+        stop += 1
+    elif start > 0 and _is_header_level(rows[start - 1], width, may_be_merged=True):
+        start -= 1
+    levels = [list(row) for row in rows[start:stop]]
+    if len(levels) == 1:
+        return _Header(start, stop, levels)
 
-    def is_level(at: int) -> bool:
-        if not 0 <= at < len(rows) or len(rows[at]) != len(rows[header]) or key(rows[at][0]) not in _LEVEL_NAMES:
-            return False
-        merged = at < header and len(set(rows[at][1:]) - {""}) > 1
-        labels = [cell for cell in (_unmerged(rows[at]) if merged else rows[at])[1:] if key(cell)]
-        if len(labels) < max(len(rows[at]) - 2, 1) or any(map(looks_like_time, labels)):
-            return False
-        return len(set(labels)) <= max(len(labels) // 2, 1)
-
-    if is_level(end):
-        end += 1
-    elif is_level(top - 1):
-        top -= 1
-    levels = [list(row) for row in rows[top:end]]
-    if len(levels) > 1:
-        levels[0] = _unmerged(levels[0])
-        for level in levels:
-            level[0] = "" if key(level[0]) in _LEVEL_NAMES else level[0]
-        if end < len(rows) and rows[end] and not any(rows[end][1:]) and not is_value(rows[end][0]):
-            levels[0][0] = rows[end][0]  # the index's name, on a line of its own
-            end += 1
-    return top, levels, end
+    levels[0] = _fill_merged_cells(levels[0])
+    for level in levels:
+        if normalize_name(level[0]) in _LEVEL_NAMES:
+            level[0] = ""
+    if stop < len(rows) and rows[stop]:
+        index_name, *rest = rows[stop]
+        if not any(rest) and not is_value(index_name):  # pandas writes the index's name on a line of its own
+            levels[0][0] = index_name
+            stop += 1
+    return _Header(start, stop, levels)
 
 
-def _unmerged(row: list[str]) -> list[str]:
-    """A spreadsheet writes a heading that spans several columns only over the first."""
+def _is_header_level(row: list[str], width: int, may_be_merged: bool) -> bool:
+    """Return whether a line next to the header is another level of it, in which a few labels repeat, as tickers do."""
+    if len(row) != width or normalize_name(row[0]) not in _LEVEL_NAMES:
+        return False
+    if may_be_merged and len(set(row[1:]) - {""}) > 1:
+        row = _fill_merged_cells(row)
+    labels = [cell for cell in row[1:] if normalize_name(cell)]
+    if len(labels) < max(width - 2, 1) or any(map(looks_like_time, labels)):
+        return False
+    return len(set(labels)) <= max(len(labels) // 2, 1)
+
+
+def _fill_merged_cells(row: list[str]) -> list[str]:
+    """Return a header line with each heading copied into the blanks on its right, which merged cells leave."""
     filled = list(row)
-    for at in range(2, len(row)):
-        filled[at] = row[at] or filled[at - 1]
+    for position in range(2, len(row)):
+        filled[position] = row[position] or filled[position - 1]
     return filled
 
 
-def _align(names: list[str], bar: list[str], separator: str) -> list[str]:
-    """Mend a header that has one name too few or too many for its rows."""
-    if separator == " ":
-        names = re.sub(r"(?i)\b(adj|adjusted) (?=close)", r"\1_", " ".join(names)).removeprefix("# ").split()
+def _align_names(names: list[str], bar: list[str], separator: str) -> list[str]:
+    """Return the header's names, corrected to match a bar's fields if it has one name too many or too few."""
+    if separator == " ":  # "Adj Close" has been split in two
+        header = re.sub(r"(?i)\b(adj|adjusted) (?=close)", r"\1_", " ".join(names))
+        names = header.removeprefix("# ").split()
     if len(bar) != len(names) + 1 or not bar[-1]:
         return names
-    for at, cell in enumerate(bar[1:], 1):
-        if looks_like_clock(cell) and looks_like_time(bar[at - 1]):
-            return [*names[:at], "time", *names[at:]]
-    dated = any(fits(name, "timestamp") for name in names)
-    # R writes no name for its row labels, which are row numbers or dates.
-    return ["", *names] if looks_like_time(bar[0]) != dated else names
+    for position in range(1, len(bar)):
+        if looks_like_clock(bar[position]) and looks_like_time(bar[position - 1]):  # one name covers date and time
+            return [*names[:position], "time", *names[position:]]
+    # R writes no name for its row labels. They are row numbers if another column is the time, and otherwise dates.
+    has_time_name = any(matches_role(name, "timestamp") for name in names)
+    starts_with_row_label = looks_like_time(bar[0]) != has_time_name
+    return ["", *names] if starts_with_row_label else names

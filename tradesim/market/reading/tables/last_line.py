@@ -1,4 +1,4 @@
-"""Whether text that ends without a line break was cut short. Many whole files end so too."""
+"""Decides whether text that ends without a line break was cut short. Many complete files end that way too."""
 
 import re
 
@@ -6,44 +6,55 @@ import pandas as pd
 
 from tradesim.market.reading.tables.header import is_value, split_line
 
-ROWS_ABOVE = 200
-MIN_ROWS = 5  # to show what a column usually holds
+COMPARED_ROWS = 200  # the last field is compared with this many last rows of its column
+MIN_COMPARED_ROWS = 5  # fewer do not show what a column usually holds
 _NUMBER = re.compile(r"\D{0,4}?(\d[\d.,' ]*)\D{0,4}")
 
 
 def starts_as_bar(line: str, separator: str) -> bool:
-    """Whether a line starts as a bar does, perhaps with its symbol. A footer starts with words."""
-    return any(map(is_value, split_line(line.replace('"', ""), separator)[:2]))
+    """Return whether one of a line's first two fields is a time or a number, as in a bar and not in a footer."""
+    first_fields = split_line(line.replace('"', ""), separator)[:2]
+    return any(map(is_value, first_fields))
 
 
-def line_is_cut(above: str, last: str, separator: str) -> bool:
-    """Whether a last line without a line break stops inside quotes, or lacks fields that the one above has."""
-    if not last or not starts_as_bar(last, separator):
+def is_line_truncated(text_above: str, last_line: str, separator: str) -> bool:
+    """Return whether a last line of bars stops inside quotes, or has fewer fields than the line above it."""
+    if not last_line or not starts_as_bar(last_line, separator):
         return False
-    fewer = len(split_line(last, separator)) < len(split_line(above.rpartition("\n")[2], separator))
-    return fewer or (last.count('"') % 2 == 1 and above.count('"') % 2 == 0)
+    _, _, line_above = text_above.rpartition("\n")
+    lacks_fields = len(split_line(last_line, separator)) < len(split_line(line_above, separator))
+    return lacks_fields or (last_line.count('"') % 2 == 1 and text_above.count('"') % 2 == 0)
 
 
-def field_is_cut(column: pd.Series) -> bool:
-    """Judged by the fields above it, before anything is known of their meaning."""
-    *above, last = (text.strip() for text in column.iloc[-ROWS_ABOVE:].fillna("").tolist())
+def is_last_field_truncated(cells: pd.Series) -> bool:
+    """Return whether a column's last cell looks cut short, judged only by the text of the cells above it."""
+    *above, last = (text.strip() for text in cells.iloc[-COMPARED_ROWS:].fillna("").tolist())
     filled = [text for text in above if text]
-    if len(filled) < MIN_ROWS or last in above:
+    if len(filled) < MIN_COMPARED_ROWS or last in above:
         return False
     if not last:
         return True
     if not all(map(_NUMBER.fullmatch, filled)):
-        return last.isalpha() and filled[-1].startswith(last)  # a symbol
-    if re.search(r"\d[.,]$|^[-+]$", last):
+        return last.isalpha() and filled[-1].startswith(last)  # the start of a symbol
+    if re.search(r"\d[.,]$|^[-+]$", last):  # it stops at a decimal mark or a sign
         return True
-    if not re.search(r"\d$", last):
+    return bool(re.search(r"\d$", last)) and _lacks_padded_decimals(last, filled)
+
+
+def _lacks_padded_decimals(number: str, numbers_above: list[str]) -> bool:
+    """Return whether a number has fewer decimals than those above it, in a column that pads them all to one length."""
+    lengths = set(map(_decimal_places, numbers_above))
+    is_padded = len(lengths) == 1 and any(text.endswith("0") for text in numbers_above)
+    if not is_padded:
         return False
-    places = {_places(text) for text in filled}
-    # A final 0 shows that the writer pads its decimals. A whole number may still follow groups of thousands.
-    padded = len(places) == 1 and any(text.endswith("0") for text in filled)
-    return bool(padded and _places(last) < min(places) and (_places(last) or min(places) != 3))
+    usual_places = lengths.pop()
+    places = _decimal_places(number)
+    # What looks like three decimals may be a group of thousands, so a whole number such as 950 may follow 1,200.
+    may_be_thousands = usual_places == 3 and places == 0
+    return places < usual_places and not may_be_thousands
 
 
-def _places(text: str) -> int:
-    decimals = re.search(r"[.,](\d+)$", text)
+def _decimal_places(number: str) -> int:
+    """Return the number of digits after a number's last point or comma, or 0 if it has neither."""
+    decimals = re.search(r"[.,](\d+)$", number)
     return len(decimals[1]) if decimals else 0

@@ -1,4 +1,4 @@
-"""The table that every format is read into, and how two levels of column names make several."""
+"""The table of unparsed cells that every format is read into."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -6,28 +6,28 @@ from typing import Any
 
 import pandas as pd
 
-from tradesim.market.reading.notation.names import fits, has_role
+from tradesim.market.reading.notation.names import is_header_name, matches_role
 from tradesim.market.settings import PRICES
 
 
 @dataclass(frozen=True)
 class RawTable:
-    """Columns under the file's names ("" where it gives none), before any is understood."""
+    """A table as its file holds it, before the reader has decided what any column means."""
 
-    name: str
-    names: list[str]
-    columns: list[pd.Series]  # each indexed by row number, from 0
-    layout: dict[str, Any]
+    name: str  # of the file, for messages
+    names: list[str]  # of the columns, with "" for each that has none
+    columns: list[pd.Series]  # each is indexed by row number, from 0
+    layout: dict[str, Any]  # the format, the separator and so on, as `tradesim data inspect` shows them
     first_line: int | None = None  # the line that holds row 0, in a text file
-    symbol: str | None = None  # named outside the rows: in a header line, a JSON key or a partition folder
-    zone: str | None = None  # named outside the rows, in a title
-    remembered_zones: Any = None  # by bars that were read before
-    remembered: dict[str, Any] = field(default_factory=dict)  # their other `attrs`
+    symbol: str | None = None  # a symbol named outside the rows: in a header line, a JSON key or a partition folder
+    zone: str | None = None  # a time zone named outside the rows, in a title
+    attrs: dict[str, Any] = field(default_factory=dict)  # of a DataFrame, where an earlier reading leaves its record
     index_columns: int = 0  # how many of the first columns were a DataFrame's index
-    last_field: int | None = None  # the column in which text ends without a line break, and so may be cut short
+    unterminated_column: int | None = None  # the column in which text ends without a line break, so perhaps cut short
 
     @property
     def separator(self) -> str:
+        """Return the character between the fields of delimited text, or "" for any other format."""
         return self.layout.get("separator") or ""
 
     def __len__(self) -> int:
@@ -35,33 +35,47 @@ class RawTable:
 
 
 def split_by_symbol(table: RawTable, levels: list[list[str]]) -> list[RawTable]:
-    """Columns named by a field and a symbol, in either order, make one table for each symbol."""
+    """Return one table for each symbol, if the columns are named by both a field and a symbol, as yfinance's are.
+
+    `levels` holds one list of column names for each level of the header, in any order. Otherwise return one table.
+    """
     if len(levels) == 1:
         return [table]
-    fields = max(levels, key=lambda level: len({name for name in level if has_role(name)}) + _prices_in(level))
-    others = [level for level in levels if level is not fields]
-    symbols = max(others, key=lambda level: len({name for name, role in zip(level, fields, strict=True) if role}))
-    shared = [at for at, pair in enumerate(zip(fields, symbols, strict=True)) if not all(pair)]
-    groups: dict[str, list[int]] = {}
-    for at, symbol in enumerate(symbols):
-        if at not in shared:
-            groups.setdefault(symbol, []).append(at)
-    names = [role or symbol for role, symbol in zip(fields, symbols, strict=True)]
-    if not groups or not all(_prices_in([fields[at] for at in group]) for group in groups.values()):
+    fields = max(levels, key=lambda level: len(set(filter(is_header_name, level))) + _names_a_price(level))
+
+    def distinct_names_beside_fields(level: list[str]) -> int:
+        return len({name for name, field_name in zip(level, fields, strict=True) if field_name})
+
+    symbols = max((level for level in levels if level is not fields), key=distinct_names_beside_fields)
+
+    names = []
+    shared_positions = []  # of columns, such as the time, that lack a field or a symbol and so belong to all
+    positions_by_symbol: dict[str, list[int]] = {}
+    for position, (field_name, symbol) in enumerate(zip(fields, symbols, strict=True)):
+        names.append(field_name or symbol)
+        if field_name and symbol:
+            positions_by_symbol.setdefault(symbol, []).append(position)
+        else:
+            shared_positions.append(position)
+    groups = [[fields[position] for position in positions] for positions in positions_by_symbol.values()]
+    if not groups or not all(map(_names_a_price, groups)):
         return [replace(table, names=names)]  # the other level holds units or headings, not symbols
+
     tables = []
-    for symbol, group in groups.items():
-        kept = sorted(shared + group)
-        columns = [table.columns[at] for at in kept]
-        tables.append(replace(table, names=[names[at] for at in kept], columns=columns, symbol=symbol))
+    for symbol, positions in positions_by_symbol.items():
+        kept = sorted(shared_positions + positions)
+        kept_names = [names[position] for position in kept]
+        kept_columns = [table.columns[position] for position in kept]
+        tables.append(replace(table, names=kept_names, columns=kept_columns, symbol=symbol))
     return tables
 
 
 def clean_name(name: str) -> str:
-    """A column's name, or "" for one that pandas made up."""
+    """Return a column name with its spaces tidied, or "" if pandas made it up, as it does "Unnamed: 0"."""
     name = " ".join(name.replace("\ufeff", "").split())
     return "" if re.fullmatch(r"Unnamed: \d+(_level_\d+)?|__index_level_\d+__", name) else name
 
 
-def _prices_in(names: list[str]) -> bool:
-    return any(fits(name, *PRICES, "adj_close") for name in names)
+def _names_a_price(names: list[str]) -> bool:
+    """Return whether any of these column names is that of an open, high, low, close or adjusted close."""
+    return any(matches_role(name, *PRICES, "adj_close") for name in names)

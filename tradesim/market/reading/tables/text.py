@@ -1,4 +1,4 @@
-"""Delimited text as a table of strings. What the strings mean is decided later, for the file as a whole."""
+"""Reads delimited text as a table of strings. What the strings mean is decided later, for the file as a whole."""
 
 import csv
 import io
@@ -14,107 +14,165 @@ import pyarrow.csv
 from tradesim.errors import InputError
 from tradesim.market.reading import limits
 from tradesim.market.reading.notation.times import zone_in_label
-from tradesim.market.reading.report import NoRows, ReadReport
-from tradesim.market.reading.tables.header import HEAD_LINES, TextShape, find_shape, is_value, split_line
-from tradesim.market.reading.tables.last_line import field_is_cut, line_is_cut, starts_as_bar
+from tradesim.market.reading.report import NoRowsError, ReadReport
+from tradesim.market.reading.tables.header import HEAD_LINES, TextLayout, find_layout, is_value, split_line
+from tradesim.market.reading.tables.last_line import is_last_field_truncated, is_line_truncated, starts_as_bar
 from tradesim.market.reading.tables.raw import RawTable, split_by_symbol
 
 CHUNK_CHARS = 4_000_000
+BINARY_TEST_CHARS = 4_000  # a NUL among this many first characters shows a binary file
+QUOTING_TEST_LINES = 20
+QUOTING_TEST_CHARS = 10_000
+MAX_QUOTED_LINES = 100  # that a chunk is extended by, to reach the end of a quoted field
 
 
 def read_text(text: IO[str], name: str, report: ReadReport) -> list[RawTable]:
-    chunks = _chunks(text, name)
-    first = next(chunks, "").removeprefix("\ufeff")
-    lines = first.split("\n", HEAD_LINES)[:HEAD_LINES]
-    if not first.strip():
-        raise NoRows(f"{name} is empty.")
-    if "\0" in first[:4_000].rstrip("\0") or not first.strip("\0"):
+    """Return CSV or other delimited text as a table, or as one for each symbol if its header has a level of symbols.
+
+    A last line that seems to be cut short is dropped, with a notice.
+    """
+    chunks = _read_chunks(text, name)
+    first_chunk = next(chunks, "").removeprefix("\ufeff")
+    _refuse_empty_or_binary(first_chunk, name)
+    head = first_chunk.split("\n", HEAD_LINES)[:HEAD_LINES]
+    lines_are_quoted = _are_whole_lines_quoted(head)
+    if lines_are_quoted:
+        head = _unquote_lines("\n".join(head)).split("\n")
+    layout = find_layout(head, name)
+
+    parsed_chunks = []
+    first_line = layout.lines_above_bars + 1
+    next_line = first_line
+    first_chunk = first_chunk.split("\n", layout.lines_above_bars)[-1]
+    for chunk in itertools.chain([first_chunk], chunks):
+        text_above, line_break, unterminated_line = chunk.rpartition("\n")
+        if line_break and is_line_truncated(text_above, unterminated_line, layout.separator):
+            report.note_truncated_line(next_line + chunk.count("\n"), name)
+            chunk = text_above + line_break
+            unterminated_line = ""
+        if lines_are_quoted:
+            chunk = _unquote_lines(chunk)
+        parsed_chunks.append(_parse_chunk(chunk, layout, next_line, name))
+        next_line += parsed_chunks[-1].num_rows
+        limits.check_size(name, next_line)
+    columns = [pd.Series(pd.arrays.ArrowExtensionArray(cells)) for cells in pa.concat_tables(parsed_chunks).columns]
+
+    unterminated_column = None
+    if starts_as_bar(unterminated_line, layout.separator) and layout.bar_fields == len(columns):
+        if is_last_field_truncated(columns[-1]):
+            report.note_truncated_line(next_line - 1, name)
+            columns = [cells.iloc[:-1] for cells in columns]
+        else:
+            unterminated_column = len(columns) - 1
+    table = RawTable(
+        name,
+        layout.levels[0],
+        columns,
+        _describe_layout(layout),
+        first_line,
+        zone=_zone_in_titles(layout.titles),
+        unterminated_column=unterminated_column,
+    )
+    return split_by_symbol(table, layout.levels)
+
+
+def _refuse_empty_or_binary(first_chunk: str, name: str) -> None:
+    """Raise an InputError if a file's first characters are blank, or hold the NULs of a binary format."""
+    if not first_chunk.strip():
+        raise NoRowsError(f"{name} is empty.")
+    if "\0" in first_chunk[:BINARY_TEST_CHARS].rstrip("\0") or not first_chunk.strip("\0"):
         raise InputError(f"{name} is not a file of bars that can be read: CSV, JSON, parquet, Feather or xlsx.")
-    # A spreadsheet that took the file for one column saves each line in quotes.
-    wrapped = all(len(split_line(line, ",")) == 1 and line[0] == line[-1] == '"' for line in lines[1:20] if line)
-    wrapped = wrapped and all(len(split_line(line, mark)) <= 1 for line in lines[1:20] for mark in ";\t| ")
-    if wrapped:
-        lines = _unwrap("\n".join(lines)).split("\n")
-    shape = find_shape(lines, name)
 
-    pieces = []
-    line = shape.start + 1
-    for chunk in itertools.chain([first.split("\n", shape.start)[-1]], chunks):
-        above, line_break, last = chunk.rpartition("\n")
-        if line_break and line_is_cut(above, last, shape.separator):
-            report.note_cut(line + chunk.count("\n"), name)
-            chunk, last = above + line_break, ""
-        chunk = _unwrap(chunk) if wrapped else chunk
-        if shape.separator == " ":
-            chunk = re.sub(r"(?m)^ +| +$|(?<= ) +", "", chunk)
-        pieces.append(_parse_even(chunk, shape) or _parse_ragged(chunk, shape, line, name))
-        line += pieces[-1].num_rows
-        limits.check_size(name, line)
-    columns = [pd.Series(pd.arrays.ArrowExtensionArray(column)) for column in pa.concat_tables(pieces).columns]
-    ends_in_bar = starts_as_bar(last, shape.separator) and shape.usual_fields == len(columns)
-    last_field = len(columns) - 1 if ends_in_bar else None
-    if last_field is not None and field_is_cut(columns[last_field]):
-        report.note_cut(line - 1, name)
-        columns, last_field = [column.iloc[:-1] for column in columns], None
-    layout = {
+
+def _describe_layout(layout: TextLayout) -> dict[str, str | int]:
+    """Return the facts about a text file's layout that `tradesim data inspect` shows."""
+    return {
         "format": "text",
-        "separator": shape.separator,
-        "title_lines": len(shape.titles),
-        "header_lines": len(shape.levels) if any(shape.levels[0]) else 0,
+        "separator": layout.separator,
+        "title_lines": len(layout.titles),
+        "header_lines": len(layout.levels) if any(layout.levels[0]) else 0,
     }
-    zones = [zone_in_label(title) for title in shape.titles if re.search(r"time ?zone|times\b", title.lower())]
-    zone = next(filter(None, zones), None)
-    table = RawTable(name, shape.levels[0], columns, layout, shape.start + 1, zone=zone, last_field=last_field)
-    return split_by_symbol(table, shape.levels)
 
 
-def _unwrap(text: str) -> str:
+def _zone_in_titles(titles: list[str]) -> str | None:
+    """Return the time zone that a line above the table states, as "All times are EST" does, or None."""
+    zones = (zone_in_label(title) for title in titles if re.search(r"time ?zone|times\b", title.lower()))
+    return next(filter(None, zones), None)
+
+
+def _are_whole_lines_quoted(lines: list[str]) -> bool:
+    """Return whether each line is one quoted field, as a spreadsheet saves a file that it took for a single column."""
+    sample = [line for line in lines[1:QUOTING_TEST_LINES] if line]
+    if not all(line.startswith('"') and line.endswith('"') for line in sample):
+        return False
+    return all(len(split_line(line, separator)) <= 1 for line in sample for separator in ",;\t| ")
+
+
+def _unquote_lines(text: str) -> str:
+    """Return the text without the quotes that enclose each whole line, and with its doubled quotes made single."""
     return re.sub(r'(?m)^"(.*)"$', r"\1", text).replace('""', '"')
 
 
-def _chunks(text: IO[str], name: str) -> Iterator[str]:
-    """Whole lines, a few megabytes at a time, without the blank ones at the end of the file."""
-    total, longest = 0, limits.MAX_LINE_CHARS
+def _read_chunks(text: IO[str], name: str) -> Iterator[str]:
+    """Yield the text a few megabytes at a time, in whole lines, without any blank lines at the end of the file."""
+    total_chars = 0
     chunk = text.read(CHUNK_CHARS)
     while chunk:
-        chunk += text.readline(longest + 1)
-        quotes = chunk.count('"')
-        for _ in range(100):  # a quoted field may hold line breaks
-            if quotes % 2 == 0:
-                break
-            line = text.readline(longest + 1)
-            chunk, quotes = chunk + line, quotes + line.count('"')
-        start = 0
-        while len(chunk) - start > longest:
-            start = chunk.rfind("\n", start, start + longest + 1) + 1
-            if not start:
-                raise InputError(f"{name} has a line of over {longest:,} characters. A bar should be a line.")
-        if (total := total + len(chunk)) > limits.MAX_TEXT_BYTES:
+        chunk += _read_to_end_of_row(text, chunk.count('"'))
+        _check_line_lengths(chunk, name)
+        total_chars += len(chunk)
+        if total_chars > limits.MAX_TEXT_BYTES:
             raise InputError(f"{name} is over the limit of {limits.MAX_TEXT_BYTES >> 30} GB of text. Split it up.")
-        following = text.read(CHUNK_CHARS)
-        if not following and (end := len(chunk.rstrip("\n \x1a"))) < len(chunk):
-            chunk = chunk[:end] + "\n"
+        next_chunk = text.read(CHUNK_CHARS)
+        if not next_chunk:
+            content_length = len(chunk.rstrip("\n \x1a"))  # DOS ends a file with \x1a
+            if content_length < len(chunk):
+                chunk = chunk[:content_length] + "\n"
         yield chunk
-        chunk = following
+        chunk = next_chunk
 
 
-def _padded(columns: list[pa.Array], rows: int, shape: TextShape) -> pa.Table:
-    width = len(shape.levels[0])
-    columns = columns[:width] + [pa.nulls(rows, pa.string())] * (width - len(columns))
-    return pa.table(columns, names=[str(at) for at in range(width)])
+def _read_to_end_of_row(text: IO[str], quotes_so_far: int) -> str:
+    """Read and return the rest of the current line, and further lines while a quoted field is still open."""
+    lines = []
+    for _ in range(1 + MAX_QUOTED_LINES):
+        line = text.readline(limits.MAX_LINE_CHARS + 1)
+        lines.append(line)
+        quotes_so_far += line.count('"')
+        if quotes_so_far % 2 == 0:
+            break
+    return "".join(lines)
 
 
-def _parse_even(chunk: str, shape: TextShape) -> pa.Table | None:
-    """The fast way, for lines that all have as many fields."""
-    if f'{shape.separator} "' in chunk[:10_000]:
+def _check_line_lengths(chunk: str, name: str) -> None:
+    """Raise an InputError if any line of this text is longer than the reader's limit."""
+    limit = limits.MAX_LINE_CHARS
+    start = 0
+    while len(chunk) - start > limit:
+        last_break = chunk.rfind("\n", start, start + limit + 1)
+        if last_break < 0:
+            raise InputError(f"{name} has a line of over {limit:,} characters. A bar should be a line.")
+        start = last_break + 1
+
+
+def _parse_chunk(chunk: str, layout: TextLayout, first_line: int, name: str) -> pa.Table:
+    """Return whole lines of delimited text as an Arrow table of strings, with one row for each line."""
+    if layout.separator == " ":
+        chunk = re.sub(r"(?m)^ +| +$|(?<= ) +", "", chunk)  # a run of spaces is one separator
+    return _parse_regular(chunk, layout) or _parse_ragged(chunk, layout, first_line, name)
+
+
+def _parse_regular(chunk: str, layout: TextLayout) -> pa.Table | None:
+    """Parse lines with Arrow's fast CSV reader, or return None unless they all have the same number of fields."""
+    if f'{layout.separator} "' in chunk[:QUOTING_TEST_CHARS]:  # Arrow does not see a quote that follows a space
         return None
-    names = [str(at) for at in range(shape.usual_fields)]
+    names = [str(position) for position in range(layout.bar_fields)]
     data = chunk.encode()
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data),
             pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=shape.separator, ignore_empty_lines=False),
+            pyarrow.csv.ParseOptions(delimiter=layout.separator, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],
@@ -124,36 +182,48 @@ def _parse_even(chunk: str, shape: TextShape) -> pa.Table | None:
         )
     except pa.ArrowInvalid:
         return None
-    swallowed_lines = b'"' in data and table.num_rows != data.count(b"\n") + (not data.endswith(b"\n"))
-    if swallowed_lines or any(column.null_count < len(column) for column in table.columns[len(shape.levels[0]) :]):
-        return None
-    return _padded(table.columns, table.num_rows, shape)
+    if b'"' in data:
+        line_count = data.count(b"\n") + (0 if data.endswith(b"\n") else 1)
+        if table.num_rows != line_count:  # a quoted field spans lines
+            return None
+    has_surplus_values = any(cells.null_count < len(cells) for cells in table.columns[layout.width :])
+    return None if has_surplus_values else _table_of_width(table.columns, table.num_rows, layout.width)
 
 
-def _parse_ragged(chunk: str, shape: TextShape, first_line: int, name: str) -> pa.Table:
-    """One row for each line, so that a message can name the line."""
-    width = len(shape.levels[0])
-    reader = csv.reader(io.StringIO(chunk), delimiter=shape.separator, skipinitialspace=True)
+def _parse_ragged(chunk: str, layout: TextLayout, first_line: int, name: str) -> pa.Table:
+    """Parse lines that may have different numbers of fields, with Python's slower CSV reader.
+
+    A row that spans several lines is followed by blank rows, so that a row's position still gives its line.
+    """
+    reader = csv.reader(io.StringIO(chunk), delimiter=layout.separator, skipinitialspace=True)
+    width = layout.width
     rows: list[list[str]] = []
     try:
         for row in reader:
-            line = first_line + len(rows)
-            if reader.line_num > len(rows) + 1 and _holds_bars(row, shape):
+            spans_lines = reader.line_num > len(rows) + 1
+            if spans_lines and _has_swallowed_bars(row, layout.separator):
                 raise csv.Error
             if any(row[width:]) and sum(map(is_value, row)) > len(row) / 2:
                 raise InputError(
-                    f"{name}: line {line} has {len(row)} fields where {width} are expected. "
-                    f"A value that holds {shape.separator!r} needs quotes around it."
+                    f"{name}: line {first_line + len(rows)} has {len(row)} fields where {width} are expected. "
+                    f"A value that holds {layout.separator!r} needs quotes around it."
                 )
             rows.append(row)
             rows.extend([] for _ in range(reader.line_num - len(rows)))
     except csv.Error:
         raise InputError(f"{name}: a quote opened at line {first_line + len(rows)} is not closed there.") from None
-    cells = itertools.islice(itertools.zip_longest(*rows), width)
-    return _padded([pa.array([cell or None for cell in column], pa.string()) for column in cells], len(rows), shape)
+    cells_by_column = itertools.islice(itertools.zip_longest(*rows), width)
+    columns = [pa.array([cell or None for cell in cells], pa.string()) for cells in cells_by_column]
+    return _table_of_width(columns, len(rows), width)
 
 
-def _holds_bars(row: list[str], shape: TextShape) -> bool:
-    """Whether a field of several lines has swallowed bars, as one after a stray quote does."""
-    inner = (split_line(line, shape.separator) for cell in row for line in cell.split("\n")[1:3])
-    return any(sum(map(is_value, cells)) >= 2 for cells in inner)
+def _has_swallowed_bars(row: list[str], separator: str) -> bool:
+    """Return whether a quoted field that spans lines holds lines of bars, as it does after a stray quote."""
+    inner_lines = (line for cell in row for line in cell.split("\n")[1:3])
+    return any(sum(map(is_value, split_line(line, separator))) >= 2 for line in inner_lines)
+
+
+def _table_of_width(columns: list[pa.Array], rows: int, width: int) -> pa.Table:
+    """Return these columns as an Arrow table of exactly `width` columns, dropping extra ones or adding null ones."""
+    padding = [pa.nulls(rows, pa.string())] * (width - len(columns))
+    return pa.table(columns[:width] + padding, names=[str(position) for position in range(width)])

@@ -1,4 +1,4 @@
-"""The prices as numbers, and the rows that have none: blank, null, a repeated header, a footer, a cut line."""
+"""Parses the prices, and drops the rows that have none: blank rows, repeated headers, footers and a truncated line."""
 
 import re
 
@@ -6,103 +6,171 @@ import numpy as np
 import pandas as pd
 
 from tradesim.market.reading.columns import LabelledTable
-from tradesim.market.reading.notation.names import fits, key
+from tradesim.market.reading.notation.names import matches_role, normalize_name
 from tradesim.market.reading.notation.numbers import looks_like_number, parse_numbers
 from tradesim.market.reading.notation.times import looks_like_time
-from tradesim.market.reading.report import NoRows, ReadReport
+from tradesim.market.reading.report import MAX_QUOTED_CHARS, NoRowsError, ReadReport
 from tradesim.market.reading.schema import BAR_RETURN, GROWTH_ONLY
-from tradesim.market.reading.tables.last_line import MIN_ROWS, ROWS_ABOVE
+from tradesim.market.reading.tables.last_line import COMPARED_ROWS, MIN_COMPARED_ROWS
 from tradesim.market.settings import PRICES, RETURNS
 
-FIXED_POINT = 1e9  # Databento's raw prices count billionths
-SHRUNK = 5  # a price that loses a digit is about a tenth of its neighbours
+DATABENTO_SCALE = 1e9  # Databento's raw prices count billionths
+DATABENTO_MISSING = 2.0**63  # and the largest 64-bit integer stands for no price
+MIN_SCALED_PRICE = 1e6
+MIN_SHRINKAGE = 5  # a price that loses its last digit is about a tenth of its neighbours, so less than a fifth
+MAX_FOOTER_ROWS = 19
+MAX_INSPECTED_ROWS = 1_000  # of those with text in place of every price
 
 
 def read_prices(
-    table: LabelledTable, returns: dict[str, pd.Series], mark: str, report: ReadReport
+    table: LabelledTable, returns: dict[str, pd.Series], decimal_mark: str, report: ReadReport
 ) -> dict[str, pd.Series]:
-    """Return the prices with any `returns` beside them, and drop from the table the rows that have neither."""
-    origin, sure = table.origin, table.roles.sure
-    times = sure["timestamp"].cells
-    readings = {name: parse_numbers(sure[name].cells, mark) for name in PRICES if name in sure}
-    if only_returns := sure.get(RETURNS) is sure["close"]:
-        # Until the returns are compounded, the close is each bar's growth, by which files can be told apart.
-        readings = {"close": (1 + returns[RETURNS], np.zeros(len(times), bool))}
-    prices = {name: numbers for name, (numbers, _) in readings.items()}
-    if fits(sure["close"].name, "crsp_price"):  # a minus sign marks a quote, and 0 means no price
-        prices["close"] = prices["close"].abs().replace(0, np.nan)
-    if (empty := np.isnan(prices["close"].to_numpy())).any():
-        empty &= np.logical_and.reduce([np.isnan(numbers.to_numpy()) for numbers in (prices | returns).values()])
-    rows = table.wide_rows or len(times)
-    footer = np.resize(_footer(times.iloc[:rows], empty[:rows]), len(times)) & ~empty
-    dropped = empty | footer
-    for name, (_, unreadable) in readings.items():
-        if unreadable.any():
-            cells, wrong = sure[name].cells, unreadable & ~dropped
-            # Among rows with no price, only a dated one with digits for its close is a bar gone wrong.
-            for row in np.flatnonzero(unreadable & empty)[:1_000] if name == "close" else ():
-                wrong[row] = bool(re.search(r"\d", str(cells.iloc[row]))) and looks_like_time(str(times.iloc[row]))
-            refuse_text(cells, wrong, name, report)
-    if empty.all():
-        raise NoRows(f"{origin.name} has no rows with prices. If other columns hold them, name those with --columns.")
+    """Return the open, high, low and close as numbers, together with any columns of `returns`, by column name.
 
-    last = next((sure[name] for name in prices if sure[name].position == origin.last_field), None)
-    if last and not only_returns and not dropped[-1] and _price_is_cut(last.cells, prices):
-        report.note_cut((origin.first_line or 0) + len(times) - 1, origin.name)
-        dropped[-1] = True
-    report.count("dropped {rows}, for having no prices.", times, empty & (not table.wide_rows))
-    report.count("dropped {rows}, as a summary below the bars.", times, footer)
-    for column in {sure[name] for name in prices} - {*table.roles.volumes, *map(sure.get, sure.keys() - PRICES)}:
-        column.cells = prices["close"]  # frees its text
+    Rows that have neither a price nor a return are dropped, from the result and from every column of the table.
+    """
+    assigned = table.roles.assigned
+    has_only_returns = assigned.get(RETURNS) is assigned["close"]
+    if has_only_returns:
+        # Until the returns are compounded, the close holds each bar's growth, by which files can be told apart.
+        prices = {"close": 1 + returns[RETURNS]}
+        unreadable = {}
+    else:
+        prices, unreadable = _parse_prices(table, decimal_mark)
+    if matches_role(assigned["close"].name, "crsp_price"):  # a minus sign marks a quote, and 0 means no price
+        prices["close"] = prices["close"].abs().replace(0, np.nan)
+
+    dropped = _find_rows_to_drop(table, prices, returns, unreadable, report)
+    _free_price_text(table, prices)
     if dropped.any():
-        prices = {name: numbers[~dropped] for name, numbers in prices.items()}
-        returns = {name: numbers[~dropped] for name, numbers in returns.items()}
+        prices = {name: values[~dropped] for name, values in prices.items()}
+        returns = {role: values[~dropped] for role, values in returns.items()}
         for column in table.columns:
             column.cells = column.cells[~dropped].set_axis(prices["close"].index)
-    if key(sure["timestamp"].name) == "tsevent" and _in_billionths(prices["close"].to_numpy()):
+
+    if normalize_name(assigned["timestamp"].name) == "tsevent" and _are_billionths(prices["close"].to_numpy()):
         report.note("prices are whole numbers beside ts_event, as Databento writes them, so they are divided by 1e9.")
-        prices = {name: numbers.where(numbers < 2.0**63) / FIXED_POINT for name, numbers in prices.items()}
+        prices = {name: values.where(values < DATABENTO_MISSING) / DATABENTO_SCALE for name, values in prices.items()}
     if len(prices) == 1:
         report.note("there are closes only, so open, high and low equal the close and orders fill at the next close.")
-    returns = {BAR_RETURN if role == RETURNS else role: numbers for role, numbers in returns.items()}
-    if only_returns:
-        returns[GROWTH_ONLY] = pd.Series(1.0, prices["close"].index)
-    return {name: prices.get(name, prices["close"]).copy(deep=False) for name in PRICES} | returns
+
+    columns = {name: prices.get(name, prices["close"]).copy(deep=False) for name in PRICES}
+    columns |= {BAR_RETURN if role == RETURNS else role: values for role, values in returns.items()}
+    if has_only_returns:
+        columns[GROWTH_ONLY] = pd.Series(1.0, prices["close"].index)
+    return columns
 
 
-def refuse_text(cells: pd.Series, marked: np.ndarray, name: str, report: ReadReport) -> None:
-    if marked.any():
-        others = f", nor in {marked.sum() - 1:,} more rows" if marked.sum() > 1 else ""
-        mistaken = looks_like_number(str(cells.iloc[marked.argmax()])[:60])
-        marks = " If the decimal mark was mistaken, give it with --decimal." if mistaken else ""
-        raise report.error(
-            f"{name} is {report.quote(cells, marked.argmax())}, which is not a number{others}. "
-            f"Correct it, or name the columns with --columns.{marks}"
+def refuse_unreadable(cells: pd.Series, unreadable: np.ndarray, name: str, report: ReadReport) -> None:
+    """Raise an InputError if any cell of the named column is marked as not being a number, and quote the first."""
+    count = np.count_nonzero(unreadable)
+    if not count:
+        return
+    first = unreadable.argmax()
+    others = f", nor in {count - 1:,} more rows" if count > 1 else ""
+    may_use_other_mark = looks_like_number(str(cells.iloc[first])[:MAX_QUOTED_CHARS])
+    hint = " If the decimal mark was mistaken, give it with --decimal." if may_use_other_mark else ""
+    raise report.error(
+        f"{name} is {report.quote(cells, first)}, which is not a number{others}. "
+        f"Correct it, or name the columns with --columns.{hint}"
+    )
+
+
+def _parse_prices(table: LabelledTable, decimal_mark: str) -> tuple[dict[str, pd.Series], dict[str, np.ndarray]]:
+    """Return each of the table's prices as numbers, and for each a mask of the rows whose text is not a number."""
+    prices = {}
+    unreadable = {}
+    for name in PRICES:
+        if name in table.roles.assigned:
+            prices[name], unreadable[name] = parse_numbers(table.roles.assigned[name].cells, decimal_mark)
+    return prices, unreadable
+
+
+def _find_rows_to_drop(
+    table: LabelledTable,
+    prices: dict[str, pd.Series],
+    returns: dict[str, pd.Series],
+    unreadable: dict[str, np.ndarray],
+    report: ReadReport,
+) -> np.ndarray:
+    """Return a mask of the rows that are not bars, and report them. Raise if a real bar has text for a price."""
+    assigned = table.roles.assigned
+    times = assigned["timestamp"].cells
+    is_empty = np.isnan(prices["close"].to_numpy())
+    if is_empty.any():
+        is_empty &= np.logical_and.reduce([np.isnan(values.to_numpy()) for values in (prices | returns).values()])
+    # A wide table's rows, and so its footer, are repeated for each symbol.
+    file_rows = table.wide_rows or len(times)
+    is_footer = np.resize(_footer_rows(times.iloc[:file_rows], is_empty[:file_rows]), len(times)) & ~is_empty
+    dropped = is_empty | is_footer
+
+    for name, is_text in unreadable.items():
+        if is_text.any():
+            is_fault = is_text & ~dropped
+            if name == "close":
+                is_fault |= _garbled_bars(assigned[name].cells, times, is_text & is_empty)
+            refuse_unreadable(assigned[name].cells, is_fault, name, report)
+    if is_empty.all():
+        raise NoRowsError(
+            f"{table.raw.name} has no rows with prices. If other columns hold them, name those with --columns."
         )
 
+    last_field = next((name for name in unreadable if assigned[name].position == table.raw.unterminated_column), None)
+    if last_field and not dropped[-1] and _is_last_price_truncated(assigned[last_field].cells, prices):
+        report.note_truncated_line((table.raw.first_line or 0) + len(times) - 1, table.raw.name)
+        dropped[-1] = True
+    if table.wide_rows is None:  # in a wide table, a blank only means that one symbol has no bar
+        report.note_rows("dropped {rows}, for having no prices.", times, is_empty)
+    report.note_rows("dropped {rows}, as a summary below the bars.", times, is_footer)
+    return dropped
 
-def _footer(times: pd.Series, empty: np.ndarray) -> np.ndarray:
-    """The last rows, when a word such as Total stands in place of their time."""
-    marked = np.zeros(len(times), bool)
-    for row in range(len(times) - 1, max(len(times) - 20, 0), -1):
+
+def _garbled_bars(close_cells: pd.Series, times: pd.Series, has_no_price: np.ndarray) -> np.ndarray:
+    """Return a mask of the rows without a readable price that were meant as bars: dated, with digits in the close."""
+    is_garbled = np.zeros(len(times), bool)
+    for row in np.flatnonzero(has_no_price)[:MAX_INSPECTED_ROWS]:
+        has_digits = bool(re.search(r"\d", str(close_cells.iloc[row])))
+        is_garbled[row] = has_digits and looks_like_time(str(times.iloc[row]))
+    return is_garbled
+
+
+def _footer_rows(times: pd.Series, is_empty: np.ndarray) -> np.ndarray:
+    """Return a mask of the rows at the end of a table that have a word, such as "Total", in place of their time."""
+    is_footer = np.zeros(len(times), bool)
+    first_possible = max(len(times) - MAX_FOOTER_ROWS, 1)
+    for row in reversed(range(first_possible, len(times))):
         text = times.iloc[row]
-        marked[row] = isinstance(text, str) and bool(re.fullmatch(r"\s*[^\W\d]{3}\D*", text))
-        if not empty[row] and not marked[row]:
+        is_footer[row] = isinstance(text, str) and bool(re.fullmatch(r"\s*[^\W\d]{3}\D*", text))
+        if not is_empty[row] and not is_footer[row]:
             break
-    return marked
+    return is_footer
 
 
-def _price_is_cut(cells: pd.Series, prices: dict[str, pd.Series]) -> bool:
-    """Whether the last field, a price, is shorter than usual and does not fit. A volume may be of any size."""
-    if len(prices) < 4:
-        *above, last = prices["close"].iloc[-MIN_ROWS - 1 :]
-        misfit = len(above) == MIN_ROWS and SHRUNK * abs(last) < min(above)
+def _is_last_price_truncated(cells: pd.Series, prices: dict[str, pd.Series]) -> bool:
+    """Return whether the price that ends a file was cut short: its text is shorter than usual, and it does not fit.
+
+    It does not fit if it makes its bar invalid or, where there are closes only, is a fraction of the closes above it.
+    """
+    if len(prices) == len(PRICES):
+        open_, high, low, close = (values.iloc[-1] for values in prices.values())
+        is_misfit = min(open_, close) < low or max(open_, close) > high
     else:
-        open_, high, low, close = (numbers.iloc[-1] for numbers in prices.values())
-        misfit = min(open_, close) < low or max(open_, close) > high
-    lengths = cells.iloc[-ROWS_ABOVE:].dropna().str.len().to_numpy()
-    return bool(misfit and len(lengths) > 1 and lengths[-1] < np.median(lengths[:-1]))
+        *above, last = prices["close"].iloc[-MIN_COMPARED_ROWS - 1 :]
+        is_misfit = len(above) == MIN_COMPARED_ROWS and MIN_SHRINKAGE * abs(last) < min(above)
+    lengths = cells.iloc[-COMPARED_ROWS:].dropna().str.len().to_numpy()
+    return bool(is_misfit and len(lengths) > 1 and lengths[-1] < np.median(lengths[:-1]))
 
 
-def _in_billionths(close: np.ndarray) -> bool:
-    return bool(np.nanmedian(np.abs(close)) >= 1e6 and not np.nansum(close % 1))
+def _free_price_text(table: LabelledTable, prices: dict[str, pd.Series]) -> None:
+    """Release the text of the price columns, which takes most of a large file's memory, unless another role needs it."""
+    assigned = table.roles.assigned
+    still_needed = {column for role, column in assigned.items() if role not in PRICES}
+    still_needed.update(table.roles.volume_candidates)
+    for name in prices:
+        if assigned[name] not in still_needed:
+            assigned[name].cells = prices["close"]  # a stand-in of the same length
+
+
+def _are_billionths(close: np.ndarray) -> bool:
+    """Return whether the closes are all whole numbers, and usually in the millions or more, as Databento's raw ones are."""
+    return bool(np.nanmedian(np.abs(close)) >= MIN_SCALED_PRICE and not np.nansum(close % 1))

@@ -1,8 +1,7 @@
-"""A column of times, in any form, as nanoseconds in UTC."""
+"""Parses a column of times into UTC, whether it holds timestamps, text, Unix times or a spreadsheet's day numbers."""
 
 import re
-from collections.abc import Sequence
-from datetime import UTC, tzinfo
+from datetime import UTC
 from typing import NamedTuple
 
 import numpy as np
@@ -10,248 +9,202 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tradesim.errors import InputError
 from tradesim.market.periods import DAY_NS, SECOND_NS
-from tradesim.market.reading.notation import times as notation
-from tradesim.market.reading.notation.numbers import (
-    as_text,
-    examples,
-    is_numeric,
-    mostly,
-    parse_numbers,
-    sample,
-    to_numpy,
+from tradesim.market.reading.notation.cells import example_texts, is_numeric, to_arrow_text, to_numpy, true_for_most
+from tradesim.market.reading.notation.numbers import parse_numbers
+from tradesim.market.reading.notation.times import (
+    FIRST_YEAR,
+    GROUPED_UNIX_TIME,
+    LAST_YEAR,
+    PLAIN_NUMBER,
+    THOUSANDS_MARK,
 )
-from tradesim.market.reading.notation.times import FIRST_YEAR, LAST_YEAR
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import utc_times
-from tradesim.market.reading.values.dates import TIME_CURE, read_dates
-from tradesim.market.reading.values.zones import name_of, to_utc, zone_with
+from tradesim.market.reading.values.text_times import (
+    DAY_SECONDS,
+    LocalTimes,
+    read_clock_column,
+    read_text_times,
+    unreadable_time,
+)
+from tradesim.market.reading.values.zones import to_utc, zone_matching_offsets, zone_name
 from tradesim.market.settings import ReadSettings, find_zone
 
-EXCEL_1970 = 25_569  # days since 1899-12-30
-LATEST_SECOND = 9.2e9
-INTRADAY_BARS = 4  # a day; daily bars may show a few times of day too
-_UNITS = {"seconds": SECOND_NS, "milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
-_COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-4])([0-5]\d([0-5]\d(\d{3})?)?)?)?"
+SPREADSHEET_1970 = 25_569  # a spreadsheet counts days from 1899-12-30, and this is its number for 1970-01-01
+SPREADSHEET_LIMIT = 80_000  # its day numbers are below this, which is in 2119
+MIN_UNIX_TIME = 10**8  # in seconds, this is in 1973. Smaller numbers may be dates such as 20240131
+MAX_SECONDS_FROM_1970 = 9.2e9  # that 64 bits of nanoseconds can hold
+UNIX_UNITS_NS = {"seconds": SECOND_NS, "milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
+UNIX_UNIT_LIMITS = (1e11, 1e14, 1e17)  # Unix times in each unit but the last are below these
+MIXED_UNITS_RATIO = 100  # if the largest Unix time is this many times the smallest, their units may differ
+MIXED_UNITS_SECONDS = (6e8, 4e9)  # from 1989 to 2096, a Unix time's size shows its unit
+_COMPACT_TIME = re.compile(  # 20240131, and then perhaps the hour, minute, second and millisecond
+    r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-4])([0-5]\d([0-5]\d(\d{3})?)?)?)?"
+)
 
 
-class _LocalTimes(NamedTuple):
-    """Times as a clock showed them. Row i is in zones[zone_of[i]], or zones[0]; None is a zone not named."""
+class ParsedTimes(NamedTuple):
+    """A table's timestamps, and what was found out while parsing them."""
 
-    local: np.ndarray
-    zones: list[tzinfo | None]
-    zone_of: np.ndarray | None = None
-    counted: bool = False  # from 1970 in UTC, which says nothing of the market's zone
+    utc: pd.Series
+    zones: list[str | None]  # the zone that each symbol's times were written in, by symbol code. None is UTC
+    used_clocks: bool  # whether the separate column of times of day was needed
 
 
 def read_times(
     dates: pd.Series, clocks: pd.Series | None, symbols: pd.Categorical, settings: ReadSettings, report: ReadReport
-) -> tuple[pd.Series, list[str | None], bool]:
-    """The times in UTC, the zone that each symbol's were given in, and whether the times of day were needed."""
-    report.refuse("the time is missing at {first}. Correct or remove it.", dates, dates.isna().to_numpy())
-    count = len(symbols.categories)
+) -> ParsedTimes:
+    """Parse a column of dates or timestamps into UTC. A column of `clocks` is added to them if they are bare dates."""
+    report.refuse_rows("the time is missing at {first}. Correct or remove it.", dates, dates.isna().to_numpy())
     if isinstance(dates.dtype, pd.DatetimeTZDtype):
         report.layout.update(time_format="timestamps", timezone="as the data says")
-        utc = dates.dt.tz_convert("UTC")
-        if dates.dtype.unit != "ns":
-            utc = utc_times(_read_column(dates, None, settings, report).local, dates.index)
-        return utc, [name_of(dates.dtype.tz)] * count, False
-    times, used_clocks = _read_column(dates, clocks, settings, report), False
-    if clocks is not None and times.zones == [None] and not (times.local % DAY_NS).any():
-        midnights, times, used_clocks = times.local, _read_clock_column(clocks, settings, report), True
-        times = times._replace(local=times.local + midnights)
+        if dates.dtype.unit == "ns":
+            utc = dates.dt.tz_convert("UTC")
+        else:
+            utc = utc_times(_read_datetimes(dates, report).local_ns, dates.index)
+        return ParsedTimes(utc, [zone_name(dates.dtype.tz)] * len(symbols.categories), used_clocks=False)
+
+    times = _read_local_times(dates, clocks, settings, report)
+    used_clocks = clocks is not None and times.zones == [None] and not (times.local_ns % DAY_NS).any()
+    if used_clocks:
+        times_of_day = read_clock_column(clocks, settings, report)
+        times = times_of_day._replace(local_ns=times_of_day.local_ns + times.local_ns)
 
     report.layout["timezone"] = "as the data says"
     if None in times.zones:
         report.layout["timezone"] = settings.timezone or "none given, read as UTC"
         if len(times.zones) > 1 and not settings.timezone:
             report.note("some times name a zone and some do not. Those are read as UTC; --timezone gives another.")
-    zones = [zone or find_zone(settings.timezone or "UTC") or UTC for zone in times.zones]
-    if times.zone_of is None:
-        utc_ns = to_utc(times.local, zones[0], symbols.codes, dates.index, report)
-        name = settings.timezone if times.counted else name_of(zones[0])
-        return utc_times(utc_ns, dates.index), [name] * count, used_clocks
-    for code, zone in enumerate(zones):
-        rows = times.zone_of == code
-        times.local[rows] = to_utc(times.local[rows], zone, symbols.codes[rows], dates.index[rows], report)
-    names: list[str | None] = [None] * count
-    for code, rows in pd.Series(symbols.codes).groupby(symbols.codes).indices.items():
-        names[code] = zone_with(zones, times.zone_of[rows], times.local[rows], likely=names[code - 1])
-    return utc_times(times.local, dates.index), names, used_clocks
+    utc_ns, zone_names = _convert_to_utc(times, symbols, dates.index, settings, report)
+    return ParsedTimes(utc_times(utc_ns, dates.index), zone_names, used_clocks)
 
 
-def _unreadable(column: pd.Series, position: int | np.integer, report: ReadReport, why: str = "") -> InputError:
-    return report.error(f"cannot read the time {report.quote(column, position)}{why}. {TIME_CURE}")
+def _convert_to_utc(
+    times: LocalTimes, symbols: pd.Categorical, rows: pd.Index, settings: ReadSettings, report: ReadReport
+) -> tuple[np.ndarray, list[str | None]]:
+    """Return local times as nanoseconds since 1970 UTC, and the name of each symbol's time zone.
+
+    Times that name no zone are taken to be in the `timezone` setting's, or else in UTC.
+    """
+    default_zone = find_zone(settings.timezone or "UTC") or UTC
+    zones = [zone or default_zone for zone in times.zones]
+    if times.zone_codes is None:
+        (zone,) = zones
+        name = settings.timezone if times.is_unix else zone_name(zone)
+        return to_utc(times.local_ns, zone, symbols.codes, rows, report), [name] * len(symbols.categories)
+
+    utc_ns = times.local_ns  # converted in place, to save memory
+    for zone_code, zone in enumerate(zones):
+        in_zone = times.zone_codes == zone_code
+        utc_ns[in_zone] = to_utc(utc_ns[in_zone], zone, symbols.codes[in_zone], rows[in_zone], report)
+    names: list[str | None] = [None] * len(symbols.categories)
+    for code, positions in pd.Series(symbols.codes).groupby(symbols.codes).indices.items():
+        previous_symbols_zone = names[code - 1]
+        names[code] = zone_matching_offsets(zones, times.zone_codes[positions], utc_ns[positions], previous_symbols_zone)
+    return utc_ns, names
 
 
-def _read_column(
-    column: pd.Series, clocks: pd.Series | None, settings: ReadSettings, report: ReadReport
-) -> _LocalTimes:
-    if column.dtype.kind == "M":
-        report.layout["time_format"] = "timestamps"
-        stamps = pd.DatetimeIndex(column)
-        scale = int(np.timedelta64(1, stamps.unit) / np.timedelta64(1, "ns"))
-        return _LocalTimes(_scaled(stamps.asi8, scale, column, report), [UTC if stamps.tz else None])
-    if is_numeric(column):
-        numbers = column.to_numpy(np.int64 if column.dtype.kind in "iu" else float)
-        return _read_numbers(numbers, column, settings, report)
-    text = as_text(column)
-    if all(re.fullmatch(notation.GROUPED, example) for example in examples(column)):
-        text = pc.replace_substring_regex(text, notation.GROUP_MARK, "")
-        column = pd.Series(pd.arrays.ArrowExtensionArray(text), index=column.index)
-    if not mostly(re.compile(notation.DIGITS).fullmatch, examples(column)):
-        return _read_text(text, column, clocks, settings, report)
+def _read_local_times(
+    cells: pd.Series, clocks: pd.Series | None, settings: ReadSettings, report: ReadReport
+) -> LocalTimes:
+    """Parse a column of timestamps, numbers or text into the times that a local clock showed, with any zones named."""
+    if cells.dtype.kind == "M":
+        return _read_datetimes(cells, report)
+    if is_numeric(cells):
+        numbers = cells.to_numpy(np.int64 if cells.dtype.kind in "iu" else float)
+        return _read_numeric_times(numbers, cells, settings, report)
+
+    text = to_arrow_text(cells)
+    examples = example_texts(cells)
+    if all(re.fullmatch(GROUPED_UNIX_TIME, example) for example in examples):
+        text = pc.replace_substring_regex(text, THOUSANDS_MARK, "")
+        cells = pd.Series(pd.arrays.ArrowExtensionArray(text), index=cells.index)
+        examples = example_texts(cells)
+    if not true_for_most(re.compile(PLAIN_NUMBER).fullmatch, examples):
+        return read_text_times(text, cells, clocks, settings, report)
     try:
         numbers = to_numpy(pc.utf8_trim_whitespace(text).cast(pa.int64()), np.int64)
     except pa.ArrowInvalid:
-        mark = "," if any("," in example for example in examples(column)) else "."
-        numbers = parse_numbers(column, mark)[0].to_numpy()
-    return _read_numbers(numbers, column, settings, report)
+        decimal_mark = "," if any("," in example for example in examples) else "."
+        values, _ = parse_numbers(cells, decimal_mark)
+        numbers = values.to_numpy()
+    return _read_numeric_times(numbers, cells, settings, report)
 
 
-def _scaled(counts: np.ndarray, scale: int | np.ndarray, column: pd.Series, report: ReadReport) -> np.ndarray:
-    limit = LATEST_SECOND * SECOND_NS / scale
-    if max(-int(counts.min()), int(counts.max())) > np.min(limit) and (beyond := np.abs(counts) > limit).any():
-        raise _unreadable(column, beyond.argmax(), report, f": it is not between {FIRST_YEAR} and {LAST_YEAR}")
-    if counts.dtype.kind != "f":
-        return counts * scale
-    # A float holds about a microsecond of today's date, so finer digits are noise.
-    return np.round(counts * (scale / 1_000)).astype(np.int64) * 1_000
+def _read_datetimes(cells: pd.Series, report: ReadReport) -> LocalTimes:
+    """Return a column that already has a datetime type, of any resolution, in nanoseconds."""
+    report.layout["time_format"] = "timestamps"
+    times = pd.DatetimeIndex(cells)
+    unit_ns = int(np.timedelta64(1, times.unit) / np.timedelta64(1, "ns"))
+    return LocalTimes(_to_nanoseconds(times.asi8, unit_ns, cells, report), [UTC if times.tz else None])
 
 
-def _read_numbers(numbers: np.ndarray, column: pd.Series, settings: ReadSettings, report: ReadReport) -> _LocalTimes:
+def _read_numeric_times(
+    numbers: np.ndarray, cells: pd.Series, settings: ReadSettings, report: ReadReport
+) -> LocalTimes:
+    """Parse numbers as a spreadsheet's day numbers, dates such as 20240131, or Unix times, according to their size."""
     if not np.isfinite(numbers).all():
-        raise _unreadable(column, np.isfinite(numbers).argmin(), report)
-    low, high = numbers.min(), numbers.max()
-    if numbers.dtype.kind == "f" and max(-low, high) < 2**53 and not (numbers % 1).any():
+        raise unreadable_time(cells, np.isfinite(numbers).argmin(), report)
+    lowest = numbers.min()
+    highest = numbers.max()
+    magnitude = max(-lowest, highest)
+    if numbers.dtype.kind == "f" and magnitude < 2**53 and not (numbers % 1).any():  # exact whole numbers
         numbers = numbers.astype(np.int64)
-    if low > LAST_YEAR and high < 80_000:
+
+    if lowest > LAST_YEAR and highest < SPREADSHEET_LIMIT:  # smaller numbers may be years
         report.layout["time_format"] = "spreadsheet day numbers"
-        local = np.round((numbers - EXCEL_1970) * 86_400).astype(np.int64) * SECOND_NS
-        report.note(f"times are read as a spreadsheet's day numbers: {numbers[0]} is {pd.Timestamp(local[0])}.")
-        return _LocalTimes(local, [None])
-    if numbers.dtype.kind == "i" and low > 0:
-        spread = numbers[:: max(len(numbers) // 100, 1)]
-        if 80_000 <= high < 10**8 or all(re.fullmatch(_COMPACT, str(number)) for number in spread):
-            text = pc.utf8_lpad(pa.chunked_array([numbers]).cast(pa.string()), 6 if high < 10**6 else 8, "0")
-            return _read_text(text, column, None, settings, report)
-    if max(-low, high) < 10**8:
-        raise _unreadable(column, 0, report, ": the numbers are too small to be dates or Unix times")
+        local_ns = np.round((numbers - SPREADSHEET_1970) * DAY_SECONDS).astype(np.int64) * SECOND_NS
+        report.note(f"times are read as a spreadsheet's day numbers: {numbers[0]} is {pd.Timestamp(local_ns[0])}.")
+        return LocalTimes(local_ns, [None])
 
-    unit = next((name for name, scale in _UNITS.items() if max(-low, high) < 1e20 / scale), "nanoseconds")
-    scales: int | np.ndarray = _UNITS[unit]
-    if low > 0 and high / low > 100:
-        # An exchange may change its unit from one file to the next. From 1989 to 2096 the size gives it away.
-        each = 1_000 ** (3 - np.searchsorted([1e11, 1e14, 1e17], numbers))
-        seconds = numbers * (each / SECOND_NS)
-        if seconds.min() > 6e8 and seconds.max() < 4e9:
-            unit, scales = "time in mixed units", each
+    is_positive_integer = numbers.dtype.kind == "i" and lowest > 0
+    if is_positive_integer and (SPREADSHEET_LIMIT <= highest < MIN_UNIX_TIME or _are_compact_times(numbers)):
+        width = len("yymmdd") if highest < 10**6 else len("yyyymmdd")  # leading zeros have been lost
+        text = pc.utf8_lpad(pa.chunked_array([numbers]).cast(pa.string()), width, "0")
+        return read_text_times(text, cells, None, settings, report)
+
+    if magnitude < MIN_UNIX_TIME:
+        raise unreadable_time(cells, 0, report, ": the numbers are too small to be dates or Unix times")
+    unit = list(UNIX_UNITS_NS)[sum(magnitude >= limit for limit in UNIX_UNIT_LIMITS)]
+    unit_ns: int | np.ndarray = UNIX_UNITS_NS[unit]
+    if lowest > 0 and highest / lowest > MIXED_UNITS_RATIO:
+        row_units_ns = _unit_of_each(numbers)
+        if row_units_ns is not None:
+            unit = "time in mixed units"
+            unit_ns = row_units_ns
     report.layout["time_format"] = f"Unix {unit}"
-    return _LocalTimes(_scaled(numbers, scales, column, report), [UTC], counted=True)
+    return LocalTimes(_to_nanoseconds(numbers, unit_ns, cells, report), [UTC], is_unix=True)
 
 
-def _read_text(
-    text: pa.ChunkedArray, column: pd.Series, clock_cells: pd.Series | None, settings: ReadSettings, report: ReadReport
-) -> _LocalTimes:
-    report.layout["time_format"] = f"text like {text[0].as_py().strip()}"
-    if (times := _read_iso(text)) is not None:
-        return times
-    text = pc.utf8_trim(text, " \t\n\u00a0'\"=")
-    for pattern, replacement in notation.REORDER:
-        if re.match(pattern, text[0].as_py()):
-            text = pc.replace_substring_regex(text, pattern, replacement)
-    days, clocks = _split(text)
-    distinct, day_of = _distinct(days)
-
-    def locate(day: int) -> str:
-        return report.quote(column, (day_of == day).argmax())
-
-    clock_texts, clock_of = _distinct(clocks)
-    clocks_seen = len(clock_texts) if clock_cells is None else sample(clock_cells).nunique()
-    intraday = min(clocks_seen, len(day_of) / len(distinct)) >= INTRADAY_BARS
-    midnights = read_dates(distinct, intraday, settings.day_first, locate, report)
-    times = _read_clocks(clock_texts, clock_of, column, settings, report)
-    times.local[:] += midnights[day_of]
-    return times
+def _are_compact_times(numbers: np.ndarray) -> bool:
+    """Return whether about 100 evenly spaced integers of a column all spell a date, as 202401310930 does."""
+    sample = numbers[:: max(len(numbers) // 100, 1)]
+    return all(_COMPACT_TIME.fullmatch(str(number)) for number in sample)
 
 
-def _read_iso(text: pa.ChunkedArray) -> _LocalTimes | None:
-    """The fast way, for ISO 8601 throughout."""
-    least, most = pc.min_max(text).as_py().values()
-    if not str(FIRST_YEAR) <= least[:4] <= most[:4] <= str(LAST_YEAR):  # Arrow may wrap other years round
-        return None
-    for zone in (None, UTC):
-        try:
-            kind = pa.timestamp("ns", tz=zone)
-            text.slice(0, 1).cast(kind)
-            times = to_numpy(text.cast(kind).cast(pa.int64()), np.int64)
-        except pa.ArrowInvalid:
-            continue
-        if zone is None or pc.all(pc.ends_with(text, "Z")).as_py():
-            return _LocalTimes(times, [zone])
-        endings, ending_of = _distinct(pc.utf8_slice_codeunits(text, -6))
-        stated = [find_zone(re.sub(r".*(?=[-+Z])", "", ending)) or UTC for ending in endings]
-        times += np.array([pd.Timedelta(offset.utcoffset(None)).value for offset in stated])[ending_of]
-        return _in_zones(times, stated, ending_of)
-    return None
+def _unit_of_each(unix_times: np.ndarray) -> np.ndarray | None:
+    """Return each Unix time's unit in nanoseconds, judged by its size, or None if that gives implausible dates.
+
+    An exchange may change its unit from one file to the next, and users join such files.
+    """
+    units_ns = np.array(list(UNIX_UNITS_NS.values()))[np.searchsorted(UNIX_UNIT_LIMITS, unix_times)]
+    seconds = unix_times * (units_ns / SECOND_NS)
+    earliest, latest = MIXED_UNITS_SECONDS
+    return units_ns if seconds.min() > earliest and seconds.max() < latest else None
 
 
-def _split(text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
-    """The date and the rest."""
-    first = re.match(notation.NUMERIC_DATE, text[0].as_py())
-    if first and first.string.isascii():
-        # Cutting at a fixed place is several times faster than capturing, and most files pad their fields.
-        day, gap = re.sub(r"\d", r"\\d", re.escape(first["day"])), first.string[first.end("day") : first.start("clock")]
-        rest = r"\d" if first["clock"] else "$"
-        if pc.all(pc.match_substring_regex(text, f"^{day}[{re.escape(gap) or 'T'}]{{{len(gap)}}}{rest}")).as_py():
-            cuts = (0, first.end("day")), (first.start("clock"), 200)
-            days, clocks = (pc.utf8_slice_codeunits(text, *cut) for cut in cuts)
-            return days, clocks
-    parts = pc.extract_regex(text, notation.NUMERIC_DATE) if first else None
-    if parts is None or parts.null_count:
-        parts = pc.extract_regex(text, "(?s)" + notation.ANY_DATE)
-    return pc.struct_field(parts, "day"), pc.struct_field(parts, "clock")
-
-
-def _distinct(text: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
-    """The distinct values in order of appearance, and which one each row has."""
-    encoded = text.dictionary_encode().combine_chunks()
-    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-
-
-def _read_clock_column(column: pd.Series, settings: ReadSettings, report: ReadReport) -> _LocalTimes:
-    report.refuse("the time of day is missing at {first}. Correct or remove it.", column, column.isna().to_numpy())
-    if column.dtype.kind == "m":
-        return _LocalTimes(column.to_numpy("m8[ns]").view(np.int64), [None])
-    texts, text_of = _distinct(as_text(column))
-    texts = [text.strip() for text in texts]
-    if all(re.fullmatch(r"0([.,]\d+)?", text) for text in texts):  # a spreadsheet's fractions of a day
-        seconds = np.array([round(float(text.replace(",", ".")) * 86_400) for text in texts])
-        return _LocalTimes(seconds[text_of] * SECOND_NS, [None])
-    if all(re.fullmatch(r"\d+(\.0)?", text) for text in texts):  # 930 or 93000, its leading zero lost
-        texts = [text.removesuffix(".0") for text in texts]
-        longest = max(map(len, texts))
-        texts = [text.zfill(9 if longest > 6 else longest + longest % 2) for text in texts]
-    return _read_clocks(texts, text_of, column, settings, report)
-
-
-def _read_clocks(
-    texts: list[str], text_of: np.ndarray, column: pd.Series, settings: ReadSettings, report: ReadReport
-) -> _LocalTimes:
-    clocks, stated = np.zeros(len(texts), np.int64), []
-    for position, text in enumerate(texts):
-        if not (clock := notation.read_clock(text)):
-            raise _unreadable(column, (text_of == position).argmax(), report)
-        clocks[position], label = clock
-        stated.append(notation.zone_after_time(label) if label else None)
-        if label and not stated[-1] and not (settings.timezone and label.isalpha()):
-            where = report.quote(column, (text_of == position).argmax())
-            raise report.error(f"cannot tell which time zone {label!r} is, in {where}. Give it with --timezone.")
-    return _in_zones(clocks[text_of], stated, text_of)
-
-
-def _in_zones(local: np.ndarray, stated: Sequence[tzinfo | None], stated_of: np.ndarray) -> _LocalTimes:
-    zones = list(dict.fromkeys(stated))
-    zone_of = np.array([*map(zones.index, stated)], np.int16)[stated_of] if len(zones) > 1 else None
-    return _LocalTimes(local, zones, zone_of)
+def _to_nanoseconds(counts: np.ndarray, unit_ns: int | np.ndarray, cells: pd.Series, report: ReadReport) -> np.ndarray:
+    """Return counts of a unit since 1970 as int64 nanoseconds. Raise an InputError if any would overflow."""
+    limit = MAX_SECONDS_FROM_1970 * SECOND_NS / unit_ns
+    magnitude = max(-int(counts.min()), int(counts.max()))
+    if magnitude > np.min(limit):
+        overflows = np.abs(counts) > limit
+        if overflows.any():
+            why = f": it is not between {FIRST_YEAR} and {LAST_YEAR}"
+            raise unreadable_time(cells, overflows.argmax(), report, why)
+    if counts.dtype.kind != "f":
+        return counts * unit_ns
+    # A float holds today's date to about a microsecond, so finer digits are noise.
+    microseconds = np.round(counts * (unit_ns / 1_000)).astype(np.int64)
+    return microseconds * 1_000
