@@ -7,6 +7,7 @@ from tradesim.errors import InputError
 from tradesim.market.settings import CONTRACT_ID, DIVIDEND, PRICES, REAL_CLOSE, SPLIT
 
 EVENT_COLUMNS = (DIVIDEND, SPLIT, CONTRACT_ID)
+MIN_ADJUSTED_PART = 0.1  # prices that allow for less than this part of a dividend are not adjusted for it
 
 
 def rolls(bars: pd.DataFrame) -> np.ndarray:
@@ -23,11 +24,13 @@ def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backwa
 
     Prices are adjusted forward, so that no bar depends on a later one: each symbol starts at its unadjusted price,
     times its factor in `firsts`. With `backward` it ends at its unadjusted price, as a vendor's adjusted prices do.
-    Rows that have an unadjusted close beside them are adjusted already.
+    Rows that have an unadjusted close beside them are adjusted already, except for any dividend that they leave out.
     """
-    has_events = any(name in bars for name in EVENT_COLUMNS)
+    if not any(name in bars for name in EVENT_COLUMNS):
+        return bars
     is_adjusted = REAL_CLOSE in bars and bars[REAL_CLOSE].notna().all()
-    if not has_events or is_adjusted:
+    starts_at_one = firsts is None or (firsts == 1).all()
+    if is_adjusted and starts_at_one and (_left_out_dividend_changes(bars) == 1).all():
         return bars
 
     symbols = bars["symbol"].array.codes
@@ -59,7 +62,8 @@ def factor_changes(bars: pd.DataFrame) -> np.ndarray:
 
     is_adjusted = events[REAL_CLOSE].notna().to_numpy()
     begins_symbol = np.diff(bars["symbol"].array.codes, prepend=-1) != 0
-    changes[is_adjusted | begins_symbol] = 1
+    changes = np.where(is_adjusted, _left_out_dividend_changes(bars), changes)
+    changes[begins_symbol] = 1
 
     impossible = np.flatnonzero(~np.isfinite(changes) | (changes <= 0))
     if len(impossible):
@@ -72,4 +76,37 @@ def factor_changes(bars: pd.DataFrame) -> np.ndarray:
             f"{cause} in the bar of {bar['symbol']} at {bar['timestamp']:%Y-%m-%d %H:%M} UTC. Correct it, or use the "
             "prices as they are with --no-adjust."
         )
+    return changes
+
+
+def is_dividend_unadjusted(log_factor_changes: np.ndarray, yields: np.ndarray) -> np.ndarray:
+    """Return whether a vendor's adjusted prices leave out each dividend, given as a fraction of the previous close.
+
+    They do if the log of the adjusted close over the unadjusted one hardly changes at it, apart from any split.
+    """
+    return np.abs(log_factor_changes) < MIN_ADJUSTED_PART * yields
+
+
+def _left_out_dividend_changes(bars: pd.DataFrame) -> np.ndarray:
+    """Return the change in the adjustment factor that adds each dividend which adjusted prices leave out, and else 1.
+
+    The reader corrects a whole file by lowering its earlier prices. A feed's have been traded, so its later ones rise.
+    """
+    changes = np.ones(len(bars))
+    if DIVIDEND not in bars or REAL_CLOSE not in bars:
+        return changes
+    symbols = bars["symbol"].array.codes
+    dividends = bars[DIVIDEND].to_numpy()
+    rows = np.flatnonzero(dividends[1:] > 0) + 1
+    rows = rows[symbols[rows] == symbols[rows - 1]]
+    close = bars["close"].to_numpy()
+    real_close = bars[REAL_CLOSE].fillna(bars["close"]).to_numpy()
+    splits = bars[SPLIT].iloc[rows].fillna(1).to_numpy() if SPLIT in bars else 1.0
+    with np.errstate(all="ignore"):
+        factors = close[rows] / real_close[rows]
+        previous_factors = close[rows - 1] / real_close[rows - 1]
+        vendor_changes = factors / previous_factors / splits
+        yields = dividends[rows] / factors * splits / real_close[rows - 1]
+        is_left_out = is_dividend_unadjusted(np.log(vendor_changes), yields)
+        changes[rows] = np.where(is_left_out, 1 / (1 - yields) / vendor_changes, 1)
     return changes

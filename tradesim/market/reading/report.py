@@ -51,7 +51,9 @@ class ReadReport:
 
     name: str  # the source's name in messages
     layout: dict[str, Any] = field(default_factory=dict)  # what was found out, as `tradesim data inspect` shows it
-    inferred_settings: dict[str, Any] = field(default_factory=dict)  # `day_first` and `decimal`, once a table shows them
+    inferred_settings: dict[str, Any] = field(
+        default_factory=dict
+    )  # `day_first` and `decimal`, once a table shows them
     zone: str | None = None  # the time zone in which messages give times
     trusted: set[str] = field(default_factory=set)  # the `trust` setting, of this reading and of earlier ones
     stamp_evidence: set[str | None] = field(default_factory=set)  # from each table: CONVERTED, LIKELY_CLOSE or None

@@ -164,3 +164,69 @@ def test_a_portfolio_counts_a_total_loss_that_it_learns_of_late(fed, folder, tmp
     with pytest.raises(InputError, match=r"last bar of B.*--trust zeros"):
         fed(bars, "live", policy, folder, live_from=178)
     assert fed(bars, "backlog", policy, folder, trust="zeros") == expected
+
+
+def lacking_its_dividend(length):
+    """A dividend of 2 in row 90, and an adjusted close that allows only for a later 2-for-1 split."""
+    bars = at_prices(*[100] * 90, *[98] * (length - 90))
+    return bars.assign(dividend=2.0 * (bars.index == 90), adj_close=bars["close"] / 2)
+
+
+@pytest.mark.parametrize("how", ["replay", "backlog", "live"])
+def test_a_dividend_that_the_adjusted_close_lacks_is_added(how, fed, long):
+    bars = lacking_its_dividend(95)
+    assert backtested(bars, long) == 10_000
+    assert fed(bars, how) == pytest.approx(10_000)
+
+
+def test_a_dividend_that_was_added_stays_added_after_a_restart_much_later(fed, folder):
+    bars = lacking_its_dividend(1_300)
+    assert fed(bars[:1_290], "backlog", folder=folder) == pytest.approx(10_000)
+    assert fed(bars, "backlog", folder=folder) == pytest.approx(10_000)
+
+
+def test_a_dividend_that_the_adjusted_close_holds_is_not_added_again(fed):
+    assert fed(lacking_its_dividend(95).assign(adj_close=49.0), "live", live_from=89) == pytest.approx(10_000)
+
+
+def ending_this_week(*prices, **columns):
+    start = pd.Timestamp.now().normalize() - pd.Timedelta(days=len(prices) + 2)
+    return at_prices(*prices, **columns).assign(timestamp=pd.date_range(start, periods=len(prices)))
+
+
+def among_40_symbols(bars, others):
+    """The symbol A comes last at each time, so 40 lines lie between its bars."""
+    symbols = {f"S{number}": others for number in range(39)} | {"A": bars}
+    return several(**symbols).sort_values("timestamp", kind="stable")
+
+
+def test_a_live_dividend_in_cents_is_refused_among_many_symbols(fed):
+    def paid(dividend):
+        bars = ending_this_week(*[10] * 70, 9.98, dividend=[0] * 70 + [dividend])
+        bars = among_40_symbols(bars, ending_this_week(*[10] * 71, dividend=0.0))
+        return fed(bars, "live", live_from=len(bars) - 1)
+
+    assert paid(0.02) == pytest.approx(10_000)
+    with pytest.raises(InputError, match=r"does not fit the price's gap in .* a bar of A.*--trust dividends"):
+        paid(2.0)
+
+
+def test_a_live_dividend_in_cents_is_refused_when_the_bar_before_came_in_another_session(fed, folder):
+    bars = ending_this_week(*[10] * 70, 9.98, dividend=[0] * 70 + [2.0])
+    fed(bars[:70], "backlog", folder=folder)
+    with pytest.raises(InputError, match="--trust dividends"):
+        fed(bars[70:], "backlog", folder=folder)
+    assert fed(bars[70:].assign(dividend=0.02), "backlog", folder=folder) == pytest.approx(10_000)
+
+
+def test_an_ex_rights_bar_is_no_loss_among_many_symbols(fed):
+    bars = ending_this_week(*[10] * 70, 9.8, pre_close=[10] * 70 + [9.8])
+    bars = among_40_symbols(bars, ending_this_week(*[10] * 71, pre_close=10.0))
+    assert fed(bars, "live", live_from=len(bars) - 1) == pytest.approx(10_000)
+
+
+@pytest.mark.parametrize(("price", "event"), [(9.8, {"dividend": 0.2}), (8, {"split": 1.25})])
+def test_an_event_in_the_first_line_of_a_session_counts(price, event, fed, folder):
+    bars = ending_this_week(*[10] * 70, price)
+    fed(bars[:70], "backlog", folder=folder)
+    assert fed(bars[70:].assign(**event), "backlog", folder=folder) == pytest.approx(10_000)

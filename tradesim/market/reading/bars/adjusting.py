@@ -105,7 +105,8 @@ def _adjust_by_pre_close(bars: pd.DataFrame, name: str, report: ReadReport, live
 def _adjust_by_factor(bars: pd.DataFrame, name: str, report: ReadReport, live: bool) -> pd.DataFrame:
     """Return the bars adjusted by the named column of cumulative adjustment factors.
 
-    The factor multiplies the prices, as Tushare's does, unless the gaps show that it divides them or is applied already.
+    The factor multiplies the prices, as Tushare's does, unless the gaps show that it divides them, or that they have
+    been adjusted by it already.
     """
     codes = symbol_codes(bars)
     factors = bars[name].astype(np.float64)

@@ -44,7 +44,7 @@ def final_zeros(bars: pd.DataFrame) -> np.ndarray:
 
 
 def _latest_time(bars: pd.DataFrame, marked: np.ndarray) -> np.ndarray:
-    """Return, for each row, the time of its symbol's latest marked row, or the earliest possible time if it has none."""
+    """Return, for each row, the time of its symbol's latest marked row, or the earliest possible time if none is."""
     times = pd.Series(np.where(marked, nanoseconds(bars), _EARLIEST_NS))
     return times.groupby(symbol_codes(bars)).transform("max").to_numpy()
 

@@ -109,7 +109,7 @@ def add_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport
 def refuse_dividends(
     bars: pd.DataFrame, name: str, is_misstated: np.ndarray, is_ambiguous: np.ndarray, report: ReadReport
 ) -> None:
-    """Raise an InputError if any dividend is marked as contradicted by its gap, or as perhaps included in the prices."""
+    """Raise an InputError if any dividend is marked as contradicted by its gap, or as perhaps already in the prices."""
     report.refuse_rows(
         f"{name} does not fit the price's gap in {{rows}}. It may be in another unit, such as cents, or on the "
         "wrong date. Correct it, or give --trust dividends to take it as written.",
@@ -120,7 +120,7 @@ def refuse_dividends(
 
 
 def misstated_payments(bars: pd.DataFrame) -> np.ndarray:
-    """Return a mask of the large dividends that their gaps contradict, in bars that `add_dividends` has been through."""
+    """Return a mask of the large dividends that their gaps contradict, among those that the bars are set to pay."""
     amounts = bars[DIVIDEND] * unadjusted_close(bars) / bars["close"]
     yields = np.nan_to_num(amounts.to_numpy() * split_ratios(bars) / previous_unadjusted_close(bars))
     odds = drop_log_odds(bars, log_gaps(bars), log_drops(yields))

@@ -120,7 +120,7 @@ def _path_without_suffixes(path: PurePath) -> str:
 
 
 def _distinguishing_names(paths: list[str]) -> list[str]:
-    """Return each path without the folders or file name that all of them share. If nothing is left, use its last part."""
+    """Return each path without the folders or file name that they all share, or its last part if none is left."""
     parts_by_path = []
     for path in paths:
         stripped = (part.strip("-_. ") for part in path.split("/"))

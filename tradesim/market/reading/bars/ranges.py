@@ -1,4 +1,4 @@
-"""Repairs or refuses bars whose four prices are inconsistent, as when a close is below the low or columns are swapped."""
+"""Repairs or refuses bars whose four prices are inconsistent, as when a close is below the low."""
 
 from itertools import permutations
 
@@ -13,7 +13,7 @@ from tradesim.market.settings import PRICES
 ROUNDING = 1e-6  # as a fraction of the price: wider than float32's error, and narrower than a tick
 BLOCK_ROWS = 32_768  # a block of this many rows of every column stays in the CPU's cache while it is checked
 
-# An open or close outside its bar's range. Settlement prices and quotes can be, so a few are only widened to.
+# An open or close outside its bar's range. Settlement prices and quotes can be, so a few are tolerated.
 MIN_SUSPECT_ROWS = 8  # swapped columns are suspected from this many such bars,
 MIN_SUSPECT_FRACTION = 0.25  # if they are also over this fraction of all the bars
 MAX_QUOTE_FRACTION = 0.8  # of the bars may open or close at a quote outside their range

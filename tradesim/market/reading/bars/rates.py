@@ -33,7 +33,7 @@ def pay_funding_once(bars: pd.DataFrame, settings: ReadSettings, report: ReadRep
 
     in_same_period = times // period_ns == previous_times // period_ns
     follows_a_payment = in_same_period & (rates.groupby(codes).shift() != 0)
-    # A symbol's first bar follows no other. Its rate is a copy if the period began earlier, and the next bar has one too.
+    # A symbol's first bar follows no other. Its rate is a copy if the period began earlier and the next bar has one.
     starts_mid_period = previous_times.isna() & (times % period_ns > 0) & (rates.groupby(codes).shift(-1) != 0)
     is_copy = (rates != 0) & (follows_a_payment | starts_mid_period)
     if not is_copy.any():

@@ -138,7 +138,9 @@ def _period_starts(closes: np.ndarray, length_ns: int, zone: str | None) -> np.n
 def _rests_at_weekends(days: np.ndarray) -> bool:
     """Return whether far fewer of these dates, given in days since 1970, fall on weekends than on Mondays."""
     day_of_week = weekdays(days)
-    return np.count_nonzero(day_of_week >= SATURDAY) <= np.count_nonzero(day_of_week == MONDAY) / OVERWHELMING_RATIO
+    weekend_count = np.count_nonzero(day_of_week >= SATURDAY)
+    monday_count = np.count_nonzero(day_of_week == MONDAY)
+    return bool(weekend_count <= monday_count / OVERWHELMING_RATIO)
 
 
 def are_stamped_at_close(bars: pd.DataFrame, settings: ReadSettings, layout_suggests_closes: bool) -> bool:

@@ -137,7 +137,7 @@ def _behaves_as_split(bars: pd.DataFrame, jump: Jump) -> bool:
 
 
 def _volume_confirms(bars: pd.DataFrame, jump: Jump, ratio: float) -> bool:
-    """Return whether the usual volume changes by a split's ratio at the jump, in bars that nothing else has adjusted."""
+    """Return whether the usual volume changes by a split's ratio at the jump, in bars that are not yet adjusted."""
     if REAL_CLOSE in bars and not np.isnan(bars[REAL_CLOSE].iloc[jump.row]):
         return False
     volume = bars["volume"].to_numpy()

@@ -98,7 +98,7 @@ def _standard_roles(columns: list[Column], given: dict[str, Column]) -> dict[str
 
 
 def _rename_in_order(columns: list[Column], names: tuple[str, ...], index_columns: int, report: ReadReport) -> None:
-    """Give the columns these names, from left to right. A DataFrame's index is skipped unless there are enough names."""
+    """Give the columns these names, from left to right. A DataFrame's index is skipped unless it is named too."""
     names_the_index = len(names) > len(columns) - index_columns
     renamed = columns if names_the_index else columns[index_columns:]
     # Without a header, naming the first few is enough. With one, a short list is more likely a mistake.

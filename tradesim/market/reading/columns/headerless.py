@@ -132,7 +132,7 @@ def _is_monotonic(values: np.ndarray) -> bool:
 
 
 def _tracks_close(values: np.ndarray, close: np.ndarray) -> bool:
-    """Return whether the values move in step with the close, as an average or adjusted price does and volume does not."""
+    """Return whether the values move in step with the close, as an average price does and a volume does not."""
     both_positive = (values > 0) & (close > 0)
     if both_positive.sum() < 2 or np.ptp(values[both_positive]) == 0:
         return False

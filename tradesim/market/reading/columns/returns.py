@@ -34,7 +34,7 @@ def drop_later_tables(table: RawTable, report: ReadReport) -> RawTable:
 
 
 def is_crsp(columns: list[Column]) -> bool:
-    """Return whether the columns are those of a CRSP export, whose returns are known to be total returns in fractions."""
+    """Return whether the columns are a CRSP export's, whose returns are known to be total returns, in fractions."""
     names = [column.name for column in columns]
     has_returns = any(normalize_name(name) in _CRSP_RETURN_NAMES for name in names)
     return has_returns and any(normalize_name(name) == "permno" or matches_role(name, "crsp_price") for name in names)

@@ -41,9 +41,10 @@ def find_roles(
     given: dict[str, Column],
     report: ReadReport,
 ) -> Roles:
-    """Return which columns hold the prices, the volume, the symbol and the optional values. Raise if prices are missing.
+    """Return which columns hold the prices, the volume, the symbol and the optional values.
 
     `times` holds the time columns, `given` the roles that the user has set, and `unassigned` the remaining columns.
+    Raise an InputError unless there are all four prices, or a close alone.
     """
     tickers = _one_letter_tickers(columns, unassigned)
     fields = [column for column in unassigned if column not in tickers]
@@ -138,7 +139,7 @@ def _affixed_prices(unassigned: list[Column], has_plain_price: bool, report: Rea
 
 
 def _group_by_affix(columns: list[Column]) -> list[tuple[str, dict[str, Column]]]:
-    """Return each text that surrounds a price's or volume's name, such as "bid" in bidopen, with its columns by role."""
+    """Return each prefix and suffix around a field's name, such as "bid" in bidopen, with its columns by role."""
     groups: dict[tuple[str, str], dict[str, Column]] = {}  # by prefix and suffix
     for column in columns:
         name = normalize_name(column.name)

@@ -12,25 +12,25 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.periods import DAY_NS, Period, stamp, stamps
-from tradesim.market.reading.bars.dividends import refuse_dividends
+from tradesim.market.reading.bars.dividends import misstated_payments, refuse_dividends
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.bars.jumps import MIN_JUMP
 from tradesim.market.reading.bars.rates import FUNDING, MAX_PLAUSIBLE_RATE, refuse_filled_funding, refuse_percent_rates
-from tradesim.market.reading.bars.unmarked_splits import check_jumps
 from tradesim.market.reading.bars.units import convert_to_one_unit
+from tradesim.market.reading.bars.unmarked_splits import check_jumps
 from tradesim.market.reading.feed.faults import FeedFaults
 from tradesim.market.reading.feed.history import BarArrays, BarHistory, ColumnIndex
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import (
+    AMBIGUOUS_DIVIDEND,
     FINAL_ZERO,
     MISSTATED_DIVIDEND,
-    AMBIGUOUS_DIVIDEND,
     delisted_rows,
     last_rows,
     nanoseconds,
     remember_zones,
 )
-from tradesim.market.settings import DELISTED, PRICES, RISK_FREE, SPLIT, ReadSettings
+from tradesim.market.settings import DELISTED, DIVIDEND, PRICES, RISK_FREE, SPLIT, ReadSettings
 
 RECENT_BARS = 1_000  # the accepted bars of a symbol that its new ones are compared with
 LIVE_NS = 7 * DAY_NS  # a bar that closed this recently has its prices as traded, whatever a vendor does to older ones
@@ -87,6 +87,7 @@ class FeedChecks:
         recent = known.select(slice(-RECENT_BARS, None))
         first_new = len(recent.times)
         bars = self._end_at_total_loss(symbol, recent.followed_by(new))
+        self._refuse_misstated_dividends(symbol, bars, first_new)
         if self._needs_checks(bars.values, first_new):
             self._repair(symbol, bars, first_new)
         self._last_times[symbol] = int(bars.times[-1])
@@ -127,6 +128,18 @@ class FeedChecks:
         misstated = is_yet_to_trade & (bars[MISSTATED_DIVIDEND] == 1).to_numpy()
         ambiguous = is_yet_to_trade & ~is_live
         refuse_dividends(bars, "the dividend", misstated, ambiguous, _FeedReport(bars, self._trusted))
+
+    def _refuse_misstated_dividends(self, symbol: str, arrays: BarArrays, first_new: int) -> None:
+        """Raise if a new bar pays a large dividend that its gap from the symbol's previous accepted close contradicts.
+
+        Reading cannot always see that gap, since the previous bar may have come in another file or an earlier session.
+        """
+        if "dividends" in self._trusted or not (self._column(arrays.values, DIVIDEND)[first_new:] > 0).any():
+            return
+        bars = self._to_frame(symbol, arrays)
+        is_misstated = misstated_payments(bars) & (bars.index >= first_new)
+        is_ambiguous = np.zeros(len(bars), bool)
+        refuse_dividends(bars, "the dividend", is_misstated, is_ambiguous, _FeedReport(bars, self._trusted))
 
     def _end_at_total_loss(self, symbol: str, bars: BarArrays) -> BarArrays:
         """Return the bars up to and including the symbol's first total loss. Raise if it has prices after that."""
@@ -170,8 +183,6 @@ class FeedChecks:
         converted = convert_to_one_unit(bars, report, ranges_are_valid=True)
         bars = pd.concat([bars[:first_new], converted[first_new:]])
         bars[DELISTED] = delisted_rows(bars) & last_rows(bars)
-        if SPLIT in bars:
-            bars[SPLIT] = bars[SPLIT].fillna(1)
         bars = check_jumps(bars, self.settings, report, read_before=False, traded_rows=first_new)
 
         for name in bars.columns.intersection([*PRICES, SPLIT]):
@@ -193,5 +204,7 @@ class FeedChecks:
             if not np.isnan(column).all():
                 columns[name] = column
         bars = pd.DataFrame(columns)
+        if SPLIT in bars:
+            bars[SPLIT] = bars[SPLIT].fillna(1)
         remember_zones(bars, {symbol: self.history.zones.get(symbol)})
         return bars

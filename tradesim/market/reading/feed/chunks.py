@@ -12,7 +12,7 @@ from tradesim.market.reading.bars.delistings import final_zeros
 from tradesim.market.reading.bars.rates import pay_funding_once
 from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.files.opening import BarFile
-from tradesim.market.reading.report import NoRowsError, ReadReport, AmbiguityError
+from tradesim.market.reading.report import AmbiguityError, NoRowsError, ReadReport
 from tradesim.market.reading.schema import BAR_RETURN, FINAL_ZERO, STAMPS, delisted_rows
 from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.values import TableBars, read_values

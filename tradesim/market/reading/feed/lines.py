@@ -13,7 +13,7 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.reading.feed.chunks import read_chunk
 from tradesim.market.reading.feed.faults import FeedFaults
-from tradesim.market.reading.report import ReadReport, AmbiguityError
+from tradesim.market.reading.report import AmbiguityError, ReadReport
 from tradesim.market.reading.tables.header import split_line
 from tradesim.market.reading.values import TableBars
 from tradesim.market.settings import ReadSettings
@@ -180,7 +180,9 @@ class LineReader:
     def _read_or_bisect(self, lines: list[Line]) -> list[TableBars]:
         """Return the bars in these lines. If the reader refuses them, halve them until the bad lines are found."""
         assert self._header is not None
-        context = self._context.lines()
+        # The first bar is in the context before it is read. Parsed twice, its dividend or split would count as a copy.
+        new_lines = set(lines)
+        context = [line for line in self._context.lines() if line not in new_lines]
         try:
             parts, report = self._parse(self._header + context + lines, len(context))
             if report.rows != len(context) + len(lines):
@@ -209,7 +211,9 @@ class LineReader:
         """Read these lines as a file, and return its bars and the report on them."""
         texts = [line.text for line in lines]
         text = f"[{','.join(texts)}]" if is_json_line(texts[0]) else "\n".join(texts) + "\n"
-        report = _LineReport(self.name, inferred_settings=dict(self._inferred_settings), lines=lines, context_rows=context_rows)
+        report = _LineReport(
+            self.name, inferred_settings=dict(self._inferred_settings), lines=lines, context_rows=context_rows
+        )
         # Any symbol's bar will do for finding the header.
         symbol = None if self._header is None else self.settings.symbol
         settings = self.settings.model_copy(update={"encoding": "utf-8", "symbol": symbol})

@@ -18,8 +18,8 @@ from tradesim.files import storable
 from tradesim.market.reading.feed.faults import FeedFaults
 from tradesim.market.reading.feed.stamps import FeedStamps
 from tradesim.market.reading.feed.stream import ByteStream, concat_parts
-from tradesim.market.reading.files.opening import BarFile
 from tradesim.market.reading.files.finding import find_files
+from tradesim.market.reading.files.opening import BarFile
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL
 from tradesim.market.reading.values import TableBars

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.reading.bars.stamps import open_times, are_stamped_at_close, round_up_closes
+from tradesim.market.reading.bars.stamps import are_stamped_at_close, open_times, round_up_closes
 from tradesim.market.reading.schema import (
     CONVERTED,
     LIKELY_CLOSE,

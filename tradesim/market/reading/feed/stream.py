@@ -10,8 +10,8 @@ from tradesim.errors import InputError
 from tradesim.market.reading.feed.chunks import read_chunk
 from tradesim.market.reading.feed.faults import FeedFaults
 from tradesim.market.reading.feed.lines import LineReader, is_json_line
-from tradesim.market.reading.files.opening import HEAD_BYTES, BarFile
 from tradesim.market.reading.files.encoding import SAMPLE_BYTES, decoding_error, find_encoding
+from tradesim.market.reading.files.opening import HEAD_BYTES, BarFile
 from tradesim.market.reading.limits import MAX_LINE_CHARS
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import remember_zones, zones_by_symbol

@@ -79,8 +79,8 @@ def find_layout(lines: list[str], name: str) -> TextLayout:
         return TextLayout(separator, [[""] * width], start, _titles(lines[:start]), len(rows[start]))
 
     header = _read_header(rows, header_line)
-    start = next((position for position in range(header.stop, len(rows)) if any(rows[position])), None)
-    if start is None:
+    start = next((position for position in range(header.stop, len(rows)) if any(rows[position])), len(rows))
+    if start == len(rows):
         raise NoRowsError(f"{name} has a header but no rows of bars.")
     bar = rows[start if first_bar is None else first_bar]
     levels = header.levels

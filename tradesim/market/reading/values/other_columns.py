@@ -83,7 +83,7 @@ def add_optional_columns(
 
 
 def _read_contracts(cells: pd.Series) -> pd.Series:
-    """Return a column that names each bar's futures contract, as floats if it is numeric and otherwise as categories."""
+    """Return a column that names each bar's futures contract, as floats if it is numeric, or else as categories."""
     if is_numeric(cells):
         return cells.astype(float)
     return cells.astype("string").str.strip().replace("", None).astype("category")
@@ -154,7 +154,7 @@ def _read_if_numbers(cells: pd.Series, name: str, decimal_mark: str, report: Rea
 
 
 def _read_split_ratios(cells: pd.Series, decimal_mark: str) -> pd.Series | None:
-    """Return splits written as ratios, such as 4:1, as new units for each old one. Return None if none is so written."""
+    """Return splits written as ratios, such as 4:1, as new units for each old one, or None if none is a ratio."""
     sides = cells.str.extract(_SPLIT_RATIO).apply(pd.to_numeric, errors="coerce")
     if not sides["new"].notna().any():
         return None

@@ -34,7 +34,7 @@ def read_prices(
     if has_only_returns:
         # Until the returns are compounded, the close holds each bar's growth, by which files can be told apart.
         prices = {"close": 1 + returns[RETURNS]}
-        unreadable = {}
+        unreadable: dict[str, np.ndarray] = {}
     else:
         prices, unreadable = _parse_prices(table, decimal_mark)
     if matches_role(assigned["close"].name, "crsp_price"):  # a minus sign marks a quote, and 0 means no price
@@ -162,7 +162,7 @@ def _is_last_price_truncated(cells: pd.Series, prices: dict[str, pd.Series]) -> 
 
 
 def _free_price_text(table: LabelledTable, prices: dict[str, pd.Series]) -> None:
-    """Release the text of the price columns, which takes most of a large file's memory, unless another role needs it."""
+    """Release the text of the price columns, which is most of a large file's memory, unless another role needs it."""
     assigned = table.roles.assigned
     still_needed = {column for role, column in assigned.items() if role not in PRICES}
     still_needed.update(table.roles.volume_candidates)
@@ -172,5 +172,5 @@ def _free_price_text(table: LabelledTable, prices: dict[str, pd.Series]) -> None
 
 
 def _are_billionths(close: np.ndarray) -> bool:
-    """Return whether the closes are all whole numbers, and usually in the millions or more, as Databento's raw ones are."""
+    """Return whether the closes are all whole and usually in the millions or more, as Databento's raw ones are."""
     return bool(np.nanmedian(np.abs(close)) >= MIN_SCALED_PRICE and not np.nansum(close % 1))

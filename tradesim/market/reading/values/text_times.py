@@ -79,7 +79,7 @@ def read_text_times(
 
 
 def read_clock_column(cells: pd.Series, settings: ReadSettings, report: ReadReport) -> LocalTimes:
-    """Parse a column of times of day, such as 09:30, 93000 or a spreadsheet's 0.396, into nanoseconds since midnight."""
+    """Parse a column of times of day, such as 09:30, 93000 or a spreadsheet's 0.396, as nanoseconds since midnight."""
     report.refuse_rows("the time of day is missing at {first}. Correct or remove it.", cells, cells.isna().to_numpy())
     if cells.dtype.kind == "m":
         return LocalTimes(cells.to_numpy("m8[ns]").view(np.int64), [None])
@@ -121,7 +121,10 @@ def _read_iso(text: pa.ChunkedArray) -> LocalTimes | None:
 
 
 def _cast_to_nanoseconds(text: pa.ChunkedArray, zone: tzinfo | None) -> np.ndarray | None:
-    """Return ISO 8601 text as int64 nanoseconds, or None if Arrow refuses it. Offsets need a `zone`, and only they do."""
+    """Return ISO 8601 text as int64 nanoseconds, or None if Arrow refuses it.
+
+    Arrow accepts times with an offset only if `zone` is given, and times without one only if it is None.
+    """
     timestamp_type = pa.timestamp("ns", tz=zone)
     try:
         text.slice(0, 1).cast(timestamp_type)  # if the first is refused, the rest need not be tried

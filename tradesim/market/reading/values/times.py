@@ -101,7 +101,9 @@ def _convert_to_utc(
     names: list[str | None] = [None] * len(symbols.categories)
     for code, positions in pd.Series(symbols.codes).groupby(symbols.codes).indices.items():
         previous_symbols_zone = names[code - 1]
-        names[code] = zone_matching_offsets(zones, times.zone_codes[positions], utc_ns[positions], previous_symbols_zone)
+        names[code] = zone_matching_offsets(
+            zones, times.zone_codes[positions], utc_ns[positions], previous_symbols_zone
+        )
     return utc_ns, names
 
 
