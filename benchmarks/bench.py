@@ -21,7 +21,7 @@ import startup
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal, relative_signal
-from tradesim_agents.experiments.oracle import best_band_bps
+from tradesim.validation.oracle import best_band_bps
 
 HERE = Path(__file__).parent
 RELEASE = "95c13eb"

@@ -26,7 +26,7 @@ from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import Policy
-from tradesim_agents.experiments.oracle import best_band_bps
+from tradesim.validation.oracle import best_band_bps
 from tradesim_agents.online import manage, session
 
 BARS = 200_000

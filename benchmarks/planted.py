@@ -10,7 +10,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments.oracle import best_band_bps
+from tradesim.validation.oracle import best_band_bps
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings

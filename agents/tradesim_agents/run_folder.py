@@ -121,7 +121,7 @@ class RunFolder:
         """Return the settings to resume under, and refuse `given` settings that differ from the stored ones.
 
         Those in `may_change` and `FREE_ON_RESUME` may differ. With --resume, settings that are not given keep their
-        stored values. Without it, the command must repeat all that it first said.
+        stored values. Without it, the command must give every setting that it first gave.
         """
         config = self._read_config()
         takes_stored = self.asked_to_resume

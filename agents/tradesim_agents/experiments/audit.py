@@ -8,6 +8,7 @@ import numpy as np
 
 from tradesim.backtesting.scoring import score_policy
 from tradesim.engine.simulation import Simulation
+from tradesim.envs import exploits
 from tradesim.errors import notify
 from tradesim.market.feature_names import AVAILABLE_FEATURES, SESSION_FEATURES
 from tradesim.market.panel import Panel, Source
@@ -15,9 +16,8 @@ from tradesim.market.periods import Period
 from tradesim.market.settings import ReadSettings
 from tradesim.market.synthetic import planted_signal
 from tradesim.validation.leaks.columns import leak_advice, measure_features
-from tradesim_agents.experiments import exploits
+from tradesim.validation.oracle import best_band_bps
 from tradesim_agents.experiments.independence import independent_bars
-from tradesim_agents.experiments.oracle import best_band_bps
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tradesim import runs
+from tradesim.backtesting.recorded import RecordedDecisions
 from tradesim.engine import devices
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, collecting_notices, notify
@@ -19,15 +20,15 @@ from tradesim.market.periods import Period
 from tradesim.market.splits import Splits
 from tradesim.policies.policy import Policy
 from tradesim.usercode import Code
+from tradesim.validation.preflight import warn_of_data_problems
 from tradesim_agents import signals
 from tradesim_agents.experiments import jobs
-from tradesim_agents.experiments.custom.recorded import RecordedDecisions
 from tradesim_agents.experiments.custom.resuming import check_same_code, fingerprint_custom_code
 from tradesim_agents.experiments.jobs import CustomFit, Job, JobResult
 from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings, fit_parameters
 from tradesim_agents.progress import ReportProgress
 from tradesim_agents.run_folder import RunFolder
-from tradesim_agents.training.preparing import final_periods, prepare_simulation, warn_of_data_problems
+from tradesim_agents.training.preparing import final_periods, prepare_simulation
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.unused import check_unused
 from tradesim_agents.workers.pool import Outcome, WorkerLost, WorkerPool, Workers, available_cores

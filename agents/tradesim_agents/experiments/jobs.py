@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import pandas as pd
 
 from tradesim import storage
+from tradesim.backtesting.recorded import RecordedDecisions
 from tradesim.errors import collecting_notices
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
@@ -16,7 +17,6 @@ from tradesim.policies.policy import FORMAT_VERSION, Policy
 from tradesim.report.thinning import evenly
 from tradesim.usercode import Code
 from tradesim_agents.experiments.custom.fold import bars_within
-from tradesim_agents.experiments.custom.recorded import RecordedDecisions
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import prepare_simulation
 from tradesim_agents.training.settings import TrainSettings

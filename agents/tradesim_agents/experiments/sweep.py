@@ -1,23 +1,20 @@
-"""`sweep`: search settings on the validation bars, say how much of the best score is luck, and test the winner once."""
+"""`sweep`: search settings on the validation bars, measure the selection bias, and test the winner once."""
 
 import json
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting.metrics import log_returns, periods_per_year, simple_returns
 from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.comparison import Comparison, SeedGroup, mean_curve, sharpe_and_shape
+from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.result import BacktestResult
+from tradesim.evaluation.trials import TrialScores
 from tradesim.files import write_bytes
 from tradesim.market.periods import Period
 from tradesim.market.splits import MIN_BARS
-from tradesim.validation.statistics import deflated_sharpe, expected_max_sharpe, overfitting_probability
 from tradesim_agents.experiments.experiment import Experiment
 from tradesim_agents.experiments.outcome import finish_study, write_table
 from tradesim_agents.experiments.search import propose
@@ -27,19 +24,9 @@ from tradesim_agents.training.preparing import split_periods, tradable_times
 
 Trial = dict[str, Any]  # as the result holds it: trial (its number), values, return_bps, sharpe and error
 
-MAX_BLOCKS = 12  # that the scoring bars are cut into, for the probability of backtest overfitting
-MIN_BLOCK_BARS = 4
 MIN_DEFLATED_SHARPE = 0.95
 MAX_OVERFITTING_PROBABILITY = 0.5
 WINNER_COLUMNS = ("return_bps", "sharpe", "luckiest_sharpe", "deflated_sharpe", "overfitting_probability")
-
-
-class Moments(NamedTuple):
-    """The Sharpe ratio of a trial's returns, a bar and not annualised, and the shape of their distribution."""
-
-    sharpe: float
-    skew: float
-    kurtosis: float
 
 
 class Sweep:
@@ -54,14 +41,7 @@ class Sweep:
         self.settings = experiment.settings
         self.splits = split_periods(experiment.simulation, self.settings)
         self.choosing, self.scoring = self._halve_validation()
-
-        panel = experiment.simulation.panel
-        is_scored = (panel.times >= self.scoring.start) & (panel.times <= self.scoring.end)
-        self._scoring_times = np.unique(panel.aligned_times[is_scored])
-        self._annualiser = math.sqrt(periods_per_year(self._scoring_times))
-        # These are by the number of each trial that ran, and of the scoring bars.
-        self._log_returns: dict[int, np.ndarray] = {}
-        self._moments: dict[int, Moments | None] = {}  # None if its returns never vary
+        self._scores = TrialScores(experiment.simulation.panel, self.scoring)
 
     def run(self, progress: ReportProgress) -> dict[str, Any]:
         """Run every trial that has not been run, test the winner, and return the sweep's result."""
@@ -131,7 +111,8 @@ class Sweep:
             if errors:
                 outcome: dict[str, Any] = {"return_bps": None, "sharpe": None, "error": errors[0]}
             else:
-                outcome = {**self._score(trial), "error": None}
+                backtests = self._backtests(trial, self.scoring, "validation", quiet=True)
+                outcome = {**self._scores.add(trial, backtests)._asdict(), "error": None}
             trials.append({"trial": trial, "values": values, **outcome})
         return trials
 
@@ -141,22 +122,6 @@ class Sweep:
         simulation = self.experiment.simulation_for(policies[0])
         usable = simulation.require(period, period_name, quiet)
         return [evaluate(simulation, usable, policy, quiet) for policy in policies]
-
-    def _score(self, trial: int) -> dict[str, float | None]:
-        """Return a trial's mean log return a bar and yearly Sharpe ratio on the scoring bars, and keep its returns."""
-        seeds = SeedGroup(self._backtests(trial, self.scoring, "validation", quiet=True))
-        # A longer warm-up may bring a symbol in later, and all trials must be compared bar for bar.
-        rows = np.maximum(seeds.equity.index.asi8.searchsorted(self._scoring_times, "right") - 1, 0)
-        returns = log_returns(mean_curve(seeds.excess)[rows])
-        # The Sharpe ratio is of the seeds' own curves, since their mean is smoother than any policy that could trade.
-        measured = sharpe_and_shape([simple_returns(curve[rows], seeds.fixed_size) for curve in seeds.excess])
-        moments = Moments(*measured) if measured else None
-        self._log_returns[trial] = returns
-        self._moments[trial] = moments
-        return {
-            "return_bps": float(1e4 * returns.mean()),
-            "sharpe": moments.sharpe * self._annualiser if moments else None,
-        }
 
     def _test_winner(self, trials: list[Trial]) -> dict[str, Any]:
         """Backtest the trial with the highest score on the test bars, write the report, and return the result."""
@@ -191,38 +156,19 @@ class Sweep:
         return max((trial for trial in trials if not trial["error"]), key=lambda trial: trial["return_bps"])
 
     def _selection_bias(self, winner: int) -> dict[str, float | None]:
-        """Return statistics of how much of the winner's score comes from being the best of many, and warn if much does.
-
-        They are the highest Sharpe ratio to expect of as many unskilled trials, the deflated Sharpe ratio, and the
-        probability of backtest overfitting.
-        """
-        returns = np.array(list(self._log_returns.values()))  # (trials, bars)
-        trial_count, bars = returns.shape
-        sharpe_ratios = [moments.sharpe if moments else 0.0 for moments in self._moments.values()]
-        variance = float(np.var(sharpe_ratios, ddof=1)) if trial_count > 1 else 0.0
-
-        deflated = None
-        if best := self._moments[winner]:
-            deflated = deflated_sharpe(best.sharpe, bars, best.skew, best.kurtosis, trial_count, variance)
-        if deflated is not None and deflated < MIN_DEFLATED_SHARPE:
+        """Return statistics of how much of the winner's score comes from trying many, and warn if much of it does."""
+        bias = self._scores.selection_bias(winner)
+        if bias.deflated_sharpe is not None and bias.deflated_sharpe < MIN_DEFLATED_SHARPE:
             self.experiment.warn(
-                f"The winner's deflated Sharpe ratio is {deflated:.2f}, under {MIN_DEFLATED_SHARPE}: "
-                f"it may be just the luckiest of {trial_count} trials."
+                f"The winner's deflated Sharpe ratio is {bias.deflated_sharpe:.2f}, under {MIN_DEFLATED_SHARPE}: "
+                f"it may be just the luckiest of {len(self._scores)} trials."
             )
-
-        overfitting = None
-        if trial_count > 1 and returns.any():
-            block_pairs = bars // (2 * MIN_BLOCK_BARS)  # the number of blocks must be even
-            overfitting = overfitting_probability(returns, min(MAX_BLOCKS, 2 * block_pairs))
+        overfitting = bias.overfitting_probability
         if overfitting is not None and overfitting > MAX_OVERFITTING_PROBABILITY:
             self.experiment.warn(
                 f"The probability of backtest overfitting is {overfitting:.2f}: the trials' ranking does not last."
             )
-        return {
-            "luckiest_sharpe": expected_max_sharpe(trial_count, variance) * self._annualiser,
-            "deflated_sharpe": deflated,
-            "overfitting_probability": overfitting,
-        }
+        return bias._asdict()
 
 
 def run_sweep(experiment: Experiment[SweepSettings], progress: ReportProgress) -> dict[str, Any]:

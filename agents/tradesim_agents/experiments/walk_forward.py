@@ -1,18 +1,14 @@
 """`walk-forward`: train on each fold's past with several seeds, and judge the joined test periods."""
 
-from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
-from tradesim.backtesting.metrics import simple_returns
-from tradesim.backtesting.notices import warn_of_problems
-from tradesim.backtesting.run import run_in_turns
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, collecting_notices
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.result import build_result
+from tradesim.evaluation.folds import FoldPolicies, backtest_folds, fold_returns
 from tradesim.market.periods import Period
 from tradesim.market.splits import MIN_BARS, Splits, split_at
 from tradesim_agents.experiments.experiment import Experiment
@@ -23,13 +19,6 @@ from tradesim_agents.progress import ReportProgress
 from tradesim_agents.training.preparing import split_periods, tradable_times
 
 RECORD_KEYS_IN_RESULT = ("best_step", "validation", "forecast")
-
-
-class FoldPolicies(NamedTuple):
-    """A fold's test period, and the policies that trade it."""
-
-    period: Period
-    policies: Sequence[Any]  # one for each seed
 
 
 def run_walk_forward(experiment: Experiment[WalkForwardSettings], progress: ReportProgress) -> dict[str, Any]:
@@ -60,8 +49,8 @@ def run_walk_forward(experiment: Experiment[WalkForwardSettings], progress: Repo
         details = {"folds": summaries, **experiment.fit_to_all_bars(settings.training(), planned[-1])}
         periods = [(f"fold {number}", fold.test) for number, fold in folds.items()]
         tables = {"Folds": _dates_table(folds)}
-        fold_returns = pd.DataFrame([{"fold": fold["fold"], **run} for fold in summaries for run in fold["runs"]])
-        return finish_study(experiment, comparison, trained, periods, details, tables, fold_returns)
+        runs_table = pd.DataFrame([{"fold": fold["fold"], **run} for fold in summaries for run in fold["runs"]])
+        return finish_study(experiment, comparison, trained, periods, details, tables, runs_table)
 
 
 def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Splits]:
@@ -90,31 +79,6 @@ def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Sp
     return folds
 
 
-def backtest_folds(
-    simulation_for: Callable[[Any], Simulation], usable: dict[int, range], folds: Sequence[FoldPolicies]
-) -> Comparison:
-    """Return one unbroken backtest for each seed over the `usable` rows, and one of the forecast rule if there is one.
-
-    Each fold's policy inherits the position, and pays to change it. `simulation_for` gives the simulation with a
-    policy's own feature scaling.
-    """
-    seed_count = len(folds[0].policies)
-
-    def turns() -> Iterator[tuple[Period, Simulation, list[Any]]]:
-        for period, policies in folds:
-            # A fold's seeds were all scaled on the same training bars, and so have the same forecast too.
-            forecast_rule = policies[0].forecast_rule
-            actors = [*policies, forecast_rule] if forecast_rule else [*policies]
-            yield period, simulation_for(policies[0]), actors
-
-    backtests = run_in_turns(usable, turns())
-    for records in backtests[:seed_count]:
-        warn_of_problems(records)
-    results = [build_result(records) for records in backtests]
-    forecast_result = results[seed_count] if len(results) > seed_count else None
-    return Comparison(results[:seed_count], forecast=forecast_result)
-
-
 def _run_name(fold_number: int, seed: int) -> str:
     return f"fold-{fold_number}-seed-{seed}"
 
@@ -126,19 +90,13 @@ def _fold_summaries(
     summaries: list[dict[str, Any]] = [
         {"fold": number, **fold.plain(), "runs": []} for number, fold in enumerate(folds, start=1)
     ]
+    test_periods = [fold.test for fold in folds]
     for seed, backtest in zip(seeds, comparison.policy.results, strict=True):
-        for summary, total_return in zip(summaries, _fold_returns(backtest.equity, folds), strict=True):
+        for summary, total_return in zip(summaries, fold_returns(backtest.equity, test_periods), strict=True):
             record = trained[_run_name(summary["fold"], seed)].record
             training = {name: value for name, value in record.items() if name in RECORD_KEYS_IN_RESULT}
             summary["runs"].append({"seed": seed, "total_return": total_return, **training})
     return summaries
-
-
-def _fold_returns(equity: pd.Series, folds: list[Splits]) -> list[float]:
-    """Return each fold's return, from its first decision to the next fold's, so that they compound to the whole."""
-    last = len(equity) - 1
-    firsts = equity.index.asi8.searchsorted([fold.test.start for fold in folds]).clip(max=last)
-    return simple_returns(equity.to_numpy()[[*firsts, last]]).tolist()
 
 
 def _dates_table(folds: dict[int, Splits]) -> pd.DataFrame:

@@ -3,25 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tradesim import runs
-from tradesim.backtesting.baselines import Baseline
-from tradesim.backtesting.notices import warn_of_problems
-from tradesim.backtesting.run import run_actor
-from tradesim.backtesting.spans import account_spans
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import notify
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import Period
 from tradesim.market.splits import Splits
-from tradesim.policies.actor import Targets
 from tradesim.policies.loading import load_policy
 from tradesim.policies.policy import Policy
 from tradesim.storage import damaged
+from tradesim.validation.preflight import warn_of_data_problems, warn_of_unplaceable_orders
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.run_folder import RunFolder
-from tradesim_agents.training.preparing import prepare_simulation, split_periods, warn_of_data_problems
+from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings, learner_settings_of
 from tradesim_agents.training.unused import check_unused
 
@@ -72,21 +66,9 @@ def resumed(folder: RunFolder, bars: Source, given: dict[str, Any]) -> Plan:
 
 def _checked_plan(simulation: Simulation, settings: TrainSettings, splits: Splits, parent: Policy | None) -> Plan:
     """Return the plan, after warning of whatever in the bars or the parent policy could spoil the run."""
-    warn_of_data_problems(simulation, settings)
+    warn_of_data_problems(simulation, settings, inherits_features=parent is not None)
     for name, period in (("validation", splits.validation), ("test", splits.test)):
         if parent is not None and any(period.overlaps(seen) for seen in parent.seen):
             notify(f"The init_from policy has seen dates of the {name} period, so its result is not out of sample.")
-    _try_one_order(simulation, splits.train)
+    warn_of_unplaceable_orders(simulation, splits.train)
     return Plan(settings, Problem.of(simulation, splits.train, splits.validation, parent), splits)
-
-
-def _try_one_order(simulation: Simulation, period: Period) -> None:
-    """Place one order in each symbol, so that lots too large for the cash are told now and not taken for no edge."""
-    settings = simulation.settings
-    largest_position = Targets(np.broadcast_to(max(settings.positions, key=abs), len(simulation.panel)))
-    for span in account_spans(simulation, simulation.usable(period)):
-        if settings.portfolio:  # at its last bars, so that symbols which list late are included
-            record = run_actor(span.part(-2), Baseline("equal-weight"))
-        else:
-            record = run_actor(span.part(0, 2), largest_position)
-        warn_of_problems([record])

@@ -5,16 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tradesim.backtesting.spans import account_spans
-from tradesim.engine.checks import warn_of_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
-from tradesim.market.features import warn_of_unobserved_columns
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period, parse_time
 from tradesim.market.splits import Splits, split, split_at
 from tradesim.policies.policy import Policy
 from tradesim.usercode import Code
-from tradesim.validation.leaks.columns import warn_of_leaks
 from tradesim_agents.training.settings import TrainSettings
 
 
@@ -50,16 +47,6 @@ def _check_code_is_present(settings: TrainSettings) -> None:
         raise InputError(
             f"This was trained with network = {settings.network}, and code is never stored. Give it again."
         )
-
-
-def warn_of_data_problems(simulation: Simulation, settings: TrainSettings) -> None:
-    """Warn of a default fee on top of the user's, halts, unused columns and look-ahead, before training starts."""
-    usable = simulation.require(Period.from_settings(settings), quiet=True)
-    warn_of_default_fee(simulation.panel, settings)
-    simulation.warn_of_halts(usable)
-    if settings.features is None and not settings.init_from:
-        warn_of_unobserved_columns(simulation.panel)
-    warn_of_leaks(simulation, usable)
 
 
 def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarray:

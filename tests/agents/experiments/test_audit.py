@@ -4,26 +4,13 @@ import pytest
 import tradesim
 from tests.support.bars import from_closes, several
 from tradesim import Notice
-from tradesim.engine.settings import MarketSettings
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments import exploits
 from tradesim_agents.experiments.audit import audit
 from tradesim_agents.experiments.independence import independent_bars
 
 BARS = planted_signal(5000, 0.15, seed=0)
-
-
-def test_pure_v6_is_flagged_as_gameable_with_a_cure_that_works():
-    earned = exploits.run_scripts(MarketSettings())
-    script = earned["take wins, hold losers"]
-    assert script.games_reward(0)
-    assert script.return_bps < 0
-    assert not earned["churn"].games_reward(0)
-    assert len({each.mean_reward(0) for each in earned.values()}) == len(earned)
-    assert exploits.safe_pnl_weight(earned, above=0) == 8
-    assert not any(script.games_reward(8) for script in earned.values())
 
 
 def test_an_audit_fails_pure_v6_and_a_leak_and_says_what_to_set():

@@ -4,26 +4,23 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support.bars import WARM_UP, bars_of, random_bars, random_policy, several
+from tests.support.bars import WARM_UP, random_bars
 from tests.support.commands import build_result
 from tests.support.experiments import QUICK, carry_out, policies, stamps, written
 from tradesim import InputError, Notice, backtest, load_bars, runs
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation import load_policy
 from tradesim.market.panel import Panel
-from tradesim.market.periods import Period
 from tradesim.market.synthetic import planted_signal
-from tradesim.policies.models import Perceptron
 from tradesim_agents import signals
 from tradesim_agents.experiments.settings import WalkForwardSettings
-from tradesim_agents.experiments.walk_forward import FoldPolicies, backtest_folds, plan_folds
+from tradesim_agents.experiments.walk_forward import plan_folds
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 STORED = Path(__file__).parent / "stored"
@@ -56,43 +53,6 @@ def test_folds_by_hand(rolling, starts):
         [[starts[1], 112], [118, 137], [143, 175]],
         [[starts[2], 145], [151, 170], [176, 209]],
     ]
-
-
-def test_a_seam_costs_what_the_change_of_position_costs():
-    bars = bars_of(*[100] * (WARM_UP + 9))
-    simulation, _ = simulated(bars, sizing="units", positions=(-10, 0, 10), fee_bps=10)
-
-    def always(action):
-        policy = random_policy(bars, hold_bias=0, positions=(-10, 0, 10))
-        return replace(policy, model=Perceptron([(np.zeros((3, simulation.observation_size)), np.eye(3)[action])]))
-
-    times = simulation.panel.times[WARM_UP:]
-    turns = [
-        FoldPolicies(Period(times[at], times[at + 2]), [always(action)]) for at, action in ((0, 2), (3, 2), (6, 0))
-    ]
-    [result] = backtest_folds(
-        lambda policy: Simulation.build(simulation.panel, simulation.settings, policy.layout),
-        simulation.usable(),
-        turns,
-    ).policy.results
-    # Long, still long at no cost, then one reversal at the open after the third fold's first close.
-    assert (10_000 - result.equity).tolist() == pytest.approx([0, 1, 1, 1, 1, 1, 1, 3, 3])
-
-
-def test_one_policy_through_every_fold_is_its_backtest_whenever_symbols_come_and_go():
-    bars = several(early=random_bars(200), late=random_bars(200, 1, start="2020-01-05"), whole=random_bars(300, 2))
-    policy, (simulation, _) = random_policy(bars, stop_loss=0.01), simulated(bars, stop_loss=0.01)
-    times = np.unique(simulation.panel.times)[WARM_UP:]
-    turns = [FoldPolicies(Period(part[0], part[-1]), [policy]) for part in np.array_split(times, 5)]
-    [result] = backtest_folds(
-        lambda policy: Simulation.build(simulation.panel, simulation.settings, policy.layout),
-        simulation.usable(),
-        turns,
-    ).policy.results
-    alone = backtest(bars, policy)
-    assert len(result.fills) > 100
-    assert result.fills.equals(alone.fills)
-    assert result.equity.equals(alone.equity)
 
 
 def test_it_finds_a_planted_signal_and_its_figures_add_up(bars, finished):

@@ -15,7 +15,7 @@ from tradesim.market import synthetic
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.policies.policy import Policy
-from tradesim_agents.experiments.oracle import best_band_bps
+from tradesim.validation.oracle import best_band_bps
 from tradesim_agents.forecast.band import trading_cost
 from tradesim_agents.forecast.sample import HORIZONS, Sample
 from tradesim_agents.learners.problem import Problem

@@ -9,7 +9,7 @@ from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.experiments.oracle import best_band_bps
+from tradesim.validation.oracle import best_band_bps
 from tradesim_agents.training.diagnosis import reward_rose_as_equity_fell
 from tradesim_agents.training.trainer import fit
 

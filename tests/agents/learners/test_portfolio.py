@@ -6,10 +6,10 @@ import torch
 from numpy.testing import assert_allclose
 
 import tradesim
-from tests.agents.training.test_resume import Crash, assert_same_run, crash_at
 from tests.support.bars import HOURS, random_bars, several, with_broker_columns, with_events
 from tests.support.experiments import carry_out, written
 from tests.support.panels import following, portfolio, ragged, random_weights, with_closes_only, with_worthless_end
+from tests.support.resuming import Crash, assert_same_run, crash_at
 from tradesim import InputError
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal, relative_signal

@@ -13,14 +13,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import commands
+from tests.support.learners import WITH_FORECAST, make_trainer
 from tradesim import runs, storage
-from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.learners.problem import Problem
-from tradesim_agents.training.forecasting import with_forecast
-from tradesim_agents.training.preparing import prepare_simulation, split_periods
-from tradesim_agents.training.settings import TrainSettings
-from tradesim_agents.training.trainer import Trainer
 
 # Operations that make the host wait for a GPU: reading a value, or a result whose shape depends on values.
 WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "bincount", "equal", "is_nonzero")
@@ -42,14 +37,10 @@ class Waits(TorchDispatchMode):
 
 
 def trainer_on(device, **given):
-    settings = TrainSettings.parse(
-        {"device": device, "num_envs": 32, "rollout.fixed_steps": 256, "validations": 1}, given
-    )
-    simulation = prepare_simulation(Panel(planted_signal(600, 0.5, seed=0)), settings)
-    splits = split_periods(simulation, settings)
-    problem = with_forecast(Problem.of(simulation, splits.train, splits.validation), settings)
-    assert (problem.forecast is None) == (settings.forecast.mode == "off")
-    return Trainer(problem, settings)
+    small = {"device": device, "num_envs": 32, "rollout.fixed_steps": 256, "validations": 1}
+    trainer = make_trainer(planted_signal(600, 0.5, seed=0), **small | WITH_FORECAST | given)
+    assert (trainer.problem.forecast is None) == (trainer.settings.forecast.mode == "off")
+    return trainer
 
 
 def count_in_simulator(given):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.agents.learners.test_learning import problem
+from tests.support.learners import make_problem
 from tradesim import Notice, runs
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
@@ -37,7 +37,7 @@ def test_a_run_that_learns_nothing_stops_early_says_so_and_resumes_to_the_same_e
 
 def test_patience_is_counted_from_the_last_better_checkpoint():
     given = GIVEN | {"steps": 400_000, "validations": 40, "patience": 50_000, "average": False}
-    best, log = fit(*problem(planted_signal(5000, 0.4, seed=1), **given))
+    best, log = fit(*make_problem(planted_signal(5000, 0.4, seed=1), **given))
     first = min(line["step"] for line in log if line.get("validation_return") == best.validation["return"])
     assert best.beats_flat
     assert first + 50_000 <= log[-1]["step"] < 400_000
@@ -68,5 +68,5 @@ def test_a_run_goes_on_while_its_return_rises_though_luck_is_not_yet_ruled_out(m
     ids=str,
 )
 def test_these_take_every_step(given):
-    _, log = fit(*problem(NOISE, **GIVEN | {"validations": 20, "average": False} | given))
+    _, log = fit(*make_problem(NOISE, **GIVEN | {"validations": 20, "average": False} | given))
     assert log[-1]["step"] >= 100_000

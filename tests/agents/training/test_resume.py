@@ -11,6 +11,7 @@ import pytest
 
 import tradesim
 from tests.support import commands
+from tests.support.resuming import QUICK, Crash, assert_same_run, crash_at
 from tradesim import InputError, runs, storage
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal
@@ -18,27 +19,7 @@ from tradesim_agents import train
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS = planted_signal(3000, 0.4, seed=3)
-QUICK = {"steps": 30_000, "device": "cpu", "checkpoint_seconds": 0, "tensorboard": False}
 FIXTURES = Path(__file__).parents[2] / "fixtures"
-
-
-class Crash(Exception):
-    pass
-
-
-def crash_at(number):
-    def on_update(update):
-        if update.log["update"] == number:
-            raise Crash
-
-    return on_update
-
-
-def assert_same_run(ours, theirs):
-    assert (ours / runs.POLICY).read_bytes() == (theirs / runs.POLICY).read_bytes()
-    np.testing.assert_equal(*(storage.read(folder / runs.STATE, 1)[0] for folder in (ours, theirs)))
-    first, second = ([line | {"seconds": 0} for line in runs.read_log(folder)] for folder in (ours, theirs))
-    assert first == second
 
 
 @pytest.mark.parametrize(

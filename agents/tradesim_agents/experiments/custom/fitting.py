@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from tradesim.backtesting.recorded import RecordedDecisions, record_decisions
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
 from tradesim.evaluation.backtest import prepare
@@ -15,7 +16,6 @@ from tradesim.market.panel import Panel
 from tradesim.policies.actor import Actor
 from tradesim.policies.policy import FIXED_SETTINGS, Policy
 from tradesim_agents.experiments.custom.fold import Fold
-from tradesim_agents.experiments.custom.recorded import RecordedDecisions, record_decisions
 from tradesim_agents.experiments.settings import is_regressor
 from tradesim_agents.forecast.attach import with_trend_features
 from tradesim_agents.forecast.regressor import fit_regressor
