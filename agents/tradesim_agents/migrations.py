@@ -4,10 +4,12 @@ An upgrade restores the meaning of stored work. It does not repeat an earlier re
 finishes under today's rules and defaults.
 """
 
+import sqlite3
 from contextlib import suppress
 from typing import Any, get_args
 
 import numpy as np
+import pandas as pd
 
 from tradesim.config import merge
 from tradesim.errors import InputError, notify
@@ -97,3 +99,166 @@ def upgrade_result(result: dict[str, Any]) -> dict[str, Any]:
         return result
     summary = "Inconclusive: this result has not passed all of today's tests. Run it again, or backtest its policy."
     return {"reasons": [], **result, "verdict": "inconclusive", "summary": summary}
+
+
+# Registries
+
+_NEVER = int(np.iinfo(np.int64).min)
+_HOLDERS = 5  # four deployed policies, and then the broker's account
+# The stored names of format 3, by those of formats 1 and 2, where they differ.
+_CLOCK_NAMES = {"open": "is_open", "ticks": "bars", "due": "review_at", "move": "volatility"}
+_STATUS_NAMES = {"gain": "log_return", "move": "volatility"}
+_POLICY_NAMES = {
+    "staged": "stage_start",
+    "growth": "log_return",
+    "harm": "capital_loss",
+    "recent_weight": "recent_bars",
+    "recent_growth": "recent_return",
+    "recent_square": "recent_squared_lead",
+    "breach": "failed_gate",
+    "value": "failed_value",
+    "threshold": "failed_threshold",
+}
+_LEG_LEDGER_FIELDS = (
+    *("target", "units", "start_equity", "bars_held", "entry_price", "best_price", "entry_atr"),
+    *("segment_cash", "pending_weight"),
+)
+
+
+def upgrade_registry_state(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return a registry's stored state in format 3. A portfolio's accounts are left blank, for a replay to fill in."""
+    if "books" not in saved:
+        return saved
+    books = saved["books"]
+    rows = len(saved["symbols"]) * _HOLDERS
+    clock = _renamed(books["clock"], _CLOCK_NAMES)
+    policies = _renamed(books["seats"], _POLICY_NAMES)
+    policies["volatility"] = [0.0] * len(policies["version"])
+    ledgers = {name: [0.0] * rows for name in LEDGER_FIELDS_ADDED_IN_0_2} | books["ledgers"]
+
+    statuses = _renamed(books["holdings"], _STATUS_NAMES) | {"must_decide": [0] * rows, "final_reward": [0.0] * rows}
+    legs = {
+        "target": statuses.pop("target"),
+        "blend": statuses.pop("blend"),
+        "cash": [0.0] * rows,
+        "opened": [0] * rows,
+    }
+    last_bars = statuses["time"][_HOLDERS - 1 :: _HOLDERS]  # only the broker's account kept its time
+    statuses["time"] = (np.repeat(last_bars, _HOLDERS).astype(np.int64) * np.int64(statuses["started"])).tolist()
+
+    memories = books.get("memories", [])
+    leg_rows = 0
+    if saved["settings"].get("portfolio"):
+        clock["time"] = [_NEVER]
+        statuses = {name: [0] * _HOLDERS for name in statuses}
+        ledgers = {name: [0.0] * _HOLDERS for name in ledgers}
+        memories = []
+        leg_rows = rows
+
+    upgraded = {name: value for name, value in saved.items() if name != "books"}
+    upgraded.setdefault("old_rules", dict(zip(saved["symbols"], last_bars, strict=True)))  # format 1 is 0.1.0's
+    upgraded["memories"] = memories
+    upgraded["tables"] = {
+        "clock": clock,
+        "policies": policies,
+        "statuses": statuses,
+        "legs": legs,
+        "ledgers": ledgers,
+        "leg_ledgers": {name: [0.0] * leg_rows for name in _LEG_LEDGER_FIELDS},
+    }
+    return upgraded
+
+
+def _renamed(columns: dict[str, Any], new_names: dict[str, str]) -> dict[str, Any]:
+    return {new_names.get(name, name): values for name, values in columns.items()}
+
+
+_REGISTRY_FORMAT_2 = """
+ALTER TABLE ledger RENAME TO old_ledger;
+CREATE TABLE ledger (id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, bar BLOB);
+INSERT INTO ledger SELECT id, time, symbol, bar FROM old_ledger;
+DROP TABLE old_ledger;
+DROP TABLE fills;
+CREATE TABLE statements (
+    id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, target REAL, equity REAL, units REAL, earned REAL, reward REAL,
+    carry REAL, funding REAL, unfilled REAL, ended INTEGER, shortfall REAL);
+CREATE TABLE fills (
+    id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, reason TEXT, target REAL, units REAL, price REAL, fee REAL,
+    slippage REAL, adjusted_units REAL, adjusted_price REAL, held REAL, boundary REAL, known_at INTEGER,
+    restated_equity REAL);
+UPDATE formats SET version = 2 WHERE name = 'registry'
+"""
+
+
+def upgrade_registry_tables(sql: sqlite3.Connection) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Change a registry's tables from format 1 to 2, and return the statements and the fills that they held.
+
+    Both new tables are left empty. The caller must complete those rows and write them back, in the same transaction.
+    """
+    query = "SELECT time, symbol, target, equity, units, earned FROM ledger WHERE target IS NOT NULL ORDER BY id"
+    statements = pd.read_sql_query(query, sql)
+    fills = pd.read_sql_query("SELECT * FROM fills ORDER BY id", sql).drop(columns="id")
+    for command in _REGISTRY_FORMAT_2.split(";"):  # `executescript` would commit the transaction
+        sql.execute(command)
+    return statements, fills
+
+
+def derive_journal(
+    statements: pd.DataFrame,
+    fills: pd.DataFrame,
+    *,
+    closes: np.ndarray,
+    factors: np.ndarray,
+    multiplier: float,
+    has_ended: bool,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return one symbol's statements and fills of format 1 with the columns of format 2, worked out by bookkeeping.
+
+    `closes` has each statement's adjusted close, and `factors` that over the real one. Whatever cash the fills do not
+    explain counts as carry. Rewards are left out, since the books do not show them.
+    """
+    equity = statements["equity"].to_numpy()
+    held_at_close = statements["units"].to_numpy() / factors
+    cash_at_close = equity - held_at_close * multiplier * closes
+    steps = statements["time"].to_numpy().searchsorted(fills["time"].to_numpy(np.int64))
+    units = fills["units"].to_numpy(float) / factors[steps]
+    prices = fills["price"].to_numpy(float) * factors[steps]
+    fees = fills["fee"].to_numpy(float)
+    slippage = fills["slippage"].to_numpy(float)
+    spent = units * multiplier * prices + fees
+
+    def later_in_bar(amounts: np.ndarray) -> np.ndarray:
+        from_each_on = pd.Series(amounts[::-1]).groupby(steps[::-1]).cumsum().to_numpy()[::-1]
+        return from_each_on - amounts
+
+    # Each fill is found by undoing the later ones of its bar, from the account at that bar's close.
+    held = np.where(fills["target"] == 0, 0.0, held_at_close[steps] - later_in_bar(units))
+    cash = cash_at_close[steps] + later_in_bar(spent)
+    divisors = np.where(units == 0, np.inf, units)
+    quotes = prices - slippage / (divisors * multiplier)
+    closing_shares = np.clip((units - held) / divisors, 0, 1)
+    boundaries = cash + held * multiplier * quotes + (1 - closing_shares) * (fees + slippage)
+
+    unexplained = -np.diff(cash_at_close, prepend=cash_at_close[0]) - np.bincount(steps, spent, len(equity))
+    unexplained[np.abs(unexplained) < 1e-9 * equity[0]] = 0.0  # rounding
+    is_ruined = equity <= 0
+    ended = np.zeros(len(equity), int)
+    if has_ended and len(steps):
+        ended[steps[-1]] = 1
+    statements = statements.assign(
+        reward=np.nan,
+        carry=np.where(is_ruined, 0.0, unexplained),
+        funding=0.0,
+        unfilled=0.0,
+        ended=ended,
+        shortfall=np.where(is_ruined, np.maximum(-unexplained, 0), 0.0),
+    )
+    fills = fills.assign(
+        adjusted_units=units,
+        adjusted_price=prices,
+        held=held,
+        boundary=boundaries,
+        known_at=fills["time"],
+        restated_equity=np.nan,
+    )
+    return statements, fills

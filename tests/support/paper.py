@@ -12,15 +12,15 @@ from tradesim.market.features import Layout, Scaling
 from tradesim.market.reading import read_bars
 from tradesim.market.settings import ReadSettings
 from tradesim.policies.loading import load_policy
-from tradesim.policies.models import Perceptron
+from tradesim.policies.models import BandedPerceptron, Perceptron
 from tradesim.policies.policy import Policy
 from tradesim_agents.online import opening, session
-from tradesim_agents.online.store.registry import opened
-from tradesim_agents.online.trader import Trader
+from tradesim_agents.online.registry import open_registry
+from tradesim_agents.online.runner import Runner
 
 WARM_UP = 64
 NO_RETRAINING = {"retrain.every_bars": 10**9}
-TABLES = ("ledger", "fills", "log", "events", "allocation", "versions", "state")
+TABLES = ("ledger", "statements", "fills", "log", "events", "allocation", "versions", "state")
 
 
 def band_policy(path, side=1.0, **market):
@@ -50,33 +50,45 @@ def scripted_bars(closes, signals=1.0, start="2020-01-01"):
     )
 
 
-def online(bars, policy, folder, *layers, out=None, **given):
+def relative_policy(path, side=1.0, **market):
+    """A portfolio that holds each symbol in proportion to its feature_signal less the mean; with side −1, the reverse."""
+    settings = MarketSettings.parse(market, {"portfolio": True})
+    scaling = Scaling(np.float32([0]), np.float32([1]))
+    layout = Layout(("relative_feature_signal",), 1, None, 86_400 * 10**9, scaling, portfolio=True)
+    weight = np.zeros((1, 2 * len(layout.observed)), np.float32)
+    weight[0, len(layout.observed)] = side  # the mean of all the symbols' observations comes first
+    Policy(BandedPerceptron([(weight, np.float32([0]))], 0.0, 0.3), layout, settings, "direct").save(path)
+    return path
 
+
+def online(bars, policy, folder, *layers, out=None, **given):
+    """Run `tradesim online` with the settings in the layers and the keywords, and return its summary."""
     return session.run(bars, merge(*layers, given), policy, folder, out)
 
 
 @contextmanager
-def trader_at(folder, policy, given):
-    with opened(folder, write=True, create=True) as registry:
-        settings = opening.settle(registry, state := registry.state(), load_policy(policy), given)
-        trader = Trader(registry, state or opening.create(registry, load_policy(policy), policy, settings), settings)
-        try:
-            yield trader
-        finally:
-            trader.schedule.stop()
+def runner_at(folder, policy, given, **options):
+    """Open a runner on the registry in the folder, which is started from the policy if it is new."""
+    with open_registry(folder, write=True, create=True) as registry:
+        state = registry.read_state()
+        settings = opening.resolve_settings(registry, state, load_policy(policy), given)
+        state = state or opening.start_registry(registry, load_policy(policy), policy, settings)
+        with closing(Runner(registry, state, settings, **options)) as runner:
+            runner.start()
+            yield runner
 
 
 def in_time_order(bars):
     return read_bars(bars, ReadSettings()).sort_values("timestamp", kind="stable")
 
 
-def hand_over(trader, bars, sizes):
-    """In pieces of these sizes, round and round. Returns the decisions."""
+def hand_over(runner, bars, sizes):
+    """Give the runner the bars in pieces of these sizes, over and over, and return its decisions."""
     decisions, at = [], 0
     while at < len(bars):
         for size in sizes:
             if len(piece := bars[at : at + size]):
-                decisions += [decision for batch in trader.take(piece) for decision in batch.decisions()]
+                decisions += [decision for batch in runner.trade(piece) for decision in batch.decisions()]
             at += size
     return decisions
 
@@ -86,13 +98,18 @@ def table(folder, name):
         return pd.read_sql_query(f"SELECT * FROM {name}", sql)
 
 
+def traded_fills(folder):
+    """Return the journal's fills as a backtest lists them: those that moved units, and rolls."""
+    return table(folder, "fills").query("units != 0 or reason == 'roll'").reset_index(drop=True)
+
+
 def assert_same_registry(one, other, names=TABLES):
     for name in names:
         pd.testing.assert_frame_equal(table(one, name), table(other, name), check_exact=True, obj=name)
 
 
 def assert_fills(folder, expected):
-    made = table(folder, "fills").sort_values("symbol", kind="stable")
+    made = traded_fills(folder).sort_values("symbol", kind="stable")
     assert len(made) == len(expected) > 0
     assert made["time"].tolist() == expected["timestamp"].array.asi8.tolist()
     for name in expected.columns.drop("timestamp"):

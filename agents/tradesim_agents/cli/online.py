@@ -1,10 +1,10 @@
-"""`tradesim online`."""
+"""The command `tradesim online`, which paper-trades a policy and prints each decision."""
 
 import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,24 +12,30 @@ from tradesim.cli import framework, tables
 from tradesim_agents.cli import registry
 from tradesim_agents.online.settings import OnlineSettings
 
+if TYPE_CHECKING:
+    from tradesim_agents.online.trading.batch import Batch
 
-def _show(result: framework.Result) -> None:
+
+def _show_summary(result: framework.Result) -> None:
+    """Print the closing summary: the metrics, the verdict, and who holds the capital."""
     with redirect_stdout(sys.stderr):  # stdout holds decisions and nothing else
         if result["bars"]:
             tables.say(f"{result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
             tables.metrics_table([("book", result)])
             tables.verdict(result)
-        tables.say(f"Promotions: {result['promotions']}. Rollbacks: {result['rollbacks']}. {registry.holders(result)}")
+        changes = f"Promotions: {result['promotions']}. Rollbacks: {result['rollbacks']}."
+        tables.say(f"{changes} {registry.describe_holders(result)}")
         if result["out"]:
             tables.say(f"Written to {result['out']}")
 
 
-def _print_decisions(batch: Any) -> None:
+def _print_decisions(batch: "Batch") -> None:
+    """Print a JSON line for each of a batch's decisions, and flush them so that a reader gets them at once."""
     sys.stdout.write("".join(json.dumps(decision) + "\n" for decision in batch.decisions()))
     sys.stdout.flush()
 
 
-@framework.command(_show, OnlineSettings, without=("episode_bars", "random_start"))
+@framework.command(_show_summary, OnlineSettings, without=("episode_bars", "random_start"))
 def command(
     given: dict[str, Any],
     bars: Annotated[
@@ -45,9 +51,11 @@ def command(
     """Trade on paper, retrain, and give new policies capital by stages. Prints each decision as a JSON line."""
     from tradesim_agents.online.session import run
 
-    return run(bars, given, policy, folder, out, None if "--json" in sys.argv else _print_decisions)
+    on_batch = None if "--json" in sys.argv else _print_decisions
+    return run(bars, given, policy, folder, out, on_batch)
 
 
 def add_commands(app: typer.Typer) -> None:
+    """Add `online` and the `registry` group to the command line."""
     app.command("online")(command)
     app.add_typer(registry.app, name="registry")

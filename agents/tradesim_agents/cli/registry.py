@@ -1,4 +1,4 @@
-"""`tradesim registry`."""
+"""The commands of `tradesim registry`, which show a registry's versions and move them by hand."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,9 +12,14 @@ Folder = Annotated[Path, typer.Option("--registry", metavar="DIR", help="The reg
 Version = Annotated[str, typer.Argument(metavar="VERSION", help="Its number, or the start of its hash.")]
 Reason = Annotated[str, typer.Option(help="Kept in the record.", show_default=False)]
 
+_TIME_WIDTH = 16  # of an event's time, which is shown to the minute
+_INDENT = " " * (_TIME_WIDTH + 2)
 
-def holders(result: framework.Result) -> str:
-    return "Capital: " + ", ".join(f"{name} {100 * share:.4g}%" for name, share in result["holders"].items()) + "."
+
+def describe_holders(result: framework.Result) -> str:
+    """Return a sentence that gives each holder's share of the capital."""
+    shares = ", ".join(f"{name} {100 * share:.4g}%" for name, share in result["holders"].items())
+    return f"Capital: {shares}."
 
 
 def _dates(period: dict[str, str]) -> str:
@@ -22,63 +27,73 @@ def _dates(period: dict[str, str]) -> str:
 
 
 def _show_exclusion(exclusion: framework.Result) -> None:
+    """Print a period that must not be learned from, and the versions that have already seen it."""
     versions = ", ".join(f"v{version}" for version in exclusion["seen_by"]) or "no version"
     reason = f" ({exclusion['reason']})" if exclusion["reason"] else ""
     tables.say(f"Not to be learned from: {_dates(exclusion)}{reason}. Seen by {versions}.")
 
 
 def _show_list(result: framework.Result) -> None:
-    def row(version: dict[str, Any]) -> list[str]:
+    """Print a table of the versions, then who holds the capital, then the excluded dates."""
+    rows = []
+    for version in result["versions"]:
         parent = f"v{version['parent']}" if version["parent"] else ""
-        return [f"v{version['version']}", version["sha256"][:12], version["origin"], parent, version["status"]]
-
-    tables.table(["version", "hash", "origin", "parent", "status"], map(row, result["versions"]))
-    tables.say(holders(result))
+        rows.append([f"v{version['version']}", version["sha256"][:12], version["origin"], parent, version["status"]])
+    tables.table(["version", "hash", "origin", "parent", "status"], rows)
+    tables.say(describe_holders(result))
     for exclusion in result["exclusions"]:
         _show_exclusion(exclusion)
 
 
 def _show_version(version: framework.Result) -> None:
+    """Print where a version came from, the dates that it has seen, and its events."""
     parent = f", from v{version['parent']}" if version["parent"] else ""
     tables.say(f"v{version['version']}: {version['status']}; {version['algo']}, {version['origin']}{parent}")
     tables.say(f"File: {version['file']}")
-    tables.say(
-        f"Learned from: {'; '.join(map(_dates, version['seen']))}" + ", with excluded dates" * version["seen_excluded"]
-    )
+    excluded = ", with excluded dates" if version["seen_excluded"] else ""
+    tables.say(f"Learned from: {'; '.join(map(_dates, version['seen']))}{excluded}")
     if version["chosen_on"]:
         tables.say(f"Chosen on: {'; '.join(map(_dates, version['chosen_on']))}")
     if version["data"]:
         tables.say(f"Data: {version['data']['rows']:,} bars, sha256 {version['data']['sha256']}")
     for event in version["events"]:
-        tables.say(f"{(event['timestamp'] or '')[:16]:16}  {event['kind']}: {event['reason']}")
-        for check in event.get("checks", ()):
-            verdict = "pass" if check["passed"] else "FAIL"
-            tables.say(f"{'':18}{verdict}  {check['gate']}: {check['words']}")
-        if estimates := event.get("off_policy"):
-            tables.say(
-                f"{'':18}From the explorer's positions, in bp a bar: IPS {estimates['ips']:+.2f}, "
-                f"doubly robust {estimates['doubly_robust']:+.2f}; "
-                f"effective sample size {estimates['effective_sample_size']:,.0f} of {estimates['rows']:,}"
-            )
+        _show_event(event)
+
+
+def _show_event(event: dict[str, Any]) -> None:
+    """Print an event and, if it is an offline gate's, its checks and the estimates from the explorer's log."""
+    time = (event["timestamp"] or "")[:_TIME_WIDTH].ljust(_TIME_WIDTH)
+    tables.say(f"{time}  {event['kind']}: {event['reason']}")
+    for check in event.get("checks", ()):
+        outcome = "pass" if check["passed"] else "FAIL"
+        tables.say(f"{_INDENT}{outcome}  {check['gate']}: {check['words']}")
+    estimates = event.get("off_policy")
+    if estimates:
+        tables.say(
+            f"{_INDENT}From the explorer's positions, in bp a bar: IPS {estimates['ips']:+.2f}, "
+            f"doubly robust {estimates['doubly_robust']:+.2f}; "
+            f"effective sample size {estimates['effective_sample_size']:,.0f} of {estimates['rows']:,}"
+        )
 
 
 def _show_change(result: framework.Result) -> None:
-    tables.say(f"v{result['version']}: {result['reason']}\n{holders(result)}")
+    """Print the reason for a promotion or a rollback, and who holds the capital after it."""
+    tables.say(f"v{result['version']}: {result['reason']}\n{describe_holders(result)}")
 
 
 @app.command("list")
 @framework.command(_show_list)
 def list_versions(folder: Folder) -> framework.Result:
-    """Every version and its status, who holds the capital, and the excluded dates."""
+    """List every version and its status, who holds the capital, and the excluded dates."""
     from tradesim_agents.online import manage
 
-    return manage.listing(folder)
+    return manage.list_versions(folder)
 
 
 @app.command("show")
 @framework.command(_show_version)
 def show(version: Version, folder: Folder) -> framework.Result:
-    """A version's parent, data, gate results and history; with --json, its settings too."""
+    """Show a version's parent, data, gate results and history; with --json, its settings too."""
     from tradesim_agents.online import manage
 
     return manage.show(folder, version)

@@ -1,4 +1,4 @@
-"""What `tradesim registry` does."""
+"""What each subcommand of `tradesim registry` does. Every function returns what `--json` prints."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,94 +10,104 @@ import pandas as pd
 
 from tradesim.errors import InputError, notify
 from tradesim.files import atomic, storable, to_csv, to_parquet
+from tradesim.market.features import Layout
 from tradesim.market.periods import Period
 from tradesim.policies.loading import load_policy
-from tradesim.policies.versions import selection_periods
-from tradesim_agents.online import opening
-from tradesim_agents.online.book.records import ROLES, Role
-from tradesim_agents.online.deployment.router import Router
+from tradesim_agents.online import journal, opening
+from tradesim_agents.online.deployment.canary import PRODUCTION_CAP, Deployment
+from tradesim_agents.online.registry import FORMATS, Registry, no_registry_error, open_registry
 from tradesim_agents.online.settings import OnlineSettings
-from tradesim_agents.online.store import journal
-from tradesim_agents.online.store.registry import FORMATS, Registry, absent, opened
+from tradesim_agents.online.types import ROLE_NAMES, Role
+from tradesim_agents.online.upgrade import upgrade_registry
 
-_STATUS = {"rollback": "rolled back"}
+MIN_HASH_PREFIX = 6  # characters that name a version
+_LISTED_FIELDS = ("version", "sha256", "parent", "origin", "status", "share", "seen_excluded")
+# The status of a version that has no role, by its last event. Any other event's kind is itself the status.
+_STATUS_AFTER = {"rollback": "rolled back", "start": "retired", "promotion": "retired"}
+_NAMED_STAGES = {"shadow": 0.0, "production": PRODUCTION_CAP}
 
 
-def listing(folder: Path) -> dict[str, Any]:
-    with _routed(folder) as router:
-        versions = _versions(router)
-        brief = ("version", "sha256", "parent", "origin", "status", "share", "seen_excluded")
+def list_versions(folder: Path) -> dict[str, Any]:
+    """Return every version's status, who holds the capital, and the excluded dates."""
+    with _open_deployment(folder) as deployment:
         return {
-            "versions": [{name: version[name] for name in brief} for version in versions],
-            "holders": router.holders(),
-            "exclusions": _exclusions(router.registry),
+            "versions": [{name: version[name] for name in _LISTED_FIELDS} for version in _versions(deployment)],
+            "holders": deployment.shares(),
+            "exclusions": _exclusions(deployment.registry),
         }
 
 
 def show(folder: Path, name: str) -> dict[str, Any]:
-    with _routed(folder) as router:
-        registry, number = router.registry, _find(router.registry, name)
-        version = next(entry for entry in _versions(router) if entry["version"] == number)
-        events = [event for event in registry.events() if event["version"] == number]
-        chosen_on = [period.plain() for period in selection_periods(registry.sql, number)]
-        return version | {"file": str(registry.path(version["sha256"])), "chosen_on": chosen_on, "events": events}
+    """Return all that is known of one version: its record, its file, the dates that chose it, and its events."""
+    with _open_deployment(folder) as deployment:
+        registry = deployment.registry
+        number = _find_version(registry, name)
+        version = next(entry for entry in _versions(deployment) if entry["version"] == number)
+        return version | {
+            "file": str(registry.path(version["sha256"])),
+            "chosen_on": [period.plain() for period in registry.selection_periods(number)],
+            "events": [event for event in registry.events() if event["version"] == number],
+        }
 
 
 def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str, Any]:
-    """`name` is a version, or a run to add as one. Without `stage`, it goes one stage further."""
-    with _routed(folder, write=True, doing="promote a version") as router:
-        registry, run = router.registry, Path(name).expanduser()
-        if run.exists() and not name.isdecimal():
-            opening.check_joins(policy := load_policy(run), router.state)
-            version = registry.add(policy, None, opening.about_run(run))
-        else:
-            registry.load(version := _find(registry, name))
-        if version == router.version(Role.PRODUCTION):
+    """Move a version to a `stage`, or else to its next one, and return the event. `name` may be a run to add."""
+    with _open_deployment(folder, write=True) as deployment:
+        version = _find_or_add_version(deployment, name)
+        if version == deployment.version(Role.PRODUCTION):
             raise InputError(f"Version {version} is already production.")
-        following = router.next_cap() if version == router.version(Role.CANARY) else router.settings.stage.caps[0]
-        canary = router.version(Role.CANARY)
-        router.place(version, following if stage is None else _cap(stage), _by_hand("Promoted", reason))
+        canary = deployment.version(Role.CANARY)
+        if stage is not None:
+            cap = _parse_stage(stage)
+        elif version == canary:
+            cap = deployment.next_cap()
+        else:
+            cap = deployment.settings.stage.caps[0]
+        deployment.deploy(version, cap, _by_hand("Promoted", reason))
         if canary not in (None, version):
             notify(f"Version {canary} was the canary, and is retired.")
-        return _change(router)
+        return _last_event(deployment)
 
 
 def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
-    """Without a name: the canary if there is one, and otherwise production."""
-    with _routed(folder, write=True, doing="roll back") as router:
-        wanted = name and _find(router.registry, name)
-        roles = (Role.CANARY, Role.PRODUCTION)
-        trading = [role for role in roles if (held := router.version(role)) and held == (wanted or held)]
-        if not trading:
-            who = f"Version {wanted} is neither production nor the canary" if wanted else "The capital is already flat"
-            raise InputError(f"{who}, so there is nothing to roll back. See `tradesim registry list`.")
-        router.roll_back(trading[0], _by_hand("Rolled back", reason), by_hand=True)
-        return _change(router)
+    """Take the capital from the named version, or else from the canary or production, and return the event."""
+    with _open_deployment(folder, write=True) as deployment:
+        wanted = _find_version(deployment.registry, name) if name else None
+        for role in (Role.CANARY, Role.PRODUCTION):
+            version = deployment.version(role)
+            if version is not None and wanted in (None, version):
+                deployment.roll_back(role, _by_hand("Rolled back", reason), by_hand=True)
+                return _last_event(deployment)
+        cause = f"Version {wanted} is neither production nor the canary" if wanted else "The capital is already flat"
+        raise InputError(f"{cause}, so there is nothing to roll back. See `tradesim registry list`.")
 
 
 def exclude(folder: Path, start: str, end: str, reason: str) -> dict[str, Any]:
-    with _routed(folder, write=True) as router:
-        period = Period.parse(start, end, router.settings.timezone or next(iter(router.state.zones.values()), None))
-        row = (period.start, period.end, storable(reason))
-        router.registry.sql.execute("INSERT INTO exclusions VALUES (NULL, ?, ?, ?)", row)
-        return _exclusion(router.registry, period, row[2])
+    """Keep these dates out of retraining and the offline gate, and return them with the versions that saw them."""
+    with _open_deployment(folder, write=True) as deployment:
+        zone = deployment.settings.timezone or next(iter(deployment.state.zones.values()), None)
+        period = Period.parse(start, end, zone)
+        deployment.registry.exclude(period, reason)
+        return _describe_exclusion(deployment.registry, period, storable(reason))
 
 
 def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, Any]:
-    """The event log, with a column for each value of the observation."""
-    if out.suffix.lower() not in (".parquet", ".csv") or out.is_dir():
+    """Write the event log to a parquet or CSV file, with a column for each observed value, and return its size."""
+    suffix = out.suffix.lower()
+    if suffix not in (".parquet", ".csv") or out.is_dir():
         raise InputError(f"Give the log a file name that ends in .parquet or .csv, not {out}.")
-    if (out := out.expanduser()).exists() and not overwrite:
+    out = out.expanduser()
+    if out.exists() and not overwrite:
         raise InputError(f"{out} already exists. Choose another name, or replace it with --overwrite.")
-    with _routed(folder, doing="keep a log") as router:
-        log, layout = journal.read_log(router.registry, Period()), router.state.layout
-    lags = [f"_lag{lag}" if lag else "" for lag in reversed(range(layout.window))]
-    names = [f"obs_{name}" for name in (*(name + lag for lag in lags for name in layout.columns), *layout.account)]
-    observed = np.array(log.pop("observation").to_list(), np.float32).reshape(len(log), len(names))
-    log = pd.concat([log, pd.DataFrame(observed, columns=names)], axis=1)
+
+    with _open_deployment(folder) as deployment:
+        log = journal.read_log(deployment.registry, Period())
+        columns = _observation_columns(deployment.state.layout)
+    observations = np.array(log.pop("observation").to_list(), np.float32).reshape(len(log), len(columns))
+    log = pd.concat([log, pd.DataFrame(observations, columns=columns)], axis=1)
     log.attrs["format_version"] = FORMATS["log"]  # kept in a parquet file's metadata
     with atomic(out) as scratch:
-        if out.suffix.lower() == ".csv":
+        if suffix == ".csv":
             to_csv(log, scratch)
         else:
             to_parquet(log, scratch)
@@ -105,39 +115,49 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
 
 
 @contextmanager
-def _routed(folder: Path, write: bool = False, doing: str = "") -> Iterator[Router]:
-    """`doing` names what a portfolio's registry cannot do."""
-    with opened(folder.expanduser(), write) as registry:
-        if (state := registry.state()) is None:
-            raise absent(folder)
-        router = Router(registry, state, OnlineSettings.parse(state.settings))
-        if doing and router.settings.portfolio:
-            raise InputError(f"{folder} trades a portfolio with one frozen policy, and cannot {doing} yet.")
+def _open_deployment(folder: Path, write: bool = False) -> Iterator[Deployment]:
+    """Open the deployment of the registry in this folder. With `write`, the block is one transaction."""
+    with open_registry(folder.expanduser(), write) as registry:
+        state = registry.read_state()
+        if state is None:
+            raise no_registry_error(folder)
+        settings = OnlineSettings.parse(state.settings)
+        if write:
+            upgrade_registry(registry, state)
         with registry.transaction(state) if write else nullcontext():
-            yield router
+            yield Deployment(registry, state, settings)
 
 
-def _versions(router: Router) -> list[dict[str, Any]]:
-    registry, exclusions = router.registry, _exclusions(router.registry)
-    status = {event["version"]: _STATUS.get(event["kind"], event["kind"]) for event in registry.events()}
-    status = {version: "retired" if kind in ("start", "promotion") else kind for version, kind in status.items()}
-    status |= {router.version(role): ROLES[role] for role in (Role.PRODUCTION, Role.CANARY, Role.FALLBACK)}
-    return [
-        entry
-        | {
-            "status": status[entry["version"]] if registry.intact(entry["sha256"]) else "corrupt",
-            "share": float(router.sleeves["share"][router.sleeves["version"] == entry["version"]].sum()),
-            "seen_excluded": any(entry["version"] in exclusion["seen_by"] for exclusion in exclusions),
-        }
-        for entry in registry.versions()
-    ]
+def _observation_columns(layout: Layout) -> list[str]:
+    """Return the exported log's name for each value of an observation."""
+    lags = [f"_lag{lag}" if lag else "" for lag in reversed(range(layout.window))]
+    features = [name + lag for lag in lags for name in layout.columns]
+    return [f"obs_{name}" for name in (*features, *layout.account)]
+
+
+def _versions(deployment: Deployment) -> list[dict[str, Any]]:
+    """Return each version's record, with its status, its share, and whether it has seen excluded dates."""
+    registry = deployment.registry
+    statuses = {event["version"]: _STATUS_AFTER.get(event["kind"], event["kind"]) for event in registry.events()}
+    for role in (Role.PRODUCTION, Role.CANARY, Role.FALLBACK):
+        statuses[deployment.version(role)] = ROLE_NAMES[role]
+    exclusions = _exclusions(registry)
+
+    versions = registry.versions()
+    for entry in versions:
+        number = entry["version"]
+        entry["status"] = statuses[number] if registry.is_intact(entry["sha256"]) else "corrupt"
+        entry["share"] = deployment.share_of(number)
+        entry["seen_excluded"] = any(number in exclusion["seen_by"] for exclusion in exclusions)
+    return versions
 
 
 def _exclusions(registry: Registry) -> list[dict[str, Any]]:
-    return [_exclusion(registry, period, reason) for period, reason in registry.exclusions()]
+    return [_describe_exclusion(registry, period, reason) for period, reason in registry.exclusions()]
 
 
-def _exclusion(registry: Registry, period: Period, reason: str) -> dict[str, Any]:
+def _describe_exclusion(registry: Registry, period: Period, reason: str) -> dict[str, Any]:
+    """Return an excluded period's dates and reason, and the versions that learned from any of those dates."""
     seen_by = [
         entry["version"]
         for entry in registry.versions()
@@ -146,23 +166,39 @@ def _exclusion(registry: Registry, period: Period, reason: str) -> dict[str, Any
     return period.plain() | {"reason": reason, "seen_by": seen_by}
 
 
-def _find(registry: Registry, name: str) -> int:
-    """By its number, with or without a v, or by the start of its hash."""
+def _find_version(registry: Registry, name: str) -> int:
+    """Return the number of the version that is named by its number, with or without a v, or by its hash's start."""
     versions = registry.versions()
     matches = [entry["version"] for entry in versions if name.removeprefix("v") == str(entry["version"])]
-    matches = matches or [entry["version"] for entry in versions if len(name) >= 6 and entry["sha256"].startswith(name)]
+    if not matches and len(name) >= MIN_HASH_PREFIX:
+        matches = [entry["version"] for entry in versions if entry["sha256"].startswith(name)]
     if len(matches) != 1:
         raise InputError(f"There is no version {name!r}. {registry.folder} holds versions 1 to {len(versions)}.")
     return matches[0]
 
 
-def _cap(stage: str) -> float:
+def _find_or_add_version(deployment: Deployment, name: str) -> int:
+    """Return the number of the named version, which must be intact, or add the run at that path as a new one."""
+    registry = deployment.registry
+    run = Path(name).expanduser()
+    if run.exists() and not name.isdecimal():
+        policy = load_policy(run)
+        opening.check_compatible(policy, deployment.state)
+        return registry.add(policy, None, opening.describe_run(run))
+    version = _find_version(registry, name)
+    registry.load(version)
+    return version
+
+
+def _parse_stage(stage: str) -> float:
+    """Return the share of the capital that a value of `--stage` stands for."""
+    if stage in _NAMED_STAGES:
+        return _NAMED_STAGES[stage]
     try:
-        cap = {"shadow": 0.0, "production": 1.0}.get(stage)
-        cap = cap if cap is not None else float(stage[:-1]) / 100 if stage.endswith("%") else float(stage)
+        cap = float(stage[:-1]) / 100 if stage.endswith("%") else float(stage)
     except ValueError:
-        cap = -1.0
-    if not 0 <= cap <= 1:
+        cap = None
+    if cap is None or not 0 <= cap <= 1:
         raise InputError(f"--stage takes shadow, production, or a share of the capital such as 5%, not {stage!r}.")
     return cap
 
@@ -171,5 +207,5 @@ def _by_hand(action: str, reason: str) -> str:
     return f"{action} by hand: {reason.rstrip('.')}." if reason else f"{action} by hand."
 
 
-def _change(router: Router) -> dict[str, Any]:
-    return router.registry.events()[-1] | {"holders": router.holders()}
+def _last_event(deployment: Deployment) -> dict[str, Any]:
+    return deployment.registry.events()[-1] | {"holders": deployment.shares()}

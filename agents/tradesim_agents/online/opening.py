@@ -1,4 +1,4 @@
-"""Starts a registry from a run, or opens one to go on with, and settles the settings."""
+"""Works out a run's settings, starts a new registry from a policy, and checks which other policies may join it."""
 
 from pathlib import Path
 from typing import Any
@@ -7,48 +7,38 @@ from tradesim import runs
 from tradesim.config import merge, read_toml
 from tradesim.engine.settings import EnvSettings, MarketSettings
 from tradesim.errors import InputError
-from tradesim.market.feature_names import TREND_FEATURES
+from tradesim.market.feature_names import TREND_FEATURES, source_of
 from tradesim.market.periods import Period
 from tradesim.policies.policy import FIXED_SETTINGS, Policy
-from tradesim_agents.online.book.state import LoopState
-from tradesim_agents.online.deployment.router import Router
+from tradesim_agents.online.deployment.canary import PRODUCTION_CAP, Deployment
+from tradesim_agents.online.registry import Registry
 from tradesim_agents.online.settings import OnlineSettings
-from tradesim_agents.online.store.registry import Registry
+from tradesim_agents.online.state import LoopState
+from tradesim_agents.run_folder import check_same_settings
 from tradesim_agents.training.settings import TrainSettings, learner_settings_of
 
-# Of a run's settings, these suit its own bars and step budget only.
+# Of a run's settings, these suit only its own bars and its own budget of steps.
 _NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "device", "init_from", "tensorboard", "final")
 
 
-def settle(registry: Registry, state: LoopState | None, policy: Policy | None, given: dict[str, Any]) -> OnlineSettings:
-    """A new registry takes its market from the policy. An old one remembers its own, which cannot change."""
-    if state is None:
-        if policy is None:
-            raise InputError("Give --policy RUN, the run folder to start from.")
+def resolve_settings(
+    registry: Registry, state: LoopState | None, policy: Policy | None, given: dict[str, Any]
+) -> OnlineSettings:
+    """Return the settings to trade under, with those that the user has `given`, and refuse any that cannot work.
+
+    A new registry, which has no `state`, takes its market from the policy. An old one has its own, which cannot change.
+    """
+    if state is not None:
+        settings = _resumed_settings(registry, state, policy, given)
+        can_retrain = bool(state.training)
+    elif policy is not None:
         settings = OnlineSettings.parse(policy.default_settings(given), given).resolved(policy.layout.bar_ns)
         policy.check_fits(settings)
+        can_retrain = not policy.uses_onnx
     else:
-        before, settings = (
-            OnlineSettings.parse(state.settings, *more).resolved(state.bar_ns) for more in ([], [given])
-        )
-        # Until it has taken a bar, a first attempt's costs need not bind the next.
-        market = (name for name, _ in MarketSettings.leaves() if name != "vouch")
-        for name in (*market, "start") if state.symbols else FIXED_SETTINGS:
-            if (old := before.lookup(name)) != (asked := settings.lookup(name)):
-                raise InputError(
-                    f"{registry.folder} trades with {name} = {old}, so it cannot go on with {asked}. "
-                    "Leave the setting out, or choose a new --registry."
-                )
-        if policy is not None and not registry.holds(policy):
-            raise InputError(
-                f"{registry.folder} was started from another policy. Leave --policy out to go on with it, "
-                "bring this one in with `tradesim registry promote RUN`, or choose a new --registry."
-            )
-    if settings.portfolio and not settings.frozen:
-        raise InputError(
-            "A portfolio's policy cannot be explored, retrained or rolled out yet. Give --frozen to paper-trade it."
-        )
-    if not settings.frozen and (not state.training if state else policy and policy.uses_onnx):
+        raise InputError("Give --policy RUN, the run folder to start from.")
+
+    if not settings.frozen and not can_retrain:
         raise InputError("An ONNX policy, or one with your own network, cannot be retrained. Give --frozen.")
     if settings.custom_reward:
         raise InputError("Paper trading cannot take a reward_fn. Leave it out: a policy needs none to trade.")
@@ -57,52 +47,94 @@ def settle(registry: Registry, state: LoopState | None, policy: Policy | None, g
             f"The policy learned from reward_fn = {settings.reward_fn}, which retraining cannot use. Give --frozen, "
             "or --set reward_fn=none to retrain on the weighted terms alone."
         )
-    Period.from_settings(settings)
+    Period.from_settings(settings)  # refuses bad dates before anything is written
     return settings
 
 
-def create(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> LoopState:
-    about = about_run(run)
-    training = {name: value for name, value in about["settings"].items() if name not in _NOT_INHERITED}
-    training = merge(training, learner_settings_of(policy)) if not policy.uses_onnx else {}
-    if training:  # or else it cannot be retrained
-        training.setdefault("forecast", {"mode": "auto" if policy.layout.forecast else "off"})
-    training.get("dqn", {}).pop("batch_size", None)
-    TrainSettings.parse(training)
-    layout = policy.layout
-    state = LoopState(settings.lasting(), training, list(layout.names), layout.bar_ns, layout.version, settings.frozen)
+def _resumed_settings(
+    registry: Registry, state: LoopState, policy: Policy | None, given: dict[str, Any]
+) -> OnlineSettings:
+    """Return a registry's remembered settings with the `given` ones, and refuse another market or another policy."""
+    stored = OnlineSettings.parse(state.settings).resolved(state.bar_ns)
+    asked = OnlineSettings.parse(state.settings, given).resolved(state.bar_ns)
+    if state.symbols:
+        fixed = [*(name for name, _ in MarketSettings.leaves() if name != "vouch"), "start"]
+    else:  # it has taken no bar, so a first attempt's costs need not bind the next
+        fixed = list(FIXED_SETTINGS)
+    check_same_settings(registry.folder, stored, asked, fixed, "Leave the setting out, or choose a new --registry.")
+    if policy is not None and not registry.contains(policy):
+        raise InputError(
+            f"{registry.folder} was started from another policy. Leave --policy out to go on with it, "
+            "bring this one in with `tradesim registry promote RUN`, or choose a new --registry."
+        )
+    return asked
+
+
+def start_registry(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> LoopState:
+    """Make the policy from this run a new registry's production, and return the registry's first state."""
+    about = describe_run(run)
+    state = LoopState(
+        settings=settings.remembered(),
+        training=_training_settings(policy, about["settings"]),
+        features=list(policy.layout.names),
+        bar_ns=policy.layout.bar_ns,
+        features_version=policy.layout.version,
+        frozen=settings.frozen,
+    )
     with registry.transaction(state):
-        version = registry.add(policy, None, about_run(run))
-        Router(registry, state, settings).place(version, 1.0, "It is the policy that the loop was given.", "start")
+        version = registry.add(policy, None, about)
+        deployment = Deployment(registry, state, settings)
+        deployment.deploy(version, PRODUCTION_CAP, "It is the policy that the loop was given.", event="start")
     return state
 
 
-def about_run(run: Path) -> dict[str, Any]:
-    """What a run folder says of itself. A lone policy file says nothing, unless it is a run's final fit."""
-    folder = run.parent if run.name == runs.FINAL and (run.parent / runs.POLICY).exists() else run
+def _training_settings(policy: Policy, run_settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the learner's settings that candidates inherit from the first policy, or none if it cannot be retrained."""
+    if policy.uses_onnx:
+        return {}
+    inherited = {name: value for name, value in run_settings.items() if name not in _NOT_INHERITED}
+    training = merge(inherited, learner_settings_of(policy))
+    training.setdefault("forecast", {"mode": "auto" if policy.layout.forecast else "off"})
+    training.get("dqn", {}).pop("batch_size", None)  # it follows the number of envs
+    TrainSettings.parse(training, {name: getattr(policy.settings, name) for name in FIXED_SETTINGS})
+    return training
+
+
+def describe_run(run: Path) -> dict[str, Any]:
+    """Return the data, splits, versions and settings that a run folder records, for its policy's entry in a registry.
+
+    A lone policy file records none of them, unless it is a run's final fit.
+    """
+    is_final_fit = run.name == runs.FINAL and (run.parent / runs.POLICY).exists()
+    folder = run.parent if is_final_fit else run
     manifest = runs.read_manifest(folder) if folder.is_dir() else {}
+    config = folder / runs.CONFIG
     return {
         "origin": "run",
         "source": str(run.absolute()),
         **{name: manifest.get(name) for name in ("data", "splits", "versions")},
-        "settings": read_toml(folder / runs.CONFIG) if (folder / runs.CONFIG).is_file() else {},
+        "settings": read_toml(config) if config.is_file() else {},
     }
 
 
-def check_joins(policy: Policy, state: LoopState) -> None:
-    """The sleeves share one set of features and actions. Only the trends, which training adds by itself, may differ."""
+def check_compatible(policy: Policy, state: LoopState) -> None:
+    """Refuse a policy whose features or actions differ from those that a registry's versions share.
+
+    Only the long trend features may differ, since training adds those by itself.
+    """
+    cure = "Train it alike, or give it a registry of its own."
     settings = OnlineSettings.parse(state.settings)
+    its_features = [name for name in policy.layout.names if source_of(name) not in TREND_FEATURES]
+    shared_features = [name for name in state.features if source_of(name) not in TREND_FEATURES]
+    unshared = sorted(set(its_features) ^ set(shared_features))
+    if unshared:
+        raise InputError(f"This policy and the registry's differ in the features {', '.join(unshared)}. {cure}")
+
     pairs = {name: (getattr(policy.settings, name), getattr(settings, name)) for name in FIXED_SETTINGS}
-    given, needed = (
-        [name for name in each if name not in TREND_FEATURES] for each in (policy.layout.names, state.features)
-    )
-    pairs["features"] = (given, needed)
+    pairs["features"] = (its_features, shared_features)
     pairs["features_version"] = (policy.layout.version, state.features_version)
     if settings.slow_timeframe:
         pairs["bar length in ns"] = (policy.layout.bar_ns, state.bar_ns)
-    cure = "Train it alike, or give it a registry of its own."
-    if unshared := sorted(set(given) ^ set(needed)):
-        raise InputError(f"This policy and the registry's differ in the features {', '.join(unshared)}. {cure}")
-    for name, (its, theirs) in pairs.items():
-        if its != theirs:
-            raise InputError(f"This policy has {name} = {its}, and the registry's have {theirs}. {cure}")
+    for name, (its_value, shared_value) in pairs.items():
+        if its_value != shared_value:
+            raise InputError(f"This policy has {name} = {its_value}, and the registry's have {shared_value}. {cure}")

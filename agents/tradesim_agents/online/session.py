@@ -21,12 +21,13 @@ from tradesim.market.reading.feed import STDIN, FeedFaults, open_feed
 from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.policies.policy import Policy
 from tradesim_agents import signals
-from tradesim_agents.online import opening, outcome
-from tradesim_agents.online.intake import Decided, Intake
-from tradesim_agents.online.portfolio import PortfolioTrader
+from tradesim_agents.online import opening
+from tradesim_agents.online.registry import open_registry
+from tradesim_agents.online.runner import Runner
 from tradesim_agents.online.settings import OnlineSettings
-from tradesim_agents.online.store.registry import opened
-from tradesim_agents.online.trader import Trader
+from tradesim_agents.online.summary import summarise
+from tradesim_agents.online.trading.batch import Batch
+from tradesim_agents.online.upgrade import upgrade_registry, warn_of_old_rules
 
 
 def run(
@@ -35,117 +36,153 @@ def run(
     run_folder: Path | None,
     folder: Path | None,
     out: Path | None = None,
-    on_batch: Callable[[Decided], None] | None = None,
+    on_batch: Callable[[Batch], None] | None = None,
 ) -> dict[str, Any]:
-    """Without a folder for the registry, nothing outlasts the run but `out`."""
+    """Paper-trade the bars under the `given` settings, and return the closing summary.
+
+    Args:
+        run_folder: The policy that starts as production. An existing registry needs none.
+        folder: The registry. Without one, nothing outlasts the run but `out`.
+        out: Where to write a backtest's files and the report.
+        on_batch: Called with each batch of decisions, once it is safely in the registry.
+    """
     run_folder, folder, out = (path and path.expanduser() for path in (run_folder, folder, out))
     if out is not None:
         check_not_a_run(out)
-    if run_folder is not None and not run_folder.exists():
-        raise InputError(f"There is no run folder {run_folder}. Give --policy one that `tradesim train` wrote.")
-    try:
-        policy = None if run_folder is None else load_policy(run_folder)
-    except ForeignOnnxFile as file:
-        if (alone := OnlineSettings.parse(given)).follow or (isinstance(bars, str) and bars == STDIN):
-            raise
-        policy = file.policy(Panel.read(bars, alone), alone)
+    if run_folder is None and folder is None:
+        raise InputError("Give --policy RUN to start from, or the --registry to go on with.")
+    policy = None if run_folder is None else _load_policy(run_folder, bars, given)
+
     with ExitStack() as stack:
         home = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tradesim-")))
-        if policy is None and folder is None:
-            raise InputError("Give --policy RUN to start from, or the --registry to go on with.")
-        registry = stack.enter_context(opened(home, write=True, create=policy is not None))
-        state = registry.state()
-        settings = opening.settle(registry, state, policy, given)
-        streamed = settings.follow or (isinstance(bars, str) and bars == STDIN)
-        newcomer, said = None if state and state.symbols else policy, list[str]()
-        with collecting_notices(said):
-            panel = None if streamed else _checked(bars, settings, newcomer)
+        registry = stack.enter_context(open_registry(home, write=True, create=policy is not None))
+        state = registry.read_state()
+        settings = opening.resolve_settings(registry, state, policy, given)
+        streamed = _is_streamed(bars, settings)
+        untried_policy = None if state and state.symbols else policy
+        notices: list[str] = []
+        with collecting_notices(notices):
+            panel = None if streamed else _read_file(bars, settings, untried_policy)
         if state is None:
             assert policy is not None
-            state = opening.create(registry, policy, Path(run_folder or ""), settings)
-        state.settings = settings.lasting()
-        trader: Trader | PortfolioTrader
-        if settings.portfolio:
-            trader = PortfolioTrader(registry, state, settings, open_ended=streamed or folder is not None)
-        else:
-            trader = Trader(registry, state, settings)
-            stack.callback(trader.schedule.stop)
+            assert run_folder is not None
+            state = opening.start_registry(registry, policy, run_folder, settings)
+        upgrade_registry(registry, state)
 
+        runner = Runner(registry, state, settings, streamed=streamed, open_ended=streamed or folder is not None)
+        stack.callback(runner.close)
+        warn_of_old_rules(runner)
+        runner.start()
         received = stack.enter_context(signals.deferred())
-        stack.enter_context(_written_if_refused(trader, out, said))
-        for arrived in _arrivals(bars, trader, received) if panel is None else [panel.as_read]:
-            for batch in trader.take(arrived):
-                if on_batch is not None:
-                    on_batch(batch)
-                if streamed and newcomer is not None:
-                    _warn_once_of_misuse(newcomer, batch, trader.faults)
-                if streamed:
-                    _warn_once_of_missing_features(batch, trader)
-                if isinstance(trader, Trader):
-                    trader.learn()
-                if received:
-                    break
+        with _summarised_if_refused(runner, out, notices):
+            arrivals = _poll_feed(bars, runner, received) if panel is None else iter([panel.as_read])
+            _trade(runner, arrivals, untried_policy, on_batch, received)
         if received and not settings.follow:
             raise signals.Interrupted("Stopped. With a registry, the same command goes on from here.", received[0])
-        if folder is not None and isinstance(trader, Trader):
-            trader.schedule.finish(received)
-        summary = outcome.conclude(trader, out, [*said, *trader.faults.notices])
+        if folder is not None:
+            runner.retraining.wait(received)
+        summary = summarise(runner, out, [*notices, *runner.faults.notices])
+
     if not summary["bars"]:
         notify("Too few bars came to trade: the features need at least 64 to warm up.")
-    return summary | {"registry": folder and str(folder), "out": out and str(out) if summary["bars"] else None}
+    summary["registry"] = None if folder is None else str(folder)
+    summary["out"] = str(out) if out is not None and summary["bars"] else None
+    return summary
 
 
-@contextmanager
-def _written_if_refused(trader: Trader | PortfolioTrader, out: Path | None, said: list[str]) -> Iterator[None]:
-    """When a feed's bars are refused, still write what was traded before them."""
+def _trade(
+    runner: Runner,
+    arrivals: Iterator[pd.DataFrame],
+    untried_policy: Policy | None,
+    on_batch: Callable[[Batch], None] | None,
+    received: list[int],
+) -> None:
+    """Trade each table of bars that arrives, until they end or a signal has been `received`."""
+    for bars in arrivals:
+        for batch in runner.trade(bars):
+            if on_batch is not None:
+                on_batch(batch)
+            if runner.streamed:  # a file was checked as a whole when it was read
+                if untried_policy is not None:
+                    _warn_once_of_misuse(untried_policy, batch, runner.faults)
+                _warn_once_of_missing_features(batch, runner)
+            runner.learn()
+            if received:
+                break
+
+
+def _is_streamed(bars: Source, settings: OnlineSettings) -> bool:
+    return settings.follow or (isinstance(bars, str) and bars == STDIN)
+
+
+def _load_policy(run_folder: Path, bars: Source, given: dict[str, Any]) -> Policy:
+    """Return the starting policy. An ONNX file from elsewhere is described from the bars, which a stream cannot do."""
+    if not run_folder.exists():
+        raise InputError(f"There is no run folder {run_folder}. Give --policy one that `tradesim train` wrote.")
     try:
-        yield
-    except InputError as error:
-        if out is not None and trader.streamed:
-            with suppress(InputError):
-                outcome.conclude(trader, out, [f"Trading stopped early. {error}", *said, *trader.faults.notices])
-        raise
+        return load_policy(run_folder)
+    except ForeignOnnxFile as file:
+        settings = OnlineSettings.parse(given)
+        if _is_streamed(bars, settings):
+            raise
+        return file.policy(Panel.read(bars, settings), settings)
 
 
-def _checked(bars: Source, settings: OnlineSettings, policy: Policy | None) -> Panel:
-    """A file to replay is read as for a backtest. Only a new registry needs it to hold the warm-up."""
+def _read_file(bars: Source, settings: OnlineSettings, untried_policy: Policy | None) -> Panel:
+    """Return bars to replay, read and checked as for a backtest. Only a registry's first must hold the warm-up."""
     panel = Panel.read(bars, settings)
-    simulation = Simulation.build(panel, settings.market(), policy.layout if policy else None)
-    if policy is not None:
+    simulation = Simulation.build(panel, settings.market(), untried_policy.layout if untried_policy else None)
+    if untried_policy is not None:
         warn_of_default_fee(panel, settings)
-        warn_of_misuse(policy, panel, simulation.require(Period.from_settings(settings)))
+        warn_of_misuse(untried_policy, panel, simulation.require(Period.from_settings(settings)))
     return panel
 
 
-def _warn_once_of_misuse(policy: Policy, batch: Decided, faults: FeedFaults) -> None:
-    said: list[str] = []
-    with collecting_notices(said, repeat=False):
-        if traded := batch.traded():
-            warn_of_misuse(policy, batch.panel, traded)
-    for message in said:
+def _poll_feed(source: Source, runner: Runner, received: list[int]) -> Iterator[pd.DataFrame]:
+    """Yield a feed's bars as they arrive, until it closes, passes the end, is idle, or a signal has been `received`."""
+    settings = runner.settings
+    with closing(open_feed(source, settings, runner.state.bar_ns, runner.faults, runner.state)) as feed:
+        last_arrival = time.monotonic()
+        while not (received or feed.ended or runner.validator.past_end):
+            bars = feed.poll()
+            if bars is not None:
+                yield bars
+                last_arrival = time.monotonic()
+            elif settings.idle_seconds and time.monotonic() - last_arrival > settings.idle_seconds:
+                break
+    runner.validator.finish()
+
+
+@contextmanager
+def _summarised_if_refused(runner: Runner, out: Path | None, notices: list[str]) -> Iterator[None]:
+    """If a feed's bars are refused in the block, still write to `out` what was traded before them."""
+    try:
+        yield
+    except InputError as error:
+        if out is not None and runner.streamed:
+            with suppress(InputError):
+                summarise(runner, out, [f"Trading stopped early. {error}", *notices, *runner.faults.notices])
+        raise
+
+
+def _warn_once_of_misuse(policy: Policy, batch: Batch, faults: FeedFaults) -> None:
+    """Warn if a feed's bars overlap the policy's training dates, or are of another length than it learned on."""
+    traded = batch.traded_rows()
+    if not traded:
+        return
+    messages: list[str] = []
+    with collecting_notices(messages, repeat=False):
+        warn_of_misuse(policy, batch.panel, traded)
+    for message in messages:
         faults.notify(message, topic=message)
 
 
-def _warn_once_of_missing_features(batch: Decided, trader: Intake) -> None:
-    rows = np.array([row for rows in batch.traded().values() for row in rows], int)
-    for name in trader.history.user_features:
-        if len(missing := rows[~np.isfinite(batch.panel.column(name)[rows])]):
+def _warn_once_of_missing_features(batch: Batch, runner: Runner) -> None:
+    """Warn of the first traded bar that lacks each of the user's features."""
+    rows = np.array([row for rows in batch.traded_rows().values() for row in rows], int)
+    for name in runner.history.user_features:
+        missing = rows[~np.isfinite(batch.panel.column(name)[rows])]
+        if len(missing):
             where = batch.panel.describe_row(missing[0])
-            trader.faults.notify(
-                f"{name} is missing, first in {where}; such a bar takes the last value before it.", name
-            )
-
-
-def _arrivals(bars: Source, trader: Intake, received: list[int]) -> Iterator[pd.DataFrame]:
-    settings = trader.settings
-    feed = open_feed(bars, settings, trader.state.bar_ns, trader.faults, trader.state)
-    trader.validate_as(streamed=True)
-    with closing(feed):
-        heard = time.monotonic()
-        while not (received or feed.ended or trader.validator.past_end):
-            if (arrived := feed.poll()) is not None:
-                yield arrived
-                heard = time.monotonic()
-            elif settings.idle_seconds and time.monotonic() - heard > settings.idle_seconds:
-                break
-    trader.validator.finish()
+            message = f"{name} is missing, first in {where}; such a bar takes the last value before it."
+            runner.faults.notify(message, topic=name)

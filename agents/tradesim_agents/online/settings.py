@@ -8,10 +8,17 @@ from tradesim.config import Settings, Several
 from tradesim.engine.settings import EnvSettings
 
 # These describe one invocation. A registry remembers all the others.
-PASSING = ("frozen", "follow", "end", "idle_seconds")
+PER_INVOCATION = ("frozen", "follow", "end", "idle_seconds")
+
+_DAY_NS = 86_400 * 10**9
+# An unset length is this many bars, or this many days' worth if that is fewer.
+_DEFAULT_LENGTHS = {"retrain.every_bars": (5000, 365), "gate.bars": (2000, 180), "stage.bars": (500, 60)}
+_MAX_SHORTENING = 25  # slow bars shorten a length by at most this factor
 
 
 class GuardSettings(Settings):
+    """The guardrails, which limit every target before it is traded."""
+
     max_position: float | None = Field(None, gt=0, description="Targets are cut to this size, long or short.")
     daily_loss: float | None = Field(
         None, gt=0, lt=1, description="Go flat for the rest of the UTC day after losing this fraction in it."
@@ -30,6 +37,8 @@ class GuardSettings(Settings):
 
 
 class RetrainSettings(Settings):
+    """How often new candidate policies are trained, and on which bars."""
+
     every_bars: int | None = Field(None, ge=1, description="Bars between retrainings; unset, 5,000 or a year's worth.")
     window_bars: int = Field(20_000, ge=100, description="The most recent bars that a candidate learns from.")
     steps: int = Field(300_000, ge=1, description="Env steps for each candidate.")
@@ -39,12 +48,16 @@ class RetrainSettings(Settings):
 
 
 class GateSettings(Settings):
+    """The offline gate, which backtests a candidate on later bars before it may get any capital."""
+
     bars: int | None = Field(None, ge=10, description="Later bars that judge a candidate; unset, 2,000 or 180 days'.")
     t_flat: float = Field(2.0, ge=0, description="Standard errors by which a candidate must beat staying flat.")
     t_production: float = Field(1.0, ge=0, description="Standard errors by which it must beat production.")
 
 
 class StageSettings(Settings):
+    """The stages in which a canary gets its capital, and the limits at which it is rolled back."""
+
     caps: Several[float] = Field((0.0, 0.005, 0.05, 0.2), description="Most capital in each stage before the last.")
     bars: int | None = Field(None, ge=10, description="Length of a stage; unset, 500 bars or 60 days'.")
     drawdown: float = Field(40.0, gt=0, description="Risk gate: the deepest drawdown, in ordinary moves.")
@@ -53,18 +66,22 @@ class StageSettings(Settings):
 
     @field_validator("caps")
     @classmethod
-    def _rising(cls, caps: tuple[float, ...]) -> tuple[float, ...]:
+    def _check_caps(cls, caps: tuple[float, ...]) -> tuple[float, ...]:
         if not caps or list(caps) != sorted(set(caps)) or caps[0] < 0 or caps[-1] >= 1:
             raise ValueError("give rising fractions from 0 to under 1, such as 0,0.005,0.05,0.2")
         return caps
 
 
 class OnlineSettings(EnvSettings):
+    """All the settings of `tradesim online`."""
+
     frozen: bool = Field(False, description="Only paper-trade: no exploring, retraining or rollbacks.")
     follow: bool = Field(False, description="Take new bars as they arrive, in a growing file or folder or on stdin.")
     idle_seconds: float | None = Field(None, gt=0, description="With follow, stop after this long without a new bar.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of exploring, Thompson sampling and retraining.")
-    explore_share: float = Field(0.02, ge=0, lt=1, description="Capital for an exploring copy of production; 0 is off.")
+    explore_share: float = Field(
+        0.02, ge=0, lt=1, description="Capital for an exploring copy of production; 0 is off. A portfolio has none."
+    )
     explore_rate: float = Field(0.1, gt=0, le=1, description="Share of that copy's actions that are drawn at random.")
     log_bars: int = Field(100_000, ge=0, description="The event log keeps this many of the latest bars.")
     guard: GuardSettings = GuardSettings()
@@ -73,29 +90,31 @@ class OnlineSettings(EnvSettings):
     stage: StageSettings = StageSettings()
 
     @model_validator(mode="after")
-    def _enough_capital(self) -> Self:
+    def _check_shares(self) -> Self:
         if self.explore_share + self.stage.caps[-1] > 1:
             raise ValueError("explore_share and the last of stage.caps must not add up to more than 1")
         return self
 
-    @model_validator(mode="after")
-    def _suits_a_portfolio(self) -> Self:
-        for name in ("max_position", "daily_loss", "max_delay_seconds") if self.portfolio else ():
-            if getattr(self.guard, name):
-                raise ValueError(
-                    f"guard.{name} cannot act on a portfolio yet. Use max_weight, max_gross or max_drawdown"
-                )
-        return self
+    @property
+    def explores(self) -> bool:
+        """Return whether a copy of production takes random actions.
+
+        A portfolio has no explorer. Its log serves to estimate other policies' returns from the times when they would
+        have acted alike, and two vectors of weights are never alike.
+        """
+        return self.explore_share > 0 and not self.frozen and not self.portfolio
 
     def resolved(self, bar_ns: int) -> Self:
-        """With the lengths that follow from the bars' own filled in. Slow bars would otherwise wait for decades."""
+        """Return these settings with the unset lengths filled in for bars of `bar_ns` nanoseconds.
 
-        lengths = {"retrain.every_bars": (5000, 365), "gate.bars": (2000, 180), "stage.bars": (500, 60)}
-        filled = {
-            name: self.lookup(name) or min(most, max(days * 86_400 * 10**9 // bar_ns, most // 25))
-            for name, (most, days) in lengths.items()
-        }
-        return self.parse(self.plain(), filled)
+        A fixed number of bars would make daily or weekly bars wait for decades.
+        """
+        lengths = {}
+        for name, (max_bars, days) in _DEFAULT_LENGTHS.items():
+            bars = max(days * _DAY_NS // bar_ns, max_bars // _MAX_SHORTENING)
+            lengths[name] = self.lookup(name) or min(bars, max_bars)
+        return self.parse(self.plain(), lengths)
 
-    def lasting(self) -> dict[str, Any]:
-        return {name: value for name, value in self.plain().items() if name not in PASSING}
+    def remembered(self) -> dict[str, Any]:
+        """Return the settings that a registry keeps for its next run, as plain data."""
+        return {name: value for name, value in self.plain().items() if name not in PER_INVOCATION}

@@ -1,1 +1,1 @@
-"""New policies: trained, gated, and given capital in stages."""
+"""How new policies are trained, tested on later bars, and given capital in stages."""

@@ -1,4 +1,4 @@
-"""The offline gate: a candidate's replay over later bars, against production's and against staying flat."""
+"""The offline gate: a candidate's backtest on later bars, against production's and against staying flat."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,19 +7,21 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.metrics import log_returns, sharpe
-from tradesim.backtesting.run import run_actor
-from tradesim.backtesting.spans import account_span
+from tradesim.backtesting.run import run_backtest
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.policies.policy import Policy
 from tradesim.validation import off_policy
-from tradesim_agents.online.book.batch import choices, simulate
-from tradesim_agents.online.deployment.retrain import within
+from tradesim_agents.online.deployment.retraining import is_within
 from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.state import LoopState
+from tradesim_agents.online.trading.batch import simulate
+from tradesim_agents.online.trading.symbols import explorer_actions
 
-MIN_LOGGED = 20
-_WORDS = {
+BPS = 1e4
+MIN_LOGGED_DECISIONS = 20  # for an estimate from the explorer's log
+_DESCRIPTIONS = {
     "unseen bars": "{value:.0f} of the periods that it learned from overlap these bars, and none may",
     "risk": "its drawdown is {value:.2%}, and the limit is {threshold:.2%}",
     "beats flat": "its lead over staying flat is {value:+.2f} standard errors, and it needs {threshold:g}",
@@ -29,68 +31,149 @@ _WORDS = {
 
 
 class Performance(NamedTuple):
-    """For each time, as a mean over the symbols."""
+    """A backtest's result at each time, as the mean over its accounts."""
 
-    returns: np.ndarray  # logs, net of costs
+    returns: np.ndarray  # logs, over cash and net of costs
     costs: np.ndarray  # fractions of equity
 
 
-def replayed(
-    policy: Policy, panel: Panel, market: MarketSettings, period: Period, excluded: list[Period]
-) -> Performance:
-    simulation = simulate(panel, market, policy.layout)
-    usable, times = simulation.usable(period), np.unique(panel.aligned_times[within(panel.times, [period])])[1:]
-    returns, costs = np.zeros((2, len(times)))
-    for symbol, rows in usable.items():
-        replay = run_actor(account_span(simulation, symbol, rows), policy)
-        at = times.searchsorted(panel.aligned_times[rows.start + 1 : rows.stop])
-        returns += np.bincount(at, log_returns(replay.excess), len(times)) / len(usable)
-        costs += np.bincount(at, replay.cost_shares(), len(times)) / len(usable)
-    kept = ~within(times, excluded)  # choosing a policy by these bars would be learning from them
-    return Performance(returns[kept], costs[kept])
+class GateResult(NamedTuple):
+    """Whether a candidate passed the offline gate, a sentence that says why, and the figures for its event."""
+
+    passed: bool
+    reason: str
+    details: dict[str, Any]
 
 
-def checks(
-    candidate: Performance, production: Performance | None, seen: int, move: float, settings: OnlineSettings
-) -> list[dict]:
-    """Each has its gate, value, threshold, verdict and words. `seen` counts learned periods that overlap these."""
-    growth, stage, gate = np.r_[0, candidate.returns.cumsum()], settings.stage, settings.gate
-    results = [
-        _check("unseen bars", seen, 0, above=False),
-        _check("risk", (np.maximum.accumulate(growth) - growth).max(), stage.drawdown * move, above=False),
-        _check("beats flat", _t(candidate.returns), gate.t_flat, above=True),
+class OfflineGate:
+    """Tests candidates on the bars of one period, without guardrails, and leaves the `excluded` periods out.
+
+    `explorer_log` has the explorer's rows of the event log in that period.
+    """
+
+    def __init__(
+        self,
+        panel: Panel,
+        period: Period,
+        *,
+        excluded: list[Period],
+        production: Policy | None,
+        explorer_log: pd.DataFrame,
+        state: LoopState,
+        settings: OnlineSettings,
+    ) -> None:
+        self._panel = panel
+        self._period = period
+        self._excluded = excluded
+        self._explorer_log = explorer_log
+        self._state = state
+        self._settings = settings
+        self._market = settings.market()
+        self._production = None if production is None else self._backtest(production)
+
+    def evaluate(self, candidate: Policy, origin: str) -> GateResult:
+        """Return the gate's result for a candidate. `origin` is "tuned" or "fresh", for the reason's sentence."""
+        performance = self._backtest(candidate)
+        tested = Period(self._period.start + 1, self._period.end)  # the first bar only opens the accounts
+        overlaps = sum(seen.overlaps(tested) for seen in candidate.seen)
+        volatility = float(self._state.accounts.clock["volatility"][0])
+        checks = run_checks(performance, self._production, overlaps, volatility, self._settings)
+
+        bars = len(performance.returns)
+        return_bps = BPS * float(performance.returns.sum()) / max(bars, 1)
+        reason = f"The {origin} candidate earned {return_bps:+.2f} bp a bar in {bars:,} later bars"
+        failures = [check["words"] for check in checks if not check["passed"]]
+        if failures:
+            reason += f", and was rejected: {failures[0]}"
+        is_fully_logged = list(candidate.layout.names) == self._state.features and not candidate.model.remembers
+        details = {
+            "period": self._period.plain(),
+            "return_bps": return_bps,
+            "checks": checks,
+            "off_policy": estimate_from_log(candidate, self._explorer_log, self._market) if is_fully_logged else None,
+        }
+        return GateResult(not failures, f"{reason}.", details)
+
+    def _backtest(self, policy: Policy) -> Performance:
+        """Return a policy's returns and costs at each time of the period that is not excluded."""
+        panel = self._panel
+        simulation = simulate(panel, self._market, policy.layout, open_ended=True)
+        records = run_backtest(simulation, simulation.usable(self._period), policy)
+        times = np.unique(panel.aligned_times[is_within(panel.times, [self._period])])[1:]
+        returns = np.zeros(len(times))
+        costs = np.zeros(len(times))
+        for record in records:
+            step_times = record.times.copy()
+            for leg in record.span.leg_spans():
+                step_times[leg.steps] = panel.aligned_times[leg.rows.start : leg.rows.stop]
+            places = times.searchsorted(step_times[1:]).clip(max=len(times) - 1)
+            returns += np.bincount(places, log_returns(record.excess), len(times)) / len(records)
+            costs += np.bincount(places, record.cost_shares(), len(times)) / len(records)
+        kept = ~is_within(times, self._excluded)  # choosing a policy by these bars would be learning from them
+        return Performance(returns[kept], costs[kept])
+
+
+def run_checks(
+    candidate: Performance, production: Performance | None, overlaps: int, volatility: float, settings: OnlineSettings
+) -> list[dict[str, Any]]:
+    """Return each of the gate's checks on a candidate, with its value, its threshold and whether it passed.
+
+    `overlaps` counts the periods that the candidate learned from which overlap these bars. `volatility` is the market's
+    volatility unit, in which the limits on risk and cost are set.
+    """
+    growth = np.r_[0, candidate.returns.cumsum()]
+    drawdown = (np.maximum.accumulate(growth) - growth).max()
+    checks = [
+        _at_most("unseen bars", overlaps, 0),
+        _at_most("risk", drawdown, settings.stage.drawdown * volatility),
+        _above("beats flat", _t_statistic(candidate.returns), settings.gate.t_flat),
     ]
     if production is not None:
-        results.append(
-            _check("beats production", _t(candidate.returns - production.returns), gate.t_production, above=True)
-        )
-    return [*results, _check("cost", candidate.costs.sum(), stage.cost * move * len(candidate.costs), above=False)]
+        lead = candidate.returns - production.returns
+        checks.append(_above("beats production", _t_statistic(lead), settings.gate.t_production))
+    checks.append(_at_most("cost", candidate.costs.sum(), settings.stage.cost * volatility * len(candidate.costs)))
+    return checks
 
 
-def from_log(policy: Policy, log: pd.DataFrame, market: MarketSettings) -> dict[str, Any] | None:
-    """Estimates of the policy's net return in basis points a bar, from an explorer's rows of the event log."""
+def estimate_from_log(policy: Policy, log: pd.DataFrame, market: MarketSettings) -> dict[str, Any] | None:
+    """Return IPS and doubly robust estimates of a policy's net return, in basis points a bar, from an explorer's log.
+
+    It is None if too few of the explorer's decisions have an outcome and were left alone by the guardrails.
+    """
     log = log[log["log_return"].notna() & (log["guard"] == "")]
-    if len(log) < MIN_LOGGED:
+    if len(log) < MIN_LOGGED_DECISIONS:
         return None
-    observations, offered = np.stack(log["observation"].to_list()), choices(market)
-    taken, wanted = (
-        np.abs(actions.reshape(-1, 1) - offered).argmin(axis=1)
-        for actions in (log["action"].to_numpy(), policy(observations))
-    )
-    rewards = 1e4 * log["log_return"].to_numpy()
-    model = off_policy.reward_model(observations, taken, rewards, len(offered))
-    estimates = off_policy.estimates(taken, rewards, log["probability"].to_numpy(), np.eye(len(offered))[wanted], model)
+    actions = explorer_actions(market)
+
+    def nearest(chosen: np.ndarray) -> np.ndarray:
+        return np.abs(chosen.reshape(-1, 1) - actions).argmin(axis=1)
+
+    observations = np.stack(log["observation"].to_list())
+    taken = nearest(log["action"].to_numpy())
+    policy_probabilities = np.eye(len(actions))[nearest(policy(observations))]
+    rewards = BPS * log["log_return"].to_numpy()
+    model = off_policy.reward_model(observations, taken, rewards, len(actions))
+    estimates = off_policy.estimates(taken, rewards, log["probability"].to_numpy(), policy_probabilities, model)
     return {"rows": len(log), **estimates}
 
 
-def _t(returns: np.ndarray) -> float:
-    """The mean in standard errors."""
+def _t_statistic(returns: np.ndarray) -> float:
+    """Return the mean of the returns in standard errors."""
     return (sharpe(returns) or 0.0) * math.sqrt(len(returns))
 
 
-def _check(gate: str, value: float, threshold: float, above: bool) -> dict[str, Any]:
-    passed = bool(value > threshold if above else value <= threshold)
-    # A drawdown is kept as a log, and told as the share of the account that it took.
-    told = [-math.expm1(-figure) if gate == "risk" else figure for figure in (value, threshold)]
-    words = _WORDS[gate].format(value=told[0], threshold=told[1])
-    return {"gate": gate, "value": float(value), "threshold": float(threshold), "passed": passed, "words": words}
+def _above(gate: str, value: float, threshold: float) -> dict[str, Any]:
+    return _check(gate, value, threshold, passed=value > threshold)
+
+
+def _at_most(gate: str, value: float, threshold: float) -> dict[str, Any]:
+    return _check(gate, value, threshold, passed=value <= threshold)
+
+
+def _check(gate: str, value: float, threshold: float, passed: bool) -> dict[str, Any]:
+    """Return one check as its event stores it, with a sentence that describes it."""
+    shown = {"value": value, "threshold": threshold}
+    if gate == "risk":  # a drawdown is kept as a log, and shown as the share of the account that it took
+        shown = {name: -math.expm1(-figure) for name, figure in shown.items()}
+    words = _DESCRIPTIONS[gate].format(**shown)
+    return {"gate": gate, "value": float(value), "threshold": float(threshold), "passed": bool(passed), "words": words}

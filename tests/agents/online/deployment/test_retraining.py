@@ -18,7 +18,7 @@ import tradesim_agents
 from tests.support import paper
 from tests.support.bars import several
 from tests.support.commands import SCRIPT
-from tests.support.paper import hand_over, online, table, trader_at
+from tests.support.paper import hand_over, online, runner_at, table
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import Notice
@@ -29,7 +29,7 @@ from tradesim.policies.export import to_onnx
 from tradesim.policies.loading import load_policy
 from tradesim_agents.learners import rollouts
 from tradesim_agents.online import manage
-from tradesim_agents.online.deployment import gate, retrain
+from tradesim_agents.online.deployment import gate, retraining
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.training.settings import TrainSettings
 
@@ -61,7 +61,7 @@ def test_the_loop_recovers_from_a_reversal_with_fresh_weights(learned):
     _, folder, summary = learned
     assert summary["rollbacks"] >= 1
     assert summary["promotions"] >= 1
-    versions = manage.listing(folder)["versions"]
+    versions = manage.list_versions(folder)["versions"]
     assert [(own["origin"], own["parent"]) for own in versions[:3]] == [("run", None), ("tuned", 1), ("fresh", None)]
     assert [own["status"] for own in versions[:3]] == ["rolled back", "rejected", "rejected"]
     production = manage.show(folder, str(summary["production"]))
@@ -72,7 +72,7 @@ def test_the_loop_recovers_from_a_reversal_with_fresh_weights(learned):
     judged = production["events"][0]
     assert all(check["passed"] for check in judged["checks"])
     assert max(period["end"] for period in production["seen"]) <= judged["period"]["start"]
-    equity = table(folder, "ledger")["equity"]
+    equity = table(folder, "statements")["equity"]
     assert equity.iloc[-1] > 2 * equity.iloc[-500]
 
 
@@ -85,10 +85,10 @@ def test_estimates_from_the_log_are_reported(learned):
 def test_a_version_can_be_made_again_from_its_record(learned):
     run, folder, _ = learned
     record = manage.show(folder, "2")
-    with trader_at(folder, run, {}) as trader:
-        tuned, _ = retrain.train(
-            retrain.Retraining.of(record["recipe"], trader.history, trader.registry.load(record["parent"]))
-        )
+    with runner_at(folder, run, {}) as runner:
+        parent = runner.registry.load(record["parent"])
+        job = retraining.Job.from_journal(record["recipe"], runner.registry, runner.history, parent)
+    tuned, _ = retraining.train_candidates(job)
     assert hashlib.sha256(tuned.policy.to_bytes()).hexdigest() == record["sha256"]
 
 
@@ -130,29 +130,31 @@ def test_a_version_that_an_earlier_release_stored_has_seen_its_gate(tmp_path):
 
 def test_later_bars_and_the_size_of_batches_change_nothing(learned, folder):
     run, whole, _ = learned
-    with trader_at(folder, run, GIVEN) as trader:
-        hand_over(trader, BARS[:1700], [1, 1, 61])
-    for name in ("ledger", "fills", "events", "versions"):
+    with runner_at(folder, run, GIVEN) as runner:
+        hand_over(runner, BARS[:1700], [1, 1, 61])
+    for name in ("ledger", "statements", "fills", "events", "versions"):
         ours = table(folder, name)
         pd.testing.assert_frame_equal(ours, table(whole, name)[: len(ours)], check_exact=True)
 
 
 def test_in_follow_mode_trading_goes_on_while_another_process_trains(learned, folder):
     run, whole, _ = learned
-    with trader_at(folder, run, GIVEN | {"follow": True}) as trader:
-        hand_over(trader, BARS[:700], [700])
-        trader.learn()
-        assert len(hand_over(trader, BARS[700:710], [1])) == 10
-        assert trader.schedule.worker.wait() == 0
-        hand_over(trader, BARS[710:865], [50])
+    with runner_at(folder, run, GIVEN | {"follow": True}) as runner:
+        hand_over(runner, BARS[:700], [700])
+        runner.learn()
+        assert len(hand_over(runner, BARS[700:710], [1])) == 10
+        runner.retraining.wait([])
+        assert len(runner.retraining.background.candidates()) == 2
+        hand_over(runner, BARS[710:865], [50])
         assert len(table(folder, "versions")) == 1  # the gate is due, and has not held up a decision
-        trader.learn()
-        hand_over(trader, BARS[865:1300], [50])
+        runner.learn()
+        hand_over(runner, BARS[865:1300], [50])
         # The bars now outrun the training, and the gate waits for it.
-        assert len(hand_over(trader, BARS[1300:1600], [50])) == 300
-        assert trader.state.recipe is not None
+        assert len(hand_over(runner, BARS[1300:1600], [50])) == 300
+        assert runner.state.recipe is not None
     pd.testing.assert_frame_equal(table(folder, "versions"), table(whole, "versions")[:3])
-    pd.testing.assert_frame_equal(table(folder, "ledger")[:1400], table(whole, "ledger")[:1400], check_exact=True)
+    ours, theirs = (table(each, "statements")[: 1400 - paper.WARM_UP] for each in (folder, whole))
+    pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
 
 
 def test_follow_runs_shorter_than_a_training_still_learn(learned, folder, tmp_path):
@@ -169,7 +171,8 @@ def test_kills_at_random_moments_end_in_the_ledger_of_an_unbroken_run(learned, f
     BARS.to_parquet(path := tmp_path / "bars.parquet")
     # Small batches make many commits, and so many moments at which one can be cut short.
     script = (
-        "from tradesim_agents import cli; from tradesim_agents.online import trader; trader.BATCH_BARS = 8; cli.main()"
+        "from tradesim_agents import cli; from tradesim_agents.online.trading import symbols; "
+        "symbols.BATCH_BARS = 8; cli.main()"
     )
     (config := tmp_path / "config.toml").write_text(tomli_w.dumps(GIVEN))
     command = [SCRIPT[0], "-c", script, "online", path, "--policy", run, "--registry", folder, "--config", config]
@@ -207,7 +210,7 @@ def test_excluded_dates_are_not_learned_from(learned, tmp_path):
         online(bars[:900], run, tmp_path / name)
         hashes.append([manage.show(tmp_path / name, version)["data"]["sha256"] for version in "23"])
     assert hashes[0] == hashes[1]
-    assert manage.listing(tmp_path / "one")["exclusions"][0]["seen_by"] == []
+    assert manage.list_versions(tmp_path / "one")["exclusions"][0]["seen_by"] == []
     assert manage.exclude(tmp_path / "one", "2000-01-14", "2000-01-14", "")["seen_by"] == [2, 3]
     assert manage.exclude(tmp_path / "one", "1999-10-01", "1999-10-02", "")["seen_by"] == [1, 2]
 
@@ -215,7 +218,7 @@ def test_excluded_dates_are_not_learned_from(learned, tmp_path):
 def test_a_tuned_candidate_that_diverges_does_not_cost_the_fresh_one(learned, folder, monkeypatch):
     monkeypatch.setattr(rollouts, "load_parent_weights", lambda weights, parent_weights: weights.fill_(np.nan))
     online(BARS[:900], learned[0], folder, GIVEN)
-    assert [own["origin"] for own in manage.listing(folder)["versions"]] == ["run", "fresh"]
+    assert [own["origin"] for own in manage.list_versions(folder)["versions"]] == ["run", "fresh"]
     assert "The tuned candidate's loss stopped being finite." in table(folder, "events")["reason"].tolist()
 
 
@@ -228,7 +231,7 @@ def test_a_first_format_registry_goes_on_in_the_middle_of_a_round(tmp_path):
     old = shutil.copytree(Path(__file__).parents[3] / "fixtures/registry-v1-learning", tmp_path / "old")
     assert manage.show(old, "3")["events"][0]["off_policy"]["rows"] > 0
     assert online(BARS[:440], None, old)["bars"] == 440 - 64
-    assert [own["origin"] for own in manage.listing(old)["versions"]] == ["run", *["tuned", "fresh"] * 2]
+    assert [own["origin"] for own in manage.list_versions(old)["versions"]] == ["run", *["tuned", "fresh"] * 2]
 
 
 def test_too_few_bars_skip_a_round(band, folder):
@@ -240,7 +243,7 @@ def test_too_few_bars_skip_a_round(band, folder):
 def test_the_periods_where_production_did_worst_are_drawn_more_often():
     panel = Panel(planted_signal(401, 0, 0))
     earned = np.where((np.arange(401) > 100) & (np.arange(401) <= 200), -1.0, 1.0)
-    spans = retrain.weighted_spans(Simulation.build(panel, MarketSettings.parse(), None), [Period()], earned, 3)
+    spans = retraining.weighted_spans(Simulation.build(panel, MarketSettings.parse(), None), [Period()], earned, 3)
     assert np.bincount(spans["first"] // 100).tolist() == [10, 30, 10, 10]
     assert (set(spans["starts"]), set(spans["last"])) == ({10}, {400})
 
@@ -259,7 +262,7 @@ def test_the_periods_where_production_did_worst_are_drawn_more_often():
 def test_the_offline_gate(mean, rival, cost, seen, failed):
     noise = np.resize([0.01, -0.01], 400)  # a standard error of 0.0005
     production = rival and gate.Performance(np.full(400, rival), np.zeros(400))
-    checks = gate.checks(
+    checks = gate.run_checks(
         gate.Performance(mean + noise, np.full(400, cost)), production, seen, 0.01, OnlineSettings.parse()
     )
     assert [check["gate"] for check in checks if not check["passed"]] == failed

@@ -8,7 +8,7 @@ import pytest
 import tradesim
 from tests.support import paper
 from tests.support.bars import several
-from tests.support.paper import hand_over, in_time_order, online, scripted_bars, table, trader_at
+from tests.support.paper import hand_over, in_time_order, online, runner_at, scripted_bars, table
 from tradesim.errors import InputError, Notice
 
 BARS = in_time_order(scripted_bars([100, 101, 102, 101] * 5))
@@ -36,18 +36,18 @@ def changed(rows, days=0, factor=1):
     ],
 )
 def test_a_wrong_time_or_price_costs_only_its_own_bar(rows, fault, size, band, folder):
-    with trader_at(folder, band, FOLLOW | {"end": "2020-01-15"}) as trader:
-        hand_over(trader, changed(rows, **fault), [size])
-    assert (+trader.faults.skipped, trader.validator.past_end) == ({"malformed": len(rows)}, False)
+    with runner_at(folder, band, FOLLOW | {"end": "2020-01-15"}) as runner:
+        hand_over(runner, changed(rows, **fault), [size])
+    assert (+runner.faults.skipped, runner.validator.past_end) == ({"malformed": len(rows)}, False)
     assert table(folder, "ledger")["time"].tolist() == BARS["timestamp"].drop(rows).array.asi8.tolist()
 
 
 @pytest.mark.parametrize("change", [{"days": 365}, {"factor": 2}])
 def test_a_true_gap_or_jump_is_traded_one_bar_later(change, band, folder):
     bars = changed(BARS.index[70:], **change)
-    with trader_at(folder, band, FOLLOW) as trader:
-        hand_over(trader, bars[:70], [70])
-        assert [len(hand_over(trader, bars[at : at + 1], [1])) for at in range(70, len(bars))][:3] == [0, 2, 1]
+    with runner_at(folder, band, FOLLOW) as runner:
+        hand_over(runner, bars[:70], [70])
+        assert [len(hand_over(runner, bars[at : at + 1], [1])) for at in range(70, len(bars))][:3] == [0, 2, 1]
     paper.assert_fills(folder, tradesim.backtest(bars, band).fills)
 
 
@@ -60,31 +60,31 @@ def test_a_replay_recovers_from_a_mistyped_year(band, folder):
 def test_following_ends_once_every_symbol_is_past_the_end(band, folder):
     own = BARS.drop(columns="symbol")
     bars = in_time_order(several(A=own, B=own))
-    with trader_at(folder, band, FOLLOW | {"end": "2020-01-01 10:00"}) as trader:
-        hand_over(trader, bars[: 2 * 75 + 1], [1000])
-        assert not trader.validator.past_end
-        hand_over(trader, bars[2 * 75 + 1 : 2 * 76], [1])
-        assert trader.validator.past_end
+    with runner_at(folder, band, FOLLOW | {"end": "2020-01-01 10:00"}) as runner:
+        hand_over(runner, bars[: 2 * 75 + 1], [1000])
+        assert not runner.validator.past_end
+        hand_over(runner, bars[2 * 75 + 1 : 2 * 76], [1])
+        assert runner.validator.past_end
 
 
 @pytest.mark.parametrize("follow", [False, True])
 def test_a_forming_bar_is_traded_only_when_finished(follow, band, folder, monkeypatch):
     early, opened = changed(BARS.index[-1:], factor=1.01), BARS["timestamp"].iloc[-1].value
-    with trader_at(folder, band, {"frozen": True, "follow": follow}) as trader:
+    with runner_at(folder, band, {"frozen": True, "follow": follow}) as runner:
         monkeypatch.setattr(time, "time_ns", lambda: opened + 1800 * 10**9)
         with pytest.warns(Notice, match="still forming"):
-            assert len(hand_over(trader, early, [1000])) == 19
+            assert len(hand_over(runner, early, [1000])) == 19
         monkeypatch.setattr(time, "time_ns", lambda: opened + 3600 * 10**9)
-        assert [own["close"] for own in hand_over(trader, BARS, [1000])] == [101]
-    assert not trader.faults.skipped["malformed"]
+        assert [own["close"] for own in hand_over(runner, BARS, [1000])] == [101]
+    assert not runner.faults.skipped["malformed"]
 
 
 @pytest.mark.parametrize("follow", [False, True])
 @pytest.mark.parametrize("other", [{"factor": 0.5}, {"factor": 0.99}, {"factor": 20_000, "days": 100}])
 def test_an_adjusted_history_or_another_instrument_is_refused(other, follow, band, folder):
     online(BARS[:75], band, folder, frozen=True)
-    with trader_at(folder, band, {"follow": follow}) as trader, pytest.raises(InputError, match="new --registry"):
-        hand_over(trader, changed(BARS.index, **other), [7])
+    with runner_at(folder, band, {"follow": follow}) as runner, pytest.raises(InputError, match="new --registry"):
+        hand_over(runner, changed(BARS.index, **other), [7])
     assert len(table(folder, "ledger")) == 75
 
 

@@ -12,7 +12,7 @@ import pytest
 import tradesim
 from tests.support import paper
 from tests.support.commands import SCRIPT, build_result
-from tests.support.paper import online, trader_at
+from tests.support.paper import online, runner_at
 from tradesim.errors import InputError
 from tradesim.market.reading.feed import FeedFaults, faults, open_feed, sources
 from tradesim.market.synthetic import planted_signal
@@ -31,16 +31,15 @@ def follow(source, policy, folder, steps, **given):
     """Polls after each step of a generator that writes. Returns the faults counted and the notices."""
     source.touch()
     with (
-        trader_at(folder, policy, FOLLOW | given) as trader,
+        runner_at(folder, policy, FOLLOW | given, streamed=True) as runner,
         warnings.catch_warnings(record=True, action="always") as said,
     ):
-        files = open_feed(source, trader.settings, trader.state.bar_ns, trader.faults, trader.state)
-        trader.validate_as(streamed=True)
+        files = open_feed(source, runner.settings, runner.state.bar_ns, runner.faults, runner.state)
         for _ in steps:
             if (arrived := files.poll()) is not None:
-                list(trader.take(arrived))
+                list(runner.trade(arrived))
         files.close()
-    return +trader.faults.skipped, [str(notice.message) for notice in said]
+    return +runner.faults.skipped, [str(notice.message) for notice in said]
 
 
 def appending(path, content, size):

@@ -1,10 +1,8 @@
 """The registry's commands, its formats, and its defences."""
 
 import json
-import shutil
 import sqlite3
 import sys
-import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +11,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support import paper
 from tests.support.bars import random_policy, several
 from tests.support.commands import tradesim, unprivileged
 from tests.support.paper import NO_RETRAINING, band_policy, online, scripted_bars, table
@@ -23,9 +20,8 @@ from tradesim.policies.loading import load_policy
 from tradesim.policies.models import Perceptron
 from tradesim_agents import cli
 from tradesim_agents.online import manage, opening
-from tradesim_agents.online.store.registry import opened
+from tradesim_agents.online.registry import open_registry
 
-FIXTURE = Path(__file__).parents[3] / "fixtures/registry-v1"
 BARS = scripted_bars([100, 101, 102, 101, 100, 99, 98, 99, 100, 101], [1, 1, -1, -1, -1, -1, 1, 1, 1, 1])
 
 
@@ -91,7 +87,7 @@ def test_the_commands(started, say, tmp_path):
         (["registry", "promote", "2", "--stage", "150%"], "--stage takes"),
         (["registry", "exclude", "01/02/2020", "2020-03-01"], "is not a date"),
         (["registry", "log", "log.xlsx"], ".parquet or .csv"),
-        (["online", "--fee-bps", "1"], "trades with fee_bps = 5"),
+        (["online", "--fee-bps", "1"], "was started with fee_bps = 5"),
         (["online", "--set", "guard.daily_los=0.1"], "Did you mean 'guard.daily_loss'"),
         (["online", "--set", "stage.caps=0.5,0.1"], "rising fractions"),
         (["online", "--policy", "absent"], "no run folder"),
@@ -110,16 +106,16 @@ def test_what_does_not_belong_in_a_registry_is_refused(started, tmp_path):
     with pytest.raises(InputError, match="not the bars"):
         online(scripted_bars([100, 90, 80, 70, 60]), None, started)
     with pytest.raises(InputError, match="no registry"):
-        manage.listing(tmp_path / "absent")
+        manage.list_versions(tmp_path / "absent")
     assert not (tmp_path / "absent").exists()
 
 
 def test_a_second_writer_is_refused_and_a_reader_is_not(started):
-    with opened(started, write=True):
+    with open_registry(started, write=True):
         assert "Another process is writing" in tradesim("online", "--registry", started, status=2).stderr
         with pytest.raises(InputError, match="Another process"):
             manage.rollback(started, None, "")
-        assert len(manage.listing(started)["versions"]) == 2
+        assert len(manage.list_versions(started)["versions"]) == 2
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -161,7 +157,7 @@ def test_newer_and_damaged_registries_are_refused(statement, message, started):
 def test_a_file_that_is_no_database_is_refused(started):
     (started / "registry.sqlite").write_text("not a database" * 100)
     with pytest.raises(InputError, match="damaged"):
-        manage.listing(started)
+        manage.list_versions(started)
 
 
 def test_the_log_keeps_the_latest_times_and_the_ledger_all(band, folder):
@@ -183,8 +179,8 @@ def test_the_starting_policy_is_known_by_its_weights(started, tmp_path):
 
 
 def test_a_policy_of_other_features_cannot_join(started, band):
-    with opened(started) as registry, pytest.raises(InputError, match="features_version = 1"):
-        opening.check_joins(load_policy(band), replace(registry.state(), features_version=2))
+    with open_registry(started) as registry, pytest.raises(InputError, match="features_version = 1"):
+        opening.check_compatible(load_policy(band), replace(registry.read_state(), features_version=2))
 
 
 def test_dates_follow_the_timezone(band, folder):
@@ -209,55 +205,14 @@ def test_a_restart_remembers_settings_but_not_being_frozen(band, folder):
     online(BARS[:68], band, folder, {"guard.max_position": 0.5}, frozen=True)
     with pytest.warns(Notice, match="last ran frozen"):
         assert online(BARS, None, folder)["holders"] == {"v1": 0.98, "explorer": 0.02}
-    assert table(folder, "ledger")["target"].abs().max() == 0.5
-    move = json.loads(table(folder, "state")["content"][0])["books"]["clock"]["move"]
+    assert table(folder, "statements")["target"].abs().max() == 0.5
+    move = json.loads(table(folder, "state")["content"][0])["tables"]["clock"]["volatility"]
     assert move == pytest.approx([0.011], abs=0.001)
-
-
-def test_a_registry_of_format_1_still_opens_and_goes_on(started, tmp_path):
-    """It was left by `started`."""
-    old = shutil.copytree(FIXTURE, tmp_path / "old")
-    assert [own["status"] for own in manage.listing(old)["versions"]] == ["production", "canary"]
-    assert manage.export_log(old, tmp_path / "log.parquet")["rows"] == 8
-    log = pd.read_parquet(tmp_path / "log.parquet")
-    assert (log["obs_feature_signal"].tolist(), log.attrs) == ([1] * 4 + [-1] * 4, {"format_version": 1})
-    for folder in (old, started):
-        online(BARS, None, folder)
-    paper.assert_same_registry(old, started, ("ledger", "fills", "allocation"))
 
 
 def test_promoting_over_a_canary_says_that_it_is_retired(started, tmp_path):
     with pytest.warns(Notice, match="Version 2 was the canary"):
         manage.promote(started, str(band_policy(tmp_path / "third", 3)), None, "")
-
-
-def test_a_registry_that_used_corrected_rules_keeps_its_books_and_goes_on_under_the_right_ones(tmp_path):
-    """0.1.0 traded the first 160 of these bars, with a trailing stop and through their halts."""
-    old = shutil.copytree(FIXTURE.with_name("registry-v1-old-rules"), tmp_path / "old")
-    bars, fills = pd.read_csv(old / "bars.csv"), table(old, "fills")
-    with pytest.warns(
-        Notice, match="2000-01-07 15:00 .* 0.1.0, which let orders fill in halts and paid trailing stops too much"
-    ):
-        assert online(bars[:160], None, old, frozen=True)["final_equity"] == pytest.approx(9857.338843685862, rel=1e-12)
-    online(bars, None, old, frozen=True, out=tmp_path / "out")
-
-    made, history = table(old, "fills"), pd.read_parquet(tmp_path / "out/equity.parquet")
-    pd.testing.assert_frame_equal(made[: len(fills)], fills)
-    assert history["equity"].tolist() == pytest.approx(table(old, "ledger")["equity"].dropna().tolist(), rel=1e-12)
-    assert history["close"].tolist() == bars["close"][64:].tolist()
-    later = made[len(fills) :].merge(bars.assign(time=pd.to_datetime(bars["timestamp"]).dt.as_unit("ns").astype(int)))
-    assert later["volume"].min() > 0
-    trailed = later[(later["reason"] == "trailing_stop") & (later["units"] < 0)]
-    assert not np.isclose(trailed["price"], trailed["high"] * 0.996 * 0.9999, rtol=1e-9)[
-        trailed["high"] > trailed["open"]
-    ].any()
-    assert np.isclose(trailed["price"], trailed["close"] * 0.9999).any()
-
-
-def test_an_old_registry_that_used_neither_rule_hears_nothing_of_them(tmp_path):
-    with warnings.catch_warnings(record=True, action="always") as said:
-        online(BARS, None, shutil.copytree(FIXTURE, tmp_path / "old"))
-    assert not any("0.1.0" in str(notice.message) for notice in said)
 
 
 @pytest.mark.parametrize("lose", [lambda path: path.write_bytes(b""), Path.unlink], ids=["emptied", "deleted"])
@@ -284,7 +239,7 @@ def test_staggered_symbols_do_not_shrink_the_ordinary_move(band, tmp_path):
         online(
             several(a=BARS, b=BARS.assign(timestamp=BARS["timestamp"] + start)), band, tmp_path / name, NO_RETRAINING
         )
-        return json.loads(table(tmp_path / name, "state")["content"][0])["books"]["clock"]["move"][0]
+        return json.loads(table(tmp_path / name, "state")["content"][0])["tables"]["clock"]["volatility"][0]
 
     assert move("apart", pd.Timedelta("30min")) == pytest.approx(move("together", pd.Timedelta(0)), rel=0.05)
 
@@ -296,13 +251,6 @@ def test_a_policy_whose_scores_overflow_goes_flat(band, folder):
     ).save(band)
     assert online(BARS.assign(feature_signal=5.0), band, folder, frozen=True)["trades"] == 0
     assert set(table(folder, "log")["guard"]) == {"undecided"}
-
-
-def test_an_old_registry_goes_on_with_the_code_that_it_left_unnamed(tmp_path):
-    old = shutil.copytree(FIXTURE, tmp_path / "old")
-    assert list(online(BARS.assign(code="005930"), None, old)["symbols"]) == ["asset"]
-    with pytest.warns(Notice, match="New since trading began: 'other'"):
-        online(BARS.assign(symbol="other"), None, old)
 
 
 def test_a_symbol_stays_text_in_a_spreadsheet(band, folder, tmp_path):

@@ -1,4 +1,4 @@
-"""The router, the stages and their gates."""
+"""Who holds the capital: the stages, their gates, and rollbacks."""
 
 import json
 
@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import paper
 from tests.support.bars import several
-from tests.support.paper import NO_RETRAINING, band_policy, hand_over, online, scripted_bars, table, trader_at
+from tests.support.paper import NO_RETRAINING, band_policy, hand_over, online, runner_at, scripted_bars, table
 from tradesim.errors import Notice
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.loading import load_policy
@@ -17,8 +17,8 @@ from tradesim_agents.online import manage
 STILL = {**NO_RETRAINING, "explore_share": 0}
 
 
-def rollout(bars, folder, candidate, stage, first=1.001, given=NO_RETRAINING, after=400):
-    """Brings a second version in after some bars. Returns the events from then on."""
+def deploy_second(bars, folder, candidate, stage, first=1.001, given=NO_RETRAINING, after=400):
+    """Bring a second version in after some bars, and return its events from then on."""
     online(bars[:after], band_policy(folder.parent / "first", first), folder, given)
     manage.promote(folder, str(band_policy(folder.parent / "second", candidate)), stage, "")
     online(bars, None, folder)
@@ -28,12 +28,12 @@ def rollout(bars, folder, candidate, stage, first=1.001, given=NO_RETRAINING, af
 @pytest.mark.parametrize(("seed", "gate"), [(0, "return"), (1, "capital"), (3, "return")])
 def test_an_inverted_rule_is_soon_rolled_back_at_little_cost(seed, gate, tmp_path, band):
     bars = planted_signal(2500, 0.15, seed)[:900]  # with seed 1 it is lucky at first, and so falls at its full share
-    (event,) = rollout(bars, tmp_path / "with", -1, "5%")
+    (event,) = deploy_second(bars, tmp_path / "with", -1, "5%")
     assert event["kind"] == "rollback"
     assert event["gate"].startswith(gate)
     assert event["value"] > event["threshold"] > 0
     online(bars, band, tmp_path / "without", NO_RETRAINING)
-    ours, theirs = (table(tmp_path / name, "ledger")["equity"].iloc[-1] for name in ("with", "without"))
+    ours, theirs = (table(tmp_path / name, "statements")["equity"].iloc[-1] for name in ("with", "without"))
     assert 1 - ours / theirs < 0.0075
     log = table(tmp_path / "with", "log").query("version == 2")
     assert log["share"].max() <= 0.05
@@ -42,7 +42,7 @@ def test_an_inverted_rule_is_soon_rolled_back_at_little_cost(seed, gate, tmp_pat
 
 def test_a_canary_has_seen_the_bars_of_its_stages_so_far(folder):
     bars = planted_signal(600, 0.15, 0)
-    assert rollout(bars, folder, 1, "shadow") == []
+    assert deploy_second(bars, folder, 1, "shadow") == []
     first, canary = (load_policy(manage.show(folder, version)["file"]) for version in "12")
     first_decision, last_bar = bars["timestamp"].array.asi8[[399, -1]]
     assert [(period.start, period.end) for period in canary.seen] == [(first_decision, last_bar)]
@@ -51,7 +51,7 @@ def test_a_canary_has_seen_the_bars_of_its_stages_so_far(folder):
 
 def test_the_true_rule_passes_every_stage_within_their_caps(folder):
     with pytest.warns(Notice, match="Version 2 was promoted at .* It did no harm"):
-        events = rollout(planted_signal(2500, 0.15, 0), folder, 1, None, first=0.2)
+        events = deploy_second(planted_signal(2500, 0.15, 0), folder, 1, None, first=0.2)
     assert [(event["kind"], event.get("cap")) for event in events] == [
         *[("stage", cap) for cap in (0.005, 0.05, 0.2)],
         ("promotion", None),
@@ -61,37 +61,37 @@ def test_the_true_rule_passes_every_stage_within_their_caps(folder):
     assert len(shares) == 1999
     assert [part.max() for part in np.split(shares, [499, 999, 1499])] == pytest.approx([0, 0.005, 0.05, 0.2], rel=0.2)
     assert log.groupby("time")["share"].sum().to_numpy() == pytest.approx(1)
-    listed = manage.listing(folder)
+    listed = manage.list_versions(folder)
     assert [own["status"] for own in listed["versions"]] == ["fallback", "production"]
     assert listed["holders"] == {"v2": 0.98, "explorer": 0.02}
 
 
 def test_moving_capital_pays_its_costs(folder):
-    rollout(scripted_bars([100] * 5), folder, -1, "production", given=STILL, after=66)
-    fills = table(folder, "fills")
+    deploy_second(scripted_bars([100] * 5), folder, -1, "production", given=STILL, after=66)
+    fills = paper.traded_fills(folder)
     assert fills["units"].tolist() == pytest.approx([100, -199.95])
     assert fills["fee"].tolist() == pytest.approx([5, 9.9975])
 
 
 def test_the_book_holds_the_policies_positions_by_their_shares(folder):
-    rollout(planted_signal(500, 0.15, 1), folder, -1, "20%")
+    deploy_second(planted_signal(500, 0.15, 1), folder, -1, "20%")
     log = table(folder, "log")
     units = log.groupby("seat")["fill_units"].transform(lambda fills: fills.cumsum().shift(fill_value=0))
     shares = log.groupby("seat")["share"].shift(fill_value=0)  # as they stood at the last decision
     blended = (shares * units * log["close"] / log["equity"]).groupby(log["time"]).sum()
-    book = table(folder, "ledger").dropna(subset="equity").set_index("time")
+    book = table(folder, "statements").set_index("time")
     held = book["units"] * log.groupby("time")["close"].first() / book["equity"]
     assert (held - blended).abs().nlargest(2).iloc[1] < 0.02  # the log has no row for a canary at its rollback
     assert blended.nunique() > 4
 
 
 @pytest.mark.parametrize("share", [0.0001, 0.01])
-def test_a_seat_moves_the_book_in_proportion_to_its_share(share, band, folder):
+def test_a_policy_moves_the_book_in_proportion_to_its_share(share, band, folder):
     """A short of 100 units, held while the price halves, makes 5,000. Rebalanced all the way, it would make 10,000."""
     given = {**NO_RETRAINING, "explore_share": share, "explore_rate": 0.5, "fee_bps": 0}
     summary = online(scripted_bars(np.linspace(100, 50, 200), -1), band, folder, given)
     assert summary["final_equity"] == pytest.approx(15_000, rel=share)
-    assert len(table(folder, "fills")) > 50
+    assert len(paper.traded_fills(folder)) > 50
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_seat_moves_the_book_in_proportion_to_its_share(share, band, folder):
     ],
 )
 def test_gates_are_tried_in_order(gate, closes, signals, given, folder):
-    (event,) = rollout(scripted_bars(closes, signals), folder, 1, "5%", first=1e-9, given=STILL | given, after=66)
+    (event,) = deploy_second(scripted_bars(closes, signals), folder, 1, "5%", first=1e-9, given=STILL | given, after=66)
     assert event["gate"] == gate
     # An ordinary move is 1%.
     assert event["threshold"] == pytest.approx({"risk": 0.4, "return": 0.005 * 500**0.5, "cost": 0.01}[gate])
@@ -112,7 +112,7 @@ def test_gates_are_tried_in_order(gate, closes, signals, given, folder):
 
 def test_a_loss_that_stops_a_canary_in_a_calm_market_is_ordinary_in_a_wild_one(folder):
     bars = scripted_bars([100] * 4 + [85]).assign(high=105.0, low=lambda bars: np.minimum(bars["close"], 95))
-    assert rollout(bars, folder, 1, "5%", first=1e-9, given=STILL, after=66) == []
+    assert deploy_second(bars, folder, 1, "5%", first=1e-9, given=STILL, after=66) == []
 
 
 def test_a_failing_production_goes_flat_and_the_report_says_why(band, folder, tmp_path):
@@ -121,7 +121,7 @@ def test_a_failing_production_goes_flat_and_the_report_says_why(band, folder, tm
         summary = online(bars, band, folder, NO_RETRAINING, out=tmp_path / "out")
     assert (summary["rollbacks"], summary["production"], summary["holders"]) == (1, None, {"flat": 1})
     paper.assert_fills(folder, pd.read_parquet(tmp_path / "out" / "fills.parquet"))
-    ledger = table(folder, "ledger")
+    ledger = table(folder, "statements")
     assert (ledger["units"].iloc[-1], ledger["equity"].iloc[-1]) == (0, summary["final_equity"])
     page = (tmp_path / "out" / "report.html").read_text()
     assert "Timeline" in page
@@ -129,9 +129,9 @@ def test_a_failing_production_goes_flat_and_the_report_says_why(band, folder, tm
 
 
 def test_a_failing_production_hands_back_to_a_fit_predecessor(folder):
-    events = rollout(planted_signal(2000, 0.15, 0), folder, -1, "production")
+    events = deploy_second(planted_signal(2000, 0.15, 0), folder, -1, "production")
     assert events[0]["reason"].endswith("Version 1 takes over.")
-    assert manage.listing(folder)["holders"] == {"v1": 0.98, "explorer": 0.02}
+    assert manage.list_versions(folder)["holders"] == {"v1": 0.98, "explorer": 0.02}
 
 
 def test_the_explorer_acts_with_the_probabilities_that_it_logs(band, folder):
@@ -144,7 +144,7 @@ def test_the_explorer_acts_with_the_probabilities_that_it_logs(band, folder):
 def test_a_small_share_cannot_close_a_whole_lot(tmp_path, folder):
     policy = band_policy(tmp_path / "lots", sizing="units", lot_size=1)
     online(scripted_bars([100] * 200), policy, folder, NO_RETRAINING)
-    assert table(folder, "fills")["units"].tolist() == [1]
+    assert paper.traded_fills(folder)["units"].tolist() == [1]
 
 
 def test_with_several_symbols_neither_order_nor_timing_of_arrival_matters(tmp_path, band):
@@ -155,8 +155,8 @@ def test_with_several_symbols_neither_order_nor_timing_of_arrival_matters(tmp_pa
     for name, arriving, sizes in (("whole", bars, [1000]), ("single", shuffled, [1, 2])):
         online(bars[bars["timestamp"] < "2000-01-05"], band, tmp_path / name, given)
         manage.promote(tmp_path / name, str(band_policy(tmp_path / "second", 2)), "5%", "")
-        with trader_at(tmp_path / name, band, {}) as trader:
-            hand_over(trader, arriving[arriving["timestamp"] >= "2000-01-05"], sizes)
+        with runner_at(tmp_path / name, band, {}) as runner:
+            hand_over(runner, arriving[arriving["timestamp"] >= "2000-01-05"], sizes)
     assert {"promotion", "rollback"} <= set(table(tmp_path / "whole", "events")["kind"])
     paper.assert_same_registry(tmp_path / "whole", tmp_path / "single", ("events", "allocation", "log", "state"))
     assert json.loads(table(tmp_path / "whole", "state")["content"][0])["symbols"] == ["A", "B", "C"]

@@ -4,14 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support.bars import random_bars, several, with_halts
+from tests.support.bars import BROKERS, random_bars, several, with_broker_columns, with_events, with_halts
 from tests.support.panels import portfolio, ragged, random_network
-from tests.support.paper import hand_over, in_time_order, online
-from tradesim import InputError, Notice
+from tests.support.paper import assert_same_registry, hand_over, in_time_order, online, runner_at
+from tradesim import Notice
 from tradesim.evaluation import load_policy
-from tradesim_agents.online import manage, opening, session
-from tradesim_agents.online.portfolio import PortfolioTrader
-from tradesim_agents.online.store.registry import opened
+from tradesim_agents.online import manage, session
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS, FROZEN = ragged(130, ends=False), {"frozen": True}
@@ -24,10 +22,39 @@ def policy(tmp_path):
 
 
 def fed(folder, policy, bars, sizes):
-    with opened(folder, write=True, create=True) as registry:
-        settings = opening.settle(registry, state := registry.state(), load_policy(policy), FROZEN)
-        state = state or opening.create(registry, load_policy(policy), policy, settings)
-        return hand_over(PortfolioTrader(registry, state, settings, open_ended=True), bars, sizes)
+    with runner_at(folder, policy, FROZEN) as runner:
+        return hand_over(runner, bars, sizes)
+
+
+def _pair(count, decorate):
+    return several(**{name: decorate(random_bars(count, seed, 0.002)) for seed, name in enumerate("AB")})
+
+
+CASES = {
+    "ragged": (lambda: ragged(130), {"rebalance": 3}),
+    "weekly": (lambda: ragged(130), {"rebalance": "1w", "no_trade_band": 0.05, "long_only": True}),
+    "exits": (lambda: ragged(130), {"stop_loss": 0.02, "max_gross": 3, "maintenance_margin": 0.3, "max_drawdown": 0.1}),
+    "carry": (lambda: _pair(200, with_broker_columns), {"borrow_rate": 0.05, "max_gross": 2, "impact_bps": 3}),
+    "vol_target": (lambda: _pair(1500, pd.DataFrame.copy), {"vol_target": 0.2, "max_gross": 3, "rebalance": 8}),
+    **{name: (lambda: _pair(400, with_events), terms) for name, terms in BROKERS.items()},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_a_frozen_portfolios_tables_and_metrics_are_its_backtests(case, tmp_path):
+    make, market = CASES[case]
+    bars = make()
+    random_network(bars, **market).save(policy := tmp_path / "policy")
+    expected = portfolio(bars, policy)
+    summary = online(bars, policy, None, FROZEN, out=tmp_path / "paper")
+    assert len(expected.fills) > 0
+    assert {name: summary[name] for name in expected.metrics} == expected.metrics
+    assert summary["verdict"] == expected.verdict
+    expected.save(tmp_path / "backtest")
+    for name in ("equity", "trades", "fills"):
+        ours, theirs = (pd.read_parquet(tmp_path / side / f"{name}.parquet") for side in ("paper", "backtest"))
+        pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
 
 
 def test_a_replay_equals_the_backtest(policy, tmp_path):
@@ -52,6 +79,7 @@ def test_decisions_do_not_depend_on_how_the_bars_come_or_on_restarts(policy, tmp
         for line in fed(tmp_path / "parts", policy, part, [2, 31, 7])
     ]
     assert parts == whole
+    assert_same_registry(tmp_path / "parts", tmp_path / "whole")
     assert whole[-1]["equity"] == portfolio(BARS, policy).equity.iloc[-1]
     assert online(BARS, None, tmp_path / "parts", FROZEN)["final_equity"] == whole[-1]["equity"]
 
@@ -67,22 +95,6 @@ def test_a_bar_that_comes_after_its_decision_is_skipped(policy, tmp_path):
 def test_a_feed_cannot_say_that_a_symbol_has_ended(policy, tmp_path):
     with pytest.warns(Notice, match="No bars have come lately for E"):
         online(ragged(130), policy, tmp_path / "registry", FROZEN)
-
-
-def test_what_the_loop_cannot_do_with_a_portfolio_is_refused(policy, tmp_path):
-    with pytest.raises(InputError, match="Give --frozen"):
-        online(BARS, policy, tmp_path / "registry")
-    with pytest.raises(InputError, match=r"guard\.daily_loss cannot act on a portfolio"):
-        online(BARS, policy, tmp_path / "registry", FROZEN, {"guard.daily_loss": 0.1})
-    online(BARS, policy, registry := tmp_path / "registry", FROZEN)
-    assert manage.listing(registry)["versions"][0]["status"] == "production"
-    for refused in (
-        lambda: manage.promote(registry, "1", None, ""),
-        lambda: manage.rollback(registry, None, ""),
-        lambda: manage.export_log(registry, tmp_path / "log.csv"),
-    ):
-        with pytest.raises(InputError, match="trades a portfolio with one frozen policy"):
-            refused()
 
 
 def test_a_symbol_that_comes_late_or_comes_back_is_waited_for_again(policy, tmp_path):
@@ -114,3 +126,18 @@ def test_a_long_silence_changes_no_decision(policy, tmp_path):
     bars = in_time_order(several(A=random_bars(1400), B=random_bars(1400, 1), C=random_bars(100, 2)))
     random_network(bars).save(policy)
     assert fed(tmp_path / "parts", policy, bars, [400]) == fed(tmp_path / "whole", policy, bars, [len(bars)])
+
+
+def test_the_log_has_what_the_policy_observed_and_what_came_of_it(policy, folder, tmp_path):
+    online(BARS, policy, folder, FROZEN)
+    manage.export_log(folder, tmp_path / "log.parquet")
+    log = pd.read_parquet(tmp_path / "log.parquet")
+    first = log[log["timestamp"] == log["timestamp"].iloc[0]]
+    assert load_policy(policy)(first.filter(like="obs_").to_numpy()) == pytest.approx(first["action"].to_numpy())
+
+    expected = portfolio(BARS, policy)
+    assert log["cost"].sum() == pytest.approx(expected.metrics["costs"])
+    traded = expected.fills.groupby("symbol")["units"].sum()
+    assert log.groupby("symbol")["fill_units"].sum().to_dict() == pytest.approx(traded.to_dict())
+    returns = log.groupby("timestamp")["log_return"].first().to_numpy()[:-1]
+    assert returns == pytest.approx(np.diff(np.log(expected.equity)))

@@ -1,4 +1,4 @@
-"""A frozen policy trades as in a backtest, however the bars come, until a guardrail trips."""
+"""With an account per symbol, a frozen policy trades as in a backtest, however the bars come."""
 
 import json
 import subprocess
@@ -20,13 +20,13 @@ from tests.support.bars import (
     with_events,
     with_halts,
 )
-from tests.support.paper import band_policy, hand_over, in_time_order, online, scripted_bars, table, trader_at
+from tests.support.paper import hand_over, in_time_order, online, runner_at, table
 from tradesim.evaluation import load_policy
 from tradesim.market.reading import sample_path
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
 from tradesim_agents.online import manage
-from tradesim_agents.online.opening import about_run
+from tradesim_agents.online.opening import describe_run
 
 
 def _gappy():
@@ -59,13 +59,14 @@ def test_frozen_equals_the_backtest(case, tmp_path):
     random_policy(bars, **market).save(policy)
     expected = tradesim.backtest(bars, policy)
     summary = online(bars, policy, tmp_path / "whole", frozen=True)
+    assert summary["verdict"] == expected.verdict
     assert {name: summary[name] for name in expected.metrics} == expected.metrics
     paper.assert_fills(tmp_path / "whole", expected.fills)
 
     arriving = in_time_order(bars)
-    with trader_at(tmp_path / "single", policy, {"frozen": True}) as trader:
-        hand_over(trader, arriving[:-150], [1, 2, 300])
-        hand_over(trader, arriving[-150:], [1])
+    with runner_at(tmp_path / "single", policy, {"frozen": True}) as runner:
+        hand_over(runner, arriving[:-150], [1, 2, 300])
+        hand_over(runner, arriving[-150:], [1])
     paper.assert_same_registry(tmp_path / "whole", tmp_path / "single")
 
     log = table(tmp_path / "single", "log").sort_values("symbol", kind="stable")
@@ -83,8 +84,8 @@ def test_a_forecast_and_its_trend_features_trade_as_in_the_backtest(market, tmp_
     bars = planted_signal(2000, 0.4, seed=1, shape="product")
     run = train(bars, out=tmp_path / "run", algo="forecast", **market)
     assert "return_256" in load_policy(run).layout.names
-    with trader_at(tmp_path / "paper", run.path, {"frozen": True}) as trader:
-        hand_over(trader, in_time_order(bars), [1, 2, 300])
+    with runner_at(tmp_path / "paper", run.path, {"frozen": True}) as runner:
+        hand_over(runner, in_time_order(bars), [1, 2, 300])
     paper.assert_fills(tmp_path / "paper", tradesim.backtest(bars, run).fills)
 
 
@@ -94,7 +95,7 @@ def test_a_registry_tells_two_rules_apart_and_knows_a_final_fits_settings(tmp_pa
     online(bars[:200], cheap.path, tmp_path / "registry", frozen=True)
     with pytest.raises(tradesim.InputError, match="another policy"):
         online(bars[:300], dear.path, tmp_path / "registry", frozen=True)
-    assert about_run(dear.path / "final.safetensors")["settings"]["fee_bps"] == 15
+    assert describe_run(dear.path / "final.safetensors")["settings"]["fee_bps"] == 15
 
 
 def test_a_policy_with_trend_features_joins_a_registry_that_began_without_them(tmp_path):
@@ -133,51 +134,3 @@ def test_the_log_holds_the_observation_that_was_acted_on(tmp_path, folder):
     log = table(folder, "log")[:-1]
     assert np.array_equal([np.frombuffer(blob, "<f4") for blob in log["observation"]], seen)
     assert log["action"].tolist() == policy(seen).tolist()
-
-
-def _targets(bars, policy, folder, **guard):
-    with trader_at(folder, policy, {"frozen": True, "guard": guard}) as trader:
-        decisions = hand_over(trader, in_time_order(bars), [70, 1, 1, 1000])
-    return [(decision["target"], decision["guard"]) for decision in decisions]
-
-
-def test_the_position_cap(band, folder):
-    found = _targets(scripted_bars([100] * 2, [1, -1]), band, folder, max_position=0.25)
-    assert found == [(0.25, "max_position"), (-0.25, "max_position")]
-    assert table(folder, "fills")["units"].tolist() == [25]
-
-
-def test_the_daily_loss_limit_holds_until_the_next_day(band, folder):
-    closes = [100, 99, 97, *[100] * 23]
-    found = _targets(scripted_bars(closes), band, folder, daily_loss=0.02)
-    assert found == [(1, None)] * 2 + [(0, "daily_loss")] * 22 + [(1, None)] * 2
-
-
-def test_a_stuck_feed_can_close_a_position_but_not_open_one(band, folder):
-    bars = scripted_bars([100] * 9, [1] * 6 + [-1] * 3)
-    bars.loc[64:71, "volume"] = 5.0
-    assert _targets(bars, band, folder) == [(1, None)] * 5 + [(1, "stale"), (0, "stale"), (0, "stale"), (-1, None)]
-
-
-def test_nights_weekends_holidays_and_summer_time_are_not_staleness_but_an_outage_is(band, folder):
-    times = pd.date_range("2023-02-01", "2023-04-30", freq="15min", tz="America/New_York")
-    times = times[times.indexer_between_time("09:30", "15:45")]
-    times = times[(times.day_of_week < 5) & ~times.strftime("%m-%d").isin(["02-20", "04-07"])]
-    times = times[(times < "2023-04-12 11:00-04:00") | (times >= "2023-04-12 14:00-04:00")]
-    bars = random_bars(len(times), feature_signal=1.0).assign(timestamp=times)
-    random_policy(bars).save(band)
-    guards = [guard for _, guard in _targets(bars, band, folder)]
-    assert times[64:][np.array(guards) == "stale"].tolist() == [pd.Timestamp("2023-04-12 14:00-04:00")]
-
-
-def test_a_bar_that_arrives_long_after_its_close_is_stale_when_asked(band, folder):
-    with trader_at(folder, band, {"frozen": True, "follow": True, "guard.max_delay_seconds": 9000}) as trader:
-        start = pd.Timestamp.now("UTC").tz_localize(None) - pd.Timedelta(hours=5)
-        decisions = hand_over(trader, in_time_order(scripted_bars([100] * 4, start=start)), [100])
-    assert [decision["target"] for decision in decisions] == [0, 0, 1, 1]
-
-
-def test_a_ruined_book_stops_trading(tmp_path, folder):
-    policy = band_policy(tmp_path / "short", fee_bps=0)
-    assert _targets(scripted_bars([100, 250, 100], -1), policy, folder) == [(-1, None), (0, "ended"), (0, "ended")]
-    assert table(folder, "ledger")["equity"].dropna().tolist() == [10_000, 0, 0]

@@ -1,1 +1,0 @@
-"""The accounts, and the compiled loop that trades them over a batch of bars."""

@@ -1,0 +1,183 @@
+"""The broker, which turns an account's targets into fills, and the paper broker, which does so by the engine's step.
+
+The policies' notional accounts always use the paper broker. The account that holds the capital may use any `Broker`.
+"""
+
+import math
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from tradesim.backtesting.fills import FILL_DTYPE, write_fill
+from tradesim.compiler.jit import compiled, rule
+from tradesim.engine.ledger import load_account, load_position, store_single
+from tradesim.engine.legs import new_leg, total_costs
+from tradesim.engine.portfolio.step import LegResult, make_advance
+from tradesim.engine.reward import TERMS, sum_rewards
+from tradesim.engine.step import advance
+from tradesim.engine.types import Leg, Market, Reason, StepResult, Transaction, Variant, record_type
+from tradesim_agents.online.types import Array, Row
+
+# A leg's fills in one bar, in order: an overnight event such as a dividend, the order, and a forced exit.
+EVENT, TRADE, EXIT = range(3)
+FILLS_PER_LEG = 3
+TERM_PLANES = 2  # the engine writes each reward term in two parts
+
+
+class NewBar(NamedTuple):
+    """A bar for an account to trade. For a portfolio it stands for all the symbols' bars of one time."""
+
+    time: int  # in nanoseconds
+    row: int  # in the panel, or for a portfolio the time index
+    symbol: int  # in the panel; 0 for a portfolio
+    account: int  # in the loop's state
+    completes_time: int  # 1 if no other account's bar can come for this time
+    is_latest: int  # 1 for the account's last bar in its batch
+    is_rebalance: int  # 1 if a portfolio's schedule lets a decision at its close count
+    cash_return: float  # the log return of cash since the bar before
+    draw: float  # uniform from 0 to 1, for the explorer
+
+
+class AccountResult(NamedTuple):
+    """How a bar ended for an account as a whole."""
+
+    ended: int  # 1 if ruin or `max_drawdown` ended the account
+    shortfall: float  # the money that ruin left unpaid
+    reward: float
+    final_reward: float  # for an account's latest bar: the reward if the episode ended there, as a backtest's does
+
+
+class LegCosts(NamedTuple):
+    """What one leg paid in a bar, and how much of its order was left."""
+
+    cost: float  # money: fees, slippage, carry and funding
+    carry: float  # money paid before the order, for borrowing
+    funding: float  # money paid after the order
+    unfilled: float  # the share of the order
+    # If a session's bars stopped early, the position was sold at the close before. This is then the equity at that
+    # close, for an account of one symbol. It is NaN for a portfolio, whose equity falls by the sale's costs.
+    restated_equity: float
+
+
+class Statement(NamedTuple):
+    """What a broker reports of one account for one bar. It starts blank, and the broker fills it in."""
+
+    account: Array  # (1,) AccountResult
+    legs: Array  # (legs,) LegCosts
+    fills: Array  # (legs, FILLS_PER_LEG) of `FILL_DTYPE`, with the reason NONE where there was none
+    reward_terms: Array  # (TERM_PLANES, terms, 1). Afterwards the first plane has the weighted terms
+
+    @classmethod
+    def blank(cls, legs: int, shape: tuple[int, ...] = ()) -> Self:
+        """Return a blank statement for an account with so many legs, or arrays of them with these leading axes."""
+        return cls(
+            np.zeros((*shape, 1), record_type(AccountResult)),
+            np.zeros((*shape, legs), record_type(LegCosts)),
+            np.zeros((*shape, legs, FILLS_PER_LEG), FILL_DTYPE),
+            np.zeros((*shape, TERM_PLANES, len(TERMS), 1)),
+        )
+
+
+@rule
+def statement_at(statements: Statement, bar: int, holder: int) -> Statement:
+    """Return a view of one statement, in arrays of them whose leading axes are bars and holders."""
+    return Statement(
+        statements.account[bar, holder],
+        statements.legs[bar, holder],
+        statements.fills[bar, holder],
+        statements.reward_terms[bar, holder],
+    )
+
+
+class Broker(Protocol):
+    """Whatever carries out an account's targets. A compiled one lets a whole batch of bars trade in one call."""
+
+    def __call__(
+        self, variant: Variant, market: Market, bar: Row, legs: Array, ledger: Array, statement: Statement
+    ) -> None:
+        """Trade to the targets in `legs`, which were decided at the close before `bar`, and report the result.
+
+        Afterwards `ledger` holds the account as of the bar's close, and `statement` has its fills and costs.
+        """
+
+
+@compiled(_nrt=False)
+def fill_symbol_on_paper(
+    variant: Variant, market: Market, bar: Row, legs: Array, ledger: Array, statement: Statement
+) -> None:
+    """Act as the `Broker` of an account of one symbol, with exactly the fills that a backtest would make."""
+    before = load_account(ledger)
+    decided = new_leg(bar.symbol, bar.row - 1, legs[0].target, load_position(ledger, 0))
+    # The latest bar is first tried as the episode's last, which only its reward is kept from.
+    for is_last in range(bar.is_latest, -1, -1):
+        account, leg, result = advance(variant, market, before, decided, is_last == 1, statement.reward_terms[:, :, 0])
+        _report_account(market, result, is_last == 1, statement)
+        if not is_last:
+            store_single(account, leg.position, ledger[None, :], 0)
+            _report_leg(leg, 0, 0.0, 0.0, statement)
+            statement.legs[0].restated_equity = leg.event.cash if leg.event.cash > 0.0 else before.equity
+
+
+def fill_portfolio_on_paper(
+    variant: Variant, market: Market, bar: Row, legs: Array, ledger: Array, statement: Statement
+) -> None:
+    """Act as the `Broker` of a portfolio, with exactly the fills that a backtest would make."""
+    if bar["is_latest"]:  # it is first tried as the episode's last, on copies of all but the account's result
+        trial = Statement.blank(len(legs))._replace(account=statement.account)
+        _step_portfolio(variant, market, bar["row"], True, legs.copy(), ledger.copy(), trial)
+    _step_portfolio(variant, market, bar["row"], False, legs, ledger, statement)
+    statement.legs["restated_equity"] = math.nan
+
+
+@rule
+def _report_portfolio_leg(market: Market, result: LegResult, context: tuple[Array, Statement]) -> None:
+    """Report one leg's part of a portfolio's step. The engine calls this for each leg in turn."""
+    legs, statement = context
+    symbol = result.leg.symbol
+    # The engine counts a leg's cash from 0 in each step, and a record counts it from the account's starting cash.
+    _report_leg(result.leg, symbol, legs[symbol].cash, market.rules[symbol].cash, statement)
+    legs[symbol].cash += result.cash
+
+
+_advance_portfolio = make_advance(_report_portfolio_leg)
+
+
+@compiled(_nrt=False)
+def _step_portfolio(
+    variant: Variant, market: Market, time_index: int, is_last: bool, legs: Array, ledger: Array, statement: Statement
+) -> None:
+    """Move a portfolio from the close before this time index to its close, and report what happened."""
+    terms = statement.reward_terms[:, :, 0]
+    context = (legs, statement)
+    result, _ = _advance_portfolio(variant, market, time_index - 1, legs.target, True, is_last, ledger, terms, context)
+    _report_account(market, result, is_last, statement)
+
+
+@rule
+def _report_account(market: Market, result: StepResult, is_last: bool, statement: Statement) -> None:
+    """Write a step's reward and its end into the statement. Of a step that was tried as the last, only the reward."""
+    rewards = statement.account.final_reward if is_last else statement.account.reward
+    sum_rewards(market, statement.reward_terms, 0, 1, rewards)
+    statement.account[0].ended = result.terminated
+    statement.account[0].shortfall = result.shortfall
+
+
+@rule
+def _report_leg(leg: Leg, number: int, leg_cash: float, starting_cash: float, statement: Statement) -> None:
+    """Add a leg's fills and costs to the statement. The two amounts of cash are added to each fill's boundary."""
+    fills = statement.fills[number]
+    _report_fill(leg.event, leg_cash, starting_cash, fills[EVENT])
+    _report_fill(leg.trade, leg_cash, starting_cash, fills[TRADE])
+    _report_fill(leg.exit, leg_cash, starting_cash, fills[EXIT])
+    costs = statement.legs[number]
+    costs.cost += total_costs(leg)
+    costs.carry += leg.carry
+    costs.funding += leg.funding
+    costs.unfilled += leg.trade.fill.unfilled
+
+
+@rule
+def _report_fill(transaction: Transaction, leg_cash: float, starting_cash: float, out: Row) -> None:
+    if transaction.fill.reason != Reason.NONE:
+        write_fill(transaction, 0, 0, out)
+        out.boundary = transaction.boundary + leg_cash + starting_cash

@@ -1,0 +1,110 @@
+"""The guardrails, which limit every policy's target and the broker's, in either kind of account."""
+
+import math
+import time
+
+import numpy as np
+
+from tradesim.compiler.jit import rule
+from tradesim.market.features import OHLCV
+from tradesim.market.periods import DAY_NS
+from tradesim_agents.online.history import Series
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.types import Guard, Row
+
+SAME_HOUR_NS = 2 * 3600 * 10**9  # gaps that end this near to the same time of day are compared
+FIRST_WEEK_NS = 8 * DAY_NS  # until a weekend has surely been seen, any gap may be an ordinary closing
+GAP_MEMORY_NS = 35 * DAY_NS
+
+
+@rule
+def track_day(status: Row, time_ns: int, equity: float) -> None:
+    """Reset an account's daily loss limit if the bar at this time begins a UTC day. `equity` is from before the bar."""
+    day = time_ns // DAY_NS
+    if day != status.day:
+        status.day = day
+        status.day_equity = equity
+        status.halted = 0
+
+
+@rule
+def check_account(status: Row, equity: float, limits: Row) -> Guard:
+    """Return the guardrail that makes a whole account go flat, if any. A daily loss halts it until the next day."""
+    if limits.daily_loss > 0.0 and equity <= status.day_equity * (1 - limits.daily_loss):
+        status.halted = 1
+    if status.ended:
+        return Guard.ENDED
+    if status.halted and limits.daily_loss > 0.0:
+        return Guard.DAILY_LOSS
+    return Guard.NONE
+
+
+@rule
+def limit_target(
+    target: float, current: float, is_stale: bool, account_guard: Guard, limits: Row
+) -> tuple[float, Guard]:
+    """Return what the guardrails leave of one symbol's target, and the last guardrail that acted.
+
+    `current` is the target that is held, and `account_guard` comes from `check_account`. On a stale bar a position may
+    be kept or cut, but not opened, enlarged or reversed.
+    """
+    if account_guard != Guard.NONE:
+        return 0.0, account_guard
+    guard = Guard.NONE
+    if abs(target) > limits.max_position:
+        target = math.copysign(limits.max_position, target)
+        guard = Guard.MAX_POSITION
+    if is_stale:
+        target = min(max(target, min(current, 0.0)), max(current, 0.0))
+        guard = Guard.STALE
+    return target, guard
+
+
+def find_stale_bars(series: Series, rows: range, bar_ns: int, settings: OnlineSettings) -> np.ndarray:
+    """Return, for each of these rows, whether its bar is too doubtful to take new risk on.
+
+    A bar is stale if it repeats those before it, ends an outage, or arrives late. No later bar is looked at.
+    """
+    stale = np.zeros(len(rows), bool)
+    stale_bars = settings.guard.stale_bars
+    if stale_bars:
+        stale |= _is_repeated(series.values, rows, stale_bars)
+        stale |= _ends_outage(series.times[: rows.stop], rows, bar_ns, stale_bars)
+    if settings.follow and settings.guard.max_delay_seconds:
+        close_seconds = (series.times[rows.start : rows.stop] + bar_ns) / 1e9
+        stale |= time.time() - close_seconds > settings.guard.max_delay_seconds
+    return stale
+
+
+def _is_repeated(values: np.ndarray, rows: range, repeats: int) -> np.ndarray:
+    """Return whether each row has the prices and volume of the `repeats` rows before it, as in a stuck feed."""
+    start = max(rows.start - repeats, 0)
+    recent = values[start : rows.stop, : len(OHLCV)]
+    places = np.arange(len(recent))
+    has_changed = np.r_[True, (recent[1:] != recent[:-1]).any(axis=1)]
+    since_change = places - np.maximum.accumulate(places * has_changed)
+    return since_change[rows.start - start :] >= repeats
+
+
+def _ends_outage(times: np.ndarray, rows: range, bar_ns: int, factor: int) -> np.ndarray:
+    """Return whether each row ends a gap that is over `factor` times as long as is usual at its time of day.
+
+    A market reopens at the same time of day, give or take summer time and holidays. So nights and weekends are like
+    recent gaps that ended at about the same hour, and an outage is not.
+    """
+    start = max(int(times.searchsorted(times[rows.start] - GAP_MEMORY_NS)) - 1, 0)
+    intervals = np.diff(times[start:], prepend=times[start])
+    after_gap = np.flatnonzero(intervals > bar_ns)
+    gap_rows = start + after_gap
+    gap_ends = times[gap_rows]
+    gap_lengths = intervals[after_gap]
+
+    ends_outage = np.zeros(len(rows), bool)
+    for gap in np.flatnonzero((gap_rows >= rows.start) & (gap_lengths / factor > bar_ns)):
+        end = gap_ends[gap]
+        earlier = slice(gap_ends.searchsorted(end - GAP_MEMORY_NS), gap)
+        at_same_hour = (end - gap_ends[earlier] + SAME_HOUR_NS) % DAY_NS <= 2 * SAME_HOUR_NS
+        usual_length = gap_lengths[earlier][at_same_hour].max(initial=bar_ns)
+        after_first_week = end - gap_lengths[gap] - times[0] >= FIRST_WEEK_NS
+        ends_outage[gap_rows[gap] - rows.start] = after_first_week and gap_lengths[gap] / factor > usual_length
+    return ends_outage

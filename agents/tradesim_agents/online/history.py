@@ -1,0 +1,205 @@
+"""Every bar received so far, in memory, and the slices of it that features, retraining and gates need."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+
+from tradesim.errors import InputError, suggest
+from tradesim.market.adjustment import EVENT_COLUMNS, adjusted_prices, factor_changes
+from tradesim.market.feature_names import USER_PREFIX
+from tradesim.market.features import OHLCV, Layout
+from tradesim.market.indicators import WARM_UP
+from tradesim.market.panel import Panel
+from tradesim.market.periods import DAY_NS, Period, stamps
+from tradesim.market.reading.schema import remember_zones
+from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, DELISTED, OPEN_UNKNOWN
+from tradesim.market.slow_features import last_finished
+from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history
+from tradesim_agents.online.settings import OnlineSettings
+
+# A registry stores each bar's values in the order of `History.columns`, so that order is a format.
+OPTIONAL_COLUMNS = ("spread_bps", "funding_rate", OPEN_UNKNOWN, *ADJUSTMENTS)
+CLOSE = OHLCV.index("close")
+VOLUME = OHLCV.index("volume")
+IS_DELISTED = -1  # the last column
+
+# The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
+LEAD_IN_BARS = 1024
+VOLATILITY_LEAD_IN_NS = (max(VOLATILITY_DAYS) + 10) * DAY_NS  # enough for `vol_target`, unless there was a halt
+SLOW_LEAD_IN_BARS = WARM_UP + 3  # of the slow timeframe; the first and the last may be incomplete
+
+NewBars = Mapping[str, tuple[np.ndarray, np.ndarray]]  # for each symbol, times and their (bars, columns) values
+
+
+def is_total_loss(values: np.ndarray) -> np.ndarray:
+    """Return, for each of these bars, whether it ends a listing at a close of 0."""
+    return (values[:, IS_DELISTED] == 1) & (values[:, CLOSE] == 0)
+
+
+class Series:
+    """One symbol's bars, in arrays that double in size when they are full."""
+
+    def __init__(self, columns: int) -> None:
+        self._times = np.empty(0, np.int64)
+        self._values = np.empty((0, columns))
+        self.count = 0
+        self.factor_row = 0  # the last row whose price adjustment was worked out
+        self.factor = 1.0  # that adjustment
+
+    @property
+    def times(self) -> np.ndarray:
+        """Return the bars' times, in nanoseconds."""
+        return self._times[: self.count]
+
+    @property
+    def values(self) -> np.ndarray:
+        """Return the bars' values, with a row for each bar and a column for each of `History.columns`."""
+        return self._values[: self.count]
+
+    def extend(self, times: np.ndarray, values: np.ndarray) -> None:
+        """Append bars that are later than all those so far."""
+        stop = self.count + len(times)
+        if stop > len(self._times):
+            self._times = np.resize(self.times, 2 * stop)
+            self._values = np.resize(self.values, (2 * stop, values.shape[1]))
+        self._times[self.count : stop] = times
+        self._values[self.count : stop] = values
+        self.count = stop
+
+    def rows(self, period: Period) -> range:
+        """Return the rows whose times lie in the period."""
+        return range(self.times.searchsorted(period.start), self.times.searchsorted(period.end, "right"))
+
+
+class History:
+    """All the bars of a registry, by symbol and as they were received."""
+
+    def __init__(self, layout: Layout, zones: dict[str, str | None], settings: OnlineSettings) -> None:
+        self.layout = layout
+        self.zones = zones
+        self.series: dict[str, Series] = {}
+        self.user_features = [name for name in layout.sources if name.startswith(USER_PREFIX)]
+        self.columns = [*OHLCV, *self.user_features, *OPTIONAL_COLUMNS, settings.rate_column, DELISTED]
+        self._needs_volatility = settings.sized_by_risk
+        rate_column = len(self.columns) - 2  # by its place, since it may have a feature's name
+        self._filled_forward = [VOLUME, *map(self.columns.index, (*self.user_features, CONTRACT_ID)), rate_column]
+        self._present = set(range(len(OHLCV)))  # the columns that have had a value
+
+    def values_of(self, bars: pd.DataFrame) -> np.ndarray:
+        """Return a table of bars as an array with this history's columns, and NaN where the table has none."""
+        for name in self.user_features:
+            if name not in bars:
+                hint = suggest(name, bars.columns) or " A feed must name it in a header, again after each restart."
+                raise InputError(f"The bars lack the policy's feature column {name!r}.{hint}")
+        values = np.full((len(bars), len(self.columns)), np.nan)
+        for column, name in enumerate(self.columns):
+            if name in bars:
+                values[:, column] = bars[name].to_numpy(np.float64, na_value=np.nan)
+        delisted = values[:, IS_DELISTED]
+        delisted[delisted == 0] = np.nan  # a blank takes no room in the registry
+        return values
+
+    def extend(self, symbol: str, times: np.ndarray, values: np.ndarray) -> None:
+        """Append bars to a symbol's series, and start the series if the symbol is new."""
+        has_value = ~np.isnan(values).all(axis=0)
+        self._present.update(np.flatnonzero(has_value).tolist())
+        self.series.setdefault(symbol, Series(values.shape[1])).extend(times, values)
+
+    def last_times(self, until: int, count: int) -> np.ndarray:
+        """Return the last `count` distinct times at which any symbol has a bar, up to and including `until`."""
+        latest = []
+        for series in self.series.values():
+            stop = series.rows(Period(end=until)).stop
+            latest.append(series.times[:stop][-count:])
+        return np.unique(np.concatenate(latest))[-count:]
+
+    def lacks_feature(self, panel: Panel) -> bool:
+        """Return whether one of the user's features has no value yet, so that every symbol is still warming up."""
+        return any(np.isnan(panel.column(name)).all() for name in self.user_features)
+
+    def during(self, period: Period) -> Panel:
+        """Return a panel of all the bars in the period, after enough earlier ones to warm up the features."""
+        return self.panel((name, series.rows(period)) for name, series in sorted(self.series.items()))
+
+    def panel(self, wanted: Iterable[tuple[str, range]]) -> Panel:
+        """Return a panel of these rows of each symbol, after a lead-in of earlier bars.
+
+        The lead-in is long enough that the wanted rows get the same features and adjusted prices, to the last bit, as
+        they would in a panel of the whole history. That is why the size of a batch never changes a result.
+        """
+        names, times, values, factors = [], [], [], []
+        for name, rows in wanted:
+            if not rows:
+                continue
+            series = self.series[name]
+            start = self._lead_in_start(series, rows.start)
+            names.append(name)
+            times.append(series.times[start : rows.stop])
+            values.append(self._slice(series, start, rows.stop))
+            factors.append(self._price_factor(series, start))
+        codes = np.repeat(np.arange(len(names)), [len(each) for each in times])
+        bars = self._table(np.concatenate(times), pd.Categorical.from_codes(codes, names), np.concatenate(values))
+        remember_zones(bars, {name: self.zones.get(name) for name in names})
+        return Panel(adjusted_prices(bars, np.array(factors)))
+
+    def _table(self, times: np.ndarray, symbols: pd.Categorical, values: np.ndarray) -> pd.DataFrame:
+        columns = {
+            name: values[:, column]
+            for column, name in enumerate(self.columns)
+            if column in self._present or name in self.user_features
+        }
+        return pd.DataFrame({"timestamp": stamps(times), "symbol": symbols} | columns)
+
+    def _price_factor(self, series: Series, row: int) -> float:
+        """Return the factor that adjusts this row's prices for the dividends, splits and rolls of all earlier bars."""
+        if series.factor_row > row:
+            series.factor_row = 0
+            series.factor = 1.0
+        has_events = any(self.columns.index(name) in self._present for name in EVENT_COLUMNS)
+        if has_events and series.factor_row < row:
+            values = self._slice(series, series.factor_row, row + 1)
+            symbols = pd.Categorical.from_codes(np.zeros(len(values), int), [""])
+            changes = factor_changes(self._table(series.times[series.factor_row : row + 1], symbols, values))
+            series.factor = np.r_[series.factor, changes].cumprod()[-1]
+        series.factor_row = row
+        return series.factor
+
+    def _lead_in_start(self, series: Series, row: int) -> int:
+        """Return the first row that the observation and the position size at `row` depend on."""
+        layout = self.layout
+        oldest = max(row - layout.window, 0)
+        lead_in = LEAD_IN_BARS
+        while layout.slow_names and lead_in < oldest:
+            times = series.times[oldest - lead_in : oldest]
+            slow_starts, _ = last_finished(times, layout.bar_ns, str(layout.slow_timeframe))
+            if len(slow_starts) > SLOW_LEAD_IN_BARS:
+                break
+            lead_in *= 2
+        if self._needs_volatility:  # the bar before the first is stepped from, and so needs its volatility too
+            first = int(series.times.searchsorted(series.times[oldest] - VOLATILITY_LEAD_IN_NS))
+            lead_in = max(lead_in, oldest - first)
+            while lead_in < oldest:
+                rows = slice(oldest - lead_in, oldest + 1)
+                if is_enough_history(series.times[rows], series.values[rows, CLOSE], series.values[rows, VOLUME]):
+                    break
+                lead_in *= 2
+        return max(oldest - lead_in, 0)
+
+    def _slice(self, series: Series, start: int, stop: int) -> np.ndarray:
+        """Return a copy of these rows, in which the first has the last known feature, volume, contract and rate.
+
+        Missing values of those columns are filled forward later, and the last one known may lie before the slice.
+        """
+        values = series.values[start:stop].copy()
+        for column in self._filled_forward:
+            if column not in self._present or _is_known(values[0, column], column):
+                continue
+            known_rows = np.flatnonzero(_is_known(series.values[:start, column], column))
+            if len(known_rows):
+                values[0, column] = series.values[known_rows[-1], column]
+        return values
+
+
+def _is_known(values: np.ndarray, column: int) -> np.ndarray:
+    return values > 0 if column == VOLUME else np.isfinite(values)

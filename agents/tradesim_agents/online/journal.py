@@ -1,0 +1,374 @@
+"""The registry's tables that grow with every bar. Every result of paper trading is read from them.
+
+- `ledger` has each bar as it was received.
+- `statements` has the broker's account at each close, in a row for each symbol. Its `earned` is production's return.
+- `fills` has the broker's fills, in real units and prices and also as the engine adjusts them.
+- `log`, the event log, has each policy's decisions, and what came of them in the next bar. Its `seat` is the holder.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.backtesting.fills import FILL_DTYPE
+from tradesim.backtesting.record import Record
+from tradesim.backtesting.spans import AccountSpan
+from tradesim.engine.types import REASONS, Reason
+from tradesim.market.features import OHLCV
+from tradesim.market.panel import Panel
+from tradesim.market.periods import Period, stamps
+from tradesim.policies.actor import Actor
+from tradesim_agents.online.broker import EVENT, TRADE
+from tradesim_agents.online.history import OPTIONAL_COLUMNS, History
+from tradesim_agents.online.registry import REWARD_COLUMNS, Registry
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.state import LoopState
+from tradesim_agents.online.trading.batch import Batch
+from tradesim_agents.online.types import BROKER, GUARD_NAMES, ROLE_NAMES
+
+Columns = Mapping[str, Any]  # an array or a list for each column of a table. SQLite stores NaN as NULL
+
+ROWS_PER_READ = 100_000
+_BLANK = np.array(np.nan, "<f8").tobytes()
+
+
+# Bars
+
+
+def add_bars(registry: Registry, history: History, stored: dict[str, range]) -> None:
+    """Add these rows of each symbol's history to the ledger, in time order."""
+    if not stored:
+        return
+    series = [(history.series[name], slice(rows.start, rows.stop)) for name, rows in stored.items()]
+    times = np.concatenate([each.times[rows] for each, rows in series])
+    values = np.concatenate([each.values[rows] for each, rows in series])
+    symbols = np.repeat(np.array(list(stored), object), [len(rows) for rows in stored.values()])
+    order = np.argsort(times, kind="stable")
+    insert(registry, "ledger", {"time": times[order], "symbol": symbols[order], "bar": _packed_bars(values[order])})
+
+
+def _packed_bars(values: np.ndarray) -> list[bytes]:
+    """Return each bar as bytes. The columns that most bars lack come last, and blanks at the end are left off."""
+    last_columns = values[:, : -len(OPTIONAL_COLUMNS) - 1 : -1]
+    blanks = np.isnan(last_columns).cumprod(axis=1).sum(axis=1)
+    sizes = (values.shape[1] - blanks) * len(_BLANK)
+    return [row.tobytes()[:size] for row, size in zip(values.astype("<f8"), sizes.tolist(), strict=True)]
+
+
+def read_history(registry: Registry, state: LoopState, settings: OnlineSettings) -> History:
+    """Return all the bars in the ledger."""
+    history = History(state.layout, state.zones, settings)
+    blank_bar = _BLANK * len(history.columns)
+    cursor = registry.sql.execute("SELECT symbol, time, bar FROM ledger ORDER BY id")
+    while rows := cursor.fetchmany(ROWS_PER_READ):
+        symbols, times, bars = zip(*rows, strict=True)
+        padded = b"".join(bar + blank_bar[len(bar) :] for bar in bars)
+        values = np.frombuffer(padded, "<f8").reshape(len(rows), -1)
+        all_times = np.array(times)
+        codes, names = pd.factorize(np.array(symbols, object))
+        for code, name in enumerate(names):
+            history.extend(name, all_times[codes == code], values[codes == code])
+    return history
+
+
+# Writing a batch
+
+
+def add_batch(registry: Registry, batch: Batch, stop: int, keeps_log: bool) -> None:
+    """Write the statements and fills of a batch's bars before `stop`, and its log, as far as they are unwritten."""
+    bars = np.arange(batch.journalled, stop)
+    batch.journalled = stop
+    insert(registry, "statements", statement_columns(batch, bars))
+    insert(registry, "fills", fill_columns(batch, bars))
+    if keeps_log:
+        _add_log(registry, batch)
+
+
+def insert(registry: Registry, table: str, columns: Columns) -> None:
+    """Append rows to one of the journal's tables."""
+    query = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+    registry.sql.executemany(query, _rows(columns))
+
+
+def _rows(columns: Columns) -> Any:
+    return zip(*(column if isinstance(column, list) else column.tolist() for column in columns.values()), strict=True)
+
+
+def statement_columns(batch: Batch, bars: np.ndarray) -> Columns:
+    """Return the rows of `statements` for these of a batch's bars."""
+    arrays = batch.arrays
+    has_row = batch.rows[bars] >= 0
+    has_row[:, 0] |= ~has_row.any(axis=1)  # the equity is kept even while no symbol can be held
+    chosen, legs = np.nonzero(has_row)
+    bars = bars[chosen]
+    decisions = arrays.decisions[bars, BROKER, legs]
+    entries = arrays.entries[bars, BROKER]
+    results = arrays.statements.account[bars, BROKER, 0]
+    costs = arrays.statements.legs[bars, BROKER, legs]
+    return {
+        "time": arrays.bars["time"][bars],
+        "symbol": batch.symbols(bars, legs),
+        "target": decisions["target"],
+        "equity": entries["equity"],
+        "units": decisions["units"] * batch.market.price_factors[batch.rows[bars, legs]],
+        "earned": entries["earned"],
+        "reward": results["reward"],
+        "carry": costs["carry"],
+        "funding": costs["funding"],
+        "unfilled": costs["unfilled"],
+        "ended": results["ended"],
+        "shortfall": results["shortfall"],
+    }
+
+
+def fill_columns(batch: Batch, bars: np.ndarray) -> Columns:
+    """Return the rows of `fills` for these of a batch's bars.
+
+    If a session's bars stopped early, the sale is dated at its last close, and `known_at` is the bar that showed it.
+    """
+    statements = batch.arrays.statements
+    chosen, legs, places = np.nonzero(statements.fills["reason"][bars, BROKER] != Reason.NONE)
+    bars = bars[chosen]
+    fills = statements.fills[bars, BROKER, legs, places]
+    times = batch.arrays.bars["time"][bars]
+    is_backdated = (places == EVENT) & (fills["reason"] == Reason.SESSION_END)
+    rows = batch.rows[bars, legs]
+    rows_before = batch.rows_before[bars, legs]
+    factors = batch.market.price_factors[np.where(is_backdated | (rows < 0), rows_before, rows)]
+    return {
+        "time": np.where(is_backdated, batch.market.trading_times(rows_before), times),
+        "symbol": batch.symbols(bars, legs),
+        "reason": np.array(REASONS)[fills["reason"]],
+        "target": fills["target"],
+        "units": fills["units"] * factors,
+        "price": fills["price"] / factors,
+        "fee": fills["fee"],
+        "slippage": fills["slippage"],
+        "adjusted_units": fills["units"],
+        "adjusted_price": fills["price"],
+        "held": fills["held"],
+        "boundary": fills["boundary"],
+        "known_at": times,
+        "restated_equity": np.where(is_backdated, statements.legs["restated_equity"][bars, BROKER, legs], np.nan),
+    }
+
+
+# The event log
+
+
+def _add_log(registry: Registry, batch: Batch) -> None:
+    """Write the policies' decisions and outcomes that the log lacks, and mark them as written."""
+    arrays = batch.arrays
+    entries = arrays.entries[:, :BROKER]
+    next_bars = _next_bars(arrays.bars["account"])
+    decided_bars, decided_holders = np.nonzero(entries["decided"])
+    chosen, legs = np.nonzero(batch.rows[decided_bars] >= 0)
+    bars = decided_bars[chosen]
+    holders = decided_holders[chosen]
+
+    # A decision whose next bar is in this batch is written together with its outcome.
+    outcome_bars = next_bars[bars]
+    has_outcome = (outcome_bars >= 0) & (entries["settled"][outcome_bars, holders] == 1)
+    outcomes = _outcome_columns(batch, outcome_bars, holders, legs)
+    outcomes = {name: np.where(has_outcome, column, np.nan) for name, column in outcomes.items()}
+    insert(registry, "log", {**_decision_columns(batch, bars, holders, legs), **outcomes})
+    entries["settled"][outcome_bars[has_outcome], holders[has_outcome]] = 0
+
+    # The other outcomes belong to decisions that are already in the log.
+    is_settled = np.broadcast_to(entries["settled"][:, :, None], (*entries.shape, batch.rows.shape[1]))
+    bars, holders, legs = np.nonzero(is_settled)
+    outcomes = _outcome_columns(batch, bars, holders, legs)
+    keys = {"time": entries["decided_at"][bars, holders], "symbol": batch.symbols(bars, legs), "seat": holders}
+    query = f"UPDATE log SET {' = ?, '.join(outcomes)} = ? WHERE {' = ? AND '.join(keys)} = ?"
+    registry.sql.executemany(query, _rows({**outcomes, **keys}))
+    entries["decided"] = 0
+    entries["settled"] = 0
+
+
+def _next_bars(accounts: np.ndarray) -> np.ndarray:
+    """Return the index of the same account's next bar for each of a batch's bars, or −1 for an account's last."""
+    by_account = np.argsort(accounts, kind="stable")
+    is_followed = accounts[by_account[1:]] == accounts[by_account[:-1]]
+    next_bars = np.full(len(accounts), -1)
+    next_bars[by_account[:-1][is_followed]] = by_account[1:][is_followed]
+    return next_bars
+
+
+def _decision_columns(batch: Batch, bars: np.ndarray, holders: np.ndarray, legs: np.ndarray) -> Columns:
+    """Return the log's columns that say what these holders saw and decided, for these legs at these bars' closes."""
+    entries = batch.arrays.entries[bars, holders]
+    decisions = batch.arrays.decisions[bars, holders, legs]
+    return {
+        "time": batch.arrays.bars["time"][bars],
+        "symbol": batch.symbols(bars, legs),
+        "seat": holders,
+        "version": entries["version"],
+        "role": np.array(ROLE_NAMES)[entries["role"]],
+        "share": entries["share"],
+        **dict(zip(OHLCV, batch.market.received_bars[batch.rows[bars, legs]].T, strict=True)),
+        "observation": [row.tobytes() for row in batch.observations(bars, holders, legs)],
+        "action": decisions["action"],
+        "probability": decisions["probability"],
+        "guard": np.array(GUARD_NAMES)[decisions["guard"]],
+        "target": decisions["shown_target"],
+        "equity": entries["equity"],
+    }
+
+
+def _outcome_columns(batch: Batch, bars: np.ndarray, holders: np.ndarray, legs: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the log's columns that say what these holders' notional accounts filled, paid and made in these bars."""
+    statements = batch.arrays.statements
+    units = statements.fills["units"][bars, holders, legs, TRADE]
+    prices = statements.fills["price"][bars, holders, legs, TRADE]
+    factors = batch.market.price_factors[batch.rows[bars, legs]]
+    weighted_terms = statements.reward_terms[bars, holders, 0, :, 0]
+    return {
+        "fill_units": units * factors,
+        "fill_price": np.where(units != 0, prices / factors, np.nan),
+        "cost": statements.legs["cost"][bars, holders, legs],
+        "log_return": batch.arrays.entries["log_return"][bars, holders],
+        **{name: weighted_terms[:, term] for term, name in REWARD_COLUMNS.items()},
+    }
+
+
+def logged_times(registry: Registry) -> list[int]:
+    """Return the distinct times that the event log holds, earliest first."""
+    return [time for (time,) in registry.sql.execute("SELECT DISTINCT time FROM log ORDER BY time")]
+
+
+def trim_log(registry: Registry, oldest: int) -> None:
+    """Delete the event log's rows from before this time."""
+    registry.sql.execute("DELETE FROM log WHERE time < ?", (oldest,))
+
+
+def read_log(registry: Registry, period: Period, role: str | None = None) -> pd.DataFrame:
+    """Return the event log's rows in a period, for one `role` or all. Fills, returns and rewards are the next bar's."""
+    query = "SELECT * FROM log WHERE time BETWEEN ? AND ? AND role = coalesce(?, role) ORDER BY time, symbol, seat"
+    log = pd.read_sql_query(query, registry.sql, params=(int(period.start), int(period.end), role))
+    log.insert(0, "timestamp", stamps(log.pop("time").to_numpy(np.int64)))
+    log["observation"] = [np.frombuffer(blob, "<f4") for blob in log["observation"]]
+    may_be_null = ["action", "target", *log.columns[log.columns.get_loc("fill_units") :]]
+    return log.drop(columns="seat").astype(dict.fromkeys(may_be_null, float))
+
+
+# Reading results
+
+
+def read_production_returns(registry: Registry, panel: Panel) -> np.ndarray:
+    """Return production's log return in each bar of a panel, which is 0 where there was no production."""
+    query = "SELECT symbol, time, earned FROM statements WHERE time >= ? ORDER BY id"
+    statements = pd.read_sql_query(query, registry.sql, params=[int(panel.times.min())])
+    by_symbol = dict(list(statements.groupby("symbol")))
+    returns = np.zeros(len(panel))
+    for name, rows in zip(panel.symbols, panel.slices(), strict=True):
+        if name in by_symbol:
+            # A portfolio's statement has the time of its latest symbol's bar, so it is never before this one's.
+            places = by_symbol[name]["time"].to_numpy().searchsorted(panel.times[rows])
+            returns[rows] = np.r_[by_symbol[name]["earned"].to_numpy(float), 0.0][places]
+    return returns
+
+
+def traded_periods(registry: Registry) -> dict[str, Period]:
+    """Return the period from each symbol's first decision to its last. A symbol that has had none is left out."""
+    rows = registry.sql.execute("SELECT symbol, min(time), max(time) FROM statements GROUP BY symbol")
+    return {symbol: Period(first, last) for symbol, first, last in rows}
+
+
+def read_records(registry: Registry, state: LoopState, spans: list[AccountSpan], actor: Actor | None) -> list[Record]:
+    """Return the record of each of the broker's accounts, over the spans of bars that they have traded.
+
+    `actor` is the policy that made all the decisions, if just one did.
+    """
+    symbols = spans[0].simulation.panel.symbols
+    legs = len(spans[0].multipliers)
+    statements = _read_by_account(registry, "statements", symbols, legs)
+    fills = _read_by_account(registry, "fills", symbols, legs)
+    records = []
+    for span in spans:
+        account = state.symbols.index(symbols[span.symbol]) if len(state.accounts.statuses) > 1 else 0
+        final_reward = state.accounts.statuses["final_reward"][account, BROKER]
+        records.append(_record(span, statements[span.symbol], fills[span.symbol], final_reward, actor))
+    return records
+
+
+def _read_by_account(registry: Registry, table: str, symbols: list[str], legs: int) -> list[dict[str, np.ndarray]]:
+    """Return a table's columns for each account, where each account has so many of the symbols as its `leg`s."""
+    frame = pd.read_sql_query(f"SELECT * FROM {table} ORDER BY id", registry.sql)
+    accounts, leg_numbers = np.divmod(pd.Index(symbols).get_indexer(frame.pop("symbol")), legs)
+    columns = {"leg": leg_numbers}
+    for name in frame:
+        if name == "reason":
+            columns[name] = pd.Index(REASONS).get_indexer(frame[name])
+        else:
+            columns[name] = frame[name].to_numpy(np.int64 if name in ("time", "known_at") else float)
+    by_account = np.argsort(accounts, kind="stable")
+    bounds = accounts[by_account].searchsorted(np.arange(len(symbols) // legs + 1))
+    parts = np.split(by_account, bounds)[1:-1]
+    return [{name: column[rows] for name, column in columns.items()} for rows in parts]
+
+
+def _record(span: AccountSpan, statements: Columns, fills: Columns, final_reward: float, actor: Actor | None) -> Record:
+    """Return one account's record, from its rows of the journal."""
+    times = span.times
+    shape = (len(times), len(span.multipliers))
+    steps = times.searchsorted(statements["time"])
+
+    def by_step(name: str) -> np.ndarray:
+        values = np.zeros(len(times))
+        values[steps] = statements[name]
+        return values
+
+    def by_leg(name: str, blank: float) -> np.ndarray:
+        values = np.full(shape, blank)
+        values[steps, statements["leg"]] = statements[name]
+        return values
+
+    # A symbol that cannot be held has no row. Its target is 0 whenever the others have one.
+    has_row = np.zeros(shape, bool)
+    has_row[steps, statements["leg"]] = True
+    decisions = by_leg("target", np.nan)
+    decisions[~has_row & ~np.isnan(decisions).all(axis=1, keepdims=True)] = 0.0
+
+    ended = int(by_step("ended").argmax())
+    rewards = by_step("reward")[1:]
+    if not ended:
+        rewards[-1] = final_reward
+    financing = np.stack([by_leg("carry", 0.0), by_leg("funding", 0.0)], axis=2)
+    unfilled = statements["unfilled"]
+    return Record(
+        span,
+        _restated(by_step("equity"), times, fills),
+        decisions[:-1].reshape(-1, *span.simulation.symbols_shape),
+        _fill_records(times, fills),
+        financing if financing.any() else None,
+        rewards=rewards,
+        ended=ended,
+        shortfall=float(by_step("shortfall")[ended]),
+        unfilled_orders=int(np.count_nonzero(unfilled == 1)),
+        partial_fills=int(np.count_nonzero((unfilled > 0) & (unfilled < 1))),
+        actor=actor,
+    )
+
+
+def _fill_records(times: np.ndarray, fills: Columns) -> np.ndarray:
+    """Return an account's rows of `fills` as a record keeps them, given the time of each of its steps."""
+    records = np.zeros(len(fills["time"]), FILL_DTYPE)
+    records["step"] = times.searchsorted(fills["time"])
+    records["units"] = fills["adjusted_units"]
+    records["price"] = fills["adjusted_price"]
+    for name in ("leg", "reason", "fee", "slippage", "boundary", "target", "held"):
+        records[name] = fills[name]
+    return records
+
+
+def _restated(equity: np.ndarray, times: np.ndarray, fills: Columns) -> np.ndarray:
+    """Correct the equity, in place, for the costs of each sale that became known only after its close. Return it."""
+    for fill in np.flatnonzero(fills["known_at"] > fills["time"]):
+        steps = slice(*times.searchsorted([fills["time"][fill], fills["known_at"][fill]]))
+        if np.isnan(fills["restated_equity"][fill]):
+            equity[steps] -= fills["fee"][fill] + fills["slippage"][fill]
+        else:
+            equity[steps] = fills["restated_equity"][fill]
+    return equity

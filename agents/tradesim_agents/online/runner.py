@@ -1,0 +1,178 @@
+"""The runner, which takes bars from a feed, trades them at a broker, and keeps the journal and the deployment."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.types import record_type
+from tradesim.errors import notify
+from tradesim.market.periods import Period
+from tradesim.market.reading.feed import BarValidator, FeedFaults
+from tradesim.policies.policy import Policy
+from tradesim_agents.online import journal
+from tradesim_agents.online.broker import Broker
+from tradesim_agents.online.deployment.canary import Deployment
+from tradesim_agents.online.deployment.schedule import RetrainingSchedule
+from tradesim_agents.online.registry import CorruptVersion, Registry
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.state import LoopState
+from tradesim_agents.online.trading.batch import Batch
+from tradesim_agents.online.trading.loop import Trading
+from tradesim_agents.online.trading.portfolio import PortfolioTrading
+from tradesim_agents.online.trading.symbols import SymbolTrading
+from tradesim_agents.online.types import Limits, Role, Row
+
+_ANNOUNCED_EVENTS = {"promotion": "promoted", "rollback": "rolled back", "retired": "retired"}
+
+
+class Runner:
+    """Trades a registry's policies on the bars that it is handed, a batch to a transaction. Call `close` at the end.
+
+    Args:
+        streamed: Whether the bars come from a feed, and so still need the checks that the reader gives a whole file.
+        open_ended: Whether more bars may follow. If not, a portfolio's symbol whose bars stop is sold as delisted.
+        broker: Where the capital is traded. Without one, it is traded on paper.
+    """
+
+    def __init__(
+        self,
+        registry: Registry,
+        state: LoopState,
+        settings: OnlineSettings,
+        *,
+        streamed: bool = False,
+        open_ended: bool = True,
+        broker: Broker | None = None,
+    ) -> None:
+        self.registry = registry
+        self.state = state
+        self.settings = settings
+        self.streamed = streamed
+        self.faults = FeedFaults()
+        self.history = journal.read_history(registry, state, settings)
+        self.validator = BarValidator(
+            self.history,
+            settings,
+            self.faults,
+            bar_ns=state.bar_ns,
+            streamed=streamed,
+            follow=settings.follow,
+            jump_ranges=settings.guard.jump_ranges,
+            positive_prices=settings.sizing != "units",
+        )
+        kind = PortfolioTrading if settings.portfolio else SymbolTrading
+        self.trading: Trading = kind(self.history, state, settings, self.faults, open_ended, broker)
+        self.deployment = Deployment(registry, state, settings)
+        self._policies: dict[int, Policy] = {}  # the deployed ones, by version
+        self.retraining = RetrainingSchedule(self.deployment, self.history, self._policies)
+        self._limits = _limits(settings, self.trading.gate_scale)
+        self._logged_times = deque(journal.logged_times(registry), maxlen=settings.log_bars)
+        self._announced = len(registry.events())
+
+    def start(self) -> None:
+        """Store this run's settings, and deploy the policies that they call for. Call it before the first `trade`."""
+        if self.state.frozen and not self.settings.frozen:
+            folder = self.registry.folder
+            notify(f"{folder} last ran frozen, and will now explore and retrain. Give --frozen to keep it so.")
+        with self.registry.transaction(self.state):
+            self.state.settings = self.settings.remembered()
+            self.state.frozen = self.settings.frozen
+            if self.settings.frozen:
+                self.deployment.retire_canary("The loop was restarted frozen.")
+            self.deployment.allocate()
+            self.load_policies()
+        self._announce()
+
+    def trade(self, bars: pd.DataFrame) -> Iterator[Batch]:
+        """Trade bars that have been read, in the order of their arrival. Yield each batch once it is committed."""
+        for stored, batch in self.trading.deliveries(self.validator.validate(bars)):
+            with self.registry.transaction(self.state):
+                if batch is not None:
+                    self.trade_batch(batch)
+                journal.add_bars(self.registry, self.history, stored)
+            self._announce()
+            if batch is not None:
+                yield batch
+
+    def trade_batch(self, batch: Batch) -> None:
+        """Trade a batch and write its journal, pausing for each review or retraining. Use it in a transaction."""
+        keeps_log = self.settings.log_bars > 0
+        index = 0
+        while index < len(batch):
+            accounts = self.state.accounts
+            accounts.clock["review_at"] = min(self.deployment.next_review(), self.retraining.next_due())
+            policies = [self._policies.get(version) for version in accounts.policies["version"].tolist()]
+            index = self.trading.run(batch, index, policies, self._limits)
+            if index == len(batch):
+                break
+            self.deployment.review()
+            if self.retraining.is_due:
+                journal.add_batch(self.registry, batch, index, keeps_log)  # which retraining and the gate read
+                self.retraining.advance()
+            self.load_policies()
+        journal.add_batch(self.registry, batch, len(batch), keeps_log)
+        self._trim_log(batch)
+
+    def learn(self) -> None:
+        """In follow mode, hold a gate that is due and start any training. Call it once a batch's decisions are out."""
+        if self.settings.frozen:
+            return
+        if self.retraining.is_background_gate_due():
+            with self.registry.transaction(self.state):
+                self.retraining.advance()
+                self.load_policies()
+            self._announce()
+        self.retraining.start_background()
+
+    def close(self) -> None:
+        """Stop any background training. One that has finished is kept for the next run."""
+        self.retraining.background.close()
+
+    def load_policies(self) -> None:
+        """Load each newly deployed version. One that fails its hash is rolled back before it can decide."""
+        for role in (Role.FALLBACK, Role.CANARY, Role.PRODUCTION):
+            version = self.deployment.version(role)
+            if version is None or version in self._policies:
+                continue
+            try:
+                self._policies[version] = self.registry.load(version)
+            except CorruptVersion as error:
+                if self.settings.frozen and role == Role.PRODUCTION:
+                    raise
+                notify(str(error))
+                self.deployment.roll_back(role, "Its file does not match its hash.", gate="hash")
+        for version in self._policies.keys() - set(self.state.accounts.policies["version"].tolist()):
+            del self._policies[version]
+
+    def _trim_log(self, batch: Batch) -> None:
+        """Drop the log's rows from before the latest `log_bars` times."""
+        logged = self._logged_times
+        times = np.unique(batch.arrays.bars["time"])
+        logged.extend(times[times > logged[-1]].tolist() if logged else times.tolist())
+        journal.trim_log(self.registry, logged[0] if logged else Period.end)
+
+    def _announce(self) -> None:
+        """Give a notice of each promotion, rollback and retirement since the last call."""
+        for event in self.registry.events(skip=self._announced):
+            self._announced += 1
+            if event["kind"] in _ANNOUNCED_EVENTS:
+                when = f" at {event['timestamp']}" if event["timestamp"] else ""
+                notify(f"Version {event['version']} was {_ANNOUNCED_EVENTS[event['kind']]}{when}. {event['reason']}")
+
+
+def _limits(settings: OnlineSettings, gate_scale: float) -> Row:
+    """Return the `Limits` record for these settings, with the gates' thresholds multiplied by `gate_scale`."""
+    limits = Limits(
+        max_position=settings.guard.max_position or math.inf,
+        daily_loss=settings.guard.daily_loss or 0.0,
+        explore_rate=settings.explore_rate,
+        has_gates=not settings.frozen,
+        stage_bars=settings.stage.bars or 0,
+        drawdown=gate_scale * settings.stage.drawdown,
+        shortfall=gate_scale * settings.stage.shortfall,
+        cost=gate_scale * settings.stage.cost,
+    )
+    return np.array([limits], record_type(Limits))[0]

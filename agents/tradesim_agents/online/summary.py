@@ -1,0 +1,89 @@
+"""What the capital has done since the registry began, read from the journal: metrics, tables and the report."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tradesim.backtesting.notices import warn_of_problems
+from tradesim.backtesting.record import Record
+from tradesim.errors import collecting_notices
+from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.reporting import build_report
+from tradesim.evaluation.result import build_result, write_result
+from tradesim.market.periods import Period, stamps
+from tradesim.policies.policy import Policy
+from tradesim.report import Report, render
+from tradesim_agents.online import journal
+from tradesim_agents.online.registry import Registry
+from tradesim_agents.online.runner import Runner
+from tradesim_agents.online.types import Role
+
+_NO_TRADING = {"total_return": 0.0, "bars": 0, "trades": 0, "costs": 0.0, "symbols": {}, "verdict": "inconclusive"}
+_GATE_EVENTS = ("passed", "rejected", "skipped")
+
+
+def summarise(runner: Runner, out: Path | None, notices: list[str]) -> dict[str, Any]:
+    """Return a backtest's metrics and verdict for all that the registry has traded, and who holds the capital.
+
+    With `out`, also write a backtest's files there, and a report that lists the `notices` so far.
+    """
+    registry = runner.registry
+    kinds = [event["kind"] for event in registry.events()]
+    deployment = {
+        "promotions": kinds.count("promotion"),
+        "rollbacks": kinds.count("rollback"),
+        "production": runner.deployment.version(Role.PRODUCTION),
+        "canary": runner.deployment.version(Role.CANARY),
+        "holders": runner.deployment.shares(),
+        "skipped": {kind: runner.faults.skipped[kind] for kind in ("repeated", "late", "malformed")},
+    }
+    with collecting_notices(notices):
+        records = _read_records(runner)
+    if not records:
+        return _NO_TRADING | deployment
+
+    result = build_result(records)
+    # A candidate trades only after the bars that it learned from, but a policy that was brought in may know any.
+    brought_in = [version for version in registry.versions() if version["origin"] == "run"]
+    comparison = Comparison([result], [Period.parse(**seen) for version in brought_in for seen in version["seen"]])
+    if out is not None:
+        report = replace(build_report(comparison, "book", "Paper trading"), warnings=notices)
+        write_result(result, out, render(_with_timeline(report, registry, result.equity.index[0])))
+    return result.metrics | comparison.verdict | deployment
+
+
+def _read_records(runner: Runner) -> list[Record]:
+    """Return the record of each account that has traded, and give the notices that a backtest of them would."""
+    periods = journal.traded_periods(runner.registry)
+    if not periods:
+        return []
+    policy = _only_policy(runner.registry)
+    spans = runner.trading.traded_spans(periods, policy.layout if policy else runner.state.layout)
+    if not spans:
+        return []
+    records = journal.read_records(runner.registry, runner.state, spans, policy)
+    spans[0].simulation.warn_of_halts({leg.symbol: leg.rows for span in spans for leg in span.leg_spans()})
+    warn_of_problems(records)
+    return records
+
+
+def _only_policy(registry: Registry) -> Policy | None:
+    """Return the registry's policy if it has only ever had one, so that the report can say what that one learned."""
+    first, *others = registry.versions()
+    return registry.load(first["version"]) if not others and registry.is_intact(first["sha256"]) else None
+
+
+def _with_timeline(report: Report, registry: Registry, first_bar: pd.Timestamp) -> Report:
+    """Return the report with who held the capital, the events that moved it, and the offline gate's results."""
+    allocation = registry.allocation(first_bar.value)
+    allocation.insert(0, "timestamp", stamps(allocation.pop("time").to_numpy(np.int64)))
+    events = registry.events()
+    table = pd.DataFrame(events, columns=["timestamp", "kind", "version", "reason"])
+    table["timestamp"] = pd.to_datetime(table["timestamp"], format="ISO8601", utc=True).fillna(first_bar)
+    table["version"] = [f"v{event['version']}" if event["version"] else "" for event in events]
+    is_gate = table["kind"].isin(_GATE_EVENTS)
+    tables = {"Offline gate": table[is_gate], **report.tables}
+    return replace(report, tables=tables, allocation=allocation, events=table[~is_gate])

@@ -1,0 +1,221 @@
+"""A batch of new bars, laid out for the trading loop, and what the loop writes about them."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tradesim.engine.settings import MarketSettings
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.types import record_type
+from tradesim.errors import Notice
+from tradesim.market.features import OHLCV, Layout
+from tradesim.market.panel import Panel
+from tradesim.market.periods import stamps
+from tradesim.policies.policy import Policy
+from tradesim_agents.online.broker import Statement
+from tradesim_agents.online.history import History
+from tradesim_agents.online.types import BROKER, GUARD_NAMES, HOLDERS, MAX_POLICIES, ROLE_NAMES, Array, Role
+
+
+class HolderEntry(NamedTuple):
+    """What a holder's account made in one bar, and who held it as it decided at that bar's close."""
+
+    settled: int  # 1 if the account traded through the bar, until the log has that
+    decided_at: int  # the time of the decision that the bar carried out
+    log_return: float  # over cash
+    earned: float  # in the broker's entry: production's log return
+    decided: int  # 1 if it decided at the close, until the log has that
+    version: int
+    role: int
+    share: float
+    equity: float  # at the close
+
+
+class Decision(NamedTuple):
+    """What a holder decided for one leg at a bar's close."""
+
+    action: float  # the policy's output
+    probability: float  # of that action
+    guard: int  # the `Guard` that acted
+    target: float  # as it is handed to the broker. In a portfolio, NaN keeps the position
+    shown_target: float  # as users see it. In a portfolio it is the weight, within the limits on weights
+    units: float  # held at the close, adjusted for dividends and splits
+
+
+class BatchArrays(NamedTuple):
+    """The arrays of a batch that the trading loop reads and writes."""
+
+    bars: Array  # (bars,) NewBar, in time order
+    stale: Array  # (bars, legs) bool
+    statements: Statement  # with the leading axes (bars, HOLDERS)
+    entries: Array  # (bars, HOLDERS) HolderEntry
+    decisions: Array  # (bars, HOLDERS, legs) Decision
+    account_features: Array  # (bars, MAX_POLICIES, legs, features) float32, as each policy observed them
+
+
+def simulate(panel: Panel, market: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Simulation:
+    """Return a simulation of a slice of the history, without the notices that every slice would repeat.
+
+    If it is `open_ended`, more bars may come, so a portfolio's symbol has not ended merely because its bars stop.
+    """
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        return Simulation.build(panel, market, layout, math.inf if open_ended else 0)
+
+
+class MarketSlice:
+    """A slice of the history, simulated with unscaled features, and as each policy observes it.
+
+    `stops` has the history's row after each symbol's last in the slice.
+    """
+
+    def __init__(self, simulation: Simulation, history: History, stops: dict[str, int]) -> None:
+        self.simulation = simulation
+        self.panel = simulation.panel
+        self.history = history
+        self.stops = stops
+        self._offsets = {
+            name: stop - stops[name] for name, stop in zip(self.panel.symbols, self.panel.bounds[1:], strict=True)
+        }
+        self._views: dict[Policy, Simulation] = {}
+
+    def panel_row(self, symbol: str, history_row: int) -> int:
+        """Return the row of the panel that holds this row of a symbol's history."""
+        return self._offsets[symbol] + history_row
+
+    def observed_by(self, policy: Policy | None) -> Simulation:
+        """Return the simulation with this policy's own trend features, scaling and forecast. None gets it unscaled."""
+        if policy is None:
+            return self.simulation
+        if policy not in self._views:
+            features = self._features(policy.layout)
+            if policy.layout.scaling is not None:
+                policy.layout.scaling.apply(features)
+            self._views[policy] = replace(self.simulation, layout=policy.layout).with_features(features)
+        return self._views[policy]
+
+    def trading_times(self, rows: np.ndarray) -> np.ndarray:
+        """Return the time at which an account trades each of these rows of the panel."""
+        return self.panel.times[rows]
+
+    @cached_property
+    def logged_features(self) -> np.ndarray:
+        """Return the (rows, features) values that the event log keeps, which are unscaled."""
+        return self._features(self.history.layout)
+
+    @cached_property
+    def received_bars(self) -> np.ndarray:
+        """Return each row's open, high, low, close and volume as they were received, before any adjustment."""
+        parts = []
+        for name, rows in zip(self.panel.symbols, self.panel.slices(), strict=True):
+            stop = self.stops[name]
+            parts.append(self.history.series[name].values[stop - (rows.stop - rows.start) : stop, : len(OHLCV)])
+        return np.concatenate(parts)
+
+    @cached_property
+    def price_factors(self) -> np.ndarray:
+        """Return each row's adjusted price over its real price."""
+        rows = [np.arange(each.start, each.stop) for each in self.panel.slices()]
+        return np.concatenate([self.simulation.price_factors(symbol, each) for symbol, each in enumerate(rows)])
+
+    def _features(self, layout: Layout) -> np.ndarray:
+        """Return a new array of the unscaled features that a layout has."""
+        simulation = self.simulation
+        assert simulation.layout is not None
+        if not set(layout.columns) <= set(simulation.layout.columns):
+            unscaled = replace(layout, scaling=None, forecast=None)
+            return simulate(self.panel, simulation.settings, unscaled).market.features.copy()
+        columns = [simulation.layout.columns.index(name) for name in layout.columns]
+        return simulation.market.features.take(columns, axis=1)
+
+
+class Batch:
+    """Bars that are traded in one transaction, and the decisions and fills that come of them.
+
+    Args:
+        bars: The `NewBar` records, in time order.
+        rows: The panel row of each leg's latest bar, as (bars, legs). It is −1 while the leg cannot be held.
+        rows_before: The same, as of the account's bar before.
+        stale: Whether each leg's latest bar is stale.
+    """
+
+    def __init__(
+        self, market: MarketSlice, bars: np.ndarray, rows: np.ndarray, rows_before: np.ndarray, stale: np.ndarray
+    ) -> None:
+        self.market = market
+        self.panel = market.panel
+        self.rows = rows
+        self.rows_before = rows_before
+        self.journalled = 0  # how many of the bars have their statements in the journal
+        count, legs = rows.shape
+        features = len(market.history.layout.account)
+        self.arrays = BatchArrays(
+            bars=bars,
+            stale=stale,
+            statements=Statement.blank(legs, (count, HOLDERS)),
+            entries=np.zeros((count, HOLDERS), record_type(HolderEntry)),
+            decisions=np.zeros((count, HOLDERS, legs), record_type(Decision)),
+            account_features=np.zeros((count, MAX_POLICIES, legs, features), np.float32),
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def symbols(self, bars: np.ndarray, legs: np.ndarray) -> np.ndarray:
+        """Return the name of the symbol of each of these legs, in these of the batch's bars."""
+        return np.array(self.panel.symbols, object)[self.arrays.bars["symbol"][bars] + legs]
+
+    def traded_rows(self) -> dict[int, range]:
+        """Return the panel's rows that were decided on, by symbol."""
+        rows = np.unique(self.rows[self.rows >= 0])
+        by_symbol = np.split(rows, rows.searchsorted(self.panel.bounds[1:-1]))
+        return {symbol: range(each[0], each[-1] + 1) for symbol, each in enumerate(by_symbol) if len(each)}
+
+    def observations(self, bars: np.ndarray, holders: np.ndarray, legs: np.ndarray) -> np.ndarray:
+        """Return what these holders observed of these legs in these bars, unscaled, as an env gives it."""
+        features = self.market.logged_features
+        window = self.market.history.layout.window
+        windows = features[self.rows[bars, legs][:, None] + np.arange(1 - window, 1)]
+        flattened = windows.reshape(len(bars), window * features.shape[1])
+        return np.c_[flattened, self.arrays.account_features[bars, holders, legs]].astype("<f4")
+
+    def decisions(self) -> Iterator[dict[str, Any]]:
+        """Yield a line for each bar and symbol, with the target, the position, and each policy's part in them."""
+        bars, legs = np.nonzero(self.rows >= 0)
+        rows = self.rows[bars, legs]
+        factors = self.market.price_factors[rows]
+        entries = self.arrays.entries[bars]
+        decisions = self.arrays.decisions[bars, :, legs]
+        is_reported = entries["role"] == Role.PRODUCTION
+        is_reported[:, BROKER] = True
+        guards = (decisions["guard"] * is_reported).max(axis=1)
+
+        for timestamp, symbol, targets, guard, close, units, equity, policies in zip(
+            stamps(self.arrays.bars["time"][bars]),
+            self.symbols(bars, legs),
+            np.where(np.isnan(decisions["shown_target"]), None, decisions["shown_target"]).tolist(),
+            guards.tolist(),
+            (self.panel.column("close")[rows] / factors).tolist(),
+            (decisions["units"][:, BROKER] * factors).tolist(),
+            entries["equity"][:, BROKER].tolist(),
+            entries[["version", "role", "share"]][:, :BROKER].tolist(),
+            strict=True,
+        ):
+            yield {
+                "timestamp": timestamp.isoformat(),
+                "symbol": symbol,
+                "target": targets[BROKER],
+                "guard": GUARD_NAMES[guard] or None,
+                "close": close,
+                "units": units,
+                "equity": equity,
+                "policies": [
+                    {"version": version, "role": ROLE_NAMES[role], "share": share, "target": targets[holder]}
+                    for holder, (version, role, share) in enumerate(policies)
+                    if role != Role.VACANT
+                ],
+            }

@@ -1,0 +1,204 @@
+"""The one loop that trades a batch of bars, for either kind of account and any broker.
+
+It is plain Python that Numba can also compile. With an account per symbol and the paper broker it is compiled whole.
+A portfolio, whose policies decide in Python, runs it as it stands.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tradesim.backtesting.metrics import RUIN_FLOOR
+from tradesim.backtesting.spans import AccountSpan
+from tradesim.compiler.jit import rule
+from tradesim.engine.accounting import opening_account
+from tradesim.engine.ledger import load_account, open_ledger
+from tradesim.market.features import Layout
+from tradesim.market.periods import Period
+from tradesim.market.reading.feed import FeedFaults
+from tradesim.policies.policy import Policy
+from tradesim_agents.online.broker import Broker, Statement, statement_at
+from tradesim_agents.online.guardrails import check_account, track_day
+from tradesim_agents.online.history import History, NewBars
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.state import LoopState
+from tradesim_agents.online.trading.batch import Batch, BatchArrays
+from tradesim_agents.online.trading.canary_metrics import finish_time
+from tradesim_agents.online.types import BROKER, HOLDERS, Accounts, Role, Row
+
+
+class Stages(NamedTuple):
+    """The steps of the loop that differ between an account per symbol and a portfolio.
+
+    All but the paper broker first take `(context, batch, index, holder, accounts)`. The `context` is the kind's own,
+    and has at least the engine's `variant` and the `markets` that the holders trade.
+    """
+
+    paper_broker: Broker
+    measure: Callable[..., None]  # notes the volatility unit after a bar; it also takes the equity before
+    decide: Callable[..., None]  # sets a policy's targets; it also takes the account's guardrail, and the limits
+    blend: Callable[..., None]  # sets the broker's targets from the policies'; it takes the same
+
+
+def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArrays, int, Accounts, Row], int]:
+    """Return the trading loop for one kind of account, with the capital at this broker."""
+    paper_broker, measure, decide, blend = stages
+
+    def trade(context: Any, batch: BatchArrays, start: int, accounts: Accounts, limits: Row) -> int:
+        """Trade the batch's bars from `start` until a review is due, and return the index to go on from.
+
+        A review comes between a bar's fills and the decisions at its close, so a rollback acts at that same close.
+        """
+        clock = accounts.clock[0]
+        for index in range(start, batch.bars.size):
+            bar = batch.bars[index]
+            statuses = accounts.statuses[bar.account]
+            if bar.time > clock.time:
+                if clock.is_open and finish_time(accounts, limits):
+                    return index
+                clock.time = bar.time
+                clock.is_open = 1
+
+            # Carry out the targets of the close before, unless that was done before a review.
+            for holder in range(HOLDERS):
+                status = statuses[holder]
+                if not status.started or status.ended or status.time == bar.time:
+                    continue
+                market = context.markets[holder]
+                legs = accounts.legs[bar.account : bar.account + batch.stale.shape[1], holder]
+                ledger = accounts.ledgers[bar.account, holder]
+                statement = statement_at(batch.statements, index, holder)
+                equity_before = load_account(ledger).equity
+                if holder == BROKER:
+                    broker(context.variant, market, bar, legs, ledger, statement)
+                else:
+                    paper_broker(context.variant, market, bar, legs, ledger, statement)
+                _book_statement(statement, batch, index, holder, accounts, equity_before)
+                measure(context, batch, index, holder, accounts, equity_before)
+            if not statuses[BROKER].started:
+                _open_account(context.markets[BROKER].rules[bar.symbol].cash, bar, BROKER, accounts)
+            if bar.completes_time and clock.is_open and finish_time(accounts, limits):
+                return index
+
+            # Each policy decides, and then the broker's account, which is the last holder.
+            for holder in range(HOLDERS):
+                status = statuses[holder]
+                if holder != BROKER and accounts.policies[holder].role == Role.VACANT:
+                    continue
+                if not status.started:
+                    _open_account(load_account(accounts.ledgers[bar.account, BROKER]).equity, bar, holder, accounts)
+                entry = _begin_decision(batch, index, holder, accounts)
+                guard = check_account(status, entry.equity, limits)
+                if holder == BROKER:
+                    blend(context, batch, index, holder, accounts, guard, limits)
+                else:
+                    decide(context, batch, index, holder, accounts, guard, limits)
+                status.must_decide = status.halted  # so that a portfolio goes back in when its halt is over
+        return batch.bars.size
+
+    return trade
+
+
+@rule
+def _open_account(equity: float, bar: Row, holder: int, accounts: Accounts) -> None:
+    """Open a holder's account at this bar's close, with so much cash and no position."""
+    status = accounts.statuses[bar.account, holder]
+    status.started = 1
+    status.ended = equity <= 0.0
+    status.time = bar.time
+    status.must_decide = 1
+    status.day_equity = equity
+    track_day(status, bar.time, equity)
+    open_ledger(opening_account(equity), accounts.ledgers[bar.account, holder])
+
+
+@rule
+def _book_statement(
+    statement: Statement, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity_before: float
+) -> None:
+    """Note an account's return and costs in a bar, for the guardrails, the gates and the journal."""
+    bar = batch.bars[index]
+    status = accounts.statuses[bar.account, holder]
+    result = statement.account[0]
+    equity = load_account(accounts.ledgers[bar.account, holder]).equity
+    log_return = math.log(max(equity / equity_before, RUIN_FLOOR)) - bar.cash_return
+
+    entry = batch.entries[index, holder]
+    entry.settled = 1
+    entry.decided_at = status.time
+    entry.log_return = log_return
+    if holder != BROKER and accounts.policies[holder].role == Role.PRODUCTION:
+        batch.entries[index, BROKER].earned = log_return
+
+    track_day(status, bar.time, equity_before)
+    status.time = bar.time
+    status.ended = result.ended
+    status.final_reward = 0.0 if result.ended else result.final_reward
+    status.log_return += log_return
+    status.cost += statement.legs["cost"].sum() / equity_before
+
+
+@rule
+def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accounts) -> Row:
+    """Note who decides for a holder at this bar's close, and with how much equity. Return the holder's entry."""
+    entry = batch.entries[index, holder]
+    entry.decided = 1
+    entry.equity = load_account(accounts.ledgers[batch.bars[index].account, holder]).equity
+    if holder != BROKER:
+        policy = accounts.policies[holder]
+        entry.version = policy.version
+        entry.role = policy.role
+        entry.share = policy.share
+    return entry
+
+
+class Delivery(NamedTuple):
+    """What goes into one transaction: bars to store, and the batch that they complete."""
+
+    stored: dict[str, range]  # each symbol's rows of the history that are not yet in the journal
+    batch: Batch | None  # None if there is nothing to decide yet
+
+
+class Trading(ABC):
+    """How one kind of account groups new bars into batches, and runs the loop over them.
+
+    If it is `open_ended`, more bars may follow the ones that it is given. Without a `broker` it trades on paper.
+    """
+
+    def __init__(
+        self,
+        history: History,
+        state: LoopState,
+        settings: OnlineSettings,
+        faults: FeedFaults,
+        open_ended: bool,
+        broker: Broker | None = None,
+    ) -> None:
+        self.history = history
+        self.state = state
+        self.settings = settings
+        self.market = settings.market()
+        self.faults = faults
+        self.open_ended = open_ended
+        self.broker = broker
+
+    @property
+    def gate_scale(self) -> float:
+        """Return the factor on the gates' thresholds, which is below 1 where a guardrail keeps positions small."""
+        return 1.0
+
+    @abstractmethod
+    def deliveries(self, new_bars: NewBars) -> Iterator[Delivery]:
+        """Add validated bars to the history, and yield them in batches. Trade each batch before taking the next."""
+
+    @abstractmethod
+    def run(self, batch: Batch, start: int, policies: Sequence[Policy | None], limits: Row) -> int:
+        """Trade a batch from `start` with each holder's policy until a review is due, and return where to go on."""
+
+    @abstractmethod
+    def traded_spans(self, periods: dict[str, Period], layout: Layout) -> list[AccountSpan]:
+        """Return the bars that each account has traded, given the period of each symbol's decisions.
+
+        An account with fewer than two bars is left out. The spans' simulation observes the `layout`.
+        """

@@ -1,0 +1,265 @@
+"""Trading with one account for all the symbols: which times are complete, and how their bars become batches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from tradesim.backtesting.spans import AccountSpan, account_span
+from tradesim.engine.ledger import LEG_FIELDS, legs_of
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.types import record_type
+from tradesim.errors import format_list, notify
+from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES, source_of
+from tradesim.market.features import Layout
+from tradesim.market.periods import MIN_DAILY_NS, WEEK_NS, Period, period_numbers, stamp, trading_days
+from tradesim.market.schedule import PATTERN_WEEKS
+from tradesim.market.schedule_settings import MONTHS_TO_END
+from tradesim.policies.policy import Policy
+from tradesim_agents.online.broker import NewBar
+from tradesim_agents.online.guardrails import find_stale_bars
+from tradesim_agents.online.history import NewBars, is_total_loss
+from tradesim_agents.online.trading.batch import Batch, simulate
+from tradesim_agents.online.trading.loop import Delivery, Trading, make_trading_loop
+from tradesim_agents.online.trading.portfolio_stages import STAGES, Context, PortfolioMarket
+from tradesim_agents.online.types import BROKER, HOLDERS, NEVER, Accounts, Row
+
+PATIENCE = 10  # times without a bar, after which a symbol is no longer waited for
+RECENT_BARS = 250  # that tell which date a daily bar's stamp stands for
+BATCH_BARS = 16_384  # of all the symbols together
+# Training may add these to a candidate's features.
+_ADDED_BY_TRAINING = (*TREND_FEATURES, f"{RELATIVE}return_256", f"{RANK}return_256")
+
+
+class PortfolioTrading(Trading):
+    """Trades all the symbols in one account. A time is decided on once all its bars have come, or a later bar has."""
+
+    def deliveries(self, new_bars: NewBars) -> Iterator[Delivery]:
+        stored = {name: series.count for name, series in self.history.series.items()}
+        for name, (times, values) in new_bars.items():
+            times, values = self._without_late_bars(name, times, values)
+            if len(times):
+                self.state.add_symbol(name)
+                self.history.extend(name, times, values)
+        counts = {name: series.count for name, series in self.history.series.items()}
+
+        # Bars are stored with the batch that trades them, and those that must wait with the last.
+        for batch, is_last in self._batches():
+            stops = counts if is_last else self.state.decided_bars
+            yield Delivery(_rows_between(stored, stops), batch)
+            stored = {name: max(stored.get(name, 0), stops.get(name, 0)) for name in counts}
+        waiting = _rows_between(stored, counts)
+        if waiting:
+            yield Delivery(waiting, None)
+
+    def run(self, batch: Batch, start: int, policies: Sequence[Policy | None], limits: Row) -> int:
+        assert isinstance(batch.market, PortfolioMarket)
+        context = Context(batch.market, policies, float(limits["max_position"]))
+        trade = make_trading_loop(self.broker or STAGES.paper_broker, STAGES)
+        with self._working_accounts(batch.market.simulation) as accounts:
+            return trade(context, batch.arrays, start, accounts, limits)
+
+    def traded_spans(self, periods: dict[str, Period], layout: Layout) -> list[AccountSpan]:
+        panel = self.history.panel((name, range(count)) for name, count in sorted(self.state.decided_bars.items()))
+        simulation = simulate(panel, self.market, layout, self.open_ended)
+        times = panel.calendar.times
+        first = min(period.start for period in periods.values())
+        last = max(period.end for period in periods.values())
+        time_indices = range(times.searchsorted(first), times.searchsorted(last, "right"))
+        if len(time_indices) < 2:
+            return []
+        self._warn_of_silent_symbols(simulation)
+        return [account_span(simulation, 0, time_indices)]
+
+    # Which bars are complete
+
+    def _keys(self, name: str, times: np.ndarray) -> np.ndarray:
+        """Return a number for each of a symbol's bars, which is equal for the bars that meet in the calendar."""
+        bar_ns = self.state.bar_ns
+        if bar_ns < MIN_DAILY_NS:
+            return times
+        known = self.history.series[name].times[-RECENT_BARS:] if name in self.history.series else times[:0]
+        days = trading_days(np.r_[known, times], self.state.zones[name])[len(known) :]
+        return period_numbers(days, bar_ns)
+
+    def _without_late_bars(self, name: str, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return a symbol's new bars without those whose time has been decided on, and report those as skipped."""
+        state = self.state
+        keys = self._keys(name, times)
+        late = int(np.count_nonzero(keys <= state.decided_key))
+        if not late or state.time is None:
+            return times, values
+        if late == len(times) and is_total_loss(values).any():  # a loss counts however late it is known
+            return np.array([state.time + state.bar_ns]), values[-1:]
+        state.late_keys[name] = int(keys[late - 1])  # so that its next bar is waited for
+        message = f"Skipped {late:,} bars of {name} from {stamp(times[0])}: the portfolio had decided (late)."
+        self.faults.skip("late", late, message)
+        return times[late:], values[late:]
+
+    def _complete_bars(self) -> dict[str, int] | None:
+        """Return how many of each symbol's bars belong to complete times, or None if no new time is complete."""
+        state = self.state
+        all_series = self.history.series
+        starts = {name: max(state.decided_bars.get(name, 0) - PATIENCE, 0) for name in all_series}
+        keys = {name: self._keys(name, series.times[starts[name] :]) for name, series in all_series.items()}
+        recent = np.unique(np.concatenate(list(keys.values())))[-PATIENCE:]
+
+        latest_keys = dict(state.late_keys)
+        for name, series in all_series.items():
+            latest_keys[name] = max(keys[name][-1], latest_keys.get(name, NEVER))
+            if is_total_loss(series.values[-1:]).any():
+                del latest_keys[name]
+        is_waiting = self.open_ended and any(recent[0] <= key < recent[-1] for key in latest_keys.values())
+        complete_key = recent[-2] if is_waiting else recent[-1]
+        if complete_key <= state.decided_key:
+            return None
+        return {name: starts[name] + int(keys[name].searchsorted(complete_key, "right")) for name in sorted(keys)}
+
+    # Batches
+
+    def _batches(self) -> Iterator[tuple[Batch, bool]]:
+        """Yield batches of the complete times that are not yet decided, each with whether it is the last."""
+        stops = self._complete_bars() if self.history.series else None
+        market = None if stops is None else self._market(stops)
+        if market is None:
+            return
+        time_indices = self._undecided_times(market)
+        stale = self._stale_rows(market)
+        size = max(BATCH_BARS // len(market.panel.symbols), 1)
+        for start in range(0, len(time_indices), size):
+            part = time_indices[start : start + size]
+            batch = self._batch(market, part, stale)
+            self._note_decided(market, part[-1])
+            yield batch, part.stop == time_indices.stop
+
+    def _market(self, stops: dict[str, int]) -> PortfolioMarket | None:
+        """Return the slice of the history that ends at these rows, or None while a feature has yet to get a value."""
+        panel = self.history.panel((name, range(self._first_needed_row(name), stop)) for name, stop in stops.items())
+        if self.history.lacks_feature(panel):
+            return None
+        layout = self.history.layout
+        layout = replace(layout, names=tuple(dict.fromkeys((*layout.names, *_ADDED_BY_TRAINING))))
+        simulation = simulate(panel, self.market, layout, self.open_ended)
+
+        # A symbol that has long been silent was last compared with bars that the others' slices no longer reach.
+        features = simulation.market.features.copy()
+        columns = _compared_columns(layout)
+        for name, panel_stop in zip(panel.symbols, panel.bounds[1:], strict=True):
+            kept = self.state.compared_features.get(name)
+            if kept:
+                stop = panel_stop - (stops[name] - self.state.decided_bars[name])
+                features[stop - len(kept) : stop, columns] = kept
+        return PortfolioMarket(simulation.with_features(features), self.history, stops)
+
+    def _first_needed_row(self, name: str) -> int:
+        """Return a symbol's last row that was decided on, or an earlier one if the schedule goes by past weeks."""
+        row = max(self.state.decided_bars.get(name, 0) - 1, 0)
+        if self.market.rebalance not in MONTHS_TO_END:
+            return row
+        times = self.history.series[name].times
+        return int(times.searchsorted(times[row] - (PATTERN_WEEKS + 1) * WEEK_NS))
+
+    def _undecided_times(self, market: PortfolioMarket) -> range:
+        """Return the slice's time indices after the last decision, or at first from when a symbol can be traded."""
+        calendar = market.panel.calendar
+        if self.state.decided_bars:
+            last_rows = [market.panel_row(name, count - 1) for name, count in self.state.decided_bars.items()]
+            return range(calendar.time_indices[last_rows].max() + 1, len(calendar.times))
+        start = Period.from_settings(self.settings).local(market.panel.zone).start
+        can_trade = (market.simulation.market.rows >= 0).any(axis=1) & (calendar.times >= start)
+        return range(can_trade.argmax(), len(calendar.times)) if can_trade.any() else range(0)
+
+    def _stale_rows(self, market: PortfolioMarket) -> np.ndarray:
+        """Return whether each row of the slice is stale, from each symbol's last decided bar on."""
+        stale = np.zeros(len(market.panel), bool)
+        for name in market.panel.symbols:
+            rows = range(max(self.state.decided_bars.get(name, 0) - 1, 0), market.stops[name])
+            first = market.panel_row(name, rows.start)
+            stale[first : first + len(rows)] = find_stale_bars(
+                self.history.series[name], rows, self.state.bar_ns, self.settings
+            )
+        return stale
+
+    def _batch(self, market: PortfolioMarket, time_indices: range, stale_rows: np.ndarray) -> Batch:
+        simulation = market.simulation
+        calendar = market.panel.calendar
+        indices = np.array(time_indices)
+        bars = np.zeros(len(indices), record_type(NewBar))
+        bars["time"] = calendar.times[indices]
+        bars["row"] = indices
+        bars["completes_time"] = True
+        bars["is_latest"][-1] = True
+        bars["is_rebalance"] = account_span(simulation, 0, time_indices).due(elapsed=self.state.bars)
+        bars["cash_return"] = np.log1p(simulation.market.calendar["interest"][indices])
+
+        rows = simulation.market.rows[indices]
+        return Batch(market, bars, rows, simulation.market.rows[indices - 1], stale_rows[rows] & (rows >= 0))
+
+    def _note_decided(self, market: PortfolioMarket, time_index: int) -> None:
+        """Note in the state that the bars up to this time index are decided on, and keep their compared features."""
+        state = self.state
+        panel = market.panel
+        layout = market.simulation.layout
+        assert layout is not None
+        columns = _compared_columns(layout)
+        for name, rows in zip(panel.symbols, panel.slices(), strict=True):
+            later = int(np.count_nonzero(panel.calendar.time_indices[rows] > time_index))
+            count = market.stops[name] - later
+            if count == state.decided_bars.get(name, 0):
+                continue
+            stop = rows.stop - later
+            window = market.simulation.market.features[stop - min(layout.window, count) : stop]
+            state.compared_features[name] = window[:, columns].tolist()
+            state.decided_bars[name] = count
+            (key,) = self._keys(name, panel.times[stop - 1 : stop])
+            state.decided_key = max(state.decided_key, int(key))
+        state.decided_bars = dict(sorted(state.decided_bars.items()))
+        state.compared_features = dict(sorted(state.compared_features.items()))
+
+    @contextmanager
+    def _working_accounts(self, simulation: Simulation) -> Iterator[Accounts]:
+        """Lend the accounts with a leg for each of the simulation's symbols, as the engine lays out its ledgers.
+
+        The state keeps the legs by name instead, since symbols come and go. They are stored there again afterwards.
+        """
+        state = self.state
+        symbols = np.searchsorted(state.symbols, simulation.panel.symbols)
+        legs = state.accounts.legs[symbols]
+        ledgers = np.tile(simulation.new_ledger(), (1, HOLDERS, 1))
+        account_width = ledgers.shape[2] - legs_of(ledgers[0, BROKER]).size
+        ledgers[..., :account_width] = state.accounts.ledgers[..., :account_width]
+        for holder in range(HOLDERS):
+            is_opened = legs["opened"][:, holder] == 1
+            legs_of(ledgers[0, holder])[is_opened] = state.leg_ledgers[symbols[is_opened], holder]
+
+        yield state.accounts._replace(legs=legs, ledgers=ledgers)
+
+        for holder in np.flatnonzero(state.accounts.statuses["started"][0]):
+            legs["opened"][:, holder] = 1
+            state.accounts.legs[symbols, holder] = legs[:, holder]
+            state.accounts.ledgers[0, holder, :account_width] = ledgers[0, holder, :account_width]
+            state.leg_ledgers[symbols, holder] = legs_of(ledgers[0, holder])
+
+    def _warn_of_silent_symbols(self, simulation: Simulation) -> None:
+        """Warn of positions in symbols that have had no bar for a long time."""
+        recent_rows = simulation.market.rows[-PATIENCE:]
+        symbols = np.searchsorted(self.state.symbols, simulation.panel.symbols)
+        is_held = self.state.leg_ledgers[symbols, BROKER, LEG_FIELDS.index("units")] != 0
+        silent = np.array(simulation.panel.symbols)[is_held & (recent_rows[0] == recent_rows[-1])].tolist()
+        if silent:
+            notify(
+                f"No bars have come lately for {format_list(silent, 8)}. A feed cannot say that a symbol has ended, "
+                "so what is held stays at its last close."
+            )
+
+
+def _compared_columns(layout: Layout) -> list[int]:
+    """Return the places of the features that compare a symbol with the others."""
+    return [column for column, name in enumerate(layout.columns) if source_of(name) != name]
+
+
+def _rows_between(starts: dict[str, int], stops: dict[str, int]) -> dict[str, range]:
+    """Return each symbol's rows from its start, or from 0, to its stop. Symbols with none are left out."""
+    rows = {name: range(starts.get(name, 0), stop) for name, stop in sorted(stops.items())}
+    return {name: each for name, each in rows.items() if each}

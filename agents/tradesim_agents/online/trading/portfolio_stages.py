@@ -1,0 +1,214 @@
+"""A portfolio's stages of the trading loop: its policies' weights, their blend, and their volatility unit."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tradesim.compiler.jit import compiled
+from tradesim.engine.ledger import LEG_FIELDS, legs_of, load_account
+from tradesim.engine.portfolio.observation import observe_legs
+from tradesim.engine.simulation import Simulation
+from tradesim.engine.types import Market, Variant
+from tradesim.policies.policy import Policy
+from tradesim_agents.online.broker import fill_portfolio_on_paper
+from tradesim_agents.online.guardrails import limit_target
+from tradesim_agents.online.trading.batch import BatchArrays, MarketSlice
+from tradesim_agents.online.trading.loop import Stages
+from tradesim_agents.online.types import BROKER, Accounts, Array, Guard, Row
+
+VOLATILITY_WINDOW = 64  # past bars that a set of weights is tried on; the features' warm-up has as many
+RANGE_PER_RETURN = 2.0  # a random walk's mean range in a bar, over its mean absolute return
+
+_UNITS = LEG_FIELDS.index("units")
+_PENDING_WEIGHT = LEG_FIELDS.index("pending_weight")
+
+
+class PortfolioMarket(MarketSlice):
+    """A slice of the history for a portfolio, which also measures the volatility of a set of weights."""
+
+    def trading_times(self, rows: np.ndarray) -> np.ndarray:
+        calendar = self.panel.calendar
+        return calendar.times[calendar.time_indices[rows]]
+
+    @cached_property
+    def _returns(self) -> np.ndarray:
+        """Return each symbol's return at each time index, which is 0 where it has no bar."""
+        close = self.panel.column("close")
+        returns = np.r_[0.0, close[1:] / np.where(close[:-1] > 0, close[:-1], np.inf) - 1]
+        returns[self.panel.bounds[:-1]] = 0.0
+        return np.nan_to_num(self.panel.calendar.table(self.panel, returns))
+
+    def volatility_unit(self, time_index: int, weights: np.ndarray) -> float:
+        """Return the mean range that a portfolio with these weights would have had in the latest bars, over its gross.
+
+        The symbols' lows do not happen together, so the range is estimated from the returns. It is 0 for no weights.
+        """
+        held = np.flatnonzero(weights)
+        if not len(held):
+            return 0.0
+        window = self._returns[max(time_index + 1 - VOLATILITY_WINDOW, 0) : time_index + 1].take(held, axis=1)
+        returns = (np.ascontiguousarray(window) * weights[held]).sum(axis=1)
+        return float(RANGE_PER_RETURN * np.abs(returns).mean() / np.abs(weights[held]).sum())
+
+
+class Context:
+    """What a portfolio's stages read, besides the batch and the accounts. `policies` has None for a vacant holder."""
+
+    def __init__(self, market: PortfolioMarket, policies: Sequence[Policy | None], max_position: float) -> None:
+        self.market = market
+        self.simulation: Simulation = market.simulation
+        self.variant = self.simulation.variant
+        self.policies = policies
+        self.views = [market.observed_by(policy) for policy in policies]
+        self.markets = (*(view.market for view in self.views), self.simulation.market)
+        self.max_position = max_position
+        self._weights_per_target: dict[int, np.ndarray] = {}
+
+    def weight_per_target(self, time_index: int) -> np.ndarray:
+        """Return the weight that a target of 1 stands for in each symbol, which is 0 where it cannot be held."""
+        if time_index not in self._weights_per_target:
+            self._weights_per_target = {time_index: self.simulation.weight_per_target(time_index)}
+        return self._weights_per_target[time_index]
+
+    def as_targets(self, time_index: int, weights: np.ndarray) -> np.ndarray:
+        """Return the targets that ask for these weights. The two differ only under `vol_target`."""
+        per_target = self.weight_per_target(time_index)
+        return np.divide(weights, per_target, out=np.zeros(len(weights)), where=per_target > 0)
+
+    def held_weights(self, time_index: int, ledger: np.ndarray) -> np.ndarray:
+        """Return each position's value over the account's equity, at this time's close."""
+        market = self.simulation.market
+        equity = load_account(ledger).equity
+        closes = market.bars["close"][market.rows[time_index]]
+        values = legs_of(ledger)[:, _UNITS] * market.rules["multiplier"] * closes
+        return values / equity if equity > 0 else np.zeros(len(values))
+
+    def full_gross(self, time_index: int) -> float:
+        """Return the gross weight of an account at its largest position, within `max_gross` and the guardrails."""
+        settings = self.simulation.settings
+        largest_target = min(self.max_position, 1.0 if settings.sized_by_risk else settings.max_gross)
+        return min(settings.max_gross, largest_target * math.fsum(self.weight_per_target(time_index)))
+
+
+def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:
+    """Note the volatility unit of a policy's own weights at full size, or for the broker that of equal weights.
+
+    A hedged portfolio moves far less than its market, so the market's unit would let it lose too much.
+    """
+    time_index = int(batch.bars[index]["row"])
+    if holder == BROKER:
+        weights = context.weight_per_target(time_index)
+    else:
+        weights = context.held_weights(time_index, accounts.ledgers[0, holder])
+    unit = context.market.volatility_unit(time_index, weights)
+    accounts.statuses["volatility"][0, holder] = unit * context.full_gross(time_index)
+
+
+def _decide(
+    context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
+) -> None:
+    """Set a policy's targets if a rebalance is due, within the guardrails. One that has no action goes flat."""
+    time_index = int(batch.bars[index]["row"])
+    view = context.views[holder]
+    policy = context.policies[holder]
+    assert policy is not None
+    is_due = bool(batch.bars["is_rebalance"][index] or accounts.statuses["must_decide"][0, holder])
+    symbols = len(view.panel.symbols)
+    observation = np.empty((symbols, view.observation_size), np.float32)
+    _observe(
+        context.variant, view.market, time_index, is_due, accounts.ledgers[0, holder], observation, np.empty(symbols)
+    )
+    first = policy.layout.window * len(policy.layout.columns)
+    batch.account_features[index, holder] = observation[:, first : first + len(policy.layout.account)]
+
+    targets = np.full(symbols, np.nan)
+    if is_due and guard != Guard.ENDED:
+        targets = policy.portfolio_targets(observation, view.settings)
+        if np.isnan(targets).any():
+            guard = Guard.UNDECIDED
+    decisions = batch.decisions[index, holder]
+    decisions["action"] = targets
+    decisions["probability"] = 1.0
+    _set_targets(context, batch, index, holder, accounts, guard, limits, targets)
+
+
+def _blend(
+    context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
+) -> None:
+    """Set the broker's targets to the policies' weights, weighted by their shares, within the guardrails.
+
+    A symbol is ordered when a policy with capital orders it, or when the shares have changed. The policies that place
+    no order count with the weights that they have drifted to, so a small share cannot rebalance everyone's capital.
+    """
+    time_index = int(batch.bars[index]["row"])
+    shares = accounts.policies["share"]
+    funded = np.flatnonzero(shares)
+    orders = accounts.legs["target"][:, funded]
+    is_ordered = ~np.isnan(orders).all(axis=1)
+    if accounts.statuses["must_decide"][0, BROKER] or (batch.bars["is_rebalance"][index] and not len(funded)):
+        is_ordered[:] = True
+
+    blend = np.zeros(len(orders))
+    for policy, order in zip(funded, orders.T, strict=True):
+        if not is_ordered.any():
+            break
+        targets = np.where(np.isnan(order), _standing_targets(context, time_index, accounts.ledgers[0, policy]), order)
+        if shares[policy] < 1:  # or else asking for more than `max_gross` would get a policy more than its share
+            targets = context.as_targets(time_index, context.simulation.limited_weights(time_index, targets))
+        blend += shares[policy] * targets
+    _set_targets(context, batch, index, BROKER, accounts, guard, limits, np.where(is_ordered, blend, np.nan))
+
+
+def _standing_targets(context: Context, time_index: int, ledger: np.ndarray) -> np.ndarray:
+    """Return the targets that an account is at without a new decision: its waiting orders, or else its weights."""
+    pending = legs_of(ledger)[:, _PENDING_WEIGHT]
+    weights = np.where(np.isnan(pending), context.held_weights(time_index, ledger), pending)
+    return context.as_targets(time_index, weights)
+
+
+def _set_targets(
+    context: Context,
+    batch: BatchArrays,
+    index: int,
+    holder: int,
+    accounts: Accounts,
+    guard: Guard,
+    limits: Row,
+    targets: np.ndarray,
+) -> None:
+    """Pass a holder's targets through the guardrails, and leave them for the next bar."""
+    time_index = int(batch.bars[index]["row"])
+    ledger = accounts.ledgers[0, holder]
+    current = context.as_targets(time_index, context.held_weights(time_index, ledger))
+    decisions = batch.decisions[index, holder]
+    _limit_targets(np.array(targets, float), current, batch.stale[index], int(guard), limits, decisions)
+    decisions["shown_target"] = context.simulation.limited_weights(time_index, decisions["target"])
+    decisions["units"] = legs_of(ledger)[:, _UNITS]
+    accounts.legs["target"][:, holder] = decisions["target"]
+
+
+@compiled(_nrt=False)
+def _limit_targets(targets: Array, current: Array, stale: Array, account_guard: Guard, limits: Row, out: Array) -> None:
+    """Write into the `Decision` records of `out` what the guardrails leave of each target, and which of them acted."""
+    for symbol in range(targets.size):
+        target = targets[symbol]
+        guard = Guard.NONE
+        if account_guard != Guard.NONE or not math.isnan(target):
+            target, guard = limit_target(target, current[symbol], stale[symbol], account_guard, limits)
+        if guard == Guard.STALE and target == current[symbol] and target != 0.0:
+            target = math.nan  # repeating a weight would trade back to it from the next open
+        out[symbol].target = target
+        out[symbol].guard = guard
+
+
+@compiled(_nrt=False)
+def _observe(
+    variant: Variant, market: Market, time_index: int, is_due: bool, ledger: Array, out: Array, weights: Array
+) -> None:
+    """Write each symbol's observation at this time's close into `out`, and its weight into `weights`."""
+    observe_legs(variant, market, time_index, is_due, ledger, out, weights)
+
+
+STAGES = Stages(fill_portfolio_on_paper, _measure, _decide, _blend)

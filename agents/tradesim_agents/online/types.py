@@ -1,0 +1,142 @@
+"""The records that the trading loop keeps between bars. Each class but `Accounts` describes a row of a NumPy array.
+
+Up to four policies are deployed at once. Each trades a notional account at full size, which gives it its observations
+and gives the gates its returns. The capital is in the broker's account, which holds their positions weighted by their
+shares. Arrays with a `holder` axis have a column for each deployed policy, and then one for the broker's account.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tradesim.compiler.enums import IntEnum
+
+MAX_POLICIES = 4
+BROKER = MAX_POLICIES  # the holder that is the broker's account
+HOLDERS = MAX_POLICIES + 1
+NEVER = int(np.iinfo(np.int64).min)  # a time before every bar, for compiled code, which has no None
+
+Array = Any  # a NumPy array
+Row = Any  # one row of a record array
+
+
+class Role(IntEnum):
+    """What a deployed policy is there for."""
+
+    VACANT = 0
+    PRODUCTION = 1
+    EXPLORER = 2
+    CANARY = 3
+    FALLBACK = 4
+
+
+class Guard(IntEnum):
+    """The guardrail that overruled a target. Where several did, the highest is reported."""
+
+    NONE = 0
+    MAX_POSITION = 1
+    STALE = 2
+    DAILY_LOSS = 3
+    ENDED = 4
+    UNDECIDED = 5
+
+
+class Gate(IntEnum):
+    """A test that a deployed policy must pass at every bar to keep its capital."""
+
+    NONE = 0
+    RISK = 1
+    RETURN = 2
+    RETURN_AGAINST_PRODUCTION = 3
+    CAPITAL = 4
+    COST = 5
+
+
+ROLE_NAMES = tuple(role.name.lower() if role else "" for role in Role)
+GUARD_NAMES = tuple(guard.name.lower() if guard else "" for guard in Guard)
+
+
+class Clock(NamedTuple):
+    """How far trading has come. Bars of several symbols with the same time count as one."""
+
+    time: int  # of the latest bar, in nanoseconds
+    is_open: int  # 1 while more symbols' bars may come for that time
+    bars: int  # the number of times that are finished
+    review_at: int  # the loop pauses when `bars` reaches this
+    volatility: float  # the market's volatility unit, as a fraction of an account at its largest position
+
+
+class DeployedPolicy(NamedTuple):
+    """A version's role, its share of the capital, and its canary metrics.
+
+    Returns are logs, net of costs, averaged over the accounts, and counted since the version was deployed.
+    """
+
+    version: int
+    role: int
+    share: float  # of the capital
+    cap: float  # the largest share in a canary's stage
+    stage_start: int  # the clock's `bars` when that stage began
+    bars: int
+    log_return: float
+    peak: float  # the highest `log_return` so far
+    cost: float  # as a fraction of equity
+    lead: float  # its log return less production's
+    capital_loss: float  # what its share has cost the whole capital in this stage, against production
+    recent_bars: float  # the four `recent` sums decay exponentially, over the length of a stage
+    recent_return: float
+    recent_lead: float
+    recent_squared_lead: float
+    volatility: float  # the volatility unit of a portfolio's own weights; 0 where the market's applies
+    failed_gate: int  # the `Gate` that it has just failed
+    failed_value: float
+    failed_threshold: float
+
+
+class AccountStatus(NamedTuple):
+    """What the loop knows of one holder's account, beyond the engine's ledger."""
+
+    started: int  # 1 once the account has been opened
+    ended: int  # 1 once ruin or `max_drawdown` has ended it
+    time: int  # of the last bar that it was marked at
+    day: int  # the UTC day of that bar, counted from 1970
+    day_equity: float  # before that day's first bar
+    halted: int  # 1 if the daily loss limit has stopped it for the rest of the day
+    must_decide: int  # 1 if a portfolio's next decision counts even between rebalances
+    final_reward: float  # of the latest bar, if the episode ended there and so scored the open segment
+    log_return: float  # since the last finished time
+    cost: float  # since the last finished time, as a fraction of equity
+    volatility: float  # the latest bar's volatility unit, until its time is finished
+
+
+class LegStatus(NamedTuple):
+    """What the loop knows of one symbol in one holder's account."""
+
+    target: float  # decided at the last close. In a portfolio, NaN keeps the position
+    blend: float  # in a broker's account of one symbol: the policies' blended target at its last order
+    cash: float  # in a portfolio: all the cash that the leg has brought the account
+    opened: int  # in a portfolio: 1 if the leg's ledger has been stored
+
+
+class Limits(NamedTuple):
+    """The settings of the guardrails and of the stages' gates, as compiled code reads them."""
+
+    max_position: float  # infinite when off
+    daily_loss: float  # 0 when off
+    explore_rate: float
+    has_gates: int  # 0 in a frozen run, which never pauses for a review
+    stage_bars: int
+    drawdown: float  # in volatility units
+    shortfall: float  # in volatility units times the root of the bars
+    cost: float  # in volatility units a bar
+
+
+class Accounts(NamedTuple):
+    """Everything that the trading loop changes. There is an account for each symbol, or one for a portfolio."""
+
+    clock: Array  # (1,) Clock
+    policies: Array  # (MAX_POLICIES,) DeployedPolicy
+    statuses: Array  # (accounts, HOLDERS) AccountStatus
+    legs: Array  # (symbols, HOLDERS) LegStatus
+    ledgers: Array  # (accounts, HOLDERS, fields) float64: the engine's ledger of each account
+    memories: Array  # (accounts, MAX_POLICIES, width) float32, for recurrent networks

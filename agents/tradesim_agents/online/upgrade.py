@@ -1,0 +1,157 @@
+"""Fills in the journal of a registry that an earlier release stored, once, before anything else is written to it.
+
+`tradesim_agents.migrations` changes the stored forms. This module adds what only the engine can work out: the earlier
+releases kept no rewards or financing in their journals, and for a portfolio they kept only the bars.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.engine.ledger import load_account
+from tradesim.engine.types import record_type
+from tradesim.market.periods import Period, stamp
+from tradesim_agents import migrations
+from tradesim_agents.online import journal
+from tradesim_agents.online.broker import fill_symbol_on_paper, statement_at
+from tradesim_agents.online.registry import Registry
+from tradesim_agents.online.runner import Runner
+from tradesim_agents.online.settings import OnlineSettings
+from tradesim_agents.online.state import LoopState
+from tradesim_agents.online.trading.batch import simulate
+from tradesim_agents.online.trading.symbols import BATCH_BARS, SymbolTrading, without_band
+from tradesim_agents.online.types import BROKER, LegStatus
+
+EQUITY_TOLERANCE = 1e-9  # relative; within it, today's rules give the books that were stored
+
+
+class _AccountJournal(NamedTuple):
+    """One symbol's rows of `statements` and of `fills`, and the reward of its last bar if an episode ended there."""
+
+    statements: pd.DataFrame
+    fills: pd.DataFrame
+    final_reward: float
+
+
+def upgrade_registry(registry: Registry, state: LoopState) -> None:
+    """Bring an earlier release's registry to today's format, in one transaction. Any other is left as it is."""
+    if not registry.has_old_tables:
+        return
+    # The earlier releases traded a portfolio frozen, and without guardrails.
+    settings = OnlineSettings.parse(state.settings, {"frozen": True, "guard.stale_bars": 0}).resolved(state.bar_ns)
+    with registry.transaction(state):
+        old_statements, old_fills = migrations.upgrade_registry_tables(registry.sql)
+        runner = Runner(registry, state, settings)
+        if isinstance(runner.trading, SymbolTrading):
+            _complete_books(registry, runner.trading, old_statements, old_fills)
+            return
+        runner.load_policies()
+        for _, batch in runner.trading.deliveries({}):
+            if batch is not None:
+                runner.trade_batch(batch)
+
+
+def _complete_books(
+    registry: Registry, trading: SymbolTrading, old_statements: pd.DataFrame, old_fills: pd.DataFrame
+) -> None:
+    """Write the journal of accounts of one symbol each. Their stored equity, positions and fills stand as they are.
+
+    The details that they lack come from a replay of their targets. If the trading rules have since been corrected, so
+    that a replay gives other books, the details are derived from the stored books instead, and rewards stay unknown.
+    """
+    state = trading.state
+    journals = []
+    for name, books in old_statements.groupby("symbol"):
+        books = books.reset_index(drop=True)
+        account = state.symbols.index(str(name))
+        completed = _replay(trading, str(name), books)
+        if completed is None:
+            has_ended = bool(state.accounts.statuses["ended"][account, BROKER])
+            completed = _derive(trading, str(name), books, old_fills[old_fills["symbol"] == name], has_ended)
+        state.accounts.statuses["final_reward"][account, BROKER] = completed.final_reward
+        journals.append(completed)
+    if not journals:
+        return
+    statements = pd.concat([each.statements for each in journals]).sort_values("time", kind="stable")
+    fills = pd.concat([each.fills for each in journals]).sort_values("known_at", kind="stable")
+    journal.insert(registry, "statements", dict(statements))
+    journal.insert(registry, "fills", dict(fills))
+
+
+def _replay(trading: SymbolTrading, name: str, books: pd.DataFrame) -> _AccountJournal | None:
+    """Return a symbol's journal from a replay of its stored targets, or None if that does not give its stored books."""
+    targets = dict(zip(books["time"], books["target"], strict=True))
+    legs = np.zeros(1, record_type(LegStatus))
+    ledger = None
+    result = None
+    statements = []
+    fills = []
+    all_rows = range(trading.history.series[name].count)
+    for start in all_rows[::BATCH_BARS]:
+        batch = trading.batch_of({name: all_rows[start : start + BATCH_BARS]})
+        if batch is None:
+            continue
+        simulation = without_band(batch.market.simulation)
+        for index, bar in enumerate(batch.arrays.bars):
+            if ledger is None:
+                ledger = simulation.new_ledger()
+            elif result is None or not result["ended"]:
+                statement = statement_at(batch.arrays.statements, index, BROKER)
+                fill_symbol_on_paper(simulation.variant, simulation.market, bar, legs, ledger, statement)
+                result = statement.account[0]
+            batch.arrays.entries["equity"][index, BROKER] = load_account(ledger).equity
+            legs["target"] = targets.get(bar["time"], 0.0)
+        statements.append(pd.DataFrame(journal.statement_columns(batch, np.arange(len(batch)))))
+        fills.append(pd.DataFrame(journal.fill_columns(batch, np.arange(len(batch)))))
+
+    if sum(map(len, statements)) != len(books):
+        return None
+    replayed = pd.concat(statements, ignore_index=True)
+    if not np.allclose(replayed["equity"], books["equity"], rtol=EQUITY_TOLERANCE, atol=0):
+        return None
+    final_reward = 0.0 if result is None or result["ended"] else float(result["final_reward"])
+    return _AccountJournal(replayed.assign(**books), pd.concat(fills), final_reward)
+
+
+def _derive(
+    trading: SymbolTrading, name: str, books: pd.DataFrame, fills: pd.DataFrame, has_ended: bool
+) -> _AccountJournal:
+    """Return a symbol's journal, worked out from its stored books and its prices alone."""
+    history = trading.history
+    simulation = simulate(history.panel([(name, range(history.series[name].count))]), trading.market, None)
+    rows = simulation.panel.times.searchsorted(books["time"].to_numpy())
+    statements, fills = migrations.derive_journal(
+        books,
+        fills,
+        closes=simulation.market.bars["close"][rows],
+        factors=simulation.price_factors(0, rows),
+        multiplier=float(simulation.market.rules["multiplier"][0]),
+        has_ended=has_ended,
+    )
+    return _AccountJournal(statements, fills, math.nan)
+
+
+def warn_of_old_rules(runner: Runner) -> None:
+    """Warn if part of a registry's profit was made under rules of tradesim 0.1.0 that have since been corrected."""
+    last_old_bars = runner.state.old_rules
+    if not last_old_bars:
+        return
+    simulation = simulate(runner.history.during(Period()), runner.trading.market, None)
+    panel = simulation.panel
+    had_halts = False
+    had_trailing_stops = False
+    for symbol, name in enumerate(panel.symbols):
+        if name in last_old_bars:
+            rows = panel.rows(symbol, Period(end=last_old_bars[name]))
+            had_halts |= bool(simulation.market.halted[rows.start : rows.stop].any())
+            had_trailing_stops |= bool(simulation.market.rules["trailing_stop"][symbol])
+    faults = {"let orders fill in halts": had_halts, "paid trailing stops too much": had_trailing_stops}
+    if any(faults.values()):
+        until = stamp(max(last_old_bars.values()), panel.zone)
+        which = " and ".join(fault for fault, applies in faults.items() if applies)
+        runner.faults.notify(
+            f"Up to {until:%Y-%m-%d %H:%M} this registry traded under tradesim 0.1.0, which {which}. Those books "
+            "stand, and may overstate its profit. Later bars trade under the corrected rule."
+        )
