@@ -136,7 +136,8 @@ def upgrade_registry_state(saved: dict[str, Any]) -> dict[str, Any]:
     policies["volatility"] = [0.0] * len(policies["version"])
     ledgers = {name: [0.0] * rows for name in LEDGER_FIELDS_ADDED_IN_0_2} | books["ledgers"]
 
-    statuses = _renamed(books["holdings"], _STATUS_NAMES) | {"must_decide": [0] * rows, "final_reward": [0.0] * rows}
+    statuses = _renamed(books["holdings"], _STATUS_NAMES)
+    statuses.update(must_decide=[0] * rows, final_reward=[0.0] * rows)
     legs = {
         "target": statuses.pop("target"),
         "blend": statuses.pop("blend"),
@@ -144,7 +145,7 @@ def upgrade_registry_state(saved: dict[str, Any]) -> dict[str, Any]:
         "opened": [0] * rows,
     }
     last_bars = statuses["time"][_HOLDERS - 1 :: _HOLDERS]  # only the broker's account kept its time
-    statuses["time"] = (np.repeat(last_bars, _HOLDERS).astype(np.int64) * np.int64(statuses["started"])).tolist()
+    statuses["time"] = [last_bars[row // _HOLDERS] if started else 0 for row, started in enumerate(statuses["started"])]
 
     memories = books.get("memories", [])
     leg_rows = 0

@@ -51,7 +51,7 @@ def scripted_bars(closes, signals=1.0, start="2020-01-01"):
 
 
 def relative_policy(path, side=1.0, **market):
-    """A portfolio that holds each symbol in proportion to its feature_signal less the mean; with side −1, the reverse."""
+    """Save a portfolio that holds each symbol by its feature_signal less the mean, or with side −1 the reverse."""
     settings = MarketSettings.parse(market, {"portfolio": True})
     scaling = Scaling(np.float32([0]), np.float32([1]))
     layout = Layout(("relative_feature_signal",), 1, None, 86_400 * 10**9, scaling, portfolio=True)

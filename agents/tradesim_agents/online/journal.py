@@ -6,7 +6,7 @@
 - `log`, the event log, has each policy's decisions, and what came of them in the next bar. Its `seat` is the holder.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -293,7 +293,7 @@ def read_records(registry: Registry, state: LoopState, spans: list[AccountSpan],
     return records
 
 
-def _read_by_account(registry: Registry, table: str, symbols: list[str], legs: int) -> list[dict[str, np.ndarray]]:
+def _read_by_account(registry: Registry, table: str, symbols: Sequence[str], legs: int) -> list[dict[str, np.ndarray]]:
     """Return a table's columns for each account, where each account has so many of the symbols as its `leg`s."""
     frame = pd.read_sql_query(f"SELECT * FROM {table} ORDER BY id", registry.sql)
     accounts, leg_numbers = np.divmod(pd.Index(symbols).get_indexer(frame.pop("symbol")), legs)

@@ -89,7 +89,7 @@ def start_registry(registry: Registry, policy: Policy, run: Path, settings: Onli
 
 
 def _training_settings(policy: Policy, run_settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the learner's settings that candidates inherit from the first policy, or none if it cannot be retrained."""
+    """Return the learner's settings that candidates inherit from the first policy, or none if it cannot be trained."""
     if policy.uses_onnx:
         return {}
     inherited = {name: value for name, value in run_settings.items() if name not in _NOT_INHERITED}

@@ -86,10 +86,12 @@ def test_an_upgrade_that_fails_leaves_the_registry_as_it_was(tmp_path, monkeypat
 def test_a_released_portfolio_has_its_backtests_fills_and_can_then_be_rolled_back(tmp_path):
     stored = TESTS / "releases/0.2.0/stored"
     new = upgraded(stored / "portfolio-registry", tmp_path / "new")
-    expected = tradesim.backtest(stored / PANEL, manage.show(new, "1")["file"], start="2021-03-01", end="2021-04-01")
+    expected = tradesim.backtest(
+        stored / "panel.csv", manage.show(new, "1")["file"], start="2021-03-01", end="2021-04-01"
+    )
     paper.assert_fills(new, expected.fills)
     assert manage.rollback(new, None, "")["holders"] == {"flat": 1}
-    online(stored / PANEL, None, new, frozen=True, end="2021-04-08")
+    online(stored / "panel.csv", None, new, frozen=True, end="2021-04-08")
     assert not table(new, "statements")["units"].iloc[-4:].any()
 
 

@@ -60,7 +60,7 @@ class BackgroundTraining:
     def candidates(self) -> list[Candidate]:
         """Return the candidates of the training that has ended, or raise an `InputError` that says why it has none."""
         path = self.folder / RESULT
-        result = json.loads(path.read_bytes()) if path.exists() else {"error": "it was killed."}
+        result: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {"error": "it was killed."}
         if "error" in result:
             raise InputError(f"The retraining process failed: {result['error']}")
         return [Candidate(load_policy(_candidate_path(self.folder, about)), about) for about in result["candidates"]]

@@ -192,12 +192,14 @@ class Batch:
         decisions = self.arrays.decisions[bars, :, legs]
         is_reported = entries["role"] == Role.PRODUCTION
         is_reported[:, BROKER] = True
+        targets = decisions["shown_target"].astype(object)
+        targets[np.isnan(decisions["shown_target"])] = None
         guards = (decisions["guard"] * is_reported).max(axis=1)
 
-        for timestamp, symbol, targets, guard, close, units, equity, policies in zip(
+        for timestamp, symbol, holder_targets, guard, close, units, equity, policies in zip(
             stamps(self.arrays.bars["time"][bars]),
             self.symbols(bars, legs),
-            np.where(np.isnan(decisions["shown_target"]), None, decisions["shown_target"]).tolist(),
+            targets.tolist(),
             guards.tolist(),
             (self.panel.column("close")[rows] / factors).tolist(),
             (decisions["units"][:, BROKER] * factors).tolist(),
@@ -208,13 +210,13 @@ class Batch:
             yield {
                 "timestamp": timestamp.isoformat(),
                 "symbol": symbol,
-                "target": targets[BROKER],
+                "target": holder_targets[BROKER],
                 "guard": GUARD_NAMES[guard] or None,
                 "close": close,
                 "units": units,
                 "equity": equity,
                 "policies": [
-                    {"version": version, "role": ROLE_NAMES[role], "share": share, "target": targets[holder]}
+                    {"version": version, "role": ROLE_NAMES[role], "share": share, "target": holder_targets[holder]}
                     for holder, (version, role, share) in enumerate(policies)
                     if role != Role.VACANT
                 ],

@@ -235,7 +235,7 @@ class PortfolioTrading(Trading):
 
         yield state.accounts._replace(legs=legs, ledgers=ledgers)
 
-        for holder in np.flatnonzero(state.accounts.statuses["started"][0]):
+        for holder in np.flatnonzero(state.accounts.statuses["started"][0]).tolist():
             legs["opened"][:, holder] = 1
             state.accounts.legs[symbols, holder] = legs[:, holder]
             state.accounts.ledgers[0, holder, :account_width] = ledgers[0, holder, :account_width]

@@ -183,7 +183,7 @@ def _set_targets(
     ledger = accounts.ledgers[0, holder]
     current = context.as_targets(time_index, context.held_weights(time_index, ledger))
     decisions = batch.decisions[index, holder]
-    _limit_targets(np.array(targets, float), current, batch.stale[index], int(guard), limits, decisions)
+    _limit_targets(np.array(targets, float), current, batch.stale[index], guard, limits, decisions)
     decisions["shown_target"] = context.simulation.limited_weights(time_index, decisions["target"])
     decisions["units"] = legs_of(ledger)[:, _UNITS]
     accounts.legs["target"][:, holder] = decisions["target"]

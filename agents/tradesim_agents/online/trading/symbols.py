@@ -340,6 +340,6 @@ def without_band(simulation: Simulation) -> Simulation:
 
 
 def _uniform_draws(times: np.ndarray, key: int) -> np.ndarray:
-    """Return a uniform number for each bar, hashed from its time and the key, so that none depends on an earlier one."""
+    """Return a uniform number for each bar, hashed from its time and the key, so that none depends on another."""
     hashed = split_mix(times.astype(np.uint64) + np.uint64(key * GOLDEN % 2**64))
     return (hashed >> 11) / 2.0**53  # the top 53 bits fill a float's mantissa
