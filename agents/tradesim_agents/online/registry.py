@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from tradesim import runs
@@ -105,7 +104,7 @@ class Registry:
 
     def contains(self, policy: Policy) -> bool:
         """Return whether some version has this policy's weights. Its file changes whenever tradesim gains a setting."""
-        return _weights_sha256(policy) in {entry["weights_sha256"] for entry in self.versions()}
+        return policy.weights_hash() in {entry["weights_sha256"] for entry in self.versions()}
 
     def add(self, policy: Policy, parent: int | None, about: dict[str, Any], chosen_on: Sequence[Period] = ()) -> int:
         """Store a policy as a version, with the facts in `about`, and return its number.
@@ -119,7 +118,7 @@ class Registry:
         about = about | {
             "algo": policy.algo,
             "seen": [period.plain() for period in policy.seen],
-            "weights_sha256": _weights_sha256(policy),
+            "weights_sha256": policy.weights_hash(),
         }
         self.sql.execute("INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", (sha256, parent, json.dumps(about)))
         (version,) = self.sql.execute("SELECT version FROM versions WHERE sha256 = ?", (sha256,)).fetchone()
@@ -294,16 +293,6 @@ def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         (folder / ".lock").unlink(missing_ok=True)
         folder.rmdir()
-
-
-def _weights_sha256(policy: Policy) -> str:
-    """Return a hash of the numbers that decide a policy's actions: its weights, its scaling and its forecast."""
-    weights, _ = policy.model.parts()
-    arrays = [*weights.values(), *(policy.layout.scaling or ())]
-    forecast = policy.layout.forecast
-    if forecast is not None:
-        arrays += [*forecast.terms, forecast.weights, np.array(forecast.band)]
-    return _sha256(b"".join(array.astype("<f4").tobytes() for array in arrays))
 
 
 def _sha256(content: bytes) -> str:
