@@ -112,11 +112,15 @@ class Policy(Actor):
         listed = observation[:, self._listed_index] != 0
         return portfolio_targets(self.network, settings, observation, listed)
 
+    def lacks_action(self, targets: np.ndarray) -> bool:
+        """Return whether these `portfolio_targets` show a failure. Only an ONNX graph uses NaN to keep what is held."""
+        return bool(np.isnan(targets).any()) and not isinstance(self.model, OnnxModel)
+
     def _checked_targets(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
         """Return a portfolio's targets for a scaled observation, and raise an error if the network gave none."""
         targets = self.portfolio_targets(observation, settings)
-        if not isinstance(self.model, OnnxModel):  # a graph may use NaN to keep what is held
-            _require_actions(targets)
+        if self.lacks_action(targets):
+            raise no_action_error()
         return targets
 
     @cached_property

@@ -126,7 +126,7 @@ def _decide(
     targets = np.full(symbols, np.nan)
     if is_due and guard != Guard.ENDED:
         targets = policy.portfolio_targets(observation, view.settings)
-        if np.isnan(targets).any():
+        if policy.lacks_action(targets):
             guard = Guard.UNDECIDED
     decisions = batch.decisions[index, holder]
     decisions["action"] = targets
@@ -178,13 +178,22 @@ def _set_targets(
     limits: Row,
     targets: np.ndarray,
 ) -> None:
-    """Pass a holder's targets through the guardrails, and leave them for the next bar."""
+    """Pass a holder's targets through the guardrails, and leave them for the next bar.
+
+    The guardrails see the targets as `max_gross` scales them. Otherwise, cutting one would enlarge the others.
+    """
     time_index = int(batch.bars[index]["row"])
     ledger = accounts.ledgers[0, holder]
     current = context.as_targets(time_index, context.held_weights(time_index, ledger))
     decisions = batch.decisions[index, holder]
-    _limit_targets(np.array(targets, float), current, batch.stale[index], guard, limits, decisions)
-    decisions["shown_target"] = context.simulation.limited_weights(time_index, decisions["target"])
+    weights = context.simulation.limited_weights(time_index, targets)
+    scaled = np.where(np.isnan(targets), np.nan, context.as_targets(time_index, weights))
+    _limit_targets(scaled, current, batch.stale[index], guard, limits, decisions)
+    if np.array_equal(decisions["target"], scaled, equal_nan=True):
+        decisions["target"] = targets  # the step scales them itself, to the last bit as in a backtest
+    else:
+        weights = decisions["target"] * context.weight_per_target(time_index)
+    decisions["shown_target"] = weights
     decisions["units"] = legs_of(ledger)[:, _UNITS]
     accounts.legs["target"][:, holder] = decisions["target"]
 
