@@ -24,19 +24,15 @@ from tradesim.engine.accounting import opening_account
 from tradesim.engine.custom_reward import not_finite
 from tradesim.engine.ledger import (
     LEDGER_FIELDS,
-    LEG_FIELDS,
     ledger_width,
-    legs_of,
-    load_account,
     open_ledger,
-    store_account,
     store_single,
 )
 from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
 from tradesim.engine.reward import sum_rewards
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Array, Market, Reason, record_type
+from tradesim.engine.types import Array, Market, record_type
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
@@ -255,22 +251,6 @@ class PortfolioEpisode(Episode):
     """The episode of an account that trades all the symbols."""
 
     NO_DECISION = np.nan
-
-    def take_over(self, earlier: "PortfolioEpisode") -> None:
-        """Start from the account and positions of an episode whose last bar is this one's first."""
-        self.equity[:] = earlier.equity[-1]
-        self._progress["ended"] = bool(earlier.ended)
-        store_account(load_account(earlier._ledger), self._ledger)
-        symbols = self.span.simulation.panel.symbols
-        legs = legs_of(self._ledger)
-        legs[[symbols.index(name) for name in earlier.span.simulation.panel.symbols]] = legs_of(earlier._ledger)
-
-        brought_forward = np.zeros(len(legs), FILL_DTYPE)
-        brought_forward["leg"] = np.arange(len(legs))
-        brought_forward["reason"] = Reason.RESIZE
-        brought_forward["held"] = legs[:, LEG_FIELDS.index("units")]
-        self._buffers.fills[: len(legs)] = brought_forward
-        self._progress["fills"] = len(legs)
 
     def _opening_ledger(self) -> np.ndarray:
         ledger = np.zeros(ledger_width(self._legs))

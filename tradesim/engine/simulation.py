@@ -134,11 +134,19 @@ class Simulation:
 
     def weight_per_target(self, time_index: int) -> np.ndarray:
         """Return the portfolio weight that a target of 1 stands for in each symbol, or 0 where it cannot be held."""
-        return weights.unit_weights(self.variant, self.market, time_index)
+        rows = self.market.rows[time_index]
+        if not self.settings.sized_by_risk:
+            return (rows >= 0).astype(float)
+        share = weights.equal_share(self.settings, self.market.calendar["listed"][time_index])
+        return np.where(rows >= 0, share * self.market.extras["leverage"][rows], 0.0)
 
     def limited_weights(self, time_index: int, targets: np.ndarray) -> np.ndarray:
         """Return the weights that a portfolio would order for these targets, within its limits. NaN stays NaN."""
-        return weights.weights_of(self.variant, self.market, time_index, targets)
+        rules = self.market.rules
+        asked = targets * self.weight_per_target(time_index)
+        asked = np.minimum(np.maximum(asked, rules["min_weight"]), rules["max_weight"])
+        asked[self.market.rows[time_index] < 0] = 0.0
+        return asked * weights.gross_scale(np.nansum(np.abs(asked)), 0.0, rules[0])
 
     def scaled_on(self, period: Period) -> Self:
         """Return this simulation with all its features scaled by statistics that are fitted on this period alone."""

@@ -10,7 +10,6 @@ from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import decide
 from tradesim.backtesting.spans import AccountSpan, account_spans
 from tradesim.engine.conditions import leverage
-from tradesim.engine.portfolio.weights import weights_of
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.sizing import changes_target
 from tradesim.errors import InputError, format_list, notify
@@ -183,7 +182,7 @@ def _portfolio_signals(record: Record, decision: np.ndarray) -> dict[int, Signal
         rebalance = simulation.settings.rebalance
         notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
     held = record.weights()[-1].tolist()
-    weights = weights_of(simulation.variant, simulation.market, record.rows[-1], decision).tolist()
+    weights = simulation.limited_weights(record.rows[-1], decision).tolist()
     targets = [None if np.isnan(weight) else weight for weight in weights]
     return {symbol: Signal(target, target, held[symbol]) for symbol, target in enumerate(targets)}
 

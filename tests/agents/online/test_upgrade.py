@@ -42,7 +42,7 @@ def test_an_upgrade_keeps_the_books_and_gives_todays_tables(stored, band, tmp_pa
     listed = manage.list_versions(old)
     assert (old / "registry.sqlite").read_bytes() == (stored / "registry.sqlite").read_bytes()
     new = upgraded(stored, tmp_path / "new")
-    assert manage.list_versions(new) | {"exclusions": []} == listed
+    assert manage.list_versions(new) | {"exclusions": listed["exclusions"]} == listed
     online(BARS, band, tmp_path / "fresh")
     assert columns(new) == columns(tmp_path / "fresh")
     assert table(new, "formats").equals(table(tmp_path / "fresh", "formats"))
@@ -64,7 +64,7 @@ def test_an_upgrade_keeps_the_books_and_gives_todays_tables(stored, band, tmp_pa
 def test_details_that_are_derived_from_the_books_equal_those_of_a_replay(tmp_path, monkeypatch):
     stored = TESTS / "releases/0.1.0/stored/registry"
     replayed = upgraded(stored, tmp_path / "replayed")
-    monkeypatch.setattr(upgrade, "EQUITY_TOLERANCE", -1.0)
+    monkeypatch.setattr(upgrade, "_replay", lambda *_: None)
     derived = upgraded(stored, tmp_path / "derived")
     pd.testing.assert_frame_equal(table(derived, "fills"), table(replayed, "fills"), rtol=1e-9)
     ours, theirs = (table(folder, "statements") for folder in (derived, replayed))

@@ -32,9 +32,9 @@ def _pair(count, decorate):
 
 CASES = {
     "ragged": (lambda: ragged(130), {"rebalance": 3}),
-    "weekly": (lambda: ragged(130), {"rebalance": "1w", "no_trade_band": 0.05, "long_only": True}),
+    "weekly": (lambda: ragged(130), {"rebalance": "1w", "no_trade_band": 0.05, "max_weight": 0.2}),
     "exits": (lambda: ragged(130), {"stop_loss": 0.02, "max_gross": 3, "maintenance_margin": 0.3, "max_drawdown": 0.1}),
-    "carry": (lambda: _pair(200, with_broker_columns), {"borrow_rate": 0.05, "max_gross": 2, "impact_bps": 3}),
+    "carry": (lambda: _pair(200, with_broker_columns), {"borrow_bps_per_day": 2, "max_gross": 2, "impact_bps": 3}),
     "vol_target": (lambda: _pair(1500, pd.DataFrame.copy), {"vol_target": 0.2, "max_gross": 3, "rebalance": 8}),
     **{name: (lambda: _pair(400, with_events), terms) for name, terms in BROKERS.items()},
 }
@@ -137,7 +137,7 @@ def test_the_log_has_what_the_policy_observed_and_what_came_of_it(policy, folder
 
     expected = portfolio(BARS, policy)
     assert log["cost"].sum() == pytest.approx(expected.metrics["costs"])
-    traded = expected.fills.groupby("symbol")["units"].sum()
-    assert log.groupby("symbol")["fill_units"].sum().to_dict() == pytest.approx(traded.to_dict())
+    filled = log[log["fill_units"].abs() > 0].sort_values("symbol", kind="stable")
+    assert filled["fill_units"].tolist() == expected.fills["units"].tolist()
     returns = log.groupby("timestamp")["log_return"].first().to_numpy()[:-1]
     assert returns == pytest.approx(np.diff(np.log(expected.equity)))

@@ -1,0 +1,126 @@
+"""A portfolio in the learning loop: its canaries, its rollbacks, and its recovery from a change of regime."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tradesim_agents
+from tests.support import paper
+from tests.support.paper import NO_RETRAINING, hand_over, in_time_order, online, relative_policy, runner_at, table
+from tradesim.market.synthetic import relative_signal
+from tradesim_agents.online import manage
+
+pytestmark = pytest.mark.slow
+SYMBOLS = 8
+FIRST_BARS = 200  # that production trades before a canary is brought in
+
+
+def before(bars, count):
+    """Return the bars of the first so many dates."""
+    return bars[bars["timestamp"] < bars["timestamp"].iloc[count]]
+
+
+def with_canary(bars, folder, side, stage, **market):
+    """Start the true rule in production, bring in a second version, and trade on. Return its events since."""
+    online(before(bars, FIRST_BARS), relative_policy(folder.parent / "first", 1.001, **market), folder, NO_RETRAINING)
+    manage.promote(folder, str(relative_policy(folder.parent / "second", side, **market)), stage, "")
+    online(bars, None, folder)
+    return manage.show(folder, "2")["events"][1:]
+
+
+def equity_of(folder):
+    return table(folder, "statements").groupby("time")["equity"].first()
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_harmful_canary_is_rolled_back_at_little_cost(seed, folder, tmp_path):
+    bars = relative_signal(SYMBOLS, 300, 0.1, seed)
+    (event,) = with_canary(bars, folder, -1, "5%")
+    assert event["kind"] == "rollback"
+    assert event["value"] > event["threshold"] > 0
+    log = table(folder, "log").query("version == 2")
+    assert 0 < log["share"].max() <= 0.05
+    assert log["time"].max() < pd.Timestamp(event["timestamp"]).value
+    summary = online(bars, None, folder, out=tmp_path / "out")
+    assert (summary["rollbacks"], summary["holders"]) == (1, {"v1": 1})
+    assert "It failed the" in (tmp_path / "out" / "report.html").read_text()
+
+    online(bars, tmp_path / "first", tmp_path / "without", NO_RETRAINING)
+    assert 0 < 1 - equity_of(folder).iloc[-1] / equity_of(tmp_path / "without").iloc[-1] < 0.005
+
+
+def test_a_sound_canary_passes_every_stage(folder):
+    events = with_canary(relative_signal(SYMBOLS, 460, 0.1, 0), folder, 1, None)
+    assert [(event["kind"], event.get("cap")) for event in events] == [
+        *[("stage", cap) for cap in (0.005, 0.05, 0.2)],
+        ("promotion", None),
+    ]
+    assert [version["status"] for version in manage.list_versions(folder)["versions"]] == ["fallback", "production"]
+
+
+@pytest.mark.parametrize("market", [{}, {"vol_target": 0.2, "max_gross": 3}], ids=str)
+def test_the_capital_holds_the_policies_weights_by_their_shares(market, folder):
+    bars = relative_signal(SYMBOLS, 215, 0.0, 0)
+    with_canary(before(bars, 203), folder, -5, "50%", **market)
+    with runner_at(folder, folder.parent / "first", {}) as runner:
+        lines = pd.DataFrame(hand_over(runner, in_time_order(bars), [len(bars)]))
+    assert max(policies[1]["share"] for policies in lines["policies"]) > 0.1
+    expected = [sum(policy["share"] * policy["target"] for policy in policies) for policies in lines["policies"]]
+    assert lines["target"].tolist() == pytest.approx(expected)
+
+
+def test_capital_moves_between_rebalances(folder, tmp_path):
+    bars = relative_signal(3, 80, 0.0, 0)
+    online(before(bars, 70), relative_policy(tmp_path / "first", rebalance=1000), folder, NO_RETRAINING)
+    manage.promote(folder, str(relative_policy(tmp_path / "second", -1, rebalance=1000)), "production", "")
+    online(before(bars, 73), None, folder)
+    manage.rollback(folder, None, "")
+    online(before(bars, 76), None, folder)
+    manage.rollback(folder, None, "")
+    online(bars, None, folder)
+
+    traded = bars["timestamp"].array.asi8[[65, 71, 74, 77]]
+    assert table(folder, "fills")["time"].unique().tolist() == traded.tolist()
+    statements = table(folder, "statements")
+    units = statements.pivot(index="time", columns="symbol", values="units").loc[traded]
+    scale = units.iloc[2] / units.iloc[0]  # the fallback's own drifted weights are taken up again
+    assert np.ptp(scale) < 0.05
+    assert not np.allclose(units.iloc[1], units.iloc[0], rtol=0.2)
+    assert not units.iloc[3].any()
+
+
+BARS = relative_signal(SYMBOLS, 1500, 0.1, 0, flip_at=0.15)
+GIVEN = {"retrain": {"every_bars": 250, "window_bars": 400, "steps": 30_000}, "gate.bars": 120, "stage.bars": 30}
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    """A run that learned the signal before it reversed, and the registry and summary of the loop that began with it."""
+    home = tmp_path_factory.mktemp("learned")
+    past = relative_signal(SYMBOLS, 800, 0.1, 99)
+    past["timestamp"] -= pd.Timedelta(weeks=200)
+    settings = {"features": "relative_feature_signal", "steps": 30_000, "direct.updates": 10, "validations": 2}
+    run = tradesim_agents.train(past, out=home / "run", portfolio=True, algo="direct", tensorboard=False, **settings)
+    return run.path, home / "registry", online(BARS, run.path, home / "registry", GIVEN)
+
+
+def test_the_loop_recovers_from_a_reversal_and_a_frozen_policy_does_not(learned, folder):
+    run, registry, summary = learned
+    online(BARS, run, folder, frozen=True)
+    frozen, looped = (1e4 * np.log(equity_of(each)).diff().iloc[-500:].mean() for each in (folder, registry))
+    assert frozen < -5
+    assert looped > 5
+    assert summary["rollbacks"] >= 1
+    assert manage.show(registry, "1")["status"] == "rolled back"
+    gate = manage.show(registry, str(summary["production"]))["events"][0]
+    assert gate["kind"] == "passed"
+    assert gate["off_policy"] is None
+
+
+def test_restarts_and_the_size_of_batches_change_nothing(learned, folder):
+    run, whole, _ = learned
+    bars = in_time_order(BARS)
+    for part in (bars[: 333 * SYMBOLS + 3], bars[333 * SYMBOLS + 3 : 700 * SYMBOLS], bars[700 * SYMBOLS :]):
+        with runner_at(folder, run, GIVEN) as runner:
+            hand_over(runner, part, [5, 100 * SYMBOLS])
+    paper.assert_same_registry(folder, whole)
