@@ -32,37 +32,44 @@ from tradesim.policies.policy import Policy
 from tradesim_agents.learners.encoders import ModuleEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
-BARS, NAMES = several(A=random_bars(400), B=random_bars(300, 1)), ("return_1", "gap", "trend")
+BARS = several(A=random_bars(400), B=random_bars(300, 1))
+NAMES = ("return_1", "gap", "trend")
 BOX = {"action_type": "continuous", "positions": (-0.7, 1.5)}
 KINDS = {
     "mlp": {},
     "mlp, continuous": BOX,
     "on a forecast": {"rule_weight": 0.5, "positions": (-1, 0, 0.5, 1)},
     "on a forecast, continuous": BOX | {"rule_weight": 1.0},
-    "banded": BOX | {"lean": 0.4},
+    "banded": BOX | {"signal_gain": 0.4},
     "gru": {"encoder": "gru", "rule_weight": 0.1},
     "gru, continuous": BOX | {"encoder": "gru"},
     "own network": {"encoder": "own"},
 }
 
 
-def made(rule_weight=0.0, lean=None, encoder=None, **market):
-    random, settings = np.random.default_rng(0), MarketSettings.parse(market, {"window": 2, "features": NAMES})
+def made(rule_weight=0.0, signal_gain=None, encoder=None, **market):
+    random = np.random.default_rng(0)
+    settings = MarketSettings.parse(market, {"window": 2, "features": NAMES})
 
     def normal(*shape):
         return np.float32(random.normal(0, 0.4, shape))
 
     terms = Terms(random.integers(6, size=(4, 3)), normal(4, 3) - 1, normal(4, 3) + 1)
-    forecast = Forecast(terms, 3 * normal(4), ForecastRule(0.3, 0.4)) if rule_weight or lean else None
+    forecast = Forecast(terms, 3 * normal(4), ForecastRule(0.3, 0.4)) if rule_weight or signal_gain else None
     layout = Layout(NAMES, 2, None, 3600 * 10**9, Scaling(normal(3), 1 + normal(3) ** 2), forecast=forecast)
-    size, outputs = len(layout.observed), 1 if market.get("action_type") else len(settings.positions)
+    size = len(layout.observed)
+    outputs = 1 if market.get("action_type") else len(settings.positions)
     if encoder == "own":
         torch.manual_seed(0)
         encoder = ModuleEncoder(size, torch.nn.Sequential(torch.nn.LazyLinear(5), torch.nn.GELU())).export()
     elif encoder:
         encoder = Gru(normal(15, size), normal(15), normal(15, 5), normal(15))
     layers = [(normal(8, size + 5 * bool(encoder)), normal(8)), (normal(outputs, 8), normal(outputs) / 9)]
-    model = BandedPerceptron(layers, lean, 0.2) if lean else Perceptron(layers, 0.1, rule_weight, encoder=encoder)
+    model = (
+        BandedPerceptron(layers, signal_gain, 0.2)
+        if signal_gain
+        else Perceptron(layers, 0.1, rule_weight, encoder=encoder)
+    )
     return Policy(model, layout, settings, "ppo")
 
 
@@ -85,11 +92,14 @@ def case(request, tmp_path_factory):
 
 def test_onnxruntime_decides_as_the_policy_does(case):
     policy, path, bars = case
-    kind, session = "Portfolio" if policy.layout.portfolio else "Trading", onnxruntime.InferenceSession(path)
+    kind = "Portfolio" if policy.layout.portfolio else "Trading"
+    session = onnxruntime.InferenceSession(path)
     envs = gymnasium.make_vec(f"tradesim/{kind}-v0", 50, bars=bars, device="cpu", **policy.env_settings)
     assert tuple(json.loads(session.get_modelmeta().custom_metadata_map["inputs"])) == envs.observation_names
-    observations, ours, theirs = envs.reset(seed=0)[0], [], []
-    memory, carried = policy.blank_memory(50), [policy.blank_memory(50)] * policy.model.remembers
+    observations, _ = envs.reset(seed=0)
+    ours, theirs = [], []
+    memory = policy.blank_memory(50)
+    carried = [policy.blank_memory(50)] * policy.model.remembers
     for _ in range(60):
         action, *carried = session.run(
             None, dict(zip(("observation", "memory"), (observations, *carried), strict=False))
@@ -105,6 +115,7 @@ def test_onnxruntime_decides_as_the_policy_does(case):
     assert len(np.unique(ours)) > 1 or policy.layout.forecast.is_nothing
 
 
+@pytest.mark.slow
 def test_the_file_backtests_and_paper_trades_as_the_policy_does(case, tmp_path):
     policy, path, bars = case
     expected = tradesim.backtest(bars, policy)
@@ -123,6 +134,7 @@ def test_a_signal_is_the_backtests_decision_at_that_bar(case):
         )
 
 
+@pytest.mark.slow
 def test_a_memory_outlasts_a_restart_of_paper_trading(tmp_path):
     (policy := made(encoder="gru")).save(path := tmp_path / "policy.safetensors")
     online(BARS[BARS["timestamp"] < "2020-01-08"], path, tmp_path / "registry", frozen=True)
@@ -132,6 +144,7 @@ def test_a_memory_outlasts_a_restart_of_paper_trading(tmp_path):
         policy(np.zeros(9))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_file_from_elsewhere_takes_the_envs_observation(tmp_path):
     torch.manual_seed(0)
@@ -182,6 +195,7 @@ def test_an_export_of_an_export_keeps_the_dates_seen_in_between(tmp_path):
     assert load_policy(path).seen == (first, second)
 
 
+@pytest.mark.slow
 def test_the_commands_export_a_policy_and_give_its_signal(tmp_path):
     made().save(tmp_path / "policy.safetensors")
     BARS.to_parquet(tmp_path / "bars.parquet")

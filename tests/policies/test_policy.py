@@ -7,8 +7,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.support.bars import EVERY_RULE, make_env, random_bars, random_policy
+from tests.support.panels import ragged, random_network
 from tradesim import InputError, Notice, backtest, runs, storage
 from tradesim.evaluation import load_policy
+from tradesim.market.forecast import Forecast
+from tradesim.policies.models import Perceptron
+from tradesim.policies.policy import Policy
 
 BARS = random_bars(300, feature_own=np.sin(np.arange(300)))
 
@@ -22,7 +26,9 @@ def run(tmp_path):
 
 def inputs_and_scores(policy):
     """Random observations, and the network's outputs for them by NumPy."""
-    random, (mean, deviation), window = np.random.default_rng(0), policy.layout.scaling, policy.layout.window
+    random = np.random.default_rng(0)
+    mean, deviation = policy.layout.scaling
+    window = policy.layout.window
     raw = np.float32(random.normal(0, 4, (500, window * len(mean) + 3)))
     raw[:, -3] = random.choice([-1, 0, 1], 500)
     values = np.c_[np.clip((raw[:, :-3] - np.tile(mean, window)) / np.tile(deviation, window), -10, 10), raw[:, -3:]]
@@ -67,6 +73,42 @@ def test_one_policy_trades_alike_in_the_env_and_in_the_backtest(settings):
         assert_array_equal(result.equity[: len(equity)], equity)
         assert_array_equal(result.history["position"][: len(equity)], positions)
         assert_array_equal(result.rewards[: len(equity) - 1], rewards[1:])
+
+
+@pytest.mark.parametrize(
+    ("settings", "action"),
+    [
+        ({"positions": (-1, 0, 1)}, 1),
+        ({"positions": (-1, 0.5, 1)}, 1),
+        ({"positions": (-1, 1)}, 0),
+        ({"action_type": "continuous", "positions": (-1, 1)}, 0.0),
+        ({"action_type": "continuous", "positions": (0.25, 1)}, 0.25),
+    ],
+    ids=str,
+)
+def test_the_rule_on_a_forecast_of_nothing_stays_as_flat_as_it_can(settings, action, tmp_path):
+    plain = random_policy(BARS, **settings)
+    layout = replace(plain.layout, forecast=Forecast.nothing())
+    Policy.from_forecast(layout, plain.settings).save(tmp_path / "policy.safetensors")
+    policy = load_policy(tmp_path / "policy.safetensors")
+    raw, _ = inputs_and_scores(plain)
+    assert policy.layout.forecast.is_nothing
+    assert (policy(raw) == action).all()
+
+
+def test_a_file_of_format_1_is_an_mlp_that_follows_no_forecast(tmp_path):
+    policy = random_policy(BARS)
+    arrays, description = policy.parts()
+    del description["kind"], description["rule_weight"]
+    storage.write(tmp_path / "policy.safetensors", arrays, description, 1)
+    assert load_policy(tmp_path / "policy.safetensors").to_bytes() == policy.to_bytes()
+
+
+def test_a_portfolios_policy_without_a_band_is_refused(tmp_path):
+    policy = random_network(ragged())
+    replace(policy, model=Perceptron(policy.model.layers)).save(tmp_path / "policy.safetensors")
+    with pytest.raises(InputError, match="has no no-trade band"):
+        load_policy(tmp_path / "policy.safetensors")
 
 
 def test_a_loaded_policy_is_the_saved_one(run):

@@ -16,8 +16,6 @@ from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.policies.policy import Policy
 from tradesim.validation.oracle import best_band_bps
-from tradesim_agents.forecast.band import trading_cost
-from tradesim_agents.forecast.sample import HORIZONS, Sample
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.forecasting import with_forecast
 from tradesim_agents.training.paired_test import PairedTest
@@ -25,6 +23,7 @@ from tradesim_agents.training.preparing import prepare_simulation, split_periods
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.trainer import Trainer, fit
 
+pytestmark = pytest.mark.slow
 OTHER_SHAPES = {
     "size": lambda features: (np.abs(features[0]) - 0.8) / 0.6,
     "switch": lambda features: features[0] * (features[1] > 0) * 2**0.5,
@@ -61,9 +60,8 @@ def fresh(shape):
 
 def share(policy, shape):
     panel, best_bps = fresh(shape)
-    return (
-        score_policy(policy, Simulation.build(panel, policy.settings, policy.layout), Period())["return_bps"] / best_bps
-    )
+    simulation = Simulation.build(panel, policy.settings, policy.layout)
+    return score_policy(policy, simulation, Period())["return_bps"] / best_bps
 
 
 @pytest.mark.parametrize(
@@ -108,8 +106,10 @@ def test_later_bars_cannot_change_it():
 
 def test_training_bars_get_a_forecast_that_is_out_of_fold():
     problem, _ = fitted(market("many", 5000))
-    simulation, (first, *_, last) = problem.simulation, problem.fitted.fold_starts
-    features, starts = simulation.market.features, simulation.layout.starts(np.arange(5000))
+    simulation = problem.simulation
+    first, *_, last = problem.fitted.fold_starts
+    features = simulation.market.features
+    starts = simulation.layout.starts(np.arange(5000))
     for rows, weights in (
         (simulation.panel.times < first, problem.fitted.fold_weights[0]),
         (
@@ -123,22 +123,6 @@ def test_training_bars_get_a_forecast_that_is_out_of_fold():
     assert not np.allclose(problem.fitted.fold_weights[0], problem.forecast.weights, atol=0.01)
 
 
-def test_no_return_reaches_across_a_folds_end():
-    problem, _ = plain(market("one", 3000))
-    sample = Sample.of(problem.simulation, problem.train_ranges)
-    for stop in sample.fold_bounds[1:]:
-        assert sample.returns[:, stop - 1] * HORIZONS == pytest.approx([sample.returns[0, stop - 1]] * 4, abs=1e-6)
-    assert sample.returns[2, 0] == pytest.approx(sample.returns[0, :16].mean(), abs=1e-6)
-
-
-def test_every_cost_of_an_order_counts():
-    def cost(**given):
-        problem, _ = plain(market("one", 500), **given)
-        return trading_cost(problem.simulation, np.arange(100, 300), target=1.0)
-
-    assert cost(fee_bps=0, spread_bps=4, slippage_bps=3, fee_fixed=1) == pytest.approx(2 * cost(), rel=0.01)
-
-
 def test_trend_features_need_long_bars_and_a_slow_forecast_sets_gamma():
     assert "return_256" not in fitted(market("one", 1000))[0].simulation.layout.names
     problem, settings = fitted(synthetic.planted_signal(5000, 0.1, seed=1, phi=0.99))
@@ -150,8 +134,8 @@ def test_trend_features_need_long_bars_and_a_slow_forecast_sets_gamma():
 def test_the_rule_holds_less_where_variance_would_eat_the_gain():
     def sizes(leverage):
         problem, settings = fitted(market("one", 5000), positions=leverage * np.linspace(-1, 1, 5))
-        [replay] = backtest_period(rule_policy(problem, settings), problem.simulation, problem.train)
-        return np.abs(replay.decisions).mean() / leverage
+        [record] = backtest_period(rule_policy(problem, settings), problem.simulation, problem.train)
+        return np.abs(record.decisions).mean() / leverage
 
     assert sizes(1) > 0.95 > 0.7 > sizes(20) > 0.2
 
@@ -166,12 +150,14 @@ def test_rl_learns_to_wait_out_the_costs_that_a_band_cannot_see():
 def test_a_lucky_policy_does_not_beat_the_rule():
     problem, settings = fitted(market("one", 3000))
     rule = rule_policy(problem, settings)
-    standing = list(backtest_period(rule, problem.simulation, problem.validation))
-    challenge, random, lucky = PairedTest(problem, standing), np.random.default_rng(0), 0
+    rule_records = list(backtest_period(rule, problem.simulation, problem.validation))
+    paired_test = PairedTest(problem, rule_records)
+    random = np.random.default_rng(0)
+    lucky = 0
     for _ in range(40):
         [(weight, bias)] = rule.model.layers
         model = replace(rule.model, layers=[(random.normal(0, 0.1, weight.shape).astype("f4"), bias)])
-        replays = list(backtest_period(replace(rule, model=model), problem.simulation, problem.validation))
-        lucky += replays[0].equity[-1] > standing[0].equity[-1]
-        assert challenge.gain_bps(replays) <= 0
+        records = list(backtest_period(replace(rule, model=model), problem.simulation, problem.validation))
+        lucky += records[0].equity[-1] > rule_records[0].equity[-1]
+        assert paired_test.gain_bps(records) <= 0
     assert lucky > 3

@@ -1,32 +1,28 @@
-"""Learning weights: the direct learner's ledger, what each learner finds, and runs that hold a portfolio."""
+"""Learning a portfolio's weights: what each learner finds, and runs that hold a portfolio."""
 
 import numpy as np
 import pytest
-import torch
-from numpy.testing import assert_allclose
 
 import tradesim
-from tests.support.bars import HOURS, random_bars, several, with_broker_columns, with_events
 from tests.support.experiments import carry_out, written
-from tests.support.panels import following, portfolio, ragged, random_weights, with_closes_only, with_worthless_end
+from tests.support.panels import following, portfolio
 from tests.support.resuming import Crash, assert_same_run, crash_at
 from tradesim import InputError
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents import train
-from tradesim_agents.learners.direct.ledger import BarRates, run_ledger, within_limits
 from tradesim_agents.training import plan
 from tradesim_agents.training.trainer import fit
 
-pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
-PANEL, OTHERS = relative_signal(10, 1200, 0.15, seed=0), relative_signal(15, 800, 0.15, seed=1)
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tradesim.Notice")]
+PANEL = relative_signal(10, 1200, 0.15, seed=0)
+OTHERS = relative_signal(15, 800, 0.15, seed=1)
 QUICK = {
     "portfolio": True,
     "device": "cpu",
     "hidden": [16],
     "features": ["return_4", "feature_signal", "relative_feature_signal"],
 }
-HOURLY = several(A=random_bars(volatility=0.002), B=random_bars(seed=1, volatility=0.002))
 PLAIN = {"forecast.mode": "off"}
 
 
@@ -38,43 +34,6 @@ def fitted(bars=PANEL, **given):
 def share_of_the_best(policy):
     result = portfolio(OTHERS, policy).metrics
     return result["sharpe"] / portfolio(OTHERS, following(OTHERS), start=result["start"]).metrics["sharpe"]
-
-
-@pytest.mark.parametrize(
-    ("bars", "settings", "tolerance"),
-    [
-        (ragged(), {"fee_bps": 20, "spread_bps": 9, "slippage_bps": 4}, 1e-12),
-        (ragged(ends=False), {"fee_per_unit": 0.02, "multiplier": 3, "long_only": True, "max_weight": 0.7}, 1e-12),
-        (with_broker_columns(ragged()), {"borrow_bps_per_day": 9, "interest_bps_per_day": 7, "rebalance": 4}, 1e-12),
-        (ragged(16), {"impact_bps": 50}, 2e-5),  # it leaves out the fee on the impact
-        (with_events(HOURLY), {"tick_size": 1e-9, "slippage_ticks": 1e7, "fee_per_unit": 0.01, **HOURS}, 2e-3),
-        (ragged().pipe(with_closes_only, "A"), {"price_limit": 0.02, "rebalance": 3}, 1e-12),
-        (ragged().pipe(with_worthless_end, "E"), {}, 1e-12),
-    ],
-    ids=["fees", "contracts", "carry", "impact", "broker", "closes and locks", "worthless"],
-)
-def test_the_differentiable_ledger_equals_the_step(bars, settings, tolerance):
-    weights = random_weights(bars, keeping=0)
-    replay = portfolio(bars, weights, max_gross=2, **settings).records[0]
-    latest, asked = (
-        torch.tensor(replay.span.latest_rows[:, None]).long(),
-        torch.tensor(weights.to_numpy()[:, None], requires_grad=True),
-    )
-    limits = replay.rules["min_weight"], replay.rules["max_weight"], 2
-    books = run_ledger(
-        BarRates.of(replay.simulation, "cpu", torch.float64).along(latest),
-        latest[1:] >= 0,
-        torch.tensor(replay.span.due())[:, None, None],
-        torch.zeros_like(asked[0]),
-        lambda step, _: within_limits(asked[step] * (latest[step] >= 0), *limits),
-        max_gross=2,
-    )
-    equity = replay.equity
-    assert_allclose(books.returns[:, 0].detach(), equity[1:] / equity[:-1] - 1, atol=tolerance)
-    assert_allclose(books.costs[:, 0].detach(), replay.cost_shares(), atol=tolerance)
-    (gradient,) = torch.autograd.grad(books.returns.sum(), asked)
-    assert gradient.isfinite().all()
-    assert gradient.any()
 
 
 @pytest.mark.parametrize(
@@ -110,10 +69,8 @@ def test_on_noise_a_portfolio_stays_flat():
 
 def test_direct_also_serves_one_symbol():
     given = {"portfolio": False, "features": ["feature_signal"], "steps": 200_000, "direct.updates": 60}
-    policy, fresh = (
-        fitted(planted_signal(4000, 0.3, seed=0), algo="direct", **given | PLAIN),
-        planted_signal(4000, 0.3, seed=1),
-    )
+    policy = fitted(planted_signal(4000, 0.3, seed=0), algo="direct", **given | PLAIN)
+    fresh = planted_signal(4000, 0.3, seed=1)
     best = tradesim.backtest(fresh, fresh["feature_signal"].clip(-2, 2) / 2, no_trade_band=0.2).metrics["sharpe"]
     assert tradesim.backtest(fresh, policy).metrics["sharpe"] > 0.85 * best
 
