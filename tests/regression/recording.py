@@ -1,9 +1,10 @@
 """Reduces each column of a case's results to a few sums, and keeps those in `recording.parquet`.
 
 `python -m tests.regression.recording`, from the repository's root, records whichever tradesim Python imports.
-Record again only when results are meant to change, and say why in the changelog.
+Give it cases' names to record only those. Do so only when their results are meant to change, and say why in the commit.
 """
 
+import sys
 import zlib
 from functools import cache
 from pathlib import Path
@@ -62,12 +63,19 @@ def recorded():
     return digests
 
 
-def record():
-    rows = [(case, column, *digest(values)) for case in cases.NAMES for column, values in cases.run(case).items()]
+def record(names):
+    """Run the named cases and record their results, keeping what is recorded for the others."""
+    rows = []
+    for case in cases.NAMES:
+        if case in names:
+            digests = {column: digest(values) for column, values in cases.run(case).items()}
+        else:
+            digests = recorded()[case]
+        rows += [(case, column, *fields) for column, fields in digests.items()]
     table = pd.DataFrame(rows, columns=["case", "column", *Digest._fields])
     table.to_parquet(PATH, index=False, compression="zstd", use_dictionary=["case", "column"])
-    print(f"Recorded {len(cases.NAMES)} cases from {Path(tradesim.__file__).parent}.")
+    print(f"Recorded {len(set(names) & set(cases.NAMES))} cases from {Path(tradesim.__file__).parent}.")
 
 
 if __name__ == "__main__":
-    record()
+    record(sys.argv[1:] or cases.NAMES)

@@ -9,6 +9,7 @@ from tests.regression.recording import digest, recorded
 FLOAT64_TOLERANCE = 1e-9
 FLOAT32_TOLERANCE = 1e-6
 NETWORK_TOLERANCE = 1e-4  # a network's float32 sums depend on the CPU, and its targets feed every later number
+QUICK_CASES = 3  # of each family
 
 COMMON_REASONS = {"order", "resize", "roll", "session_end", "ruin", "margin", "max_drawdown"}
 COMMON_REASONS |= {"stop_loss", "trailing_stop", "take_profit"}
@@ -28,7 +29,13 @@ def agree(found, expected, tolerance):
     return all(abs(getattr(found, name) - getattr(expected, name)) <= allowed for name in sums)
 
 
-@pytest.mark.parametrize("name", cases.NAMES)
+def with_marks(name):
+    """Return a case as a pytest parameter, marked as slow unless it is among the first of its family."""
+    number = int(name.rpartition("-")[2])
+    return pytest.param(name, marks=() if number < QUICK_CASES else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", [with_marks(name) for name in cases.NAMES])
 def test_a_case_gives_its_recorded_results(name):
     columns = cases.run(name)
     differences = []
