@@ -79,13 +79,13 @@ def check(bars, targets, rules):
     assert_allclose(result.rewards, expected.rewards + [0] * (BARS - ended), atol=1e-6)
     assert_allclose(result.history["units"][:ended], expected.held, rtol=1e-9)
     fills = result.fills
-    assert list(fills["timestamp"]) == [bars["timestamp"][fill.bar] for fill in expected.fills]
+    assert list(fills["timestamp"]) == [bars["timestamp"][fill.bar] for fill in expected.account.fills]
     for name in ("units", "price", "fee"):
-        assert_allclose(fills[name], [getattr(fill, name) for fill in expected.fills], rtol=1e-8, atol=1e-8)
-    for kind in ("order", "resize"):
-        assert [reason == kind for reason in fills["reason"]] == [fill.reason == kind for fill in expected.fills]
-    assert result.metrics["shortfall"] == pytest.approx(expected.shortfall, abs=1e-5)
-    assert result.metrics["costs"] == pytest.approx(expected.costs + expected.financing, abs=1e-5)
+        assert_allclose(fills[name], [getattr(fill, name) for fill in expected.account.fills], rtol=1e-8, atol=1e-8)
+    assert list(fills["reason"]) == [fill.reason for fill in expected.account.fills]
+    assert result.metrics["shortfall"] == pytest.approx(expected.account.shortfall, abs=1e-5)
+    costs = expected.account.trading_costs + expected.account.financing
+    assert result.metrics["costs"] == pytest.approx(costs, abs=1e-5)
     return result
 
 
@@ -96,18 +96,23 @@ def test_each_rule_alone(name, seed):
     check(*scenario(seed, [name]))
 
 
+@pytest.mark.slow
 @examples(150)
 @given(SEEDS, MIXTURES)
 def test_mixtures_of_rules(seed, names):
     check(*scenario(seed, names))
 
 
+@pytest.mark.slow
 @examples(80)
 @given(SEEDS, MIXTURES)
 def test_the_books_balance(seed, names):
     bars, targets, rules = scenario(seed, names)
     result = tradesim.backtest(bars, targets, **rules)
-    fills, trades, metrics, size = result.fills, result.trades, result.metrics, rules.get("multiplier", 1)
+    fills = result.fills
+    trades = result.trades
+    metrics = result.metrics
+    size = rules.get("multiplier", 1)
     gain = metrics["final_equity"] - result.equity.iloc[0]
     traded = fills["units"].sum() * bars["close"].iloc[-1] - fills["units"] @ fills["price"]
     assert size * traded - metrics["fees"] - metrics["financing"] + metrics["shortfall"] == pytest.approx(
@@ -118,21 +123,20 @@ def test_the_books_balance(seed, names):
     assert (result.equity >= 0).all()
 
 
+@pytest.mark.slow
 @examples(10)
 @given(SEEDS)
 def test_env_episodes_from_random_bars_with_every_rule_on(seed):
     bars = with_broker_columns(random_bars(WARM_UP + 60, seed)).assign(feature_row=np.arange(WARM_UP + 60))
-    envs, records = (
-        make_envs(3, bars, episode_bars=15, autoreset_mode="SameStep", **EVERY_RULE),
-        bars.to_dict("records"),
-    )
+    envs = make_envs(3, bars, episode_bars=15, autoreset_mode="SameStep", **EVERY_RULE)
+    records = bars.to_dict("records")
     row = envs.observation_names.index("feature_row")
     observed, _ = envs.reset(seed=seed)
     ledgers = [reference.Ledger(records, EVERY_RULE, int(start)) for start in observed[:, row]]
     for actions in np.random.default_rng(seed).integers(5, size=(20, 3)).repeat(2, axis=0):
         observed, rewards, terminated, truncated, info = envs.step(actions)
         for env, ledger in enumerate(ledgers):
-            last = len(ledger.rewards) == 14 or ledger.t == len(records) - 2
+            last = len(ledger.rewards) == 14 or ledger.leg.t == len(records) - 2
             ledger.step(EVERY_RULE["positions"][actions[env]], last)
             assert (terminated[env], truncated[env]) == (ledger.terminated, last and not ledger.terminated)
             marked = info["final_info"] if last or ledger.terminated else info
