@@ -248,7 +248,7 @@ def test_steps_follow_the_current_torch_stream(cuda, count):
     actions, device = np.array([cpu.action_space.sample() for _ in range(10)]), gpu.batch.device
     device.wait()
     with torch.cuda.stream(None if cuda.SIMULATED else torch.cuda.Stream()):
-        seen = torch.stack([gpu.step(own)[0] for own in torch.from_numpy(actions).to(device.where)]).cpu()
+        seen = torch.stack([gpu.step(own)[0] for own in torch.from_numpy(actions).to(device.torch_device)]).cpu()
     assert_same(np.array([cpu.step(own)[0] for own in actions]), seen)
 
 

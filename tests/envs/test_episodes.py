@@ -45,6 +45,7 @@ def test_an_env_is_the_same_in_any_batch():
     assert_array_equal(rollout(3, first_env=700), batch[:, 700:703])
 
 
+@pytest.mark.slow
 def test_the_thread_count_changes_nothing():
     script = f"import zlib; from tests.envs.{Path(__file__).stem} import rollout; print(zlib.crc32(rollout(2051)))"
     threads = os.environ | {"NUMBA_NUM_THREADS": "3"}

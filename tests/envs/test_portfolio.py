@@ -107,6 +107,7 @@ def test_bad_input_is_named_and_moves_nothing():
         make_envs(portfolio=True)
 
 
+@pytest.mark.slow
 def test_stable_baselines3_learns_on_it():
     sb3 = pytest.importorskip("stable_baselines3")
     from tradesim.envs.sb3 import TradingVecEnv

@@ -46,6 +46,7 @@ def test_a_method_applies_to_the_whole_batch():
         envs.env_method("set_reward", pnl=2, indices=[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action_type", ["discrete", "continuous"])
 def test_ppo_learns_to_buy_a_rising_market(action_type):
     bars = bars_of(*[(price, price * 1.01, price, price * 1.01) for price in 1.01 ** np.arange(200)])
@@ -58,6 +59,7 @@ def test_ppo_learns_to_buy_a_rising_market(action_type):
     assert max(episode["l"] for episode in model.ep_info_buffer) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*render_mode")
 def test_stable_baselines_makes_the_env_from_its_id():
     from stable_baselines3.common.env_util import make_vec_env

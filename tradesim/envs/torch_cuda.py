@@ -1,4 +1,4 @@
-"""The GPU as torch sees it: torch allocates, and kernels run on torch's current stream."""
+"""Lets the CUDA kernels share memory and streams with torch."""
 
 import numpy as np
 import torch
@@ -8,29 +8,45 @@ from tradesim.engine.types import Array
 
 
 class TorchCuda(cuda.Cuda):
+    """A CUDA device on which torch allocates the arrays, and kernels run on torch's current stream."""
+
     def __init__(self) -> None:
-        self.where = torch.device("cpu") if cuda.SIMULATED else torch.device("cuda", torch.cuda.current_device())
+        if cuda.SIMULATED:
+            self.torch_device = torch.device("cpu")
+        else:
+            self.torch_device = torch.device("cuda", torch.cuda.current_device())
         super().__init__()
-        # By the id of the kernel's view, which is kept here too so that the id stays its own.
-        self.tensors: dict[int, tuple[Array, torch.Tensor]] = {}
+        self._tensors: dict[int, torch.Tensor] = {}  # by the id of the kernel's view of the tensor
+        self._views: list[Array] = []  # kept alive, so that no other object takes one's id
 
     def stream(self) -> int:
-        # Looked up at each launch: the caller may have switched streams, and nothing else orders them.
-        return 0 if cuda.SIMULATED else torch.cuda.current_stream(self.where).cuda_stream
+        """Return the handle of torch's current CUDA stream.
+
+        It is looked up at each launch: the caller may have switched streams, and nothing else orders their work.
+        """
+        return 0 if cuda.SIMULATED else torch.cuda.current_stream(self.torch_device).cuda_stream
 
     def put(self, array: np.ndarray) -> Array:
-        if array.dtype.names:  # torch has no record type, and no use for these
+        """Copy a host array into a new tensor on the GPU, and return a view of it that kernels can use."""
+        if array.dtype.names:  # torch has no record type, and never needs these arrays
             return super().put(array)
-        tensor = torch.from_numpy(array).to(self.where, copy=True)
+        tensor = torch.tensor(array, device=self.torch_device)
         view = cuda.borrow(tensor)
-        self.tensors[id(view)] = view, tensor
+        self._tensors[id(view)] = tensor
+        self._views.append(view)
         return view
 
+    def tensor_of(self, array: Array) -> torch.Tensor:
+        """Return the torch tensor that owns the memory of an array which `put` returned."""
+        return self._tensors[id(array)]
+
     def get(self, array: Array) -> np.ndarray:
-        return self.tensors[id(array)][1].to("cpu", copy=True).numpy()
+        """Return a copy of a device array on the host."""
+        return self.tensor_of(array).to("cpu", copy=True).numpy()
 
     def write(self, values: np.ndarray, array: Array) -> None:
+        """Copy values from the host into a device array."""
         if values.dtype.names:
             super().write(values, array)
         else:
-            self.tensors[id(array)][1].copy_(torch.tensor(values))
+            self.tensor_of(array).copy_(torch.tensor(values))

@@ -1,4 +1,4 @@
-"""`tradesim/Trading-v0` and `tradesim/Portfolio-v0` as native vector envs: one kernel launch steps every market."""
+"""`tradesim/Trading-v0` and `tradesim/Portfolio-v0` as Gymnasium vector envs, in which one kernel steps every env."""
 
 import math
 from typing import Any
@@ -14,28 +14,40 @@ from tradesim.config import Settings
 from tradesim.engine import devices
 from tradesim.engine.batch import Batch
 from tradesim.engine.buffers import Autoreset, Request
-from tradesim.engine.settings import EnvSettings
-from tradesim.envs import common
-from tradesim.envs.arrays import Arrays
+from tradesim.engine.settings import EnvSettings, RewardSettings
+from tradesim.envs import spaces
+from tradesim.envs.arrays import NumpyAdapter
+from tradesim.envs.episodes import Episodes, prepare_episodes
+from tradesim.envs.options import check_reset_options, parse_autoreset_mode, parse_seeds
 from tradesim.errors import InputError
 from tradesim.market.panel import Source
 
-MAX_LEGS = 2**23  # envs × symbols, of a portfolio
+MAX_LEGS = 2**23  # envs × symbols, in a portfolio
+NO_TIME_LIMIT = (None, -1)  # the values of `max_episode_steps` by which Gymnasium asks for none
 
 
 class _Options(Settings):
+    """The vector env's own arguments, which are checked in the same way as settings."""
+
     num_envs: int = Field(ge=1)
-    copy_outputs: bool = Field(alias="copy")  # a pydantic model has a method of that name
+    copy_outputs: bool = Field(alias="copy")  # a pydantic model has a method named `copy`
     first_env: int = Field(ge=0)
 
 
 class TradingVectorEnv(VectorEnv):
-    _portfolio = False
+    """A Gymnasium vector env on the CPU or a GPU, in which each env trades one symbol in each episode.
+
+    `bars` is a path or a DataFrame, and the sample by default. `settings` are the reading, market and date settings.
+    With `copy=False`, each step overwrites the arrays that the last one returned. `output` is "numpy" or "torch".
+    `first_env` is the index of this batch's first env, where one large batch is split over processes.
+    """
+
+    _is_portfolio = False
 
     def __init__(
         self,
         num_envs: int = 1,
-        bars: Source | common.Episodes = None,
+        bars: Source | Episodes = None,
         *,
         device: str = "auto",
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
@@ -46,47 +58,48 @@ class TradingVectorEnv(VectorEnv):
         **settings: Any,
     ) -> None:
         options = _Options.parse({"num_envs": num_envs, "copy": copy, "first_env": first_env})
-        num_envs, copy, first_env = options.num_envs, options.copy_outputs, options.first_env
-        if output not in ("numpy", "torch"):
-            raise InputError(f"Bad setting output = {output!r}: choose numpy or torch.")
-        mode = _parse_mode(autoreset_mode)
-        if max_episode_steps not in (None, -1):  # Gymnasium's time limit, which can only cut an episode shorter
-            limits = (settings, {"episode_bars": max_episode_steps})
-            settings["episode_bars"] = min(
-                EnvSettings.parse({"portfolio": self._portfolio}, limit).episode_bars for limit in limits
-            )
-        simulation, spans = common.prepare(bars, settings, self._portfolio)
-        self.symbols = simulation.panel.symbols
-        if simulation.settings.portfolio and num_envs * len(self.symbols) > MAX_LEGS:
-            raise InputError(
-                f"{num_envs:,} envs × {len(self.symbols):,} symbols is past the limit of {MAX_LEGS:,} legs. "
-                f"Use num_envs = {MAX_LEGS // len(self.symbols):,} or fewer."
-            )
+        adapter_class = _adapter_class(output)
+        self.num_envs = options.num_envs
+        self.autoreset_mode = parse_autoreset_mode(autoreset_mode)
+        self.metadata = {"autoreset_mode": self.autoreset_mode, "render_modes": []}
+        if max_episode_steps not in NO_TIME_LIMIT:
+            time_limit = self._episode_bars({"episode_bars": max_episode_steps})
+            settings["episode_bars"] = min(self._episode_bars(settings), time_limit)
 
-        legs = num_envs * math.prod(simulation.symbols_shape)
-        self.device, self.device_reason = devices.choose(device, output == "torch", legs)
-        self.num_envs, self.metadata = num_envs, {"autoreset_mode": mode, "render_modes": []}
-        self.autoreset_mode = mode
-        self.observation_names = common.observation_names(simulation)
-        self.single_observation_space = common.observation_space(simulation)
-        self.single_action_space = common.action_space(simulation)
+        simulation, spans = prepare_episodes(bars, settings, self._is_portfolio)
+        self.symbols = simulation.panel.symbols
+        self.observation_names = spaces.observation_names(simulation)
+        self.single_observation_space = spaces.observation_space(simulation)
+        self.single_action_space = spaces.action_space(simulation)
         self._observation_space: gymnasium.Space | None = None
 
-        kind = Arrays
-        if output == "torch":
-            from tradesim.envs.tensors import Tensors
+        legs = self.num_envs * math.prod(simulation.symbols_shape)
+        if simulation.symbols_shape and legs > MAX_LEGS:
+            raise InputError(
+                f"{self.num_envs:,} envs × {len(self.symbols):,} symbols is past the limit of {MAX_LEGS:,} legs. "
+                f"Use num_envs = {MAX_LEGS // len(self.symbols):,} or fewer."
+            )
+        self.device, self.device_reason = devices.choose(device, output == "torch", legs)
 
-            kind = Tensors
         size = self.num_envs * Batch.bytes_per_env(simulation)
+        autoreset = Autoreset[self.autoreset_mode.name]
         with memory.memory_limit(size, f"num_envs = {self.num_envs:,}", "Use fewer envs, or a smaller window."):
             self.action_space = batch_space(self.single_action_space, self.num_envs)
-            self.batch = Batch(simulation, spans, self.num_envs, Autoreset[mode.name], kind.open_device(self.device))
-        self._arrays = kind(self.batch, copy, with_final=mode == AutoresetMode.SAME_STEP)
-        self._first_env, self._started = first_env, False
+            self.batch = Batch(simulation, spans, self.num_envs, autoreset, adapter_class.open_device(self.device))
+        self._adapter = adapter_class(self.batch, options.copy_outputs, with_final=autoreset == Autoreset.SAME_STEP)
+        self._first_env = options.first_env
+        self._started = False
+
+    def _episode_bars(self, settings: dict[str, Any]) -> int:
+        """Check the settings, and return the episode length that they give, which may be the default."""
+        return EnvSettings.parse({"portfolio": self._is_portfolio}, settings).episode_bars
 
     @property
     def observation_space(self) -> gymnasium.Space:
-        """Made on first use: for a million envs its bounds outweigh the envs themselves."""
+        """Return the space of the whole batch's observations.
+
+        It is built on first use, because for a million envs its bounds take more memory than the envs themselves.
+        """
         if self._observation_space is None:
             self._observation_space = batch_space(self.single_observation_space, self.num_envs)
         return self._observation_space
@@ -96,66 +109,25 @@ class TradingVectorEnv(VectorEnv):
         self._observation_space = space
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        """`seed` is one for the batch, or one for each env.
+        """Start new episodes with no positions, and return every env's observation and `info`.
 
-        Options: `reset_mask` picks the envs; `stagger` cuts these episodes at random, so envs fall out of step.
+        `seed` is one number for the batch, or a list with one for each env. The option `reset_mask` picks the envs to
+        restart. The option `stagger` cuts these episodes to random lengths, so that the envs do not all end together.
         """
-        options = common.check_options(options, ("reset_mask", "stagger"))
-        chosen = self._chosen(options.get("reset_mask"))
-        listed = isinstance(seed, list | tuple) or np.ndim(seed) == 1
-        seeds = list(seed) if listed else [seed]
-        if len(seeds) != (self.num_envs if listed else 1) or not all(map(_is_seed, seeds)):
-            raise InputError(f"Bad seed {seed!r:.80}: give a whole number, 0 or more, or a list of one for each env.")
+        options = check_reset_options(options, ("reset_mask", "stagger"))
+        restarting = self._parse_reset_mask(options.get("reset_mask"))
+        seeds = parse_seeds(seed, self.num_envs)
         self.batch.check()
-        super().reset(seed=None if seeds[0] is None else int(seeds[0]))
-        if not self._started and None in seeds:
-            self.batch.seed(int(self.np_random.integers(2**63)), self._first_env)
-        if (given := np.array([env_seed is not None for env_seed in seeds])).any():
-            self.batch.seed([env_seed or 0 for env_seed in seeds] if listed else seed, self._first_env, chosen & given)
+        self._seed(seeds, restarting)
         self._started = True
+
         request = Request.RESTART_STAGGERED if options.get("stagger") else Request.RESTART
-        self.batch.reset(np.where(chosen, request, Request.KEEP))
-        views = self._arrays.read()
-        return views.observation, _masked(views.every, equity=views.equity, position=views.position)
+        self.batch.reset(np.where(restarting, request, Request.KEEP))
+        results = self._adapter.read()
+        return results.observation, _with_masks(results.all_envs, equity=results.equity, position=results.position)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        if not self._started:
-            raise gymnasium.error.ResetNeeded("Call reset before step.")
-        self._arrays.write_actions(actions)
-        self.batch.step()
-        views = self._arrays.read()
-        of_step = {"shortfall": views.shortfall}
-        if views.leg_reward is not None:
-            of_step["leg_reward"] = views.leg_reward
-        info = _masked(views.every, equity=views.equity, position=views.position, **of_step)
-        info["_shortfall"] = views.terminated  # it is 0 for the others
-        if views.final_observation is not None:
-            final = _masked(views.done, equity=views.final_equity, position=views.final_position, **of_step)
-            info |= _masked(views.done, final_obs=views.final_observation, final_info=final)
-        return views.observation, views.reward, views.terminated, views.truncated, info
-
-    def set_reward(self, **weights: float) -> None:
-        """Change reward weights, such as `pnl=4`, from the next step on."""
-        common.set_reward(self.batch, weights)
-
-    def call(self, name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
-        """As on Gymnasium's own vector envs, a result for each env. A method is called once, for the whole batch."""
-        if name in ("reset", "step", "close"):
-            raise InputError(f"Call {name} on the vector env itself.")
-        attribute = getattr(self, f"single_{name}" if name in ("observation_space", "action_space") else name)
-        return (attribute(*arguments, **keywords) if callable(attribute) else attribute,) * self.num_envs
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
-
-    def render(self) -> None:
-        """Nothing, as for any env without a render mode. Some trainers call it at every step."""
-
-    def close_extras(self, **kwargs: Any) -> None:
-        if hasattr(self, "batch"):
-            self.batch.check()
-
-    def _chosen(self, mask: Any) -> np.ndarray:
+    def _parse_reset_mask(self, mask: Any) -> np.ndarray:
+        """Return which envs a reset restarts, as a NumPy array of booleans. Without a mask, that is all of them."""
         if mask is None:
             return np.ones(self.num_envs, bool)
         mask = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
@@ -165,24 +137,84 @@ class TradingVectorEnv(VectorEnv):
             raise gymnasium.error.ResetNeeded("Reset every env once before using reset_mask.")
         return mask
 
+    def _seed(self, seeds: int | list[int | None] | None, restarting: np.ndarray) -> None:
+        """Seed the restarting envs that are given a seed. At the first reset, seed the others at random."""
+        seed_list = seeds if isinstance(seeds, list) else [seeds]
+        super().reset(seed=seed_list[0])
+        if not self._started and None in seed_list:
+            self.batch.seed(int(self.np_random.integers(2**63)), self._first_env)
+        if isinstance(seeds, list):
+            has_seed = np.array([seed is not None for seed in seeds])
+            self.batch.seed([seed or 0 for seed in seeds], self._first_env, restarting & has_seed)
+        elif seeds is not None:
+            self.batch.seed(seeds, self._first_env, restarting)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        """Trade each env to its action's target at the next open, and return Gymnasium's five results as arrays."""
+        if not self._started:
+            raise gymnasium.error.ResetNeeded("Call reset before step.")
+        self._adapter.write_actions(actions)
+        self.batch.step()
+        results = self._adapter.read()
+
+        # These describe the step just taken, even in an env that has already begun its next episode.
+        step_info = {"shortfall": results.shortfall}
+        if results.leg_reward is not None:
+            step_info["leg_reward"] = results.leg_reward
+        info = _with_masks(results.all_envs, equity=results.equity, position=results.position, **step_info)
+        info["_shortfall"] = results.terminated  # the shortfall is 0 in every other env
+        if results.final_observation is not None:
+            final = _with_masks(results.done, equity=results.final_equity, position=results.final_position, **step_info)
+            info |= _with_masks(results.done, final_obs=results.final_observation, final_info=final)
+        return results.observation, results.reward, results.terminated, results.truncated, info
+
+    def set_reward(self, **weights: float) -> None:
+        """Change the weights of reward terms, such as `pnl=4`, from the next step on. Others keep their values."""
+        self.batch.set_reward(RewardSettings.parse(self.batch.settings.reward.plain(), weights))
+
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
+        """Call the named method, or read the named attribute, and return the result repeated for each env.
+
+        This mirrors `call` on Gymnasium's own vector envs, but a method runs only once, for the whole batch.
+        """
+        if name in ("reset", "step", "close"):
+            raise InputError(f"{name} cannot be reached through call. Call {name} on the vector env itself.")
+        if name in ("observation_space", "action_space"):
+            name = f"single_{name}"
+        attribute = getattr(self, name)
+        result = attribute(*arguments, **keywords) if callable(attribute) else attribute
+        return (result,) * self.num_envs
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return the named attribute repeated for each env, as Gymnasium's own vector envs do."""
+        return self.call(name)
+
+    def render(self) -> None:
+        """Do nothing, since these envs have no render mode. Some trainers call this at every step."""
+
+    def close_extras(self, **kwargs: Any) -> None:
+        """Wait for the steps still running on a GPU as the env closes, and raise any error that they met."""
+        if hasattr(self, "batch"):  # the constructor may have failed before making it
+            self.batch.check()
+
 
 class PortfolioVectorEnv(TradingVectorEnv):
-    """Each env is one account over all of `symbols`."""
+    """A Gymnasium vector env in which each env trades all the symbols from one account, by a weight for each."""
 
-    _portfolio = True
+    _is_portfolio = True
 
 
-def _masked(mask: Any, **entries: Any) -> dict[str, Any]:
-    """Return `info` entries as Gymnasium lays them out: `_name` says which envs have a `name`."""
+def _adapter_class(output: str) -> type[NumpyAdapter]:
+    """Return the class that hands results out as "numpy" arrays or "torch" tensors. Only the second loads torch."""
+    if output == "numpy":
+        return NumpyAdapter
+    if output == "torch":
+        from tradesim.envs.tensors import TorchAdapter
+
+        return TorchAdapter
+    raise InputError(f"Bad setting output = {output!r}: choose numpy or torch.")
+
+
+def _with_masks(mask: Any, **entries: Any) -> dict[str, Any]:
+    """Return `info` entries as Gymnasium lays them out: beside each `name`, `_name` says which envs have it."""
     return entries | {f"_{name}": mask for name in entries}
-
-
-def _is_seed(seed: Any) -> bool:
-    return seed is None or (isinstance(seed, int | np.integer) and not isinstance(seed, bool) and bool(seed >= 0))
-
-
-def _parse_mode(given: AutoresetMode | str) -> AutoresetMode:
-    for mode in AutoresetMode:
-        if given == mode or str(given).replace("_", "").lower() == mode.value.lower():
-            return mode
-    raise InputError(f"Bad setting autoreset_mode = {given!r}: choose NextStep, SameStep or Disabled.")

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from tradesim.engine.simulation import Simulation
-from tradesim.envs.common import Episodes
+from tradesim.envs.episodes import Episodes
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.policy import Policy

@@ -8,7 +8,7 @@ import torch
 
 from tradesim.compiler import threads
 from tradesim.engine import devices
-from tradesim.envs.tensors import Tensors
+from tradesim.envs.tensors import TorchAdapter
 from tradesim.errors import InputError
 from tradesim.policies.policy import Policy
 from tradesim_agents.control.bus import Bus
@@ -46,7 +46,7 @@ class Trainer:
         self.ranks = ranks
         self.device = choose_device(settings, problem).device
         self.settings = _resolve(settings, problem, self.device, ranks)
-        self.bus = Bus(Tensors.open_device(self.device))
+        self.bus = Bus(TorchAdapter.open_device(self.device))
         self.learner = make_learner(LearnerContext(problem, self.settings, self.device, ranks, self.bus))
         self.selector = CheckpointSelector(problem, self.policy(), settings.average and settings.network == "mlp")
 
