@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tradesim.market.panel import Panel
 
 MAX_CELLS = 200_000_000  # times × symbols
-MIN_STEPS = 8  # A symbol needs this many steps between bars before they are judged.
+MIN_STEPS = 8  # A symbol needs this many steps between bars before they are tested.
 LENGTH_SAMPLE = 1000  # the first bars of each symbol, whose lengths are compared
 MAX_LENGTH_RATIO = 1.4  # of the longest bars to the shortest
 MIN_CLOSES = 50  # This many bars without any range show that a symbol has closes only.

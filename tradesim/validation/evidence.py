@@ -1,4 +1,7 @@
-"""The three statistical tests that an edge must pass, on a backtest as it ran or under other assumptions."""
+"""The three statistical tests that an edge must pass: of its net return, its alpha and its timing.
+
+They can be run on a backtest as it happened, or under less trusting assumptions.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
@@ -18,30 +21,34 @@ from tradesim.validation.statistics import NORMAL, Bootstrap, interquartile_mean
 from tradesim.validation.stress import delayed
 from tradesim.validation.timing import average_holdings_profit
 
-LEVEL = 0.01  # one-sided
-ROUNDING_BPS = 1e-8
+LEVEL = 0.01  # the one-sided significance level
+ROUNDING_BPS = 1e-8  # A mean return this small is only rounding error.
 MIN_TIMING_SHARE = 0.05  # of the net return. A fixed mix can earn less than this just by drifting between rebalances.
 
-Test = dict[str, Any]  # `bps` a bar, `interval_bps` and `p_value`
-Money = Callable[[LegRecord], np.ndarray]  # an amount for each of a symbol's bars
+Test = dict[str, Any]  # a test's result: the mean `bps` a bar, its 95% `interval_bps`, and a `p_value`
+Money = Callable[[LegRecord], np.ndarray]  # gives an amount of money for each of one symbol's bars
 
 
 def is_significant(test: Test) -> bool:
+    """Return whether the test's estimate is positive and significant at the 1% level."""
     return test["bps"] > ROUNDING_BPS and test["p_value"] <= LEVEL
 
 
 class Evidence(NamedTuple):
+    """The results of the three tests that an edge must pass."""
+
     net_return: Test
     alpha: Test  # over the benchmark; it has `beta` too
     timing: Test  # over the policy's own average holdings
 
     @property
     def has_timing(self) -> bool:
-        """Whether timing earned more than a trace of the net return."""
+        """Whether the gain from timing is more than a negligible share of the net return."""
         return self.timing["bps"] > max(MIN_TIMING_SHARE * self.net_return["bps"], ROUNDING_BPS)
 
     @property
     def passes(self) -> bool:
+        """Whether all three tests are significant, and the gain from timing is not negligible."""
         return self.has_timing and all(map(is_significant, self))
 
 
@@ -50,16 +57,17 @@ def _excess_equity(record: Record) -> np.ndarray:
 
 
 class Backtests:
-    """A policy's backtests over one market. Each seed has a record for each account.
+    """A policy's backtests on one market, with the statistical tests of their returns.
 
-    Seeds are folded into one statistic, their interquartile mean, and only time is resampled.
-    A thousand seeds that all bought the same rally are one piece of evidence.
+    Each seed has a record for each account. Seeds are combined by their interquartile mean, and only time is
+    resampled, because a thousand seeds that all bought the same rally are one piece of evidence.
     """
 
     def __init__(self, seeds: Sequence[Sequence[Record]]) -> None:
         self.seeds = seeds
         self.records = [record for seed in seeds for record in seed]
         self.simulation = self.records[0].simulation
+        self.vouched = self.simulation.settings.vouch or ()  # the checks that the user has switched off
         self.total = CombinedAccounts(seeds[0])
         self.bars = len(self.total.times) - 1
         self._bootstrap = Bootstrap(self.bars)
@@ -69,12 +77,12 @@ class Backtests:
 
     @cached_property
     def evidence(self) -> Evidence:
-        """The tests of the backtests as they ran."""
+        """The tests of net return, alpha and timing, on the backtests as they ran."""
         return self._test(self.seeds, self._market)
 
     @cached_property
     def legs(self) -> list[LegRecord]:
-        """Each seed's record in each symbol."""
+        """The record of every symbol's trading, for every seed."""
         return [leg for record in self.records for leg in record.legs]
 
     @cached_property
@@ -85,39 +93,40 @@ class Backtests:
         return {symbol: slice(rows.start, rows.stop) for symbol, rows in usable.items()}
 
     def without(self, money: Money, price_errors: np.ndarray | None = None) -> Evidence:
-        """Return the tests once this money is taken from the policy and from the benchmark.
+        """Run the three tests again, with a suspect part of the profit taken from both the policy and the benchmark.
 
-        If the money comes from errors in the prices, `price_errors` takes them out of the average holdings too.
+        `money` gives that part for each symbol and bar. If it comes from errors in the prices, `price_errors`
+        takes those out of the average holdings too.
         """
         equity_of = partial(_equity_without, money)
         return self._test(self.seeds, self._returns(self._benchmark, equity_of), equity_of, price_errors)
 
     def delayed_by(self, bars: int) -> Evidence:
-        """Return the tests with each decision carried out this many bars late."""
+        """Run the three tests again, with each decision carried out this many bars late."""
         seeds = [[replay(old, delayed(old.decisions, bars)) for old in seed] for seed in self.seeds]
         return self._test(seeds, self._market)
 
     def replayed_in(self, simulation: Simulation) -> Evidence:
-        """Return the tests of the same decisions, on other prices or under other rules for fills."""
+        """Run the three tests again, with the same decisions on other prices or under other rules for fills."""
         seeds = [[replay(old, old.decisions, simulation) for old in seed] for seed in self.seeds]
         return self._test(seeds, self._market)
 
     @cached_property
     def gross_timing_bps(self) -> float:
-        """What timing earned a bar, before costs."""
+        """The mean gain over the policy's average holdings, before costs, in basis points a bar."""
         return self.evidence.timing["bps"] + max(self.mean_bps(lambda record: record.costs()), 0)
 
     def share_lost(self, rest: Evidence) -> float:
-        """Return the share of the gross gain from timing that is missing from `rest`."""
+        """Return the share of the gain from timing, before costs, that is lost in the re-run tests `rest`."""
         return (self.evidence.timing["bps"] - rest.timing["bps"]) / self.gross_timing_bps
 
     def mean_bps(self, money: Callable[[Record], np.ndarray]) -> float:
-        """Return an amount that each account has for each bar, as mean basis points of equity."""
+        """Return the mean of an amount of money that `money` gives for each bar, in basis points of equity."""
         means = [self._as_returns(seed, map(money, seed)).mean() for seed in self.seeds]
         return float(1e4 * interquartile_mean(means))
 
     def detectable_sharpe(self, power: float) -> float:
-        """Return the Sharpe ratio, for one bar, that these many bars would show with this probability."""
+        """Return the per-bar Sharpe ratio that a backtest of this length would detect with probability `power`."""
         return self._bootstrap.detectable_sharpe(LEVEL, power)
 
     def _test(
@@ -127,11 +136,16 @@ class Backtests:
         equity_of: Callable[[Record], np.ndarray] = _excess_equity,
         price_errors: np.ndarray | None = None,
     ) -> Evidence:
+        """Run the three tests on these records, given the benchmark's returns in `market`."""
         resampled = self._bootstrap.means
         market_mean = resampled(market)
         market_variance = resampled(np.square(market)) - np.square(market_mean)
 
-        growths, alphas, betas, timings, timing_scores = [], [], [], [], []
+        growths = []
+        alphas = []
+        betas = []
+        timings = []
+        timing_scores = []
         for seed in seeds:
             equity = self.total.level(map(equity_of, seed))
             returns = simple_returns(equity, self._in_units)
@@ -155,7 +169,7 @@ class Backtests:
         return simple_returns(self.total.level(map(equity_of, records)), self._in_units)
 
     def _as_returns(self, seed: Sequence[Record], amounts: Iterable[np.ndarray]) -> np.ndarray:
-        """Return each account's money in each bar, added up, as a fraction of the equity before that bar."""
+        """Add up the accounts' amounts of money in each bar, and return them as fractions of the equity before it."""
         money = self.total.flow(amount[1:] for amount in amounts)
         equity = self.total.equity(seed)
         if self._in_units:
@@ -163,6 +177,7 @@ class Backtests:
         return np.divide(money, equity[:-1], out=np.zeros(len(money)), where=equity[:-1] > 0)
 
     def _summarise(self, seed_estimates: list[np.ndarray]) -> Test:
+        """Combine each seed's estimate and bootstrap resamples into one test result."""
         estimates = interquartile_mean(seed_estimates)
         return {
             "bps": float(1e4 * estimates[0]),
@@ -172,7 +187,7 @@ class Backtests:
 
 
 def _equity_without(money: Money, record: Record) -> np.ndarray:
-    """Return the account's excess equity, had it not made this money."""
+    """Return the account's equity in excess of cash, as it would be without the profits that `money` gives."""
     equity = record.equity
     removed = record.over_legs(money)
     if record.rules.sized_in_units:
@@ -182,7 +197,7 @@ def _equity_without(money: Money, record: Record) -> np.ndarray:
 
 
 def _benchmark_records(records: Sequence[Record]) -> list[Record]:
-    """Return buy-and-hold over the same bars, or for a portfolio equal weights on its schedule.
+    """Backtest the benchmark on the same bars: buy-and-hold, or for a portfolio equal weights on its schedule.
 
     It has none of the user's costs, stops or leverage, since beating a hobbled benchmark is no alpha.
     It keeps `vol_target` and the hours, since what those add to holding is none either.

@@ -1,4 +1,7 @@
-"""The same decisions under other conditions. The policy is not asked again, so it cannot adapt to them."""
+"""Stress tests, which replay a policy's decisions with higher costs or a delay.
+
+The policy is not asked again, so it cannot adapt to the new conditions.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,29 +20,55 @@ from tradesim.market.panel import Panel
 from tradesim.validation.statistics import interquartile_mean
 
 COST_MULTIPLES = (0, 1, 2, 4)
-MAX_FEE_BPS = 1000.0
-COSTS = (
-    *("fee_bps", "fee_per_unit", "fee_fixed", "spread_bps", "slippage_bps", "impact_bps"),
-    *("borrow_bps_per_day", "interest_bps_per_day", "maker_fee_bps", "fee_min", "slippage_ticks"),
+MAX_FEE_BPS = 1000.0  # The break-even fee is searched for up to this.
+MAX_LOG_GROWTH = 1e3  # stands in for infinity in that search
+COST_SETTINGS = (
+    "fee_bps",
+    "fee_per_unit",
+    "fee_fixed",
+    "fee_min",
+    "maker_fee_bps",
+    "spread_bps",
+    "slippage_bps",
+    "slippage_ticks",
+    "impact_bps",
+    "borrow_bps_per_day",
+    "interest_bps_per_day",
 )
 
 
 def delayed(targets: np.ndarray, bars: int = 1) -> np.ndarray:
+    """Return the targets moved so many bars later. The account stays flat until the first of them."""
+    if bars == 0:
+        return targets
     return np.concatenate([np.zeros_like(targets[:bars]), targets[:-bars]])
 
 
 def with_costs(simulation: Simulation, multiple: float) -> Simulation:
-    """Funding is left as it is, since it is as often income as a cost. A rebate shrinks as costs grow."""
-    if "spread_bps" in (frame := simulation.panel.frame):
+    """Return the same market with every trading cost multiplied by `multiple`, and every rebate divided by it.
+
+    Funding is left as it is, since it is as often income as a cost.
+    """
+
+    def scaled(cost: float) -> float:
+        is_rebate = cost < 0
+        return cost / multiple if is_rebate and multiple else cost * multiple
+
+    frame = simulation.panel.frame
+    if "spread_bps" in frame:
         simulation = replace(simulation, panel=Panel(frame.assign(spread_bps=frame["spread_bps"] * multiple)))
-    return _changed(simulation, COSTS, lambda cost: cost * multiple if cost >= 0 or not multiple else cost / multiple)
+    return _with_changed_settings(simulation, COST_SETTINGS, scaled)
 
 
 def with_fee(simulation: Simulation, fee_bps: float) -> Simulation:
-    return _changed(simulation, ("fee_bps", "maker_fee_bps"), lambda _: fee_bps)
+    """Return the same market with this fee on every symbol, for market and limit orders alike."""
+    return _with_changed_settings(simulation, ("fee_bps", "maker_fee_bps"), lambda _: fee_bps)
 
 
-def _changed(simulation: Simulation, names: Sequence[str], change: Callable[[float], float]) -> Simulation:
+def _with_changed_settings(
+    simulation: Simulation, names: Sequence[str], change: Callable[[float], float]
+) -> Simulation:
+    """Return the same market with `change` applied to the named settings, including their values for single symbols."""
     settings = simulation.settings.market().plain()
     for table in (settings, *settings["per_symbol"].values()):
         table |= {name: change(table[name]) for name in names if name in table}
@@ -47,29 +76,33 @@ def _changed(simulation: Simulation, names: Sequence[str], change: Callable[[flo
 
 
 class Stress:
+    """Replays the decisions of a policy's backtests under other costs, or with a delay."""
+
     def __init__(self, seeds: Sequence[Sequence[Record]]) -> None:
-        """Each seed has a record for each account, all over one market."""
-        self.simulation, self._seeds = seeds[0][0].simulation, seeds
+        """Take the backtests of one market, with a record for each seed and each account."""
+        self.simulation = seeds[0][0].simulation
+        self._seeds = seeds
 
-    def growth(
-        self, simulation: Simulation, alter: Callable[[np.ndarray], np.ndarray] = np.asarray, excess: bool = False
-    ) -> float:
-        """The log of final over starting equity: the interquartile mean over the seeds."""
+    def growth(self, simulation: Simulation, delay_bars: int = 0, excess: bool = False) -> float:
+        """Return the log return of the same decisions in this market, as the interquartile mean over the seeds.
 
-        def final(record: Record) -> float:
-            return replay_equity(record, alter(record.decisions), simulation, excess)[-1]
+        With `excess`, it is the return over the risk-free rate.
+        """
+
+        def final_equity(record: Record) -> float:
+            return replay_equity(record, delayed(record.decisions, delay_bars), simulation, excess)[-1]
 
         try:
-            finals = [np.mean([*map(final, seed)]) for seed in self._seeds]
-        except InputError:  # equity overflowed, as a planted signal's can without costs
+            finals = [np.mean([final_equity(record) for record in seed]) for seed in self._seeds]
+        except InputError:  # The equity overflowed, as it can on a planted signal without costs.
             return math.inf
         return float(interquartile_mean(log_growth(np.array(finals) / simulation.settings.cash)))
 
     def break_even_fee_bps(self) -> float | None:
-        """The fee, on every symbol, at which nothing is earned. None if it loses without one, or wins at any."""
+        """Return the fee at which the decisions earn nothing, or None if they lose with no fee or win at any."""
 
         def growth_at(fee_bps: float) -> float:
-            return min(self.growth(with_fee(self.simulation, fee_bps), excess=True), 1e3)
+            return min(self.growth(with_fee(self.simulation, fee_bps), excess=True), MAX_LOG_GROWTH)
 
         if not growth_at(0) > 0 > growth_at(MAX_FEE_BPS):
             return None
@@ -78,23 +111,28 @@ class Stress:
         return round(brentq(growth_at, 0, MAX_FEE_BPS, xtol=1e-4, rtol=1e-4), 3)
 
     def summary(self) -> dict[str, Any]:
-        def total_return(growth: float) -> float | None:
-            return math.expm1(growth) if growth < math.inf else None
-
+        """Return the total return at each multiple of the costs and with one bar's delay, and the break-even fee."""
+        by_cost = []
+        for multiple in COST_MULTIPLES:
+            growth = self.growth(with_costs(self.simulation, multiple))
+            by_cost.append({"multiple": multiple, "total_return": _total_return(growth)})
         return {
-            "costs": [
-                {"multiple": multiple, "total_return": total_return(self.growth(with_costs(self.simulation, multiple)))}
-                for multiple in COST_MULTIPLES
-            ],
-            "delayed_return": total_return(self.growth(self.simulation, delayed)),
+            "costs": by_cost,
+            "delayed_return": _total_return(self.growth(self.simulation, delay_bars=1)),
             "break_even_fee_bps": self.break_even_fee_bps(),
         }
 
 
+def _total_return(growth: float) -> float | None:
+    """Convert a log return to a simple one, or to None if the equity overflowed."""
+    return math.expm1(growth) if growth < math.inf else None
+
+
 def describe(stress: dict[str, Any]) -> list[tuple[str, float | None]]:
-    """A summary's conditions in words, each with its total return."""
+    """Return the rows of a table of stress tests: each condition in words, with the total return under it."""
     rows = [(f"costs × {row['multiple']}", row["total_return"]) for row in stress["costs"]]
     rows.append(("one more bar of delay", stress["delayed_return"]))
-    if (fee_bps := stress["break_even_fee_bps"]) is not None:
+    fee_bps = stress["break_even_fee_bps"]
+    if fee_bps is not None:
         rows.append((f"break-even fee: {fee_bps:.2f} bp", 0.0))
     return rows

@@ -1,4 +1,4 @@
-"""What a policy would have earned by keeping its own average holdings, without ever timing them.
+"""Computes what a policy would have earned by keeping its own average holdings, without ever timing them.
 
 Interest and risk premia are paid for holding, so they are in this baseline. What a policy earns beyond it is timing.
 """
@@ -44,7 +44,7 @@ def average_holdings_profit(record: Record, price_errors: np.ndarray | None = No
 
 
 def _holdings(record: Record) -> Iterator[Holding]:
-    """Yield each symbol's position."""
+    """Yield the account's position in each of its symbols, bar by bar."""
     multipliers = record.span.multipliers
     for leg in record.span.leg_spans():
         units = record.holdings[leg.steps, leg.leg] * multipliers[leg.leg]
@@ -52,7 +52,10 @@ def _holdings(record: Record) -> Iterator[Holding]:
 
 
 def _units_per_target(record: Record, holding: Holding) -> np.ndarray:
-    """Return the units that a target of 1 stands for at each close. So what `vol_target` adds is not timing."""
+    """Return the number of units that a target of 1 stands for at each close.
+
+    Positions are averaged in these terms, so that the resizing which `vol_target` does is not counted as timing.
+    """
     simulation = record.simulation
     settings = simulation.settings
     if settings.sizing == "units":
@@ -68,7 +71,7 @@ def _units_per_target(record: Record, holding: Holding) -> np.ndarray:
 
 
 def _can_be_held(simulation: Simulation, holding: Holding) -> np.ndarray | bool:
-    """Return whether the rules allow a position at each close."""
+    """Return whether a position may be held at each close, which `flat_overnight` forbids outside the session."""
     if not simulation.settings.flat_overnight:
         return True
     ends_session = simulation.market.extras["events"][holding.rows] & Event.SESSION_END != 0
@@ -76,7 +79,7 @@ def _can_be_held(simulation: Simulation, holding: Holding) -> np.ndarray | bool:
 
 
 def _gains_per_unit(simulation: Simulation, holding: Holding, is_long: bool) -> np.ndarray:
-    """Return what one unit gains in each bar, after funding and the interest that it forgoes. The first is 0."""
+    """Return the profit on one unit of the symbol in each bar, after funding and forgone interest. The first is 0."""
     market = simulation.market
     bars = market.bars[holding.rows]
     rules = market.rules[holding.symbol]

@@ -12,9 +12,10 @@ from tradesim.market.periods import Period
 from tradesim.validation import artefacts
 from tradesim.validation.evidence import LEVEL, ROUNDING_BPS, Backtests, Test, is_significant
 
-POWER = 0.8
+POWER = 0.8  # at which the smallest detectable Sharpe ratio is reported
 MIN_BARS = 100
-HOLDING = 0.9  # the share of bars spent long that makes a policy buy-and-hold in all but name
+MIN_HOLDING_SHARE = 0.9  # A policy that is long in this share of the bars is little more than buy-and-hold.
+MAX_CAUSES = 3  # artefacts that the summary names
 
 TIMING_ADVICE = (
     "Interest and risk premia are paid for holding, so they are no edge. "
@@ -29,12 +30,17 @@ def assess(seeds: Sequence[Sequence[Record]], seen: Sequence[Period] = ()) -> di
     """
     backtests = Backtests(seeds)
     is_flat = all(np.ptp(record.excess) == 0 for record in backtests.records)
-    verdict, summary = ("no-edge", "No edge: the policy stayed flat.") if is_flat else _by_statistics(backtests, seen)
+    if is_flat:
+        verdict = "no-edge"
+        summary = "No edge: the policy stayed flat."
+    else:
+        verdict, summary = _by_statistics(backtests, seen)
 
     found = artefacts.find(backtests, looks_like_edge=verdict == "edge")
     if found and verdict == "edge":
-        causes = ", and ".join(artefact.in_brief for artefact in found[:3])
-        verdict, summary = "inconclusive", f"Inconclusive: it made money, but {causes}."
+        causes = ", and ".join(artefact.in_brief for artefact in found[:MAX_CAUSES])
+        verdict = "inconclusive"
+        summary = f"Inconclusive: it made money, but {causes}."
 
     reasons = [artefact.reason for artefact in found]
     reasons += ["A flat policy earns nothing, and its Sharpe ratio is undefined."] if is_flat else _describe(backtests)
@@ -43,8 +49,8 @@ def assess(seeds: Sequence[Sequence[Record]], seen: Sequence[Period] = ()) -> di
         detectable_sharpe = backtests.detectable_sharpe(POWER) * math.sqrt(periods_per_year(backtests.total.times))
     if verdict != "edge":
         reasons += [*describe_buy_and_hold(backtests.records), _describe_power(detectable_sharpe, backtests.bars)]
-    elif vouched := backtests.simulation.settings.vouch:
-        reasons.append(f"Taken on trust, and not checked: {', '.join(vouched)}.")
+    elif backtests.vouched:
+        reasons.append(f"Taken on trust, and not checked: {', '.join(backtests.vouched)}.")
 
     return {
         "verdict": verdict,
@@ -57,18 +63,21 @@ def assess(seeds: Sequence[Sequence[Record]], seen: Sequence[Period] = ()) -> di
 
 
 def describe_buy_and_hold(records: Sequence[Record]) -> list[str]:
-    """Return a sentence if the policy mostly just holds. A portfolio that is always long may still pick its symbols."""
+    """Return a sentence of warning if the policy is nearly always long, and otherwise an empty list.
+
+    Portfolios get none, since one that is always long may still pick its symbols.
+    """
     if records[0].simulation.settings.portfolio or all(record.is_constant for record in records):
         return []
     long_bars = sum(np.count_nonzero(leg.held > 0) for record in records for leg in record.legs)
     share = long_bars / sum(len(record.rows) - 1 for record in records)
-    if share < HOLDING:
+    if share < MIN_HOLDING_SHARE:
         return []
     return [f"It is long in {share:.0%} of the bars, so it is little more than buy-and-hold."]
 
 
 def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, str]:
-    """Return the verdict and its summary, before any artefact is looked for."""
+    """Return the verdict and its one-line summary from the statistical tests alone, before the checks for artefacts."""
     net_return, alpha, timing = backtests.evidence
     if all(record.is_constant for record in backtests.records):
         return "no-edge", "No edge: the policy never changes its position."
@@ -92,8 +101,9 @@ def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, s
 
 
 def _describe(backtests: Backtests) -> list[str]:
-    """Return a sentence for each of the three tests, and advice if only timing is missing."""
-    net_return, alpha, timing = evidence = backtests.evidence
+    """Return a sentence on each of the tests of net return, alpha and timing, with advice if only timing fails."""
+    evidence = backtests.evidence
+    net_return, alpha, timing = evidence
     over_cash = " over the risk-free rate" if backtests.records[0].span.earns_interest else ""
     market = "the equal-weight portfolio" if backtests.simulation.settings.portfolio else "buy-and-hold"
     sentences = [
@@ -107,6 +117,7 @@ def _describe(backtests: Backtests) -> list[str]:
 
 
 def _describe_test(test: Test) -> str:
+    """Return the end of a sentence that gives a test's estimate, interval and p-value, rounded to suit the interval."""
     low, high = test["interval_bps"]
     digits = min(max(1 - math.floor(math.log10(max(high - low, 1e-6))), 2), 5)
     value, low, high = (f"{figure:+z.{digits}f}" for figure in (test["bps"], low, high))

@@ -1,9 +1,9 @@
-"""Artefacts: profits that the bars show, and that no trader could have had.
+"""Checks for artefacts, which are profits that the bars show but that no trader could have had.
 
 Most checks ask one question. Would the result still be an edge under a less trusting assumption about the bars?
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tradesim.validation.artefacts import fills, last_bar, look_ahead, prices
 from tradesim.validation.artefacts.common import Artefact
@@ -18,12 +18,12 @@ def find(backtests: Backtests, looks_like_edge: bool) -> list[Artefact]:
     """Return the artefacts that explain the result, leaving out those that the user vouches for."""
     found = look_ahead.in_features(backtests)
     if is_significant(backtests.evidence.net_return):
-        found += [artefact for check in HOLDING_CHECKS if (artefact := check(backtests))]
+        found += _run(HOLDING_CHECKS, backtests)
     if not looks_like_edge:
         return _not_vouched(backtests, found)
 
     found += look_ahead.in_memory(backtests)
-    found += [artefact for check in TRADING_CHECKS if (artefact := check(backtests))]
+    found += _run(TRADING_CHECKS, backtests)
     # Stale prices and interest also follow from the last bar, and their own reasons say more.
     # They are the same profit, so vouching for them covers it too.
     is_diagnosed = any(artefact.kind in ("stale", "interest") for artefact in found)
@@ -37,6 +37,10 @@ def find(backtests: Backtests, looks_like_edge: bool) -> list[Artefact]:
     return look_ahead.in_targets(backtests, only_if_certain=bool(found)) + found
 
 
+def _run(checks: Iterable[Callable[[Backtests], Artefact | None]], backtests: Backtests) -> list[Artefact]:
+    results = [check(backtests) for check in checks]
+    return [artefact for artefact in results if artefact]
+
+
 def _not_vouched(backtests: Backtests, artefacts: Iterable[Artefact | None]) -> list[Artefact]:
-    vouched = backtests.simulation.settings.vouch or ()
-    return [artefact for artefact in artefacts if artefact and artefact.name not in vouched]
+    return [artefact for artefact in artefacts if artefact and artefact.name not in backtests.vouched]

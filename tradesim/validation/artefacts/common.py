@@ -1,4 +1,4 @@
-"""What the checks for artefacts share."""
+"""The helpers that the checks for artefacts share."""
 
 from typing import NamedTuple
 
@@ -16,19 +16,24 @@ DECISIVE_SHARE = 0.75
 
 
 class Artefact(NamedTuple):
-    name: str  # what `vouch` takes
+    """A flaw in the data or the fills that explains a backtest's profit."""
+
+    name: str  # what the user gives to `vouch` to overrule it
     kind: str
     reason: str  # the cause and the cure
     in_brief: str  # ends the sentence "It made money, but ..."
 
 
 def blame(kind: str, in_brief: str, reason: str) -> Artefact:
-    """Return an artefact that `vouch` knows by its kind."""
+    """Return an artefact of this kind, with a last sentence that tells the user how to overrule it."""
     return Artefact(kind, kind, f"{reason} If the profit is real, use --vouch {kind}.", in_brief)
 
 
 def takes_the_edge(backtests: Backtests, rest: Evidence) -> bool:
-    """Return whether `rest` fails a test that the result passed, and has lost a material share of that figure."""
+    """Return whether removing an artefact removes the edge.
+
+    It does if the re-run tests `rest` fail one that the result passed, and that estimate has fallen materially.
+    """
     return any(
         is_significant(before) and not is_significant(after) and after["bps"] < (1 - MATERIAL) * before["bps"]
         for before, after in zip(backtests.evidence, rest, strict=True)
@@ -38,9 +43,10 @@ def takes_the_edge(backtests: Backtests, rest: Evidence) -> bool:
 def without_price_errors(
     backtests: Backtests, gap_errors: np.ndarray, body_errors: np.ndarray | None = None
 ) -> Evidence:
-    """Return the tests without these changes of price, of which there is one for each row of the panel.
+    """Run the tests of the edge again, without the profit from suspect changes of price.
 
-    A gap runs from the close before to the open, and a body from the open to the close.
+    There is a change for each row of the panel. A gap runs from the previous close to the open, and a body from the
+    open to the close.
     """
 
     def money(leg: LegRecord) -> np.ndarray:
@@ -60,7 +66,7 @@ def units_after_order(leg: LegRecord) -> np.ndarray:
 
 
 def by_bar(leg: LegRecord, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-    """Return the sum of the amounts in each of the leg's bars."""
+    """Add up amounts by the bar in which each happened, giving a total for each of the leg's bars."""
     return np.bincount(steps, amounts, len(leg.rows))
 
 
@@ -71,7 +77,7 @@ def forced_exits(leg: LegRecord) -> np.ndarray:
 
 
 def relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Return the change over the mean of both prices, so that a move and its undoing cancel."""
+    """Return the change of price over the mean of the two prices, so that a move and its reversal cancel."""
     level = np.abs(before)
     level += np.abs(after)
     level[level == 0] = 1
@@ -79,9 +85,10 @@ def relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 
 def moves_into(prices: np.ndarray) -> np.ndarray:
-    """Return the relative change into each price. The first is 0."""
+    """Return each price's relative change from the previous one. The first is 0."""
     return np.r_[0.0, relative_change(prices[:-1], prices[1:])]
 
 
 def symbol_names(backtests: Backtests, symbols: list[int]) -> str:
+    """Return the names of the first few of these symbols, for a message."""
     return format_list([backtests.simulation.panel.symbols[symbol] for symbol in symbols], 4)

@@ -1,4 +1,4 @@
-"""Fills that the bars allow and a broker would not have given: stale prices, limit orders, stops and rebates."""
+"""Checks for fills that the bars allow but a broker would not give: stale prices, limit orders, stops and rebates."""
 
 import numpy as np
 
@@ -14,13 +14,17 @@ from tradesim.validation.artefacts.common import (
 from tradesim.validation.evidence import Backtests
 from tradesim.validation.statistics import t_statistic
 
-LONGEST_LULL = 100  # bars without volume. After any more, the vendor has just stopped giving it.
+MAX_IDLE_BARS = 100  # After more bars than this without volume, the vendor has simply stopped giving it.
 MIN_TICK_RANGES = 0.02  # Adjusted prices show no tick, so one is taken to be at least this share of a bar's mean range.
 
 
 def stale_prices(backtests: Backtests) -> Artefact | None:
-    """Blame orders that fill at a price which has stopped changing, or at which nothing traded."""
-    stale_rows = np.unique(np.concatenate([leg.rows.start + _stale_orders(leg)[0]["step"] for leg in backtests.legs]))
+    """Return an artefact if the edge comes from fills at a price that had stopped changing, or had no volume."""
+    rows_by_leg = []
+    for leg in backtests.legs:
+        orders, _ = _stale_orders(leg)
+        rows_by_leg.append(leg.rows.start + orders["step"])
+    stale_rows = np.unique(np.concatenate(rows_by_leg))
     if not len(stale_rows) or not takes_the_edge(backtests, backtests.without(_gain_over_next_new_price)):
         return None
 
@@ -36,24 +40,24 @@ def stale_prices(backtests: Backtests) -> Artefact | None:
 
 
 def _stale_orders(leg: LegRecord) -> tuple[np.ndarray, np.ndarray]:
-    """Return the orders that filled at a stale price, and the bars that have a new one."""
+    """Return the orders that filled at a stale price, and the indices of the bars whose price is not stale."""
     orders = leg.orders
     steps = orders["step"]
     bars = leg.bars
-    is_stale = np.r_[False, np.diff(bars["close"]) == 0] | _is_lull(leg)
+    is_stale = np.r_[False, np.diff(bars["close"]) == 0] | _is_idle(leg)
     opens_at_stale_close = is_stale[steps - 1] & (bars["open"][steps] == bars["close"][steps - 1])
     return orders[is_stale[steps] | opens_at_stale_close], np.flatnonzero(~is_stale)
 
 
-def _is_lull(leg: LegRecord) -> np.ndarray:
-    """Return whether each bar lacks volume, between bars that have some."""
+def _is_idle(leg: LegRecord) -> np.ndarray:
+    """Return whether each bar is in a short run without volume, in a symbol that usually has some."""
     has_volume = leg.simulation.panel.column("volume")[leg.rows.start : leg.rows.stop] > 0
     runs = has_volume.cumsum()
-    return ~has_volume & (runs > 0) & (np.bincount(runs)[runs] <= LONGEST_LULL)
+    return ~has_volume & (runs > 0) & (np.bincount(runs)[runs] <= MAX_IDLE_BARS)
 
 
 def _gain_over_next_new_price(leg: LegRecord) -> np.ndarray:
-    """Return what the stale orders would have lost by waiting for the next new price."""
+    """Return, for each bar, the money that orders gained by filling at a stale price and not at the next fresh one."""
     orders, fresh_steps = _stale_orders(leg)
     bars = leg.bars
     steps = np.r_[fresh_steps, len(bars) - 1][fresh_steps.searchsorted(orders["step"])]
@@ -63,7 +67,7 @@ def _gain_over_next_new_price(leg: LegRecord) -> np.ndarray:
 
 
 def limit_orders(backtests: Backtests) -> Artefact | None:
-    """Blame limit orders whose profit needs a good place in the queue, or highs and lows that could be traded."""
+    """Return an artefact if the edge of limit orders needs a good place in the queue, or untradable highs and lows."""
     simulation = backtests.simulation
     if simulation.settings.limit_bps is None:
         return None
@@ -92,9 +96,10 @@ def _tick_fraction(bars: np.ndarray) -> float:
 
 
 def _gain_of_any_limit_order(leg: LegRecord) -> np.ndarray:
-    """Return, for the leg's orders, what an order at the same distance gains by its close with no signal at all.
+    """Return, for each bar, the part of its limit orders' profit that any limit order would make, with no signal.
 
-    That is measured by placing one in every bar. On a martingale whose highs and lows are true, it is nothing.
+    That is measured by placing one at the same distance in every bar, and holding it to the close. On a martingale
+    whose highs and lows are true, it is nothing.
     """
     bars = leg.bars
     close_before = bars["close"][:-1]
@@ -109,7 +114,10 @@ def _gain_of_any_limit_order(leg: LegRecord) -> np.ndarray:
 
 
 def stops(backtests: Backtests) -> Artefact | None:
-    """Blame exits that are paid their exact level. Unless prices jump, that is no better than the close on average."""
+    """Return an artefact if the edge comes from stops that fill exactly at their level.
+
+    Unless prices jump, such a fill is on average no better than one at the bar's close.
+    """
     if not any(len(forced_exits(leg)) for leg in backtests.legs):
         return None
     if not takes_the_edge(backtests, backtests.without(_gain_over_exit_at_close)):
@@ -123,6 +131,7 @@ def stops(backtests: Backtests) -> Artefact | None:
 
 
 def _gain_over_exit_at_close(leg: LegRecord) -> np.ndarray:
+    """Return, for each bar, the money that forced exits gained by filling inside the bar and not at its close."""
     exits = forced_exits(leg)
     units = exits["units"] * leg.rules.multiplier
     bars = leg.bars[exits["step"]]
@@ -132,7 +141,10 @@ def _gain_over_exit_at_close(leg: LegRecord) -> np.ndarray:
 
 
 def rebates(backtests: Backtests) -> Artefact | None:
-    """Blame impossible rebates. Exchanges pay only for orders that rest, and no more than they charge the taker."""
+    """Return an artefact if the edge comes from rebates that no exchange pays.
+
+    Exchanges pay only for orders that rest in the book, and no more than they charge the taker.
+    """
     rules = backtests.simulation.market.rules
     if (np.minimum(rules["fee_rate"], rules["fee_rate"] + rules["maker_rate"]) >= 0).all():
         return None

@@ -1,5 +1,6 @@
-"""An edge that is gone a bar later, and that the latest prices explain, cannot be told from how the bars were made.
+"""Checks for an edge that is gone one bar later, and that the latest prices explain.
 
+Such an edge cannot be told from a flaw in how the bars were made.
 Averaged closes, the bid-ask bounce, opens from the past and bars that overlap all make the next return follow from the
 latest ones. This check does not need to know which of them it has met. It tells them apart only to suggest a cure.
 """
@@ -26,9 +27,8 @@ from tradesim.validation.statistics import t_statistic
 
 MATERIAL_SHARE_LOST = 0.25  # of the gross gain from timing. Losing this much counts, if what is left is no edge.
 LONGER_DELAYS = (2, 4)  # bars. Trades can keep to one side of the spread for that long.
-MIN_SHARE_FADED = (
-    0.6  # the mean share of the gross gain that those delays take from a signal with a half-life of two bars
-)
+# On average, those delays take this share of the gross gain from a signal with a half-life of two bars.
+MIN_SHARE_FADED = 0.6
 MAX_LAGGED_CORRELATION = 0.3  # No traded price has returns that correlate more than this with earlier ones.
 MIN_SHARE_REVERSED = 0.5  # of the gross gain from timing, that the move before must amount to for a bounce
 RUNS = (1, 4, 16)  # bars. Noise hides smoothing from single returns, but not from their sums.
@@ -37,13 +37,15 @@ FALSE_OPENS = -0.3  # the correlation of a bar's gap with its move from open to 
 
 
 class Bounce(NamedTuple):
+    """A bid-ask bounce that was found: the symbols that show it, and the spread that it implies."""
+
     symbols: list[int]
     spread_bps: float
 
 
 def check(backtests: Backtests) -> Artefact | None:
     """Return the artefact, named for its likely cause, if the edge is short-lived and the latest prices explain it."""
-    if "last-bar" in (backtests.simulation.settings.vouch or ()):
+    if "last-bar" in backtests.vouched:
         return None
     is_short_lived = _is_gone(backtests, backtests.delayed_by(1)) or _fades_quickly(backtests)
     # A price that is heavily smoothed, or several bars late, stays predictable after a delay.
@@ -61,41 +63,47 @@ def check(backtests: Backtests) -> Artefact | None:
 
 
 def _is_gone(backtests: Backtests, rest: Evidence) -> bool:
+    """Return whether the re-run tests `rest` have lost most of the gain from timing, or enough to lose the edge."""
     lost = backtests.share_lost(rest)
     return lost >= DECISIVE_SHARE or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
 
 
 def _is_nearly_all_gone(backtests: Backtests, rest: Evidence) -> bool:
-    """Apply a stricter test, for profits that last. Past prices also reveal much of a true signal that is strong."""
+    """Return whether the re-run tests `rest` have lost nearly all of the gain from timing.
+
+    Profits that last need this stricter test, because past prices also reveal much of a strong, true signal.
+    """
     lost = backtests.share_lost(rest)
     return lost >= NEARLY_ALL or (lost >= DECISIVE_SHARE and not rest.passes)
 
 
 def _fades_quickly(backtests: Backtests) -> bool:
-    return bool(
-        np.mean([backtests.share_lost(backtests.delayed_by(bars)) for bars in LONGER_DELAYS]) >= MIN_SHARE_FADED
-    )
+    """Return whether delays of a few bars take most of the gain from timing."""
+    shares_lost = [backtests.share_lost(backtests.delayed_by(bars)) for bars in LONGER_DELAYS]
+    return bool(np.mean(shares_lost) >= MIN_SHARE_FADED)
 
 
 def _too_predictable(backtests: Backtests) -> list[int]:
-    """Return the symbols whose returns follow their own earlier ones, or the market's, too closely."""
+    """Return the symbols whose returns correlate implausibly with their own earlier ones, or with the market's."""
     moves = _open_moves(backtests)
     market, times = _market_moves(backtests, moves)
     symbols = []
     for symbol, rows in backtests.symbol_rows.items():
-        links = []
+        correlations = []
         for bars in RUNS:
             sums = np.add.reduceat(moves[rows], np.arange(0, len(moves[rows]), bars))
-            links.append(_correlation(np.r_[0.0, sums[:-1]], sums))
+            correlations.append(_correlation(np.r_[0.0, sums[:-1]], sums))
         if len(backtests.symbol_rows) > 1:
-            links += [_correlation(market[np.maximum(times[rows] - lag, 0)], moves[rows]) for lag in range(1, LAGS + 1)]
-        if max(links) > MAX_LAGGED_CORRELATION:
+            correlations += [
+                _correlation(market[np.maximum(times[rows] - lag, 0)], moves[rows]) for lag in range(1, LAGS + 1)
+            ]
+        if max(correlations) > MAX_LAGGED_CORRELATION:
             symbols.append(symbol)
     return symbols
 
 
 def _open_moves(backtests: Backtests) -> np.ndarray:
-    """Return the move into each of the panel's opens from the one before, and 0 where nothing is traded."""
+    """Return each row's return from the previous open to its own, or 0 in rows that were not traded."""
     moves = np.zeros(len(backtests.simulation.panel))
     for rows in backtests.symbol_rows.values():
         moves[rows] = moves_into(backtests.simulation.market.bars["open"][rows])
@@ -112,7 +120,7 @@ def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _money_from(leg: LegRecord, returns: np.ndarray) -> np.ndarray:
-    """Return what the leg makes of these returns, which run from each of the panel's opens to the next."""
+    """Return the money that the leg's positions earn in each bar from these open-to-open returns."""
     value = units_after_order(leg) * leg.rules.multiplier * np.abs(leg.bars["open"])
     return value * returns[leg.rows.start : leg.rows.stop]
 
@@ -122,7 +130,7 @@ def _bps_from(backtests: Backtests, returns: np.ndarray) -> float:
 
 
 def _bounce(backtests: Backtests) -> Bounce | None:
-    """Find positions that gain what the price has just lost, in prices that tend to undo their last move.
+    """Look for profit from the bid-ask bounce: positions that bet against the last move, in prices that reverse it.
 
     A fill at a price that is briefly wrong shows that error twice: in the move before it, and in the move after.
     This holds even where the policy knows the true price from elsewhere, which no regression on the bars can show.
@@ -138,8 +146,8 @@ def _bounce(backtests: Backtests) -> Bounce | None:
 
     for view in views:
         # Many short symbols may show together what none does alone, and one may show what the others would hide.
-        alone = [leg for leg in backtests.legs if _buys_reversals([leg], view, errors=3)]
-        legs = backtests.legs if _buys_reversals(backtests.legs, view, errors=2.5) else alone
+        alone = [leg for leg in backtests.legs if _buys_reversals([leg], view, min_t=3)]
+        legs = backtests.legs if _buys_reversals(backtests.legs, view, min_t=2.5) else alone
         symbols = sorted({leg.symbol for leg in legs})
         bouncing = np.zeros(len(panel))
         for symbol in symbols:
@@ -152,41 +160,46 @@ def _bounce(backtests: Backtests) -> Bounce | None:
     return None
 
 
-def _buys_reversals(legs: Iterable[LegRecord], moves: np.ndarray, errors: float) -> bool:
-    """Return whether the positions go against the last move, and whether moves reverse where positions are taken."""
-    leanings, reversals, times = [], [], []
+def _buys_reversals(legs: Iterable[LegRecord], moves: np.ndarray, min_t: float) -> bool:
+    """Return whether positions go against the last move, and moves then reverse by `min_t` standard errors."""
+    alignments = []
+    reversals = []
+    times = []
     for leg in legs:
         targets = leg.decisions[:-1] - leg.decisions.mean()
         fills = slice(leg.rows.start + 1, leg.rows.stop - 1)
         move_before = moves[fills]  # into the open at which the decision fills
         move_after = moves[fills.start + 1 : fills.stop + 1]
-        leanings.append(targets * move_before)
+        alignments.append(targets * move_before)
         reversals.append(np.abs(targets) * move_before * move_after)
         times.append(leg.simulation.panel.aligned_times[fills])
 
     # Symbols move together, so each time counts as one sample.
     samples = pd.factorize(np.concatenate(times))[0]
-    leaning, reversal = (t_statistic(np.bincount(samples, np.concatenate(each))) for each in (leanings, reversals))
-    return leaning < -3 and reversal < -errors
+    alignment_t = t_statistic(np.bincount(samples, np.concatenate(alignments)))
+    reversal_t = t_statistic(np.bincount(samples, np.concatenate(reversals)))
+    return alignment_t < -3 and reversal_t < -min_t
 
 
 def _diagnose(backtests: Backtests, predictions: Predictions, bounce: Bounce | None) -> Artefact:
+    """Return the artefact that names the likeliest flaw in the bars, and says how to cure it."""
     finding = "The latest prices explain the profit, as they do when bars are flawed."
-    if symbols := _symbols_with_false_opens(backtests):
+    symbols = _symbols_with_false_opens(backtests)
+    if symbols:
         return blame(
             "opens",
             "its opens may not be prices that could be traded",
-            f"{finding} The bars{_of(backtests, symbols)} undo the gap that they open with, so the opens may not be "
-            "prices that could be traded, as in Heikin-Ashi bars or a column that lags. "
+            f"{finding} The bars{_naming(backtests, symbols)} undo the gap that they open with, so the opens may "
+            "not be prices that could be traded, as in Heikin-Ashi bars or a column that lags. "
             "Give the true opens, or only the closes with `columns`.",
         )
     if bounce:
         return blame(
             "bounce",
             "it may be the bounce between bid and ask",
-            f"The profit may be the bounce between bid and ask: the closes{_of(backtests, bounce.symbols)} swing as "
-            f"under a spread of {bounce.spread_bps:.3g} bp, and the orders buy at its bottom and sell at its top. "
-            "Set spread_bps, or use mid prices.",
+            f"The profit may be the bounce between bid and ask: the closes{_naming(backtests, bounce.symbols)} "
+            f"swing as under a spread of {bounce.spread_bps:.3g} bp, and the orders buy at its bottom and sell at "
+            "its top. Set spread_bps, or use mid prices.",
         )
     if _bps_from(backtests, predictions.from_own_prices) < _bps_from(backtests, predictions.from_all_prices) / 2:
         return blame(
@@ -204,6 +217,7 @@ def _diagnose(backtests: Backtests, predictions: Predictions, bounce: Bounce | N
 
 
 def _symbols_with_false_opens(backtests: Backtests) -> list[int]:
+    """Return the symbols whose bars tend to reverse the gap that they open with."""
     symbols = []
     for symbol, rows in backtests.symbol_rows.items():
         bars = backtests.simulation.market.bars[rows]
@@ -221,5 +235,6 @@ def _correlation(one: np.ndarray, other: np.ndarray) -> float:
     return float(np.sign(value) * max(abs(value) - 3 / np.sqrt(len(one)), 0))
 
 
-def _of(backtests: Backtests, symbols: list[int]) -> str:
+def _naming(backtests: Backtests, symbols: list[int]) -> str:
+    """Return " of A, B" for a message, or nothing if there is only one symbol."""
     return f" of {symbol_names(backtests, symbols)}" if len(backtests.simulation.panel.symbols) > 1 else ""

@@ -1,4 +1,4 @@
-"""Policies that were shown the future: in a feature, in targets that were made elsewhere, or by their own memory."""
+"""Checks for a policy that saw the future: in a feature, in targets that were made elsewhere, or in its own memory."""
 
 from collections.abc import Sequence
 
@@ -15,15 +15,16 @@ from tradesim.validation.leaks.columns import LeakCheck, leak_advice, observed_l
 from tradesim.validation.leaks.detectors import NEVER_PLAUSIBLE, Prediction, period_of
 from tradesim.validation.leaks.sample import MAX_ROWS
 
-ASKED_AGAIN = 1000  # bars
+ASKED_AGAIN = 1000  # the bars on which a function is run a second time
 MAX_CHANGED = 0.1  # the share of those bars in which a filter may still be settling
-EXCESS_LOSS = 0.4  # of the gross gain from timing
+EXCESS_LOSS = 0.4  # the share of the gain from timing that a delay may take, beyond what is expected
 MAX_SOURCES = 32  # feature columns that may explain why the targets changed
 
 
 def in_features(backtests: Backtests) -> list[Artefact]:
-    """Check the features in the bars that were traded, and in all up to their end.
+    """Return an artefact for each observed feature that looks ahead.
 
+    They are tested on the bars that were traded, and again on all bars up to the end of those.
     A short test period says little, and a long past can dilute a leak.
     """
     simulation = backtests.simulation
@@ -39,10 +40,10 @@ def in_features(backtests: Backtests) -> list[Artefact]:
 
 
 def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
-    """Check decisions whose source nobody can see, and any feature column that they follow."""
+    """Return an artefact if targets that were made elsewhere look ahead, or follow a feature column that does."""
     record = backtests.records[0]
     panel = backtests.simulation.panel
-    vouched = backtests.simulation.settings.vouch or ()
+    vouched = backtests.vouched
     # A function can read anything, besides its observation.
     name = "targets" if isinstance(record.actor, FunctionActor | WeightsFunction) else record.targets_name
     if name is None or name in vouched:
@@ -59,19 +60,19 @@ def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
     if not predictions:
         features = [column for column in user_features(panel.frame.columns) if column != name][:MAX_SOURCES]
         predictions = {name: check.measure(targets, [*map(panel.column, features)])}
-    least_correlation = NEVER_PLAUSIBLE if only_if_certain else 0
-    found = _as_artefacts(
-        {
-            column: prediction
-            for column, prediction in predictions.items()
-            if prediction.too_good and abs(prediction.correlation) >= least_correlation and column not in vouched
-        }
-    )
-    return found if found or only_if_certain else _in_schedule(backtests, name)
+    min_correlation = NEVER_PLAUSIBLE if only_if_certain else 0
+    leaks = {
+        column: prediction
+        for column, prediction in predictions.items()
+        if prediction.too_good and abs(prediction.correlation) >= min_correlation and column not in vouched
+    }
+    if leaks or only_if_certain:
+        return _as_artefacts(leaks)
+    return _in_schedule(backtests, name)
 
 
 def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
-    """Blame targets that change on a schedule, and lose far more by a delay than the size of their changes explains.
+    """Return an artefact if the targets change at regular intervals, and lose implausibly much by a short delay.
 
     A delay that leaves nine tenths of an honest position as it was costs about a tenth of its gain.
     """
@@ -98,11 +99,14 @@ def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
 
 
 def in_memory(backtests: Backtests) -> list[Artefact]:
-    """Ask a function about its first symbol again. One that keeps what it has met since then decides otherwise."""
+    """Return an artefact if the user's function decides differently when it is run on its first symbol again.
+
+    That shows a memory, which could have carried one symbol's future into the next.
+    """
     first = backtests.records[0]
     if len(backtests.seeds[0]) < 2 or not isinstance(first.actor, FunctionActor):
         return []
-    if "memory" in (backtests.simulation.settings.vouch or ()):
+    if "memory" in backtests.vouched:
         return []
     again = run_actor(first.span.part(stop=ASKED_AGAIN), first.actor).decisions
     if np.mean(again != first.decisions[: len(again)]) < MAX_CHANGED:
@@ -119,7 +123,7 @@ def _first_seed(backtests: Backtests) -> list[LegRecord]:
 
 
 def _most_profitable(legs: Sequence[LegRecord]) -> dict[int, range]:
-    """Return the rows of as many symbols as the leak check reads whole. A leak is where the money was made."""
+    """Return the rows of the most profitable symbols, as many as the look-ahead tests can take in full."""
     best = sorted(legs, key=lambda leg: -leg.equity[-1])
     count = np.cumsum([len(leg.rows) for leg in best]).searchsorted(MAX_ROWS, "right")
     return {leg.symbol: leg.rows for leg in best[: max(int(count), 1)]}

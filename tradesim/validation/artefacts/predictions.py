@@ -1,4 +1,4 @@
-"""The part of each return that the latest prices predict, by a regression for each symbol."""
+"""Estimates the part of each return that the latest prices predict, by a regression for each symbol."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -17,25 +17,29 @@ BARS_PER_PREDICTOR = 20  # so that overfitting takes at most a twentieth of a tr
 
 
 class Peer(NamedTuple):
-    """The running sum of the returns of one symbol, or of a group's mean."""
+    """The cumulative return of another symbol, or of a group of symbols, for use as a predictor."""
 
     times: np.ndarray  # when each bar opened
     levels: np.ndarray  # 0, and then the sum up to each bar's close
 
     def move_before(self, times: np.ndarray) -> np.ndarray:
-        """Return the move of the bars that opened before each time, and since the last. Some may not have closed."""
+        """Return, for each of these times, the peer's return in the bars that opened since the previous time.
+
+        Some of those bars may not have closed yet, which is how overlapping bars are found.
+        """
         levels = self.levels[self.times.searchsorted(times)]
         return np.diff(levels, prepend=levels[0])
 
 
 class Predictions(NamedTuple):
-    """For each of the panel's rows, the predicted return from its open to the next, less the symbol's mean."""
+    """The demeaned return from each row's open to the next, as predicted from the latest prices."""
 
     from_own_prices: np.ndarray
     from_all_prices: np.ndarray
 
     @classmethod
     def fit(cls, simulation: Simulation, symbol_rows: dict[int, slice]) -> Self:
+        """Regress each symbol's returns on its own latest prices, and then on the other symbols' too."""
         panel = simulation.panel
         peers = _peers(panel)
         predictions = cls(np.zeros(len(panel)), np.zeros(len(panel)))
@@ -53,7 +57,7 @@ class Predictions(NamedTuple):
 
 
 def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield what is known of a symbol as each bar opens. The most telling come first."""
+    """Yield predictors made from the symbol's own prices up to each open, with the most informative first."""
     moves = moves_into(bars["close"])
     last_move = _lagged(moves, 1)
     yield last_move
@@ -72,13 +76,16 @@ def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _peer_predictors(peers: list[Peer], times: np.ndarray, max_predictors: int) -> list[np.ndarray]:
-    """Return the market's last few moves before each of these times, and each peer's last if there is space."""
+    """Return predictors made from other symbols: the market's last few returns and, if they fit, each peer's last."""
     if not peers:
         return []
     moves = [peer.move_before(times) for peer in peers]
     market = np.mean(moves, axis=0)
-    of_market = [_lagged(market, lag) for lag in range(LAGS)]
-    return (of_market[:1] + moves * (len(moves) < max_predictors) + of_market[1:])[: max(max_predictors, 1)]
+    predictors = [market]
+    if len(moves) < max_predictors:
+        predictors += moves
+    predictors += [_lagged(market, lag) for lag in range(1, LAGS)]
+    return predictors[: max(max_predictors, 1)]
 
 
 def _lagged(values: np.ndarray, bars: int) -> np.ndarray:
@@ -86,7 +93,7 @@ def _lagged(values: np.ndarray, bars: int) -> np.ndarray:
 
 
 def _regress(values: np.ndarray, predictors: list[np.ndarray]) -> np.ndarray:
-    """Return the least-squares fit, without its intercept."""
+    """Return the fitted values of a least-squares regression on the predictors, less their mean."""
     table = np.array(predictors)
     table -= table.mean(axis=1, keepdims=True)
     products = table @ table.T
@@ -96,6 +103,7 @@ def _regress(values: np.ndarray, predictors: list[np.ndarray]) -> np.ndarray:
 
 
 def _peers(panel: Panel) -> list[Peer]:
+    """Return a cumulative return for each symbol or, if there are many, for each of a few groups of them."""
     if len(panel.symbols) == 1:
         return []
     close = panel.column("close")

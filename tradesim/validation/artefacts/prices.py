@@ -1,4 +1,4 @@
-"""Changes of price that are not what they seem: interest, missing delisting returns, gaps and bad ticks."""
+"""Checks for changes of price that are not what they seem: interest, missing delisting returns, gaps and bad ticks."""
 
 import numpy as np
 
@@ -18,19 +18,24 @@ from tradesim.validation.artefacts.common import (
 )
 from tradesim.validation.evidence import Backtests
 
-CASH_VOLATILITY = 0.03  # a year. Bills have about 0.003, and bonds of two years about 0.015.
-CASH_SHARPE = 0.8  # that holding the symbol has, with no rate taken off
+# A symbol behaves like cash if its yearly volatility is under this, and its Sharpe ratio with no rate taken off is over
+# this. The volatility of bills is about 0.003, and that of two-year bonds about 0.015.
+CASH_VOLATILITY = 0.03
+CASH_SHARPE = 0.8
 DELISTING_RETURNS = {"been worthless": -1.0, "been taken over at a premium of 50%": 0.5}
 MAX_FEED_LAG = 3  # bars that a symbol may lack at the end of the file, without having been delisted
-TICK_WINDOW = 41  # the bars round each one that show what an ordinary move is
-LARGE_GAP = 4.0  # mean absolute gaps
+TICK_WINDOW = 41  # the bars around each one, over which the typical move is measured
+LARGE_GAP = 4.0  # in mean absolute gaps
 MIN_SHARE_IN_GAPS = 0.4  # of the gross gain from timing
-BAD_CLOSE_MOVES = 3.0  # mean absolute moves, both there and back. One bar in 7,000 of a Gaussian walk passes this.
-BAD_WICK_RANGES = 1.5  # mean ranges of a bar, beyond its open and close
+BAD_CLOSE_MOVES = 3.0  # in mean absolute moves, both there and back. One bar in 7,000 of a Gaussian walk passes this.
+BAD_WICK_RANGES = 1.5  # in mean ranges of a bar, beyond its open and close
 
 
 def interest(backtests: Backtests) -> Artefact | None:
-    """Blame symbols that behave like cash. Their rate changes slowly, so even timing them earns only interest."""
+    """Return an artefact if the edge is only interest, earned in symbols that behave like cash.
+
+    Their rate changes slowly, so even timing them earns nothing else.
+    """
     market = backtests.simulation.market
     like_cash = [symbol for symbol, rows in backtests.symbol_rows.items() if _is_like_cash(backtests, rows)]
     if not like_cash:
@@ -65,7 +70,10 @@ def _is_like_cash(backtests: Backtests, rows: slice) -> bool:
 
 
 def delistings(backtests: Backtests) -> Artefact | None:
-    """Blame symbols whose bars just stop. The move that ended them is missing, and may have been a total loss."""
+    """Return an artefact if the edge depends on valuing symbols whose bars end early at their last close.
+
+    The move that ended them is missing, and may have been a total loss.
+    """
     panel = backtests.simulation.panel
     cutoff = backtests.total.times[max(backtests.bars - MAX_FEED_LAG, 0)]
     settled = set(delisting_rows(panel).tolist())  # These bars already hold what the owners got.
@@ -94,7 +102,7 @@ def delistings(backtests: Backtests) -> Artefact | None:
 
 
 def gaps(backtests: Backtests) -> Artefact | None:
-    """Blame rare, large gaps between a close and the next open. Splits, dividends and rolls leave such gaps."""
+    """Return an artefact if the edge comes from rare, large overnight gaps, as unmarked splits and rolls leave."""
     panel = backtests.simulation.panel
     errors = np.zeros(len(panel))
     for rows in backtests.symbol_rows.values():
@@ -121,7 +129,7 @@ def gaps(backtests: Backtests) -> Artefact | None:
 
 
 def bad_ticks(backtests: Backtests) -> Artefact | None:
-    """Blame isolated prices far from their neighbours, by replaying the decisions on bars that lack them."""
+    """Return an artefact if the edge is gone once isolated prices far from their neighbours are repaired."""
     simulation = backtests.simulation
     bars = simulation.market.bars.copy()
     has_bad_tick = np.zeros(len(bars), bool)
@@ -143,7 +151,7 @@ def bad_ticks(backtests: Backtests) -> Artefact | None:
 
 
 def _remove_bad_ticks(bars: np.ndarray) -> np.ndarray:
-    """Repair one symbol's bars in place, and return which of them changed."""
+    """Replace the outlying prices in one symbol's bars, in place, and return which bars changed."""
     open_, high, low, close = (bars[name].copy() for name in ("open", "high", "low", "close"))
     close_before = np.r_[close[0], close[:-1]]
     close_after = np.r_[close[1:], close[-1]]
@@ -177,6 +185,6 @@ def _sticks_out(price: np.ndarray, before: np.ndarray, after: np.ndarray, limit:
 
 
 def _local_mean(values: np.ndarray) -> np.ndarray:
-    """Return the mean of a centred window. Each is summed afresh, since prices may span many orders of magnitude."""
+    """Return a centred moving average. Each window is summed afresh, as prices may span many orders of magnitude."""
     padded = np.pad(values, TICK_WINDOW // 2, "reflect")
     return np.convolve(padded, np.full(TICK_WINDOW, 1 / TICK_WINDOW), "valid")
