@@ -237,12 +237,13 @@ class Ppo:
         batches = (batch for _ in range(self.config.epochs) for batch in self.minibatches(rollout, samples))
         for batch in batches:
             terms = self.backward(batch)
-            totals.addcmul_(torch.stack(terms), 1 - stopped)
+            totals.addcmul_(torch.stack(terms), stopped.logical_not())
             stopped = torch.maximum(stopped, self.ranks.mean(terms.update_kl) > max_kl)
             self.optimiser.step(skip=stopped)
             if can_break and stopped:
                 break
-        return LossTerms(*(totals / LossTerms(*totals).weight)), stopped
+        total_weight = LossTerms(*totals.unbind()).weight
+        return LossTerms(*(totals / total_weight).unbind()), stopped
 
     def backward(self, batch: Batch) -> LossTerms:
         """Add the gradient of the minibatch's whole loss to the parameters' `grad`, and return the loss's terms."""
@@ -266,10 +267,14 @@ class Ppo:
         sample_blocks = samples.view(len(samples), -1, block)
 
         order = torch.randperm(len(input_blocks), generator=self.generator, device=self.collector.device)
-        for chosen in order.tensor_split(min(count, len(order))):
-            inputs = input_blocks.index_select(0, chosen).flatten(0, 1)
-            fields = sample_blocks.index_select(1, chosen).flatten(1)
-            yield Batch(inputs, *fields.unbind())
+        blocks_by_batch = order.tensor_split(min(count, len(order)))
+        batch_sizes = [blocks.numel() * block for blocks in blocks_by_batch]
+        # The small fields are shuffled all at once. The inputs are large, so each minibatch fetches its own.
+        shuffled = sample_blocks.index_select(1, order).flatten(1)
+        fields_by_batch = zip(*(field.split_with_sizes(batch_sizes) for field in shuffled.unbind()), strict=True)
+        for blocks, fields in zip(blocks_by_batch, fields_by_batch, strict=True):
+            inputs = input_blocks.index_select(0, blocks).flatten(0, 1)
+            yield Batch(inputs, *fields)
 
     def minibatch_count(self, steps: int) -> int:
         """Return how many minibatches a rollout of `steps` steps in each env is cut into.

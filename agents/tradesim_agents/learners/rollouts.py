@@ -107,7 +107,7 @@ class Collector:
         self.buffers.observations[0] = observations
         self.buffers.equity[0] = info["equity"]
         # Indexing a tuple of views is faster than indexing a tensor at each step.
-        self._buffers_by_step = [buffer.unbind() for buffer in self.buffers]
+        self._buffers_by_step: Any = Rollout._make(buffer.unbind() for buffer in self.buffers)
 
     def _allocate_buffers(self) -> Rollout:
         """Return uninitialised buffers for the longest rollout, in which no episode has ended."""
@@ -206,8 +206,9 @@ class Collector:
         }
 
         length = len(rollout.actions)
-        for buffer in (self.buffers.observations, self.buffers.ended, self.buffers.equity):
-            buffer[0] = buffer[length]
+        by_step = self._buffers_by_step
+        for views in (by_step.observations, by_step.ended, by_step.equity):
+            views[0].copy_(views[length])
         steps_taken = rollout.actions.numel() * self.ranks.size
         self.controllers.anneal_noise_target(step / self.settings.steps, (step + steps_taken) / self.settings.steps)
         return steps_taken, statistics

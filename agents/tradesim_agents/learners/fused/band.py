@@ -1,5 +1,7 @@
 """The compiled forms of `BandRule`'s methods, for one row of a network's inputs."""
 
+from functools import lru_cache
+
 from tradesim.compiler.jit import rule
 from tradesim.engine.types import Array
 from tradesim.policies.band import NoTradeBand, action_score, rule_position
@@ -7,6 +9,7 @@ from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.fused.vectors import Vector, equal, read
 
 
+@lru_cache(maxsize=8)  # it is called for every minibatch
 def for_kernels(band_rule: BandRule) -> BandRule:
     """Return the band rule with its tensor as a NumPy array, which is how a kernel takes it."""
     return band_rule._replace(positions=band_rule.positions.numpy())  # type: ignore[arg-type]

@@ -43,7 +43,8 @@ class FusedMlp:
 
     def __init__(self, mlp: Mlp) -> None:
         self.mlp = mlp
-        self._weights = mlp.weights
+        self._parameter = mlp.weights
+        self._weights = mlp.weights.detach().numpy()  # a view, which follows every change that is made in place
         self._workspace = _allocate_workspace(mlp.sizes)
         self._task_buffer = threads.TaskBuffer()
 
@@ -68,11 +69,11 @@ class FusedMlp:
 
     def backward(self, inputs: np.ndarray, epilogue: Epilogue, arguments: Any) -> None:
         """Add a loss's gradient to the weights' `grad`. The epilogue gives its gradient in each row's outputs."""
-        assert self._weights.grad is not None
+        assert self._parameter.grad is not None
         outputs = self._new_outputs(inputs)
         job = Job(self._epilogue_task(epilogue, outputs, arguments), threads.NO_TASK, 1, True)
         # The chunks follow from the rows alone, so that no bit of the gradient depends on the number of threads.
-        self._launch(_chunk_count(len(inputs)), inputs, outputs, job, self._weights.grad.numpy())
+        self._launch(_chunk_count(len(inputs)), inputs, outputs, job, self._parameter.grad.numpy())
 
     def _new_outputs(self, inputs: np.ndarray) -> np.ndarray:
         """Return an empty (outputs, rows) array, after checking the inputs, since the kernels check nothing."""
@@ -90,7 +91,7 @@ class FusedMlp:
     def _launch(self, chunks: int, inputs: np.ndarray, outputs: np.ndarray, job: Job, gradient: np.ndarray) -> None:
         """Run the kernel on the network's current weights, on several threads if there are several chunks."""
         kernel = _kernel(parallel=chunks > 1 and torch.get_num_threads() > 1)
-        kernel(chunks, self._workspace, self._weights.detach().numpy(), inputs, outputs, job, gradient)
+        kernel(chunks, self._workspace, self._weights, inputs, outputs, job, gradient)
 
 
 def _chunk_count(rows: int) -> int:
