@@ -231,17 +231,20 @@ class Ppo:
         max_kl = EARLY_STOP_FACTOR * self.config.target_kl
         totals = samples.new_zeros(len(LossTerms._fields))
         stopped = samples.new_zeros(())
-        # On a GPU, reading `stopped` would make the host wait. So there the loop runs on, and the steps are cancelled.
-        can_break = self.collector.envs.device == "cpu"
+        on_gpu = self.collector.envs.device != "cpu"
 
         batches = (batch for _ in range(self.config.epochs) for batch in self.minibatches(rollout, samples))
         for batch in batches:
             terms = self.backward(batch)
             totals.addcmul_(torch.stack(terms), stopped.logical_not())
             stopped = torch.maximum(stopped, self.ranks.mean(terms.update_kl) > max_kl)
-            self.optimiser.step(skip=stopped)
-            if can_break and stopped:
+            if on_gpu:  # reading `stopped` would make the host wait, so the loop runs on and the steps are cancelled
+                self.optimiser.step(skip=stopped)
+            elif stopped:
+                self.optimiser.gradient.zero_()
                 break
+            else:
+                self.optimiser.step()
         total_weight = LossTerms(*totals.unbind()).weight
         return LossTerms(*(totals / total_weight).unbind()), stopped
 

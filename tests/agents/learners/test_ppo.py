@@ -70,6 +70,20 @@ def test_an_update_stops_early_once_the_policy_has_moved_too_far():
         assert trainer.learner.optimiser.step_count == (1 if stopped else 16)
 
 
+def test_a_gpus_way_of_stopping_early_gives_the_same_weights_and_log():
+    given = {"ppo.target_kl": 1e-5, "num_envs": 32, "rollout.fixed_steps": 2048}
+    on_cpu = make_trainer(**given)
+    as_on_gpu = make_trainer(**given)
+    as_on_gpu.learner.collector.envs.device = "cuda"
+    line = on_cpu.advance()
+    assert as_on_gpu.advance() | {"seconds": 0} == line | {"seconds": 0}
+    assert line["stopped_early"]
+    assert 0 < on_cpu.learner.optimiser.step_count < 7
+    torch.testing.assert_close(
+        as_on_gpu.learner.optimiser.tensors(), on_cpu.learner.optimiser.tensors(), rtol=0, atol=0
+    )
+
+
 @pytest.mark.parametrize(
     ("envs", "fixed", "length", "steps"),
     [(48, None, 256, 1), (256, None, 256, 4), (768, None, 256, 8), (48, None, 8192, 32), (48, 256, 256, 8)],

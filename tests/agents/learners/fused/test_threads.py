@@ -48,7 +48,7 @@ torch.set_num_threads(2)
 trainer = make_trainer(num_envs=2048, steps=10**6, **SHORT)
 seen = []
 step = trainer.learner.optimiser.step
-trainer.learner.optimiser.step = lambda skip: (step(skip), seen.append(set(os.listdir("/proc/self/task"))))
+trainer.learner.optimiser.step = lambda: (step(), seen.append(set(os.listdir("/proc/self/task"))))
 for _ in range(4):
     trainer.advance()
 print(len(set().union(*seen[16:]) - seen[16]))
