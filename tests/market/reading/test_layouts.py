@@ -321,6 +321,7 @@ def test_lines_are_counted_through_chunks_titles_and_blanks(tmp_path, monkeypatc
         ("[[1705017600, 1, 2", "not valid JSON"),
         ('{"error": "too many requests"}', "holds no bars"),
         ("[" * 5_000, "not a list of bars"),
+        ("```json\n[[1705017600, 1, 2, 1, 2, 5], [1705104000, 1, 2, 1, 2, 5]]\n```\n", "JSON from line 2"),
         (PLAIN.replace("Close", "Fin"), r"no column for the close among Date, .*Fin.*--columns close=NAME"),
         (PLAIN.replace("Low", "Other"), "no column for the low"),
         (PLAIN.replace("Volume", "close"), "could both be the close"),

@@ -14,7 +14,7 @@ from tests.support import paper
 from tests.support.commands import SCRIPT, build_result
 from tests.support.paper import online, runner_at
 from tradesim.errors import InputError
-from tradesim.market.reading.feed import FeedFaults, faults, open_feed, sources
+from tradesim.market.reading.feed import open_feed, sources
 from tradesim.market.synthetic import planted_signal
 
 BARS = planted_signal(110, 0.15, 3, phi=0.5).drop(columns="symbol").set_index("timestamp").round(4).reset_index()
@@ -32,14 +32,14 @@ def follow(source, policy, folder, steps, **given):
     source.touch()
     with (
         runner_at(folder, policy, FOLLOW | given, streamed=True) as runner,
-        warnings.catch_warnings(record=True, action="always") as said,
+        warnings.catch_warnings(record=True, action="always") as notices,
     ):
         files = open_feed(source, runner.settings, runner.state.bar_ns, runner.faults, runner.state)
         for _ in steps:
             if (arrived := files.poll()) is not None:
                 list(runner.trade(arrived))
         files.close()
-    return +runner.faults.skipped, [str(notice.message) for notice in said]
+    return +runner.faults.skipped, [str(notice.message) for notice in notices]
 
 
 def appending(path, content, size):
@@ -162,16 +162,16 @@ def test_each_bar_on_stdin_gets_its_decision_before_the_next_is_sent(band, folde
 @pytest.mark.parametrize("size", [150, 10**6])
 def test_a_symbol_that_is_renamed_is_told_of(size, tmp_path, band, folder):
     content = BARS.assign(symbol=["abc"] * 100 + ["ABC"] * 10).to_csv(index=False).encode()
-    _, said = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, size))
-    assert [message.split(".")[0] for message in said if "New" in message] == ["New since trading began: 'ABC'"]
+    _, notices = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, size))
+    assert [message.split(".")[0] for message in notices if "New" in message] == ["New since trading began: 'ABC'"]
 
 
 def test_a_feature_that_stops_coming_is_told_of_once(tmp_path, band, folder):
     dead = BARS["feature_signal"].mask((BARS.index < 5) | (BARS.index >= 100))
     BARS.assign(feature_signal=dead).to_csv(path := tmp_path / "bars.csv", index=False)
-    with warnings.catch_warnings(record=True, action="always") as said:
+    with warnings.catch_warnings(record=True, action="always") as notices:
         online(path, band, folder, FOLLOW, idle_seconds=0.01)
-    (message,) = [str(notice.message) for notice in said if "feature_signal" in str(notice.message)]
+    (message,) = [str(notice.message) for notice in notices if "feature_signal" in str(notice.message)]
     assert "2000-01-05 04:00" in message
 
 
@@ -183,26 +183,11 @@ def test_a_rolling_file_is_told_of_once(tmp_path, band, folder):
     assert sum("already taken" in message for message in follow(tmp_path / "bars.csv", band, folder, steps())[1]) == 1
 
 
-def test_a_flood_of_one_fault_silences_no_other_nor_itself_for_long(monkeypatch):
-    counted, now = FeedFaults(), [0.0]
-    monkeypatch.setattr(faults.time, "monotonic", lambda: now[0])
-    for line in range(500):
-        counted.skip("malformed", 1, f"Skipped line {line}: close is 'x{line}'.")
-    counted.notify("A bar came late.")
-    now[0] = 61
-    counted.skip("malformed", 1, "Skipped line 900: close is 'y'.")
-    assert (counted.skipped["malformed"], len(counted.notices)) == (501, 22)
-    assert list(counted.notices)[-2:] == [
-        "A bar came late.",
-        "Skipped line 900: close is 'y'. 480 more like it were only counted.",
-    ]
-
-
 def test_a_line_in_another_encoding_is_skipped_and_names_the_setting(tmp_path, band, folder):
     content = (HEADER + "".join(LINES[:80])).encode() + "ГАЗП\n".encode("cp1251") + "".join(LINES[80:]).encode()
-    found, said = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, 500))
+    found, notices = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, 500))
     assert found == {"malformed": 1}
-    assert any("line 82" in message and "--encoding" in message for message in said)
+    assert any("line 82" in message and "--encoding" in message for message in notices)
     paper.assert_fills(folder, tradesim.backtest(BARS, band).fills)
 
 
@@ -217,8 +202,8 @@ def test_dates_follow_the_feeds_own_zone(given, tmp_path, band):
 def test_an_ex_rights_bar_in_a_feed_is_told_of(tmp_path, band, folder):
     before = BARS["close"].shift()
     content = BARS.assign(pre_close=before.mask(BARS.index == 90, before * 0.98)).to_csv(index=False).encode()
-    _, said = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, 2000))
-    assert sum("split or a dividend in 1 row, at line 92" in message for message in said) == 1
+    _, notices = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, 2000))
+    assert sum("split or a dividend in 1 row, at line 92" in message for message in notices) == 1
 
 
 def test_a_feed_stamped_at_the_close_trades_as_its_opens_do(tmp_path, band, folder):

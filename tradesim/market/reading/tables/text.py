@@ -16,6 +16,7 @@ from tradesim.market.reading import limits
 from tradesim.market.reading.notation.times import zone_in_label
 from tradesim.market.reading.report import NoRowsError, ReadReport
 from tradesim.market.reading.tables.header import HEAD_LINES, TextLayout, find_layout, is_value, split_line
+from tradesim.market.reading.tables.json_bars import looks_like_json
 from tradesim.market.reading.tables.last_line import is_last_field_truncated, is_line_truncated, starts_as_bar
 from tradesim.market.reading.tables.raw import RawTable, split_by_symbol
 
@@ -39,9 +40,14 @@ def read_text(text: IO[str], name: str, report: ReadReport) -> list[RawTable]:
     if lines_are_quoted:
         head = _unquote_lines("\n".join(head)).split("\n")
     layout = find_layout(head, name)
+    first_line = layout.lines_above_bars + 1
+    if looks_like_json(head[layout.lines_above_bars]):
+        raise InputError(
+            f"{name} holds JSON from line {first_line}, below other text such as a comment or a code fence. "
+            "Remove everything but the JSON."
+        )
 
     parsed_chunks = []
-    first_line = layout.lines_above_bars + 1
     next_line = first_line
     first_chunk = first_chunk.split("\n", layout.lines_above_bars)[-1]
     for chunk in itertools.chain([first_chunk], chunks):
