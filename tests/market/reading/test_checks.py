@@ -193,6 +193,7 @@ def test_settings_are_checked_and_survive_toml():
     assert ReadSettings.parse(settings.plain()) == settings
 
 
+@pytest.mark.slow
 def test_imports_stay_light():
     code = (
         "import sys, tradesim.market.settings; assert not {'pyarrow', 'pandas'} & set(sys.modules);"

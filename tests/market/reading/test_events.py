@@ -62,6 +62,7 @@ def test_a_dividend_in_cents_is_refused(bars):
         final(bars)
 
 
+@pytest.mark.slow
 def test_small_dividends_are_never_paid_twice():
     def outcome(bars, **settings):
         try:

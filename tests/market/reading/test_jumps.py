@@ -16,6 +16,7 @@ ROWS = np.arange(100)
 @pytest.mark.parametrize("factor", [0.01, 100, 0.001])
 @pytest.mark.parametrize("rows", [[40], range(30, 55), [10, 11, 50, 98]], ids=["one bar", "a stretch", "several"])
 @pytest.mark.parametrize("columns", [PRICES, [*PRICES, "adj_close"], ["low"], ["open"], ["close"], ["high", "close"]])
+@pytest.mark.slow
 def test_prices_in_another_unit_are_converted(factor, rows, columns):
     if "close" not in columns and len(rows) > 4:
         rows = rows[::2]
@@ -47,6 +48,7 @@ def test_a_change_of_unit_that_lasts_is_asked_about(row, factor):
     ],
     ids=["a crash", "a failure", "a reverse split", "an adjusted close", "wild", "a modest bad tick"],
 )
+@pytest.mark.slow
 def test_real_jumps_stay(bars):
     assert load_bars(bars)[PRICES].to_numpy().tolist() == bars[PRICES].to_numpy().tolist()
 
@@ -118,6 +120,7 @@ def test_closes_that_change_sign_like_returns_are_asked_about():
 @pytest.mark.parametrize("factor", [0.1, 10, 1e-4, 1e6])
 @pytest.mark.parametrize("rows", [[40], [40, 41, 42], [40, 44, 70]], ids=str)
 @pytest.mark.parametrize("columns", [PRICES, [*PRICES, "adj_close"]])
+@pytest.mark.slow
 def test_a_spike_by_a_power_of_ten_is_converted(factor, rows, columns):
     true = CALM.assign(adj_close=CALM["close"] * 0.9)[["timestamp", "volume", *columns]]
     spiked = true.copy()
@@ -137,6 +140,7 @@ def test_any_other_spike_is_refused(factor, rows):
     assert backtest(spiked, start="2020-03-01").equity.iloc[0] == 10_000
 
 
+@pytest.mark.slow
 def test_a_penny_stocks_jumps_hide_no_other_symbols():
     penny = bars_of(*[0.01, 0.02] * 3000)
     changed = pd.concat([CALM[:50], repriced(CALM[50:], 100)])

@@ -77,6 +77,7 @@ def test_real_market_raises_only_the_notices_it_deserves(name, phrases):
         assert phrase in str(notice.message)
 
 
+@pytest.mark.slow
 def test_futures_minutes_resample_exactly_to_the_hourly_file():
     hours = resample(load_bars(REAL / "bars/nq_front_1m.parquet"), "1h")
     expected = load_bars(REAL / "bars/nq_front_1h.parquet")

@@ -44,6 +44,7 @@ def test_the_timezone_setting_comes_first():
     assert backtest(TOKYO, **ASKED, timezone="UTC").history["close"].tolist() == [102, 103, 104]
 
 
+@pytest.mark.slow
 def test_commands_keep_and_show_the_zone(tmp_path):
     written = build_result("data", "convert", saved(TOKYO, tmp_path / "a.csv"), tmp_path / "b.parquet")
     assert written["start"].startswith("2024-03-04")
@@ -58,6 +59,7 @@ def test_commands_keep_and_show_the_zone(tmp_path):
 
 
 @pytest.mark.parametrize("zone", ["America/New_York", "Europe/Athens", "America/Santiago"])
+@pytest.mark.slow
 def test_offsets_that_change_with_summer_time(zone, tmp_path):
     hours = random_bars(24 * 400).assign(timestamp=pd.date_range("2023-01-01", periods=24 * 400, freq="h", tz=zone))
     bars = load_bars(saved(hours, tmp_path / "a.csv"))

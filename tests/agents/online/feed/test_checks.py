@@ -12,6 +12,7 @@ from tradesim.errors import InputError
 from tradesim.market.reading.feed import sources
 from tradesim.market.reading.feed.sources import FileFeed
 
+pytestmark = pytest.mark.slow
 PRICES = ["open", "high", "low", "close"]
 CALM = random_bars(120, 0, 0.002, every="D").assign(volume=1000.0)
 ROWS = np.arange(len(CALM))

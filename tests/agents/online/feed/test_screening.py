@@ -11,6 +11,7 @@ from tests.support.bars import several
 from tests.support.paper import hand_over, in_time_order, online, runner_at, scripted_bars, table
 from tradesim.errors import InputError, Notice
 
+pytestmark = pytest.mark.slow
 BARS = in_time_order(scripted_bars([100, 101, 102, 101] * 5))
 PRICES = ["open", "high", "low", "close"]
 FOLLOW = {"frozen": True, "follow": True}

@@ -17,6 +17,7 @@ from tradesim.errors import InputError
 from tradesim.market.reading.feed import open_feed, sources
 from tradesim.market.synthetic import planted_signal
 
+pytestmark = pytest.mark.slow
 BARS = planted_signal(110, 0.15, 3, phi=0.5).drop(columns="symbol").set_index("timestamp").round(4).reset_index()
 HEADER, *LINES = BARS.to_csv(index=False).splitlines(keepends=True)
 FOLLOW = {"frozen": True, "follow": True}
