@@ -79,6 +79,7 @@ def fraction_outside_range(open_: np.ndarray, high: np.ndarray, low: np.ndarray,
     """
 
     def is_outside(price: np.ndarray) -> np.ndarray:
+        """Return whether each of these prices lies outside its bar's range."""
         return (price != 0) & (high != 0) & ((price > high) | (price < low))
 
     return float(np.mean(is_outside(open_) | is_outside(close)))

@@ -75,6 +75,7 @@ def _holds_clocks(column: Column, numbers_count: bool) -> bool:
         return column.cells.dtype.kind == "m"
 
     def is_clock(text: str) -> bool:
+        """Return whether one cell holds a time of day."""
         return looks_like_clock(text) or (numbers_count and bool(_CLOCK_AS_NUMBER.fullmatch(text)))
 
     return true_for_most(is_clock, column.examples)

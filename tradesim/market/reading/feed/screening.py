@@ -81,6 +81,7 @@ class _AcceptedBars:
         self._batch_closes[int(self.batch.times[row])] = self.last_close
 
     def _set_last(self, bars: BarArrays, row: int) -> None:
+        """Remember this row's time, close and delisting mark as those of the latest accepted bar."""
         self.last_time = int(bars.times[row])
         self.last_close = bars.values[row, self.columns.close]
         self.last_is_delisted = bars.values[row, self.columns.delisted] == 1

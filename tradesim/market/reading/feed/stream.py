@@ -151,6 +151,7 @@ def _line_encoding(start: bytes, settings: ReadSettings) -> str | None:
 
 
 def _sort_by_time(bars: pd.DataFrame) -> pd.DataFrame:
+    """Return the bars sorted by time, with equal times kept in their order."""
     return bars.sort_values("timestamp", kind="stable")
 
 

@@ -37,6 +37,7 @@ def find_encoding(sample: bytes) -> str:
     )
 
     def score(match: CharsetMatch) -> _EncodingScore:
+        """Return how well one candidate encoding suits the file."""
         cells = re.split("[,;\t|\r\n]", str(match)[:HEADER_CHARS])
         is_clean = match.chaos < matches[0].chaos + MAX_EXTRA_CHAOS
         return _EncodingScore(

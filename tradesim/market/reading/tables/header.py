@@ -98,6 +98,7 @@ def _find_separator(lines: list[str]) -> str:
     sample = filled[middle : middle + 6] + filled[-3:]  # the first lines may be titles
 
     def score(separator: str) -> int:
+        """Return how many numbers, times and known column names this separator finds in the sample."""
         rows = [split_line(line, separator) for line in sample]
         return sum(is_value(cell) or is_header_name(cell) for row in rows if len(row) > 1 for cell in row)
 

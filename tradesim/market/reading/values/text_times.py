@@ -67,6 +67,7 @@ def read_text_times(
     clock_texts, clock_codes = _distinct(clocks)
 
     def quote_date(code: int) -> str:
+        """Return the first cell that holds the distinct date at this position, with its place, for a message."""
         return report.quote(cells, (date_codes == code).argmax())
 
     distinct_clocks = len(clock_texts) if clock_cells is None else sample_rows(clock_cells).nunique()
