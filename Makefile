@@ -12,13 +12,16 @@ export DATA ALGO STEPS OUT
 # The tests start hundreds of interpreters, which would each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-oldest lint bench gpu-check gpu-wheels
+.PHONY: train test test-quick test-oldest lint bench gpu-check gpu-wheels
 
 train: $(VENV)/.run
 	@$(BIN)/tradesim train $${DATA:+"$$DATA"} --algo "$$ALGO" $${STEPS:+--steps "$$STEPS"} $${OUT:+--out "$$OUT"} $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
 
 test-oldest:
 	PYTHON=$(PYTHON) bash tests/installed/oldest.sh $(or $(ARGS),$(OLDEST))

@@ -65,12 +65,12 @@ def spelt(kind):
 
 def keywords(imports, *classes):
     """Each class is a name, its base's name, its settings, and the names to leave out."""
-    text = (
-        '"""The settings as keywords, for editors to complete. docs/make_settings.py writes this file."""\n\n' + imports
-    )
+    summary = "Lists the settings as typed keywords, for editors to complete. docs/make_settings.py writes this file."
+    text = f'"""{summary}"""\n\n{imports}'
     for name, base, settings, without in classes:
         fields = {key: field for key, field in settings.model_fields.items() if key not in without}
         text += f"\n\nclass {name}Keywords({base}, total=False):\n"
+        text += f'    """The keywords of `{settings.__name__}`, with their types."""\n\n'
         text += "".join(f"    {key}: {spelt(field.annotation)}\n" for key, field in fields.items())
     return text
 

@@ -1,9 +1,11 @@
-"""The settings as keywords, for editors to complete. docs/make_settings.py writes this file."""
+"""Lists the settings as typed keywords, for editors to complete. docs/make_settings.py writes this file."""
 
 from typing import Any, Literal, TypedDict
 
 
 class ReadKeywords(TypedDict, total=False):
+    """The keywords of `ReadSettings`, with their types."""
+
     timezone: Any
     day_first: bool | None
     columns: Any
@@ -18,6 +20,8 @@ class ReadKeywords(TypedDict, total=False):
 
 
 class EnvKeywords(ReadKeywords, total=False):
+    """The keywords of `EnvSettings`, with their types."""
+
     adjust: bool
     fee_bps: float
     maker_fee_bps: float | None
@@ -77,4 +81,6 @@ class EnvKeywords(ReadKeywords, total=False):
 
 
 class BacktestKeywords(EnvKeywords, total=False):
+    """The keywords of `BacktestSettings`, with their types."""
+
     seed: int

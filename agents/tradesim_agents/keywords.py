@@ -1,4 +1,4 @@
-"""The settings as keywords, for editors to complete. docs/make_settings.py writes this file."""
+"""Lists the settings as typed keywords, for editors to complete. docs/make_settings.py writes this file."""
 
 from typing import Any, Literal
 
@@ -6,6 +6,8 @@ from tradesim.keywords import EnvKeywords
 
 
 class TrainKeywords(EnvKeywords, total=False):
+    """The keywords of `TrainSettings`, with their types."""
+
     rollout: Any
     diversity: Any
     entropy: Any
@@ -33,6 +35,8 @@ class TrainKeywords(EnvKeywords, total=False):
 
 
 class WalkForwardKeywords(TrainKeywords, total=False):
+    """The keywords of `WalkForwardSettings`, with their types."""
+
     seeds: int
     workers: int | None
     scheduler: Any
@@ -41,6 +45,8 @@ class WalkForwardKeywords(TrainKeywords, total=False):
 
 
 class SweepKeywords(TrainKeywords, total=False):
+    """The keywords of `SweepSettings`, with their types."""
+
     seeds: int
     workers: int | None
     scheduler: Any
