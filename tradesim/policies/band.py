@@ -8,7 +8,10 @@ scalars in compiled kernels, on NumPy arrays, on torch tensors with gradients, a
 Positions are in observed units: 1 is the largest of `positions`, or one equal share of a portfolio.
 """
 
+import math
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from tradesim.compiler.jit import rule, rule_by_types
 from tradesim.engine.portfolio.weights import target_of_share
@@ -35,6 +38,8 @@ class NoTradeBand(NamedTuple):
 
 def clip(values: Values, low: Values, high: Values) -> Values:
     """Return the values limited to the range from `low` to `high`. Kernels can call this on scalars."""
+    if isinstance(values, np.ndarray):  # on the small arrays of one decision, `ndarray.clip` is three times as slow
+        return np.minimum(np.maximum(values, low), high)
     return values.clip(low, high)
 
 
@@ -104,4 +109,4 @@ def shares_to_targets(settings: MarketSettings, shares: Values, listed: Values) 
 
 def count_listed(listed: Values) -> Values:
     """Return the number of symbols that can be held, as (..., 1). It is at least 1, so that it can divide."""
-    return listed.sum(-1, keepdims=True).clip(1, None)
+    return clip(listed.sum(-1, keepdims=True), 1.0, math.inf)

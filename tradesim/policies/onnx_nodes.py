@@ -45,9 +45,8 @@ class Node:
         return self.op("ReduceSum", self._constant([axis], np.int64), keepdims=int(keepdims))
 
     def clip(self, low: Any, high: Any) -> "Node":
-        """Return the values limited to the range from `low` to `high`. A `high` of None sets no upper limit."""
-        at_least_low = self.op("Max", low)
-        return at_least_low if high is None else at_least_low.op("Min", high)
+        """Return the values limited to the range from `low` to `high`."""
+        return self.op("Max", low).op("Min", high)
 
     def astype(self, dtype: type) -> "Node":
         """Return the values cast to a NumPy dtype."""

@@ -19,31 +19,41 @@ def portfolio_targets(network: Network, settings: MarketSettings, observation: A
     """
     trunk, head = network
     scores = np.zeros(len(observation))
-    if not listed.any():
-        return scores
-    # In float64, the order of the symbols leaves no trace in the float32 mean.
-    mean = observation[listed].mean(axis=0, dtype=np.float64)
-    _score_symbols(trunk, mean, observation, listed, network.scratch(), network.blank_memory(), scores)
+    means = np.zeros(observation.shape[1])
+    _score_symbols(trunk, observation, listed, means, network.scratch(), network.blank_memory(), scores)
 
     positions = observation[:, head.position_index].astype(np.float64)
     forecasts = observation[:, head.forecast_index].astype(np.float64)
+    listed = listed.astype(np.float64)
     shares = scores_to_shares(head.band, settings, scores, positions, forecasts, listed)
     # Positions are observed in float32. Rounded alike, a share that is kept asks for the same target again.
     shares = shares.astype(np.float32).astype(np.float64)
-    return np.where(listed, shares_to_targets(settings, shares, listed), 0.0)
+    return shares_to_targets(settings, shares, listed) + 0.0  # the sum turns an unlisted symbol's −0 into 0
 
 
 @compiled(_nrt=False)
 def _score_symbols(
-    trunk: Trunk, mean: Array, observation: Array, listed: Array, scratch: Array, memory: Array, scores: Array
+    trunk: Trunk, observation: Array, listed: Array, means: Array, scratch: Array, memory: Array, scores: Array
 ) -> None:
-    """Write the network's score for each listed symbol into `scores`, or NaN if it is not finite."""
-    size = mean.size
-    for symbol in range(len(observation)):
-        if not listed[symbol]:
-            continue
-        for column in range(size):
-            scratch[0, column] = mean[column]
-            scratch[0, size + column] = observation[symbol, column]
-        is_finite = run_trunk(trunk, scratch, memory)
-        scores[symbol] = scratch[score_row(trunk), 0] if is_finite else math.nan
+    """Write the network's score for each listed symbol into `scores`, or NaN if it is not finite.
+
+    `means` is zeroed float64 space for their mean observation. With that precision, the order of the symbols leaves no
+    trace in the float32 that the network sees.
+    """
+    symbols, size = observation.shape
+    listed_count = 0
+    for symbol in range(symbols):
+        if listed[symbol]:
+            listed_count += 1
+            for column in range(size):
+                means[column] += observation[symbol, column]
+    for column in range(size):
+        means[column] /= max(listed_count, 1)
+
+    for symbol in range(symbols):
+        if listed[symbol]:
+            for column in range(size):
+                scratch[0, column] = means[column]
+                scratch[0, size + column] = observation[symbol, column]
+            is_finite = run_trunk(trunk, scratch, memory)
+            scores[symbol] = scratch[score_row(trunk), 0] if is_finite else math.nan
