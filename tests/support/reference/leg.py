@@ -192,10 +192,12 @@ class Leg:
             return Execution(units, opening, is_limit, share)
 
         limit = instrument.limit(side, self.t)
-        if side * opening < side * limit:
-            return Execution(units, opening, is_limit, share)
         toward, away = self.extremes(side)
-        if side * toward >= side * limit or self._stopped_before(limit, away, collateral):
+        if side * toward > side * limit - ROUNDING:  # touching the limit is not enough
+            return unfilled
+        if side * opening <= side * limit:
+            return Execution(units, opening, is_limit, share)
+        if self._stopped_before(limit, away, collateral):
             return unfilled
         return Execution(units, limit, is_limit, share, inside_bar=True)
 
