@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import tradesim
 from tests.support import reference
-from tests.support.bars import EVERY_RULE, WARM_UP, make_envs, random_bars, repriced, with_broker_columns
+from tests.support.bars import EVERY_RULE, WARM_UP, make_envs, random_bars, repriced, with_broker_columns, with_halts
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
@@ -101,6 +101,14 @@ def test_each_rule_alone(name, seed):
 @given(SEEDS, MIXTURES)
 def test_mixtures_of_rules(seed, names):
     check(*scenario(seed, names))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_mixtures_of_rules_with_halts(seed):
+    random = np.random.default_rng(seed)
+    names = [name for name in NAMES if random.random() < 0.4 and name not in ("fee_fixed", "slippage_bps")]
+    bars, targets, rules = scenario(seed, names)
+    check(with_halts(bars, np.r_[False, random.random(BARS - 1) < 0.3]), targets, rules)
 
 
 @pytest.mark.slow

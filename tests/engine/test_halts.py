@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from tests.engine.test_against_reference import BARS, NAMES, check, scenario
 from tests.support.bars import WARM_UP, bars_of, make_envs, random_bars, with_halts
 from tradesim import Notice, backtest, load_bars
 
@@ -51,14 +50,6 @@ def test_a_margin_call_waits_but_an_account_that_is_used_up_is_ruined():
     called = backtest(bars, short, fee_bps=0, borrow_bps_per_day=500, maintenance_margin=0.45).fills
     assert (called["reason"][1], called["timestamp"][1]) == ("margin", bars["timestamp"][7])
     assert backtest(bars, short, borrow_bps_per_day=2000).metrics["ruined"]
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_against_the_reference(seed):
-    random = np.random.default_rng(seed)
-    names = [name for name in NAMES if random.random() < 0.4 and name not in ("fee_fixed", "slippage_bps")]
-    bars, targets, rules = scenario(seed, names)
-    check(with_halts(bars, np.r_[False, random.random(BARS - 1) < 0.3]), targets, rules)
 
 
 def test_an_env_fills_nothing_in_a_halt():

@@ -33,7 +33,8 @@ def test_a_seed_repeats_and_another_differs():
 
 def test_reseeding_repeats_and_a_plain_reset_goes_on():
     envs = make_envs(8)
-    first, second = envs.reset(seed=5)[0], envs.reset()[0]
+    first = envs.reset(seed=5)[0]
+    second = envs.reset()[0]
     assert not np.array_equal(first, second)
     assert_array_equal(envs.reset(seed=5)[0], first)
     assert_array_equal(envs.reset()[0], second)
@@ -49,9 +50,9 @@ def test_an_env_is_the_same_in_any_batch():
 def test_the_thread_count_changes_nothing():
     script = f"import zlib; from tests.envs.{Path(__file__).stem} import rollout; print(zlib.crc32(rollout(2051)))"
     threads = os.environ | {"NUMBA_NUM_THREADS": "3"}
-    said = subprocess.check_output([sys.executable, "-c", script], env=threads, cwd=Path(__file__).parents[2])
+    output = subprocess.check_output([sys.executable, "-c", script], env=threads, cwd=Path(__file__).parents[2])
     serial = [rollout(min(500, 2051 - first), first_env=first) for first in range(0, 2051, 500)]
-    assert int(said) == zlib.crc32(np.concatenate(serial, axis=1))
+    assert int(output) == zlib.crc32(np.concatenate(serial, axis=1))
 
 
 def test_starts_are_spread_evenly_over_every_usable_bar():
@@ -71,7 +72,8 @@ def test_starts_are_spread_evenly_over_every_usable_bar():
 def test_episodes_never_leave_their_symbol_or_period(period, visited):
     bars = several(A=numbered(100, every="D"), B=numbered(80, first=1000, every="D"))
     envs = make_envs(64, bars, features=["feature_row"], autoreset_mode="SameStep", episode_bars=8, **period)
-    rows, seen = envs.reset(seed=0)[0][:, 0], set()
+    rows = envs.reset(seed=0)[0][:, 0]
+    seen = set()
     for _ in range(60):
         observations, _, _, truncated, info = envs.step(np.ones(64))
         reached = np.where(truncated, info["final_obs"][:, 0], observations[:, 0])

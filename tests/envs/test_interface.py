@@ -10,7 +10,8 @@ from tradesim import InputError
 
 
 def test_a_list_gives_each_env_the_episodes_of_a_single_env_with_that_seed():
-    envs, seeds = make_envs(3), [5, 9, 5]
+    envs = make_envs(3)
+    seeds = [5, 9, 5]
     assert_array_equal(envs.reset(seed=seeds)[0], [make_env().reset(seed=seed)[0] for seed in seeds])
     assert_array_equal(envs.reset(seed=[None, 9, None])[0][1], make_env().reset(seed=9)[0])
     for seed in ([1, 2], [1, 2, -3], 1.5):

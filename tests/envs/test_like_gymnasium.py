@@ -35,7 +35,8 @@ def test_final_info_is_the_whole_info_of_an_episodes_last_step(kind):
     unpaid = 0
     for _ in range(30):
         actions = native.action_space.sample()
-        ours, theirs = native.step(actions)[4], sync.step(actions)[4]
+        ours = native.step(actions)[4]
+        theirs = sync.step(actions)[4]
         if (ended := ours["_final_info"]).any():
             assert ours["final_info"].keys() == theirs["final_info"].keys()
             for name, values in theirs["final_info"].items():
@@ -51,7 +52,8 @@ def test_the_action_of_an_env_that_is_restarting_is_ignored(kind, placeholder):
     for _ in range(9):
         actions = native.action_space.sample()
         actions[ended] = placeholder
-        ours, theirs = native.step(actions), sync.step(actions)
+        ours = native.step(actions)
+        theirs = sync.step(actions)
         assert_equal(ours[:4], theirs[:4])
         ended = ours[2] | ours[3]
 
@@ -62,7 +64,8 @@ def test_stable_baselines_sees_what_its_own_vector_env_shows(kind):
     from tradesim.envs.sb3 import TradingVecEnv
 
     settings = {"episode_bars": 3, "portfolio": kind == "Portfolio", "device": "cpu"} | KINDS[kind]
-    ours, theirs = TradingVecEnv(1, BARS, **settings), vec_env.DummyVecEnv([partial(single, kind)])
+    ours = TradingVecEnv(1, BARS, **settings)
+    theirs = vec_env.DummyVecEnv([partial(single, kind)])
     for envs in (ours, theirs):
         envs.seed(0)
         envs.reset()
@@ -71,7 +74,8 @@ def test_stable_baselines_sees_what_its_own_vector_env_shows(kind):
     assert_equal(ours.reset_infos, theirs.reset_infos)
 
     ours.action_space.seed(0)
-    ours.reset_infos, theirs.reset_infos = [{}], [{}]
+    ours.reset_infos = [{}]
+    theirs.reset_infos = [{}]
     for _ in range(30):
         actions = np.array([ours.action_space.sample()])
         assert_equal(ours.step(actions), theirs.step(actions))

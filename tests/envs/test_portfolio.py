@@ -36,8 +36,10 @@ def test_it_passes_gymnasiums_checker():
 
 def test_it_trades_as_a_backtest_does():
     policy = random_network(BARS, rebalance=3, window=2, max_gross=2)
-    env, expected = gymnasium.make(ENV_ID, bars=BARS, **policy.env_settings | WHOLE), portfolio(BARS, policy)
-    observation, steps = env.reset(seed=0)[0], []
+    env = gymnasium.make(ENV_ID, bars=BARS, **policy.env_settings | WHOLE)
+    expected = portfolio(BARS, policy)
+    observation = env.reset(seed=0)[0]
+    steps = []
     for _ in expected.rewards:
         assert observation in env.observation_space
         observation, reward, _, truncated, info = env.step(policy(observation))
@@ -80,11 +82,14 @@ def test_the_legs_rewards_add_up_to_the_accounts():
 
 
 def test_an_env_does_not_depend_on_its_batch_and_survives_a_copy():
-    many, few = make(700, episode_bars=5, autoreset_mode="SameStep"), make(2, episode_bars=5, autoreset_mode="SameStep")
+    many = make(700, episode_bars=5, autoreset_mode="SameStep")
+    few = make(2, episode_bars=5, autoreset_mode="SameStep")
     assert_array_equal(many.reset(seed=3)[0][:2], few.reset(seed=3)[0])
     for _ in range(12):
-        actions, few = many.action_space.sample(), copy.deepcopy(few)
-        ours, theirs = many.step(actions), few.step(actions[:2])
+        actions = many.action_space.sample()
+        few = copy.deepcopy(few)
+        ours = many.step(actions)
+        theirs = few.step(actions[:2])
         assert_array_equal(ours[0][:2], theirs[0])
         assert_array_equal(ours[1][:2], theirs[1])
         if ours[3][0]:
@@ -93,7 +98,8 @@ def test_an_env_does_not_depend_on_its_batch_and_survives_a_copy():
 
 
 def test_bad_input_is_named_and_moves_nothing():
-    envs, weights = make(**WHOLE), np.zeros((3, 5))
+    envs = make(**WHOLE)
+    weights = np.zeros((3, 5))
     envs.reset(seed=0)
     weights[1, 2] = np.inf
     with pytest.raises(InputError, match="Env 1 got the weight inf for C at 2020-03-05"):

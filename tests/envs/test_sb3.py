@@ -15,7 +15,8 @@ from tradesim.envs.sb3 import TradingVecEnv  # noqa: E402
 
 
 def test_an_episode_ends_as_stable_baselines_expects():
-    adapted, native = TradingVecEnv(4, random_bars(), episode_bars=2, device="cpu"), make_envs(episode_bars=2)
+    adapted = TradingVecEnv(4, random_bars(), episode_bars=2, device="cpu")
+    native = make_envs(episode_bars=2)
     adapted.seed(7)
     assert_array_equal(adapted.reset(), native.reset(seed=7)[0])
     for step in range(2):

@@ -25,7 +25,8 @@ def test_the_sample_is_the_default_market():
 
 
 def test_it_is_env_0_of_a_batch():
-    env, envs = make_env(episode_bars=9), make_envs(episode_bars=9)
+    env = make_env(episode_bars=9)
+    envs = make_envs(episode_bars=9)
     assert_array_equal(env.reset(seed=3)[0], envs.reset(seed=3)[0][0])
     for action in [2, 2, 0, 1, 0, 0, 2, 1, 2]:
         for own, batched in zip(env.step(action)[:4], envs.step([action] * 4), strict=False):

@@ -66,7 +66,9 @@ def test_without_autoreset_an_ended_env_must_be_reset():
 
 
 def test_reset_mask_leaves_the_other_envs_alone():
-    envs, untouched, mask = started(), started(), np.array([True, False, False, True])
+    envs = started()
+    untouched = started()
+    mask = np.array([True, False, False, True])
     before = envs.step(LONG)[0]
     untouched.step(LONG)
     observations, info = envs.reset(seed=9, options={"reset_mask": mask})
@@ -76,7 +78,8 @@ def test_reset_mask_leaves_the_other_envs_alone():
 
 
 def test_normalize_observation():
-    envs, plain = NormalizeObservation(make_envs(episode_bars=5)), make_envs(episode_bars=5)
+    envs = NormalizeObservation(make_envs(episode_bars=5))
+    plain = make_envs(episode_bars=5)
     seen = [plain.reset(seed=0)[0]] + [plain.step(LONG)[0] for _ in range(20)]
     envs.reset(seed=0)
     assert all(np.isfinite(envs.step(LONG)[0]).all() for _ in range(20))
@@ -98,7 +101,8 @@ def test_outputs_are_safe_to_keep_unless_copy_is_off(copy, output):
 def test_torch_outputs_equal_numpy_outputs():
     arrays, tensors = (started(output=kind, episode_bars=3, autoreset_mode="SameStep") for kind in ("numpy", "torch"))
     for actions in np.random.default_rng(0).integers(3, size=(6, 4)):
-        ours, theirs = arrays.step(actions), tensors.step(torch.from_numpy(actions))
+        ours = arrays.step(actions)
+        theirs = tensors.step(torch.from_numpy(actions))
         for array, tensor in zip((*ours[:4], ours[4]["final_obs"]), (*theirs[:4], theirs[4]["final_obs"]), strict=True):
             torch.testing.assert_close(tensor, torch.from_numpy(array), rtol=0, atol=0)
 
@@ -129,7 +133,8 @@ def test_every_output_is_written_in_every_step(mode):
 
 
 def test_a_step_allocates_nothing_for_each_env():
-    envs, actions = started(num_envs=20_000, copy=False, episode_bars=3), np.full(20_000, 2)
+    envs = started(num_envs=20_000, copy=False, episode_bars=3)
+    actions = np.full(20_000, 2)
     envs.step(actions)
     tracemalloc.start()
     for _ in range(10):
@@ -164,7 +169,8 @@ def test_box_actions_and_the_no_trade_band():
 
 
 def test_set_reward_acts_from_the_next_step_and_keeps_other_weights():
-    changed, always = started(reward={"v6": 2}), started(reward={"v6": 2, "pnl": 4})
+    changed = started(reward={"v6": 2})
+    always = started(reward={"v6": 2, "pnl": 4})
     assert not changed.step(LONG)[1].any()
     assert always.step(LONG)[1].all()
     changed.set_reward(pnl=4)

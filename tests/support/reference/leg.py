@@ -43,7 +43,7 @@ class Execution:
     units: float  # filled; negative for a sale
     quote: float
     is_limit: bool
-    share: float  # of the order, that filled
+    complete: bool  # whether all of the order filled
     inside_bar: bool = False  # it filled after the open
 
 
@@ -175,31 +175,30 @@ class Leg:
         instrument = self.instrument
         side = sign(units)
         opening = self.bar["open"]
-        unfilled = Execution(0.0, opening, is_limit, share=0.0)
+        unfilled = Execution(0.0, opening, is_limit, complete=False)
         if not units:
-            return Execution(0.0, opening, is_limit, share=1.0)
+            return Execution(0.0, opening, is_limit, complete=True)
         if not instrument.can_trade(side, self.t):
             return unfilled
 
         cap = instrument.volume_cap(self.t, is_limit) if capped else math.inf
-        share = 1.0
-        if abs(units) > cap:
-            share = instrument.whole_lots(cap) / abs(units)
+        complete = abs(units) <= cap
+        if not complete:
             units = side * instrument.whole_lots(cap)
             if not units or instrument.is_too_small(units, opening):
                 return unfilled
         if not is_limit:
-            return Execution(units, opening, is_limit, share)
+            return Execution(units, opening, is_limit, complete)
 
         limit = instrument.limit(side, self.t)
         toward, away = self.extremes(side)
         if side * toward > side * limit - ROUNDING:  # touching the limit is not enough
             return unfilled
         if side * opening <= side * limit:
-            return Execution(units, opening, is_limit, share)
+            return Execution(units, opening, is_limit, complete)
         if self._stopped_before(limit, away, collateral):
             return unfilled
-        return Execution(units, limit, is_limit, share, inside_bar=True)
+        return Execution(units, limit, is_limit, complete, inside_bar=True)
 
     def _stopped_before(self, limit, far_extreme, collateral):
         """Return whether the position may have been forced out before the price came to a resting order's limit."""
@@ -228,7 +227,7 @@ class Leg:
         return self.account.trading_costs - costs_before
 
     def close_out(self, quote, reason):
-        self.fill(Execution(-self.units, quote, is_limit=False, share=1.0), reason)
+        self.fill(Execution(-self.units, quote, is_limit=False, complete=True), reason)
 
     def _pay_for(self, units, price, quote, is_limit):
         fee = self.instrument.fee(units, price, is_limit)
@@ -305,7 +304,8 @@ class Leg:
     def find_exit(self, collateral):
         """Follow the price through this bar, and return the reason and quote of a forced exit, or None."""
         side = self.side
-        first, close = self.bar["open"], self.bar["close"]
+        first = self.bar["open"]
+        close = self.bar["close"]
         worst, best = self.extremes(side)
         if self.filled_inside_bar:
             first = self.instrument.limit(self.filled_inside_bar, self.t)

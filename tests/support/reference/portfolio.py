@@ -147,7 +147,7 @@ class PortfolioLedger:
             leg.fill(execution, "resize" if keeps_side else "order")
             if execution.units:
                 self.last_orders[symbol] = self.orders.get(symbol, leg.value(prices[symbol]) / equity)
-            if execution.share == 1 and symbol not in waiting:
+            if execution.complete and symbol not in waiting:
                 self.orders.pop(symbol, None)
 
     def _ordered_weight(self, symbol, weight):

@@ -92,18 +92,28 @@ class Ledger:
     def _change_target(self, target, exact_units, price):
         """Trade toward a new target. That ends one segment and begins another, unless nothing of the order fills."""
         leg = self.leg
-        execution = self._execute(leg.order_for(exact_units, price), by_policy=True)
-        if not execution.share:
-            return
+        held = leg.units
+        order = leg.order_for(exact_units, price)
+        execution = self._execute(order, by_policy=True)
+        if not execution.complete:
+            if not execution.units:
+                return
+            target = self._target_reached(target, held + order, held + execution.units)
         equity = self.equity_at(execution.quote)
         reduces = sign(execution.units) == -leg.side and execution.units != 0
         closing_share = min(abs(leg.units / execution.units), 1.0) if reduces else 0.0
         equity -= closing_share * leg.fill(execution, "order")
 
         self.scoring.close_segment(equity)
-        self.target = target - (1 - execution.share) * (target - self.target)
+        self.target = target
         if self.target and equity > 0:
             self.scoring.open_segment(equity)
+
+    def _target_reached(self, target, wanted_units, reached_units):
+        """Return the target that a partly filled order stands for, so that the next decision orders the rest."""
+        if reached_units * wanted_units > 0:
+            return target * reached_units / wanted_units
+        return self.target * reached_units / self.leg.units
 
     def _after_exit(self, reason):
         self.target = 0.0
