@@ -139,6 +139,7 @@ class Perceptron(LayeredModel):
     rule_weight: float = 0.0  # multiplies the band rule's scores; with continuous actions, it only switches the rule on
 
     def _head(self, plain: Head, forecast: Forecast | None) -> Head:
+        """Return the plain head with the bias to hold and, if there is a `rule_weight`, the forecast's band rule."""
         head = plain._replace(hold_bias=float(self.hold_bias), rule_weight=float(self.rule_weight))
         if not self.rule_weight:
             return head
@@ -164,6 +165,7 @@ class BandedPerceptron(LayeredModel):
     half_width: float
 
     def _head(self, plain: Head, forecast: Forecast | None) -> Head:
+        """Return a head that trades through the no-trade band. Raise ValueError unless actions are continuous."""
         if plain.kind != HeadKind.CONTINUOUS or self.half_width < 0:
             raise ValueError("its band does not fit its actions")
         if self.signal_gain:
