@@ -50,7 +50,7 @@ def find_mismatch(learner: Probed) -> str | None:
     # So a mismatch counts only if it happens again on another batch.
     for seed in PROBE_SEEDS:
         generator = torch.Generator().manual_seed(seed)
-        with _randomised(learner, generator), torch.enable_grad():
+        with _randomised(learner, generator), _full_precision(), torch.enable_grad():
             comparisons = learner.compare(generator)
         mismatch = next((name for name, results in comparisons.items() if not _agree(*results)), None)
         if mismatch is None:
@@ -64,6 +64,17 @@ def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
         (first - second).norm() <= TOLERANCE * second.norm().clamp_min(1)
         for first, second in zip(actual, expected, strict=True)
     )
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Keep torch's matrix products in float32, even if the user has let oneDNN round them to bfloat16."""
+    was_enabled = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = was_enabled
 
 
 @contextmanager
