@@ -8,6 +8,7 @@ from tradesim.engine.exits import bar_after_trade
 from tradesim.engine.legs import equity_at, flat_position, rules_of
 from tradesim.engine.reward import INITIAL_MEAN_SQUARE, updated_moments
 from tradesim.engine.types import Account, Fill, Group, Leg, Market, Position, Reason, Rules, Transaction, Variant
+from tradesim.market.indicators import TINY
 
 
 @rule
@@ -33,8 +34,7 @@ def apply_fill(
     entry_price = best_price = fill.price
     entry_atr = 0.0
     if is_on(Group.EXITS, variant, rules):
-        atr = market.extras[leg.row].atr if is_on(Group.BROKER, variant, rules) else 0.0
-        entry_price, best_price, entry_atr = _entry_levels(held, fill, atr)
+        entry_price, best_price, entry_atr = _entry_levels(variant, market, leg, fill)
 
     start_equity = held.start_equity
     bars_held = held.bars_held
@@ -49,10 +49,8 @@ def _pay_for(held: Position, cash: float, fill: Fill, target: float, rules: Rule
     """Return the transaction for a trade. Its costs are split between the units that it closes and those it opens."""
     equity = equity_at(cash, held.units, fill.quote, rules)
     size = abs(fill.units)
-    if size == 0.0:
-        return Transaction(fill, target, 0.0, equity, cash, held)
     units_closed = min(max(-held.units * math.copysign(1.0, fill.units), 0.0), size)
-    closing_cost = (fill.fee + fill.slippage) * (units_closed / size)
+    closing_cost = (fill.fee + fill.slippage) * (units_closed / max(size, TINY))
     cash_after = equity_at(cash - fill.fee, -fill.units, fill.price, rules)
     return Transaction(fill, target, closing_cost, equity - closing_cost, cash_after, held)
 
@@ -70,14 +68,20 @@ def _apply_adjustment(held: Position, cash: float, fill: Fill, rules: Rules) -> 
 
 
 @rule
-def _entry_levels(held: Position, fill: Fill, atr: float) -> tuple[float, float, float]:
+def _entry_levels(variant: Variant, market: Market, leg: Leg, fill: Fill) -> tuple[float, float, float]:
     """Return the mean entry price, the best price since entry and the mean entry ATR after a fill, for the stops."""
+    held = leg.position
+    atr = market.extras[leg.row].atr if is_on(Group.BROKER, variant, rules_of(market, leg)) else 0.0
     if held.units * fill.units_after <= 0.0:
         return fill.price, fill.price, atr
     added_share = max(1.0 - held.units / fill.units_after, 0.0)
     entry_price = held.entry_price + added_share * (fill.price - held.entry_price)
     entry_atr = held.entry_atr + added_share * (atr - held.entry_atr)
-    return entry_price, held.best_price, entry_atr
+    best_price = held.best_price
+    if fill.after_open:  # the position was held at the open, which the rest of the bar does not include
+        open_ = market.bars[leg.row + 1].open
+        best_price = max(best_price, open_) if held.units > 0.0 else min(best_price, open_)
+    return entry_price, best_price, entry_atr
 
 
 @rule

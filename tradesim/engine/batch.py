@@ -8,6 +8,7 @@ import numpy as np
 
 from tradesim.engine.buffers import Autoreset, Cursor, Fault, Flag, LegValue, Moment, Output, Request, State, Value
 from tradesim.engine.custom_reward import not_finite
+from tradesim.engine.packing import reward_tables
 from tradesim.engine.portfolio.weights import MAX_TARGET
 from tradesim.engine.reward import PART_PLANES, TERM_COUNT
 from tradesim.engine.settings import RewardSettings
@@ -71,9 +72,9 @@ class Batch:
 
         put = device.put
         symbols = simulation.symbols_shape
-        # The batch has reward weights of its own, because `set_reward` changes them.
-        self._reward_weights = put(simulation.market.reward_weights.copy())
-        self.market = Market(*map(put, simulation.market))._replace(reward_weights=self._reward_weights)
+        # The batch has its own copies of the reward's tables, because `set_reward` changes them.
+        self._reward = {name: put(table) for name, table in reward_tables(self.settings).items()}
+        self.market = Market(*map(put, simulation.market))._replace(**self._reward)
         self.actions = put(np.zeros((envs, *symbols)))
         self.requests = put(np.zeros(envs, np.int8))
         self.state = State(
@@ -163,7 +164,8 @@ class Batch:
         """Use these reward weights from the next step on. A term that the kernel lacks makes it change kernels."""
         changed = self.simulation.with_reward(reward)
         self.settings = changed.settings
-        self.device.write(changed.market.reward_weights, self._reward_weights)
+        for name, table in reward_tables(self.settings).items():
+            self.device.write(table, self._reward[name])
         self.device.write(np.zeros(self.out.terms.shape), self.out.terms)  # a term that is off is never written
         if changed.variant.terms & ~self.variant.terms:
             self._bind(changed.variant)

@@ -23,7 +23,7 @@ def is_locked(variant: Variant, market: Market, rules: Rules, row: int, units: f
     return is_on(Group.BROKER, variant, rules) and market.extras[row].locked * units > 0.0
 
 
-class LeanVariant(Variant):
+class BasicVariant(Variant):
     """A variant with no group of optional rules. It compiles sooner, because the compiler never reads those rules."""
 
     ALWAYS_FALSE = (is_on, has_event, is_locked)

@@ -75,6 +75,12 @@ def _compiled_as(numpy_function: Callable[..., Any], formula: Callable[..., Any]
     return function
 
 
+def _clip(x: float, low: float, high: float) -> float:
+    if x < low:
+        return low
+    return high if x > high else x
+
+
 # These raise in Python for a number outside their domain.
 _PARTIAL_FUNCTIONS = (
     *(math.sqrt, math.pow, math.log, math.log1p, math.log2, math.log10, math.gamma),
@@ -84,7 +90,7 @@ _PARTIAL_FUNCTIONS = (
 _NUMPY_FORMULAS: dict[Any, Callable[..., Any]] = {
     np.abs: lambda x: abs(x),
     np.ceil: lambda x: 1.0 * math.ceil(x) if abs(x) < WHOLE_FROM else x,
-    np.clip: lambda x, low, high: low if x < low else high if x > high else x,
+    np.clip: _clip,
     np.copysign: lambda x, y: math.copysign(1.0 * x, 1.0 * y),
     np.exp: lambda x: math.exp(x),
     np.expm1: lambda x: math.expm1(x),

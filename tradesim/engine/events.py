@@ -26,7 +26,7 @@ def event_fill(variant: Variant, market: Market, leg: Leg) -> Fill:
         # A leg trades in the bar after its row, so this one trades in the decision's own bar.
         earlier_leg = new_leg(leg.symbol, leg.row - 1, leg.order.target, leg.position)
         sale = execute_exit(variant, market, earlier_leg, exit_order(Reason.SESSION_END, close))
-        if must_sell:  # nothing said that this close would be the last, so no decision has used that knowledge
+        if must_sell:  # this close was not known to be the last, so no decision has used that knowledge
             return sale
         # A roll pays to close the old contract and to open the new one.
         price = market_order_price(variant, market, leg, units_after, close)

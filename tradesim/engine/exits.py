@@ -34,9 +34,12 @@ def size_exit(variant: Variant, market: Market, leg: Leg, collateral: float, pea
     reason, quote = _limit_breached(collateral, leg.position, peak, bar, rules)
     if quote != bar.open and is_on(Group.EXTRAS, variant, rules) and market.extras[row].events & Event.DELISTING:
         quote = bar.close
-    # Exits wait out a halt or a locked price too, unless the account has meanwhile been used up.
-    waits = cannot_exit(variant, market, leg) and equity_at(collateral, units, bar.close, rules) > 0.0
-    if reason != Reason.NONE and not waits:
+    if cannot_exit(variant, market, leg):
+        # Exits wait out a halt or a locked price. An account that is used up meanwhile ends at the close, since no
+        # level inside the bar could have been traded.
+        if not equity_at(collateral, units, bar.close, rules) > 0.0:
+            return exit_order(Reason.RUIN, bar.close)
+    elif reason != Reason.NONE:
         return exit_order(reason, quote)
     return exit_order(Reason.SESSION_END if session_ends else Reason.NONE, bar.close)
 
@@ -90,7 +93,7 @@ def bar_after_trade(market: Market, leg: Leg) -> Bar:
     if not fill.after_open:
         return bar
     extreme_past_limit = bar.low if fill.units > 0.0 else bar.high
-    return _part_of_bar(bar, fill.price, bar.close, fill.units_after, extreme_past_limit)
+    return _part_of_bar(bar, fill.quote, bar.close, fill.units_after, extreme_past_limit)
 
 
 @rule
@@ -132,16 +135,15 @@ def _exit_in_bar(
     best = max(side * bar.low, side * bar.high)
     reason, floor = _loss_level(collateral, position, max(side * position.best_price, open_), rules)
     ceiling = side * position.entry_price + _distance_from_entry(position, rules.take_profit, rules.take_profit_atr)
-    has_floor = floor > -math.inf
     has_ceiling = ceiling < math.inf
 
-    if has_floor and _is_at_or_below(open_, floor):
+    if _is_at_or_below(open_, floor):
         return reason, bar.open
     if has_ceiling and _is_at_or_below(ceiling, open_):
         return Reason.TAKE_PROFIT, bar.open
     if not open_only:
         # A bar does not say whether its high or its low came first, so the loss is taken first.
-        if has_floor and _is_at_or_below(worst, floor):
+        if _is_at_or_below(worst, floor):
             return reason, side * floor
         if has_ceiling and _is_at_or_below(ceiling, best):
             return Reason.TAKE_PROFIT, side * ceiling
@@ -187,5 +189,8 @@ def _distance_from_entry(position: Position, fraction: float, atrs: float) -> fl
 
 @rule
 def _is_at_or_below(price: float, level: float) -> bool:
-    """Return whether the price has reached the level. A stop worked out as 94.99999999999999 is hit by a low of 95."""
+    """Return whether the price has reached the level. A stop worked out as 94.99999999999999 is hit by a low of 95.
+
+    A level of minus infinity makes the sum NaN, so it is never reached.
+    """
     return price <= level + LEVEL_TOLERANCE * abs(level)

@@ -93,9 +93,9 @@ def with_trade(leg: Leg, trade: Transaction, position: Position) -> Leg:
 
 
 @rule
-def with_exit(leg: Leg, exit_: Transaction, position: Position) -> Leg:
-    """Return the leg with its forced exit, and the position that this leaves."""
-    return Leg(leg.symbol, leg.row, leg.order, position, leg.event, leg.carry, leg.trade, leg.funding, exit_)
+def with_exit(leg: Leg, exit_: Transaction) -> Leg:
+    """Return the leg with its forced exit, which always leaves it flat."""
+    return Leg(leg.symbol, leg.row, leg.order, flat_position(), leg.event, leg.carry, leg.trade, leg.funding, exit_)
 
 
 @rule

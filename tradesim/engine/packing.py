@@ -1,6 +1,7 @@
 """Packs bars and settings into the arrays of a `Market`, which the step reads."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -124,10 +125,16 @@ def action_table(settings: MarketSettings) -> np.ndarray:
     return np.array(positions if settings.action_type == "discrete" else (min(positions), max(positions)))
 
 
-def weight_table(settings: MarketSettings) -> np.ndarray:
-    """Return the weight of each reward term, in the order of `TERMS`. A `reward_fn` has a weight of 1."""
-    weights = settings.reward.plain() | {TERMS[CUSTOM_TERM]: settings.custom_reward is not None}
-    return np.array([weights[term] for term in TERMS], np.float64)
+def reward_tables(settings: MarketSettings) -> dict[str, np.ndarray]:
+    """Return a `Market`'s `reward_weights` and `reward_terms`, by name. A `reward_fn` has a weight of 1."""
+    by_name = settings.reward.plain() | {TERMS[CUSTOM_TERM]: settings.custom_reward is not None}
+    weights = np.array([by_name[term] for term in TERMS], np.float64)
+    return {"reward_weights": weights, "reward_terms": np.array([bits(weights != 0)], np.int64)}
+
+
+def bits(flags: Iterable[object]) -> int:
+    """Return the integer that has a bit set for each true flag, starting from the lowest bit."""
+    return sum(2**bit for bit, flag in enumerate(flags) if flag)
 
 
 def rule_table(panel: Panel, settings: MarketSettings) -> np.ndarray:

@@ -163,10 +163,7 @@ def leg_reward(market: Market, profit: float, score: float) -> float:
 @rule
 def write_terms(variant: Variant, market: Market, step: Transition, terms: Array) -> None:
     """Write the two parts of each reward term into `terms`, (planes, terms). A term with no weight is left as it is."""
-    wanted = 0
-    for term in range(TERM_COUNT):
-        if variant.terms >> term & 1:
-            wanted |= (market.reward_weights[term] != 0.0) << term
+    wanted = variant.terms & market.reward_terms[0]
     for term, (first, second) in enumerate(_parts_of_terms(wanted, step)):
         if wanted >> term & 1:
             terms[0, term] = first

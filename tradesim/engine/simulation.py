@@ -33,11 +33,18 @@ def layout_for(panel: Panel, settings: MarketSettings) -> Layout:
     )
 
 
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """Return a view of the array that cannot be written to."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 @dataclass(frozen=True)
 class Simulation:
     """Bars and settings packed into the arrays that the step reads. Every env and backtest over them shares one.
 
-    It never changes. Each `with_` method returns another, which shares the arrays that stay the same.
+    Its arrays are read-only. Each `with_` method returns another simulation, which shares those that stay the same.
     """
 
     panel: Panel
@@ -45,6 +52,15 @@ class Simulation:
     layout: Layout | None  # None when nothing will be observed
     market: Market
     ready: list[int]  # for each symbol, the first row at which its features are warmed up
+
+    def __post_init__(self) -> None:
+        # Numba compiles separately for read-only and writable arrays, so every `Market` must pass through here.
+        object.__setattr__(self, "market", Market(*map(_read_only, self.market)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a copied or pickled simulation, whose arrays have come back writable."""
+        vars(self).update(state)
+        self.__post_init__()
 
     @classmethod
     def observed(cls, panel: Panel, settings: MarketSettings) -> Self:
@@ -77,9 +93,9 @@ class Simulation:
             forecast=layout.forecasts(values) if layout else NO_FORECAST,
             rules=packing.rule_table(panel, settings),
             positions=packing.action_table(settings),
-            reward_weights=packing.weight_table(settings),
             rows=rows,
             calendar=calendar,
+            **packing.reward_tables(settings),
         )
         return cls(panel, settings, layout, market, ready)
 
@@ -169,7 +185,7 @@ class Simulation:
 
     def with_forecast_values(self, values: np.ndarray) -> Self:
         """Return this simulation with these (rows,) values observed in place of its forecast's own."""
-        return self._with_arrays(forecast=np.asarray(values, np.float32))
+        return self._with_arrays(forecast=np.ascontiguousarray(values, np.float32))
 
     def with_features(self, values: np.ndarray) -> Self:
         """Return this simulation with other (rows, features) values, already scaled, and the forecast of them."""
@@ -192,7 +208,7 @@ class Simulation:
     def with_reward(self, reward: RewardSettings) -> Self:
         """Return this simulation with other weights on the reward's terms."""
         settings = self.settings.model_copy(update={"reward": reward})
-        return replace(self._with_arrays(reward_weights=packing.weight_table(settings)), settings=settings)
+        return replace(self._with_arrays(**packing.reward_tables(settings)), settings=settings)
 
     def with_settings(self, settings: MarketSettings) -> Self:
         """Return a simulation of the same bars and observations under other costs, trading rules or rewards."""
@@ -206,8 +222,8 @@ class Simulation:
             extras=packing.extra_table(self.panel, settings),
             halted=broker_terms.untradable_rows(self.panel, settings),
             rules=rules,
-            reward_weights=packing.weight_table(settings),
             calendar=calendar,
+            **packing.reward_tables(settings),
         )
         return replace(changed, settings=settings)
 

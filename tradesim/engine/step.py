@@ -158,5 +158,5 @@ def force_exit(
 def close_position(variant: Variant, market: Market, leg: Leg, cash: float, order: Order) -> tuple[float, Leg]:
     """Execute a forced exit's order, and book its fill."""
     fill = execute_exit(variant, market, leg, order)
-    transaction, position = apply_fill(variant, market, leg, cash, fill, order.target)
-    return transaction.cash, with_exit(leg, transaction, position)
+    transaction, _ = apply_fill(variant, market, leg, cash, fill, order.target)
+    return transaction.cash, with_exit(leg, transaction)

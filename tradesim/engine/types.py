@@ -154,7 +154,9 @@ class Market(NamedTuple):
     forecast: Array  # (rows,) float32; needed only if a forecast is observed
     rules: Array  # (symbols,) Rules
     positions: Array  # (actions,) float64: the target of each discrete action, or the two bounds of a continuous one
-    reward_weights: Array  # (terms,) float64. A `Batch` swaps in a buffer of its own, which `set_reward` changes
+    # A `Batch` swaps in buffers of its own for these two, so that `set_reward` can change them.
+    reward_weights: Array  # (terms,) float64
+    reward_terms: Array  # (1,) int64: a bit for each term that has a weight, which is quicker to test than the weights
     rows: Array  # (times, symbols) int32, for a portfolio: each symbol's latest row, or −1 while it cannot be held
     calendar: Array  # (times,) CalendarTime, for a portfolio
 

@@ -170,17 +170,14 @@ def _rebalance(
     """Size a leg's order, execute it, and book the fill. In a portfolio, only a change of side ends a segment."""
     held = leg.position.units
     order = size_to_weight(variant, market, leg, opening.sizing_equity, band)
-    if order.units == held:
-        return cash, leg
     fill = execute_within(variant, market, leg, order, opening, headroom)
     if fill.units_after == held and fill.unfilled == 0.0:
         return cash, leg
 
     weight = order.target
-    if fill.units_after == 0.0:
-        weight = 0.0
-    elif fill.unfilled > 0.0:
+    if fill.unfilled > 0.0:
         weight = value_at(fill.units_after, fill.quote, rules_of(market, leg)) / opening.sizing_equity
+    weight = weight if fill.units_after != 0.0 else 0.0
     reason = Reason.RESIZE if fill.units_after * held > 0.0 else Reason.ORDER
     cash, leg = book_trade(variant, market, leg, cash, with_reason(fill, reason), weight)
     if leg.trade.fill.reason == Reason.ORDER:  # the new segment starts from the whole account's equity
@@ -256,12 +253,12 @@ def _score_and_store(
     value = value_at_close(market, leg, leg.row + 1)
     vol = market.bars[leg.row].vol
     raw, score = score_ended_segments(leg, old_segment_cash, segment_cash + value, vol, is_last, rules_of(market, leg))
-    score += squash(raw, V6_BOUND) if raw != 0.0 else 0.0
 
     if is_last:  # the open segment has been scored, so it starts anew, or bootstrapping would count it twice
         store_leg(with_segment(leg.position, equity, 0.0), LegState(equity - value, pending_weight), ledger, leg.symbol)
     else:
         store_leg(leg.position, LegState(segment_cash, pending_weight), ledger, leg.symbol)
+    score += squash(raw, V6_BOUND) if raw != 0.0 else 0.0
     return LegResult(leg, cash, value, cash + value - value_before, score)
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from tradesim.compiler.jit import rule
 from tradesim.engine.conditions import leverage
 from tradesim.engine.types import Market, Rules, Variant
@@ -53,20 +51,3 @@ def gross_scale(asked: float, kept: float, rules: Rules) -> float:
     """Return the factor that fits the gross weight `asked` for into what the legs `kept` leave of `max_gross`."""
     headroom = max(rules.max_gross - kept, 0.0)
     return headroom / asked if asked > headroom + ROUNDING else 1.0
-
-
-def unit_weights(variant: Variant, market: Market, time_index: int) -> np.ndarray:
-    """Return the weight that a target of 1 stands for in each symbol, or 0 for a symbol that cannot be held."""
-    rows = market.rows[time_index]
-    weights = np.zeros(len(rows))
-    for symbol in np.flatnonzero(rows >= 0):
-        weights[symbol] = weight_of_target(variant, market, market.rules[symbol], time_index, rows[symbol])
-    return weights
-
-
-def weights_of(variant: Variant, market: Market, time_index: int, targets: np.ndarray) -> np.ndarray:
-    """Return the weights that the step would order for these targets, if the legs with a NaN target hold nothing."""
-    weights = unit_weights(variant, market, time_index)
-    for symbol in np.flatnonzero(market.rows[time_index] >= 0):
-        weights[symbol] = clip_weight(targets[symbol] * weights[symbol], market.rules[symbol])
-    return weights * gross_scale(np.nansum(np.abs(weights)), 0.0, market.rules[0])

@@ -62,3 +62,9 @@ def test_a_formula_gives_what_numpy_does(function):
     kernel = numba.njit(lambda *arguments: ours(*arguments))
     with np.errstate(all="ignore"):
         assert_allclose([kernel(x, *others) for x in NUMBERS], function(np.array(NUMBERS), *others), rtol=1e-14)
+
+
+def test_tanh_is_the_true_one():
+    reward = compiled(lambda step: math.tanh(step.bar_return))
+    returns = np.linspace(-5, 5, 101).tolist()
+    assert [*map(reward, returns)] == [*map(math.tanh, returns)]

@@ -107,7 +107,7 @@ def looks_up(step):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (misspelt, r"line \d+ of test_own_reward.py: return step.bar_retrun\n.*Did you mean 'bar_return'"),
+        (misspelt, r"line \d+ of test_custom_reward.py: return step.bar_retrun\n.*Did you mean 'bar_return'"),
         (allocates, r"cannot compile reward_fn allocates, at line \d+ .*: return np.full"),
         (sometimes_nothing, "must always return a number"),
         (logarithm, r"returned NaN, from line \d+ .*: growth = math.log.*\n.*bar_return = "),
