@@ -43,7 +43,7 @@ def versions(device):
     from tradesim.engine import devices
 
     found = {name: metadata.version(name) for name in ("numpy", "numba", "numba-cuda", "pandas", "torch")}
-    choice = devices.choose(device, needs_torch=True)
+    choice = devices.select_device(device, needs_torch=True)
     return {"python": platform.python_version(), **found, "cores": torch.get_num_threads(), **choice._asdict()}
 
 

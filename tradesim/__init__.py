@@ -10,9 +10,9 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "15000")
 
 import gymnasium
+import lazy_loader
 
 from tradesim.errors import InputError, Notice
-from tradesim.lazy import exports
 
 if TYPE_CHECKING:
     from tradesim.evaluation.backtest import backtest
@@ -20,9 +20,16 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "Notice", "backtest", "load_bars"]
 __version__ = "0.3.0.dev0"
-__getattr__, __dir__ = exports(
-    __name__, {"backtest": "tradesim.evaluation.backtest", "load_bars": "tradesim.market.reading"}
+
+# These two load pandas and Numba, so they are imported when they are first used.
+__getattr__, _, _ = lazy_loader.attach(
+    __name__, submod_attrs={"evaluation.backtest": ["backtest"], "market.reading": ["load_bars"]}
 )
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 gymnasium.register(
     "tradesim/Trading-v0",

@@ -13,8 +13,7 @@ import pandas as pd
 
 from tradesim.config import merge
 from tradesim.errors import InputError, notify
-from tradesim.market.panel import Panel, Source
-from tradesim.market.settings import ReadSettings, Trusted
+from tradesim.market import Panel, ReadSettings, Source, Trusted
 
 # Settings
 

@@ -18,9 +18,7 @@ from tradesim import runs
 from tradesim.config import Settings, read_toml
 from tradesim.errors import InputError, notify
 from tradesim.files import remove_link, write_bytes
-from tradesim.market.panel import Panel, Source
-from tradesim.market.reading import describe_source
-from tradesim.market.settings import ReadSettings
+from tradesim.market import Panel, ReadSettings, Source, describe_source
 from tradesim.storage import damaged
 from tradesim_agents import migrations
 

@@ -8,10 +8,10 @@ import pandas as pd
 
 from tradesim.config import merge
 from tradesim.engine.settings import MarketSettings
+from tradesim.evaluation.loading import load_policy
 from tradesim.market.features import Layout, Scaling
 from tradesim.market.reading import read_bars
 from tradesim.market.settings import ReadSettings
-from tradesim.policies.loading import load_policy
 from tradesim.policies.models import BandedPerceptron, Perceptron
 from tradesim.policies.policy import Policy
 from tradesim_agents.online import opening, session

@@ -8,9 +8,9 @@ from tests.support.bars import EVERY_RULE, bars_of, random_bars, repriced, sever
 from tests.support.paper import band_policy
 from tradesim import Notice, backtest
 from tradesim.evaluation.comparison import Comparison
+from tradesim.evaluation.loading import load_policy
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import band_rule, planted_signal
-from tradesim.policies.loading import load_policy
 from tradesim.validation.statistics import Bootstrap
 
 

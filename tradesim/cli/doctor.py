@@ -30,7 +30,7 @@ def command() -> framework.Result:
 
     from tradesim.engine import devices
 
-    choice = devices.choose("auto", needs_torch=True)
+    choice = devices.select_device("auto", needs_torch=True)
     versions: dict[str, str | None] = {"tradesim": tradesim.__version__, "python": platform.python_version()}
     versions |= {name: _installed_version(name) for name in LIBRARIES}
     return choice._asdict() | {"threads": numba.config.NUMBA_NUM_THREADS, "versions": versions}

@@ -53,9 +53,9 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> framework.Result:
     """Write a policy as an ONNX model that maps the env's observation to an action."""
+    from tradesim.evaluation.loading import load_policy
     from tradesim.files import write_bytes
     from tradesim.policies.export import to_onnx
-    from tradesim.policies.loading import load_policy
 
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out} must end in .onnx, by which tradesim knows it as a policy.")

@@ -1,1 +1,5 @@
 """Helpers for compiled code: the decorators, the disk cache, enums, SIMD values and threads."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

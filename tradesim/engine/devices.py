@@ -31,7 +31,7 @@ _TOLERANCES = {
 }
 
 
-class Choice(NamedTuple):
+class DeviceChoice(NamedTuple):
     """The device that will be used, and why."""
 
     device: str  # "cpu" or "cuda"
@@ -45,32 +45,32 @@ class Unusable(NamedTuple):
     gpu_present: bool
 
 
-def choose(asked: str, needs_torch: bool = False, legs: int = MIN_LEGS) -> Choice:
+def select_device(asked: str, needs_torch: bool = False, legs: int = MIN_LEGS) -> DeviceChoice:
     """Return the device for a batch, given the setting "auto", "cpu" or "cuda". `legs` is its envs times their symbols.
 
     A GPU is chosen only after it has passed a short parity check against the CPU.
     """
     if asked == "cpu":
-        return Choice("cpu", "asked for")
+        return DeviceChoice("cpu", "asked for")
     if asked not in ("auto", "cuda"):
         raise InputError(f"Bad setting device = {asked!r}: choose auto, cpu or cuda.")
     if asked == "auto" and legs < MIN_LEGS:
         reason = f"with under {MIN_LEGS:,} envs, a step takes less time than a GPU's launches"
         if os.path.exists(DRIVER):
             notify(f"Using the CPU, not the GPU: {reason}. Give device cuda to use it anyway.")
-        return Choice("cpu", f"{reason}, so no GPU was looked for")
+        return DeviceChoice("cpu", f"{reason}, so no GPU was looked for")
     problem = _gpu_problem() or (_torch_problem() if needs_torch else None)
     if problem is None:
         from tradesim.engine import cuda
 
         if cuda.SIMULATED and asked == "auto":
-            return Choice("cpu", "the CUDA simulator is on, and is used only when device is cuda")
-        return Choice("cuda", f"{cuda.gpu_name()} agrees with the CPU")
+            return DeviceChoice("cpu", "the CUDA simulator is on, and is used only when device is cuda")
+        return DeviceChoice("cuda", f"{cuda.gpu_name()} agrees with the CPU")
     if asked == "cuda":
         raise InputError(f"device is cuda, but no GPU can be used: {problem.reason}. Use device cpu or auto.")
     if problem.gpu_present:
         notify(f"Using the CPU, not the GPU: {problem.reason}.")
-    return Choice("cpu", problem.reason)
+    return DeviceChoice("cpu", problem.reason)
 
 
 def open_device(name: str) -> Device:

@@ -79,7 +79,7 @@ class TradingVectorEnv(VectorEnv):
                 f"{self.num_envs:,} envs × {len(self.symbols):,} symbols is past the limit of {MAX_LEGS:,} legs. "
                 f"Use num_envs = {MAX_LEGS // len(self.symbols):,} or fewer."
             )
-        self.device, self.device_reason = devices.choose(device, output == "torch", legs)
+        self.device, self.device_reason = devices.select_device(device, output == "torch", legs)
 
         size = self.num_envs * Batch.bytes_per_env(simulation)
         autoreset = Autoreset[self.autoreset_mode.name]

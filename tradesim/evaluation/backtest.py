@@ -14,6 +14,7 @@ from tradesim.config import shows_settings
 from tradesim.engine.checks import warn_of_default_fee
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify, suggest
+from tradesim.evaluation.loading import ForeignOnnxFile, load_policy
 from tradesim.evaluation.result import BacktestResult, build_result
 from tradesim.evaluation.settings import BacktestSettings
 from tradesim.keywords import BacktestKeywords
@@ -23,7 +24,6 @@ from tradesim.market.periods import DAY_NS, Period, stamp
 from tradesim.market.reading import as_pandas
 from tradesim.policies.actor import Actor, FunctionActor, Targets
 from tradesim.policies.foreign import as_function
-from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.policies.policy import Policy
 
 COLUMN_PREFIX = "column:"

@@ -17,11 +17,11 @@ from tradesim.engine.settings import STOPS, ContractSettings
 from tradesim.errors import InputError, notify
 from tradesim.evaluation.backtest import backtest_with
 from tradesim.evaluation.comparison import resampled_return, resampled_sharpe
+from tradesim.evaluation.loading import ForeignOnnxFile, load_policy
 from tradesim.evaluation.result import EXCESS
 from tradesim.evaluation.stored import equity_by_seed, stored_history
 from tradesim.market.panel import Source
 from tradesim.market.periods import parse_time, stamp
-from tradesim.policies.loading import ForeignOnnxFile, load_policy
 from tradesim.validation.statistics import Bootstrap, interquartile_mean, interval
 
 MIN_BARS = 30

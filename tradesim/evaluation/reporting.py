@@ -15,7 +15,7 @@ from tradesim.evaluation.result import BacktestResult, PortfolioResult
 from tradesim.market.periods import Period, stamp
 from tradesim.report.contents import Report
 from tradesim.validation.statistics import interquartile_mean
-from tradesim.validation.stress import describe
+from tradesim.validation.stress import describe_stress
 
 MAX_SEEDS_DRAWN = 40
 ACCOUNT_COLUMNS = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "max_leverage", "costs"]
@@ -115,7 +115,7 @@ def _subtitle(comparison: Comparison, section: _AccountSection) -> str:
 def _tables(comparison: Comparison, section: _AccountSection) -> dict[str, pd.DataFrame]:
     """Return a report's tables by their headings, leaving out those that have nothing to say."""
     metrics = comparison.summary["metrics"]
-    stress = describe(comparison.summary["stress"]) if metrics["trades"] else []
+    stress = describe_stress(comparison.summary["stress"]) if metrics["trades"] else []
     tables = {
         "Stress: the same decisions, in other conditions": pd.DataFrame(stress, columns=["", "total_return"]),
         "By year": attribution.by_year(comparison),

@@ -1,1 +1,5 @@
 """Bars in: reading, checking, features, splits and synthetic markets."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -19,10 +19,9 @@ from tradesim.policies.band import action_score, count_listed, scores_to_shares,
 from tradesim.policies.encoders import CustomEncoder, Gru
 from tradesim.policies.head import Head, HeadKind, continuous_target
 from tradesim.policies.imported import OnnxModel
-from tradesim.policies.loading import METADATA_KEY
 from tradesim.policies.models import LayeredModel
 from tradesim.policies.onnx_nodes import Node
-from tradesim.policies.policy import FORMAT_VERSION, Policy
+from tradesim.policies.policy import FORMAT_VERSION, METADATA_KEY, Policy
 from tradesim.policies.trunk import GRU_GATES
 
 OPSET = 17

@@ -25,6 +25,7 @@ from tradesim.policies.portfolio import portfolio_targets
 from tradesim.policies.trunk import TrunkKind
 
 FORMAT_VERSION = 2
+METADATA_KEY = "tradesim"  # under which an exported ONNX file holds the policy's description
 # These settings give the network's inputs and outputs their meaning, so a policy cannot run with others.
 FIXED_SETTINGS = ("portfolio", "positions", "sizing", "action_type", "features", "window", "slow_timeframe")
 

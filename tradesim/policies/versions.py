@@ -19,7 +19,7 @@ VERSIONS = "versions"  # the folder beside the database, in which each policy fi
 GATE_EVENTS = ("passed", "rejected")
 
 
-def connect(path: Path, write: bool) -> sqlite3.Connection:
+def connect_to_registry(path: Path, write: bool) -> sqlite3.Connection:
     """Open a registry's database in autocommit mode, even in a folder that cannot be written to.
 
     Even a reader creates files beside the database, unless SQLite is told that it is immutable. That is safe only if
@@ -41,7 +41,7 @@ def selection_periods_of_file(path: Path) -> list[Period]:
     if path.parent.name != VERSIONS or not database.is_file() or not database.stat().st_size:
         return []
     try:
-        with closing(connect(database, write=False)) as sql:
+        with closing(connect_to_registry(database, write=False)) as sql:
             sql.execute("BEGIN")
             row = sql.execute("SELECT version FROM versions WHERE sha256 = ?", (path.stem,)).fetchone()
             return selection_periods(sql, row[0] if row else None)

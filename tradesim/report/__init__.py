@@ -1,5 +1,5 @@
 """Renders `report.html`, one self-contained page, from the tables that it is given."""
 
-from tradesim.report.contents import Report as Report
-from tradesim.report.page import render as render
-from tradesim.report.page import write_report as write_report
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

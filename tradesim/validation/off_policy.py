@@ -9,7 +9,7 @@ import numpy as np
 RIDGE = 100.0  # The penalty is strong, because returns are nearly all noise.
 
 
-def estimates(
+def off_policy_estimates(
     actions: np.ndarray, rewards: np.ndarray, logged: np.ndarray, target: np.ndarray, model: np.ndarray
 ) -> dict[str, float | None]:
     """Estimate the target policy's mean reward by inverse propensity scoring, and by the doubly robust method.

@@ -128,7 +128,7 @@ def _total_return(growth: float) -> float | None:
     return math.expm1(growth) if growth < math.inf else None
 
 
-def describe(stress: dict[str, Any]) -> list[tuple[str, float | None]]:
+def describe_stress(stress: dict[str, Any]) -> list[tuple[str, float | None]]:
     """Return the rows of a table of stress tests: each condition in words, with the total return under it."""
     rows = [(f"costs × {row['multiple']}", row["total_return"]) for row in stress["costs"]]
     rows.append(("one more bar of delay", stress["delayed_return"]))

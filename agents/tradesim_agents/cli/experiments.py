@@ -45,7 +45,7 @@ def _test_row(name: str, metrics: dict[str, Any]) -> list[str]:
 
 def _show_test(result: framework.Result) -> None:
     """Print a study's verdict, its test results beside the baselines', and its stress tests."""
-    from tradesim.validation.stress import describe
+    from tradesim.validation import describe_stress
 
     tables.verdict(result)
     seeds = result["seeds"]
@@ -57,7 +57,7 @@ def _show_test(result: framework.Result) -> None:
     if len(seeds) > 1:
         tables.say("Each seed: " + ", ".join(_format_return(seed["total_return"]) for seed in seeds))
     if result["metrics"]["trades"]:
-        stress_rows = [[name, _format_return(value)] for name, value in describe(result["stress"])]
+        stress_rows = [[name, _format_return(value)] for name, value in describe_stress(result["stress"])]
         tables.say()
         tables.table(["The same decisions", "return"], stress_rows)
     tables.say(f"\nThe report is {Path(result['out'], runs.REPORT)}")

@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 import torch
 
-from tradesim.envs.tensors import as_tensor
+from tradesim.envs import as_tensor
 from tradesim.errors import InputError, suggest
 from tradesim_agents.control.slots import SLOT_NAMES
 

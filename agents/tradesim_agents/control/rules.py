@@ -1,7 +1,7 @@
 """The controllers' update rules. Each changes the signal bus in place, on the CPU or as a one-thread CUDA kernel."""
 
-from tradesim.compiler.jit import rule
-from tradesim.engine.types import Array
+from tradesim.compiler import rule
+from tradesim.engine import Array
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS, MAX_ROLLOUT_STEPS, MIN_ROLLOUT_STEPS
 from tradesim_agents.control.slots import HomeostasisOffset, Slot
 

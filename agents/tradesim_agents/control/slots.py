@@ -2,7 +2,7 @@
 
 from enum import auto
 
-from tradesim.compiler.enums import IntEnum
+from tradesim.compiler import IntEnum
 
 
 class Slot(IntEnum):

@@ -9,10 +9,9 @@ import pandas as pd
 
 from tradesim import runs
 from tradesim.config import merge, shows_settings
-from tradesim.evaluation.comparison import mean_curve
-from tradesim.evaluation.stored import stored_equity, stored_history
-from tradesim.market.panel import Source
-from tradesim.report.summary import summary_html
+from tradesim.evaluation import mean_curve, stored_equity, stored_history
+from tradesim.market import Source
+from tradesim.report import summary_html
 from tradesim_agents.experiments.custom.fold import Fold
 from tradesim_agents.experiments.experiment import Experiment
 from tradesim_agents.experiments.settings import SweepSettings, WalkForwardSettings, is_regressor

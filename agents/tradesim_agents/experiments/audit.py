@@ -6,17 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.backtesting.scoring import score_policy
-from tradesim.engine.simulation import Simulation
-from tradesim.envs import exploits
+from tradesim.backtesting import score_policy
+from tradesim.engine import Simulation
+from tradesim.envs import run_scripts, safe_pnl_weight
 from tradesim.errors import notify
-from tradesim.market.feature_names import AVAILABLE_FEATURES, SESSION_FEATURES
-from tradesim.market.panel import Panel, Source
-from tradesim.market.periods import Period
-from tradesim.market.settings import ReadSettings
-from tradesim.market.synthetic import planted_signal
-from tradesim.validation.leaks.columns import leak_advice, measure_features
-from tradesim.validation.oracle import best_band_bps
+from tradesim.market import AVAILABLE_FEATURES, SESSION_FEATURES, Panel, Period, ReadSettings, Source, planted_signal
+from tradesim.validation import best_band_bps, leak_advice, measure_features
 from tradesim_agents.experiments.independence import independent_bars
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import prepare_simulation, split_periods
@@ -117,7 +112,7 @@ def _for_control_markets(settings: TrainSettings) -> TrainSettings:
 
 def check_reward(settings: TrainSettings) -> Check:
     """Check that no scripted policy earns reward on pure noise, where no money can be made."""
-    earned = exploits.run_scripts(settings.market())
+    earned = run_scripts(settings.market())
     pnl_weight = settings.reward.pnl
     rewards = {name: earnings.mean_reward(pnl_weight) for name, earnings in earned.items()}
     figures = {name: {"reward": rewards[name], "return_bps": earned[name].return_bps} for name in earned}
@@ -134,7 +129,7 @@ def check_reward(settings: TrainSettings) -> Check:
     if custom_reward >= rewards[worst] / 2:
         advice = f"Your reward_fn pays it {custom_reward:+.3g} a bar. Change it so that only profit is paid."
     else:
-        weight = exploits.safe_pnl_weight(earned, above=pnl_weight)
+        weight = safe_pnl_weight(earned, above=pnl_weight)
         flags = f"--set reward.pnl={weight:g}" if weight else "--set reward.v6=0 --set reward.pnl=1"
         advice = f"Pay for each bar's profit and loss: {flags}."
     return Check("reward", False, finding, advice, figures)

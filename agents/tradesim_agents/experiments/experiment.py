@@ -10,17 +10,14 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tradesim import runs
-from tradesim.backtesting.recorded import RecordedDecisions
-from tradesim.engine import devices
-from tradesim.engine.simulation import Simulation
+from tradesim.backtesting import RecordedDecisions
+from tradesim.engine import Simulation, select_device
 from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.files import write_bytes
-from tradesim.market.panel import Panel, Source
-from tradesim.market.periods import Period
-from tradesim.market.splits import Splits
-from tradesim.policies.policy import Policy
+from tradesim.market import Panel, Period, Source, Splits
+from tradesim.policies import Policy
 from tradesim.usercode import Code
-from tradesim.validation.preflight import warn_of_data_problems
+from tradesim.validation import warn_of_data_problems
 from tradesim_agents import signals
 from tradesim_agents.experiments import jobs
 from tradesim_agents.experiments.custom.resuming import check_same_code, fingerprint_custom_code
@@ -166,7 +163,7 @@ class Experiment(Generic[StudySettings]):
     def _default_worker_count(self) -> int:
         """Return the number of GPUs if the runs will train on them, or else the number of cores."""
         legs = self.settings.parallel_legs(len(self.simulation.panel.symbols))
-        if devices.choose(self.settings.device, needs_torch=True, legs=legs).device != "cuda":
+        if select_device(self.settings.device, needs_torch=True, legs=legs).device != "cuda":
             return available_cores()
         import torch
 

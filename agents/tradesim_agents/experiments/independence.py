@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from tradesim.market.panel import Panel
-from tradesim.market.periods import Period
+from tradesim.market import Panel, Period
 
 
 def independent_bars(panel: Panel, period: Period) -> int:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, Self
 import pandas as pd
 
 from tradesim import storage
-from tradesim.backtesting.recorded import RecordedDecisions
+from tradesim.backtesting import RecordedDecisions
 from tradesim.errors import collecting_notices
-from tradesim.market.panel import Panel
-from tradesim.market.periods import Period
-from tradesim.policies.loading import load_policy
-from tradesim.policies.policy import FORMAT_VERSION, Policy
-from tradesim.report.thinning import evenly
+from tradesim.evaluation import load_policy
+from tradesim.market import Panel, Period
+from tradesim.policies import FORMAT_VERSION, Policy
+from tradesim.report import evenly
 from tradesim.usercode import Code
 from tradesim_agents.experiments.custom.fold import bars_within
 from tradesim_agents.learners.problem import Problem

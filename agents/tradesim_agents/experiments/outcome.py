@@ -8,10 +8,9 @@ from typing import Any
 import pandas as pd
 
 from tradesim import runs
-from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import build_report, source_name
+from tradesim.evaluation import Comparison, build_report, source_name
 from tradesim.files import atomic, to_parquet
-from tradesim.market.periods import Period
+from tradesim.market import Period
 from tradesim.report import write_report
 from tradesim_agents.experiments.experiment import Experiment
 from tradesim_agents.experiments.jobs import JobResult

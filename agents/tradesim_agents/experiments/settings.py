@@ -7,9 +7,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from tradesim.config import Settings
-from tradesim.engine.settings import STOPS, ContractSettings
+from tradesim.engine import STOPS, ContractSettings
 from tradesim.errors import InputError
-from tradesim.market.settings import ReadSettings
+from tradesim.market import ReadSettings
 from tradesim.usercode import Code
 from tradesim_agents.training.settings import SplitSettings, TrainSettings
 

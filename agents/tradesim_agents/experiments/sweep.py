@@ -8,13 +8,9 @@ import pandas as pd
 
 from tradesim import runs
 from tradesim.errors import InputError, collecting_notices
-from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.result import BacktestResult
-from tradesim.evaluation.trials import TrialScores
+from tradesim.evaluation import BacktestResult, Comparison, TrialScores, evaluate
 from tradesim.files import write_bytes
-from tradesim.market.periods import Period
-from tradesim.market.splits import MIN_BARS
+from tradesim.market import MIN_BARS, Period
 from tradesim_agents.experiments.experiment import Experiment
 from tradesim_agents.experiments.outcome import finish_study, write_table
 from tradesim_agents.experiments.search import propose

@@ -5,12 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from tradesim.engine.simulation import Simulation
+from tradesim.engine import Simulation
 from tradesim.errors import InputError, collecting_notices
-from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.folds import FoldPolicies, backtest_folds, fold_returns
-from tradesim.market.periods import Period
-from tradesim.market.splits import MIN_BARS, Splits, split_at
+from tradesim.evaluation import Comparison, FoldPolicies, backtest_folds, fold_returns
+from tradesim.market import MIN_BARS, Period, Splits, split_at
 from tradesim_agents.experiments.experiment import Experiment
 from tradesim_agents.experiments.jobs import JobResult
 from tradesim_agents.experiments.outcome import finish_study

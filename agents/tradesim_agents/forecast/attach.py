@@ -4,12 +4,11 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
-from tradesim.backtesting.scoring import score_policy
-from tradesim.engine.simulation import Simulation
+from tradesim.backtesting import score_policy
+from tradesim.engine import Simulation
 from tradesim.errors import Notice
-from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES
-from tradesim.market.periods import Period
-from tradesim.policies.policy import Policy
+from tradesim.market import RANK, RELATIVE, TREND_FEATURES, Period
+from tradesim.policies import Policy
 from tradesim_agents.forecast.fitted import FittedForecast
 
 MIN_BARS_FOR_TRENDS = 1024  # in some symbol's training period: four times the longest trend's window

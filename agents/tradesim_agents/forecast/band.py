@@ -4,12 +4,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tradesim.backtesting.run import follow
-from tradesim.backtesting.spans import SymbolSpan
-from tradesim.compiler.jit import compiled
-from tradesim.engine.simulation import Simulation
-from tradesim.market.forecast import ForecastRule
-from tradesim.policies.band import action_score
+from tradesim.backtesting import SymbolSpan, follow
+from tradesim.compiler import compiled
+from tradesim.engine import Simulation
+from tradesim.market import ForecastRule
+from tradesim.policies import action_score
 from tradesim_agents.forecast.sample import next_returns
 
 THRESHOLDS = (0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)  # that are tried

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from tradesim.engine.simulation import Simulation
-from tradesim.market.feature_names import USER_PREFIX, source_of
-from tradesim.market.features import Layout
-from tradesim.market.forecast import Forecast, Terms
+from tradesim.engine import Simulation
+from tradesim.market import USER_PREFIX, Forecast, Layout, Terms, source_of
 from tradesim_agents.forecast.band import RuleChoice, RuleSearch
 from tradesim_agents.forecast.fitted import FittedForecast, decay_time
 from tradesim_agents.forecast.models import Candidate, fit_candidates

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from tradesim import storage
-from tradesim.engine.simulation import Simulation
-from tradesim.market.forecast import Forecast
+from tradesim.engine import Simulation
+from tradesim.market import Forecast
 from tradesim_agents.forecast.sample import decision_rows, next_returns
 
 FORMAT_VERSION = 1

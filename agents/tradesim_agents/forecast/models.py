@@ -10,7 +10,7 @@ from scipy.linalg import solve
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import lars_path_gram
 
-from tradesim.market.feature_names import TREND_FEATURES, USER_PREFIX
+from tradesim.market import TREND_FEATURES, USER_PREFIX
 from tradesim_agents.forecast.moments import Moments, normalise_weights
 from tradesim_agents.forecast.sample import FOLDS, HORIZONS, leave_each_fold_out
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tradesim.market.forecast import Terms
+from tradesim.market import Terms
 from tradesim_agents.forecast.sample import BLOCKS_PER_FOLD, FOLDS, HORIZONS, Sample
 from tradesim_agents.forecast.terms import TermValues
 

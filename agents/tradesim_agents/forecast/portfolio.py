@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import nnls
 
-from tradesim.engine.simulation import Simulation
-from tradesim.market.forecast import Forecast
+from tradesim.engine import Simulation
+from tradesim.market import Forecast
 from tradesim_agents.forecast.band import RuleSearch
 from tradesim_agents.forecast.choice import Progress, fit
 from tradesim_agents.forecast.fitted import FittedForecast

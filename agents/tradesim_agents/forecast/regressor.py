@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.simulation import Simulation
+from tradesim.engine import Simulation
 from tradesim.errors import InputError, notify
-from tradesim.market.forecast import Forecast, ForecastRule
-from tradesim.market.indicators import FEATURE_LIMIT
+from tradesim.market import FEATURE_LIMIT, Forecast, ForecastRule
 from tradesim_agents.forecast.band import RuleSearch
 from tradesim_agents.forecast.sample import HORIZONS, MIN_ROWS, Sample, subtract_cross_sectional_mean, tradable_rows
 

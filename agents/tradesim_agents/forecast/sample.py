@@ -7,8 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Event
+from tradesim.engine import Event, Simulation
 
 HORIZONS = (1, 4, 16, 64)  # in bars
 FOLDS = 8

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tradesim.market.forecast import Terms
+from tradesim.market import Terms
 from tradesim_agents.forecast.sample import FOLDS, HORIZONS, Sample, leave_each_fold_out
 
 # These three are in a feature's standard deviations.

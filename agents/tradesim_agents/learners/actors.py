@@ -9,9 +9,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from tradesim.engine.settings import MarketSettings
-from tradesim.policies.band import NoTradeBand
-from tradesim.policies.models import BandedPerceptron, Perceptron
+from tradesim.engine import MarketSettings
+from tradesim.policies import BandedPerceptron, NoTradeBand, Perceptron
 from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.distributions import Categorical, Normal
 from tradesim_agents.learners.networks import Mlp

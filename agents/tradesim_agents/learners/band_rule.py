@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tradesim.engine.settings import MarketSettings
-from tradesim.market.forecast import Forecast
-from tradesim.policies.band import NoTradeBand, action_score, rule_position
-from tradesim.policies.head import action_positions
+from tradesim.engine import MarketSettings
+from tradesim.market import Forecast
+from tradesim.policies import NoTradeBand, action_positions, action_score, rule_position
 
 
 class BandRule(NamedTuple):

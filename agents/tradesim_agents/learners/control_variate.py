@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.reward import PNL_SCALE
+from tradesim.engine import PNL_SCALE
 from tradesim_agents.forecast.sample import next_returns, tradable_rows
 from tradesim_agents.learners.problem import Problem
 

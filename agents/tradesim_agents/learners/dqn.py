@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim.policies.models import Perceptron
+from tradesim.policies import Perceptron
 from tradesim_agents.control.controllers import noise_ratio
 from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.distributions import Categorical

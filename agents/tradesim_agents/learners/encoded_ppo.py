@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim.policies.models import Model
+from tradesim.policies import Model
 from tradesim.usercode import Code
 from tradesim_agents.forecast.sample import decision_rows, next_returns
 from tradesim_agents.learners.encoders import GruEncoder, ModuleEncoder

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tradesim.errors import InputError
-from tradesim.policies import encoders as stored
-from tradesim.policies.graph import Graph
+from tradesim.policies import CustomEncoder, Graph, Gru
 from tradesim_agents.learners.networks import to_numpy
 
 LONGEST_MEMORY = 100  # bars that the GRU's slowest unit averages over at first
@@ -42,9 +41,9 @@ class GruEncoder(nn.Module):
         """Return the (batch, width) memory after seeing one more observation in each row."""
         return self.cell(observations, memory)
 
-    def export(self) -> stored.Gru:
+    def export(self) -> Gru:
         """Return the GRU's weights in the form that a saved policy holds them."""
-        return stored.Gru(*(to_numpy(getattr(self.cell, name)) for name in stored.Gru._fields))
+        return Gru(*(to_numpy(getattr(self.cell, name)) for name in Gru._fields))
 
 
 class ModuleEncoder(nn.Module):
@@ -90,12 +89,12 @@ class ModuleEncoder(nn.Module):
         """Return the module's (batch, width) values for the observations. It has no use for the memory."""
         return self.module(observations)
 
-    def export(self) -> stored.CustomEncoder:
+    def export(self) -> CustomEncoder:
         """Return the module as an ONNX graph, or raise an InputError if that would not give the same values.
 
         It is traced on one row, which is how a saved policy calls it, since a trace fixes `len(x)`.
         """
-        from tradesim.policies.export import OPSET
+        from tradesim.policies import OPSET
 
         module = copy.deepcopy(self.module).cpu()
         traced = nn.Sequential(module, _OneRow()).eval()
@@ -106,7 +105,7 @@ class ModuleEncoder(nn.Module):
             # of whatever a trace might get wrong, which the comparison below settles.
             with warnings.catch_warnings(action="ignore"):
                 torch.onnx.export(traced, (rows[:1],), file, dynamo=False, opset_version=OPSET)  # type: ignore[arg-type]
-            encoder = stored.CustomEncoder(Graph(file.getvalue()))
+            encoder = CustomEncoder(Graph(file.getvalue()))
             actual = np.concatenate([encoder.graph(row[None])[0] for row in rows.numpy()])
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(f"network cannot be stored as ONNX: {str(error).splitlines()[0]}") from error

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.policies.models import Model
+from tradesim.policies import Model
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LearnerSettings

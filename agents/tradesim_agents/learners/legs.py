@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.buffers import Cursor
-from tradesim.engine.reward import PNL_SCALE, TERMS
-from tradesim.envs.tensors import as_tensor
-from tradesim.envs.vector import TradingVectorEnv
-from tradesim.policies.band import NoTradeBand, count_listed, scores_to_shares, shares_to_targets
+from tradesim.engine import PNL_SCALE, TERMS, Cursor
+from tradesim.envs import TradingVectorEnv, as_tensor
+from tradesim.policies import NoTradeBand, count_listed, scores_to_shares, shares_to_targets
 from tradesim_agents.learners.control_variate import reward_residuals
 from tradesim_agents.learners.problem import Problem
 

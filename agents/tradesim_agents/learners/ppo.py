@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tradesim.policies.models import Model
+from tradesim.policies import Model
 from tradesim_agents.control.controllers import noise_ratio, steps_per_env
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 from tradesim_agents.learners.actors import Actor, CategoricalActor, GaussianActor, PortfolioActor

@@ -5,11 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from tradesim.engine.simulation import Simulation
-from tradesim.envs.episodes import Episodes
-from tradesim.market.forecast import Forecast
-from tradesim.market.periods import Period
-from tradesim.policies.policy import Policy
+from tradesim.engine import Simulation
+from tradesim.envs import Episodes
+from tradesim.market import Forecast, Period
+from tradesim.policies import Policy
 from tradesim_agents.forecast.fitted import FittedForecast
 
 

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tradesim.backtesting.metrics import RUIN_FLOOR
-from tradesim.engine.buffers import Cursor
-from tradesim.engine.ledger import LEDGER_FIELDS
-from tradesim.envs.tensors import as_tensor
-from tradesim.envs.vector import TradingVectorEnv
+from tradesim.backtesting import RUIN_FLOOR
+from tradesim.engine import LEDGER_FIELDS, Cursor
+from tradesim.envs import TradingVectorEnv, as_tensor
 from tradesim.storage import prefixed, under
 from tradesim_agents.control.controllers import Controllers, clamp_rollout_steps, steps_per_env
 from tradesim_agents.control.settings import MAX_ROLLOUT_STEPS

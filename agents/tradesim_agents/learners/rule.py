@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tradesim.policies.models import Model, band_rule
+from tradesim.policies import Model, band_rule
 from tradesim_agents.learners.learner import Arrays, LearnerContext
 
 

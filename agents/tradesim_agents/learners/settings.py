@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from tradesim.config import Settings, Several
-from tradesim.engine.settings import EnvSettings, RewardSettings
+from tradesim.engine import EnvSettings, RewardSettings
 from tradesim.errors import InputError
 from tradesim.files import storable
 from tradesim.usercode import Code

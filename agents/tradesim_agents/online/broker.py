@@ -8,14 +8,27 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from tradesim.backtesting.fills import FILL_DTYPE, write_fill
-from tradesim.compiler.jit import compiled, rule
-from tradesim.engine.ledger import load_account, load_position, store_single
-from tradesim.engine.legs import new_leg, total_costs
-from tradesim.engine.portfolio.step import LegResult, make_advance
-from tradesim.engine.reward import TERMS, sum_rewards
-from tradesim.engine.step import advance
-from tradesim.engine.types import Leg, Market, Reason, StepResult, Transaction, Variant, record_type
+from tradesim.backtesting import FILL_DTYPE, write_fill
+from tradesim.compiler import compiled, rule
+from tradesim.engine import (
+    TERMS,
+    Leg,
+    LegResult,
+    Market,
+    Reason,
+    StepResult,
+    Transaction,
+    Variant,
+    advance,
+    load_account,
+    load_position,
+    make_advance,
+    new_leg,
+    record_type,
+    store_single,
+    sum_rewards,
+    total_costs,
+)
 from tradesim_agents.online.types import Array, Row
 
 # A leg's fills in one bar, in order: an overnight event such as a dividend, the order, and a forced exit.

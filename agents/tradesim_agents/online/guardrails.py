@@ -5,9 +5,8 @@ import time
 
 import numpy as np
 
-from tradesim.compiler.jit import rule
-from tradesim.market.features import OHLCV
-from tradesim.market.periods import DAY_NS
+from tradesim.compiler import rule
+from tradesim.market import DAY_NS, OHLCV
 from tradesim_agents.online.history import Series
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.types import Guard, Row

@@ -6,16 +6,27 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, suggest
-from tradesim.market.adjustment import EVENT_COLUMNS, adjusted_prices, factor_changes
-from tradesim.market.feature_names import USER_PREFIX
-from tradesim.market.features import OHLCV, Layout
-from tradesim.market.indicators import WARM_UP
-from tradesim.market.panel import Panel
-from tradesim.market.periods import DAY_NS, Period, stamps
-from tradesim.market.reading.schema import remember_zones
-from tradesim.market.settings import ADJUSTMENTS, CONTRACT_ID, DELISTED, OPEN_UNKNOWN
-from tradesim.market.slow_features import last_finished
-from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history
+from tradesim.market import (
+    ADJUSTMENTS,
+    CONTRACT_ID,
+    DAY_NS,
+    DELISTED,
+    EVENT_COLUMNS,
+    OHLCV,
+    OPEN_UNKNOWN,
+    USER_PREFIX,
+    VOLATILITY_DAYS,
+    WARM_UP,
+    Layout,
+    Panel,
+    Period,
+    adjusted_prices,
+    factor_changes,
+    is_enough_history,
+    last_finished,
+    remember_zones,
+    stamps,
+)
 from tradesim_agents.online.settings import OnlineSettings
 
 # A registry stores each bar's values in the order of `History.columns`, so that order is a format.

@@ -12,14 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.fills import FILL_DTYPE
-from tradesim.backtesting.record import Record
-from tradesim.backtesting.spans import AccountSpan
-from tradesim.engine.types import REASONS, Reason
-from tradesim.market.features import OHLCV
-from tradesim.market.panel import Panel
-from tradesim.market.periods import Period, stamps
-from tradesim.policies.actor import Actor
+from tradesim.backtesting import FILL_DTYPE, AccountSpan, Record
+from tradesim.engine import REASONS, Reason
+from tradesim.market import OHLCV, Panel, Period, stamps
+from tradesim.policies import Actor
 from tradesim_agents.online.broker import EVENT, TRADE
 from tradesim_agents.online.history import OPTIONAL_COLUMNS, History
 from tradesim_agents.online.registry import REWARD_COLUMNS, Registry

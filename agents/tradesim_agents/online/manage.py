@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError, notify
+from tradesim.evaluation import load_policy
 from tradesim.files import atomic, storable, to_csv, to_parquet
-from tradesim.market.features import Layout
-from tradesim.market.periods import Period
-from tradesim.policies.loading import load_policy
+from tradesim.market import Layout, Period
 from tradesim_agents.online import journal, opening
 from tradesim_agents.online.deployment.canary import PRODUCTION_CAP, Deployment
 from tradesim_agents.online.registry import FORMATS, Registry, no_registry_error, open_registry

@@ -5,11 +5,10 @@ from typing import Any
 
 from tradesim import runs
 from tradesim.config import merge, read_toml
-from tradesim.engine.settings import EnvSettings, MarketSettings
+from tradesim.engine import EnvSettings, MarketSettings
 from tradesim.errors import InputError
-from tradesim.market.feature_names import TREND_FEATURES, source_of
-from tradesim.market.periods import Period
-from tradesim.policies.policy import FIXED_SETTINGS, Policy
+from tradesim.market import TREND_FEATURES, Period, source_of
+from tradesim.policies import FIXED_SETTINGS, Policy
 from tradesim_agents.online.deployment.canary import PRODUCTION_CAP, Deployment
 from tradesim_agents.online.registry import Registry
 from tradesim_agents.online.settings import OnlineSettings

@@ -13,14 +13,12 @@ from typing import Any
 import pandas as pd
 
 from tradesim import runs
-from tradesim.engine.reward import CUSTOM_TERM, TERMS
+from tradesim.engine import CUSTOM_TERM, TERMS
 from tradesim.errors import InputError
+from tradesim.evaluation import read_policy
 from tradesim.files import atomic, storable, write_bytes
-from tradesim.market.feature_names import FEATURES_VERSION
-from tradesim.market.periods import Period, stamp
-from tradesim.policies.loading import read_policy
-from tradesim.policies.policy import Policy
-from tradesim.policies.versions import DATABASE, VERSIONS, connect, selection_periods
+from tradesim.market import FEATURES_VERSION, Period, stamp
+from tradesim.policies import DATABASE, VERSIONS, Policy, connect_to_registry, selection_periods
 from tradesim.storage import check_version, damaged
 from tradesim_agents import migrations
 from tradesim_agents.online.state import LoopState
@@ -213,7 +211,7 @@ def open_registry(folder: Path, write: bool = False, create: bool = False) -> It
         is_new = not path.exists()
         if is_new:
             _create_database(path)
-        sql = stack.enter_context(closing(connect(path, write)))
+        sql = stack.enter_context(closing(connect_to_registry(path, write)))
         sql.execute("PRAGMA synchronous = FULL" if write else "BEGIN")
         formats = dict(sql.execute("SELECT name, version FROM formats"))
         for name, newest in FORMATS.items():

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.types import record_type
+from tradesim.engine import record_type
 from tradesim.errors import notify
-from tradesim.market.periods import Period
-from tradesim.market.reading.feed import BarValidator, FeedFaults
-from tradesim.policies.policy import Policy
+from tradesim.market import BarValidator, FeedFaults, Period
+from tradesim.policies import Policy
 from tradesim_agents.online import journal
 from tradesim_agents.online.broker import Broker
 from tradesim_agents.online.deployment.canary import Deployment

@@ -10,16 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.checks import warn_of_default_fee
-from tradesim.engine.simulation import Simulation
+from tradesim.engine import Simulation, warn_of_default_fee
 from tradesim.errors import InputError, collecting_notices, notify
-from tradesim.evaluation.backtest import warn_of_misuse
-from tradesim.evaluation.result import check_not_a_run
-from tradesim.market.panel import Panel, Source
-from tradesim.market.periods import Period
-from tradesim.market.reading.feed import STDIN, FeedFaults, open_feed
-from tradesim.policies.loading import ForeignOnnxFile, load_policy
-from tradesim.policies.policy import Policy
+from tradesim.evaluation import ForeignOnnxFile, check_not_a_run, load_policy, warn_of_misuse
+from tradesim.market import STDIN, FeedFaults, Panel, Period, Source, open_feed
+from tradesim.policies import Policy
 from tradesim_agents import signals
 from tradesim_agents.online import opening
 from tradesim_agents.online.registry import open_registry

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from tradesim.config import Settings, Several
-from tradesim.engine.settings import EnvSettings
+from tradesim.engine import EnvSettings
 
 # These describe one invocation. A registry remembers all the others.
 PER_INVOCATION = ("frozen", "follow", "end", "idle_seconds")

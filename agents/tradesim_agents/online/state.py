@@ -6,9 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim.engine.ledger import LEDGER_FIELDS, LEG_FIELDS
-from tradesim.engine.types import record_type
-from tradesim.market.features import Layout
+from tradesim.engine import LEDGER_FIELDS, LEG_FIELDS, record_type
+from tradesim.market import Layout
 from tradesim_agents.online.types import (
     HOLDERS,
     MAX_POLICIES,

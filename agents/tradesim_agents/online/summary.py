@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.notices import warn_of_problems
-from tradesim.backtesting.record import Record
+from tradesim.backtesting import Record, warn_of_problems
 from tradesim.errors import collecting_notices
-from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import build_report
-from tradesim.evaluation.result import build_result, write_result
-from tradesim.market.periods import Period, stamps
-from tradesim.policies.policy import Policy
+from tradesim.evaluation import Comparison, build_report, build_result, write_result
+from tradesim.market import Period, stamps
+from tradesim.policies import Policy
 from tradesim.report import Report, render
 from tradesim_agents.online import journal
 from tradesim_agents.online.registry import Registry

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.compiler.enums import IntEnum
+from tradesim.compiler import IntEnum
 
 MAX_POLICIES = 4
 BROKER = MAX_POLICIES  # the holder that is the broker's account

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.engine.ledger import load_account
-from tradesim.engine.types import record_type
-from tradesim.market.periods import Period, stamp
+from tradesim.engine import load_account, record_type
+from tradesim.market import Period, stamp
 from tradesim_agents import migrations
 from tradesim_agents.online import journal
 from tradesim_agents.online.broker import fill_symbol_on_paper, statement_at

@@ -8,7 +8,7 @@ import numpy as np
 
 from tradesim import storage
 from tradesim.errors import InputError
-from tradesim.policies.policy import Policy
+from tradesim.policies import Policy
 from tradesim_agents import migrations
 from tradesim_agents.training.selection import BestCheckpoint, CheckpointSelector
 from tradesim_agents.training.trainer import Trainer

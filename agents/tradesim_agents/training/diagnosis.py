@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tradesim.backtesting.metrics import RUIN_FLOOR
+from tradesim.backtesting import RUIN_FLOOR
 from tradesim_agents.control.settings import DEFAULT_ROLLOUT_STEPS
 
 if TYPE_CHECKING:  # they load numba

@@ -7,17 +7,14 @@ from typing import Any
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting.scoring import MAX_EPISODE_BARS, score_policy
-from tradesim.engine.simulation import Simulation
+from tradesim.backtesting import MAX_EPISODE_BARS, score_policy
+from tradesim.engine import Simulation
 from tradesim.errors import InputError, collecting_notices
-from tradesim.evaluation.backtest import evaluate
-from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.reporting import build_report, source_name
-from tradesim.evaluation.result import write_result
-from tradesim.market.splits import Splits
-from tradesim.policies.policy import Policy
+from tradesim.evaluation import Comparison, build_report, evaluate, source_name, write_result
+from tradesim.market import Splits
+from tradesim.policies import Policy
 from tradesim.report import write_report
-from tradesim.validation.verdict import describe_buy_and_hold
+from tradesim.validation import describe_buy_and_hold
 from tradesim_agents.run_folder import RunFolder
 from tradesim_agents.training.diagnosis import describe_early_stop, diagnose
 from tradesim_agents.training.trainer import Trainer

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from tradesim.market.periods import Period
+from tradesim.market import Period
 from tradesim_agents.forecast.attach import fit_and_attach, with_trend_features
 from tradesim_agents.forecast.fitted import FittedForecast
 from tradesim_agents.learners.problem import Problem

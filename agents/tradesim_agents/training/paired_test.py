@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.legs import LegRecord
-from tradesim.backtesting.metrics import log_returns, simple_returns
-from tradesim.backtesting.record import Record
+from tradesim.backtesting import LegRecord, Record, log_returns, simple_returns
 from tradesim_agents.learners.problem import Problem
 
 BLOCKS = 64  # of consecutive bars, whose sums are taken as independent

@@ -4,15 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tradesim import runs
-from tradesim.engine.simulation import Simulation
+from tradesim.engine import Simulation
 from tradesim.errors import notify
-from tradesim.market.panel import Panel, Source
-from tradesim.market.periods import Period
-from tradesim.market.splits import Splits
-from tradesim.policies.loading import load_policy
-from tradesim.policies.policy import Policy
+from tradesim.evaluation import load_policy
+from tradesim.market import Panel, Period, Source, Splits
+from tradesim.policies import Policy
 from tradesim.storage import damaged
-from tradesim.validation.preflight import warn_of_data_problems, warn_of_unplaceable_orders
+from tradesim.validation import warn_of_data_problems, warn_of_unplaceable_orders
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.run_folder import RunFolder
 from tradesim_agents.training.preparing import prepare_simulation, split_periods

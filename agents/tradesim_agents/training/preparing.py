@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.spans import account_spans
-from tradesim.engine.simulation import Simulation
+from tradesim.backtesting import account_spans
+from tradesim.engine import Simulation
 from tradesim.errors import InputError
-from tradesim.market.panel import Panel
-from tradesim.market.periods import Period, parse_time
-from tradesim.market.splits import Splits, split, split_at
-from tradesim.policies.policy import Policy
+from tradesim.market import Panel, Period, Splits, parse_time, split, split_at
+from tradesim.policies import Policy
 from tradesim.usercode import Code
 from tradesim_agents.training.settings import TrainSettings
 

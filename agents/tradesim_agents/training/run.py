@@ -14,12 +14,10 @@ import pandas as pd
 from tradesim import runs
 from tradesim.config import merge, shows_settings
 from tradesim.errors import collecting_notices, notify
-from tradesim.evaluation.stored import stored_equity
+from tradesim.evaluation import load_policy, stored_equity
 from tradesim.files import write_bytes
-from tradesim.market.panel import Source
-from tradesim.policies.loading import load_policy
-from tradesim.report.summary import summary_html
-from tradesim.report.tables import figure
+from tradesim.market import Source
+from tradesim.report import figure, summary_html
 from tradesim.usercode import Code
 from tradesim_agents import signals
 from tradesim_agents.control.bus import Bus
@@ -262,7 +260,7 @@ def _export_custom_network(trainer: Trainer, folder: RunFolder) -> dict[str, str
     path = folder.path / runs.ONNX
     if not isinstance(trainer.settings.network, Code) or path.exists():
         return {}
-    from tradesim.policies.export import to_onnx
+    from tradesim.policies import to_onnx
 
     write_bytes(path, to_onnx(trainer.best_policy))
     return {"onnx": runs.ONNX}

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tradesim.backtesting.record import Record
-from tradesim.backtesting.scoring import backtest_period, score_records
-from tradesim.policies.policy import Policy
+from tradesim.backtesting import Record, backtest_period, score_records
+from tradesim.policies import Policy
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.training.paired_test import PairedTest

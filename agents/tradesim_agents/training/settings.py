@@ -9,7 +9,7 @@ from tradesim.config import Date, Settings
 from tradesim_agents.learners.settings import LearnerSettings
 
 if TYPE_CHECKING:
-    from tradesim.policies.policy import Policy
+    from tradesim.policies import Policy
 
 
 class SplitSettings(Settings):

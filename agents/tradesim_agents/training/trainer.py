@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from tradesim.compiler import threads
-from tradesim.engine import devices
-from tradesim.envs.tensors import TorchAdapter
+from tradesim.engine import DeviceChoice, select_device
+from tradesim.envs import TorchAdapter
 from tradesim.errors import InputError
-from tradesim.policies.policy import Policy
+from tradesim.policies import Policy
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.control.controllers import LOGGED_SLOTS
 from tradesim_agents.learners.factory import make_learner
@@ -32,10 +32,10 @@ class Diverged(InputError):
     """Training cannot go on, because its loss is no longer finite."""
 
 
-def choose_device(settings: TrainSettings, problem: Problem) -> devices.Choice:
+def choose_device(settings: TrainSettings, problem: Problem) -> DeviceChoice:
     """Return the device to train on, "cpu" or "cuda", with the reason for the choice."""
     legs = settings.parallel_legs(len(problem.simulation.panel.symbols))
-    return devices.choose(settings.device, needs_torch=True, legs=legs)
+    return select_device(settings.device, needs_torch=True, legs=legs)
 
 
 class Trainer:

@@ -15,8 +15,8 @@ from tests.support.bars import random_policy, several
 from tests.support.commands import tradesim, unprivileged
 from tests.support.paper import NO_RETRAINING, band_policy, online, scripted_bars, table
 from tradesim.errors import InputError, Notice
+from tradesim.evaluation.loading import load_policy
 from tradesim.market.periods import Period
-from tradesim.policies.loading import load_policy
 from tradesim.policies.models import Perceptron
 from tradesim_agents import cli
 from tradesim_agents.online import manage, opening

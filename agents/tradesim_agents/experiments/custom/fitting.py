@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.recorded import RecordedDecisions, record_decisions
-from tradesim.engine.simulation import Simulation
+from tradesim.backtesting import RecordedDecisions, record_decisions
+from tradesim.engine import Simulation
 from tradesim.errors import InputError
-from tradesim.evaluation.backtest import prepare
-from tradesim.market.panel import Panel
-from tradesim.policies.actor import Actor
-from tradesim.policies.policy import FIXED_SETTINGS, Policy
+from tradesim.evaluation import prepare
+from tradesim.market import Panel
+from tradesim.policies import FIXED_SETTINGS, Actor, Policy
 from tradesim_agents.experiments.custom.fold import Fold
 from tradesim_agents.experiments.settings import is_regressor
 from tradesim_agents.forecast.attach import with_trend_features

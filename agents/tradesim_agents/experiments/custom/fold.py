@@ -7,9 +7,9 @@ import gymnasium
 import pandas as pd
 
 from tradesim.config import merge
-from tradesim.engine.settings import MarketSettings
+from tradesim.engine import MarketSettings
 from tradesim.errors import InputError
-from tradesim.market.periods import Period, stamp
+from tradesim.market import Period, stamp
 
 Part = Literal["train", "validation"]
 
@@ -44,7 +44,7 @@ class Fold:
         """
         if not sb3:
             return gymnasium.make_vec(self._env_id, num_envs, **self._env_options(part, settings))
-        from tradesim.envs.sb3 import TradingVecEnv
+        from tradesim.envs import TradingVecEnv
 
         return TradingVecEnv(num_envs, **self._env_options(part, settings))
 

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim.market.features import Layout
-from tradesim.market.forecast import Forecast
-from tradesim.policies.band import NoTradeBand, band_centre, band_edges, trade_into_band
-from tradesim.policies.models import BandedPerceptron
+from tradesim.market import Forecast, Layout
+from tradesim.policies import BandedPerceptron, NoTradeBand, band_centre, band_edges, trade_into_band
 from tradesim_agents.learners.control_variate import residual_share_kept
 from tradesim_agents.learners.direct.ledger import LedgerResult, run_ledger, within_limits
 from tradesim_agents.learners.direct.windows import Windows, WindowSampler

@@ -15,10 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.portfolio.headroom import MIN_SHARE
-from tradesim.engine.portfolio.weights import ROUNDING
-from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Event, Group
+from tradesim.engine import MIN_SHARE, ROUNDING, Event, Group, Simulation
 
 # An order needs these fields even in a step in which its symbol has no new bar, as when the symbol is delisted.
 ORDER_FIELDS = ("buy_cost", "sell_cost", "impact", "can_fill")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine.portfolio.weights import is_due
+from tradesim.engine import is_due
 from tradesim_agents.learners.control_variate import removed_residuals
 from tradesim_agents.learners.direct.ledger import BarRates
 from tradesim_agents.learners.problem import Problem

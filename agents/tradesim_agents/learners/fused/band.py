@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from tradesim.compiler.jit import rule
-from tradesim.engine.types import Array
-from tradesim.policies.band import NoTradeBand, action_score, rule_position
+from tradesim.compiler import rule
+from tradesim.engine import Array
+from tradesim.policies import NoTradeBand, action_score, rule_position
 from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.fused.vectors import Vector, equal, read
 

@@ -5,9 +5,8 @@ A name `d_x` is the derivative of the batch's loss with respect to this transiti
 
 from typing import NamedTuple
 
-from tradesim.compiler.enums import IntEnum
-from tradesim.compiler.jit import rule
-from tradesim.engine.types import Array
+from tradesim.compiler import IntEnum, rule
+from tradesim.engine import Array
 from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.dqn import GREEDY, KL_TEMPERATURE
 from tradesim_agents.learners.fused.band import add_scores

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.compiler import threads
-from tradesim.compiler.jit import compiled, index, rule, subroutine
+from tradesim.compiler import compiled, index, rule, subroutine, threads
 from tradesim.compiler.simd import (
     BLOCK_WIDTH,
     VECTOR_WIDTH,
@@ -22,7 +21,7 @@ from tradesim.compiler.simd import (
     width_of,
     zeros,
 )
-from tradesim.engine.types import Array
+from tradesim.engine import Array
 
 TILE_ROWS = 48
 BLOCK_ROWS = 6  # of a matrix product, whose sums are held in registers at once

@@ -9,10 +9,9 @@ import numba
 import numpy as np
 import torch
 
-from tradesim.compiler import simd, threads
-from tradesim.compiler.jit import compiled, index, rule
+from tradesim.compiler import compiled, index, rule, simd, threads
 from tradesim.compiler.simd import VECTOR_WIDTH, aligned_zeros, padded
-from tradesim.engine.types import Array
+from tradesim.engine import Array
 from tradesim_agents.learners.fused.kernels import TILE_ROWS, Job, Workspace, run_network
 from tradesim_agents.learners.fused.vectors import Vector, read_column, write_column
 from tradesim_agents.learners.networks import Mlp

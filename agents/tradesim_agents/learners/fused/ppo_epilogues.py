@@ -6,9 +6,8 @@ A name `d_x` is the derivative of the minibatch's loss with respect to this samp
 import math
 from typing import NamedTuple
 
-from tradesim.compiler.enums import IntEnum
-from tradesim.compiler.jit import rule
-from tradesim.engine.types import Array
+from tradesim.compiler import IntEnum, rule
+from tradesim.engine import Array
 from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.distributions import LOG_SQRT_TWO_PI, STANDARD_NORMAL_ENTROPY
 from tradesim_agents.learners.fused.band import add_scores, add_target, holds

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tradesim.compiler import threads
-from tradesim.compiler.jit import compiled, index, rule
-from tradesim.engine.buffers import Cursor, Flag, Moment, Output, Value
-from tradesim.engine.types import Array
+from tradesim.compiler import compiled, index, rule, threads
+from tradesim.engine import Array, Cursor, Flag, Moment, Output, Value
 from tradesim_agents.learners.fused.mlp import Epilogue, FusedMlp
 from tradesim_agents.learners.rollouts import Collector, Rollout
 

@@ -13,10 +13,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from tradesim.compiler import simd
-from tradesim.compiler.jit import rule, rule_by_types
+from tradesim.compiler import rule, rule_by_types, simd
 from tradesim.compiler.simd import broadcast, width_of
-from tradesim.engine.types import Array
+from tradesim.engine import Array
 
 Vector = Any
 

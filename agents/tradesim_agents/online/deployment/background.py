@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from tradesim.errors import InputError
+from tradesim.evaluation import load_policy
 from tradesim.files import remove_link, write_json
-from tradesim.policies.loading import load_policy
 from tradesim_agents.online.deployment.retraining import Candidate, Job, train_candidates
 from tradesim_agents.workers.pool import WorkerLost, WorkerPool
 

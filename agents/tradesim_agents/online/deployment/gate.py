@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tradesim.backtesting.metrics import log_returns, sharpe
-from tradesim.backtesting.run import run_backtest
-from tradesim.engine.settings import MarketSettings
-from tradesim.market.panel import Panel
-from tradesim.market.periods import Period
-from tradesim.policies.policy import Policy
-from tradesim.validation import off_policy
+from tradesim.backtesting import log_returns, run_backtest, sharpe
+from tradesim.engine import MarketSettings
+from tradesim.market import Panel, Period
+from tradesim.policies import Policy
+from tradesim.validation import off_policy_estimates, reward_model
 from tradesim_agents.online.deployment.retraining import is_within
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import LoopState
@@ -152,8 +150,8 @@ def estimate_from_log(policy: Policy, log: pd.DataFrame, market: MarketSettings)
     taken = nearest(log["action"].to_numpy())
     policy_probabilities = np.eye(len(actions))[nearest(policy(observations))]
     rewards = BPS * log["log_return"].to_numpy()
-    model = off_policy.reward_model(observations, taken, rewards, len(actions))
-    estimates = off_policy.estimates(taken, rewards, log["probability"].to_numpy(), policy_probabilities, model)
+    model = reward_model(observations, taken, rewards, len(actions))
+    estimates = off_policy_estimates(taken, rewards, log["probability"].to_numpy(), policy_probabilities, model)
     return {"rows": len(log), **estimates}
 
 

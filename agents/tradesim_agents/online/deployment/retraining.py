@@ -8,14 +8,11 @@ import numpy as np
 import pandas as pd
 
 import tradesim
-from tradesim.backtesting.spans import account_spans
-from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Span, record_type
+from tradesim.backtesting import account_spans
+from tradesim.engine import Simulation, Span, record_type
 from tradesim.errors import InputError, Notice
-from tradesim.market.features import Layout
-from tradesim.market.panel import Panel
-from tradesim.market.periods import Period
-from tradesim.policies.policy import Policy
+from tradesim.market import Layout, Panel, Period
+from tradesim.policies import Policy
 from tradesim_agents import migrations
 from tradesim_agents.online import journal
 from tradesim_agents.online.history import History

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tradesim.errors import InputError, notify
-from tradesim.market.periods import Period
-from tradesim.policies.policy import Policy
+from tradesim.market import Period
+from tradesim.policies import Policy
 from tradesim_agents.online import journal
 from tradesim_agents.online.deployment import retraining
 from tradesim_agents.online.deployment.background import BackgroundTraining

@@ -9,14 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.engine.settings import MarketSettings
-from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import record_type
+from tradesim.engine import MarketSettings, Simulation, record_type
 from tradesim.errors import Notice
-from tradesim.market.features import OHLCV, Layout
-from tradesim.market.panel import Panel
-from tradesim.market.periods import stamps
-from tradesim.policies.policy import Policy
+from tradesim.market import OHLCV, Layout, Panel, stamps
+from tradesim.policies import Policy
 from tradesim_agents.online.broker import Statement
 from tradesim_agents.online.history import History
 from tradesim_agents.online.types import BROKER, GUARD_NAMES, HOLDERS, MAX_POLICIES, ROLE_NAMES, Array, Role

@@ -2,7 +2,7 @@
 
 import math
 
-from tradesim.compiler.jit import compiled, rule
+from tradesim.compiler import compiled, rule
 from tradesim_agents.online.types import BROKER, MAX_POLICIES, Accounts, Gate, Role, Row
 
 VOLATILITY_BARS = 250  # over which the volatility unit is averaged

@@ -9,15 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tradesim.backtesting.metrics import RUIN_FLOOR
-from tradesim.backtesting.spans import AccountSpan
-from tradesim.compiler.jit import rule
-from tradesim.engine.accounting import opening_account
-from tradesim.engine.ledger import load_account, open_ledger
-from tradesim.market.features import Layout
-from tradesim.market.periods import Period
-from tradesim.market.reading.feed import FeedFaults
-from tradesim.policies.policy import Policy
+from tradesim.backtesting import RUIN_FLOOR, AccountSpan
+from tradesim.compiler import rule
+from tradesim.engine import load_account, open_ledger, opening_account
+from tradesim.market import FeedFaults, Layout, Period
+from tradesim.policies import Policy
 from tradesim_agents.online.broker import Broker, Statement, statement_at
 from tradesim_agents.online.guardrails import check_account, track_day
 from tradesim_agents.online.history import History, NewBars

@@ -6,17 +6,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from tradesim.backtesting.spans import AccountSpan, account_span
-from tradesim.engine.ledger import LEG_FIELDS, legs_of
-from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import record_type
+from tradesim.backtesting import AccountSpan, account_span
+from tradesim.engine import LEG_FIELDS, Simulation, legs_of, record_type
 from tradesim.errors import format_list, notify
-from tradesim.market.feature_names import RANK, RELATIVE, TREND_FEATURES, source_of
-from tradesim.market.features import Layout
-from tradesim.market.periods import MIN_DAILY_NS, WEEK_NS, Period, period_numbers, stamp, trading_days
-from tradesim.market.schedule import PATTERN_WEEKS
-from tradesim.market.schedule_settings import MONTHS_TO_END
-from tradesim.policies.policy import Policy
+from tradesim.market import (
+    MIN_DAILY_NS,
+    MONTHS_TO_END,
+    PATTERN_WEEKS,
+    RANK,
+    RELATIVE,
+    TREND_FEATURES,
+    WEEK_NS,
+    Layout,
+    Period,
+    period_numbers,
+    source_of,
+    stamp,
+    trading_days,
+)
+from tradesim.policies import Policy
 from tradesim_agents.online.broker import NewBar
 from tradesim_agents.online.guardrails import find_stale_bars
 from tradesim_agents.online.history import NewBars, is_total_loss

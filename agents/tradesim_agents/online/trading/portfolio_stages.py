@@ -6,12 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tradesim.compiler.jit import compiled
-from tradesim.engine.ledger import LEG_FIELDS, legs_of, load_account
-from tradesim.engine.portfolio.observation import observe_legs
-from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Market, Variant
-from tradesim.policies.policy import Policy
+from tradesim.compiler import compiled
+from tradesim.engine import LEG_FIELDS, Market, Simulation, Variant, legs_of, load_account, observe_legs
+from tradesim.policies import Policy
 from tradesim_agents.online.broker import fill_portfolio_on_paper
 from tradesim_agents.online.guardrails import limit_target
 from tradesim_agents.online.trading.batch import BatchArrays, MarketSlice

@@ -9,22 +9,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.spans import AccountSpan, account_span
-from tradesim.compiler.jit import compiled, rule
-from tradesim.engine.batch import GOLDEN, split_mix
-from tradesim.engine.conditions import leverage, must_wait
-from tradesim.engine.ledger import load_single
-from tradesim.engine.observation import Snapshot, decode, observe_account
-from tradesim.engine.settings import MarketSettings
-from tradesim.engine.simulation import Simulation
-from tradesim.engine.sizing import changes_target
-from tradesim.engine.types import Market, Rules, Variant, record_type
+from tradesim.backtesting import AccountSpan, account_span
+from tradesim.compiler import compiled, rule
+from tradesim.engine import (
+    GOLDEN,
+    Market,
+    MarketSettings,
+    Rules,
+    Simulation,
+    Snapshot,
+    Variant,
+    changes_target,
+    decode,
+    leverage,
+    load_single,
+    must_wait,
+    observe_account,
+    record_type,
+    split_mix,
+)
 from tradesim.errors import format_list
-from tradesim.market.features import Layout
-from tradesim.market.indicators import WARM_UP
-from tradesim.market.periods import Period
-from tradesim.policies.network import Network, act
-from tradesim.policies.policy import Policy
+from tradesim.market import WARM_UP, Layout, Period
+from tradesim.policies import Network, Policy, act
 from tradesim_agents.online.broker import NewBar, fill_symbol_on_paper
 from tradesim_agents.online.guardrails import find_stale_bars, limit_target
 from tradesim_agents.online.history import NewBars

@@ -10,8 +10,8 @@ from tests.support import paper
 from tests.support.bars import several
 from tests.support.paper import NO_RETRAINING, band_policy, hand_over, online, runner_at, scripted_bars, table
 from tradesim.errors import Notice
+from tradesim.evaluation.loading import load_policy
 from tradesim.market.synthetic import planted_signal
-from tradesim.policies.loading import load_policy
 from tradesim_agents.online import manage
 
 STILL = {**NO_RETRAINING, "explore_share": 0}

@@ -22,11 +22,11 @@ from tests.support.paper import hand_over, online, runner_at, table
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import Notice
+from tradesim.evaluation.loading import load_policy
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.market.synthetic import planted_signal
 from tradesim.policies.export import to_onnx
-from tradesim.policies.loading import load_policy
 from tradesim_agents.learners import rollouts
 from tradesim_agents.online import manage
 from tradesim_agents.online.deployment import gate, retraining

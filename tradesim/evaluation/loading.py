@@ -16,10 +16,9 @@ from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.panel import Panel
 from tradesim.policies.graph import Graph, has_external_data
 from tradesim.policies.imported import OnnxModel
-from tradesim.policies.policy import FORMAT_VERSION, Policy
+from tradesim.policies.policy import FORMAT_VERSION, METADATA_KEY, Policy
 from tradesim.policies.versions import selection_periods_of_file
 
-METADATA_KEY = "tradesim"  # under which an exported ONNX file holds the policy's description
 TABLE_SUFFIXES = (".csv", ".parquet", ".xlsx")
 
 

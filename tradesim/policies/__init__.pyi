@@ -1,0 +1,31 @@
+# The names that this package offers to the agents. Each is imported when it is first used.
+
+from .actor import Actor as Actor
+from .band import NoTradeBand as NoTradeBand
+from .band import action_score as action_score
+from .band import band_centre as band_centre
+from .band import band_edges as band_edges
+from .band import count_listed as count_listed
+from .band import rule_position as rule_position
+from .band import scores_to_shares as scores_to_shares
+from .band import shares_to_targets as shares_to_targets
+from .band import trade_into_band as trade_into_band
+from .encoders import CustomEncoder as CustomEncoder
+from .encoders import Gru as Gru
+from .export import OPSET as OPSET
+from .export import to_onnx as to_onnx
+from .graph import Graph as Graph
+from .head import action_positions as action_positions
+from .models import BandedPerceptron as BandedPerceptron
+from .models import Model as Model
+from .models import Perceptron as Perceptron
+from .models import band_rule as band_rule
+from .network import Network as Network
+from .network import act as act
+from .policy import FIXED_SETTINGS as FIXED_SETTINGS
+from .policy import FORMAT_VERSION as FORMAT_VERSION
+from .policy import Policy as Policy
+from .versions import DATABASE as DATABASE
+from .versions import VERSIONS as VERSIONS
+from .versions import connect_to_registry as connect_to_registry
+from .versions import selection_periods as selection_periods
