@@ -90,7 +90,7 @@ class Simulation:
             extras=extras,
             halted=broker_terms.untradable_rows(panel, settings),
             features=values,
-            forecast=layout.forecasts(_read_only(values)) if layout else NO_FORECAST,
+            forecast=layout.forecasts(values) if layout else NO_FORECAST,
             rules=packing.rule_table(panel, settings),
             positions=packing.action_table(settings),
             rows=rows,
@@ -190,7 +190,7 @@ class Simulation:
     def with_features(self, values: np.ndarray) -> Self:
         """Return this simulation with other (rows, features) values, already scaled, and the forecast of them."""
         assert self.layout is not None
-        return self._with_arrays(features=values, forecast=self.layout.forecasts(_read_only(values)))
+        return self._with_arrays(features=values, forecast=self.layout.forecasts(values))
 
     def with_bars(self, bars: np.ndarray) -> Self:
         """Return this simulation with orders filled and positions marked on these `Bar` records."""
