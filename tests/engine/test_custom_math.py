@@ -13,6 +13,8 @@ from tradesim.engine.custom_reward import variant_class_for
 from tradesim.engine.custom_term import RewardStep
 from tradesim.usercode import Code
 
+pytestmark = pytest.mark.slow
+
 NUMBERS = [-math.inf, -1e300, -2.5, -1.0, 0.0, 0.3, 2.0, 1e300, math.inf, math.nan]
 
 

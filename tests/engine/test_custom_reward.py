@@ -35,6 +35,7 @@ def pnl_by_tanh(step):
     return 100 * math.tanh(in_moves(step) / 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [pnl, pnl_by_tanh])
 def test_a_function_that_restates_the_pnl_term_gives_the_same_rewards(function):
     market = {"bars": BARS, "positions": (-8, 0, 1)}
@@ -45,6 +46,7 @@ def test_a_function_that_restates_the_pnl_term_gives_the_same_rewards(function):
         assert_allclose(ours.step(actions)[1], theirs.step(actions)[1], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_step_of_a_portfolio_holds_what_its_names_say():
     def told(step):
         return step.bar_return + 10 * step.market_return + 100 * step.costs + step.turnover + step.position
@@ -60,6 +62,7 @@ def test_a_step_of_a_portfolio_holds_what_its_names_say():
     assert_allclose(result.rewards, expected.iloc[1:], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_step_of_one_symbol_holds_what_its_names_say():
     def told(step):
         return (
@@ -104,6 +107,7 @@ def looks_up(step):
     return (1.0, 2.0)[2 * int(step.bar_return < -0.03)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -126,6 +130,7 @@ def test_a_bad_function_gets_a_short_error_that_names_its_line(function, message
     assert len(str(refusal.value)) < 300
 
 
+@pytest.mark.slow
 def test_an_exception_on_any_thread_stops_a_step_and_a_rollout(tmp_path):
     bars, message = planted_signal(3000, 0, seed=1, volatility=0.01), r"raised IndexError.* line \d+ .*: return \(1.0"
     envs = make_envs(2048, bars, reward_fn=looks_up)
@@ -143,6 +148,7 @@ def test_a_function_is_known_by_its_code_and_the_values_that_it_reads():
     assert Code.of(scaled(2)) == Code.of(scaled(2)) != Code.of(scaled(3))
 
 
+@pytest.mark.slow
 def test_the_audit_finds_a_function_that_pays_for_holding():
     check = check_reward(TrainSettings.parse({"reward_fn": lambda step: step.holding_time / 10}))
     assert not check.passed
@@ -150,6 +156,7 @@ def test_the_audit_finds_a_function_that_pays_for_holding():
     assert "Your reward_fn pays it" in check.advice
 
 
+@pytest.mark.slow
 def test_an_agent_learns_from_it_and_its_folder_never_runs_it(tmp_path):
     planted_signal(3000, 0, seed=0).to_parquet(tmp_path / "bars.parquet")
     (source := tmp_path / "mine.py").write_text("def short(step): return -step.position")

@@ -17,6 +17,7 @@ needs_numba_cuda = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 @needs_numba_cuda
 def test_the_cuda_tests_pass_in_the_simulator():
     variables = os.environ | {"NUMBA_ENABLE_CUDASIM": "1", "TRADESIM_REQUIRE_GPU": "0", "PYTEST_ADDOPTS": ""}
@@ -26,6 +27,7 @@ def test_the_cuda_tests_pass_in_the_simulator():
     assert "skipped" not in done.stdout
 
 
+@pytest.mark.slow
 @needs_numba_cuda
 def test_without_a_gpu_cuda_is_an_error_and_auto_says_why():
     script = """

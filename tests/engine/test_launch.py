@@ -59,6 +59,7 @@ def check_launches(cached):
             assert declared.count(".param") == declared.count("64 ") == count
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc, on Linux")
 @pytest.mark.skipif(not list(importlib.metadata.distributions(name="numba-cuda")), reason="needs numba-cuda")
 def test_a_launch_gives_its_own_card_what_numba_cuda_would_and_kernels_are_cached(tmp_path):

@@ -17,6 +17,8 @@ from tradesim.engine import cuda
 if cuda.SIMULATED or not nvvm.is_available():
     pytest.skip("needs NVIDIA's NVVM compiler, with the simulator off", allow_module_level=True)
 
+pytestmark = pytest.mark.slow
+
 KERNELS = ["step_cuda", "step_cuda, every rule", "reset_cuda", "step_cuda, portfolio", "reset_cuda, portfolio"]
 KERNELS += ["step_cuda, reward_fn", "step_cuda, portfolio and broker"]
 KERNELS += [rule.__name__ for rule in resources.CONTROLLERS]

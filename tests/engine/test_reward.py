@@ -23,7 +23,7 @@ def test_a_reward_is_the_weighted_sum_of_its_terms():
     np.testing.assert_allclose(rewards(weights), sum(weights[term] * terms[term] for term in weights), atol=1e-9)
 
 
-def test_the_drawdown_is_observed_in_tens_of_ordinary_moves():
+def test_the_drawdown_is_observed_in_tens_of_volatility_units():
     bars, seen = random_bars(), []
     result = backtest(
         bars, lambda values: seen.append(values[-2:]) or 2, features=["gap", "drawdown", "worst_drawdown"]
