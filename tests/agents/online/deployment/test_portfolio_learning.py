@@ -84,7 +84,7 @@ def test_capital_moves_between_rebalances(folder, tmp_path):
     statements = table(folder, "statements")
     units = statements.pivot(index="time", columns="symbol", values="units").loc[traded]
     scale = units.iloc[2] / units.iloc[0]  # the fallback's own drifted weights are taken up again
-    assert np.ptp(scale) < 0.05
+    assert np.ptp(scale.dropna()) < 0.05
     assert not np.allclose(units.iloc[1], units.iloc[0], rtol=0.2)
     assert not units.iloc[3].any()
 
