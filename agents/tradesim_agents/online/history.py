@@ -139,7 +139,10 @@ class History:
         The lead-in is long enough that the wanted rows get the same features and adjusted prices, to the last bit, as
         they would in a panel of the whole history. That is why the size of a batch never changes a result.
         """
-        names, times, values, factors = [], [], [], []
+        names = []
+        times = []
+        values = []
+        factors = []
         for name, rows in wanted:
             if not rows:
                 continue

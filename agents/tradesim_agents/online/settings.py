@@ -60,9 +60,9 @@ class StageSettings(Settings):
 
     caps: Several[float] = Field((0.0, 0.005, 0.05, 0.2), description="Most capital in each stage before the last.")
     bars: int | None = Field(None, ge=10, description="Length of a stage; unset, 500 bars or 60 days'.")
-    drawdown: float = Field(40.0, gt=0, description="Risk gate: the deepest drawdown, in ordinary moves.")
-    shortfall: float = Field(0.5, gt=0, description="Return gate: the largest loss, in ordinary moves × √bars.")
-    cost: float = Field(0.05, gt=0, description="Cost gate: the most costs a bar, in ordinary moves.")
+    drawdown: float = Field(40.0, gt=0, description="Risk gate: the deepest drawdown, in volatility units.")
+    shortfall: float = Field(0.5, gt=0, description="Return gate: the largest loss, in volatility units × √bars.")
+    cost: float = Field(0.05, gt=0, description="Cost gate: the most costs a bar, in volatility units.")
 
     @field_validator("caps")
     @classmethod

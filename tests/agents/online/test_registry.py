@@ -234,7 +234,7 @@ def test_a_read_only_registry_can_be_read(started):
     )
 
 
-def test_staggered_symbols_do_not_shrink_the_ordinary_move(band, tmp_path):
+def test_staggered_symbols_do_not_shrink_the_volatility_unit(band, tmp_path):
     def move(name, start):
         online(
             several(a=BARS, b=BARS.assign(timestamp=BARS["timestamp"] + start)), band, tmp_path / name, NO_RETRAINING

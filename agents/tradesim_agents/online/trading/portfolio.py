@@ -36,6 +36,7 @@ from tradesim_agents.online.types import BROKER, HOLDERS, NEVER, Accounts, Row
 PATIENCE = 10  # times without a bar, after which a symbol is no longer waited for
 RECENT_BARS = 250  # that tell which date a daily bar's stamp stands for
 BATCH_BARS = 16_384  # of all the symbols together
+MIN_BATCH_TIMES = 32  # however many symbols there are, since each batch stores the whole state
 # Training may add these to a candidate's features.
 _ADDED_BY_TRAINING = (*TREND_FEATURES, f"{RELATIVE}return_256", f"{RANK}return_256")
 
@@ -134,7 +135,7 @@ class PortfolioTrading(Trading):
             return
         time_indices = self._undecided_times(market)
         stale = self._stale_rows(market)
-        size = max(BATCH_BARS // len(market.panel.symbols), 1)
+        size = max(BATCH_BARS // len(market.panel.symbols), MIN_BATCH_TIMES)
         for start in range(0, len(time_indices), size):
             part = time_indices[start : start + size]
             batch = self._batch(market, part, stale)

@@ -83,10 +83,12 @@ class Context:
         return values / equity if equity > 0 else np.zeros(len(values))
 
     def full_gross(self, time_index: int) -> float:
-        """Return the gross weight of an account at its largest position, within `max_gross` and the guardrails."""
+        """Return the gross weight of an account at its largest position, within all the limits on weights."""
         settings = self.simulation.settings
         largest_target = min(self.max_position, 1.0 if settings.sized_by_risk else settings.max_gross)
-        return min(settings.max_gross, largest_target * math.fsum(self.weight_per_target(time_index)))
+        largest_weights = largest_target * self.weight_per_target(time_index)
+        largest_weights = np.minimum(largest_weights, self.simulation.market.rules["max_weight"])
+        return min(settings.max_gross, math.fsum(largest_weights))
 
 
 def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:

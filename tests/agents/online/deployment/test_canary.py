@@ -105,7 +105,7 @@ def test_a_policy_moves_the_book_in_proportion_to_its_share(share, band, folder)
 def test_gates_are_tried_in_order(gate, closes, signals, given, folder):
     (event,) = deploy_second(scripted_bars(closes, signals), folder, 1, "5%", first=1e-9, given=STILL | given, after=66)
     assert event["gate"] == gate
-    # An ordinary move is 1%.
+    # The volatility unit is 1%.
     assert event["threshold"] == pytest.approx({"risk": 0.4, "return": 0.005 * 500**0.5, "cost": 0.01}[gate])
     assert event["value"] == pytest.approx({"risk": 0.5117, "return": 0.1631, "cost": 0.0105}[gate], abs=1e-4)
 

@@ -124,3 +124,18 @@ def test_restarts_and_the_size_of_batches_change_nothing(learned, folder):
         with runner_at(folder, run, GIVEN) as runner:
             hand_over(runner, part, [5, 100 * SYMBOLS])
     paper.assert_same_registry(folder, whole)
+
+
+def test_ppo_is_retrained_in_another_process_without_the_excluded_dates(folder, tmp_path):
+    settings = {"features": "relative_feature_signal", "steps": 2000, "hidden": 8, "forecast.mode": "off"}
+    run = tradesim_agents.train(before(BARS, 300), out=tmp_path / "run", portfolio=True, tensorboard=False, **settings)
+    given = {"retrain": {"every_bars": 250, "steps": 2000}, "gate.bars": 20, "stage.drawdown": 500}
+    online(before(BARS, 100), run.path, folder, given)
+    manage.exclude(folder, "2000-07-01", "2000-07-31", "")
+    for count in (320, 340):
+        before(BARS, count).to_parquet(tmp_path / "bars.parquet")
+        online(tmp_path / "bars.parquet", None, folder, follow=True, idle_seconds=0.01)
+    tuned, fresh = (manage.show(folder, version) for version in "23")
+    assert (tuned["origin"], fresh["origin"], fresh["algo"]) == ("tuned", "fresh", "ppo")
+    assert len(fresh["data"]["symbols"]) == SYMBOLS
+    assert not fresh["seen_excluded"]
