@@ -209,13 +209,14 @@ def derive_journal(
     *,
     closes: np.ndarray,
     factors: np.ndarray,
+    funding_per_unit: np.ndarray,
     multiplier: float,
     has_ended: bool,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return one symbol's statements and fills of format 1 with the columns of format 2, worked out by bookkeeping.
 
-    `closes` has each statement's adjusted close, and `factors` that over the real one. Whatever cash the fills do not
-    explain counts as carry. Rewards are left out, since the books do not show them.
+    `closes` has each statement's adjusted close, and `factors` that over the real one. Whatever cash the fills and the
+    funding do not explain counts as carry. Rewards are left out, since the books do not show them.
     """
     equity = statements["equity"].to_numpy()
     held_at_close = statements["units"].to_numpy() / factors
@@ -231,15 +232,19 @@ def derive_journal(
         from_each_on = pd.Series(amounts[::-1]).groupby(steps[::-1]).cumsum().to_numpy()[::-1]
         return from_each_on - amounts
 
+    # Funding is paid after a bar's order, and before any forced exit.
+    is_order = fills["reason"].isin(["order", "resize"]).to_numpy()
+    funding = (held_at_close - np.bincount(steps, units * ~is_order, len(equity))) * funding_per_unit
+
     # Each fill is found by undoing the later ones of its bar, from the account at that bar's close.
     held = np.where(fills["target"] == 0, 0.0, held_at_close[steps] - later_in_bar(units))
-    cash = cash_at_close[steps] + later_in_bar(spent)
+    cash = cash_at_close[steps] + later_in_bar(spent) + funding[steps] * is_order
     divisors = np.where(units == 0, np.inf, units)
     quotes = prices - slippage / (divisors * multiplier)
     closing_shares = np.clip((units - held) / divisors, 0, 1)
     boundaries = cash + held * multiplier * quotes + (1 - closing_shares) * (fees + slippage)
 
-    unexplained = -np.diff(cash_at_close, prepend=cash_at_close[0]) - np.bincount(steps, spent, len(equity))
+    unexplained = -np.diff(cash_at_close, prepend=cash_at_close[0]) - np.bincount(steps, spent, len(equity)) - funding
     unexplained[np.abs(unexplained) < 1e-9 * equity[0]] = 0.0  # rounding
     is_ruined = equity <= 0
     ended = np.zeros(len(equity), int)
@@ -248,7 +253,7 @@ def derive_journal(
     statements = statements.assign(
         reward=np.nan,
         carry=np.where(is_ruined, 0.0, unexplained),
-        funding=0.0,
+        funding=funding,
         unfilled=0.0,
         ended=ended,
         shortfall=np.where(is_ruined, np.maximum(-unexplained, 0), 0.0),

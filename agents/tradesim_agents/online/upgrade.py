@@ -121,12 +121,16 @@ def _derive(
     history = trading.history
     simulation = simulate(history.panel([(name, range(history.series[name].count))]), trading.market, None)
     rows = simulation.panel.times.searchsorted(books["time"].to_numpy())
+    bars = simulation.market.bars[rows]
+    multiplier = float(simulation.market.rules["multiplier"][0])
+    funding_rates = np.nan_to_num(history.series[name].values[rows, history.columns.index("funding_rate")])
     statements, fills = migrations.derive_journal(
         books,
         fills,
-        closes=simulation.market.bars["close"][rows],
+        closes=bars["close"],
         factors=simulation.price_factors(0, rows),
-        multiplier=float(simulation.market.rules["multiplier"][0]),
+        funding_per_unit=multiplier * np.abs(bars["open"]) * funding_rates,
+        multiplier=multiplier,
         has_ended=has_ended,
     )
     return _AccountJournal(statements, fills, math.nan)

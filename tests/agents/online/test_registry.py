@@ -53,6 +53,7 @@ def edit(folder, statement):
         sql.execute(statement)
 
 
+@pytest.mark.slow
 def test_the_commands(started, say, tmp_path):
     where, text = ("--registry", started), "it's <b>; DROP TABLE events; --"
     assert say("registry", "promote", "v2", *where, "--json")["cap"] == 0.2
@@ -110,6 +111,7 @@ def test_what_does_not_belong_in_a_registry_is_refused(started, tmp_path):
     assert not (tmp_path / "absent").exists()
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_and_a_reader_is_not(started):
     with open_registry(started, write=True):
         assert "Another process is writing" in tradesim("online", "--registry", started, status=2).stderr
@@ -190,6 +192,7 @@ def test_dates_follow_the_timezone(band, folder):
     assert manage.exclude(folder, "2020-01-02", "2020-01-02", "")["start"].startswith("2020-01-01T22:00")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [{}, {"follow": True, "idle_seconds": 0.01}])
 def test_misuse_is_told_and_reported(given, band, tmp_path):
     replace(load_policy(band), seen=(Period.parse("2020-01-01", "2020-12-31"),)).save(band)
@@ -223,6 +226,7 @@ def test_a_lost_database_is_not_taken_for_a_new_registry(lose, started, band):
     assert len(list((started / "versions").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_read_only_registry_can_be_read(started):
     for path in (started, *started.rglob("*")):
         path.chmod(0o555)

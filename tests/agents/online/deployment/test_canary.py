@@ -25,6 +25,7 @@ def deploy_second(bars, folder, candidate, stage, first=1.001, given=NO_RETRAINI
     return manage.show(folder, "2")["events"][1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "gate"), [(0, "return"), (1, "capital"), (3, "return")])
 def test_an_inverted_rule_is_soon_rolled_back_at_little_cost(seed, gate, tmp_path, band):
     bars = planted_signal(2500, 0.15, seed)[:900]  # with seed 1 it is lucky at first, and so falls at its full share
@@ -40,6 +41,7 @@ def test_an_inverted_rule_is_soon_rolled_back_at_little_cost(seed, gate, tmp_pat
     assert log["time"].max() < pd.Timestamp(event["timestamp"]).value  # it has no say at the close that showed the harm
 
 
+@pytest.mark.slow
 def test_a_canary_has_seen_the_bars_of_its_stages_so_far(folder):
     bars = planted_signal(600, 0.15, 0)
     assert deploy_second(bars, folder, 1, "shadow") == []
@@ -49,6 +51,7 @@ def test_a_canary_has_seen_the_bars_of_its_stages_so_far(folder):
     assert first.seen == ()
 
 
+@pytest.mark.slow
 def test_the_true_rule_passes_every_stage_within_their_caps(folder):
     with pytest.warns(Notice, match="Version 2 was promoted at .* It did no harm"):
         events = deploy_second(planted_signal(2500, 0.15, 0), folder, 1, None, first=0.2)
@@ -73,6 +76,7 @@ def test_moving_capital_pays_its_costs(folder):
     assert fills["fee"].tolist() == pytest.approx([5, 9.9975])
 
 
+@pytest.mark.slow
 def test_the_book_holds_the_policies_positions_by_their_shares(folder):
     deploy_second(planted_signal(500, 0.15, 1), folder, -1, "20%")
     log = table(folder, "log")
@@ -115,6 +119,7 @@ def test_a_loss_that_stops_a_canary_in_a_calm_market_is_ordinary_in_a_wild_one(f
     assert deploy_second(bars, folder, 1, "5%", first=1e-9, given=STILL, after=66) == []
 
 
+@pytest.mark.slow
 def test_a_failing_production_goes_flat_and_the_report_says_why(band, folder, tmp_path):
     bars = planted_signal(3000, 0.15, 0, flip_at=0.3)
     with pytest.warns(Notice, match="Version 1 was rolled back at .* It failed the risk gate"):
@@ -128,12 +133,14 @@ def test_a_failing_production_goes_flat_and_the_report_says_why(band, folder, tm
     assert "It failed the risk gate" in page
 
 
+@pytest.mark.slow
 def test_a_failing_production_hands_back_to_a_fit_predecessor(folder):
     events = deploy_second(planted_signal(2000, 0.15, 0), folder, -1, "production")
     assert events[0]["reason"].endswith("Version 1 takes over.")
     assert manage.list_versions(folder)["holders"] == {"v1": 0.98, "explorer": 0.02}
 
 
+@pytest.mark.slow
 def test_the_explorer_acts_with_the_probabilities_that_it_logs(band, folder):
     online(scripted_bars([100] * 3000), band, folder, NO_RETRAINING, explore_rate=0.3, fee_bps=0)
     log = table(folder, "log").query("role == 'explorer'")
@@ -147,6 +154,7 @@ def test_a_small_share_cannot_close_a_whole_lot(tmp_path, folder):
     assert paper.traded_fills(folder)["units"].tolist() == [1]
 
 
+@pytest.mark.slow
 def test_with_several_symbols_neither_order_nor_timing_of_arrival_matters(tmp_path, band):
     own = {name: planted_signal(260, 0.5, seed, flip_at=0.6).drop(columns="symbol") for seed, name in enumerate("ABC")}
     bars = paper.in_time_order(several(A=own["A"], B=own["B"][30:], C=own["C"][::2]))

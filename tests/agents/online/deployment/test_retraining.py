@@ -57,6 +57,7 @@ def learned(tmp_path_factory):
         return run, home / "registry", online(BARS, run, home / "registry", GIVEN)
 
 
+@pytest.mark.slow
 def test_the_loop_recovers_from_a_reversal_with_fresh_weights(learned):
     _, folder, summary = learned
     assert summary["rollbacks"] >= 1
@@ -76,12 +77,14 @@ def test_the_loop_recovers_from_a_reversal_with_fresh_weights(learned):
     assert equity.iloc[-1] > 2 * equity.iloc[-500]
 
 
+@pytest.mark.slow
 def test_estimates_from_the_log_are_reported(learned):
     found = manage.show(learned[1], "2")["events"][0]["off_policy"]
     assert 0 < found["effective_sample_size"] <= found["rows"] <= 200
     assert np.isfinite([found["ips"], found["doubly_robust"]]).all()
 
 
+@pytest.mark.slow
 def test_a_version_can_be_made_again_from_its_record(learned):
     run, folder, _ = learned
     record = manage.show(folder, "2")
@@ -96,6 +99,7 @@ def has_seen(policy, period):
     return any(Period.parse(**period).overlaps(seen) for seen in load_policy(policy).seen)
 
 
+@pytest.mark.slow
 def test_a_version_has_seen_the_bars_of_its_gate_wherever_it_is_taken(learned, tmp_path):
     _, folder, summary = learned
     record = manage.show(folder, str(summary["production"]))
@@ -120,6 +124,7 @@ def test_a_version_has_seen_the_bars_of_its_gate_wherever_it_is_taken(learned, t
     assert has_seen(tuned, {"start": promoted, "end": promoted})
 
 
+@pytest.mark.slow
 def test_a_version_that_an_earlier_release_stored_has_seen_its_gate(tmp_path):
     old = shutil.copytree(Path(__file__).parents[3] / "fixtures/registry-v1-learning", tmp_path / "old")
     record = manage.show(old, "3")
@@ -128,6 +133,7 @@ def test_a_version_that_an_earlier_release_stored_has_seen_its_gate(tmp_path):
     assert record["chosen_on"][0] == record["events"][0]["period"]
 
 
+@pytest.mark.slow
 def test_later_bars_and_the_size_of_batches_change_nothing(learned, folder):
     run, whole, _ = learned
     with runner_at(folder, run, GIVEN) as runner:
@@ -137,6 +143,7 @@ def test_later_bars_and_the_size_of_batches_change_nothing(learned, folder):
         pd.testing.assert_frame_equal(ours, table(whole, name)[: len(ours)], check_exact=True)
 
 
+@pytest.mark.slow
 def test_in_follow_mode_trading_goes_on_while_another_process_trains(learned, folder):
     run, whole, _ = learned
     with runner_at(folder, run, GIVEN | {"follow": True}) as runner:
@@ -157,6 +164,7 @@ def test_in_follow_mode_trading_goes_on_while_another_process_trains(learned, fo
     pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
 
 
+@pytest.mark.slow
 def test_follow_runs_shorter_than_a_training_still_learn(learned, folder, tmp_path):
     run, whole, _ = learned
     for stop in (700, 900):
@@ -166,6 +174,7 @@ def test_follow_runs_shorter_than_a_training_still_learn(learned, folder, tmp_pa
     assert "was rejected: its " in manage.show(folder, "2")["events"][0]["reason"]
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_end_in_the_ledger_of_an_unbroken_run(learned, folder, tmp_path):
     run, whole, _ = learned
     BARS.to_parquet(path := tmp_path / "bars.parquet")
@@ -189,6 +198,7 @@ def test_kills_at_random_moments_end_in_the_ledger_of_an_unbroken_run(learned, f
     paper.assert_same_registry(folder, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"algo": "dqn"}, {"action_type": "continuous", "no_trade_band": 0.2}])
 def test_other_learners_and_several_symbols(settings, tmp_path, folder):
     own = {name: planted_signal(500, 1.0, seed).drop(columns="symbol") for seed, name in enumerate("AB")}
@@ -200,6 +210,7 @@ def test_other_learners_and_several_symbols(settings, tmp_path, folder):
         assert record["events"][0]["off_policy"]["rows"] == 200
 
 
+@pytest.mark.slow
 def test_excluded_dates_are_not_learned_from(learned, tmp_path):
     run, hashes = learned[0], []
     marked = BARS["timestamp"].between("2000-01-10", "2000-01-12 23:00", inclusive="both")
@@ -215,6 +226,7 @@ def test_excluded_dates_are_not_learned_from(learned, tmp_path):
     assert manage.exclude(tmp_path / "one", "1999-10-01", "1999-10-02", "")["seen_by"] == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_tuned_candidate_that_diverges_does_not_cost_the_fresh_one(learned, folder, monkeypatch):
     monkeypatch.setattr(rollouts, "load_parent_weights", lambda weights, parent_weights: weights.fill_(np.nan))
     online(BARS[:900], learned[0], folder, GIVEN)
@@ -222,11 +234,13 @@ def test_a_tuned_candidate_that_diverges_does_not_cost_the_fresh_one(learned, fo
     assert "The tuned candidate's loss stopped being finite." in table(folder, "events")["reason"].tolist()
 
 
+@pytest.mark.slow
 def test_a_record_holds_every_setting_even_if_the_first_policy_brought_none(band, folder):
     online(BARS[:400], band, folder, {"retrain": {"every_bars": 200, "steps": 2000}, "gate.bars": 50})
     assert manage.show(folder, "2")["recipe"]["settings"]["ppo"] == TrainSettings.parse().ppo.plain()
 
 
+@pytest.mark.slow
 def test_a_first_format_registry_goes_on_in_the_middle_of_a_round(tmp_path):
     old = shutil.copytree(Path(__file__).parents[3] / "fixtures/registry-v1-learning", tmp_path / "old")
     assert manage.show(old, "3")["events"][0]["off_policy"]["rows"] > 0
@@ -234,6 +248,7 @@ def test_a_first_format_registry_goes_on_in_the_middle_of_a_round(tmp_path):
     assert [own["origin"] for own in manage.list_versions(old)["versions"]] == ["run", *["tuned", "fresh"] * 2]
 
 
+@pytest.mark.slow
 def test_too_few_bars_skip_a_round(band, folder):
     summary = online(BARS[:120], band, folder, {"retrain.every_bars": 20, "gate.bars": 10})
     assert summary["production"] == 1

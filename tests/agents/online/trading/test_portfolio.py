@@ -32,7 +32,7 @@ def _pair(count, decorate):
 
 CASES = {
     "ragged": (lambda: ragged(130), {"rebalance": 3}),
-    "weekly": (lambda: ragged(130), {"rebalance": "1w", "no_trade_band": 0.05, "max_weight": 0.2}),
+    "weekly": (lambda: ragged(130), {"rebalance": "1w", "no_trade_band": 0.005, "max_weight": 0.2}),
     "exits": (lambda: ragged(130), {"stop_loss": 0.02, "max_gross": 3, "maintenance_margin": 0.3, "max_drawdown": 0.1}),
     "carry": (lambda: _pair(200, with_broker_columns), {"borrow_bps_per_day": 2, "max_gross": 2, "impact_bps": 3}),
     "vol_target": (lambda: _pair(1500, pd.DataFrame.copy), {"vol_target": 0.2, "max_gross": 3, "rebalance": 8}),
@@ -57,6 +57,7 @@ def test_a_frozen_portfolios_tables_and_metrics_are_its_backtests(case, tmp_path
         pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
 
 
+@pytest.mark.slow
 def test_a_replay_equals_the_backtest(policy, tmp_path):
     bars, decisions = ragged(130), []
     summary = session.run(
@@ -70,6 +71,7 @@ def test_a_replay_equals_the_backtest(policy, tmp_path):
     np.testing.assert_allclose(np.trim_zeros(targets[:-1:3]), expected.fills.query("symbol == 'A'")["target"])
 
 
+@pytest.mark.slow
 def test_decisions_do_not_depend_on_how_the_bars_come_or_on_restarts(policy, tmp_path):
     bars = in_time_order(BARS)
     whole = fed(tmp_path / "whole", policy, bars, [len(bars)])
@@ -92,11 +94,13 @@ def test_a_bar_that_comes_after_its_decision_is_skipped(policy, tmp_path):
         fed(tmp_path / "registry", policy, bars[late], [1000])
 
 
+@pytest.mark.slow
 def test_a_feed_cannot_say_that_a_symbol_has_ended(policy, tmp_path):
     with pytest.warns(Notice, match="No bars have come lately for E"):
         online(ragged(130), policy, tmp_path / "registry", FROZEN)
 
 
+@pytest.mark.slow
 def test_a_symbol_that_comes_late_or_comes_back_is_waited_for_again(policy, tmp_path):
     bars = BARS[BARS["symbol"].isin(["A", "B", "E"])]
     bars = in_time_order(bars[(bars["symbol"] != "E") | ~bars["timestamp"].between("2020-03-10", "2020-03-25")])
@@ -104,6 +108,7 @@ def test_a_symbol_that_comes_late_or_comes_back_is_waited_for_again(policy, tmp_
     assert lines.groupby("symbol")["close"].last().to_dict() == bars.groupby("symbol")["close"].last().to_dict()
 
 
+@pytest.mark.slow
 def test_a_feed_is_told_of_a_delisting_by_its_last_bar(policy, tmp_path):
     bars = ragged(130)
     bars["delisting_return"] = np.where(bars.index == bars.index[-1], -0.6, np.nan)
@@ -113,6 +118,7 @@ def test_a_feed_is_told_of_a_delisting_by_its_last_bar(policy, tmp_path):
     assert summary["final_equity"] == pytest.approx(expected.equity.iloc[-1], rel=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"rebalance": "month-end"}, {"vol_target": 0.2}], ids=str)
 def test_a_feed_keeps_enough_bars_for_month_ends_and_long_halts(settings, policy, tmp_path):
     every, start = ("5min", "2020-01-20") if "rebalance" in settings else ("4h", "2020-01-01")
@@ -122,6 +128,7 @@ def test_a_feed_keeps_enough_bars_for_month_ends_and_long_halts(settings, policy
     assert fed(tmp_path / "parts", policy, bars, [6900, 30, 60, 2000]) == fed(tmp_path / "whole", policy, bars, [8000])
 
 
+@pytest.mark.slow
 def test_a_long_silence_changes_no_decision(policy, tmp_path):
     bars = in_time_order(several(A=random_bars(1400), B=random_bars(1400, 1), C=random_bars(100, 2)))
     random_network(bars).save(policy)

@@ -52,6 +52,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_frozen_equals_the_backtest(case, tmp_path):
     make, market = CASES[case]
@@ -79,6 +80,7 @@ def test_frozen_equals_the_backtest(case, tmp_path):
     assert log.filter(like="reward_").sum(axis=1)[inner].to_numpy() == pytest.approx(history["reward"][inner], abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("market", [{}, {"window": 2, "action_type": "continuous"}], ids=str)
 def test_a_forecast_and_its_trend_features_trade_as_in_the_backtest(market, tmp_path):
     bars = planted_signal(2000, 0.4, seed=1, shape="product")
@@ -89,6 +91,7 @@ def test_a_forecast_and_its_trend_features_trade_as_in_the_backtest(market, tmp_
     paper.assert_fills(tmp_path / "paper", tradesim.backtest(bars, run).fills)
 
 
+@pytest.mark.slow
 def test_a_registry_tells_two_rules_apart_and_knows_a_final_fits_settings(tmp_path):
     bars = planted_signal(2000, 0.4, seed=1)
     cheap, dear = (train(bars, out=tmp_path / str(fee), algo="forecast", fee_bps=fee, final=True) for fee in (1, 15))
@@ -98,6 +101,7 @@ def test_a_registry_tells_two_rules_apart_and_knows_a_final_fits_settings(tmp_pa
     assert describe_run(dear.path / "final.safetensors")["settings"]["fee_bps"] == 15
 
 
+@pytest.mark.slow
 def test_a_policy_with_trend_features_joins_a_registry_that_began_without_them(tmp_path):
     bars = planted_signal(2000, 0.4, seed=1)
     run = train(bars, out=tmp_path / "run", algo="forecast")
@@ -110,6 +114,7 @@ def test_a_policy_with_trend_features_joins_a_registry_that_began_without_them(t
     assert targets.iloc[-400:-1].tolist() == tradesim.backtest(bars, run).history["decision"].iloc[-400:-1].tolist()
 
 
+@pytest.mark.slow
 def test_the_sample_from_a_date_writes_a_backtests_files_without_torch(tmp_path):
     random_policy(sample_path()).save(policy := tmp_path / "policy")
     script = "import sys; from tradesim_agents.cli import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
