@@ -1,4 +1,4 @@
-"""The learning loop on control markets, with default settings. Single symbols learn without a forecast.
+"""The learning loop on control markets, with default settings unless stated. Single symbols have no forecast.
 
 python benchmarks/online.py flip               a signal that reverses half-way: frozen, learning, and the band rule
 python benchmarks/online.py stages             the band rule and its inverse, each put through the stages
@@ -38,8 +38,11 @@ BARS = 200_000
 STRENGTH = 0.15
 BARS_BEFORE_CANARY = 400
 SYMBOLS = 10
-PORTFOLIO_BARS = 3000
+PORTFOLIO_BARS = 1600
 PORTFOLIO_STRENGTH = 0.1
+# A short training, since the forecast does most of the work, and a window that forgets the old regime in two years.
+PORTFOLIO_TRAINING = {"portfolio": True, "algo": "direct", "steps": 30_000, "direct.updates": 10, "validations": 2}
+PORTFOLIO_RETRAINING = {"window_bars": 500, "steps": 30_000}
 NO_RETRAINING = {"retrain.every_bars": 10**9}
 UNSCALED = Scaling(np.float32([0]), np.float32([1]))
 
@@ -113,10 +116,10 @@ def flip(folder, seed):
 def portfolio_flip(folder, seed):
     past = relative_signal(SYMBOLS, 2000, PORTFOLIO_STRENGTH, 1000 + seed)
     past["timestamp"] -= pd.Timedelta(weeks=500)
-    run = tradesim_agents.train(past, portfolio=True, algo="direct", seed=seed, steps=300_000, out=folder / "run").path
-    bars = relative_signal(SYMBOLS, PORTFOLIO_BARS, PORTFOLIO_STRENGTH, seed, flip_at=0.2)
+    run = tradesim_agents.train(past, seed=seed, out=folder / "run", **PORTFOLIO_TRAINING).path
+    bars = relative_signal(SYMBOLS, PORTFOLIO_BARS, PORTFOLIO_STRENGTH, seed, flip_at=0.15)
     frozen = run_loop(bars, run, folder / "frozen", frozen=True)
-    learning = run_loop(bars, run, folder, retrain={"window_bars": 750})
+    learning = run_loop(bars, run, folder, retrain=PORTFOLIO_RETRAINING)
     true_rule = run_loop(bars, relative_policy(folder / "reversed", -1), folder / "true", frozen=True)
     last = PORTFOLIO_BARS // 4
     return (
