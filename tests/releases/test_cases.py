@@ -31,8 +31,8 @@ CORRECTED = {
 # So its keys and files must stay, but of its values only those that do not follow from the weights.
 RESUMES_A_LEARNER = re.compile(r"stopped-(?!regressor|function)")
 NOT_LEARNED = re.compile(
-    r"/(status|algo|steps|bars|start|end|out_of_sample|fold|seed|trial|hidden)(\[\d+\])?$"
-    r"|/dtypes/|/summary of the work/forecast"
+    r"/(status|algo|steps|bars|start|end|out_of_sample|fold|seed)$"
+    r"|/trials\[\d+\]/trial$|/dtypes/|/summary of the work/forecast"
     r"|/baselines/(flat|buy-and-hold|momentum|trend|equal-weight|inverse-volatility|forecast)/"
 )
 KEYS_OF_SOME_OUTCOMES = re.compile(r"/validation/checkpoints$|/artefacts\[\]")

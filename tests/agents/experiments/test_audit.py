@@ -13,6 +13,7 @@ from tradesim_agents.experiments.independence import independent_bars
 BARS = planted_signal(5000, 0.15, seed=0)
 
 
+@pytest.mark.slow
 def test_an_audit_fails_pure_v6_and_a_leak_and_says_what_to_set():
     leaky = BARS.assign(feature_peek=BARS["close"].pct_change().shift(-1))
     futures = {"sizing": "units", "multiplier": 20, "lot_size": 1, "slow_timeframe": "1h"}
@@ -28,6 +29,7 @@ def test_an_audit_fails_pure_v6_and_a_leak_and_says_what_to_set():
     assert not checks["signal"]["passed"]
 
 
+@pytest.mark.slow
 def test_the_default_reward_passes_an_audit():
     result = audit(BARS, {"steps": 40_000, "validations": 4})
     assert [(check["name"], check["passed"]) for check in result["checks"]] == [
@@ -44,6 +46,7 @@ def test_symbols_that_move_together_count_for_fewer_bars(correlation, worth):
     assert independent_bars(Panel(tradesim.load_bars(bars)), Period()) == pytest.approx(2000 * worth, rel=0.08)
 
 
+@pytest.mark.slow
 def test_too_few_bars_to_find_an_edge_in_fail_the_signal_check():
     check = audit(BARS[:250], {"algo": "forecast"})["checks"][2]
     assert not check["passed"]

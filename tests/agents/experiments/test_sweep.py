@@ -62,6 +62,7 @@ def test_the_winners_figures_follow_from_backtests_of_the_scoring_bars(bars, fin
     assert result["metrics"]["total_return"] == pytest.approx(tested.metrics["total_return"])
 
 
+@pytest.mark.slow
 def test_neither_the_test_bars_nor_a_stop_changes_the_search(bars, finished, tmp_path):
     frame, (out, result) = pd.read_parquet(bars), finished
     frame.loc[frame["timestamp"] > result["splits"]["scoring"]["end"], "feature_signal"] *= -1
@@ -75,6 +76,7 @@ def test_neither_the_test_bars_nor_a_stop_changes_the_search(bars, finished, tmp
     assert other["verdict"] == "no-edge"
 
 
+@pytest.mark.slow
 def test_failed_trials_are_recorded_and_no_combination_is_tried_twice(bars, tmp_path):
     search = {"action_type": ["discrete", "continuous"], "features": [["feature_signal"], ["feature_absent"]]}
     result = carry_out("sweep", bars, tmp_path, trials=9, steps=1, search=search)
@@ -113,6 +115,7 @@ def test_a_bad_search_is_refused(search, words):
         SweepSettings.parse({"search": search})
 
 
+@pytest.mark.slow
 def test_the_command_shows_the_winner(finished):
     shown = tradesim("sweep", "--resume", "--out", finished[0]).stdout
     assert shown.startswith(f"Trial {finished[1]['best']['trial']} of 4 won: dqn.gamma = 0.8")

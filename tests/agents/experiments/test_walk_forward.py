@@ -71,11 +71,13 @@ def test_it_finds_a_planted_signal_and_its_figures_add_up(bars, finished):
     assert "Spread over seeds and folds" in (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_folds_that_found_nothing_in_few_updates_say_so(bars, tmp_path):
     result = carry_out("walk-forward", bars, tmp_path, folds=2, fee_bps=500, steps=8192)
     assert any("updates, which may be too few" in warning for warning in result["warnings"])
 
 
+@pytest.mark.slow
 def test_a_fold_learns_only_from_its_own_past(bars, finished, tmp_path):
     out, result = finished
     frame, fold = pd.read_parquet(bars), result["folds"][0]
@@ -89,6 +91,7 @@ def test_a_fold_learns_only_from_its_own_past(bars, finished, tmp_path):
     assert [after[name] == before[name] for name in ("fold-1-seed-0", "fold-2-seed-0")] == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_it_and_it_goes_on_from_there(bars, finished, tmp_path, number):
     with pytest.raises(signals.Interrupted, match="2 of 4 runs are done") as stop:
@@ -103,6 +106,7 @@ def test_a_signal_stops_it_and_it_goes_on_from_there(bars, finished, tmp_path, n
     assert before.items() < stamps(tmp_path).items()
 
 
+@pytest.mark.slow
 def test_after_kill_9_no_worker_is_left_and_the_same_command_finishes(bars, finished, tmp_path):
     script = f"""if True:
         import os, pathlib
@@ -183,6 +187,7 @@ def test_work_stored_in_format_1_still_resumes(tmp_path, command, expected):
         carry_out(command, STORED / "bars.csv", out, resume=True)
 
 
+@pytest.mark.slow
 def test_the_forecast_baseline_is_the_walk_forward_of_the_forecast(bars, finished, tmp_path):
     result = carry_out("walk-forward", bars, tmp_path, folds=2, algo="forecast", seeds=1, final=True)
     assert result["metrics"] == result["baselines"]["forecast"] == finished[1]["baselines"]["forecast"]

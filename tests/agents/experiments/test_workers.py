@@ -39,12 +39,14 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_result(bars, expected, client, tmp_path):
     result = carry_out("walk-forward", bars, tmp_path, scheduler=client.scheduler.address, **SETTINGS)
     assert (result, policies(tmp_path)) == expected
     assert "scheduler" not in (tmp_path / "config.toml").read_text()
 
 
+@pytest.mark.slow
 def test_so_it_does_for_a_portfolio(client, tmp_path):
     panel = written(relative_signal(6, 900, 0.2, seed=0), tmp_path / "panel.parquet")
     settings = {"portfolio": True, "algo": "direct", "folds": 2, "forecast.mode": "off"}
@@ -53,6 +55,7 @@ def test_so_it_does_for_a_portfolio(client, tmp_path):
     assert policies(tmp_path / "there") == policies(tmp_path / "here")
 
 
+@pytest.mark.slow
 def test_the_users_own_code_runs_there_and_its_errors_come_back(bars, client, tmp_path):
     given = {"folds": 2, "seeds": 1, "features": "feature_signal", "scheduler": client.scheduler.address}
     study = walk_forward(bars, fit=lambda fold: lambda seen: 2 * (seen[0] > 0), out=tmp_path / "good", **given)
@@ -62,6 +65,7 @@ def test_the_users_own_code_runs_there_and_its_errors_come_back(bars, client, tm
     assert "<lambda>" in [entry.name for entry in raised.traceback]
 
 
+@pytest.mark.slow
 def test_so_does_a_cluster_that_loses_a_busy_worker(bars, expected, client, tmp_path):
     pids, killed = client.run(os.getpid), []
 
@@ -76,18 +80,21 @@ def test_so_does_a_cluster_that_loses_a_busy_worker(bars, expected, client, tmp_
     assert (result, policies(tmp_path)) == expected
 
 
+@pytest.mark.slow
 def test_a_jobs_own_failure_comes_back_from_the_cluster(bars, client, tmp_path):
     search = {"features": [["feature_signal"], ["feature_absent"]]}
     result = carry_out("sweep", bars, tmp_path, scheduler=client.scheduler.address, trials=2, steps=1, search=search)
     assert sorted("feature_absent" in str(trial["error"]) for trial in result["trials"]) == [False, True]
 
 
+@pytest.mark.slow
 def test_a_worker_with_another_version_is_refused(bars, client, tmp_path, monkeypatch):
     monkeypatch.setattr("tradesim.__version__", "99")
     with pytest.raises(InputError, match="Install tradesim 99"):
         carry_out("walk-forward", bars, tmp_path, scheduler=client.scheduler.address)
 
 
+@pytest.mark.slow
 def test_local_processes_give_it_too_when_one_is_killed(bars, expected, tmp_path):
     others, killed = set(multiprocessing.active_children()), []
 
@@ -102,6 +109,7 @@ def test_local_processes_give_it_too_when_one_is_killed(bars, expected, tmp_path
     assert set(multiprocessing.active_children()) <= others
 
 
+@pytest.mark.slow
 def test_a_job_that_keeps_killing_its_worker_ends_the_command(bars, tmp_path):
     others = set(multiprocessing.active_children())
 

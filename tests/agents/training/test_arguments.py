@@ -73,6 +73,7 @@ def test_a_setting_that_nothing_reads_is_pointed_out(given, more, expected):
     assert [expected in each for each in said] == [True] * bool(expected)
 
 
+@pytest.mark.slow
 def test_a_stored_first_length_gives_way_to_a_fixed_one(tmp_path):
     (tmp_path / "manifest.json").touch()
     (tmp_path / "config.toml").write_text(tomli_w.dumps(RULE | {"rollout": {"first_steps": 256}}))
@@ -85,6 +86,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["overwrite", "resume"])
 def test_a_run_writes_nothing_through_a_link(how, tmp_path):
     run, outside = tradesim_agents.train(BARS, out=tmp_path / "run", **RULE).path, tmp_path / "outside"
@@ -106,6 +108,7 @@ def test_a_run_writes_nothing_through_a_link(how, tmp_path):
         check_not_a_run(tmp_path / "link")
 
 
+@pytest.mark.slow
 def test_overwriting_a_study_leaves_linked_policies_alone(tmp_path):
     bars, study, outside = written(BARS, tmp_path / "bars.parquet"), tmp_path / "study", tmp_path / "outside"
     carry_out("walk-forward", bars, study, folds=2, seeds=1, algo="forecast")

@@ -73,6 +73,7 @@ def count_in_simulator(given):
     print(json.dumps({"calls": calls, "waits": waits.seen, "cuda": line, "cpu": on_cpu.advance()}))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not list(distributions(name="numba-cuda")), reason="numba-cuda is not installed")
 def test_an_update_on_cuda_reads_once_launches_once_a_step_and_agrees_with_the_cpu():
     cases = [{"forecast.mode": "off"}, {"action_type": "continuous"}, {"algo": "dqn", "dqn.prioritised": True}]
@@ -111,6 +112,7 @@ def test_an_update_on_a_real_gpu_never_waits(algo):
     assert statistics["loss"].isfinite()
 
 
+@pytest.mark.slow
 def test_two_ranks_train_one_policy_on_envs_of_their_own(tmp_path):
     planted_signal(5000, 0.3, seed=0).to_parquet(bars := tmp_path / "bars.parquet")
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -37,6 +37,7 @@ def notices_before_training(bars, folder, **given):
     return " ".join(str(notice.message) for notice in said)
 
 
+@pytest.mark.slow
 def test_a_leak_is_told_before_training_and_denies_the_edge(tmp_path):
     assert "feature_mean probably looks ahead" in notices_before_training(LEAKY, tmp_path / "stopped")
     run = train(LEAKY, out=tmp_path / "run", **QUICK)
@@ -50,6 +51,7 @@ def test_a_leak_is_told_before_training_and_denies_the_edge(tmp_path):
     assert "looks ahead" not in notices_before_training(LEAKY, tmp_path / "vouched", vouch="feature_mean")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "given"),
     [("walk-forward", {"folds": 2}), ("sweep", {"trials": 2, "search": {"dqn.gamma": [0.8, 0.9]}})],
@@ -65,6 +67,7 @@ def test_experiments_name_a_leak(command, given, tmp_path):
     assert vouched["verdict"] == "edge"
 
 
+@pytest.mark.slow
 def test_the_bars_that_chose_a_sweeps_winner_count_as_seen(tmp_path):
     bars = written(planted_signal(3000, 0.5, seed=0), tmp_path / "bars.parquet")
     result = carry_out("sweep", bars, tmp_path / "out", seeds=1, trials=2, search={"dqn.gamma": [0.8, 0.9]})
@@ -72,6 +75,7 @@ def test_the_bars_that_chose_a_sweeps_winner_count_as_seen(tmp_path):
     assert "has seen these bars" in backtest(bars, winner, **result["splits"]["scoring"]).assessment["summary"]
 
 
+@pytest.mark.slow
 def test_late_and_unseen_columns_and_a_doubled_fee_are_told(tmp_path):
     bars = NOISE.assign(rsi=50.0, feature_late=NOISE["volume"].where(NOISE.index >= 1064))
     said = notices_before_training(bars, tmp_path, fee_per_unit=0.01)
@@ -79,6 +83,7 @@ def test_late_and_unseen_columns_and_a_doubled_fee_are_told(tmp_path):
         assert words in said
 
 
+@pytest.mark.slow
 def test_the_command_shows_training_beside_test_and_the_verdict(tmp_path):
     bars = written(planted_signal(4000, 0.4, seed=0, flip_at=0.86), tmp_path / "bars.parquet")
     done = tradesim("train", bars, "--steps", "6e4", "--set", "num_envs=1e2", "--out", tmp_path / "run")
@@ -91,6 +96,7 @@ def test_the_command_shows_training_beside_test_and_the_verdict(tmp_path):
     assert [tested[name] for name in ("verdict", "reasons")] == [result[name] for name in ("verdict", "reasons")]
 
 
+@pytest.mark.slow
 def test_a_stored_edge_from_before_the_checks_is_not_repeated(tmp_path):
     bars = written(planted_signal(3000, 0.5, seed=0), tmp_path / "bars.parquet")
     carry_out("walk-forward", bars, out := tmp_path / "out", folds=2, seeds=1)
@@ -117,12 +123,14 @@ def test_default_sizes_fit_a_wide_observation_in_memory():
     assert wide.dqn.replay_size * 2 * 4 * 216 * 64 <= 2**30
 
 
+@pytest.mark.slow
 def test_more_envs_than_steps_are_refused(tmp_path):
     with pytest.raises(InputError, match="num_envs = 4,000,000 is more than steps = 20,000"):
         train(NOISE, out=tmp_path / "run", num_envs=4_000_000, steps=20_000)
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_names_that_the_terminal_or_utf_8_cannot_hold(tmp_path):
     odd = tmp_path / os.fsdecode(b"caf\xe9")

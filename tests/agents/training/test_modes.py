@@ -40,6 +40,7 @@ def modes():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [{}, {"algo": "dqn"}, {"hidden": (256, 256)}], ids=str)
 def test_the_callers_torch_modes_change_no_weight_and_are_put_back(tmp_path, given):
     def trained(name):

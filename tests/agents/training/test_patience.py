@@ -18,6 +18,7 @@ class Interruption(Exception):
     pass
 
 
+@pytest.mark.slow
 def test_a_run_that_learns_nothing_stops_early_says_so_and_resumes_to_the_same_end(tmp_path):
     with pytest.warns(
         Notice, match=r"stopped at \d\d,\d+ of 100,000 steps.*stopped improving.* A new run with patience=0"
@@ -35,6 +36,7 @@ def test_a_run_that_learns_nothing_stops_early_says_so_and_resumes_to_the_same_e
     assert train(NOISE, out=tmp_path / "parts", resume=True).summary["steps"] == whole.summary["steps"]
 
 
+@pytest.mark.slow
 def test_patience_is_counted_from_the_last_better_checkpoint():
     given = GIVEN | {"steps": 400_000, "validations": 40, "patience": 50_000, "average": False}
     best, log = fit(*make_problem(planted_signal(5000, 0.4, seed=1), **given))
@@ -43,6 +45,7 @@ def test_patience_is_counted_from_the_last_better_checkpoint():
     assert first + 50_000 <= log[-1]["step"] < 400_000
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_while_its_return_rises_though_luck_is_not_yet_ruled_out(monkeypatch):
     score, rises = selection.score_records, iter(range(1000))
     monkeypatch.setattr(
@@ -56,6 +59,7 @@ def test_a_run_goes_on_while_its_return_rises_though_luck_is_not_yet_ruled_out(m
     assert last_rise + 20_000 <= log[-1]["step"] < 100_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given",
     [

@@ -22,6 +22,7 @@ BARS = planted_signal(3000, 0.4, seed=3)
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given",
     [
@@ -50,6 +51,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, given):
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_signals_and_kill_lose_nothing(tmp_path, algo):
     BARS.to_parquet(path := tmp_path / "bars.parquet")
@@ -74,6 +76,7 @@ def test_signals_and_kill_lose_nothing(tmp_path, algo):
     assert_same_run(tmp_path / "whole", out)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     def no_space(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -93,6 +96,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     assert_same_run(tmp_path / "whole", tmp_path / "full")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [{}, {"algo": "dqn"}, {"action_type": "continuous"}], ids=str)
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(tmp_path, given):
     def poison(update):
@@ -106,6 +110,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(t
     assert all(np.isfinite(array).all() for array in arrays.values())
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
     with pytest.raises(InputError, match=r"in update 1.*Nothing was learned.*--overwrite"):
         train(BARS, out=tmp_path, algo="dqn", dqn={"learning_rate": 1e6}, rollout={"first_steps": 2048}, **QUICK)
@@ -115,6 +120,7 @@ def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
         load_policy(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_bars_that_a_new_run_is_refused(tmp_path, monkeypatch):
     BARS.assign(funding_rate=1e-6).to_parquet(path := tmp_path / "bars.parquet")
     with monkeypatch.context() as earlier_release:
@@ -165,6 +171,7 @@ def test_runs_of_format_1_open_and_resume(tmp_path, algo, final_equity):
     assert list(written["weights"].items()) == list(stored["weights"].items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["bus", "envs.ledger"])
 def test_a_checkpoint_of_another_layout_is_refused(part, tmp_path):
     with pytest.raises(Crash):

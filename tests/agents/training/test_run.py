@@ -49,6 +49,7 @@ def test_periods_are_in_order_with_gaps(run):
     assert (train_["start"], test["end"]) == (BARS["timestamp"].iloc[64], BARS["timestamp"].iloc[-1])
 
 
+@pytest.mark.slow
 def test_the_saved_policy_is_the_best_on_validation_and_gives_the_reported_results(tmp_path):
     run = train(BARS, out=tmp_path, forecast={"mode": "off"}, average=False, **QUICK)
     best = max(line.get("validation_return", -1) for line in runs.read_log(run.path))
@@ -71,6 +72,7 @@ def test_the_policy_trades_alike_through_the_env_and_the_backtest(run):
     assert equity == tradesim.backtest(BARS, policy=run, **period).equity.tolist()
 
 
+@pytest.mark.slow
 def test_test_bars_have_no_say_in_the_policy(run, tmp_path):
     other, late = BARS.copy(), BARS["timestamp"] > run.summary["splits"]["validation"]["end"]
     other.loc[late, ["open", "high", "low", "close", "feature_signal"]] *= 7
@@ -79,6 +81,7 @@ def test_test_bars_have_no_say_in_the_policy(run, tmp_path):
     assert changed.metrics != run.metrics
 
 
+@pytest.mark.slow
 def test_split_dates_can_be_given(tmp_path):
     split = {"validation_start": "2000-05-01", "test_start": "2000-07-01", "gap_bars": 24}
     splits = train(BARS, out=tmp_path, steps=2048, split=split, end="2000-08-01").summary["splits"]
@@ -98,6 +101,7 @@ def test_a_finished_run_is_never_overwritten_unasked(run):
     assert contents(run.path) == before
 
 
+@pytest.mark.slow
 def test_overwriting_spares_the_users_own_files(tmp_path):
     (tmp_path / "config.toml").write_text("mine")
     with pytest.raises(InputError, match="not a run folder"):
@@ -118,12 +122,14 @@ def test_another_programs_manifest_does_not_make_a_run(tmp_path):
     assert "my app" in (tmp_path / "manifest.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_cost_given_for_all_symbols_beats_the_runs_own_for_one(tmp_path):
     run = train(BARS, out=tmp_path, steps=2048, ppo={"hold_bias": 0}, per_symbol={"synthetic": {"fee_bps": 1}})
     assert tradesim.backtest(BARS, policy=run).metrics["costs"] > 0
     assert tradesim.backtest(BARS, policy=run, fee_bps=0).metrics["costs"] == 0
 
 
+@pytest.mark.slow
 def test_lots_too_large_for_the_cash_are_told_before_training(tmp_path):
     with pytest.warns(Notice, match="smaller than lot_size"):
         train(BARS, out=tmp_path, steps=32, lot_size=1, multiplier=1000)
@@ -134,6 +140,7 @@ def test_a_second_writer_is_refused(tmp_path):
         train(BARS, out=tmp_path, steps=2048)
 
 
+@pytest.mark.slow
 def test_a_run_that_never_beats_flat_says_so_first(tmp_path):
     with pytest.warns(Notice, match="No checkpoint beat staying flat"):
         run = train(BARS, out=tmp_path, fee_bps=500, forecast={"mode": "off"}, average=False, **QUICK)
@@ -143,6 +150,7 @@ def test_a_run_that_never_beats_flat_says_so_first(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_envs", "advised"), [(1000, True), (16, False)])
 def test_finding_nothing_in_few_updates_is_not_passed_off_as_no_edge(tmp_path, num_envs, advised):
     run = train(BARS, out=tmp_path, fee_bps=500, num_envs=num_envs, steps=50_000, rollout={"fixed_steps": 2048})
@@ -150,6 +158,7 @@ def test_finding_nothing_in_few_updates_is_not_passed_off_as_no_edge(tmp_path, n
     assert ("too few" in run.summary["findings"][0]) == advised
 
 
+@pytest.mark.slow
 def test_the_bus_can_be_changed_while_training(tmp_path):
     def steer(update):
         update.bus["rollout_steps"], update.bus["diversity_minimum"] = 512, 0.3
@@ -160,6 +169,7 @@ def test_the_bus_can_be_changed_while_training(tmp_path):
     assert log[1]["diversity_weight"] == pytest.approx(0.3)
 
 
+@pytest.mark.slow
 def test_init_from_keeps_the_parents_scaling_market_and_dates(run, tmp_path):
     later = planted_signal(12_000, 0.4, seed=4)[7000:].assign(feature_signal=lambda bars: 3 * bars["feature_signal"])
     child, parent = load_policy(train(later, out=tmp_path, init_from=run, steps=4096)), load_policy(run)
@@ -206,6 +216,7 @@ REAL = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
 def test_real_bars_train_and_backtest(real_data, tmp_path, name):
     path, settings = real_data / "bars" / f"{name}.parquet", {"steps": 8192, "validations": 1}

@@ -16,6 +16,7 @@ SIGNAL, NOISE = planted_signal(3000, 0.3, seed=1), planted_signal(3000, 0, seed=
 QUICK = {"steps": 20_000, "device": "cpu", "tensorboard": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("market", [{}, {"action_type": "continuous", "positions": (-0.5, 1)}])
 def test_on_noise_it_stays_flat_and_says_why(tmp_path, market):
     run = train(NOISE, out=tmp_path / "run", **QUICK, **market)
@@ -25,11 +26,13 @@ def test_on_noise_it_stays_flat_and_says_why(tmp_path, market):
     assert (child.summary["best_step"], child.metrics["costs"]) == (0, 0)
 
 
+@pytest.mark.slow
 def test_with_no_flat_position_it_does_not_claim_to_be_flat(tmp_path):
     run = train(NOISE, out=tmp_path, algo="forecast", positions=(-1, 1))
     assert "positions, which has no 0" in run.summary["findings"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "then"), [("ppo", "ppo"), ("forecast", "dqn")])
 def test_a_parent_keeps_its_forecast_and_is_the_policy_to_beat(tmp_path, first, then):
     parent = train(SIGNAL, out=tmp_path / "parent", algo=first, **QUICK)
@@ -40,6 +43,7 @@ def test_a_parent_keeps_its_forecast_and_is_the_policy_to_beat(tmp_path, first, 
     assert (load_policy(child).layout.forecast.weights == load_policy(parent).layout.forecast.weights).all()
 
 
+@pytest.mark.slow
 def test_algo_forecast_is_the_baseline_of_the_others(tmp_path):
     rule, ppo = (train(SIGNAL, out=tmp_path / algo, algo=algo, **QUICK) for algo in ("forecast", "ppo"))
     assert rule.metrics == ppo.summary["baselines"]["forecast"]
@@ -60,6 +64,7 @@ def test_plain_rl_on_few_bars_keeps_the_mean_of_its_checkpoints(tmp_path, monkey
     assert load_policy(run).network.trunk.weights == pytest.approx(mean, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_final_fit_learns_from_the_test_bars_and_is_never_out_of_sample(tmp_path):
     SIGNAL.to_parquet(bars := tmp_path / "bars.parquet")
     done = command("train", bars, "--algo", "forecast", "--final", "--out", tmp_path / "run")
@@ -72,6 +77,7 @@ def test_the_final_fit_learns_from_the_test_bars_and_is_never_out_of_sample(tmp_
         assert tradesim.backtest(bars, final, **tested["splits"]["test"]).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bars", [150, 400])
 def test_short_files_still_train(tmp_path, bars):
     run = train(SIGNAL[:bars], out=tmp_path, final=True, **QUICK)
@@ -79,6 +85,7 @@ def test_short_files_still_train(tmp_path, bars):
     assert any("too few bars" in finding for finding in run.summary["findings"]) == (bars == 150)
 
 
+@pytest.mark.slow
 def test_awkward_features_do_not_stop_the_fit(tmp_path):
     signal = SIGNAL["feature_signal"]
     awkward = {

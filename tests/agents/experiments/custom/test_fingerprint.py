@@ -93,6 +93,7 @@ def test_other_data_gives_another_fingerprint(name):
     assert other.changed_since(first)
 
 
+@pytest.mark.slow
 def test_another_process_gives_the_same_fingerprints():
     script = f"from {__name__} import *; print(json.dumps([fingerprint_fit(make(1)) for make in FITS.values()]))"
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -150,6 +151,7 @@ def test_a_study_resumes_only_with_the_data_that_it_began_with(walk, tmp_path, f
     assert walk(fit=following(-1), overwrite=True).metrics["total_return"] < 0 < expected["total_return"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", [True, False])
 def test_a_study_without_a_fingerprint_resumes_and_says_that_its_data_is_unchecked(walk, tmp_path, finished):
     expected = walk(fit=following(1)).metrics

@@ -43,6 +43,7 @@ def sign(fold):
     return lambda observation: 2 * (observation[0] > 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Ridge(), LGBMRegressor(n_estimators=30, num_leaves=4, verbose=-1)], ids=type)
 def test_a_regressor_finds_a_planted_signal_and_nothing_in_noise(here, walk, model):
     study = walk(model, polars.from_pandas(BARS))
@@ -55,6 +56,7 @@ def test_a_regressor_finds_a_planted_signal_and_nothing_in_noise(here, walk, mod
     assert not hasattr(model, "n_features_in_")
 
 
+@pytest.mark.slow
 def test_a_regressor_is_given_column_names_that_lightgbm_accepts(here, walk):
     model = LGBMRegressor(n_estimators=10, num_leaves=4, verbose=-1)
     bars = BARS[:2000].assign(feature_a=1.0, feature_b=2.0)
@@ -64,12 +66,14 @@ def test_a_regressor_is_given_column_names_that_lightgbm_accepts(here, walk):
     assert walk(model, bars.rename(columns=odd)).metrics == plain.metrics
 
 
+@pytest.mark.slow
 def test_a_regressor_finds_a_relative_signal_for_a_portfolio(here, walk):
     study = walk(Ridge(), relative_signal(12, 1500, 0.1, seed=0), portfolio=True, rebalance=3)
     assert study.verdict == "edge"
     assert study.folds["forecast.relative"].all()
 
 
+@pytest.mark.slow
 def test_later_bars_change_no_earlier_decision(here, walk):
     changed = pd.concat([BARS[:7000], BARS[7000:].assign(feature_signal=lambda bars: -9 * bars["feature_signal"])])
     one, other = (
@@ -93,6 +97,7 @@ def test_a_fold_holds_no_test_bar(here, walk):
         assert fold._bars["timestamp"].max() < pd.Timestamp(about["test"]["start"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("portfolio", [False, True])
 def test_the_joined_folds_equal_one_backtest_of_the_same_rule(here, walk, portfolio):
     bars, settings = (relative_signal(4, 900, 0.1, 0), {"portfolio": True, "rebalance": 7}) if portfolio else (BARS, {})
@@ -102,6 +107,7 @@ def test_the_joined_folds_equal_one_backtest_of_the_same_rule(here, walk, portfo
     np.testing.assert_allclose(study.equity, expected.equity, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_torch_module_and_a_run_are_policies(here, walk, tmp_path):
     module = torch.nn.Linear(4, 3, bias=False)
     module.weight.data = torch.tensor([[-1.0, 0, 0, 0], [0, 0, 0, 0], [1, 0, 0, 0]])
@@ -113,6 +119,7 @@ def test_a_torch_module_and_a_run_are_policies(here, walk, tmp_path):
     assert walk(trained, out="runs").verdict == "edge"
 
 
+@pytest.mark.slow
 def test_a_policy_that_was_given_the_future_is_no_edge(here, walk):
     peeking = BARS.assign(oracle=np.sign(BARS["close"].diff().shift(-1)).fillna(0))
     assert walk(lambda fold: "column:oracle", peeking).summary["artefacts"][0]["kind"] == "look-ahead"
@@ -142,6 +149,7 @@ def test_what_cannot_be_judged_is_refused(here, walk, fit, message):
         walk(fit)
 
 
+@pytest.mark.slow
 def test_an_error_comes_back_with_its_traceback_and_mended_code_keeps_the_finished_folds(walk, tmp_path):
     def fit(fold):
         return sign(fold) if len(fold.train) < 4000 else {}["no such key"]
@@ -167,6 +175,7 @@ def test_an_error_comes_back_with_its_traceback_and_mended_code_keeps_the_finish
     assert tradesim_agents.walk_forward(BARS, out=tmp_path / "wf", resume=True).verdict == "edge"
 
 
+@pytest.mark.slow
 def test_a_sweep_searches_a_models_own_parameters(here, tmp_path):
     def rule(fold):
         return lambda observation: 2 * (fold.params["side"] * observation[0] > 0)
@@ -178,6 +187,7 @@ def test_a_sweep_searches_a_models_own_parameters(here, tmp_path):
         tradesim_agents.sweep(BARS, fit=Ridge(), search={"fit": {"alfa": [1, 2]}}, trials=2, out=tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_compare_gives_an_interval_for_each_difference_on_the_common_bars(here, walk, tmp_path):
     good, twin, held = (
         str(walk(fit, out=name, **ONE).path) for name, fit in (("a", sign), ("b", sign), ("c", lambda _: "flat"))
@@ -209,6 +219,7 @@ def recalling(fold):
     return decide
 
 
+@pytest.mark.slow
 def test_a_policy_with_a_memory_does_not_learn_one_symbols_future_from_another(here, walk):
     bars = several(**dict.fromkeys("ABC", planted_signal(1500, 0, seed=0).drop(columns="symbol")))
     given = {"features": ["return_1", "feature_signal"], "vouch": ["targets", "bounce"]}
