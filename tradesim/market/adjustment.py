@@ -6,7 +6,9 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.settings import CONTRACT_ID, DIVIDEND, PRICES, REAL_CLOSE, SPLIT
 
-EVENT_COLUMNS = (DIVIDEND, SPLIT, CONTRACT_ID)
+# A feed's column that corrects a vendor's adjusted prices. It multiplies the prices of its bar and of all later ones.
+CORRECTION = " correction"
+EVENT_COLUMNS = (DIVIDEND, SPLIT, CONTRACT_ID, CORRECTION)
 MIN_ADJUSTED_PART = 0.1  # prices that allow for less than this part of a dividend are not adjusted for it
 
 
@@ -24,14 +26,14 @@ def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backwa
 
     Prices are adjusted forward, so that no bar depends on a later one: each symbol starts at its unadjusted price,
     times its factor in `firsts`. With `backward` it ends at its unadjusted price, as a vendor's adjusted prices do.
-    Rows that have an unadjusted close beside them are adjusted already, except for any dividend that they leave out.
+    Rows that have an unadjusted close beside them are adjusted already, apart from what a feed has to correct in them.
     """
     if not any(name in bars for name in EVENT_COLUMNS):
         return bars
     is_adjusted = REAL_CLOSE in bars and bars[REAL_CLOSE].notna().all()
     starts_at_one = firsts is None or (firsts == 1).all()
-    if is_adjusted and starts_at_one and (_left_out_dividend_changes(bars) == 1).all():
-        return bars
+    if is_adjusted and starts_at_one and (_adjusted_price_changes(bars) == 1).all():
+        return _without_corrections(bars)
 
     symbols = bars["symbol"].array.codes
     changes_by_symbol = np.split(factor_changes(bars), np.flatnonzero(np.diff(symbols)) + 1)
@@ -46,7 +48,7 @@ def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backwa
     columns = {name: bars[name] * factors for name in (*PRICES, DIVIDEND) if name in bars}
     columns["volume"] = bars["volume"] / factors
     columns[REAL_CLOSE] = bars[REAL_CLOSE].fillna(bars["close"]) if REAL_CLOSE in bars else bars["close"]
-    return bars.assign(**columns)
+    return _without_corrections(bars.assign(**columns))
 
 
 def factor_changes(bars: pd.DataFrame) -> np.ndarray:
@@ -62,7 +64,7 @@ def factor_changes(bars: pd.DataFrame) -> np.ndarray:
 
     is_adjusted = events[REAL_CLOSE].notna().to_numpy()
     begins_symbol = np.diff(bars["symbol"].array.codes, prepend=-1) != 0
-    changes = np.where(is_adjusted, _left_out_dividend_changes(bars), changes)
+    changes = np.where(is_adjusted, _adjusted_price_changes(bars), changes)
     changes[begins_symbol] = 1
 
     impossible = np.flatnonzero(~np.isfinite(changes) | (changes <= 0))
@@ -87,12 +89,22 @@ def is_dividend_unadjusted(log_factor_changes: np.ndarray, yields: np.ndarray) -
     return np.abs(log_factor_changes) < MIN_ADJUSTED_PART * yields
 
 
-def _left_out_dividend_changes(bars: pd.DataFrame) -> np.ndarray:
-    """Return the change in the adjustment factor that adds each dividend which adjusted prices leave out, and else 1.
+def price_corrections(bars: pd.DataFrame) -> np.ndarray:
+    """Return the factor by which a feed corrects a vendor's adjusted prices from each bar on. It is 1 for none."""
+    return bars[CORRECTION].fillna(1).to_numpy(copy=True) if CORRECTION in bars else np.ones(len(bars))
 
-    The reader corrects a whole file by lowering its earlier prices. A feed's have been traded, so its later ones rise.
+
+def _without_corrections(bars: pd.DataFrame) -> pd.DataFrame:
+    """Return the bars without their column of corrections, so that those are not applied a second time."""
+    return bars.drop(columns=CORRECTION) if CORRECTION in bars else bars
+
+
+def _adjusted_price_changes(bars: pd.DataFrame) -> np.ndarray:
+    """Return the change in the factor that corrects a vendor's adjusted prices, and adds dividends that they leave out.
+
+    The reader corrects a whole file by rescaling its earlier prices. A feed's have been traded, so its later ones move.
     """
-    changes = np.ones(len(bars))
+    changes = price_corrections(bars)
     if DIVIDEND not in bars or REAL_CLOSE not in bars:
         return changes
     symbols = bars["symbol"].array.codes
@@ -105,8 +117,8 @@ def _left_out_dividend_changes(bars: pd.DataFrame) -> np.ndarray:
     with np.errstate(all="ignore"):
         factors = close[rows] / real_close[rows]
         previous_factors = close[rows - 1] / real_close[rows - 1]
-        vendor_changes = factors / previous_factors / splits
+        vendor_changes = factors / previous_factors / splits * changes[rows]
         yields = dividends[rows] / factors * splits / real_close[rows - 1]
         is_left_out = is_dividend_unadjusted(np.log(vendor_changes), yields)
-        changes[rows] = np.where(is_left_out, 1 / (1 - yields) / vendor_changes, 1)
+        changes[rows] *= np.where(is_left_out, 1 / (1 - yields) / vendor_changes, 1)
     return changes

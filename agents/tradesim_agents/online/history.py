@@ -33,7 +33,7 @@ from tradesim_agents.online.settings import OnlineSettings
 OPTIONAL_COLUMNS = ("spread_bps", "funding_rate", OPEN_UNKNOWN, *ADJUSTMENTS)
 CLOSE = OHLCV.index("close")
 VOLUME = OHLCV.index("volume")
-IS_DELISTED = -1  # the last column
+IS_DELISTED = -1 - len(FEED_COLUMNS)
 
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
 LEAD_IN_BARS = 1024
@@ -91,11 +91,12 @@ class History:
         self.zones = zones
         self.series: dict[str, Series] = {}
         self.user_features = [name for name in layout.sources if name.startswith(USER_PREFIX)]
-        self.columns = [*OHLCV, *self.user_features, *OPTIONAL_COLUMNS, settings.rate_column, DELISTED]
+        self.columns = [*OHLCV, *self.user_features, *OPTIONAL_COLUMNS, settings.rate_column, DELISTED, *FEED_COLUMNS]
         self._needs_volatility = settings.sized_by_risk
-        rate_column = len(self.columns) - 2  # by its place, since it may have a feature's name
+        rate_column = len(self.columns) + IS_DELISTED - 1  # by its place, since it may have a feature's name
         self._filled_forward = [VOLUME, *map(self.columns.index, (*self.user_features, CONTRACT_ID)), rate_column]
-        self._present = set(range(len(OHLCV)))  # the columns that have had a value
+        self._present = set(range(len(OHLCV)))  # the traded columns that have had a value
+        self._is_traded_column = np.array([name == CORRECTION or name not in FEED_COLUMNS for name in self.columns])
 
     def values_of(self, bars: pd.DataFrame) -> np.ndarray:
         """Return a table of bars as an array with this history's columns, and NaN where the table has none."""
@@ -114,7 +115,7 @@ class History:
     def extend(self, symbol: str, times: np.ndarray, values: np.ndarray) -> None:
         """Append bars to a symbol's series, and start the series if the symbol is new."""
         has_value = ~np.isnan(values).all(axis=0)
-        self._present.update(np.flatnonzero(has_value).tolist())
+        self._present.update(np.flatnonzero(has_value & self._is_traded_column).tolist())
         self.series.setdefault(symbol, Series(values.shape[1])).extend(times, values)
 
     def last_times(self, until: int, count: int) -> np.ndarray:

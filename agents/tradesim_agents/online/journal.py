@@ -17,7 +17,7 @@ from tradesim.engine import REASONS, Reason
 from tradesim.market import OHLCV, Panel, Period, stamps
 from tradesim.policies import Actor
 from tradesim_agents.online.broker import EVENT, TRADE
-from tradesim_agents.online.history import OPTIONAL_COLUMNS, History
+from tradesim_agents.online.history import IS_DELISTED, OPTIONAL_COLUMNS, History
 from tradesim_agents.online.registry import REWARD_COLUMNS, Registry
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import LoopState
@@ -47,7 +47,7 @@ def add_bars(registry: Registry, history: History, stored: dict[str, range]) -> 
 
 def _packed_bars(values: np.ndarray) -> list[bytes]:
     """Return each bar as bytes. The columns that most bars lack come last, and blanks at the end are left off."""
-    last_columns = values[:, : -len(OPTIONAL_COLUMNS) - 1 : -1]
+    last_columns = values[:, : IS_DELISTED - len(OPTIONAL_COLUMNS) : -1]
     blanks = np.isnan(last_columns).cumprod(axis=1).sum(axis=1)
     sizes = (values.shape[1] - blanks) * len(_BLANK)
     return [row.tobytes()[:size] for row, size in zip(values.astype("<f8"), sizes.tolist(), strict=True)]

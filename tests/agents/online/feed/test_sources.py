@@ -204,7 +204,10 @@ def test_an_ex_rights_bar_in_a_feed_is_told_of(tmp_path, band, folder):
     before = BARS["close"].shift()
     content = BARS.assign(pre_close=before.mask(BARS.index == 90, before * 0.98)).to_csv(index=False).encode()
     _, notices = follow(tmp_path / "bars", band, folder, appending(tmp_path / "bars", content, 2000))
-    assert sum("split or a dividend in 1 row, at line 92" in message for message in notices) == 1
+    assert (
+        sum("split or a dividend in 1 row, at a bar of asset (2000-01-04 18:00:00)" in message for message in notices)
+        == 1
+    )
 
 
 def test_a_feed_stamped_at_the_close_trades_as_its_opens_do(tmp_path, band, folder):

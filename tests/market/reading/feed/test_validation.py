@@ -7,12 +7,23 @@ import pytest
 
 from tests.support.bars import bars_of
 from tradesim import InputError
-from tradesim.market.reading.feed import BarArrays, BarValidator, FeedFaults, open_feed
-from tradesim.market.settings import ReadSettings
+from tradesim.market.reading.feed import FEED_COLUMNS, BarArrays, BarValidator, FeedFaults, open_feed
+from tradesim.market.settings import ADJUSTMENTS, ReadSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 DAY_NS = 86_400 * 10**9
-COLUMNS = ["open", "high", "low", "close", "volume", "funding_rate", "event_dividend", "risk_free", "delisted"]
+COLUMNS = [
+    "open",
+    "high",
+    "low",
+    "close",
+    "volume",
+    "funding_rate",
+    "risk_free",
+    "delisted",
+    *ADJUSTMENTS,
+    *FEED_COLUMNS,
+]
 
 
 class FollowedFile:

@@ -9,15 +9,18 @@ import pandas as pd
 
 from tradesim.market.adjustment import rolls
 from tradesim.market.reading.bars.dividends import add_dividends
-from tradesim.market.reading.bars.events import add_contract_ids, add_splits, column_for
+from tradesim.market.reading.bars.events import add_contract_ids, add_splits, column_for, read_amounts
 from tradesim.market.reading.bars.gaps import (
     DECISIVE_LOG_ODDS,
     SUGGESTIVE_LOG_ODDS,
+    correct_later_bars,
     drop_log_odds,
     log_factor_changes,
     log_gaps,
+    previous_unadjusted_close,
     product_of_later,
     rescale_earlier_bars,
+    split_ratios,
     unadjusted_close,
 )
 from tradesim.market.reading.bars.ranges import ROUNDING
@@ -30,35 +33,45 @@ MAX_EVENT_FRACTION = 0.1  # at most this fraction of a symbol's bars can be ex-r
 FEW_EVENTS = 3  # or this many in a short file
 MIN_RESTART = 0.002  # a smaller fall in the log of the adjustment factor may be rounding
 MIN_SPLIT = 1.4  # a smaller ratio between two adjustment factors may be a dividend
+MIN_SHARE_ISSUE = 0.01  # a smaller part of a ratio that the dividend beside it does not explain may be rounding
 VOLUME_BARS = 20  # on each side of a split, whose median volumes are compared
 VOLUME_DRIFT = 0.35  # the standard deviation of the log of the ratio of those medians, where there is no split
 
 
-def apply_adjustments(
-    bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool = False
-) -> pd.DataFrame:
-    """Return the bars adjusted by their adjusted close or the like, with their rolls, splits and dividends as events.
-
-    With `live`, the bars are a feed's. Earlier ones have then been traded already, and cannot be rescaled.
-    """
+def apply_adjustments(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
+    """Return the bars adjusted by their adjusted close or the like, with rolls, splits and dividends as events."""
     adjusted_before = REAL_CLOSE in bars or SPLIT in bars
     if "adj_close" in bars:
-        bars = _adjust_by_adj_close(bars, report)
-    elif factor_name := column_for(bars, "adj_factor"):
-        bars = _adjust_by_factor(bars, factor_name, report, live)
-    elif pre_close_name := column_for(bars, "pre_close"):
-        bars = _adjust_by_pre_close(bars, pre_close_name, report, live)
+        bars = adjust_by_adj_close(bars, report)
+    else:
+        source, ratios = _event_ratios(bars, report)
+        if (ratios != 1).any():
+            bars = _rescale(bars, np.ones(len(bars)), 1 / product_of_later(bars, ratios), source, report)
     bars = add_contract_ids(bars, report)
-    if REAL_CLOSE in bars and not live:
+    if REAL_CLOSE in bars:
         _refuse_partly_adjusted(bars, report)
-        bars = _join_separate_adjustments(bars, report)
-    bars = add_splits(bars, report, live)
-    if not live and not adjusted_before:
+        bars = _join_separate_adjustments(bars, report, live=False)
+    bars = add_splits(bars, report, live=False)
+    if not adjusted_before:
         bars = _avoid_adjusting_volume_twice(bars, report)
-    return add_dividends(bars, settings, report, live)
+    return add_dividends(bars, settings, report, live=False)
 
 
-def _adjust_by_adj_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+def add_feed_events(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
+    """Return a feed's sorted bars with their splits, dividends and price corrections as events.
+
+    These are the steps of `apply_adjustments` that compare a bar with earlier ones. Those have been traded, so no
+    price is changed.
+    """
+    source, ratios = _event_ratios(bars, report)
+    if REAL_CLOSE in bars:
+        bars = _join_separate_adjustments(bars, report, live=True)
+    bars = add_splits(bars, report, live=True)
+    bars = _add_ratios_as_splits(bars, ratios, source, report)
+    return add_dividends(bars, settings, report, live=True)
+
+
+def adjust_by_adj_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     """Return the bars with each one's prices scaled by adj_close / close, and without the `adj_close` column."""
     close = bars["close"].to_numpy()
     adj_close = bars["adj_close"].to_numpy()
@@ -81,10 +94,31 @@ def _adjust_by_adj_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame
     return _rescale(bars, np.where(differs, close, 1.0), np.where(differs, adj_close, 1.0), "Adj Close", report)
 
 
-def _adjust_by_pre_close(bars: pd.DataFrame, name: str, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Return the bars adjusted by the named column of ex-rights closes, which Chinese vendors give.
+def read_factors(bars: pd.DataFrame, name: str, report: ReadReport) -> pd.Series:
+    """Return the named column of cumulative adjustment factors. Raise if one is not a positive, finite number."""
+    factors = bars[name].astype(np.float64)
+    is_invalid = ((factors <= 0) | np.isinf(factors)).to_numpy()
+    message = f"{name} is 0, negative or infinite in {{rows}}. Correct it, or give --no-adjust."
+    report.refuse_rows(message, bars, is_invalid)
+    return factors
 
-    That column holds the previous close, reduced on each day that a dividend or a right goes ex.
+
+def _event_ratios(bars: pd.DataFrame, report: ReadReport) -> tuple[str, np.ndarray]:
+    """Return the name of the column of factors or ex-rights closes, and the ratio that divides the price at each open.
+
+    Without such a column, the name is empty and every ratio is 1.
+    """
+    if name := column_for(bars, "adj_factor"):
+        return name, _factor_ratios(bars, name, report)
+    if name := column_for(bars, "pre_close"):
+        return name, _pre_close_ratios(bars, name, report)
+    return "", np.ones(len(bars))
+
+
+def _pre_close_ratios(bars: pd.DataFrame, name: str, report: ReadReport) -> np.ndarray:
+    """Return the ratio that divides the price at each open, from the ex-rights closes that Chinese vendors give.
+
+    The named column holds the previous close, reduced on each day that a dividend or a right goes ex.
     """
     codes = symbol_codes(bars)
     previous_close = bars.groupby("symbol", observed=True)["close"].shift().to_numpy()
@@ -99,20 +133,17 @@ def _adjust_by_pre_close(bars: pd.DataFrame, name: str, report: ReadReport, live
     is_unusable = (np.bincount(codes, differs) > max_events)[codes]
     message = f"{name} is seldom the close of the bar before, so it adjusts nothing in {{rows}}."
     report.note_rows(message, bars, is_unusable)
-    return _adjust_by_ratios(bars, np.where(differs & ~is_unusable, 1 / ratio, 1.0), name, report, live)
+    return np.where(differs & ~is_unusable, 1 / ratio, 1.0)
 
 
-def _adjust_by_factor(bars: pd.DataFrame, name: str, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Return the bars adjusted by the named column of cumulative adjustment factors.
+def _factor_ratios(bars: pd.DataFrame, name: str, report: ReadReport) -> np.ndarray:
+    """Return the ratio that divides the price at each open, from the named column of cumulative adjustment factors.
 
     The factor multiplies the prices, as Tushare's does, unless the gaps show that it divides them, or that they have
     been adjusted by it already.
     """
     codes = symbol_codes(bars)
-    factors = bars[name].astype(np.float64)
-    is_invalid = ((factors <= 0) | np.isinf(factors)).to_numpy()
-    message = f"{name} is 0, negative or infinite in {{rows}}. Correct it, or give --no-adjust."
-    report.refuse_rows(message, bars, is_invalid)
+    factors = read_factors(bars, name, report)
     drops = np.log(factors).groupby(codes).ffill().groupby(codes).diff().fillna(0).to_numpy()
     gaps = log_gaps(bars)
     odds_it_multiplies = drop_log_odds(bars, gaps, drops).sum()
@@ -121,27 +152,22 @@ def _adjust_by_factor(bars: pd.DataFrame, name: str, report: ReadReport, live: b
         drops = -drops
     elif odds_it_multiplies < -DECISIVE_LOG_ODDS:
         report.note_rows(f"the prices are already adjusted by {name}, which changes in {{rows}}.", bars, drops != 0)
-        return bars
-    return _adjust_by_ratios(bars, np.exp(drops), name, report, live)
+        return np.ones(len(bars))
+    return np.exp(drops)
 
 
-def _adjust_by_ratios(
-    bars: pd.DataFrame, ratios: np.ndarray, source: str, report: ReadReport, live: bool
-) -> pd.DataFrame:
-    """Return the bars adjusted for events that divide the price by these ratios as each bar opens.
+def _add_ratios_as_splits(bars: pd.DataFrame, ratios: np.ndarray, source: str, report: ReadReport) -> pd.DataFrame:
+    """Return a feed's bars with a split for each ratio that the bar's own split or dividend does not account for.
 
-    A feed takes each ratio as a split, unless it has a column of splits or dividends, which is then used instead.
     `source` names the column that the ratios came from, for the notice.
     """
-    has_event = ratios != 1
-    if live:
-        if column_for(bars, "split") or column_for(bars, "dividend"):
-            return bars
-        report.note_rows(f"{source} shows a split or a dividend in {{rows}}, which is allowed for.", bars, has_event)
-        return bars.assign(**{SPLIT: ratios})
-    if not has_event.any():
-        return bars
-    return _rescale(bars, np.ones(len(bars)), 1 / product_of_later(bars, ratios), source, report)
+    dividends = read_amounts(bars, column_for(bars, "dividend"), report)
+    with np.errstate(all="ignore"):
+        splits = ratios / (1 + ratios * dividends / previous_unadjusted_close(bars))
+    is_explained = (split_ratios(bars) != 1) | ((dividends > 0) & (splits < 1 + MIN_SHARE_ISSUE))
+    is_split = (ratios != 1) & ~is_explained
+    report.note_rows(f"{source} shows a split or a dividend in {{rows}}, which is allowed for.", bars, is_split)
+    return bars.assign(**{SPLIT: np.where(is_split, splits, split_ratios(bars))})
 
 
 def _rescale(bars: pd.DataFrame, old: np.ndarray, new: np.ndarray, source: str, report: ReadReport) -> pd.DataFrame:
@@ -173,14 +199,15 @@ def _refuse_partly_adjusted(bars: pd.DataFrame, report: ReadReport) -> None:
     )
 
 
-def _join_separate_adjustments(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+def _join_separate_adjustments(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFrame:
     """Return the bars adjusted as one series, if they were joined from files that were each adjusted to their own end.
 
     Where two such files meet, the adjustment factor falls from exactly 1, while the real price shows no reverse split.
+    With `live`, the last bar is yet to come, and the later prices are corrected.
     """
     changes = np.nan_to_num(log_factor_changes(bars))
-    factor_is_one = np.abs(bars["close"] / bars[REAL_CLOSE] - 1).to_numpy() < ROUNDING
-    is_adjusted_backward = any_in_symbol(bars, factor_is_one & last_rows(bars))
+    factor_is_one = np.abs(bars["close"] / unadjusted_close(bars) - 1).to_numpy() < ROUNDING
+    is_adjusted_backward = any_in_symbol(bars, factor_is_one & last_rows(bars)) | live
     restarts = np.roll(factor_is_one, 1) & (changes < -MIN_RESTART) & is_adjusted_backward & ~rolls(bars)
     if restarts.any():
         odds_of_real_event = drop_log_odds(bars, log_gaps(bars), changes * restarts)
@@ -191,6 +218,8 @@ def _join_separate_adjustments(bars: pd.DataFrame, report: ReadReport) -> pd.Dat
     message = "the adjustment starts anew in {rows}, as where files were joined, and is carried on."
     report.note_rows(message, bars, restarts)
     ratios = np.exp(changes * restarts)
+    if live:
+        return correct_later_bars(bars, ratios)
     if DIVIDEND in bars:
         bars = bars.assign(**{DIVIDEND: bars[DIVIDEND] * product_of_later(bars, ratios)})
     return rescale_earlier_bars(bars, ratios)

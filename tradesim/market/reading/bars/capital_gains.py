@@ -6,6 +6,7 @@ import pandas as pd
 from tradesim.market.reading.bars.gaps import (
     DECISIVE_LOG_ODDS,
     SUGGESTIVE_LOG_ODDS,
+    correct_later_bars,
     dividend_factor_changes,
     drop_log_odds,
     has_adjusted_close,
@@ -18,6 +19,11 @@ from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import sum_by_symbol, symbol_codes
 
 MIN_DIVIDEND_OVER_GAIN = 0.99  # a dividend that includes a gain is at least as large, apart from rounding
+_NEEDS_TRADED_CLOSE = (
+    "the prices seem to be adjusted twice for the capital gain in {rows}, as Yahoo's can be. A feed can correct that "
+    "only from the close as traded. Give it both Close and Adj Close (auto_adjust=False in yfinance). If the "
+    "price really rose there, give --trust dividends."
+)
 
 
 def gains_included_in_dividends(bars: pd.DataFrame, dividend_yields: np.ndarray, gain_yields: np.ndarray) -> np.ndarray:
@@ -39,11 +45,13 @@ def gains_included_in_dividends(bars: pd.DataFrame, dividend_yields: np.ndarray,
 
 
 def undo_double_counted_gains(
-    bars: pd.DataFrame, payments: np.ndarray, included_gains: np.ndarray, report: ReadReport
+    bars: pd.DataFrame, payments: np.ndarray, included_gains: np.ndarray, report: ReadReport, live: bool
 ) -> pd.DataFrame:
     """Return the bars with their adjusted prices corrected where those take off a capital gain twice, as Yahoo's can.
 
     `payments` holds the cash that each bar pays for one unit, and `included_gains` the part that is a capital gain.
+    With `live`, the later prices are corrected. Without the close as traded, the size of the error depends on payments
+    that are yet to come, so a feed is then refused.
     """
     codes = symbol_codes(bars)
     previous_close = previous_unadjusted_close(bars)
@@ -64,6 +72,11 @@ def undo_double_counted_gains(
     twice_in_adjusted_close = dividend_factor_changes(bars) > true_drops + extra_drops / 2
     twice_in_prices = sum_by_symbol(bars, drop_log_odds(bars, log_gaps(bars), -extra_drops)) > SUGGESTIVE_LOG_ODDS
     is_counted_twice = (extra_drops > 0) & np.where(is_adjusted, twice_in_adjusted_close, twice_in_prices)
+    if live:
+        if "dividends" not in report.trusted:
+            report.refuse_rows(_NEEDS_TRADED_CLOSE, bars, is_counted_twice & ~is_adjusted)
+        is_counted_twice &= is_adjusted
     message = "the adjusted prices count capital gains twice in {rows}, and are corrected."
     report.note_rows(message, bars, is_counted_twice)
-    return rescale_earlier_bars(bars, np.exp(extra_drops * is_counted_twice))
+    correct = correct_later_bars if live else rescale_earlier_bars
+    return correct(bars, np.exp(extra_drops * is_counted_twice))

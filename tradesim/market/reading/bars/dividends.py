@@ -11,7 +11,7 @@ import pandas as pd
 
 from tradesim.market.adjustment import is_dividend_unadjusted
 from tradesim.market.reading.bars.capital_gains import gains_included_in_dividends, undo_double_counted_gains
-from tradesim.market.reading.bars.events import column_for, distinct_events
+from tradesim.market.reading.bars.events import column_for, distinct_events, read_amounts
 from tradesim.market.reading.bars.gaps import (
     DECISIVE_LOG_ODDS,
     dividend_factor_changes,
@@ -58,16 +58,16 @@ def add_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport
     name = None if DIVIDEND in bars else column_for(bars, "dividend")
     if name is None:
         return bars
-    dividends = _read_amounts(bars, name, report)
-    gains = _read_amounts(bars, column_for(bars, "capital_gain"), report)
+    dividends = read_amounts(bars, name, report)
+    gains = read_amounts(bars, column_for(bars, "capital_gain"), report)
     if not live and not (dividends + gains).any():
         return bars
     payments = _combine_payments(bars, name, dividends, gains, report)
     if not settings.dividends_in_prices or REAL_CLOSE in bars:
         message = f"{name} is as large as the price in {{rows}}. Give it in money, for one unit."
         report.refuse_rows(message, bars, payments.yields >= 1)
-    if payments.included_gains.any() and not live:
-        bars = undo_double_counted_gains(bars, payments.amounts, payments.included_gains, report)
+    if payments.included_gains.any():
+        bars = undo_double_counted_gains(bars, payments.amounts, payments.included_gains, report, live)
 
     odds = drop_log_odds(bars, log_gaps(bars), log_drops(payments.yields))
     in_prices, is_uncertain = _are_in_prices(bars, payments.yields, odds, settings)
@@ -79,9 +79,6 @@ def add_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport
         is_material = sum_by_symbol(bars, payments.yields) > NEGLIGIBLE_YIELD
         is_ambiguous = is_uncertain & is_material & (not assume_in_prices)
         if live:
-            # The symbol's previous bar may not be in this chunk of the feed, and then there is no gap to judge by.
-            if settings.dividends_in_prices is None:
-                is_ambiguous |= payments.is_paid & (payments.yields == 0) & ~has_adjusted_close(bars)
             bars = bars.assign(**{MISSTATED_DIVIDEND: is_misstated, AMBIGUOUS_DIVIDEND: is_ambiguous})
         else:
             refuse_dividends(bars, name, is_misstated, is_ambiguous, report)
@@ -125,16 +122,6 @@ def misstated_payments(bars: pd.DataFrame) -> np.ndarray:
     yields = np.nan_to_num(amounts.to_numpy() * split_ratios(bars) / previous_unadjusted_close(bars))
     odds = drop_log_odds(bars, log_gaps(bars), log_drops(yields))
     return _are_misstated(bars, yields, odds, may_be_in_prices=np.zeros(len(bars), bool))
-
-
-def _read_amounts(bars: pd.DataFrame, name: str | None, report: ReadReport) -> np.ndarray:
-    """Return the named column of payments with 0 for each blank, or all zeros for None. Raise if one is negative."""
-    if name is None:
-        return np.zeros(len(bars))
-    amounts = bars[name].to_numpy(np.float64)
-    is_invalid = (amounts < 0) | np.isinf(amounts)
-    report.refuse_rows(f"{name} is negative or infinite in {{rows}}. Correct it.", bars, is_invalid)
-    return np.nan_to_num(amounts)
 
 
 def _combine_payments(

@@ -25,6 +25,16 @@ def column_for(bars: pd.DataFrame, role: str) -> str | None:
     return min(names, key=lambda name: role_rank(name, role) or 0, default=None)
 
 
+def read_amounts(bars: pd.DataFrame, name: str | None, report: ReadReport) -> np.ndarray:
+    """Return the named column of payments or splits with 0 for a blank, or zeros for None. Raise if one is negative."""
+    if name is None:
+        return np.zeros(len(bars))
+    amounts = bars[name].to_numpy(np.float64)
+    is_invalid = (amounts < 0) | np.isinf(amounts)
+    report.refuse_rows(f"{name} is negative or infinite in {{rows}}. Correct it.", bars, is_invalid)
+    return np.nan_to_num(amounts)
+
+
 def add_contract_ids(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     """Return the bars with a number for each one's futures contract, if the file names them. A change is a roll."""
     contracts = None if CONTRACT_ID in bars else _contract_labels(bars)
@@ -86,9 +96,7 @@ def add_splits(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFra
     name = None if SPLIT in bars else column_for(bars, "split")
     if name is None:
         return bars
-    written = bars[name].to_numpy(np.float64)
-    is_invalid = (written < 0) | np.isinf(written)
-    report.refuse_rows(f"{name} is negative or infinite in {{rows}}. Correct it.", bars, is_invalid)
+    written = read_amounts(bars, name, report)
     has_value = (written > 0) & (written != 1)
     if not live and not has_value.any():
         return bars

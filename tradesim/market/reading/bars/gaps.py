@@ -7,6 +7,7 @@ and adjusted ones do not, so the gap is evidence. It is measured as log odds, wh
 import numpy as np
 import pandas as pd
 
+from tradesim.market.adjustment import CORRECTION, price_corrections
 from tradesim.market.reading.schema import symbol_codes
 from tradesim.market.settings import PRICES, REAL_CLOSE, SPLIT
 
@@ -70,7 +71,7 @@ def log_factor_changes(bars: pd.DataFrame) -> np.ndarray:
     """
     with np.errstate(all="ignore"):
         log_factors = np.log((bars["close"] / unadjusted_close(bars)).abs())
-    return log_factors.groupby(symbol_codes(bars)).diff().to_numpy()
+    return log_factors.groupby(symbol_codes(bars)).diff().to_numpy() + np.log(price_corrections(bars))
 
 
 def dividend_factor_changes(bars: pd.DataFrame) -> np.ndarray:
@@ -83,6 +84,11 @@ def product_of_later(bars: pd.DataFrame, ratios: np.ndarray) -> np.ndarray:
     codes = symbol_codes(bars)
     from_here_on = pd.Series(ratios[::-1]).groupby(codes[::-1]).cumprod().to_numpy()[::-1]
     return from_here_on / ratios
+
+
+def correct_later_bars(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:
+    """Return a feed's bars with corrections that give them the same returns as `rescale_earlier_bars` would."""
+    return bars.assign(**{CORRECTION: price_corrections(bars) / ratios})
 
 
 def rescale_earlier_bars(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:

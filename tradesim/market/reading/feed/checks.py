@@ -4,14 +4,12 @@ New bars are judged together with those accepted before them, so a restart chang
 changed. Where a backtest would refuse the bars, the session stops before it trades them.
 """
 
-import time
-
 import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
 from tradesim.market.indicators import WARM_UP
-from tradesim.market.periods import DAY_NS, Period, stamp, stamps
+from tradesim.market.periods import DAY_NS, Period, stamp
 from tradesim.market.reading.bars.dividends import misstated_payments, refuse_dividends
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.bars.jumps import MIN_JUMP
@@ -19,34 +17,12 @@ from tradesim.market.reading.bars.rates import FUNDING, MAX_PLAUSIBLE_RATE, refu
 from tradesim.market.reading.bars.units import convert_to_one_unit
 from tradesim.market.reading.bars.unmarked_splits import check_jumps
 from tradesim.market.reading.feed.faults import FeedFaults
-from tradesim.market.reading.feed.history import BarArrays, BarHistory, ColumnIndex
-from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import (
-    AMBIGUOUS_DIVIDEND,
-    FINAL_ZERO,
-    MISSTATED_DIVIDEND,
-    delisted_rows,
-    last_rows,
-    nanoseconds,
-    remember_zones,
-)
+from tradesim.market.reading.feed.frames import FeedReport, to_frame
+from tradesim.market.reading.feed.history import RECENT_BARS, BarArrays, BarHistory, ColumnIndex
+from tradesim.market.reading.schema import FINAL_ZERO, delisted_rows, last_rows, nanoseconds
 from tradesim.market.settings import DELISTED, DIVIDEND, PRICES, RISK_FREE, SPLIT, ReadSettings
 
-RECENT_BARS = 1_000  # the accepted bars of a symbol that its new ones are compared with
-LIVE_NS = 7 * DAY_NS  # a bar that closed this recently has its prices as traded, whatever a vendor does to older ones
 MAX_SILENCE_NS = 7 * DAY_NS  # a symbol that sends nothing for this long after a close of 0 has ended
-
-
-class _FeedReport(ReadReport):
-    """A report that names a row by its symbol, since the line that it came from is no longer known."""
-
-    def __init__(self, bars: pd.DataFrame, trusted: set[str]) -> None:
-        super().__init__("The feed", trusted=trusted)
-        self._symbols = bars["symbol"]
-
-    def where(self, row: int) -> str:
-        """Return a phrase that names the row's symbol, such as "a bar of SPY"."""
-        return f"a bar of {self._symbols[row]}"
 
 
 class FeedChecks:
@@ -63,14 +39,9 @@ class FeedChecks:
         self._last_times = {symbol: int(bars.times[-1]) for symbol, bars in history.series.items()}
 
     def resolve_marks(self, bars: pd.DataFrame) -> pd.DataFrame:
-        """Act on the rows that reading marked as uncertain, and return the bars that are left.
-
-        An uncertain dividend raises an error. A close of 0 that may be only a missing price is skipped.
-        """
-        if column_for(bars, "funding_hours"):  # the history does not keep this column
+        """Return the bars without those that reading marked as a close of 0 which may be only a missing price."""
+        if column_for(bars, "funding_hours"):
             self._trusted.add("funding")
-        if AMBIGUOUS_DIVIDEND in bars:
-            self._refuse_marked_dividends(bars)
         if FINAL_ZERO not in bars:
             return bars
         is_zero = (bars[FINAL_ZERO] == 1).to_numpy()
@@ -118,28 +89,14 @@ class FeedChecks:
         end_ns = Period.from_settings(self.settings).local(self.history.zones.get(symbol)).end
         return self._last_times.get(symbol, Period.start) < time_ns <= end_ns
 
-    def _refuse_marked_dividends(self, bars: pd.DataFrame) -> None:
-        """Raise if a bar that is yet to be traded has a misstated dividend, or one that its prices may include."""
-        bars = bars.reset_index(drop=True)
-        bars = bars[(bars[AMBIGUOUS_DIVIDEND] == 1) | (bars[MISSTATED_DIVIDEND] == 1)]
-        times = nanoseconds(bars)
-        is_yet_to_trade = np.array(list(map(self._is_yet_to_trade, bars["symbol"], times.tolist())), bool)
-        is_live = np.abs(times - time.time_ns()) < LIVE_NS + self.bar_ns
-        misstated = is_yet_to_trade & (bars[MISSTATED_DIVIDEND] == 1).to_numpy()
-        ambiguous = is_yet_to_trade & ~is_live
-        refuse_dividends(bars, "the dividend", misstated, ambiguous, _FeedReport(bars, self._trusted))
-
     def _refuse_misstated_dividends(self, symbol: str, arrays: BarArrays, first_new: int) -> None:
-        """Raise if a new bar pays a large dividend that its gap from the symbol's previous accepted close contradicts.
-
-        Reading cannot always see that gap, since the previous bar may have come in another file or an earlier session.
-        """
+        """Raise if a new bar pays a large dividend that its opening gap contradicts."""
         if "dividends" in self._trusted or not (self._column(arrays.values, DIVIDEND)[first_new:] > 0).any():
             return
-        bars = self._to_frame(symbol, arrays)
+        bars = to_frame(self.history, {symbol: arrays})
         is_misstated = misstated_payments(bars) & (bars.index >= first_new)
         is_ambiguous = np.zeros(len(bars), bool)
-        refuse_dividends(bars, "the dividend", is_misstated, is_ambiguous, _FeedReport(bars, self._trusted))
+        refuse_dividends(bars, "the dividend", is_misstated, is_ambiguous, FeedReport(bars, self._trusted))
 
     def _end_at_total_loss(self, symbol: str, bars: BarArrays) -> BarArrays:
         """Return the bars up to and including the symbol's first total loss. Raise if it has prices after that."""
@@ -175,8 +132,8 @@ class FeedChecks:
 
         The earlier rows have been traded. They serve as evidence, and stay as they are.
         """
-        bars = self._to_frame(symbol, arrays)
-        report = _FeedReport(bars, self._trusted)
+        bars = to_frame(self.history, {symbol: arrays})
+        report = FeedReport(bars, self._trusted)
         refuse_percent_rates(bars[first_new:], self.settings, report)
         if len(bars) >= WARM_UP:  # a few equal rates show nothing, and nothing is traded yet
             refuse_filled_funding(bars, self.settings, report)
@@ -193,18 +150,3 @@ class FeedChecks:
     def _column(self, values: np.ndarray, name: str) -> np.ndarray:
         """Return a view of the named column in an array of values."""
         return values[:, self.history.columns.index(name)]
-
-    def _to_frame(self, symbol: str, arrays: BarArrays) -> pd.DataFrame:
-        """Return one symbol's arrays as a DataFrame in the reader's standard form, without columns that are all NaN."""
-        columns = {
-            "timestamp": stamps(arrays.times),
-            "symbol": pd.Categorical.from_codes(np.zeros(len(arrays.times), int), [symbol]),
-        }
-        for name, column in zip(self.history.columns, arrays.values.T, strict=False):
-            if not np.isnan(column).all():
-                columns[name] = column
-        bars = pd.DataFrame(columns)
-        if SPLIT in bars:
-            bars[SPLIT] = bars[SPLIT].fillna(1)
-        remember_zones(bars, {symbol: self.history.zones.get(symbol)})
-        return bars

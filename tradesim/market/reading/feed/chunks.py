@@ -6,11 +6,12 @@ from pathlib import PurePath
 
 import pandas as pd
 
-from tradesim.market.reading.bars.adjusting import apply_adjustments
+from tradesim.market.reading.bars.adjusting import adjust_by_adj_close
 from tradesim.market.reading.bars.checks import check_bars
 from tradesim.market.reading.bars.delistings import final_zeros
-from tradesim.market.reading.bars.rates import pay_funding_once
+from tradesim.market.reading.bars.events import add_contract_ids
 from tradesim.market.reading.columns import label_columns
+from tradesim.market.reading.feed.events import written_events
 from tradesim.market.reading.files.opening import BarFile
 from tradesim.market.reading.report import AmbiguityError, NoRowsError, ReadReport
 from tradesim.market.reading.schema import BAR_RETURN, FINAL_ZERO, STAMPS, delisted_rows
@@ -46,9 +47,11 @@ def _prepare(part: TableBars, settings: ReadSettings, report: ReadReport) -> pd.
         bars = bars[bars["symbol"].isin(settings.symbol)]
     if len(bars):
         bars = check_bars(_mark_final_zeros(bars, report), report)
-        bars = pay_funding_once(bars, settings, report)
+        bars = bars.assign(**written_events(bars, settings, report))
         if settings.adjust:
-            bars = apply_adjustments(bars, settings, report, live=True)
+            if "adj_close" in bars:
+                bars = adjust_by_adj_close(bars, report)
+            bars = add_contract_ids(bars, report)
     for evidence in filter(None, report.stamp_evidence):
         bars.attrs[STAMPS] = evidence
     return bars

@@ -6,7 +6,27 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
+from tradesim.market.adjustment import CORRECTION
 from tradesim.market.settings import DELISTED
+
+RECENT_BARS = 1_000  # the accepted bars of a symbol that its new ones are compared with
+
+# What a feed wrote in its columns of events, which later bars are compared with. Each is named as the reader knows it.
+WRITTEN_COLUMNS = {
+    name: f" written {name}"
+    for name in (
+        "adj_close",
+        "dividend",
+        "split",
+        "capital_gains",
+        "adj_factor",
+        "pre_close",
+        "funding_rate",
+        "funding_interval_hours",
+    )
+}
+# The columns that a history keeps for bar validation. Registries store them in this order, so add new ones last.
+FEED_COLUMNS = (CORRECTION, *WRITTEN_COLUMNS.values())
 
 
 class SymbolBars(Protocol):
@@ -28,7 +48,7 @@ class BarHistory(Protocol):
 
     @property
     def columns(self) -> Sequence[str]:
-        """Return the names of the leading columns of each array of values. Any later columns are left alone."""
+        """Return the names of the columns of each array of values. They include `FEED_COLUMNS`."""
 
     @property
     def series(self) -> Mapping[str, SymbolBars]:
@@ -60,11 +80,15 @@ class ColumnIndex(NamedTuple):
     low: int
     close: int
     delisted: int
+    split: int  # as written
+    adj_factor: int
+    pre_close: int
 
     @classmethod
     def of(cls, history: BarHistory) -> "ColumnIndex":
-        """Return the positions of the high, low, close and delisting mark in this history's arrays."""
-        return cls(*map(history.columns.index, ("high", "low", "close", DELISTED)))
+        """Return the positions of these columns in this history's arrays."""
+        written = [WRITTEN_COLUMNS[name] for name in ("split", "adj_factor", "pre_close")]
+        return cls(*map(history.columns.index, ("high", "low", "close", DELISTED, *written)))
 
     def total_losses(self, values: np.ndarray) -> np.ndarray:
         """Return whether each bar ends its symbol's listing at a close of 0."""

@@ -69,6 +69,7 @@ class _AcceptedBars:
         self.rows: list[int] = []  # of the batch
         self.last_time: int | None = None
         self.last_close = np.nan
+        self.last_factor = np.nan  # the adjustment factor, if the feed gives one
         self.last_is_delisted = False
         self._batch_closes: dict[int, float] = {}  # by time
         if len(known.times):
@@ -81,10 +82,24 @@ class _AcceptedBars:
         self._batch_closes[int(self.batch.times[row])] = self.last_close
 
     def _set_last(self, bars: BarArrays, row: int) -> None:
-        """Remember this row's time, close and delisting mark as those of the latest accepted bar."""
+        """Remember this row's time, close, factor and delisting mark as those of the latest accepted bar."""
         self.last_time = int(bars.times[row])
         self.last_close = bars.values[row, self.columns.close]
+        self.last_factor = bars.values[row, self.columns.adj_factor]
         self.last_is_delisted = bars.values[row, self.columns.delisted] == 1
+
+    def reference_close(self, bar: np.ndarray) -> float:
+        """Return the last accepted close, restated for any split or ex-rights price that explains this bar's close.
+
+        Vendors write a ratio either way up, and may have adjusted the prices already, so the nearest reading is taken.
+        """
+        readings = [self.last_close]
+        for ratio in (bar[self.columns.split], bar[self.columns.adj_factor] / self.last_factor):
+            if ratio > 0:
+                readings += [self.last_close / ratio, self.last_close * ratio]
+        if bar[self.columns.pre_close] > 0:
+            readings.append(bar[self.columns.pre_close])
+        return min(readings, key=lambda price: abs(price - bar[self.columns.close]))
 
     def close_at(self, time_ns: int) -> float | None:
         """Return the close of the accepted bar at this time, or None if there is no such bar."""
@@ -195,7 +210,7 @@ class SymbolScreen:
                         self._skip(time_ns, "malformed", f"that {suspicion.value}, and that the next did not confirm")
                     continue
 
-            self._check_continues_history(accepted, close)
+            self._check_continues_history(accepted, bar)
             if jump_price is not None:
                 move = f"from {accepted.last_close:g} to {jump_price:g}"
                 self.faults.notify(f"{self.symbol} jumped {move} at {stamp(time_ns)}, and stayed.")
@@ -235,7 +250,7 @@ class SymbolScreen:
         """Return the bar's high or low if it is suspiciously far from the last accepted close, or else None."""
         if not self.rules.follow or not self.rules.jump_ranges or accepted.last_time is None:
             return None
-        last_close = accepted.last_close
+        last_close = accepted.reference_close(bar)
         extremes = (bar[self.columns.high], bar[self.columns.low])
         furthest = float(max(extremes, key=lambda price: abs(price - last_close)))
         move = abs(furthest - last_close)
@@ -260,13 +275,15 @@ class SymbolScreen:
             if time_ns == accepted.last_time and not may_be_correction:
                 raise self._other_history(f"closed at {accepted_close:g} at {stamp(time_ns)}, and here at {close:g}")
 
-    def _check_continues_history(self, accepted: _AcceptedBars, close: float) -> None:
-        """Raise if the first new bar of a session, with this close, does not follow on from the stored bars."""
+    def _check_continues_history(self, accepted: _AcceptedBars, bar: np.ndarray) -> None:
+        """Raise if this bar is the first new one of a session, and does not follow on from the stored bars."""
         if not self._continues_history:
             if len(self._corrected_times) > MAX_CORRECTED_BARS:
                 raise self._other_history(f"closed at other prices up to {stamp(max(self._corrected_times))}")
             last_close = accepted.last_close
-            if accepted.last_time is not None and abs(close - last_close) > CERTAIN_JUMP * abs(last_close):
+            close = bar[self.columns.close]
+            reference = accepted.reference_close(bar)
+            if accepted.last_time is not None and abs(close - reference) > CERTAIN_JUMP * abs(reference):
                 last_time = stamp(accepted.last_time)
                 raise self._other_history(f"last closed at {last_close:g} at {last_time}, and goes on at {close:g}")
         self._continues_history = True

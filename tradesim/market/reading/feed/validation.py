@@ -5,6 +5,7 @@ import pandas as pd
 
 from tradesim.market.periods import Period
 from tradesim.market.reading.feed.checks import FeedChecks
+from tradesim.market.reading.feed.events import FeedEvents
 from tradesim.market.reading.feed.faults import FeedFaults
 from tradesim.market.reading.feed.history import BarArrays, BarHistory, ColumnIndex
 from tradesim.market.reading.feed.screening import ScreeningRules, SymbolScreen
@@ -44,6 +45,7 @@ class BarValidator:
         self._period = Period.from_settings(settings)
         self._rules = ScreeningRules(follow, jump_ranges, positive_prices)
         self._checks = FeedChecks(history, bar_ns, settings, faults) if streamed else None
+        self._events = FeedEvents(history, bar_ns, settings, faults)
         self._screens: dict[str, SymbolScreen] = {}
         self._symbols_past_end: set[str] = set()
 
@@ -72,8 +74,10 @@ class BarValidator:
         for code in sorted(np.unique(codes), key=symbols.__getitem__):
             valid[symbols[code]] = self._screen(symbols[code], arrived.select(codes == code))
         if self._checks is not None:
+            known = {symbol: self._known(symbol, like=new) for symbol, new in valid.items()}
+            self._events.add_to(valid, known)
             for symbol, new in valid.items():
-                valid[symbol] = self._checks.check(symbol, self._known(symbol, like=new), new)
+                valid[symbol] = self._checks.check(symbol, known[symbol], new)
             self._checks.refuse_final_zeros()
         return valid
 
@@ -87,7 +91,9 @@ class BarValidator:
         if symbol not in self._screens:
             columns = ColumnIndex.of(self._history)
             self._screens[symbol] = SymbolScreen(symbol, self._bar_ns, self._rules, columns, self._faults)
-        accepted = self._screens[symbol].screen(self._known(symbol, like=arrived), arrived)
+        known = self._known(symbol, like=arrived)
+        self._events.learn_from_repeats(known, arrived)
+        accepted = self._screens[symbol].screen(known, arrived)
         is_past_end = accepted.times > self._period.local(self._history.zones[symbol]).end
         if is_past_end.any():
             self._symbols_past_end.add(symbol)

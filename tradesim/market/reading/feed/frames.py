@@ -1,0 +1,57 @@
+"""Puts a feed's arrays of bars back into the DataFrame that the reader's checks and adjustments take."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from tradesim.market.periods import stamps
+from tradesim.market.reading.feed.history import BarArrays, BarHistory
+from tradesim.market.reading.report import ReadReport, format_time
+from tradesim.market.reading.schema import remember_zones, zones_by_symbol
+from tradesim.market.settings import SPLIT
+
+
+class FeedReport(ReadReport):
+    """A report that names a row by its symbol and time, since the line that it came from is no longer known.
+
+    It says nothing about the rows that `is_traded` marks, which are there only as evidence.
+    """
+
+    def __init__(self, bars: pd.DataFrame, trusted: set[str], is_traded: np.ndarray | None = None) -> None:
+        super().__init__("The feed", trusted=trusted)
+        self._bars = bars
+        self._is_traded = np.zeros(len(bars), bool) if is_traded is None else is_traded
+
+    def where(self, row: int) -> str:
+        """Return a phrase that names the row, such as "a bar of SPY (2024-03-15)"."""
+        symbol = self._bars["symbol"][row]
+        zone = zones_by_symbol(self._bars)[symbol]
+        return f"a bar of {symbol} ({format_time(self._bars['timestamp'][row], zone)})"
+
+    def note_rows(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
+        """Add a notice about those of the marked rows that are yet to be traded."""
+        super().note_rows(message, rows, marked & ~self._is_traded[rows.index])
+
+    def refuse_rows(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
+        """Raise an InputError with this message if any marked row is yet to be traded."""
+        super().refuse_rows(message, rows, marked & ~self._is_traded[rows.index])
+
+
+def to_frame(history: BarHistory, by_symbol: Mapping[str, BarArrays]) -> pd.DataFrame:
+    """Return each symbol's arrays in turn as one DataFrame in the reader's standard form, without blank columns."""
+    lengths = [len(arrays.times) for arrays in by_symbol.values()]
+    codes = np.repeat(np.arange(len(by_symbol)), lengths)
+    columns = {
+        "timestamp": stamps(np.concatenate([arrays.times for arrays in by_symbol.values()])),
+        "symbol": pd.Categorical.from_codes(codes, list(by_symbol)),
+    }
+    values = np.concatenate([arrays.values for arrays in by_symbol.values()])
+    for name, column in zip(history.columns, values.T, strict=False):
+        if not np.isnan(column).all():
+            columns[name] = column
+    bars = pd.DataFrame(columns)
+    if SPLIT in bars:
+        bars[SPLIT] = bars[SPLIT].fillna(1)
+    remember_zones(bars, {symbol: history.zones.get(symbol) for symbol in by_symbol})
+    return bars
