@@ -28,14 +28,22 @@ _NO_EVENT = {DIVIDEND: 0.0, SPLIT: 1.0, CORRECTION: 1.0}
 
 
 def written_events(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> dict[str, np.ndarray]:
-    """Return those of the `WRITTEN_COLUMNS` that a chunk of a feed has. Raise if a value in one is impossible."""
+    """Return those of the `WRITTEN_COLUMNS` that a chunk of a feed has. Raise if a value in one is impossible.
+
+    Empty columns of events come with them, so that the step is compiled for events before the first one arrives.
+    """
     written = _written_adjustments(bars, report) if settings.adjust else {}
     hours_name = column_for(bars, "funding_hours")
     if FUNDING in bars and (settings.funding_hours or hours_name):
         written[FUNDING] = bars[FUNDING].fillna(0).to_numpy()
         if hours_name:
             written["funding_interval_hours"] = bars[hours_name].to_numpy()
-    return {WRITTEN_COLUMNS[name]: values for name, values in written.items()}
+    columns = {WRITTEN_COLUMNS[name]: values for name, values in written.items()}
+    if "dividend" in written:
+        columns[DIVIDEND] = np.zeros(len(bars))
+    if SPLIT not in bars and written.keys() & {"split", "adj_factor", "pre_close"}:
+        columns[SPLIT] = np.ones(len(bars))
+    return columns
 
 
 def _written_adjustments(bars: pd.DataFrame, report: ReadReport) -> dict[str, np.ndarray]:
