@@ -1,5 +1,6 @@
 # The names that this package offers to the agents. Each is imported when it is first used.
 
+from .adjustment import CORRECTION as CORRECTION
 from .adjustment import EVENT_COLUMNS as EVENT_COLUMNS
 from .adjustment import adjusted_prices as adjusted_prices
 from .adjustment import factor_changes as factor_changes
@@ -30,6 +31,7 @@ from .periods import stamp as stamp
 from .periods import stamps as stamps
 from .periods import trading_days as trading_days
 from .reading import describe_source as describe_source
+from .reading.feed import FEED_COLUMNS as FEED_COLUMNS
 from .reading.feed import STDIN as STDIN
 from .reading.feed import BarValidator as BarValidator
 from .reading.feed import FeedFaults as FeedFaults

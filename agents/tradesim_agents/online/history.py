@@ -9,9 +9,11 @@ from tradesim.errors import InputError, suggest
 from tradesim.market import (
     ADJUSTMENTS,
     CONTRACT_ID,
+    CORRECTION,
     DAY_NS,
     DELISTED,
     EVENT_COLUMNS,
+    FEED_COLUMNS,
     OHLCV,
     OPEN_UNKNOWN,
     USER_PREFIX,
