@@ -1,4 +1,4 @@
-"""A result's `metrics`, from its records: of separate accounts and their equal-weight total, or of a portfolio."""
+"""Computes a backtest's `metrics` dict, either for one account per symbol or for a single portfolio account."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +12,16 @@ from tradesim.engine.types import Reason
 
 Metrics = dict[str, Any]
 
-# The metrics of separate accounts that their equal-weight total adds up, and those that it averages.
+# When separate accounts are combined, the first group of metrics is summed and the second is averaged.
 _SUMMED = ("unfilled_orders", "partial_fills")
 _AVERAGED = ("turnover", "exposure", "costs", "fees", "slippage", "financing", "shortfall")
 
 
 def separate_accounts_metrics(records: Sequence[Record], combined: CombinedAccounts) -> Metrics:
-    """Return the metrics of the equal-weight total of one account a symbol, with each one's own under `symbols`."""
+    """Return the metrics of a backtest in which each symbol trades its own account.
+
+    The top-level figures describe the accounts' equal-weight average. Each account's own metrics are under `symbols`.
+    """
     simulation = records[0].simulation
     symbols = {simulation.panel.symbols[record.symbol]: _symbol_metrics(record) for record in records}
     accounts = list(symbols.values())
@@ -77,7 +80,7 @@ def _symbol_metrics(record: Record) -> Metrics:
 
 
 def _account_metrics(record: Record, is_exposed: np.ndarray, leverage: np.ndarray) -> Metrics:
-    """Return the metrics that both kinds of account have, given each bar's exposure and gross leverage."""
+    """Return the metrics common to single-symbol and portfolio accounts, given each bar's exposure and leverage."""
     return {
         **curve_metrics(record.equity, record.times, record.has_fixed_size, record.span.zone, record.excess),
         "unfilled_orders": record.unfilled_orders,
@@ -93,7 +96,7 @@ def _account_metrics(record: Record, is_exposed: np.ndarray, leverage: np.ndarra
 
 
 def _trading_costs(record: Record) -> dict[str, np.ndarray]:
-    """Return each leg's turnover, and the money that it paid in each kind of cost and in all."""
+    """Return each symbol's turnover, fees, slippage, financing and total costs, as arrays keyed by metric name."""
     legs = record.totals.legs
     return {
         "turnover": legs["turnover"],
@@ -105,7 +108,7 @@ def _trading_costs(record: Record) -> dict[str, np.ndarray]:
 
 
 def _trade_counts(record: Record) -> np.ndarray:
-    """Return how many trades each leg made, closed and won, as (legs, 3)."""
+    """Return how many trades the account opened, closed and won in each symbol, as a (symbols, 3) array."""
     legs = record.totals.legs
     return np.column_stack([legs["trades"], legs["closed_trades"], legs["winning_trades"]])
 

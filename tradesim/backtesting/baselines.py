@@ -1,4 +1,7 @@
-"""Policies that need no training. Each has a name, and a rule for one symbol's account or a portfolio or both."""
+"""Baseline strategies that need no training, such as buy-and-hold, momentum and random.
+
+Portfolio baselines are sized in equal shares: with N tradable symbols, one equal share is a weight of 1/N.
+"""
 
 import zlib
 from collections.abc import Callable
@@ -25,21 +28,21 @@ ShareRule = Callable[[Simulation, np.ndarray, int], np.ndarray]
 
 
 class Baseline(Actor):
-    """The actor that follows one of `BASELINES`. Only `random` uses the seed."""
+    """A backtest actor that trades the strategy called `name` in `BASELINES`. Only `random` uses the seed."""
 
     def __init__(self, name: str, seed: int = 0) -> None:
         self.name = name
         self.seed = seed
 
     def plan(self, now: DecisionContext) -> TargetPlan:
-        """Return the baseline's targets for all the bars that are asked about."""
+        """Return the baseline's target positions for all the bars in `now.rows`."""
         rule = _rule_for(self.name, now.simulation.settings)
         assert rule is not None
         return TargetPlan(rule(now, self.seed))
 
 
 def is_available(name: str, settings: MarketSettings) -> bool:
-    """Return whether the named baseline can trade the kind of account that these settings ask for."""
+    """Return whether the named baseline can run under these settings. Some baselines need `portfolio=True`."""
     return _rule_for(name, settings) is not None
 
 
@@ -70,14 +73,14 @@ def _flat_targets(now: DecisionContext, seed: int) -> np.ndarray:
 
 
 def _buy_and_hold_targets(now: DecisionContext, seed: int) -> np.ndarray:
-    """Return a target of 1 for every bar. Units have no fully invested size, so there it is the largest position."""
+    """Return a fully invested target (1) for every bar, or the largest of `positions` if targets count units."""
     settings = now.simulation.settings
     largest = max(settings.positions)
     return np.full(len(now.rows), 1.0 if settings.sizing == "equity" or largest <= 0 else largest)
 
 
 def _following_targets(bars: int, now: DecisionContext, seed: int) -> np.ndarray:
-    """Return the longest of `positions` after a rise over the last `bars`, and the shortest after a fall."""
+    """Return trend-following targets: the largest long after a rise over `bars` bars, the largest short after a fall."""
     panel = now.simulation.panel
     rows = np.arange(now.rows.start, now.rows.stop)
     direction = _direction(panel, rows, np.array(panel.bounds[now.symbol]), bars)
@@ -86,7 +89,7 @@ def _following_targets(bars: int, now: DecisionContext, seed: int) -> np.ndarray
 
 
 def _random_targets(now: DecisionContext, seed: int) -> np.ndarray:
-    """Return a fresh draw from `positions` for every bar. The draws depend on the seed and the symbol's name."""
+    """Return a random target from the `positions` setting for every bar, seeded by `seed` and the symbol's name."""
     name = now.simulation.panel.symbols[now.symbol]
     generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
     return generator.choice(now.simulation.settings.positions, len(now.rows))
@@ -96,7 +99,10 @@ def _random_targets(now: DecisionContext, seed: int) -> np.ndarray:
 
 
 def _weights_of_shares(shares: ShareRule, now: DecisionContext, seed: int) -> np.ndarray:
-    """Return the weights that a rule's equal shares stand for, with NaN between rebalances."""
+    """Return a portfolio baseline's target weights as (times, symbols), with NaN between rebalances.
+
+    The `shares` function gives each position as a multiple of the equal weight 1/N, which this converts to a weight.
+    """
     simulation = now.simulation
     times = slice(now.rows.start, now.rows.stop)
     targets = shares(simulation, simulation.market.rows[times], seed)
@@ -107,19 +113,20 @@ def _weights_of_shares(shares: ShareRule, now: DecisionContext, seed: int) -> np
 
 
 def _no_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return no shares of any symbol."""
+    """Return the flat portfolio's positions: zero for every time and symbol."""
     return np.zeros(latest_rows.shape)
 
 
 def _equal_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return one share of each symbol that is listed."""
+    """Return the equal-weight portfolio as multiples of the weight 1/N: 1 where a symbol is tradable, otherwise 0."""
     return (latest_rows >= 0).astype(float)
 
 
 def _buy_and_hold_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return one share of each symbol at the first bar, and after it NaN, which keeps what is held.
+    """Return equal positions in the tradable symbols at the first bar, then NaN, which means "do not rebalance".
 
-    Under `vol_target` there is no size to buy at first, and holding means being resized, so the shares are repeated.
+    Under `vol_target`, positions must be resized as volatility changes, so the equal positions are repeated at every
+    bar.
     """
     shares = _equal_shares(simulation, latest_rows, seed)
     if not simulation.settings.vol_target:
@@ -128,7 +135,7 @@ def _buy_and_hold_shares(simulation: Simulation, latest_rows: np.ndarray, seed: 
 
 
 def _inverse_volatility_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return shares in inverse proportion to each symbol's recent volatility."""
+    """Return positions inversely proportional to each symbol's recent volatility, in multiples of the weight 1/N."""
     if simulation.settings.vol_target:  # It already divides each target by the volatility.
         return _equal_shares(simulation, latest_rows, seed)
     volatility = volatilities(simulation.panel)
@@ -137,7 +144,10 @@ def _inverse_volatility_shares(simulation: Simulation, latest_rows: np.ndarray, 
 
 
 def _relative_momentum_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return long shares of the symbols that beat the median return and short ones of the rest, sized by rank."""
+    """Return cross-sectional momentum positions, in multiples of the equal weight 1/N.
+
+    Symbols whose past return is above the median are long and those below it are short, sized by their rank.
+    """
     close = simulation.panel.column("close")
     earlier_rows = latest_rows - RELATIVE_MOMENTUM_BARS
     has_history = earlier_rows >= simulation.panel.bounds[:-1]
@@ -150,17 +160,20 @@ def _relative_momentum_shares(simulation: Simulation, latest_rows: np.ndarray, s
 
 
 def _trend_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return one long share of each symbol that rose over `TREND_BARS`, and one short share of each that fell."""
+    """Return +1 (an equal-weight long) for each symbol that rose over `TREND_BARS` bars, and −1 for each that fell."""
     return _direction(simulation.panel, latest_rows, np.array(simulation.panel.bounds[:-1]), TREND_BARS)
 
 
 def _random_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return a long share, a short share or none, drawn afresh for each symbol and time."""
+    """Return a random equal-weight position for each time and symbol: +1 (long), −1 (short) or 0 (flat)."""
     return np.random.default_rng(seed).choice([-1.0, 0.0, 1.0], latest_rows.shape)
 
 
 def _fully_invested(sizes: np.ndarray, latest_rows: np.ndarray) -> np.ndarray:
-    """Return the listed symbols' sizes, scaled so that longs and shorts add up to one share for each of them."""
+    """Rescale each time's position sizes so that their absolute values sum to the number of tradable symbols.
+
+    Symbols that cannot be traded at that time get 0.
+    """
     is_listed = latest_rows >= 0
     sizes = sizes * is_listed
     listed = np.count_nonzero(is_listed, axis=1, keepdims=True)
@@ -169,7 +182,7 @@ def _fully_invested(sizes: np.ndarray, latest_rows: np.ndarray) -> np.ndarray:
 
 
 class Definition(NamedTuple):
-    """What a baseline holds in each kind of account."""
+    """A baseline's two position functions: one for a single-symbol account, and one for a portfolio."""
 
     targets: TargetRule | None  # for one symbol; None if it makes sense only across several
     shares: ShareRule  # for a portfolio

@@ -1,4 +1,4 @@
-"""Several symbols' accounts seen as one equal-weight total, which is their mean at each time."""
+"""Averages the separate accounts of several symbols into one equal-weight series on a common time axis."""
 
 from collections.abc import Iterable, Sequence
 
@@ -23,9 +23,10 @@ class CombinedAccounts:
             self.times = np.sort(pd.unique(np.concatenate(self._account_times)))
 
     def level(self, curves: Iterable[np.ndarray]) -> np.ndarray:
-        """Return the accounts' mean of a value that each has at every close, such as equity.
+        """Return the mean across accounts of a curve such as equity, at each time in `self.times`.
 
-        An account stands at its first value before its first bar, and at its last value after its last.
+        Each account's curve is extended with its first value before its first bar, and its last value after its last
+        bar.
         """
         if self._count == 1:
             return next(iter(curves))
@@ -36,7 +37,7 @@ class CombinedAccounts:
         return total / self._count
 
     def flow(self, amounts: Iterable[np.ndarray]) -> np.ndarray:
-        """Return the accounts' mean of an amount that each earns between one close and the next, such as a reward."""
+        """Return the mean across accounts of a per-bar amount such as a reward, for each interval of `self.times`."""
         if self._count == 1:
             return next(iter(amounts))
         total = np.zeros(len(self.times) - 1)
@@ -46,5 +47,5 @@ class CombinedAccounts:
         return total / self._count
 
     def equity(self, records: Sequence[Record]) -> np.ndarray:
-        """Return the mean equity of any records that cover the same bars as those that this was made from."""
+        """Return the mean equity curve of `records`, which must cover the same bars as the constructor's records."""
         return self.level(record.equity for record in records)

@@ -1,4 +1,4 @@
-"""A backtest in progress. It asks an actor for targets, has a kernel carry them out, and ends as a `Record`."""
+"""Runs one account's backtest: gets target positions from an actor, simulates the trades, and builds a `Record`."""
 
 import copy
 import math
@@ -45,7 +45,7 @@ _PROGRESS_DTYPE = np.dtype((np.void, record_type(Progress)))
 
 
 class Episode(ABC):
-    """One account being stepped through its span, without a reset. `new_episode` makes the right kind."""
+    """A backtest in progress, of one account over consecutive bars. `new_episode` creates the right subclass."""
 
     NO_DECISION: ClassVar[float]  # what the record shows where no decision was made
 
@@ -63,7 +63,7 @@ class Episode(ABC):
 
     @property
     def equity(self) -> np.ndarray:
-        """The equity at each close. Values after the step that has been reached are arbitrary."""
+        """The equity at each bar's close. Entries for bars that have not been simulated yet are uninitialised."""
         return self._buffers.equity
 
     @property
@@ -77,9 +77,9 @@ class Episode(ABC):
         return int(self._progress["ended"])
 
     def continued_in(self, simulation: Simulation) -> Self:
-        """Return an episode that takes over this one's account, and observes another simulation of the same bars.
+        """Return a copy of this episode that carries on with the same account in another simulation of the same bars.
 
-        This one must not be used afterwards.
+        The two share their buffers, so the original episode must not be used afterwards.
         """
         episode = copy.copy(self)
         episode.span = self.span.under(simulation)
@@ -104,12 +104,15 @@ class Episode(ABC):
         return self
 
     def follow(self, decisions: np.ndarray) -> Self:
-        """Carry out `decisions[step]` as if made at each step's close, and return this episode."""
+        """Simulate given targets, treating `decisions[i]` as decided at bar i's close, and return this episode."""
         self._carry_out(TargetPlan(decisions), 0, len(self.span.rows) - 1)
         return self
 
     def decide(self, actor: Actor) -> np.ndarray:
-        """Run the actor as if more bars were to come, and return its decision at the last close."""
+        """Backtest the actor over all the bars, and return the target that it chooses at the last bar's close.
+
+        The last bar is not treated as the end of the episode, because the target is for a bar that is still to come.
+        """
         span = self.span
         self._final_step = 0
         self.run(actor)
@@ -127,7 +130,7 @@ class Episode(ABC):
         return np.array(decode(span.simulation.market, span.rules, action))
 
     def finish(self) -> Record:
-        """Return the record of an episode that has kept its fills and run to its end. It cannot be run afterwards."""
+        """Return the `Record` of this completed episode, which must have kept its fills and cannot be run again."""
         buffers = self._buffers
         progress = self._progress
         # Shrinking in place frees the spare rows without a copy. It is safe, since no view of the buffer was made.
@@ -149,7 +152,10 @@ class Episode(ABC):
         )
 
     def _allocate(self, keep_fills: bool) -> Buffers:
-        """Return new buffers, with space for one fill a leg and bar. Pages that are never written take no memory."""
+        """Return the arrays that the backtest writes into, with room for about one fill per symbol and bar.
+
+        Unused room costs no physical memory, since its pages are never touched.
+        """
         simulation = self.span.simulation
         steps = len(self.span.rows)
         capacity = min(steps * self._legs, MAX_FIRST_CAPACITY) + MAX_FILLS_PER_LEG * self._legs
@@ -172,7 +178,7 @@ class Episode(ABC):
         return DecisionContext(span.simulation, span.symbol, span.rows[start:stop], observe, self.due[start:stop])
 
     def _carry_out(self, plan: TargetPlan, start: int, stop: int) -> None:
-        """Step through a plan from `start` to `stop`, growing the buffer of fills whenever it runs out."""
+        """Simulate the plan's targets from step `start` to `stop`, enlarging the buffer of fills when it is full."""
         # Targets are always passed read-only, since a writable array would compile a second kernel.
         targets = np.ascontiguousarray(plan.targets, np.float64).view()
         targets.flags.writeable = False
@@ -205,7 +211,7 @@ class Episode(ABC):
 
     @abstractmethod
     def _observe(self, step: int) -> np.ndarray:
-        """Return the observation at the close of the step that has been reached."""
+        """Return the policy's observation at the close of bar `step`, which must be the latest bar simulated."""
 
     @abstractmethod
     def _run_kernel(self, plan: TargetPlan, start: int, stop: int) -> int:
@@ -283,16 +289,19 @@ _EPISODE_TYPES: dict[type[AccountSpan], type[Episode]] = {SymbolSpan: SymbolEpis
 
 
 def new_episode(span: AccountSpan, keep_fills: bool = True, due: np.ndarray | None = None) -> Episode:
-    """Return an episode at the span's first bar, with only its starting cash.
+    """Return a new backtest of the account and bars in `span`, at its first bar and holding only cash.
 
-    Without `keep_fills` it gives equity but no record, in less time and memory.
-    `due` says at which steps a portfolio's decision counts, in place of the usual schedule.
+    Without `keep_fills` it is faster and smaller, but gives only an equity curve and no `Record`. `due` is a boolean
+    mask of the bars at which a portfolio rebalances, which overrides the schedule in the settings.
     """
     return _EPISODE_TYPES[type(span)](span, keep_fills, due)
 
 
 def _rewards_from_terms(simulation: Simulation, terms: np.ndarray) -> np.ndarray:
-    """Return each step's reward from the terms that the step wrote. This overwrites the terms, so call it once."""
+    """Return each step's reward as the weighted sum of its components in `terms`.
+
+    This overwrites `terms`, so call it only once for each array.
+    """
     rewards = np.empty(terms.shape[-1])
     _sum_rewards(simulation.market, terms, rewards)
     if simulation.variant.custom_reward:
@@ -304,5 +313,5 @@ def _rewards_from_terms(simulation: Simulation, terms: np.ndarray) -> np.ndarray
 
 @compiled(_nrt=False)
 def _sum_rewards(market: Market, terms: Array, rewards: Array) -> None:
-    """Write the weighted sum of each step's terms into `rewards`."""
+    """Write the weighted sum of each step's reward components (`terms`) into `rewards`."""
     sum_rewards(market, terms, 0, rewards.size, rewards)

@@ -1,4 +1,4 @@
-"""The form in which a record keeps its fills."""
+"""The NumPy record type in which a backtest stores its fills (executed orders)."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ from tradesim.engine.types import Transaction, record_type
 
 
 class RecordedFill(NamedTuple):
-    """One row of a record's fills. Units and prices are adjusted for dividends and splits, as the step has them.
+    """One fill of a backtest, with its units and price adjusted for dividends and splits.
 
-    A dividend or a roll is a fill of no units. A fill ends one segment and starts the next, unless `keeps_segment`
-    holds for its reason. A portfolio may fill every leg at every bar, so nothing is kept that can be derived.
+    A dividend or a futures roll is stored as a fill of zero units. A fill ends the holding period of one target
+    position (a segment) and starts the next, unless `keeps_segment(reason)` is true. Derivable values are left out to
+    save memory, since a portfolio may trade every symbol at every bar.
     """
 
     step: np.int32  # the bar that it happened in, counted from the record's first

@@ -1,6 +1,6 @@
-"""The compiled loops of a backtest, which step the engine and write down what happens.
+"""The Numba-compiled backtest loops, which simulate each bar and record equity, decisions and fills.
 
-One symbol's account and a portfolio have different steps, and so a loop each. Both write the same `Buffers`.
+There is one loop for single-symbol accounts and one for portfolios. Both write into the same `Buffers`.
 """
 
 import math
@@ -25,7 +25,7 @@ MIN_UNSCALED_FACTOR = 0.99  # Weights that `max_gross` multiplies by less than t
 
 
 class Progress(NamedTuple):
-    """The counts and flags that a backtest keeps as it runs. It describes the one row of a record array."""
+    """The fields of the one-row structured array in which a running backtest keeps its counters and flags."""
 
     fills: int
     unfilled_orders: int
@@ -38,7 +38,7 @@ class Progress(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """The arrays that a backtest writes. `Record` describes the first four."""
+    """The output arrays that a running backtest writes: equity, decisions, fills, financing and bookkeeping."""
 
     equity: Array
     decisions: Array
@@ -78,10 +78,11 @@ def _record_fill(transaction: Transaction, step: int, leg: int, boundary: float,
 def _record_leg(
     leg: Leg, number: int, step: int, event_step: int, leg_cash: float, starting_cash: float, buffers: Buffers
 ) -> None:
-    """Record what happened to an account's leg with this `number` in the bar at `step`.
+    """Record one symbol's fills, unfilled orders and financing costs for the bar at `step`.
 
-    Its overnight event is dated `event_step`. `leg_cash` and `starting_cash` are added to each fill's boundary, to make
-    it the leg's equity. They are 0 for one symbol's account, where it already is.
+    `number` is the symbol's index in the account. A fill from before the open, such as a dividend, is dated
+    `event_step`. In a portfolio, `leg_cash` and `starting_cash` are added to each fill's `boundary` field, so that it
+    holds the starting cash plus this symbol's profit. A single-symbol account passes 0 for both.
     """
     if leg.event.fill.reason != Reason.NONE:
         _record_fill(leg.event, event_step, number, leg.event.boundary + leg_cash + starting_cash, buffers)
@@ -117,7 +118,7 @@ def _record_close(equity: float, result: StepResult, step: int, buffers: Buffers
 
 @cache
 def symbol_kernels(variant: Variant) -> Kernels:
-    """Return the kernels for an account that trades one symbol. A network can decide inside this loop."""
+    """Return the compiled `run` and `observe` functions for backtesting an account that trades one symbol."""
 
     @compiled(variant, _nrt=False)
     def run_symbol(
@@ -181,7 +182,7 @@ def symbol_kernels(variant: Variant) -> Kernels:
 
 @rule
 def _record_portfolio_leg(market: Market, result: LegResult, context: tuple[Buffers, int, int]) -> None:
-    """Record one leg's part of a portfolio's step. The engine calls this for each leg in turn."""
+    """Record one symbol's fills and cash flow in a portfolio's bar. The engine calls this for each symbol in turn."""
     buffers, step, first_time = context
     leg = result.leg
     symbol = index(leg.symbol)
@@ -202,7 +203,7 @@ _advance_portfolio = make_advance(_record_portfolio_leg)
 
 @cache
 def portfolio_kernels(variant: Variant) -> Kernels:
-    """Return the kernels for an account that trades all the symbols, by weights that are given to it."""
+    """Return the compiled `run` and `observe` functions for backtesting a portfolio from given target weights."""
 
     @compiled(variant, _nrt=False)
     def run_portfolio(

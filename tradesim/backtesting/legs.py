@@ -1,4 +1,4 @@
-"""One symbol's part of a record, on that symbol's own bars."""
+"""Per-symbol views of a backtest's record. A leg is one symbol's position, fills and profit within an account."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from tradesim.engine.types import Reason
 
 
 class LegSpan(NamedTuple):
-    """Where one symbol's bars lie in the panel, and in the account that trades it."""
+    """The indices of one symbol's bars, both as rows of the price panel and as steps of its account's backtest."""
 
     leg: int  # its place among the account's legs
     symbol: int
@@ -19,7 +19,7 @@ class LegSpan(NamedTuple):
 
 
 class AccountArrays(NamedTuple):
-    """The arrays of an account's `Record` that its legs read. That class gives their shapes."""
+    """An account's equity, decisions, fills and financing arrays, from which per-symbol records are derived."""
 
     equity: np.ndarray
     decisions: np.ndarray
@@ -28,9 +28,10 @@ class AccountArrays(NamedTuple):
 
 
 class LegRecord:
-    """What happened in one symbol that has an account to itself. `PortfolioLegRecord` is one that shares an account.
+    """The fills, equity and positions of one symbol (a leg) in a backtest where it has its own account.
 
-    Arrays have a value for each of the symbol's own bars, and a fill's `step` counts those bars.
+    Arrays have a value for each of the symbol's own bars, and a fill's `step` indexes those bars. The subclass
+    `PortfolioLegRecord` is for a symbol in a portfolio.
     """
 
     EQUITY_FLOOR = 0.0  # Ruin ends the account, so no trade loses more than the equity behind it.
@@ -51,7 +52,7 @@ class LegRecord:
 
     @property
     def bars(self) -> np.ndarray:
-        """The symbol's `Bar` records, at the adjusted prices that the step trades."""
+        """The symbol's `Bar` records, with prices adjusted for splits and dividends, as the simulator trades them."""
         return self.simulation.market.bars[self.rows.start : self.rows.stop]
 
     @property
@@ -89,54 +90,54 @@ class LegRecord:
 
     @property
     def held(self) -> np.ndarray:
-        """The adjusted units held at each close."""
+        """The number of units held at each close, adjusted for splits and dividends."""
         return self._at_each_close(self.fills["held"])
 
     @property
     def positions(self) -> np.ndarray:
-        """The position at each close as a result's history shows it, which is the target being held."""
+        """The target position in force at each close, which is the `position` column of a result's history."""
         return self._at_each_close(self.fills["target"])
 
     def price_factors(self, steps: np.ndarray | None = None) -> np.ndarray:
-        """Return the adjusted price over the real price in these bars, or in all of them."""
+        """Return the ratio of adjusted to unadjusted price at the bars in `steps`, or by default at every bar."""
         if steps is None:
             steps = np.arange(len(self.rows))
         return self.simulation.price_factors(self.symbol, self.rows.start + steps)
 
     def equity_at_risk(self, opening_fills: np.ndarray) -> np.ndarray:
-        """Return the account's equity as each of these fills opened a trade. A trade's return is measured on it."""
+        """Return the account's equity at each trade's opening fill, which is the denominator of that trade's return."""
         return opening_fills["boundary"]
 
     def rewards_from(self, account_rewards: np.ndarray) -> np.ndarray:
-        """Return the rewards to list beside this symbol's decisions, given those of its account."""
+        """Return this symbol's reward for each decision: the account's rewards, since it trades no other symbol."""
         return account_rewards
 
     def _at_each_close(self, values_after_fills: np.ndarray) -> np.ndarray:
-        """Return, for each close, the value that the latest fill left. It is 0 before the first fill."""
+        """Forward-fill a value given for each fill to every bar's close. Bars before the first fill get 0."""
         bars_in_force = np.diff(self.fills["step"], prepend=0, append=len(self.rows))
         return np.repeat(np.r_[0.0, values_after_fills], bars_in_force)
 
 
 class PortfolioLegRecord(LegRecord):
-    """What happened in one of a portfolio's symbols, which may lack bars at some of the portfolio's times."""
+    """The fills, profit and weights of one symbol (a leg) in a portfolio's backtest, indexed by its own bars."""
 
     EQUITY_FLOOR = -np.inf  # The other legs can pay for a loss of any size.
 
     def __init__(self, simulation: Simulation, span: LegSpan, account: AccountArrays, fill_indices: np.ndarray) -> None:
-        """`fill_indices` says which of the account's fills are this symbol's."""
+        """Build one symbol's view of a portfolio's record. `fill_indices` selects its fills from the account's."""
         super().__init__(simulation, span, account)
         self._fill_indices = fill_indices
 
     @cached_property
     def fills(self) -> np.ndarray:
-        """The symbol's fills in time order. One made while the symbol had no bar counts as in its latest bar."""
+        """The symbol's fills in time order. A fill made while the symbol had no bar is dated to its previous bar."""
         fills = self._account.fills.take(self._fill_indices)
         fills["step"] = np.searchsorted(np.asarray(self.steps), fills["step"], "right") - 1
         return fills
 
     @property
     def orders(self) -> np.ndarray:
-        """The fills that carried out a decision. In a portfolio, those that keep the side have the reason `resize`."""
+        """The fills that the policy ordered, including rebalancing resizes, but not stops or other forced exits."""
         return self.fills.compress(np.isin(self.fills["reason"], (Reason.ORDER, Reason.RESIZE)))
 
     @cached_property

@@ -14,9 +14,9 @@ MIN_BARS_PER_CYCLE = 1.5  # Bars are counted over whole weeks or days only if on
 
 
 def periods_per_year(times_ns: np.ndarray) -> float:
-    """Return how many bars there are in a year, judging by these times.
+    """Return the number of bars per year, estimated from the bars' timestamps, for annualising.
 
-    They are counted over whole weeks or days where there are any, so that nights and weekends get their due share.
+    Bars are counted over whole weeks or days where possible, so that a partial week or day does not bias the rate.
     """
     first = int(times_ns[0])
     elapsed = int(times_ns[-1]) - first
@@ -29,10 +29,10 @@ def periods_per_year(times_ns: np.ndarray) -> float:
 
 
 def simple_returns(equity: np.ndarray, fixed_size: bool = False) -> np.ndarray:
-    """Return each bar's simple return. A ruined account returns 0 from then on.
+    """Return each bar's simple return from an equity curve. Returns are 0 once equity has reached zero.
 
-    Positions of a `fixed_size` do not compound, so their return is the money gained over the starting cash. Measured on
-    what was left, a recovery from almost nothing would outweigh the larger loss before it.
+    With `fixed_size`, positions do not compound, so each change in equity is divided by the starting equity. Dividing
+    by the current equity would let a small recovery from near zero outweigh the larger loss before it.
     """
     if fixed_size:
         return np.diff(equity) / equity[0]
@@ -50,9 +50,9 @@ def log_returns(equity: np.ndarray) -> np.ndarray:
 
 
 def additive_returns(equity: np.ndarray, fixed_size: bool) -> np.ndarray:
-    """Return each bar's return in a form whose sum has the sign of the whole gain or loss.
+    """Return per-bar returns that can be summed: log returns or, with `fixed_size`, profit divided by starting equity.
 
-    Those are log returns, or for positions of a `fixed_size` the money gained over the starting cash.
+    Their sum is positive exactly when the final equity is above the starting equity.
     """
     return simple_returns(equity, fixed_size) if fixed_size else log_returns(equity)
 
@@ -87,7 +87,7 @@ def curve_metrics(
 ) -> dict[str, Any]:
     """Return the metrics that depend only on an equity curve, such as its return, Sharpe ratio and drawdown.
 
-    `excess` is the equity less what cash would have earned. If it is given, the two ratios are measured on it.
+    `excess` is the equity net of the risk-free rate. If it is given, the Sharpe and Sortino ratios are measured on it.
     """
     bars_per_year = periods_per_year(times_ns)
     years = (int(times_ns[-1]) - int(times_ns[0])) / YEAR_NS

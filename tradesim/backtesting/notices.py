@@ -1,4 +1,4 @@
-"""The notices that tell the user what went wrong, or may not be what they meant, in a backtest that has run."""
+"""Warnings shown after a backtest, about ruin, orders that could not trade, and likely mistakes in the settings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -62,7 +62,10 @@ def _warn_of_large_orders(leg: LegRecord) -> None:
 
 
 def _warn_of_targets(record: Record) -> None:
-    """Warn if one symbol's targets look like units, ask a cash account to go short, or are too small to trade."""
+    """Warn of likely mistakes in a single-symbol account's target positions.
+
+    These are targets so large that they probably count units, shorts in a cash account, and orders too small to trade.
+    """
     settings = record.simulation.settings
     name = record.simulation.panel.symbols[record.symbol]
     fills = record.fills
@@ -78,7 +81,7 @@ def _warn_of_targets(record: Record) -> None:
 
 
 def _minimum_order_limits(rules: Any) -> list[str]:
-    """Return words for each setting that can make an order too small to place under a symbol's rules."""
+    """Return the names, for a warning, of the minimum order sizes that apply to a symbol, such as its lot size."""
     limits = []
     if rules["lot_size"]:
         limits.append("lot_size")
@@ -88,12 +91,12 @@ def _minimum_order_limits(rules: Any) -> list[str]:
 
 
 def _has_fee_limit(rules: Any) -> Any:
-    """Return whether a flat fee rules out small orders, under one symbol's rules or each of an array of them."""
+    """Return whether a flat fee imposes a minimum order size. `rules` is one symbol's record, or an array of them."""
     return (rules["groups"] & Group.FLAT_FEES != 0) & (rules["sized_in_units"] == 0)
 
 
 def _warn_of_delistings(record: Record, span: PortfolioSpan) -> None:
-    """Warn of symbols that a portfolio sold when their bars ended, unless the bars say what holders were paid."""
+    """Warn of symbols sold at their last close because their data ends early and gives no delisting return."""
     if (span.latest_rows[-1] >= 0).all():
         return
     panel = record.simulation.panel

@@ -15,10 +15,10 @@ from tradesim.policies.actor import Actor
 
 
 class Record:
-    """The equity, decisions, fills and financing of one account, which is a symbol's or a portfolio's.
+    """The raw outcome of trading one account (one symbol or a portfolio): equity, decisions, fills and financing.
 
     It is made from plain arrays, so a backtest and a paper-trading journal can both supply one. Holdings, weights and
-    costs follow from the fills, and nothing is ever simulated to find them.
+    costs are derived from the fills, without simulating again.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Record:
 
     @property
     def simulation(self) -> Simulation:
-        """The market that was traded."""
+        """The `Simulation` (bars and trading rules) in which the account traded."""
         return self.span.simulation
 
     @property
@@ -65,7 +65,7 @@ class Record:
 
     @property
     def rows(self) -> range:
-        """The panel row of each step, or for a portfolio its time index."""
+        """The range of bars traded: rows of the price panel or, for a portfolio, indices into its shared calendar."""
         return self.span.rows
 
     @property
@@ -85,7 +85,7 @@ class Record:
 
     @property
     def targets_name(self) -> str | None:
-        """The name of the user's targets, if the account followed some that were made elsewhere."""
+        """The column name (or "targets") of the user's precomputed targets, or None if the account followed none."""
         return self.actor.targets_name if self.actor else None
 
     @property
@@ -107,21 +107,21 @@ class Record:
 
     @property
     def is_constant(self) -> bool:
-        """Whether the account only ever kept to its first decision."""
+        """Whether the policy never changed its target after its first decision, as with buy-and-hold."""
         return self.span.is_constant(self.decisions, self.fills)
 
     @cached_property
     def totals(self) -> Totals:
-        """The fills and financing added up, by leg and by step."""
+        """The costs, turnover, trade counts and holdings, summed from the fills for each symbol and for each bar."""
         return add_up(self.span, self.equity, self.fills, self.financing, self.ended)
 
     @property
     def holdings(self) -> np.ndarray:
-        """The adjusted units held at each close, as (steps, legs)."""
+        """The units held at each close, adjusted for splits and dividends, as a (bars, symbols) array."""
         return self.totals.holdings
 
     def weights(self) -> np.ndarray:
-        """Return each position's value over equity at each close, as (steps, legs). It is 0 after ruin."""
+        """Return each position's value as a fraction of equity at each close, as (bars, symbols), or 0 after ruin."""
         weights = self.holdings * self.span.multipliers
         weights *= self.span.closes()
         weights /= np.where(self.equity > 0, self.equity, np.inf)[:, None]
@@ -138,15 +138,15 @@ class Record:
 
     @cached_property
     def legs(self) -> list[LegRecord]:
-        """Each symbol's part of this record, on that symbol's own bars."""
+        """A `LegRecord` for each symbol in the account, with that symbol's own fills, profit and positions."""
         return list(self.iter_legs())
 
     def iter_legs(self) -> Iterator[LegRecord]:
-        """Yield each symbol's part of this record without keeping it, which saves a copy of a portfolio's fills."""
+        """Yield a `LegRecord` for each symbol, without caching them as `legs` does, to save memory."""
         return self.span.leg_records(AccountArrays(self.equity, self.decisions, self.fills, self.financing))
 
     def over_legs(self, amounts: Callable[[LegRecord], np.ndarray]) -> np.ndarray:
-        """Return the sum at each step of an amount that `amounts` gives for each of a leg's own bars."""
+        """Return the sum over symbols of `amounts(leg)`, a per-bar array, aligned to the account's bars."""
         total = np.zeros(len(self.rows))
         for leg in self.legs:
             total[leg.steps] += amounts(leg)

@@ -1,4 +1,4 @@
-"""The decisions that the user's model made in its worker. They stand in for the model, whose code is never stored."""
+"""Records the targets that a user's custom model chose, so that they can be replayed without storing its code."""
 
 import io
 import pickle
@@ -34,7 +34,7 @@ class RecordedDecisions(Actor):
     targets_name: str | None = "targets"  # so that they are checked for look-ahead, as all of the user's targets are
 
     def plan(self, now: DecisionContext) -> TargetPlan:
-        """Return the recorded targets for these bars. Where there is none, a target is flat, and weights are kept."""
+        """Return the recorded targets for these bars. A bar without one gets 0, or in a portfolio NaN (no change)."""
         indices = self.rows.searchsorted(now.rows).clip(max=len(self.rows) - 1)
         is_missing = self.rows[indices] != now.rows
         targets = self.targets[indices]
@@ -63,9 +63,10 @@ class RecordedDecisions(Actor):
 def record_decisions(
     simulation: Simulation, actor: Actor, periods: dict[Period, Period]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Run an actor over each period, starting flat. Return the sorted rows at which it decided, and its targets there.
+    """Run an actor over each period, starting flat, and return the sorted bar indices and the targets chosen at them.
 
-    `periods` maps each period to the longer backtest that it is part of, whose schedule of rebalances it keeps to.
+    `periods` maps each period to the longer period that contains it. Rebalances are counted from that longer period's
+    start, so that they fall on the same bars as in a backtest of the whole.
     """
     backtest_count = len(periods) * len(simulation.accounts(simulation.usable()))
     fresh_actor = _actor_copier(actor) if backtest_count > 1 else lambda: actor
@@ -85,10 +86,10 @@ def record_decisions(
 
 
 def _actor_copier(actor: Actor) -> Callable[[], Actor]:
-    """Return a function that gives a fresh copy of the actor, as it is now, at each call.
+    """Return a factory that gives a fresh copy of the actor, in its present state, at each call.
 
-    Symbols are backtested one after another, so whatever the user's function remembered of one would be the next one's
-    future. Other actors remember nothing, and are not copied.
+    Symbols are backtested one after another, so a stateful user function could leak one symbol's later prices into the
+    next symbol's backtest. Only a `FunctionActor` is copied; any other actor is returned as it is.
     """
     if not isinstance(actor, FunctionActor):
         return lambda: actor
@@ -96,7 +97,10 @@ def _actor_copier(actor: Actor) -> Callable[[], Actor]:
 
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
-            """Keep a Stable-Baselines3 model out of the copy: it has no memory, and holds envs and open files."""
+            """Return an index for a Stable-Baselines3 model, so that it is shared and not pickled, or None otherwise.
+
+            Such a model keeps no state between bars, and holds envs and open files that cannot be copied.
+            """
             if not is_agent(value):
                 return None
             shared_models.append(value)
@@ -104,7 +108,7 @@ def _actor_copier(actor: Actor) -> Callable[[], Actor]:
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, index: int) -> Any:
-            """Return a model that all the copies share."""
+            """Return the shared Stable-Baselines3 model that was replaced by this index during pickling."""
             return shared_models[index]
 
     buffer = io.BytesIO()

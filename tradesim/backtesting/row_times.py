@@ -1,7 +1,7 @@
-"""Decides when each row of the user's targets is known, so that it is traded only after all that it can describe.
+"""Maps the timestamps of user-supplied targets to the bars at which they may be traded without look-ahead.
 
-A row that is stamped as one of the bars describes that bar, and so is acted on at the next open.
-Rows on a coarser grid may each describe the whole period that they label, as those from pandas' `resample` do.
+A row with the same timestamp as a bar may use that whole bar, so it is traded at the next open. Rows spaced more widely
+than the bars, as from pandas' `resample`, may use the whole period that they label, so they wait until it ends.
 """
 
 from typing import NamedTuple, Self
@@ -52,7 +52,7 @@ class Timeline(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where each of the user's rows falls among the bars. Each array has a value for each row."""
+    """For each row of the user's targets, the bar at whose close it becomes known, and how well its timestamp fits."""
 
     bars: np.ndarray  # the bar at whose close the row is known; -1 if that is before the first bar
     is_own_bar: np.ndarray  # whether its label is that bar's stamp or date
@@ -67,7 +67,11 @@ def holds_times(labels: pd.Index) -> bool:
 
 
 def place_rows(labels: pd.Index, timeline: Timeline, settings: ReadSettings) -> Placement:
-    """Return the bar at whose close each row is known. Times without a zone are read in whichever way fits the bars."""
+    """Return, for each timestamp of the user's targets, the bar at whose close that row becomes known.
+
+    Naive timestamps are read as local time or as UTC, whichever matches more bars. Raise `InputError` if that is
+    ambiguous.
+    """
     placements = [_place(times, timeline) for times in _readings(pd.DatetimeIndex(labels), timeline, settings)]
     misfits = [np.count_nonzero(placement.is_misplaced) for placement in placements]
     best, *rivals = (placement for placement, count in zip(placements, misfits, strict=True) if count == min(misfits))
@@ -101,7 +105,7 @@ def warn_of_waiting_rows(labels: pd.Index, placement: Placement, timeline: Timel
 
 
 def _readings(labels: pd.DatetimeIndex, timeline: Timeline, settings: ReadSettings) -> list[pd.DatetimeIndex]:
-    """Return each set of times that the labels may mean, in one zone or another, with the usual meaning first."""
+    """Return the possible meanings of the timestamps (local time or UTC, bar open or close), likeliest first."""
     readings = [labels]
     if labels.tz is None:
         zones = [settings.timezone or timeline.zone or "UTC"]
@@ -115,7 +119,7 @@ def _readings(labels: pd.DatetimeIndex, timeline: Timeline, settings: ReadSettin
 
 
 def _localized(clock: pd.DatetimeIndex, zone: object) -> pd.DatetimeIndex:
-    """Return wall-clock times as times in a zone. In the hour that comes twice, a label's first use is the earlier."""
+    """Attach a time zone to naive times. A time repeated as daylight saving ends is read as the earlier hour first."""
     is_earlier = clock.duplicated(keep="last") & clock.is_monotonic_increasing
     tzinfo = find_zone(zone) if isinstance(zone, str) else zone
     return clock.tz_localize(tzinfo, ambiguous=is_earlier, nonexistent="shift_forward")
@@ -131,7 +135,7 @@ def _wall_days(times: pd.DatetimeIndex) -> np.ndarray:
 
 
 def _place(times: pd.DatetimeIndex, timeline: Timeline) -> Placement:
-    """Return where rows with these times fall among the bars, whether they label single bars or longer periods."""
+    """Return the bar at whose close each timestamped row becomes known, whether rows label bars or longer periods."""
     labels = _nanoseconds(times)
     own_bars = np.r_[timeline.stamp_bars, -1][pd.Index(timeline.stamps).get_indexer(labels)]  # -1 if it names none
     containing = timeline.opens.searchsorted(labels, "right") - 1
@@ -167,21 +171,24 @@ def _place(times: pd.DatetimeIndex, timeline: Timeline) -> Placement:
 
 
 def _is_in_gap(labels: np.ndarray, previous_bars: np.ndarray, timeline: Timeline) -> np.ndarray:
-    """Return whether each time lies in a gap between bars, such as a weekend, with space for a bar of its own."""
+    """Return whether each time falls in a market closure, such as a weekend, at least one bar's length from any bar."""
     since_previous = labels - timeline.opens[previous_bars]
     until_next = np.r_[timeline.opens, timeline.opens[-1]][previous_bars + 1] - labels
     return np.minimum(since_previous, until_next) >= timeline.bar_ns
 
 
 def _bars_of_dates(days: np.ndarray, timeline: Timeline) -> np.ndarray:
-    """Return the daily or slower bar that covers each date, or else the last one before it."""
+    """Return the index of the daily, weekly or monthly bar that covers each date, or else of the last bar before it."""
     assert timeline.days is not None
     periods = period_numbers(timeline.days, timeline.bar_ns)
     return periods.searchsorted(period_numbers(days, timeline.bar_ns), "right") - 1
 
 
 def _period_ends(times: pd.DatetimeIndex, timeline: Timeline) -> pd.DatetimeIndex | None:
-    """Return when the period that each row labels is over, or None if the rows label only bars."""
+    """Return the end of the period, such as an hour or a month, that each timestamp labels.
+
+    Return None if the timestamps seem to label single bars and not longer periods.
+    """
     zones = [times.tz, find_zone(timeline.zone or "UTC"), find_zone("UTC")]
     clocks = [times.tz_convert(zone).tz_localize(None) for zone in zones]
     could_be_dates = timeline.days is not None or times.nunique() >= MIN_DATES
@@ -222,7 +229,10 @@ def _is_intraday_grid(times: pd.DatetimeIndex, clocks: list[pd.DatetimeIndex], s
 
 
 def _date_period_ends(dates: pd.DatetimeIndex, frequency: pd.offsets.BaseOffset | None) -> pd.DatetimeIndex:
-    """Return the midnight that ends each date's period. A date that cannot begin a longer period is only that day."""
+    """Return the midnight that ends the day, week or month which each date labels, inferred from the dates' spacing.
+
+    A date that does not look like the start of a longer period is taken to label only that day.
+    """
     gaps = np.diff(np.unique(_wall_days(dates)))
     step = most_common(gaps) or 1
     next_day = dates + pd.Timedelta(days=1)

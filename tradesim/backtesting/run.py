@@ -31,7 +31,7 @@ def follow(span: AccountSpan, decisions: np.ndarray) -> Record:
 
 
 def replay(record: Record, decisions: np.ndarray, simulation: Simulation | None = None) -> Record:
-    """Return what these decisions would have done over a record's bars, in its own simulation or in another."""
+    """Return a new record from backtesting `decisions` over the bars of `record`, optionally in another simulation."""
     return follow(record.span.under(simulation or record.simulation), decisions)
 
 
@@ -45,9 +45,9 @@ def replay_equity(record: Record, decisions: np.ndarray, simulation: Simulation,
 
 
 def decide(span: AccountSpan, actor: Actor, due: np.ndarray | None = None) -> tuple[Record, np.ndarray]:
-    """Run an actor as if more bars were to come, and return the record and its decision at the last close.
+    """Backtest an actor, and return the record and the target that it chooses at the last close, for the next bar.
 
-    `due` says at which steps a portfolio's decision counts, in place of the usual schedule.
+    `due` is a boolean mask of the bars at which a portfolio rebalances, which overrides the schedule in the settings.
     """
     episode = new_episode(span, due=due)
     decision = episode.decide(actor)
@@ -55,11 +55,11 @@ def decide(span: AccountSpan, actor: Actor, due: np.ndarray | None = None) -> tu
 
 
 def run_in_turns(usable: dict[int, range], turns: Iterable[Turn]) -> list[list[Record]]:
-    """Run unbroken backtests whose policy changes at each turn, and return each one's records.
+    """Run continuous backtests whose policy changes from period to period, and return each backtest's records.
 
-    Every turn has an actor for each backtest, such as one a seed. It inherits the position, and pays to change it.
-    The turns must cover the `usable` rows in order. They are taken one at a time, so a generator of them need not
-    keep every simulation in memory.
+    Each turn is a period, its simulation, and one actor for each backtest (for example, one per seed). A new actor
+    inherits the open position, and pays the costs of changing it. The turns must cover the `usable` rows in order. They
+    are consumed one at a time, so a generator need not keep every simulation in memory.
     """
     backtests: list[list[Episode]] = []
     for period, simulation, actors in turns:

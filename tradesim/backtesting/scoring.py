@@ -1,4 +1,4 @@
-"""The few figures by which training chooses among policies, over any number of bars."""
+"""Scores a policy by its backtested return, costs and reward, so that training can choose among checkpoints."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""The bars that one account trades. How a symbol's account and a portfolio lie on the panel is known only here."""
+"""Describes the range of bars that an account trades, hiding how single-symbol and portfolio accounts index them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -21,7 +21,10 @@ class AccountSpan(ABC):
     LEG_RECORD: ClassVar[type[LegRecord]]
 
     def __init__(self, simulation: Simulation, symbol: int, rows: range) -> None:
-        """For a portfolio, `symbol` is 0 and `rows` are time indices of the calendar. Otherwise they are panel rows."""
+        """Describe an account that trades `symbol` over these `rows` of the price panel.
+
+        For a portfolio, `symbol` is 0 and `rows` are indices into the calendar that its symbols share.
+        """
         self.simulation = simulation
         self.symbol = symbol
         self.rows = rows
@@ -32,7 +35,7 @@ class AccountSpan(ABC):
         return type(self)(simulation, self.symbol, self.rows)
 
     def part(self, start: int | None = None, stop: int | None = None) -> Self:
-        """Return the span of the steps from `start` to before `stop`, which count as in a slice."""
+        """Return a span of only the bars `[start:stop]` of this one, indexed as in a Python slice."""
         return type(self)(self.simulation, self.symbol, self.rows[start:stop])
 
     @property
@@ -82,7 +85,7 @@ class AccountSpan(ABC):
     @property
     @abstractmethod
     def multipliers(self) -> np.ndarray:
-        """Each leg's contract multiplier."""
+        """The contract multiplier of each symbol in the account."""
 
     @property
     @abstractmethod
@@ -91,11 +94,14 @@ class AccountSpan(ABC):
 
     @abstractmethod
     def closes(self) -> np.ndarray:
-        """Return each leg's latest close, as (steps, legs). It is arbitrary while the leg cannot be held."""
+        """Return each symbol's latest close, as (bars, symbols). It is meaningless while a symbol is unlisted."""
 
     @abstractmethod
     def due(self, elapsed: int = 0) -> np.ndarray:
-        """Return whether a decision counts at each step, for an episode that began `elapsed` steps before this span."""
+        """Return a boolean mask of the bars at which the account may rebalance. For a single symbol, that is all.
+
+        `elapsed` is the number of bars that the rebalance schedule had already run before this span's first bar.
+        """
 
     @abstractmethod
     def steps_in(self, period: Period) -> range:
@@ -103,19 +109,19 @@ class AccountSpan(ABC):
 
     @abstractmethod
     def describe(self, step: int) -> str:
-        """Return words that name a step's bar, for use in a message."""
+        """Return a phrase that identifies the bar at index `step` by its time, for use in a message."""
 
     @abstractmethod
     def leg_spans(self) -> Iterator[LegSpan]:
-        """Yield where each symbol's bars lie, leaving out any symbol that has none in the span."""
+        """Yield a `LegSpan`, with the indices of its bars, for each symbol that has any bars in this span."""
 
     @abstractmethod
     def leg_records(self, account: AccountArrays) -> Iterator[LegRecord]:
-        """Yield each symbol's part of a record over this span, if that symbol has the two bars needed to trade."""
+        """Yield a per-symbol view of the account's arrays, for each symbol with at least two bars in this span."""
 
     @abstractmethod
     def is_constant(self, decisions: np.ndarray, fills: np.ndarray) -> bool:
-        """Return whether a policy with these decisions and fills only ever kept to its first decision."""
+        """Return whether these decisions and fills show a policy that never changed its first target."""
 
     @abstractmethod
     def _interest_rates(self) -> np.ndarray:
@@ -177,7 +183,7 @@ class SymbolSpan(AccountSpan):
 
 
 class PortfolioSpan(AccountSpan):
-    """Consecutive times of the calendar that a portfolio's symbols share. Every symbol of the panel is a leg."""
+    """The consecutive times that a portfolio trades, on the calendar that all the panel's symbols share."""
 
     LEG_RECORD = PortfolioLegRecord
 
@@ -244,11 +250,14 @@ class PortfolioSpan(AccountSpan):
 
 
 def account_span(simulation: Simulation, symbol: int, rows: range) -> AccountSpan:
-    """Return the span of one account, from a symbol and its rows as `Simulation.accounts` gives them."""
+    """Return a `PortfolioSpan` or a `SymbolSpan`, as the settings require, for one item of `Simulation.accounts`."""
     kind = PortfolioSpan if simulation.settings.portfolio else SymbolSpan
     return kind(simulation, symbol, rows)
 
 
 def account_spans(simulation: Simulation, usable: dict[int, range]) -> list[AccountSpan]:
-    """Return a span for each account that trades these rows of each symbol: one a symbol, or one portfolio."""
+    """Return the bars that each account trades, given each symbol's `usable` rows.
+
+    There is one `AccountSpan` per symbol, or a single one for a portfolio.
+    """
     return [account_span(simulation, symbol, rows) for symbol, rows in simulation.accounts(usable).items()]

@@ -1,4 +1,4 @@
-"""A result's tables of history, fills and trades, from its records. They show real prices and units."""
+"""Builds a backtest's history, fills and trades DataFrames, in unadjusted prices and units."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -26,17 +26,23 @@ def history_table(records: Sequence[Record]) -> pd.DataFrame:
 
 
 def fills_table(records: Sequence[Record]) -> pd.DataFrame:
-    """Return a row for each order, resize and forced exit. A roll is one row of no units, with both orders' costs."""
+    """Return a DataFrame with a row for each executed order, resize and forced exit.
+
+    A futures roll is a single row of zero units, with the costs of both closing the old contract and opening the new.
+    """
     return _table(records, (_fills(leg) for record in records for leg in record.iter_legs()))
 
 
 def trades_table(records: Sequence[Record]) -> pd.DataFrame:
-    """Return a row for each trade, which is a segment in which a position was held, with its profit and costs."""
+    """Return a DataFrame with a row for each trade (one position, from entry to exit), with its profit and costs."""
     return _table(records, (_trades(leg) for record in records for leg in record.iter_legs()))
 
 
 def _table(records: Sequence[Record], legs_columns: Iterable[Columns]) -> pd.DataFrame:
-    """Return the legs' columns as one DataFrame. One for each of thousands of legs would take longer than the steps."""
+    """Concatenate every symbol's columns into one DataFrame, decoding timestamps and category codes.
+
+    Building a DataFrame for each of thousands of symbols would take longer than the backtest itself.
+    """
     words = {
         "symbol": records[0].simulation.panel.symbols,
         "side": _SIDES,
@@ -128,7 +134,7 @@ def _trades(leg: LegRecord) -> Columns:
 
 
 def _with_final_mark(leg: LegRecord) -> np.ndarray:
-    """Return the leg's fills and one more, at the last close and at no cost. The last position is marked, not sold."""
+    """Return the symbol's fills plus a cost-free dummy fill that marks the position to market at the last close."""
     mark = np.zeros(1, leg.fills.dtype)
     mark["step"] = len(leg.rows) - 1
     mark["boundary"] = leg.equity[-1]
@@ -146,7 +152,10 @@ def _closing_costs(fills: np.ndarray) -> np.ndarray:
 
 
 def _financing_between(leg: LegRecord, entries: np.ndarray, exits: np.ndarray) -> np.ndarray:
-    """Return the financing that each trade paid. What is paid before a bar's order belongs to the older segment."""
+    """Return the borrowing and funding costs that each trade paid between its entry and exit fills.
+
+    Costs charged in a bar before its order fills belong to the trade that the order closes.
+    """
     paid = leg.financing.ravel().cumsum().reshape(-1, 2)
     before_order, after_order = paid.T
     paid_at_exit = np.where(exits["reason"] == Reason.ORDER, before_order[exits["step"]], after_order[exits["step"]])

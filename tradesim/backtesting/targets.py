@@ -1,4 +1,4 @@
-"""Matches a column, an array or a Series of targets to its bars. A target on the wrong bar is look-ahead."""
+"""Aligns user-supplied target positions (a column, array or Series) with the bars, without adding look-ahead."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def targets_from_array(
 
 
 def _flat_values(policy: Any) -> np.ndarray:
-    """Return the policy as a one-dimensional array of floats, or raise `InputError` if it is none."""
+    """Return the user's targets as a non-empty 1-D float array, or raise `InputError` if they cannot be one."""
     try:
         values = np.asarray(policy, np.float64)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Adds up a record's fills and financing, by leg and by step, in one compiled pass."""
+"""Sums a backtest's fills and financing costs for each symbol and for each bar, in one compiled pass."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from tradesim.engine.types import Array, Reason, record_type
 
 
 class LegTotals(NamedTuple):
-    """What one leg's fills add up to. It describes a row of a record array."""
+    """The fields of a structured array that holds one symbol's running totals of costs, turnover and trades."""
 
     fills: int
     fees: float  # money
@@ -30,7 +30,7 @@ class LegTotals(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """The sums that a record's metrics are made from."""
+    """An account's totals for each symbol, and its costs, turnover and holdings for each bar."""
 
     legs: np.ndarray  # (legs,) of `LegTotals`
     costs: np.ndarray  # (steps,) fees, slippage and financing, in money
@@ -44,7 +44,10 @@ _LEG_TOTALS_DTYPE = record_type(LegTotals)
 def add_up(
     span: AccountSpan, equity: np.ndarray, fills: np.ndarray, financing: np.ndarray | None, ended: int
 ) -> Totals:
-    """Return the totals of a record's arrays. Nothing counts as held after `ended`, unless that is 0."""
+    """Return an account's costs, turnover, trade counts and holdings, summed from its fills and financing.
+
+    `ended` is the bar at which trading stopped early, after which holdings are zero, or 0 if it did not stop.
+    """
     multipliers = span.multipliers
     steps = len(equity)
     legs = len(multipliers)
@@ -69,7 +72,7 @@ def _add_up(
     turnover: Array,
     holdings: Array,
 ) -> None:
-    """Fill in the last four arrays, which are the fields of `Totals` and start as zeros."""
+    """Accumulate the fills and financing into the zeroed output arrays `legs`, `costs`, `turnover` and `holdings`."""
     for number in range(fills.size):
         fill = fills[number]
         leg = index(fill.leg)
@@ -99,7 +102,7 @@ def _add_up(
 
 @rule
 def _add_costs(fill: Any, multiplier: float, totals: Any) -> None:
-    """Add a fill's fee, slippage and outlay to its leg's totals."""
+    """Add a fill's fee, slippage and net cash spent to its symbol's running totals."""
     totals.fees += fill.fee
     totals.slippage += fill.slippage
     totals.spent += (fill.held - totals.held) * fill.price * multiplier + fill.fee
@@ -123,6 +126,6 @@ def _count_trades(fill: Any, equity_floor: float, totals: Any) -> None:
 
 @rule
 def _hold_until(stop: int, leg: int, totals: Any, holdings: Array) -> None:
-    """Write the units that a leg's latest fill left into `holdings`, from that fill's step to before `stop`."""
+    """Forward-fill one symbol's units in `holdings`, from the bar of its latest fill up to but excluding `stop`."""
     for step in range(totals.last_step, stop):
         holdings[index(step), leg] = totals.held

@@ -1,4 +1,4 @@
-"""Matches the user's weights to a portfolio's symbols and times. A weight at the wrong time is look-ahead."""
+"""Aligns user-supplied portfolio weights with the bars' symbols and times, without adding look-ahead."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,14 +15,17 @@ from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 
 
 class Weights(Actor):
-    """The actor that follows a table of weights, with a row for each time of the calendar and NaN where it has none."""
+    """A backtest actor that follows a (times, symbols) table of portfolio weights, in which NaN means no new weight."""
 
     def __init__(self, table: np.ndarray, targets_name: str) -> None:
         self.table = table
         self.targets_name = targets_name
 
     def plan(self, now: DecisionContext) -> TargetPlan:
-        """Return the weights for all the times asked about. Each rebalance takes the latest given since the last."""
+        """Return the target weights for the times in `now.rows`, with NaN between rebalances.
+
+        Each rebalance uses each symbol's latest weight in the table since the previous rebalance.
+        """
         start = now.rows.start
         targets = self.table[start : now.rows.stop]
         if start and np.isnan(targets[0]).any():  # Weights from before the start still stand.
@@ -67,9 +70,9 @@ def is_weights(policy: Any) -> bool:
 
 
 def weights_table(panel: Panel, policy: Any, settings: ReadSettings) -> np.ndarray:
-    """Return fixed weights or a table of them as an array of the calendar's times by the panel's symbols.
+    """Return the user's weights (a dict, Series, DataFrame or array) as a (times, symbols) array aligned to the bars.
 
-    Each weight is at the first close at which it is known. A time with no new weight has NaN.
+    Each weight is placed at the first close at which it is known. A time with no new weight has NaN.
     """
     times = len(panel.calendar.times)
     symbols = len(panel.symbols)
@@ -136,7 +139,11 @@ def _symbol_indices(panel: Panel, names: pd.Index) -> np.ndarray:
 def _latest_at_each_time(
     panel: Panel, weights: pd.DataFrame, symbols: np.ndarray, settings: ReadSettings
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the time indices at whose closes rows become known, and each column's latest weight at those times."""
+    """Return the indices of the bars at which the rows of `weights` become known, and the weights for those bars.
+
+    If several rows fall on one bar, each symbol takes its latest weight. Raise `InputError` if a row matches no bar, or
+    if two rows conflict.
+    """
     values = _as_floats(weights)
     timeline = Timeline.of_portfolio(panel)
     placement = place_rows(weights.index, timeline, settings)
@@ -169,7 +176,7 @@ def _filled_forward(targets: np.ndarray) -> np.ndarray:
 
 
 def _latest_at_rebalances(targets: np.ndarray, due: np.ndarray) -> np.ndarray:
-    """Return, at each rebalance, each symbol's latest weight since the one before. Other times have NaN."""
+    """Move each weight forward to the next rebalance in `due`, keeping each symbol's latest. Other rows are NaN."""
     rebalances = np.flatnonzero(due)
     next_rebalance = due.cumsum() - due
     latest = pd.DataFrame(targets).groupby(next_rebalance).last().to_numpy()
@@ -179,7 +186,7 @@ def _latest_at_rebalances(targets: np.ndarray, due: np.ndarray) -> np.ndarray:
 
 
 def _first_marked(is_marked: np.ndarray, now: DecisionContext) -> str:
-    """Return words for the symbol and time of the first marked cell in a table of the times asked about."""
+    """Return a phrase, for a message, that names the symbol and time of the first True in a (times, symbols) mask."""
     step, symbol = np.argwhere(is_marked)[0]
     return now.simulation.panel.describe_time(now.rows[step], symbol)
 

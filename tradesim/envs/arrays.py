@@ -47,7 +47,7 @@ class NumpyAdapter:
         self._cached_results: Results | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copy or pickle this without its cached views, whose copies would not follow the copied batch."""
+        """Pickle or copy the adapter without its cached array views, which would lose their link to the batch."""
         return type(self), (self.batch, self.copy, self.with_final)
 
     @staticmethod
@@ -107,7 +107,7 @@ class NumpyAdapter:
         )
 
     def _check_actions(self, shape: tuple[int, ...], dtype: Any, is_numeric: bool) -> None:
-        """Raise `InputError` unless the actions are numbers: one for each env or, in a portfolio, one for each leg."""
+        """Raise `InputError` unless the actions are numbers: one per env or, in a portfolio, per env and symbol."""
         envs = self.batch.envs
         expected = tuple(self.batch.actions.shape)
         if len(expected) == 1:

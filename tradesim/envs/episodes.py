@@ -25,7 +25,7 @@ class Episodes(NamedTuple):
 class RenderModeError(InputError, TypeError):
     """Raised when an env is given a `render_mode`, since these envs do not render.
 
-    It is a TypeError too, because libraries that pass a render mode by default try again without one after that error.
+    It subclasses TypeError because some RL libraries catch that error and retry without `render_mode`.
     """
 
 

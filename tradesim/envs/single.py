@@ -19,7 +19,8 @@ from tradesim.market.panel import Source
 class TradingEnv(gymnasium.Env):
     """A Gymnasium env that trades one symbol in each episode.
 
-    `bars` is a path or a DataFrame, and the sample by default. `settings` are the reading, market and date settings.
+    `bars` is a path or a DataFrame, and defaults to the bundled sample data. `settings` are keywords for how to read
+    the bars, the market's rules and costs, and the range of dates.
     """
 
     _is_portfolio = False
@@ -37,7 +38,7 @@ class TradingEnv(gymnasium.Env):
         self._bind_views()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a copied or pickled env. Its views are made again, since their copies would not follow the batch."""
+        """Restore a copied or pickled env, and recreate its array views, which copying detaches from their buffers."""
         self.__dict__.update(state)
         self._bind_views()
 
@@ -82,7 +83,10 @@ class TradingEnv(gymnasium.Env):
         return self._observation.copy(), values[Value.REWARD], flags[Flag.TERMINATED], flags[Flag.TRUNCATED], info
 
     def _write_action(self, action: Any) -> None:
-        """Copy the action into the batch, or raise `InputError` if it is not numeric. The step checks its range."""
+        """Copy the action into the simulator's buffer, or raise `InputError` if it is not numeric.
+
+        Its range is checked later, when the simulator steps.
+        """
         if isinstance(action, str):  # NumPy would read text such as "1" as a number
             raise self._bad_action_error(action)
         try:

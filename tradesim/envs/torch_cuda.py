@@ -22,7 +22,8 @@ class TorchCuda(cuda.Cuda):
     def stream(self) -> int:
         """Return the handle of torch's current CUDA stream.
 
-        It is looked up at each launch: the caller may have switched streams, and nothing else orders their work.
+        It is looked up at every kernel launch, so that kernels stay ordered with torch's work if the caller switches
+        streams.
         """
         return 0 if cuda.SIMULATED else torch.cuda.current_stream(self.torch_device).cuda_stream
 

@@ -37,9 +37,10 @@ class _Options(Settings):
 class TradingVectorEnv(VectorEnv):
     """A Gymnasium vector env on the CPU or a GPU, in which each env trades one symbol in each episode.
 
-    `bars` is a path or a DataFrame, and the sample by default. `settings` are the reading, market and date settings.
-    With `copy=False`, each step overwrites the arrays that the last one returned. `output` is "numpy" or "torch".
-    `first_env` is the index of this batch's first env, where one large batch is split over processes.
+    `bars` is a path or a DataFrame, and defaults to the bundled sample data. `settings` are keywords for how to read
+    the bars, the market's rules and costs, and the range of dates. With `copy=False`, each step overwrites the arrays
+    that the last one returned. `output` is "numpy" or "torch". `first_env` is the index of this batch's first env,
+    where one large batch is split over processes.
     """
 
     _is_portfolio = False

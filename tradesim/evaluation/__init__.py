@@ -1,4 +1,7 @@
-"""What users call: `backtest` and its result, `signal`, `compare` and a report's tables. Nothing here loads torch."""
+"""The user-facing evaluation API: `backtest` and its result, `signal`, `compare` and the tables of a report.
+
+Nothing here imports torch.
+"""
 
 import lazy_loader
 

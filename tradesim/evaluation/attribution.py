@@ -1,4 +1,4 @@
-"""What a policy has learned: the features that it goes by, where it earns, and which baseline it amounts to."""
+"""Explains a policy's results: feature importance, returns by year and side, and the baseline it most resembles."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,7 @@ ASSOCIATED = "The share of the position's variance that each feature explains al
 
 
 def resemblance(comparison: Comparison, name: str) -> list[str]:
-    """Return a sentence that names the baseline whose returns the policy's closely follow, or none if there is none."""
+    """Return a list of one sentence naming the baseline whose returns closely match the policy's, or an empty list."""
     if name in comparison.baselines:
         return []
     returns = simple_returns(comparison.policy.equity.to_numpy())
@@ -90,10 +90,11 @@ def by_side(result: BacktestResult) -> pd.DataFrame:
 
 
 def features_used(records: Sequence[Record]) -> dict[str, Any]:
-    """Return how a policy uses its features, as the `dependence` and `responses` of a `Report`.
+    """Return a dict for the report that shows how the policy's decisions depend on its features.
 
-    The first scores each feature. The second gives the mean decision in each decile of the few that matter most.
-    The dict is empty if the policy observed no features, or never changed its position.
+    `dependence` is an importance score for each feature. `responses` gives, for the most important features, the mean
+    target position in each decile of the feature. The dict is empty if the policy observed no features, or never
+    changed its position.
     """
     simulation = records[0].simulation
     if simulation.layout is None or all(record.is_constant for record in records):
@@ -120,9 +121,10 @@ def features_used(records: Sequence[Record]) -> dict[str, Any]:
 
 
 def _permutation_importance(records: Sequence[Record], policy: Policy) -> pd.Series | None:
-    """Return how much the latest decisions change when each feature is shuffled, as a share of when all are.
+    """Return each feature's permutation importance, measured on the policy's most recent bars.
 
-    Return None if those decisions depend on no feature, as may happen in the last fold of a walk-forward.
+    That is the change in decisions when the feature is shuffled, divided by the change when all features are. Return
+    None if shuffling all the features changes nothing.
     """
     shuffler = _FeatureShuffler(_latest_spans(records), policy)
     columns = list(range(len(policy.layout.columns)))
@@ -139,7 +141,7 @@ def _permutation_importance(records: Sequence[Record], policy: Policy) -> pd.Ser
 
 
 def _latest_spans(records: Sequence[Record]) -> list[AccountSpan]:
-    """Return the latest bars of a few of the accounts: few enough to run a policy over once for each feature."""
+    """Return the most recent bars of a sample of the accounts, few enough to backtest again for every feature."""
     simulation = records[0].simulation
     records = records[:: 1 + len(records) // MAX_SHUFFLED_ACCOUNTS]
     legs = sum(record.span.leg_count for record in records)
@@ -148,9 +150,10 @@ def _latest_spans(records: Sequence[Record]) -> list[AccountSpan]:
 
 
 class _FeatureShuffler:
-    """Runs a policy over some spans, with chosen features taken from other times within them.
+    """Reruns a policy over given ranges of bars with chosen features shifted in time, for permutation importance.
 
-    The features may be far larger than those spans. So one copy is made, and its rows are overwritten for each run.
+    The whole feature matrix can be large, so it is copied once, and only the rows in those ranges are rewritten per
+    run.
     """
 
     def __init__(self, spans: Sequence[AccountSpan], policy: Policy) -> None:

@@ -1,4 +1,4 @@
-"""`backtest`, which runs any kind of policy through the same step as training."""
+"""The `backtest` function, which runs any kind of policy through the same simulator that training uses."""
 
 from dataclasses import replace
 from os import PathLike, fspath
@@ -66,7 +66,7 @@ def evaluate(simulation: Simulation, usable: dict[int, range], actor: Actor, qui
 
 
 def prepare(bars: Source, policy: Any, settings: dict[str, Any]) -> tuple[Simulation, Actor, Period]:
-    """Return the simulation, the actor and the period to trade that the arguments of `backtest` stand for."""
+    """Resolve the arguments of `backtest` into a simulation, a decision-making actor, and the dates to trade."""
     bars = as_pandas(bars)
     policy = _as_pandas_policy(policy)
     if isinstance(policy, str | PathLike) and not _is_baseline(policy) and not _is_column(policy):
@@ -114,7 +114,7 @@ def _as_pandas_policy(policy: Any) -> Any:
 
 
 def _load(path: str) -> Policy | ForeignOnnxFile:
-    """Return the policy that is saved at a path, or an ONNX file that needs the bars before it can become one."""
+    """Return the policy saved at a path, or a `ForeignOnnxFile` for an ONNX file that tradesim did not export."""
     if not Path(path).expanduser().exists():
         raise InputError(
             f"There is no policy {path!r}.{suggest(path, BASELINES)} "

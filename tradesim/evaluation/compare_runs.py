@@ -1,4 +1,4 @@
-"""`compare`: several runs on the bars that none of them has seen, with an interval for each difference."""
+"""Compares several training runs on their common out-of-sample bars, with confidence intervals for differences."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ Samples = dict[str, np.ndarray]  # each figure's value on the real bars, and the
 
 
 class RunResult(NamedTuple):
-    """What one run made on bars that it had not seen."""
+    """One training run's out-of-sample backtest history, and the settings that it was tested with."""
 
     history: pd.DataFrame  # a backtest's, with a `seed` column
     settings: dict[str, Any]
@@ -97,7 +97,7 @@ def _common_times(curves: dict[str, pd.DataFrame]) -> pd.DatetimeIndex:
 
 
 def _differences(samples: dict[str, Samples], bootstrap: Bootstrap) -> list[dict[str, Any]]:
-    """Return each pair of runs' differences. Both were resampled alike, so the market's shared moves cancel."""
+    """Return the difference in each metric between every pair of runs, with a paired bootstrap confidence interval."""
     differences = []
     for one, other in combinations(samples, 2):
         paired = {figure: values - samples[other][figure] for figure, values in samples[one].items()}
@@ -106,7 +106,7 @@ def _differences(samples: dict[str, Samples], bootstrap: Bootstrap) -> list[dict
 
 
 def _estimates(samples: Samples, bootstrap: Bootstrap) -> dict[str, Any]:
-    """Return each figure's value, and its confidence interval under the key `NAME_interval`."""
+    """Return each metric's point estimate under `NAME`, and its bootstrap confidence interval under `NAME_interval`."""
     values = {name: float(sampled[0]) for name, sampled in samples.items()}
     intervals = {f"{name}_interval": interval(sampled, bootstrap.blocks).tolist() for name, sampled in samples.items()}
     return values | intervals
@@ -142,7 +142,7 @@ def _backtest_each(names: Sequence[str], bars: Source, given: dict[str, Any]) ->
 
 
 def _last_seen_time(names: Sequence[str]) -> int | None:
-    """Return the latest time that any of the named policies learned from, or None if none of them says."""
+    """Return the latest time that any of the named policies was trained or selected on, or None if none records it."""
     ends = []
     for name in names:
         try:

@@ -1,4 +1,4 @@
-"""One policy's backtests, one for each seed and all on the same bars, beside the baselines."""
+"""Compares a policy's backtests, one for each training seed, with baseline strategies on the same bars."""
 
 import math
 from collections.abc import Sequence
@@ -92,7 +92,7 @@ def resampled_return(curves: Sequence[np.ndarray], fixed_size: bool, bootstrap: 
 
 
 class SeedGroup(Generic[Result]):
-    """Backtests that differ only by seed. Each of its figures is the interquartile mean of theirs."""
+    """A group of backtests that differ only by random seed, summarised by interquartile means across the seeds."""
 
     def __init__(self, results: Sequence[Result]) -> None:
         self.results: Sequence[Result] = results
@@ -108,7 +108,7 @@ class SeedGroup(Generic[Result]):
 
     @property
     def is_constant(self) -> bool:
-        """Whether every seed only ever kept to its first decision."""
+        """Whether every seed's policy kept the same target throughout, as buy-and-hold does."""
         return all(result.metrics["constant"] for result in self.results)
 
     def metrics(self, bootstrap: Bootstrap) -> dict[str, Any]:
@@ -153,10 +153,11 @@ class Comparison:
     def __init__(
         self, results: Sequence[BacktestResult], seen: Sequence[Period] = (), forecast: BacktestResult | None = None
     ) -> None:
-        """`results` has a backtest for each seed.
+        """Take a policy's backtest `results`, one for each seed.
 
-        `seen` has dates that the policy learned from, if its records do not know them.
-        `forecast` is the backtest of its forecast's band rule, if several policies took turns.
+        `seen` lists training periods that the results do not already record. `forecast` is a ready-made backtest of the
+        baseline that trades the policy's return forecast alone. A walk-forward passes one, since each fold has its own
+        forecast.
         """
         self.records = [result.records for result in results]  # by seed, and then by account
         self.simulation = self.records[0][0].simulation
@@ -211,7 +212,7 @@ class Comparison:
         return ResultSummary.of(build_result(records))
 
     def _forecast_summary(self) -> ResultSummary | None:
-        """Return the curves and metrics of the band rule on the policy's forecast, if it has one."""
+        """Return the result of trading the policy's return forecast alone, without RL, or None if it has none."""
         if self._forecast is not None:
             return ResultSummary.of(self._forecast)
         actor = self.records[0][0].actor
@@ -225,7 +226,10 @@ class Comparison:
             return None
 
     def _shifted(self, records: Sequence[Record], draw: int) -> ResultSummary:
-        """Return the result of one seed's decisions rotated in time: as many trades, as long, but blind to prices."""
+        """Return the result of replaying one seed's decisions after a random circular shift in time.
+
+        This baseline keeps the number and length of the policy's trades, but destroys their timing.
+        """
         share = np.random.default_rng(draw).uniform(*SHIFT_RANGE)
         shifted = [
             replay(record, np.roll(record.decisions, int(share * len(record.rows)), axis=0), self.simulation)

@@ -24,10 +24,11 @@ class FoldPolicies(NamedTuple):
 def backtest_folds(
     simulation_for: Callable[[Any], Simulation], usable: dict[int, range], folds: Sequence[FoldPolicies]
 ) -> Comparison:
-    """Return one unbroken backtest for each seed over the `usable` rows, and one of the forecast rule if there is one.
+    """Backtest the folds' policies one after another as one continuous account per seed, and return a `Comparison`.
 
-    Each fold's policy inherits the position, and pays to change it. `simulation_for` gives the simulation with a
-    policy's own feature scaling.
+    Each fold's policy inherits the open position, and pays the costs of changing it. If the policies have a return
+    forecast, trading that forecast alone is backtested too, as a baseline. `simulation_for(policy)` gives the
+    simulation with that policy's feature scaling.
     """
     seed_count = len(folds[0].policies)
 

@@ -23,9 +23,9 @@ TABLE_SUFFIXES = (".csv", ".parquet", ".xlsx")
 
 
 class ForeignOnnxFile(InputError):
-    """Raised on opening an ONNX file that tradesim did not export, and that so does not say what it observes.
+    """Raised on opening an ONNX file that tradesim did not export, which lacks metadata about its input features.
 
-    A caller that has bars and settings can catch this, and call `policy`.
+    A caller that has bars and settings can catch this, and call its `policy` method to use the file anyway.
     """
 
     def __init__(self, path: Path, graph: Graph) -> None:
@@ -53,7 +53,10 @@ def load_policy(path: str | PathLike[str]) -> Policy:
 
 
 def read_policy(path: Path) -> Policy:
-    """Return the policy in a file, without the dates on which a registry that holds the file has since tested it."""
+    """Read a policy from a safetensors or ONNX file.
+
+    Unlike `load_policy`, this does not add the dates of later paper-trading tests to the policy's `seen` periods.
+    """
     if path.suffix in TABLE_SUFFIXES:
         raise InputError(f"{path} is a table, not a policy. Put its targets in a column of the bars: column:NAME.")
     try:
@@ -96,7 +99,10 @@ def _only_decisions_error(path: Path) -> InputError:
 
 
 def _read_onnx(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Return an exported ONNX file as a policy's arrays and description. Raise ForeignOnnxFile if it has none."""
+    """Return the arrays and JSON description of a policy exported to ONNX.
+
+    Raise `ForeignOnnxFile` if the file has no tradesim metadata.
+    """
     import onnx
     from google.protobuf.message import DecodeError
 

@@ -79,7 +79,10 @@ class BacktestResult:
 
     @cached_property
     def history(self) -> pd.DataFrame:
-        """A row for each symbol and bar, and then the total's rows, unless one symbol is the whole account."""
+        """A DataFrame of equity, position, close, reward and decision, with a row for each symbol and bar.
+
+        With several symbols or a portfolio, rows for the overall equity follow, under the symbol "(total)".
+        """
         table = history_table(self.records)
         excess = {EXCESS: self.excess_equity} if self._earns_interest else {}
         if not self._has_total:
@@ -106,11 +109,11 @@ class BacktestResult:
 
     @property
     def _has_total(self) -> bool:
-        """Whether the headline equity differs from that of every symbol, and so needs rows of its own."""
+        """Whether `history` needs extra rows for the overall equity, because no single symbol's rows show it."""
         return len(self.records) > 1
 
     def _total_name(self) -> str:
-        """Return a name for the total's rows in the history that no symbol has."""
+        """Return the label for the overall equity's rows in `history`, changed if a real symbol has that name."""
         name = TOTAL
         while name in self.records[0].simulation.panel.symbols:
             name = f"({name})"

@@ -71,7 +71,10 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
 
 
 def _usable_rows(simulation: Simulation, period: Period) -> dict[int, range]:
-    """Return each symbol's rows in the period that have closed and are past the warm-up. One is enough to decide on."""
+    """Return each symbol's range of completed bars in the period, after the features' warm-up.
+
+    A single bar is enough for a signal. Raise `InputError` if no symbol has one.
+    """
     usable = {}
     for symbol, closed in _closed_rows(simulation, period).items():
         rows = range(max(closed.start, simulation.ready[symbol]), closed.stop)
@@ -101,9 +104,10 @@ def _signals(simulation: Simulation, usable: dict[int, range], actor: Actor, per
 
 
 def _due(span: AccountSpan, actor: Actor, period: Period) -> np.ndarray:
-    """Return whether a decision counts at each step, with a number of bars between rebalances kept to fixed dates.
+    """Return a boolean mask of the bars at which the account rebalances, with an every-N-bars schedule tied to a date.
 
-    A backtest counts those bars from its first one, which would change every day in a sliding window.
+    A backtest counts the N bars from its first bar. On a rolling window of data, that would move the schedule every
+    day.
     """
     panel = span.simulation.panel
     bars_apart = span.simulation.settings.rebalance
@@ -163,7 +167,10 @@ def _closing_time(simulation: Simulation, symbol: int, rows: range) -> int:
 
 
 def _symbol_signal(record: Record, decision: np.ndarray) -> dict[int, Signal]:
-    """Return the signal of an account that trades one symbol. Inside the no-trade band, its target is the one held."""
+    """Return a single-symbol account's signal, keyed by symbol index.
+
+    If the new decision is within `no_trade_band` of the current target, the signal keeps the current target.
+    """
     simulation = record.simulation
     rules = record.rules
     held = float(record.fills["target"][-1]) if len(record.fills) else 0.0
@@ -176,7 +183,7 @@ def _symbol_signal(record: Record, decision: np.ndarray) -> dict[int, Signal]:
 
 
 def _portfolio_signals(record: Record, decision: np.ndarray) -> dict[int, Signal]:
-    """Return the signal of each of a portfolio's symbols, whose target is its weight within the limits."""
+    """Return each portfolio symbol's signal, keyed by symbol index, with weights cut to the position limits."""
     simulation = record.simulation
     if np.isnan(decision).all():
         rebalance = simulation.settings.rebalance

@@ -1,4 +1,4 @@
-"""Reads what a finished run or experiment made on its test bars from its folder."""
+"""Reads the saved test-period equity and history from the folder of a finished run or experiment."""
 
 from pathlib import Path
 

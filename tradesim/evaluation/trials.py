@@ -1,4 +1,4 @@
-"""Scores the trials of a search on the same bars, and measures how much of the best score comes from trying many."""
+"""Scores the trials of a hyperparameter search on the same bars, and measures the selection bias of the best."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class TrialScore(NamedTuple):
 
 
 class SelectionBias(NamedTuple):
-    """Statistics of whether the best of many trials is more than the luckiest of them."""
+    """Multiple-testing statistics that show whether a search's best trial could be explained by luck."""
 
     luckiest_sharpe: float  # the highest annualised Sharpe ratio to expect of as many unskilled trials
     deflated_sharpe: float | None  # the probability that the winner's true ratio is above that; None if it stayed flat

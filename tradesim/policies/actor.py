@@ -1,4 +1,4 @@
-"""The interface of everything that decides a backtest's targets, and the two simplest such actors."""
+"""The `Actor` interface for anything that chooses a backtest's target positions, with array and function actors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ class DecisionContext(NamedTuple):
 
 
 class TargetPlan(NamedTuple):
-    """What a backtest's kernel follows until it asks the actor again: fixed targets, or else a network to the end."""
+    """An actor's instructions to the backtest loop: targets for the next bars, or a network to run at every bar."""
 
     targets: np.ndarray = np.zeros(0)  # (bars,), or (bars, symbols) in a portfolio; empty if the network decides
     network: Network = Network.absent()
@@ -52,12 +52,12 @@ class Actor(ABC):
 
     @property
     def forecast_rule(self) -> "Actor | None":
-        """Return the actor that trades this one's forecast by the band rule alone, or None without a forecast."""
+        """Return a baseline that trades this actor's return forecast through a no-trade band, or None without one."""
         return None
 
     @abstractmethod
     def plan(self, context: DecisionContext) -> TargetPlan:
-        """Return what to hold after the first of `context.rows`, and after as many more as are known already."""
+        """Return the target positions for the first bar of `context.rows`, and for any later bars already decided."""
 
 
 class Targets(Actor):

@@ -1,11 +1,12 @@
-"""The no-trade band, and the step from a network's scores to a portfolio's targets.
+"""The no-trade band, and the conversion of a network's outputs into portfolio weights.
 
 Under proportional costs, the best policy leaves a position alone while it is inside a band around the ideal one, and
 otherwise trades to the band's nearer edge (Imaki et al., 2021).
 
-This is the only definition. It uses nothing but arithmetic, `abs`, `clip` and `sum`, so the same functions run on
-scalars in compiled kernels, on NumPy arrays, on torch tensors with gradients, and on the nodes of an ONNX graph.
-Positions are in observed units: 1 is the largest of `positions`, or one equal share of a portfolio.
+These functions use only arithmetic, `abs`, `clip` and `sum`, so this one implementation runs on scalars in compiled
+kernels, on NumPy arrays, on torch tensors with gradients, and on the nodes of an ONNX graph.
+
+Positions are scaled as in the observation: 1 is the largest of `positions` or, in a portfolio, the equal weight.
 """
 
 import math
@@ -29,7 +30,10 @@ class NoTradeBand(NamedTuple):
 
     @classmethod
     def from_rule(cls, forecast_rule: ForecastRule | None) -> Self:
-        """Return the band whose choices maximise `action_score`. Without a rule, the band is the single point 0."""
+        """Return the no-trade band implied by a forecast's trading threshold and risk aversion.
+
+        Trading to this band maximises `action_score`. For None, the band has zero width and ignores the forecast.
+        """
         if forecast_rule is None:
             return cls(signal_gain=0.0, half_width=0.0)
         threshold, risk_aversion = forecast_rule
@@ -45,7 +49,7 @@ def clip(values: Values, low: Values, high: Values) -> Values:
 
 @rule_by_types(clip)
 def _clip_scalar(*_types: Any) -> Any:
-    """Return the code that a kernel runs for `clip`."""
+    """Return the scalar implementation of `clip` that Numba compiles into kernels."""
     return lambda values, low, high: min(max(values, low), high)
 
 
@@ -76,16 +80,16 @@ def next_position(band: NoTradeBand, position: Values, score: Values, forecast: 
 
 @rule
 def rule_position(band: NoTradeBand, position: Values, forecast: Values, low: float, high: float) -> Values:
-    """Return the position between `low` and `high` that the band rule holds next, going by the forecast alone."""
+    """Return the next position under a no-trade band centred on the forecast alone, clipped to `low` and `high`."""
     return clip(next_position(band, position, 0.0, forecast), low, high)
 
 
 @rule
 def action_score(target: Values, position: Values, forecast: Values, threshold: float, risk_aversion: float) -> Values:
-    """Return the band rule's score for moving from `position` to `target`. Among discrete targets, the highest wins.
+    """Return the mean-variance utility, net of trading costs, of moving from `position` to `target`.
 
-    The score is the target's forecast return, less a penalty for its variance and the cost of the order.
-    Its unit is the cost of trading a position of 1.
+    It is the target's forecast return, less a quadratic risk penalty and the cost of the order. It is divided by
+    `threshold`, the cost of trading a position of 1.
     """
     return target * (forecast - risk_aversion * target) / threshold - abs(target - position)
 
@@ -93,7 +97,7 @@ def action_score(target: Values, position: Values, forecast: Values, threshold: 
 def scores_to_shares(
     band: NoTradeBand, settings: MarketSettings, scores: Values, positions: Values, forecasts: Values, listed: Values
 ) -> Values:
-    """Return how many equal shares of a portfolio each symbol should hold next.
+    """Return each portfolio symbol's next position under the no-trade band, as a multiple of the equal weight.
 
     All the arrays are (..., symbols). `listed` is 1 for a symbol that can be held, and 0 for any other.
     """
@@ -102,11 +106,11 @@ def scores_to_shares(
 
 
 def shares_to_targets(settings: MarketSettings, shares: Values, listed: Values) -> Values:
-    """Return the portfolio targets that ask for these (..., symbols) numbers of equal shares."""
+    """Convert (..., symbols) positions from multiples of the equal weight to portfolio targets, within the limits."""
     low, high = settings.weight_range
     return clip(shares * target_of_share(settings, count_listed(listed)), low, high)
 
 
 def count_listed(listed: Values) -> Values:
-    """Return the number of symbols that can be held, as (..., 1). It is at least 1, so that it can divide."""
+    """Return the number of tradable symbols, as (..., 1), with a minimum of 1 to avoid division by zero."""
     return clip(listed.sum(-1, keepdims=True), 1.0, math.inf)

@@ -1,4 +1,4 @@
-"""Encoders, which come before a model's layers. The layers see the encoder's output, followed by the observation."""
+"""Optional observation encoders (a GRU or the user's network), whose output joins the observation as MLP input."""
 
 from typing import NamedTuple, Self
 

@@ -1,7 +1,7 @@
-"""Writes a policy as one ONNX graph, from the env's observation to its action.
+"""Exports a policy as one ONNX graph, from the env's observation to its action.
 
-The no-trade band and the continuous heads are the functions that backtests run, called here on graph nodes.
-The scaling, the forecast, the trunk and the discrete heads are translations, which tests compare with the policy.
+The no-trade band and continuous actions reuse the backtest's own functions, traced into graph nodes. Feature scaling,
+the forecast, the layers and discrete actions are reimplemented here, and tests check that they match the policy.
 """
 
 import json
@@ -142,7 +142,7 @@ def _update_gru(gru: Gru, observed: Node, memory: Node) -> Node:
 
 
 def _scores(model: LayeredModel, rows: Node) -> Node:
-    """Return the float64 outputs of the model's custom encoder, if it has one, and layers for (rows, values) inputs."""
+    """Add the nodes of the model's custom encoder, if any, and its MLP, and return their float64 outputs for `rows`."""
     values = rows
     if isinstance(model.encoder, CustomEncoder):
         values = _encode(model.encoder, rows).concatenate(rows)
@@ -194,7 +194,7 @@ def _metadata(policy: Policy) -> dict[str, str]:
 
 
 def _with_seen_dates(content: bytes, policy: Policy) -> bytes:
-    """Return an exported graph again, with any dates that the policy has seen since it was imported."""
+    """Return the ONNX file `content`, with its metadata's training and selection dates updated from `policy.seen`."""
     model = onnx.load_from_string(content)
     for entry in model.metadata_props:
         if entry.key == METADATA_KEY:

@@ -1,4 +1,4 @@
-"""Runs ONNX graphs with onnxruntime. Kernels reach a graph through a C callback, so it needs no loop of its own."""
+"""Runs ONNX graphs with onnxruntime, and provides the C callback through which Numba kernels can call them."""
 
 import ctypes
 import math
@@ -109,9 +109,10 @@ class Callback:
 
 
 def no_action_error(where: str = "") -> BaseException:
-    """Return the exception to raise when a network gave NaN for an action: its callback's, if that failed.
+    """Return the exception to raise when a network's action is NaN.
 
-    `where` names the bar, as in " for the bar at ...".
+    That is the exception caught in its Python callback, if there was one, and otherwise an `InputError` about diverged
+    weights. `where` names the bar, as in " for the bar at ...".
     """
     if _callback_errors:
         return _callback_errors.pop()

@@ -1,4 +1,4 @@
-"""The head of a compiled network: the step from the output layer's scores to an action."""
+"""The head of a compiled policy network, which converts the output layer's scores into an action."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from tradesim.policies.band import NoTradeBand, Values, action_score, clip, next
 
 
 class HeadKind(IntEnum):
-    """How scores become an action."""
+    """The ways in which a policy network's output scores can be converted into an action."""
 
     ABSENT = 0  # the trunk is a placeholder, or gives the action itself
     DISCRETE = 1  # the action with the highest score
@@ -24,7 +24,10 @@ class HeadKind(IntEnum):
 
 
 class Head(NamedTuple):
-    """The parameters of a head. All kinds have the same fields, so that they are one Numba type."""
+    """The parameters that convert a policy network's output scores into an action.
+
+    Every `HeadKind` uses this one tuple, so that Numba sees a single type.
+    """
 
     kind: int  # a `HeadKind`
     position_index: int = 0  # where the observation holds the position
@@ -46,7 +49,7 @@ class Head(NamedTuple):
 
 
 def action_positions(settings: MarketSettings) -> np.ndarray:
-    """Return the observed position that each discrete action asks for. It is empty if actions are continuous."""
+    """Return each discrete action's target position, scaled as in the observation. Continuous actions have none."""
     positions = np.array(settings.positions if settings.action_type == "discrete" else [])
     return (positions * settings.position_scale).astype(np.float32)
 
@@ -79,16 +82,20 @@ def continuous_target(head: Head, score: Values, position: Values, forecast: Val
 
 @rule
 def round_as_observed(target: float, position_unit: float) -> float:
-    """Return the target rounded to the float32 precision of an observed position.
+    """Round a target position to the float32 precision with which positions appear in the observation.
 
-    A policy that then asks to keep the position that it observes repeats the same target exactly, and places no order.
+    A policy that echoes its observed position then repeats its target exactly, so rounding error causes no order.
     """
     return np.float64(np.float32(target / position_unit)) * position_unit
 
 
 @rule
 def _best_action(head: Head, scores: Array, position: float, forecast: float) -> int:
-    """Return the first action with the highest score, counting the bias to hold and any band rule's scores."""
+    """Return the index of the highest-scoring discrete action, taking the first on a tie.
+
+    The action that keeps the position gains `hold_bias`. A head that follows a forecast also adds a weighted
+    `action_score`.
+    """
     best_action = 0
     best_score = -np.inf
     for action in range(head.positions.size):

@@ -1,4 +1,4 @@
-"""A model that is one ONNX graph, from the env's observation and perhaps a memory, to the action."""
+"""A policy model loaded from an ONNX graph, which maps an observation and any recurrent state to an action."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -43,7 +43,7 @@ class OnnxModel:
 
     @property
     def hidden(self) -> list[int]:
-        """Return no hidden layers, since training cannot continue from a graph."""
+        """Return an empty list of hidden-layer widths, since an ONNX graph cannot be trained further."""
         return []
 
     @property
@@ -70,7 +70,10 @@ class OnnxModel:
         return Network(trunk, Head(HeadKind.ABSENT.value))
 
     def _check_inputs(self, layout: Layout) -> int:
-        """Return the size of the graph's memory, or 0. Raise ValueError if it cannot take these observations."""
+        """Check that the graph's inputs fit the observation layout, and return the size of its recurrent state, or 0.
+
+        Raise ValueError if they do not fit.
+        """
         size = len(layout.observed)
         input_size = self.graph.inputs[0].shape[-1]
         if isinstance(input_size, int) and input_size != size:
@@ -107,7 +110,7 @@ class OnnxModel:
         return targets
 
     def interpolate(self, toward: Self, share: float) -> Self:
-        """Return the other model, since graphs cannot be averaged."""
+        """Return `toward` unchanged, since the weights of ONNX graphs cannot be interpolated."""
         return toward
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

@@ -80,7 +80,7 @@ class LayeredModel:
         return Network(trunk, head)
 
     def _trunk(self, layout: Layout, settings: MarketSettings) -> Trunk:
-        """Return the encoder and the layers as a trunk. Raise ValueError if any of their sizes is wrong."""
+        """Pack the encoder and layers into a `Trunk` for the compiled forward pass. Raise ValueError on a bad size."""
         sizes = _layer_sizes(layout, settings, self.hidden)
         if self.encoder:
             sizes[0] += self.encoder.width
@@ -91,7 +91,7 @@ class LayeredModel:
         return self.encoder.prepend_to(trunk) if self.encoder else trunk
 
     def _head(self, plain: Head, forecast: Forecast | None) -> Head:
-        """Return this model's head, made from the `plain` one that takes the scores as they are."""
+        """Return the `Head` that turns this model's outputs into actions, by customising the default head `plain`."""
         raise NotImplementedError
 
     def interpolate(self, toward: Self, share: float) -> Self:
@@ -130,7 +130,8 @@ class LayeredModel:
 class Perceptron(LayeredModel):
     """An MLP that scores each discrete action, or gives one continuous target.
 
-    With a `rule_weight`, its outputs are only a correction to the band rule on the forecast.
+    With a nonzero `rule_weight`, its outputs are a residual on top of a rule that trades the return forecast through a
+    no-trade band.
     """
 
     kind: ClassVar[str] = "mlp"
@@ -139,7 +140,10 @@ class Perceptron(LayeredModel):
     rule_weight: float = 0.0  # multiplies the band rule's scores; with continuous actions, it only switches the rule on
 
     def _head(self, plain: Head, forecast: Forecast | None) -> Head:
-        """Return the plain head with the bias to hold and, if there is a `rule_weight`, the forecast's band rule."""
+        """Return the default head `plain`, extended with this model's `hold_bias` and `rule_weight`.
+
+        With a nonzero `rule_weight`, the head also follows the return forecast through a no-trade band.
+        """
         head = plain._replace(hold_bias=float(self.hold_bias), rule_weight=float(self.rule_weight))
         if not self.rule_weight:
             return head
@@ -178,9 +182,9 @@ KINDS: dict[str, type[Model]] = {model.kind: model for model in (Perceptron, Ban
 
 
 def band_rule(layout: Layout, settings: MarketSettings, hidden: Sequence[int] = ()) -> Perceptron | BandedPerceptron:
-    """Return a model that trades the layout's forecast by its band rule alone, with layers that are all zero.
+    """Return a model with all-zero layers, which trades `layout.forecast` through a no-trade band and nothing else.
 
-    On a forecast of nothing, it stays as near to flat as `positions` allow.
+    If the forecast has no signal, the model holds whichever of `positions` is nearest to flat.
     """
     sizes = _layer_sizes(layout, settings, hidden)
     layers = [
@@ -201,7 +205,7 @@ def _layer_sizes(layout: Layout, settings: MarketSettings, hidden: Sequence[int]
 
 
 def _plain_head(layout: Layout, settings: MarketSettings) -> Head:
-    """Return the head that takes a network's scores as they are, with no bias to hold, band or forecast."""
+    """Return the default `Head`, which maps network outputs directly to actions, with no bias, band or forecast."""
     kind = HeadKind.DISCRETE if settings.action_type == "discrete" else HeadKind.CONTINUOUS
     observed = layout.observed
     low, high = settings.target_range

@@ -33,7 +33,7 @@ class Network(NamedTuple):
         return self.trunk.memory_size
 
     def scratch(self) -> Array:
-        """Return working space for `act`. It also serves any network that needs less."""
+        """Allocate the working buffer for this network's forward pass. A smaller network can reuse it."""
         return self.trunk.scratch()
 
     def blank_memory(self, *shape: int) -> Array:

@@ -1,4 +1,4 @@
-"""A trained policy: its model, and everything needed to show it the market as it was trained to see it."""
+"""The `Policy` class: a trained model with the features, scaling and market settings that it was trained with."""
 
 import hashlib
 from collections.abc import Iterable
@@ -53,9 +53,9 @@ class Policy(Actor):
         seen: Iterable[Period] = (),
         hidden: Iterable[int] = (),
     ) -> Self:
-        """Return the policy that trades the layout's forecast by its band rule alone.
+        """Return a policy that only trades the return forecast in `layout`, through a no-trade band.
 
-        Its network is all zeros. `hidden` sets the widths of its layers, so that training can start from it.
+        Its network's weights are all zero. `hidden` sets the widths of its layers, so that training can start from it.
         """
         return cls(band_rule(layout, settings, tuple(hidden)), layout, settings, algo, tuple(seen))
 
@@ -81,7 +81,7 @@ class Policy(Actor):
 
     @property
     def forecast_rule(self) -> "Policy | None":
-        """Return the policy that trades this one's forecast by the band rule alone, or None without a forecast."""
+        """Return a baseline that trades this policy's return forecast through a no-trade band, or None without one."""
         if self.layout.forecast is None:
             return None
         return Policy.from_forecast(self.layout, self.settings, seen=self.seen)
@@ -91,7 +91,7 @@ class Policy(Actor):
         return {name: value for name, value in vars(self).items() if name != "network"}
 
     def having_seen(self, periods: Iterable[Period]) -> Self:
-        """Return this policy with these dates counted as seen too, because they helped to choose it."""
+        """Return this policy with `periods` added to `seen`, the dates that count as in-sample for it."""
         added = [period for period in dict.fromkeys(periods) if period not in self.seen]
         return replace(self, seen=(*self.seen, *added)) if added else self
 
@@ -100,7 +100,7 @@ class Policy(Actor):
         return self.network.blank_memory(*envs)
 
     def plan(self, context: DecisionContext) -> TargetPlan:
-        """Return the network for a kernel to run to the end or, in a portfolio, the targets for one rebalance."""
+        """Return a plan that has the backtest run this network at every bar or, for a portfolio, the next weights."""
         if not self.layout.portfolio:
             return TargetPlan(network=self.network)
         targets = self._checked_targets(context.observe(), context.simulation.settings)
@@ -114,7 +114,10 @@ class Policy(Actor):
         return portfolio_targets(self.network, settings, observation, listed)
 
     def lacks_action(self, targets: np.ndarray) -> bool:
-        """Return whether these `portfolio_targets` show a failure. Only an ONNX graph uses NaN to keep what is held."""
+        """Return whether NaN in these portfolio targets means that the network failed.
+
+        It never does for an ONNX model, whose NaN means "keep the current position".
+        """
         return bool(np.isnan(targets).any()) and not isinstance(self.model, OnnxModel)
 
     def _checked_targets(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Runs one network for all of a portfolio's symbols. It sees their mean observation, and then one symbol's own."""
+"""Computes portfolio targets by applying one shared network to each symbol.
+
+The network's input is the mean observation across symbols, concatenated with that symbol's own observation.
+"""
 
 import math
 
@@ -35,10 +38,10 @@ def portfolio_targets(network: Network, settings: MarketSettings, observation: A
 def _score_symbols(
     trunk: Trunk, observation: Array, listed: Array, means: Array, scratch: Array, memory: Array, scores: Array
 ) -> None:
-    """Write the network's score for each listed symbol into `scores`, or NaN if it is not finite.
+    """Write the network's score for each tradable (`listed`) symbol into `scores`, or NaN if it is not finite.
 
-    `means` is zeroed float64 space for their mean observation. With that precision, the order of the symbols leaves no
-    trace in the float32 that the network sees.
+    `means` is a zeroed buffer for the mean observation across symbols. It is float64, so that the order of summation
+    does not affect the network's float32 input.
     """
     symbols, size = observation.shape
     listed_count = 0

@@ -31,7 +31,7 @@ SCRATCH_ROWS = 3  # a GRU holds the observation and two sets of gates at once
 
 
 class TrunkKind(IntEnum):
-    """What a trunk is made of."""
+    """The architectures that a policy network's body (its trunk) can have, such as an MLP or a GRU."""
 
     ABSENT = 0  # nothing: a placeholder, which is never run
     MLP = 1  # linear layers with ReLU between them
@@ -41,9 +41,10 @@ class TrunkKind(IntEnum):
 
 
 class Trunk(NamedTuple):
-    """The arrays of a trunk. All kinds have the same fields, so that they are one Numba type.
+    """The packed weights and sizes of a policy network's body, which maps an observation to output scores.
 
-    A GRU or a custom encoder writes its output to the memory. The first layer sees that, and then the observation.
+    Every `TrunkKind` uses this one tuple, so that Numba sees a single type. The output of a GRU or a custom encoder is
+    kept as the network's memory, and is concatenated before the observation as the first layer's input.
     """
 
     kind: int  # a `TrunkKind`

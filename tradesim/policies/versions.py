@@ -1,8 +1,7 @@
-"""Reads the dates on which a paper-trading registry tested one of its policy versions.
+"""Reads the dates on which paper trading tested a policy version, from the registry's SQLite database.
 
-A version's file never changes, but the deployment goes on testing the version after the file is written. Those dates
-helped to select it, so they are not out of sample. They are in the registry's events, and whoever opens the file must
-look there.
+Those dates helped to select the version, so they are not out of sample. The policy's file is written before the tests
+and never changes, so only the registry's events record them.
 """
 
 import json
@@ -20,10 +19,10 @@ GATE_EVENTS = ("passed", "rejected")
 
 
 def connect_to_registry(path: Path, write: bool) -> sqlite3.Connection:
-    """Open a registry's database in autocommit mode, even in a folder that cannot be written to.
+    """Open the paper-trading registry's SQLite database in autocommit mode, even in a read-only folder.
 
-    Even a reader creates files beside the database, unless SQLite is told that it is immutable. That is safe only if
-    no writer has left a write-ahead log.
+    SQLite creates side files even when reading, so a read-only database is opened as immutable. That is done only if
+    there is no write-ahead log, whose changes would be missed.
     """
     has_log = path.with_name(f"{DATABASE}-wal").exists()
     is_writable = os.access(path.parent, os.W_OK) and os.access(path, os.W_OK)
@@ -53,10 +52,11 @@ def selection_periods_of_file(path: Path) -> list[Period]:
 
 
 def selection_periods(sql: sqlite3.Connection, version: int | None, now: int | None = None) -> list[Period]:
-    """Return the periods of the gates and deployment stages that tested this policy version or its ancestors.
+    """Return the periods in which this policy version, or one it was trained from, was tested for deployment.
 
-    A stage that is still going on ends at `now`, which by default is the ledger's last bar.
-    A running loop must give that time, since it writes the ledger only after each batch of bars.
+    The tests are approval backtests (gates) and trials with capped capital (stages). A trial still in progress ends at
+    `now`, by default the last bar in the `ledger` table. The live trading loop must pass `now`, because that table is
+    written only after each batch of bars.
     """
     first_bar, last_bar = sql.execute("SELECT min(time), max(time) FROM ledger").fetchone()
     if now is None:
@@ -69,7 +69,7 @@ def selection_periods(sql: sqlite3.Connection, version: int | None, now: int | N
 
 
 def _periods_of_version(sql: sqlite3.Connection, version: int, first_bar: int | None, now: int | None) -> list[Period]:
-    """Return the periods of the gates and deployment stages that tested this one version."""
+    """Return the periods of one policy version's approval backtests (gates) and paper-trading trials (stages)."""
     gates = []
     stages = []
     is_staged = False

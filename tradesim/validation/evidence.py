@@ -1,6 +1,6 @@
-"""The three statistical tests that an edge must pass: of its net return, its alpha and its timing.
+"""The three significance tests that a backtest must pass to count as an edge: net return, alpha and market timing.
 
-They can be run on a backtest as it happened, or under less trusting assumptions.
+They can also be rerun with suspect profits removed, with delayed decisions, or under stricter rules for fills.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +35,7 @@ def is_significant(test: Test) -> bool:
 
 
 class Evidence(NamedTuple):
-    """The results of the three tests that an edge must pass."""
+    """The results of a backtest's three significance tests: of its net return, its alpha and its market timing."""
 
     net_return: Test
     alpha: Test  # over the benchmark; it has `beta` too
@@ -43,7 +43,7 @@ class Evidence(NamedTuple):
 
     @property
     def has_timing(self) -> bool:
-        """Whether the gain from timing is more than a negligible share of the net return."""
+        """Whether the return beyond holding the policy's average positions is a material share of the net return."""
         return self.timing["bps"] > max(MIN_TIMING_SHARE * self.net_return["bps"], ROUNDING_BPS)
 
     @property
@@ -93,35 +93,35 @@ class Backtests:
         return {symbol: slice(rows.start, rows.stop) for symbol, rows in usable.items()}
 
     def without(self, money: Money, price_errors: np.ndarray | None = None) -> Evidence:
-        """Run the three tests again, with a suspect part of the profit taken from both the policy and the benchmark.
+        """Rerun the net return, alpha and timing tests with a suspect profit removed from the policy and benchmark.
 
-        `money` gives that part for each symbol and bar. If it comes from errors in the prices, `price_errors`
-        takes those out of the average holdings too.
+        `money(leg)` gives that profit for each bar of one symbol. `price_errors` gives any suspect price change in each
+        bar, which is also removed from the timing test's baseline of holding the policy's average positions.
         """
         equity_of = partial(_equity_without, money)
         return self._test(self.seeds, self._returns(self._benchmark, equity_of), equity_of, price_errors)
 
     def delayed_by(self, bars: int) -> Evidence:
-        """Run the three tests again, with each decision carried out this many bars late."""
+        """Rerun the net return, alpha and timing tests with each decision executed this many bars late."""
         seeds = [[replay(old, delayed(old.decisions, bars)) for old in seed] for seed in self.seeds]
         return self._test(seeds, self._market)
 
     def replayed_in(self, simulation: Simulation) -> Evidence:
-        """Run the three tests again, with the same decisions on other prices or under other rules for fills."""
+        """Rerun the net return, alpha and timing tests with the same decisions under other prices or fill rules."""
         seeds = [[replay(old, old.decisions, simulation) for old in seed] for seed in self.seeds]
         return self._test(seeds, self._market)
 
     @cached_property
     def gross_timing_bps(self) -> float:
-        """The mean gain over the policy's average holdings, before costs, in basis points a bar."""
+        """The policy's mean return before costs, beyond holding its average positions, in basis points per bar."""
         return self.evidence.timing["bps"] + max(self.mean_bps(lambda record: record.costs()), 0)
 
     def share_lost(self, rest: Evidence) -> float:
-        """Return the share of the gain from timing, before costs, that is lost in the re-run tests `rest`."""
+        """Return the fraction of the gross market-timing profit that disappears in `rest`, a rerun of the tests."""
         return (self.evidence.timing["bps"] - rest.timing["bps"]) / self.gross_timing_bps
 
     def mean_bps(self, money: Callable[[Record], np.ndarray]) -> float:
-        """Return the mean of an amount of money that `money` gives for each bar, in basis points of equity."""
+        """Return the per-bar mean of the amounts that `money(record)` gives, in basis points of equity."""
         means = [self._as_returns(seed, map(money, seed)).mean() for seed in self.seeds]
         return float(1e4 * interquartile_mean(means))
 
@@ -136,7 +136,7 @@ class Backtests:
         equity_of: Callable[[Record], np.ndarray] = _excess_equity,
         price_errors: np.ndarray | None = None,
     ) -> Evidence:
-        """Run the three tests on these records, given the benchmark's returns in `market`."""
+        """Run the net return, alpha and timing tests on each seed's records. `market` has the benchmark's returns."""
         resampled = self._bootstrap.means
         market_mean = resampled(market)
         market_variance = resampled(np.square(market)) - np.square(market_mean)
@@ -160,7 +160,7 @@ class Backtests:
             timing_scores.append(t_statistic(returns - passive))
 
         alpha = self._summarise(alphas) | {"beta": float(interquartile_mean(betas))}
-        # Doubling each losing bet hides its risk from blocks of bars, so timing must also pass bar by bar.
+        # Doubling down after each loss looks safe to a block bootstrap, so timing must also pass a per-bar t-test.
         timing = self._summarise(timings)
         timing["p_value"] = max(timing["p_value"], NORMAL.cdf(-interquartile_mean(timing_scores)))
         return Evidence(self._summarise(growths), alpha, timing)
@@ -197,10 +197,10 @@ def _equity_without(money: Money, record: Record) -> np.ndarray:
 
 
 def _benchmark_records(records: Sequence[Record]) -> list[Record]:
-    """Backtest the benchmark on the same bars: buy-and-hold, or for a portfolio equal weights on its schedule.
+    """Backtest the benchmark for alpha on the same bars: buy-and-hold, or a rebalanced equal-weight portfolio.
 
-    It has none of the user's costs, stops or leverage, since beating a hobbled benchmark is no alpha.
-    It keeps `vol_target` and the hours, since what those add to holding is none either.
+    The benchmark has none of the user's costs, stops or leverage, which would make it too easy to beat. It keeps the
+    volatility target and trading hours, so that their effects are not credited to the policy as alpha.
     """
     simulation = records[0].simulation
     settings = simulation.settings

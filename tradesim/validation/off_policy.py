@@ -1,7 +1,7 @@
 """Off-policy evaluation: estimates what a policy would have earned from another policy's logged actions.
 
-Each decision counts as a bandit problem of its own, so the estimates say nothing of the positions that the
-policy would have built up. A replay over the bars does, so these are reported beside it and decide nothing.
+Each decision is treated as an independent contextual bandit, which ignores the positions that the policy would have
+built up. The estimates are therefore only reported, and decisions rest on a backtest over the same bars.
 """
 
 import numpy as np

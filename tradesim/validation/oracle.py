@@ -1,4 +1,4 @@
-"""The oracle that learners are measured against on a planted-signal market: the best band rule on the true signal."""
+"""An oracle benchmark for learners on synthetic data: the best threshold strategy that knows the true signal."""
 
 from collections.abc import Iterable
 
@@ -14,10 +14,11 @@ from tradesim.policies.actor import Targets
 
 
 def best_band_bps(panel: Panel, settings: MarketSettings, thresholds: Iterable[float], shape: str = "single") -> float:
-    """Return the net log return, in basis points a bar, of the best band rule on a synthetic market's true signal.
+    """Return the net log return, in basis points per bar, of the best threshold rule on a synthetic market's signal.
 
-    The rule takes the largest long or short of `positions` when the signal passes a threshold, and holds it until the
-    signal passes the opposite one. The best of `thresholds` is chosen with hindsight. `shape` is that of `data synth`.
+    The rule takes the largest long or short of `positions` when the true signal passes a threshold, and holds it until
+    the signal passes the opposite one. The best of `thresholds` is chosen with hindsight. `shape` is the kind of signal
+    that the market was generated with.
     """
     simulation = Simulation.build(panel, settings, None)
     signal = true_signal(panel.frame, shape)

@@ -16,10 +16,11 @@ from tradesim.validation.leaks.columns import warn_of_leaks
 
 
 def warn_of_data_problems(simulation: Simulation, settings: EnvSettings, inherits_features: bool = False) -> None:
-    """Warn of a doubled fee, halts, numeric columns that go unobserved, and features that look ahead.
+    """Warn of a default fee on top of other costs, trading halts, unused numeric columns and look-ahead in features.
 
-    `settings` are those parsed from the user's input, which know what was given and what is a default. Columns are
-    not pointed out if the user chose the features, or if the simulation `inherits_features` from a trained policy.
+    `settings` must be those parsed from the user's input, so that explicit values can be told from defaults. Unused
+    columns are not reported if the user chose the features, or if the simulation `inherits_features` from a trained
+    policy.
     """
     usable = simulation.require(Period.from_settings(settings), quiet=True)
     warn_of_default_fee(simulation.panel, settings)

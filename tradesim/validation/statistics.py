@@ -101,9 +101,10 @@ class Bootstrap:
         return np.r_[series.mean(), block_sums.take(self._starts).mean(1) / bars_in_block]
 
     def p_value(self, estimates: np.ndarray) -> float:
-        """Return the one-sided p-value that a statistic is above zero, given its estimate and then its resamples.
+        """Return the one-sided p-value that a statistic is above zero, given its estimate followed by its resamples.
 
-        It is the worse of two tests. Student's t allows for few blocks, and the share of draws for a long losing tail.
+        It is the larger of two p-values: Student's t, which allows for having few blocks, and the fraction of resamples
+        at or below zero, which allows for a heavy tail of losses.
         """
         from scipy.special import stdtr
 
@@ -124,9 +125,10 @@ class Bootstrap:
 
 
 def interval(estimates: np.ndarray, blocks: int = MAX_BLOCKS) -> np.ndarray:
-    """Return a 95% confidence interval for a statistic, given its estimate and then its bootstrap resamples.
+    """Return a 95% confidence interval for a statistic, given its estimate followed by its bootstrap resamples.
 
-    It is widened as Student's t is, because few blocks give a spread that is low and uncertain.
+    The percentile interval is widened by the ratio of the Student's t quantile to the normal one, because a bootstrap
+    with few `blocks` understates the uncertainty.
     """
     from scipy.special import stdtrit
 

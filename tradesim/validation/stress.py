@@ -99,7 +99,10 @@ class Stress:
         return float(interquartile_mean(log_growth(np.array(finals) / simulation.settings.cash)))
 
     def break_even_fee_bps(self) -> float | None:
-        """Return the fee at which the decisions earn nothing, or None if they lose with no fee or win at any."""
+        """Return the fee, in basis points, at which the replayed decisions earn only the risk-free rate.
+
+        Return None if they lose even with no fee, or still profit at `MAX_FEE_BPS`.
+        """
 
         def growth_at(fee_bps: float) -> float:
             return min(self.growth(with_fee(self.simulation, fee_bps), excess=True), MAX_LOG_GROWTH)

@@ -1,6 +1,6 @@
-"""Computes what a policy would have earned by keeping its own average holdings, without ever timing them.
+"""Computes the baseline for the market-timing test: the profit from constantly holding a policy's average positions.
 
-Interest and risk premia are paid for holding, so they are in this baseline. What a policy earns beyond it is timing.
+This baseline collects interest and risk premia, so whatever the policy earns beyond it is due to timing.
 """
 
 from collections.abc import Iterator
@@ -23,10 +23,10 @@ class Holding(NamedTuple):
 
 
 def average_holdings_profit(record: Record, price_errors: np.ndarray | None = None) -> np.ndarray:
-    """Return the money that the account's average position in each symbol would have made in each bar.
+    """Return the profit in each bar from constantly holding the account's average position in each symbol.
 
-    It pays no trading costs, and is in excess of any risk-free rate.
-    `price_errors` has a value for each of the panel's rows, which is left out of that bar's change of price.
+    The profit is before trading costs, and in excess of any risk-free rate. `price_errors` gives a suspect price change
+    for each row of the panel, which is subtracted from that bar's price change.
     """
     profit = np.zeros(len(record.rows))
     for holding in _holdings(record):
@@ -52,9 +52,9 @@ def _holdings(record: Record) -> Iterator[Holding]:
 
 
 def _units_per_target(record: Record, holding: Holding) -> np.ndarray:
-    """Return the number of units that a target of 1 stands for at each close.
+    """Return the number of units that a target position of 1 corresponds to at each close.
 
-    Positions are averaged in these terms, so that the resizing which `vol_target` does is not counted as timing.
+    Holdings are divided by this before averaging, so that resizing by `vol_target` is not counted as market timing.
     """
     simulation = record.simulation
     settings = simulation.settings

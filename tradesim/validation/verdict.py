@@ -1,4 +1,7 @@
-"""The verdict. A result is an edge only if it passes three statistical tests, and no artefact explains it."""
+"""Judges a backtest as "edge", "no-edge" or "inconclusive".
+
+An edge must pass significance tests of net return, alpha and timing, and not be explained by flawed data or fills.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,9 +27,10 @@ TIMING_ADVICE = (
 
 
 def assess(seeds: Sequence[Sequence[Record]], seen: Sequence[Period] = ()) -> dict[str, Any]:
-    """Return the verdict on a policy's backtests, which have a record for each seed and account.
+    """Return a dict with the verdict ("edge", "no-edge" or "inconclusive") on a policy, its reasons and its tests.
 
-    `seen` has dates that the policy learned from, beyond those that its records know of.
+    `seeds` holds each seed's backtest records, one for each account. `seen` lists training periods that those records
+    do not already know of.
     """
     backtests = Backtests(seeds)
     is_flat = all(np.ptp(record.excess) == 0 for record in backtests.records)

@@ -15,7 +15,10 @@ TRADING_CHECKS = (prices.gaps, prices.bad_ticks, fills.stale_prices, fills.limit
 
 
 def find(backtests: Backtests, looks_like_edge: bool) -> list[Artefact]:
-    """Return the artefacts that explain the result, leaving out those that the user vouches for."""
+    """Run the checks for data flaws, unrealistic fills and look-ahead, and return those that explain the profit.
+
+    Checks that the user has switched off with `vouch` are left out. Most run only if the result `looks_like_edge`.
+    """
     found = look_ahead.in_features(backtests)
     if is_significant(backtests.evidence.net_return):
         found += _run(HOLDING_CHECKS, backtests)

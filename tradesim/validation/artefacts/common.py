@@ -25,14 +25,15 @@ class Artefact(NamedTuple):
 
 
 def blame(kind: str, in_brief: str, reason: str) -> Artefact:
-    """Return an artefact of this kind, with a last sentence that tells the user how to overrule it."""
+    """Build an `Artefact` (a finding of spurious profit), adding to `reason` how to overrule it with `--vouch`."""
     return Artefact(kind, kind, f"{reason} If the profit is real, use --vouch {kind}.", in_brief)
 
 
 def takes_the_edge(backtests: Backtests, rest: Evidence) -> bool:
-    """Return whether removing an artefact removes the edge.
+    """Return whether the backtests stop being significant once a suspect part of their profit is removed.
 
-    It does if the re-run tests `rest` fail one that the result passed, and that estimate has fallen materially.
+    `rest` holds the significance tests rerun without that profit. A test that passed before must now fail, and its
+    estimate must have fallen by more than the fraction `MATERIAL`.
     """
     return any(
         is_significant(before) and not is_significant(after) and after["bps"] < (1 - MATERIAL) * before["bps"]
@@ -43,10 +44,10 @@ def takes_the_edge(backtests: Backtests, rest: Evidence) -> bool:
 def without_price_errors(
     backtests: Backtests, gap_errors: np.ndarray, body_errors: np.ndarray | None = None
 ) -> Evidence:
-    """Run the tests of the edge again, without the profit from suspect changes of price.
+    """Rerun the significance tests with the profit from suspect price changes removed, and return the results.
 
-    There is a change for each row of the panel. A gap runs from the previous close to the open, and a body from the
-    open to the close.
+    Both arrays give a suspect price change for each bar: `gap_errors` from the previous close to the open, and
+    `body_errors` from the open to the close.
     """
 
     def money(leg: LegRecord) -> np.ndarray:
@@ -66,7 +67,7 @@ def units_after_order(leg: LegRecord) -> np.ndarray:
 
 
 def by_bar(leg: LegRecord, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-    """Add up amounts by the bar in which each happened, giving a total for each of the leg's bars."""
+    """Sum `amounts` by their bar indices in `steps`, and return a total for each of the symbol's bars."""
     return np.bincount(steps, amounts, len(leg.rows))
 
 
@@ -77,7 +78,7 @@ def forced_exits(leg: LegRecord) -> np.ndarray:
 
 
 def relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Return the change of price over the mean of the two prices, so that a move and its reversal cancel."""
+    """Return the price change divided by the mean of the two prices, so that a move and its reversal sum to zero."""
     level = np.abs(before)
     level += np.abs(after)
     level[level == 0] = 1

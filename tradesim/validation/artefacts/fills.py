@@ -67,7 +67,10 @@ def _gain_over_next_new_price(leg: LegRecord) -> np.ndarray:
 
 
 def limit_orders(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the edge of limit orders needs a good place in the queue, or untradable highs and lows."""
+    """Return an artefact if the profit depends on optimistic limit-order fills, and otherwise None.
+
+    Such fills assume a good place in the order queue, or highs and lows at which nobody could have traded.
+    """
     simulation = backtests.simulation
     if simulation.settings.limit_bps is None:
         return None
@@ -96,10 +99,10 @@ def _tick_fraction(bars: np.ndarray) -> float:
 
 
 def _gain_of_any_limit_order(leg: LegRecord) -> np.ndarray:
-    """Return, for each bar, the part of its limit orders' profit that any limit order would make, with no signal.
+    """Return, for each bar, the part of a symbol's limit-order profit that orders placed blindly would also make.
 
-    That is measured by placing one at the same distance in every bar, and holding it to the close. On a martingale
-    whose highs and lows are true, it is nothing.
+    It is estimated by placing an order at the same offset in every bar, and holding each fill to the close. It should
+    be zero if prices are a martingale and the highs and lows were tradable.
     """
     bars = leg.bars
     close_before = bars["close"][:-1]

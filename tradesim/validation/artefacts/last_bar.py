@@ -1,8 +1,8 @@
-"""Checks for an edge that is gone one bar later, and that the latest prices explain.
+"""Checks for a profit that vanishes with one bar of delay, and that is predictable from the most recent prices.
 
-Such an edge cannot be told from a flaw in how the bars were made.
-Averaged closes, the bid-ask bounce, opens from the past and bars that overlap all make the next return follow from the
-latest ones. This check does not need to know which of them it has met. It tells them apart only to suggest a cure.
+Such a profit is indistinguishable from a flaw in the data. Averaged closes, bid-ask bounce, stale opens and overlapping
+bars all make the next return predictable from the last few. One test covers all these flaws, and the likeliest is
+identified only to suggest a fix.
 """
 
 from collections.abc import Iterable
@@ -63,22 +63,26 @@ def check(backtests: Backtests) -> Artefact | None:
 
 
 def _is_gone(backtests: Backtests, rest: Evidence) -> bool:
-    """Return whether the re-run tests `rest` have lost most of the gain from timing, or enough to lose the edge."""
+    """Return whether a rerun of the tests (`rest`) loses most of the timing profit, or enough to lose significance.
+
+    Timing profit is what the policy earned beyond holding its average positions.
+    """
     lost = backtests.share_lost(rest)
     return lost >= DECISIVE_SHARE or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
 
 
 def _is_nearly_all_gone(backtests: Backtests, rest: Evidence) -> bool:
-    """Return whether the re-run tests `rest` have lost nearly all of the gain from timing.
+    """Return whether a rerun of the tests (`rest`) loses nearly all the profit from market timing.
 
-    Profits that last need this stricter test, because past prices also reveal much of a strong, true signal.
+    This stricter form of `_is_gone` is for profits that survive a delay, because past prices also partly predict a
+    strong genuine signal.
     """
     lost = backtests.share_lost(rest)
     return lost >= NEARLY_ALL or (lost >= DECISIVE_SHARE and not rest.passes)
 
 
 def _fades_quickly(backtests: Backtests) -> bool:
-    """Return whether delays of a few bars take most of the gain from timing."""
+    """Return whether delaying the decisions by a few bars removes most of the profit from market timing."""
     shares_lost = [backtests.share_lost(backtests.delayed_by(bars)) for bars in LONGER_DELAYS]
     return bool(np.mean(shares_lost) >= MIN_SHARE_FADED)
 
@@ -120,7 +124,7 @@ def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _money_from(leg: LegRecord, returns: np.ndarray) -> np.ndarray:
-    """Return the money that the leg's positions earn in each bar from these open-to-open returns."""
+    """Return the profit that one symbol's positions would earn in each bar from these open-to-open returns."""
     value = units_after_order(leg) * leg.rules.multiplier * np.abs(leg.bars["open"])
     return value * returns[leg.rows.start : leg.rows.stop]
 
@@ -130,10 +134,10 @@ def _bps_from(backtests: Backtests, returns: np.ndarray) -> float:
 
 
 def _bounce(backtests: Backtests) -> Bounce | None:
-    """Look for profit from the bid-ask bounce: positions that bet against the last move, in prices that reverse it.
+    """Return the symbols and the implied spread if the profit comes from bid-ask bounce, and otherwise None.
 
-    A fill at a price that is briefly wrong shows that error twice: in the move before it, and in the move after.
-    This holds even where the policy knows the true price from elsewhere, which no regression on the bars can show.
+    The sign of it is positions that bet against the last price move, in prices that then reverse that move. This
+    catches even a policy that gets the true price from another source, which a regression on past bars would miss.
     """
     panel = backtests.simulation.panel
     moves = _open_moves(backtests)
@@ -161,7 +165,10 @@ def _bounce(backtests: Backtests) -> Bounce | None:
 
 
 def _buys_reversals(legs: Iterable[LegRecord], moves: np.ndarray, min_t: float) -> bool:
-    """Return whether positions go against the last move, and moves then reverse by `min_t` standard errors."""
+    """Return whether the policy significantly bets against the last price move, and those moves tend to reverse.
+
+    The reversal needs a t-statistic beyond `min_t`.
+    """
     alignments = []
     reversals = []
     times = []
@@ -236,5 +243,5 @@ def _correlation(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def _naming(backtests: Backtests, symbols: list[int]) -> str:
-    """Return " of A, B" for a message, or nothing if there is only one symbol."""
+    """Return a phrase such as " of AAPL, MSFT" for a message, or "" if the data has only one symbol."""
     return f" of {symbol_names(backtests, symbols)}" if len(backtests.simulation.panel.symbols) > 1 else ""

@@ -1,4 +1,4 @@
-"""Checks for a policy that saw the future: in a feature, in targets that were made elsewhere, or in its own memory."""
+"""Checks for look-ahead in a policy's features, in user-supplied targets, or in state kept between symbols."""
 
 from collections.abc import Sequence
 
@@ -22,10 +22,10 @@ MAX_SOURCES = 32  # feature columns that may explain why the targets changed
 
 
 def in_features(backtests: Backtests) -> list[Artefact]:
-    """Return an artefact for each observed feature that looks ahead.
+    """Return an artefact for each of the policy's `feature_*` columns that seems to contain future information.
 
-    They are tested on the bars that were traded, and again on all bars up to the end of those.
-    A short test period says little, and a long past can dilute a leak.
+    Each is tested on the traded bars, and again with all the earlier history included. Both are needed, since a short
+    period has little power, and a long history can dilute a recent leak.
     """
     simulation = backtests.simulation
     if simulation.layout is None or not user_features(simulation.layout.sources):
@@ -40,7 +40,10 @@ def in_features(backtests: Backtests) -> list[Artefact]:
 
 
 def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
-    """Return an artefact if targets that were made elsewhere look ahead, or follow a feature column that does."""
+    """Return artefacts if the user's own targets seem to use future data, directly or through a leaking feature.
+
+    With `only_if_certain`, only correlations that no honest signal could have are reported.
+    """
     record = backtests.records[0]
     panel = backtests.simulation.panel
     vouched = backtests.vouched
@@ -72,9 +75,9 @@ def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
 
 
 def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
-    """Return an artefact if the targets change at regular intervals, and lose implausibly much by a short delay.
+    """Return a look-ahead artefact if targets that change at regular intervals lose too much profit when delayed.
 
-    A delay that leaves nine tenths of an honest position as it was costs about a tenth of its gain.
+    Without look-ahead, the share of profit lost should be about one minus the targets' autocorrelation at that delay.
     """
     decisions = pd.DataFrame(backtests.records[0].decisions).ffill().fillna(0).to_numpy()
     period = period_of(np.flatnonzero((decisions[1:] != decisions[:-1]).any(axis=1)))
@@ -99,9 +102,9 @@ def _in_schedule(backtests: Backtests, name: str) -> list[Artefact]:
 
 
 def in_memory(backtests: Backtests) -> list[Artefact]:
-    """Return an artefact if the user's function decides differently when it is run on its first symbol again.
+    """Return an artefact if the user's policy function decides differently when rerun on its first symbol.
 
-    That shows a memory, which could have carried one symbol's future into the next.
+    That suggests that it keeps state, which could leak one symbol's later prices into the next symbol's backtest.
     """
     first = backtests.records[0]
     if len(backtests.seeds[0]) < 2 or not isinstance(first.actor, FunctionActor):
@@ -123,7 +126,7 @@ def _first_seed(backtests: Backtests) -> list[LegRecord]:
 
 
 def _most_profitable(legs: Sequence[LegRecord]) -> dict[int, range]:
-    """Return the rows of the most profitable symbols, as many as the look-ahead tests can take in full."""
+    """Return the bar ranges of the most profitable symbols, up to the leak tests' limit of `MAX_ROWS` bars in all."""
     best = sorted(legs, key=lambda leg: -leg.equity[-1])
     count = np.cumsum([len(leg.rows) for leg in best]).searchsorted(MAX_ROWS, "right")
     return {leg.symbol: leg.rows for leg in best[: max(int(count), 1)]}

@@ -23,9 +23,9 @@ class Peer(NamedTuple):
     levels: np.ndarray  # 0, and then the sum up to each bar's close
 
     def move_before(self, times: np.ndarray) -> np.ndarray:
-        """Return, for each of these times, the peer's return in the bars that opened since the previous time.
+        """Return, for each of `times`, this series' return over its bars that opened since the previous of `times`.
 
-        Some of those bars may not have closed yet, which is how overlapping bars are found.
+        Bars that have opened but not yet closed are included on purpose, to detect symbols whose bars overlap in time.
         """
         levels = self.levels[self.times.searchsorted(times)]
         return np.diff(levels, prepend=levels[0])
@@ -76,7 +76,7 @@ def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _peer_predictors(peers: list[Peer], times: np.ndarray, max_predictors: int) -> list[np.ndarray]:
-    """Return predictors made from other symbols: the market's last few returns and, if they fit, each peer's last."""
+    """Return regressors from other symbols: the market's last few returns and, if there is room, each peer's latest."""
     if not peers:
         return []
     moves = [peer.move_before(times) for peer in peers]

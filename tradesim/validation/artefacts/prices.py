@@ -32,9 +32,9 @@ BAD_WICK_RANGES = 1.5  # in mean ranges of a bar, beyond its open and close
 
 
 def interest(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the edge is only interest, earned in symbols that behave like cash.
+    """Return an artefact if the profit is just interest from cash-like symbols, such as Treasury bill funds.
 
-    Their rate changes slowly, so even timing them earns nothing else.
+    All the profit in such symbols counts as interest, even if the policy trades in and out of them.
     """
     market = backtests.simulation.market
     like_cash = [symbol for symbol, rows in backtests.symbol_rows.items() if _is_like_cash(backtests, rows)]
@@ -70,9 +70,9 @@ def _is_like_cash(backtests: Backtests, rows: slice) -> bool:
 
 
 def delistings(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the edge depends on valuing symbols whose bars end early at their last close.
+    """Return an artefact if the profit depends on valuing delisted symbols at their last close.
 
-    The move that ended them is missing, and may have been a total loss.
+    The data lacks their final return, which may have been a total loss.
     """
     panel = backtests.simulation.panel
     cutoff = backtests.total.times[max(backtests.bars - MAX_FEED_LAG, 0)]
@@ -102,7 +102,7 @@ def delistings(backtests: Backtests) -> Artefact | None:
 
 
 def gaps(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the edge comes from rare, large overnight gaps, as unmarked splits and rolls leave."""
+    """Return an artefact if the profit comes from rare, large close-to-open gaps, such as unadjusted splits."""
     panel = backtests.simulation.panel
     errors = np.zeros(len(panel))
     for rows in backtests.symbol_rows.values():

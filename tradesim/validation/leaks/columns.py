@@ -19,7 +19,10 @@ MIN_FOLLOWING_CORRELATION = 0.3  # Above this rank correlation, targets count as
 
 
 class LeakCheck:
-    """Tests columns for look-ahead over some ranges of a panel's rows. A portfolio's are also tested hedged."""
+    """Tests data columns for look-ahead over given ranges of bars.
+
+    For a portfolio, each column is also tested against returns relative to the other symbols.
+    """
 
     def __init__(self, panel: Panel, ranges: Iterable[range], portfolio: bool) -> None:
         ranges = list(ranges)
@@ -28,7 +31,10 @@ class LeakCheck:
             self._samples.append(Sample(panel, ranges, hedged=True))
 
     def measure(self, column: np.ndarray, sources: Sequence[np.ndarray] = ()) -> Prediction:
-        """Return how well a column predicts later returns. `sources` are columns that it may honestly be made from."""
+        """Return a column's strongest correlation with future returns, and whether it suggests look-ahead.
+
+        `sources` are other columns from which this one may legitimately be derived.
+        """
         return strongest(run_detectors(sample, column, sources) for sample in self._samples)
 
     def features_followed_by(self, targets: np.ndarray) -> list[str]:
@@ -63,7 +69,10 @@ def measure_features(
 
 
 def observed_leaks(simulation: Simulation, usable: Mapping[int, range]) -> dict[str, Prediction]:
-    """Return the feature columns that a policy observes and that look ahead in these rows, unless vouched for."""
+    """Return the policy's `feature_*` columns that seem to look ahead in these rows, each with its test result.
+
+    Columns that the user has exempted with `vouch` are skipped.
+    """
     observed = simulation.layout.sources if simulation.layout else ()
     vouched = simulation.settings.vouch or ()
     names = [name for name in observed if name not in vouched]

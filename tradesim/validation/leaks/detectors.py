@@ -26,7 +26,7 @@ REACHES = (8, 32, 128, 512)  # the bars ahead over which that share is added up
 
 @dataclass(frozen=True)
 class Prediction:
-    """How well a column predicts the later return that it knows best."""
+    """A look-ahead test's result: a column's correlation with one future return, and whether it is implausibly high."""
 
     outcome: str  # that return, in words
     correlation: float
@@ -40,7 +40,7 @@ class Prediction:
 
 
 def strongest(predictions: Iterable[Prediction]) -> Prediction:
-    """Return the prediction with the largest correlation, preferring any that is too good to be honest."""
+    """Return the test result with the largest absolute correlation, preferring any that is flagged as look-ahead."""
     return max(predictions, key=lambda prediction: (prediction.too_good, abs(prediction.correlation)))
 
 
@@ -67,7 +67,7 @@ def run_detectors(sample: Sample, column: np.ndarray, sources: Iterable[np.ndarr
 
 
 def _test_level(sample: Sample, ranks: pd.Series) -> Iterator[Prediction]:
-    """Yield the rank correlation of a column with each later return, over all rows and within parts of them."""
+    """Yield a column's rank correlation with each future return, over the whole sample and within stretches of it."""
     for groups in (sample.whole, sample.segments, sample.blocks):
         for outcome in sample.later_ranks:
             yield _correlate(sample, ranks, outcome, groups, PLAUSIBLE)
@@ -81,10 +81,10 @@ def _test_level(sample: Sample, ranks: pd.Series) -> Iterator[Prediction]:
 
 
 def _correlate(sample: Sample, ranks: pd.Series, outcome: Outcome, groups: np.ndarray, plausible: float) -> Prediction:
-    """Test whether a column's rank correlation with one later return is implausible in any group of rows.
+    """Test whether a column's rank correlation with one future return is implausibly high in any group of rows.
 
-    A true signal that lasts, or that undoes past moves, makes returns autocorrelated, and a leak does not. So as far as
-    they are autocorrelated, the column's correlation with earlier returns raises what is plausible.
+    The limit starts at `plausible`. It is raised when returns are autocorrelated and the column correlates with past
+    returns, since an honest momentum or reversal signal shows that pattern and a leak does not.
     """
     with_later, counts = correlations(ranks, sample.later_ranks[outcome], groups)
     with_earlier, _ = correlations(ranks, sample.earlier_ranks[outcome.bars], groups)
@@ -111,9 +111,9 @@ def _correlate(sample: Sample, ranks: pd.Series, outcome: Outcome, groups: np.nd
 
 
 def _test_rare_values(sample: Sample, values: pd.Series) -> Iterator[Prediction]:
-    """Find a column that mostly keeps one value, and is nearly always right about the next bars when it leaves it.
+    """Yield a leak if a mostly constant column predicts the next bars implausibly well whenever it deviates.
 
-    Over all rows, such a column correlates with nothing.
+    A correlation over all rows would miss such a column.
     """
     if values.isna().all():
         return
@@ -132,9 +132,9 @@ def _test_rare_values(sample: Sample, values: pd.Series) -> Iterator[Prediction]
 
 
 def _test_scheduled_changes(sample: Sample, values: pd.Series) -> Iterator[Prediction]:
-    """Find a column that changes at regular intervals, in step with the return of the interval to come.
+    """Yield a leak if a column changes at regular intervals, and each change predicts the coming interval's return.
 
-    A figure for a day or a month that is stamped on its first bar does so, and `resample` makes those.
+    This happens when a daily or monthly value is stamped on its period's first bar, as pandas' `resample` can do.
     """
     changes = sample.changes(values)
     change_times = np.unique(sample.time_indices[changes.notna()])
@@ -165,9 +165,9 @@ def period_of(change_bars: np.ndarray) -> int:
 
 
 def _test_calendar_starts(sample: Sample, ranks: pd.Series) -> Iterator[Prediction]:
-    """Find a column that predicts returns far better as a day, a week or a month begins than at other times.
+    """Yield a leak if a column predicts returns far better at the start of a day, week or month than at other times.
 
-    One that is made from its period's mean, as by `transform`, does so. It may change at every bar.
+    This happens when the column uses a mean over its whole period, as from pandas' `groupby(...).transform("mean")`.
     """
     for period in sample.calendar_periods:
         (overall,), _ = correlations(ranks, period.later_ranks, sample.whole)
@@ -182,12 +182,11 @@ def _test_calendar_starts(sample: Sample, ranks: pd.Series) -> Iterator[Predicti
 def _test_changes(
     sample: Sample, values: pd.Series, unexplained_returns: dict[Outcome, np.ndarray]
 ) -> Iterator[Prediction]:
-    """Find a slow column whose changes predict one later return, while its level says little.
+    """Yield a leak if a slow-moving column's changes predict a future return much better than its level does.
 
-    An honest signal's latest value holds all that it knows, so its previous value adds nothing.
-    A slow indicator that is shifted early has changes that are made of a return still to come.
-    In a regression of that return on both values, the previous one then cancels the latest.
-    Smoothing an honest fast signal does that too, so returns that a visible source explains are not counted.
+    That is the mark of a slow indicator shifted earlier in time, whose changes contain a return still to come. An
+    honest signal's level already holds all its information. Smoothing an honest fast signal gives the same pattern, so
+    the test uses `unexplained_returns`, from which the effect of known source columns has been removed.
     """
     changes = sample.changes(values)
     if changes.count() < MIN_ROWS:
@@ -243,11 +242,10 @@ def _unexplained_returns(sample: Sample, sources: Iterable[np.ndarray]) -> dict[
 
 
 def _test_centred_window(sample: Sample, values: pd.Series, lags: int) -> Iterator[Prediction]:
-    """Find a column whose changes are largely made of later returns, as a centred moving average's are.
+    """Yield a leak if many future returns together explain a column's changes, as with a centred moving average.
 
-    Such a column says little about any one return. Its innovations are what its last `lags` values and as many moves
-    of the price leave unexplained. The returns' residuals do not correlate with each other, so the squared
-    correlations with each add up to the share of the innovations that they explain together.
+    The column is first regressed on `lags` lags of itself and of the price moves. The residual's squared correlations
+    with each future return are then summed, which gives an R² because those returns are nearly uncorrelated.
     """
     known = (sample.shifted(values, 1), sample.price_changes, sample.returns)
     innovations = sample.residuals(values, [sample.shifted(series, lag) for lag in range(lags) for series in known])

@@ -24,7 +24,7 @@ NEAR_HORIZONS = (5, 23)  # the rest of a day, in bars of four hours and of one
 
 
 class Outcome(NamedTuple):
-    """A later return that a column might know of."""
+    """A future return that a column is tested against for look-ahead: its description and its horizon in bars."""
 
     description: str
     bars: int  # how many bars it spans
@@ -34,7 +34,7 @@ NEXT_BAR = Outcome("the next bar's return", 1)
 
 
 class CalendarPeriod(NamedTuple):
-    """A day, week, month, quarter or year, as it falls on the sample's rows."""
+    """One kind of calendar period, such as the week: the rows that begin one, and ranked forward returns over one."""
 
     name: str
     is_first: np.ndarray  # (rows,) whether the row begins such a period
@@ -42,10 +42,10 @@ class CalendarPeriod(NamedTuple):
 
 
 class Sample:
-    """Unbroken segments of rows from all over a panel, with the returns before and after each row.
+    """Contiguous stretches of bars sampled from the data, with each bar's past and future returns, for leak tests.
 
-    If it is `hedged`, prices and columns are taken relative to the other symbols'. A strong common move would otherwise
-    hide what a column knows of the rest.
+    If `hedged`, prices and columns are measured relative to the other symbols. That reveals leaks of symbol-specific
+    returns, which a strong market-wide move would hide.
     """
 
     def __init__(self, panel: Panel, ranges: Iterable[range], hedged: bool = False) -> None:
@@ -82,7 +82,7 @@ class Sample:
     def forms(self, column: np.ndarray) -> list[pd.Series]:
         """Return the versions of a column to test: itself and, if it looks like a price, its distance from the close.
 
-        A later price predicts nothing as a level, and everything once the present price is taken from it.
+        A leaked future price correlates with returns only after the current close is subtracted from it.
         """
         close = self.panel.column("close")
         values = pd.Series(column[self.rows])
@@ -95,7 +95,7 @@ class Sample:
         return [pd.Series(form[self.rows]) for form in forms]
 
     def shifted(self, values: pd.Series, bars: int) -> pd.Series:
-        """Return the values of so many bars earlier, or later if it is negative, without crossing between segments."""
+        """Return the values lagged by `bars` (led, if negative), within each contiguous stretch of the sample."""
         return values.groupby(self.segments).shift(bars)
 
     def changes(self, values: pd.Series) -> pd.Series:
@@ -167,7 +167,7 @@ class Sample:
         return (self._close - self.shifted(self._close, bars)) / self._price
 
     def _rank_later_returns(self, open_: pd.Series) -> dict[Outcome, pd.Series]:
-        """Return the ranks of each later return that a column's level is tested against."""
+        """Return the ranks of each row's forward returns at several horizons, keyed by `Outcome`."""
         next_close = self.shifted(self._close, -1)
         next_body = next_close - self.shifted(open_, -1)
         move_after_next = self.shifted(self._close, -2) - next_close
