@@ -80,7 +80,7 @@ def _buy_and_hold_targets(now: DecisionContext, seed: int) -> np.ndarray:
 
 
 def _following_targets(bars: int, now: DecisionContext, seed: int) -> np.ndarray:
-    """Return trend-following targets: the largest long after a rise over `bars` bars, the largest short after a fall."""
+    """Return trend-following targets: fully long after a rise over the last `bars` bars, fully short after a fall."""
     panel = now.simulation.panel
     rows = np.arange(now.rows.start, now.rows.stop)
     direction = _direction(panel, rows, np.array(panel.bounds[now.symbol]), bars)
