@@ -1,11 +1,14 @@
 """Parsing, layering and saving settings."""
 
+from datetime import datetime
+
 import pytest
 
 from tests.support.bars import EVERY_RULE
 from tradesim import InputError
 from tradesim.config import read_toml
 from tradesim.engine.settings import EnvSettings
+from tradesim_agents.training.settings import TrainSettings
 
 
 def test_later_layers_win_one_leaf_at_a_time():
@@ -67,3 +70,9 @@ def test_unreadable_toml(tmp_path):
     path.write_text("cash = 1\nfee_bps =\n")
     with pytest.raises(InputError, match=r"not valid TOML.*line 2"):
         read_toml(path)
+
+
+def test_a_time_is_the_same_setting_as_a_datetime_and_as_the_text_that_a_release_stored():
+    forms = [datetime(2020, 1, 2, 9, 30), "2020-01-02 09:30:00", "2020-01-02T09:30:00"]
+    stored = {TrainSettings.parse({"split.test_start": form}).split.test_start for form in forms}
+    assert stored == {"2020-01-02T09:30:00"}

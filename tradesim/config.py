@@ -1,10 +1,10 @@
 """The base class of all settings, with strict parsing, layering, and conversion to and from TOML."""
 
 import inspect
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from datetime import date
 from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args
@@ -151,10 +151,10 @@ def _split_at_commas(value: Any) -> Any:
 
 
 def _date_as_text(value: Any) -> str | None:
-    """Return a date as text, since TOML and Python each have their own types for one."""
+    """Return a date or a time as ISO 8601 text, so that it is the same setting however it was given."""
     if value is None:
         return None
-    return value.isoformat() if isinstance(value, date) else str(value)
+    return re.sub(r"^(\d{4}-\d\d-\d\d) (?=\d\d:)", r"\1T", str(value))
 
 
 Item = TypeVar("Item")

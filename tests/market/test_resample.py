@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support.commands import build_result, tradesim
+from tests.support.commands import json_result, tradesim
 from tradesim.errors import InputError
 from tradesim.market.intervals import bucket_bounds
 from tradesim.market.reading import load_bars
@@ -100,11 +100,11 @@ def test_the_hour_that_comes_twice_stays_two_bars():
 def test_convert_keeps_a_monday_in_its_own_week(tmp_path):
     source, out = tmp_path / "days.csv", tmp_path / "weeks.parquet"
     source.write_text("date,close\n2024-01-08,100\n2024-01-12,104\n2024-01-15,105\n2024-01-16,106\n")
-    result = build_result("data", "convert", source, out, "--resample", "1w", "--timezone", "Europe/Berlin")
+    result = json_result("data", "convert", source, out, "--resample", "1w", "--timezone", "Europe/Berlin")
     assert result["start"] == "2024-01-08T00:00:00+01:00"
     assert load_bars(out)[["open", "close"]].to_numpy().tolist() == [[100, 104], [105, 106]]
 
 
 def test_synth_takes_a_count_with_an_exponent(tmp_path):
-    assert build_result("data", "synth", tmp_path / "a.parquet", "--bars", "5e2")["rows"] == 500
+    assert json_result("data", "synth", tmp_path / "a.parquet", "--bars", "5e2")["rows"] == 500
     assert "whole number" in tradesim("data", "synth", tmp_path / "b.parquet", "--bars", "2.5", status=2).stderr

@@ -20,7 +20,7 @@ def tradesim(*arguments, status=0, prefix=(), **options):
     return done
 
 
-def build_result(*arguments, **options):
+def json_result(*arguments, **options):
     return json.loads(tradesim(*arguments, "--json", **options).stdout)
 
 

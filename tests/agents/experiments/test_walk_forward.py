@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from tests.support.bars import WARM_UP, random_bars
-from tests.support.commands import build_result
+from tests.support.commands import json_result
 from tests.support.experiments import QUICK, carry_out, policies, stamps, written
 from tradesim import InputError, Notice, backtest, load_bars, runs
 from tradesim.engine.simulation import Simulation
@@ -121,7 +121,7 @@ def test_after_kill_9_no_worker_is_left_and_the_same_command_finishes(bars, fini
     flags = [f"--set={name}={json.dumps(value)}" for name, value in QUICK.items()]
     with pytest.raises(InputError, match="started with folds = 2"):
         carry_out("walk-forward", bars, tmp_path)
-    result = build_result("walk-forward", bars, "--out", tmp_path, "--folds", 2, "--workers", 1, *flags)
+    result = json_result("walk-forward", bars, "--out", tmp_path, "--folds", 2, "--workers", 1, *flags)
     assert result.items() >= finished[1].items()
     assert before.items() < stamps(tmp_path).items()
 

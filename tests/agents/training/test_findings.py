@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 from tests.support.bars import bars_of
-from tests.support.commands import build_result, tradesim
+from tests.support.commands import json_result, tradesim
 from tests.support.experiments import carry_out, written
 from tradesim import InputError, backtest, runs
 from tradesim.backtesting.baselines import Baseline
@@ -91,8 +91,8 @@ def test_the_command_shows_training_beside_test_and_the_verdict(tmp_path):
     assert f"{result['training']['return']:+,.2%} in training" in done.stdout
     assert "on the training bars" in done.stderr
     assert f"\n{result['summary']}\n" in done.stdout
-    assert build_result("train", "--resume", "--out", tmp_path / "run")["verdict"] == result["verdict"] != "edge"
-    tested = build_result("backtest", bars, "--policy", tmp_path / "run", "--start", result["splits"]["test"]["start"])
+    assert json_result("train", "--resume", "--out", tmp_path / "run")["verdict"] == result["verdict"] != "edge"
+    tested = json_result("backtest", bars, "--policy", tmp_path / "run", "--start", result["splits"]["test"]["start"])
     assert [tested[name] for name in ("verdict", "reasons")] == [result[name] for name in ("verdict", "reasons")]
 
 
@@ -105,7 +105,7 @@ def test_a_stored_edge_from_before_the_checks_is_not_repeated(tmp_path):
     for missing, release in (("timing", "0.2.0"), ("artefacts", "0.1.0")):
         del manifest["result"][missing]
         (out / runs.MANIFEST).write_text(json.dumps(manifest))
-        again = build_result("walk-forward", "--resume", "--out", out)
+        again = json_result("walk-forward", "--resume", "--out", out)
         assert again["verdict"] == "inconclusive"
         assert release in again["notices"][-1]
 

@@ -74,7 +74,7 @@ def test_a_feed_of_real_prices_is_traded_as_its_file_is(tmp_path):
     lines, expected = BARS.to_csv(index=False).splitlines(True), tradesim.backtest(BARS, policy)
     for part in (lines[1:200], lines[200:]):
         flags = "--policy", policy, "--registry", tmp_path / "registry", "--frozen", "--no-dividends-in-prices"
-        summary = commands.build_result("online", "-", *flags, input="".join([lines[0], *part]))
+        summary = commands.json_result("online", "-", *flags, input="".join([lines[0], *part]))
     assert summary["final_equity"] == pytest.approx(expected.equity.iloc[-1])
 
 

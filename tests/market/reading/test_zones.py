@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.support.bars import bars_of, random_bars, repriced, several
-from tests.support.commands import build_result, tradesim
+from tests.support.commands import json_result, tradesim
 from tradesim import InputError, Notice, backtest, load_bars
 from tradesim.market.resample import resample
 
@@ -46,7 +46,7 @@ def test_the_timezone_setting_comes_first():
 
 @pytest.mark.slow
 def test_commands_keep_and_show_the_zone(tmp_path):
-    written = build_result("data", "convert", saved(TOKYO, tmp_path / "a.csv"), tmp_path / "b.parquet")
+    written = json_result("data", "convert", saved(TOKYO, tmp_path / "a.csv"), tmp_path / "b.parquet")
     assert written["start"].startswith("2024-03-04")
     shown = tradesim(
         "backtest", written["out"], "--start", "2024-03-05", "--end", "2024-03-07", "--out", tmp_path / "c"

@@ -11,7 +11,7 @@ import pytest
 
 import tradesim
 from tests.support import paper
-from tests.support.commands import SCRIPT, build_result
+from tests.support.commands import SCRIPT, json_result
 from tests.support.paper import online, runner_at
 from tradesim.errors import InputError
 from tradesim.market.reading.feed import open_feed, sources
@@ -155,7 +155,7 @@ def test_each_bar_on_stdin_gets_its_decision_before_the_next_is_sent(band, folde
     expected = tradesim.backtest(BARS, band)
     assert np.array_equal([own["target"] for own in decisions], expected.history["position"][1:27])
 
-    summary = build_result("online", "--follow", "--frozen", "--registry", folder, input=HEADER + "".join(LINES))
+    summary = json_result("online", "--follow", "--frozen", "--registry", folder, input=HEADER + "".join(LINES))
     assert (summary["total_return"], summary["skipped"]["repeated"]) == (expected.metrics["total_return"], 90)
     paper.assert_fills(folder, expected.fills)
 
