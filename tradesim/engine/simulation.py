@@ -10,6 +10,7 @@ from tradesim.engine import broker_terms, checks, packing
 from tradesim.engine.accounting import opening_account
 from tradesim.engine.ledger import ledger_width, open_ledger
 from tradesim.engine.portfolio import weights
+from tradesim.engine.portfolio.preview import preview_kernel
 from tradesim.engine.reward import TERM_COUNT, term_planes
 from tradesim.engine.settings import MarketSettings, RewardSettings
 from tradesim.engine.types import Group, Market, Span, Variant, record_type
@@ -150,19 +151,25 @@ class Simulation:
 
     def weight_per_target(self, time_index: int) -> np.ndarray:
         """Return the portfolio weight that a target of 1 stands for in each symbol, or 0 where it cannot be held."""
-        rows = self.market.rows[time_index]
-        if not self.settings.sized_by_risk:
-            return (rows >= 0).astype(float)
-        share = weights.equal_share(self.settings, self.market.calendar["listed"][time_index])
-        return np.where(rows >= 0, share * self.market.extras["leverage"][rows], 0.0)
+        zeros = np.zeros(self.symbols_shape)
+        per_target, _ = self._preview(time_index, zeros, zeros)
+        return per_target
 
-    def limited_weights(self, time_index: int, targets: np.ndarray) -> np.ndarray:
-        """Return the weights that a portfolio would order for these targets, within its limits. NaN stays NaN."""
-        rules = self.market.rules
-        asked = targets * self.weight_per_target(time_index)
-        asked = np.minimum(np.maximum(asked, rules["min_weight"]), rules["max_weight"])
-        asked[self.market.rows[time_index] < 0] = 0.0
-        return asked * weights.gross_scale(np.nansum(np.abs(asked)), 0.0, rules[0])
+    def limited_weights(self, time_index: int, targets: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """Return the weights that a portfolio would order for these targets, within its limits.
+
+        A NaN target stays NaN. That symbol keeps its weight in `kept`, which leaves less of `max_gross` for the others.
+        """
+        _, limited = self._preview(time_index, targets, kept)
+        return limited
+
+    def _preview(self, time_index: int, targets: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each symbol's portfolio weight for a target of 1, and its weight for the given target."""
+        per_target = np.empty(self.symbols_shape)
+        limited = np.empty(self.symbols_shape)
+        preview = preview_kernel(self.variant)
+        preview(self.market, int(time_index), np.array(targets, float), np.array(kept, float), per_target, limited)
+        return per_target, limited
 
     def scaled_on(self, period: Period) -> Self:
         """Return this simulation with all its features scaled by statistics that are fitted on this period alone."""

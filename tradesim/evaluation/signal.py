@@ -189,7 +189,7 @@ def _portfolio_signals(record: Record, decision: np.ndarray) -> dict[int, Signal
         rebalance = simulation.settings.rebalance
         notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
     held = record.weights()[-1].tolist()
-    weights = simulation.limited_weights(record.rows[-1], decision).tolist()
+    weights = simulation.limited_weights(record.rows[-1], decision, np.array(held)).tolist()
     targets = [None if np.isnan(weight) else weight for weight in weights]
     return {symbol: Signal(target, target, held[symbol]) for symbol, target in enumerate(targets)}
 

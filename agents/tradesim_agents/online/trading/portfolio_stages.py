@@ -82,6 +82,15 @@ class Context:
         values = legs_of(ledger)[:, _UNITS] * market.rules["multiplier"] * closes
         return values / equity if equity > 0 else np.zeros(len(values))
 
+    def kept_weights(self, time_index: int, ledger: np.ndarray) -> np.ndarray:
+        """Return the weights that an account keeps without a new decision: its waiting orders', or else those held."""
+        pending = legs_of(ledger)[:, _PENDING_WEIGHT]
+        return np.where(np.isnan(pending), self.held_weights(time_index, ledger), pending)
+
+    def limited_weights(self, time_index: int, targets: np.ndarray, ledger: np.ndarray) -> np.ndarray:
+        """Return the weights that this account would order for these targets, within the portfolio's limits."""
+        return self.simulation.limited_weights(time_index, targets, self.kept_weights(time_index, ledger))
+
     def full_gross(self, time_index: int) -> float:
         """Return the gross weight of an account at its largest position, within all the limits on weights."""
         settings = self.simulation.settings
@@ -155,16 +164,15 @@ def _blend(
             break
         targets = np.where(np.isnan(order), _standing_targets(context, time_index, accounts.ledgers[0, policy]), order)
         if shares[policy] < 1:  # or else asking for more than `max_gross` would get a policy more than its share
-            targets = context.as_targets(time_index, context.simulation.limited_weights(time_index, targets))
+            weights = context.limited_weights(time_index, targets, accounts.ledgers[0, policy])
+            targets = context.as_targets(time_index, weights)
         blend += shares[policy] * targets
     _set_targets(context, batch, index, BROKER, accounts, guard, limits, np.where(is_ordered, blend, np.nan))
 
 
 def _standing_targets(context: Context, time_index: int, ledger: np.ndarray) -> np.ndarray:
     """Return the targets that an account is at without a new decision: its waiting orders, or else its weights."""
-    pending = legs_of(ledger)[:, _PENDING_WEIGHT]
-    weights = np.where(np.isnan(pending), context.held_weights(time_index, ledger), pending)
-    return context.as_targets(time_index, weights)
+    return context.as_targets(time_index, context.kept_weights(time_index, ledger))
 
 
 def _set_targets(
@@ -185,7 +193,7 @@ def _set_targets(
     ledger = accounts.ledgers[0, holder]
     current = context.as_targets(time_index, context.held_weights(time_index, ledger))
     decisions = batch.decisions[index, holder]
-    weights = context.simulation.limited_weights(time_index, targets)
+    weights = context.limited_weights(time_index, targets, ledger)
     scaled = np.where(np.isnan(targets), np.nan, context.as_targets(time_index, weights))
     _limit_targets(scaled, current, batch.stale[index], guard, limits, decisions)
     if np.array_equal(decisions["target"], scaled, equal_nan=True):

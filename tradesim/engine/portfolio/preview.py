@@ -1,0 +1,43 @@
+"""Works out, ahead of a step, the weights that a portfolio's targets will order. It uses the step's own rules."""
+
+import math
+from functools import cache
+from typing import Any
+
+from tradesim.compiler.jit import compiled
+from tradesim.engine.portfolio.weights import clip_weight, gross_scale, weight_of_target
+from tradesim.engine.types import Array, Market, Variant
+
+
+@cache
+def preview_kernel(variant: Variant) -> Any:
+    """Return the compiled function that turns a portfolio's targets into weights, for markets of this variant."""
+
+    @compiled(variant, _nrt=False)
+    def preview_weights(
+        market: Market, time_index: int, targets: Array, kept: Array, per_target: Array, weights: Array
+    ) -> None:
+        """Write each symbol's weight for a target of 1 into `per_target`, and for its given target into `weights`.
+
+        A symbol with a NaN target is not traded, and its weight in `kept` takes up part of `max_gross`.
+        """
+        gross_asked = 0.0
+        gross_kept = 0.0
+        for symbol in range(market.rules.size):
+            row = market.rows[time_index, symbol]
+            rules = market.rules[symbol]
+            if row < 0:
+                per_target[symbol] = weights[symbol] = 0.0
+                continue
+            per_target[symbol] = weight_of_target(variant, market, rules, time_index, row)
+            if math.isnan(targets[symbol]):
+                weights[symbol] = math.nan
+                gross_kept += abs(kept[symbol])
+            else:
+                weights[symbol] = clip_weight(targets[symbol] * per_target[symbol], rules)
+                gross_asked += abs(weights[symbol])
+        scale = gross_scale(gross_asked, gross_kept, market.rules[0])
+        for symbol in range(market.rules.size):
+            weights[symbol] *= scale
+
+    return preview_weights
