@@ -43,7 +43,7 @@ class Settings(BaseModel):
 
     @classmethod
     def overriding(cls, stored: Mapping[str, Any], *changes: Mapping[str, Any]) -> dict[str, Any]:
-        """Return settings that tradesim stored, with the user's changes laid over them."""
+        """Return a dict of the `stored` settings, such as a saved run's, with the user's `changes` overriding them."""
         return merge(stored, *changes)
 
     @classmethod
@@ -60,7 +60,7 @@ class Settings(BaseModel):
 
     @classmethod
     def take(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Remove this class's settings from `given`, and return them."""
+        """Pop the entries of the dict `given` that name this class's settings, and return them as a new dict."""
         return {name: given.pop(name) for name in list(given) if name.partition(".")[0] in cls.model_fields}
 
     @classmethod

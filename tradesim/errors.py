@@ -21,7 +21,10 @@ def notify(message: str) -> None:
 
 @contextmanager
 def collecting_notices(notices: list[str], repeat: bool = True) -> Iterator[None]:
-    """Append the text of each notice that the block issues to a list, for a report. `repeat` also issues them again."""
+    """Append the text of each `Notice` warning issued in the `with` block to `notices`, for a report.
+
+    All the block's warnings are captured. With `repeat`, they are issued again when it ends.
+    """
     caught: list[warnings.WarningMessage] = []
     try:
         with warnings.catch_warnings(record=True) as caught:

@@ -15,10 +15,10 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 @contextmanager
 def together(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
-    """Write several files of a folder as one change. This yields a temporary path to write for each name.
+    """Yield a temporary path for each named file of a folder, and replace all the files when the `with` block succeeds.
 
-    They replace the files once the block ends without an error, and an old file never stands beside a new one.
-    Any but the first may be left unwritten, which removes it.
+    A reader never sees a mix of old and new files. The first temporary path must be written. If any other is left
+    unwritten, the old file of that name is deleted.
     """
     paths = [folder / name for name in names]
     scratches = [folder / f".{name}.{os.getpid()}{PARTIAL}" for name in names]
@@ -40,7 +40,10 @@ def together(folder: Path, names: Sequence[str]) -> Iterator[list[Path]]:
 
 
 def _put_in_place(scratches: list[Path], paths: list[Path]) -> None:
-    """Flush the temporary files to disk, remove all old files but the first, and then rename the new ones."""
+    """Flush the temporary files `scratches` to disk, and rename them to `paths`.
+
+    Every old file but the first is deleted before any renaming, so that old and new files never coexist.
+    """
     moves = {scratches[0]: paths[0]}
     moves |= {scratch: path for scratch, path in zip(scratches, paths, strict=True) if scratch.exists()}
     for scratch in moves:
@@ -78,7 +81,7 @@ def as_json(value: Any) -> bytes:
 def storable(text: str) -> str:
     """Return the text with any lone surrogates escaped, so that it can be stored as UTF-8.
 
-    File names and arguments that are not UTF-8 reach Python with those in them.
+    Python puts lone surrogates in file names and command-line arguments that are not valid UTF-8.
     """
     return text.encode(errors="backslashreplace").decode()
 

@@ -8,7 +8,10 @@ from tradesim.errors import InputError
 
 @contextmanager
 def memory_limit(size: int, what: str, cure: str) -> Iterator[None]:
-    """Guard a block that allocates about `size` bytes. If they do not fit, the error names `what` and gives `cure`."""
+    """Raise an InputError if the `with` block, which allocates about `size` bytes, cannot fit in memory.
+
+    The message names the allocation as `what`, and ends with the advice in `cure`.
+    """
     import psutil
 
     error = InputError(f"{what} would need {size / 2**30:,.1f} GB, which is more memory than there is. {cure}")

@@ -12,6 +12,6 @@ from typing import Any
 def upgrade_policy(description: dict[str, Any]) -> dict[str, Any]:
     """Return a stored policy's description in the current format.
 
-    Format 1 names no kind of model. It is always an MLP, and follows no forecast.
+    Format 1 did not record the kind of model, since every policy then was an MLP without a return forecast.
     """
     return {"kind": "mlp", "rule_weight": 0.0} | description

@@ -1,4 +1,4 @@
-"""The files of a run folder, which holds a training run or a study: their names, its manifest, its log and its lock."""
+"""Names and accesses the manifest, log and lock of a run folder, which holds a training run, walk-forward or sweep."""
 
 import json
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
-    """Return a run's training log, with a dict for each update. A last line that a kill cut short is left out."""
+    """Return a run's training log, with a dict for each update. A last line left incomplete by a crash is skipped."""
     path = folder / LOG
     if not path.exists():
         return []

@@ -1,4 +1,7 @@
-"""Holds the user's functions as settings. Only a name and a fingerprint are stored, so opening a run runs no code."""
+"""Lets a setting hold a user's function, such as a custom reward.
+
+Only the function's name and a hash of its code (its fingerprint) are saved, so loading a run executes no code.
+"""
 
 import hashlib
 import inspect
@@ -23,9 +26,9 @@ class Code(str):
 
     @classmethod
     def of(cls, value: Any, essence: object = None) -> Self:
-        """Return a reference to this object, with a fingerprint of its code and of the values that it reads.
+        """Return a reference to this object, with a hash (fingerprint) of its code and of the values that it reads.
 
-        If `essence` is given, the fingerprint is of that instead.
+        If `essence` is given, it is hashed in place of the object.
         """
         name = getattr(value, "__name__", type(value).__name__)
         content = _content(value if essence is None else essence, visited=set())
@@ -36,7 +39,7 @@ class Code(str):
 
     @classmethod
     def stored(cls, given: object) -> Self | None:
-        """Return `given` as a reference if it is one, or is the text of one, and otherwise None."""
+        """Return `given` as a `Code` if it is one already or is a NAME#FINGERPRINT string, and otherwise None."""
         if not isinstance(given, str) or not given[:-FINGERPRINT_DIGITS].endswith("#"):
             return None
         return given if isinstance(given, cls) else cls(given)
@@ -48,7 +51,7 @@ class Code(str):
 
 
 def _content(value: Any, visited: set[int]) -> object:
-    """Reduce a value to plain data that changes when its behaviour would, and whose `repr` can be hashed."""
+    """Return plain data to hash for a value's fingerprint. For a function, that is its bytecode and what it reads."""
     value = getattr(value, "py_func", value)  # the original function, if Numba has compiled it
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, _content(value.co_consts, visited)
@@ -95,7 +98,7 @@ def is_installed(file: str | None) -> bool:
 
 
 def is_near(helper: FunctionType, function: FunctionType) -> bool:
-    """Return whether a helper that `function` calls is the user's too: it shares its module, or is in no library."""
+    """Return whether `helper`, which `function` calls, is user code: in the same module, or not in a library."""
     return helper.__module__ == function.__module__ or not is_installed(helper.__code__.co_filename)
 
 
@@ -126,7 +129,7 @@ def reads(function: FunctionType) -> dict[str, Any]:
 def load_function(reference: str) -> Any:
     """Run the file in a reference of the form `file.py:name`, and return the function of that name.
 
-    This runs code, so it may only be given what the user has just typed.
+    This executes code, so the reference must come directly from the user, and never from a stored file.
     """
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser()

@@ -6,7 +6,7 @@ from tradesim.cli import backtest, data, doctor, policy
 
 
 def add_commands(app: typer.Typer) -> None:
-    """Add every command that needs no training to the `tradesim` script."""
+    """Add the simulator's commands, which are all those that involve no training, to the `tradesim` Typer app."""
     app.command("backtest")(backtest.command)
     app.command("signal")(policy.signal)
     app.command("export")(policy.export)

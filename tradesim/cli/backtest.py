@@ -49,7 +49,7 @@ def command(
     ] = "buy-and-hold",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the tables and report.html here.")] = None,
 ) -> framework.Result:
-    """Run a policy over bars, after costs. A run brings its own market settings, which flags override."""
+    """Backtest a policy on bars, after costs. A trained run's market settings apply, unless flags override them."""
     from tradesim.evaluation.backtest import backtest_with
 
     result = backtest_with(bars, policy, given) if out is None else _run_and_save(bars, policy, given, out.expanduser())

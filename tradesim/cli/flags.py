@@ -22,9 +22,9 @@ def option(name: str, kind: Any, default: Any, *spellings: str, **details: Any) 
 
 
 def setting_flags(settings: type[Settings]) -> Iterator[inspect.Parameter]:
-    """Yield a flag for each setting that is not in a group, with a command's own before those that it inherits.
+    """Yield a command-line flag for each top-level setting, with the class's own settings before inherited ones.
 
-    Values stay text here, so that Python, TOML and flags are all checked by the same code.
+    The flags' values are left as strings, so that Python, TOML and flags are all validated by the same code.
     """
     order = [name for base in settings.__mro__ for name in inspect.get_annotations(base)]
     fields = {name: field for name, field in settings.leaves() if "." not in name}

@@ -124,7 +124,7 @@ def _fail(message: str, status: int = BAD_INPUT_STATUS) -> NoReturn:
 
 @contextmanager
 def _printing_notices() -> Iterator[list[str]]:
-    """Print each distinct notice of the block to stderr, and collect them in the list that is yielded."""
+    """Print each distinct `Notice` warning of the `with` block to stderr, and collect them in the yielded list."""
     notices: list[str] = []
     show_other_warning = warnings.showwarning
 

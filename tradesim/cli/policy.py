@@ -34,7 +34,7 @@ def signal(
     bars: framework.Bars,
     policy: Annotated[str, typer.Option(metavar="RUN", help="A run folder, an .onnx file or a baseline.")],
 ) -> framework.Result:
-    """Give each symbol's target for the next open, as a backtest of these bars would decide it at their last close."""
+    """Print each symbol's target position for the next open, as a backtest of these bars would decide it."""
     from tradesim.evaluation.signal import signal
 
     return signal(bars, policy, given)
@@ -101,7 +101,7 @@ def compare(
         typer.Option("--bars", metavar="BARS", help="Backtest the policies on these, after all that they saw."),
     ] = None,
 ) -> framework.Result:
-    """Compare runs on the bars that none of them has seen, with a 95% interval for each difference."""
+    """Compare trained runs on bars that none of them has seen, with a 95% interval for each difference."""
     from tradesim.evaluation.compare_runs import compare
 
     return compare(runs, bars, given)

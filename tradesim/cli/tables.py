@@ -68,7 +68,7 @@ def to_the_minute(timestamp: str) -> str:
 
 
 def verdict(result: dict[str, Any]) -> None:
-    """Print the verdict's summary, with its reasons indented below it."""
+    """Print the one-line verdict on a backtest's performance, with its reasons indented below it."""
     say("\n  ".join([result["summary"], *result["reasons"]]))
 
 

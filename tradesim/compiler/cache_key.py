@@ -1,7 +1,7 @@
-"""Computes the key under which a kernel is cached on disk.
+"""Computes the key under which a Numba kernel is cached on disk.
 
-Numba's cache notices edits to the kernel's own file only. A kernel also bakes in the rules that it calls, the constants
-that they read and the layouts of their tuples, which may all be in other files. The key covers those too.
+Numba's cache notices edits to the kernel's own file only. A kernel also bakes in the functions that it calls, the
+constants that they read and the layouts of their named tuples, which may all be in other files. The key covers those.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ def cache_key(kernel: FunctionType) -> str:
 
 
 def _modules_reached(kernel: FunctionType) -> set[str]:
-    """Return the names of our modules that hold the kernel, the rules that it may call, and their types."""
+    """Return the names of the tradesim modules that define the kernel, its possible callees, and their types."""
     modules = set()
     visited = {id(kernel)}
     waiting: list[Any] = [kernel]
@@ -49,7 +49,7 @@ def _modules_reached(kernel: FunctionType) -> set[str]:
 
 
 def _can_be_compiled_in(value: object) -> bool:
-    """Return whether the value is a rule, a kernel, a named tuple, an enum, or a module that may hold these."""
+    """Return whether a kernel's code may depend on the value: a jitted function, named tuple class, enum or module."""
     if isinstance(value, FunctionType):
         return value in RULES or hasattr(value, "is_cached")
     if isinstance(value, type):

@@ -69,10 +69,10 @@ def _use_stable_index_key(disk_cache: Any, function: FunctionType) -> None:
 
 
 def _describe(value: object) -> object:
-    """Return plain data that identifies a value which a kernel closes over, and is the same in every process.
+    """Return plain data that identifies one of a kernel's closure values, and is the same in every process.
 
-    One of tradesim's functions is identified by where it is defined and by what it closes over in turn. Its source
-    need not be included, because `cache_key` covers that.
+    A tradesim function is identified by where it is defined and by its own closure values. Its source need not be
+    included, because `cache_key` covers that.
     """
     value = getattr(value, "py_func", value)
     if isinstance(value, FunctionType) and str(value.__module__).startswith("tradesim"):
@@ -88,7 +88,7 @@ def _describe(value: object) -> object:
 
 
 def _tolerate_file_errors(disk_cache: Any) -> None:
-    """Make a damaged cache file count as a miss, and a failure to write one cost only the next compilation."""
+    """Patch Numba's disk cache so that a damaged file counts as a cache miss, and a failed write is not an error."""
     load = disk_cache.load_overload
     save = disk_cache.save_overload
 

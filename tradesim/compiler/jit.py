@@ -1,6 +1,7 @@
-"""The decorators that all compiled code is made with.
+"""The Numba decorators that all of tradesim's compiled code is made with.
 
-A kernel is a compiled function that Python calls. A kernel rule is a function that kernels call, on the CPU or on CUDA.
+A kernel is a compiled function that Python calls. A kernel rule is a helper function, marked `@rule`, that kernels
+call, on the CPU or on CUDA.
 """
 
 from collections.abc import Callable, Sequence
@@ -69,10 +70,10 @@ def index(value: int) -> int:
 
 
 def side_by_side(functions: Sequence[Callable[[Any], Value]], off: Value) -> Callable[[int, Any], tuple[Value, ...]]:
-    """Combine several kernel rules into one, `(mask, argument) -> tuple`, that returns the result of each.
+    """Combine several jitted functions into one, `(mask, argument) -> tuple`, that returns the result of each.
 
-    Function `i` is called only if bit `i` of the mask is set. Otherwise its place in the tuple holds `off`.
-    If the mask is a constant of the kernel, the functions that it leaves out are not compiled in.
+    Function `i` is called only if bit `i` of the mask is set. Otherwise its place in the tuple holds `off`. If the mask
+    is a compile-time constant, the functions that it leaves out are not compiled in.
     """
     function, *remaining = functions
 
@@ -94,9 +95,9 @@ def side_by_side(functions: Sequence[Callable[[Any], Value]], off: Value) -> Cal
 
 @cache
 def row_reader(count: int) -> Callable[[Any, int], tuple[float, ...]]:
-    """Return a kernel rule, `(row, start) -> tuple`, that reads `count` consecutive values of a 1-D array.
+    """Return a function for compiled code, `(row, start) -> tuple`, that reads `count` consecutive values of an array.
 
-    Numba cannot build a tuple in a loop, so the rule joins the tuples of two readers of half the length.
+    Numba cannot build a tuple in a loop, so the function recursively joins two tuples of half the length.
     """
     if count == 1:
         return rule(lambda row, start: (row[start],))
@@ -107,10 +108,10 @@ def row_reader(count: int) -> Callable[[Any, int], tuple[float, ...]]:
 
 
 def compiled(variant: Sequence[object] = (), **options: Any) -> Callable[[Function], Function]:
-    """Return a decorator that turns a function into a CPU kernel, which releases the GIL and is cached on disk.
+    """Return a decorator that turns a function into a Numba CPU kernel, which releases the GIL and is cached on disk.
 
-    If the function closes over constants that differ between its copies, give those as `variant`.
-    The `options` go to `numba.njit`.
+    If a factory makes several specialisations of the function, give the closure constants that distinguish them as
+    `variant`, so that each is cached separately. The `options` go to `numba.njit`.
     """
 
     def decorate(function: Function) -> Function:
@@ -125,7 +126,8 @@ def compiled(variant: Sequence[object] = (), **options: Any) -> Callable[[Functi
 def cached(jit: Callable[[Any], Any], function: Any, variant: Sequence[object] = ()) -> Any:
     """Apply a CPU or CUDA `jit` decorator to the function, and return the kernel with its disk cache turned on.
 
-    A variant with a custom reward is not cached, because the user's code can change in ways that no key would show.
+    `variant` holds the constants that this specialisation is compiled for. One that includes a user's reward function
+    is not cached, because that code can change in ways that the cache key would not show.
     """
     # Numba names its cache files after the function, so the key goes in the name.
     # Variants need names of their own too: loaded from the cache under one name, they would replace each other.

@@ -1,8 +1,8 @@
 """Shortens compilation by having LLVM optimise each kernel once, as a whole.
 
-By default Numba optimises every function three times and makes machine code of it, with all that it calls inlined.
-Kernel rules nest deeply and only ever run inside a kernel, so most of that work is wasted. Here a rule is kept as
-lightly simplified LLVM IR, and the kernel links in all its rules before one optimisation.
+By default Numba optimises every function three times and makes machine code of it, with all that it calls inlined. The
+helper functions that kernels call (rules) nest deeply and only ever run inside a kernel, so most of that work is
+wasted. Here each is kept as lightly simplified LLVM IR, and the kernel links them all in before one optimisation.
 """
 
 from types import SimpleNamespace
@@ -25,7 +25,7 @@ _SKIPPED_PASSES = (NopythonRewrites, InlineClosureLikes, InlineOverloads)
 class _PassAsStruct:
     """A mixin for Numba's data models that passes and returns a tuple as one LLVM struct.
 
-    By default Numba takes a tuple apart for every call and puts it together again, which is a third of all the code.
+    By default Numba unpacks and repacks a tuple at every call, which makes up a third of the generated LLVM IR.
     """
 
     def get_argument_type(self: Any) -> Any:
@@ -70,7 +70,7 @@ class _SimplifiedLibrary(JITCodeLibrary):
 
 
 class _RuleLibrary(_SimplifiedLibrary):
-    """Holds a kernel rule's LLVM IR for kernels to link in. It never becomes machine code of its own."""
+    """A Numba code library that keeps a helper function as LLVM IR for kernels to link, with no machine code."""
 
     codegen = SimpleNamespace(set_env=lambda *_: None)
 
@@ -85,14 +85,14 @@ class _RuleLibrary(_SimplifiedLibrary):
         return 0
 
     def _get_module_for_linking(self) -> Any:
-        """Return the rule's IR with everything that it calls, for a caller that Numba's own compiler builds."""
+        """Return the function's LLVM module with all its callees linked in, for Numba's default pipeline."""
         module = self._final_module.clone()
         _link_callees(self, module)
         return module
 
 
 class _KernelLibrary(_SimplifiedLibrary):
-    """Holds a kernel's LLVM IR, links in every rule that it calls, and optimises the result once."""
+    """A Numba code library that links every function that a kernel calls into its LLVM IR, and optimises that once."""
 
     def finalize(self) -> None:
         _link_callees(self, self._final_module)
@@ -127,10 +127,10 @@ def _link_callees(library: Any, module: Any) -> None:
 
 @register_pass(mutates_CFG=False, analysis_only=False)
 class _FoldFalse(FunctionPass):
-    """A compiler pass that replaces calls of certain rules with the constant False.
+    """A Numba compiler pass that replaces calls of predicates that are known to be false with the constant False.
 
-    The class of a named tuple lists, as `ALWAYS_FALSE`, the rules that are false whenever it is an argument.
-    Numba then drops the branches that those calls guard, without spending time on their types.
+    A named tuple class lists such predicates in its `ALWAYS_FALSE` attribute, and they are folded in any function that
+    takes that class as an argument. Numba then prunes the branches that they guard before inferring types.
     """
 
     _name = "fold_false"

@@ -1,4 +1,4 @@
-"""Runs a kernel's loop on Numba's threads, and keeps those from disturbing torch, which shares them under OpenMP.
+"""Runs a kernel's loop on Numba's threads, without disturbing torch, which shares the same OpenMP thread pool.
 
 Numba compiles the body of a `prange` three times. So tradesim has just one `prange`, in a small kernel called the
 runner. Other kernels hand it a task: the address of a compiled function, and the address of that function's arguments.
@@ -35,7 +35,7 @@ _workqueue_lock = threading.Lock()
 
 
 class TaskBuffer:
-    """Memory that holds a task's arguments, so that the task can outlive the kernel call that made it.
+    """Memory that holds the arguments of a compiled callback (a task), so that it can outlive the call that made it.
 
     The task stays valid while this buffer and the task's arrays are kept alive, and no other task is given the buffer.
     """
@@ -51,10 +51,11 @@ class TaskBuffer:
 
 @intrinsic
 def make_task(typing: Any, work: Any, arguments: Any, buffer_address: Any = None) -> Any:
-    """In compiled code, bind the kernel rule `work(start, stop, *arguments)` to its arguments, and return a `Task`.
+    """In compiled code, bind `work(start, stop, *arguments)` to its arguments, and return a callback that runs it.
 
-    The arguments are copied to the `TaskBuffer` at `buffer_address` or, if that is None, to the caller's stack.
-    Nothing keeps their arrays alive.
+    The callback (a `Task`) is the function's address and the address of a copy of the arguments. They are copied to the
+    `TaskBuffer` at `buffer_address` or, if that is None, to the caller's stack. The caller must keep any arrays among
+    them alive.
     """
     work_signature = work.get_call_type(typing, (*_RANGE_TYPES, *arguments), {})
 
@@ -118,10 +119,10 @@ def run_task(task: Task, start: int, stop: int) -> None:
 
 @rule
 def parallel_for(runner: int, chunks: int, count: int, task: Task) -> None:
-    """Split `range(count)` into even chunks, and run the task on each, in parallel unless `runner` is `NO_RUNNER`.
+    """Split `range(count)` into even chunks, and run the compiled callback `task` on each, in parallel if possible.
 
-    A kernel gets its `runner` from `bind_runner`. The task must not raise: on another thread, that would end its
-    chunk unnoticed.
+    `runner` is the address of the compiled parallel loop, which `bind_runner` supplies, or `NO_RUNNER` to run serially.
+    The task must not raise: on another thread, that would end its chunk unnoticed.
     """
     if runner != NO_RUNNER:
         code_address, arguments_address = task
@@ -151,7 +152,7 @@ def _runner_address() -> int:
 
 
 def bind_runner(kernel: Callable[..., None], parallel: bool) -> Callable[..., None]:
-    """Return the kernel with its first argument, the `runner` that `parallel_for` needs, filled in.
+    """Return the kernel with its first argument bound to the address of the parallel loop that `parallel_for` calls.
 
     The result is safe to call from any Python thread. Unless `parallel` is set, it runs on the calling thread alone.
     """
@@ -169,9 +170,9 @@ def bind_runner(kernel: Callable[..., None], parallel: bool) -> Callable[..., No
 
 
 def for_each(work: Callable[[Any], None], items: Sequence[Any]) -> None:
-    """Call `work` on each item in a pool of Python threads, which helps only if it releases the GIL.
+    """Call `work` on each item in a pool of Python threads, which is faster only if `work` releases the GIL.
 
-    These threads end with the call, so unlike Numba's they leave a later fork safe.
+    Unlike Numba's threads, these exit when the call returns, so the process can still fork safely afterwards.
     """
     if len(items) < 2:
         for item in items:
@@ -194,7 +195,7 @@ def _thread_count() -> int:
 def limited(count: int) -> Iterator[None]:
     """Make Numba use at most `count` threads inside the `with` block.
 
-    Use it to match torch's count: GNU OpenMP ends and starts threads whenever two libraries' counts alternate.
+    Use it to match torch's thread count, since GNU OpenMP destroys and recreates threads whenever the count changes.
     """
     if not _threads_started.is_set():  # asking would start them, and a child forked after that could not use them
         yield

@@ -19,7 +19,7 @@ def dependence(report: Report) -> list[Chart]:
 
 
 def responses(report: Report) -> list[Chart]:
-    """Return a chart for each strong feature, of the policy's mean position at each level of that feature."""
+    """Return a chart for each influential feature, of the policy's mean position against the feature's value."""
     layout = {
         "height": 200,
         "showlegend": False,

@@ -59,7 +59,7 @@ LOG_CURVES = {
 
 
 def equity(report: Report) -> list[Chart]:
-    """Return the chart of the policy's equity, beside each seed's and each baseline's."""
+    """Return the chart of the policy's equity curve, with those of each training seed and each baseline strategy."""
     if report.equity is None:
         return []
     traces = line_group(report.seeds.values(), "each seed", color="#a9c3ea", width=1)
@@ -87,7 +87,7 @@ def periods(report: Report) -> list[Chart]:
 
 
 def drawdowns(report: Report) -> list[Chart]:
-    """Return the chart of the policy's drawdown, with each seed's behind it."""
+    """Return the chart of the policy's drawdown, with that of each training seed's policy in the background."""
     if report.equity is None:
         return []
     seed_drawdowns = [_drawdown(curve) for curve in report.seeds.values()]

@@ -1,4 +1,4 @@
-"""A portfolio's charts. Each keeps to the symbols that matter most, so that it can be read however many there are."""
+"""A portfolio's charts of weights, exposure and profit. With many symbols, only the most important are drawn."""
 
 import math
 

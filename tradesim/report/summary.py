@@ -1,4 +1,4 @@
-"""Renders a short summary of a result for a notebook. It has no scripts, so it shows wherever that does."""
+"""Renders a short HTML summary of a result for a notebook. It has no JavaScript, so any notebook viewer shows it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ HEIGHT = 160
 def summary_html(
     verdict: Mapping[str, Any], metrics: Mapping[str, Mapping[str, Any]], equity: pd.Series, report: Path | None = None
 ) -> str:
-    """Return an HTML fragment with the verdict, a small chart of the equity and the main metrics."""
+    """Return an HTML fragment with the verdict on the strategy's performance, an equity chart and the main metrics."""
     curve = equity.iloc[extremes(equity.to_numpy(), WIDTH)]
     times = curve.index.asi8.astype(float)
     low = curve.min()

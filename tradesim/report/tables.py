@@ -67,7 +67,7 @@ def from_frame(frame: pd.DataFrame | None) -> Table | None:
 
 
 def metrics(rows: Mapping[str, Mapping[str, Any]]) -> Table | None:
-    """Return a table with a row of metrics for each name."""
+    """Return a formatted table of performance metrics, with a row for each named policy or baseline in `rows`."""
     columns = [key for key in COLUMNS if any(key in row for row in rows.values())]
     records = [{"": name} | {key: row.get(key) for key in columns} for name, row in rows.items()]
     return from_frame(pd.DataFrame(records))

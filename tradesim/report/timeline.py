@@ -58,7 +58,7 @@ def _event_markers(events: pd.DataFrame) -> list[Json]:
 
 
 def _share_areas(allocation: pd.DataFrame, equity: pd.Series | None) -> list[Json]:
-    """Return a stacked area for each holder's share of the capital, up to the end of the equity curve."""
+    """Return a stacked-area trace of each policy's share of the capital, extended to the end of the equity curve."""
     table = allocation.astype({"holder": str})
     holders = table["holder"].unique()
     shares = table.pivot_table("share", "timestamp", "holder", "last")[holders].ffill().fillna(0)

@@ -74,7 +74,7 @@ def horizontal_bars(values: pd.Series, colour: str) -> Json:
 
 
 def row_layout(row_count: int) -> Json:
-    """Return the Plotly layout of a chart that has a labelled row for each of so many names."""
+    """Return the Plotly layout of a chart with `row_count` labelled rows, such as a horizontal bar chart."""
     axis = {"type": "category", "autorange": "reversed", "dtick": 1, "showgrid": False, "tickfont": {"size": 10}}
     return {"yaxis": axis, "height": max(90 + ROW_PIXELS * row_count, 200), "hovermode": "closest"}
 

@@ -1,1 +1,1 @@
-"""The signal bus, and the controllers that tune a learner's hyperparameters through it while it trains."""
+"""The controllers that tune a learner's hyperparameters as it trains, and their shared array (the signal bus)."""

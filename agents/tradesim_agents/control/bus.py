@@ -1,4 +1,4 @@
-"""The signal bus: one small float32 array with named slots, on the envs' device."""
+"""The signal bus: a small float32 array on the training device, of tuned hyperparameters and training measurements."""
 
 from collections.abc import Callable
 from typing import Any, SupportsFloat
@@ -39,18 +39,18 @@ class Bus:
         self._host_copy[name] = float(np.float32(value))
 
     def slot(self, name: str) -> torch.Tensor:
-        """Return a scalar tensor that views the named slot, to read or write on the device without waiting for it."""
+        """Return a scalar tensor view of the named hyperparameter or measurement, for use without a GPU sync."""
         _check_name(name)
         return self._slots[name]
 
     def apply(self, controller: Callable[[Any], None]) -> None:
-        """Run one of the update rules in `rules.py` on the bus, on its device."""
+        """Run a hyperparameter update function from `rules.py` on the bus's array, in place on its device."""
         self._device.run_once(controller, self._array)
 
     def read(self, statistics: dict[str, torch.Tensor]) -> dict[str, float]:
-        """Refresh the host's copy of the bus, and return the scalar tensors in `statistics` as floats.
+        """Copy the bus's hyperparameters and measurements to the host, and return `statistics` as floats.
 
-        Both come in one transfer, which is the only time in an update that the host waits for a GPU.
+        Both come in one transfer, which is the only time in a training update that the host waits for a GPU.
         """
         scalars = [value.float().reshape(1) for value in statistics.values()]
         values = torch.cat([self.tensor, *scalars]).tolist()

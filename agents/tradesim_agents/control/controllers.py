@@ -1,4 +1,4 @@
-"""Writes each update's measurements to the signal bus, and runs the controllers that are switched on."""
+"""Tunes hyperparameters during training: records each update's measurements, and runs the enabled feedback rules."""
 
 import math
 
@@ -33,21 +33,24 @@ LOGGED_SLOTS = (
 
 
 def clamp_rollout_steps(rollout_steps: float) -> float:
-    """Return the rollout length held within its bounds, since the user may write any length to the bus."""
+    """Return the rollout length clamped to its allowed range, since the user may set any length during training."""
     return float(min(max(rollout_steps, MIN_ROLLOUT_STEPS), MAX_ROLLOUT_STEPS))
 
 
 def steps_per_env(rollout_steps: float, num_envs: int) -> int:
-    """Return how many steps each env takes in a rollout, where `rollout_steps` counts the transitions of 32 envs."""
+    """Return how many steps each env takes in a rollout: `rollout_steps` divided by the number of envs, up to 32.
+
+    So with more than 32 envs, the rollout holds more transitions instead of getting shorter.
+    """
     return math.ceil(clamp_rollout_steps(rollout_steps) / min(num_envs, ROLLOUT_ENVS))
 
 
 def noise_ratio(advantages: Tensor, rewards: Tensor) -> Tensor:
-    """Return var(A) / |mean A| for (steps, envs) advantages A, with each mean taken over a short window of one env.
+    """Return the noise ratio var(A) / |mean A| of (steps, envs) advantages A, by which the rollout length is tuned.
 
-    Over a whole batch the mean tends to zero, and the ratio would grow without end as the rollout does.
-    Windows without a reward are left out, since a policy that sits flat has not found a quieter market. With none left
-    the ratio is 0, which the controller takes as no input.
+    |mean A| is averaged over short windows of one env's steps. The mean of a whole batch tends to zero, so the ratio
+    would otherwise grow without bound with the rollout's length. Windows whose rewards are all zero are left out, so
+    that staying flat does not look like low noise. If none is left, the result is 0, which means no measurement.
     """
     window = min(NOISE_WINDOW, len(advantages))
     whole_windows = len(advantages) // window * window
@@ -63,12 +66,12 @@ def noise_ratio(advantages: Tensor, rewards: Tensor) -> Tensor:
 
 
 class Controllers:
-    """Tunes one learner's rollout length, diversity bonus, entropy bonus and KL penalty, through the signal bus."""
+    """Tunes a learner's rollout length, action-diversity bonus, entropy bonus and KL penalty while it trains."""
 
     def __init__(
         self, settings: ControlSettings, bus: Bus, ranks: Ranks, has_reference: bool, has_entropy: bool
     ) -> None:
-        """Write the first values to the bus.
+        """Write the hyperparameters' initial values to `bus`, the array through which the learner reads them.
 
         `has_reference` says whether a KL penalty holds the learner near a reference policy, and `has_entropy` whether
         its loss has an entropy bonus.
@@ -112,7 +115,7 @@ class Controllers:
         return self.bus.slot("diversity_weight") * surprisal
 
     def after_update(self, noise: Tensor, entropy: Tensor, kl: Tensor) -> None:
-        """Tune the rollout length, entropy bonus and KL penalty from an update's noise ratio, entropy and KL."""
+        """Tune the rollout length from the advantages' noise, and the loss coefficients from the entropy and KL."""
         bus = self.bus
         # A rank that measured no noise ratio reports 0, and must not dilute the others' mean.
         share_measuring, noise, entropy, kl = self.ranks.mean(torch.stack([noise.sign(), noise, entropy, kl]))
@@ -134,10 +137,11 @@ class Controllers:
             bus.apply(rules.control_kl)
 
     def anneal_noise_target(self, progress_before: float, progress_after: float) -> None:
-        """Lower the default noise target, as the share of the step budget that is spent moves between these values.
+        """Lower the target for the advantages' noise on a cosine schedule, so that later rollouts are longer.
 
-        Early updates need only a rough direction, and later ones a fine one. So the target falls along half a cosine,
-        until the first noise ratios would call for the default rollout length. A target that the user set stays put.
+        The arguments are the fractions of training done before and after this update. Early updates need only a rough
+        gradient, and later ones a precise one. The schedule ends at the target for which the noise that was measured at
+        the start would need the default rollout length. A target that the user set is not changed.
         """
         if self.settings.rollout.target is None:
             fall = (math.cos(math.pi * progress_before) - math.cos(math.pi * progress_after)) / 2

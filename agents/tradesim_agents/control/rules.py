@@ -1,4 +1,7 @@
-"""The controllers' update rules. Each changes the signal bus in place, on the CPU or as a one-thread CUDA kernel."""
+"""The feedback rules that tune hyperparameters during training.
+
+Each changes the array of hyperparameters and measurements (the bus) in place, on the CPU or in one CUDA thread.
+"""
 
 from tradesim.compiler import rule
 from tradesim.engine import Array
@@ -19,7 +22,11 @@ MAX_KL_COEF = 100.0
 
 
 def smooth_noise(bus: Array) -> None:
-    """Filter this update's measured noise ratio into the rollout controller's input, target and Wiener gain."""
+    """Smooth the latest measurement of the advantages' noise, and store what the rollout-length controller needs.
+
+    That is the smoothed noise ratio, its target (calibrated from the first measurements), and the Wiener gain, which is
+    the fraction of the ratio's variance that is signal and sets how fast the length adapts.
+    """
     measured = bus[Slot.NOISE_MEASURED]
     if measured <= 0:
         # The rollout earned no reward, so there is no input. The previous one must not be acted on again.
@@ -49,7 +56,7 @@ def smooth_noise(bus: Array) -> None:
 
 @rule
 def _calibrate_noise_target(bus: Array, measured: float) -> None:
-    """Record the first few noise ratios, and make their median the target if none has been set."""
+    """Record the first few measurements of the advantages' noise, and make their median its target if none is set."""
     count = int(bus[Slot.NOISE_COUNT])
     if count < CALIBRATION_UPDATES:
         # One step of an insertion sort.
@@ -88,7 +95,10 @@ def control_rollout(bus: Array) -> None:
 
 @rule
 def _homeostasis(bus: Array, slot: int) -> None:
-    """Raise a weight if the measurement in `slot` is under its target, then decay it to its baseline and clamp it."""
+    """Update a bonus's coefficient: raise it by any shortfall of its measurement, decay it to a baseline, and clamp it.
+
+    `bus[slot]` is the measurement, such as entropy. The coefficient, the target and the other settings follow it.
+    """
     shortfall = max(bus[slot + HomeostasisOffset.TARGET] - bus[slot], 0.0)
     weight = bus[slot + HomeostasisOffset.WEIGHT] + bus[slot + HomeostasisOffset.RELEASE] * shortfall
 
@@ -105,7 +115,7 @@ def control_diversity(bus: Array) -> None:
 
 
 def constrain_diversity(bus: Array) -> None:
-    """Take a step of dual ascent on the diversity bonus's weight, to keep diversity at its target or above."""
+    """Take a dual ascent step on the rare-action bonus's weight, to keep action entropy at or above its target."""
     shortfall = bus[Slot.DIVERSITY_TARGET] - bus[Slot.DIVERSITY]
     weight = bus[Slot.DIVERSITY_WEIGHT] + bus[Slot.DIVERSITY_DUAL_RATE] * shortfall
     bus[Slot.DIVERSITY_WEIGHT] = max(weight, 0.0)

@@ -79,7 +79,7 @@ class KlSettings(Settings):
 
 
 class ControlSettings(Settings):
-    """The settings of all four controllers."""
+    """The settings of the controllers that tune the rollout length, diversity bonus, entropy bonus and KL penalty."""
 
     rollout: RolloutSettings = RolloutSettings()
     diversity: DiversitySettings = DiversitySettings()
@@ -90,8 +90,8 @@ class ControlSettings(Settings):
     def overriding(cls, stored: Mapping[str, Any], *changes: Mapping[str, Any]) -> dict[str, Any]:
         """Return a run's stored settings with the `changes` applied.
 
-        Stored settings have the rollout controller's filled in. If the result has a fixed rollout length, those are
-        unset, so that they are not mistaken for a conflicting choice by the user.
+        If the result fixes the rollout length, the stored `rollout.first_steps` and `rollout.target` are dropped. They
+        apply only to an adaptive length, and would otherwise be refused as conflicting with the fixed one.
         """
         merged = merge(stored, *changes)
         rollout = merged.get("rollout")

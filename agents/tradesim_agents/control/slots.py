@@ -1,4 +1,7 @@
-"""Names the values on the signal bus. Checkpoints store the bus in this order, so the order is a file format."""
+"""Names the entries of the signal bus, the array of tuned hyperparameters and training measurements.
+
+Checkpoints store the array in this order, so the order is part of their file format.
+"""
 
 from enum import auto
 
@@ -6,7 +9,10 @@ from tradesim.compiler import IntEnum
 
 
 class Slot(IntEnum):
-    """An index into the signal bus. The log and the user know each slot by its name in lower case."""
+    """The index of one tuned hyperparameter or training measurement in their shared array (the signal bus).
+
+    The log and the user know each by its name in lower case.
+    """
 
     # The rollout controller's output and inputs.
     ROLLOUT_STEPS = 0
@@ -55,7 +61,7 @@ class Slot(IntEnum):
 
 
 class HomeostasisOffset(IntEnum):
-    """How far after a measurement's slot a homeostatic controller keeps its weight and each of its settings."""
+    """The offsets in the bus array from a measurement, such as entropy, to its bonus's weight and settings."""
 
     WEIGHT = 1
     TARGET = auto()

@@ -1,4 +1,4 @@
-"""Fits the forecast of the next return that learners start from, chooses its band rule, and attaches it to a market.
+"""Fits the return forecast that learners start from, chooses a no-trade band for it, and adds it to a simulation.
 
-`attach` is the way in. The simulator's `tradesim.market.forecast` only evaluates the result.
+The entry points are in `attach.py`. The simulator's `tradesim.market.forecast` only evaluates a fitted forecast.
 """

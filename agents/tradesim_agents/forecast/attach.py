@@ -1,4 +1,4 @@
-"""Gives a market its forecast: adds the slow features that one can use, fits it, and checks it in a real backtest."""
+"""Adds a return forecast to a simulation: adds long-term trend features, fits the forecast, and backtests it."""
 
 import warnings
 from collections.abc import Callable
@@ -37,11 +37,11 @@ def with_trend_features(simulation: Simulation, train: Period) -> Simulation:
 def fit_and_attach(
     simulation: Simulation, ranges: list[range], period: Period, exposure: float, progress: Callable[[float], None]
 ) -> tuple[Simulation, FittedForecast]:
-    """Fit a forecast to these ranges of rows, and return the simulation that observes it, and the fit.
+    """Fit a return forecast to these ranges of bars. Return the simulation with it in the observations, and the fit.
 
-    `period` spans the ranges. The largest position is usually worth `exposure` times the equity.
-    The fit knows only the costs of orders. So the forecast becomes "nothing" unless its rule also makes money over
-    `period` in a real backtest, with carry, stops and lots.
+    `period` is the time that the ranges cover. `exposure` is the largest position's typical value over the equity. The
+    fit allows only for the costs of orders. So the forecast is replaced by an empty one unless trading it also makes
+    money over `period` in a full backtest, with financing, stops and lot sizes.
     """
     # These load scikit-learn, which takes a second.
     from tradesim_agents.forecast.choice import fit
@@ -56,7 +56,7 @@ def fit_and_attach(
 
 
 def _rule_return_bps(simulation: Simulation, period: Period) -> float:
-    """Return what the band rule on this simulation's forecast earns over the period, in basis points per bar."""
+    """Return the backtested return of trading the simulation's forecast through its no-trade band, in bps per bar."""
     assert simulation.layout is not None
     policy = Policy.from_forecast(simulation.layout, simulation.settings)
     return score_policy(policy, simulation, period)["return_bps"]

@@ -1,4 +1,4 @@
-"""Chooses the band rule that suits a forecast, and estimates how much of the forecast's return it keeps after costs."""
+"""Chooses the no-trade band through which to trade a return forecast, and estimates how much return survives costs."""
 
 from typing import NamedTuple, Self
 
@@ -24,14 +24,17 @@ COST_QUANTILE = 0.9  # at which their costs are capped
 
 
 class RuleChoice(NamedTuple):
-    """The best band rule for a forecast."""
+    """The best no-trade-band rule for a forecast, and the fraction of the cost-free return that it keeps."""
 
     rule: ForecastRule
     share_kept: float  # of what the forecast would earn without costs or variance; 0 if no rule makes a profit
 
 
 class RuleSearch(NamedTuple):
-    """The rows on which band rules are tried, and what trading costs there. Costs are in volatility units."""
+    """A grid search for the no-trade band that trades a forecast best: the bars to try it on, and the trading costs.
+
+    Costs are in units of ATR over the close.
+    """
 
     rows: np.ndarray  # runs of consecutive rows of the panel
     targets: np.ndarray  # the positions that a rule chooses from, as they are observed
@@ -41,7 +44,10 @@ class RuleSearch(NamedTuple):
 
     @classmethod
     def of(cls, simulation: Simulation, rows: np.ndarray, exposure: float) -> Self:
-        """Return a search over some of these rows. The largest position is usually worth `exposure` times equity."""
+        """Return a search for the best no-trade band over a subsample of these bars, with their trading costs.
+
+        `exposure` is the typical value of the largest allowed position, as a multiple of the equity.
+        """
         settings = simulation.settings
         run_count = min(-(-len(rows) // MAX_RUN_ROWS), MAX_RUNS)
         search_rows = np.concatenate([run[:MAX_RUN_ROWS] for run in np.array_split(np.sort(rows), run_count)])
@@ -60,8 +66,9 @@ class RuleSearch(NamedTuple):
         return cls(search_rows, targets * settings.position_scale, cost, variance_drag, bars_per_decision=1)
 
     def best_rule(self, forecast: np.ndarray, slope: float) -> RuleChoice:
-        """Return the rule that earns most after costs, given the forecast at `rows` and the return per unit of it.
+        """Return the no-trade-band rule that earns most after costs from this forecast.
 
+        `forecast` has a value for each of `self.rows`, and `slope` is the expected return for a forecast of 1.
         Positions are valued by the forecast and not by the realised returns, whose noise would decide the choice.
         """
         forecast = np.ascontiguousarray(forecast[:: self.bars_per_decision])
@@ -83,7 +90,10 @@ class RuleSearch(NamedTuple):
 def _follow_rule(
     forecast: np.ndarray, targets: np.ndarray, threshold: float, risk_aversion: float
 ) -> tuple[float, float]:
-    """Run a band rule over a forecast, and return its total forecast return less its risk penalty, and its turnover."""
+    """Trade a forecast series through a no-trade band, and return the total utility and the total turnover.
+
+    The utility of each bar is position × forecast − `risk_aversion` × position².
+    """
     position = 0.0
     utility = 0.0
     turnover = 0.0
@@ -102,9 +112,9 @@ def _follow_rule(
 
 
 def trading_cost(simulation: Simulation, rows: np.ndarray, target: float) -> float:
-    """Return the typical cost of an order as a share of its value, in volatility units.
+    """Return the typical cost of an order as a fraction of its value, in units of ATR over the close.
 
-    It is measured by running round trips to `target` through the step at some of these rows, so every fee counts.
+    It is measured by simulating round trips to the position `target` at some of these bars, so every fee counts.
     """
     panel = simulation.panel
     volatility_units = simulation.raw_bars["vol"]

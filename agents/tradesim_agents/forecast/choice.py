@@ -27,7 +27,7 @@ Progress = Callable[[float], None]  # is told the share of the work that is done
 
 
 class _Evaluation(NamedTuple):
-    """How well one set of weights forecasts out of fold."""
+    """The out-of-fold performance of one linear forecast model, and the best no-trade band for trading it."""
 
     slope: float  # the next bar's return for a forecast of 1, in volatility units
     t: float  # the slope's t statistic
@@ -39,10 +39,11 @@ class _Evaluation(NamedTuple):
 def fit(
     simulation: Simulation, ranges: list[range], exposure: float, progress: Progress, relative: bool = False
 ) -> FittedForecast:
-    """Fit a forecast to these ranges of a scaled simulation's rows. It is "nothing" unless some model is credible.
+    """Fit a return forecast to these ranges of bars, or return an empty one if no model is significant and profitable.
 
-    The largest position is usually worth `exposure` times the equity. A `relative` forecast is of returns less their
-    mean over the symbols, and uses only the features that compare symbols. Any other forecast uses the rest.
+    The simulation's features must be scaled already. `exposure` is the largest position's typical value over the
+    equity. A `relative` forecast predicts returns less their mean over the symbols, from the cross-sectional features
+    only. Any other forecast uses the remaining features.
     """
     layout = simulation.layout
     assert layout is not None
@@ -87,7 +88,7 @@ def fit(
 
 
 def _input_features(layout: Layout, relative: bool) -> list[str]:
-    """Return the features that compare symbols if `relative`, and otherwise the rest. The user's own come first."""
+    """Return the names of the cross-sectional features if `relative`, or else of all others, custom ones first."""
     names = [name for name in layout.columns if (name != source_of(name)) == relative]
     return sorted(names, key=lambda name: not source_of(name).startswith(USER_PREFIX))
 
@@ -95,7 +96,10 @@ def _input_features(layout: Layout, relative: bool) -> list[str]:
 def _cross_validate(
     simulation: Simulation, sample: Sample, names: list[str], progress: Progress
 ) -> tuple[Terms, Moments, list[Candidate]]:
-    """Return the terms made from these features, their moments, and every model fitted without each fold."""
+    """Build regression terms from the named features, and fit every candidate model with each fold left out in turn.
+
+    Return the terms, their sums of products, and the fitted candidates.
+    """
     layout = simulation.layout
     assert layout is not None
     window_starts = layout.starts(sample.rows)
@@ -114,10 +118,10 @@ def _cross_validate(
 
 
 def _blend_shares(candidates: list[Candidate], evaluations: list[_Evaluation]) -> tuple[np.ndarray | None, float]:
-    """Return each model's weight in the blend, and the highest t statistic of any credible model.
+    """Return each candidate model's weight in the blended forecast, and the highest t statistic of any that qualifies.
 
-    A model is credible if its evidence reaches `MIN_EVIDENCE` and its rule makes a profit after costs.
-    If none is, return None and the highest t statistic of them all.
+    A model qualifies if its t statistic, after a complexity penalty, reaches `MIN_EVIDENCE`, and trading it is
+    profitable after costs. If none does, return None and the highest t statistic of them all.
     """
     t_statistics = np.array([max(evaluation.t, 0.0) for evaluation in evaluations])
     shares_kept = np.array([evaluation.choice.share_kept for evaluation in evaluations])

@@ -1,4 +1,4 @@
-"""The result of fitting a forecast, which is all that training needs of it, and its file."""
+"""Defines `FittedForecast`, the result of fitting a return forecast, and saves and loads it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,9 +35,10 @@ class FittedForecast:
 
     @classmethod
     def inherited(cls, simulation: Simulation, ranges: list[range], forecast: Forecast) -> Self:
-        """Return a parent policy's forecast unchanged, with its slope and horizon measured on these ranges of rows.
+        """Return a warm-start policy's forecast without refitting it, and measure its slope and horizon on these bars.
 
-        The simulation must observe that forecast already.
+        The slope is that of next-bar returns regressed on the forecast. The simulation's observations must include the
+        forecast already.
         """
         rows = decision_rows(ranges)
         values = simulation.market.forecast[rows].astype(np.float64)
@@ -48,7 +49,7 @@ class FittedForecast:
 
     @classmethod
     def _without_folds(cls, forecast: Forecast, **figures: Any) -> Self:
-        """Return a result in which the forecast's own weights serve every row."""
+        """Return a `FittedForecast` with no cross-validation folds, whose out-of-fold values are the forecast's own."""
         return cls(forecast, forecast.weights[None], np.zeros(0, np.int64), **figures)
 
     def attached_to(self, simulation: Simulation, until: int) -> Simulation:
@@ -75,7 +76,7 @@ class FittedForecast:
         return values
 
     def summary(self) -> dict[str, Any]:
-        """Return the figures that a run's summary shows for its forecast. `band` is the rule's threshold."""
+        """Return the model's kind, horizon, t statistic and no-trade threshold (`band`), for a run's summary."""
         return {"model": self.model, "horizon": self.horizon, "t": self.t, "band": float(self.forecast.parts()["band"])}
 
     def save(self, path: Path) -> None:
@@ -86,7 +87,10 @@ class FittedForecast:
 
     @classmethod
     def load(cls, path: Path, input_count: int) -> Self:
-        """Return what `save` wrote. Raise InputError if it is damaged, or reads past `input_count` observed values."""
+        """Load a fitted forecast that `save` wrote.
+
+        Raise InputError if the file is damaged, or the forecast uses an input beyond the first `input_count`.
+        """
         arrays, description = storage.read(path, FORMAT_VERSION)
         try:
             figures = {name: description[name] for name in ("slope", "horizon", "t", "model", "too_few")}

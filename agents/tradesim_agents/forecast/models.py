@@ -1,4 +1,4 @@
-"""The family of ridge and lasso models. Each is fitted from sums over the rows, so more rows take no longer."""
+"""Fits the candidate ridge and lasso forecast models, from Gram matrices, so the time does not grow with the data."""
 
 import math
 import warnings
@@ -24,7 +24,7 @@ SLOW_FEATURES = ("return_16", "return_64", "trend", "channel", *TREND_FEATURES)
 
 
 class ModelKind(NamedTuple):
-    """A kind of model, and how much more evidence it must show because it searches among more terms."""
+    """A kind of regression model, such as ridge or lasso, and its complexity penalty in model selection."""
 
     name: str
     complexity_penalty: float  # in log likelihood
@@ -36,7 +36,7 @@ NONLINEAR_LASSOS = [ModelKind("nonlinear lasso", 5.0 + 1.5 * math.log2(size)) fo
 
 
 class Candidate(NamedTuple):
-    """One model, fitted to the returns over one horizon."""
+    """One candidate forecast model, fitted to the returns over one horizon, with its weights for each fold."""
 
     kind: ModelKind
     horizon: int  # in bars
@@ -44,15 +44,15 @@ class Candidate(NamedTuple):
 
     @property
     def penalty(self) -> float:
-        """Return the log likelihood that is deducted from the model's evidence, for its complexity and its horizon."""
+        """Return the model-selection penalty, in log likelihood, which grows with complexity and horizon."""
         return self.kind.complexity_penalty + HORIZON_PENALTY * math.log2(self.horizon)
 
 
 def fit_candidates(moments: Moments, feature_names: list[str], is_screened: np.ndarray) -> list[Candidate]:
-    """Fit every model to every horizon, without each fold and then with all, and return them.
+    """Fit and return every ridge and lasso model at every horizon, with each fold left out and then on all the data.
 
-    The terms are the constant, then the features with these names, then the nonlinear terms. `is_screened` is
-    (FOLDS + 1, horizons, nonlinear terms), and says which of those each fit may use.
+    The regressors are the constant, then the features with these names, then the nonlinear terms. `is_screened` is a
+    (FOLDS + 1, horizons, nonlinear terms) mask of the nonlinear terms that each fit may use.
     """
     grams = leave_each_fold_out(moments.grams)
     products = leave_each_fold_out(moments.products)
@@ -77,7 +77,7 @@ def fit_candidates(moments: Moments, feature_names: list[str], is_screened: np.n
 
 
 def _ridge_groups(feature_names: list[str]) -> list[np.ndarray]:
-    """Return the indices of the terms in each ridge model: the user's features, the slow ones and a drift, and all."""
+    """Return each ridge model's regressor indices: custom features, slow features plus an intercept, and all."""
     constant = 0
     indexed_names = list(enumerate(feature_names, start=1))
     custom = [index for index, name in indexed_names if name.startswith(USER_PREFIX)]
@@ -89,7 +89,7 @@ def _ridge_groups(feature_names: list[str]) -> list[np.ndarray]:
 def _fit_family(
     gram: np.ndarray, target: np.ndarray, ridge_groups: list[np.ndarray], is_linear: np.ndarray, is_screened: np.ndarray
 ) -> Iterator[tuple[ModelKind, np.ndarray]]:
-    """Yield each model's kind and weights, given the terms' mean products with each other and with the returns."""
+    """Yield the kind and weights of each ridge and lasso model, given `gram` = X'X / n and `target` = X'y / n."""
     for group in ridge_groups:
         for penalty in RIDGE_PENALTIES:
             weights = np.zeros(len(gram))
@@ -103,9 +103,10 @@ def _fit_family(
 
 
 def _fit_lassos(gram: np.ndarray, target: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Return, for each of `LASSO_SIZES`, the weights of the least shrunken lasso with no more terms than that.
+    """Return, for each size in `LASSO_SIZES`, the least regularised lasso's weights with at most that many nonzero.
 
-    Each term is multiplied by its scale first, so a smaller scale makes it enter later, and 0 leaves it out.
+    Each regressor is first multiplied by its entry of `scales`, so a smaller scale makes it enter the lasso path later,
+    and 0 leaves it out.
     """
     used = np.flatnonzero(scales)
     used_scales = scales[used]

@@ -1,4 +1,4 @@
-"""The sums over a sample's rows from which every linear model of its terms can be fitted and scored."""
+"""The sufficient statistics (X'X and X'y for each fold) from which every linear forecast model is fitted and scored."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -13,7 +13,10 @@ MIN_VARIANCE = 1e-9  # a term that varies less than this is dropped
 
 
 class Moments(NamedTuple):
-    """Each fold's sums of products of standardised terms. The first term is the constant, and stays 1."""
+    """X'X and X'y for each cross-validation fold, where X holds the standardised regressors (terms) and y the returns.
+
+    The first regressor is the constant 1, which is not standardised.
+    """
 
     grams: np.ndarray  # (FOLDS, terms, terms): with each other
     products: np.ndarray  # (FOLDS, horizons, terms): with the returns over each horizon
@@ -22,7 +25,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample, terms: Terms, values: TermValues, on_rows_done: Callable[[int], None]) -> Self:
-        """Return the moments of these terms, of which the first must be the constant, from one pass over the sample."""
+        """Return each fold's X'X and X'y for the regressors `terms`, in one pass. The first must be the constant."""
         grams = np.zeros((FOLDS, terms.size, terms.size))
         products = np.zeros((FOLDS, len(HORIZONS), terms.size))
         block_products = np.zeros((FOLDS * BLOCKS_PER_FOLD, terms.size))
@@ -58,12 +61,12 @@ class Moments(NamedTuple):
         return float(slope), float(t)
 
     def raw_weights(self, weights: np.ndarray) -> np.ndarray:
-        """Return the float32 weights of the raw terms that give the same forecast as these of the standardised ones."""
+        """Convert weights on the standardised regressors to the equivalent float32 weights on the raw ones."""
         return (weights @ self.standardiser).astype(np.float32)
 
 
 def _standardiser(mean_products: np.ndarray) -> np.ndarray:
-    """Return the matrix that gives every term but the constant a mean of 0 and a variance of 1."""
+    """Return the matrix that gives every regressor but the constant a mean of 0 and a variance of 1, given X'X / n."""
     means = np.r_[0, mean_products[0, 1:]]
     variances = mean_products.diagonal() - means**2
     scales = np.where(variances > MIN_VARIANCE, 1 / np.sqrt(variances.clip(min=MIN_VARIANCE)), 0)

@@ -1,4 +1,4 @@
-"""Fits a portfolio's forecast, which blends one of returns with one of returns relative to the other symbols."""
+"""Fits a portfolio's forecast, as a blend of a forecast of outright returns and one of cross-sectional returns."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ ABSOLUTE_WORK = 0.7  # the share of the time that the first fit takes, for repor
 
 
 def fit_portfolio(simulation: Simulation, ranges: list[range], exposure: float, progress: Progress) -> FittedForecast:
-    """Fit an absolute and a relative forecast to these ranges of rows, and return the best mixture of the two."""
+    """Fit forecasts of outright and of cross-sectionally demeaned returns to these bars, and return the best mix."""
     absolute = fit(simulation, ranges, exposure, lambda share: progress(ABSOLUTE_WORK * share))
     relative = fit(
         simulation, ranges, exposure, lambda share: progress(1 - (1 - ABSOLUTE_WORK) * (1 - share)), relative=True
@@ -29,7 +29,7 @@ def fit_portfolio(simulation: Simulation, ranges: list[range], exposure: float, 
 
 
 def _mix(simulation: Simulation, rows: np.ndarray, exposure: float, parts: list[FittedForecast]) -> FittedForecast:
-    """Return the mixture of these forecasts that has the highest Sharpe ratio out of fold, with its own band rule."""
+    """Return the blend of these forecasts with the highest out-of-fold Sharpe ratio, with its own no-trade band."""
     returns = next_returns(simulation, rows)
     values = np.array([part.out_of_fold(simulation, rows) for part in parts], np.float64)
     # Regressing 1 on the parts' returns gives the mixture with the highest Sharpe ratio (Britten-Jones, 1999).

@@ -1,4 +1,4 @@
-"""Fits the user's scikit-learn style regressor to later returns, and chooses the band rule that trades its forecast."""
+"""Fits the user's scikit-learn style regressor to future returns, and chooses a no-trade band for its forecast."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ REFUSED_IN_NAMES = re.compile(r'[\[\]{}<",:\s]')  # the characters that LightGBM
 
 
 class FittedRegressor(NamedTuple):
-    """The user's regressor once fitted, and how its predictions become a forecast that a band rule trades."""
+    """The user's fitted regressor, with the scale of its predictions and the no-trade band through which they trade."""
 
     model: Any  # None if no horizon paid for its costs
     relative: bool  # whether it forecasts returns less their mean over the symbols
@@ -56,10 +56,10 @@ class FittedRegressor(NamedTuple):
 def fit_regressor(
     simulation: Simulation, ranges: list[range], exposure: float, make_model: Callable[[], Any]
 ) -> FittedRegressor:
-    """Fit a new model to these ranges of rows, with the horizon and the band rule that do best out of fold.
+    """Fit the user's model to these ranges of bars, with the horizon and the no-trade band that do best out of fold.
 
-    A portfolio also tries returns less their mean over the symbols. The largest position is usually worth `exposure`
-    times the equity.
+    For a portfolio, it also tries predicting returns less their mean over the symbols. `exposure` is the typical value
+    of the largest allowed position, as a multiple of the equity.
     """
     row_count = len(tradable_rows(simulation, ranges))
     if row_count < MIN_ROWS:
@@ -82,7 +82,7 @@ def fit_regressor(
 
 
 class _Trial(NamedTuple):
-    """The cross-validated result of fitting the model to one kind of return."""
+    """The cross-validated result of fitting the user's model to the outright or relative returns over one horizon."""
 
     regressor: FittedRegressor  # without its model
     returns: np.ndarray  # that it was fitted to
@@ -90,7 +90,7 @@ class _Trial(NamedTuple):
 
 
 class _CrossValidation:
-    """Scores a regressor out of fold, on one sample's rows."""
+    """Cross-validates the user's regressor on the training bars, scoring how well its predictions trade after costs."""
 
     def __init__(self, simulation: Simulation, sample: Sample, exposure: float, make_model: Callable[[], Any]) -> None:
         self.simulation = simulation
@@ -130,7 +130,7 @@ class _CrossValidation:
 
 
 def _as_forecast(predictions: np.ndarray, scale: float) -> np.ndarray:
-    """Return predictions in units of their scale, clipped as any observed feature is."""
+    """Return the predictions divided by `scale` and clipped to ±`FEATURE_LIMIT`, like any other observed feature."""
     return (predictions / scale).clip(-FEATURE_LIMIT, FEATURE_LIMIT).astype(np.float32)
 
 

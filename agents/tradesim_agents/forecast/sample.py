@@ -1,4 +1,4 @@
-"""The data that a forecast is fitted to: later returns in volatility units, cut into folds by time."""
+"""The data that a forecast is fitted to: future returns in units of ATR over the close, cut into folds by time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ CHUNK_ROWS = 4096  # that are worked on at a time, to bound memory
 
 @dataclass(frozen=True)
 class Sample:
-    """The rows that a forecast is fitted to, in time order, with their later returns and cross-validation folds."""
+    """The bars that a forecast is fitted to, in time order, with their future returns and cross-validation folds."""
 
     rows: np.ndarray  # (rows,) indices into the panel
     returns: np.ndarray  # (horizons, rows) float32: the mean return per bar over each of `HORIZONS`
@@ -29,9 +29,10 @@ class Sample:
 
     @classmethod
     def of(cls, simulation: Simulation, ranges: list[range], relative: bool = False) -> Self:
-        """Return the sample of these ranges of rows. No return reads a bar past the end of its range or its fold.
+        """Return the tradable bars in these ranges, with their future returns and their cross-validation folds.
 
-        With `relative`, each return has the mean over the symbols at its time subtracted.
+        Future returns are cut off at the end of their range or fold. With `relative`, each return has the mean over the
+        symbols at its time subtracted.
         """
         rows = tradable_rows(simulation, ranges)
         returns = next_returns(simulation, rows)
@@ -62,9 +63,9 @@ class Sample:
 
 
 def _purged_horizon_returns(returns: np.ndarray, rows: np.ndarray, folds: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield, for each of `HORIZONS`, the sum of the next so many returns from each row, divided by the horizon.
+    """Yield, for each horizon h in `HORIZONS`, the sum of the h one-bar returns that start at each row, divided by h.
 
-    A sum stops at a gap in the rows and at the end of its fold, so that no return is both fitted to and scored on.
+    A sum stops at a gap in the rows and at the end of its fold, so that no return leaks from one fold into another.
     """
     run_starts = np.flatnonzero((np.diff(rows) != 1) | (np.diff(folds) != 0)) + 1
     indices = np.arange(len(rows))
@@ -76,12 +77,18 @@ def _purged_horizon_returns(returns: np.ndarray, rows: np.ndarray, folds: np.nda
 
 
 def decision_rows(ranges: list[range]) -> np.ndarray:
-    """Return the rows of these ranges whose next return ends within their range: all but the last two of each."""
+    """Return the indices of all but the last two bars of each range.
+
+    A decision at a close earns the return between the next two opens, so those two bars must be in the range too.
+    """
     return np.concatenate([np.arange(rows.start, rows.stop - 2) for rows in ranges])
 
 
 def tradable_rows(simulation: Simulation, ranges: list[range]) -> np.ndarray:
-    """Return the `decision_rows` whose next bar is within trading hours, so that an order could fill in it."""
+    """Return the indices of the bars in these ranges at whose close an order could be placed and its return measured.
+
+    That leaves out the last two bars of each range, and any bar whose next bar is outside trading hours.
+    """
     rows = decision_rows(ranges)
     if not simulation.settings.has_hours:
         return rows
@@ -90,10 +97,10 @@ def tradable_rows(simulation: Simulation, ranges: list[range]) -> np.ndarray:
 
 
 def next_returns(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
-    """Return what a long position decided at each row's close earns in one bar, in volatility units and clipped.
+    """Return the clipped one-bar return of a long position ordered at each bar's close, in units of ATR over the close.
 
-    It runs from the next open, where the order fills, to the open after that. Under `flat_overnight` it ends at the
-    session's close instead. It is 0 if the next bar is a halt.
+    It runs from the next open, where the order fills, to the open after that. With the `flat_overnight` setting, a
+    session's last bar ends at its close instead. It is 0 if trading is halted in the next bar.
     """
     bars = simulation.raw_bars
     entry_price = bars["open"][rows + 1]

@@ -1,4 +1,7 @@
-"""The terms that a forecast may be made of, and the screen that keeps a few of the thousands of nonlinear ones."""
+"""Builds a forecast's candidate regressors (terms), and screens the thousands of nonlinear ones down to a few.
+
+A term is a product of up to three clipped features.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,7 +25,7 @@ TermValues = Callable[[Terms, slice], np.ndarray]  # gives (terms, rows) values 
 
 
 def single_features(inputs: np.ndarray, low: float = -FEATURE_CLIP, high: float = FEATURE_CLIP) -> Terms:
-    """Return one term for each of these inputs: the feature alone, clipped to the range from `low` to `high`."""
+    """Return a regression term for each feature index in `inputs`: that feature, clipped to [`low`, `high`]."""
     terms = Terms.constants(len(inputs))
     terms.inputs[:, 0] = inputs
     terms.low[:, 0] = low
@@ -31,17 +34,20 @@ def single_features(inputs: np.ndarray, low: float = -FEATURE_CLIP, high: float 
 
 
 def concatenate_terms(*groups: Terms) -> Terms:
-    """Return all the terms of these groups, in order."""
+    """Join several sets of regression terms into one, in order."""
     return Terms(*(np.concatenate(arrays) for arrays in zip(*groups, strict=True)))
 
 
 def _multiply(left: Terms, right: Terms) -> Terms:
-    """Return the products, pair by pair, of terms with one factor and terms with at most two."""
+    """Return the regression terms `left[i] × right[i]`. A `left` term must have one factor, a `right` at most two."""
     return Terms(*(np.c_[first[:, :1], others[:, :2]] for first, others in zip(left, right, strict=True)))
 
 
 class ProductGrid(NamedTuple):
-    """Candidate terms that are each a `left` term times a `right` one, so one matrix product gives all their sums."""
+    """A set of candidate regression terms, each the product of one term from `left` and one from `right`.
+
+    In this form, one matrix product gives the sums over the data of all the candidates.
+    """
 
     left: Terms
     right: Terms
@@ -49,12 +55,12 @@ class ProductGrid(NamedTuple):
 
     @property
     def terms(self) -> Terms:
-        """Return the candidate terms themselves."""
+        """Return the candidate regression terms as one `Terms`, with each `left` and `right` pair multiplied out."""
         left_indices, right_indices = self.cells
         return _multiply(self.left.take(left_indices), self.right.take(right_indices))
 
     def sums(self, values: TermValues, chunk: slice, targets: np.ndarray) -> np.ndarray:
-        """Return the sums over these rows of each candidate times each target, and then of its square.
+        """Return Σ x·y for each candidate term x and each target y, and then Σ x², over the rows in `chunk`.
 
         `targets` is (targets, rows), and the result is (targets + 1, candidates).
         """
@@ -66,7 +72,7 @@ class ProductGrid(NamedTuple):
 
 
 def _curves(inputs: np.ndarray) -> ProductGrid:
-    """Return the nonlinear functions of one feature: a step and two hinges at each knot, and a clip at ±1."""
+    """Return candidate nonlinear terms of each single feature: a step and two hinges at each knot, and a clip at ±1."""
     bounds = []
     for knot in KNOTS:
         bounds += [(knot - STEP_HALF_WIDTH, knot + STEP_HALF_WIDTH), (knot, FEATURE_CLIP), (-FEATURE_CLIP, knot)]
@@ -76,7 +82,7 @@ def _curves(inputs: np.ndarray) -> ProductGrid:
 
 
 def _pairs(inputs: np.ndarray) -> ProductGrid:
-    """Return the products of two features or their signs. A sign lets one feature switch another on."""
+    """Return candidate interaction terms: every product of two factors, where a factor is a feature or its sign."""
     signs = single_features(inputs, -STEP_HALF_WIDTH, STEP_HALF_WIDTH)
     factors = concatenate_terms(single_features(inputs), signs)
     return ProductGrid(factors, factors, np.triu_indices(factors.size))
@@ -94,10 +100,10 @@ def _triples(inputs: np.ndarray) -> ProductGrid:
 def screen_nonlinear_terms(
     sample: Sample, inputs: np.ndarray, values: TermValues, on_rows_done: Callable[[int], None]
 ) -> tuple[Terms, np.ndarray]:
-    """Return the nonlinear terms of these inputs that are most correlated with later returns, and flags for each.
+    """Return the nonlinear terms of these features that correlate most with future returns, and a mask of their use.
 
-    The (FOLDS + 1, horizons, terms) flags say which fits may use a term: one without each fold, and last one with all.
-    A fold's terms are chosen without its rows, or the choice would already know the returns that it is scored on.
+    The (FOLDS + 1, horizons, terms) mask says which terms each fit may use. There is a fit with each fold left out, and
+    a last one on all the data. Each fit's terms are selected without its held-out fold, to avoid leakage.
     """
     paired = inputs[:MAX_PAIRED_FEATURES]
     grids = [_curves(paired), _pairs(paired), _triples(inputs[:MAX_TRIPLED_FEATURES])]
@@ -120,7 +126,8 @@ def screen_nonlinear_terms(
 def _correlation_strengths(sample: Sample, sums: np.ndarray) -> np.ndarray:
     """Return (FOLDS + 1, horizons, terms) values in proportion to each term's absolute correlation with the returns.
 
-    `sums` is (FOLDS, horizons + 2, terms): each fold's sums of a term times each return, the term and its square.
+    `sums` is (FOLDS, horizons + 2, terms). For each fold and regression term x, it holds Σ x·y for each horizon's
+    return y, then Σ x, and then Σ x².
     """
     bounds = sample.fold_bounds
     counts = leave_each_fold_out(np.diff(bounds))

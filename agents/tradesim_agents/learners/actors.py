@@ -1,6 +1,7 @@
 """The actor networks of PPO and GRPO, which map observations to a distribution over actions.
 
-Where there is a forecast, an actor's network only corrects the forecast's band rule, so training starts from that rule.
+If a return forecast was fitted, the network's outputs are added to those of a fixed rule that trades the forecast
+through a no-trade band (`BandRule`). Training then starts from that rule, and learns corrections to it.
 """
 
 import math
@@ -40,7 +41,10 @@ class Actor(nn.Module, ABC):
 
     @abstractmethod
     def action_bins(self, actions: Tensor) -> Tensor:
-        """Return the int64 bin in which the diversity bonus counts each action. There is one for each position."""
+        """Return each action's int64 histogram bin, from which the reward bonus for rarely taken actions is computed.
+
+        There are as many bins as there are entries in the `positions` setting.
+        """
 
     @abstractmethod
     def relative_entropy(self, entropy: Tensor) -> Tensor:
@@ -52,10 +56,11 @@ class Actor(nn.Module, ABC):
 
 
 class CategoricalActor(Actor):
-    """An actor that chooses one of the `positions` in the settings.
+    """An actor with discrete actions, each of which is one of the target positions in the `positions` setting.
 
-    Random trading costs so much that agents learn to stay flat. So without a forecast, whose band does the same job,
-    the action that keeps the current position starts with a bias on its logit.
+    Random trading costs so much that agents learn to stay flat. So the action that keeps the current position starts
+    with `hold_bias` added to its logit. With a return forecast the bias starts at 0, since the forecast's no-trade band
+    already discourages trading.
     """
 
     def __init__(self, net: Mlp, band_rule: BandRule, hold_bias: float) -> None:
@@ -88,7 +93,7 @@ class CategoricalActor(Actor):
 
 
 class GaussianActor(Actor):
-    """An actor that chooses any target from the least to the greatest of `positions`, on a scale from −1 to 1."""
+    """An actor with a continuous action, where −1 to 1 maps onto the lowest to the highest allowed target position."""
 
     bin_edges: Tensor  # between equal parts of that scale
 
@@ -127,7 +132,11 @@ class GaussianActor(Actor):
 
 
 class PortfolioActor(GaussianActor):
-    """An actor that gives each of a portfolio's symbols a score. The envs (`Legs`) add the forecast and the band."""
+    """An actor for portfolios, whose continuous action is a score for one symbol.
+
+    The env wrapper `Legs` turns the score into a target position: it adds the scaled return forecast, and applies a
+    no-trade band around the sum.
+    """
 
     def __init__(self, net: Mlp, band_rule: BandRule, settings: MarketSettings, band: NoTradeBand) -> None:
         super().__init__(net, band_rule._replace(weight=0.0), settings)

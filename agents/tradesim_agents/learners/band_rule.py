@@ -1,4 +1,7 @@
-"""The band rule on the forecast, for batches of a learner's inputs. The learner's network only corrects it."""
+"""The fixed rule that trades the return forecast through a no-trade band (the band rule), on batches of torch inputs.
+
+A learner adds the rule's outputs to its network's, so the network only has to learn corrections to the rule.
+"""
 
 from typing import Any, NamedTuple, Self
 
@@ -11,9 +14,10 @@ from tradesim.policies import NoTradeBand, action_positions, action_score, rule_
 
 
 class BandRule(NamedTuple):
-    """The band rule's parameters, as a flat tuple that compiled kernels can take too.
+    """The parameters of the rule that trades the return forecast through a no-trade band.
 
-    Its methods take a network's (batch, size) inputs, of which the last value is the forecast.
+    It is a flat tuple so that Numba kernels can take it too. Its methods take a network's (batch, size) inputs, in
+    which the last value of each row is the forecast.
     """
 
     positions: Tensor  # (actions,) float32: the observed position that each discrete action asks for
@@ -29,7 +33,7 @@ class BandRule(NamedTuple):
     def of(
         cls, settings: MarketSettings, forecast: Forecast | None, weight: float, position_index: int, device: Any
     ) -> Self:
-        """Return the rule that trades this forecast. If there is none to trade, the rule has a weight of 0."""
+        """Return the no-trade-band rule for this return forecast. Without a forecast, its weight is 0."""
         forecast_rule = None if forecast is None else forecast.rule
         threshold, risk_aversion = forecast_rule or (1.0, 1.0)
         return cls(
@@ -48,7 +52,10 @@ class BandRule(NamedTuple):
         return (inputs[:, self.position_index, None] == self.positions).to(inputs.dtype)
 
     def scores(self, inputs: Tensor) -> Tensor:
-        """Return the rule's (batch, actions) scores times its weight, to add to a network's logits or Q values."""
+        """Return the (batch, actions) scores that the rule adds to a network's logits or Q-values.
+
+        An action's score is its position's forecast return, less penalties for risk and trading costs, times `weight`.
+        """
         if not self.weight:
             return inputs.new_zeros(len(inputs), len(self.positions))
         position = inputs[:, self.position_index, None]
@@ -56,7 +63,7 @@ class BandRule(NamedTuple):
         return self.weight * action_score(self.positions, position, forecast, self.threshold, self.risk_aversion)
 
     def target(self, inputs: Tensor) -> Tensor:
-        """Return the rule's (batch,) continuous action on a scale from −1 to 1, to add to a network's mean action."""
+        """Return the (batch,) target positions of the rule, scaled to [−1, 1], to add to an actor's mean action."""
         if not self.weight:
             return inputs.new_zeros(len(inputs))
         position = rule_position(self.band, inputs[:, self.position_index], inputs[:, -1], self.low, self.high)

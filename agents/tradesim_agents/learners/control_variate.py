@@ -1,9 +1,9 @@
-"""A control variate that takes the forecast's residual, the part of each return that it missed, out of the rewards.
+"""A control variate that reduces reward noise by subtracting the forecast's residual (realised less forecast return).
 
-On few bars the residual is almost all noise, which an agent would learn by heart. Without it, the agent is paid what
-its positions were expected to earn and charged what they cost, and so can learn when to wait, size and exit. The more
-bars there are, the more of the residual is kept, for the agent to find what the forecast has missed. In a portfolio,
-the move that the symbols have in common is taken out too.
+With few training bars the residual is almost all noise, which an agent would memorise. Once it is subtracted, the agent
+is paid its positions' expected return less their costs, and so can learn when to wait, how to size and when to exit.
+With more bars, more of the residual is left in the rewards, so that the agent can find what the forecast missed. In a
+portfolio, the residual move that the symbols have in common is subtracted too.
 """
 
 import numpy as np
@@ -18,7 +18,10 @@ HALF_KEPT_BARS = 200_000  # with this many training bars, half of the residual i
 
 
 def residual_share_kept(problem: Problem) -> float:
-    """Return the share of the forecast's residual that stays in the rewards, which grows with the training bars."""
+    """Return the fraction of the forecast's residual (realised less forecast return) that is left in training rewards.
+
+    The fraction grows towards 1 with the number of training bars, and is 1 if there is no forecast.
+    """
     if not problem.forecast:
         return 1.0
     bar_count = len(tradable_rows(problem.simulation, problem.train_ranges))
@@ -26,7 +29,10 @@ def residual_share_kept(problem: Problem) -> float:
 
 
 def removed_residuals(problem: Problem) -> np.ndarray:
-    """Return, for each row of the panel, the part of the next return that is taken out, in volatility units."""
+    """Return, for each bar, the unforecast part of its next return that training subtracts from rewards as noise.
+
+    The values are in units of ATR over the close, and are 0 outside the training period.
+    """
     simulation = problem.simulation
     rows = tradable_rows(simulation, problem.train_ranges)
     residuals = next_returns(simulation, rows)
@@ -42,9 +48,10 @@ def removed_residuals(problem: Problem) -> np.ndarray:
 
 
 def _common_component(residuals: np.ndarray, time_indices: np.ndarray) -> np.ndarray:
-    """Return the part of each residual that the other symbols' mean residual at the same time explains.
+    """Return each residual's market-wide part: its fitted value from a regression on the other symbols' mean residual.
 
-    However many symbols share a move, it is one sample. So it is shrunk by the number of times, and not of rows.
+    The result is shrunk towards 0 as the training data grows. The data is counted in distinct timestamps and not in
+    bars, since a move that many symbols share is still only one observation.
     """
     counts = np.bincount(time_indices)
     sums = np.bincount(time_indices, residuals)
@@ -54,7 +61,7 @@ def _common_component(residuals: np.ndarray, time_indices: np.ndarray) -> np.nda
 
 
 def reward_residuals(problem: Problem) -> np.ndarray:
-    """Return, for each row of the panel, what the control variate takes out of the reward for a target of 1."""
+    """Return, for each bar, the forecast residual in reward units, to subtract from the reward per unit of position."""
     simulation = problem.simulation
     settings = simulation.settings
     residuals = removed_residuals(problem)
@@ -66,7 +73,7 @@ def reward_residuals(problem: Problem) -> np.ndarray:
 
 
 class ControlVariate:
-    """Works out, on the device, how much of a single symbol's rewards is due to the forecast's residual."""
+    """Computes the part of each reward that is unforecast return noise, to subtract in single-symbol training."""
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         settings = problem.simulation.settings
@@ -75,9 +82,10 @@ class ControlVariate:
         self._positions = self._residuals.new_tensor(settings.positions) if is_discrete else None
 
     def rewards(self, rows: Tensor, actions: Tensor) -> Tensor:
-        """Return the amount to subtract from the reward for each action, which was chosen at that row of the panel.
+        """Return the noise to subtract from each action's reward: its target position times the forecast residual.
 
-        It goes by the target and not by what is then held, since a stop's exit depends on that very residual.
+        `rows` holds the index of the bar at which each action was chosen. The target is used and not the position
+        actually held, because a stop-loss makes the held position depend on the residual, which would bias the rewards.
         """
         targets = actions if self._positions is None else self._positions[actions.long()]
         return self._residuals[rows] * targets

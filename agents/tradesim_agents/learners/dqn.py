@@ -2,9 +2,10 @@
 
 Each update collects a rollout, adds its transitions to the replay buffer, and takes gradient steps on `dqn_loss`.
 
-This file is the definition. On a CPU, `fused/` computes the same actions and gradients faster. Each run first compares
-the two, and uses this file alone if they differ, so an edit to the loss takes effect. That check does not cover
-`collect`. TRADESIM_ACCELERATOR=off switches `fused/` off. See "Changing a learner" in docs/learning.md.
+This file is the reference implementation. On a CPU, the compiled kernels in `fused/` compute the same actions and
+gradients faster. Each run first compares the two, and uses this file alone if they differ, so an edit to the loss takes
+effect. That check does not cover `collect`. TRADESIM_ACCELERATOR=off switches `fused/` off. See "Changing a learner" in
+docs/learning.md.
 """
 
 import copy
@@ -35,7 +36,11 @@ BATCHES_PER_PASS = 4  # when new transitions' TD errors are measured; this bound
 
 
 class QNetwork(nn.Module):
-    """A dueling Q-network (Wang et al., 2016). Where there is a forecast, it only corrects the forecast's band rule."""
+    """A dueling Q-network (Wang et al., 2016).
+
+    If there is a return forecast, the scores of a fixed rule that trades it (`BandRule`) are added to the Q-values, so
+    the network only learns corrections to that rule.
+    """
 
     def __init__(self, net: Mlp, band_rule: BandRule) -> None:
         """Wrap a network whose outputs are each action's advantage, and then the state's value."""
@@ -54,14 +59,14 @@ class QNetwork(nn.Module):
 
 
 class RewardShaping(NamedTuple):
-    """What turns the replay buffer's raw returns into the rewards that the Q-network learns from."""
+    """The exploration bonuses and the reward scale that are applied to the replay buffer's raw returns for learning."""
 
     bonuses: Tensor  # (actions,): each action's current diversity bonus, which is added
     unit: Tensor  # scalar: the reward that counts as 1
 
 
 class LossTerms(NamedTuple):
-    """A batch's loss, and what the KL controller and prioritised replay take from it."""
+    """A batch's loss, its KL divergence from the reference policy, and its TD errors for prioritised replay."""
 
     loss: Tensor  # scalar
     reference_kl: Tensor  # scalar: from the policy that the run started with; 0 without a KL penalty
@@ -168,7 +173,7 @@ class Dqn:
     # Collecting
 
     def epsilon(self, progress: float) -> float:
-        """Return the share of steps to explore in, when this share of the step budget is spent."""
+        """Return ε, the probability of a random action, once the fraction `progress` of the training steps is done."""
         decayed = min(progress / self.config.explore_share, 1)
         return self.initial_epsilon + (self.config.epsilon - self.initial_epsilon) * decayed
 
@@ -193,11 +198,11 @@ class Dqn:
         return exploration
 
     def collect(self, exploration: Tensor) -> Rollout:
-        """Step every env once for each row of the (steps, envs) exploring actions, and return the rollout."""
+        """Collect and return an ε-greedy rollout. The (steps, envs) `exploration` holds random actions or GREEDY."""
         return self.collector.collect(len(exploration), lambda step, seen: self.act(seen, exploration[step]))
 
     def act(self, observations: Tensor, exploration: Tensor) -> Tensor:
-        """Return each row's exploring action or, where that is GREEDY, the action with the greatest Q-value."""
+        """Return each env's ε-greedy action: its entry of `exploration` or, if that is GREEDY, the best by Q-value."""
         greedy_actions = self.online(observations).argmax(-1)
         return torch.where(exploration == GREEDY, greedy_actions, exploration).float()
 
@@ -220,7 +225,10 @@ class Dqn:
     # Learning
 
     def optimise(self, new_transitions: int, shaping: RewardShaping, progress: float) -> tuple[Tensor, Tensor]:
-        """Take the gradient steps that the replay ratio calls for, and return their mean loss and reference KL."""
+        """Train on replayed batches, and return the mean loss and the mean KL divergence from the reference policy.
+
+        The number of transitions replayed is `new_transitions` times the `replay_ratio` setting.
+        """
         batch_size = self.config.batch_size
         assert batch_size is not None
         self.replay_debt += new_transitions * self.config.replay_ratio
@@ -249,7 +257,7 @@ class Dqn:
     # Saving
 
     def export(self) -> tuple[Perceptron, Arrays]:
-        """Return the target network as a model that trades, and the arrays that a later run needs to train on from it.
+        """Return the target network as a model that trades, and the arrays needed to warm-start a later run from it.
 
         The target network is a running mean of the weights, so its choices are steadier than the online network's.
         """

@@ -46,7 +46,10 @@ class EncodedPpo(Ppo):
         return [self.encoder]
 
     def collect(self, steps: int) -> tuple[Rollout, Tensor]:
-        """Return a rollout whose observations have the encodings in front, and its actions' log probabilities."""
+        """Collect a rollout, and return it with its actions' log probabilities.
+
+        Each observation in the rollout has the encoder's output concatenated in front of it.
+        """
         self._inputs_by_step.clear()
         self._memory_by_step.clear()
         rollout, log_probs = super().collect(steps)
@@ -56,7 +59,7 @@ class EncodedPpo(Ppo):
         return rollout._replace(observations=torch.stack([*self._inputs_by_step, last_inputs])), log_probs
 
     def network_inputs(self, step: int, observations: Tensor) -> Tensor:
-        """Return the encoder's values and then the observations, and advance each env's memory by one step."""
+        """Return the encoder's output concatenated with the observations, and advance each env's recurrent state."""
         encoded = self.encoder(observations, self.memory)
         inputs = torch.cat([encoded, observations], 1)
         self._inputs_by_step.append(inputs)
@@ -66,7 +69,7 @@ class EncodedPpo(Ppo):
         return inputs
 
     def minibatches(self, rollout: Rollout, samples: Tensor) -> Iterator[Batch]:
-        """Yield the rollout as shuffled sequences of one env's steps, each encoded again for the gradient."""
+        """Yield shuffled minibatches of sequences of consecutive steps, re-running the encoder for its gradient."""
         steps, envs = rollout.actions.shape
         device = self.collector.device
         length = min(self.encoder.sequence_length, steps)
@@ -103,13 +106,13 @@ class EncodedPpo(Ppo):
         return torch.cat(encoded_by_step)
 
     def export(self) -> tuple[Model, Arrays]:
-        """Return the encoder and actor as a model that trades, and the arrays that a later run needs to train on."""
+        """Return the encoder and actor as a model that trades, and the arrays needed to warm-start a later run."""
         model = replace(self.actor.export(), encoder=self.encoder.export())
         return model, self.collector.parent_state(self.optimiser.weights)
 
 
 def _standardised_next_returns(problem: Problem) -> np.ndarray:
-    """Return each row's next return, scaled to unit variance over the training period, and 0 outside that period."""
+    """Return each bar's next-bar return, scaled to unit variance over the training period, and 0 outside it."""
     rows = decision_rows(problem.train_ranges)
     returns = np.zeros(len(problem.simulation.panel), np.float32)
     returns[rows] = next_returns(problem.simulation, rows)

@@ -47,12 +47,19 @@ class GruEncoder(nn.Module):
 
 
 class ModuleEncoder(nn.Module):
-    """A copy of the user's torch module. It stays in eval mode, since PPO compares probabilities from two passes."""
+    """An encoder that wraps a copy of the user's torch module.
+
+    The module stays in eval mode, since dropout or batch statistics would add noise to PPO's probability ratios.
+    """
 
     sequence_length = 1
 
     def __init__(self, inputs: int, module: nn.Module) -> None:
-        """Copy the module. Raise an InputError unless it maps rows of `inputs` values one by one, and can be stored."""
+        """Copy the module, and check that it can serve as an encoder.
+
+        Raise an InputError unless it accepts (batch, inputs) tensors, treats each row independently, and exports to
+        ONNX.
+        """
         super().__init__()
         self.inputs = inputs
         self.module = copy.deepcopy(module).cpu().float().eval()
@@ -90,9 +97,9 @@ class ModuleEncoder(nn.Module):
         return self.module(observations)
 
     def export(self) -> CustomEncoder:
-        """Return the module as an ONNX graph, or raise an InputError if that would not give the same values.
+        """Return the module as an ONNX graph, or raise an InputError if the graph's outputs would differ from torch's.
 
-        It is traced on one row, which is how a saved policy calls it, since a trace fixes `len(x)`.
+        Tracing can fix the batch size, so the module is traced on a batch of one row, as a saved policy calls it.
         """
         from tradesim.policies import OPSET
 

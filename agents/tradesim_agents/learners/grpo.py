@@ -1,7 +1,7 @@
 """Group-relative policy optimisation (Shao et al., 2024), which is PPO's loss without a critic.
 
-The envs of a group trade the same bars from the same account. Their mean return is the baseline, so that the market's
-noise, which they share, cancels.
+The envs of a group trade the same bars, starting from identical account states. The group's mean return is the
+baseline, so that the market's noise, which they share, cancels.
 """
 
 import torch
@@ -12,9 +12,10 @@ from tradesim_agents.learners.rollouts import Rollout
 
 
 def group_advantages(rewards: Tensor, terminated: Tensor, ended: Tensor, gamma: float, group_size: int) -> Tensor:
-    """Return the discounted returns of (steps, envs) rewards, less the mean of each env's group of neighbouring envs.
+    """Return GRPO's (steps, envs) advantages: each env's discounted return less the mean over its group.
 
-    An env that was ruined restarts on other bars, so it earns nothing more, and is out of its group from then on.
+    A group is `group_size` consecutive envs. An env that is `terminated` by bankruptcy restarts on other bars, so from
+    then on its rewards are ignored and it is left out of its group's mean.
     """
     earlier_ruins = terminated.cumsum(0) - terminated.long()
     in_group = (earlier_ruins == 0).float()

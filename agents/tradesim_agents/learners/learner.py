@@ -27,7 +27,8 @@ class LearnerContext(NamedTuple):
     def generators(self) -> tuple[torch.Generator, torch.Generator]:
         """Return two seeded random generators: one for the initial weights, and one for everything else.
 
-        The first is on the CPU, and is the same on every rank. The second is on the device, and differs between ranks.
+        The first is on the CPU, and is the same in every process of a distributed run. The second is on the training
+        device, and differs between the processes.
         """
         seeds = np.random.SeedSequence([self.settings.seed, 1]).generate_state(self.ranks.size + 1).tolist()
         weights_seed, *rank_seeds = seeds
@@ -40,7 +41,7 @@ class Learner(Protocol):
     """A learning algorithm, which the trainer updates again and again, validates and checkpoints."""
 
     def __init__(self, context: LearnerContext) -> None:
-        """Build the networks, starting from the weights of `context.problem.parent` if there is one."""
+        """Build the networks, starting from the weights of the warm-start policy `context.problem.parent`, if any."""
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         """Collect some experience and learn from it, given that `step` env steps of the budget are already spent.
@@ -50,7 +51,7 @@ class Learner(Protocol):
         """
 
     def export(self) -> tuple[Model, Arrays]:
-        """Return the model that would trade now, and the arrays that a later run needs to train on from it."""
+        """Return the current policy as a model that trades, and the arrays needed to warm-start a later run from it."""
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:
         """Return the arrays that a checkpoint must hold, and a description of their layout, which resuming checks."""

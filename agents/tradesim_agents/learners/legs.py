@@ -1,6 +1,6 @@
-"""Shows portfolios to a learner as many envs of one symbol each, so that each leg is credited with its own result.
+"""Presents each portfolio env to a learner as one env per symbol (a leg), so that each is rewarded for its own result.
 
-If every leg were paid the whole account's return, none could tell what its own choice had earned.
+If every symbol were paid the whole portfolio's return, the learner could not tell which choice had earned it.
 """
 
 from typing import Any
@@ -21,9 +21,10 @@ ACCOUNT_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin", "sharpe", "f
 
 
 class Legs:
-    """Wraps a vector env of portfolios as a vector env with one row for each symbol of each portfolio.
+    """Wraps a vector env of portfolios as a vector env with one sub-env for each symbol (leg) of each portfolio.
 
-    An observation is the input of a `BandedPerceptron`, and an action is that model's score.
+    A leg observes its portfolio's mean observation and its own. Its action is a score that, added to the scaled return
+    forecast, gives the centre of a no-trade band for its position, as in `BandedPerceptron`.
     """
 
     def __init__(self, envs: TradingVectorEnv, problem: Problem) -> None:
@@ -53,14 +54,14 @@ class Legs:
         self._residuals = torch.from_numpy(_residuals_by_time(problem)).to(self._time_indices.device)
 
     def reset(self, **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        """Reset the portfolios, and return each leg's observation and its portfolio's equity."""
+        """Reset the portfolios, and return an observation for each of their symbols, and info with their equity."""
         self._observations, info = self.envs.reset(**arguments)
         return self._inputs(), {"equity": self._for_each_leg(info["equity"])}
 
     def step(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        """Turn each leg's score into a target, step the portfolios, and return Gymnasium's five results for each leg.
+        """Turn the symbols' scores into positions, step the portfolios, and return Gymnasium's 5-tuple per symbol.
 
-        A leg that cannot be held counts as truncated, so that nothing is learned from it.
+        A symbol that is not listed, and so cannot be held, counts as truncated, so that nothing is learned from it.
         """
         settings = self.settings
         # The step overwrites the observations and the time indices, so copy what is needed after it.
@@ -88,13 +89,16 @@ class Legs:
         return inputs[..., self._rebalances_index - len(self.envs.observation_names)]
 
     def _within_max_gross(self, shares: Tensor, listed_count: Tensor) -> Tensor:
-        """Return the numbers of equal shares, scaled down as the step scales weights that exceed `max_gross`."""
+        """Return the positions scaled down, as the simulator would, wherever a portfolio's gross exceeds `max_gross`.
+
+        `shares` are positions in multiples of an equal allocation, which is `max_gross / listed_count`.
+        """
         if self.settings.vol_target:  # they are then shares of the risk, and not of `max_gross`
             return shares
         return shares * (listed_count / shares.abs().sum(1, keepdim=True)).clamp_max(1)
 
     def _inputs(self) -> Tensor:
-        """Return one row for each leg: the mean observation over its portfolio's listed symbols, and then its own."""
+        """Return each symbol's network input: the mean observation of its portfolio's listed symbols, then its own."""
         observations = self._observations
         listed_count = count_listed(observations[..., self._listed_index])
         means = observations.sum(1, keepdim=True) / listed_count[..., None]
@@ -106,7 +110,10 @@ class Legs:
 
 
 def _residuals_by_time(problem: Problem) -> np.ndarray:
-    """Return the (times, symbols) control variates: what is taken out of the reward of holding one equal share."""
+    """Return the (times, symbols) forecast residuals in reward units, to subtract as noise per unit of position.
+
+    A position of 1 is a symbol's allocation in an equally weighted portfolio.
+    """
     latest_rows = problem.simulation.market.rows
     # A symbol with no bar at the next time has not moved yet. Its residual is taken out when that bar comes.
     has_next_bar = np.diff(latest_rows, axis=0, append=latest_rows[-1:]) > 0

@@ -20,7 +20,7 @@ def flatten(parameters: Iterable[nn.Parameter]) -> Tensor:
 
 
 def load_parent_weights(weights: Tensor, parent_weights: np.ndarray) -> None:
-    """Overwrite a model's flat weights with those of the `init_from` policy, which must have the same shape."""
+    """Overwrite a model's flat weights with those of the warm-start (`init_from`) policy, whose shape must match."""
     if parent_weights.shape != weights.shape:
         raise InputError(
             "The init_from policy's network has another shape. Leave `hidden` unset to take its own, "

@@ -2,9 +2,10 @@
 
 Each update collects a rollout, estimates its advantages, and takes a few gradient steps on `ppo_loss` + `value_loss`.
 
-This file is the definition. On a CPU, `fused/` computes the same actions and gradients faster. Each run first compares
-the two, and uses this file alone if they differ, so an edit to the loss takes effect. That check does not cover
-`collect`. TRADESIM_ACCELERATOR=off switches `fused/` off. See "Changing a learner" in docs/learning.md.
+This file is the reference implementation. On a CPU, the compiled kernels in `fused/` compute the same actions and
+gradients faster. Each run first compares the two, and uses this file alone if they differ, so an edit to the loss takes
+effect. That check does not cover `collect`. TRADESIM_ACCELERATOR=off switches `fused/` off. See "Changing a learner" in
+docs/learning.md.
 """
 
 import copy
@@ -49,12 +50,12 @@ class Batch(NamedTuple):
     encoder_loss: Tensor | float = 0.0  # the auxiliary loss of the encoder that made `inputs`, if there is one
 
     def mean(self, values: Tensor) -> Tensor:
-        """Return the weighted mean of one value for each sample, in which the envs' restarts count for nothing."""
+        """Return the mean of per-sample values, leaving out the steps in which an env only reset after an episode."""
         return (self.weights * values).mean()
 
 
 class LossTerms(NamedTuple):
-    """A minibatch's loss, and the scalar statistics that the controllers and the log take from it."""
+    """A minibatch's loss, entropy and KL divergences, which are logged and used to tune hyperparameters."""
 
     loss: Tensor
     entropy: Tensor
@@ -108,7 +109,10 @@ def ppo_loss(
 
 
 def value_loss(critic: Mlp, batch: Batch, clip: float) -> Tensor:
-    """Return half the critic's squared error, with no credit for moving a value more than `clip` from its old one."""
+    """Return PPO's clipped value loss, which is half the critic's squared error.
+
+    Moving a value more than `clip` from its estimate at collection time does not reduce the loss any further.
+    """
     values = critic(batch.inputs).squeeze(-1)
     clipped_values = values.clamp(batch.values - clip, batch.values + clip)
     squared_errors = torch.maximum((values - batch.returns).square(), (clipped_values - batch.returns).square())
@@ -184,9 +188,10 @@ class Ppo:
     # Estimating advantages
 
     def prepare_samples(self, rollout: Rollout, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rollout's samples, and its advantages' noise ratio, by which the next rollout's length is tuned.
+        """Return the rollout's training samples, and a measure of its advantages' noise that tunes the rollout length.
 
-        The samples are a (fields, steps, envs) tensor of `Batch`'s fields, from `actions` to `weights`.
+        The samples are a (6, steps, envs) tensor of actions, log probabilities, values, advantages, returns and
+        weights.
         """
         reward_unit = self.collector.reward_unit
         bins = self.actor.action_bins(rollout.actions)
@@ -224,7 +229,7 @@ class Ppo:
     # Learning
 
     def optimise(self, rollout: Rollout, samples: Tensor) -> tuple[LossTerms, Tensor]:
-        """Take a gradient step on each minibatch, for each epoch, until the policy has moved too far.
+        """Take a gradient step on each minibatch of each epoch, stopping early if the KL divergence gets too large.
 
         Return the loss terms averaged over the minibatches, and 1.0 if the update stopped early or else 0.0.
         """
@@ -282,8 +287,9 @@ class Ppo:
     def minibatch_count(self, steps: int) -> int:
         """Return how many minibatches a rollout of `steps` steps in each env is cut into.
 
-        The `minibatches` setting is the count at the default or fixed rollout length, and minibatches keep that size at
-        other lengths. A shorter rollout is still cut into up to that many, as far as each keeps 512 samples.
+        The `minibatches` setting gives the count at the default or fixed rollout length. At other lengths the count
+        scales with the length, which keeps the minibatch size constant. But a shorter rollout keeps up to `minibatches`
+        of them, as long as each still has 512 samples.
         """
         envs = self.collector.num_envs
         default_steps = steps_per_env(self.settings.rollout.fixed_steps or DEFAULT_ROLLOUT_STEPS, envs)
@@ -295,7 +301,7 @@ class Ppo:
     # Building and saving
 
     def make_encoders(self) -> list[Any]:
-        """Return the networks whose `width` outputs the actor and critic see before the observation: none here."""
+        """Return the encoder networks that feed the actor and critic. Plain PPO has none; subclasses may."""
         return []
 
     def _make_actor(self, sizes: tuple[int, ...], encoded_size: int, generator: torch.Generator) -> Actor:
@@ -313,7 +319,7 @@ class Ppo:
         return GaussianActor(net, band_rule, self.settings)
 
     def export(self) -> tuple[Model, Arrays]:
-        """Return the actor as a model that trades, and the arrays that a later run needs to train on from it."""
+        """Return the actor as a model that trades, and the arrays needed to warm-start a later run from it."""
         return self.actor.export(), self.collector.parent_state(self.optimiser.weights)
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:

@@ -25,9 +25,10 @@ class Problem:
 
     @classmethod
     def of(cls, simulation: Simulation, train: Period, validation: Period, parent: Policy | None = None) -> Self:
-        """Return a problem whose features are scaled on the training period. Both periods must have tradable bars.
+        """Return a training task whose features are scaled on the training period. Both periods need tradable bars.
 
-        With a `parent` policy, the simulation keeps that policy's scaling, since its weights depend on it.
+        With a `parent` policy to warm-start from, that policy's feature scaling is kept, since its weights depend on
+        it.
         """
         spans = simulation.spans(simulation.require(train, "training"))
         simulation.require(validation, "validation", quiet=True)
@@ -36,12 +37,12 @@ class Problem:
 
     @property
     def episodes(self) -> Episodes:
-        """Return the training episodes, in the form that a vector env takes in place of bars."""
+        """Return the simulation and its training stretches as an `Episodes`, from which a vector env can be built."""
         return Episodes(self.simulation, self.spans)
 
     @property
     def train_ranges(self) -> list[range]:
-        """Return the unbroken ranges of the panel's rows that training episodes are drawn from."""
+        """Return the contiguous ranges of bar indices that training episodes are drawn from."""
         if self.simulation.settings.portfolio:  # its spans hold time indices, and not rows
             return list(self.simulation.usable(self.train).values())
         first_by_last: dict[int, int] = {}
@@ -51,7 +52,7 @@ class Problem:
 
     @property
     def forecast(self) -> Forecast | None:
-        """Return the forecast whose band rule the learner starts from, or None if there is none or it found nothing."""
+        """Return the forecast of returns that the learner starts from, or None if no fit found a signal."""
         layout = self.simulation.layout
         forecast = layout.forecast if layout else None
         return None if forecast is None or forecast.is_nothing else forecast
@@ -69,6 +70,6 @@ class Problem:
 
     @property
     def seen(self) -> tuple[Period, ...]:
-        """Return every period that a policy trained on this problem will have seen, including its parent's."""
+        """Return the training and validation periods, and every period that the warm-start policy has already seen."""
         inherited = self.parent.seen if self.parent else ()
         return tuple(dict.fromkeys((*inherited, self.train, self.validation)))

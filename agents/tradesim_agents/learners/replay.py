@@ -12,7 +12,10 @@ PRIORITY_OFFSET = 0.01  # added to each absolute TD error, so that every transit
 
 
 class Transitions(NamedTuple):
-    """A batch of n-step transitions. The fields are one table's columns, so drawing a batch reads each row once."""
+    """A batch of n-step transitions for DQN.
+
+    The fields are views of the columns of one replay table, so sampling a batch needs only one gather.
+    """
 
     observations: Tensor  # (rows, size)
     next_observations: Tensor  # (rows, size): up to n steps later

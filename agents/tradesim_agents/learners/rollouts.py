@@ -23,10 +23,11 @@ from tradesim_agents.learners.optimiser import load_parent_weights, restore_gene
 
 
 class Rollout(NamedTuple):
-    """The experience of some consecutive steps in every env.
+    """The observations, actions and rewards of some consecutive steps in every env.
 
-    An env restarts in the step after its episode ends. So the observation after an ending is that episode's last one,
-    ready to bootstrap from, and the step that follows is no transition at all: it is not `valid`.
+    Envs reset in the step after an episode ends (Gymnasium's next-step autoreset). So the observation after an ending
+    is that episode's last one, ready to bootstrap from. The reset step that follows is not a transition, and `valid`
+    masks it out.
     """
 
     observations: Tensor  # (steps + 1, envs, size)
@@ -39,11 +40,11 @@ class Rollout(NamedTuple):
 
     @property
     def valid(self) -> Tensor:
-        """Return a (steps, envs) mask of the steps that are transitions, and not only an env's restart."""
+        """Return a (steps, envs) mask that is False for the steps in which an env only reset after an episode."""
         return ~self.ended[:-1]
 
     def mean(self, values: Tensor) -> Tensor:
-        """Return the mean of (steps, envs) values over the steps that are transitions, and not restarts."""
+        """Return the mean of (steps, envs) values, leaving out the steps in which an env only auto-reset."""
         valid = self.valid
         return values.where(valid, 0).sum() / valid.sum().clamp_min(1)
 
@@ -54,9 +55,9 @@ class Rollout(NamedTuple):
 
 
 class Collector:
-    """Owns a learner's envs, rollout buffers and controllers, and saves their state with the learner's.
+    """Collects a learner's rollouts. It owns and checkpoints the envs, buffers and hyperparameter controllers.
 
-    Each of a portfolio's legs counts as one env.
+    In a portfolio, each symbol counts as one env.
     """
 
     def __init__(self, context: LearnerContext, generator: torch.Generator, has_entropy: bool) -> None:
@@ -123,11 +124,14 @@ class Collector:
 
     @property
     def reward_unit(self) -> Tensor:
-        """Return the reward that the networks count as 1: the root mean square of the first rollout that had any."""
+        """Return the scale that rewards are divided by: their root mean square in the first rollout that had any."""
         return torch.where(self._reward_scale > 0, self._reward_scale, 1)
 
     def band_rule(self, weight: float, encoded_size: int = 0) -> BandRule:
-        """Return the forecast's band rule, for network inputs with `encoded_size` values before the observation."""
+        """Return the rule that trades the return forecast through a no-trade band, with its scores scaled by `weight`.
+
+        `encoded_size` is the number of encoder outputs that come before the observation in the network's inputs.
+        """
         position_index = encoded_size + self.envs.observation_names.index("position")
         return BandRule.of(self.settings, self.problem.forecast, weight, position_index, self.device)
 
@@ -137,7 +141,10 @@ class Collector:
         return min(steps_per_env(self.bus["rollout_steps"], self.num_envs), remaining)
 
     def synchronise_groups(self, group_size: int) -> None:
-        """Make each group of neighbouring envs copies of its first: the same bar, account and later episodes."""
+        """Copy the state of the first of every `group_size` consecutive envs to the rest of its group, as GRPO needs.
+
+        They then share the same bar, the same account state and the same later episodes.
+        """
         batch = self.envs.batch
         leaders = torch.arange(self.num_envs, device=self.device) // group_size * group_size
         env_state = [as_tensor(batch.device, array) for array in batch.state]
@@ -173,7 +180,10 @@ class Collector:
     def adjust_rewards(
         self, rollout: Rollout, to_env_actions: Callable[[Tensor], Tensor] = lambda actions: actions
     ) -> None:
-        """Subtract the control variate from a new rollout's rewards, after setting `reward_unit` if it is unset."""
+        """Subtract the unforecast return noise (a control variate) from a new rollout's rewards, in place.
+
+        If the reward scale `reward_unit` is not set yet, it is first set from the raw rewards.
+        """
         root_mean_square = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
         self._reward_scale.copy_(torch.where(self._reward_scale > 0, self._reward_scale, root_mean_square))
         if self._control_variate:
@@ -189,9 +199,10 @@ class Collector:
     def finish_update(
         self, step: int, rollout: Rollout, statistics: dict[str, Tensor], weights: Tensor
     ) -> tuple[int, dict[str, Tensor]]:
-        """Prepare the next rollout to go on from this one's end, and return what `Learner.update` returns.
+        """Make this rollout's last state the start of the next, and return the update's step count and statistics.
 
-        That is the env steps that all ranks took, and the learner's `statistics` with the rollout's added.
+        The count is of env steps over all training processes. The statistics are the learner's `statistics`, plus the
+        rollout's mean reward, mean return and length.
         """
         log_returns = (rollout.equity[1:] / rollout.equity[:-1]).clamp_min(RUIN_FLOOR).log()
         statistics = statistics | {
@@ -212,11 +223,11 @@ class Collector:
         return steps_taken, statistics
 
     def parent_state(self, weights: Tensor) -> Arrays:
-        """Return the arrays that a saved policy carries so that a later run can train on from these weights."""
+        """Return the weights and the reward scale, which a saved policy stores for warm-starting a later run."""
         return {"weights": to_numpy(weights), "reward_scale": to_numpy(self._reward_scale)}
 
     def load_parent(self, weights: Tensor) -> None:
-        """Overwrite `weights` and the reward unit with those of the `init_from` policy, if it has any."""
+        """Overwrite `weights` and the reward scale with those of the warm-start (`init_from`) policy, if it has any."""
         parent = self.problem.parent
         if parent and parent.learner_state:
             load_parent_weights(weights, parent.learner_state["weights"])
@@ -230,7 +241,7 @@ class Collector:
         return arrays, {"weights": shapes, "bus": SLOT_NAMES, "envs.ledger": LEDGER_FIELDS}
 
     def restore(self, arrays: Arrays, tensors: dict[str, Tensor]) -> None:
-        """Load a checkpoint's arrays into the learner's `tensors`, the envs, the bus and the random generator."""
+        """Load a checkpoint into the learner's `tensors`, the envs, the tuned hyperparameters and the RNG."""
         for name, tensor in (tensors | self._checkpointed()).items():
             tensor.copy_(torch.tensor(arrays[name]))
         restore_generator(self.generator, arrays["generator"], seed=int(arrays["envs.cursor"].sum()))

@@ -1,4 +1,4 @@
-"""`--algo forecast`: trades the forecast by its band rule, with nothing left to learn."""
+"""`--algo forecast`: trades the fitted return forecast through a no-trade band, with no reinforcement learning."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tradesim_agents.learners.learner import Arrays, LearnerContext
 
 
 class Rule:
-    """A `Learner` that takes no steps, and whose model is always the band rule on the problem's forecast."""
+    """A `Learner` that does no training. Its policy trades the fitted return forecast through a no-trade band."""
 
     def __init__(self, context: LearnerContext) -> None:
         simulation = context.problem.simulation
@@ -18,11 +18,11 @@ class Rule:
         self.zero = context.bus.tensor.new_zeros(())
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        """Return no steps taken, and zeros for the log."""
+        """Do no training, and return 0 env steps and statistics that are all zero."""
         return 0, dict.fromkeys(("loss", "reward", "return_bps"), self.zero)
 
     def export(self) -> tuple[Model, Arrays]:
-        """Return the band rule as a model, and no other state for a later run to start from."""
+        """Return the model that trades the forecast through a no-trade band, and an empty dict of warm-start arrays."""
         return self.model, {}
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:

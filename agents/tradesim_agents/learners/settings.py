@@ -39,7 +39,7 @@ ENCODED_PPO = "tradesim_agents.learners.encoded_ppo:EncodedPpo"
 
 
 class Algorithm(NamedTuple):
-    """Where a learning algorithm's class is, and what the algorithm can do."""
+    """A learning algorithm's entry in the registry: the import path of its class, and what it supports."""
 
     learner: str  # as module:class, so that it is imported only when it is used
     supports_continuous: bool = True  # whether it can choose any target, and not only among `positions`
@@ -169,7 +169,7 @@ def _parse_network(given: Any) -> str:
 
 
 class LearnerSettings(ControlSettings, EnvSettings):
-    """Every setting that a learner reads: the market's, the controllers', and each algorithm's."""
+    """Every setting that a learner reads: those of the market, the hyperparameter controllers and each algorithm."""
 
     algo: Literal[*LEARNERS] = Field("ppo", description="The learner.")  # type: ignore[valid-type]
     steps: int = Field(5_000_000, ge=1, description="Env steps to train for.")
@@ -264,7 +264,7 @@ class LearnerSettings(ControlSettings, EnvSettings):
         return 2 * observation_size if self.portfolio else observation_size
 
     def parallel_legs(self, symbols: int) -> int:
-        """Return how many legs (envs × symbols in each) training would step at once, if it had a GPU."""
+        """Return how many symbol positions (envs × symbols in each) training would simulate in parallel on a GPU."""
         if not LEARNERS[self.algo].takes_steps:
             return 0
         if self.num_envs is None:
@@ -304,7 +304,7 @@ class LearnerSettings(ControlSettings, EnvSettings):
         return self.parse(gammas, self.plain(), sizes)
 
     def _default_num_envs(self, device: str, input_bytes: int, ranks: int, legs: int) -> int:
-        """Return the most envs that leave each enough of the step budget, and whose longest rollout fits in memory."""
+        """Return the default number of envs: the most that each get enough steps and whose rollout fits in memory."""
         by_budget = self.steps // (STEPS_PER_ENV * ranks)
         observations_per_env = MAX_ROLLOUT_STEPS // ROLLOUT_ENVS + 1
         by_memory = MAX_ROLLOUT_BYTES[device] // (observations_per_env * input_bytes)
@@ -314,10 +314,11 @@ class LearnerSettings(ControlSettings, EnvSettings):
         return math.ceil(total_legs / legs)
 
     def _default_first_steps(self, has_parent: bool) -> int | None:
-        """Return the rollout length that the controller starts from, or None if the length is fixed.
+        """Return the initial value of the adaptive rollout length, or None if the length is fixed.
 
-        A short rollout would cut GRPO's returns and a GRU's gradients, and might hold none of a portfolio's rebalances.
-        It suits only the rough first updates, which a run from a parent policy is past.
+        It is normally the minimum, since early updates need only a rough gradient. It is longer for a warm start, which
+        is past that stage; for GRPO and a GRU, whose returns and gradients a short rollout would truncate; and for a
+        portfolio, which might not rebalance within a short one.
         """
         if self.rollout.fixed_steps:
             return None

@@ -1,1 +1,1 @@
-"""`--algo direct`: maximises the Sharpe ratio after costs, by gradient ascent through a differentiable ledger."""
+"""`--algo direct`: maximises the Sharpe ratio after costs, by gradient ascent through a differentiable backtest."""

@@ -1,4 +1,7 @@
-"""The direct learner. It needs no rewards and no critic, since a ledger says exactly what any weights would earn."""
+"""The `direct` learner, which trains a policy by backpropagating the Sharpe ratio through a differentiable backtest.
+
+It needs no rewards and no critic, since the backtest computes what any portfolio weights would earn after costs.
+"""
 
 import math
 from typing import Any
@@ -34,7 +37,11 @@ BARS_PER_YEAR = 256  # only scales the loss
 
 
 class BandNetwork(nn.Module):
-    """A trainable `BandedPerceptron` that does not observe the account, so one forward pass serves a whole window."""
+    """A trainable MLP policy that outputs the centre of a no-trade band, and also learns the band's width.
+
+    It sees only market features, and not the position or other account state, so one forward pass covers every step of
+    a training window. It is exported as a `BandedPerceptron`.
+    """
 
     gain: Tensor  # the factor by which the latest forward pass scaled the band's centres
 
@@ -61,9 +68,10 @@ class BandNetwork(nn.Module):
         return NoTradeBand(self.signal_gain, self.first_half_width * (WIDENING_RATE * self.widening).exp())
 
     def forward(self, windows: Windows, band: NoTradeBand) -> Tensor:
-        """Return the band's (steps, windows, symbols) centres, scaled to a root mean square of `position_size`.
+        """Return the (steps, windows, symbols) ideal positions, which are the centres of the no-trade band.
 
-        A Sharpe ratio does not depend on the positions' scale, so without this the scale would drift by chance.
+        They are scaled to a root mean square of `position_size`. A Sharpe ratio does not depend on the positions'
+        scale, so without this the scale would drift by chance.
         """
         listed = windows.unit_weight > 0
         scores = self.net.forward(windows.inputs.flatten(0, -2)).view_as(listed)
@@ -74,7 +82,11 @@ class BandNetwork(nn.Module):
         return gain * centres
 
     def export(self) -> BandedPerceptron:
-        """Return the model that trades: it has the latest gain built in, and zero weights on the account's values."""
+        """Return this network as a torch-free model that can trade on full observations.
+
+        The output scaling of the latest forward pass is folded into the last layer. The inputs that describe the
+        account, which this network never sees, get weights of 0.
+        """
         layers = self.net.export()
         weight, bias = layers[0]
         full_weight = np.zeros((len(bias), len(self.is_input)), np.float32)
@@ -138,7 +150,10 @@ class Direct:
         return steps, {name: value.detach() for name, value in statistics.items()}
 
     def _trade(self, windows: Windows) -> LedgerResult:
-        """Run the current policy through the ledger over these windows, each starting at the centre of its band."""
+        """Backtest the current policy differentiably over these windows of bars, and return its returns and costs.
+
+        Each window starts out holding the policy's ideal position, which is the centre of its no-trade band.
+        """
         low, high = (bound * self.settings.position_scale for bound in self.settings.target_range)
         band = self.network.band()
         centres = self.network.forward(windows, band)
@@ -158,7 +173,10 @@ class Direct:
         return run_ledger(windows.rates, windows.stays_listed, windows.due, first_weights, decide, self.max_gross)
 
     def _sharpe_ratio(self, windows: Windows, result: LedgerResult) -> Tensor:
-        """Return the objective: a Sharpe ratio whose mean return excludes the control variate and pays extra costs."""
+        """Return the training objective: the annualised Sharpe ratio of the result, with two adjustments to its mean.
+
+        The return due to the forecast's residual is subtracted as noise, and so is a surcharge on trading costs.
+        """
         control_variate = (result.held * windows.residual).sum(-1)
         mean_return = (result.returns - control_variate - self.extra_cost_share * result.costs).mean()
         return mean_return / (result.returns.var() + 1e-14).sqrt() * math.sqrt(BARS_PER_YEAR)
@@ -168,7 +186,7 @@ class Direct:
         return self.network.export(), {"weights": to_numpy(self.optimiser.weights)}
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:
-        """Return the arrays that resuming needs, and the shapes of the weights, which must be the same then."""
+        """Return the arrays that a checkpoint must hold, and the weights' shapes, which a resumed run must match."""
         arrays = {name: to_numpy(tensor) for name, tensor in self.tensors.items()}
         arrays["generator"] = self.generator.get_state().numpy()
         return arrays, {"weights": weight_shapes(self.network)}

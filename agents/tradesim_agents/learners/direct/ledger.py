@@ -1,10 +1,11 @@
-"""A differentiable ledger: a portfolio's returns and costs in torch, as fractions of its equity.
+"""A differentiable backtest (the ledger): a portfolio's returns and costs in torch, as fractions of its equity.
 
-It only supplies gradients. Every reported result comes from the simulator's step, and a test holds this ledger to it.
+It only supplies gradients for training. Every reported result comes from the main simulator, and a test checks that the
+two agree.
 
 It leaves out what has no gradient: stops, margin, lots, rounding to ticks, fixed and minimum fees, the `no_trade_band`
-setting, and whether a limit price or a volume cap lets an order fill.
-Returns are in excess of the risk-free rate, and dividends stay invested.
+setting, and whether a limit price or a volume cap lets an order fill. Returns are in excess of the risk-free rate, and
+dividends stay invested.
 """
 
 import math
@@ -23,7 +24,10 @@ MIN_EQUITY = 0.01  # as a share of the bar before's. Ruin would have no gradient
 
 
 class BarRates(NamedTuple):
-    """What one unit of value earns and pays in a bar. Each is (panel rows,), or (steps, windows, symbols)."""
+    """Each bar's returns, cost rates and trading restrictions, per unit of position value.
+
+    Each field has one value for each bar of the data, or has the shape (steps, windows, symbols).
+    """
 
     gap: Tensor  # the return from the last close to the open
     move: Tensor  # the return from the open to the close
@@ -42,7 +46,7 @@ class BarRates(NamedTuple):
 
     @classmethod
     def of(cls, simulation: Simulation, device: str, dtype: torch.dtype = torch.float32) -> Self:
-        """Return the rates for every row of the simulation's panel."""
+        """Return the returns, cost rates and trading restrictions of every bar of every symbol in the simulation."""
         market = simulation.market
         rows_per_symbol = np.diff(simulation.panel.bounds)
 
@@ -82,10 +86,10 @@ class BarRates(NamedTuple):
         return cls(**{name: torch.tensor(column, dtype=dtype, device=device) for name, column in finite.items()})
 
     def along(self, latest_rows: Tensor) -> "BarRates":
-        """Return the (steps, windows, symbols) rates of the steps between successive times.
+        """Return the rates gathered into (steps, windows, symbols) tensors, for windows of consecutive times.
 
-        `latest_rows` is (steps + 1, windows, symbols): each symbol's latest row, or −1 if it cannot be held.
-        A symbol without a new bar earns and pays nothing. One that ends can still be sold.
+        `latest_rows` is (steps + 1, windows, symbols): the index of each symbol's latest bar, or −1 if it cannot be
+        held. In a step without a new bar, a symbol earns and pays nothing. A symbol whose data ends can still be sold.
         """
         before = latest_rows[:-1]
         after = latest_rows[1:]
@@ -98,7 +102,7 @@ class BarRates(NamedTuple):
 
 
 class LedgerResult(NamedTuple):
-    """What happened in each step, as fractions of the equity before it."""
+    """The portfolios' returns, costs and position values in each step, as fractions of the equity before that step."""
 
     returns: Tensor  # (steps, windows), after costs
     costs: Tensor  # (steps, windows)
@@ -119,10 +123,11 @@ def run_ledger(
     decide: Callable[[int, Tensor], Tensor],
     max_gross: float = math.inf,
 ) -> LedgerResult:
-    """Simulate portfolios that hold these (windows, symbols) `weights` at the first close, keeping gradients.
+    """Backtest a batch of portfolios differentiably, and return each step's returns, costs and positions.
 
-    At each close, `decide(step, weights)` gives the target weights. They become orders where `due`, which is
-    (steps, windows, 1). `listed` is (steps, windows, symbols), and says which symbols can be held at the step's end.
+    The portfolios start with these (windows, symbols) `weights`. At each close, `decide(step, weights)` gives the
+    target weights, which become orders where the (steps, windows, 1) rebalancing mask `due` is true. `listed` is
+    (steps, windows, symbols), and says which symbols can be held at the step's end.
     """
     ledger = _Ledger(rates, weights, max_gross)
     sales_can_stall = _steps_where_sales_can_stall(rates, listed, weights)
@@ -186,7 +191,7 @@ class _Ledger:
     def _fill_orders(
         self, bar: BarRates, listed: Tensor, equity: Tensor, values: Tensor, sales_can_stall: bool
     ) -> Tensor:
-        """Return the value that each symbol trades at the open, and leave the orders that cannot finish waiting."""
+        """Return the signed value that each symbol trades at the open. Unfinished orders stay pending."""
         sizing_equity = equity
         sizing_values = values
         if self.has_fill_groups:
@@ -218,7 +223,7 @@ def _total(values: Tensor) -> Tensor:
 
 
 def _steps_where_sales_can_stall(rates: BarRates, listed: Tensor, first_weights: Tensor) -> list[bool]:
-    """Return, for each step, whether some symbol that may be held cannot trade freely, so that a sale may wait."""
+    """Return, for each step, whether a sale might not fill: a holdable symbol is halted, limit-locked or has no bar."""
     has_had_a_bar = rates.fill_group.cummax(0).values > 0
     may_be_held = listed & (has_had_a_bar | (first_weights != 0))
     is_blocked = (rates.can_fill == 0) | (rates.locked != 0)
@@ -226,13 +231,13 @@ def _steps_where_sales_can_stall(rates: BarRates, listed: Tensor, first_weights:
 
 
 def _is_staggered(bar: BarRates, is_involved: Tensor) -> Tensor:
-    """Return, for each portfolio, whether the symbols that it holds or orders fill at different moments."""
+    """Return, for each portfolio, whether the symbols that it holds or orders fill at different times in this bar."""
     groups = bar.fill_group * is_involved
     return ((groups > 0) & (groups < groups.amax(-1, keepdim=True))).any(-1, keepdim=True)
 
 
 def _share_deferred(held: Tensor, wanted: Tensor, fills: Tensor, waiting: Tensor, gross_limit: Tensor) -> Tensor:
-    """Return the share of each portfolio's purchases that must wait for stalled sales, to stay within `gross_limit`.
+    """Return the fraction of each portfolio's purchases that must wait for unfilled sales, to respect `gross_limit`.
 
     `held` and `wanted` are absolute values, so a purchase here is any order that enlarges a position, long or short.
     """
@@ -246,7 +251,7 @@ def _share_deferred(held: Tensor, wanted: Tensor, fills: Tensor, waiting: Tensor
 
 
 def _carry_cost(weights: Tensor, bar: BarRates) -> Tensor:
-    """Return each portfolio's fees for borrowing what it is short of, plus the interest on any borrowed cash."""
+    """Return each portfolio's borrow fees on its short positions, plus the interest on any borrowed cash."""
     long = weights.relu()
     short = long - weights
     share_on_credit = (_total(weights) - 1).relu() / _total(long).clamp_min(1)

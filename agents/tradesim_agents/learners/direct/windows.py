@@ -1,4 +1,4 @@
-"""Samples random windows of the training period, with all that the network sees in them and all that they pay."""
+"""Samples random windows of consecutive training bars, with the network's inputs and the bars' returns and costs."""
 
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -14,7 +14,10 @@ from tradesim_agents.learners.problem import Problem
 
 
 class Windows(NamedTuple):
-    """A batch of windows of consecutive times. Each field is (steps, windows, symbols) unless it says otherwise."""
+    """A training batch for the `direct` learner: network inputs, returns and costs over windows of consecutive bars.
+
+    Each field is (steps, windows, symbols) unless it says otherwise.
+    """
 
     inputs: (
         Tensor  # with a last axis of the network's inputs: a window of features and the forecast, without the account
@@ -28,9 +31,9 @@ class Windows(NamedTuple):
 
 
 class WindowSampler:
-    """Holds the training period on the device, and draws `Windows` from it.
+    """Keeps the training period's data on the torch device, and draws random windows of consecutive bars from it.
 
-    Without a portfolio, the symbols' separate accounts are treated as equal parts of one.
+    If each symbol trades in an account of its own, the accounts are treated as equal parts of one portfolio.
     """
 
     def __init__(self, problem: Problem, window_bars: int, generator: torch.Generator) -> None:
@@ -106,7 +109,7 @@ class WindowSampler:
 
 
 def _latest_training_rows(problem: Problem) -> np.ndarray:
-    """Return each symbol's latest row at each time, as (times, symbols), with −1 for any row outside training."""
+    """Return the (times, symbols) index of each symbol's latest bar, or −1 where that bar is not a training bar."""
     simulation = problem.simulation
     panel = simulation.panel
     is_training = np.zeros(len(panel) + 1, bool)  # the extra last one is what a row of −1 reads

@@ -17,9 +17,9 @@ FUSED_CLASSES: dict[type, type[FusedPpo | FusedDqn]] = {Ppo: FusedPpo, Grpo: Fus
 
 
 def accelerated_learner(learner_class: type, context: LearnerContext) -> Learner | None:
-    """Return a new learner that does what `learner_class` does on compiled CPU kernels, or None if there is none.
+    """Return a faster equivalent of `learner_class` that runs on compiled CPU kernels, or None if none can be used.
 
-    If the kernels no longer compute what the class does, because its loss has been edited, this logs a warning.
+    If the kernels' results differ from the class's, as after an edit to its loss, this logs a warning and returns None.
     """
     if learner_class not in FUSED_CLASSES or not _kernels_apply(context):
         return None

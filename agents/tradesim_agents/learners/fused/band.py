@@ -1,4 +1,4 @@
-"""The compiled forms of `BandRule`'s methods, for one row of a network's inputs."""
+"""Compiled, one-row versions of the methods of `BandRule`, which trades the return forecast through a no-trade band."""
 
 from functools import lru_cache
 
@@ -11,12 +11,15 @@ from tradesim_agents.learners.fused.vectors import Vector, equal, read
 
 @lru_cache(maxsize=8)  # it is called for every minibatch
 def for_kernels(band_rule: BandRule) -> BandRule:
-    """Return the band rule with its tensor as a NumPy array, which is how a kernel takes it."""
+    """Return a copy of the `BandRule` with its `positions` tensor as a NumPy array, for Numba kernels to take."""
     return band_rule._replace(positions=band_rule.positions.numpy())  # type: ignore[arg-type]
 
 
 def with_moderate_scale(band_rule: BandRule) -> BandRule:
-    """Return a band rule whose scores are near 1, for the probe. Larger ones would hide the network's in a softmax."""
+    """Return a copy of the `BandRule` whose action scores are near 1, for checking the compiled kernels against torch.
+
+    Larger scores would saturate the softmax, and so hide any error in the network's own outputs.
+    """
     return band_rule._replace(threshold=2.0, risk_aversion=0.6, band=NoTradeBand(signal_gain=0.8, half_width=0.4))
 
 
@@ -28,7 +31,7 @@ def holds(like: Vector, inputs: Array, row: int, band_rule: BandRule) -> Vector:
 
 @rule
 def add_scores(scores: Vector, inputs: Array, row: int, band_rule: BandRule) -> Vector:
-    """Return each action's score plus the band rule's score for it. Without a forecast, nothing is added."""
+    """Return one row's logits or Q-values plus the action scores of the forecast-trading rule, if there is one."""
     if not band_rule.weight:
         return scores
     targets = read(scores, band_rule.positions)
@@ -40,7 +43,10 @@ def add_scores(scores: Vector, inputs: Array, row: int, band_rule: BandRule) -> 
 
 @rule
 def add_target(mean: float, inputs: Array, row: int, band_rule: BandRule) -> float:
-    """Return a mean action plus the band rule's target, which runs from −1 to 1, if there is a forecast."""
+    """Return the actor's mean action plus the position that the forecast-trading rule chooses, scaled to [−1, 1].
+
+    Without a return forecast, the mean is returned unchanged.
+    """
     if not band_rule.weight:
         return mean
     position = inputs[row, band_rule.position_index]

@@ -33,7 +33,7 @@ class FusedDqn(Dqn):
         self._reference_net = FusedMlp(self.reference.net) if self.reference else None
 
     def collect(self, exploration: Tensor) -> Rollout:
-        """Step every env once for each row of the (steps, envs) exploring actions, and return the rollout."""
+        """Collect and return an ε-greedy rollout. The (steps, envs) `exploration` holds random actions or GREEDY."""
         band_rule = for_kernels(self.online.band_rule)
 
         def make_arguments(observations: np.ndarray, actions: np.ndarray) -> ActingArguments:
@@ -42,7 +42,7 @@ class FusedDqn(Dqn):
         return collect_in_one_call(self.collector, len(exploration), self._online_net, choose_action, make_arguments)
 
     def act(self, observations: Tensor, exploration: Tensor) -> Tensor:
-        """Return each row's exploring action or, where that is GREEDY, the action with the greatest Q-value."""
+        """Return each env's ε-greedy action: its entry of `exploration` or, if that is GREEDY, the best by Q-value."""
         actions = np.empty(len(observations), np.float32)
         band_rule = for_kernels(self.online.band_rule)
         arguments = ActingArguments(observations.numpy(), band_rule, exploration.numpy(), actions)
@@ -95,7 +95,7 @@ class FusedDqn(Dqn):
         return [network for network in (self.online, self.target, self.reference) if network is not None]
 
     def compare(self, generator: torch.Generator) -> probe.Comparisons:
-        """Return what the kernels and plain `Dqn` each make of one random batch, for `probe.find_mismatch`."""
+        """Return the results of the compiled kernels and of torch `Dqn` on one random batch, to check they agree."""
         rows = probe.PROBE_ROWS
         size = self.collector.observation_size
         observations = probe.random_inputs(size, self.online.band_rule, generator)

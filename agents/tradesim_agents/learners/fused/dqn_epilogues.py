@@ -25,7 +25,7 @@ from tradesim_agents.learners.fused.vectors import (
 
 
 class Term(IntEnum):
-    """A row of the (terms, transitions) array that `td_gradient` writes."""
+    """The index of each per-transition statistic (loss, KL, TD error) in the array that `td_gradient` writes."""
 
     LOSS = 0  # sums to the batch's loss
     REFERENCE_KL = 1  # sums to the batch's mean KL
@@ -33,7 +33,7 @@ class Term(IntEnum):
 
 
 class ActingArguments(NamedTuple):
-    """What `choose_action` needs, and where it writes the actions."""
+    """The inputs of the compiled ε-greedy `choose_action`, and the array in which it writes the actions."""
 
     observations: Array  # (rows, size)
     band_rule: BandRule
@@ -42,7 +42,7 @@ class ActingArguments(NamedTuple):
 
 
 class TdLossArguments(NamedTuple):
-    """The arguments of `td_targets` and `dqn_loss`, as arrays and numbers. See `Transitions` for the first six."""
+    """The inputs of the compiled DQN loss, as arrays and numbers. `Transitions` describes the first six fields."""
 
     observations: Array
     next_observations: Array
@@ -73,7 +73,7 @@ def _q_values(outputs: Vector, observations: Array, row: int, band_rule: BandRul
 
 @rule
 def choose_action(outputs: Vector, row: int, acting: ActingArguments) -> Vector:
-    """Write this row's exploring action or, if it has none, the action with the greatest Q-value."""
+    """Write one env's ε-greedy action to `acting.actions`: its random action, or else the best by Q-value."""
     greedy_action = argmax(_q_values(outputs, acting.observations, row, acting.band_rule))
     exploring_action = acting.exploration[row]
     acting.actions[row] = greedy_action if exploring_action == GREEDY else exploring_action

@@ -1,7 +1,8 @@
 """The compiled forward and backward passes of a small MLP.
 
-Threads divide the rows. Each takes a tile of rows through every layer, the epilogue, and back, while the tile is in
-the cache. `Workspace` describes how the weights are laid out for that.
+A batch's rows are divided among threads. Each thread takes a small block of rows (a tile) forward through every layer,
+applies a per-row function such as the loss's gradient (the epilogue), and goes backward, all while the tile is in the
+CPU cache. `Workspace` describes how the weights are laid out for that.
 """
 
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class Workspace(NamedTuple):
 
 
 class Job(NamedTuple):
-    """What one call of the kernel does with each tile after the forward pass."""
+    """What follows the forward pass on each block of rows: a per-row function, an env step, a backward pass."""
 
     epilogue: threads.Task  # is run on the tile's range of rows, unless it is NO_TASK
     step_envs: threads.Task  # is run next, unless it is NO_TASK; it writes the inputs of those envs' next step
@@ -61,7 +62,10 @@ class Job(NamedTuple):
 
 @subroutine
 def _matmul(left: Array, right: Array, mode: np.integer, other: Array, out: Array) -> None:
-    """Write `left @ right` to `out`, after combining it with `other` as `mode` says."""
+    """Write `left @ right` to `out`, fused with what `mode` selects: a bias and ReLU, an addition, or a ReLU's mask.
+
+    `other` holds the bias, the matrix to add, or the ReLU's output.
+    """
     columns = right.shape[1]
     wide_columns = columns // BLOCK_WIDTH * BLOCK_WIDTH
     _matmul_columns(zeros(BLOCK_WIDTH), 0, wide_columns, left, right, mode, other, out)
@@ -100,7 +104,10 @@ def _matmul_columns(
 
 @rule
 def _combine(products: Any, mode: np.integer, other: Array, row: int, column: int) -> Any:
-    """Return a vector of a matrix product's values, from this row and column on, combined with `other` by `mode`."""
+    """Return one SIMD vector of a matrix product after adding a bias and ReLU, adding `other`, or masking by a ReLU.
+
+    `mode` selects which. `row` and `column` say where in the product the vector starts.
+    """
     if mode == MASK_BY_RELU:
         return where_positive(load(products, other, (row, column)), products)
     other_row = row if mode == ACCUMULATE else 0
@@ -110,7 +117,7 @@ def _combine(products: Any, mode: np.integer, other: Array, row: int, column: in
 
 @rule
 def _forward(layers: Array, packed: Array, inputs: Array, activations: Array, outputs: Array) -> None:
-    """Run a tile of inputs through the network, writing each hidden layer's activations and the (outputs, rows)."""
+    """Run a block of input rows forward through the MLP, filling `activations` and the (outputs, rows) `outputs`."""
     for layer in range(len(activations)):
         start, fan_in, fan_out = layers[layer]
         layer_inputs = activations[layer - 1] if layer else inputs
@@ -139,7 +146,7 @@ def _backward(
     activation_gradients: Array,
     packed_gradients: Array,
 ) -> None:
-    """Propagate a tile's (outputs, rows) gradients back, and add the weights' gradients to `packed_gradients`."""
+    """Backpropagate a block of rows' output gradients through the MLP, adding the weights' to `packed_gradients`."""
     start, fan_in, fan_out = workspace.layers[-1]
     last_inputs = activations[-1, :, :fan_in]
     weight_gradients = packed_gradients[start:, :]
@@ -172,7 +179,10 @@ def _backward(
 def _run_chunk(
     first: int, stop: int, chunks: int, workspace: Workspace, inputs: Array, outputs: Array, job: Job
 ) -> None:
-    """Do the job for one thread's chunk of the rows, from `first` to `stop` in each step, a tile at a time."""
+    """Run the forward pass, and then the work that `job` names, on one thread's share of the batch, in small blocks.
+
+    The share is rows `first` to `stop`. If the batch holds several env steps, it is those rows of every step.
+    """
     rows_per_step = len(inputs) // job.steps
     chunk = max(stop * chunks - 1, 0) // max(rows_per_step, 1)  # this chunk's number, as long as none is empty
     packed_gradients = workspace.packed_gradients[chunk]
@@ -199,7 +209,7 @@ def _run_chunk(
 
 @rule
 def _pack(weights: Array, cells: Array, table: Array) -> None:
-    """Copy each of the network's flat weights to its cell of the table."""
+    """Copy the network's flat weight vector into the kernels' padded `table`, at the flat indices in `cells`."""
     flat_table = table.flat
     for weight in range(len(cells)):
         # Writing a value that has not changed would still take its line out of the other cores' caches.
@@ -209,7 +219,7 @@ def _pack(weights: Array, cells: Array, table: Array) -> None:
 
 @rule
 def _add_gradients(workspace: Workspace, chunks: int, gradient: Array) -> None:
-    """Sum the chunks' packed gradients, in a fixed order, and add the result to the network's flat gradient."""
+    """Sum the weight gradients of the batch's chunks in a fixed order, and add the total to the flat `gradient`."""
     totals = workspace.packed_gradients[0]
     for chunk in range(1, chunks):
         for row in range(len(totals)):
@@ -232,9 +242,9 @@ def run_network(
     job: Job,
     gradient: Array,
 ) -> None:
-    """Run (rows, inputs) through the network with these flat weights, and do the job on its (outputs, rows).
+    """Run the MLP with these flat weights on (rows, inputs), fill the (outputs, rows), and do the work in `job`.
 
-    The rows are divided into `chunks` parts, which `runner` hands to threads. If the job has a backward pass, the
+    The rows are divided into `chunks` parts, which `runner` hands to threads. If `job` asks for a backward pass, the
     weights' gradient is added to `gradient`.
     """
     _pack(weights, workspace.packed_cells, workspace.packed)

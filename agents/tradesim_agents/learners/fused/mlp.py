@@ -1,4 +1,4 @@
-"""Runs an `Mlp` through the compiled kernels, with an epilogue between its forward and backward passes."""
+"""Runs an `Mlp` on compiled CPU kernels, with a per-row function (an epilogue) after the forward pass."""
 
 from collections.abc import Callable
 from functools import cache
@@ -35,7 +35,7 @@ def is_small_enough(sizes: tuple[int, ...]) -> bool:
 
 
 class FusedMlp:
-    """The compiled passes of one `Mlp`, whose current weights each call reads.
+    """Runs one torch `Mlp`'s forward and backward passes on compiled CPU kernels, always with its current weights.
 
     Each call overwrites the same scratch space, so only one Python thread may use it at a time.
     """
@@ -55,9 +55,10 @@ class FusedMlp:
         steps: int = 1,
         step_envs: threads.Task = threads.NO_TASK,
     ) -> np.ndarray:
-        """Return the network's (outputs, rows) for (rows, inputs), after any epilogue has been applied to each row.
+        """Return the network's (outputs, rows) for (rows, inputs), after applying any per-row `epilogue` function.
 
-        To collect a rollout, the rows are `steps` steps of the same envs, and `step_envs` writes each later step's.
+        To collect a whole rollout in one call, `inputs` has a row for each env at each of `steps` steps. After each
+        step's forward pass, the `step_envs` task steps the envs and writes the next step's inputs.
         """
         rows_per_step = max(len(inputs) // steps, 1)
         chunks = min(_chunk_count(len(inputs)), torch.get_num_threads(), rows_per_step)
@@ -67,7 +68,10 @@ class FusedMlp:
         return outputs
 
     def backward(self, inputs: np.ndarray, epilogue: Epilogue, arguments: Any) -> None:
-        """Add a loss's gradient to the weights' `grad`. The epilogue gives its gradient in each row's outputs."""
+        """Run a forward and a backward pass, and add a loss's gradient to the weights' `grad`.
+
+        `epilogue(outputs, row, arguments)` must return the loss's gradient with respect to one row's outputs.
+        """
         assert self._parameter.grad is not None
         outputs = self._new_outputs(inputs)
         job = Job(self._epilogue_task(epilogue, outputs, arguments), threads.NO_TASK, 1, True)
@@ -82,7 +86,10 @@ class FusedMlp:
         return np.empty((sizes[-1], len(inputs)), np.float32)
 
     def _epilogue_task(self, epilogue: Epilogue | None, outputs: np.ndarray, arguments: Any) -> threads.Task:
-        """Return the task that applies the epilogue to a range of rows. The caller must keep the arrays alive."""
+        """Return a compiled callback that applies the function `epilogue` to the network outputs of a range of rows.
+
+        The callback holds raw pointers, so the caller must keep `outputs` and the arrays in `arguments` alive.
+        """
         if epilogue is None:
             return threads.NO_TASK
         return _task_maker(epilogue, len(outputs))(self._task_buffer.address, outputs, arguments)
@@ -94,13 +101,13 @@ class FusedMlp:
 
 
 def _chunk_count(rows: int) -> int:
-    """Return how many parts to divide the rows into for threads: the largest power of two that leaves each enough."""
+    """Return how many chunks to split the rows into: a power of two, with `MIN_CHUNK_ROWS` or more in each."""
     return min(1 << (rows // (2 * MIN_CHUNK_ROWS)).bit_length(), MAX_CHUNKS)
 
 
 @cache
 def _kernel(parallel: bool) -> Callable[..., None]:
-    """Return `run_network`, compiled once for inputs of any strides, with its `runner` argument filled in."""
+    """Return the compiled `run_network` for inputs of any strides, set to run on several threads if `parallel`."""
     flat_floats = numba.float32[::1]
     argument_types = (
         numba.int64,
@@ -117,7 +124,10 @@ def _kernel(parallel: bool) -> Callable[..., None]:
 
 @cache
 def _task_maker(epilogue: Epilogue, width: int) -> Callable[..., threads.Task]:
-    """Return a compiled function that binds an epilogue for `width` outputs to its arguments, as a task."""
+    """Return a compiled function that binds `epilogue` to its arguments, giving a callback that the MLP kernel can run.
+
+    `epilogue` is applied to each row's network outputs, of which there are `width`.
+    """
 
     # Numba's cache key pickles this with all that it names, so an intrinsic must be reached through its module.
     @rule
@@ -141,7 +151,7 @@ def _layer_heights(sizes: tuple[int, ...]) -> list[int]:
 
 
 def _allocate_workspace(sizes: tuple[int, ...]) -> Workspace:
-    """Return an empty workspace for an MLP with these layer widths."""
+    """Return zeroed buffers for the packed weights, activations and gradients of an MLP with these layer widths."""
     columns = padded(max(sizes[1:]))
     *starts, rows = np.cumsum([0, *_layer_heights(sizes)])
     layers = np.array([(start, *fans) for start, fans in zip(starts, pairwise(sizes), strict=True)], np.int64)

@@ -56,7 +56,7 @@ class FusedPpo(Ppo):
     def _sampling_arguments(
         self, inputs: np.ndarray, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
     ) -> epilogues.SamplingArguments:
-        """Return the arguments with which a sampling epilogue fills `actions` and `log_probs`."""
+        """Return the arguments for the compiled per-row action sampler, which writes to `actions` and `log_probs`."""
         band_rule = for_kernels(self.actor.band_rule)
         return epilogues.SamplingArguments(inputs, band_rule, _float32(self._scalar), noise, actions, log_probs)
 
@@ -107,7 +107,7 @@ class FusedPpo(Ppo):
         return [network for network in (self.actor, self.critic, self.reference) if network is not None]
 
     def compare(self, generator: torch.Generator) -> probe.Comparisons:
-        """Return what the kernels and plain `Ppo` each make of one random batch, for `probe.find_mismatch`."""
+        """Return the results of the compiled kernels and of torch `Ppo` on one random batch, to check they agree."""
         inputs = probe.random_inputs(self.collector.observation_size, self.actor.band_rule, generator)
         [noise] = self.actor.draw_noise(1, len(inputs), generator)
         with torch.no_grad():
@@ -137,7 +137,7 @@ class FusedGrpo(FusedPpo, Grpo):
 
 
 def _scalar_parameter(actor: Actor) -> nn.Parameter:
-    """Return the actor's one parameter outside its network: its hold bias, or its log standard deviation."""
+    """Return the actor's one parameter outside its MLP: the logit bias for keeping the position, or the log std."""
     return actor.get_parameter("hold_bias" if isinstance(actor, CategoricalActor) else "log_deviation")
 
 

@@ -15,7 +15,10 @@ from tradesim_agents.learners.fused.vectors import Vector, argmax, one_hot, read
 
 
 class Term(IntEnum):
-    """A row of the (terms, samples) array that the gradient epilogues write. Each row sums to the minibatch's value."""
+    """The index of each per-sample statistic, such as loss or entropy, in the array that the gradient functions write.
+
+    The array is (statistics, samples), and each of its rows sums to that statistic's value for the minibatch.
+    """
 
     # The fields of `LossTerms`, in its order.
     LOSS = 0
@@ -27,7 +30,7 @@ class Term(IntEnum):
 
 
 class SamplingArguments(NamedTuple):
-    """What an epilogue needs to sample actions, and where it writes them."""
+    """The inputs of the compiled action samplers, and the arrays in which they write actions and log probabilities."""
 
     inputs: Array  # (samples, size)
     band_rule: BandRule
@@ -71,7 +74,7 @@ class ValueLossArguments(NamedTuple):
 def _clipped_surrogate(
     log_prob: float, entropy: float, kl: float, row: int, loss: PolicyLossArguments
 ) -> tuple[float, float, float]:
-    """Record one sample's loss terms, and return the loss's derivatives in its log probability, entropy and KL."""
+    """Record one sample's PPO loss terms, and return the loss's derivatives by `log_prob`, `entropy` and `kl`."""
     weight = loss.weights[row] / len(loss.weights)
     advantage = loss.advantages[row]
     log_ratio = log_prob - loss.log_probs[row]

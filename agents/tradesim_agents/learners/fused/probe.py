@@ -1,8 +1,9 @@
-"""Checks, as a run starts, that an accelerated learner still computes what its plain torch class does.
+"""Checks, as a run starts, that a learner's compiled kernels still compute what its plain torch class does.
 
-Someone who edits a loss must get the loss that they wrote, and not the kernels' old one. So both are run on a made-up
-batch, and compared. A run's real first batch would not do: its ratios are all 1, its KL is 0 and its network may be all
-zeros, so a new term could vanish there. The probe has random weights, nonzero coefficients, and values of many sizes.
+Someone who edits a torch loss must train on that loss, and not on the kernels' old one. So both are run on a synthetic
+batch (the probe), and compared. A run's own first batch would not do: its probability ratios are all 1, its KL is 0 and
+its weights may be all zeros, so a new loss term could vanish there. The probe has random weights, nonzero loss
+coefficients, and values of many sizes.
 """
 
 import math
@@ -28,13 +29,13 @@ Comparisons = dict[str, tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
 class Probed(Protocol):
-    """An accelerated learner that can be compared with the class that it inherits from."""
+    """A learner on compiled CPU kernels, whose results can be checked against those of its plain torch base class."""
 
     bus: Bus
     optimiser: Optimiser
 
     def networks(self) -> list[Any]:
-        """Return every torch module that the losses read. Those that correct a band rule have it as `band_rule`."""
+        """Return every torch module that the losses use, so that its weights and any `band_rule` can be replaced."""
 
     def compare(self, generator: torch.Generator) -> Comparisons:
         """Run the kernels and plain torch on one random batch, and return both of their results."""
@@ -79,7 +80,10 @@ def _full_precision() -> Iterator[None]:
 
 @contextmanager
 def _randomised(learner: Probed, generator: torch.Generator) -> Iterator[None]:
-    """Give the learner random weights, nonzero coefficients and a moderate band rule, and then put its own back."""
+    """Give the learner random weights and nonzero loss coefficients inside the `with` block, and then restore its own.
+
+    Its forecast-trading rule is also replaced, by one whose scores are too small to swamp the network's outputs.
+    """
     networks = learner.networks()
     parameters = [parameter.detach() for network in networks for parameter in network.parameters()]
     saved_tensors = [(tensor, tensor.clone()) for tensor in (*parameters, learner.bus.tensor)]
@@ -102,7 +106,10 @@ def _randomised(learner: Probed, generator: torch.Generator) -> Iterator[None]:
 
 
 def random_inputs(size: int, band_rule: BandRule, generator: torch.Generator) -> Tensor:
-    """Return a probe's random network inputs. With discrete actions, each row holds one of the allowed positions."""
+    """Return random network inputs for checking the kernels against torch.
+
+    With discrete actions, each row's current-position input is one of the allowed positions.
+    """
     inputs = torch.randn(PROBE_ROWS, size, generator=generator)
     if len(band_rule.positions):
         held = torch.randint(len(band_rule.positions), (PROBE_ROWS,), generator=generator)
@@ -111,7 +118,7 @@ def random_inputs(size: int, band_rule: BandRule, generator: torch.Generator) ->
 
 
 def heavy_tailed(generator: torch.Generator) -> Tensor:
-    """Return one random value for each of a probe's rows, of either sign, from about 0.01 to about 10 in size."""
+    """Return `PROBE_ROWS` heavy-tailed random values, of either sign and from about 0.01 to about 10 in size."""
     values, log_scales = torch.randn(2, PROBE_ROWS, generator=generator)
     return values * log_scales.clamp_max(2).exp()
 

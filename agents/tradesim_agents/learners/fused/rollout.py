@@ -1,7 +1,7 @@
-"""Collects a whole rollout of discrete actions in one call, by stepping the envs between the network's passes.
+"""Collects a whole rollout of discrete actions in one compiled call, which alternates forward passes and env steps.
 
-Envs are independent, so each tile of them takes all its steps on one core, and no core waits for another. The step is
-the same compiled code that `envs.step` runs.
+Envs are independent, so each small block of them takes all its steps on one core, and no core waits for another. The
+envs are stepped by the same compiled code that `envs.step` runs.
 """
 
 from collections.abc import Callable
@@ -24,8 +24,9 @@ def collect_in_one_call(
 ) -> Rollout:
     """Step every env `steps` times in compiled code, and return the same rollout that `Collector.collect` would.
 
-    The epilogue `choose_action` writes each row's action. `make_arguments(observations, actions)` builds its arguments
-    from the rollout's two arrays, which have a row for each step of each env.
+    `choose_action` is a compiled function that writes one row's action, given the network's outputs for that row.
+    `make_arguments(observations, actions)` builds its arguments from those two arrays of the rollout, which have a row
+    for each step of each env.
     """
     rollout = collector.buffers.first(steps)
     arrays = Rollout(*(buffer.numpy() for buffer in rollout))  # type: ignore[arg-type]
@@ -48,7 +49,10 @@ def collect_in_one_call(
 def _step_and_record(
     first_row: int, stop_row: int, step_envs: threads.Task, env_actions: Array, cursor: Array, out: Output, rollout: Any
 ) -> None:
-    """Take the actions in a range of the rollout's rows, which are some envs at one step, and record what follows."""
+    """Step a range of envs with their chosen actions, and write the rewards and next observations into the rollout.
+
+    `first_row` and `stop_row` index the rollout flattened to (steps × envs), and must lie within one step.
+    """
     step = index(first_row // len(env_actions))
     first_env = index(first_row % len(env_actions))
     stop_env = first_env + stop_row - first_row
@@ -73,5 +77,5 @@ def _step_and_record(
 
 @compiled(_nrt=False)
 def _make_step_task(buffer_address: int, arguments: Any) -> threads.Task:
-    """Return `_step_and_record` as a task, with these arguments copied to the memory at `buffer_address`."""
+    """Return `_step_and_record` as a callback for compiled code, with `arguments` copied to `buffer_address`."""
     return threads.make_task(_step_and_record, arguments, buffer_address)

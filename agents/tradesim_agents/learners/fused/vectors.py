@@ -171,7 +171,7 @@ def equal(values: Vector, value: float) -> Vector:
 
 @rule
 def argmax(values: Vector) -> int:
-    """Return the first element that holds the greatest value."""
+    """Return the index of the vector's greatest value, or of the first if several are equal."""
     best_element = 0
     best_value = get_element(values, 0)
     for element in range(1, width_of(values)):
