@@ -1,4 +1,4 @@
-"""Bars in: reading, checking, features, splits and synthetic markets."""
+"""Market data: reads and checks price bars, computes features, makes train/test splits and generates synthetic markets."""
 
 import lazy_loader
 

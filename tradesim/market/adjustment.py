@@ -22,11 +22,12 @@ def rolls(bars: pd.DataFrame) -> np.ndarray:
 
 
 def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backward: bool = False) -> pd.DataFrame:
-    """Return sorted bars with their prices and volumes adjusted for the events in their columns.
+    """Return sorted bars with their prices and volumes adjusted for their dividends, splits and futures rolls.
 
-    Prices are adjusted forward, so that no bar depends on a later one: each symbol starts at its unadjusted price,
-    times its factor in `firsts`. With `backward` it ends at its unadjusted price, as a vendor's adjusted prices do.
-    Rows that have an unadjusted close beside them are adjusted already, apart from what a feed has to correct in them.
+    Prices are adjusted forward, so that no bar depends on a later one. Each symbol starts at its unadjusted price,
+    times its initial adjustment factor in `firsts`. With `backward` it ends at its unadjusted price, as a vendor's
+    adjusted prices do. Rows that have an unadjusted close were adjusted by the vendor, and get only the corrections
+    that were recorded while reading a live feed.
     """
     if not any(name in bars for name in EVENT_COLUMNS):
         return bars
@@ -82,27 +83,31 @@ def factor_changes(bars: pd.DataFrame) -> np.ndarray:
 
 
 def is_dividend_unadjusted(log_factor_changes: np.ndarray, yields: np.ndarray) -> np.ndarray:
-    """Return whether a vendor's adjusted prices leave out each dividend, given as a fraction of the previous close.
+    """Return whether a vendor's adjusted prices fail to account for each dividend.
 
-    They do if the log of the adjusted close over the unadjusted one hardly changes at it, apart from any split.
+    `yields` holds each dividend over the previous close. `log_factor_changes` holds the change in log(adjusted close /
+    unadjusted close) on its ex-date, excluding splits. A change far smaller than the yield means it was left out.
     """
     return np.abs(log_factor_changes) < MIN_ADJUSTED_PART * yields
 
 
 def price_corrections(bars: pd.DataFrame) -> np.ndarray:
-    """Return the factor by which a feed corrects a vendor's adjusted prices from each bar on. It is 1 for none."""
+    """Return each bar's multiplier for fixing an error in a live feed's adjusted prices, or 1 where there is no error.
+
+    A multiplier applies to its own bar and to all the symbol's later bars.
+    """
     return bars[CORRECTION].fillna(1).to_numpy(copy=True) if CORRECTION in bars else np.ones(len(bars))
 
 
 def _without_corrections(bars: pd.DataFrame) -> pd.DataFrame:
-    """Return the bars without their column of corrections, so that those are not applied a second time."""
+    """Return the bars without their column of price-correction multipliers, so that those are not applied twice."""
     return bars.drop(columns=CORRECTION) if CORRECTION in bars else bars
 
 
 def _adjusted_price_changes(bars: pd.DataFrame) -> np.ndarray:
-    """Return the change in the factor that corrects a vendor's adjusted prices, and adds dividends that they leave out.
+    """Return each bar's multiplier that fixes errors in a vendor's adjusted prices, such as a dividend left out.
 
-    The reader corrects a whole file by rescaling its earlier prices. A feed's have been traded, so its later ones move.
+    A multiplier applies from its bar onward, since a live feed's earlier prices have been traded and cannot change.
     """
     changes = price_corrections(bars)
     if DIVIDEND not in bars or REAL_CLOSE not in bars:

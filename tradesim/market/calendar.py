@@ -1,4 +1,4 @@
-"""Builds the one timeline on which a portfolio trades its symbols, and refuses bars that do not fit one."""
+"""Aligns a portfolio's symbols on one common timeline, and rejects bars that overlap or differ in length."""
 
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -87,10 +87,10 @@ class Calendar(NamedTuple):
         return np.concatenate([line[self.time_indices[rows]] for line, rows in symbols])
 
     def latest_rows(self, panel: "Panel", first_rows: list[int], patience: float) -> np.ndarray:
-        """Return a (times, symbols) table of each symbol's latest row, or −1 while the symbol cannot be held.
+        """Return a (times, symbols) table of each symbol's latest panel row, or −1 at times when it is not tradable.
 
-        A symbol can be held from its row in `first_rows` to its last bar. If it lacks no more than `patience` of the
-        final times, it may still return and so stays listed, unless its last bar is a delisting.
+        A symbol is tradable from its row in `first_rows` to its last bar. If that bar is within `patience` time steps
+        of the calendar's end and is not a delisting, the symbol may only be suspended, so it stays listed to the end.
         """
         delistings = set(delisting_rows(panel).tolist())
         table = np.full((len(panel.symbols), len(self.times)), -1, np.int32)
@@ -109,7 +109,7 @@ class Calendar(NamedTuple):
 def delisting_rows(panel: "Panel") -> np.ndarray:
     """Return the rows that are delistings: a symbol's last bar, if it is marked as one or its close falls to 0.
 
-    The close of such a bar is what the holders were paid.
+    The close of such a bar is what shareholders were paid for each share.
     """
     bounds = np.array(panel.bounds)
     last_rows = bounds[1:][np.diff(bounds) > 1] - 1
@@ -121,10 +121,10 @@ def delisting_rows(panel: "Panel") -> np.ndarray:
 
 
 def check_daily_overlap(panel: "Panel") -> None:
-    """Refuse daily or longer bars that open while another symbol's bar of the date before is still running.
+    """Raise an InputError if a daily or longer bar opens before another symbol's bar of the previous date has closed.
 
-    Only a market that trades round the clock is known to run until its next timestamp. A share's timestamp does not say
-    when it closes and, if it is a local midnight, does not say when it opens either.
+    Such an overlap would allow look-ahead. Closing times are known only for 24-hour markets, whose bars last until the
+    next timestamp. Other markets' timestamps count only as opening times, and only if they are not local midnight.
     """
     calendar = panel.calendar
     if calendar.fill_groups is None:
@@ -180,9 +180,10 @@ def _index_steps(panel: "Panel", time_indices: np.ndarray) -> np.ndarray:
 
 
 def _fill_groups(panel: "Panel", times: np.ndarray, time_indices: np.ndarray) -> np.ndarray | None:
-    """Return a number for each row that is shared by bars whose orders fill at the same moment, or None if all do.
+    """Return a group number for each row, shared by bars of one time index whose orders fill at the same moment.
 
-    Orders fill together if their bars have one timestamp, and either all or none of them have an open.
+    Orders fill together if their bars have the same timestamp, and either all or none of those bars have an opening
+    price. Return None if that holds for all the symbols at every time.
     """
     has_no_open = np.zeros(len(panel), bool)
     high = panel.column("high")
@@ -209,9 +210,9 @@ def _trades_round_the_clock(open_: np.ndarray, close: np.ndarray) -> bool:
 
 
 def _check_lengths(panel: "Panel") -> None:
-    """Refuse symbols whose bars have different lengths.
+    """Raise an InputError if the symbols have different bar lengths, such as hourly and daily.
 
-    A symbol that misses many bars still has some that follow each other, so its shorter steps give its length.
+    A symbol's bar length is the 20th percentile of the times between its bars, so missing bars do not inflate it.
     """
     length_by_first_row = {}
     for rows in panel.slices():

@@ -103,7 +103,7 @@ class Layout:
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """The features that must be computed for each symbol, with `rank_` and `relative_` taken off their names."""
+        """The base features to compute for each symbol: the chosen names without any `rank_` or `relative_` prefix."""
         return tuple(dict.fromkeys(map(source_of, self.names)))
 
     @property
@@ -144,7 +144,7 @@ class Layout:
         return np.maximum(rows + 1 - self.window, 0) * len(self.columns)
 
     def forecasts(self, scaled: np.ndarray) -> np.ndarray:
-        """Return the forecast at each row of the scaled features, or one placeholder if there is no forecast."""
+        """Return the next bar's forecast return at each row of scaled features, or a dummy array without a forecast."""
         if self.forecast is None:
             return NO_FORECAST
         return self.forecast.values(scaled, self.starts(np.arange(len(scaled))))
@@ -218,7 +218,7 @@ def warn_of_unobserved_columns(panel: Panel) -> None:
 
 
 class _UserColumns:
-    """The user's `feature_*` columns that a layout needs. It fills their gaps, and counts them for a notice."""
+    """The user's `feature_*` columns that the agent observes. It forward-fills their NaNs and warns of them."""
 
     def __init__(self, panel: Panel, layout: Layout) -> None:
         names = [name for name in layout.sources if name.startswith(USER_PREFIX)]
@@ -253,7 +253,7 @@ class _UserColumns:
         return columns, warm_up
 
     def warn_of_missing_values(self) -> None:
-        """Tell the user of the gaps that were filled, and of columns that start too late for some bars to be traded."""
+        """Warn of NaNs that were forward-filled, and of columns whose leading NaNs keep early bars from being traded."""
         for name, gaps in self._gap_counts.items():
             if gaps:
                 notify(f"{name} is missing in {gaps:,} rows; each takes the last value before it.")
@@ -284,9 +284,9 @@ def _user_column_names(panel: Panel) -> list[str]:
 
 
 def _session_features(panel: Panel, layout: Layout, hours: HoursSettings | None) -> dict[str, np.ndarray]:
-    """Return whether each bar is in the trading session, and the share of the session that is left at its close.
+    """Return the features `in_session` and `session_left`, the fraction of the trading session left at a bar's close.
 
-    Only the clock is used, so a day whose bars will stop early does not show it.
+    They come from the scheduled hours alone, so they cannot reveal that a day's data ends early.
     """
     wanted = [name for name in SESSION_FEATURES if name in layout.sources]
     if not wanted:

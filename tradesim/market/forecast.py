@@ -14,7 +14,10 @@ MAX_VALUES_IN_MEMORY = 2**20  # terms × windows that are evaluated at a time
 
 
 class Terms(NamedTuple):
-    """Products of clipped features. A factor that a term does not need is clipped to exactly 1."""
+    """The regressors of a linear return forecast. Each term is the product of three clipped features.
+
+    A term with fewer than three features has its unused factors clipped to exactly 1.
+    """
 
     inputs: np.ndarray  # (terms, 3) int64: each factor's index in the window of scaled features
     low: np.ndarray  # (terms, 3) float32: each factor's lower bound
@@ -22,21 +25,21 @@ class Terms(NamedTuple):
 
     @classmethod
     def constants(cls, count: int) -> Self:
-        """Return `count` terms that are always 1."""
+        """Return `count` regression terms whose value is always 1, like an intercept's."""
         shape = count, FACTORS_PER_TERM
         return cls(np.zeros(shape, np.int64), np.ones(shape, np.float32), np.ones(shape, np.float32))
 
     @property
     def size(self) -> int:
-        """Return the number of terms."""
+        """Return the number of regression terms."""
         return len(self.inputs)
 
     def take(self, indices: np.ndarray) -> "Terms":
-        """Return only the terms at these indices."""
+        """Return only the regression terms at these indices."""
         return Terms(self.inputs[indices], self.low[indices], self.high[indices])
 
     def values(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """Return each term's value in each observation window, as (terms, windows) float32.
+        """Return each regression term's value in each observation window, as a (terms, windows) float32 array.
 
         `starts` gives the index at which each window begins in the flattened array of scaled features.
         """
@@ -53,7 +56,10 @@ class Terms(NamedTuple):
 
 
 class ForecastRule(NamedTuple):
-    """The parameters of the band rule that trades a forecast. Both are in the forecast's standard deviations."""
+    """The cost threshold and risk aversion that turn a return forecast into positions, through a no-trade band.
+
+    Both are measured in standard deviations of the forecast.
+    """
 
     threshold: float  # the forecast gain per unit traded at which an order just pays for its costs
     risk_aversion: float  # the forecast that the largest position needs, to make up for what variance takes from growth
@@ -72,7 +78,7 @@ class Forecast(NamedTuple):
 
     @classmethod
     def without_terms(cls, rule: ForecastRule | None) -> Self:
-        """Return a forecast that evaluates to 0, as a stand-in for values that another model supplies."""
+        """Return a forecast that is always 0 and only carries this trading rule, for another model's predictions."""
         return cls(Terms.constants(0), np.zeros(0, np.float32), rule)
 
     @classmethod

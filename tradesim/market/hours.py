@@ -131,7 +131,7 @@ def _check_covered(name: str, first_ns: int, last_ns: int) -> None:
 
 @lru_cache(maxsize=16)
 def _calendar(name: str) -> Any:
-    """Return the exchange's calendar for recent years, which tells its zone and the dates that it can cover."""
+    """Return the named exchange's `exchange_calendars` calendar, for its default range of recent years."""
     try:
         import exchange_calendars
     except ImportError:

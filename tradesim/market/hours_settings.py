@@ -28,9 +28,9 @@ class HoursSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _add_zone_to_session(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Append `timezone` to a session that names no zone.
+        """Append the `timezone` setting to a `session` setting, such as "09:30-16:00", that names no time zone.
 
-        A saved policy then trades the same hours, however its next bars are read.
+        A saved policy then keeps its trading hours even if it is later run with another `timezone`.
         """
         hours = _SESSION.fullmatch(str(given.get("session")).strip())
         zone = str(given.get("timezone")).replace(" ", "")

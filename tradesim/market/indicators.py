@@ -35,13 +35,16 @@ def true_range(high: float, low: float, previous_close: float) -> float:
 
 @rule
 def price_fraction(size: float, close: float) -> float:
-    """Return a range as a fraction of the price. It has a floor, so that a still market never gives 0."""
+    """Return the price range `size` divided by |close|, clamped so that it is never 0, even if prices do not move."""
     return min(max(size / max(abs(close), TINY), MIN_PRICE_FRACTION), MAX_PRICE_FRACTION)
 
 
 @rule
 def _slide(sums: PartialSums, values: np.ndarray, last: int, window: int) -> PartialSums:
-    """Return the partial sums of the window that ends at `last`, given those of the window one bar earlier."""
+    """Advance a rolling sum by one bar, and return its four partial sums for the window that ends at index `last`.
+
+    Each partial sum covers every fourth value. Three carry over from `sums`, and the fourth is computed afresh.
+    """
     newest = 0.0
     for row in range(np.uint64(last + 4 - window), np.uint64(last + 1), np.uint64(4)):
         newest += values[row]
@@ -80,7 +83,10 @@ def _clipped(value: float) -> float:
 def _fill_bar_features(
     ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, volatility_unit: np.ndarray
 ) -> None:
-    """Write one symbol's `BAR_FEATURES` into `out`, and its volatility unit. `ranges` is scratch space."""
+    """Write one symbol's `BAR_FEATURES` into `out`, and its ATR over the close into `volatility_unit`.
+
+    `ranges` is scratch space.
+    """
     open_, high, low, close, volume = ohlcv
     for t in range(1, close.size):
         ranges[t] = true_range(high[t], low[t], close[t - 1])

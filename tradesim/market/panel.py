@@ -105,10 +105,10 @@ class Panel:
 
     @cached_property
     def aligned_times(self) -> np.ndarray:
-        """Each row's time, moved so that the symbols' bars of one date or interval share one timestamp.
+        """Each row's timestamp, replaced by the latest timestamp among all symbols' bars of the same date or interval.
 
-        That timestamp is the latest among them. By their own timestamps, bars a few hours apart would seem to move
-        independently. Bars that keep to no common grid keep their times, where `calendar` would refuse them.
+        This lines up markets whose bars are stamped hours apart, which would otherwise look uncorrelated. If the bars
+        fit no common time grid, the timestamps are returned unchanged.
         """
         if len(self.symbols) == 1:
             return self.times
@@ -164,7 +164,7 @@ class Panel:
 
     @cached_property
     def digest(self) -> str:
-        """A SHA-256 hash of the bars, by which stored work checks that it resumes on the same data."""
+        """A SHA-256 hash of the bars, used to check that a resumed run has the same data."""
         digest = hashlib.sha256(repr((self.symbols, self.bounds)).encode())
         digest.update(np.ascontiguousarray(self.times).data)
         left_out = ("timestamp", OPEN_UNKNOWN, DELISTED, *ADJUSTMENTS)

@@ -58,7 +58,7 @@ class Period:
         return period
 
     def local(self, zone: str | None) -> "Period":
-        """Return the period with its dates read in this time zone, if the user did not name one."""
+        """Return the period with its start and end reinterpreted in this time zone, unless the user gave them a zone."""
         if zone and self.written:
             return _cached_parse(*self.written, zone)
         return self
@@ -129,8 +129,8 @@ def weekdays(days: np.ndarray) -> np.ndarray:
 def trading_days(times_ns: np.ndarray, zone: str | None) -> np.ndarray:
     """Return the trading date of each daily or slower bar, in days since 1970.
 
-    A timestamp late in the day is either that day's open or close, or the next day's midnight further east. A known
-    time zone is believed, and otherwise the timestamp is taken for a midnight. The other reading is used if it puts
+    A timestamp late in the day, such as 22:00, may belong to that date or be the next date's midnight in a zone further
+    east. The same date is assumed if `zone` is given, and the next date if not. The assumption is reversed if that puts
     far fewer bars on weekends.
     """
     local_times = wall_clock(times_ns, zone)

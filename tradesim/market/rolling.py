@@ -24,7 +24,7 @@ NO_CONTRACT = -1
 
 
 class RollDay(NamedTuple):
-    """What is known as a day begins, to decide whether to roll. Dates are in days since 1970."""
+    """The inputs to one day's decision on rolling to the next futures contract. Dates are in days since 1970."""
 
     day: int
     previous_day: int
@@ -114,7 +114,10 @@ def _another_traded_more(today: RollDay) -> bool:
 
 
 def _expires_within(today: RollDay, days: int) -> bool:
-    """Return whether the held contract expires within so many days. One that trades to the end of the data does not."""
+    """Return whether the held futures contract's last bar is at most `days` days away.
+
+    It is False for a contract that trades to the end of the data, since its expiry is unknown.
+    """
     last_day = today.last_days[today.held]
     return bool(last_day - days <= today.day and last_day < today.last_days.max())
 

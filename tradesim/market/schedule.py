@@ -43,7 +43,10 @@ def _local_clock(panel: Panel) -> np.ndarray:
 
 
 def _more_bars_expected(panel: Panel, ends: np.ndarray) -> np.ndarray:
-    """Return, for each time of the calendar, whether past weeks suggest another bar before its period `ends`."""
+    """Return, for each bar time, whether another bar is expected before its rebalancing period ends at `ends`.
+
+    To avoid look-ahead, this is predicted from the same weekdays and hours of earlier weeks.
+    """
     clock = np.maximum.accumulate(_local_clock(panel))
     if panel.bar_ns >= MIN_MONTHLY_NS:
         return ends - clock > 31 * DAY_NS
@@ -55,10 +58,10 @@ def _more_bars_expected(panel: Panel, ends: np.ndarray) -> np.ndarray:
 
 
 def counted_from(panel: Panel, anchor_ns: int, bars: int) -> np.ndarray:
-    """Return whether each time of the calendar is a rebalance, given one at `anchor_ns` and one every `bars` bars.
+    """Return whether the portfolio rebalances at each bar time, if it does so every `bars` bars from `anchor_ns`.
 
-    Bars that reach back to the anchor are counted. Otherwise the clock numbers them, so that a window of bars keeps
-    its rebalances as it slides forward. A holiday then counts as if it had its bars.
+    If the data starts after `anchor_ns`, bars are counted from the usual trading weekdays and hours, with holidays
+    treated as trading days. That keeps the schedule the same when old bars are dropped from the data.
     """
     times = panel.calendar.times
     if times[0] <= anchor_ns:
@@ -72,9 +75,9 @@ def counted_from(panel: Panel, anchor_ns: int, bars: int) -> np.ndarray:
 
 
 def _numbered_by_clock(clock: np.ndarray, bar_ns: int) -> np.ndarray:
-    """Return how many bars there would have been from 1970 to each local time, at the same weekdays and hours.
+    """Return an estimate of the number of bars from 1970 to each local time in `clock`, ignoring holidays.
 
-    The first time is only numbered. The others also show when the market trades.
+    The market's usual weekdays and hours are inferred from `clock[1:]`. `clock[0]` need not be the time of a bar.
     """
     days, times_of_day = np.divmod(clock, DAY_NS)
     if bar_ns >= MIN_WEEKLY_NS:

@@ -111,7 +111,7 @@ class ReadSettings(Settings):
     @field_validator("columns", mode="before")
     @classmethod
     def _parse_columns(cls, given: Any) -> Any:
-        """Parse `columns` into either a tuple of all the names in order, or a mapping from standard names."""
+        """Parse the `columns` setting into a tuple of column names in order, or a dict such as {"close": "Last"}."""
         if isinstance(given, str):
             given = given.split(",")
         if isinstance(given, list | tuple):

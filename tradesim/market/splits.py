@@ -38,7 +38,10 @@ def split(times_ns: np.ndarray, validation: float, test: float, gap_bars: int) -
 
 
 def split_at(times_ns: np.ndarray, validation_from: int, test_from: int, gap_bars: int) -> Splits:
-    """Split sorted, distinct times at two indices. Each gap is taken from the end of the earlier period."""
+    """Return the train, validation and test periods, given the indices in `times_ns` at which the last two begin.
+
+    The last `gap_bars` bars of the train and validation periods are dropped, as an embargo.
+    """
     bounds = {
         "train": (0, validation_from - gap_bars),
         "validation": (validation_from, test_from - gap_bars),

@@ -48,9 +48,9 @@ def planted_signal(
 ) -> pd.DataFrame:
     """Return hourly bars of one symbol, whose next return is `volatility × (strength × signal + noise)`.
 
-    The `single` shape has one feature, which is the signal. The others have eight. In `costs`, an order pays half of a
-    wide spread if the second feature was above zero when it was decided.
-    From the fraction `flip_at` of the bars onward, the signal means the opposite.
+    `shape` chooses how the signal depends on the feature columns. With "single" there is one feature, which is the
+    signal, and the other shapes have eight. With "costs", a bar has a wide bid-ask spread if the second feature was
+    positive in the bar before. The signal's effect changes sign after the fraction `flip_at` of the bars.
     """
     _check_settings(MAX_BARS, bars, strength, seed, flip_at, phi, volatility)
     if shape not in SHAPES:

@@ -38,14 +38,17 @@ def _has_traded(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
 
 
 def _is_stale(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
-    """Return which bars repeat a close for so long that it must have been filled forward."""
+    """Return a mask of the bars whose close and volume have been unchanged so long that they must be forward-filled."""
     rows = np.arange(len(close))
     last_trade = np.maximum.accumulate(rows * _has_traded(close, volume))
     return rows - last_trade > MAX_STALE_BARS
 
 
 def _without_suspensions(times_ns: np.ndarray) -> np.ndarray:
-    """Return the times with each suspension shortened to a usual gap, since its silence is no sign of a calm market."""
+    """Return the timestamps with each long trading suspension shortened to the usual time between bars.
+
+    Otherwise the time without returns would lower the volatility estimate.
+    """
     gaps = np.diff(times_ns, prepend=times_ns[:1])
     skipped = np.zeros_like(gaps)
     for row in np.flatnonzero(gaps > SUSPENSION_DAYS * DAY_NS):
@@ -57,7 +60,7 @@ def _without_suspensions(times_ns: np.ndarray) -> np.ndarray:
 
 
 def _yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
-    """Return the annualised volatility at each close, from the squared returns and the time that they took."""
+    """Return the annualised volatility at each close, from trailing sums of squared returns over the time elapsed."""
     with np.errstate(all="ignore"):
         returns = np.nan_to_num(np.diff(close, prepend=close[0]) / np.r_[1, close[:-1]]).clip(-1, 1)
     # Whole numbers add up exactly, so a window's sum is the same however much came before it, even if they wrap round.

@@ -127,9 +127,9 @@ def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFra
 
 
 def _drop_stale_columns_setting(settings: ReadSettings, bars: pd.DataFrame) -> ReadSettings:
-    """Return the settings without the column names that no longer apply to bars that have been read once already.
+    """Return the settings without any `columns` entries that name the original file's columns, which `bars` now lacks.
 
-    Such bars are often passed in again together with the settings that described their original file.
+    Users often pass the result of `load_bars` in again, with the settings that described its file.
     """
     names_by_role = settings.columns if isinstance(settings.columns, dict) else {}
     still_valid = {role: name for role, name in names_by_role.items() if name in bars.columns and name not in STANDARD}

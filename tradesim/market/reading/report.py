@@ -62,9 +62,10 @@ class ReadReport:
     _notes: dict[str, _MarkedRows | None] = field(default_factory=dict)  # by message
 
     def number_rows(self, name: str, first_line: int | None, table_rows: int, rows: int) -> pd.RangeIndex:
-        """Register the source's next table, and return the numbers for its `rows` rows.
+        """Register the next table read from the source, and return `rows` row numbers for it that no other table has.
 
-        `table_rows` is how many rows it has in its file. A wide table has more once its symbols' columns are stacked.
+        `table_rows` is its number of rows in the file. `rows` is larger if a column for each symbol was reshaped to
+        long format.
         """
         start = self._table_starts[-1]
         self._table_starts.append(start + rows)

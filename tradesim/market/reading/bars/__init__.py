@@ -20,8 +20,8 @@ from tradesim.market.settings import ReadSettings
 def make_bars(parts: list[TableBars], settings: ReadSettings, report: ReadReport, read_before: bool) -> pd.DataFrame:
     """Return a source's parsed tables as one DataFrame of checked bars, sorted by symbol and time.
 
-    The list is emptied, so that the bars are not held in memory twice. `read_before` says that they are the result of
-    an earlier reading.
+    `parts` is emptied, so that the bars are not held in memory twice. `read_before` says that the source is a DataFrame
+    that `load_bars` returned earlier.
     """
     bars = join_tables(parts, report)
     parts.clear()

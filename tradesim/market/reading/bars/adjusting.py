@@ -1,7 +1,7 @@
-"""Allows for a file's splits, dividends and rolls.
+"""Adjusts a file's bars for splits, dividends and futures rolls.
 
 First the prices are adjusted by the file's adjusted close, its adjustment factor or its ex-rights close, whichever it
-has. Then its columns of contracts, splits and dividends become events, which the trading rules act on.
+has. Then its columns of contracts, splits and dividends are converted to the standard columns that the simulator uses.
 """
 
 import numpy as np
@@ -39,7 +39,7 @@ VOLUME_DRIFT = 0.35  # the standard deviation of the log of the ratio of those m
 
 
 def apply_adjustments(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
-    """Return the bars adjusted by their adjusted close or the like, with rolls, splits and dividends as events."""
+    """Return the bars with the vendor's price adjustment applied, and standard columns of rolls, splits and dividends."""
     adjusted_before = REAL_CLOSE in bars or SPLIT in bars
     if "adj_close" in bars:
         bars = adjust_by_adj_close(bars, report)
@@ -58,10 +58,9 @@ def apply_adjustments(bars: pd.DataFrame, settings: ReadSettings, report: ReadRe
 
 
 def add_feed_events(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
-    """Return a feed's sorted bars with their splits, dividends and price corrections as events.
+    """Return a live feed's sorted bars with standard columns of splits, dividends and corrections to adjusted prices.
 
-    These are the steps of `apply_adjustments` that compare a bar with earlier ones. Those have been traded, so no
-    price is changed.
+    No price is changed here, because the feed's earlier bars have already been traded.
     """
     source, ratios = _event_ratios(bars, report)
     if REAL_CLOSE in bars:
@@ -104,9 +103,10 @@ def read_factors(bars: pd.DataFrame, name: str, report: ReadReport) -> pd.Series
 
 
 def _event_ratios(bars: pd.DataFrame, report: ReadReport) -> tuple[str, np.ndarray]:
-    """Return the name of the column of factors or ex-rights closes, and the ratio that divides the price at each open.
+    """Return the name of the adjustment-factor or ex-rights-close column, and the split ratio it implies for each bar.
 
-    Without such a column, the name is empty and every ratio is 1.
+    The ratio is 2 where a corporate action halves the price, and 1 where there is none. Without such a column, the name
+    is empty and every ratio is 1.
     """
     if name := column_for(bars, "adj_factor"):
         return name, _factor_ratios(bars, name, report)
@@ -116,9 +116,9 @@ def _event_ratios(bars: pd.DataFrame, report: ReadReport) -> tuple[str, np.ndarr
 
 
 def _pre_close_ratios(bars: pd.DataFrame, name: str, report: ReadReport) -> np.ndarray:
-    """Return the ratio that divides the price at each open, from the ex-rights closes that Chinese vendors give.
+    """Return each bar's previous close divided by its ex-rights reference price, which is 1 without a corporate action.
 
-    The named column holds the previous close, reduced on each day that a dividend or a right goes ex.
+    The named column holds that price, as Chinese vendors give it: the previous close, reduced on each ex-date.
     """
     codes = symbol_codes(bars)
     previous_close = bars.groupby("symbol", observed=True)["close"].shift().to_numpy()
@@ -137,10 +137,10 @@ def _pre_close_ratios(bars: pd.DataFrame, name: str, report: ReadReport) -> np.n
 
 
 def _factor_ratios(bars: pd.DataFrame, name: str, report: ReadReport) -> np.ndarray:
-    """Return the ratio that divides the price at each open, from the named column of cumulative adjustment factors.
+    """Return each bar's implied split ratio, from the bar-to-bar change in the named cumulative adjustment factor.
 
-    The factor multiplies the prices, as Tushare's does, unless the gaps show that it divides them, or that they have
-    been adjusted by it already.
+    Adjusted prices are assumed to be price × factor, unless the opening gaps fit price / factor better. If the gaps
+    show that the prices are already adjusted, every ratio is 1.
     """
     codes = symbol_codes(bars)
     factors = read_factors(bars, name, report)
@@ -157,9 +157,9 @@ def _factor_ratios(bars: pd.DataFrame, name: str, report: ReadReport) -> np.ndar
 
 
 def _add_ratios_as_splits(bars: pd.DataFrame, ratios: np.ndarray, source: str, report: ReadReport) -> pd.DataFrame:
-    """Return a feed's bars with a split for each ratio that the bar's own split or dividend does not account for.
+    """Return a live feed's bars with a split for each price adjustment that no listed split or dividend explains.
 
-    `source` names the column that the ratios came from, for the notice.
+    `ratios` holds each bar's adjustment as a split ratio. `source` names the column it came from, for the notice.
     """
     dividends = read_amounts(bars, column_for(bars, "dividend"), report)
     with np.errstate(all="ignore"):
@@ -200,10 +200,10 @@ def _refuse_partly_adjusted(bars: pd.DataFrame, report: ReadReport) -> None:
 
 
 def _join_separate_adjustments(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Return the bars adjusted as one series, if they were joined from files that were each adjusted to their own end.
+    """Return the bars with the false price jumps removed where separately back-adjusted files were joined.
 
-    Where two such files meet, the adjustment factor falls from exactly 1, while the real price shows no reverse split.
-    With `live`, the last bar is yet to come, and the later prices are corrected.
+    At such a join, the adjustment factor falls from exactly 1 while the unadjusted price shows no reverse split.
+    Earlier prices are rescaled. With `live` they have been traded, so a correction to later prices is recorded instead.
     """
     changes = np.nan_to_num(log_factor_changes(bars))
     factor_is_one = np.abs(bars["close"] / unadjusted_close(bars) - 1).to_numpy() < ROUNDING
@@ -250,7 +250,10 @@ def _avoid_adjusting_volume_twice(bars: pd.DataFrame, report: ReadReport) -> pd.
 
 
 def _adjusted_volume_log_odds(bars: pd.DataFrame, log_splits: np.ndarray) -> np.ndarray:
-    """Return, at each split, the log odds that the file's volume stays level there and does not change by its ratio."""
+    """Return, at each split, the log odds that the vendor has already adjusted the volume for it.
+
+    Adjusted volume stays level across a split, while unadjusted volume is multiplied by the split's ratio.
+    """
     codes = symbol_codes(bars)
     volume_as_written = (bars["volume"] * bars["close"] / unadjusted_close(bars)).to_numpy()
     odds = np.zeros(len(bars))

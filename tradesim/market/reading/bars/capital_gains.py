@@ -47,11 +47,11 @@ def gains_included_in_dividends(bars: pd.DataFrame, dividend_yields: np.ndarray,
 def undo_double_counted_gains(
     bars: pd.DataFrame, payments: np.ndarray, included_gains: np.ndarray, report: ReadReport, live: bool
 ) -> pd.DataFrame:
-    """Return the bars with their adjusted prices corrected where those take off a capital gain twice, as Yahoo's can.
+    """Return the bars with adjusted prices corrected where the vendor deducted a fund's capital gain twice.
 
-    `payments` holds the cash that each bar pays for one unit, and `included_gains` the part that is a capital gain.
-    With `live`, the later prices are corrected. Without the close as traded, the size of the error depends on payments
-    that are yet to come, so a feed is then refused.
+    `payments` holds each bar's distribution per share, and `included_gains` the part that is a capital gain. Yahoo
+    makes this error. With `live`, later prices are corrected instead of earlier ones. An affected live feed that lacks
+    unadjusted closes raises an InputError, because the size of the error then depends on future distributions.
     """
     codes = symbol_codes(bars)
     previous_close = previous_unadjusted_close(bars)

@@ -11,9 +11,10 @@ _EARLIEST_NS = np.iinfo(np.int64).min
 
 
 def mark_delistings(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars, which need not be sorted, with `delisted` true in each last bar that ends a listing.
+    """Return the bars with a `delisted` column that is true in the last bar of each symbol that was delisted.
 
-    That is a bar which the file marks, or a total loss. If there is none, the result has no such column.
+    A symbol is delisted if the file flags it, or if its close falls to 0 for good. If none is, the column is left out.
+    The bars need not be sorted.
     """
     has_zeros = not bars["close"].to_numpy().all()
     if not has_zeros and DELISTED not in bars:
@@ -50,7 +51,7 @@ def _latest_time(bars: pd.DataFrame, marked: np.ndarray) -> np.ndarray:
 
 
 def _total_losses(bars: pd.DataFrame, already_delisted: np.ndarray, report: ReadReport) -> np.ndarray:
-    """Return a mask of the bars in which a symbol becomes worthless: its first close of 0 after its last price.
+    """Return a mask of the bars in which a symbol becomes worthless: the first close of 0 after its last price.
 
     A 0 that is plainly a vendor's placeholder is not marked, and one that could be either raises an InputError.
     """

@@ -50,10 +50,11 @@ class _Payments(NamedTuple):
 
 
 def add_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Return the bars with a column of the cash that each pays for one unit, if the file has a column of dividends.
+    """Return the bars with a standard column of cash dividends per share, if the file lists dividends.
 
-    Dividends that the prices already include are not paid. One that is uncertain or implausible raises an InputError.
-    With `live`, it is only marked for bar validation to decide on, and earlier bars are never rescaled.
+    Dividends that the prices already include are not paid again. One that may be included, or whose size is
+    implausible, raises an InputError. With `live`, such a dividend is only flagged for the caller to check, and earlier
+    bars are never rescaled.
     """
     name = None if DIVIDEND in bars else column_for(bars, "dividend")
     if name is None:
@@ -106,7 +107,10 @@ def add_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport
 def refuse_dividends(
     bars: pd.DataFrame, name: str, is_misstated: np.ndarray, is_ambiguous: np.ndarray, report: ReadReport
 ) -> None:
-    """Raise an InputError if any dividend is marked as contradicted by its gap, or as perhaps already in the prices."""
+    """Raise an InputError if any dividend is flagged as not matching its ex-date price drop, or as ambiguous.
+
+    An ambiguous dividend is one for which the prices may or may not have been adjusted already.
+    """
     report.refuse_rows(
         f"{name} does not fit the price's gap in {{rows}}. It may be in another unit, such as cents, or on the "
         "wrong date. Correct it, or give --trust dividends to take it as written.",
@@ -117,7 +121,7 @@ def refuse_dividends(
 
 
 def misstated_payments(bars: pd.DataFrame) -> np.ndarray:
-    """Return a mask of the large dividends that their gaps contradict, among those that the bars are set to pay."""
+    """Return a mask of the bars that pay a large dividend which does not match the price's drop at their open."""
     amounts = bars[DIVIDEND] * unadjusted_close(bars) / bars["close"]
     yields = np.nan_to_num(amounts.to_numpy() * split_ratios(bars) / previous_unadjusted_close(bars))
     odds = drop_log_odds(bars, log_gaps(bars), log_drops(yields))
@@ -143,16 +147,17 @@ def _is_yfinance(bars: pd.DataFrame, dividend_name: str) -> bool:
 
 
 def _large_without_drop(yields: np.ndarray, odds: np.ndarray) -> np.ndarray:
-    """Return a mask of the large payments at which the price clearly did not drop, given the log odds of each drop."""
+    """Return a mask of the large dividends at which the price clearly did not drop, given the log odds that it did."""
     return (yields >= LARGE_YIELD) & (odds < -DECISIVE_LOG_ODDS)
 
 
 def _are_in_prices(
     bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, settings: ReadSettings
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a mask of the rows whose prices already include their symbol's dividends, and one of uncertain payments.
+    """Return masks of the rows whose prices are already dividend-adjusted, and of dividends where that is unclear.
 
-    The `dividends_in_prices` setting decides if it is given. Otherwise the `odds` of each payment's drop are added up.
+    The `dividends_in_prices` setting decides if it is given. Otherwise `odds`, the log odds that the price dropped on
+    each ex-date, are summed for each symbol and for the whole file.
     """
     is_plain_close = ~has_adjusted_close(bars)
     if settings.dividends_in_prices is not None:
@@ -175,7 +180,7 @@ def _are_in_prices(
 def _are_misstated(
     bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, may_be_in_prices: np.ndarray
 ) -> np.ndarray:
-    """Return a mask of the large dividends whose gaps fit neither prices as traded nor prices that include them."""
+    """Return a mask of the large dividends that seem wrong, as their ex-date gaps fit neither raw nor adjusted prices."""
     is_large = yields >= LARGE_YIELD
     if not is_large.any():
         return is_large

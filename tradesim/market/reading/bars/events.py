@@ -1,4 +1,4 @@
-"""Turns a file's columns of splits and futures contracts into events, each of which counts once."""
+"""Converts a file's columns of splits and futures contracts into standard columns of split ratios and contract IDs."""
 
 import zlib
 
@@ -20,7 +20,7 @@ _DAY = pd.Timedelta(days=1)
 
 
 def column_for(bars: pd.DataFrame, role: str) -> str | None:
-    """Return the name of the numeric column that best suits a role such as "dividend", or None if there is none."""
+    """Return the name of the numeric column that holds `role`, such as "dividend", going by its name, or else None."""
     names = [name for name in bars if matches_role(name, role) and bars[name].dtype.kind in "fiu"]
     return min(names, key=lambda name: role_rank(name, role) or 0, default=None)
 
@@ -36,7 +36,7 @@ def read_amounts(bars: pd.DataFrame, name: str | None, report: ReadReport) -> np
 
 
 def add_contract_ids(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with a number for each one's futures contract, if the file names them. A change is a roll."""
+    """Return the bars with a numeric ID of each bar's futures contract, if the file names them. A new ID marks a roll."""
     contracts = None if CONTRACT_ID in bars else _contract_labels(bars)
     if contracts is None:
         return bars
@@ -53,7 +53,8 @@ def add_contract_ids(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
 def _contract_labels(bars: pd.DataFrame) -> pd.Series | None:
     """Return the column that says which futures contract each bar belongs to, or None if there is none.
 
-    An `instrument_id` counts only for a continuous future, since a share's can change daily.
+    An `instrument_id` column is used only for a continuous future, since a stock's ID can change daily without any
+    roll.
     """
     if CONTRACT in bars:
         return bars[CONTRACT]
@@ -70,10 +71,11 @@ def _contract_labels(bars: pd.DataFrame) -> pd.Series | None:
 
 
 def distinct_events(bars: pd.DataFrame, name: str, has_value: np.ndarray, kind: str, report: ReadReport) -> np.ndarray:
-    """Return a mask of the rows at which the named column records an event, out of those where it has a value.
+    """Return a mask of the rows where the named column records a new dividend or split, and not a repeat of one.
 
-    A value that is copied to all of a day's bars counts once. One that lasts for days is something else, such as a
-    yearly figure, and then its symbol has no events. `kind` names them in the notice, as "dividends" does.
+    Only rows in `has_value` count. A value that is copied to all of a day's bars counts once. A value that repeats for
+    days is something else, such as a yearly figure, so none of that symbol's rows count. `kind` is the word for the
+    notice, such as "dividends".
     """
     codes = symbol_codes(bars)
     days_since_previous = bars["timestamp"].groupby(codes).diff() / _DAY
@@ -88,10 +90,10 @@ def distinct_events(bars: pd.DataFrame, name: str, has_value: np.ndarray, kind: 
 
 
 def add_splits(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFrame:
-    """Return the bars with the splits of the file's own column as events, each as new units for an old one.
+    """Return the bars with a standard column of split ratios (new shares per old share), if the file lists splits.
 
-    If the gaps show that the prices were already adjusted for a split, that is undone, to recover the prices as traded.
-    With `live`, earlier bars have been traded and cannot be changed, so such a split is ignored.
+    If the opening gaps show that the prices were already adjusted for a split, that is undone, to recover the prices as
+    traded. With `live`, earlier bars have been traded and cannot be changed, so such a split is ignored.
     """
     name = None if SPLIT in bars else column_for(bars, "split")
     if name is None:
@@ -122,9 +124,9 @@ def add_splits(bars: pd.DataFrame, report: ReadReport, live: bool) -> pd.DataFra
 
 
 def _undo_splits(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:
-    """Return the bars with the prices, volumes and dividends before each of these splits as they were at the time.
+    """Return the bars with the vendor's adjustment for these splits removed from earlier prices, volumes and dividends.
 
-    In rows that have an unadjusted close beside them, that changes in place of the prices and the volume.
+    Rows that have a separate unadjusted close keep their prices and volume, and that close is restated instead.
     """
     factors = product_of_later(bars, ratios)
     price_factors = np.where(bars[REAL_CLOSE].isna(), factors, 1) if REAL_CLOSE in bars else factors

@@ -35,7 +35,7 @@ def previous_unadjusted_close(bars: pd.DataFrame) -> np.ndarray:
 
 
 def split_ratios(bars: pd.DataFrame) -> np.ndarray:
-    """Return the new units for each old one as each bar opens, from the splits that have been recognised so far."""
+    """Return each bar's split ratio (new shares per old share) from the standard split column, or 1 for no split."""
     return bars[SPLIT].to_numpy() if SPLIT in bars else np.ones(len(bars))
 
 
@@ -52,9 +52,9 @@ def log_drops(yields: np.ndarray) -> np.ndarray:
 
 
 def drop_log_odds(bars: pd.DataFrame, gaps: np.ndarray, drops: np.ndarray) -> np.ndarray:
-    """Return, for each bar, the log odds that its gap includes a given drop in the log price, as against no drop.
+    """Return, for each bar, the log odds that its opening gap includes the log price drop in `drops`, against no drop.
 
-    A positive value favours the drop. Each gap is compared with its symbol's usual gap in the bars whose drop is 0.
+    A positive value favours the drop. Ordinary gaps are modelled as Student's t, scaled to the symbol's other bars.
     """
     ordinary_sizes = pd.Series(np.abs(gaps)).where(drops == 0)
     median_size = ordinary_sizes.groupby(symbol_codes(bars)).transform("quantile", 0.5, "lower").fillna(0).to_numpy()
@@ -75,7 +75,7 @@ def log_factor_changes(bars: pd.DataFrame) -> np.ndarray:
 
 
 def dividend_factor_changes(bars: pd.DataFrame) -> np.ndarray:
-    """Return the drop in the log price that the adjusted close allows for as each bar opens, apart from splits."""
+    """Return each bar's dividend adjustment: the change in log(adjusted close / unadjusted close), excluding splits."""
     return np.nan_to_num(log_factor_changes(bars) - np.log(split_ratios(bars)))
 
 
@@ -87,7 +87,10 @@ def product_of_later(bars: pd.DataFrame, ratios: np.ndarray) -> np.ndarray:
 
 
 def correct_later_bars(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:
-    """Return a feed's bars with corrections that give them the same returns as `rescale_earlier_bars` would."""
+    """Return a live feed's bars with a pending correction that divides prices by each row's ratio from there on.
+
+    That gives the same returns as multiplying the earlier prices, which have been traded and cannot change.
+    """
     return bars.assign(**{CORRECTION: price_corrections(bars) / ratios})
 
 

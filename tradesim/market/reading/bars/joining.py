@@ -89,7 +89,8 @@ def _merge_zones(frames: list[pd.DataFrame]) -> dict[str, str | None]:
 def _choose_symbols(parts: list[TableBars], others_have_symbols: bool, report: ReadReport) -> list[str]:
     """Return a symbol for each of these files that name none, and add a notice that says how they were chosen.
 
-    Pieces of one series all get the default symbol. Otherwise each file is named after its path, without its date.
+    If the files are consecutive parts of one price series, all get the default symbol. Otherwise each file's symbol is
+    made from its path, without any date in it.
     """
     paths = [_path_without_suffixes(part.path) for part in parts]
     undated_names = _distinguishing_names([_DATE_OR_PART_NUMBER.sub("", path) for path in paths])
@@ -150,7 +151,7 @@ def _prices_conflict(parts: list[TableBars]) -> bool:
 
 
 def _prices_continue(parts: list[TableBars]) -> bool:
-    """Return whether each file starts at about the price that the one before it had reached by then."""
+    """Return whether each file's first close is near the previous file's close at that time, as in one price series."""
     for earlier, later in _consecutive_files(parts):
         first_row = later.times.argmin()
         meeting_time = min(later.times[first_row], earlier.times.max())

@@ -1,4 +1,4 @@
-"""Finds large gaps between bars, and refuses those that no holder can have earned: new listings and changes of unit."""
+"""Finds large price jumps between bars, and rejects those that are data errors: reused tickers and changes of unit."""
 
 from collections.abc import Callable
 from functools import cache
@@ -64,7 +64,7 @@ def find_jump_rows(bars: pd.DataFrame) -> np.ndarray:
 
 
 def jumps_within(bars: pd.DataFrame, rows: np.ndarray, period: Period) -> list[Jump]:
-    """Return a Jump for each of these rows that a position could be held through, with both its bars in the period."""
+    """Return a Jump for each of these rows of price jumps whose bar and previous bar both lie in the period."""
     if not len(rows):
         return []
     zones = zones_of(bars)
@@ -133,7 +133,10 @@ def gap_ratio(bars: pd.DataFrame, jump: Jump) -> float:
 
 
 def power_of_ten_tolerance(usual_moves: np.ndarray) -> float:
-    """Return how far a jump's log may be from a power of ten and still count as one, given the log moves around it."""
+    """Return the tolerance, in log price, within which a price jump counts as a power of ten, such as pounds to pence.
+
+    It grows with `usual_moves`, the absolute log returns of the nearby bars.
+    """
     return max(MIN_POWER_TOLERANCE, POWER_TOLERANCE_MOVES * usual_moves.mean())
 
 
@@ -153,7 +156,9 @@ def _is_unit_change(bars: pd.DataFrame, jump: Jump, all_times: Callable[[], np.n
 
 
 def _is_relisting(bars: pd.DataFrame, jump: Jump, all_times: Callable[[], np.ndarray]) -> bool:
-    """Return whether a jump ends a long silence, in which the price moved far more than its volatility allows.
+    """Return whether a price jump suggests that the ticker was reused for another security.
+
+    Such a jump follows a long time without trading, and is too large for the symbol's volatility.
 
     `all_times` returns the distinct times of all the symbols, sorted.
     """
@@ -181,7 +186,7 @@ def _is_relisting(bars: pd.DataFrame, jump: Jump, all_times: Callable[[], np.nda
 
 
 def _last_traded_row(bars: pd.DataFrame, jump: Jump) -> int:
-    """Return the position of the last real bar before a jump, skipping rows that only repeat a price without volume."""
+    """Return the position of the last traded bar before a price jump, skipping repeated prices with no volume."""
     volume = bars["volume"].to_numpy()
     previous = jump.row - 1
     if not (volume[jump.row] > 0 and volume[previous] == 0):

@@ -101,10 +101,10 @@ def _refuse_inverted(bars: pd.DataFrame, is_inverted: np.ndarray, total_rows: in
 
 
 def _could_be_quotes(bars: pd.DataFrame, distances: np.ndarray) -> bool:
-    """Return whether the opens and closes that lie outside their ranges, by these fractions, can be taken as written.
+    """Return whether opens and closes outside their bars' low-high ranges are plausibly bid or ask quotes.
 
-    Thinly traded shares open and close at a quote, which may be a spread away from all of the day's trades.
-    Swapped columns give themselves away, since another order of them fits far better.
+    Thinly traded shares can open or close at a quote outside the day's trades. `distances` holds how far outside each
+    such price is, as a fraction. The answer is False if they are many or far, or if swapping columns fits much better.
     """
     fraction = len(distances) / len(bars)
     if fraction > MAX_QUOTE_FRACTION or np.median(distances) > MAX_QUOTE_DISTANCE:
@@ -116,9 +116,9 @@ def _could_be_quotes(bars: pd.DataFrame, distances: np.ndarray) -> bool:
 
 
 def keep_only_adjusted_closes(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with all four prices set to the close, in each symbol whose close alone is adjusted.
+    """Return the bars with open, high and low set to the close, in symbols where only the close is adjusted.
 
-    Such a close lies below its bar's low, and still moves in step with the open.
+    Those symbols are recognised by closes that lie below the low, yet move in step with the open.
     """
     open_, high, low, close = price_arrays(bars)
     codes = symbol_codes(bars)
@@ -151,7 +151,8 @@ def keep_only_adjusted_closes(bars: pd.DataFrame, report: ReadReport) -> pd.Data
 def unswap_open_and_close(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     """Return sorted bars with the open and the close exchanged, in each symbol that has them the wrong way round.
 
-    Such bars pass every check of their range. They show themselves by closing where the bar before them opened.
+    The swap is recognised by each bar's close matching the previous bar's open, since no check of the range can show
+    it.
     """
     starts = symbol_starts(bars)
     lengths = np.diff(starts, append=len(bars))

@@ -1,4 +1,4 @@
-"""Turns returns into prices: each bar's own return, and the return on a delisting."""
+"""Converts columns of per-bar returns and of delisting returns into prices."""
 
 import numpy as np
 import pandas as pd
@@ -56,7 +56,7 @@ def _compound_returns(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
 
 
 def _apply_delisting_returns(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with each delisted symbol's last close changed to what its holders received, and marked."""
+    """Return the bars with each delisting return applied to its symbol's last close, and that bar marked as delisted."""
     codes = symbol_codes(bars)
     returns = bars[DELISTING_RETURN]
     is_last = last_rows(bars)

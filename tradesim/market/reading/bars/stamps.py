@@ -176,7 +176,7 @@ def are_stamped_at_close(bars: pd.DataFrame, settings: ReadSettings, layout_sugg
 
 
 def _breaks_suggest_closes(times: np.ndarray, codes: np.ndarray, length_ns: int) -> bool:
-    """Return whether short bars stop on the half hour at most breaks in trading, and resume one bar past it.
+    """Return whether the timestamps around breaks in trading suggest that bars are stamped at their close.
 
     Markets stop and start on the half hour, so bars stamped at the close run from 18:01 to 17:00, not 18:00 to 16:59.
     """

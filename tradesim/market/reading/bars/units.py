@@ -26,7 +26,7 @@ def unit_powers(ratios: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray:
 
 
 def convert_to_one_unit(bars: pd.DataFrame, report: ReadReport, ranges_are_valid: bool) -> pd.DataFrame:
-    """Return sorted bars in which each price that leaves its symbol's unit, and comes back, is converted to that unit.
+    """Return sorted bars with prices that are temporarily in another unit, such as pounds among pence, converted back.
 
     `ranges_are_valid` says that every open and close lies between its low and high, which makes the search quicker.
     """
@@ -68,7 +68,7 @@ def has_split_or_roll(bars: pd.DataFrame, rows: np.ndarray) -> np.ndarray:
 
 
 def _suspect_symbols(bars: pd.DataFrame, ranges_are_valid: bool) -> np.ndarray:
-    """Return the codes of the symbols whose prices span two units within a short run of bars. This test is quick."""
+    """Return the codes of the symbols that may mix price units, since nearby prices differ about 100-fold or more."""
     run_starts = np.union1d(symbol_starts(bars), np.arange(0, len(bars), RUN_ROWS))
     if ranges_are_valid:
         is_suspect = _runs_spanning_units(bars, run_starts, ["high"], ["low"])
@@ -82,7 +82,10 @@ def _suspect_symbols(bars: pd.DataFrame, ranges_are_valid: bool) -> np.ndarray:
 def _runs_spanning_units(
     bars: pd.DataFrame, run_starts: np.ndarray, high_columns: Sequence[str], low_columns: Sequence[str]
 ) -> np.ndarray:
-    """Return whether the highest price in each run of bars, or in the run before it, is about 100 times the lowest."""
+    """Return whether each block of consecutive bars has prices that differ about 100-fold or more, as mixed units do.
+
+    Blocks begin at `run_starts`. Each is examined together with the same symbol's previous block.
+    """
     highest = np.fmax.reduce([np.fmax.reduceat(bars[name].to_numpy(), run_starts) for name in high_columns])
     lowest = np.fmin.reduce([np.fmin.reduceat(bars[name].to_numpy(), run_starts) for name in low_columns])
     spans_units = highest > MIN_UNIT_RATIO * lowest

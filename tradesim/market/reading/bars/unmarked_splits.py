@@ -42,10 +42,10 @@ Splits: TypeAlias = dict[Jump, float]  # the new units for an old one, at each j
 def check_jumps(
     bars: pd.DataFrame, settings: ReadSettings, report: ReadReport, read_before: bool, traded_rows: int = 0
 ) -> pd.DataFrame:
-    """Return sorted bars after repairing or refusing the price jumps that no holder can have earned.
+    """Return sorted bars after checking their large price jumps for bad ticks, unit changes, reused tickers and splits.
 
-    In bars that are to be traded, a jump becomes a split if the volume confirms it. A feed gives the number of first
-    rows that it has traded already. Those serve as evidence, and are not changed.
+    Such a jump is repaired or reported, or raises an InputError. In bars that are to be traded, a jump is recorded as a
+    split if the volume confirms it. The first `traded_rows` rows of a live feed have been traded, and are not changed.
     """
     if "jumps" in report.trusted:
         return bars
@@ -85,7 +85,7 @@ def check_jumps(
 
 
 def _adjust_and_find_jumps(bars: pd.DataFrame, first_row: int) -> tuple[pd.DataFrame, np.ndarray]:
-    """Return the bars adjusted for their known events, and the positions from `first_row` on where they still jump."""
+    """Return the bars adjusted for known splits, dividends and rolls, and the rows from `first_row` on that still jump."""
     adjusted = adjusted_prices(bars)
     rows = find_jump_rows(adjusted)
     return adjusted, rows[rows >= first_row]
@@ -98,7 +98,7 @@ def _suspected_splits(bars: pd.DataFrame, jumps: list[Jump]) -> Splits:
 
 
 def _matching_split(bars: pd.DataFrame, jump: Jump) -> float | None:
-    """Return the new units for an old one, if the jump is close to a common split between calm bars, or else None."""
+    """Return the common split ratio (new shares per old share) that a price jump between calm bars matches, or None."""
     log_drop = -np.log(gap_ratio(bars, jump))
     size = abs(log_drop)
     nearest = float(COMMON_SPLITS[np.abs(np.log(COMMON_SPLITS) - size).argmin()])
@@ -112,16 +112,17 @@ def _matching_split(bars: pd.DataFrame, jump: Jump) -> float | None:
 
 
 def _likely_splits(bars: pd.DataFrame, jumps: list[Jump], is_feed: bool) -> Splits:
-    """Return the suspected splits among these jumps that also behave as splits do, each with its ratio.
+    """Return the price jumps whose size, timing and volume all fit a stock split, each with its split ratio.
 
-    A share trades on after a split, so a jump in a symbol's last bar is none. A feed's latest bar is not its last.
+    A jump in a symbol's last bar is excluded, since a stock keeps trading after a split. With `is_feed` it is included,
+    since more bars may come.
     """
     jumps = [jump for jump in jumps if is_feed or jump.row < jump.symbol_rows[-1]]
     return {jump: ratio for jump, ratio in _suspected_splits(bars, jumps).items() if _behaves_as_split(bars, jump)}
 
 
 def _behaves_as_split(bars: pd.DataFrame, jump: Jump) -> bool:
-    """Return whether a jump came while the market was closed, among moving prices, and without a rush of volume."""
+    """Return whether a price jump looks like a split: between sessions, in an active stock, with no volume surge."""
     row = jump.row
     nearby = jump.neighbourhood
     times = nanoseconds(bars)
@@ -155,7 +156,7 @@ def _volume_confirms(bars: pd.DataFrame, jump: Jump, ratio: float) -> bool:
 
 
 def _add_confirmed_splits(bars: pd.DataFrame, splits: Splits, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with these splits added to their events, and tell the user."""
+    """Return the bars with these inferred splits written into their column of split ratios, and tell the user."""
     report.note(f"{_describe(bars, splits)}. The volume confirms that, so they are traded as splits. {TRUST_JUMPS}")
     ratios = np.ones(len(bars))
     for jump, ratio in splits.items():

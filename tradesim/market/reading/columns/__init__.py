@@ -64,7 +64,7 @@ def label_columns(table: RawTable, settings: ReadSettings, report: ReadReport) -
 
 
 def _register_table(table: RawTable, columns: list[Column], settings: ReadSettings, report: ReadReport) -> None:
-    """Add a table's rows, layout and `trust` to the report, and index its cells by the report's row numbers."""
+    """Record a table's rows, layout and waived checks in the report, and index its cells by the report's row numbers."""
     row_numbers = report.number_rows(table.name, table.first_line, len(table), len(columns[0].cells))
     check_size(report.name, row_numbers.stop, len(columns))
     report.layout.update(table.layout)
@@ -77,7 +77,10 @@ def _register_table(table: RawTable, columns: list[Column], settings: ReadSettin
 def _apply_columns_setting(
     columns: list[Column], index_columns: int, settings: ReadSettings, report: ReadReport
 ) -> dict[str, Column]:
-    """Return the columns that the `columns` setting names, by role. If it is a list, rename the columns instead."""
+    """Return a dict from standard names, such as "close", to the columns that the `columns` setting gives them.
+
+    If the setting is a plain list of names, rename the columns in order instead, and return an empty dict.
+    """
     if isinstance(settings.columns, tuple):
         _rename_in_order(columns, settings.columns, index_columns, report)
         return {}
@@ -85,9 +88,9 @@ def _apply_columns_setting(
 
 
 def _standard_roles(columns: list[Column], given: dict[str, Column]) -> dict[str, Column]:
-    """Return the standard columns of bars that were read before, by role, apart from any that the user has overridden.
+    """Return the timestamp, symbol and OHLCV columns of a table that `load_bars` produced earlier, keyed by name.
 
-    They keep their meaning, whatever the other columns are called.
+    Columns and names that the user has reassigned in `given` are left out.
     """
     given_roles = {"timestamp" if role == "date" else role for role in given}
     return {
@@ -98,7 +101,10 @@ def _standard_roles(columns: list[Column], given: dict[str, Column]) -> dict[str
 
 
 def _rename_in_order(columns: list[Column], names: tuple[str, ...], index_columns: int, report: ReadReport) -> None:
-    """Give the columns these names, from left to right. A DataFrame's index is skipped unless it is named too."""
+    """Rename the columns to `names`, from left to right, in place.
+
+    The first `index_columns` columns come from a DataFrame's index, and are skipped unless there are names to spare.
+    """
     names_the_index = len(names) > len(columns) - index_columns
     renamed = columns if names_the_index else columns[index_columns:]
     # Without a header, naming the first few is enough. With one, a short list is more likely a mistake.

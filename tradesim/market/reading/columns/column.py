@@ -34,7 +34,10 @@ class Column:
         return self.cells.dtype.kind == "M" or true_for_most(looks_like_time, self.examples) or self.holds_months()
 
     def holds_months(self) -> bool:
-        """Return whether this is a first column of months written as 202001. Elsewhere such numbers name contracts."""
+        """Return whether this is the table's first column and holds months written as YYYYMM, such as 202001.
+
+        In any other column, such numbers are taken to be futures contract months.
+        """
         if self.position > 0 or matches_role(self.name, "symbol", "possible_symbol"):
             return False
         texts = self.examples

@@ -43,10 +43,10 @@ def is_crsp(columns: list[Column]) -> bool:
 def assign_return_roles(
     columns: list[Column], given: dict[str, Column], settings: ReadSettings, report: ReadReport
 ) -> dict[str, Column]:
-    """Return the roles that the user has given, together with those of any columns of returns.
+    """Return the user's mapping `given`, from standard names to columns, extended with any columns of returns.
 
-    Returns that have no prices beside them take the role of the close too. Outside CRSP's files, a column such as
-    `return` is used only if the `returns` setting asks for it, since it may as well be a model's label.
+    If the table has no prices, its returns column is also mapped to "close". Except in CRSP files, a column named like
+    `return` is used only if the `returns` setting asks for it, since it could be a prediction target.
     """
     roles = dict(given)
     unassigned = [column for column in columns if column not in given.values()]
@@ -76,7 +76,10 @@ def assign_return_roles(
 
 
 def use_close_as_returns(assigned: dict[str, Column], report: ReadReport) -> None:
-    """Give the role of returns to a table's lone close, if the user asked for returns and no column is named so."""
+    """Treat the close column as the returns, by updating `assigned`, if no column of returns was found.
+
+    Raise an InputError if the table has all four OHLC prices, since its close is then a price.
+    """
     if RETURNS in assigned:
         return
     if all(role in assigned for role in PRICES):

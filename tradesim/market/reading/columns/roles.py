@@ -73,9 +73,9 @@ def find_roles(
 
 
 def _one_letter_tickers(columns: list[Column], unassigned: list[Column]) -> list[Column]:
-    """Return the columns named O, H, L, C or V, unless the first four are all there and make valid bars together.
+    """Return the columns named O, H, L, C or V that are ticker symbols, and not abbreviations of OHLCV fields.
 
-    Those letters are tickers too, so a table of closes may use them for its symbols.
+    They count as fields only if O, H, L and C are all present and form valid bars.
     """
     bare_names = [normalize_name(re.sub(r"[(\[].*", "", column.name)) for column in columns]
     lettered = [column for column in unassigned if bare_names[column.position] in _FIELD_LETTERS]
@@ -88,7 +88,7 @@ def _one_letter_tickers(columns: list[Column], unassigned: list[Column]) -> list
 def _candidates_by_role(
     columns: list[Column], fields: list[Column], given: dict[str, Column]
 ) -> dict[str, list[Column]]:
-    """Return, for each role that the user has not set, the columns among `fields` whose names suit it, best first."""
+    """Return, for each standard name such as "close" not in `given`, the matching columns in `fields`, best first."""
     open_roles = [role for role in ("symbol", *PRICES, *OPTIONAL) if role not in given]
     candidates = {role: columns_for_role(fields, role) for role in open_roles}
     if "close" in candidates and not candidates["close"]:
@@ -101,7 +101,10 @@ def _candidates_by_role(
 
 
 def _best_candidate(role: str, candidates: list[Column], report: ReadReport) -> Column:
-    """Return the first of the ranked columns for a role. Raise if another ranks equally and holds different values."""
+    """Return the best of the ranked `candidates` for a standard column such as "close".
+
+    Raise an InputError if another candidate ranks equally and holds different values.
+    """
     best, *others = candidates
     for other in others:
         if role_rank(other.name, role) == role_rank(best.name, role) and not other.cells.equals(best.cells):

@@ -82,9 +82,10 @@ def _holds_clocks(column: Column, numbers_count: bool) -> bool:
 
 
 def _fallback_columns(unassigned: list[Column], others: list[Column], index_columns: int) -> list[Column]:
-    """Return columns that hold times although their names do not say so, or else those that hold each bar's end.
+    """Return candidate timestamp columns for a table in which no column has a standard name for the time.
 
-    Of the `others`, only the first column, a DataFrame's index, and columns whose type or name hints at a time count.
+    These are the `others` that hold times and are the first column, part of a DataFrame's index, or have a type or name
+    that hints at a time. Failing those, they are the columns that hold each bar's end time.
     """
     hinted = [
         column

@@ -75,7 +75,7 @@ def _stack(shared: list[Column], closes: list[Column], symbols: list[str]) -> li
 
 
 def _names_show_long_table(columns: list[Column], settings: ReadSettings) -> bool:
-    """Return whether the header or the `columns` setting names a close or another field, so that a row is one bar."""
+    """Return whether the column names or the `columns` setting show one bar per row, not one column per symbol."""
     if isinstance(settings.columns, tuple) or not set(settings.columns or ()) <= {"timestamp", "date", "time"}:
         return True
     # A column named C may be a ticker.
@@ -120,9 +120,9 @@ def _has_one_row_per_time(times: list[Column]) -> bool:
 
 
 def _look_like_symbols(names: list[str]) -> bool:
-    """Return whether column names could be tickers, and are not the fields of bars or quotes that lack a close.
+    """Return whether these column names could be ticker symbols, as opposed to field names such as Open, Bid or Volume.
 
-    LOW and OPEN are tickers too, so it takes two names of prices to rule that out.
+    One price name among them is allowed, because LOW and OPEN are also tickers.
     """
     for name in names:
         if normalize_name(name) == "volume" or (_FIELD_WORD.search(name) and not name.isupper()):

@@ -1,7 +1,7 @@
-"""The checks that the reader gives a whole file, applied to bars that arrive a few at a time.
+"""Applies the data checks for historical files to a live feed, whose bars arrive a few at a time.
 
-New bars are judged together with those accepted before them, so a restart changes nothing. An accepted bar is never
-changed. Where a backtest would refuse the bars, the session stops before it trades them.
+New bars are checked together with those accepted before them, so a restart does not change the result. An accepted bar
+is never changed. If a backtest would reject the bars, paper trading stops before it trades them.
 """
 
 import numpy as np
@@ -39,7 +39,10 @@ class FeedChecks:
         self._last_times = {symbol: int(bars.times[-1]) for symbol, bars in history.series.items()}
 
     def resolve_marks(self, bars: pd.DataFrame) -> pd.DataFrame:
-        """Return the bars without those that reading marked as a close of 0 which may be only a missing price."""
+        """Return the bars without those flagged as closing at 0 where that could be a missing price or a total loss.
+
+        The dropped bars are remembered, so that an error can be raised later if no price follows them.
+        """
         if column_for(bars, "funding_hours"):
             self._trusted.add("funding")
         if FINAL_ZERO not in bars:
@@ -65,7 +68,10 @@ class FeedChecks:
         return bars.select(slice(first_new, None))
 
     def refuse_final_zeros(self, feed_ended: bool = False) -> None:
-        """Raise if no price has followed a close of 0, once its symbol has long been silent or the feed has ended."""
+        """Raise an InputError if a symbol's last close was 0, and no bar has come for long or the feed ended.
+
+        Only the user can say whether that 0 is a total loss or a missing price.
+        """
         zeros = {
             symbol: time_ns
             for symbol, time_ns in self._skipped_zeros.items()
@@ -85,7 +91,7 @@ class FeedChecks:
                 )
 
     def _is_yet_to_trade(self, symbol: str, time_ns: int) -> bool:
-        """Return whether a bar at this time is later than the symbol's last accepted one, and not past `end`."""
+        """Return whether this time is after the symbol's last accepted bar, and not past the `end` setting."""
         end_ns = Period.from_settings(self.settings).local(self.history.zones.get(symbol)).end
         return self._last_times.get(symbol, Period.start) < time_ns <= end_ns
 

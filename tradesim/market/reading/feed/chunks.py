@@ -58,9 +58,9 @@ def _prepare(part: TableBars, settings: ReadSettings, report: ReadReport) -> pd.
 
 
 def _mark_final_zeros(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with each close of 0 that no price has followed yet marked as a delisting, so that it is kept.
+    """Return the bars with each symbol's trailing closes of 0 flagged as delistings, so that later checks keep them.
 
-    Unless the file or the user says that it is a total loss, it is also marked for the `BarValidator` to decide on.
+    Unless the file or the user confirms a total loss, they are also flagged as doubtful, for `BarValidator` to decide.
     """
     is_final_zero = final_zeros(bars)
     if not is_final_zero.any():

@@ -1,7 +1,7 @@
-"""Finds the splits, dividends, price corrections and funding payments in a feed's new bars.
+"""Finds the splits, dividends, price corrections and funding payments in a live feed's new bars.
 
-Each of these depends on the bars before it, which may have come in another file or an earlier session. So reading only
-keeps what the feed wrote, the history stores that, and the events are found here, beside the accepted bars.
+Each depends on earlier bars, which may have come in another file or before a restart. So the vendor's raw columns are
+stored with the bars, and are interpreted here together with the bars already accepted.
 """
 
 import time
@@ -28,9 +28,10 @@ _NO_EVENT = {DIVIDEND: 0.0, SPLIT: 1.0, CORRECTION: 1.0}
 
 
 def written_events(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> dict[str, np.ndarray]:
-    """Return those of the `WRITTEN_COLUMNS` that a chunk of a feed has. Raise if a value in one is impossible.
+    """Return the vendor's raw split, dividend, adjustment and funding columns in a chunk of a feed, by name.
 
-    Empty columns of events come with them, so that the step is compiled for events before the first one arrives.
+    Raise an InputError if a value is impossible. Placeholder columns of no dividends and no splits are added, so that
+    the simulator is compiled to handle those before the first one arrives.
     """
     written = _written_adjustments(bars, report) if settings.adjust else {}
     hours_name = column_for(bars, "funding_hours")
@@ -47,7 +48,7 @@ def written_events(bars: pd.DataFrame, settings: ReadSettings, report: ReadRepor
 
 
 def _written_adjustments(bars: pd.DataFrame, report: ReadReport) -> dict[str, np.ndarray]:
-    """Return the columns that a whole file would be adjusted by, each under its key in `WRITTEN_COLUMNS`."""
+    """Return the vendor's raw columns for adjusting prices, under standard keys such as "adj_close" and "split"."""
     written = {}
     if "adj_close" in bars:
         written["adj_close"] = bars["adj_close"].to_numpy()
@@ -64,7 +65,7 @@ def _written_adjustments(bars: pd.DataFrame, report: ReadReport) -> dict[str, np
 
 
 class FeedEvents:
-    """Gives a feed's new bars the events that the reader would find if they were at the end of a whole file."""
+    """Works out the splits, dividends and funding payments of a live feed's new bars, just as a backtest would."""
 
     def __init__(self, history: BarHistory, bar_ns: int, settings: ReadSettings, faults: FeedFaults) -> None:
         self.history = history
@@ -74,9 +75,10 @@ class FeedEvents:
         self._written = {name: history.columns.index(stored) for name, stored in WRITTEN_COLUMNS.items()}
 
     def learn_from_repeats(self, known: BarArrays, arrived: BarArrays) -> None:
-        """Fill in the blank written columns of a symbol's known bars, from those of them that have come again.
+        """Fill in missing vendor columns, such as raw dividends, in the `known` bars from their repeats in `arrived`.
 
-        Bars lack those columns if they were replayed from a whole file, or stored by an earlier release.
+        Stored bars lack those columns if they came from a historical file, or were saved by an older version of
+        tradesim.
         """
         if not len(known.times) or arrived.times.min() > known.times[-1]:
             return
@@ -86,7 +88,7 @@ class FeedEvents:
             known.values[known_rows[is_blank], column] = arrived.values[arrived_rows[is_blank], column]
 
     def add_to(self, new_bars: Mapping[str, BarArrays], known_bars: Mapping[str, BarArrays]) -> None:
-        """Write the events of each symbol's new bars into their arrays. Raise if a backtest would refuse one."""
+        """Write splits, dividends and funding into each symbol's new bars. Raise if a backtest would reject one."""
         with_events = {}
         for symbol, new in new_bars.items():
             known = known_bars[symbol]
@@ -108,7 +110,7 @@ class FeedEvents:
             self._write_events(bars, new_bars[str(symbol)].values)
 
     def _carry_factor_forward(self, symbol: str, bars: BarArrays, has_known_bar: bool) -> None:
-        """Fill each blank adjustment factor with the one before, and tell the user if the known bar has none."""
+        """Forward-fill the bars' adjustment factors in place, and warn if the last accepted bar has none."""
         factors = bars.values[:, self._written["adj_factor"]]
         is_given = ~np.isnan(factors)
         if has_known_bar and not is_given[0] and is_given[1]:
@@ -120,9 +122,10 @@ class FeedEvents:
         factors[:] = factors[last_given_rows]
 
     def _carry_adjusted_close_forward(self, values: np.ndarray) -> None:
-        """Mark the bars that follow adjusted ones as adjusted too, where their adjusted close equals their close.
+        """Mark bars that follow adjusted ones as adjusted too, by copying their close into a blank unadjusted close.
 
-        It does from a vendor's last dividend on. Taken for an unadjusted bar's, that dividend would count twice.
+        The adjusted and unadjusted closes are equal after a vendor's latest dividend. If those bars were treated as
+        unadjusted, that dividend would be counted twice.
         """
         close = self._column(values, "close")
         real_close = self._column(values, REAL_CLOSE)
@@ -134,7 +137,10 @@ class FeedEvents:
                 self._column(values, name)[-1] *= close[-2] / real_close[-2]
 
     def _may_have_events(self, values: np.ndarray) -> bool:
-        """Return whether a bar after the first may have an event. This quick test spares most bars the slow search."""
+        """Return whether any bar after the first may have a split, dividend, price correction or funding payment.
+
+        This quick test lets most bars skip the full search.
+        """
         written = {name: values[1:, column] for name, column in self._written.items()}
         close = self._column(values, "close")
         with np.errstate(all="ignore"):
@@ -150,7 +156,7 @@ class FeedEvents:
         return bool(np.any(signs))
 
     def _find_events(self, by_symbol: Mapping[str, BarArrays], is_traded: np.ndarray) -> pd.DataFrame:
-        """Return the bars that are yet to be traded, with their events, and tell the user about those."""
+        """Return the rows not marked in `is_traded`, with their splits, dividends and funding found and reported."""
         bars = to_frame(self.history, by_symbol)
         written = {name: bars[stored] for name, stored in WRITTEN_COLUMNS.items() if stored in bars}
         if FUNDING in written and FUNDING in bars:
@@ -175,7 +181,7 @@ class FeedEvents:
         return bars[~is_traded]
 
     def _write_events(self, bars: pd.DataFrame, values: np.ndarray) -> None:
-        """Copy the events and the funding payments of one symbol's new bars into their array of values."""
+        """Copy the splits, dividends, price corrections and funding of one symbol's new `bars` into the `values` array."""
         if FUNDING in bars:
             self._column(values, FUNDING)[:] = bars[FUNDING].to_numpy()
         for name, no_event in _NO_EVENT.items():

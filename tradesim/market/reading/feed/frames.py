@@ -13,9 +13,9 @@ from tradesim.market.settings import SPLIT
 
 
 class FeedReport(ReadReport):
-    """A report that names a row by its symbol and time, since the line that it came from is no longer known.
+    """A collector of a live feed's data warnings, which names each row by its symbol and time instead of its line.
 
-    It says nothing about the rows that `is_traded` marks, which are there only as evidence.
+    Rows marked in `is_traded` are earlier bars that are included only for comparison, and are never reported.
     """
 
     def __init__(self, bars: pd.DataFrame, trusted: set[str], is_traded: np.ndarray | None = None) -> None:
@@ -39,7 +39,7 @@ class FeedReport(ReadReport):
 
 
 def to_frame(history: BarHistory, by_symbol: Mapping[str, BarArrays]) -> pd.DataFrame:
-    """Return each symbol's arrays in turn as one DataFrame in the reader's standard form, without blank columns."""
+    """Concatenate the symbols' arrays of bars into one DataFrame of standard bars, without any all-NaN columns."""
     lengths = [len(arrays.times) for arrays in by_symbol.values()]
     codes = np.repeat(np.arange(len(by_symbol)), lengths)
     columns = {

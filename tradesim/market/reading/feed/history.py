@@ -1,4 +1,4 @@
-"""What bar validation needs to know about the bars that a session has already accepted."""
+"""The interface through which a live feed's validation reads the bars that paper trading has already accepted."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -42,7 +42,7 @@ class SymbolBars(Protocol):
 
 
 class BarHistory(Protocol):
-    """Every bar that a session has accepted. The session adds to it, and bar validation compares new bars with it."""
+    """Every bar that a paper-trading session has accepted so far, with which newly arrived bars are compared."""
 
     zones: dict[str, str | None]  # each symbol's time zone, or None for UTC. Bar validation adds new symbols
 

@@ -43,7 +43,10 @@ def is_json_line(text: str) -> bool:
 
 @dataclass
 class _LineReport(ReadReport):
-    """A report on a chunk of lines. It gives each row its line number in the whole feed, and ignores context lines."""
+    """A collector of warnings about a batch of a feed's lines, which cites line numbers in the whole feed.
+
+    Old lines that are parsed again with the batch, to keep formats consistent, are not reported twice.
+    """
 
     lines: list[Line] = field(default_factory=list)  # without the header, once the rows have been numbered
     context_rows: int = 0  # the first rows, which were read and reported on before
@@ -72,7 +75,10 @@ class _LineReport(ReadReport):
 
 
 class _Context:
-    """The good lines that are parsed again before new ones: the latest of all, and the latest of each symbol."""
+    """Recent valid lines of a feed, which are parsed again with each new batch so that it is read consistently.
+
+    It keeps the feed's last few lines, and the last few of each symbol.
+    """
 
     def __init__(self) -> None:
         self._latest: deque[Line] = deque(maxlen=CONTEXT_LINES)
@@ -128,10 +134,10 @@ class LineReader:
         return self._read_start() if lines else []
 
     def _read_start(self) -> list[TableBars]:
-        """Look for the header and the first bar in the waiting lines, and return their bars if it is found.
+        """Find the header and first bar in the buffered lines, and return their bars, or [] if more lines are needed.
 
-        All the lines are tried first, since any of them may show how dates are written. Then ever fewer are tried, in
-        case some are malformed.
+        All the lines are parsed first, since any of them may show the date format. If that fails, shorter and shorter
+        prefixes are tried, in case a later line is malformed.
         """
         lines = self._waiting
         self.start_error = None
@@ -243,6 +249,6 @@ class LineReader:
 
 
 def _new_bars(bars: pd.DataFrame, report: _LineReport) -> pd.DataFrame:
-    """Return the bars that come from new lines, and not from the context, indexed by position among the new lines."""
+    """Return the bars from a batch's new lines, indexed by position among them, without those from re-parsed old lines."""
     bars = bars.set_axis(bars.index % report.rows - report.context_rows)
     return bars[bars.index >= 0]

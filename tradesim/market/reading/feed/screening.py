@@ -82,16 +82,17 @@ class _AcceptedBars:
         self._batch_closes[int(self.batch.times[row])] = self.last_close
 
     def _set_last(self, bars: BarArrays, row: int) -> None:
-        """Remember this row's time, close, factor and delisting mark as those of the latest accepted bar."""
+        """Record this row's time, close, adjustment factor and delisting flag as those of the latest accepted bar."""
         self.last_time = int(bars.times[row])
         self.last_close = bars.values[row, self.columns.close]
         self.last_factor = bars.values[row, self.columns.adj_factor]
         self.last_is_delisted = bars.values[row, self.columns.delisted] == 1
 
     def reference_close(self, bar: np.ndarray) -> float:
-        """Return the last accepted close, restated for any split or ex-rights price that explains this bar's close.
+        """Return the last accepted close, adjusted for any split or ex-rights price in `bar`.
 
-        Vendors write a ratio either way up, and may have adjusted the prices already, so the nearest reading is taken.
+        Vendors may invert a split's ratio or have applied it already, so the candidate nearest to `bar`'s close is
+        chosen.
         """
         readings = [self.last_close]
         for ratio in (bar[self.columns.split], bar[self.columns.adj_factor] / self.last_factor):
@@ -260,7 +261,10 @@ class SymbolScreen:
         return furthest if move > limit else None
 
     def _skip_old_bar(self, accepted: _AcceptedBars, time_ns: int, close: float) -> None:
-        """Skip a bar that is no later than the last accepted one. Raise if it shows that this is another history."""
+        """Skip a bar that is no later than the last accepted one, counting it as late or repeated.
+
+        Raise an InputError if its close shows that the feed is a different price series from the one already traded.
+        """
         accepted_close = accepted.close_at(time_ns)
         if accepted_close is None:
             self._skip(time_ns, "late", "that came late, after a later one")
@@ -290,7 +294,7 @@ class SymbolScreen:
         self._corrected_times.clear()
 
     def _other_history(self, evidence: str) -> InputError:
-        """Return the error for bars that belong to another instrument, or to a history that was adjusted again."""
+        """Return the error for a feed that contradicts the bars already traded, as re-adjusted prices would."""
         return InputError(
             f"These are not the bars that the registry has traded: {self.symbol} {evidence}. Give the same bars, up to "
             "the last one traded, with new ones after them. Another instrument, or a history adjusted anew for a split "

@@ -46,7 +46,7 @@ class Feed(Protocol):
 
 
 class SymbolNames(Protocol):
-    """What a session stores so that the files of a followed folder keep their symbols after a restart."""
+    """The saved paper-trading state that gives each file in a watched folder the same symbol after a restart."""
 
     lone_file: str | None  # the name of the files whose bars have the default symbol. The feed sets it
 
@@ -175,10 +175,10 @@ class FileFeed:
         return [part for part in parts if len(part.bars)]
 
     def _with_symbol(self, part: TableBars, series_count: int) -> TableBars:
-        """Return a file's bars with a symbol taken from its name, if it is in a folder and names none itself.
+        """Return a file's bars with a symbol taken from the file's name, if it is in a folder and has no symbol column.
 
-        A series that is at first alone in its folder has the default symbol, as it would in a backtest. The session
-        remembers which series that was, so that its symbol does not change when others arrive.
+        If the folder starts with only one price series, that series gets the default symbol, as in a backtest. It keeps
+        that symbol when other series are added.
         """
         if part.has_symbols or Path(self._source).expanduser().is_file():
             return part

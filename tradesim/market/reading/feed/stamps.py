@@ -50,7 +50,7 @@ class FeedStamps:
     def _refuse_likely_closes(self, bars: pd.DataFrame) -> None:
         """Raise an error that asks for the `stamps` setting if these bars seem to be stamped at their close.
 
-        A whole file would be converted without asking. A feed is not, since its next bars might not show the same.
+        They are not converted automatically, because a feed's next batch might be judged differently.
         """
         if not getattr(self.settings, "has_hours", False):
             return

@@ -1,4 +1,4 @@
-"""Bar validation: decides which of the bars that a session is given may be traded."""
+"""Decides which of the bars that arrive during paper trading are sound enough to trade."""
 
 import numpy as np
 import pandas as pd

@@ -91,10 +91,10 @@ def _read_timestamps(
 
 
 def _stamp_evidence(table: LabelledTable, volume: pd.Series) -> str | None:
-    """Return what a table shows about which end of a bar its times mark.
+    """Return what is known about whether a table's timestamps mark each bar's open or its close.
 
-    That is CONVERTED if an earlier reading moved them to the open, LIKELY_CLOSE if the layout is one that stamps the
-    close, and otherwise None.
+    That is CONVERTED if `load_bars` has already moved them to the open, LIKELY_CLOSE if the vendor's format or the
+    column's name suggests closing times, and otherwise None.
     """
     recorded = table.raw.attrs.get(STAMPS)
     if recorded in (CONVERTED, LIKELY_CLOSE):

@@ -57,7 +57,10 @@ def read_dates(
 
 
 def _are_numeric_months(texts: list[str]) -> bool:
-    """Return whether all the texts are months such as 202001. Up to 12 could also be days with two-digit years."""
+    """Return whether all the texts are months written as YYYYMM, such as 202001.
+
+    If there are 12 or fewer and all are also valid six-digit dates, they are taken for dates and the answer is False.
+    """
     if not all(re.fullmatch(YEAR_MONTH, text) for text in texts):
         return False
     return len(texts) > 12 or not all(map(is_date, texts))

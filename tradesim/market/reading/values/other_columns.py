@@ -57,7 +57,10 @@ def _add_up_and_down(columns: list[Column], decimal_mark: str, report: ReadRepor
 
 
 def _is_in_money(volume: pd.Series, units: pd.Series, close: pd.Series) -> bool:
-    """Return whether `volume` is about `units` times the close, and so counts money. A price near 1 cannot show it."""
+    """Return whether `volume` is traded value (about `units` × close) and not a count of shares.
+
+    It is False for prices near 1, where the two cannot be told apart.
+    """
     distance_from_value = abs((volume / (units * close)).median() - 1)
     distance_from_units = abs((volume / units).median() - 1)
     return distance_from_value < MONEY_VOLUME_TOLERANCE and distance_from_units > 2 * MONEY_VOLUME_TOLERANCE

@@ -147,9 +147,10 @@ def _footer_rows(times: pd.Series, is_empty: np.ndarray) -> np.ndarray:
 
 
 def _is_last_price_truncated(cells: pd.Series, prices: dict[str, pd.Series]) -> bool:
-    """Return whether the price that ends a file was cut short: its text is shorter than usual, and it does not fit.
+    """Return whether the file ends in the middle of its last price, which is unusually short and implausible.
 
-    It does not fit if it makes its bar invalid or, where there are closes only, is a fraction of the closes above it.
+    The value is implausible if it makes its bar's OHLC inconsistent or, with closes only, is far below the recent
+    closes.
     """
     if len(prices) == len(PRICES):
         open_, high, low, close = (values.iloc[-1] for values in prices.values())
@@ -172,5 +173,5 @@ def _free_price_text(table: LabelledTable, prices: dict[str, pd.Series]) -> None
 
 
 def _are_billionths(close: np.ndarray) -> bool:
-    """Return whether the closes are all whole and usually in the millions or more, as Databento's raw ones are."""
+    """Return whether the closes look like fixed-point integers in units of 1e-9, as Databento's raw prices are."""
     return bool(np.nanmedian(np.abs(close)) >= MIN_SCALED_PRICE and not np.nansum(close % 1))

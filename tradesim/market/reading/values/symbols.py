@@ -18,9 +18,9 @@ _FORMATTED_CODE = re.compile(r"\d{4,}\.0|\d{1,3}(,\d{3})+")  # a numeric code, a
 
 
 def read_symbols(table: LabelledTable, report: ReadReport) -> pd.Series:
-    """Return each row's symbol as a categorical Series, and record in the table's roles which column held it, if any.
+    """Return each row's symbol as a categorical Series, and record in `table.roles` which column held it, if any.
 
-    Without such a column, every row gets the symbol that is named outside the rows, or else the default one.
+    Without a symbol column, every row gets the symbol from the table's header or metadata, or else the default symbol.
     """
     assigned = table.roles.assigned
     candidate = table.roles.symbol_candidate
@@ -48,9 +48,9 @@ def _holds_symbols(candidate: Column, assigned: dict[str, Column]) -> bool:
 
 
 def _append_series(symbols: pd.Series, columns: list[Column], report: ReadReport) -> pd.Series:
-    """Return the symbols with the SERIES column appended, as in ABC-N1, in the rows that are not a share's.
+    """Return the symbols with the SERIES code of India's NSE appended, as in ABC-N1, except for ordinary shares.
 
-    India's exchange lists a company's bonds and warrants under its share's symbol, each in a series of its own.
+    That exchange lists a company's bonds and warrants under the same symbol as its shares.
     """
     series_columns = columns_for_role(columns, "series")
     if not series_columns:

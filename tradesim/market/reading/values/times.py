@@ -186,9 +186,10 @@ def _are_compact_times(numbers: np.ndarray) -> bool:
 
 
 def _unit_of_each(unix_times: np.ndarray) -> np.ndarray | None:
-    """Return each Unix time's unit in nanoseconds, judged by its size, or None if that gives implausible dates.
+    """Return the length in nanoseconds of each Unix time's unit (s, ms, µs or ns), judged by the time's size.
 
-    An exchange may change its unit from one file to the next, and users join such files.
+    Return None if that gives implausible dates. Units can be mixed in one column when users join files from an exchange
+    that changed its format.
     """
     units_ns = np.array(list(UNIX_UNITS_NS.values()))[np.searchsorted(UNIX_UNIT_LIMITS, unix_times)]
     seconds = unix_times * (units_ns / SECOND_NS)
