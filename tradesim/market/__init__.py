@@ -1,4 +1,4 @@
-"""Market data: reads and checks price bars, computes features, makes train/test splits and generates synthetic markets."""
+"""Market data: reads and checks price bars, computes features, makes train/test splits and synthetic markets."""
 
 import lazy_loader
 

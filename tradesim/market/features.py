@@ -253,7 +253,7 @@ class _UserColumns:
         return columns, warm_up
 
     def warn_of_missing_values(self) -> None:
-        """Warn of NaNs that were forward-filled, and of columns whose leading NaNs keep early bars from being traded."""
+        """Warn of forward-filled NaNs, and of columns whose leading NaNs keep early bars from being traded."""
         for name, gaps in self._gap_counts.items():
             if gaps:
                 notify(f"{name} is missing in {gaps:,} rows; each takes the last value before it.")

@@ -58,7 +58,7 @@ class Period:
         return period
 
     def local(self, zone: str | None) -> "Period":
-        """Return the period with its start and end reinterpreted in this time zone, unless the user gave them a zone."""
+        """Return the period with its start and end read in this time zone, unless the user gave them a zone."""
         if zone and self.written:
             return _cached_parse(*self.written, zone)
         return self

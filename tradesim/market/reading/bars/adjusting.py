@@ -39,7 +39,7 @@ VOLUME_DRIFT = 0.35  # the standard deviation of the log of the ratio of those m
 
 
 def apply_adjustments(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with the vendor's price adjustment applied, and standard columns of rolls, splits and dividends."""
+    """Return the bars with the vendor's adjustment applied, and standard columns of rolls, splits and dividends."""
     adjusted_before = REAL_CLOSE in bars or SPLIT in bars
     if "adj_close" in bars:
         bars = adjust_by_adj_close(bars, report)

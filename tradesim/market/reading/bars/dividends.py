@@ -180,7 +180,7 @@ def _are_in_prices(
 def _are_misstated(
     bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, may_be_in_prices: np.ndarray
 ) -> np.ndarray:
-    """Return a mask of the large dividends that seem wrong, as their ex-date gaps fit neither raw nor adjusted prices."""
+    """Return a mask of the large dividends whose ex-date gaps fit neither unadjusted nor adjusted prices."""
     is_large = yields >= LARGE_YIELD
     if not is_large.any():
         return is_large

@@ -36,7 +36,7 @@ def read_amounts(bars: pd.DataFrame, name: str | None, report: ReadReport) -> np
 
 
 def add_contract_ids(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with a numeric ID of each bar's futures contract, if the file names them. A new ID marks a roll."""
+    """Return the bars with a numeric ID of each one's futures contract, if the file names it. A new ID is a roll."""
     contracts = None if CONTRACT_ID in bars else _contract_labels(bars)
     if contracts is None:
         return bars

@@ -56,7 +56,7 @@ def _compound_returns(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
 
 
 def _apply_delisting_returns(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with each delisting return applied to its symbol's last close, and that bar marked as delisted."""
+    """Return the bars with each delisting return applied to its symbol's last close, and that bar flagged."""
     codes = symbol_codes(bars)
     returns = bars[DELISTING_RETURN]
     is_last = last_rows(bars)

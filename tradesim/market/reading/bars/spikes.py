@@ -32,7 +32,7 @@ class Spike(NamedTuple):
 
 
 def find_spikes(bars: pd.DataFrame, jumps: list[Jump]) -> list[Spike]:
-    """Return the spikes (short runs of outlying prices) whose return to the normal level is one of these price jumps."""
+    """Return the spikes (short runs of outlying prices) that revert to normal in one of these price jumps."""
     spikes: list[Spike] = []
     for jump in jumps:
         spike = _spike_ending_at(bars, jump)

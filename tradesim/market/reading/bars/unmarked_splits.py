@@ -85,7 +85,7 @@ def check_jumps(
 
 
 def _adjust_and_find_jumps(bars: pd.DataFrame, first_row: int) -> tuple[pd.DataFrame, np.ndarray]:
-    """Return the bars adjusted for known splits, dividends and rolls, and the rows from `first_row` on that still jump."""
+    """Return the bars adjusted for known splits, dividends and rolls, and the rows from `first_row` that jump."""
     adjusted = adjusted_prices(bars)
     rows = find_jump_rows(adjusted)
     return adjusted, rows[rows >= first_row]

@@ -64,7 +64,7 @@ def label_columns(table: RawTable, settings: ReadSettings, report: ReadReport) -
 
 
 def _register_table(table: RawTable, columns: list[Column], settings: ReadSettings, report: ReadReport) -> None:
-    """Record a table's rows, layout and waived checks in the report, and index its cells by the report's row numbers."""
+    """Record a table's rows, layout and waived checks in the report, and index its cells by their row numbers."""
     row_numbers = report.number_rows(table.name, table.first_line, len(table), len(columns[0].cells))
     check_size(report.name, row_numbers.stop, len(columns))
     report.layout.update(table.layout)

@@ -83,7 +83,7 @@ def _split_labels_from_numbers(columns: list[Column]) -> tuple[dict[str, Column]
 
 
 def _find_price_order(values: list[np.ndarray]) -> tuple[str, ...] | None:
-    """Return the first common column order, such as open-high-low-close, that makes these columns valid bars, or None."""
+    """Return the first common order, such as open-high-low-close, that makes these columns valid bars, or None."""
     if len(values) < len(PRICES):
         return None
     rows = len(values[0])

@@ -181,7 +181,7 @@ class FeedEvents:
         return bars[~is_traded]
 
     def _write_events(self, bars: pd.DataFrame, values: np.ndarray) -> None:
-        """Copy the splits, dividends, price corrections and funding of one symbol's new `bars` into the `values` array."""
+        """Copy the splits, dividends, price corrections and funding of one symbol's new `bars` into `values`."""
         if FUNDING in bars:
             self._column(values, FUNDING)[:] = bars[FUNDING].to_numpy()
         for name, no_event in _NO_EVENT.items():

@@ -249,6 +249,6 @@ class LineReader:
 
 
 def _new_bars(bars: pd.DataFrame, report: _LineReport) -> pd.DataFrame:
-    """Return the bars from a batch's new lines, indexed by position among them, without those from re-parsed old lines."""
+    """Return the bars from a batch's new lines, indexed by position among them, and not from re-parsed old lines."""
     bars = bars.set_axis(bars.index % report.rows - report.context_rows)
     return bars[bars.index >= 0]

@@ -114,7 +114,7 @@ def _files_at(path: Path, name: str, stack: ExitStack) -> list[BarFile]:
 
 
 def _archive_files(path: Path, name: str, members: list[zipfile.ZipInfo], stack: ExitStack) -> list[BarFile]:
-    """Return the data files in a zip archive, sorted by name. An archive's only member is returned whatever its name."""
+    """Return the data files in a zip archive, sorted by name. A sole member is returned whatever its name."""
     if len(members) > 1:
         members = [member for member in members if _is_data_file(PurePath(member.filename))]
         members.sort(key=lambda member: member.filename)
@@ -128,7 +128,7 @@ def _archive_files(path: Path, name: str, members: list[zipfile.ZipInfo], stack:
 
 
 def _check_unpacked_size(name: str, members: list[zipfile.ZipInfo], limit: int, cure: str) -> None:
-    """Raise an InputError if a zip archive's members unpack to more than `limit` bytes. `cure` is the advice to show."""
+    """Raise an InputError, with the advice in `cure`, if a zip archive's members unpack to over `limit` bytes."""
     if sum(member.file_size for member in members) > limit:
         raise InputError(f"{name} unpacks to more than the limit of {limit >> 30} GB. {cure}")
 

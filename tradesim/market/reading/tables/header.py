@@ -151,7 +151,7 @@ def _is_bar(row: list[str], usual_width: int) -> bool:
 
 
 def _could_be_header(row: list[str], bar: list[str]) -> bool:
-    """Return whether `row` could be the header for the data row `bar`: it has names for all its cells, or all but one."""
+    """Return whether `row` could be the header of the data row `bar`: it names all its cells, or all but one."""
     names = [cell for cell in row if cell]
     filled_cells = sum(map(bool, bar))
     if len(names) < max(filled_cells - 1, 2):
