@@ -102,7 +102,7 @@ class Record:
 
     @property
     def excess(self) -> np.ndarray:
-        """The equity at each close, less what cash would have earned at the risk-free rate."""
+        """The equity at each close, divided by the growth of cash at the risk-free rate."""
         return self.span.excess_equity(self.equity, self.ended, has_traded=len(self.fills) > 0)
 
     @property

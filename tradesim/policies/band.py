@@ -66,7 +66,7 @@ def band_edges(band: NoTradeBand, centre: Values) -> tuple[Values, Values]:
 
 
 @rule
-def trade_into_band(band: NoTradeBand, position: Values, lower: Values, upper: Values) -> Values:
+def trade_into_band(position: Values, lower: Values, upper: Values) -> Values:
     """Return the position after trading: unchanged if it is between the band's edges, and else the nearer edge."""
     return clip(position, lower, upper)
 
@@ -75,7 +75,7 @@ def trade_into_band(band: NoTradeBand, position: Values, lower: Values, upper: V
 def next_position(band: NoTradeBand, position: Values, score: Values, forecast: Values) -> Values:
     """Return the position to hold next, under a no-trade band centred on the network's score and the forecast."""
     lower, upper = band_edges(band, band_centre(band, score, forecast))
-    return trade_into_band(band, position, lower, upper)
+    return trade_into_band(position, lower, upper)
 
 
 @rule

@@ -167,7 +167,7 @@ class Direct:
 
         def decide(step: int, weights: Tensor) -> Tensor:
             positions = weights * positions_per_weight[step]
-            return as_weights(trade_into_band(band, positions, lower_edges[step], upper_edges[step]), step)
+            return as_weights(trade_into_band(positions, lower_edges[step], upper_edges[step]), step)
 
         first_weights = as_weights(centres[0].clamp(low, high), 0)
         return run_ledger(windows.rates, windows.stays_listed, windows.due, first_weights, decide, self.max_gross)
