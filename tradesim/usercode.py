@@ -81,7 +81,9 @@ def _dependencies(function: FunctionType) -> list[Any]:
     A library's functions are left out, since they read state that changes as a program runs.
     """
     values = [
-        value for value in reads(function).values() if not isinstance(value, FunctionType) or is_near(value, function)
+        value
+        for value in reads(function).values()
+        if not isinstance(value, FunctionType) or is_users_helper(value, function)
     ]
     names = sorted(_names_used(function.__code__))
     attributes = []
@@ -97,7 +99,7 @@ def is_installed(file: str | None) -> bool:
     return any(folder in ("site-packages", "dist-packages") for folder in Path(file).parts)
 
 
-def is_near(helper: FunctionType, function: FunctionType) -> bool:
+def is_users_helper(helper: FunctionType, function: FunctionType) -> bool:
     """Return whether `helper`, which `function` calls, is user code: in the same module, or not in a library."""
     return helper.__module__ == function.__module__ or not is_installed(helper.__code__.co_filename)
 

@@ -68,7 +68,7 @@ class Episode(ABC):
 
     @property
     def excess(self) -> np.ndarray:
-        """The equity at each close, less what cash would have earned at the risk-free rate."""
+        """The equity at each close, divided by the growth of cash at the risk-free rate."""
         return self.span.excess_equity(self.equity, self.ended, has_traded=self._progress["fills"] > 0)
 
     @property

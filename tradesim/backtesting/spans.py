@@ -67,7 +67,7 @@ class AccountSpan(ABC):
         return equity / growth.cumprod()
 
     def excess_equity(self, equity: np.ndarray, ended: int, has_traded: bool) -> np.ndarray:
-        """Return equity less what cash would have earned. It is exactly flat for an account that never traded."""
+        """Return equity divided by the growth of cash. It is exactly flat for an account that never traded."""
         if self.earns_interest and not has_traded:
             return np.full(len(self.rows), self.rules.cash)
         return self.discounted(equity, ended)

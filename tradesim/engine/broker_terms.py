@@ -10,7 +10,7 @@ from tradesim.market.adjustment import EVENT_COLUMNS, rolls
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, YEAR_NS, wall_clock
-from tradesim.market.settings import CONTRACT_ID, DIVIDEND, OPEN_UNKNOWN, REAL_CLOSE
+from tradesim.market.settings import CONTRACT_ID, DIVIDEND, OPEN_UNKNOWN, UNADJUSTED_CLOSE
 
 LIMIT_ROUNDING = 0.05  # of `price_limit`: an exchange rounds the limit price to a tick, so a move can fall just short
 
@@ -22,7 +22,7 @@ def has_events(panel: Panel, settings: MarketSettings, contract: ContractSetting
     """
     counts_units = contract.fee_per_unit or contract.lot_size or contract.tick_size or settings.sizing == "units"
     has_event_columns = any(name in panel.frame for name in EVENT_COLUMNS)
-    return bool(settings.flat_overnight or has_event_columns or (counts_units and REAL_CLOSE in panel.frame))
+    return bool(settings.flat_overnight or has_event_columns or (counts_units and UNADJUSTED_CLOSE in panel.frame))
 
 
 def has_broker_terms(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:

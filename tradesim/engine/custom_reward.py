@@ -23,7 +23,7 @@ from tradesim.engine.custom_term import RewardStep
 from tradesim.engine.reward import PART_PLANES
 from tradesim.engine.types import Variant
 from tradesim.errors import InputError, suggest
-from tradesim.usercode import Code, is_near, reads
+from tradesim.usercode import Code, is_users_helper, reads
 
 _NUMBER_TYPES = (numba.types.Integer, numba.types.Float, numba.types.Boolean)
 # The two ways in which Numba's messages give a file and a line.
@@ -117,7 +117,7 @@ def _for_kernels(value: Any, reader: FunctionType, copies: Copies, within: tuple
         for name in _names_in(reader.__code__) & vars(value).keys():
             vars(module)[name] = _for_kernels(vars(value)[name], reader, copies, (*within, value))
         return module
-    if hasattr(value, "py_func") or (isinstance(value, FunctionType) and is_near(value, reader)):
+    if hasattr(value, "py_func") or (isinstance(value, FunctionType) and is_users_helper(value, reader)):
         return _frozen_copy(value, copies)
     return custom_math.for_both_devices(value)
 

@@ -21,7 +21,7 @@ from tradesim.validation.verdict import assess
 
 FORMAT_VERSION = 1
 TOTAL = "(total)"  # the symbol under which the history lists the whole account
-EXCESS = "excess_equity"  # the history's column of equity less what cash would have earned
+EXCESS = "excess_equity"  # the history's column of equity divided by the growth of cash
 
 
 class BacktestResult:
@@ -51,7 +51,7 @@ class BacktestResult:
 
     @cached_property
     def excess_equity(self) -> np.ndarray:
-        """The equity at each close, less what cash would have earned at the risk-free rate."""
+        """The equity at each close, divided by the growth of cash at the risk-free rate."""
         if not self._earns_interest:
             return self.equity.to_numpy()
         return self._combined.level(record.excess for record in self.records)

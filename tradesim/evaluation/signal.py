@@ -17,7 +17,7 @@ from tradesim.evaluation.backtest import prepare, warn_of_misuse
 from tradesim.market.calendar import delisting_rows
 from tradesim.market.panel import Panel, Source
 from tradesim.market.periods import DAY_NS, Period, parse_time, period_numbers, stamp, trading_days
-from tradesim.market.schedule import counted_from
+from tradesim.market.schedule import rebalances_every
 from tradesim.policies.actor import Actor
 from tradesim.policies.policy import Policy
 
@@ -116,7 +116,7 @@ def _due(span: AccountSpan, actor: Actor, period: Period) -> np.ndarray:
     first_rebalance = period.local(panel.zone).start
     if first_rebalance == Period.start:  # The user gave no start.
         first_rebalance = min((seen.start for seen in actor.seen), default=0)
-    due = counted_from(panel, first_rebalance, bars_apart)
+    due = rebalances_every(panel, first_rebalance, bars_apart)
     return np.r_[True, due[span.rows.start + 1 : span.rows.stop]]
 
 

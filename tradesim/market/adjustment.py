@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import InputError
-from tradesim.market.settings import CONTRACT_ID, DIVIDEND, PRICES, REAL_CLOSE, SPLIT
+from tradesim.market.settings import CONTRACT_ID, DIVIDEND, PRICES, SPLIT, UNADJUSTED_CLOSE
 
 # A feed's column that corrects a vendor's adjusted prices. It multiplies the prices of its bar and of all later ones.
 CORRECTION = " correction"
@@ -31,7 +31,7 @@ def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backwa
     """
     if not any(name in bars for name in EVENT_COLUMNS):
         return bars
-    is_adjusted = REAL_CLOSE in bars and bars[REAL_CLOSE].notna().all()
+    is_adjusted = UNADJUSTED_CLOSE in bars and bars[UNADJUSTED_CLOSE].notna().all()
     starts_at_one = firsts is None or (firsts == 1).all()
     if is_adjusted and starts_at_one and (_adjusted_price_changes(bars) == 1).all():
         return _without_corrections(bars)
@@ -48,13 +48,15 @@ def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backwa
 
     columns = {name: bars[name] * factors for name in (*PRICES, DIVIDEND) if name in bars}
     columns["volume"] = bars["volume"] / factors
-    columns[REAL_CLOSE] = bars[REAL_CLOSE].fillna(bars["close"]) if REAL_CLOSE in bars else bars["close"]
+    columns[UNADJUSTED_CLOSE] = (
+        bars[UNADJUSTED_CLOSE].fillna(bars["close"]) if UNADJUSTED_CLOSE in bars else bars["close"]
+    )
     return _without_corrections(bars.assign(**columns))
 
 
 def factor_changes(bars: pd.DataFrame) -> np.ndarray:
     """Return the ratio of each bar's price adjustment factor to the previous bar's. It is 1 where nothing happens."""
-    events = bars.reindex(columns=[DIVIDEND, SPLIT, REAL_CLOSE])
+    events = bars.reindex(columns=[DIVIDEND, SPLIT, UNADJUSTED_CLOSE])
     splits = events[SPLIT].fillna(1).to_numpy()
     dividends = events[DIVIDEND].fillna(0).to_numpy()
     previous_close = np.roll(bars["close"].to_numpy(), 1)
@@ -63,7 +65,7 @@ def factor_changes(bars: pd.DataFrame) -> np.ndarray:
         changes = np.where(dividends != 0, previous_close / (previous_close / splits - dividends), splits)
         changes = np.where(is_roll, previous_close / bars["open"].to_numpy(), changes)
 
-    is_adjusted = events[REAL_CLOSE].notna().to_numpy()
+    is_adjusted = events[UNADJUSTED_CLOSE].notna().to_numpy()
     begins_symbol = np.diff(bars["symbol"].array.codes, prepend=-1) != 0
     changes = np.where(is_adjusted, _adjusted_price_changes(bars), changes)
     changes[begins_symbol] = 1
@@ -110,14 +112,14 @@ def _adjusted_price_changes(bars: pd.DataFrame) -> np.ndarray:
     A multiplier applies from its bar onward, since a live feed's earlier prices have been traded and cannot change.
     """
     changes = price_corrections(bars)
-    if DIVIDEND not in bars or REAL_CLOSE not in bars:
+    if DIVIDEND not in bars or UNADJUSTED_CLOSE not in bars:
         return changes
     symbols = bars["symbol"].array.codes
     dividends = bars[DIVIDEND].to_numpy()
     rows = np.flatnonzero(dividends[1:] > 0) + 1
     rows = rows[symbols[rows] == symbols[rows - 1]]
     close = bars["close"].to_numpy()
-    real_close = bars[REAL_CLOSE].fillna(bars["close"]).to_numpy()
+    real_close = bars[UNADJUSTED_CLOSE].fillna(bars["close"]).to_numpy()
     splits = bars[SPLIT].iloc[rows].fillna(1).to_numpy() if SPLIT in bars else 1.0
     with np.errstate(all="ignore"):
         factors = close[rows] / real_close[rows]

@@ -17,7 +17,7 @@ from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.periods import DAY_NS, MIN_DAILY_NS, Period, most_common, period_numbers, stamp, trading_days
 from tradesim.market.reading import Source, read_bars
 from tradesim.market.reading.schema import zones_of
-from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, REAL_CLOSE, ReadSettings
+from tradesim.market.settings import ADJUSTMENTS, DELISTED, OPEN_UNKNOWN, PRICES, UNADJUSTED_CLOSE, ReadSettings
 
 MAX_OFF_GRID_SHARE = 0.02  # of the bars, that may lie off their symbols' common grid of times
 BAR_LENGTH_SAMPLE = 1000  # the first bars of each symbol, from which the bar length is measured
@@ -136,7 +136,7 @@ class Panel:
     @cached_property
     def factors(self) -> np.ndarray:
         """Each row's adjustment factor: its adjusted price over its unadjusted price."""
-        ratios = self.frame["close"] / self.frame.get(REAL_CLOSE, np.nan)
+        ratios = self.frame["close"] / self.frame.get(UNADJUSTED_CLOSE, np.nan)
         return ratios.groupby(self.frame["symbol"].array.codes).ffill().fillna(1).to_numpy()
 
     @cached_property

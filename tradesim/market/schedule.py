@@ -57,7 +57,7 @@ def _more_bars_expected(panel: Panel, ends: np.ndarray) -> np.ndarray:
     return expected & (clock + panel.bar_ns < ends)
 
 
-def counted_from(panel: Panel, anchor_ns: int, bars: int) -> np.ndarray:
+def rebalances_every(panel: Panel, anchor_ns: int, bars: int) -> np.ndarray:
     """Return whether the portfolio rebalances at each bar time, if it does so every `bars` bars from `anchor_ns`.
 
     If the data starts after `anchor_ns`, bars are counted from the usual trading weekdays and hours, with holidays

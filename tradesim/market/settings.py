@@ -22,8 +22,8 @@ OPTIONAL = ("funding_rate", "spread_bps", "adj_close", RISK_FREE)
 DIVIDEND = "event_dividend"
 SPLIT = "event_split"
 CONTRACT_ID = "event_contract"
-REAL_CLOSE = "unadjusted_close"
-ADJUSTMENTS = (DIVIDEND, SPLIT, CONTRACT_ID, REAL_CLOSE)
+UNADJUSTED_CLOSE = "unadjusted_close"
+ADJUSTMENTS = (DIVIDEND, SPLIT, CONTRACT_ID, UNADJUSTED_CLOSE)
 
 OPEN_UNKNOWN = "open_unknown"  # the column that marks bars whose open is only a copy of their close
 DELISTED = "delisted"  # the column that marks a symbol's last bar, when its close is what the holders got

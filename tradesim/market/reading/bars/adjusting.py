@@ -27,7 +27,7 @@ from tradesim.market.reading.bars.ranges import ROUNDING
 from tradesim.market.reading.notation.names import matches_role
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import any_in_symbol, delisted_rows, last_rows, sum_by_symbol, symbol_codes
-from tradesim.market.settings import DIVIDEND, PRICES, REAL_CLOSE, SPLIT, ReadSettings
+from tradesim.market.settings import DIVIDEND, PRICES, SPLIT, UNADJUSTED_CLOSE, ReadSettings
 
 MAX_EVENT_FRACTION = 0.1  # at most this fraction of a symbol's bars can be ex-rights days,
 FEW_EVENTS = 3  # or this many in a short file
@@ -40,7 +40,7 @@ VOLUME_DRIFT = 0.35  # the standard deviation of the log of the ratio of those m
 
 def apply_adjustments(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
     """Return the bars with the vendor's adjustment applied, and standard columns of rolls, splits and dividends."""
-    adjusted_before = REAL_CLOSE in bars or SPLIT in bars
+    adjusted_before = UNADJUSTED_CLOSE in bars or SPLIT in bars
     if "adj_close" in bars:
         bars = adjust_by_adj_close(bars, report)
     else:
@@ -48,7 +48,7 @@ def apply_adjustments(bars: pd.DataFrame, settings: ReadSettings, report: ReadRe
         if (ratios != 1).any():
             bars = _rescale(bars, np.ones(len(bars)), 1 / product_of_later(bars, ratios), source, report)
     bars = add_contract_ids(bars, report)
-    if REAL_CLOSE in bars:
+    if UNADJUSTED_CLOSE in bars:
         _refuse_partly_adjusted(bars, report)
         bars = _join_separate_adjustments(bars, report, live=False)
     bars = add_splits(bars, report, live=False)
@@ -63,7 +63,7 @@ def add_feed_events(bars: pd.DataFrame, settings: ReadSettings, report: ReadRepo
     No price is changed here, because the feed's earlier bars have already been traded.
     """
     source, ratios = _event_ratios(bars, report)
-    if REAL_CLOSE in bars:
+    if UNADJUSTED_CLOSE in bars:
         bars = _join_separate_adjustments(bars, report, live=True)
     bars = add_splits(bars, report, live=True)
     bars = _add_ratios_as_splits(bars, ratios, source, report)
@@ -182,7 +182,7 @@ def _rescale(bars: pd.DataFrame, old: np.ndarray, new: np.ndarray, source: str, 
     )
     # Dividing first keeps a price that equalled the close exactly equal to it.
     columns = {name: bars[name].to_numpy() / old * new for name in PRICES}
-    columns[REAL_CLOSE] = np.where(any_in_symbol(bars, changes), bars["close"], np.nan)
+    columns[UNADJUSTED_CLOSE] = np.where(any_in_symbol(bars, changes), bars["close"], np.nan)
     columns["volume"] = bars["volume"].to_numpy() * (old / new)
     # If these were kept, they would adjust the bars again when they are next read.
     used_up = [name for name in bars if matches_role(name, "pre_close", "adj_factor")]
@@ -191,7 +191,7 @@ def _rescale(bars: pd.DataFrame, old: np.ndarray, new: np.ndarray, source: str, 
 
 def _refuse_partly_adjusted(bars: pd.DataFrame, report: ReadReport) -> None:
     """Raise an InputError if a symbol has both adjusted and unadjusted bars, as it can after files are joined."""
-    is_unadjusted = bars[REAL_CLOSE].isna().to_numpy()
+    is_unadjusted = bars[UNADJUSTED_CLOSE].isna().to_numpy()
     report.refuse_rows(
         "some bars of a symbol were adjusted before they were joined, and {rows} were not. Join them unadjusted.",
         bars,
@@ -230,7 +230,7 @@ def _avoid_adjusting_volume_twice(bars: pd.DataFrame, report: ReadReport) -> pd.
 
     Some vendors adjust the volume and leave the prices. Their volume then does not change at a split.
     """
-    if SPLIT not in bars and REAL_CLOSE not in bars:
+    if SPLIT not in bars and UNADJUSTED_CLOSE not in bars:
         return bars
     log_splits = np.log(bars[SPLIT].to_numpy()) if SPLIT in bars else log_factor_changes(bars)
     is_split = (np.abs(log_splits) > np.log(MIN_SPLIT)) & ~rolls(bars)

@@ -27,7 +27,7 @@ from tradesim.market.reading.bars.gaps import (
 from tradesim.market.reading.notation.names import normalize_name
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import AMBIGUOUS_DIVIDEND, MISSTATED_DIVIDEND, sum_by_symbol, symbol_codes
-from tradesim.market.settings import DIVIDEND, REAL_CLOSE, ReadSettings
+from tradesim.market.settings import DIVIDEND, UNADJUSTED_CLOSE, ReadSettings
 
 SYMBOL_LOG_ODDS = 7.0  # about 1,000 to 1, at which one symbol's gaps decide for it, whatever the others' show
 POOLED_LOG_ODDS = 4.6  # 100 to 1, at which all the symbols' gaps together decide
@@ -64,7 +64,7 @@ def add_dividends(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport
     if not live and not (dividends + gains).any():
         return bars
     payments = _combine_payments(bars, name, dividends, gains, report)
-    if not settings.dividends_in_prices or REAL_CLOSE in bars:
+    if not settings.dividends_in_prices or UNADJUSTED_CLOSE in bars:
         message = f"{name} is as large as the price in {{rows}}. Give it in money, for one unit."
         report.refuse_rows(message, bars, payments.yields >= 1)
     if payments.included_gains.any():

@@ -10,7 +10,7 @@ from tradesim.market.reading.bars.gaps import DECISIVE_LOG_ODDS, drop_log_odds, 
 from tradesim.market.reading.notation.names import matches_role, role_rank
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import UNNAMED_SYMBOL, any_in_symbol, symbol_codes
-from tradesim.market.settings import CONTRACT, CONTRACT_ID, PRICES, REAL_CLOSE, SPLIT
+from tradesim.market.settings import CONTRACT, CONTRACT_ID, PRICES, SPLIT, UNADJUSTED_CLOSE
 
 CONTINUOUS_SYMBOL = r"\.[cnv]\.\d+$"  # Databento's names for continuous futures, such as NQ.v.0
 MIN_CONTRACT_DAYS = 15  # on average, between the rolls of a future
@@ -129,10 +129,10 @@ def _undo_splits(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:
     Rows that have a separate unadjusted close keep their prices and volume, and that close is restated instead.
     """
     factors = product_of_later(bars, ratios)
-    price_factors = np.where(bars[REAL_CLOSE].isna(), factors, 1) if REAL_CLOSE in bars else factors
+    price_factors = np.where(bars[UNADJUSTED_CLOSE].isna(), factors, 1) if UNADJUSTED_CLOSE in bars else factors
     columns = {name: bars[name] * price_factors for name in PRICES}
     columns["volume"] = bars["volume"] / price_factors
-    for name in (REAL_CLOSE, column_for(bars, "dividend"), column_for(bars, "capital_gain")):
+    for name in (UNADJUSTED_CLOSE, column_for(bars, "dividend"), column_for(bars, "capital_gain")):
         if name is not None and name in bars:
             columns[name] = bars[name] * factors
     return bars.assign(**columns)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from tradesim.market.adjustment import CORRECTION, price_corrections
 from tradesim.market.reading.schema import symbol_codes
-from tradesim.market.settings import PRICES, REAL_CLOSE, SPLIT
+from tradesim.market.settings import PRICES, SPLIT, UNADJUSTED_CLOSE
 
 DECISIVE_LOG_ODDS = 3.0  # about 20 to 1
 SUGGESTIVE_LOG_ODDS = 1.0  # about 3 to 1
@@ -21,12 +21,12 @@ MAX_YIELD = 0.999  # keeps the log of the remaining price finite
 
 def unadjusted_close(bars: pd.DataFrame) -> pd.Series:
     """Return each bar's close as it was traded. That is the close itself unless the bars have been adjusted."""
-    return bars[REAL_CLOSE].fillna(bars["close"]) if REAL_CLOSE in bars else bars["close"]
+    return bars[UNADJUSTED_CLOSE].fillna(bars["close"]) if UNADJUSTED_CLOSE in bars else bars["close"]
 
 
 def has_adjusted_close(bars: pd.DataFrame) -> np.ndarray:
     """Return whether each bar's prices have been adjusted, so that it has its unadjusted close beside them."""
-    return bars[REAL_CLOSE].notna().to_numpy() if REAL_CLOSE in bars else np.zeros(len(bars), bool)
+    return bars[UNADJUSTED_CLOSE].notna().to_numpy() if UNADJUSTED_CLOSE in bars else np.zeros(len(bars), bool)
 
 
 def previous_unadjusted_close(bars: pd.DataFrame) -> np.ndarray:

@@ -159,7 +159,7 @@ def _prices_continue(parts: list[TableBars]) -> bool:
         if not at_meeting.any():  # they overlap, and yet do not share their times
             return False
         price = earlier.prices[at_meeting.argmax()]
-        is_near = abs(later.prices[first_row] - price) <= MAX_JUMP_BETWEEN_FILES * abs(price)
-        if not is_near:
+        is_users_helper = abs(later.prices[first_row] - price) <= MAX_JUMP_BETWEEN_FILES * abs(price)
+        if not is_users_helper:
             return False
     return True

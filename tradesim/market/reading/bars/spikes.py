@@ -16,7 +16,7 @@ from tradesim.market.reading.bars.jumps import (
     power_of_ten_tolerance,
 )
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.settings import PRICES, REAL_CLOSE
+from tradesim.market.settings import PRICES, UNADJUSTED_CLOSE
 
 MIN_SPIKE = 4.5  # as a ratio of prices: a little under 5
 MAX_SPIKE_BARS = 10
@@ -54,7 +54,7 @@ def refuse_spikes(bars: pd.DataFrame, spikes: list[Spike], report: ReadReport) -
 
 def convert_spikes(bars: pd.DataFrame, spikes: list[Spike], report: ReadReport) -> pd.DataFrame:
     """Return the bars with the prices in each of these spikes divided by the power of ten by which they are off."""
-    names = bars.columns.intersection([*PRICES, "adj_close", REAL_CLOSE])
+    names = bars.columns.intersection([*PRICES, "adj_close", UNADJUSTED_CLOSE])
     columns = {name: bars[name].to_numpy(copy=True) for name in names}
     in_spike = np.zeros(len(bars), bool)
     for spike in spikes:

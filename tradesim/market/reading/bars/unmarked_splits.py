@@ -24,7 +24,7 @@ from tradesim.market.reading.bars.jumps import (
 from tradesim.market.reading.bars.spikes import convert_spikes, find_spikes, refuse_spikes
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import nanoseconds
-from tradesim.market.settings import REAL_CLOSE, SPLIT, ReadSettings
+from tradesim.market.settings import SPLIT, UNADJUSTED_CLOSE, ReadSettings
 
 THREE_FOR_TWO = 1.5
 COMMON_SPLITS = np.array([THREE_FOR_TWO, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
@@ -139,7 +139,7 @@ def _behaves_as_split(bars: pd.DataFrame, jump: Jump) -> bool:
 
 def _volume_confirms(bars: pd.DataFrame, jump: Jump, ratio: float) -> bool:
     """Return whether the usual volume changes by a split's ratio at the jump, in bars that are not yet adjusted."""
-    if REAL_CLOSE in bars and not np.isnan(bars[REAL_CLOSE].iloc[jump.row]):
+    if UNADJUSTED_CLOSE in bars and not np.isnan(bars[UNADJUSTED_CLOSE].iloc[jump.row]):
         return False
     volume = bars["volume"].to_numpy()
     before = volume[jump.neighbourhood.start : jump.row]

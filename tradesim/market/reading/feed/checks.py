@@ -38,7 +38,7 @@ class FeedChecks:
         self._skipped_zeros: dict[str, int] = {}  # the time of each symbol's latest close of 0 that was not traded
         self._last_times = {symbol: int(bars.times[-1]) for symbol, bars in history.series.items()}
 
-    def resolve_marks(self, bars: pd.DataFrame) -> pd.DataFrame:
+    def drop_doubtful_zero_closes(self, bars: pd.DataFrame) -> pd.DataFrame:
         """Return the bars without those flagged as closing at 0 where that could be a missing price or a total loss.
 
         The dropped bars are remembered, so that an error can be raised later if no price follows them.

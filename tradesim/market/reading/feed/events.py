@@ -21,7 +21,7 @@ from tradesim.market.reading.feed.frames import FeedReport, to_frame
 from tradesim.market.reading.feed.history import RECENT_BARS, WRITTEN_COLUMNS, BarArrays, BarHistory
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import AMBIGUOUS_DIVIDEND, MISSTATED_DIVIDEND, nanoseconds
-from tradesim.market.settings import DIVIDEND, PRICES, REAL_CLOSE, SPLIT, ReadSettings
+from tradesim.market.settings import DIVIDEND, PRICES, SPLIT, UNADJUSTED_CLOSE, ReadSettings
 
 LIVE_NS = 7 * DAY_NS  # a bar that closed this recently has its prices as traded, whatever a vendor does to older ones
 _NO_EVENT = {DIVIDEND: 0.0, SPLIT: 1.0, CORRECTION: 1.0}
@@ -128,7 +128,7 @@ class FeedEvents:
         unadjusted, that dividend would be counted twice.
         """
         close = self._column(values, "close")
-        real_close = self._column(values, REAL_CLOSE)
+        real_close = self._column(values, UNADJUSTED_CLOSE)
         follows_adjusted = np.logical_or.accumulate(~np.isnan(real_close))
         is_unmarked = follows_adjusted & np.isnan(real_close) & ~np.isnan(values[:, self._written["adj_close"]])
         real_close[is_unmarked] = close[is_unmarked]
@@ -144,7 +144,7 @@ class FeedEvents:
         written = {name: values[1:, column] for name, column in self._written.items()}
         close = self._column(values, "close")
         with np.errstate(all="ignore"):
-            log_vendor_factors = np.nan_to_num(np.log(close / self._column(values, REAL_CLOSE)))
+            log_vendor_factors = np.nan_to_num(np.log(close / self._column(values, UNADJUSTED_CLOSE)))
         signs = [
             written["dividend"] + written["capital_gains"] > 0,
             (written["split"] > 0) & (written["split"] != 1),

@@ -277,23 +277,27 @@ class SymbolScreen:
             self._corrected_times.add(time_ns)
             may_be_correction = self.rules.follow and len(self._corrected_times) <= MAX_CORRECTED_BARS
             if time_ns == accepted.last_time and not may_be_correction:
-                raise self._other_history(f"closed at {accepted_close:g} at {stamp(time_ns)}, and here at {close:g}")
+                raise self._changed_history_error(
+                    f"closed at {accepted_close:g} at {stamp(time_ns)}, and here at {close:g}"
+                )
 
     def _check_continues_history(self, accepted: _AcceptedBars, bar: np.ndarray) -> None:
         """Raise if this bar is the first new one of a session, and does not follow on from the stored bars."""
         if not self._continues_history:
             if len(self._corrected_times) > MAX_CORRECTED_BARS:
-                raise self._other_history(f"closed at other prices up to {stamp(max(self._corrected_times))}")
+                raise self._changed_history_error(f"closed at other prices up to {stamp(max(self._corrected_times))}")
             last_close = accepted.last_close
             close = bar[self.columns.close]
             reference = accepted.reference_close(bar)
             if accepted.last_time is not None and abs(close - reference) > CERTAIN_JUMP * abs(reference):
                 last_time = stamp(accepted.last_time)
-                raise self._other_history(f"last closed at {last_close:g} at {last_time}, and goes on at {close:g}")
+                raise self._changed_history_error(
+                    f"last closed at {last_close:g} at {last_time}, and goes on at {close:g}"
+                )
         self._continues_history = True
         self._corrected_times.clear()
 
-    def _other_history(self, evidence: str) -> InputError:
+    def _changed_history_error(self, evidence: str) -> InputError:
         """Return the error for a feed that contradicts the bars already traded, as re-adjusted prices would."""
         return InputError(
             f"These are not the bars that the registry has traded: {self.symbol} {evidence}. Give the same bars, up to "

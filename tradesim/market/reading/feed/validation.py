@@ -66,7 +66,7 @@ class BarValidator:
         """
         self._history.zones |= zones_by_symbol(bars)
         if self._checks is not None:
-            bars = self._checks.resolve_marks(bars)
+            bars = self._checks.drop_doubtful_zero_closes(bars)
         arrived = BarArrays(nanoseconds(bars), self._history.values_of(bars))
         codes = symbol_codes(bars)
         symbols = bars["symbol"].cat.categories
