@@ -122,6 +122,7 @@ def standard_errors(values):
     return values.mean() / (values.std(ddof=1) / len(values) ** 0.5 or 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", range(104))
 def test_no_rule_earns_on_a_martingale_and_bars_do_no_better_than_ticks(draw):
     random, (turn, kind) = np.random.default_rng(draw), divmod(draw, len(MARKETS))
@@ -164,6 +165,7 @@ def portfolio_gains(panel, weights, rules):
     return np.array(each)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", range(100))
 def test_no_rule_earns_on_a_martingale_in_a_portfolio(draw):
     random, (turn, kind) = np.random.default_rng(1000 + draw), divmod(draw, len(MARKETS) + 1)
@@ -215,6 +217,7 @@ def hourly(kind, portfolio):
     return Panel(read_bars(bars[kept], ReadSettings(dividends_in_prices=False))), kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("portfolio", [False, True])
 @pytest.mark.parametrize("draw", range(90))
 def test_no_term_of_a_brokers_earns_on_a_martingale(draw, portfolio):

@@ -25,6 +25,7 @@ BARS = with_events(random_bars(400, volatility=0.002))
 PRESETS = sorted((Path(__file__).parents[3] / "examples" / "markets").glob("*.toml"))
 
 
+@pytest.mark.slow
 def test_adjusted_books_equal_a_ledger_of_real_shares():
     targets = np.random.default_rng(0).choice([-30, 0, 20, 50], len(BARS)).repeat(9)[: len(BARS)]
     cash, shares, asked, rate, equity = 1e4, 0.0, 0, 0.0, [1e4]
@@ -45,6 +46,7 @@ def test_adjusted_books_equal_a_ledger_of_real_shares():
     assert_allclose(result.equity, equity, rtol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terms", BROKERS.values(), ids=BROKERS)
 def test_a_portfolio_of_one_and_an_env_keep_a_backtests_books(terms):
     terms, start = terms | {"max_volume_share": None}, str(BARS["timestamp"][WARM_UP])
@@ -59,6 +61,7 @@ def test_a_portfolio_of_one_and_an_env_keep_a_backtests_books(terms):
     assert steps[-1][4]["equity"] == pytest.approx(alone.equity.iloc[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terms", BROKERS.values(), ids=BROKERS)
 def test_a_portfolio_paper_trades_as_it_backtests_across_a_restart(terms, tmp_path):
     bars = several(A=BARS, B=with_events(random_bars(400, 1, 0.002)))
@@ -69,6 +72,7 @@ def test_a_portfolio_paper_trades_as_it_backtests_across_a_restart(terms, tmp_pa
     assert summary["trades"] == expected["trades"] > 0
 
 
+@pytest.mark.slow
 def test_a_feed_of_real_prices_is_traded_as_its_file_is(tmp_path):
     random_policy(BARS, **BROKERS["cash"]).save(policy := tmp_path / "policy")
     lines, expected = BARS.to_csv(index=False).splitlines(True), tradesim.backtest(BARS, policy)
@@ -78,6 +82,7 @@ def test_a_feed_of_real_prices_is_traded_as_its_file_is(tmp_path):
     assert summary["final_equity"] == pytest.approx(expected.equity.iloc[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "direct"])
 def test_an_edge_is_found_within_the_hours(algo, tmp_path):
     bars, terms = (

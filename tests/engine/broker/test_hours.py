@@ -93,6 +93,7 @@ def test_a_leg_whose_last_bars_are_missing_is_not_held_overnight():
     assert profits == pytest.approx(result.equity.iloc[-1] - 10_000) == result.trades["pnl"].sum()
 
 
+@pytest.mark.slow
 def test_resampling_starts_at_the_sessions_open(tmp_path):
     bars = random_bars(2 * 1440, every="min")
     bars.assign(timestamp=bars["timestamp"].dt.tz_localize(None)).to_csv(tmp_path / "in.csv", index=False)

@@ -150,6 +150,7 @@ def test_it_equals_a_plain_share_ledger():
     assert_equals_the_ledger(ragged(), 0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dow30_1d", "crypto30_4h"])
 def test_it_equals_a_plain_share_ledger_on_real_bars(real_data, name):
     assert_equals_the_ledger(tradesim.load_bars(real_data / "bars" / f"{name}.parquet"), 0.08)
