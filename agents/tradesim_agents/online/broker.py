@@ -1,6 +1,7 @@
-"""The broker, which turns an account's targets into fills, and the paper broker, which does so by the engine's step.
+"""The `Broker` protocol, which turns target positions into fills, and the paper brokers, which simulate the fills.
 
-The policies' notional accounts always use the paper broker. The account that holds the capital may use any `Broker`.
+Each deployed policy trades a notional account of its own, which always uses a paper broker. The account that holds the
+capital may use any `Broker`.
 """
 
 import math
@@ -52,7 +53,7 @@ class NewBar(NamedTuple):
 
 
 class AccountResult(NamedTuple):
-    """How a bar ended for an account as a whole."""
+    """An account's outcome in one bar: its reward, whether it was closed down, and any debt that ruin left unpaid."""
 
     ended: int  # 1 if ruin or `max_drawdown` ended the account
     shortfall: float  # the money that ruin left unpaid
@@ -61,7 +62,7 @@ class AccountResult(NamedTuple):
 
 
 class LegCosts(NamedTuple):
-    """What one leg paid in a bar, and how much of its order was left."""
+    """The costs that an account paid on one symbol in one bar, and the fraction of its order that went unfilled."""
 
     cost: float  # money: fees, slippage, carry and funding
     carry: float  # money paid before the order, for borrowing
@@ -73,7 +74,7 @@ class LegCosts(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """What a broker reports of one account for one bar. It starts blank, and the broker fills it in."""
+    """A broker's report of one account's fills, costs and reward in one bar. The broker is given it blank."""
 
     account: Array  # (1,) AccountResult
     legs: Array  # (legs,) LegCosts
@@ -82,7 +83,7 @@ class Statement(NamedTuple):
 
     @classmethod
     def blank(cls, legs: int, shape: tuple[int, ...] = ()) -> Self:
-        """Return a blank statement for an account with so many legs, or arrays of them with these leading axes."""
+        """Return a zeroed statement for an account of `legs` symbols. `shape` adds leading axes to every array."""
         return cls(
             np.zeros((*shape, 1), record_type(AccountResult)),
             np.zeros((*shape, legs), record_type(LegCosts)),
@@ -93,7 +94,10 @@ class Statement(NamedTuple):
 
 @rule
 def statement_at(statements: Statement, bar: int, holder: int) -> Statement:
-    """Return a view of one statement, in arrays of them whose leading axes are bars and holders."""
+    """Return a view of one account's statement for one bar, out of a batch's statements.
+
+    `holder` selects the account: it is a deployed policy's index, or `BROKER` for the account with the capital.
+    """
     return Statement(
         statements.account[bar, holder],
         statements.legs[bar, holder],
@@ -103,14 +107,17 @@ def statement_at(statements: Statement, bar: int, holder: int) -> Statement:
 
 
 class Broker(Protocol):
-    """Whatever carries out an account's targets. A compiled one lets a whole batch of bars trade in one call."""
+    """A callable that trades an account to its target positions over one bar.
+
+    If Numba has compiled it, a whole batch of bars can be traded in one call of the trading loop.
+    """
 
     def __call__(
         self, variant: Variant, market: Market, bar: Row, legs: Array, ledger: Array, statement: Statement
     ) -> None:
-        """Trade to the targets in `legs`, which were decided at the close before `bar`, and report the result.
+        """Trade to each symbol's target position in `legs`, decided at the close before `bar`, and report the result.
 
-        Afterwards `ledger` holds the account as of the bar's close, and `statement` has its fills and costs.
+        Afterwards `ledger` holds the account as of the bar's close, and `statement` has the bar's fills and costs.
         """
 
 
@@ -121,7 +128,7 @@ def fill_symbol_on_paper(
     """Act as the `Broker` of an account of one symbol, with exactly the fills that a backtest would make."""
     before = load_account(ledger)
     decided = new_leg(bar.symbol, bar.row - 1, legs[0].target, load_position(ledger, 0))
-    # The latest bar is first tried as the episode's last, which only its reward is kept from.
+    # The latest bar is first simulated as if it ended the episode. Only the reward of that trial is kept.
     for is_last in range(bar.is_latest, -1, -1):
         account, leg, result = advance(variant, market, before, decided, is_last == 1, statement.reward_terms[:, :, 0])
         _report_account(market, result, is_last == 1, statement)
@@ -144,7 +151,10 @@ def fill_portfolio_on_paper(
 
 @rule
 def _report_portfolio_leg(market: Market, result: LegResult, context: tuple[Array, Statement]) -> None:
-    """Report one leg's part of a portfolio's step. The engine calls this for each leg in turn."""
+    """Write one symbol's fills and costs in a portfolio's bar into the statement, and update the symbol's cash total.
+
+    The engine calls this for each symbol in turn. `context` is the symbols' `LegStatus` records and the statement.
+    """
     legs, statement = context
     symbol = result.leg.symbol
     # The engine counts a leg's cash from 0 in each step, and a record counts it from the account's starting cash.
@@ -159,7 +169,7 @@ _advance_portfolio = make_advance(_report_portfolio_leg)
 def _step_portfolio(
     variant: Variant, market: Market, time_index: int, is_last: bool, legs: Array, ledger: Array, statement: Statement
 ) -> None:
-    """Move a portfolio from the close before this time index to its close, and report what happened."""
+    """Simulate a portfolio over the bar at `time_index`, updating `ledger` and filling in `statement`."""
     terms = statement.reward_terms[:, :, 0]
     context = (legs, statement)
     result, _ = _advance_portfolio(variant, market, time_index - 1, legs.target, True, is_last, ledger, terms, context)
@@ -168,7 +178,10 @@ def _step_portfolio(
 
 @rule
 def _report_account(market: Market, result: StepResult, is_last: bool, statement: Statement) -> None:
-    """Write a step's reward and its end into the statement. Of a step that was tried as the last, only the reward."""
+    """Write a bar's reward, whether the account was closed down, and any unpaid debt into the statement.
+
+    With `is_last`, the bar was simulated as if it ended the episode, and the reward goes into `final_reward` instead.
+    """
     rewards = statement.account.final_reward if is_last else statement.account.reward
     sum_rewards(market, statement.reward_terms, 0, 1, rewards)
     statement.account[0].ended = result.terminated
@@ -177,7 +190,11 @@ def _report_account(market: Market, result: StepResult, is_last: bool, statement
 
 @rule
 def _report_leg(leg: Leg, number: int, leg_cash: float, starting_cash: float, statement: Statement) -> None:
-    """Add a leg's fills and costs to the statement. The two amounts of cash are added to each fill's boundary."""
+    """Add the fills and costs of one symbol's position (`leg`) in one bar to row `number` of the statement.
+
+    Each fill records the equity at which a new reward segment starts (its `boundary`). A portfolio's engine counts that
+    from 0 in every bar, so the symbol's earlier cash flows (`leg_cash`) and the `starting_cash` are added to it.
+    """
     fills = statement.fills[number]
     _report_fill(leg.event, leg_cash, starting_cash, fills[EVENT])
     _report_fill(leg.trade, leg_cash, starting_cash, fills[TRADE])

@@ -1,4 +1,4 @@
-"""The guardrails, which limit every policy's target and the broker's, in either kind of account."""
+"""The guardrails: limits on position size, daily loss and stale bars, applied to every target position."""
 
 import math
 import time
@@ -18,7 +18,10 @@ GAP_MEMORY_NS = 35 * DAY_NS
 
 @rule
 def track_day(status: Row, time_ns: int, equity: float) -> None:
-    """Reset an account's daily loss limit if the bar at this time begins a UTC day. `equity` is from before the bar."""
+    """If `time_ns` is in a new UTC day, note `equity` as the day's opening equity and lift any daily-loss halt.
+
+    `equity` is the account's equity before the bar at that time.
+    """
     day = time_ns // DAY_NS
     if day != status.day:
         status.day = day
@@ -28,7 +31,10 @@ def track_day(status: Row, time_ns: int, equity: float) -> None:
 
 @rule
 def check_account(status: Row, equity: float, limits: Row) -> Guard:
-    """Return the guardrail that makes a whole account go flat, if any. A daily loss halts it until the next day."""
+    """Return the guardrail that forces the whole account flat, or `Guard.NONE`.
+
+    If the daily loss limit is breached, also mark the account's `status` as halted for the rest of the UTC day.
+    """
     if limits.daily_loss > 0.0 and equity <= status.day_equity * (1 - limits.daily_loss):
         status.halted = 1
     if status.ended:
@@ -42,10 +48,10 @@ def check_account(status: Row, equity: float, limits: Row) -> Guard:
 def limit_target(
     target: float, current: float, is_stale: bool, account_guard: Guard, limits: Row
 ) -> tuple[float, Guard]:
-    """Return what the guardrails leave of one symbol's target, and the last guardrail that acted.
+    """Return one symbol's target position after the guardrails have limited it, and the last guardrail that acted.
 
-    `current` is the target that is held, and `account_guard` comes from `check_account`. On a stale bar a position may
-    be kept or cut, but not opened, enlarged or reversed.
+    `current` is the target position now held, and `account_guard` comes from `check_account`. On a stale bar a position
+    may be kept or cut, but not opened, enlarged or reversed.
     """
     if account_guard != Guard.NONE:
         return 0.0, account_guard
@@ -86,10 +92,10 @@ def _is_repeated(values: np.ndarray, rows: range, repeats: int) -> np.ndarray:
 
 
 def _ends_outage(times: np.ndarray, rows: range, bar_ns: int, factor: int) -> np.ndarray:
-    """Return whether each row ends a gap that is over `factor` times as long as is usual at its time of day.
+    """Return, for each row, whether its bar is the first after a feed outage.
 
-    A market reopens at the same time of day, give or take summer time and holidays. So nights and weekends are like
-    recent gaps that ended at about the same hour, and an outage is not.
+    An outage is a gap over `factor` times as long as any recent gap that ended at about the same time of day. Nights
+    and weekends are not outages, since a market reopens at the same hour, give or take summer time.
     """
     start = max(int(times.searchsorted(times[rows.start] - GAP_MEMORY_NS)) - 1, 0)
     intervals = np.diff(times[start:], prepend=times[start])

@@ -1,4 +1,4 @@
-"""Every bar received so far, in memory, and the slices of it that features, retraining and gates need."""
+"""Every bar received so far, kept in memory, and the slices of them that trading, retraining and backtests need."""
 
 from collections.abc import Iterable, Mapping
 
@@ -46,7 +46,7 @@ NewBars = Mapping[str, tuple[np.ndarray, np.ndarray]]  # for each symbol, times 
 
 
 def is_total_loss(values: np.ndarray) -> np.ndarray:
-    """Return, for each of these bars, whether it ends a listing at a close of 0."""
+    """Return, for each bar (a row of `values`), whether it marks a delisting at a close of 0."""
     return (values[:, IS_DELISTED] == 1) & (values[:, CLOSE] == 0)
 
 
@@ -137,10 +137,10 @@ class History:
         return self.panel((name, series.rows(period)) for name, series in sorted(self.series.items()))
 
     def panel(self, wanted: Iterable[tuple[str, range]]) -> Panel:
-        """Return a panel of these rows of each symbol, after a lead-in of earlier bars.
+        """Return a panel of the `wanted` rows of each named symbol, preceded by earlier bars to warm up the features.
 
-        The lead-in is long enough that the wanted rows get the same features and adjusted prices, to the last bit, as
-        they would in a panel of the whole history. That is why the size of a batch never changes a result.
+        The warm-up is long enough that the wanted rows get exactly the features and adjusted prices that they would in
+        a panel of the whole history. So results do not depend on how the bars are split into batches.
         """
         names = []
         times = []
@@ -204,9 +204,10 @@ class History:
         return max(oldest - lead_in, 0)
 
     def _slice(self, series: Series, start: int, stop: int) -> np.ndarray:
-        """Return a copy of these rows, in which the first has the last known feature, volume, contract and rate.
+        """Return a copy of a series' rows from `start` to `stop`, with gaps in the first row filled from earlier bars.
 
-        Missing values of those columns are filled forward later, and the last one known may lie before the slice.
+        This covers the columns that are forward-filled later (user features, volume, contract id and interest rate),
+        whose last known value may lie before `start`.
         """
         values = series.values[start:stop].copy()
         for column in self._filled_forward:

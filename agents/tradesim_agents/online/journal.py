@@ -1,9 +1,11 @@
 """The registry's tables that grow with every bar. Every result of paper trading is read from them.
 
 - `ledger` has each bar as it was received.
-- `statements` has the broker's account at each close, in a row for each symbol. Its `earned` is production's return.
-- `fills` has the broker's fills, in real units and prices and also as the engine adjusts them.
-- `log`, the event log, has each policy's decisions, and what came of them in the next bar. Its `seat` is the holder.
+- `statements` has the broker's account at each close, in a row for each symbol. `earned` is the production policy's
+  log return.
+- `fills` has the broker's fills, in unadjusted units and prices, and also adjusted for dividends and splits.
+- `log`, the event log, has each policy's decisions, and their outcomes in the next bar. `seat` is the policy's index
+  among the deployed policies.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,7 +36,7 @@ _BLANK = np.array(np.nan, "<f8").tobytes()
 
 
 def add_bars(registry: Registry, history: History, stored: dict[str, range]) -> None:
-    """Add these rows of each symbol's history to the ledger, in time order."""
+    """Append the `stored` rows of each symbol's history to the `ledger` table of received bars, in time order."""
     if not stored:
         return
     series = [(history.series[name], slice(rows.start, rows.stop)) for name, rows in stored.items()]
@@ -46,7 +48,7 @@ def add_bars(registry: Registry, history: History, stored: dict[str, range]) -> 
 
 
 def _packed_bars(values: np.ndarray) -> list[bytes]:
-    """Return each bar as bytes. The columns that most bars lack come last, and blanks at the end are left off."""
+    """Return each row of `values` as little-endian float64 bytes, without the trailing NaNs of its optional columns."""
     last_columns = values[:, : IS_DELISTED - len(OPTIONAL_COLUMNS) : -1]
     blanks = np.isnan(last_columns).cumprod(axis=1).sum(axis=1)
     sizes = (values.shape[1] - blanks) * len(_BLANK)
@@ -54,7 +56,7 @@ def _packed_bars(values: np.ndarray) -> list[bytes]:
 
 
 def read_history(registry: Registry, state: LoopState, settings: OnlineSettings) -> History:
-    """Return all the bars in the ledger."""
+    """Return a `History` of all the bars that the registry has stored."""
     history = History(state.layout, state.zones, settings)
     blank_bar = _BLANK * len(history.columns)
     cursor = registry.sql.execute("SELECT symbol, time, bar FROM ledger ORDER BY id")
@@ -73,7 +75,10 @@ def read_history(registry: Registry, state: LoopState, settings: OnlineSettings)
 
 
 def add_batch(registry: Registry, batch: Batch, stop: int, keeps_log: bool) -> None:
-    """Write the statements and fills of a batch's bars before `stop`, and its log, as far as they are unwritten."""
+    """Write the account statements and fills of a batch's bars before index `stop`, skipping those already written.
+
+    With `keeps_log`, also write the policies' new decisions and their outcomes to the event log.
+    """
     bars = np.arange(batch.journalled, stop)
     batch.journalled = stop
     insert(registry, "statements", statement_columns(batch, bars))
@@ -93,7 +98,10 @@ def _rows(columns: Columns) -> Any:
 
 
 def statement_columns(batch: Batch, bars: np.ndarray) -> Columns:
-    """Return the rows of `statements` for these of a batch's bars."""
+    """Return the `statements` table's rows, by column, for the bars at these indices of a batch.
+
+    Each row has the broker's account at one close, for one symbol.
+    """
     arrays = batch.arrays
     has_row = batch.rows[bars] >= 0
     has_row[:, 0] |= ~has_row.any(axis=1)  # the equity is kept even while no symbol can be held
@@ -120,9 +128,10 @@ def statement_columns(batch: Batch, bars: np.ndarray) -> Columns:
 
 
 def fill_columns(batch: Batch, bars: np.ndarray) -> Columns:
-    """Return the rows of `fills` for these of a batch's bars.
+    """Return the `fills` table's rows, by column, for the broker's fills in the bars at these indices of a batch.
 
-    If a session's bars stopped early, the sale is dated at its last close, and `known_at` is the bar that showed it.
+    A position that must be closed at the end of a trading session is closed in retrospect if the session ends early.
+    That fill's `time` is the session's last bar, and its `known_at` is the later bar that revealed the early end.
     """
     statements = batch.arrays.statements
     chosen, legs, places = np.nonzero(statements.fills["reason"][bars, BROKER] != Reason.NONE)
@@ -155,7 +164,7 @@ def fill_columns(batch: Batch, bars: np.ndarray) -> Columns:
 
 
 def _add_log(registry: Registry, batch: Batch) -> None:
-    """Write the policies' decisions and outcomes that the log lacks, and mark them as written."""
+    """Write the batch's new policy decisions and their outcomes to the event log, and mark them as written."""
     arrays = batch.arrays
     entries = arrays.entries[:, :BROKER]
     next_bars = _next_bars(arrays.bars["account"])
@@ -193,7 +202,10 @@ def _next_bars(accounts: np.ndarray) -> np.ndarray:
 
 
 def _decision_columns(batch: Batch, bars: np.ndarray, holders: np.ndarray, legs: np.ndarray) -> Columns:
-    """Return the log's columns that say what these holders saw and decided, for these legs at these bars' closes."""
+    """Return the event log's columns for what the policies observed and decided at a bar's close.
+
+    The three arrays give each row's bar in the batch, deployed policy (`holders`) and symbol (`legs`), as indices.
+    """
     entries = batch.arrays.entries[bars, holders]
     decisions = batch.arrays.decisions[bars, holders, legs]
     return {
@@ -214,7 +226,10 @@ def _decision_columns(batch: Batch, bars: np.ndarray, holders: np.ndarray, legs:
 
 
 def _outcome_columns(batch: Batch, bars: np.ndarray, holders: np.ndarray, legs: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the log's columns that say what these holders' notional accounts filled, paid and made in these bars."""
+    """Return the event log's columns for the fills, costs, returns and rewards of the policies' notional accounts.
+
+    The three arrays give each row's bar in the batch, deployed policy (`holders`) and symbol (`legs`), as indices.
+    """
     statements = batch.arrays.statements
     units = statements.fills["units"][bars, holders, legs, TRADE]
     prices = statements.fills["price"][bars, holders, legs, TRADE]
@@ -240,7 +255,10 @@ def trim_log(registry: Registry, oldest: int) -> None:
 
 
 def read_log(registry: Registry, period: Period, role: str | None = None) -> pd.DataFrame:
-    """Return the event log's rows in a period, for one `role` or all. Fills, returns and rewards are the next bar's."""
+    """Return the logged decisions in a period, of the policy with this `role` or of all the policies.
+
+    A row's fill, return and reward are the outcome of its decision, and so come from the following bar.
+    """
     query = "SELECT * FROM log WHERE time BETWEEN ? AND ? AND role = coalesce(?, role) ORDER BY time, symbol, seat"
     log = pd.read_sql_query(query, registry.sql, params=(int(period.start), int(period.end), role))
     log.insert(0, "timestamp", stamps(log.pop("time").to_numpy(np.int64)))
@@ -253,7 +271,7 @@ def read_log(registry: Registry, period: Period, role: str | None = None) -> pd.
 
 
 def read_production_returns(registry: Registry, panel: Panel) -> np.ndarray:
-    """Return production's log return in each bar of a panel, which is 0 where there was no production."""
+    """Return the production policy's log return in each row of a panel, or 0 where no policy was in production."""
     query = "SELECT symbol, time, earned FROM statements WHERE time >= ? ORDER BY id"
     statements = pd.read_sql_query(query, registry.sql, params=[int(panel.times.min())])
     by_symbol = dict(list(statements.groupby("symbol")))
@@ -273,9 +291,10 @@ def traded_periods(registry: Registry) -> dict[str, Period]:
 
 
 def read_records(registry: Registry, state: LoopState, spans: list[AccountSpan], actor: Actor | None) -> list[Record]:
-    """Return the record of each of the broker's accounts, over the spans of bars that they have traded.
+    """Return a backtest `Record` of each of the broker's accounts, rebuilt from the stored statements and fills.
 
-    `actor` is the policy that made all the decisions, if just one did.
+    `spans` has the bars that each account has traded. `actor` is the policy that made all the decisions, if just one
+    did.
     """
     symbols = spans[0].simulation.panel.symbols
     legs = len(spans[0].multipliers)
@@ -290,7 +309,10 @@ def read_records(registry: Registry, state: LoopState, spans: list[AccountSpan],
 
 
 def _read_by_account(registry: Registry, table: str, symbols: Sequence[str], legs: int) -> list[dict[str, np.ndarray]]:
-    """Return a table's columns for each account, where each account has so many of the symbols as its `leg`s."""
+    """Read a table, and return its rows split by account, each account's as a dict of column arrays.
+
+    Each account trades `legs` consecutive `symbols`. An added `leg` column has the symbol's index within its account.
+    """
     frame = pd.read_sql_query(f"SELECT * FROM {table} ORDER BY id", registry.sql)
     accounts, leg_numbers = np.divmod(pd.Index(symbols).get_indexer(frame.pop("symbol")), legs)
     columns = {"leg": leg_numbers}
@@ -306,7 +328,7 @@ def _read_by_account(registry: Registry, table: str, symbols: Sequence[str], leg
 
 
 def _record(span: AccountSpan, statements: Columns, fills: Columns, final_reward: float, actor: Actor | None) -> Record:
-    """Return one account's record, from its rows of the journal."""
+    """Return one account's backtest `Record`, built from its rows of the `statements` and `fills` tables."""
     times = span.times
     shape = (len(times), len(span.multipliers))
     steps = times.searchsorted(statements["time"])
@@ -349,7 +371,7 @@ def _record(span: AccountSpan, statements: Columns, fills: Columns, final_reward
 
 
 def _fill_records(times: np.ndarray, fills: Columns) -> np.ndarray:
-    """Return an account's rows of `fills` as a record keeps them, given the time of each of its steps."""
+    """Convert an account's rows of the `fills` table to a `FILL_DTYPE` array. `times` has the account's bar times."""
     records = np.zeros(len(fills["time"]), FILL_DTYPE)
     records["step"] = times.searchsorted(fills["time"])
     records["units"] = fills["adjusted_units"]
@@ -360,7 +382,10 @@ def _fill_records(times: np.ndarray, fills: Columns) -> np.ndarray:
 
 
 def _restated(equity: np.ndarray, times: np.ndarray, fills: Columns) -> np.ndarray:
-    """Correct the equity, in place, for the costs of each sale that became known only after its close. Return it."""
+    """Deduct the costs of backdated fills from the equity curve, in place, and return the curve.
+
+    A fill is backdated when a trading session turns out to have ended early, after its last equity was already stored.
+    """
     for fill in np.flatnonzero(fills["known_at"] > fills["time"]):
         steps = slice(*times.searchsorted([fills["time"][fill], fills["known_at"][fill]]))
         if np.isnan(fills["restated_equity"][fill]):

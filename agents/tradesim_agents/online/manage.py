@@ -27,7 +27,7 @@ _NAMED_STAGES = {"shadow": 0.0, "production": PRODUCTION_CAP}
 
 
 def list_versions(folder: Path) -> dict[str, Any]:
-    """Return every version's status, who holds the capital, and the excluded dates."""
+    """Return each policy version's status, the shares of the capital, and the dates excluded from retraining."""
     with _open_deployment(folder) as deployment:
         return {
             "versions": [{name: version[name] for name in _LISTED_FIELDS} for version in _versions(deployment)],
@@ -37,7 +37,7 @@ def list_versions(folder: Path) -> dict[str, Any]:
 
 
 def show(folder: Path, name: str) -> dict[str, Any]:
-    """Return all that is known of one version: its record, its file, the dates that chose it, and its events."""
+    """Return one policy version's metadata, file path and events, and the periods that were used to select it."""
     with _open_deployment(folder) as deployment:
         registry = deployment.registry
         number = _find_version(registry, name)
@@ -50,7 +50,10 @@ def show(folder: Path, name: str) -> dict[str, Any]:
 
 
 def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str, Any]:
-    """Move a version to a `stage`, or else to its next one, and return the event. `name` may be a run to add."""
+    """Move a policy version to a rollout `stage`, or else to its next stage, and return the recorded event.
+
+    `name` is a version's number or hash, or the path of a training run whose policy is first added to the registry.
+    """
     with _open_deployment(folder, write=True) as deployment:
         version = _find_or_add_version(deployment, name)
         if version == deployment.version(Role.PRODUCTION):
@@ -82,7 +85,10 @@ def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
 
 
 def exclude(folder: Path, start: str, end: str, reason: str) -> dict[str, Any]:
-    """Keep these dates out of retraining and the offline gate, and return them with the versions that saw them."""
+    """Exclude a date range from retraining and from the testing of candidate policies.
+
+    Return the range, the reason, and the policy versions that have already learned from any of those dates.
+    """
     with _open_deployment(folder, write=True) as deployment:
         zone = deployment.settings.timezone or next(iter(deployment.state.zones.values()), None)
         period = Period.parse(start, end, zone)
@@ -91,7 +97,10 @@ def exclude(folder: Path, start: str, end: str, reason: str) -> dict[str, Any]:
 
 
 def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, Any]:
-    """Write the event log to a parquet or CSV file, with a column for each observed value, and return its size."""
+    """Write the log of decisions to a parquet or CSV file, and return the number of rows and the file's path.
+
+    Each value of the observation gets a column of its own.
+    """
     suffix = out.suffix.lower()
     if suffix not in (".parquet", ".csv") or out.is_dir():
         raise InputError(f"Give the log a file name that ends in .parquet or .csv, not {out}.")
@@ -115,7 +124,7 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
 
 @contextmanager
 def _open_deployment(folder: Path, write: bool = False) -> Iterator[Deployment]:
-    """Open the deployment of the registry in this folder. With `write`, the block is one transaction."""
+    """Open the registry in this folder, and yield its `Deployment`. With `write`, the block is one transaction."""
     with open_registry(folder.expanduser(), write) as registry:
         state = registry.read_state()
         if state is None:
@@ -135,7 +144,7 @@ def _observation_columns(layout: Layout) -> list[str]:
 
 
 def _versions(deployment: Deployment) -> list[dict[str, Any]]:
-    """Return each version's record, with its status, its share, and whether it has seen excluded dates."""
+    """Return each policy version's metadata, status and share of capital, and whether it saw excluded dates."""
     registry = deployment.registry
     statuses = {event["version"]: _STATUS_AFTER.get(event["kind"], event["kind"]) for event in registry.events()}
     for role in (Role.PRODUCTION, Role.CANARY, Role.FALLBACK):
@@ -166,7 +175,7 @@ def _describe_exclusion(registry: Registry, period: Period, reason: str) -> dict
 
 
 def _find_version(registry: Registry, name: str) -> int:
-    """Return the number of the version that is named by its number, with or without a v, or by its hash's start."""
+    """Return the number of the policy version that `name` refers to: "3", "v3", or a prefix of its file's hash."""
     versions = registry.versions()
     matches = [entry["version"] for entry in versions if name.removeprefix("v") == str(entry["version"])]
     if not matches and len(name) >= MIN_HASH_PREFIX:
@@ -177,7 +186,10 @@ def _find_version(registry: Registry, name: str) -> int:
 
 
 def _find_or_add_version(deployment: Deployment, name: str) -> int:
-    """Return the number of the named version, which must be intact, or add the run at that path as a new one."""
+    """Return the number of the policy version called `name`, and raise an error if its file is corrupt.
+
+    If `name` is the path of a training run, first add that run's policy to the registry as a new version.
+    """
     registry = deployment.registry
     run = Path(name).expanduser()
     if run.exists() and not name.isdecimal():

@@ -23,9 +23,10 @@ _NOT_INHERITED = (*EnvSettings.model_fields, "steps", "seed", "num_envs", "devic
 def resolve_settings(
     registry: Registry, state: LoopState | None, policy: Policy | None, given: dict[str, Any]
 ) -> OnlineSettings:
-    """Return the settings to trade under, with those that the user has `given`, and refuse any that cannot work.
+    """Return the settings to trade under, with the user's `given` overrides, and refuse any that cannot work.
 
-    A new registry, which has no `state`, takes its market from the policy. An old one has its own, which cannot change.
+    A new registry (`state` is None) takes its market settings, such as fees and sizing, from the policy. An existing
+    registry keeps the market settings that it has stored.
     """
     if state is not None:
         settings = _resumed_settings(registry, state, policy, given)
@@ -53,7 +54,10 @@ def resolve_settings(
 def _resumed_settings(
     registry: Registry, state: LoopState, policy: Policy | None, given: dict[str, Any]
 ) -> OnlineSettings:
-    """Return a registry's remembered settings with the `given` ones, and refuse another market or another policy."""
+    """Return an existing registry's stored settings, with the user's `given` overrides.
+
+    Raise an `InputError` if they change the market settings, such as fees, or if `policy` is not in the registry.
+    """
     stored = OnlineSettings.parse(state.settings).resolved(state.bar_ns)
     asked = OnlineSettings.parse(state.settings, given).resolved(state.bar_ns)
     if state.symbols:
@@ -70,7 +74,7 @@ def _resumed_settings(
 
 
 def start_registry(registry: Registry, policy: Policy, run: Path, settings: OnlineSettings) -> LoopState:
-    """Make the policy from this run a new registry's production, and return the registry's first state."""
+    """Add the policy from the folder `run` to a new registry as its production policy, and return the initial state."""
     about = describe_run(run)
     state = LoopState(
         settings=settings.remembered(),
@@ -88,7 +92,7 @@ def start_registry(registry: Registry, policy: Policy, run: Path, settings: Onli
 
 
 def _training_settings(policy: Policy, run_settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the learner's settings that candidates inherit from the first policy, or none if it cannot be trained."""
+    """Return the training settings that retraining inherits from the starting policy, or {} for an ONNX policy."""
     if policy.uses_onnx:
         return {}
     inherited = {name: value for name, value in run_settings.items() if name not in _NOT_INHERITED}
@@ -100,9 +104,9 @@ def _training_settings(policy: Policy, run_settings: dict[str, Any]) -> dict[str
 
 
 def describe_run(run: Path) -> dict[str, Any]:
-    """Return the data, splits, versions and settings that a run folder records, for its policy's entry in a registry.
+    """Return the data, splits, package versions and settings of a training run, to store with its policy in a registry.
 
-    A lone policy file records none of them, unless it is a run's final fit.
+    If `run` is a policy file rather than a run folder, those entries are empty, unless the file is a run's final fit.
     """
     is_final_fit = run.name == runs.FINAL and (run.parent / runs.POLICY).exists()
     folder = run.parent if is_final_fit else run

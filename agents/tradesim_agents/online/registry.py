@@ -67,7 +67,7 @@ class Registry:
 
     @contextmanager
     def transaction(self, state: LoopState) -> Iterator[None]:
-        """Store whatever the block writes, and the state as the block leaves it, together or not at all."""
+        """Run the `with` block as one SQLite transaction, which also saves `state` as the block leaves it."""
         with self.sql:
             self.sql.execute("BEGIN IMMEDIATE")
             yield
@@ -86,7 +86,7 @@ class Registry:
         return self.sql.execute("SELECT 1 FROM ledger").fetchone() is not None
 
     def read_state(self) -> LoopState | None:
-        """Return the stored state in today's form, or None if the registry is new."""
+        """Return the stored `LoopState`, upgraded to the current format, or None if the registry is new."""
         path = self.folder / DATABASE
         row = self.sql.execute("SELECT content, sha256 FROM state").fetchone()
         if row is None:
@@ -101,17 +101,22 @@ class Registry:
         return LoopState.from_plain(migrations.upgrade_registry_state(saved))
 
     def contains(self, policy: Policy) -> bool:
-        """Return whether some version has this policy's weights. Its file changes whenever tradesim gains a setting."""
+        """Return whether some stored version has this policy's weights.
+
+        Weights are compared rather than files, since a policy's file changes whenever tradesim gains a setting.
+        """
         return policy.weights_hash() in {entry["weights_sha256"] for entry in self.versions()}
 
     def add(self, policy: Policy, parent: int | None, about: dict[str, Any], chosen_on: Sequence[Period] = ()) -> int:
-        """Store a policy as a version, with the facts in `about`, and return its number.
+        """Store a policy as a version, with the metadata in `about`, and return the version's number.
 
-        The row's `seen` has the dates that the policy came with. The file's also has `chosen_on`, so that a copy of the
-        file still knows those. The file is written first: if the row is never committed, the file is merely unused.
+        `parent` is the version that it was fine-tuned from. `chosen_on` has the periods used to select it. The policy
+        file counts those among the dates that the policy has seen, so that a copy of the file carries them. The
+        database row does not.
         """
         content = policy.having_seen(chosen_on).to_bytes()
         sha256 = _sha256(content)
+        # The file is written first: if the row is never committed, the file is merely unused.
         write_bytes(self.path(sha256), content)
         about = about | {
             "algo": policy.algo,
@@ -127,7 +132,7 @@ class Registry:
         return self.folder / VERSIONS / f"{sha256}.safetensors"
 
     def versions(self) -> list[dict[str, Any]]:
-        """Return each version's number, hash, parent and stored facts, oldest first."""
+        """Return each policy version's number, file hash, metadata and the version it was tuned from, oldest first."""
         return [
             {"version": version, "sha256": sha256, "parent": parent, **json.loads(about)}
             for version, sha256, parent, about in self.sql.execute("SELECT * FROM versions ORDER BY version")
@@ -141,7 +146,10 @@ class Registry:
             return False
 
     def load(self, version: int) -> Policy:
-        """Return a version as it was added. Its `seen` leaves out the dates on which this registry chose it."""
+        """Return the policy that has this version number, or raise `CorruptVersion` if its file is missing or altered.
+
+        The policy's `seen` periods are those that it was added with, without the ones this registry used to select it.
+        """
         sha256, about = self.sql.execute("SELECT sha256, about FROM versions WHERE version = ?", (version,)).fetchone()
         if not self.is_intact(sha256):
             raise CorruptVersion(
@@ -152,7 +160,10 @@ class Registry:
         return replace(read_policy(self.path(sha256)), seen=seen)
 
     def selection_periods(self, version: int | None, now: int | None = None) -> list[Period]:
-        """Return the periods of the gates and stages that judged a version or its ancestors, up to the time `now`."""
+        """Return the periods whose results were used to select a policy version, or the versions it was tuned from.
+
+        They are the periods of its out-of-sample backtest and of its staged rollout, up to the time `now`.
+        """
         return selection_periods(self.sql, version, now)
 
     def record_event(self, time: int | None, kind: str, version: int | None, reason: str, **details: Any) -> None:
@@ -171,21 +182,24 @@ class Registry:
         return events
 
     def has_allocation(self) -> bool:
-        """Return whether any holder's share of the capital has been recorded."""
+        """Return whether any division of the capital among the policies has been recorded."""
         return self.sql.execute("SELECT 1 FROM allocation").fetchone() is not None
 
     def record_allocation(self, time: int | None, shares: dict[str, float]) -> None:
-        """Record that these holders have these shares of the capital from this time on."""
+        """Record shares of the capital that apply from this time on, by names such as "v2", "explorer" and "flat"."""
         rows = [(time, holder, share) for holder, share in shares.items()]
         self.sql.executemany("INSERT INTO allocation VALUES (NULL, ?, ?, ?)", rows)
 
     def allocation(self, first_time: int) -> pd.DataFrame:
-        """Return every change of a share as a row of time, holder and share. Those before any bar get `first_time`."""
+        """Return every change in the division of the capital, as rows of `time`, `holder` (such as "v2") and `share`.
+
+        Changes that were made before the first bar are dated `first_time`.
+        """
         query = "SELECT coalesce(time, ?) AS time, holder, share FROM allocation ORDER BY id"
         return pd.read_sql_query(query, self.sql, params=[first_time])
 
     def exclude(self, period: Period, reason: str) -> None:
-        """Keep a period out of retraining and of the offline gate."""
+        """Record that a period's bars must not be used to retrain or to test candidate policies."""
         row = (period.start, period.end, storable(reason))
         self.sql.execute("INSERT INTO exclusions VALUES (NULL, ?, ?, ?)", row)
 
@@ -199,8 +213,8 @@ class Registry:
 def open_registry(folder: Path, write: bool = False, create: bool = False) -> Iterator[Registry]:
     """Open the registry in a folder, and with `create` make one if there is none.
 
-    There is one writer at most. Readers may come at any time, and see the registry as of one moment. A new registry
-    is removed again if the block fails before a bar is stored, so that a failed start does not bind the next.
+    Only one process may write at a time. Readers may open it at any time, and see a consistent snapshot. A new registry
+    is deleted if the `with` block fails before a bar is stored, so that the next attempt may use other settings.
     """
     _check_folder(folder, create)
     path = folder / DATABASE
@@ -262,7 +276,7 @@ def _explaining_errors(path: Path) -> Iterator[None]:
 
 
 def _create_database(path: Path) -> None:
-    """Create the database whole or not at all, so that one without its tables is always a damaged one."""
+    """Create the database and its tables atomically, so that a database without tables can only be a damaged one."""
     with atomic(path) as scratch, closing(sqlite3.connect(scratch)) as sql:
         sql.executescript("PRAGMA journal_mode = OFF;" + _SCHEMA)
         sql.executemany("INSERT INTO formats VALUES (?, ?)", FORMATS.items())
@@ -271,7 +285,7 @@ def _create_database(path: Path) -> None:
 
 
 def _add_reward_columns(sql: sqlite3.Connection) -> None:
-    """Give the log a column for each reward term that it lacks. Rows from before a term existed have no value."""
+    """Add a column to the `log` table for each reward component that has none yet. Existing rows get NULL."""
     present = {name for (name,) in sql.execute("SELECT name FROM pragma_table_info('log')")}
     for name in REWARD_COLUMNS.values():
         if name not in present:

@@ -1,4 +1,4 @@
-"""The runner, which takes bars from a feed, trades them at a broker, and keeps the journal and the deployment."""
+"""The `Runner`, which trades incoming bars at a broker, stores the results, and reviews and retrains the policies."""
 
 import math
 from collections import deque
@@ -28,10 +28,10 @@ _ANNOUNCED_EVENTS = {"promotion": "promoted", "rollback": "rolled back", "retire
 
 
 class Runner:
-    """Trades a registry's policies on the bars that it is handed, a batch to a transaction. Call `close` at the end.
+    """Trades a registry's policies on incoming bars, in one database transaction per batch. Call `close` at the end.
 
     Args:
-        streamed: Whether the bars come from a feed, and so still need the checks that the reader gives a whole file.
+        streamed: Whether the bars come from a feed, and so have not yet been validated as a file's bars are.
         open_ended: Whether more bars may follow. If not, a portfolio's symbol whose bars stop is sold as delisted.
         broker: Where the capital is traded. Without one, it is traded on paper.
     """
@@ -72,7 +72,7 @@ class Runner:
         self._announced = len(registry.events())
 
     def start(self) -> None:
-        """Store this run's settings, and deploy the policies that they call for. Call it before the first `trade`."""
+        """Store this run's settings, allocate the capital and load the deployed policies. Call it before `trade`."""
         if self.state.frozen and not self.settings.frozen:
             folder = self.registry.folder
             notify(f"{folder} last ran frozen, and will now explore and retrain. Give --frozen to keep it so.")
@@ -97,7 +97,10 @@ class Runner:
                 yield batch
 
     def trade_batch(self, batch: Batch) -> None:
-        """Trade a batch and write its journal, pausing for each review or retraining. Use it in a transaction."""
+        """Trade a batch of bars and store the results, pausing to review the deployed policies or to retrain when due.
+
+        Call this inside a registry transaction.
+        """
         keeps_log = self.settings.log_bars > 0
         index = 0
         while index < len(batch):
@@ -116,7 +119,10 @@ class Runner:
         self._trim_log(batch)
 
     def learn(self) -> None:
-        """In follow mode, hold a gate that is due and start any training. Call it once a batch's decisions are out."""
+        """With a live feed, backtest the candidate policies if they are due, and start any pending background training.
+
+        Call this after a batch's decisions have been delivered, so that it does not delay them.
+        """
         if self.settings.frozen:
             return
         if self.retraining.is_background_gate_due():
@@ -131,7 +137,7 @@ class Runner:
         self.retraining.background.close()
 
     def load_policies(self) -> None:
-        """Load each newly deployed version. One that fails its hash is rolled back before it can decide."""
+        """Load each newly deployed policy version, and roll back any whose file is missing or corrupt."""
         for role in (Role.FALLBACK, Role.CANARY, Role.PRODUCTION):
             version = self.deployment.version(role)
             if version is None or version in self._policies:
@@ -147,7 +153,7 @@ class Runner:
             del self._policies[version]
 
     def _trim_log(self, batch: Batch) -> None:
-        """Drop the log's rows from before the latest `log_bars` times."""
+        """Delete the event log's rows that are older than the latest `log_bars` timestamps."""
         logged = self._logged_times
         times = np.unique(batch.arrays.bars["time"])
         logged.extend(times[times > logged[-1]].tolist() if logged else times.tolist())
@@ -163,7 +169,7 @@ class Runner:
 
 
 def _limits(settings: OnlineSettings, gate_scale: float) -> Row:
-    """Return the `Limits` record for these settings, with the gates' thresholds multiplied by `gate_scale`."""
+    """Return the `Limits` record for these settings, with the rollback thresholds multiplied by `gate_scale`."""
     limits = Limits(
         max_position=settings.guard.max_position or math.inf,
         daily_loss=settings.guard.daily_loss or 0.0,

@@ -36,8 +36,8 @@ def run(
     """Paper-trade the bars under the `given` settings, and return the closing summary.
 
     Args:
-        run_folder: The policy that starts as production. An existing registry needs none.
-        folder: The registry. Without one, nothing outlasts the run but `out`.
+        run_folder: The training run whose policy starts as production. An existing registry needs none.
+        folder: The registry's folder. If None, a temporary registry is used, and only the files in `out` are kept.
         out: Where to write a backtest's files and the report.
         on_batch: Called with each batch of decisions, once it is safely in the registry.
     """
@@ -92,7 +92,7 @@ def _trade(
     on_batch: Callable[[Batch], None] | None,
     received: list[int],
 ) -> None:
-    """Trade each table of bars that arrives, until they end or a signal has been `received`."""
+    """Trade each table of bars that arrives, until the tables end or a signal such as SIGINT appears in `received`."""
     for bars in arrivals:
         for batch in runner.trade(bars):
             if on_batch is not None:
@@ -111,7 +111,11 @@ def _is_streamed(bars: Source, settings: OnlineSettings) -> bool:
 
 
 def _load_policy(run_folder: Path, bars: Source, given: dict[str, Any]) -> Policy:
-    """Return the starting policy. An ONNX file from elsewhere is described from the bars, which a stream cannot do."""
+    """Load and return the starting policy.
+
+    An ONNX file that tradesim did not export lacks a description of its inputs, which is then inferred from the bars.
+    That needs a whole file of bars, so such a policy is refused with a live feed or stdin.
+    """
     if not run_folder.exists():
         raise InputError(f"There is no run folder {run_folder}. Give --policy one that `tradesim train` wrote.")
     try:
@@ -124,7 +128,11 @@ def _load_policy(run_folder: Path, bars: Source, given: dict[str, Any]) -> Polic
 
 
 def _read_file(bars: Source, settings: OnlineSettings, untried_policy: Policy | None) -> Panel:
-    """Return bars to replay, read and checked as for a backtest. Only a registry's first must hold the warm-up."""
+    """Read and validate a file of bars as a backtest would, and return them as a panel.
+
+    `untried_policy` is the starting policy if the registry has no bars yet. Only then must the file be long enough to
+    warm up the policy's features.
+    """
     panel = Panel.read(bars, settings)
     simulation = Simulation.build(panel, settings.market(), untried_policy.layout if untried_policy else None)
     if untried_policy is not None:
@@ -134,7 +142,10 @@ def _read_file(bars: Source, settings: OnlineSettings, untried_policy: Policy | 
 
 
 def _poll_feed(source: Source, runner: Runner, received: list[int]) -> Iterator[pd.DataFrame]:
-    """Yield a feed's bars as they arrive, until it closes, passes the end, is idle, or a signal has been `received`."""
+    """Yield tables of bars as they arrive from a feed.
+
+    Stop when the feed closes, passes the `end` date or is silent for `idle_seconds`, or when `received` has a signal.
+    """
     settings = runner.settings
     with closing(open_feed(source, settings, runner.state.bar_ns, runner.faults, runner.state)) as feed:
         last_arrival = time.monotonic()
@@ -150,7 +161,7 @@ def _poll_feed(source: Source, runner: Runner, received: list[int]) -> Iterator[
 
 @contextmanager
 def _summarised_if_refused(runner: Runner, out: Path | None, notices: list[str]) -> Iterator[None]:
-    """If a feed's bars are refused in the block, still write to `out` what was traded before them."""
+    """If the `with` block raises an `InputError` on a feed, write the results so far to `out`, and then re-raise."""
     try:
         yield
     except InputError as error:
@@ -173,7 +184,7 @@ def _warn_once_of_misuse(policy: Policy, batch: Batch, faults: FeedFaults) -> No
 
 
 def _warn_once_of_missing_features(batch: Batch, runner: Runner) -> None:
-    """Warn of the first traded bar that lacks each of the user's features."""
+    """Warn, once for each user-supplied feature column, of the first traded bar in which its value is missing."""
     rows = np.array([row for rows in batch.traded_rows().values() for row in rows], int)
     for name in runner.history.user_features:
         missing = rows[~np.isfinite(batch.panel.column(name)[rows])]

@@ -97,17 +97,18 @@ class OnlineSettings(EnvSettings):
 
     @property
     def explores(self) -> bool:
-        """Return whether a copy of production takes random actions.
+        """Return whether to deploy an explorer: a copy of the production policy that sometimes acts at random.
 
-        A portfolio has no explorer. Its log serves to estimate other policies' returns from the times when they would
-        have acted alike, and two vectors of weights are never alike.
+        A portfolio has none. The explorer's log is for off-policy estimates, which need bars on which another policy
+        would have taken the same action, and two policies never choose the same vector of weights.
         """
         return self.explore_share > 0 and not self.frozen and not self.portfolio
 
     def resolved(self, bar_ns: int) -> Self:
-        """Return these settings with the unset lengths filled in for bars of `bar_ns` nanoseconds.
+        """Return these settings with defaults for `retrain.every_bars`, `gate.bars` and `stage.bars` where unset.
 
-        A fixed number of bars would make daily or weekly bars wait for decades.
+        The defaults depend on the bar length `bar_ns`, since counts that suit hourly bars would take decades of daily
+        or weekly bars.
         """
         lengths = {}
         for name, (max_bars, days) in _DEFAULT_LENGTHS.items():

@@ -1,4 +1,4 @@
-"""All that a restart needs besides the journal, and its form in the registry."""
+"""The state that paper trading needs to resume after a restart, and its conversion to and from JSON data."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field, fields
@@ -31,7 +31,7 @@ class LoopState:
     features: list[str]  # that every version observes
     bar_ns: int  # the length of the first policy's bars
     features_version: int
-    frozen: bool = False  # whether the last run was
+    frozen: bool = False  # whether the last run was frozen
     symbols: list[str] = field(default_factory=list)  # sorted, as the rows of the arrays are
     zones: dict[str, str | None] = field(default_factory=dict)  # of each symbol's bars
     lone_file: str | None = None  # in a followed folder, the files whose bars name no symbol
@@ -39,7 +39,7 @@ class LoopState:
     recipe: dict[str, Any] | None = None  # of the candidates that are waiting for their gate
     old_rules: dict[str, int] = field(default_factory=dict)  # the time of each symbol's last bar that 0.1.0 traded
 
-    # A portfolio waits for all the bars of a time. Bars have equal keys if they meet in its calendar.
+    # A portfolio waits for all the bars of a time. Simultaneous bars of different symbols have equal keys.
     decided_key: int = NEVER  # of the last time that was decided on
     decided_bars: dict[str, int] = field(default_factory=dict)  # how many bars each symbol had by then
     late_keys: dict[str, int] = field(default_factory=dict)  # of each symbol's last bar that came too late
@@ -80,7 +80,7 @@ class LoopState:
 
     @property
     def layout(self) -> Layout:
-        """Return the layout of the observation that the event log keeps, which has no scaling or forecast."""
+        """Return the layout of the observations in the event log, which have no feature scaling or return forecast."""
         return Layout(
             tuple(self.features),
             self.settings["window"],
@@ -91,7 +91,7 @@ class LoopState:
         )
 
     def add_symbol(self, symbol: str) -> None:
-        """Give a symbol its blank rows in the arrays, unless it already has them."""
+        """Register a new symbol, and insert zeroed rows for it in the per-symbol arrays. Ignore a known symbol."""
         row = bisect_left(self.symbols, symbol)
         if self.symbols[row : row + 1] == [symbol]:
             return
@@ -105,21 +105,21 @@ class LoopState:
         self.accounts = self.accounts._replace(**grown)
 
     def widen_memories(self, width: int) -> None:
-        """Make room for a recurrent network whose memory has this many values."""
+        """Pad the stored hidden states of recurrent networks with zeros, so that each holds at least `width` values."""
         missing = width - self.accounts.memories.shape[2]
         if missing > 0:
             memories = np.pad(self.accounts.memories, ((0, 0), (0, 0), (0, missing)))
             self.accounts = self.accounts._replace(memories=memories)
 
     def clear_holder(self, holder: int) -> None:
-        """Remove a deployed policy, with its metrics and its notional accounts."""
+        """Remove the deployed policy at index `holder`, by zeroing its role, its metrics and its notional accounts."""
         accounts = self.accounts
         accounts.policies[holder : holder + 1] = 0
         for array in (accounts.statuses, accounts.legs, accounts.ledgers, accounts.memories, self.leg_ledgers):
             array[:, holder] = 0
 
     def plain(self) -> dict[str, Any]:
-        """Return the state as data for JSON, which writes a float's shortest exact form and so rounds nothing."""
+        """Return the state as JSON-serialisable data, from which `from_plain` restores it exactly."""
         saved = {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name not in _ARRAYS}
         saved["tables"] = {
             table: {name: array[name].ravel().tolist() for name in array.dtype.names}
@@ -130,7 +130,7 @@ class LoopState:
 
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> Self:
-        """Return the state that `plain` described."""
+        """Rebuild a state from the data that the `plain` method returned."""
         state = cls(**{name: value for name, value in saved.items() if name not in ("tables", "memories")})
         for table, array in state._tables().items():
             for name in array.dtype.names:
@@ -140,7 +140,7 @@ class LoopState:
         return state
 
     def _tables(self) -> dict[str, Any]:
-        """Return the arrays by their stored names, as views in which every column has a name."""
+        """Return the state's arrays as structured-array views, keyed by the names under which they are saved."""
         accounts = self.accounts
         return {
             "clock": accounts.clock,

@@ -1,4 +1,4 @@
-"""What the capital has done since the registry began, read from the journal: metrics, tables and the report."""
+"""Summarises all the paper trading in a registry, as a backtest's metrics, tables and HTML report."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,9 +23,9 @@ _GATE_EVENTS = ("passed", "rejected", "skipped")
 
 
 def summarise(runner: Runner, out: Path | None, notices: list[str]) -> dict[str, Any]:
-    """Return a backtest's metrics and verdict for all that the registry has traded, and who holds the capital.
+    """Return a backtest's metrics and verdict for all of the registry's trading, and each policy's share of capital.
 
-    With `out`, also write a backtest's files there, and a report that lists the `notices` so far.
+    With `out`, also write a backtest's files to that folder, and a report that lists the warnings in `notices`.
     """
     registry = runner.registry
     kinds = [event["kind"] for event in registry.events()]
@@ -53,7 +53,7 @@ def summarise(runner: Runner, out: Path | None, notices: list[str]) -> dict[str,
 
 
 def _read_records(runner: Runner) -> list[Record]:
-    """Return the record of each account that has traded, and give the notices that a backtest of them would."""
+    """Return a backtest `Record` of each account that has traded, and issue the warnings that a backtest would."""
     periods = journal.traded_periods(runner.registry)
     if not periods:
         return []
@@ -68,13 +68,16 @@ def _read_records(runner: Runner) -> list[Record]:
 
 
 def _only_policy(registry: Registry) -> Policy | None:
-    """Return the registry's policy if it has only ever had one, so that the report can say what that one learned."""
+    """Return the registry's policy if it holds exactly one version and that version's file is intact, or else None.
+
+    With a single policy, the report can describe what the policy learned.
+    """
     first, *others = registry.versions()
     return registry.load(first["version"]) if not others and registry.is_intact(first["sha256"]) else None
 
 
 def _with_timeline(report: Report, registry: Registry, first_bar: pd.Timestamp) -> Report:
-    """Return the report with who held the capital, the events that moved it, and the offline gate's results."""
+    """Return the report with the shares of capital over time, deployment events, and candidates' test results."""
     allocation = registry.allocation(first_bar.value)
     allocation.insert(0, "timestamp", stamps(allocation.pop("time").to_numpy(np.int64)))
     events = registry.events()

@@ -1,8 +1,9 @@
 """The records that the trading loop keeps between bars. Each class but `Accounts` describes a row of a NumPy array.
 
-Up to four policies are deployed at once. Each trades a notional account at full size, which gives it its observations
-and gives the gates its returns. The capital is in the broker's account, which holds their positions weighted by their
-shares. Arrays with a `holder` axis have a column for each deployed policy, and then one for the broker's account.
+Up to four policies are deployed at once. Each trades a notional account as if it had all the capital, which supplies
+the policy's observations and the returns that it is judged by. The capital itself is in the broker's account, which
+holds the policies' positions weighted by their shares. A `holder` is an index that selects one of these accounts: 0 to
+3 for the deployed policies, and `BROKER` for the broker's.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ Row = Any  # one row of a record array
 
 
 class Role(IntEnum):
-    """What a deployed policy is there for."""
+    """A deployed policy's role: production, its exploring copy, a canary on trial, or the previous production."""
 
     VACANT = 0
     PRODUCTION = 1
@@ -31,7 +32,7 @@ class Role(IntEnum):
 
 
 class Guard(IntEnum):
-    """The guardrail that overruled a target. Where several did, the highest is reported."""
+    """The guardrail that overruled a target position. If several did, the one with the highest value is reported."""
 
     NONE = 0
     MAX_POSITION = 1
@@ -42,7 +43,7 @@ class Guard(IntEnum):
 
 
 class Gate(IntEnum):
-    """A test that a deployed policy must pass at every bar to keep its capital."""
+    """A check on drawdown, return or cost that a deployed policy must pass at every bar, or else be rolled back."""
 
     NONE = 0
     RISK = 1
@@ -57,19 +58,19 @@ GUARD_NAMES = tuple(guard.name.lower() if guard else "" for guard in Guard)
 
 
 class Clock(NamedTuple):
-    """How far trading has come. Bars of several symbols with the same time count as one."""
+    """The trading loop's progress: the latest timestamp, the bar count, and the market's recent volatility."""
 
     time: int  # of the latest bar, in nanoseconds
     is_open: int  # 1 while more symbols' bars may come for that time
     bars: int  # the number of times that are finished
     review_at: int  # the loop pauses when `bars` reaches this
-    volatility: float  # the market's volatility unit, as a fraction of an account at its largest position
+    volatility: float  # the market's mean true range, as a fraction of equity at the largest position
 
 
 class DeployedPolicy(NamedTuple):
-    """A version's role, its share of the capital, and its canary metrics.
+    """A deployed policy version's role, its share of the capital, and the running metrics that it is judged by.
 
-    Returns are logs, net of costs, averaged over the accounts, and counted since the version was deployed.
+    Returns are log returns, net of costs, averaged over the accounts, and summed since the version was deployed.
     """
 
     version: int
@@ -87,14 +88,17 @@ class DeployedPolicy(NamedTuple):
     recent_return: float
     recent_lead: float
     recent_squared_lead: float
-    volatility: float  # the volatility unit of a portfolio's own weights; 0 where the market's applies
+    volatility: float  # the mean bar range of a portfolio policy's own weights; 0 where the market's applies
     failed_gate: int  # the `Gate` that it has just failed
     failed_value: float
     failed_threshold: float
 
 
 class AccountStatus(NamedTuple):
-    """What the loop knows of one holder's account, beyond the engine's ledger."""
+    """The trading loop's flags and running totals for one account, which is a deployed policy's or the broker's.
+
+    The account's cash and positions are in the engine's ledger instead.
+    """
 
     started: int  # 1 once the account has been opened
     ended: int  # 1 once ruin or `max_drawdown` has ended it
@@ -106,11 +110,11 @@ class AccountStatus(NamedTuple):
     final_reward: float  # of the latest bar, if the episode ended there and so scored the open segment
     log_return: float  # since the last finished time
     cost: float  # since the last finished time, as a fraction of equity
-    volatility: float  # the latest bar's volatility unit, until its time is finished
+    volatility: float  # measured at the latest bar, and reset once it has gone into the moving average
 
 
 class LegStatus(NamedTuple):
-    """What the loop knows of one symbol in one holder's account."""
+    """The trading loop's record of one symbol in one account (a leg), chiefly its latest target position."""
 
     target: float  # decided at the last close. In a portfolio, NaN keeps the position
     blend: float  # in a broker's account of one symbol: the policies' blended target at its last order
@@ -119,16 +123,16 @@ class LegStatus(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """The settings of the guardrails and of the stages' gates, as compiled code reads them."""
+    """The guardrails' settings, the exploration rate and the rollback thresholds, as a record for compiled code."""
 
     max_position: float  # infinite when off
     daily_loss: float  # 0 when off
     explore_rate: float
     has_gates: int  # 0 in a frozen run, which never pauses for a review
     stage_bars: int
-    drawdown: float  # in volatility units
-    shortfall: float  # in volatility units times the root of the bars
-    cost: float  # in volatility units a bar
+    drawdown: float  # in multiples of the volatility in `Clock` or `DeployedPolicy`
+    shortfall: float  # in multiples of the volatility times the square root of the number of bars
+    cost: float  # in multiples of the volatility, per bar
 
 
 class Accounts(NamedTuple):

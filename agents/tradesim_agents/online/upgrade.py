@@ -1,7 +1,7 @@
-"""Fills in the journal of a registry that an earlier release stored, once, before anything else is written to it.
+"""Upgrades a registry from an earlier release by filling in its tables of statements and fills, before any write.
 
-`tradesim_agents.migrations` changes the stored forms. This module adds what only the engine can work out: the earlier
-releases kept no rewards or financing in their journals, and for a portfolio they kept only the bars.
+`tradesim_agents.migrations` converts the storage formats. This module adds the values that need a simulation: earlier
+releases stored no rewards or financing costs, and for a portfolio they stored only the bars.
 """
 
 import math
@@ -27,7 +27,7 @@ EQUITY_TOLERANCE = 1e-9  # relative; within it, today's rules give the books tha
 
 
 class _AccountJournal(NamedTuple):
-    """One symbol's rows of `statements` and of `fills`, and the reward of its last bar if an episode ended there."""
+    """One symbol's `statements` and `fills` table rows, and its last bar's reward had the episode ended there."""
 
     statements: pd.DataFrame
     fills: pd.DataFrame
@@ -35,7 +35,7 @@ class _AccountJournal(NamedTuple):
 
 
 def upgrade_registry(registry: Registry, state: LoopState) -> None:
-    """Bring an earlier release's registry to today's format, in one transaction. Any other is left as it is."""
+    """Upgrade an earlier release's registry to the current format, in one transaction. A current one is left alone."""
     if not registry.has_old_tables:
         return
     # The earlier releases traded a portfolio frozen, and without guardrails.
@@ -55,10 +55,11 @@ def upgrade_registry(registry: Registry, state: LoopState) -> None:
 def _complete_books(
     registry: Registry, trading: SymbolTrading, old_statements: pd.DataFrame, old_fills: pd.DataFrame
 ) -> None:
-    """Write the journal of accounts of one symbol each. Their stored equity, positions and fills stand as they are.
+    """Write the `statements` and `fills` tables of an old registry that has an account per symbol.
 
-    The details that they lack come from a replay of their targets. If the trading rules have since been corrected, so
-    that a replay gives other books, the details are derived from the stored books instead, and rewards stay unknown.
+    The stored equity, positions and fills are kept. Missing columns come from replaying the stored target positions. If
+    the replay gives different equity, because the trading rules have since been corrected, the missing columns are
+    derived from the stored rows instead, and rewards stay unknown.
     """
     state = trading.state
     journals = []
@@ -80,7 +81,10 @@ def _complete_books(
 
 
 def _replay(trading: SymbolTrading, name: str, books: pd.DataFrame) -> _AccountJournal | None:
-    """Return a symbol's journal from a replay of its stored targets, or None if that does not give its stored books."""
+    """Replay the target positions in `books`, a symbol's old statements, and return its full statements and fills.
+
+    Return None if the replay does not reproduce the equity in `books`.
+    """
     targets = dict(zip(books["time"], books["target"], strict=True))
     legs = np.zeros(1, record_type(LegStatus))
     ledger = None
@@ -117,7 +121,7 @@ def _replay(trading: SymbolTrading, name: str, books: pd.DataFrame) -> _AccountJ
 def _derive(
     trading: SymbolTrading, name: str, books: pd.DataFrame, fills: pd.DataFrame, has_ended: bool
 ) -> _AccountJournal:
-    """Return a symbol's journal, worked out from its stored books and its prices alone."""
+    """Return a symbol's full statements and fills, computed from its old ones (`books`, `fills`) and prices alone."""
     history = trading.history
     simulation = simulate(history.panel([(name, range(history.series[name].count))]), trading.market, None)
     rows = simulation.panel.times.searchsorted(books["time"].to_numpy())

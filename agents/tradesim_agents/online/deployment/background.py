@@ -1,4 +1,4 @@
-"""Trains a round's candidates in another process, through a folder in which a later run can find the result."""
+"""Trains candidate policies in a background process, which leaves them in a folder where a restart can find them."""
 
 import json
 import shutil
@@ -24,9 +24,10 @@ RESULT = "result-v2.json"
 
 
 class BackgroundTraining:
-    """One training at a time, in a worker process that keeps its files in `folder`.
+    """Runs one retraining job at a time in a worker process, which keeps its files in `folder`.
 
-    If an earlier run left the finished training of `waiting_recipe` there, that counts as started and ended.
+    `waiting_recipe` describes the job whose candidate policies are awaited, if any. If an earlier run left that job's
+    finished result in the folder, the result is reused.
     """
 
     def __init__(self, folder: Path, waiting_recipe: dict[str, Any] | None) -> None:
@@ -48,7 +49,7 @@ class BackgroundTraining:
         self.has_ended()  # the pool starts its worker when it is first polled
 
     def has_ended(self) -> bool:
-        """Return whether a training was started and is over, with or without candidates. It never waits."""
+        """Return whether a training was started and has since succeeded or failed. This call never blocks."""
         if self._is_running:
             for outcome in self._pool.collect(timeout=0):
                 self._is_running = False

@@ -1,4 +1,4 @@
-"""Who holds the capital: the policies' roles, a canary's stages, and rollbacks."""
+"""Divides the capital among the deployed policies: their roles, the staged rollout of a canary, and rollbacks."""
 
 import math
 from typing import Any
@@ -24,9 +24,10 @@ _FAILURES = {
 
 
 class Deployment:
-    """Gives versions their roles and their shares of the capital, and records each change in the registry.
+    """Assigns policy versions their roles and shares of the capital, and records each change in the registry.
 
-    Call the methods that change anything inside one of the registry's transactions.
+    The roles are production, canary, explorer and fallback. Call the methods that change anything inside one of the
+    registry's transactions.
     """
 
     def __init__(self, registry: Registry, state: LoopState, settings: OnlineSettings) -> None:
@@ -47,12 +48,12 @@ class Deployment:
         return None if policy is None else int(policy["version"])
 
     def share_of(self, version: int) -> float:
-        """Return the share of the capital that a version holds, its explorer's included."""
+        """Return the fraction of the capital that a policy version trades, including through its exploring copy."""
         policies = self.state.accounts.policies
         return float(policies["share"][policies["version"] == version].sum())
 
     def shares(self) -> dict[str, float]:
-        """Return each holder's share of the capital, by names such as "v2", "explorer" and "flat"."""
+        """Return the fractions of the capital by name: a version such as "v2", "explorer", or "flat" (cash)."""
         shares = {}
         for policy in self.state.accounts.policies:
             if policy["share"]:
@@ -63,9 +64,9 @@ class Deployment:
         return shares
 
     def deploy(self, version: int, cap: float, reason: str, event: str = "promotion") -> None:
-        """Move a version to the stage in which it may hold up to `cap` of the capital, and retire any other canary.
+        """Make a policy version the canary, with at most `cap` of the capital, and retire any other canary.
 
-        A cap of 1 makes it production, which is recorded as the `event`.
+        A cap of 1 makes the version the production policy instead, which is recorded as an event of the kind `event`.
         """
         if self.version(Role.FALLBACK) == version:
             self._remove(Role.FALLBACK)
@@ -89,7 +90,7 @@ class Deployment:
         self.allocate(resample=True)
 
     def retire_canary(self, reason: str) -> None:
-        """Remove the canary, if there is one, although it has failed no gate."""
+        """Remove the canary policy, if there is one, and record that as a retirement rather than a rollback."""
         version = self.version(Role.CANARY)
         if version is not None:
             self._record("retired", version, reason)
@@ -98,8 +99,9 @@ class Deployment:
     def roll_back(self, role: Role, reason: str, by_hand: bool = False, **details: Any) -> None:
         """Take the capital away from the policy that has this role, and record the reason and the `details`.
 
-        Production's capital goes to the fallback, if that has lately been gaining or the rollback is `by_hand`.
-        Otherwise it goes flat.
+        If that is the production policy, the previous one (the fallback) takes over, provided that its recent return is
+        positive or the user asked for the rollback (`by_hand`). Otherwise production's share of the capital stays in
+        cash.
         """
         version = self.version(role)
         self._remove(role)
@@ -115,7 +117,10 @@ class Deployment:
         self.allocate(resample=True)
 
     def review(self) -> None:
-        """Roll back each policy that has failed a gate, and move the canary on or resample its share if that is due."""
+        """Roll back each policy that has breached a limit on risk, return or cost, and then review the canary.
+
+        When due, the canary moves to the next stage of its rollout, or has its share of the capital resampled.
+        """
         for role in (Role.FALLBACK, Role.CANARY, Role.PRODUCTION):
             policy = self.policy(role)
             if policy is not None and policy["failed_gate"]:
@@ -130,7 +135,7 @@ class Deployment:
             self.allocate(resample=True)
 
     def next_cap(self) -> float:
-        """Return the cap of the canary's next stage, which is 1 after the last."""
+        """Return the most capital, as a fraction, that the canary may trade in its next stage. 1 means production."""
         cap = self._required(Role.CANARY)["cap"]
         return next((higher for higher in self.settings.stage.caps if higher > cap), PRODUCTION_CAP)
 
@@ -144,9 +149,10 @@ class Deployment:
         return stage_start + min((reviews_done + 1) * self._review_bars, self._stage_bars)
 
     def allocate(self, resample: bool = False) -> None:
-        """Set every policy's share of the capital, and record those that change.
+        """Set every deployed policy's share of the capital, and record the shares that change.
 
-        The explorer is kept as a copy of production. The canary's share is drawn anew only with `resample`.
+        The explorer, a copy of the production policy that sometimes acts at random, is replaced if production has
+        changed. With `resample`, the canary's share is drawn anew by Thompson sampling.
         """
         explored = self.version(Role.PRODUCTION) if self.settings.explores else None
         if self.version(Role.EXPLORER) != explored:
@@ -166,7 +172,7 @@ class Deployment:
         self._record_shares()
 
     def _record_shares(self) -> None:
-        """Write the shares that have changed to the registry, and have the broker's account move to them."""
+        """Record the changed shares of the capital in the registry, and make the broker's account rebalance to them."""
         shares = self.shares()
         with_former_holders = dict.fromkeys(self._recorded_shares, 0.0) | shares
         changed = {
@@ -214,6 +220,9 @@ class Deployment:
 
 
 def _as_percent(gate: Gate, value: float) -> str:
-    """Return a gate's figure as a percentage of the account. Costs are kept as fractions, and losses as logs."""
+    """Format a rollback check's value or threshold as a percentage of equity.
+
+    `value` is a fraction of equity for `Gate.COST`, and a loss in log return for every other check.
+    """
     fraction = value if gate == Gate.COST else -math.expm1(-value)
     return f"{fraction:.2%}"

@@ -1,4 +1,4 @@
-"""The offline gate: a candidate's backtest on later bars, against production's and against staying flat."""
+"""The offline gate: a backtest on unseen bars in which a new policy must beat both production and staying flat."""
 
 import math
 from typing import Any, NamedTuple
@@ -29,14 +29,14 @@ _DESCRIPTIONS = {
 
 
 class Performance(NamedTuple):
-    """A backtest's result at each time, as the mean over its accounts."""
+    """A backtest's log return and trading costs at each timestamp, averaged over its accounts."""
 
     returns: np.ndarray  # logs, over cash and net of costs
     costs: np.ndarray  # fractions of equity
 
 
 class GateResult(NamedTuple):
-    """Whether a candidate passed the offline gate, a sentence that says why, and the figures for its event."""
+    """Whether a candidate policy passed its out-of-sample backtest, a sentence that says why, and the figures."""
 
     passed: bool
     reason: str
@@ -44,9 +44,10 @@ class GateResult(NamedTuple):
 
 
 class OfflineGate:
-    """Tests candidates on the bars of one period, without guardrails, and leaves the `excluded` periods out.
+    """Backtests candidate policies over one period, to decide whether they may be given capital.
 
-    `explorer_log` has the explorer's rows of the event log in that period.
+    No guardrails apply, and bars in the `excluded` periods do not count. `explorer_log` has the decisions that the
+    exploring copy of the production policy logged in the period, for off-policy estimates.
     """
 
     def __init__(
@@ -70,7 +71,10 @@ class OfflineGate:
         self._production = None if production is None else self._backtest(production)
 
     def evaluate(self, candidate: Policy, origin: str) -> GateResult:
-        """Return the gate's result for a candidate. `origin` is "tuned" or "fresh", for the reason's sentence."""
+        """Backtest a candidate policy, and return whether it passed and why.
+
+        `origin` is "tuned" or "fresh", and only names the candidate in the explanation.
+        """
         performance = self._backtest(candidate)
         tested = Period(self._period.start + 1, self._period.end)  # the first bar only opens the accounts
         overlaps = sum(seen.overlaps(tested) for seen in candidate.seen)
@@ -114,10 +118,11 @@ class OfflineGate:
 def run_checks(
     candidate: Performance, production: Performance | None, overlaps: int, volatility: float, settings: OnlineSettings
 ) -> list[dict[str, Any]]:
-    """Return each of the gate's checks on a candidate, with its value, its threshold and whether it passed.
+    """Check a candidate policy's backtest, and return each check's value, its threshold and whether it passed.
 
-    `overlaps` counts the periods that the candidate learned from which overlap these bars. `volatility` is the market's
-    volatility unit, in which the limits on risk and cost are set.
+    `overlaps` is the number of the candidate's training periods that overlap the tested bars. The limits on drawdown
+    and cost are multiples of `volatility`, the market's mean true range as a fraction of equity at the largest
+    position.
     """
     growth = np.r_[0, candidate.returns.cumsum()]
     drawdown = (np.maximum.accumulate(growth) - growth).max()
@@ -134,9 +139,10 @@ def run_checks(
 
 
 def estimate_from_log(policy: Policy, log: pd.DataFrame, market: MarketSettings) -> dict[str, Any] | None:
-    """Return IPS and doubly robust estimates of a policy's net return, in basis points a bar, from an explorer's log.
+    """Return off-policy estimates (IPS and doubly robust) of a policy's net return, in basis points a bar.
 
-    It is None if too few of the explorer's decisions have an outcome and were left alone by the guardrails.
+    `log` has the decisions of an epsilon-greedy copy of the production policy. Decisions with no outcome yet, or that a
+    guardrail overruled, are dropped. Return None if too few remain.
     """
     log = log[log["log_return"].notna() & (log["guard"] == "")]
     if len(log) < MIN_LOGGED_DECISIONS:
@@ -156,7 +162,7 @@ def estimate_from_log(policy: Policy, log: pd.DataFrame, market: MarketSettings)
 
 
 def _t_statistic(returns: np.ndarray) -> float:
-    """Return the mean of the returns in standard errors."""
+    """Return the t-statistic of the mean return: the mean divided by its standard error."""
     return (sharpe(returns) or 0.0) * math.sqrt(len(returns))
 
 
@@ -169,7 +175,7 @@ def _at_most(gate: str, value: float, threshold: float) -> dict[str, Any]:
 
 
 def _check(gate: str, value: float, threshold: float, passed: bool) -> dict[str, Any]:
-    """Return one check as its event stores it, with a sentence that describes it."""
+    """Return one pass-or-fail check of a candidate policy as a dict for JSON, with a phrase that describes it."""
     shown = {"value": value, "threshold": threshold}
     if gate == "risk":  # a drawdown is kept as a log, and shown as the share of the account that it took
         shown = {name: -math.expm1(-figure) for name, figure in shown.items()}

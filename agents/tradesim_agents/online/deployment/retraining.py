@@ -1,4 +1,4 @@
-"""Trains the candidates of one round of retraining, on recent bars from the journal."""
+"""Trains new candidate policies on the recent bars that paper trading has stored."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ WORST_FRACTION = 0.25  # of those periods, which are drawn more often
 
 
 class Candidate(NamedTuple):
-    """A newly trained policy, and the facts that its version's record keeps."""
+    """A newly trained policy, and the metadata (`about`) that the registry stores with it."""
 
     policy: Policy
     about: dict[str, Any]
@@ -34,7 +34,10 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """All that one round's training needs. Its recipe and the journal are enough to make the same candidates again."""
+    """The inputs of one retraining: its dates and settings (`recipe`), the bars, and the policy to fine-tune, if any.
+
+    The recipe and the bars stored in the registry are enough to reproduce the resulting policies.
+    """
 
     recipe: dict[str, Any]  # plain data: since, until, excluded, parent, hard_weight, settings, and the features
     bars: pd.DataFrame  # with the column `earned`, which is production's log return in each bar
@@ -42,15 +45,16 @@ class Job:
 
     @classmethod
     def from_journal(cls, recipe: dict[str, Any], registry: Registry, history: History, parent: Policy | None) -> Self:
-        """Return the job for a recipe, with the bars of its period and what production earned in them."""
+        """Return the job for a recipe, with the stored bars of its dates and the production policy's return in each."""
         panel = history.during(Period(recipe["since"], recipe["until"]))
         return cls(recipe, panel.frame.assign(earned=journal.read_production_returns(registry, panel)), parent)
 
 
 def train_candidates(job: Job) -> list[Candidate]:
-    """Return a candidate that is tuned from production's weights, if there are any, and one from fresh weights.
+    """Return up to two new policies: one fine-tuned from the production policy, if possible, and one from scratch.
 
-    One whose loss diverges is left out, and named under `diverged` in the other's facts.
+    A policy whose loss diverges is left out, and is listed in `about["diverged"]` of the other. If every one diverges,
+    `Diverged` is raised.
     """
     import torch
 
@@ -78,7 +82,7 @@ def train_candidates(job: Job) -> list[Candidate]:
 
 
 def _train(job: Job, parent: Policy | None) -> Candidate:
-    """Return one candidate, trained from the parent's weights or else from fresh ones."""
+    """Return one candidate policy, fine-tuned from the `parent` policy, or trained from scratch if that is None."""
     import torch
 
     from tradesim_agents.learners.problem import Problem
@@ -117,7 +121,7 @@ def _without_excluded(bars: pd.DataFrame, excluded: list[Period]) -> Panel:
 
 
 def _layout(recipe: dict[str, Any], settings: TrainSettings) -> Layout:
-    """Return the unscaled layout that a fresh candidate starts with."""
+    """Return the observation layout, without feature scaling, for a policy that is trained from scratch."""
     return Layout(
         tuple(recipe["features"]),
         settings.window,
@@ -139,7 +143,7 @@ def is_within(times: np.ndarray, periods: list[Period]) -> np.ndarray:
 def split_window(
     simulation: Simulation, window: Period, excluded: list[Period], settings: TrainSettings
 ) -> tuple[list[Period], Period]:
-    """Return the periods to train on, and the later one that validates checkpoints. None spans an excluded period."""
+    """Split `window` into training periods and a later validation period, none of which overlaps an `excluded` one."""
     usable = [simulation.panel.times[rows.start : rows.stop] for rows in simulation.usable(window).values()]
     times = np.unique(np.concatenate([np.zeros(0, np.int64), *usable]))
     breaks = np.unique(times.searchsorted([period.start for period in excluded]))
@@ -158,9 +162,10 @@ def split_window(
 
 
 def weighted_spans(simulation: Simulation, periods: list[Period], earned: np.ndarray, hard_weight: int) -> np.ndarray:
-    """Return the `Span` records that episodes are drawn from, evenly, within these periods.
+    """Cut the periods into runs of bars (`Span` records), and return the list that training episodes are drawn from.
 
-    The spans in which production `earned` least, by its log return in each row, are listed `hard_weight` times.
+    `earned` is the production policy's log return in each row of the panel. The quarter of the runs in which it did
+    worst are listed `hard_weight` times, so that uniform sampling draws them more often.
     """
     accounts = [account for period in periods for account in account_spans(simulation, simulation.usable(period))]
     if not accounts:

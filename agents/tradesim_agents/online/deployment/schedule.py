@@ -1,7 +1,7 @@
-"""Rounds of learning: train candidates on the bars up to now, wait for later bars, and let those test the candidates.
+"""Schedules retraining: train candidate policies on the bars so far, wait for later bars, and backtest on those.
 
-A replay trains when the wait is over. In follow mode another process trains during the wait, and the gate is held
-after a batch's decisions are out, so that neither holds up a decision.
+When a file is replayed, the training runs at the end of the wait. With a live feed (`--follow`), another process trains
+during the wait, and the backtest runs after a batch's decisions are printed, so that neither delays a decision.
 """
 
 import time
@@ -30,7 +30,10 @@ POLL_SECONDS = 0.1
 
 
 class RetrainingSchedule:
-    """Starts each round of retraining and holds its offline gate. `policies` has the deployed versions, by number."""
+    """Starts each round of retraining, and later backtests its candidate policies on unseen bars (the offline gate).
+
+    `policies` maps each deployed version's number to its policy.
+    """
 
     def __init__(self, deployment: Deployment, history: History, policies: Mapping[int, Policy]) -> None:
         self.deployment = deployment
@@ -43,22 +46,28 @@ class RetrainingSchedule:
         self.background = BackgroundTraining(self.registry.folder / ".retraining", waiting_recipe)
 
     def next_due(self) -> int:
-        """Return the count of bars at which this round's gate is held, or else the next round starts."""
+        """Return the bar count at which pending candidate policies are tested, or else the next retraining starts."""
         wait = self.settings.gate.bars if self.state.recipe else self.settings.retrain.every_bars
         return self.state.retrained + (wait or 0)
 
     @property
     def is_due(self) -> bool:
-        """Return whether to `advance` now, before the next decision. In follow mode a gate never is."""
+        """Return whether `advance` must be called now, before the next trading decision.
+
+        With a live feed this is False while candidates are pending: `is_background_gate_due` covers that case.
+        """
         waits_for_background = self.settings.follow and self.state.recipe is not None
         return self.state.bars >= self.next_due() and not waits_for_background
 
     def is_background_gate_due(self) -> bool:
-        """Return whether, in follow mode, the background training has ended and its gate has had enough bars."""
+        """Return whether, with a live feed, background training has ended and enough test bars have arrived."""
         return self.settings.follow and self.background.has_ended() and self.state.bars >= self.next_due()
 
     def advance(self) -> None:
-        """Hold the gate of the round that is waiting, and start a new round if one is due. Use it in a transaction."""
+        """Backtest any pending candidate policies, and then start a new round of retraining if one is due.
+
+        Call this inside a registry transaction.
+        """
         if self.state.recipe is not None:
             self._hold_gate(self.state.recipe)
             self.state.recipe = None
@@ -67,12 +76,15 @@ class RetrainingSchedule:
             self.state.retrained = self.state.bars
 
     def start_background(self) -> None:
-        """In follow mode, start the training that a round is waiting for, unless it has already been started."""
+        """With a live feed, start the pending retraining in a background process, unless already started."""
         if self.settings.follow and self.state.recipe is not None and not self.background.has_started:
             self.background.start(self._job(self.state.recipe))
 
     def wait(self, received: list[int]) -> None:
-        """Wait for the background training, unless a signal is `received`, so that short runs still learn."""
+        """Block until the background training ends, or a signal such as SIGINT appears in the list `received`.
+
+        Without this wait, sessions that are shorter than a training would never produce a new policy.
+        """
         if not self.background.has_started or self.background.has_ended() or received:
             return
         notify("Waiting for the retraining to finish, for the next run to judge. Ctrl-C gives it up.")
@@ -85,7 +97,7 @@ class RetrainingSchedule:
         return self.state.time
 
     def _new_recipe(self) -> dict[str, Any]:
-        """Return the plain description of a training on the bars up to now, from which it can be repeated."""
+        """Return the dates, features and settings for retraining on the latest bars, as a JSON-ready dict."""
         state = self.state
         retrain = self.settings.retrain
         seed = int(np.random.SeedSequence([self.settings.seed, state.bars]).generate_state(1)[0])
@@ -117,7 +129,10 @@ class RetrainingSchedule:
         return retraining.Job.from_journal(recipe, self.registry, self.history, parent)
 
     def _hold_gate(self, recipe: dict[str, Any]) -> None:
-        """Store and test a round's candidates. The best that passes becomes the canary, if there is none."""
+        """Store the recipe's candidate policies as versions, and backtest each on the bars since it was trained.
+
+        Of those that pass, the one with the highest return becomes the canary, unless there is a canary already.
+        """
         candidates = self._collect_candidates(recipe)
         if not candidates:
             return
@@ -153,7 +168,10 @@ class RetrainingSchedule:
             self.deployment.deploy(best, self.settings.stage.caps[0], "It passed the offline gate.")
 
     def _collect_candidates(self, recipe: dict[str, Any]) -> list[retraining.Candidate]:
-        """Return the background training's candidates, or train them now. A failure is recorded, and gives none."""
+        """Return the candidate policies from the background training, or train them now if none was started.
+
+        If the training failed, record that as an event and return an empty list.
+        """
         try:
             if self.background.has_started:
                 candidates = self.background.candidates()

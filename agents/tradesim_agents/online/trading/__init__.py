@@ -1,1 +1,1 @@
-"""The trading loop, and the stages by which it trades an account per symbol or one portfolio."""
+"""The trading loop, and its two specialisations: an account for each symbol, or one account for a portfolio."""

@@ -1,4 +1,4 @@
-"""A batch of new bars, laid out for the trading loop, and what the loop writes about them."""
+"""A batch of new bars as arrays for the trading loop, with the arrays in which the loop records its results."""
 
 import math
 import warnings
@@ -19,13 +19,16 @@ from tradesim_agents.online.types import BROKER, GUARD_NAMES, HOLDERS, MAX_POLIC
 
 
 class HolderEntry(NamedTuple):
-    """What a holder's account made in one bar, and who held it as it decided at that bar's close."""
+    """One account's return and closing equity in one bar, with its policy's version, role and share of capital.
 
-    settled: int  # 1 if the account traded through the bar, until the log has that
+    A holder is a deployed policy, which trades a notional account, or the broker's account, which has the capital.
+    """
+
+    settled: int  # 1 if the account traded through the bar, until that is written to the event log
     decided_at: int  # the time of the decision that the bar carried out
     log_return: float  # over cash
     earned: float  # in the broker's entry: production's log return
-    decided: int  # 1 if it decided at the close, until the log has that
+    decided: int  # 1 if it decided at the close, until that is written to the event log
     version: int
     role: int
     share: float
@@ -33,7 +36,7 @@ class HolderEntry(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """What a holder decided for one leg at a bar's close."""
+    """The action and target position that a policy, or the broker's account, chose for one symbol at a bar's close."""
 
     action: float  # the policy's output
     probability: float  # of that action
@@ -55,18 +58,18 @@ class BatchArrays(NamedTuple):
 
 
 def simulate(panel: Panel, market: MarketSettings, layout: Layout | None, open_ended: bool = False) -> Simulation:
-    """Return a simulation of a slice of the history, without the notices that every slice would repeat.
+    """Build a `Simulation` of a panel of bars, and suppress its notices, which would repeat with every batch.
 
-    If it is `open_ended`, more bars may come, so a portfolio's symbol has not ended merely because its bars stop.
+    `open_ended` says that more bars may come, so a portfolio's symbol whose bars stop is not treated as delisted.
     """
     with warnings.catch_warnings(action="ignore", category=Notice):
         return Simulation.build(panel, market, layout, math.inf if open_ended else 0)
 
 
 class MarketSlice:
-    """A slice of the history, simulated with unscaled features, and as each policy observes it.
+    """A `Simulation` of part of the bar history, which also provides the features as each policy observes them.
 
-    `stops` has the history's row after each symbol's last in the slice.
+    `stops` maps each symbol to the row of its history at which the slice ends (exclusive).
     """
 
     def __init__(self, simulation: Simulation, history: History, stops: dict[str, int]) -> None:
@@ -84,7 +87,7 @@ class MarketSlice:
         return self._offsets[symbol] + history_row
 
     def observed_by(self, policy: Policy | None) -> Simulation:
-        """Return the simulation with this policy's own trend features, scaling and forecast. None gets it unscaled."""
+        """Return the simulation with the features selected and scaled as this policy expects, or unscaled for None."""
         if policy is None:
             return self.simulation
         if policy not in self._views:
@@ -114,12 +117,12 @@ class MarketSlice:
 
     @cached_property
     def price_factors(self) -> np.ndarray:
-        """Return each row's adjusted price over its real price."""
+        """Return, for each row, the price adjusted for dividends, splits and rolls, divided by the unadjusted price."""
         rows = [np.arange(each.start, each.stop) for each in self.panel.slices()]
         return np.concatenate([self.simulation.price_factors(symbol, each) for symbol, each in enumerate(rows)])
 
     def _features(self, layout: Layout) -> np.ndarray:
-        """Return a new array of the unscaled features that a layout has."""
+        """Return a new (rows, features) array of the unscaled values of the feature columns that `layout` lists."""
         simulation = self.simulation
         assert simulation.layout is not None
         if not set(layout.columns) <= set(simulation.layout.columns):
@@ -130,13 +133,14 @@ class MarketSlice:
 
 
 class Batch:
-    """Bars that are traded in one transaction, and the decisions and fills that come of them.
+    """Bars that are traded in one database transaction, and the resulting decisions and fills.
 
     Args:
         bars: The `NewBar` records, in time order.
-        rows: The panel row of each leg's latest bar, as (bars, legs). It is −1 while the leg cannot be held.
-        rows_before: The same, as of the account's bar before.
-        stale: Whether each leg's latest bar is stale.
+        rows: The panel row of the latest bar of each symbol in the account, as (bars, symbols). It is −1 while the
+            symbol cannot be held.
+        rows_before: Like `rows`, but as of the account's previous bar.
+        stale: Whether each symbol's latest bar is stale: repeated, late, or the first after an outage.
     """
 
     def __init__(
@@ -162,17 +166,20 @@ class Batch:
         return len(self.rows)
 
     def symbols(self, bars: np.ndarray, legs: np.ndarray) -> np.ndarray:
-        """Return the name of the symbol of each of these legs, in these of the batch's bars."""
+        """Return the symbol's name for each pair of a bar's index in the batch and a symbol's index in its account."""
         return np.array(self.panel.symbols, object)[self.arrays.bars["symbol"][bars] + legs]
 
     def traded_rows(self) -> dict[int, range]:
-        """Return the panel's rows that were decided on, by symbol."""
+        """Return the range of panel rows on which this batch makes decisions, keyed by the symbol's index."""
         rows = np.unique(self.rows[self.rows >= 0])
         by_symbol = np.split(rows, rows.searchsorted(self.panel.bounds[1:-1]))
         return {symbol: range(each[0], each[-1] + 1) for symbol, each in enumerate(by_symbol) if len(each)}
 
     def observations(self, bars: np.ndarray, holders: np.ndarray, legs: np.ndarray) -> np.ndarray:
-        """Return what these holders observed of these legs in these bars, unscaled, as an env gives it."""
+        """Return the policies' observations as float32 rows, unscaled and laid out as an env returns them.
+
+        The three arrays give each row's bar in the batch, deployed policy (`holders`) and symbol (`legs`), as indices.
+        """
         features = self.market.logged_features
         window = self.market.history.layout.window
         windows = features[self.rows[bars, legs][:, None] + np.arange(1 - window, 1)]
@@ -180,7 +187,7 @@ class Batch:
         return np.c_[flattened, self.arrays.account_features[bars, holders, legs]].astype("<f4")
 
     def decisions(self) -> Iterator[dict[str, Any]]:
-        """Yield a line for each bar and symbol, with the target, the position, and each policy's part in them."""
+        """Yield a dict for each bar and symbol, with the broker's target and position, and each policy's own target."""
         bars, legs = np.nonzero(self.rows >= 0)
         rows = self.rows[bars, legs]
         factors = self.market.price_factors[rows]

@@ -1,4 +1,4 @@
-"""Each deployed policy's running returns and costs, and the gates that they must pass at every bar."""
+"""Each deployed policy's running returns and costs, and the checks at every bar that can get it rolled back."""
 
 import math
 
@@ -12,10 +12,10 @@ CAPITAL_MARGIN = 1.25
 
 @compiled(_nrt=False)
 def finish_time(accounts: Accounts, limits: Row) -> bool:
-    """Add the bars of the clock's time to each policy's metrics, and return whether the loop must pause for a review.
+    """Close the current timestamp: add its returns and costs to each policy's metrics, and check the rollback limits.
 
-    It must when a gate has failed, or when a review is due. The accounts are added up in their own order, so that the
-    order in which symbols' bars arrive changes nothing.
+    Return whether the trading loop must pause, because a policy has breached a limit or a scheduled review is due. The
+    accounts are summed in a fixed order, so the order in which symbols' bars arrive does not change the result.
     """
     clock = accounts.clock[0]
     clock.is_open = 0
@@ -55,7 +55,7 @@ def finish_time(accounts: Accounts, limits: Row) -> bool:
 
 @rule
 def _totals(accounts: Accounts, holder: int) -> tuple[float, float]:
-    """Return a holder's log return and its costs since the last finished time, each summed over its accounts."""
+    """Return the log return and costs of the policy at index `holder` at this timestamp, summed over its accounts."""
     log_return = 0.0
     cost = 0.0
     for statuses in accounts.statuses:
@@ -66,7 +66,7 @@ def _totals(accounts: Accounts, holder: int) -> tuple[float, float]:
 
 @rule
 def _update_volatilities(accounts: Accounts) -> None:
-    """Average the latest bars' volatility units into the market's, and into each policy's that measures its own."""
+    """Update the moving averages of volatility with the latest bars: the market's, and each portfolio policy's own."""
     clock = accounts.clock[0]
     clock.volatility = _averaged_volatility(clock.volatility, clock.bars - 1, accounts, BROKER)
     for holder in range(MAX_POLICIES):
@@ -76,9 +76,10 @@ def _update_volatilities(accounts: Accounts) -> None:
 
 @rule
 def _averaged_volatility(average: float, bars: int, accounts: Accounts, holder: int) -> float:
-    """Return a moving `average` of a holder's volatility unit over so many `bars`, updated with the latest bar.
+    """Return the moving `average` of volatility, updated with the latest bar. `bars` is the number of bars so far.
 
-    An account with no bar at this time is left out, since its market has not stood still.
+    `holder` is a deployed policy's index, or `BROKER` for the market's volatility. The new value is the mean over the
+    accounts that have a bar at this timestamp, since a missing bar does not mean that the price stood still.
     """
     total = 0.0
     measured = 0
@@ -93,7 +94,7 @@ def _averaged_volatility(average: float, bars: int, accounts: Accounts, holder: 
 
 @rule
 def _add_bar(policy: Row, log_return: float, cost: float, lead: float, stage_bars: int) -> None:
-    """Add one bar's log return, costs and lead over production to a policy's metrics."""
+    """Add one bar's log return, cost and `lead` (log return minus the production policy's) to a policy's metrics."""
     policy.bars += 1
     policy.log_return += log_return
     policy.peak = max(policy.peak, policy.log_return)
@@ -110,10 +111,11 @@ def _add_bar(policy: Row, log_return: float, cost: float, lead: float, stage_bar
 
 @rule
 def _check_gates(policy: Row, volatility: float, lead_volatility: float, limits: Row) -> None:
-    """Note the first gate that a policy fails, in the order risk, return, cost. Only a canary faces more than risk.
+    """Record in `policy` the first rollback limit that it breaches, checking drawdown, then returns, then costs.
 
-    Thresholds are in units of its `volatility`. Those on its lead over production use `lead_volatility`, which is
-    production's where that is larger, since production's luck is then most of the lead.
+    The drawdown limit applies to every policy, and the others only to a canary. Limits are multiples of `volatility`.
+    Those on trailing the production policy are multiples of `lead_volatility`, the larger of the two policies'
+    volatilities, since the more volatile policy causes most of the noise in their difference.
     """
     bars = max(policy.bars, limits.stage_bars)
     max_loss = limits.shortfall * volatility * math.sqrt(bars)

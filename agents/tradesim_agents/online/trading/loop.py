@@ -1,7 +1,7 @@
-"""The one loop that trades a batch of bars, for either kind of account and any broker.
+"""The one loop that trades a batch of bars, for an account per symbol or for a portfolio, and for any broker.
 
-It is plain Python that Numba can also compile. With an account per symbol and the paper broker it is compiled whole.
-A portfolio, whose policies decide in Python, runs it as it stands.
+It is plain Python that Numba can also compile. With an account per symbol and the paper broker, the whole loop is
+compiled. For a portfolio, whose policies decide in Python, the loop runs uncompiled.
 """
 
 import math
@@ -25,10 +25,11 @@ from tradesim_agents.online.types import BROKER, HOLDERS, Accounts, Role, Row
 
 
 class Stages(NamedTuple):
-    """The steps of the loop that differ between an account per symbol and a portfolio.
+    """The functions that the trading loop calls which differ between an account per symbol and a portfolio.
 
-    All but the paper broker first take `(context, batch, index, holder, accounts)`. The `context` is the kind's own,
-    and has at least the engine's `variant` and the `markets` that the holders trade.
+    All but `paper_broker` start with the arguments `(context, batch, index, holder, accounts)`. `index` is the bar's
+    place in the batch, and `holder` is a deployed policy's index or `BROKER`. Each kind of account defines its own
+    `context`, which must have the engine's `variant`, and `markets` with a `Market` for each value of `holder`.
     """
 
     paper_broker: Broker
@@ -38,13 +39,17 @@ class Stages(NamedTuple):
 
 
 def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArrays, int, Accounts, Row], int]:
-    """Return the trading loop for one kind of account, with the capital at this broker."""
+    """Return a function that trades a batch of bars, with the capital's orders filled by `broker`.
+
+    `stages` has the functions that are specific to an account per symbol, or to a portfolio.
+    """
     paper_broker, measure, decide, blend = stages
 
     def trade(context: Any, batch: BatchArrays, start: int, accounts: Accounts, limits: Row) -> int:
-        """Trade the batch's bars from `start` until a review is due, and return the index to go on from.
+        """Trade from bar `start` until the deployed policies need a review, and return the bar index to resume at.
 
-        A review comes between a bar's fills and the decisions at its close, so a rollback acts at that same close.
+        The pause comes after a bar's fills and before the decisions at its close, so a rollback acts at that same
+        close.
         """
         clock = accounts.clock[0]
         for index in range(start, batch.bars.size):
@@ -98,7 +103,7 @@ def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArr
 
 @rule
 def _open_account(equity: float, bar: Row, holder: int, accounts: Accounts) -> None:
-    """Open a holder's account at this bar's close, with so much cash and no position."""
+    """Open the account of a deployed policy or the broker (`holder`) at this bar's close, with `equity` in cash."""
     status = accounts.statuses[bar.account, holder]
     status.started = 1
     status.ended = equity <= 0.0
@@ -113,7 +118,10 @@ def _open_account(equity: float, bar: Row, holder: int, accounts: Accounts) -> N
 def _book_statement(
     statement: Statement, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity_before: float
 ) -> None:
-    """Note an account's return and costs in a bar, for the guardrails, the gates and the journal."""
+    """Record an account's log return and costs in one bar, from the broker's statement, in its status and the batch.
+
+    The guardrails and the rollback checks read the status, and the registry's tables are written from the batch.
+    """
     bar = batch.bars[index]
     status = accounts.statuses[bar.account, holder]
     result = statement.account[0]
@@ -137,7 +145,10 @@ def _book_statement(
 
 @rule
 def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accounts) -> Row:
-    """Note who decides for a holder at this bar's close, and with how much equity. Return the holder's entry."""
+    """Record an account's closing equity and its policy's version, role and share in the batch, and return that entry.
+
+    `holder` selects the account: it is a deployed policy's index, or `BROKER` for the account with the capital.
+    """
     entry = batch.entries[index, holder]
     entry.decided = 1
     entry.equity = load_account(accounts.ledgers[batch.bars[index].account, holder]).equity
@@ -150,16 +161,16 @@ def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accou
 
 
 class Delivery(NamedTuple):
-    """What goes into one transaction: bars to store, and the batch that they complete."""
+    """The work of one registry transaction: new bars to store, and the batch, if any, that can now be traded."""
 
     stored: dict[str, range]  # each symbol's rows of the history that are not yet in the journal
     batch: Batch | None  # None if there is nothing to decide yet
 
 
 class Trading(ABC):
-    """How one kind of account groups new bars into batches, and runs the loop over them.
+    """Base class that groups new bars into batches and trades them, with an account per symbol or as a portfolio.
 
-    If it is `open_ended`, more bars may follow the ones that it is given. Without a `broker` it trades on paper.
+    `open_ended` says that more bars may follow the ones given. Without a `broker`, fills are simulated.
     """
 
     def __init__(
@@ -181,7 +192,7 @@ class Trading(ABC):
 
     @property
     def gate_scale(self) -> float:
-        """Return the factor on the gates' thresholds, which is below 1 where a guardrail keeps positions small."""
+        """Return the multiplier of the rollback thresholds: below 1 if `guard.max_position` shrinks positions."""
         return 1.0
 
     @abstractmethod
@@ -190,11 +201,11 @@ class Trading(ABC):
 
     @abstractmethod
     def run(self, batch: Batch, start: int, policies: Sequence[Policy | None], limits: Row) -> int:
-        """Trade a batch from `start` with each holder's policy until a review is due, and return where to go on."""
+        """Trade from bar `start` until the deployed `policies` need a review, and return the index to resume at."""
 
     @abstractmethod
     def traded_spans(self, periods: dict[str, Period], layout: Layout) -> list[AccountSpan]:
-        """Return the bars that each account has traded, given the period of each symbol's decisions.
+        """Return the run of bars that each account has traded, given each symbol's period from first to last decision.
 
-        An account with fewer than two bars is left out. The spans' simulation observes the `layout`.
+        An account with fewer than two bars is left out. The runs refer to a simulation with the features in `layout`.
         """

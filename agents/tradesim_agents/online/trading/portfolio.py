@@ -1,4 +1,4 @@
-"""Trading with one account for all the symbols: which times are complete, and how their bars become batches."""
+"""Trading with one account for all the symbols: waits for every symbol's bar of a timestamp, and batches them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -42,7 +42,10 @@ _ADDED_BY_TRAINING = (*TREND_FEATURES, f"{RELATIVE}return_256", f"{RANK}return_2
 
 
 class PortfolioTrading(Trading):
-    """Trades all the symbols in one account. A time is decided on once all its bars have come, or a later bar has."""
+    """Trades all the symbols in one account.
+
+    It decides for a timestamp once every symbol's bar has arrived, or once a bar with a later timestamp has.
+    """
 
     def deliveries(self, new_bars: NewBars) -> Iterator[Delivery]:
         stored = {name: series.count for name, series in self.history.series.items()}
@@ -84,7 +87,10 @@ class PortfolioTrading(Trading):
     # Which bars are complete
 
     def _keys(self, name: str, times: np.ndarray) -> np.ndarray:
-        """Return a number for each of a symbol's bars, which is equal for the bars that meet in the calendar."""
+        """Return an integer for each of a symbol's bar times, which is equal for all symbols' simultaneous bars.
+
+        For intraday bars it is the timestamp. For daily or longer bars it numbers the trading day, week or month.
+        """
         bar_ns = self.state.bar_ns
         if bar_ns < MIN_DAILY_NS:
             return times
@@ -93,7 +99,10 @@ class PortfolioTrading(Trading):
         return period_numbers(days, bar_ns)
 
     def _without_late_bars(self, name: str, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return a symbol's new bars without those whose time has been decided on, and report those as skipped."""
+        """Return a symbol's new bars, minus any that arrived after the portfolio's decision for their timestamp.
+
+        The late bars are reported as skipped.
+        """
         state = self.state
         keys = self._keys(name, times)
         late = int(np.count_nonzero(keys <= state.decided_key))
@@ -107,7 +116,10 @@ class PortfolioTrading(Trading):
         return times[late:], values[late:]
 
     def _complete_bars(self) -> dict[str, int] | None:
-        """Return how many of each symbol's bars belong to complete times, or None if no new time is complete."""
+        """Return each symbol's count of bars up to the last timestamp for which no more bars are awaited.
+
+        Return None if the portfolio has already made its decision for that timestamp.
+        """
         state = self.state
         all_series = self.history.series
         starts = {name: max(state.decided_bars.get(name, 0) - PATIENCE, 0) for name in all_series}
@@ -128,7 +140,7 @@ class PortfolioTrading(Trading):
     # Batches
 
     def _batches(self) -> Iterator[tuple[Batch, bool]]:
-        """Yield batches of the complete times that are not yet decided, each with whether it is the last."""
+        """Yield `(batch, is_last)` for the timestamps whose bars have all arrived but have not been traded yet."""
         stops = self._complete_bars() if self.history.series else None
         market = None if stops is None else self._market(stops)
         if market is None:
@@ -143,7 +155,10 @@ class PortfolioTrading(Trading):
             yield batch, part.stop == time_indices.stop
 
     def _market(self, stops: dict[str, int]) -> PortfolioMarket | None:
-        """Return the slice of the history that ends at these rows, or None while a feature has yet to get a value."""
+        """Return a simulation of the recent bars, up to each symbol's row in `stops` (exclusive).
+
+        Return None while one of the user's feature columns has had no value yet.
+        """
         panel = self.history.panel((name, range(self._first_needed_row(name), stop)) for name, stop in stops.items())
         if self.history.lacks_feature(panel):
             return None
@@ -162,7 +177,10 @@ class PortfolioTrading(Trading):
         return PortfolioMarket(simulation.with_features(features), self.history, stops)
 
     def _first_needed_row(self, name: str) -> int:
-        """Return a symbol's last row that was decided on, or an earlier one if the schedule goes by past weeks."""
+        """Return the first row of a symbol's history that the next batch needs, normally that of the last decision.
+
+        Rebalancing at the end of calendar periods needs some weeks more, to infer which weekdays the market trades on.
+        """
         row = max(self.state.decided_bars.get(name, 0) - 1, 0)
         if self.market.rebalance not in MONTHS_TO_END:
             return row
@@ -170,7 +188,10 @@ class PortfolioTrading(Trading):
         return int(times.searchsorted(times[row] - (PATTERN_WEEKS + 1) * WEEK_NS))
 
     def _undecided_times(self, market: PortfolioMarket) -> range:
-        """Return the slice's time indices after the last decision, or at first from when a symbol can be traded."""
+        """Return the indices of the timestamps in `market` that still need a trading decision.
+
+        Before the first decision, they begin where a symbol can first be traded, on or after the `start` date.
+        """
         calendar = market.panel.calendar
         if self.state.decided_bars:
             last_rows = [market.panel_row(name, count - 1) for name, count in self.state.decided_bars.items()]
@@ -180,7 +201,10 @@ class PortfolioTrading(Trading):
         return range(can_trade.argmax(), len(calendar.times)) if can_trade.any() else range(0)
 
     def _stale_rows(self, market: PortfolioMarket) -> np.ndarray:
-        """Return whether each row of the slice is stale, from each symbol's last decided bar on."""
+        """Return a mask of the rows in `market` whose bars are stale: repeated, late, or the first after an outage.
+
+        Rows before each symbol's last traded bar are not checked, and are False.
+        """
         stale = np.zeros(len(market.panel), bool)
         for name in market.panel.symbols:
             rows = range(max(self.state.decided_bars.get(name, 0) - 1, 0), market.stops[name])
@@ -206,7 +230,7 @@ class PortfolioTrading(Trading):
         return Batch(market, bars, rows, simulation.market.rows[indices - 1], stale_rows[rows] & (rows >= 0))
 
     def _note_decided(self, market: PortfolioMarket, time_index: int) -> None:
-        """Note in the state that the bars up to this time index are decided on, and keep their compared features."""
+        """Record in the state that the bars up to `time_index` are traded, and save their cross-sectional features."""
         state = self.state
         panel = market.panel
         layout = market.simulation.layout
@@ -228,9 +252,9 @@ class PortfolioTrading(Trading):
 
     @contextmanager
     def _working_accounts(self, simulation: Simulation) -> Iterator[Accounts]:
-        """Lend the accounts with a leg for each of the simulation's symbols, as the engine lays out its ledgers.
+        """Yield a copy of the accounts in the engine's layout for this simulation's symbols, then save it back.
 
-        The state keeps the legs by name instead, since symbols come and go. They are stored there again afterwards.
+        The saved state keeps each symbol's position separately, by name, since the set of symbols changes over time.
         """
         state = self.state
         symbols = np.searchsorted(state.symbols, simulation.panel.symbols)
@@ -264,11 +288,11 @@ class PortfolioTrading(Trading):
 
 
 def _compared_columns(layout: Layout) -> list[int]:
-    """Return the places of the features that compare a symbol with the others."""
+    """Return the column indices of the cross-sectional features, which compare a symbol with the other symbols."""
     return [column for column, name in enumerate(layout.columns) if source_of(name) != name]
 
 
 def _rows_between(starts: dict[str, int], stops: dict[str, int]) -> dict[str, range]:
-    """Return each symbol's rows from its start, or from 0, to its stop. Symbols with none are left out."""
+    """Return `range(starts[symbol], stops[symbol])` by symbol, without empty ranges. A missing start counts as 0."""
     rows = {name: range(starts.get(name, 0), stop) for name, stop in sorted(stops.items())}
     return {name: each for name, each in rows.items() if each}

@@ -1,4 +1,4 @@
-"""A portfolio's stages of the trading loop: its policies' weights, their blend, and their volatility unit."""
+"""The trading loop's functions for a portfolio: measure volatility, set each policy's weights, and blend them."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _PENDING_WEIGHT = LEG_FIELDS.index("pending_weight")
 
 
 class PortfolioMarket(MarketSlice):
-    """A slice of the history for a portfolio, which also measures the volatility of a set of weights."""
+    """A simulation of part of a portfolio's bar history, which can also measure the volatility of a set of weights."""
 
     def trading_times(self, rows: np.ndarray) -> np.ndarray:
         calendar = self.panel.calendar
@@ -38,9 +38,10 @@ class PortfolioMarket(MarketSlice):
         return np.nan_to_num(self.panel.calendar.table(self.panel, returns))
 
     def volatility_unit(self, time_index: int, weights: np.ndarray) -> float:
-        """Return the mean range that a portfolio with these weights would have had in the latest bars, over its gross.
+        """Estimate the recent mean high-low range of a portfolio with these weights, per unit of gross exposure.
 
-        The symbols' lows do not happen together, so the range is estimated from the returns. It is 0 for no weights.
+        The estimate is twice the portfolio's mean absolute return, since the symbols' highs and lows do not happen
+        together. It is 0 if all the weights are 0.
         """
         held = np.flatnonzero(weights)
         if not len(held):
@@ -51,7 +52,10 @@ class PortfolioMarket(MarketSlice):
 
 
 class Context:
-    """What a portfolio's stages read, besides the batch and the accounts. `policies` has None for a vacant holder."""
+    """The market data and policies that the trading loop needs for a portfolio, with helpers that compute weights.
+
+    `policies` has an entry for each deployment slot, which is None if the slot is empty.
+    """
 
     def __init__(self, market: PortfolioMarket, policies: Sequence[Policy | None], max_position: float) -> None:
         self.market = market
@@ -64,13 +68,13 @@ class Context:
         self._weights_per_target: dict[int, np.ndarray] = {}
 
     def weight_per_target(self, time_index: int) -> np.ndarray:
-        """Return the weight that a target of 1 stands for in each symbol, which is 0 where it cannot be held."""
+        """Return each symbol's portfolio weight for a target position of 1, or 0 if the symbol cannot be held."""
         if time_index not in self._weights_per_target:
             self._weights_per_target = {time_index: self.simulation.weight_per_target(time_index)}
         return self._weights_per_target[time_index]
 
     def as_targets(self, time_index: int, weights: np.ndarray) -> np.ndarray:
-        """Return the targets that ask for these weights. The two differ only under `vol_target`."""
+        """Convert portfolio weights to target positions. The two differ only when `vol_target` sizes positions."""
         per_target = self.weight_per_target(time_index)
         return np.divide(weights, per_target, out=np.zeros(len(weights)), where=per_target > 0)
 
@@ -83,7 +87,7 @@ class Context:
         return values / equity if equity > 0 else np.zeros(len(values))
 
     def kept_weights(self, time_index: int, ledger: np.ndarray) -> np.ndarray:
-        """Return the weights that an account keeps without a new decision: its waiting orders', or else those held."""
+        """Return each symbol's weight if no new order is placed: its pending order's, or else its current one."""
         pending = legs_of(ledger)[:, _PENDING_WEIGHT]
         return np.where(np.isnan(pending), self.held_weights(time_index, ledger), pending)
 
@@ -92,7 +96,7 @@ class Context:
         return self.simulation.limited_weights(time_index, targets, self.kept_weights(time_index, ledger))
 
     def full_gross(self, time_index: int) -> float:
-        """Return the gross weight of an account at its largest position, within all the limits on weights."""
+        """Return the largest gross exposure (the sum of absolute weights) that the position and weight limits allow."""
         settings = self.simulation.settings
         largest_target = min(self.max_position, 1.0 if settings.sized_by_risk else settings.max_gross)
         largest_weights = largest_target * self.weight_per_target(time_index)
@@ -101,9 +105,11 @@ class Context:
 
 
 def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:
-    """Note the volatility unit of a policy's own weights at full size, or for the broker that of equal weights.
+    """Record a portfolio's volatility in its account's status, as the mean bar range at the largest gross exposure.
 
-    A hedged portfolio moves far less than its market, so the market's unit would let it lose too much.
+    If `holder` is a deployed policy's index, that policy's weights are measured. For `BROKER` it is equal targets in
+    all symbols, which stand for the market. Rollback limits are multiples of this volatility, and the market's would be
+    too lax for a hedged portfolio.
     """
     time_index = int(batch.bars[index]["row"])
     if holder == BROKER:
@@ -117,7 +123,10 @@ def _measure(context: Context, batch: BatchArrays, index: int, holder: int, acco
 def _decide(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Set a policy's targets if a rebalance is due, within the guardrails. One that has no action goes flat."""
+    """Set the target positions of the policy at index `holder`, within the guardrails, if a rebalance is due.
+
+    If the policy gives no valid action, as when its outputs overflow, its account goes flat.
+    """
     time_index = int(batch.bars[index]["row"])
     view = context.views[holder]
     policy = context.policies[holder]
@@ -145,10 +154,11 @@ def _decide(
 def _blend(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Set the broker's targets to the policies' weights, weighted by their shares, within the guardrails.
+    """Set the broker's targets to the sum of each policy's weights times its share of capital, within the guardrails.
 
-    A symbol is ordered when a policy with capital orders it, or when the shares have changed. The policies that place
-    no order count with the weights that they have drifted to, so a small share cannot rebalance everyone's capital.
+    A symbol gets an order only when a policy with capital orders it, or when the shares have changed. A policy that
+    places no order contributes its current, drifted weight, so that a policy with a small share cannot trigger a
+    rebalance of all the capital.
     """
     time_index = int(batch.bars[index]["row"])
     shares = accounts.policies["share"]
@@ -171,7 +181,7 @@ def _blend(
 
 
 def _standing_targets(context: Context, time_index: int, ledger: np.ndarray) -> np.ndarray:
-    """Return the targets that an account is at without a new decision: its waiting orders, or else its weights."""
+    """Return each symbol's target position if no new order is placed: its pending order's, or else its current one."""
     return context.as_targets(time_index, context.kept_weights(time_index, ledger))
 
 
@@ -185,9 +195,10 @@ def _set_targets(
     limits: Row,
     targets: np.ndarray,
 ) -> None:
-    """Pass a holder's targets through the guardrails, and leave them for the next bar.
+    """Apply the guardrails to an account's target positions, and store the result to be traded in the next bar.
 
-    The guardrails see the targets as `max_gross` scales them. Otherwise, cutting one would enlarge the others.
+    `holder` is a deployed policy's index, or `BROKER`. The targets are scaled down to `max_gross` before the guardrails
+    act. In the other order, cutting one target would enlarge the others.
     """
     time_index = int(batch.bars[index]["row"])
     ledger = accounts.ledgers[0, holder]
@@ -207,7 +218,7 @@ def _set_targets(
 
 @compiled(_nrt=False)
 def _limit_targets(targets: Array, current: Array, stale: Array, account_guard: Guard, limits: Row, out: Array) -> None:
-    """Write into the `Decision` records of `out` what the guardrails leave of each target, and which of them acted."""
+    """Apply the guardrails to each symbol's target, and write the result and the guardrail that acted into `out`."""
     for symbol in range(targets.size):
         target = targets[symbol]
         guard = Guard.NONE

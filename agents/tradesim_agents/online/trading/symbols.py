@@ -1,4 +1,4 @@
-"""Trading with an account for each symbol: its batches, and its stages of the loop, which are all compiled."""
+"""Trading with an account for each symbol: batches the bars, and provides the trading loop's compiled functions."""
 
 import math
 import zlib
@@ -44,7 +44,7 @@ BATCH_WINDOW = 16
 
 
 class Context(NamedTuple):
-    """What the stages read, besides the batch and the accounts."""
+    """The market data, policy networks and scratch memory that the trading loop needs with an account per symbol."""
 
     variant: Variant
     markets: tuple[Market, ...]  # for each holder, with the features as its policy observes them
@@ -54,14 +54,17 @@ class Context(NamedTuple):
 
 
 def explorer_actions(market: MarketSettings) -> np.ndarray:
-    """Return the actions that an explorer draws from: each of `positions`, or its index if actions are discrete."""
+    """Return the actions that random exploration draws from: `market.positions`, or their indices if discrete."""
     positions = np.array(market.positions, float)
     return positions if market.action_type == "continuous" else np.arange(len(positions), dtype=float)
 
 
 @rule
 def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:
-    """Note the market's volatility unit in the broker's account, and whether its order is still to be filled."""
+    """Record the market's volatility after a bar, and arrange to place the broker's order again if it went unfilled.
+
+    Volatility is the ATR as a fraction of equity at the largest position. Do nothing unless `holder` is `BROKER`.
+    """
     if holder != BROKER:
         return
     bar = batch.bars[index]
@@ -82,7 +85,10 @@ def _measure(context: Context, batch: BatchArrays, index: int, holder: int, acco
 def _decide(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Set a policy's target from its network, any exploration, the guardrails and the no-trade band."""
+    """Set the target position of the deployed policy at index `holder`, at the close of the batch's bar `index`.
+
+    The network's action passes through any random exploration, the guardrails and the no-trade band, in that order.
+    """
     bar = batch.bars[index]
     market = context.markets[holder]
     rules = market.rules[bar.symbol]
@@ -111,9 +117,10 @@ def _decide(
 
 @rule
 def _explore(action: float, actions: Array, draw: float, rate: float) -> tuple[float, float]:
-    """Return a random one of the `actions` if the uniform `draw` is below `rate`, or else the policy's `action`.
+    """Return an epsilon-greedy action and its probability.
 
-    Beside it comes its probability, for which a continuous action counts as the nearest of the `actions`.
+    The action is a random one of `actions` if the uniform `draw` is below `rate`, or else the policy's `action`. For
+    the probability, a continuous action counts as the nearest of `actions`.
     """
     nearest = 0
     for other in range(actions.size):
@@ -130,10 +137,11 @@ def _explore(action: float, actions: Array, draw: float, rate: float) -> tuple[f
 def _blend(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Set the broker's target to the policies' targets weighted by their shares, within the guardrails.
+    """Set the broker's target to the sum of each policy's target times its share of capital, within the guardrails.
 
-    An order is placed only when that blend changes. It sizes the whole account anew, so it carries over the drift of
-    the policies that place no order. Otherwise the smallest share would rebalance everyone's capital.
+    An order is placed only when that sum changes. An order resizes the whole position, so the target also includes the
+    price drift of the policies that are not trading. Otherwise a policy with a small share would trigger a rebalance of
+    all the capital.
     """
     bar = batch.bars[index]
     market = context.markets[BROKER]
@@ -164,7 +172,7 @@ def _blend(
 
 @rule
 def _blended_target(rules: Rules, legs: Array, policies: Array) -> float:
-    """Return the policies' targets weighted by their shares. While all agree, it is exactly production's."""
+    """Return the sum of each policy's target times its share of capital, which is exactly their target if all agree."""
     production_target = 0.0
     for holder in range(MAX_POLICIES):
         if policies[holder].role == Role.PRODUCTION:
@@ -180,7 +188,10 @@ def _blended_target(rules: Rules, legs: Array, policies: Array) -> float:
 
 @rule
 def _drift(unit_value: float, account_index: int, accounts: Accounts) -> float:
-    """Return how far prices have carried the policies that place no order from their targets, weighted by share."""
+    """Return how far price moves have taken the policies' positions from their targets, weighted by share of capital.
+
+    Only policies that place no new order count. `unit_value` is the value of one unit, divided by any leverage.
+    """
     drift = 0.0
     for holder in range(MAX_POLICIES):
         account, position = load_single(accounts.ledgers[account_index], holder)
@@ -206,7 +217,10 @@ _trade_on_paper = compiled(_nrt=False)(make_trading_loop(fill_symbol_on_paper, _
 def _decide_from_python(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Run `_decide` for a loop that is not compiled. A network's forward pass runs only in compiled code."""
+    """Call `_decide`, which sets a policy's target position, from a trading loop that Numba has not compiled.
+
+    This compiled wrapper is needed because a network's forward pass runs only in compiled code.
+    """
     _decide(context, batch, index, holder, accounts, guard, limits)
 
 
@@ -241,7 +255,10 @@ class SymbolTrading(Trading):
             yield Delivery(added, self.batch_of(added))
 
     def batch_of(self, wanted: dict[str, range]) -> Batch | None:
-        """Return a batch of these rows of the history, by symbol in sorted order, or None if none can be traded yet."""
+        """Return a batch of the `wanted` rows of each symbol's history, or None if none of them can be traded yet.
+
+        The keys of `wanted` must be in sorted order.
+        """
         panel = self.history.panel(wanted.items())
         if self.history.lacks_feature(panel):
             return None
@@ -287,7 +304,7 @@ class SymbolTrading(Trading):
         return make_trading_loop(self.broker, _STAGES._replace(decide=_decide_from_python))
 
     def _new_bars(self, simulation: Simulation, symbol: int, new_rows: range) -> tuple[np.ndarray, np.ndarray]:
-        """Return a `NewBar` for each of a symbol's new rows of the history that is traded, and whether it is stale."""
+        """Return `NewBar` records for a symbol's `new_rows` that can be traded, and a mask of the stale ones."""
         panel = simulation.panel
         name = panel.symbols[symbol]
         series = self.history.series[name]
@@ -317,7 +334,7 @@ class SymbolTrading(Trading):
         return bars[is_traded], stale[is_traded]
 
     def _warn_of_new_symbols(self, new_bars: NewBars) -> None:
-        """Warn of symbols that first come after trading has begun, since that is all that shows a feed renaming one."""
+        """Warn of symbols that first appear after trading has begun, which may mean that the feed renamed one."""
         has_traded = self.state.time is not None
         firsts = {name: times[0] for name, (times, _) in new_bars.items() if len(times)}
         new = firsts.keys() - self.history.series.keys()
@@ -335,9 +352,10 @@ class SymbolTrading(Trading):
 
 
 def without_band(simulation: Simulation) -> Simulation:
-    """Return the simulation as the broker's accounts trade it, which is without a no-trade band.
+    """Return a copy of the simulation with `no_trade_band` set to 0, for the broker's accounts.
 
-    The band has already acted on each policy's target, and would swallow the orders of a policy with a small share.
+    The no-trade band has already filtered each policy's own target. Applied again to the blended target, it would
+    suppress the orders of a policy with a small share of the capital.
     """
     rules = simulation.market.rules.copy()
     rules["no_trade_band"] = 0.0
@@ -346,6 +364,6 @@ def without_band(simulation: Simulation) -> Simulation:
 
 
 def _uniform_draws(times: np.ndarray, key: int) -> np.ndarray:
-    """Return a uniform number for each bar, hashed from its time and the key, so that none depends on another."""
+    """Return a pseudo-random number in [0, 1) for each bar time, which depends only on that time and `key`."""
     hashed = split_mix(times.astype(np.uint64) + np.uint64(key * GOLDEN % 2**64))
     return (hashed >> 11) / 2.0**53  # the top 53 bits fill a float's mantissa
