@@ -1,7 +1,7 @@
-"""Upgrades what earlier releases stored, so that their runs, studies and registries open and resume.
+"""Upgrades the files that earlier releases stored, so that their runs, studies and registries open and resume.
 
-An upgrade restores the meaning of stored work. It does not repeat an earlier release's behaviour: stopped work
-finishes under today's rules and defaults.
+Only the stored formats are converted. An earlier release's behaviour is not reproduced: interrupted work finishes under
+the current release's rules and defaults.
 """
 
 import sqlite3
@@ -19,12 +19,12 @@ from tradesim.market import Panel, ReadSettings, Source, Trusted
 
 
 def predates_forecast(config: dict[str, Any]) -> bool:
-    """Return whether 0.1.0 stored these training settings. It had no forecast, and other defaults than today's."""
+    """Return whether these training settings were stored by release 0.1.0, which had no `forecast` settings."""
     return "forecast" not in config
 
 
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return stored training settings in today's form, in which 0.1.0's lack of a forecast is `forecast.mode=off`."""
+    """Return stored training settings in the current format. Those of release 0.1.0 get `forecast.mode=off`."""
     return merge({"forecast.mode": "off"}, config)
 
 
@@ -32,10 +32,11 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_stored_bars(source: Source, settings: ReadSettings, digest: str, release: str) -> Panel:
-    """Read the bars that stored work began on, given their stored `digest` and the `release` that began it.
+    """Read the bars for a resumed run or study, in the way that the `release` which started it read them.
 
-    Releases before 0.3 took some bars as written that today's reader repairs or refuses. Their work resumes on the
-    bars as written, if those have the stored digest. The caller must still check the digest of what is returned.
+    Releases before 0.3 accepted some bad bars that are now repaired or refused. For those releases, the bars are
+    returned unrepaired if that reproduces `digest`, the stored hash of the original bars. The caller must still compare
+    the result's hash with `digest`.
     """
     if not release.startswith(("0.1.", "0.2.")):
         return Panel.read(source, settings)
@@ -71,7 +72,7 @@ def upgrade_checkpoint(
 def _widen_ledgers(
     arrays: dict[str, np.ndarray], stored_layout: dict[str, Any], current_layout: dict[str, Any]
 ) -> None:
-    """Give the envs' ledgers in a checkpoint of 0.1.0 the columns that they lack, filled with zeros."""
+    """Add zero-filled columns for newer fields to the envs' account-state arrays in a checkpoint of release 0.1.0."""
     fields = list(current_layout.get("envs.ledger", ()))
     old_fields = [name for name in fields if name not in LEDGER_FIELDS_ADDED_IN_0_2]
     if stored_layout.get("envs.ledger") != old_fields:
@@ -89,7 +90,10 @@ def _widen_ledgers(
 
 
 def upgrade_result(result: dict[str, Any]) -> dict[str, Any]:
-    """Return a stored result, with a verdict of `edge` made `inconclusive` if it predates some of today's tests."""
+    """Return a stored result, with an `edge` verdict downgraded to `inconclusive` if an old release gave it.
+
+    Old releases ran fewer statistical checks before declaring an edge.
+    """
     if "timing" in result:
         return result
     release = "0.2.0" if "artefacts" in result else "0.1.0"
@@ -125,7 +129,10 @@ _LEG_LEDGER_FIELDS = (
 
 
 def upgrade_registry_state(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return a registry's stored state in format 3. A portfolio's accounts are left blank, for a replay to fill in."""
+    """Return a paper-trading registry's saved state, converted from format 1 or 2 to format 3.
+
+    A portfolio's accounts are zeroed, and must be rebuilt by replaying the registry's journal.
+    """
     if "books" not in saved:
         return saved
     books = saved["books"]
@@ -191,9 +198,10 @@ UPDATE formats SET version = 2 WHERE name = 'registry'
 
 
 def upgrade_registry_tables(sql: sqlite3.Connection) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Change a registry's tables from format 1 to 2, and return the statements and the fills that they held.
+    """Upgrade a paper-trading registry's SQLite tables from format 1 to 2, and return the old statements and fills.
 
-    Both new tables are left empty. The caller must complete those rows and write them back, in the same transaction.
+    The new tables of account statements and of fills are left empty. The caller must add the missing columns to the
+    returned rows and insert them, in the same transaction.
     """
     query = "SELECT time, symbol, target, equity, units, earned FROM ledger WHERE target IS NOT NULL ORDER BY id"
     statements = pd.read_sql_query(query, sql)
@@ -213,10 +221,11 @@ def derive_journal(
     multiplier: float,
     has_ended: bool,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return one symbol's statements and fills of format 1 with the columns of format 2, worked out by bookkeeping.
+    """Return one symbol's format 1 account statements and fills, with the columns of format 2 reconstructed.
 
-    `closes` has each statement's adjusted close, and `factors` that over the real one. Whatever cash the fills and the
-    funding do not explain counts as carry. Rewards are left out, since the books do not show them.
+    `closes` holds the adjusted close at each statement, and `factors` the ratio of adjusted to unadjusted price. Any
+    change in cash that fills and funding do not explain is booked as carry (borrow fees and interest). Rewards cannot
+    be reconstructed, so they are NaN.
     """
     equity = statements["equity"].to_numpy()
     held_at_close = statements["units"].to_numpy() / factors

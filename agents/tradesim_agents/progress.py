@@ -17,7 +17,7 @@ ReportProgress = Callable[[int, int, str], None]  # takes the units of work done
 
 
 def progress_bar(wanted: bool | None = True) -> AbstractContextManager[ReportProgress]:
-    """Return a context that gives a function to report progress to. With None, a bar is shown only in a notebook."""
+    """Return a context manager that yields a progress callback. If `wanted` is None, only a notebook shows a bar."""
     console = Console(stderr=True)
     if wanted is None:
         wanted = console.is_jupyter

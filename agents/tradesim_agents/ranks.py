@@ -12,7 +12,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among those that train one policy, and the operations that they perform together."""
+    """This process's rank in distributed training, with collective operations across all the processes."""
 
     rank: int = 0
     size: int = 1  # the number of processes
@@ -23,7 +23,7 @@ class Ranks:
         return self.rank == 0
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """Average a tensor over the processes, in place. All get the same bits, so all take the same decisions."""
+        """Average a tensor across the processes, in place. Every process gets a bit-identical result."""
         if self.size > 1:
             dist.all_reduce(tensor)
             tensor /= self.size

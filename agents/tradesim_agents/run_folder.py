@@ -60,10 +60,10 @@ def check_same_settings(folder: Path, stored: Settings, asked: Settings, names: 
 
 
 class RunFolder:
-    """The folder of one `train`, `walk-forward` or `sweep` command, new or resumed.
+    """The output folder of one `train`, `walk-forward` or `sweep` command, new or resumed.
 
-    Making one refuses a folder that the command may not use, and writes nothing. To write, enter `locked`, and call
-    `begin` unless the work `is_resumed`.
+    The constructor raises `InputError` if the command may not use the folder, and writes nothing. To write, enter
+    `locked()`, and then call `begin` unless `is_resumed` is true.
     """
 
     def __init__(self, command: str, out: str | Path | None, resume: bool, overwrite: bool) -> None:
@@ -101,7 +101,7 @@ class RunFolder:
 
     @property
     def how_to_restart(self) -> str:
-        """The words, to end a sentence with, that tell the user how to start this work afresh."""
+        """A clause for error messages that tells the user how to start again, such as "start a new run"."""
         if self._is_study:
             return "choose another --out, or replace it with --overwrite"
         if (self.path / runs.POLICY).exists():
@@ -116,10 +116,11 @@ class RunFolder:
     def resumed_settings(
         self, kind: type[AnySettings], given: dict[str, Any], may_change: Collection[str] = ()
     ) -> AnySettings:
-        """Return the settings to resume under, and refuse `given` settings that differ from the stored ones.
+        """Return the settings for a resumed run, and raise `InputError` if `given` conflicts with the stored ones.
 
-        Those in `may_change` and `FREE_ON_RESUME` may differ. With --resume, settings that are not given keep their
-        stored values. Without it, the command must give every setting that it first gave.
+        Settings named in `may_change` or `FREE_ON_RESUME` may differ. With --resume, settings that are not given keep
+        their stored values. A study that is continued by repeating its command, without --resume, must be given all of
+        its original settings.
         """
         config = self._read_config()
         takes_stored = self.asked_to_resume
@@ -217,14 +218,17 @@ class RunFolder:
         return config
 
     def _check_command(self, stored_command: str) -> None:
-        """Refuse a folder of another command's work. Only a study may replace that, since it clears every kind."""
+        """Raise `InputError` if another command wrote this folder, unless a walk-forward or a sweep is overwriting it.
+
+        Those two delete every command's files, whereas `train` deletes only a training run's.
+        """
         if stored_command == self.command or (self._is_study and self._may_replace):
             return
         wanted, found = ("training run" if name == TRAIN else name for name in (self.command, stored_command))
         raise InputError(f"{self.path} holds no {wanted}, but a {found}. Choose another --out.")
 
     def _check_vacant(self) -> None:
-        """Refuse a folder where new work would replace something that the user did not ask to lose."""
+        """Raise `InputError` if starting here would replace the user's own files, or a run without --overwrite."""
         check_is_not_a_file(self.path, "--out")
         # Reading it refuses another program's manifest, which does not make its folder ours to clear.
         stored = runs.read_manifest(self.path) if self._has_manifest() else {}
@@ -245,12 +249,12 @@ class RunFolder:
         return next((name for name in names if (self.path / name).exists()), None)
 
     def _remove_export(self) -> None:
-        """Remove policy.onnx if the manifest says that the earlier run wrote it. Any other is the user's."""
+        """Delete policy.onnx, but only if the manifest shows that the previous run, and not the user, wrote it."""
         if self._has_manifest() and "onnx" in runs.read_manifest(self.path).get("result", {}):
             (self.path / runs.ONNX).unlink(missing_ok=True)
 
     def _remove_links(self) -> None:
-        """Remove links that stand in for a run's subfolders. What they point to is outside it, and is left alone."""
+        """Delete the test and TensorBoard subfolders if they are symbolic links, leaving the links' targets alone."""
         remove_link(self.path / runs.TEST)
         remove_link(self.path / runs.TENSORBOARD)
 

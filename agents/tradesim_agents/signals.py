@@ -20,9 +20,10 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Hold back SIGINT and SIGTERM during the block, and yield a list that collects their numbers for it to check.
+    """Defer SIGINT and SIGTERM during the block, and yield a list to which received signal numbers are appended.
 
-    A third signal raises `KeyboardInterrupt` at once. Outside the main thread, signals are left as they are.
+    The block should poll that list. A third signal raises `KeyboardInterrupt` at once. Outside the main thread, no
+    handlers are installed.
     """
     received: list[int] = []
 

@@ -1,4 +1,4 @@
-"""The `tradesim` script: the simulator's commands, and those that train."""
+"""The `tradesim` command-line entry point, with both the simulator's commands and the training commands."""
 
 from tradesim.cli import add_commands, framework
 from tradesim_agents.cli import audit, experiments, online, train

@@ -26,7 +26,7 @@ def _show_audit(result: framework.Result) -> None:
 
 @framework.command(_show_audit, TrainSettings, without=UNUSED_SETTINGS)
 def command(given: dict[str, Any], bars: Bars = None) -> framework.Result:
-    """Check settings before trusting them: do they learn a planted signal, stay out of noise, resist gaming?"""
+    """Test settings on synthetic markets: do they learn a known signal, ignore noise, resist reward hacking?"""
     from tradesim_agents.experiments.audit import audit
 
     return audit(bars, given, on_check=lambda name: print(f"Checking: {name}", file=sys.stderr))

@@ -100,7 +100,7 @@ def walk_forward(
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> framework.Result:
-    """Is the edge real? Train on each fold's past with several seeds, and judge the joined test periods."""
+    """Is the edge real? Retrain before each of several test periods, with several seeds, and judge them together."""
     return _run_study("walk-forward", bars, given, out, resume, overwrite)
 
 

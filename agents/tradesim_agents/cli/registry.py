@@ -1,4 +1,4 @@
-"""The commands of `tradesim registry`, which show a registry's versions and move them by hand."""
+"""The `tradesim registry` commands, which list, promote and roll back the policy versions of paper trading."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,7 +17,7 @@ _INDENT = " " * (_TIME_WIDTH + 2)
 
 
 def describe_holders(result: framework.Result) -> str:
-    """Return a sentence that gives each holder's share of the capital."""
+    """Return a sentence that gives the share of the capital allocated to each deployed policy version."""
     shares = ", ".join(f"{name} {100 * share:.4g}%" for name, share in result["holders"].items())
     return f"Capital: {shares}."
 
@@ -27,14 +27,14 @@ def _dates(period: dict[str, str]) -> str:
 
 
 def _show_exclusion(exclusion: framework.Result) -> None:
-    """Print a period that must not be learned from, and the versions that have already seen it."""
+    """Print a date range that is excluded from training, and the policy versions that have already seen it."""
     versions = ", ".join(f"v{version}" for version in exclusion["seen_by"]) or "no version"
     reason = f" ({exclusion['reason']})" if exclusion["reason"] else ""
     tables.say(f"Not to be learned from: {_dates(exclusion)}{reason}. Seen by {versions}.")
 
 
 def _show_list(result: framework.Result) -> None:
-    """Print a table of the versions, then who holds the capital, then the excluded dates."""
+    """Print a table of the policy versions, their shares of the capital, and the dates excluded from training."""
     rows = []
     for version in result["versions"]:
         parent = f"v{version['parent']}" if version["parent"] else ""
@@ -46,7 +46,7 @@ def _show_list(result: framework.Result) -> None:
 
 
 def _show_version(version: framework.Result) -> None:
-    """Print where a version came from, the dates that it has seen, and its events."""
+    """Print a policy version's origin, the dates that it was trained and selected on, and its history of events."""
     parent = f", from v{version['parent']}" if version["parent"] else ""
     tables.say(f"v{version['version']}: {version['status']}; {version['algo']}, {version['origin']}{parent}")
     tables.say(f"File: {version['file']}")
@@ -61,7 +61,7 @@ def _show_version(version: framework.Result) -> None:
 
 
 def _show_event(event: dict[str, Any]) -> None:
-    """Print an event and, if it is an offline gate's, its checks and the estimates from the explorer's log."""
+    """Print one event of a policy version's history, with any pass/fail checks and off-policy return estimates."""
     time = (event["timestamp"] or "")[:_TIME_WIDTH].ljust(_TIME_WIDTH)
     tables.say(f"{time}  {event['kind']}: {event['reason']}")
     for check in event.get("checks", ()):
@@ -84,7 +84,7 @@ def _show_change(result: framework.Result) -> None:
 @app.command("list")
 @framework.command(_show_list)
 def list_versions(folder: Folder) -> framework.Result:
-    """List every version and its status, who holds the capital, and the excluded dates."""
+    """List the policy versions, their status and share of capital, and the dates excluded from training."""
     from tradesim_agents.online import manage
 
     return manage.list_versions(folder)
@@ -93,7 +93,7 @@ def list_versions(folder: Folder) -> framework.Result:
 @app.command("show")
 @framework.command(_show_version)
 def show(version: Version, folder: Folder) -> framework.Result:
-    """Show a version's parent, data, gate results and history; with --json, its settings too."""
+    """Show a policy version's origin, training data, checks and history; with --json, its settings too."""
     from tradesim_agents.online import manage
 
     return manage.show(folder, version)
@@ -109,7 +109,7 @@ def promote(
     ] = None,
     reason: Reason = "",
 ) -> framework.Result:
-    """Move a version up the stages, without the offline gate."""
+    """Promote a policy version to a later rollout stage by hand, skipping its qualifying backtest."""
     from tradesim_agents.online import manage
 
     return manage.promote(folder, version, stage, reason)
@@ -124,7 +124,7 @@ def rollback(
     ] = None,
     reason: Reason = "",
 ) -> framework.Result:
-    """Take a version's capital back. Production's goes to the version before it, or flat."""
+    """Withdraw a policy version's capital. Production reverts to the previous version, or to no position."""
     from tradesim_agents.online import manage
 
     return manage.rollback(folder, version, reason)
@@ -138,7 +138,7 @@ def exclude(
     folder: Folder,
     reason: Reason = "",
 ) -> framework.Result:
-    """Mark dates as not to be learned from, and say which versions have seen them."""
+    """Exclude a date range from future training, and list the policy versions that have already seen it."""
     from tradesim_agents.online import manage
 
     return manage.exclude(folder, start, end, reason)
@@ -151,7 +151,7 @@ def log(
     folder: Folder,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
 ) -> framework.Result:
-    """Write the event log as a table."""
+    """Export the log of trading decisions to a parquet or CSV file."""
     from tradesim_agents.online import manage
 
     return manage.export_log(folder, out, overwrite)

@@ -49,7 +49,7 @@ def _show_run(result: framework.Result) -> None:
 
 
 def _format_period(period: dict[str, str]) -> str:
-    """Return a period's first and last times as --start and --end take them: a date, with any time of day."""
+    """Return a period's start and end as text that --start and --end accept: a date, plus the time if it has one."""
 
     def format_time(iso_time: str) -> str:
         to_the_minute = iso_time[: len("2020-01-01T00:00")]
@@ -59,7 +59,7 @@ def _format_period(period: dict[str, str]) -> str:
 
 
 def _fitted_a_forecast(result: framework.Result) -> bool:
-    """Return whether the run found a forecast of its own, as opposed to having none or inheriting one."""
+    """Return whether the run fitted its own return forecast, as opposed to having none or using `init_from`'s."""
     forecast = result.get("forecast")
     return forecast is not None and forecast["model"] not in ("nothing", "inherited")
 

@@ -31,7 +31,7 @@ COMMANDS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
 
 @dataclass(frozen=True)
 class Study:
-    """A finished walk-forward or sweep. Its figures are of the test bars."""
+    """A finished walk-forward or sweep, with its results on the test period."""
 
     path: Path
     summary: dict[str, Any] = field(repr=False)  # as `--json` gives it
@@ -109,9 +109,10 @@ def walk_forward(
     progress: bool | None = None,
     **settings: Unpack[WalkForwardKeywords],
 ) -> Study:
-    """Fit on each fold's past, and judge the joined test periods. `bars` is a path or a DataFrame.
+    """Run a walk-forward test: refit before each of several consecutive test periods, and judge them together.
 
-    `fit` is a scikit-learn style regressor, or a function from a `Fold` to a policy. Without it, an agent is trained.
+    `bars` is a path or a DataFrame. `fit` is a scikit-learn style regressor, or a function that takes a `Fold` and
+    returns a policy. Without `fit`, a built-in agent is trained.
     """
     given = _with_fit(settings, fit)
     if is_regressor(fit) and not resume:
@@ -131,9 +132,10 @@ def sweep(
     progress: bool | None = None,
     **settings: Unpack[SweepKeywords],
 ) -> Study:
-    """Try the settings in `search` on validation bars, and test the winner once.
+    """Run a hyperparameter search over `search` on the validation bars, and backtest the winner on the test bars.
 
-    `fit` is as for `walk_forward`. `search={"fit.alpha": [1, 100]}` sets a regressor's parameter, or `fold.params`.
+    `fit` is a scikit-learn style regressor, or a function that takes a `Fold` and returns a policy. A key such as
+    "fit.alpha" in `search` sets the regressor's parameter `alpha`, or reaches the function as `fold.params["alpha"]`.
     """
     options = RunOptions.parse({"resume": resume, "overwrite": overwrite, "progress": progress})
     return run_study("sweep", bars, _with_fit(settings, fit), out, options)

@@ -61,10 +61,11 @@ class Check:
 
 
 def audit(bars: Source, given: dict[str, Any], on_check: Callable[[str], None] = lambda name: None) -> dict[str, Any]:
-    """Check that the `given` settings resist gaming, learn a planted signal and stay out of noise.
+    """Check that the `given` training settings resist reward hacking, learn a known signal and do not trade noise.
 
-    Any `bars` are checked for look-ahead, and set the size of the control markets. `on_check` is called with each
-    check's name before it runs. Return the result that `--json` prints.
+    The checks run on synthetic markets. If `bars` are given, their features are checked for look-ahead, and the
+    synthetic markets get as many independent bars. `on_check` is called with each check's name before it runs. Return
+    the result that `--json` prints.
     """
     settings = TrainSettings.parse(given)
     check_unused(settings)
@@ -111,7 +112,7 @@ def _for_control_markets(settings: TrainSettings) -> TrainSettings:
 
 
 def check_reward(settings: TrainSettings) -> Check:
-    """Check that no scripted policy earns reward on pure noise, where no money can be made."""
+    """Check that no hard-coded trading strategy earns reward on pure noise, where no money can be made."""
     earned = run_scripts(settings.market())
     pnl_weight = settings.reward.pnl
     rewards = {name: earnings.mean_reward(pnl_weight) for name, earnings in earned.items()}
@@ -151,7 +152,10 @@ def check_leaks(panel: Panel, settings: TrainSettings) -> Check:
 
 
 def check_signal(settings: TrainSettings, bars: int) -> Check:
-    """Check that training on this many bars of a planted signal earns at least half of what the best band rule does."""
+    """Check that an agent trained on `bars` synthetic bars learns the predictive signal that is built into them.
+
+    To pass, it must earn at least half as much as the best threshold rule that trades the signal directly.
+    """
     test_market = _test_market(settings, SIGNAL_STRENGTH)
     scores = _median_scores(settings, bars, SIGNAL_STRENGTH, test_market, ranked_by="return_bps")
     band_bps = best_band_bps(test_market, settings.market(), BAND_THRESHOLDS)
@@ -182,14 +186,17 @@ def check_noise(settings: TrainSettings, bars: int) -> Check:
 
 
 def _test_market(settings: TrainSettings, strength: float) -> Panel:
-    """Return a long market with a planted signal of this strength, from a seed that no training market uses."""
+    """Return long synthetic bars for scoring, with a predictive signal of this strength and a seed of their own."""
     return Panel(planted_signal(TEST_BARS, strength, settings.seed + MARKETS))
 
 
 def _median_scores(
     settings: TrainSettings, bars: int, strength: float, test_market: Panel, ranked_by: str
 ) -> dict[str, float]:
-    """Train on one control market, or several if they are short. Return the median policy's scores on `test_market`."""
+    """Train on a synthetic market with a signal of this strength, and return the policy's scores on `test_market`.
+
+    With few `bars`, a policy is trained on each of several markets, and the median by the score `ranked_by` is used.
+    """
     market_count = MARKETS if bars < MIN_BARS_FOR_ONE_MARKET else 1
     all_scores = []
     for seed in range(settings.seed, settings.seed + market_count):

@@ -1,6 +1,6 @@
-"""What a walk-forward and a sweep share: their bars, their run folder, and the running of their jobs.
+"""What a walk-forward and a sweep share: their bars, their run folder, and the running of their training jobs.
 
-Each finished job is a file, so stopping loses none of them.
+Each job's result is saved to a file as it finishes, so an interrupted study keeps its finished jobs.
 """
 
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ class Experiment(Generic[StudySettings]):
 
     @contextmanager
     def running(self, run_count: int, progress: ReportProgress) -> Iterator[None]:
-        """Reach the workers and lock the folder, for a block that does `run_count` runs and any final fit."""
+        """Hold the workers and the folder's lock for a `with` block that makes `run_count` training runs."""
         self._run_count = run_count + int(self.settings.final)
         self._progress = progress
         with closing(self._connect()) as self._workers, self.folder.locked(), signals.deferred() as self._signals:
@@ -75,8 +75,9 @@ class Experiment(Generic[StudySettings]):
     ) -> Job:
         """Return the job that fits one policy on these splits, under the study's settings with these `changes`.
 
-        `traded` maps each period that the policy will trade to the whole backtest that the period is part of.
-        `chosen_on` has any later periods on which the policy will be picked from among others.
+        The keys of `traded` are the periods that the policy will be backtested on. Each value is the full backtest
+        period that contains its key, such as all of a walk-forward's test periods joined. `chosen_on` lists later
+        periods that are used to select among policies, and so are not out of sample.
         """
         job = Job(self.settings.training(changes), splits.train, splits.validation, chosen_on)
         if not isinstance(self.settings.fit, Code):
@@ -127,7 +128,10 @@ class Experiment(Generic[StudySettings]):
         return Simulation.build(self.simulation.panel, settings, policy.layout)
 
     def fit_to_all_bars(self, settings: TrainSettings, splits: Splits) -> dict[str, str]:
-        """If `final` is set, train and save one more policy on all the bars. Return what the result says of it."""
+        """If the `final` setting is on, retrain on all the bars and save that policy.
+
+        Return the entry that names the saved file in the study's result, or {} if `final` is off.
+        """
         if not self.settings.final:
             return {}
         name = f"final-fit-seed-{settings.seed}"
@@ -173,7 +177,7 @@ class Experiment(Generic[StudySettings]):
         return self.folder.path / runs.POLICIES / f"{name}.safetensors"
 
     def _raise_failure(self, outcome: Outcome) -> None:
-        """Raise a job's error, saying which job it was or how to go on."""
+        """Raise a failed job's error, with the job's name or instructions for resuming added to it."""
         error = outcome.error
         assert error is not None
         if isinstance(error, WorkerLost):

@@ -8,10 +8,11 @@ from tradesim.market import Panel, Period
 
 
 def independent_bars(panel: Panel, period: Period) -> int:
-    """Return the number of one symbol's bars that would tell as much about a signal as the panel's do in this period.
+    """Return the effective sample size of the panel's bars in this period, allowing for correlated symbols.
 
-    The evidence for a signal is a sum of feature × next return. Where two symbols' returns have a correlation of r, so
-    do their features, and those products have r². So each symbol's bars are divided by 1 + Σr² over the others.
+    The evidence for a signal is a sum of feature × next return. If two symbols' returns have a correlation of r, their
+    features are assumed to as well, so those products have a correlation of r². Each symbol's bar count is therefore
+    divided by 1 + Σr², summed over the other symbols.
     """
     ranges = [panel.rows(symbol, period) for symbol in range(len(panel.symbols))]
     bar_counts = np.array([len(each) for each in ranges])

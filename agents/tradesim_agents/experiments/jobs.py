@@ -29,7 +29,7 @@ _one_job_at_a_time = threading.Lock()
 
 
 class CustomFit(NamedTuple):
-    """The user's regressor or function that a job fits in place of an agent, and what its policy must decide on."""
+    """The user's regressor or function that a job fits in place of an agent, and the periods that it will trade."""
 
     code: Code
     params: dict[str, Any]  # a sweep's values of `fit.NAME`, by NAME
@@ -39,7 +39,7 @@ class CustomFit(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """One policy to fit, on one pair of periods. A worker calls it with the study's bars."""
+    """A task that fits one policy on a training and a validation period. A worker calls it with the study's bars."""
 
     settings: TrainSettings
     train: Period
@@ -49,7 +49,7 @@ class Job:
 
     @property
     def user_code(self) -> list[object]:
-        """The user's functions and objects that this job holds, whose definitions must travel with it."""
+        """The user's functions and objects in this job, which must be pickled by value to reach a worker."""
         settings = (self.custom.code if self.custom else None, self.settings.reward_fn, self.settings.network)
         return [setting.value for setting in settings if isinstance(setting, Code)]
 
@@ -58,7 +58,7 @@ class Job:
 
 
 class JobResult(NamedTuple):
-    """A job's policy, and the record of how it was fitted. Its file is an ordinary policy file, with that added."""
+    """A training job's policy, and a record of how it was fitted. It is stored as a policy file with extra metadata."""
 
     policy: Policy | RecordedDecisions
     record: dict[str, Any]  # notices; of an agent, best_step, validation and log; of a regressor, forecast
@@ -80,9 +80,9 @@ class JobResult(NamedTuple):
 
 
 def perform(bars: pd.DataFrame, job: Job) -> bytes:
-    """Fit the job's policy on these bars, and return the content of its file.
+    """Fit the job's policy on these bars, and return the bytes of the resulting policy file.
 
-    The bytes are the same on any worker with the same hardware, since a job has one thread and records no time.
+    The bytes are the same on any worker with the same hardware, since a job uses one thread and stores no timings.
     """
     import numba
     import torch

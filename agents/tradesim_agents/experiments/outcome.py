@@ -28,10 +28,11 @@ def finish_study(
     tables: dict[str, pd.DataFrame],
     fold_returns: pd.DataFrame | None = None,
 ) -> dict[str, Any]:
-    """Write a study's equity table and report, mark it finished, and return its result.
+    """Write a walk-forward's or a sweep's equity table and report, mark it finished, and return its result.
 
-    `comparison` has each seed's backtest on the test bars, and `tested_runs` the runs that traded them. `details` is
-    what the command adds to the result. `periods`, `tables` and `fold_returns` are what it adds to the report.
+    `comparison` holds each seed's backtest on the test bars, and `tested_runs` the training runs behind those
+    backtests. `details` are extra entries for the result. `periods`, `tables` and `fold_returns` are shown in the
+    report.
     """
     folder = experiment.folder
     backtests = dict(zip(experiment.settings.seed_range, comparison.policy.results, strict=True))

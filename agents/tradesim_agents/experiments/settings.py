@@ -34,12 +34,15 @@ def is_regressor(fit: Any) -> bool:
 
 
 def fit_parameters(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of a trial's values that are named `fit.NAME`, and so are for the user's model, by NAME."""
+    """Return the entries of a sweep trial's `values` that start with "fit.", with that prefix removed.
+
+    These are the parameters of the user's own model.
+    """
     return {name.removeprefix(FIT_PREFIX): value for name, value in values.items() if name.startswith(FIT_PREFIX)}
 
 
 def _parse_fit(given: Any) -> Code | None:
-    """Return the setting `fit` as named code, and refuse anything but a regressor or a function."""
+    """Return the user's `fit` wrapped as a named `Code` object, and refuse anything but a regressor or a function."""
     if given is None or Code.stored(given):
         return Code.stored(given)
     if isinstance(given, type):
@@ -88,7 +91,7 @@ class ExperimentSettings(TrainSettings):
 
 
 class FoldSplit(SplitSettings):
-    """How a walk-forward divides the dates: as for one run, but with half of them for the folds' test periods."""
+    """A walk-forward's training, validation and test shares of the dates. By default the last half is for tests."""
 
     validation: float = Field(0.1, gt=0, lt=1, description="Share of the dates that choose each fold's checkpoint.")
     test: float = Field(0.5, gt=0, lt=1, description="Share of the dates, the last, that the folds divide for testing.")
@@ -118,7 +121,11 @@ class Range(Settings):
 
 
 class SweepSplit(SplitSettings):
-    """How a sweep divides the dates: as for one run, but with a validation period that is long enough to halve."""
+    """A sweep's training, validation and test shares of the dates.
+
+    The validation share is larger than a single run's, since its first half selects checkpoints and its second half
+    scores trials.
+    """
 
     validation: float = Field(
         0.3, gt=0, lt=1, description="Share of the dates: its first half chooses checkpoints, its second scores trials."
@@ -160,7 +167,7 @@ class SweepSettings(ExperimentSettings):
 
 
 def _why_refused(other_settings: dict[str, Any], name: str, value: Any) -> str | None:
-    """Return the error message that this value of a training setting gets beside the others, or None if it is valid."""
+    """Return the validation error from adding `name = value` to the other training settings, or None if it is valid."""
     try:
         TrainSettings.parse(other_settings, {name: value})
     except InputError as error:

@@ -26,10 +26,10 @@ WINNER_COLUMNS = ("return_bps", "sharpe", "luckiest_sharpe", "deflated_sharpe", 
 
 
 class Sweep:
-    """A search over settings in rounds of trials.
+    """A hyperparameter search, run in rounds of trials.
 
-    The first half of the validation period chooses each run's checkpoint, and the second half scores the trial. They
-    must differ, since a checkpoint is the best of many on the bars that chose it.
+    The first half of the validation period selects each run's checkpoint, and the second half scores the trial. A score
+    on the first half would be biased upward, since the checkpoint was picked for doing best there.
     """
 
     def __init__(self, experiment: Experiment[SweepSettings]) -> None:
@@ -55,7 +55,7 @@ class Sweep:
             return self._test_winner(trials)
 
     def _halve_validation(self) -> tuple[Period, Period]:
-        """Return the two halves of the validation period, with the usual gap between them."""
+        """Return the two halves of the validation period, with `split.gap_bars` bars left out between them."""
         simulation = self.experiment.simulation
         times = tradable_times(simulation, self.settings)
         times = times[(times >= self.splits.validation.start) & (times <= self.splits.validation.end)]

@@ -52,9 +52,10 @@ def run_walk_forward(experiment: Experiment[WalkForwardSettings], progress: Repo
 
 
 def plan_folds(simulation: Simulation, settings: WalkForwardSettings) -> list[Splits]:
-    """Return each fold's training, validation and test periods.
+    """Return each walk-forward fold's training, validation and test periods.
 
-    The first fold is an ordinary split, with its test period cut short. Each later one moves all of that forward.
+    The test dates are divided evenly among the folds. Each fold validates on the bars just before its test period, and
+    trains on those before that: all of them, or a window of fixed length if `rolling` is set.
     """
     times = tradable_times(simulation, settings)
     whole = split_periods(simulation, settings)
@@ -84,7 +85,7 @@ def _run_name(fold_number: int, seed: int) -> str:
 def _fold_summaries(
     folds: list[Splits], seeds: range, trained: dict[str, JobResult], comparison: Comparison
 ) -> list[dict[str, Any]]:
-    """Return what the result says of each fold: its dates and, for each seed, its test return and how it trained."""
+    """Return a summary of each fold: its dates and, for each seed, its test return and its training statistics."""
     summaries: list[dict[str, Any]] = [
         {"fold": number, **fold.plain(), "runs": []} for number, fold in enumerate(folds, start=1)
     ]

@@ -1,4 +1,8 @@
-"""A run's resumable state: networks, optimiser, replay, envs, random streams, bus and best policy, in one file."""
+"""Saves and restores all that a training run needs to resume, in one file.
+
+That is the networks, the optimiser, the replay buffer, the envs, the random generators, the adaptive hyperparameters
+and the best policy so far.
+"""
 
 import json
 from pathlib import Path
@@ -19,7 +23,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def save(trainer: Trainer, path: Path) -> None:
-    """Write all that resuming needs to one atomic file. Every rank must call this, though only the leader writes."""
+    """Write the trainer's state to `path`, atomically. Every `torchrun` process must call this; rank 0 writes."""
     learner_state, layout = trainer.learner.state()
     learner_states = trainer.ranks.gather(learner_state)
     if not trainer.ranks.is_leader:
@@ -69,7 +73,7 @@ def _check_layout(stored: dict[str, Any], current: dict[str, Any]) -> None:
 
 
 def _selector_state(selector: CheckpointSelector) -> tuple[Arrays, dict[str, Any]]:
-    """Return the arrays and the JSON description that store a selector's best policy and mean policy."""
+    """Return the arrays and JSON metadata that store the best checkpoint and the average of checkpoints' weights."""
     arrays: Arrays = {}
     description: dict[str, Any] = {"highest_bps": selector.highest_return_bps, "best": None, "mean": None}
     if selector.best is not None:
@@ -84,7 +88,7 @@ def _selector_state(selector: CheckpointSelector) -> tuple[Arrays, dict[str, Any
 
 
 def _restore_selector(selector: CheckpointSelector, arrays: Arrays, description: dict[str, Any]) -> None:
-    """Give a new selector the best policy and the mean policy that a checkpoint stored."""
+    """Load the saved best checkpoint, and the saved average of checkpoints' weights, into a new selector."""
     selector.highest_return_bps = description.get("highest_bps", selector.highest_return_bps)
     if best := description["best"]:
         policy = Policy.from_parts(storage.under("best", arrays), best["policy"])

@@ -62,7 +62,7 @@ def _describe_nothing_found(too_few_bars: bool, log: LogLines, test_metrics: dic
 
 
 def _describe_overfitting(training_scores: dict[str, float], test_metrics: dict[str, Any]) -> str | None:
-    """Return a warning if the policy made money in training, and kept too little of that return a bar in the test."""
+    """Return a warning if the policy profited in training but earned under a third as much per bar in the test."""
     training_bps = training_scores["return_bps"]
     test_growth = max(1 + test_metrics["total_return"], RUIN_FLOOR)
     test_bps = 1e4 * math.log(test_growth) / (test_metrics["bars"] - 1)

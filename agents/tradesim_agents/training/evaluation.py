@@ -25,9 +25,9 @@ BASELINES_IN_SUMMARY = ("flat", "buy-and-hold", "equal-weight", "inverse-volatil
 def evaluate_run(
     folder: RunFolder, trainer: Trainer, splits: Splits, log: list[dict[str, Any]], notices: list[str]
 ) -> dict[str, Any]:
-    """Backtest the kept policy on the test bars, write that backtest and the report, and return the run's summary.
+    """Backtest the run's best policy on the test bars, write that backtest and the report, and return a summary.
 
-    This is a run's only use of its test bars. `notices` are those given so far, for the report to repeat.
+    This is a run's only use of its test bars. `notices` are the warnings shown so far, which the report repeats.
     """
     best = trainer.best
     assert best is not None

@@ -1,4 +1,4 @@
-"""Gives a training problem its forecast, which is fitted, read from the run folder, or inherited from a parent."""
+"""Adds a return forecast to a training setup: newly fitted, read from the run folder, or from `init_from`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,15 +14,16 @@ FitProgress = Callable[[float, str], None]  # is told the share of the work that
 
 
 def ignore_progress(share: float, remark: str) -> None:
-    """Do nothing. This is the `FitProgress` for a caller that shows none."""
+    """Do nothing. This is the default progress callback, for callers that show no progress."""
 
 
 def with_forecast(
     problem: Problem, settings: LearnerSettings, progress: FitProgress = ignore_progress, stored: Path | None = None
 ) -> Problem:
-    """Return the problem with a forecast of the next return, fitted to its training and validation bars.
+    """Return the training setup `problem` with a return forecast, fitted to its training and validation bars.
 
-    A resumed run reads it from the file `stored` instead. With a parent policy, the parent's forecast is kept.
+    A resumed run loads the forecast from the file `stored` instead. A run that starts from an earlier policy reuses
+    that policy's forecast.
     """
     ranges = forecast_ranges(problem)
     if problem.parent is not None:
@@ -45,5 +46,5 @@ def with_forecast(
 
 
 def forecast_ranges(problem: Problem) -> list[range]:
-    """Return the ranges of rows that a forecast is fitted to: those of training, and then those of validation."""
+    """Return the ranges of bar rows that the return forecast is fitted to: training ranges, then validation ranges."""
     return [*problem.train_ranges, *problem.simulation.usable(problem.validation).values()]

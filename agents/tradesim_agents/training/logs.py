@@ -19,9 +19,10 @@ def wants_tensorboard(setting: bool | None) -> bool:
 
 
 class Log:
-    """A run's training log, open for writing from the checkpoint that was made after `updates` updates, at `step`.
+    """A run's training log, written as JSON lines and optionally as TensorBoard curves.
 
-    Any later lines are dropped, since training will make them again.
+    `updates` and `step` say where training starts or resumes. Lines that were logged after that point are dropped,
+    since training will repeat those updates.
     """
 
     def __init__(self, folder: Path, updates: int, step: int, tensorboard: bool) -> None:
@@ -54,7 +55,7 @@ def _encode(line: dict[str, Any]) -> bytes:
 
 
 def _open_tensorboard(folder: Path, step: int) -> Any:
-    """Return a TensorBoard writer that hides any earlier events after this step, or None if it cannot write there."""
+    """Return a TensorBoard writer that purges events already logged after `step`, or None if it cannot write."""
     if storable(str(folder)) != str(folder):
         notify(f"TensorBoard cannot write to {folder}, whose name is not UTF-8, so there are no curves.")
         return None
@@ -64,7 +65,7 @@ def _open_tensorboard(folder: Path, step: int) -> Any:
 
 
 def _plot(writer: Any, line: dict[str, Any]) -> None:
-    """Add a log line to TensorBoard as one event. An event for each value would take a twentieth of a run's time."""
+    """Write all of a log line's values to TensorBoard as one event, since an event per value slows a run by 5%."""
     from tensorboard.compat.proto.summary_pb2 import Summary
 
     values = [Summary.Value(tag=name, simple_value=value) for name, value in line.items() if name != "step"]

@@ -30,10 +30,11 @@ class _BlockSums(NamedTuple):
 
 
 class PairedTest:
-    """Compares policies with one baseline, block by block, on the same validation bars.
+    """Estimates how much candidate policies gain over one baseline policy, on the same validation bars.
 
-    `baseline` has the records of the policy to beat. With `match_risk`, each candidate's returns are scaled to the
-    baseline's volatility, so that only a higher Sharpe ratio can win. Without a forecast, all return is residual.
+    `baseline` holds the backtest records of the policy to beat. Returns are compared in blocks of consecutive bars.
+    With `match_risk`, each candidate's returns are scaled to the baseline's volatility, so that only a higher Sharpe
+    ratio can win.
     """
 
     def __init__(self, problem: Problem, baseline: Iterable[Record], match_risk: bool = False) -> None:
@@ -64,7 +65,7 @@ class PairedTest:
         return 1.0
 
     def _block_sums(self, records: Iterable[Record]) -> _BlockSums:
-        """Split each bar's return into its expected part and its residual, and add them up by block."""
+        """Split each bar's return into its forecast part and the residual, and sum both over each block of bars."""
         expected, residual, squared_returns, bars = np.zeros((len(_BlockSums._fields), BLOCKS))
         for record in records:
             blocks = self._block_starts.searchsorted(record.times[:-1], "right")

@@ -20,7 +20,7 @@ from tradesim_agents.training.unused import check_unused
 
 @dataclass(frozen=True)
 class Plan:
-    """A training run's checked settings, the market that it learns on, and its three periods."""
+    """A training run's validated settings, its simulated market, and its training, validation and test periods."""
 
     settings: TrainSettings
     problem: Problem  # its forecast has not been fitted yet
@@ -63,7 +63,11 @@ def resumed(folder: RunFolder, bars: Source, given: dict[str, Any]) -> Plan:
 
 
 def _checked_plan(simulation: Simulation, settings: TrainSettings, splits: Splits, parent: Policy | None) -> Plan:
-    """Return the plan, after warning of whatever in the bars or the parent policy could spoil the run."""
+    """Return the run's `Plan`, after warning of bad data, unplaceable orders, or test dates that `parent` has seen.
+
+    `parent` is the earlier policy that training starts from, if any. Validation dates that it has seen are warned of
+    too.
+    """
     warn_of_data_problems(simulation, settings, inherits_features=parent is not None)
     for name, period in (("validation", splits.validation), ("test", splits.test)):
         if parent is not None and any(period.overlaps(seen) for seen in parent.seen):

@@ -14,7 +14,7 @@ from tradesim_agents.training.settings import TrainSettings
 
 
 class FinalPeriods(NamedTuple):
-    """The periods of the last fit, which uses all the bars and so has no test period."""
+    """The periods for retraining on all the bars after the test (`--final`), which leaves no test period."""
 
     train: Period
     validation: Period  # ends with the last bar
@@ -22,7 +22,11 @@ class FinalPeriods(NamedTuple):
 
 
 def prepare_simulation(panel: Panel, settings: TrainSettings, parent: Policy | None = None) -> Simulation:
-    """Return the simulation to train on. It observes a `parent` policy's features, or else new, unscaled ones."""
+    """Return the market simulation to train on, with its observation features computed.
+
+    If training starts from an earlier policy, `parent`, that policy's features and scaling are used. Otherwise the
+    features come from the settings, and are not yet scaled.
+    """
     _check_code_is_present(settings)
     if parent is None:
         return Simulation.observed(panel, settings.market())
@@ -35,7 +39,7 @@ def prepare_simulation(panel: Panel, settings: TrainSettings, parent: Policy | N
 
 
 def _check_code_is_present(settings: TrainSettings) -> None:
-    """Refuse stored settings that name a custom reward or network which has not been given again."""
+    """Raise `InputError` if stored settings name a custom reward or network whose code was not passed in again."""
     if settings.reward_fn and not settings.custom_reward:
         raise InputError(
             f"This was trained with reward_fn = {settings.reward_fn}, and code is never stored. Give it again, with "
@@ -77,7 +81,10 @@ def split_periods(simulation: Simulation, settings: TrainSettings) -> Splits:
 
 
 def final_periods(simulation: Simulation, settings: TrainSettings, splits: Splits) -> FinalPeriods:
-    """Return the periods for a fit to all the bars. The newest bars validate, as many of them as did in `splits`."""
+    """Return the periods for retraining on all the bars, with the newest bars used for validation.
+
+    The validation period has as many bars as the one in `splits`.
+    """
     times = tradable_times(simulation, settings)
     validation_bars = np.count_nonzero((splits.validation.start <= times) & (times <= splits.validation.end))
     training_bars = len(times) - validation_bars - settings.split.gap_bars

@@ -43,14 +43,14 @@ FIT_PROGRESS_STEPS = 1000
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. It can stand wherever a run folder can, as in `tradesim.backtest(bars, policy=run)`."""
+    """A finished training run. It is accepted in place of its folder, as in `tradesim.backtest(bars, policy=run)`."""
 
     path: Path
     summary: dict[str, Any]  # the manifest's `result`; empty on all but the first rank of a `torchrun`
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The backtest metrics of the kept policy on the test period."""
+        """The backtest metrics of the run's best policy on the test period."""
         return self.summary["test"]
 
     @property
@@ -96,10 +96,11 @@ def train(
     progress: bool | None = None,
     **settings: Unpack[TrainKeywords],
 ) -> Run:
-    """Fit a forecast and train on the early bars, keep the policy that does best, and backtest it once on the last.
+    """Train an agent on the early bars, keep its best checkpoint on validation, and backtest that on the last bars.
 
-    `bars` is a path or a DataFrame, and the sample by default. Nested settings are dicts: `reward={"pnl": 4}`.
-    A `progress` bar is shown in a notebook, unless that says otherwise.
+    A return forecast is fitted first. `bars` is a path or a DataFrame, and defaults to the sample data. Nested settings
+    are dicts: `reward={"pnl": 4}`. `progress` turns the progress bar on or off; by default it is shown only in a
+    notebook.
     """
     options = RunOptions.parse({"resume": resume, "overwrite": overwrite, "progress": progress, "on_update": on_update})
     return run_training(bars, merge(settings), out, options)
@@ -151,7 +152,7 @@ class _Progress:
 
 
 def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], progress: _Progress) -> dict[str, Any]:
-    """Fit the forecast, train, and test the kept policy. Return the summary, which only the leading rank has."""
+    """Fit the forecast, train, and backtest the best policy. Return the run's summary, or {} on all but rank 0."""
     notices: list[str] = []
     with collecting_notices(notices):
         run_plan = plan.resumed(folder, bars, given) if folder.is_resumed else plan.new(bars, given)
@@ -188,7 +189,7 @@ def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], prog
 
 
 def _begin(folder: RunFolder, bars: Source, run_plan: plan.Plan, trainer: Trainer) -> None:
-    """Write the files that a new run starts with: its settings, its manifest, and any parent policy and forecast."""
+    """Write a new run's first files: its settings, its manifest, and any `init_from` policy and fitted forecast."""
     problem = trainer.problem
     # The device is stored as it was asked for, so that `auto` chooses again on the machine that resumes.
     settings = trainer.settings.model_copy(update={"device": run_plan.settings.device})
@@ -211,9 +212,9 @@ def _restore(trainer: Trainer, folder: RunFolder) -> None:
 
 
 def _train(trainer: Trainer, folder: RunFolder, log: Log | None, received: list[int], progress: _Progress) -> None:
-    """Update until training is finished, saving checkpoints on the way. Save and stop if a signal is `received`.
+    """Run the training loop to its end, saving checkpoints. Save and stop early if an OS signal is `received`.
 
-    Only the leading rank has a `log`. All ranks save and stop together, whichever of them asks to.
+    Under `torchrun`, only rank 0 has a `log`, and all processes save and stop together when any one of them asks to.
     """
     next_save_time = -math.inf
     saved_step = trainer.step
@@ -256,7 +257,10 @@ def _save_checkpoint(trainer: Trainer, folder: RunFolder) -> float:
 
 
 def _export_custom_network(trainer: Trainer, folder: RunFolder) -> dict[str, str]:
-    """Write a policy with the user's network as ONNX, unless that file exists. Return what the summary says of it."""
+    """Export the best policy as ONNX if it has a user-defined network, and return the summary's entry for the file.
+
+    An existing file is left alone. The result is empty if nothing was written.
+    """
     path = folder.path / runs.ONNX
     if not isinstance(trainer.settings.network, Code) or path.exists():
         return {}

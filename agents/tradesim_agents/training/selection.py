@@ -38,9 +38,10 @@ class Validation(NamedTuple):
 class CheckpointSelector:
     """Backtests a run's checkpoints on the validation period, and keeps the best.
 
-    With a forecast, the baseline (its rule, or the parent policy) is kept until a checkpoint beats it in a paired test.
-    Without one, the checkpoint with the highest return is kept, or the last if the learner's last weights are its best.
-    If `average` is set and the validation period is short, the mean of all checkpoints' weights is kept.
+    A run with a return forecast starts from a baseline: the `init_from` policy, or else a fixed rule that trades the
+    forecast. A checkpoint replaces the baseline only by beating it by more than chance. A run without a forecast keeps
+    the checkpoint with the highest return, or the last one if its algorithm sets `keeps_last_weights`. With `average`,
+    a run from scratch on few validation bars keeps the average of all checkpoints' weights instead.
     """
 
     def __init__(self, problem: Problem, first_policy: Policy, average: bool) -> None:
@@ -84,7 +85,7 @@ class CheckpointSelector:
         return Validation(scores, is_better, is_highest)
 
     def finish(self, step: int) -> None:
-        """After the last checkpoint, keep any mean of the checkpoints, unless the best beats it in a paired test."""
+        """After training, select the averaged weights, if any, unless the best checkpoint clearly beats them."""
         if self.mean_policy is None or self.best is None:
             return
         mean_records = self._backtest(self.mean_policy)
@@ -99,7 +100,10 @@ class CheckpointSelector:
         return sum(map(len, accounts.values())) < MIN_BARS_TO_CHOOSE
 
     def _start_from_baseline(self, first_policy: Policy) -> None:
-        """Make the parent policy, or else the forecast rule, the best checkpoint and the one for others to beat."""
+        """Backtest the baseline policy, and record it as the best so far, for later checkpoints to beat.
+
+        The baseline is the trained policy that the run starts from, or else a fixed rule that trades the forecast.
+        """
         parent = self._problem.parent
         if parent is not None and parent.learner_state:
             model = parent.model

@@ -58,7 +58,7 @@ class Trainer:
 
     @property
     def best(self) -> BestCheckpoint | None:
-        """The checkpoint that the run would keep if it ended now. Without a forecast, None until a validation."""
+        """The best checkpoint so far. It is None before the first validation, unless the run has a forecast."""
         return self.selector.best
 
     @property
@@ -89,9 +89,10 @@ class Trainer:
         return self.step >= self.settings.steps or self.stalled
 
     def advance(self, **requests: bool) -> dict[str, Any]:
-        """Make one update, validate if that is due, and return the update's line of the log.
+        """Make one learner update, validate if that is due, and return the update's line for the log.
 
-        `requests`, such as `stop=True`, are shared among the ranks: afterwards `self.requests` says which any made.
+        `requests` are flags, such as `stop=True`, to share among the `torchrun` processes. Afterwards, `self.requests`
+        holds True for each flag that any process set.
         """
         began = time.perf_counter()
         with threads.limited(torch.get_num_threads()):
@@ -149,9 +150,10 @@ class Trainer:
         return number**2 * self.settings.steps // self.settings.validations**2
 
     def _validate(self) -> dict[str, float]:
-        """Offer the present policy to the checkpoint selector, and return its scores on the validation period.
+        """Backtest the current policy on the validation period, keep it if it is the best, and return its scores.
 
-        Only the leading rank backtests it. The others learn whether it improved, and return no scores.
+        Under `torchrun`, only rank 0 backtests. The other processes are told whether the policy improved, and return
+        {}.
         """
         if self.ranks.is_leader:
             validation = self.selector.offer(self.policy(), self.step)
@@ -169,7 +171,7 @@ class Trainer:
 
 
 def _resolve(settings: TrainSettings, problem: Problem, device: str, ranks: Ranks) -> TrainSettings:
-    """Return the settings with the sizes and discounts that the user left unset filled in to suit this problem."""
+    """Return the settings with unset values, such as batch sizes and discount factors, chosen for this market."""
     simulation = problem.simulation
     forecast_horizon = problem.fitted.horizon if problem.fitted else 1
     horizon = max(forecast_horizon, 2 * settings.rebalance_bars(simulation.panel.bar_ns))

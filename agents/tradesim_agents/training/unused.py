@@ -1,4 +1,4 @@
-"""Finds settings that would have no effect, before new work begins. Stored work resumes whatever it was given."""
+"""Finds settings that would have no effect on a new run or study. Resumed ones are not checked."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,10 +17,10 @@ GRU_SETTINGS = ("ppo.memory", "ppo.prediction_coef")
 
 
 def check_unused(settings: TrainSettings, search: Mapping[str, Any] | None = None, has_fit: bool = False) -> None:
-    """Point out settings that nothing will read, among those that were changed and those in a sweep's `search`.
+    """Warn of non-default settings, and settings in a sweep's `search`, that will have no effect.
 
-    Settings that contradict each other are refused. Others get a notice, since one file may serve several learners.
-    `has_fit` says that the user's own model replaces the agent.
+    Contradictory settings raise `InputError`. Unused ones only get a warning, since one config file may serve several
+    algorithms. `has_fit` says that the user's own model replaces the built-in agent.
     """
     search = search or {}
     changed = [
@@ -56,7 +56,7 @@ def _warn_of_unused(changed: list[str], unused: Collection[str], reason: str) ->
 
 
 def _warn_of_unreachable_baseline(settings: TrainSettings, controller: str) -> None:
-    """Warn if the named controller's resting value lies outside the bounds that it is clamped to."""
+    """Warn if the `baseline` setting of the entropy or diversity controller is outside its minimum and maximum."""
     group = settings.lookup(controller)
     if not group.minimum <= group.baseline <= group.maximum:
         notify(

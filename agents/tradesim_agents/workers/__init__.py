@@ -1,1 +1,1 @@
-"""Runs tasks in other processes: a pool on this machine, or a Dask cluster. Studies and retraining both use it."""
+"""Runs tasks in a local process pool or on a Dask cluster, for sweeps, walk-forwards and online retraining."""

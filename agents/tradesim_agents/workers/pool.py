@@ -26,7 +26,7 @@ SAFE_PATH = "PYTHONSAFEPATH"
 
 
 class WorkerLost(Exception):
-    """The workers failed, and not the task, so it is worth trying again later."""
+    """A worker process died or became unreachable. The task itself did not raise, so it is worth retrying later."""
 
     @classmethod
     def while_running(cls, name: str) -> Self:
@@ -77,10 +77,11 @@ class _PackedTask(NamedTuple):
 
 
 class WorkerPool:
-    """Up to `size` single-threaded processes, which start when there is work, ignore Ctrl-C and end with this one.
+    """A pool of up to `size` single-threaded worker processes, started on demand.
 
-    Each task is called with the `shared` arguments, which are sent to a worker only once. A worker imports the module
-    `preload` as it starts, and lowers its priority by `niceness`. A task whose worker dies is tried `attempts` times.
+    Workers ignore Ctrl-C, and exit when the parent process does. Each task is called with the `shared` arguments, which
+    are sent to a worker only once. A worker imports the module `preload` as it starts, and lowers its priority by
+    `niceness`. A task whose worker dies is tried `attempts` times.
     """
 
     def __init__(
@@ -107,10 +108,10 @@ class WorkerPool:
         self._queued.append(_PackedTask(name, pack_task(task, user_code)))
 
     def collect(self, timeout: float = POLL_SECONDS) -> list[Outcome]:
-        """Start queued tasks, wait up to `timeout` seconds for one to end, and return the outcomes of any that have.
+        """Start queued tasks, wait up to `timeout` seconds for one to end, and return the outcomes of finished tasks.
 
-        Sending more than a pipe's buffer holds also waits for the worker to start. A caller that must never wait
-        should keep its tasks small, as by naming a file.
+        If a pickled task is larger than the pipe's buffer, this also blocks until its worker has started. To avoid
+        that, keep tasks small, for example by passing a file's path in place of its data.
         """
         self._dispatch()
         outcomes = []
@@ -180,8 +181,10 @@ class WorkerPool:
 
 @contextmanager
 def _safe_import_path() -> Iterator[None]:
-    """Keep interpreters that start in this block from taking the working folder's files, such as a signal.py, for
-    the standard library's modules."""
+    """Keep the working directory off the import path of Python processes that are started in this block.
+
+    Otherwise a user's file, such as signal.py, could shadow a module of the standard library.
+    """
     if SAFE_PATH in os.environ:
         yield
         return

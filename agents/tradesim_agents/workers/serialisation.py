@@ -1,4 +1,4 @@
-"""Tasks and their outcomes, as they travel between processes. Nothing that is pickled here is ever stored."""
+"""Pickles tasks and their outcomes to send between processes. The pickles are never written to disk."""
 
 import io
 import marshal

@@ -1,6 +1,6 @@
-"""Fingerprints all that a `fit` or a `network` takes to a worker, so that a study never resumes with other data.
+"""Hashes the user's `fit` or `network`, and the data that it reads, to detect changes when a study resumes.
 
-A pickle's bytes would not do: they hold memory addresses and the order of sets, which differ between processes.
+Hashing a pickle would not work: its bytes hold memory addresses and the order of sets, which differ between processes.
 """
 
 import copyreg
@@ -70,13 +70,13 @@ def _hashed(content: Any, is_data: bool = False) -> _Digest:
 
 
 def _combined(parts: Iterable[_Digest], is_data: bool = False) -> _Digest:
-    """Return one digest of several, in their order. It counts as data if any of them does."""
+    """Return one hash of several hashes, in order. The result is marked `is_data` if the flag or any part is."""
     parts = list(parts)
     return _hashed(b"".join(part.value for part in parts), is_data or any(part.is_data for part in parts))
 
 
 class _Hasher:
-    """Hashes the user's functions and classes, and all that they read. Of a library's, it hashes only the names."""
+    """Hashes the user's functions and classes, and every value that they read. Library code is hashed by name only."""
 
     def __init__(self, fit_module: str | None) -> None:
         self._fit_module = fit_module  # it counts as the user's even if it is installed
@@ -85,14 +85,14 @@ class _Hasher:
         self._known: dict[int, tuple[Any, _Digest]] = {}  # each object is kept, so that no other takes its id
 
     def add_variables(self, variables: dict[str, Any]) -> None:
-        """Hash these named values. One that holds data goes under its own name, and any other into the code's hash."""
+        """Add these variables to the fingerprint: data, such as arrays, by name, and the rest to the code's hash."""
         for name, value in variables.items():
             digest = self._digest(value)
             total = self._data_hashes.setdefault(name, hashlib.sha256()) if digest.is_data else self._code_hash
             total.update(digest.value)
 
     def leave_out(self, value: Any) -> None:
-        """Make this object count as a constant wherever it is met, whatever it holds."""
+        """Exclude this object's contents from the fingerprint, by giving the object a fixed placeholder hash."""
         self._known[id(value)] = value, _hashed(b"left out")
 
     def fingerprint(self) -> Fingerprint:
@@ -126,7 +126,10 @@ class _Hasher:
         return _combined([self._digest(type(value)), self._digest(_contents(value))], is_data=True)
 
     def _as_code(self, value: Any) -> object:
-        """Return simpler values that identify a function, class or module, and hash what it reads. Data gives None."""
+        """Return the values to hash in place of a function, class or module, or None if `value` is not code.
+
+        For the user's own functions and classes, the variables that they read are also added to the fingerprint.
+        """
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, value.co_consts
         if isinstance(value, ModuleType):

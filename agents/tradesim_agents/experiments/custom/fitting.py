@@ -62,7 +62,7 @@ def fit_custom(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job") -> tuple
 
 
 def _fit_regressor(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job", custom: "CustomFit") -> _FittedModel:
-    """Fit a copy of the user's regressor to later returns, and return the forecast rule that trades its predictions."""
+    """Fit a copy of the user's regressor to future returns, and return a policy that trades its predictions."""
     problem = Problem.of(prepare_simulation(Panel(past_bars), job.settings), job.train, job.validation)
     problem = replace(problem, simulation=with_trend_features(problem.simulation, problem.train))
     past = problem.simulation
@@ -112,7 +112,10 @@ def _call_function(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job", cust
 
 
 def _check_decides_on_later_bars(policy: Any) -> None:
-    """Refuse a result of `fit` that is missing, or is a list of targets, which could cover only bars it has seen."""
+    """Raise `InputError` if the user's `fit` returned None or precomputed positions, and not a policy.
+
+    Precomputed positions could cover only the bars that `fit` has seen, and not the test bars.
+    """
     is_dated_series = isinstance(policy, pd.Series) and policy.index.inferred_type != "string"
     if policy is None or is_dated_series or isinstance(policy, np.ndarray | pd.DataFrame | list | tuple):
         returned = "None" if policy is None else f"a {type(policy).__name__}"

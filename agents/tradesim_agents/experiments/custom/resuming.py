@@ -17,10 +17,10 @@ def fingerprint_custom_code(settings: ExperimentSettings) -> Fingerprint | None:
 
 
 def check_same_code(folder: RunFolder, settings: ExperimentSettings, fingerprint: Fingerprint | None) -> None:
-    """Refuse to resume a study with another `fit` or `network`, or with one that reads other data.
+    """Raise `InputError` if a resumed study's `fit` or `network`, or the data that it reads, has changed.
 
-    A function's code may be mended, as after an error, until the study has finished. `fingerprint` is that of the code
-    given now, or None if none was given.
+    One change is allowed: the body of a `fit` function may be edited while the study is unfinished, so that a bug can
+    be fixed. `fingerprint` is the hash of the code passed in now, or None if none was.
     """
     old_fit = folder.stored_settings(type(settings)).fit
     new_fit = settings.fit
