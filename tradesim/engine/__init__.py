@@ -1,4 +1,4 @@
-"""The simulator's core: the step that moves an account by one bar, and the launchers that run it on either device."""
+"""The simulator's core: compiled code that advances a trading account by one bar, on the CPU or a GPU."""
 
 import lazy_loader
 

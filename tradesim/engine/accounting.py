@@ -1,4 +1,7 @@
-"""Applies fills to an account's cash and positions, and marks them at the close. Nothing else changes a position."""
+"""Applies fills to an account's cash and positions, and marks them to market at each close.
+
+No other module changes the units that a position holds.
+"""
 
 import math
 
@@ -21,7 +24,10 @@ def opening_account(cash: float) -> Account:
 def apply_fill(
     variant: Variant, market: Market, leg: Leg, cash: float, fill: Fill, target: float
 ) -> tuple[Transaction, Position]:
-    """Book a fill. Return the transaction, which has the new cash, and the new position, which stands for `target`."""
+    """Apply a fill to one symbol's position. Return the transaction, which holds the new cash, and the new position.
+
+    `target` is recorded in the new position as the policy's target exposure that it now represents.
+    """
     rules = rules_of(market, leg)
     held = leg.position
     if is_on(Group.EVENTS, variant, rules) and Reason.DIVIDEND <= fill.reason <= Reason.ROLL:
@@ -57,7 +63,11 @@ def _pay_for(held: Position, cash: float, fill: Fill, target: float, rules: Rule
 
 @rule
 def _apply_adjustment(held: Position, cash: float, fill: Fill, rules: Rules) -> tuple[Transaction, Position]:
-    """Book a dividend or a roll, which changes the number of adjusted units and settles the difference in cash."""
+    """Apply a dividend or a futures roll to a position, and return the transaction and the new position.
+
+    Positions are counted in units of the back-adjusted price, so either event changes that count. The difference is
+    settled in cash.
+    """
     units = fill.units_after
     cash_after = equity_at(cash - fill.fee - fill.slippage, held.units - units, fill.price, rules)
     equity = equity_at(cash_after, units, fill.price, rules)
@@ -69,7 +79,10 @@ def _apply_adjustment(held: Position, cash: float, fill: Fill, rules: Rules) -> 
 
 @rule
 def _entry_levels(variant: Variant, market: Market, leg: Leg, fill: Fill) -> tuple[float, float, float]:
-    """Return the mean entry price, the best price since entry and the mean entry ATR after a fill, for the stops."""
+    """Return a position's average entry price, best price since entry and average entry ATR, after a fill.
+
+    Stops and take-profits are measured from these.
+    """
     held = leg.position
     atr = market.extras[leg.row].atr if is_on(Group.BROKER, variant, rules_of(market, leg)) else 0.0
     if held.units * fill.units_after <= 0.0:
@@ -86,7 +99,7 @@ def _entry_levels(variant: Variant, market: Market, leg: Leg, fill: Fill) -> tup
 
 @rule
 def mark_position(variant: Variant, market: Market, leg: Leg) -> Position:
-    """Return the leg's position at the next close: one bar older, and with its best price brought up to date."""
+    """Return one symbol's position at the next close, with its bars held and its best price since entry updated."""
     held = leg.position
     bars_held = (held.bars_held + 1.0) * (held.target != 0.0)
     best_price = held.best_price

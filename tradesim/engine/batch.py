@@ -36,7 +36,7 @@ class Device(Protocol):
         """Return the array on the device. On the CPU that is the same array, and not a copy."""
 
     def mailbox(self, size: int) -> Array:
-        """Return zeroed integers that kernels can write, and that the host can read without waiting for them."""
+        """Return `size` zeroed integers that kernels can write and the host can read without synchronising."""
 
     def get(self, array: Array) -> np.ndarray:
         """Return a device array's values on the host, once all launched work has finished."""
@@ -48,13 +48,13 @@ class Device(Protocol):
         """Block until all launched work has finished."""
 
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
-        """Call a kernel rule once on a device array, without copying the array to the host."""
+        """Run the function `rule` once on the device, with a device array as its argument and no copy to the host."""
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
         """Return a function that steps every env in these buffers."""
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        """Return a function that resets those envs in these buffers whose request asks for it."""
+        """Return a function that resets the envs in these buffers, except those whose reset request is `KEEP`."""
 
 
 class Batch:
@@ -93,7 +93,7 @@ class Batch:
         self._bind(simulation.variant)
 
     def _bind(self, variant: Variant) -> None:
-        """Bind this variant's step and reset kernels to the batch's buffers."""
+        """Bind the step and reset kernels that are compiled for these options (`variant`) to the batch's buffers."""
         fixed = (variant, self.envs, self.market, self._spans)
         self.stepper = self.device.stepper(*fixed, int(self.autoreset), self.actions, self.state, self.out)
         self._reset = self.device.resetter(*fixed, self.requests, self.state, self.out)
@@ -108,10 +108,10 @@ class Batch:
         return 8 * (words + math.prod(simulation.symbols_shape) * words_per_leg)
 
     def seed(self, seed: int | Sequence[int], first_env: int = 0, chosen: np.ndarray | slice = slice(None)) -> None:
-        """Restart the random streams of the `chosen` envs.
+        """Reseed the random number generators of the `chosen` envs.
 
-        Given one seed, an env's stream depends only on that and on its index, counted from `first_env`. Given a seed
-        for each env, it depends only on its own.
+        With a single seed, each env's generator is derived from that seed and the env's index plus `first_env`. With a
+        sequence of seeds, each env's generator is derived from its own seed alone.
         """
         if isinstance(seed, Sequence):
             seeds = seed
@@ -128,18 +128,22 @@ class Batch:
         self.device.write(cursor, self.state.cursor)
 
     def reset(self, requests: np.ndarray | int = Request.RESTART) -> None:
-        """Start new episodes, as one `Request` for all the envs or one for each asks."""
+        """Start new episodes. `requests` says which envs restart: one `Request` for all, or one for each env."""
         self.device.write(np.full(self.envs, requests, np.int8), self.requests)
         self._reset()
 
     def step(self) -> None:
-        """Step every env by its entry in `actions`. On a GPU this returns at once, and a later call raises a fault."""
+        """Step every env with its action in `self.actions`.
+
+        On a GPU this is asynchronous, so an error such as an invalid action may be raised only by a later `step` or
+        `check`.
+        """
         self.stepper()
         if self.out.fault[0]:
             self.check()
 
     def check(self) -> None:
-        """Wait for the steps launched so far, and raise any fault that they met as an `InputError`."""
+        """Wait for all launched steps, and raise `InputError` if one reported an error, such as an invalid action."""
         self.device.wait()
         fault, env = self.out.fault.tolist()
         self.out.fault[:] = Fault.NONE
@@ -161,7 +165,7 @@ class Batch:
         return f"the weight {action[symbol]:g} for {when}"
 
     def set_reward(self, reward: RewardSettings) -> None:
-        """Use these reward weights from the next step on. A term that the kernel lacks makes it change kernels."""
+        """Use these reward weights from the next step on, switching kernels if a new term was not compiled in."""
         changed = self.simulation.with_reward(reward)
         self.settings = changed.settings
         for name, table in reward_tables(self.settings).items():
@@ -184,7 +188,7 @@ class Batch:
         return {**self.state._asdict(), "observations": self.out.observations}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """Return what a copy or a pickle is rebuilt from, without the kernels, which are bound to these buffers."""
+        """Return the state for copying or pickling, without the kernels, which are bound to this batch's memory."""
         arguments = (self.simulation, self.spans, self.envs, self.autoreset, type(self.device))
         return *arguments, self.settings.reward, self.save(), self.device.get(self.out.values)
 

@@ -1,4 +1,4 @@
-"""Works out what a broker's terms need of each bar: its events, real price, price locks and interest on cash."""
+"""Precomputes per-bar inputs for broker and exchange rules: dividends, rolls, price limits and interest on cash."""
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,10 @@ LIMIT_ROUNDING = 0.05  # of `price_limit`: an exchange rounds the limit price to
 
 
 def has_events(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:
-    """Return whether the step must handle dividends, splits, rolls, real prices or session ends for this contract.
+    """Return whether a symbol needs handling of dividends, splits, futures rolls, unadjusted prices or session ends.
 
-    If the bars have only an adjusted close, real prices matter only to settings that count units.
+    If the bars give an unadjusted close but list no such events, it is needed only for settings that count actual units
+    or ticks, such as lot sizes and per-unit fees.
     """
     counts_units = contract.fee_per_unit or contract.lot_size or contract.tick_size or settings.sizing == "units"
     has_event_columns = any(name in panel.frame for name in EVENT_COLUMNS)
@@ -46,7 +47,10 @@ def earns_interest(panel: Panel, settings: MarketSettings) -> bool:
 
 
 def is_future(panel: Panel, contract: ContractSettings, rows: slice) -> bool:
-    """Return whether a symbol is a future. Unless its settings say, it is if it has a multiplier, rolls or funding."""
+    """Return whether a symbol is a futures contract.
+
+    Its `futures` setting decides. If that is unset, a multiplier, contract rolls or a funding rate marks it as one.
+    """
     if contract.futures is not None:
         return contract.futures
     columns = (name for name in (CONTRACT_ID, "funding_rate") if name in panel.frame)
@@ -54,9 +58,9 @@ def is_future(panel: Panel, contract: ContractSettings, rows: slice) -> bool:
 
 
 def price_locks(panel: Panel, contract: ContractSettings, rows: slice, zone: str | None) -> np.ndarray:
-    """Return 1 for each of a symbol's bars that stands at its upper price limit, −1 at its lower, and otherwise 0.
+    """Return, for each of a symbol's bars, 1 if it is locked limit-up, −1 if limit-down, and otherwise 0.
 
-    The limits are measured from the last close of the day before, which for daily bars is the bar before.
+    The daily price limits are measured from the previous day's last close.
     """
     assert contract.price_limit
     high, low, close = (panel.column(name)[rows] for name in ("high", "low", "close"))
@@ -73,7 +77,7 @@ def price_locks(panel: Panel, contract: ContractSettings, rows: slice, zone: str
 
 
 def untradable_rows(panel: Panel, settings: MarketSettings) -> np.ndarray:
-    """Return a mask of the rows in which nothing fills: halts, bars outside the session, and worthless delistings."""
+    """Return a mask of the bars in which no order can fill: halts, bars outside the session, and delistings at 0."""
     untradable = panel.halted if settings.halts else np.zeros(len(panel), bool)
     if settings.sizing == "equity":
         worthless = _worthless_delistings(panel)
@@ -84,7 +88,7 @@ def untradable_rows(panel: Panel, settings: MarketSettings) -> np.ndarray:
 
 
 def _worthless_delistings(panel: Panel) -> np.ndarray:
-    """Return the delistings' rows in which orders would fill at a price of 0."""
+    """Return the row indices of the delisting bars in which an order would fill at a price of 0."""
     rows = delisting_rows(panel)
     prices = panel.column("open")[rows]
     if OPEN_UNKNOWN in panel.frame:
@@ -93,7 +97,11 @@ def _worthless_delistings(panel: Panel) -> np.ndarray:
 
 
 def pack_events(panel: Panel, settings: MarketSettings, extras: np.ndarray) -> None:
-    """Write each bar's price factor, its events, and the share of units that they leave, into its `BarExtras`."""
+    """Fill in the dividend, roll and session fields of `extras`, for every bar.
+
+    They are `factor` (adjusted over unadjusted price), `events` (the `Event` bits), and `units_kept` (the factor by
+    which a dividend or a futures roll scales a position's adjusted units).
+    """
     rolled = rolls(panel.frame)
     factors = panel.factors
     dividends = np.nan_to_num(panel.column(DIVIDEND)) if DIVIDEND in panel.frame else np.zeros(len(panel))
@@ -126,7 +134,7 @@ def yearly_rates(panel: Panel, settings: MarketSettings) -> pd.Series:
 
 
 def interest_per_bar(rates: pd.Series, times: np.ndarray, settings: MarketSettings) -> np.ndarray:
-    """Return the return on cash up to each time from the one before, at the yearly rate that was known then."""
+    """Return the interest rate on cash over each interval between `times`, from the yearly rate at its start."""
     default_rate = 0 if isinstance(settings.risk_free, str) else settings.risk_free or 0
     known_rates = rates.ffill().fillna(default_rate).to_numpy()[:-1]
     return np.r_[0, np.expm1(np.log1p(known_rates) * np.diff(times) / YEAR_NS)]

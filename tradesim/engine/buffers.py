@@ -27,14 +27,14 @@ class State(NamedTuple):
 
 
 class Moment(IntEnum):
-    """The first axis of `Output.observations`."""
+    """Indices into the first axis of `Output.observations`: the current observation, or an ended episode's last."""
 
     CURRENT = 0
     FINAL = 1  # the last observation of the episode that has just ended
 
 
 class Value(IntEnum):
-    """The rows of `Output.values`. The final ones are those of the episode that has just ended."""
+    """Row indices of `Output.values`, the envs' scalar outputs. `FINAL_` rows are for an episode that just ended."""
 
     REWARD = 0
     EQUITY = 1
@@ -45,7 +45,7 @@ class Value(IntEnum):
 
 
 class LegValue(IntEnum):
-    """The first axis of `Output.legs`."""
+    """Indices into the first axis of `Output.legs`, which holds each portfolio symbol's weight and reward."""
 
     WEIGHT = 0
     FINAL_WEIGHT = 1
@@ -53,7 +53,7 @@ class LegValue(IntEnum):
 
 
 class Flag(IntEnum):
-    """The rows of `Output.flags`."""
+    """Row indices of `Output.flags`, which say whether each env's episode has ended, and how."""
 
     TERMINATED = 0
     TRUNCATED = 1
@@ -78,7 +78,7 @@ class Autoreset(IntEnum):
 
 
 class Request(IntEnum):
-    """What a reset is asked to do with an env."""
+    """Whether a batch's reset leaves an env as it is or starts a new episode in it."""
 
     KEEP = 0
     RESTART = 1

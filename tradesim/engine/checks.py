@@ -7,7 +7,10 @@ from tradesim.market.panel import Panel
 
 
 def check_settings(panel: Panel, settings: MarketSettings) -> None:
-    """Raise an `InputError` if a setting needs something that a symbol lacks, and warn of names that match nothing."""
+    """Raise `InputError` if a setting needs data that a symbol lacks, such as volume for market impact.
+
+    Also warn of names in the `per_symbol` and `vouch` settings that match nothing.
+    """
     for symbol in sorted(settings.per_symbol.keys() - set(panel.symbols)):
         # This is not an error, since one config or one saved policy may serve several files.
         hint = suggest(symbol, panel.symbols)
@@ -30,7 +33,10 @@ def check_settings(panel: Panel, settings: MarketSettings) -> None:
 
 
 def check_bars(panel: Panel, settings: MarketSettings) -> None:
-    """Raise an `InputError` if the settings do not suit the bars as a whole. A feed's latest few cannot show this."""
+    """Raise `InputError` if the settings do not suit the data set, such as session hours with daily bars.
+
+    These checks need the full history, so they are kept apart from those that run on a live feed's latest bars.
+    """
     rate = settings.risk_free
     if isinstance(rate, str) and rate not in panel.frame:
         hint = suggest(rate, panel.frame.columns)
@@ -66,9 +72,10 @@ def check_prices(panel: Panel, settings: MarketSettings, traded: range) -> None:
 
 
 def warn_of_default_fee(panel: Panel, settings: MarketSettings) -> None:
-    """Give a notice if the default `fee_bps` is charged on top of a fixed or per-unit fee that the user gave.
+    """Warn if the default `fee_bps` is charged on top of a fixed or per-unit fee that the user gave.
 
-    `settings` must be those parsed from the user's input, since a copy no longer knows which of them were given.
+    `settings` must be the object parsed from the user's input, since a copy does not record which fields were set
+    explicitly.
     """
     if "fee_bps" in settings.model_fields_set:
         return

@@ -13,18 +13,18 @@ def is_on(group: Group, variant: Variant, rules: Rules) -> bool:
 
 @rule
 def has_event(event: Event, variant: Variant, market: Market, leg: Leg) -> bool:
-    """Return whether the bar after the leg's decision has this event."""
+    """Return whether this event, such as a dividend, occurs in the symbol's next bar, `leg.row + 1`."""
     return is_on(Group.EVENTS, variant, rules_of(market, leg)) and market.extras[leg.row + 1].events & event != 0
 
 
 @rule
 def is_locked(variant: Variant, market: Market, rules: Rules, row: int, units: float) -> bool:
-    """Return whether the price is locked at its daily limit against buying these units, or selling them if negative."""
+    """Return whether a daily price limit blocks this trade: limit-up for a buy, or limit-down if `units` < 0."""
     return is_on(Group.BROKER, variant, rules) and market.extras[row].locked * units > 0.0
 
 
 class BasicVariant(Variant):
-    """A variant with no group of optional rules. It compiles sooner, because the compiler never reads those rules."""
+    """Kernel compile options with all optional trading rules off, so that their code is skipped and compiles sooner."""
 
     ALWAYS_FALSE = (is_on, has_event, is_locked)
 
@@ -37,7 +37,7 @@ def is_halted(variant: Variant, market: Market, rules: Rules, row: int) -> bool:
 
 @rule
 def cannot_exit(variant: Variant, market: Market, leg: Leg) -> bool:
-    """Return whether the bar after the leg's decision is halted, or locked against closing the position."""
+    """Return whether a halt or a daily price limit prevents closing this symbol's position in the next bar."""
     rules = rules_of(market, leg)
     row = leg.row + 1
     return is_halted(variant, market, rules, row) or is_locked(variant, market, rules, row, -leg.position.units)
@@ -51,20 +51,24 @@ def uses_limits(variant: Variant, rules: Rules) -> bool:
 
 @rule
 def price_factor(variant: Variant, market: Market, rules: Rules, row: int) -> float:
-    """Return the adjusted price over the real price at this row. Lots, ticks and per-unit fees apply to real ones."""
+    """Return the ratio of adjusted to unadjusted price at this bar.
+
+    Lot sizes, tick sizes and per-unit fees are defined in unadjusted terms, and are converted with this ratio.
+    """
     return market.extras[row].factor if is_on(Group.EVENTS, variant, rules) else 1.0
 
 
 @rule
 def leverage(variant: Variant, market: Market, rules: Rules, row: int) -> float:
-    """Return the value of a target of 1 decided at this row, as a multiple of equity. It is 1 without `vol_target`."""
+    """Return the leverage that volatility targeting applies to a position chosen at this bar, or 1 if it is off."""
     return market.extras[row].leverage if is_on(Group.EXTRAS, variant, rules) else 1.0
 
 
 @rule
 def must_wait(variant: Variant, market: Market, rules: Rules, row: int) -> bool:
-    """Return whether an order decided at this row meets a halt, or cannot be sized for want of a volatility estimate.
+    """Return whether an order placed at this bar's close cannot execute in the next bar.
 
-    The position then keeps its old target, so the next decision places the order again or replaces it.
+    That is so if the next bar is halted, or if `vol_target` has no volatility estimate yet to size the order with. The
+    position is then left unchanged, and the policy's next decision can order again.
     """
     return is_halted(variant, market, rules, row + 1) or leverage(variant, market, rules, row) == 0.0

@@ -13,20 +13,20 @@ from tradesim.engine.types import Group, Leg, Market, Rules, Variant
 def _impact(market: Market, leg: Leg, units: float) -> float:
     """Return an order's market impact as a fraction of the price, by the square-root law.
 
-    It uses the volume of the decision's bar, since that of the bar which the order lands in is not yet known.
+    It uses the last completed bar's volume, since the volume of the bar in which the order fills is not yet known.
     """
     return rules_of(market, leg).impact * math.sqrt(abs(units) / market.extras[leg.row].volume)
 
 
 @rule
 def limit_order_price(market: Market, leg: Leg, units: float, quote: float) -> float:
-    """Return the price per unit of a limit order that fills at this quote. It pays impact, but crosses no spread."""
+    """Return a limit order's fill price: the pre-cost price `quote` plus market impact, with no spread or slippage."""
     return quote + math.copysign(1.0, units) * abs(quote) * min(_impact(market, leg, units), 1.0)
 
 
 @rule
 def market_order_price(variant: Variant, market: Market, leg: Leg, units: float, quote: float) -> float:
-    """Return the price per unit of a market order: the quote, moved against it by spread, slippage and impact."""
+    """Return a market order's fill price: the pre-cost price `quote`, worsened by spread, slippage and impact."""
     rules = rules_of(market, leg)
     side = math.copysign(1.0, units)
     adverse_move = rules.half_spread + rules.slippage
@@ -57,15 +57,19 @@ def order_fee(variant: Variant, market: Market, leg: Leg, size: float, price: fl
 
 @rule
 def interest_earned(rate: float, equity: float, value: float, rules: Rules) -> float:
-    """Return the interest on the equity that a position of this value leaves free. Short-sale proceeds earn none."""
+    """Return one bar's interest, at `rate`, on the part of equity that is not tied up in a long position.
+
+    `value` is the position's signed market value. Short-sale proceeds earn no interest.
+    """
     return rate * (equity - rules.funded * max(value, 0.0))
 
 
 @rule
 def carry_cost(market: Market, leg: Leg, debt: float) -> float:
-    """Return the borrow fee on a short and the interest on `debt`, from the decision's open to the next open.
+    """Return one bar's financing cost: the borrow fee on a short position, plus the interest on `debt`.
 
-    Both are charged on what was held at the decision's close.
+    It accrues over the calendar days from the current bar's open to the next open, on the position held at the current
+    close.
     """
     rules = rules_of(market, leg)
     short_value = max(-leg.position.units, 0.0) * rules.multiplier * abs(market.bars[leg.row].close)
@@ -74,6 +78,6 @@ def carry_cost(market: Market, leg: Leg, debt: float) -> float:
 
 @rule
 def funding_cost(market: Market, leg: Leg, units: float) -> float:
-    """Return the funding that these units pay in the bar after the decision. At a positive rate, longs pay shorts."""
+    """Return the perpetual-futures funding that `units` pay in the next bar. At a positive rate, longs pay shorts."""
     row = leg.row + 1
     return units * rules_of(market, leg).multiplier * abs(market.bars[row].open) * market.extras[row].funding_rate

@@ -1,4 +1,4 @@
-"""Launches the step on the CPU: on every core for a large batch, and on one core for a small batch."""
+"""Steps and resets a batch of envs on the CPU: on all cores for a large batch, and on one for a small batch."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -41,7 +41,7 @@ def _prefetch(typing_context: Any, address: Any = None) -> Any:
 
 @rule
 def _prefetch_row(market: Market, row: int) -> None:
-    """Prefetch a row's bar and features. Each env reads a different part of the market, so this hides a long wait."""
+    """Prefetch one bar's prices and features into the CPU cache, since each env reads a different part of the data."""
     bar = market.bars.ctypes.data + row * market.bars.itemsize
     _prefetch(bar - 16)  # the previous bar's volatility units
     _prefetch(bar + 40)  # this bar's last field
@@ -61,12 +61,15 @@ class _Kernels(NamedTuple):
 
 @cache
 def _kernels(variant: Variant) -> _Kernels:
-    """Return the kernels that step and reset a batch of this variant. Each is compiled when it is first used."""
+    """Return the CPU's step and reset kernels for these compile options. Each is compiled when it is first used."""
     step_env, reset_env, find_fault = env_rules(variant)
 
     @rule
     def has_fault(market: Market, autoreset: int, actions: Array, state: State, out: Output) -> bool:
-        """Look for a fault, and report the first, before any env moves. The caller can then mend it and step again."""
+        """Return whether any env has an invalid action or needs a reset, and record the first in `out.fault`.
+
+        This runs before any env is stepped, so the caller can correct the error and retry.
+        """
         suspect = autoreset == Autoreset.DISABLED
         # This loop never leaves early and, as under SAME_STEP, reads only the actions. So it is vectorised.
         for env in range(len(actions)):
@@ -108,7 +111,10 @@ def _kernels(variant: Variant) -> _Kernels:
         state: State,
         out: Output,
     ) -> threads.Task:
-        """Step all the envs, split into `shares` among threads. With 0 shares, only return the task for that."""
+        """Step all the envs on `shares` threads, and return the thread-pool task that steps a range of them.
+
+        If `shares` is 0, the task is returned and nothing is stepped.
+        """
         task = threads.make_task(step_range, (market, spans, autoreset, actions, state, out), room)
         if shares and not has_fault(market, autoreset, actions, state, out):
             threads.parallel_for(runner, shares, len(actions), task)
@@ -123,10 +129,10 @@ def _kernels(variant: Variant) -> _Kernels:
 
 
 class Stepper(partial):
-    """A function that steps every env of a batch on the CPU.
+    """A callable that steps every env of a batch on the CPU.
 
-    Compiled code can instead perform its `task` for a range of the envs. A bad action then acts as it does on a GPU:
-    the env holds its position, and `Batch.check` raises the fault.
+    Its `task` attribute lets other compiled code step a range of the envs directly. Actions are then not validated
+    first: an env with an invalid action holds its position, and `Batch.check` raises the error later.
     """
 
     task: threads.Task

@@ -1,4 +1,4 @@
-"""Launches the step on a GPU, with one thread for each env. Every call into numba-cuda is in this file."""
+"""Steps and resets a batch of envs on a GPU, with one thread for each env. All numba-cuda calls are in this file."""
 
 import math
 import sys
@@ -29,9 +29,10 @@ enums.register_types(typeof_impl)
 
 @overload(call_reward_fn, jit_options=RULE_OPTIONS, strict=False, target="cuda")
 def _compile_call_for_gpu(variant: Any, step: Any) -> Any:
-    """Return the GPU's version of `call_reward_fn`.
+    """Return the GPU implementation of `call_reward_fn`, which calls the user's reward function.
 
-    An exception gives NaN, as on the CPU. Uncaught, it would end the env's step unnoticed.
+    An exception in that function becomes a NaN reward, as on the CPU. If it were not caught, it would silently abort
+    the env's step.
     """
     reward_fn: Any = getattr(variant.instance_class, "reward_fn", None)
     if reward_fn is None:
@@ -39,7 +40,7 @@ def _compile_call_for_gpu(variant: Any, step: Any) -> Any:
 
     @intrinsic
     def parts_or_nan(typing: Any, step: Any = None) -> Any:
-        """Call the function, and give NaN if it raises. CUDA code has no `try`, so this reads the call's status."""
+        """Call the user's `reward_fn`, giving NaN if it raises. CUDA has no `try`, so the call's status is checked."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             callee = context.compile_subroutine(builder, lambda step: as_parts(reward_fn(step)), signature)
@@ -65,7 +66,7 @@ class Kernels(NamedTuple):
 
 @cache
 def kernels(variant: Variant) -> Kernels:
-    """Return the kernels for a batch of this variant. Each is compiled when it is first used."""
+    """Return the CUDA step and reset kernels for these compile options. Each is compiled when it is first used."""
     step_env, reset_env, _ = env_rules(variant)
 
     def step_cuda(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
@@ -84,7 +85,7 @@ def kernels(variant: Variant) -> Kernels:
 
 @cache
 def one_thread_kernel(rule: Callable[..., None]) -> Any:
-    """Return a kernel that runs a rule over a few numbers on the GPU, so that the host need not wait for them."""
+    """Return the function `rule` as a CUDA kernel, to update a small device array without a host synchronisation."""
     return _kernel(rule)
 
 
@@ -104,18 +105,18 @@ def gpu_name() -> str:
 
 
 def _current_context() -> Any:
-    """Return the CUDA context of torch's current card, which is how workers and ranks choose their GPU.
+    """Return the CUDA context of torch's current GPU, so that Numba uses the same GPU as torch.
 
-    Left alone, numba-cuda would take the first card for a thread that has no context yet, and then refuse to change.
+    By default, numba-cuda would bind a thread that has no context to the first GPU, and then refuse to switch.
     """
     torch = sys.modules.get("torch")
     return cuda.current_context(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None)
 
 
 class Launch:
-    """A function that launches a kernel whose arguments are laid out once, ahead of time.
+    """A callable that launches a CUDA kernel with arguments that were marshalled once, in advance.
 
-    numba-cuda lays them out at each launch, which takes far longer than a step.
+    numba-cuda's own launcher marshals them on every call, which takes far longer than stepping the envs.
     """
 
     def __init__(self, kernel: Any, blocks: int, block: int, buffers: Sequence[Any], stream: Callable[[], int]) -> None:
@@ -155,7 +156,7 @@ class Launch:
 
 
 def borrow(tensor: Any) -> Array:
-    """Return an array by which a kernel can use a torch tensor, with no copy. In the simulator it is a NumPy array."""
+    """Return a zero-copy view of a torch tensor for a CUDA kernel. In Numba's CUDA simulator it is a NumPy array."""
     return tensor.numpy() if SIMULATED else cuda.as_cuda_array(tensor, sync=False)
 
 

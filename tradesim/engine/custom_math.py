@@ -66,7 +66,7 @@ def _refusing_overflow(to_integer: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compiled_as(numpy_function: Callable[..., Any], formula: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that is NumPy's in Python, and the formula in a kernel."""
+    """Return a function that calls `numpy_function` in plain Python, and `formula` when compiled by Numba."""
 
     def function(*arguments: Any) -> Any:
         return numpy_function(*arguments)
@@ -113,7 +113,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 
 
 def for_both_devices(value: Any) -> Any:
-    """Return the version of a function that a `reward_fn` should call. Any other value is returned as it is."""
+    """Return the replacement for a math function that behaves alike on CPU and GPU, or `value` if it has none."""
     for original, replacement in _REPLACEMENTS.items():
         if value is original:  # not a look-up, since the value may be unhashable
             return replacement

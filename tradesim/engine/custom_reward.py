@@ -34,9 +34,10 @@ Copies = dict[Any, FunctionType]  # each of the user's functions, and its copy f
 
 @cache
 def variant_class_for(code: Code) -> type[Variant]:
-    """Return a subclass of `Variant` that holds this `reward_fn`, or raise an `InputError` if it cannot be compiled.
+    """Return a subclass of `Variant` (the kernels' compile options) that carries the user's reward function.
 
-    A kernel is compiled for its arguments' types, so the class is how the compiler finds the function.
+    Numba specialises a kernel on its arguments' types, so attaching the function to a type is how it gets compiled in.
+    Raise `InputError` if the function cannot be compiled.
     """
     copies: Copies = {}
     reward_fn = _frozen_copy(code.value, copies)
@@ -106,10 +107,10 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _for_kernels(value: Any, reader: FunctionType, copies: Copies, within: tuple = ()) -> Any:
-    """Return what a kernel should see in place of a value that the function `reader` uses.
+    """Return the Numba-compilable replacement for a global or closure value that the user's function `reader` uses.
 
-    The user's functions become frozen copies, and library functions become their versions for both devices. `within`
-    has the modules that the value was found in.
+    The user's own functions are copied with their globals frozen, and math functions are swapped for versions that
+    behave alike on CPU and GPU. Modules are searched recursively; `within` lists the enclosing ones, to stop cycles.
     """
     if isinstance(value, ModuleType) and value not in within:
         module = ModuleType(value.__name__)
@@ -123,7 +124,7 @@ def _for_kernels(value: Any, reader: FunctionType, copies: Copies, within: tuple
 
 
 def _lines_named(message: str, functions: list[FunctionType]) -> list[str]:
-    """Return each line of these functions' files that a message of Numba's points to."""
+    """Return the source lines, in these functions' files, that a Numba error message refers to."""
     paths = {PurePath(each.__code__.co_filename).name: each.__code__.co_filename for each in functions}
     lines = []
     for match in _LOCATION.finditer(message):
@@ -168,9 +169,9 @@ def _explain_compile_error(code: Code, message: str, functions: list[FunctionTyp
 
 
 def not_finite(variant: Variant, terms: np.ndarray) -> InputError:
-    """Return the error for a step in which the `reward_fn` gave NaN or infinity, naming the line to blame.
+    """Return the error for a step in which the user's `reward_fn` gave NaN or infinity, naming the line to blame.
 
-    `terms` is that step's (planes, terms) table, in which the kernel has kept what the function was given.
+    `terms` is that step's buffer of reward terms, in which the kernel saved the function's inputs.
     """
     attributes = vars(type(variant))
     reward_fn = attributes["reward_fn"].__func__
@@ -184,7 +185,10 @@ def not_finite(variant: Variant, terms: np.ndarray) -> InputError:
 
 
 def _trace_failure(reward_fn: FunctionType, step: RewardStep, functions: list[FunctionType]) -> tuple[str, str]:
-    """Run the function again in Python. Return what it did, in words, and the first line that raised or overflowed."""
+    """Rerun a failed `reward_fn` in plain Python, to find the first line that raised or gave NaN or infinity.
+
+    Return a description of the outcome, such as "returned NaN", and that line.
+    """
     user_files = {each.__code__.co_filename for each in functions}
     latest_line = (reward_fn.__code__.co_filename, reward_fn.__code__.co_firstlineno)
     blamed_lines = []

@@ -11,7 +11,10 @@ from tradesim.engine.types import Variant
 
 
 class RewardStep(NamedTuple):
-    """The step that a `reward_fn` is given. Each field is a float, and money is a fraction of the decision's equity."""
+    """The argument of a user's `reward_fn`, which describes one step of the account.
+
+    Every field is a float. Costs, turnover and exposure are fractions of the equity at the start of the step.
+    """
 
     bar_return: float  # of the account, after costs
     market_return: float  # from close to close; in a portfolio, the symbols' mean
@@ -28,7 +31,10 @@ class RewardStep(NamedTuple):
 
 
 def as_parts(value: Any) -> tuple[float, float]:
-    """Return a `reward_fn`'s result as a term's two parts: one to be squashed, and one to be paid as it is."""
+    """Return a `reward_fn`'s result as a pair: a part to be bounded by tanh, and a part to be added unchanged.
+
+    A single number becomes `(0, value)`.
+    """
     return value if isinstance(value, tuple) else (0.0, value)
 
 
@@ -40,9 +46,10 @@ def _compile_as_parts(value: Any) -> Any:
 
 
 def call_reward_fn(variant: Variant, step: RewardStep) -> tuple[float, float]:
-    """Return the two parts of the user's reward for a step. The second is NaN if the function raises.
+    """Call the user's `reward_fn`, and return its reward as a part to be bounded by tanh and a part to add as is.
 
-    This body runs only in the CUDA simulator. The CPU's version is below, and the GPU's is in `cuda.py`.
+    The second part is NaN if the function raises. This Python body runs only in Numba's CUDA simulator; compiled code
+    uses the CPU overload below or the GPU overload in `cuda.py`.
     """
     try:
         return as_parts(vars(type(variant))["reward_fn"](step))
@@ -52,9 +59,9 @@ def call_reward_fn(variant: Variant, step: RewardStep) -> tuple[float, float]:
 
 @overload(call_reward_fn, jit_options=RULE_OPTIONS, strict=False, target="cpu")
 def _compile_call_for_cpu(variant: Any, step: Any) -> Any:
-    """Return the CPU's version of `call_reward_fn`.
+    """Return the CPU implementation of `call_reward_fn`, which calls the user's reward function.
 
-    It catches exceptions, since one on a worker thread would be lost, with the rest of that thread's envs.
+    An exception becomes a NaN reward. If it were not caught, a worker thread would silently skip its remaining envs.
     """
     reward_fn: Any = getattr(variant.instance_class, "reward_fn", None)
     if reward_fn is None:

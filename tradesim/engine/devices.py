@@ -39,16 +39,17 @@ class DeviceChoice(NamedTuple):
 
 
 class Unusable(NamedTuple):
-    """Why no GPU can be used, and whether the machine has one all the same."""
+    """The reason that no GPU can be used, and whether a GPU is nevertheless present."""
 
     reason: str
     gpu_present: bool
 
 
 def select_device(asked: str, needs_torch: bool = False, legs: int = MIN_LEGS) -> DeviceChoice:
-    """Return the device for a batch, given the setting "auto", "cpu" or "cuda". `legs` is its envs times their symbols.
+    """Return the device to run a batch of envs on, and the reason, given the setting "auto", "cpu" or "cuda".
 
-    A GPU is chosen only after it has passed a short parity check against the CPU.
+    `legs` is the batch's size: the number of envs times the symbols in each. A GPU is chosen only after a short test
+    shows that its results match the CPU's.
     """
     if asked == "cpu":
         return DeviceChoice("cpu", "asked for")
@@ -122,7 +123,7 @@ def _first_differing_buffer(on_cpu: Batch, on_device: Batch) -> str | None:
 
 @cache
 def _gpu_problem() -> Unusable | None:
-    """Return why no GPU can run the step, or None if one has passed the parity check."""
+    """Return why no GPU can run the simulator, or None if a GPU's results match the CPU's in a short test."""
     try:
         importlib.metadata.version("numba-cuda")
     except importlib.metadata.PackageNotFoundError:

@@ -1,6 +1,6 @@
-"""Runs one env's episodes: random starts, checks of the action, termination, truncation and autoreset.
+"""Runs one env's episodes: random starts, action validation, termination, truncation and autoreset.
 
-These are the same for single symbols and portfolios. An `AccountKind` supplies the rest.
+This logic is shared by single-symbol and portfolio envs. An `AccountKind` supplies the functions that differ.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,10 @@ _LOW_32_BITS = 0xFFFFFFFF
 
 
 class AccountKind(NamedTuple):
-    """The rules by which an env works on one kind of account.
+    """The functions that differ between a single-symbol env and a portfolio env.
 
-    They pass each other the env's `books`, which is whatever that kind keeps outside the ledger during a step.
+    They pass each other `books`: any account state that is held in local variables during a step, and not in the state
+    array.
     """
 
     accepts: Callable[..., bool]  # (market, actions, env): whether the env's action is valid
@@ -29,7 +30,7 @@ class AccountKind(NamedTuple):
 
 
 class EnvRules(NamedTuple):
-    """The rules that a launcher runs for each env."""
+    """The functions that step, reset and validate one env, which the CPU and GPU kernels call for each env."""
 
     step: Callable[..., None]
     reset: Callable[..., None]
@@ -37,7 +38,7 @@ class EnvRules(NamedTuple):
 
 
 def make_env_rules(kind: AccountKind) -> EnvRules:
-    """Return the rules that step, reset and check one env that has this kind of account."""
+    """Return the functions that step, reset and validate one env, for a single-symbol or a portfolio account."""
     accepts, restart, start_step, advance, publish = kind
 
     @rule
@@ -51,7 +52,7 @@ def make_env_rules(kind: AccountKind) -> EnvRules:
     def reset(
         variant: Variant, env: int, market: Market, spans: Array, requests: Array, state: State, out: Output
     ) -> None:
-        """Start a new episode in the env, if its request asks for one."""
+        """Start a new episode in the env, unless its entry in `requests` is `Request.KEEP`."""
         if requests[env] != Request.KEEP:
             account = _draw_episode(env, market, spans, requests[env] == Request.RESTART_STAGGERED, state.cursor)
             publish(variant, env, market, restart(env, account, state), False, state, out)
@@ -67,7 +68,7 @@ def make_env_rules(kind: AccountKind) -> EnvRules:
         state: State,
         out: Output,
     ) -> None:
-        """Step the env by one bar and write its outputs, except the reward, which the launcher sums afterwards."""
+        """Step one env by one bar and write its outputs. The caller then sums the reward's terms into the reward."""
         cursor = state.cursor
         books = start_step(env, state, out)
         fault = find_fault(env, market, autoreset, actions, cursor)
@@ -104,7 +105,7 @@ def make_env_rules(kind: AccountKind) -> EnvRules:
 
 @rule
 def _hash32(x: int) -> int:
-    """Return a 32-bit hash. No product passes 63 bits, so Python, the CPU and the GPU all get the same value."""
+    """Return a 32-bit hash of `x`. Its products never overflow int64, so Python, the CPU and the GPU all agree."""
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_32_BITS
     x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32_BITS
     return x ^ (x >> 15)
@@ -121,7 +122,10 @@ def _random_below(cursor: Array, env: int, count: int) -> int:
 
 @rule
 def _draw_episode(env: int, market: Market, spans: Array, staggered: bool, cursor: Array) -> Account:
-    """Move the env's cursor to a random start, and return the new episode's opening account."""
+    """Pick a random symbol and start bar for the env's next episode, and return its new, cash-only account.
+
+    The choice is written to `cursor`. With `staggered`, the episode's length is random too.
+    """
     span = spans[_random_below(cursor, env, spans.size)]
     rules = market.rules[span.symbol]
     row = span.first + _random_below(cursor, env, span.starts)
@@ -135,7 +139,7 @@ def _draw_episode(env: int, market: Market, spans: Array, staggered: bool, curso
 
 @rule
 def _report_fault(env: int, fault: Fault, out: Output) -> None:
-    """Leave a fault for the host to raise when it next looks, since a kernel cannot raise."""
+    """Record an env's error code in `out.fault` for Python code to raise later, since a kernel cannot raise."""
     if fault != Fault.NONE:
         out.fault[1] = env  # first, so that the host never sees a fault without its env
         out.fault[0] = fault

@@ -1,7 +1,7 @@
-"""The fills that happen between a close and the next open: a dividend, a roll, or the end of a session.
+"""Makes the fills for events between a close and the next open: a dividend, a futures roll, or a session's end.
 
-Prices are adjusted, so none of these leaves a gap in them. A dividend or a roll changes how many adjusted units the
-same real units make, and the difference is settled in cash at the close.
+Prices are back-adjusted, so dividends and rolls leave no gap in them. Instead, they change the number of adjusted units
+that a holding amounts to, and the difference is settled in cash at the close.
 """
 
 from tradesim.compiler.jit import rule
@@ -14,7 +14,10 @@ from tradesim.engine.types import Event, Fill, Leg, Market, Reason, Variant
 
 @rule
 def event_fill(variant: Variant, market: Market, leg: Leg) -> Fill:
-    """Return the fill that an event gives an open position at the decision's close. Its reason is NONE if none does."""
+    """Return the fill that a dividend, a futures roll or a session's end causes in a position before the next open.
+
+    The fill is priced at the current close. Its reason is `Reason.NONE` if there is no such event.
+    """
     rules = rules_of(market, leg)
     held = leg.position.units
     close = market.bars[leg.row].close

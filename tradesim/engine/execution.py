@@ -1,7 +1,7 @@
-"""The simulated venue, which turns an order into a fill.
+"""The simulated exchange, which turns an order into a fill without changing the account.
 
-It decides how much fills and at what quote, under limit orders, the volume cap, locked prices and a cash account's
-budget. It then adds the costs. It never changes the account.
+It decides how much fills and at what price, allowing for limit prices, the cap on volume, daily price limits and the
+cash available. It then adds the trading costs.
 """
 
 import math
@@ -21,7 +21,7 @@ PRICE_TOLERANCE = 1e-12  # as a fraction of the price
 
 
 class Match(NamedTuple):
-    """How much of an order the market takes, and at what quote, before costs."""
+    """How much of an order fills, and at what market price, before trading costs are added."""
 
     units_after: float  # the position afterwards
     quote: float
@@ -32,10 +32,10 @@ class Match(NamedTuple):
 
 @rule
 def execute(variant: Variant, market: Market, leg: Leg, order: Order, budget: float, collateral: float) -> Fill:
-    """Return the fill that a sized order gets in the bar after its decision.
+    """Simulate an order for a known number of units in the next bar, and return its fill, with costs.
 
-    `budget` is the most that a cash account may spend. `collateral` is the cash that backs the position: a margin call
-    or a stop may close it before the price reaches a limit order.
+    `budget` is the most that a cash account may spend. `collateral` is the cash that backs the position, which is
+    needed to tell whether a margin call closes the position before a limit order's price is reached.
     """
     return _add_costs(variant, market, leg, order.reason, _match(variant, market, leg, order, budget, collateral))
 
@@ -48,7 +48,10 @@ def execute_exit(variant: Variant, market: Market, leg: Leg, order: Order) -> Fi
 
 @rule
 def is_limit_order(order: Order, rules: Rules) -> bool:
-    """Return whether the order is placed as a limit order. One that only reduces risk must fill, so it never is."""
+    """Return whether this is a limit order: only the policy's own orders can be, and only if `limit_bps` is set.
+
+    Automatic resizes and forced exits must fill, so they are always market orders.
+    """
     return order.reason == Reason.ORDER and rules.uses_limits != 0
 
 
@@ -61,7 +64,7 @@ def cash_needed(variant: Variant, market: Market, leg: Leg, size: float, is_limi
 
 @rule
 def _add_costs(variant: Variant, market: Market, leg: Leg, reason: Reason, match: Match) -> Fill:
-    """Return the fill for a match, with its price after spread, slippage and impact, and its fee."""
+    """Return the `Fill` for a matched order, adding its fee and moving its price by spread, slippage and impact."""
     held = leg.position.units
     units = match.units_after - held
     size = abs(units)
@@ -78,7 +81,7 @@ def _add_costs(variant: Variant, market: Market, leg: Leg, reason: Reason, match
 
 @rule
 def _match(variant: Variant, market: Market, leg: Leg, order: Order, budget: float, collateral: float) -> Match:
-    """Return how much of an order fills in the next bar, and at what quote."""
+    """Return how much of an order fills in the next bar, and at what price before costs."""
     rules = rules_of(market, leg)
     held = leg.position.units
     quote = market.bars[leg.row + 1].open
@@ -119,14 +122,14 @@ def _within_volume_cap(variant: Variant, market: Market, leg: Leg, size: float, 
     """Return how many of these units the next bar's volume allows."""
     extras = market.extras[leg.row + 1]
     cap = extras.volume_cap
-    if is_limit:  # only those who trade against it can fill it
+    if is_limit:  # a resting order cannot fill more than the bar's whole volume
         cap = min(cap, extras.volume)
     return whole_lots(variant, market, leg, cap) if cap < size else size
 
 
 @rule
 def _limit_price(variant: Variant, market: Market, leg: Leg, side: float) -> float:
-    """Return the limit of a buy order (`side` 1) or a sell order (−1), which is set from the decision's close."""
+    """Return the limit price of a buy (`side` 1) or a sell (−1): `limit_bps` better than the current close."""
     close = market.bars[leg.row].close
     limit = close - side * abs(close) * rules_of(market, leg).limit_offset
     return round_to_tick(variant, market, leg, limit, -side)
@@ -157,7 +160,7 @@ def _affordable_size(variant: Variant, market: Market, leg: Leg, size: float, is
 def _match_limit(
     variant: Variant, market: Market, leg: Leg, side: float, collateral: float
 ) -> tuple[bool, float, bool]:
-    """Return whether a limit order fills in the next bar, its quote, and whether it fills after the open."""
+    """Return whether a limit order fills in the next bar, its pre-cost price, and whether it fills after the open."""
     rules = rules_of(market, leg)
     row = leg.row + 1
     bar = market.bars[row]

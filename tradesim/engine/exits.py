@@ -1,8 +1,8 @@
-"""The risk limits that force a position to close: stops, take-profit, margin, ruin and the drawdown limit.
+"""The risk limits that force a position to close: stops, take-profit, margin, bankruptcy and the drawdown limit.
 
-Inside a bar, prices are multiplied by the position's side. Lower is then always worse, and one rule serves longs and
-shorts. `collateral` is the cash that backs a position. It is infinite for a portfolio's leg, which has no margin call
-of its own.
+Within a bar, prices are multiplied by +1 for a long and −1 for a short. A lower value is then always worse, so the same
+code serves both. `collateral` is the cash that backs a position. It is infinite for a position in a portfolio, where
+margin is checked on the whole account.
 """
 
 import math
@@ -17,7 +17,10 @@ LEVEL_TOLERANCE = 1e-12  # as a fraction of the level
 
 @rule
 def size_exit(variant: Variant, market: Market, leg: Leg, collateral: float, peak: float) -> Order:
-    """Return the order that a risk limit or the session's end forces in the next bar, or one with reason NONE."""
+    """Return the closing order that a stop, another risk limit or the session's end forces in the next bar.
+
+    The order's reason is `Reason.NONE` if nothing forces an exit. `peak` is the account's highest equity so far.
+    """
     rules = rules_of(market, leg)
     row = leg.row + 1
     units = leg.position.units
@@ -52,7 +55,10 @@ def breaches_drawdown_limit(equity: float, peak: float, rules: Rules) -> bool:
 
 @rule
 def exits_at_open(collateral: float, position: Position, target: float, bar: Bar, rules: Rules) -> bool:
-    """Return whether the bar opens past an exit level of a position that `target` would keep, at any size."""
+    """Return whether the bar's open triggers the position's stop, take-profit or margin call.
+
+    It is false if the new `target` position is flat or on the other side, since that order closes the position anyway.
+    """
     if not position.units * target > 0.0:
         return False
     reason, _ = _exit_in_bar(collateral, position, bar, True, rules)
@@ -61,7 +67,10 @@ def exits_at_open(collateral: float, position: Position, target: float, bar: Bar
 
 @rule
 def exit_preempts_order(variant: Variant, market: Market, leg: Leg, target: float, collateral: float) -> bool:
-    """Return whether a forced exit at the next open cancels an order for `target` that would keep the position."""
+    """Return whether a stop, take-profit or margin call at the next open cancels the order for `target`.
+
+    Only an order that would stay on the same side, long or short, is cancelled.
+    """
     rules = rules_of(market, leg)
     bar = market.bars[leg.row + 1]
     return is_on(Group.EXITS, variant, rules) and exits_at_open(collateral, leg.position, target, bar, rules)
@@ -69,7 +78,7 @@ def exit_preempts_order(variant: Variant, market: Market, leg: Leg, target: floa
 
 @rule
 def exits_before_limit(collateral: float, position: Position, bar: Bar, limit: float, rules: Rules) -> bool:
-    """Return whether a forced exit may have closed the position before the price came to an order's limit."""
+    """Return whether a stop, take-profit or margin call may close the position before its limit order fills."""
     if position.units == 0.0:
         return False
     # Prices beyond the limit surely came later.
@@ -83,9 +92,10 @@ def exits_before_limit(collateral: float, position: Position, bar: Bar, limit: f
 
 @rule
 def bar_after_trade(market: Market, leg: Leg) -> Bar:
-    """Return the part of the next bar that comes after the leg's trade. That is all of it, except after a limit order.
+    """Return the next bar's prices from the time that the symbol's order fills, for checking stops against.
 
-    The extreme on the far side from the limit may have come before the fill, so it can trigger no take-profit.
+    This is the whole bar, unless a limit order filled after the open. Then the bar's high (for a buy) or low (for a
+    sell) may have come before the fill, so it is left out unless it is the position's worst price.
     """
     record = market.bars[leg.row + 1]
     bar = Bar(record.open, record.high, record.low, record.close, record.vol, record.scale)
@@ -98,9 +108,10 @@ def bar_after_trade(market: Market, leg: Leg) -> Bar:
 
 @rule
 def _part_of_bar(bar: Bar, start: float, end: float, units: float, known_price: float) -> Bar:
-    """Return the part of a bar from the price `start` to the price `end`, which is known to include `known_price`.
+    """Return a `Bar` for the part of `bar` that opens at the price `start` and closes at the price `end`.
 
-    It is also taken to include the bar's worst price for a position of these units, which may have come at any time.
+    Its range includes `known_price`. To be pessimistic, it also includes the full bar's worst price for a position of
+    `units`, since the timing of that price is unknown.
     """
     worst = bar.low if units > 0.0 else bar.high
     high = max(start, end, known_price, worst)
@@ -110,7 +121,10 @@ def _part_of_bar(bar: Bar, start: float, end: float, units: float, known_price: 
 
 @rule
 def _limit_breached(collateral: float, position: Position, peak: float, bar: Bar, rules: Rules) -> tuple[Reason, float]:
-    """Return the first limit breached in this bar and its quote, counting the account's own limits at the close."""
+    """Return the first risk limit that this bar triggers, or `Reason.NONE`, and the exit price before costs.
+
+    Stops, take-profit and margin are checked within the bar. The account's drawdown limit is checked at the close.
+    """
     reason = Reason.NONE
     quote = bar.open
     if position.units != 0.0:
@@ -128,7 +142,10 @@ def _limit_breached(collateral: float, position: Position, peak: float, bar: Bar
 def _exit_in_bar(
     collateral: float, position: Position, bar: Bar, open_only: bool, rules: Rules
 ) -> tuple[Reason, float]:
-    """Return which stop, take-profit or margin call closes the position in this bar, or NONE, and at what quote."""
+    """Return which stop, take-profit or margin call closes the position in this bar, or NONE, and the exit price.
+
+    With `open_only`, only the bar's opening price is checked.
+    """
     side = math.copysign(1.0, position.units)
     open_ = side * bar.open
     worst = min(side * bar.low, side * bar.high)
@@ -156,7 +173,10 @@ def _exit_in_bar(
 
 @rule
 def _loss_level(collateral: float, position: Position, best: float, rules: Rules) -> tuple[Reason, float]:
-    """Return the first exit that a worsening price meets, and its level."""
+    """Return which exit a losing position hits first (a stop, a margin call or bankruptcy), and at what price.
+
+    That price and `best`, the best price since entry, are both negated for a short.
+    """
     reason = Reason.RUIN
     level = -collateral / (abs(position.units) * rules.multiplier)
     if rules.maintenance_margin > 0.0:
@@ -181,7 +201,11 @@ def _trailing_level(best: float, rules: Rules) -> float:
 
 @rule
 def _distance_from_entry(position: Position, fraction: float, atrs: float) -> float:
-    """Return the smaller of a fraction of the entry price and a number of ATRs, or infinity if both are off."""
+    """Return the distance in price from a position's entry to its stop or take-profit.
+
+    It is the smaller of `fraction` of the entry price and `atrs` times the ATR at entry. Either is ignored if it is 0,
+    and the distance is infinite if both are.
+    """
     by_price = abs(position.entry_price) * fraction
     by_atr = position.entry_atr * atrs
     return min(by_price if fraction > 0.0 else math.inf, by_atr if by_atr > 0.0 else math.inf)
@@ -189,8 +213,8 @@ def _distance_from_entry(position: Position, fraction: float, atrs: float) -> fl
 
 @rule
 def _is_at_or_below(price: float, level: float) -> bool:
-    """Return whether the price has reached the level. A stop worked out as 94.99999999999999 is hit by a low of 95.
+    """Return whether `price <= level`, with a tolerance so that a low of 95 hits a stop at 94.99999999999999.
 
-    A level of minus infinity makes the sum NaN, so it is never reached.
+    A level of minus infinity is never reached.
     """
     return price <= level + LEVEL_TOLERANCE * abs(level)

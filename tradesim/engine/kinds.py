@@ -7,5 +7,5 @@ from tradesim.engine.types import Variant
 
 
 def env_rules(variant: Variant) -> EnvRules:
-    """Return the rules that step, reset and check one env of this variant."""
+    """Return the functions that step, reset and validate one env: a portfolio's or a single symbol's, by `variant`."""
     return PORTFOLIO_ENV if variant.portfolio else SINGLE_ENV

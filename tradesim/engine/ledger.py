@@ -1,7 +1,7 @@
-"""Stores an account between steps as a ledger, which is one row of floats.
+"""Stores an account's state between steps as one row of floats, called a ledger.
 
-A ledger has the `Account`, and then each leg's `Position` and `LegState`. A single-symbol account needs no `LegState`,
-so its ledger ends after its one `Position`.
+A portfolio's ledger holds the `Account` fields, and then each symbol's `Position` and `LegState`. A single-symbol
+account's ledger holds the `Account` and one `Position`.
 """
 
 import math
@@ -13,9 +13,9 @@ from tradesim.engine.types import Account, Array, Position, Variant
 
 
 class LegState(NamedTuple):
-    """What a portfolio keeps of a leg between steps, beside its `Position`."""
+    """A portfolio's per-symbol state besides the `Position`: the open trade's cash balance, and any pending order."""
 
-    segment_cash: float  # plus the position's value, this is the equity as the segment began plus the leg's profit
+    segment_cash: float  # the equity when the open trade began, plus its profit, less the position's value
     pending_weight: float  # the weight of an order that waits for the symbol's next open; NaN if there is none
 
 
@@ -34,18 +34,18 @@ _read_position = row_reader(_POSITION_WIDTH)
 
 
 def ledger_width(symbols: int | None = None) -> int:
-    """Return the length of the ledger of a portfolio of so many symbols or, given none, of a single-symbol account."""
+    """Return how many floats store an account: a portfolio of `symbols` symbols, or a single-symbol one if None."""
     return len(LEDGER_FIELDS) if symbols is None else _ACCOUNT_WIDTH + symbols * _LEG_WIDTH
 
 
 def legs_of(ledger: Array) -> Array:
-    """Return a view of a portfolio's ledger that has a row of `LEG_FIELDS` for each leg."""
+    """Return the per-symbol part of a portfolio's state array, as a view of shape (symbols, len(LEG_FIELDS))."""
     return ledger[_ACCOUNT_WIDTH:].reshape(-1, _LEG_WIDTH)
 
 
 @rule
 def open_ledger(account: Account, ledger: Array) -> None:
-    """Write this account into a ledger of either kind, with no positions and no pending orders."""
+    """Initialise an account's state array (`ledger`) with this account, no positions and no pending orders."""
     store_account(account, ledger)
     for column in range(_ACCOUNT_WIDTH, ledger.size):
         ledger[index(column)] = 0.0
@@ -55,33 +55,33 @@ def open_ledger(account: Account, ledger: Array) -> None:
 
 @rule
 def load_account(ledger: Array) -> Account:
-    """Return the account in a ledger of either kind."""
+    """Return the `Account` (cash, equity and their statistics) that is stored in an account's state array."""
     return Account(*_read_account(ledger, 0))
 
 
 @rule
 def store_account(account: Account, ledger: Array) -> None:
-    """Write the account into a ledger of either kind, and leave its positions as they are."""
+    """Write the `Account` fields into an account's state array, and leave the positions in that array unchanged."""
     for column, value in enumerate(account[:]):
         ledger[column] = value
 
 
 @rule
 def load_position(ledger: Array, leg: int) -> Position:
-    """Return the position of one of a ledger's legs. A single-symbol account has only leg 0."""
+    """Return the `Position` of symbol number `leg` from an account's state array. Use 0 for a single-symbol account."""
     return Position(*_read_position(ledger, index(_ACCOUNT_WIDTH + leg * _LEG_WIDTH)))
 
 
 @rule
 def load_leg_state(ledger: Array, symbol: int) -> LegState:
-    """Return what a portfolio's ledger keeps of a symbol beside its position."""
+    """Return a symbol's `LegState` (its open trade's cash and its pending order) from a portfolio's state array."""
     start = index(_ACCOUNT_WIDTH + symbol * _LEG_WIDTH) + _POSITION_WIDTH
     return LegState(ledger[start], ledger[start + 1])
 
 
 @rule
 def store_leg(position: Position, state: LegState, ledger: Array, symbol: int) -> None:
-    """Write a symbol's position and state into a portfolio's ledger."""
+    """Write a symbol's `Position` and `LegState` into a portfolio's state array."""
     start = index(_ACCOUNT_WIDTH + symbol * _LEG_WIDTH)
     for column, value in enumerate(position[:] + state[:]):
         ledger[index(start + column)] = value
@@ -89,20 +89,23 @@ def store_leg(position: Position, state: LegState, ledger: Array, symbol: int) -
 
 @rule
 def load_single(ledgers: Array, row: int) -> tuple[Account, Position]:
-    """Return the account and the position in one row of a table of single-symbol ledgers."""
+    """Return the `Account` and `Position` stored in `ledgers[row]`, the state of one single-symbol account."""
     return load_account(ledgers[row]), load_position(ledgers[row], 0)
 
 
 @rule
 def store_single(account: Account, position: Position, ledgers: Array, row: int) -> None:
-    """Write an account and its position into one row of a table of single-symbol ledgers."""
+    """Write an `Account` and its `Position` into `ledgers[row]`, the state of one single-symbol account."""
     for column, value in enumerate(account[:] + position[:]):
         ledgers[row, column] = value
 
 
 @rule
 def update_single(variant: Variant, account: Account, position: Position, ledgers: Array, row: int) -> None:
-    """Overwrite one row of a table of single-symbol ledgers, but skip the columns that this kernel never changes."""
+    """Write a single-symbol account and its position into `ledgers[row]`, skipping columns that cannot have changed.
+
+    Those are the columns that only optional rules use, when `variant` has no such rules compiled in.
+    """
     for column, value in enumerate(account[:] + position[:]):
         if variant.groups or not _OPTIONAL_COLUMNS >> column & 1:
             ledgers[row, column] = value

@@ -1,6 +1,7 @@
-"""Makes and updates the immutable tuples that the step passes between its stages: legs, positions, orders and fills.
+"""Builds and updates the immutable tuples that a simulation step works on: positions, orders, fills and legs.
 
-Compiled code has no `_replace`, so each `with_` function here stands in for it.
+A `Leg` is one symbol's position, order and transactions during one step. Numba does not support `NamedTuple._replace`,
+so the `with_` functions here take its place.
 """
 
 import math
@@ -18,7 +19,7 @@ def flat_position() -> Position:
 
 @rule
 def with_segment(held: Position, start_equity: float, bars_held: float) -> Position:
-    """Return the position with another starting equity and age for its open segment."""
+    """Return a copy of the position with a new starting equity and bar count for its current trade."""
     return Position(held.target, held.units, start_equity, bars_held, held.entry_price, held.best_price, held.entry_atr)
 
 
@@ -36,7 +37,7 @@ def no_fill(unfilled: float) -> Fill:
 
 @rule
 def with_unfilled(fill: Fill, unfilled: float) -> Fill:
-    """Return the fill with another share of its order left unfilled."""
+    """Return a copy of the fill with `unfilled`, the fraction of its order that did not fill, replaced."""
     reason, units, price, quote, fee, slippage, units_after, after_open, _ = fill
     return Fill(reason, units, price, quote, fee, slippage, units_after, after_open, unfilled)
 
@@ -56,13 +57,19 @@ def no_transaction(unfilled: float) -> Transaction:
 
 @rule
 def keeps_segment(reason: Any) -> Any:
-    """Return whether a fill for this reason, or each in an array of reasons, leaves the position's segment open."""
+    """Return whether a fill with this reason continues the current trade: a dividend, a futures roll or a resize.
+
+    `reason` may also be an array.
+    """
     return (reason > Reason.ORDER) & (reason <= Reason.RESIZE)
 
 
 @rule
 def new_leg(symbol: int, row: int, target: float, position: Position) -> Leg:
-    """Return a leg at the start of a step, with an unsized order for the target decided at this row's close."""
+    """Return one symbol's working state (a `Leg`) for a new step, with an order for the `target` position.
+
+    `row` is the bar at whose close the target was chosen. The order's number of units is not yet set.
+    """
     order = Order(Reason.ORDER, target, math.nan, math.nan)
     nothing = no_transaction(0.0)
     return Leg(symbol, row, order, position, nothing, 0.0, nothing, 0.0, nothing)
@@ -70,43 +77,43 @@ def new_leg(symbol: int, row: int, target: float, position: Position) -> Leg:
 
 @rule
 def rules_of(market: Market, leg: Leg) -> Rules:
-    """Return the settings of the leg's symbol."""
+    """Return the trading settings, such as fees and stops, of the symbol `leg.symbol`."""
     return market.rules[leg.symbol]
 
 
 @rule
 def with_position(leg: Leg, position: Position) -> Leg:
-    """Return the leg with another position."""
+    """Return a copy of one symbol's step state, `leg`, with its position replaced."""
     return Leg(leg.symbol, leg.row, leg.order, position, leg.event, leg.carry, leg.trade, leg.funding, leg.exit)
 
 
 @rule
 def with_event(leg: Leg, event: Transaction, position: Position) -> Leg:
-    """Return the leg with its dividend, roll or early session end, and the position that this leaves."""
+    """Return a copy of `leg` that records a dividend, futures roll or session-end sale, and the resulting position."""
     return Leg(leg.symbol, leg.row, leg.order, position, event, leg.carry, leg.trade, leg.funding, leg.exit)
 
 
 @rule
 def with_trade(leg: Leg, trade: Transaction, position: Position) -> Leg:
-    """Return the leg with the result of its order, and the position that this leaves."""
+    """Return a copy of one symbol's step state, `leg`, that records its order's trade and the resulting position."""
     return Leg(leg.symbol, leg.row, leg.order, position, leg.event, leg.carry, trade, leg.funding, leg.exit)
 
 
 @rule
 def with_exit(leg: Leg, exit_: Transaction) -> Leg:
-    """Return the leg with its forced exit, which always leaves it flat."""
+    """Return a copy of one symbol's step state, `leg`, that records a forced exit and has no position."""
     return Leg(leg.symbol, leg.row, leg.order, flat_position(), leg.event, leg.carry, leg.trade, leg.funding, exit_)
 
 
 @rule
 def with_financing(leg: Leg, carry: float, funding: float) -> Leg:
-    """Return the leg with the carry and the funding that it has paid in this step."""
+    """Return a copy of `leg` that records the step's borrow fees and interest (`carry`) and its funding payment."""
     return Leg(leg.symbol, leg.row, leg.order, leg.position, leg.event, carry, leg.trade, funding, leg.exit)
 
 
 @rule
 def total_costs(leg: Leg) -> float:
-    """Return all the fees, slippage, carry and funding that the leg has paid in this step."""
+    """Return the fees, slippage, borrowing costs and funding that one symbol's position has paid in this step."""
     trading = leg.trade.fill.fee + leg.trade.fill.slippage + leg.exit.fill.fee + leg.exit.fill.slippage
     return trading + leg.carry + leg.funding + leg.event.fill.fee + leg.event.fill.slippage
 

@@ -1,4 +1,4 @@
-"""What a policy observes of the market and its account, and the target that its action stands for."""
+"""Builds a policy's observation of the market and its account, and decodes its action into a target position."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ BOX_TOLERANCE = 1e-6  # of a continuous action's range, whose bounds Gymnasium r
 
 
 class Snapshot(NamedTuple):
-    """An account at a bar's close, with everything that an account feature may read."""
+    """An account's state at a bar's close, from which the account features of the observation are computed."""
 
     account: Account
     position: Position
@@ -25,32 +25,32 @@ class Snapshot(NamedTuple):
 
 @rule
 def position(now: Snapshot) -> float:
-    """Return the target that is held, scaled so that the largest possible one is 1."""
+    """Return the current target position as an observation feature, scaled so that the largest allowed one is 1."""
     return now.position.target * now.rules.position_scale
 
 
 @rule
 def segment_return(now: Snapshot) -> float:
-    """Return the return since the current target was taken, in units of the move that chance would make."""
+    """Return the current trade's return so far, divided by per-bar volatility × √(bars held), and clipped."""
     move = segment_move(now.position, now.account.equity, now.bar.scale)
     return min(max(move, -FEATURE_LIMIT), FEATURE_LIMIT)
 
 
 @rule
 def segment_age(now: Snapshot) -> float:
-    """Return how long the current target has been held, on a scale from 0 to 1."""
+    """Return how long the current position has been held, scaled to [0, 1): 0.5 means `HALF_AGE_BARS` bars."""
     return now.position.bars_held / (now.position.bars_held + HALF_AGE_BARS)
 
 
 @rule
 def listed(now: Snapshot) -> float:
-    """Return 1, which marks a symbol that can be held. One that cannot is observed as all zeros."""
+    """Return 1, the observation feature that marks a listed symbol. An unlisted symbol's observation is all zeros."""
     return 1.0
 
 
 @rule
 def rebalances(now: Snapshot) -> float:
-    """Return 1 if a portfolio's decision at this close would be carried out, and otherwise 0."""
+    """Return 1 if the portfolio rebalances at this close, and 0 if the policy's action will be ignored."""
     return 1.0 if now.rebalances else 0.0
 
 
@@ -61,14 +61,14 @@ def _scaled_drawdown(depth: float, now: Snapshot) -> float:
 
 @rule
 def drawdown(now: Snapshot) -> float:
-    """Return how far equity is below its peak, in tens of volatility units."""
+    """Return the current fractional drawdown divided by 10 × (ATR / close), as an observation feature."""
     depth = 1.0 - now.account.equity / now.account.peak if now.account.peak > 0.0 else 1.0
     return _scaled_drawdown(depth, now)
 
 
 @rule
 def worst_drawdown(now: Snapshot) -> float:
-    """Return the episode's worst drawdown so far, in tens of volatility units."""
+    """Return the episode's worst fractional drawdown divided by 10 × (ATR / close), as an observation feature."""
     return _scaled_drawdown(now.account.worst_drawdown, now)
 
 
@@ -131,5 +131,5 @@ def is_action(market: Market, rules: Rules, action: float) -> bool:
 
 @rule
 def decode(market: Market, rules: Rules, action: float) -> float:
-    """Return the target that a valid action stands for."""
+    """Return the target position for a valid action: the action itself if continuous, or else the one it indexes."""
     return action if rules.continuous else market.positions[index(int(action))]

@@ -1,4 +1,4 @@
-"""Packs bars and settings into the arrays of a `Market`, which the step reads."""
+"""Converts bars and settings into the arrays of a `Market`, which the compiled simulator reads."""
 
 import math
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ def bar_table(panel: Panel) -> np.ndarray:
 
 
 def extra_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
-    """Return a `BarExtras` record for each row of the panel, or one unread record if no symbol needs them."""
+    """Return a `BarExtras` record (spread, volume, funding and so on) for each bar, or one dummy if none is needed."""
     contracts = [settings.contract(symbol) for symbol in panel.symbols]
     if not any(_has_extras(panel, settings, contract) for contract in contracts):
         return np.zeros(1, record_type(BarExtras))
@@ -87,9 +87,10 @@ def _target_leverage(volatility: np.ndarray, settings: MarketSettings) -> np.nda
 
 
 def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSettings) -> None:
-    """Multiply the bars' volatility units by `vol_target`'s leverage, in place.
+    """Multiply each bar's volatility (ATR over close) by the leverage that `vol_target` applies, in place.
 
-    Rewards and account features are measured in the volatility of the position, which `vol_target` evens out.
+    Rewards and account features are divided by this volatility, so it must be that of the leveraged position, and not
+    that of the price.
     """
     cap = math.inf if settings.portfolio else settings.leverage_cap * settings.position_scale
     leverage = np.minimum(extras["leverage"], cap)
@@ -100,7 +101,11 @@ def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSett
 def calendar_tables(
     panel: Panel, settings: MarketSettings, ready: list[int], patience: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return `Market.rows` and `Market.calendar`. Each symbol can be held from the row at which it is `ready`."""
+    """Return a portfolio's table of each symbol's latest bar at each time, and a `CalendarTime` for each time.
+
+    A symbol can be held from its row in `ready`, and counts as delisted once its data ends more than `patience` bars
+    early. Without a portfolio, both arrays are dummies.
+    """
     if not settings.portfolio:
         return np.zeros((1, 1), np.int32), np.zeros(1, record_type(CalendarTime))
     rows = panel.calendar.latest_rows(panel, ready, patience)
@@ -108,7 +113,10 @@ def calendar_tables(
 
 
 def calendar_table(panel: Panel, settings: MarketSettings, rows: np.ndarray) -> np.ndarray:
-    """Return a `CalendarTime` record for each time in a portfolio's calendar, given its `Market.rows`."""
+    """Return the number of listed symbols, the rebalance flag and the interest at each of a portfolio's timestamps.
+
+    `rows` holds each symbol's latest bar at each timestamp, or −1 while the symbol cannot be held.
+    """
     calendar = np.zeros(len(rows), record_type(CalendarTime))
     calendar["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
     if isinstance(settings.rebalance, str):
@@ -120,13 +128,16 @@ def calendar_table(panel: Panel, settings: MarketSettings, rows: np.ndarray) -> 
 
 
 def action_table(settings: MarketSettings) -> np.ndarray:
-    """Return the target of each discrete action, or the two bounds of a continuous action."""
+    """Return the target position of each discrete action, or the lowest and highest target of a continuous one."""
     positions = settings.positions
     return np.array(positions if settings.action_type == "discrete" else (min(positions), max(positions)))
 
 
 def reward_tables(settings: MarketSettings) -> dict[str, np.ndarray]:
-    """Return a `Market`'s `reward_weights` and `reward_terms`, by name. A `reward_fn` has a weight of 1."""
+    """Return a dict of the reward terms' weights (`reward_weights`) and a bitmask of nonzero ones (`reward_terms`).
+
+    The user's `reward_fn`, if there is one, has a weight of 1.
+    """
     by_name = settings.reward.plain() | {TERMS[CUSTOM_TERM]: settings.custom_reward is not None}
     weights = np.array([by_name[term] for term in TERMS], np.float64)
     return {"reward_weights": weights, "reward_terms": np.array([bits(weights != 0)], np.int64)}
@@ -138,7 +149,7 @@ def bits(flags: Iterable[object]) -> int:
 
 
 def rule_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
-    """Return a `Rules` record for each symbol."""
+    """Return each symbol's trading settings, such as fees, stops and limits, as an array of `Rules` records."""
     halts = np.logical_or.reduceat(broker_terms.untradable_rows(panel, settings), panel.bounds[:-1])
     rules = [
         _symbol_rules(panel, settings, settings.contract(symbol), rows, has_halts)
@@ -153,7 +164,7 @@ def _is_staggered(panel: Panel, settings: MarketSettings) -> bool:
 
 
 def _has_extras(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:
-    """Return whether any rule that is on for this contract reads `BarExtras`."""
+    """Return whether a symbol needs the optional per-bar data in `BarExtras`, such as spreads, volume or funding."""
     return bool(
         "spread_bps" in panel.frame
         or "funding_rate" in panel.frame
@@ -249,7 +260,7 @@ def _next_atr(atr: float, count: int, row: int, high: Array, low: Array, close: 
 
 @compiled(_nrt=False)
 def _pack_stop_atr(high: Array, low: Array, close: Array, halted: Array, extras: Array) -> None:
-    """Write the ATR that stops are set by. Halts are left out, or a long one would shrink the stops to nothing."""
+    """Write into `extras` each bar's ATR for ATR-based stops. Halted bars are skipped, as they would shrink it to 0."""
     atr = 0.0
     count = 0
     for row in range(close.size):
@@ -261,7 +272,7 @@ def _pack_stop_atr(high: Array, low: Array, close: Array, halted: Array, extras:
 
 @compiled(_nrt=False)
 def _pack_bars(open_: Array, high: Array, low: Array, close: Array, bars: Array) -> None:
-    """Write one symbol's prices and volatility units into its `Bar` records."""
+    """Write one symbol's prices, and its volatility (ATR over close), into its `Bar` records."""
     atr = 0.0
     for row in range(close.size):
         atr = _next_atr(atr, row, row, high, low, close)

@@ -1,9 +1,10 @@
-"""The reward, which is a weighted sum of terms. Each term has a function in `_BOUNDS`, and a weight of the same name.
+"""Computes the reward, which is a weighted sum of terms such as profit, drawdown and the Sharpe ratio.
 
-A term's function returns two parts, and the term is `squash(first, bound) + second`. The step only writes the parts
-down. `sum_rewards` then squashes many at once, which makes a CPU's step a fifth faster.
+Each term has a function listed in `_BOUNDS`, and a weight of the same name. The function returns two parts, and the
+term is `bound × tanh(first / bound) + second`. A simulation step only stores the parts. `sum_rewards` then applies the
+tanh to many steps at once, which makes stepping on a CPU a fifth faster.
 
-A table of terms has the shape (planes, terms, steps). Planes 0 and 1 hold the two parts.
+The parts are stored in an array of shape (planes, terms, steps), where planes 0 and 1 hold the first and second parts.
 """
 
 import math
@@ -26,7 +27,7 @@ PART_PLANES = 2
 
 
 class Activity(NamedTuple):
-    """What the legs traded and held in a step. Only a `reward_fn` reads it, so other kernels never work it out."""
+    """An account's turnover, costs and exposure in one step. It is computed only for a user's `reward_fn`."""
 
     market_return: float
     costs: float  # in money
@@ -50,25 +51,28 @@ class Transition(NamedTuple):
 
 @rule
 def money_volatility(equity: float, vol: float) -> float:
-    """Return one volatility unit of this equity, in money. It is kept above 0, since gains are divided by it."""
+    """Return equity × `vol`, a typical bar's move in money. It is kept above 0, since gains are divided by it."""
     return max(equity * vol, TINY)
 
 
 @rule
 def _bounded_return(before: Account, equity: float, vol: float) -> float:
-    """Return a bar's return in volatility units, clipped to `BAR_BOUND`."""
+    """Return the account's return over one bar, divided by the volatility `vol` and clipped to ±`BAR_BOUND`."""
     return min(max((equity - before.equity) / money_volatility(before.equity, vol), -BAR_BOUND), BAR_BOUND)
 
 
 @rule
 def v6(step: Transition) -> tuple[float, float]:
-    """Return the reward for the segments that ended in this step."""
+    """Return the default reward term, "v6": the volatility-scaled returns of the trades that closed in this step.
+
+    The result is a pair: a part still to be bounded by tanh, and a part that already has been.
+    """
     return step.segment_scores
 
 
 @rule
 def pnl(step: Transition) -> tuple[float, float]:
-    """Return the reward for the bar's profit, measured in volatility units."""
+    """Return the profit reward term: the account's return over the bar, divided by volatility (ATR over close)."""
     # This division does not need the new equity, so a CPU does it while the order fills.
     scale = PNL_SCALE / money_volatility(step.before.equity, step.vol)
     return (step.after.equity - step.before.equity) * scale, 0.0
@@ -83,9 +87,9 @@ def ruin(step: Transition) -> tuple[float, float]:
 
 @rule
 def drawdown(step: Transition) -> tuple[float, float]:
-    """Return the penalty for deepening the episode's worst drawdown, measured in volatility units.
+    """Return the drawdown penalty: the rise in the episode's worst drawdown, divided by volatility (ATR over close).
 
-    Only a new low counts, since a penalty on every falling bar would just be loss aversion again.
+    Only a new worst drawdown is penalised. Penalising every losing bar would duplicate the `loss_aversion` setting.
     """
     return -DRAWDOWN_SCALE * (step.after.worst_drawdown - step.before.worst_drawdown) / step.vol, 0.0
 
@@ -103,7 +107,7 @@ def sharpe(step: Transition) -> tuple[float, float]:
 
 @rule
 def fn(step: Transition) -> tuple[float, float]:
-    """Return zeros in the place of the user's `reward_fn`, whose term `write_terms` fills in."""
+    """Return zeros, as a placeholder for the user's `reward_fn` term, which `write_terms` computes separately."""
     return 0.0, 0.0
 
 
@@ -119,9 +123,10 @@ _parts_of_terms = side_by_side(list(_BOUNDS), (0.0, 0.0))
 
 
 def term_planes(variant: Variant) -> int:
-    """Return the number of planes in a table of reward terms.
+    """Return the length of the first axis of the buffer of reward terms.
 
-    With a `reward_fn`, further planes keep the `RewardStep` on which it fails, for the error message.
+    Two slices hold each term's two parts. With a user's `reward_fn`, more slices store its inputs when it fails, for
+    the error message.
     """
     if not variant.custom_reward:
         return PART_PLANES
@@ -130,7 +135,7 @@ def term_planes(variant: Variant) -> int:
 
 @rule
 def updated_moments(variant: Variant, before: Account, equity: float, vol: float) -> tuple[float, float]:
-    """Return the running mean and mean square of the account's returns after a bar, for the `sharpe` term."""
+    """Return the moving mean and mean square of volatility-scaled returns after a bar, for the Sharpe reward term."""
     if not variant.terms >> _SHARPE_TERM & 1:
         return before.mean_move, before.mean_square
     move = _bounded_return(before, equity, vol)
@@ -141,7 +146,7 @@ def updated_moments(variant: Variant, before: Account, equity: float, vol: float
 
 @rule
 def activity_of(market: Market, leg: Leg, value: float, has_new_bar: bool) -> Activity:
-    """Return what a leg traded, paid and held in a step, given its position's `value` at the close."""
+    """Return one symbol's turnover, costs and exposure in a step, given its position's `value` at the close."""
     market_return = 0.0
     if has_new_bar:
         close = market.bars[leg.row].close
@@ -155,14 +160,21 @@ def activity_of(market: Market, leg: Leg, value: float, has_new_bar: bool) -> Ac
 
 @rule
 def leg_reward(market: Market, profit: float, score: float) -> float:
-    """Return a portfolio leg's share of the v6 and pnl terms, from its profit in volatility units and its score."""
+    """Return the reward credited to one symbol of a portfolio, from its profit and its closed trades.
+
+    `profit` is the bar's return divided by volatility, and `score` is the default (v6) reward of the trades that
+    closed.
+    """
     weights = market.reward_weights
     return weights[_V6_TERM] * score + weights[_PNL_TERM] * PNL_SCALE * profit
 
 
 @rule
 def write_terms(variant: Variant, market: Market, step: Transition, terms: Array) -> None:
-    """Write the two parts of each reward term into `terms`, (planes, terms). A term with no weight is left as it is."""
+    """Compute each reward term for a step, and store it in `terms` for `sum_rewards`. Zero-weight terms are skipped.
+
+    `terms[0]` gets the part of each term that is to be bounded by tanh, and `terms[1]` the part to be added unchanged.
+    """
     wanted = variant.terms & market.reward_terms[0]
     for term, (first, second) in enumerate(_parts_of_terms(wanted, step)):
         if wanted >> term & 1:
@@ -174,7 +186,7 @@ def write_terms(variant: Variant, market: Market, step: Transition, terms: Array
 
 @rule
 def _write_custom_term(variant: Variant, step: Transition, terms: Array) -> None:
-    """Call the user's `reward_fn` and write its term. If that is not finite, also keep what the function was given."""
+    """Call the user's `reward_fn` and store its result in `terms`, with its inputs too if the result is not finite."""
     equity = step.before.equity
     activity = step.activity
     given = RewardStep(
@@ -207,7 +219,10 @@ def custom_term_failed(variant: Variant, terms: Array) -> bool:
 
 @rule
 def sum_rewards(market: Market, terms: Array, start: int, stop: int, rewards: Array) -> None:
-    """Write the rewards of the steps from `start` to `stop`, and leave their weighted terms in plane 0 of `terms`."""
+    """Add up the weighted reward terms of the steps from `start` to `stop`, and write the totals into `rewards`.
+
+    `terms[0]` is overwritten with each term's weighted contribution.
+    """
     for offset in range(stop - start):
         rewards[index(start) + offset] = 0.0
     for term in range(TERM_COUNT):

@@ -1,4 +1,4 @@
-"""Rounds units to whole lots and prices to ticks. Both apply to real units and prices, in the bar after a decision."""
+"""Rounds order sizes to whole lots and prices to ticks, both of which are defined on unadjusted prices."""
 
 import math
 
@@ -13,7 +13,7 @@ _TOLERANCE = 1e-7
 
 @rule
 def fill_factor(variant: Variant, market: Market, leg: Leg) -> float:
-    """Return the adjusted price over the real price in the bar where the leg's order fills."""
+    """Return the ratio of adjusted to unadjusted price in the symbol's next bar, where its order fills."""
     return price_factor(variant, market, rules_of(market, leg), leg.row + 1)
 
 
@@ -31,9 +31,9 @@ def whole_lots(variant: Variant, market: Market, leg: Leg, units: float) -> floa
 
 @rule
 def reachable_in_lots(variant: Variant, market: Market, leg: Leg, units: float) -> float:
-    """Return the position near these units that the leg can reach by trading whole lots.
+    """Return the position nearest to `units` that can be reached from the current one by trading whole lots.
 
-    A split may have left it with an odd lot, which is sold only when the position is closed.
+    `units` is first rounded toward zero. An odd lot left by a stock split is kept until the position is closed.
     """
     rules = rules_of(market, leg)
     held = leg.position.units

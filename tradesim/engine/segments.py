@@ -1,6 +1,6 @@
-"""Scores segments for the reward's v6 term. A segment is the time for which one target is held.
+"""Scores trades for the default reward term, "v6". A segment is a run of bars with the same target position.
 
-Its score is its return, in units of the move that chance would make in as many bars.
+A segment's score is its return divided by volatility × √(bars held), which is the typical move of a random walk.
 """
 
 import math
@@ -15,10 +15,10 @@ V6_BOUND = 10.0
 
 @rule
 def squash(x: float, bound: float) -> float:
-    """Return bound × tanh(x / bound), to 1e-12 of the bound. Unlike the library's tanh, it can be vectorised.
+    """Return bound × tanh(x / bound), to within 1e-12 of the bound, in a form that the compiler can vectorise.
 
-    With e^z ≈ numerator / denominator (a Padé approximant, exact to rounding this near 0), tanh(16z) is a ratio of
-    32nd powers.
+    It takes a Padé approximant of e^z at z = x / (16 × bound), where that is exact to rounding, and squares it five
+    times to get the e^(2x / bound) that tanh needs.
     """
     z = min(max(x * (1.0 / (16.0 * bound)), -1.25), 1.25)
     square = z * z
@@ -34,25 +34,28 @@ def squash(x: float, bound: float) -> float:
 
 @rule
 def _segment_gain(position: Position, equity: float) -> float:
-    """Return the money that the open segment has made. A flat segment makes none."""
+    """Return the profit, in money, since the current target position was taken, or 0 if that position is flat."""
     return (max(equity, 0.0) - position.start_equity) * (position.target != 0.0)
 
 
 @rule
 def _chance_gain(position: Position, vol: float) -> float:
-    """Return the money that a random walk would typically make or lose in as many bars as the segment has lasted."""
+    """Return a random walk's typical profit or loss over the current trade: starting equity × `vol` × √(bars held)."""
     return max(position.start_equity * vol * math.sqrt(max(position.bars_held, 1.0)), TINY)
 
 
 @rule
 def segment_move(position: Position, equity: float, vol: float) -> float:
-    """Return the open segment's return so far, in units of the move that chance would make in as many bars."""
+    """Return the current trade's return so far, divided by the per-bar volatility `vol` × √(bars held)."""
     return _segment_gain(position, equity) / _chance_gain(position, vol)
 
 
 @rule
 def _segment_score(position: Position, equity: float, vol: float, rules: Rules) -> float:
-    """Return the v6 score of a segment that ends at this equity, before squashing. Losses weigh more than gains."""
+    """Return the reward for a trade that closes at this equity: its volatility-scaled return, not yet bounded.
+
+    A loss is multiplied by `rules.loss_aversion`.
+    """
     gain = _segment_gain(position, equity)
     # This division does not need the new equity, so a CPU does it while the order fills.
     scale = V6_SCALE / _chance_gain(position, vol)
@@ -63,10 +66,12 @@ def _segment_score(position: Position, equity: float, vol: float, rules: Rules) 
 def score_ended_segments(
     leg: Leg, offset: float, equity: float, vol: float, is_last: bool, rules: Rules
 ) -> tuple[float, float]:
-    """Return the raw score of the segment that the leg's order ended, and the sum of the squashed scores of any others.
+    """Return the rewards for one symbol's trades that closed in this step, as a pair.
 
-    `equity` is the leg's at the close, and `offset` is added to its transactions' equity. An episode's last step
-    scores the open segment too, so that holding on cannot hide a loss.
+    The first value is for a trade closed by the policy's order, and is still to be bounded by tanh. The second is the
+    sum of the bounded rewards of trades closed by a forced exit or by the episode's end (`is_last`), which is scored so
+    that holding on cannot hide a loss. `equity` is the symbol's equity at the close. `offset` is added to the equity
+    recorded in `leg`'s transactions, which in a portfolio starts from 0.
     """
     raw = 0.0
     squashed = 0.0

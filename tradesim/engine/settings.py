@@ -40,7 +40,7 @@ class RewardSettings(Settings):
 
 
 def _parse_reward_fn(given: Any) -> Code | None:
-    """Return the `Code` for a reward function, or for the name and fingerprint under which one was stored."""
+    """Return the `reward_fn` setting as a `Code` object, given a function or the name and hash saved for one."""
     if given is None or Code.stored(given):
         return Code.stored(given)
     if not isinstance(getattr(given, "py_func", given), FunctionType):
@@ -205,7 +205,7 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     @model_validator(mode="after")
     def _check_sizing(self) -> Self:
-        """Refuse positions that cannot be sized, or that the maintenance margin would liquidate at once."""
+        """Refuse too few `positions`, `vol_target` with sizing in units, or leverage that breaches margin at once."""
         if len(self.positions) < 2:
             raise ValueError("positions needs at least two targets to choose from, such as 0,1")
         if self.vol_target and self.sizing == "units":
@@ -227,7 +227,7 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     @model_validator(mode="after")
     def _check_account_kind(self) -> Self:
-        """Refuse a portfolio's settings for single symbols, and single symbols' settings for a portfolio."""
+        """Refuse portfolio-only settings when `portfolio` is off, and single-symbol settings when it is on."""
 
         def changed(names: tuple[str, ...]) -> list[str]:
             return [name for name in names if getattr(self, name) != MarketSettings.model_fields[name].default]
@@ -248,7 +248,7 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     @model_validator(mode="after")
     def _check_broker_terms(self) -> Self:
-        """Refuse a broker's term that lacks a setting which it needs, or that conflicts with another."""
+        """Refuse broker settings that are incomplete or conflict, such as `slippage_ticks` without `tick_size`."""
         if self.flat_overnight and not self.has_hours:
             raise ValueError("flat_overnight needs the hours, from session or calendar")
         # Where symbols have settings of their own, the shared ones need not be complete.
@@ -292,24 +292,30 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     @property
     def custom_reward(self) -> Code | None:
-        """The user's `reward_fn`, or None if there is none or if only its stored name is known."""
+        """The user's `reward_fn`, or None if it is unset or was loaded from a file, which saves only its name."""
         return self.reward_fn if isinstance(self.reward_fn, Code) and self.reward_fn.value else None
 
     @property
     def largest_position(self) -> float:
-        """The size of the largest target in `positions`, long or short."""
+        """The largest absolute value among the allowed target `positions`."""
         return max(map(abs, self.positions))
 
     @property
     def target_range(self) -> tuple[float, float]:
-        """The lowest and highest target that a network may choose. In a portfolio they count equal shares."""
+        """The lowest and highest target position that a policy network may output.
+
+        For a portfolio, these are multiples of one symbol's equal-weight allocation.
+        """
         if self.portfolio:
             return 0.0 if self.long_only else -MAX_SHARES, MAX_SHARES
         return min(self.positions), max(self.positions)
 
     @property
     def weight_range(self) -> tuple[float, float]:
-        """The lowest and highest target that it makes sense to give one of a portfolio's symbols."""
+        """The lowest and highest target for one symbol of a portfolio.
+
+        These are weights within the position limits or, under `vol_target`, multiples of an equal share of the risk.
+        """
         highest = MAX_SHARES if self.vol_target else min(self.max_gross, self.max_weight or math.inf)
         return 0.0 if self.long_only else -highest, highest
 
@@ -338,7 +344,7 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     @property
     def position_scale(self) -> float:
-        """The factor that brings the largest target to 1 in the observation."""
+        """The factor that scales target positions in the observation, so that the largest has a size of 1."""
         return 1 / self.largest_position
 
     @property
@@ -373,5 +379,5 @@ class EnvSettings(MarketSettings, ReadSettings):
     end: Date = Field(None, description="Last date to trade, included.")
 
     def trading(self) -> Trading:
-        """Return what the reader needs to know of how the bars will be traded."""
+        """Return the settings that loading the bars depends on: the dates, the rate column, and trust in splits."""
         return Trading(self.start, self.end, self.rate_column, "splits" in (self.vouch or ()))

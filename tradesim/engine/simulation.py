@@ -1,4 +1,4 @@
-"""A market made ready to step: its arrays, its features, and the rows that can be traded."""
+"""`Simulation`: bars and settings prepared for the simulator, with their features and their tradable date ranges."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -43,9 +43,10 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Simulation:
-    """Bars and settings packed into the arrays that the step reads. Every env and backtest over them shares one.
+    """Bars, features and settings, packed into the read-only arrays that the compiled simulator reads.
 
-    Its arrays are read-only. Each `with_` method returns another simulation, which shares those that stay the same.
+    Many envs and backtests can share one. Each `with_` method returns a modified copy, which shares the unchanged
+    arrays.
     """
 
     panel: Panel
@@ -59,7 +60,7 @@ class Simulation:
         object.__setattr__(self, "market", Market(*map(_read_only, self.market)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a copied or pickled simulation, whose arrays have come back writable."""
+        """Restore a copied or pickled simulation, and make its arrays read-only again."""
         vars(self).update(state)
         self.__post_init__()
 
@@ -70,10 +71,10 @@ class Simulation:
 
     @classmethod
     def build(cls, panel: Panel, settings: MarketSettings, layout: Layout | None, patience: float = 0) -> Self:
-        """Return a simulation with the features of `layout`, or with none.
+        """Return a simulation of these bars that observes the features in `layout`, or nothing if that is None.
 
-        `patience` is for bars that are still arriving: a portfolio's symbol counts as delisted only once it has missed
-        more than that many.
+        `patience` is for live data: a portfolio's symbol counts as delisted only once it has missed more than that many
+        of the latest bars.
         """
         checks.check_settings(panel, settings)
         bars = packing.bar_table(panel)
@@ -123,34 +124,37 @@ class Simulation:
 
     @property
     def raw_bars(self) -> np.ndarray:
-        """The `Bar` records, with a volatility unit that is not multiplied by `vol_target`'s leverage."""
+        """The `Bar` records with the price's own volatility (ATR over close), not scaled by `vol_target`'s leverage."""
         return packing.bar_table(self.panel) if self.settings.vol_target else self.market.bars
 
     def new_ledger(self) -> np.ndarray:
-        """Return the ledger of an account that has its starting cash and no positions."""
+        """Return the state array (ledger) of a new account, with its starting cash and no positions."""
         ledger = np.empty(self.ledger_width)
         open_ledger(opening_account(self.settings.cash), ledger)
         return ledger
 
     def new_terms(self, steps: int) -> np.ndarray:
-        """Return an empty (planes, terms, steps) table, for the step to write the reward's terms into."""
+        """Return a zeroed buffer that holds the reward's components for this many steps, along its last axis."""
         return np.zeros((term_planes(self.variant), TERM_COUNT, steps))
 
     def price_factors(self, symbol: int, rows: np.ndarray) -> np.ndarray:
-        """Return the step's adjusted prices over the real ones at these rows, or 1 if real prices play no part."""
+        """Return the ratio of adjusted to unadjusted price at these rows, or ones if the symbol's rules ignore it."""
         uses_real_prices = self.market.rules["groups"][symbol] & Group.EVENTS
         return self.panel.factors[rows] if uses_real_prices else np.ones(len(rows))
 
     def equal_share(self, listed: Any) -> Any:
-        """Return one symbol's equal share of a portfolio with `listed` symbols, which may be an array or a tensor."""
+        """Return one symbol's allocation among `listed` symbols: `max_gross / listed`, or `1 / listed` of the risk.
+
+        The second applies under `vol_target`. `listed` may be a number, an array or a tensor.
+        """
         return weights.equal_share(self.settings, listed)
 
     def target_of_share(self, listed: Any) -> Any:
-        """Return the target that asks for one equal share of a portfolio with `listed` symbols."""
+        """Return the target for an equal allocation: `max_gross / listed`, or 1 under `vol_target`."""
         return weights.target_of_share(self.settings, listed)
 
     def weight_per_target(self, time_index: int) -> np.ndarray:
-        """Return the portfolio weight that a target of 1 stands for in each symbol, or 0 where it cannot be held."""
+        """Return each symbol's factor from a policy's target to a portfolio weight, or 0 if it cannot be held."""
         zeros = np.zeros(self.symbols_shape)
         per_target, _ = self._preview(time_index, zeros, zeros)
         return per_target
@@ -180,9 +184,10 @@ class Simulation:
         return replace(self._with_arrays(features=values), layout=self.layout.scaled(scaling))
 
     def with_forecast(self, forecast: Forecast | None, values: np.ndarray | None = None) -> Self:
-        """Return this simulation with a forecast added to the observation, or with it removed.
+        """Return a copy whose observation includes this return forecast, or no forecast if it is None.
 
-        `values` has a number for each row, such as out-of-fold predictions, to be observed in place of the forecast's.
+        `values`, if given, has one number for each bar, such as out-of-fold predictions, to observe in place of the
+        forecast's own predictions.
         """
         assert self.layout is not None
         layout = replace(self.layout, forecast=forecast)
@@ -191,24 +196,24 @@ class Simulation:
         return replace(self.with_forecast_values(values), layout=layout)
 
     def with_forecast_values(self, values: np.ndarray) -> Self:
-        """Return this simulation with these (rows,) values observed in place of its forecast's own."""
+        """Return a copy that observes these values, one for each bar, as its return forecast."""
         return self._with_arrays(forecast=np.ascontiguousarray(values, np.float32))
 
     def with_features(self, values: np.ndarray) -> Self:
-        """Return this simulation with other (rows, features) values, already scaled, and the forecast of them."""
+        """Return a copy with these already scaled (rows, features) values, and the forecast recomputed from them."""
         assert self.layout is not None
         return self._with_arrays(features=values, forecast=self.layout.forecasts(values))
 
     def with_bars(self, bars: np.ndarray) -> Self:
-        """Return this simulation with orders filled and positions marked on these `Bar` records."""
+        """Return a copy that trades at the prices in these `Bar` records, with its features unchanged."""
         return self._with_arrays(bars=bars)
 
     def with_rules(self, rules: np.ndarray) -> Self:
-        """Return this simulation with other `Rules` records, one for each symbol."""
+        """Return a copy with other trading settings, such as fees and stops: one `Rules` record for each symbol."""
         return self._with_arrays(rules=rules)
 
     def with_patience(self, patience: float) -> Self:
-        """Return this simulation in which a portfolio's symbol is not delisted for missing this many last bars."""
+        """Return a copy in which a portfolio's symbol may miss the last `patience` bars without being delisted."""
         rows, calendar = packing.calendar_tables(self.panel, self.settings, self.ready, patience)
         return self._with_arrays(rows=rows, calendar=calendar)
 
@@ -235,7 +240,7 @@ class Simulation:
         return replace(changed, settings=settings)
 
     def with_strict_limit_fills(self, ticks: np.ndarray) -> Self:
-        """Return this simulation with a pessimistic rule for limit orders, to test an edge that rests on them.
+        """Return a copy with pessimistic limit-order fills, to stress-test a strategy that relies on limit orders.
 
         An order fills only if the price trades two ticks through its limit, and never at a better price than that
         limit. `ticks` has each symbol's tick as a fraction of the price. A symbol's `tick_size` takes precedence.
@@ -249,7 +254,10 @@ class Simulation:
         return replace(self, market=self.market._replace(**arrays))
 
     def usable(self, period: Period = EVERYTHING) -> dict[int, range]:
-        """Return each symbol's rows in the period that are past its warm-up. A symbol with under two is left out."""
+        """Return each symbol's range of tradable rows in the period: those after its features have warmed up.
+
+        A symbol with fewer than two such rows is left out.
+        """
         usable = {}
         for symbol, ready in enumerate(self.ready):
             in_period = self.panel.rows(symbol, period)
@@ -303,18 +311,22 @@ class Simulation:
             )
 
     def time_indices(self, usable: dict[int, range]) -> range:
-        """Return the range of the portfolio's calendar that covers all these symbols' rows."""
+        """Return the range of indices into the portfolio's shared timeline that covers every symbol's `usable` rows."""
         indices = self.panel.calendar.time_indices
         first = min(indices[rows[0]] for rows in usable.values())
         last = max(indices[rows[-1]] for rows in usable.values())
         return range(first, last + 1)
 
     def accounts(self, usable: dict[int, range]) -> dict[int, range]:
-        """Return the range that each account trades: its symbol's rows, or the time indices of the one portfolio."""
+        """Return the range that each account trades, given each symbol's tradable rows.
+
+        With an account for each symbol, that is `usable` itself. A portfolio has one account, 0, with a range of
+        indices into the symbols' shared timeline.
+        """
         return {0: self.time_indices(usable)} if self.symbols_shape and usable else usable
 
     def spans(self, usable: dict[int, range]) -> np.ndarray:
-        """Return the `Span` records from which envs draw their episodes, one for each account."""
+        """Return the ranges of bars that envs sample their episodes from, as one `Span` record for each account."""
         spans = []
         for symbol, rows in self.accounts(usable).items():
             starts = len(rows) - 1 if self.settings.random_start else 1

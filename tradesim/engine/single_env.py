@@ -1,4 +1,4 @@
-"""The env whose account trades one symbol. Its books are the account and its position, which stay in registers."""
+"""The env that trades one symbol. During a step, its account and position are held in local variables for speed."""
 
 from tradesim.compiler.jit import index, rule
 from tradesim.engine.buffers import Cursor, Moment, Output, State, Value
@@ -54,7 +54,10 @@ def _advance(
 def _publish(
     variant: Variant, env: int, market: Market, books: Books, is_final: bool, state: State, out: Output
 ) -> None:
-    """Write the env's observation, equity and position, as the current ones or as an ended episode's final ones."""
+    """Write the env's observation, equity and position to `out`: to the end-of-episode slots if `is_final`.
+
+    Otherwise the account is also saved to `state`.
+    """
     account, position = books
     rules = market.rules[index(state.cursor[env, Cursor.SYMBOL])]
     row = index(state.cursor[env, Cursor.ROW])

@@ -1,4 +1,4 @@
-"""The sizer, which turns a target into an order for units. A portfolio's sizer is built from the same rules."""
+"""Sizes orders: turns a policy's target position into a number of units. Portfolios reuse these functions."""
 
 import math
 
@@ -14,9 +14,10 @@ MIN_ORDER_FEES = 5.0  # an order's value must be at least this many times its fi
 
 @rule
 def size_order(variant: Variant, market: Market, leg: Leg, cash: float, price: float) -> Order:
-    """Return the leg's order sized at this price, for an account that trades one symbol.
+    """Return a single-symbol account's order, with its target position converted to units at this price.
 
-    A repeated target gives no order, unless its position has drifted so far that it must be resized.
+    An unchanged target gives no trade, unless the position has drifted past its leverage cap or too far from the size
+    that `vol_target` wants.
     """
     rules = rules_of(market, leg)
     held = leg.position
@@ -34,7 +35,10 @@ def size_order(variant: Variant, market: Market, leg: Leg, cash: float, price: f
 
 @rule
 def target_reached(order: Order, fill: Fill, held: Position) -> float:
-    """Return the target that a fill has reached. After a partial fill, the next decision then orders the rest."""
+    """Return the target position to record after a fill: the order's, or a pro-rated one if the fill was partial.
+
+    Recording the pro-rated target makes the policy's next identical decision order the remainder.
+    """
     if not fill.unfilled > 0.0:
         return order.target
     if fill.units_after * order.units > 0.0:
@@ -44,16 +48,16 @@ def target_reached(order: Order, fill: Fill, held: Position) -> float:
 
 @rule
 def changes_target(target: float, current: float, band: float) -> bool:
-    """Return whether a new target is outside the no-trade band around the current one. Going flat always counts."""
+    """Return whether `target` differs from `current` by more than `band`. Any change to a target of 0 counts."""
     return abs(target - current) > band * (target != 0.0)
 
 
 @rule
 def sizing_price(variant: Variant, market: Market, leg: Leg) -> float:
-    """Return the price at which a simulated order is sized.
+    """Return the price used to convert a target position to units: the next open, or the close for a limit order.
 
-    The policy has seen the decision's close, so the next open is the first price that it could get. A limit order
-    must have its side and size before that open, so it is sized at the close.
+    The policy decides after a close, so the next open is the first price that it could trade at. A limit order needs
+    its side and size before that open.
     """
     if uses_limits(variant, rules_of(market, leg)):
         return market.bars[leg.row].close
@@ -64,9 +68,9 @@ def sizing_price(variant: Variant, market: Market, leg: Leg) -> float:
 def wanted_units(
     variant: Variant, market: Market, leg: Leg, target: float, target_leverage: float, equity: float, price: float
 ) -> float:
-    """Return the units that a target stands for, within `max_leverage` and before rounding to lots.
+    """Return the number of units for a target position, capped by `max_leverage` and not yet rounded to lots.
 
-    `target_leverage` is the value of a target of 1, as a multiple of equity.
+    `target_leverage` is the factor by which volatility targeting scales the position, or 1 without it.
     """
     rules = rules_of(market, leg)
     if is_on(Group.BROKER, variant, rules) and rules.cash_account:
@@ -84,7 +88,10 @@ def wanted_units(
 
 @rule
 def tradable_units(variant: Variant, market: Market, leg: Leg, units: float, price: float) -> float:
-    """Return the position to go to, in whole lots. A change that is not worth its fee is dropped, unless it closes."""
+    """Return the wanted position, `units`, rounded to whole lots, or the current one if the trade is too small.
+
+    A trade is too small if it is not worth its fixed or minimum fee. Closing or reversing a position never is.
+    """
     held = leg.position.units
     units = reachable_in_lots(variant, market, leg, units)
     ends_position = held != 0.0 and units * held <= 0.0
@@ -97,7 +104,8 @@ def tradable_units(variant: Variant, market: Market, leg: Leg, units: float, pri
 def is_too_small(variant: Variant, rules: Rules, size: float, price: float) -> bool:
     """Return whether an order for this many units is too small to be worth its fixed or minimum fee.
 
-    An order never is when targets count units, since the price of a spread, say, does not show what is at stake.
+    It is always false with `sizing="units"`, since the price of an instrument such as a futures spread can be near 0
+    however large the risk.
     """
     if not is_on(Group.FLAT_FEES, variant, rules) or rules.sized_in_units:
         return False

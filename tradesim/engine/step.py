@@ -1,8 +1,11 @@
-"""One bar of trading: the stages that a leg goes through, and `advance`, which runs them for a single-symbol account.
+"""Simulates one bar of trading for one symbol, in stages: dividends, interest, the order, funding and forced exits.
 
-Training, backtests and paper trading all come through here, on both devices. `portfolio/step.py` takes many legs
-through the same stages. A stage takes the cash and the leg, and returns what it changes. None may read past the bar
-after the decision. `collateral` is the cash that stands between a leg and its margin call.
+`advance` runs the stages for a single-symbol account, and `portfolio/step.py` runs them for each symbol of a portfolio.
+Training, backtests and paper trading all use them, on the CPU and the GPU.
+
+A stage takes the cash and a `Leg` (one symbol's position, order and transactions), and returns whichever it changes. No
+stage may read beyond the bar after the policy's decision. `collateral` is the cash that backs a position against a
+margin call.
 """
 
 import math
@@ -36,9 +39,10 @@ from tradesim.engine.types import Account, Array, Fill, Group, Leg, Market, Orde
 def advance(
     variant: Variant, market: Market, account: Account, leg: Leg, is_last: bool, terms: Array
 ) -> tuple[Account, Leg, StepResult]:
-    """Carry out the leg's order, and move a single-symbol account to the next close. `is_last` ends the episode there.
+    """Execute the order in `leg`, and advance a single-symbol account to the next close.
 
-    The reward's terms are written to `terms`, for `sum_rewards` to add up.
+    Return the new account, the updated `leg` and whether the episode terminated. `is_last` marks the episode's last
+    step. The reward's components are written to `terms`, for `sum_rewards` to add up.
     """
     rules = rules_of(market, leg)
     cash, leg = settle_events(variant, market, leg, account.cash)
@@ -68,7 +72,7 @@ def advance(
 
 @rule
 def settle_events(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[float, Leg]:
-    """Book any dividend, roll or early end of the session that falls between the decision's close and the next open."""
+    """Apply any dividend, futures roll or session-end sale due before the next open. Return the new cash and `leg`."""
     if not is_on(Group.EVENTS, variant, rules_of(market, leg)) or leg.position.units == 0.0:
         return cash, leg
     fill = event_fill(variant, market, leg)
@@ -80,7 +84,7 @@ def settle_events(variant: Variant, market: Market, leg: Leg, cash: float) -> tu
 
 @rule
 def earn_interest(variant: Variant, market: Market, leg: Leg, cash: float) -> float:
-    """Return a single-symbol account's cash, plus the interest that it earns from the decision's bar to the next."""
+    """Return a single-symbol account's cash, plus the risk-free interest that it earns over the next bar."""
     rules = rules_of(market, leg)
     if not is_on(Group.BROKER, variant, rules):
         return cash
@@ -121,7 +125,10 @@ def trade(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[floa
 
 @rule
 def book_trade(variant: Variant, market: Market, leg: Leg, cash: float, fill: Fill, target: float) -> tuple[float, Leg]:
-    """Book the fill of the leg's order, from `execute` or from a broker. The position then stands for `target`."""
+    """Apply a simulated or broker's fill to one symbol's position, and return the new cash and the updated `leg`.
+
+    `target` is recorded in the new position as the policy's target exposure that it now represents.
+    """
     if fill.unfilled == 1.0:
         return cash, with_trade(leg, no_transaction(1.0), leg.position)
     transaction, position = apply_fill(variant, market, leg, cash, fill, target)
@@ -130,7 +137,7 @@ def book_trade(variant: Variant, market: Market, leg: Leg, cash: float, fill: Fi
 
 @rule
 def pay_funding(variant: Variant, market: Market, leg: Leg, cash: float, collateral: float) -> tuple[float, Leg]:
-    """Pay the next bar's funding on the units that are held just after its open."""
+    """Charge the next bar's perpetual-futures funding on the units held just after its open. Return cash and `leg`."""
     rules = rules_of(market, leg)
     held = leg.position
     funding = 0.0

@@ -1,4 +1,4 @@
-"""The types that the step works with: the fixed `Market`, and the accounts, positions, orders and fills that change.
+"""The simulator's data types: the read-only `Market`, and the accounts, positions, orders and fills that change.
 
 `Bar`, `BarExtras`, `CalendarTime`, `Rules` and `Span` describe the rows of NumPy record arrays, which keep a row's
 values together in memory.
@@ -19,7 +19,7 @@ def record_type(fields: Any) -> np.dtype:
 
 
 class Bar(NamedTuple):
-    """One bar's adjusted prices, and its volatility unit (ATR over close)."""
+    """One bar's adjusted prices, and its volatility (ATR over close), by which rewards and features are scaled."""
 
     open: float
     high: float
@@ -30,7 +30,7 @@ class Bar(NamedTuple):
 
 
 class BarExtras(NamedTuple):
-    """The data of a bar that only some markets need. It is stored apart so that the others never load it."""
+    """Optional per-bar data, such as spread, volume and funding, kept out of `Bar` to keep simple markets fast."""
 
     days: float  # calendar days since the previous bar's open
     half_spread: float  # as a fraction of the price
@@ -40,7 +40,7 @@ class BarExtras(NamedTuple):
     atr: float  # in price, for ATR stops
     volume_cap: float  # the most units that an order may fill in this bar
     interest: float  # the return on cash since the previous bar, as a fraction
-    factor: float  # adjusted price over real price, which is also real units over adjusted units
+    factor: float  # adjusted over unadjusted price, which is also unadjusted over adjusted units
     units_kept: float  # the share of the units held that remains after this bar's dividend or roll; the rest is cash
     events: int  # `Event` bits
     locked: int  # 1 if the price stands at its upper limit for the whole bar, −1 at its lower limit, otherwise 0
@@ -48,17 +48,17 @@ class BarExtras(NamedTuple):
 
 
 class Event(IntEnum):
-    """The things that can happen at a bar, as bits."""
+    """Bit flags for the events at a bar: a dividend, a futures roll, a session's start or end, or a delisting."""
 
     DIVIDEND = 1
     ROLL = 2  # the bar is a new futures contract's first
     SESSION_END = 4  # by the clock, the bar is the last of a session that must end flat
     NEW_SESSION = 8  # the bar before was in a session that must end flat, and this bar is not in that session
-    DELISTING = 16  # the bar's close is what holders were paid, and no stop can get out ahead of it
+    DELISTING = 16  # the bar's close is what shareholders were paid, and no stop can get out ahead of it
 
 
 class CalendarTime(NamedTuple):
-    """One time in a portfolio's calendar."""
+    """A portfolio's data for one timestamp: how many symbols are listed, any scheduled rebalance, and interest."""
 
     listed: int  # the number of symbols that can be held, or 1 if there are none
     scheduled: int  # 1 if `rebalance` names a calendar period, and that period's rebalance falls here
@@ -66,19 +66,22 @@ class CalendarTime(NamedTuple):
 
 
 class Group(IntEnum):
-    """The groups of trading rules that most markets do without, as bits."""
+    """Bit flags for groups of optional trading rules, such as stops or halts, which are switched on together."""
 
     EXITS = 1  # stops, take-profit, margin and the drawdown limit
     EXTRAS = 2  # every rule that reads `BarExtras`
     HALTS = 4
     RESIZES = 8  # vol_target and max_leverage
-    EVENTS = 16  # each `Event`, and real prices
+    EVENTS = 16  # each `Event`, and unadjusted prices
     BROKER = 32  # limit orders, the volume cap, ATR stops, the minimum fee, ticks, cash accounts and interest
     FLAT_FEES = 64  # a fixed or minimum fee, which a small order is not worth
 
 
 class Variant(NamedTuple):
-    """The options that a kernel is compiled for. They are constants in it, so whatever is off is left out."""
+    """A kernel's compile options: which trading rules, reward terms and account features it includes.
+
+    They are compile-time constants, so the code for anything that is off is eliminated.
+    """
 
     groups: int  # `Group` bits
     terms: int  # a bit for each reward term, in the order of `reward.TERMS`
@@ -98,7 +101,7 @@ class Rules(NamedTuple):
     maker_rate: float  # the fee rate for limit orders
     half_spread: float
     slippage: float
-    slippage_points: float  # in points of the real price
+    slippage_points: float  # in points of the unadjusted price
     impact: float  # for an order as large as a bar's volume
     borrow_rate: float  # per day
     interest_rate: float  # per day
@@ -136,7 +139,7 @@ class Rules(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A range of rows that episodes may be drawn from. For a portfolio they are time indices."""
+    """A range of bars that episodes may be sampled from: one symbol's rows, or indices into a portfolio's timeline."""
 
     symbol: int
     first: int
@@ -145,7 +148,7 @@ class Span(NamedTuple):
 
 
 class Market(NamedTuple):
-    """The arrays that the step reads and never writes. An array that a market does not need has one unread row."""
+    """The read-only arrays of bars, features and settings that the simulator reads. Unused ones hold a dummy row."""
 
     bars: Array  # (rows,) Bar
     extras: Array  # (rows,) BarExtras; needed only if a symbol has `Group.EXTRAS`
@@ -177,7 +180,7 @@ class Position(NamedTuple):
 
     target: float  # the target that the position stands for
     units: float  # negative when short
-    start_equity: float  # when the open segment began
+    start_equity: float  # when the open segment (the time for which this target has been held) began
     bars_held: float  # closes since the open segment began
     entry_price: float  # the mean over the orders that built the position; kept only with `Group.EXITS`
     best_price: float  # the most favourable since the position was opened; kept only with `Group.EXITS`
@@ -208,10 +211,10 @@ REASONS = tuple(reason.name.lower() for reason in Reason)
 
 
 class Order(NamedTuple):
-    """A request to change a position, as a target or as units.
+    """A request to change a position, as a target exposure and, once it is sized, as a number of units.
 
-    A policy gives only a target, and a sizer adds the units. A backtest sizes at the next open. A live order must be
-    sized before that is known.
+    A policy gives only the target, and `sizing.py` adds the units. A backtest sizes at the next bar's open, whereas a
+    live order must be sized before that price is known.
     """
 
     reason: Reason  # NONE if there is nothing to trade
@@ -221,7 +224,7 @@ class Order(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """What a venue reports of an order. It says nothing of the account, so a real broker can supply it."""
+    """An order's execution report: units, price and costs. It has no account state, so a broker can supply it."""
 
     reason: Reason
     units: float  # bought, or sold when negative
@@ -246,7 +249,10 @@ class Transaction(NamedTuple):
 
 
 class Leg(NamedTuple):
-    """One symbol's part of an account during one step. The step's stages fill in the last five fields, in order."""
+    """One symbol's working state during one simulation step: its order, its position, and what it traded and paid.
+
+    The last five fields start empty, and are filled in, in order, as the step proceeds.
+    """
 
     symbol: int
     row: int  # the bar at whose close the decision was made
@@ -260,7 +266,7 @@ class Leg(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """Whether a step ended its episode early, and what the account then still owed."""
+    """Whether a step terminated the episode, by bankruptcy or the drawdown limit, and any debt left unpaid."""
 
     terminated: bool  # by ruin or the drawdown limit
     shortfall: float  # the money that ruin left unpaid

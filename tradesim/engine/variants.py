@@ -1,4 +1,4 @@
-"""Chooses which kernel a market needs: the basic one, the full one, or the full one with brokers' terms."""
+"""Chooses a market's kernel compile options: basic, with optional trading rules, or with broker rules as well."""
 
 from collections.abc import Sequence
 
@@ -17,10 +17,11 @@ BASIC_TERMS = ("v6", "pnl")
 
 
 def variant_of(rules: np.ndarray, account_features: Sequence[str], settings: MarketSettings) -> Variant:
-    """Return the options for a kernel that has all the trading rules, reward terms and account features in use.
+    """Return kernel compile options that cover all the trading rules, reward terms and account features in use.
 
-    Each kernel takes seconds to compile, so there are few sorts. Any optional rule or term brings in all the others,
-    each of which then costs a test of its bit. Brokers' terms are brought in only if one of them is on.
+    Each specialisation takes seconds to compile, so options are bundled to keep their number small. Using any optional
+    rule or reward term compiles in all of them, each behind a cheap run-time flag. Broker rules, such as limit orders
+    and dividends, are compiled in only if one of them is used.
     """
     reward_fn = settings.custom_reward
     groups_on = int(np.bitwise_or.reduce(rules["groups"]))

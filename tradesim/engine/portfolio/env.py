@@ -1,4 +1,4 @@
-"""The env whose account is a portfolio. It needs no books, since the step changes its ledger in place."""
+"""The env that trades a portfolio of symbols from one account, whose state array is updated in place."""
 
 import math
 
@@ -15,7 +15,7 @@ from tradesim.engine.types import Account, Array, Market, StepResult, Variant
 
 @rule
 def _accepts(market: Market, actions: Array, env: int) -> bool:
-    """Return whether all of the env's targets are of a usable size. NaN is valid, and keeps what is held."""
+    """Return whether none of the env's target weights is so large as to overflow. NaN, meaning hold, is valid."""
     too_large = False
     for symbol in range(actions.shape[1]):
         too_large |= math.fabs(actions[env, symbol]) > MAX_TARGET
@@ -30,7 +30,7 @@ def _restart(env: int, account: Account, state: State) -> None:
 
 @rule
 def _start_step(env: int, state: State, out: Output) -> None:
-    """Clear the rewards of the env's legs."""
+    """Zero the env's per-symbol rewards at the start of a step."""
     rewards = out.legs[LegValue.REWARD, env]
     for symbol in range(rewards.size):
         rewards[symbol] = 0.0
@@ -44,7 +44,10 @@ def _rebalances_now(env: int, market: Market, cursor: Array) -> bool:
 
 @rule
 def _credit_leg(market: Market, result: LegResult, context: tuple[Array, float]) -> None:
-    """Add a leg's result to its own reward. `context` has the legs' rewards, and the equity at the decision."""
+    """Add the reward for one symbol's step `result` to that symbol's entry in the per-symbol rewards.
+
+    `context` holds the array of per-symbol rewards, and the account's equity at the start of the step.
+    """
     rewards, equity = context
     profit = result.profit / money_volatility(equity, market.bars[result.leg.row].vol)
     rewards[result.leg.symbol] += leg_reward(market, profit, result.score)
@@ -65,7 +68,7 @@ def _advance(
     state: State,
     out: Output,
 ) -> tuple[None, StepResult]:
-    """Move the env's portfolio by one time index. It takes its action if `acts` is true and a rebalance is due."""
+    """Advance the env's portfolio by one bar. Its action is applied only if `acts` is true and a rebalance is due."""
     time_index = index(state.cursor[env, Cursor.ROW])
     ledger = state.ledger[env]
     decides = acts and _rebalances_now(env, market, state.cursor)
@@ -79,7 +82,7 @@ def _advance(
 def _publish(
     variant: Variant, env: int, market: Market, books: None, is_final: bool, state: State, out: Output
 ) -> None:
-    """Write the env's observation, weights and equity, as the current ones or as an ended episode's final ones."""
+    """Write the env's observation, weights and equity to `out`: to the end-of-episode slots if `is_final`."""
     ledger = state.ledger[env]
     observations = out.observations[Moment.FINAL if is_final else Moment.CURRENT, env]
     weights = out.legs[LegValue.FINAL_WEIGHT if is_final else LegValue.WEIGHT, env]

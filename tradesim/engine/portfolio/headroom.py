@@ -1,7 +1,8 @@
-"""Limits a portfolio's purchases while its sales are incomplete.
+"""Limits a portfolio's purchases when the sales that would make room for them cannot fill.
 
-A sale may be held up by a missing bar, a halt, a locked price, the volume cap or its limit. Until it fills, it frees
-neither gross weight nor cash. The purchases share what there is in proportion, and the rest of each one waits.
+A sale may be delayed by a missing bar, a halt, a daily price limit, the cap on volume or its own limit price. Until it
+fills, it frees neither gross exposure nor cash. All purchases are then scaled down in proportion, and their remainders
+stay pending.
 """
 
 import math
@@ -24,7 +25,7 @@ MIN_SHARE = 0.01  # if there is headroom for less than this share of the purchas
 
 
 class Headroom(NamedTuple):
-    """How much of its purchases a portfolio can make at the next open."""
+    """The fractions of a portfolio's buy orders that its gross exposure limit and its cash allow at the next open."""
 
     gross_share: float  # the share of each position's growth that fits within `max_gross`
     cash_share: float  # the cash there is, over the cash that purchases claim; infinite if it limits none of them
@@ -32,7 +33,7 @@ class Headroom(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    """One position's absolute weights at the open."""
+    """One symbol's absolute portfolio weight at the open: as held, as ordered, and at most after the order fills."""
 
     held: float
     ordered: float
@@ -43,7 +44,7 @@ class _Sizes(NamedTuple):
 def headroom_for_purchases(
     variant: Variant, market: Market, time_index: int, targets: Array, decides: bool, opening: Opening, ledger: Array
 ) -> Headroom:
-    """Return how much of the portfolio's purchases `max_gross` and a cash account's cash allow at the next open."""
+    """Return the fractions of a portfolio's purchases that `max_gross` and its cash allow at the next open."""
     gross_share = 1.0
     if opening.sales_may_wait and opening.liquidation == Reason.NONE:
         gross_share = _gross_share(variant, market, time_index, targets, decides, opening, ledger)
@@ -56,7 +57,10 @@ def headroom_for_purchases(
 def execute_within(
     variant: Variant, market: Market, leg: Leg, order: Order, opening: Opening, headroom: Headroom
 ) -> Fill:
-    """Execute as much of a leg's order as the headroom allows. The part that must wait counts as unfilled."""
+    """Execute as much of one symbol's order as the portfolio's exposure and cash limits (`headroom`) allow.
+
+    Return the fill, in which the part that must wait counts as unfilled.
+    """
     held = leg.position.units
     allowed = _within_gross(variant, market, leg, order, headroom.gross_share)
     budget = math.inf
@@ -71,7 +75,7 @@ def execute_within(
 
 @rule
 def _within_gross(variant: Variant, market: Market, leg: Leg, order: Order, gross_share: float) -> Order:
-    """Return the order cut back, so that the position grows by only this share of what it asks for."""
+    """Return the order reduced so that the position grows by only `gross_share` of the requested increase."""
     size = abs(leg.position.units)
     if gross_share == 1.0 or abs(order.units) <= size:
         return order
@@ -83,9 +87,9 @@ def _within_gross(variant: Variant, market: Market, leg: Leg, order: Order, gros
 def _gross_share(
     variant: Variant, market: Market, time_index: int, targets: Array, decides: bool, opening: Opening, ledger: Array
 ) -> float:
-    """Return the share of the positions' growth that may go ahead within `max_gross`.
+    """Return the fraction of the ordered position increases that fits within the gross exposure limit, `max_gross`.
 
-    Only what cannot be sold counts against it, so that drift alone holds no purchase up.
+    It is below 1 only when some sale cannot fill. Exceeding the limit through price moves alone blocks no purchase.
     """
     unsold = 0.0
     for symbol in range(market.rules.size):
@@ -120,7 +124,7 @@ def _stays_listed(market: Market, time_index: int, symbol: int) -> bool:
 def _sizes_at_open(
     variant: Variant, market: Market, time_index: int, symbol: int, target: float, opening: Opening, ledger: Array
 ) -> _Sizes:
-    """Return the absolute weight that a leg holds at the next open, the one it orders, and the one it may reach."""
+    """Return a symbol's absolute weight at the next open: as held, as ordered, and at most after the order fills."""
     leg, band = leg_with_order(variant, market, time_index, symbol, target, opening, ledger)
     rules = market.rules[symbol]
     row = leg.row
@@ -145,7 +149,7 @@ def _sizes_at_open(
 
 @rule
 def _planned_purchase(market: Market, leg: Leg, opening: Opening) -> float:
-    """Return the value that the leg's order would buy at the decision's close. It is negative for a sale."""
+    """Return the money value of one symbol's order, estimated at the current close. It is negative for a sale."""
     if math.isnan(leg.order.target):
         return 0.0
     return leg.order.target * opening.sizing_equity - value_at_close(market, leg, leg.row)
@@ -153,7 +157,7 @@ def _planned_purchase(market: Market, leg: Leg, opening: Opening) -> float:
 
 @rule
 def _cash_claimed(variant: Variant, market: Market, leg: Leg, order: Order, opening: Opening) -> float:
-    """Return the cash that a buy order asks a cash account to set aside for it."""
+    """Return the cash to reserve for a buy order, in an account that cannot borrow."""
     if opening.staggered:
         return max(_planned_purchase(market, leg, opening), 0.0)
     is_limit = is_limit_order(order, rules_of(market, leg))
@@ -171,10 +175,10 @@ def _cash_headroom(
     gross_share: float,
     ledger: Array,
 ) -> Headroom:
-    """Return the headroom for purchases in a cash account, which cannot borrow.
+    """Return the fraction of a portfolio's buy orders that it can pay for, in an account that cannot borrow.
 
-    Purchases share the cash and the proceeds of sales at the same moment, whatever the symbols' order. Cash is set
-    aside for each purchase that may fill, and no sale that may fail is counted on.
+    The cash available includes the proceeds of simultaneous sales, but only those that are certain to fill. Cash is
+    reserved for every purchase that might fill, so the result does not depend on the order of the symbols.
     """
     cash = load_account(ledger).cash + opening.interest
     negligible = ROUNDING * opening.sizing_equity

@@ -16,7 +16,8 @@ def observe_legs(
 ) -> None:
     """Write each symbol's observation into its row of `out`, and its weight at this close into `weights`.
 
-    A leg is shown as an account of its own that has one equal share of the equity, and the whole portfolio's drawdown.
+    Each symbol's account features are computed as if it had its own account, with an equal share of the portfolio's
+    equity. The drawdown features are those of the whole portfolio.
     """
     account = load_account(ledger)
     share = equal_share(market.rules[0], market.calendar[time_index].listed)

@@ -1,4 +1,4 @@
-"""Works out what a portfolio must know of all its legs at the next open, before any of them trades."""
+"""Computes a portfolio's account-wide values, such as equity and margin, at the next open before any order fills."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from tradesim.engine.types import Array, Group, Leg, Market, Reason, Variant
 
 
 class Opening(NamedTuple):
-    """A portfolio at the open after a decision, before any order fills."""
+    """A portfolio's account-wide values, such as equity and margin status, at the next open before any order fills."""
 
     equity: float  # after carry and interest, and before any order's costs
     sizing_equity: float  # the equity that orders are sized by
@@ -31,7 +31,10 @@ class Opening(NamedTuple):
 def assess_opening(
     variant: Variant, market: Market, time_index: int, targets: Array, decides: bool, ledger: Array
 ) -> Opening:
-    """Return the portfolio's equity, margin status and scale on new weights at the next open. It changes nothing."""
+    """Return the portfolio's equity and margin status at the next open, without changing the account.
+
+    The result also has the factor that scales the new target weights to fit the gross exposure limit.
+    """
     account = load_account(ledger)
     debt_ratio = _debt_ratio(variant, market, time_index, ledger)
     rate = market.calendar[time_index + 1].interest if variant.groups & Group.BROKER else 0.0
@@ -105,13 +108,16 @@ def liquidation_reason(equity: float, margin: float) -> Reason:
 
 @rule
 def value_at_close(market: Market, leg: Leg, row: int) -> float:
-    """Return the value of the leg's position at this row's close."""
+    """Return the signed market value of one symbol's position at the close of the bar `row`."""
     return value_at(leg.position.units, market.bars[row].close, rules_of(market, leg))
 
 
 @rule
 def carry_to_open(variant: Variant, market: Market, leg: Leg, debt_ratio: float) -> tuple[float, Leg]:
-    """Take a leg through its events and carry to the next open. Return the cash that this brings in, and the leg."""
+    """Apply dividends, futures rolls, session-end sales and borrowing costs to one position, up to the next open.
+
+    Return the net cash flow and the updated `leg`. `debt_ratio` is the portfolio's borrowed cash over its long value.
+    """
     cash, leg = settle_events(variant, market, leg, 0.0)
     debt = debt_ratio * max(value_at_close(market, leg, leg.row), 0.0)
     return pay_carry(variant, market, leg, cash, debt)
@@ -128,7 +134,7 @@ def sale_may_wait(variant: Variant, market: Market, time_index: int, symbol: int
 
 @rule
 def _debt_ratio(variant: Variant, market: Market, time_index: int, ledger: Array) -> float:
-    """Return the borrowed cash over the value held long. Each long leg pays interest on its part of the debt."""
+    """Return the portfolio's borrowed cash over the value of its longs, for sharing the interest among the longs."""
     cash = load_account(ledger).cash
     long_value = 0.0
     if variant.groups & Group.EXTRAS and cash < 0.0:

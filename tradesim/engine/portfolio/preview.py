@@ -1,4 +1,4 @@
-"""Works out, ahead of a step, the weights that a portfolio's targets will order. It uses the step's own rules."""
+"""Computes, without trading, the portfolio weights that a policy's targets would give after position limits."""
 
 import math
 from functools import cache
@@ -11,7 +11,7 @@ from tradesim.engine.types import Array, Market, Variant
 
 @cache
 def preview_kernel(variant: Variant) -> Any:
-    """Return the compiled function that turns a portfolio's targets into weights, for markets of this variant."""
+    """Return the kernel that turns a policy's targets into portfolio weights, for these compile options."""
 
     @compiled(variant, _nrt=False)
     def preview_weights(

@@ -1,4 +1,4 @@
-"""A portfolio's sizer, which turns each leg's target into a weight, and that weight into an order for units."""
+"""Sizes a portfolio's orders: turns each symbol's target into a weight, and that weight into a number of units."""
 
 import math
 
@@ -20,9 +20,10 @@ LEG_COLLATERAL = math.inf
 def leg_with_order(
     variant: Variant, market: Market, time_index: int, symbol: int, target: float, opening: Opening, ledger: Array
 ) -> tuple[Leg, float]:
-    """Return a symbol's leg with an unsized order for its weight, and its no-trade band as a weight.
+    """Return a symbol's `Leg` (its state for this step) with an order for its target weight, and its no-trade band.
 
-    A NaN target leaves any pending order in place. The order's weight is NaN if there is nothing to order.
+    The order has no number of units yet. The band is the change of weight that is too small to trade. A NaN `target`
+    keeps any pending order; if there is none, the order's weight is NaN.
     """
     row = index(market.rows[time_index, symbol])
     rules = market.rules[symbol]
@@ -43,9 +44,10 @@ def leg_with_order(
 
 @rule
 def size_to_weight(variant: Variant, market: Market, leg: Leg, equity: float, band: float) -> Order:
-    """Return the leg's order sized as a share of the portfolio's equity. Its reason is NONE if there is no trade.
+    """Return one symbol's order with its target weight converted to units. Its reason is NONE if there is no trade.
 
-    Unlike a single symbol's target, a repeated weight does trade, back from where the position has drifted to.
+    Nothing trades if the current weight is within `band` of the target. Otherwise even an unchanged target trades, to
+    undo price drift, which a single-symbol account does not do.
     """
     rules = rules_of(market, leg)
     held = leg.position.units

@@ -1,7 +1,7 @@
-"""One bar of a portfolio: every leg goes through the step's stages, and one account pays for them all.
+"""Advances a portfolio by one bar: each symbol's order, costs and stops are applied to one shared account.
 
-Stops act on each leg. Margin and ruin act on the account, at the open and at the close, since the legs' lows do not
-happen together.
+Stops are checked for each symbol within the bar. Margin and bankruptcy are checked for the whole account, and only at
+the open and the close, since the symbols' lows do not happen at the same time.
 """
 
 import math
@@ -24,7 +24,10 @@ from tradesim.engine.types import Array, Group, Leg, Market, Reason, Rules, Step
 
 
 class LegResult(NamedTuple):
-    """What one leg did up to its latest close. Its transactions' `cash` and `boundary` count from 0."""
+    """One portfolio symbol's cash flow, closing value, profit and trade reward over one step.
+
+    The cash and equity in `leg`'s transactions are relative: they are computed from a starting cash of 0.
+    """
 
     leg: Leg
     cash: float  # that it brought into the account
@@ -34,9 +37,10 @@ class LegResult(NamedTuple):
 
 
 def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[..., tuple[StepResult, float]]:
-    """Return the portfolio's step, which calls the rule `on_leg(market, result, context)` for each leg that it moves.
+    """Return the function that advances a portfolio by one bar, with a callback for each symbol's result.
 
-    A leg gets a second call in the same step if the account is liquidated at the close, or the episode ends.
+    `on_leg(market, result, context)` is called once for each listed symbol, and a second time in the same step if the
+    account is liquidated at the close or the episode ends.
     """
 
     @rule
@@ -51,10 +55,11 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
         terms: Array,
         context: Any,
     ) -> tuple[StepResult, float]:
-        """Move the portfolio in `ledger` to the next close, trading to the `targets` if `decides` is true.
+        """Advance the portfolio stored in `ledger` to the next close, trading to `targets` if `decides` is true.
 
-        A NaN target keeps its leg as it is. `is_last` ends the episode, and the reward's terms are written to `terms`.
-        Return the step's result, and the factor by which the weights were scaled back to fit `max_gross`.
+        A NaN target leaves that symbol's position as it is. `is_last` ends the episode, and the reward's components are
+        written to `terms`. Return the step's result, and the factor by which the weights were scaled to fit
+        `max_gross`.
         """
         before = load_account(ledger)
         opening = assess_opening(variant, market, time_index, targets, decides, ledger)
@@ -120,10 +125,10 @@ def _move_leg(
     headroom: Headroom,
     ledger: Array,
 ) -> LegResult:
-    """Move one leg to the next time index, store it, and return its result.
+    """Advance one symbol of a portfolio to the next timestamp, store its state in `ledger`, and return its result.
 
-    A leg with no bar there keeps its units and its price. Its order then waits, as it does in a halt or after a
-    partial fill.
+    A symbol with no bar at that time keeps its units and its last price. Its order stays pending, as it also does in a
+    halt or after a partial fill.
     """
     leg, band = leg_with_order(variant, market, time_index, symbol, target, opening, ledger)
     row = leg.row
@@ -148,7 +153,7 @@ def _move_leg(
 def _run_stages(
     variant: Variant, market: Market, leg: Leg, opening: Opening, headroom: Headroom, band: float
 ) -> tuple[float, Leg]:
-    """Take a leg through its next bar. Return the cash that it brings into the account, and the leg."""
+    """Apply one bar's dividends, financing, order and stops to one symbol. Return its cash flow and updated `leg`."""
     rules = rules_of(market, leg)
     cash, leg = carry_to_open(variant, market, leg, opening.debt_ratio)
     if not is_halted(variant, market, rules, leg.row + 1):
@@ -167,7 +172,10 @@ def _run_stages(
 def _rebalance(
     variant: Variant, market: Market, leg: Leg, cash: float, opening: Opening, headroom: Headroom, band: float
 ) -> tuple[float, Leg]:
-    """Size a leg's order, execute it, and book the fill. In a portfolio, only a change of side ends a segment."""
+    """Size and execute one portfolio symbol's order, and return the new cash and the updated `leg`.
+
+    For the reward, a trade ends only when its position is closed or reversed. A mere change of size continues it.
+    """
     held = leg.position.units
     order = size_to_weight(variant, market, leg, opening.sizing_equity, band)
     fill = execute_within(variant, market, leg, order, opening, headroom)
@@ -187,7 +195,7 @@ def _rebalance(
 
 @rule
 def _liquidation_at_close(opening: Opening, equity: float, margin: float, peak: float, rules: Rules) -> Reason:
-    """Return why every leg is closed at the close: ruin, the drawdown limit or margin. It is NONE if they are not."""
+    """Return why the portfolio must be liquidated at this close (bankruptcy, drawdown limit or margin), or NONE."""
     reason = liquidation_reason(equity, margin)
     if reason == Reason.RUIN or opening.liquidation == Reason.RUIN:
         return Reason.RUIN
@@ -209,9 +217,10 @@ def _finish_leg(
     is_last: bool,
     ledger: Array,
 ) -> LegResult:
-    """Apply a liquidation at the close, or the episode's end, to one leg. Store it, and return its result.
+    """Apply a portfolio's liquidation at the close, or the episode's end, to one symbol, and return its result.
 
-    Ruin closes every position. Any other liquidation closes only those that can be traded at this close.
+    The symbol's new state is stored in `ledger`. Bankruptcy always closes the position; any other liquidation closes it
+    only if the symbol can be traded at this close.
     """
     row = market.rows[time_index + 1, symbol]
     position = load_position(ledger, symbol)
@@ -241,9 +250,10 @@ def _score_and_store(
     is_last: bool,
     ledger: Array,
 ) -> LegResult:
-    """Score the segments that a leg has ended, write it to the ledger, and return its result.
+    """Compute the reward for one symbol's closed trades, store its state in `ledger`, and return its step result.
 
-    The leg has brought `cash` into the account. A segment that it starts does so from the account's `equity`.
+    `cash` is the symbol's net cash flow in this step. `equity` is the account's, from which a newly opened trade's
+    return is measured.
     """
     old_segment_cash = load_leg_state(ledger, leg.symbol).segment_cash
     segment_cash = old_segment_cash
@@ -264,7 +274,10 @@ def _score_and_store(
 
 @rule
 def _add_activity(total: Activity, leg: Activity, share: float) -> Activity:
-    """Return the total with one leg's activity added. Only this `share` of the leg's market return counts."""
+    """Return the portfolio's `total` costs, turnover and exposure with one symbol's (`leg`) added.
+
+    That symbol's market return is weighted by `share`, so that the total holds the mean across symbols.
+    """
     return Activity(
         total.market_return + share * leg.market_return,
         total.costs + leg.costs,
@@ -276,7 +289,7 @@ def _add_activity(total: Activity, leg: Activity, share: float) -> Activity:
 
 @rule
 def _liquidation_activity(market: Market, closed: LegResult) -> Activity:
-    """Return how liquidating a leg at the close changes the activity that has already been counted for it."""
+    """Return the correction to a step's costs, turnover and exposure for liquidating one position at the close."""
     sale = activity_of(market, closed.leg, 0.0, False)
     value_sold = abs(closed.cash - closed.profit)
     bars_held = closed.leg.exit.before.bars_held + 1.0

@@ -1,4 +1,4 @@
-"""When a portfolio rebalances, and the weight that each of its targets stands for."""
+"""Decides when a portfolio rebalances, and converts a policy's per-symbol targets into portfolio weights."""
 
 from typing import Any
 
@@ -12,9 +12,10 @@ MAX_TARGET = 1e100  # past this, a sum of weights could overflow
 
 @rule
 def is_due(rules: Any, elapsed: Any, scheduled: Any) -> Any:
-    """Return whether a portfolio rebalances `elapsed` time indices into its episode. It also works on arrays.
+    """Return whether a portfolio rebalances `elapsed` bars into its episode. It also works on arrays.
 
-    `scheduled` is the calendar's flag for that time. An episode's first decision always counts.
+    `scheduled` is nonzero if a calendar schedule, such as month-end, falls on this bar. An episode's first bar always
+    rebalances.
     """
     since_rebalance = elapsed % rules.rebalance_bars if rules.rebalance_bars else elapsed
     return (since_rebalance == 0) | (scheduled != 0)
@@ -22,19 +23,26 @@ def is_due(rules: Any, elapsed: Any, scheduled: Any) -> Any:
 
 @rule
 def equal_share(rules: Any, listed: Any) -> Any:
-    """Return one symbol's equal share among those `listed`: of `vol_target` if it is set, and else of `max_gross`."""
+    """Return one symbol's allocation if all `listed` symbols get the same: `max_gross / listed`.
+
+    With volatility targeting it is `1 / listed`, as a share of the volatility target.
+    """
     return (1.0 if rules.sized_by_risk else rules.max_gross) / listed
 
 
 @rule
 def target_of_share(rules: Any, listed: Any) -> Any:
-    """Return the target that asks for one equal share of a portfolio with this many listed symbols."""
+    """Return the target that gives a symbol an equal allocation: `max_gross / listed`, or 1 under `vol_target`."""
     return 1.0 if rules.sized_by_risk else equal_share(rules, listed)
 
 
 @rule
 def weight_of_target(variant: Variant, market: Market, rules: Rules, time_index: int, row: int) -> float:
-    """Return the weight that a target of 1 stands for: 1, or under `vol_target` an equal share of the risk."""
+    """Return the factor that converts a policy's target for one symbol into a portfolio weight.
+
+    It is 1, except with `vol_target`, where it is the weight that gives the symbol an equal share of the volatility
+    target.
+    """
     if not rules.sized_by_risk:
         return 1.0
     return equal_share(rules, market.calendar[time_index].listed) * leverage(variant, market, rules, row)
@@ -48,6 +56,9 @@ def clip_weight(weight: float, rules: Rules) -> float:
 
 @rule
 def gross_scale(asked: float, kept: float, rules: Rules) -> float:
-    """Return the factor that fits the gross weight `asked` for into what the legs `kept` leave of `max_gross`."""
+    """Return the factor, at most 1, that scales new orders' weights so that gross exposure stays within `max_gross`.
+
+    `asked` is the gross weight of the new orders, and `kept` that of the positions which are not being traded.
+    """
     headroom = max(rules.max_gross - kept, 0.0)
     return headroom / asked if asked > headroom + ROUNDING else 1.0
