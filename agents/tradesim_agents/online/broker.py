@@ -1,7 +1,6 @@
 """The `Broker` protocol, which turns target positions into fills, and the paper brokers, which simulate the fills.
 
-Each deployed policy trades a notional account of its own, which always uses a paper broker. The account that holds the
-capital may use any `Broker`.
+The policies' notional accounts always use the paper broker. The book, which holds the capital, may use any `Broker`.
 """
 
 import math
@@ -107,9 +106,11 @@ def statement_at(statements: Statement, bar: int, holder: int) -> Statement:
 
 
 class Broker(Protocol):
-    """A callable that trades an account to its target positions over one bar.
+    """A model of how an account's targets are filled. A compiled one lets a whole batch of bars trade in one call.
 
-    If Numba has compiled it, a whole batch of bars can be traded in one call of the trading loop.
+    A real broker cannot be attached through this interface as it is. It is called only once the bar in which the
+    orders fill has closed, inside a transaction that a crash would repeat, and it must write the engine's ledger
+    itself. Real orders would have to be sent earlier, when a batch's decisions have been committed.
     """
 
     def __call__(

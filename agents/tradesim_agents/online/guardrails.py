@@ -1,4 +1,4 @@
-"""The guardrails: limits on position size, daily loss and stale bars, applied to every target position."""
+"""The guardrails, which limit every policy's target and the book's, in either kind of account."""
 
 import math
 import time

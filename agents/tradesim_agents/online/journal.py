@@ -1,11 +1,9 @@
 """The registry's tables that grow with every bar. Every result of paper trading is read from them.
 
 - `ledger` has each bar as it was received.
-- `statements` has the broker's account at each close, in a row for each symbol. `earned` is the production policy's
-  log return.
-- `fills` has the broker's fills, in unadjusted units and prices, and also adjusted for dividends and splits.
-- `log`, the event log, has each policy's decisions, and their outcomes in the next bar. `seat` is the policy's index
-  among the deployed policies.
+- `statements` has the book at each close, in a row for each symbol. Its `earned` is production's return.
+- `fills` has the book's fills, in real units and prices and also as the engine adjusts them.
+- `log`, the event log, has each policy's decisions, and what came of them in the next bar. Its `seat` is the holder.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +22,7 @@ from tradesim_agents.online.registry import REWARD_COLUMNS, Registry
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import LoopState
 from tradesim_agents.online.trading.batch import Batch
-from tradesim_agents.online.types import BROKER, GUARD_NAMES, ROLE_NAMES
+from tradesim_agents.online.types import BOOK, GUARD_NAMES, ROLE_NAMES
 
 Columns = Mapping[str, Any]  # an array or a list for each column of a table. SQLite stores NaN as NULL
 
@@ -107,10 +105,10 @@ def statement_columns(batch: Batch, bars: np.ndarray) -> Columns:
     has_row[:, 0] |= ~has_row.any(axis=1)  # the equity is kept even while no symbol can be held
     chosen, legs = np.nonzero(has_row)
     bars = bars[chosen]
-    decisions = arrays.decisions[bars, BROKER, legs]
-    entries = arrays.entries[bars, BROKER]
-    results = arrays.statements.account[bars, BROKER, 0]
-    costs = arrays.statements.legs[bars, BROKER, legs]
+    decisions = arrays.decisions[bars, BOOK, legs]
+    entries = arrays.entries[bars, BOOK]
+    results = arrays.statements.account[bars, BOOK, 0]
+    costs = arrays.statements.legs[bars, BOOK, legs]
     return {
         "time": arrays.bars["time"][bars],
         "symbol": batch.symbols(bars, legs),
@@ -134,9 +132,9 @@ def fill_columns(batch: Batch, bars: np.ndarray) -> Columns:
     That fill's `time` is the session's last bar, and its `known_at` is the later bar that revealed the early end.
     """
     statements = batch.arrays.statements
-    chosen, legs, places = np.nonzero(statements.fills["reason"][bars, BROKER] != Reason.NONE)
+    chosen, legs, places = np.nonzero(statements.fills["reason"][bars, BOOK] != Reason.NONE)
     bars = bars[chosen]
-    fills = statements.fills[bars, BROKER, legs, places]
+    fills = statements.fills[bars, BOOK, legs, places]
     times = batch.arrays.bars["time"][bars]
     is_backdated = (places == EVENT) & (fills["reason"] == Reason.SESSION_END)
     rows = batch.rows[bars, legs]
@@ -156,7 +154,7 @@ def fill_columns(batch: Batch, bars: np.ndarray) -> Columns:
         "held": fills["held"],
         "boundary": fills["boundary"],
         "known_at": times,
-        "restated_equity": np.where(is_backdated, statements.legs["restated_equity"][bars, BROKER, legs], np.nan),
+        "restated_equity": np.where(is_backdated, statements.legs["restated_equity"][bars, BOOK, legs], np.nan),
     }
 
 
@@ -166,7 +164,7 @@ def fill_columns(batch: Batch, bars: np.ndarray) -> Columns:
 def _add_log(registry: Registry, batch: Batch) -> None:
     """Write the batch's new policy decisions and their outcomes to the event log, and mark them as written."""
     arrays = batch.arrays
-    entries = arrays.entries[:, :BROKER]
+    entries = arrays.entries[:, :BOOK]
     next_bars = _next_bars(arrays.bars["account"])
     decided_bars, decided_holders = np.nonzero(entries["decided"])
     chosen, legs = np.nonzero(batch.rows[decided_bars] >= 0)
@@ -291,7 +289,7 @@ def traded_periods(registry: Registry) -> dict[str, Period]:
 
 
 def read_records(registry: Registry, state: LoopState, spans: list[AccountSpan], actor: Actor | None) -> list[Record]:
-    """Return a backtest `Record` of each of the broker's accounts, rebuilt from the stored statements and fills.
+    """Return the record of each of the book's accounts, over the spans of bars that they have traded.
 
     `spans` has the bars that each account has traded. `actor` is the policy that made all the decisions, if just one
     did.
@@ -303,7 +301,7 @@ def read_records(registry: Registry, state: LoopState, spans: list[AccountSpan],
     records = []
     for span in spans:
         account = state.symbols.index(symbols[span.symbol]) if len(state.accounts.statuses) > 1 else 0
-        final_reward = state.accounts.statuses["final_reward"][account, BROKER]
+        final_reward = state.accounts.statuses["final_reward"][account, BOOK]
         records.append(_record(span, statements[span.symbol], fills[span.symbol], final_reward, actor))
     return records
 

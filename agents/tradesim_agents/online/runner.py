@@ -33,7 +33,7 @@ class Runner:
     Args:
         streamed: Whether the bars come from a feed, and so have not yet been validated as a file's bars are.
         open_ended: Whether more bars may follow. If not, a portfolio's symbol whose bars stop is sold as delisted.
-        broker: Where the capital is traded. Without one, it is traded on paper.
+        broker: Another model of the book's fills. Without one, the book gets a backtest's fills.
     """
 
     def __init__(
@@ -72,11 +72,18 @@ class Runner:
         self._announced = len(registry.events())
 
     def start(self) -> None:
-        """Store this run's settings, allocate the capital and load the deployed policies. Call it before `trade`."""
+        """Store this run's settings, and deploy the policies that they call for. Call it before the first `trade`."""
+        if self.state.old_rules_notice:
+            self.faults.notify(self.state.old_rules_notice)
         if self.state.frozen and not self.settings.frozen:
             folder = self.registry.folder
             notify(f"{folder} last ran frozen, and will now explore and retrain. Give --frozen to keep it so.")
+        last_settings = OnlineSettings.parse(self.state.settings)
         with self.registry.transaction(self.state):
+            if self.settings.guard.max_position != last_settings.guard.max_position:
+                # The cap acts on new targets, which a portfolio would not have until its next rebalance.
+                statuses = self.state.accounts.statuses
+                statuses["must_decide"] = statuses["started"]
             self.state.settings = self.settings.remembered()
             self.state.frozen = self.settings.frozen
             if self.settings.frozen:

@@ -22,7 +22,7 @@ from tradesim_agents.online.runner import Runner
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.summary import summarise
 from tradesim_agents.online.trading.batch import Batch
-from tradesim_agents.online.upgrade import upgrade_registry, warn_of_old_rules
+from tradesim_agents.online.upgrade import upgrade_registry
 
 
 def run(
@@ -66,7 +66,6 @@ def run(
 
         runner = Runner(registry, state, settings, streamed=streamed, open_ended=streamed or folder is not None)
         stack.callback(runner.close)
-        warn_of_old_rules(runner)
         runner.start()
         received = stack.enter_context(signals.deferred())
         with _summarised_if_refused(runner, out, notices):

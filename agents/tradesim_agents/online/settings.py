@@ -10,7 +10,6 @@ from tradesim.engine import EnvSettings
 # These describe one invocation. A registry remembers all the others.
 PER_INVOCATION = ("frozen", "follow", "end", "idle_seconds")
 
-_DAY_NS = 86_400 * 10**9
 # An unset length is this many bars, or this many days' worth if that is fewer.
 _DEFAULT_LENGTHS = {"retrain.every_bars": (5000, 365), "gate.bars": (2000, 180), "stage.bars": (500, 60)}
 _MAX_SHORTENING = 25  # slow bars shorten a length by at most this factor
@@ -110,9 +109,11 @@ class OnlineSettings(EnvSettings):
         The defaults depend on the bar length `bar_ns`, since counts that suit hourly bars would take decades of daily
         or weekly bars.
         """
+        from tradesim.market import DAY_NS  # here, because it loads pandas and `--help` reads these settings
+
         lengths = {}
         for name, (max_bars, days) in _DEFAULT_LENGTHS.items():
-            bars = max(days * _DAY_NS // bar_ns, max_bars // _MAX_SHORTENING)
+            bars = max(days * DAY_NS // bar_ns, max_bars // _MAX_SHORTENING)
             lengths[name] = self.lookup(name) or min(bars, max_bars)
         return self.parse(self.plain(), lengths)
 

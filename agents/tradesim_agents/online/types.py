@@ -1,9 +1,8 @@
 """The records that the trading loop keeps between bars. Each class but `Accounts` describes a row of a NumPy array.
 
-Up to four policies are deployed at once. Each trades a notional account as if it had all the capital, which supplies
-the policy's observations and the returns that it is judged by. The capital itself is in the broker's account, which
-holds the policies' positions weighted by their shares. A `holder` is an index that selects one of these accounts: 0 to
-3 for the deployed policies, and `BROKER` for the broker's.
+Up to four policies are deployed at once. Each trades a notional account at full size, which gives it its observations
+and gives the gates its returns. The book is the account with the capital. It holds their positions weighted by their
+shares. Arrays with a `holder` axis have a column for each deployed policy, and then one for the book.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import numpy as np
 from tradesim.compiler import IntEnum
 
 MAX_POLICIES = 4
-BROKER = MAX_POLICIES  # the holder that is the broker's account
+BOOK = MAX_POLICIES  # the holder that is the book
 HOLDERS = MAX_POLICIES + 1
 NEVER = int(np.iinfo(np.int64).min)  # a time before every bar, for compiled code, which has no None
 
@@ -117,7 +116,7 @@ class LegStatus(NamedTuple):
     """The trading loop's record of one symbol in one account (a leg), chiefly its latest target position."""
 
     target: float  # decided at the last close. In a portfolio, NaN keeps the position
-    blend: float  # in a broker's account of one symbol: the policies' blended target at its last order
+    blend: float  # in the book's account of one symbol: the policies' blended target at its last order
     cash: float  # in a portfolio: all the cash that the leg has brought the account
     opened: int  # in a portfolio: 1 if the leg's ledger has been stored
 

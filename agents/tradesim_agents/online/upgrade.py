@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.engine import load_account, record_type
+from tradesim.errors import notify
 from tradesim.market import Period, stamp
 from tradesim_agents import migrations
 from tradesim_agents.online import journal
@@ -21,9 +22,9 @@ from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import LoopState
 from tradesim_agents.online.trading.batch import simulate
 from tradesim_agents.online.trading.symbols import BATCH_BARS, SymbolTrading, without_band
-from tradesim_agents.online.types import BROKER, LegStatus
+from tradesim_agents.online.types import BOOK, LegStatus
 
-EQUITY_TOLERANCE = 1e-9  # relative; within it, today's rules give the books that were stored
+EQUITY_TOLERANCE = 1e-9  # relative; within it, today's rules give the equity that was stored
 
 
 class _AccountJournal(NamedTuple):
@@ -44,33 +45,44 @@ def upgrade_registry(registry: Registry, state: LoopState) -> None:
         old_statements, old_fills = migrations.upgrade_registry_tables(registry.sql)
         runner = Runner(registry, state, settings)
         if isinstance(runner.trading, SymbolTrading):
-            _complete_books(registry, runner.trading, old_statements, old_fills)
-            return
-        runner.load_policies()
-        for _, batch in runner.trading.deliveries({}):
-            if batch is not None:
-                runner.trade_batch(batch)
+            _complete_symbols(registry, runner.trading, old_statements, old_fills)
+            state.old_rules_notice = _old_rules_notice(runner.trading)
+        else:
+            _replay_portfolio(runner)
 
 
-def _complete_books(
+def _replay_portfolio(runner: Runner) -> None:
+    """Write a portfolio's journal by trading its stored bars again, and tell the user that its history may differ."""
+    runner.load_policies()
+    for _, batch in runner.trading.deliveries({}):
+        if batch is not None:
+            runner.trade_batch(batch)
+    if runner.state.time is not None:
+        notify(
+            f"An earlier release stored only this portfolio's bars, so its history up to {stamp(runner.state.time)} "
+            "was recomputed under today's trading rules. Its fills, equity and positions may differ from what that "
+            "release printed. Check any real positions against the next decisions."
+        )
+
+
+def _complete_symbols(
     registry: Registry, trading: SymbolTrading, old_statements: pd.DataFrame, old_fills: pd.DataFrame
 ) -> None:
     """Write the `statements` and `fills` tables of an old registry that has an account per symbol.
 
-    The stored equity, positions and fills are kept. Missing columns come from replaying the stored target positions. If
-    the replay gives different equity, because the trading rules have since been corrected, the missing columns are
-    derived from the stored rows instead, and rewards stay unknown.
+    The details that they lack come from a replay of their targets. If the trading rules have since been corrected, so
+    that a replay gives other equity, the details are derived from the stored rows instead, and rewards stay unknown.
     """
     state = trading.state
     journals = []
-    for name, books in old_statements.groupby("symbol"):
-        books = books.reset_index(drop=True)
+    for name, stored in old_statements.groupby("symbol"):
+        stored = stored.reset_index(drop=True)
         account = state.symbols.index(str(name))
-        completed = _replay(trading, str(name), books)
+        completed = _replay(trading, str(name), stored)
         if completed is None:
-            has_ended = bool(state.accounts.statuses["ended"][account, BROKER])
-            completed = _derive(trading, str(name), books, old_fills[old_fills["symbol"] == name], has_ended)
-        state.accounts.statuses["final_reward"][account, BROKER] = completed.final_reward
+            has_ended = bool(state.accounts.statuses["ended"][account, BOOK])
+            completed = _derive(trading, str(name), stored, old_fills[old_fills["symbol"] == name], has_ended)
+        state.accounts.statuses["final_reward"][account, BOOK] = completed.final_reward
         journals.append(completed)
     if not journals:
         return
@@ -80,12 +92,9 @@ def _complete_books(
     journal.insert(registry, "fills", dict(fills))
 
 
-def _replay(trading: SymbolTrading, name: str, books: pd.DataFrame) -> _AccountJournal | None:
-    """Replay the target positions in `books`, a symbol's old statements, and return its full statements and fills.
-
-    Return None if the replay does not reproduce the equity in `books`.
-    """
-    targets = dict(zip(books["time"], books["target"], strict=True))
+def _replay(trading: SymbolTrading, name: str, stored: pd.DataFrame) -> _AccountJournal | None:
+    """Return a symbol's journal from a replay of its stored targets, or None if that does not give its stored equity."""
+    targets = dict(zip(stored["time"], stored["target"], strict=True))
     legs = np.zeros(1, record_type(LegStatus))
     ledger = None
     result = None
@@ -101,35 +110,35 @@ def _replay(trading: SymbolTrading, name: str, books: pd.DataFrame) -> _AccountJ
             if ledger is None:
                 ledger = simulation.new_ledger()
             elif result is None or not result["ended"]:
-                statement = statement_at(batch.arrays.statements, index, BROKER)
+                statement = statement_at(batch.arrays.statements, index, BOOK)
                 fill_symbol_on_paper(simulation.variant, simulation.market, bar, legs, ledger, statement)
                 result = statement.account[0]
-            batch.arrays.entries["equity"][index, BROKER] = load_account(ledger).equity
+            batch.arrays.entries["equity"][index, BOOK] = load_account(ledger).equity
             legs["target"] = targets.get(bar["time"], 0.0)
         statements.append(pd.DataFrame(journal.statement_columns(batch, np.arange(len(batch)))))
         fills.append(pd.DataFrame(journal.fill_columns(batch, np.arange(len(batch)))))
 
-    if sum(map(len, statements)) != len(books):
+    if sum(map(len, statements)) != len(stored):
         return None
     replayed = pd.concat(statements, ignore_index=True)
-    if not np.allclose(replayed["equity"], books["equity"], rtol=EQUITY_TOLERANCE, atol=0):
+    if not np.allclose(replayed["equity"], stored["equity"], rtol=EQUITY_TOLERANCE, atol=0):
         return None
     final_reward = 0.0 if result is None or result["ended"] else float(result["final_reward"])
-    return _AccountJournal(replayed.assign(**books), pd.concat(fills), final_reward)
+    return _AccountJournal(replayed.assign(**stored), pd.concat(fills), final_reward)
 
 
 def _derive(
-    trading: SymbolTrading, name: str, books: pd.DataFrame, fills: pd.DataFrame, has_ended: bool
+    trading: SymbolTrading, name: str, stored: pd.DataFrame, fills: pd.DataFrame, has_ended: bool
 ) -> _AccountJournal:
-    """Return a symbol's full statements and fills, computed from its old ones (`books`, `fills`) and prices alone."""
+    """Return a symbol's journal, worked out from its stored rows and its prices alone."""
     history = trading.history
     simulation = simulate(history.panel([(name, range(history.series[name].count))]), trading.market, None)
-    rows = simulation.panel.times.searchsorted(books["time"].to_numpy())
+    rows = simulation.panel.times.searchsorted(stored["time"].to_numpy())
     bars = simulation.market.bars[rows]
     multiplier = float(simulation.market.rules["multiplier"][0])
     funding_rates = np.nan_to_num(history.series[name].values[rows, history.columns.index("funding_rate")])
     statements, fills = migrations.derive_journal(
-        books,
+        stored,
         fills,
         closes=bars["close"],
         factors=simulation.price_factors(0, rows),
@@ -140,12 +149,12 @@ def _derive(
     return _AccountJournal(statements, fills, math.nan)
 
 
-def warn_of_old_rules(runner: Runner) -> None:
-    """Warn if part of a registry's profit was made under rules of tradesim 0.1.0 that have since been corrected."""
-    last_old_bars = runner.state.old_rules
+def _old_rules_notice(trading: SymbolTrading) -> str | None:
+    """Return a warning if part of a registry's profit was made under faulty rules of tradesim 0.1.0, or else None."""
+    last_old_bars = trading.state.old_rules
     if not last_old_bars:
-        return
-    simulation = simulate(runner.history.during(Period()), runner.trading.market, None)
+        return None
+    simulation = simulate(trading.history.during(Period()), trading.market, None)
     panel = simulation.panel
     had_halts = False
     had_trailing_stops = False
@@ -155,10 +164,11 @@ def warn_of_old_rules(runner: Runner) -> None:
             had_halts |= bool(simulation.market.halted[rows.start : rows.stop].any())
             had_trailing_stops |= bool(simulation.market.rules["trailing_stop"][symbol])
     faults = {"let orders fill in halts": had_halts, "paid trailing stops too much": had_trailing_stops}
-    if any(faults.values()):
-        until = stamp(max(last_old_bars.values()), panel.zone)
-        which = " and ".join(fault for fault, applies in faults.items() if applies)
-        runner.faults.notify(
-            f"Up to {until:%Y-%m-%d %H:%M} this registry traded under tradesim 0.1.0, which {which}. Those books "
-            "stand, and may overstate its profit. Later bars trade under the corrected rule."
-        )
+    if not any(faults.values()):
+        return None
+    until = stamp(max(last_old_bars.values()), panel.zone)
+    which = " and ".join(fault for fault, applies in faults.items() if applies)
+    return (
+        f"Up to {until:%Y-%m-%d %H:%M} this registry traded under tradesim 0.1.0, which {which}. Those books "
+        "stand, and may overstate its profit. Later bars trade under the corrected rule."
+    )

@@ -14,7 +14,7 @@ import tradesim
 from tests.support import paper
 from tests.support.paper import NO_RETRAINING, band_policy, online, scripted_bars, table
 from tradesim.errors import Notice
-from tradesim_agents.online import journal, manage, upgrade
+from tradesim_agents.online import journal, manage
 
 pytestmark = pytest.mark.slow
 TESTS = Path(__file__).parents[2]
@@ -61,11 +61,14 @@ def test_an_upgrade_keeps_the_books_and_gives_todays_tables(stored, band, tmp_pa
         pd.testing.assert_frame_equal(after, before, rtol=1e-12)
 
 
-def test_details_that_are_derived_from_the_books_equal_those_of_a_replay(tmp_path, monkeypatch):
+def test_details_that_are_derived_from_the_books_equal_those_of_a_replay(tmp_path):
     stored = TESTS / "releases/0.1.0/stored/registry"
     replayed = upgraded(stored, tmp_path / "replayed")
-    monkeypatch.setattr(upgrade, "_replay", lambda *_: None)
-    derived = upgraded(stored, tmp_path / "derived")
+    altered = shutil.copytree(stored, tmp_path / "altered")
+    with closing(sqlite3.connect(altered / "registry.sqlite")) as sql, sql:  # so that no replay gives this equity
+        last_rows = "SELECT max(id) FROM ledger GROUP BY symbol"
+        sql.execute(f"UPDATE ledger SET equity = equity * (1 + 1e-8) WHERE id IN ({last_rows})")
+    derived = upgraded(altered, tmp_path / "derived")
     pd.testing.assert_frame_equal(table(derived, "fills"), table(replayed, "fills"), rtol=1e-9)
     ours, theirs = (table(folder, "statements") for folder in (derived, replayed))
     assert ours.pop("reward").isna().all()
@@ -85,7 +88,8 @@ def test_an_upgrade_that_fails_leaves_the_registry_as_it_was(tmp_path, monkeypat
 
 def test_a_released_portfolio_has_its_backtests_fills_and_can_then_be_rolled_back(tmp_path):
     stored = TESTS / "releases/0.2.0/stored"
-    new = upgraded(stored / "portfolio-registry", tmp_path / "new")
+    with pytest.warns(Notice, match="history up to 2021-04-01.* was recomputed under today's trading rules"):
+        new = upgraded(stored / "portfolio-registry", tmp_path / "new")
     expected = tradesim.backtest(
         stored / "panel.csv", manage.show(new, "1")["file"], start="2021-03-01", end="2021-04-01"
     )
@@ -117,7 +121,9 @@ def test_a_registry_that_used_corrected_rules_keeps_its_books_and_goes_on_under_
         Notice, match="2000-01-07 15:00 .* 0.1.0, which let orders fill in halts and paid trailing stops too much"
     ):
         assert online(bars[:160], None, old, frozen=True)["final_equity"] == pytest.approx(9857.338843685862, rel=1e-12)
-    online(bars, None, old, frozen=True, out=tmp_path / "out")
+    with pytest.warns(Notice, match="2000-01-07 15:00 .* 0.1.0"):  # at every start, and in the report
+        online(bars, None, old, frozen=True, out=tmp_path / "out")
+    assert "paid trailing stops too much" in (tmp_path / "out/report.html").read_text()
 
     made, history = table(old, "fills")[fills.columns], pd.read_parquet(tmp_path / "out/equity.parquet")
     pd.testing.assert_frame_equal(made[: len(fills)], fills)

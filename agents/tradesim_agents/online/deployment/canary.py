@@ -8,7 +8,7 @@ import numpy as np
 from tradesim_agents.online.registry import Registry
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import LoopState
-from tradesim_agents.online.types import BROKER, Gate, Role, Row
+from tradesim_agents.online.types import BOOK, Gate, Role, Row
 
 THOMPSON_DRAWS = 16  # a single draw would swing the share between nothing and the cap
 REVIEWS_PER_STAGE = 10
@@ -172,7 +172,7 @@ class Deployment:
         self._record_shares()
 
     def _record_shares(self) -> None:
-        """Record the changed shares of the capital in the registry, and make the broker's account rebalance to them."""
+        """Write the shares that have changed to the registry, and have the book move to them."""
         shares = self.shares()
         with_former_holders = dict.fromkeys(self._recorded_shares, 0.0) | shares
         changed = {
@@ -180,8 +180,8 @@ class Deployment:
         }
         if changed:
             self.registry.record_allocation(self.state.time, changed)
-            broker = self.state.accounts.statuses[:, BROKER]
-            broker["must_decide"] = broker["started"]
+            book = self.state.accounts.statuses[:, BOOK]
+            book["must_decide"] = book["started"]
         self._recorded_shares = shares
 
     def _roll_back_failed(self, role: Role, policy: Row) -> None:

@@ -17,7 +17,7 @@ from tradesim_agents.online.state import LoopState
 from tradesim_agents.online.trading.batch import simulate
 from tradesim_agents.online.trading.symbols import explorer_actions
 
-BPS = 1e4
+BPS_PER_UNIT = 1e4
 MIN_LOGGED_DECISIONS = 20  # for an estimate from the explorer's log
 _DESCRIPTIONS = {
     "unseen bars": "{value:.0f} of the periods that it learned from overlap these bars, and none may",
@@ -82,7 +82,7 @@ class OfflineGate:
         checks = run_checks(performance, self._production, overlaps, volatility, self._settings)
 
         bars = len(performance.returns)
-        return_bps = BPS * float(performance.returns.sum()) / max(bars, 1)
+        return_bps = BPS_PER_UNIT * float(performance.returns.sum()) / max(bars, 1)
         reason = f"The {origin} candidate earned {return_bps:+.2f} bp a bar in {bars:,} later bars"
         failures = [check["words"] for check in checks if not check["passed"]]
         if failures:
@@ -155,7 +155,7 @@ def estimate_from_log(policy: Policy, log: pd.DataFrame, market: MarketSettings)
     observations = np.stack(log["observation"].to_list())
     taken = nearest(log["action"].to_numpy())
     policy_probabilities = np.eye(len(actions))[nearest(policy(observations))]
-    rewards = BPS * log["log_return"].to_numpy()
+    rewards = BPS_PER_UNIT * log["log_return"].to_numpy()
     model = reward_model(observations, taken, rewards, len(actions))
     estimates = off_policy_estimates(taken, rewards, log["probability"].to_numpy(), policy_probabilities, model)
     return {"rows": len(log), **estimates}

@@ -103,7 +103,7 @@ class RetrainingSchedule:
         seed = int(np.random.SeedSequence([self.settings.seed, state.bars]).generate_state(1)[0])
         # A short run on the CPU spends its time on overheads unless it has more envs than a long run would choose.
         legs = min(max(retrain.steps // STEPS_PER_ENV // MIN_ENVS * MIN_ENVS, MIN_ENVS), MAX_ENVS)
-        legs_per_env = len(state.decided_bars) or 1
+        legs_per_env = self._portfolio_symbols_so_far() or 1
         sizes = {"steps": retrain.steps, "num_envs": -(-legs // legs_per_env), "device": "cpu", "seed": seed}
         return {
             "since": int(self.history.last_times(self._now, retrain.window_bars)[0]),
@@ -116,6 +116,14 @@ class RetrainingSchedule:
             "bar_ns": state.bar_ns,
             "settings": state.training | self.settings.market().plain() | sizes,
         }
+
+    def _portfolio_symbols_so_far(self) -> int:
+        """Return how many of a portfolio's symbols have had a bar by now, or 0 if each symbol has its own account.
+
+        The state and the history already hold the rest of the batch, whose later listings must not affect a training.
+        """
+        first_times = [self.history.series[name].times[0] for name in self.state.decided_bars]
+        return sum(int(first_time) <= self._now for first_time in first_times)
 
     def _excluded(self) -> list[list[int]]:
         return [[period.start, period.end] for period, _ in self.registry.exclusions()]

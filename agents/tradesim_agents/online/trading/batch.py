@@ -15,7 +15,7 @@ from tradesim.market import OHLCV, Layout, Panel, stamps
 from tradesim.policies import Policy
 from tradesim_agents.online.broker import Statement
 from tradesim_agents.online.history import History
-from tradesim_agents.online.types import BROKER, GUARD_NAMES, HOLDERS, MAX_POLICIES, ROLE_NAMES, Array, Role
+from tradesim_agents.online.types import BOOK, GUARD_NAMES, HOLDERS, MAX_POLICIES, ROLE_NAMES, Array, Role
 
 
 class HolderEntry(NamedTuple):
@@ -27,8 +27,8 @@ class HolderEntry(NamedTuple):
     settled: int  # 1 if the account traded through the bar, until that is written to the event log
     decided_at: int  # the time of the decision that the bar carried out
     log_return: float  # over cash
-    earned: float  # in the broker's entry: production's log return
-    decided: int  # 1 if it decided at the close, until that is written to the event log
+    earned: float  # in the book's entry: production's log return
+    decided: int  # 1 if it decided at the close, until the log has that
     version: int
     role: int
     share: float
@@ -194,7 +194,7 @@ class Batch:
         entries = self.arrays.entries[bars]
         decisions = self.arrays.decisions[bars, :, legs]
         is_reported = entries["role"] == Role.PRODUCTION
-        is_reported[:, BROKER] = True
+        is_reported[:, BOOK] = True
         targets = decisions["shown_target"].astype(object)
         targets[np.isnan(decisions["shown_target"])] = None
         guards = (decisions["guard"] * is_reported).max(axis=1)
@@ -205,15 +205,15 @@ class Batch:
             targets.tolist(),
             guards.tolist(),
             (self.panel.column("close")[rows] / factors).tolist(),
-            (decisions["units"][:, BROKER] * factors).tolist(),
-            entries["equity"][:, BROKER].tolist(),
-            entries[["version", "role", "share"]][:, :BROKER].tolist(),
+            (decisions["units"][:, BOOK] * factors).tolist(),
+            entries["equity"][:, BOOK].tolist(),
+            entries[["version", "role", "share"]][:, :BOOK].tolist(),
             strict=True,
         ):
             yield {
                 "timestamp": timestamp.isoformat(),
                 "symbol": symbol,
-                "target": holder_targets[BROKER],
+                "target": holder_targets[BOOK],
                 "guard": GUARD_NAMES[guard] or None,
                 "close": close,
                 "units": units,

@@ -3,7 +3,7 @@
 import math
 
 from tradesim.compiler import compiled, rule
-from tradesim_agents.online.types import BROKER, MAX_POLICIES, Accounts, Gate, Role, Row
+from tradesim_agents.online.types import BOOK, MAX_POLICIES, Accounts, Gate, Role, Row
 
 VOLATILITY_BARS = 250  # over which the volatility unit is averaged
 # A share that rose after a lucky start makes a fall cost more than the policy's lag behind production shows.
@@ -24,7 +24,7 @@ def finish_time(accounts: Accounts, limits: Row) -> bool:
 
     open_accounts = 0
     for statuses in accounts.statuses:
-        open_accounts += statuses[BROKER].started
+        open_accounts += statuses[BOOK].started
     production_return = 0.0
     production_volatility = 0.0
     for holder in range(MAX_POLICIES):
@@ -68,7 +68,7 @@ def _totals(accounts: Accounts, holder: int) -> tuple[float, float]:
 def _update_volatilities(accounts: Accounts) -> None:
     """Update the moving averages of volatility with the latest bars: the market's, and each portfolio policy's own."""
     clock = accounts.clock[0]
-    clock.volatility = _averaged_volatility(clock.volatility, clock.bars - 1, accounts, BROKER)
+    clock.volatility = _averaged_volatility(clock.volatility, clock.bars - 1, accounts, BOOK)
     for holder in range(MAX_POLICIES):
         policy = accounts.policies[holder]
         policy.volatility = _averaged_volatility(policy.volatility, policy.bars, accounts, holder)

@@ -21,7 +21,7 @@ from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import LoopState
 from tradesim_agents.online.trading.batch import Batch, BatchArrays
 from tradesim_agents.online.trading.canary_metrics import finish_time
-from tradesim_agents.online.types import BROKER, HOLDERS, Accounts, Role, Row
+from tradesim_agents.online.types import BOOK, HOLDERS, Accounts, Role, Row
 
 
 class Stages(NamedTuple):
@@ -35,14 +35,11 @@ class Stages(NamedTuple):
     paper_broker: Broker
     measure: Callable[..., None]  # notes the volatility unit after a bar; it also takes the equity before
     decide: Callable[..., None]  # sets a policy's targets; it also takes the account's guardrail, and the limits
-    blend: Callable[..., None]  # sets the broker's targets from the policies'; it takes the same
+    blend: Callable[..., None]  # sets the book's targets from the policies'; it takes the same
 
 
 def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArrays, int, Accounts, Row], int]:
-    """Return a function that trades a batch of bars, with the capital's orders filled by `broker`.
-
-    `stages` has the functions that are specific to an account per symbol, or to a portfolio.
-    """
+    """Return the trading loop for one kind of account, in which this broker fills the book's orders."""
     paper_broker, measure, decide, blend = stages
 
     def trade(context: Any, batch: BatchArrays, start: int, accounts: Accounts, limits: Row) -> int:
@@ -71,27 +68,27 @@ def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArr
                 ledger = accounts.ledgers[bar.account, holder]
                 statement = statement_at(batch.statements, index, holder)
                 equity_before = load_account(ledger).equity
-                if holder == BROKER:
+                if holder == BOOK:
                     broker(context.variant, market, bar, legs, ledger, statement)
                 else:
                     paper_broker(context.variant, market, bar, legs, ledger, statement)
                 _book_statement(statement, batch, index, holder, accounts, equity_before)
                 measure(context, batch, index, holder, accounts, equity_before)
-            if not statuses[BROKER].started:
-                _open_account(context.markets[BROKER].rules[bar.symbol].cash, bar, BROKER, accounts)
+            if not statuses[BOOK].started:
+                _open_account(context.markets[BOOK].rules[bar.symbol].cash, bar, BOOK, accounts)
             if bar.completes_time and clock.is_open and finish_time(accounts, limits):
                 return index
 
-            # Each policy decides, and then the broker's account, which is the last holder.
+            # Each policy decides, and then the book, which is the last holder.
             for holder in range(HOLDERS):
                 status = statuses[holder]
-                if holder != BROKER and accounts.policies[holder].role == Role.VACANT:
+                if holder != BOOK and accounts.policies[holder].role == Role.VACANT:
                     continue
                 if not status.started:
-                    _open_account(load_account(accounts.ledgers[bar.account, BROKER]).equity, bar, holder, accounts)
+                    _open_account(load_account(accounts.ledgers[bar.account, BOOK]).equity, bar, holder, accounts)
                 entry = _begin_decision(batch, index, holder, accounts)
                 guard = check_account(status, entry.equity, limits)
-                if holder == BROKER:
+                if holder == BOOK:
                     blend(context, batch, index, holder, accounts, guard, limits)
                 else:
                     decide(context, batch, index, holder, accounts, guard, limits)
@@ -132,8 +129,8 @@ def _book_statement(
     entry.settled = 1
     entry.decided_at = status.time
     entry.log_return = log_return
-    if holder != BROKER and accounts.policies[holder].role == Role.PRODUCTION:
-        batch.entries[index, BROKER].earned = log_return
+    if holder != BOOK and accounts.policies[holder].role == Role.PRODUCTION:
+        batch.entries[index, BOOK].earned = log_return
 
     track_day(status, bar.time, equity_before)
     status.time = bar.time
@@ -152,7 +149,7 @@ def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accou
     entry = batch.entries[index, holder]
     entry.decided = 1
     entry.equity = load_account(accounts.ledgers[batch.bars[index].account, holder]).equity
-    if holder != BROKER:
+    if holder != BOOK:
         policy = accounts.policies[holder]
         entry.version = policy.version
         entry.role = policy.role
@@ -170,7 +167,7 @@ class Delivery(NamedTuple):
 class Trading(ABC):
     """Base class that groups new bars into batches and trades them, with an account per symbol or as a portfolio.
 
-    `open_ended` says that more bars may follow the ones given. Without a `broker`, fills are simulated.
+    If it is `open_ended`, more bars may follow the ones that it is given. The default `broker` is the paper one.
     """
 
     def __init__(

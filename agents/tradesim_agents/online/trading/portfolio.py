@@ -31,7 +31,7 @@ from tradesim_agents.online.history import NewBars, is_total_loss
 from tradesim_agents.online.trading.batch import Batch, simulate
 from tradesim_agents.online.trading.loop import Delivery, Trading, make_trading_loop
 from tradesim_agents.online.trading.portfolio_stages import STAGES, Context, PortfolioMarket
-from tradesim_agents.online.types import BROKER, HOLDERS, NEVER, Accounts, Row
+from tradesim_agents.online.types import BOOK, HOLDERS, NEVER, Accounts, Row
 
 PATIENCE = 10  # times without a bar, after which a symbol is no longer waited for
 RECENT_BARS = 250  # that tell which date a daily bar's stamp stands for
@@ -260,7 +260,7 @@ class PortfolioTrading(Trading):
         symbols = np.searchsorted(state.symbols, simulation.panel.symbols)
         legs = state.accounts.legs[symbols]
         ledgers = np.tile(simulation.new_ledger(), (1, HOLDERS, 1))
-        account_width = ledgers.shape[2] - legs_of(ledgers[0, BROKER]).size
+        account_width = ledgers.shape[2] - legs_of(ledgers[0, BOOK]).size
         ledgers[..., :account_width] = state.accounts.ledgers[..., :account_width]
         for holder in range(HOLDERS):
             is_opened = legs["opened"][:, holder] == 1
@@ -278,7 +278,7 @@ class PortfolioTrading(Trading):
         """Warn of positions in symbols that have had no bar for a long time."""
         recent_rows = simulation.market.rows[-PATIENCE:]
         symbols = np.searchsorted(self.state.symbols, simulation.panel.symbols)
-        is_held = self.state.leg_ledgers[symbols, BROKER, LEG_FIELDS.index("units")] != 0
+        is_held = self.state.leg_ledgers[symbols, BOOK, LEG_FIELDS.index("units")] != 0
         silent = np.array(simulation.panel.symbols)[is_held & (recent_rows[0] == recent_rows[-1])].tolist()
         if silent:
             notify(

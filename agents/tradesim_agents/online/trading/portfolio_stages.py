@@ -13,7 +13,7 @@ from tradesim_agents.online.broker import fill_portfolio_on_paper
 from tradesim_agents.online.guardrails import limit_target
 from tradesim_agents.online.trading.batch import BatchArrays, MarketSlice
 from tradesim_agents.online.trading.loop import Stages
-from tradesim_agents.online.types import BROKER, Accounts, Array, Guard, Row
+from tradesim_agents.online.types import BOOK, Accounts, Array, Guard, Row
 
 VOLATILITY_WINDOW = 64  # past bars that a set of weights is tried on; the features' warm-up has as many
 RANGE_PER_RETURN = 2.0  # a random walk's mean range in a bar, over its mean absolute return
@@ -86,38 +86,31 @@ class Context:
         values = legs_of(ledger)[:, _UNITS] * market.rules["multiplier"] * closes
         return values / equity if equity > 0 else np.zeros(len(values))
 
-    def kept_weights(self, time_index: int, ledger: np.ndarray) -> np.ndarray:
-        """Return each symbol's weight if no new order is placed: its pending order's, or else its current one."""
-        pending = legs_of(ledger)[:, _PENDING_WEIGHT]
-        return np.where(np.isnan(pending), self.held_weights(time_index, ledger), pending)
-
-    def limited_weights(self, time_index: int, targets: np.ndarray, ledger: np.ndarray) -> np.ndarray:
-        """Return the weights that this account would order for these targets, within the portfolio's limits."""
-        return self.simulation.limited_weights(time_index, targets, self.kept_weights(time_index, ledger))
-
-    def full_gross(self, time_index: int) -> float:
-        """Return the largest gross exposure (the sum of absolute weights) that the position and weight limits allow."""
+    def full_gross(self, time_index: int, max_position: float) -> float:
+        """Return the largest gross weight that the market's limits allow, if no target is above `max_position`."""
         settings = self.simulation.settings
-        largest_target = min(self.max_position, 1.0 if settings.sized_by_risk else settings.max_gross)
+        largest_target = min(max_position, 1.0 if settings.sized_by_risk else settings.max_gross)
         largest_weights = largest_target * self.weight_per_target(time_index)
         largest_weights = np.minimum(largest_weights, self.simulation.market.rules["max_weight"])
         return min(settings.max_gross, math.fsum(largest_weights))
 
 
 def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:
-    """Record a portfolio's volatility in its account's status, as the mean bar range at the largest gross exposure.
+    """Note the volatility unit of a policy's own weights at full size, or for the book that of equal weights.
 
-    If `holder` is a deployed policy's index, that policy's weights are measured. For `BROKER` it is equal targets in
-    all symbols, which stand for the market. Rollback limits are multiples of this volatility, and the market's would be
-    too lax for a hedged portfolio.
+    A hedged portfolio moves far less than its market, so the market's unit would let it lose too much.
+    The unit of equal weights ignores `guard.max_position`, because the offline gate applies it to backtests that have
+    no guardrails.
     """
     time_index = int(batch.bars[index]["row"])
-    if holder == BROKER:
+    if holder == BOOK:
         weights = context.weight_per_target(time_index)
+        max_position = math.inf
     else:
         weights = context.held_weights(time_index, accounts.ledgers[0, holder])
+        max_position = context.max_position
     unit = context.market.volatility_unit(time_index, weights)
-    accounts.statuses["volatility"][0, holder] = unit * context.full_gross(time_index)
+    accounts.statuses["volatility"][0, holder] = unit * context.full_gross(time_index, max_position)
 
 
 def _decide(
@@ -154,7 +147,7 @@ def _decide(
 def _blend(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Set the broker's targets to the sum of each policy's weights times its share of capital, within the guardrails.
+    """Set the book's targets to the policies' weights, weighted by their shares, within the guardrails.
 
     A symbol gets an order only when a policy with capital orders it, or when the shares have changed. A policy that
     places no order contributes its current, drifted weight, so that a policy with a small share cannot trigger a
@@ -165,7 +158,7 @@ def _blend(
     funded = np.flatnonzero(shares)
     orders = accounts.legs["target"][:, funded]
     is_ordered = ~np.isnan(orders).all(axis=1)
-    if accounts.statuses["must_decide"][0, BROKER] or (batch.bars["is_rebalance"][index] and not len(funded)):
+    if accounts.statuses["must_decide"][0, BOOK] or (batch.bars["is_rebalance"][index] and not len(funded)):
         is_ordered[:] = True
 
     blend = np.zeros(len(orders))
@@ -177,7 +170,7 @@ def _blend(
             weights = context.limited_weights(time_index, targets, accounts.ledgers[0, policy])
             targets = context.as_targets(time_index, weights)
         blend += shares[policy] * targets
-    _set_targets(context, batch, index, BROKER, accounts, guard, limits, np.where(is_ordered, blend, np.nan))
+    _set_targets(context, batch, index, BOOK, accounts, guard, limits, np.where(is_ordered, blend, np.nan))
 
 
 def _standing_targets(context: Context, time_index: int, ledger: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ from tradesim_agents.online.guardrails import find_stale_bars, limit_target
 from tradesim_agents.online.history import NewBars
 from tradesim_agents.online.trading.batch import Batch, BatchArrays, MarketSlice, simulate
 from tradesim_agents.online.trading.loop import Delivery, Stages, Trading, make_trading_loop
-from tradesim_agents.online.types import BROKER, MAX_POLICIES, Accounts, Array, Guard, Role, Row
+from tradesim_agents.online.types import BOOK, MAX_POLICIES, Accounts, Array, Guard, Role, Row
 
 BATCH_BARS = 2048  # for every `BATCH_SYMBOLS` symbols, with a window of up to `BATCH_WINDOW` bars
 BATCH_SYMBOLS = 8
@@ -61,22 +61,19 @@ def explorer_actions(market: MarketSettings) -> np.ndarray:
 
 @rule
 def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:
-    """Record the market's volatility after a bar, and arrange to place the broker's order again if it went unfilled.
-
-    Volatility is the ATR as a fraction of equity at the largest position. Do nothing unless `holder` is `BROKER`.
-    """
-    if holder != BROKER:
+    """Note the market's volatility unit in the book, and whether its order is still to be filled."""
+    if holder != BOOK:
         return
     bar = batch.bars[index]
-    market = context.markets[BROKER]
+    market = context.markets[BOOK]
     rules = market.rules[bar.symbol]
     bar_before = market.bars[bar.row - 1]
     exposure = abs(bar_before.close) * rules.multiplier / equity if rules.sized_in_units else 1.0
-    accounts.statuses[bar.account, BROKER].volatility += bar_before.scale * exposure / rules.position_scale
+    accounts.statuses[bar.account, BOOK].volatility += bar_before.scale * exposure / rules.position_scale
 
-    leg = accounts.legs[bar.account, BROKER]
-    _, position = load_single(accounts.ledgers[bar.account], BROKER)
-    is_unfilled = batch.statements.legs[index, BROKER, 0].unfilled > 0.0
+    leg = accounts.legs[bar.account, BOOK]
+    _, position = load_single(accounts.ledgers[bar.account], BOOK)
+    is_unfilled = batch.statements.legs[index, BOOK, 0].unfilled > 0.0
     if (is_unfilled or must_wait(context.variant, market, rules, bar.row - 1)) and leg.target != position.target:
         leg.blend = position.target  # so that the next decision places the order again
 
@@ -137,17 +134,17 @@ def _explore(action: float, actions: Array, draw: float, rate: float) -> tuple[f
 def _blend(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Set the broker's target to the sum of each policy's target times its share of capital, within the guardrails.
+    """Set the book's target to the policies' targets weighted by their shares, within the guardrails.
 
     An order is placed only when that sum changes. An order resizes the whole position, so the target also includes the
     price drift of the policies that are not trading. Otherwise a policy with a small share would trigger a rebalance of
     all the capital.
     """
     bar = batch.bars[index]
-    market = context.markets[BROKER]
+    market = context.markets[BOOK]
     rules = market.rules[bar.symbol]
-    leg = accounts.legs[bar.account, BROKER]
-    account, position = load_single(accounts.ledgers[bar.account], BROKER)
+    leg = accounts.legs[bar.account, BOOK]
+    account, position = load_single(accounts.ledgers[bar.account], BOOK)
     ordered_blend = leg.blend if position.target != 0.0 else 0.0  # a stop may have closed the position
     blend = _blended_target(rules, accounts.legs[bar.account], accounts.policies)
     blend, guard = limit_target(blend, ordered_blend, batch.stale[index, 0], guard, limits)
@@ -165,7 +162,7 @@ def _blend(
             target = position.target
             blend = ordered_blend
     leg.blend = blend
-    decision = batch.decisions[index, BROKER, 0]
+    decision = batch.decisions[index, BOOK, 0]
     decision.guard = guard
     _set_target(target, position.units, decision, leg)
 
@@ -352,7 +349,7 @@ class SymbolTrading(Trading):
 
 
 def without_band(simulation: Simulation) -> Simulation:
-    """Return a copy of the simulation with `no_trade_band` set to 0, for the broker's accounts.
+    """Return the simulation as the book trades it, which is without a no-trade band.
 
     The no-trade band has already filtered each policy's own target. Applied again to the blended target, it would
     suppress the orders of a policy with a small share of the capital.

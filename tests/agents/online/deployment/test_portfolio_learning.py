@@ -89,7 +89,13 @@ def test_capital_moves_between_rebalances(folder, tmp_path):
     assert not units.iloc[3].any()
 
 
-BARS = relative_signal(SYMBOLS, 1500, 0.1, 0, flip_at=0.15)
+def with_late_listing(bars, count):
+    """Return the bars without those that the last symbol has in the first so many dates."""
+    is_unlisted = (bars["symbol"] == bars["symbol"].iloc[-1]) & (bars["timestamp"] < bars["timestamp"].iloc[count])
+    return bars[~is_unlisted]
+
+
+BARS = with_late_listing(relative_signal(SYMBOLS, 1500, 0.1, 0, flip_at=0.15), 400)  # after the first retraining
 GIVEN = {"retrain": {"every_bars": 250, "window_bars": 400, "steps": 30_000}, "gate.bars": 120, "stage.bars": 30}
 
 
@@ -117,6 +123,28 @@ def test_the_loop_recovers_from_a_reversal_and_a_frozen_policy_does_not(learned,
     assert gate["off_policy"] is None
 
 
+def test_a_retraining_does_not_count_symbols_that_list_later(learned):
+    _, registry, _ = learned
+    first, second = (manage.show(registry, version) for version in "24")
+    assert (len(first["data"]["symbols"]), first["recipe"]["settings"]["num_envs"]) == (7, 5)  # for 32 legs in all
+    assert (len(second["data"]["symbols"]), second["recipe"]["settings"]["num_envs"]) == (8, 4)
+
+
+def test_the_position_cap_does_not_move_the_offline_gates_limits(learned, tmp_path):
+    run, _, _ = learned
+    given = {"retrain": {"every_bars": 200, "steps": 2000}, "gate.bars": 20}
+    limits = []
+    for cap in (None, 0.01):
+        online(before(BARS, 290), run, tmp_path / str(cap), given, {"guard.max_position": cap})
+        checks = manage.show(tmp_path / str(cap), "2")["events"][0]["checks"]
+        limits.append({check["gate"]: check["threshold"] for check in checks})
+    assert limits[0] == limits[1]
+
+    # The limit on drawdown is 40 volatility units, each twice the mean absolute return of equal weights.
+    returns = before(BARS, 290).pivot(index="timestamp", columns="symbol", values="close").pct_change().mean(axis=1)
+    assert limits[1]["risk"] == pytest.approx(40 * 2 * returns.abs().mean(), rel=0.1)
+
+
 def test_restarts_and_the_size_of_batches_change_nothing(learned, folder):
     run, whole, _ = learned
     bars = in_time_order(BARS)
@@ -137,5 +165,5 @@ def test_ppo_is_retrained_in_another_process_without_the_excluded_dates(folder, 
         online(tmp_path / "bars.parquet", None, folder, follow=True, idle_seconds=0.01)
     tuned, fresh = (manage.show(folder, version) for version in "23")
     assert (tuned["origin"], fresh["origin"], fresh["algo"]) == ("tuned", "fresh", "ppo")
-    assert len(fresh["data"]["symbols"]) == SYMBOLS
+    assert len(fresh["data"]["symbols"]) == SYMBOLS - 1  # the last has yet to list
     assert not fresh["seen_excluded"]
