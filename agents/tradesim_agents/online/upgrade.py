@@ -93,7 +93,7 @@ def _complete_symbols(
 
 
 def _replay(trading: SymbolTrading, name: str, stored: pd.DataFrame) -> _AccountJournal | None:
-    """Return a symbol's journal from a replay of its stored targets, or None if that does not give its stored equity."""
+    """Return a symbol's journal from a replay of its stored targets, or None if that gives other equity."""
     targets = dict(zip(stored["time"], stored["target"], strict=True))
     legs = np.zeros(1, record_type(LegStatus))
     ledger = None

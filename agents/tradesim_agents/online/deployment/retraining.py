@@ -11,7 +11,7 @@ import tradesim
 from tradesim.backtesting import account_spans
 from tradesim.engine import Simulation, Span, record_type
 from tradesim.errors import InputError, Notice
-from tradesim.market import Layout, Panel, Period
+from tradesim.market import OHLCV, Layout, Panel, Period
 from tradesim.policies import Policy
 from tradesim_agents import migrations
 from tradesim_agents.online import journal
@@ -47,7 +47,11 @@ class Job:
     def from_journal(cls, recipe: dict[str, Any], registry: Registry, history: History, parent: Policy | None) -> Self:
         """Return the job for a recipe, with the stored bars of its dates and the production policy's return in each."""
         panel = history.during(Period(recipe["since"], recipe["until"]))
-        return cls(recipe, panel.frame.assign(earned=journal.read_production_returns(registry, panel)), parent)
+        bars = panel.frame.assign(earned=journal.read_production_returns(registry, panel))
+        # The history has an optional column once any bar gives it a value, and that bar may come after the period.
+        required = (*OHLCV, *history.user_features)
+        blank = [name for name in bars if name not in required and bars[name].isna().all()]
+        return cls(recipe, bars.drop(columns=blank), parent)
 
 
 def train_candidates(job: Job) -> list[Candidate]:

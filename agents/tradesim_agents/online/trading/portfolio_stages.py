@@ -86,6 +86,15 @@ class Context:
         values = legs_of(ledger)[:, _UNITS] * market.rules["multiplier"] * closes
         return values / equity if equity > 0 else np.zeros(len(values))
 
+    def kept_weights(self, time_index: int, ledger: np.ndarray) -> np.ndarray:
+        """Return the weights that an account keeps without a new decision: its waiting orders', or else those held."""
+        pending = legs_of(ledger)[:, _PENDING_WEIGHT]
+        return np.where(np.isnan(pending), self.held_weights(time_index, ledger), pending)
+
+    def limited_weights(self, time_index: int, targets: np.ndarray, ledger: np.ndarray) -> np.ndarray:
+        """Return the weights that this account would order for these targets, within the portfolio's limits."""
+        return self.simulation.limited_weights(time_index, targets, self.kept_weights(time_index, ledger))
+
     def full_gross(self, time_index: int, max_position: float) -> float:
         """Return the largest gross weight that the market's limits allow, if no target is above `max_position`."""
         settings = self.simulation.settings

@@ -130,6 +130,16 @@ def test_a_retraining_does_not_count_symbols_that_list_later(learned):
     assert (len(second["data"]["symbols"]), second["recipe"]["settings"]["num_envs"]) == (8, 4)
 
 
+def test_a_column_that_begins_later_does_not_change_a_candidate(learned, tmp_path):
+    run, _, _ = learned
+    given = {"retrain": {"every_bars": 200, "steps": 2000}, "gate.bars": 20}
+    bars = before(BARS, 300)
+    is_late = bars["timestamp"] > bars["timestamp"].iloc[290]
+    online(bars, run, tmp_path / "without", given)
+    online(bars.assign(spread_bps=np.where(is_late, 2.0, np.nan)), run, tmp_path / "with", given)
+    pd.testing.assert_frame_equal(table(tmp_path / "with", "versions"), table(tmp_path / "without", "versions"))
+
+
 def test_the_position_cap_does_not_move_the_offline_gates_limits(learned, tmp_path):
     run, _, _ = learned
     given = {"retrain": {"every_bars": 200, "steps": 2000}, "gate.bars": 20}
