@@ -69,13 +69,16 @@ def test_the_position_cap_cuts_each_of_a_portfolios_weights(tmp_path, folder):
 
 def test_a_lowered_position_cap_cuts_a_portfolio_before_its_next_rebalance(tmp_path, folder):
     policy = relative_policy(tmp_path / "policy", rebalance=1000, fee_bps=0)
+    bars = _pair([100] * 6)
+    day = bars.groupby("symbol").cumcount() - 64  # counted from the first decision
+    bars["timestamp"] = pd.Timestamp("2020-01-01", tz="UTC") + pd.to_timedelta(day, unit="D")
     kept = [(None, None)] * 2
-    assert _targets(_pair([100] * 2), policy, folder) == [(0.5, None), (-0.5, None), *kept]
-    assert _targets(_pair([100] * 3), policy, folder, daily_loss=0.5) == kept
-    found = _targets(_pair([100] * 5), policy, folder, max_position=0.25)
+    assert _targets(bars[day < 2], policy, folder) == [(0.5, None), (-0.5, None), *kept]
+    assert _targets(bars[day < 3], policy, folder, daily_loss=0.5) == kept
+    found = _targets(bars[day < 5], policy, folder, max_position=0.25)
     assert found == [(0.25, "max_position"), (-0.25, "max_position"), *kept]
     assert table(folder, "statements")["units"].tolist()[-4:] == [50, -50, 25, -25]
-    assert _targets(_pair([100] * 6), policy, folder) == kept  # the registry remembers the cap
+    assert _targets(bars, policy, folder) == kept  # the registry remembers the cap
 
 
 def test_a_daily_loss_closes_a_whole_portfolio_between_rebalances_until_the_next_day(tmp_path, folder):

@@ -65,9 +65,13 @@ def test_details_that_are_derived_from_the_books_equal_those_of_a_replay(tmp_pat
     stored = TESTS / "releases/0.1.0/stored/registry"
     replayed = upgraded(stored, tmp_path / "replayed")
     altered = shutil.copytree(stored, tmp_path / "altered")
-    with closing(sqlite3.connect(altered / "registry.sqlite")) as sql, sql:  # so that no replay gives this equity
-        last_rows = "SELECT max(id) FROM ledger GROUP BY symbol"
-        sql.execute(f"UPDATE ledger SET equity = equity * (1 + 1e-8) WHERE id IN ({last_rows})")
+    # Nudge each symbol's equity at a close that no fill is next to, so that a replay no longer gives it.
+    ledger = table(altered, "ledger").dropna(subset="target")
+    has_fill = ledger["time"].isin(table(altered, "fills")["time"])
+    next_has_fill = has_fill.groupby(ledger["symbol"]).shift(-1, fill_value=True)
+    quiet_rows = ledger[~has_fill & ~next_has_fill].groupby("symbol")["id"].last()
+    with closing(sqlite3.connect(altered / "registry.sqlite")) as sql, sql:
+        sql.executemany("UPDATE ledger SET equity = equity * (1 + 1e-8) WHERE id = ?", zip(quiet_rows))
     derived = upgraded(altered, tmp_path / "derived")
     pd.testing.assert_frame_equal(table(derived, "fills"), table(replayed, "fills"), rtol=1e-9)
     ours, theirs = (table(folder, "statements") for folder in (derived, replayed))
