@@ -65,19 +65,19 @@ def test_details_that_are_derived_from_the_books_equal_those_of_a_replay(tmp_pat
     stored = TESTS / "releases/0.1.0/stored/registry"
     replayed = upgraded(stored, tmp_path / "replayed")
     altered = shutil.copytree(stored, tmp_path / "altered")
-    # Nudge each symbol's equity at a close that no fill is next to, so that a replay no longer gives it.
+    # Alter a target of each symbol that led to no fill, so that a replay no longer gives the stored equity.
     ledger = table(altered, "ledger").dropna(subset="target")
     has_fill = ledger["time"].isin(table(altered, "fills")["time"])
     next_has_fill = has_fill.groupby(ledger["symbol"]).shift(-1, fill_value=True)
     quiet_rows = ledger[~has_fill & ~next_has_fill].groupby("symbol")["id"].last()
     with closing(sqlite3.connect(altered / "registry.sqlite")) as sql, sql:
-        sql.executemany("UPDATE ledger SET equity = equity * (1 + 1e-8) WHERE id = ?", zip(quiet_rows))
+        sql.executemany("UPDATE ledger SET target = 0.5 WHERE id = ?", zip(quiet_rows))
     derived = upgraded(altered, tmp_path / "derived")
     pd.testing.assert_frame_equal(table(derived, "fills"), table(replayed, "fills"), rtol=1e-9)
     ours, theirs = (table(folder, "statements") for folder in (derived, replayed))
     assert ours.pop("reward").isna().all()
     assert theirs.pop("reward").any()
-    pd.testing.assert_frame_equal(ours, theirs)
+    pd.testing.assert_frame_equal(ours, theirs.assign(target=theirs["target"].mask(ours["target"] == 0.5, 0.5)))
 
 
 def test_an_upgrade_that_fails_leaves_the_registry_as_it_was(tmp_path, monkeypatch):
