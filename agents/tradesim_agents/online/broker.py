@@ -1,6 +1,7 @@
 """The `Broker` protocol, which turns target positions into fills, and the paper brokers, which simulate the fills.
 
-The policies' notional accounts always use the paper broker. The book, which holds the capital, may use any `Broker`.
+Each deployed policy trades a notional account of its own, which always uses a paper broker. The book, which holds
+the capital, may use any `Broker`.
 """
 
 import math
@@ -95,7 +96,7 @@ class Statement(NamedTuple):
 def statement_at(statements: Statement, bar: int, holder: int) -> Statement:
     """Return a view of one account's statement for one bar, out of a batch's statements.
 
-    `holder` selects the account: it is a deployed policy's index, or `BROKER` for the account with the capital.
+    `holder` selects the account: it is a deployed policy's index, or `BOOK` for the account with the capital.
     """
     return Statement(
         statements.account[bar, holder],
@@ -106,7 +107,9 @@ def statement_at(statements: Statement, bar: int, holder: int) -> Statement:
 
 
 class Broker(Protocol):
-    """A model of how an account's targets are filled. A compiled one lets a whole batch of bars trade in one call.
+    """A callable that models how an account is traded to its target positions over one bar.
+
+    If Numba has compiled it, a whole batch of bars can be traded in one call of the trading loop.
 
     A real broker cannot be attached through this interface as it is. It is called only once the bar in which the
     orders fill has closed, inside a transaction that a crash would repeat, and it must write the engine's ledger

@@ -1,4 +1,4 @@
-"""The guardrails, which limit every policy's target and the book's, in either kind of account."""
+"""The guardrails: limits on position size, daily loss and stale bars, applied to every target position."""
 
 import math
 import time

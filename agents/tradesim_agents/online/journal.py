@@ -1,9 +1,11 @@
 """The registry's tables that grow with every bar. Every result of paper trading is read from them.
 
 - `ledger` has each bar as it was received.
-- `statements` has the book at each close, in a row for each symbol. Its `earned` is production's return.
-- `fills` has the book's fills, in real units and prices and also as the engine adjusts them.
-- `log`, the event log, has each policy's decisions, and what came of them in the next bar. Its `seat` is the holder.
+- `statements` has the book at each close, in a row for each symbol. `earned` is the production policy's
+  log return.
+- `fills` has the book's fills, in unadjusted units and prices, and also adjusted for dividends and splits.
+- `log`, the event log, has each policy's decisions, and their outcomes in the next bar. `seat` is the policy's index
+  among the deployed policies.
 """
 
 from collections.abc import Mapping, Sequence
@@ -98,7 +100,7 @@ def _rows(columns: Columns) -> Any:
 def statement_columns(batch: Batch, bars: np.ndarray) -> Columns:
     """Return the `statements` table's rows, by column, for the bars at these indices of a batch.
 
-    Each row has the broker's account at one close, for one symbol.
+    Each row has the book at one close, for one symbol.
     """
     arrays = batch.arrays
     has_row = batch.rows[bars] >= 0
@@ -126,7 +128,7 @@ def statement_columns(batch: Batch, bars: np.ndarray) -> Columns:
 
 
 def fill_columns(batch: Batch, bars: np.ndarray) -> Columns:
-    """Return the `fills` table's rows, by column, for the broker's fills in the bars at these indices of a batch.
+    """Return the `fills` table's rows, by column, for the book's fills in the bars at these indices of a batch.
 
     A position that must be closed at the end of a trading session is closed in retrospect if the session ends early.
     That fill's `time` is the session's last bar, and its `known_at` is the later bar that revealed the early end.
@@ -289,7 +291,7 @@ def traded_periods(registry: Registry) -> dict[str, Period]:
 
 
 def read_records(registry: Registry, state: LoopState, spans: list[AccountSpan], actor: Actor | None) -> list[Record]:
-    """Return the record of each of the book's accounts, over the spans of bars that they have traded.
+    """Return a backtest `Record` of each of the book's accounts, rebuilt from the stored statements and fills.
 
     `spans` has the bars that each account has traded. `actor` is the policy that made all the decisions, if just one
     did.

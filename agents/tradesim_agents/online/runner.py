@@ -72,7 +72,7 @@ class Runner:
         self._announced = len(registry.events())
 
     def start(self) -> None:
-        """Store this run's settings, and deploy the policies that they call for. Call it before the first `trade`."""
+        """Store this run's settings, allocate the capital and load the deployed policies. Call it before `trade`."""
         if self.state.old_rules_notice:
             self.faults.notify(self.state.old_rules_notice)
         if self.state.frozen and not self.settings.frozen:

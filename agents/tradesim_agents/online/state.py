@@ -40,7 +40,7 @@ class LoopState:
     old_rules: dict[str, int] = field(default_factory=dict)  # the time of each symbol's last bar that 0.1.0 traded
     old_rules_notice: str | None = None  # repeated at each start, if faults of 0.1.0 may have affected those bars
 
-    # A portfolio waits for all the bars of a time. Bars have equal keys if they meet in its calendar.
+    # A portfolio waits for all the bars of a time. Simultaneous bars of different symbols have equal keys.
     # While a batch is being traded, these fields already describe its end, and so lie ahead of the clock.
     decided_key: int = NEVER  # of the last time that was decided on
     decided_bars: dict[str, int] = field(default_factory=dict)  # how many bars each symbol had by then

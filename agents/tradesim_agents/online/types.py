@@ -1,8 +1,9 @@
 """The records that the trading loop keeps between bars. Each class but `Accounts` describes a row of a NumPy array.
 
-Up to four policies are deployed at once. Each trades a notional account at full size, which gives it its observations
-and gives the gates its returns. The book is the account with the capital. It holds their positions weighted by their
-shares. Arrays with a `holder` axis have a column for each deployed policy, and then one for the book.
+Up to four policies are deployed at once. Each trades a notional account as if it had all the capital, which supplies
+the policy's observations and the returns that it is judged by. The capital itself is in the book, which
+holds the policies' positions weighted by their shares. A `holder` is an index that selects one of these accounts: 0 to
+3 for the deployed policies, and `BOOK` for the book.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from tradesim.compiler import IntEnum
 
 MAX_POLICIES = 4
-BOOK = MAX_POLICIES  # the holder that is the book
+BOOK = MAX_POLICIES  # the holder index of the book, which is the account that holds the capital
 HOLDERS = MAX_POLICIES + 1
 NEVER = int(np.iinfo(np.int64).min)  # a time before every bar, for compiled code, which has no None
 
@@ -94,7 +95,7 @@ class DeployedPolicy(NamedTuple):
 
 
 class AccountStatus(NamedTuple):
-    """The trading loop's flags and running totals for one account, which is a deployed policy's or the broker's.
+    """The trading loop's flags and running totals for one account, which is a deployed policy's or the book.
 
     The account's cash and positions are in the engine's ledger instead.
     """

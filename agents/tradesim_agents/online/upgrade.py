@@ -70,8 +70,9 @@ def _complete_symbols(
 ) -> None:
     """Write the `statements` and `fills` tables of an old registry that has an account per symbol.
 
-    The details that they lack come from a replay of their targets. If the trading rules have since been corrected, so
-    that a replay gives other equity, the details are derived from the stored rows instead, and rewards stay unknown.
+    The stored equity, positions and fills are kept. Missing columns come from replaying the stored target positions. If
+    the replay gives different equity, because the trading rules have since been corrected, the missing columns are
+    derived from the stored rows instead, and rewards stay unknown.
     """
     state = trading.state
     journals = []
@@ -93,7 +94,10 @@ def _complete_symbols(
 
 
 def _replay(trading: SymbolTrading, name: str, stored: pd.DataFrame) -> _AccountJournal | None:
-    """Return a symbol's journal from a replay of its stored targets, or None if that gives other equity."""
+    """Replay the target positions in `stored`, a symbol's old statements, and return its full statements and fills.
+
+    Return None if the replay does not reproduce the equity in `stored`.
+    """
     targets = dict(zip(stored["time"], stored["target"], strict=True))
     legs = np.zeros(1, record_type(LegStatus))
     ledger = None
@@ -130,7 +134,7 @@ def _replay(trading: SymbolTrading, name: str, stored: pd.DataFrame) -> _Account
 def _derive(
     trading: SymbolTrading, name: str, stored: pd.DataFrame, fills: pd.DataFrame, has_ended: bool
 ) -> _AccountJournal:
-    """Return a symbol's journal, worked out from its stored rows and its prices alone."""
+    """Return a symbol's full statements and fills, computed from its old ones (`stored`, `fills`) and prices alone."""
     history = trading.history
     simulation = simulate(history.panel([(name, range(history.series[name].count))]), trading.market, None)
     rows = simulation.panel.times.searchsorted(stored["time"].to_numpy())

@@ -172,7 +172,7 @@ class Deployment:
         self._record_shares()
 
     def _record_shares(self) -> None:
-        """Write the shares that have changed to the registry, and have the book move to them."""
+        """Record the changed shares of the capital in the registry, and make the book rebalance to them."""
         shares = self.shares()
         with_former_holders = dict.fromkeys(self._recorded_shares, 0.0) | shares
         changed = {

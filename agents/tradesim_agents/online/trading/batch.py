@@ -21,14 +21,14 @@ from tradesim_agents.online.types import BOOK, GUARD_NAMES, HOLDERS, MAX_POLICIE
 class HolderEntry(NamedTuple):
     """One account's return and closing equity in one bar, with its policy's version, role and share of capital.
 
-    A holder is a deployed policy, which trades a notional account, or the broker's account, which has the capital.
+    A holder is a deployed policy, which trades a notional account, or the book, which has the capital.
     """
 
     settled: int  # 1 if the account traded through the bar, until that is written to the event log
     decided_at: int  # the time of the decision that the bar carried out
     log_return: float  # over cash
     earned: float  # in the book's entry: production's log return
-    decided: int  # 1 if it decided at the close, until the log has that
+    decided: int  # 1 if it decided at the close, until that is written to the event log
     version: int
     role: int
     share: float
@@ -36,7 +36,7 @@ class HolderEntry(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """The action and target position that a policy, or the broker's account, chose for one symbol at a bar's close."""
+    """The action and target position that a policy, or the book, chose for one symbol at a bar's close."""
 
     action: float  # the policy's output
     probability: float  # of that action
@@ -187,7 +187,7 @@ class Batch:
         return np.c_[flattened, self.arrays.account_features[bars, holders, legs]].astype("<f4")
 
     def decisions(self) -> Iterator[dict[str, Any]]:
-        """Yield a dict for each bar and symbol, with the broker's target and position, and each policy's own target."""
+        """Yield a dict for each bar and symbol, with the book's target and position, and each policy's own target."""
         bars, legs = np.nonzero(self.rows >= 0)
         rows = self.rows[bars, legs]
         factors = self.market.price_factors[rows]

@@ -78,7 +78,7 @@ def _update_volatilities(accounts: Accounts) -> None:
 def _averaged_volatility(average: float, bars: int, accounts: Accounts, holder: int) -> float:
     """Return the moving `average` of volatility, updated with the latest bar. `bars` is the number of bars so far.
 
-    `holder` is a deployed policy's index, or `BROKER` for the market's volatility. The new value is the mean over the
+    `holder` is a deployed policy's index, or `BOOK` for the market's volatility. The new value is the mean over the
     accounts that have a bar at this timestamp, since a missing bar does not mean that the price stood still.
     """
     total = 0.0

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tradesim.backtesting import RUIN_FLOOR, AccountSpan
-from tradesim.compiler import rule
+from tradesim.compiler import compiled, rule
 from tradesim.engine import load_account, open_ledger, opening_account
 from tradesim.market import FeedFaults, Layout, Period
 from tradesim.policies import Policy
@@ -28,7 +28,7 @@ class Stages(NamedTuple):
     """The functions that the trading loop calls which differ between an account per symbol and a portfolio.
 
     All but `paper_broker` start with the arguments `(context, batch, index, holder, accounts)`. `index` is the bar's
-    place in the batch, and `holder` is a deployed policy's index or `BROKER`. Each kind of account defines its own
+    place in the batch, and `holder` is a deployed policy's index or `BOOK`. Each kind of account defines its own
     `context`, which must have the engine's `variant`, and `markets` with a `Market` for each value of `holder`.
     """
 
@@ -39,7 +39,10 @@ class Stages(NamedTuple):
 
 
 def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArrays, int, Accounts, Row], int]:
-    """Return the trading loop for one kind of account, in which this broker fills the book's orders."""
+    """Return a function that trades a batch of bars, with the capital's orders filled by `broker`.
+
+    `stages` has the functions that are specific to an account per symbol, or to a portfolio.
+    """
     paper_broker, measure, decide, blend = stages
 
     def trade(context: Any, batch: BatchArrays, start: int, accounts: Accounts, limits: Row) -> int:
@@ -72,7 +75,7 @@ def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArr
                     broker(context.variant, market, bar, legs, ledger, statement)
                 else:
                     paper_broker(context.variant, market, bar, legs, ledger, statement)
-                _book_statement(statement, batch, index, holder, accounts, equity_before)
+                _record_statement(statement, batch, index, holder, accounts, equity_before)
                 measure(context, batch, index, holder, accounts, equity_before)
             if not statuses[BOOK].started:
                 _open_account(context.markets[BOOK].rules[bar.symbol].cash, bar, BOOK, accounts)
@@ -86,8 +89,8 @@ def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArr
                     continue
                 if not status.started:
                     _open_account(load_account(accounts.ledgers[bar.account, BOOK]).equity, bar, holder, accounts)
-                entry = _begin_decision(batch, index, holder, accounts)
-                guard = check_account(status, entry.equity, limits)
+                equity = _begin_decision(batch, index, holder, accounts)
+                guard = check_account(status, equity, limits)
                 if holder == BOOK:
                     blend(context, batch, index, holder, accounts, guard, limits)
                 else:
@@ -111,8 +114,11 @@ def _open_account(equity: float, bar: Row, holder: int, accounts: Accounts) -> N
     open_ledger(opening_account(equity), accounts.ledgers[bar.account, holder])
 
 
-@rule
-def _book_statement(
+# The two functions below are compiled even where the loop is not, since Python is slow to read a record's fields.
+
+
+@compiled(_nrt=False)
+def _record_statement(
     statement: Statement, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity_before: float
 ) -> None:
     """Record an account's log return and costs in one bar, from the broker's statement, in its status and the batch.
@@ -140,11 +146,11 @@ def _book_statement(
     status.cost += statement.legs["cost"].sum() / equity_before
 
 
-@rule
-def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accounts) -> Row:
-    """Record an account's closing equity and its policy's version, role and share in the batch, and return that entry.
+@compiled(_nrt=False)
+def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accounts) -> float:
+    """Record an account's closing equity and its policy's version, role and share in the batch, and return the equity.
 
-    `holder` selects the account: it is a deployed policy's index, or `BROKER` for the account with the capital.
+    `holder` selects the account: it is a deployed policy's index, or `BOOK` for the account with the capital.
     """
     entry = batch.entries[index, holder]
     entry.decided = 1
@@ -154,7 +160,7 @@ def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accou
         entry.version = policy.version
         entry.role = policy.role
         entry.share = policy.share
-    return entry
+    return entry.equity
 
 
 class Delivery(NamedTuple):
@@ -167,7 +173,7 @@ class Delivery(NamedTuple):
 class Trading(ABC):
     """Base class that groups new bars into batches and trades them, with an account per symbol or as a portfolio.
 
-    If it is `open_ended`, more bars may follow the ones that it is given. The default `broker` is the paper one.
+    `open_ended` says that more bars may follow the ones given. Without a `broker`, fills are simulated.
     """
 
     def __init__(

@@ -87,7 +87,7 @@ class Context:
         return values / equity if equity > 0 else np.zeros(len(values))
 
     def kept_weights(self, time_index: int, ledger: np.ndarray) -> np.ndarray:
-        """Return the weights that an account keeps without a new decision: its waiting orders', or else those held."""
+        """Return each symbol's weight if no new order is placed: its pending order's, or else its current one."""
         pending = legs_of(ledger)[:, _PENDING_WEIGHT]
         return np.where(np.isnan(pending), self.held_weights(time_index, ledger), pending)
 
@@ -105,11 +105,12 @@ class Context:
 
 
 def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:
-    """Note the volatility unit of a policy's own weights at full size, or for the book that of equal weights.
+    """Record a portfolio's volatility in its account's status, as the mean bar range at the largest gross exposure.
 
-    A hedged portfolio moves far less than its market, so the market's unit would let it lose too much.
-    The unit of equal weights ignores `guard.max_position`, because the offline gate applies it to backtests that have
-    no guardrails.
+    If `holder` is a deployed policy's index, that policy's weights are measured. For `BOOK` it is equal targets in
+    all symbols, which stand for the market. Rollback limits are multiples of this volatility, and the market's would be
+    too lax for a hedged portfolio. The market's volatility ignores `guard.max_position`, because the offline gate
+    applies it to backtests that have no guardrails.
     """
     time_index = int(batch.bars[index]["row"])
     if holder == BOOK:
@@ -156,7 +157,7 @@ def _decide(
 def _blend(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Set the book's targets to the policies' weights, weighted by their shares, within the guardrails.
+    """Set the book's targets to the sum of each policy's weights times its share of capital, within the guardrails.
 
     A symbol gets an order only when a policy with capital orders it, or when the shares have changed. A policy that
     places no order contributes its current, drifted weight, so that a policy with a small share cannot trigger a
@@ -199,7 +200,7 @@ def _set_targets(
 ) -> None:
     """Apply the guardrails to an account's target positions, and store the result to be traded in the next bar.
 
-    `holder` is a deployed policy's index, or `BROKER`. The targets are scaled down to `max_gross` before the guardrails
+    `holder` is a deployed policy's index, or `BOOK`. The targets are scaled down to `max_gross` before the guardrails
     act. In the other order, cutting one target would enlarge the others.
     """
     time_index = int(batch.bars[index]["row"])

@@ -61,7 +61,10 @@ def explorer_actions(market: MarketSettings) -> np.ndarray:
 
 @rule
 def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:
-    """Note the market's volatility unit in the book, and whether its order is still to be filled."""
+    """Record the market's volatility after a bar, and arrange to place the book's order again if it went unfilled.
+
+    Volatility is the ATR as a fraction of equity at the largest position. Do nothing unless `holder` is `BOOK`.
+    """
     if holder != BOOK:
         return
     bar = batch.bars[index]
@@ -134,7 +137,7 @@ def _explore(action: float, actions: Array, draw: float, rate: float) -> tuple[f
 def _blend(
     context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
 ) -> None:
-    """Set the book's target to the policies' targets weighted by their shares, within the guardrails.
+    """Set the book's target to the sum of each policy's target times its share of capital, within the guardrails.
 
     An order is placed only when that sum changes. An order resizes the whole position, so the target also includes the
     price drift of the policies that are not trading. Otherwise a policy with a small share would trigger a rebalance of
@@ -349,7 +352,7 @@ class SymbolTrading(Trading):
 
 
 def without_band(simulation: Simulation) -> Simulation:
-    """Return the simulation as the book trades it, which is without a no-trade band.
+    """Return a copy of the simulation with `no_trade_band` set to 0, for the book.
 
     The no-trade band has already filtered each policy's own target. Applied again to the blended target, it would
     suppress the orders of a policy with a small share of the capital.
