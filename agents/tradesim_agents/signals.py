@@ -11,7 +11,7 @@ SIGNAL_EXIT_BASE = 128  # a shell's exit status for a signal is this plus its nu
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the work early, after it was saved."""
+    """Raised when Ctrl-C or SIGTERM has stopped a long job, such as training, after its progress was saved."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

@@ -17,12 +17,19 @@ MAX_EPISODE_BARS = 100_000  # A good policy's equity would overflow over a much 
 
 
 def score_policy(actor: Actor, simulation: Simulation, period: Period) -> dict[str, float]:
-    """Backtest an actor over a period, and return its mean return, cost and reward, as `score_records` does."""
+    """Backtest the policy `actor` over a period, and return its return, costs, reward and number of fills.
+
+    `return` is the accounts' mean total return, net of costs and of the risk-free rate. `return_bps`, `cost_bps` and
+    `reward` are means per bar, and `orders` counts the fills.
+    """
     return score_records(backtest_period(actor, simulation, period))
 
 
 def backtest_period(actor: Actor, simulation: Simulation, period: Period) -> Iterator[Record]:
-    """Yield the records of an actor's backtest over a period. Each account restarts every `MAX_EPISODE_BARS` bars."""
+    """Backtest the policy `actor` over a period, and yield a record of each account's equity, fills and rewards.
+
+    A period longer than `MAX_EPISODE_BARS` is cut into parts, each with a fresh account and a record of its own.
+    """
     for span in account_spans(simulation, simulation.usable(period)):
         for start in range(0, len(span.rows) - 1, MAX_EPISODE_BARS):
             yield run_actor(span.part(start, start + MAX_EPISODE_BARS + 1), actor)

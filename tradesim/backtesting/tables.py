@@ -63,7 +63,10 @@ def _table(records: Sequence[Record], legs_columns: Iterable[Columns]) -> pd.Dat
 
 
 def _history(leg: LegRecord, account_rewards: np.ndarray) -> Columns:
-    """Return one symbol's columns of the history. The last bar has no decision, and so no reward."""
+    """Return one symbol's equity, position, close, reward and policy decision at each bar, as arrays by column name.
+
+    The last bar has no decision and so no reward, and both are NaN there.
+    """
     factors = leg.price_factors()
     return {
         "timestamp": leg.times,
@@ -78,7 +81,7 @@ def _history(leg: LegRecord, account_rewards: np.ndarray) -> Columns:
 
 
 def _fills(leg: LegRecord) -> Columns:
-    """Return one symbol's columns of the table of fills."""
+    """Return one symbol's fills as arrays by column name: time, reason, target, units, price, fee and slippage."""
     fills = leg.fills
     shown = np.flatnonzero((fills["units"] != 0) | (fills["reason"] == Reason.ROLL))
     steps = fills["step"][shown]
@@ -96,7 +99,10 @@ def _fills(leg: LegRecord) -> Columns:
 
 
 def _trades(leg: LegRecord) -> Columns:
-    """Return one symbol's columns of the table of trades."""
+    """Return one symbol's trades as arrays by column name, with each trade's entry, exit, size, profit and costs.
+
+    A trade is one position from entry to exit. One that is still open is valued at the last close.
+    """
     fills = _with_final_mark(leg)
     segment_starts = np.flatnonzero(~keeps_segment(fills["reason"]))
     trades = np.flatnonzero(np.logical_or.reduceat(fills["held"] != 0, segment_starts))

@@ -38,13 +38,15 @@ class Weights(Actor):
 
 
 class WeightsFunction(Actor):
-    """The actor that asks the user's function for weights at every rebalance, given the observation."""
+    """A backtest policy that calls the user's function on the observation at every rebalance, for portfolio weights."""
 
     def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
         self.function = function
 
     def plan(self, now: DecisionContext) -> TargetPlan:
-        """Return the function's weights for this close, which stand until the next rebalance."""
+        """Call the user's function on the current observation, and return its weights, to hold until the next
+        rebalance.
+        """
         panel = now.simulation.panel
         answer = self.function(now.observe())
         weights = _row_of_weights(panel, answer) if is_by_symbol(answer) else np.asarray(answer)
@@ -202,7 +204,7 @@ def _check_size(targets: np.ndarray, now: DecisionContext) -> None:
 
 
 def _warn_of_unlisted_symbols(targets: np.ndarray, now: DecisionContext) -> None:
-    """Warn of weights for symbols at times when they cannot be held."""
+    """Warn if a symbol has a nonzero weight before its first bar or after its last, since that share stays in cash."""
     is_unlisted = now.simulation.market.rows[now.rows.start : now.rows.stop] < 0
     if not is_unlisted.any():
         return

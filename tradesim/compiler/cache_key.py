@@ -69,7 +69,7 @@ def _closure_values(function: object) -> Iterator[object]:
 
 
 def _constants(module: ModuleType) -> dict[str, object]:
-    """Return the module's constants, including those that it imports."""
+    """Return the module's upper-case globals that hold plain data, by name, including those that it imports."""
     return {name: value for name, value in vars(module).items() if name.isupper() and _is_plain_data(value)}
 
 

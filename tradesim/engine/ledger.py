@@ -61,7 +61,7 @@ def load_account(ledger: Array) -> Account:
 
 @rule
 def store_account(account: Account, ledger: Array) -> None:
-    """Write the `Account` fields into an account's state array, and leave the positions in that array unchanged."""
+    """Write an account's cash, equity and statistics into its state array `ledger`, leaving the positions unchanged."""
     for column, value in enumerate(account[:]):
         ledger[column] = value
 
@@ -81,7 +81,7 @@ def load_leg_state(ledger: Array, symbol: int) -> LegState:
 
 @rule
 def store_leg(position: Position, state: LegState, ledger: Array, symbol: int) -> None:
-    """Write a symbol's `Position` and `LegState` into a portfolio's state array."""
+    """Write one symbol's position, its open trade's cash and its pending order into a portfolio's state array."""
     start = index(_ACCOUNT_WIDTH + symbol * _LEG_WIDTH)
     for column, value in enumerate(position[:] + state[:]):
         ledger[index(start + column)] = value

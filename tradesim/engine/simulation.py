@@ -103,7 +103,7 @@ class Simulation:
 
     @cached_property
     def variant(self) -> Variant:
-        """The options that this simulation's kernels are compiled for."""
+        """The compile-time options that say which trading rules, reward terms and account features the kernels include."""
         layout = self.layout or Layout((), portfolio=self.settings.portfolio)
         return variant_of(self.market.rules, layout.account, self.settings)
 
@@ -124,7 +124,12 @@ class Simulation:
 
     @property
     def raw_bars(self) -> np.ndarray:
-        """The `Bar` records with the price's own volatility (ATR over close), not scaled by `vol_target`'s leverage."""
+        """The bars as the simulator's records, with each one's volatility as its plain average true range over its
+        close.
+
+        Under volatility targeting, the records that the simulator trades on have that volatility scaled by the
+        leverage.
+        """
         return packing.bar_table(self.panel) if self.settings.vol_target else self.market.bars
 
     def new_ledger(self) -> np.ndarray:
@@ -138,37 +143,54 @@ class Simulation:
         return np.zeros((term_planes(self.variant), TERM_COUNT, steps))
 
     def price_factors(self, symbol: int, rows: np.ndarray) -> np.ndarray:
-        """Return the ratio of adjusted to unadjusted price at these rows, or ones if the symbol's rules ignore it."""
+        """Return the symbol's adjusted price divided by its price as traded, at these rows.
+
+        The ratios are all 1 if the symbol is simulated on adjusted prices alone, without dividends, splits or rolls.
+        """
         uses_real_prices = self.market.rules["groups"][symbol] & Group.EVENTS
         return self.panel.factors[rows] if uses_real_prices else np.ones(len(rows))
 
     def equal_share(self, listed: Any) -> Any:
-        """Return one symbol's allocation among `listed` symbols: `max_gross / listed`, or `1 / listed` of the risk.
+        """Return one symbol's allocation if a portfolio is split equally among `listed` symbols.
 
-        The second applies under `vol_target`. `listed` may be a number, an array or a tensor.
+        It is the gross exposure limit divided by `listed` or, with volatility targeting, `1 / listed` of the volatility
+        target. `listed` may be a number, an array or a tensor.
         """
         return weights.equal_share(self.settings, listed)
 
     def target_of_share(self, listed: Any) -> Any:
-        """Return the target for an equal allocation: `max_gross / listed`, or 1 under `vol_target`."""
+        """Return the action that a policy gives each of `listed` symbols to hold an equally weighted portfolio.
+
+        It is the gross exposure limit divided by `listed`. With volatility targeting it is 1, since the simulator then
+        divides the risk among the symbols itself.
+        """
         return weights.target_of_share(self.settings, listed)
 
     def weight_per_target(self, time_index: int) -> np.ndarray:
-        """Return each symbol's factor from a policy's target to a portfolio weight, or 0 if it cannot be held."""
+        """Return the portfolio weight that a policy's action of 1 asks for in each symbol, at this time.
+
+        It is 1 except under volatility targeting, and 0 for a symbol that cannot be held then.
+        """
         zeros = np.zeros(self.symbols_shape)
         per_target, _ = self._preview(time_index, zeros, zeros)
         return per_target
 
     def limited_weights(self, time_index: int, targets: np.ndarray, kept: np.ndarray) -> np.ndarray:
-        """Return the weights that a portfolio would order for these targets, within its limits.
+        """Return the portfolio weights that a policy's `targets` would order at this time, after the position limits.
 
-        A NaN target stays NaN. That symbol keeps its weight in `kept`, which leaves less of `max_gross` for the others.
+        A NaN target means no trade, and stays NaN. That symbol's current weight, given in `kept`, uses up part of the
+        gross exposure limit.
         """
         _, limited = self._preview(time_index, targets, kept)
         return limited
 
     def _preview(self, time_index: int, targets: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each symbol's portfolio weight for a target of 1, and its weight for the given target."""
+        """Return two arrays by symbol: the portfolio weight per unit of a policy's target, and the weights for
+        `targets`.
+
+        The second is cut to the position limits, and nothing is traded. A NaN target leaves the symbol at its current
+        weight, which `kept` gives.
+        """
         per_target = np.empty(self.symbols_shape)
         limited = np.empty(self.symbols_shape)
         preview = preview_kernel(self.variant)
@@ -213,7 +235,11 @@ class Simulation:
         return self._with_arrays(rules=rules)
 
     def with_patience(self, patience: float) -> Self:
-        """Return a copy in which a portfolio's symbol may miss the last `patience` bars without being delisted."""
+        """Return a copy for live data, in which a symbol whose latest bars are missing is not at once taken as
+        delisted.
+
+        A portfolio's symbol counts as delisted only if it has missed more than `patience` of the latest bars.
+        """
         rows, calendar = packing.calendar_tables(self.panel, self.settings, self.ready, patience)
         return self._with_arrays(rows=rows, calendar=calendar)
 
@@ -287,7 +313,10 @@ class Simulation:
         return usable
 
     def _too_few_bars(self, where: str) -> InputError:
-        """Return the error for a period in which no symbol can be traded. It says whether any other period would do."""
+        """Return the error for a period with too few bars to trade. `where` is a phrase that names the period.
+
+        The message gives the data's dates or, if the whole data is too short, the number of bars needed.
+        """
         if self.usable():
             return InputError(f"Too few bars{where or ' from start to end'}. The bars run from {self.panel.span}.")
         bounds = self.panel.bounds
@@ -298,7 +327,10 @@ class Simulation:
         return InputError(f"Too few bars: found {max(np.diff(bounds)):,}, and a symbol needs {needs}.")
 
     def warn_of_halts(self, usable: dict[int, range]) -> None:
-        """Give a notice if any of these rows is a trading halt, in which orders and stops wait."""
+        """Warn the user if any of these rows is a trading halt: a bar with no volume and no change of price.
+
+        `usable` has each symbol's range of rows. During a halt, orders and stops wait for the next real price.
+        """
         halted = self.panel.halted
         halts = np.concatenate(
             [rows.start + np.flatnonzero(halted[rows.start : rows.stop]) for rows in usable.values()]

@@ -39,10 +39,11 @@ from tradesim.engine.types import Account, Array, Fill, Group, Leg, Market, Orde
 def advance(
     variant: Variant, market: Market, account: Account, leg: Leg, is_last: bool, terms: Array
 ) -> tuple[Account, Leg, StepResult]:
-    """Execute the order in `leg`, and advance a single-symbol account to the next close.
+    """Simulate one bar for a single-symbol account: execute the order in `leg`, and move to the next close.
 
-    Return the new account, the updated `leg` and whether the episode terminated. `is_last` marks the episode's last
-    step. The reward's components are written to `terms`, for `sum_rewards` to add up.
+    `leg` holds the symbol's position and order. Return the new account, the updated `leg`, and whether the episode
+    terminated, with any debt left unpaid. `is_last` marks the episode's last step. The reward's components are written
+    to `terms`, to be summed later.
     """
     rules = rules_of(market, leg)
     cash, leg = settle_events(variant, market, leg, account.cash)
@@ -94,14 +95,21 @@ def earn_interest(variant: Variant, market: Market, leg: Leg, cash: float) -> fl
 
 @rule
 def pay_carry(variant: Variant, market: Market, leg: Leg, cash: float, debt: float) -> tuple[float, Leg]:
-    """Pay the borrow fee on a short position, and the interest on `debt`, up to the next open."""
+    """Charge the borrow fee on a short position, and the interest on `debt` (borrowed cash), up to the next open.
+
+    Return the new cash, and `leg` (the symbol's state in this step) with the charge recorded.
+    """
     carry = carry_cost(market, leg, debt) if is_on(Group.EXTRAS, variant, rules_of(market, leg)) else 0.0
     return cash - carry, with_financing(leg, carry, leg.funding)
 
 
 @rule
 def trade(variant: Variant, market: Market, leg: Leg, cash: float) -> tuple[float, Leg]:
-    """Size a single-symbol account's order unless it already has units, execute it, and book the fill."""
+    """Execute a single-symbol account's order in the next bar, and return the new cash and the updated `leg`.
+
+    `leg` holds the symbol's position and its order. An order that gives only a target exposure is first converted to
+    units. Nothing is traded if no change is needed or the market is halted.
+    """
     rules = rules_of(market, leg)
     held = leg.position
     is_sized = not math.isnan(leg.order.units)
@@ -137,7 +145,11 @@ def book_trade(variant: Variant, market: Market, leg: Leg, cash: float, fill: Fi
 
 @rule
 def pay_funding(variant: Variant, market: Market, leg: Leg, cash: float, collateral: float) -> tuple[float, Leg]:
-    """Charge the next bar's perpetual-futures funding on the units held just after its open. Return cash and `leg`."""
+    """Charge the next bar's perpetual-futures funding on the units held just after its open.
+
+    Return the new cash and the updated `leg`, the symbol's state in this step. `collateral` is the cash that backs the
+    position, and is needed because a position that is liquidated at the open pays no funding.
+    """
     rules = rules_of(market, leg)
     held = leg.position
     funding = 0.0
@@ -154,7 +166,11 @@ def pay_funding(variant: Variant, market: Market, leg: Leg, cash: float, collate
 def force_exit(
     variant: Variant, market: Market, leg: Leg, cash: float, collateral: float, peak: float
 ) -> tuple[float, Leg]:
-    """Close the position if a stop, a take-profit, margin, the drawdown limit or the session's end requires it."""
+    """Close the position if a stop, a take-profit, margin, the drawdown limit or the session's end requires it.
+
+    Return the new cash and the updated `leg`, the symbol's state in this step. `collateral` is the cash that backs the
+    position against a margin call, and `peak` is the account's highest equity so far.
+    """
     order = size_exit(variant, market, leg, collateral, peak)
     if order.reason == Reason.NONE:
         return cash, leg
@@ -163,7 +179,10 @@ def force_exit(
 
 @rule
 def close_position(variant: Variant, market: Market, leg: Leg, cash: float, order: Order) -> tuple[float, Leg]:
-    """Execute a forced exit's order, and book its fill."""
+    """Execute an order that forces a position closed, such as a stop or a margin call.
+
+    Return the new cash, and `leg` (the symbol's state in this step) with the exit recorded.
+    """
     fill = execute_exit(variant, market, leg, order)
     transaction, _ = apply_fill(variant, market, leg, cash, fill, order.target)
     return transaction.cash, with_exit(leg, transaction)

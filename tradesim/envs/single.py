@@ -68,7 +68,10 @@ class TradingEnv(gymnasium.Env):
         return self._observation.copy(), info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        """Trade to the action's target at the next open, and return Gymnasium's five results as of that bar's close."""
+        """Trade to the target position that the action gives, at the next bar's open.
+
+        Return (observation, reward, terminated, truncated, info) as of that bar's close.
+        """
         if not self._started:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         self._write_action(action)
@@ -117,9 +120,10 @@ class PortfolioEnv(TradingEnv):
         return observation, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        """Trade to the action's weights at the next open, and return Gymnasium's five results as of that bar's close.
+        """Trade to the portfolio weights in the action, at the next bar's open.
 
-        `info` has each symbol's weight as `position`, and its part of the reward as `leg_reward`.
+        Return (observation, reward, terminated, truncated, info) as of that bar's close. `info` has each symbol's
+        weight as `position`, and its part of the reward as `leg_reward`.
         """
         if np.shape(action) != self.action_space.shape:
             raise InputError(f"The action must be {len(self.symbols):,} weights, not of shape {np.shape(action)}.")

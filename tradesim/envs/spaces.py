@@ -21,7 +21,11 @@ def observation_space(simulation: Simulation) -> Box:
 
 
 def action_space(simulation: Simulation) -> Space:
-    """Return the space of one env's actions: an index into `positions`, one target, or a weight for each symbol."""
+    """Return the space of one env's actions, which is discrete or continuous as the settings say.
+
+    A discrete action is an index into the `positions` setting, the list of allowed target positions. A continuous one
+    is a target position or, in a portfolio, a weight for each symbol.
+    """
     settings = simulation.settings
     if settings.action_type == "discrete":
         return Discrete(len(settings.positions))

@@ -27,7 +27,7 @@ NO_TIME_LIMIT = (None, -1)  # the values of `max_episode_steps` by which Gymnasi
 
 
 class _Options(Settings):
-    """The vector env's own arguments, which are checked in the same way as settings."""
+    """The vector env's constructor arguments `num_envs`, `copy` and `first_env`, as a model that validates them."""
 
     num_envs: int = Field(ge=1)
     copy_outputs: bool = Field(alias="copy")  # a pydantic model has a method named `copy`
@@ -92,7 +92,7 @@ class TradingVectorEnv(VectorEnv):
         self._started = False
 
     def _episode_bars(self, settings: dict[str, Any]) -> int:
-        """Check the settings, and return the episode length that they give, which may be the default."""
+        """Validate the env's keyword settings, and return the episode length in bars that they give or default to."""
         return EnvSettings.parse({"portfolio": self._is_portfolio}, settings).episode_bars
 
     @property
@@ -151,7 +151,10 @@ class TradingVectorEnv(VectorEnv):
             self.batch.seed(seeds, self._first_env, restarting)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        """Trade each env to its action's target at the next open, and return Gymnasium's five results as arrays."""
+        """Trade each env to the target position that its action gives, at the next bar's open.
+
+        Return batched (observation, reward, terminated, truncated, info) as of that bar's close.
+        """
         if not self._started:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         self._adapter.write_actions(actions)

@@ -41,10 +41,11 @@ class RunResult(NamedTuple):
 
 
 def compare(names: Sequence[str], bars: Source, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the named runs' figures on the unseen bars that they share, and the difference between each pair.
+    """Compare the named training runs' returns, Sharpe ratios and drawdowns on their common out-of-sample bars.
 
-    Without `bars`, their stored test results are compared. With `bars`, each is backtested with the `given` settings,
-    from after the last date that any of them has seen.
+    Return each run's metrics, and each pair's differences in return and Sharpe ratio, with confidence intervals.
+    Without `bars`, the runs' stored test results are used. With `bars`, each is backtested with the `given` settings,
+    starting after the last date that any of them was trained or selected on.
     """
     if len(names) < 2 or len(set(names)) < len(names):
         raise InputError("Give two or more different runs to compare.")
@@ -106,7 +107,10 @@ def _differences(samples: dict[str, Samples], bootstrap: Bootstrap) -> list[dict
 
 
 def _estimates(samples: Samples, bootstrap: Bootstrap) -> dict[str, Any]:
-    """Return each metric's point estimate under `NAME`, and its bootstrap confidence interval under `NAME_interval`."""
+    """Return each metric's point estimate and bootstrap confidence interval, as in `sharpe` and `sharpe_interval`.
+
+    `samples` has, for each metric, its value on the real bars followed by its value in each resample.
+    """
     values = {name: float(sampled[0]) for name, sampled in samples.items()}
     intervals = {f"{name}_interval": interval(sampled, bootstrap.blocks).tolist() for name, sampled in samples.items()}
     return values | intervals

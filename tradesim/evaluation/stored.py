@@ -12,7 +12,10 @@ EQUITY = "equity.parquet"
 
 
 def stored_history(folder: Path) -> pd.DataFrame:
-    """Return the `history` table of a run's or experiment's test backtests, with a `seed` column."""
+    """Read the bar-by-bar equity and positions of a finished run's or experiment's test-period backtests.
+
+    A `seed` column gives the training seed of each row's policy.
+    """
     manifest = runs.read_manifest(folder)
     if manifest.get("status") != "finished":
         raise InputError(f"{folder} has not finished, so it has no test result. Go on with it, with --resume.")
@@ -27,9 +30,10 @@ def stored_history(folder: Path) -> pd.DataFrame:
 
 
 def equity_by_seed(history: pd.DataFrame, column: str = "equity") -> pd.DataFrame:
-    """Return the whole account's equity, or another column of a stored history, as a table of times by seeds.
+    """Return one column of a saved backtest history as a table of times by training seeds.
 
-    A backtest without `risk_free` has no column of excess equity, so equity stands in for a column that is missing.
+    If the history has rows for the total over all symbols, only those are used. Equity stands in for a missing column,
+    because a backtest without a risk-free rate has no column of equity in excess of that rate.
     """
     total_rows = history[history["close"].isna()]
     account = total_rows if len(total_rows) else history

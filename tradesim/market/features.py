@@ -96,7 +96,11 @@ class Layout:
         portfolio: bool = False,
         hours: bool = False,
     ) -> Self:
-        """Return the layout of the named features or, if `names` is None, of the default features for these bars."""
+        """Return the observation layout with the named features or, if `names` is None, the defaults for these bars.
+
+        An observation covers the last `window` bars. `slow_timeframe` is a longer bar length on which features are also
+        computed. `hours` says whether trading hours are set, which adds features of the session to the defaults.
+        """
         if names is None:
             names = _default_features(panel, portfolio, hours)
         return cls(tuple(names), window, slow_timeframe, panel.bar_ns, portfolio=portfolio)
@@ -108,7 +112,7 @@ class Layout:
 
     @property
     def slow_names(self) -> tuple[str, ...]:
-        """The features that are also computed on the slow timeframe."""
+        """The names of the features that are also computed on longer bars, as on daily bars beside hourly ones."""
         if not self.slow_timeframe:
             return ()
         return tuple(name for name in self.names if name in BAR_FEATURES)
@@ -122,7 +126,7 @@ class Layout:
 
     @property
     def account(self) -> tuple[str, ...]:
-        """The names of the account features that are observed, in order."""
+        """The names of the observed features that describe the account, such as its position, in the order observed."""
         observed = ALWAYS_OBSERVED + self.names
         if self.portfolio:
             observed += PORTFOLIO_FEATURES
@@ -144,7 +148,10 @@ class Layout:
         return np.maximum(rows + 1 - self.window, 0) * len(self.columns)
 
     def forecasts(self, scaled: np.ndarray) -> np.ndarray:
-        """Return the next bar's forecast return at each row of scaled features, or a dummy array without a forecast."""
+        """Return the next bar's forecast return at each row of the scaled features.
+
+        If the observation has no forecast, return a placeholder array.
+        """
         if self.forecast is None:
             return NO_FORECAST
         return self.forecast.values(scaled, self.starts(np.arange(len(scaled))))
@@ -300,7 +307,12 @@ def _session_features(panel: Panel, layout: Layout, hours: HoursSettings | None)
 
 
 def _make_cross_sectional(panel: Panel, layout: Layout, values: np.ndarray, first_rows: list[int]) -> None:
-    """Replace each `rank_` or `relative_` column, which so far holds the plain feature, by its cross-sectional form."""
+    """Replace the `rank_*` and `relative_*` columns of `values`, in place, by comparisons across the symbols.
+
+    They arrive holding each symbol's own feature. They become its rank among the symbols at that time, or its
+    difference from their mean. `first_rows` has each symbol's first fully warmed-up row, so that values still warming
+    up are left out.
+    """
     for index, name in enumerate(layout.columns):
         if name == source_of(name):
             continue

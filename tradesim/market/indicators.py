@@ -83,9 +83,9 @@ def _clipped(value: float) -> float:
 def _fill_bar_features(
     ohlcv: tuple[np.ndarray, ...], ranges: np.ndarray, out: np.ndarray, volatility_unit: np.ndarray
 ) -> None:
-    """Write one symbol's `BAR_FEATURES` into `out`, and its ATR over the close into `volatility_unit`.
+    """Write one symbol's features of up to 64 bars, such as returns, range and volume, into the columns of `out`.
 
-    `ranges` is scratch space.
+    `volatility_unit` gets the average true range divided by the close. `ranges` is scratch space.
     """
     open_, high, low, close, volume = ohlcv
     for t in range(1, close.size):
@@ -152,7 +152,10 @@ def bar_features(*ohlcv: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]
 
 @rule
 def _moving_average(means_16: np.ndarray, t: int, window: int) -> float:
-    """Return the mean close over a window that is a multiple of 16 bars, from the 16-bar moving average."""
+    """Return the mean close over the `window` bars that end at bar `t`, where `window` is a multiple of 16.
+
+    `means_16` is the 16-bar moving average of the close.
+    """
     blocks = window // 16
     total = 0.0
     for block in range(blocks):
@@ -162,9 +165,10 @@ def _moving_average(means_16: np.ndarray, t: int, window: int) -> float:
 
 @compiled(_nrt=False)
 def _fill_trend_features(close: np.ndarray, volatility_unit: np.ndarray, means_16: np.ndarray, out: np.ndarray) -> None:
-    """Write one symbol's `TREND_FEATURES` into `out`. `means_16` is scratch space.
+    """Write one symbol's 128- and 256-bar returns and its moving-average crossovers into the columns of `out`.
 
-    A window that would reach back past the first bar takes what there is, so these need no longer warm-up.
+    `volatility_unit` is the average true range over the close, which scales them. `means_16` is scratch space. A window
+    that would reach back past the first bar is shortened, so these need no more warm-up than the other features.
     """
     sums = (0.0, 0.0, 0.0, 0.0)
     for t in range(12, close.size):  # The means are complete from bar 15 on.
@@ -189,7 +193,10 @@ def _fill_trend_features(close: np.ndarray, volatility_unit: np.ndarray, means_1
 
 
 def trend_features(close: np.ndarray, volatility_unit: np.ndarray) -> dict[str, np.ndarray]:
-    """Return one symbol's slow returns and moving-average crossovers, by name."""
+    """Return one symbol's 128- and 256-bar returns and its moving-average crossovers, by feature name.
+
+    They are scaled by `volatility_unit`, which is each bar's average true range as a fraction of its close.
+    """
     out = np.zeros((len(close), len(TREND_FEATURES)), np.float32)
     _fill_trend_features(close, volatility_unit, np.zeros(len(close)), out)
     return dict(zip(TREND_FEATURES, out.T, strict=True))

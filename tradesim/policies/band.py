@@ -23,7 +23,7 @@ Values = Any  # a scalar in a kernel, a NumPy array, a torch tensor or an ONNX n
 
 
 class NoTradeBand(NamedTuple):
-    """The parameters of a no-trade band around a target position."""
+    """The parameters of a no-trade band: the range around the ideal position within which a policy does not trade."""
 
     signal_gain: Values  # how far a forecast of 1 moves the band's centre
     half_width: Values  # how far the position may be from the centre without trading
@@ -55,7 +55,10 @@ def _clip_scalar(*_types: Any) -> Any:
 
 @rule
 def band_centre(band: NoTradeBand, score: Values, forecast: Values) -> Values:
-    """Return the position that would be held if trading were free: the network's score plus the scaled forecast."""
+    """Return the position that would be held if trading were free, which is the centre of the no-trade band.
+
+    It is `score`, the policy network's output, plus the return forecast times the band's gain.
+    """
     return score + band.signal_gain * forecast
 
 
@@ -73,7 +76,10 @@ def trade_into_band(position: Values, lower: Values, upper: Values) -> Values:
 
 @rule
 def next_position(band: NoTradeBand, position: Values, score: Values, forecast: Values) -> Values:
-    """Return the position to hold next, under a no-trade band centred on the network's score and the forecast."""
+    """Return `position` unchanged if it is inside the no-trade band, and otherwise the band's nearer edge.
+
+    The band is centred on `score`, the policy network's output, plus the scaled return forecast.
+    """
     lower, upper = band_edges(band, band_centre(band, score, forecast))
     return trade_into_band(position, lower, upper)
 
@@ -106,7 +112,10 @@ def scores_to_shares(
 
 
 def shares_to_targets(settings: MarketSettings, shares: Values, listed: Values) -> Values:
-    """Convert (..., symbols) positions from multiples of the equal weight to portfolio targets, within the limits."""
+    """Convert (..., symbols) positions from multiples of the equal weight to the target weights that an env takes.
+
+    `listed` is 1 for each symbol that can be held, and else 0. Each target is clipped to the settings' weight limits.
+    """
     low, high = settings.weight_range
     return clip(shares * target_of_share(settings, count_listed(listed)), low, high)
 

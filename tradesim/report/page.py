@@ -15,7 +15,7 @@ TEMPLATES = Path(__file__).parent / "templates"
 
 
 class Section(NamedTuple):
-    """One section of the page, under its own heading."""
+    """One section of the HTML report: a heading, with its charts and any table and remarks."""
 
     heading: str
     charts: list[Chart]

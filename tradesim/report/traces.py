@@ -80,7 +80,10 @@ def row_layout(row_count: int) -> Json:
 
 
 def shaded_periods(periods: pd.DataFrame | None) -> Json:
-    """Return the part of a Plotly layout that shades each period behind a chart over time."""
+    """Return the Plotly layout entries that shade date ranges behind a chart, such as the training and test periods.
+
+    `periods` has the columns `name`, `start` and `end`.
+    """
     if periods is None:
         return {}
     shapes = []

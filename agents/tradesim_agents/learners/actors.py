@@ -37,7 +37,7 @@ class Actor(nn.Module, ABC):
 
     @abstractmethod
     def to_env_actions(self, actions: Tensor) -> Tensor:
-        """Return the sampled actions in the form that the envs take."""
+        """Convert sampled actions to those that the envs take, as by mapping [−1, 1] onto the allowed target positions."""
 
     @abstractmethod
     def action_bins(self, actions: Tensor) -> Tensor:
@@ -132,10 +132,10 @@ class GaussianActor(Actor):
 
 
 class PortfolioActor(GaussianActor):
-    """An actor for portfolios, whose continuous action is a score for one symbol.
+    """A Gaussian policy for portfolios, which is applied to each symbol separately and outputs a score for it.
 
-    The env wrapper `Legs` turns the score into a target position: it adds the scaled return forecast, and applies a
-    no-trade band around the sum.
+    An env wrapper adds the scaled return forecast to the score, to get the symbol's ideal position. It trades only if
+    the current position is outside a no-trade band around that.
     """
 
     def __init__(self, net: Mlp, band_rule: BandRule, settings: MarketSettings, band: NoTradeBand) -> None:

@@ -67,7 +67,7 @@ class Series:
 
     @property
     def values(self) -> np.ndarray:
-        """Return the bars' values, with a row for each bar and a column for each of `History.columns`."""
+        """Return the symbol's bars as a 2-D array: a row for each, with its open, high, low, close, volume and extras."""
         return self._values[: self.count]
 
     def extend(self, times: np.ndarray, values: np.ndarray) -> None:
@@ -86,7 +86,7 @@ class Series:
 
 
 class History:
-    """All the bars of a registry, by symbol and as they were received."""
+    """Every bar that paper trading has accepted, kept in memory by symbol, at the prices that were received."""
 
     def __init__(self, layout: Layout, zones: dict[str, str | None], settings: OnlineSettings) -> None:
         self.layout = layout
@@ -129,7 +129,7 @@ class History:
         return np.unique(np.concatenate(latest))[-count:]
 
     def lacks_feature(self, panel: Panel) -> bool:
-        """Return whether one of the user's features has no value yet, so that every symbol is still warming up."""
+        """Return whether one of the user's `feature_*` columns is NaN in every row, so that no symbol can trade yet."""
         return any(np.isnan(panel.column(name)).all() for name in self.user_features)
 
     def during(self, period: Period) -> Panel:

@@ -24,7 +24,10 @@ _ARRAYS = ("accounts", "leg_ledgers")  # the fields of `LoopState` that are not 
 
 @dataclass
 class LoopState:
-    """The settings, the accounts and the progress of a registry. It is stored with every transaction."""
+    """The settings, accounts and progress of paper trading, from which it can resume after a restart.
+
+    It is saved with every transaction of the SQLite database that records the trading.
+    """
 
     settings: dict[str, Any]
     training: dict[str, Any]  # the learner's settings for candidates; empty if the first policy cannot be retrained
@@ -82,7 +85,11 @@ class LoopState:
 
     @property
     def layout(self) -> Layout:
-        """Return the layout of the observations in the event log, which have no feature scaling or return forecast."""
+        """Return the contents and order of the observations that paper trading logs with each decision.
+
+        Their features are unscaled and they have no return forecast, since each policy has its own scaling and
+        forecast.
+        """
         return Layout(
             tuple(self.features),
             self.settings["window"],
@@ -114,7 +121,7 @@ class LoopState:
             self.accounts = self.accounts._replace(memories=memories)
 
     def clear_holder(self, holder: int) -> None:
-        """Remove the deployed policy at index `holder`, by zeroing its role, its metrics and its notional accounts."""
+        """Free the slot of the deployed policy at index `holder`, by zeroing its metrics and its simulated accounts."""
         accounts = self.accounts
         accounts.policies[holder : holder + 1] = 0
         for array in (accounts.statuses, accounts.legs, accounts.ledgers, accounts.memories, self.leg_ledgers):
@@ -132,7 +139,7 @@ class LoopState:
 
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> Self:
-        """Rebuild a state from the data that the `plain` method returned."""
+        """Rebuild the paper-trading state from the JSON-compatible dict in which it was saved."""
         state = cls(**{name: value for name, value in saved.items() if name not in ("tables", "memories")})
         for table, array in state._tables().items():
             for name in array.dtype.names:

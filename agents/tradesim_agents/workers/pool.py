@@ -53,7 +53,11 @@ class Workers(Protocol):
     """Whatever runs tasks in other processes: a `WorkerPool`, or a Dask cluster."""
 
     def submit(self, name: str, task: Task, user_code: Iterable[object] = ()) -> None:
-        """Queue a picklable callable. `user_code` lists the user's functions and objects that it holds."""
+        """Queue a picklable callable to run in a worker. Its outcome will be reported under `name`.
+
+        `user_code` lists the user's own functions and objects in the task. They are pickled by value, since a worker
+        may be unable to import them.
+        """
 
     def collect(self, timeout: float = POLL_SECONDS) -> list[Outcome]:
         """Start queued tasks, wait up to `timeout` seconds for one to end, and return the outcomes of any that have."""
@@ -104,7 +108,11 @@ class WorkerPool:
         self._deaths: Counter[str] = Counter()
 
     def submit(self, name: str, task: Task, user_code: Iterable[object] = ()) -> None:
-        """Queue a picklable callable, for `collect` to start. `user_code` lists the user's functions that it holds."""
+        """Queue a picklable callable, to start when results are next collected. Its outcome is reported under `name`.
+
+        `user_code` lists the user's own functions and objects in the task. They are pickled by value, since a worker
+        may be unable to import them.
+        """
         self._queued.append(_PackedTask(name, pack_task(task, user_code)))
 
     def collect(self, timeout: float = POLL_SECONDS) -> list[Outcome]:
@@ -196,7 +204,11 @@ def _safe_import_path() -> Iterator[None]:
 
 
 def _serve(pipe: Connection, parent_pid: int, preload: str | None, user_set_safe_path: bool) -> None:
-    """Run a worker process: receive the shared arguments, then run each task that arrives and send back its result."""
+    """Run a worker process: receive the arguments common to all tasks, then run each task and send back its result.
+
+    The module `preload` is imported first. Unless `user_set_safe_path`, the PYTHONSAFEPATH variable that the worker was
+    started with is removed, so that scripts which a task runs can import their neighbours.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent deals with it
     threading.Thread(target=_exit_with_parent, args=(parent_pid,), daemon=True).start()
     if not user_set_safe_path:

@@ -17,9 +17,10 @@ def preview_kernel(variant: Variant) -> Any:
     def preview_weights(
         market: Market, time_index: int, targets: Array, kept: Array, per_target: Array, weights: Array
     ) -> None:
-        """Write each symbol's weight for a target of 1 into `per_target`, and for its given target into `weights`.
+        """Convert a policy's `targets` to portfolio weights within the position limits, and write them into `weights`.
 
-        A symbol with a NaN target is not traded, and its weight in `kept` takes up part of `max_gross`.
+        `per_target` gets each symbol's weight for a target of 1, before the limits. A symbol with a NaN target is not
+        traded, and its current weight, given in `kept`, uses up part of the gross exposure limit.
         """
         gross_asked = 0.0
         gross_kept = 0.0

@@ -23,16 +23,21 @@ def is_due(rules: Any, elapsed: Any, scheduled: Any) -> Any:
 
 @rule
 def equal_share(rules: Any, listed: Any) -> Any:
-    """Return one symbol's allocation if all `listed` symbols get the same: `max_gross / listed`.
+    """Return one symbol's allocation if a portfolio is split equally among `listed` symbols.
 
-    With volatility targeting it is `1 / listed`, as a share of the volatility target.
+    It is the gross exposure limit divided by `listed` or, with volatility targeting, `1 / listed` of the volatility
+    target.
     """
     return (1.0 if rules.sized_by_risk else rules.max_gross) / listed
 
 
 @rule
 def target_of_share(rules: Any, listed: Any) -> Any:
-    """Return the target that gives a symbol an equal allocation: `max_gross / listed`, or 1 under `vol_target`."""
+    """Return the action that a policy gives each of `listed` symbols to hold an equally weighted portfolio.
+
+    It is the gross exposure limit divided by `listed`. With volatility targeting it is 1, since the simulator then
+    divides the risk among the symbols itself.
+    """
     return 1.0 if rules.sized_by_risk else equal_share(rules, listed)
 
 

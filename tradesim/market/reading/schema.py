@@ -43,7 +43,10 @@ def standard_frame(columns: dict[str, pd.Series], zones: dict[str, str | None]) 
 
 
 def has_standard_form(frame: pd.DataFrame) -> bool:
-    """Return whether a DataFrame starts with the reader's standard columns and types, as the reader's results do."""
+    """Return whether a DataFrame's first columns are timestamp, symbol, open, high, low, close and volume.
+
+    They must also have the types of bars that were already read: UTC nanoseconds, categories and float64.
+    """
     count = len(STANDARD)
     return tuple(frame.columns[:count]) == STANDARD and tuple(map(str, frame.dtypes.iloc[:count])) == STANDARD_TYPES
 

@@ -32,14 +32,21 @@ class Peer(NamedTuple):
 
 
 class Predictions(NamedTuple):
-    """The demeaned return from each row's open to the next, as predicted from the latest prices."""
+    """Each bar's open-to-next-open return as a regression on recent price moves predicts it, less its mean.
+
+    One array uses only the symbol's own prices, and the other uses those of all the symbols.
+    """
 
     from_own_prices: np.ndarray
     from_all_prices: np.ndarray
 
     @classmethod
     def fit(cls, simulation: Simulation, symbol_rows: dict[int, slice]) -> Self:
-        """Regress each symbol's returns on its own latest prices, and then on the other symbols' too."""
+        """Return in-sample predictions of each symbol's next open-to-open return, from two linear regressions.
+
+        One uses the symbol's own recent price moves, and the other adds those of the other symbols. `symbol_rows` has
+        the rows to fit for each symbol.
+        """
         panel = simulation.panel
         peers = _peers(panel)
         predictions = cls(np.zeros(len(panel)), np.zeros(len(panel)))
@@ -57,7 +64,11 @@ class Predictions(NamedTuple):
 
 
 def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield predictors made from the symbol's own prices up to each open, with the most informative first."""
+    """Yield regressors for a symbol's next return that are known at each open, such as past returns and the opening
+    gap.
+
+    The most informative come first, so that a short series can use only the first few.
+    """
     moves = moves_into(bars["close"])
     last_move = _lagged(moves, 1)
     yield last_move
@@ -76,7 +87,10 @@ def _own_predictors(bars: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _peer_predictors(peers: list[Peer], times: np.ndarray, max_predictors: int) -> list[np.ndarray]:
-    """Return regressors from other symbols: the market's last few returns and, if there is room, each peer's latest."""
+    """Return up to `max_predictors` regressors at these times, made from the returns of the `peers` symbols.
+
+    They are the peers' mean latest return, each peer's own if there is room for them all, and lags of the mean.
+    """
     if not peers:
         return []
     moves = [peer.move_before(times) for peer in peers]

@@ -59,7 +59,11 @@ def user_features(names: Iterable[str]) -> list[str]:
 def measure_features(
     panel: Panel, names: Iterable[str] | None = None, rows: Iterable[range] = (), portfolio: bool = False
 ) -> dict[str, Prediction]:
-    """Return how well each `feature_*` column predicts later returns. By default all are tested, over all the bars."""
+    """Test the `feature_*` columns for look-ahead, and return each one's strongest correlation with future returns.
+
+    `names` and `rows` limit the test to some columns and ranges of bars. With `portfolio`, returns relative to the
+    other symbols are tested too.
+    """
     features = user_features(panel.frame.columns if names is None else names)
     if not features:
         return {}

@@ -34,7 +34,10 @@ NEXT_BAR = Outcome("the next bar's return", 1)
 
 
 class CalendarPeriod(NamedTuple):
-    """One kind of calendar period, such as the week: the rows that begin one, and ranked forward returns over one."""
+    """One kind of calendar period, such as the week, prepared for a look-ahead test.
+
+    It marks the rows that begin a week, say, and ranks each row's forward return over most of a week.
+    """
 
     name: str
     is_first: np.ndarray  # (rows,) whether the row begins such a period
@@ -99,12 +102,14 @@ class Sample:
         return values.groupby(self.segments).shift(bars)
 
     def changes(self, values: pd.Series) -> pd.Series:
-        """Return each change from the previous value, or NaN where there is none beyond rounding."""
+        """Return each value less the previous row's, or NaN where the value is unchanged apart from rounding error."""
         changes = values - self.shifted(values, 1)
         return changes.where(changes.abs() > 1e-9 * values.abs())
 
     def z_scores(self, values: pd.Series) -> np.ndarray:
-        """Return z-scores within each segment, clipped so that no bar counts for much. A missing value gives 0."""
+        """Return the values as z-scores within each contiguous stretch of the sample, with outliers clipped and NaN as
+        0.
+        """
         for _ in range(2):  # The second pass measures the deviation without the outliers.
             segments = values.groupby(self.segments)
             scores = (values - segments.transform("mean")) / segments.transform("std")
@@ -127,11 +132,14 @@ class Sample:
         return self.z_scores(pd.Series(residuals))
 
     def later_return_ranks(self, bars: int) -> pd.Series:
-        """Return the rank of each row's return over the next so many bars."""
+        """Return each row's close-to-close return over the next `bars` bars, as a rank among all the sample's rows."""
         return ((self.shifted(self._close, -bars) - self._close) / self._price).rank()
 
     def autocorrelations(self, outcome: Outcome, groups: np.ndarray) -> np.ndarray:
-        """Return, for each group of rows, the rank correlation of a later return with the equally long earlier one."""
+        """Return the rank correlation of the forward return `outcome` with the past return over as many bars.
+
+        `groups` has each row's group number, and the result has one correlation for each group.
+        """
         key = (outcome, groups[-1])  # Groupings with the same number of groups are the same.
         if key not in self._autocorrelations:
             earlier = self.earlier_ranks[outcome.bars]
@@ -144,7 +152,10 @@ class Sample:
 
     @cached_property
     def calendar_periods(self) -> list[CalendarPeriod]:
-        """The kinds of calendar period, from days to years, that begin often enough in the sample to be tested."""
+        """Those of day, week, month, quarter and year that the sample has enough of to test for look-ahead.
+
+        The test is for a column that gives away a whole period's figure, such as a month's mean, at the period's start.
+        """
         days = wall_clock(self.panel.times[self.rows], self.panel.zone) // DAY_NS
         months = period_numbers(days, 30 * DAY_NS)
         numbers_by_name = {
@@ -189,7 +200,10 @@ def _choose_segments(ranges: Iterable[range]) -> list[range]:
 
 
 def near_outcomes(returns: np.ndarray) -> dict[Outcome, np.ndarray]:
-    """Return, for each row, each of the next few returns alone, and their sums over a few short horizons."""
+    """Return the short-horizon forward returns to test a column against, given each bar's own return.
+
+    For each row they are the single-bar returns 1 to 16 bars ahead, and the sums of the next 5 and the next 23.
+    """
     padded = np.r_[returns, np.zeros(max(NEAR_BARS, *NEAR_HORIZONS))]
     ahead = np.lib.stride_tricks.sliding_window_view(padded, len(returns))
     outcomes = {NEXT_BAR: ahead[1]}

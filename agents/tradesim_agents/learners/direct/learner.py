@@ -132,7 +132,11 @@ class Direct:
         self.max_gross = settings.max_gross if self.sampler.is_portfolio else math.inf
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        """Take one gradient step on new windows, and return the number of bars used and the log's statistics."""
+        """Take one gradient step on newly sampled windows of bars, and return how many bars were used, and statistics.
+
+        The statistics are the loss, the Sharpe ratio (as `reward`) and the mean return per bar. `step` is the number of
+        bars trained on so far, with which the learning rate decays.
+        """
         self.optimiser.set_learning_rate(self.config.learning_rate * (1 - step / self.settings.steps))
         windows = self.sampler.draw(self.windows_per_update)
         result = self._trade(windows)
@@ -173,9 +177,11 @@ class Direct:
         return run_ledger(windows.rates, windows.stays_listed, windows.due, first_weights, decide, self.max_gross)
 
     def _sharpe_ratio(self, windows: Windows, result: LedgerResult) -> Tensor:
-        """Return the training objective: the annualised Sharpe ratio of the result, with two adjustments to its mean.
+        """Return the training objective: the annualised Sharpe ratio of the backtest `result`, with an adjusted mean.
 
-        The return due to the forecast's residual is subtracted as noise, and so is a surcharge on trading costs.
+        Two things are subtracted from the mean return. One is a control variate: the positions' profit on the part of
+        each return that is treated as noise. The other is the extra trading cost that the `cost_multiple` setting
+        charges in training.
         """
         control_variate = (result.held * windows.residual).sum(-1)
         mean_return = (result.returns - control_variate - self.extra_cost_share * result.costs).mean()
@@ -192,7 +198,7 @@ class Direct:
         return arrays, {"weights": weight_shapes(self.network)}
 
     def restore(self, arrays: Arrays) -> None:
-        """Resume from the arrays that `state` returned."""
+        """Load the network's weights, the optimiser's state and the random generator from a checkpoint's arrays."""
         for name, tensor in self.tensors.items():
             tensor.copy_(torch.tensor(arrays[name]))
         restore_generator(self.generator, arrays["generator"], int(arrays["adam.count"]))

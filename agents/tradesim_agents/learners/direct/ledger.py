@@ -161,7 +161,11 @@ class _Ledger:
         self.waiting = self.waiting.masked_fill(due, 1)
 
     def advance(self, bar: BarRates, listed: Tensor, sales_can_stall: bool) -> LedgerResult:
-        """Move through one bar, from the last close to the next, and return what it earned and cost."""
+        """Move the portfolios from one close to the next, filling orders at the open, and return the step's results.
+
+        Those are the returns, the costs and the positions held. `listed` says which symbols can be held.
+        `sales_can_stall` says that a sale might not fill, as in a halt, so that purchases may have to wait for it.
+        """
         weights = self.weights
         carry = _carry_cost(weights, bar) if self.has_carry else 0.0
         equity_at_open = 1 + _total(weights * bar.gap) - carry
@@ -191,7 +195,12 @@ class _Ledger:
     def _fill_orders(
         self, bar: BarRates, listed: Tensor, equity: Tensor, values: Tensor, sales_can_stall: bool
     ) -> Tensor:
-        """Return the signed value that each symbol trades at the open. Unfinished orders stay pending."""
+        """Fill the pending orders at the open, and return each symbol's traded value, which is positive for a purchase.
+
+        `equity` and the positions' `values` are those at the open. Unfinished orders stay pending. If
+        `sales_can_stall`, as in a halt, purchases that would breach the gross exposure limit wait for the unfilled
+        sales.
+        """
         sizing_equity = equity
         sizing_values = values
         if self.has_fill_groups:

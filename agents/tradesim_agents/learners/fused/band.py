@@ -16,22 +16,30 @@ def for_kernels(band_rule: BandRule) -> BandRule:
 
 
 def with_moderate_scale(band_rule: BandRule) -> BandRule:
-    """Return a copy of the `BandRule` whose action scores are near 1, for checking the compiled kernels against torch.
+    """Return a copy of the rule with fixed test parameters, for checking the compiled kernels against torch.
 
-    Larger scores would saturate the softmax, and so hide any error in the network's own outputs.
+    With these, the scores that the rule adds to a network's logits are near 1. Larger scores would saturate the
+    softmax, and so hide any error in the network's own outputs.
     """
     return band_rule._replace(threshold=2.0, risk_aversion=0.6, band=NoTradeBand(signal_gain=0.8, half_width=0.4))
 
 
 @rule
 def holds(like: Vector, inputs: Array, row: int, band_rule: BandRule) -> Vector:
-    """Return a vector as wide as `like`, with 1 for the action that keeps this row's position and 0 for the others."""
+    """Return a mask over the discrete actions: 1 for the one that keeps the current position, and 0 for the others.
+
+    The position is read from the observation `inputs[row]`. `like` only gives the result's width.
+    """
     return equal(read(like, band_rule.positions), inputs[row, band_rule.position_index])
 
 
 @rule
 def add_scores(scores: Vector, inputs: Array, row: int, band_rule: BandRule) -> Vector:
-    """Return one row's logits or Q-values plus the action scores of the forecast-trading rule, if there is one."""
+    """Return a network's logits or Q-values plus a multiple of each action's mean-variance utility after costs.
+
+    The utility comes from the position and the return forecast in the observation `inputs[row]`. Without a forecast,
+    `scores` is returned unchanged.
+    """
     if not band_rule.weight:
         return scores
     targets = read(scores, band_rule.positions)
@@ -43,9 +51,10 @@ def add_scores(scores: Vector, inputs: Array, row: int, band_rule: BandRule) -> 
 
 @rule
 def add_target(mean: float, inputs: Array, row: int, band_rule: BandRule) -> float:
-    """Return the actor's mean action plus the position that the forecast-trading rule chooses, scaled to [−1, 1].
+    """Return a Gaussian policy's `mean` action plus the position that a fixed no-trade-band rule would choose.
 
-    Without a return forecast, the mean is returned unchanged.
+    The rule reads the position and the return forecast from the observation `inputs[row]`, and its choice is scaled to
+    [−1, 1]. Without a forecast, `mean` is returned unchanged.
     """
     if not band_rule.weight:
         return mean

@@ -44,10 +44,10 @@ class GateResult(NamedTuple):
 
 
 class OfflineGate:
-    """Backtests candidate policies over one period, to decide whether they may be given capital.
+    """Backtests newly trained policies over one period, to decide whether they may trade a share of the account.
 
-    No guardrails apply, and bars in the `excluded` periods do not count. `explorer_log` has the decisions that the
-    exploring copy of the production policy logged in the period, for off-policy estimates.
+    Paper trading's risk limits do not apply, and bars in the `excluded` periods do not count. `explorer_log` has the
+    decisions that an epsilon-greedy copy of the production policy made in the period, for off-policy estimates.
     """
 
     def __init__(
@@ -71,9 +71,10 @@ class OfflineGate:
         self._production = None if production is None else self._backtest(production)
 
     def evaluate(self, candidate: Policy, origin: str) -> GateResult:
-        """Backtest a candidate policy, and return whether it passed and why.
+        """Backtest a newly trained policy, and return whether it is good enough to deploy, with the reason and figures.
 
-        `origin` is "tuned" or "fresh", and only names the candidate in the explanation.
+        `origin` is "tuned" if it was fine-tuned from an earlier policy, or "fresh" if it was trained from scratch. It
+        only affects the wording of the reason.
         """
         performance = self._backtest(candidate)
         tested = Period(self._period.start + 1, self._period.end)  # the first bar only opens the accounts

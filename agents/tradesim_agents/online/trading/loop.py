@@ -25,7 +25,7 @@ from tradesim_agents.online.types import BOOK, HOLDERS, Accounts, Role, Row
 
 
 class Stages(NamedTuple):
-    """The functions that the trading loop calls which differ between an account per symbol and a portfolio.
+    """The trading loop's steps that differ between an account per symbol and a portfolio, as four functions.
 
     All but `paper_broker` start with the arguments `(context, batch, index, holder, accounts)`. `index` is the bar's
     place in the batch, and `holder` is a deployed policy's index or `BOOK`. Each kind of account defines its own
@@ -39,17 +39,20 @@ class Stages(NamedTuple):
 
 
 def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArrays, int, Accounts, Row], int]:
-    """Return a function that trades a batch of bars, with the capital's orders filled by `broker`.
+    """Return a function that trades a batch of bars, sending the deployed policies' blended orders to `broker`.
 
-    `stages` has the functions that are specific to an account per symbol, or to a portfolio.
+    Each policy also trades a notional account of its own, with simulated fills. `stages` has the functions that are
+    specific to an account per symbol, or to a portfolio.
     """
     paper_broker, measure, decide, blend = stages
 
     def trade(context: Any, batch: BatchArrays, start: int, accounts: Accounts, limits: Row) -> int:
-        """Trade from bar `start` until the deployed policies need a review, and return the bar index to resume at.
+        """Trade the batch from bar `start`, and return the index of the bar to resume at, or the batch's length if
+        done.
 
-        The pause comes after a bar's fills and before the decisions at its close, so a rollback acts at that same
-        close.
+        Trading pauses early if a deployed policy breaches one of the `limits`, or a scheduled review is due. The pause
+        comes after a bar's fills and before the decisions at its close, so a policy that is then withdrawn does not
+        decide at that close.
         """
         clock = accounts.clock[0]
         for index in range(start, batch.bars.size):
@@ -121,9 +124,11 @@ def _open_account(equity: float, bar: Row, holder: int, accounts: Accounts) -> N
 def _record_statement(
     statement: Statement, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity_before: float
 ) -> None:
-    """Record an account's log return and costs in one bar, from the broker's statement, in its status and the batch.
+    """Record one account's log return and costs over bar `index` of the batch, from the broker's statement.
 
-    The guardrails and the rollback checks read the status, and the registry's tables are written from the batch.
+    `holder` selects the account: a deployed policy's index, or `BROKER` for the account that holds the money. The
+    figures go into the account's running status, which the risk limits and rollback checks read. The return also goes
+    into the batch, which is later saved to the database.
     """
     bar = batch.bars[index]
     status = accounts.statuses[bar.account, holder]
@@ -164,7 +169,7 @@ def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accou
 
 
 class Delivery(NamedTuple):
-    """The work of one registry transaction: new bars to store, and the batch, if any, that can now be traded."""
+    """Newly arrived bars to save in one database transaction, and the batch of bars, if any, that can now be traded."""
 
     stored: dict[str, range]  # each symbol's rows of the history that are not yet in the journal
     batch: Batch | None  # None if there is nothing to decide yet
@@ -195,20 +200,32 @@ class Trading(ABC):
 
     @property
     def gate_scale(self) -> float:
-        """Return the multiplier of the rollback thresholds: below 1 if `guard.max_position` shrinks positions."""
+        """Return the factor, at most 1, that scales the loss and cost limits at which a deployed policy is withdrawn.
+
+        It is below 1 if the `guard.max_position` setting caps positions below the largest that a policy can ask for.
+        """
         return 1.0
 
     @abstractmethod
     def deliveries(self, new_bars: NewBars) -> Iterator[Delivery]:
-        """Add validated bars to the history, and yield them in batches. Trade each batch before taking the next."""
+        """Add newly arrived bars to the in-memory history, and yield them in batches to be saved and traded.
+
+        The caller must trade each batch before it takes the next.
+        """
 
     @abstractmethod
     def run(self, batch: Batch, start: int, policies: Sequence[Policy | None], limits: Row) -> int:
-        """Trade from bar `start` until the deployed `policies` need a review, and return the index to resume at."""
+        """Trade the batch from bar `start`, and return the index of the bar to resume at, or the batch's length if
+        done.
+
+        Trading pauses early if one of the deployed `policies` breaches a loss or cost limit in `limits`, or if a
+        scheduled review of the policies is due.
+        """
 
     @abstractmethod
     def traded_spans(self, periods: dict[str, Period], layout: Layout) -> list[AccountSpan]:
-        """Return the run of bars that each account has traded, given each symbol's period from first to last decision.
+        """Return the range of bars that each account has paper-traded, in a form that can be backtested again.
 
-        An account with fewer than two bars is left out. The runs refer to a simulation with the features in `layout`.
+        `periods` gives the times of each symbol's first and last decision. Each range comes with a simulation that
+        observes the features in `layout`. An account with fewer than two bars is left out.
         """

@@ -39,7 +39,11 @@ VOLUME_DRIFT = 0.35  # the standard deviation of the log of the ratio of those m
 
 
 def apply_adjustments(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with the vendor's adjustment applied, and standard columns of rolls, splits and dividends."""
+    """Return the bars with their prices adjusted by the file's adjusted close, adjustment factor or ex-rights close.
+
+    Any futures contracts, splits and dividends that the file lists are converted to the columns that the simulator
+    reads.
+    """
     adjusted_before = UNADJUSTED_CLOSE in bars or SPLIT in bars
     if "adj_close" in bars:
         bars = adjust_by_adj_close(bars, report)
@@ -226,9 +230,10 @@ def _join_separate_adjustments(bars: pd.DataFrame, report: ReadReport, live: boo
 
 
 def _avoid_adjusting_volume_twice(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with a vendor's own adjustment of the volume for splits undone, so that it is made only once.
+    """Return the bars with the volume restored to its traded size, at splits for which the vendor had adjusted it.
 
-    Some vendors adjust the volume and leave the prices. Their volume then does not change at a split.
+    Some vendors adjust the volume but not the prices, which shows as a volume that stays level across a split.
+    Adjusting their bars for that split would otherwise scale the volume twice.
     """
     if SPLIT not in bars and UNADJUSTED_CLOSE not in bars:
         return bars

@@ -26,7 +26,10 @@ def column_for(bars: pd.DataFrame, role: str) -> str | None:
 
 
 def read_amounts(bars: pd.DataFrame, name: str | None, report: ReadReport) -> np.ndarray:
-    """Return the named column of payments or splits with 0 for a blank, or zeros for None. Raise if one is negative."""
+    """Return the named column of dividends or split ratios as an array, with 0 for each blank.
+
+    If `name` is None, return all zeros. Raise an InputError at a negative or infinite value.
+    """
     if name is None:
         return np.zeros(len(bars))
     amounts = bars[name].to_numpy(np.float64)

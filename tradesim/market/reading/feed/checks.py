@@ -96,7 +96,7 @@ class FeedChecks:
         return self._last_times.get(symbol, Period.start) < time_ns <= end_ns
 
     def _refuse_misstated_dividends(self, symbol: str, arrays: BarArrays, first_new: int) -> None:
-        """Raise if a new bar pays a large dividend that its opening gap contradicts."""
+        """Raise an InputError if a bar from row `first_new` on has a large dividend, but no matching drop at its open."""
         if "dividends" in self._trusted or not (self._column(arrays.values, DIVIDEND)[first_new:] > 0).any():
             return
         bars = to_frame(self.history, {symbol: arrays})
@@ -105,7 +105,10 @@ class FeedChecks:
         refuse_dividends(bars, "the dividend", is_misstated, is_ambiguous, FeedReport(bars, self._trusted))
 
     def _end_at_total_loss(self, symbol: str, bars: BarArrays) -> BarArrays:
-        """Return the bars up to and including the symbol's first total loss. Raise if it has prices after that."""
+        """Return the bars up to and including the first that marks a delisting at a close of 0, or all if none does.
+
+        Raise an InputError if a later bar has a nonzero close.
+        """
         is_loss = self._columns.total_losses(bars.values)
         if not is_loss.any():
             return bars
@@ -134,9 +137,11 @@ class FeedChecks:
         return bool((has_jump | has_funding | has_high_rate).any())
 
     def _repair(self, symbol: str, arrays: BarArrays, first_new: int) -> None:
-        """Check the rows from `first_new` on, and write any repaired prices and splits into `arrays`.
+        """Check a symbol's new bars for wrong units and price jumps, and write corrected prices and splits into
+        `arrays`.
 
-        The earlier rows have been traded. They serve as evidence, and stay as they are.
+        Raise an InputError at a fault that cannot be repaired. The new bars start at row `first_new`. The earlier ones
+        have already been traded, so they are compared with but never changed.
         """
         bars = to_frame(self.history, {symbol: arrays})
         report = FeedReport(bars, self._trusted)

@@ -47,7 +47,7 @@ class Suspicion(Enum):
 
 
 class _HeldBar(NamedTuple):
-    """The latest bar of a symbol, which is waiting for the next one to confirm it."""
+    """A symbol's latest bar, which looks suspicious and is kept from trading until the next bar confirms it."""
 
     bar: BarArrays  # of one row
     suspicion: Suspicion
@@ -60,7 +60,7 @@ class _HeldBar(NamedTuple):
 
 
 class _AcceptedBars:
-    """A symbol's accepted bars: those in the history, followed by those accepted so far from a new batch."""
+    """The bars of one symbol that have passed screening: the earlier ones, and then those so far of a new batch."""
 
     def __init__(self, known: BarArrays, batch: BarArrays, columns: ColumnIndex) -> None:
         self.known = known
@@ -128,7 +128,7 @@ class _AcceptedBars:
 
 
 class SymbolScreen:
-    """Decides which of one symbol's arriving bars are accepted, held for confirmation, or skipped."""
+    """Screens one symbol's live bars: each is accepted for trading, held until the next bar confirms it, or skipped."""
 
     def __init__(
         self, symbol: str, bar_ns: int, rules: ScreeningRules, columns: ColumnIndex, faults: FeedFaults
@@ -144,7 +144,10 @@ class SymbolScreen:
         self._skipped_times: dict[tuple[SkipReason, str], list[int]] = defaultdict(list)  # by reason and description
 
     def screen(self, known: BarArrays, batch: BarArrays) -> BarArrays:
-        """Return the bars that may be added to the `known` ones, out of a new batch and any bar that was held."""
+        """Return the bars of a new `batch` that are safe to trade, given the symbol's `known` earlier bars.
+
+        A suspicious last bar is held back, and a later call returns it if the next bar confirms it.
+        """
         batch = self._drop_nonpositive(batch)
         self._update_bar_length(known, batch)
         now_ns = time.time_ns()
@@ -165,7 +168,11 @@ class SymbolScreen:
         return batch.select(accepted.rows)
 
     def _drop_nonpositive(self, batch: BarArrays) -> BarArrays:
-        """Return the batch without its bars at or below 0, if those cannot be traded. A total loss is kept."""
+        """Return the batch without its bars whose low is 0 or less, if the settings need positive prices to size
+        orders.
+
+        A bar that marks a delisting at a close of 0 is kept.
+        """
         if not self.rules.positive_prices:
             return batch
         is_tradable = (batch.values[:, self.columns.low] > 0) | self.columns.total_losses(batch.values)
@@ -174,13 +181,20 @@ class SymbolScreen:
         return batch.select(is_tradable)
 
     def _update_bar_length(self, known: BarArrays, batch: BarArrays) -> None:
-        """Measure the bars' length from their recent times, since the policy may have learned on another length."""
+        """Set the expected bar length to the median time between recent bars, if there are enough of them.
+
+        It starts as the length that the policy was trained on, which may differ from the feed's.
+        """
         recent_times = np.union1d(known.times[-RECENT_BARS:], batch.times[-RECENT_BARS:])
         if len(recent_times) > MIN_GAP_BARS:
             self.bar_ns = int(np.median(np.diff(recent_times)))
 
     def _accept_rows(self, accepted: _AcceptedBars, is_forming: list[bool], future_ns: int) -> None:
-        """Go through the batch in order of arrival, and accept, hold or skip each of its bars."""
+        """Accept, hold back or skip each new bar in order of arrival, and record those that pass in `accepted`.
+
+        `is_forming` says which bars have not closed yet. A bar that leaps to a time past `future_ns` is skipped as
+        misdated.
+        """
         batch = accepted.batch
         times = batch.times.tolist()
         for row, time_ns in enumerate(times):
@@ -218,7 +232,11 @@ class SymbolScreen:
             accepted.accept(row)
 
     def _suspicion(self, accepted: _AcceptedBars, jumps: bool, follows_gap: bool, is_forming: bool) -> Suspicion | None:
-        """Return the strongest reason to hold a bar until the next one comes, or None if there is no reason."""
+        """Return why a bar should be held back until the next one arrives, or None if it need not be.
+
+        In order of priority: its price jumps, it follows a long gap, it has not closed yet, or it is a live feed's
+        first.
+        """
         if jumps:
             return Suspicion.JUMP
         if follows_gap:
@@ -230,9 +248,10 @@ class SymbolScreen:
         return None
 
     def _is_confirmed(self, accepted: _AcceptedBars, row: int, jump_price: float | None) -> bool:
-        """Return whether the batch's next bar confirms a suspicious one.
+        """Return whether the suspicious bar at `row` of the batch is confirmed by the bar that arrived next.
 
-        It must be later. After a jump, it must also close nearer to the new price than to the last accepted close.
+        The next bar must have a later time. If the suspicious bar jumped to `jump_price`, the next must also close
+        nearer to that price than to the last accepted close.
         """
         batch = accepted.batch
         if batch.times[row + 1] <= batch.times[row]:
@@ -282,7 +301,11 @@ class SymbolScreen:
                 )
 
     def _check_continues_history(self, accepted: _AcceptedBars, bar: np.ndarray) -> None:
-        """Raise if this bar is the first new one of a session, and does not follow on from the stored bars."""
+        """Raise an InputError if the feed seems to be a different price series from the bars that were traded before.
+
+        The signs are a first new bar that is far from the last stored close, or several old bars that came again with
+        other prices. Once the feed is known to match, nothing is checked.
+        """
         if not self._continues_history:
             if len(self._corrected_times) > MAX_CORRECTED_BARS:
                 raise self._changed_history_error(f"closed at other prices up to {stamp(max(self._corrected_times))}")
@@ -322,7 +345,11 @@ class SymbolScreen:
         self._skipped_times.clear()
 
     def _report_held(self, held_before: _HeldBar | None) -> None:
-        """Tell the user why a bar is being held, unless it is only the symbol's first or was held before this batch."""
+        """Tell the user why a suspicious bar is being held back from trading until the next bar arrives.
+
+        Nothing is said if it is held only for being the symbol's first, or if it is `held_before`, which was already
+        reported.
+        """
         held = self._held
         if held is None or held.suspicion is Suspicion.FIRST:
             return

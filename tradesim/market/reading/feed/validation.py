@@ -82,12 +82,15 @@ class BarValidator:
         return valid
 
     def finish(self) -> None:
-        """Make the last check when a feed ends: raise if a symbol's final close is an unexplained 0."""
+        """Raise an InputError if the feed has ended with a symbol's last close at 0, and no mark of a delisting.
+
+        Such a close could be either a total loss or a missing price.
+        """
         if self._checks is not None:
             self._checks.refuse_final_zeros(feed_ended=True)
 
     def _screen(self, symbol: str, arrived: BarArrays) -> BarArrays:
-        """Return those of one symbol's bars whose times and prices are credible, and that are not past `end`."""
+        """Return those of a symbol's arriving bars that have credible times and prices, up to the `end` date setting."""
         if symbol not in self._screens:
             columns = ColumnIndex.of(self._history)
             self._screens[symbol] = SymbolScreen(symbol, self._bar_ns, self._rules, columns, self._faults)
@@ -100,6 +103,6 @@ class BarValidator:
         return accepted.select(~is_past_end)
 
     def _known(self, symbol: str, like: BarArrays) -> BarArrays:
-        """Return the symbol's bars in the history. For a new symbol, return empty arrays as wide as `like`."""
+        """Return the symbol's bars that were accepted earlier, or empty arrays with the columns of `like` if it is new."""
         series = self._history.series.get(symbol)
         return like.select(slice(0)) if series is None else BarArrays(series.times, series.values)

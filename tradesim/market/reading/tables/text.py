@@ -28,9 +28,10 @@ MAX_QUOTED_LINES = 100  # that a chunk is extended by, to reach the end of a quo
 
 
 def read_text(text: IO[str], name: str, report: ReadReport) -> list[RawTable]:
-    """Return CSV or other delimited text as a table, or as one for each symbol if its header has a level of symbols.
+    """Parse CSV or other delimited text, and return a list of tables of strings. `name` is the file's, for messages.
 
-    A last line that seems to be cut short is dropped, with a notice.
+    There is one table, unless a multi-row header groups the columns by symbol, when there is one for each symbol. A
+    last line that seems to be cut short is dropped, with a notice.
     """
     chunks = _read_chunks(text, name)
     first_chunk = next(chunks, "").removeprefix("\ufeff")
@@ -224,7 +225,10 @@ def _parse_ragged(chunk: str, layout: TextLayout, first_line: int, name: str) ->
 
 
 def _has_swallowed_bars(row: list[str], separator: str) -> bool:
-    """Return whether a quoted field that spans lines holds lines of bars, as it does after a stray quote."""
+    """Return whether a multi-line cell of this CSV row seems to contain further rows of data.
+
+    That happens when a stray quote makes the parser read the lines after it as one quoted field.
+    """
     inner_lines = (line for cell in row for line in cell.split("\n")[1:3])
     return any(sum(map(is_value, split_line(line, separator))) >= 2 for line in inner_lines)
 

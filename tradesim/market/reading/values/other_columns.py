@@ -19,7 +19,11 @@ _SPLIT_RATIO = r"^\s*(?P<new>[\d.]+)\s*(?:[:/]|-?for-?)\s*(?P<old>[\d.]+)\s*$"  
 
 
 def read_volume(roles: Roles, close: pd.Series, decimal_mark: str, report: ReadReport) -> pd.Series:
-    """Return each bar's volume in units traded, or zeros if the table has none. The column used is added to `roles`."""
+    """Return each bar's volume in shares or contracts, or zeros if the table has none.
+
+    `roles` lists the columns that may hold the volume, and the one chosen is recorded in it. `close` serves to tell a
+    count of shares from a traded value in money.
+    """
     total = _add_up_and_down(roles.up_and_down_volume, decimal_mark, report)
     if total is not None:
         return total
@@ -69,7 +73,10 @@ def _is_in_money(volume: pd.Series, units: pd.Series, close: pd.Series) -> bool:
 def add_optional_columns(
     parsed: dict[str, pd.Series], table: LabelledTable, decimal_mark: str, report: ReadReport
 ) -> None:
-    """Add to `parsed` the table's optional columns that have a role, such as its dividends, rates and contracts."""
+    """Parse the table's optional columns of known meaning, such as dividends, funding rates and futures contracts.
+
+    Each is added to the dict `parsed` under its standard name.
+    """
     assigned = table.roles.assigned
     for role, column in assigned.items():
         if role in (*OPTIONAL, "dividend", "split") or is_feature(role):
@@ -95,7 +102,10 @@ def _read_contracts(cells: pd.Series) -> pd.Series:
 def add_unassigned_columns(
     parsed: dict[str, pd.Series], table: LabelledTable, decimal_mark: str, report: ReadReport
 ) -> None:
-    """Add to `parsed` the table's features, and its other named columns of numbers or booleans. Text is left out."""
+    """Parse the table's `feature_*` columns, and its other unrecognised columns of numbers or booleans, into `parsed`.
+
+    Columns of text and columns without a name are left out.
+    """
     left_out = []
     for column in table.columns:
         name = column.name
