@@ -27,9 +27,11 @@ from tradesim_agents.online.types import BOOK, HOLDERS, Accounts, Role, Row
 class Stages(NamedTuple):
     """The trading loop's steps that differ between an account per symbol and a portfolio, as four functions.
 
-    All but `paper_broker` start with the arguments `(context, batch, index, holder, accounts)`. `index` is the bar's
-    place in the batch, and `holder` is a deployed policy's index or `BOOK`. Each kind of account defines its own
-    `context`, which must have the engine's `variant`, and `markets` with a `Market` for each value of `holder`.
+    They simulate fills, measure volatility, get each policy's target positions, and blend those into the targets that
+    go to the broker. All but `paper_broker` start with the arguments `(context, batch, index, holder, accounts)`.
+    `index` is the bar's place in the batch. `holder` is a deployed policy's index, or `BOOK` for the account that holds
+    the money. Each kind of account defines its own `context`, which must have the simulator's compile options as
+    `variant`, and `markets` with a `Market` for each value of `holder`.
     """
 
     paper_broker: Broker
@@ -47,8 +49,7 @@ def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArr
     paper_broker, measure, decide, blend = stages
 
     def trade(context: Any, batch: BatchArrays, start: int, accounts: Accounts, limits: Row) -> int:
-        """Trade the batch from bar `start`, and return the index of the bar to resume at, or the batch's length if
-        done.
+        """Trade the batch from bar `start`, and return the bar index to resume at, or the batch's length if done.
 
         Trading pauses early if a deployed policy breaches one of the `limits`, or a scheduled review is due. The pause
         comes after a bar's fills and before the decisions at its close, so a policy that is then withdrawn does not
@@ -126,7 +127,7 @@ def _record_statement(
 ) -> None:
     """Record one account's log return and costs over bar `index` of the batch, from the broker's statement.
 
-    `holder` selects the account: a deployed policy's index, or `BROKER` for the account that holds the money. The
+    `holder` selects the account: a deployed policy's index, or `BOOK` for the account that holds the money. The
     figures go into the account's running status, which the risk limits and rollback checks read. The return also goes
     into the batch, which is later saved to the database.
     """
@@ -153,9 +154,10 @@ def _record_statement(
 
 @compiled(_nrt=False)
 def _begin_decision(batch: BatchArrays, index: int, holder: int, accounts: Accounts) -> float:
-    """Record an account's closing equity and its policy's version, role and share in the batch, and return the equity.
+    """Start the record of one account's decision at bar `index` of the batch, and return its closing equity.
 
-    `holder` selects the account: it is a deployed policy's index, or `BOOK` for the account with the capital.
+    The record gets that equity and, for a policy, its version, its role (such as production or canary) and its share of
+    the money. `holder` is a deployed policy's index, or `BOOK` for the account that holds the money.
     """
     entry = batch.entries[index, holder]
     entry.decided = 1
@@ -215,8 +217,7 @@ class Trading(ABC):
 
     @abstractmethod
     def run(self, batch: Batch, start: int, policies: Sequence[Policy | None], limits: Row) -> int:
-        """Trade the batch from bar `start`, and return the index of the bar to resume at, or the batch's length if
-        done.
+        """Trade the batch from bar `start`, and return the bar index to resume at, or the batch's length if done.
 
         Trading pauses early if one of the deployed `policies` breaches a loss or cost limit in `limits`, or if a
         scheduled review of the policies is due.
