@@ -103,7 +103,7 @@ class Simulation:
 
     @cached_property
     def variant(self) -> Variant:
-        """The compile-time options that say which trading rules, reward terms and account features the kernels include."""
+        """The compile options that say which trading rules, reward terms and account features the kernels include."""
         layout = self.layout or Layout((), portfolio=self.settings.portfolio)
         return variant_of(self.market.rules, layout.account, self.settings)
 

@@ -37,7 +37,7 @@ class Actor(nn.Module, ABC):
 
     @abstractmethod
     def to_env_actions(self, actions: Tensor) -> Tensor:
-        """Convert sampled actions to those that the envs take, as by mapping [−1, 1] onto the allowed target positions."""
+        """Convert sampled actions to those that the envs take, as by mapping [−1, 1] onto the allowed positions."""
 
     @abstractmethod
     def action_bins(self, actions: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ class Series:
 
     @property
     def values(self) -> np.ndarray:
-        """Return the symbol's bars as a 2-D array: a row for each, with its open, high, low, close, volume and extras."""
+        """Return the symbol's bars as an array with a row for each: open, high, low, close, volume and any extras."""
         return self._values[: self.count]
 
     def extend(self, times: np.ndarray, values: np.ndarray) -> None:

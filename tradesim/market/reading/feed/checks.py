@@ -96,7 +96,7 @@ class FeedChecks:
         return self._last_times.get(symbol, Period.start) < time_ns <= end_ns
 
     def _refuse_misstated_dividends(self, symbol: str, arrays: BarArrays, first_new: int) -> None:
-        """Raise an InputError if a bar from row `first_new` on has a large dividend, but no matching drop at its open."""
+        """Raise an InputError if a bar from row `first_new` on has a large dividend but no matching opening gap."""
         if "dividends" in self._trusted or not (self._column(arrays.values, DIVIDEND)[first_new:] > 0).any():
             return
         bars = to_frame(self.history, {symbol: arrays})

@@ -90,7 +90,7 @@ class BarValidator:
             self._checks.refuse_final_zeros(feed_ended=True)
 
     def _screen(self, symbol: str, arrived: BarArrays) -> BarArrays:
-        """Return those of a symbol's arriving bars that have credible times and prices, up to the `end` date setting."""
+        """Return those of a symbol's arriving bars that have credible times and prices, up to the `end` setting."""
         if symbol not in self._screens:
             columns = ColumnIndex.of(self._history)
             self._screens[symbol] = SymbolScreen(symbol, self._bar_ns, self._rules, columns, self._faults)
@@ -103,6 +103,6 @@ class BarValidator:
         return accepted.select(~is_past_end)
 
     def _known(self, symbol: str, like: BarArrays) -> BarArrays:
-        """Return the symbol's bars that were accepted earlier, or empty arrays with the columns of `like` if it is new."""
+        """Return the symbol's previously accepted bars, or empty arrays with the columns of `like` if it is new."""
         series = self._history.series.get(symbol)
         return like.select(slice(0)) if series is None else BarArrays(series.times, series.values)
