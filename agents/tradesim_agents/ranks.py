@@ -30,7 +30,7 @@ class Ranks:
         return tensor
 
     def gather(self, value: object) -> list:
-        """Return every process's value, in rank order, to the leader. The others get an empty list."""
+        """Collect `value` from every process. Rank 0 gets the list in rank order, and the others an empty list."""
         if self.size == 1:
             return [value]
         values = [None] * self.size if self.is_leader else None

@@ -81,7 +81,10 @@ def given_settings(
 
 
 def _parse_assignment(text: str) -> dict[str, Any]:
-    """Parse the NAME=VALUE of a `--set` option."""
+    """Parse the NAME=VALUE text of a `--set` option into {name: value}.
+
+    Lists, tables and quoted strings are read as TOML, and "none" or "null" as None. Any other value stays a string.
+    """
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not name:
         raise InputError(f"--set takes NAME=VALUE, such as reward.pnl=4, not {text!r}.")

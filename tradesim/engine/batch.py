@@ -51,10 +51,18 @@ class Device(Protocol):
         """Run the function `rule` once on the device, with a device array as its argument and no copy to the host."""
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        """Return a function that steps every env in these buffers."""
+        """Return a function of no arguments that advances all `envs` envs by one bar.
+
+        It runs the step kernel that is compiled for the options in `variant`, with `buffers` (such as the actions,
+        state and outputs) as its arguments.
+        """
 
     def resetter(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
-        """Return a function that resets the envs in these buffers, except those whose reset request is `KEEP`."""
+        """Return a function of no arguments that starts new episodes in a batch of `envs` envs.
+
+        It runs the reset kernel that is compiled for the options in `variant`, with `buffers` as its arguments. One of
+        them says which envs start a new episode and which are left as they are.
+        """
 
 
 class Batch:
@@ -165,7 +173,10 @@ class Batch:
         return f"the weight {action[symbol]:g} for {when}"
 
     def set_reward(self, reward: RewardSettings) -> None:
-        """Use these reward weights from the next step on, switching kernels if a new term was not compiled in."""
+        """Use these reward weights from the next step on.
+
+        Terms with zero weight are left out of the compiled step kernel, so turning one on switches to another kernel.
+        """
         changed = self.simulation.with_reward(reward)
         self.settings = changed.settings
         for name, table in reward_tables(self.settings).items():

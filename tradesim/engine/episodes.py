@@ -52,7 +52,10 @@ def make_env_rules(kind: AccountKind) -> EnvRules:
     def reset(
         variant: Variant, env: int, market: Market, spans: Array, requests: Array, state: State, out: Output
     ) -> None:
-        """Start a new episode in the env, unless its entry in `requests` is `Request.KEEP`."""
+        """Start a new episode in the env at index `env`, and write its first observation into `out`.
+
+        The episode is drawn from the ranges of bars in `spans`. Nothing happens if `requests[env]` is `Request.KEEP`.
+        """
         if requests[env] != Request.KEEP:
             account = _draw_episode(env, market, spans, requests[env] == Request.RESTART_STAGGERED, state.cursor)
             publish(variant, env, market, restart(env, account, state), False, state, out)
@@ -68,7 +71,11 @@ def make_env_rules(kind: AccountKind) -> EnvRules:
         state: State,
         out: Output,
     ) -> None:
-        """Step one env by one bar and write its outputs. The caller then sums the reward's terms into the reward."""
+        """Advance the env at index `env` by one bar, and write its observation, reward terms and done flags into `out`.
+
+        The caller must then sum the terms into the reward. `autoreset` says when an ended episode restarts, and `spans`
+        holds the ranges of bars that new episodes are drawn from.
+        """
         cursor = state.cursor
         books = start_step(env, state, out)
         fault = find_fault(env, market, autoreset, actions, cursor)

@@ -27,7 +27,7 @@ DRAWDOWN_TOLERANCE = 1e-12  # so that a drawdown of exactly `max_drawdown` count
 
 
 def bar_table(panel: Panel) -> np.ndarray:
-    """Return a `Bar` record for each row of the panel."""
+    """Return a structured array with the open, high, low, close and volatility of each of the panel's bars."""
     bars = np.empty(len(panel), record_type(Bar))
     open_, high, low, close = (panel.column(name) for name in ("open", "high", "low", "close"))
     for rows in panel.slices():
@@ -101,10 +101,11 @@ def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSett
 def calendar_tables(
     panel: Panel, settings: MarketSettings, ready: list[int], patience: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a portfolio's table of each symbol's latest bar at each time, and a `CalendarTime` for each time.
+    """Return a portfolio's (times, symbols) table of each symbol's latest bar, and a record for each time.
 
-    A symbol can be held from its row in `ready`, and counts as delisted once its data ends more than `patience` bars
-    early. Without a portfolio, both arrays are dummies.
+    A record has the number of listed symbols, the rebalance flag and the interest. A symbol can be held from its row in
+    `ready`, and counts as delisted once its data ends more than `patience` bars early. Without a portfolio, both arrays
+    are dummies.
     """
     if not settings.portfolio:
         return np.zeros((1, 1), np.int32), np.zeros(1, record_type(CalendarTime))
@@ -184,7 +185,7 @@ def _has_exits(contract: ContractSettings) -> bool:
 
 
 def _groups(panel: Panel, settings: MarketSettings, contract: ContractSettings, has_halts: bool) -> int:
-    """Return the `Group` bits of the optional rules that are on for one symbol."""
+    """Return a bitmask of the optional features that one symbol uses, such as stops, trading halts or fixed fees."""
     is_on = {
         Group.EXITS: _has_exits(contract) or settings.max_drawdown,
         Group.EXTRAS: _has_extras(panel, settings, contract),
@@ -200,7 +201,7 @@ def _groups(panel: Panel, settings: MarketSettings, contract: ContractSettings, 
 def _symbol_rules(
     panel: Panel, settings: MarketSettings, contract: ContractSettings, rows: slice, has_halts: bool
 ) -> Rules:
-    """Return one symbol's settings in the form that kernels read."""
+    """Return one symbol's fees, stops and position limits as a record of plain numbers, for the compiled simulator."""
     max_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
     maker_fee_bps = contract.fee_bps if contract.maker_fee_bps is None else contract.maker_fee_bps
     leaves_cash_free = broker_terms.earns_interest(panel, settings) and broker_terms.is_future(panel, contract, rows)

@@ -37,7 +37,7 @@ class Activity(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """One step of an account, as a reward term sees it."""
+    """The input to every reward term: an account before and after one step, with the bar's volatility and trading."""
 
     before: Account  # at the decision
     after: Account  # at the next close
@@ -72,7 +72,10 @@ def v6(step: Transition) -> tuple[float, float]:
 
 @rule
 def pnl(step: Transition) -> tuple[float, float]:
-    """Return the profit reward term: the account's return over the bar, divided by volatility (ATR over close)."""
+    """Return the profit reward term: 10 × the account's return over the bar / volatility (ATR over close).
+
+    The result is the pair (value, 0). The caller bounds the first part by tanh, and adds the second unchanged.
+    """
     # This division does not need the new equity, so a CPU does it while the order fills.
     scale = PNL_SCALE / money_volatility(step.before.equity, step.vol)
     return (step.after.equity - step.before.equity) * scale, 0.0
@@ -80,23 +83,30 @@ def pnl(step: Transition) -> tuple[float, float]:
 
 @rule
 def ruin(step: Transition) -> tuple[float, float]:
-    """Return a penalty of 1 if the account lost all its equity in this step."""
+    """Return the ruin reward term: (0, −1) if the account lost all its equity in this step, and otherwise (0, 0).
+
+    The caller bounds the first part of the pair by tanh, and adds the second unchanged.
+    """
     is_ruined = step.terminated and step.after.equity == 0.0
     return 0.0, -1.0 if is_ruined else 0.0
 
 
 @rule
 def drawdown(step: Transition) -> tuple[float, float]:
-    """Return the drawdown penalty: the rise in the episode's worst drawdown, divided by volatility (ATR over close).
+    """Return the drawdown reward term: −10 × the rise in the episode's worst drawdown / volatility (ATR over close).
 
-    Only a new worst drawdown is penalised. Penalising every losing bar would duplicate the `loss_aversion` setting.
+    The result is the pair (value, 0). The caller bounds the first part by tanh, and adds the second unchanged. Only a
+    new worst drawdown is penalised, since penalising every losing bar would duplicate the `loss_aversion` setting.
     """
     return -DRAWDOWN_SCALE * (step.after.worst_drawdown - step.before.worst_drawdown) / step.vol, 0.0
 
 
 @rule
 def sharpe(step: Transition) -> tuple[float, float]:
-    """Return the differential Sharpe ratio (Moody and Saffell, 2001): how far this bar moves a running Sharpe ratio."""
+    """Return the reward term for how far this bar moves a running Sharpe ratio (Moody and Saffell, 2001).
+
+    The result is the pair (value, 0). The caller bounds the first part by tanh, and adds the second unchanged.
+    """
     move = _bounded_return(step.before, step.after.equity, step.vol)
     mean = step.before.mean_move
     mean_square = step.before.mean_square + MIN_MEAN_SQUARE
@@ -123,10 +133,10 @@ _parts_of_terms = side_by_side(list(_BOUNDS), (0.0, 0.0))
 
 
 def term_planes(variant: Variant) -> int:
-    """Return the length of the first axis of the buffer of reward terms.
+    """Return the length of the first axis of the (planes, terms, steps) array in which reward terms are stored.
 
-    Two slices hold each term's two parts. With a user's `reward_fn`, more slices store its inputs when it fails, for
-    the error message.
+    Plane 0 holds the part of each term that tanh will bound, and plane 1 the part that is added unchanged. With a
+    user's `reward_fn`, further planes store its inputs when it fails, for the error message.
     """
     if not variant.custom_reward:
         return PART_PLANES
@@ -221,7 +231,8 @@ def custom_term_failed(variant: Variant, terms: Array) -> bool:
 def sum_rewards(market: Market, terms: Array, start: int, stop: int, rewards: Array) -> None:
     """Add up the weighted reward terms of the steps from `start` to `stop`, and write the totals into `rewards`.
 
-    `terms[0]` is overwritten with each term's weighted contribution.
+    `terms` is (parts, terms, steps). A term's value is its part 0, bounded by tanh, plus its part 1. `terms[0]` is
+    overwritten with each term's weighted contribution.
     """
     for offset in range(stop - start):
         rewards[index(start) + offset] = 0.0

@@ -114,6 +114,10 @@ def is_too_small(variant: Variant, rules: Rules, size: float, price: float) -> b
 
 @rule
 def has_drifted(held: float, wanted: float, equity: float, price: float, rules: Rules) -> bool:
-    """Return whether the units held exceed `max_leverage`, or are too far from those that `vol_target` wants."""
+    """Return whether a position of `held` units needs resizing although the policy's target has not changed.
+
+    It does if its leverage is over 1% above `max_leverage`, or if it is too far from the `wanted` units under
+    volatility targeting.
+    """
     too_large = abs(held * price) * rules.multiplier > (1.0 + LEVERAGE_SLACK) * rules.max_leverage * equity
     return too_large or abs(held - wanted) / rules.resize_band > abs(wanted)

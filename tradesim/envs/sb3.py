@@ -46,7 +46,8 @@ class TradingVecEnv(VecEnv):
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """Step every env, and return the observations, the rewards, which episodes ended, and each env's `info`.
 
-        An env whose episode has ended gives that episode's last `info`, beside the next one's first observation.
+        An env whose episode ends is reset at once. Its observation is then the new episode's first, while its `info` is
+        the old episode's last and includes "terminal_observation".
         """
         observations, rewards, terminated, truncated, info = self._envs.step(self._actions)
         done = terminated | truncated
@@ -61,18 +62,18 @@ class TradingVecEnv(VecEnv):
         self._envs.close()
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        """Return the named attribute of the batch, repeated for each env in `indices`."""
+        """Return the named attribute of the underlying Gymnasium vector env, repeated for each env in `indices`."""
         if attr_name in ("observation_space", "action_space"):
             attr_name = f"single_{attr_name}"
         return [getattr(self._envs, attr_name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        """Set an attribute of the batch. If `indices` is given, it must cover every env."""
+        """Set an attribute of the underlying Gymnasium vector env. Any `indices` must cover every env."""
         self._require_all_envs(indices)
         setattr(self._envs, attr_name, value)
 
     def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **keywords: Any) -> list[Any]:
-        """Call a method once for the whole batch, and return its result repeated for each env."""
+        """Call a method once on the underlying Gymnasium vector env, and return its result repeated for each env."""
         self._require_all_envs(indices)
         return list(self._envs.call(method_name, *arguments, **keywords))
 

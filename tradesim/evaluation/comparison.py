@@ -43,7 +43,7 @@ AVERAGED = (
 
 
 class ResultSummary(NamedTuple):
-    """What a comparison keeps of a baseline's result. It leaves out the records, whose fills can be very large."""
+    """The equity curves and metrics of a baseline strategy's backtest, without its fills, which can be very large."""
 
     equity: pd.Series
     excess_equity: np.ndarray
@@ -52,7 +52,7 @@ class ResultSummary(NamedTuple):
 
     @classmethod
     def of(cls, result: BacktestResult) -> "ResultSummary":
-        """Return the curves and metrics of a result."""
+        """Return a backtest's equity curves and performance metrics, without its fills."""
         return cls(result.equity, result.excess_equity, result.metrics, result.has_fixed_size)
 
 
@@ -68,9 +68,9 @@ def mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] | None:
-    """Return the Sharpe ratio for one bar, the skew and the kurtosis of returns, as interquartile means over seeds.
+    """Return the Sharpe ratio (not annualised), skew and kurtosis of returns, as interquartile means over seeds.
 
-    Return None if every seed stayed flat.
+    `seeds` holds one series of per-bar returns for each seed. Return None if every seed stayed flat.
     """
     ratios = [sharpe(returns) for returns in seeds]
     shapes = [skew_and_kurtosis(returns) for returns, ratio in zip(seeds, ratios, strict=True) if ratio is not None]
@@ -81,13 +81,20 @@ def sharpe_and_shape(seeds: Sequence[np.ndarray]) -> tuple[float, float, float] 
 
 
 def resampled_sharpe(seeds: Sequence[np.ndarray], bootstrap: Bootstrap) -> np.ndarray:
-    """Return the Sharpe ratio for one bar in each of a bootstrap's samples, as an interquartile mean over seeds."""
+    """Return the Sharpe ratio, not annualised, in each bootstrap resample, as an interquartile mean over seeds.
+
+    `seeds` holds one series of per-bar returns for each seed.
+    """
     ratios = [sharpe_of_moments(bootstrap.means(returns), bootstrap.means(np.square(returns))) for returns in seeds]
     return interquartile_mean(ratios)
 
 
 def resampled_return(curves: Sequence[np.ndarray], fixed_size: bool, bootstrap: Bootstrap) -> np.ndarray:
-    """Return the mean return for one bar in each of a bootstrap's samples, as an interquartile mean over seeds."""
+    """Return the mean per-bar return in each bootstrap resample, as an interquartile mean over seeds.
+
+    `curves` holds each seed's equity. The returns are log returns or, with `fixed_size` (positions that do not
+    compound), profits divided by the starting equity.
+    """
     return interquartile_mean([bootstrap.means(additive_returns(curve, fixed_size)) for curve in curves])
 
 
@@ -121,7 +128,10 @@ class SeedGroup(Generic[Result]):
         return metrics | self._uncertainty(bootstrap)
 
     def _uncertainty(self, bootstrap: Bootstrap) -> dict[str, Any]:
-        """Return the intervals and the probabilistic Sharpe ratio. They are None for a flat or very short backtest."""
+        """Return confidence intervals for the total return and yearly Sharpe ratio, and the probabilistic Sharpe ratio.
+
+        All three are None for a backtest that never traded or is very short.
+        """
         returns = [simple_returns(curve, self.fixed_size) for curve in self.excess]
         moments = sharpe_and_shape(returns)
         if moments is None or bootstrap.blocks < MIN_BLOCKS:
@@ -148,7 +158,10 @@ def _mean_metric(values: Sequence[float | None]) -> float | None:
 
 
 class Comparison:
-    """A policy's backtests with their verdict, stress tests and baselines. Each is worked out when first read."""
+    """Evaluates a policy's backtests, one for each seed: whether they show an edge, and beat the baselines.
+
+    The verdict, the stress tests and the baselines' backtests are each computed when first read.
+    """
 
     def __init__(
         self, results: Sequence[BacktestResult], seen: Sequence[Period] = (), forecast: BacktestResult | None = None
@@ -169,7 +182,7 @@ class Comparison:
 
     @cached_property
     def baselines(self) -> dict[str, SeedGroup[ResultSummary]]:
-        """The results of the baselines on the same bars, by name."""
+        """Backtests of baseline strategies, such as "flat" and "momentum", on the same bars as the policy, by name."""
         # They have the user's costs but not their stops. Holding that is stopped out and re-enters would flatter any
         # policy.
         settings = self.simulation.settings.without_exits()
@@ -191,7 +204,7 @@ class Comparison:
 
     @cached_property
     def verdict(self) -> dict[str, Any]:
-        """The verdict over all the seeds, with its reasons and evidence."""
+        """The judgement of the policy over all seeds ("edge", "no-edge" or "inconclusive"), with its evidence."""
         return assess(self.records, self.seen)
 
     @cached_property
@@ -207,7 +220,7 @@ class Comparison:
         }
 
     def _run(self, actor: Actor, simulation: Simulation) -> ResultSummary:
-        """Return the curves and metrics of another actor on the policy's bars."""
+        """Backtest another strategy, `actor`, on the policy's bars, and return its equity curves and metrics."""
         records = [run_actor(record.span.under(simulation), actor) for record in self.records[0]]
         return ResultSummary.of(build_result(records))
 

@@ -13,7 +13,7 @@ MIN_ADJUSTED_PART = 0.1  # prices that allow for less than this part of a divide
 
 
 def rolls(bars: pd.DataFrame) -> np.ndarray:
-    """Return whether each bar is the first of a new futures contract. A blank belongs to the contract before it."""
+    """Return whether each bar is the first of a new futures contract. A blank contract ID means no change."""
     if CONTRACT_ID not in bars:
         return np.zeros(len(bars), bool)
     symbols = bars["symbol"].array.codes
@@ -55,7 +55,10 @@ def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backwa
 
 
 def factor_changes(bars: pd.DataFrame) -> np.ndarray:
-    """Return the ratio of each bar's price adjustment factor to the previous bar's. It is 1 where nothing happens."""
+    """Return the ratio of each bar's price adjustment factor to the previous bar's, such as 2 at a 2-for-1 split.
+
+    It is 1 for a bar with no split, dividend, futures roll or price correction.
+    """
     events = bars.reindex(columns=[DIVIDEND, SPLIT, UNADJUSTED_CLOSE])
     splits = events[SPLIT].fillna(1).to_numpy()
     dividends = events[DIVIDEND].fillna(0).to_numpy()

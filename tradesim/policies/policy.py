@@ -66,7 +66,10 @@ class Policy(Actor):
 
     @cached_property
     def network(self) -> Network:
-        """Return the model in the form that kernels run. Raise ValueError if it does not fit the policy's layout."""
+        """Return the policy's model converted to the form that compiled Numba code can run.
+
+        Raise ValueError if the model does not fit the policy's observations.
+        """
         return self.model.network(self.layout, self.settings)
 
     @property
@@ -96,18 +99,28 @@ class Policy(Actor):
         return replace(self, seen=(*self.seen, *added)) if added else self
 
     def blank_memory(self, *envs: int) -> np.ndarray:
-        """Return the memory that the policy starts an episode with, for one env or for this many."""
+        """Return the all-zero recurrent state, such as a GRU's, that the policy starts an episode with.
+
+        Its shape is (memory_size,), or (envs, memory_size) if a number of envs is given.
+        """
         return self.network.blank_memory(*envs)
 
     def plan(self, context: DecisionContext) -> TargetPlan:
-        """Return a plan that has the backtest run this network at every bar or, for a portfolio, the next weights."""
+        """Tell a backtest how to trade from the current bar on.
+
+        For a single symbol, the result holds the network, for the backtest to run at every bar. For a portfolio, it
+        holds the target positions to keep until the next rebalance.
+        """
         if not self.layout.portfolio:
             return TargetPlan(network=self.network)
         targets = self._checked_targets(context.observe(), context.simulation.settings)
         return context.hold_until_next_rebalance(targets)
 
     def portfolio_targets(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
-        """Return each symbol's target for a scaled (symbols, values) observation, or NaN if its score is not finite."""
+        """Return each symbol's target position for a portfolio's scaled (symbols, values) observation.
+
+        A target is NaN where the network's output for that symbol is not finite.
+        """
         if isinstance(self.model, OnnxModel):
             return self.model.portfolio_targets(observation, settings)
         listed = observation[:, self._listed_index] != 0
@@ -121,7 +134,7 @@ class Policy(Actor):
         return bool(np.isnan(targets).any()) and not isinstance(self.model, OnnxModel)
 
     def _checked_targets(self, observation: np.ndarray, settings: MarketSettings) -> np.ndarray:
-        """Return a portfolio's targets for a scaled observation, and raise an error if the network gave none."""
+        """Return each symbol's target position for a portfolio's scaled observation. Raise if the network fails."""
         targets = self.portfolio_targets(observation, settings)
         if self.lacks_action(targets):
             raise no_action_error()
@@ -129,7 +142,7 @@ class Policy(Actor):
 
     @cached_property
     def _listed_index(self) -> int:
-        """Return the index of the observed value that says whether a portfolio can hold the symbol."""
+        """Return the index, in a symbol's observation, of the "listed" flag, which is 0 while it cannot be held."""
         return self.layout.observed.index("listed")
 
     def __call__(self, observations: Any, memory: np.ndarray | None = None) -> Any:
@@ -143,7 +156,11 @@ class Policy(Actor):
         return actions[0] if given.ndim == 1 else actions
 
     def _check_observations(self, given: np.ndarray, dimensions: int, unit: str) -> None:
-        """Raise InputError unless this is one finite observation with so many dimensions, or a batch of them."""
+        """Raise InputError unless `given` is one finite observation of the size that the policy expects, or a batch.
+
+        `dimensions` is the number of axes in one observation. `unit` is the error message's name for the last axis's
+        items.
+        """
         size = len(self.input_names)
         if given.ndim not in (dimensions, dimensions + 1) or given.shape[-1] != size:
             raise InputError(f"This policy observes {size} {unit}, not {given.shape[-1]}. Use policy.env_settings.")
@@ -152,12 +169,15 @@ class Policy(Actor):
 
     @cached_property
     def input_names(self) -> tuple[str, ...]:
-        """Return the name of each value in an env's observation. The policy adds its forecast to these itself."""
+        """Return the name of each value that the policy expects in an env's observation.
+
+        The return forecast is not among them, because the policy computes it from the others.
+        """
         observed = self.layout.observed
         return observed if self.layout.forecast is None else observed[:-1]
 
     def _portfolio_actions(self, given: np.ndarray) -> np.ndarray:
-        """Return the (..., symbols) targets for unscaled (..., symbols, values) observations."""
+        """Return the (..., symbols) target positions for unscaled (..., symbols, values) observations."""
         symbols, size = given.shape[-2:]
         rows = self._preprocess(given.reshape(-1, size))
         observations = rows.reshape(-1, symbols, rows.shape[1])
@@ -165,7 +185,10 @@ class Policy(Actor):
         return targets.reshape(given.shape[:-1])
 
     def _single_actions(self, given: np.ndarray, memory: np.ndarray | None) -> np.ndarray:
-        """Return the actions for unscaled (envs, values) observations, and update any memory in place."""
+        """Return an action for each single-symbol env, given their unscaled (envs, values) observations.
+
+        A recurrent policy needs its hidden state in `memory`, which is updated in place.
+        """
         rows = self._preprocess(given)
         memories = self.blank_memory(len(rows))
         if not self.model.remembers:
@@ -224,7 +247,10 @@ class Policy(Actor):
         return hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in arrays)).hexdigest()
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """Return the policy's arrays and its JSON description, which `from_parts` puts together again."""
+        """Return the policy in a form for saving: its arrays by name, such as weights, and its metadata as a JSON dict.
+
+        `from_parts` rebuilds the policy from the two.
+        """
         layout = self.layout
         arrays, model_description = self.model.parts()
         if layout.scaling is not None:
@@ -247,7 +273,10 @@ class Policy(Actor):
 
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
-        """Return the policy that `parts` stored. Raise KeyError or ValueError if this version would run it wrongly."""
+        """Rebuild a saved policy from its named `arrays`, such as weights, and the JSON metadata in `description`.
+
+        Raise KeyError or ValueError if they are incomplete, or this version of tradesim would run the policy wrongly.
+        """
         description = migrations.upgrade_policy(description)
         kind = description["kind"]
         if kind not in KINDS:
@@ -277,7 +306,10 @@ class Policy(Actor):
 def _layout_from_parts(
     arrays: dict[str, np.ndarray], description: dict[str, Any], settings: MarketSettings, scaling: Scaling | None
 ) -> Layout:
-    """Return the observation layout of a stored policy. Raise ValueError if its parts do not fit each other."""
+    """Rebuild a saved policy's observation layout (its features, scaling and forecast) from the file's contents.
+
+    Raise ValueError if the scaling does not match the features, or the account features are not this version's.
+    """
     layout = Layout(
         names=tuple(description["features"]),
         window=settings.window,
@@ -300,6 +332,6 @@ def _layout_from_parts(
 
 
 def _require_actions(actions: np.ndarray) -> None:
-    """Raise the error that explains why the network failed, if any of its actions is NaN."""
+    """Raise an error if any of these actions is NaN, which is how a network signals that it could not choose one."""
     if np.isnan(actions).any():
         raise no_action_error()

@@ -77,7 +77,7 @@ def _show_event(event: dict[str, Any]) -> None:
 
 
 def _show_change(result: framework.Result) -> None:
-    """Print the reason for a promotion or a rollback, and who holds the capital after it."""
+    """Print the reason for a promotion or a rollback, and each policy version's share of the capital after it."""
     tables.say(f"v{result['version']}: {result['reason']}\n{describe_holders(result)}")
 
 
@@ -124,7 +124,7 @@ def rollback(
     ] = None,
     reason: Reason = "",
 ) -> framework.Result:
-    """Withdraw a policy version's capital. Production reverts to the previous version, or to no position."""
+    """Stop trading a policy version. Production reverts to the previous version, or to no position."""
     from tradesim_agents.online import manage
 
     return manage.rollback(folder, version, reason)

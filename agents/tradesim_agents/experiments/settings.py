@@ -29,7 +29,7 @@ FIT_PREFIX = "fit."  # in a search, begins the name of a parameter of the user's
 
 
 def is_regressor(fit: Any) -> bool:
-    """Return whether the user's `fit` is a scikit-learn style model, as opposed to a function of a fold."""
+    """Return whether the user's model is a scikit-learn style object, with `fit` and `predict`, and not a function."""
     return hasattr(fit, "fit") and hasattr(fit, "predict")
 
 
@@ -42,7 +42,11 @@ def fit_parameters(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse_fit(given: Any) -> Code | None:
-    """Return the user's `fit` wrapped as a named `Code` object, and refuse anything but a regressor or a function."""
+    """Validate the `fit` setting, the user's own model, and return it wrapped with a name that can be saved.
+
+    Raise ValueError unless it is None, a saved name, a scikit-learn style regressor or a function that returns a
+    policy.
+    """
     if given is None or Code.stored(given):
         return Code.stored(given)
     if isinstance(given, type):

@@ -17,7 +17,10 @@ MAX_DECAY_TIME = 256  # in bars
 
 @dataclass(frozen=True)
 class FittedForecast:
-    """A forecast, its versions fitted without each cross-validation fold, and the figures of its fit."""
+    """A fitted return forecast, with statistics such as its horizon and its out-of-fold t statistic.
+
+    It also has the weights fitted with each cross-validation fold left out, which give out-of-fold predictions.
+    """
 
     forecast: Forecast
     fold_weights: np.ndarray  # (folds, terms) float32: the weights as fitted without each fold
@@ -30,7 +33,10 @@ class FittedForecast:
 
     @classmethod
     def nothing(cls, t: float = 0.0, too_few: bool = False) -> Self:
-        """Return the result of a fit that found nothing worth trading."""
+        """Return the result of a fit that found no return forecast worth trading.
+
+        `t` is the best model's out-of-fold t statistic. `too_few` says that there were too few bars to try a fit.
+        """
         return cls._without_folds(Forecast.nothing(), t=t, too_few=too_few)
 
     @classmethod
@@ -80,7 +86,7 @@ class FittedForecast:
         return {"model": self.model, "horizon": self.horizon, "t": self.t, "band": float(self.forecast.parts()["band"])}
 
     def save(self, path: Path) -> None:
-        """Write the result to a safetensors file, so that a resumed run need not fit it again."""
+        """Write the forecast and its statistics to a safetensors file, so that a resumed run need not fit it again."""
         arrays = self.forecast.parts() | {"folds": self.fold_weights, "edges": self.fold_starts}
         description = self.summary() | {"slope": self.slope, "too_few": self.too_few}
         storage.write(path, arrays, description, FORMAT_VERSION)

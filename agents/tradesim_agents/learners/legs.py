@@ -110,9 +110,10 @@ class Legs:
 
 
 def _residuals_by_time(problem: Problem) -> np.ndarray:
-    """Return the (times, symbols) forecast residuals in reward units, to subtract as noise per unit of position.
+    """Return the (times, symbols) part of each next return that was not forecast, in units of reward.
 
-    A position of 1 is a symbol's allocation in an equally weighted portfolio.
+    Multiplied by the position, it is subtracted from the reward to reduce variance. A position of 1 is a symbol's
+    allocation in an equally weighted portfolio.
     """
     latest_rows = problem.simulation.market.rows
     # A symbol with no bar at the next time has not moved yet. Its residual is taken out when that bar comes.

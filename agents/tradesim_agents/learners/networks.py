@@ -12,7 +12,10 @@ class Mlp(nn.Module):
     """Linear layers with ReLU between them. One flat parameter, `weights`, holds each layer's weight and then bias."""
 
     def __init__(self, sizes: Sequence[int], output_gain: float, generator: torch.Generator) -> None:
-        """Initialise orthogonal weights and zero biases. `sizes` has the widths of the input and of each layer."""
+        """Initialise orthogonal weights and zero biases.
+
+        `sizes` has the widths of the input and of each layer. `output_gain` scales the last layer's initial weights.
+        """
         super().__init__()
         self.sizes = tuple(sizes)
         gains = [1.0] * (len(sizes) - 2) + [output_gain]

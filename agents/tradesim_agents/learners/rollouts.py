@@ -109,7 +109,7 @@ class Collector:
         self._buffers_by_step: Any = Rollout._make(buffer.unbind() for buffer in self.buffers)
 
     def _allocate_buffers(self) -> Rollout:
-        """Return uninitialised buffers for the longest rollout, in which no episode has ended."""
+        """Allocate tensors for the longest possible rollout. Only `ended` is initialised, to False."""
         steps = (self.max_steps, self.num_envs)
         states = (self.max_steps + 1, self.num_envs)
         return Rollout(
@@ -128,15 +128,19 @@ class Collector:
         return torch.where(self._reward_scale > 0, self._reward_scale, 1)
 
     def band_rule(self, weight: float, encoded_size: int = 0) -> BandRule:
-        """Return the rule that trades the return forecast through a no-trade band, with its scores scaled by `weight`.
+        """Return the fixed rule that trades the return forecast through a no-trade band, as a prior over actions.
 
-        `encoded_size` is the number of encoder outputs that come before the observation in the network's inputs.
+        `weight` multiplies the rule's score for each action. `encoded_size` is the number of encoder outputs that come
+        before the observation in the network's inputs.
         """
         position_index = encoded_size + self.envs.observation_names.index("position")
         return BandRule.of(self.settings, self.problem.forecast, weight, position_index, self.device)
 
     def next_length(self, step: int) -> int:
-        """Return how many steps each env takes in the next rollout, when `step` steps of the budget are spent."""
+        """Return how many steps each env takes in the next rollout, after `step` env steps of training in all.
+
+        The last rollout is shortened to stop at the `steps` setting.
+        """
         remaining = math.ceil((self.settings.steps - step) / (self.num_envs * self.ranks.size))
         return min(steps_per_env(self.bus["rollout_steps"], self.num_envs), remaining)
 
@@ -180,9 +184,10 @@ class Collector:
     def adjust_rewards(
         self, rollout: Rollout, to_env_actions: Callable[[Tensor], Tensor] = lambda actions: actions
     ) -> None:
-        """Subtract the unforecast return noise (a control variate) from a new rollout's rewards, in place.
+        """Subtract position × unforecast return from a new rollout's rewards, in place, to reduce their variance.
 
-        If the reward scale `reward_unit` is not set yet, it is first set from the raw rewards.
+        `to_env_actions` converts the stored actions to those that the envs took. If the scale for normalising rewards
+        is not set yet, it is first set to the root mean square of the raw rewards.
         """
         root_mean_square = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
         self._reward_scale.copy_(torch.where(self._reward_scale > 0, self._reward_scale, root_mean_square))
@@ -191,7 +196,10 @@ class Collector:
             rollout.rewards.sub_(residuals * rollout.valid)
 
     def diversity_bonus(self, rollout: Rollout, action_bins: Tensor) -> Tensor:
-        """Return the reward bonus for each bin of actions, which is larger the less often this rollout chose it."""
+        """Return a reward bonus for each of the settings' `positions`, larger the less often this rollout chose it.
+
+        `action_bins` holds each of the rollout's actions as an index into those positions.
+        """
         counts = rollout.rewards.new_zeros(len(self.settings.positions))
         counts.scatter_add_(0, action_bins.flatten(), rollout.valid.flatten().float())
         return self._bonus_scale * self.controllers.after_rollout(counts)
@@ -234,7 +242,11 @@ class Collector:
             self._reward_scale.copy_(torch.tensor(parent.learner_state["reward_scale"]))
 
     def state(self, tensors: dict[str, Tensor], shapes: dict[str, list[int]]) -> tuple[Arrays, dict[str, Any]]:
-        """Return a checkpoint's arrays and their layout, given the learner's tensors and the shapes of its weights."""
+        """Return a checkpoint's arrays: the learner's `tensors`, and the state of the envs, controllers and RNG.
+
+        The second result describes the packed arrays: the weights' `shapes`, and the names of hyperparameters and
+        account fields.
+        """
         arrays = {name: to_numpy(tensor) for name, tensor in (tensors | self._checkpointed()).items()}
         arrays["generator"] = self.generator.get_state().numpy()
         arrays |= prefixed("envs", self.envs.batch.save())
@@ -257,5 +269,5 @@ class Collector:
         }
 
     def _checkpointed(self) -> dict[str, Tensor]:
-        """Return the collector's tensors that a checkpoint holds, under their stored names."""
+        """Return the tensors to checkpoint: the next rollout's first state, hyperparameters and reward scale."""
         return self._starting_state() | {"bus": self.bus.tensor, "reward_scale": self._reward_scale}

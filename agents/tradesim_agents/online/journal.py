@@ -88,7 +88,7 @@ def add_batch(registry: Registry, batch: Batch, stop: int, keeps_log: bool) -> N
 
 
 def insert(registry: Registry, table: str, columns: Columns) -> None:
-    """Append rows to one of the journal's tables."""
+    """Insert rows into the named table of the registry's SQL database. `columns` maps column names to their values."""
     query = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
     registry.sql.executemany(query, _rows(columns))
 
@@ -193,7 +193,10 @@ def _add_log(registry: Registry, batch: Batch) -> None:
 
 
 def _next_bars(accounts: np.ndarray) -> np.ndarray:
-    """Return the index of the same account's next bar for each of a batch's bars, or −1 for an account's last."""
+    """Return, for each bar, the index of the next bar of the same account, or −1 if there is none.
+
+    `accounts` holds the account number of each bar in a batch. For example, [0, 1, 0] gives [2, −1, −1].
+    """
     by_account = np.argsort(accounts, kind="stable")
     is_followed = accounts[by_account[1:]] == accounts[by_account[:-1]]
     next_bars = np.full(len(accounts), -1)
@@ -245,12 +248,12 @@ def _outcome_columns(batch: Batch, bars: np.ndarray, holders: np.ndarray, legs: 
 
 
 def logged_times(registry: Registry) -> list[int]:
-    """Return the distinct times that the event log holds, earliest first."""
+    """Return the distinct times of the logged policy decisions, in nanoseconds since 1970, earliest first."""
     return [time for (time,) in registry.sql.execute("SELECT DISTINCT time FROM log ORDER BY time")]
 
 
 def trim_log(registry: Registry, oldest: int) -> None:
-    """Delete the event log's rows from before this time."""
+    """Delete the logged policy decisions whose time is before `oldest`, in nanoseconds since 1970."""
     registry.sql.execute("DELETE FROM log WHERE time < ?", (oldest,))
 
 

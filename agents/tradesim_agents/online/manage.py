@@ -50,9 +50,10 @@ def show(folder: Path, name: str) -> dict[str, Any]:
 
 
 def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str, Any]:
-    """Move a policy version to a rollout `stage`, or else to its next stage, and return the recorded event.
+    """Give a policy version a larger share of the trading capital, and return the registry's record of the promotion.
 
-    `name` is a version's number or hash, or the path of a training run whose policy is first added to the registry.
+    `stage` is "shadow", a share such as "5%", "production", or None for the next stage. `name` is a version's number or
+    hash, or the path of a training run whose policy is first added to the registry.
     """
     with _open_deployment(folder, write=True) as deployment:
         version = _find_or_add_version(deployment, name)
@@ -72,7 +73,11 @@ def promote(folder: Path, name: str, stage: str | None, reason: str) -> dict[str
 
 
 def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
-    """Take the capital from the named version, or else from the canary or production, and return the event."""
+    """Stop trading the policy version `name`, and return the registry's record of the rollback.
+
+    Without a name, the canary (the version on trial with a small share of capital) is rolled back, or else the
+    production one.
+    """
     with _open_deployment(folder, write=True) as deployment:
         wanted = _find_version(deployment.registry, name) if name else None
         for role in (Role.CANARY, Role.PRODUCTION):
@@ -124,7 +129,10 @@ def export_log(folder: Path, out: Path, overwrite: bool = False) -> dict[str, An
 
 @contextmanager
 def _open_deployment(folder: Path, write: bool = False) -> Iterator[Deployment]:
-    """Open the registry in this folder, and yield its `Deployment`. With `write`, the block is one transaction."""
+    """Open the policy registry in this folder, and yield the object that promotes and rolls back its versions.
+
+    With `write`, the `with` block is one database transaction.
+    """
     with open_registry(folder.expanduser(), write) as registry:
         state = registry.read_state()
         if state is None:

@@ -93,7 +93,10 @@ class Runner:
         self._announce()
 
     def trade(self, bars: pd.DataFrame) -> Iterator[Batch]:
-        """Trade bars that have been read, in the order of their arrival. Yield each batch once it is committed."""
+        """Validate and trade a DataFrame of new bars, in batches, in the order of their arrival.
+
+        Yield each batch, with its decisions and fills, once it has been committed to the registry's database.
+        """
         for stored, batch in self.trading.deliveries(self.validator.validate(bars)):
             with self.registry.transaction(self.state):
                 if batch is not None:
@@ -140,7 +143,7 @@ class Runner:
         self.retraining.start_background()
 
     def close(self) -> None:
-        """Stop any background training. One that has finished is kept for the next run."""
+        """Stop the background retraining process. If it has finished, its policies stay on disk for the next run."""
         self.retraining.background.close()
 
     def load_policies(self) -> None:
@@ -167,7 +170,7 @@ class Runner:
         journal.trim_log(self.registry, logged[0] if logged else Period.end)
 
     def _announce(self) -> None:
-        """Give a notice of each promotion, rollback and retirement since the last call."""
+        """Tell the user of each policy version that has been promoted, rolled back or retired since the last call."""
         for event in self.registry.events(skip=self._announced):
             self._announced += 1
             if event["kind"] in _ANNOUNCED_EVENTS:
@@ -176,7 +179,10 @@ class Runner:
 
 
 def _limits(settings: OnlineSettings, gate_scale: float) -> Row:
-    """Return the `Limits` record for these settings, with the rollback thresholds multiplied by `gate_scale`."""
+    """Pack the risk limits, exploration rate and rollback thresholds into a record for compiled code.
+
+    The rollback thresholds, on drawdown, loss and costs, are multiplied by `gate_scale`.
+    """
     limits = Limits(
         max_position=settings.guard.max_position or math.inf,
         daily_loss=settings.guard.daily_loss or 0.0,

@@ -1,4 +1,4 @@
-"""The settings of paper trading and of the learning loop."""
+"""The settings of `tradesim online`: paper trading, risk limits, retraining, and the rollout of new policies."""
 
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ _MAX_SHORTENING = 25  # slow bars shorten a length by at most this factor
 
 
 class GuardSettings(Settings):
-    """The guardrails, which limit every target before it is traded."""
+    """The risk limits applied to every target position, such as a size cap and a daily loss limit."""
 
     max_position: float | None = Field(None, gt=0, description="Targets are cut to this size, long or short.")
     daily_loss: float | None = Field(
@@ -47,7 +47,7 @@ class RetrainSettings(Settings):
 
 
 class GateSettings(Settings):
-    """The offline gate, which backtests a candidate on later bars before it may get any capital."""
+    """The settings of the out-of-sample backtest that a retrained policy must pass before it is deployed."""
 
     bars: int | None = Field(None, ge=10, description="Later bars that judge a candidate; unset, 2,000 or 180 days'.")
     t_flat: float = Field(2.0, ge=0, description="Standard errors by which a candidate must beat staying flat.")
@@ -55,7 +55,10 @@ class GateSettings(Settings):
 
 
 class StageSettings(Settings):
-    """The stages in which a canary gets its capital, and the limits at which it is rolled back."""
+    """The settings for rolling out a new policy (the canary) in stages, each with a larger share of capital.
+
+    They include the limits on drawdown, loss and costs at which it is rolled back.
+    """
 
     caps: Several[float] = Field((0.0, 0.005, 0.05, 0.2), description="Most capital in each stage before the last.")
     bars: int | None = Field(None, ge=10, description="Length of a stage; unset, 500 bars or 60 days'.")
@@ -118,5 +121,5 @@ class OnlineSettings(EnvSettings):
         return self.parse(self.plain(), lengths)
 
     def remembered(self) -> dict[str, Any]:
-        """Return the settings that a registry keeps for its next run, as plain data."""
+        """Return the settings to save for the next run, as a dict, without those for one run only, such as `follow`."""
         return {name: value for name, value in self.plain().items() if name not in PER_INVOCATION}

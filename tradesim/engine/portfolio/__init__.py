@@ -1,1 +1,1 @@
-"""What differs when many symbols share one account: sizing by weights, shared limits, and margin on the whole."""
+"""Simulates a portfolio, in which many symbols share one account, with target weights, shared limits and one margin."""

@@ -125,7 +125,10 @@ def carry_to_open(variant: Variant, market: Market, leg: Leg, debt_ratio: float)
 
 @rule
 def sale_may_wait(variant: Variant, market: Market, time_index: int, symbol: int) -> bool:
-    """Return whether a sale of this listed symbol might not fill in full at the next time index."""
+    """Return whether an order to sell this symbol might not fill in full at the portfolio's next timestamp.
+
+    That is so if the symbol has no bar then, is halted, or has broker rules such as limit orders or a volume cap.
+    """
     row = index(market.rows[time_index, symbol])
     rules = market.rules[symbol]
     has_next_bar = market.rows[time_index + 1, symbol] > row

@@ -1,4 +1,4 @@
-"""The helpers that the checks for artefacts share."""
+"""Helpers shared by the checks for artefacts: backtest profits that come from flawed data or unrealistic fills."""
 
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ def takes_the_edge(backtests: Backtests, rest: Evidence) -> bool:
     """Return whether the backtests stop being significant once a suspect part of their profit is removed.
 
     `rest` holds the significance tests rerun without that profit. A test that passed before must now fail, and its
-    estimate must have fallen by more than the fraction `MATERIAL`.
+    estimated return must have fallen by more than 10%.
     """
     return any(
         is_significant(before) and not is_significant(after) and after["bps"] < (1 - MATERIAL) * before["bps"]
@@ -61,7 +61,7 @@ def without_price_errors(
 
 
 def units_after_order(leg: LegRecord) -> np.ndarray:
-    """Return the units held in each bar once its order has filled, and before any stop."""
+    """Return one symbol's units held in each bar, after the policy's order fills and before any stop-loss."""
     exits = forced_exits(leg)
     return leg.held - by_bar(leg, exits["step"], exits["units"])
 
@@ -91,5 +91,5 @@ def moves_into(prices: np.ndarray) -> np.ndarray:
 
 
 def symbol_names(backtests: Backtests, symbols: list[int]) -> str:
-    """Return the names of the first few of these symbols, for a message."""
+    """Return the tickers of the first few symbols at these indices, as one string for a message."""
     return format_list([backtests.simulation.panel.symbols[symbol] for symbol in symbols], 4)

@@ -1,4 +1,4 @@
-"""Fits the user's regressor or function on a fold's past, and records what the result decides on later bars."""
+"""Fits the user's own regressor or function on past bars, and records the fitted policy's positions on later bars."""
 
 import random
 from dataclasses import replace
@@ -37,7 +37,10 @@ class _FittedModel(NamedTuple):
 
 
 def fit_custom(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job") -> tuple[RecordedDecisions, dict[str, Any]]:
-    """Fit the job's custom model on `past_bars`. Return its decisions on the later `bars`, and the job's record."""
+    """Fit the user's own model, which `job` holds, on `past_bars`, and run it on the later part of `bars`.
+
+    Return the target positions that it chose, and a dict that summarises a regressor's fit (empty for a function).
+    """
     import torch
 
     custom = job.custom
@@ -62,7 +65,10 @@ def fit_custom(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job") -> tuple
 
 
 def _fit_regressor(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job", custom: "CustomFit") -> _FittedModel:
-    """Fit a copy of the user's regressor to future returns, and return a policy that trades its predictions."""
+    """Fit a copy of the user's regressor to predict returns from the features of `past_bars`.
+
+    Return a policy that trades its predictions, a simulation of `bars` that includes them, and a summary of the fit.
+    """
     problem = Problem.of(prepare_simulation(Panel(past_bars), job.settings), job.train, job.validation)
     problem = replace(problem, simulation=with_trend_features(problem.simulation, problem.train))
     past = problem.simulation
@@ -96,7 +102,10 @@ def _clone_regressor(custom: "CustomFit", seed: int) -> Any:
 
 
 def _call_function(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job", custom: "CustomFit") -> _FittedModel:
-    """Call the user's function with the job's fold, and return the policy that it gives, ready to backtest."""
+    """Call the user's `fit` function with a `Fold` that holds `past_bars` and the training and validation periods.
+
+    Return the policy that it gives, with a simulation of `bars` on which to backtest that policy.
+    """
     market = job.settings.market()
     fold_market = market.parse(market.plain(), {"reward": DEFAULT_FOLD_REWARD} if custom.has_default_reward else {})
     periods = {"train": job.train, "validation": job.validation}

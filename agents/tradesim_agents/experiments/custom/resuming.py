@@ -8,7 +8,10 @@ from tradesim_agents.run_folder import RunFolder
 
 
 def fingerprint_custom_code(settings: ExperimentSettings) -> Fingerprint | None:
-    """Return the fingerprint of the user's `fit` or `network`, if either has been given. They never go together."""
+    """Return a hash of the user's custom code, for detecting edits on resume, or None if there is no such code.
+
+    The code is the `fit` setting or the `network` setting. The two cannot both be given.
+    """
     if isinstance(settings.fit, Code) and settings.fit.value is not None:
         return fingerprint_fit(settings.fit.value)
     if isinstance(settings.network, Code) and settings.network.value is not None:
@@ -59,7 +62,10 @@ def check_same_code(folder: RunFolder, settings: ExperimentSettings, fingerprint
 
 
 def _is_same_function(old_fit: str | None, new_fit: str | None) -> bool:
-    """Return whether `new_fit` is a function with the name of the stored one, though its code may differ."""
+    """Return whether the user's `new_fit` is a function with the same name as `old_fit`, which the study began with.
+
+    Their code may differ.
+    """
     if not (isinstance(old_fit, Code) and isinstance(new_fit, Code)):
         return False
     return new_fit.value is not None and not is_regressor(new_fit.value) and old_fit.name == new_fit.name

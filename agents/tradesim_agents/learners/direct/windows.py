@@ -102,7 +102,10 @@ class WindowSampler:
         )
 
     def _inputs(self, rows: Tensor, forecast: Tensor) -> Tensor:
-        """Return each row's window of features, oldest first, followed by the forecast if the policy observes one."""
+        """Return the network's input at each bar in `rows`: the features of the last `window` bars, oldest first.
+
+        The return `forecast` is appended if the policy observes one.
+        """
         lags = torch.arange(1 - self.settings.window, 1, device=rows.device)
         features = self.features[(rows[..., None] + lags).clamp_min(0)].flatten(-2)
         return torch.cat([features, forecast[..., None]], -1) if self.has_forecast else features

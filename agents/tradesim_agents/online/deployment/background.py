@@ -37,7 +37,7 @@ class BackgroundTraining:
         self._pool = WorkerPool(1, niceness=NICENESS, attempts=1)
 
     def start(self, job: Job) -> None:
-        """Begin to train the job's candidates, without waiting for them."""
+        """Start training new candidate policies in a background process, discarding any earlier job."""
         self.discard()
         write_json(self.folder / RECIPE, job.recipe)
         job.bars.to_parquet(self.folder / BARS)
@@ -59,7 +59,7 @@ class BackgroundTraining:
         return self.has_started and not self._is_running
 
     def candidates(self) -> list[Candidate]:
-        """Return the candidates of the training that has ended, or raise an `InputError` that says why it has none."""
+        """Return the policies that the finished retraining job saved, or raise `InputError` if the job failed."""
         path = self.folder / RESULT
         result: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {"error": "it was killed."}
         if "error" in result:
@@ -67,12 +67,12 @@ class BackgroundTraining:
         return [Candidate(load_policy(_candidate_path(self.folder, about)), about) for about in result["candidates"]]
 
     def close(self) -> None:
-        """Stop the worker. A finished training stays in the folder for the next run, and any other is deleted."""
+        """Keep a finished retraining job's files for the next run, or else stop the job and delete its files."""
         if not (self.has_ended() and (self.folder / RESULT).exists()):
             self.discard()
 
     def discard(self) -> None:
-        """Stop the worker, and delete the folder."""
+        """Stop the retraining process, and delete its working folder with any policies that it has trained."""
         self._pool.close()
         self.has_started = False
         self._is_running = False
@@ -89,7 +89,10 @@ class BackgroundTraining:
 
 
 def _train_from_folder(folder: Path) -> None:
-    """Train the job that is stored in the folder, and store its candidates there. This runs in the worker."""
+    """Train candidate policies from the bars and settings saved in `folder`, and save the policies there.
+
+    This runs in the background process.
+    """
     parent = load_policy(folder / PARENT) if (folder / PARENT).exists() else None
     job = Job(json.loads((folder / RECIPE).read_bytes()), pd.read_parquet(folder / BARS), parent)
     candidates = train_candidates(job)

@@ -188,9 +188,9 @@ def _blended_target(rules: Rules, legs: Array, policies: Array) -> float:
 
 @rule
 def _drift(unit_value: float, account_index: int, accounts: Accounts) -> float:
-    """Return how far price moves have taken the policies' positions from their targets, weighted by share of capital.
+    """Return the sum over policies of (position held − target position) × share of capital, which price moves cause.
 
-    Only policies that place no new order count. `unit_value` is the value of one unit, divided by any leverage.
+    Only policies that place no new order count. `unit_value` is the money value of one unit, divided by any leverage.
     """
     drift = 0.0
     for holder in range(MAX_POLICIES):
@@ -304,7 +304,11 @@ class SymbolTrading(Trading):
         return make_trading_loop(self.broker, _STAGES._replace(decide=_decide_from_python))
 
     def _new_bars(self, simulation: Simulation, symbol: int, new_rows: range) -> tuple[np.ndarray, np.ndarray]:
-        """Return `NewBar` records for a symbol's `new_rows` that can be traded, and a mask of the stale ones."""
+        """Return a record (time, row, account and so on) for each tradable bar among a symbol's `new_rows` of history.
+
+        The second result is a mask of those that are stale: repeated, late or just after an outage, and so unfit for
+        new risk.
+        """
         panel = simulation.panel
         name = panel.symbols[symbol]
         series = self.history.series[name]

@@ -1,4 +1,4 @@
-"""Stage 5, bars: joins the tables of a source, and checks, sorts and adjusts their bars."""
+"""The last stage of reading bars: joins the parsed tables into one DataFrame, and checks, sorts and adjusts it."""
 
 import pandas as pd
 

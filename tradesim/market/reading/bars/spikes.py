@@ -32,7 +32,10 @@ class Spike(NamedTuple):
 
 
 def find_spikes(bars: pd.DataFrame, jumps: list[Jump]) -> list[Spike]:
-    """Return the spikes (short runs of outlying prices) that revert to normal in one of these price jumps."""
+    """Return the spikes in the bars: short runs of outlying prices that then jump back to the earlier level.
+
+    `jumps` lists the large gaps between a close and the next open. Each is tested as the possible end of a spike.
+    """
     spikes: list[Spike] = []
     for jump in jumps:
         spike = _spike_ending_at(bars, jump)
@@ -79,7 +82,10 @@ def convert_spikes(bars: pd.DataFrame, spikes: list[Spike], report: ReadReport) 
 
 
 def _spike_ending_at(bars: pd.DataFrame, jump: Jump) -> Spike | None:
-    """Return the spike that this jump ends, if it undoes an equally large recent move among calm bars, or else None."""
+    """Return the short run of outlying prices that ends at this price gap, or None if there is no such run.
+
+    There is one if `jump` reverses an equally large move a few bars earlier, and the bars around them are calm.
+    """
     if 1 / MIN_SPIKE < gap_ratio(bars, jump) < MIN_SPIKE:
         return None
     closes = bars["close"].to_numpy()[jump.neighbourhood]

@@ -31,9 +31,9 @@ _RETURN_AFFIX = re.compile(r"(?i)^ret(urns?)?[-_. ]+|[-_. ]+ret(urns?)?$")
 
 
 def stack_if_wide(columns: list[Column], name: str, settings: ReadSettings, report: ReadReport) -> list[Column] | None:
-    """Return a table with a column of closes or returns for each symbol as time, symbol and close columns.
+    """Reshape a wide table (a column of closes or returns for each symbol) into time, symbol and close columns.
 
-    Return None if the table is not of that kind. `name` is its file's, for messages.
+    Return None if the table is not wide. `name` is the file's name, for error messages.
     """
     if _names_show_long_table(columns, settings):
         return None
@@ -134,14 +134,17 @@ def _look_like_symbols(names: list[str]) -> bool:
 
 
 def _include_a_bar(columns: list[Column]) -> bool:
-    """Return whether four adjacent columns are one symbol's open, high, low and close, under unknown names."""
+    """Return whether any four adjacent columns behave like one symbol's open, high, low and close."""
     values = sample_numbers(columns[:SEARCHED_COLUMNS])
     starts = range(len(values) - len(PRICES) + 1)
     return any(_are_bar_prices(values[start : start + len(PRICES)]) for start in starts)
 
 
 def _are_bar_prices(prices: np.ndarray) -> bool:
-    """Return whether a (4, bars) array behaves as bars: its rows stay close, one is the high, and one is the low."""
+    """Return whether the rows of a (4, bars) array look like one symbol's open, high, low and close, in any order.
+
+    They do if they stay close together, one is usually the highest, and one is usually the lowest.
+    """
     prices = prices[:, ~np.isnan(prices).any(axis=0)]
     if prices.shape[1] < 2:
         return False

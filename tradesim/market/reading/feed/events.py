@@ -110,7 +110,11 @@ class FeedEvents:
             self._write_events(bars, new_bars[str(symbol)].values)
 
     def _carry_factor_forward(self, symbol: str, bars: BarArrays, has_known_bar: bool) -> None:
-        """Forward-fill the bars' adjustment factors in place, and warn if the last accepted bar has none."""
+        """Forward-fill the vendor's `adj_factor` column of one symbol's bars, in place.
+
+        With `has_known_bar`, the first bar is one that was received earlier. Warn if it lacks a factor and the next bar
+        has one, since a split or dividend between the two would be missed.
+        """
         factors = bars.values[:, self._written["adj_factor"]]
         is_given = ~np.isnan(factors)
         if has_known_bar and not is_given[0] and is_given[1]:
@@ -156,7 +160,10 @@ class FeedEvents:
         return bool(np.any(signs))
 
     def _find_events(self, by_symbol: Mapping[str, BarArrays], is_traded: np.ndarray) -> pd.DataFrame:
-        """Return the rows not marked in `is_traded`, with their splits, dividends and funding found and reported."""
+        """Return the new bars with columns for their splits, dividends and funding, and report any warnings.
+
+        `is_traded` marks the earlier bars in `by_symbol`, which are there only for comparison and are not returned.
+        """
         bars = to_frame(self.history, by_symbol)
         written = {name: bars[stored] for name, stored in WRITTEN_COLUMNS.items() if stored in bars}
         if FUNDING in written and FUNDING in bars:
@@ -181,7 +188,10 @@ class FeedEvents:
         return bars[~is_traded]
 
     def _write_events(self, bars: pd.DataFrame, values: np.ndarray) -> None:
-        """Copy the splits, dividends, price corrections and funding of one symbol's new `bars` into `values`."""
+        """Copy the splits, dividends, price corrections and funding from one symbol's DataFrame `bars` into `values`.
+
+        `values` is the (bars, fields) array in which the same bars are stored.
+        """
         if FUNDING in bars:
             self._column(values, FUNDING)[:] = bars[FUNDING].to_numpy()
         for name, no_event in _NO_EVENT.items():
@@ -191,5 +201,5 @@ class FeedEvents:
                 self._column(values, name)[has_event] = events[has_event]
 
     def _column(self, values: np.ndarray, name: str) -> np.ndarray:
-        """Return a view of the named column in an array of values."""
+        """Return a view of one field, such as "close", of a (bars, fields) array of stored bar values."""
         return values[:, self.history.columns.index(name)]

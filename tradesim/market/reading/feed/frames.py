@@ -1,4 +1,4 @@
-"""Puts a feed's arrays of bars back into the DataFrame that the reader's checks and adjustments take."""
+"""Converts a live feed's arrays of bars to DataFrames, so that they are checked and adjusted as a file's bars are."""
 
 from collections.abc import Mapping
 
@@ -30,16 +30,19 @@ class FeedReport(ReadReport):
         return f"a bar of {symbol} ({format_time(self._bars['timestamp'][row], zone)})"
 
     def note_rows(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
-        """Add a notice about those of the marked rows that are yet to be traded."""
+        """Record a warning about the bars in `rows` where `marked` is True, except those already traded."""
         super().note_rows(message, rows, marked & ~self._is_traded[rows.index])
 
     def refuse_rows(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
-        """Raise an InputError with this message if any marked row is yet to be traded."""
+        """Raise an InputError with this message if `marked` is True for any bar in `rows` not yet traded."""
         super().refuse_rows(message, rows, marked & ~self._is_traded[rows.index])
 
 
 def to_frame(history: BarHistory, by_symbol: Mapping[str, BarArrays]) -> pd.DataFrame:
-    """Concatenate the symbols' arrays of bars into one DataFrame of standard bars, without any all-NaN columns."""
+    """Concatenate the symbols' arrays of bars into one DataFrame, with timestamp and symbol columns.
+
+    `history` supplies the other columns' names and the time zones. Columns that are all NaN are left out.
+    """
     lengths = [len(arrays.times) for arrays in by_symbol.values()]
     codes = np.repeat(np.arange(len(by_symbol)), lengths)
     columns = {

@@ -57,7 +57,10 @@ def find_files(report: ReadReport, stack: ExitStack) -> list[BarFile]:
 
 
 def _named_paths(source: str) -> list[tuple[str, Path]]:
-    """Return the name for messages and the path of each file in a source. A path that exists is never a glob."""
+    """Return a (display name, path) pair for each file in `source`, which is a file, a folder or a glob pattern.
+
+    If a path of that exact name exists, `source` is not treated as a pattern.
+    """
     path = Path(os.path.expanduser(source))
     if path.is_dir():
         return [(str(file.relative_to(path)), file) for file in _walk(path)]
@@ -75,7 +78,10 @@ def _named_paths(source: str) -> list[tuple[str, Path]]:
 
 
 def _is_data_file(path: PurePath) -> bool:
-    """Return whether a file in a folder or archive should be read, and is not a hidden file, a marker or a note."""
+    """Return whether a file in a folder or archive should be read as bars, judged by its path.
+
+    It must have a data extension such as .csv, and must not be hidden, a marker such as _SUCCESS, or documentation.
+    """
     is_hidden = any(part.startswith((".", "_", "~$")) for part in path.parts)
     is_note = path.stem.lower() in _NOTE_FILES
     return not is_hidden and not is_note and path.suffix.lower() in DATA_SUFFIXES

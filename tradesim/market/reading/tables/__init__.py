@@ -1,4 +1,7 @@
-"""Stage 2, tables: splits a file into columns of cells, whatever its format. `read_tables` picks the parser."""
+"""Splits a file of bars into columns of unparsed cells, whatever its format. This is stage 2 of 5 in reading bars.
+
+`read_tables` picks the parser.
+"""
 
 import codecs
 import io
@@ -59,7 +62,7 @@ def _read_json_or_text(file: BarFile, head: bytes, encoding: str, report: ReadRe
 
 
 def _add_partition_values(table: RawTable, path: PurePath) -> RawTable:
-    """Return the table with the symbol or date that its folders name, as symbol=SPY or date=2024-01-31 do."""
+    """Return the table with any symbol or date that its file's folders name, as in symbol=SPY/date=2024-01-31/."""
     for folder in path.parts[:-1]:
         name, equals, value = folder.partition("=")
         if not equals or normalize_name(name) in map(normalize_name, table.names):

@@ -138,7 +138,11 @@ def _titles(lines: list[str]) -> list[str]:
 
 
 def _is_bar(row: list[str], usual_width: int) -> bool:
-    """Return whether a line's fields look like a bar: enough of them are filled, and enough hold numbers or times."""
+    """Return whether a line's fields look like a row of price data, and not like a title or a header.
+
+    Enough of them must be filled, compared with the `usual_width` of the file's lines, and enough must be numbers or
+    times.
+    """
     cells = [cell for cell in row[:MAX_SAMPLED_CELLS] if cell]
     if len(cells) < max(2, min(usual_width, TYPICAL_BAR_CELLS) / 2):
         return False
@@ -160,7 +164,10 @@ def _could_be_header(row: list[str], bar: list[str]) -> bool:
 
 
 def _read_header(rows: list[list[str]], header_line: int) -> _Header:
-    """Return the header around this line. It takes several lines where pandas wrote two levels of column names."""
+    """Return the column names of the header at `rows[header_line]`, and the range of lines that it occupies.
+
+    It includes a neighbouring line where pandas wrote two levels of column names, such as field and ticker.
+    """
     start = header_line
     stop = header_line + 1
     width = len(rows[header_line])
@@ -205,7 +212,10 @@ def _fill_merged_cells(row: list[str]) -> list[str]:
 
 
 def _align_names(names: list[str], bar: list[str], separator: str) -> list[str]:
-    """Return the header's names, corrected to match a bar's fields if it has one name too many or too few."""
+    """Return a header's column `names`, repaired where they do not line up with the fields of the data row `bar`.
+
+    For example, "Adj Close" is rejoined in space-separated text, and a blank name is added for R's row labels.
+    """
     if separator == " ":  # "Adj Close" has been split in two
         header = re.sub(r"(?i)\b(adj|adjusted) (?=close)", r"\1_", " ".join(names))
         names = header.removeprefix("# ").split()

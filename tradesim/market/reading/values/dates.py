@@ -100,7 +100,10 @@ def _parse_short_month(text: str) -> date | None:
 
 
 def _number_changes_at_new_year(years: np.ndarray, months: np.ndarray) -> bool:
-    """Return whether these years and months run on steadily, forward or backward, across the end of a year."""
+    """Return whether these years and months run on steadily, forward or backward, across the end of a year.
+
+    Nov-14, Dec-14, Jan-15 do, which shows that the numbers are years and not days of the month.
+    """
     steps = np.diff(12 * years + months)
     if len(steps) < 2:
         return False
@@ -184,7 +187,10 @@ def _mean_step(days: np.ndarray) -> float:
 
 
 def _only_day_first_is_regular(days: np.ndarray, intraday: bool) -> bool:
-    """Return whether the dates are evenly spaced with the day first, and have a very long gap with the month first."""
+    """Return whether dates such as 01/02/2024 are evenly spaced as day/month, but have a huge gap as month/day.
+
+    `days` holds each date's day number under each order. `intraday` says whether there are several bars a day.
+    """
     return (
         _longest_gap(days[DAY_FIRST], intraday) <= MAX_ORDINARY_GAP
         and _longest_gap(days[MONTH_FIRST], intraday) >= MIN_IMPLAUSIBLE_GAP

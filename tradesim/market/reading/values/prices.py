@@ -163,7 +163,10 @@ def _is_last_price_truncated(cells: pd.Series, prices: dict[str, pd.Series]) -> 
 
 
 def _free_price_text(table: LabelledTable, prices: dict[str, pd.Series]) -> None:
-    """Release the text of the price columns, which is most of a large file's memory, unless another role needs it."""
+    """Free the raw text of the parsed price columns, which is most of a large file's memory.
+
+    A column keeps its text if it is also needed for something else, such as the volume.
+    """
     assigned = table.roles.assigned
     still_needed = {column for role, column in assigned.items() if role not in PRICES}
     still_needed.update(table.roles.volume_candidates)

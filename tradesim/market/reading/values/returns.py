@@ -18,7 +18,10 @@ MIN_RETURNS_TO_JUDGE = 10  # if there are this many returns
 def read_returns(
     assigned: dict[str, Column], decimal_mark: str, settings: ReadSettings, report: ReadReport
 ) -> dict[str, pd.Series]:
-    """Return a table's bar returns and delisting returns as fractions, by role, with NaN where one is missing."""
+    """Parse a table's columns of bar returns and delisting returns into fractions, with NaN where a value is missing.
+
+    `assigned` maps each standard column name to the table's column for it, and the result has the same names as keys.
+    """
     unit = settings.returns or "fraction"
     returns = {
         role: _read_fractions(assigned[role].cells, unit, decimal_mark, report)

@@ -45,7 +45,7 @@ _COMPACT_TIME = re.compile(  # 20240131, and then perhaps the hour, minute, seco
 
 
 class ParsedTimes(NamedTuple):
-    """A table's timestamps, and what was found out while parsing them."""
+    """A table's timestamps in UTC, with each symbol's original time zone and whether a time-of-day column was used."""
 
     utc: pd.Series
     zones: list[str | None]  # the zone that each symbol's times were written in, by symbol code. None is UTC
@@ -135,7 +135,7 @@ def _read_local_times(
 
 
 def _read_datetimes(cells: pd.Series, report: ReadReport) -> LocalTimes:
-    """Return a column that already has a datetime type, of any resolution, in nanoseconds."""
+    """Convert a column of datetime type to nanoseconds since 1970, marked as UTC if it has a time zone."""
     report.layout["time_format"] = "timestamps"
     times = pd.DatetimeIndex(cells)
     unit_ns = int(np.timedelta64(1, times.unit) / np.timedelta64(1, "ns"))
