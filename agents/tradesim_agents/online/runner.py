@@ -72,7 +72,10 @@ class Runner:
         self._announced = len(registry.events())
 
     def start(self) -> None:
-        """Store this run's settings, allocate the capital and load the deployed policies. Call it before `trade`."""
+        """Save the settings in the registry, give each deployed policy its share of the capital, and load them all.
+
+        Call this before `trade`.
+        """
         if self.state.old_rules_notice:
             self.faults.notify(self.state.old_rules_notice)
         if self.state.frozen and not self.settings.frozen:

@@ -61,9 +61,10 @@ def explorer_actions(market: MarketSettings) -> np.ndarray:
 
 @rule
 def _measure(context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, equity: float) -> None:
-    """Record the market's volatility after a bar, and arrange to place the book's order again if it went unfilled.
+    """Add a bar's volatility to the traded account's running total, and arrange to repeat any unfilled order.
 
-    Volatility is the ATR as a fraction of equity at the largest position. Do nothing unless `holder` is `BOOK`.
+    Volatility is the ATR as a fraction of equity at the largest position. Nothing happens unless `holder` is `BOOK`,
+    the account that trades the blend of all the deployed policies.
     """
     if holder != BOOK:
         return
