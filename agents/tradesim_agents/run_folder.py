@@ -109,7 +109,7 @@ class RunFolder:
         return "start a new run"
 
     def stored_result(self) -> dict[str, Any]:
-        """Return the result of finished work, and tell the user that there is nothing to resume."""
+        """Return the result that a finished run saved in manifest.json, and tell the user that it is complete."""
         notify(f"{self.path} has already finished, so there is nothing to resume.")
         return migrations.upgrade_result(self.manifest["result"])
 
@@ -118,9 +118,9 @@ class RunFolder:
     ) -> AnySettings:
         """Return the settings for a resumed run, and raise `InputError` if `given` conflicts with the stored ones.
 
-        Settings named in `may_change` or `FREE_ON_RESUME` may differ. With --resume, settings that are not given keep
-        their stored values. A study that is continued by repeating its command, without --resume, must be given all of
-        its original settings.
+        Only those named in `may_change`, the device, the checkpoint interval and `tensorboard` may differ. With
+        --resume, settings that are not given keep their stored values. A walk-forward or sweep that is continued by
+        repeating its command, without --resume, must be given all of its original settings.
         """
         config = self._read_config()
         takes_stored = self.asked_to_resume
@@ -135,13 +135,13 @@ class RunFolder:
         return asked
 
     def stored_settings(self, kind: type[AnySettings]) -> AnySettings:
-        """Return the settings that the resumed work began with."""
+        """Return the settings that the run in this folder began with, parsed from config.toml into the class `kind`."""
         return kind.parse(migrations.upgrade_config(self._read_config()))
 
     def resumed_bars(self, bars: Source, settings: ReadSettings) -> Panel:
-        """Read the bars to resume on, and refuse any but those that the work began on.
+        """Read the price data for a resumed run, and raise `InputError` if it differs from what the run began on.
 
-        With --resume and no `bars`, they are read from the path in the manifest.
+        With --resume and no `bars`, the data is read from the path recorded in manifest.json.
         """
         try:
             source = self.manifest["data"]["source"]
@@ -174,9 +174,10 @@ class RunFolder:
             yield
 
     def begin(self, settings: Settings, bars: Source, panel: Panel, **facts: Any) -> None:
-        """Remove any earlier work's files, and store the settings and the manifest of new work.
+        """Start a new run in the folder: delete any earlier run's files, and write config.toml and manifest.json.
 
-        `panel` is what was read from `bars`. `facts` are more entries for the manifest.
+        The manifest records the library versions, the source of `bars`, a hash of `panel` (the data read from `bars`),
+        and any further entries given as `facts`.
         """
         self._check_vacant()  # again, now that no other process can get in between
         self._remove_export()
@@ -198,19 +199,19 @@ class RunFolder:
         self.record(status="running" if self._is_study else "training", config_sha256=_fingerprint(settings.plain()))
 
     def record(self, **entries: Any) -> None:
-        """Set these entries of the manifest, and write it."""
+        """Add or replace these entries in the folder's manifest.json, which describes the run, and save the file."""
         self.manifest |= entries
         runs.write_manifest(self.path, self.manifest)
 
     def finish(self, result: dict[str, Any]) -> None:
-        """Mark the work as finished, and store its result in the manifest."""
+        """Mark the run as finished in its manifest.json, and store its result there."""
         self.record(status="finished", result=result)
 
     def _has_manifest(self) -> bool:
         return (self.path / runs.MANIFEST).exists()
 
     def _read_config(self) -> dict[str, Any]:
-        """Return the stored config.toml, and refuse one that has been edited."""
+        """Return the run's settings from its config.toml. Raise `InputError` if they were edited after it began."""
         path = self.path / runs.CONFIG
         config = read_toml(path)
         if _fingerprint(config) != self.manifest.get("config_sha256"):
@@ -259,7 +260,7 @@ class RunFolder:
         remove_link(self.path / runs.TENSORBOARD)
 
     def _remove_old_files(self) -> None:
-        """Remove the files that earlier work wrote, except the manifest, and none of the user's."""
+        """Delete the files that an earlier run wrote here, except manifest.json. The user's files are kept."""
         self._remove_links()
         paths = list((self.path / runs.TENSORBOARD).glob("events.out.tfevents.*"))
         paths += [self.path / runs.TEST / name for name in runs.BACKTEST]
@@ -277,6 +278,6 @@ class RunFolder:
 
 
 def _fingerprint(config: dict[str, Any]) -> str:
-    """Return a hash of the settings that resumed work may not change."""
+    """Return a SHA-256 hash of a run's settings, leaving out those that may change on resuming, such as `device`."""
     fixed = {name: value for name, value in config.items() if name not in FREE_ON_RESUME}
     return hashlib.sha256(json.dumps(fixed, sort_keys=True, default=str).encode()).hexdigest()

@@ -70,7 +70,10 @@ def portfolio_metrics(record: Record) -> Metrics:
 
 
 def _symbol_metrics(record: Record) -> Metrics:
-    """Return the metrics of an account that trades one symbol."""
+    """Return a single-symbol account's performance figures by name, such as its return, costs and time in the market.
+
+    A bar counts as in the market if a position is held at its close, or was forcibly closed during it, as by a stop.
+    """
     fills = record.fills
     is_exposed = record.holdings[:, 0] != 0
     forced_exits = np.flatnonzero(fills["reason"] > Reason.RESIZE)

@@ -28,7 +28,7 @@ ShareRule = Callable[[Simulation, np.ndarray, int], np.ndarray]
 
 
 class Baseline(Actor):
-    """A backtest actor that trades the strategy called `name` in `BASELINES`. Only `random` uses the seed."""
+    """A built-in strategy for backtests, chosen by `name`, such as "buy-and-hold". Only "random" uses the seed."""
 
     def __init__(self, name: str, seed: int = 0) -> None:
         self.name = name
@@ -52,13 +52,19 @@ def benchmark_name(settings: MarketSettings) -> str:
 
 
 def _rule_for(name: str, settings: MarketSettings) -> TargetRule | None:
-    """Return the function that gives a baseline's targets under these settings, or None if it needs a portfolio."""
+    """Return the function that computes the named baseline's target positions, or its weights in a portfolio.
+
+    Return None if the baseline exists only for portfolios and `settings.portfolio` is off.
+    """
     definition = BASELINES[name]
     return partial(_weights_of_shares, definition.shares) if settings.portfolio else definition.targets
 
 
 def _direction(panel: Panel, rows: np.ndarray, first_rows: np.ndarray, bars: int) -> np.ndarray:
-    """Return the sign of the close's change over the `bars` before each row, or 0 where the symbol has too few."""
+    """Return, for each of `rows`, +1 if the close is above the close `bars` bars earlier, −1 if below, or else 0.
+
+    `first_rows` is where each row's symbol begins in the panel. The result is 0 if its history is too short.
+    """
     close = panel.column("close")
     earlier_rows = np.where(rows - bars >= first_rows, rows - bars, rows)
     return np.sign(close[rows] - close[earlier_rows])
@@ -73,7 +79,10 @@ def _flat_targets(now: DecisionContext, seed: int) -> np.ndarray:
 
 
 def _buy_and_hold_targets(now: DecisionContext, seed: int) -> np.ndarray:
-    """Return a fully invested target (1) for every bar, or the largest of `positions` if targets count units."""
+    """Return buy-and-hold's target position for each bar in `now.rows`: 1, meaning all the equity is invested.
+
+    If positions are sized in units, such as contracts, it is the largest long that the `positions` setting allows.
+    """
     settings = now.simulation.settings
     largest = max(settings.positions)
     return np.full(len(now.rows), 1.0 if settings.sizing == "equity" or largest <= 0 else largest)
@@ -160,7 +169,10 @@ def _relative_momentum_shares(simulation: Simulation, latest_rows: np.ndarray, s
 
 
 def _trend_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return +1 (an equal-weight long) for each symbol that rose over `TREND_BARS` bars, and −1 for each that fell."""
+    """Return a trend-following portfolio's (times, symbols) positions, in multiples of the equal weight 1/N.
+
+    A position is +1 if the symbol rose over the last 256 bars, −1 if it fell, and otherwise 0.
+    """
     return _direction(simulation.panel, latest_rows, np.array(simulation.panel.bounds[:-1]), TREND_BARS)
 
 
@@ -170,9 +182,9 @@ def _random_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -
 
 
 def _fully_invested(sizes: np.ndarray, latest_rows: np.ndarray) -> np.ndarray:
-    """Rescale each time's position sizes so that their absolute values sum to the number of tradable symbols.
+    """Rescale (times, symbols) position sizes so that each time's absolute values sum to its tradable symbol count.
 
-    Symbols that cannot be traded at that time get 0.
+    `latest_rows` has the same shape, and is negative where a symbol cannot be traded. Those positions become 0.
     """
     is_listed = latest_rows >= 0
     sizes = sizes * is_listed

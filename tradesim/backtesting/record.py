@@ -60,7 +60,7 @@ class Record:
 
     @property
     def symbol(self) -> int:
-        """The index of the account's symbol, or 0 for a portfolio."""
+        """The position of the account's symbol in the data's list of symbols, or 0 for a portfolio."""
         return self.span.symbol
 
     @property
@@ -75,7 +75,7 @@ class Record:
 
     @property
     def times(self) -> np.ndarray:
-        """The time of each step, in nanoseconds."""
+        """The timestamp of each of the account's bars, in nanoseconds since 1970 UTC."""
         return self.span.times
 
     @property
@@ -146,7 +146,10 @@ class Record:
         return self.span.leg_records(AccountArrays(self.equity, self.decisions, self.fills, self.financing))
 
     def over_legs(self, amounts: Callable[[LegRecord], np.ndarray]) -> np.ndarray:
-        """Return the sum over symbols of `amounts(leg)`, a per-bar array, aligned to the account's bars."""
+        """Return a per-bar quantity, such as profit, summed over the account's symbols at each of the account's bars.
+
+        `amounts` takes one symbol's trading record (a leg), and returns a value for each of that symbol's bars.
+        """
         total = np.zeros(len(self.rows))
         for leg in self.legs:
             total[leg.steps] += amounts(leg)

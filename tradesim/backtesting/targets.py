@@ -76,7 +76,10 @@ def _only_counts_rows(labels: pd.Index) -> bool:
 
 
 def _match_by_order(bars: Source, settings: ReadSettings, values: np.ndarray) -> tuple[Panel, np.ndarray]:
-    """Read the bars, and return their panel and these values, taken in the order that `load_bars` gives."""
+    """Read the bars, and return them as a `Panel` with `values` as their target positions, one for each bar.
+
+    The values are taken to be ordered by symbol and then by time. Raise `InputError` if their number is wrong.
+    """
     frame, report = read_with_report(bars, settings)
     for notice in report.notices():
         notify(notice)
@@ -95,7 +98,11 @@ def _match_by_order(bars: Source, settings: ReadSettings, values: np.ndarray) ->
 def _match_by_time(
     panel: Panel, settings: ReadSettings, values: np.ndarray, labels: pd.Index, hold_between_rows: bool
 ) -> np.ndarray:
-    """Return a target for each of the panel's rows, from values labelled by time, or by time and symbol."""
+    """Return a target position for each bar of the panel, from `values` whose `labels` are times or (time, symbol).
+
+    If the values are much sparser than the bars, `hold_between_rows` repeats each until the next. Otherwise a bar
+    without a value gets NaN.
+    """
     times, symbols = _times_and_symbols(labels)
     # Without a level of symbols, every symbol gets all the rows.
     rows_by_symbol = None if symbols is None else pd.RangeIndex(len(times)).groupby(symbols.astype(str))
@@ -129,7 +136,11 @@ def _times_and_symbols(labels: pd.Index) -> tuple[pd.DatetimeIndex, pd.Index | N
 def _on_bars(
     values: np.ndarray, times: pd.DatetimeIndex, placement: Placement, bars: int, hold_between_rows: bool
 ) -> np.ndarray:
-    """Return the latest value that is known at each of one symbol's bars, or NaN where the Series gives none."""
+    """Return a target position for each of one symbol's `bars` bars, from the user's `values` stamped at `times`.
+
+    `placement` gives the bar at whose close each value becomes known, and a bar takes the latest of its values, or NaN.
+    If the values are sparser than the bars, `hold_between_rows` carries each forward, with 0 before the first.
+    """
     is_used = placement.is_coarse | placement.is_own_bar
     order = np.flatnonzero(is_used)[times[is_used].argsort()]
     targets = pd.Series(values[order]).groupby(placement.bars[order].clip(min=0)).last().reindex(range(bars))

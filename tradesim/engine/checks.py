@@ -1,4 +1,4 @@
-"""Checks that bars and settings fit each other, so that kernels can trust their arrays."""
+"""Checks that the price data suits the market settings, so that the compiled simulator need not validate its inputs."""
 
 from tradesim.engine.settings import BPS, VOUCHABLE, MarketSettings
 from tradesim.errors import InputError, notify, suggest

@@ -111,9 +111,10 @@ def _kernels(variant: Variant) -> _Kernels:
         state: State,
         out: Output,
     ) -> threads.Task:
-        """Step all the envs on `shares` threads, and return the thread-pool task that steps a range of them.
+        """Step all the envs on `shares` threads, and return a compiled callback that steps any range of them.
 
-        If `shares` is 0, the task is returned and nothing is stepped.
+        `runner` hands the work to the threads, and `room` is the address at which the callback's arguments are stored.
+        Nothing is stepped if `shares` is 0, or if any env has an invalid action or needs a reset.
         """
         task = threads.make_task(step_range, (market, spans, autoreset, actions, state, out), room)
         if shares and not has_fault(market, autoreset, actions, state, out):
@@ -140,7 +141,7 @@ class Stepper(partial):
 
 
 class Cpu:
-    """The CPU as a `Device`. Its kernels work on the NumPy arrays themselves."""
+    """The CPU backend for a batch of envs. Its kernels work directly on NumPy arrays, with no transfers."""
 
     name = "cpu"
     state_order: Literal["C", "F"] = "C"  # an env's state shares cache lines

@@ -58,7 +58,10 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
 
 
 def evaluate(simulation: Simulation, usable: dict[int, range], actor: Actor, quiet: bool = False) -> BacktestResult:
-    """Backtest an actor over these rows of each symbol, and return the result. `quiet` leaves out the notices."""
+    """Backtest the strategy `actor`, and return the result.
+
+    `usable` maps each symbol's index to the range of bars to trade. `quiet` suppresses warnings about the backtest.
+    """
     records = run_backtest(simulation, usable, actor)
     if not quiet:
         warn_of_problems(records)
@@ -144,7 +147,11 @@ def _simulation_and_actor(bars: Source, policy: Any, settings: BacktestSettings)
 
 
 def _match_targets(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
-    """Return the simulation and the actor for the user's function or targets, where each symbol has an account."""
+    """Read the bars for a backtest with one account per symbol, and return their simulation and `policy` as an `Actor`.
+
+    `policy` is the user's function, which is called on observations, or precomputed target positions, which are aligned
+    with the bars.
+    """
     if is_by_symbol(policy):
         raise _needs_portfolio("A weight for each symbol")
     function = as_function(policy, settings)
@@ -155,7 +162,11 @@ def _match_targets(bars: Source, policy: Any, settings: BacktestSettings) -> tup
 
 
 def _match_weights(bars: Source, policy: Any, settings: BacktestSettings) -> tuple[Simulation, Actor]:
-    """Return the simulation and the actor for the user's function or weights, in a portfolio."""
+    """Read the bars for a portfolio backtest, and return their simulation and `policy` wrapped as an `Actor`.
+
+    `policy` is the user's function, which is called on observations, or precomputed weights, which are aligned with the
+    bars.
+    """
     function = as_function(policy, settings)
     if function:
         return Simulation.observed(Panel.read(bars, settings), settings), WeightsFunction(function)
@@ -172,7 +183,11 @@ def _match_weights(bars: Source, policy: Any, settings: BacktestSettings) -> tup
 def _targets_by_row(
     bars: Source, policy: Any, settings: BacktestSettings, hold_between_rows: bool
 ) -> tuple[Panel, Any, str]:
-    """Return the panel, a target for each of its rows, and the targets' name, from a column, an array or a Series."""
+    """Read the bars, and return them as a `Panel`, a target position for each bar, and a name for those targets.
+
+    `policy` is "column:NAME", an array or a Series. If a Series is much sparser than the bars, `hold_between_rows`
+    repeats each target until the next. Otherwise the bars between them get NaN.
+    """
     if _is_column(policy):
         name = policy.removeprefix(COLUMN_PREFIX)
         return *targets_from_column(bars, settings, name), name or UNNAMED_TARGETS

@@ -38,9 +38,11 @@ class Signal(NamedTuple):
 
 
 def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return what a policy wants to hold of each symbol from the next open, in a form that JSON can hold.
+    """Return what a policy wants to hold of each symbol from the next open, as a dict that JSON can hold.
 
-    `targets`, `exposures`, `held` and `times` are dicts by symbol, and `stale` lists the symbols whose bars are old.
+    Four entries are dicts by symbol: `targets` (the wanted position), `exposures` (that position as a share of equity),
+    `held` (the position at the last close) and `times` (the last bar's time). `stale` lists the symbols whose bars are
+    out of date.
     """
     simulation, actor, period = prepare(bars, policy, settings)
     simulation = simulation.with_patience(MAX_MISSING_BARS)
@@ -87,7 +89,10 @@ def _usable_rows(simulation: Simulation, period: Period) -> dict[int, range]:
 
 
 def _signals(simulation: Simulation, usable: dict[int, range], actor: Actor, period: Period) -> dict[int, Signal]:
-    """Run the actor up to the last close in each account, and return each symbol's signal."""
+    """Backtest `actor` up to the last close, and return what it wants to hold next of each symbol, by symbol index.
+
+    `usable` maps each symbol's index to the range of bars to run over.
+    """
     read_signals = _portfolio_signals if simulation.settings.portfolio else _symbol_signal
     signals: dict[int, Signal] = {}
     endings = []
@@ -104,10 +109,10 @@ def _signals(simulation: Simulation, usable: dict[int, range], actor: Actor, per
 
 
 def _due(span: AccountSpan, actor: Actor, period: Period) -> np.ndarray:
-    """Return a boolean mask of the bars at which the account rebalances, with an every-N-bars schedule tied to a date.
+    """Return a boolean mask of the bars at which the account rebalances.
 
-    A backtest counts the N bars from its first bar. On a rolling window of data, that would move the schedule every
-    day.
+    An every-N-bars schedule is counted from a fixed date, such as the period's start. Counting from the first bar, as a
+    backtest does, would move the schedule every day on a rolling window of data.
     """
     panel = span.simulation.panel
     bars_apart = span.simulation.settings.rebalance

@@ -13,7 +13,7 @@ MAX_YEARS = 10
 
 
 class Interval(NamedTuple):
-    """A bar length, which is either a fixed time or a number of calendar months. The other field is 0."""
+    """A bar length: either a fixed `length_ns` or a number of calendar `months`, with the unused one left at 0."""
 
     length_ns: int = 0
     months: int = 0

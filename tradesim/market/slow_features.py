@@ -10,9 +10,10 @@ from tradesim.market.intervals import bucket_bounds, show_length
 def slow_features(
     times_ns: np.ndarray, ohlcv: list[np.ndarray], bar_ns: int, every: str, names: tuple[str, ...]
 ) -> tuple[dict[str, np.ndarray], int]:
-    """Return one symbol's features on bars of length `every`, with a value for each of its own rows.
+    """Resample one symbol's bars of length `bar_ns` to the longer length `every`, and compute the features `names`.
 
-    The second result is the first row at which they have warmed up.
+    Return a dict of `slow_<name>` arrays, in which each original bar has the value of the last finished longer bar, and
+    the index of the first original bar with enough history for valid values.
     """
     first_rows, finished = last_finished(times_ns, bar_ns, every)
     last_rows = np.r_[first_rows[1:], len(times_ns)] - 1

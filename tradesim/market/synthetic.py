@@ -46,11 +46,12 @@ def planted_signal(
     volatility: float = 0.005,
     drift_bps: float = 0.0,
 ) -> pd.DataFrame:
-    """Return hourly bars of one symbol, whose next return is `volatility × (strength × signal + noise)`.
+    """Return hourly bars of one symbol, whose next return is `volatility × (strength × signal + noise)` plus a drift.
 
-    `shape` chooses how the signal depends on the feature columns. With "single" there is one feature, which is the
-    signal, and the other shapes have eight. With "costs", a bar has a wide bid-ask spread if the second feature was
-    positive in the bar before. The signal's effect changes sign after the fraction `flip_at` of the bars.
+    The feature columns are AR(1) series with autocorrelation `phi`, and `shape` chooses how the signal depends on them.
+    With "single" there is one feature, which is the signal, and the other shapes have eight. With "costs", a bar has a
+    wide bid-ask spread if the second feature was positive in the bar before. The signal's effect changes sign after the
+    fraction `flip_at` of the bars.
     """
     _check_settings(MAX_BARS, bars, strength, seed, flip_at, phi, volatility)
     if shape not in SHAPES:
@@ -85,11 +86,12 @@ def relative_signal(
     phi: float = 0.95,
     volatility: float = 0.012,
 ) -> pd.DataFrame:
-    """Return daily bars of several symbols, with a planted signal that says which will beat the others.
+    """Return synthetic daily bars of several symbols, with a feature that predicts which will beat the others.
 
-    The next return is `volatility × (strength × signal + noise + common noise)`. The signal is `feature_signal` less
-    its mean over the symbols. Most of that feature is common to them all and predicts nothing, so one symbol's bars
-    say little.
+    The next return is `volatility × (strength × signal + noise + common noise)`. The signal is the column
+    `feature_signal`, an AR(1) series with autocorrelation `phi`, less its mean over the symbols. Most of that feature
+    is common to them all and predicts nothing, so one symbol's bars say little. The signal's effect changes sign after
+    the fraction `flip_at` of the bars.
     """
     _check_settings(MAX_DAYS, bars, strength, seed, flip_at, phi, volatility)
     if not 2 <= symbols <= MAX_PANEL_ROWS // bars:
@@ -117,7 +119,10 @@ def relative_signal(
 
 
 def true_signal(bars: pd.DataFrame, shape: str) -> np.ndarray:
-    """Return the signal that `planted_signal` planted in bars of this shape."""
+    """Return the signal that predicts each next return in synthetic bars, recomputed from their feature columns.
+
+    `shape` names the formula from features to signal that the bars were generated with, such as "single".
+    """
     return SHAPES[shape](bars[_feature_names(shape)].to_numpy().T)
 
 
@@ -146,7 +151,7 @@ def _check_settings(
 
 
 def _lagged_signal(signal: np.ndarray, flip_at: float | None) -> np.ndarray:
-    """Return the signal delayed by one bar along the last axis, with its sign reversed from `flip_at` on."""
+    """Return the signal delayed one bar along the last axis, and negated after the fraction `flip_at` of the bars."""
     bars = signal.shape[-1]
     flip_bar = bars if flip_at is None else flip_at * bars
     signs = np.where(np.arange(bars) >= flip_bar, -1.0, 1.0)

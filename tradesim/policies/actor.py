@@ -14,7 +14,7 @@ from tradesim.policies.network import Network
 
 
 class DecisionContext(NamedTuple):
-    """What an actor is told when a backtest asks it for its next targets."""
+    """What a backtest gives a strategy to choose target positions from: the market, the bars and the observation."""
 
     simulation: Simulation
     symbol: int
@@ -52,7 +52,10 @@ class Actor(ABC):
 
     @property
     def forecast_rule(self) -> "Actor | None":
-        """Return a baseline that trades this actor's return forecast through a no-trade band, or None without one."""
+        """Return a simple strategy that trades this actor's return forecast directly, or None if it has no forecast.
+
+        The strategy serves as a baseline, and changes position only when the forecast leaves a no-trade band.
+        """
         return None
 
     @abstractmethod
@@ -61,7 +64,7 @@ class Actor(ABC):
 
 
 class Targets(Actor):
-    """An actor that follows an array with a target for each of the panel's rows, from row `first` on."""
+    """A strategy that replays precomputed target positions: `values[i]` is the target at bar `first + i`."""
 
     def __init__(self, values: np.ndarray, targets_name: str | None = None, first: int = 0) -> None:
         self.values = values
@@ -69,7 +72,7 @@ class Targets(Actor):
         self.first = first
 
     def plan(self, context: DecisionContext) -> TargetPlan:
-        """Return the targets for all the rows that are asked about. Raise InputError if any is not finite."""
+        """Return the precomputed target positions for the bars in `context.rows`, refusing NaN and infinity."""
         rows = context.rows
         targets = self.values[rows.start - self.first : rows.stop - self.first]
         is_finite = np.isfinite(targets)

@@ -26,7 +26,7 @@ class Graph:
     content: bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the content, since a session cannot be pickled."""
+        """Pickle only the ONNX model's bytes, since an onnxruntime session cannot be pickled."""
         return Graph, (self.content,)
 
     @cached_property
@@ -67,12 +67,12 @@ class Graph:
             raise ValueError(f"its graph cannot take float32 of shape {values[0].shape}: {error}") from None
 
     def parts(self) -> dict[str, np.ndarray]:
-        """Return the graph as a named array of bytes, for storing."""
+        """Return `{"onnx": the serialised model as a uint8 array}`, so that it can be saved among a policy's arrays."""
         return {"onnx": np.frombuffer(self.content, np.uint8)}
 
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray]) -> Self:
-        """Return the graph that `parts` stored."""
+        """Rebuild a graph from saved arrays, in which `arrays["onnx"]` holds the bytes of the serialised ONNX model."""
         return cls(arrays["onnx"].tobytes())
 
 
@@ -89,9 +89,10 @@ def has_external_data(message: Any) -> bool:
 
 
 class Callback:
-    """A Python `function(inputs, memory)` that a kernel can call by its `address`, for as long as this object lives.
+    """Wraps a Python `function(inputs, memory) -> float` as a C function that Numba code can call at `address`.
 
-    The function gets two float32 arrays of one row each, which are views of the kernel's own.
+    The function gets two one-row float32 views of the caller's arrays: a network's inputs, and a buffer for its
+    recurrent state or encoded output. If it raises, the caller gets NaN. The address is valid while this object lives.
     """
 
     def __init__(self, function: Callable[[np.ndarray, np.ndarray], float], input_size: int, memory_size: int) -> None:

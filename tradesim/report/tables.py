@@ -1,4 +1,4 @@
-"""Formats the report's tables as text for the page."""
+"""Formats the tables of the HTML report, such as metrics, costs and monthly returns, as cells of text."""
 
 import calendar
 import math
@@ -40,7 +40,7 @@ COLUMNS = {
 
 
 class Cell(NamedTuple):
-    """One cell of a table."""
+    """One cell of a table in the HTML report: its formatted text, its alignment, and its gain or loss shading."""
 
     text: str
     numeric: bool = True  # Numbers are aligned to the right.

@@ -79,7 +79,10 @@ def _can_be_held(simulation: Simulation, holding: Holding) -> np.ndarray | bool:
 
 
 def _gains_per_unit(simulation: Simulation, holding: Holding, is_long: bool) -> np.ndarray:
-    """Return the profit on one unit of the symbol in each bar, after funding and forgone interest. The first is 0."""
+    """Return each bar's profit from being long one unit of `holding`'s symbol, after funding. The first is 0.
+
+    With `is_long`, any interest forgone on the cash spent to buy the unit is subtracted too.
+    """
     market = simulation.market
     bars = market.bars[holding.rows]
     rules = market.rules[holding.symbol]

@@ -44,7 +44,7 @@ class Bus:
         return self._slots[name]
 
     def apply(self, controller: Callable[[Any], None]) -> None:
-        """Run a hyperparameter update function from `rules.py` on the bus's array, in place on its device."""
+        """Run `controller`, a function that adjusts the hyperparameter array in place, on the array's CPU or GPU."""
         self._device.run_once(controller, self._array)
 
     def read(self, statistics: dict[str, torch.Tensor]) -> dict[str, float]:
@@ -59,6 +59,6 @@ class Bus:
 
 
 def _check_name(name: str) -> None:
-    """Raise an InputError, which suggests the nearest name, unless the bus has a slot of this name."""
+    """Raise an InputError, suggesting the nearest match, unless `name` is a tuned hyperparameter or a measurement."""
     if name not in SLOT_NAMES:
         raise InputError(f"The bus has no slot {name!r}.{suggest(name, SLOT_NAMES)}")

@@ -22,10 +22,10 @@ MAX_KL_COEF = 100.0
 
 
 def smooth_noise(bus: Array) -> None:
-    """Smooth the latest measurement of the advantages' noise, and store what the rollout-length controller needs.
+    """Update, in `bus`, the moving average of how noisy the advantage estimates are, which steers the rollout length.
 
-    That is the smoothed noise ratio, its target (calibrated from the first measurements), and the Wiener gain, which is
-    the fraction of the ratio's variance that is signal and sets how fast the length adapts.
+    This also sets the target noise level from the first few measurements, and a Wiener gain: the fraction of the
+    measurement's variance that is real change and not jitter. The gain sets how fast the rollout length adapts.
     """
     measured = bus[Slot.NOISE_MEASURED]
     if measured <= 0:
@@ -72,7 +72,7 @@ def _calibrate_noise_target(bus: Array, measured: float) -> None:
 
 @rule
 def _adjustment(measured: float, target: float) -> float:
-    """Return 1.5 if the measurement is well above its target, 1 / 1.5 if it is well below, and otherwise 1."""
+    """Return a hyperparameter's multiplier: 1.5 if `measured` > 1.5 × `target`, 1/1.5 if < `target` / 1.5, else 1."""
     if measured > ADJUSTMENT_FACTOR * target:
         return ADJUSTMENT_FACTOR
     if measured < target / ADJUSTMENT_FACTOR:
@@ -81,7 +81,10 @@ def _adjustment(measured: float, target: float) -> float:
 
 
 def control_rollout(bus: Array) -> None:
-    """Lengthen the rollout when the advantages are noisier than the target, and shorten it when they are cleaner."""
+    """Lengthen the next rollout if the advantage estimates are noisier than their target level, and shorten it if less.
+
+    `bus` is the array of hyperparameters and training measurements, and is changed in place.
+    """
     steps = bus[Slot.ROLLOUT_STEPS]
     noise = bus[Slot.NOISE_RATIO]
     target = bus[Slot.NOISE_TARGET]
@@ -95,9 +98,10 @@ def control_rollout(bus: Array) -> None:
 
 @rule
 def _homeostasis(bus: Array, slot: int) -> None:
-    """Update a bonus's coefficient: raise it by any shortfall of its measurement, decay it to a baseline, and clamp it.
+    """Adapt an exploration bonus's coefficient in place, to keep a measurement such as entropy at or above its target.
 
-    `bus[slot]` is the measurement, such as entropy. The coefficient, the target and the other settings follow it.
+    The coefficient rises in proportion to any shortfall, decays toward a baseline, and is clamped. `bus[slot]` is the
+    measurement, and the next entries of `bus` hold the coefficient, the target and the other settings.
     """
     shortfall = max(bus[slot + HomeostasisOffset.TARGET] - bus[slot], 0.0)
     weight = bus[slot + HomeostasisOffset.WEIGHT] + bus[slot + HomeostasisOffset.RELEASE] * shortfall
@@ -110,7 +114,10 @@ def _homeostasis(bus: Array, slot: int) -> None:
 
 
 def control_diversity(bus: Array) -> None:
-    """Raise the diversity bonus's weight while actions are less diverse than the target, and otherwise let it decay."""
+    """Raise the weight of the reward bonus for rarely chosen actions while action diversity is below its target.
+
+    Otherwise the weight decays. `bus` is the array of hyperparameters and measurements, and is changed in place.
+    """
     _homeostasis(bus, Slot.DIVERSITY)
 
 

@@ -51,7 +51,7 @@ INSTRUMENT_SETTINGS = (
 
 @dataclass(frozen=True)
 class Check:
-    """The outcome of one of the audit's checks, as `--json` gives it."""
+    """The outcome of one `tradesim audit` check of training settings: whether it passed, its finding and advice."""
 
     name: str
     passed: bool

@@ -16,10 +16,10 @@ MAX_DRAWS = 100
 
 
 def propose(settings: SweepSettings, earlier: Sequence[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """Return the searched settings' values for up to `count` new trials, or fewer once the choices run out.
+    """Return the hyperparameter values for up to `count` new trials of a sweep, or fewer if the combinations run out.
 
-    They follow from the `earlier` trials' `values` and `return_bps` alone. So a sweep is the same however many workers
-    it has, in whatever order they finish, and however often it is stopped.
+    They depend only on the seed, and on the `earlier` trials' hyperparameters and scores. So a sweep is the same
+    however many workers it has, in whatever order they finish, and however often it is stopped.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     distributions = {name: _distribution(settings, name) for name in sorted(settings.search)}

@@ -16,9 +16,10 @@ COMPARED_TREND = "return_256"  # the one that a portfolio also observes relative
 
 
 def with_trend_features(simulation: Simulation, train: Period) -> Simulation:
-    """Return the simulation with the long trend features added, and scaled again on the training period.
+    """Return the simulation with long-term trend features, such as the 256-bar return, added to its observations.
 
-    It is returned unchanged if the user chose the features, it has them already, or the period is too short for them.
+    All features are rescaled on the period `train`. The simulation is returned unchanged if the user chose the
+    features, it has these already, or the period is too short for them.
     """
     layout = simulation.layout
     assert layout is not None

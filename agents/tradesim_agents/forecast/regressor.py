@@ -30,7 +30,10 @@ class FittedRegressor(NamedTuple):
     summary: dict[str, Any]  # what the fold's record says of it
 
     def attached_to(self, simulation: Simulation, rows: np.ndarray) -> Simulation:
-        """Return the simulation with the model's forecast observed at these rows, and 0 at all others."""
+        """Return the simulation with the model's return forecast added to its observations.
+
+        The forecast is computed for the bar indices in `rows`, and is 0 at all other bars.
+        """
         values = np.zeros(len(simulation.panel), np.float32)
         if self.model is not None and len(rows):
             rows = rows[np.argsort(simulation.panel.aligned_times[rows], kind="stable")]
@@ -41,7 +44,11 @@ class FittedRegressor(NamedTuple):
         return simulation.with_forecast(Forecast.without_terms(self.rule), values)
 
     def _predict_without_look_ahead(self, features: pd.DataFrame) -> np.ndarray:
-        """Return the predictions for rows in time order. Raise InputError if the later rows change the earlier ones."""
+        """Return the model's prediction for each row of `features`, which are in time order.
+
+        Raise InputError if predicting the first half alone gives different values, since the model could then be using
+        future rows.
+        """
         predictions = _predict(self.model, features)
         half = (len(features) + 1) // 2
         first_half_alone = _predict(self.model, features[:half])
@@ -103,7 +110,11 @@ class _CrossValidation:
         self.block_of_row = sample.block_bounds.searchsorted(indices, "right")
 
     def run(self, sample: Sample, relative: bool, horizon_index: int) -> _Trial:
-        """Return how well a model of the sample's returns over this horizon trades out of fold."""
+        """Cross-validate the user's model on one horizon's future returns, `sample.returns[horizon_index]`.
+
+        Return the best no-trade band for its out-of-fold predictions, with a score: the t-statistic of their profit,
+        times the share of it left after costs. With `relative`, predictions are demeaned across symbols at each time.
+        """
         returns = sample.returns[horizon_index]
         predictions = self._out_of_fold(returns)
         if relative:
@@ -135,7 +146,10 @@ def _as_forecast(predictions: np.ndarray, scale: float) -> np.ndarray:
 
 
 def _feature_table(simulation: Simulation, rows: np.ndarray) -> pd.DataFrame:
-    """Return the window of scaled features at each of these rows, as a table with a named column for each value."""
+    """Return the regressor's inputs: a row of scaled features for each bar index in `rows`.
+
+    Earlier bars in the observation window get columns of their own, with names such as `return_1_lag2`.
+    """
     layout = simulation.layout
     assert layout is not None
     lags = range(layout.window - 1, -1, -1)

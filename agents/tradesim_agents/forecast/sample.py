@@ -52,7 +52,7 @@ class Sample:
 
     @property
     def fold_bounds(self) -> np.ndarray:
-        """Return where each fold begins in `rows`, followed by where the last one ends."""
+        """Return the offset in the sample at which each cross-validation fold begins, then where the last one ends."""
         return self.block_bounds[::BLOCKS_PER_FOLD]
 
     def chunks(self) -> Iterator[tuple[int, slice]]:
@@ -115,7 +115,10 @@ def next_returns(simulation: Simulation, rows: np.ndarray) -> np.ndarray:
 
 
 def cross_sectional_mean(values: np.ndarray, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
-    """Return the mean over the symbols of these rows' values, for each time index. It is 0 where there are none."""
+    """Return the mean of `values` across symbols at each time of the shared calendar, or 0 at a time without any.
+
+    `values[i]` belongs to the bar whose index is `rows[i]`.
+    """
     time_indices = simulation.panel.calendar.time_indices[rows]
     return np.bincount(time_indices, values) / np.bincount(time_indices).clip(min=1)
 
@@ -126,6 +129,9 @@ def subtract_cross_sectional_mean(values: np.ndarray, simulation: Simulation, ro
 
 
 def leave_each_fold_out(by_fold: np.ndarray) -> np.ndarray:
-    """Return (FOLDS + 1, ...) totals from (FOLDS, ...) sums: over all folds but each one in turn, and then over all."""
+    """Turn per-fold sums into training-set sums for cross-validation, along the first axis.
+
+    Entry k of the result sums every fold except k, and one extra last entry sums all the folds.
+    """
     total = by_fold.sum(axis=0, keepdims=True)
     return np.concatenate([total - by_fold, total])

@@ -38,7 +38,10 @@ CRITIC_CHUNK_ROWS = {"cpu": 2**14, "cuda": 2**20}  # in one forward pass, to bou
 
 
 class Batch(NamedTuple):
-    """A minibatch of samples from a rollout. Rewards and values are in units of `Collector.reward_unit`."""
+    """A minibatch of samples from a rollout.
+
+    Values and returns are normalised: rewards are divided by their root mean square in the first rollout that had any.
+    """
 
     inputs: Tensor  # (samples, size): what the actor and the critic see
     actions: Tensor  # (samples,), as are the next five
@@ -148,7 +151,10 @@ class Ppo:
         self.checkpointed = self.optimiser.tensors() | {"reference": flatten(initial_actor.parameters())}
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
-        """Collect one rollout and learn from it. Return the env steps taken, and statistics for the log."""
+        """Collect one rollout and learn from it. Return the env steps taken, and statistics for the log.
+
+        `step` is the number of env steps trained so far, with which the learning rate decays linearly.
+        """
         self.optimiser.set_learning_rate(self.config.learning_rate * (1 - step / self.settings.steps))
         with torch.no_grad():
             rollout, log_probs = self.collect(self.collector.next_length(step))
@@ -188,10 +194,10 @@ class Ppo:
     # Estimating advantages
 
     def prepare_samples(self, rollout: Rollout, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rollout's training samples, and a measure of its advantages' noise that tunes the rollout length.
+        """Return the rollout's training samples, and its advantages' noise level, which tunes the rollout length.
 
-        The samples are a (6, steps, envs) tensor of actions, log probabilities, values, advantages, returns and
-        weights.
+        The samples are a (6, steps, envs) tensor of actions, log probabilities, values, standardised advantages,
+        returns and loss weights. A weight is 0 at a step in which an env only reset.
         """
         reward_unit = self.collector.reward_unit
         bins = self.actor.action_bins(rollout.actions)
@@ -305,7 +311,10 @@ class Ppo:
         return []
 
     def _make_actor(self, sizes: tuple[int, ...], encoded_size: int, generator: torch.Generator) -> Actor:
-        """Return a new actor of the kind that the envs' actions call for, with these input and hidden widths."""
+        """Return a new policy network for the envs' action space: categorical, Gaussian, or Gaussian portfolio weights.
+
+        `sizes` are its input and hidden widths. With a return forecast, it starts as a rule that trades that forecast.
+        """
         band_rule = self.collector.band_rule(BAND_RULE_WEIGHT, encoded_size)
         # With a forecast, the network starts at zero so that the first policy is exactly the band rule.
         output_gain = 0.0 if band_rule.weight else ACTOR_OUTPUT_GAIN
@@ -327,5 +336,5 @@ class Ppo:
         return self.collector.state(self.checkpointed, weight_shapes(self.model))
 
     def restore(self, arrays: Arrays) -> None:
-        """Load the arrays that `state` returned, so that training goes on exactly where it stopped."""
+        """Load a checkpoint's weights and its optimiser, env and RNG states, to resume where training stopped."""
         self.collector.restore(arrays, self.checkpointed)

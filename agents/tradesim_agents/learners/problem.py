@@ -37,7 +37,7 @@ class Problem:
 
     @property
     def episodes(self) -> Episodes:
-        """Return the simulation and its training stretches as an `Episodes`, from which a vector env can be built."""
+        """Return what a vector env needs for training: the simulation, and the ranges of bars to draw episodes from."""
         return Episodes(self.simulation, self.spans)
 
     @property
@@ -52,7 +52,10 @@ class Problem:
 
     @property
     def forecast(self) -> Forecast | None:
-        """Return the forecast of returns that the learner starts from, or None if no fit found a signal."""
+        """Return the fitted model of future returns that the agent's initial policy trades on.
+
+        Return None if none was fitted, or if the fit found nothing predictable.
+        """
         layout = self.simulation.layout
         forecast = layout.forecast if layout else None
         return None if forecast is None or forecast.is_nothing else forecast

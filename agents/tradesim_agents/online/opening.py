@@ -1,4 +1,7 @@
-"""Works out a run's settings, starts a new registry from a policy, and checks which other policies may join it."""
+"""Sets up paper trading: resolves its settings, and starts its registry, the store of policy versions.
+
+It also checks that a policy added later has the same features and actions as those already stored.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -121,9 +124,9 @@ def describe_run(run: Path) -> dict[str, Any]:
 
 
 def check_compatible(policy: Policy, state: LoopState) -> None:
-    """Refuse a policy whose features or actions differ from those that a registry's versions share.
+    """Raise `InputError` if a policy's features or actions differ from those of the policies stored for paper trading.
 
-    Only the long trend features may differ, since training adds those by itself.
+    Only the long-term trend features, such as `trend_256`, may differ, since training adds those automatically.
     """
     cure = "Train it alike, or give it a registry of its own."
     settings = OnlineSettings.parse(state.settings)

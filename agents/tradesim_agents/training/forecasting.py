@@ -1,4 +1,4 @@
-"""Adds a return forecast to a training setup: newly fitted, read from the run folder, or from `init_from`."""
+"""Gives a training run its return forecast: newly fitted, reloaded on resuming, or taken from a warm-start policy."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -57,7 +57,10 @@ class PairedTest:
         return float(1e4 * gain / candidate.bars.sum())
 
     def _risk_scale(self, candidate: _BlockSums) -> float:
-        """Return the factor that gives the candidate's returns the baseline's volatility, or 1 if none applies."""
+        """Return the factor that scales the candidate's returns to the baseline policy's volatility.
+
+        It is 1 if risk matching is off, or if either policy's returns are all zero.
+        """
         baseline_squares = self._baseline.squared_returns.sum()
         candidate_squares = candidate.squared_returns.sum()
         if self._match_risk and baseline_squares and candidate_squares:

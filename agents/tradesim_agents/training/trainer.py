@@ -58,7 +58,11 @@ class Trainer:
 
     @property
     def best(self) -> BestCheckpoint | None:
-        """The best checkpoint so far. It is None before the first validation, unless the run has a forecast."""
+        """The checkpoint that has done best on the validation period so far.
+
+        It is None before the first validation, unless the run starts from a policy that trades a fitted return
+        forecast.
+        """
         return self.selector.best
 
     @property
@@ -83,7 +87,7 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        """Whether training is over, because the step budget is spent or it has stalled."""
+        """Whether training is over, because the step budget is spent or validation results have stopped improving."""
         if not LEARNERS[self.settings.algo].takes_steps:
             return self.updates > 0
         return self.step >= self.settings.steps or self.stalled
@@ -126,9 +130,10 @@ class Trainer:
         return Policy(model, simulation.layout, simulation.settings, self.settings.algo, self.problem.seen, state)
 
     def _read_statistics(self, statistics: dict[str, torch.Tensor], requests: dict[str, bool]) -> dict[str, float]:
-        """Return an update's statistics, averaged over the ranks, and set `self.requests`.
+        """Return an update's statistics as floats, averaged over the processes of a distributed run.
 
-        All go through one tensor, so that an update waits once for the other ranks and once for a GPU.
+        `requests` are flags such as `stop`, and `self.requests` gets True for each that any process set. All go through
+        one tensor, so that an update waits once for the other processes and once for a GPU.
         """
         tensors = statistics | {name: self.bus.tensor.new_full((), wanted) for name, wanted in requests.items()}
         means = self.ranks.mean(torch.stack([value.float() for value in tensors.values()]))
@@ -181,7 +186,10 @@ def _resolve(settings: TrainSettings, problem: Problem, device: str, ranks: Rank
 
 @torch_defaults()
 def fit(problem: Problem, settings: TrainSettings) -> tuple[BestCheckpoint, list[dict[str, Any]]]:
-    """Fit the forecast and train to the end, with no run folder. Return the best checkpoint and the log."""
+    """Fit any return forecast, then train an agent to the end, all in memory and without writing files.
+
+    Return the checkpoint that did best in validation, and a log with a dict of statistics for each update.
+    """
     trainer = Trainer(with_forecast(problem, settings), settings)
     log = []
     while not trainer.finished:

@@ -1,4 +1,4 @@
-"""What the reader tells the user: where a row came from, what was repaired, and why a source is refused."""
+"""Messages about reading a file of bars: the line that a row came from, what was repaired, and why it is refused."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class NoRowsError(InputError):
 
 
 class _TableSource(NamedTuple):
-    """Where one table's rows are in their file."""
+    """A table's file name, first line and row count, from which messages work out the line that a row came from."""
 
     name: str  # of the file
     first_line: int | None  # the line that holds row 0, or None if the file is not text
@@ -30,7 +30,7 @@ class _TableSource(NamedTuple):
 
 
 class _MarkedRows(NamedTuple):
-    """The rows that a message is about."""
+    """A count of faulty rows and the first one's location, which prints as in "3 rows, first at line 12"."""
 
     total: int
     first_place: str
@@ -62,10 +62,11 @@ class ReadReport:
     _notes: dict[str, _MarkedRows | None] = field(default_factory=dict)  # by message
 
     def number_rows(self, name: str, first_line: int | None, table_rows: int, rows: int) -> pd.RangeIndex:
-        """Register the next table read from the source, and return `rows` row numbers for it that no other table has.
+        """Register a table read from the file `name`, and return `rows` row numbers that no other table has.
 
-        `table_rows` is its number of rows in the file. `rows` is larger if a column for each symbol was reshaped to
-        long format.
+        Messages use these numbers to find a row's line. `first_line` is the line of the first row, or None if the file
+        is not text. `table_rows` counts the rows in the file. `rows` is larger if a column for each symbol was reshaped
+        to long format.
         """
         start = self._table_starts[-1]
         self._table_starts.append(start + rows)
@@ -85,7 +86,10 @@ class ReadReport:
         return place if source.name == self.name else f"{place} of {source.name}"
 
     def where_first(self, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> str:
-        """Return the place in its file of the first marked row, followed by its time if `rows` has timestamps."""
+        """Return the file location, such as "line 12", of the first of `rows` where the boolean mask `marked` is true.
+
+        If `rows` has a timestamp column, that row's time follows in brackets.
+        """
         row = int(rows.index[marked].min())
         if isinstance(rows, pd.DataFrame) and "timestamp" in rows:
             return f"{self.where(row)} ({format_time(rows.at[row, 'timestamp'], self.zone)})"

@@ -19,7 +19,10 @@ MIN_TICK_RANGES = 0.02  # Adjusted prices show no tick, so one is taken to be at
 
 
 def stale_prices(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the edge comes from fills at a price that had stopped changing, or had no volume."""
+    """Return a warning (an `Artefact`) if a backtest's profit depends on fills at stale prices, and otherwise None.
+
+    A price is stale if it had stopped changing, or its bar had no volume.
+    """
     rows_by_leg = []
     for leg in backtests.legs:
         orders, _ = _stale_orders(leg)
@@ -117,9 +120,10 @@ def _gain_of_any_limit_order(leg: LegRecord) -> np.ndarray:
 
 
 def stops(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the edge comes from stops that fill exactly at their level.
+    """Return a warning (an `Artefact`) if a backtest's profit depends on stops filling exactly at their level, or None.
 
-    Unless prices jump, such a fill is on average no better than one at the bar's close.
+    Unless prices jump, such a fill is on average no better than one at the bar's close. So a gain over exiting at the
+    close suggests that prices jumped past the level, where a real stop would have filled worse.
     """
     if not any(len(forced_exits(leg)) for leg in backtests.legs):
         return None
@@ -134,7 +138,7 @@ def stops(backtests: Backtests) -> Artefact | None:
 
 
 def _gain_over_exit_at_close(leg: LegRecord) -> np.ndarray:
-    """Return, for each bar, the money that forced exits gained by filling inside the bar and not at its close."""
+    """Return, for each bar, the money that stops and other forced exits gained by filling mid-bar, not at the close."""
     exits = forced_exits(leg)
     units = exits["units"] * leg.rules.multiplier
     bars = leg.bars[exits["step"]]
@@ -144,9 +148,9 @@ def _gain_over_exit_at_close(leg: LegRecord) -> np.ndarray:
 
 
 def rebates(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the edge comes from rebates that no exchange pays.
+    """Return a warning (an `Artefact`) if a backtest's profit depends on unrealistic fee rebates, and otherwise None.
 
-    Exchanges pay only for orders that rest in the book, and no more than they charge the taker.
+    Exchanges pay rebates only for orders that rest in the book, and no more than they charge the taker.
     """
     rules = backtests.simulation.market.rules
     if (np.minimum(rules["fee_rate"], rules["fee_rate"] + rules["maker_rate"]) >= 0).all():

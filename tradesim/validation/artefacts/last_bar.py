@@ -44,7 +44,11 @@ class Bounce(NamedTuple):
 
 
 def check(backtests: Backtests) -> Artefact | None:
-    """Return the artefact, named for its likely cause, if the edge is short-lived and the latest prices explain it."""
+    """Return a warning (an `Artefact`) if a backtest's profit seems to come from flawed price data, and otherwise None.
+
+    The sign is a profit that the last few price moves explain, and that either vanishes when orders are delayed or
+    comes from implausibly predictable prices. The warning names the likeliest flaw, such as bid-ask bounce.
+    """
     if "last-bar" in backtests.vouched:
         return None
     is_short_lived = _is_gone(backtests, backtests.delayed_by(1)) or _fades_quickly(backtests)
@@ -63,19 +67,20 @@ def check(backtests: Backtests) -> Artefact | None:
 
 
 def _is_gone(backtests: Backtests, rest: Evidence) -> bool:
-    """Return whether a rerun of the tests (`rest`) loses most of the timing profit, or enough to lose significance.
+    """Return whether an adjustment to a backtest, such as delaying its orders, removes its profit from market timing.
 
-    Timing profit is what the policy earned beyond holding its average positions.
+    `rest` holds the significance tests after the adjustment. The profit counts as gone if 75% is lost, or if 25% is
+    lost and the tests fail. Timing profit is what the policy earned beyond holding its average positions.
     """
     lost = backtests.share_lost(rest)
     return lost >= DECISIVE_SHARE or (lost >= MATERIAL_SHARE_LOST and not rest.passes)
 
 
 def _is_nearly_all_gone(backtests: Backtests, rest: Evidence) -> bool:
-    """Return whether a rerun of the tests (`rest`) loses nearly all the profit from market timing.
+    """Return whether an adjustment to a backtest removes 90% of its market-timing profit, or 75% and its significance.
 
-    This stricter form of `_is_gone` is for profits that survive a delay, because past prices also partly predict a
-    strong genuine signal.
+    `rest` holds the significance tests after the adjustment. These high thresholds are for profits that survive a
+    delay, because past prices also partly predict a strong genuine signal.
     """
     lost = backtests.share_lost(rest)
     return lost >= NEARLY_ALL or (lost >= DECISIVE_SHARE and not rest.passes)
@@ -107,7 +112,7 @@ def _too_predictable(backtests: Backtests) -> list[int]:
 
 
 def _open_moves(backtests: Backtests) -> np.ndarray:
-    """Return each row's return from the previous open to its own, or 0 in rows that were not traded."""
+    """Return each bar's return from the previous bar's open to its own, or 0 for bars outside the backtest."""
     moves = np.zeros(len(backtests.simulation.panel))
     for rows in backtests.symbol_rows.values():
         moves[rows] = moves_into(backtests.simulation.market.bars["open"][rows])
@@ -115,7 +120,7 @@ def _open_moves(backtests: Backtests) -> np.ndarray:
 
 
 def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the symbols' mean move at each time, and for each of the panel's rows the index of its time."""
+    """Return the mean over symbols of the returns `moves` at each time, and each bar's index into those means."""
     panel = backtests.simulation.panel
     if len(panel.symbols) == 1:
         return moves, np.arange(len(panel))
@@ -189,7 +194,11 @@ def _buys_reversals(legs: Iterable[LegRecord], moves: np.ndarray, min_t: float) 
 
 
 def _diagnose(backtests: Backtests, predictions: Predictions, bounce: Bounce | None) -> Artefact:
-    """Return the artefact that names the likeliest flaw in the bars, and says how to cure it."""
+    """Return a warning that names the likeliest data flaw behind a profit that recent prices predict, and its fix.
+
+    The candidates, in order, are untradable opens, bid-ask bounce, bars that overlap between symbols, and averaged or
+    late closes.
+    """
     finding = "The latest prices explain the profit, as they do when bars are flawed."
     symbols = _symbols_with_false_opens(backtests)
     if symbols:

@@ -40,9 +40,10 @@ def in_features(backtests: Backtests) -> list[Artefact]:
 
 
 def in_targets(backtests: Backtests, only_if_certain: bool) -> list[Artefact]:
-    """Return artefacts if the user's own targets seem to use future data, directly or through a leaking feature.
+    """Return a warning (an `Artefact`) for each sign that the user's target positions use future data.
 
-    With `only_if_certain`, only correlations that no honest signal could have are reported.
+    The leak may be in the targets themselves, or in a feature that they follow. With `only_if_certain`, only
+    correlations with future returns that no honest signal could have are reported.
     """
     record = backtests.records[0]
     panel = backtests.simulation.panel
@@ -126,7 +127,10 @@ def _first_seed(backtests: Backtests) -> list[LegRecord]:
 
 
 def _most_profitable(legs: Sequence[LegRecord]) -> dict[int, range]:
-    """Return the bar ranges of the most profitable symbols, up to the leak tests' limit of `MAX_ROWS` bars in all."""
+    """Return the range of traded bars, by symbol index, of the most profitable symbols, to test for look-ahead.
+
+    Symbols are taken while their bars total at most 65,536, and the most profitable is always included.
+    """
     best = sorted(legs, key=lambda leg: -leg.equity[-1])
     count = np.cumsum([len(leg.rows) for leg in best]).searchsorted(MAX_ROWS, "right")
     return {leg.symbol: leg.rows for leg in best[: max(int(count), 1)]}

@@ -52,7 +52,10 @@ class Workspace(NamedTuple):
 
 
 class Job(NamedTuple):
-    """What follows the forward pass on each block of rows: a per-row function, an env step, a backward pass."""
+    """The optional work that the compiled MLP does after its forward pass on each block of rows.
+
+    In order, that is a per-row function such as the loss's gradient, a step of the envs, and a backward pass.
+    """
 
     epilogue: threads.Task  # is run on the tile's range of rows, unless it is NO_TASK
     step_envs: threads.Task  # is run next, unless it is NO_TASK; it writes the inputs of those envs' next step
@@ -76,7 +79,11 @@ def _matmul(left: Array, right: Array, mode: np.integer, other: Array, out: Arra
 def _matmul_columns(
     zero: Any, start: int, stop: int, left: Array, right: Array, mode: np.integer, other: Array, out: Array
 ) -> None:
-    """Compute columns `start` to `stop` of `_matmul`, in blocks of six rows that are as wide as the vector `zero`."""
+    """Write columns `start` to `stop` of `left @ right` to `out`, six rows at a time.
+
+    `zero` is a SIMD vector of zeros, whose width is the number of columns computed at once. `mode` says whether `other`
+    is a bias to add before a ReLU, a matrix to add, or a ReLU's output to mask by.
+    """
     last_row = len(left) - 1
     for column in range(start, stop, width_of(zero)):
         for top in range(0, len(left), BLOCK_ROWS):
@@ -104,9 +111,10 @@ def _matmul_columns(
 
 @rule
 def _combine(products: Any, mode: np.integer, other: Array, row: int, column: int) -> Any:
-    """Return one SIMD vector of a matrix product after adding a bias and ReLU, adding `other`, or masking by a ReLU.
+    """Return `products`, one SIMD vector of a matrix product starting at (`row`, `column`), after a final operation.
 
-    `mode` selects which. `row` and `column` say where in the product the vector starts.
+    `mode` selects it: add the bias `other` and apply ReLU, add the matrix `other`, or zero the entries where `other` is
+    not positive, as ReLU's backward pass does.
     """
     if mode == MASK_BY_RELU:
         return where_positive(load(products, other, (row, column)), products)
@@ -242,10 +250,10 @@ def run_network(
     job: Job,
     gradient: Array,
 ) -> None:
-    """Run the MLP with these flat weights on (rows, inputs), fill the (outputs, rows), and do the work in `job`.
+    """Run the MLP with these flat `weights` on `inputs` (rows, features), and write to `outputs` (outputs, rows).
 
-    The rows are divided into `chunks` parts, which `runner` hands to threads. If `job` asks for a backward pass, the
-    weights' gradient is added to `gradient`.
+    The rows are divided into `chunks` parts, which `runner` hands to threads. `job` names any further work on each row,
+    such as computing a loss's gradient. If it asks for a backward pass, the weights' gradient is added to `gradient`.
     """
     _pack(weights, workspace.packed_cells, workspace.packed)
     if job.backward:

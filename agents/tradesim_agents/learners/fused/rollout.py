@@ -22,11 +22,11 @@ def collect_in_one_call(
     choose_action: Epilogue,
     make_arguments: Callable[[np.ndarray, np.ndarray], Any],
 ) -> Rollout:
-    """Step every env `steps` times in compiled code, and return the same rollout that `Collector.collect` would.
+    """Run `network` in each of the collector's envs for `steps` steps, in one compiled call, and return the rollout.
 
-    `choose_action` is a compiled function that writes one row's action, given the network's outputs for that row.
-    `make_arguments(observations, actions)` builds its arguments from those two arrays of the rollout, which have a row
-    for each step of each env.
+    The rollout is the same as that of the collector's Python loop. `choose_action` is a compiled function that writes
+    one row's action, given the network's outputs for that row. `make_arguments(observations, actions)` builds its
+    arguments from those two arrays of the rollout, which have a row for each step of each env.
     """
     rollout = collector.buffers.first(steps)
     arrays = Rollout(*(buffer.numpy() for buffer in rollout))  # type: ignore[arg-type]
@@ -77,5 +77,8 @@ def _step_and_record(
 
 @compiled(_nrt=False)
 def _make_step_task(buffer_address: int, arguments: Any) -> threads.Task:
-    """Return `_step_and_record` as a callback for compiled code, with `arguments` copied to `buffer_address`."""
+    """Return a callback for compiled code that steps a range of envs and writes their results into the rollout.
+
+    The callback's `arguments` are copied to the memory at `buffer_address`.
+    """
     return threads.make_task(_step_and_record, arguments, buffer_address)

@@ -1,1 +1,1 @@
-"""How new policies are trained, tested on later bars, and given capital in stages."""
+"""Retrains policies during paper trading, tests them on later bars, and moves money to them in stages."""

@@ -1,1 +1,1 @@
-"""The trading loop, and its two specialisations: an account for each symbol, or one account for a portfolio."""
+"""The paper-trading loop, which acts on bars as they arrive, with an account per symbol or one for a portfolio."""

@@ -64,7 +64,10 @@ def find_jump_rows(bars: pd.DataFrame) -> np.ndarray:
 
 
 def jumps_within(bars: pd.DataFrame, rows: np.ndarray, period: Period) -> list[Jump]:
-    """Return a Jump for each of these rows of price jumps whose bar and previous bar both lie in the period."""
+    """Return a `Jump` for each large price gap that lies wholly within `period`, up to 5,000 for a symbol.
+
+    `rows` holds the sorted positions of the bars that open at such a gap from the previous close.
+    """
     if not len(rows):
         return []
     zones = zones_of(bars)
@@ -100,7 +103,11 @@ def refuse_relistings_and_unit_changes(bars: pd.DataFrame, jumps: list[Jump], re
 
 
 def is_explained(bars: pd.DataFrame, jump: Jump) -> bool:
-    """Return whether a column that has not been applied, such as the adjusted close, accounts for the jump."""
+    """Return whether the data itself accounts for a price jump, as a corporate action or a futures roll.
+
+    It does if the adjusted close or the stated previous close shows no jump, or if a column marks a split, a new
+    contract or a new adjustment factor.
+    """
     row = jump.row
     if "adj_close" in bars:
         before, after = bars["adj_close"].to_numpy()[row - 1 : row + 1]

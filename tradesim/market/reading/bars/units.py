@@ -17,7 +17,10 @@ RUN_ROWS = 4_096  # the quick test compares the highest and lowest price in runs
 
 
 def unit_powers(ratios: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray:
-    """Return ±2 or ±3 for each ratio of prices that is about 100 or 1,000, or their inverse, and 0 for any other."""
+    """Return the power of ten (±2 or ±3) of each price ratio near 100, 1,000 or their inverses, and 0 for any other.
+
+    Such a ratio suggests a change of unit, as from pounds to pence. `tolerance` is the allowed error in log10.
+    """
     with np.errstate(all="ignore"):
         logs = np.log10(ratios)
         powers = np.round(logs)
@@ -53,7 +56,7 @@ def convert_to_one_unit(bars: pd.DataFrame, report: ReadReport, ranges_are_valid
 
 
 def has_split_or_roll(bars: pd.DataFrame, rows: np.ndarray) -> np.ndarray:
-    """Return whether the file's own columns show a split, a roll or a new adjustment factor at each of these rows."""
+    """Return whether the bars' columns show a stock split, a futures roll or a new adjustment factor at `rows`."""
     found = np.zeros(len(rows), bool)
     if name := column_for(bars, "split"):
         ratios = bars[name].to_numpy()[rows]

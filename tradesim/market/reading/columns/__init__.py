@@ -25,7 +25,7 @@ MIN_LISTED_NAMES = 5  # the time and four prices
 
 
 class LabelledTable(NamedTuple):
-    """A table whose columns have been given their roles, and whose cells are not yet parsed."""
+    """A table of bars whose time, symbol, price and volume columns are identified, but not yet parsed."""
 
     raw: RawTable  # without its cells, so that each column's text can be freed once it has been parsed
     columns: list[Column]  # their cells are indexed by the report's row numbers
@@ -64,7 +64,10 @@ def label_columns(table: RawTable, settings: ReadSettings, report: ReadReport) -
 
 
 def _register_table(table: RawTable, columns: list[Column], settings: ReadSettings, report: ReadReport) -> None:
-    """Record a table's rows, layout and waived checks in the report, and index its cells by their row numbers."""
+    """Record a table's location, file format and any data checks that the user switched off (`trust`) in `report`.
+
+    Each column's cells are reindexed by row numbers from the report, so that later messages can name a bad row's line.
+    """
     row_numbers = report.number_rows(table.name, table.first_line, len(table), len(columns[0].cells))
     check_size(report.name, row_numbers.stop, len(columns))
     report.layout.update(table.layout)

@@ -60,7 +60,11 @@ def guess_names(columns: list[Column], separator: str, settings: ReadSettings, r
 
 
 def _split_labels_from_numbers(columns: list[Column]) -> tuple[dict[str, Column], list[Column]]:
-    """Return the columns for the time and the symbol, by name, and the columns of numbers that follow the time."""
+    """Split a headerless table's columns into those that identify a bar and those that may be prices or volume.
+
+    Return a dict of the first kind, under "timestamp" and any of "time", "symbol" and "code", and a list of the numeric
+    columns to the right of the timestamp.
+    """
     timestamp = next((column for column in columns if column.holds_times()), columns[0])
     named = {"timestamp": timestamp}
     numeric: list[Column] = []

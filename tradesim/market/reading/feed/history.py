@@ -30,7 +30,7 @@ FEED_COLUMNS = (CORRECTION, *WRITTEN_COLUMNS.values())
 
 
 class SymbolBars(Protocol):
-    """Some bars of one symbol, as arrays."""
+    """A protocol for one symbol's price bars, as an array of `times` and a (bars, columns) array of `values`."""
 
     @property
     def times(self) -> np.ndarray:
@@ -48,18 +48,21 @@ class BarHistory(Protocol):
 
     @property
     def columns(self) -> Sequence[str]:
-        """Return the names of the columns of each array of values. They include `FEED_COLUMNS`."""
+        """Return the column names, in order, of the (bars, columns) array that is kept for each symbol.
+
+        They include extra columns for validating later bars, such as splits and dividends as the feed wrote them.
+        """
 
     @property
     def series(self) -> Mapping[str, SymbolBars]:
         """Return the accepted bars of each symbol, oldest first."""
 
     def values_of(self, bars: pd.DataFrame) -> np.ndarray:
-        """Return the numbers of a DataFrame of bars as an array, in the order of `columns`."""
+        """Return a DataFrame of bars as a (bars, columns) numeric array, in the stored history's column order."""
 
 
 class BarArrays(NamedTuple):
-    """Some bars of one symbol, as an array of times and an array of values."""
+    """One symbol's price bars, as an array of timestamps and a (bars, columns) array of prices and other numbers."""
 
     times: np.ndarray  # (bars,) int64, nanoseconds since 1970 UTC
     values: np.ndarray  # (bars, columns) float64, laid out as in the history
@@ -74,7 +77,7 @@ class BarArrays(NamedTuple):
 
 
 class ColumnIndex(NamedTuple):
-    """The positions, in an array of values, of the columns that bar validation reads most."""
+    """The column numbers of the high, low, close, delisting flag and price adjustments in an array of bars."""
 
     high: int
     low: int
@@ -86,10 +89,10 @@ class ColumnIndex(NamedTuple):
 
     @classmethod
     def of(cls, history: BarHistory) -> "ColumnIndex":
-        """Return the positions of these columns in this history's arrays."""
+        """Look up the column numbers of the high, low, close, delisting flag and price adjustments in `history`."""
         written = [WRITTEN_COLUMNS[name] for name in ("split", "adj_factor", "pre_close")]
         return cls(*map(history.columns.index, ("high", "low", "close", DELISTED, *written)))
 
     def total_losses(self, values: np.ndarray) -> np.ndarray:
-        """Return whether each bar ends its symbol's listing at a close of 0."""
+        """Return whether each bar, a row of `values`, is a delisting with a close of 0, as in a bankruptcy."""
         return (values[:, self.delisted] == 1) & (values[:, self.close] == 0)

@@ -71,7 +71,7 @@ class Clock(NamedTuple):
 
 
 class DateReadings(NamedTuple):
-    """The date that one text means under each order of its fields, or None where it is no date in that order."""
+    """The dates that text like 01/02/03 means if read day first, month first or year first; None if invalid."""
 
     day_first: date | None = None
     month_first: date | None = None

@@ -1,4 +1,7 @@
-"""Stage 4, values: parses labelled columns into the standard types. Rows keep their order, and are not yet checked."""
+"""The fourth stage of reading bars: parses the cells of identified columns into times, symbols and numbers.
+
+Rows keep their order, and are not yet checked.
+"""
 
 import re
 from pathlib import PurePath
@@ -33,7 +36,10 @@ class TableBars(NamedTuple):
 
 
 def read_values(table: LabelledTable, path: PurePath, settings: ReadSettings, report: ReadReport) -> TableBars:
-    """Parse a labelled table into bars in the standard form. Its cells are deleted, to free their text early."""
+    """Parse a table whose columns are identified into bars with UTC timestamps, symbols, and numeric prices and volume.
+
+    The table's raw cells are deleted, to free their memory early.
+    """
     assigned = table.roles.assigned
     decimal_mark = settings.decimal or _find_decimal_mark(table, report)
     if not is_numeric(assigned["close"].cells):
