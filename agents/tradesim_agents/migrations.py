@@ -65,7 +65,10 @@ LEDGER_FIELDS_ADDED_IN_0_2 = ("mean_move", "mean_square", "entry_atr")
 def upgrade_checkpoint(
     arrays: dict[str, np.ndarray], stored_layout: dict[str, Any], current_layout: dict[str, Any]
 ) -> None:
-    """Bring a checkpoint's arrays, and the stored layout that describes them, to the current layout, in place."""
+    """Upgrade an earlier release's training checkpoint in place, by adding zeroed columns for newer account fields.
+
+    The layouts describe the arrays as they were saved and as this release expects them. `stored_layout` is updated too.
+    """
     _widen_ledgers(arrays, stored_layout, current_layout)
 
 

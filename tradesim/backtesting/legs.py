@@ -62,7 +62,7 @@ class LegRecord:
 
     @cached_property
     def fills(self) -> np.ndarray:
-        """The symbol's fills in time order, as an array of `FILL_DTYPE`."""
+        """The symbol's fills in time order, as a structured NumPy array with one row per fill."""
         return self._account.fills
 
     @property
@@ -78,7 +78,7 @@ class LegRecord:
 
     @cached_property
     def decisions(self) -> np.ndarray:
-        """The target that the policy asked for at each close but the last."""
+        """The target position that the policy asked for at each bar's close, except the backtest's last."""
         return self._account.decisions
 
     @property
@@ -95,7 +95,7 @@ class LegRecord:
 
     @property
     def positions(self) -> np.ndarray:
-        """The target position in force at each close, which is the `position` column of a result's history."""
+        """The target position in force at each bar's close: that of the latest fill, or 0 before the first fill."""
         return self._at_each_close(self.fills["target"])
 
     def price_factors(self, steps: np.ndarray | None = None) -> np.ndarray:

@@ -52,7 +52,10 @@ def apply_fill(
 
 @rule
 def _pay_for(held: Position, cash: float, fill: Fill, target: float, rules: Rules) -> Transaction:
-    """Return the transaction for a trade. Its costs are split between the units that it closes and those it opens."""
+    """Return a record of `fill` that holds the cash left after paying for it, and the policy's new `target` position.
+
+    Its fee and slippage are split pro rata between the units of `held` that it closes and the units that it opens.
+    """
     equity = equity_at(cash, held.units, fill.quote, rules)
     size = abs(fill.units)
     units_closed = min(max(-held.units * math.copysign(1.0, fill.units), 0.0), size)
@@ -111,7 +114,10 @@ def mark_position(variant: Variant, market: Market, leg: Leg) -> Position:
 
 @rule
 def mark_account(variant: Variant, before: Account, cash: float, equity: float, vol: float) -> Account:
-    """Return the account at the next close, with its peak, worst drawdown and return statistics brought up to date."""
+    """Return the account marked to this `cash` and `equity`, with its peak equity and worst drawdown updated.
+
+    If the reward has a Sharpe term, the moving moments of returns, scaled by the volatility `vol`, are updated too.
+    """
     mean_move, mean_square = updated_moments(variant, before, equity, vol)
     peak = max(before.peak, equity)
     worst_drawdown = max(before.worst_drawdown, 1.0 - equity / before.peak)

@@ -27,7 +27,11 @@ def has_events(panel: Panel, settings: MarketSettings, contract: ContractSetting
 
 
 def has_broker_terms(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:
-    """Return whether this contract uses any of the rules in `Group.BROKER`, such as limit orders or a minimum fee."""
+    """Return whether a symbol needs any of the optional broker rules, which the simulator otherwise skips.
+
+    They are a minimum fee, slippage in ticks, ATR stops and take-profits, daily price limits, limit orders, a cap on
+    volume, a cash account, and interest on cash.
+    """
     return bool(
         contract.fee_min
         or contract.slippage_ticks

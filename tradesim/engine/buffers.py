@@ -20,7 +20,7 @@ class Cursor(IntEnum):
 
 
 class State(NamedTuple):
-    """Everything that changes as a batch of envs is stepped."""
+    """The mutable arrays of a batch of envs: each one's cash and positions, and its place in its episode."""
 
     ledger: Array  # (envs, ledger width) float64
     cursor: Array  # (envs, Cursor) int64
@@ -86,7 +86,10 @@ class Request(IntEnum):
 
 
 class Output(NamedTuple):
-    """What a step or a reset gives the agent."""
+    """The arrays to which a batch of envs writes its observations, rewards and end-of-episode flags at each step.
+
+    A reset writes to them too. They also hold the reward's separate terms, and a code for any error.
+    """
 
     observations: Array  # (Moment, envs, size) float32; a portfolio's is (Moment, envs, symbols, size)
     values: Array  # (Value, envs) float64

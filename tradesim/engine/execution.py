@@ -81,7 +81,11 @@ def _add_costs(variant: Variant, market: Market, leg: Leg, reason: Reason, match
 
 @rule
 def _match(variant: Variant, market: Market, leg: Leg, order: Order, budget: float, collateral: float) -> Match:
-    """Return how much of an order fills in the next bar, and at what price before costs."""
+    """Return how much of an order fills in the next bar, and at what price before costs.
+
+    `budget` is the most that a cash account may spend. `collateral` is the cash behind the position, which tells
+    whether a margin call closes it before a limit order's price is reached.
+    """
     rules = rules_of(market, leg)
     held = leg.position.units
     quote = market.bars[leg.row + 1].open
@@ -119,7 +123,7 @@ def _match(variant: Variant, market: Market, leg: Leg, order: Order, budget: flo
 
 @rule
 def _within_volume_cap(variant: Variant, market: Market, leg: Leg, size: float, is_limit: bool) -> float:
-    """Return how many of these units the next bar's volume allows."""
+    """Return an order's `size`, cut down in whole lots if it exceeds the allowed share of the next bar's volume."""
     extras = market.extras[leg.row + 1]
     cap = extras.volume_cap
     if is_limit:  # a resting order cannot fill more than the bar's whole volume
@@ -137,7 +141,7 @@ def _limit_price(variant: Variant, market: Market, leg: Leg, side: float) -> flo
 
 @rule
 def _highest_price(variant: Variant, market: Market, leg: Leg, size: float, is_limit: bool) -> float:
-    """Return the highest price per unit that this buy order could pay."""
+    """Return the highest price per unit that buying `size` units in the next bar could cost, before the fee."""
     if is_limit:
         return limit_order_price(market, leg, size, _limit_price(variant, market, leg, 1.0))
     return market_order_price(variant, market, leg, size, market.bars[leg.row + 1].open)
@@ -160,7 +164,11 @@ def _affordable_size(variant: Variant, market: Market, leg: Leg, size: float, is
 def _match_limit(
     variant: Variant, market: Market, leg: Leg, side: float, collateral: float
 ) -> tuple[bool, float, bool]:
-    """Return whether a limit order fills in the next bar, its pre-cost price, and whether it fills after the open."""
+    """Return whether a limit order fills in the next bar, its pre-cost price, and whether it fills after the open.
+
+    `side` is 1 for a buy and −1 for a sell. `collateral` is the cash behind the position, which tells whether a margin
+    call closes it before the limit price is reached.
+    """
     rules = rules_of(market, leg)
     row = leg.row + 1
     bar = market.bars[row]

@@ -66,12 +66,12 @@ def _segment_score(position: Position, equity: float, vol: float, rules: Rules) 
 def score_ended_segments(
     leg: Leg, offset: float, equity: float, vol: float, is_last: bool, rules: Rules
 ) -> tuple[float, float]:
-    """Return the rewards for one symbol's trades that closed in this step, as a pair.
+    """Return two rewards for one symbol's trades that closed in this step: one unbounded, and one bounded by tanh.
 
-    The first value is for a trade closed by the policy's order, and is still to be bounded by tanh. The second is the
-    sum of the bounded rewards of trades closed by a forced exit or by the episode's end (`is_last`), which is scored so
-    that holding on cannot hide a loss. `equity` is the symbol's equity at the close. `offset` is added to the equity
-    recorded in `leg`'s transactions, which in a portfolio starts from 0.
+    A trade's reward is its return scaled by the per-bar volatility `vol`. The first is for a trade that the policy's
+    order closed, and the caller bounds it. The second sums those closed by a forced exit or by the episode's end
+    (`is_last`), which is scored so that holding on cannot hide a loss. `equity` is the symbol's equity at the close.
+    `offset` is added to the equity recorded with `leg`'s fills, which a portfolio counts from 0.
     """
     raw = 0.0
     squashed = 0.0

@@ -52,11 +52,11 @@ class NumpyAdapter:
 
     @staticmethod
     def open_device(name: str) -> Device:
-        """Return the device, "cpu" or "cuda", that a batch must be built on for this adapter to read it."""
+        """Return the device named "cpu" or "cuda", on which to allocate and step the envs that this adapter reads."""
         return devices.open_device(name)
 
     def write_actions(self, actions: Any) -> None:
-        """Check the shape and type of the caller's actions, and copy them into the batch."""
+        """Check the shape and type of the actions, and copy them to the array that the envs' next step reads."""
         try:
             actions = np.asarray(actions)
         except (TypeError, ValueError) as error:
@@ -120,11 +120,14 @@ class NumpyAdapter:
 
     @property
     def _shares_memory(self) -> bool:
-        """Return whether fetched arrays are the kernel's own buffers, and not copies of them."""
+        """Return whether the envs run on the CPU, where outputs are read uncopied and each step overwrites them."""
         return self.batch.device.name == "cpu"
 
     def _fetch(self, array: Array) -> Any:
-        """Return one of the batch's buffers on the host, and raise any error that the kernel has reported."""
+        """Return an output array of the vectorised envs in CPU memory, copying it from the GPU if it is there.
+
+        Compiled code cannot raise, so any error that it flagged while stepping the envs is raised here.
+        """
         fetched = self.batch.device.get(array)
         if self.batch.out.fault[0]:  # the copy has waited for the kernel, so a fault need not be left for later
             self.batch.check()

@@ -141,7 +141,10 @@ def _permutation_importance(records: Sequence[Record], policy: Policy) -> pd.Ser
 
 
 def _latest_spans(records: Sequence[Record]) -> list[AccountSpan]:
-    """Return the most recent bars of a sample of the accounts, few enough to backtest again for every feature."""
+    """Return the ranges of bars on which to measure feature importance: the latest of a sample of the backtests.
+
+    They are kept short enough that the policy can be run over them again for every feature.
+    """
     simulation = records[0].simulation
     records = records[:: 1 + len(records) // MAX_SHUFFLED_ACCOUNTS]
     legs = sum(record.span.leg_count for record in records)

@@ -32,9 +32,10 @@ class _AccountSection(NamedTuple):
 
 
 def build_report(comparison: Comparison, name: str, title: str, periods: Sequence[tuple[str, Period]] = ()) -> Report:
-    """Return the report on a policy's backtests, in which the policy is called `name`.
+    """Return the contents of a report that compares a policy's backtests with baselines, calling the policy `name`.
 
-    The chart of prices covers and shades the named `periods`, if there are any. Its trades are the first seed's.
+    Its price chart shades any named `periods`, such as training and test, and marks the trades of the policy's first
+    random seed.
     """
     summary = comparison.summary
     metrics = summary["metrics"]
@@ -73,7 +74,11 @@ def source_name(origin: str) -> str:
 
 
 def _account_section(results: Sequence[BacktestResult]) -> _AccountSection:
-    """Return the table of symbols, and the charts and words that depend on the kind of account."""
+    """Return the parts of a report that differ between a portfolio and a separate account for each symbol.
+
+    They are the per-symbol table, some wording, and a portfolio's charts of weights, turnover and profit by symbol.
+    `results` has a backtest for each seed.
+    """
     first = results[0]
     if not isinstance(first, PortfolioResult):
         symbols = _symbols_table(results, ACCOUNT_COLUMNS) if len(first.records) > 1 else None

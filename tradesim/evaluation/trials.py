@@ -52,7 +52,10 @@ class TrialScores:
         return len(self._log_returns)
 
     def add(self, trial: int, backtests: Sequence[BacktestResult]) -> TrialScore:
-        """Keep the returns of a trial, given each of its seeds' backtests of the period, and return its score."""
+        """Store a hyperparameter trial's excess returns, and return their mean in bps per bar and their Sharpe ratio.
+
+        `backtests` has one backtest of the scoring period for each of the trial's random seeds.
+        """
         seeds = SeedGroup(backtests)
         # A longer warm-up may bring a symbol in later, so each scoring time takes the latest equity there is.
         rows = np.maximum(seeds.equity.index.asi8.searchsorted(self._times, "right") - 1, 0)

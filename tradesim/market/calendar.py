@@ -39,7 +39,7 @@ class Calendar(NamedTuple):
 
     @classmethod
     def of(cls, panel: "Panel") -> Self:
-        """Build the calendar of a panel, or raise an error if its symbols cannot be traded together."""
+        """Build the timeline that a panel's symbols share, or raise an error if bars overlap or differ in length."""
         _check_lengths(panel)
         return cls._of_daily_bars(panel) if panel.is_daily else cls._of_intraday_bars(panel)
 
@@ -155,7 +155,11 @@ def check_daily_overlap(panel: "Panel") -> None:
 
 
 def _index_times(panel: "Panel", keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's time index, and the sorted distinct keys. Rows that have the same key share an index."""
+    """Build a timeline shared by all symbols from `keys`, which holds each panel row's date or timestamp.
+
+    Return each row's position on the timeline, and the timeline itself: the sorted distinct keys. Raise an InputError
+    if a symbol has two bars with one key, or if times × symbols is too large.
+    """
     time_indices, distinct = pd.factorize(keys, sort=True)
     cells = len(distinct) * len(panel.symbols)
     if cells > MAX_CELLS:
@@ -173,7 +177,10 @@ def _index_times(panel: "Panel", keys: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def _index_steps(panel: "Panel", time_indices: np.ndarray) -> np.ndarray:
-    """Return how far the time index advances from each row to the next, or −1 where the next is another symbol's."""
+    """Return the number of steps on the symbols' shared timeline from each row of the panel to the next.
+
+    `time_indices` is each row's position on that timeline. The result is −1 where the next row is another symbol's.
+    """
     steps = np.diff(time_indices)
     steps[np.array(panel.bounds[1:-1], int) - 1] = -1
     return steps
@@ -231,7 +238,11 @@ def _check_lengths(panel: "Panel") -> None:
 
 
 def _check_grid(panel: "Panel", times: np.ndarray, time_indices: np.ndarray) -> None:
-    """Refuse an intraday bar that opens while another symbol's is running, since its order could see a later price."""
+    """Raise an InputError if one symbol's intraday bar opens before another symbol's earlier bar has closed.
+
+    An order filled at that open could have been decided on a later price. `times` is the symbols' shared timeline, and
+    `time_indices` is each row's position on it.
+    """
     overlaps_next = np.r_[np.diff(times) < panel.bar_ns, False]
     # A bar that its own symbol follows at the next time is only a short one, such as a session's first.
     overlaps_next[time_indices[:-1][_index_steps(panel, time_indices) == 1]] = False

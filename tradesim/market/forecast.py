@@ -78,7 +78,11 @@ class Forecast(NamedTuple):
 
     @classmethod
     def without_terms(cls, rule: ForecastRule | None) -> Self:
-        """Return a forecast that is always 0 and only carries this trading rule, for another model's predictions."""
+        """Return a forecast with no regressors, which always predicts 0.
+
+        It serves to hold `rule`, which turns predicted returns into positions, when the user's own model makes the
+        predictions.
+        """
         return cls(Terms.constants(0), np.zeros(0, np.float32), rule)
 
     @classmethod
@@ -88,11 +92,15 @@ class Forecast(NamedTuple):
 
     @property
     def is_nothing(self) -> bool:
-        """Return whether the fit found nothing worth trading."""
+        """Return whether this is the empty forecast, which means that no model of returns was found worth trading."""
         return self.rule is None
 
     def values(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """Return the forecast for each observation window that begins at `starts` in the flattened scaled features."""
+        """Return the next bar's predicted return, in standard deviations of the forecast, for each index in `starts`.
+
+        Each index is where one observation's window of bars begins in `features`, the flattened array of scaled
+        features.
+        """
         values = np.zeros(len(starts), np.float32)
         chunk_size = max(MAX_VALUES_IN_MEMORY // max(len(self.weights), 1), 1)
         for first in range(0, len(starts), chunk_size):
@@ -115,7 +123,11 @@ class Forecast(NamedTuple):
 
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], input_count: int) -> Self:
-        """Return the forecast that `parts` stored. Raise ValueError unless it is valid for this many input values."""
+        """Rebuild a return forecast from the named arrays in which it was saved.
+
+        Raise ValueError if their shapes disagree, a value is invalid, or a regressor reads an input beyond the first
+        `input_count`.
+        """
         terms = Terms(arrays["inputs"], arrays["low"], arrays["high"])
         weights = arrays["weights"]
         rule = ForecastRule(float(arrays["band"]), float(arrays["risk"]))

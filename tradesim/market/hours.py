@@ -47,7 +47,10 @@ def find_sessions(times: np.ndarray, counts: np.ndarray, zones: list[str | None]
 
 
 def _trading_ranges(times: np.ndarray, hours: HoursSettings, zone: str | None) -> _Ranges:
-    """Return the ranges of trading hours around these times. With a `session` and a `calendar`, both must agree."""
+    """Return the intervals in which the market is open, from a few days before `times` to a few days after.
+
+    If `hours` gives both daily session hours and an exchange's calendar, the market is open only when both say so.
+    """
     first_day = int(times.min()) // DAY_NS - MARGIN_DAYS
     last_day = int(times.max()) // DAY_NS + MARGIN_DAYS
     if not hours.calendar:
@@ -112,7 +115,7 @@ def _exchange_ranges(name: str, first_year: int, last_year: int) -> _Ranges:
 
 
 def _check_covered(name: str, first_ns: int, last_ns: int) -> None:
-    """Refuse bars on dates whose holidays the calendar does not know."""
+    """Raise an InputError unless the exchange calendar `name` knows the holidays from `first_ns` to `last_ns`."""
     calendar = _calendar(name)
     first, last = (stamp(time, str(calendar.tz)).tz_localize(None).normalize() for time in (first_ns, last_ns))
     earliest = calendar.bound_min()

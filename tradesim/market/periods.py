@@ -58,7 +58,10 @@ class Period:
         return period
 
     def local(self, zone: str | None) -> "Period":
-        """Return the period with its start and end read in this time zone, unless the user gave them a zone."""
+        """Return the period with the dates that the user wrote for it parsed again as local times in `zone`.
+
+        A date that was written with its own time zone is unchanged, as is a period that was not parsed from dates.
+        """
         if zone and self.written:
             return _cached_parse(*self.written, zone)
         return self

@@ -30,7 +30,10 @@ class Splits(NamedTuple):
 
 
 def split(times_ns: np.ndarray, validation: float, test: float, gap_bars: int) -> Splits:
-    """Split sorted, distinct times, giving these fractions of them to validation and to the test."""
+    """Split sorted, distinct bar times into consecutive train, validation and test periods.
+
+    `gap_bars` bars are left out between periods, as an embargo. `validation` and `test` are fractions of the rest.
+    """
     usable_bars = len(times_ns) - 2 * gap_bars
     test_from = len(times_ns) - round(usable_bars * test)
     validation_from = test_from - gap_bars - round(usable_bars * validation)

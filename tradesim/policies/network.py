@@ -37,15 +37,21 @@ class Network(NamedTuple):
         return self.trunk.scratch()
 
     def blank_memory(self, *shape: int) -> Array:
-        """Return the memory that the network has at the start of an episode, for `shape` episodes at once."""
+        """Return the all-zero recurrent state with which an episode starts, as a (*shape, memory size) array."""
         return np.zeros((*shape, self.memory_size), np.float32)
 
     def action(self, observation: Array, memory: Array) -> float:
-        """Return the action for one scaled observation, or NaN if there is none. Update `memory` in place."""
+        """Return the action for one scaled observation, or NaN if the model fails or its output is not finite.
+
+        The recurrent state `memory` is updated in place.
+        """
         return float(self.actions(observation[None], memory[None])[0])
 
     def actions(self, observations: Array, memories: Array) -> Array:
-        """Return the action for each row of scaled observations, or NaN if there is none. Update `memories` too."""
+        """Return the action for each row of scaled observations, or NaN where the model fails or is not finite.
+
+        Each row's recurrent state in `memories` is updated in place.
+        """
         scratch = self.scratch()
         if observations.shape[1] > scratch.shape[1] or memories.shape != (len(observations), self.memory_size):
             raise ValueError("The observations or memories do not fit this network.")  # the kernel checks no bounds
@@ -70,16 +76,21 @@ def act(
     scratch: Array,
     memory: Array,
 ) -> float:
-    """Return the network's action for the market and the account at this row's close, or NaN if it has none."""
+    """Build the observation at the close of bar `row`, and return the network's action for it.
+
+    The action is NaN if the model fails or its output is not finite. `scratch` is working space, and the recurrent
+    state `memory` is updated in place.
+    """
     observe(variant, market, row, Snapshot(account, position, rules, market.bars[row], True), scratch[0])
     return _choose(network, scratch, memory)
 
 
 @rule
 def _choose(network: Network, scratch: Array, memory: Array) -> float:
-    """Return the action for the observation in `scratch[0]`.
+    """Run the network on the observation in `scratch[0]`, and return its action: a discrete index or a target position.
 
-    It is NaN if a callback fails or a score is not finite, since no choice would then mean anything.
+    The recurrent state `memory` is updated in place. The action is NaN if an ONNX model fails or an output of the
+    network is not finite, since no choice would then mean anything.
     """
     trunk, head = network
     if trunk.kind == TrunkKind.ONNX:

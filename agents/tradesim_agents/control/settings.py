@@ -33,7 +33,10 @@ class RolloutSettings(Settings):
 
 
 class HomeostasisSettings(Settings):
-    """The bounds of a weight that a controller raises when needed, and that otherwise decays to a baseline."""
+    """The minimum and maximum of a coefficient, such as the entropy bonus's, that is tuned during training.
+
+    A feedback controller raises the coefficient when needed, and otherwise lets it decay to a baseline.
+    """
 
     minimum: float
     maximum: float

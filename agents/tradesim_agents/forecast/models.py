@@ -77,7 +77,11 @@ def fit_candidates(moments: Moments, feature_names: list[str], is_screened: np.n
 
 
 def _ridge_groups(feature_names: list[str]) -> list[np.ndarray]:
-    """Return each ridge model's regressor indices: custom features, slow features plus an intercept, and all."""
+    """Return the sets of regressor indices on which ridge models are fitted, where index 0 is the intercept.
+
+    They are the user's own features, if any; the intercept with the slow-moving features, such as trends; and the
+    intercept with every feature.
+    """
     constant = 0
     indexed_names = list(enumerate(feature_names, start=1))
     custom = [index for index, name in indexed_names if name.startswith(USER_PREFIX)]
@@ -89,7 +93,11 @@ def _ridge_groups(feature_names: list[str]) -> list[np.ndarray]:
 def _fit_family(
     gram: np.ndarray, target: np.ndarray, ridge_groups: list[np.ndarray], is_linear: np.ndarray, is_screened: np.ndarray
 ) -> Iterator[tuple[ModelKind, np.ndarray]]:
-    """Yield the kind and weights of each ridge and lasso model, given `gram` = X'X / n and `target` = X'y / n."""
+    """Yield the kind and weights of each ridge and lasso model, given `gram` = X'X / n and `target` = X'y / n.
+
+    Ridges are fitted on each set of regressor indices in `ridge_groups`. Lassos are fitted on the regressors in the
+    mask `is_linear`, and again with the nonlinear ones in the mask `is_screened` added.
+    """
     for group in ridge_groups:
         for penalty in RIDGE_PENALTIES:
             weights = np.zeros(len(gram))

@@ -33,7 +33,11 @@ class BandRule(NamedTuple):
     def of(
         cls, settings: MarketSettings, forecast: Forecast | None, weight: float, position_index: int, device: Any
     ) -> Self:
-        """Return the no-trade-band rule for this return forecast. Without a forecast, its weight is 0."""
+        """Build the fixed rule that trades a return forecast through a no-trade band.
+
+        `weight` scales the rule's scores before they are added to a network's, and is set to 0 if there is no forecast.
+        `position_index` is the column of the network's inputs that holds the current position.
+        """
         forecast_rule = None if forecast is None else forecast.rule
         threshold, risk_aversion = forecast_rule or (1.0, 1.0)
         return cls(
@@ -63,7 +67,10 @@ class BandRule(NamedTuple):
         return self.weight * action_score(self.positions, position, forecast, self.threshold, self.risk_aversion)
 
     def target(self, inputs: Tensor) -> Tensor:
-        """Return the (batch,) target positions of the rule, scaled to [−1, 1], to add to an actor's mean action."""
+        """Return the position that the no-trade-band rule would take for each row of network inputs, scaled to [−1, 1].
+
+        The (batch,) result is added to an actor's mean action. It is all 0 if the rule's weight is 0.
+        """
         if not self.weight:
             return inputs.new_zeros(len(inputs))
         position = rule_position(self.band, inputs[:, self.position_index], inputs[:, -1], self.low, self.high)

@@ -178,10 +178,11 @@ class Dqn:
         return self.initial_epsilon + (self.config.epsilon - self.initial_epsilon) * decayed
 
     def draw_exploration(self, steps: int, epsilon: float) -> Tensor:
-        """Return, for the next rollout's (steps, envs), a random action where an env explores and GREEDY elsewhere.
+        """Draw the next rollout's ε-greedy choices, as a (steps, envs) tensor of random actions or the marker `GREEDY`.
 
-        A new random action at every bar would only teach that trading costs money. So each ε-greedy choice is held for
-        `explore_bars` bars on average, into the next rollout if need be.
+        `GREEDY` means that the env takes the action with the highest Q-value. A new random action at every bar would
+        only teach that trading costs money. So each choice is held for `explore_bars` bars on average, into the next
+        rollout if need be.
         """
         shape = (steps, self.collector.num_envs)
         device = self.collector.device
@@ -248,7 +249,11 @@ class Dqn:
         return total_loss / max(batch_count, 1), total_kl / max(batch_count, 1)
 
     def backward(self, batch: Transitions, weights: Tensor, shaping: RewardShaping) -> LossTerms:
-        """Add the gradient of the batch's loss to the online network's `grad`, and return the loss's terms."""
+        """Add the gradient of the batch's loss to the online network's `grad`, and return the loss, KL and TD errors.
+
+        `weights` weight each transition's squared TD error. `shaping` holds the exploration bonuses and the reward
+        scale.
+        """
         targets = td_targets(self.online, self.target, batch, shaping)
         terms = dqn_loss(self.online, self.reference, batch, targets, weights, self.bus.slot("kl_coef"))
         terms.loss.backward()
@@ -277,7 +282,7 @@ class Dqn:
         return arrays, layout
 
     def restore(self, arrays: Arrays) -> None:
-        """Load the arrays that `state` returned, so that training goes on exactly where it stopped."""
+        """Load a checkpoint's weights, optimiser state and replay buffer, so that training resumes where it stopped."""
         self.replay.added = int(arrays["replay.added"])
         self.replay_debt = float(arrays["owed"])
         self.collector.restore(arrays, self._checkpointed())

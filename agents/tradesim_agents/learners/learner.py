@@ -57,4 +57,4 @@ class Learner(Protocol):
         """Return the arrays that a checkpoint must hold, and a description of their layout, which resuming checks."""
 
     def restore(self, arrays: Arrays) -> None:
-        """Load the arrays that `state` returned, so that training goes on exactly where it stopped."""
+        """Load a checkpoint's arrays, such as weights and optimiser state, to resume training where it stopped."""

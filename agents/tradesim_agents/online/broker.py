@@ -39,7 +39,10 @@ TERM_PLANES = 2  # the engine writes each reward term in two parts
 
 
 class NewBar(NamedTuple):
-    """A bar for an account to trade. For a portfolio it stands for all the symbols' bars of one time."""
+    """The time and indices of a newly arrived price bar, which tell the trading loop what to trade next.
+
+    It holds no prices. For a portfolio it stands for all the symbols' bars at one timestamp.
+    """
 
     time: int  # in nanoseconds
     row: int  # in the panel, or for a portfolio the time index
@@ -74,7 +77,7 @@ class LegCosts(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """A broker's report of one account's fills, costs and reward in one bar. The broker is given it blank."""
+    """One account's fills, costs and reward in one bar, as zeroed arrays that a broker function fills in."""
 
     account: Array  # (1,) AccountResult
     legs: Array  # (legs,) LegCosts
@@ -129,7 +132,11 @@ class Broker(Protocol):
 def fill_symbol_on_paper(
     variant: Variant, market: Market, bar: Row, legs: Array, ledger: Array, statement: Statement
 ) -> None:
-    """Act as the `Broker` of an account of one symbol, with exactly the fills that a backtest would make."""
+    """Simulate trading one symbol to its target position over one bar, with the fills that a backtest would make.
+
+    The target is in `legs[0]`. The cash and position in `ledger` are updated, and the bar's fills, costs and reward are
+    written to `statement`.
+    """
     before = load_account(ledger)
     decided = new_leg(bar.symbol, bar.row - 1, legs[0].target, load_position(ledger, 0))
     # The latest bar is first simulated as if it ended the episode. Only the reward of that trial is kept.
@@ -145,7 +152,11 @@ def fill_symbol_on_paper(
 def fill_portfolio_on_paper(
     variant: Variant, market: Market, bar: Row, legs: Array, ledger: Array, statement: Statement
 ) -> None:
-    """Act as the `Broker` of a portfolio, with exactly the fills that a backtest would make."""
+    """Simulate trading a portfolio to its target positions over one bar, with the fills that a backtest would make.
+
+    The targets are in `legs`, one row per symbol. The cash and positions in `ledger` are updated, and the bar's fills,
+    costs and reward are written to `statement`.
+    """
     if bar["is_latest"]:  # it is first tried as the episode's last, on copies of all but the account's result
         trial = Statement.blank(len(legs))._replace(account=statement.account)
         _step_portfolio(variant, market, bar["row"], True, legs.copy(), ledger.copy(), trial)
@@ -196,8 +207,8 @@ def _report_account(market: Market, result: StepResult, is_last: bool, statement
 def _report_leg(leg: Leg, number: int, leg_cash: float, starting_cash: float, statement: Statement) -> None:
     """Add the fills and costs of one symbol's position (`leg`) in one bar to row `number` of the statement.
 
-    Each fill records the equity at which a new reward segment starts (its `boundary`). A portfolio's engine counts that
-    from 0 in every bar, so the symbol's earlier cash flows (`leg_cash`) and the `starting_cash` are added to it.
+    Fills record cash and equity, which a portfolio's simulation counts from 0 in every bar. To make them running
+    totals, the symbol's earlier cash flows (`leg_cash`) and the account's `starting_cash` are added.
     """
     fills = statement.fills[number]
     _report_fill(leg.event, leg_cash, starting_cash, fills[EVENT])

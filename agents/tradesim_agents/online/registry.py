@@ -1,4 +1,4 @@
-"""The registry: one SQLite file, and each version's weights in a file that is named after their hash."""
+"""Stores paper trading on disk: its history and state in SQLite, and each policy in a file named by its hash."""
 
 import hashlib
 import json
@@ -55,11 +55,14 @@ _DAMAGE_ERRORS = ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR")
 
 
 class CorruptVersion(InputError):
-    """A version's file is missing, or does not match its hash."""
+    """The error raised when a stored policy's file is missing, or does not match its recorded hash."""
 
 
 class Registry:
-    """An open registry. Get one from `open_registry`, and write to it only inside a `transaction`."""
+    """The store of one paper-trading deployment: an open SQLite database of its history, and its policies' files.
+
+    Get one from `open_registry`, and write to it only inside a `transaction`.
+    """
 
     def __init__(self, folder: Path, connection: sqlite3.Connection) -> None:
         self.folder = folder
@@ -77,7 +80,7 @@ class Registry:
 
     @property
     def has_old_tables(self) -> bool:
-        """Return whether an earlier release laid out the tables, so that they need an upgrade before any write."""
+        """Return whether the SQLite tables have an earlier release's schema, and need an upgrade before any write."""
         (version,) = self.sql.execute("SELECT version FROM formats WHERE name = 'registry'").fetchone()
         return bool(version < FORMATS["registry"])
 
@@ -86,7 +89,10 @@ class Registry:
         return self.sql.execute("SELECT 1 FROM ledger").fetchone() is not None
 
     def read_state(self) -> LoopState | None:
-        """Return the stored `LoopState`, upgraded to the current format, or None if the registry is new."""
+        """Return the saved settings, accounts and progress from which paper trading resumes, or None if none is saved.
+
+        A state that an earlier release saved is upgraded. One that is lost or damaged raises an error.
+        """
         path = self.folder / DATABASE
         row = self.sql.execute("SELECT content, sha256 FROM state").fetchone()
         if row is None:
@@ -108,11 +114,11 @@ class Registry:
         return policy.weights_hash() in {entry["weights_sha256"] for entry in self.versions()}
 
     def add(self, policy: Policy, parent: int | None, about: dict[str, Any], chosen_on: Sequence[Period] = ()) -> int:
-        """Store a policy as a version, with the metadata in `about`, and return the version's number.
+        """Store a policy under a version number, with the metadata in `about`, and return that number.
 
-        `parent` is the version that it was fine-tuned from. `chosen_on` has the periods used to select it. The policy
-        file counts those among the dates that the policy has seen, so that a copy of the file carries them. The
-        database row does not.
+        `parent` is the version that it was fine-tuned from. `chosen_on` has the periods whose results were used to
+        select it. They are marked as in-sample in the policy's file, so that a copy of the file carries them, but not
+        in its database row.
         """
         content = policy.having_seen(chosen_on).to_bytes()
         sha256 = _sha256(content)
@@ -148,7 +154,8 @@ class Registry:
     def load(self, version: int) -> Policy:
         """Return the policy that has this version number, or raise `CorruptVersion` if its file is missing or altered.
 
-        The policy's `seen` periods are those that it was added with, without the ones this registry used to select it.
+        Its in-sample periods (`seen`) are those that it had before it was stored. They leave out the periods on which
+        this registry tested it to decide whether to deploy it.
         """
         sha256, about = self.sql.execute("SELECT sha256, about FROM versions WHERE version = ?", (version,)).fetchone()
         if not self.is_intact(sha256):
@@ -172,7 +179,7 @@ class Registry:
         self.sql.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
     def events(self, skip: int = 0) -> list[dict[str, Any]]:
-        """Return the timeline's events, oldest first, without the first `skip` of them."""
+        """Return the recorded deployment events, such as rollbacks, oldest first, without the first `skip`."""
         events = []
         query = "SELECT time, kind, version, reason, details FROM events WHERE id > ? ORDER BY id"
         for time, kind, version, reason, details in self.sql.execute(query, (skip,)):
@@ -186,7 +193,11 @@ class Registry:
         return self.sql.execute("SELECT 1 FROM allocation").fetchone() is not None
 
     def record_allocation(self, time: int | None, shares: dict[str, float]) -> None:
-        """Record shares of the capital that apply from this time on, by names such as "v2", "explorer" and "flat"."""
+        """Record the fractions of the trading capital that apply from `time` on, which is None before the first bar.
+
+        The keys of `shares` are a policy version such as "v2", "explorer" (the production policy's exploring copy) or
+        "flat" (cash).
+        """
         rows = [(time, holder, share) for holder, share in shares.items()]
         self.sql.executemany("INSERT INTO allocation VALUES (NULL, ?, ?, ?)", rows)
 
@@ -245,7 +256,7 @@ def open_registry(folder: Path, write: bool = False, create: bool = False) -> It
 
 
 def no_registry_error(folder: Path) -> InputError:
-    """Return the error for a folder that should hold a registry and does not."""
+    """Return an error which says that `folder` holds no paper-trading database, and which command creates one."""
     return InputError(f"There is no registry in {folder}. `tradesim online --policy RUN --registry DIR` makes one.")
 
 
@@ -293,7 +304,7 @@ def _add_reward_columns(sql: sqlite3.Connection) -> None:
 
 
 def _discard(registry: Registry) -> None:
-    """Delete a registry's database and its versions."""
+    """Close a paper-trading registry, and delete its SQLite database and its stored policy files."""
     files = [registry.path(entry["sha256"]) for entry in registry.versions()]
     registry.sql.close()
     for file in (*files, registry.folder / DATABASE):

@@ -91,7 +91,11 @@ def _trade(
     on_batch: Callable[[Batch], None] | None,
     received: list[int],
 ) -> None:
-    """Trade each table of bars that arrives, until the tables end or a signal such as SIGINT appears in `received`."""
+    """Paper-trade each table of bars in `arrivals`, until they end or a signal such as SIGINT appears in `received`.
+
+    `on_batch` is called with each batch of decisions. `untried_policy` is the starting policy if it has not traded yet,
+    in which case a live feed is checked against its training dates and bar length.
+    """
     for bars in arrivals:
         for batch in runner.trade(bars):
             if on_batch is not None:
@@ -160,7 +164,10 @@ def _poll_feed(source: Source, runner: Runner, received: list[int]) -> Iterator[
 
 @contextmanager
 def _summarised_if_refused(runner: Runner, out: Path | None, notices: list[str]) -> Iterator[None]:
-    """If the `with` block raises an `InputError` on a feed, write the results so far to `out`, and then re-raise."""
+    """Write the trading results so far to the folder `out` if the `with` block rejects a live feed's data.
+
+    The block's `InputError` is then raised again. The report lists it with the warnings in `notices`.
+    """
     try:
         yield
     except InputError as error:

@@ -32,7 +32,10 @@ class Role(IntEnum):
 
 
 class Guard(IntEnum):
-    """The guardrail that overruled a target position. If several did, the one with the highest value is reported."""
+    """The safeguard, such as the position limit or the daily loss limit, that overruled a policy's target position.
+
+    If several did, the member with the highest number is reported.
+    """
 
     NONE = 0
     MAX_POSITION = 1
@@ -136,7 +139,10 @@ class Limits(NamedTuple):
 
 
 class Accounts(NamedTuple):
-    """Everything that the trading loop changes. There is an account for each symbol, or one for a portfolio."""
+    """The mutable state of paper trading: cash, positions, policy metrics and recurrent networks' hidden states.
+
+    There is an account for each symbol, or one for a whole portfolio.
+    """
 
     clock: Array  # (1,) Clock
     policies: Array  # (MAX_POLICIES,) DeployedPolicy

@@ -28,7 +28,11 @@ def diagnose(
     test_metrics: dict[str, Any],
     fitted: "FittedForecast | None" = None,
 ) -> list[str]:
-    """Return a warning for each reason to distrust the policy that a run kept, the gravest first."""
+    """Return a warning for each reason to distrust a training run's best checkpoint, the gravest first.
+
+    The reasons are not beating a flat position in validation, overfitting, earning reward while losing money, and never
+    changing position in the test period.
+    """
     findings = []
     has_empty_forecast = fitted is not None and fitted.forecast.is_nothing
     if fitted is not None and has_empty_forecast and best.step == 0 and test_metrics["constant"]:
@@ -52,7 +56,10 @@ def diagnose(
 
 
 def _describe_nothing_found(too_few_bars: bool, log: LogLines, test_metrics: dict[str, Any]) -> str:
-    """Return the warning for a run in which neither the forecast nor the learner found anything to trade."""
+    """Return the warning for a training run in which neither the return forecast nor the RL agent found an edge.
+
+    `too_few_bars` says that there was too little data to fit a forecast at all.
+    """
     cause = "There are too few bars for a forecast" if too_few_bars else "No forecast held up out of fold after costs"
     if log[-1]["step"]:
         cause += ", and no checkpoint beat staying flat by more than luck"

@@ -1,4 +1,4 @@
-"""Settles what a training run will be, new or resumed, before anything is written."""
+"""Validates the settings, loads the bars and fixes the data splits of a training run, before any file is written."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +42,7 @@ def settings_and_parent(given: dict[str, Any]) -> tuple[TrainSettings, Policy | 
 
 
 def new(bars: Source, given: dict[str, Any]) -> Plan:
-    """Read the bars, check the `given` settings, and return the plan of a new run."""
+    """Read the bars, check the `given` settings, and return a new training run's settings, market and data splits."""
     settings, parent = settings_and_parent(given)
     check_unused(settings)
     simulation = prepare_simulation(Panel.read(bars, settings), settings, parent)
@@ -50,7 +50,10 @@ def new(bars: Source, given: dict[str, Any]) -> Plan:
 
 
 def resumed(folder: RunFolder, bars: Source, given: dict[str, Any]) -> Plan:
-    """Return the plan of the stopped run in `folder`, and refuse other settings or bars than it began with."""
+    """Return the settings, simulated market and data splits with which to continue the training run saved in `folder`.
+
+    Raise an error if `bars` or the `given` settings differ from those that the run began with.
+    """
     settings = folder.resumed_settings(TrainSettings, given)
     try:
         splits = Splits(**{name: Period.parse(**period) for name, period in folder.manifest["splits"].items()})

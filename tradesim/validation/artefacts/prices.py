@@ -32,9 +32,10 @@ BAD_WICK_RANGES = 1.5  # in mean ranges of a bar, beyond its open and close
 
 
 def interest(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the profit is just interest from cash-like symbols, such as Treasury bill funds.
+    """Return a finding that a backtest's profit is only interest on cash-like symbols, or None if it is more than that.
 
-    All the profit in such symbols counts as interest, even if the policy trades in and out of them.
+    Treasury bill funds are an example. All the profit in such symbols counts as interest, even if the policy trades in
+    and out of them.
     """
     market = backtests.simulation.market
     like_cash = [symbol for symbol, rows in backtests.symbol_rows.items() if _is_like_cash(backtests, rows)]
@@ -70,9 +71,9 @@ def _is_like_cash(backtests: Backtests, rows: slice) -> bool:
 
 
 def delistings(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the profit depends on valuing delisted symbols at their last close.
+    """Return a finding that a backtest's profit is spurious if it needs delisted symbols valued at their last close.
 
-    The data lacks their final return, which may have been a total loss.
+    The data lacks their final return, which may have been a total loss. Return None if the profit survives that.
     """
     panel = backtests.simulation.panel
     cutoff = backtests.total.times[max(backtests.bars - MAX_FEED_LAG, 0)]
@@ -102,7 +103,11 @@ def delistings(backtests: Backtests) -> Artefact | None:
 
 
 def gaps(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the profit comes from rare, large close-to-open gaps, such as unadjusted splits."""
+    """Return a finding that a backtest's profit is spurious if it comes from rare, large close-to-open gaps.
+
+    Such gaps may be splits, dividends or futures rolls that the prices were not adjusted for. Return None if the profit
+    does not depend on them.
+    """
     panel = backtests.simulation.panel
     errors = np.zeros(len(panel))
     for rows in backtests.symbol_rows.values():
@@ -129,7 +134,10 @@ def gaps(backtests: Backtests) -> Artefact | None:
 
 
 def bad_ticks(backtests: Backtests) -> Artefact | None:
-    """Return an artefact if the edge is gone once isolated prices far from their neighbours are repaired."""
+    """Return a finding that a backtest's profit is spurious if it vanishes once isolated outlying prices are repaired.
+
+    Return None otherwise.
+    """
     simulation = backtests.simulation
     bars = simulation.market.bars.copy()
     has_bad_tick = np.zeros(len(bars), bool)

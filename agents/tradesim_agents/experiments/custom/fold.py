@@ -29,12 +29,12 @@ class Fold:
 
     @property
     def train(self) -> pd.DataFrame:
-        """The bars of the training period, in the form that `load_bars` gives."""
+        """The bars of the training period, as a DataFrame with a row for each symbol and timestamp."""
         return bars_within(self._bars, self._periods["train"])
 
     @property
     def validation(self) -> pd.DataFrame:
-        """The bars of the validation period, in the form that `load_bars` gives."""
+        """The bars of the validation period, as a DataFrame with a row for each symbol and timestamp."""
         return bars_within(self._bars, self._periods["validation"])
 
     def make_vec(self, num_envs: int = 1, part: Part = "train", *, sb3: bool = False, **settings: Any) -> Any:

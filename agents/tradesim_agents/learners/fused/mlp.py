@@ -79,7 +79,11 @@ class FusedMlp:
         self._launch(_chunk_count(len(inputs)), inputs, outputs, job, self._parameter.grad.numpy())
 
     def _new_outputs(self, inputs: np.ndarray) -> np.ndarray:
-        """Return an empty (outputs, rows) array, after checking the inputs, since the kernels check nothing."""
+        """Allocate the (outputs, rows) array for a forward pass on `inputs`.
+
+        Raise ValueError unless `inputs` is float32 and of the network's input width, since compiled code checks
+        neither.
+        """
         sizes = self.mlp.sizes
         if inputs.shape[1:] != sizes[:1] or inputs.dtype != np.float32:
             raise ValueError(f"Expected rows of {sizes[0]} float32 values, not {inputs.dtype} of shape {inputs.shape}.")
@@ -95,19 +99,28 @@ class FusedMlp:
         return _task_maker(epilogue, len(outputs))(self._task_buffer.address, outputs, arguments)
 
     def _launch(self, chunks: int, inputs: np.ndarray, outputs: np.ndarray, job: Job, gradient: np.ndarray) -> None:
-        """Run the kernel on the network's current weights, on several threads if there are several chunks."""
+        """Run the compiled forward pass from `inputs` to `outputs`, split into `chunks` that may run in parallel.
+
+        `job` says what follows it: a per-row function, an env step, or a backward pass that adds to `gradient`.
+        """
         kernel = _kernel(parallel=chunks > 1 and torch.get_num_threads() > 1)
         kernel(chunks, self._workspace, self._weights, inputs, outputs, job, gradient)
 
 
 def _chunk_count(rows: int) -> int:
-    """Return how many chunks to split the rows into: a power of two, with `MIN_CHUNK_ROWS` or more in each."""
+    """Return how many chunks to split a batch of this many rows into, so that threads can share the work.
+
+    It is a power of two up to `MAX_CHUNKS`. If there are several chunks, each has at least `MIN_CHUNK_ROWS` rows.
+    """
     return min(1 << (rows // (2 * MIN_CHUNK_ROWS)).bit_length(), MAX_CHUNKS)
 
 
 @cache
 def _kernel(parallel: bool) -> Callable[..., None]:
-    """Return the compiled `run_network` for inputs of any strides, set to run on several threads if `parallel`."""
+    """Return the compiled function that runs an MLP's forward and backward passes, on several threads if `parallel`.
+
+    It accepts input arrays of any strides.
+    """
     flat_floats = numba.float32[::1]
     argument_types = (
         numba.int64,
@@ -145,7 +158,10 @@ def _task_maker(epilogue: Epilogue, width: int) -> Callable[..., threads.Task]:
 
 
 def _layer_heights(sizes: tuple[int, ...]) -> list[int]:
-    """Return how many rows of `Workspace.packed` each layer takes, with its biases and padding."""
+    """Return how many rows each layer takes in the one table that holds an MLP's weights, with biases and padding.
+
+    `sizes` lists the widths of the MLP's input, hidden layers and output.
+    """
     hidden_heights = [padded(fan_in + 1) for fan_in in sizes[:-2]]
     return [*hidden_heights, padded(sizes[-1] + 1)]
 
@@ -170,7 +186,10 @@ def _allocate_workspace(sizes: tuple[int, ...]) -> Workspace:
 
 
 def _weight_cells(table: np.ndarray, layers: np.ndarray) -> np.ndarray:
-    """Return the entries of a table shaped like `Workspace.packed` that hold weights, in the order of `Mlp.weights`."""
+    """Flatten a padded table of an MLP's weights and biases into torch's parameter order, without the padding.
+
+    Each row of `layers` gives one layer's first row in `table`, its number of inputs and its number of outputs.
+    """
     parts = []
     for start, fan_in, fan_out in layers[:-1]:
         parts.append(table[start : start + fan_in, :fan_out].T)

@@ -19,7 +19,10 @@ from tradesim_agents.learners.rollouts import Rollout
 
 
 class FusedPpo(Ppo):
-    """A faster `Ppo` for small networks on a CPU. Each method that it overrides gives what `Ppo`'s does."""
+    """PPO that computes the same actions and gradients as the torch version, but with compiled CPU kernels.
+
+    It is faster for small networks.
+    """
 
     def __init__(self, context: LearnerContext) -> None:
         super().__init__(context)

@@ -39,11 +39,11 @@ class Deployment:
         self._recorded_shares = self.shares() if registry.has_allocation() else {}
 
     def policy(self, role: Role) -> Row | None:
-        """Return the `DeployedPolicy` record that has this role, or None."""
+        """Return the version, capital share and running metrics of the policy in this role, if there is one."""
         return next((policy for policy in self.state.accounts.policies if policy["role"] == role), None)
 
     def version(self, role: Role) -> int | None:
-        """Return the number of the version that has this role, or None."""
+        """Return the version number of the policy in this role, such as production, or None if there is none."""
         policy = self.policy(role)
         return None if policy is None else int(policy["version"])
 
@@ -53,7 +53,11 @@ class Deployment:
         return float(policies["share"][policies["version"] == version].sum())
 
     def shares(self) -> dict[str, float]:
-        """Return the fractions of the capital by name: a version such as "v2", "explorer", or "flat" (cash)."""
+        """Return the fraction of the trading capital that each deployed policy holds, by name.
+
+        A name is a policy version such as "v2", "explorer" (a copy of the production policy that sometimes acts at
+        random), or "flat" (cash, when no policy is in production).
+        """
         shares = {}
         for policy in self.state.accounts.policies:
             if policy["share"]:
@@ -135,12 +139,18 @@ class Deployment:
             self.allocate(resample=True)
 
     def next_cap(self) -> float:
-        """Return the most capital, as a fraction, that the canary may trade in its next stage. 1 means production."""
+        """Return the largest fraction of capital that the canary policy may trade in the next stage of its rollout.
+
+        It is 1 after the last stage, when the canary would become the production policy.
+        """
         cap = self._required(Role.CANARY)["cap"]
         return next((higher for higher in self.settings.stage.caps if higher > cap), PRODUCTION_CAP)
 
     def next_review(self) -> float:
-        """Return the count of bars at which the canary is next reviewed, or infinity if there is no canary."""
+        """Return the bar count at which the canary, the policy on trial, next has its share of capital reconsidered.
+
+        Return infinity if there is no canary.
+        """
         canary = self.policy(Role.CANARY)
         if canary is None:
             return math.inf
@@ -194,7 +204,11 @@ class Deployment:
         self.roll_back(role, reason, gate=name, value=value, threshold=threshold)
 
     def _chance_of_leading(self, canary: Row) -> float:
-        """Return the fraction of Thompson draws in which the canary's recent net return beats production's."""
+        """Estimate the probability that the canary policy's mean net return per bar exceeds the production policy's.
+
+        It is the positive fraction of draws from a normal distribution with the mean and standard error of their recent
+        difference, as in Thompson sampling.
+        """
         bars = max(canary["recent_bars"], 1.0)
         mean_lead = canary["recent_lead"] / bars
         standard_error = math.sqrt(canary["recent_squared_lead"]) / bars or 1.0

@@ -52,15 +52,19 @@ class RetrainingSchedule:
 
     @property
     def is_due(self) -> bool:
-        """Return whether `advance` must be called now, before the next trading decision.
+        """Return whether it is time to start retraining, or to backtest retrained policies, before trading another bar.
 
-        With a live feed this is False while candidates are pending: `is_background_gate_due` covers that case.
+        With a live feed it is False while a retraining is pending, since that runs in the background and must not delay
+        a decision.
         """
         waits_for_background = self.settings.follow and self.state.recipe is not None
         return self.state.bars >= self.next_due() and not waits_for_background
 
     def is_background_gate_due(self) -> bool:
-        """Return whether, with a live feed, background training has ended and enough test bars have arrived."""
+        """Return whether policies retrained in the background of a live feed are ready for their out-of-sample test.
+
+        They are once the training process has ended and enough later bars have arrived to backtest them on.
+        """
         return self.settings.follow and self.background.has_ended() and self.state.bars >= self.next_due()
 
     def advance(self) -> None:
@@ -137,9 +141,10 @@ class RetrainingSchedule:
         return retraining.Job.from_journal(recipe, self.registry, self.history, parent)
 
     def _hold_gate(self, recipe: dict[str, Any]) -> None:
-        """Store the recipe's candidate policies as versions, and backtest each on the bars since it was trained.
+        """Store newly retrained policies in the registry, and backtest each on the bars that arrived after its data.
 
-        Of those that pass, the one with the highest return becomes the canary, unless there is a canary already.
+        `recipe` holds the dates and settings of the retraining. Of the policies that pass, the one with the highest
+        return goes on trial as the canary, unless there is a canary already.
         """
         candidates = self._collect_candidates(recipe)
         if not candidates:

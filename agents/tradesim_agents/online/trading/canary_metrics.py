@@ -55,7 +55,10 @@ def finish_time(accounts: Accounts, limits: Row) -> bool:
 
 @rule
 def _totals(accounts: Accounts, holder: int) -> tuple[float, float]:
-    """Return the log return and costs of the policy at index `holder` at this timestamp, summed over its accounts."""
+    """Return one policy's log return and trading costs at the current timestamp, each summed over its accounts.
+
+    `holder` is the policy's index among those deployed. Costs are fractions of equity.
+    """
     log_return = 0.0
     cost = 0.0
     for statuses in accounts.statuses:
@@ -94,7 +97,10 @@ def _averaged_volatility(average: float, bars: int, accounts: Accounts, holder: 
 
 @rule
 def _add_bar(policy: Row, log_return: float, cost: float, lead: float, stage_bars: int) -> None:
-    """Add one bar's log return, cost and `lead` (log return minus the production policy's) to a policy's metrics."""
+    """Add one bar's log return, cost and `lead` (log return minus the production policy's) to a policy's metrics.
+
+    `cost` is a fraction of equity. The metrics of recent performance decay exponentially over `stage_bars` bars.
+    """
     policy.bars += 1
     policy.log_return += log_return
     policy.peak = max(policy.peak, policy.log_return)

@@ -26,7 +26,10 @@ _FIELD_LETTERS = (*_PRICE_LETTERS, "v")
 
 @dataclass
 class Roles:
-    """What each column of a table holds, as far as the names show. The values later decide among the candidates."""
+    """Which columns of a table hold the time, the prices and other standard fields, judging by their names.
+
+    For the volume and the symbol it only lists candidates, which are later confirmed from the columns' values.
+    """
 
     assigned: dict[str, Column]  # by role, which is a standard column name. "time" is the time of day
     volume_candidates: list[Column]  # likeliest first
@@ -116,9 +119,10 @@ def _best_candidate(role: str, candidates: list[Column], report: ReadReport) -> 
 
 
 def _affixed_prices(unassigned: list[Column], has_plain_price: bool, report: ReadReport) -> dict[str, Column]:
-    """Return, by role, one set of prices whose names share a prefix or suffix, such as AAPL.Open or Close_BTC.
+    """Return the price columns whose names share a prefix or suffix, such as AAPL.Open, keyed by "open", "close" etc.
 
-    Of bid, ask and mid prices, the mid is chosen, or else the bid. Any other choice between sets raises an error.
+    Of bid, ask and mid prices, the mid is chosen, or else the bid. Any other choice between sets raises an error. A
+    close on its own counts as a set only if there is no full set, and no plainly named price (`has_plain_price`).
     """
     groups = _group_by_affix(unassigned)
     price_sets = {affix: group for affix, group in groups if all(role in group for role in PRICES)}
@@ -142,7 +146,10 @@ def _affixed_prices(unassigned: list[Column], has_plain_price: bool, report: Rea
 
 
 def _group_by_affix(columns: list[Column]) -> list[tuple[str, dict[str, Column]]]:
-    """Return each prefix and suffix around a field's name, such as "bid" in bidopen, with its columns by role."""
+    """Group price and volume columns by the prefix or suffix in their names, such as "bid" in bidopen and bidclose.
+
+    Return a pair for each group: that text, and the group's columns by standard name, such as "open".
+    """
     groups: dict[tuple[str, str], dict[str, Column]] = {}  # by prefix and suffix
     for column in columns:
         name = normalize_name(column.name)

@@ -1,4 +1,4 @@
-"""Reads one chunk of a feed, which is a few lines or a whole small file, with the stages that read any file."""
+"""Parses and checks one piece of a live feed, a few lines or a whole small file, as any file of bars would be."""
 
 import io
 from functools import partial
@@ -60,7 +60,8 @@ def _prepare(part: TableBars, settings: ReadSettings, report: ReadReport) -> pd.
 def _mark_final_zeros(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     """Return the bars with each symbol's trailing closes of 0 flagged as delistings, so that later checks keep them.
 
-    Unless the file or the user confirms a total loss, they are also flagged as doubtful, for `BarValidator` to decide.
+    Such a zero may also be a bad price. Unless the file or the user confirms a total loss, it gets a second flag that
+    leaves the decision to the feed's later checks.
     """
     is_final_zero = final_zeros(bars)
     if not is_final_zero.any():

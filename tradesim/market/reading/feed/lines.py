@@ -53,7 +53,11 @@ class _LineReport(ReadReport):
     rows: int = 0  # the number of lines below the header
 
     def number_rows(self, name: str, first_line: int | None, table_rows: int, rows: int) -> pd.RangeIndex:
-        """Return the row numbers for the next table, and learn from the first table where the header ends."""
+        """Return `rows` unused row numbers for a table just parsed, so that warnings can trace its rows to feed lines.
+
+        `table_rows` is the table's number of data lines. On the first call, all the lines before those are taken to be
+        the header, and are forgotten.
+        """
         if not self.rows:
             self.rows = table_rows
             self.lines = self.lines[-table_rows:]
@@ -64,7 +68,7 @@ class _LineReport(ReadReport):
         return f"line {self.lines[row % len(self.lines)].number}"
 
     def note_rows(self, message: str, rows: pd.DataFrame | pd.Series, marked: np.ndarray) -> None:
-        """Add a notice about the marked rows, leaving out those that an earlier chunk has reported on."""
+        """Add a warning about the `rows` where `marked` is true, except for lines parsed in an earlier batch."""
         is_new = rows.index.to_numpy() % len(self.lines) >= self.context_rows
         super().note_rows(message, rows, marked & is_new)
 
@@ -85,7 +89,10 @@ class _Context:
         self._by_symbol: dict[str, deque[Line]] = defaultdict(partial(deque, maxlen=CONTEXT_LINES_PER_SYMBOL))
 
     def lines(self) -> list[Line]:
-        """Return the lines to parse again, in their order in the feed."""
+        """Return the feed's remembered recent lines, oldest first.
+
+        They are parsed again ahead of each batch of new lines, so that every batch is read in the same way.
+        """
         return sorted(set(self._latest).union(*self._by_symbol.values()))
 
     def add(self, lines: list[Line]) -> None:
@@ -120,7 +127,7 @@ class LineReader:
         self._inferred_settings: dict[str, Any] = {}
 
     def read(self, texts: list[str]) -> list[TableBars]:
-        """Return the bars in these next whole lines. Malformed lines are skipped, and reported to `faults`."""
+        """Parse the next complete lines of a live feed, and return their bars. Skip malformed lines, with a warning."""
         lines = []
         for text in texts:
             self._line_count += 1
@@ -184,7 +191,10 @@ class LineReader:
         return self._read_or_bisect(complete) if complete else []
 
     def _read_or_bisect(self, lines: list[Line]) -> list[TableBars]:
-        """Return the bars in these lines. If the reader refuses them, halve them until the bad lines are found."""
+        """Return the bars in these lines, skipping and reporting any line that cannot be parsed.
+
+        If the lines fail to parse together, each half is tried in turn, until the bad lines are isolated.
+        """
         assert self._header is not None
         # The first bar is in the context before it is read. Parsed twice, its dividend or split would count as a copy.
         new_lines = set(lines)
@@ -214,7 +224,11 @@ class LineReader:
         return parts
 
     def _parse(self, lines: list[Line], context_rows: int) -> tuple[list[TableBars], _LineReport]:
-        """Read these lines as a file, and return its bars and the report on them."""
+        """Parse these lines as if they were a whole file, and return its tables of bars and the warnings about them.
+
+        The first `context_rows` lines below the header were parsed in an earlier batch, so they are not warned of
+        again.
+        """
         texts = [line.text for line in lines]
         text = f"[{','.join(texts)}]" if is_json_line(texts[0]) else "\n".join(texts) + "\n"
         report = _LineReport(
@@ -238,7 +252,7 @@ class LineReader:
         return text.count(self._separator) + 1
 
     def _cause(self, error: InputError, line: Line) -> str:
-        """Return the first sentence of the reader's error about one line, with that line's number in the feed."""
+        """Return why a line is being skipped: the first sentence of `error`, citing the line's number in the feed."""
         message = str(error).removeprefix(self.name).lstrip(": ")
         first_sentence = re.split(r"\. [A-Z]", message)[0].rstrip(".")
         return re.sub(r"line \d+", f"line {line.number}", first_sentence)
@@ -249,6 +263,9 @@ class LineReader:
 
 
 def _new_bars(bars: pd.DataFrame, report: _LineReport) -> pd.DataFrame:
-    """Return the bars from a batch's new lines, indexed by position among them, and not from re-parsed old lines."""
+    """Return only the bars that came from a feed's newly arrived lines, indexed from 0 at the first new line.
+
+    Each batch is parsed with `report.context_rows` earlier lines in front of it, whose bars are dropped here.
+    """
     bars = bars.set_axis(bars.index % report.rows - report.context_rows)
     return bars[bars.index >= 0]
