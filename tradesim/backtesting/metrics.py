@@ -75,7 +75,10 @@ def sortino(returns: np.ndarray) -> float | None:
 
 
 def cagr(growth: float, years: float) -> float | None:
-    """Return the compound annual rate at which equity grows by this factor, or None if it is too large for a float."""
+    """Return the compound annual growth rate, as a fraction, of equity that is multiplied by `growth` over `years`.
+
+    Return None if it is too large for a float.
+    """
     try:
         return math.pow(growth, 1 / years) - 1
     except OverflowError:
@@ -87,7 +90,9 @@ def curve_metrics(
 ) -> dict[str, Any]:
     """Return the metrics that depend only on an equity curve, such as its return, Sharpe ratio and drawdown.
 
-    `excess` is the equity net of the risk-free rate. If it is given, the Sharpe and Sortino ratios are measured on it.
+    With `fixed_size`, positions do not compound, so each bar's return is a fraction of the starting equity. `zone` is
+    the time zone of the reported dates. `excess` is the equity net of the risk-free rate. If it is given, the Sharpe
+    and Sortino ratios are measured on it.
     """
     bars_per_year = periods_per_year(times_ns)
     years = (int(times_ns[-1]) - int(times_ns[0])) / YEAR_NS

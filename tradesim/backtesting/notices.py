@@ -27,7 +27,7 @@ SAMPLED_DECISIONS = 1000  # the latest in each of those accounts
 
 
 def warn_of_problems(records: Sequence[Record]) -> None:
-    """Give a notice for each sign in a backtest's records that its settings or targets are not what the user meant."""
+    """Warn of problems in a backtest, such as ruin, orders too small to trade, or targets in the wrong unit."""
     has_impact = records[0].simulation.market.rules["impact"].any()
     for record in records:
         span = record.span
@@ -64,7 +64,8 @@ def _warn_of_large_orders(leg: LegRecord) -> None:
 def _warn_of_targets(record: Record) -> None:
     """Warn of likely mistakes in a single-symbol account's target positions.
 
-    These are targets so large that they probably count units, shorts in a cash account, and orders too small to trade.
+    These are targets so large that they are probably share counts and not multiples of equity, shorts in a cash
+    account, and orders too small to trade.
     """
     settings = record.simulation.settings
     name = record.simulation.panel.symbols[record.symbol]
@@ -91,7 +92,10 @@ def _minimum_order_limits(rules: Any) -> list[str]:
 
 
 def _has_fee_limit(rules: Any) -> Any:
-    """Return whether a flat fee imposes a minimum order size. `rules` is one symbol's record, or an array of them."""
+    """Return whether a symbol has a fixed or minimum fee, so that orders too small to be worth it are skipped.
+
+    That does not apply if targets are given in units. `rules` is one symbol's record, or an array of them.
+    """
     return (rules["groups"] & Group.FLAT_FEES != 0) & (rules["sized_in_units"] == 0)
 
 

@@ -1,4 +1,4 @@
-"""The ways to run a backtest: with an actor, with given decisions, or with several actors in turn."""
+"""The ways to run a backtest: with one strategy, with targets given in advance, or with several policies in turn."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,22 +16,31 @@ Turn = tuple[Period, Simulation, Sequence[Actor]]
 
 
 def run_backtest(simulation: Simulation, usable: dict[int, range], actor: Actor) -> list[Record]:
-    """Run an actor over these rows of each symbol, and return a record for each account."""
+    """Backtest a strategy (`actor`), and return a record of the equity, decisions and fills of each account.
+
+    `usable` maps each symbol's index to the rows to trade. Each symbol has its own account, except in a portfolio.
+    """
     return [run_actor(span, actor) for span in account_spans(simulation, usable)]
 
 
 def run_actor(span: AccountSpan, actor: Actor) -> Record:
-    """Run an actor over one account's bars, starting from cash, and return the record."""
+    """Backtest a strategy (`actor`) on one account's bars from a flat start, and return its equity and fills."""
     return new_episode(span).run(actor).finish()
 
 
 def follow(span: AccountSpan, decisions: np.ndarray) -> Record:
-    """Carry out `decisions[step]` as if made at the close of each of an account's bars, and return the record."""
+    """Backtest target positions given in advance on one account's bars, and return the record of equity and fills.
+
+    `decisions[i]` is treated as if it had been chosen at the close of bar `i` of `span`.
+    """
     return new_episode(span).follow(decisions).finish()
 
 
 def replay(record: Record, decisions: np.ndarray, simulation: Simulation | None = None) -> Record:
-    """Return a new record from backtesting `decisions` over the bars of `record`, optionally in another simulation."""
+    """Rerun the backtest in `record` with the target positions `decisions`, and return the new record.
+
+    It covers the same bars. Pass `simulation` to trade them under other settings, such as higher fees.
+    """
     return follow(record.span.under(simulation or record.simulation), decisions)
 
 
@@ -45,9 +54,10 @@ def replay_equity(record: Record, decisions: np.ndarray, simulation: Simulation,
 
 
 def decide(span: AccountSpan, actor: Actor, due: np.ndarray | None = None) -> tuple[Record, np.ndarray]:
-    """Backtest an actor, and return the record and the target that it chooses at the last close, for the next bar.
+    """Backtest a strategy (`actor`), and return its record of equity and fills, and its target for the next bar.
 
-    `due` is a boolean mask of the bars at which a portfolio rebalances, which overrides the schedule in the settings.
+    That target is chosen at the last close. `due` is a boolean mask of the bars at which a portfolio rebalances, which
+    overrides the schedule in the settings.
     """
     episode = new_episode(span, due=due)
     decision = episode.decide(actor)
@@ -57,9 +67,10 @@ def decide(span: AccountSpan, actor: Actor, due: np.ndarray | None = None) -> tu
 def run_in_turns(usable: dict[int, range], turns: Iterable[Turn]) -> list[list[Record]]:
     """Run continuous backtests whose policy changes from period to period, and return each backtest's records.
 
-    Each turn is a period, its simulation, and one actor for each backtest (for example, one per seed). A new actor
-    inherits the open position, and pays the costs of changing it. The turns must cover the `usable` rows in order. They
-    are consumed one at a time, so a generator need not keep every simulation in memory.
+    Each turn is a period, its simulation, and one policy for each backtest (for example, one per seed). A new policy
+    inherits the open position, and pays the costs of changing it. `usable` maps each symbol's index to the rows to
+    trade, which the turns must cover in order. They are consumed one at a time, so a generator need not keep every
+    simulation in memory.
     """
     backtests: list[list[Episode]] = []
     for period, simulation, actors in turns:

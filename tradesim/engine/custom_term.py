@@ -1,4 +1,7 @@
-"""Calls the user's `reward_fn` from inside a kernel. `custom_reward.py` prepares the function for that."""
+"""Calls the user's reward function, `reward_fn`, from inside the simulator's compiled step.
+
+`custom_reward.py` prepares the function for that.
+"""
 
 import math
 from typing import Any, NamedTuple

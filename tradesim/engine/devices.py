@@ -109,7 +109,10 @@ def disagreement(
 
 
 def _first_differing_buffer(on_cpu: Batch, on_device: Batch) -> str | None:
-    """Return the name of the first buffer that differs between two batches by more than rounding, or None."""
+    """Compare two batches of envs, and return the name of the first state or output array that differs, or None.
+
+    Differences as small as rounding errors are ignored.
+    """
     expected = on_cpu.state._asdict() | on_cpu.out._asdict()
     found = on_device.state._asdict() | on_device.out._asdict()
     for name, tolerance in _TOLERANCES.items():

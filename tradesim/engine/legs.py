@@ -19,7 +19,10 @@ def flat_position() -> Position:
 
 @rule
 def with_segment(held: Position, start_equity: float, bars_held: float) -> Position:
-    """Return a copy of the position with a new starting equity and bar count for its current trade."""
+    """Return a copy of the position `held`, with the starting point of its current trade replaced.
+
+    `start_equity` is the equity from which the trade's return is measured, and `bars_held` is its age in bars.
+    """
     return Position(held.target, held.units, start_equity, bars_held, held.entry_price, held.best_price, held.entry_atr)
 
 
@@ -44,7 +47,7 @@ def with_unfilled(fill: Fill, unfilled: float) -> Fill:
 
 @rule
 def with_reason(fill: Fill, reason: Reason) -> Fill:
-    """Return the fill with another reason."""
+    """Return a copy of the fill with its `reason`, such as a policy's order or a stop-loss, replaced."""
     _, units, price, quote, fee, slippage, units_after, after_open, unfilled = fill
     return Fill(reason, units, price, quote, fee, slippage, units_after, after_open, unfilled)
 
@@ -57,9 +60,9 @@ def no_transaction(unfilled: float) -> Transaction:
 
 @rule
 def keeps_segment(reason: Any) -> Any:
-    """Return whether a fill with this reason continues the current trade: a dividend, a futures roll or a resize.
+    """Return whether a fill with this reason leaves the current trade open, so that its reward is not yet scored.
 
-    `reason` may also be an array.
+    That is so for a dividend, a futures roll or a resize. `reason` may also be an array.
     """
     return (reason > Reason.ORDER) & (reason <= Reason.RESIZE)
 

@@ -38,7 +38,10 @@ def segment_return(now: Snapshot) -> float:
 
 @rule
 def segment_age(now: Snapshot) -> float:
-    """Return how long the current position has been held, scaled to [0, 1): 0.5 means `HALF_AGE_BARS` bars."""
+    """Return how long the current position has been held, as an observation feature in [0, 1).
+
+    It is bars / (bars + `HALF_AGE_BARS`).
+    """
     return now.position.bars_held / (now.position.bars_held + HALF_AGE_BARS)
 
 
@@ -109,7 +112,10 @@ def observe(variant: Variant, market: Market, row: int, now: Snapshot, out: Arra
 
 @rule
 def observe_account(variant: Variant, now: Snapshot, out: Array, start: int) -> int:
-    """Write the account's features into `out` from `start` on, and return the index after the last one."""
+    """Write account features, such as position and drawdown, into the observation `out` from index `start` on.
+
+    `variant` says which features are included. Return the index after the last one written.
+    """
     stop = start
     for bit, value in enumerate(_account_values(variant.features, now)):
         if variant.features >> bit & 1:
@@ -131,5 +137,5 @@ def is_action(market: Market, rules: Rules, action: float) -> bool:
 
 @rule
 def decode(market: Market, rules: Rules, action: float) -> float:
-    """Return the target position for a valid action: the action itself if continuous, or else the one it indexes."""
+    """Return the target position for a valid action: a continuous action itself, or `market.positions[action]`."""
     return action if rules.continuous else market.positions[index(int(action))]

@@ -165,7 +165,7 @@ class Market(NamedTuple):
 
 
 class Account(NamedTuple):
-    """An account's money at a close, in the quote currency."""
+    """An account's cash and equity at a bar's close, in the quote currency, with its drawdown and return statistics."""
 
     cash: float
     equity: float
@@ -188,7 +188,7 @@ class Position(NamedTuple):
 
 
 class Reason(IntEnum):
-    """Why an order or a fill happened."""
+    """Why an order or a fill happened: the policy's decision, a dividend or roll, or a forced exit such as a stop."""
 
     NONE = 0
     ORDER = 1  # the policy's decision, which ends one segment and starts the next
@@ -224,7 +224,10 @@ class Order(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """An order's execution report: units, price and costs. It has no account state, so a broker can supply it."""
+    """An order's execution report: the units traded, their price, and the costs.
+
+    It holds nothing about the account's cash or equity, so a real broker's report could take a simulated one's place.
+    """
 
     reason: Reason
     units: float  # bought, or sold when negative
@@ -238,7 +241,7 @@ class Fill(NamedTuple):
 
 
 class Transaction(NamedTuple):
-    """A fill, with what it did to the account. Its fill's reason is NONE if nothing was traded."""
+    """A fill, with the position before it and the cash after it. The fill's reason is NONE if nothing was traded."""
 
     fill: Fill
     target: float  # the position's target afterwards

@@ -1,4 +1,7 @@
-"""Chooses a market's kernel compile options: basic, with optional trading rules, or with broker rules as well."""
+"""Chooses which trading rules are compiled into the simulator's Numba kernels, so that unused ones cost no time.
+
+There are three levels: no optional rules, rules such as stops, or those plus broker rules such as limit orders.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Passes actions and results between a vector env's caller and its batch's buffers, as torch tensors."""
+"""Passes actions into a vector env's arrays, and its observations and rewards out, as torch tensors."""
 
 from typing import Any
 
@@ -53,5 +53,5 @@ class TorchAdapter(NumpyAdapter):
 
 
 def as_tensor(device: Any, array: Array) -> torch.Tensor:
-    """Return a torch tensor that shares memory with an array which `device.put` returned."""
+    """Return a torch tensor that shares memory with `array`: a NumPy array, or a GPU array that `device` allocated."""
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else device.tensor_of(array)

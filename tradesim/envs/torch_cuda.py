@@ -38,7 +38,7 @@ class TorchCuda(cuda.Cuda):
         return view
 
     def tensor_of(self, array: Array) -> torch.Tensor:
-        """Return the torch tensor that owns the memory of an array which `put` returned."""
+        """Return the torch tensor that owns the memory of `array`, a GPU array that this device allocated."""
         return self._tensors[id(array)]
 
     def get(self, array: Array) -> np.ndarray:

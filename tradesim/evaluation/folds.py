@@ -24,11 +24,13 @@ class FoldPolicies(NamedTuple):
 def backtest_folds(
     simulation_for: Callable[[Any], Simulation], usable: dict[int, range], folds: Sequence[FoldPolicies]
 ) -> Comparison:
-    """Backtest the folds' policies one after another as one continuous account per seed, and return a `Comparison`.
+    """Backtest a walk-forward's policies, fold after fold, as one continuous account per seed, and return the results.
 
     Each fold's policy inherits the open position, and pays the costs of changing it. If the policies have a return
-    forecast, trading that forecast alone is backtested too, as a baseline. `simulation_for(policy)` gives the
-    simulation with that policy's feature scaling.
+    forecast, trading that forecast alone is backtested too, as a baseline.
+
+    `simulation_for(policy)` gives the simulation with that policy's feature scaling. `usable` maps each symbol's index
+    to the rows to trade.
     """
     seed_count = len(folds[0].policies)
 

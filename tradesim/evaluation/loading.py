@@ -34,7 +34,10 @@ class ForeignOnnxFile(InputError):
         self.graph = graph
 
     def policy(self, panel: Panel, settings: MarketSettings) -> Policy:
-        """Return the file as a policy that observes what an env would, with these bars and settings."""
+        """Return a policy that runs this ONNX graph on the observations of an env with these bars and settings.
+
+        Raise InputError if the graph's inputs do not fit those observations.
+        """
         policy = Policy(OnnxModel(self.graph), layout_for(panel, settings), settings.market(), "onnx")
         try:
             policy.network  # noqa: B018 (building it checks the graph)
@@ -53,9 +56,10 @@ def load_policy(path: str | PathLike[str]) -> Policy:
 
 
 def read_policy(path: Path) -> Policy:
-    """Read a policy from a safetensors or ONNX file.
+    """Read a policy from a safetensors or ONNX file, exactly as it was stored.
 
-    Unlike `load_policy`, this does not add the dates of later paper-trading tests to the policy's `seen` periods.
+    Its `seen` periods, the dates that are not out of sample for it, omit any paper-trading tests since it was saved.
+    `load_policy` adds those.
     """
     if path.suffix in TABLE_SUFFIXES:
         raise InputError(f"{path} is a table, not a policy. Put its targets in a column of the bars: column:NAME.")

@@ -64,14 +64,21 @@ def resample(
 
 
 def _rows_by_zone(bars: pd.DataFrame, timezone: str | None) -> dict[str, np.ndarray]:
-    """Return a mask of the rows in each time zone. Rows without a zone are in none of them."""
+    """Return a dict from each time zone's name to a mask of the bars whose symbol is in that zone.
+
+    `timezone`, if given, overrides every symbol's own zone. Symbols without a zone are in no mask.
+    """
     symbol_zones = [timezone or zone for zone in zones_of(bars)]
     codes = symbol_codes(bars)
     return {zone: np.array([each == zone for each in symbol_zones])[codes] for zone in set(symbol_zones) if zone}
 
 
 def _aggregate(bars: pd.DataFrame, first_rows: np.ndarray) -> pd.DataFrame:
-    """Merge each run of rows into one bar. A column with no rule of its own, such as the close, takes the last row."""
+    """Return one bar for each group of consecutive rows, where `first_rows` gives the start of each group.
+
+    It has the first open, the highest high, the lowest low, and the sums of volume, dividends and funding. Other
+    columns, such as the close, come from the group's last row.
+    """
     merged = {
         "open": bars["open"].to_numpy()[first_rows],
         "high": np.maximum.reduceat(bars["high"].to_numpy(), first_rows),
@@ -120,7 +127,10 @@ def _check_not_finer(length_ns: int, every: str, longest_bucket_ns: int) -> None
 
 
 def _check_aligned(times: np.ndarray, length_ns: int, sessions: Sessions) -> None:
-    """Refuse bars that mostly straddle the session's open, or the end of one of its breaks."""
+    """Raise InputError if most bars are out of step with the session's open, or with the end of one of its breaks.
+
+    Hourly bars that start on the hour are, for a 09:30 open. Resampled bars would then be stamped before their prices.
+    """
     straddles = pd.Series((times - sessions.resumed) % length_ns > 0)
     shares = straddles.groupby(sessions.resumed - sessions.opens).mean()
     if (shares > 0.5).any():

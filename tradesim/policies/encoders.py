@@ -32,7 +32,10 @@ class Gru(NamedTuple):
         return self.weight_hh, self.bias_hh
 
     def prepend_to(self, trunk: Trunk) -> Trunk:
-        """Return the trunk with this GRU before its layers. Raise ValueError if their sizes do not match."""
+        """Return a copy of `trunk`, a policy's packed MLP, that runs this GRU first and feeds its state to the MLP.
+
+        Raise ValueError unless the MLP's input size is that of the hidden state plus the observation.
+        """
         inputs = trunk.sizes[0] - self.width
         gates = GRU_GATES * self.width
         if [part.shape for part in self] != [(gates, inputs), (gates,), (gates, self.width), (gates,)]:
@@ -46,7 +49,10 @@ class Gru(NamedTuple):
 
 
 class CustomEncoder:
-    """The user's network as an ONNX graph, from one row of `inputs` values to one row of `width` values."""
+    """The user's own network, as an ONNX graph that encodes one observation as extra inputs for the policy's MLP.
+
+    The observation has `inputs` values, and its encoding has `width`.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -56,11 +62,14 @@ class CustomEncoder:
         self._callback = Callback(self._encode, self.inputs, self.width)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Graph]]:
-        """Pickle only the graph, since a callback's address means nothing in another process."""
+        """Pickle only the ONNX graph, since compiled code calls it by an address that is local to this process."""
         return type(self), (self.graph,)
 
     def prepend_to(self, trunk: Trunk) -> Trunk:
-        """Return the trunk with this encoder before its layers. Raise ValueError if their sizes do not match."""
+        """Return a copy of `trunk`, a policy's packed MLP, that runs this encoder first and feeds the MLP its output.
+
+        Raise ValueError unless the MLP's input size is that of the encoding plus the observation.
+        """
         if trunk.sizes[0] != self.width + self.inputs:
             raise ValueError("its custom network does not fit its features")
         return trunk._replace(kind=TrunkKind.CUSTOM.value, memory_size=self.width, callback=self._callback.address)

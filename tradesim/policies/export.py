@@ -118,7 +118,7 @@ def _preprocess(layout: Layout, observation: Node) -> Node:
 
 
 def _forecast(forecast: Forecast, scaled: Node) -> Node:
-    """Return the forecast for each scaled observation, with a last axis of size 1."""
+    """Return the ONNX node that computes the return forecast from `scaled` observations, with a last axis of size 1."""
     terms = forecast.terms
     if not terms.size:
         return 0 * scaled[[0]]
@@ -153,7 +153,10 @@ def _scores(model: LayeredModel, rows: Node) -> Node:
 
 
 def _encode(encoder: CustomEncoder, rows: Node) -> Node:
-    """Run the user's network on each row in turn. Its graph was traced on one row, and may have that size built in."""
+    """Return the ONNX node that applies the user's encoder network to each observation in `rows`, one at a time.
+
+    The encoder was traced on a batch of one, and may have that size built in.
+    """
     body = onnx.compose.add_prefix(onnx.load_from_string(encoder.graph.content), "own/").graph
     for port, width in ((body.input[0], encoder.inputs), (body.output[0], encoder.width)):
         port.CopyFrom(helper.make_tensor_value_info(port.name, TensorProto.FLOAT, [1, width]))
@@ -162,7 +165,10 @@ def _encode(encoder: CustomEncoder, rows: Node) -> Node:
 
 
 def _best_action(head: Head, scores: Any, position: Any, forecast: Any) -> Node:
-    """Return the index of the action that a discrete head chooses, for each row of scores."""
+    """Return the ONNX node that picks the index of the best discrete action from the network's `scores`.
+
+    First `head` may add a bonus for keeping the current `position`, and scores from trading the return `forecast`.
+    """
     targets = head.positions.astype(np.float64)
     if head.kind == HeadKind.DISCRETE_FLAT:
         scores = 0 * scores + np.eye(len(targets))[head.flat_action]
@@ -177,7 +183,7 @@ def _best_action(head: Head, scores: Any, position: Any, forecast: Any) -> Node:
 
 
 def _describe(ports: _Ports) -> list[onnx.ValueInfoProto]:
-    """Return ONNX's descriptions of these inputs or outputs."""
+    """Return the name, element type and shape of each of these graph inputs or outputs, as ONNX declares them."""
     return [helper.make_tensor_value_info(name, port.element_type, port.shape) for name, port in ports.items()]
 
 
@@ -194,7 +200,7 @@ def _metadata(policy: Policy) -> dict[str, str]:
 
 
 def _with_seen_dates(content: bytes, policy: Policy) -> bytes:
-    """Return the ONNX file `content`, with its metadata's training and selection dates updated from `policy.seen`."""
+    """Return the ONNX file `content`, with its metadata listing the dates that `policy` was trained or selected on."""
     model = onnx.load_from_string(content)
     for entry in model.metadata_props:
         if entry.key == METADATA_KEY:

@@ -38,7 +38,7 @@ class OnnxModel:
     _callbacks: list[Callback] = field(default_factory=list, repr=False)  # kept alive for the networks that call them
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the graph, since a callback's address means nothing in another process."""
+        """Pickle only the ONNX graph, since compiled code calls it by an address that is local to this process."""
         return OnnxModel, (self.graph,)
 
     @property
@@ -52,7 +52,10 @@ class OnnxModel:
         return len(self.graph.inputs) > 1
 
     def network(self, layout: Layout, settings: MarketSettings) -> Network:
-        """Return a network that calls the graph. Raise ValueError if the graph does not fit these observations."""
+        """Return a `Network` through which compiled backtests call back into Python to run the ONNX graph.
+
+        Raise ValueError if the graph's inputs do not fit the observations in `layout`.
+        """
         size = len(layout.observed)
         memory_size = self._check_inputs(layout)
 
@@ -89,7 +92,10 @@ class OnnxModel:
         return memory_size
 
     def _try_on_zeros(self, size: int, memory_size: int) -> None:
-        """Run the graph once, and raise ValueError if it fails or does not return its next memory."""
+        """Test the ONNX graph on an all-zero observation of `size` values, and raise ValueError if it fails.
+
+        A recurrent graph (`memory_size` > 0) must also return its next hidden state as its second output.
+        """
         inputs = [np.zeros((1, width), np.float32) for width in (size, memory_size) if width]
         outputs = self.graph(*inputs)
         if memory_size and (len(outputs) < 2 or outputs[1].shape != (1, memory_size)):
@@ -114,12 +120,12 @@ class OnnxModel:
         return toward
 
     def parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """Return the model's arrays and its JSON description, for storing."""
+        """Return what a policy file stores of this model: the ONNX graph as a named byte array, and an empty dict."""
         return self.graph.parts(), {}
 
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
-        """Return the model that `parts` stored."""
+        """Rebuild the model from the ONNX graph's bytes, which a policy file stores in `arrays`."""
         return cls(Graph.from_parts(arrays))
 
 

@@ -35,9 +35,10 @@ class Model(Protocol):
         """Return whether the model carries a memory from one bar to the next."""
 
     def network(self, layout: Layout, settings: MarketSettings) -> Network:
-        """Return the model in the form that kernels run.
+        """Return the model as a `Network`, the flat arrays from which the compiled forward pass computes an action.
 
-        Raise ValueError unless it fits these observations and actions, since the forward pass checks no bounds.
+        Raise ValueError unless it fits the observations in `layout` and the actions in `settings`, since the forward
+        pass checks no bounds.
         """
 
     def interpolate(self, toward: Self, share: float) -> Self:
@@ -48,7 +49,7 @@ class Model(Protocol):
 
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
-        """Return the model that `parts` stored."""
+        """Rebuild a model from the named arrays and the JSON description that were saved in a policy file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,10 @@ class LayeredModel:
         return isinstance(self.encoder, Gru)
 
     def network(self, layout: Layout, settings: MarketSettings) -> Network:
-        """Return the model in the form that kernels run. Raise ValueError if it does not fit the layout or actions."""
+        """Return the model as a `Network`, the flat arrays from which the compiled forward pass computes an action.
+
+        Raise ValueError if it does not fit the observations in `layout` or the actions in `settings`.
+        """
         trunk = self._trunk(layout, settings)
         head = self._head(_plain_head(layout, settings), layout.forecast)
         if layout.portfolio and self.remembers:
@@ -91,7 +95,10 @@ class LayeredModel:
         return self.encoder.prepend_to(trunk) if self.encoder else trunk
 
     def _head(self, plain: Head, forecast: Forecast | None) -> Head:
-        """Return the `Head` that turns this model's outputs into actions, by customising the default head `plain`."""
+        """Return the parameters that turn this network's outputs into an action, such as a no-trade band's width.
+
+        Each subclass starts from `plain`, which maps the outputs directly to actions.
+        """
         raise NotImplementedError
 
     def interpolate(self, toward: Self, share: float) -> Self:
@@ -118,7 +125,10 @@ class LayeredModel:
 
     @classmethod
     def from_parts(cls, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Self:
-        """Return the model that `parts` stored. Raise KeyError or ValueError if it is incomplete or unsupported."""
+        """Rebuild a model from the weight arrays and the JSON description that were saved in a policy file.
+
+        Raise KeyError if an entry is missing, or ValueError if the activation is not ReLU.
+        """
         if description["activation"] != "relu":
             raise ValueError(f"its activation is {description['activation']!r}, and this tradesim runs only 'relu'")
         layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(description["layers"])]
@@ -140,9 +150,10 @@ class Perceptron(LayeredModel):
     rule_weight: float = 0.0  # multiplies the band rule's scores; with continuous actions, it only switches the rule on
 
     def _head(self, plain: Head, forecast: Forecast | None) -> Head:
-        """Return the default head `plain`, extended with this model's `hold_bias` and `rule_weight`.
+        """Return the parameters that turn this network's outputs into an action, starting from the defaults in `plain`.
 
-        With a nonzero `rule_weight`, the head also follows the return forecast through a no-trade band.
+        They add a bonus for keeping the current position (`hold_bias`). With a nonzero `rule_weight`, they also add a
+        rule that trades the return `forecast` through a no-trade band.
         """
         head = plain._replace(hold_bias=float(self.hold_bias), rule_weight=float(self.rule_weight))
         if not self.rule_weight:
@@ -161,7 +172,11 @@ class Perceptron(LayeredModel):
 
 @dataclass(frozen=True, eq=False)
 class BandedPerceptron(LayeredModel):
-    """An MLP whose one output, plus `signal_gain` times the forecast, is the centre of a no-trade band."""
+    """An MLP that gives an ideal position, toward which the policy trades only when it is over `half_width` away.
+
+    The ideal position, the centre of this no-trade band, is the MLP's one output plus `signal_gain` times the return
+    forecast.
+    """
 
     kind: ClassVar[str] = "banded"
     head_parameters: ClassVar[dict[str, str]] = {"signal_gain": "lean", "half_width": "width"}
@@ -169,7 +184,10 @@ class BandedPerceptron(LayeredModel):
     half_width: float
 
     def _head(self, plain: Head, forecast: Forecast | None) -> Head:
-        """Return a head that trades through the no-trade band. Raise ValueError unless actions are continuous."""
+        """Return `plain`, the default mapping from network outputs to actions, with this model's no-trade band added.
+
+        Raise ValueError unless actions are continuous, or if the model needs a return `forecast` and it is None.
+        """
         if plain.kind != HeadKind.CONTINUOUS or self.half_width < 0:
             raise ValueError("its band does not fit its actions")
         if self.signal_gain:
@@ -182,9 +200,10 @@ KINDS: dict[str, type[Model]] = {model.kind: model for model in (Perceptron, Ban
 
 
 def band_rule(layout: Layout, settings: MarketSettings, hidden: Sequence[int] = ()) -> Perceptron | BandedPerceptron:
-    """Return a model with all-zero layers, which trades `layout.forecast` through a no-trade band and nothing else.
+    """Return an untrained model that trades the return forecast in `layout` through a no-trade band.
 
-    If the forecast has no signal, the model holds whichever of `positions` is nearest to flat.
+    Its layers, of the widths `hidden`, are all zeros, so they add nothing to that rule. If the forecast has no signal,
+    the model holds whichever of `settings.positions` is nearest to flat.
     """
     sizes = _layer_sizes(layout, settings, hidden)
     layers = [
@@ -221,7 +240,7 @@ def _plain_head(layout: Layout, settings: MarketSettings) -> Head:
 
 
 def _required(forecast: Forecast | None) -> Forecast:
-    """Return the forecast that a model follows. Raise ValueError if its policy has none."""
+    """Return `forecast` unchanged, or raise ValueError if it is None, for a model that needs a return forecast."""
     if forecast is None:
         raise ValueError("it follows a forecast, and has none")
     return forecast

@@ -57,7 +57,7 @@ class Report:
                 object.__setattr__(self, name, None)
 
     def on_local_clock(self) -> "Report":
-        """Return the report with every timestamp converted to its time zone."""
+        """Return the report with its UTC timestamps converted to the time zone `self.zone`, if one is set."""
         if self.zone is None:
             return self
         zone = find_zone(self.zone)

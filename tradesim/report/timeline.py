@@ -1,4 +1,4 @@
-"""The chart of paper trading's history: which policy held how much of the capital, and when that changed."""
+"""The chart of how a paper-trading account's capital was divided among policies, and when that changed."""
 
 from itertools import cycle
 
@@ -30,7 +30,10 @@ EVENT_MARKERS = {"promotion": (GREEN, "triangle-up"), "rollback": (RED, "triangl
 
 
 def timeline(report: Report) -> list[Chart]:
-    """Return the chart of each policy's share of the capital over time, with promotions and rollbacks marked."""
+    """Return the chart of each policy's share of a paper-trading account over time, or [] if the report has none.
+
+    Promotions and rollbacks of policies are marked on it.
+    """
     traces = []
     if report.allocation is not None:
         traces += _share_areas(report.allocation, report.equity)
@@ -44,7 +47,10 @@ def timeline(report: Report) -> list[Chart]:
 
 
 def _event_markers(events: pd.DataFrame) -> list[Json]:
-    """Return a trace of markers for each kind of event, with its reason as the tooltip."""
+    """Return a Plotly trace of markers for each kind of paper-trading event, such as a policy's promotion or rollback.
+
+    Each marker's tooltip gives the policy's version and the reason.
+    """
     traces = []
     for kind, of_kind in events.groupby("kind", sort=False, observed=True):
         colour, shape = EVENT_MARKERS.get(str(kind), (GREY, "circle"))
@@ -58,7 +64,7 @@ def _event_markers(events: pd.DataFrame) -> list[Json]:
 
 
 def _share_areas(allocation: pd.DataFrame, equity: pd.Series | None) -> list[Json]:
-    """Return a stacked-area trace of each policy's share of the capital, extended to the end of the equity curve."""
+    """Return stacked Plotly areas of each policy's share of a paper-trading account, up to the end of `equity`."""
     table = allocation.astype({"holder": str})
     holders = table["holder"].unique()
     shares = table.pivot_table("share", "timestamp", "holder", "last")[holders].ffill().fillna(0)

@@ -117,7 +117,10 @@ class Bootstrap:
         return float(max(by_student_t, by_share_of_draws))
 
     def detectable_sharpe(self, level: float, power: float) -> float:
-        """Return the true Sharpe ratio that this test detects at the significance `level`, with probability `power`."""
+        """Return the smallest true per-bar Sharpe ratio that a backtest of this length can reliably tell from zero.
+
+        A one-sided t-test on the bootstrap's blocks, at the significance `level`, detects it with probability `power`.
+        """
         from scipy.special import nctdtrinc, stdtrit
 
         critical = stdtrit(self.blocks - 1, 1 - level)

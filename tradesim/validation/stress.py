@@ -38,7 +38,7 @@ COST_SETTINGS = (
 
 
 def delayed(targets: np.ndarray, bars: int = 1) -> np.ndarray:
-    """Return the targets moved so many bars later. The account stays flat until the first of them."""
+    """Return the target positions shifted `bars` bars later, with zeros (a flat position) filling the start."""
     if bars == 0:
         return targets
     return np.concatenate([np.zeros_like(targets[:bars]), targets[:-bars]])
@@ -84,9 +84,9 @@ class Stress:
         self._seeds = seeds
 
     def growth(self, simulation: Simulation, delay_bars: int = 0, excess: bool = False) -> float:
-        """Return the log return of the same decisions in this market, as the interquartile mean over the seeds.
+        """Return the total log return of the recorded decisions, replayed in `simulation` and `delay_bars` bars late.
 
-        With `excess`, it is the return over the risk-free rate.
+        It is the interquartile mean over the seeds. With `excess`, it is the return over the risk-free rate.
         """
 
         def final_equity(record: Record) -> float:

@@ -29,8 +29,8 @@ TIMING_ADVICE = (
 def assess(seeds: Sequence[Sequence[Record]], seen: Sequence[Period] = ()) -> dict[str, Any]:
     """Return a dict with the verdict ("edge", "no-edge" or "inconclusive") on a policy, its reasons and its tests.
 
-    `seeds` holds each seed's backtest records, one for each account. `seen` lists training periods that those records
-    do not already know of.
+    `seeds` holds each seed's backtest records, one for each account. `seen` lists any further periods that the policy
+    was trained on, besides those noted in the records. A profit on such a period is never an edge.
     """
     backtests = Backtests(seeds)
     is_flat = all(np.ptp(record.excess) == 0 for record in backtests.records)
@@ -81,7 +81,11 @@ def describe_buy_and_hold(records: Sequence[Record]) -> list[str]:
 
 
 def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, str]:
-    """Return the verdict and its one-line summary from the statistical tests alone, before the checks for artefacts."""
+    """Return "edge", "no-edge" or "inconclusive", and a one-line summary, from tests of net return, alpha and timing.
+
+    A profit on the `seen` periods, which the policy was trained on, is inconclusive. Flawed data and unrealistic fills
+    are not checked here.
+    """
     net_return, alpha, timing = backtests.evidence
     if all(record.is_constant for record in backtests.records):
         return "no-edge", "No edge: the policy never changes its position."
@@ -105,7 +109,10 @@ def _by_statistics(backtests: Backtests, seen: Sequence[Period]) -> tuple[str, s
 
 
 def _describe(backtests: Backtests) -> list[str]:
-    """Return a sentence on each of the tests of net return, alpha and timing, with advice if only timing fails."""
+    """Return a sentence on each significance test: of the net return, the alpha over the market, and timing.
+
+    Timing is the gain over keeping the policy's own average holdings. Advice is added if only that test fails.
+    """
     evidence = backtests.evidence
     net_return, alpha, timing = evidence
     over_cash = " over the risk-free rate" if backtests.records[0].span.earns_interest else ""
@@ -121,7 +128,11 @@ def _describe(backtests: Backtests) -> list[str]:
 
 
 def _describe_test(test: Test) -> str:
-    """Return the end of a sentence that gives a test's estimate, interval and p-value, rounded to suit the interval."""
+    """Return a significance test in words, to follow a phrase such as "The net return is".
+
+    The text gives the estimate in basis points a bar, its 95% interval, whether it passes, and its p-value. A narrower
+    interval gets more decimals.
+    """
     low, high = test["interval_bps"]
     digits = min(max(1 - math.floor(math.log10(max(high - low, 1e-6))), 2), 5)
     value, low, high = (f"{figure:+z.{digits}f}" for figure in (test["bps"], low, high))

@@ -30,7 +30,7 @@ def _format_return(value: float | None) -> str:
 
 
 def _test_row(name: str, metrics: dict[str, Any]) -> list[str]:
-    """Return the cells of one policy's row in the table of test results, in the order of `TEST_HEADER`."""
+    """Return one policy's table row: name, return, 95% interval, Sharpe ratio, P(Sharpe > 0), drawdown and turnover."""
     interval = metrics["return_interval"]
     return [
         name,
@@ -44,7 +44,7 @@ def _test_row(name: str, metrics: dict[str, Any]) -> list[str]:
 
 
 def _show_test(result: framework.Result) -> None:
-    """Print a study's verdict, its test results beside the baselines', and its stress tests."""
+    """Print a walk-forward's or a sweep's verdict, out-of-sample results beside the baselines', and stress tests."""
     from tradesim.validation import describe_stress
 
     tables.verdict(result)
@@ -65,7 +65,7 @@ def _show_test(result: framework.Result) -> None:
 
 
 def _show_sweep(result: framework.Result) -> None:
-    """Print a sweep's winning trial, how much of its score may be luck, and then its test."""
+    """Print a sweep's best settings, their deflated Sharpe ratio and overfitting risk, and their test results."""
     best = result["best"]
     values = ", ".join(
         f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"

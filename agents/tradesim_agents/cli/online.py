@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _show_summary(result: framework.Result) -> None:
-    """Print the closing summary: the metrics, the verdict, and who holds the capital."""
+    """Print paper trading's closing summary to stderr: metrics, verdict, and the policies that hold the capital."""
     with redirect_stdout(sys.stderr):  # stdout holds decisions and nothing else
         if result["bars"]:
             tables.say(f"{result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
@@ -30,7 +30,7 @@ def _show_summary(result: framework.Result) -> None:
 
 
 def _print_decisions(batch: "Batch") -> None:
-    """Print a JSON line for each of a batch's decisions, and flush them so that a reader gets them at once."""
+    """Print a JSON line for each trading decision on a batch of new bars, and flush so that a pipe gets them now."""
     sys.stdout.write("".join(json.dumps(decision) + "\n" for decision in batch.decisions()))
     sys.stdout.flush()
 

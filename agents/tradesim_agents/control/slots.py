@@ -61,7 +61,10 @@ class Slot(IntEnum):
 
 
 class HomeostasisOffset(IntEnum):
-    """The offsets in the bus array from a measurement, such as entropy, to its bonus's weight and settings."""
+    """Where a feedback controller's values lie in the hyperparameter array, relative to the measurement it regulates.
+
+    The controller raises a bonus's weight while its measurement, such as entropy, is below a target.
+    """
 
     WEIGHT = 1
     TARGET = auto()

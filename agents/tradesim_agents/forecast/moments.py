@@ -25,7 +25,11 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample, terms: Terms, values: TermValues, on_rows_done: Callable[[int], None]) -> Self:
-        """Return each fold's X'X and X'y for the regressors `terms`, in one pass. The first must be the constant."""
+        """Return each cross-validation fold's X'X and X'y for the regressors `terms`, in one pass over `sample`.
+
+        The first regressor must be the constant. `values` computes the regressors for a chunk of rows, and
+        `on_rows_done` is told how many rows are finished.
+        """
         grams = np.zeros((FOLDS, terms.size, terms.size))
         products = np.zeros((FOLDS, len(HORIZONS), terms.size))
         block_products = np.zeros((FOLDS * BLOCKS_PER_FOLD, terms.size))
@@ -76,7 +80,10 @@ def _standardiser(mean_products: np.ndarray) -> np.ndarray:
 
 
 def normalise_weights(weights: np.ndarray, grams: np.ndarray) -> np.ndarray:
-    """Return each row of weights scaled so that its forecast has a mean square of 1, under the matching Gram matrix."""
+    """Return each row of regression weights scaled so that its predictions have a mean square of 1.
+
+    `grams[i]` is X'X of the data on which row `i` is measured. The first regressor must be the constant 1.
+    """
     row_counts = grams[:, 0, 0]  # the constant term's sum of squares
     mean_squares = np.array([each @ gram @ each for each, gram in zip(weights, grams, strict=True)]) / row_counts
     return weights / np.sqrt(np.where(mean_squares > 0, mean_squares, 1))[:, None]

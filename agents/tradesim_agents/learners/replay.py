@@ -33,9 +33,11 @@ VALID_COLUMN = -1
 
 
 def n_step_transitions(rollout: Rollout, n: int, gamma: float, num_actions: int) -> Tensor:
-    """Return a table with a row of `Transitions` for each step of each env in the rollout.
+    """Return a 2-D tensor with one n-step transition per row, for each step of each env in the rollout.
 
-    Each transition runs for n steps, or to the end of its episode or of the rollout if that comes sooner.
+    A row holds the observation, the one n steps later, each action's discounted count, the first action, the discounted
+    return, the bootstrap discount, and a validity flag. A transition stops early at the end of its episode or of the
+    rollout.
     """
     steps, envs = rollout.actions.shape
     device = rollout.actions.device
@@ -82,7 +84,7 @@ class ReplayBuffer:
         return min(self.added, len(self.table))
 
     def unpack(self, table: Tensor) -> Transitions:
-        """Return the columns of a table from `n_step_transitions` as named fields, without copying them."""
+        """Split a 2-D tensor with one transition per row into named views, such as observations and actions."""
         observations, next_observations, action_counts, scalars = table.split_with_sizes(self._widths, 1)
         return Transitions(observations, next_observations, action_counts, *scalars.unbind(1))
 

@@ -39,7 +39,7 @@ ENCODED_PPO = "tradesim_agents.learners.encoded_ppo:EncodedPpo"
 
 
 class Algorithm(NamedTuple):
-    """A learning algorithm's entry in the registry: the import path of its class, and what it supports."""
+    """A learning algorithm's import path, and flags for what it supports, such as continuous actions or portfolios."""
 
     learner: str  # as module:class, so that it is imported only when it is used
     supports_continuous: bool = True  # whether it can choose any target, and not only among `positions`
@@ -73,7 +73,7 @@ class TrainingReward(RewardSettings):
 
 
 class ForecastSettings(Settings):
-    """Settings of the forecast that is fitted before training."""
+    """Settings of the return forecast that is fitted before RL training, for the agent to observe and start from."""
 
     mode: Literal["auto", "off"] = Field(
         "auto", description="Fit a forecast first, for the learner to observe and start from; off is plain RL."
@@ -193,7 +193,11 @@ class LearnerSettings(ControlSettings, EnvSettings):
     @model_validator(mode="before")
     @classmethod
     def _fill_algorithm_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Return the given settings with the defaults that a GRU or the `direct` learner needs."""
+        """Return the user's settings with the defaults that depend on the network or the algorithm filled in.
+
+        A GRU turns the return forecast off by default. The `direct` algorithm has its own default layer widths, and
+        always uses continuous actions.
+        """
         if given.get("network") == "gru":  # a forecast from one bar would hide what a memory is there to find
             given = {"forecast": {"mode": "off"}} | given
         if given.get("algo") == "direct":
@@ -304,7 +308,11 @@ class LearnerSettings(ControlSettings, EnvSettings):
         return self.parse(gammas, self.plain(), sizes)
 
     def _default_num_envs(self, device: str, input_bytes: int, ranks: int, legs: int) -> int:
-        """Return the default number of envs: the most that each get enough steps and whose rollout fits in memory."""
+        """Return the default number of parallel envs: as many as the step budget and the rollout's memory allow.
+
+        `input_bytes` is the size of one network input, `ranks` the number of training processes, and `legs` the number
+        of symbols in each env.
+        """
         by_budget = self.steps // (STEPS_PER_ENV * ranks)
         observations_per_env = MAX_ROLLOUT_STEPS // ROLLOUT_ENVS + 1
         by_memory = MAX_ROLLOUT_BYTES[device] // (observations_per_env * input_bytes)
@@ -314,11 +322,11 @@ class LearnerSettings(ControlSettings, EnvSettings):
         return math.ceil(total_legs / legs)
 
     def _default_first_steps(self, has_parent: bool) -> int | None:
-        """Return the initial value of the adaptive rollout length, or None if the length is fixed.
+        """Return the first rollout's length in steps, which training then adapts, or None if the length is fixed.
 
-        It is normally the minimum, since early updates need only a rough gradient. It is longer for a warm start, which
-        is past that stage; for GRPO and a GRU, whose returns and gradients a short rollout would truncate; and for a
-        portfolio, which might not rebalance within a short one.
+        It is normally the minimum, since early updates need only a rough gradient. It is longer for a warm start from a
+        trained policy (`has_parent`), which is past that stage; for GRPO and a GRU, whose returns and gradients a short
+        rollout would truncate; and for a portfolio, which might not rebalance within a short one.
         """
         if self.rollout.fixed_steps:
             return None

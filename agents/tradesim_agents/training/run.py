@@ -152,7 +152,10 @@ class _Progress:
 
 
 def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], progress: _Progress) -> dict[str, Any]:
-    """Fit the forecast, train, and backtest the best policy. Return the run's summary, or {} on all but rank 0."""
+    """Fit the return forecast, train an agent, and backtest its best checkpoint on the test period.
+
+    `given` holds the user's settings. Return the run's summary. Under `torchrun`, every process but rank 0 returns {}.
+    """
     notices: list[str] = []
     with collecting_notices(notices):
         run_plan = plan.resumed(folder, bars, given) if folder.is_resumed else plan.new(bars, given)
@@ -257,9 +260,9 @@ def _save_checkpoint(trainer: Trainer, folder: RunFolder) -> float:
 
 
 def _export_custom_network(trainer: Trainer, folder: RunFolder) -> dict[str, str]:
-    """Export the best policy as ONNX if it has a user-defined network, and return the summary's entry for the file.
+    """Write the best policy into the run's folder as ONNX, if it has a user-defined network and no such file yet.
 
-    An existing file is left alone. The result is empty if nothing was written.
+    Return `{"onnx": file name}` for the run's summary, or {} if nothing was written.
     """
     path = folder.path / runs.ONNX
     if not isinstance(trainer.settings.network, Code) or path.exists():
@@ -273,7 +276,10 @@ def _export_custom_network(trainer: Trainer, folder: RunFolder) -> dict[str, str
 def _fit_to_all_bars(
     folder: RunFolder, run_plan: plan.Plan, settings: TrainSettings, received: list[int], on_progress: FitProgress
 ) -> None:
-    """Train once more on all the bars, the test bars included, and save that policy as the one to trade."""
+    """Train a second policy on all the bars, the test bars included, and save it in `folder` for live trading.
+
+    `received` collects OS signals, such as Ctrl-C's. If one arrives, this stops without saving.
+    """
     parent = run_plan.problem.parent
     with collecting_notices([], repeat=False):  # the user has had these notices already
         simulation = prepare_simulation(run_plan.problem.simulation.panel, settings, parent)

@@ -28,7 +28,7 @@ class BestCheckpoint:
 
 
 class Validation(NamedTuple):
-    """How a checkpoint did on the validation period."""
+    """A checkpoint's validation scores, and whether it is the best so far by the selection test and by raw return."""
 
     scores: dict[str, float]
     is_better: bool  # than every earlier checkpoint, by the test that selects among them
@@ -60,7 +60,10 @@ class CheckpointSelector:
             self._start_from_baseline(first_policy)
 
     def offer(self, policy: Policy, step: int) -> Validation:
-        """Backtest a checkpoint on the validation period, keep it if it is the best so far, and say how it did."""
+        """Backtest the checkpoint from env step `step` on the validation period, and keep it if it is the best so far.
+
+        Return its scores, and whether it improved on the earlier checkpoints.
+        """
         records = self._backtest(policy)
         scores = score_records(records)
         is_highest = scores["return_bps"] > self.highest_return_bps
@@ -85,7 +88,11 @@ class CheckpointSelector:
         return Validation(scores, is_better, is_highest)
 
     def finish(self, step: int) -> None:
-        """After training, select the averaged weights, if any, unless the best checkpoint clearly beats them."""
+        """After training, make the average of all checkpoints' weights the run's best policy, if an average was kept.
+
+        The best single checkpoint stays instead if it beats that average on the validation period by more than chance.
+        `step` is the env step that is recorded with the average.
+        """
         if self.mean_policy is None or self.best is None:
             return
         mean_records = self._backtest(self.mean_policy)

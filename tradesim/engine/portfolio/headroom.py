@@ -33,7 +33,7 @@ class Headroom(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    """One symbol's absolute portfolio weight at the open: as held, as ordered, and at most after the order fills."""
+    """Three absolute portfolio weights of one symbol at the open: held, ordered, and the most after trading."""
 
     held: float
     ordered: float
@@ -124,7 +124,10 @@ def _stays_listed(market: Market, time_index: int, symbol: int) -> bool:
 def _sizes_at_open(
     variant: Variant, market: Market, time_index: int, symbol: int, target: float, opening: Opening, ledger: Array
 ) -> _Sizes:
-    """Return a symbol's absolute weight at the next open: as held, as ordered, and at most after the order fills."""
+    """Return three absolute portfolio weights of a symbol at the next open: held, ordered, and the most after trading.
+
+    The last assumes that a purchase fills whole, and that a sale fills only as far as it is certain to.
+    """
     leg, band = leg_with_order(variant, market, time_index, symbol, target, opening, ledger)
     rules = market.rules[symbol]
     row = leg.row
@@ -149,7 +152,7 @@ def _sizes_at_open(
 
 @rule
 def _planned_purchase(market: Market, leg: Leg, opening: Opening) -> float:
-    """Return the money value of one symbol's order, estimated at the current close. It is negative for a sale."""
+    """Return the money that one symbol's order would spend, at the current close. It is negative for a sale."""
     if math.isnan(leg.order.target):
         return 0.0
     return leg.order.target * opening.sizing_equity - value_at_close(market, leg, leg.row)

@@ -172,9 +172,10 @@ def _run_stages(
 def _rebalance(
     variant: Variant, market: Market, leg: Leg, cash: float, opening: Opening, headroom: Headroom, band: float
 ) -> tuple[float, Leg]:
-    """Size and execute one portfolio symbol's order, and return the new cash and the updated `leg`.
+    """Size and execute one portfolio symbol's order, and return the new cash and the symbol's updated state, `leg`.
 
-    For the reward, a trade ends only when its position is closed or reversed. A mere change of size continues it.
+    Nothing trades if the weight is within `band` of its target, and `headroom` limits purchases. For the reward, a
+    trade ends only when its position is closed or reversed. A mere change of size continues it.
     """
     held = leg.position.units
     order = size_to_weight(variant, market, leg, opening.sizing_equity, band)
@@ -252,8 +253,9 @@ def _score_and_store(
 ) -> LegResult:
     """Compute the reward for one symbol's closed trades, store its state in `ledger`, and return its step result.
 
-    `cash` is the symbol's net cash flow in this step. `equity` is the account's, from which a newly opened trade's
-    return is measured.
+    `cash` is the symbol's net cash flow in this step, and `value_before` its position's value at the step's start.
+    `pending_weight` is the target weight of any order that has yet to fill. `equity` is the account's, from which a
+    newly opened trade's return is measured. `is_last` means that the episode ends, so the open trade is scored too.
     """
     old_segment_cash = load_leg_state(ledger, leg.symbol).segment_cash
     segment_cash = old_segment_cash
@@ -289,7 +291,10 @@ def _add_activity(total: Activity, leg: Activity, share: float) -> Activity:
 
 @rule
 def _liquidation_activity(market: Market, closed: LegResult) -> Activity:
-    """Return the correction to a step's costs, turnover and exposure for liquidating one position at the close."""
+    """Return what to add to a step's costs, turnover and exposure when a position is liquidated at the close.
+
+    `closed` is the result of that liquidation. The exposure is negative, to cancel what was already counted as held.
+    """
     sale = activity_of(market, closed.leg, 0.0, False)
     value_sold = abs(closed.cash - closed.profit)
     bars_held = closed.leg.exit.before.bars_held + 1.0

@@ -88,7 +88,7 @@ def load_bars(source: Source = None, *, adjust: bool = False, **read_settings: U
 
 
 def read_bars(source: Source, settings: ReadSettings) -> pd.DataFrame:
-    """Return the source's bars in the standard form, and send the user a notice of each kind of repair."""
+    """Read a path or DataFrame into checked OHLCV bars, sorted by symbol and time, and warn of each kind of repair."""
     bars, report = read_with_report(source, settings)
     for notice in report.notices():
         notify(notice)
@@ -96,7 +96,10 @@ def read_bars(source: Source, settings: ReadSettings) -> pd.DataFrame:
 
 
 def read_with_report(source: Source, settings: ReadSettings) -> tuple[pd.DataFrame, ReadReport]:
-    """Return the source's bars in the standard form, and a report of its layout and repairs. No notices are sent."""
+    """Read a path or DataFrame into checked OHLCV bars, sorted by symbol and time, and return them with a report.
+
+    The report describes the source's layout and the repairs made. The user is not warned of those repairs here.
+    """
     source = sample_path() if source is None else as_pandas(source)
     if isinstance(source, pd.Series):
         source = source.to_frame("close")

@@ -24,7 +24,7 @@ from tradesim_agents.learners.rollouts import Rollout
 
 
 class FusedDqn(Dqn):
-    """A faster `Dqn` for small networks on a CPU. Each method that it overrides gives what `Dqn`'s does."""
+    """A DQN learner that runs small networks in compiled CPU kernels, with the same results as the torch `Dqn`."""
 
     def __init__(self, context: LearnerContext) -> None:
         super().__init__(context)
@@ -33,7 +33,10 @@ class FusedDqn(Dqn):
         self._reference_net = FusedMlp(self.reference.net) if self.reference else None
 
     def collect(self, exploration: Tensor) -> Rollout:
-        """Collect and return an ε-greedy rollout. The (steps, envs) `exploration` holds random actions or GREEDY."""
+        """Collect and return an ε-greedy rollout.
+
+        `exploration` is (steps, envs). Each entry is a random action to take, or `GREEDY` to take the best by Q-value.
+        """
         band_rule = for_kernels(self.online.band_rule)
 
         def make_arguments(observations: np.ndarray, actions: np.ndarray) -> ActingArguments:
@@ -66,7 +69,11 @@ class FusedDqn(Dqn):
     def _loss_arguments(
         self, batch: Transitions, weights: np.ndarray, shaping: RewardShaping, reference_net: FusedMlp | None
     ) -> TdLossArguments:
-        """Run the forward passes that need no gradient, and return all that `td_gradient` takes."""
+        """Return the inputs of the compiled DQN loss for this batch, as NumPy arrays and numbers.
+
+        This runs the forward passes that need no gradient: the online and target networks on the next observations, and
+        any `reference_net`, which anchors the KL penalty, on the current ones.
+        """
         observations = batch.observations.numpy()
         next_observations = batch.next_observations.numpy()
         reward_unit: Any = np.float32(shaping.unit.item())
@@ -91,7 +98,7 @@ class FusedDqn(Dqn):
         )
 
     def networks(self) -> list[Any]:
-        """Return the online and target networks, and the reference network if there is one."""
+        """Return the online and target Q-networks, and the reference network that anchors the KL penalty, if any."""
         return [network for network in (self.online, self.target, self.reference) if network is not None]
 
     def compare(self, generator: torch.Generator) -> probe.Comparisons:

@@ -42,7 +42,10 @@ class ActingArguments(NamedTuple):
 
 
 class TdLossArguments(NamedTuple):
-    """The inputs of the compiled DQN loss, as arrays and numbers. `Transitions` describes the first six fields."""
+    """The inputs of the compiled DQN loss: a batch of transitions, their next-state network outputs, and weights.
+
+    The loss writes its statistics into `terms`. `Transitions` documents the shapes of the first six fields.
+    """
 
     observations: Array
     next_observations: Array
@@ -64,7 +67,10 @@ class TdLossArguments(NamedTuple):
 
 @rule
 def _q_values(outputs: Vector, observations: Array, row: int, band_rule: BandRule) -> Vector:
-    """Return a `QNetwork`'s Q-values for one row, given its network's outputs."""
+    """Return each action's Q-value from a dueling network's `outputs`: the advantages, then the state's value.
+
+    `band_rule`, a fixed rule that trades the return forecast in `observations[row]`, adds its scores to the advantages.
+    """
     num_actions = len(band_rule.positions)
     advantages = add_scores(drop_last(outputs), observations, row, band_rule)
     state_value = last(outputs)
@@ -73,7 +79,10 @@ def _q_values(outputs: Vector, observations: Array, row: int, band_rule: BandRul
 
 @rule
 def choose_action(outputs: Vector, row: int, acting: ActingArguments) -> Vector:
-    """Write one env's ε-greedy action to `acting.actions`: its random action, or else the best by Q-value."""
+    """Write env `row`'s ε-greedy action to `acting.actions`, and return the network's `outputs` unchanged.
+
+    The action is the random one drawn in `acting.exploration`, if there is one, or else the best by Q-value.
+    """
     greedy_action = argmax(_q_values(outputs, acting.observations, row, acting.band_rule))
     exploring_action = acting.exploration[row]
     acting.actions[row] = greedy_action if exploring_action == GREEDY else exploring_action
@@ -95,7 +104,11 @@ def _td_target(like: Vector, row: int, loss: TdLossArguments) -> float:
 
 @rule
 def td_gradient(outputs: Vector, row: int, loss: TdLossArguments) -> Vector:
-    """Record one transition's loss terms, and return the gradient of `dqn_loss` with respect to its outputs."""
+    """Return the gradient of the DQN loss with respect to the online network's `outputs` for transition `row`.
+
+    The loss is half the weighted squared TD error, plus any KL penalty toward a reference policy. The transition's
+    loss, KL and TD error are written to `loss.terms`.
+    """
     batch_size = len(loss.weights)
     q_values = _q_values(outputs, loss.observations, row, loss.band_rule)
     taken = one_hot(q_values, loss.actions[row])

@@ -41,7 +41,10 @@ class SamplingArguments(NamedTuple):
 
 
 class PolicyLossArguments(NamedTuple):
-    """The arguments of `ppo_loss`, as arrays and numbers."""
+    """The inputs of PPO's compiled policy loss, such as a minibatch's actions, old log probabilities and advantages.
+
+    The loss writes its statistics into `terms`.
+    """
 
     inputs: Array  # (samples, size)
     band_rule: BandRule
@@ -60,7 +63,7 @@ class PolicyLossArguments(NamedTuple):
 
 
 class ValueLossArguments(NamedTuple):
-    """The arguments of `value_loss`, as arrays and numbers, and its weight in the whole loss."""
+    """The inputs of PPO's compiled value loss, such as a minibatch's old values, its returns and the clip range."""
 
     values: Array  # (samples,), as are the next two
     returns: Array
@@ -97,14 +100,21 @@ def _clipped_surrogate(
 
 @rule
 def _logits(outputs: Vector, inputs: Array, row: int, band_rule: BandRule, hold_bias: float) -> Vector:
-    """Return a `CategoricalActor`'s logits for one row, given its network's outputs."""
+    """Return a discrete actor's logits for sample `row`: its network's `outputs`, plus two additions.
+
+    `hold_bias` is added to the action that keeps the current position. `band_rule`, a fixed rule that trades the return
+    forecast in `inputs`, adds its score for each action.
+    """
     biased = outputs + hold_bias * holds(outputs, inputs, row, band_rule)
     return add_scores(biased, inputs, row, band_rule)
 
 
 @rule
 def sample_categorical(outputs: Vector, row: int, sampling: SamplingArguments) -> Vector:
-    """Write the action that a `CategoricalActor` samples for this row, and its log probability."""
+    """Sample a discrete action from a categorical actor's `outputs`, and return `outputs` unchanged.
+
+    The action and its log probability are written at `row` of `sampling.actions` and `sampling.log_probs`.
+    """
     logits = _logits(outputs, sampling.inputs, row, sampling.band_rule, sampling.scalar)
     _, log_probs = softmax(logits)
     action = argmax(logits + read(logits, sampling.noise[row]))
@@ -115,7 +125,11 @@ def sample_categorical(outputs: Vector, row: int, sampling: SamplingArguments) -
 
 @rule
 def categorical_gradient(outputs: Vector, row: int, loss: PolicyLossArguments) -> Vector:
-    """Return the gradient of `ppo_loss` with respect to one row's outputs, for a `CategoricalActor`."""
+    """Return the gradient of PPO's policy loss with respect to a discrete actor's `outputs` for sample `row`.
+
+    The sample's loss statistics, and the gradient for the actor's bias toward keeping its position, are written to
+    `loss.terms`.
+    """
     probs, log_probs = softmax(_logits(outputs, loss.inputs, row, loss.band_rule, loss.scalar))
     reference_log_probs = log_probs
     if loss.has_reference:
@@ -142,7 +156,10 @@ def _normal_log_prob(z_score: float, log_std: float) -> float:
 
 @rule
 def sample_normal(outputs: Vector, row: int, sampling: SamplingArguments) -> Vector:
-    """Write the action that a `GaussianActor` samples for this row, and its log density."""
+    """Sample a continuous action from a Gaussian actor's `outputs`, and return `outputs` unchanged.
+
+    The action and its log density are written at `row` of `sampling.actions` and `sampling.log_probs`.
+    """
     log_std = sampling.scalar
     mean = add_target(total(outputs), sampling.inputs, row, sampling.band_rule)
     z_score = sampling.noise[row, 0]
@@ -153,7 +170,10 @@ def sample_normal(outputs: Vector, row: int, sampling: SamplingArguments) -> Vec
 
 @rule
 def normal_gradient(outputs: Vector, row: int, loss: PolicyLossArguments) -> Vector:
-    """Return the gradient of `ppo_loss` with respect to one row's single output, for a `GaussianActor`."""
+    """Return the gradient of PPO's policy loss with respect to a Gaussian actor's one output for sample `row`.
+
+    The sample's loss statistics, and the gradient for the log standard deviation, are written to `loss.terms`.
+    """
     output = total(outputs)
     log_std = loss.scalar
     inverse_std = math.exp(-log_std)
@@ -177,7 +197,10 @@ def normal_gradient(outputs: Vector, row: int, loss: PolicyLossArguments) -> Vec
 
 @rule
 def value_gradient(outputs: Vector, row: int, loss: ValueLossArguments) -> Vector:
-    """Return the gradient of the weighted `value_loss` with respect to the critic's output for one row."""
+    """Return the gradient of PPO's clipped value loss with respect to the critic's output for sample `row`.
+
+    The loss, times `loss.value_coef` and the sample's weight, is also added to the statistics in `loss.terms`.
+    """
     value = total(outputs)
     old_value = loss.values[row]
     error = value - loss.returns[row]

@@ -45,7 +45,10 @@ class Job:
 
     @classmethod
     def from_journal(cls, recipe: dict[str, Any], registry: Registry, history: History, parent: Policy | None) -> Self:
-        """Return the job for a recipe, with the stored bars of its dates and the production policy's return in each."""
+        """Return a retraining job with the bars that paper trading stored between the dates in `recipe`.
+
+        The bars gain an `earned` column, the production policy's return in each. `parent` is the policy to fine-tune.
+        """
         panel = history.during(Period(recipe["since"], recipe["until"]))
         bars = panel.frame.assign(earned=journal.read_production_returns(registry, panel))
         # The history has an optional column once any bar gives it a value, and that bar may come after the period.
@@ -57,7 +60,7 @@ class Job:
 def train_candidates(job: Job) -> list[Candidate]:
     """Return up to two new policies: one fine-tuned from the production policy, if possible, and one from scratch.
 
-    A policy whose loss diverges is left out, and is listed in `about["diverged"]` of the other. If every one diverges,
+    If one's loss diverges, it is left out, and the other's metadata notes that under "diverged". If every one diverges,
     `Diverged` is raised.
     """
     import torch

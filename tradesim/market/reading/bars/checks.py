@@ -12,9 +12,10 @@ from tradesim.market.settings import OPEN_UNKNOWN, OPTIONAL, PRICES
 
 
 def check_bars(bars: pd.DataFrame, report: ReadReport, sort: bool = False) -> pd.DataFrame:
-    """Return the bars with placeholders and inconsistent ranges repaired. Raise an InputError if any cannot be.
+    """Return the bars with vendors' placeholder prices, such as 0, repaired, and each high-low range made consistent.
 
-    With `sort` they are also sorted by symbol and time, which lets prices in another unit be found and converted.
+    Raise an InputError for values that cannot be repaired, such as a NaN price. With `sort` the bars are also sorted by
+    symbol and time, which lets prices in another unit, such as pence among pounds, be found and converted.
     """
     all_valid = _all_prices_valid(bars)
     if not all_valid:

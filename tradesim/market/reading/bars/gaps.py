@@ -47,7 +47,10 @@ def log_gaps(bars: pd.DataFrame) -> np.ndarray:
 
 
 def log_drops(yields: np.ndarray) -> np.ndarray:
-    """Return the fall in the log price that paying out each of these fractions of the price should cause."""
+    """Return the fall in the log price that each dividend should cause, as a positive number.
+
+    `yields` holds each dividend as a fraction of the price, so 0.02 gives −log(0.98).
+    """
     return -np.log1p(-np.minimum(yields, MAX_YIELD))
 
 
@@ -87,15 +90,19 @@ def product_of_later(bars: pd.DataFrame, ratios: np.ndarray) -> np.ndarray:
 
 
 def correct_later_bars(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:
-    """Return a live feed's bars with a pending correction that divides prices by each row's ratio from there on.
+    """Return a live feed's bars with a column which records that prices must be divided by `ratios`.
 
-    That gives the same returns as multiplying the earlier prices, which have been traded and cannot change.
+    Each row's ratio applies to that bar and to its symbol's later ones, when the prices are adjusted. That gives the
+    same returns as multiplying the earlier prices, which have been traded and cannot change.
     """
     return bars.assign(**{CORRECTION: price_corrections(bars) / ratios})
 
 
 def rescale_earlier_bars(bars: pd.DataFrame, ratios: np.ndarray) -> pd.DataFrame:
-    """Return the bars with each row's ratio multiplying all its symbol's earlier prices, and dividing their volumes."""
+    """Return the bars back-adjusted by `ratios`, which has one entry for each row, and 1 where nothing changes.
+
+    A row's ratio multiplies all its symbol's earlier prices and divides their volumes, as 0.5 does for a 2-for-1 split.
+    """
     if (ratios == 1).all():
         return bars
     factors = product_of_later(bars, ratios)

@@ -78,7 +78,7 @@ def refuse_filled_funding(bars: pd.DataFrame, settings: ReadSettings, report: Re
 
 
 def refuse_percent_rates(bars: pd.DataFrame, settings: ReadSettings, report: ReadReport) -> None:
-    """Raise an InputError if the interest rate that cash would earn could be either a fraction or a percentage."""
+    """Raise an InputError if the risk-free rate's unit is unclear, as when 0.5 might mean 0.5% or 50% a year."""
     trading = settings.trading()
     if trading is None or "rates" in report.trusted:
         return

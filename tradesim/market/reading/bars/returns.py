@@ -16,7 +16,10 @@ def has_returns(bars: pd.DataFrame) -> bool:
 
 
 def returns_to_prices(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return sorted bars with their columns of returns applied to the prices, and then dropped."""
+    """Return sorted bars with any per-bar returns and delisting returns compounded into their prices.
+
+    The columns that held those returns are dropped.
+    """
     if BAR_RETURN in bars:
         bars = _compound_returns(bars, report)
     if DELISTING_RETURN in bars:
@@ -25,7 +28,10 @@ def returns_to_prices(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
 
 
 def _compound_returns(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
-    """Return the bars with their returns compounded: into the adjusted close if they have prices, or else the close."""
+    """Return the bars with their column of per-bar returns compounded into a price series, and then dropped.
+
+    The series becomes the adjusted close if the bars already have prices, and otherwise all four OHLC prices.
+    """
     codes = symbol_codes(bars)
     returns = bars[BAR_RETURN]
     is_total_loss = (returns == -1).to_numpy()

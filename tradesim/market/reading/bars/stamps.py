@@ -146,7 +146,8 @@ def _rests_at_weekends(days: np.ndarray) -> bool:
 def are_stamped_at_close(bars: pd.DataFrame, settings: ReadSettings, layout_suggests_closes: bool) -> bool:
     """Return whether sorted intraday bars almost surely have timestamps that mark their closes.
 
-    It is False unless the settings give market hours, since only then would a bar land in the wrong session.
+    `layout_suggests_closes` says that files in this format usually do, and decides if the times are inconclusive. The
+    result is False unless the settings give market hours, since only then would a bar land in the wrong session.
     """
     hours = _market_hours(settings)
     if hours is None:

@@ -45,7 +45,8 @@ def check_jumps(
     """Return sorted bars after checking their large price jumps for bad ticks, unit changes, reused tickers and splits.
 
     Such a jump is repaired or reported, or raises an InputError. In bars that are to be traded, a jump is recorded as a
-    split if the volume confirms it. The first `traded_rows` rows of a live feed have been traded, and are not changed.
+    split if the volume confirms it. `read_before` means that the bars were loaded once already, so suspected splits are
+    not reported again. The first `traded_rows` rows of a live feed have been traded, and are not changed.
     """
     if "jumps" in report.trusted:
         return bars
@@ -85,20 +86,29 @@ def check_jumps(
 
 
 def _adjust_and_find_jumps(bars: pd.DataFrame, first_row: int) -> tuple[pd.DataFrame, np.ndarray]:
-    """Return the bars adjusted for known splits, dividends and rolls, and the rows from `first_row` that jump."""
+    """Return the bars adjusted for known splits, dividends and rolls, and the rows that still have a large price jump.
+
+    Rows before `first_row` are left out of the second result.
+    """
     adjusted = adjusted_prices(bars)
     rows = find_jump_rows(adjusted)
     return adjusted, rows[rows >= first_row]
 
 
 def _suspected_splits(bars: pd.DataFrame, jumps: list[Jump]) -> Splits:
-    """Return those of the jumps that match a common split's ratio between calm bars, each with that ratio."""
+    """Return the price jumps that may be stock splits, each mapped to its ratio of new shares per old share.
+
+    Such a jump has the size of a common split, such as 2-for-1, and dwarfs the price moves of the bars around it.
+    """
     ratios = {jump: _matching_split(bars, jump) for jump in jumps}
     return {jump: ratio for jump, ratio in ratios.items() if ratio is not None}
 
 
 def _matching_split(bars: pd.DataFrame, jump: Jump) -> float | None:
-    """Return the common split ratio (new shares per old share) that a price jump between calm bars matches, or None."""
+    """Return the common split ratio (new shares per old share) that matches the size of a price jump, or None.
+
+    It is also None unless the jump dwarfs the price moves of the bars around it.
+    """
     log_drop = -np.log(gap_ratio(bars, jump))
     size = abs(log_drop)
     nearest = float(COMMON_SPLITS[np.abs(np.log(COMMON_SPLITS) - size).argmin()])
@@ -175,7 +185,7 @@ def _note_suspected_splits(bars: pd.DataFrame, splits: Splits, report: ReadRepor
 
 
 def _format_ratio(ratio: float) -> str:
-    """Return a split's new units for an old one as traders say it, such as "3-for-2" or "1-for-10"."""
+    """Return a split ratio (new shares per old share) in words, such as "3-for-2" for 1.5 or "1-for-10" for 0.1."""
     size = max(ratio, 1 / ratio)
     larger, smaller = (3, 2) if np.isclose(size, THREE_FOR_TWO) else (round(size), 1)
     return f"{larger}-for-{smaller}" if ratio > 1 else f"{smaller}-for-{larger}"

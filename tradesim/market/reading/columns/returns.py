@@ -76,9 +76,10 @@ def assign_return_roles(
 
 
 def use_close_as_returns(assigned: dict[str, Column], report: ReadReport) -> None:
-    """Treat the close column as the returns, by updating `assigned`, if no column of returns was found.
+    """Read the close column as returns, for a user who gave `--returns` with a table that has no column of returns.
 
-    Raise an InputError if the table has all four OHLC prices, since its close is then a price.
+    `assigned`, which maps standard names to columns, is updated in place. Raise an InputError if the table has all four
+    OHLC prices, since its close is then a price.
     """
     if RETURNS in assigned:
         return
@@ -88,7 +89,7 @@ def use_close_as_returns(assigned: dict[str, Column], report: ReadReport) -> Non
 
 
 def _assign_best(roles: dict[str, Column], role: str, candidates: list[Column]) -> None:
-    """Give a role to the first of the candidates, if there is one and no column has that role yet."""
+    """Set `roles[role]` to the first of the candidate columns, unless it is already set or there are none."""
     if candidates:
         roles.setdefault(role, candidates[0])
 

@@ -58,7 +58,11 @@ def _names_time_and_zone(column: Column) -> bool:
 
 
 def _clock_columns(named: list[Column], given: list[Column]) -> list[Column]:
-    """Return those of the columns named like a time that hold only a time of day, without a date."""
+    """Return those of the `named` columns, whose names suggest a time, that hold a time of day without a date.
+
+    `given` holds the time columns that the user specified. After its first, a bare number such as 93000 counts as a
+    time.
+    """
     if len(named) == 1 and not any(map(looks_like_clock, named[0].examples)):
         return []  # a lone column of numbers called "time" holds timestamps
     clocks = []

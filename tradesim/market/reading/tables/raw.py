@@ -44,7 +44,10 @@ def split_by_symbol(table: RawTable, levels: list[list[str]]) -> list[RawTable]:
     fields = max(levels, key=lambda level: len(set(filter(is_header_name, level))) + _names_a_price(level))
 
     def distinct_names_beside_fields(level: list[str]) -> int:
-        """Return how many distinct labels this header row has in the columns with a field name such as Close."""
+        """Count this header row's distinct labels, in the columns that have a field name such as Close.
+
+        The row with the most is taken to hold the symbols.
+        """
         return len({name for name, field_name in zip(level, fields, strict=True) if field_name})
 
     symbols = max((level for level in levels if level is not fields), key=distinct_names_beside_fields)
