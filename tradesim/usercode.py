@@ -39,14 +39,17 @@ class Code(str):
 
     @classmethod
     def stored(cls, given: object) -> Self | None:
-        """Return `given` as a `Code` if it is one already or is a NAME#FINGERPRINT string, and otherwise None."""
+        """Parse a saved reference to user code, of the form NAME#FINGERPRINT, or return None if `given` is not one.
+
+        A `Code` is returned unchanged.
+        """
         if not isinstance(given, str) or not given[:-FINGERPRINT_DIGITS].endswith("#"):
             return None
         return given if isinstance(given, cls) else cls(given)
 
     @property
     def name(self) -> str:
-        """The object's name, without the fingerprint."""
+        """The name of the user's function or object: the part of NAME#FINGERPRINT before the "#"."""
         return self.rpartition("#")[0]
 
 

@@ -73,7 +73,7 @@ class Episode(ABC):
 
     @property
     def ended(self) -> int:
-        """The step at which ruin or the drawdown limit ended the episode, or 0."""
+        """The index of the bar at which bankruptcy or the drawdown limit stopped the backtest, or 0 if neither has."""
         return int(self._progress["ended"])
 
     def continued_in(self, simulation: Simulation) -> Self:
@@ -130,7 +130,10 @@ class Episode(ABC):
         return np.array(decode(span.simulation.market, span.rules, action))
 
     def finish(self) -> Record:
-        """Return the `Record` of this completed episode, which must have kept its fills and cannot be run again."""
+        """Return this completed backtest's equity, decisions, fills and rewards as a `Record`.
+
+        The episode must have been created with `keep_fills`, and cannot be run again afterwards.
+        """
         buffers = self._buffers
         progress = self._progress
         # Shrinking in place frees the spare rows without a copy. It is safe, since no view of the buffer was made.
@@ -172,7 +175,11 @@ class Episode(ABC):
         )
 
     def _context(self, start: int, stop: int) -> DecisionContext:
-        """Return what an actor is told when it is asked for decisions from step `start` to before `stop`."""
+        """Return the inputs from which a policy chooses its targets for the bars from `start` to before `stop`.
+
+        They are the market data, those bars' rows, a function that gives the current observation, and a mask of the
+        bars at which a rebalance is due.
+        """
         span = self.span
         observe = partial(self._observe, start)
         return DecisionContext(span.simulation, span.symbol, span.rows[start:stop], observe, self.due[start:stop])
@@ -199,7 +206,7 @@ class Episode(ABC):
             )
 
     def _grow_fills(self) -> None:
-        """Double the buffer of fills."""
+        """Double the capacity of the array that records executed trades, keeping those already in it."""
         count = self._progress["fills"]
         fills = np.empty(2 * len(self._buffers.fills), FILL_DTYPE)
         fills[:count] = self._buffers.fills[:count]
@@ -207,7 +214,7 @@ class Episode(ABC):
 
     @abstractmethod
     def _opening_ledger(self) -> np.ndarray:
-        """Return the engine's state for an account that holds only its starting cash."""
+        """Return a new ledger, the array in which the engine keeps cash and positions, with only the starting cash."""
 
     @abstractmethod
     def _observe(self, step: int) -> np.ndarray:
@@ -215,11 +222,14 @@ class Episode(ABC):
 
     @abstractmethod
     def _run_kernel(self, plan: TargetPlan, start: int, stop: int) -> int:
-        """Run the compiled loop from step `start` towards `stop`, and return the step that it reached."""
+        """Simulate the plan's trades in compiled code from bar `start` towards `stop`, and return the bar reached.
+
+        It stops short if, for example, the episode ends or the array that records fills is full.
+        """
 
 
 class SymbolEpisode(Episode):
-    """The episode of an account that trades one symbol."""
+    """A backtest in progress of an account that trades one symbol, with one target position at each bar."""
 
     NO_DECISION = 0.0
 
@@ -254,7 +264,7 @@ class SymbolEpisode(Episode):
 
 
 class PortfolioEpisode(Episode):
-    """The episode of an account that trades all the symbols."""
+    """A backtest in progress of one account that trades all the symbols, with a target weight for each."""
 
     NO_DECISION = np.nan
 

@@ -50,7 +50,10 @@ class Buffers(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    """The compiled functions for one kind of account and one set of trading rules."""
+    """The two compiled functions of a backtest: `run` simulates bars, and `observe` builds a policy's observation.
+
+    Each pair is specialised for one kind of account (single-symbol or portfolio) and one set of trading rules.
+    """
 
     run: Any  # steps the account, and returns the step that it has reached
     observe: Any
@@ -58,14 +61,18 @@ class Kernels(NamedTuple):
 
 @rule
 def _is_full(buffers: Buffers, legs: int) -> bool:
-    """Return whether the next step could make more fills than the buffer has space for."""
+    """Return whether the array of fills could overflow in the next bar, for an account that holds `legs` symbols."""
     capacity = buffers.fills.size
     return capacity > 0 and buffers.progress[0].fills + MAX_FILLS_PER_LEG * legs > capacity
 
 
 @rule
 def _record_fill(transaction: Transaction, step: int, leg: int, boundary: float, buffers: Buffers) -> None:
-    """Count a fill, and append it to the buffer if fills are kept."""
+    """Count an executed trade and, if this backtest keeps its fills, append it to `buffers.fills`.
+
+    `leg` is the symbol's index in the account. `boundary` is that symbol's equity between closing its old position and
+    opening the new one, from which each round trip's profit is later computed.
+    """
     progress = buffers.progress[0]
     if buffers.fills.size:
         out = buffers.fills[index(progress.fills)]
@@ -105,7 +112,10 @@ def _record_leg(
 
 @rule
 def _record_close(equity: float, result: StepResult, step: int, buffers: Buffers) -> bool:
-    """Record the equity at a step's close, and return whether the episode ends there."""
+    """Store the account's equity at the close of bar `step`, and return whether the backtest ends there.
+
+    It ends if `result` says that the episode terminated, or if equity overflows. Later bars then get the same equity.
+    """
     buffers.equity[step] = equity
     ends = result.terminated or not equity < MAX_EQUITY
     if ends:
@@ -134,9 +144,11 @@ def symbol_kernels(variant: Variant) -> Kernels:
         ledger: Array,
         buffers: Buffers,
     ) -> int:
-        """Carry out the plan's decisions from step `start` to before `stop`, and return the step reached.
+        """Simulate one symbol's account from bar `start` to before `stop`, and return the index of the bar reached.
 
-        It returns sooner if the episode ends or the buffer of fills is full.
+        `plan` gives either the target positions or a network that chooses them. The account in `ledger` is updated, and
+        the results go into `buffers`. It returns sooner if the episode ends, the array of fills is full, or the network
+        gives NaN.
         """
         rules = market.rules[symbol]
         account, position = load_single(ledger, 0)
@@ -173,7 +185,7 @@ def symbol_kernels(variant: Variant) -> Kernels:
 
     @compiled(variant, _nrt=False)
     def observe_symbol(market: Market, symbol: int, row: int, ledger: Array, out: Array) -> None:
-        """Write the observation at this row's close into `out`."""
+        """Write into `out` the policy's observation at the close of bar `row`, given the account in `ledger`."""
         account, position = load_single(ledger, 0)
         observe(variant, market, row, Snapshot(account, position, market.rules[symbol], market.bars[row], True), out)
 
@@ -216,9 +228,10 @@ def portfolio_kernels(variant: Variant) -> Kernels:
         ledger: Array,
         buffers: Buffers,
     ) -> int:
-        """Carry out a row of `targets` at each step from `start` to before `stop`, and return the step reached.
+        """Simulate a portfolio from bar `start` to before `stop`, and return the index of the bar reached.
 
-        It returns sooner if the episode ends or the buffer of fills is full.
+        `targets` has a row of weights for each bar. The account in `ledger` is updated, and the results go into
+        `buffers`. It returns sooner if the episode ends or the array of fills is full.
         """
         step = index(start)
         while step < stop and not _is_full(buffers, market.rules.size):
@@ -242,7 +255,10 @@ def portfolio_kernels(variant: Variant) -> Kernels:
     def observe_portfolio(
         market: Market, time_index: int, decides: bool, ledger: Array, out: Array, weights: Array
     ) -> None:
-        """Write each symbol's observation at this time's close into `out`, and its weight into `weights`."""
+        """Write each symbol's observation at this time's close into `out`, and its portfolio weight into `weights`.
+
+        `ledger` holds the account's cash and positions, and `decides` says whether a rebalance is due now.
+        """
         observe_legs(variant, market, time_index, decides, ledger, out, weights)
 
     return Kernels(run_portfolio, observe_portfolio)

@@ -89,7 +89,11 @@ def place_rows(labels: pd.Index, timeline: Timeline, settings: ReadSettings) -> 
 
 
 def warn_of_waiting_rows(labels: pd.Index, placement: Placement, timeline: Timeline) -> None:
-    """Tell the user if rows of their targets are traded later than the labels suggest."""
+    """Warn if some of the user's target positions are traded later than their timestamps (`labels`) suggest.
+
+    A row that may summarise a whole period, such as a week from `resample`, waits until that period ends, to avoid
+    look-ahead.
+    """
     fill_bars = placement.bars + 1
     waiting = np.flatnonzero(placement.waits & (fill_bars < len(timeline.opens)))
     if not len(waiting):
@@ -135,7 +139,10 @@ def _wall_days(times: pd.DatetimeIndex) -> np.ndarray:
 
 
 def _place(times: pd.DatetimeIndex, timeline: Timeline) -> Placement:
-    """Return the bar at whose close each timestamped row becomes known, whether rows label bars or longer periods."""
+    """Return, for each timestamp of the user's targets, the bar at whose close it is known, and how well it fits.
+
+    A timestamp that labels a longer period, such as a week of daily bars, is known only at that period's last bar.
+    """
     labels = _nanoseconds(times)
     own_bars = np.r_[timeline.stamp_bars, -1][pd.Index(timeline.stamps).get_indexer(labels)]  # -1 if it names none
     containing = timeline.opens.searchsorted(labels, "right") - 1

@@ -31,7 +31,7 @@ class AccountSpan(ABC):
         self.rules = simulation.market.rules[symbol]
 
     def under(self, simulation: Simulation) -> Self:
-        """Return the same bars in another simulation of the same panel, such as one with other costs."""
+        """Return a span of the same bars in another simulation of the same prices, such as one with other costs."""
         return type(self)(simulation, self.symbol, self.rows)
 
     def part(self, start: int | None = None, stop: int | None = None) -> Self:
@@ -67,7 +67,11 @@ class AccountSpan(ABC):
         return equity / growth.cumprod()
 
     def excess_equity(self, equity: np.ndarray, ended: int, has_traded: bool) -> np.ndarray:
-        """Return equity divided by the growth of cash. It is exactly flat for an account that never traded."""
+        """Return an equity curve divided by the growth of cash at the risk-free rate.
+
+        It is exactly flat for an account that never traded. `ended` is the index of the bar at which the account
+        stopped early, and so stopped earning interest, or 0 if it did not.
+        """
         if self.earns_interest and not has_traded:
             return np.full(len(self.rows), self.rules.cash)
         return self.discounted(equity, ended)
@@ -75,7 +79,7 @@ class AccountSpan(ABC):
     @property
     @abstractmethod
     def times(self) -> np.ndarray:
-        """The time of each step, in nanoseconds."""
+        """The timestamp of each bar in this span, in nanoseconds since 1970 UTC."""
 
     @property
     @abstractmethod
@@ -98,14 +102,14 @@ class AccountSpan(ABC):
 
     @abstractmethod
     def due(self, elapsed: int = 0) -> np.ndarray:
-        """Return a boolean mask of the bars at which the account may rebalance. For a single symbol, that is all.
+        """Return a boolean mask of the bars at which the account may rebalance: every bar, unless it is a portfolio.
 
         `elapsed` is the number of bars that the rebalance schedule had already run before this span's first bar.
         """
 
     @abstractmethod
     def steps_in(self, period: Period) -> range:
-        """Return the steps whose bars lie in the period."""
+        """Return the indices, counted from this span's first bar, of the bars that lie in the period."""
 
     @abstractmethod
     def describe(self, step: int) -> str:
@@ -125,7 +129,7 @@ class AccountSpan(ABC):
 
     @abstractmethod
     def _interest_rates(self) -> np.ndarray:
-        """Return the fraction that cash earns in each bar, in an array that `rows` indexes."""
+        """Return the per-bar interest rate on cash for the whole simulation. Index it by `self.rows` for this span."""
 
 
 class SymbolSpan(AccountSpan):
@@ -170,7 +174,10 @@ class SymbolSpan(AccountSpan):
         return (LegRecord(self.simulation, span, account) for span in self.leg_spans())
 
     def is_constant(self, decisions: np.ndarray, fills: np.ndarray) -> bool:
-        """Return whether the position never changed, apart from taking up the first decision and resizing it."""
+        """Return whether the policy held its first target throughout, as buy-and-hold does.
+
+        Trades that only resize the position to stay at that target do not count as changes.
+        """
         settings = self.simulation.settings
         segment_starts = np.flatnonzero(~keeps_segment(fills["reason"]))
         if settings.has_hours or settings.max_volume_share:  # Under these, one decision may take many orders.
@@ -205,7 +212,10 @@ class PortfolioSpan(AccountSpan):
 
     @property
     def latest_rows(self) -> np.ndarray:
-        """Each symbol's latest row of the panel, as (steps, symbols). It is −1 while the symbol cannot be held."""
+        """The price table's row for each symbol's most recent bar at each time, as (times, symbols).
+
+        It is −1 while the symbol cannot be held.
+        """
         return self.simulation.market.rows[self.rows.start : self.rows.stop]
 
     def closes(self) -> np.ndarray:
@@ -250,7 +260,11 @@ class PortfolioSpan(AccountSpan):
 
 
 def account_span(simulation: Simulation, symbol: int, rows: range) -> AccountSpan:
-    """Return a `PortfolioSpan` or a `SymbolSpan`, as the settings require, for one item of `Simulation.accounts`."""
+    """Return an object that describes the consecutive bars which one account trades in a backtest.
+
+    For a single-symbol account, `rows` are that symbol's rows of the price table. For a portfolio, `symbol` is 0 and
+    `rows` are indices into the calendar that its symbols share.
+    """
     kind = PortfolioSpan if simulation.settings.portfolio else SymbolSpan
     return kind(simulation, symbol, rows)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Column(NamedTuple):
-    """A column of a table of metrics."""
+    """How to print one metric in a table: its key in the dict of metrics, its heading and its number format."""
 
     key: str  # in the metrics
     title: str
@@ -54,7 +54,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def figure(value: float | None, style: str) -> str:
-    """Format a number for a table. None becomes "n/a", and a huge number gets an exponent."""
+    """Format a number by the format spec `style`, such as ".1%". None becomes "n/a", and a huge one gets an exponent."""
     if value is None:
         return "n/a"
     if abs(value) < MAX_PLAIN_FIGURE:

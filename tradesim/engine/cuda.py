@@ -167,7 +167,10 @@ def _foreign_stream(handle: int) -> Any:
 
 
 class Cuda:
-    """A GPU as a `Device`. The market, the state and the outputs all stay on it."""
+    """The GPU backend of a batch of envs, which allocates their arrays and launches their kernels.
+
+    The market data, the envs' state and their outputs all stay in GPU memory.
+    """
 
     name = "cuda"
     state_order: Literal["C", "F"] = "F"  # neighbouring threads read neighbouring addresses
@@ -211,7 +214,7 @@ class Cuda:
         return Launch(kernel, blocks, block, buffers, lambda: self.stream())
 
     def simulate(self, kernel: Any, blocks: int, block: int, buffers: Sequence[Any]) -> None:
-        """Run the kernel in Numba's CUDA simulator."""
+        """Run the kernel on the CPU in Numba's CUDA simulator, as `blocks` blocks of `block` threads each."""
         kernel[blocks, block, self.stream()](*buffers)
 
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None:

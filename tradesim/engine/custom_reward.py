@@ -77,9 +77,9 @@ def _check_compiles(code: Code, reward_fn: FunctionType, functions: list[Functio
 
 
 def _frozen_copy(function: Any, copies: Copies) -> FunctionType:
-    """Return a copy of the function that kernels can call, with its globals fixed at their present values.
+    """Return a copy of the user's function that Numba code can call, with its globals fixed at their present values.
 
-    The user's helpers that it calls are copied in the same way.
+    The user's helpers that it calls are copied in the same way. `copies` caches the functions already copied.
     """
     function = getattr(function, "py_func", function)
     if function in copies:
@@ -152,7 +152,7 @@ def not_compiled_for_gpu(variant: Variant, error: Exception) -> InputError | Non
 
 
 def _explain_compile_error(code: Code, message: str, functions: list[FunctionType]) -> str:
-    """Return a short error for the user, with the line and a cure, in place of Numba's long message."""
+    """Turn Numba's long `message` on a reward function into a short one, with the failing line and how to fix it."""
     lines = _lines_named(message, functions)
     where = lines[0] if lines else _quote_definition(functions[0])
     advice = "It must take one step, and may use arithmetic, if, min, max, math, constants and other such functions."

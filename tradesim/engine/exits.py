@@ -78,7 +78,10 @@ def exit_preempts_order(variant: Variant, market: Market, leg: Leg, target: floa
 
 @rule
 def exits_before_limit(collateral: float, position: Position, bar: Bar, limit: float, rules: Rules) -> bool:
-    """Return whether a stop, take-profit or margin call may close the position before its limit order fills."""
+    """Return whether a stop, take-profit or margin call may close the position before a limit order fills in this bar.
+
+    `limit` is that order's price, and `collateral` is the cash that backs the position.
+    """
     if position.units == 0.0:
         return False
     # Prices beyond the limit surely came later.

@@ -160,7 +160,7 @@ class MarketSettings(HoursSettings, ContractSettings):
     @field_validator("rebalance", mode="before")
     @classmethod
     def _bars_or_period(cls, given: Any) -> Any:
-        """Return `rebalance` as a number of bars if it is one. Otherwise check that it names a schedule."""
+        """Parse the `rebalance` setting, which is either a whole number of bars or the name of a calendar schedule."""
         if str(given).isdecimal() and 1 <= int(given) <= MAX_REBALANCE_BARS:
             return int(given)
         Schedule.parse(str(given))
@@ -189,7 +189,7 @@ class MarketSettings(HoursSettings, ContractSettings):
     @field_validator("features")
     @classmethod
     def _known_features(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        """Refuse a list of features that has an unknown name, or has no feature of the market."""
+        """Refuse a list of observation features that has an unknown name, or has only the account's drawdown features."""
         if names is None:
             return None
         if set(names) <= set(DRAWDOWN_FEATURES):
@@ -366,7 +366,7 @@ class MarketSettings(HoursSettings, ContractSettings):
         return self.model_copy(update={**exits, "per_symbol": per_symbol})
 
     def market(self) -> "MarketSettings":
-        """Return only the market's settings, without those that a subclass adds."""
+        """Return a plain `MarketSettings` copy, without the fields that a subclass adds, such as the dates to trade."""
         return MarketSettings.parse(MarketSettings.take(self.plain()))
 
 
@@ -379,5 +379,9 @@ class EnvSettings(MarketSettings, ReadSettings):
     end: Date = Field(None, description="Last date to trade, included.")
 
     def trading(self) -> Trading:
-        """Return the settings that loading the bars depends on: the dates, the rate column, and trust in splits."""
+        """Return the trading settings that the bar reader needs, to judge which faults in the data would matter.
+
+        They are the start and end dates, the name of the risk-free rate's column, and whether the user has switched off
+        the check for stock splits.
+        """
         return Trading(self.start, self.end, self.rate_column, "splits" in (self.vouch or ()))

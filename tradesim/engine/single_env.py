@@ -40,7 +40,11 @@ def _advance(
     state: State,
     out: Output,
 ) -> tuple[Books, StepResult]:
-    """Move the env's account by one bar. It takes its action if `acts` is true, and otherwise holds its position."""
+    """Simulate one bar of env number `env`, and return its new account and position (`books`) and the bar's result.
+
+    It trades towards `actions[env]` if `acts` is true, and otherwise keeps its current target. `is_last` marks the
+    episode's final bar.
+    """
     account, position = books
     symbol = index(state.cursor[env, Cursor.SYMBOL])
     row = index(state.cursor[env, Cursor.ROW])
@@ -54,9 +58,10 @@ def _advance(
 def _publish(
     variant: Variant, env: int, market: Market, books: Books, is_final: bool, state: State, out: Output
 ) -> None:
-    """Write the env's observation, equity and position to `out`: to the end-of-episode slots if `is_final`.
+    """Write one env's observation, equity and target position to the output arrays `out`.
 
-    Otherwise the account is also saved to `state`.
+    With `is_final`, they go to the separate entries that keep an ended episode's last values. Without it, they go to
+    the current entries, and the account and position in `books` are also saved to `state`.
     """
     account, position = books
     rules = market.rules[index(state.cursor[env, Cursor.SYMBOL])]

@@ -41,7 +41,9 @@ class BacktestResult:
 
     @cached_property
     def assessment(self) -> dict[str, Any]:
-        """The verdict with its reasons and evidence, as `--json` gives them."""
+        """The verdict on whether the backtest shows skill, with its reasons and significance tests, as a JSON-ready
+        dict.
+        """
         return assess([self.records])
 
     @cached_property
@@ -58,7 +60,7 @@ class BacktestResult:
 
     @property
     def has_fixed_size(self) -> bool:
-        """Whether positions are counted in units, so that their gains do not compound."""
+        """Whether positions are a fixed number of units and not a fraction of equity, so that gains do not compound."""
         return self.records[0].has_fixed_size
 
     @cached_property
@@ -152,7 +154,10 @@ class PortfolioResult(BacktestResult):
 
 
 def build_result(records: Sequence[Record]) -> BacktestResult:
-    """Return the result that presents these records, of which there is one for each symbol or one for a portfolio."""
+    """Wrap raw backtest records in the object that gives the user their tables, metrics and verdict.
+
+    There is one record for each symbol's account, or a single one for a portfolio.
+    """
     kind = PortfolioResult if records[0].simulation.settings.portfolio else BacktestResult
     return kind(records)
 

@@ -56,7 +56,10 @@ def action_positions(settings: MarketSettings) -> np.ndarray:
 
 @rule
 def run_head(head: Head, scores: Array, position: float, forecast: float) -> float:
-    """Return the action for these scores: an index into `positions`, or a continuous target."""
+    """Convert a network's output scores into its action: a discrete action's index, or a continuous target position.
+
+    `position` is the current position and `forecast` the predicted return, both as they appear in the observation.
+    """
     if head.kind == HeadKind.DISCRETE_FLAT:
         return float(head.flat_action)
     if head.kind == HeadKind.DISCRETE or head.kind == HeadKind.DISCRETE_WITH_RULE:
@@ -69,7 +72,11 @@ def run_head(head: Head, scores: Array, position: float, forecast: float) -> flo
 
 @rule
 def continuous_target(head: Head, score: Values, position: Values, forecast: Values) -> Values:
-    """Return the target that a continuous head asks for, before it is limited to the range of targets."""
+    """Convert a continuous-action network's output `score` into a target position, not yet clipped to its limits.
+
+    Depending on `head.kind`, the score spans the range of targets from −1 to 1, corrects the target of a fixed rule
+    that trades the return `forecast`, or moves the centre of a no-trade band.
+    """
     if head.kind == HeadKind.BANDED:
         return next_position(head.band, position, score, forecast) * head.position_unit
     if head.kind == HeadKind.CONTINUOUS_WITH_RULE:
@@ -93,8 +100,8 @@ def round_as_observed(target: float, position_unit: float) -> float:
 def _best_action(head: Head, scores: Array, position: float, forecast: float) -> int:
     """Return the index of the highest-scoring discrete action, taking the first on a tie.
 
-    The action that keeps the position gains `hold_bias`. A head that follows a forecast also adds a weighted
-    `action_score`.
+    The action that keeps the current `position` gets a bonus of `head.hold_bias`. If the policy is built on a return
+    `forecast`, each action also gets a weighted score from the fixed rule that trades that forecast.
     """
     best_action = 0
     best_score = -np.inf

@@ -78,9 +78,10 @@ def pack_layers(layers: Sequence[Layer]) -> np.ndarray:
 
 @rule
 def run_trunk(trunk: Trunk, scratch: Array, memory: Array) -> bool:
-    """Compute the scores for the observation in `scratch[0]`, and return whether they are all finite.
+    """Run the network's forward pass on the observation in `scratch[0]`, and return whether its outputs are finite.
 
-    This overwrites the observation and updates the memory. The scores are left in `scratch[score_row(trunk)]`.
+    This overwrites the observation, and updates any recurrent state in `memory`. The outputs are left in
+    `scratch[score_row(trunk)]`.
     """
     if trunk.kind == TrunkKind.GRU:
         _update_gru(trunk, scratch, memory)
@@ -113,13 +114,16 @@ def score_row(trunk: Trunk) -> int:
 
 @rule
 def run_callback(trunk: Trunk, scratch: Array, memory: Array) -> float:
-    """Call back into Python with the observation in `scratch[0]` and the memory. Return its result, or NaN on error."""
+    """Run a custom network's Python code from compiled code, and return the number that it gives, or NaN on error.
+
+    It is passed the observation in `scratch[0]` and the network's `memory` array.
+    """
     return _call_address(trunk.callback, scratch.ctypes.data, memory.ctypes.data)
 
 
 @intrinsic
 def _call_address(typing_context: Any, address: Any = None, inputs: Any = None, memory: Any = None) -> Any:
-    """Call the C function at `address` with two pointers, and return its double."""
+    """In compiled code, call the C function at `address` with the pointers `inputs` and `memory`, for a float64 result."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         function_address, *pointers = arguments
@@ -131,7 +135,10 @@ def _call_address(typing_context: Any, address: Any = None, inputs: Any = None, 
 
 @rule
 def _prepend_memory(trunk: Trunk, inputs: Array, memory: Array) -> None:
-    """Move the observation along within `inputs`, and put the memory in front of it."""
+    """Turn `inputs` from `[observation]` into `[memory, observation]` in place, as the first layer expects.
+
+    `memory` is a GRU's hidden state or a custom encoder's output.
+    """
     size = trunk.memory_size
     for place in range(trunk.sizes[0] - 1, -1, -1):
         inputs[place] = memory[place] if place < size else inputs[place - size]
@@ -139,7 +146,7 @@ def _prepend_memory(trunk: Trunk, inputs: Array, memory: Array) -> None:
 
 @rule
 def _update_gru(trunk: Trunk, scratch: Array, memory: Array) -> None:
-    """Update the memory in place from the observation in `scratch[0]`, as `torch.nn.GRUCell` does."""
+    """Update the GRU's hidden state `memory` in place from the observation in `scratch[0]`, like `torch.nn.GRUCell`."""
     size = trunk.memory_size
     observation = scratch[0]
     from_input = scratch[1]

@@ -48,7 +48,7 @@ class Evidence(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        """Whether all three tests are significant, and the gain from timing is not negligible."""
+        """Whether net return, alpha and market timing are all significantly positive, and the timing gain is not tiny."""
         return self.has_timing and all(map(is_significant, self))
 
 
@@ -87,7 +87,7 @@ class Backtests:
 
     @cached_property
     def symbol_rows(self) -> dict[int, slice]:
-        """The panel's rows that were traded, for each symbol."""
+        """The rows of the table of all symbols' bars that the backtests covered, as a slice for each symbol's index."""
         usable = self.simulation.usable(self.records[0].period) if self.simulation.settings.portfolio else {}
         usable = usable or {record.symbol: record.rows for record in self.seeds[0]}
         return {symbol: slice(rows.start, rows.stop) for symbol, rows in usable.items()}
@@ -117,11 +117,18 @@ class Backtests:
         return self.evidence.timing["bps"] + max(self.mean_bps(lambda record: record.costs()), 0)
 
     def share_lost(self, rest: Evidence) -> float:
-        """Return the fraction of the gross market-timing profit that disappears in `rest`, a rerun of the tests."""
+        """Return the fraction of the policy's market-timing profit, before costs, that disappears under a stricter
+        backtest.
+
+        `rest` holds the significance tests of that stricter backtest, such as one with every decision delayed by a bar.
+        """
         return (self.evidence.timing["bps"] - rest.timing["bps"]) / self.gross_timing_bps
 
     def mean_bps(self, money: Callable[[Record], np.ndarray]) -> float:
-        """Return the per-bar mean of the amounts that `money(record)` gives, in basis points of equity."""
+        """Return the mean size of a cash flow, such as fees, in basis points of equity per bar.
+
+        `money(record)` gives one account's amount in each bar. Training seeds are combined by their interquartile mean.
+        """
         means = [self._as_returns(seed, map(money, seed)).mean() for seed in self.seeds]
         return float(1e4 * interquartile_mean(means))
 
@@ -136,7 +143,12 @@ class Backtests:
         equity_of: Callable[[Record], np.ndarray] = _excess_equity,
         price_errors: np.ndarray | None = None,
     ) -> Evidence:
-        """Run the net return, alpha and timing tests on each seed's records. `market` has the benchmark's returns."""
+        """Test whether the net return, the alpha and the market-timing gain of these backtests are each above zero.
+
+        `seeds` has the backtest records of each training seed, and `equity_of` gives the equity curve to test for a
+        record. `market` has the benchmark's returns. `price_errors` are suspect price changes, to remove from the
+        timing test's baseline of holding the policy's average positions.
+        """
         resampled = self._bootstrap.means
         market_mean = resampled(market)
         market_variance = resampled(np.square(market)) - np.square(market_mean)
@@ -169,7 +181,10 @@ class Backtests:
         return simple_returns(self.total.level(map(equity_of, records)), self._in_units)
 
     def _as_returns(self, seed: Sequence[Record], amounts: Iterable[np.ndarray]) -> np.ndarray:
-        """Add up the accounts' amounts of money in each bar, and return them as fractions of the equity before it."""
+        """Convert per-bar cash amounts, one array for each account in `seed`, into returns on their combined equity.
+
+        The divisor is the previous bar's equity, or the starting equity if positions are sized in fixed units.
+        """
         money = self.total.flow(amount[1:] for amount in amounts)
         equity = self.total.equity(seed)
         if self._in_units:
@@ -177,7 +192,11 @@ class Backtests:
         return np.divide(money, equity[:-1], out=np.zeros(len(money)), where=equity[:-1] > 0)
 
     def _summarise(self, seed_estimates: list[np.ndarray]) -> Test:
-        """Combine each seed's estimate and bootstrap resamples into one test result."""
+        """Return a test's estimate and confidence interval, in basis points per bar, and its p-value.
+
+        Each training seed gives an array of its estimate followed by its bootstrap resamples. The seeds are combined by
+        their interquartile mean.
+        """
         estimates = interquartile_mean(seed_estimates)
         return {
             "bps": float(1e4 * estimates[0]),
@@ -187,7 +206,10 @@ class Backtests:
 
 
 def _equity_without(money: Money, record: Record) -> np.ndarray:
-    """Return the account's equity in excess of cash, as it would be without the profits that `money` gives."""
+    """Return a backtest's equity curve with a suspect profit removed, divided by the growth of risk-free cash.
+
+    `money` is a function that gives the profit to remove in each bar, for one symbol of the account.
+    """
     equity = record.equity
     removed = record.over_legs(money)
     if record.rules.sized_in_units:

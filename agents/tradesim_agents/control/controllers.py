@@ -115,7 +115,12 @@ class Controllers:
         return self.bus.slot("diversity_weight") * surprisal
 
     def after_update(self, noise: Tensor, entropy: Tensor, kl: Tensor) -> None:
-        """Tune the rollout length from the advantages' noise, and the loss coefficients from the entropy and KL."""
+        """Adjust the rollout length and the entropy and KL coefficients, from the latest gradient update's
+        measurements.
+
+        `noise` is the advantages' variance over their absolute mean, or 0 if it was not measured, and it sets the
+        rollout length. `entropy` is the policy's entropy, and `kl` its divergence from the reference policy.
+        """
         bus = self.bus
         # A rank that measured no noise ratio reports 0, and must not dilute the others' mean.
         share_measuring, noise, entropy, kl = self.ranks.mean(torch.stack([noise.sign(), noise, entropy, kl]))

@@ -142,12 +142,15 @@ def sweep(
 
 
 def _with_fit(settings: Mapping[str, Any], fit: Any) -> dict[str, Any]:
-    """Return the given settings, with `fit` among them unless it is None."""
+    """Return the settings with the user's custom model or fitting function added as "fit", unless it is None."""
     return merge(settings, {} if fit is None else {"fit": fit})
 
 
 def run_study(command: str, bars: Source, given: dict[str, Any], out: str | Path | None, options: RunOptions) -> Study:
-    """Start or resume a "walk-forward" or a "sweep" in the folder `out`, and return it finished."""
+    """Run a study to completion in the folder `out`, starting or resuming it, and return its results.
+
+    `command` is "walk-forward" or "sweep", and `given` holds the settings that the user specified.
+    """
     settings_class, run_command = COMMANDS[command]
     folder = RunFolder(command, out, options.resume, options.overwrite)
     experiment = Experiment(folder, settings_class, bars, given)

@@ -86,9 +86,10 @@ class Experiment(Generic[StudySettings]):
         return replace(job, custom=CustomFit(self.settings.fit, fit_parameters(changes), traded, has_default_reward))
 
     def run_jobs(self, named_jobs: dict[str, Job], keep_going: bool = False) -> dict[str, InputError]:
-        """Have the workers do each job that has no file yet, and write each file as it arrives.
+        """Run these training jobs on the workers, and save each result in the study's folder as it arrives.
 
-        With `keep_going`, a job's `InputError` does not stop the others. Such errors are returned, by the job's name.
+        A job whose result is already saved is skipped. With `keep_going`, a job's `InputError` does not stop the
+        others. Such errors are returned, by the job's name.
         """
         waiting = {name for name in named_jobs if not self._result_path(name).exists()}
         self._runs_done += len(named_jobs) - len(waiting)
@@ -114,7 +115,7 @@ class Experiment(Generic[StudySettings]):
         return failures
 
     def read_result(self, name: str) -> JobResult:
-        """Return the result of a finished job, and pass on the notices that it gave in its worker."""
+        """Load a finished training job's policy and record from disk, and show the user any warnings that it gave."""
         result = JobResult.read(self._result_path(name))
         for notice in result.record["notices"]:
             self.warn(notice)
@@ -149,7 +150,7 @@ class Experiment(Generic[StudySettings]):
             notify(message)
 
     def _begin(self) -> None:
-        """Clear the folder, and store the new study's settings and the fingerprint of any custom code."""
+        """Clear the output folder for a new study, and save its settings and a hash of any user-supplied code there."""
         stored_settings = self.settings.model_copy(update=dict.fromkeys(PLACEMENT))
         facts = {"captured": self._fingerprint._asdict()} if self._fingerprint else {}
         self.folder.begin(stored_settings, self._bars, self.simulation.panel, **facts)

@@ -65,7 +65,7 @@ class JobResult(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Read a finished job's file."""
+        """Load the fitted policy and its training record from the file that a finished job saved."""
         arrays, description = storage.read(path, FORMAT_VERSION)
         storage.check_version(path, description.get("record", {}).get("format_version"), RECORD_VERSION)
         if description.get("kind") == RecordedDecisions.kind:
@@ -73,7 +73,7 @@ class JobResult(NamedTuple):
         return cls(load_policy(path), description["record"])
 
     def to_bytes(self) -> bytes:
-        """Return the content of the job's file."""
+        """Serialise the policy and its training record as the bytes of a policy file."""
         arrays, description = self.policy.parts()
         record = {"format_version": RECORD_VERSION, **self.record}
         return storage.pack(arrays, description | {"record": record}, FORMAT_VERSION)
@@ -102,7 +102,10 @@ def perform(bars: pd.DataFrame, job: Job) -> bytes:
 
 
 def _train_agent(past_bars: pd.DataFrame, job: Job) -> tuple[Policy, dict[str, Any]]:
-    """Train one of tradesim's learners, and return its best policy and the job's record."""
+    """Train a built-in agent, and return the policy that did best in validation with a record of the training.
+
+    The record holds that policy's training step, its validation results, and a shortened training log.
+    """
     from tradesim_agents.training.trainer import fit
 
     problem = Problem.of(prepare_simulation(Panel(past_bars), job.settings), job.train, job.validation)
@@ -112,7 +115,10 @@ def _train_agent(past_bars: pd.DataFrame, job: Job) -> tuple[Policy, dict[str, A
 
 
 def _shortened(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return evenly spaced lines of a training log, and those of its validations, without their timings."""
+    """Thin a training log to evenly spaced entries, plus every entry that has a validation result.
+
+    Elapsed times are blanked, so that the same job always produces the same bytes.
+    """
     sampled = set(evenly(len(log), MAX_LOG_LINES).tolist())
     kept = [line for index, line in enumerate(log) if index in sampled or "validation_return" in line]
     return [line | {"seconds": None} for line in kept]

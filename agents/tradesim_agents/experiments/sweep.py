@@ -84,11 +84,14 @@ class Sweep:
         return proposed[len(trials) : len(trials) + count]
 
     def _run_seeds(self, trial: int) -> dict[str, int]:
-        """Return the seed of each of a trial's runs, by the run's name."""
+        """Return the random seed of each training run of this trial, keyed by a name such as "trial-3-seed-0"."""
         return {f"trial-{trial}-seed-{seed}": seed for seed in self.settings.seed_range}
 
     def _run_round(self, proposals: dict[int, dict[str, Any]]) -> list[Trial]:
-        """Train and score these trials, which are given by number. A trial that fails is returned with its error."""
+        """Train a batch of trials, and return each with its validation return and Sharpe ratio, or with its error.
+
+        `proposals` maps each trial's number to the hyperparameter values that it tries.
+        """
         splits = self.splits._replace(validation=self.choosing)
         traded = {period: period for period in (self.scoring, self.splits.test)}
         jobs = {}
@@ -142,7 +145,7 @@ class Sweep:
         return finish_study(experiment, comparison, winning_runs, list(periods.items()), details, tables)
 
     def _best_trial(self, trials: list[Trial]) -> Trial:
-        """Return the trial with the highest return. Warn if some trials failed, and refuse if all did."""
+        """Return the trial with the highest validation return. Warn if some failed, and raise `InputError` if all did."""
         failed = [trial for trial in trials if trial["error"]]
         if failed:
             message = f"{len(failed)} of {len(trials)} trials failed. The first: {failed[0]['error']}"
@@ -152,7 +155,11 @@ class Sweep:
         return max((trial for trial in trials if not trial["error"]), key=lambda trial: trial["return_bps"])
 
     def _selection_bias(self, winner: int) -> dict[str, float | None]:
-        """Return statistics of how much of the winner's score comes from trying many, and warn if much of it does."""
+        """Return statistics on whether trial number `winner` scored best by luck, and warn if that is likely.
+
+        They are the best Sharpe ratio to expect of as many unskilled trials, the deflated Sharpe ratio, and the
+        probability of backtest overfitting.
+        """
         bias = self._scores.selection_bias(winner)
         if bias.deflated_sharpe is not None and bias.deflated_sharpe < MIN_DEFLATED_SHARPE:
             self.experiment.warn(

@@ -99,7 +99,7 @@ def _fold_summaries(
 
 
 def _dates_table(folds: dict[int, Splits]) -> pd.DataFrame:
-    """Return the report's table of each fold's three periods."""
+    """Return a table of each fold's training, validation and test dates, for the HTML report."""
     rows = [
         {"fold": str(number), "train": str(fold.train), "validation": str(fold.validation), "test": str(fold.test)}
         for number, fold in folds.items()

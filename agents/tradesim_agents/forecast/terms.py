@@ -72,7 +72,11 @@ class ProductGrid(NamedTuple):
 
 
 def _curves(inputs: np.ndarray) -> ProductGrid:
-    """Return candidate nonlinear terms of each single feature: a step and two hinges at each knot, and a clip at ±1."""
+    """Return candidate regressors that are nonlinear functions of one feature, for each feature index in `inputs`.
+
+    Each is the feature clipped to a range. That gives a step and two hinges at each of several fixed points (knots),
+    and one copy clipped to ±1.
+    """
     bounds = []
     for knot in KNOTS:
         bounds += [(knot - STEP_HALF_WIDTH, knot + STEP_HALF_WIDTH), (knot, FEATURE_CLIP), (-FEATURE_CLIP, knot)]
@@ -89,7 +93,7 @@ def _pairs(inputs: np.ndarray) -> ProductGrid:
 
 
 def _triples(inputs: np.ndarray) -> ProductGrid:
-    """Return the products of three features, each combination once."""
+    """Return candidate regressors: every distinct product of three features, from the feature indices in `inputs`."""
     features = single_features(inputs)
     second, third = np.triu_indices(features.size)
     pairs = _multiply(features.take(second), features.take(third))

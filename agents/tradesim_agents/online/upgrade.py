@@ -28,7 +28,10 @@ EQUITY_TOLERANCE = 1e-9  # relative; within it, today's rules give the equity th
 
 
 class _AccountJournal(NamedTuple):
-    """One symbol's `statements` and `fills` table rows, and its last bar's reward had the episode ended there."""
+    """One symbol's trading history, ready to be stored: its per-bar account statements and its fills.
+
+    `final_reward` is the reward that the last bar would have had if the episode had ended there, or NaN if unknown.
+    """
 
     statements: pd.DataFrame
     fills: pd.DataFrame
@@ -36,7 +39,10 @@ class _AccountJournal(NamedTuple):
 
 
 def upgrade_registry(registry: Registry, state: LoopState) -> None:
-    """Upgrade an earlier release's registry to the current format, in one transaction. A current one is left alone."""
+    """Convert an online run's database (its registry) from an earlier release's format, in one transaction.
+
+    A registry that is already in the current format is left alone.
+    """
     if not registry.has_old_tables:
         return
     # The earlier releases traded a portfolio frozen, and without guardrails.
@@ -134,7 +140,11 @@ def _replay(trading: SymbolTrading, name: str, stored: pd.DataFrame) -> _Account
 def _derive(
     trading: SymbolTrading, name: str, stored: pd.DataFrame, fills: pd.DataFrame, has_ended: bool
 ) -> _AccountJournal:
-    """Return a symbol's full statements and fills, computed from its old ones (`stored`, `fills`) and prices alone."""
+    """Fill in the missing columns of one symbol's per-bar statements (`stored`) and `fills` from an earlier release.
+
+    They are computed from those rows and the prices, without simulating again, so rewards stay unknown. `has_ended`
+    says whether the account has stopped trading.
+    """
     history = trading.history
     simulation = simulate(history.panel([(name, range(history.series[name].count))]), trading.market, None)
     rows = simulation.panel.times.searchsorted(stored["time"].to_numpy())

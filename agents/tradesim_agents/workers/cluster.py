@@ -19,7 +19,10 @@ CONNECT_SECONDS = 10
 
 
 class ClusterWorkers:
-    """The workers of the Dask scheduler at `address`. Each task is called with `bars`, which are sent only once."""
+    """Runs tasks on the Dask cluster whose scheduler is at `address`.
+
+    Each task is called with the price data `bars`, which is sent to the cluster only once.
+    """
 
     def __init__(self, bars: pd.DataFrame, address: str) -> None:
         try:
@@ -46,7 +49,11 @@ class ClusterWorkers:
             self._bars = self._client.submit(pd.DataFrame, bars, pure=False)
 
     def submit(self, name: str, task: Task, user_code: Iterable[object] = ()) -> None:
-        """Send a picklable callable to the scheduler. `user_code` lists the user's functions that it holds."""
+        """Queue a picklable callable to run on the cluster. Its outcome is later reported under `name`.
+
+        `user_code` lists the user's functions in the task, which are pickled by value since a worker cannot import
+        them.
+        """
         future = self._client.submit(run_packed_task, pack_task(task, user_code), self._bars, pure=False)
         self._task_names[future] = name
         future.add_done_callback(self._finished.put)

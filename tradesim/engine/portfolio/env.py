@@ -68,7 +68,11 @@ def _advance(
     state: State,
     out: Output,
 ) -> tuple[None, StepResult]:
-    """Advance the env's portfolio by one bar. Its action is applied only if `acts` is true and a rebalance is due."""
+    """Simulate one bar of the portfolio in env number `env`, updating `state` in place, and return `(None, result)`.
+
+    `actions[env]` is applied only if `acts` is true and a rebalance is due. The None stands where the single-symbol env
+    returns its account.
+    """
     time_index = index(state.cursor[env, Cursor.ROW])
     ledger = state.ledger[env]
     decides = acts and _rebalances_now(env, market, state.cursor)
@@ -82,7 +86,10 @@ def _advance(
 def _publish(
     variant: Variant, env: int, market: Market, books: None, is_final: bool, state: State, out: Output
 ) -> None:
-    """Write the env's observation, weights and equity to `out`: to the end-of-episode slots if `is_final`."""
+    """Write one env's observation, portfolio weights and equity to the output arrays `out`.
+
+    With `is_final`, they go to the separate entries that keep an ended episode's last values.
+    """
     ledger = state.ledger[env]
     observations = out.observations[Moment.FINAL if is_final else Moment.CURRENT, env]
     weights = out.legs[LegValue.FINAL_WEIGHT if is_final else LegValue.WEIGHT, env]

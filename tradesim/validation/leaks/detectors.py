@@ -67,7 +67,11 @@ def run_detectors(sample: Sample, column: np.ndarray, sources: Iterable[np.ndarr
 
 
 def _test_level(sample: Sample, ranks: pd.Series) -> Iterator[Prediction]:
-    """Yield a column's rank correlation with each future return, over the whole sample and within stretches of it."""
+    """Yield look-ahead tests of whether a column's `ranks` correlate implausibly well with each future return.
+
+    Both the whole sample and shorter stretches are tested. A column that mostly repeats its last value is also tested
+    on only the bars at which it changes.
+    """
     for groups in (sample.whole, sample.segments, sample.blocks):
         for outcome in sample.later_ranks:
             yield _correlate(sample, ranks, outcome, groups, PLAUSIBLE)
@@ -149,7 +153,10 @@ def _test_scheduled_changes(sample: Sample, values: pd.Series) -> Iterator[Predi
 
 
 def period_of(change_bars: np.ndarray) -> int:
-    """Return the number of bars between changes, if they keep to a schedule of two bars or more, and otherwise 0."""
+    """Return the regular interval, in bars, at which a column is updated, given the bars at which its value changes.
+
+    Return 0 if the changes are irregular, too few to tell, or come at nearly every bar.
+    """
     gaps = np.diff(change_bars)
     if len(gaps) < MIN_ROWS:
         return 0
@@ -217,7 +224,10 @@ def _test_changes(
 
 
 def _slope_ratio(levels: np.ndarray, steps: np.ndarray, returns: np.ndarray) -> float:
-    """Return the regression slope of the returns on a column's level, over their slope on its latest change."""
+    """Return the absolute regression slope of `returns` on a feature's `levels`, over that on its changes (`steps`).
+
+    It is infinite if the second slope is 0.
+    """
     level_slope = abs(levels @ returns) / (levels @ levels or 1)
     step_slope = abs(steps @ returns) / (steps @ steps or 1)
     return float(level_slope / step_slope) if step_slope else math.inf

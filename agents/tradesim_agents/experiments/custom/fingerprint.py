@@ -38,7 +38,10 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint_fit(fit: Any) -> Fingerprint:
-    """Return the fingerprint of the user's `fit`, which is a function of a fold or a regressor."""
+    """Return hashes of the code and data of the user's model, to detect whether it changed before a study resumes.
+
+    `fit` is either a scikit-learn style regressor, or a function that fits a policy to one fold.
+    """
     function = fit.func if isinstance(fit, partial) else fit
     hasher = _Hasher(fit_module=function.__module__ if isinstance(function, FunctionType) else None)
     if hasattr(fit, "get_params"):  # it is cloned, so whatever it has been fitted to is dropped
@@ -96,12 +99,12 @@ class _Hasher:
         self._known[id(value)] = value, _hashed(b"left out")
 
     def fingerprint(self) -> Fingerprint:
-        """Return the fingerprint of all that has been added."""
+        """Return the hashes accumulated so far: one for all the user's code, and one for each variable of data."""
         data = {name: total.hexdigest() for name, total in self._data_hashes.items()}
         return Fingerprint(self._code_hash.hexdigest(), data)
 
     def _digest(self, value: Any) -> _Digest:
-        """Return the digest of any value. Each object is hashed once, so that cycles end."""
+        """Return the hash of any value. Results are cached by object, so that circular references do not loop forever."""
         if isinstance(value, _SCALARS):
             return _hashed(ascii(value).encode())
         if id(value) not in self._known:
@@ -110,7 +113,7 @@ class _Hasher:
         return self._known[id(value)][1]
 
     def _compute_digest(self, value: Any) -> _Digest:
-        """Return the digest of a container, an array, a piece of code or any other object not yet hashed."""
+        """Hash a container, array, function or other non-scalar object, by recursively hashing its parts."""
         if type(value) in (tuple, list):
             return _combined(map(self._digest, value))
         if type(value) is dict:
@@ -214,7 +217,11 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _contents(value: Any) -> object:
-    """Return the simpler values that an object is made of, whatever their layout in memory."""
+    """Break an object into simpler values to hash, such as a DataFrame into its index and its columns' hashes.
+
+    The result does not depend on the object's layout in memory. It is None for an object with no data, such as an open
+    file.
+    """
     if type(value) is np.ndarray:  # the padding between a record's fields holds anything
         return [value[name] for name in value.dtype.names] if value.dtype.names else value.tolist()
     if isinstance(value, pd.Index):

@@ -35,10 +35,16 @@ class Probed(Protocol):
     optimiser: Optimiser
 
     def networks(self) -> list[Any]:
-        """Return every torch module that the losses use, so that its weights and any `band_rule` can be replaced."""
+        """Return every torch module that the losses use, so that the kernel check can randomise its weights.
+
+        The check also replaces a module's `band_rule`, the fixed rule by which it trades a return forecast, if it has
+        one.
+        """
 
     def compare(self, generator: torch.Generator) -> Comparisons:
-        """Run the kernels and plain torch on one random batch, and return both of their results."""
+        """Run the compiled kernels and plain torch on one random batch, and return each result's pair of values by
+        name.
+        """
 
 
 def find_mismatch(learner: Probed) -> str | None:

@@ -47,7 +47,10 @@ class Decision(NamedTuple):
 
 
 class BatchArrays(NamedTuple):
-    """The arrays of a batch that the trading loop reads and writes."""
+    """The arrays through which the compiled trading loop reads a group of new bars and records its results.
+
+    The results are each account's statements, returns, decisions and observed account features.
+    """
 
     bars: Array  # (bars,) NewBar, in time order
     stale: Array  # (bars, legs) bool
@@ -83,7 +86,7 @@ class MarketSlice:
         self._views: dict[Policy, Simulation] = {}
 
     def panel_row(self, symbol: str, history_row: int) -> int:
-        """Return the row of the panel that holds this row of a symbol's history."""
+        """Convert a bar's index in a symbol's full history into its row in this slice's table of all symbols' bars."""
         return self._offsets[symbol] + history_row
 
     def observed_by(self, policy: Policy | None) -> Simulation:
@@ -98,12 +101,15 @@ class MarketSlice:
         return self._views[policy]
 
     def trading_times(self, rows: np.ndarray) -> np.ndarray:
-        """Return the time at which an account trades each of these rows of the panel."""
+        """Return the timestamp, in nanoseconds, under which the bar in each of these rows of the price table is traded.
+
+        It is the bar's own time or, in a portfolio, the matching time on the calendar that all the symbols share.
+        """
         return self.panel.times[rows]
 
     @cached_property
     def logged_features(self) -> np.ndarray:
-        """Return the (rows, features) values that the event log keeps, which are unscaled."""
+        """Return the unscaled values, as (bars, features), of the market features that are logged with decisions."""
         return self._features(self.history.layout)
 
     @cached_property
@@ -170,7 +176,7 @@ class Batch:
         return np.array(self.panel.symbols, object)[self.arrays.bars["symbol"][bars] + legs]
 
     def traded_rows(self) -> dict[int, range]:
-        """Return the range of panel rows on which this batch makes decisions, keyed by the symbol's index."""
+        """Return, by symbol index, the rows of the price table (the panel) at which this batch makes decisions."""
         rows = np.unique(self.rows[self.rows >= 0])
         by_symbol = np.split(rows, rows.searchsorted(self.panel.bounds[1:-1]))
         return {symbol: range(each[0], each[-1] + 1) for symbol, each in enumerate(by_symbol) if len(each)}
@@ -187,7 +193,11 @@ class Batch:
         return np.c_[flattened, self.arrays.account_features[bars, holders, legs]].astype("<f4")
 
     def decisions(self) -> Iterator[dict[str, Any]]:
-        """Yield a dict for each bar and symbol, with the book's target and position, and each policy's own target."""
+        """Yield a dict that reports the trading decision for each bar and symbol.
+
+        It has the target position sent to the broker, any guardrail that acted, the close, the units held, the equity,
+        and the target that each deployed policy chose.
+        """
         bars, legs = np.nonzero(self.rows >= 0)
         rows = self.rows[bars, legs]
         factors = self.market.price_factors[rows]

@@ -230,7 +230,11 @@ class PortfolioTrading(Trading):
         return Batch(market, bars, rows, simulation.market.rows[indices - 1], stale_rows[rows] & (rows >= 0))
 
     def _note_decided(self, market: PortfolioMarket, time_index: int) -> None:
-        """Record in the state that the bars up to `time_index` are traded, and save their cross-sectional features."""
+        """Mark every bar up to and including the timestamp at `time_index` as traded, in the run's persistent state.
+
+        Each symbol's latest cross-sectional features are saved too, because later batches may not load the other
+        symbols' bars that they were computed from.
+        """
         state = self.state
         panel = market.panel
         layout = market.simulation.layout
@@ -252,9 +256,10 @@ class PortfolioTrading(Trading):
 
     @contextmanager
     def _working_accounts(self, simulation: Simulation) -> Iterator[Accounts]:
-        """Yield a copy of the accounts in the engine's layout for this simulation's symbols, then save it back.
+        """Yield a copy of the accounts for a `with` block to trade in, and save it to the run's state afterwards.
 
-        The saved state keeps each symbol's position separately, by name, since the set of symbols changes over time.
+        The copy holds only this simulation's symbols, in the arrays that the engine expects. The saved state keeps each
+        symbol's position separately, by name, since the set of symbols changes over time.
         """
         state = self.state
         symbols = np.searchsorted(state.symbols, simulation.panel.symbols)

@@ -180,7 +180,12 @@ def _are_in_prices(
 def _are_misstated(
     bars: pd.DataFrame, yields: np.ndarray, odds: np.ndarray, may_be_in_prices: np.ndarray
 ) -> np.ndarray:
-    """Return a mask of the large dividends whose ex-date gaps fit neither unadjusted nor adjusted prices."""
+    """Return a mask of the large dividends that the price move on their ex-date contradicts, as if given in cents.
+
+    Such a move fits neither unadjusted nor dividend-adjusted prices. `yields` are the dividends as fractions of the
+    price, and `odds` the log odds that the price dropped by that much. `may_be_in_prices` marks rows whose prices may
+    be adjusted already.
+    """
     is_large = yields >= LARGE_YIELD
     if not is_large.any():
         return is_large

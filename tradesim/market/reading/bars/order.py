@@ -29,7 +29,10 @@ def sort_bars(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
 
 
 def _find_order(bars: pd.DataFrame) -> tuple[str, np.ndarray | None]:
-    """Return a description of the bars' order, and the row positions that sort them, or None if they are sorted."""
+    """Return a label for the rows' order, such as "newest first", and the indices that sort them by symbol and time.
+
+    The indices are None if the rows are already sorted.
+    """
     times = nanoseconds(bars)
     codes = symbol_codes(bars)
     if _is_sorted(times, codes):
@@ -50,9 +53,9 @@ def _is_sorted(times: np.ndarray, codes: np.ndarray) -> bool:
 
 
 def _note_rows_out_of_order(bars: pd.DataFrame, report: ReadReport) -> None:
-    """Add a notice about rows that ran against the order of their symbol in their file, as rows with wrong dates do.
+    """Add a warning to `report` about rows that are out of time order within their symbol, a sign of wrong dates.
 
-    Each symbol of each file may run either forward or backward in time.
+    Each symbol of each file may be listed either oldest first or newest first.
     """
     as_written = bars[["timestamp", "symbol"]].take(np.lexsort((bars.index, symbol_codes(bars))))
     codes = symbol_codes(as_written)
@@ -73,9 +76,9 @@ def _note_rows_out_of_order(bars: pd.DataFrame, report: ReadReport) -> None:
 
 
 def _against_series_order(times: np.ndarray, continues_series: np.ndarray) -> np.ndarray:
-    """Return a mask of the rows at which time steps the other way than it does in most of their series.
+    """Return a mask of the rows that go back in time in a mostly ascending series, or forward in a descending one.
 
-    `continues_series` is False in the first row of each series.
+    A series is a run of rows, such as one symbol's in one file. `continues_series` is False in the first row of each.
     """
     directions = (times[1:] > times[:-1]).astype(np.int8) - (times[1:] < times[:-1])
     directions = np.append(0, directions) * continues_series

@@ -19,7 +19,7 @@ _QUOTED_TEXT_OR_NUMBER = re.compile(r"'[^']*'|[\d.,]+")
 
 @dataclass
 class _Throttle:
-    """How often notices of one pattern have been sent and withheld."""
+    """The rate-limiting state of one kind of warning: how many were sent, when the last was, and how many withheld."""
 
     sent: int = 0
     last_sent_at: float = 0.0  # seconds on the monotonic clock
@@ -40,7 +40,10 @@ class FeedFaults:
         self._throttles: defaultdict[str, _Throttle] = defaultdict(_Throttle)
 
     def skip(self, reason: SkipReason, count: int, message: str, topic: Hashable = None) -> None:
-        """Add `count` bars to those skipped for this reason, and send `message` to the user as `notify` does."""
+        """Count `count` of the feed's bars as skipped for this reason, and warn the user with `message`.
+
+        Repeated warnings are rate-limited, and only the first with a given `topic` is sent.
+        """
         self.skipped[reason] += count
         self.notify(message, topic)
 

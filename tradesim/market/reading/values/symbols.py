@@ -85,7 +85,7 @@ def _to_categories(cells: pd.Series, report: ReadReport) -> pd.Series:
 
 
 def _clean_symbol(label: object) -> str:
-    """Return a symbol as stripped text, with a numeric code that a spreadsheet has formatted as bare digits."""
+    """Return a ticker as stripped text, undoing a spreadsheet's number formatting: "7,203" and 7203.0 give "7203"."""
     if isinstance(label, float) and label.is_integer():
         label = int(label)
     name = unicodedata.normalize("NFC", str(label).strip())  # an accent can be encoded in two ways

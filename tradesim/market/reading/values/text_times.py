@@ -67,7 +67,7 @@ def read_text_times(
     clock_texts, clock_codes = _distinct(clocks)
 
     def quote_date(code: int) -> str:
-        """Return the first cell that holds the distinct date at this position, with its place, for a message."""
+        """Quote, for an error message, the first cell that holds distinct date number `code`, and say where it is."""
         return report.quote(cells, (date_codes == code).argmax())
 
     distinct_clocks = len(clock_texts) if clock_cells is None else sample_rows(clock_cells).nunique()
@@ -149,7 +149,10 @@ def _split_date_from_clock(text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.C
 
 
 def _all_have_same_shape(text: pa.ChunkedArray, first: re.Match[str]) -> bool:
-    """Return whether every timestamp's date and time of day are at the same places as in the first, matched one."""
+    """Return whether every timestamp has its date and the start of its time at the same character offsets as the first.
+
+    `first` is the regex match of the first timestamp in `text`.
+    """
     if not first.string.isascii():
         return False
     date_pattern = re.sub(r"\d", r"\\d", re.escape(first["day"]))
