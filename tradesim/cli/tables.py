@@ -54,7 +54,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def figure(value: float | None, style: str) -> str:
-    """Format a number by the format spec `style`, such as ".1%". None becomes "n/a", and a huge one gets an exponent."""
+    """Format a number by a format spec such as ".1%". None becomes "n/a", and a huge number gets an exponent."""
     if value is None:
         return "n/a"
     if abs(value) < MAX_PLAIN_FIGURE:

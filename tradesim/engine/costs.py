@@ -49,7 +49,7 @@ def unit_fee(variant: Variant, market: Market, leg: Leg, price: float, is_limit:
 
 @rule
 def order_fee(variant: Variant, market: Market, leg: Leg, size: float, price: float, is_limit: bool) -> float:
-    """Return the fee, in cash, for an order of `size` units: the per-unit and fixed fees, or the minimum fee if higher."""
+    """Return the cash fee for an order of `size` units: per-unit plus fixed fees, or the minimum fee if higher."""
     rules = rules_of(market, leg)
     fee = size * unit_fee(variant, market, leg, price, is_limit) + rules.fee_fixed
     return max(fee, rules.fee_min) if is_on(Group.BROKER, variant, rules) else fee

@@ -189,7 +189,7 @@ class MarketSettings(HoursSettings, ContractSettings):
     @field_validator("features")
     @classmethod
     def _known_features(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        """Refuse a list of observation features that has an unknown name, or has only the account's drawdown features."""
+        """Refuse a list of features that has an unknown name, or has only the account's drawdown features."""
         if names is None:
             return None
         if set(names) <= set(DRAWDOWN_FEATURES):

@@ -123,7 +123,7 @@ def run_callback(trunk: Trunk, scratch: Array, memory: Array) -> float:
 
 @intrinsic
 def _call_address(typing_context: Any, address: Any = None, inputs: Any = None, memory: Any = None) -> Any:
-    """In compiled code, call the C function at `address` with the pointers `inputs` and `memory`, for a float64 result."""
+    """In compiled code, call the C function at `address` with two pointers, and return its float64 result."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         function_address, *pointers = arguments

@@ -48,7 +48,7 @@ class Evidence(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        """Whether net return, alpha and market timing are all significantly positive, and the timing gain is not tiny."""
+        """Whether net return, alpha and timing are all significantly positive, and the timing gain is not tiny."""
         return self.has_timing and all(map(is_significant, self))
 
 

@@ -145,7 +145,7 @@ class Sweep:
         return finish_study(experiment, comparison, winning_runs, list(periods.items()), details, tables)
 
     def _best_trial(self, trials: list[Trial]) -> Trial:
-        """Return the trial with the highest validation return. Warn if some failed, and raise `InputError` if all did."""
+        """Return the trial with the highest validation return. Warn if some failed, and raise if all did."""
         failed = [trial for trial in trials if trial["error"]]
         if failed:
             message = f"{len(failed)} of {len(trials)} trials failed. The first: {failed[0]['error']}"

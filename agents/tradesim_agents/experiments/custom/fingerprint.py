@@ -104,7 +104,7 @@ class _Hasher:
         return Fingerprint(self._code_hash.hexdigest(), data)
 
     def _digest(self, value: Any) -> _Digest:
-        """Return the hash of any value. Results are cached by object, so that circular references do not loop forever."""
+        """Return the hash of any value. Results are cached by object, so that circular references terminate."""
         if isinstance(value, _SCALARS):
             return _hashed(ascii(value).encode())
         if id(value) not in self._known:
