@@ -18,9 +18,11 @@ HALF_KEPT_BARS = 200_000  # with this many training bars, half of the residual i
 
 
 def residual_share_kept(problem: Problem) -> float:
-    """Return the fraction of the forecast's residual (realised less forecast return) that is left in training rewards.
+    """Return how much of each bar's unpredictable return stays in the rewards that the agent trains on, from 0 to 1.
 
-    The fraction grows towards 1 with the number of training bars, and is 1 if there is no forecast.
+    A regression fitted before training forecasts each return. The agent is paid that forecast plus this fraction of the
+    rest, which lowers the noise when there are few bars. The fraction grows towards 1 with the number of training bars,
+    and is 1 if no forecast was fitted.
     """
     if not problem.forecast:
         return 1.0

@@ -16,10 +16,10 @@ def for_kernels(band_rule: BandRule) -> BandRule:
 
 
 def with_moderate_scale(band_rule: BandRule) -> BandRule:
-    """Return a copy of the rule with fixed test parameters, for checking the compiled kernels against torch.
+    """Return a copy of a no-trade-band strategy with fixed costs and widths, for checking the kernels against torch.
 
-    With these, the scores that the rule adds to a network's logits are near 1. Larger scores would saturate the
-    softmax, and so hide any error in the network's own outputs.
+    That strategy adds a score for each action to the network's logits. With these parameters the scores are near 1.
+    Larger ones would saturate the softmax, and so hide any error in the network's own outputs.
     """
     return band_rule._replace(threshold=2.0, risk_aversion=0.6, band=NoTradeBand(signal_gain=0.8, half_width=0.4))
 
