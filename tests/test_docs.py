@@ -35,6 +35,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tradesim.Notice")
 @pytest.mark.parametrize("page", SELF_CONTAINED)
 def test_python_examples_run(page, tmp_path, monkeypatch):
@@ -44,6 +45,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
         exec(block, {})
 
 
+@pytest.mark.slow
 def test_the_readmes_session_prints_what_it_shows(tmp_path):
     (session,) = blocks("README.md", "console")
     for command, shown in re.findall(r"^\$ tradesim (.*)\n((?:[^$].*\n)*)", session, re.MULTILINE):

@@ -51,6 +51,7 @@ def test_several_symbols_give_a_row_each_and_a_total(cli):
     assert names[2:8] == ["AAPL", "FB", "GOOG", "IBM", "MSFT", "equal-weight total"]
 
 
+@pytest.mark.slow
 def test_train_then_backtest_the_run(cli):
     shown = cli("train bars.csv --steps 4e3 --positions 0,1 --set reward.pnl=4 --out run")
     assert all(word in shown for word in ("steps/s", "validation", "flat", "buy-and-hold"))
@@ -114,12 +115,14 @@ def test_a_mistake_exits_with_2_and_names_its_cause(cli, line, cause):
     assert cause in cli(f"{line} --json", 2)["error"]
 
 
+@pytest.mark.slow
 def test_the_script_prints_one_json_object(tmp_path):
     result = commands.json_result("train", "--steps", 2048, cwd=tmp_path)
     assert (tmp_path / result["out"] / "policy.safetensors").exists()
     assert "Skipped FB" in result["notices"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [

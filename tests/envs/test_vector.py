@@ -98,6 +98,7 @@ def test_outputs_are_safe_to_keep_unless_copy_is_off(copy, output):
         assert not np.array_equal(then, new)
 
 
+@pytest.mark.slow
 def test_torch_outputs_equal_numpy_outputs():
     arrays, tensors = (started(output=kind, episode_bars=3, autoreset_mode="SameStep") for kind in ("numpy", "torch"))
     for actions in np.random.default_rng(0).integers(3, size=(6, 4)):

@@ -97,6 +97,7 @@ def test_the_hour_that_comes_twice_stays_two_bars():
     pd.testing.assert_frame_equal(resample(hours, "1h", "Europe/Berlin"), hours)
 
 
+@pytest.mark.slow
 def test_convert_keeps_a_monday_in_its_own_week(tmp_path):
     source, out = tmp_path / "days.csv", tmp_path / "weeks.parquet"
     source.write_text("date,close\n2024-01-08,100\n2024-01-12,104\n2024-01-15,105\n2024-01-16,106\n")
@@ -105,6 +106,7 @@ def test_convert_keeps_a_monday_in_its_own_week(tmp_path):
     assert load_bars(out)[["open", "close"]].to_numpy().tolist() == [[100, 104], [105, 106]]
 
 
+@pytest.mark.slow
 def test_synth_takes_a_count_with_an_exponent(tmp_path):
     assert json_result("data", "synth", tmp_path / "a.parquet", "--bars", "5e2")["rows"] == 500
     assert "whole number" in tradesim("data", "synth", tmp_path / "b.parquet", "--bars", "2.5", status=2).stderr

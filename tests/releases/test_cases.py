@@ -59,6 +59,7 @@ def lost_keys(paths, now):
     return [(path, "is gone") for path in sorted(set(paths) - set(probes.key_paths(now)))]
 
 
+@pytest.mark.slow
 @each("cases")
 def test_a_case_ends_as_it_did(release, name, recorded, in_stored):
     if not sys.version.startswith(recorded.get("python", "")):

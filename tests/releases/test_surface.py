@@ -48,17 +48,20 @@ def test_a_name_can_be_imported_and_called_as_before(release, name, recorded):
         assert exported in importlib.import_module(module).__all__
 
 
+@pytest.mark.slow
 @each("surface", "members")
 def test_an_object_keeps_its_members(release, name, recorded, objects):
     assert_serves_as_before(probes.member(objects, name), recorded)
 
 
+@pytest.mark.slow
 @each("surface", "programs")
 def test_a_program_runs_in_a_new_interpreter(release, name, recorded, in_stored):
     done = subprocess.run([sys.executable, "-c", recorded], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 @each("surface", "flags")
 def test_a_command_takes_its_flags(release, name, recorded):
     """The parser reads every flag before it obeys --help, so a flag that is hidden from the help still counts."""
@@ -73,6 +76,7 @@ def test_a_command_takes_its_flags(release, name, recorded):
     assert not [flag for flag, takes_value in recorded.items() if not takes_value and refused(flag)]
 
 
+@pytest.mark.slow
 @each("surface", "settings", "taken")
 def test_a_command_or_function_takes_its_settings(release, name, recorded, in_stored):
     values = read(release, "surface")["settings"]["values"]

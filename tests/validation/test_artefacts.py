@@ -86,6 +86,7 @@ def test_suspected_splits_are_named(sizing):
     assert_blamed(bars, targets, "splits", "2020-01-09 08:00", "adjust", sizing=sizing)
 
 
+@pytest.mark.slow
 def test_a_true_edge_survives_oddities_that_it_does_not_rest_on():
     random, signal = np.random.default_rng(3), PLANTED["feature_signal"].to_numpy()
     bouncing = from_closes(PLANTED["close"].to_numpy() * (1 + 0.002 * random.choice([-1, 1], COUNT)))
@@ -104,6 +105,7 @@ def test_a_true_signal_is_an_edge_however_short_lived(strength, phi):
     assert backtest(bars, band_rule(bars["feature_signal"].to_numpy(), 0.3), fee_bps=2).verdict == "edge"
 
 
+@pytest.mark.slow
 def test_targets_that_look_ahead_are_named_by_their_source():
     bars = from_closes(walk())
     centred = bars["close"].rolling(21, center=True, min_periods=1).mean()
@@ -164,6 +166,7 @@ def test_fixed_sizes_are_judged_on_money_over_starting_cash():
     assert result.assessment["net_return"]["bps"] == pytest.approx(1e4 * gained.mean())
 
 
+@pytest.mark.slow
 def test_a_leak_in_one_symbol_one_stretch_or_a_few_rows_is_found():
     bars, random = from_closes(walk()), np.random.default_rng(0)
     knowing = np.sign(bars["close"].rolling(11, center=True, min_periods=1).mean() - bars["close"])
@@ -232,6 +235,7 @@ def test_true_mean_reversion_does_not_look_ahead():
     assert not measure_features(Panel(load_bars(bars)))["feature_z"].too_good
 
 
+@pytest.mark.slow
 def test_a_true_signal_in_many_symbols_that_revert_is_no_bounce():
     def reverting(seed):
         bars = planted_signal(3000, 0.1, seed)

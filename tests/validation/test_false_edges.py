@@ -53,6 +53,7 @@ def test_a_slow_rule_that_is_shifted_early_looks_ahead(rule, bars_early):
     assert (assessment["verdict"], assessment["artefacts"][0]["kind"]) == ("inconclusive", "look-ahead")
 
 
+@pytest.mark.slow
 def test_shifted_momentum_on_real_bars_looks_ahead_and_honest_momentum_does_not(real_data):
     bars = load_bars(real_data / "bars" / "crypto30_4h.parquet")
     weights = SLOW_RULES["ranks"](wide(bars))
@@ -68,6 +69,7 @@ def test_a_function_that_reads_the_future_looks_ahead():
     assert (assessment["verdict"], assessment["artefacts"][0]["kind"]) == ("inconclusive", "look-ahead")
 
 
+@pytest.mark.slow
 def test_a_weeks_last_close_on_sunday_morning_is_no_edge():
     bars = martingales(20, 6300, every="4h")
     weights = long_short(wide(bars).resample("W").last().pct_change())
@@ -122,6 +124,7 @@ def test_days_that_overlap_are_refused_in_a_portfolio_and_are_no_edge_outside_on
     assert_denied(bars, targets, ["overlap"], "close at the same moment")
 
 
+@pytest.mark.slow
 def test_a_lag_between_many_symbols_is_no_edge():
     bars = flawed.offset_in_time(seeded(), symbols=30)
     moves = wide(bars).pct_change()
@@ -189,6 +192,7 @@ def test_timing_is_the_return_over_the_average_position():
     assert result.assessment["timing"]["bps"] == pytest.approx(1e4 * (210 - 4 * 33.1) / 1000 / 4)
 
 
+@pytest.mark.slow
 def test_an_edge_must_survive_a_loss_on_each_delisting_unless_the_loss_is_given():
     """A price drifts up only while a warning is on, and only then can it go to zero."""
     random, shape = seeded(), (40, 1500)
@@ -228,6 +232,7 @@ def test_a_price_that_is_several_bars_late_is_named():
     )
 
 
+@pytest.mark.slow
 def test_doubling_each_losing_bet_is_no_edge():
     verdicts = []
     for seed in range(40):
@@ -251,6 +256,7 @@ def test_limit_orders_that_need_the_front_of_the_queue_are_named():
     assert_denied(bars, "random", ["limits"], "two ticks through", limit_bps=0.3, tick_size=0.25, fee_bps=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strength", "phi"), [(0.15, 0.95), (0.25, 0.0)], ids=["lasting", "one bar"])
 @pytest.mark.parametrize("has_its_feature", [True, False])
 def test_planted_signals_get_edge(strength, phi, has_its_feature):
@@ -281,6 +287,7 @@ def test_a_true_signal_gets_edge_through_limit_orders():
     assert backtest(bars, band_rule(bars["feature_signal"].to_numpy(), 0.3), limit_bps=5, fee_bps=1).verdict == "edge"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"portfolio": True, "vol_target": 0.15, "max_gross": 10}])
 def test_trend_on_futures_gets_edge(real_data, settings):
     assert backtest(real_data / "bars" / "futures_1d_to_2009.parquet", "trend", **settings).verdict == "edge"

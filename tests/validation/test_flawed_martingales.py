@@ -34,6 +34,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_no_simple_rule_gets_edge_and_the_flaw_is_named(flaw):
     bars = FLAWS[flaw](np.random.default_rng(SEED))
@@ -45,6 +46,7 @@ def test_no_simple_rule_gets_edge_and_the_flaw_is_named(flaw):
     assert CAUSES[flaw] in {artefact["kind"] for assessment in found.values() for artefact in assessment["artefacts"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_the_forecast_gets_no_edge(flaw, tmp_path):
     bars = FLAWS[flaw](np.random.default_rng(SEED))

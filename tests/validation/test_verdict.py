@@ -47,6 +47,7 @@ def test_being_long_a_rising_market_is_no_edge(settings):
     assert found["verdict"] != "edge"
 
 
+@pytest.mark.slow
 def test_scripted_policies_rarely_pass_on_noise():
     edges = 0
     for seed in range(40):

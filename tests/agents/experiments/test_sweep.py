@@ -33,6 +33,7 @@ def finished(bars, tmp_path_factory):
     return out, carry_out("sweep", bars, out, **SWEEP)
 
 
+@pytest.mark.slow
 def test_the_informed_trial_wins_and_every_trial_is_recorded(finished):
     out, result = finished
     assert result["best"]["values"]["features"] == ["feature_signal"]

@@ -55,6 +55,7 @@ def test_folds_by_hand(rolling, starts):
     ]
 
 
+@pytest.mark.slow
 def test_it_finds_a_planted_signal_and_its_figures_add_up(bars, finished):
     out, result = finished
     assert result["verdict"] == "edge"
@@ -126,6 +127,7 @@ def test_after_kill_9_no_worker_is_left_and_the_same_command_finishes(bars, fini
     assert before.items() < stamps(tmp_path).items()
 
 
+@pytest.mark.slow
 def test_finished_work_is_replaced_only_when_asked(bars, finished, tmp_path):
     out = shutil.copytree(finished[0], tmp_path / "out")
     (out / "notes.txt").write_text("mine")

@@ -136,6 +136,7 @@ def test_a_run_resumes_on_bars_that_a_new_run_is_refused(tmp_path, monkeypatch):
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 def test_resuming_needs_the_same_bars_and_an_undamaged_state(tmp_path):
     with pytest.raises(InputError, match=r"no manifest\.json"):
         train(BARS, out=tmp_path, resume=True)

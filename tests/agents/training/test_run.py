@@ -28,6 +28,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_folder_holds_the_settings_the_log_and_the_test_backtest(run):
     config, manifest = tomllib.loads((run.path / "config.toml").read_text()), runs.read_manifest(run.path)
     assert (config["fee_bps"], config["num_envs"], config["reward"]["pnl"]) == (2, 32, 8)
@@ -135,6 +136,7 @@ def test_lots_too_large_for_the_cash_are_told_before_training(tmp_path):
         train(BARS, out=tmp_path, steps=32, lot_size=1, multiplier=1000)
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused(tmp_path):
     with runs.sole_writer(tmp_path), pytest.raises(InputError, match="Another process"):
         train(BARS, out=tmp_path, steps=2048)

@@ -135,6 +135,7 @@ def edit_stored_study(folder, finished, has_fingerprint):
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", [True, False])
 def test_a_study_resumes_only_with_the_data_that_it_began_with(walk, tmp_path, finished):
     expected = walk(fit=following(1)).metrics
@@ -162,6 +163,7 @@ def test_a_study_without_a_fingerprint_resumes_and_says_that_its_data_is_uncheck
     assert stamps(tmp_path).items() >= before.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_fingerprint", [True, False], ids=["today", "0.2.0"])
 def test_an_upgrade_of_tradesim_does_not_change_a_function_that_calls_it(walk, tmp_path, monkeypatch, has_fingerprint):
     def fit(fold):
