@@ -98,6 +98,11 @@ def main(app: typer.Typer) -> None:
     gc.set_threshold(300_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
+        if isinstance(sys.stdout.buffer, io.RawIOBase):
+            # Under PYTHONUNBUFFERED, Python drops the rest of a write that a signal cuts short. A buffer finishes it.
+            sys.stdout = io.TextIOWrapper(
+                io.BufferedWriter(sys.stdout.buffer), sys.stdout.encoding, line_buffering=True
+            )
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for what the terminal cannot show
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tradesim", standalone_mode=False))

@@ -92,7 +92,7 @@ def rollback(folder: Path, name: str | None, reason: str) -> dict[str, Any]:
 def exclude(folder: Path, start: str, end: str, reason: str) -> dict[str, Any]:
     """Exclude a date range from retraining and from the testing of candidate policies.
 
-    Return the range, the reason, and the policy versions that have already learned from any of those dates.
+    Return the range, the reason, and the policy versions that have already learned, or been chosen, on those dates.
     """
     with _open_deployment(folder, write=True) as deployment:
         zone = deployment.settings.timezone or next(iter(deployment.state.zones.values()), None)
@@ -173,12 +173,13 @@ def _exclusions(registry: Registry) -> list[dict[str, Any]]:
 
 
 def _describe_exclusion(registry: Registry, period: Period, reason: str) -> dict[str, Any]:
-    """Return an excluded period's dates and reason, and the versions that learned from any of those dates."""
-    seen_by = [
-        entry["version"]
-        for entry in registry.versions()
-        if any(period.overlaps(Period.parse(**seen)) for seen in entry["seen"])
-    ]
+    """Return an excluded period's dates and reason, and the versions that learned or were chosen on those dates."""
+    seen_by = []
+    for entry in registry.versions():
+        learned_on = [Period.parse(**seen) for seen in entry["seen"]]
+        chosen_on = registry.selection_periods(entry["version"])
+        if any(map(period.overlaps, [*learned_on, *chosen_on])):
+            seen_by.append(entry["version"])
     return period.plain() | {"reason": reason, "seen_by": seen_by}
 
 

@@ -224,6 +224,8 @@ def test_excluded_dates_are_not_learned_from(learned, tmp_path):
     assert manage.list_versions(tmp_path / "one")["exclusions"][0]["seen_by"] == []
     assert manage.exclude(tmp_path / "one", "2000-01-14", "2000-01-14", "")["seen_by"] == [2, 3]
     assert manage.exclude(tmp_path / "one", "1999-10-01", "1999-10-02", "")["seen_by"] == [1, 2]
+    gate = manage.show(tmp_path / "one", "3")["chosen_on"][-1]
+    assert 3 in manage.exclude(tmp_path / "one", gate["end"], gate["end"], "")["seen_by"]
 
 
 @pytest.mark.slow
