@@ -53,6 +53,7 @@ class Panel:
         self.side_columns: tuple[str, ...] = tuple(frame.attrs.get(SIDE_COLUMNS, ()))  # joined from `side_data`
         self.computed: tuple[str, ...] = ()  # the columns that the user's `feature_fn` gave
         self.computed_causality: Causality | None = None  # what the check of that function found
+        self.needed_from = Period.start  # Earlier bars only warm up the later ones, and need no risk model.
         self._sessions: dict[tuple[str | None, str | None], Sessions] = {}
 
     @classmethod

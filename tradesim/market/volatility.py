@@ -32,6 +32,12 @@ def is_enough_history(times_ns: np.ndarray, close: np.ndarray, volume: np.ndarra
     return len(clock) > VOLATILITY_BARS and clock[-1] - clock[0] > max(VOLATILITY_DAYS) * DAY_NS
 
 
+def bar_returns(close: np.ndarray) -> np.ndarray:
+    """Return the simple return up to each of a symbol's closes, cut to ±100%. The first is 0."""
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.diff(close, prepend=close[0]) / np.r_[1, close[:-1]]).clip(-1, 1)
+
+
 def _has_traded(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
     """Return whether each bar has a new close or a new volume. A row that was filled forward has neither."""
     return ((volume > 0) & (np.diff(volume, prepend=np.nan) != 0)) | (np.diff(close, prepend=np.nan) != 0)
@@ -61,8 +67,7 @@ def _without_suspensions(times_ns: np.ndarray) -> np.ndarray:
 
 def _yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
     """Return the annualised volatility at each close, from trailing sums of squared returns over the time elapsed."""
-    with np.errstate(all="ignore"):
-        returns = np.nan_to_num(np.diff(close, prepend=close[0]) / np.r_[1, close[:-1]]).clip(-1, 1)
+    returns = bar_returns(close)
     # Whole numbers add up exactly, so a window's sum is the same however much came before it, even if they wrap round.
     sums = (np.square(returns) * FIXED_POINT_SCALE).astype(np.uint64).cumsum()
     rows = np.arange(len(close))

@@ -1,0 +1,131 @@
+"""Estimates a panel's `RiskModel`. Each of its numbers depends only on a window of bars that had closed by then."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tradesim.market.panel import Panel
+from tradesim.market.risk.blocks import Blocks, block_numbers, refresh_blocks
+from tradesim.market.risk.correlation import MAX_FACTORS, fit_factors
+from tradesim.market.risk.model import FACTOR_GROUP, RiskModel
+from tradesim.market.volatility import volatilities
+
+WINDOW_BLOCKS = 312  # three years of daily bars
+HALF_LIFE_BLOCKS = 104
+MIN_BLOCKS = 8  # Correlations are not estimated from fewer.
+ACTIVE_BLOCKS = 16  # A symbol whose price has not moved in this many of the latest blocks is left out of an estimate.
+
+# The cautious guesses that stand in until there is an estimate.
+FIRST_VOLATILITY = 1.0
+FIRST_CORRELATION = 0.5
+NEW_SYMBOL_MARKUP = 1.5  # A new symbol's volatility is this many times the root mean square of the others'.
+
+# The bounds on one symbol's ratio of realised to predicted variance, so that a bad price cannot affect all the others.
+MIN_VARIANCE_RATIO = 0.5
+MAX_VARIANCE_RATIO = 2.5
+
+_MODELS: WeakKeyDictionary[Panel, RiskModel] = WeakKeyDictionary()
+
+
+class Refresh(NamedTuple):
+    """What is estimated from one window of blocks."""
+
+    loadings: np.ndarray  # (symbols, factors)
+    specific: np.ndarray  # (symbols,)
+    calibration: float  # the ratio of the symbols' realised volatility to their predicted volatility
+    is_active: np.ndarray  # (symbols,) whether the symbol took part in the estimate
+
+
+def risk_model(panel: Panel) -> RiskModel:
+    """Return the risk model of a panel, which is estimated when it is first asked for and then kept."""
+    if panel not in _MODELS:
+        _MODELS[panel] = _estimate(panel)
+    return _MODELS[panel]
+
+
+def _estimate(panel: Panel) -> RiskModel:
+    """Return a new risk model of a panel. Before `panel.needed_from`, its correlations are guesses."""
+    by_row = volatilities(panel)
+    by_row[by_row == 0] = np.nan  # A price that has stood still says nothing about its risk.
+    blocks = Blocks.of(panel, by_row)
+    volatility = _latest_values(panel, by_row)
+
+    interval = refresh_blocks(panel.bar_ns)
+    periods, first_times, refresh = np.unique(blocks.of_time // interval, return_index=True, return_inverse=True)
+    stop_times = np.r_[first_times[1:], len(refresh)]
+    factors = -(-min(len(panel.symbols), MAX_FACTORS) // FACTOR_GROUP) * FACTOR_GROUP
+    loadings = np.zeros((len(periods), len(panel.symbols), factors), np.float32)
+    specific = np.empty(loadings.shape[:2], np.float32)
+
+    for index, (period, first, stop) in enumerate(zip(periods, first_times, stop_times, strict=True)):
+        is_needed = panel.calendar.times[stop - 1] >= panel.needed_from
+        stop_block = int(blocks.numbers.searchsorted(period * interval)) if is_needed else 0
+        fitted = _fit(blocks, slice(max(stop_block - WINDOW_BLOCKS, 0), stop_block))
+        loadings[index, :, : fitted.loadings.shape[1]] = fitted.loadings
+        specific[index] = fitted.specific
+        in_force = volatility[first:stop]
+        in_force *= fitted.calibration
+        in_force[np.isnan(in_force)] = _new_symbol_volatility(in_force[0, fitted.is_active])
+
+    model = RiskModel(volatility, refresh.astype(np.int32), loadings, specific)
+    for array in model:
+        array.flags.writeable = False
+    return model
+
+
+def first_row_of_window(times_ns: np.ndarray, bar_ns: int) -> int:
+    """Return the first of a symbol's rows whose return can affect the correlations at its last row.
+
+    That return's volatility needs still earlier bars. The result is 0 if these rows do not reach back far enough.
+    """
+    numbers = block_numbers(times_ns, bar_ns)
+    block_starts = np.flatnonzero(np.diff(numbers)) + 1
+    needed = WINDOW_BLOCKS + 2 * refresh_blocks(bar_ns)  # with room for daily bars that are stamped a day off
+    return int(block_starts[-needed]) if len(block_starts) >= needed else 0
+
+
+def _fit(blocks: Blocks, window: slice) -> Refresh:
+    """Return the estimates from a window of blocks, or cautious guesses if it has too few returns."""
+    returns = blocks.returns[:, window]
+    is_active = np.count_nonzero(returns[:, -ACTIVE_BLOCKS:], axis=1) > 0
+    returns = returns[is_active]
+    weights = 0.5 ** (np.arange(returns.shape[1])[::-1] / HALF_LIFE_BLOCKS)
+    has_returns = returns.any(axis=0)
+    if np.count_nonzero(has_returns) < MIN_BLOCKS:
+        loadings = np.full((len(is_active), 1), np.sqrt(FIRST_CORRELATION))
+        return Refresh(loadings, np.full(len(is_active), 1 - FIRST_CORRELATION), 1.0, is_active)
+
+    active_loadings, active_specific = fit_factors(returns.compress(has_returns, axis=1), weights[has_returns])
+    typical_loadings = active_loadings.mean(axis=0)  # for the symbols that are not listed yet, or are halted
+    loadings = np.tile(typical_loadings, (len(is_active), 1))
+    loadings[is_active] = active_loadings
+    specific = np.full(len(is_active), 1 - typical_loadings @ typical_loadings)
+    specific[is_active] = active_specific
+    calibration = _calibration(blocks.surprises[is_active, window] @ weights, blocks.years[is_active, window] @ weights)
+    return Refresh(loadings, specific, calibration, is_active)
+
+
+def _calibration(surprises: np.ndarray, years: np.ndarray) -> float:
+    """Return the ratio of realised to predicted volatility over all symbols, given each one's sums from `Blocks`.
+
+    It is usually above 1. A position that is sized by a noisy estimate is largest just when the estimate is too low.
+    """
+    bounded = surprises.clip(MIN_VARIANCE_RATIO * years, MAX_VARIANCE_RATIO * years)
+    return float(np.sqrt(bounded.sum() / years.sum()))
+
+
+def _new_symbol_volatility(others: np.ndarray) -> float:
+    """Return the volatility that is assumed for a symbol with too few returns, given the other symbols'."""
+    known = others[~np.isnan(others)].astype(float)
+    return NEW_SYMBOL_MARKUP * float(np.sqrt(np.square(known).mean())) if len(known) else FIRST_VOLATILITY
+
+
+def _latest_values(panel: Panel, by_row: np.ndarray) -> np.ndarray:
+    """Return a (times, symbols) table of the value at each symbol's latest row, with NaN before its first."""
+    calendar = panel.calendar
+    table = np.full((len(panel.symbols), len(calendar.times)), np.nan, np.float32)
+    for line, rows in zip(table, panel.slices(), strict=True):
+        indices = calendar.time_indices[rows]
+        line[indices[0] :] = by_row[rows].repeat(np.diff(indices, append=len(line)))
+    return np.ascontiguousarray(table.T)

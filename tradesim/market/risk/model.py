@@ -1,0 +1,129 @@
+"""`RiskModel`: a panel's volatilities and correlations at every time, and what they predict for a portfolio."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tradesim.market.risk.inverse import times_inverse, times_inverse_root
+
+Times = slice | range | np.ndarray  # indices into the panel's calendar
+ALL_TIMES = slice(None)
+FACTOR_GROUP = 4  # Kernels read this many factors at a time, so the number of factors is a multiple of it.
+
+
+class RiskModel(NamedTuple):
+    """The volatilities and correlations of a panel's symbols, as they were known at each close of its calendar.
+
+    Volatilities change at every time, and correlations at each refresh. The correlation matrix is stored in factor
+    form, as `loadings @ loadings.T + diag(specific)`, and has ones on its diagonal.
+
+    The methods take tables of shape (times, symbols), with a row for each of the time indices in `times`. A NaN in such
+    a table counts as 0.
+    """
+
+    volatility: np.ndarray  # (times, symbols) float32, yearly; always finite and above 0
+    refresh: np.ndarray  # (times,) int32: the index, into the next two arrays, of the correlations in force
+    loadings: np.ndarray  # (refreshes, symbols, factors) float32, the strongest factor first
+    specific: np.ndarray  # (refreshes, symbols) float32: the share of each variance that no factor explains; above 0
+
+    @classmethod
+    def unused(cls) -> Self:
+        """Return placeholder arrays of the right types, for a kernel that will not read them."""
+        ones = np.ones((1, 1), np.float32)
+        return cls(ones, np.zeros(1, np.int32), np.zeros((1, 1, FACTOR_GROUP), np.float32), ones)
+
+    def covariance(self, time_index: int) -> np.ndarray:
+        """Return the yearly covariance matrix at one time. Its size grows with the square of the number of symbols."""
+        loadings, specific = self.factors(self.refresh[time_index])
+        volatility = self.volatility[time_index].astype(float)
+        return (loadings @ loadings.T + np.diag(specific)) * np.outer(volatility, volatility)
+
+    def factors(self, refresh: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the loadings and the specific variances of one refresh, as float64."""
+        return self.loadings[refresh].astype(float), self.specific[refresh].astype(float)
+
+    def times_covariance(self, weights: np.ndarray, times: Times = ALL_TIMES) -> np.ndarray:
+        """Return each symbol's yearly covariance with the portfolio that has these weights, as (times, symbols)."""
+        indices = self._indices(times)
+        covariances = np.empty(weights.shape)
+        for rows, refresh in self.stretches(indices):
+            loadings, specific = self.factors(refresh)
+            volatility = self.volatility[indices[rows]]
+            risks = _without_nans(weights[rows]) * volatility
+            covariances[rows] = (risks @ loadings @ loadings.T + risks * specific) * volatility
+        return covariances
+
+    def volatility_of(self, weights: np.ndarray, times: Times = ALL_TIMES) -> np.ndarray:
+        """Return the yearly volatility that is predicted for the weights at each time."""
+        return np.sqrt(_variances(weights, self.times_covariance(weights, times)))
+
+    def shares(self, weights: np.ndarray, times: Times = ALL_TIMES) -> np.ndarray:
+        """Return each position's share of the portfolio's predicted variance, as (times, symbols).
+
+        A time's shares add up to 1, or are all 0 if nothing is held. A position that hedges the others has a negative
+        share.
+        """
+        return _without_nans(weights) * self.betas(weights, times)
+
+    def betas(self, benchmark: np.ndarray, times: Times = ALL_TIMES) -> np.ndarray:
+        """Return each symbol's predicted beta to the portfolio whose weights are `benchmark`, as (times, symbols).
+
+        The betas are 0 at a time when the benchmark holds nothing.
+        """
+        covariances = self.times_covariance(benchmark, times)
+        variances = _variances(benchmark, covariances)
+        covariances /= np.where(variances > 0, variances, 1)[:, None]
+        return covariances
+
+    def decorrelate(
+        self,
+        values: np.ndarray,
+        tradable: np.ndarray,
+        times: Times = ALL_TIMES,
+        power: float = 1,
+        shrinkage: float = 0,
+    ) -> np.ndarray:
+        """Return each time's values multiplied by the inverse of the correlation matrix, or by its square root.
+
+        `power` is 1 for the inverse, or 0.5 for its symmetric square root. The matrix covers only the symbols that are
+        `tradable` at that time, and the others get 0. It is first moved toward the identity by the share `shrinkage`.
+        """
+        multiply = {1: times_inverse, 0.5: times_inverse_root}[power]
+        result = np.zeros(values.shape)
+        for rows, refresh in self.stretches(times, tradable):
+            symbols = np.flatnonzero(tradable[rows.start])
+            loadings, specific = self.factors(refresh)
+            result[rows, symbols] = multiply(
+                _without_nans(values[rows, symbols]),
+                loadings[symbols] * np.sqrt(1 - shrinkage),
+                specific[symbols] * (1 - shrinkage) + shrinkage,
+            )
+        return result
+
+    def stretches(self, times: Times, tradable: np.ndarray | None = None) -> Iterator[tuple[slice, int]]:
+        """Split `times` wherever the correlations, or the `tradable` symbols, change.
+
+        Yield each part as a slice of `times`, with the index of its refresh.
+        """
+        refreshes = self.refresh[self._indices(times)]
+        is_first = np.diff(refreshes, prepend=-1) != 0
+        if tradable is not None:
+            is_first[1:] |= (tradable[1:] != tradable[:-1]).any(axis=1)
+        for start, stop in pairwise([*np.flatnonzero(is_first), len(refreshes)]):
+            yield slice(start, stop), int(refreshes[start])
+
+    def _indices(self, times: Times) -> np.ndarray:
+        if isinstance(times, slice):
+            times = range(len(self.refresh))[times]
+        return np.arange(times.start, times.stop, times.step) if isinstance(times, range) else np.asarray(times)
+
+
+def _variances(weights: np.ndarray, covariances: np.ndarray) -> np.ndarray:
+    """Return each time's portfolio variance, from the weights and each symbol's covariance with the portfolio."""
+    return np.einsum("ts,ts->t", _without_nans(weights), covariances)
+
+
+def _without_nans(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), 0, values).astype(float, copy=False)
