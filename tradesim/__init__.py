@@ -15,17 +15,19 @@ import lazy_loader
 from tradesim.errors import InputError, Notice
 
 if TYPE_CHECKING:
+    from tradesim.accounts.orders import orders
     from tradesim.evaluation.backtest import backtest
     from tradesim.market.reading import load_bars
     from tradesim.strategies.strategy import Strategy
 
-__all__ = ["InputError", "Notice", "Strategy", "backtest", "load_bars"]
+__all__ = ["InputError", "Notice", "Strategy", "backtest", "load_bars", "orders"]
 __version__ = "0.3.0.dev0"
 
 # These load pandas and Numba, so they are imported when they are first used.
 __getattr__, _, _ = lazy_loader.attach(
     __name__,
     submod_attrs={
+        "accounts.orders": ["orders"],
         "evaluation.backtest": ["backtest"],
         "market.reading": ["load_bars"],
         "strategies.strategy": ["Strategy"],

@@ -3,6 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, Self
 
@@ -116,15 +117,18 @@ class Episode(ABC):
         self._carry_out(TargetPlan(decisions), 0, len(self.span.rows) - 1)
         return self
 
-    def decide(self, actor: Actor) -> np.ndarray:
+    def decide(self, actor: Actor, restate: Callable[[np.ndarray], None] | None = None) -> np.ndarray:
         """Backtest the actor over all the bars, and return the target that it chooses at the last bar's close.
 
         The last bar is not treated as the end of the episode, because the target is for a bar that is still to come.
+        `restate` may put another account into the ledger before that decision, such as a real one.
         """
         span = self.span
         self._final_step = 0
         self.run(actor)
-        if self.ended:
+        if restate is not None:
+            restate(self._ledger.reshape(-1))
+        elif self.ended:
             return np.zeros(span.decision_shape)
 
         last = len(span.rows) - 1

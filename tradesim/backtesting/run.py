@@ -1,6 +1,6 @@
 """The ways to run a backtest: with one strategy, with targets given in advance, or with several policies in turn."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -53,14 +53,16 @@ def replay_equity(record: Record, decisions: np.ndarray, simulation: Simulation,
     return episode.excess if excess else episode.equity
 
 
-def decide(span: AccountSpan, actor: Actor, due: np.ndarray | None = None) -> tuple[Record, np.ndarray]:
+def decide(
+    span: AccountSpan, actor: Actor, due: np.ndarray | None = None, restate: Callable[[np.ndarray], None] | None = None
+) -> tuple[Record, np.ndarray]:
     """Backtest a strategy (`actor`), and return its record of equity and fills, and its target for the next bar.
 
     That target is chosen at the last close. `due` is a boolean mask of the bars at which a portfolio rebalances, which
-    overrides the schedule in the settings.
+    overrides the schedule in the settings. `restate` may change the account's ledger before that last decision.
     """
     episode = new_episode(span, due=due)
-    decision = episode.decide(actor)
+    decision = episode.decide(actor, restate)
     return episode.finish(), decision
 
 

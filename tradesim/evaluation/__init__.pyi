@@ -20,6 +20,7 @@ from .result import BacktestResult as BacktestResult
 from .result import build_result as build_result
 from .result import check_not_a_run as check_not_a_run
 from .result import write_result as write_result
+from .settings import BacktestSettings as BacktestSettings
 from .stored import stored_equity as stored_equity
 from .stored import stored_history as stored_history
 from .sweep_scores import TrialScores as TrialScores

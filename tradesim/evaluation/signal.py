@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -37,6 +38,58 @@ class Signal(NamedTuple):
     held: float  # the target, or in a portfolio the weight, that is held at the last close
 
 
+@dataclass(frozen=True)
+class LatestBars:
+    """A policy, and the bars up to the last close at which it is to decide."""
+
+    simulation: Simulation
+    actor: Actor
+    period: Period
+    usable: dict[int, range]  # the rows of each symbol that has enough bars
+
+    @classmethod
+    def read(cls, bars: Source, policy: Any, settings: dict[str, Any]) -> Self:
+        """Read the arguments of `backtest`, leaving out any bar that has not closed."""
+        simulation, actor, period = prepare(bars, policy, settings)
+        simulation = simulation.with_patience(MAX_MISSING_BARS)
+        panel = simulation.panel
+        usable = _usable_rows(simulation, period)
+        if isinstance(actor, Policy):
+            warn_of_misuse(actor, panel, {})
+        lacking = [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]
+        if lacking:
+            notify(f"There is no signal for {format_list(lacking, MAX_NAMES)}: too few bars.")
+        return cls(simulation, actor, period, usable)
+
+    @property
+    def delisted(self) -> list[int]:
+        """The symbols whose last bar is their delisting, so that they can no longer be held."""
+        panel = self.simulation.panel
+        symbols = (np.searchsorted(panel.bounds, delisting_rows(panel), "right") - 1).tolist()
+        return [each for each in symbols if each in self.usable and self.usable[each].stop == panel.bounds[each + 1]]
+
+    @property
+    def last_times(self) -> dict[int, int]:
+        """The time of each symbol's last bar, in nanoseconds."""
+        return {symbol: int(self.simulation.panel.times[rows[-1]]) for symbol, rows in self.usable.items()}
+
+    def due(self, span: AccountSpan) -> np.ndarray:
+        """Return a boolean mask of the bars at which the account rebalances."""
+        return _due(span, self.actor, self.period)
+
+    def limited_weights(self, span: AccountSpan, decision: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """Return the weights that a portfolio's last decision orders, within its limits. NaN keeps what is `held`."""
+        if np.isnan(decision).all():
+            rebalance = self.simulation.settings.rebalance
+            notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
+        return self.simulation.limited_weights(span.rows[-1], decision, held)
+
+    def stale_symbols(self) -> list[str]:
+        """Return the symbols whose bars are out of date, and warn of them."""
+        panel = self.simulation.panel
+        return _stale_symbols(panel, {panel.symbols[symbol]: time for symbol, time in self.last_times.items()})
+
+
 def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any]:
     """Return what a policy wants to hold of each symbol from the next open, as a dict that JSON can hold.
 
@@ -44,31 +97,22 @@ def signal(bars: Source, policy: Any, settings: dict[str, Any]) -> dict[str, Any
     `held` (the position at the last close) and `times` (the last bar's time). `stale` lists the symbols whose bars are
     out of date.
     """
-    simulation, actor, period = prepare(bars, policy, settings)
-    simulation = simulation.with_patience(MAX_MISSING_BARS)
-    panel = simulation.panel
-    usable = _usable_rows(simulation, period)
-    if isinstance(actor, Policy):
-        warn_of_misuse(actor, panel, {})
-
-    signals = _signals(simulation, usable, actor, period)
-    lacking = [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]
-    if lacking:
-        notify(f"There is no signal for {format_list(lacking, MAX_NAMES)}: too few bars.")
-    for symbol in np.searchsorted(panel.bounds, delisting_rows(panel), "right") - 1:
-        if symbol in usable and usable[symbol].stop == panel.bounds[symbol + 1]:  # It can no longer be held.
-            signals[symbol] = signals[symbol]._replace(target=0.0, exposure=0.0)
+    latest = LatestBars.read(bars, policy, settings)
+    panel = latest.simulation.panel
+    usable = latest.usable
+    signals = _signals(latest)
+    for symbol in latest.delisted:
+        signals[symbol] = signals[symbol]._replace(target=0.0, exposure=0.0)
 
     def by_name(values: Iterable[Any]) -> dict[str, Any]:
         return dict(zip((panel.symbols[symbol] for symbol in usable), values, strict=True))
 
-    last_times = {symbol: int(panel.times[rows[-1]]) for symbol, rows in usable.items()}
     return {
         "targets": by_name(signals[symbol].target for symbol in usable),
         "exposures": by_name(signals[symbol].exposure for symbol in usable),
         "held": by_name(signals[symbol].held for symbol in usable),
-        "times": by_name(stamp(last_times[symbol], panel.zones[symbol]).isoformat() for symbol in usable),
-        "stale": _stale_symbols(panel, by_name(last_times.values())),
+        "times": by_name(stamp(time, panel.zones[symbol]).isoformat() for symbol, time in latest.last_times.items()),
+        "stale": latest.stale_symbols(),
     }
 
 
@@ -88,17 +132,16 @@ def _usable_rows(simulation: Simulation, period: Period) -> dict[int, range]:
     return usable
 
 
-def _signals(simulation: Simulation, usable: dict[int, range], actor: Actor, period: Period) -> dict[int, Signal]:
-    """Backtest `actor` up to the last close, and return what it wants to hold next of each symbol, by symbol index.
-
-    `usable` maps each symbol's index to the range of bars to run over.
-    """
-    read_signals = _portfolio_signals if simulation.settings.portfolio else _symbol_signal
+def _signals(latest: LatestBars) -> dict[int, Signal]:
+    """Backtest the policy up to the last close, and return what it wants to hold next of each symbol."""
     signals: dict[int, Signal] = {}
     endings = []
-    for span in account_spans(simulation, usable):
-        record, decision = decide(span, actor, _due(span, actor, period))
-        signals |= read_signals(record, decision)
+    for span in account_spans(latest.simulation, latest.usable):
+        record, decision = decide(span, latest.actor, latest.due(span))
+        if latest.simulation.settings.portfolio:
+            signals |= _portfolio_signals(latest, record, decision)
+        else:
+            signals |= _symbol_signal(record, decision)
         if record.ended:
             endings.append(span.describe(record.ended))
     if endings:
@@ -187,14 +230,10 @@ def _symbol_signal(record: Record, decision: np.ndarray) -> dict[int, Signal]:
     return {record.symbol: Signal(target, exposure, held)}
 
 
-def _portfolio_signals(record: Record, decision: np.ndarray) -> dict[int, Signal]:
+def _portfolio_signals(latest: LatestBars, record: Record, decision: np.ndarray) -> dict[int, Signal]:
     """Return each portfolio symbol's signal, keyed by symbol index, with weights cut to the position limits."""
-    simulation = record.simulation
-    if np.isnan(decision).all():
-        rebalance = simulation.settings.rebalance
-        notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
     held = record.weights()[-1].tolist()
-    weights = simulation.limited_weights(record.rows[-1], decision, np.array(held)).tolist()
+    weights = latest.limited_weights(record.span, decision, np.array(held)).tolist()
     targets = [None if np.isnan(weight) else weight for weight in weights]
     return {symbol: Signal(target, target, held[symbol]) for symbol, target in enumerate(targets)}
 

@@ -151,6 +151,22 @@ def _parse_as(table: RawTable, path: PurePath, settings: ReadSettings) -> DatedT
     return DatedTable(values, times, available_at, symbols, path, report)
 
 
+def read_time_columns(columns: list[Column], dates: Column, settings: ReadSettings, report: ReadReport) -> Times:
+    """Return the times in the column `dates`, joined with any separate column of the time of day among `columns`."""
+    found = find_time_columns(list(columns), columns, [dates], 0, report)
+    clocks = found.get("time")
+    zone = zone_in_label(f"{dates.name} {clocks.name if clocks else ''}") or settings.timezone
+
+    def read(**given: Any) -> Times:
+        table_settings = ReadSettings(timezone=zone, **given)
+        return _read_times(found["timestamp"].cells, clocks.cells if clocks else None, table_settings, report)
+
+    try:
+        return read()
+    except AmbiguityError:
+        return read(day_first=settings.day_first)
+
+
 def _find_times(
     columns: list[Column], published: Column | None, index_columns: int, report: ReadReport
 ) -> dict[str, Column]:

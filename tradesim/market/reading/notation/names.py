@@ -113,9 +113,13 @@ def role_rank(name: str, role: str) -> int | None:
         return rank
     if "(" not in name and "[" not in name:
         return None
-    without_unit = re.sub(r"[(\[][^%]*[)\]]", "", name)
-    rank = ranks.get(normalize_name(without_unit))
+    rank = ranks.get(normalize_name(without_unit(name)))
     return None if rank is None else _UNIT_SUFFIX_PENALTY + rank
+
+
+def without_unit(name: str) -> str:
+    """Return a column name without a unit in brackets, such as that of `Close (USD)`. A percent sign is kept."""
+    return re.sub(r"[(\[][^%]*[)\]]", "", name)
 
 
 def matches_role(name: str, *roles: str) -> bool:

@@ -22,17 +22,21 @@ MAX_SHEET_ROWS = 2**20  # Excel's own limit
 
 def read_workbook(file: BarFile, report: ReadReport) -> list[RawTable]:
     """Return the tables in the first visible sheet of an .xlsx workbook."""
+    tables = read_text(workbook_as_csv(file, report), file.name, report)
+    return [replace(table, layout=table.layout | {"format": "workbook", "separator": None}) for table in tables]
+
+
+def workbook_as_csv(file: BarFile, report: ReadReport) -> IO[str]:
+    """Return the first visible sheet of an .xlsx workbook as a stream of CSV text."""
     with open_decompressed(file) as stream:
         try:
             with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles and extensions that it skips
-                text = _sheet_as_csv(_first_sheet(stream, report), file.name)
+                return _sheet_as_csv(_first_sheet(stream, report), file.name)
         except InputError:
             raise
         except (KeyError, ValueError, TypeError, IndexError, SyntaxError, OSError) as error:
             message = f"{file.name} is no spreadsheet that can be read ({error}). Save the sheet as CSV."
             raise InputError(message) from None
-    tables = read_text(text, file.name, report)
-    return [replace(table, layout=table.layout | {"format": "workbook", "separator": None}) for table in tables]
 
 
 def _first_sheet(stream: IO[bytes], report: ReadReport) -> Any:

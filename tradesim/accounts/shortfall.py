@@ -1,0 +1,245 @@
+"""Splits the gap between a real account's profit and its simulation's by cause (Perold, 1988).
+
+Each account's profit is what its positions would have made had every fill been at its bar's open, less what the fills
+cost beyond that. So the gap is the profit on the difference in positions, plus the difference in costs.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tradesim.backtesting.legs import LegRecord
+from tradesim.backtesting.record import Record
+from tradesim.engine.types import Reason
+from tradesim.errors import InputError, notify
+from tradesim.market.panel import Panel
+from tradesim.market.periods import DAY_NS, stamp, trading_days, wall_clock
+from tradesim.market.settings import SPLIT
+
+CAUSES = ("delay", "slippage", "fees", "funding", "rounding", "missed", "other")
+MAX_DELAY_BARS = 5  # an order that fills later than this was missed
+CAUGHT_UP_SHARE = 0.25  # a late position has caught up once no more than this share of its gap is left
+BEHIND_SHARE = 0.05  # a position is the last bar's if it is within this share of its gap from that
+SIZING_TOLERANCE = 0.02  # of a position: a real order is sized at a close, and a simulated one at the next open
+PRICE_TOLERANCE = 0.005  # how far outside its bar's range a fill's price may lie, as a fraction of the price
+MAX_LOT_DECIMALS = 9
+
+
+class Shortfall(NamedTuple):
+    """A real account beside its simulation. Amounts are money, and a negative cause has cost the real account."""
+
+    real_profit: float
+    simulated_profit: float
+    causes: dict[str, float]  # these add up to the real profit less the simulated one
+    # Each real fill's `time` (that of its bar), `units`, `value`, `fee`, `slippage`, and the bars' own `half_spread`.
+    fills: pd.DataFrame
+    delay_by_bar: pd.Series  # by the bar's time
+
+
+class _LegGap(NamedTuple):
+    """One symbol's part of the gap, as arrays with a value for each of its bars."""
+
+    leg: LegRecord
+    real_held: np.ndarray  # adjusted units
+    real_profit: np.ndarray
+    causes: dict[str, np.ndarray]  # those that do not come from holding other positions
+    fills: pd.DataFrame
+
+
+def split_gap(records: Sequence[Record], fills: pd.DataFrame, funding: pd.DataFrame | None) -> Shortfall:
+    """Compare real fills with the simulated accounts in `records`. The real account must have begun with only cash.
+
+    `fills` is as `read_fills` gives it. `funding` has the `time`, `symbol` and `amount` of each payment that the real
+    account made. If it is None, the real positions pay the bars' funding rates.
+    """
+    fills_by_symbol = dict(list(fills.groupby("symbol")))
+    gaps = []
+    totals = dict.fromkeys(CAUSES, 0.0)
+    delays = []
+    for record in records:
+        account = [_leg_gap(leg, fills_by_symbol.get(leg.name, fills.iloc[:0]), funding) for leg in record.iter_legs()]
+        drift = _equity_drift(record, account)
+        for gap in account:
+            by_position = _position_causes(gap, drift[gap.leg.steps])
+            for name, amounts in [*gap.causes.items(), *by_position.items()]:
+                totals[name] += float(amounts.sum())
+            delays.append(pd.Series(gap.causes["delay"] + by_position["delay"], gap.leg.times))
+        gaps += account
+
+    compared = pd.concat([gap.fills for gap in gaps], ignore_index=True)
+    _check_fills(compared, len(fills), records[0].simulation.panel)
+    real_profit = float(sum(gap.real_profit.sum() for gap in gaps))
+    simulated_profit = float(sum(record.equity[-1] - record.equity[0] for record in records))
+    totals["other"] = real_profit - simulated_profit - sum(totals.values())
+    return Shortfall(real_profit, simulated_profit, totals, compared, pd.concat(delays).groupby(level=0).sum())
+
+
+def _leg_gap(leg: LegRecord, fills: pd.DataFrame, funding: pd.DataFrame | None) -> _LegGap:
+    """Return one symbol's real positions and profit, and how its costs differ from the simulated ones."""
+    panel = leg.simulation.panel
+    bars = leg.bars
+    multiplier = leg.rules.multiplier
+    factors = panel.factors[leg.rows.start : leg.rows.stop]
+
+    steps = bar_steps(panel, leg.symbol, leg.rows, fills["time"].to_numpy())
+    fills = fills[steps >= 0]
+    steps = steps[steps >= 0]
+
+    def by_bar(amounts: np.ndarray, at: np.ndarray = steps) -> np.ndarray:
+        return np.bincount(at, amounts, len(bars))
+
+    units = fills["units"].to_numpy()
+    prices = fills["price"].to_numpy()
+    opens = bars["open"][steps] / factors[steps]
+    quotes = np.where(fills["quote"].isna(), opens, fills["quote"])
+    slippage = units * (prices - quotes) * multiplier
+    waiting = by_bar(units * (quotes - opens) * multiplier)
+    fees = by_bar(fills["fee"].to_numpy())
+    splits = _shares_per_first_share(leg)
+    held = by_bar(units / splits[steps]).cumsum() * splits / factors
+    funding_paid = _real_funding(leg, held, funding)
+    profit = _profit_on(held, leg) - by_bar(slippage) - waiting - fees - funding_paid
+
+    simulated = leg.fills
+    # A stop fills inside its bar, which is a cost of timing too.
+    beyond_open = simulated["units"] * (simulated["price"] - bars["open"][simulated["step"]]) * multiplier
+    simulated_waiting = np.where(simulated["reason"] == Reason.ROLL, 0.0, beyond_open - simulated["slippage"])
+    causes = {
+        "delay": by_bar(simulated_waiting, simulated["step"]) - waiting,
+        "slippage": by_bar(simulated["slippage"], simulated["step"]) - by_bar(slippage),
+        "fees": by_bar(simulated["fee"], simulated["step"]) - fees,
+        "funding": leg.financing[:, 1] - funding_paid,
+    }
+    values = np.abs(units * quotes) * multiplier
+    spreads_bps = panel.column("spread_bps")[leg.rows.start + steps] if "spread_bps" in panel.frame else 0.0
+    compared = pd.DataFrame(
+        {
+            "time": leg.times[steps],
+            "symbol": leg.name,
+            "units": units,
+            "value": values,
+            "fee": fills["fee"].to_numpy(),
+            "slippage": slippage,
+            "half_spread": values * np.nan_to_num(spreads_bps) / 2e4,
+            "is_outside_bar": _is_outside_bar(prices * factors[steps], bars[steps]),
+        }
+    )
+    return _LegGap(leg, held, profit, causes, compared)
+
+
+def bar_steps(panel: Panel, symbol: int, rows: range, times: np.ndarray) -> np.ndarray:
+    """Return the position in `rows` of the bar in which each time falls, or −1 if it is before or after them all."""
+    starts = panel.times[rows.start : rows.stop]
+    end = starts[-1] + panel.bar_ns
+    if panel.is_daily:  # a file may give only a fill's date
+        zone = panel.zones[symbol]
+        starts, times = trading_days(starts, zone), _local_days(times, zone)
+        end = trading_days(np.array([end]), zone)[0]
+    return np.where(times < end, starts.searchsorted(times, "right") - 1, -1)
+
+
+def _local_days(times: np.ndarray, zone: str | None) -> np.ndarray:
+    """Return each time's date on the zone's clock, in days since 1970."""
+    return wall_clock(times, zone) // DAY_NS
+
+
+def _shares_per_first_share(leg: LegRecord) -> np.ndarray:
+    """Return, for each bar, how many shares one share of the first bar has become through splits."""
+    frame = leg.simulation.panel.frame
+    if SPLIT not in frame:
+        return np.ones(len(leg.rows))
+    return frame[SPLIT].iloc[leg.rows.start : leg.rows.stop].fillna(1).to_numpy().cumprod()
+
+
+def _real_funding(leg: LegRecord, held: np.ndarray, funding: pd.DataFrame | None) -> np.ndarray:
+    """Return the funding that the real account paid on one symbol in each bar."""
+    panel = leg.simulation.panel
+    if funding is not None:
+        payments = funding[funding["symbol"] == leg.name]
+        steps = bar_steps(panel, leg.symbol, leg.rows, payments["time"].to_numpy())
+        return np.bincount(steps[steps >= 0], payments["amount"].to_numpy(float)[steps >= 0], len(held))
+    if "funding_rate" not in panel.frame:
+        return np.zeros(len(held))
+    rates = np.nan_to_num(panel.column("funding_rate")[leg.rows.start : leg.rows.stop])
+    return held * leg.rules.multiplier * np.abs(leg.bars["open"]) * rates
+
+
+def _profit_on(held: np.ndarray, leg: LegRecord) -> np.ndarray:
+    """Return each bar's profit on positions that are taken at the bars' opens."""
+    bars = leg.bars
+    overnight = np.r_[0.0, held[:-1] * (bars["open"][1:] - bars["close"][:-1])]
+    return (overnight + held * (bars["close"] - bars["open"])) * leg.rules.multiplier
+
+
+def _equity_drift(record: Record, gaps: list[_LegGap]) -> np.ndarray:
+    """Return the furthest that the real equity has yet been from the simulated one, as a fraction, at each bar."""
+    real_profit = np.zeros(len(record.equity))
+    for gap in gaps:
+        real_profit[gap.leg.steps] += gap.real_profit
+    real_equity = record.equity[0] + real_profit.cumsum()
+    ratios = np.divide(real_equity, record.equity, out=np.ones(len(real_equity)), where=record.equity > 0)
+    return np.zeros(len(ratios)) if record.has_fixed_size else np.maximum.accumulate(np.abs(ratios - 1))
+
+
+def _position_causes(gap: _LegGap, equity_drift: np.ndarray) -> dict[str, np.ndarray]:
+    """Return each bar's profit on the difference between the real and the simulated position, by its cause.
+
+    It is delay if the real position reaches the simulated one within a few bars. Otherwise it is rounding if lots and
+    the accounts' sizes explain it, and else a missed order.
+    """
+    leg = gap.leg
+    simulated = leg.held
+    difference = gap.real_held - simulated
+    size = np.abs(difference)
+    lot = max(leg.rules.lot_size, _lot_shown(gap.fills["units"].to_numpy()))
+    lots = lot / leg.simulation.panel.factors[leg.rows.start : leg.rows.stop]
+
+    catches_up = np.zeros(len(size), bool)
+    for bars in range(1, MAX_DELAY_BARS + 1):
+        catches_up[:-bars] |= np.abs(gap.real_held[bars:] - simulated[:-bars]) <= CAUGHT_UP_SHARE * size[:-bars]
+    is_small = size < lots + (SIZING_TOLERANCE + equity_drift) * np.abs(simulated)
+    # A small difference often closes by chance, so it is a delay only if the position is still the last bar's.
+    is_behind = (np.abs(gap.real_held - np.r_[0.0, simulated[:-1]]) <= BEHIND_SHARE * size) & (size >= lots)
+    is_delay = catches_up & (is_behind | ~is_small)
+    is_rounding = is_small & ~is_delay
+    marks = {"delay": is_delay, "rounding": is_rounding, "missed": ~is_delay & ~is_rounding}
+    return {name: _profit_on(difference * is_marked, leg) for name, is_marked in marks.items()}
+
+
+def _lot_shown(units: np.ndarray) -> float:
+    """Return the largest of 1, 0.1, 0.01 and so on of which every fill is a multiple, or 0 if there is none."""
+    for decimals in range(MAX_LOT_DECIMALS):
+        if len(units) and np.allclose(units.round(decimals), units, rtol=1e-12, atol=0):
+            return 10.0**-decimals
+    return 0.0
+
+
+def _is_outside_bar(prices: np.ndarray, bars: np.ndarray) -> np.ndarray:
+    """Return whether each price lies well outside its bar's range. A bar that has only a close gets a wide range."""
+    margin = np.abs(bars["close"]) * (PRICE_TOLERANCE + 3 * bars["vol"] * (bars["high"] == bars["low"]))
+    return (prices > bars["high"] + margin) | (prices < bars["low"] - margin)
+
+
+def _check_fills(compared: pd.DataFrame, fills_given: int, panel: Panel) -> None:
+    """Refuse or warn of fills that lie outside the bars' dates or prices."""
+    if compared.empty:
+        raise InputError(f"No fill falls within the bars that are compared. The bars run from {panel.span}.")
+    if len(compared) < fills_given:
+        notify(
+            f"Left out {fills_given - len(compared):,} of {fills_given:,} fills, which are outside the bars compared."
+        )
+
+    outside = compared[compared["is_outside_bar"]]
+    if outside.empty:
+        return
+    first = outside.iloc[0]
+    message = (
+        f"{len(outside):,} of {len(compared):,} fills have a price well outside their bar's range, starting with "
+        f"{first['symbol']} in the bar at {stamp(first['time'], panel.zone):%Y-%m-%d %H:%M}. Are the bars' prices "
+        "adjusted for dividends or splits, or are the fills' times in another zone? Write the offset after each time."
+    )
+    if 2 * len(outside) > len(compared):
+        raise InputError(message)
+    notify(message)
