@@ -34,13 +34,18 @@ def is_enough_history(times_ns: np.ndarray, close: np.ndarray, volume: np.ndarra
 
 def bar_returns(close: np.ndarray) -> np.ndarray:
     """Return the simple return up to each of a symbol's closes, cut to ±100%. The first is 0."""
+    returns = np.zeros(len(close))
     with np.errstate(all="ignore"):
-        return np.nan_to_num(np.diff(close, prepend=close[0]) / np.r_[1, close[:-1]]).clip(-1, 1)
+        np.divide(close[1:] - close[:-1], close[:-1], out=returns[1:])
+    returns[np.isnan(returns)] = 0
+    return np.minimum(np.maximum(returns, -1), 1)
 
 
 def _has_traded(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
     """Return whether each bar has a new close or a new volume. A row that was filled forward has neither."""
-    return ((volume > 0) & (np.diff(volume, prepend=np.nan) != 0)) | (np.diff(close, prepend=np.nan) != 0)
+    has_traded = np.ones(len(close), bool)
+    has_traded[1:] = ((volume[1:] > 0) & (volume[1:] != volume[:-1])) | (close[1:] != close[:-1])
+    return has_traded
 
 
 def _is_stale(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
@@ -55,7 +60,8 @@ def _without_suspensions(times_ns: np.ndarray) -> np.ndarray:
 
     Otherwise the time without returns would lower the volatility estimate.
     """
-    gaps = np.diff(times_ns, prepend=times_ns[:1])
+    gaps = np.zeros_like(times_ns)
+    gaps[1:] = times_ns[1:] - times_ns[:-1]
     skipped = np.zeros_like(gaps)
     for row in np.flatnonzero(gaps > SUSPENSION_DAYS * DAY_NS):
         earlier = gaps[max(row - VOLATILITY_BARS, 1) : row]
@@ -73,7 +79,8 @@ def _yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
     rows = np.arange(len(close))
     variance = np.where(rows < VOLATILITY_BARS, np.nan, 0)
     for days in VOLATILITY_DAYS:
-        starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS).clip(min=0)
+        starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS)
+        starts[:VOLATILITY_BARS] = 0
         years = np.maximum(times_ns - times_ns[starts], 1) / YEAR_NS
         variance += (sums - sums[starts]) / FIXED_POINT_SCALE / years / len(VOLATILITY_DAYS)
     return np.sqrt(variance)

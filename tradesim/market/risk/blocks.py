@@ -61,13 +61,12 @@ class Blocks(NamedTuple):
         close = panel.column("close")
         for symbol, rows in enumerate(panel.slices()):
             blocks = block_of_time[calendar.time_indices[rows][1:]]
-            is_known = ~np.isnan(volatility[rows][:-1] + volatility[rows][1:])
             changes = bar_returns(close[rows])[1:]
+            leverage = np.fmax(1 / volatility[rows], 0)  # 0 where the volatility is unknown
+            before, after = leverage[:-1], leverage[1:]
             # The volatility after a return includes it, and so limits how large a jump can look.
-            scaled = np.where(is_known, changes / volatility[rows][1:], 0)
-            squared = np.where(is_known, np.square(changes / volatility[rows][:-1]), 0)
-            returns[symbol] = np.bincount(blocks, scaled, len(numbers))
-            surprises[symbol] = np.bincount(blocks, squared, len(numbers))
-            years[symbol] = np.bincount(blocks, is_known * np.diff(panel.times[rows]) / YEAR_NS, len(numbers))
+            returns[symbol] = np.bincount(blocks, changes * after, len(numbers))
+            surprises[symbol] = np.bincount(blocks, np.square(changes * before), len(numbers))
+            years[symbol] = np.bincount(blocks, np.diff(panel.times[rows]) * (before > 0), len(numbers)) / YEAR_NS
         years[surprises == 0] = 0  # a halt
         return cls(numbers, of_time, returns, surprises, years)

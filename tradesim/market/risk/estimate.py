@@ -1,5 +1,6 @@
 """Estimates a panel's `RiskModel`. Each of its numbers depends only on a window of bars that had closed by then."""
 
+import math
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,10 @@ WINDOW_BLOCKS = 312  # three years of daily bars
 HALF_LIFE_BLOCKS = 104
 MIN_BLOCKS = 8  # Correlations are not estimated from fewer.
 ACTIVE_BLOCKS = 16  # A symbol whose price has not moved in this many of the latest blocks is left out of an estimate.
+
+# An estimate from a window of more returns than this is slow, so it is kept for this many times as long.
+LARGE_WINDOW = 100_000
+LARGE_WINDOW_INTERVALS = 3
 
 # The cautious guesses that stand in until there is an estimate.
 FIRST_VOLATILITY = 1.0
@@ -51,17 +56,17 @@ def _estimate(panel: Panel) -> RiskModel:
     blocks = Blocks.of(panel, by_row)
     volatility = _latest_values(panel, by_row)
 
-    interval = refresh_blocks(panel.bar_ns)
-    periods, first_times, refresh = np.unique(blocks.of_time // interval, return_index=True, return_inverse=True)
+    window_stops, first_times, refresh = np.unique(
+        _window_stops(blocks, refresh_blocks(panel.bar_ns)), return_index=True, return_inverse=True
+    )
     stop_times = np.r_[first_times[1:], len(refresh)]
-    factors = -(-min(len(panel.symbols), MAX_FACTORS) // FACTOR_GROUP) * FACTOR_GROUP
-    loadings = np.zeros((len(periods), len(panel.symbols), factors), np.float32)
+    factors = FACTOR_GROUP * math.ceil(min(len(panel.symbols), MAX_FACTORS) / FACTOR_GROUP)
+    loadings = np.zeros((len(window_stops), len(panel.symbols), factors), np.float32)
     specific = np.empty(loadings.shape[:2], np.float32)
 
-    for index, (period, first, stop) in enumerate(zip(periods, first_times, stop_times, strict=True)):
+    for index, (window_stop, first, stop) in enumerate(zip(window_stops, first_times, stop_times, strict=True)):
         is_needed = panel.calendar.times[stop - 1] >= panel.needed_from
-        stop_block = int(blocks.numbers.searchsorted(period * interval)) if is_needed else 0
-        fitted = _fit(blocks, slice(max(stop_block - WINDOW_BLOCKS, 0), stop_block))
+        fitted = _fit(blocks, window_stop if is_needed else 0)
         loadings[index, :, : fitted.loadings.shape[1]] = fitted.loadings
         specific[index] = fitted.specific
         in_force = volatility[first:stop]
@@ -81,15 +86,37 @@ def first_row_of_window(times_ns: np.ndarray, bar_ns: int) -> int:
     """
     numbers = block_numbers(times_ns, bar_ns)
     block_starts = np.flatnonzero(np.diff(numbers)) + 1
-    needed = WINDOW_BLOCKS + 2 * refresh_blocks(bar_ns)  # with room for daily bars that are stamped a day off
+    # The extra interval allows for daily bars that are stamped a day off.
+    needed = WINDOW_BLOCKS + (LARGE_WINDOW_INTERVALS + 1) * refresh_blocks(bar_ns)
     return int(block_starts[-needed]) if len(block_starts) >= needed else 0
 
 
-def _fit(blocks: Blocks, window: slice) -> Refresh:
-    """Return the estimates from a window of blocks, or cautious guesses if it has too few returns."""
-    returns = blocks.returns[:, window]
-    is_active = np.count_nonzero(returns[:, -ACTIVE_BLOCKS:], axis=1) > 0
-    returns = returns[is_active]
+def _window_stops(blocks: Blocks, interval: int) -> np.ndarray:
+    """Return, for each time, the block before which the window of its correlations ends.
+
+    A new window starts with each `interval` blocks on the clock, or less often if the window is large.
+    """
+    long_interval = LARGE_WINDOW_INTERVALS * interval
+    stops = blocks.numbers.searchsorted(blocks.of_time // interval * interval)
+    rare_stops = blocks.numbers.searchsorted(blocks.of_time // long_interval * long_interval)
+    large_stops = [
+        stop
+        for stop in np.unique(rare_stops)
+        if np.count_nonzero(_is_active(blocks, stop)) * min(stop, WINDOW_BLOCKS) > LARGE_WINDOW
+    ]
+    return np.where(np.isin(rare_stops, large_stops), rare_stops, stops)
+
+
+def _is_active(blocks: Blocks, stop: int) -> np.ndarray:
+    """Return whether each symbol's price moved in the last few blocks before `stop`."""
+    return np.count_nonzero(blocks.returns[:, max(stop - ACTIVE_BLOCKS, 0) : stop], axis=1) > 0
+
+
+def _fit(blocks: Blocks, stop: int) -> Refresh:
+    """Return the estimates from the window of blocks before `stop`, or cautious guesses if it has too few returns."""
+    window = slice(max(stop - WINDOW_BLOCKS, 0), stop)
+    is_active = _is_active(blocks, stop)
+    returns = blocks.returns[is_active, window]
     weights = 0.5 ** (np.arange(returns.shape[1])[::-1] / HALF_LIFE_BLOCKS)
     has_returns = returns.any(axis=0)
     if np.count_nonzero(has_returns) < MIN_BLOCKS:
@@ -112,7 +139,7 @@ def _calibration(surprises: np.ndarray, years: np.ndarray) -> float:
     It is usually above 1. A position that is sized by a noisy estimate is largest just when the estimate is too low.
     """
     bounded = surprises.clip(MIN_VARIANCE_RATIO * years, MAX_VARIANCE_RATIO * years)
-    return float(np.sqrt(bounded.sum() / years.sum()))
+    return float(np.sqrt(bounded.sum() / years.sum())) if years.any() else 1.0
 
 
 def _new_symbol_volatility(others: np.ndarray) -> float:
