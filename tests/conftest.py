@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.network import connecting_only_to
+
 # Test processes run side by side, and torch is slower on shared cores with two threads than with one.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -13,6 +15,12 @@ def real_data():
     if "TRADESIM_REAL_DATA" not in os.environ:
         pytest.skip("TRADESIM_REAL_DATA is not set")
     return Path(os.environ["TRADESIM_REAL_DATA"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_other_host():
+    with connecting_only_to():
+        yield
 
 
 def pytest_collection_finish():

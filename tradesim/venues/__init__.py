@@ -1,0 +1,5 @@
+"""Reaches data vendors, exchanges and brokers, through the optional libraries ccxt, alpaca-py and yfinance."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

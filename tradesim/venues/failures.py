@@ -1,0 +1,141 @@
+"""Turns the libraries' many errors into one that holds no key, and repeats reads that failed for a passing reason."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from itertools import count
+from typing import TypeVar
+
+from tradesim.errors import InputError, notify
+from tradesim.venues.clock import Clock
+from tradesim.venues.keys import scrub
+from tradesim.venues.routing import Reply, last_reply
+
+Answer = TypeVar("Answer")
+
+THROTTLED = 429
+BANNED = 418
+BLOCKED = 451
+_ADVICE = {
+    401: "Check the API keys, and whether they are for the demo account or the real one.",
+    BANNED: "It has banned this address for too many requests, and more would lengthen the ban. Try again later.",
+    BLOCKED: "It does not serve this country.",
+}
+# The errors of ccxt, requests and curl_cffi for a request that may succeed later. Those of the last two are OSErrors.
+_TRANSIENT_ERRORS = {"OperationFailed", "OSError"}
+MAX_DETAIL_CHARACTERS = 300
+RETRY_WAITS_S = (1, 2, 4, 8, 16, 32, 60, 60)
+MAX_RETRY_AFTER_S = 900  # If a venue asks for a longer wait, the user is told instead.
+LONG_WAIT_S = 8  # From this length on, a wait is announced.
+
+
+class VenueError(InputError):
+    """A request to a venue that failed. Whether it took effect is not known from this alone.
+
+    Attributes:
+        status: The reply's HTTP status, or None if no reply came.
+        code: The venue's own code for the error, such as "-1021", or None.
+        kind: The name of the library's exception.
+        retry_after_s: How long the venue asked us to wait, or None.
+        is_transient: Whether the same request may succeed later.
+    """
+
+    status: int | None = None
+    code: str | None = None
+    kind: str = ""
+    retry_after_s: float | None = None
+    is_transient: bool = False
+
+
+@contextmanager
+def venue_errors(venue: str) -> Iterator[None]:
+    """Turn any error of a library in the `with` block into a `VenueError`, which holds no key and no signature."""
+    last_reply.set(None)
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        failure = _describe(venue, error, last_reply.get())
+        try:
+            raise failure from None
+        finally:
+            failure.__context__ = None  # The library's error holds the request, with its headers.
+
+
+def _describe(venue: str, error: Exception, reply: Reply | None) -> VenueError:
+    """Return the `VenueError` for a library's error, given the reply, if any, that led to it."""
+    kind = type(error).__name__
+    is_http_error = reply is not None and reply.status >= 300
+    if reply is None:
+        summary = f"{venue} did not answer ({kind})"
+    elif is_http_error:
+        summary = f"{venue} answered with HTTP {reply.status}"
+    else:
+        summary = f"{venue} answered with an error ({kind})"
+    detail = reply.content.decode(errors="replace") if reply and is_http_error else str(error)
+    detail = " ".join(re.sub(r"<[^>]*>", " ", scrub(detail)).split())[:MAX_DETAIL_CHARACTERS].rstrip(".")
+    advice = _ADVICE.get(reply.status, "") if reply else ""
+
+    failure = VenueError(f"{summary}{': ' if detail else ''}{detail}. {advice}".rstrip())
+    failure.kind = kind
+    failure.is_transient = any(base.__name__ in _TRANSIENT_ERRORS for base in type(error).__mro__)
+    if reply is not None:
+        failure.status = reply.status
+        failure.code = _venue_code(reply)
+        failure.retry_after_s = _retry_after_s(reply)
+        if is_http_error:  # ccxt calls a ban and a blocked country network errors.
+            failure.is_transient = reply.status in (408, THROTTLED) or reply.status >= 500
+    return failure
+
+
+def _venue_code(reply: Reply) -> str | None:
+    """Return the error code in a reply's JSON, if it has one."""
+    with suppress(ValueError, AttributeError):
+        body = json.loads(reply.content)
+        code = body.get("retCode", body.get("code"))
+        return None if code is None else str(code)
+    return None
+
+
+def _retry_after_s(reply: Reply) -> float | None:
+    """Return the wait that a reply asks for: by Retry-After, in seconds or as a date, or by Alpaca's own header."""
+    retry_after = reply.headers.get("Retry-After")
+    if retry_after is not None and retry_after.strip().isdecimal():
+        return float(retry_after)
+    with suppress(ValueError, KeyError):
+        if retry_after is not None:
+            return max(parsedate_to_datetime(retry_after).timestamp() - sent_at(reply), 0)
+        if reply.status == THROTTLED:
+            return max(int(reply.headers["X-RateLimit-Reset"]) - sent_at(reply), 0)
+    return None
+
+
+def sent_at(reply: Reply) -> float:
+    """Return when a reply was sent, in seconds since 1970 by the venue's clock. Raise a ValueError if undated."""
+    return parsedate_to_datetime(reply.headers.get("Date") or "").timestamp()
+
+
+def retrying(venue: str, read: Callable[[], Answer], clock: Clock) -> Answer:
+    """Return what `read` returns, and try it again for about three minutes if the venue is down or throttles us.
+
+    Use this only for requests that change nothing. An order whose outcome is unknown must never be sent again.
+    """
+    for attempt in count():
+        try:
+            with venue_errors(venue):
+                return read()
+        except VenueError as error:
+            asked_wait_s = error.retry_after_s or 0
+            if not error.is_transient or attempt == len(RETRY_WAITS_S):
+                raise
+            if asked_wait_s > MAX_RETRY_AFTER_S:
+                error.args = (f"{error} It asks for a pause of {asked_wait_s / 60:,.0f} minutes.",)
+                raise
+            wait_s = max(asked_wait_s, RETRY_WAITS_S[attempt])
+            if wait_s >= LONG_WAIT_S:
+                notify(f"{venue} is not answering, or has asked for a pause. Trying again in {wait_s:.0f} seconds.")
+            clock.sleep(wait_s)
+    raise AssertionError("unreachable")
