@@ -132,8 +132,8 @@ def test_fills_that_beat_the_market_give_no_negative_slippage():
         "2020-01-01 01:00:03,AAAUSDT,BUY,101,10AAA,1010USDT,0.01AAA\n",
         'Trades\nSymbol,Date/Time,Quantity,T. Price,Comm/Fee\nAAA/USDT,"2020-01-01, 01:00:03",10,101,-1.01\n'
         'AAA/USDT,"2020-01-01, 09:00:03",-10,110,-1.5\nTotal,,0,,-2.51\n',
-        "Date;Time;Symbol;Action;Qty;Price;Commission\n2020-01-01;01:00;aaa-usdt;Buy;10;101,00;1,01\n"
-        "2020-01-01;09:00;aaa-usdt;Sell;10;110,00;1,50\n",
+        "Date;Time;Symbol;Action;Qty;Price;Commission\n2020-01-01;01:00;\uff41aa-usdt;Buy;10;101,00;1,01\n"
+        "2020-01-01;09:00;aaa-usdt;Sell;10;110,00;1,50\nTotal;;;;20;211,00;2,51\n",
         '[{"transaction_time": "2019-12-31T20:00:01-05:00", "symbol": "AAAUSDT", "side": "buy", "qty": "10", '
         '"price": "101", "fee": 1.01}, {"transaction_time": "2020-01-01T04:00:01-05:00", "symbol": "AAAUSDT", '
         '"side": "sell", "qty": "10", "price": "110", "fee": 1.5}]',

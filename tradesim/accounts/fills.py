@@ -77,18 +77,20 @@ def _symbols(listing: Listing, known: Sequence[str]) -> pd.Series:
     """Return the bars' symbol for each row that is a fill of one of them. Other rows, such as a total, are left out."""
     report = listing.report
     is_fill = listing.texts("units").str.contains(r"\d").astype(bool)
-    is_fill &= listing.texts("time").str.contains(r"\d").astype(bool) | (listing.texts("price") != "")
+    is_fill &= ~listing.texts("time").str.match(r"(?i)(grand |sub)?total|sum").astype(bool)
     if "symbol" not in listing.by_kind:
         if len(known) > 1:
             raise report.error("it has no column named symbol, but the bars have several symbols.")
         return pd.Series(known[0], is_fill.index[is_fill], dtype=object)
 
     names = listing.texts("symbol")
-    report.refuse_rows("the symbol is missing at {first}. Fill it in.", names, (is_fill & (names == "")).to_numpy())
+    has_time = listing.texts("time") != ""
+    report.refuse_rows(
+        "the symbol is missing at {first}. Fill it in.", names, (is_fill & has_time & (names == "")).to_numpy()
+    )
     matched = match_symbols(names.unique(), known)
     is_matched = names.isin(matched)
     check_unmatched(list(names[is_fill & ~is_matched].unique()), bool(matched), known, report)
-    has_time = listing.texts("time") != ""
     return names[is_matched & (is_fill | has_time)].map(matched)
 
 

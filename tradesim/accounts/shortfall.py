@@ -21,7 +21,6 @@ from tradesim.market.settings import SPLIT
 CAUSES = ("delay", "slippage", "fees", "funding", "rounding", "missed", "other")
 MAX_DELAY_BARS = 5  # an order that fills later than this was missed
 CAUGHT_UP_SHARE = 0.25  # a late position has caught up once no more than this share of its gap is left
-BEHIND_SHARE = 0.05  # a position is the last bar's if it is within this share of its gap from that
 SIZING_TOLERANCE = 0.02  # of a position: a real order is sized at a close, and a simulated one at the next open
 PRICE_TOLERANCE = 0.005  # how far outside its bar's range a fill's price may lie, as a fraction of the price
 MAX_LOT_DECIMALS = 9
@@ -200,8 +199,9 @@ def _position_causes(gap: _LegGap, equity_drift: np.ndarray) -> dict[str, np.nda
     for bars in range(1, MAX_DELAY_BARS + 1):
         catches_up[:-bars] |= np.abs(gap.real_held[bars:] - simulated[:-bars]) <= CAUGHT_UP_SHARE * size[:-bars]
     is_small = size < lots + (SIZING_TOLERANCE + equity_drift) * np.abs(simulated)
-    # A small difference often closes by chance, so it is a delay only if the position is still the last bar's.
-    is_behind = (np.abs(gap.real_held - np.r_[0.0, simulated[:-1]]) <= BEHIND_SHARE * size) & (size >= lots)
+    # A small difference often closes by chance, so it is a delay only in a bar in which the real account did not trade.
+    is_behind = np.isin(np.arange(len(size)), leg.orders["step"]) & ~np.isin(leg.times, gap.fills["time"])
+    is_behind &= size >= lots
     is_delay = catches_up & (is_behind | ~is_small)
     is_rounding = is_small & ~is_delay
     marks = {"delay": is_delay, "rounding": is_rounding, "missed": ~is_delay & ~is_rounding}

@@ -1,6 +1,7 @@
 """Matches a broker's names for symbols with the bars' names."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -45,6 +46,6 @@ def check_unmatched(unmatched: Sequence[str], any_matched: bool, symbols: Sequen
 
 def _plain(name: str) -> str:
     """Return a symbol without case, punctuation, or the currency in which a perpetual future settles."""
-    without_settlement = re.sub(r"(?<=/)(\w+):\1$", r"\1", name.casefold())
-    plain = re.sub(r"[\s./_-]", "", without_settlement)
+    without_settlement = re.sub(r"(?<=/)(\w+):\1$", r"\1", unicodedata.normalize("NFKC", name).casefold())
+    plain = re.sub(r"[\s\0./_-]", "", without_settlement)
     return plain.lstrip("0") if plain.isdecimal() else plain  # a spreadsheet drops a code's leading zeros
