@@ -24,7 +24,8 @@ import pandas as pd
 import tradesim_agents
 from tradesim.engine.settings import MarketSettings
 from tradesim.errors import Notice
-from tradesim.market.features import Layout, Scaling
+from tradesim.market.feature_tables import Scaling
+from tradesim.market.features import Layout
 from tradesim.market.indicators import WARM_UP
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, HOUR_NS

@@ -13,7 +13,8 @@ from tradesim.backtesting.scoring import backtest_period
 from tradesim.backtesting.spans import account_span, account_spans
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
-from tradesim.market.features import Layout, Scaling
+from tradesim.market.feature_tables import Scaling
+from tradesim.market.features import Layout
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.market.reading import read_bars

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.support.bars import WARM_UP, bars_of, make_env, observations, random_bars, repriced, several
 from tradesim import InputError, Notice
 from tradesim.market import indicators
-from tradesim.market.features import Scaling
+from tradesim.market.feature_tables import Scaling
 from tradesim.market.slow_features import last_finished
 from tradesim.market.synthetic import planted_signal
 

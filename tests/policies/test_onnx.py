@@ -20,7 +20,8 @@ from tradesim import InputError, Notice
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation import load_policy
 from tradesim.evaluation.signal import signal
-from tradesim.market.features import Layout, Scaling
+from tradesim.market.feature_tables import Scaling
+from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast, ForecastRule, Terms
 from tradesim.market.periods import Period
 from tradesim.policies.encoders import Gru

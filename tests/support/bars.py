@@ -9,7 +9,7 @@ import pandas as pd
 import tradesim
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import layout_for
-from tradesim.market.features import Scaling
+from tradesim.market.feature_tables import Scaling
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.policies.models import Perceptron

@@ -8,7 +8,8 @@ import pandas as pd
 import tradesim
 from tests.support.bars import random_bars, several, with_halts
 from tradesim.engine.settings import MarketSettings
-from tradesim.market.features import Layout, Scaling
+from tradesim.market.feature_tables import Scaling
+from tradesim.market.features import Layout
 from tradesim.market.panel import Panel
 from tradesim.policies.models import BandedPerceptron
 from tradesim.policies.policy import Policy

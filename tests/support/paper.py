@@ -9,7 +9,8 @@ import pandas as pd
 from tradesim.config import merge
 from tradesim.engine.settings import MarketSettings
 from tradesim.evaluation.loading import load_policy
-from tradesim.market.features import Layout, Scaling
+from tradesim.market.feature_tables import Scaling
+from tradesim.market.features import Layout
 from tradesim.market.reading import read_bars
 from tradesim.market.settings import ReadSettings
 from tradesim.policies.models import BandedPerceptron, Perceptron

@@ -18,7 +18,8 @@ from tradesim.engine.types import Group, Market, Span, Variant, record_type
 from tradesim.engine.variants import variant_of
 from tradesim.errors import InputError, notify
 from tradesim.market import features
-from tradesim.market.features import NO_FORECAST, Layout, Scaling
+from tradesim.market.feature_tables import Scaling, join_columns
+from tradesim.market.features import NO_FORECAST, Layout
 from tradesim.market.forecast import Forecast
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
@@ -202,10 +203,35 @@ class Simulation:
     def scaled_on(self, period: Period) -> Self:
         """Return this simulation with all its features scaled by statistics that are fitted on this period alone."""
         assert self.layout is not None
-        values = self.market.features.copy()
-        scaling = Scaling.fit([values[rows.start : rows.stop] for rows in self.usable(period).values()])
-        scaling.apply(values)
+        scaling, values = self._scaled(self.market.features, period)
         return replace(self._with_arrays(features=values), layout=self.layout.scaled(scaling))
+
+    def with_more_features(self, names: tuple[str, ...], period: Period) -> Self:
+        """Return this scaled simulation with more features, which are scaled on this period.
+
+        They must need no longer to warm up than its own. It must not have a forecast yet.
+        """
+        layout = self.layout
+        assert layout is not None
+        assert layout.scaling is not None
+        assert layout.forecast is None
+        added = replace(layout, names=names, scaling=None)
+        spreads_bps = [self.settings.contract(symbol).spread_bps for symbol in self.panel.symbols]
+        unscaled = features.compute(self.panel, added, self.settings, spreads_bps, self.ready).values
+        added_scaling, added_values = self._scaled(unscaled, period)
+
+        at = len(layout.columns) - len(layout.slow_names)
+        scaling = Scaling(*(np.insert(old, at, new) for old, new in zip(layout.scaling, added_scaling, strict=True)))
+        values = join_columns(self.market.features, added_values, at)
+        layout = replace(layout, names=(*layout.names, *names), scaling=scaling)
+        return replace(self._with_arrays(features=values), layout=layout)
+
+    def _scaled(self, values: np.ndarray, period: Period) -> tuple[Scaling, np.ndarray]:
+        """Return the scaling that this period gives a table of features, and a scaled copy of the table."""
+        scaling = Scaling.fit([values[rows.start : rows.stop] for rows in self.usable(period).values()])
+        scaled = np.empty_like(values)
+        scaling.apply(values, out=scaled)
+        return scaling, scaled
 
     def with_forecast(self, forecast: Forecast | None, values: np.ndarray | None = None) -> Self:
         """Return a copy whose observation includes this return forecast, or no forecast if it is None.

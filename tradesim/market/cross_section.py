@@ -1,15 +1,15 @@
 """Cross-sectional values, which compare a symbol with the others that have a bar at the same time."""
 
 import numpy as np
-import pandas as pd
 
 from tradesim.market.panel import Panel
+from tradesim.market.ranking import average_ranks
 
 
 def cross_sectional_ranks(panel: Panel, values: np.ndarray) -> np.ndarray:
     """Return each row's rank among the symbols at its time, from −1 to 1. A NaN is not ranked, and gets 0."""
     table = panel.calendar.table(panel, values)
-    ranks = pd.DataFrame(table, copy=False).rank(axis=1).to_numpy()
+    ranks = average_ranks(table)
     scaled_ranks = (2 * ranks - 1) / _count_known(table) - 1
     return np.nan_to_num(panel.calendar.by_row(panel, scaled_ranks))
 

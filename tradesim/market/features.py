@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from tradesim.compiler import threads
 from tradesim.compiler.simd import aligned_zeros
 from tradesim.errors import InputError, format_list, grouping_notices, notify, suggest
 from tradesim.market.cross_section import cross_sectional_deviations, cross_sectional_ranks
@@ -17,6 +18,7 @@ from tradesim.market.feature_names import (
     ALWAYS_OBSERVED,
     BAR_FEATURES,
     BUILT_IN_FEATURES,
+    CALENDAR_FEATURES,
     COMPARED_FEATURES,
     FEATURES_VERSION,
     PORTFOLIO_FEATURES,
@@ -28,6 +30,7 @@ from tradesim.market.feature_names import (
     USER_PREFIX,
     source_of,
 )
+from tradesim.market.feature_tables import Scaling, copy_columns
 from tradesim.market.forecast import Forecast
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.indicators import FEATURE_LIMIT, WARM_UP, bar_features, calendar_features, trend_features
@@ -40,37 +43,6 @@ OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 SIDE_DATA_HINT = " If it came from side data, give the same side_data and side_delay again."
 NO_FORECAST = np.zeros(1, np.float32)
-BLOCK_ROWS = 4096  # rows that are worked on at a time, so that they stay in the CPU's cache
-
-
-class Scaling(NamedTuple):
-    """The mean and standard deviation by which each feature is turned into a z-score."""
-
-    mean: np.ndarray  # (features,) float32
-    deviation: np.ndarray  # (features,) float32
-
-    @classmethod
-    def fit(cls, tables: Sequence[np.ndarray]) -> Self:
-        """Measure each feature over the rows of all these tables. A constant feature is only centred."""
-        blocks = [table[start : start + BLOCK_ROWS] for table in tables for start in range(0, len(table), BLOCK_ROWS)]
-        count = sum(map(len, blocks))
-        mean = sum(block.sum(axis=0, dtype=np.float64) for block in blocks) / count
-        variance = sum(np.square(block - mean).sum(axis=0) for block in blocks) / count
-        deviation = np.sqrt(variance)
-        is_constant = deviation <= 1e-6 * np.abs(mean) + 1e-30
-        return cls(np.asarray(mean, np.float32), np.where(is_constant, 1, deviation).astype(np.float32))
-
-    def apply(self, values: np.ndarray, limit: float = FEATURE_LIMIT) -> None:
-        """Turn rows of features into z-scores, clipped to ±`limit`, in place."""
-        # NumPy is slow to broadcast so short a row, so it is repeated over a block beforehand.
-        block_shape = (min(len(values), BLOCK_ROWS), 1)
-        mean = np.tile(self.mean, block_shape)
-        deviation = np.tile(self.deviation, block_shape)
-        with np.errstate(over="ignore"):
-            for block in np.split(values, range(BLOCK_ROWS, len(values), BLOCK_ROWS)):
-                block -= mean[: len(block)]
-                block /= deviation[: len(block)]
-                np.clip(block, -limit, limit, out=block)
 
 
 @dataclass(frozen=True)
@@ -173,14 +145,21 @@ class Features(NamedTuple):
 
 
 def compute(
-    panel: Panel, layout: Layout, hours: HoursSettings | None = None, spreads_bps: Sequence[float] = (0.0,)
+    panel: Panel,
+    layout: Layout,
+    hours: HoursSettings | None = None,
+    spreads_bps: Sequence[float] = (0.0,),
+    ready: list[int] | None = None,
 ) -> Features:
     """Compute the layout's market features for every row of the panel, and scale them if it has a scaling.
 
-    `spreads_bps` has the spread of each symbol, or one for all, for the bars that have none of their own.
+    `spreads_bps` has the spread of each symbol, or one for all, for the bars that have none of their own. If these
+    features are to join others, `ready` has each symbol's first row at which those are warmed up.
     """
     user_columns = _UserColumns(panel, layout)
     panel_columns = _session_features(panel, layout, hours) | _spread_feature(panel, layout, spreads_bps)
+    if not set(layout.sources).isdisjoint(CALENDAR_FEATURES):
+        panel_columns |= calendar_features(panel.times)
     ohlcv = [panel.column(name) for name in OHLCV]
     needs_trends = not set(layout.sources).isdisjoint(TREND_FEATURES)
 
@@ -191,7 +170,6 @@ def compute(
         times = panel.times[rows]
         bars = [column[rows] for column in ohlcv]
         columns, volatility_unit[rows] = bar_features(*bars)
-        columns |= calendar_features(times)
         columns |= {name: column[rows] for name, column in panel_columns.items()}
         if needs_trends:
             columns |= trend_features(bars[OHLCV.index("close")], volatility_unit[rows])
@@ -204,10 +182,10 @@ def compute(
             columns |= slow
             warm_up = max(warm_up, slow_warm_up)
 
-        _copy_columns([columns[source_of(name)] for name in layout.columns], values[rows])
+        copy_columns([columns[source_of(name)] for name in layout.columns], values[rows])
         first_rows.append(rows.start + warm_up + layout.window - 1)
 
-    _make_cross_sectional(panel, layout, values, first_rows)
+    _make_cross_sectional(panel, layout, values, ready or first_rows)
     user_columns.warn_of_missing_values()
     if layout.scaling is not None:
         layout.scaling.apply(values)
@@ -341,21 +319,16 @@ def _make_cross_sectional(panel: Panel, layout: Layout, values: np.ndarray, firs
     difference from their mean. `first_rows` has each symbol's first fully warmed-up row, so that values still warming
     up are left out.
     """
-    for index, name in enumerate(layout.columns):
-        if name == source_of(name):
-            continue
+    warming_up = np.zeros(len(panel), bool)
+    for rows, first_row in zip(panel.slices(), first_rows, strict=True):
+        warming_up[rows][: first_row + 1 - layout.window - rows.start] = True
+
+    def compare_column(index: int) -> None:
+        name = layout.columns[index]
         column = values[:, index].astype(float)
-        for rows, first_row in zip(panel.slices(), first_rows, strict=True):
-            warm_up = first_row + 1 - layout.window - rows.start
-            column[rows][:warm_up] = np.nan
+        column[warming_up] = np.nan
         compare = cross_sectional_ranks if name.startswith(RANK) else cross_sectional_deviations
         limit = limit_of(name)
         values[:, index] = compare(panel, column).clip(-limit, limit)
 
-
-def _copy_columns(columns: list[np.ndarray], out: np.ndarray) -> None:
-    """Copy separate columns into a row-major table, a block of rows at a time."""
-    for start in range(0, len(out), BLOCK_ROWS):
-        block = slice(start, start + BLOCK_ROWS)
-        for index, column in enumerate(columns):
-            out[block, index] = column[block]
+    threads.for_each(compare_column, [index for index, name in enumerate(layout.columns) if name != source_of(name)])

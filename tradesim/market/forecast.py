@@ -7,10 +7,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from tradesim.compiler.jit import compiled, index, rule
 from tradesim.market.indicators import FEATURE_LIMIT
 
 FACTORS_PER_TERM = 3
-MAX_VALUES_IN_MEMORY = 2**20  # terms × windows that are evaluated at a time
+MAX_VALUES_IN_MEMORY = 2**18  # terms × windows that are evaluated at a time
 
 
 class Terms(NamedTuple):
@@ -38,21 +39,62 @@ class Terms(NamedTuple):
         """Return only the regression terms at these indices."""
         return Terms(self.inputs[indices], self.low[indices], self.high[indices])
 
-    def values(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def values(self, features: np.ndarray, starts: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Return each regression term's value in each observation window, as a (terms, windows) float32 array.
 
-        `starts` gives the index at which each window begins in the flattened array of scaled features.
+        `starts` gives the index at which each window begins in the flattened array of scaled features. If `out` is
+        given, the values are written to its first columns, and it is returned.
         """
-        used_inputs = np.unique(self.inputs)
-        feature_values = features.take(used_inputs[:, None] + starts, mode="clip")
-        feature_indices = used_inputs.searchsorted(self.inputs)
-        values = np.ones((self.size, len(starts)), np.float32)
-        for factor in range(FACTORS_PER_TERM):
-            needed = (self.low[:, factor] != 1) | (self.high[:, factor] != 1)
-            low = self.low[needed, factor, None]
-            high = self.high[needed, factor, None]
-            values[needed] *= feature_values[feature_indices[needed, factor]].clip(low, high)
-        return values
+        if out is None:
+            out = np.empty((self.size, len(starts)), np.float32)
+        # Numba would compile again for an array of another type, or for one that differs in being read-only.
+        flat_features = np.ascontiguousarray(features, np.float32).reshape(-1)
+        flat_features.flags.writeable = False
+        inputs = np.array(self.inputs, np.int64, order="C")
+        bounds = np.array([self.low, self.high], np.float32)
+
+        uses = np.bincount(inputs.ravel())
+        columns = np.empty((len(uses), len(starts)), np.float32)
+        _fill_terms(flat_features, np.array(starts, np.int64), inputs, bounds, uses, columns, out)
+        return out
+
+
+@compiled(_nrt=False)
+def _fill_terms(
+    features: np.ndarray,
+    starts: np.ndarray,
+    inputs: np.ndarray,
+    bounds: np.ndarray,
+    uses: np.ndarray,
+    columns: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Write each term's value in each window to a row of `out`. `bounds` holds the terms' `low` and `high`.
+
+    Each input that has any `uses` is first copied to its row of `columns`, so that the terms read consecutive values.
+    """
+    last = len(features) - 1
+    for column in range(len(uses)):
+        if uses[column] > 0:
+            for window in range(len(starts)):
+                columns[column, window] = features[np.uint64(min(starts[window] + column, last))]
+
+    for term in range(len(inputs)):
+        first = index(inputs[term, 0]), bounds[0, term, 0], bounds[1, term, 0]
+        second = index(inputs[term, 1]), bounds[0, term, 1], bounds[1, term, 1]
+        third = index(inputs[term, 2]), bounds[0, term, 2], bounds[1, term, 2]
+        for window in range(len(starts)):
+            pair = _factor(columns, window, first) * _factor(columns, window, second)
+            out[term, window] = pair * _factor(columns, window, third)
+
+
+@rule
+def _factor(columns: np.ndarray, window: int, factor: tuple[int, float, float]) -> float:
+    """Return one input's value in a window, clipped. `factor` is the input's index and its two bounds."""
+    column, low, high = factor
+    value = columns[column, window]
+    value = low if value < low else value
+    return high if value > high else value
 
 
 class ForecastRule(NamedTuple):
@@ -103,14 +145,16 @@ class Forecast(NamedTuple):
         features.
         """
         values = np.zeros(len(starts), np.float32)
-        chunk_size = max(MAX_VALUES_IN_MEMORY // max(len(self.weights), 1), 1)
+        if not len(self.weights):
+            return values
+        chunk_size = max(MAX_VALUES_IN_MEMORY // max(len(self.weights), features.shape[-1]), 1)
         for first in range(0, len(starts), chunk_size):
             chunk = slice(first, first + chunk_size)
             term_values = self.terms.values(features, starts[chunk])
             # A matrix product could round a row differently depending on the other rows, so add term by term.
             for weight, term in zip(self.weights, term_values, strict=True):
                 values[chunk] += weight * term
-        return values.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
+        return values.clip(-FEATURE_LIMIT, FEATURE_LIMIT, out=values)
 
     def parts(self) -> dict[str, np.ndarray]:
         """Return the forecast as named arrays, for storing."""

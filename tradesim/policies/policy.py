@@ -13,7 +13,8 @@ from tradesim import migrations, storage
 from tradesim.engine.settings import MarketSettings
 from tradesim.errors import InputError
 from tradesim.files import write_bytes
-from tradesim.market.features import Layout, Scaling
+from tradesim.market.feature_tables import Scaling
+from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan

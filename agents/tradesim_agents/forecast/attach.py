@@ -1,14 +1,12 @@
 """Adds a return forecast to a simulation: adds long-term trend features, fits the forecast, and backtests it."""
 
-import warnings
 from collections.abc import Callable
-from dataclasses import replace
 
 from tradesim.backtesting import score_policy
 from tradesim.engine import Simulation
-from tradesim.errors import Notice
 from tradesim.market import RANK, RELATIVE, SPREAD_FEATURE, TREND_FEATURES, Period
 from tradesim.policies import Policy
+from tradesim_agents.forecast.choice import fit
 from tradesim_agents.forecast.fitted import FittedForecast
 
 MIN_BARS_FOR_TRENDS = 1024  # in some symbol's training period: four times the longest trend's window
@@ -28,7 +26,7 @@ def with_added_features(simulation: Simulation, train: Period, with_spread: bool
     """Return the simulation with long-term trend features, such as the 256-bar return, added to its observations.
 
     They are left out if the period `train` is too short for them. With `with_spread`, single symbols also observe a
-    spread that varies. All features are rescaled on that period. Nothing is added if the user chose the features.
+    spread that varies. The new features are scaled on that period. Nothing is added if the user chose the features.
     """
     layout = simulation.layout
     assert layout is not None
@@ -43,9 +41,7 @@ def with_added_features(simulation: Simulation, train: Period, with_spread: bool
         added += (SPREAD_FEATURE,)
     if not added or simulation.settings.features is not None:
         return simulation
-    layout = replace(layout, names=(*layout.names, *added), scaling=None)
-    with warnings.catch_warnings(action="ignore", category=Notice):  # the first build gave them already
-        return Simulation.build(simulation.panel, simulation.settings, layout).scaled_on(train)
+    return simulation.with_more_features(added, train)
 
 
 def fit_and_attach(
@@ -57,11 +53,12 @@ def fit_and_attach(
     fit allows only for the costs of orders. So the forecast is replaced by an empty one unless trading it also makes
     money over `period` in a full backtest, with financing, stops and lot sizes.
     """
-    # These load scikit-learn, which takes a second.
-    from tradesim_agents.forecast.choice import fit
-    from tradesim_agents.forecast.portfolio import fit_portfolio
+    if simulation.settings.portfolio:
+        from tradesim_agents.forecast.portfolio import fit_portfolio  # which loads SciPy's optimisers, slowly
 
-    fitted = (fit_portfolio if simulation.settings.portfolio else fit)(simulation, ranges, exposure, progress)
+        fitted = fit_portfolio(simulation, ranges, exposure, progress)
+    else:
+        fitted = fit(simulation, ranges, exposure, progress)
     attached = fitted.attached_to(simulation, period.end)
     if not fitted.forecast.is_nothing and _rule_return_bps(attached, period) <= 0:
         fitted = FittedForecast.nothing(fitted.t)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tradesim.backtesting import SymbolSpan, follow
-from tradesim.compiler import compiled, rule
+from tradesim.compiler import compiled, index, rule
 from tradesim.engine import Group, Simulation
 from tradesim.market import ForecastRule
 from tradesim.policies import NoTradeBand, rule_position
@@ -150,28 +150,32 @@ def _net_return(
     position is the one of `targets` that is nearest to the band's choice, which is also the one that scores highest.
     An order whose cost is NaN is not placed.
     """
+    low = targets[0]
+    high = targets[len(targets) - 1]
     held = _nearest(targets, 0.0, 0)
     total = 0.0
     for bar in range(len(forecast)):
-        wanted = rule_position(band, targets[held], forecast[bar], targets[0], targets[-1])
-        chosen = _nearest(targets, wanted, held)
-        if np.isnan(costs[held, chosen]):
-            chosen = held
-        position = targets[chosen]
-        total += position * (expected[bar] - risk_penalty * position) - costs[held, chosen]
-        held = chosen
+        wanted = rule_position(band, targets[index(held)], forecast[bar], low, high)
+        if wanted != targets[index(held)]:
+            chosen = _nearest(targets, wanted, held)
+            cost = costs[index(held), index(chosen)]
+            if not np.isnan(cost):
+                total -= cost
+                held = chosen
+        position = targets[index(held)]
+        total += position * (expected[bar] - risk_penalty * position)
     return total
 
 
 @rule
 def _nearest(targets: np.ndarray, wanted: float, start: int) -> int:
     """Return the index of the value in the ascending `targets` that is nearest to `wanted`, searching from `start`."""
-    index = start
-    while index + 1 < len(targets) and targets[index] + targets[index + 1] < 2 * wanted:
-        index += 1
-    while index > 0 and targets[index - 1] + targets[index] > 2 * wanted:
-        index -= 1
-    return index
+    nearest = start
+    while nearest + 1 < len(targets) and targets[index(nearest)] + targets[index(nearest + 1)] < 2 * wanted:
+        nearest += 1
+    while nearest > 0 and targets[index(nearest - 1)] + targets[index(nearest)] > 2 * wanted:
+        nearest -= 1
+    return nearest
 
 
 def order_costs(simulation: Simulation, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from tradesim import storage
+from tradesim.compiler import threads
 from tradesim.engine import Simulation
 from tradesim.market import Forecast
 from tradesim_agents import migrations
@@ -65,21 +66,28 @@ class FittedForecast:
         Bars up to the time `until` get the out-of-fold forecast, so that a learner cannot profit from its overfitting.
         Later bars get the forecast that will be traded.
         """
-        simulation = simulation.with_forecast(self.forecast)
-        rows = np.flatnonzero(simulation.panel.times <= until)
-        values = simulation.market.forecast.copy()
-        values[rows] = self.out_of_fold(simulation, rows)
-        return simulation.with_forecast_values(values)
+        assert simulation.layout is not None
+        is_later = simulation.panel.times > until
+        fitted_rows = np.flatnonzero(~is_later)
+        later_starts = simulation.layout.starts(np.flatnonzero(is_later))
+        values = np.zeros(len(is_later), np.float32)
+        values[fitted_rows] = self.out_of_fold(simulation, fitted_rows)
+        values[is_later] = self.forecast.values(simulation.market.features, later_starts)
+        return simulation.with_forecast(self.forecast, values)
 
     def out_of_fold(self, simulation: Simulation, rows: np.ndarray) -> np.ndarray:
         """Return the forecast at each of these rows, from the weights that were fitted without that row's fold."""
-        assert simulation.layout is not None
+        layout = simulation.layout
+        assert layout is not None
         fold_of_row = self.fold_starts.searchsorted(simulation.panel.aligned_times[rows], "right")
         values = np.zeros(len(rows), np.float32)
-        for fold, weights in enumerate(self.fold_weights):
+
+        def forecast_fold(fold: int) -> None:
             in_fold = fold_of_row == fold
-            window_starts = simulation.layout.starts(rows[in_fold])
-            values[in_fold] = self.forecast._replace(weights=weights).values(simulation.market.features, window_starts)
+            forecast = self.forecast._replace(weights=self.fold_weights[fold])
+            values[in_fold] = forecast.values(simulation.market.features, layout.starts(rows[in_fold]))
+
+        threads.for_each(forecast_fold, range(len(self.fold_weights)))
         return values
 
     def summary(self) -> dict[str, Any]:

@@ -1,18 +1,14 @@
 """Fits the candidate ridge and lasso forecast models, from Gram matrices, so the time does not grow with the data."""
 
 import math
-import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import lars_path_gram
 
 from tradesim.market import TREND_FEATURES, USER_PREFIX
+from tradesim_agents.forecast.lasso import lasso_paths
 from tradesim_agents.forecast.moments import Moments, normalise_weights
-from tradesim_agents.forecast.sample import FOLDS, HORIZONS, leave_each_fold_out
+from tradesim_agents.forecast.sample import HORIZONS, leave_each_fold_out
 
 LASSO_SIZES = (1, 2, 4, 8, 16)  # the most terms that each lasso may use
 RIDGE_PENALTIES = (0.3, 3.0)  # relative to a term's variance of 1
@@ -36,11 +32,10 @@ NONLINEAR_LASSOS = [ModelKind("nonlinear lasso", 5.0 + 1.5 * math.log2(size)) fo
 
 
 class Candidate(NamedTuple):
-    """One candidate forecast model, fitted to the returns over one horizon, with its weights for each fold."""
+    """One candidate forecast model, fitted to the returns over one horizon."""
 
     kind: ModelKind
     horizon: int  # in bars
-    weights: np.ndarray  # (FOLDS + 1, terms) of the standardised terms: without each fold, and then with all
 
     @property
     def penalty(self) -> float:
@@ -48,32 +43,36 @@ class Candidate(NamedTuple):
         return self.kind.complexity_penalty + HORIZON_PENALTY * math.log2(self.horizon)
 
 
-def fit_candidates(moments: Moments, feature_names: list[str], is_screened: np.ndarray) -> list[Candidate]:
-    """Fit and return every ridge and lasso model at every horizon, with each fold left out and then on all the data.
+def fit_candidates(
+    moments: Moments, feature_names: list[str], screened: np.ndarray
+) -> tuple[list[Candidate], np.ndarray]:
+    """Fit every ridge and lasso model at every horizon, with each fold left out and then on all the data.
 
-    The regressors are the constant, then the features with these names, then the nonlinear terms. `is_screened` is a
-    (FOLDS + 1, horizons, nonlinear terms) mask of the nonlinear terms that each fit may use.
+    The regressors are the constant, then the features with these names, then the nonlinear terms. `screened` is
+    (FOLDS + 1, horizons, terms), and has the indices among the nonlinear terms of those that each fit may use.
+
+    Return the models, and their (FOLDS + 1, models, regressors) weights on the standardised regressors.
     """
-    grams = leave_each_fold_out(moments.grams)
-    products = leave_each_fold_out(moments.products)
-    linear_count = 1 + len(feature_names)
-    is_linear = np.arange(grams.shape[1]) < linear_count
-    is_screened = np.pad(is_screened, ((0, 0), (0, 0), (linear_count, 0)))
-    ridge_groups = _ridge_groups(feature_names)
+    sums_of_products = leave_each_fold_out(moments.grams)
+    row_counts = sums_of_products[:, :1, :1]  # the constant term's sum of squares
+    grams = sums_of_products / row_counts
+    targets = leave_each_fold_out(moments.products) / row_counts
 
-    candidates = []
-    for horizon_index, horizon in enumerate(HORIZONS):
-        fits_by_fold = []
-        for fold in range(FOLDS + 1):
-            row_count = grams[fold, 0, 0]  # the constant term's sum of squares
-            gram = grams[fold] / row_count
-            target = products[fold, horizon_index] / row_count
-            fits = _fit_family(gram, target, ridge_groups, is_linear, is_screened[fold, horizon_index])
-            fits_by_fold.append(list(fits))
-        for fits_of_one_model in zip(*fits_by_fold, strict=True):
-            kinds, weights = zip(*fits_of_one_model, strict=True)
-            candidates.append(Candidate(kinds[0], horizon, normalise_weights(np.array(weights), grams)))
-    return candidates
+    groups = _ridge_groups(feature_names)
+    ridges = [_fit_ridge(grams, targets, group, penalty) for group in groups for penalty in RIDGE_PENALTIES]
+
+    linear_count = 1 + len(feature_names)
+    linear = np.broadcast_to(np.arange(linear_count), (*targets.shape[:2], linear_count))
+    lassos = _fit_lassos(grams, targets, linear, np.ones(linear_count))
+
+    with_screened = np.concatenate([linear, linear_count + screened], axis=-1)
+    scales = np.where(np.arange(with_screened.shape[-1]) < linear_count, 1, NONLINEAR_DISCOUNT)
+    nonlinear_lassos = _fit_lassos(grams, targets, with_screened, scales)
+
+    kinds = [RIDGE] * len(ridges) + LASSOS + NONLINEAR_LASSOS
+    candidates = [Candidate(kind, horizon) for horizon in HORIZONS for kind in kinds]
+    weights = np.stack([*ridges, *lassos, *nonlinear_lassos], axis=2).reshape(len(grams), len(candidates), -1)
+    return candidates, normalise_weights(weights, grams)
 
 
 def _ridge_groups(feature_names: list[str]) -> list[np.ndarray]:
@@ -90,43 +89,37 @@ def _ridge_groups(feature_names: list[str]) -> list[np.ndarray]:
     return [np.array(group) for group in (custom, [constant, *slow], [constant, *every]) if group]
 
 
-def _fit_family(
-    gram: np.ndarray, target: np.ndarray, ridge_groups: list[np.ndarray], is_linear: np.ndarray, is_screened: np.ndarray
-) -> Iterator[tuple[ModelKind, np.ndarray]]:
-    """Yield the kind and weights of each ridge and lasso model, given `gram` = X'X / n and `target` = X'y / n.
+def _fit_ridge(grams: np.ndarray, targets: np.ndarray, group: np.ndarray, penalty: float) -> np.ndarray:
+    """Return the (fits, horizons, regressors) weights of a ridge regression on the regressors in `group`.
 
-    Ridges are fitted on each set of regressor indices in `ridge_groups`. Lassos are fitted on the regressors in the
-    mask `is_linear`, and again with the nonlinear ones in the mask `is_screened` added.
+    `grams` is each fit's X'X / n, and `targets` is its X'y / n for each horizon.
     """
-    for group in ridge_groups:
-        for penalty in RIDGE_PENALTIES:
-            weights = np.zeros(len(gram))
-            matrix = gram[np.ix_(group, group)] + penalty * np.eye(len(group))
-            weights[group] = solve(matrix, target[group], assume_a="pos")
-            yield RIDGE, weights
-    linear_scales = is_linear.astype(float)
-    yield from zip(LASSOS, _fit_lassos(gram, target, linear_scales), strict=True)
-    nonlinear_scales = linear_scales + NONLINEAR_DISCOUNT * is_screened
-    yield from zip(NONLINEAR_LASSOS, _fit_lassos(gram, target, nonlinear_scales), strict=True)
+    matrices = grams[:, group[:, None], group] + penalty * np.eye(len(group))
+    weights = np.zeros(targets.shape)
+    weights[..., group] = np.linalg.solve(matrices, targets[..., group].swapaxes(1, 2)).swapaxes(1, 2)
+    return weights
 
 
-def _fit_lassos(gram: np.ndarray, target: np.ndarray, scales: np.ndarray) -> np.ndarray:
+def _fit_lassos(grams: np.ndarray, targets: np.ndarray, used: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
     """Return, for each size in `LASSO_SIZES`, the least regularised lasso's weights with at most that many nonzero.
 
-    Each regressor is first multiplied by its entry of `scales`, so a smaller scale makes it enter the lasso path later,
-    and 0 leaves it out.
+    The weights are (fits, horizons, regressors), as `targets` is. `used` has the indices of the regressors that each
+    fit may use at each horizon. Each of those is first multiplied by its entry of `scales`, so a smaller scale makes it
+    enter the lasso path later.
     """
-    used = np.flatnonzero(scales)
-    used_scales = scales[used]
-    matrix = (gram[np.ix_(used, used)] + LASSO_RIDGE * np.eye(len(used))) * np.outer(used_scales, used_scales)
-    scaled_target = target[used] * used_scales / (np.abs(target[used]).max() or 1)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        *_, coefficients = lars_path_gram(
-            scaled_target, matrix, n_samples=1, max_iter=2 * LASSO_SIZES[-1], method="lasso"
-        )
-    path = coefficients.T
-    sizes_along_path = np.maximum.accumulate(np.count_nonzero(path, axis=1))
-    last_steps = sizes_along_path.searchsorted(LASSO_SIZES, "right") - 1
-    weights = np.zeros((len(LASSO_SIZES), len(gram)))
-    weights[:, used] = path[last_steps] * used_scales
-    return weights
+    count = len(scales)
+    fits = np.arange(len(grams))[:, None, None, None]
+    matrices = grams[fits, used[..., :, None], used[..., None, :]] + LASSO_RIDGE * np.eye(count)
+    matrices *= np.outer(scales, scales)
+    scaled_targets = np.take_along_axis(targets, used, axis=-1) * scales
+    paths = lasso_paths(matrices.reshape(-1, count, count), scaled_targets.reshape(-1, count), LASSO_SIZES[-1])
+
+    sizes_along_paths = np.maximum.accumulate(np.count_nonzero(paths, axis=-1))
+    lassos = []
+    for size in LASSO_SIZES:
+        last_knots = np.count_nonzero(sizes_along_paths <= size, axis=0) - 1
+        used_weights = paths[last_knots, np.arange(len(last_knots))] * scales
+        weights = np.zeros(targets.shape)
+        np.put_along_axis(weights, used, used_weights.reshape(used.shape), axis=-1)
+        lassos.append(weights)
+    return lassos

@@ -18,11 +18,12 @@ from threadpoolctl import threadpool_limits
 from tradesim.engine import Simulation
 from tradesim.market import Terms
 from tradesim_agents.forecast.moments import Moments
-from tradesim_agents.forecast.sample import FOLDS, MIN_ROWS, Sample, leave_each_fold_out, tradable_rows
+from tradesim_agents.forecast.sample import FOLDS, MIN_ROWS, Sample, for_each_fold, leave_each_fold_out, tradable_rows
 from tradesim_agents.forecast.terms import concatenate_terms, single_features
 
 MIN_T = 3.0  # a term enters the regression if its t statistic, given the terms so far, reaches this
 MAX_TERMS = 16
+CHUNK_ROWS = 4096  # that are forecast at a time
 MIN_NEW_VARIANCE = 1e-3  # as a share of its own; a term with less is a copy of those that have entered
 SLOW_VOLATILITY_BARS = 128
 MAX_VOLATILITY_RATIO = 2.0
@@ -56,7 +57,7 @@ def next_bar_forecast(simulation: Simulation, ranges: list[range]) -> np.ndarray
     forecast_term = terms.size - 1  # a placeholder, which `values` fills
     window_starts = layout.starts(sample.rows)
 
-    def values(feature_scales: np.ndarray, terms: Terms, chunk: slice) -> np.ndarray:
+    def values(feature_scales: np.ndarray, chunk: slice) -> np.ndarray:
         table = terms.values(simulation.market.features, window_starts[chunk])
         table[1:] *= feature_scales[chunk]
         table[forecast_term] = simulation.market.forecast[sample.rows[chunk]]
@@ -64,9 +65,9 @@ def next_bar_forecast(simulation: Simulation, ranges: list[range]) -> np.ndarray
 
     def fit(feature_scales: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the squared t statistic out of fold, and each fold's weights, for features scaled like this."""
-        moments = Moments.of(sample, terms, partial(values, feature_scales), lambda done: None)
+        moments = Moments.of(sample, partial(values, feature_scales))
         standardised_weights = fit_stepwise(moments, forecast_term)
-        _, t = moments.out_of_fold_regression(standardised_weights)
+        _, [t] = moments.out_of_fold_regression(standardised_weights[:, None])
         return max(t, 0.0) ** 2, moments.raw_weights(standardised_weights)
 
     # A signal's return grows either with the slow volatility or, if the bars clearly show it, with the current one.
@@ -77,8 +78,11 @@ def next_bar_forecast(simulation: Simulation, ranges: list[range]) -> np.ndarray
     if unscaled_evidence > evidence + MIN_EVIDENCE_FOR_CURRENT_VOLATILITY:
         feature_scales, weights = unscaled, unscaled_weights
 
-    for fold, chunk in sample.chunks():
-        expected[sample.rows[chunk]] = weights[fold] @ values(feature_scales, terms, chunk)
+    def forecast_fold(fold: int) -> None:
+        for chunk in sample.chunks(fold, CHUNK_ROWS):
+            expected[sample.rows[chunk]] = weights[fold] @ values(feature_scales, chunk)
+
+    for_each_fold(forecast_fold)
     return expected
 
 

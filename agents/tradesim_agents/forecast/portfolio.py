@@ -8,9 +8,9 @@ from scipy.optimize import nnls
 from tradesim.engine import Simulation
 from tradesim.market import Forecast
 from tradesim_agents.forecast.band import RuleSearch
-from tradesim_agents.forecast.choice import Progress, fit
+from tradesim_agents.forecast.choice import fit
 from tradesim_agents.forecast.fitted import FittedForecast
-from tradesim_agents.forecast.sample import cross_sectional_mean, next_returns, tradable_rows
+from tradesim_agents.forecast.sample import Progress, cross_sectional_mean, next_returns, tradable_rows
 from tradesim_agents.forecast.terms import concatenate_terms
 
 ABSOLUTE_WORK = 0.7  # the share of the time that the first fit takes, for reporting progress

@@ -1,12 +1,13 @@
 """The data that a forecast is fitted to: future returns in units of ATR over the close, cut into folds by time."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
 
+from tradesim.compiler import threads
 from tradesim.engine import Event, Simulation
 
 HORIZONS = (1, 4, 16, 64)  # in bars
@@ -15,7 +16,9 @@ FOLDS = 8
 BLOCKS_PER_FOLD = 512
 MIN_ROWS = 200  # with fewer, no forecast is fitted
 MAX_RETURN = 5.0  # in volatility units. Returns are clipped to this, so that one crash cannot decide the model
-CHUNK_ROWS = 4096  # that are worked on at a time, to bound memory
+BARS_PER_PASS = 2**13  # whose returns are computed at a time, so that the bars stay in the CPU's cache
+
+Progress = Callable[[float], None]  # is told the share of the work that is done
 
 
 @dataclass(frozen=True)
@@ -48,32 +51,57 @@ class Sample:
         fold_starts = block_starts[BLOCKS_PER_FOLD::BLOCKS_PER_FOLD]
 
         horizon_returns = _purged_horizon_returns(returns, rows, fold_starts.searchsorted(times, "right"))
-        return cls(rows[order], np.array([each[order] for each in horizon_returns]), block_bounds, fold_starts)
+        return cls(rows[order], horizon_returns.take(order, axis=1), block_bounds, fold_starts)
 
     @property
     def fold_bounds(self) -> np.ndarray:
         """Return the offset in the sample at which each cross-validation fold begins, then where the last one ends."""
         return self.block_bounds[::BLOCKS_PER_FOLD]
 
-    def chunks(self) -> Iterator[tuple[int, slice]]:
-        """Yield `(fold, slice of rows)` pairs that cover the sample in order. No slice spans two folds."""
-        for fold, (first, stop) in enumerate(pairwise(self.fold_bounds.tolist())):
-            for start in range(first, stop, CHUNK_ROWS):
-                yield fold, slice(start, min(start + CHUNK_ROWS, stop))
+    def chunks(self, fold: int, size: int) -> list[slice]:
+        """Return slices of up to `size` rows, which together cover one fold of the sample in order."""
+        first, stop = self.fold_bounds[fold : fold + 2].tolist()
+        return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
+
+    def blocks_in(self, chunk: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Return the blocks that have rows in this slice of the sample, and the offset in it at which each begins."""
+        first, last = self.block_bounds.searchsorted((chunk.start, chunk.stop - 1), "right") - 1
+        bounds = np.maximum(self.block_bounds[first : last + 2] - chunk.start, 0)
+        has_rows = np.flatnonzero(bounds[1:] > bounds[:-1])
+        return first + has_rows, bounds[has_rows]
 
 
-def _purged_horizon_returns(returns: np.ndarray, rows: np.ndarray, folds: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield, for each horizon h in `HORIZONS`, the sum of the h one-bar returns that start at each row, divided by h.
+def for_each_fold(work: Callable[[int], None], progress: Progress | None = None) -> None:
+    """Call `work` with each fold's number, on all the cores. A fold has one thread, so no sum depends on the cores."""
+    lock = threading.Lock()
+    finished = []
+
+    def work_and_report(fold: int) -> None:
+        work(fold)
+        with lock:
+            finished.append(fold)
+            if progress is not None:
+                progress(len(finished) / FOLDS)
+
+    threads.for_each(work_and_report, range(FOLDS))
+
+
+def _purged_horizon_returns(returns: np.ndarray, rows: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Return, for each horizon h in `HORIZONS`, the sum of the h one-bar returns that start at each row, divided by h.
 
     A sum stops at a gap in the rows and at the end of its fold, so that no return leaks from one fold into another.
     """
     run_starts = np.flatnonzero((np.diff(rows) != 1) | (np.diff(folds) != 0)) + 1
-    indices = np.arange(len(rows))
-    run_ends = np.r_[run_starts, len(rows)][run_starts.searchsorted(indices, "right")]
+    run_bounds = np.r_[0, run_starts, len(rows)]
+    run_ends = run_bounds[1:].repeat(np.diff(run_bounds))
     cumulative = np.r_[0, returns.cumsum()]
-    for horizon in HORIZONS:
-        ends = np.minimum(indices + horizon, run_ends)
-        yield ((cumulative[ends] - cumulative[:-1]) / horizon).astype(np.float32)
+    horizon_returns = np.empty((len(HORIZONS), len(rows)), np.float32)
+    for start in range(0, len(rows), BARS_PER_PASS):
+        part = slice(start, min(start + BARS_PER_PASS, len(rows)))
+        horizons = np.array(HORIZONS)[:, None]
+        ends = np.minimum(np.arange(part.start, part.stop) + horizons, run_ends[part])
+        horizon_returns[:, part] = (cumulative.take(ends) - cumulative[part]) / horizons
+    return horizon_returns
 
 
 def decision_rows(ranges: list[range]) -> np.ndarray:
@@ -103,15 +131,25 @@ def next_returns(simulation: Simulation, rows: np.ndarray, until_close: bool = F
     open if `until_close` is set, or at the end of a session under `flat_overnight`. It is 0 if the next bar is halted.
     """
     bars = simulation.raw_bars
-    entry_price = bars["open"][rows + 1]
-    exit_price = bars["close"][rows + 1] if until_close else bars["open"][rows + 2]
+    returns = np.empty(len(rows))
+    for start in range(0, len(rows), BARS_PER_PASS):
+        part = slice(start, start + BARS_PER_PASS)
+        returns[part] = _next_returns(simulation, bars, rows[part], until_close)
+    return returns
+
+
+def _next_returns(simulation: Simulation, bars: np.ndarray, rows: np.ndarray, until_close: bool) -> np.ndarray:
+    """Return `next_returns` at a few rows, given the simulation's raw bars."""
+    next_rows = rows + 1
+    entry_price = bars["open"][next_rows]
+    exit_price = bars["close"][next_rows] if until_close else bars["open"][rows + 2]
     if simulation.settings.flat_overnight:
         ends_session = simulation.market.extras["events"][rows + 2] & Event.NEW_SESSION
-        exit_price = np.where(ends_session, bars["close"][rows + 1], exit_price)
+        exit_price = np.where(ends_session, bars["close"][next_rows], exit_price)
     with np.errstate(all="ignore"):
         returns = (exit_price - entry_price) / (np.abs(bars["close"][rows]) * bars["vol"][rows])
-    returns = np.nan_to_num(returns).clip(-MAX_RETURN, MAX_RETURN)
-    return returns * ~simulation.market.halted[rows + 1]
+    returns[np.isnan(returns) | simulation.market.halted[next_rows]] = 0
+    return returns.clip(-MAX_RETURN, MAX_RETURN)
 
 
 def cross_sectional_mean(values: np.ndarray, simulation: Simulation, rows: np.ndarray) -> np.ndarray:

@@ -3,13 +3,15 @@
 A term is a product of up to three clipped features.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from itertools import combinations_with_replacement
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from tradesim.compiler import compiled
+from tradesim.compiler.simd import VECTOR_WIDTH, add_product, add_scaled, aligned_zeros, load, sum_of, zeros
 from tradesim.market import Terms
-from tradesim_agents.forecast.sample import FOLDS, HORIZONS, Sample, leave_each_fold_out
+from tradesim_agents.forecast.sample import FOLDS, HORIZONS, Progress, Sample, for_each_fold, leave_each_fold_out
 
 # These three are in a feature's standard deviations.
 FEATURE_CLIP = 4.0
@@ -21,7 +23,7 @@ MAX_TRIPLED_FEATURES = 32  # that enter products of three
 TERMS_KEPT = 24  # by the screen, for each fold and horizon
 VARIANCE_FLOOR = 1e-4  # as a share of a term's mean square, so that a nearly constant term cannot look correlated
 
-TermValues = Callable[[Terms, slice], np.ndarray]  # gives (terms, rows) values for a slice of the sample's rows
+SCREEN_ROWS = 65 * VECTOR_WIDTH  # at a time. At a power of two, the factors would compete for the CPU's cache
 
 
 def single_features(inputs: np.ndarray, low: float = -FEATURE_CLIP, high: float = FEATURE_CLIP) -> Terms:
@@ -38,40 +40,36 @@ def concatenate_terms(*groups: Terms) -> Terms:
     return Terms(*(np.concatenate(arrays) for arrays in zip(*groups, strict=True)))
 
 
-def _multiply(left: Terms, right: Terms) -> Terms:
-    """Return the regression terms `left[i] × right[i]`. A `left` term must have one factor, a `right` at most two."""
-    return Terms(*(np.c_[first[:, :1], others[:, :2]] for first, others in zip(left, right, strict=True)))
+class Candidates(NamedTuple):
+    """Candidate regression terms, each the product of three factors from a short list that they all share."""
 
+    factors: Terms  # the constant 1, and then single clipped features
+    triples: np.ndarray  # (candidates, 3): indices into `factors`
 
-class ProductGrid(NamedTuple):
-    """A set of candidate regression terms, each the product of one term from `left` and one from `right`.
+    @classmethod
+    def of(cls, inputs: np.ndarray) -> Self:
+        """Return the nonlinear candidates for the features with these indices.
 
-    In this form, one matrix product gives the sums over the data of all the candidates.
-    """
-
-    left: Terms
-    right: Terms
-    cells: tuple[np.ndarray, ...]  # the candidates' indices into `left` and into `right`, without duplicates
-
-    @property
-    def terms(self) -> Terms:
-        """Return the candidate regression terms as one `Terms`, with each `left` and `right` pair multiplied out."""
-        left_indices, right_indices = self.cells
-        return _multiply(self.left.take(left_indices), self.right.take(right_indices))
-
-    def sums(self, values: TermValues, chunk: slice, targets: np.ndarray) -> np.ndarray:
-        """Return Σ x·y for each candidate term x and each target y, and then Σ x², over the rows in `chunk`.
-
-        `targets` is (targets, rows), and the result is (targets + 1, candidates).
+        They are curves in one feature, products of two features or their signs, and products of three features.
         """
-        left = values(self.left, chunk)
-        right = values(self.right, chunk)
-        products = [(left * target) @ right.T for target in targets]
-        products.append(np.square(left) @ np.square(right).T)
-        return np.array([product[self.cells] for product in products])
+        paired = inputs[:MAX_PAIRED_FEATURES]
+        signs = single_features(paired, -STEP_HALF_WIDTH, STEP_HALF_WIDTH)
+        factors = concatenate_terms(Terms.constants(1), single_features(paired), signs, _curves(paired))
+        constant = 0
+        features_and_signs = range(1, 1 + 2 * len(paired))
+        tripled = features_and_signs[: min(len(paired), MAX_TRIPLED_FEATURES)]
+
+        triples = [(curve, constant, constant) for curve in range(features_and_signs.stop, factors.size)]
+        triples += [(*pair, constant) for pair in combinations_with_replacement(features_and_signs, 2)]
+        triples += combinations_with_replacement(tripled, 3)
+        return cls(factors, np.array(triples))
+
+    def terms(self, indices: np.ndarray) -> Terms:
+        """Return the candidates at these indices as regression terms."""
+        return Terms(*(array[self.triples[indices], 0] for array in self.factors))
 
 
-def _curves(inputs: np.ndarray) -> ProductGrid:
+def _curves(inputs: np.ndarray) -> Terms:
     """Return candidate regressors that are nonlinear functions of one feature, for each feature index in `inputs`.
 
     Each is the feature clipped to a range. That gives a step and two hinges at each of several fixed points (knots),
@@ -81,50 +79,64 @@ def _curves(inputs: np.ndarray) -> ProductGrid:
     for knot in KNOTS:
         bounds += [(knot - STEP_HALF_WIDTH, knot + STEP_HALF_WIDTH), (knot, FEATURE_CLIP), (-FEATURE_CLIP, knot)]
     bounds.append((-1.0, 1.0))
-    curves = concatenate_terms(*(single_features(inputs, low, high) for low, high in bounds))
-    return ProductGrid(curves, Terms.constants(1), np.nonzero(np.ones((curves.size, 1))))
-
-
-def _pairs(inputs: np.ndarray) -> ProductGrid:
-    """Return candidate interaction terms: every product of two factors, where a factor is a feature or its sign."""
-    signs = single_features(inputs, -STEP_HALF_WIDTH, STEP_HALF_WIDTH)
-    factors = concatenate_terms(single_features(inputs), signs)
-    return ProductGrid(factors, factors, np.triu_indices(factors.size))
-
-
-def _triples(inputs: np.ndarray) -> ProductGrid:
-    """Return candidate regressors: every distinct product of three features, from the feature indices in `inputs`."""
-    features = single_features(inputs)
-    second, third = np.triu_indices(features.size)
-    pairs = _multiply(features.take(second), features.take(third))
-    first = np.arange(features.size)[:, None]
-    return ProductGrid(features, pairs, np.nonzero(first <= second))
+    return concatenate_terms(*(single_features(inputs, low, high) for low, high in bounds))
 
 
 def screen_nonlinear_terms(
-    sample: Sample, inputs: np.ndarray, values: TermValues, on_rows_done: Callable[[int], None]
+    sample: Sample, inputs: np.ndarray, features: np.ndarray, starts: np.ndarray, progress: Progress
 ) -> tuple[Terms, np.ndarray]:
-    """Return the nonlinear terms of these features that correlate most with future returns, and a mask of their use.
+    """Return the nonlinear terms of these inputs that correlate most with future returns, and which fit uses which.
 
-    The (FOLDS + 1, horizons, terms) mask says which terms each fit may use. There is a fit with each fold left out, and
-    a last one on all the data. Each fit's terms are selected without its held-out fold, to avoid leakage.
+    `starts` says where each of the sample's rows begins in the flattened `features`. There is a fit with each fold left
+    out, and a last one on all the data. Each fit's terms are selected without its held-out fold, to avoid leakage. They
+    are given as a (FOLDS + 1, horizons, TERMS_KEPT) array of indices into the terms returned.
     """
-    paired = inputs[:MAX_PAIRED_FEATURES]
-    grids = [_curves(paired), _pairs(paired), _triples(inputs[:MAX_TRIPLED_FEATURES])]
-    candidates = concatenate_terms(*(grid.terms for grid in grids))
+    candidates = Candidates.of(inputs)
+    sums = np.zeros((FOLDS, len(candidates.triples), len(HORIZONS) + 2))
 
-    targets = np.r_[sample.returns, np.ones((1, len(sample.rows)), np.float32)]
-    sums = np.zeros((FOLDS, len(targets) + 1, candidates.size))
-    for fold, chunk in sample.chunks():
-        sums[fold] += np.concatenate([grid.sums(values, chunk, targets[:, chunk]) for grid in grids], axis=1)
-        on_rows_done(chunk.stop)
+    def sum_fold(fold: int) -> None:
+        factors = aligned_zeros(candidates.factors.size, SCREEN_ROWS)
+        returns = aligned_zeros(len(HORIZONS), SCREEN_ROWS)
+        for chunk in sample.chunks(fold, SCREEN_ROWS):
+            count = chunk.stop - chunk.start
+            candidates.factors.values(features, starts[chunk], out=factors)
+            factors[:, count:] = 0  # so that a fold's last vector adds nothing beyond its last row
+            returns[:, :count] = sample.returns[:, chunk]
+            _add_sums(factors, candidates.triples, returns, count, sums[fold])
 
-    strengths = _correlation_strengths(sample, sums)
-    strongest = np.argsort(-strengths, kind="stable")[..., :TERMS_KEPT]
-    is_chosen = np.zeros(strengths.shape, bool)
-    np.put_along_axis(is_chosen, strongest, True, axis=-1)
-    kept = np.flatnonzero(is_chosen.any(axis=(0, 1)))
-    return candidates.take(kept), is_chosen[..., kept]
+    for_each_fold(sum_fold, progress)
+    strengths = _correlation_strengths(sample, sums.transpose(0, 2, 1))
+    strongest = np.sort(np.argsort(-strengths, kind="stable")[..., :TERMS_KEPT])
+    kept = np.unique(strongest)
+    return candidates.terms(kept), kept.searchsorted(strongest)
+
+
+@compiled(_nrt=False)
+def _add_sums(factors: np.ndarray, triples: np.ndarray, returns: np.ndarray, count: int, sums: np.ndarray) -> None:
+    """Add to each candidate x's row of `sums` its Σ x·y for each of the four horizons' returns y, its Σ x and its Σ x².
+
+    The sums run over the first `count` columns of `factors` and `returns`. No candidate's values are ever stored.
+    """
+    zero = zeros(VECTOR_WIDTH)
+    for term in range(len(triples)):
+        first, second, third = triples[term, 0], triples[term, 1], triples[term, 2]
+        with_1 = with_4 = with_16 = with_64 = total = squares = zero
+        for row in range(0, count, VECTOR_WIDTH):
+            x = load(zero, factors, (first, row))
+            x = add_product(zero, x, load(zero, factors, (second, row)))
+            x = add_product(zero, x, load(zero, factors, (third, row)))
+            with_1 = add_product(with_1, x, load(zero, returns, (0, row)))
+            with_4 = add_product(with_4, x, load(zero, returns, (1, row)))
+            with_16 = add_product(with_16, x, load(zero, returns, (2, row)))
+            with_64 = add_product(with_64, x, load(zero, returns, (3, row)))
+            total = add_scaled(total, 1.0, x)
+            squares = add_product(squares, x, x)
+        sums[term, 0] += sum_of(with_1)
+        sums[term, 1] += sum_of(with_4)
+        sums[term, 2] += sum_of(with_16)
+        sums[term, 3] += sum_of(with_64)
+        sums[term, 4] += sum_of(total)
+        sums[term, 5] += sum_of(squares)
 
 
 def _correlation_strengths(sample: Sample, sums: np.ndarray) -> np.ndarray:

@@ -1,11 +1,15 @@
 """Fitting a forecast to a small market, and attaching it to that market and to another."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from tests.support.learners import WITH_FORECAST, make_problem
-from tradesim.market.synthetic import planted_signal
+from tradesim.engine.simulation import Simulation
+from tradesim.market.synthetic import planted_signal, relative_signal
+from tradesim_agents.forecast.attach import with_added_features
 from tradesim_agents.training.forecasting import with_forecast
 
 BARS = planted_signal(1000, 0.3, seed=1, phi=0.9)
@@ -36,3 +40,19 @@ def test_too_few_bars_give_a_forecast_of_nothing():
     assert problem.fitted.too_few
     assert problem.fitted.forecast.is_nothing
     assert not problem.simulation.market.forecast.any()
+
+
+@pytest.mark.parametrize("given", [{}, {"portfolio": True, "window": 2, "slow_timeframe": "1w"}])
+@pytest.mark.filterwarnings("ignore:feature_signal starts late")
+def test_added_features_are_those_that_a_fresh_simulation_computes(given):
+    bars = relative_signal(3, 2500, 0.1, seed=1)
+    bars.loc[:199, "feature_signal"] = np.nan  # one symbol warms up late
+    problem, _ = make_problem(bars, **given)
+    added = with_added_features(problem.simulation, problem.train)
+    assert "return_256" in added.layout.names
+
+    unscaled = replace(added.layout, scaling=None)
+    fresh = Simulation.build(added.panel, added.settings, unscaled).scaled_on(problem.train)
+    assert (added.market.features == fresh.market.features).all()
+    assert np.array_equal(added.layout.scaling, fresh.layout.scaling)
+    assert added.ready == fresh.ready

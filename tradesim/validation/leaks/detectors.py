@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from tradesim.validation.leaks.sample import MIN_ROWS, NEXT_BAR, Outcome, Sample, correlations, near_outcomes
+from tradesim.validation.leaks.sample import MIN_ROWS, NEXT_BAR, Outcome, Sample, correlations, near_outcomes, ranks_of
 
 # These are the highest rank correlations with later returns that an honest column is believed to have.
 PLAUSIBLE = 0.3  # A correlation of 0.1 with the next bar is already a superb real signal.
@@ -22,6 +22,7 @@ PLAUSIBLE_FOR_CHANGES = {0.3: 0.06, 1.0: PLAUSIBLE}
 PLAUSIBLE_EXCESS = 0.1  # of the correlation as periods begin over that at all times, both as Fisher's z
 PLAUSIBLE_SHARE = 0.22  # of the variance of a column's changes that later returns explain. A superb signal has 0.01.
 REACHES = (8, 32, 128, 512)  # the bars ahead over which that share is added up
+FFT_STEP = 2**13  # A Fourier transform is fast when its length is a small multiple of this.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def run_detectors(sample: Sample, column: np.ndarray, sources: Iterable[np.ndarr
     unexplained_returns = _unexplained_returns(sample, sources)
     predictions = [Prediction(NEXT_BAR.description, 0.0, False)]
     for values in sample.forms(column):
-        ranks = values.rank()
+        ranks = ranks_of(values)
         predictions += _test_level(sample, ranks)
         predictions += _test_rare_values(sample, values)
         predictions += _test_scheduled_changes(sample, values)
@@ -141,11 +142,11 @@ def _test_scheduled_changes(sample: Sample, values: pd.Series) -> Iterator[Predi
     This happens when a daily or monthly value is stamped on its period's first bar, as pandas' `resample` can do.
     """
     changes = sample.changes(values)
-    change_times = np.unique(sample.time_indices[changes.notna()])
+    change_times = np.flatnonzero(np.bincount(sample.time_indices[changes.notna()]))
     bars = period_of(change_times)
     if not bars:
         return
-    (correlation,), (count,) = correlations(changes.rank(), sample.later_return_ranks(bars), sample.whole)
+    (correlation,), (count,) = correlations(ranks_of(changes), sample.later_return_ranks(bars), sample.whole)
     samples = max(count, 1) if sample.hedged else len(change_times)
     if abs(correlation) > PLAUSIBLE + 3 / math.sqrt(samples):
         outcome = f"the next {bars} bars' return after each change (was it resampled?)"
@@ -214,8 +215,10 @@ def _test_changes(
             samples = min(change_count, bar_count / outcome.bars)  # Returns that overlap are fewer samples too.
             chance = 4 / math.sqrt(max(samples, 1))
             # Changes come in volatile times, so the returns are measured against their size on those very rows.
-            products = scores[rows] * later[rows]
+            products = scores * later
             correlation = float(products.sum() / (np.linalg.norm(products) * math.sqrt(len(rows)) or 1))
+            if abs(correlation) <= min(PLAUSIBLE_FOR_CHANGES.values()) + chance:
+                continue
             ratio = _slope_ratio(levels, steps, sample.near_returns[outcome])
             limits = [limit for max_ratio, limit in PLAUSIBLE_FOR_CHANGES.items() if ratio < max_ratio]
             if limits and abs(correlation) > min(limits) + chance:
@@ -265,7 +268,7 @@ def _test_centred_window(sample: Sample, values: pd.Series, lags: int) -> Iterat
     samples = min(count, sample.time_count)
 
     max_lead = 2 * max(REACHES)
-    fft_size = 1 << (len(innovations) + max_lead).bit_length()
+    fft_size = FFT_STEP * math.ceil((len(innovations) + max_lead) / FFT_STEP)
     innovation_spectrum, return_spectrum = np.fft.rfft([innovations, sample.return_residuals], fft_size)
     cross_correlation = np.fft.irfft(innovation_spectrum.conj() * return_spectrum, fft_size) / count
     shares = np.square(cross_correlation[1 : max_lead + 1])

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from tradesim.compiler import threads
 from tradesim.market.cross_section import cross_sectional_deviations, hedged_prices
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, WEEK_NS, period_numbers, wall_clock
+from tradesim.market.ranking import average_ranks
 
 MAX_ROWS = 2**16  # in the sample
 SEGMENT_ROWS = 2**13  # The sample is made of unbroken segments of up to this many rows.
@@ -59,9 +61,11 @@ class Sample:
 
         # A leak may be in one symbol, or in one stretch of time, so rows are tested in three groupings.
         self.whole = np.zeros(len(self.rows), int)
-        self.segments = np.repeat(np.arange(len(segments)), list(map(len, segments)))
-        block_in_segment = np.concatenate([np.arange(len(segment)) // BLOCK_ROWS for segment in segments])
-        self.blocks = pd.factorize(block_in_segment + SEGMENT_ROWS * self.segments)[0]
+        self._segment_sizes = np.array([len(segment) for segment in segments])
+        self.segments = np.repeat(np.arange(len(segments)), self._segment_sizes)
+        row_in_segment = np.concatenate([np.arange(len(segment)) for segment in segments])
+        self._segment_starts = np.flatnonzero(row_in_segment == 0)
+        self.blocks = np.cumsum(row_in_segment % BLOCK_ROWS == 0) - 1
 
         # Symbols move together, so evidence is counted in distinct times and not in rows.
         times, self.time_indices = np.unique(panel.aligned_times[self.rows], return_inverse=True)
@@ -72,7 +76,7 @@ class Sample:
         self._price = self._close.abs().where(self._close != 0)
         self.later_ranks = self._rank_later_returns(pd.Series(open_[self.rows]))
         earlier_returns = {bars: self._earlier_return(bars) for bars in (1, *HORIZONS)}
-        self.earlier_ranks = {bars: returns.rank() for bars, returns in earlier_returns.items()}
+        self.earlier_ranks = _rank_each(earlier_returns)
         self._autocorrelations: dict[tuple[Outcome, int], np.ndarray] = {}
 
         self.price_changes = self._close - self.shifted(self._close, 1)
@@ -99,7 +103,11 @@ class Sample:
 
     def shifted(self, values: pd.Series, bars: int) -> pd.Series:
         """Return the values lagged by `bars` (led, if negative), within each contiguous stretch of the sample."""
-        return values.groupby(self.segments).shift(bars)
+        shifted = np.roll(values.to_numpy(float), bars)
+        for start, size in zip(self._segment_starts.tolist(), self._segment_sizes.tolist(), strict=True):
+            segment = shifted[start : start + size]
+            segment[slice(bars) if bars >= 0 else slice(bars, None)] = np.nan
+        return pd.Series(shifted, copy=False)
 
     def changes(self, values: pd.Series) -> pd.Series:
         """Return each value less the previous row's, or NaN where the value is unchanged apart from rounding error."""
@@ -110,30 +118,48 @@ class Sample:
         """Return the values as z-scores within each contiguous stretch of the sample, with outliers clipped and NaN as
         0.
         """
+        is_known = values.notna().to_numpy()
+        scores = np.where(is_known, values.to_numpy(float), 0)
+        counts = np.add.reduceat(is_known, self._segment_starts, dtype=int)
         for _ in range(2):  # The second pass measures the deviation without the outliers.
-            segments = values.groupby(self.segments)
-            scores = (values - segments.transform("mean")) / segments.transform("std")
-            values = scores.clip(-MAX_Z_SCORE, MAX_Z_SCORE)
-        return values.fillna(0).to_numpy()
+            scores = self._centred(scores, is_known, counts)
+            with np.errstate(all="ignore"):
+                deviations = np.sqrt(np.add.reduceat(np.square(scores), self._segment_starts) / (counts - 1))
+                scores /= deviations.repeat(self._segment_sizes)
+            scores[np.isnan(scores)] = 0
+            scores.clip(-MAX_Z_SCORE, MAX_Z_SCORE, out=scores)
+        return scores
+
+    def _centred(self, values: np.ndarray, is_known: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Return the known values less the mean of those in their stretch, and 0 for the others.
+
+        `counts` has the number of known values in each stretch. A constant stretch comes out as exactly 0.
+        """
+        with np.errstate(all="ignore"):
+            for _ in range(2):  # The second pass takes off the rounding error of the first.
+                means = np.add.reduceat(values, self._segment_starts) / counts.clip(min=1)
+                values = (values - means.repeat(self._segment_sizes)) * is_known
+        return values
 
     def residuals(self, values: Any, regressors: list[Any]) -> np.ndarray:
         """Return the residuals of a linear regression of the values on the regressors, as z-scores."""
-        table = np.column_stack([values, *regressors])
-        known = np.isfinite(table).all(axis=1)
-        residuals = np.full(len(table), np.nan)
+        table = np.array([values, *regressors], float)
+        known = np.isfinite(table).all(axis=0)
+        residuals = np.full(len(known), np.nan)
         if known.sum() >= MIN_ROWS:
-            table = table[known] / np.maximum(np.abs(table[known]).max(axis=0), 1e-300)
-            table -= table.mean(axis=0)
-            y = table[:, 0]
-            x = table[:, 1:]
-            unexplained = y - x @ np.linalg.lstsq(x, y, None)[0]
+            table = table.compress(known, axis=1)
+            table /= np.maximum(np.abs(table).max(axis=1, keepdims=True), 1e-300)
+            table -= table.mean(axis=1, keepdims=True)
+            y = table[0]
+            x = table[1:]
+            unexplained = y - np.linalg.lstsq(x.T, y, None)[0] @ x
             if unexplained.std() > 1e-9:  # Otherwise only rounding is left.
                 residuals[known] = unexplained
-        return self.z_scores(pd.Series(residuals))
+        return self.z_scores(pd.Series(residuals, copy=False))
 
     def later_return_ranks(self, bars: int) -> pd.Series:
         """Return each row's close-to-close return over the next `bars` bars, as a rank among all the sample's rows."""
-        return ((self.shifted(self._close, -bars) - self._close) / self._price).rank()
+        return ranks_of(self._later_return(bars))
 
     def autocorrelations(self, outcome: Outcome, groups: np.ndarray) -> np.ndarray:
         """Return the rank correlation of the forward return `outcome` with the past return over as many bars.
@@ -148,7 +174,7 @@ class Sample:
 
     def count_times(self, rows: Any) -> int:
         """Return how many distinct times the selected rows of the sample have."""
-        return len(np.unique(self.time_indices[rows]))
+        return int(np.count_nonzero(np.bincount(self.time_indices[rows])))
 
     @cached_property
     def calendar_periods(self) -> list[CalendarPeriod]:
@@ -174,6 +200,9 @@ class Sample:
                 periods.append(CalendarPeriod(name, is_first, self.later_return_ranks(bars)))
         return periods
 
+    def _later_return(self, bars: int) -> pd.Series:
+        return (self.shifted(self._close, -bars) - self._close) / self._price
+
     def _earlier_return(self, bars: int) -> pd.Series:
         return (self._close - self.shifted(self._close, bars)) / self._price
 
@@ -182,14 +211,26 @@ class Sample:
         next_close = self.shifted(self._close, -1)
         next_body = next_close - self.shifted(open_, -1)
         move_after_next = self.shifted(self._close, -2) - next_close
-        ranks = {
-            NEXT_BAR: self.later_return_ranks(1),
-            Outcome("the next bar's move from open to close", 1): (next_body / self._price).rank(),
-            Outcome("the return of the bar after next", 1): (move_after_next / self._price).rank(),
+        returns = {
+            NEXT_BAR: self._later_return(1),
+            Outcome("the next bar's move from open to close", 1): next_body / self._price,
+            Outcome("the return of the bar after next", 1): move_after_next / self._price,
         }
         for bars in HORIZONS:
-            ranks[Outcome(f"the next {bars} bars' return", bars)] = self.later_return_ranks(bars)
-        return ranks
+            returns[Outcome(f"the next {bars} bars' return", bars)] = self._later_return(bars)
+        return _rank_each(returns)
+
+
+def ranks_of(values: pd.Series) -> pd.Series:
+    """Return each value's rank, as `values.rank()` does, but faster."""
+    return pd.Series(average_ranks(values.to_numpy(float)), values.index, copy=False)
+
+
+def _rank_each(series: dict[Any, pd.Series]) -> dict[Any, pd.Series]:
+    """Return the ranks of each of these series, under the same keys, using all the cores."""
+    ranks = dict(series)
+    threads.for_each(lambda key: ranks.update({key: ranks_of(series[key])}), list(series))
+    return ranks
 
 
 def _choose_segments(ranges: Iterable[range]) -> list[range]:
