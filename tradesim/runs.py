@@ -40,6 +40,7 @@ STUDY_FILES = (POLICIES, EQUITY, TRIALS, BEST_SETTINGS)
 METRICS = "metrics.json"
 PROVENANCE = "provenance.json"  # A run keeps the same facts in its manifest and its config instead.
 BACKTEST = (METRICS, EQUITY, "trades.parquet", "fills.parquet")
+RISK = ("risk.parquet", "risk_shares.parquet")  # of a portfolio
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

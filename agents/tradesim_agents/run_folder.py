@@ -295,7 +295,7 @@ class RunFolder:
         """Delete the files that an earlier run wrote here, except manifest.json. The user's files are kept."""
         self._remove_links()
         paths = list((self.path / runs.TENSORBOARD).glob("events.out.tfevents.*"))
-        paths += [self.path / runs.TEST / name for name in runs.BACKTEST]
+        paths += [self.path / runs.TEST / name for name in (*runs.BACKTEST, *runs.RISK)]
         paths += [self.path / name for name in runs.RUN_FILES if name != runs.MANIFEST]
         if self._is_study:
             remove_link(self.path / runs.POLICIES)

@@ -12,8 +12,10 @@ import numpy as np
 import pandas as pd
 
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.simulation import Simulation
 from tradesim.market.panel import Panel
+from tradesim.market.risk.estimate import risk_model
+from tradesim.market.risk.model import RiskModel
+from tradesim.market.risk.portfolios import minimum_variance_weights, risk_parity_weights
 from tradesim.market.volatility import volatilities
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 
@@ -23,8 +25,10 @@ TREND_BARS = 256
 
 # From what an actor is told and a seed, to a target for each of the rows asked about.
 TargetRule = Callable[[DecisionContext, int], np.ndarray]
-# From a simulation, each symbol's latest rows as (times, symbols) and a seed, to a number of equal shares in each.
-ShareRule = Callable[[Simulation, np.ndarray, int], np.ndarray]
+# From what an actor is told, each symbol's latest rows as (times, symbols) and a seed, to numbers of equal shares.
+ShareRule = Callable[[DecisionContext, np.ndarray, int], np.ndarray]
+# From a risk model, the (times, symbols) mask of tradable symbols and those times' indices, to weights.
+Optimiser = Callable[[RiskModel, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Baseline(Actor):
@@ -114,69 +118,80 @@ def _weights_of_shares(shares: ShareRule, now: DecisionContext, seed: int) -> np
     """
     simulation = now.simulation
     times = slice(now.rows.start, now.rows.stop)
-    targets = shares(simulation, simulation.market.rows[times], seed)
+    targets = shares(now, simulation.market.rows[times], seed)
     if not simulation.settings.vol_target:  # Under it, a target of 1 is already an equal share.
         targets /= simulation.market.calendar["listed"][times, None]
     targets[~now.due] = np.nan
     return targets
 
 
-def _no_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+def _no_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
     """Return the flat portfolio's positions: zero for every time and symbol."""
     return np.zeros(latest_rows.shape)
 
 
-def _equal_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+def _equal_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
     """Return the equal-weight portfolio as multiples of the weight 1/N: 1 where a symbol is tradable, otherwise 0."""
     return (latest_rows >= 0).astype(float)
 
 
-def _buy_and_hold_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+def _buy_and_hold_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
     """Return equal positions in the tradable symbols at the first bar, then NaN, which means "do not rebalance".
 
     Under `vol_target`, positions must be resized as volatility changes, so the equal positions are repeated at every
     bar.
     """
-    shares = _equal_shares(simulation, latest_rows, seed)
-    if not simulation.settings.vol_target:
+    shares = _equal_shares(now, latest_rows, seed)
+    if not now.simulation.settings.vol_target:
         shares[1:] = np.nan
     return shares
 
 
-def _inverse_volatility_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+def _inverse_volatility_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
     """Return positions inversely proportional to each symbol's recent volatility, in multiples of the weight 1/N."""
-    if simulation.settings.vol_target:  # It already divides each target by the volatility.
-        return _equal_shares(simulation, latest_rows, seed)
-    volatility = volatilities(simulation.panel)
+    if now.simulation.settings.vol_target:  # It already divides each target by the volatility.
+        return _equal_shares(now, latest_rows, seed)
+    volatility = volatilities(now.simulation.panel)
     inverse = np.divide(1, volatility, out=np.zeros(len(volatility)), where=volatility > 0)
     return _fully_invested(inverse[latest_rows], latest_rows)
 
 
-def _relative_momentum_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+def _optimised_shares(optimise: Optimiser, now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return the weights that `optimise` builds from the risk model, in multiples of the equal weight 1/N."""
+    panel = now.simulation.panel
+    rebalances = np.flatnonzero(now.due)
+    sizes = np.zeros(latest_rows.shape)
+    sizes[rebalances] = optimise(risk_model(panel), latest_rows[rebalances] >= 0, now.rows.start + rebalances)
+    if now.simulation.settings.vol_target:  # It will divide each target by the volatility.
+        sizes *= np.nan_to_num(volatilities(panel))[latest_rows]
+    return _fully_invested(sizes, latest_rows)
+
+
+def _relative_momentum_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
     """Return cross-sectional momentum positions, in multiples of the equal weight 1/N.
 
     Symbols whose past return is above the median are long and those below it are short, sized by their rank.
     """
-    close = simulation.panel.column("close")
+    close = now.simulation.panel.column("close")
     earlier_rows = latest_rows - RELATIVE_MOMENTUM_BARS
-    has_history = earlier_rows >= simulation.panel.bounds[:-1]
+    has_history = earlier_rows >= now.simulation.panel.bounds[:-1]
     earlier_close = np.where(has_history, close[np.where(has_history, earlier_rows, latest_rows)], np.nan)
     ranks = pd.DataFrame(close[latest_rows] / earlier_close - 1).rank(axis=1)
     centred = ranks.sub(ranks.mean(axis=1), axis=0).fillna(0).to_numpy()
-    if simulation.settings.long_only:
+    if now.simulation.settings.long_only:
         centred = centred.clip(min=0)
     return _fully_invested(centred, latest_rows)
 
 
-def _trend_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+def _trend_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
     """Return a trend-following portfolio's (times, symbols) positions, in multiples of the equal weight 1/N.
 
     A position is +1 if the symbol rose over the last 256 bars, −1 if it fell, and otherwise 0.
     """
-    return _direction(simulation.panel, latest_rows, np.array(simulation.panel.bounds[:-1]), TREND_BARS)
+    return _direction(now.simulation.panel, latest_rows, np.array(now.simulation.panel.bounds[:-1]), TREND_BARS)
 
 
-def _random_shares(simulation: Simulation, latest_rows: np.ndarray, seed: int) -> np.ndarray:
+def _random_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
     """Return a random equal-weight position for each time and symbol: +1 (long), −1 (short) or 0 (flat)."""
     return np.random.default_rng(seed).choice([-1.0, 0.0, 1.0], latest_rows.shape)
 
@@ -205,6 +220,8 @@ BASELINES = {
     "buy-and-hold": Definition(_buy_and_hold_targets, _buy_and_hold_shares),
     "equal-weight": Definition(None, _equal_shares),
     "inverse-volatility": Definition(None, _inverse_volatility_shares),
+    "minimum-variance": Definition(None, partial(_optimised_shares, minimum_variance_weights)),
+    "risk-parity": Definition(None, partial(_optimised_shares, risk_parity_weights)),
     "momentum": Definition(partial(_following_targets, MOMENTUM_BARS), _relative_momentum_shares),
     "trend": Definition(partial(_following_targets, TREND_BARS), _trend_shares),
     "random": Definition(_random_targets, _random_shares),

@@ -14,7 +14,7 @@ from tradesim.evaluation.settings import BacktestSettings
 
 
 def _show(result: framework.Result) -> None:
-    print(text.backtest_summary(result["policy"], metrics=result, assessment=result))
+    print(text.backtest_summary(result["policy"], metrics=result, assessment=result, risk=result["risk"]))
     if result["out"]:
         tables.report_path(result["out"])
 
@@ -39,8 +39,8 @@ def command(
         str,
         typer.Option(
             help="A run folder, a strategy as file.py:name, an .onnx file, flat, buy-and-hold, momentum, trend, random "
-            "or column:NAME; for a portfolio also equal-weight, inverse-volatility, or fixed weights such as "
-            "SPY=0.6,TLT=0.4."
+            "or column:NAME; for a portfolio also equal-weight, inverse-volatility, minimum-variance, "
+            "risk-parity, or fixed weights such as SPY=0.6,TLT=0.4."
         ),
     ] = "buy-and-hold",
     out: Annotated[
@@ -49,7 +49,7 @@ def command(
 ) -> framework.Result:
     """Backtest a policy on bars, after costs. A trained run's market settings apply, unless flags override them."""
     from tradesim.evaluation.backtest import backtest_with
-    from tradesim.evaluation.result import check_not_a_run
+    from tradesim.evaluation.result import check_not_a_run, shown_risk
 
     if bars is not None:
         _refuse_saved_result(bars)
@@ -58,4 +58,11 @@ def command(
     result = backtest_with(bars, policy, given)
     if out is not None:
         result.save(out)
-    return {"policy": policy, **result.metrics, **result.assessment, "out": out and str(out)}
+    risk = shown_risk(result)
+    return {
+        "policy": policy,
+        **result.metrics,
+        **result.assessment,
+        "risk": risk and risk.summary,
+        "out": out and str(out),
+    }

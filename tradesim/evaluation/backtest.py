@@ -53,7 +53,7 @@ def backtest(bars: Source = None, policy: Any = "buy-and-hold", **settings: Unpa
 
             - Your rule: a `Strategy`, or "file.py:name" for a function in a file. It is checked for look-ahead.
             - A baseline's name: "flat", "buy-and-hold", "momentum", "trend" or "random". A portfolio also has
-              "equal-weight" and "inverse-volatility".
+              "equal-weight", "inverse-volatility", "minimum-variance" and "risk-parity".
             - Your targets: an array or a Series with one for each bar, or "column:NAME" for a column of the bars.
               A portfolio also takes a table of weights, of times by symbols, or a dict of fixed weights.
             - A trained policy: a `Run`, its folder, or an .onnx file. It brings the market settings that it was

@@ -12,7 +12,7 @@ from tradesim.backtesting.metrics import cagr, format_percent
 from tradesim.errors import InputError
 from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import Comparison
-from tradesim.evaluation.result import BacktestResult, PortfolioResult
+from tradesim.evaluation.result import BacktestResult, PortfolioResult, shown_risk
 from tradesim.market.periods import YEAR_NS
 from tradesim.report.contents import Chapter, Exhibit
 from tradesim.validation.capacity import capacity_caveats
@@ -23,6 +23,7 @@ from tradesim.validation.stress import describe_stress
 TRADES_LISTED = 5  # of the best, and of the worst
 ACCOUNT_COLUMNS = ["total_return", "sharpe", "max_drawdown", "trades", "exposure", "max_leverage", "costs"]
 LEG_COLUMNS = ["profit", "costs", "turnover", "trades", "exposure", "mean_weight"]
+RISK_KINDS = ("predicted", "realised")
 COST_KINDS = {"fees": "Fees", "slippage": "Spread, slippage and impact", "financing": "Borrowing and funding"}
 
 
@@ -33,6 +34,7 @@ def exhibits(comparison: Comparison, symbols: pd.DataFrame) -> list[Exhibit]:
         _benchmark(comparison),
         _factors(comparison),
         _stress(comparison),
+        *_risk(comparison),
         _costs(comparison),
         _by_side(comparison),
         _orders(comparison),
@@ -144,6 +146,36 @@ def _stress(comparison: Comparison) -> Exhibit:
     yearly = [(condition, total, None if total is None else cagr(1 + total, years)) for condition, total in rows]
     note = "The same decisions, replayed in other conditions. The policy is not asked again."
     return Exhibit("Stress", pd.DataFrame(yearly, columns=["", "total_return", "cagr"]), note)
+
+
+def _risk(comparison: Comparison) -> list[Exhibit]:
+    """Return a portfolio's tables of predicted and realised risk, and of each symbol's share of it."""
+    if not comparison.simulation.settings.portfolio:
+        return []
+    heading = "Predicted and realised"
+    risk = shown_risk(comparison.policy.results[0])
+    if risk is None:
+        reason = "The risk model of so many bars takes some seconds. Read result.risk in Python before saving."
+        return [Exhibit(heading, pd.DataFrame({"Not measured": [reason]}), chapter=Chapter.RISK)]
+
+    rows = [
+        (kind.capitalize(), risk.summary[f"{kind}_volatility"], risk.summary[f"{kind}_beta"]) for kind in RISK_KINDS
+    ]
+    note = _sentences(
+        "The risk model predicts from the weights held at each close, and from past bars only.",
+        "The market holds the same weight in every symbol.",
+        _describe_first_seed(comparison),
+    )
+    table = pd.DataFrame(rows, columns=["", "volatility", "beta"])
+    overall = Exhibit(heading, table, note, Chapter.RISK, {"beta": ("Beta to the market", "z.2f")})
+
+    note = _sentences(
+        "Each symbol's share of the predicted variance. One that hedges the others has a negative share.",
+        _describe_first_seed(comparison),
+    )
+    shares = risk.shares_table().sort_values("share", ascending=False, kind="stable")
+    formats = {"share": ("Over all bars", "z.1%"), "last_share": ("At the last close", "z.1%")}
+    return [overall, Exhibit("Shares of the risk", shares, note, Chapter.RISK, formats, is_ranking=True)]
 
 
 def _costs(comparison: Comparison) -> Exhibit:

@@ -12,6 +12,7 @@ from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import MATCHED_RANDOM, Comparison
 from tradesim.evaluation.exhibits import describe_money, exhibits, symbols_table, years_of
 from tradesim.evaluation.exposure import exposure_table, main_positions
+from tradesim.evaluation.result import shown_risk
 from tradesim.market.intervals import show_length
 from tradesim.market.periods import Period, stamp
 from tradesim.market.reading.schema import UNNAMED_SYMBOL
@@ -26,6 +27,8 @@ DESCRIPTIONS = {
     "buy-and-hold": "Buys at the start, and never sells.",
     "equal-weight": "Holds the same weight in every symbol.",
     "inverse-volatility": "Holds more of the calmer symbols.",
+    "minimum-variance": "Holds the long positions with the least predicted volatility.",
+    "risk-parity": "Gives every symbol the same share of the risk.",
     "momentum": f"Long after a rise over {MOMENTUM_BARS} bars, short after a fall.",
     "trend": f"Long after a rise over {TREND_BARS} bars, short after a fall.",
     "random": "Takes a random position at every bar.",
@@ -51,6 +54,7 @@ def build_report(comparison: Comparison, name: str, title: str, periods: Sequenc
     metrics = _metrics(comparison, name)
     symbols = symbols_table(results)
     ranking = list(symbols.index)
+    risk = shown_risk(first)
     return Report(
         title,
         _subtitle(comparison),
@@ -74,6 +78,7 @@ def build_report(comparison: Comparison, name: str, title: str, periods: Sequenc
         positions_are_weights=is_portfolio,
         ranking=ranking,
         exposure=exposure_table(first) if len(ranking) > 1 else None,
+        risk=None if risk is None else risk.by_time,
         positions=main_positions(first, ranking) if len(ranking) > 1 else None,
         remarks=attribution.resemblance(comparison, name),
         **attribution.features_used(first.records),

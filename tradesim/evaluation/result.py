@@ -17,6 +17,7 @@ from tradesim.backtesting.tables import fills_table, history_table, trades_table
 from tradesim.errors import InputError, notify
 from tradesim.evaluation import text
 from tradesim.evaluation.provenance import Provenance
+from tradesim.evaluation.risk import PortfolioRisk, is_quick_to_measure
 from tradesim.evaluation.rl_added import RlAdded, with_rl_added
 from tradesim.evaluation.stored import BacktestFacts, holds_backtest
 from tradesim.files import as_json, to_parquet, together
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from tradesim.evaluation.call import BacktestCall
 
 FORMAT_VERSION = 1
-SAVED_FILES = (*runs.BACKTEST, runs.PROVENANCE, runs.REPORT)
+SAVED_FILES = (*runs.BACKTEST, *runs.RISK, runs.PROVENANCE, runs.REPORT)
 TOTAL = "(total)"  # the symbol under which the history lists the whole account
 EXCESS = "excess_equity"  # the history's column of equity divided by the growth of cash
 
@@ -169,7 +170,8 @@ class BacktestResult:
         """Write the result into a folder, with its report.html.
 
         The other files are equity.parquet, trades.parquet, fills.parquet, metrics.json and provenance.json. The last
-        holds the settings, the hash of the bars, the verdict and the command that repeats the backtest.
+        holds the settings, the hash of the bars, the verdict and the command that repeats the backtest. A portfolio
+        also has risk.parquet and risk_shares.parquet.
         """
         folder = Path(folder).expanduser()
         check_not_a_run(folder)
@@ -208,7 +210,8 @@ class BacktestResult:
         return summary_html(self.assessment, {"policy": self.metrics}, self.equity)
 
     def __str__(self) -> str:
-        return text.backtest_summary(self.provenance.policy_name, self.metrics, self.assessment)
+        risk = shown_risk(self)
+        return text.backtest_summary(self.provenance.policy_name, self.metrics, self.assessment, risk and risk.summary)
 
     def __repr__(self) -> str:
         return f"<BacktestResult: {len(self._combined.times):,} bars, equity {self.equity.iloc[-1]:,.2f}>"
@@ -231,8 +234,35 @@ class PortfolioResult(BacktestResult):
         return portfolio_metrics(record) | self._tracking_metrics()
 
     @property
+    def risk(self) -> pd.DataFrame:
+        """The portfolio's yearly volatility and its beta to the market at each close, predicted and realised.
+
+        The columns are `predicted_volatility`, `realised_volatility`, `predicted_beta` and `realised_beta`. The
+        predictions are the risk model's, for the weights held at that close. The realised figures cover the last 60
+        bars, or the last 28 days if that is longer.
+        """
+        return self._risk.by_time
+
+    @property
+    def risk_shares(self) -> pd.DataFrame:
+        """Each symbol's share of the predicted variance at each close, as a table of times by symbols.
+
+        A row adds up to 1, unless nothing is held. A position that hedges the others has a negative share.
+        """
+        return self._risk.shares
+
+    @cached_property
+    def _risk(self) -> PortfolioRisk:
+        return PortfolioRisk.of(self.records[0])
+
+    @property
     def _has_total(self) -> bool:
         return True
+
+
+def shown_risk(result: BacktestResult) -> PortfolioRisk | None:
+    """Return the risk to print, save and report, or None unless this is a portfolio whose risk is quick to measure."""
+    return result._risk if isinstance(result, PortfolioResult) and is_quick_to_measure(result.records[0]) else None
 
 
 def measure_rl_added(agent_seeds: Sequence[BacktestResult], rule: BacktestResult | None) -> RlAdded | None:
@@ -259,10 +289,14 @@ def write_result(
 
     An earlier backtest there, with its report, is replaced only once all of this one is written.
     """
+    tables = [result.history, result.trades, result.fills]
+    risk = shown_risk(result)
+    if risk is not None:
+        tables += [risk.by_time.reset_index(), risk.shares_table()]
     # The metrics come first, as they mark the folder as a backtest's.
     with together(folder, SAVED_FILES) as (metrics_path, *table_paths, facts_path, report_path):
         metrics_path.write_bytes(as_json(result.metrics))
-        for table, path in zip((result.history, result.trades, result.fills), table_paths, strict=True):
+        for table, path in zip(tables, table_paths, strict=False):
             table.attrs["format_version"] = FORMAT_VERSION  # It is kept in the file's metadata.
             to_parquet(table, path)
         if facts is not None:

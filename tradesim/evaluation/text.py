@@ -27,6 +27,7 @@ LEG_COLUMNS = (
     Column("profit", "profit", "+,.2f"),
     Column("costs", "costs", ",.2f"),
     Column("mean_weight", "mean weight", "+.1%"),
+    Column("risk_share", "share of risk", "z.1%"),
     Column("turnover", "turnover", ",.1f"),
     Column("trades", "trades", ","),
 )
@@ -76,13 +77,15 @@ def verdict(assessment: Mapping[str, Any]) -> str:
     return "\n  ".join([assessment["summary"], *assessment["reasons"]])
 
 
-def backtest_summary(policy: str, metrics: Mapping[str, Any], assessment: Mapping[str, Any]) -> str:
-    """Return a backtest's dates, its tables of metrics and its verdict."""
+def backtest_summary(
+    policy: str, metrics: Mapping[str, Any], assessment: Mapping[str, Any], risk: Mapping[str, Any] | None
+) -> str:
+    """Return a backtest's dates, its tables of metrics, a portfolio's `risk` if that was measured, and the verdict."""
     symbols = metrics["symbols"]
     lines = [f"{policy}: {metrics['start'][:10]} to {metrics['end'][:10]}, {metrics['bars']:,} bars"]
     is_portfolio = "gross_exposure" in metrics
     if is_portfolio:
-        lines += [metrics_table([("portfolio", metrics)]), "", _legs_table(symbols)]
+        lines += [metrics_table([("portfolio", metrics)]), *_describe_risk(risk), "", _legs_table(symbols, risk)]
     else:
         total = [("equal-weight total", metrics)] if len(symbols) > 1 else []
         lines.append(metrics_table([*symbols.items(), *total]))
@@ -93,14 +96,26 @@ def backtest_summary(policy: str, metrics: Mapping[str, Any], assessment: Mappin
     return printable("\n".join([*lines, "", verdict(assessment)]))
 
 
-def _legs_table(symbols: Mapping[str, Mapping[str, Any]]) -> str:
+def _describe_risk(risk: Mapping[str, Any] | None) -> list[str]:
+    """Return the line that compares a portfolio's realised volatility and beta with the predictions, if it has any."""
+    if not risk or not risk["predicted_volatility"]:
+        return []
+    volatility = f"{figure(risk['realised_volatility'], '.1%')} a year (predicted {risk['predicted_volatility']:.1%})"
+    beta = f"{figure(risk['realised_beta'], 'z.2f')} (predicted {risk['predicted_beta']:z.2f})"
+    return [f"Its volatility was {volatility}, and its beta to the market {beta}."]
+
+
+def _legs_table(symbols: Mapping[str, Mapping[str, Any]], risk: Mapping[str, Any] | None) -> str:
     """Return each symbol's result within a portfolio, by profit. Of many symbols, only the best and worst are shown."""
+    columns = [column for column in LEG_COLUMNS if risk or column.key != "risk_share"]
+    if risk:
+        symbols = {name: {**metrics, "risk_share": risk["shares"][name]} for name, metrics in symbols.items()}
     rows = sorted(symbols.items(), key=lambda row: -row[1]["profit"])
     if len(rows) <= MAX_LEGS:
-        return metrics_table(rows, LEG_COLUMNS)
+        return metrics_table(rows, columns)
     half = MAX_LEGS // 2
     note = (
         f"These are the {half} best and the {half} worst of {len(rows):,} symbols. "
         '--json, or metrics["symbols"] in Python, has them all.'
     )
-    return f"{metrics_table(rows[:half] + rows[-half:], LEG_COLUMNS)}\n{note}"
+    return f"{metrics_table(rows[:half] + rows[-half:], columns)}\n{note}"

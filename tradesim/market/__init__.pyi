@@ -41,7 +41,7 @@ from .reading.feed import FeedFaults as FeedFaults
 from .reading.feed import open_feed as open_feed
 from .reading.schema import SIDE_COLUMNS as SIDE_COLUMNS
 from .reading.schema import remember_zones as remember_zones
-from .risk.estimate import first_row_of_window as first_row_of_window
+from .risk.estimate import is_enough_risk_history as is_enough_risk_history
 from .risk.estimate import risk_model as risk_model
 from .risk.model import RiskModel as RiskModel
 from .schedule import PATTERN_WEEKS as PATTERN_WEEKS

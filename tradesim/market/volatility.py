@@ -14,22 +14,27 @@ SUSPENSION_GAPS = 4
 FIXED_POINT_SCALE = 2.0**52
 
 
-def volatilities(panel: Panel) -> np.ndarray:
-    """Return the yearly volatility at each row's close, or NaN until its symbol has enough returns."""
+def volatilities(panel: Panel, windows: tuple[int, ...] = VOLATILITY_DAYS) -> np.ndarray:
+    """Return the yearly volatility at each row's close, or NaN until its symbol has enough returns.
+
+    The estimate averages the variances over the `windows`, whose lengths are in days.
+    """
     close = panel.column("close")
     volume = panel.column("volume")
     estimates = []
     for rows in panel.slices():
         traded = ~(panel.halted[rows] | _is_stale(close[rows], volume[rows]))
-        estimate = _yearly_volatility(_without_suspensions(panel.times[rows][traded]), close[rows][traded])
+        estimate = _yearly_volatility(_without_suspensions(panel.times[rows][traded]), close[rows][traded], windows)
         estimates.append(estimate[traded.cumsum() - 1])
     return np.concatenate(estimates)
 
 
-def is_enough_history(times_ns: np.ndarray, close: np.ndarray, volume: np.ndarray) -> bool:
+def is_enough_history(
+    times_ns: np.ndarray, close: np.ndarray, volume: np.ndarray, windows: tuple[int, ...] = VOLATILITY_DAYS
+) -> bool:
     """Return whether these bars reach back far enough that no earlier one could change the last volatility estimate."""
     clock = _without_suspensions(times_ns[_has_traded(close, volume)])[VOLATILITY_BARS:]
-    return len(clock) > VOLATILITY_BARS and clock[-1] - clock[0] > max(VOLATILITY_DAYS) * DAY_NS
+    return len(clock) > VOLATILITY_BARS and clock[-1] - clock[0] > max(windows) * DAY_NS
 
 
 def bar_returns(close: np.ndarray) -> np.ndarray:
@@ -71,16 +76,16 @@ def _without_suspensions(times_ns: np.ndarray) -> np.ndarray:
     return times_ns - skipped.cumsum()
 
 
-def _yearly_volatility(times_ns: np.ndarray, close: np.ndarray) -> np.ndarray:
+def _yearly_volatility(times_ns: np.ndarray, close: np.ndarray, windows: tuple[int, ...]) -> np.ndarray:
     """Return the annualised volatility at each close, from trailing sums of squared returns over the time elapsed."""
     returns = bar_returns(close)
     # Whole numbers add up exactly, so a window's sum is the same however much came before it, even if they wrap round.
     sums = (np.square(returns) * FIXED_POINT_SCALE).astype(np.uint64).cumsum()
     rows = np.arange(len(close))
     variance = np.where(rows < VOLATILITY_BARS, np.nan, 0)
-    for days in VOLATILITY_DAYS:
+    for days in windows:
         starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS)
         starts[:VOLATILITY_BARS] = 0
         years = np.maximum(times_ns - times_ns[starts], 1) / YEAR_NS
-        variance += (sums - sums[starts]) / FIXED_POINT_SCALE / years / len(VOLATILITY_DAYS)
+        variance += (sums - sums[starts]) / FIXED_POINT_SCALE / years / len(windows)
     return np.sqrt(variance)

@@ -18,6 +18,7 @@ class Chapter(Enum):
 
     DEPLOYMENT = "Deployment"
     RETURNS = "Returns"
+    RISK = "Risk"
     TRADING = "Trading"
     LEARNING = "Learning"
 
@@ -89,6 +90,7 @@ class Report:
     positions_are_weights: bool = False  # as in a portfolio; otherwise a position is the target that is held
     ranking: Sequence[str] = ()  # the symbols, from the most profitable to the least
     exposure: pd.DataFrame | None = None  # gross, net and turnover as fractions of equity, at the main curve's times
+    risk: pd.DataFrame | None = None  # as in a portfolio's risk.parquet, at the main curve's times
     positions: pd.DataFrame | None = None  # of the symbols that matter most, at the main curve's times
 
     # timestamp, holder, share: a policy's share of the capital, from 0 to 1, which lasts until its next row

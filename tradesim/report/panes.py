@@ -52,6 +52,7 @@ def account_panes(report: Report, equity: pd.Series) -> list[Pane]:
         Pane("drawdown", "lines", drawdown_title, 120, "percent", [drawdown]),
         *_capital_panes(report, equity),
         *_exposure_panes(report),
+        *_risk_panes(report),
         *_positions_panes(report),
     ]
 
@@ -96,6 +97,26 @@ def _exposure_panes(report: Report) -> list[Pane]:
     return [
         Pane("exposure", "lines", _of_first_seed("Exposure", report), 130, "percent", exposures, exposure_note),
         Pane("turnover", "lines", _of_first_seed("Turnover", report), 96, "percent", traded, turnover_note),
+    ]
+
+
+def _risk_panes(report: Report) -> list[Pane]:
+    """Return the panes of a portfolio's volatility and beta, each predicted and realised."""
+    risk = report.risk
+    if risk is None:
+        return []
+
+    def lines(measure: str) -> list[Line]:
+        colours = {"predicted": "gross", "realised": "coral"}
+        return [Line(f"{kind} {measure}", risk[f"{kind}_{measure}"].to_numpy(), colours[kind]) for kind in colours]
+
+    volatility_title = _of_first_seed("Volatility a year", report)
+    volatility_note = "The prediction is for the weights at that close. The realised figure looks back, so it lags."
+    beta_title = _of_first_seed("Beta to the market", report)
+    beta_note = "At a beta of 0.5, the portfolio tends to gain 0.5% when the market gains 1%."
+    return [
+        Pane("volatility", "lines", volatility_title, 130, "percent", lines("volatility"), volatility_note),
+        Pane("beta", "lines", beta_title, 110, "ratio", lines("beta"), beta_note),
     ]
 
 

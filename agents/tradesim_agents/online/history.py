@@ -26,6 +26,7 @@ from tradesim.market import (
     adjusted_prices,
     factor_changes,
     is_enough_history,
+    is_enough_risk_history,
     last_finished,
     remember_zones,
     stamps,
@@ -105,6 +106,7 @@ class History:
         self._has_feature_fn = settings.feature_fn is not None
         self._input_columns = input_columns
         self._needs_volatility = settings.sized_by_risk
+        self._needs_risk_model = settings.portfolio  # Any policy that is trained later may read it.
         rate_column = len(self.columns) + IS_DELISTED - 1  # by its place, since it may have a feature's name
         self._filled_forward = [VOLUME, *map(self.columns.index, (*self.user_features, CONTRACT_ID)), rate_column]
         self._present = set(range(len(OHLCV)))  # the traded columns that have had a value
@@ -232,12 +234,16 @@ class History:
         if self._needs_volatility:  # the bar before the first is stepped from, and so needs its volatility too
             first = int(series.times.searchsorted(series.times[oldest] - VOLATILITY_LEAD_IN_NS))
             lead_in = max(lead_in, oldest - first)
-            while lead_in < oldest:
-                rows = slice(oldest - lead_in, oldest + 1)
-                if is_enough_history(series.times[rows], series.values[rows, CLOSE], series.values[rows, VOLUME]):
-                    break
-                lead_in *= 2
+        while lead_in < oldest and not self._is_enough_to_size(series, slice(oldest - lead_in, oldest + 1)):
+            lead_in *= 2
         return max(oldest - lead_in, 0)
+
+    def _is_enough_to_size(self, series: Series, rows: slice) -> bool:
+        """Return whether these rows give the same volatility and risk model at their end as the whole history would."""
+        bars = (series.times[rows], series.values[rows, CLOSE], series.values[rows, VOLUME])
+        if self._needs_volatility and not is_enough_history(*bars):
+            return False
+        return not self._needs_risk_model or is_enough_risk_history(*bars, self.layout.bar_ns)
 
     def _slice(self, series: Series, start: int, stop: int) -> np.ndarray:
         """Return a copy of a series' rows from `start` to `stop`, with gaps in the first row filled from earlier bars.

@@ -7,11 +7,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tradesim.market.panel import Panel
+from tradesim.market.periods import HOUR_NS
 from tradesim.market.risk.blocks import Blocks, block_numbers, refresh_blocks
 from tradesim.market.risk.correlation import MAX_FACTORS, fit_factors
 from tradesim.market.risk.model import FACTOR_GROUP, RiskModel
-from tradesim.market.volatility import volatilities
+from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history, volatilities
 
+MINUTE_VOLATILITY_DAYS = (7, 28)  # the volatility's windows, for bars shorter than an hour
 WINDOW_BLOCKS = 312  # three years of daily bars
 HALF_LIFE_BLOCKS = 104
 MIN_BLOCKS = 8  # Correlations are not estimated from fewer.
@@ -49,9 +51,25 @@ def risk_model(panel: Panel) -> RiskModel:
     return _MODELS[panel]
 
 
+def has_risk_model(panel: Panel) -> bool:
+    """Return whether the panel's risk model has been estimated already."""
+    return panel in _MODELS
+
+
+def is_enough_risk_history(times_ns: np.ndarray, close: np.ndarray, volume: np.ndarray, bar_ns: int) -> bool:
+    """Return whether a symbol's bars reach back so far that no earlier one could change the risk model at the last."""
+    block_starts = np.flatnonzero(np.diff(block_numbers(times_ns, bar_ns))) + 1
+    # The extra interval allows for daily bars that are stamped a day off.
+    needed_blocks = WINDOW_BLOCKS + (LARGE_WINDOW_INTERVALS + 1) * refresh_blocks(bar_ns)
+    if len(block_starts) < needed_blocks:
+        return False
+    earlier = slice(block_starts[-needed_blocks])  # The window's first return needs a volatility.
+    return is_enough_history(times_ns[earlier], close[earlier], volume[earlier], _volatility_days(bar_ns))
+
+
 def _estimate(panel: Panel) -> RiskModel:
     """Return a new risk model of a panel. Before `panel.needed_from`, its correlations are guesses."""
-    by_row = volatilities(panel)
+    by_row = volatilities(panel, _volatility_days(panel.bar_ns))
     by_row[by_row == 0] = np.nan  # A price that has stood still says nothing about its risk.
     blocks = Blocks.of(panel, by_row)
     volatility = _latest_values(panel, by_row)
@@ -79,16 +97,8 @@ def _estimate(panel: Panel) -> RiskModel:
     return model
 
 
-def first_row_of_window(times_ns: np.ndarray, bar_ns: int) -> int:
-    """Return the first of a symbol's rows whose return can affect the correlations at its last row.
-
-    That return's volatility needs still earlier bars. The result is 0 if these rows do not reach back far enough.
-    """
-    numbers = block_numbers(times_ns, bar_ns)
-    block_starts = np.flatnonzero(np.diff(numbers)) + 1
-    # The extra interval allows for daily bars that are stamped a day off.
-    needed = WINDOW_BLOCKS + (LARGE_WINDOW_INTERVALS + 1) * refresh_blocks(bar_ns)
-    return int(block_starts[-needed]) if len(block_starts) >= needed else 0
+def _volatility_days(bar_ns: int) -> tuple[int, ...]:
+    return MINUTE_VOLATILITY_DAYS if bar_ns < HOUR_NS else VOLATILITY_DAYS
 
 
 def _window_stops(blocks: Blocks, interval: int) -> np.ndarray:

@@ -32,6 +32,7 @@ const FORMATS = {
   money: { text: money, ticks: "" },
   percent: { text: numberFormat({ style: "percent", ...TWO_DECIMALS }), ticks: ",.2~%" },
   weight: { text: numberFormat({ style: "percent", signDisplay: "exceptZero", ...TWO_DECIMALS }), ticks: ",.2~%" },
+  ratio: { text: withCents, ticks: "" },
   signed: { text: numberFormat({ maximumSignificantDigits: 5, signDisplay: "exceptZero" }), ticks: "" },
 };
 

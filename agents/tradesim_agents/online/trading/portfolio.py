@@ -163,6 +163,8 @@ class PortfolioTrading(Trading):
         panel = self.history.panel((name, range(self._first_needed_row(name), stop)) for name, stop in stops.items())
         if self.history.lacks_feature(panel):
             return None
+        if self.state.time is not None:
+            panel.needed_from = self.state.time - self.state.bar_ns
         layout = self.history.layout
         if self.code.strategy is None:
             layout = replace(layout, names=tuple(dict.fromkeys((*layout.names, *_ADDED_BY_TRAINING))))
