@@ -116,3 +116,19 @@ def share_ledger(bars, weights, fee_bps, max_gross, slippage_bps=0, cash=10_000.
             scale = min(1, max_gross / sum(map(abs, wanted.values())))
             orders = {name: scale * weight for name, weight in wanted.items()}
     return np.array(curve)
+
+
+def factor_returns(count, symbols, seed=0):
+    """Return (count, symbols) returns that have a market and two other factors, and their true covariance."""
+    random = np.random.default_rng(seed)
+    loadings = random.normal((0.008, 0, 0), (0.002, 0.004, 0.003), (symbols, 3))
+    specific = random.uniform(0.005, 0.015, symbols)
+    returns = random.normal(size=(count, 3)) @ loadings.T + random.normal(size=(count, symbols)) * specific
+    return returns, loadings @ loadings.T + np.diag(specific**2)
+
+
+def from_returns(returns, every="B"):
+    """Return closes that have these (times, symbols) returns, for symbols named S000, S001 and so on."""
+    times = pd.date_range("2015-01-01", periods=len(returns), freq=every, tz="UTC", name="timestamp")
+    names = pd.Index([f"S{number:03}" for number in range(returns.shape[1])], name="symbol")
+    return pd.DataFrame(100 * np.cumprod(1 + returns, axis=0), times, names).unstack().reset_index(name="close")

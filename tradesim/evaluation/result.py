@@ -237,7 +237,7 @@ class PortfolioResult(BacktestResult):
     def risk(self) -> pd.DataFrame:
         """The portfolio's yearly volatility and its beta to the market at each close, predicted and realised.
 
-        The columns are `predicted_volatility`, `realised_volatility`, `predicted_beta` and `realised_beta`. The
+        The columns are `predicted_volatility`, `predicted_beta`, `realised_volatility` and `realised_beta`. The
         predictions are the risk model's, for the weights held at that close. The realised figures cover the last 60
         bars, or the last 28 days if that is longer.
         """

@@ -9,19 +9,32 @@ import pandas as pd
 from tradesim.backtesting.metrics import periods_per_year, simple_returns
 from tradesim.backtesting.record import Record
 from tradesim.market.periods import DAY_NS, YEAR_NS, stamps
-from tradesim.market.risk.estimate import has_risk_model, risk_model
+from tradesim.market.risk.estimate import FIRST_VOLATILITY, has_risk_model, risk_model
 
 # Realised figures cover the last 60 bars or the last 28 days, whichever is longer.
 REALISED_BARS = 60
 REALISED_NS = 28 * DAY_NS
 MIN_REALISED_BARS = 20
-MAX_UNASKED_BARS = 1_000_000  # of all symbols together. The risk model of more takes seconds to estimate.
+MAX_UNASKED_BARS = 3_000_000  # of all symbols together. The risk model of more takes seconds to estimate.
 
 
 def is_quick_to_measure(record: Record) -> bool:
     """Return whether a portfolio's risk is shown unasked: if its bars are few, or already have a risk model."""
     panel = record.simulation.panel
     return len(panel) <= MAX_UNASKED_BARS or has_risk_model(panel)
+
+
+class Moments(NamedTuple):
+    """The yearly variances and covariance of a portfolio and the market. Each is a number, or one for each close."""
+
+    variance: Any
+    covariance: Any
+    market_variance: Any
+
+    def figures(self, kind: str) -> dict[str, Any]:
+        """Return the portfolio's volatility and beta, under names that start with `kind`. An unknown one is NaN."""
+        beta = self.covariance / np.where(self.market_variance > 0, self.market_variance, np.nan)
+        return {f"{kind}_volatility": np.sqrt(self.variance), f"{kind}_beta": beta}
 
 
 class PortfolioRisk(NamedTuple):
@@ -35,41 +48,20 @@ class PortfolioRisk(NamedTuple):
     def of(cls, record: Record) -> Self:
         """Measure the risk of a portfolio's record."""
         panel = record.simulation.panel
-        model = risk_model(panel)
-        weights = record.weights()
         market = _market_weights(record)
-        predicted_volatility = model.volatility_of(weights, record.rows)
-        predicted_beta = np.einsum("ts,ts->t", weights, model.betas(market, record.rows))
-        shares = model.shares(weights, record.rows)
-
+        predicted, contributions = _predicted(record, market)
+        recent, realised = _realised(record, market)
         index = stamps(record.times)
-        returns = pd.Series(simple_returns(record.equity), index[1:])
-        market_returns = pd.Series(_returns_of(market, record.span.closes()), index[1:])
-        bars_per_year = periods_per_year(record.times)
-        window = max(REALISED_BARS, round(bars_per_year * REALISED_NS / YEAR_NS))
-        recent = returns.rolling(window, MIN_REALISED_BARS)
-        market_variance = market_returns.rolling(window, MIN_REALISED_BARS).var()
-        by_time = pd.DataFrame(
-            {
-                "predicted_volatility": pd.Series(predicted_volatility, index),
-                "realised_volatility": recent.std() * math.sqrt(bars_per_year),
-                "predicted_beta": pd.Series(predicted_beta, index),
-                "realised_beta": recent.cov(market_returns) / market_variance.where(market_variance > 0),
-            },
-            index,
-        )
+        by_time = pd.DataFrame(predicted.figures("predicted") | recent.figures("realised"), index)
+        variances = contributions.sum(axis=1, keepdims=True)
+        shares = contributions / np.where(variances > 0, variances, 1)
 
-        # The weights at the last close earn no return, so they are left out of the comparison.
-        variances = np.square(predicted_volatility[:-1])
-        overall_shares = variances @ shares[:-1] / (variances.sum() or 1)
-        has_moved = len(returns) > 1 and market_returns.var() > 0
-        summary = {
-            "predicted_volatility": math.sqrt(variances.mean()),
-            "realised_volatility": float(returns.std() * math.sqrt(bars_per_year)) if len(returns) > 1 else None,
-            "predicted_beta": float(predicted_beta[:-1].mean()),
-            "realised_beta": float(returns.cov(market_returns) / market_returns.var()) if has_moved else None,
-            "shares": dict(zip(panel.symbols, overall_shares.tolist(), strict=True)),
-        }
+        # The weights at the last close earn no return, so the whole backtest's figures leave them out.
+        mean_predicted = Moments(*(pd.Series(values[:-1]).mean() for values in predicted))
+        figures = mean_predicted.figures("predicted") | realised.figures("realised")
+        summary: dict[str, Any] = {name: None if np.isnan(value) else float(value) for name, value in figures.items()}
+        totals = np.isfinite(predicted.variance[:-1]) @ contributions[:-1]
+        summary["shares"] = dict(zip(panel.symbols, (totals / (totals.sum() or 1)).tolist(), strict=True))
         return cls(by_time, pd.DataFrame(shares, index, pd.Index(panel.symbols, name="symbol"), copy=False), summary)
 
     def shares_table(self) -> pd.DataFrame:
@@ -83,6 +75,38 @@ def _market_weights(record: Record) -> np.ndarray:
     """Return the (times, symbols) weights of the market against which beta is measured."""
     is_listed = record.simulation.market.rows[record.rows.start : record.rows.stop] >= 0
     return is_listed / is_listed.sum(axis=1, keepdims=True).clip(min=1)
+
+
+def _predicted(record: Record, market: np.ndarray) -> tuple[Moments, np.ndarray]:
+    """Return the predicted moments at each close, and what each symbol adds to the variance, as (times, symbols).
+
+    The moments are NaN in the first bars, when the model has only its cautious guess.
+    """
+    model = risk_model(record.simulation.panel)
+    weights = record.weights()
+    contributions = weights * model.times_covariance(weights, record.rows)
+    market_covariances = model.times_covariance(market, record.rows)
+    moments = Moments(
+        variance=contributions.sum(axis=1),
+        covariance=np.einsum("ts,ts->t", weights, market_covariances),
+        market_variance=np.einsum("ts,ts->t", market, market_covariances),
+    )
+    is_guess = (model.volatility[record.rows.start : record.rows.stop] == FIRST_VOLATILITY).all(axis=1)
+    return Moments(*(np.where(is_guess, np.nan, values) for values in moments)), contributions
+
+
+def _realised(record: Record, market: np.ndarray) -> tuple[Moments, Moments]:
+    """Return the realised moments over the bars before each close, and those over the whole backtest."""
+    bars_per_year = periods_per_year(record.times)
+    scale = math.sqrt(bars_per_year)
+    returns = pd.Series(np.r_[np.nan, scale * simple_returns(record.equity)])
+    market_returns = pd.Series(np.r_[np.nan, scale * _returns_of(market, record.span.closes())])
+
+    window = max(REALISED_BARS, round(bars_per_year * REALISED_NS / YEAR_NS))
+    rolling = returns.rolling(window, MIN_REALISED_BARS)
+    recent = (rolling.var(), rolling.cov(market_returns), market_returns.rolling(window, MIN_REALISED_BARS).var())
+    whole = Moments(returns.var(), returns.cov(market_returns, min_periods=2), market_returns.var())
+    return Moments(*(values.to_numpy() for values in recent)), whole
 
 
 def _returns_of(weights: np.ndarray, closes: np.ndarray) -> np.ndarray:

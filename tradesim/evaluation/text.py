@@ -101,7 +101,7 @@ def _describe_risk(risk: Mapping[str, Any] | None) -> list[str]:
     if not risk or not risk["predicted_volatility"]:
         return []
     volatility = f"{figure(risk['realised_volatility'], '.1%')} a year (predicted {risk['predicted_volatility']:.1%})"
-    beta = f"{figure(risk['realised_beta'], 'z.2f')} (predicted {risk['predicted_beta']:z.2f})"
+    beta = f"{figure(risk['realised_beta'], 'z.2f')} (predicted {figure(risk['predicted_beta'], 'z.2f')})"
     return [f"Its volatility was {volatility}, and its beta to the market {beta}."]
 
 

@@ -5,8 +5,9 @@ import numpy as np
 MAX_FACTORS = 20
 MAX_DEVIATIONS = 4.0  # A return is cut to this many standard deviations, so that one bad price cannot make a factor.
 PRIOR_BLOCKS = 8  # the weight, in blocks of returns, of the guess that a symbol moves with the market
-MARKET_DAMPING = 2  # added to the count of symbols in the market's mean, since a mean of few says little about another
-SMOOTHING = 0.1  # Eigenvalues within about this fraction of each other are treated as close neighbours.
+FIRST_CORRELATION = 0.5  # the guess until there is an estimate
+MIN_MEAN_CORRELATION = 0.02
+FOLDS = 5
 MIN_SPECIFIC = 1e-3  # so that even two copies of one symbol have a correlation matrix with an inverse
 NEGLIGIBLE = 1e-9  # An eigenvalue this small is 0 but for rounding.
 
@@ -21,23 +22,19 @@ def fit_factors(returns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, n
     samples = _filled(_standardised(returns, weights), weights)
     samples *= np.sqrt(weights)
     sample_variances = np.einsum("sb,sb->s", samples, samples)
-    eigenvalues, scores = _principal_components(samples)
-    shrunk = _held_out_variances(eigenvalues, scores, len(samples))
-
-    count = min(MAX_FACTORS, len(eigenvalues))
-    directions = samples @ scores[:, :count] / eigenvalues[:count]
+    eigenvalues, shrunk, directions = _components(samples)
     directions *= np.where(directions.sum(axis=0) < 0, -1, 1)  # An eigenvector's sign is arbitrary.
 
     # Every direction has at least the `noise` variance, which is specific. A factor holds what it has beyond that.
-    other_directions = len(samples) - count
-    other_variance = max(eigenvalues.sum() - shrunk[:count].sum(), 0)
+    other_directions = len(samples) - len(shrunk)
+    other_variance = max(sample_variances.sum() - shrunk.sum(), 0)
     noise = other_variance / other_directions if other_directions else shrunk.min()
-    loadings = directions * np.sqrt(np.maximum(shrunk[:count] - noise, 0))
+    loadings = directions * np.sqrt(np.maximum(shrunk - noise, 0))
 
     # The variance outside the factors is divided as it was in the sample, after an equal part for what shrinking added.
     squares = np.square(directions)
-    residuals = np.maximum(sample_variances - squares @ eigenvalues[:count], 0)
-    specific = residuals + squares @ np.minimum(shrunk[:count], noise)
+    residuals = np.maximum(sample_variances - squares @ eigenvalues, 0)
+    specific = residuals + squares @ np.minimum(shrunk, noise)
     if other_directions:
         specific += max(other_variance - residuals.sum(), 0) * (1 - squares.sum(axis=1)) / other_directions
     specific += np.maximum(1 - sample_variances, 0)  # Filled returns lack their specific part.
@@ -69,7 +66,10 @@ def _filled(returns: np.ndarray, weights: np.ndarray) -> np.ndarray:
     incomplete = np.flatnonzero(~is_known.all(axis=1))
     own = returns[incomplete]
     own_is_known = is_known[incomplete]
-    market = (returns.sum(axis=0) - own) / (is_known.sum(axis=0) - own_is_known + MARKET_DAMPING)
+    # This is the best prediction from the others' returns if every pair of symbols has the same correlation.
+    correlation = _mean_correlation(returns, weights)
+    others = np.maximum(is_known.sum(axis=0) - own_is_known, 1)
+    market = correlation * (returns.sum(axis=0) - own) / (1 + correlation * (others - 1))
 
     squares = np.square(market)
     prior = PRIOR_BLOCKS * weights.max() * (squares @ weights) + NEGLIGIBLE
@@ -78,33 +78,51 @@ def _filled(returns: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return returns
 
 
-def _principal_components(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the eigenvalues of `samples @ samples.T` that are not 0, largest first, and (blocks, components) scores.
-
-    The smaller of the two possible square matrices is decomposed, so the time is linear in the number of symbols.
-    """
-    symbols, blocks = samples.shape
-    eigenvalues, vectors = np.linalg.eigh(samples @ samples.T if symbols <= blocks else samples.T @ samples)
-    kept = np.flatnonzero(eigenvalues > NEGLIGIBLE)[::-1]
-    eigenvalues = eigenvalues[kept]
-    vectors = vectors[:, kept]
-    return eigenvalues, samples.T @ vectors if symbols <= blocks else vectors * np.sqrt(eigenvalues)
+def _mean_correlation(returns: np.ndarray, weights: np.ndarray) -> float:
+    """Return the mean correlation over all pairs of symbols, from standardised returns with 0 where one is missing."""
+    counts = np.count_nonzero(returns, axis=0)
+    pairs = (counts * (counts - 1)) @ weights
+    products = (np.square(returns.sum(axis=0)) - np.einsum("sb,sb->b", returns, returns)) @ weights
+    return float(np.clip(products / pairs, MIN_MEAN_CORRELATION, 1)) if pairs else FIRST_CORRELATION
 
 
-def _held_out_variances(eigenvalues: np.ndarray, scores: np.ndarray, symbols: int) -> np.ndarray:
-    """Return the variance that the leading principal components would have in returns that they were not fitted to.
+def _components(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the leading principal components' variances in the sample and out of it, and their directions.
 
     In their own sample, the strong components look too strong and the weak ones too weak, which an optimiser exploits.
-    This is nonlinear shrinkage (Ledoit and Péché, 2011), written as leave-one-out cross-validation so that it allows
-    for unequal weights: each block's score is corrected for how far that block turned the component toward itself.
+    Cross-validation shrinks each by as much as it needs. Only the smaller of the sample's two square matrices is
+    formed, so the time is linear in the number of symbols.
     """
-    is_full_rank = len(eigenvalues) == symbols
-    count = symbols if is_full_rank else min(MAX_FACTORS, len(eigenvalues))
-    squares = np.square(scores)
-    inverse_gaps = 1 / (eigenvalues[:count] * (1 + 1j * SMOOTHING) - eigenvalues[:, None])
-    np.fill_diagonal(inverse_gaps, 0)
-    inflation = np.square(1 + squares @ inverse_gaps.real) + np.square(squares @ inverse_gaps.imag)
-    variances = (squares[:, :count] / inflation).sum(axis=0)
-    if is_full_rank or variances.sum() > eigenvalues.sum():
-        variances *= eigenvalues.sum() / variances.sum()
-    return variances
+    from scipy.optimize import isotonic_regression
+
+    symbols, blocks = samples.shape
+    folds = [np.arange(blocks) % FOLDS == fold for fold in range(FOLDS)]
+    held_out_scores = []
+    if symbols <= blocks:
+        products = samples @ samples.T
+        eigenvalues, directions = _leading_eigenpairs(products)
+        for is_held_out in folds:
+            held_out = samples[:, is_held_out]
+            _, vectors = _leading_eigenpairs(products - held_out @ held_out.T)
+            held_out_scores.append(held_out.T @ vectors)
+    else:
+        products = samples.T @ samples
+        eigenvalues, vectors = _leading_eigenpairs(products)
+        directions = samples @ vectors / np.sqrt(eigenvalues)
+        for is_held_out in folds:
+            values, vectors = _leading_eigenpairs(products[np.ix_(~is_held_out, ~is_held_out)])
+            held_out_scores.append(products[np.ix_(is_held_out, ~is_held_out)] @ vectors / np.sqrt(values))
+
+    count = min(scores.shape[1] for scores in held_out_scores)
+    held_out_variances = np.sum([np.square(scores[:, :count]).sum(axis=0) for scores in held_out_scores], axis=0)
+    return eigenvalues[:count], isotonic_regression(held_out_variances, increasing=False).x, directions[:, :count]
+
+
+def _leading_eigenpairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return up to `MAX_FACTORS` eigenvalues above 0 of a symmetric matrix, largest first, and their eigenvectors."""
+    from scipy.linalg import eigh
+
+    size = len(matrix)
+    eigenvalues, vectors = eigh(matrix, subset_by_index=(max(size - MAX_FACTORS, 0), size - 1), check_finite=False)
+    kept = np.flatnonzero(eigenvalues > NEGLIGIBLE)[::-1]
+    return eigenvalues[kept], vectors[:, kept]

@@ -9,23 +9,22 @@ import numpy as np
 from tradesim.market.panel import Panel
 from tradesim.market.periods import HOUR_NS
 from tradesim.market.risk.blocks import Blocks, block_numbers, refresh_blocks
-from tradesim.market.risk.correlation import MAX_FACTORS, fit_factors
+from tradesim.market.risk.correlation import FIRST_CORRELATION, MAX_FACTORS, fit_factors
 from tradesim.market.risk.model import FACTOR_GROUP, RiskModel
 from tradesim.market.volatility import VOLATILITY_DAYS, is_enough_history, volatilities
 
 MINUTE_VOLATILITY_DAYS = (7, 28)  # the volatility's windows, for bars shorter than an hour
 WINDOW_BLOCKS = 312  # three years of daily bars
 HALF_LIFE_BLOCKS = 104
-MIN_BLOCKS = 8  # Correlations are not estimated from fewer.
+MIN_BLOCKS = 16  # Correlations are not estimated from fewer.
 ACTIVE_BLOCKS = 16  # A symbol whose price has not moved in this many of the latest blocks is left out of an estimate.
 
 # An estimate from a window of more returns than this is slow, so it is kept for this many times as long.
-LARGE_WINDOW = 100_000
+LARGE_WINDOW = 30_000
 LARGE_WINDOW_INTERVALS = 3
 
 # The cautious guesses that stand in until there is an estimate.
 FIRST_VOLATILITY = 1.0
-FIRST_CORRELATION = 0.5
 NEW_SYMBOL_MARKUP = 1.5  # A new symbol's volatility is this many times the root mean square of the others'.
 
 # The bounds on one symbol's ratio of realised to predicted variance, so that a bad price cannot affect all the others.
