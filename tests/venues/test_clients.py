@@ -37,7 +37,6 @@ EXCHANGES = {"binance": Binance, "bybit": Bybit}
 @pytest.fixture(params=EXCHANGES)
 def exchange(request):
     with EXCHANGES[request.param](COIN, now="2024-03-01 01:00:05", fee_bps=10, slippage_bps=100) as venue:
-        venue.name = request.param
         yield venue
 
 

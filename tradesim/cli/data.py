@@ -1,4 +1,4 @@
-"""The `tradesim data` commands, which inspect, convert and generate files of bars."""
+"""The `tradesim data` commands, which fetch, inspect, convert and generate files of bars."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from tradesim.cli import framework, tables
+from tradesim.cli import fetch, framework, tables
 from tradesim.errors import InputError, notify
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.settings import ReadSettings, Trusted
@@ -15,7 +15,8 @@ from tradesim.market.settings import ReadSettings, Trusted
 if TYPE_CHECKING:
     import pandas as pd
 
-app = framework.new_app("Look at, convert and make files of bars.")
+app = framework.new_app("Fetch, look at, convert and make files of bars.")
+app.command("fetch")(fetch.command)
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The parquet file to write.", show_default=False)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
 

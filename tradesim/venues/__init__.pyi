@@ -11,3 +11,7 @@ from .failures import venue_errors as venue_errors
 from .keys import Keys as Keys
 from .keys import keys_from_environment as keys_from_environment
 from .keys import scrub as scrub
+from .sources import open_source as open_source
+from .sources.alpaca import AlpacaSource as AlpacaSource
+from .sources.base import Source as Source
+from .sources.base import UnknownSymbolError as UnknownSymbolError

@@ -35,6 +35,7 @@ def as_uuid(number):
 class Alpaca(Venue):
     """The market is open while a bar is forming. An order that comes while it is closed fills at the next open."""
 
+    name = "alpaca"
     zone = NEW_YORK
     default_lot = "0.000000001"
     default_min_notional = 1.0

@@ -25,6 +25,8 @@ def error(code, message, status=400, headers=()):
 
 
 class Binance(Perpetuals):
+    name = "binance"
+
     def unknown_symbol(self):
         return error(-1121, "Invalid symbol.")
 

@@ -23,6 +23,7 @@ def side(units):
 
 
 class Bybit(Perpetuals):
+    name = "bybit"
     default_fee_bps = 5.5
 
     def wrap(self, result, code=0, message="OK"):

@@ -25,6 +25,7 @@ class Yahoo(Venue):
     Yahoo does not always adjust: `adjusts_intraday` and `adjusts_daily` switch that off for prices and volumes.
     """
 
+    name = "yahoo"
     zone = NEW_YORK
     adjusts_intraday = True
     adjusts_daily = True

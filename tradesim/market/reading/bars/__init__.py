@@ -6,6 +6,7 @@ from tradesim.errors import format_list, suggest
 from tradesim.market.reading.bars.adjusting import apply_adjustments
 from tradesim.market.reading.bars.checks import check_bars
 from tradesim.market.reading.bars.delistings import mark_delistings
+from tradesim.market.reading.bars.dividends import refuse_misstated_payments
 from tradesim.market.reading.bars.holdout import hide_holdout
 from tradesim.market.reading.bars.joining import join_tables
 from tradesim.market.reading.bars.order import sort_bars
@@ -41,6 +42,8 @@ def make_bars(parts: list[TableBars], settings: ReadSettings, report: ReadReport
     refuse_filled_funding(bars, settings, report)
     refuse_percent_rates(bars, settings, report)
     bars = pay_funding_once(bars, settings, report)
+    if settings.adjust and not read_before:
+        refuse_misstated_payments(bars, report)
     return apply_adjustments(bars, settings, report) if settings.adjust else bars
 
 

@@ -120,6 +120,12 @@ def refuse_dividends(
     report.refuse_rows(_QUESTION.format(name=name), bars, is_ambiguous)
 
 
+def refuse_misstated_payments(bars: pd.DataFrame, report: ReadReport) -> None:
+    """Raise an InputError if a large dividend in the standard column, as in fetched bars, does not fit its gap."""
+    if DIVIDEND in bars and UNADJUSTED_CLOSE not in bars and "dividends" not in report.trusted:
+        refuse_dividends(bars, DIVIDEND, misstated_payments(bars), np.zeros(len(bars), bool), report)
+
+
 def misstated_payments(bars: pd.DataFrame) -> np.ndarray:
     """Return a mask of the bars that pay a large dividend which does not match the price's drop at their open."""
     amounts = bars[DIVIDEND] * unadjusted_close(bars) / bars["close"]

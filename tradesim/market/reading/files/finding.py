@@ -78,7 +78,7 @@ def _named_paths(source: str) -> list[tuple[str, Path]]:
     """
     path = Path(os.path.expanduser(source))
     if path.is_dir():
-        return [(str(file.relative_to(path)), file) for file in _walk(path)]
+        return [(str(file.relative_to(path)), file) for file in data_files_in(path)]
     if path.exists():
         return [(source, path)]
 
@@ -86,7 +86,7 @@ def _named_paths(source: str) -> list[tuple[str, Path]]:
     if not matches:
         nearby = os.listdir(path.parent) if path.parent.is_dir() else []
         raise InputError(f"No such file or folder: {source}.{suggest(path.name, nearby)}")
-    files = list(dict.fromkeys(file for match in matches for file in _walk(match)))
+    files = list(dict.fromkeys(file for match in matches for file in data_files_in(match)))
     data_files = [file for file in files if _is_data_file(PurePath(file.name))]
     root = os.path.commonpath([match.parent for match in matches])
     return [(str(file.relative_to(root)), file) for file in data_files or files]
@@ -102,7 +102,7 @@ def _is_data_file(path: PurePath) -> bool:
     return not is_hidden and not is_note and path.suffix.lower() in DATA_SUFFIXES
 
 
-def _walk(top: Path) -> list[Path]:
+def data_files_in(top: Path) -> list[Path]:
     """Return the data files in a folder and its subfolders, sorted. If `top` is a file, return only that."""
     paths = [] if top.is_dir() else [top]
     for parent, folders, names in os.walk(top):
