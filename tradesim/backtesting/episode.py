@@ -179,7 +179,7 @@ class Episode(ABC):
         equity[0] = self.span.rules.cash
         return Buffers(
             equity=equity,
-            decisions=np.full((steps - 1, *self.span.decision_shape), self.NO_DECISION),
+            decisions=np.full((steps - 1 if keep_fills else 1, *self.span.decision_shape), self.NO_DECISION),
             fills=np.empty(capacity if keep_fills else 0, FILL_DTYPE),
             financing=np.zeros((steps if keep_fills else 0, self._legs, 2)),
             reward_terms=simulation.new_terms(steps - 1),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tradesim.backtesting.fills import write_fill
 from tradesim.compiler.jit import compiled, index, rule
+from tradesim.compiler.prefetching import prefetch
 from tradesim.engine.ledger import load_account, load_single, store_single
 from tradesim.engine.legs import new_leg
 from tradesim.engine.observation import Snapshot, decode, observe
@@ -22,6 +23,7 @@ from tradesim.policies.network import act
 MAX_EQUITY = 1e290  # Past this, sums and products of money overflow a float.
 MAX_FILLS_PER_LEG = 4  # in one step: an overnight event, an order, a stop, and a margin call at the close
 MIN_UNSCALED_FACTOR = 0.99  # Weights that `max_gross` multiplies by less than this count as scaled back.
+PREFETCH_LEGS = 32  # symbols whose bars are asked for together
 
 
 class Progress(NamedTuple):
@@ -41,7 +43,7 @@ class Buffers(NamedTuple):
     """The output arrays that a running backtest writes: equity, decisions, fills, financing and bookkeeping."""
 
     equity: Array
-    decisions: Array
+    decisions: Array  # only the latest one, if fills are not kept
     fills: Array  # with spare rows at the end; empty if fills are not kept
     financing: Array  # empty if fills are not kept
     reward_terms: Array  # (planes, terms, steps − 1), as the step writes them
@@ -163,7 +165,7 @@ def symbol_kernels(variant: Variant) -> Kernels:
                     buffers.progress[0].has_no_action = True
                     break
                 target = decode(market, rules, action)
-            buffers.decisions[step] = target
+            buffers.decisions[min(step, len(buffers.decisions) - 1)] = target
 
             leg = new_leg(index(symbol), row, target, position)
             is_last = step + 1 == final_step
@@ -208,6 +210,26 @@ def _record_portfolio_leg(market: Market, result: LegResult, context: tuple[Buff
     # The engine counts a leg's cash from 0 in each step, and a record counts it from the account's starting cash.
     _record_leg(leg, symbol, step, event_step, buffers.leg_cash[symbol], market.rules[symbol].cash, buffers)
     buffers.leg_cash[symbol] += result.cash
+    if symbol % PREFETCH_LEGS == 0:
+        _prefetch_bars(market, first_time + step, symbol + 1)
+
+
+@rule
+def _prefetch_bars(market: Market, time_index: int, first_symbol: int) -> None:
+    """Ask the CPU for the bars of the next few symbols, at this time and the next.
+
+    Each symbol's bars lie in a page of memory of their own. A CPU looks up several pages at once only if it is asked
+    for them together, and with thousands of symbols those look-ups would take longer than the trading.
+    """
+    for symbol in range(first_symbol, min(first_symbol + PREFETCH_LEGS, market.rules.size)):
+        row = market.rows[index(time_index), index(symbol)]
+        bar = market.bars.ctypes.data + row * market.bars.itemsize
+        prefetch(bar)
+        prefetch(bar + 2 * market.bars.itemsize - 1)
+        if market.volume.size > 1:
+            prefetch(market.volume.ctypes.data + (row - 1) * market.volume.itemsize)
+        if market.extras.size > 1:
+            prefetch(market.extras.ctypes.data + row * market.extras.itemsize)
 
 
 _advance_portfolio = make_advance(_record_portfolio_leg)
@@ -235,7 +257,7 @@ def portfolio_kernels(variant: Variant) -> Kernels:
         """
         step = index(start)
         while step < stop and not _is_full(buffers, market.rules.size):
-            decision = buffers.decisions[step]
+            decision = buffers.decisions[min(step, len(buffers.decisions) - 1)]
             for symbol in range(decision.size):
                 decision[symbol] = targets[index(step - start), symbol]
 

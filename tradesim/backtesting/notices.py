@@ -61,7 +61,7 @@ def _warn_of_large_orders(leg: LegRecord) -> None:
     if not leg.rules.impact:
         return
     fills = leg.fills
-    volume = leg.simulation.market.extras["volume"][leg.rows.start + fills["step"] - 1]
+    volume = leg.simulation.market.volume[leg.rows.start + fills["step"] - 1]
     shares = np.abs(fills["units"]) / volume
     large = np.count_nonzero(shares > LARGE_ORDER)
     if large:

@@ -1,7 +1,8 @@
 """Keeps compiled kernels on disk, survives a damaged or full cache, and tells the user when compiling starts."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -12,6 +13,8 @@ from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
 logger = logging.getLogger("tradesim")
+
+MAX_WAIT_SECONDS = 30  # for another process to compile a kernel. One that takes longer may have been suspended.
 
 
 class _CompileNotice(event.Listener):
@@ -52,7 +55,43 @@ def enable_disk_cache(kernel: Any) -> None:
         return
     if type(kernel._cache) is FunctionCache:  # numba-cuda's cache has a key of another form
         _use_stable_index_key(kernel._cache, kernel.py_func)
+        _compile_in_one_process(kernel)
     _tolerate_file_errors(kernel._cache)
+
+
+def _compile_in_one_process(kernel: Any) -> None:
+    """Make a process that needs the kernel wait while another compiles it, and then load it from the cache."""
+    compile_or_load = kernel.compile
+    index_path = Path(kernel._cache._cache_file._index_path)
+
+    def compile_in_turn(signature: Any) -> Any:
+        if kernel.overloads or index_path.exists():
+            return compile_or_load(signature)
+        with _turn_at(index_path.with_suffix(".lock")):
+            return compile_or_load(signature)
+
+    kernel.compile = compile_in_turn
+
+
+@contextmanager
+def _turn_at(lock_path: Path) -> Iterator[None]:
+    """Hold a lock file inside the `with` block. It only saves work, so the block runs even if there is no lock."""
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # The wait timed out, or the file system has no locks.
+            held.enter_context(FileLock(lock_path, timeout=MAX_WAIT_SECONDS))
+        yield
+    with suppress(OSError):
+        lock_path.unlink()
+
+
+def is_first_use(kernel: Any) -> bool:
+    """Return whether the kernel has a disk cache, and that holds no variant of it yet."""
+    folder = kernel.stats.cache_path
+    function = kernel.py_func
+    key = function.__qualname__.rpartition("_")[-1]
+    return folder is not None and not any(Path(folder).glob(f"*.{function.__name__}_*{key}-*.nbi"))
 
 
 def _use_stable_index_key(disk_cache: Any, function: FunctionType) -> None:

@@ -5,6 +5,7 @@ helper functions that kernels call (rules) nest deeply and only ever run inside 
 wasted. Here each is kept as lightly simplified LLVM IR, and the kernel links them all in before one optimisation.
 """
 
+import zlib
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -14,12 +15,30 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.datamodel import default_manager, models
-from numba.core.typed_passes import InlineOverloads, NopythonRewrites
+from numba.core.itanium_mangler import mangle
+from numba.core.typed_passes import DumpParforDiagnostics, InlineOverloads, NativeLowering, NopythonRewrites
 from numba.core.types.containers import NamedTuple, NamedUniTuple
-from numba.core.untyped_passes import InlineClosureLikes, IRProcessing
+from numba.core.untyped_passes import (
+    FindLiterallyCalls,
+    InlineClosureLikes,
+    InlineInlinables,
+    IRProcessing,
+    LiteralPropagationSubPipelinePass,
+    LiteralUnroll,
+    MakeFunctionToJitFunction,
+    WithLifting,
+)
 
-# Kernels do no arithmetic on whole arrays and define no functions, and LLVM does their inlining.
-_SKIPPED_PASSES = (NopythonRewrites, InlineClosureLikes, InlineOverloads)
+from tradesim.compiler.lowering import LeanLowering
+
+_SKIPPED_PASSES = (
+    # Kernels do no arithmetic on whole arrays, define no functions, and use neither `with` nor `prange`.
+    *(NopythonRewrites, InlineClosureLikes, MakeFunctionToJitFunction, WithLifting, DumpParforDiagnostics),
+    # They do not use `literally`, `literal_unroll` or `isinstance`.
+    *(FindLiterallyCalls, LiteralUnroll, LiteralPropagationSubPipelinePass),
+    # LLVM does their inlining.
+    *(InlineInlinables, InlineOverloads),
+)
 
 
 class _PassAsStruct:
@@ -167,10 +186,16 @@ class KernelCompiler(Compiler):
         state.library.enable_object_caching()
 
         (pipeline,) = super().define_pipelines()
-        pipeline.passes = [(step, label) for step, label in pipeline.passes if step not in _SKIPPED_PASSES]
+        pipeline.add_pass_after(LeanLowering, NativeLowering)
+        pipeline.passes = [entry for entry in pipeline.passes if entry[0] not in (*_SKIPPED_PASSES, NativeLowering)]
         pipeline.add_pass_after(_FoldFalse, IRProcessing)
         pipeline.finalize()
         return [pipeline]
+
+
+def _short_name(name: str, argument_types: Any, *, abi_tags: Any = (), uid: int | None = None) -> str:
+    """Return a function's name in LLVM. Numba's own spells out its arguments' fields, in thousands of letters."""
+    return mangle(f"{name}_{zlib.crc32(str(argument_types).encode()):x}", (), uid=uid)
 
 
 class RuleCompiler(KernelCompiler):
@@ -186,5 +211,6 @@ class RuleCompiler(KernelCompiler):
         """
         key = (function, self.state.args)
         if key not in self._results:
+            self.state.targetctx = self.state.targetctx.subtarget(mangler=_short_name)
             self._results[key] = super().compile_extra(function)
         return self._results[key]._replace(metadata={})

@@ -13,7 +13,7 @@ from tradesim.engine.packing import reward_tables
 from tradesim.engine.portfolio.weights import MAX_TARGET
 from tradesim.engine.reward import PART_PLANES, TERM_COUNT
 from tradesim.engine.reward_settings import RewardSettings
-from tradesim.engine.simulation import Simulation
+from tradesim.engine.simulation import Simulation, read_only
 from tradesim.engine.types import Array, Market, Variant
 from tradesim.errors import InputError
 
@@ -90,7 +90,9 @@ class Batch:
         symbols = simulation.symbols_shape
         # The batch has its own copies of the reward's tables, because `set_reward` changes them.
         self._reward = {name: put(table) for name, table in reward_tables(self.settings).items()}
-        self.market = Market(*map(put, simulation.market))._replace(**self._reward)
+        # Kernels see them as read-only, as in a backtest, so that Numba compiles the step's rules once for both.
+        views = {name: read_only(own) if isinstance(own, np.ndarray) else own for name, own in self._reward.items()}
+        self.market = Market(*map(put, simulation.market))._replace(**views)
         self.actions = put(np.zeros((envs, *symbols)))
         self.requests = put(np.zeros(envs, np.int8))
         self.state = State(

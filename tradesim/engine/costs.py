@@ -15,7 +15,8 @@ def _impact(market: Market, leg: Leg, units: float) -> float:
 
     It uses the last completed bar's volume, since the volume of the bar in which the order fills is not yet known.
     """
-    return rules_of(market, leg).impact * math.sqrt(abs(units) / market.extras[leg.row].volume)
+    impact = rules_of(market, leg).impact
+    return impact * math.sqrt(abs(units) / market.volume[leg.row]) if impact else 0.0
 
 
 @rule
@@ -32,7 +33,7 @@ def market_order_price(variant: Variant, market: Market, leg: Leg, units: float,
     adverse_move = rules.half_spread + rules.slippage
     if is_on(Group.EXTRAS, variant, rules):
         adverse_move = market.extras[leg.row + 1].half_spread + rules.slippage
-        adverse_move += _impact(market, leg, units)
+    adverse_move += _impact(market, leg, units)
     price = quote + side * abs(quote) * min(adverse_move, 1.0)
     if is_on(Group.BROKER, variant, rules):
         price += side * rules.slippage_points * fill_factor(variant, market, leg)

@@ -6,12 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from tradesim.compiler import threads
+from tradesim.compiler.disk_cache import is_first_use
 from tradesim.compiler.jit import compiled, index, rule, specialise
+from tradesim.compiler.prefetching import prefetch
 from tradesim.engine.all_actions import Outcomes, try_action
 from tradesim.engine.buffers import Autoreset, Cursor, Fault, Output, State, Value
 from tradesim.engine.kinds import env_rules
@@ -22,31 +21,13 @@ LEGS_PER_THREAD = 512  # with fewer, waking a thread takes longer than its share
 PREFETCH_ENVS = 8  # how many envs ahead the market's data is asked for
 
 
-@intrinsic
-def _prefetch(typing_context: Any, address: Any = None) -> Any:
-    """Ask the CPU to bring the memory at this address into its cache, without waiting for it."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = cgutils.voidptr_t
-        int32 = ir.IntType(32)
-        function_type = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        for_reading = int32(0)
-        in_all_cache_levels = int32(3)
-        as_data = int32(1)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), for_reading, in_all_cache_levels, as_data])
-        return context.get_dummy_value()
-
-    return numba.void(numba.int64), generate
-
-
 @rule
 def _prefetch_row(market: Market, row: int) -> None:
     """Prefetch one bar's prices and features into the CPU cache, since each env reads a different part of the data."""
     bar = market.bars.ctypes.data + row * market.bars.itemsize
-    _prefetch(bar - 16)  # the previous bar's volatility units
-    _prefetch(bar + 40)  # this bar's last field
-    _prefetch(market.features.ctypes.data + row * market.features.strides[0])
+    prefetch(bar - 16)  # the previous bar's volatility units
+    prefetch(bar + 40)  # this bar's last field
+    prefetch(market.features.ctypes.data + row * market.features.strides[0])
 
 
 @rule
@@ -142,6 +123,11 @@ def _kernels(variant: Variant) -> _Kernels:
         threads.parallel_for(runner, shares, out.rewards.size, task)
 
     return _Kernels(step, reset, try_actions)
+
+
+def step_was_never_compiled() -> bool:
+    """Return whether the disk cache could hold the envs' step for the CPU, and has no variant of it yet."""
+    return is_first_use(_kernels(Variant(0, 0, 0)).step)
 
 
 class Stepper(partial):

@@ -106,7 +106,7 @@ def _match(variant: Variant, market: Market, leg: Leg, order: Order, budget: flo
 
     filled = affordable
     if order.reason == Reason.ORDER:
-        filled = _within_volume_cap(variant, market, leg, affordable, is_limit)
+        filled = _within_volume_cap(variant, market, leg, affordable)
     if filled < size and is_too_small(variant, rules, filled, quote):
         filled = 0.0
 
@@ -122,12 +122,9 @@ def _match(variant: Variant, market: Market, leg: Leg, order: Order, budget: flo
 
 
 @rule
-def _within_volume_cap(variant: Variant, market: Market, leg: Leg, size: float, is_limit: bool) -> float:
+def _within_volume_cap(variant: Variant, market: Market, leg: Leg, size: float) -> float:
     """Return an order's `size`, cut down in whole lots if it exceeds the allowed share of the next bar's volume."""
-    extras = market.extras[leg.row + 1]
-    cap = extras.volume_cap
-    if is_limit:  # a resting order cannot fill more than the bar's whole volume
-        cap = min(cap, extras.volume)
+    cap = market.extras[leg.row + 1].volume_cap
     return whole_lots(variant, market, leg, cap) if cap < size else size
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-import pandas as pd
 
 from tradesim.compiler.jit import compiled, rule
 from tradesim.engine import broker_terms
@@ -45,17 +44,21 @@ def bar_table(panel: Panel) -> np.ndarray:
 
 
 def extra_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
-    """Return a `BarExtras` record (spread, volume, funding and so on) for each bar, or one dummy if none is needed."""
+    """Return a `BarExtras` record (spread, funding and so on) for each bar, or one dummy if none is needed."""
     contracts = [settings.contract(symbol) for symbol in panel.symbols]
-    if not any(_has_extras(panel, settings, contract) for contract in contracts):
+    distinct = {id(contract): contract for contract in contracts}.values()  # Most symbols share one.
+    if not any(_has_extras(panel, settings, contract) for contract in distinct):
         return np.zeros(1, record_type(BarExtras))
 
     extras = np.zeros(len(panel), record_type(BarExtras))
-    optional = panel.frame.reindex(columns=["spread_bps", "funding_rate"])
-    rates = broker_terms.yearly_rates(panel, settings)
-    extras["funding_rate"] = optional["funding_rate"].fillna(0)
+    rates = broker_terms.yearly_rates(panel, settings) if broker_terms.earns_interest(panel, settings) else None
+    spreads_bps = panel.column("spread_bps") if "spread_bps" in panel.frame else np.broadcast_to(np.nan, len(panel))
+    if "funding_rate" in panel.frame:
+        extras["funding_rate"] = panel.frame["funding_rate"].fillna(0)
     extras["volume_cap"] = settings.max_volume_share * panel.column("volume") if settings.max_volume_share else np.inf
-    if any(broker_terms.has_events(panel, settings, contract) for contract in contracts):
+    if settings.limit_bps is not None:  # A resting order cannot fill more than the bar's whole volume.
+        extras["volume_cap"] = np.minimum(extras["volume_cap"], _latest_volumes(panel))
+    if any(broker_terms.has_events(panel, settings, contract) for contract in distinct):
         broker_terms.pack_events(panel, settings, extras)
     extras["events"][delisting_rows(panel)] |= Event.DELISTING
     extras["leverage"] = _target_leverage(volatilities(panel), settings) if settings.vol_target else 1
@@ -65,11 +68,10 @@ def extra_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
     for contract, rows, zone in zip(contracts, panel.slices(), panel.zones, strict=True):
         symbol_extras = extras[rows]
         times = panel.times[rows]
-        volume = pd.Series(panel.column("volume")[rows])
+        spread_bps = np.where(np.isnan(spreads_bps[rows]), contract.spread_bps, spreads_bps[rows])
         symbol_extras["days"] = np.diff(times, prepend=times[0]) / DAY_NS
-        symbol_extras["half_spread"] = optional["spread_bps"].iloc[rows].fillna(contract.spread_bps) * BPS / 2
-        symbol_extras["volume"] = volume.where(volume > 0).ffill().fillna(np.inf)
-        if broker_terms.earns_interest(panel, settings):
+        symbol_extras["half_spread"] = spread_bps * BPS / 2
+        if rates is not None:
             symbol_extras["interest"] = broker_terms.interest_per_bar(rates.iloc[rows], times, settings)
         if contract.stop_atr or contract.take_profit_atr:
             high, low, close = (panel.column(name)[rows] for name in ("high", "low", "close"))
@@ -77,6 +79,22 @@ def extra_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
         if contract.price_limit:
             symbol_extras["locked"] = broker_terms.price_locks(panel, contract, rows, zone)
     return extras
+
+
+def volume_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
+    """Return the volume by which market impact is measured at each bar, or one dummy if no symbol has impact."""
+    return _latest_volumes(panel) if settings.has_impact else np.full(1, np.inf)
+
+
+def _latest_volumes(panel: Panel) -> np.ndarray:
+    """Return each bar's volume or, if it has none, its symbol's latest volume. That is infinite before there is one."""
+    volume = panel.column("volume")
+    latest = np.where(volume > 0, volume, np.inf)
+    for rows in panel.slices():
+        has_volume = volume[rows] > 0
+        if not has_volume.all():
+            latest[rows] = latest[rows][np.maximum.accumulate(np.arange(len(has_volume)) * has_volume)]
+    return latest
 
 
 def _target_leverage(volatility: np.ndarray, settings: MarketSettings) -> np.ndarray:
@@ -153,11 +171,19 @@ def bits(flags: Iterable[object]) -> int:
 def rule_table(panel: Panel, settings: MarketSettings) -> np.ndarray:
     """Return each symbol's trading settings, such as fees, stops and limits, as an array of `Rules` records."""
     halts = np.logical_or.reduceat(broker_terms.untradable_rows(panel, settings), panel.bounds[:-1])
-    rules = [
-        _symbol_rules(panel, settings, settings.contract(symbol), rows, has_halts)
-        for symbol, rows, has_halts in zip(panel.symbols, panel.slices(), halts, strict=True)
-    ]
-    return np.array(rules, record_type(Rules))
+    earns_interest = broker_terms.earns_interest(panel, settings)
+    rules: list[Rules] = []
+    places: dict[tuple[str | None, bool, bool], int] = {}  # Symbols that are alike share one place in `rules`.
+    chosen = []
+    for symbol, rows, has_halts in zip(panel.symbols, panel.slices(), halts.tolist(), strict=True):
+        contract = settings.contract(symbol)
+        leaves_cash_free = earns_interest and broker_terms.is_future(panel, contract, rows)
+        kind = (None if contract is settings else symbol, has_halts, leaves_cash_free)
+        if kind not in places:
+            places[kind] = len(rules)
+            rules.append(_symbol_rules(panel, settings, contract, has_halts, leaves_cash_free))
+        chosen.append(places[kind])
+    return np.array(rules, record_type(Rules))[chosen]
 
 
 def _is_staggered(panel: Panel, settings: MarketSettings) -> bool:
@@ -166,12 +192,11 @@ def _is_staggered(panel: Panel, settings: MarketSettings) -> bool:
 
 
 def _has_extras(panel: Panel, settings: MarketSettings, contract: ContractSettings) -> bool:
-    """Return whether a symbol needs the optional per-bar data in `BarExtras`, such as spreads, volume or funding."""
+    """Return whether a symbol needs the optional per-bar data in `BarExtras`, such as spreads or funding."""
     return bool(
         "spread_bps" in panel.frame
         or "funding_rate" in panel.frame
         or settings.vol_target
-        or contract.impact_bps
         or contract.borrow_bps_per_day
         or contract.interest_bps_per_day
         or _is_staggered(panel, settings)
@@ -200,12 +225,11 @@ def _groups(panel: Panel, settings: MarketSettings, contract: ContractSettings, 
 
 
 def _symbol_rules(
-    panel: Panel, settings: MarketSettings, contract: ContractSettings, rows: slice, has_halts: bool
+    panel: Panel, settings: MarketSettings, contract: ContractSettings, has_halts: bool, leaves_cash_free: bool
 ) -> Rules:
     """Return one symbol's fees, stops and position limits as a record of plain numbers, for the compiled simulator."""
     max_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
     maker_fee_bps = contract.fee_bps if contract.maker_fee_bps is None else contract.maker_fee_bps
-    leaves_cash_free = broker_terms.earns_interest(panel, settings) and broker_terms.is_future(panel, contract, rows)
     return Rules(
         cash=settings.cash,
         fee_rate=contract.fee_bps * BPS,

@@ -36,7 +36,7 @@ def layout_for(panel: Panel, settings: MarketSettings) -> Layout:
     )
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
+def read_only(array: np.ndarray) -> np.ndarray:
     """Return a view of the array that cannot be written to."""
     view = array.view()
     view.flags.writeable = False
@@ -59,7 +59,7 @@ class Simulation:
 
     def __post_init__(self) -> None:
         # Numba compiles separately for read-only and writable arrays, so every `Market` must pass through here.
-        object.__setattr__(self, "market", Market(*map(_read_only, self.market)))
+        object.__setattr__(self, "market", Market(*map(read_only, self.market)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a copied or pickled simulation, and make its arrays read-only again."""
@@ -94,6 +94,7 @@ class Simulation:
             bars=bars,
             extras=extras,
             halted=broker_terms.untradable_rows(panel, settings),
+            volume=packing.volume_table(panel, settings),
             features=values,
             forecast=layout.forecasts(values) if layout else NO_FORECAST,
             rules=packing.rule_table(panel, settings),
@@ -258,9 +259,9 @@ class Simulation:
         """Return a copy that trades at the prices in these `Bar` records, with its features unchanged."""
         return self._with_arrays(bars=bars)
 
-    def with_extras(self, extras: np.ndarray) -> Self:
-        """Return a copy with other spreads, volumes or funding: one `BarExtras` record for each bar."""
-        return self._with_arrays(extras=extras)
+    def with_volume(self, volume: np.ndarray) -> Self:
+        """Return a copy that measures market impact by these volumes, one for each bar."""
+        return self._with_arrays(volume=volume)
 
     def with_rules(self, rules: np.ndarray) -> Self:
         """Return a copy with other trading settings, such as fees and stops: one `Rules` record for each symbol."""
@@ -291,6 +292,7 @@ class Simulation:
         changed = self._with_arrays(
             extras=packing.extra_table(self.panel, settings),
             halted=broker_terms.untradable_rows(self.panel, settings),
+            volume=packing.volume_table(self.panel, settings),
             rules=rules,
             calendar=calendar,
             **packing.reward_tables(settings),

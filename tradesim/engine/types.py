@@ -30,11 +30,10 @@ class Bar(NamedTuple):
 
 
 class BarExtras(NamedTuple):
-    """Optional per-bar data, such as spread, volume and funding, kept out of `Bar` to keep simple markets fast."""
+    """Optional per-bar data, such as spread and funding, kept out of `Bar` to keep simple markets fast."""
 
     days: float  # calendar days since the previous bar's open
     half_spread: float  # as a fraction of the price
-    volume: float  # the latest volume above zero; infinite before there is one
     funding_rate: float  # as a fraction of the position's value; longs pay when it is positive
     leverage: float  # the value of a target of 1, as a multiple of equity; 0 until `vol_target` has an estimate
     atr: float  # in price, for ATR stops
@@ -153,6 +152,7 @@ class Market(NamedTuple):
     bars: Array  # (rows,) Bar
     extras: Array  # (rows,) BarExtras; needed only if a symbol has `Group.EXTRAS`
     halted: Array  # (rows,) bool, also true outside the session; read only for a symbol that has `Group.HALTS`
+    volume: Array  # (rows,) the latest volume above zero, or infinity before it; read only under market impact
     features: Array  # (rows, features) float32
     forecast: Array  # (rows,) float32; needed only if a forecast is observed
     rules: Array  # (symbols,) Rules

@@ -117,12 +117,8 @@ def _with_volatility_impact(simulation: Simulation, impact: float) -> Simulation
     simulation = with_changed_settings(simulation, ("impact_bps",), lambda _: impact / BPS)
     if not impact:
         return simulation
-    extras = simulation.market.extras.copy()
-    if simulation.settings.limit_bps is not None:  # The true volume must still cap a limit order.
-        extras["volume_cap"] = np.minimum(extras["volume_cap"], extras["volume"])
     with np.errstate(divide="ignore"):
-        extras["volume"] /= np.square(_volatility_per_bar(simulation))
-    return simulation.with_extras(extras)
+        return simulation.with_volume(simulation.market.volume / np.square(_volatility_per_bar(simulation)))
 
 
 def _volatility_per_bar(simulation: Simulation) -> np.ndarray:

@@ -54,6 +54,8 @@ def size_to_weight(variant: Variant, market: Market, leg: Leg, equity: float, ba
     price = sizing_price(variant, market, leg)
     current_weight = value_at(held, price, rules) / equity
     is_new = changes_target(leg.order.target, current_weight, max(band, ROUNDING))  # false for NaN
+    if not (is_new or is_on(Group.RESIZES, variant, rules)):  # Returning here spares the rest a wait for the division.
+        return Order(Reason.NONE, current_weight, held, price)
     weight = leg.order.target if is_new else current_weight
     wanted = wanted_units(variant, market, leg, weight, 1.0, equity, price)
     must_resize = is_on(Group.RESIZES, variant, rules) and has_drifted(held, wanted, equity, price, rules)

@@ -65,7 +65,7 @@ class BarRates(NamedTuple):
             spread = extra("half_spread", rule("half_spread")) + rule("slippage") + rule("slippage_points") / real_price
             unit_fee = rule("fee_per_unit") / (real_price * rule("multiplier"))
             units_for_all_cash = rule("cash") / (open_price * rule("multiplier"))
-            previous_volume = np.roll(extra("volume", np.inf), 1)
+            previous_volume = np.roll(market.volume, 1)
             columns = {
                 "gap": open_price / np.roll(close, 1) - 1,
                 "move": close / open_price - 1,
