@@ -36,6 +36,7 @@ PEERS = {
     "backtesters": [["vectorbt[rust]==1.2.0", "backtesting==0.6.6", "pyarrow"]],
     "rejax": [["rejax==0.1.3", "gymnax==0.0.9", "pandas"]],
     "cvxportfolio": [["cvxportfolio==1.5.1", "pyarrow"]],
+    "skfolio": [["skfolio==1.12.2"]],
 }
 
 
