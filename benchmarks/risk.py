@@ -115,9 +115,8 @@ def scaling(symbols, count, every):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     kept = sum(array.nbytes for array in model)
-    print(
-        f"{symbols:,} symbols by {count:,} bars: {seconds:.1f} CPU s, {peak / 1e6:,.0f} MB at most, {kept / 1e6:,.0f} MB kept"
-    )
+    memory = f"{peak / 1e6:,.0f} MB at most, {kept / 1e6:,.0f} MB kept"
+    print(f"{symbols:,} symbols by {count:,} bars: {seconds:.1f} CPU s, {memory}")
 
 
 if __name__ == "__main__":
