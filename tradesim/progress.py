@@ -65,7 +65,7 @@ def _on_stderr(console: Console) -> Iterator[ReportProgress]:
 
     def report(done: int, total: int, remark: str) -> None:
         nonlocal lines_printed
-        if total != task.total:  # another stage of the work has begun
+        if total != task.total or done < task.completed:  # another stage of the work has begun
             bar.reset(task_id)
             lines_printed = 0
         bar.update(task_id, completed=done, total=total, description=remark)

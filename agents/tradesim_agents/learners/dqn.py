@@ -13,7 +13,7 @@ effect. TRADESIM_ACCELERATOR=off switches `fused/` off. See "Changing a learner"
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -107,6 +107,8 @@ def input_penalty(online: QNetwork, td_errors: Tensor) -> Tensor:
 class Dqn:
     """The DQN learner, for discrete actions on single symbols."""
 
+    optimiser_class: ClassVar[type[Optimiser]] = Optimiser
+
     def __init__(self, context: LearnerContext) -> None:
         settings = context.settings
         problem = context.problem
@@ -124,7 +126,9 @@ class Dqn:
         band_rule = self.collector.band_rule(BAND_RULE_WEIGHT)
         self.online = QNetwork(problem.simulation, settings.hidden, band_rule, sees_account, weights_generator)
         self.online.to(device)
-        self.optimiser = Optimiser(self.online, self.config.max_grad_norm, context.ranks, self.config.weight_decay)
+        self.optimiser = self.optimiser_class(
+            self.online, self.config.max_grad_norm, context.ranks, self.config.weight_decay
+        )
         shapes = weight_shapes(self.online.net)
         self.collector.load_parent(self.optimiser.weights, lambda old: migrations.upgrade_dqn_weights(old, shapes))
 
@@ -163,7 +167,7 @@ class Dqn:
         for part in table.flatten(0, 1).split(self.replay.capacity // 2):  # a rollout may be longer than the replay
             self.replay.add(part)
             losses += self.optimise(len(part), target_settings, progress)
-        loss, reference_kl = torch.stack(losses).mean(0) if losses else noise.new_zeros(2)
+        loss, reference_kl = torch.stack(losses).view(-1, 2).mean(0) if losses else noise.new_zeros(2)
 
         self.collector.controllers.after_update(noise, entropy=torch.zeros_like(noise), kl=reference_kl)
         statistics = {"loss": loss, "epsilon": loss.new_full((), epsilon)}
@@ -228,7 +232,7 @@ class Dqn:
     # Learning
 
     def optimise(self, new_transitions: int, target_settings: TargetSettings, progress: float) -> list[Tensor]:
-        """Take gradient steps on replayed batches, and return each batch's loss and KL divergence as a pair.
+        """Take gradient steps on replayed batches, and return each batch's loss followed by its KL divergence.
 
         The number of transitions replayed is `new_transitions` times the `replay_ratio` setting.
         """
@@ -239,13 +243,13 @@ class Dqn:
 
         exponent = INITIAL_IMPORTANCE_EXPONENT + (1 - INITIAL_IMPORTANCE_EXPONENT) * progress
         rows_by_batch, weights_by_batch = self.replay.draw(int(batch_count), batch_size, exponent, self.generator)
-        losses = []
+        losses: list[Tensor] = []
         for rows, weights in zip(rows_by_batch, weights_by_batch, strict=True):
             terms = self.backward(self.replay.fetch(rows, self.config.n_step), weights, target_settings)
             self.optimiser.step()
             self.target_weights.lerp_(self.optimiser.weights, self.config.tau)
             self.replay.reprioritise(rows, terms.td_errors)
-            losses.append(torch.stack([terms.loss, terms.reference_kl]))
+            losses += terms.loss, terms.reference_kl
         return losses
 
     def backward(self, steps: Sequence[Transitions], weights: Tensor, settings: TargetSettings) -> LossTerms:

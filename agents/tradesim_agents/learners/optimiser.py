@@ -10,6 +10,10 @@ from torch.optim.adamw import adamw
 from tradesim.errors import InputError
 from tradesim_agents.ranks import Ranks
 
+BETA1 = 0.9  # the share of its mean gradient that Adam keeps at each step
+BETA2 = 0.999  # and of its mean squared gradient
+EPSILON = 1e-8
+
 
 def flatten(parameters: Iterable[nn.Parameter]) -> Tensor:
     """Move the parameters into one flat tensor, of which they become views, and return that tensor."""
@@ -84,9 +88,9 @@ class Optimiser:
             grad_scale=clip_divisor,
             found_inf=skip,
             lr=self.learning_rate,
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
+            beta1=BETA1,
+            beta2=BETA2,
+            eps=EPSILON,
             weight_decay=self.weight_decay,
             amsgrad=False,
             maximize=False,

@@ -4,8 +4,8 @@ Each update collects a rollout, estimates its advantages, and takes a few gradie
 
 This file is the reference implementation. On a CPU, the compiled kernels in `fused/` compute the same actions and
 gradients faster. Each run first compares the two, and uses this file alone if they differ, so an edit to the loss takes
-effect. That check does not cover `collect`. TRADESIM_ACCELERATOR=off switches `fused/` off. See "Changing a learner" in
-docs/development/extending.md.
+effect. That check does not cover `collect`, `optimise` or `minibatches`. TRADESIM_ACCELERATOR=off switches `fused/`
+off. See "Changing a learner" in docs/development/extending.md.
 """
 
 import copy
@@ -126,6 +126,7 @@ class Ppo:
     """The PPO learner, for discrete or continuous actions, and for single symbols or a portfolio."""
 
     has_critic: ClassVar[bool] = True
+    optimiser_class: ClassVar[type[Optimiser]] = Optimiser
 
     def __init__(self, context: LearnerContext) -> None:
         settings = context.settings
@@ -144,7 +145,7 @@ class Ppo:
         networks = [network for network in (self.actor, self.critic, *encoders) if network is not None]
         self.model = nn.ModuleList(networks).to(self.collector.device)
 
-        self.optimiser = Optimiser(self.model, self.config.max_grad_norm, self.ranks)
+        self.optimiser = self.optimiser_class(self.model, self.config.max_grad_norm, self.ranks)
         self.untrained_weights = self.optimiser.weights.clone()
         self.collector.load_parent(self.optimiser.weights)
         initial_actor = copy.deepcopy(self.actor).requires_grad_(False)
@@ -305,16 +306,11 @@ class Ppo:
 
     def minibatches(self, rollout: Rollout, samples: Tensor) -> Iterator[Batch]:
         """Yield every sample of the rollout once, shuffled into minibatches."""
-        steps, envs = rollout.actions.shape
-        count = self.minibatch_count(steps)
-        # Envs are independent, so a block of them at one step mixes as well as single samples, and is faster to fetch.
-        has_enough_blocks = steps * envs >= MIN_BLOCKS * SHUFFLE_BLOCK * count
-        block = math.gcd(envs, SHUFFLE_BLOCK) if has_enough_blocks else 1
+        block, order, count = self.shuffle(rollout)
         input_blocks = rollout.observations[:-1].view(-1, block, rollout.observations.shape[-1])
         sample_blocks = samples.view(len(samples), -1, block)
 
-        order = torch.randperm(len(input_blocks), generator=self.generator, device=self.collector.device)
-        blocks_by_batch = order.tensor_split(min(count, len(order)))
+        blocks_by_batch = order.tensor_split(count)
         batch_sizes = [blocks.numel() * block for blocks in blocks_by_batch]
         # The small fields are shuffled all at once. The inputs are large, so each minibatch fetches its own.
         shuffled = sample_blocks.index_select(1, order).flatten(1)
@@ -322,6 +318,16 @@ class Ppo:
         for blocks, fields in zip(blocks_by_batch, fields_by_batch, strict=True):
             inputs = input_blocks.index_select(0, blocks).flatten(0, 1)
             yield Batch(inputs, *fields)
+
+    def shuffle(self, rollout: Rollout) -> tuple[int, Tensor, int]:
+        """Return how many samples are shuffled as a block, the blocks in a random order, and the minibatch count."""
+        steps, envs = rollout.actions.shape
+        count = self.minibatch_count(steps)
+        # Envs are independent, so a block of them at one step mixes as well as single samples, and is faster to fetch.
+        has_enough_blocks = steps * envs >= MIN_BLOCKS * SHUFFLE_BLOCK * count
+        block = math.gcd(envs, SHUFFLE_BLOCK) if has_enough_blocks else 1
+        order = torch.randperm(steps * envs // block, generator=self.generator, device=self.collector.device)
+        return block, order, min(count, len(order))
 
     def minibatch_count(self, steps: int) -> int:
         """Return how many minibatches a rollout of `steps` steps in each env is cut into.

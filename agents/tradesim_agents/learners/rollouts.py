@@ -48,7 +48,7 @@ class Rollout(NamedTuple):
     def mean(self, values: Tensor) -> Tensor:
         """Return the mean of (steps, envs) values, leaving out the steps in which an env only auto-reset."""
         valid = self.valid
-        return values.where(valid, 0).sum() / valid.sum().clamp_min(1)
+        return values.where(valid, 0).sum() / valid.count_nonzero().clamp_min(1)
 
     def first(self, steps: int) -> "Rollout":
         """Return a view of the first `steps` steps."""
@@ -193,8 +193,9 @@ class Collector:
         `to_env_actions` converts the stored actions to those that the envs took. If the scale for normalising rewards
         is not set yet, it is first set to the root mean square of the raw rewards.
         """
-        root_mean_square = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
-        self._reward_scale.copy_(torch.where(self._reward_scale > 0, self._reward_scale, root_mean_square))
+        if self.envs.device != "cpu" or not self._reward_scale:  # On a GPU, looking would make the host wait.
+            root_mean_square = self.ranks.mean(rollout.mean(rollout.rewards.square())).sqrt()
+            self._reward_scale.copy_(torch.where(self._reward_scale > 0, self._reward_scale, root_mean_square))
         if self._control_variate:
             residuals = self._control_variate.rewards(rollout.rows, to_env_actions(rollout.actions))
             rollout.rewards.sub_(residuals * rollout.valid)

@@ -5,6 +5,7 @@ size, DQN finds a better one from far fewer bars than PPO can, since it learns f
 the first steps of the budget, and PPO's actor then imitates it (policy distillation; Rusu et al., 2016).
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import nn
@@ -45,8 +46,11 @@ def _has_uneven_costs(problem: Problem) -> bool:
     return bool(simulation.settings.has_impact or has_flat_fees or has_varying_spread(simulation, problem.train))
 
 
-def train_teacher(context: LearnerContext, steps: int) -> tuple[dqn.Dqn, int]:
-    """Train DQN with its own defaults on the market of a PPO run. Return it, and the env steps that it took."""
+def train_teacher(context: LearnerContext, steps: int, progress: Callable[[float], None]) -> tuple[dqn.Dqn, int]:
+    """Train DQN with its own defaults on the market of a PPO run. Return it, and the env steps that it took.
+
+    `progress` is told the share of the steps that is done, after each update.
+    """
     simulation = context.problem.simulation
     market = simulation.settings.plain()
     if simulation.settings.reward.plain() == TrainingReward().plain():
@@ -64,6 +68,7 @@ def train_teacher(context: LearnerContext, steps: int) -> tuple[dqn.Dqn, int]:
         steps_taken, _ = teacher.update(step)
         bus.read({})  # which gives the host the next rollout's length
         step += steps_taken
+        progress(min(step / steps, 1.0))
     return teacher, step
 
 

@@ -199,7 +199,7 @@ def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], prog
         stored_forecast = forecast_file if folder.is_resumed and forecast_file.exists() else None
         problem = with_forecast(run_plan.problem, settings, progress.fitting, stored_forecast)
         run_plan = replace(run_plan, problem=problem)  # frees the market that had no forecast
-        trainer = Trainer(problem, settings.model_copy(update={"device": device.device}), ranks)
+        trainer = Trainer(problem, settings.model_copy(update={"device": device.device}), ranks, progress.fitting)
         if not ranks.is_leader:
             _restore(trainer, folder)
             _train(trainer, folder, None, received, progress)

@@ -22,7 +22,7 @@ from tradesim_agents.learners.ppo import Ppo
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.ranks import Ranks
-from tradesim_agents.training.forecasting import with_forecast
+from tradesim_agents.training.forecasting import FitProgress, ignore_progress, with_forecast
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.selection import BestCheckpoint, CheckpointSelector, Validation
 from tradesim_agents.training.settings import TrainSettings
@@ -30,6 +30,7 @@ from tradesim_agents.training.settings import TrainSettings
 SINGLE_PROCESS = Ranks()
 KL_TARGET_GROWTH = 1.5  # each time that a checkpoint beats the best so far, in a run with a forecast
 MIN_VALIDATIONS_TO_STALL = 5
+TEACHER_STAGE = "training DQN for PPO to start from"
 
 
 class Diverged(InputError):
@@ -45,7 +46,15 @@ def choose_device(settings: TrainSettings, problem: Problem) -> DeviceChoice:
 class Trainer:
     """Trains a learner one update at a time, validates its checkpoints, and knows when to stop. It writes no file."""
 
-    def __init__(self, problem: Problem, settings: TrainSettings, ranks: Ranks = SINGLE_PROCESS) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        settings: TrainSettings,
+        ranks: Ranks = SINGLE_PROCESS,
+        progress: FitProgress = ignore_progress,
+    ) -> None:
+        """Make the learner. `progress` is told how far any DQN that is trained before the first update has come."""
+        self._progress = progress
         self.problem = problem
         self.ranks = ranks
         self.device = choose_device(settings, problem).device
@@ -145,7 +154,9 @@ class Trainer:
         if not budget:
             return
         assert isinstance(self.learner, Ppo)
-        dqn, self.step = teacher.train_teacher(self._context, budget)
+        dqn, self.step = teacher.train_teacher(
+            self._context, budget, lambda share: self._progress(share, TEACHER_STAGE)
+        )
         model, _ = dqn.export()
         if not self._offer(replace(self.policy(), model=model), is_final_dqn=True).is_better:
             return

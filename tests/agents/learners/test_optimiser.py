@@ -1,7 +1,9 @@
 """The optimiser, against torch's own class."""
 
+import pytest
 import torch
 
+from tradesim_agents.learners.fused.optimiser import FusedOptimiser
 from tradesim_agents.learners.networks import Mlp
 from tradesim_agents.learners.optimiser import Optimiser
 from tradesim_agents.ranks import Ranks
@@ -28,3 +30,16 @@ def test_the_optimiser_is_clipped_adamw_and_can_skip_a_step():
         plain.step()
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
     assert optimiser.step_count == 3
+
+
+@pytest.mark.parametrize("gradient_size", [1e-6, 0.01, 100, float("nan")])
+def test_the_compiled_step_is_torchs(gradient_size):
+    optimisers = [kind(Mlp((4, 8, 2), 1.0, seeded()), 0.5, Ranks(), 0.1) for kind in (FusedOptimiser, Optimiser)]
+    for optimiser in optimisers:
+        optimiser.set_learning_rate(0.01)
+        for gradient in torch.randn(50, len(optimiser.gradient), generator=seeded()):
+            optimiser.gradient += gradient_size * gradient
+            optimiser.step()
+    compiled, plain = optimisers
+    torch.testing.assert_close(compiled.tensors(), plain.tensors(), equal_nan=True)
+    assert not compiled.gradient.any()

@@ -70,7 +70,8 @@ def test_an_update_stops_early_once_the_policy_has_moved_too_far():
         assert trainer.learner.optimiser.step_count == (1 if stopped else 16)
 
 
-def test_a_gpus_way_of_stopping_early_gives_the_same_weights_and_log():
+def test_a_gpus_way_of_stopping_early_gives_the_same_weights_and_log(monkeypatch):
+    monkeypatch.setenv("TRADESIM_ACCELERATOR", "off")  # the CPU's kernels have a loop of their own
     given = {"ppo.target_kl": 1e-5, "num_envs": 32, "rollout.fixed_steps": 2048}
     on_cpu = make_trainer(**given)
     as_on_gpu = make_trainer(**given)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import tradesim_agents
 from tests.support.learners import WITH_FORECAST, make_problem, make_trainer
 from tradesim import storage
 from tradesim.backtesting.scoring import score_policy
@@ -74,3 +75,20 @@ def test_ppo_starts_from_a_dqn_that_waits_out_a_wide_spread():
     )
     assert min(dqn, ppo) > 1.04 * rule > 0
     assert torch.equal(torch.tensor(best.learner_state["weights"][:10]), trainer.learner.checkpointed["reference"][:10])
+
+
+@pytest.mark.slow
+def test_a_run_shows_progress_while_dqn_trains(tmp_path, monkeypatch, capsys):
+    def stop(update):
+        raise StopIteration
+
+    monkeypatch.setattr("tradesim_agents.training.run.QUIET_FIT_SECONDS", -1)
+    monkeypatch.setattr("tradesim_agents.learners.teacher.MIN_STEPS", 1)
+    given = {"fee_fixed": 1, "fee_bps": 0, "steps": 80_000, "device": "cpu", "progress": True, "on_update": stop}
+    with pytest.raises(StopIteration):
+        tradesim_agents.train(planted_signal(1000, 0.3, seed=1), out=tmp_path, **given)
+    lines = capsys.readouterr().err.splitlines()
+    shares = [int(line.split("%")[0]) for line in lines if line.endswith("training DQN for PPO to start from")]
+    assert any(line.endswith("fitting the forecast") for line in lines)
+    assert shares == sorted(shares)
+    assert shares[0] < shares[-1] == 100

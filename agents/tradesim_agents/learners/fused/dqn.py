@@ -16,20 +16,31 @@ from tradesim_agents.learners.fused.dqn_kernels import (
     best_values,
     bind_td_gradient,
     choose_greedily,
+    finish_loss,
 )
 from tradesim_agents.learners.fused.mlp import FusedMlp
+from tradesim_agents.learners.fused.optimiser import FusedOptimiser
 from tradesim_agents.learners.learner import LearnerContext
 from tradesim_agents.learners.outcomes import depends_on_path
 from tradesim_agents.learners.replay import Transitions
+
+NO_KL = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 class FusedDqn(Dqn):
     """A DQN learner that runs small networks in compiled CPU kernels, with the same results as the torch `Dqn`."""
 
+    optimiser_class = FusedOptimiser
+
     def __init__(self, context: LearnerContext) -> None:
         super().__init__(context)
-        self._online_net = FusedMlp(self.online.net)
-        self._target_net = FusedMlp(self.target.net)
+        self._online_net = FusedMlp(self.online.net, self.online.visible.numpy())
+        self._target_net = FusedMlp(self.target.net, self.target.visible.numpy())
+        inputs, outputs, *_ = self.online.net.sizes
+        self._first_weight, self._first_gradient = (
+            flat.numpy()[: inputs * outputs].reshape(outputs, inputs)
+            for flat in (self.optimiser.weights, self.optimiser.gradient)
+        )
 
     @staticmethod
     def covers(context: LearnerContext) -> bool:
@@ -40,43 +51,36 @@ class FusedDqn(Dqn):
     def greedy_actions(self, observations: Tensor) -> Tensor:
         """Return the action with the highest Q-value for each observation."""
         chosen = np.empty(len(observations), np.int64)
-        inputs, scoring = self._inputs(observations)
-        choose_greedily(self._online_net.forward(inputs), scoring, chosen)
+        inputs = np.ascontiguousarray(observations.numpy())
+        choose_greedily(self._online_net.forward(inputs), self._scoring(inputs), chosen)
         return torch.from_numpy(chosen)
 
     def backward(self, steps: Sequence[Transitions], weights: Tensor, settings: TargetSettings) -> LossTerms:
         """Add the gradient of the batch's loss and of the input penalty to the online network's `grad`."""
         [batch] = steps
-        next_inputs, next_scoring = self._inputs(batch.next_observations)
-        next_values = best_values(self._target_net.forward(next_inputs), next_scoring).T
-        rewards = (batch.rewards.numpy() + settings.bonuses.numpy()) / settings.reward_unit.numpy()
-        targets = np.ascontiguousarray(rewards + settings.gamma * batch.survives.numpy() * next_values)
-
-        inputs, scoring = self._inputs(batch.observations)
-        td_errors = np.empty_like(targets)
-        arguments = LossArguments(scoring, targets, weights.numpy(), td_errors)
+        next_inputs = batch.next_observations.numpy()
+        inputs = batch.observations.numpy()
+        row_weights = weights.numpy()
+        td_errors = np.empty(batch.rewards.shape, np.float32)
+        arguments = LossArguments(
+            scoring=self._scoring(inputs),
+            next_values=best_values(self._target_net.forward(next_inputs), self._scoring(next_inputs)),
+            rewards=batch.rewards.numpy(),
+            survives=batch.survives.numpy(),
+            bonuses=settings.bonuses.numpy(),
+            reward_unit=settings.reward_unit.item(),
+            gamma=settings.gamma,
+            weights=row_weights,
+            td_errors=td_errors,
+        )
         self._online_net.backward_by_ranges(inputs, bind_td_gradient, arguments)
 
-        squares = np.square(td_errors)
-        self._add_penalty_gradient(self.sparsity * np.sqrt(squares.mean()))
-        loss = torch.tensor(0.5 * (weights.numpy() @ squares).sum() / squares.size)
-        return LossTerms(loss, torch.zeros(()), torch.from_numpy(td_errors))
+        loss = finish_loss(td_errors, row_weights, self.sparsity, self._first_weight, self._first_gradient)
+        return LossTerms(torch.from_numpy(np.array(loss, np.float32)), NO_KL, torch.from_numpy(td_errors))
 
-    def _inputs(self, observations: Tensor) -> tuple[np.ndarray, Scoring]:
-        """Return the inputs of the network's layers, and what turns their outputs into Q-values."""
-        network = self.online
-        values = np.ascontiguousarray(observations.numpy())
-        return values * network.visible.numpy(), Scoring(values, for_kernels(network.band_rule), network.bracket_width)
-
-    def _add_penalty_gradient(self, coefficient: float) -> None:
-        """Add the gradient of `coefficient` × the sum of the norms of the first layer's columns."""
-        inputs, outputs, *_ = self.online.net.sizes
-        weight, gradient = (
-            flat.numpy()[: inputs * outputs].reshape(outputs, inputs)
-            for flat in (self.optimiser.weights, self.optimiser.gradient)
-        )
-        norms = np.linalg.norm(weight, axis=0)
-        gradient += weight * (coefficient / np.where(norms > 0, norms, np.inf))
+    def _scoring(self, observations: np.ndarray) -> Scoring:
+        """Return what turns the layers' outputs for these observations into Q-values."""
+        return Scoring(observations, for_kernels(self.online.band_rule), self.online.bracket_width)
 
     def networks(self) -> list[Any]:
         """Return the online and target Q-networks."""

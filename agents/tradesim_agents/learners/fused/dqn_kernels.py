@@ -3,6 +3,7 @@
 A network's `outputs` are (2 × actions, rows): each action's advantage, the state's value, and each bracket's score.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,12 @@ class LossArguments(NamedTuple):
     """The inputs of the compiled loss, and the array in which it writes the TD errors."""
 
     scoring: Scoring
-    targets: Array  # (rows, actions)
+    next_values: Array  # (actions, rows): the target network's highest Q-value after each action
+    rewards: Array  # (rows, actions), as is the next
+    survives: Array
+    bonuses: Array  # (actions,)
+    reward_unit: float
+    gamma: float
     weights: Array  # (rows,)
     td_errors: Array  # (rows, actions), written
 
@@ -91,6 +97,9 @@ def best_values(outputs: Array, scoring: Scoring) -> Array:
             size = abs(target - held)
             bracket = min(int(size / width), actions - 2)
             rest = np.float32(size - bracket * width)
+            # The rule's score is linear in the forecast.
+            rule_intercept = _rule_score(band_rule, target, held, 0.0)
+            rule_slope = np.float32(_rule_score(band_rule, target, held, 1.0) - rule_intercept)
             # With the rows innermost and these views taken first, the loop is vectorised.
             advantages = outputs[action]
             whole_brackets = order_scores[bracket]
@@ -98,7 +107,7 @@ def best_values(outputs: Array, scoring: Scoring) -> Array:
             highest = best[start]
             for row in range(rows):
                 q_value = shared[row] + advantages[row] + whole_brackets[row] + last_bracket[row] * rest
-                q_value += np.float32(_rule_score(band_rule, target, held, forecasts[row]))
+                q_value += np.float32(rule_intercept) + rule_slope * forecasts[row]
                 highest[row] = max(highest[row], q_value)
     return best
 
@@ -113,7 +122,9 @@ def _td_gradient(first: int, stop: int, outputs: Array, loss: LossArguments) -> 
         errors = loss.td_errors[row]
         mean_error = 0.0
         for action in range(actions):
-            errors[action] = loss.targets[row, action] - _relative_q_value(outputs, row, index(action), loss.scoring)
+            reward = (loss.rewards[row, action] + loss.bonuses[action]) / loss.reward_unit
+            target = reward + loss.gamma * loss.survives[row, action] * loss.next_values[action, row]
+            errors[action] = target - _relative_q_value(outputs, row, index(action), loss.scoring)
             mean_error += errors[action] / actions
 
         # The errors are centred, so the gradients of the value and of the mean advantage are 0.
@@ -135,3 +146,26 @@ def _td_gradient(first: int, stop: int, outputs: Array, loss: LossArguments) -> 
 def bind_td_gradient(buffer_address: int, outputs: Array, loss: LossArguments) -> threads.Task:
     """Return a callback that turns a range of rows' `outputs` into the gradient of DQN's loss, for the MLP kernel."""
     return threads.make_task(_td_gradient, (outputs, loss), buffer_address)
+
+
+@compiled(_nrt=False)
+def finish_loss(td_errors: Array, weights: Array, sparsity: float, first_weight: Array, first_gradient: Array) -> float:
+    """Return the batch's loss, and add the gradient of `sparsity` × `input_penalty` to that of the first layer."""
+    squares = 0.0
+    weighted_squares = 0.0
+    for row in range(len(td_errors)):
+        row_squares = 0.0
+        for action in range(td_errors.shape[1]):
+            row_squares += td_errors[row, action] * td_errors[row, action]
+        squares += row_squares
+        weighted_squares += weights[row] * row_squares
+
+    coefficient = sparsity * math.sqrt(squares / td_errors.size)
+    for column in range(first_weight.shape[1]):
+        squared_norm = 0.0
+        for unit in range(len(first_weight)):
+            squared_norm += first_weight[unit, column] * first_weight[unit, column]
+        scale = coefficient / math.sqrt(squared_norm) if squared_norm > 0 else 0.0
+        for unit in range(len(first_weight)):
+            first_gradient[unit, column] += scale * first_weight[unit, column]
+    return 0.5 * weighted_squares / td_errors.size

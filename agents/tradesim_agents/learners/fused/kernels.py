@@ -46,7 +46,7 @@ class Workspace(NamedTuple):
     transposed: Array  # (columns, rows) float32: the transpose of `packed`, for the backward pass
     packed_cells: Array  # (weights,) uint32: where each of the network's flat weights goes in `packed`
     transposed_cells: Array  # (weights,) uint32: where each goes in `transposed`
-    activations: Array  # (chunks, hidden layers, TILE_ROWS, columns) float32, for each thread's chunk of the rows
+    activations: Array  # (chunks, hidden layers, TILE_ROWS, columns) float32, of which each thread uses one
     activation_gradients: Array  # (chunks, hidden layers, TILE_ROWS, columns) float32
     packed_gradients: Array  # (chunks, rows, columns) float32: the weights' gradients, laid out as `packed` is
 
@@ -184,15 +184,26 @@ def _backward(
 
 
 @rule
-def _run_chunk(
-    first: int, stop: int, chunks: int, workspace: Workspace, inputs: Array, outputs: Array, job: Job
+def _run_chunks(
+    first_chunk: int, stop_chunk: int, chunks: int, workspace: Workspace, inputs: Array, outputs: Array, job: Job
 ) -> None:
-    """Run the forward pass, and then the work that `job` names, on one thread's share of the batch, in small blocks.
+    """Run one thread's share of the batch's chunks. They use the same activations, which so stay in its cache."""
+    for chunk in range(first_chunk, stop_chunk):
+        _run_chunk(chunk, chunks, first_chunk, workspace, inputs, outputs, job)
 
-    The share is rows `first` to `stop`. If the batch holds several env steps, it is those rows of every step.
+
+@rule
+def _run_chunk(
+    chunk: int, chunks: int, scratch: int, workspace: Workspace, inputs: Array, outputs: Array, job: Job
+) -> None:
+    """Run the forward pass, and then the work that `job` names, on one chunk of the batch's rows, in small blocks.
+
+    If the batch holds several env steps, the chunk has the same rows of every step. `scratch` says which of the
+    workspace's activations it may use.
     """
     rows_per_step = len(inputs) // job.steps
-    chunk = max(stop * chunks - 1, 0) // max(rows_per_step, 1)  # this chunk's number, as long as none is empty
+    first = chunk * rows_per_step // chunks
+    stop = (chunk + 1) * rows_per_step // chunks
     packed_gradients = workspace.packed_gradients[chunk]
     if job.backward:
         for row in range(len(packed_gradients)):
@@ -201,8 +212,8 @@ def _run_chunk(
 
     for tile_start in range(first, stop, TILE_ROWS):
         rows = min(TILE_ROWS, stop - tile_start)
-        activations = workspace.activations[chunk, :, :rows]
-        activation_gradients = workspace.activation_gradients[chunk, :, :rows]
+        activations = workspace.activations[scratch, :, :rows]
+        activation_gradients = workspace.activation_gradients[scratch, :, :rows]
         for top in range(tile_start, len(inputs), rows_per_step):
             tile_inputs = inputs[top : top + rows]
             tile_outputs = outputs[:, top : top + rows]
@@ -242,6 +253,7 @@ def _add_gradients(workspace: Workspace, chunks: int, gradient: Array) -> None:
 @compiled(_nrt=False)
 def run_network(
     runner: int,
+    thread_count: int,
     chunks: int,
     workspace: Workspace,
     weights: Array,
@@ -252,13 +264,14 @@ def run_network(
 ) -> None:
     """Run the MLP with these flat `weights` on `inputs` (rows, features), and write to `outputs` (outputs, rows).
 
-    The rows are divided into `chunks` parts, which `runner` hands to threads. `job` names any further work on each row,
-    such as computing a loss's gradient. If it asks for a backward pass, the weights' gradient is added to `gradient`.
+    The rows are divided into `chunks` parts, which `runner` shares among `thread_count` threads. `job` names any
+    further work on each row, such as computing a loss's gradient. If it asks for a backward pass, the weights' gradient
+    is added to `gradient`.
     """
     _pack(weights, workspace.packed_cells, workspace.packed)
     if job.backward:
         _pack(weights, workspace.transposed_cells, workspace.transposed)
-    task = threads.make_task(_run_chunk, (chunks, workspace, inputs, outputs, job), None)
-    threads.parallel_for(runner, chunks, len(inputs) // job.steps, task)
+    task = threads.make_task(_run_chunks, (chunks, workspace, inputs, outputs, job), None)
+    threads.parallel_for(runner, thread_count, chunks, task)
     if job.backward:
         _add_gradients(workspace, chunks, gradient)

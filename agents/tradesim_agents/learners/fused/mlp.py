@@ -40,11 +40,16 @@ class FusedMlp:
     Each call overwrites the same scratch space, so only one Python thread may use it at a time.
     """
 
-    def __init__(self, mlp: Mlp) -> None:
+    def __init__(self, mlp: Mlp, visible: np.ndarray | None = None) -> None:
+        """Prepare to run `mlp`. An input at which `visible` is 0 is hidden from it, as if that input were always 0."""
         self.mlp = mlp
         self._parameter = mlp.weights
         self._weights = mlp.weights.detach().numpy()  # a view, which follows every change that is made in place
         self._workspace = _allocate_workspace(mlp.sizes)
+        if visible is not None:
+            # The hidden inputs' weights are packed into a spare cell, which is never read and has no gradient.
+            is_hidden = np.tile(visible == 0, mlp.sizes[1])
+            self._workspace.packed_cells[: len(is_hidden)][is_hidden] = self._workspace.packed.size - 1
         self._task_buffer = threads.TaskBuffer()
 
     def forward(
@@ -110,8 +115,9 @@ class FusedMlp:
 
         `job` says what follows it: a per-row function, an env step, or a backward pass that adds to `gradient`.
         """
-        kernel = _kernel(parallel=chunks > 1 and torch.get_num_threads() > 1)
-        kernel(chunks, self._workspace, self._weights, inputs, outputs, job, gradient)
+        thread_count = min(chunks, torch.get_num_threads())
+        kernel = _kernel(parallel=thread_count > 1)
+        kernel(thread_count, chunks, self._workspace, self._weights, inputs, outputs, job, gradient)
 
 
 def _chunk_count(rows: int) -> int:
@@ -130,6 +136,7 @@ def _kernel(parallel: bool) -> Callable[..., None]:
     """
     flat_floats = numba.float32[::1]
     argument_types = (
+        numba.int64,
         numba.int64,
         numba.int64,
         numba.typeof(_allocate_workspace((1, VECTOR_WIDTH, 1))),
@@ -170,7 +177,7 @@ def _layer_heights(sizes: tuple[int, ...]) -> list[int]:
     `sizes` lists the widths of the MLP's input, hidden layers and output.
     """
     hidden_heights = [padded(fan_in + 1) for fan_in in sizes[:-2]]
-    return [*hidden_heights, padded(sizes[-1] + 1)]
+    return [*hidden_heights, padded(sizes[-1] + 2)]  # the last row is spare
 
 
 def _allocate_workspace(sizes: tuple[int, ...]) -> Workspace:

@@ -1,5 +1,6 @@
 """PPO and GRPO with their networks' passes and their losses' gradients run by compiled CPU kernels."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from tradesim_agents.learners.fused import ppo_epilogues as epilogues
 from tradesim_agents.learners.fused import probe
 from tradesim_agents.learners.fused.band import for_kernels
 from tradesim_agents.learners.fused.mlp import NO_OUTPUTS, FusedMlp
+from tradesim_agents.learners.fused.optimiser import FusedOptimiser
 from tradesim_agents.learners.fused.rollout import collect_in_one_call
 from tradesim_agents.learners.grpo import Grpo
 from tradesim_agents.learners.learner import LearnerContext
-from tradesim_agents.learners.ppo import Batch, LossTerms, Ppo
+from tradesim_agents.learners.ppo import EARLY_STOP_FACTOR, Batch, LossTerms, Ppo
 from tradesim_agents.learners.rollouts import Rollout
 
 
@@ -24,6 +26,8 @@ class FusedPpo(Ppo):
     It is faster for small networks.
     """
 
+    optimiser_class = FusedOptimiser
+
     def __init__(self, context: LearnerContext) -> None:
         super().__init__(context)
         self._actor_net = FusedMlp(self.actor.net)
@@ -32,6 +36,13 @@ class FusedPpo(Ppo):
         self._scalar = _scalar_parameter(self.actor)
         self._reference_scalar = _scalar_parameter(self.reference or self.actor)
         self._is_discrete = isinstance(self.actor, CategoricalActor)
+        # NumPy's views of these scalars follow every change to them, and are quicker to read than the tensors.
+        assert self._scalar.grad is not None
+        self._scalar_gradient_view = self._scalar.grad.numpy()
+        self._scalar_view: Any = self._scalar.detach().numpy()
+        self._reference_scalar_view: Any = self._reference_scalar.detach().numpy()
+        self._entropy_coef_view: Any = self.bus.slot("entropy_coef").numpy()
+        self._kl_coef_view: Any = self.bus.slot("kl_coef").numpy()
 
     def collect(self, steps: int) -> tuple[Rollout, Tensor]:
         """Run the actor in every env for `steps` steps. Return the rollout, and its actions' log probabilities."""
@@ -61,7 +72,7 @@ class FusedPpo(Ppo):
     ) -> epilogues.SamplingArguments:
         """Return the arguments for the compiled per-row action sampler, which writes to `actions` and `log_probs`."""
         band_rule = for_kernels(self.actor.band_rule)
-        return epilogues.SamplingArguments(inputs, band_rule, _float32(self._scalar), noise, actions, log_probs)
+        return epilogues.SamplingArguments(inputs, band_rule, self._scalar_view[()], noise, actions, log_probs)
 
     def predict_values(self, inputs: Tensor) -> Tensor:
         """Return the critic's value for each row of inputs."""
@@ -69,25 +80,63 @@ class FusedPpo(Ppo):
         [values] = self._critic_net.forward(inputs.numpy())
         return torch.from_numpy(values)
 
+    def optimise(self, rollout: Rollout, samples: Tensor) -> tuple[LossTerms, Tensor]:
+        """Take the gradient steps that `Ppo.optimise` takes, without calling torch between them.
+
+        A pass through a network empties the CPU's caches, and after that a call to torch takes tens of microseconds.
+        """
+        max_kl = EARLY_STOP_FACTOR * self.config.target_kl
+        totals = np.zeros(len(LossTerms._fields), np.float32)
+        stopped = False
+        batches = (batch for _ in range(self.config.epochs) for batch in self._array_batches(rollout, samples))
+        for batch in batches:
+            terms = self._add_gradient(*batch)
+            totals += terms
+            update_kl = terms[epilogues.Term.UPDATE_KL]
+            if self.ranks.size > 1:
+                update_kl = self.ranks.mean(torch.tensor(update_kl)).item()
+            if update_kl > max_kl:
+                stopped = True
+                self.optimiser.gradient.zero_()
+                break
+            self.optimiser.step()
+        means = torch.from_numpy(totals) / float(totals[epilogues.Term.WEIGHT])
+        return LossTerms(*means.unbind()), samples.new_full((), stopped)
+
+    def _array_batches(self, rollout: Rollout, samples: Tensor) -> Iterator[tuple[np.ndarray, ...]]:
+        """Yield the minibatches that `minibatches` would, with the fields of each `Batch` as NumPy arrays."""
+        block, order, count = self.shuffle(rollout)
+        size = rollout.observations.shape[-1]
+        input_blocks = rollout.observations.numpy().reshape(-1, block * size)
+        sample_blocks = samples.numpy().reshape(len(samples), -1, block)
+        for blocks in np.array_split(order.numpy(), count):
+            inputs = input_blocks.take(blocks, axis=0).reshape(-1, size)
+            yield inputs, *sample_blocks.take(blocks, axis=1).reshape(len(samples), -1)
+
     def backward(self, batch: Batch) -> LossTerms:
         """Add the gradient of the minibatch's whole loss to the parameters' `grad`, and return the loss's terms."""
-        inputs = batch.inputs.numpy()
-        weights = batch.weights.numpy()
+        *fields, _encoder_loss = batch
+        terms = self._add_gradient(*(field.numpy() for field in fields))
+        return LossTerms(*torch.from_numpy(terms).unbind())
+
+    def _add_gradient(self, *batch: np.ndarray) -> np.ndarray:
+        """Do as `backward` does, with NumPy arrays for the fields of the `Batch` and for the `LossTerms`."""
+        inputs, actions, log_probs, values, advantages, returns, weights = batch
         terms = np.empty((len(epilogues.Term), len(inputs)), np.float32)
         policy_loss = epilogues.PolicyLossArguments(
             inputs=inputs,
             band_rule=for_kernels(self.actor.band_rule),
-            scalar=_float32(self._scalar),
+            scalar=self._scalar_view[()],
             has_reference=self._reference_net is not None,
             reference_outputs=self._reference_net.forward(inputs) if self._reference_net else NO_OUTPUTS,
-            reference_scalar=_float32(self._reference_scalar),
-            actions=batch.actions.numpy(),
-            log_probs=batch.log_probs.numpy(),
-            advantages=batch.advantages.numpy(),
+            reference_scalar=self._reference_scalar_view[()],
+            actions=actions,
+            log_probs=log_probs,
+            advantages=advantages,
             weights=weights,
             clip=self.config.clip,
-            entropy_coef=_float32(self.bus.slot("entropy_coef")),
-            kl_coef=_float32(self.bus.slot("kl_coef")),
+            entropy_coef=self._entropy_coef_view[()],
+            kl_coef=self._kl_coef_view[()],
             terms=terms,
         )
         epilogue = epilogues.categorical_gradient if self._is_discrete else epilogues.normal_gradient
@@ -96,14 +145,13 @@ class FusedPpo(Ppo):
         if self._critic_net:
             config = self.settings.ppo
             value_loss = epilogues.ValueLossArguments(
-                batch.values.numpy(), batch.returns.numpy(), weights, config.value_clip, config.value_coef, terms
+                values, returns, weights, config.value_clip, config.value_coef, terms
             )
             self._critic_net.backward(inputs, epilogues.value_gradient, value_loss)
 
-        *loss_terms, scalar_gradient = torch.from_numpy(terms).sum(1).unbind()
-        assert self._scalar.grad is not None
-        self._scalar.grad.add_(scalar_gradient)
-        return LossTerms(*loss_terms)
+        sums = terms.sum(axis=1)
+        self._scalar_gradient_view += sums[epilogues.Term.SCALAR_GRADIENT]
+        return sums[: len(LossTerms._fields)]
 
     def networks(self) -> list[Any]:
         """Return the actor, and the critic and the reference policy if there are any."""
@@ -142,8 +190,3 @@ class FusedGrpo(FusedPpo, Grpo):
 def _scalar_parameter(actor: Actor) -> nn.Parameter:
     """Return the actor's one parameter outside its MLP: the logit bias for keeping the position, or the log std."""
     return actor.get_parameter("hold_bias" if isinstance(actor, CategoricalActor) else "log_deviation")
-
-
-def _float32(scalar: Tensor) -> Any:
-    """Return a scalar tensor's value as a number that a kernel takes as float32."""
-    return np.float32(scalar.item())

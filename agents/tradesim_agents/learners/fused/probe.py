@@ -23,6 +23,8 @@ PROBE_ROWS = 128
 TOLERANCE = 2e-5  # of a result's norm, or of 1 if that is larger; rounding stays well under it
 PROBE_SEEDS = (0, 1)
 PROBE_COEFS = {"entropy_coef": 0.3, "kl_coef": 0.4}
+PROBE_LEARNING_RATE = 0.1
+PROBE_SMALL_GRADIENT = 1e-3  # in each weight, so that one step is not clipped
 
 # Two results that should be equal, by what they are called in the warning: the kernels', and then torch's.
 Comparisons = dict[str, tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -59,10 +61,32 @@ def find_mismatch(learner: Probed) -> str | None:
         generator = torch.Generator().manual_seed(seed)
         with _randomised(learner, generator), _full_precision(), torch.enable_grad():
             comparisons = learner.compare(generator)
+            if type(learner.optimiser) is not Optimiser:
+                comparisons["the optimiser's step"] = _compare_steps(learner.optimiser, generator)
         mismatch = next((name for name, results in comparisons.items() if not _agree(*results)), None)
         if mismatch is None:
             break
     return mismatch
+
+
+def _compare_steps(optimiser: Optimiser, generator: torch.Generator) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the state that two steps on random gradients leave, by the optimiser's own `step` and by torch's."""
+    state = [*optimiser.tensors().values(), optimiser.gradient, optimiser.learning_rate]
+    saved = [tensor.clone() for tensor in state]
+    gradients = torch.randn(2, len(optimiser.gradient), generator=generator)
+    gradients[1] *= PROBE_SMALL_GRADIENT
+
+    def after_steps(step: Callable[[Optimiser], None]) -> list[Tensor]:
+        optimiser.set_learning_rate(PROBE_LEARNING_RATE)
+        for gradient in gradients:
+            optimiser.gradient.copy_(gradient)
+            step(optimiser)
+        results = [tensor.clone() for tensor in state]
+        for tensor, before in zip(state, saved, strict=True):
+            tensor.copy_(before)
+        return results
+
+    return after_steps(type(optimiser).step), after_steps(Optimiser.step)
 
 
 def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

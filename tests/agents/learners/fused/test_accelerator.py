@@ -32,18 +32,21 @@ def assert_gradients_match_autograd(trainer):
     """Train for a few updates, and compare the kernels with autograd on every batch."""
     learner = trainer.learner
     assert is_accelerated(trainer)
-    fused_backward = learner.backward
+    is_dqn = trainer.settings.algo == "dqn"
+    method = "backward" if is_dqn else "_add_gradient"  # PPO's takes the batch's fields as arrays, and gives an array
+    fused_backward = getattr(learner, method)
     plain_backward = PLAIN_CLASSES[trainer.settings.algo].backward
     compared = []
 
     def backward(*arguments):
-        actual = with_gradient(learner.optimiser, lambda: fused_backward(*arguments))
-        expected = with_gradient(learner.optimiser, lambda: plain_backward(learner, *arguments))
+        as_tensors = arguments if is_dqn else [ppo.Batch(*map(torch.from_numpy, arguments))]
+        actual = with_gradient(learner.optimiser, lambda: map(torch.as_tensor, fused_backward(*arguments)))
+        expected = with_gradient(learner.optimiser, lambda: plain_backward(learner, *as_tensors))
         torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
         compared.append(expected[-1].norm())
         return fused_backward(*arguments)
 
-    learner.backward = backward
+    setattr(learner, method, backward)
     lines = [trainer.advance() for _ in range(3)]
     assert len(compared) >= 3
     assert min(compared) > 0
@@ -152,6 +155,7 @@ def unclipped_value_loss(critic, batch, clip):
         ("dqn", "dqn.dqn_loss", huber_loss),
         ("dqn", "dqn.td_targets", targets_without_bonuses),
         ("dqn", "dqn.input_penalty", lambda online, td_errors: 0),
+        ("dqn", "optimiser.Optimiser.step", lambda self: self.weights.sub_(self.learning_rate * self.gradient)),
         ("ppo", "ppo.value_loss", unclipped_value_loss),
         ("ppo", "distributions.Categorical.sample", lambda self, noise: self.mode()),
         ("ppo", "networks.Mlp.forward", lambda self, inputs, forward=ppo.Mlp.forward: forward(self, inputs.tanh())),
