@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 from pathlib import Path
 
@@ -21,6 +22,20 @@ def real_data():
 def _no_other_host():
     with connecting_only_to():
         yield
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    """The module `tradesim.engine.cuda`, if there is a GPU or the stand-in for one."""
+    try:
+        module = importlib.import_module("tradesim.engine.cuda")
+        missing = module.missing_gpu()
+    except ImportError as error:
+        missing = str(error)
+    if missing:
+        give_up = pytest.fail if os.environ.get("TRADESIM_REQUIRE_GPU") == "1" else pytest.skip
+        give_up(f"no GPU: {missing}")
+    return module
 
 
 def pytest_collection_finish():

@@ -1,8 +1,11 @@
-"""The CUDA kernels against the CPU's. These run on a real GPU, and `test_devices.py` runs them in the simulator."""
+"""The CUDA kernels against the CPU's. They need a GPU, and `tests/test_stand_in_gpu.py` runs them on a stand-in.
 
-import importlib
+Each new set of kernel options takes seconds to compile, and a new reward function much longer. So tests share them.
+"""
+
+import json
 import math
-import os
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import gymnasium
@@ -11,6 +14,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+from tests.support import stand_in_gpu
 from tests.support.all_actions import assert_all_actions_equal_single_steps
 from tests.support.bars import (
     BROKERS,
@@ -25,21 +29,35 @@ from tests.support.bars import (
 )
 from tests.support.panels import ENV_ID, ragged, with_closes_only, with_worthless_end
 from tradesim import InputError
-from tradesim.engine import devices
+from tradesim.engine import device_trial, devices
 from tradesim.engine.batch import AllActions
+from tradesim.engine.buffers import Value
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
 BARS = several(A=random_bars(100, 0, volatility=0.02), B=random_bars(90, 1, volatility=0.02))
 
 
 def every_value(step):
-    paid = step.bar_return / step.volatility + step.market_return + step.position + step.exposure + step.done
+    """Reads every value of a step. It returns NaN in the position 0.75, and raises in the position −0.75."""
+    if step.position == 0.75:
+        return max(-5.0, min(math.log(-step.exposure), 5.0)), 0.0
+    if step.position == -0.75:
+        return (1.0, 2.0)[int(step.holding_time) + 2], 0.0
+    paid = numpy_functions(step) + step.market_return + step.position + step.exposure + step.done
     return paid - step.costs - step.turnover - step.drawdown, step.holding_time + step.worst_drawdown + step.equity
 
 
+def numpy_functions(step):
+    gain = step.bar_return / step.volatility
+    shaped = np.sign(gain) * np.sqrt(np.abs(gain)) + np.clip(gain, -0.5, 0.5) + np.exp(-np.square(gain))
+    return shaped + np.log1p(step.exposure) + np.floor(step.holding_time / 2) + np.power(step.exposure, 1.5)
+
+
+OWN_REWARD = {"reward_fn": every_value, "max_drawdown": 0.03, "features": ["gap", "drawdown"]}
+FAILING_REWARD = OWN_REWARD | {"positions": (-0.75, 0.5, 0.75)}
 MARKETS = {
-    "reward_fn": (BARS, {"reward_fn": every_value, "max_drawdown": 0.03, "features": ["gap", "drawdown"]}),
+    "reward_fn": (BARS, OWN_REWARD),
     "defaults": (BARS, {}),
     "every rule": (with_broker_columns(BARS), EVERY_RULE | {"per_symbol": {"B": {"fee_bps": 30}}, "window": 2}),
     "halts": (with_halts(BARS, (BARS.index % 100 % 5 > 2)), EVERY_RULE),
@@ -57,23 +75,10 @@ MODES = ["NextStep", "SameStep", "Disabled"]
 OUTPUTS = ["numpy", "torch"]
 
 
-@pytest.fixture(autouse=True)
-def cuda():
-    required = os.environ.get("TRADESIM_REQUIRE_GPU") == "1"
-    try:
-        module = importlib.import_module("tradesim.engine.cuda")
-        missing = "the simulator is on" if module.SIMULATED and required else module.missing_gpu()
-    except ImportError as error:
-        missing = str(error)
-    if missing:
-        (pytest.fail if required else pytest.skip)(f"no GPU: {missing}")
-    return module
-
-
 @pytest.fixture
-def count(cuda):
-    """Envs in a batch. On a GPU, several blocks and part of another."""
-    return 6 if cuda.SIMULATED else 1_000
+def count():
+    """Envs in a batch: at least one block of threads, and part of another."""
+    return 140 if stand_in_gpu.is_installed() else 1_000
 
 
 def host(values):
@@ -111,12 +116,8 @@ def test_all_actions_at_once_equal_each_action_stepped_alone(count, market):
     assert endings > 0
 
 
-def fails_when_short(step):
-    return math.nan if step.position < 0 else 0.0
-
-
 def test_a_reward_function_that_fails_for_an_action_not_taken_is_reported():
-    envs = make_envs(2, BARS, "cuda", reward_fn=fails_when_short)
+    envs = make_envs(2, BARS, "cuda", **FAILING_REWARD)
     envs.reset(seed=0)
     all_actions = AllActions(envs.batch)
 
@@ -125,7 +126,7 @@ def test_a_reward_function_that_fails_for_an_action_not_taken_is_reported():
         envs.batch.device.wait()
         all_actions.run()
 
-    with pytest.raises(InputError, match="fails_when_short"):
+    with pytest.raises(InputError, match="every_value"):
         run_twice()
 
 
@@ -148,6 +149,24 @@ def test_cuda_matches_the_cpu_across_resets(count, market, mode, output):
             gpu.set_reward(pnl=3)
     assert endings[1] > 0
     assert endings[0] > 0 or market == "defaults"
+
+
+def test_the_parity_test_fails_for_a_kernel_that_is_broken_on_purpose(cuda, count, monkeypatch):
+    variant = pair(2)[0].batch.variant
+    step_env = cuda.cuda_env_step(variant)
+
+    def step_that_pays_too_much(market, spans, autoreset, actions, state, out):
+        env = team_number()
+        if env < len(actions):
+            step_env(env, market, spans, autoreset, actions, state, out)
+            if env == len(actions) - 1:
+                out.values[Value.REWARD, env] += 1e-6
+
+    team_number = cuda.team_number
+    broken = cuda.kernels(variant)._replace(step=cuda.cuda.jit(step_that_pays_too_much))
+    monkeypatch.setattr(cuda, "kernels", lambda variant: broken)
+    with pytest.raises(AssertionError, match=f"Mismatched elements: 1 / {count}"):
+        test_cuda_matches_the_cpu_across_resets(count, "defaults", "NextStep", "numpy")
 
 
 @pytest.mark.parametrize(
@@ -209,7 +228,7 @@ def test_the_parity_check_passes_a_sound_device_and_catches_a_wrong_one(cuda, co
         def put(self, array):
             return super().put(array * (1 + 1e-5) if array.dtype == float else array)
 
-    simulation = pair(1, "every rule")[0].batch.simulation
+    simulation = pair(2, "every rule")[0].batch.simulation
     assert devices.disagreement(simulation, cuda.Cuda(), count, steps=20) == ""
     assert "differ from the CPU's" in devices.disagreement(simulation, Drifting(), count, steps=20)
 
@@ -230,23 +249,9 @@ def test_a_bad_action_holds_the_position_and_is_raised_later(output, bad):
     assert_same(cpu.step([1, 2, 1]), gpu.step([1, 2, 1]))
 
 
-def numpy_functions(step):
-    gain = step.bar_return / step.volatility
-    shaped = np.sign(gain) * np.sqrt(np.abs(gain)) + np.clip(gain, -0.5, 0.5) + np.exp(-np.square(gain))
-    return shaped + np.log1p(step.exposure) + np.floor(step.holding_time / 2) + np.power(step.exposure, 1.5)
-
-
-def fails_by_position(step):
-    if step.position == 1:
-        return max(-5.0, min(math.log(-step.exposure), 5.0))
-    if step.position == -1:
-        return (1.0, 2.0)[int(step.holding_time) + 2]
-    return numpy_functions(step)
-
-
 @pytest.mark.parametrize(("action", "message"), [(2, "returned NaN.*math.log"), (0, r"raised IndexError.*\(1.0, 2")])
 def test_a_reward_fn_pays_and_fails_alike_on_both_devices(action, message):
-    market = {"positions": (-1, 0.5, 1), "reward_fn": fails_by_position, "episode_bars": 20}
+    market = FAILING_REWARD | {"episode_bars": 20, "max_drawdown": 0.9}
     cpu, gpu = (make_envs(3, BARS, device, **market) for device in ("cpu", "cuda"))
     assert_same(cpu.reset(seed=0), gpu.reset(seed=0))
     for _ in range(6):
@@ -271,11 +276,11 @@ def test_a_torch_step_is_one_launch_with_no_copy_and_no_wait(count):
         assert device.stream.call_count == 8  # looked up once at each launch
 
 
-def test_steps_follow_the_current_torch_stream(cuda, count):
+def test_steps_follow_the_current_torch_stream(count):
     cpu, gpu = pair(count, output="torch")
     actions, device = np.array([cpu.action_space.sample() for _ in range(10)]), gpu.batch.device
     device.wait()
-    with torch.cuda.stream(None if cuda.SIMULATED else torch.cuda.Stream()):
+    with torch.cuda.stream(None if stand_in_gpu.is_installed() else torch.cuda.Stream()):
         seen = torch.stack([gpu.step(own)[0] for own in torch.from_numpy(actions).to(device.torch_device)]).cpu()
     assert_same(np.array([cpu.step(own)[0] for own in actions]), seen)
 
@@ -293,5 +298,31 @@ def test_the_controllers_match_the_cpu(cuda):
     assert_allclose(device.get(on_device), bus, rtol=1e-4, atol=1e-6)
 
 
-def test_auto_takes_a_real_gpu_and_never_the_simulator(cuda):
-    assert make_envs(2000, device="auto").device == ("cpu" if cuda.SIMULATED else "cuda")
+def cube_root(step):
+    gain = step.bar_return / step.volatility
+    return np.cbrt(gain)
+
+
+def test_a_reward_fn_that_only_a_cpu_can_compile_is_refused_at_its_line():
+    with pytest.raises(InputError, match=r"cube_root cannot be compiled for a GPU, at line .*: return np.cbrt"):
+        make_envs(2, BARS, "cuda", reward_fn=cube_root)
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_another_thread_can_step_the_envs(count, output):
+    cpu, gpu = pair(count, output=output)
+    actions = cpu.action_space.sample()
+    with ThreadPoolExecutor(1) as thread:
+        assert_same(cpu.step(actions), thread.submit(gpu.step, actions).result())
+
+
+@pytest.mark.filterwarnings("ignore:Using the CPU")
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_auto_times_both_devices_with_this_output_and_takes_the_faster(output, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(device_trial, "TRIAL_SECONDS", 0)
+    envs = make_envs(1024, device="auto", output=output)
+    [stored] = (json.loads(path.read_text()) for path in tmp_path.rglob("*.json"))
+    speeds = stored["steps_per_second"]
+    assert stored["job"]["output"] == output
+    assert envs.device == ("cuda" if speeds["cuda"] >= 1.2 * speeds["cpu"] else "cpu")

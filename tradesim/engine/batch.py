@@ -108,13 +108,14 @@ class Batch:
             fault=device.mailbox(2),
         )
         self._spans = put(spans)
+        self.step_arguments = (self.market, self._spans, int(autoreset), self.actions, self.state, self.out)
         self._bind(simulation.variant)
 
     def _bind(self, variant: Variant) -> None:
         """Bind the step and reset kernels that are compiled for these options (`variant`) to the batch's buffers."""
-        fixed = (variant, self.envs, self.market, self._spans)
-        self.stepper = self.device.stepper(*fixed, int(self.autoreset), self.actions, self.state, self.out)
-        self._reset = self.device.resetter(*fixed, self.requests, self.state, self.out)
+        self.stepper = self.device.stepper(variant, self.envs, *self.step_arguments)
+        reset_arguments = (self.market, self._spans, self.requests, self.state, self.out)
+        self._reset = self.device.resetter(variant, self.envs, *reset_arguments)
         self.variant = variant
 
     @staticmethod
@@ -157,6 +158,10 @@ class Batch:
         `check`.
         """
         self.stepper()
+        self.check_without_waiting()
+
+    def check_without_waiting(self) -> None:
+        """Raise `InputError` if a step that has already run reported an error."""
         if self.out.fault[0]:
             self.check()
 

@@ -1,28 +1,27 @@
-"""Steps and resets a batch of envs on a GPU, with one thread for each env. All numba-cuda calls are in this file."""
+"""Steps and resets a batch of envs on a GPU. The files named `cuda*.py` hold all the simulator's numba-cuda calls."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numba import config, cuda, types
+from numba import cuda, types
 from numba.cuda.extending import typeof_impl
 from numba.extending import intrinsic, overload
 
 from tradesim.compiler import enums
-from tradesim.compiler.jit import RULE_OPTIONS, cached
+from tradesim.compiler.jit import RULE_OPTIONS, cached, rule
 from tradesim.engine.all_actions import Outcomes, try_action
 from tradesim.engine.buffers import Output, State, Value
+from tradesim.engine.cuda_launch import Card, Launch
+from tradesim.engine.cuda_team import team_number
 from tradesim.engine.custom_reward import not_compiled_for_gpu
 from tradesim.engine.custom_term import as_parts, call_reward_fn
 from tradesim.engine.kinds import env_rules
 from tradesim.engine.reward import sum_rewards
 from tradesim.engine.types import Array, Market, Variant
 
-SIMULATED = bool(config.ENABLE_CUDASIM)
-BLOCK = 128  # threads
 MAX_ERROR_WORDS = 16  # that are quoted from the driver's message
 
 enums.register_types(typeof_impl)
@@ -53,9 +52,22 @@ def _compile_call_for_gpu(variant: Any, step: Any) -> Any:
     return lambda variant, step: parts_or_nan(step)
 
 
-def _kernel(function: Any, variant: Sequence[int] = ()) -> Any:
-    """Return the function as a CUDA kernel, which is cached on disk unless the GPU is simulated."""
-    return cuda.jit(function) if SIMULATED else cached(cuda.jit, function, variant)
+def cuda_kernel(function: Any, variant: Sequence[object] = ()) -> Any:
+    """Return the function as a CUDA kernel that is cached on disk. `variant` is as for `compiled`."""
+    return cached(cuda.jit, function, variant)
+
+
+@cache
+def cuda_env_step(variant: Variant) -> Callable[..., None]:
+    """Return the function by which a CUDA kernel steps one env. It takes the env's index and `Batch.step_arguments`."""
+    step_env = env_rules(variant).step
+
+    @rule
+    def step(env: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
+        step_env(variant, env, market, spans, autoreset, actions, state, out)
+        sum_rewards(market, out.terms, env, env + 1, out.values[Value.REWARD])
+
+    return step
 
 
 class Kernels(NamedTuple):
@@ -69,32 +81,32 @@ class Kernels(NamedTuple):
 @cache
 def kernels(variant: Variant) -> Kernels:
     """Return the CUDA kernels for these compile options. Each is compiled when it is first used."""
-    step_env, reset_env, _ = env_rules(variant)
+    step_env = cuda_env_step(variant)
+    reset_env = env_rules(variant).reset
 
     def step_cuda(market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
-        env = cuda.grid(1)
+        env = team_number()
         if env < len(actions):
-            step_env(variant, env, market, spans, autoreset, actions, state, out)
-            sum_rewards(market, out.terms, env, env + 1, out.values[Value.REWARD])
+            step_env(env, market, spans, autoreset, actions, state, out)
 
     def reset_cuda(market: Market, spans: Array, requests: Array, state: State, out: Output) -> None:
-        env = cuda.grid(1)
+        env = team_number()
         if env < requests.size:
             reset_env(variant, env, market, spans, requests, state, out)
 
     def try_actions_cuda(market: Market, state: State, out: Outcomes) -> None:
-        outcome = cuda.grid(1)
+        outcome = team_number()
         if outcome < out.rewards.size:
             try_action(variant, outcome, market, state, out)
             sum_rewards(market, out.terms, outcome, outcome + 1, out.rewards)
 
-    return Kernels(*(_kernel(function, variant) for function in (step_cuda, reset_cuda, try_actions_cuda)))
+    return Kernels(*(cuda_kernel(function, variant) for function in (step_cuda, reset_cuda, try_actions_cuda)))
 
 
 @cache
-def one_thread_kernel(rule: Callable[..., None]) -> Any:
-    """Return the function `rule` as a CUDA kernel, to update a small device array without a host synchronisation."""
-    return _kernel(rule)
+def one_thread_kernel(function: Callable[..., None]) -> Any:
+    """Return the function as a CUDA kernel, to update a small device array without a host synchronisation."""
+    return cuda_kernel(function)
 
 
 def missing_gpu() -> str | None:
@@ -108,64 +120,14 @@ def missing_gpu() -> str | None:
 
 def gpu_name() -> str:
     """Return the model name of the GPU in use."""
-    name = "CUDA simulator" if SIMULATED else cuda.get_current_device().name
+    with Card().current():
+        name = cuda.get_current_device().name
     return name.decode() if isinstance(name, bytes) else name
 
 
-def _current_context() -> Any:
-    """Return the CUDA context of torch's current GPU, so that Numba uses the same GPU as torch.
-
-    By default, numba-cuda would bind a thread that has no context to the first GPU, and then refuse to switch.
-    """
-    torch = sys.modules.get("torch")
-    return cuda.current_context(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None)
-
-
-class Launch:
-    """A callable that launches a CUDA kernel with arguments that were marshalled once, in advance.
-
-    numba-cuda's own launcher marshals them on every call, which takes far longer than stepping the envs.
-    """
-
-    def __init__(self, kernel: Any, blocks: int, block: int, buffers: Sequence[Any], stream: Callable[[], int]) -> None:
-        from cuda.bindings import driver
-
-        self._driver = driver
-        self._context = _current_context().handle
-        self._stream = stream
-        self._buffers = buffers  # kept alive, since the kernel has only their addresses
-
-        compiled = kernel.compile(tuple(map(kernel.typeof_pyval, buffers)))
-        parameters: list[Any] = []
-        for argument_type, buffer in zip(compiled.argument_types, buffers, strict=True):
-            compiled._prepare_args(argument_type, buffer, 0, [], parameters)
-        # Each is an address, a size or an integer, in 64 bits.
-        self.values = np.array([getattr(each, "value", each) for each in parameters], np.int64)
-        self._addresses = self.values.ctypes.data + self.values.itemsize * np.arange(len(self.values))
-        self._parameters = self._addresses.ctypes.data
-
-        self._function = compiled.library.get_cufunc()
-        grid_shape = (blocks, 1, 1)
-        block_shape = (block, 1, 1)
-        shared_bytes = 0
-        self._configuration = (driver.CUfunction(int(self._function.handle)), *grid_shape, *block_shape, shared_bytes)
-
-    def __call__(self) -> None:
-        driver = self._driver
-        _, current = driver.cuCtxGetCurrent()
-        in_other_context = int(current) != int(self._context)  # as when another thread calls
-        if in_other_context:
-            driver.cuCtxPushCurrent(self._context)
-        (status,) = driver.cuLaunchKernel(*self._configuration, self._stream(), self._parameters, 0)
-        if in_other_context:
-            driver.cuCtxPopCurrent()
-        if status:
-            raise RuntimeError(f"The launch of a CUDA kernel failed: {status.name}.")
-
-
 def borrow(tensor: Any) -> Array:
-    """Return a zero-copy view of a torch tensor for a CUDA kernel. In Numba's CUDA simulator it is a NumPy array."""
-    return tensor.numpy() if SIMULATED else cuda.as_cuda_array(tensor, sync=False)
+    """Return a view of a torch tensor's memory that a CUDA kernel can take."""
+    return cuda.as_cuda_array(tensor, sync=False)
 
 
 @cache
@@ -184,46 +146,42 @@ class Cuda:
     state_order: Literal["C", "F"] = "F"  # neighbouring threads read neighbouring addresses
 
     def __init__(self) -> None:
+        self.card = Card()  # whichever thread calls this device later, its work goes to this card
         self._launches: dict[tuple[Any, int], Callable[[], None]] = {}
-        if not SIMULATED:
-            _current_context()
 
     def stream(self) -> int:
         """Return the driver's handle of the stream that kernels are launched on. 0 is the default stream."""
         return 0
 
     def put(self, array: np.ndarray) -> Array:
-        # Given a stream, the array would remember it, and use it for later copies meant for the default stream.
-        on_device = cuda.to_device(array)
+        with self.card.current():
+            # Given a stream, the array would remember it, and use it for later copies meant for the default stream.
+            on_device = cuda.to_device(array)
         self.wait()  # later work may be on another stream
         return on_device
 
     def mailbox(self, size: int) -> Array:
-        box = np.empty(size, np.int64) if SIMULATED else cuda.mapped_array(size, np.int64)
+        with self.card.current():
+            box = cuda.mapped_array(size, np.int64)
         box[:] = 0
         return box
 
     def get(self, array: Array) -> np.ndarray:
         self.wait()
-        return array.copy_to_host()
+        with self.card.current():
+            return array.copy_to_host()
 
     def write(self, values: np.ndarray, array: Array) -> None:
-        array.copy_to_device(values, stream=_foreign_stream(self.stream()))
+        with self.card.current():
+            array.copy_to_device(values, stream=_foreign_stream(self.stream()))
 
     def wait(self) -> None:
-        cuda.synchronize()
+        with self.card.current():
+            cuda.synchronize()
 
-    def launcher(self, kernel: Any, threads: int, *buffers: Any) -> Callable[[], None]:
-        """Return a function that launches the kernel on these buffers, with at least this many threads."""
-        block = min(threads, BLOCK)
-        blocks = math.ceil(threads / block)
-        if SIMULATED:
-            return partial(self.simulate, kernel, blocks, block, buffers)
-        return Launch(kernel, blocks, block, buffers, lambda: self.stream())
-
-    def simulate(self, kernel: Any, blocks: int, block: int, buffers: Sequence[Any]) -> None:
-        """Run the kernel on the CPU in Numba's CUDA simulator, as `blocks` blocks of `block` threads each."""
-        kernel[blocks, block, self.stream()](*buffers)
+    def launcher(self, kernel: Any, teams: int, *buffers: Any, team_size: int = 1) -> Callable[[], None]:
+        """Return a function that launches the kernel on these buffers, with at least this many teams of threads."""
+        return Launch(self.card, kernel, teams, team_size, buffers, lambda: self.stream())
 
     def run_once(self, rule: Callable[[Array], None], array: Array) -> None:
         key = (rule, id(array))  # the launch keeps the array alive, so its id is never reused
