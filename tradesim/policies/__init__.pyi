@@ -5,6 +5,7 @@ from .band import NoTradeBand as NoTradeBand
 from .band import action_score as action_score
 from .band import band_centre as band_centre
 from .band import band_edges as band_edges
+from .band import clip as clip
 from .band import count_listed as count_listed
 from .band import nearest_in_band as nearest_in_band
 from .band import rule_position as rule_position

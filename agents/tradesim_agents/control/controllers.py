@@ -48,6 +48,12 @@ def steps_per_env(rollout_steps: float, num_envs: int) -> int:
     return math.ceil(clamp_rollout_steps(rollout_steps) / min(num_envs, ROLLOUT_ENVS))
 
 
+def in_whole_chunks(steps: int, num_envs: int) -> int:
+    """Return the whole number of chunks that is nearest to `steps`, in steps. A chunk is the shortest rollout."""
+    chunk = steps_per_env(MIN_ROLLOUT_STEPS, num_envs)
+    return chunk * round(steps / chunk)
+
+
 def noise_ratio(advantages: Tensor, rewards: Tensor) -> Tensor:
     """Return the noise ratio var(A) / |mean A| of (steps, envs) advantages A, by which the rollout length is tuned.
 

@@ -44,6 +44,7 @@ class Legs:
         # Views of the envs' own buffers, which every step updates.
         self._time_indices = as_tensor(self.batch.device, self.batch.state.cursor)[:, Cursor.ROW]
         self._reward_terms = as_tensor(self.batch.device, self.batch.out.terms)[0]
+        self._account_terms = torch.tensor(ACCOUNT_TERMS, device=self._reward_terms.device)
 
         self.band = DEFAULT_BAND._replace(rate=DEFAULT_RATE) if problem.trades_gradually else DEFAULT_BAND
         self._risk_penalty = 0.0  # taken from the reward, times the square of a leg's position
@@ -77,7 +78,7 @@ class Legs:
 
         listed_count = count_listed(listed)
         held = torch.where(rebalances, self._within_max_gross(shares, listed_count), positions)
-        account_rewards = self._reward_terms[ACCOUNT_TERMS].sum(0)[:, None]
+        account_rewards = self._reward_terms.index_select(0, self._account_terms).sum(0)[:, None]
         rewards = info["leg_reward"] / self.simulation.equal_share(listed_count) + account_rewards
         rewards = rewards - held * residuals - self._risk_penalty * held.square()
 

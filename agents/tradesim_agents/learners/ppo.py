@@ -2,10 +2,10 @@
 
 Each update collects a rollout, estimates its advantages, and takes a few gradient steps on `ppo_loss` + `value_loss`.
 
-This file is the reference implementation. On a CPU, the compiled kernels in `fused/` compute the same actions and
-gradients faster. Each run first compares the two, and uses this file alone if they differ, so an edit to the loss takes
-effect. That check does not cover `collect`, `optimise` or `minibatches`. TRADESIM_ACCELERATOR=off switches `fused/`
-off. See "Changing a learner" in docs/development/extending.md.
+This file is the reference implementation. The compiled kernels in `fused/` compute the same actions and gradients
+faster. Each run first compares the two, and uses this file alone if they differ, so an edit to the loss takes effect.
+That check does not cover `collect`, `optimise` or `minibatches`. TRADESIM_ACCELERATOR=off switches `fused/` off.
+See "Changing a learner" in docs/development/extending.md.
 """
 
 import copy

@@ -12,7 +12,7 @@ from tradesim.backtesting import RUIN_FLOOR
 from tradesim.engine import LEDGER_FIELDS, Cursor
 from tradesim.envs import TradingVectorEnv, as_tensor
 from tradesim.storage import prefixed, under
-from tradesim_agents.control.controllers import Controllers, clamp_rollout_steps, steps_per_env
+from tradesim_agents.control.controllers import Controllers, clamp_rollout_steps, in_whole_chunks, steps_per_env
 from tradesim_agents.control.settings import MAX_ROLLOUT_STEPS
 from tradesim_agents.control.slots import SLOT_NAMES
 from tradesim_agents.learners.band_rule import BandRule
@@ -143,10 +143,14 @@ class Collector:
     def next_length(self, step: int) -> int:
         """Return how many steps each env takes in the next rollout, after `step` env steps of training in all.
 
-        The last rollout is shortened to stop at the `steps` setting.
+        The last rollout is shortened to stop at the `steps` setting. On a GPU, the controller chooses only a number of
+        chunks, so that updates come in few shapes. A CUDA graph can replay only the shapes that it recorded.
         """
         remaining = math.ceil((self.settings.steps - step) / (self.num_envs * self.ranks.size))
-        return min(steps_per_env(self.bus["rollout_steps"], self.num_envs), remaining)
+        length = steps_per_env(self.bus["rollout_steps"], self.num_envs)
+        if self.envs.device != "cpu" and self.settings.rollout.fixed_steps is None:
+            length = min(in_whole_chunks(length, self.num_envs), self.max_steps)
+        return min(length, remaining)
 
     def synchronise_groups(self, group_size: int) -> None:
         """Copy the state of the first of every `group_size` consecutive envs to the rest of its group, as GRPO needs.

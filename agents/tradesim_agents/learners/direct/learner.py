@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from tradesim.policies import BandedPerceptron, NoTradeBand, band_centre, band_edges, nearest_in_band, trade_toward
 from tradesim_agents.learners.control_variate import residual_share_kept
-from tradesim_agents.learners.direct.ledger import LedgerResult, run_ledger, within_limits
+from tradesim_agents.learners.direct.ledger import LedgerResult, Needs, run_ledger, within_limits
 from tradesim_agents.learners.direct.windows import Windows, WindowSampler
 from tradesim_agents.learners.learner import Arrays, LearnerContext
 from tradesim_agents.learners.networks import Mlp, to_numpy, weight_shapes
@@ -159,6 +159,9 @@ class Direct:
         self.min_weight = float(rules["min_weight"])
         self.max_weight = float(rules["max_weight"])
         self.max_gross = settings.max_gross if self.sampler.is_portfolio else math.inf
+        self.needs = None  # on a CPU, each batch of windows is asked what it needs
+        if context.device != "cpu":
+            self.needs = Needs.of_any_window(self.sampler.rates, self.sampler.latest_rows, self.sampler.steps)
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         """Take one gradient step on newly sampled windows of bars, and return how many bars were used, and statistics.
@@ -207,7 +210,8 @@ class Direct:
             return as_weights(targets, step)
 
         first_weights = as_weights(centres[0], 0)
-        return run_ledger(windows.rates, windows.stays_listed, windows.due, first_weights, decide, self.max_gross)
+        listed = windows.stays_listed
+        return run_ledger(windows.rates, listed, windows.due, first_weights, decide, self.max_gross, self.needs)
 
     def _objective(self, windows: Windows, result: LedgerResult) -> Tensor:
         """Return the training objective: the annualised Sharpe ratio of the backtest `result`, with an adjusted mean.

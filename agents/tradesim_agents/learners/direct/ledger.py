@@ -101,6 +101,39 @@ class BarRates(NamedTuple):
         return rates._replace(**masked, can_fill=rates.can_fill * has_new_bar + ends)
 
 
+class Needs(NamedTuple):
+    """Which of the ledger's optional parts some bars need. The rest are skipped, to save time in every step."""
+
+    carry: bool
+    impact: bool
+    events: bool
+    locks: bool
+    fill_groups: bool
+    stalled_sales: list[bool]  # for each step, whether a sale might not fill
+
+    @classmethod
+    def of(cls, rates: BarRates, stalled_sales: list[bool]) -> Self:
+        """Return what bars with these rates need. Reading that from a GPU makes the host wait."""
+        return cls(
+            carry=bool(rates.borrow.any() or rates.interest.any()),
+            impact=bool(rates.impact.any()),
+            events=bool(rates.risk_free.any() or rates.rolls.any() or rates.closes.any()),
+            locks=bool(rates.locked.any()),
+            fill_groups=bool((rates.fill_group > 1).any()),
+            stalled_sales=stalled_sales,
+        )
+
+    @classmethod
+    def of_any_window(cls, rates: BarRates, latest_rows: Tensor, steps: int) -> Self:
+        """Return all that a window of `steps` steps could need, given every bar's rates and the (times, symbols) rows.
+
+        The ledger then runs the same operations on every batch of windows, and gives the same results as with less.
+        """
+        misses_a_bar = (latest_rows[1:] == latest_rows[:-1]) & (latest_rows[1:] >= 0)
+        can_stall = bool(misses_a_bar.any() or (rates.can_fill == 0).any() or rates.locked.any())
+        return cls.of(rates, [can_stall] * steps)
+
+
 class LedgerResult(NamedTuple):
     """The portfolios' returns, costs and position values in each step, as fractions of the equity before that step."""
 
@@ -122,38 +155,34 @@ def run_ledger(
     weights: Tensor,
     decide: Callable[[int, Tensor], Tensor],
     max_gross: float = math.inf,
+    needs: Needs | None = None,
 ) -> LedgerResult:
     """Backtest a batch of portfolios differentiably, and return each step's returns, costs and positions.
 
     The portfolios start with these (windows, symbols) `weights`. At each close, `decide(step, weights)` gives the
     target weights, which become orders where the (steps, windows, 1) rebalancing mask `due` is true. `listed` is
-    (steps, windows, symbols), and says which symbols can be held at the step's end.
+    (steps, windows, symbols), and says which symbols can be held at the step's end. Unless `needs` is given, it is
+    read from these windows.
     """
-    ledger = _Ledger(rates, weights, max_gross)
-    sales_can_stall = _steps_where_sales_can_stall(rates, listed, weights)
+    needs = needs or Needs.of(rates, _steps_where_sales_can_stall(rates, listed, weights))
+    ledger = _Ledger(needs, weights, max_gross)
     results = []
     for step, columns in enumerate(zip(*rates, strict=True)):
         ledger.place_orders(decide(step, ledger.weights), due[step])
-        results.append(ledger.advance(BarRates(*columns), listed[step], sales_can_stall[step]))
+        results.append(ledger.advance(BarRates(*columns), listed[step], needs.stalled_sales[step]))
     return LedgerResult(*(torch.stack(column) for column in zip(*results, strict=True)))
 
 
 class _Ledger:
     """The state of a batch of portfolios between steps. Values are fractions of the equity at the last close."""
 
-    def __init__(self, rates: BarRates, weights: Tensor, max_gross: float) -> None:
+    def __init__(self, needs: Needs, weights: Tensor, max_gross: float) -> None:
+        self.needs = needs
         self.max_gross = max_gross
         self.weights = weights  # (windows, symbols) at the last close
         self.targets = weights  # the weights that the latest orders ask for
         self.waiting = torch.zeros_like(weights)  # 1 for each order that has not filled yet
         self.growth = torch.ones_like(weights[..., :1])  # the equity over the starting equity, which impact needs
-
-        # Whatever no bar needs is skipped, since each operation costs time in every step.
-        self.has_carry = bool(rates.borrow.any() or rates.interest.any())
-        self.has_impact = bool(rates.impact.any())
-        self.has_events = bool(rates.risk_free.any() or rates.rolls.any() or rates.closes.any())
-        self.has_locks = bool(rates.locked.any())
-        self.has_fill_groups = bool((rates.fill_group > 1).any())
 
     def place_orders(self, targets: Tensor, due: Tensor) -> None:
         """Replace the orders of the portfolios that are due to rebalance with orders for these weights."""
@@ -167,7 +196,7 @@ class _Ledger:
         `sales_can_stall` says that a sale might not fill, as in a halt, so that purchases may have to wait for it.
         """
         weights = self.weights
-        carry = _carry_cost(weights, bar) if self.has_carry else 0.0
+        carry = _carry_cost(weights, bar) if self.needs.carry else 0.0
         equity_at_open = 1 + _total(weights * bar.gap) - carry
         values_at_open = weights * (1 + bar.gap)
 
@@ -176,19 +205,19 @@ class _Ledger:
         values_at_close = held * (1 + bar.move)
 
         paid = traded * torch.where(traded > 0, bar.buy_cost, -bar.sell_cost) + held * bar.funding
-        if self.has_events:
+        if self.needs.events:
             forgone_interest = weights.relu() * bar.risk_free
             roll_cost = weights.abs() * bar.rolls * (bar.buy_cost + bar.sell_cost)
             closing_cost = bar.closes * values_at_close * torch.where(values_at_close > 0, bar.sell_cost, -bar.buy_cost)
             paid = paid + forgone_interest + roll_cost + closing_cost
             values_at_close = values_at_close * (1 - bar.closes)
-        if self.has_impact:
+        if self.needs.impact:
             paid = paid + bar.impact * self.growth.sqrt() * traded.abs() ** 1.5
         costs = _total(paid)
 
         equity = (equity_at_open + _total(held * bar.move) - costs).clamp_min(MIN_EQUITY)
         self.weights = values_at_close / equity
-        if self.has_impact:
+        if self.needs.impact:
             self.growth = self.growth * equity.detach()
         return LedgerResult(returns=equity[..., 0] - 1, costs=(costs + carry)[..., 0], held=held)
 
@@ -203,7 +232,7 @@ class _Ledger:
         """
         sizing_equity = equity
         sizing_values = values
-        if self.has_fill_groups:
+        if self.needs.fill_groups:
             # An order that fills early cannot know the later opens, so all are then sized at the last close.
             is_involved = (self.weights != 0) | (self.waiting * self.targets != 0)
             is_staggered = _is_staggered(bar, is_involved)
@@ -212,7 +241,7 @@ class _Ledger:
         wanted = self.targets * sizing_equity * listed
 
         fills = bar.can_fill * self.waiting.masked_fill(~listed, 1)  # a symbol that ends is sold without an order
-        if self.has_locks:
+        if self.needs.locks:
             fills = fills * (bar.locked * (wanted - values) <= 0)
         finished = fills
         if sales_can_stall and self.max_gross < math.inf:

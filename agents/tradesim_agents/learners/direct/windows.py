@@ -69,11 +69,12 @@ class WindowSampler:
         # A window starts at a time in proportion to the symbols listed then, since more symbols have more to teach.
         possible_starts = self.latest_rows[: len(self.latest_rows) - self.steps]
         self.cumulative_symbols = (possible_starts >= 0).sum(1).cumsum(0)
+        self._total_symbols = int(self.cumulative_symbols[-1])
 
     def draw(self, count: int) -> Windows:
         """Return `count` windows that start at random times."""
         device = self.generator.device
-        draws = torch.randint(int(self.cumulative_symbols[-1]), (count,), generator=self.generator, device=device)
+        draws = torch.randint(self._total_symbols, (count,), generator=self.generator, device=device)
         elapsed = torch.arange(self.steps + 1, device=device)[:, None]
         times = torch.searchsorted(self.cumulative_symbols, draws, right=True) + elapsed
 

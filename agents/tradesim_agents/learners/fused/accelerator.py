@@ -1,8 +1,9 @@
-"""Decides whether a learner runs on the compiled CPU kernels, or in plain torch."""
+"""Decides whether a learner runs on compiled kernels, or in plain torch."""
 
 import logging
 import math
 import os
+from typing import Any
 
 from tradesim_agents.learners.dqn import Dqn
 from tradesim_agents.learners.fused.dqn import FusedDqn
@@ -18,28 +19,39 @@ FUSED_CLASSES: dict[type, type[FusedPpo | FusedDqn]] = {Ppo: FusedPpo, Grpo: Fus
 
 
 def accelerated_learner(learner_class: type, context: LearnerContext) -> Learner | None:
-    """Return a faster equivalent of `learner_class` that runs on compiled CPU kernels, or None if none can be used.
+    """Return a faster equivalent of `learner_class` that runs on compiled kernels, or None if none can be used.
 
     If the kernels' results differ from the class's, as after an edit to its loss, this logs a warning and returns None.
     """
-    if learner_class not in FUSED_CLASSES or not _kernels_apply(context):
+    classes = _accelerated_classes(context.device)
+    if learner_class not in classes or not _kernels_apply(context):
         return None
-    learner = FUSED_CLASSES[learner_class](context)
+    learner = classes[learner_class](context)
     mismatch = find_mismatch(learner)
     if mismatch is None:
         return learner
     logging.getLogger("tradesim").warning(
-        "The CPU accelerator no longer matches the code of %s: they differ in %s. This run uses that code, with "
+        "The %s accelerator no longer matches the code of %s: they differ in %s. This run uses that code, with "
         "autograd, and so is slower. To regain the speed, make the same change in learners/fused/.",
+        "CPU" if context.device == "cpu" else "GPU",
         context.settings.algo.upper(),
         mismatch,
     )
     return None
 
 
+def _accelerated_classes(device: str) -> dict[type, Any]:
+    """Return the compiled subclass of each learner that has one on this device."""
+    if device == "cpu":
+        return FUSED_CLASSES
+    from tradesim_agents.learners.fused.gpu.ppo import CudaGrpo, CudaPpo  # which needs numba-cuda
+
+    return {Ppo: CudaPpo, Grpo: CudaGrpo}
+
+
 def _kernels_apply(context: LearnerContext) -> bool:
-    """Return whether the run is on a CPU, has a network small enough for the kernels, and has not switched them off."""
-    if context.device != "cpu" or os.environ.get(SWITCH) == "off":
+    """Return whether the run has a network small enough for the kernels, and has not switched them off."""
+    if os.environ.get(SWITCH) == "off":
         return False
     settings = context.settings
     inputs = settings.input_size(context.problem.simulation.observation_size)

@@ -5,22 +5,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tradesim_agents.learners.actors import Actor, CategoricalActor
 from tradesim_agents.learners.fused import ppo_epilogues as epilogues
-from tradesim_agents.learners.fused import probe
 from tradesim_agents.learners.fused.band import for_kernels
+from tradesim_agents.learners.fused.checked_ppo import CheckedPpo
 from tradesim_agents.learners.fused.mlp import NO_OUTPUTS, FusedMlp
 from tradesim_agents.learners.fused.optimiser import FusedOptimiser
 from tradesim_agents.learners.fused.rollout import collect_in_one_call
 from tradesim_agents.learners.grpo import Grpo
 from tradesim_agents.learners.learner import LearnerContext
-from tradesim_agents.learners.ppo import EARLY_STOP_FACTOR, Batch, LossTerms, Ppo
+from tradesim_agents.learners.ppo import EARLY_STOP_FACTOR, Batch, LossTerms
 from tradesim_agents.learners.rollouts import Rollout
 
 
-class FusedPpo(Ppo):
+class FusedPpo(CheckedPpo):
     """PPO that computes the same actions and gradients as the torch version, but with compiled CPU kernels.
 
     It is faster for small networks.
@@ -33,9 +32,6 @@ class FusedPpo(Ppo):
         self._actor_net = FusedMlp(self.actor.net)
         self._critic_net = FusedMlp(self.critic) if self.critic else None
         self._reference_net = FusedMlp(self.reference.net) if self.reference else None
-        self._scalar = _scalar_parameter(self.actor)
-        self._reference_scalar = _scalar_parameter(self.reference or self.actor)
-        self._is_discrete = isinstance(self.actor, CategoricalActor)
         # NumPy's views of these scalars follow every change to them, and are quicker to read than the tensors.
         assert self._scalar.grad is not None
         self._scalar_gradient_view = self._scalar.grad.numpy()
@@ -153,40 +149,6 @@ class FusedPpo(Ppo):
         self._scalar_gradient_view += sums[epilogues.Term.SCALAR_GRADIENT]
         return sums[: len(LossTerms._fields)]
 
-    def networks(self) -> list[Any]:
-        """Return the actor, and the critic and the reference policy if there are any."""
-        return [network for network in (self.actor, self.critic, self.reference) if network is not None]
-
-    def compare(self, generator: torch.Generator) -> probe.Comparisons:
-        """Return the results of the compiled kernels and of torch `Ppo` on one random batch, to check they agree."""
-        inputs = probe.random_inputs(self.collector.observation_size, self.actor.band_rule, generator)
-        [noise] = self.actor.draw_noise(1, len(inputs), generator)
-        with torch.no_grad():
-            actions, log_probs = Ppo.sample(self, inputs, noise)
-
-        required_fields = [name for name in Batch._fields if name not in Batch._field_defaults]
-        fields: dict[str, Any] = {name: probe.heavy_tailed(generator) for name in required_fields}
-        fields["inputs"] = inputs
-        fields["actions"] = actions
-        fields["log_probs"] = log_probs + probe.heavy_tailed(generator).clamp(-2.5, 2.5)  # ratios from 0.08 to 12
-        fields["weights"] = 2 * torch.rand(len(inputs), generator=generator)
-        batch = Batch(**fields)
-        comparisons: probe.Comparisons = {
-            "the sampled actions": (self.sample(inputs, noise), (actions, log_probs)),
-            "the loss or its gradient": (
-                probe.with_gradient(self.optimiser, lambda: self.backward(batch)),
-                probe.with_gradient(self.optimiser, lambda: Ppo.backward(self, batch)),
-            ),
-        }
-        if self.critic:
-            comparisons["the critic's values"] = ([self.predict_values(inputs)], [Ppo.predict_values(self, inputs)])
-        return comparisons
-
 
 class FusedGrpo(FusedPpo, Grpo):
     """A faster `Grpo` for small networks on a CPU, which runs on PPO's kernels."""
-
-
-def _scalar_parameter(actor: Actor) -> nn.Parameter:
-    """Return the actor's one parameter outside its MLP: the logit bias for keeping the position, or the log std."""
-    return actor.get_parameter("hold_bias" if isinstance(actor, CategoricalActor) else "log_deviation")

@@ -31,7 +31,7 @@ Comparisons = dict[str, tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
 class Probed(Protocol):
-    """A learner on compiled CPU kernels, whose results can be checked against those of its plain torch base class."""
+    """A learner on compiled kernels, whose results can be checked against those of its plain torch base class."""
 
     bus: Bus
     optimiser: Optimiser
@@ -58,7 +58,7 @@ def find_mismatch(learner: Probed) -> str | None:
     # By rare chance, a row lies so near a kink of ReLU or of a clip that rounding puts the two on opposite sides.
     # So a mismatch counts only if it happens again on another batch.
     for seed in PROBE_SEEDS:
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator(learner.bus.tensor.device).manual_seed(seed)
         with _randomised(learner, generator), _full_precision(), torch.enable_grad():
             comparisons = learner.compare(generator)
             if type(learner.optimiser) is not Optimiser:
@@ -140,16 +140,16 @@ def random_inputs(size: int, band_rule: BandRule, generator: torch.Generator) ->
 
     With discrete actions, each row's current-position input is one of the allowed positions.
     """
-    inputs = torch.randn(PROBE_ROWS, size, generator=generator)
+    inputs = torch.randn(PROBE_ROWS, size, generator=generator, device=generator.device)
     if len(band_rule.positions):
-        held = torch.randint(len(band_rule.positions), (PROBE_ROWS,), generator=generator)
+        held = torch.randint(len(band_rule.positions), (PROBE_ROWS,), generator=generator, device=generator.device)
         inputs[:, band_rule.position_index] = band_rule.positions[held]
     return inputs
 
 
 def heavy_tailed(generator: torch.Generator) -> Tensor:
     """Return `PROBE_ROWS` heavy-tailed random values, of either sign and from about 0.01 to about 10 in size."""
-    values, log_scales = torch.randn(2, PROBE_ROWS, generator=generator)
+    values, log_scales = torch.randn(2, PROBE_ROWS, generator=generator, device=generator.device)
     return values * log_scales.clamp_max(2).exp()
 
 

@@ -46,6 +46,15 @@ def collect_in_one_call(
 
 
 @rule
+def record_outcome(step: int, env: int, out: Output, rollout: Any) -> None:
+    """Copy the reward, the ending and the equity of the step that an env has just taken into the rollout."""
+    rollout.rewards[step, env] = out.values[Value.REWARD, env]
+    rollout.terminated[step, env] = out.flags[Flag.TERMINATED, env]
+    rollout.ended[step + 1, env] = out.flags[Flag.DONE, env]
+    rollout.equity[step + 1, env] = out.values[Value.EQUITY, env]
+
+
+@rule
 def _step_and_record(
     first_row: int, stop_row: int, step_envs: threads.Task, env_actions: Array, cursor: Array, out: Output, rollout: Any
 ) -> None:
@@ -65,10 +74,7 @@ def _step_and_record(
 
     for count in range(first_env, stop_env):
         env = index(count)
-        rollout.rewards[step, env] = out.values[Value.REWARD, env]
-        rollout.terminated[step, env] = out.flags[Flag.TERMINATED, env]
-        rollout.ended[step + 1, env] = out.flags[Flag.DONE, env]
-        rollout.equity[step + 1, env] = out.values[Value.EQUITY, env]
+        record_outcome(step, env, out, rollout)
     observed = out.observations[Moment.CURRENT, first_env:stop_env].flat
     recorded = rollout.observations[step + 1, first_env:stop_env].flat
     for cell in range((stop_env - first_env) * out.observations.shape[2]):

@@ -18,6 +18,8 @@ from tradesim.compiler.simd import broadcast, width_of
 from tradesim.engine import Array
 
 Vector = Any
+# For each built-in function that works on vectors, what `rule_by_types` was given. A GPU registers the same.
+OVERLOADS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def _define_operator(function: Callable[[Any, Any], Any], instruction: Callable[[Any, Any, Any], Any]) -> None:
@@ -42,6 +44,8 @@ def _define_operator(function: Callable[[Any, Any], Any], instruction: Callable[
         if isinstance(left, simd.Vector) or isinstance(right, simd.Vector):
             return lambda left, right: operation(left, right)
         return None
+
+    OVERLOADS[function] = implementation
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -88,6 +92,9 @@ def _absolute(values: Vector) -> Vector:
 def _define_abs(values: Any) -> Any:
     """Make `abs` work on a vector."""
     return (lambda values: _absolute(values)) if isinstance(values, simd.Vector) else None
+
+
+OVERLOADS[abs] = _define_abs
 
 
 @rule
