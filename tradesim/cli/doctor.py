@@ -25,7 +25,7 @@ def _installed_version(name: str) -> str | None:
 
 @framework.command(_show)
 def command() -> framework.Result:
-    """Say which device training will use and, if not the GPU, why."""
+    """Say whether there is a GPU that training can use and, if not, why."""
     import numba
 
     from tradesim.engine import devices

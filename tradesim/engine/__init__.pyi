@@ -14,6 +14,10 @@ from .conditions import leverage as leverage
 from .conditions import must_wait as must_wait
 from .contract_settings import STOPS as STOPS
 from .contract_settings import ContractSettings as ContractSettings
+from .cuda import cuda_env_step as cuda_env_step
+from .cuda import cuda_kernel as cuda_kernel
+from .cuda_team import team_number as team_number
+from .device_trial import Trial as Trial
 from .devices import DeviceChoice as DeviceChoice
 from .devices import select_device as select_device
 from .ledger import LEDGER_FIELDS as LEDGER_FIELDS

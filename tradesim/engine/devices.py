@@ -5,11 +5,13 @@ import os
 from functools import cache
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from tradesim.engine.batch import Batch, Device
 from tradesim.engine.buffers import Autoreset
 from tradesim.engine.cpu import Cpu
+from tradesim.engine.device_trial import Trial, speeds_of
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify
@@ -17,6 +19,7 @@ from tradesim.market.panel import Panel
 from tradesim.market.synthetic import planted_signal
 
 MIN_LEGS = 1024  # with fewer, a CPU's step takes less time than a GPU's launches
+MIN_SPEEDUP = 1.2  # for which `auto` takes the GPU. A smaller one could be the timing's noise
 DRIVER = "/dev/nvidiactl"
 MAX_ERROR_CHARACTERS = 300  # that are quoted from an exception
 # How far each buffer may differ between devices. The GPU fuses multiply and add, so the last bits may differ.
@@ -45,11 +48,13 @@ class Unusable(NamedTuple):
     gpu_present: bool
 
 
-def select_device(asked: str, needs_torch: bool = False, legs: int = MIN_LEGS) -> DeviceChoice:
+def select_device(
+    asked: str, needs_torch: bool = False, legs: int = MIN_LEGS, trial: Trial | None = None
+) -> DeviceChoice:
     """Return the device to run a batch of envs on, and the reason, given the setting "auto", "cpu" or "cuda".
 
     `legs` is the batch's size: the number of envs times the symbols in each. A GPU is chosen only after a short test
-    shows that its results match the CPU's.
+    shows that its results match the CPU's. Given a `trial` of the job, "auto" takes it only if it is also faster.
     """
     if asked == "cpu":
         return DeviceChoice("cpu", "asked for")
@@ -62,16 +67,39 @@ def select_device(asked: str, needs_torch: bool = False, legs: int = MIN_LEGS) -
         return DeviceChoice("cpu", f"{reason}, so no GPU was looked for")
     problem = _gpu_problem() or (_torch_problem() if needs_torch else None)
     if problem is None:
-        from tradesim.engine import cuda
-
-        if cuda.SIMULATED and asked == "auto":
-            return DeviceChoice("cpu", "the CUDA simulator is on, and is used only when device is cuda")
-        return DeviceChoice("cuda", f"{cuda.gpu_name()} agrees with the CPU")
+        if asked == "auto" and trial:
+            return _faster_device(trial, legs, _gpu_name())
+        return DeviceChoice("cuda", f"{_gpu_name()} agrees with the CPU")
     if asked == "cuda":
         raise InputError(f"device is cuda, but no GPU can be used: {problem.reason}. Use device cpu or auto.")
     if problem.gpu_present:
         notify(f"Using the CPU, not the GPU: {problem.reason}.")
     return DeviceChoice("cpu", problem.reason)
+
+
+def _faster_device(trial: Trial, legs: int, gpu_name: str) -> DeviceChoice:
+    """Return the GPU if it is clearly faster than the CPU at this job, and otherwise the CPU, with a notice."""
+    try:
+        speeds = speeds_of(trial, legs, gpu_name)
+    except Exception as error:  # such as too little memory on the GPU. A fault of the job's own will show in the job
+        reason = f"a trial of this job failed ({_quote(error)})"
+    else:
+        speedup = speeds.cuda / speeds.cpu
+        reason = f"{gpu_name} ran a trial of this job {speedup:.1f} times as fast as the CPU"
+        if speedup >= MIN_SPEEDUP:
+            return DeviceChoice("cuda", reason)
+    notify(f"Using the CPU, not the GPU: {reason}. Give device cuda to use it anyway.")
+    return DeviceChoice("cpu", reason)
+
+
+def _gpu_name() -> str:
+    from tradesim.engine import cuda
+
+    return cuda.gpu_name()
+
+
+def _quote(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARACTERS]}"
 
 
 def open_device(name: str) -> Device:
@@ -133,6 +161,8 @@ def _gpu_problem() -> Unusable | None:
         if not os.path.exists(DRIVER):
             return Unusable("no NVIDIA driver was found, and the cuda extra is not installed", False)
         return Unusable("numba-cuda is not installed; install tradesim with its cuda extra", True)
+    if numba.config.ENABLE_CUDASIM:
+        return Unusable("NUMBA_ENABLE_CUDASIM is set, and Numba's simulator of a GPU cannot run tradesim", False)
     try:
         from tradesim.engine import cuda
 
@@ -141,20 +171,17 @@ def _gpu_problem() -> Unusable | None:
             return Unusable(f"no CUDA GPU was found ({reason})", False)
         settings = MarketSettings.parse({"episode_bars": 5, "impact_bps": 9, "stop_loss": 0.005, "reward.pnl": 1})
         simulation = Simulation.observed(Panel(planted_signal(200, strength=0.1, seed=0)), settings)
-        reason = disagreement(simulation, cuda.Cuda(), envs=8 if cuda.SIMULATED else 300, steps=12)
+        reason = disagreement(simulation, cuda.Cuda(), envs=300, steps=12)
         if reason:
             return Unusable(f"the GPU failed the parity check: {reason}", True)
     except Exception as error:  # a broken driver or toolkit fails in many ways, and the CPU still works
-        cause = f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARACTERS]}"
-        return Unusable(f"the CUDA kernels did not run ({cause})", True)
+        return Unusable(f"the CUDA kernels did not run ({_quote(error)})", True)
     return None
 
 
 def _torch_problem() -> Unusable | None:
     """Return why torch cannot use the GPU, or None if it can."""
-    from tradesim.engine.cuda import SIMULATED
-
     # Reached only for torch outputs, so the caller is about to load torch anyway.
-    if SIMULATED or importlib.import_module("torch").cuda.is_available():
+    if importlib.import_module("torch").cuda.is_available():
         return None
     return Unusable("this build of torch cannot use CUDA; install one that can", True)

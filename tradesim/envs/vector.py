@@ -1,6 +1,9 @@
 """`tradesim/Trading-v0` and `tradesim/Portfolio-v0` as Gymnasium vector envs, in which one kernel steps every env."""
 
+import itertools
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -14,6 +17,7 @@ from tradesim.config import Settings
 from tradesim.engine import devices
 from tradesim.engine.batch import Batch
 from tradesim.engine.buffers import Autoreset, Request
+from tradesim.engine.device_trial import Trial
 from tradesim.engine.reward_settings import RewardSettings
 from tradesim.engine.settings import EnvSettings
 from tradesim.envs import spaces
@@ -24,6 +28,8 @@ from tradesim.errors import InputError
 from tradesim.market.panel import Source
 
 MAX_LEGS = 2**23  # envs × symbols, in a portfolio
+MAX_TRIAL_LEGS = 2**18  # in a trial of the devices. Beyond this, the time of a step only grows in proportion
+TRIAL_STEPS = 4  # that are timed together
 NO_TIME_LIMIT = (None, -1)  # the values of `max_episode_steps` by which Gymnasium asks for none
 
 
@@ -43,7 +49,7 @@ class TradingVectorEnv(VectorEnv):
     Args:
         num_envs: How many envs to step at once.
         bars: A file, a folder, a glob or a DataFrame. The default is the sample of five US stocks.
-        device: "cpu", "cuda", or "auto" to take a GPU for a large batch.
+        device: "cpu", "cuda", or "auto" to take a GPU if it steps this batch faster.
         autoreset_mode: When a finished env restarts. It is any of Gymnasium's three modes.
         copy: Whether each step returns new arrays. If not, it overwrites those that the last step returned.
         output: "numpy" for arrays, or "torch" for tensors on the envs' device.
@@ -100,7 +106,10 @@ class TradingVectorEnv(VectorEnv):
                 f"{self.num_envs:,} envs × {len(self.symbols):,} symbols is past the limit of {MAX_LEGS:,} legs. "
                 f"Use num_envs = {MAX_LEGS // len(self.symbols):,} or fewer."
             )
-        self.device, self.device_reason = devices.select_device(device, output == "torch", legs)
+        trial_envs = math.ceil(self.num_envs * min(MAX_TRIAL_LEGS / legs, 1))
+        results = {"output": output, "copy": options.copy_outputs}
+        trial = Trial(simulation, results, partial(_prepare_steps, Episodes(simulation, spans), trial_envs, results))
+        self.device, self.device_reason = devices.select_device(device, output == "torch", legs, trial)
 
         size = self.num_envs * Batch.bytes_per_env(simulation)
         autoreset = Autoreset[self.autoreset_mode.name]
@@ -230,6 +239,28 @@ class PortfolioVectorEnv(TradingVectorEnv):
     """
 
     _is_portfolio = True
+
+
+def _prepare_steps(episodes: Episodes, num_envs: int, results: dict[str, Any], device: str) -> Callable[[], int]:
+    """Return a function that takes a few random steps in new envs on this device, and returns how many it took.
+
+    `results` has the envs' `output` and `copy`, since handing the results out can take longer than the step.
+    """
+    envs = TradingVectorEnv(num_envs, episodes, device=device, **results)
+    observations, _ = envs.reset(seed=0)
+    envs.action_space.seed(0)
+    samples = [envs.action_space.sample() for _ in range(2)]
+    if results["output"] == "torch":  # a policy's actions would be on the device already
+        samples = [observations.new_tensor(sample) for sample in samples]
+    actions = itertools.cycle(samples)
+
+    def take_steps() -> int:
+        for _ in range(TRIAL_STEPS):
+            envs.step(next(actions))
+        envs.batch.check()  # which waits for a GPU
+        return TRIAL_STEPS * num_envs
+
+    return take_steps
 
 
 def _adapter_class(output: str) -> type[NumpyAdapter]:

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from tradesim import runs
 from tradesim.backtesting import RecordedDecisions
-from tradesim.engine import Simulation, select_device
+from tradesim.engine import Simulation
 from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.files import write_bytes
 from tradesim.market import Panel, Period, Source, Splits
@@ -26,6 +26,7 @@ from tradesim_agents.experiments.custom.resuming import check_same_code, fingerp
 from tradesim_agents.experiments.jobs import CustomFit, Job, JobResult
 from tradesim_agents.experiments.settings import PLACEMENT, ExperimentSettings, fit_parameters
 from tradesim_agents.run_folder import RunFolder
+from tradesim_agents.training.devices import choose_device
 from tradesim_agents.training.preparing import final_periods, prepare_simulation
 from tradesim_agents.training.settings import TrainSettings
 from tradesim_agents.training.unused import check_unused
@@ -48,6 +49,7 @@ class Experiment(Generic[StudySettings]):
         else:
             self.settings = kind.parse(given)
         settings = self.settings
+        self._device: str = settings.device  # of the runs. A cluster's workers each resolve `auto` for themselves
         if isinstance(settings.fit, Code) and settings.fit.value is None and not folder.is_finished:
             raise InputError(f"Code is never stored. To go on with {folder.path}, give its fit= or --policy again.")
 
@@ -105,6 +107,7 @@ class Experiment(Generic[StudySettings]):
         self._runs_done += len(named_jobs) - len(waiting)
         for name, job in named_jobs.items():
             if name in waiting:
+                job = replace(job, settings=job.settings.model_copy(update={"device": self._device}))
                 self._workers.submit(name, job, job.user_code)
 
         failures: dict[str, InputError] = {}
@@ -172,13 +175,14 @@ class Experiment(Generic[StudySettings]):
             from tradesim_agents.workers.cluster import ClusterWorkers
 
             return ClusterWorkers(bars, self.settings.scheduler)
-        default_count = self._default_worker_count()  # which also refuses a GPU that is not there
+        # It is chosen here for all the runs, since workers that share the cores would time each other.
+        self._device = choose_device(self.settings.training({}), self.simulation).device
+        default_count = self._default_worker_count()
         return WorkerPool(self.settings.workers or default_count, (bars,), preload=jobs.__name__)
 
     def _default_worker_count(self) -> int:
         """Return the number of GPUs if the runs will train on them, or else the number of cores."""
-        legs = self.settings.parallel_legs(len(self.simulation.panel.symbols))
-        if select_device(self.settings.device, needs_torch=True, legs=legs).device != "cuda":
+        if self._device != "cuda":
             return available_cores()
         import torch
 

@@ -27,13 +27,14 @@ from tradesim_agents.learners.problem import Problem
 from tradesim_agents.ranks import process_group, select_local_gpu
 from tradesim_agents.run_folder import TRAIN, RunFolder, unused_path
 from tradesim_agents.training import checkpoint, plan
+from tradesim_agents.training.devices import choose_device
 from tradesim_agents.training.evaluation import evaluate_run
 from tradesim_agents.training.forecasting import FitProgress, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, prepare_simulation
 from tradesim_agents.training.settings import RunOptions, TrainSettings
-from tradesim_agents.training.trainer import Diverged, Trainer, choose_device
+from tradesim_agents.training.trainer import Diverged, Trainer
 
 # A replay buffer of gigabytes takes seconds to save, which must stay a small share of the run.
 MIN_TRAINING_PER_SAVING = 10
@@ -193,7 +194,8 @@ def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], prog
     settings = run_plan.settings
     tensorboard = wants_tensorboard(settings.tensorboard)
     select_local_gpu()
-    device = choose_device(settings, run_plan.problem)
+    began_on = folder.manifest.get("device") if folder.is_resumed else None
+    device = choose_device(settings, run_plan.problem.simulation, began_on)
     with process_group(device.device) as ranks, signals.deferred() as received:
         forecast_file = folder.path / runs.FORECAST
         stored_forecast = forecast_file if folder.is_resumed and forecast_file.exists() else None
@@ -225,9 +227,9 @@ def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], prog
 def _begin(folder: RunFolder, bars: Source, run_plan: plan.Plan, trainer: Trainer) -> None:
     """Write a new run's first files: its settings, its manifest, and any `init_from` policy and fitted forecast."""
     problem = trainer.problem
-    # The device is stored as it was asked for, so that `auto` chooses again on the machine that resumes.
+    # The device is stored as it was asked for, so that `auto` can resume on a machine without the GPU.
     settings = trainer.settings.model_copy(update={"device": run_plan.settings.device})
-    facts = {"algo": settings.algo, "seed": settings.seed, "splits": run_plan.splits.plain()}
+    facts = {"algo": settings.algo, "seed": settings.seed, "device": trainer.device, "splits": run_plan.splits.plain()}
     if run_plan.is_parent_set_aside:
         facts["parent_set_aside"] = True
     folder.begin(settings, bars, problem.simulation.panel, **facts)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from tradesim.compiler import threads
-from tradesim.engine import DeviceChoice, select_device
 from tradesim.envs import TorchAdapter
 from tradesim.errors import InputError
 from tradesim.policies import Policy
@@ -22,6 +21,7 @@ from tradesim_agents.learners.ppo import Ppo
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LEARNERS
 from tradesim_agents.ranks import Ranks
+from tradesim_agents.training.devices import choose_device
 from tradesim_agents.training.forecasting import FitProgress, ignore_progress, with_forecast
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.selection import BestCheckpoint, CheckpointSelector, Validation
@@ -35,12 +35,6 @@ TEACHER_STAGE = "training DQN for PPO to start from"
 
 class Diverged(InputError):
     """Training cannot go on, because its loss is no longer finite."""
-
-
-def choose_device(settings: TrainSettings, problem: Problem) -> DeviceChoice:
-    """Return the device to train on, "cpu" or "cuda", with the reason for the choice."""
-    legs = settings.parallel_legs(len(problem.simulation.panel.symbols))
-    return select_device(settings.device, needs_torch=True, legs=legs)
 
 
 class Trainer:
@@ -57,7 +51,7 @@ class Trainer:
         self._progress = progress
         self.problem = problem
         self.ranks = ranks
-        self.device = choose_device(settings, problem).device
+        self.device = choose_device(settings, problem.simulation).device
         self.settings = _resolve(settings, problem, self.device, ranks)
         self.bus = Bus(TorchAdapter.open_device(self.device))
         self._context = LearnerContext(problem, self.settings, self.device, ranks, self.bus)

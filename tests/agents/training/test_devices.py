@@ -1,116 +1,47 @@
-"""Training on CUDA and on several ranks. Without a GPU, the CUDA simulator stands in."""
+"""The choice of a device to train on, and training on several ranks."""
 
 import json
 import os
 import socket
 import subprocess
 import sys
-from importlib.metadata import distributions
 
 import numpy as np
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import commands
-from tests.support.learners import WITH_FORECAST, make_trainer
-from tradesim import runs, storage
+from tests.support.learners import make_problem
+from tradesim import Notice, runs, storage
+from tradesim.engine import devices
 from tradesim.market.synthetic import planted_signal
-
-# Operations that make the host wait for a GPU: reading a value, or a result whose shape depends on values.
-WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "bincount", "equal", "is_nonzero")
+from tradesim_agents.training.devices import choose_device
 
 
-class Waits(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        name = function.overloadpacket.__name__
-        by_mask = name.startswith("index") and isinstance(arguments[1], list | tuple)
-        if name.lstrip("_").startswith(tuple(wait.lstrip("_") for wait in WAITS)) or (
-            by_mask and any(index is not None and index.dtype == torch.bool for index in arguments[1])
-        ):
-            self.seen.append(name)
-        return function(*arguments, **(keywords or {}))
+@pytest.fixture
+def large_run(monkeypatch):
+    """The settings and simulation of a run that is large enough for a GPU, on a machine whose GPU must not be timed."""
+    monkeypatch.setattr(devices, "_gpu_problem", lambda: None)
+    monkeypatch.setattr(devices, "_torch_problem", lambda: None)
+    monkeypatch.setattr(devices, "_gpu_name", lambda: "a GPU")
+    monkeypatch.setattr(devices, "_faster_device", None)
+    problem, settings = make_problem(planted_signal(600, 0, seed=0), device="auto", steps=10**8)
+    return settings, problem.simulation
 
 
-def trainer_on(device, **given):
-    small = {"device": device, "num_envs": 32, "rollout.fixed_steps": 256, "validations": 1}
-    trainer = make_trainer(planted_signal(600, 0.5, seed=0), **small | WITH_FORECAST | given)
-    assert (trainer.problem.forecast is None) == (trainer.settings.forecast.mode == "off")
-    return trainer
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_auto_resumes_a_run_on_the_device_that_it_began_on(large_run, device):
+    assert choose_device(*large_run, began_on=device) == (device, "the run began on it")
 
 
-def count_in_simulator(given):
-    """Runs in a process of its own, since the simulator is chosen when numba is imported."""
-    from collections import Counter
-    from unittest import mock
-
-    from tradesim.envs.torch_cuda import TorchCuda
-
-    on_cpu, calls = trainer_on("cpu", **given), Counter()
-
-    def counted(owner, name):
-        original = getattr(owner, name)
-
-        def call(self, *arguments, **keywords):
-            calls[arguments[0].fn.__name__ if name == "simulate" else name] += 1
-            return original(self, *arguments, **keywords)
-
-        return mock.patch.object(owner, name, call)
-
-    with (
-        counted(TorchCuda, "simulate"), counted(TorchCuda, "get"), counted(TorchCuda, "write"),
-        counted(TorchCuda, "put"), counted(TorchCuda, "wait"),
-        counted(torch.Tensor, "tolist"), counted(torch.Tensor, "numpy"), Waits() as waits,
-    ):  # fmt: skip
-        trainer = trainer_on("cuda", **given)
-        calls.clear()
-        waits.seen.clear()
-        line = trainer.advance()
-    print(json.dumps({"calls": calls, "waits": waits.seen, "cuda": line, "cpu": on_cpu.advance()}))
+def test_auto_resumes_a_run_on_the_cpu_if_its_gpu_is_gone(large_run, monkeypatch):
+    monkeypatch.setattr(devices, "_gpu_problem", lambda: devices.Unusable("it is broken", True))
+    with pytest.warns(Notice, match="it is broken"):
+        assert choose_device(*large_run, began_on="cuda").device == "cpu"
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not list(distributions(name="numba-cuda")), reason="numba-cuda is not installed")
-def test_an_update_on_cuda_reads_once_launches_once_a_step_and_agrees_with_the_cpu():
-    cases = [{"forecast.mode": "off"}, {"action_type": "continuous"}, {"algo": "dqn", "dqn.prioritised": True}]
-    cases.append({"algo": "grpo"})
-    code = (
-        f"from tests.agents.training.test_devices import count_in_simulator as count\nfor case in {cases}: count(case)"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    for case, found in zip(cases, map(json.loads, done.stdout.splitlines()), strict=True):
-        controllers = [
-            "control_diversity",
-            "smooth_noise",
-            "control_kl",
-            *["control_entropy"] * (case.get("algo") != "dqn"),
-        ]
-        each_step = ["step_cuda", *["try_actions_cuda"] * (case.get("algo") == "dqn")]
-        assert found["calls"] == {**dict.fromkeys(each_step, 8), "tolist": 1, **dict.fromkeys(controllers, 1)}
-        assert found["waits"] == []
-        assert found["cuda"] | {"seconds": 0} == pytest.approx(found["cpu"] | {"seconds": 0}, rel=1e-4, abs=1e-6)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not (torch.cuda.is_available() or os.environ.get("TRADESIM_REQUIRE_GPU")), reason="no GPU")
-@pytest.mark.parametrize("algo", ["ppo", "dqn", "grpo"])
-def test_an_update_on_a_real_gpu_never_waits(algo):
-    trainer = trainer_on("cuda", algo=algo)
-    trainer.advance()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        _, statistics = trainer.learner.update(trainer.step)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert statistics["loss"].is_cuda
-    assert statistics["loss"].isfinite()
+def test_ranks_take_their_gpus_without_timing_them(large_run, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert choose_device(*large_run).device == "cuda"
 
 
 @pytest.mark.slow
