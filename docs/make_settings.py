@@ -6,6 +6,7 @@ from types import UnionType
 from typing import Literal, Union, get_args, get_origin
 
 from tradesim.engine.contract_settings import ContractSettings
+from tradesim.engine.limit_settings import LimitSettings
 from tradesim.engine.settings import EnvSettings, MarketSettings
 from tradesim.evaluation.settings import BacktestSettings
 from tradesim.market.settings import ReadSettings
@@ -53,10 +54,16 @@ SECTIONS = [
         [],
     ),
     (
+        "A portfolio's limits",
+        "These need `portfolio`. [Limits on a portfolio](limits.md) explains them.",
+        LimitSettings,
+        [],
+    ),
+    (
         "The market and its observations",
         "These apply to the envs, and to every command that trades.",
         MarketSettings,
-        [ContractSettings],
+        [ContractSettings, LimitSettings],
     ),
     (
         "Dates",

@@ -47,8 +47,17 @@ class EnvKeywords(ReadKeywords, total=False):
     trailing_stop: float | None
     stop_atr: float | None
     take_profit_atr: float | None
+    max_weight: float | None
+    min_weight: float | None
     session: Any
     calendar: Any
+    portfolio_vol: float | None
+    max_net: float | None
+    max_beta: float | None
+    beta_to: Any
+    max_turnover: float | None
+    universe: Any
+    universe_top: int | None
     cash: float
     positions: Any
     sizing: Literal["equity", "units"]
@@ -59,7 +68,6 @@ class EnvKeywords(ReadKeywords, total=False):
     portfolio: bool
     rebalance: Any
     max_gross: float
-    max_weight: float | None
     long_only: bool
     max_drawdown: float | None
     flat_overnight: bool

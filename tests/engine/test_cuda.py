@@ -27,7 +27,7 @@ from tests.support.bars import (
     with_events,
     with_halts,
 )
-from tests.support.panels import ENV_ID, ragged, with_closes_only, with_worthless_end
+from tests.support.panels import ENV_ID, EVERY_LIMIT, ragged, with_closes_only, with_members, with_worthless_end
 from tradesim import InputError
 from tradesim.engine import device_trial, devices
 from tradesim.engine.batch import AllActions
@@ -179,10 +179,16 @@ def test_the_parity_test_fails_for_a_kernel_that_is_broken_on_purpose(cuda, coun
             "NextStep",
             {name: EVERY_RULE[name] for name in EVERY_RULE.keys() - {"positions"}} | {"max_gross": 4},
         ),
+        ("numpy", "SameStep", EVERY_LIMIT),
     ],
 )
 def test_a_portfolio_on_cuda_matches_the_cpu(count, output, mode, settings):
-    given = {"bars": with_broker_columns(ragged(96)), "episode_bars": 6, "autoreset_mode": mode, **settings}
+    given = {
+        "bars": with_members(with_broker_columns(ragged(96))),
+        "episode_bars": 6,
+        "autoreset_mode": mode,
+        **settings,
+    }
     cpu = gymnasium.make_vec(ENV_ID, count, device="cpu", **given)
     gpu = gymnasium.make_vec(ENV_ID, count, device="cuda", output=output, **given)
     assert_same(cpu.reset(seed=0), gpu.reset(seed=0))

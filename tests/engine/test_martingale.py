@@ -55,6 +55,16 @@ TERMS = {
     "flat_overnight": (True,),
     "price_limit": (0.004, 0.001),
 }
+WHOLE_LIMITS = {  # of a portfolio as a whole
+    "portfolio_vol": (0.3, 2),
+    "max_net": (0, 0.3),
+    "max_beta": (0, 0.2),
+    "beta_to": ("0",),
+    "max_turnover": (0.2, 1),
+    "min_weight": (-0.1, 0.02),
+    "universe": ("member",),
+    "universe_top": (3,),
+}
 DRAWN_OTHERWISE = {"positions", "sizing", "halts", "tick_size", "portfolio", "max_gross"}
 LEGS = 4
 COSTS = {"fee_bps", "fee_per_unit", "fee_fixed", "spread_bps", "slippage_bps", "impact_bps"}
@@ -196,6 +206,33 @@ def test_no_rule_earns_on_a_martingale_in_a_portfolio(draw):
         on_ticks = portfolio_gains(panel_of(kind, True), by_tick, rules)
         assert standard_errors(on_bars - on_ticks) < LIMIT, rules
         assert standard_errors(on_ticks) < LIMIT, rules
+
+
+@cache
+def with_members(kind):
+    """A symbol is in the universe while it is above its price of three bars ago, so membership follows the prices."""
+    bars = panel_of(kind, False).frame
+    return Panel(bars.assign(member=bars.groupby("symbol", observed=True)["close"].diff(3) > 0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draw", range(32))
+def test_no_limit_on_a_whole_portfolio_earns_on_a_martingale(draw):
+    random, (turn, kind) = np.random.default_rng(3000 + draw), divmod(draw, 2)
+    kind, drawn = ("halts", "missing")[kind], list(WHOLE_LIMITS.items())
+    _, _, _, shown, true = market("halts")
+    if turn < len(drawn):
+        name, (value, *_) = drawn[turn]
+        rules, side = {name: value}, "live price"
+    else:
+        rules = {name: values[random.integers(len(values))] for name, values in drawn if random.random() < 0.6}
+        side = ("random", "trend", "contrary", "live price")[turn % 4]
+    rules = {"max_beta": 0.1} | rules if "beta_to" in rules else rules
+    rules |= {"max_gross": 3, "max_drawdown": 0.99, "tick_size": None}
+    weights = (3 * targets_for(side, shown, true, random) / LEGS).reshape(LEGS, -1, BARS).transpose(1, 2, 0)
+    earned = portfolio_gains(with_members(kind), weights, rules)
+    assert earned.any()
+    assert standard_errors(earned) < LIMIT, rules
 
 
 @cache
@@ -347,4 +384,5 @@ def test_a_policy_that_trades_gradually_earns_nothing_on_a_martingale(kind, side
 
 
 def test_every_trading_rule_is_drawn():
-    assert set(MarketSettings.model_fields) == {*RULES, *LIMITS, *TERMS, *DRAWN_OTHERWISE, *COSTS, *NOT_RULES}
+    drawn = {*RULES, *LIMITS, *WHOLE_LIMITS, *TERMS, *DRAWN_OTHERWISE}
+    assert set(MarketSettings.model_fields) == drawn | COSTS | NOT_RULES

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.bars import make_envs, random_bars
 from tradesim.engine.reward_settings import RewardSettings
+from tradesim.engine.types import map_arrays
 from tradesim.market.periods import Period
 
 
@@ -33,11 +34,13 @@ DERIVATIONS = {
 
 @pytest.mark.parametrize("name", DERIVATIONS)
 def test_a_derived_market_is_read_only_and_needs_no_other_kernel(simulation, name):
-    before = [array.tobytes() for array in simulation.market]
+    before = map_arrays(bytes, simulation.market)
     derived = DERIVATIONS[name](simulation)
-    assert not any(array.flags.writeable for array in derived.market)
+    arrays = []
+    map_arrays(arrays.append, derived.market)
+    assert not any(array.flags.writeable for array in arrays)
     assert numba.typeof(derived.market) == numba.typeof(simulation.market)
-    assert [array.tobytes() for array in simulation.market] == before
+    assert map_arrays(bytes, simulation.market) == before
 
 
 def test_setting_one_batchs_reward_leaves_its_simulation_alone():

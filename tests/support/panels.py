@@ -16,6 +16,16 @@ from tradesim.policies.policy import Policy
 
 ENV_ID = "tradesim:tradesim/Portfolio-v0"
 PRICES = ("open", "high", "low", "close")
+EVERY_LIMIT = {
+    "portfolio_vol": 0.15,
+    "max_gross": 2,
+    "max_weight": 0.5,
+    "max_net": 0.1,
+    "max_beta": 0.05,
+    "max_turnover": 0.4,
+    "universe": "member",
+    "universe_top": 4,
+}
 
 
 def ragged(count=160, ends=True, **columns):
@@ -30,6 +40,12 @@ def ragged(count=160, ends=True, **columns):
         D=with_halts(d, pd.Series(is_missing[::-1])),
         E=e[: -count // 8] if ends else e,
     )
+
+
+def with_members(bars, seed=0):
+    """Return the bars with a column `member`, which is false for about one stretch of ten rows in six."""
+    is_member = np.random.default_rng(seed).random(len(bars) // 10 + 1) > 1 / 6
+    return bars.assign(member=is_member.repeat(10)[: len(bars)])
 
 
 def with_closes_only(bars, symbol):

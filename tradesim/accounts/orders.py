@@ -97,9 +97,9 @@ def _targets(latest: LatestBars, state: AccountState) -> dict[int, float]:
     simulation = latest.simulation
     targets: dict[int, float] = {}
     for span in account_spans(simulation, latest.usable):
-        _, decision = decide(span, latest.actor, latest.due(span), partial(state.write_into, span))
+        record, decision = decide(span, latest.actor, latest.due(span), partial(state.write_into, span))
         if simulation.settings.portfolio:
-            targets = dict(enumerate(latest.limited_weights(span, decision, state.weights).tolist()))
+            targets = dict(enumerate(latest.limited_weights(record, decision, state.weights).tolist()))
         else:
             targets[span.symbol] = float(decision)
     targets |= dict.fromkeys(latest.delisted, 0.0)

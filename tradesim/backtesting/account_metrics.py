@@ -8,7 +8,7 @@ import numpy as np
 from tradesim.backtesting.combined import CombinedAccounts
 from tradesim.backtesting.metrics import curve_metrics
 from tradesim.backtesting.record import Record
-from tradesim.engine.types import Reason
+from tradesim.engine.types import Limit, Reason
 
 Metrics = dict[str, Any]
 
@@ -65,8 +65,14 @@ def portfolio_metrics(record: Record) -> Metrics:
     return _account_metrics(record, is_exposed, gross) | {
         "gross_exposure": float(gross[1:].mean()),
         "net_exposure": float(weights[1:].sum(axis=1).mean()),
+        "limits": _limit_counts(record),
         "symbols": symbols,
     }
+
+
+def _limit_counts(record: Record) -> dict[str, int]:
+    """Return how many of a portfolio's decisions each limit acted on."""
+    return {limit.name.lower(): record.times_limited(limit) for limit in Limit}
 
 
 def _symbol_metrics(record: Record) -> Metrics:

@@ -118,7 +118,10 @@ def _weights_of_shares(shares: ShareRule, now: DecisionContext, seed: int) -> np
     """
     simulation = now.simulation
     times = slice(now.rows.start, now.rows.stop)
-    targets = shares(now, simulation.market.rows[times], seed)
+    latest_rows = simulation.market.rows[times]
+    if simulation.universe is not None:
+        latest_rows = np.where(simulation.members[times], latest_rows, -1)
+    targets = shares(now, latest_rows, seed)
     if not simulation.settings.vol_target:  # Under it, a target of 1 is already an equal share.
         targets /= simulation.market.calendar["listed"][times, None]
     targets[~now.due] = np.nan
@@ -138,11 +141,12 @@ def _equal_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> n
 def _buy_and_hold_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
     """Return equal positions in the tradable symbols at the first bar, then NaN, which means "do not rebalance".
 
-    Under `vol_target`, positions must be resized as volatility changes, so the equal positions are repeated at every
-    bar.
+    Under a target for volatility, positions must be resized as it changes, and under `max_turnover` they take many bars
+    to buy. The equal positions are then repeated at every bar.
     """
     shares = _equal_shares(now, latest_rows, seed)
-    if not now.simulation.settings.vol_target:
+    settings = now.simulation.settings
+    if not (settings.vol_target or settings.portfolio_vol or settings.max_turnover):
         shares[1:] = np.nan
     return shares
 

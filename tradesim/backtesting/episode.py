@@ -23,12 +23,7 @@ from tradesim.backtesting.spans import AccountSpan, PortfolioSpan, SymbolSpan
 from tradesim.compiler.jit import compiled
 from tradesim.engine.accounting import opening_account
 from tradesim.engine.custom_reward import not_finite
-from tradesim.engine.ledger import (
-    LEDGER_FIELDS,
-    ledger_width,
-    open_ledger,
-    store_single,
-)
+from tradesim.engine.ledger import LEDGER_FIELDS, open_ledger, scale_column, store_single
 from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
 from tradesim.engine.reward import sum_rewards
@@ -105,7 +100,7 @@ class Episode(ABC):
         self._actor = actor
 
         while start < stop and not self.ended:
-            plan = actor.plan(self._context(start, stop))
+            plan = self._plan(actor, start, stop)
             self._memory = plan.network.blank_memory()
             plan_stop = min(start + len(plan.targets), stop) if len(plan.targets) else stop
             self._carry_out(plan, start, plan_stop)
@@ -132,7 +127,7 @@ class Episode(ABC):
             return np.zeros(span.decision_shape)
 
         last = len(span.rows) - 1
-        plan = actor.plan(self._context(last, last + 1))
+        plan = self._plan(actor, last, last + 1)
         if len(plan.targets):
             return plan.targets[0]
         memory = self._memory if last else plan.network.blank_memory()
@@ -161,7 +156,8 @@ class Episode(ABC):
             shortfall=float(progress["shortfall"]),
             unfilled_orders=int(progress["unfilled_orders"]),
             partial_fills=int(progress["partial_fills"]),
-            scaled_decisions=int(progress["scaled_decisions"]),
+            limits_acted=buffers.limits_acted,
+            vol_scale=float(self._ledger[scale_column(self._legs)]) if self.span.simulation.market.limits else 0.0,
             actor=self._actor,
             in_sample=self._in_sample,
             causality=self._causality,
@@ -184,8 +180,13 @@ class Episode(ABC):
             financing=np.zeros((steps if keep_fills else 0, self._legs, 2)),
             reward_terms=simulation.new_terms(steps - 1),
             leg_cash=np.zeros(self._legs),
+            limits_acted=np.zeros(steps - 1 if simulation.settings.portfolio else 0, np.uint16),
             progress=np.zeros(1, _PROGRESS_DTYPE),
         )
+
+    def _plan(self, actor: Actor, start: int, stop: int) -> TargetPlan:
+        """Return the actor's plan for the bars from `start` to before `stop`, or for the first of them."""
+        return actor.plan(self._context(start, stop))
 
     def _context(self, start: int, stop: int) -> DecisionContext:
         """Return the inputs from which a policy chooses its targets for the bars from `start` to before `stop`.
@@ -282,9 +283,16 @@ class PortfolioEpisode(Episode):
     NO_DECISION = np.nan
 
     def _opening_ledger(self) -> np.ndarray:
-        ledger = np.zeros(ledger_width(self._legs))
+        ledger = np.zeros(self.span.simulation.ledger_width)
         open_ledger(opening_account(self.span.rules.cash), ledger)
         return ledger
+
+    def _plan(self, actor: Actor, start: int, stop: int) -> TargetPlan:
+        """Return the actor's plan, with a sale at each rebalance of any symbol outside the universe."""
+        targets = super()._plan(actor, start, stop).targets[: stop - start]
+        steps = slice(start, start + len(targets))
+        times = self.span.rows[steps]
+        return TargetPlan(self.span.simulation.with_sales(slice(times.start, times.stop), targets, self.due[steps]))
 
     def _observe(self, step: int) -> np.ndarray:
         simulation = self.span.simulation

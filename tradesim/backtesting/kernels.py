@@ -22,7 +22,6 @@ from tradesim.policies.network import act
 
 MAX_EQUITY = 1e290  # Past this, sums and products of money overflow a float.
 MAX_FILLS_PER_LEG = 4  # in one step: an overnight event, an order, a stop, and a margin call at the close
-MIN_UNSCALED_FACTOR = 0.99  # Weights that `max_gross` multiplies by less than this count as scaled back.
 PREFETCH_LEGS = 32  # symbols whose bars are asked for together
 
 
@@ -32,7 +31,6 @@ class Progress(NamedTuple):
     fills: int
     unfilled_orders: int
     partial_fills: int
-    scaled_decisions: int
     ended: int  # the step at which the episode ended early, or 0
     shortfall: float  # money that ruin left unpaid
     has_financing: bool
@@ -48,6 +46,7 @@ class Buffers(NamedTuple):
     financing: Array  # empty if fills are not kept
     reward_terms: Array  # (planes, terms, steps − 1), as the step writes them
     leg_cash: Array  # (legs,) the cash that each of a portfolio's legs has brought in so far
+    limits_acted: Array  # (steps − 1,) for a portfolio: the `Limit` bits of each decision
     progress: Array  # (1,) of `Progress`
 
 
@@ -258,16 +257,18 @@ def portfolio_kernels(variant: Variant) -> Kernels:
         step = index(start)
         while step < stop and not _is_full(buffers, market.rules.size):
             decision = buffers.decisions[min(step, len(buffers.decisions) - 1)]
+            decides = False
             for symbol in range(decision.size):
                 decision[symbol] = targets[index(step - start), symbol]
+                decides |= not math.isnan(decision[symbol])
 
             is_last = step + 1 == final_step
             terms = buffers.reward_terms[:, :, step]
             context = (buffers, step + 1, first_time)
-            result, scale = _advance_portfolio(
-                variant, market, first_time + step, decision, True, is_last, ledger, terms, context
+            result, limits_acted = _advance_portfolio(
+                variant, market, first_time + step, decision, decides, is_last, ledger, terms, context
             )
-            buffers.progress[0].scaled_decisions += scale < MIN_UNSCALED_FACTOR
+            buffers.limits_acted[step] = limits_acted
             step = index(step + 1)
             if _record_close(load_account(ledger).equity, result, step, buffers):
                 break

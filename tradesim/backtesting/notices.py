@@ -9,8 +9,9 @@ from tradesim.backtesting.legs import LegRecord
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import replay
 from tradesim.backtesting.spans import PortfolioSpan
+from tradesim.engine.portfolio.limits.volatility import MAX_SCALE
 from tradesim.engine.sizing import MIN_ORDER_FEES
-from tradesim.engine.types import Group, Reason
+from tradesim.engine.types import Group, Limit, Reason
 from tradesim.errors import InputError, format_list, grouping_notices, notify
 from tradesim.market.calendar import delisting_rows
 
@@ -18,6 +19,8 @@ LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
 MIN_CAP_DIFFERENCE = 0.01  # of the positions' size. A volume cap that changes them by less gets no notice.
 MAX_NAMES = 8  # of symbols in one notice
+MAX_SHARE_BELOW_VOL = 0.1  # of the decisions, that may fall short of `portfolio_vol` without a notice
+LIMITS_ON_SIZE = (Limit.MAX_GROSS, Limit.MAX_WEIGHT, Limit.MAX_NET, Limit.MAX_BETA)
 
 # Targets look like predicted returns if most are smaller than this share of equity, and they take many values.
 TINY_POSITION = 0.05
@@ -42,6 +45,7 @@ def warn_of_problems(records: Sequence[Record]) -> None:
         if isinstance(span, PortfolioSpan):
             _warn_of_delistings(record, span)
             _warn_of_scaled_weights(record)
+            _warn_of_conflicting_limits(record)
             _warn_of_untraded_symbols(record, span)
         else:
             _warn_of_targets(record)
@@ -163,10 +167,42 @@ def _warn_of_delistings(record: Record, span: PortfolioSpan) -> None:
 def _warn_of_scaled_weights(record: Record) -> None:
     """Warn if `max_gross` cut back a portfolio's weights, unless a trained policy chose them knowing that limit."""
     is_trained = record.actor is not None and bool(record.actor.seen)
-    if record.scaled_decisions and not is_trained:
-        max_gross = record.simulation.settings.max_gross
-        message = f"In {record.scaled_decisions:,} decisions the weights were scaled back to max_gross = {max_gross:g}."
-        notify(message, kind="scaled weights", severity=record.scaled_decisions)
+    settings = record.simulation.settings
+    count = record.times_limited(Limit.MAX_GROSS)
+    if count and not is_trained and not settings.portfolio_vol:
+        message = f"In {count:,} decisions the weights were scaled back to max_gross = {settings.max_gross:g}."
+        notify(message, kind="scaled weights", severity=count)
+
+
+def _warn_of_conflicting_limits(record: Record) -> None:
+    """Warn if one of a portfolio's limits gave way to the others, or if they left it with nothing to hold."""
+    settings = record.simulation.settings
+    below = record.times_limited(Limit.BELOW_PORTFOLIO_VOL)
+    if below > MAX_SHARE_BELOW_VOL * record.times_limited(Limit.PORTFOLIO_VOL):
+        counts = {limit.name.lower(): record.times_limited(limit) for limit in LIMITS_ON_SIZE}
+        tightest = max(counts, key=counts.__getitem__)
+        cure = f"Raise {tightest}." if counts[tightest] else f"Weights are scaled up at most {MAX_SCALE:g} times."
+        message = f"In {below:,} decisions the portfolio could not reach portfolio_vol = {settings.portfolio_vol:g}."
+        notify(f"{message} {cure}", kind="below portfolio_vol", severity=below)
+
+    above = record.times_limited(Limit.ABOVE_MAX_TURNOVER)
+    if above:
+        notify(
+            f"In {above:,} decisions more than max_turnover = {settings.max_turnover:g} was traded, to sell symbols "
+            "that left the universe or to keep within the other limits.",
+            kind="above max_turnover",
+            severity=above,
+        )
+
+    flat = record.times_limited(Limit.LEFT_FLAT)
+    if flat:
+        names = " and ".join(name for name in ("max_net", "max_beta") if getattr(settings, name) is not None)
+        notify(
+            f"In {flat:,} decisions {names} could be met only by holding nothing. Limits shrink positions and never "
+            "open one, so ask for both longs and shorts, for example by subtracting the weights' mean.",
+            kind="left flat",
+            severity=flat,
+        )
 
 
 def _warn_of_untraded_symbols(record: Record, span: PortfolioSpan) -> None:
@@ -177,7 +213,7 @@ def _warn_of_untraded_symbols(record: Record, span: PortfolioSpan) -> None:
     has_limit = (rules["lot_size"] > 0) | _has_fee_limit(rules) | has_band
     if not has_limit.any():
         return
-    was_wanted = ((np.abs(record.decisions) > 0) & (span.latest_rows[:-1] >= 0)).any(axis=0)
+    was_wanted = ((np.abs(record.decisions) > 0) & simulation.members[span.rows.start : span.rows.stop - 1]).any(axis=0)
     untraded = np.flatnonzero(has_limit & was_wanted & (record.totals.legs["fills"] == 0))
     if len(untraded):
         names = format_list([simulation.panel.symbols[symbol] for symbol in untraded], MAX_NAMES)
@@ -190,7 +226,8 @@ def _warn_of_untraded_symbols(record: Record, span: PortfolioSpan) -> None:
 
 def _warn_of_tiny_targets(records: Sequence[Record]) -> None:
     """Warn if the user's targets look like predicted returns, which are small and change at every bar."""
-    if records[0].targets_name is None or records[0].simulation.settings.sizing != "equity":
+    settings = records[0].simulation.settings
+    if records[0].targets_name is None or settings.sizing != "equity" or settings.portfolio_vol:
         return
     decisions = np.concatenate([record.decisions[-SAMPLED_DECISIONS:] for record in records[:SAMPLED_ACCOUNTS]])
     sizes = np.nansum(np.abs(decisions).reshape(len(decisions), -1), axis=1)

@@ -10,6 +10,7 @@ from tradesim.backtesting.legs import AccountArrays, LegRecord
 from tradesim.backtesting.spans import AccountSpan
 from tradesim.backtesting.totals import Totals, add_up
 from tradesim.engine.simulation import Simulation
+from tradesim.engine.types import Limit
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor
 from tradesim.strategies.causality import Causality
@@ -35,7 +36,8 @@ class Record:
         shortfall: float = 0.0,
         unfilled_orders: int = 0,
         partial_fills: int = 0,
-        scaled_decisions: int = 0,
+        limits_acted: np.ndarray | None = None,
+        vol_scale: float = 0.0,
         actor: Actor | None = None,
         in_sample: bool = False,
         causality: Causality | None = None,
@@ -50,7 +52,8 @@ class Record:
         self.shortfall = shortfall  # money that ruin left unpaid
         self.unfilled_orders = unfilled_orders  # orders of which nothing filled
         self.partial_fills = partial_fills
-        self.scaled_decisions = scaled_decisions  # decisions whose weights `max_gross` cut back
+        self.limits_acted = limits_acted  # the `Limit` bits of each of a portfolio's decisions; None if not recorded
+        self.vol_scale = vol_scale  # the factor that `portfolio_vol` last applied to the targets, or 0
         self.actor = actor  # the last to decide; None if the decisions were given as an array
         self.in_sample = in_sample  # whether any actor had learned from the dates that it traded
         self.causality = causality  # the worst finding about the strategies that decided; None if no `Strategy` did
@@ -112,6 +115,10 @@ class Record:
     def is_constant(self) -> bool:
         """Whether the policy never changed its target after its first decision, as with buy-and-hold."""
         return self.span.is_constant(self.decisions, self.fills)
+
+    def times_limited(self, limit: Limit) -> int:
+        """Return the number of a portfolio's decisions at which this limit acted."""
+        return 0 if self.limits_acted is None else int(np.count_nonzero(self.limits_acted & int(limit)))
 
     @cached_property
     def totals(self) -> Totals:

@@ -20,6 +20,7 @@ from .cuda_team import team_number as team_number
 from .device_trial import Trial as Trial
 from .devices import DeviceChoice as DeviceChoice
 from .devices import select_device as select_device
+from .ledger import ACCOUNT_WIDTH as ACCOUNT_WIDTH
 from .ledger import LEDGER_FIELDS as LEDGER_FIELDS
 from .ledger import LEG_FIELDS as LEG_FIELDS
 from .ledger import legs_of as legs_of
@@ -27,6 +28,7 @@ from .ledger import load_account as load_account
 from .ledger import load_position as load_position
 from .ledger import load_single as load_single
 from .ledger import open_ledger as open_ledger
+from .ledger import scale_column as scale_column
 from .ledger import store_single as store_single
 from .legs import new_leg as new_leg
 from .legs import total_costs as total_costs
@@ -46,6 +48,7 @@ from .reward import sum_rewards as sum_rewards
 from .reward_settings import RewardSettings as RewardSettings
 from .settings import EnvSettings as EnvSettings
 from .settings import MarketSettings as MarketSettings
+from .simulation import Preview as Preview
 from .simulation import Simulation as Simulation
 from .sizing import changes_target as changes_target
 from .step import advance as advance

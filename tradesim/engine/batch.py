@@ -14,7 +14,7 @@ from tradesim.engine.portfolio.weights import MAX_TARGET
 from tradesim.engine.reward import PART_PLANES, TERM_COUNT
 from tradesim.engine.reward_settings import RewardSettings
 from tradesim.engine.simulation import Simulation, read_only
-from tradesim.engine.types import Array, Market, Variant
+from tradesim.engine.types import Array, Variant, map_arrays
 from tradesim.errors import InputError
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, by which SplitMix64 spaces its inputs
@@ -92,7 +92,7 @@ class Batch:
         self._reward = {name: put(table) for name, table in reward_tables(self.settings).items()}
         # Kernels see them as read-only, as in a backtest, so that Numba compiles the step's rules once for both.
         views = {name: read_only(own) if isinstance(own, np.ndarray) else own for name, own in self._reward.items()}
-        self.market = Market(*map(put, simulation.market))._replace(**views)
+        self.market = map_arrays(put, simulation.market)._replace(**views)
         self.actions = put(np.zeros((envs, *symbols)))
         self.requests = put(np.zeros(envs, np.int8))
         self.state = State(

@@ -1,5 +1,8 @@
 """Checks that the price data suits the market settings, so that the compiled simulator need not validate its inputs."""
 
+import numpy as np
+
+from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.settings import BPS, VOUCHABLE, MarketSettings
 from tradesim.errors import InputError, grouping_notices, notify, suggest
 from tradesim.market.calendar import check_daily_overlap
@@ -51,6 +54,32 @@ def check_bars(panel: Panel, settings: MarketSettings) -> None:
         raise InputError(f"{given} needs bars shorter than a day, and these are daily or slower.")
     if settings.has_hours and panel.sessions(settings).outside.all():
         raise InputError("No bar opens within the session. Check its hours, and their timezone.")
+
+
+def check_limits(panel: Panel, settings: MarketSettings, min_weights: np.ndarray, members: np.ndarray) -> None:
+    """Raise `InputError` if a portfolio's universe is always empty, or if its limits cannot be met on these bars.
+
+    `min_weights` has each symbol's lowest weight, and `members` says which symbols can be held at each time.
+    """
+    if settings.universe_top and not panel.column("volume").any():
+        raise InputError("universe_top ranks the symbols by the value traded, and these bars have no volume.")
+    if settings.universe and not (panel.column(settings.universe) == 1).any():
+        raise InputError(f"The universe column {settings.universe!r} is never true, so nothing could be held.")
+    can_be_short = (min_weights < 0).any()
+    if settings.max_net == 0 and not can_be_short:
+        raise InputError("max_net = 0 needs shorts to balance the longs, and min_weight forbids them in every symbol.")
+
+    floors = np.flatnonzero(min_weights > 0)
+    required = (members[:, floors] @ min_weights[floors]).max()
+    limits = {"max_gross": settings.max_gross, "max_net": None if can_be_short else settings.max_net}
+    for name, limit in limits.items():
+        if limit is not None and required > limit + ROUNDING:
+            raise InputError(f"The symbols' min_weight adds up to {required:g}, which is above {name} = {limit:g}.")
+    if settings.max_net is not None and 2 * required - settings.max_net > settings.max_gross + ROUNDING:
+        raise InputError(
+            f"The symbols' min_weight adds up to {required:g}. With the shorts that max_net = {settings.max_net:g} "
+            f"then needs, that is above max_gross = {settings.max_gross:g}."
+        )
 
 
 def check_prices(panel: Panel, settings: MarketSettings, traded: range) -> None:

@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+from tradesim.engine.limit_settings import LimitSettings
 from tradesim.market.feature_names import source_of
 
 if TYPE_CHECKING:
     from tradesim.engine.settings import MarketSettings
 
-PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "max_weight", "long_only")
+WEIGHT_BOUNDS = ("max_weight", "min_weight")
+PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "long_only", *WEIGHT_BOUNDS, *LimitSettings.model_fields)
 
 
 def refuse_conflicts(settings: "MarketSettings") -> None:
@@ -15,6 +17,7 @@ def refuse_conflicts(settings: "MarketSettings") -> None:
     _check_sizing(settings)
     _check_account_kind(settings)
     _check_broker_terms(settings)
+    _check_limits(settings)
 
 
 def _check_sizing(settings: "MarketSettings") -> None:
@@ -54,9 +57,34 @@ def _check_account_kind(settings: "MarketSettings") -> None:
             )
     else:
         cross_sectional = [name for name in settings.features or () if name != source_of(name)]
-        misplaced = changed(PORTFOLIO_SETTINGS) + cross_sectional
+        own_bounds = [
+            f"per_symbol.{symbol}.{name}"
+            for symbol, contract in settings.per_symbol.items()
+            for name in WEIGHT_BOUNDS
+            if name in contract
+        ]
+        misplaced = changed(PORTFOLIO_SETTINGS) + own_bounds + cross_sectional
         if misplaced:
             raise ValueError(f"{misplaced[0]} is for portfolios. Add --portfolio (portfolio=True)")
+
+
+def _check_limits(settings: "MarketSettings") -> None:
+    """Refuse limits on a portfolio's weights that no position could meet together."""
+    no_shorts = "cash_account" if settings.cash_account else "long_only"
+    if settings.max_net == 0 and settings.long_only:
+        raise ValueError(f"max_net = 0 needs shorts to balance the longs, and {no_shorts} forbids them")
+    if settings.max_weight == 0 and not any(own.get("max_weight") for own in settings.per_symbol.values()):
+        raise ValueError("max_weight = 0 leaves nothing to hold, unless per_symbol gives some symbols more")
+    for symbol, contract in zip((None, *settings.per_symbol), settings.contracts(), strict=True):
+        if contract.min_weight is None:
+            continue
+        given = f"min_weight = {contract.min_weight:g}" + (f" for {symbol}" if symbol else "")
+        _, highest = settings.weight_bounds(contract)
+        if contract.min_weight > highest:
+            cap = "max_weight" if highest == contract.max_weight else "max_leverage"
+            raise ValueError(f"{given} is above {cap} = {highest:g}")
+        if contract.min_weight < 0 and settings.long_only:
+            raise ValueError(f"{given} allows a short, and {no_shorts} forbids it")
 
 
 def _check_broker_terms(settings: "MarketSettings") -> None:

@@ -1,4 +1,4 @@
-"""The settings that each symbol may have for itself: its costs, contract terms and stops."""
+"""The settings that each symbol may have for itself: its costs, contract terms, stops and bounds on its weight."""
 
 from pydantic import Field
 
@@ -8,7 +8,7 @@ STOPS = ("stop_loss", "take_profit", "trailing_stop", "stop_atr", "take_profit_a
 
 
 class ContractSettings(Settings):
-    """The costs, contract terms and stops, which may differ from symbol to symbol."""
+    """The costs, contract terms, stops and bounds on a weight, which may differ from symbol to symbol."""
 
     fee_bps: float = Field(
         5.0,
@@ -96,4 +96,12 @@ class ContractSettings(Settings):
         gt=0,
         description="Close the position at a gain of this many average true ranges (ATRs), as "
         "measured when it was ordered.",
+    )
+    max_weight: float | None = Field(
+        None, ge=0, description="The largest weight that one symbol may have in a portfolio, long or short."
+    )
+    min_weight: float | None = Field(
+        None,
+        description="The lowest weight that one symbol may have in a portfolio: −0.02 limits a short, 0 forbids one, "
+        "and 0.05 always holds 5%.",
     )

@@ -2,6 +2,9 @@
 
 A portfolio's ledger holds the `Account` fields, and then each symbol's `Position` and `LegState`. A single-symbol
 account's ledger holds the `Account` and one `Position`.
+
+Under limits on the whole portfolio, the ledger goes on with the factor that `portfolio_vol` last applied, and then a
+`Worksheet`, whose values mean nothing between steps.
 """
 
 import math
@@ -9,7 +12,7 @@ from typing import NamedTuple
 
 from tradesim.compiler.jit import index, row_reader, rule
 from tradesim.engine.legs import flat_position
-from tradesim.engine.types import Account, Array, Position, Variant
+from tradesim.engine.types import Account, Array, Position, Variant, Worksheet
 
 
 class LegState(NamedTuple):
@@ -24,32 +27,53 @@ _STORED_NAMES = {"worst_drawdown": "deepest"}
 LEDGER_FIELDS = tuple(_STORED_NAMES.get(name, name) for name in Account._fields + Position._fields)
 LEG_FIELDS = Position._fields + LegState._fields  # the columns of each leg in a portfolio's ledger
 
-_ACCOUNT_WIDTH = len(Account._fields)
+ACCOUNT_WIDTH = len(Account._fields)
 _POSITION_WIDTH = len(Position._fields)
 _LEG_WIDTH = len(LEG_FIELDS)
 # A bit for each column that a kernel without optional rules never changes.
 _OPTIONAL_COLUMNS = sum(2 ** LEDGER_FIELDS.index(name) for name in ("mean_move", "mean_square", "entry_atr"))
-_read_account = row_reader(_ACCOUNT_WIDTH)
+_read_account = row_reader(ACCOUNT_WIDTH)
 _read_position = row_reader(_POSITION_WIDTH)
 
 
-def ledger_width(symbols: int | None = None) -> int:
+def ledger_width(symbols: int | None = None, has_limits: bool = False) -> int:
     """Return how many floats store an account: a portfolio of `symbols` symbols, or a single-symbol one if None."""
-    return len(LEDGER_FIELDS) if symbols is None else _ACCOUNT_WIDTH + symbols * _LEG_WIDTH
+    if symbols is None:
+        return len(LEDGER_FIELDS)
+    return scale_column(symbols) + (1 + len(Worksheet._fields) * symbols if has_limits else 0)
 
 
-def legs_of(ledger: Array) -> Array:
+def legs_of(ledger: Array, symbols: int) -> Array:
     """Return the per-symbol part of a portfolio's state array, as a view of shape (symbols, len(LEG_FIELDS))."""
-    return ledger[_ACCOUNT_WIDTH:].reshape(-1, _LEG_WIDTH)
+    return ledger[ACCOUNT_WIDTH : scale_column(symbols)].reshape(-1, _LEG_WIDTH)
+
+
+@rule
+def scale_column(symbols: int) -> int:
+    """Return where a portfolio with limits stores the factor that `portfolio_vol` last applied, which is 0 at first."""
+    return ACCOUNT_WIDTH + symbols * _LEG_WIDTH
+
+
+@rule
+def worksheet_of(ledger: Array, symbols: int) -> Worksheet:
+    """Return views of the working space in the state array of a portfolio with limits."""
+    space = ledger[scale_column(symbols) + 1 :]
+    return Worksheet(
+        space[:symbols],
+        space[symbols : 2 * symbols],
+        space[2 * symbols : 3 * symbols],
+        space[3 * symbols : 4 * symbols],
+        space[4 * symbols :],
+    )
 
 
 @rule
 def open_ledger(account: Account, ledger: Array) -> None:
     """Initialise an account's state array (`ledger`) with this account, no positions and no pending orders."""
     store_account(account, ledger)
-    for column in range(_ACCOUNT_WIDTH, ledger.size):
+    for column in range(ACCOUNT_WIDTH, ledger.size):
         ledger[index(column)] = 0.0
-    for symbol in range((ledger.size - _ACCOUNT_WIDTH) // _LEG_WIDTH):
+    for symbol in range((ledger.size - ACCOUNT_WIDTH) // _LEG_WIDTH):  # This may run on into a worksheet, harmlessly.
         store_leg(flat_position(), LegState(0.0, math.nan), ledger, symbol)
 
 
@@ -69,22 +93,28 @@ def store_account(account: Account, ledger: Array) -> None:
 @rule
 def load_position(ledger: Array, leg: int) -> Position:
     """Return the `Position` of symbol number `leg` from an account's state array. Use 0 for a single-symbol account."""
-    return Position(*_read_position(ledger, index(_ACCOUNT_WIDTH + leg * _LEG_WIDTH)))
+    return Position(*_read_position(ledger, index(ACCOUNT_WIDTH + leg * _LEG_WIDTH)))
 
 
 @rule
 def load_leg_state(ledger: Array, symbol: int) -> LegState:
     """Return a symbol's `LegState` (its open trade's cash and its pending order) from a portfolio's state array."""
-    start = index(_ACCOUNT_WIDTH + symbol * _LEG_WIDTH) + _POSITION_WIDTH
+    start = index(ACCOUNT_WIDTH + symbol * _LEG_WIDTH) + _POSITION_WIDTH
     return LegState(ledger[start], ledger[start + 1])
 
 
 @rule
 def store_leg(position: Position, state: LegState, ledger: Array, symbol: int) -> None:
     """Write one symbol's position, its open trade's cash and its pending order into a portfolio's state array."""
-    start = index(_ACCOUNT_WIDTH + symbol * _LEG_WIDTH)
+    start = index(ACCOUNT_WIDTH + symbol * _LEG_WIDTH)
     for column, value in enumerate(position[:] + state[:]):
         ledger[index(start + column)] = value
+
+
+@rule
+def store_pending_weight(weight: float, ledger: Array, symbol: int) -> None:
+    """Write the weight of one symbol's waiting order into a portfolio's state array. NaN cancels any order."""
+    ledger[index(ACCOUNT_WIDTH + symbol * _LEG_WIDTH) + _POSITION_WIDTH + 1] = weight
 
 
 @rule

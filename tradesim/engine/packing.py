@@ -117,28 +117,24 @@ def scale_by_leverage(bars: np.ndarray, extras: np.ndarray, settings: MarketSett
         bars[name] *= np.where(leverage > 0, leverage, 1)
 
 
-def calendar_tables(
-    panel: Panel, settings: MarketSettings, ready: list[int], patience: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return a portfolio's (times, symbols) table of each symbol's latest bar, and a record for each time.
+def latest_rows(panel: Panel, settings: MarketSettings, ready: list[int], patience: float) -> np.ndarray:
+    """Return a portfolio's (times, symbols) table of each symbol's latest bar, or a dummy without a portfolio.
 
-    A record has the number of listed symbols, the rebalance flag and the interest. A symbol can be held from its row in
-    `ready`, and counts as delisted once its data ends more than `patience` bars early. Without a portfolio, both arrays
-    are dummies.
+    A symbol can be held from its row in `ready`, and counts as delisted once its data ends more than `patience` bars
+    early. The table has −1 while it cannot be held.
     """
-    if not settings.portfolio:
-        return np.zeros((1, 1), np.int32), np.zeros(1, record_type(CalendarTime))
-    rows = panel.calendar.latest_rows(panel, ready, patience)
-    return rows, calendar_table(panel, settings, rows)
+    return panel.calendar.latest_rows(panel, ready, patience) if settings.portfolio else np.zeros((1, 1), np.int32)
 
 
-def calendar_table(panel: Panel, settings: MarketSettings, rows: np.ndarray) -> np.ndarray:
+def calendar_table(panel: Panel, settings: MarketSettings, members: np.ndarray) -> np.ndarray:
     """Return the number of listed symbols, the rebalance flag and the interest at each of a portfolio's timestamps.
 
-    `rows` holds each symbol's latest bar at each timestamp, or −1 while the symbol cannot be held.
+    `members` says which symbols can be held at each timestamp. Without a portfolio, the result is a dummy.
     """
-    calendar = np.zeros(len(rows), record_type(CalendarTime))
-    calendar["listed"] = np.count_nonzero(rows >= 0, axis=1).clip(min=1)
+    calendar = np.zeros(len(members), record_type(CalendarTime))
+    if not settings.portfolio:
+        return calendar
+    calendar["listed"] = np.count_nonzero(members, axis=1).clip(min=1)
     if isinstance(settings.rebalance, str):
         calendar["scheduled"] = rebalances(panel, Schedule.parse(settings.rebalance))
     if broker_terms.earns_interest(panel, settings):
@@ -228,7 +224,7 @@ def _symbol_rules(
     panel: Panel, settings: MarketSettings, contract: ContractSettings, has_halts: bool, leaves_cash_free: bool
 ) -> Rules:
     """Return one symbol's fees, stops and position limits as a record of plain numbers, for the compiled simulator."""
-    max_weight = min(settings.max_weight or math.inf, settings.leverage_cap)
+    min_weight, max_weight = settings.weight_bounds(contract)
     maker_fee_bps = contract.fee_bps if contract.maker_fee_bps is None else contract.maker_fee_bps
     return Rules(
         cash=settings.cash,
@@ -246,7 +242,7 @@ def _symbol_rules(
         multiplier=contract.multiplier,
         lot_size=contract.lot_size or 0.0,
         tick_size=contract.tick_size or 0.0,
-        no_trade_band=settings.no_trade_band,
+        no_trade_band=0.0 if settings.max_turnover else settings.no_trade_band,  # That limit applies the band itself.
         stop_loss=contract.stop_loss or 0.0,
         take_profit=contract.take_profit or 0.0,
         trailing_stop=contract.trailing_stop or 0.0,
@@ -259,7 +255,7 @@ def _symbol_rules(
         max_leverage=settings.leverage_cap,
         resize_band=RESIZE_BAND if settings.vol_target and not settings.portfolio else math.inf,
         max_gross=settings.max_gross,
-        min_weight=0.0 if settings.long_only else -max_weight,
+        min_weight=min_weight,
         max_weight=max_weight,
         loss_aversion=settings.loss_aversion,
         position_scale=settings.position_scale,

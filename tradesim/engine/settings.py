@@ -9,6 +9,7 @@ from pydantic import Field, PlainValidator, field_validator, model_validator
 from tradesim.config import Date, Several
 from tradesim.engine.conflicts import refuse_conflicts
 from tradesim.engine.contract_settings import STOPS, ContractSettings
+from tradesim.engine.limit_settings import LimitSettings
 from tradesim.engine.reward_settings import RewardSettings
 from tradesim.errors import InputError, suggest
 from tradesim.market.feature_names import AVAILABLE_FEATURES, DRAWDOWN_FEATURES, USER_PREFIX, source_of
@@ -48,7 +49,7 @@ def _parse_feature_fn(given: Any) -> Code | None:
     return Code.of(given)
 
 
-class MarketSettings(HoursSettings, ContractSettings):
+class MarketSettings(LimitSettings, HoursSettings, ContractSettings):
     """Everything that defines a market: its costs, sizing, limits, episodes, reward and observation."""
 
     cash: float = Field(10_000.0, gt=0, description="The starting cash of each symbol's account, or of the portfolio.")
@@ -92,9 +93,6 @@ class MarketSettings(HoursSettings, ContractSettings):
         description="The most that a portfolio's long and short weights may add up to. "
         "Larger weights are all scaled down.",
     )
-    max_weight: float | None = Field(
-        None, gt=0, description="The largest weight that one symbol may have in a portfolio, long or short."
-    )
     long_only: bool = Field(False, description="Hold no short positions in a portfolio. A negative weight becomes 0.")
     max_drawdown: float | None = Field(
         None,
@@ -130,7 +128,7 @@ class MarketSettings(HoursSettings, ContractSettings):
         f"Give the names of columns, or any of {', '.join(VOUCHABLE)}.",
     )
     per_symbol: dict[str, dict[str, float]] = Field(
-        {}, description="Costs, contract settings and stops that differ for particular symbols."
+        {}, description="Costs, contract settings, stops and bounds on the weight that differ for particular symbols."
     )
     episode_bars: int = Field(
         512, ge=1, le=2**31, description="The length of an episode in bars, after which the env restarts."
@@ -250,7 +248,9 @@ class MarketSettings(HoursSettings, ContractSettings):
         try:
             return ContractSettings.parse(ContractSettings.take(self.plain()), self.per_symbol[symbol])
         except InputError as error:
-            raise InputError(f"In per_symbol.{symbol}, which takes only costs and contract settings: {error}") from None
+            raise InputError(
+                f"In per_symbol.{symbol}, which takes only costs and contract settings, and bounds on a weight: {error}"
+            ) from None
 
     @property
     def custom_reward(self) -> Code | None:
@@ -283,8 +283,24 @@ class MarketSettings(HoursSettings, ContractSettings):
 
         These are weights within the position limits or, under `vol_target`, multiples of an equal share of the risk.
         """
-        highest = MAX_SHARES if self.vol_target else min(self.max_gross, self.max_weight or math.inf)
+        highest = MAX_SHARES if self.vol_target else self.max_gross
+        if self.max_weight and not (self.vol_target or self.portfolio_vol):  # They scale a target before it is cut.
+            own_limits = [contract.get("max_weight", 0.0) for contract in self.per_symbol.values()]
+            highest = min(highest, max([self.max_weight, *own_limits]))
         return 0.0 if self.long_only else -highest, highest
+
+    def weight_bounds(self, contract: ContractSettings) -> tuple[float, float]:
+        """Return the lowest and the highest weight that a portfolio may have in a symbol with these settings."""
+        highest = min(math.inf if contract.max_weight is None else contract.max_weight, self.leverage_cap)
+        lowest = 0.0 if self.long_only else -highest
+        return lowest if contract.min_weight is None else max(lowest, contract.min_weight), highest
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether a portfolio's weights must be worked out together, and not just cut one by one and to `max_gross`."""
+        limits = (self.portfolio_vol, self.max_net, self.max_beta, self.max_turnover, self.universe, self.universe_top)
+        floors = [self.min_weight or 0.0, *(contract.get("min_weight", 0.0) for contract in self.per_symbol.values())]
+        return any(limit is not None for limit in limits) or max(floors) > 0
 
     def rebalance_bars(self, bar_ns: int) -> int:
         """Return the number of bars of this length between rebalances. For a calendar schedule it is approximate."""
@@ -325,12 +341,19 @@ class MarketSettings(HoursSettings, ContractSettings):
 
     def without_exits(self) -> Self:
         """Return these settings with every stop, take-profit and drawdown limit switched off."""
-        exits = dict.fromkeys((*STOPS, "max_drawdown"))
+        return self._without((*STOPS, "max_drawdown"))
+
+    def unhedged(self) -> Self:
+        """Return these settings without the limits that keep a portfolio from being fully long, or fully flat."""
+        return self._without(("max_net", "max_beta", "max_turnover", "min_weight"))
+
+    def _without(self, names: tuple[str, ...]) -> Self:
+        """Return a copy in which the named settings are unset, for every symbol."""
         per_symbol = {
-            symbol: {name: value for name, value in contract.items() if name not in exits}
+            symbol: {name: value for name, value in contract.items() if name not in names}
             for symbol, contract in self.per_symbol.items()
         }
-        return self.model_copy(update={**exits, "per_symbol": per_symbol})
+        return self.model_copy(update={**dict.fromkeys(names), "per_symbol": per_symbol})
 
     def market(self) -> "MarketSettings":
         """Return a plain `MarketSettings` copy, without the fields that a subclass adds, such as the dates to trade."""

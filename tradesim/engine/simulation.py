@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from tradesim.engine import broker_terms, checks, packing
 from tradesim.engine.accounting import opening_account
 from tradesim.engine.ledger import ledger_width, open_ledger
 from tradesim.engine.portfolio import weights
-from tradesim.engine.portfolio.preview import preview_kernel
+from tradesim.engine.portfolio.limits.packing import pack_limits, universe_of
+from tradesim.engine.portfolio.preview import limits_kernel, preview_kernel
 from tradesim.engine.reward import TERM_COUNT, term_planes
 from tradesim.engine.reward_settings import RewardSettings
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.types import Group, Market, Span, Variant, record_type
+from tradesim.engine.types import Group, Market, Span, Variant, Worksheet, map_arrays, record_type
 from tradesim.engine.variants import variant_of
 from tradesim.errors import InputError, notify
 from tradesim.market import features
@@ -23,6 +24,8 @@ from tradesim.market.features import NO_FORECAST, Layout
 from tradesim.market.forecast import Forecast
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
+from tradesim.market.risk.estimate import risk_model
+from tradesim.market.risk.model import RiskModel
 
 EVERYTHING = Period()
 MIN_BARS = 2  # one step goes from a close to the next
@@ -43,6 +46,25 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
+def _risk_model_for(panel: Panel, settings: MarketSettings, layout: Layout | None) -> Any:
+    """Return a portfolio's risk model, or a placeholder if nothing will read it. Without a portfolio, return ()."""
+    if not settings.portfolio:
+        return ()
+    return risk_model(panel) if settings.uses_risk_model else RiskModel.unused()
+
+
+def _members(rows: np.ndarray, universe: np.ndarray | None) -> np.ndarray:
+    """Return whether each symbol can be held and is in the universe, given the table of their latest rows."""
+    return rows >= 0 if universe is None else (rows >= 0) & universe
+
+
+class Preview(NamedTuple):
+    """What a portfolio would order at one rebalance."""
+
+    weights: np.ndarray  # (symbols,) within the limits; NaN for a symbol that gets no order
+    vol_scale: float  # the factor that `portfolio_vol` applied, or 0 if it never has
+
+
 @dataclass(frozen=True)
 class Simulation:
     """Bars, features and settings, packed into the read-only arrays that the compiled simulator reads.
@@ -56,10 +78,11 @@ class Simulation:
     layout: Layout | None  # None when nothing will be observed
     market: Market
     ready: list[int]  # for each symbol, the first row at which its features are warmed up
+    universe: np.ndarray | None = None  # (times, symbols) bool, if the settings limit a portfolio to a universe
 
     def __post_init__(self) -> None:
         # Numba compiles separately for read-only and writable arrays, so every `Market` must pass through here.
-        object.__setattr__(self, "market", Market(*map(read_only, self.market)))
+        object.__setattr__(self, "market", map_arrays(read_only, self.market))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a copied or pickled simulation, and make its arrays read-only again."""
@@ -80,16 +103,20 @@ class Simulation:
         """
         checks.check_settings(panel, settings)
         bars = packing.bar_table(panel)
+        universe = universe_of(panel, settings)
         if layout is None:
             values = np.zeros((1, 1), np.float32)
             ready = panel.bounds[:-1]
         else:
             spreads_bps = [settings.contract(symbol).spread_bps for symbol in panel.symbols]
-            values, bars["scale"], ready = features.compute(panel, layout, settings, spreads_bps)
+            member_rows = None if universe is None else panel.calendar.by_row(panel, universe)
+            values, bars["scale"], ready = features.compute(panel, layout, settings, spreads_bps, members=member_rows)
         extras = packing.extra_table(panel, settings)
         if settings.vol_target:
             packing.scale_by_leverage(bars, extras, settings)
-        rows, calendar = packing.calendar_tables(panel, settings, ready, patience)
+        rows = packing.latest_rows(panel, settings, ready, patience)
+        members = _members(rows, universe)
+        risk = _risk_model_for(panel, settings, layout)
         market = Market(
             bars=bars,
             extras=extras,
@@ -100,10 +127,12 @@ class Simulation:
             rules=packing.rule_table(panel, settings),
             positions=packing.action_table(settings),
             rows=rows,
-            calendar=calendar,
+            calendar=packing.calendar_table(panel, settings, members),
+            risk=risk,
+            limits=pack_limits(panel, settings, members, risk),
             **packing.reward_tables(settings),
         )
-        return cls(panel, settings, layout, market, ready)
+        return cls(panel, settings, layout, market, ready, universe)
 
     @cached_property
     def variant(self) -> Variant:
@@ -116,6 +145,16 @@ class Simulation:
         """The number of values in one symbol's observation."""
         return len(self.layout.observed) if self.layout else 0
 
+    @cached_property
+    def members(self) -> np.ndarray:
+        """Whether a portfolio can hold each symbol at each time, as (times, symbols). It must be in the universe."""
+        return self.market.limits.members if self.market.limits else _members(self.market.rows, None)
+
+    @cached_property
+    def member_rows(self) -> np.ndarray | None:
+        """Whether each row's symbol is in the portfolio's universe at that close, or None if no universe is set."""
+        return None if self.universe is None else self.panel.calendar.by_row(self.panel, self.universe)
+
     @property
     def symbols_shape(self) -> tuple[int, ...]:
         """The symbol axis of observations and actions: `(symbols,)` for a portfolio, and `()` otherwise."""
@@ -124,7 +163,8 @@ class Simulation:
     @property
     def ledger_width(self) -> int:
         """The number of floats in which one account is stored."""
-        return ledger_width(*self.symbols_shape)
+        symbols = len(self.panel.symbols) if self.settings.portfolio else None
+        return ledger_width(symbols, bool(self.market.limits))
 
     @property
     def raw_bars(self) -> np.ndarray:
@@ -179,14 +219,38 @@ class Simulation:
         per_target, _ = self._preview(time_index, zeros, zeros)
         return per_target
 
-    def limited_weights(self, time_index: int, targets: np.ndarray, kept: np.ndarray) -> np.ndarray:
-        """Return the portfolio weights that a policy's `targets` would order at this time, after the position limits.
+    def limited_weights(
+        self,
+        time_index: int,
+        targets: np.ndarray,
+        held: np.ndarray,
+        pending: np.ndarray | None = None,
+        scale: float = 0.0,
+    ) -> Preview:
+        """Return the weights that a policy's `targets` would order at this close, within all the portfolio's limits.
 
-        A NaN target means no trade, and stays NaN. That symbol's current weight, given in `kept`, uses up part of the
-        gross exposure limit.
+        `held` has the weights at this close, and `pending` those of any waiting orders, with NaN for none. `scale` is
+        the factor that `portfolio_vol` last applied, or 0. A NaN target means no trade. No later bar is needed.
         """
-        _, limited = self._preview(time_index, targets, kept)
-        return limited
+        kept = held if pending is None else np.where(np.isnan(pending), held, pending)
+        if not self.market.limits or np.isnan(targets).all():
+            _, limited = self._preview(time_index, targets, kept)
+            return Preview(limited, scale)
+        sheet = Worksheet(*np.zeros((len(Worksheet._fields), len(held))))
+        sheet.held[:] = held
+        sheet.fixed[:] = kept
+        scale = limits_kernel(self.variant)(self.market, int(time_index), np.array(targets, float), float(scale), sheet)
+        return Preview(np.where(self.market.rows[time_index] < 0, 0.0, sheet.wanted), scale)
+
+    def with_sales(self, times: int | slice, targets: np.ndarray, due: Any = True) -> np.ndarray:
+        """Return a portfolio's targets with 0 in place of NaN for the symbols outside the universe, so as to sell them.
+
+        `targets` has a row for each time index in `times`, and `due` says whether a rebalance is due at each.
+        """
+        if self.universe is None:
+            return targets
+        is_outside = (self.market.rows[times] >= 0) & ~self.universe[times]
+        return np.where(is_outside & np.isnan(targets) & np.expand_dims(due, -1), 0.0, targets)
 
     def _preview(self, time_index: int, targets: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return two arrays by symbol: the portfolio weight per unit of a policy's target, and the weights for
@@ -218,7 +282,7 @@ class Simulation:
         assert layout.forecast is None
         added = replace(layout, names=names, scaling=None)
         spreads_bps = [self.settings.contract(symbol).spread_bps for symbol in self.panel.symbols]
-        unscaled = features.compute(self.panel, added, self.settings, spreads_bps, self.ready).values
+        unscaled = features.compute(self.panel, added, self.settings, spreads_bps, self.ready, self.member_rows).values
         added_scaling, added_values = self._scaled(unscaled, period)
 
         at = len(layout.columns) - len(layout.slow_names)
@@ -273,8 +337,11 @@ class Simulation:
 
         A portfolio's symbol counts as delisted only if it has missed more than `patience` of the latest bars.
         """
-        rows, calendar = packing.calendar_tables(self.panel, self.settings, self.ready, patience)
-        return self._with_arrays(rows=rows, calendar=calendar)
+        rows = packing.latest_rows(self.panel, self.settings, self.ready, patience)
+        members = _members(rows, self.universe)
+        calendar = packing.calendar_table(self.panel, self.settings, members)
+        limits = pack_limits(self.panel, self.settings, members, self.market.risk)
+        return self._with_arrays(rows=rows, calendar=calendar, limits=limits)
 
     def with_reward(self, reward: RewardSettings) -> Self:
         """Return this simulation with other weights on the reward's terms."""
@@ -282,19 +349,28 @@ class Simulation:
         return replace(self._with_arrays(**packing.reward_tables(settings)), settings=settings)
 
     def with_settings(self, settings: MarketSettings) -> Self:
-        """Return a simulation of the same bars and observations under other costs, trading rules or rewards."""
+        """Return a simulation of the same bars and observations under other costs, trading rules or rewards.
+
+        The new settings must keep the universe, and may not switch on a limit that needs the risk model.
+        """
+        assert (settings.universe, settings.universe_top) == (self.settings.universe, self.settings.universe_top)
+        assert self.settings.uses_risk_model or not settings.uses_risk_model
         rules = packing.rule_table(self.panel, settings)
         for name in ("strict_limits", "strict_tick"):  # no setting gives these
             rules[name] = self.market.rules[name]
         calendar = self.market.calendar
         if settings.rebalance != self.settings.rebalance:
-            calendar = packing.calendar_table(self.panel, settings, self.market.rows)
+            calendar = packing.calendar_table(self.panel, settings, self.members)
+        has_same_betas = self.settings.max_beta is not None and settings.beta_to == self.settings.beta_to
+        betas = self.market.limits.betas if has_same_betas else None
+        limits = pack_limits(self.panel, settings, self.members, self.market.risk, betas) if settings.has_limits else ()
         changed = self._with_arrays(
             extras=packing.extra_table(self.panel, settings),
             halted=broker_terms.untradable_rows(self.panel, settings),
             volume=packing.volume_table(self.panel, settings),
             rules=rules,
             calendar=calendar,
+            limits=limits,
             **packing.reward_tables(settings),
         )
         return replace(changed, settings=settings)
@@ -310,7 +386,7 @@ class Simulation:
         rules["strict_tick"] = ticks
         return self.with_rules(rules)
 
-    def _with_arrays(self, **arrays: np.ndarray) -> Self:
+    def _with_arrays(self, **arrays: Any) -> Self:
         return replace(self, market=self.market._replace(**arrays))
 
     def usable(self, period: Period = EVERYTHING) -> dict[int, range]:
@@ -333,6 +409,8 @@ class Simulation:
         """
         usable = self.usable(period)
         checks.check_bars(self.panel, self.settings)
+        if self.market.limits:
+            checks.check_limits(self.panel, self.settings, self.market.rules["min_weight"], self.members)
         where = f" in the {purpose} period" if purpose else ""
         if not usable:
             raise self._too_few_bars(where)

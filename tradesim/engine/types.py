@@ -4,6 +4,7 @@
 values together in memory.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +60,7 @@ class Event(IntEnum):
 class CalendarTime(NamedTuple):
     """A portfolio's data for one timestamp: how many symbols are listed, any scheduled rebalance, and interest."""
 
-    listed: int  # the number of symbols that can be held, or 1 if there are none
+    listed: int  # the number of symbols that can be held and are in the universe, or 1 if there are none
     scheduled: int  # 1 if `rebalance` names a calendar period, and that period's rebalance falls here
     interest: float  # the return on cash since the previous time, as a fraction
 
@@ -137,6 +138,50 @@ class Rules(NamedTuple):
     episode_bars: int
 
 
+class LimitRules(NamedTuple):
+    """The limits on a portfolio as a whole, in the form that kernels read."""
+
+    portfolio_vol: float  # 0 when off
+    max_net: float  # infinite when off
+    max_beta: float  # infinite when off
+    max_turnover: float  # infinite when off
+    no_trade_band: float  # read only under `max_turnover`, when that of each symbol's `Rules` is 0
+
+
+class Limits(NamedTuple):
+    """The read-only arrays that the limits on a whole portfolio need."""
+
+    rules: Array  # (1,) LimitRules
+    members: Array  # (times, symbols) bool: whether the symbol can be held and is in the universe
+    betas: Array  # (times, symbols) float32: each symbol's beta to the benchmark; needed only for `max_beta`
+
+
+class Limit(IntEnum):
+    """Bit flags for the limits that changed a portfolio's weights at one decision, and for the aims that it missed."""
+
+    UNIVERSE = 1
+    MAX_WEIGHT = 2
+    MIN_WEIGHT = 4  # or `long_only`
+    PORTFOLIO_VOL = 8
+    MAX_NET = 16
+    MAX_BETA = 32
+    MAX_GROSS = 64
+    MAX_TURNOVER = 128
+    BELOW_PORTFOLIO_VOL = 256  # the other limits left no room to reach it
+    ABOVE_MAX_TURNOVER = 512  # the other limits forced more trading than it allows
+    LEFT_FLAT = 1024  # `max_net` or `max_beta` could be met only by holding nothing
+
+
+class Worksheet(NamedTuple):
+    """The arrays, each with a weight for every symbol, in which one portfolio's limits are worked out."""
+
+    wanted: Array  # before the limits, and in the end after them; NaN for a symbol that gets no order
+    fixed: Array  # the part that no limit can cut: a position that is left alone, or a positive `min_weight`
+    free: Array  # the rest of the new weight
+    held: Array  # before trading
+    start: Array  # the free part of the weight held, once it is cut to the limits
+
+
 class Span(NamedTuple):
     """A range of bars that episodes may be sampled from: one symbol's rows, or indices into a portfolio's timeline."""
 
@@ -162,6 +207,16 @@ class Market(NamedTuple):
     reward_terms: Array  # (1,) int64: a bit for each term that has a weight, which is quicker to test than the weights
     rows: Array  # (times, symbols) int32, for a portfolio: each symbol's latest row, or −1 while it cannot be held
     calendar: Array  # (times,) CalendarTime, for a portfolio
+    # Where these two do not apply they are empty tuples, which add nothing to a kernel.
+    risk: Any  # a portfolio's `RiskModel`
+    limits: Any  # the `Limits` on a portfolio as a whole, if any is on
+
+
+def map_arrays(function: Callable[[Array], Array], arrays: Any) -> Any:
+    """Return a copy of a named tuple, such as a `Market`, with the function applied to its arrays at every depth."""
+    if not isinstance(arrays, tuple):
+        return function(arrays)
+    return type(arrays)(*(map_arrays(function, each) for each in arrays))
 
 
 class Account(NamedTuple):

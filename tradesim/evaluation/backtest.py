@@ -14,6 +14,7 @@ from tradesim.backtesting.targets import targets_from_array, targets_from_column
 from tradesim.backtesting.weights import Weights, WeightsFunction, is_by_symbol, is_weights, weights_table
 from tradesim.config import shows_settings
 from tradesim.engine.checks import warn_of_default_fee
+from tradesim.engine.limit_settings import split_weights
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, grouping_notices, notify, suggest
 from tradesim.evaluation.call import BacktestCall
@@ -33,7 +34,6 @@ from tradesim.strategies.features import read_with_features
 from tradesim.strategies.strategy import Strategy, as_strategy
 from tradesim.tries import uncounted
 from tradesim.validation.reference.reference import Reference
-from tradesim.validation.settings import split_weights
 
 COLUMN_PREFIX = "column:"
 UNNAMED_TARGETS = "targets"  # what messages and `vouch` call targets that are no column of the bars

@@ -11,6 +11,7 @@ import numpy as np
 
 from tradesim.backtesting.baselines import BASELINES
 from tradesim.backtesting.record import Record
+from tradesim.engine.limit_settings import split_weights
 from tradesim.errors import format_list
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.provenance import Provenance
@@ -21,7 +22,6 @@ from tradesim.market.reading import describe_source
 from tradesim.policies.actor import Actor
 from tradesim.policies.policy import Policy
 from tradesim.usercode import FINGERPRINT_DIGITS, Code
-from tradesim.validation.settings import split_weights
 
 QUICKLY_HASHED_TARGETS = 10_000
 MAX_WEIGHTS_NAMED = 4  # in the name of a fixed mix

@@ -178,7 +178,8 @@ class Comparison:
         # policy.
         settings = self.simulation.settings.without_exits()
         without_stops = self.simulation.with_settings(settings)
-        summaries = {name: [self._run(Baseline(name), without_stops)] for name in ("flat", benchmark_name(settings))}
+        unhedged = without_stops.with_settings(settings.unhedged()) if settings.has_limits else without_stops
+        summaries = {name: [self._run(Baseline(name), unhedged)] for name in ("flat", benchmark_name(settings))}
         for name in ACTIVE_BASELINES:
             if is_available(name, settings):
                 with suppress(InputError):  # Its equity overflowed, which must not cost the policy its result.

@@ -77,12 +77,12 @@ class LatestBars:
         """Return a boolean mask of the bars at which the account rebalances."""
         return _due(span, self.actor, self.period)
 
-    def limited_weights(self, span: AccountSpan, decision: np.ndarray, held: np.ndarray) -> np.ndarray:
-        """Return the weights that a portfolio's last decision orders, within its limits. NaN keeps what is `held`."""
+    def limited_weights(self, record: Record, decision: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """Return the weights that the decision at a record's last close orders. NaN keeps what is `held`."""
         if np.isnan(decision).all():
             rebalance = self.simulation.settings.rebalance
             notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
-        return self.simulation.limited_weights(span.rows[-1], decision, held)
+        return self.simulation.limited_weights(record.rows[-1], decision, held, scale=record.vol_scale).weights
 
     def stale_symbols(self) -> list[str]:
         """Return the symbols whose bars are out of date, and warn of them."""
@@ -233,7 +233,7 @@ def _symbol_signal(record: Record, decision: np.ndarray) -> dict[int, Signal]:
 def _portfolio_signals(latest: LatestBars, record: Record, decision: np.ndarray) -> dict[int, Signal]:
     """Return each portfolio symbol's signal, keyed by symbol index, with weights cut to the position limits."""
     held = record.weights()[-1].tolist()
-    weights = latest.limited_weights(record.span, decision, np.array(held)).tolist()
+    weights = latest.limited_weights(record, decision, np.array(held)).tolist()
     targets = [None if np.isnan(weight) else weight for weight in weights]
     return {symbol: Signal(target, target, held[symbol]) for symbol, target in enumerate(targets)}
 

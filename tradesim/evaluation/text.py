@@ -93,6 +93,9 @@ def backtest_summary(
         lines.append(
             f"{metrics['unfilled_orders']:,} orders did not fill, and {metrics['partial_fills']:,} filled in part."
         )
+    limits = [f"{name} {count:,}" for name, count in (metrics.get("limits") or {}).items() if count]
+    if limits:
+        lines.append(f"Decisions on which a limit acted: {', '.join(limits)}.")
     return printable("\n".join([*lines, "", verdict(assessment)]))
 
 

@@ -58,5 +58,6 @@ from .splits import Splits as Splits
 from .splits import split as split
 from .splits import split_at as split_at
 from .synthetic import planted_signal as planted_signal
+from .universe import universe_flags as universe_flags
 from .volatility import VOLATILITY_DAYS as VOLATILITY_DAYS
 from .volatility import is_enough_history as is_enough_history

@@ -150,11 +150,13 @@ def compute(
     hours: HoursSettings | None = None,
     spreads_bps: Sequence[float] = (0.0,),
     ready: list[int] | None = None,
+    members: np.ndarray | None = None,
 ) -> Features:
     """Compute the layout's market features for every row of the panel, and scale them if it has a scaling.
 
     `spreads_bps` has the spread of each symbol, or one for all, for the bars that have none of their own. If these
-    features are to join others, `ready` has each symbol's first row at which those are warmed up.
+    features are to join others, `ready` has each symbol's first row at which those are warmed up. `members` says which
+    rows are in a portfolio's universe, since only those are ranked and averaged.
     """
     user_columns = _UserColumns(panel, layout)
     panel_columns = _session_features(panel, layout, hours) | _spread_feature(panel, layout, spreads_bps)
@@ -185,7 +187,7 @@ def compute(
         copy_columns([columns[source_of(name)] for name in layout.columns], values[rows])
         first_rows.append(rows.start + warm_up + layout.window - 1)
 
-    _make_cross_sectional(panel, layout, values, ready or first_rows)
+    _make_cross_sectional(panel, layout, values, ready or first_rows, members)
     user_columns.warn_of_missing_values()
     if layout.scaling is not None:
         layout.scaling.apply(values)
@@ -198,10 +200,10 @@ def limit_of(name: str) -> float:
     return FLOAT32_MAX if is_users else FEATURE_LIMIT
 
 
-def warn_of_unobserved_columns(panel: Panel) -> None:
+def warn_of_unobserved_columns(panel: Panel, universe_column: str | None = None) -> None:
     """Tell the user of columns that the agent will not see, because their names do not begin with `feature_`."""
     event_columns = [column_for(panel.frame, role) for role in ("dividend", "capital_gain", "split")]
-    known = (*STANDARD, *OPTIONAL, *ADJUSTMENTS, OPEN_UNKNOWN, DELISTED, CONTRACT, *event_columns)
+    known = (*STANDARD, *OPTIONAL, *ADJUSTMENTS, OPEN_UNKNOWN, DELISTED, CONTRACT, *event_columns, universe_column)
     others = [name for name in panel.frame.columns if name not in known and not name.startswith(USER_PREFIX)]
     if others:
         renaming = shlex.quote(f"feature_{others[0]}={others[0]}")
@@ -312,12 +314,14 @@ def _spread_feature(panel: Panel, layout: Layout, spreads_bps: Sequence[float]) 
     return {SPREAD_FEATURE: np.log1p(spreads).clip(max=FEATURE_LIMIT)}
 
 
-def _make_cross_sectional(panel: Panel, layout: Layout, values: np.ndarray, first_rows: list[int]) -> None:
+def _make_cross_sectional(
+    panel: Panel, layout: Layout, values: np.ndarray, first_rows: list[int], members: np.ndarray | None
+) -> None:
     """Replace the `rank_*` and `relative_*` columns of `values`, in place, by comparisons across the symbols.
 
     They arrive holding each symbol's own feature. They become its rank among the symbols at that time, or its
     difference from their mean. `first_rows` has each symbol's first fully warmed-up row, so that values still warming
-    up are left out.
+    up are left out, as are the rows that are not `members` of the universe.
     """
     warming_up = np.zeros(len(panel), bool)
     for rows, first_row in zip(panel.slices(), first_rows, strict=True):
@@ -327,6 +331,8 @@ def _make_cross_sectional(panel: Panel, layout: Layout, values: np.ndarray, firs
         name = layout.columns[index]
         column = values[:, index].astype(float)
         column[warming_up] = np.nan
+        if members is not None:
+            column[~members] = np.nan
         compare = cross_sectional_ranks if name.startswith(RANK) else cross_sectional_deviations
         limit = limit_of(name)
         values[:, index] = compare(panel, column).clip(-limit, limit)

@@ -286,13 +286,13 @@ def _benchmark_records(records: Sequence[Record]) -> list[Record]:
     """Backtest the benchmark for alpha on the same bars: buy-and-hold, or a rebalanced equal-weight portfolio.
 
     The benchmark has none of the user's costs, stops or leverage, which would make it too easy to beat. It keeps the
-    volatility target and trading hours, so that their effects are not credited to the policy as alpha.
+    volatility target, universe and trading hours, so that their effects are not credited to the policy as alpha.
     """
     simulation = records[0].simulation
     settings = simulation.settings
-    kept = ["portfolio", "rebalance", "session", "calendar", "flat_overnight", "risk_free"]
-    if settings.sized_by_risk:
-        kept += ["vol_target", "max_leverage", "max_gross"]
+    kept = ["portfolio", "rebalance", "session", "calendar", "flat_overnight", "risk_free", "universe", "universe_top"]
+    if settings.sized_by_risk or settings.portfolio_vol:
+        kept += ["vol_target", "portfolio_vol", "max_leverage", "max_gross"]
     plain = {"fee_bps": 0} | {name: getattr(settings, name) for name in kept}
     if records[0].span.earns_interest:
         funded = zip(simulation.panel.symbols, simulation.market.rules["funded"].tolist(), strict=True)

@@ -27,7 +27,7 @@ def warn_of_data_problems(simulation: Simulation, settings: EnvSettings, inherit
     warn_of_default_fee(simulation.panel, settings)
     simulation.warn_of_halts(usable)
     if settings.features is None and settings.feature_fn is None and not inherits_features:
-        warn_of_unobserved_columns(simulation.panel)
+        warn_of_unobserved_columns(simulation.panel, settings.universe)
     warn_of_leaks(simulation, usable)
 
 
@@ -38,10 +38,13 @@ def warn_of_unplaceable_orders(simulation: Simulation, period: Period) -> None:
     Otherwise a policy that could never trade would be taken for one that found no edge.
     """
     settings = simulation.settings
+    if settings.has_limits:  # The trial's equal weights would be cut to nothing by a neutral book's limits.
+        simulation = simulation.with_settings(settings.unhedged())
     largest_position = Targets(np.broadcast_to(max(settings.positions, key=abs), len(simulation.panel)))
     for span in account_spans(simulation, simulation.usable(period)):
         if settings.portfolio:  # at its last bars, so that symbols which list late are included
             record = run_actor(span.part(-2), Baseline("equal-weight"))
         else:
             record = run_actor(span.part(0, 2), largest_position)
+        record.limits_acted = None  # They say nothing about the policy's own weights.
         warn_of_problems([record])

@@ -66,6 +66,8 @@ def _units_per_target(record: Record, holding: Holding) -> np.ndarray:
         value = value * np.minimum(simulation.market.extras["leverage"][holding.rows], settings.leverage_cap)
         if settings.portfolio:
             value /= simulation.market.calendar["listed"][record.rows.start :][holding.steps]
+    if simulation.member_rows is not None:  # Joining or leaving the universe is not the policy's timing.
+        value = value * simulation.member_rows[holding.rows]
     close = simulation.market.bars["close"][holding.rows]
     return np.divide(value, close, out=np.zeros(len(close)), where=close > 0)
 

@@ -115,9 +115,12 @@ def decision_rows(ranges: list[range]) -> np.ndarray:
 def tradable_rows(simulation: Simulation, ranges: list[range]) -> np.ndarray:
     """Return the indices of the bars in these ranges at whose close an order could be placed and its return measured.
 
-    That leaves out the last two bars of each range, and any bar whose next bar is outside trading hours.
+    That leaves out the last two bars of each range, any bar whose next bar is outside trading hours, and any bar that
+    is outside a portfolio's universe.
     """
     rows = decision_rows(ranges)
+    if simulation.member_rows is not None:
+        rows = rows[simulation.member_rows[rows]]
     if not simulation.settings.has_hours:
         return rows
     outside_hours = simulation.panel.sessions(simulation.settings).outside

@@ -60,6 +60,7 @@ class AccountResult(NamedTuple):
 
     ended: int  # 1 if ruin or `max_drawdown` ended the account
     shortfall: float  # the money that ruin left unpaid
+    limits_acted: int  # in a portfolio: the `Limit` bits of the limits that changed the bar's orders
     reward: float
     final_reward: float  # for an account's latest bar: the reward if the episode ended there, as a backtest's does
 
@@ -187,7 +188,13 @@ def _step_portfolio(
     """Simulate a portfolio over the bar at `time_index`, updating `ledger` and filling in `statement`."""
     terms = statement.reward_terms[:, :, 0]
     context = (legs, statement)
-    result, _ = _advance_portfolio(variant, market, time_index - 1, legs.target, True, is_last, ledger, terms, context)
+    decides = False
+    for target in legs.target:
+        decides |= not math.isnan(target)
+    result, limits_acted = _advance_portfolio(
+        variant, market, time_index - 1, legs.target, decides, is_last, ledger, terms, context
+    )
+    statement.account[0].limits_acted = limits_acted
     _report_account(market, result, is_last, statement)
 
 

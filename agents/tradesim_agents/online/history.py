@@ -30,6 +30,7 @@ from tradesim.market import (
     last_finished,
     remember_zones,
     stamps,
+    universe_flags,
 )
 from tradesim.strategies import Causality
 from tradesim_agents.online.settings import OnlineSettings
@@ -43,6 +44,7 @@ IS_DELISTED = -1 - len(FEED_COLUMNS)
 # The ATR is recursive. Over this many bars it forgets its start by a factor of 1e33, far below a float's last bit.
 LEAD_IN_BARS = 1024
 VOLATILITY_LEAD_IN_NS = (max(VOLATILITY_DAYS) + 10) * DAY_NS  # enough for `vol_target`, unless there was a halt
+TRADED_VALUE_LEAD_IN_NS = 14 * DAY_NS  # enough for `universe_top`, whose window is a week of short bars
 SLOW_LEAD_IN_BARS = WARM_UP + 3  # of the slow timeframe; the first and the last may be incomplete
 
 NewBars = Mapping[str, tuple[np.ndarray, np.ndarray]]  # for each symbol, times and their (bars, columns) values
@@ -98,6 +100,9 @@ class History:
         self.zones = zones
         self.series: dict[str, Series] = {}
         self.user_features = [name for name in layout.sources if name.startswith(USER_PREFIX)]
+        self._universe = settings.universe
+        if self._universe and self._universe not in self.user_features:
+            input_columns = [self._universe, *input_columns]
         self.columns = [*OHLCV, *self.user_features, *input_columns]
         self.columns += [*OPTIONAL_COLUMNS, settings.rate_column, DELISTED, *FEED_COLUMNS]
         self.side_columns: tuple[str, ...] = ()  # the features that were joined from `side_data`
@@ -105,6 +110,7 @@ class History:
         self.computed_causality: Causality | None = None  # what a check of that function found
         self._has_feature_fn = settings.feature_fn is not None
         self._input_columns = input_columns
+        self._ranks_by_value = settings.universe_top is not None
         self._needs_volatility = settings.sized_by_risk
         self._needs_risk_model = settings.portfolio  # Any policy that is trained later may read it.
         rate_column = len(self.columns) + IS_DELISTED - 1  # by its place, since it may have a feature's name
@@ -118,6 +124,8 @@ class History:
             if name not in bars and not self._has_feature_fn:
                 hint = suggest(name, bars.columns) or " A feed must name it in a header, again after each restart."
                 raise InputError(f"The bars lack the policy's feature column {name!r}.{hint}")
+        if self._universe:
+            universe_flags(bars, self._universe)  # It refuses a bad column before anything is stored.
         self.side_columns = tuple(bars.attrs.get(SIDE_COLUMNS, self.side_columns))
         values = np.full((len(bars), len(self.columns)), np.nan)
         for column, name in enumerate(self.columns):
@@ -225,6 +233,9 @@ class History:
         layout = self.layout
         oldest = max(row - layout.window, 0)
         lead_in = LEAD_IN_BARS
+        if self._ranks_by_value:
+            first = int(series.times.searchsorted(series.times[oldest] - TRADED_VALUE_LEAD_IN_NS))
+            lead_in = max(lead_in, oldest - first)
         while layout.slow_names and lead_in < oldest:
             times = series.times[oldest - lead_in : oldest]
             slow_starts, _ = last_finished(times, layout.bar_ns, str(layout.slow_timeframe))

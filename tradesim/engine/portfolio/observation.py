@@ -5,9 +5,17 @@ from tradesim.engine.conditions import leverage
 from tradesim.engine.ledger import load_account, load_leg_state, load_position
 from tradesim.engine.legs import value_at
 from tradesim.engine.observation import Snapshot, observe
+from tradesim.engine.portfolio.limits.stage import applied_scale, is_member
 from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.types import Account, Array, Market, Position, Variant
 from tradesim.market.indicators import FEATURE_LIMIT, TINY
+
+
+@rule
+def _blank(observation: Array) -> None:
+    """Set a symbol's observation to zeros, which says that it cannot be held."""
+    for column in range(observation.size):
+        observation[column] = 0.0
 
 
 @rule
@@ -17,16 +25,17 @@ def observe_legs(
     """Write each symbol's observation into its row of `out`, and its weight at this close into `weights`.
 
     Each symbol's account features are computed as if it had its own account, with an equal share of the portfolio's
-    equity. The drawdown features are those of the whole portfolio.
+    equity. The drawdown features are those of the whole portfolio. A position is shown without the scaling by
+    `portfolio_vol`, so that a policy which asks to keep what it sees is not scaled a second time.
     """
     account = load_account(ledger)
     share = equal_share(market.rules[0], market.calendar[time_index].listed)
+    share_weight = share * applied_scale(market.limits, market.rules.size, ledger)
     inverse_equity = 1.0 / account.equity if account.equity > 0.0 else 0.0
     for symbol in range(market.rules.size):
         if market.rows[time_index, symbol] < 0:
             weights[symbol] = 0.0
-            for column in range(out.shape[1]):
-                out[symbol, column] = 0.0
+            _blank(out[symbol])
             continue
         row = index(market.rows[time_index, symbol])
         rules = market.rules[symbol]
@@ -35,10 +44,13 @@ def observe_legs(
         value = value_at(held.units, market.bars[row].close, rules)
         weight = value * inverse_equity
         weights[symbol] = weight
+        if not is_member(market.limits, time_index, symbol):
+            _blank(out[symbol])
+            continue
 
-        shares_held = weight / max(share * leverage(variant, market, rules, row), TINY)
+        shares_held = weight / max(share_weight * leverage(variant, market, rules, row), TINY)
         shares_held = min(max(shares_held, -FEATURE_LIMIT), FEATURE_LIMIT)
-        start_equity = held.start_equity * share
+        start_equity = held.start_equity * share_weight
         equity = max(start_equity + segment_cash + value - held.start_equity, TINY)
         peak = equity * account.peak * inverse_equity
         leg_account = Account(0.0, equity, peak, account.worst_drawdown, 0.0, 0.0)

@@ -8,9 +8,11 @@ from tradesim.engine.conditions import is_halted, is_on, uses_limits
 from tradesim.engine.costs import interest_earned
 from tradesim.engine.ledger import load_account, load_leg_state, load_position
 from tradesim.engine.legs import equity_at, new_leg, rules_of, value_at
-from tradesim.engine.portfolio.weights import clip_weight, gross_scale, weight_of_target
+from tradesim.engine.portfolio.weights import bound_reached, clip_weight, gross_scale, weight_of_target
 from tradesim.engine.step import pay_carry, settle_events
-from tradesim.engine.types import Array, Group, Leg, Market, Reason, Variant
+from tradesim.engine.types import Array, Group, Leg, Limit, Market, Reason, Variant
+
+MIN_UNSCALED_FACTOR = 0.99  # Weights that `max_gross` multiplies by less than this count as scaled back.
 
 
 class Opening(NamedTuple):
@@ -20,6 +22,7 @@ class Opening(NamedTuple):
     sizing_equity: float  # the equity that orders are sized by
     liquidation: Reason  # why every leg is closed at the open, or NONE
     weight_scale: float  # brings the new weights within `max_gross`
+    limits_acted: int  # the `Limit` bits of that limit and of the bounds on single symbols, if they cut the weights
     debt_ratio: float  # borrowed cash, for each unit of value held long
     interest: float  # that the account has earned since the decision
     mean_vol: float  # the legs' mean volatility unit
@@ -44,7 +47,9 @@ def assess_opening(
     margin_at_close = 0.0
     gross_asked = 0.0
     gross_kept = 0.0
+    limits_acted = 0
     total_vol = 0.0
+    listed = 0
     moment = -1  # when the latest leg trades; no real one is negative
     staggered = False
     sales_may_wait = False
@@ -60,7 +65,9 @@ def assess_opening(
         margin_at_close += rules.maintenance_margin * abs(value)
 
         if decides and not math.isnan(targets[symbol]):
-            size = abs(clip_weight(targets[symbol] * weight_of_target(variant, market, rules, time_index, row), rules))
+            weight = targets[symbol] * weight_of_target(variant, market, rules, time_index, row)
+            limits_acted |= bound_reached(weight, rules)
+            size = abs(clip_weight(weight, rules))
             gross_asked += size
         else:
             size = abs(value / account.equity if math.isnan(pending_weight) else pending_weight)
@@ -80,19 +87,22 @@ def assess_opening(
         equity += value
         margin += rules.maintenance_margin * abs(value)
         total_vol += market.bars[row].vol
+        listed += 1
 
     equity += interest
     if staggered:  # the account has no single open, so it is valued at the last closes
         equity = account.equity
         margin = margin_at_close
+    weight_scale = gross_scale(gross_asked, gross_kept, market.rules[0])
     return Opening(
         equity=equity,
         sizing_equity=account.equity if uses_limits(variant, market.rules[0]) else equity,
         liquidation=liquidation_reason(equity, margin),
-        weight_scale=gross_scale(gross_asked, gross_kept, market.rules[0]),
+        weight_scale=weight_scale,
+        limits_acted=limits_acted | (Limit.MAX_GROSS * (weight_scale < MIN_UNSCALED_FACTOR)),
         debt_ratio=debt_ratio,
         interest=interest,
-        mean_vol=total_vol / market.calendar[time_index].listed if total_vol > 0.0 else 1.0,
+        mean_vol=total_vol / listed if total_vol > 0.0 else 1.0,
         staggered=staggered,
         sales_may_wait=sales_may_wait,
     )

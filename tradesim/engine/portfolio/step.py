@@ -15,6 +15,7 @@ from tradesim.engine.exits import breaches_drawdown_limit
 from tradesim.engine.ledger import LegState, load_account, load_leg_state, load_position, store_account, store_leg
 from tradesim.engine.legs import exit_order, new_leg, rules_of, value_at, with_position, with_reason, with_segment
 from tradesim.engine.portfolio.headroom import Headroom, execute_within, headroom_for_purchases
+from tradesim.engine.portfolio.limits.stage import is_member, order_within_limits
 from tradesim.engine.portfolio.opening import Opening, assess_opening, carry_to_open, liquidation_reason, value_at_close
 from tradesim.engine.portfolio.sizing import LEG_COLLATERAL, leg_with_order, size_to_weight
 from tradesim.engine.reward import Activity, Transition, activity_of, write_terms
@@ -36,7 +37,7 @@ class LegResult(NamedTuple):
     score: float  # the v6 score of the segments that it ended
 
 
-def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[..., tuple[StepResult, float]]:
+def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[..., tuple[StepResult, int]]:
     """Return the function that advances a portfolio by one bar, with a callback for each symbol's result.
 
     `on_leg(market, result, context)` is called once for each listed symbol, and a second time in the same step if the
@@ -54,15 +55,17 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
         ledger: Array,
         terms: Array,
         context: Any,
-    ) -> tuple[StepResult, float]:
+    ) -> tuple[StepResult, int]:
         """Advance the portfolio stored in `ledger` to the next close, trading to `targets` if `decides` is true.
 
         A NaN target leaves that symbol's position as it is. `is_last` ends the episode, and the reward's components are
-        written to `terms`. Return the step's result, and the factor by which the weights were scaled to fit
-        `max_gross`.
+        written to `terms`. Return the step's result, and the `Limit` bits of the limits that changed the weights.
         """
         before = load_account(ledger)
         opening = assess_opening(variant, market, time_index, targets, decides, ledger)
+        decides, limits_acted = order_within_limits(
+            market.limits, variant, market, time_index, targets, decides, opening, ledger
+        )
         headroom = headroom_for_purchases(variant, market, time_index, targets, decides, opening, ledger)
 
         cash = before.cash + opening.interest
@@ -82,7 +85,8 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
                 margin += market.rules[symbol].maintenance_margin * abs(moved.value)
                 if variant.custom_reward:
                     has_new_bar = market.rows[time_index + 1, symbol] > market.rows[time_index, symbol]
-                    activity = _add_activity(activity, activity_of(market, moved.leg, moved.value, has_new_bar), share)
+                    own = activity_of(market, moved.leg, moved.value, has_new_bar)
+                    activity = _add_activity(activity, own, share * is_member(market.limits, time_index, symbol))
 
         equity = cash + value
         liquidation = _liquidation_at_close(opening, equity, margin, before.peak, market.rules[0])
@@ -109,7 +113,7 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
         scores = (0.0, score)
         transition = Transition(before, after, scores, opening.mean_vol, is_last, terminated, activity, net_weight)
         write_terms(variant, market, transition, terms)
-        return StepResult(terminated, shortfall), opening.weight_scale
+        return StepResult(terminated, shortfall), limits_acted
 
     return advance
 

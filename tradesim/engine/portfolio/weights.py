@@ -4,7 +4,7 @@ from typing import Any
 
 from tradesim.compiler.jit import rule
 from tradesim.engine.conditions import leverage
-from tradesim.engine.types import Market, Rules, Variant
+from tradesim.engine.types import Limit, Market, Rules, Variant
 
 ROUNDING = 1e-12  # a change of weight this small is no order, and pays no fixed fee
 MAX_TARGET = 1e100  # past this, a sum of weights could overflow
@@ -55,8 +55,16 @@ def weight_of_target(variant: Variant, market: Market, rules: Rules, time_index:
 
 @rule
 def clip_weight(weight: float, rules: Rules) -> float:
-    """Return the weight cut to the limits that `max_weight`, `max_leverage` and `long_only` set for one symbol."""
+    """Return the weight cut to the limits that `max_weight`, `min_weight`, `max_leverage` and `long_only` set."""
     return min(max(weight, rules.min_weight), rules.max_weight)
+
+
+@rule
+def bound_reached(weight: float, rules: Rules) -> int:
+    """Return the `Limit` bit of the bound to which `clip_weight` moves this weight, or 0 if it leaves it alone."""
+    if weight < rules.min_weight - ROUNDING:
+        return 0 | (Limit.MAX_WEIGHT if rules.min_weight == -rules.max_weight else Limit.MIN_WEIGHT)
+    return Limit.MAX_WEIGHT * (weight > rules.max_weight + ROUNDING)
 
 
 @rule

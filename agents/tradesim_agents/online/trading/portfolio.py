@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tradesim.backtesting import AccountSpan, account_span
-from tradesim.engine import LEG_FIELDS, Simulation, legs_of, record_type
+from tradesim.engine import ACCOUNT_WIDTH, LEG_FIELDS, Simulation, legs_of, record_type, scale_column
 from tradesim.errors import format_list, notify
 from tradesim.market import (
     MIN_DAILY_NS,
@@ -271,19 +271,21 @@ class PortfolioTrading(Trading):
         symbols = np.searchsorted(state.symbols, simulation.panel.symbols)
         legs = state.accounts.legs[symbols]
         ledgers = np.tile(simulation.new_ledger(), (1, HOLDERS, 1))
-        account_width = ledgers.shape[2] - legs_of(ledgers[0, BOOK]).size
-        ledgers[..., :account_width] = state.accounts.ledgers[..., :account_width]
+        # The factor that `portfolio_vol` last applied is stored straight after the account's own fields.
+        account_columns = [*range(ACCOUNT_WIDTH)] + ([scale_column(len(symbols))] if simulation.market.limits else [])
+        stored_columns = slice(len(account_columns))
+        ledgers[..., account_columns] = state.accounts.ledgers[..., stored_columns]
         for holder in range(HOLDERS):
             is_opened = legs["opened"][:, holder] == 1
-            legs_of(ledgers[0, holder])[is_opened] = state.leg_ledgers[symbols[is_opened], holder]
+            legs_of(ledgers[0, holder], len(symbols))[is_opened] = state.leg_ledgers[symbols[is_opened], holder]
 
         yield state.accounts._replace(legs=legs, ledgers=ledgers)
 
         for holder in np.flatnonzero(state.accounts.statuses["started"][0]).tolist():
             legs["opened"][:, holder] = 1
             state.accounts.legs[symbols, holder] = legs[:, holder]
-            state.accounts.ledgers[0, holder, :account_width] = ledgers[0, holder, :account_width]
-            state.leg_ledgers[symbols, holder] = legs_of(ledgers[0, holder])
+            state.accounts.ledgers[0, holder, stored_columns] = ledgers[0, holder, account_columns]
+            state.leg_ledgers[symbols, holder] = legs_of(ledgers[0, holder], len(symbols))
 
     def _warn_of_silent_symbols(self, simulation: Simulation) -> None:
         """Warn of positions in symbols that have had no bar for a long time."""

@@ -7,7 +7,17 @@ from functools import cached_property
 import numpy as np
 
 from tradesim.compiler import compiled
-from tradesim.engine import LEG_FIELDS, Market, Simulation, Variant, legs_of, load_account, observe_legs
+from tradesim.engine import (
+    LEG_FIELDS,
+    Market,
+    Preview,
+    Simulation,
+    Variant,
+    legs_of,
+    load_account,
+    observe_legs,
+    scale_column,
+)
 from tradesim.policies import Policy
 from tradesim_agents.online.broker import fill_portfolio_on_paper
 from tradesim_agents.online.guardrails import limit_target
@@ -61,6 +71,7 @@ class Context:
         self.market = market
         self.simulation: Simulation = market.simulation
         self.variant = self.simulation.variant
+        self.symbols = len(market.panel.symbols)
         self.policies = policies
         self.views = [market.observed_by(policy) for policy in policies]
         self.markets = (*(view.market for view in self.views), self.simulation.market)
@@ -83,17 +94,20 @@ class Context:
         market = self.simulation.market
         equity = load_account(ledger).equity
         closes = market.bars["close"][market.rows[time_index]]
-        values = legs_of(ledger)[:, _UNITS] * market.rules["multiplier"] * closes
+        values = legs_of(ledger, self.symbols)[:, _UNITS] * market.rules["multiplier"] * closes
         return values / equity if equity > 0 else np.zeros(len(values))
 
     def kept_weights(self, time_index: int, ledger: np.ndarray) -> np.ndarray:
         """Return each symbol's weight if no new order is placed: its pending order's, or else its current one."""
-        pending = legs_of(ledger)[:, _PENDING_WEIGHT]
+        pending = legs_of(ledger, self.symbols)[:, _PENDING_WEIGHT]
         return np.where(np.isnan(pending), self.held_weights(time_index, ledger), pending)
 
-    def limited_weights(self, time_index: int, targets: np.ndarray, ledger: np.ndarray) -> np.ndarray:
+    def limited_weights(self, time_index: int, targets: np.ndarray, ledger: np.ndarray) -> Preview:
         """Return the weights that this account would order for these targets, within the portfolio's limits."""
-        return self.simulation.limited_weights(time_index, targets, self.kept_weights(time_index, ledger))
+        held = self.held_weights(time_index, ledger)
+        pending = legs_of(ledger, self.symbols)[:, _PENDING_WEIGHT]
+        scale = ledger[scale_column(self.symbols)] if self.simulation.market.limits else 0.0
+        return self.simulation.limited_weights(time_index, targets, held, pending, scale)
 
     def full_gross(self, time_index: int, max_position: float) -> float:
         """Return the largest gross weight that the market's limits allow, if no target is above `max_position`."""
@@ -114,7 +128,7 @@ def _measure(context: Context, batch: BatchArrays, index: int, holder: int, acco
     """
     time_index = int(batch.bars[index]["row"])
     if holder == BOOK:
-        weights = context.weight_per_target(time_index)
+        weights = context.weight_per_target(time_index) * context.simulation.members[time_index]
         max_position = math.inf
     else:
         weights = context.held_weights(time_index, accounts.ledgers[0, holder])
@@ -151,6 +165,7 @@ def _decide(
         targets = policy.portfolio_targets(observation, view.settings)
         if policy.lacks_action(targets):
             guard = Guard.UNDECIDED
+    targets = context.simulation.with_sales(time_index, targets, is_due)
     decisions = batch.decisions[index, holder]
     decisions["action"] = targets
     decisions["probability"] = 1.0
@@ -171,6 +186,9 @@ def _blend(
     funded = np.flatnonzero(shares)
     orders = accounts.legs["target"][:, funded]
     is_ordered = ~np.isnan(orders).all(axis=1)
+    for decisions in batch.decisions[index, funded]:
+        if decisions["guard"].any():  # Its orders may be waiting in its ledger, and not among its targets.
+            is_ordered |= ~np.isnan(decisions["target"])
     if accounts.statuses["must_decide"][0, BOOK] or (batch.bars["is_rebalance"][index] and not len(funded)):
         is_ordered[:] = True
 
@@ -180,7 +198,9 @@ def _blend(
             break
         targets = np.where(np.isnan(order), _standing_targets(context, time_index, accounts.ledgers[0, policy]), order)
         if shares[policy] < 1:  # or else asking for more than `max_gross` would get a policy more than its share
-            weights = context.limited_weights(time_index, targets, accounts.ledgers[0, policy])
+            ledger = accounts.ledgers[0, policy]
+            weights = context.limited_weights(time_index, targets, ledger).weights
+            weights = np.where(np.isnan(weights), context.held_weights(time_index, ledger), weights)
             targets = context.as_targets(time_index, weights)
         blend += shares[policy] * targets
     _set_targets(context, batch, index, BOOK, accounts, guard, limits, np.where(is_ordered, blend, np.nan))
@@ -203,23 +223,29 @@ def _set_targets(
 ) -> None:
     """Apply the guardrails to an account's target positions, and store the result to be traded in the next bar.
 
-    `holder` is a deployed policy's index, or `BOOK`. The targets are scaled down to `max_gross` before the guardrails
-    act. In the other order, cutting one target would enlarge the others.
+    `holder` is a deployed policy's index, or `BOOK`. The portfolio's limits act before the guardrails. In the other
+    order, cutting one target would enlarge the others, and `max_turnover` would slow an order to go flat.
     """
     time_index = int(batch.bars[index]["row"])
     ledger = accounts.ledgers[0, holder]
     current = context.as_targets(time_index, context.held_weights(time_index, ledger))
     decisions = batch.decisions[index, holder]
-    weights = context.limited_weights(time_index, targets, ledger)
-    scaled = np.where(np.isnan(targets), np.nan, context.as_targets(time_index, weights))
+    weights, vol_scale = context.limited_weights(time_index, targets, ledger)
+    scaled = np.where(np.isnan(targets + weights), np.nan, context.as_targets(time_index, weights))
     _limit_targets(scaled, current, batch.stale[index], guard, limits, decisions)
-    if np.array_equal(decisions["target"], scaled, equal_nan=True):
-        decisions["target"] = targets  # the step scales them itself, to the last bit as in a backtest
-    else:
+    is_guarded = not np.array_equal(decisions["target"], scaled, equal_nan=True)
+    if is_guarded:
         weights = decisions["target"] * context.weight_per_target(time_index)
+    else:
+        decisions["target"] = targets  # the step scales them itself, to the last bit as in a backtest
+    legs = legs_of(ledger, context.symbols)
     decisions["shown_target"] = weights
-    decisions["units"] = legs_of(ledger)[:, _UNITS]
+    decisions["units"] = legs[:, _UNITS]
     accounts.legs["target"][:, holder] = decisions["target"]
+    if is_guarded and context.simulation.market.limits:  # The step applies no limit to a pending order.
+        np.copyto(legs[:, _PENDING_WEIGHT], weights, where=~np.isnan(weights))
+        ledger[scale_column(context.symbols)] = vol_scale
+        accounts.legs["target"][:, holder] = np.nan
 
 
 @compiled(_nrt=False)

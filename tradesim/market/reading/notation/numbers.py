@@ -25,7 +25,8 @@ _NUMBER = re.compile(
     r"[.,]?\d[\d.,'\u2019]*(?:\s\d{3}[\d.,]*)*(?:[eE][-+]?\d+)?"  # the digits and an exponent
     rf"\s*(?:[kKmMbBT%)$€£¥₽]|{_CURRENCIES})?"  # a suffix or a currency
 )
-_BOOLEAN_WORDS = {"true": 1.0, "false": 0.0, "wahr": 1.0, "falsch": 0.0, "vrai": 1.0, "faux": 0.0}
+_BOOLEAN_WORDS = dict.fromkeys(("true", "wahr", "vrai", "yes", "y", "t"), 1.0)
+_BOOLEAN_WORDS |= dict.fromkeys(("false", "falsch", "faux", "no", "n", "f"), 0.0)
 
 
 def looks_like_number(text: str) -> bool:

@@ -1,0 +1,198 @@
+"""Cuts a portfolio's weights to the bounds on single symbols, and to the limits on net weight, beta and gross weight.
+
+Each weight is split in two. Its `fixed` part cannot be cut: it is a position that is left alone, or a positive
+`min_weight`. The limits only ever shrink the `free` part toward 0. So they never open or reverse a position, and none
+of them undoes the bounds or `max_gross`.
+"""
+
+import math
+
+from tradesim.compiler.jit import rule, subroutine
+from tradesim.engine.portfolio.weights import ROUNDING, bound_reached, clip_weight, gross_scale
+from tradesim.engine.types import Array, Limit, Market
+
+BETA_ROUNDING = 1e-6  # Betas are stored in float32, so a smaller excess is not a real one.
+MAX_ROUNDS = 32  # of cutting longs and shorts together. Each closes about half of the positions on one side.
+
+
+@subroutine
+def fit_exposures(
+    market: Market, time_index: int, wanted: Array, scale: float, fixed: Array, free: Array
+) -> tuple[int, float]:
+    """Write into `free` what the limits leave of the weights `wanted` times `scale`, less their `fixed` parts.
+
+    A symbol whose `wanted` weight is NaN gets no order. Return the `Limit` bits of the limits that acted, and the
+    factor by which `max_gross` shrank the weights.
+    """
+    past_max_weight = False
+    past_min_weight = False
+    fixed_gross = 0.0
+    for symbol in range(market.rules.size):
+        weight = wanted[symbol] * scale
+        free_weight = 0.0
+        if market.limits.members[time_index, symbol] and not math.isnan(weight):
+            bound = bound_reached(weight, market.rules[symbol])
+            past_max_weight |= bound == Limit.MAX_WEIGHT
+            past_min_weight |= bound == Limit.MIN_WEIGHT
+            free_weight = clip_weight(weight, market.rules[symbol]) - fixed[symbol]
+        free[symbol] = free_weight
+        fixed_gross += abs(fixed[symbol])
+    acted = Limit.MAX_WEIGHT * past_max_weight + Limit.MIN_WEIGHT * past_min_weight
+
+    acted |= _limit_net(market, fixed, free)
+    acted |= _limit_beta(market, time_index, fixed, free)
+    shrinkage = gross_scale(gross_of(market, free), fixed_gross, market.rules[0])
+    if shrinkage < 1.0:
+        acted |= Limit.MAX_GROSS
+        scale_sides(market, free, shrinkage, shrinkage)
+    if fixed_gross > 0.0:  # The fixed parts did not shrink with the rest, so the balance may have changed.
+        acted |= _limit_beta(market, time_index, fixed, free)
+        acted |= _limit_net(market, fixed, free)
+    return acted, shrinkage
+
+
+@rule
+def gross_of(market: Market, weights: Array) -> float:
+    """Return the sum of the weights' sizes."""
+    gross = 0.0
+    for symbol in range(market.rules.size):
+        gross += abs(weights[symbol])
+    return gross
+
+
+@rule
+def scale_sides(market: Market, weights: Array, long_factor: float, short_factor: float) -> None:
+    """Multiply the long weights by one factor and the short weights by the other, in place."""
+    for symbol in range(market.rules.size):
+        weights[symbol] *= long_factor if weights[symbol] > 0.0 else short_factor
+
+
+@rule
+def _fraction(part: float, whole: float) -> float:
+    """Return `part / whole`, limited to the range from 0 to 1. It is 0 unless `whole` is positive."""
+    return min(max(part / whole, 0.0), 1.0) if whole > 0.0 else 0.0
+
+
+@rule
+def _limit_net(market: Market, fixed: Array, free: Array) -> int:
+    """Shrink the heavier side, long or short, until the net weight is within `max_net`. Return the bit if it acted."""
+    max_net = market.limits.rules[0].max_net
+    if max_net == math.inf:
+        return 0
+    longs = 0.0
+    shorts = 0.0
+    fixed_net = 0.0
+    for symbol in range(market.rules.size):
+        longs += max(free[symbol], 0.0)
+        shorts += max(-free[symbol], 0.0)
+        fixed_net += fixed[symbol]
+    net = fixed_net + longs - shorts
+    if abs(net) <= max_net + ROUNDING:
+        return 0
+    if net > 0.0:
+        scale_sides(market, free, _fraction(max_net + shorts - fixed_net, longs), 1.0)
+    else:
+        scale_sides(market, free, 1.0, _fraction(max_net + longs + fixed_net, shorts))
+    return 0 | Limit.MAX_NET
+
+
+@subroutine
+def _limit_beta(market: Market, time_index: int, fixed: Array, free: Array) -> int:
+    """Shrink positions until the portfolio's beta is within `max_beta`, and return the bit if that acted.
+
+    The positions that add to the excess are shrunk in proportion, as far as `max_net` allows. Any excess that remains
+    is removed from both sides together.
+    """
+    limits = market.limits.rules[0]
+    if limits.max_beta == math.inf:
+        return 0
+    betas = market.limits.betas[time_index]
+    beta = 0.0
+    net = 0.0
+    for symbol in range(market.rules.size):
+        beta += (fixed[symbol] + free[symbol]) * betas[symbol]
+        net += fixed[symbol] + free[symbol]
+    excess = abs(beta) - limits.max_beta
+    if excess <= BETA_ROUNDING:
+        return 0
+
+    sign = math.copysign(1.0, beta)
+    added_beta = 0.0
+    added_net = 0.0
+    for symbol in range(market.rules.size):
+        if free[symbol] * sign * betas[symbol] > 0.0:
+            added_beta += free[symbol] * sign * betas[symbol]
+            added_net += free[symbol]
+    cut = _fraction(excess, added_beta)
+    net_room = limits.max_net + (net if added_net > 0.0 else -net)
+    is_stopped = abs(added_net) > ROUNDING and cut * abs(added_net) > net_room
+    if is_stopped:
+        cut = _fraction(net_room, abs(added_net))
+    for symbol in range(market.rules.size):
+        if free[symbol] * sign * betas[symbol] > 0.0:
+            free[symbol] *= 1.0 - cut
+    if is_stopped:
+        _cut_both_sides(market, betas, sign, excess - cut * added_beta, free)
+    return 0 | Limit.MAX_BETA
+
+
+@rule
+def _cut_both_sides(market: Market, betas: Array, sign: float, excess: float, free: Array) -> None:
+    """Remove an `excess` of beta without changing the net weight. `sign` is that of the portfolio's beta.
+
+    If the beta is too high, equal amounts are cut from the longs with high betas and from the shorts with low ones.
+    When one of those groups is used up, what remains is divided into high and low again.
+    """
+    for _ in range(MAX_ROUNDS):
+        middle = _middle_beta(market, betas, sign, free)
+        if math.isnan(middle):
+            break
+        longs = 0.0
+        shorts = 0.0
+        long_beta = 0.0
+        short_beta = 0.0
+        for symbol in range(market.rules.size):
+            beta = sign * betas[symbol]
+            if free[symbol] * (beta - middle) >= 0.0:
+                longs += max(free[symbol], 0.0)
+                shorts += max(-free[symbol], 0.0)
+                long_beta += max(free[symbol], 0.0) * beta
+                short_beta += max(-free[symbol], 0.0) * beta
+        beta_per_cut = long_beta / longs - short_beta / shorts
+        cut = min(longs, shorts)
+        cut *= _fraction(excess, cut * beta_per_cut)
+        for symbol in range(market.rules.size):
+            if free[symbol] * (sign * betas[symbol] - middle) >= 0.0:
+                free[symbol] *= 1.0 - cut / (longs if free[symbol] > 0.0 else shorts)
+        excess -= cut * beta_per_cut
+        if excess <= BETA_ROUNDING:
+            return
+
+    # No such cut is left, so every position shrinks.
+    free_beta = 0.0
+    for symbol in range(market.rules.size):
+        free_beta += free[symbol] * sign * betas[symbol]
+    kept = 1.0 - _fraction(excess, free_beta)
+    scale_sides(market, free, kept, kept)
+
+
+@rule
+def _middle_beta(market: Market, betas: Array, sign: float, free: Array) -> float:
+    """Return the beta, times `sign`, that divides the positions into those with low betas and those with high ones.
+
+    It is their mean by size, moved if need be so that some long is high and some short is low. It is NaN if no long has
+    a higher beta than any short.
+    """
+    gross = 0.0
+    total = 0.0
+    highest_long = -math.inf
+    lowest_short = math.inf
+    for symbol in range(market.rules.size):
+        beta = sign * betas[symbol]
+        gross += abs(free[symbol])
+        total += abs(free[symbol]) * beta
+        highest_long = max(highest_long, beta if free[symbol] > ROUNDING else -math.inf)
+        lowest_short = min(lowest_short, beta if free[symbol] < -ROUNDING else math.inf)
+    if highest_long <= lowest_short:
+        return math.nan
+    return min(max(total / gross, lowest_short), highest_long)
