@@ -1,14 +1,18 @@
 """Fetching from exchanges through ccxt."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import tradesim
-from tests.support.venues import Binance, Bybit
-from tests.support.venues.fetching import BTC, assert_holds, coin_bars, fetch, record, source_for, stored
+from tests.support.commands import in_process
+from tests.support.venues import Alpaca, Binance, Bybit
+from tests.support.venues.fetching import BTC, assert_holds, coin_bars, fetch, record, source_for, stock_bars, stored
+from tests.support.venues.server import route
 from tradesim.errors import InputError
-from tradesim.venues import VenueError
+from tradesim.venues import VenueError, ccxt_client
 
 pytestmark = [pytest.mark.filterwarnings("ignore::tradesim.Notice"), pytest.mark.slow]
 both = pytest.mark.parametrize("exchange", [Binance, Bybit])
@@ -97,6 +101,52 @@ def test_missing_funding_is_reported_and_a_rate_paid_in_every_bar_is_read_as_it_
     assert tradesim.load_bars(tmp_path)["funding_rate"].sum() == pytest.approx(0.00125)
 
 
+@pytest.mark.parametrize(("vendor", "every"), [(Bybit, "1h"), (Alpaca, "1d")])
+def test_paper_trading_reads_a_fetched_folder_as_a_backtest_does(vendor, every, tmp_path):
+    coins = [coin_bars(120, symbol).assign(funding_rate=0.0000125) for symbol in (BTC, "ETH/USDT:USDT")]
+    stocks = [stock_bars(120, dividends={"2024-05-01": 0.4}), stock_bars(120, "BBB", splits={"2024-05-15": 3})]
+    out = tmp_path / "bars"
+    with vendor(pd.concat(coins if vendor is Bybit else stocks)) as venue:
+        fetch(venue, out, every=every)
+    (tmp_path / "rule.py").write_text("def hold(bars):\n    return bars['close'] * 0 + 1\n")
+    options = f"{out} --policy {tmp_path}/rule.py:hold --start {stored(out)['timestamp'][70].isoformat()}"
+    in_process(f"backtest {options} --out {tmp_path}/backtest")
+    decisions = map(json.loads, in_process(f"online {options} --frozen --registry {tmp_path}/paper").splitlines())
+    paper = {decision["symbol"]: decision["equity"] for decision in decisions}
+    backtest = (
+        pd.read_parquet(tmp_path / "backtest" / "equity.parquet").groupby("symbol", observed=True)["equity"].last()
+    )
+    assert paper == pytest.approx(backtest.to_dict())
+    assert len(paper) == 2
+
+
+def test_a_pair_has_no_funding_and_an_exchange_that_tells_no_time_is_timed_by_its_replies(tmp_path):
+    class Spot(Binance):
+        @route("GET", "/api/v3/exchangeInfo")
+        def pairs(self, request):
+            return {"symbols": [{"symbol": "BTCUSDT", "baseAsset": "BTC", "quoteAsset": "USDT", "status": "TRADING"}]}
+
+        @route("GET", "/api/v3/klines")
+        def spot_candles(self, request):
+            return self.candles(request)
+
+    bars = coin_bars(50, "BTC/USDT").drop(columns="funding_rate")
+    with Spot(bars, now="2020-01-02 00:30") as venue:
+        client = ccxt_client("binance", url=venue.url, clock=venue.clock.skewed(7200))
+        client.has["fetchTime"] = False
+        fetch(venue, tmp_path, client=client)
+    assert_holds(tmp_path, bars[:24])
+
+
+def test_a_symbol_that_is_refused_does_not_stop_the_others(tmp_path):
+    ether = coin_bars(50, "ETH/USDT:USDT")
+    with Bybit(pd.concat([coin_bars(50), ether])) as venue:
+        venue.on_request = lambda request: "kline" in request.path and venue.listings.pop(BTC, None)
+        with pytest.raises(InputError, match=f"1 of 2 .* {BTC}: bybit answered with an error"):
+            fetch(venue, tmp_path)
+    assert_holds(tmp_path, ether)
+
+
 def test_retry_after_is_obeyed(tmp_path):
     with Binance(coin_bars(50)) as venue:
         venue.faults.retry_after_s = 90
@@ -125,6 +175,11 @@ def test_a_long_outage_ends_in_an_error_and_an_impatient_source_asks_once(tmp_pa
         with pytest.raises(VenueError, match="bybit answered with HTTP 503: Service Unavailable"):
             source_for(venue, "1h", patient=False).now()
         assert len(venue.requests) == 1
+        with pytest.raises(VenueError, match="HTTP 503"):
+            fetch(venue, tmp_path)
+        assert sum(venue.clock.waits) < 5  # It has never answered.
+        venue.reset()
+        venue.faults.script("outage", after=1, times=99)
         with pytest.raises(VenueError, match="HTTP 503"):
             fetch(venue, tmp_path)
     assert 120 < sum(venue.clock.waits) < 300

@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from itertools import count
 from typing import TypeVar
 
 from tradesim.errors import InputError, notify
@@ -77,7 +76,7 @@ def _describe(venue: str, error: Exception, reply: Reply | None) -> VenueError:
         summary = f"{venue} answered with an error ({kind})"
     detail = reply.content.decode(errors="replace") if reply and is_http_error else str(error)
     detail = " ".join(re.sub(r"<[^>]*>", " ", scrub(detail)).split())[:MAX_DETAIL_CHARACTERS].rstrip(".")
-    advice = _ADVICE.get(reply.status, "") if reply else ""
+    advice = _ADVICE.get(reply.status, "") if reply else "Check the network connection."
 
     failure = VenueError(f"{summary}{': ' if detail else ''}{detail}. {advice}".rstrip())
     failure.kind = kind
@@ -118,24 +117,24 @@ def sent_at(reply: Reply) -> float:
     return parsedate_to_datetime(reply.headers.get("Date") or "").timestamp()
 
 
-def retrying(venue: str, read: Callable[[], Answer], clock: Clock) -> Answer:
-    """Return what `read` returns, and try it again for about three minutes if the venue is down or throttles us.
+def retrying(venue: str, read: Callable[[], Answer], clock: Clock, waits_s: Sequence[float] = RETRY_WAITS_S) -> Answer:
+    """Return what `read` returns, and try it again after each of the waits if the venue is down or throttles us.
 
     Use this only for requests that change nothing. An order whose outcome is unknown must never be sent again.
     """
-    for attempt in count():
+    for usual_wait_s in waits_s:
         try:
             with venue_errors(venue):
                 return read()
         except VenueError as error:
-            asked_wait_s = error.retry_after_s or 0
-            if not error.is_transient or attempt == len(RETRY_WAITS_S):
+            wait_s = max(error.retry_after_s or 0, usual_wait_s)
+            if not error.is_transient:
                 raise
-            if asked_wait_s > MAX_RETRY_AFTER_S:
-                error.args = (f"{error} It asks for a pause of {asked_wait_s / 60:,.0f} minutes.",)
+            if wait_s > MAX_RETRY_AFTER_S:
+                error.args = (f"{error} It asks for a pause of {wait_s / 60:,.0f} minutes.",)
                 raise
-            wait_s = max(asked_wait_s, RETRY_WAITS_S[attempt])
             if wait_s >= LONG_WAIT_S:
                 notify(f"{venue} is not answering, or has asked for a pause. Trying again in {wait_s:.0f} seconds.")
             clock.sleep(wait_s)
-    raise AssertionError("unreachable")
+    with venue_errors(venue):
+        return read()

@@ -20,6 +20,7 @@ from tradesim.venues.sources.base import NO_END_NS, Source, SymbolError, Unknown
 PROGRESS_STEPS = 1000  # for each symbol
 EARLIEST_NS = pd.Timestamp("1900-01-01").value
 MAX_LISTED_FAILURES = 10
+BAD_REQUEST_STATUSES = (200, 400, 404, 422)  # Such a refusal is about one symbol. Bybit's come with 200.
 
 
 def fetch_bars(
@@ -88,6 +89,10 @@ class _Job:
             if symbol not in self.folder.records:
                 raise
             self._keep_unlisted(before, now)
+        except VenueError as error:
+            if error.is_transient or error.status not in BAD_REQUEST_STATUSES:
+                raise
+            raise SymbolError(f"{symbol}: {error}") from None
 
         after = self.folder.records[symbol]
         revised = {revision.timestamp for revision in after.revisions[len(before.revisions) :]}

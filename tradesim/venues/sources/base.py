@@ -12,11 +12,12 @@ from tradesim.market.intervals import show_length
 from tradesim.market.periods import DAY_NS
 from tradesim.market.settings import DIVIDEND, PRICES, SPLIT
 from tradesim.venues.clock import Clock
-from tradesim.venues.failures import Answer, retrying, sent_at, venue_errors
+from tradesim.venues.failures import RETRY_WAITS_S, Answer, retrying, sent_at
 from tradesim.venues.routing import last_reply
 
 OHLCV = (*PRICES, "volume")
 FUNDING = "funding_rate"
+FIRST_CONTACT_WAITS_S = (1, 2)  # A user who is offline, or gave a wrong address, should hear of it soon.
 NO_END_NS = np.iinfo(np.int64).max
 
 
@@ -50,6 +51,7 @@ class Source(ABC):
         self.length_ns = length_ns
         self._clock = clock
         self._patient = patient
+        self._has_answered = False
 
     @property
     def is_daily(self) -> bool:
@@ -82,10 +84,10 @@ class Source(ABC):
 
     def _read(self, request: Callable[[], Answer]) -> Answer:
         """Return the result of a request to the library, or raise a `VenueError`."""
-        if self._patient:
-            return retrying(self.name, request, self._clock)
-        with venue_errors(self.name):
-            return request()
+        waits_s = RETRY_WAITS_S if self._has_answered else FIRST_CONTACT_WAITS_S
+        answer = retrying(self.name, request, self._clock, waits_s if self._patient else ())
+        self._has_answered = True
+        return answer
 
     def _date_of_reply(self, request: Callable[[], object]) -> pd.Timestamp:
         """Make a request, and return the time in the Date header of its reply."""

@@ -19,7 +19,7 @@ from tradesim.market.reading.bars.unmarked_splits import check_jumps
 from tradesim.market.reading.feed.faults import FeedFaults
 from tradesim.market.reading.feed.frames import FeedReport, to_frame
 from tradesim.market.reading.feed.history import RECENT_BARS, BarArrays, BarHistory, ColumnIndex
-from tradesim.market.reading.schema import FINAL_ZERO, delisted_rows, last_rows, nanoseconds
+from tradesim.market.reading.schema import FINAL_ZERO, TRUSTED, delisted_rows, last_rows, nanoseconds
 from tradesim.market.settings import DELISTED, DIVIDEND, PRICES, RISK_FREE, SPLIT, ReadSettings
 
 MAX_SILENCE_NS = 7 * DAY_NS  # a symbol that sends nothing for this long after a close of 0 has ended
@@ -45,6 +45,7 @@ class FeedChecks:
         """
         if column_for(bars, "funding_hours"):
             self._trusted.add("funding")
+        self._trusted.update(filter(None, bars.attrs.get(TRUSTED, "").split(",")))  # as the feed's file records
         if FINAL_ZERO not in bars:
             return bars
         is_zero = (bars[FINAL_ZERO] == 1).to_numpy()

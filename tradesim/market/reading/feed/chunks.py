@@ -14,7 +14,7 @@ from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.feed.events import written_events
 from tradesim.market.reading.files.opening import BarFile
 from tradesim.market.reading.report import AmbiguityError, NoRowsError, ReadReport
-from tradesim.market.reading.schema import BAR_RETURN, FINAL_ZERO, STAMPS, delisted_rows
+from tradesim.market.reading.schema import BAR_RETURN, FINAL_ZERO, STAMPS, TRUSTED, delisted_rows
 from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.values import TableBars, read_values
 from tradesim.market.settings import DELISTED, ReadSettings
@@ -54,6 +54,8 @@ def _prepare(part: TableBars, settings: ReadSettings, report: ReadReport) -> pd.
             bars = add_contract_ids(bars, report)
     for evidence in filter(None, report.stamp_evidence):
         bars.attrs[STAMPS] = evidence
+    if report.trusted:
+        bars.attrs[TRUSTED] = ",".join(sorted(report.trusted))
     return bars
 
 

@@ -14,7 +14,7 @@ from tradesim.market.reading.files.encoding import SAMPLE_BYTES, decoding_error,
 from tradesim.market.reading.files.opening import HEAD_BYTES, BarFile
 from tradesim.market.reading.limits import MAX_LINE_CHARS
 from tradesim.market.reading.report import ReadReport
-from tradesim.market.reading.schema import remember_zones, zones_by_symbol
+from tradesim.market.reading.schema import TRUSTED, remember_zones, zones_by_symbol
 from tradesim.market.reading.tables.json_bars import looks_like_json
 from tradesim.market.reading.values import TableBars
 from tradesim.market.settings import ReadSettings
@@ -131,6 +131,8 @@ def concat_parts(parts: list[TableBars]) -> pd.DataFrame | None:
     bars = bars.assign(symbol=bars["symbol"].astype(str).astype("category"))
     zones = {symbol: zone for frame in frames for symbol, zone in zones_by_symbol(frame).items()}
     remember_zones(bars, zones)
+    if trusted := {frame.attrs[TRUSTED] for frame in frames if TRUSTED in frame.attrs}:
+        bars.attrs[TRUSTED] = ",".join(sorted(trusted))
     return bars
 
 
