@@ -3,6 +3,7 @@
 import logging
 import socket
 import sys
+import time
 import traceback
 from urllib.parse import urlsplit
 
@@ -64,6 +65,14 @@ def failure_of(call, *arguments, **options):
     return caught.value
 
 
+def wait_for_fault(venue):
+    """Wait until the venue has acted on a request, which on a busy machine may be after the client has given up."""
+    for _ in range(6000):
+        if venue.faults.seen:
+            return
+        time.sleep(0.01)
+
+
 def test_an_exchange_fills_at_the_open_with_its_costs_and_charges_funding(exchange):
     client = connect(exchange)
     placed = client.create_order(BTC, "market", "buy", 2, params={"clientOrderId": "first"})
@@ -92,6 +101,7 @@ def test_ccxt_sends_an_order_once_whatever_happens(exchange, fault):
     retrying("venue", lambda: client.fetch_balance(), exchange.clock)
     exchange.faults.script(fault, method="POST", times=9)
     failure_of(client.create_order, BTC, "market", "buy", 1)
+    wait_for_fault(exchange)
     assert exchange.account.positions[BTC] == 1
 
 
@@ -100,6 +110,7 @@ def test_alpaca_sends_an_order_once_and_times_out(alpaca, fault, status):
     client = alpaca_trading_client(KEYS, demo=True, url=alpaca.url, timeout_s=0.5 if fault == "hang" else 20)
     alpaca.faults.script(fault, times=9)
     assert failure_of(client.submit_order, alpaca_order(1)).status == status
+    wait_for_fault(alpaca)
     assert len(alpaca.account.orders) == 1
 
 

@@ -116,8 +116,7 @@ def test_paper_trading_reads_a_fetched_folder_as_a_backtest_does(vendor, every, 
     backtest = (
         pd.read_parquet(tmp_path / "backtest" / "equity.parquet").groupby("symbol", observed=True)["equity"].last()
     )
-    assert paper == pytest.approx(backtest.to_dict())
-    assert len(paper) == 2
+    assert paper == pytest.approx(backtest.drop("(total)").to_dict())
 
 
 def test_a_pair_has_no_funding_and_an_exchange_that_tells_no_time_is_timed_by_its_replies(tmp_path):
