@@ -15,6 +15,7 @@ from pathlib import Path
 import bench
 import numpy as np
 import pandas as pd
+from sklearn.covariance import LedoitWolf
 
 import tradesim
 from tradesim.market import Panel, ReadSettings, risk_model, stamps
@@ -35,8 +36,24 @@ def unconstrained_minimum_variance(panel):
     return pd.DataFrame(weights, stamps(panel.calendar.times), panel.symbols)
 
 
+def sample_minimum_variance(panel):
+    """Return minimum-variance weights with shorts as a user might make them, monthly from the last 252 returns."""
+    returns = pd.DataFrame(panel.calendar.table(panel, panel.column("close"))).ffill().pct_change().to_numpy()
+    weights = np.full(returns.shape, np.nan)
+    for stop in range(254, len(returns), 21):
+        past = returns[stop - 252 : stop]
+        has_history = ~np.isnan(past).any(axis=0)
+        sizes = LedoitWolf().fit(past[:, has_history]).precision_.sum(axis=1)
+        weights[stop - 1 :] = 0
+        weights[stop - 1 :, has_history] = sizes / sizes.sum()
+    return pd.DataFrame(weights, stamps(panel.calendar.times), panel.symbols)
+
+
 def volatility(path):
-    """Print the realised volatility of several kinds of weights that are scaled to a target, with room to borrow."""
+    """Print the realised volatility of several kinds of weights that are scaled to a target, with room to borrow.
+
+    Bars in which nothing is held are left out, such as those of a ranking while only one symbol is listed.
+    """
     bars = tradesim.load_bars(path)
     panel = Panel.read(bars, ReadSettings())
     policies = {
@@ -46,16 +63,17 @@ def volatility(path):
         "trend": ("trend", {}),
         "risk-parity": ("risk-parity", {}),
         "minimum-variance": ("minimum-variance", {}),
-        "minimum variance with shorts": (unconstrained_minimum_variance(panel), {}),
+        "with shorts, from Ledoit-Wolf": (sample_minimum_variance(panel), {}),
+        "with shorts, from the model": (unconstrained_minimum_variance(panel), {}),
     }
     start = stamps(panel.calendar.times)[WARM_UP].isoformat()
     shared = {"portfolio": True, "portfolio_vol": TARGET, "max_gross": 100, "fee_bps": 0, "start": start}
     print(f"{Path(path).stem}, from {start[:10]}: the whole run, then the calmest and the wildest calendar year")
     for name, (policy, settings) in policies.items():
         result = tradesim.backtest(bars, policy, **shared, **settings)
-        returns = result.equity.pct_change()
-        by_year = returns.groupby(returns.index.year).std() * np.sqrt(result.metrics["periods_per_year"])
-        print(f"  {name:30} {result.metrics['volatility']:6.1%}   {by_year.min():6.1%} to {by_year.max():.1%}")
+        returns = result.equity.pct_change()[result.weights.any(axis=1)] * np.sqrt(result.metrics["periods_per_year"])
+        by_year = returns.groupby(returns.index.year).std()
+        print(f"  {name:30} {returns.std():6.1%}   {by_year.min():6.1%} to {by_year.max():.1%}")
 
 
 def skfolio(path):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from tests.support.commands import in_process
 from tests.support.panels import factor_returns, from_returns, portfolio, ragged, random_weights
-from tradesim import backtest
+from tradesim import Notice, backtest
 from tradesim.evaluation import risk
 from tradesim.market.risk.estimate import has_risk_model
 
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tradesim.errors.Notice", "error
 
 RETURNS, COVARIANCE = factor_returns(700, 4)
 BARS = from_returns(RETURNS)
+WITH_LIMITS = {"max_gross": 5, "fee_bps": 0, "max_drawdown": 0.999}  # The last shares the limits' tests' kernel.
 MIX = {"S000": 0.6, "S001": 0.3, "S002": -0.1}
 
 
@@ -102,3 +103,25 @@ def test_risk_parity_shares_the_risk_equally_and_minimum_variance_has_least(sett
         return (result.risk["predicted_volatility"] / result.weights.sum(axis=1)).mean()
 
     assert volatility_when_fully_invested(least) < min(map(volatility_when_fully_invested, (parity, equal)))
+
+
+def test_vol_target_alone_says_what_the_volatility_was():
+    with pytest.warns(Notice, match="give portfolio_vol") as notices:
+        result = portfolio(BARS, "equal-weight", vol_target=0.1, fee_bps=1)
+    assert any(f"was {result.metrics['volatility']:.1%} a year" in str(notice.message) for notice in notices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["equal-weight", "momentum", "minimum-variance"])
+def test_realised_volatility_is_near_portfolio_vol(policy):
+    result = portfolio(BARS, policy, portfolio_vol=0.1, start="2016", **WITH_LIMITS)
+    assert result.metrics["volatility"] == pytest.approx(0.1, rel=0.12)
+    assert result.risk["predicted_volatility"][1:].mean() == pytest.approx(0.1, rel=0.03)
+
+
+@pytest.mark.slow
+def test_the_beta_shown_is_the_one_that_max_beta_limits():
+    result = portfolio(BARS, {"S000": 1, "S001": -0.3}, max_beta=0, benchmark="S002", start="2016", **WITH_LIMITS)
+    assert result.weights["S001"].iloc[-1] < 0
+    assert result.risk["predicted_beta"].abs().median() < 0.02
+    assert "its beta to S002" in str(result)

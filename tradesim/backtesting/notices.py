@@ -1,11 +1,13 @@
 """Warnings shown after a backtest, about ruin, orders that could not trade, and likely mistakes in the settings."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tradesim.backtesting.legs import LegRecord
+from tradesim.backtesting.metrics import periods_per_year, simple_returns
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import replay
 from tradesim.backtesting.spans import PortfolioSpan
@@ -14,6 +16,7 @@ from tradesim.engine.sizing import MIN_ORDER_FEES
 from tradesim.engine.types import Group, Limit, Reason
 from tradesim.errors import InputError, format_list, grouping_notices, notify
 from tradesim.market.calendar import delisting_rows
+from tradesim.market.volatility import VOLATILITY_BARS
 
 LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
@@ -46,6 +49,7 @@ def warn_of_problems(records: Sequence[Record]) -> None:
             _warn_of_delistings(record, span)
             _warn_of_scaled_weights(record)
             _warn_of_conflicting_limits(record)
+            _warn_of_vol_target_alone(record)
             _warn_of_untraded_symbols(record, span)
         else:
             _warn_of_targets(record)
@@ -202,6 +206,21 @@ def _warn_of_conflicting_limits(record: Record) -> None:
             "open one, so ask for both longs and shorts, for example by subtracting the weights' mean.",
             kind="left flat",
             severity=flat,
+        )
+
+
+def _warn_of_vol_target_alone(record: Record) -> None:
+    """Tell the user of a portfolio's real volatility, if they may have taken `vol_target` to be a target for that."""
+    settings = record.simulation.settings
+    if not settings.vol_target or settings.portfolio_vol or len(record.rows) <= VOLATILITY_BARS:
+        return
+    volatility = simple_returns(record.equity).std(ddof=1) * math.sqrt(periods_per_year(record.times))
+    if volatility:
+        notify(
+            f"The portfolio's volatility was {volatility:.1%} a year. vol_target = {settings.vol_target:g} sizes each "
+            "symbol by itself, without regard to the others. To set the whole portfolio's volatility, give "
+            "portfolio_vol.",
+            kind="vol_target alone",
         )
 
 

@@ -13,6 +13,7 @@ from tradesim.errors import InputError
 from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.result import BacktestResult, PortfolioResult, shown_risk
+from tradesim.evaluation.text import market_name
 from tradesim.market.periods import YEAR_NS
 from tradesim.report.contents import Chapter, Exhibit
 from tradesim.validation.capacity import capacity_caveats
@@ -163,7 +164,7 @@ def _risk(comparison: Comparison) -> list[Exhibit]:
     ]
     note = _sentences(
         "The risk model predicts from the weights held at each close, and from past bars only.",
-        "The market holds the same weight in every symbol.",
+        f"The market is {market_name(risk.summary)}.",
         _describe_first_seed(comparison),
     )
     table = pd.DataFrame(rows, columns=["", "volatility", "beta"])

@@ -8,6 +8,8 @@ import pandas as pd
 
 from tradesim.backtesting.metrics import periods_per_year, simple_returns
 from tradesim.backtesting.record import Record
+from tradesim.engine.limit_settings import EQUAL_WEIGHT
+from tradesim.engine.portfolio.limits.packing import benchmark_weights
 from tradesim.market.periods import DAY_NS, YEAR_NS, stamps
 from tradesim.market.risk.estimate import FIRST_VOLATILITY, has_risk_model, risk_model
 
@@ -60,6 +62,7 @@ class PortfolioRisk(NamedTuple):
         mean_predicted = Moments(*(pd.Series(values[:-1]).mean() for values in predicted))
         figures = mean_predicted.figures("predicted") | realised.figures("realised")
         summary: dict[str, Any] = {name: None if np.isnan(value) else float(value) for name, value in figures.items()}
+        summary["beta_to"] = record.simulation.settings.beta_to or EQUAL_WEIGHT
         totals = np.isfinite(predicted.variance[:-1]) @ contributions[:-1]
         summary["shares"] = dict(zip(panel.symbols, (totals / (totals.sum() or 1)).tolist(), strict=True))
         return cls(by_time, pd.DataFrame(shares, index, pd.Index(panel.symbols, name="symbol"), copy=False), summary)
@@ -72,9 +75,11 @@ class PortfolioRisk(NamedTuple):
 
 
 def _market_weights(record: Record) -> np.ndarray:
-    """Return the (times, symbols) weights of the market against which beta is measured."""
-    is_listed = record.simulation.market.rows[record.rows.start : record.rows.stop] >= 0
-    return is_listed / is_listed.sum(axis=1, keepdims=True).clip(min=1)
+    """Return the (times, symbols) weights of the market against which beta is measured, as `max_beta` measures it."""
+    simulation = record.simulation
+    times = slice(record.rows.start, record.rows.stop)
+    weights = benchmark_weights(simulation.panel, simulation.settings, simulation.members[times])
+    return weights * (simulation.market.rows[times] >= 0)
 
 
 def _predicted(record: Record, market: np.ndarray) -> tuple[Moments, np.ndarray]:

@@ -99,13 +99,21 @@ def backtest_summary(
     return printable("\n".join([*lines, "", verdict(assessment)]))
 
 
+def market_name(risk: Mapping[str, Any]) -> str:
+    """Return the words for what a portfolio's beta is measured against, such as "SPY", given its summary of risk."""
+    beta_to = risk["beta_to"]
+    if isinstance(beta_to, str):
+        return "the equal-weight portfolio" if beta_to == "equal-weight" else beta_to
+    return ",".join(f"{symbol}={weight:g}" for symbol, weight in beta_to.items())
+
+
 def _describe_risk(risk: Mapping[str, Any] | None) -> list[str]:
     """Return the line that compares a portfolio's realised volatility and beta with the predictions, if it has any."""
     if not risk or not risk["predicted_volatility"]:
         return []
     volatility = f"{figure(risk['realised_volatility'], '.1%')} a year (predicted {risk['predicted_volatility']:.1%})"
     beta = f"{figure(risk['realised_beta'], 'z.2f')} (predicted {figure(risk['predicted_beta'], 'z.2f')})"
-    return [f"Its volatility was {volatility}, and its beta to the market {beta}."]
+    return [f"Its volatility was {volatility}, and its beta to {market_name(risk)} {beta}."]
 
 
 def _legs_table(symbols: Mapping[str, Mapping[str, Any]], risk: Mapping[str, Any] | None) -> str:

@@ -112,7 +112,8 @@ class History:
         self._input_columns = input_columns
         self._ranks_by_value = settings.universe_top is not None
         self._needs_volatility = settings.sized_by_risk
-        self._needs_risk_model = settings.portfolio  # Any policy that is trained later may read it.
+        # A policy with features may be retrained into one that reads the risk model. A strategy has no features.
+        self._needs_risk_model = settings.portfolio and bool(layout.names or settings.uses_risk_model)
         rate_column = len(self.columns) + IS_DELISTED - 1  # by its place, since it may have a feature's name
         self._filled_forward = [VOLUME, *map(self.columns.index, (*self.user_features, CONTRACT_ID)), rate_column]
         self._present = set(range(len(OHLCV)))  # the traded columns that have had a value

@@ -18,7 +18,9 @@ def test_the_last_bars_have_the_risk_model_of_the_whole_history(every, count):
     bars = from_returns(returns, every)
     bars = bars.assign(open=bars["close"], high=bars["close"], low=bars["close"])
     bar_ns = int(np.diff(bars["timestamp"].array.as_unit("ns").asi8[:10]).min())
-    history = History(Layout((), bar_ns=bar_ns, portfolio=True), {}, OnlineSettings.parse({"portfolio": True}))
+    history = History(
+        Layout(("return_1",), bar_ns=bar_ns, portfolio=True), {}, OnlineSettings.parse({"portfolio": True})
+    )
     own_rows = {"S000": slice(None), "S001": slice(None), "S002": slice(-300, None), "S003": slice(-500)}
     for name, rows in own_rows.items():
         own = bars[bars["symbol"] == name][rows]
