@@ -21,10 +21,14 @@ from .forecast import ForecastRule as ForecastRule
 from .forecast import Terms as Terms
 from .indicators import FEATURE_LIMIT as FEATURE_LIMIT
 from .indicators import WARM_UP as WARM_UP
+from .intervals import parse_interval as parse_interval
+from .intervals import show_length as show_length
 from .panel import Panel as Panel
 from .panel import Source as Source
 from .periods import DAY_NS as DAY_NS
 from .periods import MIN_DAILY_NS as MIN_DAILY_NS
+from .periods import MINUTE_NS as MINUTE_NS
+from .periods import SECOND_NS as SECOND_NS
 from .periods import WEEK_NS as WEEK_NS
 from .periods import Period as Period
 from .periods import most_common as most_common
@@ -39,6 +43,7 @@ from .reading.feed import STDIN as STDIN
 from .reading.feed import BarValidator as BarValidator
 from .reading.feed import FeedFaults as FeedFaults
 from .reading.feed import open_feed as open_feed
+from .reading.feed import read_arrivals as read_arrivals
 from .reading.schema import SIDE_COLUMNS as SIDE_COLUMNS
 from .reading.schema import remember_zones as remember_zones
 from .risk.estimate import is_enough_risk_history as is_enough_risk_history
@@ -49,7 +54,9 @@ from .schedule_settings import MONTHS_TO_END as MONTHS_TO_END
 from .settings import ADJUSTMENTS as ADJUSTMENTS
 from .settings import CONTRACT_ID as CONTRACT_ID
 from .settings import DELISTED as DELISTED
+from .settings import DIVIDEND as DIVIDEND
 from .settings import OPEN_UNKNOWN as OPEN_UNKNOWN
+from .settings import SPLIT as SPLIT
 from .settings import ReadSettings as ReadSettings
 from .settings import Trusted as Trusted
 from .slow_features import last_finished as last_finished

@@ -24,7 +24,7 @@ def connect_to_registry(path: Path, write: bool) -> sqlite3.Connection:
     SQLite creates side files even when reading, so a read-only database is opened as immutable. That is done only if
     there is no write-ahead log, whose changes would be missed.
     """
-    has_log = path.with_name(f"{DATABASE}-wal").exists()
+    has_log = path.with_name(f"{path.name}-wal").exists()
     is_writable = os.access(path.parent, os.W_OK) and os.access(path, os.W_OK)
     uri = path.absolute().as_uri()
     if not (write or has_log or is_writable):

@@ -10,7 +10,9 @@ from .failures import retrying as retrying
 from .failures import venue_errors as venue_errors
 from .keys import Keys as Keys
 from .keys import keys_from_environment as keys_from_environment
+from .keys import keys_withheld as keys_withheld
 from .keys import scrub as scrub
+from .routing import is_local_url as is_local_url
 from .sources import open_source as open_source
 from .sources.alpaca import AlpacaSource as AlpacaSource
 from .sources.base import Source as Source

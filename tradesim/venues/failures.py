@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
@@ -48,20 +48,29 @@ class VenueError(InputError):
     is_transient: bool = False
 
 
-@contextmanager
-def venue_errors(venue: str) -> Iterator[None]:
+def venue_errors(venue: str) -> AbstractContextManager[None]:
     """Turn any error of a library in the `with` block into a `VenueError`, which holds no key and no signature."""
-    last_reply.set(None)
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        failure = _describe(venue, error, last_reply.get())
+    return _VenueErrors(venue)
+
+
+class _VenueErrors:
+    """The context of `venue_errors`. With a generator, a frame in the traceback would keep the library's error."""
+
+    def __init__(self, venue: str) -> None:
+        self._venue = venue
+
+    def __enter__(self) -> None:
+        last_reply.set(None)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, InputError) or not isinstance(error, Exception):
+            return
+        failure = _describe(self._venue, error, last_reply.get())
+        del error  # It holds the request, with its headers, and a crash report may show a frame's variables.
         try:
             raise failure from None
         finally:
-            failure.__context__ = None  # The library's error holds the request, with its headers.
+            failure.__context__ = None
 
 
 def _describe(venue: str, error: Exception, reply: Reply | None) -> VenueError:

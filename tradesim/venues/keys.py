@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from urllib.parse import quote_plus
 
@@ -38,6 +40,18 @@ def keys_from_environment(venue: str) -> Keys:
         if not value.isascii():
             raise InputError(f"{name} holds a character that no API key has. Copy the key again, without quotes.")
     return Keys(*values)
+
+
+@contextmanager
+def keys_withheld() -> Iterator[None]:
+    """Take every variable that holds a key in use out of the environment, so that no child process inherits it."""
+    withheld = {name: value for name, value in os.environ.items() if value.strip() in _secrets}
+    for name in withheld:
+        del os.environ[name]
+    try:
+        yield
+    finally:
+        os.environ.update(withheld)
 
 
 def scrub(text: str) -> str:

@@ -44,7 +44,7 @@ class Route:
     @property
     def is_local(self) -> bool:
         """Whether every request goes to this machine."""
-        return self.base is not None and _is_loopback(urlsplit(self.base).hostname or "")
+        return self.base is not None and is_local_url(self.base)
 
     def resolve(self, url: str) -> tuple[str, dict[str, str]]:
         """Return the URL to which a request is really sent, and the headers to add. Raise at a wrong host."""
@@ -56,6 +56,12 @@ class Route:
             return url, {}
         query = f"?{parts.query}" if parts.query else ""
         return f"{self.base.rstrip('/')}{parts.path or '/'}{query}", {"X-Forwarded-Host": host}
+
+
+def is_local_url(url: str) -> bool:
+    """Return whether a base URL is on this machine. Raise an InputError unless keys can safely be sent to it."""
+    _check_base(url)
+    return _is_loopback(urlsplit(url).hostname or "")
 
 
 def _check_base(base: str) -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tradesim_agents.online.trading.batch import Batch
 
 
-def _show_summary(result: framework.Result) -> None:
+def show_summary(result: framework.Result) -> None:
     """Print paper trading's closing summary to stderr: metrics, verdict, and the policies that hold the capital."""
     with redirect_stdout(sys.stderr):  # stdout holds decisions and nothing else
         if result["bars"]:
@@ -36,7 +36,7 @@ def _print_decisions(batch: "Batch") -> None:
     sys.stdout.flush()
 
 
-@framework.command(_show_summary, OnlineSettings, without=("episode_bars", "random_start"))
+@framework.command(show_summary, OnlineSettings, without=("episode_bars", "random_start"))
 def command(
     given: dict[str, Any],
     bars: Annotated[

@@ -1,11 +1,11 @@
-"""The `Broker` protocol, which turns target positions into fills, and the paper brokers, which simulate the fills.
+"""The paper brokers, which simulate the fills that take an account to its target positions.
 
-Each deployed policy trades a notional account of its own, which always uses a paper broker. The book, which holds
-the capital, may use any `Broker`.
+Each deployed policy trades a notional account of its own, and the book holds the capital. All of them are simulated.
+A real account follows the book afterwards, as `live` describes.
 """
 
 import math
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -108,25 +108,6 @@ def statement_at(statements: Statement, bar: int, holder: int) -> Statement:
         statements.fills[bar, holder],
         statements.reward_terms[bar, holder],
     )
-
-
-class Broker(Protocol):
-    """A callable that models how an account is traded to its target positions over one bar.
-
-    If Numba has compiled it, a whole batch of bars can be traded in one call of the trading loop.
-
-    A real broker cannot be attached through this interface as it is. It is called only once the bar in which the
-    orders fill has closed, inside a transaction that a crash would repeat, and it must write the engine's ledger
-    itself. Real orders would have to be sent earlier, when a batch's decisions have been committed.
-    """
-
-    def __call__(
-        self, variant: Variant, market: Market, bar: Row, legs: Array, ledger: Array, statement: Statement
-    ) -> None:
-        """Trade to each symbol's target position in `legs`, decided at the close before `bar`, and report the result.
-
-        Afterwards `ledger` holds the account as of the bar's close, and `statement` has the bar's fills and costs.
-        """
 
 
 @compiled(_nrt=False)

@@ -1,6 +1,8 @@
 """Every bar received so far, kept in memory, and the slices of them that trading, retraining and backtests need."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,11 +14,13 @@ from tradesim.market import (
     CORRECTION,
     DAY_NS,
     DELISTED,
+    DIVIDEND,
     EVENT_COLUMNS,
     FEED_COLUMNS,
     OHLCV,
     OPEN_UNKNOWN,
     SIDE_COLUMNS,
+    SPLIT,
     USER_PREFIX,
     VOLATILITY_DAYS,
     WARM_UP,
@@ -48,6 +52,14 @@ TRADED_VALUE_LEAD_IN_NS = 14 * DAY_NS  # enough for `universe_top`, whose window
 SLOW_LEAD_IN_BARS = WARM_UP + 3  # of the slow timeframe; the first and the last may be incomplete
 
 NewBars = Mapping[str, tuple[np.ndarray, np.ndarray]]  # for each symbol, times and their (bars, columns) values
+
+
+class Open(NamedTuple):
+    """How a bar has opened: its first price as traded, and any split and dividend since the bar before."""
+
+    price: float
+    split: float = 1.0  # new shares for each old one
+    dividend: float = 0.0  # for each new share
 
 
 def is_total_loss(values: np.ndarray) -> np.ndarray:
@@ -141,6 +153,27 @@ class History:
         has_value = ~np.isnan(values).all(axis=0)
         self._present.update(np.flatnonzero(has_value & self._is_traded_column).tolist())
         self.series.setdefault(symbol, Series(values.shape[1])).extend(times, values)
+
+    @contextmanager
+    def with_trial_bars(self, time_ns: int, opens: Mapping[str, Open]) -> Iterator[None]:
+        """Give each of these symbols one more bar for the length of the `with` block, whose price stays at its open.
+
+        The bar has no funding. Its volume and its other columns are those of the bar before.
+        """
+        present = self._present.copy()
+        for symbol, opening in opens.items():
+            values = self.series[symbol].values[-1:].copy()
+            values[0, : CLOSE + 1] = opening.price
+            values[0, self.columns.index("funding_rate")] = np.nan
+            values[0, self.columns.index(SPLIT)] = opening.split if opening.split != 1 else np.nan
+            values[0, self.columns.index(DIVIDEND)] = opening.dividend or np.nan
+            self.extend(symbol, np.array([time_ns]), values)
+        try:
+            yield
+        finally:
+            self._present = present
+            for symbol in opens:
+                self.series[symbol].count -= 1
 
     @property
     def counts(self) -> dict[str, int]:

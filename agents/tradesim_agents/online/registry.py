@@ -25,6 +25,7 @@ from tradesim_agents.online.state import LoopState
 from tradesim_agents.run_folder import check_is_not_a_file
 
 FORMATS = {"registry": 2, "log": 1, "state": 3}
+ORDERS = "orders.sqlite"  # the database of a real account, which only a registry of `tradesim live` has
 # The log's column for each reward term, by the term's index. Paper trading takes no custom reward.
 REWARD_COLUMNS = {index: f"reward_{term}" for index, term in enumerate(TERMS) if index != CUSTOM_TERM}
 
@@ -230,7 +231,7 @@ def open_registry(folder: Path, write: bool = False, create: bool = False) -> It
     _check_folder(folder, create)
     path = folder / DATABASE
     had_folder = folder.exists()
-    with ExitStack() as after_unlocking, ExitStack() as stack, _explaining_errors(path):
+    with ExitStack() as after_unlocking, ExitStack() as stack, explaining_errors(path):
         if write:
             stack.enter_context(runs.sole_writer(folder))
         is_new = not path.exists()
@@ -276,7 +277,7 @@ def _check_folder(folder: Path, may_be_new: bool) -> None:
 
 
 @contextmanager
-def _explaining_errors(path: Path) -> Iterator[None]:
+def explaining_errors(path: Path) -> Iterator[None]:
     """Turn SQLite's errors about the database at this path into messages that say what to do."""
     try:
         yield

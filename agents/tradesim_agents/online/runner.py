@@ -1,4 +1,4 @@
-"""The `Runner`, which trades incoming bars at a broker, stores the results, and reviews and retrains the policies."""
+"""The `Runner`, which trades incoming bars on paper, stores the results, and reviews and retrains the policies."""
 
 import math
 from collections import deque
@@ -13,7 +13,6 @@ from tradesim.market import BarValidator, FeedFaults, Period, most_common
 from tradesim.policies import Policy
 from tradesim.strategies import Strategy
 from tradesim_agents.online import journal
-from tradesim_agents.online.broker import Broker
 from tradesim_agents.online.deployment.canary import Deployment
 from tradesim_agents.online.deployment.schedule import RetrainingSchedule
 from tradesim_agents.online.history import History
@@ -37,7 +36,6 @@ class Runner:
     Args:
         streamed: Whether the bars come from a feed, and so have not yet been validated as a file's bars are.
         open_ended: Whether more bars may follow. If not, a portfolio's symbol whose bars stop is sold as delisted.
-        broker: Another model of the book's fills. Without one, the book gets a backtest's fills.
         holdout: The date from which a feed's bars are hidden, if any.
         strategy: The user's strategy, if the registry was started from one.
     """
@@ -50,7 +48,6 @@ class Runner:
         *,
         streamed: bool = False,
         open_ended: bool = True,
-        broker: Broker | None = None,
         holdout: str | None = None,
         strategy: Strategy | None = None,
     ) -> None:
@@ -63,7 +60,6 @@ class Runner:
         self.code = OwnCode(strategy, settings, self.faults, journal.has_fills(registry))
         self.deployment = Deployment(registry, state, settings)
         self._open_ended = open_ended
-        self._broker = broker
         self._policies: dict[int, Policy] = {}  # the deployed ones, by version
         self._open_history()
         self._limits = _limits(settings, self.trading.gate_scale)
@@ -87,9 +83,7 @@ class Runner:
             holdout=self._holdout,
         )
         kind = PortfolioTrading if settings.portfolio else SymbolTrading
-        self.trading: Trading = kind(
-            self.history, state, settings, self.faults, self._open_ended, self.code, self._broker
-        )
+        self.trading: Trading = kind(self.history, state, settings, self.faults, self._open_ended, self.code)
         self.retraining = RetrainingSchedule(self.deployment, self.history, self._policies)
 
     def start(self) -> None:

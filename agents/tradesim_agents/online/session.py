@@ -20,7 +20,7 @@ from tradesim.strategies import Causality, Strategy, as_strategy, decide, with_f
 from tradesim.validation import Reference
 from tradesim_agents import signals
 from tradesim_agents.online import opening
-from tradesim_agents.online.registry import open_registry
+from tradesim_agents.online.registry import ORDERS, open_registry
 from tradesim_agents.online.runner import Runner
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.summary import summarise
@@ -59,6 +59,10 @@ def run(
     with ExitStack() as stack:
         home = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tradesim-")))
         registry = stack.enter_context(open_registry(home, write=True, create=start_from is not None))
+        if (home / ORDERS).exists():
+            raise InputError(
+                f"{home} trades a broker's account. Go on with `tradesim live`, or choose a new --registry."
+            )
         state = registry.read_state()
         if state is not None:
             opening.check_same_strategy(registry, strategy, OnlineSettings.parse(state.settings, given))
@@ -124,9 +128,7 @@ def _trade(
             if on_batch is not None:
                 on_batch(batch)
             if runner.streamed:  # a file was checked as a whole when it was read
-                if untried_policy is not None:
-                    _warn_once_of_misuse(untried_policy, batch, runner.faults)
-                _warn_once_of_missing_features(batch, runner)
+                check_streamed_batch(batch, runner, untried_policy)
             runner.learn()
             if received:
                 break
@@ -239,6 +241,13 @@ def _summarised_if_refused(runner: Runner, bars: Source, out: Path | None, notic
             with suppress(InputError):
                 summarise(runner, bars, out, [f"Trading stopped early. {error}", *notices, *runner.faults.notices])
         raise
+
+
+def check_streamed_batch(batch: Batch, runner: Runner, untried_policy: Policy | None) -> None:
+    """Warn of missing features in a feed's batch, and of bars that do not suit a policy that has not traded before."""
+    if untried_policy is not None:
+        _warn_once_of_misuse(untried_policy, batch, runner.faults)
+    _warn_once_of_missing_features(batch, runner)
 
 
 def _warn_once_of_misuse(policy: Policy, batch: Batch, faults: FeedFaults) -> None:

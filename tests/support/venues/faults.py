@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 # The request has no effect.
 BEFORE = ("outage", "throttle", "ban", "blocked", "redirect", "web_page", "lost_request")
+# The connection drops, and the request arrives a few seconds later.
+LATE = ("late_request",)
 # The request takes effect, and the client is not told. `hang` sends nothing until the client gives up.
 AFTER = ("lost_reply", "error_after_success", "unknown_outcome", "hang")
 # A page of history is cut short, or is empty.
 PAGES = ("short_page", "empty_page")
 # An order ends partly filled, stays open for a while, or shows in the positions only later.
 ORDERS = ("partial_fill", "slow_fill", "lagging_position")
-KINDS = (*BEFORE, *AFTER, *PAGES, *ORDERS)
+KINDS = (*BEFORE, *LATE, *AFTER, *PAGES, *ORDERS)
 
 
 @dataclass

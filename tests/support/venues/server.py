@@ -129,6 +129,7 @@ class Venue:
         self.account = Account(self.listings, self.clock, *self._terms)
         self.faults = Faults(seed)
         self.requests = []
+        self._on_their_way = []  # (when it arrives, request)
         self.throttled_until_ms = 0
 
     def __enter__(self):
@@ -150,6 +151,7 @@ class Venue:
             self.on_request(request)
         with self._lock:
             self.requests.append(request)
+            self._deliver_late_requests()
             fault = self.faults.draw(BEFORE, request)
             if request.time_ms < self.throttled_until_ms:
                 fault = "ban"
@@ -158,6 +160,9 @@ class Venue:
                 return None
             if fault:
                 return self.fault_reply(fault)
+            if delay_ms := self.faults.delay_ms("late_request", request):
+                self._on_their_way.append((self.clock.ms + delay_ms, request))
+                return None
             try:
                 self.account.settle()
                 reply = self._dispatch(request)
@@ -167,6 +172,14 @@ class Venue:
             if fault in ("lost_reply", "hang"):
                 return None if fault == "lost_reply" else fault
             return self.fault_reply(fault) if fault else reply
+
+    def _deliver_late_requests(self):
+        for arrival_ms, request in list(self._on_their_way):
+            if arrival_ms <= self.clock.ms:
+                self._on_their_way.remove((arrival_ms, request))
+                with suppress(Refusal):
+                    self.account.settle()
+                    self._dispatch(request)
 
     def _dispatch(self, request):
         parent, _, last = request.path.rpartition("/")

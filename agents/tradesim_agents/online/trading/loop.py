@@ -1,12 +1,12 @@
-"""The one loop that trades a batch of bars, for an account per symbol or for a portfolio, and for any broker.
+"""The one loop that trades a batch of bars, for an account per symbol or for a portfolio.
 
-It is plain Python that Numba can also compile. With an account per symbol and the paper broker, the whole loop is
-compiled. For a portfolio, whose policies decide in Python, the loop runs uncompiled.
+It is plain Python that Numba can also compile. With an account per symbol, the whole loop is compiled. For a
+portfolio, whose policies decide in Python, the loop runs uncompiled.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tradesim.backtesting import RUIN_FLOOR, AccountSpan
@@ -14,9 +14,9 @@ from tradesim.compiler import compiled, rule
 from tradesim.engine import load_account, open_ledger, opening_account
 from tradesim.market import FeedFaults, Layout, Period
 from tradesim.policies import Policy
-from tradesim_agents.online.broker import Broker, Statement, statement_at
+from tradesim_agents.online.broker import Statement, statement_at
 from tradesim_agents.online.guardrails import check_account, track_day
-from tradesim_agents.online.history import History, NewBars
+from tradesim_agents.online.history import History, NewBars, Open
 from tradesim_agents.online.own_code import OwnCode
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import LoopState
@@ -35,14 +35,14 @@ class Stages(NamedTuple):
     `variant`, and `markets` with a `Market` for each value of `holder`.
     """
 
-    paper_broker: Broker
+    paper_broker: Callable[..., None]  # trades an account to its targets over a bar, and fills in a `Statement`
     measure: Callable[..., None]  # notes the volatility unit after a bar; it also takes the equity before
     decide: Callable[..., None]  # sets a policy's targets; it also takes the account's guardrail, and the limits
     blend: Callable[..., None]  # sets the book's targets from the policies'; it takes the same
 
 
-def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArrays, int, Accounts, Row], int]:
-    """Return a function that trades a batch of bars, sending the deployed policies' blended orders to `broker`.
+def make_trading_loop(stages: Stages) -> Callable[[Any, BatchArrays, int, Accounts, Row], int]:
+    """Return a function that trades a batch of bars, in which the book holds a blend of the deployed policies.
 
     Each policy also trades a notional account of its own, with simulated fills. `stages` has the functions that are
     specific to an account per symbol, or to a portfolio.
@@ -76,10 +76,7 @@ def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArr
                 ledger = accounts.ledgers[bar.account, holder]
                 statement = statement_at(batch.statements, index, holder)
                 equity_before = load_account(ledger).equity
-                if holder == BOOK:
-                    broker(context.variant, market, bar, legs, ledger, statement)
-                else:
-                    paper_broker(context.variant, market, bar, legs, ledger, statement)
+                paper_broker(context.variant, market, bar, legs, ledger, statement)
                 _record_statement(statement, batch, index, holder, accounts, equity_before)
                 measure(context, batch, index, holder, accounts, equity_before)
             if not statuses[BOOK].started:
@@ -108,7 +105,7 @@ def make_trading_loop(broker: Broker, stages: Stages) -> Callable[[Any, BatchArr
 
 @rule
 def _open_account(equity: float, bar: Row, holder: int, accounts: Accounts) -> None:
-    """Open the account of a deployed policy or the broker (`holder`) at this bar's close, with `equity` in cash."""
+    """Open the account of a deployed policy or the book (`holder`) at this bar's close, with `equity` in cash."""
     status = accounts.statuses[bar.account, holder]
     status.started = 1
     status.ended = equity <= 0.0
@@ -178,11 +175,25 @@ class Delivery(NamedTuple):
     batch: Batch | None  # None if there is nothing to decide yet
 
 
+class NextPosition(NamedTuple):
+    """What the book will hold of one symbol once its latest decision has been carried out."""
+
+    units: float  # not adjusted for dividends and splits
+    trades: bool  # whether it takes an order to get there
+    equity: float  # of the account that holds the symbol, before the costs of trading
+
+    @classmethod
+    def after(cls, statement: Statement, leg: int, units: float, equity: float) -> "NextPosition":
+        """Return the position in one of an account's symbols, from the statement and the equity after a trial bar."""
+        fills = statement.fills
+        costs = fills["fee"].sum() + fills["slippage"].sum()
+        return cls(float(units), bool(fills["units"][leg].any()), float(equity + costs))
+
+
 class Trading(ABC):
     """Base class that groups new bars into batches and trades them, with an account per symbol or as a portfolio.
 
-    `open_ended` says that more bars may follow the ones given. `code` has the user's own functions. Without a `broker`,
-    fills are simulated.
+    `open_ended` says that more bars may follow the ones given. `code` has the user's own functions.
     """
 
     def __init__(
@@ -193,7 +204,6 @@ class Trading(ABC):
         faults: FeedFaults,
         open_ended: bool,
         code: OwnCode,
-        broker: Broker | None = None,
     ) -> None:
         self.history = history
         self.state = state
@@ -202,7 +212,6 @@ class Trading(ABC):
         self.faults = faults
         self.open_ended = open_ended
         self.code = code
-        self.broker = broker
 
     @property
     def gate_scale(self) -> float:
@@ -225,6 +234,14 @@ class Trading(ABC):
 
         Trading pauses early if one of the deployed `policies` breaches a loss or cost limit in `limits`, or if a
         scheduled review of the policies is due.
+        """
+
+    @abstractmethod
+    def preview(self, time_ns: int, opens: Mapping[str, Open]) -> dict[str, NextPosition]:
+        """Return what the book would hold of these symbols if their next bars, stamped `time_ns`, opened like this.
+
+        The engine's own step is run on a copy of the book, so every rule of sizing and every limit applies. The book
+        must have decided on the latest bar of each of the symbols.
         """
 
     @abstractmethod

@@ -1,13 +1,13 @@
 """Trading with one account for all the symbols: waits for every symbol's bar of a timestamp, and batches them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
 from tradesim.backtesting import AccountSpan, account_span
-from tradesim.engine import ACCOUNT_WIDTH, LEG_FIELDS, Simulation, legs_of, record_type, scale_column
+from tradesim.engine import ACCOUNT_WIDTH, LEG_FIELDS, Simulation, legs_of, load_account, record_type, scale_column
 from tradesim.errors import format_list, notify
 from tradesim.market import (
     MIN_DAILY_NS,
@@ -18,6 +18,7 @@ from tradesim.market import (
     TREND_FEATURES,
     WEEK_NS,
     Layout,
+    Panel,
     Period,
     period_numbers,
     source_of,
@@ -25,11 +26,11 @@ from tradesim.market import (
     trading_days,
 )
 from tradesim.policies import Policy
-from tradesim_agents.online.broker import NewBar
+from tradesim_agents.online.broker import NewBar, Statement, fill_portfolio_on_paper
 from tradesim_agents.online.guardrails import find_stale_bars
-from tradesim_agents.online.history import NewBars, is_total_loss
+from tradesim_agents.online.history import NewBars, Open, is_total_loss
 from tradesim_agents.online.trading.batch import Batch, simulate
-from tradesim_agents.online.trading.loop import Delivery, Trading, make_trading_loop
+from tradesim_agents.online.trading.loop import Delivery, NextPosition, Trading, make_trading_loop
 from tradesim_agents.online.trading.portfolio_stages import STAGES, Context, PortfolioMarket
 from tradesim_agents.online.types import BOOK, HOLDERS, NEVER, Accounts, Row
 
@@ -68,9 +69,29 @@ class PortfolioTrading(Trading):
     def run(self, batch: Batch, start: int, policies: Sequence[Policy | None], limits: Row) -> int:
         assert isinstance(batch.market, PortfolioMarket)
         context = Context(batch.market, policies, float(limits["max_position"]))
-        trade = make_trading_loop(self.broker or STAGES.paper_broker, STAGES)
+        trade = make_trading_loop(STAGES)
         with self._working_accounts(batch.market.simulation) as accounts:
             return trade(context, batch.arrays, start, accounts, limits)
+
+    def preview(self, time_ns: int, opens: Mapping[str, Open]) -> dict[str, NextPosition]:
+        with self.history.with_trial_bars(time_ns, opens):
+            panel = self._panel(self.history.counts)
+        simulation = simulate(panel, self.market, self._layout(), self.open_ended)
+        bars = np.zeros(1, record_type(NewBar))
+        bars["row"] = len(panel.calendar.times) - 1
+        with self._working_accounts(simulation) as accounts:
+            legs = accounts.legs[:, BOOK].copy()
+            ledger = accounts.ledgers[0, BOOK].copy()
+        statement = Statement.blank(len(legs))
+        if not accounts.statuses["ended"][0, BOOK]:
+            fill_portfolio_on_paper(simulation.variant, simulation.market, bars[0], legs, ledger, statement)
+        previews = {}
+        for name in opens:
+            symbol = panel.symbols.index(name)
+            (factor,) = simulation.price_factors(symbol, np.array([panel.bounds[symbol + 1] - 1]))
+            units = legs_of(ledger, len(legs))[symbol, LEG_FIELDS.index("units")] * factor
+            previews[name] = NextPosition.after(statement, symbol, units, load_account(ledger).equity)
+        return previews
 
     def traded_spans(self, periods: dict[str, Period], layout: Layout | None) -> list[AccountSpan]:
         panel = self.history.until(self.state.decided_bars)
@@ -160,14 +181,10 @@ class PortfolioTrading(Trading):
         Return None while one of the user's feature columns has had no value yet.
         """
         self.code.update_features(self.history, stops)
-        panel = self.history.panel((name, range(self._first_needed_row(name), stop)) for name, stop in stops.items())
+        panel = self._panel(stops)
         if self.history.lacks_feature(panel):
             return None
-        if self.state.time is not None:
-            panel.needed_from = self.state.time - self.state.bar_ns
-        layout = self.history.layout
-        if self.code.strategy is None:
-            layout = replace(layout, names=tuple(dict.fromkeys((*layout.names, *_ADDED_BY_TRAINING))))
+        layout = self._layout()
         simulation = simulate(panel, self.market, layout, self.open_ended)
 
         # A symbol that has long been silent was last compared with bars that the others' slices no longer reach.
@@ -181,6 +198,21 @@ class PortfolioTrading(Trading):
         market = PortfolioMarket(simulation.with_features(features), self.history, stops)
         market.strategy_weights = self.code.weights(self.history, stops, panel)
         return market
+
+    def _panel(self, stops: dict[str, int]) -> Panel:
+        """Return a panel of the bars that the next step needs, up to each symbol's row in `stops` (exclusive)."""
+        wanted = ((name, range(self._first_needed_row(name), stop)) for name, stop in sorted(stops.items()))
+        panel = self.history.panel(wanted)
+        if self.state.time is not None:
+            panel.needed_from = self.state.time - self.state.bar_ns
+        return panel
+
+    def _layout(self) -> Layout:
+        """Return the layout of the features that any deployed policy may observe."""
+        layout = self.history.layout
+        if self.code.strategy is not None:
+            return layout
+        return replace(layout, names=tuple(dict.fromkeys((*layout.names, *_ADDED_BY_TRAINING))))
 
     def _first_needed_row(self, name: str) -> int:
         """Return the first row of a symbol's history that the next batch needs, normally that of the last decision.

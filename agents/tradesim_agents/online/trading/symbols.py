@@ -2,11 +2,10 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,11 +31,11 @@ from tradesim.engine import (
 from tradesim.errors import format_list
 from tradesim.market import WARM_UP, Layout, Period
 from tradesim.policies import Network, Policy, act
-from tradesim_agents.online.broker import NewBar, fill_symbol_on_paper
+from tradesim_agents.online.broker import NewBar, Statement, fill_symbol_on_paper
 from tradesim_agents.online.guardrails import find_stale_bars, limit_target
-from tradesim_agents.online.history import NewBars
+from tradesim_agents.online.history import NewBars, Open
 from tradesim_agents.online.trading.batch import Batch, BatchArrays, MarketSlice, simulate
-from tradesim_agents.online.trading.loop import Delivery, Stages, Trading, make_trading_loop
+from tradesim_agents.online.trading.loop import Delivery, NextPosition, Stages, Trading, make_trading_loop
 from tradesim_agents.online.types import BOOK, MAX_POLICIES, Accounts, Array, Guard, Role, Row
 
 BATCH_BARS = 2048  # for every `BATCH_SYMBOLS` symbols, with a window of up to `BATCH_WINDOW` bars
@@ -219,19 +218,7 @@ def _set_target(target: float, units: float, decision: Row, leg: Row) -> None:
     decision.units = units
 
 
-_STAGES = Stages(fill_symbol_on_paper, _measure, _decide, _blend)
-_trade_on_paper = compiled(_nrt=False)(make_trading_loop(fill_symbol_on_paper, _STAGES))
-
-
-@compiled(_nrt=False)
-def _decide_from_python(
-    context: Context, batch: BatchArrays, index: int, holder: int, accounts: Accounts, guard: Guard, limits: Row
-) -> None:
-    """Call `_decide`, which sets a policy's target position, from a trading loop that Numba has not compiled.
-
-    This compiled wrapper is needed because a network's forward pass runs only in compiled code.
-    """
-    _decide(context, batch, index, holder, accounts, guard, limits)
+_trade = compiled(_nrt=False)(make_trading_loop(Stages(fill_symbol_on_paper, _measure, _decide, _blend)))
 
 
 class SymbolTrading(Trading):
@@ -305,7 +292,29 @@ class SymbolTrading(Trading):
             actions=explorer_actions(self.market),
             strategy_targets=batch.market.strategy_targets,
         )
-        return self._loop(context, batch.arrays, start, self.state.accounts, limits)
+        return _trade(context, batch.arrays, start, self.state.accounts, limits)
+
+    def preview(self, time_ns: int, opens: Mapping[str, Open]) -> dict[str, NextPosition]:
+        with self.history.with_trial_bars(time_ns, opens):
+            counts = self.history.counts
+            panel = self.history.panel((name, range(counts[name] - 2, counts[name])) for name in sorted(opens))
+        simulation = without_band(simulate(panel, self.market, self.history.layout))
+        accounts = self.state.accounts
+        previews = {}
+        for symbol, name in enumerate(panel.symbols):
+            account = self.state.symbols.index(name)
+            bars = np.zeros(1, record_type(NewBar))
+            bars["row"] = panel.bounds[symbol + 1] - 1
+            bars["symbol"] = symbol
+            legs = accounts.legs[account, BOOK:].copy()
+            ledger = accounts.ledgers[account, BOOK].copy()
+            statement = Statement.blank(1)
+            if not accounts.statuses["ended"][account, BOOK]:
+                fill_symbol_on_paper(simulation.variant, simulation.market, bars[0], legs, ledger, statement)
+            book, position = load_single(ledger[None, :], 0)
+            (factor,) = simulation.price_factors(symbol, bars["row"])
+            previews[name] = NextPosition.after(statement, 0, position.units * factor, book.equity)
+        return previews
 
     def traded_spans(self, periods: dict[str, Period], layout: Layout | None) -> list[AccountSpan]:
         simulation = without_band(simulate(self.history.during(Period()), self.market, layout))
@@ -315,12 +324,6 @@ class SymbolTrading(Trading):
             if len(rows) > 1:
                 spans.append(account_span(simulation, symbol, rows))
         return spans
-
-    @cached_property
-    def _loop(self) -> Callable[..., Any]:
-        if self.broker is None:
-            return _trade_on_paper
-        return make_trading_loop(self.broker, _STAGES._replace(decide=_decide_from_python))
 
     def _new_bars(self, simulation: Simulation, symbol: int, new_rows: range) -> tuple[np.ndarray, np.ndarray]:
         """Return a record (time, row, account and so on) for each tradable bar among a symbol's `new_rows` of history.

@@ -122,6 +122,12 @@ class ByteStream:
             return []
 
 
+def read_arrivals(name: str, table: pd.DataFrame, settings: ReadSettings, faults: FeedFaults) -> pd.DataFrame | None:
+    """Return a table of newly arrived bars as a feed would give them, or None if it has no valid bar."""
+    stream = ByteStream(name, PurePath(), settings, faults)
+    return concat_parts(stream.append(table.to_parquet(index=False)) + stream.finish())
+
+
 def concat_parts(parts: list[TableBars]) -> pd.DataFrame | None:
     """Return the bars of all these tables in one DataFrame, in the same order, or None if there are no bars."""
     frames = [part.bars for part in parts if len(part.bars)]

@@ -1,0 +1,1 @@
+"""The adapters through which live trading reaches each venue."""

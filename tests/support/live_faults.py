@@ -1,0 +1,199 @@
+"""Seeded runs of the desk under faults and crashes, judged from the loopback venue's own books."""
+
+import random
+import tempfile
+from collections import Counter
+from contextlib import contextmanager
+from decimal import Decimal
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from tests.support.live import SERVERS, SYMBOLS, market_bars
+from tradesim.market import DAY_NS
+from tradesim.venues import VenueError
+from tradesim_agents.online.live import bookkeeping
+from tradesim_agents.online.live.connecting import connect
+from tradesim_agents.online.live.desk import Desk
+from tradesim_agents.online.live.options import LiveOptions
+from tradesim_agents.online.live.records import create_records, open_records
+from tradesim_agents.online.live.session import BackOff
+from tradesim_agents.online.live.sizing import Target
+from tradesim_agents.online.live.types import Account, Holding, Mode
+
+CAPITAL = 10_000.0
+DECISIONS = 3
+MAX_ROUNDS = 200
+CRASH_RATE = 0.015  # before and after each commit
+SEND_CRASH_RATE = 0.06  # before and after each order is sent
+ORDER_FAULTS = {
+    **dict.fromkeys(["lost_reply", "error_after_success", "unknown_outcome", "late_request"], 0.07),
+    **dict.fromkeys(["lost_request", "outage"], 0.04),
+    **{"throttle": 0.02, "partial_fill": 0.25, "slow_fill": 0.25, "lagging_position": 0.4},
+}
+READ_FAULTS = {"lost_reply": 0.01, "outage": 0.01}
+ID_FIELDS = ("newClientOrderId", "orderLinkId", "client_order_id")
+
+
+class Crash(BaseException):
+    """The process has died."""
+
+
+class Trial(NamedTuple):
+    problems: set  # of "doubled", "passed", "diverged" and "misbooked"
+    orders: int  # that the venue accepted
+    faults: Counter
+
+
+class Rig:
+    """One venue and one client, which serve many runs. The keys must be in the environment."""
+
+    def __init__(self, venue, name):
+        self.venue = venue
+        self.name = name
+        self.symbols = SYMBOLS[name][:2]
+        self.broker, _ = connect(LiveOptions(name, Mode.DEMO, venue.url), self.symbols, DAY_NS, venue.clock)
+
+    def run(self, seed):
+        """Trade to a few random decisions, some of which come while orders are in flight."""
+        venue = self.venue
+        venue.reset(seed)
+        self.random = random.Random(seed)
+        self.goals = {}  # the latest decision
+        self.goal_of_order = {}
+        venue.on_request = self._note_goal
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            now = venue.clock.now.value
+            holdings = {symbol: Holding() for symbol in self.symbols}
+            # The cap is what positions are sized from, so the real units are the book's, whatever the fees.
+            account = Account(self.name, "demo", True, 0, True, 2 * CAPITAL, now, CAPITAL, holdings=holdings)
+            create_records(folder, account)
+            venue.faults.at_random("order", "POST", **ORDER_FAULTS)
+            venue.faults.at_random("", "GET", **READ_FAULTS)
+            for decision in range(DECISIONS):
+                self.goals = {symbol: self._draw_goal(symbol) for symbol in self.symbols}
+                is_cut_short = decision < DECISIONS - 1 and self.random.random() < 0.5
+                self._trade(folder, decision, self.random.randint(1, 4) if is_cut_short else MAX_ROUNDS)
+            with open_records(folder) as records:
+                account = records.read_account()
+        venue.clock.advance(60)
+        venue.account.settle()
+        return Trial(self._problems(account), len(venue.account.orders), venue.faults.seen)
+
+    def _draw_goal(self, symbol):
+        lot = Decimal(repr(self.broker.instruments[symbol].lot))
+        return self.random.choice([-1, 0, 1, 1]) * self.random.randint(1, 40) * lot
+
+    def _note_goal(self, request):
+        if request.method == "POST":
+            (order_id,) = (request.params[name] for name in ID_FIELDS if name in request.params)
+            self.goal_of_order[order_id] = dict(self.goals)
+
+    def _trade(self, folder, decision, rounds):
+        """Do rounds until the desk is at rest. Nothing but the files is kept from one round to the next."""
+        back_off = BackOff()
+        for _ in range(rounds):
+            try:
+                with open_records(folder) as records:
+                    seconds = back_off.attempt(lambda records=records: self._round(records, decision))
+            except Crash:
+                self.venue.faults.seen["crash"] += 1
+                seconds = 0.1
+            if not seconds:
+                return
+            # Short pauses meet the venue's delays, and long ones save rounds.
+            self.venue.clock.sleep(seconds * self.random.choice([0.1, 0.1, 1, 1]) + self._owed_pause())
+
+    def _owed_pause(self):
+        throttled_s = max(self.venue.throttled_until_ms - self.venue.clock.ms, 0) / 1000
+        return throttled_s + self.random.choice([0, 0, 0, 70])
+
+    def _round(self, records, decision):
+        holdings = records.read_account().holdings
+        targets = {
+            symbol: Target(decision, 1.0, 1.0, float(goal), True, CAPITAL, 0)
+            for symbol, goal in self.goals.items()
+            if holdings[symbol].bar_time != decision
+        }
+        transaction = records.transaction
+
+        @contextmanager
+        def crashing_transaction(account):
+            with transaction(account):
+                yield
+                self._maybe_crash(CRASH_RATE)
+            self._maybe_crash(CRASH_RATE)
+
+        def crashing_send(order):
+            self._maybe_crash(SEND_CRASH_RATE)
+            try:
+                type(self.broker).send(self.broker, order)
+            finally:
+                self._maybe_crash(SEND_CRASH_RATE)
+
+        records.transaction = crashing_transaction
+        self.broker.send = crashing_send
+        return float(Desk(self.broker, records).trade(targets, self.symbols))
+
+    def _maybe_crash(self, rate):
+        if self.random.random() < rate:
+            raise Crash
+
+    def _problems(self, account):
+        """Judge the run from the venue's orders, positions and cash."""
+        books = self.venue.account
+        problems = set()
+        if len(self.goal_of_order) < sum(request.method == "POST" for request in self.venue.requests):
+            problems.add("doubled")  # An id was sent twice.
+        for index, order in enumerate(books.orders):
+            earlier = [other for other in books.orders[:index] if other.symbol == order.symbol]
+            if any(other.due_ms > order.created_ms for other in earlier):
+                problems.add("doubled")  # An earlier order was still open.
+            before = sum(other.filled for other in earlier)
+            goal = self.goal_of_order[order.client_id][order.symbol]
+            if not min(before, goal) <= before + order.units <= max(before, goal):
+                problems.add("passed")
+        if any(books.positions[symbol] != goal for symbol, goal in self.goals.items()):
+            problems.add("diverged")
+        cash = sum(-float(fill.units) * fill.price - fill.fee for fill in books.fills)
+        if abs(sum(holding.cash for holding in account.holdings.values()) - cash) > 1e-6:
+            problems.add("misbooked")
+        return problems
+
+
+@contextmanager
+def rig_for(name):
+    """Yield a `Rig` whose market stays open for the length of any run."""
+    bars = market_bars(name, 3, every="1D").drop(columns="funding_rate", errors="ignore")
+    now = bars["timestamp"].max().normalize().replace(hour=14, minute=35)
+    with SERVERS[name](bars, now=now, lot="1" if name == "alpaca" else "0.1", slippage_bps=3) as venue:
+        yield Rig(venue, name)
+
+
+def _send_before_recording(desk, account, order):
+    try:
+        desk.broker.send(order)
+    except VenueError as error:
+        if not desk.broker.is_refusal(error):
+            desk.books.save(account, order)
+        raise
+    desk.books.save(account, order)
+
+
+def _trust_the_position(books, account, reading):
+    for symbol in account.holdings.keys() - reading.unsettled:
+        account.holdings[symbol].units = reading.balance.positions.get(symbol, 0.0)
+
+
+def without(protection, rig):
+    """Return a context in which the desk lacks one of its protections."""
+    return {
+        "recording first": mock.patch.object(Desk, "_send", _send_before_recording),
+        "looking up": mock.patch.object(rig.broker, "is_refusal", return_value=True),
+        "waiting": mock.patch.object(bookkeeping, "SETTLING_NS", 0),
+        "own fills": mock.patch.object(bookkeeping.Bookkeeper, "_compare_positions", _trust_the_position),
+    }[protection]
+
+
+PROTECTIONS = ("recording first", "looking up", "waiting", "own fills")
