@@ -34,3 +34,11 @@ def test_fetching_names_the_extra_to_install(source, extra, venue, tmp_path):
     with pytest.raises(InputError, match=rf'pip install "tradesim-rl\[{extra}\]"'):
         in_process(f"data fetch {source} AAA --start 2024-01-01 --out {tmp_path}/bars --url {venue.url}")
     assert not (tmp_path / "bars").exists()
+
+
+@pytest.mark.parametrize(("broker", "extra"), [("alpaca", "alpaca"), ("binance", "ccxt"), ("bybit", "ccxt")])
+def test_live_trading_names_the_extra_to_install(broker, extra, venue, tmp_path):
+    (tmp_path / "rule.py").write_text("def trend(bars):\n    return (bars['close'].diff() > 0) * 1.0\n")
+    options = f"--policy {tmp_path}/rule.py:trend --symbol AAA --every 1h --registry {tmp_path}/registry"
+    with pytest.raises(InputError, match=rf'pip install "tradesim-rl\[{extra}\]"'):
+        in_process(f"live --broker {broker} --demo {options} --url {venue.url}")
