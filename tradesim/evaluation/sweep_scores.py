@@ -11,6 +11,7 @@ from tradesim.evaluation.comparison import SeedGroup, mean_curve, sharpe_and_sha
 from tradesim.evaluation.result import BacktestResult
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
+from tradesim.market.ranking import distinct
 from tradesim.validation.statistics import deflated_sharpe, expected_max_sharpe, overfitting_probability
 
 MAX_BLOCKS = 12  # that the bars are cut into, for the probability of backtest overfitting
@@ -44,7 +45,7 @@ class TrialScores:
 
     def __init__(self, panel: Panel, period: Period) -> None:
         is_scored = (panel.times >= period.start) & (panel.times <= period.end)
-        self._times = np.unique(panel.aligned_times[is_scored])
+        self._times = distinct(panel.aligned_times[is_scored])
         self._bars_per_year = periods_per_year(self._times)
         self._annualiser = math.sqrt(self._bars_per_year)
         self._log_returns: dict[int, np.ndarray] = {}  # by trial

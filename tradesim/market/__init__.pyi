@@ -37,6 +37,7 @@ from .periods import period_numbers as period_numbers
 from .periods import stamp as stamp
 from .periods import stamps as stamps
 from .periods import trading_days as trading_days
+from .ranking import distinct as distinct
 from .reading import describe_source as describe_source
 from .reading.feed import FEED_COLUMNS as FEED_COLUMNS
 from .reading.feed import STDIN as STDIN

@@ -94,13 +94,15 @@ def _purged_horizon_returns(returns: np.ndarray, rows: np.ndarray, folds: np.nda
     run_starts = np.flatnonzero((np.diff(rows) != 1) | (np.diff(folds) != 0)) + 1
     run_bounds = np.r_[0, run_starts, len(rows)]
     run_ends = run_bounds[1:].repeat(np.diff(run_bounds))
-    cumulative = np.r_[0, returns.cumsum()]
+    cumulative = np.r_[0, returns.cumsum(), np.zeros(max(HORIZONS))]
     horizon_returns = np.empty((len(HORIZONS), len(rows)), np.float32)
     for start in range(0, len(rows), BARS_PER_PASS):
-        part = slice(start, min(start + BARS_PER_PASS, len(rows)))
-        horizons = np.array(HORIZONS)[:, None]
-        ends = np.minimum(np.arange(part.start, part.stop) + horizons, run_ends[part])
-        horizon_returns[:, part] = (cumulative.take(ends) - cumulative[part]) / horizons
+        stop = min(start + BARS_PER_PASS, len(rows))
+        bars_left = run_ends[start:stop] - np.arange(start, stop)
+        at_run_end = cumulative[run_ends[start:stop]]
+        for horizon, sums in zip(HORIZONS, horizon_returns, strict=True):
+            at_horizon = np.where(horizon <= bars_left, cumulative[start + horizon : stop + horizon], at_run_end)
+            sums[start:stop] = (at_horizon - cumulative[start:stop]) * (1 / horizon)
     return horizon_returns
 
 

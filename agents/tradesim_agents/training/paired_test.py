@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tradesim.backtesting import LegRecord, Record, log_returns, simple_returns
-from tradesim.market import Period
+from tradesim.market import Period, distinct
 from tradesim_agents.forecast.sample import decision_rows, next_returns
 from tradesim_agents.learners.problem import Problem
 
@@ -163,8 +163,8 @@ def _relative_error_of_forecast(problem: Problem) -> float:
 
 def _block_starts(times: np.ndarray) -> np.ndarray:
     """Return the time at which each block but the first begins, when these times are cut into equal blocks."""
-    distinct = np.unique(times)
-    return distinct[np.arange(1, BLOCKS) * len(distinct) // BLOCKS]
+    distinct_times = distinct(times)
+    return distinct_times[np.arange(1, BLOCKS) * len(distinct_times) // BLOCKS]
 
 
 def _standard_error_of_sum(values: np.ndarray) -> float:

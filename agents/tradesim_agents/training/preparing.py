@@ -7,7 +7,7 @@ import numpy as np
 from tradesim.backtesting import account_spans
 from tradesim.engine import Simulation
 from tradesim.errors import InputError
-from tradesim.market import Panel, Period, Splits, parse_time, split, split_at
+from tradesim.market import Panel, Period, Splits, distinct, parse_time, split, split_at
 from tradesim.policies import Policy
 from tradesim.usercode import Code
 from tradesim_agents.training.settings import TrainSettings
@@ -55,7 +55,7 @@ def tradable_times(simulation: Simulation, settings: TrainSettings) -> np.ndarra
     """Return the sorted, distinct times at which some symbol can be traded, from `start` to `end`, in nanoseconds."""
     usable = simulation.require(Period.from_settings(settings), quiet=True)
     times = [span.times for span in account_spans(simulation, usable)]
-    return times[0] if len(times) == 1 else np.unique(np.concatenate(times))
+    return times[0] if len(times) == 1 else distinct(np.concatenate(times))
 
 
 def split_periods(simulation: Simulation, settings: TrainSettings) -> Splits:

@@ -64,6 +64,7 @@ class CheckpointSelector:
         self.mean_policy: Policy | None = None
         self.averaged_count = 0  # the checkpoints in `mean_policy`
         self._baseline: Policy | None = None
+        self._baseline_records: dict[Period, list[Record]] = {}  # its backtests that no paired test has used yet
         self._paired_tests: dict[Period, PairedTest] = {}  # against the baseline, each made when it is first needed
         if problem.fitted is not None:
             self._start_from_baseline(first_policy)
@@ -155,7 +156,7 @@ class CheckpointSelector:
         """Return the test of a checkpoint against the baseline policy on this period."""
         assert self._baseline is not None
         if period not in self._paired_tests:
-            records = self._backtest(self._baseline, period)
+            records = self._baseline_records.pop(period, None) or self._backtest(self._baseline, period)
             self._paired_tests[period] = PairedTest(self._problem, period, records, self._match_risk)
         return self._paired_tests[period]
 
@@ -182,6 +183,7 @@ class CheckpointSelector:
                 self._baseline = rule
                 self._paired_tests.clear()
         records = self._backtest(self._baseline, self._problem.validation)
+        self._baseline_records[problem.validation] = records
         self.best = BestCheckpoint(self._baseline, 0, score_records(records) | {"gain_bps": 0.0})
         self.highest_return_bps = self.best.validation["return_bps"]
 

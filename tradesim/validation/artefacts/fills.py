@@ -3,6 +3,7 @@
 import numpy as np
 
 from tradesim.backtesting.legs import LegRecord
+from tradesim.market.ranking import distinct
 from tradesim.validation.artefacts.common import (
     Artefact,
     blame,
@@ -95,7 +96,7 @@ def limit_orders(backtests: Backtests) -> Artefact | None:
 
 def _tick_fraction(bars: np.ndarray) -> float:
     """Return a symbol's likely tick as a fraction of its price: the smallest step between any two of its closes."""
-    prices = np.unique(bars["close"])
+    prices = distinct(bars["close"])
     level = np.median(np.abs(bars["close"]))
     smallest_step = np.diff(prices).min() / level if len(prices) > 1 and level > 0 else 0.0
     return max(smallest_step, MIN_TICK_RANGES * relative_change(bars["low"], bars["high"]).mean())

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from tradesim.compiler import threads
 from tradesim.validation.leaks.sample import MIN_ROWS, NEXT_BAR, Outcome, Sample, correlations, near_outcomes, ranks_of
 
 # These are the highest rank correlations with later returns that an honest column is believed to have.
@@ -54,17 +55,27 @@ def run_detectors(sample: Sample, column: np.ndarray, sources: Iterable[np.ndarr
     predictions = [Prediction(NEXT_BAR.description, 0.0, False)]
     for values in sample.forms(column):
         ranks = ranks_of(values)
-        predictions += _test_level(sample, ranks)
-        predictions += _test_rare_values(sample, values)
-        predictions += _test_scheduled_changes(sample, values)
-        predictions += _test_calendar_starts(sample, ranks)
-        predictions += _test_changes(sample, values, unexplained_returns)
-        predictions += _test_centred_window(sample, values, lags=1)
-        predictions += _test_centred_window(sample, values, lags=2)
+        tests = [
+            _test_level(sample, ranks),
+            _test_rare_values(sample, values),
+            _test_scheduled_changes(sample, values),
+            _test_calendar_starts(sample, ranks),
+            _test_changes(sample, values, unexplained_returns),
+            _test_centred_window(sample, values, lags=1),
+            _test_centred_window(sample, values, lags=2),
+        ]
+        predictions += _run_together(tests)
     best = strongest(predictions)
     if sample.hedged:
         return replace(best, outcome=f"{best.outcome}, hedged with the other symbols,")
     return best
+
+
+def _run_together(tests: list[Iterator[Prediction]]) -> list[Prediction]:
+    """Run these tests on all the cores, and return their results in the order of the tests."""
+    results: dict[Iterator[Prediction], list[Prediction]] = {test: [] for test in tests}
+    threads.for_each(lambda test: results[test].extend(test), tests)
+    return [prediction for test in tests for prediction in results[test]]
 
 
 def _test_level(sample: Sample, ranks: pd.Series) -> Iterator[Prediction]:

@@ -13,6 +13,7 @@ from tradesim.backtesting.metrics import periods_per_year, sharpe, simple_return
 from tradesim.backtesting.record import Record
 from tradesim.errors import InputError, notify
 from tradesim.market.panel import Panel, Source
+from tradesim.market.ranking import distinct
 from tradesim.validation.reference.alignment import Alignment, ReturnSeries, Timeline, align
 from tradesim.validation.reference.reading import read_benchmark, read_factors
 from tradesim.validation.reference.regression import Fit, Regression, share_explained
@@ -97,7 +98,7 @@ class Reference:
 
         Call this before any long work whose result is to be judged on those rows.
         """
-        times = np.unique(np.concatenate([panel.aligned_times[rows.start : rows.stop] for rows in usable.values()]))
+        times = distinct(np.concatenate([panel.aligned_times[rows.start : rows.stop] for rows in usable.values()]))
         bars = Timeline(times, panel.bar_ns, panel.zone)
         coverage = self.aligned_with(bars).bars / (len(times) - 1)
         if coverage < MIN_COVERAGE:

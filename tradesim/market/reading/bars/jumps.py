@@ -10,6 +10,7 @@ import pandas as pd
 
 from tradesim.errors import format_list
 from tradesim.market.periods import DAY_NS, Period
+from tradesim.market.ranking import distinct
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.reading.bars.ranges import BLOCK_ROWS
 from tradesim.market.reading.bars.units import has_split_or_roll, unit_powers
@@ -85,7 +86,7 @@ def jumps_within(bars: pd.DataFrame, rows: np.ndarray, period: Period) -> list[J
 
 def refuse_relistings_and_unit_changes(bars: pd.DataFrame, jumps: list[Jump], report: ReadReport) -> None:
     """Raise an InputError if any of these jumps looks like a reused ticker, or like a lasting change of unit."""
-    all_times = cache(lambda: np.unique(nanoseconds(bars)))  # sorted once, and only if a jump needs them
+    all_times = cache(lambda: distinct(nanoseconds(bars)))  # sorted once, and only if a jump needs them
     unexplained = [jump for jump in jumps if not is_explained(bars, jump)]
     relistings = [jump for jump in unexplained if _is_relisting(bars, jump, all_times)]
     if relistings:
