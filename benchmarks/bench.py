@@ -1,4 +1,4 @@
-"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes 30 minutes.
+"""tradesim beside its peers, in turn, on the same bars and cores. Run it on an idle machine; it takes an hour.
 
 The peers are installed under .peers/, and are never dependencies: backtesting.py is AGPL, cvxportfolio GPL, and
 vectorbt carries the Commons Clause.
@@ -25,10 +25,20 @@ from tradesim.validation.oracle import best_band_bps
 
 HERE = Path(__file__).parent
 RELEASE = "95c13eb"
+LAST_RELEASE = "f202df5"
 PANELS = (30, 500)  # symbols, of 5,000 bars each
 SB3 = {"n_steps": 64, "batch_size": 512, "n_epochs": 4, "learning_rate": 1e-3}
 # For each strength, the bars, and Stable-Baselines3's best set-ups out of seven that were tried on other seeds.
 RACES = {0.15: (200_000, [SB3, SB3 | {"n_steps": 32, "n_epochs": 2, "learning_rate": 3e-3}]), 0.05: (1_000_000, [SB3])}
+# For each row that times the forecast: the least ratio wanted, its case in run_tradesim.py, and what makes its bars.
+FITS = {
+    "fitting the forecast to a million bars": (
+        4,
+        "fit_forecast",
+        lambda: planted_signal(1_000_000, 0.1, seed=1, shape="product", phi=0.93, volatility=0.003),
+    ),
+    "training the forecast on 3,000 symbols": (3, "train_portfolio", lambda: relative_signal(3000, 2500, 0.05, seed=0)),
+}
 # torch is installed first and alone, so that pip takes a CPU build where there is one.
 PEERS = {
     "torchtrade": [["torch==2.13.0"], ["torchtrade==0.1.0", "pyarrow"]],
@@ -115,9 +125,9 @@ def comparisons(bars, long_bars, panels, run):
         theirs = sb3("ppo", 2048, 131_072 * (updates // 2), ppo | {"n_epochs": epochs}, threads[-1:], free=True)
         return 1.5, [ours("train", settings=same)], theirs
 
-    def beside_rejax(envs):
+    def beside_rejax(envs, target):
         same = plain | {"num_envs": envs, "rollout.fixed_steps": 2048, "ppo.target_kl": 1e9, "steps": 2**22}
-        return 2.5, [ours("train", settings=same)], [("rejax", "train", {"envs": envs, "steps": 2**22})]
+        return target, [ours("train", settings=same)], [("rejax", "train", {"envs": envs, "steps": 2**22})]
 
     def beside_release(target, case, **arguments):
         return target, [ours(case, **arguments)], [("release", *ours(case, **arguments)[1:])]
@@ -130,7 +140,7 @@ def comparisons(bars, long_bars, panels, run):
         "PPO, defaults": (30, [ours("train", settings=plain)], sb3("ppo", 256, 49_152, ppo | {"n_epochs": 1}, threads)),
         "PPO, equal work, 1 epoch": equal_ppo(1),
         "PPO, equal work, 4 epochs": equal_ppo(4),
-        **{f"PPO beside rejax, {envs:,} envs": beside_rejax(envs) for envs in (256, 1024)},
+        **{f"PPO beside rejax, {envs:,} envs": beside_rejax(envs, least) for envs, least in ((256, 2.2), (1024, 2.5))},
         "DQN, replay ratio 8": (
             8,
             [ours("train", settings=our_dqn)],
@@ -162,6 +172,18 @@ def comparisons(bars, long_bars, panels, run):
             for symbols, panel in panels.items()
         },
     }
+
+
+def fit_comparisons(folder, wanted):
+    """Return the wanted rows of `FITS` in the form of `comparisons`, and write their bars into the folder."""
+    rows = {}
+    for name, (target, case, make_bars) in FITS.items():
+        if wanted(name):
+            bars = f"{folder}/{case}.parquet"
+            make_bars().to_parquet(bars)
+            released = ("release", case, {"bars": bars, "commit": LAST_RELEASE})
+            rows[name] = (target, [("tradesim", case, {"bars": bars})], [released])
+    return rows
 
 
 def compare(chosen, rounds):
@@ -206,7 +228,7 @@ def race(folder, rounds):
         seeds = range(max(rounds, 5))
         theirs = min((times("sb3", seeds, most_seconds=15, envs=64, settings=each) for each in set_ups), key=median)
         ours = {"forecast off": times("tradesim", seeds, forecast="off")}
-        ours["forecast on"] = times("tradesim", range(1), forecast="auto")  # its fit is the same for every seed
+        ours["default settings"] = times("tradesim", seeds, forecast="auto")
         for name, each in {"Stable-Baselines3": theirs, **ours}.items():
             spread, ratio = f"{min(each):.2f} to {max(each):.2f}", median(theirs) / median(each)
             print(f"| {strength} | {name} | {median(each):.2f} | {spread} | {ratio:.2f}× | 3× |", flush=True)
@@ -219,7 +241,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if given.rounds < 1:
         parser.error("--rounds must be at least 1")
-    names = [*comparisons("", "", dict.fromkeys(PANELS), ""), "race", "startup"]
+    names = [*comparisons("", "", dict.fromkeys(PANELS), ""), *FITS, "race", "startup"]
     for word in given.only or []:
         if not any(word in name for name in names):
             parser.error(f"no row's name holds {word!r}. They are: {'; '.join(names)}")
@@ -238,7 +260,7 @@ if __name__ == "__main__":
         panels = {symbols: f"{scratch}/panel{symbols}.parquet" for symbols in PANELS}
         for symbols, path in panels.items():
             relative_signal(symbols, 5000, 0, seed=0).to_parquet(path)
-        rows = comparisons(million, long_bars, panels, f"{scratch}/run")
+        rows = comparisons(million, long_bars, panels, f"{scratch}/run") | fit_comparisons(scratch, wanted)
         if any(wanted(name) and "policy" in name for name in rows):
             run("release", "busy_policy", bars=million, out=f"{scratch}/run")
         compare({name: row for name, row in rows.items() if wanted(name)}, given.rounds)

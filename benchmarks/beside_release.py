@@ -11,7 +11,6 @@ import bench
 
 from tradesim.market.synthetic import planted_signal, relative_signal
 
-LAST_RELEASE = "f202df5"
 # The strength and the autocorrelation of each market's signal. Only an apparent edge is checked for artefacts.
 MARKETS = {"noise": (0.0, 0.95), "a lasting signal": (0.05, 0.95), "a signal of one bar": (0.05, 0.0)}
 
@@ -63,7 +62,7 @@ def compare(name, case, arguments, commit, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--commit", default=LAST_RELEASE)
+    parser.add_argument("--commit", default=bench.LAST_RELEASE)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", default=[""], help="rows whose names hold one of these words")
     given = parser.parse_args()

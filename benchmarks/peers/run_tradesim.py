@@ -1,5 +1,6 @@
 """tradesim's side of each comparison, through its public API."""
 
+import contextlib
 import tempfile
 import time
 import warnings
@@ -77,6 +78,34 @@ def train(bars, settings):
     return {"rate": (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1]), "stopped_early": cut_short}
 
 
+def fit_forecast(bars):
+    """Bars a second, from the call of `train` until the forecast's rule is saved. Reading and checking them counts."""
+    table, settings = w.read(bars), {"algo": "forecast", "device": "cpu", "fee_bps": 3, "split.test": 0.002}
+
+    def stop(update):
+        raise StopIteration
+
+    def seconds_to_fit(rows):
+        began = time.perf_counter()
+        with tempfile.TemporaryDirectory() as out, contextlib.suppress(StopIteration):
+            tradesim_agents.train(table.iloc[:rows], out=out, on_update=stop, **settings)
+        return time.perf_counter() - began
+
+    seconds_to_fit(50_000)  # loads the kernels
+    return {"rate": len(table) / seconds_to_fit(None)}
+
+
+def train_portfolio(bars):
+    """Bars a second of a whole run that trains a portfolio's forecast, with its test, verdict and report."""
+    table, settings = w.read(bars), {"algo": "forecast", "portfolio": True, "device": "cpu"}
+    few_symbols = table[table["symbol"].isin(table["symbol"].unique()[:20])]
+    with tempfile.TemporaryDirectory() as out:
+        tradesim_agents.train(few_symbols, out=out, **settings)  # loads the kernels
+        began = time.perf_counter()
+        run = tradesim_agents.train(table, out=out, overwrite=True, **settings)
+        return {"rate": len(table) / (time.perf_counter() - began), "sharpe": run.metrics["sharpe"]}
+
+
 def column(bars):
     table = w.read(bars)
 
@@ -133,4 +162,17 @@ def teach(bars, fresh, goal_bps, seed, forecast):
 
 
 if __name__ == "__main__":
-    w.serve(step, step_legs, verdict, single, train, column, weights, busy_policy, policy, teach)
+    w.serve(
+        step,
+        step_legs,
+        verdict,
+        single,
+        train,
+        fit_forecast,
+        train_portfolio,
+        column,
+        weights,
+        busy_policy,
+        policy,
+        teach,
+    )

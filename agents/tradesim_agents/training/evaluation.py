@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting import MAX_EPISODE_BARS, score_policy
+from tradesim.backtesting import MAX_EPISODE_BARS, score_policy, score_records
 from tradesim.engine import Simulation
 from tradesim.errors import InputError, collecting_notices
-from tradesim.evaluation import Comparison, build_report, evaluate, record_try, write_result
+from tradesim.evaluation import BacktestResult, Comparison, build_report, evaluate, record_try, write_result
 from tradesim.market import Splits
 from tradesim.policies import Policy
 from tradesim.report import write_report
@@ -46,7 +46,10 @@ def evaluate_run(
     provenance = folder.provenance(settings, simulation.panel).measured_against(plan.reference)
     record_try([test_result], provenance.data["source"], lambda: provenance)
     comparison = Comparison([test_result])
-    training_score = score_policy(best.policy, simulation, splits.train)
+    in_sample = _in_sample_results(best.policy, simulation, splits)
+    training_score = _training_score(best.policy, simulation, splits, in_sample.get("training"))
+    in_sample_equity = {name: result.equity for name, result in in_sample.items()}
+    del in_sample  # a large portfolio's fills take much memory
 
     findings = diagnose(best, log, training_score, test_result.metrics, fitted)
     findings += describe_buy_and_hold(comparison.records[0])
@@ -61,7 +64,7 @@ def evaluate_run(
         subtitle=f"The test period, {report.subtitle} This is one seed on one split; walk-forward tries several.",
         warnings=provenance.without_folders([*findings, *notices]),
         provenance=provenance.groups(),
-        in_sample=_in_sample_equity(best.policy, simulation, splits),
+        in_sample=in_sample_equity,
         log=pd.DataFrame(log),
     )
     write_report(folder.path / runs.REPORT, report)
@@ -89,11 +92,21 @@ def evaluate_run(
     }
 
 
-def _in_sample_equity(policy: Policy, simulation: Simulation, splits: Splits) -> dict[str, pd.Series]:
-    """Return the policy's equity curves on the latest training bars and on the validation bars, for the report."""
-    curves = {}
+def _in_sample_results(policy: Policy, simulation: Simulation, splits: Splits) -> dict[str, BacktestResult]:
+    """Return the policy's backtests on the latest training bars and on the validation bars, for the report."""
+    results = {}
     for name, period in (("training", splits.train), ("validation", splits.validation)):
         latest_rows = {symbol: rows[-MAX_EPISODE_BARS:] for symbol, rows in simulation.usable(period).items()}
         with suppress(InputError):  # equity overflowed, which must not cost the run its result
-            curves[name] = evaluate(simulation, latest_rows, policy, quiet=True).equity
-    return curves
+            results[name] = evaluate(simulation, latest_rows, policy, quiet=True)
+    return results
+
+
+def _training_score(
+    policy: Policy, simulation: Simulation, splits: Splits, latest: BacktestResult | None
+) -> dict[str, float]:
+    """Return the policy's scores on the training period. A backtest of the `latest` bars serves if it has them all."""
+    longest = max(map(len, simulation.accounts(simulation.usable(splits.train)).values()))
+    if latest is not None and longest <= MAX_EPISODE_BARS:
+        return score_records(latest.records)
+    return score_policy(policy, simulation, splits.train)
