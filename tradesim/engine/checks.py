@@ -82,6 +82,20 @@ def check_limits(panel: Panel, settings: MarketSettings, min_weights: np.ndarray
         )
 
 
+def warn_of_blank_membership(panel: Panel, settings: MarketSettings) -> None:
+    """Warn if the universe column has blanks as well as false values, so that a blank may have meant "as before"."""
+    if settings.universe is None:
+        return
+    flags = panel.column(settings.universe)
+    is_blank = np.isnan(flags)
+    if is_blank.any() and (flags == 0).any():
+        notify(
+            f"The universe column {settings.universe!r} is blank in {is_blank.sum():,} bars, which count as outside "
+            f"the universe, starting with {panel.describe_row(int(is_blank.argmax()))}. If a blank means no change, "
+            "fill each symbol's values forward."
+        )
+
+
 def check_prices(panel: Panel, settings: MarketSettings, traded: range) -> None:
     """Raise an `InputError` if a price in these rows is 0 or less, while positions are sized as a share of equity."""
     low = panel.column("low")[traded.start : traded.stop]

@@ -13,7 +13,7 @@ from tradesim.backtesting.strategy import StrategyActor
 from tradesim.backtesting.targets import targets_from_array, targets_from_column
 from tradesim.backtesting.weights import Weights, WeightsFunction, is_by_symbol, is_weights, weights_table
 from tradesim.config import shows_settings
-from tradesim.engine.checks import warn_of_default_fee
+from tradesim.engine.checks import warn_of_blank_membership, warn_of_default_fee
 from tradesim.engine.limit_settings import split_weights
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, grouping_notices, notify, suggest
@@ -82,6 +82,7 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
         simulation, actor, period = prepare(bars, policy, settings)
         usable = simulation.require(period)
         warn_of_default_fee(simulation.panel, simulation.settings)
+        warn_of_blank_membership(simulation.panel, simulation.settings)
         simulation.warn_of_halts(usable)
         if isinstance(actor, Policy):
             warn_of_misuse(actor, simulation.panel, usable)
