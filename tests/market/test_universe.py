@@ -48,7 +48,6 @@ def with_values(**traded_values):
         ("1.0", ""),
         ("yes", "no"),
         ("Y", "N"),
-        ("t", "f"),
         (" Yes", ""),
     ],
 )

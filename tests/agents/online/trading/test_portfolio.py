@@ -7,7 +7,7 @@ import pytest
 from tests.support.bars import BROKERS, random_bars, several, with_broker_columns, with_events, with_halts
 from tests.support.panels import EVERY_LIMIT, portfolio, ragged, random_network, with_members
 from tests.support.paper import assert_same_registry, hand_over, in_time_order, online, runner_at
-from tradesim import Notice
+from tradesim import InputError, Notice
 from tradesim.evaluation import load_policy
 from tradesim_agents.online import manage, session
 
@@ -85,6 +85,33 @@ def test_decisions_do_not_depend_on_how_the_bars_come_or_on_restarts(policy, tmp
     assert_same_registry(tmp_path / "parts", tmp_path / "whole")
     assert whole[-1]["equity"] == portfolio(BARS, policy).equity.iloc[-1]
     assert online(BARS, None, tmp_path / "parts", FROZEN)["final_equity"] == whole[-1]["equity"]
+
+
+@pytest.mark.slow
+def test_limits_do_not_depend_on_how_a_feed_comes_or_on_restarts(policy, tmp_path):
+    bars = with_members(BARS)
+    random_network(bars, **EVERY_LIMIT).save(policy)
+    feed = in_time_order(bars.assign(member=np.where(bars["member"], "yes", "no")))
+    parts = [
+        line for part in (feed[:400], feed[400:]) for line in fed(tmp_path / "registry", policy, part, [2, 31, 70])
+    ]
+    assert parts[-1]["equity"] == portfolio(bars, policy).equity.iloc[-1] != 10_000
+    with pytest.raises(InputError, match="universe names 'member'"):
+        fed(tmp_path / "other", policy, feed.drop(columns="member"), [1000])
+
+
+@pytest.mark.slow
+def test_no_limit_undoes_or_slows_a_guardrail(policy, tmp_path):
+    bars = BARS[BARS["symbol"].isin(["A", "D"])]
+    random_network(bars, portfolio_vol=0.5, max_gross=4).save(policy)
+    online(bars, policy, None, FROZEN, {"guard.max_position": 0.1}, out=tmp_path / "capped")
+    assert pd.read_parquet(tmp_path / "capped" / "fills.parquet")["target"].abs().max() == pytest.approx(0.1)
+
+    random_network(bars, portfolio_vol=0.5, max_gross=4, max_turnover=0.1).save(policy)
+    online(bars, policy, None, FROZEN, {"guard.daily_loss": 0.015}, out=tmp_path / "halted")
+    fills = pd.read_parquet(tmp_path / "halted" / "fills.parquet")
+    closing = fills[fills["target"] == 0]
+    assert (closing["units"] * closing["price"]).abs().max() > 2000
 
 
 def test_a_bar_that_comes_after_its_decision_is_skipped(policy, tmp_path):

@@ -25,8 +25,8 @@ _NUMBER = re.compile(
     r"[.,]?\d[\d.,'\u2019]*(?:\s\d{3}[\d.,]*)*(?:[eE][-+]?\d+)?"  # the digits and an exponent
     rf"\s*(?:[kKmMbBT%)$€£¥₽]|{_CURRENCIES})?"  # a suffix or a currency
 )
-_BOOLEAN_WORDS = dict.fromkeys(("true", "wahr", "vrai", "yes", "y", "t"), 1.0)
-_BOOLEAN_WORDS |= dict.fromkeys(("false", "falsch", "faux", "no", "n", "f"), 0.0)
+_BOOLEAN_WORDS = dict.fromkeys(("true", "wahr", "vrai", "yes", "y"), 1.0)
+_BOOLEAN_WORDS |= dict.fromkeys(("false", "falsch", "faux", "no", "n"), 0.0)
 
 
 def looks_like_number(text: str) -> bool:
