@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from tradesim.errors import notify
 from tradesim.market import DAY_NS, MINUTE_NS, SECOND_NS, Period, stamp
-from tradesim_agents.online.live.brokers.base import Balance, Broker, Outcome, Payment, current_session
+from tradesim.venues import VenueError
+from tradesim_agents.online.live.brokers.base import (
+    Balance,
+    Broker,
+    Outcome,
+    Payment,
+    current_session,
+    forbids_requests,
+)
 from tradesim_agents.online.live.records import Records
 from tradesim_agents.online.live.sizing import whole_lots
 from tradesim_agents.online.live.types import POLICY, Account, Order, Status, exact
@@ -76,8 +84,11 @@ class Bookkeeper:
             if order.reason != POLICY:  # Any return to the policy's position is sized from the money that is left.
                 holding.simulated_orders = None
         else:
+            if order.units * holding.failed_units < 0:
+                holding.failures = 0
             holding.next_order_at = now + min(2**holding.failures, MAX_RETRY_SECONDS) * SECOND_NS
             holding.failures += 1
+            holding.failed_units = order.units
         self.save(account, order)
         self.on_order(order)
 
@@ -147,7 +158,13 @@ class Bookkeeper:
     def _book_payments(self, account: Account, now: int) -> None:
         """Book the funding, dividends and splits that are new. They wait for any earlier order that is pending."""
         period = Period(max(account.payments_read_at - PAYMENTS_OVERLAP_NS, account.started_at), now)
-        payments = self.broker.funding(period) + self.broker.corporate_actions(period)
+        try:
+            payments = self.broker.funding(period) + self.broker.corporate_actions(period)
+        except VenueError as error:  # This must not keep a position from being closed. A missed split freezes it.
+            if forbids_requests(error):
+                raise
+            notify(f"The account's funding, dividends and splits will be read later. {error}")
+            return
         pending = self.records.pending_orders()
         with self.records.transaction(account):
             # A dividend is paid on the new shares of a split of the same day.

@@ -18,7 +18,7 @@ from tradesim.market import DAY_NS, MINUTE_NS
 from tradesim.venues import VenueError
 from tradesim_agents.online.live import sizing
 from tradesim_agents.online.live.bookkeeping import SETTLING_NS, Bookkeeper, Reading
-from tradesim_agents.online.live.brokers.base import Broker
+from tradesim_agents.online.live.brokers.base import Broker, forbids_requests
 from tradesim_agents.online.live.records import Records
 from tradesim_agents.online.live.sizing import Target
 from tradesim_agents.online.live.types import POLICY, Account, Halt, Order, Status, exact
@@ -57,7 +57,8 @@ class Desk:
                 )
                 if is_frozen or order.symbol not in reading.prices:
                     continue
-                wait_ns = account.holdings[order.symbol].next_order_at - reading.now
+                holding = account.holdings[order.symbol]
+                wait_ns = holding.next_order_at - reading.now if order.units * holding.failed_units > 0 else 0
                 is_busy |= wait_ns < MINUTE_NS
                 if wait_ns <= 0 and self.records.read_halt() == halt:
                     self._send(account, order)
@@ -84,6 +85,9 @@ class Desk:
                     if now - holding.changed_at < SETTLING_NS:
                         raise InputError(f"{symbol} has only just been traded. Give --adopt in a few minutes.")
                     holding.price = prices.get(symbol, holding.price)
+                    if not holding.price:
+                        raise InputError(f"{symbol} has no price yet. Give --adopt when it has traded.")
+                    holding.simulated_orders = None  # It is sized again, from the money that is left.
                     self.books.adopt(account, symbol, units, now)
                     notify(f"The policy now trades the account's {units:g} of {symbol}.")
 
@@ -142,6 +146,8 @@ class Desk:
                     sent_at=reading.now,
                 )
                 orders.append(order)
+            elif not held and 0 < abs(wanted) * holding.price <= max_value:
+                notify(f"The policy wants less of {symbol} than the venue's smallest order, so none is held.")
         return orders
 
     def _send(self, account: Account, order: Order) -> None:
@@ -155,7 +161,7 @@ class Desk:
                 self.books.save(account, order)
                 raise
             self.books.finish(account, order, Status.REFUSED, order.sent_at)
-            if error.is_transient:  # The venue wants a pause.
+            if forbids_requests(error):
                 raise
             notify(f"An order for {order.symbol} was refused, and will be tried again. {error}")
 

@@ -10,7 +10,7 @@ from tradesim.errors import notify
 from tradesim.market import MINUTE_NS, SECOND_NS, Period, stamp
 from tradesim.venues import VenueError
 from tradesim_agents.online.history import CLOSE, Open
-from tradesim_agents.online.live.brokers.base import current_session
+from tradesim_agents.online.live.brokers.base import current_session, forbids_requests
 from tradesim_agents.online.live.desk import Desk
 from tradesim_agents.online.live.feed import VenueFeed, is_latest_bar
 from tradesim_agents.online.live.sizing import Target
@@ -22,6 +22,7 @@ from tradesim_agents.online.types import BOOK
 BUSY_PAUSES_SECONDS = (0.5, 1, 1, 1, 1, 2, 2, 4, 8, 15)
 LATE_NS = MINUTE_NS  # a bar that is this late is reported
 OPENING_NS = 5 * MINUTE_NS  # how long a portfolio waits, after the market opens, for every symbol's first trade
+OPENING_PAUSE_SECONDS = 3
 MAX_PRICE_RATIO = 1.5  # A price that is further from the last close is not believed until a bar confirms it.
 
 
@@ -37,6 +38,7 @@ class Follower:
         self.is_busy = True  # whether the desk has more to do at once
         self._on_batch = on_batch
         self._busy_rounds = 0
+        self._awaits_first_trades = False
         self._checked_at = 0
         self._book_orders: Counter[str] = Counter()
         self._last_fill_id = 0
@@ -52,16 +54,30 @@ class Follower:
             if bars is not None:
                 self.trade_on_paper(bars)
                 now = self.broker.now()
+            fresh, targets = self._latest_decisions(now)
         except VenueError as error:
-            if error.retry_after_s is None and error.status not in (418, 429, 451):
-                self._follow(self.broker.now())  # The limits on losses must hold even while no bars can be had.
+            self.is_busy = True
+            if not forbids_requests(error):
+                self.desk.trade({}, fresh=())  # The limits on losses must hold even while no bars can be had.
             raise
-        self._follow(now)
+
+        if targets or not self.is_busy:
+            self._busy_rounds = 0
+        if targets or self.is_busy or now // MINUTE_NS != self._checked_at // MINUTE_NS:
+            self.is_busy = True  # in case the round fails
+            self.is_busy = self.desk.trade(targets, fresh)
+            self._checked_at = now
+        return self._pause_seconds(now)
+
+    def _pause_seconds(self, now: int) -> float:
+        """Return how long to wait before the next step. If no order is urgent, first see to any retraining."""
         seconds = min(self.feed.pause_ns, MINUTE_NS - now % MINUTE_NS) / SECOND_NS
+        if self._awaits_first_trades:
+            return min(seconds, OPENING_PAUSE_SECONDS)
         if self.is_busy and self._busy_rounds < len(BUSY_PAUSES_SECONDS):
             self._busy_rounds += 1
             return min(seconds, BUSY_PAUSES_SECONDS[self._busy_rounds - 1])
-        self.runner.learn()  # only now, since it would delay the orders
+        self.runner.learn()
         return min(seconds, BUSY_PAUSES_SECONDS[-1]) if self.is_busy else seconds
 
     def trade_on_paper(self, bars: pd.DataFrame) -> None:
@@ -69,8 +85,8 @@ class Follower:
         for batch in self.runner.trade(bars):
             self._on_batch(batch)
 
-    def _follow(self, now: int) -> None:
-        """Give the desk a target for each symbol with a new decision on the market's latest bar."""
+    def _latest_decisions(self, now: int) -> tuple[set[str], dict[str, Target]]:
+        """Return the symbols that may follow the policy now, and the targets of those that have a new decision."""
         sessions = self.broker.sessions(now)
         session = current_session(sessions, now)
         fresh = self._fresh_symbols(sessions, now) if session else set()
@@ -82,12 +98,8 @@ class Follower:
         }
         targets = self._targets(fresh, session, now) if new and session else {}
         targets = {symbol: target for symbol, target in targets.items() if symbol in new}
-        if targets or not self.is_busy:
-            self._busy_rounds = 0
-        if targets or self.is_busy or now // MINUTE_NS != self._checked_at // MINUTE_NS:
-            self.is_busy = True  # in case the round fails
-            self.is_busy = self.desk.trade(targets, fresh - new | targets.keys())
-            self._checked_at = now
+        self._awaits_first_trades = bool(new - targets.keys()) and _is_opening(session, now)
+        return (fresh - new) | targets.keys(), targets
 
     def _last_time(self, symbol: str) -> int:
         """Return the time of a symbol's latest bar."""
@@ -117,8 +129,7 @@ class Follower:
         """Return the book's positions after its latest decision, sized at the venue's prices, where there are any."""
         history = self.runner.history
         prices = self.broker.prices(session.start)
-        is_opening = session.start > now - OPENING_NS
-        if self.runner.settings.portfolio and is_opening and not prices.keys() >= set(symbols):
+        if self.runner.settings.portfolio and _is_opening(session, now) and not prices.keys() >= set(symbols):
             return {}
         last_time = max(map(self._last_time, symbols))
         actions = self.broker.corporate_actions(Period(last_time + 1, now))
@@ -151,6 +162,11 @@ class Follower:
         for fill_id, symbol in self.runner.registry.sql.execute(query, (self._last_fill_id,)):
             self._book_orders[symbol] += 1
             self._last_fill_id = fill_id
+
+
+def _is_opening(session: Period | None, now: int) -> bool:
+    """Return whether the market has only just opened, so that some symbols may not have traded yet."""
+    return session is not None and now < session.start + OPENING_NS
 
 
 def _forming_bar(last_time: int, bar_ns: int, now: int, zone: str | None) -> int:

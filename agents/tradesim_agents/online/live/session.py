@@ -28,7 +28,7 @@ OnOrder = Callable[[Order], None]
 MAX_BACK_OFF_SECONDS = 60
 CLOSING_NS = SETTLING_NS + MINUTE_NS  # how long `halt` tries to close the positions
 # A ban grows with each request, and a bad key or a blocked country needs the user.
-_FATAL_STATUSES = (401, 418, 451)
+_FATAL_STATUSES = (401, 403, 418, 451)
 _FATAL_KINDS = ("AuthenticationError", "PermissionDenied")
 
 
@@ -139,6 +139,11 @@ def _close_positions(records: Records, url: str | None, clock: Clock) -> None:
     options = LiveOptions(account.broker, Mode(account.mode), url, account.max_capital)
     broker, _ = connect(options, list(account.holdings), account.bar_ns, clock)
     desk = Desk(DryRun(broker, records) if options.mode == Mode.DRY else broker, records)
+
+    with records.locked() as account, records.transaction(account):
+        for holding in account.holdings.values():  # Earlier refusals must not delay this.
+            holding.failures = 0
+            holding.next_order_at = 0
 
     def close_some() -> float:
         now = broker.now()

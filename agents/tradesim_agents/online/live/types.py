@@ -85,7 +85,8 @@ class Holding:
 
     changed_at: int = 0  # when the last change of `units` was learned of
     failures: int = 0  # the orders in a row that filled nothing
-    next_order_at: int = 0
+    failed_units: float = 0.0  # of the last of them
+    next_order_at: int = 0  # for an order on the same side as that one
 
     @property
     def profit(self) -> float:

@@ -178,6 +178,26 @@ def test_a_refused_order_is_tried_again_less_and_less_often(name, folder):
         assert sent(venue) == [10]
 
 
+def test_neither_refused_purchases_nor_unreadable_funding_delay_a_close(folder):
+    with trading("bybit", folder) as (trader, venue):
+        trader.reach(10)
+        venue.account.leverage = 0.001
+        trader.want(20)
+        trader.go_on(rounds=6, seconds=100)
+        venue.faults.at_random("execution", outage=1.0)
+        venue.clock.advance(600)
+        trader.want(20)
+        trader.desk.records.set_halt(Halt.CLOSE)
+        assert trader.go_on(rounds=2)
+        assert positions(venue) == {}
+        assert venue.faults.seen["outage"]
+
+
+def test_a_position_that_is_smaller_than_any_order_is_reported(folder):
+    with trading("alpaca", folder) as (trader, _), pytest.warns(Notice, match="smallest order"):
+        trader.reach(0.9)
+
+
 def test_max_order_bounds_a_bars_purchases_but_does_not_trap_a_position(folder):
     with trading("binance", folder, max_order=1000) as (trader, venue):
         with pytest.warns(Notice, match="--max-order"):

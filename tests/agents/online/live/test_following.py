@@ -121,6 +121,56 @@ def test_a_decision_at_the_close_waits_for_the_open_and_is_sized_there(folder):
         assert sent(venue) == [80]
 
 
+def test_yesterdays_price_is_not_used_at_the_open_and_a_portfolio_waits_for_every_symbols(folder):
+    policy = tradesim.Strategy(lambda bars: bars["close"] * 0 + 0.5)
+    with venue_for("alpaca", flat_bars("alpaca", 2)) as venue:
+        latest_trades, signed = venue._routes["GET", "/v2/stocks/trades/latest"]
+        first_trade_ms = venue.clock.ms + 5000
+
+        def late_to_open(request):
+            reply = latest_trades(request)
+            if venue.clock.ms < first_trade_ms:
+                reply["trades"]["BBB"] |= {"t": "2024-03-07T20:59:59Z", "p": 80.0}
+            return reply
+
+        venue._routes["GET", "/v2/stocks/trades/latest"] = (late_to_open, signed)
+        with live(venue, policy, folder, {"portfolio": True, "fee_bps": 0}) as follower:
+            for _ in range(4):
+                venue.clock.sleep(follower.step())
+        assert sent(venue) == [50, 50]
+        assert venue.account.orders[0].created_ms >= first_trade_ms
+
+
+def test_a_portfolios_stopped_symbol_is_kept_and_the_others_go_on_after_ten_bars(folder):
+    bars = market_bars("alpaca", FIRST_LIVE_BAR + 14)
+    bars = bars[(bars["symbol"] != "CCC") | (bars["timestamp"] <= bars["timestamp"][FIRST_LIVE_BAR])]
+    policy = tradesim.Strategy(reversal)
+    with venue_for("alpaca", bars) as venue, live(venue, policy, folder, {"portfolio": True}) as follower:
+        trade_bars(follower, venue, 1)
+        held = positions(venue)
+        open_bar(venue, FIRST_LIVE_BAR + 5)
+        with pytest.warns(Notice, match="CCC are stale"):
+            trade_bars(follower, venue, 1)
+        assert positions(venue) == held
+        open_bar(venue, FIRST_LIVE_BAR + 12)
+        trade_bars(follower, venue, 1)
+        assert positions(venue) != held
+        assert positions(venue)["CCC"] == held["CCC"]
+
+
+def test_intraday_stock_bars_are_followed_over_a_night(folder):
+    days = pd.bdate_range("2024-03-04", periods=7, tz="America/New_York")  # The clocks change on the 10th.
+    times = pd.DatetimeIndex([day + pd.Timedelta(minutes=570 + 30 * bar) for day in days for bar in range(13)])
+    bars = market_bars("alpaca", len(times), symbols=1).assign(timestamp=times.tz_convert("UTC"))
+    policy = tradesim.Strategy(lambda bars: np.sign(bars["close"].diff()), cuts=0)
+    with (
+        venue_for("alpaca", bars) as venue,
+        live(venue, policy, folder, {"fee_bps": 0}, every="30m", feed="iex") as follower,
+    ):
+        trade_bars(follower, venue, 11)
+        assert_fills_of_backtest(venue, bars, policy, 1.0, fee_bps=0)
+
+
 def test_catching_up_sends_only_the_latest_decisions_order(folder):
     strategy = scripted(1, -1, 1, -1, 0.5)
     with venue_for("bybit", flat_bars("bybit"), fee_bps=0) as venue:

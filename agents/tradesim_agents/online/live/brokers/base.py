@@ -103,6 +103,11 @@ class Broker(ABC):
         return []
 
 
+def forbids_requests(error: VenueError) -> bool:
+    """Return whether an error asks for a pause or reports a ban, so that no other request may follow it at once."""
+    return error.retry_after_s is not None or error.status in (418, 429, 451) or error.kind == "RateLimitExceeded"
+
+
 def current_session(sessions: Sequence[Period], now: int) -> Period | None:
     """Return the session that is open at this time, or None if the market is closed."""
     return next((session for session in sessions if session.start <= now < session.end), None)
