@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from tests.support.commands import in_process
 from tests.support.panels import factor_returns, from_returns, portfolio, ragged, random_weights
-from tradesim import Notice, backtest
+from tradesim import InputError, Notice, backtest
 from tradesim.evaluation import risk
 from tradesim.market.risk.estimate import has_risk_model
 
@@ -125,3 +125,9 @@ def test_the_beta_shown_is_the_one_that_max_beta_limits():
     assert result.weights["S001"].iloc[-1] < 0
     assert result.risk["predicted_beta"].abs().median() < 0.02
     assert "its beta to S002" in str(result)
+
+
+def test_beta_to_chooses_the_market_without_limiting_anything():
+    assert_allclose(portfolio(BARS, {"S002": 0.5}, beta_to="S002").risk["predicted_beta"][20:], 0.5, rtol=0.03)
+    with pytest.raises(InputError, match="'SPY', which is no symbol"):
+        portfolio(BARS, MIX, beta_to="SPY")

@@ -131,6 +131,10 @@ def test_a_portfolios_tooltips_are_those_of_its_files_and_its_charts_zoom_togeth
     turnover = (traded / equity.shift()).fillna(0)
     assert reader.drawn("exposure", "gross").to_numpy() == pytest.approx(weights.abs().sum(axis=1), abs=1e-5)
     assert reader.drawn("turnover", "turnover").max() == pytest.approx(turnover.max(), rel=1e-5)
+    risk = pd.read_parquet(tmp_path / "out" / "risk.parquet")
+    for name in risk.columns.drop("timestamp"):
+        kind, measure = name.split("_")
+        assert reader.drawn(measure, f"{kind} {measure}").max() == pytest.approx(risk[name].max(), rel=1e-5)
 
     drawn = fills[fills["timestamp"] < "2013"].sample(3, random_state=0)
     cases = [("IBM", pd.Timestamp(day, tz="UTC")) for day in ("2003-12-10", "2008-10-09")]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tradesim.engine.portfolio.weights import ROUNDING
+from tradesim.engine.limit_settings import EQUAL_WEIGHT
 from tradesim.engine.settings import BPS, VOUCHABLE, MarketSettings
 from tradesim.errors import InputError, grouping_notices, notify, suggest
 from tradesim.market.calendar import check_daily_overlap
@@ -22,6 +23,13 @@ def check_settings(panel: Panel, settings: MarketSettings) -> None:
             hint = f" Their one symbol is {panel.symbols[0]!r}: use that name, or give the settings without per_symbol."
         message = f"per_symbol names {symbol!r}, which these bars lack, so its settings are not used.{hint}"
         notify(message, kind="unknown symbol", about=symbol)
+
+    for symbol in sorted(settings.beta_weights.keys() - set(panel.symbols)):
+        raise InputError(
+            f"Beta is to be measured against {symbol!r}, which is no symbol of these bars."
+            f"{suggest(symbol, panel.symbols)} Add its bars, with per_symbol.{symbol}.max_weight = 0 if it must "
+            f"not be held, or give beta_to = {EQUAL_WEIGHT}."
+        )
 
     known = (*VOUCHABLE, *panel.frame.columns)
     for name in sorted(set(settings.vouch or ()) - set(known)):

@@ -67,8 +67,8 @@ class LimitSettings(Settings):
     )
     beta_to: Annotated[SymbolOrWeights, PlainValidator(parse_symbol_or_weights)] = Field(
         None,
-        description="What max_beta measures beta to: a symbol of the bars, weights such as SPY=0.6,TLT=0.4, or "
-        "equal-weight. If unset, it is the benchmark or, without one, equal weights of the universe.",
+        description="What max_beta and a result's risk measure beta to: a symbol of the bars, weights such as "
+        "SPY=0.6,TLT=0.4, or equal-weight. If unset, it is equal weights or, under max_beta, any benchmark.",
     )
     max_turnover: float | None = Field(
         None,
@@ -90,6 +90,13 @@ class LimitSettings(Settings):
     def uses_risk_model(self) -> bool:
         """Whether a limit needs the estimates of the symbols' volatilities and correlations."""
         return self.portfolio_vol is not None or self.max_beta is not None
+
+    @property
+    def beta_weights(self) -> dict[str, float]:
+        """The weights by symbol that `beta_to` names. They are empty if it stands for equal weights."""
+        if self.beta_to is None or self.beta_to == EQUAL_WEIGHT:
+            return {}
+        return {self.beta_to: 1.0} if isinstance(self.beta_to, str) else self.beta_to
 
     @property
     def has_universe(self) -> bool:

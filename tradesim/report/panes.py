@@ -107,8 +107,8 @@ def _risk_panes(report: Report) -> list[Pane]:
         return []
 
     def lines(measure: str) -> list[Line]:
-        colours = {"predicted": "gross", "realised": "coral"}
-        return [Line(f"{kind} {measure}", risk[f"{kind}_{measure}"].to_numpy(), colours[kind]) for kind in colours]
+        kinds = ("predicted", "realised")
+        return [Line(f"{kind} {measure}", risk[f"{kind}_{measure}"].to_numpy(), f"{kind}-{measure}") for kind in kinds]
 
     volatility_title = _of_first_seed("Volatility a year", report)
     volatility_note = "The prediction is for the weights at that close. The realised figure looks back, so it lags."

@@ -4,10 +4,8 @@ import math
 
 import numpy as np
 
-from tradesim.engine.limit_settings import EQUAL_WEIGHT
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.types import LimitRules, Limits, record_type
-from tradesim.errors import InputError, suggest
 from tradesim.market.panel import Panel
 from tradesim.market.risk.model import RiskModel
 from tradesim.market.universe import universe_table
@@ -47,17 +45,10 @@ def pack_limits(
 
 
 def benchmark_weights(panel: Panel, settings: MarketSettings, members: np.ndarray) -> np.ndarray:
-    """Return the (times, symbols) weights of the portfolio that `max_beta` measures beta to."""
-    given = settings.beta_to
-    if given is None or given == EQUAL_WEIGHT:
+    """Return the (times, symbols) weights of the portfolio that beta is measured against."""
+    if not settings.beta_weights:
         return members / np.count_nonzero(members, axis=1, keepdims=True).clip(min=1)
     weights = np.zeros(len(panel.symbols))
-    for symbol, weight in ({given: 1.0} if isinstance(given, str) else given).items():
-        if symbol not in panel.symbols:
-            raise InputError(
-                f"max_beta limits the beta to {symbol!r}, which is no symbol of these bars."
-                f"{suggest(symbol, panel.symbols)} Add its bars, with per_symbol.{symbol}.max_weight = 0 if it must "
-                f"not be held, or give beta_to = {EQUAL_WEIGHT}."
-            )
+    for symbol, weight in settings.beta_weights.items():
         weights[panel.symbols.index(symbol)] = weight
     return np.broadcast_to(weights, members.shape)
