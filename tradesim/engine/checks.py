@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.limit_settings import EQUAL_WEIGHT
+from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.settings import BPS, VOUCHABLE, MarketSettings
 from tradesim.errors import InputError, grouping_notices, notify, suggest
 from tradesim.market.calendar import check_daily_overlap
