@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,32 @@ def to_parquet(table: Any, scratch: Path) -> None:
 
     with pyarrow.OSFile(os.fsencode(scratch), "wb") as file:
         table.to_parquet(file, index=False)
+
+
+def parts_to_parquet(parts: Iterable[Any], scratch: Path, attrs: dict[str, Any]) -> None:
+    """Write DataFrames with the same columns as one parquet file, which pandas reads with these `attrs`.
+
+    Each part is written on another thread while the next is made.
+    """
+    import pyarrow
+    from pyarrow import parquet
+
+    remaining = iter(parts)
+    first = pyarrow.Table.from_pandas(next(remaining), preserve_index=False, nthreads=1)
+    schema = first.schema.with_metadata(first.schema.metadata | {b"PANDAS_ATTRS": json.dumps(attrs)})
+    # Amounts seldom repeat, and looking for repeats would take most of the time.
+    repeating = [field.name for field in schema if not pyarrow.types.is_floating(field.type)]
+    with (
+        pyarrow.OSFile(os.fsencode(scratch), "wb") as file,
+        parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        writing = thread.submit(writer.write_table, first)
+        for part in remaining:
+            table = pyarrow.Table.from_pandas(part, schema, preserve_index=False, nthreads=1)
+            writing.result()
+            writing = thread.submit(writer.write_table, table)
+        writing.result()
 
 
 def to_csv(table: Any, scratch: Path) -> None:

@@ -13,6 +13,7 @@ import pytest
 from tests.support.bars import random_bars, several
 from tests.support.reports import MARKUP, Reader, number
 from tradesim import backtest, load_bars
+from tradesim.backtesting.tables import symbol_tables
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.reporting import build_report
 from tradesim.market.periods import Period
@@ -290,7 +291,7 @@ def test_a_million_bars_fit_in_fifteen_megabytes_and_only_true_bars_are_shown(re
     result = backtest(bars, band_rule(bars["feature_signal"].to_numpy(), 0.5))
     equity = result.equity
     baselines = {f"baseline {number}": equity * (1 + number / 7) for number in range(1, 6)}
-    reader = read(Report("big", equity=equity, baselines=baselines, history=result.history, fills=result.fills))
+    reader = read(Report("big", equity=equity, baselines=baselines, symbols=symbol_tables(result.records)))
     assert 13.5e6 < (tmp_path / "report.html").stat().st_size < 15e6
     assert "of the 1,000,000 bars" in reader.page.locator("#thinned").text_content()
 

@@ -143,7 +143,7 @@ def test_the_validation_curve_compounds_as_the_command_line_does(separate_accoun
 
 def test_every_section_is_optional():
     nothing = pd.DataFrame()
-    report = Report("bare", equity=curve([]), allocation=nothing, events=nothing, history=nothing, log=nothing)
+    report = Report("bare", equity=curve([]), allocation=nothing, events=nothing, log=nothing)
     assert chapters(report) == {}
     assert b"<h1>bare</h1>" in render(report)
     assert b"Worst drawdown</button>" not in render(report_of(backtest(bars_of(100, 101, 102), "flat")))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tradesim.backtesting.blocks import row_blocks
 from tradesim.backtesting.combined import CombinedAccounts
 from tradesim.backtesting.metrics import curve_metrics
 from tradesim.backtesting.record import Record
@@ -44,30 +45,43 @@ def separate_accounts_metrics(records: Sequence[Record], combined: CombinedAccou
 
 def portfolio_metrics(record: Record) -> Metrics:
     """Return a portfolio's metrics, with each symbol's profit, costs and mean weight under `symbols`."""
-    weights = record.weights()
-    gross = np.abs(weights).sum(axis=1)
+    gross, net, total_weights = weight_sums(record)
     was_flat = np.r_[True, gross[:-1] == 0]
     is_exposed = (gross > 0) | (was_flat & (record.totals.turnover > 0))  # The second is in and out within one bar.
 
     legs = record.totals.legs
-    last = record.ended or -1
+    last = record.ended or len(record.rows) - 1
     by_symbol = {
-        "profit": weights[last] * record.equity[last] - legs["spent"] - legs["financing"],
+        "profit": record.weights(last, last + 1)[0] * record.equity[last] - legs["spent"] - legs["financing"],
         **_trading_costs(record),
-        "mean_weight": weights[1:].mean(axis=0),
-        "exposure": (record.holdings[1:] != 0).mean(axis=0),
+        "mean_weight": total_weights / (len(gross) - 1),
+        "exposure": np.count_nonzero(record.holdings[1:], axis=0) / (len(gross) - 1),
     }
+    figures = {metric: values.tolist() for metric, values in by_symbol.items()}
     counts = _trade_counts(record).tolist()
     symbols = {
-        name: {metric: float(values[leg]) for metric, values in by_symbol.items()} | _trade_metrics(*counts[leg])
+        name: {metric: values[leg] for metric, values in figures.items()} | _trade_metrics(*counts[leg])
         for leg, name in enumerate(record.simulation.panel.symbols)
     }
     return _account_metrics(record, is_exposed, gross) | {
         "gross_exposure": float(gross[1:].mean()),
-        "net_exposure": float(weights[1:].sum(axis=1).mean()),
+        "net_exposure": float(net[1:].mean()),
         "limits": _limit_counts(record),
         "symbols": symbols,
     }
+
+
+def weight_sums(record: Record) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the gross weight and the net weight at each close, and each symbol's sum of weights after the first."""
+    gross, net = np.empty((2, len(record.rows)))
+    by_symbol = np.zeros(record.span.leg_count)
+    for steps in row_blocks(record.holdings):
+        weights = record.weights(steps.start, steps.stop)
+        gross[steps] = np.abs(weights).sum(axis=1)
+        net[steps] = weights.sum(axis=1)
+        weights[0] = weights[0] + by_symbol if steps.start else 0
+        by_symbol = weights.sum(axis=0)
+    return gross, net, by_symbol
 
 
 def _limit_counts(record: Record) -> dict[str, int]:

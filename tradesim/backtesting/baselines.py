@@ -9,10 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from tradesim.backtesting.blocks import by_blocks
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.panel import Panel
+from tradesim.market.ranking import average_ranks
 from tradesim.market.risk.estimate import risk_model
 from tradesim.market.risk.model import RiskModel
 from tradesim.market.risk.portfolios import minimum_variance_weights, risk_parity_weights
@@ -156,8 +157,12 @@ def _inverse_volatility_shares(now: DecisionContext, latest_rows: np.ndarray, se
     if now.simulation.settings.vol_target:  # It already divides each target by the volatility.
         return _equal_shares(now, latest_rows, seed)
     volatility = volatilities(now.simulation.panel)
-    inverse = np.divide(1, volatility, out=np.zeros(len(volatility)), where=volatility > 0)
-    return _fully_invested(inverse[latest_rows], latest_rows)
+
+    def shares_at(rows: np.ndarray) -> np.ndarray:
+        known = volatility[rows]
+        return _fully_invested(np.divide(1, known, out=np.zeros(rows.shape), where=known > 0), rows)
+
+    return by_blocks(shares_at, latest_rows)
 
 
 def _optimised_shares(optimise: Optimiser, now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
@@ -176,15 +181,22 @@ def _relative_momentum_shares(now: DecisionContext, latest_rows: np.ndarray, see
 
     Symbols whose past return is above the median are long and those below it are short, sized by their rank.
     """
-    close = now.simulation.panel.column("close")
-    earlier_rows = latest_rows - RELATIVE_MOMENTUM_BARS
-    has_history = earlier_rows >= now.simulation.panel.bounds[:-1]
-    earlier_close = np.where(has_history, close[np.where(has_history, earlier_rows, latest_rows)], np.nan)
-    ranks = pd.DataFrame(close[latest_rows] / earlier_close - 1).rank(axis=1)
-    centred = ranks.sub(ranks.mean(axis=1), axis=0).fillna(0).to_numpy()
-    if now.simulation.settings.long_only:
-        centred = centred.clip(min=0)
-    return _fully_invested(centred, latest_rows)
+    panel = now.simulation.panel
+    close = panel.column("close")
+    first_rows = np.array(panel.bounds[:-1])
+
+    def shares_at(rows: np.ndarray) -> np.ndarray:
+        earlier_rows = rows - RELATIVE_MOMENTUM_BARS
+        has_history = earlier_rows >= first_rows
+        earlier_close = np.where(has_history, close[np.where(has_history, earlier_rows, rows)], np.nan)
+        with np.errstate(all="ignore"):
+            ranks = average_ranks(close[rows] / earlier_close - 1)
+        is_ranked = ~np.isnan(ranks)
+        mean_rank = (np.count_nonzero(is_ranked, axis=1, keepdims=True) + 1) / 2
+        centred = np.where(is_ranked, ranks - mean_rank, 0)
+        return _fully_invested(centred.clip(min=0) if now.simulation.settings.long_only else centred, rows)
+
+    return by_blocks(shares_at, latest_rows)
 
 
 def _trend_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:
@@ -192,7 +204,9 @@ def _trend_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> n
 
     A position is +1 if the symbol rose over the last 256 bars, −1 if it fell, and otherwise 0.
     """
-    return _direction(now.simulation.panel, latest_rows, np.array(now.simulation.panel.bounds[:-1]), TREND_BARS)
+    panel = now.simulation.panel
+    first_rows = np.array(panel.bounds[:-1])
+    return by_blocks(lambda rows: _direction(panel, rows, first_rows, TREND_BARS), latest_rows)
 
 
 def _random_shares(now: DecisionContext, latest_rows: np.ndarray, seed: int) -> np.ndarray:

@@ -19,7 +19,9 @@ from tradesim.backtesting.kernels import (
     symbol_kernels,
 )
 from tradesim.backtesting.record import Record
+from tradesim.backtesting.sorting import FillsByLeg
 from tradesim.backtesting.spans import AccountSpan, PortfolioSpan, SymbolSpan
+from tradesim.backtesting.totals import RunningTotals
 from tradesim.compiler.jit import compiled
 from tradesim.engine.accounting import opening_account
 from tradesim.engine.custom_reward import not_finite
@@ -36,6 +38,7 @@ from tradesim.policies.graph import no_action_error
 from tradesim.strategies.causality import Causality, worst
 
 MAX_FIRST_CAPACITY = 2**23  # fills, which reserve 600 MB of address space
+MAX_PORTFOLIO_FILLS = 2**18  # A portfolio that makes more keeps only their totals, and is replayed if they are read.
 
 # Python reads the fields of a plain structured row several times as fast as those of a `numpy.record`.
 _PROGRESS_DTYPE = np.dtype((np.void, record_type(Progress)))
@@ -50,6 +53,9 @@ class Episode(ABC):
         self.span = span
         self.due = span.due() if due is None else due  # (steps,) whether a decision at each close counts
         self._legs = span.leg_count
+        self._may_drop_fills = self._can_replay_fills()
+        self._take_fills: Callable[[np.ndarray], None] | None = None  # is given the fills that are dropped
+        self._totals: RunningTotals | None = None  # of the fills that were dropped
         self._buffers = self._allocate(keep_fills)
         self._progress = self._buffers.progress[0]
         self._ledger = self._opening_ledger()
@@ -86,6 +92,7 @@ class Episode(ABC):
         """
         episode = copy.copy(self)
         episode.span = self.span.under(simulation)
+        episode._may_drop_fills = False  # No single simulation could replay them.
         return episode
 
     def run(self, actor: Actor, start: int = 0, stop: int | None = None) -> Self:
@@ -143,14 +150,21 @@ class Episode(ABC):
         """
         buffers = self._buffers
         progress = self._progress
-        # Shrinking in place frees the spare rows without a copy. It is safe, since no view of the buffer was made.
+        # Shrinking in place frees the spare rows without a copy. It is safe, since no view of the buffer was kept.
         buffers.fills.resize(progress["fills"], refcheck=False)
+        fills: np.ndarray | Callable[[], np.ndarray] = buffers.fills
+        financing = buffers.financing if progress["has_financing"] else None
+        totals = None
+        if self._totals is not None:
+            totals = self._totals.finish(buffers.fills, financing, self.ended)
+            fills = partial(PortfolioEpisode.replay_fills, self.span, buffers.decisions, totals.legs["fills"])
         return Record(
             self.span,
             buffers.equity,
             buffers.decisions,
-            buffers.fills,
-            buffers.financing if progress["has_financing"] else None,
+            fills,
+            financing,
+            totals=totals,
             rewards=partial(_rewards_from_terms, self.span.simulation, buffers.reward_terms),
             ended=self.ended,
             shortfall=float(progress["shortfall"]),
@@ -170,7 +184,8 @@ class Episode(ABC):
         """
         simulation = self.span.simulation
         steps = len(self.span.rows)
-        capacity = min(steps * self._legs, MAX_FIRST_CAPACITY) + MAX_FILLS_PER_LEG * self._legs
+        max_fills = MAX_PORTFOLIO_FILLS if self._may_drop_fills else MAX_FIRST_CAPACITY
+        capacity = min(steps * self._legs, max_fills) + MAX_FILLS_PER_LEG * self._legs
         equity = np.empty(steps)
         equity[0] = self.span.rules.cash
         return Buffers(
@@ -199,7 +214,7 @@ class Episode(ABC):
         return DecisionContext(span.simulation, span.symbol, span.rows[start:stop], observe, self.due[start:stop])
 
     def _carry_out(self, plan: TargetPlan, start: int, stop: int) -> None:
-        """Simulate the plan's targets from step `start` to `stop`, enlarging the buffer of fills when it is full."""
+        """Simulate the plan's targets from step `start` to `stop`, making room whenever the fills' buffer is full."""
         # Targets are always passed read-only, since a writable array would compile a second kernel.
         targets = np.ascontiguousarray(plan.targets, np.float64).view()
         targets.flags.writeable = False
@@ -211,7 +226,7 @@ class Episode(ABC):
                 raise no_action_error(f" for {self.span.describe(step)}")
             if step == stop or self.ended:
                 break
-            self._grow_fills()
+            self._make_room_for_fills()
 
         if self.ended and not self.equity[step] < MAX_EQUITY:
             raise InputError(
@@ -219,12 +234,23 @@ class Episode(ABC):
                 "Backtest shorter periods, with --start and --end."
             )
 
-    def _grow_fills(self) -> None:
-        """Double the capacity of the array that records executed trades, keeping those already in it."""
+    def _make_room_for_fills(self) -> None:
+        """Empty the array that records executed trades or, if they must all be kept, double its capacity."""
         count = self._progress["fills"]
+        if self._may_drop_fills:
+            if self._take_fills is None:
+                self._totals = RunningTotals(self.span, self.equity)
+                self._take_fills = self._totals.add
+            self._take_fills(self._buffers.fills[:count])
+            self._progress["fills"] = 0
+            return
         fills = np.empty(2 * len(self._buffers.fills), FILL_DTYPE)
         fills[:count] = self._buffers.fills[:count]
         self._buffers = self._buffers._replace(fills=fills)
+
+    def _can_replay_fills(self) -> bool:
+        """Return whether the backtest may keep only the totals of its fills, and replay them when they are read."""
+        return False
 
     @abstractmethod
     def _opening_ledger(self) -> np.ndarray:
@@ -281,6 +307,20 @@ class PortfolioEpisode(Episode):
     """A backtest in progress of one account that trades all the symbols, with a target weight for each."""
 
     NO_DECISION = np.nan
+
+    @classmethod
+    def replay_fills(cls, span: AccountSpan, decisions: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Return a backtest's fills, sorted by symbol, from its decisions and each symbol's number of fills."""
+        by_leg = FillsByLeg(counts)
+        episode = cls(span, keep_fills=True, due=None)
+        episode._take_fills = by_leg.add
+        episode.follow(decisions)._make_room_for_fills()
+        assert by_leg.is_complete
+        return by_leg.fills
+
+    def _can_replay_fills(self) -> bool:
+        # A session that ends early changes the equity of earlier bars, by which their fills have been summed.
+        return not self.span.simulation.settings.flat_overnight
 
     def _opening_ledger(self) -> np.ndarray:
         ledger = np.zeros(self.span.simulation.ledger_width)

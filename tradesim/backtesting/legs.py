@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tradesim.backtesting.blocks import ColumnReader
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Reason
 
@@ -40,7 +41,7 @@ class LegRecord:
         self.simulation = simulation
         self.symbol = span.symbol
         self.rows = span.rows
-        self.steps = span.steps
+        self.steps: np.ndarray | slice = span.steps
         self.rules = simulation.market.rules[span.symbol]
         self._leg = span.leg
         self._account = account
@@ -114,8 +115,8 @@ class LegRecord:
 
     def _at_each_close(self, values_after_fills: np.ndarray) -> np.ndarray:
         """Forward-fill a value given for each fill to every bar's close. Bars before the first fill get 0."""
-        bars_in_force = np.diff(self.fills["step"], prepend=0, append=len(self.rows))
-        return np.repeat(np.r_[0.0, values_after_fills], bars_in_force)
+        changes = np.concatenate([[0], self.fills["step"], [len(self.rows)]])
+        return np.concatenate([[0.0], values_after_fills]).repeat(changes[1:] - changes[:-1])
 
 
 class PortfolioLegRecord(LegRecord):
@@ -123,38 +124,52 @@ class PortfolioLegRecord(LegRecord):
 
     EQUITY_FLOOR = -np.inf  # The other legs can pay for a loss of any size.
 
-    def __init__(self, simulation: Simulation, span: LegSpan, account: AccountArrays, fill_indices: np.ndarray) -> None:
-        """Build one symbol's view of a portfolio's record. `fill_indices` selects its fills from the account's."""
+    def __init__(
+        self, simulation: Simulation, span: LegSpan, account: AccountArrays, fills: np.ndarray, decisions: ColumnReader
+    ) -> None:
+        """Build one symbol's view of a portfolio's record, from its own fills and a reader of all the decisions."""
         super().__init__(simulation, span, account)
-        self._fill_indices = fill_indices
+        self._own_fills = fills
+        self._all_decisions = decisions
+        self._has_every_bar = len(self.rows) == len(account.equity)
+        if self._has_every_bar:
+            self.steps = slice(None)
 
     @cached_property
     def fills(self) -> np.ndarray:
         """The symbol's fills in time order. A fill made while the symbol had no bar is dated to its previous bar."""
-        fills = self._account.fills.take(self._fill_indices)
+        if self._has_every_bar:
+            return self._own_fills
+        fills = self._own_fills.copy()
         fills["step"] = np.searchsorted(np.asarray(self.steps), fills["step"], "right") - 1
         return fills
 
     @property
     def orders(self) -> np.ndarray:
         """The fills that the policy ordered, including rebalancing resizes, but not stops or other forced exits."""
-        return self.fills.compress(np.isin(self.fills["reason"], (Reason.ORDER, Reason.RESIZE)))
+        reasons = self.fills["reason"]
+        is_order = (reasons == Reason.ORDER.value) | (reasons == Reason.RESIZE.value)
+        return self.fills if is_order.all() else self.fills.compress(is_order)
 
     @cached_property
     def equity(self) -> np.ndarray:
         """The account's starting cash plus this symbol's profit, at each close."""
         fills = self.fills
-        spent = np.diff(fills["held"], prepend=0) * fills["price"] * self.rules.multiplier + fills["fee"]
+        bought = fills["held"].copy()
+        bought[1:] -= fills["held"][:-1]
+        spent = bought * fills["price"] * self.rules["multiplier"] + fills["fee"]
         spent += fills["slippage"] * (fills["reason"] == Reason.ROLL)  # Any other fill has it in the price.
-        paid = np.bincount(fills["step"], spent, len(self.rows)) + self.financing.sum(axis=1)
-        return self.rules.cash - paid.cumsum() + self._values()
+        paid = np.bincount(fills["step"], spent, len(self.rows))
+        if self._account.financing is not None:
+            paid = paid + self.financing.sum(axis=1)
+        return self.rules["cash"] - paid.cumsum() + self._values()
 
     @cached_property
     def decisions(self) -> np.ndarray:
         """The latest weight that the policy had asked for, at each close but the last. It is 0 before the first."""
-        asked = np.r_[0.0, self._account.decisions[:, self._leg]]
+        asked = np.concatenate([[0.0], self._all_decisions[self._leg]])
         latest = np.maximum.accumulate(np.arange(len(asked)) * ~np.isnan(asked))
-        return asked[latest[1:]][np.asarray(self.steps)[:-1]]
+        return asked[latest[1:]][np.arange(len(asked))[self.steps][:-1]]
 
     @property
     def positions(self) -> np.ndarray:
@@ -172,4 +187,4 @@ class PortfolioLegRecord(LegRecord):
 
     def _values(self) -> np.ndarray:
         """Return what the position is worth at each close."""
-        return self.held * self.rules.multiplier * self.bars["close"]
+        return self.held * self.rules["multiplier"] * self.bars["close"]

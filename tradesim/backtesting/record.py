@@ -8,7 +8,7 @@ import numpy as np
 
 from tradesim.backtesting.legs import AccountArrays, LegRecord
 from tradesim.backtesting.spans import AccountSpan
-from tradesim.backtesting.totals import Totals, add_up
+from tradesim.backtesting.totals import RunningTotals, Totals
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Limit
 from tradesim.market.periods import Period
@@ -28,9 +28,10 @@ class Record:
         span: AccountSpan,
         equity: np.ndarray,
         decisions: np.ndarray,
-        fills: np.ndarray,
+        fills: np.ndarray | Callable[[], np.ndarray],
         financing: np.ndarray | None = None,
         *,
+        totals: Totals | None = None,
         rewards: np.ndarray | Callable[[], np.ndarray] | None = None,
         ended: int = 0,
         shortfall: float = 0.0,
@@ -46,7 +47,6 @@ class Record:
         self.equity = equity  # (steps,) at each close
         # (steps − 1,) the target asked for at each close, or (steps − 1, symbols) in a portfolio, where NaN is none
         self.decisions = decisions
-        self.fills = fills  # of `FILL_DTYPE`; each leg's are in time order
         self.financing = financing  # (steps, legs, 2) money paid before and after each bar's order; None if none was
         self.ended = ended  # the step at which ruin or the drawdown limit ended trading, or 0
         self.shortfall = shortfall  # money that ruin left unpaid
@@ -57,6 +57,8 @@ class Record:
         self.actor = actor  # the last to decide; None if the decisions were given as an array
         self.in_sample = in_sample  # whether any actor had learned from the dates that it traded
         self.causality = causality  # the worst finding about the strategies that decided; None if no `Strategy` did
+        self._fills = fills  # or a function that is called once if they are read, which needs `totals` too
+        self._totals = totals
         self._rewards = rewards  # (steps − 1,), or a function that is called once if they are read
 
     @property
@@ -100,6 +102,16 @@ class Record:
         return bool(self.rules["sized_in_units"])
 
     @cached_property
+    def fills(self) -> np.ndarray:
+        """The executed orders, as an array of `FILL_DTYPE`. Each leg's are in time order."""
+        return self._fills() if callable(self._fills) else self._fills
+
+    @property
+    def fill_count(self) -> int:
+        """The number of fills, which is known without reading them."""
+        return int(self.totals.legs["fills"].sum()) if callable(self._fills) else len(self._fills)
+
+    @cached_property
     def rewards(self) -> np.ndarray:
         """The reward for each decision, or NaN if rewards were not recorded."""
         if self._rewards is None:
@@ -109,12 +121,12 @@ class Record:
     @property
     def excess(self) -> np.ndarray:
         """The equity at each close, divided by the growth of cash at the risk-free rate."""
-        return self.span.excess_equity(self.equity, self.ended, has_traded=len(self.fills) > 0)
+        return self.span.excess_equity(self.equity, self.ended, has_traded=self.fill_count > 0)
 
-    @property
+    @cached_property
     def is_constant(self) -> bool:
         """Whether the policy never changed its target after its first decision, as with buy-and-hold."""
-        return self.span.is_constant(self.decisions, self.fills)
+        return self.span.is_constant(self.decisions, lambda: self.fills)
 
     def times_limited(self, limit: Limit) -> int:
         """Return the number of a portfolio's decisions at which this limit acted."""
@@ -123,18 +135,22 @@ class Record:
     @cached_property
     def totals(self) -> Totals:
         """The costs, turnover, trade counts and holdings, summed from the fills for each symbol and for each bar."""
-        return add_up(self.span, self.equity, self.fills, self.financing, self.ended)
+        return self._totals or RunningTotals(self.span, self.equity).finish(self.fills, self.financing, self.ended)
 
     @property
     def holdings(self) -> np.ndarray:
         """The units held at each close, adjusted for splits and dividends, as a (bars, symbols) array."""
         return self.totals.holdings
 
-    def weights(self) -> np.ndarray:
-        """Return each position's value as a fraction of equity at each close, as (bars, symbols), or 0 after ruin."""
-        weights = self.holdings * self.span.multipliers
-        weights *= self.span.closes()
-        weights /= np.where(self.equity > 0, self.equity, np.inf)[:, None]
+    def weights(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return each position's value as a fraction of equity at each close, as (bars, symbols), or 0 after ruin.
+
+        `start` and `stop` select some of the bars.
+        """
+        equity = self.equity[start:stop]
+        weights = self.holdings[start:stop] * self.span.multipliers
+        weights *= self.span.part(start, stop).closes()
+        weights /= np.where(equity > 0, equity, np.inf)[:, None]
         return weights
 
     def costs(self) -> np.ndarray:

@@ -1,7 +1,11 @@
 """The ways to run a backtest: with one strategy, with targets given in advance, or with several policies in turn."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
 
+import numba
 import numpy as np
 
 from tradesim.backtesting.episode import Episode, new_episode
@@ -13,6 +17,20 @@ from tradesim.policies.actor import Actor
 
 # One period of a walk-forward backtest, the simulation that its actors observe, and an actor for each backtest.
 Turn = tuple[Period, Simulation, Sequence[Actor]]
+
+Answer = TypeVar("Answer")
+
+MIN_THREADED_DECISIONS = 200_000  # in one account. A shorter backtest spends most of its time in Python.
+THREADS = min(numba.config.NUMBA_NUM_THREADS, 4)  # Each holds a few tables of times by symbols.
+
+
+def run_jobs(jobs: Sequence[Callable[[], Answer]], records: Sequence[Record]) -> list[Answer]:
+    """Return the answers of jobs that each backtest the bars of `records`, on several cores if those are many."""
+    if THREADS == 1 or records[0].decisions.size < MIN_THREADED_DECISIONS:
+        return [job() for job in jobs]
+    contexts = [copy_context() for _ in jobs]  # They say where notices go.
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(lambda context, job: context.run(job), contexts, jobs))
 
 
 def run_backtest(simulation: Simulation, usable: dict[int, range], actor: Actor) -> list[Record]:

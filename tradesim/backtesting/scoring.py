@@ -52,7 +52,7 @@ def score_records(records: Iterable[Record]) -> dict[str, float]:
         growth_by_account[record.symbol] += np.log(record.excess[-1] / record.equity[0] or RUIN_FLOOR)
         costs += record.cost_shares().sum()
         rewards += record.rewards.sum()
-        orders += len(record.fills)
+        orders += record.fill_count
         steps += len(record.decisions)
 
     growth = np.array(list(growth_by_account.values()))

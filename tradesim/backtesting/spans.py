@@ -1,11 +1,12 @@
 """Describes the range of bars that an account trades, hiding how single-symbol and portfolio accounts index them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
 
 import numpy as np
 
+from tradesim.backtesting.blocks import ColumnReader
 from tradesim.backtesting.legs import AccountArrays, LegRecord, LegSpan, PortfolioLegRecord
 from tradesim.engine.broker_terms import earns_interest
 from tradesim.engine.legs import keeps_segment
@@ -124,7 +125,7 @@ class AccountSpan(ABC):
         """Yield a per-symbol view of the account's arrays, for each symbol with at least two bars in this span."""
 
     @abstractmethod
-    def is_constant(self, decisions: np.ndarray, fills: np.ndarray) -> bool:
+    def is_constant(self, decisions: np.ndarray, read_fills: Callable[[], np.ndarray]) -> bool:
         """Return whether these decisions and fills show a policy that never changed its first target."""
 
     @abstractmethod
@@ -173,12 +174,13 @@ class SymbolSpan(AccountSpan):
     def leg_records(self, account: AccountArrays) -> Iterator[LegRecord]:
         return (LegRecord(self.simulation, span, account) for span in self.leg_spans())
 
-    def is_constant(self, decisions: np.ndarray, fills: np.ndarray) -> bool:
+    def is_constant(self, decisions: np.ndarray, read_fills: Callable[[], np.ndarray]) -> bool:
         """Return whether the policy held its first target throughout, as buy-and-hold does.
 
         Trades that only resize the position to stay at that target do not count as changes.
         """
         settings = self.simulation.settings
+        fills = read_fills()
         segment_starts = np.flatnonzero(~keeps_segment(fills["reason"]))
         if settings.has_hours or settings.max_volume_share:  # Under these, one decision may take many orders.
             reasons = set(fills["reason"][segment_starts])
@@ -233,25 +235,29 @@ class PortfolioSpan(AccountSpan):
 
     def leg_spans(self) -> Iterator[LegSpan]:
         time_indices = self.simulation.panel.calendar.time_indices
-        for symbol, latest in enumerate(self.latest_rows.T):
-            listed = latest[latest >= 0]
-            if len(listed):
-                rows = range(listed[0], listed[-1] + 1)
+        first_rows = self.latest_rows.view(np.uint32).min(axis=0)  # Without its sign, −1 is larger than any row.
+        last_rows = self.latest_rows.max(axis=0)
+        for symbol, (first, last) in enumerate(zip(first_rows.tolist(), last_rows.tolist(), strict=True)):
+            if last >= 0:
                 # The symbol's first bar may be from before the span begins.
-                steps = np.maximum(time_indices[rows.start : rows.stop] - self.rows.start, 0)
-                yield LegSpan(symbol, symbol, rows, steps)
+                steps = np.maximum(time_indices[first : last + 1] - self.rows.start, 0)
+                yield LegSpan(symbol, symbol, range(first, last + 1), steps)
 
     def leg_records(self, account: AccountArrays) -> Iterator[LegRecord]:
         leg_count = self.leg_count
-        legs = account.fills["leg"].astype(np.min_scalar_type(leg_count))  # NumPy sorts small integers in linear time.
-        by_leg = np.argsort(legs, kind="stable")
-        bounds = np.r_[0, np.bincount(legs, minlength=leg_count).cumsum()]
+        fills = account.fills
+        legs = fills["leg"].astype(np.min_scalar_type(leg_count))  # NumPy sorts small integers in linear time.
+        if (legs[1:] < legs[:-1]).any():
+            fills = fills.take(np.argsort(legs, kind="stable"))
+            legs.sort(kind="stable")
+        bounds = legs.searchsorted(np.arange(leg_count + 1, dtype=legs.dtype))
+        decisions = ColumnReader(account.decisions)
         for span in self.leg_spans():
             if len(span.rows) > 1:
-                fill_indices = by_leg[bounds[span.leg] : bounds[span.leg + 1]]
-                yield PortfolioLegRecord(self.simulation, span, account, fill_indices)
+                own_fills = fills[bounds[span.leg] : bounds[span.leg + 1]]
+                yield PortfolioLegRecord(self.simulation, span, account, own_fills, decisions)
 
-    def is_constant(self, decisions: np.ndarray, fills: np.ndarray) -> bool:
+    def is_constant(self, decisions: np.ndarray, read_fills: Callable[[], np.ndarray]) -> bool:
         """Return whether each symbol was asked for the same weight at every rebalance."""
         return not (np.fmax.reduce(decisions) > np.fmin.reduce(decisions)).any()
 

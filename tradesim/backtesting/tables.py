@@ -1,6 +1,8 @@
 """Builds a backtest's history, fills and trades DataFrames, in unadjusted prices and units."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,32 +15,116 @@ from tradesim.engine.types import REASONS, Reason
 from tradesim.market.periods import stamps
 
 Columns = dict[str, np.ndarray]  # Times are nanoseconds, and words are indices into a list of them.
+Rows = np.ndarray | slice
 
+ALL_ROWS = slice(None)
 _SIDES = ("short", "long")
 _REASONS = (*REASONS, "open")
 _STILL_OPEN = _REASONS.index("open")
 _TIME_COLUMNS = ("timestamp", "entry_time", "exit_time")
 
 
-def history_table(records: Sequence[Record]) -> pd.DataFrame:
-    """Return a row for each symbol and bar, with its equity, position, close, reward and decision."""
-    return _table(records, (_history(leg, record.rewards) for record in records for leg in record.iter_legs()))
+class SymbolTables:
+    """One symbol's rows of a backtest's tables, as arrays by column name. They are computed when they are asked for."""
+
+    reason_names = _REASONS
+
+    def __init__(self, leg: LegRecord, record: Record) -> None:
+        self._leg = leg
+        self._record = record
+        self.name = leg.name
+        self.times = leg.times
+
+    @property
+    def equity(self) -> np.ndarray:
+        """The starting cash plus the symbol's profit, at each close."""
+        return self._leg.equity
+
+    @property
+    def closes(self) -> np.ndarray:
+        """The unadjusted close of each bar."""
+        return self._leg.bars["close"] / self._leg.price_factors()
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """The target that is held at each close or, in a portfolio, the weight."""
+        return self._leg.positions
+
+    @property
+    def fill_bars(self) -> np.ndarray:
+        """The number of the bar in which each row of `fills` was made."""
+        return self._leg.fills["step"][self._shown_fills]
+
+    def history(self, rows: Rows = ALL_ROWS) -> Columns:
+        """Return the symbol's equity, position, close, reward and policy decision at these bars.
+
+        The last bar has no decision and so no reward, and both are NaN there.
+        """
+        leg = self._leg
+        factors = leg.price_factors()[rows]
+        return {
+            "timestamp": self.times[rows],
+            "symbol": np.full(len(factors), leg.symbol),
+            "equity": leg.equity[rows],
+            "position": self.positions[rows],
+            "units": leg.held[rows] * factors,
+            "close": leg.bars["close"][rows] / factors,
+            "reward": np.concatenate([leg.rewards_from(self._record.rewards), [np.nan]])[rows],
+            "decision": np.concatenate([leg.decisions, [np.nan]])[rows],
+        }
+
+    def fills(self, rows: Rows = ALL_ROWS) -> Columns:
+        """Return the time, reason, target, units, price, fee and slippage of these of the symbol's fills."""
+        fills = self._leg.fills[self._shown_fills][rows]
+        factors = self._leg.price_factors(fills["step"])
+        return {
+            "timestamp": self.times[fills["step"]],
+            "symbol": np.full(len(fills), self._leg.symbol),
+            "reason": fills["reason"],
+            "target": fills["target"],
+            "units": fills["units"] * factors,
+            "price": fills["price"] / factors,
+            "fee": fills["fee"],
+            "slippage": fills["slippage"],
+        }
+
+    def trades(self) -> Columns:
+        """Return each of the symbol's trades, with its entry, exit, size, profit and costs."""
+        return _trades(self._leg)
+
+    @cached_property
+    def _shown_fills(self) -> Rows:
+        """Selects the fills that the user sees. A futures roll is one of zero units, with both contracts' costs."""
+        fills = self._leg.fills
+        is_shown = (fills["units"] != 0) | (fills["reason"] == Reason.ROLL.value)
+        return ALL_ROWS if is_shown.all() else np.flatnonzero(is_shown)
 
 
-def fills_table(records: Sequence[Record]) -> pd.DataFrame:
-    """Return a DataFrame with a row for each executed order, resize and forced exit.
+def symbol_tables(records: Sequence[Record]) -> list[SymbolTables]:
+    """Return each symbol's part of a backtest's tables."""
+    return [SymbolTables(leg, record) for record in records for leg in record.legs]
 
-    A futures roll is a single row of zero units, with the costs of both closing the old contract and opening the new.
+
+def table_parts(
+    records: Sequence[Record], columns_of: Callable[[SymbolTables], Columns], rows_per_part: float = math.inf
+) -> Iterator[pd.DataFrame]:
+    """Yield one of a backtest's tables in parts of whole symbols. By default, there is only one part.
+
+    `columns_of` chooses the table, and is `SymbolTables.history`, `SymbolTables.fills` or `SymbolTables.trades`.
     """
-    return _table(records, (_fills(leg) for record in records for leg in record.iter_legs()))
+    waiting: list[Columns] = []
+    rows = 0
+    for symbol in symbol_tables(records):
+        if rows >= rows_per_part:
+            yield _table(records, waiting)
+            waiting = []
+            rows = 0
+        waiting.append(columns_of(symbol))
+        rows += len(waiting[-1]["symbol"])
+    yield _table(records, waiting)
 
 
-def trades_table(records: Sequence[Record]) -> pd.DataFrame:
-    """Return a DataFrame with a row for each trade (one position, from entry to exit), with its profit and costs."""
-    return _table(records, (_trades(leg) for record in records for leg in record.iter_legs()))
-
-
-def _table(records: Sequence[Record], legs_columns: Iterable[Columns]) -> pd.DataFrame:
+def _table(records: Sequence[Record], parts: list[Columns]) -> pd.DataFrame:
     """Concatenate every symbol's columns into one DataFrame, decoding timestamps and category codes.
 
     Building a DataFrame for each of thousands of symbols would take longer than the backtest itself.
@@ -49,7 +135,6 @@ def _table(records: Sequence[Record], legs_columns: Iterable[Columns]) -> pd.Dat
         "reason": _REASONS,
         "exit_reason": _REASONS,
     }
-    parts = list(legs_columns)
     table: dict[str, Any] = {}
     for name in list(parts[0]):
         values = np.concatenate([part.pop(name) for part in parts])
@@ -62,49 +147,14 @@ def _table(records: Sequence[Record], legs_columns: Iterable[Columns]) -> pd.Dat
     return pd.DataFrame(table, copy=False)
 
 
-def _history(leg: LegRecord, account_rewards: np.ndarray) -> Columns:
-    """Return one symbol's equity, position, close, reward and policy decision at each bar, as arrays by column name.
-
-    The last bar has no decision and so no reward, and both are NaN there.
-    """
-    factors = leg.price_factors()
-    return {
-        "timestamp": leg.times,
-        "symbol": np.full(len(leg.rows), leg.symbol),
-        "equity": leg.equity,
-        "position": leg.positions,
-        "units": leg.held * factors,
-        "close": leg.bars["close"] / factors,
-        "reward": np.r_[leg.rewards_from(account_rewards), np.nan],
-        "decision": np.r_[leg.decisions, np.nan],
-    }
-
-
-def _fills(leg: LegRecord) -> Columns:
-    """Return one symbol's fills as arrays by column name: time, reason, target, units, price, fee and slippage."""
-    fills = leg.fills
-    shown = np.flatnonzero((fills["units"] != 0) | (fills["reason"] == Reason.ROLL))
-    steps = fills["step"][shown]
-    factors = leg.price_factors(steps)
-    return {
-        "timestamp": leg.times[steps],
-        "symbol": np.full(len(shown), leg.symbol),
-        "reason": fills["reason"][shown],
-        "target": fills["target"][shown],
-        "units": fills["units"][shown] * factors,
-        "price": fills["price"][shown] / factors,
-        "fee": fills["fee"][shown],
-        "slippage": fills["slippage"][shown],
-    }
-
-
 def _trades(leg: LegRecord) -> Columns:
     """Return one symbol's trades as arrays by column name, with each trade's entry, exit, size, profit and costs.
 
     A trade is one position from entry to exit. One that is still open is valued at the last close.
     """
     fills = _with_final_mark(leg)
-    segment_starts = np.flatnonzero(~keeps_segment(fills["reason"]))
+    is_within_segment = keeps_segment(fills["reason"])
+    segment_starts = np.flatnonzero(~is_within_segment)
     trades = np.flatnonzero(np.logical_or.reduceat(fills["held"] != 0, segment_starts))
     entry_indices = segment_starts[trades]
     exit_indices = segment_starts[trades + 1]
@@ -112,11 +162,12 @@ def _trades(leg: LegRecord) -> Columns:
     exits = fills.take(exit_indices)
     is_open = exit_indices == len(fills) - 1
 
-    closing_costs = _closing_costs(fills)
-    entry_costs = entries["fee"] + entries["slippage"] - closing_costs[entry_indices]
-    costs_within_segments = (fills["fee"] + fills["slippage"]) * keeps_segment(fills["reason"])
+    held_before = np.concatenate([[0.0], fills["held"][:-1]])
+    entry_costs = entries["fee"] + entries["slippage"] - _closing_costs(entries, held_before[entry_indices])
+    exit_costs = _closing_costs(exits, held_before[exit_indices])
+    costs_within_segments = (fills["fee"] + fills["slippage"]) * is_within_segment
     resizing_costs = np.add.reduceat(costs_within_segments, segment_starts)[trades]
-    costs = entry_costs + closing_costs[exit_indices] + _financing_between(leg, entries, exits) + resizing_costs
+    costs = entry_costs + exit_costs + _financing_between(leg, entries, exits) + resizing_costs
 
     profits = np.maximum(exits["boundary"], leg.EQUITY_FLOOR) - np.maximum(entries["boundary"], leg.EQUITY_FLOOR)
     equity = leg.equity_at_risk(entries)
@@ -145,12 +196,12 @@ def _with_final_mark(leg: LegRecord) -> np.ndarray:
     mark["step"] = len(leg.rows) - 1
     mark["boundary"] = leg.equity[-1]
     mark["price"] = leg.bars["close"][-1]
-    return np.concatenate([leg.fills, mark])
+    as_bytes = np.dtype((np.void, mark.itemsize))  # NumPy joins records field by field, which is slow.
+    return np.concatenate([leg.fills.view(as_bytes), mark.view(as_bytes)]).view(mark.dtype)
 
 
-def _closing_costs(fills: np.ndarray) -> np.ndarray:
+def _closing_costs(fills: np.ndarray, held_before: np.ndarray) -> np.ndarray:
     """Return the part of each fill's fee and slippage that paid for reducing the position held before it."""
-    held_before = np.r_[0.0, fills["held"][:-1]]
     size = np.abs(fills["units"])
     reduced = np.clip(-held_before * np.sign(fills["units"]), 0.0, size)
     share = np.divide(reduced, size, out=np.zeros(len(size)), where=size > 0)

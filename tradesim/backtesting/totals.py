@@ -41,22 +41,37 @@ class Totals(NamedTuple):
 _LEG_TOTALS_DTYPE = record_type(LegTotals)
 
 
-def add_up(
-    span: AccountSpan, equity: np.ndarray, fills: np.ndarray, financing: np.ndarray | None, ended: int
-) -> Totals:
-    """Return an account's costs, turnover, trade counts and holdings, summed from its fills and financing.
+class RunningTotals:
+    """Sums an account's fills as they arrive, so that they need not all be kept."""
 
-    `ended` is the bar at which trading stopped early, after which holdings are zero, or 0 if it did not stop.
-    """
-    multipliers = span.multipliers
-    steps = len(equity)
-    legs = len(multipliers)
-    totals = Totals(np.zeros(legs, _LEG_TOTALS_DTYPE), np.zeros(steps), np.zeros(steps), np.zeros((steps, legs)))
-    if financing is None:
-        financing = np.zeros((0, legs, 2))
-    stop = ended + 1 if ended else steps
-    _add_up(equity, fills, financing, multipliers, span.LEG_RECORD.EQUITY_FLOOR, stop, *totals)
-    return totals
+    def __init__(self, span: AccountSpan, equity: np.ndarray) -> None:
+        """Start from no fills. `equity` must be known up to the bar of each fill by the time that it is added."""
+        self._span = span
+        self._equity = equity
+        self._multipliers = span.multipliers
+        steps = len(equity)
+        legs = len(self._multipliers)
+        self._no_financing = np.zeros((0, legs, 2))
+        self._totals = Totals(
+            np.zeros(legs, _LEG_TOTALS_DTYPE), np.zeros(steps), np.zeros(steps), np.zeros((steps, legs))
+        )
+
+    def add(self, fills: np.ndarray) -> None:
+        """Add the next fills."""
+        self._add(fills, self._no_financing, 0)
+
+    def finish(self, fills: np.ndarray, financing: np.ndarray | None, ended: int) -> Totals:
+        """Add the last fills and all the financing, and return the account's totals.
+
+        `ended` is the bar at which trading stopped early, after which holdings are zero, or 0 if it did not stop.
+        """
+        stop = ended + 1 if ended else len(self._equity)
+        self._add(fills, self._no_financing if financing is None else financing, stop)
+        return self._totals
+
+    def _add(self, fills: np.ndarray, financing: np.ndarray, stop: int) -> None:
+        equity_floor = self._span.LEG_RECORD.EQUITY_FLOOR
+        _add_up(self._equity, fills, financing, self._multipliers, equity_floor, stop, *self._totals)
 
 
 @compiled(_nrt=False)
@@ -72,7 +87,7 @@ def _add_up(
     turnover: Array,
     holdings: Array,
 ) -> None:
-    """Accumulate the fills and financing into the zeroed output arrays `legs`, `costs`, `turnover` and `holdings`."""
+    """Add the fills and financing to `legs`, `costs` and `turnover`, and fill in `holdings` up to the bar `stop`."""
     for number in range(fills.size):
         fill = fills[number]
         leg = index(fill.leg)

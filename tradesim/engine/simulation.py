@@ -191,7 +191,7 @@ class Simulation:
 
         The ratios are all 1 if the symbol is simulated on adjusted prices alone, without dividends, splits or rolls.
         """
-        uses_real_prices = self.market.rules["groups"][symbol] & Group.EVENTS
+        uses_real_prices = int(self.market.rules["groups"][symbol]) & Group.EVENTS
         return self.panel.factors[rows] if uses_real_prices else np.ones(len(rows))
 
     def equal_share(self, listed: Any) -> Any:
@@ -355,9 +355,6 @@ class Simulation:
         """
         assert (settings.universe, settings.universe_top) == (self.settings.universe, self.settings.universe_top)
         assert self.settings.uses_risk_model or not settings.uses_risk_model
-        rules = packing.rule_table(self.panel, settings)
-        for name in ("strict_limits", "strict_tick"):  # no setting gives these
-            rules[name] = self.market.rules[name]
         calendar = self.market.calendar
         if settings.rebalance != self.settings.rebalance:
             calendar = packing.calendar_table(self.panel, settings, self.members)
@@ -368,12 +365,30 @@ class Simulation:
             extras=packing.extra_table(self.panel, settings),
             halted=broker_terms.untradable_rows(self.panel, settings),
             volume=packing.volume_table(self.panel, settings),
-            rules=rules,
+            rules=self._rules_under(settings),
             calendar=calendar,
             limits=limits,
             **packing.reward_tables(settings),
         )
         return replace(changed, settings=settings)
+
+    def with_fees(self, settings: MarketSettings) -> Self:
+        """Do as `with_settings` does, without building the optional data of every bar again.
+
+        The settings may differ only in their impact, and in the size of costs other than the spread. Of those, only
+        the fees in basis points may be switched on.
+        """
+        rules = self._rules_under(settings)
+        volume = packing.volume_table(self.panel, settings)
+        changed = self._with_arrays(rules=rules, volume=volume, **packing.reward_tables(settings))
+        return replace(changed, settings=settings)
+
+    def _rules_under(self, settings: MarketSettings) -> np.ndarray:
+        """Return each symbol's `Rules` record under other settings."""
+        rules = packing.rule_table(self.panel, settings)
+        for name in ("strict_limits", "strict_tick"):  # no setting gives these
+            rules[name] = self.market.rules[name]
+        return rules
 
     def with_strict_limit_fills(self, ticks: np.ndarray) -> Self:
         """Return a copy with pessimistic limit-order fills, to stress-test a strategy that relies on limit orders.

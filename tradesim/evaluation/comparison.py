@@ -1,9 +1,8 @@
 """Compares a policy's backtests, one for each training seed, with baseline strategies on the same bars."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ import pandas as pd
 from tradesim.backtesting.baselines import Baseline, benchmark_name, is_available
 from tradesim.backtesting.metrics import MAX_LOG_GROWTH, additive_returns, log_growth, sharpe, simple_returns
 from tradesim.backtesting.record import Record
-from tradesim.backtesting.run import replay, run_actor
+from tradesim.backtesting.run import replay, run_actor, run_jobs
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
 from tradesim.evaluation.result import BacktestResult, build_result, measure_rl_added
@@ -179,18 +178,22 @@ class Comparison:
         settings = self.simulation.settings.without_exits()
         without_stops = self.simulation.with_settings(settings)
         unhedged = without_stops.with_settings(settings.unhedged()) if settings.has_limits else without_stops
-        summaries = {name: [self._run(Baseline(name), unhedged)] for name in ("flat", benchmark_name(settings))}
+        jobs: dict[str, Callable[[], ResultSummary | None]] = {}
+        for name in ("flat", benchmark_name(settings)):
+            jobs[name] = partial(self._run, Baseline(name), unhedged)
         for name in ACTIVE_BASELINES:
             if is_available(name, settings):
-                with suppress(InputError):  # Its equity overflowed, which must not cost the policy its result.
-                    summaries[name] = [self._run(Baseline(name), without_stops)]
+                jobs[name] = partial(self._try_to_run, Baseline(name), without_stops)
+        draws_per_seed = 0 if self.policy.is_constant else math.ceil(MIN_RANDOM_DRAWS / len(self.records))
+        draws = [partial(self._shifted, records, draw) for draw, records in enumerate(self.records * draws_per_seed)]
+        all_jobs: list[Callable[[], ResultSummary | None]] = [*jobs.values(), *draws]
+        answers = run_jobs(all_jobs, self.records[0])
 
+        summaries = {name: [answer] for name, answer in zip(jobs, answers, strict=False) if answer is not None}
         if self._forecast_result is not None:
             summaries["forecast"] = [ResultSummary.of(self._forecast_result)]
-        if not self.policy.is_constant:
-            draws_per_seed = math.ceil(MIN_RANDOM_DRAWS / len(self.records))
-            draws = enumerate(self.records * draws_per_seed)
-            summaries[MATCHED_RANDOM] = [self._shifted(records, draw) for draw, records in draws]
+        if draws:
+            summaries[MATCHED_RANDOM] = list(filter(None, answers[len(jobs) :]))
         return {name: SeedGroup(seeds) for name, seeds in summaries.items()}
 
     @cached_property
@@ -226,6 +229,13 @@ class Comparison:
         """Backtest another strategy, `actor`, on the policy's bars, and return its equity curves and metrics."""
         records = [run_actor(record.span.under(simulation), actor) for record in self.records[0]]
         return ResultSummary.of(build_result(records))
+
+    def _try_to_run(self, actor: Actor, simulation: Simulation) -> ResultSummary | None:
+        """Do as `_run` does, or return None if the equity overflows, which must not cost the policy its result."""
+        try:
+            return self._run(actor, simulation)
+        except InputError:
+            return None
 
     @property
     def _forecast_result(self) -> BacktestResult | None:

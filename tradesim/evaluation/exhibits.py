@@ -4,11 +4,13 @@ With separate accounts, money is that of the mean account, as in the equity curv
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import pandas as pd
 
 from tradesim.backtesting.baselines import benchmark_name
 from tradesim.backtesting.metrics import cagr, format_percent
+from tradesim.backtesting.run import run_jobs
 from tradesim.errors import InputError
 from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import Comparison
@@ -30,6 +32,8 @@ COST_KINDS = {"fees": "Fees", "slippage": "Spread, slippage and impact", "financ
 
 def exhibits(comparison: Comparison, symbols: pd.DataFrame) -> list[Exhibit]:
     """Return the tables that every kind of report has, in order. `symbols` is the table from `symbols_table`."""
+    # These two take longest, and one is mostly compiled code while the other is not.
+    by_side, capacity = run_jobs([partial(_by_side, comparison), partial(_capacity, comparison)], comparison.records[0])
     return [
         _by_year(comparison),
         _benchmark(comparison),
@@ -37,11 +41,11 @@ def exhibits(comparison: Comparison, symbols: pd.DataFrame) -> list[Exhibit]:
         _stress(comparison),
         *_risk(comparison),
         _costs(comparison),
-        _by_side(comparison),
+        by_side,
         _orders(comparison),
         _symbols(comparison, symbols),
         _best_and_worst_trades(comparison),
-        _capacity(comparison),
+        capacity,
     ]
 
 

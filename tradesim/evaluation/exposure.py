@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from tradesim.backtesting.account_metrics import weight_sums
+from tradesim.backtesting.blocks import row_blocks
 from tradesim.backtesting.record import Record
 from tradesim.evaluation.result import BacktestResult, PortfolioResult
 
@@ -15,9 +17,9 @@ def exposure_table(result: BacktestResult) -> pd.DataFrame:
     gross, net, traded = np.zeros((3, len(times)))
     for record in result.records:
         steps, latest = _on_time_axis(record, times)
-        weights = record.weights()
-        gross[steps] += (np.abs(weights).sum(axis=1) * record.equity)[latest]
-        net[steps] += (weights.sum(axis=1) * record.equity)[latest]
+        gross_weight, net_weight, _ = weight_sums(record)
+        gross[steps] += (gross_weight * record.equity)[latest]
+        net[steps] += (net_weight * record.equity)[latest]
         value_traded = record.totals.turnover[1:] * record.equity[:-1]
         np.add.at(traded, times.searchsorted(record.times[1:]).clip(max=len(times) - 1), value_traded)
 
@@ -34,8 +36,7 @@ def main_positions(result: BacktestResult, ranking: list[str]) -> pd.DataFrame:
     from the best to the worst, and gives the order of the columns. A separate account has NaN where it has no bars.
     """
     if isinstance(result, PortfolioResult):
-        largest = set(result.weights.abs().mean().nlargest(MAX_SYMBOLS).index)
-        return result.weights[[name for name in ranking if name in largest]]
+        return _largest_weights(result, ranking)
 
     half = MAX_SYMBOLS // 2
     times = result.equity.index.asi8
@@ -46,6 +47,18 @@ def main_positions(result: BacktestResult, ranking: list[str]) -> pd.DataFrame:
             steps, latest = _on_time_axis(record, times)
             positions[name][steps] = record.legs[0].positions[latest]
     return pd.DataFrame(positions, result.equity.index)
+
+
+def _largest_weights(result: PortfolioResult, ranking: list[str]) -> pd.DataFrame:
+    """Return the weights of the symbols in which a portfolio held most on average, in the order of `ranking`."""
+    (record,) = result.records
+    symbols = pd.Index(record.simulation.panel.symbols, name="symbol")
+    blocks = list(row_blocks(record.holdings))
+    sizes = sum(np.abs(record.weights(steps.start, steps.stop)).sum(axis=0) for steps in blocks)
+    largest = set(pd.Series(sizes, symbols).nlargest(MAX_SYMBOLS).index)
+    legs = symbols.get_indexer([name for name in ranking if name in largest])
+    weights = np.concatenate([record.weights(steps.start, steps.stop)[:, legs] for steps in blocks])
+    return pd.DataFrame(weights, result.equity.index, symbols[legs])
 
 
 def _on_time_axis(record: Record, times: np.ndarray) -> tuple[slice, np.ndarray]:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from tradesim.backtesting.baselines import MOMENTUM_BARS, RELATIVE_MOMENTUM_BARS, TREND_BARS, benchmark_name
 from tradesim.backtesting.metrics import yearly_return
+from tradesim.backtesting.tables import symbol_tables
 from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import MATCHED_RANDOM, Comparison
 from tradesim.evaluation.exhibits import describe_money, exhibits, symbols_table, years_of
@@ -73,8 +74,7 @@ def build_report(comparison: Comparison, name: str, title: str, periods: Sequenc
         seeds=[result.equity for result in results[:MAX_SEEDS_DRAWN]] if len(results) > 1 else [],
         averaged={key: count for key, count in seed_counts.items() if count > 1},
         periods=_periods_table(periods),
-        history=first.history,
-        fills=first.fills,
+        symbols=symbol_tables(first.records),
         positions_are_weights=is_portfolio,
         ranking=ranking,
         exposure=exposure_table(first) if len(ranking) > 1 else None,

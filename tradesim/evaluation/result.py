@@ -1,6 +1,7 @@
 """What a backtest returns. Each table is built from its records when it is first asked for."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +14,14 @@ from tradesim.backtesting.account_metrics import portfolio_metrics, separate_acc
 from tradesim.backtesting.combined import CombinedAccounts
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import run_actor
-from tradesim.backtesting.tables import fills_table, history_table, trades_table
+from tradesim.backtesting.tables import SymbolTables, table_parts
 from tradesim.errors import InputError, notify
 from tradesim.evaluation import text
 from tradesim.evaluation.provenance import Provenance
 from tradesim.evaluation.risk import PortfolioRisk, is_quick_to_measure
 from tradesim.evaluation.rl_added import RlAdded, with_rl_added
 from tradesim.evaluation.stored import BacktestFacts, holds_backtest
-from tradesim.files import as_json, to_parquet, together
+from tradesim.files import as_json, parts_to_parquet, together
 from tradesim.market.periods import stamps
 from tradesim.validation.capacity import DEFAULT_IMPACT, capacity_caveats, capacity_table
 from tradesim.validation.other_tries import RecordedTry
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from tradesim.evaluation.call import BacktestCall
 
 FORMAT_VERSION = 1
+ROWS_PER_PART = 2**18  # A larger table is written in parts, and never held whole.
 SAVED_FILES = (*runs.BACKTEST, *runs.RISK, runs.PROVENANCE, runs.REPORT)
 TOTAL = "(total)"  # the symbol under which the history lists the whole account
 EXCESS = "excess_equity"  # the history's column of equity divided by the growth of cash
@@ -114,12 +116,12 @@ class BacktestResult:
     @cached_property
     def trades(self) -> pd.DataFrame:
         """A row for each position that was held, with its times, prices, profit, costs and reason for ending."""
-        return trades_table(self.records)
+        return next(table_parts(self.records, SymbolTables.trades))
 
     @cached_property
     def fills(self) -> pd.DataFrame:
         """A row for each order, resize and forced exit, with its units, price and costs."""
-        return fills_table(self.records)
+        return next(table_parts(self.records, SymbolTables.fills))
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -127,14 +129,7 @@ class BacktestResult:
 
         With several symbols or a portfolio, rows for the overall equity follow, under the symbol "(total)".
         """
-        table = history_table(self.records)
-        excess = {EXCESS: self.excess_equity} if self._earns_interest else {}
-        if not self._has_total:
-            return table.assign(**excess)
-        total = self.equity.reset_index().assign(
-            symbol=self._total_name(), reward=np.r_[self.rewards, np.nan], **excess
-        )
-        return pd.concat([table, total], ignore_index=True)
+        return pd.concat(self._history_parts(), ignore_index=True)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -187,6 +182,18 @@ class BacktestResult:
     def _has_total(self) -> bool:
         """Whether `history` needs extra rows for the overall equity, because no single symbol's rows show it."""
         return len(self.records) > 1
+
+    def _history_parts(self, rows_per_part: float = math.inf) -> Iterator[pd.DataFrame]:
+        """Yield the rows of `history` in parts of whole symbols, which all have the same columns."""
+        excess = {EXCESS: self.excess_equity} if self._earns_interest else {}
+        own_excess = dict.fromkeys(excess, np.nan) if self._has_total else excess
+        for part in table_parts(self.records, SymbolTables.history, rows_per_part):
+            yield part.assign(**own_excess) if own_excess else part
+        if self._has_total:
+            total = self.equity.reset_index().assign(
+                symbol=self._total_name(), reward=np.r_[self.rewards, np.nan], **excess
+            )
+            yield total.reindex(columns=[*part.columns, *excess])
 
     def _tracking_metrics(self) -> dict[str, Any]:
         """Return the tracking error and the information ratio, or {} if there is no benchmark."""
@@ -289,16 +296,19 @@ def write_result(
 
     An earlier backtest there, with its report, is replaced only once all of this one is written.
     """
-    tables = [result.history, result.trades, result.fills]
+    tables: list[Iterable[pd.DataFrame]] = [
+        result._history_parts(ROWS_PER_PART),
+        [result.trades],
+        table_parts(result.records, SymbolTables.fills, ROWS_PER_PART),
+    ]
     risk = shown_risk(result)
     if risk is not None:
-        tables += [risk.by_time.reset_index(), risk.shares_table()]
+        tables += [[risk.by_time.reset_index()], [risk.shares_table()]]
     # The metrics come first, as they mark the folder as a backtest's.
     with together(folder, SAVED_FILES) as (metrics_path, *table_paths, facts_path, report_path):
         metrics_path.write_bytes(as_json(result.metrics))
-        for table, path in zip(tables, table_paths, strict=False):
-            table.attrs["format_version"] = FORMAT_VERSION  # It is kept in the file's metadata.
-            to_parquet(table, path)
+        for parts, path in zip(tables, table_paths, strict=False):
+            parts_to_parquet(parts, path, {"format_version": FORMAT_VERSION})
         if facts is not None:
             facts_path.write_bytes(as_json(facts.plain()))
         if report is not None:

@@ -21,12 +21,17 @@ def volatilities(panel: Panel, windows: tuple[int, ...] = VOLATILITY_DAYS) -> np
     """
     close = panel.column("close")
     volume = panel.column("volume")
-    estimates = []
+    estimates = np.empty(len(panel))
+    times = None
     for rows in panel.slices():
         traded = ~(panel.halted[rows] | _is_stale(close[rows], volume[rows]))
-        estimate = _yearly_volatility(_without_suspensions(panel.times[rows][traded]), close[rows][traded], windows)
-        estimates.append(estimate[traded.cumsum() - 1])
-    return np.concatenate(estimates)
+        if times is None or not np.array_equal(times, panel.times[rows][traded]):  # Most symbols have the same times.
+            times = panel.times[rows][traded]
+            clock = _without_suspensions(times)
+            spans = [_window_spans(clock, days) for days in windows]
+        estimate = _yearly_volatility(close[rows][traded], spans)
+        estimates[rows] = estimate if len(estimate) == len(traded) else estimate[traded.cumsum() - 1]
+    return estimates
 
 
 def is_enough_history(
@@ -55,8 +60,11 @@ def _has_traded(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
 
 def _is_stale(close: np.ndarray, volume: np.ndarray) -> np.ndarray:
     """Return a mask of the bars whose close and volume have been unchanged so long that they must be forward-filled."""
+    has_traded = _has_traded(close, volume)
+    if has_traded.all():
+        return ~has_traded
     rows = np.arange(len(close))
-    last_trade = np.maximum.accumulate(rows * _has_traded(close, volume))
+    last_trade = np.maximum.accumulate(rows * has_traded)
     return rows - last_trade > MAX_STALE_BARS
 
 
@@ -76,16 +84,21 @@ def _without_suspensions(times_ns: np.ndarray) -> np.ndarray:
     return times_ns - skipped.cumsum()
 
 
-def _yearly_volatility(times_ns: np.ndarray, close: np.ndarray, windows: tuple[int, ...]) -> np.ndarray:
-    """Return the annualised volatility at each close, from trailing sums of squared returns over the time elapsed."""
+def _window_spans(times_ns: np.ndarray, days: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row at which each close's trailing window of this many days starts, and that window's years."""
+    rows = np.arange(len(times_ns))
+    starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS)
+    starts[:VOLATILITY_BARS] = 0
+    return starts, np.maximum(times_ns - times_ns[starts], 1) / YEAR_NS
+
+
+def _yearly_volatility(close: np.ndarray, spans: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Return the annualised volatility at each close, from sums of squared returns over the `spans` of some windows."""
     returns = bar_returns(close)
     # Whole numbers add up exactly, so a window's sum is the same however much came before it, even if they wrap round.
     sums = (np.square(returns) * FIXED_POINT_SCALE).astype(np.uint64).cumsum()
-    rows = np.arange(len(close))
-    variance = np.where(rows < VOLATILITY_BARS, np.nan, 0)
-    for days in windows:
-        starts = np.minimum(times_ns.searchsorted(times_ns - days * DAY_NS), rows - VOLATILITY_BARS)
-        starts[:VOLATILITY_BARS] = 0
-        years = np.maximum(times_ns - times_ns[starts], 1) / YEAR_NS
-        variance += (sums - sums[starts]) / FIXED_POINT_SCALE / years / len(windows)
+    variance = np.zeros(len(close))
+    variance[:VOLATILITY_BARS] = np.nan
+    for starts, years in spans:
+        variance += (sums - sums[starts]) / FIXED_POINT_SCALE / years / len(spans)
     return np.sqrt(variance)

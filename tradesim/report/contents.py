@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from enum import Enum
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -49,6 +48,47 @@ class Exhibit:
     is_ranking: bool = False  # A long ranking shows its first and last rows at first, and any other table its first.
 
 
+class SymbolRows(Protocol):
+    """One symbol's rows of equity.parquet and fills.parquet, which are too many to hold at once in a large portfolio.
+
+    Times are nanoseconds since 1970 UTC.
+    """
+
+    @property
+    def name(self) -> str:
+        """The symbol."""
+
+    @property
+    def times(self) -> np.ndarray:
+        """The time of each bar."""
+
+    @property
+    def equity(self) -> np.ndarray:
+        """The starting cash plus the symbol's profit, at each close."""
+
+    @property
+    def closes(self) -> np.ndarray:
+        """The close of each bar."""
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The position at each close."""
+
+    @property
+    def fill_bars(self) -> np.ndarray:
+        """The number of the bar in which each fill was made."""
+
+    @property
+    def reason_names(self) -> Sequence[str]:
+        """The words for which the numbers in the fills' column `reason` stand."""
+
+    def history(self, rows: np.ndarray) -> Mapping[str, np.ndarray]:
+        """Return the columns of these bars, by name."""
+
+    def fills(self, rows: np.ndarray) -> Mapping[str, np.ndarray]:
+        """Return the columns of these fills, by name."""
+
+
 def _as_fraction(bps: float) -> float:
     """Return basis points as a fraction, which is their return a year if a bar lasts a year."""
     return bps / 1e4
@@ -85,8 +125,7 @@ class Report:
     periods: pd.DataFrame | None = None  # name, start, end: the periods that are shaded
 
     # What one backtest held and traded. With several seeds, it is the first seed's.
-    history: pd.DataFrame | None = None  # as in equity.parquet
-    fills: pd.DataFrame | None = None  # as in fills.parquet
+    symbols: Sequence[SymbolRows] = ()
     positions_are_weights: bool = False  # as in a portfolio; otherwise a position is the target that is held
     ranking: Sequence[str] = ()  # the symbols, from the most profitable to the least
     exposure: pd.DataFrame | None = None  # gross, net and turnover as fractions of equity, at the main curve's times
@@ -114,15 +153,6 @@ class Report:
     def clock(self) -> tzinfo:
         """The time zone in which all times are shown."""
         return find_zone(self.zone or "UTC") or UTC
-
-    @cached_property
-    def symbol_rows(self) -> dict[str, np.ndarray]:
-        """Each symbol's row numbers in `history`. The rows of the total, which have no close, are left out."""
-        if self.history is None:
-            return {}
-        closes = self.history["close"].to_numpy()
-        groups = self.history.groupby("symbol", sort=False, observed=True).indices
-        return {str(symbol): rows for symbol, rows in groups.items() if not np.isnan(closes[rows[0]])}
 
 
 def nanoseconds(times: Any) -> np.ndarray:

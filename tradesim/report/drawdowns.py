@@ -59,7 +59,7 @@ def drawdowns_exhibit(report: Report, equity: pd.Series) -> Exhibit:
     note = "A drawdown runs from a peak of equity until a close is back at that peak."
     if report.seeds:
         note += " These are of the mean curve, which is smoother than any one seed's."
-    elif drawdowns and len(report.symbol_rows) > 1:
+    elif drawdowns and len(report.symbols) > 1:
         losses = _changes_by_symbol(report, equity, drawdowns)
         table["symbol"] = [_name_worst_loser(loss) for loss in losses]
         table["loss"] = [loss[loss < 0].min() for loss in losses]
@@ -78,23 +78,20 @@ def drawdowns_exhibit(report: Report, equity: pd.Series) -> Exhibit:
 
 def worst_loser(report: Report, equity: pd.Series, drawdown: Drawdown) -> str:
     """Return the symbol that the table of drawdowns names for this one, or "" if it names none."""
-    if report.seeds or len(report.symbol_rows) < 2:
+    if report.seeds or len(report.symbols) < 2:
         return ""
     return _name_worst_loser(*_changes_by_symbol(report, equity, [drawdown]))
 
 
 def _changes_by_symbol(report: Report, equity: pd.Series, drawdowns: list[Drawdown]) -> list[pd.Series]:
     """Return, for each drawdown, what each symbol gained from peak to trough, as a fraction of equity at the peak."""
-    assert report.history is not None
     ends = np.array([(drawdown.peak, drawdown.trough) for drawdown in drawdowns])
     end_times = nanoseconds(equity.index)[ends]
-    history_times = nanoseconds(report.history["timestamp"])
-    history_equity = report.history["equity"].to_numpy()
     gains = {}
-    for symbol, rows in report.symbol_rows.items():
-        latest = np.maximum(history_times[rows].searchsorted(end_times, "right") - 1, 0)
-        at_peak, at_trough = history_equity[rows[latest]].T
-        gains[symbol] = at_trough - at_peak
+    for symbol in report.symbols:
+        latest = np.maximum(symbol.times.searchsorted(end_times, "right") - 1, 0)
+        at_peak, at_trough = symbol.equity[latest].T
+        gains[symbol.name] = at_trough - at_peak
     whole_equity = report.accounts * equity.to_numpy()[ends[:, 0]]
     return [shares for _, shares in pd.DataFrame(gains).div(whole_equity, axis=0).iterrows()]
 

@@ -4,7 +4,7 @@ The page holds every bar and every fill if they fit. Otherwise it holds a choice
 A "time index" counts all the account's bars, and a "row" counts only those that the page holds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +77,7 @@ def build_explorer(report: Report, equity: pd.Series, room: Callable[[Explorer],
     max_values = max(int(max_bytes / BYTES_PER_VALUE), 0)
     attempts = 0
     while True:
-        explorer = holding(select(report, whole, panes, drawdowns, featured, max_values))
+        explorer = holding(select(whole, panes, drawdowns, featured, max_values))
         attempts += 1
         size = len(explorer.packed)
         is_enough = max_values >= wanted or size >= ENOUGH_SHARE * max_bytes or attempts >= MAX_ATTEMPTS
@@ -123,16 +123,16 @@ def _symbols_data(report: Report, times: np.ndarray, kept: Selection, packer: Pa
 
     In each array, the symbols follow each other in order, and `barCounts` and `fillCounts` say how long each part is.
     """
-    if report.history is None:
+    if not report.symbols:
         return {"symbols": None}
     indices, symbols = kept
     bar_indices = joined(symbol.bar_indices for symbol in symbols)
     fill_indices = joined(symbol.fill_indices for symbol in symbols)
-    bars = report.history.iloc[joined(symbol.bars for symbol in symbols)]
-    fills = pd.DataFrame(columns=["timestamp", "reason", "target", "units", "price", "fee", "slippage"])
-    if report.fills is not None:
-        fills = report.fills.iloc[joined(symbol.fills for symbol in symbols)]
-    reason_codes, reasons = pd.factorize(fills["reason"])
+    shown = [symbol for symbol in symbols if len(symbol.bars)] or symbols[:1]
+    bars = _joined_columns([symbol.rows.history(symbol.bars) for symbol in shown])
+    fills = _joined_columns([symbol.rows.fills(symbol.fills) for symbol in shown])
+    reason_codes, reason_numbers = pd.factorize(fills["reason"])
+    reasons = [report.symbols[0].reason_names[number] for number in reason_numbers]
     return {
         "symbols": {
             "names": [symbol.name for symbol in symbols],
@@ -165,15 +165,21 @@ def _symbols_data(report: Report, times: np.ndarray, kept: Selection, packer: Pa
     }
 
 
-def _clock_shifts(report: Report, table: pd.DataFrame, account_times: np.ndarray) -> np.ndarray:
+def _joined_columns(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Return the columns of several symbols, with each symbol's rows after the last one's."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _clock_shifts(report: Report, table: Mapping[str, np.ndarray], account_times: np.ndarray) -> np.ndarray:
     """Return the milliseconds on the clock from each of the account's times to that of the table's row."""
-    own_times = nanoseconds(table["timestamp"])
+    own_times = table["timestamp"]
     return (wall_clock(own_times, report.zone) - wall_clock(account_times, report.zone)) / NS_PER_MS
 
 
 def _menu(report: Report) -> dict[str, list[str]]:
     """Return the symbols that the reader can choose, in named groups, with the best and the worst first."""
-    ranking = [name for name in report.ranking if name in report.symbol_rows] or list(report.symbol_rows)
+    names = dict.fromkeys(symbol.name for symbol in report.symbols)
+    ranking = [name for name in report.ranking if name in names] or list(names)
     if len(ranking) <= 2 * RANKED_SYMBOLS:
         return {"From best to worst": ranking} if ranking else {}
     return {

@@ -126,9 +126,9 @@ def _positions_panes(report: Report) -> list[Pane]:
         return []
     shown = report.positions.shape[1]
     note = "Blue is long and red is short. Click a row to chart that symbol."
-    if shown < len(report.symbol_rows):
+    if shown < len(report.symbols):
         which = "largest" if report.positions_are_weights else "best and worst"
-        note += f" These are the {shown} {which} of {len(report.symbol_rows):,} symbols."
+        note += f" These are the {shown} {which} of {len(report.symbols):,} symbols."
     title = _of_first_seed("Weights" if report.positions_are_weights else "Positions", report)
     return [_heat_map("positions", title, position_format(report), report.positions, note)]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tradesim.report.contents import Report, nanoseconds
+from tradesim.report.contents import Report, SymbolRows
 from tradesim.report.drawdowns import Drawdown
 from tradesim.report.panes import Pane
 from tradesim.report.thinning import bars_to_keep
@@ -20,14 +20,19 @@ VALUES_PER_FILL = 5
 
 
 class Symbol(NamedTuple):
-    """Where one symbol's bars and fills lie in the report's tables, and on the account's time axis."""
+    """Some or all of one symbol's bars and fills, and where they lie on the account's time axis."""
 
-    name: str
-    bars: np.ndarray  # row numbers of the history
+    rows: SymbolRows
+    bars: np.ndarray  # numbers among all the symbol's bars
     bar_indices: np.ndarray  # their time indices
-    fills: np.ndarray  # row numbers of the fills
+    fills: np.ndarray  # numbers among all the symbol's fills
     fill_indices: np.ndarray  # their time indices
-    numbers: np.ndarray  # each bar's place among all the symbol's bars, which shows where some were left out
+    numbers: np.ndarray  # each bar's place among those that could be shown, which shows where some were left out
+
+    @property
+    def name(self) -> str:
+        """The symbol's name."""
+        return self.rows.name
 
     @property
     def value_count(self) -> int:
@@ -37,9 +42,11 @@ class Symbol(NamedTuple):
     def only(self, kept: np.ndarray) -> "Symbol":
         """Return the symbol with only the bars that `kept` selects, and their fills."""
         indices = self.bar_indices[kept]
-        has_bar = np.isin(self.fill_indices, indices)
+        if len(indices) == len(self.bars):
+            return self
+        has_bar = _is_among(self.fill_indices, indices)
         fills = self.fills[has_bar]
-        return Symbol(self.name, self.bars[kept], indices, fills, self.fill_indices[has_bar], self.numbers[kept])
+        return Symbol(self.rows, self.bars[kept], indices, fills, self.fill_indices[has_bar], self.numbers[kept])
 
 
 class Selection(NamedTuple):
@@ -58,29 +65,25 @@ def select_all(report: Report, times: np.ndarray) -> Selection:
 
     Where markets stamp the same day hours apart, the account's bar has the latest of their stamps.
     """
-    if report.history is None:
-        return Selection(np.arange(len(times)), [])
-    bar_times = nanoseconds(report.history["timestamp"])
-    no_rows = np.zeros(0, np.int64)
-    fill_times = no_rows
-    fill_rows = {}
-    if report.fills is not None:
-        fill_times = nanoseconds(report.fills["timestamp"])
-        fill_rows = report.fills.groupby("symbol", sort=False, observed=True).indices
-
     symbols = []
-    for name, bars in report.symbol_rows.items():
-        fills = fill_rows.get(name, no_rows)
-        bar_indices = times.searchsorted(bar_times[bars]).clip(max=len(times) - 1)
-        fill_indices = times.searchsorted(fill_times[fills]).clip(max=len(times) - 1)
-        is_latest = np.diff(bar_indices, append=len(times)) > 0  # of the symbol's bars in one bar of the account
-        numbers = np.arange(np.count_nonzero(is_latest))
-        symbols.append(Symbol(name, bars[is_latest], bar_indices[is_latest], fills, fill_indices, numbers))
+    counting = np.arange(0)
+    bar_times = None
+    for rows in report.symbols:
+        if bar_times is None or not np.array_equal(rows.times, bar_times):  # Symbols with the same times share these.
+            bar_times = rows.times
+            all_indices = times.searchsorted(bar_times).clip(max=len(times) - 1).astype(np.int32)
+            # Of the symbol's bars in one bar of the account, only the latest is shown.
+            bars = np.flatnonzero(np.diff(all_indices, append=len(times)) > 0)
+            bar_indices = all_indices[bars]
+        fill_indices = all_indices[rows.fill_bars]
+        if len(counting) < max(len(bars), len(fill_indices)):
+            counting = np.arange(max(len(bars), len(fill_indices)))
+        fills = counting[: len(fill_indices)]
+        symbols.append(Symbol(rows, bars, bar_indices, fills, fill_indices, counting[: len(bars)]))
     return Selection(np.arange(len(times)), symbols)
 
 
 def select(
-    report: Report,
     whole: Selection,
     panes: Sequence[Pane],
     drawdowns: Sequence[Drawdown],
@@ -102,7 +105,10 @@ def select(
         max_bars = max(max_bars, int(ACCOUNT_SHARE * max_values) // _line_count(panes))
 
     series = [line.values for pane in panes for line in pane.lines]
-    traded = np.unique(joined(symbol.fill_indices for symbol in whole.symbols))
+    has_fills = np.zeros(len(whole.indices), bool)
+    for symbol in whole.symbols:
+        has_fills[symbol.fill_indices] = True
+    traded = np.flatnonzero(has_fills)
     drawdown_ends = [index for drawdown in drawdowns for index in drawdown[1:] if index is not None]
     symbol_ends = [symbol.bar_indices[[0, -1]] for symbol in whole.symbols]
     ends = joined([np.array(drawdown_ends, np.int64), *symbol_ends])
@@ -113,18 +119,15 @@ def select(
     indices = np.flatnonzero(is_kept)
     symbols = [symbol.only(is_kept[symbol.bar_indices]) for symbol in whole.symbols]
     if has_several:
-        symbols = _thin_symbols(report, symbols, featured, fall, max(max_values - len(indices) * len(series), 0))
+        symbols = _thin_symbols(symbols, featured, fall, max(max_values - len(indices) * len(series), 0))
     return Selection(indices, symbols)
 
 
-def _thin_symbols(
-    report: Report, symbols: list[Symbol], featured: set[str], fall: range, max_values: int
-) -> list[Symbol]:
+def _thin_symbols(symbols: list[Symbol], featured: set[str], fall: range, max_values: int) -> list[Symbol]:
     """Return the symbols with only those of their bars that fit in `max_values` numbers.
 
     If they must be thinned, the `featured` symbols get up to half of the room.
     """
-    assert report.history is not None
     wanted = sum(symbol.value_count for symbol in symbols)
     if wanted <= max_values:
         return symbols
@@ -135,16 +138,23 @@ def _thin_symbols(
     featured_share = for_featured / max(wanted_by_featured, 1)
     others_share = (max_values - for_featured) / max(wanted_by_others, 1)
 
-    closes = report.history["close"].to_numpy()
-    positions = report.history["position"].to_numpy()
     thinned = []
     for symbol in symbols:
         share = featured_share if symbol.name in featured else others_share
-        traded = np.flatnonzero(np.isin(symbol.bar_indices, symbol.fill_indices))
+        traded = np.flatnonzero(_is_among(symbol.bar_indices, symbol.fill_indices))
         own_fall = range(*symbol.bar_indices.searchsorted([fall.start, fall.stop]))
-        series = [closes[symbol.bars], positions[symbol.bars]]
+        series = [symbol.rows.closes[symbol.bars], symbol.rows.positions[symbol.bars]]
         thinned.append(symbol.only(bars_to_keep(series, traded, own_fall, int(share * len(symbol.bars)))))
     return thinned
+
+
+def _is_among(indices: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return whether each of some sorted time indices is among other sorted ones, as the slower `np.isin` does."""
+    if not len(indices) or not len(others):
+        return np.zeros(len(indices), bool)
+    is_other = np.zeros(max(indices[-1], others[-1]) + 1, bool)
+    is_other[others] = True
+    return is_other[indices]
 
 
 def _line_count(panes: Sequence[Pane]) -> int:

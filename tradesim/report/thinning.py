@@ -19,12 +19,15 @@ def extremes(values: np.ndarray, max_points: int) -> np.ndarray:
         return np.arange(count)
     bin_count = max(max_points // 2 - 1, 1)
     width = math.ceil(count / bin_count)
-    bins = np.pad(values, (0, -count % width), "edge").reshape(-1, width)
+    bins = np.concatenate([values, values[-1:].repeat(-count % width)]).reshape(-1, width)
     missing = np.isnan(bins)
-    lowest = np.where(missing, np.inf, bins).argmin(axis=1)
-    highest = np.where(missing, -np.inf, bins).argmax(axis=1)
+    has_missing = missing.any()
+    lowest = (np.where(missing, np.inf, bins) if has_missing else bins).argmin(axis=1)
+    highest = (np.where(missing, -np.inf, bins) if has_missing else bins).argmax(axis=1)
     starts = np.arange(0, count, width)
-    return np.unique(np.r_[0, starts + lowest, starts + highest, count - 1])
+    is_kept = np.zeros(count, bool)
+    is_kept[np.concatenate([[0, count - 1], starts + lowest, starts + highest])] = True
+    return is_kept.nonzero()[0]
 
 
 def evenly(count: int, max_points: int) -> np.ndarray:

@@ -7,6 +7,7 @@ one bar and the last bar's volume. That is the square-root law which the simulat
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tradesim.backtesting.combined import CombinedAccounts
 from tradesim.backtesting.episode import new_episode
 from tradesim.backtesting.metrics import curve_metrics, periods_per_year
 from tradesim.backtesting.record import Record
+from tradesim.backtesting.run import run_jobs
 from tradesim.engine.settings import BPS
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, format_list
@@ -47,15 +49,17 @@ def capacity_table(
     _check_volume(simulation)
 
     with_impact = _with_volatility_impact(simulation, impact)
-    rows = []
-    for amount in amounts:
-        larger = _with_cash(with_impact, amount)
-        by_seed = pd.DataFrame([_replay(records, larger) for records in seeds], dtype=float)
-        # A seed whose figure is undefined counts as 0, as in the other tables, unless all the seeds' are.
-        means = interquartile_mean(by_seed.fillna(0).to_numpy())
-        rows.append(pd.Series(means, by_seed.columns).mask(by_seed.isna().all()))
+    rows = run_jobs([partial(_row, seeds, _with_cash(with_impact, amount)) for amount in amounts], seeds[0])
     table = pd.DataFrame(rows, pd.Index(amounts, name="cash"))
     return table if simulation.settings.max_volume_share else table.drop(columns="cut_orders")
+
+
+def _row(seeds: Sequence[Sequence[Record]], simulation: Simulation) -> pd.Series:
+    """Return the metrics of each seed's decisions in this simulation, as interquartile means over the seeds."""
+    by_seed = pd.DataFrame([_replay(records, simulation) for records in seeds], dtype=float)
+    # A seed whose figure is undefined counts as 0, as in the other tables, unless all the seeds' are.
+    means = interquartile_mean(by_seed.fillna(0).to_numpy())
+    return pd.Series(means, by_seed.columns).mask(by_seed.isna().all())
 
 
 def capacity_caveats(table: pd.DataFrame, records: Sequence[Record]) -> list[str]:
@@ -131,7 +135,8 @@ def _volatility_per_bar(simulation: Simulation) -> np.ndarray:
     for rows in panel.slices():
         if rows.stop - rows.start > 1:
             volatility[rows] /= math.sqrt(periods_per_year(panel.times[rows]))
-    return np.where(np.isnan(volatility), simulation.raw_bars["vol"], volatility).clip(max=1)
+    np.copyto(volatility, simulation.raw_bars["vol"], where=np.isnan(volatility))
+    return volatility.clip(max=1, out=volatility)
 
 
 def _with_cash(simulation: Simulation, cash: float) -> Simulation:
@@ -152,7 +157,8 @@ def _replay(records: Sequence[Record], simulation: Simulation) -> dict[str, floa
     excesses = []
     cut_orders = 0
     for record in records:
-        episode = new_episode(record.span.under(simulation), keep_fills=False).follow(scale * record.decisions)
+        decisions = record.decisions if scale == 1 else scale * record.decisions
+        episode = new_episode(record.span.under(simulation), keep_fills=False).follow(decisions)
         equities.append(episode.equity)
         excesses.append(episode.excess)
         cut_orders += episode.incomplete_orders

@@ -6,13 +6,14 @@ The policy is not asked again, so it cannot adapt to the new conditions.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from tradesim.backtesting.metrics import log_growth
 from tradesim.backtesting.record import Record
-from tradesim.backtesting.run import replay_equity
+from tradesim.backtesting.run import replay_equity, run_jobs
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
@@ -66,11 +67,15 @@ def with_fee(simulation: Simulation, fee_bps: float) -> Simulation:
 
 
 def with_changed_settings(simulation: Simulation, names: Sequence[str], change: Callable[[float], float]) -> Simulation:
-    """Return the same market with `change` applied to the named settings, including their values for single symbols."""
+    """Return the same market with `change` applied to the named costs, including their values for single symbols."""
     settings = simulation.settings.market().plain()
     for table in (settings, *settings["per_symbol"].values()):
         table |= {name: change(table[name]) for name in names if name in table}
-    return simulation.with_settings(MarketSettings.parse(settings))
+    changed = MarketSettings.parse(settings)
+    has_spread = "spread_bps" in simulation.panel.frame or any(
+        each.spread_bps for each in simulation.settings.contracts()
+    )
+    return simulation.with_settings(changed) if has_spread and "spread_bps" in names else simulation.with_fees(changed)
 
 
 class Stress:
@@ -102,6 +107,7 @@ class Stress:
         Return None if they lose even with no fee, or still profit at `MAX_FEE_BPS`.
         """
 
+        @cache
         def growth_at(fee_bps: float) -> float:
             return min(self.growth(with_fee(self.simulation, fee_bps), excess=True), MAX_LOG_GROWTH)
 
@@ -113,14 +119,20 @@ class Stress:
 
     def summary(self) -> dict[str, Any]:
         """Return the total return at each multiple of the costs and with one bar's delay, and the break-even fee."""
-        by_cost = []
-        for multiple in COST_MULTIPLES:
-            growth = self.growth(with_costs(self.simulation, multiple))
-            by_cost.append({"multiple": multiple, "total_return": _total_return(growth)})
+
+        def growth_at(multiple: float) -> float:
+            return self.growth(with_costs(self.simulation, multiple))
+
+        jobs: list[Callable[[], Any]] = [self.break_even_fee_bps, partial(self.growth, self.simulation, delay_bars=1)]
+        jobs += [partial(growth_at, multiple) for multiple in COST_MULTIPLES]
+        break_even_fee_bps, delayed_growth, *growths = run_jobs(jobs, self._seeds[0])
         return {
-            "costs": by_cost,
-            "delayed_return": _total_return(self.growth(self.simulation, delay_bars=1)),
-            "break_even_fee_bps": self.break_even_fee_bps(),
+            "costs": [
+                {"multiple": multiple, "total_return": _total_return(growth)}
+                for multiple, growth in zip(COST_MULTIPLES, growths, strict=True)
+            ],
+            "delayed_return": _total_return(delayed_growth),
+            "break_even_fee_bps": break_even_fee_bps,
         }
 
 

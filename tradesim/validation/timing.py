@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tradesim.backtesting.blocks import ColumnReader
 from tradesim.backtesting.record import Record
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Event, Group
@@ -46,8 +47,9 @@ def average_holdings_profit(record: Record, price_errors: np.ndarray | None = No
 def _holdings(record: Record) -> Iterator[Holding]:
     """Yield the account's position in each of its symbols, bar by bar."""
     multipliers = record.span.multipliers
+    holdings = ColumnReader(record.holdings)
     for leg in record.span.leg_spans():
-        units = record.holdings[leg.steps, leg.leg] * multipliers[leg.leg]
+        units = holdings[leg.leg][leg.steps] * multipliers[leg.leg]
         yield Holding(leg.symbol, slice(leg.rows.start, leg.rows.stop), leg.steps, units)
 
 
@@ -88,8 +90,9 @@ def _gains_per_unit(simulation: Simulation, holding: Holding, is_long: bool) -> 
     market = simulation.market
     bars = market.bars[holding.rows]
     rules = market.rules[holding.symbol]
-    gains = np.diff(bars["close"], prepend=bars["close"][0])
-    if not rules.groups & Group.EXTRAS:
+    gains = np.zeros(len(bars))
+    gains[1:] = bars["close"][1:] - bars["close"][:-1]
+    if not int(rules["groups"]) & Group.EXTRAS:
         return gains
 
     extras = market.extras[holding.rows]
