@@ -1,6 +1,7 @@
 """What the learners make of panels where the answer is known: the figures of docs/figures/portfolios.md.
 
 python benchmarks/portfolios.py signal --algo direct ppo --seeds 11 12 13 14 15
+python benchmarks/portfolios.py factors --algo forecast direct ppo
 python benchmarks/portfolios.py noise --algo direct --seeds $(seq 101 120)
 """
 
@@ -13,10 +14,12 @@ from statistics import median
 
 import tradesim
 import tradesim_agents
-from tradesim.market.synthetic import relative_signal
+from tradesim.market.synthetic import factor_market, relative_signal
 
 MARKET = {"portfolio": True, "fee_bps": 3}
 SYMBOLS, OTHER_SYMBOLS, BARS, FRESH_BARS, STRENGTH = 30, 45, 3000, 10_000, 0.03
+FACTOR_SYMBOLS = 40
+RISK_WARM_UP = 250  # bars before the test begins
 
 
 def best_sharpe(bars, start):
@@ -46,6 +49,27 @@ def signal(algo, seed, settings, folder):
     }
 
 
+def factors(algo, seed, settings, folder):
+    """Train on a market with factors, and trade another one, without costs, beside its true optimum."""
+    market = MARKET | {"fee_bps": 0}
+    bars = factor_market(FACTOR_SYMBOLS, BARS, STRENGTH, seed).bars
+    run = tradesim_agents.train(bars, algo=algo, seed=seed, out=folder, tensorboard=False, **market | settings)
+    other = factor_market(FACTOR_SYMBOLS, FRESH_BARS, STRENGTH, 1000 + seed)
+    start = other.best_weights.index[RISK_WARM_UP]
+
+    def sharpe(policy):
+        return tradesim.backtest(other.bars, policy, start=start, **market).metrics["sharpe"] or 0
+
+    best = sharpe(other.best_weights)
+    uncorrelated = other.best_weights * 0 + other.expected / other.covariance.diagonal() / 1000
+    return {
+        "figure": sharpe(run) / best,
+        "without_correlations": sharpe(uncorrelated) / best,
+        "kept_step": run.summary["best_step"],
+        "forecast": run.summary["forecast"],
+    }
+
+
 def noise(algo, seed, settings, folder):
     run = trained(0, algo, seed, settings, folder)
     return {"figure": run.verdict == "edge", "verdict": run.verdict, "trades": run.metrics["trades"]}
@@ -53,7 +77,7 @@ def noise(algo, seed, settings, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("market", choices=["signal", "noise"])
+    parser.add_argument("market", choices=["signal", "factors", "noise"])
     parser.add_argument("--algo", nargs="+", default=["direct", "ppo"])
     parser.add_argument("--seeds", nargs="+", type=int, default=range(11, 16))
     parser.add_argument("--settings", type=json.loads, default={}, help='as JSON: {"forecast.mode": "off"}')
@@ -66,7 +90,7 @@ if __name__ == "__main__":
                 began, result = time.monotonic(), globals()[given.market](algo, seed, given.settings, folder)
             print(algo, seed, result, f"{time.monotonic() - began:.0f} s", flush=True)
             figures.append(result["figure"])
-        if given.market == "signal":
+        if given.market != "noise":
             print(f"{algo}: median {median(figures):.0%}, worst {min(figures):.0%} of the best net Sharpe ratio")
         else:
             print(f"{algo}: edge in {sum(figures)} of {len(figures)}")

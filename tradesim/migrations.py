@@ -18,11 +18,12 @@ def upgrade_policy(arrays: Arrays, description: dict[str, Any]) -> tuple[Arrays,
 
     Format 1 did not record the kind of model, since every policy then was an MLP without a return forecast.
     Formats 1 and 2 had no trading rate, since every policy then traded all the way to its band's edge.
+    Their portfolios did not allow for correlations.
     """
     # A checkpoint's policies have no version of their own, so the format is told from the content.
     has_rate = "rate" in description or "forecast.rate" in arrays
     if "forecast.band" in arrays:
-        arrays = {"forecast.rate": np.array(1.0)} | arrays
+        arrays = {"forecast.rate": np.array(1.0), "forecast.correlation_kept": np.array(0.0)} | arrays
     if description.get("algo") == "direct" and not has_rate and "learner.weights" in arrays:
         arrays = arrays | {"learner.weights": widen_direct_weights(arrays["learner.weights"])}
     return arrays, {"kind": "mlp", "rule_weight": 0.0, "rate": 1.0} | description

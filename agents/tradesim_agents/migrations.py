@@ -31,8 +31,8 @@ def had_other_defaults(config: dict[str, Any], manifest: dict[str, Any]) -> bool
     return "forecast" not in config or (is_from_0_2 and has_impact)
 
 
-def predates_spread_feature(forecast_description: dict[str, Any]) -> bool:
-    """Return whether this stored forecast is of release 0.2.0, whose runs did not observe the spread."""
+def predates_added_features(forecast_description: dict[str, Any]) -> bool:
+    """Return whether this stored forecast is of release 0.2.0, whose runs observed no spread and no risk model."""
     return forecast_description["format_version"] < 2
 
 
@@ -73,8 +73,8 @@ def read_stored_bars(source: Source, settings: ReadSettings, digest: str, releas
 
 
 def upgrade_forecast(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Return a stored forecast's arrays in the current format. Format 1 had no trading rate, which was always 1."""
-    return {"rate": np.array(1.0)} | arrays
+    """Return a stored forecast's arrays in the current format. Format 1 traded at once, and ignored correlations."""
+    return {"rate": np.array(1.0), "correlation_kept": np.array(0.0)} | arrays
 
 
 # Checkpoints

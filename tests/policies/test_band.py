@@ -9,12 +9,12 @@ from onnx import TensorProto, helper
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.forecast import ForecastRule
+from tradesim.policies.allocation import Allocation
 from tradesim.policies.band import (
     NoTradeBand,
     action_score,
     next_position,
     rule_position,
-    scores_to_shares,
     shares_to_targets,
 )
 from tradesim.policies.export import IR_VERSION, OPSET
@@ -58,7 +58,7 @@ def test_without_a_rule_the_band_goes_as_near_to_flat_as_it_may():
 
 
 def targets_of(settings, scores, positions, forecasts, listed):
-    shares = scores_to_shares(BAND, settings, scores, positions, forecasts, listed)
+    shares = Allocation(settings, listed).next_shares(BAND, scores, positions, forecasts)
     return shares_to_targets(settings, shares, listed)
 
 

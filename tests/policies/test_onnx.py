@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import tradesim
 from tests.support import commands
 from tests.support.bars import random_bars, several
-from tests.support.panels import ragged, random_network
+from tests.support.panels import WITH_RISK, ragged, random_network
 from tests.support.paper import online
 from tradesim import InputError, Notice
 from tradesim.engine.settings import MarketSettings
@@ -88,6 +88,7 @@ def policies():
     yield "portfolio", random_network(ragged(), max_weight=0.4), ragged()
     yield "portfolio, gradual", random_network(ragged(), rate=0.4), ragged()
     yield "portfolio by risk", random_network(ragged(), vol_target=0.2, rebalance=2), ragged()
+    yield "portfolio with a risk model", random_network(ragged(), rate=0.4, window=2, **WITH_RISK), ragged()
 
 
 @pytest.fixture(scope="module", params=list(policies()), ids=lambda case: case[0])
@@ -121,6 +122,19 @@ def test_onnxruntime_decides_as_the_policy_does(case):
     else:
         assert_allclose(theirs, ours, atol=1e-4, rtol=0)
     assert len(np.unique(ours)) > 1 or policy.layout.forecast.is_nothing
+
+
+def test_a_neutral_portfolio_of_many_symbols_is_exported_whole():
+    policy = random_network(ragged(), max_net=0, max_beta=0, **WITH_RISK)
+    random = np.random.default_rng(0)
+    names = policy.input_names
+    observations = np.float32(random.normal(0, 0.12, (2, 2000, len(names))))
+    observations[..., names.index("listed")] = random.random((2, 2000)) < 0.9
+    observations[..., names.index("risk_volatility")] = random.uniform(0.1, 0.5, (2, 2000))
+    observations[..., names.index("risk_loading_1")] = 0.5
+    [exported] = onnxruntime.InferenceSession(to_onnx(policy)).run(None, {"observation": observations})
+    assert exported.any()
+    assert_allclose(exported, policy(observations), atol=1e-8, rtol=1e-4)
 
 
 @pytest.mark.slow

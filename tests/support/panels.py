@@ -14,6 +14,7 @@ from tradesim.market.panel import Panel
 from tradesim.policies.models import BandedPerceptron
 from tradesim.policies.policy import Policy
 
+WITH_RISK = {"features": ["return_1", "trend", "rank_return_4", "risk"]}
 ENV_ID = "tradesim:tradesim/Portfolio-v0"
 PRICES = ("open", "high", "low", "close")
 EVERY_LIMIT = {
@@ -89,7 +90,7 @@ def random_network(bars, seed=0, rate=1.0, **given):
     settings = MarketSettings.parse(given, {"portfolio": True})
     layout = Layout.choose(Panel(tradesim.load_bars(bars)), settings.features, settings.window, None, portfolio=True)
     width = len(layout.columns)
-    inputs = 2 * len(layout.observed)
+    inputs = 2 * len(layout.network_inputs)
     scaling = Scaling(np.float32(random.normal(0, 0.2, width)), np.float32(random.uniform(0.5, 2, width)))
     layers = [(np.float32(random.normal(0, 0.3, shape)), np.zeros(shape[0], "f4")) for shape in ((9, inputs), (1, 9))]
     return Policy(BandedPerceptron(layers, 0.0, 0.2, rate), layout.scaled(scaling), settings, "direct")

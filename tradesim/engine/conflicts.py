@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tradesim.engine.limit_settings import LimitSettings
-from tradesim.market.feature_names import source_of
+from tradesim.market.feature_names import RISK_FEATURE, source_of
 
 if TYPE_CHECKING:
     from tradesim.engine.settings import MarketSettings
@@ -56,7 +56,7 @@ def _check_account_kind(settings: "MarketSettings") -> None:
                 "Limit them with max_gross, max_weight and long_only"
             )
     else:
-        cross_sectional = [name for name in settings.features or () if name != source_of(name)]
+        cross_sectional = [name for name in settings.features or () if name != source_of(name) or name == RISK_FEATURE]
         own_bounds = [
             f"per_symbol.{symbol}.{name}"
             for symbol, contract in settings.per_symbol.items()

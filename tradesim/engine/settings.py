@@ -12,7 +12,14 @@ from tradesim.engine.contract_settings import STOPS, ContractSettings
 from tradesim.engine.limit_settings import LimitSettings
 from tradesim.engine.reward_settings import RewardSettings
 from tradesim.errors import InputError, suggest
-from tradesim.market.feature_names import AVAILABLE_FEATURES, DRAWDOWN_FEATURES, USER_PREFIX, source_of
+from tradesim.market.feature_names import (
+    AVAILABLE_FEATURES,
+    DRAWDOWN_FEATURES,
+    RISK_FEATURE,
+    USER_PREFIX,
+    source_of,
+    unsmoothed,
+)
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.schedule_settings import Schedule
 from tradesim.market.settings import RISK_FREE, ReadSettings, Trading
@@ -225,8 +232,8 @@ class MarketSettings(LimitSettings, HoursSettings, ContractSettings):
         for name in names:
             if name != source_of(name) and source_of(name) in DRAWDOWN_FEATURES:
                 raise ValueError(f"there is no feature {name!r}, since a portfolio's symbols share one drawdown")
-        for name in map(source_of, names):
-            if name not in AVAILABLE_FEATURES and not name.startswith(USER_PREFIX):
+        for name in (source_of(name) for name in names if name != RISK_FEATURE):
+            if name not in AVAILABLE_FEATURES and not unsmoothed(name).startswith(USER_PREFIX):
                 choices = f" Choose from {', '.join(AVAILABLE_FEATURES)} and feature_*."
                 raise ValueError(f"there is no feature {name!r}.{suggest(name, AVAILABLE_FEATURES) or choices}")
         return names

@@ -50,7 +50,8 @@ def _risk_model_for(panel: Panel, settings: MarketSettings, layout: Layout | Non
     """Return a portfolio's risk model, or a placeholder if nothing will read it. Without a portfolio, return ()."""
     if not settings.portfolio:
         return ()
-    return risk_model(panel) if settings.uses_risk_model else RiskModel.unused()
+    is_observed = layout is not None and layout.risk
+    return risk_model(panel) if settings.uses_risk_model or is_observed else RiskModel.unused()
 
 
 def _members(rows: np.ndarray, universe: np.ndarray | None) -> np.ndarray:
@@ -297,6 +298,10 @@ class Simulation:
         scaled = np.empty_like(values)
         scaling.apply(values, out=scaled)
         return scaling, scaled
+
+    def with_layout(self, layout: Layout) -> Self:
+        """Return a copy with this layout, and with the risk model if the layout observes it. The features stay."""
+        return replace(self._with_arrays(risk=_risk_model_for(self.panel, self.settings, layout)), layout=layout)
 
     def with_forecast(self, forecast: Forecast | None, values: np.ndarray | None = None) -> Self:
         """Return a copy whose observation includes this return forecast, or no forecast if it is None.

@@ -24,20 +24,25 @@ from tradesim.market.feature_names import (
     PORTFOLIO_FEATURES,
     RANK,
     RELATIVE,
+    RISK_FEATURE,
+    RISK_VALUES,
     SESSION_FEATURES,
+    SMOOTHED_PREFIXES,
     SPREAD_FEATURE,
     TREND_FEATURES,
     USER_PREFIX,
     source_of,
+    unsmoothed,
 )
 from tradesim.market.feature_tables import Scaling, copy_columns
-from tradesim.market.forecast import Forecast
+from tradesim.market.forecast import DEFAULT_CORRELATION_KEPT, Forecast
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.indicators import FEATURE_LIMIT, WARM_UP, bar_features, calendar_features, trend_features
 from tradesim.market.panel import Panel
 from tradesim.market.reading.bars.events import column_for
 from tradesim.market.settings import ADJUSTMENTS, CONTRACT, DELISTED, OPEN_UNKNOWN, OPTIONAL, STANDARD
 from tradesim.market.slow_features import slow_features
+from tradesim.market.smoothing import smoothed
 
 OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -49,7 +54,8 @@ NO_FORECAST = np.zeros(1, np.float32)
 class Layout:
     """The contents and order of an observation.
 
-    It has the market features of the last `window` bars, oldest first, then the account features, then any forecast.
+    It has the market features of the last `window` bars, oldest first, then the account features. A portfolio's risk
+    model may follow, and any forecast comes last.
     """
 
     names: tuple[str, ...]  # the features that were chosen
@@ -82,8 +88,8 @@ class Layout:
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """The base features to compute for each symbol: the chosen names without any `rank_` or `relative_` prefix."""
-        return tuple(dict.fromkeys(map(source_of, self.names)))
+        """The base features to compute for each symbol: the chosen names without prefixes such as `rank_`."""
+        return tuple(dict.fromkeys(unsmoothed(source_of(name)) for name in self.names))
 
     @property
     def slow_names(self) -> tuple[str, ...]:
@@ -95,7 +101,7 @@ class Layout:
     @property
     def columns(self) -> tuple[str, ...]:
         """The names of the market features of one bar, in order."""
-        market = [name for name in self.names if name not in ACCOUNT_FEATURES]
+        market = [name for name in self.names if name not in (*ACCOUNT_FEATURES, RISK_FEATURE)]
         slow = [f"slow_{name}" for name in self.slow_names]
         return (*market, *slow)
 
@@ -108,12 +114,27 @@ class Layout:
         return tuple(name for name in ACCOUNT_FEATURES if name in observed)
 
     @property
+    def risk(self) -> tuple[str, ...]:
+        """The names of the observed values of the risk model, which are none unless the feature `risk` was chosen."""
+        return RISK_VALUES if RISK_FEATURE in self.names else ()
+
+    @property
+    def correlation_kept(self) -> float:
+        """The share of each of the risk model's correlations that a portfolio's policy allows for."""
+        return DEFAULT_CORRELATION_KEPT if self.forecast is None else self.forecast.correlation_kept
+
+    @property
+    def network_inputs(self) -> tuple[str, ...]:
+        """The observed values that a network sees. The risk model is not among them, since it only sizes positions."""
+        return tuple(name for name in self.observed if name not in RISK_VALUES)
+
+    @property
     def observed(self) -> tuple[str, ...]:
         """A name for each value of an observation. The feature of two bars ago is written as `name[-2]`."""
         names = []
         for lag in reversed(range(self.window)):
             names += [f"{name}[-{lag}]" if lag else name for name in self.columns]
-        names += self.account
+        names += self.account + self.risk
         if self.forecast is not None:
             names.append("forecast")
         return tuple(names)
@@ -164,6 +185,7 @@ def compute(
         panel_columns |= calendar_features(panel.times)
     ohlcv = [panel.column(name) for name in OHLCV]
     needs_trends = not set(layout.sources).isdisjoint(TREND_FEATURES)
+    smoothed_names = [name for name in map(source_of, layout.columns) if name.startswith(SMOOTHED_PREFIXES)]
 
     values = aligned_zeros(len(panel), len(layout.columns))
     volatility_unit = np.empty(len(panel))
@@ -178,6 +200,9 @@ def compute(
 
         filled_columns, user_warm_up = user_columns.filled(rows)
         columns |= filled_columns
+        for name in smoothed_names:
+            mean = smoothed(name, columns[unsmoothed(name)], volatility_unit[rows])
+            columns[name] = mean.clip(-FLOAT32_MAX, FLOAT32_MAX)
         warm_up = max(WARM_UP, user_warm_up) if layout.columns else 0
         if layout.slow_timeframe and layout.slow_names:
             slow, slow_warm_up = slow_features(times, bars, layout.bar_ns, layout.slow_timeframe, layout.slow_names)
@@ -188,7 +213,8 @@ def compute(
         first_rows.append(rows.start + warm_up + layout.window - 1)
 
     _make_cross_sectional(panel, layout, values, ready or first_rows, members)
-    user_columns.warn_of_missing_values()
+    if ready is None:  # otherwise the other features gave these warnings
+        user_columns.warn_of_missing_values()
     if layout.scaling is not None:
         layout.scaling.apply(values)
     return Features(values, volatility_unit, first_rows)
@@ -196,7 +222,7 @@ def compute(
 
 def limit_of(name: str) -> float:
     """Return the largest absolute value that this feature can have. The user's own features have no practical limit."""
-    is_users = name.removeprefix(RELATIVE).startswith(USER_PREFIX)
+    is_users = unsmoothed(name.removeprefix(RELATIVE)).startswith(USER_PREFIX)
     return FLOAT32_MAX if is_users else FEATURE_LIMIT
 
 

@@ -11,6 +11,8 @@ from tradesim.compiler.jit import compiled, index, rule
 from tradesim.market.indicators import FEATURE_LIMIT
 
 FACTORS_PER_TERM = 3
+# With correlations at full strength, a portfolio would turn the forecast's errors into large offsetting positions.
+DEFAULT_CORRELATION_KEPT = 0.5
 MAX_VALUES_IN_MEMORY = 2**18  # terms × windows that are evaluated at a time
 
 
@@ -118,15 +120,16 @@ class Forecast(NamedTuple):
     terms: Terms
     weights: np.ndarray  # (terms,) float32
     rule: ForecastRule | None  # None if the fit found nothing worth trading
+    correlation_kept: float = DEFAULT_CORRELATION_KEPT  # the share of each correlation that a portfolio allows for
 
     @classmethod
-    def without_terms(cls, rule: ForecastRule | None) -> Self:
+    def without_terms(cls, rule: ForecastRule | None, correlation_kept: float = DEFAULT_CORRELATION_KEPT) -> Self:
         """Return a forecast with no regressors, which always predicts 0.
 
         It serves to hold `rule`, which turns predicted returns into positions, when the user's own model makes the
         predictions.
         """
-        return cls(Terms.constants(0), np.zeros(0, np.float32), rule)
+        return cls(Terms.constants(0), np.zeros(0, np.float32), rule, correlation_kept)
 
     @classmethod
     def nothing(cls) -> Self:
@@ -165,6 +168,7 @@ class Forecast(NamedTuple):
             "band": np.array(rule.threshold),
             "risk": np.array(rule.risk_aversion),
             "rate": np.array(rule.rate),
+            "correlation_kept": np.array(self.correlation_kept),
         }
 
     @classmethod
@@ -180,6 +184,8 @@ class Forecast(NamedTuple):
         shapes_match = {part.shape for part in terms} == {(*weights.shape, FACTORS_PER_TERM)}
         inputs_exist = np.isin(terms.inputs, range(input_count)).all()
         is_finite = all(np.isfinite(part).all() for part in arrays.values())
-        if not (shapes_match and inputs_exist and is_finite and min(rule) > 0 and rule.rate <= 1):
+        correlation_kept = float(arrays["correlation_kept"])
+        is_in_range = min(rule) > 0 and rule.rate <= 1 and 0 <= correlation_kept < 1
+        if not (shapes_match and inputs_exist and is_finite and is_in_range):
             raise ValueError("its forecast does not fit its features")
-        return cls(terms, weights, rule if weights.size else None)
+        return cls(terms, weights, rule if weights.size else None, correlation_kept)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,12 @@ FIRST_PRICE = 100.0
 EIGHT_FEATURES = tuple(f"feature_{number}" for number in range(1, 9))
 WIDE_SPREAD_BPS = 40.0  # in the `costs` shape
 COMMON_FEATURE = 3.0  # the standard deviation of the part of a panel's feature that its symbols share; their own is 1
+
+# The market with factors.
+SECTORS = 4
+FACTOR_VOLATILITIES = (0.005, 0.025)  # the range of the symbols' daily volatilities
+FACTOR_LOADINGS = (0.35, 0.65)  # the range of a symbol's correlation with the market's factor, and with its sector's
+SECTOR_SIGNAL = 0.3  # the share of the signal's variance that a sector's symbols have in common
 
 # The `impact` shape follows Gârleanu and Pedersen (2013), with one signal that fades quickly and one that fades slowly.
 FAST_WEIGHT = 3 / math.sqrt(10)
@@ -141,8 +147,7 @@ def relative_signal(
     the fraction `flip_at` of the bars.
     """
     _check_settings(MAX_DAYS, bars, strength, seed, flip_at, phi, volatility)
-    if not 2 <= symbols <= MAX_PANEL_ROWS // bars:
-        raise InputError(f"Bad setting symbols = {symbols}: it must be from 2 to {MAX_PANEL_ROWS // bars:,}.")
+    _check_symbols(symbols, bars)
     random = np.random.default_rng(seed)
     specific_features = random.standard_normal((symbols, bars))
     common_feature, common_noise = random.standard_normal((2, bars))
@@ -152,6 +157,61 @@ def relative_signal(
     signal = specific_features - specific_features.mean(axis=0)
     noise = random.standard_normal((symbols, bars)) + common_noise
     returns = volatility * (strength * _lagged_signal(signal, flip_at) + noise)
+    return _daily_panel(returns, volatility, specific_features + COMMON_FEATURE * common_feature, random)
+
+
+class FactorMarket(NamedTuple):
+    """Synthetic bars whose returns have known factors, with the true means and covariance of those returns."""
+
+    bars: pd.DataFrame
+    expected: np.ndarray  # (bars, symbols): the next bar's expected return
+    covariance: np.ndarray  # (symbols, symbols) of one bar's returns
+
+    @property
+    def best_weights(self) -> pd.DataFrame:
+        """The weights with the highest Sharpe ratio before costs, by time and symbol, at a gross of at most 1."""
+        weights = np.linalg.solve(self.covariance, self.expected.T).T
+        weights /= np.abs(weights).sum(axis=1).max() or 1
+        return pd.DataFrame(weights, self.bars["timestamp"].unique(), list(self.bars["symbol"].cat.categories))
+
+
+def factor_market(symbols: int, bars: int, strength: float, seed: int, *, phi: float = 0.95) -> FactorMarket:
+    """Return synthetic daily bars of symbols that differ in volatility, and move with the market and with their sector.
+
+    The next return is the symbol's volatility times `strength × feature_signal + noise`. The feature is an AR(1) series
+    with autocorrelation `phi`, and the symbols of a sector share part of it. So a portfolio that ignores the
+    correlations bets mostly on a few sectors.
+    """
+    _check_settings(MAX_DAYS, bars, strength, seed, None, phi, FACTOR_VOLATILITIES[0])
+    _check_symbols(symbols, bars)
+    random = np.random.default_rng(seed)
+    low, high = np.log(FACTOR_VOLATILITIES)
+    volatility = np.exp(random.uniform(low, high, (symbols, 1)))
+    in_sector = np.eye(SECTORS)[np.arange(symbols) % SECTORS]
+    market_loadings, sector_loadings = random.uniform(*FACTOR_LOADINGS, (2, symbols, 1))
+    loadings = np.hstack([market_loadings, sector_loadings * in_sector])
+    specific = 1 - np.square(loadings).sum(axis=1, keepdims=True)
+
+    own_signals = random.standard_normal((symbols, bars))
+    sector_signals = random.standard_normal((SECTORS, bars))
+    for series in (*own_signals, *sector_signals):
+        _autoregress(float(phi), series)
+    signal = math.sqrt(1 - SECTOR_SIGNAL) * own_signals + math.sqrt(SECTOR_SIGNAL) * in_sector @ sector_signals
+
+    factor_noise = loadings @ random.standard_normal((1 + SECTORS, bars))
+    noise = factor_noise + np.sqrt(specific) * random.standard_normal((symbols, bars))
+    returns = volatility * (strength * _lagged_signal(signal, None) + noise)
+    covariance = (loadings @ loadings.T + np.diagflat(specific)) * volatility * volatility.T
+    return FactorMarket(
+        _daily_panel(returns, volatility, signal, random), (volatility * strength * signal).T, covariance
+    )
+
+
+def _daily_panel(
+    returns: np.ndarray, volatility: float | np.ndarray, feature: np.ndarray, random: np.random.Generator
+) -> pd.DataFrame:
+    """Return a table of daily bars with these (symbols, bars) returns, and these values of `feature_signal`."""
+    symbols, bars = returns.shape
     dates = pd.bdate_range("2000-01-03", periods=bars, tz="UTC", unit="ns")
     digits = len(str(symbols))
     names = [f"S{number:0{digits}}" for number in range(1, symbols + 1)]
@@ -160,7 +220,7 @@ def relative_signal(
             "timestamp": dates[np.tile(range(bars), symbols)],
             "symbol": pd.Categorical.from_codes(np.arange(symbols).repeat(bars), names),
             **{name: values.ravel() for name, values in _ohlcv(returns, volatility, random).items()},
-            "feature_signal": (specific_features + COMMON_FEATURE * common_feature).ravel(),
+            "feature_signal": feature.ravel(),
         }
     )
 
@@ -198,6 +258,11 @@ def _check_settings(
             raise InputError(f"Bad setting {name} = {value}: it must be from {low:,} to {high:,}.")
 
 
+def _check_symbols(symbols: int, bars: int) -> None:
+    if not 2 <= symbols <= MAX_PANEL_ROWS // bars:
+        raise InputError(f"Bad setting symbols = {symbols}: it must be from 2 to {MAX_PANEL_ROWS // bars:,}.")
+
+
 def _lagged_signal(signal: np.ndarray, flip_at: float | None) -> np.ndarray:
     """Return the signal delayed one bar along the last axis, and negated after the fraction `flip_at` of the bars."""
     bars = signal.shape[-1]
@@ -206,7 +271,7 @@ def _lagged_signal(signal: np.ndarray, flip_at: float | None) -> np.ndarray:
     return np.insert((signs * signal)[..., :-1], 0, 0.0, axis=-1)
 
 
-def _ohlcv(returns: np.ndarray, volatility: float, random: np.random.Generator) -> dict[str, np.ndarray]:
+def _ohlcv(returns: np.ndarray, volatility: float | np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
     """Return bars whose closes have these returns. Each opens at the previous close, with a random range and volume."""
     with np.errstate(over="ignore", under="ignore"):
         close = FIRST_PRICE * np.cumprod(1 + returns, axis=-1)

@@ -1,6 +1,8 @@
 # The names that this package offers to the agents. Each is imported when it is first used.
 
 from .actor import Actor as Actor
+from .allocation import Allocation as Allocation
+from .allocation import RiskAllocation as RiskAllocation
 from .band import NoTradeBand as NoTradeBand
 from .band import action_score as action_score
 from .band import band_centre as band_centre
@@ -9,7 +11,6 @@ from .band import clip as clip
 from .band import count_listed as count_listed
 from .band import nearest_in_band as nearest_in_band
 from .band import rule_position as rule_position
-from .band import scores_to_shares as scores_to_shares
 from .band import shares_to_targets as shares_to_targets
 from .band import trade_toward as trade_toward
 from .encoders import CustomEncoder as CustomEncoder
@@ -31,6 +32,7 @@ from .placeholder import StrategyPlaceholder as StrategyPlaceholder
 from .policy import FIXED_SETTINGS as FIXED_SETTINGS
 from .policy import FORMAT_VERSION as FORMAT_VERSION
 from .policy import Policy as Policy
+from .portfolio import ObservationReader as ObservationReader
 from .versions import DATABASE as DATABASE
 from .versions import VERSIONS as VERSIONS
 from .versions import connect_to_registry as connect_to_registry

@@ -124,17 +124,6 @@ def action_score(
     return target * (forecast - risk_aversion * target) / unit_cost - order_cost
 
 
-def scores_to_shares(
-    band: NoTradeBand, settings: MarketSettings, scores: Values, positions: Values, forecasts: Values, listed: Values
-) -> Values:
-    """Return each portfolio symbol's next position under the no-trade band, as a multiple of the equal weight.
-
-    All the arrays are (..., symbols). `listed` is 1 for a symbol that can be held, and 0 for any other.
-    """
-    low, high = settings.target_range
-    return clip(next_position(band, positions, scores, forecasts), low, high) * listed
-
-
 def shares_to_targets(settings: MarketSettings, shares: Values, listed: Values) -> Values:
     """Convert (..., symbols) positions from multiples of the equal weight to the target weights that an env takes.
 

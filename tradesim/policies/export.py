@@ -12,20 +12,23 @@ import onnx
 from onnx import TensorProto, helper
 
 import tradesim
+from tradesim.market.feature_names import RISK_FACTORS
 from tradesim.market.features import Layout
 from tradesim.market.forecast import FACTORS_PER_TERM, Forecast
 from tradesim.market.indicators import FEATURE_LIMIT
-from tradesim.policies.band import action_score, count_listed, scores_to_shares, shares_to_targets
+from tradesim.policies.band import action_score, count_listed, shares_to_targets
 from tradesim.policies.encoders import CustomEncoder, Gru
 from tradesim.policies.head import Head, HeadKind, continuous_target, size_in_bracket
 from tradesim.policies.imported import OnnxModel
 from tradesim.policies.models import LayeredModel
 from tradesim.policies.onnx_nodes import Node
 from tradesim.policies.policy import FORMAT_VERSION, METADATA_KEY, Policy
+from tradesim.policies.portfolio import ObservationReader
 from tradesim.policies.trunk import GRU_GATES
 
 OPSET = 17
 IR_VERSION = 8
+INVERSE_STEPS = 30  # enough for full precision up to a condition number of ten million
 # The keys of a policy's description that its ONNX file keeps.
 EXPORTED_KEYS = ("algo", "features_version", "features", "account", "bar_ns", "settings", "seen")
 
@@ -87,28 +90,39 @@ def _build_single(policy: Policy, model: LayeredModel, observation: Node) -> tup
 
 def _build_portfolio(policy: Policy, model: LayeredModel, observation: Node) -> tuple[_Ports, _Ports]:
     """Add the nodes of a portfolio's policy, and return the graph's inputs and outputs by name."""
-    names = policy.layout.observed
+    reader = ObservationReader.of(policy.layout)
     observed = _preprocess(policy.layout, observation)
-    listed = observed[names.index("listed")]
-    total = (observed * listed.reshape(0, 0, 1)).sum(1, keepdims=True)
+    listed = observed[reader.listed]
+    own = observed[reader.inputs]
+    total = (own * listed.reshape(0, 0, 1)).sum(1, keepdims=True)
     mean = total / count_listed(listed).reshape(0, 1, 1)
-    mean_for_each_symbol = mean + 0 * observed
-    rows = mean_for_each_symbol.concatenate(observed).reshape(-1, 2 * len(names))
+    mean_for_each_symbol = mean + 0 * own
+    rows = mean_for_each_symbol.concatenate(own).reshape(-1, 2 * len(reader.inputs))
 
     head = policy.network.head
     scores = _scores(model, rows).op("Reshape", listed.op("Shape"))
-    positions = observed[head.position_index].astype(np.float64)
-    forecasts = observed[head.forecast_index].astype(np.float64)
-    shares = scores_to_shares(head.band, policy.settings, scores, positions, forecasts, listed.astype(np.float64))
+    precise = observed.astype(np.float64)
+    allocation = reader.allocation(policy.settings, precise, _invert)
+    shares = allocation.next_shares(head.band, scores, precise[head.position_index], precise[head.forecast_index])
     targets = shares_to_targets(policy.settings, shares.astype(np.float32), listed)
     inputs = {"observation": _Port(observation, ["batch", "symbols", len(policy.input_names)])}
     return inputs, {"action": _Port(targets, ["batch", "symbols"])}
 
 
+def _invert(matrices: Node) -> Node:
+    """Return the inverse of I + M for each (factors, factors) matrix M, by Newton's iteration, since ONNX has none."""
+    identity = np.eye(RISK_FACTORS)
+    matrices = matrices + identity
+    inverses = identity / abs(matrices).sum(-1, keepdims=True).sum(-2, keepdims=True)
+    for _ in range(INVERSE_STEPS):
+        inverses = 2 * inverses - inverses @ matrices @ inverses
+    return inverses
+
+
 def _preprocess(layout: Layout, observation: Node) -> Node:
     """Return the observation as the network sees it: with its features scaled, and any forecast at its end."""
     assert layout.scaling is not None
-    account_size = len(layout.account)  # the account's values are not scaled
+    account_size = len(layout.account + layout.risk)  # these values are not scaled
     mean = np.r_[np.tile(layout.scaling.mean, layout.window), np.zeros(account_size)]
     deviation = np.r_[np.tile(layout.scaling.deviation, layout.window), np.ones(account_size)]
     scaled = ((observation - mean) / deviation).clip(-FEATURE_LIMIT, FEATURE_LIMIT)

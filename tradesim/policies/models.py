@@ -248,7 +248,7 @@ def band_rule(layout: Layout, settings: MarketSettings, hidden: Sequence[int] = 
 
 def _layer_sizes(layout: Layout, settings: MarketSettings, hidden: Sequence[int]) -> list[int]:
     """Return the numbers of inputs, hidden units and outputs of a network without an encoder."""
-    inputs = len(layout.observed)
+    inputs = len(layout.network_inputs)
     if layout.portfolio:  # it also sees the mean observation over the symbols
         inputs *= 2
     outputs = len(settings.positions) if settings.action_type == "discrete" else 1

@@ -35,10 +35,27 @@ class Node:
     __truediv__ = partialmethod(op, "Div")
     __rtruediv__ = partialmethod(op, "Div", reverse=True)
     __abs__ = partialmethod(op, "Abs")
+    __pow__ = partialmethod(op, "Pow")
+    __matmul__ = partialmethod(op, "MatMul")
 
     def __getitem__(self, indices: Any) -> "Node":
-        """Return the values at these indices of the last axis. A single integer drops that axis."""
+        """Return the values at these indices of the last axis. A single integer drops that axis.
+
+        As in NumPy, `...` may come first, and `None` adds an axis.
+        """
+        if isinstance(indices, tuple):
+            _, indices = indices
+        if indices is None:
+            return self.op("Unsqueeze", self._constant([-1], np.int64))
+        if isinstance(indices, slice):
+            indices = np.arange(indices.start, indices.stop)
         return self.op("Gather", self._constant(indices, np.int64), axis=-1)
+
+    def swapaxes(self, first: int, second: int) -> "Node":
+        """Return a tensor of three axes with two of them exchanged."""
+        order = [0, 1, 2]
+        order[first], order[second] = order[second], order[first]
+        return self.op("Transpose", perm=order)
 
     def sum(self, axis: int, keepdims: bool = False) -> "Node":
         """Return the sum along an axis."""

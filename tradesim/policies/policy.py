@@ -23,7 +23,7 @@ from tradesim.policies.imported import OnnxModel
 from tradesim.policies.models import KINDS, Model, band_rule
 from tradesim.policies.network import Network
 from tradesim.policies.placeholder import StrategyPlaceholder
-from tradesim.policies.portfolio import portfolio_targets
+from tradesim.policies.portfolio import ObservationReader, portfolio_targets
 from tradesim.policies.trunk import TrunkKind
 
 FORMAT_VERSION = 3
@@ -125,8 +125,7 @@ class Policy(Actor):
         """
         if isinstance(self.model, OnnxModel):
             return self.model.portfolio_targets(observation, settings)
-        listed = observation[:, self._listed_index] != 0
-        return portfolio_targets(self.network, settings, observation, listed)
+        return portfolio_targets(self.network, self._reader, settings, observation)
 
     def lacks_action(self, targets: np.ndarray) -> bool:
         """Return whether NaN in these portfolio targets means that the network failed.
@@ -143,9 +142,8 @@ class Policy(Actor):
         return targets
 
     @cached_property
-    def _listed_index(self) -> int:
-        """Return the index, in a symbol's observation, of the "listed" flag, which is 0 while it cannot be held."""
-        return self.layout.observed.index("listed")
+    def _reader(self) -> ObservationReader:
+        return ObservationReader.of(self.layout)
 
     def __call__(self, observations: Any, memory: np.ndarray | None = None) -> Any:
         """Return the best action for an env's unscaled observation, or for each of a batch of them."""

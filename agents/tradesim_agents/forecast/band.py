@@ -1,6 +1,7 @@
 """Chooses the no-trade band through which to trade a return forecast, and estimates how much return survives costs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ MAX_RUN_ROWS = 2048
 # How many evenly spaced targets stand in for continuous actions.
 SINGLE_GRID_SIZE = 9
 PORTFOLIO_GRID_SIZE = 25
+FINE_GRID_SIZE = 601  # for a portfolio that trades gradually
 GRID_REFINEMENT = 10  # under market impact, each of their steps is cut into this many, to allow small orders
 PORTFOLIO_RISK_AVERSION = 0.5  # with this, a forecast of 1 asks for one equal share
 MIN_RISK_AVERSION = 1e-6
@@ -30,6 +32,10 @@ FIRST_RATES = (0.6, 0.3, 0.1, 0.03, 0.01)  # it starts from the best of these
 FIRST_RISK_AVERSION = 0.15
 MAX_EVALUATIONS = 50
 MIN_GRADUAL_GAIN = 0.01  # as a share of the net return. A smaller gain is not worth an order at almost every bar
+
+# A portfolio trades at the lowest of these rates that gives up no more than this share of the expected net return.
+PORTFOLIO_RATES = (0.1, 0.2, 0.3, 0.5)
+MAX_GRADUAL_LOSS = 0.01
 
 
 class RuleChoice(NamedTuple):
@@ -51,12 +57,14 @@ class RuleSearch(NamedTuple):
     variance_drag: float | None  # the growth that a position of 1 loses per bar; None in a portfolio
     bars_per_decision: int
     has_impact: bool  # whether a large order costs more per unit than a small one, so that gradual trading can pay
+    allows_small_orders: bool = False  # whether no lot size, fixed fee or `no_trade_band` works against them
 
     @classmethod
     def of(cls, simulation: Simulation, rows: np.ndarray, exposure: float) -> Self:
         """Return a search for the best no-trade band over a subsample of these bars, with their trading costs.
 
-        `exposure` is the typical value of the largest allowed position, as a multiple of the equity.
+        `exposure` is the typical value of the largest allowed position, as a multiple of the equity. For a portfolio,
+        it is the typical weight of one equal share.
         """
         settings = simulation.settings
         run_count = min(-(-len(rows) // MAX_RUN_ROWS), MAX_RUNS)
@@ -69,11 +77,16 @@ class RuleSearch(NamedTuple):
                 steps *= GRID_REFINEMENT
             targets = np.linspace(*settings.target_range, steps + 1)
         targets = targets * settings.position_scale
-        costs = order_costs(simulation, rows, np.abs(targets[:, None] - targets))
+        unit = exposure if settings.portfolio else max(settings.positions, key=abs)
+        costs = order_costs(simulation, rows, np.abs(targets[:, None] - targets), unit)
 
         if settings.portfolio:
             bars_per_decision = settings.rebalance_bars(simulation.panel.bar_ns)
-            return cls(search_rows, targets, costs, None, bars_per_decision, settings.has_impact)
+            rules = simulation.market.rules
+            has_min_size = (
+                rules["lot_size"].any() or (rules["groups"] & Group.FLAT_FEES).any() or settings.no_trade_band
+            )
+            return cls(search_rows, targets, costs, None, bars_per_decision, settings.has_impact, not has_min_size)
         volatility_unit = np.median(simulation.market.bars["vol"][rows])
         variance_drag = exposure * float(volatility_unit * next_returns(simulation, rows).var()) / 2
         return cls(search_rows, targets, costs, variance_drag, bars_per_decision=1, has_impact=settings.has_impact)
@@ -106,6 +119,31 @@ class RuleSearch(NamedTuple):
             if net_return(gradual) > (1 + MIN_GRADUAL_GAIN) * max(net_return(best), 0):
                 best = gradual
         return RuleChoice(best, max(net_return(best), 0) / frictionless_return)
+
+    def slowest_good_rule(self, forecast: np.ndarray, slope: float) -> ForecastRule:
+        """Return the portfolio's rule with the lowest trading rate among those that earn about as much as the best.
+
+        The search takes every change in the forecast for news, though some of it is error in the forecast or in the
+        risk model. Trading gradually averages that error out.
+        """
+        best, share_kept = self.best_rule(forecast, slope)
+        if best.rate < 1 or not share_kept or not self.allows_small_orders:
+            return best
+        forecast = forecast[:: self.bars_per_decision].astype(np.float64)
+        targets = np.linspace(self.targets[0], self.targets[-1], FINE_GRID_SIZE)
+        unit_cost = self.order_costs[0, -1] / (self.targets[-1] - self.targets[0]) / self.bars_per_decision
+        costs = unit_cost * np.abs(targets[:, None] - targets)
+
+        def net_return(candidate: ForecastRule) -> float:
+            band = NoTradeBand.from_rule(candidate)
+            return _net_return(band, forecast, slope * forecast, targets, costs, slope * best.risk_aversion)
+
+        def best_at(rate: float) -> ForecastRule:
+            return max((best._replace(threshold=threshold, rate=rate) for threshold in THRESHOLDS), key=net_return)
+
+        immediate = best_at(1.0)
+        enough = (1 - MAX_GRADUAL_LOSS) * net_return(immediate)
+        return next((each for each in map(best_at, PORTFOLIO_RATES) if net_return(each) >= enough), immediate)
 
     def _best_gradual_rule(self, immediate: ForecastRule, net_return: Callable[[ForecastRule], float]) -> ForecastRule:
         """Return the rule with a trading rate below 1 that has the highest `net_return`, by a Nelder-Mead search.
@@ -178,17 +216,14 @@ def _nearest(targets: np.ndarray, wanted: float, start: int) -> int:
     return nearest
 
 
-def order_costs(simulation: Simulation, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def order_costs(simulation: Simulation, rows: np.ndarray, sizes: np.ndarray, unit: float = 1.0) -> np.ndarray:
     """Return the typical cost of an order of each of these sizes, in units of ATR over the close.
 
-    A size of 1 is the largest position or, in a portfolio, one equal share. With impact or a fixed fee, the cost per
+    A size of 1 is the target `unit`. With impact or a fixed fee, the cost per
     unit is measured at several sizes, and interpolated in the square root of the size. The cost is NaN for an order
     that is too small to be placed, since a rule that traded in such steps would never move.
     """
     settings = simulation.settings
-    unit = max(settings.positions, key=abs)
-    if settings.portfolio:
-        unit = simulation.equal_share(len(simulation.panel.symbols))
     has_flat_fees = (simulation.market.rules["groups"] & Group.FLAT_FEES).any()
     measured_sizes = np.array(ORDER_SIZES if settings.has_impact or has_flat_fees else [1.0])
     unit_costs = np.array([trading_cost(simulation, rows, size * unit) for size in measured_sizes])
@@ -208,6 +243,8 @@ def trading_cost(simulation: Simulation, rows: np.ndarray, target: float) -> flo
     """
     panel = simulation.panel
     volatility_units = simulation.raw_bars["vol"]
+    # Each symbol is traded alone, so the limits on a whole portfolio do not apply.
+    simulation = replace(simulation, market=simulation.market._replace(risk=(), limits=()))
     round_trip = np.array([target, 0, 0])
     costs = []
     for row in rows[:: max(len(rows) // ROUND_TRIPS, 1)].tolist():

@@ -43,7 +43,7 @@ def fit(
     if len(tradable_rows(simulation, ranges)) < MIN_ROWS:
         return FittedForecast.nothing(too_few=True)
     if names is None:
-        names = _input_features(layout, relative)
+        names = input_features(layout, relative)
     if not names:
         return FittedForecast.nothing()
     sample = Sample.of(simulation, ranges, relative)
@@ -96,7 +96,7 @@ def _expected_returns(moments: Moments, term_values: np.ndarray) -> np.ndarray |
     return weights @ term_values if weights.any() else None
 
 
-def _input_features(layout: Layout, relative: bool) -> list[str]:
+def input_features(layout: Layout, relative: bool) -> list[str]:
     """Return the names of the cross-sectional features if `relative`, or else of all others, custom ones first."""
     names = [name for name in layout.columns if (name != source_of(name)) == relative]
     return sorted(names, key=lambda name: not source_of(name).startswith(USER_PREFIX))

@@ -10,9 +10,10 @@ import pandas as pd
 
 from tradesim.engine import Simulation
 from tradesim.errors import InputError, notify
-from tradesim.market import FEATURE_LIMIT, Forecast, ForecastRule
+from tradesim.market import DEFAULT_CORRELATION_KEPT, FEATURE_LIMIT, Forecast, ForecastRule
 from tradesim_agents.forecast.band import RuleSearch
 from tradesim_agents.forecast.sample import HORIZONS, MIN_ROWS, Sample, subtract_cross_sectional_mean, tradable_rows
+from tradesim_agents.forecast.symbol_sample import SymbolSample
 
 REGRESSOR_HORIZONS = HORIZONS[:3]
 FOLDS_MERGED = 2  # of a `Sample`'s eight, so that cross-validating a model takes four fits
@@ -28,6 +29,7 @@ class FittedRegressor(NamedTuple):
     scale: float  # the root mean square of its out-of-fold predictions
     rule: ForecastRule | None
     summary: dict[str, Any]  # what the fold's record says of it
+    correlation_kept: float = DEFAULT_CORRELATION_KEPT
 
     def attached_to(self, simulation: Simulation, rows: np.ndarray) -> Simulation:
         """Return the simulation with the model's return forecast added to its observations.
@@ -41,7 +43,7 @@ class FittedRegressor(NamedTuple):
             if self.relative:
                 predictions = subtract_cross_sectional_mean(predictions, simulation, rows)
             values[rows] = _as_forecast(predictions, self.scale)
-        return simulation.with_forecast(Forecast.without_terms(self.rule), values)
+        return simulation.with_forecast(Forecast.without_terms(self.rule, self.correlation_kept), values)
 
     def _predict_without_look_ahead(self, features: pd.DataFrame) -> np.ndarray:
         """Return the model's prediction for each row of `features`, which are in time order.
@@ -85,7 +87,20 @@ def fit_regressor(
     best = max(profitable, key=lambda trial: trial.score)
     model = make_model()
     model.fit(validation.features, best.returns)
-    return best.regressor._replace(model=model)
+    regressor = best.regressor._replace(model=model)
+    if not simulation.settings.portfolio:
+        return regressor
+    symbols = SymbolSample.of(simulation, ranges)
+    return _for_portfolio(regressor, symbols, best.forecast[pd.Index(samples[False].rows).get_indexer(symbols.rows)])
+
+
+def _for_portfolio(regressor: FittedRegressor, sample: SymbolSample, forecast: np.ndarray) -> FittedRegressor:
+    """Return the regressor with the rule that suits the positions which the risk model makes of its `forecast`."""
+    search = sample.search(forecast)
+    sample = sample.with_best_correlations(forecast, search)
+    rule = sample.best_rule(forecast, search)
+    summary = regressor.summary | {"band": rule.threshold}
+    return regressor._replace(rule=rule, summary=summary, correlation_kept=sample.correlation_kept)
 
 
 class _Trial(NamedTuple):
@@ -93,6 +108,7 @@ class _Trial(NamedTuple):
 
     regressor: FittedRegressor  # without its model
     returns: np.ndarray  # that it was fitted to
+    forecast: np.ndarray  # its out-of-fold predictions, scaled
     score: float  # its t statistic, times the share of its return that costs leave
 
 
@@ -127,7 +143,7 @@ class _CrossValidation:
         t = float(block_profits.sum() / (np.linalg.norm(block_profits) or 1))
         rule, share_kept = self.search.best_rule(forecast[self.search_indices], slope)
         summary = {"horizon": REGRESSOR_HORIZONS[horizon_index], "relative": relative, "t": t, "band": rule.threshold}
-        return _Trial(FittedRegressor(None, relative, scale, rule, summary), returns, t * share_kept)
+        return _Trial(FittedRegressor(None, relative, scale, rule, summary), returns, forecast, t * share_kept)
 
     def _out_of_fold(self, returns: np.ndarray) -> np.ndarray:
         """Return each row's prediction by a new model that was fitted to the returns of the other folds."""

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tradesim.engine import PNL_SCALE, TERMS, Cursor
+from tradesim.engine import PNL_SCALE, TERMS, Cursor, scale_column
 from tradesim.envs import TradingVectorEnv, as_tensor
-from tradesim.policies import NoTradeBand, count_listed, scores_to_shares, shares_to_targets
+from tradesim.policies import Allocation, NoTradeBand, ObservationReader, count_listed, shares_to_targets
 from tradesim_agents.learners.control_variate import reward_residuals
 from tradesim_agents.learners.problem import Problem
+from tradesim_agents.learners.risk import invert_with_torch
 
 DEFAULT_BAND = NoTradeBand(signal_gain=0.0, half_width=0.3)  # in equal shares, for when no forecast gives one
 DEFAULT_RATE = 0.5  # that band's trading rate under market impact
@@ -24,8 +25,8 @@ ACCOUNT_TERMS = [TERMS.index(term) for term in ("drawdown", "ruin", "sharpe", "f
 class Legs:
     """Wraps a vector env of portfolios as a vector env with one sub-env for each symbol (leg) of each portfolio.
 
-    A leg observes its portfolio's mean observation and its own. Its action is a score that, added to the scaled return
-    forecast, gives the centre of a no-trade band for its position, as in `BandedPerceptron`.
+    A leg observes its portfolio's mean observation and its own. Its action is a score that is added to its scaled
+    return forecast. An `Allocation` turns those sums into positions, as it does for a saved policy.
     """
 
     def __init__(self, envs: TradingVectorEnv, problem: Problem) -> None:
@@ -35,8 +36,12 @@ class Legs:
         self.simulation = problem.simulation
         self.settings = problem.simulation.settings
 
-        names = envs.observation_names
+        layout = problem.simulation.layout
+        assert layout is not None
+        names = layout.network_inputs
         self.observation_names = (*(f"mean_{name}" for name in names), *names)
+        self._reader = ObservationReader.of(layout)
+        # These come before the risk model, so they are at the same place in an observation and in a leg's own inputs.
         self._position_index = names.index("position")
         self._listed_index = names.index("listed")
         self._rebalances_index = names.index("rebalances")
@@ -45,6 +50,8 @@ class Legs:
         self._time_indices = as_tensor(self.batch.device, self.batch.state.cursor)[:, Cursor.ROW]
         self._reward_terms = as_tensor(self.batch.device, self.batch.out.terms)[0]
         self._account_terms = torch.tensor(ACCOUNT_TERMS, device=self._reward_terms.device)
+        self._ledgers = as_tensor(self.batch.device, self.batch.state.ledger)
+        self._input_columns = torch.from_numpy(self._reader.inputs).to(self._time_indices.device)
 
         self.band = DEFAULT_BAND._replace(rate=DEFAULT_RATE) if problem.trades_gradually else DEFAULT_BAND
         self._risk_penalty = 0.0  # taken from the reward, times the square of a leg's position
@@ -67,20 +74,28 @@ class Legs:
         """
         settings = self.settings
         # The step overwrites the observations and the time indices, so copy what is needed after it.
-        positions = self._observations[..., self._position_index].clone()
-        listed = self._observations[..., self._listed_index].clone()
-        rebalances = self._observations[..., self._rebalances_index] > 0
+        observations = self._observations.clone()
         residuals = self._residuals[self._time_indices]
+        scale = self._volatility_scale()
 
-        forecasts = self._observations[..., -1]
-        shares = scores_to_shares(self.band, settings, scores.view_as(positions), positions, forecasts, listed)
-        self._observations, _, terminated, truncated, info = self.envs.step(shares_to_targets(settings, shares, listed))
+        positions = observations[..., self._position_index]
+        forecasts = observations[..., -1]
+        allocation = self._reader.allocation(settings, observations, invert_with_torch)
+        shares = allocation.next_shares(self.band, scores.view_as(positions), positions, forecasts)
+        targets = shares_to_targets(settings, shares, allocation.listed)
+        self._observations, _, terminated, truncated, info = self.envs.step(targets)
 
-        listed_count = count_listed(listed)
-        held = torch.where(rebalances, self._within_max_gross(shares, listed_count), positions)
+        # Positions and profits are measured in units of risk, so that calm and volatile symbols count alike.
+        listed_count = count_listed(allocation.listed)
+        unit = torch.where(allocation.listed > 0, allocation.unit, 1.0)
+        rebalances = observations[..., self._rebalances_index] > 0
+        held = torch.where(rebalances, self._within_max_gross(shares, listed_count), positions) / unit
+        unit_weight = self.simulation.equal_share(listed_count) * unit * self._volatility_scale(otherwise=scale)
+
         account_rewards = self._reward_terms.index_select(0, self._account_terms).sum(0)[:, None]
-        rewards = info["leg_reward"] / self.simulation.equal_share(listed_count) + account_rewards
-        rewards = rewards - held * residuals - self._risk_penalty * held.square()
+        rewards = info["leg_reward"] / unit_weight + account_rewards - held * residuals
+        if self._risk_penalty:
+            rewards = rewards - self._risk_penalty * self._risk_added(allocation, held, unit, forecasts)
 
         truncated = truncated[:, None] | (self._observations[..., self._listed_index] == 0)
         leg_info = {"equity": self._for_each_leg(info["equity"])}
@@ -88,20 +103,39 @@ class Legs:
 
     def decides(self, inputs: Tensor) -> Tensor:
         """Return 1 for each observation at which the portfolio rebalances, and 0 where actions are ignored."""
-        return inputs[..., self._rebalances_index - len(self.envs.observation_names)]
+        return inputs[..., self._rebalances_index - len(self._input_columns)]
+
+    def _risk_added(self, allocation: Allocation, held: Tensor, unit: Tensor, forecasts: Tensor) -> Tensor:
+        """Return what each leg's position adds to the portfolio's variance, if the others follow the forecast's rule.
+
+        The rule holds less of a symbol, or more, by just its covariance with the others. Without that term, every leg
+        would learn to undo the rule's hedges.
+        """
+        signals = self.band.signal_gain * forecasts
+        covariances = signals - allocation.centres(signals) / unit
+        return held * (held + 2 * covariances)
+
+    def _volatility_scale(self, otherwise: Tensor | float = 1.0) -> Tensor | float:
+        """Return the (envs, 1) factors that `portfolio_vol` last applied, or `otherwise` where an episode has none."""
+        if not self.settings.portfolio_vol:
+            return 1.0
+        scale = self._ledgers[:, scale_column(self._observations.shape[1]), None].float()
+        return torch.where(scale > 0, scale, otherwise)
 
     def _within_max_gross(self, shares: Tensor, listed_count: Tensor) -> Tensor:
         """Return the positions scaled down, as the simulator would, wherever a portfolio's gross exceeds `max_gross`.
 
         `shares` are positions in multiples of an equal allocation, which is `max_gross / listed_count`.
         """
-        if self.settings.vol_target:  # they are then shares of the risk, and not of `max_gross`
+        if (
+            self.settings.vol_target or self.settings.portfolio_vol
+        ):  # they are then shares of the risk, and not of `max_gross`
             return shares
         return shares * (listed_count / shares.abs().sum(1, keepdim=True)).clamp_max(1)
 
     def _inputs(self) -> Tensor:
         """Return each symbol's network input: the mean observation of its portfolio's listed symbols, then its own."""
-        observations = self._observations
+        observations = self._observations.index_select(2, self._input_columns)
         listed_count = count_listed(observations[..., self._listed_index])
         means = observations.sum(1, keepdim=True) / listed_count[..., None]
         return torch.cat([means.expand_as(observations), observations], 2).flatten(0, 1)

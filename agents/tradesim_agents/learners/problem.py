@@ -106,8 +106,13 @@ class Problem:
 
     @property
     def exposure(self) -> float:
-        """Return the typical value of the largest allowed position, as a multiple of the starting equity."""
+        """Return the typical value of the largest allowed position, as a multiple of the starting equity.
+
+        For a portfolio, return the weight of one equal share.
+        """
         settings = self.simulation.settings
+        if settings.portfolio:
+            return self.simulation.equal_share(len(self.simulation.panel.symbols))
         if settings.sizing == "equity":
             return settings.largest_position
         market = self.simulation.market

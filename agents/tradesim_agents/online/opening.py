@@ -10,7 +10,7 @@ from tradesim import runs
 from tradesim.config import merge, read_toml
 from tradesim.engine import EnvSettings, MarketSettings
 from tradesim.errors import InputError
-from tradesim.market import DAY_NS, TREND_FEATURES, Layout, Period, source_of
+from tradesim.market import DAY_NS, Layout, Period, is_added_by_training
 from tradesim.policies import FIXED_SETTINGS, Policy, StrategyPlaceholder
 from tradesim.strategies import Strategy, code_of, require_feature_fn
 from tradesim.validation import ReferenceSettings
@@ -182,7 +182,7 @@ def describe_run(run: Path) -> dict[str, Any]:
 def check_compatible(policy: Policy, state: LoopState) -> None:
     """Raise `InputError` if a policy's features or actions differ from those of the policies stored for paper trading.
 
-    Only the long-term trend features, such as `trend_256`, may differ, since training adds those automatically.
+    Only the features that training adds by itself, such as `trend_256`, may differ.
     """
     cure = "Train it alike, or give it a registry of its own."
     settings = OnlineSettings.parse(state.settings)
@@ -200,8 +200,8 @@ def check_compatible(policy: Policy, state: LoopState) -> None:
         if its_value != shared_value:
             raise InputError(f"This policy has {name} = {its_value}, and the registry's have {shared_value}. {cure}")
 
-    its_features = [name for name in policy.layout.names if source_of(name) not in TREND_FEATURES]
-    shared_features = [name for name in state.features if source_of(name) not in TREND_FEATURES]
+    its_features = [name for name in policy.layout.names if not is_added_by_training(name)]
+    shared_features = [name for name in state.features if not is_added_by_training(name)]
     unshared = sorted(set(its_features) ^ set(shared_features))
     if unshared:
         raise InputError(f"This policy and the registry's differ in the features {', '.join(unshared)}. {cure}")

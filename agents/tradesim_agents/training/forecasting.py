@@ -7,7 +7,7 @@ from pathlib import Path
 from tradesim import storage
 from tradesim.market import Period
 from tradesim_agents import migrations
-from tradesim_agents.forecast.attach import fit_and_attach, with_added_features
+from tradesim_agents.forecast.attach import fit_and_attach, with_added_features, with_risk_model
 from tradesim_agents.forecast.fitted import FORMAT_VERSION, FittedForecast
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.learners.settings import LearnerSettings
@@ -33,10 +33,12 @@ def with_forecast(
         inherited = None if forecast is None else FittedForecast.inherited(problem.simulation, ranges, forecast)
         return replace(problem, fitted=inherited)
     if settings.forecast.mode == "off":
-        return problem
+        return replace(problem, simulation=with_risk_model(problem.simulation))
 
-    with_spread = stored is None or not migrations.predates_spread_feature(storage.read(stored, FORMAT_VERSION)[1])
-    simulation = with_added_features(problem.simulation, problem.train, with_spread)
+    is_current = stored is None or not migrations.predates_added_features(storage.read(stored, FORMAT_VERSION)[1])
+    simulation = with_added_features(problem.simulation, problem.train, with_extras=is_current)
+    if is_current:
+        simulation = with_risk_model(simulation)
     period = Period(problem.train.start, problem.validation.end)
     if stored is None:
         simulation, fitted = fit_and_attach(

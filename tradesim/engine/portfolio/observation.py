@@ -8,7 +8,10 @@ from tradesim.engine.observation import Snapshot, observe
 from tradesim.engine.portfolio.limits.stage import applied_scale, is_member
 from tradesim.engine.portfolio.weights import equal_share
 from tradesim.engine.types import Account, Array, Market, Position, Variant
+from tradesim.market.feature_names import ACCOUNT_FEATURES, RISK_FACTORS
 from tradesim.market.indicators import FEATURE_LIMIT, TINY
+
+_MAX_ACCOUNT_VALUES = len(ACCOUNT_FEATURES) + 1  # with the forecast. An observation with more has the risk model too
 
 
 @rule
@@ -32,6 +35,7 @@ def observe_legs(
     share = equal_share(market.rules[0], market.calendar[time_index].listed)
     share_weight = share * applied_scale(market.limits, market.rules.size, ledger)
     inverse_equity = 1.0 / account.equity if account.equity > 0.0 else 0.0
+    observes_risk = out.shape[1] > market.rules[0].window * market.features.shape[1] + _MAX_ACCOUNT_VALUES
     for symbol in range(market.rules.size):
         if market.rows[time_index, symbol] < 0:
             weights[symbol] = 0.0
@@ -58,3 +62,20 @@ def observe_legs(
             shares_held, held.units, start_equity, held.bars_held, held.entry_price, held.best_price, held.entry_atr
         )
         observe(variant, market, row, Snapshot(leg_account, position, rules, market.bars[row], decides), out[symbol])
+        if observes_risk:
+            _observe_risk(market, time_index, symbol, row, out[symbol])
+
+
+@rule
+def _observe_risk(market: Market, time_index: int, symbol: int, row: int, out: Array) -> None:
+    """Write a symbol's volatility and factor loadings at the end of its observation `out`, before any forecast."""
+    stop = out.size
+    if market.forecast.size > 1:
+        stop -= 1
+        out[stop] = market.forecast[row]
+    first = stop - RISK_FACTORS
+    risk = market.risk
+    out[first - 1] = min(risk.volatility[time_index, symbol], FEATURE_LIMIT)
+    loadings = risk.loadings[risk.refresh[time_index], symbol]
+    for factor in range(RISK_FACTORS):
+        out[index(first + factor)] = loadings[factor] if factor < loadings.size else 0.0

@@ -1,6 +1,5 @@
 """Fits the user's own regressor or function on past bars, and records the fitted policy's positions on later bars."""
 
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +15,7 @@ from tradesim.policies import FIXED_SETTINGS, Actor, Policy
 from tradesim.strategies import SEED_LIMIT, Causality, Strategy, as_strategy, seed_generators
 from tradesim_agents.experiments.custom.fold import Fold
 from tradesim_agents.experiments.settings import is_regressor
-from tradesim_agents.forecast.attach import with_added_features
+from tradesim_agents.forecast.attach import with_added_features, with_risk_model
 from tradesim_agents.forecast.regressor import fit_regressor
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.training.preparing import prepare_simulation
@@ -117,8 +116,7 @@ def _fit_regressor(bars: pd.DataFrame, past_bars: pd.DataFrame, job: "Job", cust
     Return a policy that trades its predictions, a simulation of `bars` that includes them, and a summary of the fit.
     """
     problem = Problem.of(prepare_simulation(Panel(past_bars), job.settings), job.train, job.validation)
-    problem = replace(problem, simulation=with_added_features(problem.simulation, problem.train))
-    past = problem.simulation
+    past = with_risk_model(with_added_features(problem.simulation, problem.train))
     make_model = partial(_clone_regressor, custom, job.settings.seed % SEED_LIMIT)
     regression = fit_regressor(past, problem.forecast_ranges, problem.exposure, make_model)
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tradesim.policies import BandedPerceptron, NoTradeBand, band_centre, band_edges, nearest_in_band, trade_toward
+from tradesim.policies import BandedPerceptron, NoTradeBand, band_centre, nearest_in_band, trade_toward
 from tradesim_agents.learners.control_variate import residual_share_kept
 from tradesim_agents.learners.direct.ledger import LedgerResult, Needs, run_ledger, within_limits
 from tradesim_agents.learners.direct.windows import Windows, WindowSampler
@@ -37,6 +37,7 @@ REBALANCES_PER_WINDOW = 4
 MIN_WINDOW_BARS = 32
 MAX_WINDOW_BARS = 256
 MIN_WINDOWS = 8  # in an update
+MAX_VOLATILITY_SCALE = 100.0  # the most by which `portfolio_vol` multiplies a policy's weights
 BARS_PER_YEAR = 256  # only scales the loss
 
 
@@ -53,7 +54,7 @@ class BandNetwork(nn.Module):
         super().__init__()
         layout = problem.simulation.layout
         assert layout is not None
-        is_market_value = [name not in layout.account for name in layout.observed]
+        is_market_value = [name not in layout.account for name in layout.network_inputs]
         if layout.portfolio:
             is_market_value *= 2  # the means over the symbols come first
         self.is_input = np.array(is_market_value)  # which of the exported model's inputs this network sees
@@ -77,7 +78,7 @@ class BandNetwork(nn.Module):
         return NoTradeBand(self.signal_gain, half_width, rate)
 
     def forward(self, windows: Windows, band: NoTradeBand) -> Tensor:
-        """Return the (steps, windows, symbols) ideal positions, which are the centres of the no-trade band.
+        """Return the (steps, windows, symbols) signals, from which an `Allocation` makes the no-trade band's centres.
 
         They are scaled to a set root mean square, which is learned only if the objective is growth. A Sharpe ratio does
         not reward the positions' scale, so without this the scale would drift by chance.
@@ -155,9 +156,9 @@ class Direct:
         # they would make every position too small.
         extra_cost_multiple = 0.0 if self.maximises_growth else config.cost_multiple - 1
         self.extra_cost_share = extra_cost_multiple * residual_share_kept(problem)
-        rules = simulation.market.rules[0]
-        self.min_weight = float(rules["min_weight"])
-        self.max_weight = float(rules["max_weight"])
+        rules = simulation.market.rules
+        self.min_weight = self.network.gain.new_tensor(rules["min_weight"].tolist())
+        self.max_weight = self.network.gain.new_tensor(rules["max_weight"].tolist())
         self.max_gross = settings.max_gross if self.sampler.is_portfolio else math.inf
         self.needs = None  # on a CPU, each batch of windows is asked what it needs
         if context.device != "cpu":
@@ -190,20 +191,28 @@ class Direct:
 
         Each window starts out holding the policy's ideal position, which is the centre of its no-trade band.
         """
-        low, high = (bound * self.settings.position_scale for bound in self.settings.target_range)
+        allocation = windows.allocation
         band = self.network.band()
-        centres = self.network.forward(windows, band)
+        centres = allocation.centres(self.network.forward(windows, band))
         # Whatever does not depend on the position is computed for all steps at once, outside the ledger's loop.
-        lower_edges, upper_edges = (edges.unbind() for edges in band_edges(band, centres))
+        lower_edges, upper_edges = (edges.unbind() for edges in allocation.edges(centres, band.half_width))
+        zeros = torch.zeros_like(windows.unit_weight)
+        lowest, highest = ((zeros + bound).unbind() for bound in (allocation.lowest, allocation.highest))
         unit_weights = windows.unit_weight.unbind()
         positions_per_weight = ((windows.unit_weight > 0) / windows.unit_weight.clamp_min(1e-12)).unbind()
+        scale: Tensor | None = None  # the factor that `portfolio_vol` last applied, which the policy does not see
 
         def as_weights(positions: Tensor, step: int) -> Tensor:
-            weights = positions.clamp(low, high) * unit_weights[step]
+            nonlocal scale
+            weights = positions.clamp(lowest[step], highest[step]) * unit_weights[step]
+            if self.settings.portfolio_vol:
+                new_scale = self._volatility_scale(weights, windows, step)
+                weights = weights * new_scale
+                scale = new_scale if scale is None else torch.where(windows.due[step], new_scale, scale)
             return within_limits(weights, self.min_weight, self.max_weight, self.max_gross)
 
         def decide(step: int, weights: Tensor) -> Tensor:
-            positions = weights * positions_per_weight[step]
+            positions = (weights if scale is None else weights / scale) * positions_per_weight[step]
             targets = nearest_in_band(positions, lower_edges[step], upper_edges[step])
             if self.network.is_gradual:  # at a rate of 1 this would only cost time
                 targets = trade_toward(positions, targets, band.rate)
@@ -212,6 +221,14 @@ class Direct:
         first_weights = as_weights(centres[0], 0)
         listed = windows.stays_listed
         return run_ledger(windows.rates, listed, windows.due, first_weights, decide, self.max_gross, self.needs)
+
+    def _volatility_scale(self, weights: Tensor, windows: Windows, step: int) -> Tensor:
+        """Return the (windows, 1) factors that bring these weights to `portfolio_vol`, as far as `max_gross` allows."""
+        assert windows.risk is not None
+        assert self.settings.portfolio_vol is not None
+        for_volatility = self.settings.portfolio_vol / windows.risk.at_step(step).volatility_of(weights)
+        for_gross = self.max_gross / weights.abs().sum(-1, keepdim=True).clamp_min(1e-6)
+        return torch.minimum(for_volatility, for_gross).clamp_max(MAX_VOLATILITY_SCALE)
 
     def _objective(self, windows: Windows, result: LedgerResult) -> Tensor:
         """Return the training objective: the annualised Sharpe ratio of the backtest `result`, with an adjusted mean.

@@ -142,8 +142,8 @@ class LedgerResult(NamedTuple):
     held: Tensor  # (steps, windows, symbols): each position's value after the orders
 
 
-def within_limits(weights: Tensor, min_weight: float, max_weight: float, max_gross: float) -> Tensor:
-    """Return the weights clipped to their bounds, and then scaled down together to fit `max_gross`."""
+def within_limits(weights: Tensor, min_weight: Tensor, max_weight: Tensor, max_gross: float) -> Tensor:
+    """Return the weights clipped to each symbol's bounds, and then scaled down together to fit `max_gross`."""
     weights = weights.clamp(min_weight, max_weight)
     return weights / (_total(weights.abs()) / max_gross).clamp_min(1)
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from tradesim.engine import is_due
+from tradesim.policies import Allocation, RiskAllocation
 from tradesim_agents.learners.control_variate import removed_residuals
 from tradesim_agents.learners.direct.ledger import BarRates
 from tradesim_agents.learners.problem import Problem
+from tradesim_agents.learners.risk import RiskHistory, RiskTensors, invert_with_torch
 
 
 class Windows(NamedTuple):
@@ -28,6 +30,8 @@ class Windows(NamedTuple):
     due: Tensor  # (steps, windows, 1): whether the portfolio rebalances
     stays_listed: Tensor  # whether the symbol can still be held at the step's end
     rates: BarRates
+    allocation: Allocation  # which turns the network's outputs into positions
+    risk: RiskTensors | None  # if the policy or `portfolio_vol` needs it
 
 
 class WindowSampler:
@@ -43,7 +47,9 @@ class WindowSampler:
         self.generator = generator
         self.settings = settings = simulation.settings
         self.is_portfolio = settings.portfolio
-        self.has_forecast = simulation.layout is not None and simulation.layout.forecast is not None
+        assert simulation.layout is not None
+        self.layout = simulation.layout
+        self.has_forecast = self.layout.forecast is not None
         self.schedule = SimpleNamespace(rebalance_bars=int(market.rules[0]["rebalance_bars"]))
 
         def on_device(values: np.ndarray, dtype: type | None = None) -> Tensor:
@@ -56,6 +62,10 @@ class WindowSampler:
         scheduled = market.calendar["scheduled"] if self.is_portfolio else np.zeros(len(latest_rows), int)
         self.latest_rows = on_device(latest_rows[times], np.int64)
         self.scheduled = on_device(scheduled[times])
+        self.universe = None if simulation.universe is None else on_device(simulation.universe[times])
+        self.first_time = int(times.start)
+        needs_risk = self.layout.risk or settings.portfolio_vol
+        self.risk = RiskHistory(market.risk, generator.device) if needs_risk else None
 
         # By row of the panel.
         leverage = market.extras["leverage"] if settings.vol_target else np.ones(len(panel))
@@ -82,6 +92,8 @@ class WindowSampler:
         rows = latest_rows[:-1]
         next_rows = latest_rows[1:]
         listed = rows >= 0
+        if self.universe is not None:
+            listed = listed & self.universe[times[:-1]]
         listed_count = listed.sum(-1, keepdim=True).clamp_min(1)
         forecast = self.forecast[rows] * listed
 
@@ -95,6 +107,7 @@ class WindowSampler:
             share = self.settings.largest_position / listed_count
             # Each account has the whole starting cash, so its orders are larger than its share of the equity says.
             rates = rates._replace(impact=rates.impact * listed_count.sqrt())
+        risk = self.risk.at(self.first_time + times[:-1]) if self.risk else None
         return Windows(
             inputs=inputs,
             forecast=forecast,
@@ -103,6 +116,17 @@ class WindowSampler:
             due=is_due(self.schedule, elapsed[:-1], self.scheduled[times[:-1]])[..., None],
             stays_listed=next_rows >= 0,
             rates=rates,
+            allocation=self._allocation(listed.float(), risk),
+            risk=risk,
+        )
+
+    def _allocation(self, listed: Tensor, risk: RiskTensors | None) -> Allocation:
+        """Return the step from signals to positions that the saved policy will take."""
+        if risk is None or not self.layout.risk:
+            return Allocation(self.settings, listed)
+        correlation_kept = self.layout.correlation_kept
+        return RiskAllocation(
+            self.settings, listed, risk.volatility, risk.loadings, correlation_kept, invert_with_torch
         )
 
     def _inputs(self, rows: Tensor, forecast: Tensor) -> Tensor:

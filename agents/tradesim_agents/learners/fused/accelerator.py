@@ -54,7 +54,9 @@ def _kernels_apply(context: LearnerContext) -> bool:
     if os.environ.get(SWITCH) == "off":
         return False
     settings = context.settings
-    inputs = settings.input_size(context.problem.simulation.observation_size)
+    layout = context.problem.simulation.layout
+    assert layout is not None
+    inputs = settings.input_size(len(layout.network_inputs))
     if settings.algo == "dqn":
         sizes = (inputs, *settings.hidden, 2 * len(settings.positions))
         return FusedDqn.covers(context) and is_small_enough(sizes, max_outputs=math.inf)  # its kernels loop over them

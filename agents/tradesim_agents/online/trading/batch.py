@@ -100,7 +100,7 @@ class MarketSlice:
             features = self._features(policy.layout)
             if policy.layout.scaling is not None:
                 policy.layout.scaling.apply(features)
-            self._views[policy] = replace(self.simulation, layout=policy.layout).with_features(features)
+            self._views[policy] = self.simulation.with_layout(policy.layout).with_features(features)
         return self._views[policy]
 
     def trading_times(self, rows: np.ndarray) -> np.ndarray:

@@ -13,8 +13,10 @@ from tradesim.market import (
     MIN_DAILY_NS,
     MONTHS_TO_END,
     PATTERN_WEEKS,
+    PER_RISK,
     RANK,
     RELATIVE,
+    STEADY,
     TREND_FEATURES,
     WEEK_NS,
     Layout,
@@ -212,7 +214,8 @@ class PortfolioTrading(Trading):
         layout = self.history.layout
         if self.code.strategy is not None:
             return layout
-        return replace(layout, names=tuple(dict.fromkeys((*layout.names, *_ADDED_BY_TRAINING))))
+        smoothed = [prefix + name for prefix in (STEADY, PER_RISK) for name in self.history.user_features]
+        return replace(layout, names=tuple(dict.fromkeys((*layout.names, *_ADDED_BY_TRAINING, *smoothed))))
 
     def _first_needed_row(self, name: str) -> int:
         """Return the first row of a symbol's history that the next batch needs, normally that of the last decision.

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.support.bars import BROKERS, random_bars, several, with_broker_columns, with_events, with_halts
-from tests.support.panels import EVERY_LIMIT, portfolio, ragged, random_network, with_members
+from tests.support.panels import EVERY_LIMIT, WITH_RISK, portfolio, ragged, random_network, with_members
 from tests.support.paper import assert_same_registry, hand_over, in_time_order, online, runner_at
 from tradesim import InputError, Notice
 from tradesim.evaluation import load_policy
@@ -34,6 +34,8 @@ CASES = {
     "ragged": (lambda: ragged(130), {"rebalance": 3}),
     "weekly": (lambda: ragged(130), {"rebalance": "1w", "no_trade_band": 0.02, "max_weight": 0.2, "window": 2}),
     "limits": (lambda: with_members(ragged(130, ends=False)), EVERY_LIMIT | {"rebalance": 2}),
+    "risk model": (lambda: ragged(130), WITH_RISK),
+    "risk model and limits": (lambda: with_members(ragged(130, ends=False)), EVERY_LIMIT | WITH_RISK),
     "exits": (lambda: ragged(130), {"stop_loss": 0.02, "max_gross": 3, "maintenance_margin": 0.3, "max_drawdown": 0.1}),
     "carry": (lambda: _pair(200, with_broker_columns), {"borrow_bps_per_day": 2, "max_gross": 2, "impact_bps": 3}),
     "vol_target": (lambda: _pair(1500, pd.DataFrame.copy), {"vol_target": 0.2, "max_gross": 3, "rebalance": 8}),
