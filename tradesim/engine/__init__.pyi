@@ -12,6 +12,7 @@ from .buffers import Value as Value
 from .checks import warn_of_default_fee as warn_of_default_fee
 from .conditions import leverage as leverage
 from .conditions import must_wait as must_wait
+from .conflicts import PORTFOLIO_SETTINGS as PORTFOLIO_SETTINGS
 from .contract_settings import STOPS as STOPS
 from .contract_settings import ContractSettings as ContractSettings
 from .cuda import cuda_env_step as cuda_env_step

@@ -210,6 +210,8 @@ class MarketSettings(LimitSettings, HoursSettings, ContractSettings):
             if not isinstance(contract, dict):
                 continue
             for name, value in contract.items():
+                if name == "long_only":
+                    raise ValueError(f"To forbid shorts in one symbol, give per_symbol.{symbol}.min_weight = 0")
                 if isinstance(value, bool) and name != "futures":
                     raise ValueError(f"Bad setting per_symbol.{symbol}.{name} = {value}: it takes a number")
         return given

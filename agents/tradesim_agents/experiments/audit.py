@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tradesim.backtesting import describe_return, score_policy
-from tradesim.engine import Simulation
+from tradesim.engine import PORTFOLIO_SETTINGS, Simulation
 from tradesim.envs import run_scripts, safe_pnl_weight
 from tradesim.errors import notify
 from tradesim.market import AVAILABLE_FEATURES, SESSION_FEATURES, Panel, Period, ReadSettings, Source, planted_signal
@@ -104,6 +104,12 @@ def _for_control_markets(settings: TrainSettings) -> TrainSettings:
     if settings.sizing == "units":
         kept["positions"] = [position * settings.position_scale for position in settings.positions]
         kept["no_trade_band"] = settings.no_trade_band * settings.position_scale
+
+    if settings.portfolio:
+        notify("Each control market has one symbol, so they run without the portfolio and its limits.")
+        kept = {
+            name: value for name, value in kept.items() if name not in ("portfolio", "positions", *PORTFOLIO_SETTINGS)
+        }
 
     defaults = TrainSettings()
     dropped = [name for name in INSTRUMENT_SETTINGS if kept.get(name) != defaults.lookup(name)]

@@ -52,3 +52,11 @@ def test_too_few_bars_to_find_an_edge_in_fail_the_signal_check():
     assert not check["passed"]
     assert "From 250 bars" in check["finding"]
     assert "would be missed" in check["finding"]
+
+
+@pytest.mark.slow
+def test_a_portfolios_settings_are_audited_without_its_limits():
+    limits = {"portfolio": True, "max_net": 0, "universe": "member"}
+    with pytest.warns(Notice, match="without the portfolio and its limits"):
+        result = audit(BARS[:250], {"algo": "forecast"} | limits)
+    assert result["checks"][0]["passed"]

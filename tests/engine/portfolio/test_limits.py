@@ -278,6 +278,7 @@ def test_the_beta_is_to_the_benchmark_and_is_never_silently_to_another():
         ({"max_net": 0, "long_only": True}, "max_net = 0 needs shorts .* long_only"),
         ({"max_net": 0, "cash_account": True}, "max_net = 0 needs shorts .* cash_account"),
         ({"max_net": 0, "min_weight": 0}, "max_net = 0 needs shorts .* min_weight"),
+        ({"per_symbol.S1.long_only": True}, "give per_symbol.S1.min_weight = 0"),
         ({"max_weight": 0}, "max_weight = 0 leaves nothing"),
         ({"max_weight": 0.1, "per_symbol.S1.min_weight": 0.2}, "min_weight = 0.2 for S1 is above max_weight = 0.1"),
         ({"long_only": True, "min_weight": -0.1}, "min_weight = -0.1 allows a short, and long_only"),
