@@ -31,7 +31,9 @@ def unconstrained_minimum_variance(panel):
     """Return the weights of least predicted variance when shorts are allowed, which exploit the model's errors most."""
     model = risk_model(panel)
     has_bars = pd.DataFrame(panel.calendar.table(panel, panel.column("close"))).ffill().notna().to_numpy()
-    weights = model.decorrelate(1 / model.volatility, has_bars) / model.volatility
+    weights = np.zeros(has_bars.shape)
+    for index, listed in enumerate(has_bars):
+        weights[index, listed] = np.linalg.inv(model.covariance(index)[np.ix_(listed, listed)]).sum(axis=1)
     weights /= weights.sum(axis=1, keepdims=True)
     return pd.DataFrame(weights, stamps(panel.calendar.times), panel.symbols)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.linalg import eigh, fractional_matrix_power
+from scipy.linalg import eigh
 from scipy.optimize import nnls
 
 from tests.support.panels import factor_returns, from_returns, ragged, wide
@@ -115,7 +115,8 @@ def test_the_risk_of_an_optimised_portfolio_is_not_understated(symbols):
     model = model_of(from_returns(returns))
     times = range(250, 500)
     forecasts = np.random.default_rng(0).normal(size=(len(times), symbols))
-    weights = model.decorrelate(forecasts, np.ones(forecasts.shape, bool), times) / model.volatility[times]
+    weights = np.array([np.linalg.solve(correlation(model, time), forecasts[row]) for row, time in enumerate(times)])
+    weights /= model.volatility[times]
     true_volatility = np.sqrt(261 * np.einsum("ti,ij,tj->t", weights, truth, weights))
     assert np.mean(true_volatility / model.volatility_of(weights, times)) == pytest.approx(1, abs=0.08)
 
@@ -174,7 +175,7 @@ def tradable():
     return tradable
 
 
-def test_volatility_shares_and_betas_are_those_of_the_dense_matrix(model):
+def test_volatility_and_betas_are_those_of_the_dense_matrix(model):
     weights, benchmark = np.random.default_rng(0).normal(size=(2, len(TIMES), 25))
     weights[:, 3] = np.nan
     for row, time in enumerate(TIMES):
@@ -182,20 +183,10 @@ def test_volatility_shares_and_betas_are_those_of_the_dense_matrix(model):
         held = np.nan_to_num(weights[row])
         variance = held @ covariance @ held
         assert model.volatility_of(weights, TIMES)[row] == pytest.approx(np.sqrt(variance))
-        assert_allclose(model.shares(weights, TIMES)[row], held * (covariance @ held) / variance)
+        assert_allclose(model.times_covariance(weights, TIMES)[row], covariance @ held)
         with_benchmark = covariance @ benchmark[row]
         assert_allclose(model.betas(benchmark, TIMES)[row], with_benchmark / (benchmark[row] @ with_benchmark))
-    assert not model.shares(np.zeros(weights.shape), TIMES).any()
-
-
-@pytest.mark.parametrize(("power", "shrinkage"), [(1, 0), (1, 0.5), (0.5, 0), (0.5, 0.3)])
-def test_decorrelating_is_a_power_of_the_tradable_symbols_matrix(model, tradable, power, shrinkage):
-    values = np.random.default_rng(1).normal(size=tradable.shape)
-    result = model.decorrelate(values, tradable, TIMES, power, shrinkage)
-    assert not result[~tradable].any()
-    for row, (time, kept) in enumerate(zip(TIMES, tradable, strict=True)):
-        matrix = (1 - shrinkage) * correlation(model, time)[np.ix_(kept, kept)] + shrinkage * np.eye(kept.sum())
-        assert_allclose(result[row, kept], fractional_matrix_power(matrix, -power) @ values[row, kept], atol=2e-4)
+    assert not model.betas(np.zeros(weights.shape), TIMES).any()
 
 
 def test_minimum_variance_is_the_exact_optimum_at_its_refresh(model, tradable):
@@ -211,7 +202,8 @@ def test_minimum_variance_is_the_exact_optimum_at_its_refresh(model, tradable):
 def test_risk_parity_gives_each_tradable_symbol_the_same_share(model, tradable):
     weights = risk_parity_weights(model, tradable, TIMES)
     assert_allclose(weights.sum(axis=1), 1)
-    assert_allclose(model.shares(weights, TIMES), tradable / tradable.sum(axis=1, keepdims=True), atol=1e-6)
+    shares = weights * model.betas(weights, TIMES)
+    assert_allclose(shares, tradable / tradable.sum(axis=1, keepdims=True), atol=1e-6)
 
 
 @pytest.mark.parametrize("optimise", [minimum_variance_weights, risk_parity_weights])

@@ -6,8 +6,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tradesim.market.risk.inverse import times_inverse, times_inverse_root
-
 Times = slice | range | np.ndarray  # indices into the panel's calendar
 ALL_TIMES = slice(None)
 FACTOR_GROUP = 4  # Kernels read this many factors at a time, so the number of factors is a multiple of it.
@@ -59,14 +57,6 @@ class RiskModel(NamedTuple):
         """Return the yearly volatility that is predicted for the weights at each time."""
         return np.sqrt(_variances(weights, self.times_covariance(weights, times)))
 
-    def shares(self, weights: np.ndarray, times: Times = ALL_TIMES) -> np.ndarray:
-        """Return each position's share of the portfolio's predicted variance, as (times, symbols).
-
-        A time's shares add up to 1, or are all 0 if nothing is held. A position that hedges the others has a negative
-        share.
-        """
-        return _without_nans(weights) * self.betas(weights, times)
-
     def betas(self, benchmark: np.ndarray, times: Times = ALL_TIMES) -> np.ndarray:
         """Return each symbol's predicted beta to the portfolio whose weights are `benchmark`, as (times, symbols).
 
@@ -76,31 +66,6 @@ class RiskModel(NamedTuple):
         variances = _variances(benchmark, covariances)
         covariances /= np.where(variances > 0, variances, 1)[:, None]
         return covariances
-
-    def decorrelate(
-        self,
-        values: np.ndarray,
-        tradable: np.ndarray,
-        times: Times = ALL_TIMES,
-        power: float = 1,
-        shrinkage: float = 0,
-    ) -> np.ndarray:
-        """Return each time's values multiplied by the inverse of the correlation matrix, or by its square root.
-
-        `power` is 1 for the inverse, or 0.5 for its symmetric square root. The matrix covers only the symbols that are
-        `tradable` at that time, and the others get 0. It is first moved toward the identity by the share `shrinkage`.
-        """
-        multiply = {1: times_inverse, 0.5: times_inverse_root}[power]
-        result = np.zeros(values.shape)
-        for rows, refresh in self.stretches(times, tradable):
-            symbols = np.flatnonzero(tradable[rows.start])
-            loadings, specific = self.factors(refresh)
-            result[rows, symbols] = multiply(
-                _without_nans(values[rows, symbols]),
-                loadings[symbols] * np.sqrt(1 - shrinkage),
-                specific[symbols] * (1 - shrinkage) + shrinkage,
-            )
-        return result
 
     def stretches(self, times: Times, tradable: np.ndarray | None = None) -> Iterator[tuple[slice, int]]:
         """Split `times` wherever the correlations, or the `tradable` symbols, change.
