@@ -10,6 +10,7 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from tradesim.compiler import jit
 from tradesim.compiler.enums import IntEnum
@@ -131,6 +132,16 @@ def test_a_truncated_cache_file_is_compiled_and_cached_again(package):
         os.truncate(file, kept_bytes)
         assert run_kernel(package) == (1, COMPILING)
     assert run_kernel(package) == (1, "")
+
+
+@pytest.mark.slow
+def test_a_process_that_never_finishes_compiling_holds_up_no_other_for_long(package):
+    run_kernel(package)
+    (index,) = package.parent.glob("cache/*/*.nbi")
+    index.unlink()
+    impatient = "import tradesim.compiler.disk_cache as cache; cache.MAX_WAIT_SECONDS = 0.1"
+    with FileLock(index.with_suffix(".lock")):
+        assert run_kernel(package, impatient) == (1, COMPILING)
 
 
 @pytest.mark.slow

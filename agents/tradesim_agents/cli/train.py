@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tradesim.cli import framework, tables
+from tradesim.cli.precompiling import precompiling
 from tradesim_agents.training.settings import RunOptions, TrainSettings
 
 Out = Annotated[
@@ -95,10 +96,14 @@ def command(
     overwrite: Overwrite = False,
 ) -> framework.Result:
     """Train an agent, keep its best checkpoint on validation, and backtest that out of sample."""
-    from tradesim_agents.training.run import run_training
-
     is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, only the first process prints
-    run = run_training(bars, given, out, RunOptions(resume=resume, overwrite=overwrite, progress=is_leader))
+    with precompiling(given) as has_helper:
+        from tradesim_agents.learners.factory import compile_accelerator
+        from tradesim_agents.training.run import run_training
+
+        if has_helper:  # This process would otherwise wait idly for the helper's first kernel.
+            compile_accelerator(given.get("algo", "ppo"))
+        run = run_training(bars, given, out, RunOptions(resume=resume, overwrite=overwrite, progress=is_leader))
     if not is_leader:
         sys.exit()
     return {**run.summary, "out": str(run.path)}

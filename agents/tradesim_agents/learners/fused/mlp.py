@@ -77,7 +77,7 @@ class FusedMlp:
 
         `epilogue(outputs, row, arguments)` must return the loss's gradient with respect to one row's outputs.
         """
-        self.backward_by_ranges(inputs, _task_maker(epilogue, self.mlp.sizes[-1]), arguments)
+        self.backward_by_ranges(inputs, task_maker(epilogue, self.mlp.sizes[-1]), arguments)
 
     def backward_by_ranges(self, inputs: np.ndarray, bind: Callable[..., threads.Task], arguments: Any) -> None:
         """Do as `backward` does, with a compiled callback that works on a range of rows of the (outputs, rows) array.
@@ -108,7 +108,7 @@ class FusedMlp:
         """
         if epilogue is None:
             return threads.NO_TASK
-        return _task_maker(epilogue, len(outputs))(self._task_buffer.address, outputs, arguments)
+        return task_maker(epilogue, len(outputs))(self._task_buffer.address, outputs, arguments)
 
     def _launch(self, chunks: int, inputs: np.ndarray, outputs: np.ndarray, job: Job, gradient: np.ndarray) -> None:
         """Run the compiled forward pass from `inputs` to `outputs`, split into `chunks` that may run in parallel.
@@ -116,7 +116,7 @@ class FusedMlp:
         `job` says what follows it: a per-row function, an env step, or a backward pass that adds to `gradient`.
         """
         thread_count = min(chunks, torch.get_num_threads())
-        kernel = _kernel(parallel=thread_count > 1)
+        kernel = network_kernel(parallel=thread_count > 1)
         kernel(thread_count, chunks, self._workspace, self._weights, inputs, outputs, job, gradient)
 
 
@@ -129,7 +129,7 @@ def _chunk_count(rows: int) -> int:
 
 
 @cache
-def _kernel(parallel: bool) -> Callable[..., None]:
+def network_kernel(parallel: bool) -> Callable[..., None]:
     """Return the compiled function that runs an MLP's forward and backward passes, on several threads if `parallel`.
 
     It accepts input arrays of any strides.
@@ -150,7 +150,7 @@ def _kernel(parallel: bool) -> Callable[..., None]:
 
 
 @cache
-def _task_maker(epilogue: Epilogue, width: int) -> Callable[..., threads.Task]:
+def task_maker(epilogue: Epilogue, width: int) -> Callable[..., threads.Task]:
     """Return a compiled function that binds `epilogue` to its arguments, giving a callback that the MLP kernel can run.
 
     `epilogue` is applied to each row's network outputs, of which there are `width`.

@@ -1,0 +1,38 @@
+"""Compiles the kernels of the default learner before a run has any data, while it would otherwise wait."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tradesim.compiler import threads
+from tradesim.engine import MarketSettings
+from tradesim_agents.learners.band_rule import BandRule
+from tradesim_agents.learners.fused import ppo_epilogues as epilogues
+from tradesim_agents.learners.fused.band import for_kernels
+from tradesim_agents.learners.fused.mlp import network_kernel, task_maker
+
+
+def compile_network() -> None:
+    """Compile the kernel that runs a small network, which is the same for PPO, GRPO and DQN."""
+    network_kernel(parallel=torch.get_num_threads() > 1)
+
+
+def compile_default_ppo() -> None:
+    """Compile PPO's sampling and its two losses for the default positions. Only the arguments' types matter."""
+    settings = MarketSettings()
+    band_rule = for_kernels(BandRule.of(settings, None, 0.0, 0, "cpu"))
+    table = np.zeros((0, 0), np.float32)
+    column = np.zeros(0, np.float32)
+    scalar: Any = np.float32(0)
+    sampling = epilogues.SamplingArguments(table, band_rule, scalar, table, column, column)
+    policy_loss = epilogues.PolicyLossArguments(
+        table, band_rule, scalar, False, table, scalar, column, column, column, column, 0.0, scalar, scalar, table
+    )
+    value_loss = epilogues.ValueLossArguments(column, column, column, 0.0, 0.0, table)
+
+    buffer = threads.TaskBuffer()
+    actions = len(settings.positions)
+    task_maker(epilogues.sample_categorical, actions)(buffer.address, table, sampling)
+    task_maker(epilogues.categorical_gradient, actions)(buffer.address, table, policy_loss)
+    task_maker(epilogues.value_gradient, 1)(buffer.address, table, value_loss)
