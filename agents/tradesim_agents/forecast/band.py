@@ -10,7 +10,7 @@ from tradesim.backtesting import SymbolSpan, follow
 from tradesim.compiler import compiled, index, rule
 from tradesim.engine import Group, Simulation
 from tradesim.market import ForecastRule
-from tradesim.policies import NoTradeBand, rule_position
+from tradesim.policies import NoTradeBand, band_centre, band_edges, rule_position
 from tradesim_agents.forecast.sample import next_returns
 
 THRESHOLDS = (0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)  # that are tried
@@ -191,16 +191,20 @@ def _net_return(
     low = targets[0]
     high = targets[len(targets) - 1]
     held = _nearest(targets, 0.0, 0)
+    position = targets[index(held)]
+    quiet_from, quiet_to = np.inf, -np.inf  # While the band's centre is between these, the position cannot change.
     total = 0.0
     for bar in range(len(forecast)):
-        wanted = rule_position(band, targets[index(held)], forecast[bar], low, high)
-        if wanted != targets[index(held)]:
-            chosen = _nearest(targets, wanted, held)
+        if not quiet_from <= band_centre(band, 0.0, forecast[bar]) <= quiet_to:
+            chosen = _nearest(targets, rule_position(band, position, forecast[bar], low, high), held)
             cost = costs[index(held), index(chosen)]
             if not np.isnan(cost):
                 total -= cost
                 held = chosen
-        position = targets[index(held)]
+            position = targets[index(held)]
+            quiet_from, quiet_to = band_edges(band, position)
+            quiet_from = -np.inf if position == low else quiet_from
+            quiet_to = np.inf if position == high else quiet_to
         total += position * (expected[bar] - risk_penalty * position)
     return total
 
