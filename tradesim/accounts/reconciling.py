@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import tomli_w
 
 from tradesim.accounts.fills import read_fills
-from tradesim.accounts.shortfall import bar_steps, split_gap
+from tradesim.accounts.shortfall import RealTrading, bar_steps, split_gap
 from tradesim.accounts.true_costs import COST_SETTINGS, TrueCosts, estimate_costs
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import run_backtest
@@ -19,11 +19,20 @@ from tradesim.evaluation.backtest import backtest_with, prepare
 from tradesim.evaluation.settings import BacktestSettings
 from tradesim.files import write_bytes
 from tradesim.market.panel import Source
-from tradesim.market.periods import Period, stamp
+from tradesim.market.periods import SECOND_NS, Period, stamp
 
 CONFIG_HEADER = "# Trading costs, as tradesim reconcile estimated them from real fills.\n"
 _VERDICT_KEYS = ("verdict", "summary", "reasons")
 _METRIC_KEYS = ("total_return", "sharpe", "costs", "start", "end")
+
+
+class Retest(NamedTuple):
+    """The arguments of the backtest whose verdict is given again at the true costs."""
+
+    bars: Source
+    policy: Any
+    settings: dict[str, Any]
+    selected_on: Sequence[Period] = ()  # dates that helped to choose the policy, beyond those that it knows of
 
 
 def reconcile_file(bars: Source, policy: Any, fills: Any, settings: dict[str, Any], out: Path | None) -> dict[str, Any]:
@@ -41,31 +50,23 @@ def reconcile_file(bars: Source, policy: Any, fills: Any, settings: dict[str, An
             notify(f"The simulation starts with cash of {cash:,.0f}. If the real account did not, give its --cash.")
 
     undated = {name: value for name, value in settings.items() if name not in ("start", "end")}
-    return reconcile(records, real_fills, None, (bars, policy, undated), actor.seen, out)
+    return reconcile(records, RealTrading(real_fills), Retest(bars, policy, undated), out)
 
 
-def reconcile(
-    records: Sequence[Record],
-    fills: pd.DataFrame,
-    funding: pd.DataFrame | None,
-    backtest: tuple[Source, Any, dict[str, Any]] | None,
-    seen: Sequence[Period],
-    out: Path | None,
-) -> dict[str, Any]:
+def reconcile(records: Sequence[Record], real: RealTrading, retest: Retest | None, out: Path | None) -> dict[str, Any]:
     """Return the gap between real fills and the simulated accounts in `records`, its causes, and the true costs.
 
-    `backtest` has the bars, the policy and the settings whose verdict is given again at those costs, on the bars after
-    the dates that the policy has `seen`. The costs are written to `out` as a config file.
+    The costs are written to `out` as a config file.
     """
     _check_replaceable(out)
-    shortfall = split_gap(records, fills, funding)
+    shortfall = split_gap(records, real)
     costs = estimate_costs(shortfall)
     cost_settings = _cost_settings(costs, records[0].simulation)
     if out is not None:
         write_bytes(out.expanduser(), (CONFIG_HEADER + tomli_w.dumps(cost_settings)).encode())
     zone = records[0].simulation.panel.zone
     return {
-        "start": stamp(min(record.period.start for record in records), zone).isoformat(),
+        "start": stamp(max(min(record.period.start for record in records), real.since), zone).isoformat(),
         "end": stamp(max(record.period.end for record in records), zone).isoformat(),
         "fills": len(shortfall.fills),
         "traded": float(shortfall.fills["value"].sum()),
@@ -75,7 +76,7 @@ def reconcile(
         "gap": shortfall.causes,
         "costs": {name: getattr(costs, name)._asdict() for name in ("fees", "slippage", "delay")},
         "settings": cost_settings,
-        "backtests": _backtests(*backtest, cost_settings, seen) if backtest else None,
+        "backtests": _backtests(retest, cost_settings) if retest else None,
         "out": out and str(out),
     }
 
@@ -113,13 +114,14 @@ def _cost_settings(costs: TrueCosts, simulation: Simulation) -> dict[str, float]
     return costs.settings | {"maker_fee_bps": costs.settings["fee_bps"]}
 
 
-def _backtests(
-    bars: Source, policy: Any, settings: dict[str, Any], costs: dict[str, float], seen: Sequence[Period]
-) -> dict[str, Any] | None:
+def _backtests(retest: Retest, costs: dict[str, float]) -> dict[str, Any] | None:
     """Backtest the policy at the assumed and at the true costs, on the bars that it has not seen, and sum both up."""
+    bars, policy, settings, selected_on = retest
     assumed = merge(settings)
+    with collecting_notices([], repeat=False):
+        seen = [*prepare(bars, policy, assumed)[1].seen, *selected_on]
     if seen:
-        assumed["start"] = stamp(max(period.end for period in seen) + 1_000, None).isoformat()
+        assumed.setdefault("start", stamp(max(period.end for period in seen) + SECOND_NS).isoformat())
     true = assumed | costs
     if "per_symbol" in assumed:
         true["per_symbol"] = {

@@ -4,6 +4,7 @@ Each account's profit is what its positions would have made had every fill been 
 cost beyond that. So the gap is the profit on the difference in positions, plus the difference in costs.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from tradesim.backtesting.record import Record
 from tradesim.engine.types import Reason
 from tradesim.errors import InputError, notify
 from tradesim.market.panel import Panel
-from tradesim.market.periods import DAY_NS, stamp, trading_days, wall_clock
+from tradesim.market.periods import DAY_NS, Period, stamp, trading_days, wall_clock
 from tradesim.market.settings import SPLIT
 
 CAUSES = ("delay", "slippage", "fees", "funding", "rounding", "missed", "other")
@@ -24,6 +25,16 @@ CAUGHT_UP_SHARE = 0.25  # a late position has caught up once no more than this s
 SIZING_TOLERANCE = 0.02  # of a position: a real order is sized at a close, and a simulated one at the next open
 PRICE_TOLERANCE = 0.005  # how far outside its bar's range a fill's price may lie, as a fraction of the price
 MAX_LOT_DECIMALS = 9
+
+
+class RealTrading(NamedTuple):
+    """What a real account did. Its tables have a `time` in nanoseconds and a `symbol`, and units as traded."""
+
+    fills: pd.DataFrame  # as `read_fills` gives them
+    transfers: pd.DataFrame | None = None  # the `units` that it took over at a `price`, with no order of its own
+    funding: pd.DataFrame | None = None  # each `amount` paid. If it is None, the bars' funding rates are charged
+    since: int = Period.start  # the time of the bar at whose close it began, with only cash
+    size_drift: float = 0.0  # how far its positions were scaled from the simulated ones on purpose, as a fraction
 
 
 class Shortfall(NamedTuple):
@@ -47,32 +58,38 @@ class _LegGap(NamedTuple):
     fills: pd.DataFrame
 
 
-def split_gap(records: Sequence[Record], fills: pd.DataFrame, funding: pd.DataFrame | None) -> Shortfall:
-    """Compare real fills with the simulated accounts in `records`. The real account must have begun with only cash.
-
-    `fills` is as `read_fills` gives it. `funding` has the `time`, `symbol` and `amount` of each payment that the real
-    account made. If it is None, the real positions pay the bars' funding rates.
-    """
-    fills_by_symbol = dict(list(fills.groupby("symbol")))
+def split_gap(records: Sequence[Record], real: RealTrading) -> Shortfall:
+    """Compare a real account with the simulated accounts in `records`."""
+    fills = real.fills.assign(is_order=True)
+    if real.transfers is not None and len(real.transfers):
+        transfers = real.transfers.assign(fee=0.0, quote=real.transfers["price"], is_order=False)
+        fills = pd.concat([fills, transfers[fills.columns]])
+    fills_by_symbol = defaultdict(lambda: fills.iloc[:0], list(fills.groupby("symbol")))
     gaps = []
     totals = dict.fromkeys(CAUSES, 0.0)
     delays = []
     for record in records:
-        account = [_leg_gap(leg, fills_by_symbol.get(leg.name, fills.iloc[:0]), funding) for leg in record.iter_legs()]
-        drift = _equity_drift(record, account)
+        account = [_leg_gap(leg, fills_by_symbol[leg.name], real.funding) for leg in record.iter_legs()]
+        drift = np.maximum(_equity_drift(record, account), real.size_drift)
         for gap in account:
             by_position = _position_causes(gap, drift[gap.leg.steps])
+            is_compared = gap.leg.times > real.since
             for name, amounts in [*gap.causes.items(), *by_position.items()]:
-                totals[name] += float(amounts.sum())
-            delays.append(pd.Series(gap.causes["delay"] + by_position["delay"], gap.leg.times))
+                totals[name] += float(amounts[is_compared].sum())
+            delays.append(pd.Series(gap.causes["delay"] + by_position["delay"], gap.leg.times)[is_compared])
         gaps += account
 
     compared = pd.concat([gap.fills for gap in gaps], ignore_index=True)
-    _check_fills(compared, len(fills), records[0].simulation.panel)
+    _check_fills(compared, len(real.fills), records[0].simulation.panel)
     real_profit = float(sum(gap.real_profit.sum() for gap in gaps))
-    simulated_profit = float(sum(record.equity[-1] - record.equity[0] for record in records))
+    simulated_profit = float(sum(record.equity[-1] - _equity_at(record, real.since) for record in records))
     totals["other"] = real_profit - simulated_profit - sum(totals.values())
     return Shortfall(real_profit, simulated_profit, totals, compared, pd.concat(delays).groupby(level=0).sum())
+
+
+def _equity_at(record: Record, time: int) -> float:
+    """Return a simulated account's equity at the close of the last bar up to this time, or else at its start."""
+    return record.equity[max(record.times.searchsorted(time, "right") - 1, 0)]
 
 
 def _leg_gap(leg: LegRecord, fills: pd.DataFrame, funding: pd.DataFrame | None) -> _LegGap:
@@ -125,7 +142,7 @@ def _leg_gap(leg: LegRecord, fills: pd.DataFrame, funding: pd.DataFrame | None) 
             "is_outside_bar": _is_outside_bar(prices * factors[steps], bars[steps]),
         }
     )
-    return _LegGap(leg, held, profit, causes, compared)
+    return _LegGap(leg, held, profit, causes, compared[fills["is_order"].to_numpy(bool)])
 
 
 def bar_steps(panel: Panel, symbol: int, rows: range, times: np.ndarray) -> np.ndarray:

@@ -85,6 +85,10 @@ def command(
     ] = None,
 ) -> framework.Result:
     """Explain the gap between a real account and its simulation, and give the verdict again at the true costs."""
+    if folder is not None and fills is None:
+        from tradesim_agents.online.live.reconciling import reconcile_registry
+
+        return reconcile_registry(folder, history, policy, given, out)
     if folder is not None or history is None or policy is None or fills is None:
         raise InputError("Give either --registry DIR, or BARS with --policy and --fills FILE.")
     from tradesim.accounts import reconcile_file
