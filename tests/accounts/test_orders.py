@@ -84,6 +84,13 @@ def test_units_and_prices_are_as_traded_after_a_split_and_a_dividend():
     assert table["price"].tolist() == [49]
 
 
+def test_impact_and_the_cap_on_volume_use_the_last_bars_volume():
+    with pytest.warns(Notice, match="max_volume_share cut the order for AAA"):
+        table = tradesim.orders(ONE, "buy-and-hold", {}, cash=50_000, impact_bps=100, max_volume_share=0.25)
+    assert units_of(table) == [("AAA", 250)]
+    assert table["slippage"].tolist() == pytest.approx([250 * 50 * 0.01 * 0.25**0.5])
+
+
 def test_a_limit_order_is_given_with_its_limit():
     table = tradesim.orders(ONE, "buy-and-hold", {}, cash=1_000, limit_bps=100, lot_size=1)
     assert table[["units", "price", "type"]].values.tolist() == [[20, 49.5, "limit"]]

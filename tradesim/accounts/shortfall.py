@@ -89,7 +89,7 @@ def split_gap(records: Sequence[Record], real: RealTrading) -> Shortfall:
 
 def _equity_at(record: Record, time: int) -> float:
     """Return a simulated account's equity at the close of the last bar up to this time, or else at its start."""
-    return record.equity[max(record.times.searchsorted(time, "right") - 1, 0)]
+    return record.equity[max(int(record.times.searchsorted(time, "right")) - 1, 0)]
 
 
 def _leg_gap(leg: LegRecord, fills: pd.DataFrame, funding: pd.DataFrame | None) -> _LegGap:

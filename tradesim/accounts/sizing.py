@@ -131,18 +131,23 @@ class _Planner:
         """Return a market of a symbol's last bar and a next one that opens at its close, in prices as traded."""
         market = self.simulation.market
         row = self.state.rows[symbol]
-        bars = market.bars[[row, row]]
+        bars = _twice(market.bars, row)
         bars["open"] = bars["close"] = self.state.prices[symbol]
         bars["high"] = math.inf  # so that any limit order is reached
         bars["low"] = -math.inf
 
-        extras = market.extras[[row, row] if len(market.extras) > 1 else [0, 0]]
         factor = self.simulation.panel.factors[row]
-        extras["volume"] *= factor
+        volume = _twice(market.volume, row) * factor
+        extras = _twice(market.extras, row)
         extras["volume_cap"] *= factor
         extras["factor"] = extras["units_kept"] = 1
         extras["events"] = extras["locked"] = 0
-        return market._replace(bars=bars, extras=extras, halted=np.zeros(2, bool), rules=self.rules)
+        return market._replace(bars=bars, extras=extras, halted=np.zeros(2, bool), volume=volume, rules=self.rules)
+
+
+def _twice(by_row: np.ndarray, row: int) -> np.ndarray:
+    """Return two copies of a row of one of the market's arrays. An array that is not in use has only a dummy row."""
+    return by_row[[row, row] if len(by_row) > 1 else [0, 0]]
 
 
 def _tidy(number: float, scale: float) -> float:
