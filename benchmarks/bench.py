@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
+import commands
 import numpy as np
 import pandas as pd
 import startup
@@ -241,7 +242,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if given.rounds < 1:
         parser.error("--rounds must be at least 1")
-    names = [*comparisons("", "", dict.fromkeys(PANELS), ""), *FITS, "race", "startup"]
+    names = [*comparisons("", "", dict.fromkeys(PANELS), ""), *FITS, *commands.ROWS, "race", "startup"]
     for word in given.only or []:
         if not any(word in name for name in names):
             parser.error(f"no row's name holds {word!r}. They are: {'; '.join(names)}")
@@ -251,6 +252,9 @@ if __name__ == "__main__":
 
     print(f"{platform.machine()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, medians of {given.rounds}")
     with tempfile.TemporaryDirectory() as scratch:
+        # These come first, since a process starts with its parent's peak of memory.
+        if sys.platform == "linux" and any(map(wanted, commands.ROWS)):
+            commands.report(scratch, release(LAST_RELEASE), given.rounds, wanted)
         if wanted("startup"):
             startup.report(scratch, release())
         million = minute_bars(1_000_000, f"{scratch}/bars.parquet")
