@@ -77,7 +77,7 @@ class LegRecord:
         """The starting cash plus this symbol's profit, at each close."""
         return self._account.equity
 
-    @cached_property
+    @property
     def decisions(self) -> np.ndarray:
         """The target position that the policy asked for at each bar's close, except the backtest's last."""
         return self._account.decisions
@@ -164,7 +164,7 @@ class PortfolioLegRecord(LegRecord):
             paid = paid + self.financing.sum(axis=1)
         return self.rules["cash"] - paid.cumsum() + self._values()
 
-    @cached_property
+    @property
     def decisions(self) -> np.ndarray:
         """The latest weight that the policy had asked for, at each close but the last. It is 0 before the first."""
         asked = np.concatenate([[0.0], self._all_decisions[self._leg]])
