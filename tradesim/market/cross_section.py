@@ -11,14 +11,14 @@ def cross_sectional_ranks(panel: Panel, values: np.ndarray) -> np.ndarray:
     table = panel.calendar.table(panel, values)
     ranks = average_ranks(table)
     scaled_ranks = (2 * ranks - 1) / _count_known(table) - 1
-    return np.nan_to_num(panel.calendar.by_row(panel, scaled_ranks))
+    return np.nan_to_num(panel.calendar.by_row(panel, scaled_ranks), copy=False)
 
 
 def cross_sectional_deviations(panel: Panel, values: np.ndarray) -> np.ndarray:
     """Return each row's value less the mean over the symbols at its time. A row that is NaN is left out, and gets 0."""
     table = panel.calendar.table(panel, values)
     means = np.nansum(table, axis=1, keepdims=True) / _count_known(table)
-    return np.nan_to_num(panel.calendar.by_row(panel, table - means))
+    return np.nan_to_num(panel.calendar.by_row(panel, table - means), copy=False)
 
 
 def _count_known(table: np.ndarray) -> np.ndarray:

@@ -1,9 +1,8 @@
-"""Adds a return forecast to a simulation: adds long-term trend features, fits the forecast, and backtests it."""
+"""Prepares a simulation for a return forecast, by adding features such as long-term trends, and fits the forecast."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from tradesim.backtesting import score_policy
 from tradesim.engine import Simulation
 from tradesim.market import (
     PER_RISK,
@@ -16,7 +15,6 @@ from tradesim.market import (
     USER_PREFIX,
     Period,
 )
-from tradesim.policies import Policy
 from tradesim_agents.forecast.choice import fit
 from tradesim_agents.forecast.fitted import FittedForecast
 from tradesim_agents.forecast.portfolio import fit_portfolio
@@ -69,25 +67,11 @@ def with_risk_model(simulation: Simulation) -> Simulation:
     return simulation.with_layout(replace(layout, names=(*layout.names, RISK_FEATURE)))
 
 
-def fit_and_attach(
-    simulation: Simulation, ranges: list[range], period: Period, exposure: float, progress: Callable[[float], None]
-) -> tuple[Simulation, FittedForecast]:
-    """Fit a return forecast to these ranges of bars. Return the simulation with it in the observations, and the fit.
+def fit_forecast(
+    simulation: Simulation, ranges: list[range], exposure: float, progress: Callable[[float], None]
+) -> FittedForecast:
+    """Fit a return forecast to these ranges of bars, for single symbols or for a portfolio.
 
-    `period` is the time that the ranges cover. `exposure` is the largest position's typical value over the equity. The
-    fit allows only for the costs of orders. So the forecast is replaced by an empty one unless trading it also makes
-    money over `period` in a full backtest, with financing, stops and lot sizes.
+    `exposure` is the largest position's typical value over the equity.
     """
-    fitted = (fit_portfolio if simulation.settings.portfolio else fit)(simulation, ranges, exposure, progress)
-    attached = fitted.attached_to(simulation, period.end)
-    if not fitted.forecast.is_nothing and _rule_return_bps(attached, period) <= 0:
-        fitted = FittedForecast.nothing(fitted.t)
-        attached = fitted.attached_to(simulation, period.end)
-    return attached, fitted
-
-
-def _rule_return_bps(simulation: Simulation, period: Period) -> float:
-    """Return the backtested return of trading the simulation's forecast through its no-trade band, in bps per bar."""
-    assert simulation.layout is not None
-    policy = Policy.from_forecast(simulation.layout, simulation.settings)
-    return score_policy(policy, simulation, period)["return_bps"]
+    return (fit_portfolio if simulation.settings.portfolio else fit)(simulation, ranges, exposure, progress)

@@ -51,7 +51,8 @@ class Sample:
         fold_starts = block_starts[BLOCKS_PER_FOLD::BLOCKS_PER_FOLD]
 
         horizon_returns = _purged_horizon_returns(returns, rows, fold_starts.searchsorted(times, "right"))
-        return cls(rows[order], horizon_returns.take(order, axis=1), block_bounds, fold_starts)
+        threads.for_each(lambda each: np.copyto(each, each.take(order)), list(horizon_returns))
+        return cls(rows[order], horizon_returns, block_bounds, fold_starts)
 
     @property
     def fold_bounds(self) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from tradesim.backtesting import Record, backtest_period
 from tradesim.engine import Simulation
 from tradesim.envs import Episodes
 from tradesim.market import Forecast, Period
@@ -89,6 +90,19 @@ class Problem:
             next_bar = next_bar_forecast(self.simulation, self.forecast_ranges)
             expected = next_bar if next_bar.any() else expected
         return expected if expected.any() else None
+
+    def rule_backtest(self, period: Period) -> list[Record]:
+        """Return the backtest of the rule that trades the forecast. A run needs it several times, so it is kept."""
+        if period not in self._rule_backtests:
+            assert self.simulation.layout is not None
+            rule = Policy.from_forecast(self.simulation.layout, self.simulation.settings)
+            self._rule_backtests[period] = list(backtest_period(rule, self.simulation, period))
+        return self._rule_backtests[period]
+
+    @cached_property
+    def _rule_backtests(self) -> dict[Period, list[Record]]:
+        """The backtests so far. They are not a field, so that a copy with another simulation starts with none."""
+        return {}
 
     @property
     def trades_gradually(self) -> bool:

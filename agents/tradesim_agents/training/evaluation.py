@@ -7,12 +7,16 @@ from typing import Any
 import pandas as pd
 
 from tradesim import runs
-from tradesim.backtesting import MAX_EPISODE_BARS, score_policy, score_records
-from tradesim.engine import Simulation
+from tradesim.backtesting import MAX_EPISODE_BARS, score_records
 from tradesim.errors import InputError, collecting_notices
-from tradesim.evaluation import BacktestResult, Comparison, build_report, evaluate, record_try, write_result
-from tradesim.market import Splits
-from tradesim.policies import Policy
+from tradesim.evaluation import (
+    Comparison,
+    build_report,
+    build_result,
+    evaluate,
+    record_try,
+    write_result,
+)
 from tradesim.report import write_report
 from tradesim.validation import describe_buy_and_hold
 from tradesim_agents.run_folder import RunFolder
@@ -46,10 +50,7 @@ def evaluate_run(
     provenance = folder.provenance(settings, simulation.panel).measured_against(plan.reference)
     record_try([test_result], provenance.data["source"], lambda: provenance)
     comparison = Comparison([test_result])
-    in_sample = _in_sample_results(best.policy, simulation, splits)
-    training_score = _training_score(best.policy, simulation, splits, in_sample.get("training"))
-    in_sample_equity = {name: result.equity for name, result in in_sample.items()}
-    del in_sample  # a large portfolio's fills take much memory
+    training_score, in_sample_equity = _in_sample_results(trainer)
 
     findings = diagnose(best, log, training_score, test_result.metrics, fitted)
     findings += describe_buy_and_hold(comparison.records[0])
@@ -92,21 +93,24 @@ def evaluate_run(
     }
 
 
-def _in_sample_results(policy: Policy, simulation: Simulation, splits: Splits) -> dict[str, BacktestResult]:
-    """Return the policy's backtests on the latest training bars and on the validation bars, for the report."""
-    results = {}
-    for name, period in (("training", splits.train), ("validation", splits.validation)):
-        latest_rows = {symbol: rows[-MAX_EPISODE_BARS:] for symbol, rows in simulation.usable(period).items()}
+def _in_sample_results(trainer: Trainer) -> tuple[dict[str, float], dict[str, pd.Series]]:
+    """Return the best policy's scores on the training period, and its equity in training and in validation.
+
+    The equity curves are for the report, and cover only the latest bars of a very long period.
+    """
+    problem = trainer.problem
+    simulation = problem.simulation
+    policy = trainer.best_policy
+    periods = {"training": problem.train, "validation": problem.validation}
+    records = {name: trainer.selector.backtest(policy, period) for name, period in periods.items()}
+
+    curves = {}
+    for name, period in periods.items():
+        usable = simulation.usable(period)
         with suppress(InputError):  # equity overflowed, which must not cost the run its result
-            results[name] = evaluate(simulation, latest_rows, policy, quiet=True)
-    return results
-
-
-def _training_score(
-    policy: Policy, simulation: Simulation, splits: Splits, latest: BacktestResult | None
-) -> dict[str, float]:
-    """Return the policy's scores on the training period. A backtest of the `latest` bars serves if it has them all."""
-    longest = max(map(len, simulation.accounts(simulation.usable(splits.train)).values()))
-    if latest is not None and longest <= MAX_EPISODE_BARS:
-        return score_records(latest.records)
-    return score_policy(policy, simulation, splits.train)
+            if max(map(len, simulation.accounts(usable).values())) <= MAX_EPISODE_BARS:
+                curves[name] = build_result(records[name]).equity
+            else:  # the records are cut into parts
+                latest_rows = {symbol: rows[-MAX_EPISODE_BARS:] for symbol, rows in usable.items()}
+                curves[name] = evaluate(simulation, latest_rows, policy, quiet=True).equity
+    return score_records(records["training"]), curves

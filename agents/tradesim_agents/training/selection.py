@@ -64,7 +64,7 @@ class CheckpointSelector:
         self.mean_policy: Policy | None = None
         self.averaged_count = 0  # the checkpoints in `mean_policy`
         self._baseline: Policy | None = None
-        self._baseline_records: dict[Period, list[Record]] = {}  # its backtests that no paired test has used yet
+        self._rule: Policy | None = None  # which only trades the forecast
         self._paired_tests: dict[Period, PairedTest] = {}  # against the baseline, each made when it is first needed
         if problem.fitted is not None:
             self._start_from_baseline(first_policy)
@@ -76,7 +76,7 @@ class CheckpointSelector:
         which its sparsity penalty has kept from memorising the training bars. If PPO started from it, its scores say so
         under `from_dqn`.
         """
-        records = self._backtest(policy, self._problem.validation)
+        records = self.backtest(policy, self._problem.validation)
         scores = score_records(records)
         if is_final_dqn and policy.algo != "dqn":
             scores["from_dqn"] = True
@@ -90,7 +90,7 @@ class CheckpointSelector:
             is_better = scores["gain_bps"] > self.best.validation["gain_bps"]
             if is_better and is_final_dqn and self.best.step:  # the checkpoint that it would replace is measured alike
                 rival = self.best.policy
-                rival_records = self._backtest(rival, self._problem.validation)
+                rival_records = self.backtest(rival, self._problem.validation)
                 is_better = scores["gain_bps"] >= self._gain_bps(rival, rival_records, 0.0, trust_training=True)
         elif self.best and not self.keeps_last:
             is_better = scores["return_bps"] > self.best.validation["return_bps"]
@@ -114,11 +114,17 @@ class CheckpointSelector:
         if self.mean_policy is None or self.best is None:
             return
         validation = self._problem.validation
-        mean_records = self._backtest(self.mean_policy, validation)
+        mean_records = self.backtest(self.mean_policy, validation)
         against_mean = PairedTest(self._problem, validation, mean_records, self._match_risk)
-        if against_mean.gain(self._backtest(self.best.policy, validation)).total_bps <= 0:
+        if against_mean.gain(self.backtest(self.best.policy, validation)).total_bps <= 0:
             scores = score_records(mean_records) | {"checkpoints": self.averaged_count}
             self.best = BestCheckpoint(self.mean_policy, step, scores)
+
+    def backtest(self, policy: Policy, period: Period) -> list[Record]:
+        """Return the records of a policy's backtest over this period."""
+        if policy is self._rule:
+            return self._problem.rule_backtest(period)
+        return list(backtest_period(policy, self._problem.simulation, period))
 
     def set_learner_state(self, state: dict[str, np.ndarray]) -> None:
         """Replace the weights from which a later run would go on from the best policy. Its decisions stay the same."""
@@ -150,13 +156,13 @@ class CheckpointSelector:
 
     def _gain_in_training(self, policy: Policy) -> Gain:
         train = self._problem.train
-        return self._against_baseline(train).gain(self._backtest(policy, train))
+        return self._against_baseline(train).gain(self.backtest(policy, train))
 
     def _against_baseline(self, period: Period) -> PairedTest:
         """Return the test of a checkpoint against the baseline policy on this period."""
         assert self._baseline is not None
         if period not in self._paired_tests:
-            records = self._baseline_records.pop(period, None) or self._backtest(self._baseline, period)
+            records = self.backtest(self._baseline, period)
             self._paired_tests[period] = PairedTest(self._problem, period, records, self._match_risk)
         return self._paired_tests[period]
 
@@ -176,19 +182,16 @@ class CheckpointSelector:
         hidden = first_policy.model.hidden
         rule_model = Policy.from_forecast(first_policy.layout, first_policy.settings, hidden=hidden).model
         rule = replace(first_policy, model=rule_model)
+        self._rule = rule
         self._baseline = rule
         if problem.parent is not None and problem.parent.learner_state:
             self._baseline = replace(first_policy, model=problem.parent.model)
             if problem.forecast and self._gain_in_training(rule).total_bps > 0:
                 self._baseline = rule
                 self._paired_tests.clear()
-        records = self._backtest(self._baseline, self._problem.validation)
-        self._baseline_records[problem.validation] = records
+        records = self.backtest(self._baseline, self._problem.validation)
         self.best = BestCheckpoint(self._baseline, 0, score_records(records) | {"gain_bps": 0.0})
         self.highest_return_bps = self.best.validation["return_bps"]
-
-    def _backtest(self, policy: Policy, period: Period) -> list[Record]:
-        return list(backtest_period(policy, self._problem.simulation, period))
 
 
 def _interpolate(start: Policy, end: Policy, share: float) -> Policy:
